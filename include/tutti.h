@@ -1,0 +1,326 @@
+/* Tutti: collective communication over shared memory and networks. This header is the reference.
+ *
+ * Results      Every call returns TUTTI_OK or the kind of error; tutti_last_error() then has the cause in words.
+ *              A call refused for its arguments has no effect. Any other error, a truncated message apart, fails
+ *              the communicator: its pending and later operations return the same first cause.
+ * Waiting      An operation's last argument is where to put its request. Given NULL, the call returns when the
+ *              operation is complete. Otherwise it returns at once, and the buffers and arrays that it was given
+ *              belong to Tutti until tutti_wait(). Operations advance while the program computes.
+ * Order        All ranks start a communicator's collectives in the same order, and they run in that order.
+ * Threads      Any thread may call any function. A process may hold several ranks, one a thread, or all driven
+ *              by one thread with requests or inside a group.
+ * Buffers      need no alignment, and may be NULL where no element is read or written. Input and output do not
+ *              overlap, except exactly as each operation gives under "in place".
+ * Numbers      All ranks get the same bits, and the same job gets the same bits every time, on every instruction
+ *              set. On one host, inputs are combined in rank order, and 8- and 16-bit floats in float32 with one
+ *              rounding, so an element's result depends on neither the count nor its offset. TUTTI_REPRODUCIBLE=1
+ *              gives those same bits on any number of hosts.
+ */
+#ifndef TUTTI_H
+#define TUTTI_H
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TUTTI_VERSION_MAJOR 0
+#define TUTTI_VERSION_MINOR 1
+#define TUTTI_VERSION_PATCH 0
+
+/* ---- Results ---- */
+
+#define TUTTI_STATUSES(X)                                              \
+    X(TUTTI_OK, "success")                                             \
+    X(TUTTI_PENDING, "not complete yet")                               \
+    X(TUTTI_ERR_ARGUMENT, "invalid argument")                          \
+    X(TUTTI_ERR_USAGE, "call not allowed here")                        \
+    X(TUTTI_ERR_SETTING, "invalid setting")                            \
+    X(TUTTI_ERR_MEMORY, "out of memory")                               \
+    X(TUTTI_ERR_SYSTEM, "system call failed")                          \
+    X(TUTTI_ERR_TRUNCATED, "message longer than the receive buffer")   \
+    X(TUTTI_ERR_MISMATCH, "ranks made different calls")                \
+    X(TUTTI_ERR_LOST, "a rank exited, left or cannot be reached")      \
+    X(TUTTI_ERR_TIMEOUT, "deadline passed")                            \
+    X(TUTTI_ERR_ABORTED, "a rank aborted or revoked the communicator") \
+    X(TUTTI_ERR_CANCELLED, "request cancelled")
+
+#define TUTTI_ENUMERATOR(name, ...) name,
+typedef enum tutti_status { TUTTI_STATUSES(TUTTI_ENUMERATOR) } tutti_status;
+
+/* The fixed text of a status, as listed above. */
+const char *tutti_status_text(tutti_status status);
+
+/* Why this thread's last failed call failed, in one line. Valid until its next failed call; "" before the first. */
+const char *tutti_last_error(void);
+
+/* The loaded library's version, as "MAJOR.MINOR.PATCH". */
+const char *tutti_version(void);
+
+/* ---- Types and operators ---- */
+
+/* Enumerator, name, bytes. Floats are IEEE 754's, apart from bfloat16 and the two 8-bit formats of the Open Compute
+ * Project: e5m2 overflows to infinity; e4m3 has none, and saturates at 448. */
+#define TUTTI_TYPES(X)               \
+    X(TUTTI_INT8, "int8", 1)         \
+    X(TUTTI_UINT8, "uint8", 1)       \
+    X(TUTTI_INT16, "int16", 2)       \
+    X(TUTTI_UINT16, "uint16", 2)     \
+    X(TUTTI_INT32, "int32", 4)       \
+    X(TUTTI_UINT32, "uint32", 4)     \
+    X(TUTTI_INT64, "int64", 8)       \
+    X(TUTTI_UINT64, "uint64", 8)     \
+    X(TUTTI_FLOAT8_E4M3, "e4m3", 1)  \
+    X(TUTTI_FLOAT8_E5M2, "e5m2", 1)  \
+    X(TUTTI_FLOAT16, "float16", 2)   \
+    X(TUTTI_BFLOAT16, "bfloat16", 2) \
+    X(TUTTI_FLOAT32, "float32", 4)   \
+    X(TUTTI_FLOAT64, "float64", 8)
+
+typedef enum tutti_type { TUTTI_TYPES(TUTTI_ENUMERATOR) TUTTI_TYPE_COUNT } tutti_type;
+
+size_t tutti_type_size(tutti_type type);      /* 0 if there is no such type */
+const char *tutti_type_name(tutti_type type); /* NULL if there is no such type */
+
+/* Integers wrap; their average is the wrapped sum, divided toward zero. Floats round to nearest even and keep
+ * subnormals, whatever the thread's floating-point mode; their average is divided before it is rounded. In min and
+ * max, NaN wins and -0 is less than +0. A NaN result is always the same one: all bits set but the sign.
+ * Bitwise and logical operators take integers only; logical ones give 0 or 1. */
+#define TUTTI_OPS(X)      \
+    X(TUTTI_SUM, "sum")   \
+    X(TUTTI_PROD, "prod") \
+    X(TUTTI_MIN, "min")   \
+    X(TUTTI_MAX, "max")   \
+    X(TUTTI_AVG, "avg")   \
+    X(TUTTI_BAND, "band") \
+    X(TUTTI_BOR, "bor")   \
+    X(TUTTI_BXOR, "bxor") \
+    X(TUTTI_LAND, "land") \
+    X(TUTTI_LOR, "lor")   \
+    X(TUTTI_LXOR, "lxor")
+
+enum { TUTTI_OPS(TUTTI_ENUMERATOR) TUTTI_OP_COUNT };
+typedef int tutti_op; /* one of the above, or one made below, which serves all of the process's communicators */
+
+const char *tutti_op_name(tutti_op op); /* "premulsum" or "user" for one made below; NULL if there is none */
+
+/* A sum in which this rank's input is first multiplied by *scalar, an element of `type`. Ranks' scalars may differ.
+ * Products are formed in the precision of the sum, so 8- and 16-bit floats are still rounded once. */
+tutti_status tutti_op_create_premul_sum(tutti_op *op, const void *scalar, tutti_type type);
+
+/* Sets right[i] = left[i] OP right[i] for `count` operands, where `left` comes from the lower ranks. It must be
+ * associative and must not call Tutti. It runs only in the program's threads, inside their calls to Tutti. */
+typedef void tutti_combine(const void *left, void *right, size_t count, void *context);
+
+enum { TUTTI_MAX_OPERAND = 256 };
+
+/* The user's own operator. An operand is `operand_bytes` long, such as a struct: a call's counts, in elements of its
+ * type, must come to whole operands. Unless `commutative`, operands meet in rank order on any number of hosts. */
+tutti_status tutti_op_create(tutti_op *op, tutti_combine *combine, void *context, size_t operand_bytes,
+                             int commutative);
+
+/* Operations already started with it are not affected. */
+tutti_status tutti_op_destroy(tutti_op op);
+
+/* ---- Requests and groups ---- */
+
+typedef struct tutti_request tutti_request;
+
+/* Each returns the operation's result and frees the request, or returns TUTTI_PENDING and keeps it.
+ * A NULL request is complete. */
+tutti_status tutti_wait(tutti_request *request);
+tutti_status tutti_wait_for(tutti_request *request, double seconds);
+tutti_status tutti_test(tutti_request *request);
+
+/* Operations that this thread calls between the two are only noted, and must pass NULL for their request. The
+ * outermost end starts them all, and is complete when they all are; so their order cannot deadlock. If one was
+ * refused, the end returns its error and starts none. */
+tutti_status tutti_group_start(void);
+tutti_status tutti_group_end(tutti_request **request);
+
+/* ---- Communicators ---- */
+
+typedef struct tutti_comm tutti_comm;
+
+enum { TUTTI_MAX_RANKS = 1 << 20, TUTTI_MAX_HOST_RANKS = 1024 };
+
+/* Where one communicator's ranks meet, and their secret. Copy its bytes to them by any means. */
+typedef struct tutti_id {
+    char bytes[128];
+} tutti_id;
+
+/* The calling process hosts the meeting, so it must live until all ranks have joined. It need not be one of them. */
+tutti_status tutti_id_create(tutti_id *id);
+
+/* The calls that make a communicator are operations like any other. One that blocks sets *comm to NULL if it fails.
+ * With a request or in a group, *comm is set at once, may be named, given a timeout or aborted meanwhile, and must be
+ * destroyed whatever the result. */
+tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, int size, tutti_request **request);
+
+/* One rank for each process that the launcher started, named "world". With no launcher, a world of one rank.
+ * Calling it again on all ranks makes a new world, which takes in the ranks that the launcher has replaced. */
+tutti_status tutti_comm_init_world(tutti_comm **comm);
+
+/* All `size` ranks in this process: comms[r] is rank r. */
+tutti_status tutti_comm_init_all(tutti_comm **comms, int size);
+
+enum { TUTTI_NO_COLOR = -1 };
+
+/* A collective of `parent`. Ranks of one color (0 or more) form a communicator, ordered by key and then by their
+ * rank in the parent. A rank with TUTTI_NO_COLOR gets NULL. */
+tutti_status tutti_comm_split(tutti_comm *parent, int color, int key, tutti_comm **comm, tutti_request **request);
+tutti_status tutti_comm_dup(tutti_comm *parent, tutti_comm **comm, tutti_request **request);
+
+/* Frees this rank's communicator; NULL is allowed. It meets no other rank, but lets what this rank has sent arrive.
+ * Operations still pending end with TUTTI_ERR_ABORTED, as after tutti_comm_abort(). A process that exits without
+ * this call counts as lost. */
+tutti_status tutti_comm_destroy(tutti_comm *comm);
+
+int tutti_comm_rank(const tutti_comm *comm); /* -1 for NULL, or until a split is complete */
+int tutti_comm_size(const tutti_comm *comm); /* likewise */
+
+/* The name in this rank's messages, cut to 63 bytes. */
+tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name);
+
+/* An operation that waits this long with no progress fails with TUTTI_ERR_TIMEOUT; 0 means never. The default is the
+ * parent's, or the setting TUTTI_TIMEOUT. */
+tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds);
+
+/* ---- Failure and recovery ---- */
+
+/* TUTTI_OK, TUTTI_PENDING while the communicator is being made, or the error that failed it. */
+tutti_status tutti_comm_status(tutti_comm *comm);
+
+/* Fails the communicator on every rank with TUTTI_ERR_ABORTED, naming this rank and `reason` (or NULL). It waits for
+ * no peer. The communicator must still be destroyed, and can be shrunk first. */
+tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason);
+
+/* Ends this rank's pending operations and refuses new ones, like abort, but as a planned step: once all ranks have
+ * revoked, split, dup and grow work again. */
+tutti_status tutti_comm_revoke(tutti_comm *comm);
+
+/* Refuses new operations, and is complete when those pending are, and all that this rank has sent has arrived. */
+tutti_status tutti_comm_finalize(tutti_comm *comm, tutti_request **request);
+
+/* Writes the first `capacity` of the ranks that this rank knows to be lost, in order, and returns their number. */
+int tutti_comm_lost(tutti_comm *comm, int *ranks, int capacity);
+
+/* Makes a communicator of the parent's other ranks, in their order. Only they call it; the parent may have failed.
+ * If their lists differ (TUTTI_ERR_MISMATCH) or one of them is lost (TUTTI_ERR_LOST), they can all try again. */
+tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,
+                               tutti_request **request);
+
+/* A collective of `parent` that makes a communicator of `size` ranks, in which the parent's keep their numbers. Each
+ * newcomer calls tutti_comm_init() with the same id. At least one of the parent's ranks passes it, others NULL. */
+tutti_status tutti_comm_grow(tutti_comm *parent, const tutti_id *id, int size, tutti_comm **comm,
+                             tutti_request **request);
+
+/* ---- Collectives ----
+ *
+ * Counts and offsets are in elements of `type`. A buffer of "blocks" has one for each rank: `count` elements each and
+ * back to back or, in the forms that end in v, counts[r] elements at offsets[r]. NULL offsets mean back to back.
+ * An argument marked "root" is ignored on the other ranks. */
+
+/* Returns on no rank before all have called it. */
+tutti_status tutti_barrier(tutti_comm *comm, tutti_request **request);
+
+/* Every rank's recv = the root's send (root). In place: send == recv. */
+tutti_status tutti_broadcast(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
+                             tutti_request **request);
+
+/* recv[i] = send[i] of rank 0 OP send[i] of rank 1 OP ... In place, here and in the next three: send == recv. */
+tutti_status tutti_allreduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
+                             tutti_request **request);
+
+/* The same, into recv (root) alone. */
+tutti_status tutti_reduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
+                          int root, tutti_request **request);
+
+/* Rank r gets the reduction over ranks 0 to r. */
+tutti_status tutti_scan(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
+                        tutti_request **request);
+
+/* Rank r gets the reduction over ranks 0 to r - 1. Rank 0's recv is ignored. */
+tutti_status tutti_exscan(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
+                          tutti_request **request);
+
+/* Rank r's recv = the reduction of every rank's block r of send. In place: recv is this rank's block of send. */
+tutti_status tutti_reduce_scatter(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                                  tutti_op op, tutti_request **request);
+tutti_status tutti_reduce_scatterv(tutti_comm *comm, const void *send, const size_t *counts, const size_t *offsets,
+                                   void *recv, tutti_type type, tutti_op op, tutti_request **request);
+
+/* Block r of every rank's recv = rank r's send. In place: send is this rank's block of recv. */
+tutti_status tutti_allgather(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                             tutti_request **request);
+tutti_status tutti_allgatherv(tutti_comm *comm, const void *send, void *recv, const size_t *counts,
+                              const size_t *offsets, tutti_type type, tutti_request **request);
+
+/* Block r of recv (root, as are its counts and offsets) = rank r's send. In place: send is the root's block of recv. */
+tutti_status tutti_gather(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
+                          tutti_request **request);
+tutti_status tutti_gatherv(tutti_comm *comm, const void *send, size_t send_count, void *recv, const size_t *recv_counts,
+                           const size_t *recv_offsets, tutti_type type, int root, tutti_request **request);
+
+/* Rank r's recv = block r of send (root, as are its counts and offsets). In place: recv is the root's block of send. */
+tutti_status tutti_scatter(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
+                           tutti_request **request);
+tutti_status tutti_scatterv(tutti_comm *comm, const void *send, const size_t *send_counts, const size_t *send_offsets,
+                            void *recv, size_t recv_count, tutti_type type, int root, tutti_request **request);
+
+/* Block s of rank r's recv = block r of rank s's send. In place: send == recv, with the same counts and offsets. */
+tutti_status tutti_alltoall(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                            tutti_request **request);
+tutti_status tutti_alltoallv(tutti_comm *comm, const void *send, const size_t *send_counts, const size_t *send_offsets,
+                             void *recv, const size_t *recv_counts, const size_t *recv_offsets, tutti_type type,
+                             tutti_request **request);
+
+/* ---- Messages ----
+ *
+ * A receive takes the earliest message that fits its source and tag (0 or more), and a message goes to the earliest
+ * receive that it fits; messages from one rank never overtake each other. They are apart from the collectives. */
+
+enum { TUTTI_ANY_SOURCE = -1, TUTTI_ANY_TAG = -1 };
+
+typedef struct tutti_envelope {
+    int source;
+    int tag;
+    size_t bytes; /* as sent */
+} tutti_envelope;
+
+/* Complete when the buffer may be changed, which for a large message is after its receive has started. */
+tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination, int tag,
+                        tutti_request **request);
+
+/* A message may be shorter than the buffer. A longer one fills it and gives TUTTI_ERR_TRUNCATED. *envelope, unless
+ * NULL, is written when the receive is complete. */
+tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type type, int source, int tag,
+                        tutti_envelope *envelope, tutti_request **request);
+
+/* Tells which message such a receive would take, or returns TUTTI_PENDING if none came within `seconds`. */
+tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope);
+
+/* Ends a receive that no message has matched yet with TUTTI_ERR_CANCELLED; any other operation goes on. The request
+ * must still be waited for. */
+tutti_status tutti_cancel(tutti_request *request);
+
+/* ---- This installation ---- */
+
+typedef struct tutti_fact {
+    const char
+        *section; /* "build", "components", "kernels", "topology" or "settings"; a section's facts are adjacent */
+    const char *name;
+    const char *value;
+    const char *note; /* a setting's help, or why a component is off; may be "" */
+} tutti_fact;
+
+/* Calls `visit` with each fact about the library, this host and the settings; the strings last for that call. If a
+ * setting is invalid, it still visits all, and returns the error that init would. */
+tutti_status tutti_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

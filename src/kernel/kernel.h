@@ -1,0 +1,38 @@
+/* Reduce and copy loops, picked for the processor at run time. Every instruction set gives the same bits. */
+#ifndef KERNEL_KERNEL_H
+#define KERNEL_KERNEL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <tutti.h>
+
+/* Combines `count` elements of each input, first to last, in one pass. Nothing needs alignment, and an output may be
+ * exactly one of the inputs. */
+struct kernel_job {
+    const void *const *inputs;
+    int input_count; /* 1 or more */
+    size_t count;
+    void *output;
+    void *second_output; /* gets the same result, or NULL */
+    bool stream;         /* write `output` past the cache; the stores are fenced before the kernel returns */
+    int divisor;         /* TUTTI_AVG: what the sum is divided by */
+    const void *scales;  /* KERNEL_PREMUL_SUM: one element for each input */
+};
+
+typedef void kernel_reduce(const struct kernel_job *job);
+
+enum { KERNEL_PREMUL_SUM = TUTTI_OP_COUNT, KERNEL_OP_COUNT };
+
+struct kernel_set {
+    const char *name;                                         /* "avx512", "avx2", "neon" or "plain" */
+    kernel_reduce *reduce[TUTTI_TYPE_COUNT][KERNEL_OP_COUNT]; /* NULL where the type lacks the operator */
+
+    /* Both are memcpy. The first is tuned for lines that another core holds; the second writes past the cache. */
+    void (*copy)(void *to, const void *from, size_t bytes);
+    void (*copy_streaming)(void *to, const void *from, size_t bytes);
+};
+
+/* The index-th fastest set that this processor runs, or NULL past the last. */
+const struct kernel_set *kernel_set_at(int index);
+
+#endif
