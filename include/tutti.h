@@ -308,8 +308,7 @@ tutti_status tutti_cancel(tutti_request *request);
 /* ---- This installation ---- */
 
 typedef struct tutti_fact {
-    const char
-        *section; /* "build", "components", "kernels", "topology" or "settings"; a section's facts are adjacent */
+    const char *section; /* "build", "components", "kernels", "topology" or "settings"; each one's facts adjoin */
     const char *name;
     const char *value;
     const char *note; /* a setting's help, or why a component is off; may be "" */
