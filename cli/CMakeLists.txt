@@ -1,0 +1,7 @@
+add_executable(tutti_cli main.c)
+target_include_directories(tutti_cli PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+set_target_properties(tutti_cli PROPERTIES OUTPUT_NAME tutti INSTALL_RPATH "$ORIGIN/../lib")
+if(TARGET tutti)
+  target_link_libraries(tutti_cli PRIVATE tutti)
+endif()
+install(TARGETS tutti_cli DESTINATION bin)

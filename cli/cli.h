@@ -1,0 +1,35 @@
+/* What the subcommands of `tutti` share. */
+#ifndef TUTTI_CLI_H
+#define TUTTI_CLI_H
+
+#include <stddef.h>
+
+#define CLI_PRINTF __attribute__((format(printf, 1, 2)))
+#define CLI_COUNT(array) (sizeof(array) / sizeof *(array))
+
+enum { CLI_FAILURE = 1, CLI_USAGE = 2 }; /* exit statuses */
+
+/* Each prints "tutti COMMAND: message" as one line of standard error, with control characters made harmless. */
+void cli_error(const char *format, ...) CLI_PRINTF;
+_Noreturn void cli_fail(const char *format, ...) CLI_PRINTF;        /* exits with CLI_FAILURE */
+_Noreturn void cli_usage_error(const char *format, ...) CLI_PRINTF; /* exits with CLI_USAGE */
+
+/* The usage error for a `word` that is no known `kind` ("option"), with the nearest real name if one is close.
+ * The names are the first member of each of the `count` rows of a table. */
+_Noreturn void cli_unknown(const char *kind, const char *word, const void *rows, size_t count, size_t row_size);
+#define CLI_UNKNOWN(kind, word, table) cli_unknown(kind, word, table, CLI_COUNT(table), sizeof *(table))
+
+/* The decimal number in `text`, or a usage error that names `what` ("-n") and the range. */
+long long cli_parse_integer(const char *what, const char *text, long long min, long long max);
+
+/* Replaces each control character, so that a terminal shows the text and does not obey it. Returns `text`. */
+char *cli_make_printable(char *text);
+
+/* These exit when memory runs out. The caller frees the result. */
+void *cli_allocate(size_t count, size_t size); /* zeroed */
+void *cli_reallocate(void *memory, size_t count, size_t size);
+char *cli_format(const char *format, ...) CLI_PRINTF;
+
+/* The subcommands. argv[0] is the subcommand's name, and the result is the exit status. */
+
+#endif

@@ -1,0 +1,187 @@
+/* The `tutti` command: finds the subcommand, and holds the helpers that all of them use. */
+#include "cli.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tutti.h>
+
+static int help_main(int argc, char **argv);
+
+static const struct command {
+    const char *name;
+    int (*main)(int argc, char **argv);
+    const char *summary;
+} commands[] = {
+    {"help", help_main, "show this list, or a command's options"},
+};
+
+static const char *running; /* the subcommand's name, once it is known */
+
+char *cli_make_printable(char *text)
+{
+    for (unsigned char *at = (unsigned char *)text; *at; at++) {
+        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) /* the C1 controls, in UTF-8 */
+            at[0] = at[1] = '?';
+        else if (*at < ' ' || *at == 0x7f)
+            *at = '?';
+    }
+    return text;
+}
+
+__attribute__((format(printf, 1, 0))) static void print_error(const char *format, va_list arguments)
+{
+    char message[2048];
+    vsnprintf(message, sizeof message, format, arguments);
+    fprintf(stderr, "tutti%s%s: %s\n", running ? " " : "", running ? running : "", cli_make_printable(message));
+}
+
+void cli_error(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    print_error(format, arguments);
+    va_end(arguments);
+}
+
+void cli_fail(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    print_error(format, arguments);
+    va_end(arguments);
+    exit(CLI_FAILURE);
+}
+
+void cli_usage_error(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    print_error(format, arguments);
+    va_end(arguments);
+    exit(CLI_USAGE);
+}
+
+static size_t smaller(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+/* Levenshtein's distance over the start of each word, ignoring letter case and leading dashes. */
+static size_t edit_distance(const char *a, const char *b)
+{
+    size_t row[64];
+    a += strspn(a, "-");
+    b += strspn(b, "-");
+    size_t length = strnlen(b, CLI_COUNT(row) - 1);
+    for (size_t j = 0; j <= length; j++)
+        row[j] = j;
+    for (; *a; a++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + (tolower((unsigned char)*a) != tolower((unsigned char)b[j - 1]));
+            diagonal = row[j];
+            row[j] = smaller(replaced, smaller(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+void cli_unknown(const char *kind, const char *word, const void *rows, size_t count, size_t row_size)
+{
+    const char *nearest = NULL;
+    size_t least = smaller(3, strlen(word + strspn(word, "-"))); /* further off than this, a hint only misleads */
+    for (size_t i = 0; i < count; i++) {
+        const char *name = *(const char *const *)((const char *)rows + i * row_size);
+        size_t distance = name ? edit_distance(word, name) : least;
+        if (distance < least) {
+            least = distance;
+            nearest = name;
+        }
+    }
+    if (nearest)
+        cli_usage_error("unknown %s '%s'; did you mean '%s'?", kind, word, nearest);
+    cli_usage_error("unknown %s '%s'; see 'tutti%s%s --help'", kind, word, running ? " " : "", running ? running : "");
+}
+
+long long cli_parse_integer(const char *what, const char *text, long long min, long long max)
+{
+    char *end;
+    errno = 0;
+    long long value = strtoll(text, &end, 10);
+    if (errno || end == text || end[strspn(end, " \t\r\n")] || value < min || value > max)
+        cli_usage_error("%s must be a whole number from %lld to %lld, not '%s'", what, min, max, text);
+    return value;
+}
+
+static void *need_memory(void *memory)
+{
+    if (!memory)
+        cli_fail("out of memory");
+    return memory;
+}
+
+void *cli_allocate(size_t count, size_t size)
+{
+    return need_memory(calloc(count ? count : 1, size));
+}
+
+void *cli_reallocate(void *memory, size_t count, size_t size)
+{
+    return need_memory(reallocarray(memory, count ? count : 1, size));
+}
+
+char *cli_format(const char *format, ...)
+{
+    char *text;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return need_memory(length < 0 ? NULL : text);
+}
+
+static void print_commands(FILE *stream)
+{
+    fputs("Usage: tutti COMMAND [ARGUMENT...]\n       tutti --version\n\nCommands:\n", stream);
+    for (size_t i = 0; i < CLI_COUNT(commands); i++)
+        fprintf(stream, "  %-8s%s\n", commands[i].name, commands[i].summary);
+}
+
+static int dispatch(const char *name, int argc, char **argv)
+{
+    for (size_t i = 0; i < CLI_COUNT(commands); i++) {
+        if (strcmp(name, commands[i].name) == 0) {
+            running = name;
+            return commands[i].main(argc, argv);
+        }
+    }
+    running = NULL;
+    CLI_UNKNOWN("command", name, commands);
+}
+
+static int help_main(int argc, char **argv)
+{
+    if (argc > 1 && argv[1][0] != '-')
+        return dispatch(argv[1], 2, (char *[]){argv[1], "--help", NULL});
+    print_commands(stdout);
+    return 0;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 2) {
+        print_commands(stderr);
+        return CLI_USAGE;
+    }
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)
+        return help_main(argc - 1, argv + 1);
+    if (strcmp(argv[1], "--version") == 0) {
+        printf("tutti %d.%d.%d\n", TUTTI_VERSION_MAJOR, TUTTI_VERSION_MINOR, TUTTI_VERSION_PATCH);
+        return 0;
+    }
+    return dispatch(argv[1], argc - 1, argv + 1);
+}
