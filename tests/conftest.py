@@ -1,0 +1,155 @@
+"""What all suites share: options, markers, and processes that cannot outlive their test.
+
+    pytest --build FOLDER [--full] [--seed N]
+"""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Whatever tells a rank how it was started or set up must come from the test alone.
+INHERITED = ("TUTTI_", "SLURM_", "PMI_", "PMIX_", "OMPI_", "MASTER_", "LOCAL_RANK", "LOCAL_WORLD_", "RANK", "WORLD_")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build", type=Path, default=Path(__file__).parents[1] / "build", help="the build folder")
+    parser.addoption("--full", action="store_true", help="run the slow tests too, and more cases of the others")
+    parser.addoption("--seed", type=int, default=1, help="the seed of the property tests")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: runs only with --full")
+    config.addinivalue_line("markers", "gpu: needs a real GPU, so it may skip in CI")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def forbid_skip_in_ci(report, node):
+    if report.skipped and os.environ.get("CI") and not node.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"only a test that needs a GPU may skip in CI: {report.longrepr}"
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    forbid_skip_in_ci((yield).get_result(), item)
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    forbid_skip_in_ci((yield).get_result(), collector)
+
+
+@pytest.fixture(scope="session")
+def build(pytestconfig):
+    """The build folder, laid out as an install prefix."""
+    return pytestconfig.getoption("build").resolve()
+
+
+@pytest.fixture(scope="session")
+def full(pytestconfig):
+    return pytestconfig.getoption("full")
+
+
+@pytest.fixture(scope="session")
+def seed(pytestconfig):
+    return pytestconfig.getoption("seed")
+
+
+def live_processes(session):
+    """The ids of a session's processes, zombies apart."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _parent, _group, its_session = path.read_text(errors="replace").rpartition(")")[2].split()[:4]
+            if int(its_session) == session and state != "Z":
+                found.append(int(path.parent.name))
+    return found
+
+
+class Process(subprocess.Popen):
+    """A command in a session of its own. Its output goes to files, so that it never blocks on a reader."""
+
+    def __init__(self, command, env=None, input="", **options):
+        env = {name: value for name, value in os.environ.items() if not name.startswith(INHERITED)} | {
+            name: str(value) for name, value in (env or {}).items()
+        }
+        self.files = [tempfile.TemporaryFile() for _ in range(3)]
+        self.files[0].write(input.encode())
+        self.files[0].seek(0)
+        options = dict(zip(("stdin", "stdout", "stderr"), self.files, strict=True)) | options
+        super().__init__([str(word) for word in command], env=env, start_new_session=True, **options)
+
+    def output(self, stream=1):
+        """What it has written so far to standard output (1) or error (2)."""
+        descriptor = self.files[stream].fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def family(self):
+        """The ids of it and its descendants that still run."""
+        return live_processes(self.pid)
+
+    def finish(self, timeout=60, check=True):
+        """Waits, and returns a CompletedProcess. Fails the test past `timeout`, or with `check` on a nonzero status."""
+        __tracebackhide__ = True
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.wait(timeout)
+        result = subprocess.CompletedProcess(self.args, self.returncode, self.output(1), self.output(2))
+        if result.returncode is None or (check and result.returncode):
+            ending = f"still ran after {timeout} s" if result.returncode is None else f"ended with {result.returncode}"
+            pytest.fail(f"{shlex.join(self.args)}\n{ending}\n{result.stdout[-4000:]}{result.stderr[:16000]}")
+        return result
+
+    def close(self):
+        while family := self.family():
+            for pid in family:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        self.wait()
+        for file in self.files:
+            file.close()
+
+
+@pytest.fixture
+def start():
+    """start(*command, env={}, input="", **popen_options) gives a Process, which dies with the test, family and all."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*command, **options):
+            process = Process(command, **options)
+            stack.callback(process.close)
+            return process
+
+        yield start
+
+
+@pytest.fixture
+def run(start):
+    """run(*command, timeout=60, check=True, **start_options) gives the command's CompletedProcess."""
+
+    def run(*command, timeout=60, check=True, **options):
+        __tracebackhide__ = True
+        return start(*command, **options).finish(timeout, check)
+
+    return run
+
+
+@pytest.fixture
+def job(build, run):
+    """job(ranks, *command, **run_options) runs it under `tutti run -n RANKS`."""
+
+    def job(ranks, *command, **options):
+        __tracebackhide__ = True
+        return run(build / "bin/tutti", "run", "-n", ranks, *command, **options)
+
+    return job
