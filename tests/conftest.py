@@ -1,6 +1,6 @@
 """What all suites share: options, markers, and processes that cannot outlive their test.
 
-    pytest --build FOLDER [--full] [--seed N]
+    pytest [--build=FOLDER] [--full] [--seed=N]
 """
 
 import contextlib
