@@ -1,5 +1,12 @@
 cmake_minimum_required(VERSION 3.21)
-project(Tutti VERSION 0.1.0 LANGUAGES C)
+
+file(STRINGS include/tutti.h version REGEX "^#define TUTTI_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version . version)
+project(Tutti VERSION ${version} LANGUAGES C)
+
+option(BUILD_TESTING "Build the test programs, which need the packages listed in setup.sh" OFF)
+set(TUTTI_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
@@ -10,18 +17,29 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2)
+if(TUTTI_SANITIZE)
+  add_compile_options(-fsanitize=${TUTTI_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${TUTTI_SANITIZE})
+endif()
 
 # The build folder has the layout of an install prefix.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+configure_file(include/tutti.h include/tutti.h COPYONLY)
+install(FILES include/tutti.h DESTINATION include)
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 
-foreach(folder src cli faces/mpi examples bench tests)
+foreach(folder src cli faces/mpi examples bench)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+if(BUILD_TESTING)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,118 @@
+#!/usr/bin/env bash
+# Installs the Debian packages that a command lacks, then runs it.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+build_packages=(
+    build-essential cmake ninja-build pkg-config
+    libhwloc-dev libsodium-dev libjansson-dev libpmix-dev
+)
+test_packages=(
+    libcmocka-dev python3-pytest
+    gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+    iproute2 nftables
+)
+lint_packages=(git clang-format clang-tidy shellcheck python3-venv)
+lint_python_packages=(ruff==0.17.8 mypy==2.5.0)
+
+usage() {
+    cat <<END
+usage: ./setup.sh COMMAND
+
+  demo           build, then measure allreduce with one process a core
+  build          fill build/, which has the layout of an install prefix
+  test [--full]  run the tests, also under sanitizers; --full adds the slow ones
+  lint           check format, warnings and types
+END
+}
+
+install_missing() {
+    if ! command -v apt-get >/dev/null; then
+        echo "There is no apt here. Going on, in the hope that you have the like of Debian's: $*"
+        return
+    fi
+    local package missing=()
+    for package; do
+        [[ $(dpkg-query -Wf '${db:Status-Status} ' "$package" 2>/dev/null) =~ (^| )installed ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    if ((EUID)); then
+        echo "Packages are missing. Install them as root: apt-get install ${missing[*]}" >&2
+        exit 1
+    fi
+    echo "Installing ${missing[*]}"
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# build PRESET [CMAKE_OPTION...]
+build() {
+    cmake --preset "$@" --log-level=WARNING
+    cmake --build --preset "$1"
+}
+
+build_strictly() {
+    build "$1" -DBUILD_TESTING=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+}
+
+run_tests() {
+    local preset
+    for preset in default asan tsan; do
+        build_strictly "$preset"
+    done
+    ctest --preset default --parallel "$(nproc)"
+    ctest --preset asan --parallel "$(nproc)"
+    pytest -q --build=build-asan -m asan "$@"
+    pytest -q --build=build-tsan -m tsan "$@"
+    pytest -q --build=build "$@"
+}
+
+# files SUFFIX [INTERPRETER] lists the project's files with that suffix or #! line. Both are regular expressions.
+files() {
+    local file
+    git ls-files --cached --others --exclude-standard | while read -r file; do
+        if [[ -f $file ]] && { [[ $file =~ \.($1)$ ]] || { (($# > 1)) && sed 1q "$file" | grep -qE "^#!.*\b($2)\b"; }; }; then
+            echo "$file"
+        fi
+    done
+}
+
+lint() {
+    [[ -x .venv/bin/pip ]] || python3 -m venv .venv
+    .venv/bin/pip install --disable-pip-version-check "${lint_python_packages[@]}" | sed -n '/^Successfully/p'
+    files 'c|h' | xargs clang-format --dry-run --Werror
+    files sh 'bash|sh' | xargs shellcheck
+    files py python3 | xargs .venv/bin/ruff check --quiet
+    files py python3 | xargs .venv/bin/ruff format --quiet --diff
+    files py python3 | sed '/^tests\//d' | xargs -r .venv/bin/mypy --scripts-are-modules
+    build_strictly default
+    files c | xargs -n 1 -P "$(nproc)" clang-tidy --quiet -p build 2>&1 | sed '/ warnings\? generated\.$/d'
+    echo "Lint found nothing."
+}
+
+case "$*" in
+demo)
+    install_missing "${build_packages[@]}"
+    build default
+    build/bin/tutti run -n "$(nproc)" build/bin/tutti perf allreduce -b 8 -e 64M -f 4
+    ;;
+build)
+    install_missing "${build_packages[@]}"
+    build default
+    ;;
+test | "test --full")
+    install_missing "${build_packages[@]}" "${test_packages[@]}"
+    run_tests "${@:2}"
+    ;;
+lint)
+    install_missing "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"
+    lint
+    ;;
+help | -h | --help)
+    usage
+    ;;
+*)
+    usage >&2
+    exit 2
+    ;;
+esac
