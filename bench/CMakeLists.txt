@@ -1,0 +1,8 @@
+if(NOT TARGET tutti)
+  return()
+endif()
+# `compare` builds its own copy for each library. This one is for the tests, and for a quick look at Tutti alone.
+add_executable(collectives collectives.c)
+target_compile_options(collectives PRIVATE -O3)
+target_link_libraries(collectives PRIVATE mpi_abi)
+set_target_properties(collectives PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
