@@ -1,0 +1,206 @@
+/* What each operator does to a vector of each type. An input is opened into terms, the terms are combined with the
+ * running totals, and the totals are closed into a vector of the type again. */
+#ifndef KERNEL_ARITHMETIC_H
+#define KERNEL_ARITHMETIC_H
+
+#include "kernel/kernel.h"
+#include "kernel/vector.h"
+
+enum { MAX_PARTS = 4 };
+
+INLINE size_t type_size(tutti_type type)
+{
+#define TYPE_SIZE(enumerator, name, bytes) bytes,
+    static const unsigned char sizes[] = {TUTTI_TYPES(TYPE_SIZE)};
+    return sizes[type];
+}
+
+INLINE bool type_is_float(tutti_type type)
+{
+    return type >= TUTTI_FLOAT8_E4M3;
+}
+
+INLINE bool type_is_signed(tutti_type type)
+{
+    return type == TUTTI_INT8 || type == TUTTI_INT16 || type == TUTTI_INT32 || type == TUTTI_INT64;
+}
+
+/* How many vectors of terms one vector of the type opens into: narrow floats become float32. */
+INLINE int type_parts(tutti_type type)
+{
+    return type_is_float(type) && type_size(type) < 4 ? 4 / (int)type_size(type) : 1;
+}
+
+INLINE bool op_is_logical(tutti_op op)
+{
+    return op == TUTTI_LAND || op == TUTTI_LOR || op == TUTTI_LXOR;
+}
+
+/* `a OPERATOR b` in lanes of the type's terms: signed (i) or unsigned (u) integers, or floats. */
+#define LANES(lane, a, OPERATOR, b) ((vector)((vector_##lane)(a)OPERATOR(vector_##lane)(b)))
+#define INTEGERS(sign, type, ...)                          \
+    (type_size(type) == 1   ? LANES(sign##8, __VA_ARGS__)  \
+     : type_size(type) == 2 ? LANES(sign##16, __VA_ARGS__) \
+     : type_size(type) == 4 ? LANES(sign##32, __VA_ARGS__) \
+                            : LANES(sign##64, __VA_ARGS__))
+#define FLOATS(type, ...) ((type) == TUTTI_FLOAT64 ? LANES(f64, __VA_ARGS__) : LANES(f32, __VA_ARGS__))
+#define NUMBERS(type, ...) (type_is_float(type) ? FLOATS(type, __VA_ARGS__) : INTEGERS(u, type, __VA_ARGS__))
+
+/* ---- Narrow floats ----
+ *
+ * e5m2 is the upper byte of a float16. So is e4m3, subnormals included, if shifted right once and scaled by 256. */
+
+INLINE vector_f32 float8_widen(tutti_type type, vector bytes, int part)
+{
+    vector_u16 high = part / 2 ? (vector_u16)bytes & 0xff00 : (vector_u16)bytes << 8;
+    if (type == TUTTI_FLOAT8_E5M2)
+        return vector_from_float16((vector)high, part % 2);
+    vector_u16 halves = (vector_u16)((vector_i16)high >> 1) & 0xbfff;
+    halves |= (halves + 0x80) & 0x4000; /* only NaN carries into the exponent's spare bit */
+    return vector_from_float16((vector)halves, part % 2) * 256;
+}
+
+/* Cuts to 7 significant bits, the last set if any was lost. float16 then holds the value exactly wherever an 8-bit
+ * float is not zero or overflows, and rounding that is the same as rounding the original. */
+INLINE vector_f32 float_round_to_odd(vector_f32 value)
+{
+    vector bits = (vector)value;
+    return (vector_f32)((bits | ((bits & 0x1ffff) + 0x1ffff)) & ~0x1ffffU);
+}
+
+/* The results are in the low bytes of 16-bit lanes. */
+INLINE vector float8_narrow(tutti_type type, vector first, vector second)
+{
+    bool e4m3 = type == TUTTI_FLOAT8_E4M3;
+    float scale = e4m3 ? 0x1p-8F : 1;
+    int dropped = e4m3 ? 7 : 8;
+    vector_u16 halves = (vector_u16)vector_to_float16(float_round_to_odd((vector_f32)first * scale),
+                                                      float_round_to_odd((vector_f32)second * scale));
+    vector_u16 magnitude = halves & 0x7fff, zero = {0};
+    vector_u16 rounded = (magnitude + (uint16_t)(e4m3 ? 0x3f : 0x7f) + (magnitude >> dropped & 1)) >> dropped;
+    if (e4m3)
+        rounded = (vector_u16)SELECT((vector_i16)rounded > 0x7e, zero + 0x7e, rounded);
+    return SELECT((vector_i16)magnitude > 0x7c00, zero + 0x7f, rounded | (halves >> 8 & 0x80));
+}
+
+/* The result is in the high halves of 32-bit lanes. */
+INLINE vector bfloat16_narrow(vector bits)
+{
+    return SELECT(LANES(f32, bits, !=, bits), (vector){0} + 0x7fffffff, bits + 0x7fff + (bits >> 16 & 1));
+}
+
+/* ---- The three steps ---- */
+
+INLINE vector term_widen(tutti_type type, vector input, int part)
+{
+    switch (type) {
+    case TUTTI_FLOAT8_E4M3:
+    case TUTTI_FLOAT8_E5M2: return (vector)float8_widen(type, input, part);
+    case TUTTI_FLOAT16: return (vector)vector_from_float16(input, part);
+    case TUTTI_BFLOAT16: return part ? input & 0xffff0000 : input << 16;
+    default: return input;
+    }
+}
+
+INLINE vector term_sign_bits(tutti_type type)
+{
+    return type == TUTTI_FLOAT64 ? (vector)((vector_u64){0} + (UINT64_C(1) << 63)) : (vector){0} + 0x80000000;
+}
+
+/* Element `index` of `scales`, as a term in every lane. */
+INLINE vector term_scale(tutti_type type, const char *scales, int index)
+{
+    size_t size = type_size(type);
+    uint64_t element = 0;
+    memcpy(&element, scales + (size_t)index * size, size);
+    uint64_t repeated = element * (UINT64_MAX / (UINT64_MAX >> (64 - 8 * size)));
+    return term_widen(type, (vector)((vector_u64){0} + repeated), 0);
+}
+
+INLINE vector term_open(tutti_type type, tutti_op op, vector input, int part, vector scale)
+{
+    vector term = term_widen(type, input, part), zero = {0};
+    if (op == KERNEL_PREMUL_SUM)
+        return NUMBERS(type, term, *, scale);
+    if (op == TUTTI_MAX && type_is_float(type))
+        return term ^ term_sign_bits(type); /* the maximum is minus the minimum of the negated */
+    return op_is_logical(op) ? INTEGERS(u, type, term, !=, zero) : term;
+}
+
+INLINE vector term_combine(tutti_type type, tutti_op op, vector total, vector term)
+{
+    switch (op) {
+    case TUTTI_PROD: return NUMBERS(type, total, *, term);
+    case TUTTI_MIN:
+    case TUTTI_MAX: {
+        /* Where neither float is greater, joining their bits keeps a NaN and prefers -0. */
+        if (type_is_float(type))
+            return (total & ~FLOATS(type, total, >, term)) | (term & ~FLOATS(type, term, >, total));
+        vector less = type_is_signed(type) ? INTEGERS(i, type, total, <, term) : INTEGERS(u, type, total, <, term);
+        return op == TUTTI_MIN ? SELECT(less, total, term) : SELECT(less, term, total);
+    }
+    case TUTTI_BAND:
+    case TUTTI_LAND: return total & term;
+    case TUTTI_BOR:
+    case TUTTI_LOR: return total | term;
+    case TUTTI_BXOR:
+    case TUTTI_LXOR: return total ^ term;
+    default: return NUMBERS(type, total, +, term);
+    }
+}
+
+/* A double quotient of 32-bit integers is never rounded as far as the next integer, and unlike theirs it vectorizes. */
+static __attribute__((noinline)) vector integers_divide(tutti_type type, vector sums, int divisor)
+{
+#define DIVIDE(lane, quotient)                                         \
+    {                                                                  \
+        lane lanes[VECTOR_BYTES / sizeof(lane)];                       \
+        memcpy(lanes, &sums, sizeof sums);                             \
+        for (size_t i = 0; i < VECTOR_BYTES / sizeof(lane); i++)       \
+            lanes[i] = (lane)((quotient)lanes[i] / (quotient)divisor); \
+        return vector_load((const char *)lanes);                       \
+    }
+    switch (type) {
+    case TUTTI_INT8: DIVIDE(int8_t, double)
+    case TUTTI_UINT8: DIVIDE(uint8_t, double)
+    case TUTTI_INT16: DIVIDE(int16_t, double)
+    case TUTTI_UINT16: DIVIDE(uint16_t, double)
+    case TUTTI_INT32: DIVIDE(int32_t, double)
+    case TUTTI_UINT32: DIVIDE(uint32_t, double)
+    case TUTTI_INT64: DIVIDE(int64_t, int64_t)
+    default: DIVIDE(uint64_t, uint64_t)
+    }
+}
+
+INLINE vector term_finish(tutti_type type, tutti_op op, vector total, int divisor)
+{
+    vector zero = {0};
+    if (op == TUTTI_AVG && !type_is_float(type))
+        return integers_divide(type, total, divisor);
+    if (op == TUTTI_AVG)
+        return type == TUTTI_FLOAT64 ? (vector)((vector_f64)total / (double)divisor)
+                                     : (vector)((vector_f32)total / (float)divisor);
+    if (op == TUTTI_MAX && type_is_float(type))
+        return total ^ term_sign_bits(type);
+    return op_is_logical(op) ? INTEGERS(u, type, zero, -, total) : total;
+}
+
+/* Rounds finished totals to the type, and makes every NaN the canonical one. */
+INLINE vector terms_close(tutti_type type, const vector totals[MAX_PARTS])
+{
+    switch (type) {
+    case TUTTI_FLOAT8_E4M3:
+    case TUTTI_FLOAT8_E5M2:
+        return float8_narrow(type, totals[0], totals[1]) | float8_narrow(type, totals[2], totals[3]) << 8;
+    case TUTTI_FLOAT16: {
+        vector_i16 halves = (vector_i16)vector_to_float16((vector_f32)totals[0], (vector_f32)totals[1]);
+        return SELECT((halves & 0x7fff) > 0x7c00, (vector_i16){0} + 0x7fff, halves);
+    }
+    case TUTTI_BFLOAT16: return bfloat16_narrow(totals[0]) >> 16 | (bfloat16_narrow(totals[1]) & 0xffff0000);
+    case TUTTI_FLOAT32:
+    case TUTTI_FLOAT64: return SELECT(FLOATS(type, totals[0], !=, totals[0]), ~term_sign_bits(type), totals[0]);
+    default: return totals[0];
+    }
+}
+
+#endif

@@ -1,0 +1,224 @@
+/* One register of the instruction set being built, and the few things that the compilers' vector extensions cannot say
+ * about it. No other file knows which set that is. */
+#ifndef KERNEL_VECTOR_H
+#define KERNEL_VECTOR_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(KERNEL_AVX512)
+#define KERNEL_SET kernel_avx512
+#define KERNEL_NAME "avx512"
+#define VECTOR_BYTES 64
+#elif defined(KERNEL_AVX2)
+#define KERNEL_SET kernel_avx2
+#define KERNEL_NAME "avx2"
+#define VECTOR_BYTES 32
+#elif defined(KERNEL_NEON)
+#define KERNEL_SET kernel_neon
+#define KERNEL_NAME "neon"
+#define VECTOR_BYTES 16
+#else
+#define KERNEL_SET kernel_plain
+#define KERNEL_NAME "plain"
+#define VECTOR_BYTES 16
+#endif
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#else
+#error "Tutti runs on x86-64 and AArch64"
+#endif
+
+/* Such functions take the type and the operator as constants, so that all but one branch folds away. */
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 4")
+
+#define VECTOR_OF(lane) lane __attribute__((vector_size(VECTOR_BYTES)))
+typedef VECTOR_OF(int8_t) vector_i8;
+typedef VECTOR_OF(uint8_t) vector_u8;
+typedef VECTOR_OF(int16_t) vector_i16;
+typedef VECTOR_OF(uint16_t) vector_u16;
+typedef VECTOR_OF(int32_t) vector_i32;
+typedef VECTOR_OF(uint32_t) vector_u32;
+typedef VECTOR_OF(int64_t) vector_i64;
+typedef VECTOR_OF(uint64_t) vector_u64;
+typedef VECTOR_OF(float) vector_f32;
+typedef VECTOR_OF(double) vector_f64;
+typedef vector_u32 vector; /* lanes of any type */
+
+/* A comparison sets all bits of the lanes where it holds. */
+#define SELECT(comparison, yes, no) (((vector)(comparison) & (vector)(yes)) | (~(vector)(comparison) & (vector)(no)))
+
+/* ---- Memory ---- */
+
+INLINE vector vector_load(const char *from)
+{
+    vector value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void vector_store(char *to, vector value)
+{
+    memcpy(to, &value, sizeof value);
+}
+
+/* Stores past the cache, to an address aligned to VECTOR_BYTES. */
+INLINE void vector_stream(char *to, vector value)
+{
+#if defined(KERNEL_AVX512)
+    _mm512_stream_si512((void *)to, (__m512i)value);
+#elif defined(KERNEL_AVX2)
+    _mm256_stream_si256((void *)to, (__m256i)value);
+#elif defined(KERNEL_NEON)
+    __asm__("stnp %d1, %d2, %0" : "=Q"(*(char(*)[VECTOR_BYTES])to) : "w"(value), "w"(vget_high_u32(value)));
+#else
+    vector_store(to, value);
+#endif
+}
+
+/* Pairs with the acquire load of whatever flag the caller then raises: on x86, a release store alone does not order
+ * streaming stores. On Arm it does. */
+INLINE void vector_stream_fence(void)
+{
+#ifdef __x86_64__
+    _mm_sfence();
+#endif
+}
+
+/* From `piece` to twice as many bytes are two pieces, which may overlap. Both hold whole elements. */
+INLINE vector vector_load_pieces(const char *from, size_t bytes, size_t piece)
+{
+    const char *last = from + bytes - piece;
+#ifdef KERNEL_AVX512
+    if (piece == 32)
+        return (vector)_mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256((const void *)from)),
+                                          _mm256_loadu_si256((const void *)last), 1);
+    if (piece == 16)
+        return (vector)_mm512_zextsi256_si512(_mm256_loadu2_m128i((const void *)last, (const void *)from));
+#elif defined(KERNEL_AVX2)
+    if (piece == 16)
+        return (vector)_mm256_loadu2_m128i((const void *)last, (const void *)from);
+#endif
+    uint64_t low = 0, high = 0;
+    memcpy(&low, from, piece);
+    memcpy(&high, last, piece);
+    return (vector)(vector_u64){low, high};
+}
+
+INLINE void vector_store_pieces(char *to, vector value, size_t bytes, size_t piece)
+{
+    memcpy(to, &value, piece);
+    memcpy(to + bytes - piece, (const char *)&value + (piece < 8 ? 8 : piece), piece);
+}
+
+/* Moves 1 to VECTOR_BYTES bytes, in lanes that only these two agree on. Masked moves would be shorter to write, but
+ * they span the next cache line, which may be another core's, and get no data forwarded from a recent store. */
+INLINE vector vector_load_short(const char *from, size_t bytes)
+{
+    if (VECTOR_BYTES > 16 && bytes > 16)
+        return VECTOR_BYTES > 32 && bytes > 32 ? vector_load_pieces(from, bytes, 32)
+                                               : vector_load_pieces(from, bytes, 16);
+    if (bytes >= 4)
+        return bytes >= 8 ? vector_load_pieces(from, bytes, 8) : vector_load_pieces(from, bytes, 4);
+    return bytes >= 2 ? vector_load_pieces(from, bytes, 2) : vector_load_pieces(from, bytes, 1);
+}
+
+INLINE void vector_store_short(char *to, vector value, size_t bytes)
+{
+    if (VECTOR_BYTES > 16 && bytes > 16)
+        VECTOR_BYTES > 32 && bytes > 32 ? vector_store_pieces(to, value, bytes, 32)
+                                        : vector_store_pieces(to, value, bytes, 16);
+    else if (bytes >= 4)
+        bytes >= 8 ? vector_store_pieces(to, value, bytes, 8) : vector_store_pieces(to, value, bytes, 4);
+    else
+        bytes >= 2 ? vector_store_pieces(to, value, bytes, 2) : vector_store_pieces(to, value, bytes, 1);
+}
+
+/* ---- float16 ---- */
+
+/* Part 0 or 1 of the lanes. Which lanes those are matters only to vector_to_float16(). */
+INLINE vector_f32 vector_from_float16(vector halves, int part)
+{
+#if defined(KERNEL_AVX512)
+    return _mm512_cvtph_ps(part ? _mm512_extracti64x4_epi64((__m512i)halves, 1)
+                                : _mm512_castsi512_si256((__m512i)halves));
+#elif defined(KERNEL_AVX2)
+    return _mm256_cvtph_ps(part ? _mm256_extracti128_si256((__m256i)halves, 1)
+                                : _mm256_castsi256_si128((__m256i)halves));
+#elif defined(KERNEL_NEON)
+    return part ? vcvt_high_f32_f16((float16x8_t)halves) : vcvt_f32_f16(vget_low_f16((float16x8_t)halves));
+#else
+    vector high = part ? halves : halves << 16;
+    vector_i32 magnitude = (vector_i32)(high & 0x7fff0000) >> 3;
+    vector_f32 subnormal = (vector_f32)(magnitude + (113 << 23)) - 0x1p-14F;
+    vector finite = SELECT(magnitude < 1 << 23, subnormal, magnitude + (112 << 23));
+    return (vector_f32)((high & 0x80000000) | finite | (vector)((magnitude >= 31 << 23) & 0x7f800000));
+#endif
+}
+
+/* Rounds to nearest even. A NaN stays one. */
+INLINE vector vector_to_float16(vector_f32 first, vector_f32 second)
+{
+#if defined(KERNEL_AVX512)
+    return (vector)_mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT)),
+                                      _mm512_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT), 1);
+#elif defined(KERNEL_AVX2)
+    return (vector)_mm256_set_m128i(_mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT),
+                                    _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(KERNEL_NEON)
+    return (vector)vcvt_high_f16_f32(vcvt_f16_f32(first), second);
+#else
+    vector halves = {0};
+    UNROLLED for (int part = 0; part < 2; part++)
+    {
+        vector bits = (vector)(part ? second : first), zero = {0};
+        vector_i32 magnitude = (vector_i32)(bits & 0x7fffffff);
+        vector capped = SELECT(magnitude > 143 << 23, zero + (143 << 23), magnitude);
+        vector exponent = SELECT(magnitude < 113 << 23, zero + (113 << 23), capped & 0x7f800000);
+        /* Adding a number whose last place is the result's leaves the rounding to the adder. */
+        vector shifter = exponent + (13 << 23);
+        vector places = (vector)((vector_f32)capped + (vector_f32)shifter) - shifter;
+        vector half = (places + ((exponent - (113 << 23)) >> 13)) | (vector)((magnitude > 0x7f800000) & 0x3ff);
+        halves |= (half | (bits >> 16 & 0x8000)) << 16 * part;
+    }
+    return halves;
+#endif
+}
+
+/* ---- The thread's floating-point mode ---- */
+
+/* In the standard mode, results round to nearest even, subnormals are kept and nothing traps. */
+#ifdef __x86_64__
+enum { FLOAT_MODE_STANDARD = _MM_MASK_MASK, FLOAT_MODE_STICKY_FLAGS = _MM_EXCEPT_MASK };
+
+INLINE unsigned float_mode_get(void)
+{
+    return _mm_getcsr();
+}
+
+INLINE void float_mode_set(unsigned mode)
+{
+    _mm_setcsr(mode);
+}
+#else
+enum { FLOAT_MODE_STANDARD = 0, FLOAT_MODE_STICKY_FLAGS = 0 };
+
+INLINE unsigned float_mode_get(void)
+{
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return (unsigned)mode;
+}
+
+INLINE void float_mode_set(unsigned mode)
+{
+    __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)mode) : "memory");
+}
+#endif
+
+#endif

@@ -1,0 +1,6 @@
+add_executable(kernel_test unit/kernel_test.c)
+target_compile_options(kernel_test PRIVATE -O2 -ffp-contract=off)
+target_link_libraries(kernel_test PRIVATE tutti_kernel m)
+add_test(NAME kernel COMMAND kernel_test)
+add_test(NAME kernel_neon COMMAND ${CMAKE_CURRENT_LIST_DIR}/kernel_neon.sh $<TARGET_FILE:kernel_test>)
+set_tests_properties(kernel_neon PROPERTIES SKIP_RETURN_CODE 77)

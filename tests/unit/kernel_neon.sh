@@ -1,0 +1,28 @@
+#!/bin/sh
+# Usage: kernel_neon.sh NATIVE_KERNEL_TEST
+# Builds the kernels and their test for AArch64, runs it under QEMU, and requires the native test's digest.
+set -eu
+
+for tool in aarch64-linux-gnu-gcc qemu-aarch64; do
+    if ! command -v "$tool" >/dev/null; then
+        echo "skipped: $tool is not installed"
+        exit 77
+    fi
+done
+
+root=$(dirname "$0")/../..
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+compile() {
+    aarch64-linux-gnu-gcc -std=c11 -D_GNU_SOURCE -O2 -ffp-contract=off -Wall -Wextra -Werror \
+        -I"$root/include" -I"$root/src" "$@"
+}
+compile -DKERNEL_NEON -c "$root/src/kernel/loops.c" -o "$work/neon.o"
+compile -static "$root/tests/unit/kernel_test.c" "$root/src/kernel/kernel.c" "$root/src/kernel/loops.c" \
+    "$work/neon.o" -lm -o "$work/kernel_test"
+
+native=$("$1")
+emulated=$(qemu-aarch64 "$work/kernel_test")
+echo "digest here: $native, on AArch64: $emulated"
+[ "$native" = "$emulated" ]
