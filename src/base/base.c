@@ -1,0 +1,110 @@
+#include "base/base.h"
+
+#include "base/settings.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+/* Not THREAD_LOCAL: a library that is loaded late has little room for that quicker kind. */
+static _Thread_local char last_error[ERROR_BYTES];
+
+tutti_status fail(tutti_status status, const char *format, ...)
+{
+    char text[ERROR_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    text_sanitize(text);
+    memcpy(last_error, text, sizeof text);
+    return status;
+}
+
+const char *tutti_last_error(void)
+{
+    return last_error;
+}
+
+const char *tutti_status_text(tutti_status status)
+{
+#define STATUS_TEXT(name, text) text,
+    static const char *const texts[] = {TUTTI_STATUSES(STATUS_TEXT)};
+    return (size_t)status < COUNT_OF(texts) ? texts[status] : "unknown status";
+}
+
+const char *tutti_version(void)
+{
+#define QUOTE(major, minor, patch) #major "." #minor "." #patch
+#define VERSION_TEXT(major, minor, patch) QUOTE(major, minor, patch)
+    return VERSION_TEXT(TUTTI_VERSION_MAJOR, TUTTI_VERSION_MINOR, TUTTI_VERSION_PATCH);
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+    if ((int)level > settings.debug)
+        return;
+    int saved_errno = errno;
+    char host[256] = "", message[2 * ERROR_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    text_sanitize(message);
+    gethostname(host, sizeof host - 1);
+
+    int file = *settings.debug_file ? open(settings.debug_file, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666) : -1;
+    dprintf(file < 0 ? STDERR_FILENO : file, "tutti %s:%d: %s%s\n", host, getpid(), level == LOG_WARN ? "warning: " : "",
+            message);
+    if (file >= 0)
+        close(file);
+    errno = saved_errno;
+}
+
+void text_append(char *text, size_t capacity, const char *format, ...)
+{
+    size_t used = strlen(text);
+    va_list arguments;
+    va_start(arguments, format);
+    if (used + (size_t)vsnprintf(text + used, capacity - used, format, arguments) >= capacity)
+        memcpy(text + capacity - sizeof "...", "...", sizeof "...");
+    va_end(arguments);
+}
+
+void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size)
+{
+    char list[200] = ""; /* leaves room for the rest of a message */
+    int count = 0;
+    for (int first = 0, last = 0; first < size; first = ++last) {
+        if (!chosen[first])
+            continue;
+        while (last + 1 < size && chosen[last + 1])
+            last++;
+        text_append(list, sizeof list, "%s%d", count ? "," : "", first);
+        if (last > first)
+            text_append(list, sizeof list, "-%d", last);
+        count += last - first + 1;
+    }
+    text_append(text, capacity, "%s %s", count == 1 ? "rank" : "ranks", list);
+}
+
+void text_sanitize(char *text)
+{
+    for (unsigned char *c = (unsigned char *)text; *c; c++) {
+        if (c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0) /* UTF-8's second set of controls */
+            c[0] = c[1] = '?';
+        else if (*c < ' ' || *c == 0x7f)
+            *c = '?';
+    }
+}
+
+double clock_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}

@@ -1,0 +1,79 @@
+/* What every layer uses: errors, the log, time, and a little arithmetic. */
+#ifndef BASE_BASE_H
+#define BASE_BASE_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <tutti.h>
+
+#define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+
+#define load_relaxed(word) atomic_load_explicit(word, memory_order_relaxed)
+#define load_acquire(word) atomic_load_explicit(word, memory_order_acquire)
+#define store_relaxed(word, value) atomic_store_explicit(word, value, memory_order_relaxed)
+#define store_release(word, value) atomic_store_explicit(word, value, memory_order_release)
+
+enum {
+    CACHE_LINE = 64,
+    LINE_PAIR = 128, /* processors fetch lines in pairs, so words with different writers stay this far apart */
+    ERROR_BYTES = 1024,
+};
+
+/* Sets this thread's tutti_last_error(), and returns `status`. The format may have %m, and the last error itself may
+ * be an argument. */
+tutti_status fail(tutti_status status, const char *format, ...) PRINTF_LIKE(2) __attribute__((cold));
+
+enum log_level { LOG_NONE, LOG_VERSION, LOG_WARN, LOG_INFO, LOG_TRACE };
+
+/* Writes one line, if TUTTI_DEBUG asks for its level. Control characters in it become '?'. */
+void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
+
+/* Appends to the string in `text`, and ends it in "..." where it does not fit. */
+void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
+
+/* Appends the ranks below `size` for which `chosen` is set, like "rank 3" or "ranks 0-2,4-7". */
+void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size);
+
+/* Replaces control characters with '?', so that text from users and peers cannot steer a terminal. */
+void text_sanitize(char *text);
+
+/* Seconds since some moment in the past, the same for all processes of a host. */
+double clock_now(void);
+
+static inline size_t min_size(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline size_t max_size(size_t a, size_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline size_t round_up(size_t value, size_t unit)
+{
+    return (value + unit - 1) / unit * unit;
+}
+
+/* Folds a value into a hash. It catches mistakes, not attacks. */
+static inline uint64_t hash_mix(uint64_t hash, uint64_t value)
+{
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15U;
+    return hash ^ hash >> 29;
+}
+
+static inline uint64_t hash_text(uint64_t hash, const char *text)
+{
+    while (*text)
+        hash = hash_mix(hash, (unsigned char)*text++);
+    return hash;
+}
+
+#endif

@@ -1,0 +1,48 @@
+/* Intrusive circular lists. A node that is on no list points to itself. */
+#ifndef BASE_LIST_H
+#define BASE_LIST_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+struct list {
+    struct list *next, *previous;
+};
+
+#define LIST_EMPTY(name) {&(name), &(name)}
+#define container_of(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
+
+/* Declares `item` as each `type` on the list in turn. The body may remove that item, but no other. */
+#define list_for_each(type, item, head, member)                                                                        \
+    for (type *item = container_of((head)->next, type, member), *item##_next;                                          \
+         (void *)((char *)item + offsetof(type, member)) != (head) &&                                                  \
+         (item##_next = container_of(item->member.next, type, member), true);                                          \
+         item = item##_next)
+
+static inline void list_init(struct list *list)
+{
+    list->next = list->previous = list;
+}
+
+static inline bool list_is_empty(const struct list *list)
+{
+    return list->next == list;
+}
+
+/* Puts `node` just before `place`: at the end, if that is the list's head. */
+static inline void list_append(struct list *place, struct list *node)
+{
+    node->next = place;
+    node->previous = place->previous;
+    place->previous->next = node;
+    place->previous = node;
+}
+
+static inline void list_remove(struct list *node)
+{
+    node->previous->next = node->next;
+    node->next->previous = node->previous;
+    list_init(node);
+}
+
+#endif

@@ -1,0 +1,270 @@
+#include "base/settings.h"
+
+#include <ctype.h>
+#include <locale.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct setting;
+
+/* Stores the value, which is trimmed and may be changed. Returns NULL, or what a value must be. */
+typedef const char *setting_parser(const struct setting *setting, char *value, void *field);
+
+struct setting {
+    const char *name;
+    size_t field;
+    setting_parser *parse;
+    const char *const *choices; /* ends in NULL */
+    const char *fallback;
+    const char *help;
+};
+
+struct settings settings = {.debug = LOG_WARN};
+
+const char *const settings_kernel_names[] = {"auto", "avx512", "avx2", "neon", "plain", NULL};
+static const char *const transport_names[] = {"shm", "tcp", NULL};
+static const char *const level_names[] = {"none", "version", "warn", "info", "trace", NULL};
+static const char *const switch_names[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
+
+static int find_choice(const char *const *choices, const char *word)
+{
+    for (int i = 0; choices[i]; i++)
+        if (strcasecmp(choices[i], word) == 0)
+            return i;
+    return -1;
+}
+
+static const char *parse_choice(const struct setting *setting, char *value, void *field)
+{
+    int choice = find_choice(setting->choices, value);
+    if (choice < 0)
+        return "one of";
+    *(int *)field = choice;
+    return NULL;
+}
+
+static const char *parse_choices(const struct setting *setting, char *value, void *field)
+{
+    unsigned chosen = 0;
+    for (char *rest, *word = strtok_r(value, ", \t", &rest); word; word = strtok_r(NULL, ", \t", &rest)) {
+        int choice = find_choice(setting->choices, word);
+        if (choice < 0)
+            return "a list of";
+        chosen |= 1U << choice;
+    }
+    if (!chosen)
+        return "a list of";
+    *(unsigned *)field = chosen;
+    return NULL;
+}
+
+static const char *parse_switch(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    int choice = find_choice(switch_names, value);
+    if (choice < 0)
+        return "0 or 1";
+    *(bool *)field = choice % 2;
+    return NULL;
+}
+
+static const char *parse_number(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    char *end;
+    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", NULL); /* the program's locale may have a decimal comma */
+    double number = strtod_l(value, &end, plain);
+    freelocale(plain);
+    if (*end || !isfinite(number) || number < 0)
+        return "a number, 0 or more, with no unit";
+    *(double *)field = number;
+    return NULL;
+}
+
+static int read_port(char **text)
+{
+    long port = strtol(*text, text, 10);
+    *text += strspn(*text, " \t");
+    return port >= 1 && port <= UINT16_MAX ? (int)port : 0;
+}
+
+static const char *parse_port(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    int port = read_port(&value);
+    if (!port || *value)
+        return "a port, from 1 to 65535";
+    *(int *)field = port;
+    return NULL;
+}
+
+static const char *parse_port_range(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    struct port_range range;
+    range.first = range.last = read_port(&value);
+    if (*value == '-' || *value == ':') {
+        value++;
+        range.last = read_port(&value);
+    }
+    if (!range.first || range.last < range.first || *value)
+        return "a range of ports, like 50000-50100";
+    *(struct port_range *)field = range;
+    return NULL;
+}
+
+static const char *parse_text(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    snprintf(field, SETTING_TEXT_BYTES, "%s", value);
+    return NULL;
+}
+
+/* Like text, but %h becomes the host's name and %p the process id. */
+static const char *parse_path(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    for (*(char *)field = '\0'; *value; value++) {
+        if (value[0] == '%' && value[1] == 'h')
+            text_append(field, SETTING_TEXT_BYTES, "%s", host), value++;
+        else if (value[0] == '%' && value[1] == 'p')
+            text_append(field, SETTING_TEXT_BYTES, "%d", getpid()), value++;
+        else
+            text_append(field, SETTING_TEXT_BYTES, "%c", *value);
+    }
+    return NULL;
+}
+
+#define FIELD(name) offsetof(struct settings, name)
+
+static const struct setting table[] = {
+    {"TUTTI_TRANSPORTS", FIELD(transports), parse_choices, transport_names, "shm,tcp",
+     "The links that may be used. Without shm, each rank acts as a host of its own."},
+    {"TUTTI_TIMEOUT", FIELD(timeout), parse_number, NULL, "600",
+     "Seconds that an operation may wait with no progress before it fails; 0 means never."},
+    {"TUTTI_REPRODUCIBLE", FIELD(reproducible), parse_switch, NULL, "0",
+     "1 makes reductions across hosts give the same bits as on one host."},
+    {"TUTTI_KERNELS", FIELD(kernels), parse_choice, settings_kernel_names, "auto",
+     "The instruction set of the reduce and copy loops. All give the same bits."},
+    {"TUTTI_SOCKET_IFNAME", FIELD(socket_ifname), parse_text, NULL, "",
+     "Prefixes of the network interfaces to use, like eth,ib. A leading ^ excludes them; = asks for exact names."},
+    {"TUTTI_PORT_RANGE", FIELD(port_range), parse_port_range, NULL, "",
+     "The ports that processes may listen on, one each, like 50000-50100. Any free port by default."},
+    {"TUTTI_MASTER_PORT", FIELD(master_port), parse_port, NULL, "",
+     "The port on MASTER_ADDR where the world's ranks meet. The one after MASTER_PORT by default."},
+    {"TUTTI_SECRET", FIELD(secret), parse_text, NULL, "",
+     "Text that all ranks of a job share, and that keeps others out, where the launcher cannot carry a secret."},
+    {"TUTTI_HOSTID", FIELD(host_id), parse_text, NULL, "",
+     "Processes that differ in this act as separate hosts, even where they could share memory."},
+    {"TUTTI_SWITCH", FIELD(switch_path), parse_text, NULL, "",
+     "The switches above this host, from the top, like spine1.leaf3. Taken from SLURM_TOPOLOGY_ADDR by default."},
+    {"TUTTI_DEBUG", FIELD(debug), parse_choice, level_names, "warn", "How much is logged."},
+    {"TUTTI_DEBUG_FILE", FIELD(debug_file), parse_path, NULL, "",
+     "A file for the log, in place of standard error. %h is the host's name, and %p the process id."},
+};
+
+/* Variables that `tutti run` sets for programs to read. */
+static const char *const other_names[] = {"TUTTI_RESPAWNED", NULL};
+
+/* Copies a variable without the spaces around it, and returns its length. Empty is the same as unset. */
+static size_t read_variable(const char *name, char value[SETTING_TEXT_BYTES])
+{
+    const char *text = getenv(name);
+    if (!text)
+        text = "";
+    while (isspace((unsigned char)*text))
+        text++;
+    size_t length = strlen(text);
+    while (length && isspace((unsigned char)text[length - 1]))
+        length--;
+    snprintf(value, SETTING_TEXT_BYTES, "%.*s", (int)min_size(length, SETTING_TEXT_BYTES), text);
+    return length;
+}
+
+static void append_choices(char *text, size_t capacity, const struct setting *setting)
+{
+    for (int i = 0; setting->choices && setting->choices[i]; i++)
+        text_append(text, capacity, "%s %s", i ? "," : "", setting->choices[i]);
+}
+
+static tutti_status read_setting(const struct setting *setting, struct settings *into)
+{
+    char value[SETTING_TEXT_BYTES], scratch[SETTING_TEXT_BYTES], choices[SETTING_TEXT_BYTES] = "";
+    void *field = (char *)into + setting->field;
+    if (snprintf(scratch, sizeof scratch, "%s", setting->fallback) > 0)
+        setting->parse(setting, scratch, field);
+
+    size_t length = read_variable(setting->name, value);
+    if (length >= sizeof value)
+        return fail(TUTTI_ERR_SETTING, "%s is longer than %zu bytes", setting->name, sizeof value - 1);
+    const char *expected = length ? setting->parse(setting, memcpy(scratch, value, sizeof value), field) : NULL;
+    if (!expected)
+        return TUTTI_OK;
+    append_choices(choices, sizeof choices, setting);
+    return fail(TUTTI_ERR_SETTING, "%s is \"%s\", but must be %s%s", setting->name, value, expected, choices);
+}
+
+enum { NAME_BYTES = 64 };
+
+static size_t edit_distance(const char *typed, const char *name)
+{
+    size_t length = strlen(name), row[NAME_BYTES];
+    for (size_t j = 0; j < NAME_BYTES; j++)
+        row[j] = j;
+    for (; *typed; typed++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + (toupper((unsigned char)*typed) != name[j - 1]);
+            diagonal = row[j];
+            row[j] = min_size(replaced, min_size(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+static void warn_of_unknown_names(void)
+{
+    for (char **variable = environ; *variable; variable++) {
+        char name[NAME_BYTES];
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(*variable, "="), *variable);
+        if (strncasecmp(name, "TUTTI_", strlen("TUTTI_")) != 0 || find_choice(other_names, name) >= 0)
+            continue;
+        const char *nearest = table[0].name;
+        for (size_t i = 1; i < COUNT_OF(table); i++)
+            if (edit_distance(name, table[i].name) < edit_distance(name, nearest))
+                nearest = table[i].name;
+        if (strcmp(name, nearest) != 0)
+            log_line(LOG_WARN, "%s is not a setting, and has no effect; the nearest is %s", name, nearest);
+    }
+}
+
+tutti_status settings_read(struct settings *into)
+{
+    static atomic_bool warned;
+    tutti_status status = TUTTI_OK;
+    *into = (struct settings){0};
+    for (size_t i = COUNT_OF(table); i-- > 0;) /* backward, so that the first bad one is reported */
+        if (read_setting(&table[i], into) != TUTTI_OK)
+            status = TUTTI_ERR_SETTING;
+    if (!atomic_exchange(&warned, true))
+        warn_of_unknown_names();
+    return status;
+}
+
+void settings_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+{
+    for (const struct setting *setting = table; setting < table + COUNT_OF(table); setting++) {
+        char value[SETTING_TEXT_BYTES], help[ERROR_BYTES] = "";
+        tutti_fact fact = {"settings", setting->name, setting->fallback, help};
+        if (read_variable(setting->name, value))
+            fact.value = setting->field == FIELD(secret) ? "(hidden)" : value;
+        text_append(help, sizeof help, "%s%s", setting->help, setting->choices ? " Values:" : "");
+        append_choices(help, sizeof help, setting);
+        visit(&fact, context);
+    }
+}

@@ -1,0 +1,38 @@
+/* The environment's settings. Each is one row of the table in settings.c, which also feeds `tutti info`. */
+#ifndef BASE_SETTINGS_H
+#define BASE_SETTINGS_H
+
+#include "base/base.h"
+
+enum { SETTING_TEXT_BYTES = 512 };
+enum { TRANSPORT_SHM = 1, TRANSPORT_TCP = 2 };
+
+struct port_range {
+    int first, last; /* both 0 for any port */
+};
+
+struct settings {
+    unsigned transports;
+    int kernels; /* 0 for the fastest, or an index into settings_kernel_names */
+    bool reproducible;
+    double timeout; /* seconds; 0 for never */
+    int debug;      /* an enum log_level */
+    char debug_file[SETTING_TEXT_BYTES];
+    char socket_ifname[SETTING_TEXT_BYTES];
+    struct port_range port_range;
+    int master_port; /* 0 if not set */
+    char secret[SETTING_TEXT_BYTES];
+    char host_id[SETTING_TEXT_BYTES];
+    char switch_path[SETTING_TEXT_BYTES];
+};
+
+/* Read when the process makes its first communicator, and constant while it has any. */
+extern struct settings settings;
+extern const char *const settings_kernel_names[];
+
+/* Reads the environment, and warns of unknown names. A bad value leaves the default in place, and fails the call. */
+tutti_status settings_read(struct settings *into);
+
+void settings_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+
+#endif

@@ -1,0 +1,47 @@
+/* Network addresses, and which of this host's to offer to peers. */
+#ifndef BOOT_ADDRESS_H
+#define BOOT_ADDRESS_H
+
+#include "base/base.h"
+
+#include <netinet/in.h>
+
+enum { ADDRESSES_MAX = 6, ADDRESS_TEXT_BYTES = 64 };
+
+/* Where a process listens. IPv4 addresses are mapped into IPv6's (::ffff:a.b.c.d). It travels as it is. */
+struct addresses {
+    struct in6_addr ips[ADDRESSES_MAX]; /* best first */
+    uint16_t count;
+    uint16_t port;
+};
+
+/* Fills in the addresses that other hosts may reach this one by, following TUTTI_SOCKET_IFNAME; loopback's only if
+ * that asks for them. None is no error, unless the setting matches no interface. */
+tutti_status addresses_of_host(struct addresses *addresses);
+
+/* Fills in what a host name or a literal resolves to. TUTTI_PENDING means that it does not resolve now, and has a
+ * last error too. */
+tutti_status addresses_resolve(struct addresses *addresses, const char *host);
+
+enum address_nearness { ADDRESS_FAR, ADDRESS_NEAR, ADDRESS_OWN };
+
+/* Whether each address is one of this host's, or on the subnet of one that it offers. */
+void addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX]);
+
+union socket_address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+/* Gives an IPv4 address its own family, since a kernel may lack IPv6. Returns the length. */
+socklen_t address_to_socket(const struct in6_addr *ip, int port, union socket_address *socket);
+struct in6_addr address_from_socket(const union socket_address *socket);
+
+/* Writes "10.0.0.1:80" or "[fd00::1]:80", and returns `text`. */
+const char *address_text(const struct in6_addr *ip, int port, char text[ADDRESS_TEXT_BYTES]);
+
+/* Visits the "topology" facts about interfaces: each address, and whether it is offered or why not. */
+void addresses_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+
+#endif

@@ -1,0 +1,26 @@
+/* What started this process: a launcher that sets variables, one that speaks PMI-1 or PMIx, or none. */
+#ifndef BOOT_LAUNCHER_H
+#define BOOT_LAUNCHER_H
+
+#include "base/base.h"
+
+struct launcher {
+    const char *name; /* for messages */
+    int rank, size;   /* 0 and 1 with no launcher */
+
+    /* A collective of the job's processes, which may be repeated: all get rank 0's id. It fails after `seconds`,
+     * unless that is 0. NULL where the launcher carries nothing, and the ranks meet as below. */
+    tutti_status (*share_id)(tutti_id *id, double seconds);
+
+    char master_host[256]; /* rank 0's */
+    int master_port;
+    char job[256]; /* tells this job, and this restart of it, from others that use the same port; may be "" */
+};
+
+/* Fails, naming the launcher, if there is one that Tutti cannot talk to. The settings must have been read. */
+tutti_status launcher_find(struct launcher *launcher);
+
+/* Visits the "components" facts about launchers' protocols. */
+void launcher_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+
+#endif

@@ -1,0 +1,85 @@
+/* One operation as its caller gave it, already checked, and how its elements combine. */
+#ifndef COLL_CALL_H
+#define COLL_CALL_H
+
+#include "base/base.h"
+#include "kernel/kernel.h"
+
+#define CALL_KINDS(X)                                                                                                  \
+    X(CALL_BARRIER, "barrier")                                                                                         \
+    X(CALL_BROADCAST, "broadcast")                                                                                     \
+    X(CALL_ALLREDUCE, "allreduce")                                                                                     \
+    X(CALL_REDUCE, "reduce")                                                                                           \
+    X(CALL_SCAN, "scan")                                                                                               \
+    X(CALL_EXSCAN, "exscan")                                                                                           \
+    X(CALL_REDUCE_SCATTER, "reduce_scatter")                                                                           \
+    X(CALL_ALLGATHER, "allgather")                                                                                     \
+    X(CALL_GATHER, "gather")                                                                                           \
+    X(CALL_SCATTER, "scatter")                                                                                         \
+    X(CALL_ALLTOALL, "alltoall")                                                                                       \
+    X(CALL_SEND, "send")                                                                                               \
+    X(CALL_RECV, "recv")
+
+enum call_kind { CALL_KINDS(TUTTI_ENUMERATOR) CALL_KIND_COUNT };
+
+enum { OP_PREMUL_SUM = KERNEL_PREMUL_SUM, OP_USER, OP_NONE };
+
+/* An operator, copied into each call so that the program may destroy its own. */
+struct reducer {
+    int op;                 /* a built-in one, or one of the three above */
+    unsigned operand_bytes; /* data may be cut only at multiples of this; 1 with OP_NONE */
+    bool commutative;
+    union {
+        struct { /* OP_USER */
+            tutti_combine *combine;
+            void *context;
+        };
+        struct { /* OP_PREMUL_SUM */
+            uint64_t scalar;    /* this rank's, as an element at the start of these bytes */
+            const void *scales; /* every rank's, which coll_step() gathers first */
+        };
+    };
+};
+
+/* A buffer that is one block of `bytes`, or has a block for each rank. Block 0 of the first kind is all of it. */
+struct blocks {
+    char *base;
+    size_t bytes;                   /* of each block, back to back, unless the arrays are given */
+    const size_t *counts, *offsets; /* both or neither; in units of `unit` bytes */
+    size_t unit;
+};
+
+/* A side that does not apply to this rank (recv, away from the root of a gather) still has its `bytes`, but its base
+ * must not be used. "In place" shows only in the addresses. */
+struct call {
+    enum call_kind kind;
+    bool varied; /* a form that ends in v, whose sizes differ from pair to pair */
+    tutti_type type;
+    int root; /* 0 where there is none */
+    struct blocks send, recv;
+    struct reducer reducer;
+};
+
+static inline size_t block_bytes(const struct blocks *blocks, int rank)
+{
+    return blocks->counts ? blocks->counts[rank] * blocks->unit : blocks->bytes;
+}
+
+static inline char *block_start(const struct blocks *blocks, int rank)
+{
+    return blocks->base + (blocks->counts ? blocks->offsets[rank] * blocks->unit : (size_t)rank * blocks->bytes);
+}
+
+/* The set that TUTTI_KERNELS picks. */
+extern const struct kernel_set *kernels;
+
+const char *call_kind_name(enum call_kind kind);
+
+/* What all ranks' calls must have in common. Of gatherv, scatterv and alltoallv, it leaves out the sizes. */
+uint64_t call_signature(const struct call *call, int ranks);
+
+/* Combines `bytes` of the job's inputs with the call's operator, setting job->count itself. An average is divided by
+ * job->divisor, and input i of a premultiplied sum is scaled by element i of job->scales. */
+void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes);
+
+#endif

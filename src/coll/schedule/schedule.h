@@ -1,0 +1,18 @@
+/* Collectives across hosts. None of these is called with the engine's lock held. */
+#ifndef COLL_SCHEDULE_SCHEDULE_H
+#define COLL_SCHEDULE_SCHEDULE_H
+
+#include "coll/team.h"
+
+/* Picks an algorithm for the call, which lasts until schedule_stop(). `signature` goes with every message. */
+tutti_status schedule_start(struct team *team, const struct call *call, uint64_t signature);
+
+/* Never waits. It polls the links itself, and returns STEP_IDLE only if nothing can move until a peer does. */
+enum step schedule_step(struct team *team);
+
+/* Ends the call that was started, done or not. If not, the mailbox has failed, so no transfer is pending. */
+void schedule_stop(struct team *team);
+
+void schedule_team_destroy(struct schedule_team *schedule);
+
+#endif

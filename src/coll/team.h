@@ -1,0 +1,39 @@
+/* The ranks of a communicator as the collectives see them. A team runs one collective at a time, in any thread. */
+#ifndef COLL_TEAM_H
+#define COLL_TEAM_H
+
+#include "coll/call.h"
+#include "link/link.h"
+
+enum { SWITCH_LEVELS = 3 };
+
+struct team_member {
+    struct mailbox_address address;
+    int host;                         /* numbered from 0 in the order of the hosts' lowest ranks */
+    uint32_t switches[SWITCH_LEVELS]; /* hashes of the path to each switch above its host, from the top; 0 if none */
+};
+
+struct team {
+    int rank, size;
+    int host_count;
+    struct team_member *members;
+    struct mailbox mailbox;
+    struct host_team *host;         /* the ranks on this rank's host, in rank order, even if it is alone */
+    struct schedule_team *schedule; /* NULL until the first collective across hosts */
+    const char *name;               /* the communicator's, for the log; read it under the engine's lock */
+
+    /* After STEP_IDLE, a rank that this one waits for. After STEP_FAILED, the rank that it disagrees with, or -1. */
+    int culprit;
+    tutti_status failure; /* after STEP_FAILED; any but TUTTI_ERR_MISMATCH comes with a last error */
+
+    /* coll.c's own. */
+    const struct call *call;
+    struct call premul_call;
+    void *scales;
+    uint64_t signature;
+};
+
+/* What came of driving an operation as far as it goes without waiting. */
+enum step { STEP_IDLE, STEP_MOVED, STEP_DONE, STEP_FAILED };
+
+#endif

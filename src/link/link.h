@@ -1,0 +1,89 @@
+/* Messages between ranks, over whichever link reaches the peer. Every call here needs the engine's lock. */
+#ifndef LINK_LINK_H
+#define LINK_LINK_H
+
+#include "base/base.h"
+#include "base/list.h"
+#include "base/loop.h"
+
+struct peer; /* a process, this one included */
+
+/* Where one rank of one communicator receives. */
+struct mailbox {
+    uint64_t id;            /* partly random, so that only those who were told it can send here */
+    int rank;               /* the source of what is sent from here */
+    tutti_status status;    /* once it is not TUTTI_OK, transfers end with it, and messages are dropped */
+    uint64_t moves;         /* grows with every frame of its transfers */
+    struct list posted;     /* receives that no message has matched */
+    struct list unexpected; /* messages that no receive has matched */
+    struct list moving;     /* all other transfers that are not complete */
+    struct list notices;    /* arrived, and not yet taken by the owner */
+};
+
+struct mailbox_address {
+    struct peer *peer;
+    uint64_t id;
+};
+
+/* A send or a receive. Between two ranks, those of one tag match in the order in which they were started. */
+struct transfer {
+    /* The caller sets these. */
+    void *buffer;
+    size_t bytes;       /* to send, or the room to receive */
+    int rank;           /* the other side; a receive's may be TUTTI_ANY_SOURCE until it is matched */
+    int tag;            /* below TUTTI_ANY_TAG for collectives, whose messages no wildcard matches */
+    uint64_t signature; /* a receive takes no data from a send with another, and ends in TUTTI_ERR_MISMATCH */
+
+    /* TUTTI_PENDING until the link has let go of the transfer and its buffer. May be read without the lock. */
+    _Atomic tutti_status status;
+    size_t sent_bytes; /* the length of the message, which is more than `bytes` after TUTTI_ERR_TRUNCATED */
+
+    /* The link's own. */
+    struct mailbox *mailbox;
+    struct mailbox_address remote;
+    struct list in_mailbox, in_peer;
+    size_t moved, wanted;
+    uint32_t token;
+    uint8_t phase;
+    bool eager, stand_in;
+};
+
+enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 };
+
+/* A send of up to the link's eager size goes at once, as long as the peer holds less than its credit of unmatched
+ * payload. Any other waits for its receive. Either call may complete the transfer before it returns. */
+void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *transfer);
+void link_recv(struct mailbox *mailbox, struct transfer *transfer);
+
+/* Moves what can be moved on all links without waiting, and tells whether anything did. */
+bool link_poll(void);
+
+bool mailbox_open(struct mailbox *mailbox);
+void mailbox_close(struct mailbox *mailbox);
+
+/* Ends all of the mailbox's transfers, now and later, with `status`. Notices still flow. */
+void mailbox_fail(struct mailbox *mailbox, tutti_status status);
+
+bool mailbox_probe(const struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope);
+
+/* Ends a receive with TUTTI_ERR_CANCELLED, unless it is matched. */
+void link_cancel(struct transfer *transfer);
+
+/* Whether any transfer of the process is not complete. */
+bool link_is_busy(void);
+
+/* A short message about a communicator. It needs no credit and no receive, and reaches a peer that is computing. */
+struct notice {
+    struct list in_mailbox;
+    struct peer *peer; /* the sender, held until notice_free() */
+    int source, kind;
+    size_t bytes;
+    _Alignas(16) char data[];
+};
+
+enum { NOTICE_MAX_BYTES = 64 << 20 };
+
+void link_notify(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
+void notice_free(struct notice *notice);
+
+#endif
