@@ -1,6 +1,9 @@
 add_executable(tutti_cli main.c)
 target_include_directories(tutti_cli PRIVATE . ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(tutti_cli PROPERTIES OUTPUT_NAME tutti INSTALL_RPATH "$ORIGIN/../lib")
+target_sources(tutti_cli PRIVATE run/cores.c run/environment.c run/hostfile.c run/job.c run/launcher.c run/options.c
+                                 run/output.c run/run.c)
+target_link_libraries(tutti_cli PRIVATE PkgConfig::hwloc Threads::Threads util)
 if(TARGET tutti)
   target_link_libraries(tutti_cli PRIVATE tutti)
 endif()

@@ -30,6 +30,12 @@ void *cli_allocate(size_t count, size_t size); /* zeroed */
 void *cli_reallocate(void *memory, size_t count, size_t size);
 char *cli_format(const char *format, ...) CLI_PRINTF;
 
+/* JSON must be UTF-8, so in a text that is not, each byte past ASCII becomes '?'. */
+struct json_t *cli_json_string(const char *text);
+
 /* The subcommands. argv[0] is the subcommand's name, and the result is the exit status. */
+int info_main(int argc, char **argv);
+int perf_main(int argc, char **argv); /* argv[0] may also be a program such as all_reduce_perf */
+int run_main(int argc, char **argv);
 
 #endif

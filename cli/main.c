@@ -16,6 +16,7 @@ static const struct command {
     int (*main)(int argc, char **argv);
     const char *summary;
 } commands[] = {
+    {"run", run_main, "start the ranks of a job"},
     {"help", help_main, "show this list, or a command's options"},
 };
 

@@ -1,0 +1,156 @@
+/* What the ranks inherit: the job's variables, its ports and secret, a swapped-in face, and room for descriptors. */
+#include "run.h"
+
+#include <netinet/in.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+static const struct face {
+    const char *name; /* also its folder under lib/tutti */
+    const char *library;
+} known_faces[] = {{"nccl", "libnccl.so.2"}, {"mccl", "libmccl.so.2"}, {"mpich", "libmpi.so.12"}};
+
+static bool is_set(const char *name)
+{
+    const char *value = getenv(name);
+    return value && *value;
+}
+
+static void set(const char *name, const char *value)
+{
+    if (setenv(name, value, 1) != 0)
+        cli_fail("cannot set %s: %m", name);
+}
+
+void environment_set_number(const char *name, int value)
+{
+    char text[16];
+    snprintf(text, sizeof text, "%d", value);
+    set(name, text);
+}
+
+static void prepend(const char *name, const char *entry)
+{
+    char *list = is_set(name) ? cli_format("%s:%s", entry, getenv(name)) : cli_format("%s", entry);
+    set(name, list);
+    free(list);
+}
+
+char *environment_own_path(void)
+{
+    char *path = realpath("/proc/self/exe", NULL);
+    if (!path)
+        cli_fail("cannot find this installation: /proc/self/exe: %m");
+    return path;
+}
+
+static void set_face(const char *name)
+{
+    const struct face *face = known_faces;
+    while (strcasecmp(name, face->name) != 0)
+        if (++face == known_faces + CLI_COUNT(known_faces))
+            cli_usage_error("--as must be nccl, mccl or mpich, not '%s'", name);
+
+    char *own = environment_own_path();
+    const char *bin = memrchr(own, '/', (size_t)(strrchr(own, '/') - own));
+    char *folder = cli_format("%.*s/lib/tutti/%s", bin ? (int)(bin - own) : 0, own, face->name);
+    char *library = cli_format("%s/%s", folder, face->library);
+    if (access(library, R_OK) != 0)
+        cli_fail("--as %s: this installation does not have that face (%s: %m)", face->name, library);
+    if (strpbrk(library, " :;")) /* ld.so splits its lists at these, and has no escape */
+        cli_fail("--as %s: the loader cannot take a path with a space, ':' or ';' (%s)", face->name, library);
+    prepend("LD_LIBRARY_PATH", folder);
+    prepend("LD_PRELOAD", library); /* a program's own DT_RPATH beats LD_LIBRARY_PATH, but not this */
+    free(library);
+    free(folder);
+    free(own);
+}
+
+void environment_set_faces(const char *faces)
+{
+    char *list = cli_format("%s", faces);
+    for (char *rest = list; rest;)
+        set_face(strsep(&rest, ","));
+    free(list);
+}
+
+bool environment_has_launcher(void)
+{
+    /* Not SLURM_PROCID, which a batch script has too. */
+    return is_set("PMI_RANK") || is_set("PMI_ID") || is_set("PMIX_RANK") || is_set("SLURM_STEP_ID") ||
+           (is_set("RANK") && is_set("WORLD_SIZE"));
+}
+
+void environment_clear_rank(void)
+{
+    static const char *const names[] = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TUTTI_RESPAWNED"};
+    for (size_t i = 0; i < CLI_COUNT(names); i++)
+        unsetenv(names[i]);
+}
+
+/* The socket stays open and never listens, so the kernel gives its port to nobody else while a rank can still bind it
+ * with SO_REUSEADDR. That option is set last: with it, bind() may pick a port that another job has reserved. */
+static int reserve_port(void)
+{
+    struct sockaddr_in address = {.sin_family = AF_INET};
+    socklen_t length = sizeof address;
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) != 0 ||
+        getsockname(fd, (struct sockaddr *)&address, &length) != 0 ||
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0)
+        cli_fail("cannot reserve a port for the job: %m");
+    return ntohs(address.sin_port);
+}
+
+static void invent_secret(void)
+{
+    uint8_t bytes[32];
+    char text[2 * sizeof bytes + 1];
+    if (getrandom(bytes, sizeof bytes, 0) != sizeof bytes)
+        cli_fail("cannot make the job's secret: %m");
+    for (size_t i = 0; i < sizeof bytes; i++)
+        snprintf(text + 2 * i, 3, "%02x", bytes[i]);
+    set("TUTTI_SECRET", text);
+}
+
+/* The keeper holds two descriptors for each rank, and a rank a few for each peer: both get those on top of the limit.
+ */
+static void raise_descriptor_limit(int ranks, int world_size)
+{
+    struct rlimit limit;
+    rlim_t needed = 2 * (rlim_t)ranks + 24;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    if (limit.rlim_max < needed)
+        cli_fail("%d ranks need %ju open files, but the hard limit (ulimit -Hn) is %ju", ranks, (uintmax_t)needed,
+                 (uintmax_t)limit.rlim_max);
+    rlim_t wanted = limit.rlim_cur + 4 * (rlim_t)world_size;
+    limit.rlim_cur = wanted < limit.rlim_max ? wanted : limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void environment_set_job(const struct options *options)
+{
+    int ranks = options_total_ranks(options);
+    raise_descriptor_limit(ranks, ranks * options->nodes);
+    environment_clear_rank();
+    environment_set_number("WORLD_SIZE", ranks * options->nodes);
+    environment_set_number("LOCAL_WORLD_SIZE", ranks);
+    if (options->master_host) {
+        set("MASTER_ADDR", options->master_host);
+        environment_set_number("MASTER_PORT", options->master_port);
+        if (!is_set("TUTTI_MASTER_PORT"))
+            environment_set_number("TUTTI_MASTER_PORT", options->master_port + 1);
+    } else {
+        set("MASTER_ADDR", "127.0.0.1");
+        environment_set_number("MASTER_PORT", reserve_port());
+        environment_set_number("TUTTI_MASTER_PORT", reserve_port());
+    }
+    if (options->nodes == 1 && !is_set("TUTTI_SECRET"))
+        invent_secret();
+}

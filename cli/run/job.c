@@ -1,0 +1,357 @@
+/* The keeper's loop: starts the ranks, passes signals on to them, and decides when and how the job ends. */
+#include "run.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define NEVER LLONG_MAX
+
+enum {
+    LAST_WORDS_MS = 2000, /* from the first failure to SIGTERM */
+    LINGER_MS = 1000,     /* from that SIGTERM, or from the last rank's exit, to SIGKILL for whatever is left */
+    SAME_EVENT_MS = 100,  /* two deaths this close may be reported in either order */
+    SAME_SIGNAL_MS = 500, /* timeout(1) signals both its child and its group: that is not a second request */
+    DRAIN_SECONDS = 2,    /* how long a job that was told to end waits for its reader */
+    RESPAWN_LIMIT = 10,   /* for each rank, in any one window */
+    RESPAWN_WINDOW_MS = 60000,
+};
+
+struct rank {
+    const struct program *program;
+    int number; /* in the world */
+    pid_t pid;  /* and its process group, unless it is at the terminal */
+    bool running;
+    bool at_terminal; /* it stays in the launcher's group, so that it can read the terminal */
+    int respawns;
+    long long respawned_at[RESPAWN_LIMIT]; /* a ring */
+};
+
+struct job {
+    const struct options *options;
+    const struct cores *cores;
+    struct launcher launcher;
+    struct rank *ranks;
+    int rank_count, running;
+    bool has_children;
+    long long terminate_at, kill_at;
+    int signal; /* the one that asked the job to end, or 0 */
+    long long signalled_at;
+    int status; /* the first failure's */
+    long long failed_at;
+    bool failed_outright;
+    char verdict[512]; /* the line that names it, unless that was printed at once */
+};
+
+static int explain_exec_error(char *text, size_t size, const char *program, int error)
+{
+    const char *cause = strerror(error);
+    bool searched = !strchr(program, '/'), here = access(program, F_OK) == 0;
+    if (error == ENOENT && searched)
+        cause = here ? "it is not in PATH; for the file in this folder, put ./ in front" : "it is not in PATH";
+    else if (error == ENOENT && here)
+        cause = "its interpreter is missing, or its #! line ends in a carriage return";
+    snprintf(text, size, "cannot run '%.300s': %s", program, cause);
+    return error == ENOENT ? 127 : 126; /* as in the shell */
+}
+
+int job_explain_exec_error(const char *program, int error)
+{
+    char text[512];
+    int status = explain_exec_error(text, sizeof text, program, error);
+    cli_error("%s", text);
+    return status;
+}
+
+/* Runs in the child of a process with threads, so it only makes system calls. Returns only on failure. */
+static void become_rank(const struct job *job, const struct rank *rank, const int *standard, const cpu_set_t *mask,
+                        pid_t keeper)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != keeper)
+        return;
+    setpgid(0, rank->at_terminal ? job->launcher.group : 0);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        dup2(standard[fd], fd);
+    if (mask)
+        sched_setaffinity(0, sizeof *job->cores->masks, mask); /* where a sandbox forbids it, the rank runs unbound */
+    sigprocmask(SIG_SETMASK, &job->launcher.first_mask, NULL);
+    execvp(rank->program->argv[0], rank->program->argv);
+}
+
+/* Returns exec's errno, or 0. If there is no child at all, rank->running stays false and errno says why. */
+static int fork_rank(struct job *job, struct rank *rank, const int *standard)
+{
+    cpu_set_t mask[CORES_MASK_SETS];
+    bool bound = cores_place(job->cores, job->options->binding, (int)(rank - job->ranks), job->rank_count, mask);
+    int report[2], error = 0;
+    if (pipe2(report, O_CLOEXEC) != 0)
+        return 0;
+    pid_t keeper = getpid(), pid = fork();
+    if (pid == 0) {
+        become_rank(job, rank, standard, bound ? mask : NULL, keeper);
+        error = errno;
+        _exit(write(report[1], &error, sizeof error) < 0);
+    }
+    close(report[1]);
+    if (pid > 0) {
+        rank->pid = pid;
+        rank->running = job->has_children = true;
+        job->running++;
+        if (read(report[0], &error, sizeof error) != sizeof error)
+            error = 0;
+    }
+    close(report[0]);
+    return error;
+}
+
+/* A rank that cannot start ends the job at once, whatever the options. */
+static void start_rank(struct job *job, struct rank *rank)
+{
+    environment_set_number("RANK", rank->number);
+    environment_set_number("LOCAL_RANK", (int)(rank - job->ranks));
+    unsetenv("TUTTI_RESPAWNED");
+    if (rank->respawns)
+        environment_set_number("TUTTI_RESPAWNED", rank->respawns);
+
+    int standard[] = {
+        rank->number == 0 ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0) : open("/dev/null", O_RDONLY | O_CLOEXEC),
+        output_open(STDOUT_FILENO, rank->number, rank->number == 0),
+        output_open(STDERR_FILENO, rank->number, rank->number == 0),
+    };
+    int exec_error = standard[0] < 0 || standard[1] < 0 || standard[2] < 0 ? 0 : fork_rank(job, rank, standard);
+    if (exec_error) {
+        job->status = explain_exec_error(job->verdict, sizeof job->verdict, rank->program->argv[0], exec_error);
+    } else if (!rank->running) {
+        job->status = CLI_FAILURE;
+        snprintf(job->verdict, sizeof job->verdict, "cannot start rank %d: %m", rank->number);
+    }
+    if (exec_error || !rank->running)
+        job->kill_at = 0;
+    for (size_t i = 0; i < CLI_COUNT(standard); i++)
+        if (standard[i] >= 0)
+            close(standard[i]);
+}
+
+/* Signals a rank with what it has started. Once it is reaped, its group's number is ours only while a child has it. */
+static void signal_rank(const struct rank *rank, int number)
+{
+    if (rank->pid && waitid(P_PGID, (id_t)rank->pid, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) == 0)
+        kill(-rank->pid, number);
+    else if (rank->running)
+        kill(rank->pid, number);
+}
+
+static void signal_ranks(const struct job *job, int number, bool typed)
+{
+    for (const struct rank *rank = job->ranks; rank < job->ranks + job->rank_count; rank++)
+        if (!(typed && rank->at_terminal))
+            signal_rank(rank, number);
+}
+
+static bool is_ending_signal(int number)
+{
+    return number == SIGHUP || number == SIGINT || number == SIGQUIT || number == SIGTERM;
+}
+
+static void on_signal(struct job *job, int number, bool typed)
+{
+    long long now = run_milliseconds();
+    if (!is_ending_signal(number)) {
+        signal_ranks(job, number, typed);
+    } else if (!job->signal) {
+        job->signal = number;
+        job->signalled_at = now;
+        if (job->kill_at == NEVER)
+            job->kill_at = now + job->options->grace * 1000LL;
+        signal_ranks(job, number, typed);
+        signal_ranks(job, SIGCONT, false); /* a stopped rank could not act on it */
+    } else if (now - job->signalled_at > SAME_SIGNAL_MS) {
+        job->kill_at = now;
+    }
+}
+
+static void describe_failure(char *text, size_t size, const struct rank *rank, int status, const char *outcome)
+{
+    char how[128];
+    if (WIFSIGNALED(status))
+        snprintf(how, sizeof how, "was killed by signal %d (%s%s)", WTERMSIG(status), strsignal(WTERMSIG(status)),
+                 WCOREDUMP(status) ? ", core dumped" : "");
+    else
+        snprintf(how, sizeof how, "exited with status %d", WEXITSTATUS(status));
+    snprintf(text, size, "rank %d (%.200s, pid %d) %s%s", rank->number, rank->program->argv[0], rank->pid, how,
+             outcome);
+}
+
+static void note_failure(const struct rank *rank, int status, const char *outcome)
+{
+    char text[512];
+    describe_failure(text, sizeof text, rank, status, outcome);
+    output_note(text);
+}
+
+static void on_failure(struct job *job, struct rank *rank, int status)
+{
+    long long now = run_milliseconds();
+    bool ending = job->kill_at != NEVER, respawn = job->options->respawn && !ending;
+    long long *oldest = &rank->respawned_at[rank->respawns % RESPAWN_LIMIT];
+    if (respawn && (rank->respawns < RESPAWN_LIMIT || now - *oldest > RESPAWN_WINDOW_MS)) {
+        note_failure(rank, status, "; starting it again");
+        signal_rank(rank, SIGKILL);
+        *oldest = now;
+        rank->respawns++;
+        start_rank(job, rank);
+        return;
+    }
+
+    /* A killed rank's sockets close before its parent hears of it, so a peer that gives up can seem to be first. */
+    bool outright = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT && WTERMSIG(status) != SIGPIPE && !job->signal;
+    bool first = !job->status || (outright && !job->failed_outright && now - job->failed_at < SAME_EVENT_MS);
+    if (first) {
+        job->status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+        job->failed_at = now;
+        job->failed_outright = outright;
+    }
+    const char *outcome = respawn ? "; it fails too often to be started again" : "";
+    if (job->options->keep_going && !ending) {
+        note_failure(rank, status, outcome);
+        return;
+    }
+    if (first)
+        describe_failure(job->verdict, sizeof job->verdict, rank, status, outcome);
+    if (!ending) {
+        job->terminate_at = now + LAST_WORDS_MS;
+        job->kill_at = job->terminate_at + LINGER_MS;
+    }
+}
+
+/* Takes one change of state of the child `which`, or of any for -1. Returns false if there was none. */
+static bool reap(struct job *job, pid_t which)
+{
+    int status;
+    pid_t pid = waitpid(which, &status, WNOHANG | WUNTRACED);
+    if (which < 0)
+        job->has_children = pid >= 0;
+    for (struct rank *rank = job->ranks; pid > 0 && rank < job->ranks + job->rank_count; rank++) {
+        if (!rank->running || rank->pid != pid)
+            continue;
+        if (!WIFSTOPPED(status)) {
+            rank->running = false;
+            job->running--;
+            if (status != 0)
+                on_failure(job, rank, status);
+        } else if (!rank->at_terminal && (WSTOPSIG(status) == SIGTTIN || WSTOPSIG(status) == SIGTTOU)) {
+            char text[128];
+            snprintf(text, sizeof text, "rank %d is stopped: only rank 0 can use the terminal, as its standard input",
+                     rank->number);
+            output_note(text);
+        }
+    }
+    return pid > 0;
+}
+
+static void await_event(struct job *job, long long milliseconds)
+{
+    siginfo_t info;
+    struct timespec timeout = {.tv_sec = milliseconds / 1000, .tv_nsec = milliseconds % 1000 * 1000000};
+    int number = sigtimedwait(&job->launcher.taken, &info, &timeout);
+    if (number == SIGCHLD) {
+        if (info.si_pid > 0) /* merged signals keep the first one's pid, while waitpid() goes by age */
+            reap(job, info.si_pid);
+        while (reap(job, -1))
+            continue;
+    } else if (number > 0) {
+        on_signal(job, number, info.si_code == SI_QUEUE && info.si_value.sival_int);
+    }
+}
+
+static bool is_orphaned(const struct job *job)
+{
+    return getppid() != job->launcher.pid;
+}
+
+static void supervise(struct job *job)
+{
+    while (job->has_children && !is_orphaned(job)) {
+        long long now = run_milliseconds();
+        if (!job->running && !job->signal && job->kill_at > now + LINGER_MS)
+            job->kill_at = now + LINGER_MS; /* a rank's `tee` may still be writing */
+        if (now >= job->kill_at)
+            break;
+        if (now >= job->terminate_at) {
+            job->terminate_at = NEVER;
+            signal_ranks(job, SIGTERM, false);
+            signal_ranks(job, SIGCONT, false);
+        }
+        await_event(job, (job->terminate_at < job->kill_at ? job->terminate_at : job->kill_at) - now);
+    }
+    if (job->running && job->signal && !job->status) {
+        const struct rank *rank = job->ranks;
+        while (!rank->running)
+            rank++;
+        job->status = 128 + job->signal;
+        snprintf(job->verdict, sizeof job->verdict, "rank %d was killed, since it did not exit after signal %d (%s)",
+                 rank->number, job->signal, strsignal(job->signal));
+    }
+    if (job->has_children) {
+        signal_ranks(job, SIGKILL, false);
+        launcher_kill_descendants();
+    }
+}
+
+static volatile sig_atomic_t status_so_far;
+
+static void abandon_output(int number)
+{
+    _exit(status_so_far ? status_so_far : 128 + number);
+}
+
+/* Only a slow reader can hold the keeper now. It may take as long as it likes, unless the job is told to end. */
+static int finish(const struct job *job)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (is_orphaned(job))
+        _exit(CLI_FAILURE);
+    status_so_far = job->status || !job->signal ? job->status : 128 + job->signal;
+    sigset_t impatient;
+    sigemptyset(&impatient);
+    for (int number = 1; number < SIGRTMIN; number++) {
+        if (job->signal ? number == SIGALRM : is_ending_signal(number) && sigismember(&job->launcher.taken, number)) {
+            signal(number, abandon_output);
+            sigaddset(&impatient, number);
+        }
+    }
+    pthread_sigmask(SIG_UNBLOCK, &impatient, NULL);
+    if (job->signal)
+        alarm(DRAIN_SECONDS);
+    bool written = output_finish(job->verdict[0] ? job->verdict : NULL);
+    return job->status || written ? job->status : CLI_FAILURE;
+}
+
+int job_run(const struct options *options, const struct cores *cores)
+{
+    struct job job = {.options = options, .cores = cores, .terminate_at = NEVER, .kill_at = NEVER};
+    job.rank_count = options_total_ranks(options);
+    launcher_start_keeper(&job.launcher);
+    output_start(job.rank_count, options->tag);
+
+    struct rank *rank = job.ranks = cli_allocate((size_t)job.rank_count, sizeof *job.ranks);
+    int number = options->node_rank * job.rank_count;
+    for (int i = 0; i < options->program_count; i++) {
+        for (int copy = 0; copy < options->programs[i].ranks && !job.status && !is_orphaned(&job); copy++, rank++) {
+            rank->program = &options->programs[i];
+            rank->number = number++;
+            rank->at_terminal = rank->number == 0 && isatty(STDIN_FILENO);
+            start_rank(&job, rank);
+        }
+    }
+    supervise(&job);
+    free(job.ranks);
+    return finish(&job);
+}

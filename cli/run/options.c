@@ -1,0 +1,181 @@
+/* Reads the command line of `tutti run`. */
+#include "run.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tutti.h>
+
+enum { DEFAULT_GRACE = 10, UNSET = -1 };
+
+enum flag_id { RANKS, BIND, TAG, KEEP_GOING, RESPAWN, GRACE, AS, NNODES, NODE_RANK, MASTER, HOSTFILE, HELP };
+
+static const struct flag {
+    const char *name;
+    const char *value; /* its name in the help, or NULL if it takes none */
+    const char *help;
+} flags[] = {
+    [RANKS] = {"-n", "N", "ranks of this program (default: one a core, or 1 each for several programs)"},
+    [BIND] = {"--bind", "none|core", "no binding, or one core a rank (default: share the cores out, if enough)"},
+    [TAG] = {"--tag", NULL, "start each line of output with its rank"},
+    [KEEP_GOING] = {"--keep-going", NULL, "leave the other ranks running when one fails"},
+    [RESPAWN] = {"--respawn", NULL, "start a failed rank again, at most 10 times a minute"},
+    [GRACE] = {"--grace", "SECONDS", "time that ranks have to exit after a signal such as SIGTERM (default: 10)"},
+    [AS] = {"--as", "nccl|mccl|mpich", "swap Tutti in for that library in a prebuilt program"},
+    [NNODES] = {"--nnodes", "N", "number of hosts, each of which runs this command with the same -n"},
+    [NODE_RANK] = {"--node-rank", "I", "which of them this is, from 0"},
+    [MASTER] = {"--master", "HOST:PORT", "the address of node 0; the ranks meet on the next port"},
+    [HOSTFILE] = {"--hostfile", "FILE", "start -n ranks in all on these hosts, through Hydra or Open MPI"},
+    [HELP] = {"--help", NULL, "show this help"},
+};
+
+static _Noreturn void print_help(void)
+{
+    puts("Usage: tutti run [OPTION...] PROGRAM [ARGUMENT...] [: [-n N] PROGRAM [ARGUMENT...]]...\n\n"
+         "Starts the ranks of a job. The first one to fail ends the job, with its status.\n\nOptions:");
+    for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags); flag++)
+        printf("  %s %-*s%s\n", flag->name, 21 - (int)strlen(flag->name), flag->value ? flag->value : "", flag->help);
+    exit(0);
+}
+
+static enum binding parse_binding(const char *text)
+{
+    if (strcasecmp(text, "none") == 0)
+        return BIND_NONE;
+    if (strcasecmp(text, "core") == 0)
+        return BIND_CORE;
+    cli_usage_error("--bind must be none or core, not '%s'", text);
+}
+
+static void parse_master(struct options *options, const char *text)
+{
+    bool bracketed = text[0] == '[';
+    const char *host = text + bracketed;
+    int length = (int)strcspn(host, bracketed ? "] \t" : ": \t");
+    const char *colon = host + length + (bracketed && host[length] == ']');
+    if (length == 0 || *colon != ':' || strchr(colon + 1, ':'))
+        cli_usage_error("--master must be HOST:PORT, or [ADDRESS]:PORT for IPv6, not '%s'", text);
+    options->master_port = (int)cli_parse_integer("the port of --master", colon + 1, 1, 65534);
+    free(options->master_host);
+    options->master_host = cli_format("%.*s", length, host);
+}
+
+static void apply(struct options *options, struct program *program, enum flag_id id, const char *value)
+{
+    const char *name = flags[id].name;
+    char *faces = options->faces;
+    switch (id) {
+    case RANKS: program->ranks = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_RANKS); break;
+    case BIND: options->binding = parse_binding(value); break;
+    case TAG: options->tag = true; break;
+    case KEEP_GOING: options->keep_going = true; break;
+    case RESPAWN: options->respawn = true; break;
+    case GRACE: options->grace = (int)cli_parse_integer(name, value, 1, 86400); break;
+    case NNODES: options->nodes = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_RANKS); break;
+    case NODE_RANK: options->node_rank = (int)cli_parse_integer(name, value, 0, TUTTI_MAX_RANKS - 1); break;
+    case MASTER: parse_master(options, value); break;
+    case HOSTFILE: options->hostfile = value; break;
+    case AS:
+        options->faces = faces ? cli_format("%s,%s", faces, value) : cli_format("%s", value);
+        free(faces);
+        break;
+    case HELP: print_help();
+    }
+}
+
+/* Takes one option, written as `--name value`, `--name=value` or `-n4`, and returns the words after it. */
+static char **parse_option(struct options *options, struct program *program, char **words)
+{
+    char *word = *words++;
+    if (strcmp(word, "-h") == 0)
+        print_help();
+    size_t length = word[1] == 'n' && word[2] >= '0' && word[2] <= '9' ? 2 : strcspn(word, "=");
+    const char *value = word[length] ? word + length + (word[length] == '=') : NULL;
+    for (size_t id = 0; id < CLI_COUNT(flags); id++) {
+        const struct flag *flag = &flags[id];
+        if (strlen(flag->name) != length || strncmp(word, flag->name, length) != 0)
+            continue;
+        if (!flag->value && value)
+            cli_usage_error("%s takes no value", flag->name);
+        if (!value)
+            value = flag->value && *words ? *words++ : "";
+        if (flag->value && !*value)
+            cli_usage_error("%s needs a value: %s", flag->name, flag->value);
+        apply(options, program, (enum flag_id)id, value);
+        return words;
+    }
+    word[length] = '\0';
+    CLI_UNKNOWN("option", word, flags);
+}
+
+/* Takes one program with its options and arguments. Returns the words after its ':', or NULL if it is the last. */
+static char **parse_program(struct options *options, char **words)
+{
+    struct program *program = &options->programs[options->program_count++];
+    while (*words && (*words)[0] == '-' && strcmp(*words, "--") != 0)
+        words = parse_option(options, program, words);
+    if (*words && strcmp(*words, "--") == 0)
+        words++;
+    if (!*words || strcmp(*words, ":") == 0)
+        cli_usage_error("no program to run%s; see 'tutti run --help'", options->program_count > 1 ? " after ':'" : "");
+    program->argv = words;
+    while (*words && strcmp(*words, ":") != 0)
+        words++;
+    if (!*words)
+        return NULL;
+    *words = NULL;
+    return words + 1;
+}
+
+int options_total_ranks(const struct options *options)
+{
+    long long total = 0;
+    for (int i = 0; i < options->program_count; i++)
+        total += options->programs[i].ranks;
+    if (!options->hostfile && total > TUTTI_MAX_HOST_RANKS)
+        cli_usage_error("%lld ranks are too many for one host: the limit is %d", total, TUTTI_MAX_HOST_RANKS);
+    if (total * options->nodes > TUTTI_MAX_RANKS)
+        cli_usage_error("%lld ranks are too many: the limit is %d", total * options->nodes, TUTTI_MAX_RANKS);
+    return (int)total;
+}
+
+static void refuse_with_hostfile(bool given, enum flag_id id)
+{
+    if (given)
+        cli_usage_error("%s cannot be used with --hostfile, which leaves the job to another launcher", flags[id].name);
+}
+
+static void check_combination(const struct options *options)
+{
+    if (options->hostfile) {
+        refuse_with_hostfile(options->keep_going, KEEP_GOING);
+        refuse_with_hostfile(options->respawn, RESPAWN);
+        refuse_with_hostfile(options->grace != UNSET, GRACE);
+        refuse_with_hostfile(options->nodes > 1, NNODES);
+        refuse_with_hostfile(options->node_rank != UNSET, NODE_RANK);
+        refuse_with_hostfile(options->master_host, MASTER);
+    }
+    if (options->nodes > 1 && options->node_rank == UNSET)
+        cli_usage_error("--nnodes %d needs --node-rank, from 0 to %d", options->nodes, options->nodes - 1);
+    if (options->nodes > 1 && !options->master_host)
+        cli_usage_error("--nnodes %d needs --master HOST:PORT, the address of node 0", options->nodes);
+    if (options->node_rank >= options->nodes)
+        cli_usage_error("--node-rank %d must be less than --nnodes, which is %d", options->node_rank, options->nodes);
+}
+
+void options_parse(struct options *options, int argc, char **argv)
+{
+    *options = (struct options){.nodes = 1, .node_rank = UNSET, .grace = UNSET};
+    options->programs = cli_allocate((size_t)argc, sizeof *options->programs);
+    for (char **words = argv + 1; words;)
+        words = parse_program(options, words);
+    check_combination(options);
+
+    if (options->grace == UNSET)
+        options->grace = DEFAULT_GRACE;
+    if (options->node_rank == UNSET)
+        options->node_rank = 0;
+    for (int i = 0; i < options->program_count; i++)
+        if (options->program_count > 1 && !options->programs[i].ranks)
+            options->programs[i].ranks = 1;
+}

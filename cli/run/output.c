@@ -1,0 +1,329 @@
+/* Merges the ranks' output in whole lines. Each destination has a thread that reads the ranks' pipes and blocks when it
+ * writes, so a slow reader holds back the ranks that print, and never the keeper's loop. */
+#include "run.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <pty.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/queue.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum {
+    CHUNK = 1 << 16,
+    HELD_BYTES = 16 << 20, /* of unfinished lines, shared evenly among the ranks */
+    LONG_LINE_MS = 2000,   /* how long the others wait for the rest of a line that outgrew its share */
+    SHOW_AFTER_MS = 100,   /* for a prompt or a progress bar, which will get no newline */
+    PROMPT_BYTES = 256,    /* a write this short was flushed on purpose, not because a buffer was full */
+};
+
+/* One rank's standard output or error. */
+struct stream {
+    int fd;
+    char tag[16];
+    bool may_prompt;
+    char *held; /* the start of a line */
+    size_t held_length;
+    bool urgent;                /* what is held is a prompt or a progress bar */
+    bool cut;                   /* another stream has ended its line for it */
+    TAILQ_ENTRY(stream) holder; /* linked while it holds something */
+};
+
+/* The launcher's standard output or error, or both if they are one file. */
+struct sink {
+    int fd, epoll;
+    bool terminal;
+    int notes; /* the keeper's own pipe to the thread, which finishes when that is closed */
+    struct stream *notes_stream;
+    pthread_t thread;
+    TAILQ_HEAD(, stream) holders;
+    long long show_at;     /* when to show what is urgent, or 0 */
+    struct stream *author; /* of the unfinished line last written, while that stream is open */
+    char last;             /* the last byte written */
+    int error;             /* of the first write that failed */
+    size_t pending;
+    char input[CHUNK], output[CHUNK];
+};
+
+static struct sink sinks[2], *sink_of[STDERR_FILENO + 1];
+static size_t hold_limit;
+static bool tagged, lone_rank;
+
+static void sink_flush(struct sink *sink)
+{
+    for (size_t done = 0; done < sink->pending && !sink->error;) {
+        ssize_t written = write(sink->fd, sink->output + done, sink->pending - done);
+        if (written >= 0)
+            done += (size_t)written;
+        else if (errno == EAGAIN)
+            poll(&(struct pollfd){.fd = sink->fd, .events = POLLOUT}, 1, -1);
+        else if (errno != EINTR)
+            sink->error = errno;
+    }
+    sink->pending = 0;
+}
+
+static void sink_put(struct sink *sink, const char *text, size_t length)
+{
+    while (length > 0) {
+        size_t part = length < CHUNK - sink->pending ? length : CHUNK - sink->pending;
+        memcpy(sink->output + sink->pending, text, part);
+        sink->last = text[part - 1];
+        sink->pending += part;
+        text += part;
+        length -= part;
+        if (sink->pending == CHUNK)
+            sink_flush(sink);
+    }
+}
+
+static void sink_end_line(struct sink *sink)
+{
+    if (sink->last != '\n')
+        sink_put(sink, "\n", 1);
+    if (sink->author)
+        sink->author->cut = true;
+    sink->author = NULL;
+}
+
+/* Writes a stream's text, on a line of its own. A carriage return draws over the tag, so it is given again. */
+static void emit(struct sink *sink, struct stream *stream, const char *text, size_t length)
+{
+    const char *end = text + length;
+    if (text < end && stream->cut) {
+        text += *text == '\n';
+        stream->cut = false;
+    }
+    if (text == end)
+        return;
+    if (sink->author != stream)
+        sink_end_line(sink);
+    while (text < end) {
+        const char *next = stream->tag[0] ? text + 1 : end;
+        while (next < end && next[-1] != '\n' && next[-1] != '\r')
+            next++;
+        if (sink->last == '\n' || (sink->last == '\r' && *text != '\n' && *text != '\r'))
+            sink_put(sink, stream->tag, strlen(stream->tag));
+        sink_put(sink, text, (size_t)(next - text));
+        text = next;
+    }
+    sink->author = sink->last == '\n' ? NULL : stream;
+}
+
+static void emit_held(struct sink *sink, struct stream *stream)
+{
+    if (!stream->held)
+        return;
+    emit(sink, stream, stream->held, stream->held_length);
+    TAILQ_REMOVE(&sink->holders, stream, holder);
+    free(stream->held);
+    stream->held = NULL;
+    stream->held_length = 0;
+    stream->urgent = false;
+}
+
+static void hold(struct sink *sink, struct stream *stream, const char *text, size_t length, bool urgent)
+{
+    if (!stream->held)
+        TAILQ_INSERT_TAIL(&sink->holders, stream, holder);
+    stream->held = cli_reallocate(stream->held, stream->held_length + length, 1);
+    memcpy(stream->held + stream->held_length, text, length);
+    stream->held_length += length;
+    stream->urgent |= urgent;
+    if (urgent && !sink->show_at)
+        sink->show_at = run_milliseconds() + SHOW_AFTER_MS;
+}
+
+static void show_held(struct sink *sink, bool all)
+{
+    for (struct stream *stream = TAILQ_FIRST(&sink->holders), *next; stream; stream = next) {
+        next = TAILQ_NEXT(stream, holder);
+        if (all || stream->urgent)
+            emit_held(sink, stream);
+    }
+    sink->show_at = 0;
+}
+
+static void stream_close(struct sink *sink, struct stream *stream)
+{
+    emit_held(sink, stream);
+    if (sink->author == stream)
+        sink->author = NULL;
+    if (sink->notes_stream == stream)
+        sink->notes_stream = NULL;
+    epoll_ctl(sink->epoll, EPOLL_CTL_DEL, stream->fd, NULL); /* close() is not enough while a new child has a copy */
+    close(stream->fd);
+    free(stream);
+}
+
+/* Takes one read's worth. False at the end, which a pseudo-terminal reports as an error. */
+static bool stream_read(struct sink *sink, struct stream *stream)
+{
+    ssize_t length = read(stream->fd, sink->input, CHUNK);
+    if (length <= 0)
+        return length < 0 && (errno == EAGAIN || errno == EINTR);
+    const char *newline = memrchr(sink->input, '\n', (size_t)length);
+    size_t ready = newline ? (size_t)(newline + 1 - sink->input) : sink->author == stream ? (size_t)length : 0;
+    size_t rest = (size_t)length - ready;
+    if (ready) {
+        emit_held(sink, stream);
+        emit(sink, stream, sink->input, ready);
+    }
+    if (rest)
+        hold(sink, stream, sink->input + ready, rest,
+             memchr(sink->input + ready, '\r', rest) || (stream->may_prompt && length < PROMPT_BYTES));
+    return true;
+}
+
+/* A line too long to hold is written as it comes, while the others wait. Not for ever: its author may be waiting for
+ * one of them. Time spent on a slow reader does not count. */
+static bool stream_finish_long_line(struct sink *sink, struct stream *stream)
+{
+    emit_held(sink, stream);
+    for (long long left = LONG_LINE_MS; sink->author == stream && left > 0 && !sink->error;) {
+        long long start = run_milliseconds();
+        int ready = poll(&(struct pollfd){.fd = stream->fd, .events = POLLIN}, 1, (int)left);
+        left -= run_milliseconds() - start;
+        if (ready > 0 && !stream_read(sink, stream))
+            return false;
+    }
+    return true;
+}
+
+/* Once the sink has failed, closing a rank's pipe shows the rank what it would have seen there itself. */
+static void stream_serve(struct sink *sink, struct stream *stream)
+{
+    bool open = stream_read(sink, stream);
+    if (open && stream->held_length > hold_limit)
+        open = stream_finish_long_line(sink, stream);
+    if (!open || (sink->error && stream != sink->notes_stream))
+        stream_close(sink, stream);
+}
+
+/* At the end it takes what is there, and does not wait for a pipe that somebody outside the job was handed. */
+static void *sink_thread(void *argument)
+{
+    struct sink *sink = argument;
+    for (;;) {
+        struct epoll_event events[64];
+        bool finishing = !sink->notes_stream;
+        int count = epoll_wait(sink->epoll, events, CLI_COUNT(events),
+                               finishing       ? 0
+                               : sink->show_at ? SHOW_AFTER_MS
+                                               : -1);
+        for (int i = 0; i < count; i++)
+            stream_serve(sink, events[i].data.ptr);
+        bool finished = finishing && count == 0;
+        if (finished || (sink->show_at && run_milliseconds() >= sink->show_at))
+            show_held(sink, finished);
+        if (finished && tagged)
+            sink_end_line(sink);
+        sink_flush(sink);
+        if (finished)
+            return NULL;
+    }
+}
+
+/* Programs flush each line and draw progress bars only on a terminal, so they get one if the launcher has one. */
+static bool open_terminal(const struct sink *sink, int ends[2])
+{
+    struct winsize size;
+    struct termios modes;
+    if (ioctl(sink->fd, TIOCGWINSZ, &size) != 0 || tcgetattr(sink->fd, &modes) != 0)
+        return false;
+    modes.c_oflag &= ~(tcflag_t)OPOST; /* the real terminal does that */
+    if (openpty(&ends[0], &ends[1], NULL, &modes, &size) != 0)
+        return false;
+    fcntl(ends[0], F_SETFD, FD_CLOEXEC);
+    fcntl(ends[1], F_SETFD, FD_CLOEXEC);
+    return true;
+}
+
+/* Gives `stream` to the sink's thread, and returns the end to write to. */
+static int stream_open(struct sink *sink, struct stream *stream, bool terminal)
+{
+    int ends[2];
+    if ((terminal && open_terminal(sink, ends)) || pipe2(ends, O_CLOEXEC) == 0) {
+        stream->fd = ends[0];
+        fcntl(ends[0], F_SETFL, O_NONBLOCK);
+        if (epoll_ctl(sink->epoll, EPOLL_CTL_ADD, ends[0], &(struct epoll_event){EPOLLIN, {.ptr = stream}}) == 0)
+            return ends[1];
+        close(ends[0]);
+        close(ends[1]);
+    }
+    free(stream);
+    return -1;
+}
+
+int output_open(int target, int rank, bool may_prompt)
+{
+    struct sink *sink = sink_of[target];
+    struct stream *stream = cli_allocate(1, sizeof *stream);
+    if (tagged)
+        snprintf(stream->tag, sizeof stream->tag, "[%d] ", rank);
+    stream->may_prompt = may_prompt && (lone_rank || sink->terminal || isatty(STDIN_FILENO));
+    return stream_open(sink, stream, sink->terminal);
+}
+
+static struct sink *sink_start(struct sink *sink, int fd)
+{
+    sink->fd = fd;
+    sink->terminal = isatty(fd);
+    sink->last = '\n';
+    TAILQ_INIT(&sink->holders);
+    sink->notes_stream = cli_allocate(1, sizeof *sink->notes_stream);
+    if ((sink->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
+        (sink->notes = stream_open(sink, sink->notes_stream, false)) < 0 ||
+        (errno = pthread_create(&sink->thread, NULL, sink_thread, sink)) != 0)
+        cli_fail("cannot start to forward output: %m");
+    fcntl(sink->notes, F_SETFL, O_NONBLOCK);
+    return sink;
+}
+
+void output_start(int ranks, bool tag)
+{
+    struct stat out, err;
+    bool same = fstat(STDOUT_FILENO, &out) == 0 && fstat(STDERR_FILENO, &err) == 0 && out.st_dev == err.st_dev &&
+                out.st_ino == err.st_ino;
+    hold_limit = HELD_BYTES / (size_t)ranks;
+    tagged = tag;
+    lone_rank = ranks == 1;
+    sink_of[STDOUT_FILENO] = sink_start(&sinks[0], STDOUT_FILENO);
+    sink_of[STDERR_FILENO] = same ? &sinks[0] : sink_start(&sinks[1], STDERR_FILENO);
+}
+
+void output_note(const char *text)
+{
+    char *printable = cli_make_printable(cli_format("%s", text));
+    dprintf(sink_of[STDERR_FILENO]->notes, "tutti run: %s\n", printable);
+    free(printable);
+}
+
+static void sink_finish(struct sink *sink)
+{
+    close(sink->notes);
+    pthread_join(sink->thread, NULL);
+}
+
+bool output_finish(const char *verdict)
+{
+    struct sink *out = sink_of[STDOUT_FILENO], *err = sink_of[STDERR_FILENO];
+    sink_finish(err); /* first, so that the verdict is shown even if nobody reads the output */
+    if (verdict) {
+        sink_end_line(err);
+        sink_flush(err);
+        cli_error("%s", verdict);
+    }
+    if (out != err)
+        sink_finish(out);
+    if (!out->error || out->error == EPIPE) /* a reader that left has had all it wanted */
+        return true;
+    cli_error("cannot write the job's output: %s", strerror(out->error));
+    return false;
+}

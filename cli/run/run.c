@@ -1,0 +1,48 @@
+/* `tutti run`: starts the job itself, hands it to another launcher, or only swaps a face into one rank. */
+#include "run.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <time.h>
+#include <unistd.h>
+
+long long run_milliseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+}
+
+/* If the caller closed one of these, a pipe or socket of ours would take its number. */
+static void fill_standard_descriptors(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0)
+            cli_fail("cannot open /dev/null: %m");
+}
+
+int run_main(int argc, char **argv)
+{
+    static struct options options;
+    static struct cores cores;
+    options_parse(&options, argc, argv);
+    fill_standard_descriptors();
+    if (options.hostfile)
+        hostfile_hand_over(&options);
+
+    struct program *first = &options.programs[0];
+    if (options.faces) {
+        environment_set_faces(options.faces);
+        if (!first->ranks && !options.master_host && environment_has_launcher()) {
+            execvp(first->argv[0], first->argv);
+            return job_explain_exec_error(first->argv[0], errno);
+        }
+    }
+
+    if (!first->ranks || options.binding != BIND_NONE)
+        cores_find(&cores);
+    if (!first->ranks)
+        first->ranks = cores.count;
+    environment_set_job(&options);
+    return job_run(&options, &cores);
+}

@@ -1,0 +1,102 @@
+/* The parts of `tutti run`. Two processes run a job: the launcher, which the user started and which only passes on
+ * signals, and its child the keeper, which is the parent of the ranks. Each cleans up if the other is killed. */
+#ifndef TUTTI_RUN_H
+#define TUTTI_RUN_H
+
+#include "cli.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+/* ---- options.c: the command line ---- */
+
+enum binding { BIND_SHARE, BIND_NONE, BIND_CORE };
+
+struct program {
+    char **argv;
+    int ranks; /* 0 for the default, which only a lone program has */
+};
+
+struct options {
+    struct program *programs;
+    int program_count;
+    enum binding binding;
+    bool tag, keep_going, respawn;
+    int grace;            /* seconds from a signal that ends the job to SIGKILL */
+    int nodes, node_rank; /* 1 and 0 on one host */
+    char *master_host;    /* or NULL */
+    int master_port;
+    const char *hostfile; /* or NULL */
+    char *faces;          /* separated by commas, or NULL */
+};
+
+/* Exits on --help or a mistake. The programs' arguments stay in `argv`. */
+void options_parse(struct options *options, int argc, char **argv);
+int options_total_ranks(const struct options *options);
+
+/* ---- environment.c: what the ranks inherit ---- */
+
+void environment_set_number(const char *name, int value);
+void environment_set_faces(const char *faces);
+void environment_set_job(const struct options *options);
+void environment_clear_rank(void);
+bool environment_has_launcher(void);
+char *environment_own_path(void); /* of this executable; the caller frees it */
+
+/* ---- cores.c: placement ---- */
+
+enum { CORES_MASK_SETS = 8 }; /* Linux allows 8,192 processors, and a cpu_set_t holds 1,024 */
+
+struct cores {
+    int count;
+    cpu_set_t (*masks)[CORES_MASK_SETS]; /* each core's hardware threads, neighbours adjoining */
+};
+
+void cores_find(struct cores *cores); /* those that this process may use */
+
+/* Fills in where a rank runs, or returns false if it is not to be bound. */
+bool cores_place(const struct cores *cores, enum binding binding, int rank, int ranks, cpu_set_t *mask);
+
+/* ---- launcher.c: the two processes ---- */
+
+struct launcher {
+    pid_t pid, group;
+    sigset_t taken;      /* blocked in both: SIGCHLD and the signals that are passed on */
+    sigset_t first_mask; /* the launcher's at its start, for the ranks */
+};
+
+/* Forks. Returns in the keeper alone; the launcher exits with the keeper's status. */
+void launcher_start_keeper(struct launcher *launcher);
+
+/* Kills and reaps every descendant of the calling process. */
+void launcher_kill_descendants(void);
+
+/* ---- job.c: the life of the ranks ---- */
+
+int job_run(const struct options *options, const struct cores *cores); /* returns the exit status */
+int job_explain_exec_error(const char *program, int error);            /* likewise */
+
+/* ---- output.c: whole lines ---- */
+
+void output_start(int ranks, bool tag);
+
+/* A descriptor whose text goes to the launcher's `target` (1 or 2), or -1 and errno. */
+int output_open(int target, int rank, bool may_prompt);
+
+/* A line of the keeper's among the ranks' errors. It never blocks. */
+void output_note(const char *text);
+
+/* Waits until all is written, ending with the line `verdict` unless that is NULL. False if output was lost. */
+bool output_finish(const char *verdict);
+
+/* ---- hostfile.c: other launchers ---- */
+
+_Noreturn void hostfile_hand_over(const struct options *options);
+
+/* ---- run.c ---- */
+
+long long run_milliseconds(void); /* on the monotonic clock */
+
+#endif
