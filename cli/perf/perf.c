@@ -1,0 +1,127 @@
+/* Sets up the job: the launcher's processes, times -t threads, times -g ranks. */
+#include "perf.h"
+#include "cli.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct thread {
+    pthread_t handle;
+    struct perf_worker worker;
+    tutti_id id;
+    int first_rank, ranks;
+};
+
+static int group_of(const struct perf_options *options, int process)
+{
+    switch (options->split) {
+    case '|': return process | options->split_operand;
+    case '%': return process % options->split_operand;
+    case '/': return process / options->split_operand;
+    default: return process & options->split_operand;
+    }
+}
+
+/* Buffers are touched at once, so those that cannot fit would only bring the out-of-memory killer. */
+static void require_memory(const struct perf_options *options, const struct perf_process *processes, int count,
+                           int self)
+{
+    int ranks = 0;
+    for (int i = 0; i < count; i++)
+        ranks += strcmp(processes[i].host, processes[self].host) ? 0 : options->threads * options->thread_ranks;
+    double needed = 2.0 * ranks * (double)perf_buffer_bytes(options);
+    double present = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    if (needed > present)
+        cli_usage_error(
+            "-e is too large: two buffers for each of this host's %d ranks take %.1f GiB, and it has %.1f GiB", ranks,
+            needed / (1 << 30), present / (1 << 30));
+}
+
+static void introduce_processes(const struct perf_options *options, tutti_comm *world, int argc, char **argv)
+{
+    int self = tutti_comm_rank(world), count = tutti_comm_size(world);
+    struct perf_process *processes = cli_allocate((size_t)count, sizeof *processes), *own = &processes[self];
+    gethostname(own->host, sizeof own->host - 1);
+    own->pid = getpid();
+    own->group = group_of(options, self);
+    perf_need(tutti_allgather(world, own, processes, sizeof *own, TUTTI_UINT8, NULL));
+    require_memory(options, processes, count, self);
+    if (self == 0)
+        perf_report_start(options, argc, argv, processes, count);
+    free(processes);
+}
+
+static void *thread_run(void *argument)
+{
+    struct thread *thread = argument;
+    struct perf_worker *worker = &thread->worker;
+    int count = worker->options->thread_ranks;
+    worker->comms = cli_allocate((size_t)count, sizeof(tutti_comm *));
+    perf_need(tutti_group_start());
+    for (int i = 0; i < count; i++) {
+        perf_need(tutti_comm_init(&worker->comms[i], &thread->id, thread->first_rank + i, thread->ranks, NULL));
+        perf_need(tutti_comm_set_name(worker->comms[i], "perf"));
+        if (worker->options->timeout)
+            perf_need(tutti_comm_set_timeout(worker->comms[i], worker->options->timeout));
+    }
+    perf_need(tutti_group_end(NULL));
+    perf_measure_all(worker);
+    return NULL;
+}
+
+/* Returns the number of measurements with a wrong result, summed over this process's threads. */
+static int run_threads(const struct perf_options *options, tutti_comm *group, bool reports)
+{
+    int process = tutti_comm_rank(group), each = options->threads * options->thread_ranks, failures = 0;
+    tutti_id id;
+    if (process == 0)
+        perf_need(tutti_id_create(&id));
+    perf_need(tutti_broadcast(group, &id, &id, sizeof id, TUTTI_UINT8, 0, NULL));
+    struct thread *threads = cli_allocate((size_t)options->threads, sizeof *threads);
+    for (int i = 0; i < options->threads; i++) {
+        threads[i] = (struct thread){.worker = {.options = options, .reports = reports && i == 0},
+                                     .id = id,
+                                     .first_rank = process * each + i * options->thread_ranks,
+                                     .ranks = tutti_comm_size(group) * each};
+        int error = i ? pthread_create(&threads[i].handle, NULL, thread_run, &threads[i]) : 0;
+        if (error)
+            cli_fail("cannot start thread %d of %d: %s", i + 1, options->threads, strerror(error));
+    }
+    thread_run(&threads[0]);
+    for (int i = 0; i < options->threads; i++) {
+        if (i)
+            pthread_join(threads[i].handle, NULL);
+        failures += threads[i].worker.failures;
+        for (int rank = 0; rank < options->thread_ranks; rank++)
+            perf_need(tutti_comm_destroy(threads[i].worker.comms[rank]));
+        free(threads[i].worker.comms);
+    }
+    free(threads);
+    return failures;
+}
+
+int perf_main(int argc, char **argv)
+{
+    struct perf_options options;
+    perf_options_parse(&options, argc, argv);
+    tutti_comm *world, *group;
+    perf_need(tutti_comm_init_world(&world));
+    int self = tutti_comm_rank(world);
+    perf_need(tutti_comm_split(world, group_of(&options, self), self, &group, NULL));
+    int ranks = tutti_comm_size(group) * options.threads * options.thread_ranks;
+    if (perf_operation_has_root(options.operation) && options.root >= ranks)
+        cli_usage_error("-r (--root) is %d, but the ranks are 0 to %d", options.root, ranks - 1);
+    introduce_processes(&options, world, argc, argv);
+
+    int failures = run_threads(&options, group, self == 0), all_failures = 0;
+
+    perf_need(tutti_comm_set_timeout(world, 0)); /* other groups may take any time longer */
+    perf_need(tutti_allreduce(world, &failures, &all_failures, 1, TUTTI_INT32, TUTTI_SUM, NULL));
+    bool passed = self != 0 || perf_report_end(all_failures);
+    perf_need(tutti_barrier(world, NULL)); /* a launcher ends the job at the first failure, so the footer comes first */
+    perf_need(tutti_comm_destroy(group));
+    perf_need(tutti_comm_destroy(world));
+    return passed && !failures ? 0 : CLI_FAILURE;
+}

@@ -1,0 +1,8 @@
+if(NOT TARGET tutti)
+  return()
+endif()
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+foreach(example overlap pi)
+  add_executable(${example} ${example}.c)
+  target_link_libraries(${example} PRIVATE tutti)
+endforeach()
