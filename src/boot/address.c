@@ -1,0 +1,296 @@
+#include "boot/address.h"
+
+#include "base/settings.h"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { FLAG_LOWER_UP = 1 << 16 }; /* only in <linux/if.h>, which clashes with <net/if.h> */
+enum { TIER_INFINIBAND, TIER_ORDINARY, TIER_VIRTUAL = SETTING_TEXT_BYTES };
+
+static const double survey_lasts = 1; /* seconds */
+
+/* What containers, virtual machines, overlays and tunnels call their interfaces. Their kind would not tell: a
+ * container's only link is a veth, and a server's may be a bridge. */
+static const char virtual_names[] = "docker,br-,veth,virbr,vnet,vmnet,vboxnet,lxc,lxd,podman,cni,flannel,cali,cilium,"
+                                    "kube-,nodelocaldns,weave,vxlan,dummy,tun,tap,wg,tailscale,zt,usb";
+
+/* One address of one interface. */
+struct local {
+    char interface[IFNAMSIZ];
+    struct in6_addr ip, mask;
+    int tier;            /* lower is better */
+    const char *refusal; /* why it cannot be offered, or NULL */
+    bool offered;
+};
+
+struct survey {
+    struct local *locals;
+    size_t count;
+    struct addresses offer;
+};
+
+static bool is_v4(const struct in6_addr *ip)
+{
+    return IN6_IS_ADDR_V4MAPPED(ip);
+}
+
+static bool is_loopback(const struct in6_addr *ip)
+{
+    return is_v4(ip) ? ip->s6_addr[12] == IN_LOOPBACKNET : IN6_IS_ADDR_LOOPBACK(ip);
+}
+
+socklen_t address_to_socket(const struct in6_addr *ip, int port, union socket_address *socket)
+{
+    if (!is_v4(ip)) {
+        socket->v6 = (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = *ip};
+        return sizeof socket->v6;
+    }
+    socket->v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {ip->s6_addr32[3]}};
+    return sizeof socket->v4;
+}
+
+static struct in6_addr ip_of(const void *socket)
+{
+    if (((const struct sockaddr *)socket)->sa_family == AF_INET6)
+        return ((const struct sockaddr_in6 *)socket)->sin6_addr;
+    return (struct in6_addr){.s6_addr32 = {0, 0, htonl(0xffff), ((const struct sockaddr_in *)socket)->sin_addr.s_addr}};
+}
+
+struct in6_addr address_from_socket(const union socket_address *socket)
+{
+    return ip_of(socket);
+}
+
+static const char *ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN])
+{
+    return is_v4(ip) ? inet_ntop(AF_INET, &ip->s6_addr32[3], text, INET6_ADDRSTRLEN)
+                     : inet_ntop(AF_INET6, ip, text, INET6_ADDRSTRLEN);
+}
+
+const char *address_text(const struct in6_addr *ip, int port, char text[ADDRESS_TEXT_BYTES])
+{
+    char bare[INET6_ADDRSTRLEN];
+    snprintf(text, ADDRESS_TEXT_BYTES, is_v4(ip) ? "%s:%d" : "[%s]:%d", ip_text(ip, bare), port);
+    return text;
+}
+
+static void add_once(struct addresses *addresses, const struct in6_addr *ip)
+{
+    for (int i = 0; i < addresses->count; i++)
+        if (IN6_ARE_ADDR_EQUAL(&addresses->ips[i], ip))
+            return;
+    if (addresses->count < ADDRESSES_MAX)
+        addresses->ips[addresses->count++] = *ip;
+}
+
+/* The place in `list` of the first prefix of `interface`, or -1. Names after a '=' must match whole. */
+static int find_name(const char *list, const char *interface)
+{
+    bool exact = false;
+    for (int place = 0; *list; place++) {
+        size_t marks = strspn(list, "^=, \t"), length = strcspn(list + marks, ", \t");
+        exact |= memchr(list, '=', marks) != NULL;
+        if (length && strncasecmp(interface, list + marks, length) == 0 && !(exact && interface[length]))
+            return place;
+        list += marks + length;
+    }
+    return -1;
+}
+
+static void judge(struct local *local, unsigned flags)
+{
+    const char *list = settings.socket_ifname;
+    const struct in6_addr *ip = &local->ip;
+    int place = find_name(list, local->interface);
+    bool includes = *list && *list != '^', asked = includes && place >= 0;
+
+    if (includes != (place >= 0))
+        local->refusal = "left out by TUTTI_SOCKET_IFNAME";
+    else if (!(flags & IFF_UP) || !(flags & (IFF_RUNNING | FLAG_LOWER_UP))) /* the first lags by up to a second */
+        local->refusal = "the link is down";
+    else if (IN6_IS_ADDR_LINKLOCAL(ip) || (!asked && is_v4(ip) && ip->s6_addr[12] == 169 && ip->s6_addr[13] == 254))
+        local->refusal = "link-local";
+    else if (!asked && is_loopback(ip))
+        local->refusal = "loopback";
+
+    if (asked)
+        local->tier = place;
+    else if (flags & IFF_LOOPBACK || find_name(virtual_names, local->interface) >= 0)
+        local->tier = TIER_VIRTUAL;
+    else
+        local->tier = find_name("ib", local->interface) >= 0 ? TIER_INFINIBAND : TIER_ORDINARY;
+}
+
+/* The lowest is offered next. Tiers and families take turns, as do interfaces within each, so that a short offer
+ * reaches as many networks as it can. Virtual interfaces get the places that are left. */
+static size_t turn_of(const struct survey *survey, const struct local *local)
+{
+    size_t alike = 0, siblings = 0;
+    for (const struct local *other = survey->locals; other < survey->locals + survey->count; other++) {
+        if (other->offered && other->tier == local->tier && is_v4(&other->ip) == is_v4(&local->ip)) {
+            alike++;
+            siblings += strcmp(other->interface, local->interface) == 0;
+        }
+    }
+    return (size_t)(local->tier == TIER_VIRTUAL) << 28 | siblings << 20 | alike << 12 | (size_t)local->tier << 1 |
+           !is_v4(&local->ip);
+}
+
+static void choose_offer(struct survey *survey)
+{
+    for (int place = 0; place < ADDRESSES_MAX; place++) {
+        struct local *best = NULL;
+        size_t best_turn = SIZE_MAX;
+        for (struct local *local = survey->locals; local < survey->locals + survey->count; local++) {
+            size_t turn = local->refusal || local->offered ? SIZE_MAX : turn_of(survey, local);
+            if (turn < best_turn)
+                best = local, best_turn = turn;
+        }
+        if (!best)
+            return;
+        best->offered = true;
+        add_once(&survey->offer, &best->ip);
+    }
+}
+
+static bool is_internet(const struct ifaddrs *entry)
+{
+    return entry->ifa_addr && (entry->ifa_addr->sa_family == AF_INET || entry->ifa_addr->sa_family == AF_INET6);
+}
+
+/* The caller frees `locals`. A sandbox may refuse the list, and a job on one host does not need it. */
+static struct survey survey_take(void)
+{
+    struct survey survey = {0};
+    struct ifaddrs *entries;
+    if (getifaddrs(&entries) != 0) {
+        log_line(LOG_INFO, "cannot list the network interfaces: %m");
+        return survey;
+    }
+    size_t room = 1;
+    for (const struct ifaddrs *entry = entries; entry; entry = entry->ifa_next)
+        room += is_internet(entry);
+    survey.locals = calloc(room, sizeof *survey.locals);
+    for (const struct ifaddrs *entry = entries; entry && survey.locals; entry = entry->ifa_next) {
+        if (!is_internet(entry))
+            continue;
+        struct local *local = &survey.locals[survey.count++];
+        snprintf(local->interface, sizeof local->interface, "%s", entry->ifa_name);
+        local->ip = ip_of(entry->ifa_addr);
+        local->mask = ip_of(entry->ifa_netmask);
+        judge(local, entry->ifa_flags);
+    }
+    freeifaddrs(entries);
+    choose_offer(&survey);
+    return survey;
+}
+
+tutti_status addresses_of_host(struct addresses *addresses)
+{
+    const char *list = settings.socket_ifname;
+    if (*list != '^' && strchr(list, '^'))
+        return fail(TUTTI_ERR_SETTING, "TUTTI_SOCKET_IFNAME is \"%s\", but ^ must come first, and excludes them all",
+                    list);
+
+    struct survey survey = survey_take();
+    memcpy(addresses->ips, survey.offer.ips, sizeof addresses->ips);
+    addresses->count = survey.offer.count;
+    bool unmatched = *list && *list != '^' && !addresses->count;
+    char present[ERROR_BYTES / 2] = "", text[INET6_ADDRSTRLEN];
+    for (size_t i = 0; unmatched && i < survey.count; i++) {
+        const struct local *local = &survey.locals[i];
+        bool named = find_name(list, local->interface) >= 0;
+        if (named || !IN6_IS_ADDR_LINKLOCAL(&local->ip))
+            text_append(present, sizeof present, "%s %s (%s)", *present ? "," : "", local->interface,
+                        named ? local->refusal : ip_text(&local->ip, text));
+    }
+    free(survey.locals);
+    if (unmatched)
+        return fail(TUTTI_ERR_SETTING, "TUTTI_SOCKET_IFNAME is \"%s\", which matches no usable interface; there are%s",
+                    list, *present ? present : " none");
+    return TUTTI_OK;
+}
+
+tutti_status addresses_resolve(struct addresses *addresses, const char *host)
+{
+    char name[NI_MAXHOST];
+    size_t length = strlen(host), brackets = length > 2 && host[0] == '[' && host[length - 1] == ']';
+    snprintf(name, sizeof name, "%.*s", (int)(length - 2 * brackets), host + brackets);
+
+    struct addrinfo *results;
+    int error = getaddrinfo(name, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &results);
+    addresses->count = 0;
+    if (error == EAI_SYSTEM)
+        return fail(TUTTI_PENDING, "cannot resolve \"%s\": %m", host);
+    if (error)
+        return fail(TUTTI_PENDING, "cannot resolve \"%s\": %s", host, gai_strerror(error));
+    for (const struct addrinfo *result = results; result; result = result->ai_next) {
+        struct in6_addr ip = ip_of(result->ai_addr);
+        if (!IN6_IS_ADDR_LINKLOCAL(&ip))
+            add_once(addresses, &ip);
+    }
+    freeaddrinfo(results);
+    if (!addresses->count)
+        return fail(TUTTI_ERR_SETTING, "\"%s\" has only link-local IPv6 addresses, which Tutti cannot use", host);
+    return TUTTI_OK;
+}
+
+static bool is_on_subnet(const struct local *local, const struct in6_addr *ip)
+{
+    uint32_t difference = is_v4(ip) != is_v4(&local->ip);
+    for (int i = 0; i < 4; i++)
+        difference |= (ip->s6_addr32[i] ^ local->ip.s6_addr32[i]) & local->mask.s6_addr32[i];
+    return !difference;
+}
+
+static enum address_nearness rate(const struct survey *survey, const struct in6_addr *ip)
+{
+    enum address_nearness nearness = ADDRESS_FAR;
+    for (const struct local *local = survey->locals; local < survey->locals + survey->count; local++) {
+        if (IN6_ARE_ADDR_EQUAL(&local->ip, ip))
+            return ADDRESS_OWN;
+        if (local->offered && is_on_subnet(local, ip))
+            nearness = ADDRESS_NEAR;
+    }
+    return is_loopback(ip) ? ADDRESS_OWN : nearness;
+}
+
+/* Dials come in bursts, and a host of containers has hundreds of interfaces to list, so a burst shares one survey. */
+void addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX])
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct survey survey;
+    static double expires;
+    pthread_mutex_lock(&lock);
+    if (clock_now() >= expires) {
+        free(survey.locals);
+        survey = survey_take();
+        expires = clock_now() + survey_lasts;
+    }
+    for (size_t i = 0; i < min_size(addresses->count, ADDRESSES_MAX); i++)
+        nearness[i] = rate(&survey, &addresses->ips[i]);
+    pthread_mutex_unlock(&lock);
+}
+
+void addresses_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+{
+    struct survey survey = survey_take();
+    for (size_t i = 0; i < survey.count; i++) {
+        const struct local *local = &survey.locals[i];
+        char ip[INET6_ADDRSTRLEN], name[sizeof "address " + sizeof ip], note[128];
+        snprintf(name, sizeof name, "address %s", ip_text(&local->ip, ip));
+        snprintf(note, sizeof note, "not offered: %s", local->refusal ? local->refusal : "better ones fill the offer");
+        for (int place = 0; local->offered && place < survey.offer.count; place++)
+            if (IN6_ARE_ADDR_EQUAL(&survey.offer.ips[place], &local->ip))
+                snprintf(note, sizeof note, "offered as choice %d", place + 1);
+        visit(&(tutti_fact){"topology", name, local->interface, note}, context);
+    }
+    free(survey.locals);
+}

@@ -1,0 +1,155 @@
+/* Launchers nest, and each leaves its variables behind. The choice among them uses only what all ranks see alike. */
+#include "boot/launcher.h"
+
+#include "base/settings.h"
+#include "boot/pmi.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SPACES " \t\r\n"
+
+/* Where launchers say how many processes they started. Slurm's comes last, since the others start their daemons with
+ * srun; a batch script and salloc's shell have only SLURM_NTASKS. */
+static const struct counter {
+    const char *variable, *advice;
+} counters[] = {
+    {"OMPI_COMM_WORLD_SIZE", "Open MPI's launcher did not set PMIX_RANK; use its version 3 or later"},
+    {"PMI_SIZE", "PMI_FD is not set; use Hydra's mpiexec, or srun with --mpi=pmi2 or --mpi=pmix"},
+    {"MV2_COMM_WORLD_SIZE", "mpirun_rsh is not supported; use Hydra's mpiexec"},
+    {"SLURM_STEP_NUM_TASKS", "srun offers no PMI; add --mpi=pmix or --mpi=pmi2"},
+};
+
+/* Without leading spaces. Empty is the same as unset. */
+static const char *variable(const char *name)
+{
+    const char *value = getenv(name);
+    return value ? value + strspn(value, SPACES) : "";
+}
+
+static bool is_set(const char *name)
+{
+    return *variable(name);
+}
+
+/* `reason` is the variable that makes this one necessary. */
+static tutti_status read_number(const char *name, const char *reason, int least, int most, int *number)
+{
+    if (!is_set(name))
+        return fail(TUTTI_ERR_SETTING, "%s is set, but %s is not", reason, name);
+    char *end;
+    long value = strtol(variable(name), &end, 10);
+    if (end[strspn(end, SPACES)] || value < least || value > most)
+        return fail(TUTTI_ERR_SETTING, "%s is \"%.64s\", but must be a number from %d to %d", name, getenv(name), least,
+                    most);
+    *number = (int)value;
+    return TUTTI_OK;
+}
+
+static tutti_status read_place(struct launcher *launcher, const char *rank, const char *size, const char *reason)
+{
+    tutti_status status = read_number(size, reason, 1, TUTTI_MAX_RANKS, &launcher->size);
+    return status != TUTTI_OK ? status : read_number(rank, size, 0, launcher->size - 1, &launcher->rank);
+}
+
+static tutti_status read_master(struct launcher *launcher)
+{
+    const char *host = variable("MASTER_ADDR");
+    size_t length = strcspn(host, SPACES);
+    if (!length)
+        return fail(TUTTI_ERR_SETTING, "RANK and WORLD_SIZE are set, but MASTER_ADDR is not");
+    const char *colon = strchr(host, ':'), *after = host + length + strspn(host + length, SPACES);
+    bool has_port = (colon && colon == strrchr(host, ':')) || strstr(host, "]:");
+    if (length >= sizeof launcher->master_host || *after || has_port || strpbrk(host, ",/"))
+        return fail(TUTTI_ERR_SETTING,
+                    "MASTER_ADDR is \"%.300s\", but must be one host's name or address, with no port", host);
+    memcpy(launcher->master_host, host, length);
+
+    launcher->master_port = settings.master_port;
+    if (launcher->master_port)
+        return TUTTI_OK;
+    tutti_status status = read_number("MASTER_PORT", "MASTER_ADDR", 1, UINT16_MAX - 1, &launcher->master_port);
+    launcher->master_port++; /* that one is torch's */
+    return status;
+}
+
+static tutti_status follow_variables(struct launcher *launcher)
+{
+    launcher->name = is_set("TORCHELASTIC_RUN_ID") ? "torchrun" : "RANK and WORLD_SIZE";
+    /* Each of torchrun's agents counts only the restarts that its own ranks caused, so several may disagree. */
+    bool one_agent = strcmp(variable("GROUP_WORLD_SIZE"), "1") == 0;
+    if (is_set("TORCHELASTIC_RUN_ID"))
+        snprintf(launcher->job, sizeof launcher->job, "%s/%s", one_agent ? variable("TORCHELASTIC_RESTART_COUNT") : "",
+                 variable("TORCHELASTIC_RUN_ID"));
+    tutti_status status = read_place(launcher, "RANK", "WORLD_SIZE", "RANK");
+    return status != TUTTI_OK || launcher->size == 1 ? status : read_master(launcher);
+}
+
+static tutti_status follow_pmi(struct launcher *launcher)
+{
+    int fd = -1;
+    launcher->name = "PMI-1";
+    tutti_status status = read_place(launcher, "PMI_RANK", "PMI_SIZE", "PMI_FD");
+    if (status == TUTTI_OK)
+        status = read_number("PMI_FD", "PMI_SIZE", 0, INT_MAX, &fd);
+    /* A shell under `srun --pty` runs many programs, and its connection would serve only the first. */
+    return status != TUTTI_OK || launcher->size == 1 ? status : pmi_open(launcher, fd);
+}
+
+/* Whether RANK and WORLD_SIZE come from inside a launcher that started `started` processes, like torchrun under srun,
+ * and are not left over from outside it. Only what starts ranks itself sets LOCAL_WORLD_SIZE. */
+static bool variables_prevail(int started, bool can_talk)
+{
+    if (!is_set("RANK") || !is_set("WORLD_SIZE"))
+        return false;
+    long size = strtol(variable("WORLD_SIZE"), NULL, 10);
+    bool prevail = is_set("LOCAL_WORLD_SIZE") || size > started || (size == started && !can_talk);
+    if (size < started && (size == 1 || !prevail))
+        log_line(LOG_WARN, "WORLD_SIZE is %ld, but a launcher started %d processes; %s", size, started,
+                 prevail ? "each is a job of its own, since LOCAL_WORLD_SIZE is set too"
+                         : "it is ignored, since LOCAL_WORLD_SIZE is not set");
+    return prevail;
+}
+
+tutti_status launcher_find(struct launcher *launcher)
+{
+    *launcher = (struct launcher){.name = "no launcher", .size = 1};
+    bool has_pmi = is_set("PMI_FD"), has_pmix = is_set("PMIX_RANK") || is_set("PMIX_NAMESPACE");
+    const struct counter *counter = counters;
+    while (counter < counters + COUNT_OF(counters) - 1 && !is_set(counter->variable))
+        counter++;
+    int started = has_pmix; /* at least */
+    if (is_set(counter->variable) && read_number(counter->variable, "", 1, INT_MAX, &started) != TUTTI_OK)
+        return TUTTI_ERR_SETTING;
+
+    if (variables_prevail(started, has_pmi || has_pmix))
+        return follow_variables(launcher);
+    /* With both protocols, the outer one is srun's. */
+    if (has_pmix && (!has_pmi || is_set("OMPI_COMM_WORLD_SIZE"))) {
+        launcher->name = "PMIx";
+        return pmix_open(launcher);
+    }
+    if (has_pmi)
+        return follow_pmi(launcher);
+
+    if (is_set("PMI_PORT"))
+        return fail(TUTTI_ERR_SETTING, "the launcher offers PMI on a port (PMI_PORT), but Tutti needs PMI_FD; use "
+                                       "Hydra's mpiexec without -pmi-port");
+    if (started > 1)
+        return fail(TUTTI_ERR_SETTING, "this is one of %d processes (%s), but cannot find the others: %s", started,
+                    counter->variable, counter->advice);
+    if (is_set("PMI_RANK") && !is_set("PMI_SIZE"))
+        return fail(TUTTI_ERR_SETTING, "PMI_RANK is set, but PMI_FD and PMI_SIZE are not");
+    return is_set("RANK") || is_set("WORLD_SIZE") ? follow_variables(launcher) : TUTTI_OK;
+}
+
+void launcher_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+{
+    visit(&(tutti_fact){"components", "pmi", "on", ""}, context);
+    char note[ERROR_BYTES];
+    const char *version = pmix_version();
+    snprintf(note, sizeof note, "%s", version ? version : tutti_last_error());
+    visit(&(tutti_fact){"components", "pmix", version ? "on" : "off", note}, context);
+}

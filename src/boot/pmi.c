@@ -1,0 +1,156 @@
+/* PMI-1: each request is a line of KEY=VALUE words on an inherited socket, and so is its reply. */
+#include "boot/pmi.h"
+
+#include "base/settings.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <math.h>
+#include <poll.h>
+#include <sodium.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { LINE_BYTES = 1024 /* all that Slurm reads */, WORD_BYTES = 2 * sizeof(tutti_id) + 1 };
+
+static const double sign_off_seconds = 5;
+
+static struct {
+    pid_t owner; /* 0 until it is open */
+    int fd, rank;
+    unsigned round;
+    atomic_bool reply_due; /* it stays set after a failure, when replies no longer pair with requests */
+    char store[WORD_BYTES];
+    char reply[LINE_BYTES];
+} pmi;
+
+/* Copies the value of the reply's word that starts with `key`, such as "rc=". */
+static bool find_value(const char *key, char value[WORD_BYTES])
+{
+    for (const char *word = pmi.reply; *word; word += strspn(word, " ")) {
+        size_t length = strcspn(word, " ");
+        if (strncmp(word, key, strlen(key)) == 0)
+            return snprintf(value, WORD_BYTES, "%.*s", (int)(length - strlen(key)), word + strlen(key)) < WORD_BYTES;
+        word += length;
+    }
+    return false;
+}
+
+static tutti_status read_reply(double seconds)
+{
+    double deadline = seconds ? clock_now() + seconds : INFINITY;
+    for (size_t used = 0; used < sizeof pmi.reply;) {
+        double left = deadline - clock_now();
+        if (left <= 0)
+            return fail(TUTTI_ERR_TIMEOUT, "none came within %g s", seconds);
+        poll(&(struct pollfd){pmi.fd, POLLIN, 0}, 1, left < 60 ? (int)(left * 1000) + 1 : 60000);
+        ssize_t got = recv(pmi.fd, pmi.reply + used, sizeof pmi.reply - used, MSG_DONTWAIT);
+        if (got < 0 && (errno == EAGAIN || errno == EINTR))
+            continue;
+        if (got <= 0)
+            return fail(TUTTI_ERR_LOST, "it closed the connection");
+        used += (size_t)got;
+        if (pmi.reply[used - 1] == '\n') {
+            pmi.reply[used - 1] = '\0';
+            return TUTTI_OK;
+        }
+    }
+    return fail(TUTTI_ERR_SYSTEM, "it sent a line of more than %d bytes", LINE_BYTES);
+}
+
+/* Sends a request, and checks that the reply is the `expected` one. Errors never quote a line that has the secret. */
+PRINTF_LIKE(3) static tutti_status ask(const char *expected, double seconds, const char *format, ...)
+{
+    char line[LINE_BYTES], value[WORD_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+
+    tutti_status status;
+    if (atomic_exchange(&pmi.reply_due, true))
+        status = fail(TUTTI_ERR_USAGE, "an earlier request still has none");
+    else if (TEMP_FAILURE_RETRY(send(pmi.fd, line, (size_t)length, MSG_NOSIGNAL)) != length)
+        status = fail(TUTTI_ERR_LOST, "%m");
+    else
+        status = read_reply(seconds);
+    line[strcspn(line, " \n")] = '\0';
+    if (status != TUTTI_OK)
+        return fail(status, "no reply from the launcher to PMI's %s: %s", line, tutti_last_error());
+
+    if (!find_value("cmd=", value) || strcmp(value, expected) != 0)
+        return fail(TUTTI_ERR_SYSTEM, "the launcher answered PMI's %s with \"%.40s\"", line, pmi.reply);
+    atomic_store(&pmi.reply_due, false);
+    if (find_value("rc=", value) && strcmp(value, "0") != 0) /* many replies have none */
+        return fail(TUTTI_ERR_SYSTEM, "the launcher refused PMI's %s with rc=%s", line, value);
+    return TUTTI_OK;
+}
+
+static tutti_status share_id(tutti_id *id, double seconds)
+{
+    char hex[WORD_BYTES];
+    unsigned round = pmi.round++; /* a key cannot be written twice */
+    tutti_status status = TUTTI_OK;
+    if (pmi.rank == 0)
+        status = ask("put_result", seconds, "cmd=put kvsname=%s key=tutti-%u value=%s\n", pmi.store, round,
+                     sodium_bin2hex(hex, sizeof hex, (const unsigned char *)id->bytes, sizeof *id));
+    if (status == TUTTI_OK)
+        status = ask("barrier_out", seconds, "cmd=barrier_in\n");
+    if (status == TUTTI_ERR_TIMEOUT)
+        return fail(status, "not every rank has started Tutti: %s", tutti_last_error());
+    if (status != TUTTI_OK || pmi.rank == 0)
+        return status;
+
+    size_t bytes = 0;
+    status = ask("get_result", seconds, "cmd=get kvsname=%s key=tutti-%u\n", pmi.store, round);
+    if (status == TUTTI_OK && find_value("value=", hex))
+        sodium_hex2bin((unsigned char *)id->bytes, sizeof *id, hex, strlen(hex), NULL, &bytes, NULL);
+    if (status == TUTTI_OK && bytes != sizeof *id)
+        return fail(TUTTI_ERR_SYSTEM, "the launcher's PMI store gave a damaged copy of rank 0's id");
+    return status;
+}
+
+static void sign_off(int exit_status, void *unused)
+{
+    (void)unused;
+    if (exit_status == 0 && pmi.owner == getpid())
+        ask("finalize_ack", sign_off_seconds, "cmd=finalize\n");
+}
+
+static tutti_status connect_on(int fd)
+{
+    /* A copy is safe from an MPI library that closes the original. A program that this one starts must not speak on
+     * either. */
+    if (getsockopt(fd, SOL_SOCKET, SO_TYPE, &(int){0}, &(socklen_t){sizeof(int)}) != 0 ||
+        fcntl(fd, F_SETFD, FD_CLOEXEC) != 0 || (pmi.fd = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)) < 0)
+        return fail(TUTTI_ERR_SETTING,
+                    "cannot talk to the launcher on PMI_FD=%d: %m; whatever runs between the two must pass that "
+                    "descriptor on",
+                    fd);
+
+    tutti_status status = ask("response_to_init", settings.timeout, "cmd=init pmi_version=1 pmi_subversion=1\n");
+    if (status == TUTTI_OK)
+        status = ask("my_kvsname", settings.timeout, "cmd=get_my_kvsname\n");
+    if (status == TUTTI_OK && !find_value("kvsname=", pmi.store))
+        status = fail(TUTTI_ERR_SYSTEM, "the launcher did not name its PMI store: \"%.40s\"", pmi.reply);
+    if (status != TUTTI_OK) {
+        close(pmi.fd);
+        return status;
+    }
+    pmi.owner = getpid();
+    on_exit(sign_off, NULL);
+    return TUTTI_OK;
+}
+
+tutti_status pmi_open(struct launcher *launcher, int fd)
+{
+    pmi.rank = launcher->rank;
+    launcher->share_id = share_id;
+    if (pmi.owner && pmi.owner != getpid())
+        return fail(TUTTI_ERR_USAGE, "this process was forked from a rank, and is not one of the launcher's");
+    return pmi.owner ? TUTTI_OK : connect_on(fd);
+}

@@ -1,0 +1,16 @@
+/* The protocols that launchers speak, for launcher.c. Each connects once, and signs off when the process exits with
+ * status 0. After any other end the launcher stops the job. */
+#ifndef BOOT_PMI_H
+#define BOOT_PMI_H
+
+#include "boot/launcher.h"
+
+/* PMI-1 on `fd`. The rank and size must be filled in already. */
+tutti_status pmi_open(struct launcher *launcher, int fd);
+
+tutti_status pmix_open(struct launcher *launcher);
+
+/* The library's version, or NULL with the reason as the last error. */
+const char *pmix_version(void);
+
+#endif

@@ -1,0 +1,156 @@
+/* PMIx, through its library, which is loaded only under a launcher that speaks it. The header's macros are avoided:
+ * they call functions that differ between releases, while the structures and the calls here do not. */
+#include "boot/pmi.h"
+
+#if __has_include(<pmix.h>)
+
+#include <dlfcn.h>
+#include <pmix.h>
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define CALLS(X) X(Init) X(Finalize) X(Put) X(Commit) X(Fence_nb) X(Get) X(Error_string) X(Get_version)
+#define DECLARE(name) __typeof__(PMIx_##name) *(name);
+#define LOAD(name) &&(*(void **)&pmix.name = dlsym(library, "PMIx_" #name))
+
+static struct {
+    CALLS(DECLARE)
+    pid_t owner; /* 0 until it is open */
+    pmix_proc_t self;
+    int size;
+    unsigned round;
+    atomic_bool in_fence; /* it stays set after a timeout, when the ranks' fences no longer pair */
+    sem_t fence_ended;
+    pmix_status_t fence_result;
+} pmix;
+
+const char *pmix_version(void)
+{
+    void *library = pmix.Get_version ? NULL : dlopen("libpmix.so.2", RTLD_NOW | RTLD_GLOBAL); /* for its plug-ins */
+    if (pmix.Get_version || (library CALLS(LOAD)))
+        return pmix.Get_version();
+    fail(TUTTI_ERR_SYSTEM, "%s; install PMIx, or add the launcher's own to LD_LIBRARY_PATH", dlerror());
+    return NULL;
+}
+
+static tutti_status refused(const char *call, pmix_status_t result)
+{
+    return fail(TUTTI_ERR_SYSTEM, "cannot talk to the launcher: %s gave %s", call, pmix.Error_string(result));
+}
+
+/* Copies a value of a known type and size. */
+static tutti_status get(pmix_rank_t rank, const char *key, pmix_data_type_t type, void *into, size_t bytes)
+{
+    pmix_proc_t owner = pmix.self;
+    owner.rank = rank;
+    pmix_value_t *value;
+    pmix_status_t result = pmix.Get(&owner, key, NULL, 0, &value);
+    if (result != PMIX_SUCCESS)
+        return refused("PMIx_Get", result);
+    bool is_bytes = value->type == PMIX_BYTE_OBJECT, fits = value->type == type;
+    fits = fits && (!is_bytes || value->data.bo.size == bytes);
+    if (fits)
+        memcpy(into, is_bytes ? (void *)value->data.bo.bytes : &value->data, bytes);
+    if (is_bytes)
+        free(value->data.bo.bytes);
+    free(value);
+    return fits ? TUTTI_OK : refused("PMIx_Get", PMIX_ERR_TYPE_MISMATCH);
+}
+
+static void end_fence(pmix_status_t result, void *unused)
+{
+    (void)unused;
+    pmix.fence_result = result;
+    sem_post(&pmix.fence_ended);
+}
+
+/* The time is kept here, since servers may ignore PMIX_TIMEOUT. */
+static tutti_status fence(double seconds)
+{
+    static pmix_info_t collect = {.key = PMIX_COLLECT_DATA, .value = {.type = PMIX_BOOL, .data.flag = true}};
+    if (atomic_exchange(&pmix.in_fence, true))
+        return fail(TUTTI_ERR_USAGE, "an earlier PMIx fence has not ended");
+    pmix_status_t result = pmix.Fence_nb(NULL, 0, &collect, 1, end_fence, NULL);
+    if (result == PMIX_SUCCESS) {
+        double deadline = clock_now() + seconds;
+        while (sem_timedwait(&pmix.fence_ended, &(struct timespec){.tv_sec = time(NULL) + 1}) != 0)
+            if (seconds && clock_now() > deadline)
+                return fail(TUTTI_ERR_TIMEOUT, "not every rank has started Tutti: PMIx's fence did not end within %g s",
+                            seconds);
+        result = pmix.fence_result;
+    }
+    atomic_store(&pmix.in_fence, false);
+    return result == PMIX_SUCCESS || result == PMIX_OPERATION_SUCCEEDED ? TUTTI_OK : refused("PMIx_Fence", result);
+}
+
+static tutti_status share_id(tutti_id *id, double seconds)
+{
+    pmix_key_t key;
+    snprintf(key, sizeof key, "tutti-%u", pmix.round++); /* a key's first value may stay in caches */
+    pmix_value_t value = {.type = PMIX_BYTE_OBJECT, .data.bo = {id->bytes, sizeof *id}};
+    pmix_status_t result = pmix.self.rank == 0 ? pmix.Put(PMIX_GLOBAL, key, &value) : PMIX_SUCCESS;
+    if (result != PMIX_SUCCESS || (result = pmix.Commit()) != PMIX_SUCCESS)
+        return refused("PMIx_Put", result);
+    tutti_status status = fence(seconds);
+    return status != TUTTI_OK || pmix.self.rank == 0 ? status : get(0, key, PMIX_BYTE_OBJECT, id, sizeof *id);
+}
+
+static void sign_off(int exit_status, void *unused)
+{
+    (void)unused;
+    if (exit_status == 0 && pmix.owner == getpid() && !atomic_load(&pmix.in_fence))
+        pmix.Finalize(NULL, 0);
+}
+
+static tutti_status connect_to_server(void)
+{
+    if (!pmix_version())
+        return fail(TUTTI_ERR_SYSTEM, "the launcher speaks PMIx, but its library is missing: %s", tutti_last_error());
+    pmix_status_t result = pmix.Init(&pmix.self, NULL, 0);
+    if (result != PMIX_SUCCESS)
+        return refused("PMIx_Init", result);
+    uint32_t size = 0;
+    tutti_status status = get(PMIX_RANK_WILDCARD, PMIX_JOB_SIZE, PMIX_UINT32, &size, sizeof size);
+    if (status != TUTTI_OK)
+        return status;
+    if (size > TUTTI_MAX_RANKS || pmix.self.rank >= size)
+        return fail(TUTTI_ERR_SETTING, "PMIx gave rank %u of %u, and the limit is %d ranks", pmix.self.rank, size,
+                    TUTTI_MAX_RANKS);
+    pmix.size = (int)size;
+    pmix.owner = getpid();
+    sem_init(&pmix.fence_ended, 0, 0);
+    on_exit(sign_off, NULL);
+    return TUTTI_OK;
+}
+
+tutti_status pmix_open(struct launcher *launcher)
+{
+    if (pmix.owner && pmix.owner != getpid())
+        return fail(TUTTI_ERR_USAGE, "this process was forked from a rank, and is not one of the launcher's");
+    tutti_status status = pmix.owner ? TUTTI_OK : connect_to_server();
+    launcher->rank = (int)pmix.self.rank;
+    launcher->size = pmix.size;
+    launcher->share_id = share_id;
+    return status;
+}
+
+#else
+
+const char *pmix_version(void)
+{
+    fail(TUTTI_ERR_SYSTEM, "Tutti was built without pmix.h; install PMIx's headers and build it again");
+    return NULL;
+}
+
+tutti_status pmix_open(struct launcher *launcher)
+{
+    (void)launcher;
+    pmix_version();
+    return fail(TUTTI_ERR_SYSTEM, "the launcher speaks PMIx, but %s", tutti_last_error());
+}
+
+#endif
