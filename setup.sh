@@ -11,6 +11,7 @@ test_packages=(
     libcmocka-dev python3-pytest
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     iproute2 nftables
+    mpich openmpi-bin
 )
 lint_packages=(git clang-format clang-tidy shellcheck python3-venv)
 lint_python_packages=(ruff==0.17.8 mypy==2.5.0)

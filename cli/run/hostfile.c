@@ -13,7 +13,7 @@
 
 enum { MAX_HOSTS = 16384, MAX_LINE = 4096, MAX_NAME = 255 };
 
-#define SPACES " \t\r\n\v\f"
+#define SPACES " \t\v\f"
 
 enum dialect { HYDRA, OPEN_MPI };
 
@@ -152,7 +152,7 @@ static bool read_line(FILE *file, char *line, bool *in_comment)
 {
     size_t length = 0;
     int byte, previous = 0;
-    for (bool skip = false; (byte = getc(file)) != EOF && byte != '\n'; previous = byte) {
+    for (bool skip = false; (byte = getc(file)) != EOF && byte != '\n' && byte != '\r'; previous = byte) {
         if (byte == '\0')
             cli_usage_error("%s: this is not plain text; save it as ASCII or UTF-8", where);
         if (length == MAX_LINE)
@@ -168,6 +168,9 @@ static bool read_line(FILE *file, char *line, bool *in_comment)
         if (opens || closes)
             byte = 0;
     }
+    int next = byte == '\r' ? getc(file) : '\n';
+    if (next != '\n')
+        ungetc(next, file);
     line[length] = '\0';
     return byte != EOF || length > 0;
 }

@@ -347,7 +347,7 @@ int job_run(const struct options *options, const struct cores *cores)
         for (int copy = 0; copy < options->programs[i].ranks && !job.status && !is_orphaned(&job); copy++, rank++) {
             rank->program = &options->programs[i];
             rank->number = number++;
-            rank->at_terminal = rank->number == 0 && isatty(STDIN_FILENO);
+            rank->at_terminal = rank->number == 0 && isatty(STDIN_FILENO) && job.launcher.group > 0;
             start_rank(&job, rank);
         }
     }

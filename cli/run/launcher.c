@@ -47,6 +47,16 @@ void launcher_kill_descendants(void)
     }
 }
 
+static void take_default_action(int number)
+{
+    sigset_t only;
+    sigemptyset(&only);
+    sigaddset(&only, number);
+    raise(number);
+    sigprocmask(SIG_UNBLOCK, &only, NULL);
+    sigprocmask(SIG_BLOCK, &only, NULL);
+}
+
 static _Noreturn void exit_like_keeper(int status, bool interrupted)
 {
     if (WIFSIGNALED(status)) {
@@ -55,13 +65,8 @@ static _Noreturn void exit_like_keeper(int status, bool interrupted)
                   strsignal(WTERMSIG(status)));
         exit(128 + WTERMSIG(status));
     }
-    if (interrupted && WEXITSTATUS(status) == 128 + SIGINT) { /* a shell leaves its loop only if we die of the key */
-        sigset_t interrupt;
-        sigemptyset(&interrupt);
-        sigaddset(&interrupt, SIGINT);
-        raise(SIGINT);
-        sigprocmask(SIG_UNBLOCK, &interrupt, NULL);
-    }
+    if (interrupted && WEXITSTATUS(status) == 128 + SIGINT)
+        take_default_action(SIGINT); /* a shell leaves its loop only if we die of the key */
     exit(WEXITSTATUS(status));
 }
 
@@ -79,8 +84,10 @@ static _Noreturn void pass_signals_on(pid_t keeper, const sigset_t *taken)
         bool typed = info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT || number == SIGTSTP);
         interrupted |= typed && number == SIGINT;
         sigqueue(keeper, number, (union sigval){.sival_int = typed});
-        if (number == SIGTSTP)
-            raise(SIGSTOP);
+        if (number == SIGTSTP) {
+            take_default_action(SIGTSTP);
+            kill(getpid(), SIGCONT); /* for the ranks, in case we have no shell and so were never stopped */
+        }
     }
 }
 

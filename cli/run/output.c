@@ -17,10 +17,11 @@
 
 enum {
     CHUNK = 1 << 16,
-    HELD_BYTES = 16 << 20, /* of unfinished lines, shared evenly among the ranks */
-    LONG_LINE_MS = 2000,   /* how long the others wait for the rest of a line that outgrew its share */
-    SHOW_AFTER_MS = 100,   /* for a prompt or a progress bar, which will get no newline */
-    PROMPT_BYTES = 256,    /* a write this short was flushed on purpose, not because a buffer was full */
+    HELD_BYTES = 16 << 20,     /* of unfinished lines, shared evenly among the ranks */
+    LONG_LINE_MS = 2000,       /* how long the others wait for the rest of a line that outgrew its share */
+    LONG_LINE_BYTES = 1 << 30, /* and for how much of it */
+    SHOW_AFTER_MS = 100,       /* for a prompt or a progress bar, which will get no newline */
+    PROMPT_BYTES = 256,        /* a write this short was flushed on purpose, not because a buffer was full */
 };
 
 /* One rank's standard output or error. */
@@ -47,7 +48,7 @@ struct sink {
     struct stream *author; /* of the unfinished line last written, while that stream is open */
     char last;             /* the last byte written */
     int error;             /* of the first write that failed */
-    size_t pending;
+    size_t pending, written;
     char input[CHUNK], output[CHUNK];
 };
 
@@ -58,14 +59,15 @@ static bool tagged, lone_rank;
 static void sink_flush(struct sink *sink)
 {
     for (size_t done = 0; done < sink->pending && !sink->error;) {
-        ssize_t written = write(sink->fd, sink->output + done, sink->pending - done);
-        if (written >= 0)
-            done += (size_t)written;
+        ssize_t length = write(sink->fd, sink->output + done, sink->pending - done);
+        if (length >= 0)
+            done += (size_t)length;
         else if (errno == EAGAIN)
             poll(&(struct pollfd){.fd = sink->fd, .events = POLLOUT}, 1, -1);
         else if (errno != EINTR)
             sink->error = errno;
     }
+    sink->written += sink->pending;
     sink->pending = 0;
 }
 
@@ -185,8 +187,10 @@ static bool stream_read(struct sink *sink, struct stream *stream)
  * one of them. Time spent on a slow reader does not count. */
 static bool stream_finish_long_line(struct sink *sink, struct stream *stream)
 {
+    size_t before = sink->written;
+    long long left = LONG_LINE_MS;
     emit_held(sink, stream);
-    for (long long left = LONG_LINE_MS; sink->author == stream && left > 0 && !sink->error;) {
+    while (sink->author == stream && left > 0 && sink->written - before < LONG_LINE_BYTES && !sink->error) {
         long long start = run_milliseconds();
         int ready = poll(&(struct pollfd){.fd = stream->fd, .events = POLLIN}, 1, (int)left);
         left -= run_milliseconds() - start;

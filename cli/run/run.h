@@ -62,7 +62,7 @@ bool cores_place(const struct cores *cores, enum binding binding, int rank, int 
 /* ---- launcher.c: the two processes ---- */
 
 struct launcher {
-    pid_t pid, group;
+    pid_t pid, group;    /* the group is 0 if it is outside our PID namespace */
     sigset_t taken;      /* blocked in both: SIGCHLD and the signals that are passed on */
     sigset_t first_mask; /* the launcher's at its start, for the ranks */
 };
