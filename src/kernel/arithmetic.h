@@ -48,39 +48,36 @@ INLINE bool op_is_logical(tutti_op op)
 
 /* ---- Narrow floats ----
  *
- * e5m2 is the upper byte of a float16. So is e4m3, subnormals included, if shifted right once and scaled by 256. */
+ * e5m2 is the upper byte of a float16. So is a 256th of e4m3, subnormals included, but for one exponent bit. */
 
 INLINE vector_f32 float8_widen(tutti_type type, vector bytes, int part)
 {
-    vector_u16 high = part / 2 ? (vector_u16)bytes & 0xff00 : (vector_u16)bytes << 8;
-    if (type == TUTTI_FLOAT8_E5M2)
-        return vector_from_float16((vector)high, part % 2);
-    vector_u16 halves = (vector_u16)((vector_i16)high >> 1) & 0xbfff;
-    halves |= (halves + 0x80) & 0x4000; /* only NaN carries into the exponent's spare bit */
-    return vector_from_float16((vector)halves, part % 2) * 256;
+    vector_u16 halves = part / 2 ? (vector_u16)bytes & 0xff00 : (vector_u16)bytes << 8;
+    if (type == TUTTI_FLOAT8_E4M3) {
+        halves = (vector_u16)((vector_i16)halves >> 1) & 0xbfff;
+        halves |= (halves + 0x80) & 0x4000; /* only NaN carries into that bit */
+    }
+    return vector_from_float16((vector)halves, part % 2);
 }
 
-/* Cuts to 7 significant bits, the last set if any was lost. float16 then holds the value exactly wherever an 8-bit
- * float is not zero or overflows, and rounding that is the same as rounding the original. */
-INLINE vector_f32 float_round_to_odd(vector_f32 value)
+/* Cuts to 7 significant bits, the last set if any was lost. float16 holds that exactly, unless the 8-bit float will be
+ * zero or overflow, and rounding it gives the same as rounding the original. */
+INLINE vector float_round_to_odd(vector bits)
 {
-    vector bits = (vector)value;
-    return (vector_f32)((bits | ((bits & 0x1ffff) + 0x1ffff)) & ~0x1ffffU);
+    return (bits | ((bits & 0x1ffff) + 0x1ffff)) & ~0x1ffffU;
 }
 
-/* The results are in the low bytes of 16-bit lanes. */
-INLINE vector float8_narrow(tutti_type type, vector first, vector second)
+/* The results are in the high bytes of 16-bit lanes. */
+INLINE vector_u16 float8_narrow(tutti_type type, vector first, vector second)
 {
-    bool e4m3 = type == TUTTI_FLOAT8_E4M3;
-    float scale = e4m3 ? 0x1p-8F : 1;
-    int dropped = e4m3 ? 7 : 8;
-    vector_u16 halves = (vector_u16)vector_to_float16(float_round_to_odd((vector_f32)first * scale),
-                                                      float_round_to_odd((vector_f32)second * scale));
-    vector_u16 magnitude = halves & 0x7fff, zero = {0};
-    vector_u16 rounded = (magnitude + (uint16_t)(e4m3 ? 0x3f : 0x7f) + (magnitude >> dropped & 1)) >> dropped;
-    if (e4m3)
-        rounded = (vector_u16)SELECT((vector_i16)rounded > 0x7e, zero + 0x7e, rounded);
-    return SELECT((vector_i16)magnitude > 0x7c00, zero + 0x7f, rounded | (halves >> 8 & 0x80));
+    vector_u16 halves = (vector_u16)vector_to_float16((vector_f32)first, (vector_f32)second);
+    vector_u16 zero = {0}, rounded = halves + 0x7f + (halves >> 8 & 1);
+    vector_i16 magnitude = (vector_i16)(halves & 0x7fff);
+    if (type == TUTTI_FLOAT8_E4M3) {
+        rounded = halves + halves + 0x7f + (halves >> 7 & 1);
+        rounded = (vector_u16)SELECT(magnitude > 0x3f00, zero + 0x7e00, rounded) | (halves & 0x8000);
+    }
+    return (vector_u16)SELECT(magnitude > 0x7c00, zero + 0x7f00, rounded);
 }
 
 /* The result is in the high halves of 32-bit lanes. */
@@ -102,6 +99,12 @@ INLINE vector term_widen(tutti_type type, vector input, int part)
     }
 }
 
+/* Sums and comparisons of e4m3 come out the same at a 256th of the size. Only factors have to be scaled. */
+INLINE vector term_rescale(tutti_type type, vector term, float factor)
+{
+    return type == TUTTI_FLOAT8_E4M3 ? (vector)((vector_f32)term * factor) : term;
+}
+
 INLINE vector term_sign_bits(tutti_type type)
 {
     return type == TUTTI_FLOAT64 ? (vector)((vector_u64){0} + (UINT64_C(1) << 63)) : (vector){0} + 0x80000000;
@@ -114,7 +117,7 @@ INLINE vector term_scale(tutti_type type, const char *scales, int index)
     uint64_t element = 0;
     memcpy(&element, scales + (size_t)index * size, size);
     uint64_t repeated = element * (UINT64_MAX / (UINT64_MAX >> (64 - 8 * size)));
-    return term_widen(type, (vector)((vector_u64){0} + repeated), 0);
+    return term_rescale(type, term_widen(type, (vector)((vector_u64){0} + repeated), 0), 256);
 }
 
 INLINE vector term_open(tutti_type type, tutti_op op, vector input, int part, vector scale)
@@ -122,6 +125,8 @@ INLINE vector term_open(tutti_type type, tutti_op op, vector input, int part, ve
     vector term = term_widen(type, input, part), zero = {0};
     if (op == KERNEL_PREMUL_SUM)
         return NUMBERS(type, term, *, scale);
+    if (op == TUTTI_PROD)
+        return term_rescale(type, term, 256);
     if (op == TUTTI_MAX && type_is_float(type))
         return term ^ term_sign_bits(type); /* the maximum is minus the minimum of the negated */
     return op_is_logical(op) ? INTEGERS(u, type, term, !=, zero) : term;
@@ -172,17 +177,28 @@ static __attribute__((noinline)) vector integers_divide(tutti_type type, vector 
     }
 }
 
-INLINE vector term_finish(tutti_type type, tutti_op op, vector total, int divisor)
+INLINE vector term_divide(tutti_type type, vector total, int divisor)
+{
+    if (!type_is_float(type))
+        return integers_divide(type, total, divisor);
+    return type == TUTTI_FLOAT64 ? (vector)((vector_f64)total / (double)divisor)
+                                 : (vector)((vector_f32)total / (float)divisor);
+}
+
+INLINE vector term_finish(tutti_type type, tutti_op op, vector total, const struct kernel_job *job)
 {
     vector zero = {0};
-    if (op == TUTTI_AVG && !type_is_float(type))
-        return integers_divide(type, total, divisor);
     if (op == TUTTI_AVG)
-        return type == TUTTI_FLOAT64 ? (vector)((vector_f64)total / (double)divisor)
-                                     : (vector)((vector_f32)total / (float)divisor);
-    if (op == TUTTI_MAX && type_is_float(type))
-        return total ^ term_sign_bits(type);
-    return op_is_logical(op) ? INTEGERS(u, type, zero, -, total) : total;
+        total = term_divide(type, total, job->divisor);
+    if (!type_is_float(type))
+        return op_is_logical(op) ? INTEGERS(u, type, zero, -, total) : total;
+    if (op == TUTTI_MIN || op == TUTTI_MAX)
+        return op == TUTTI_MAX ? total ^ term_sign_bits(type) : total;
+    if (op == TUTTI_PROD)
+        total = term_rescale(type, total, 0x1p-8F);
+    /* 8-bit floats go by way of float16. It has over twice their digits, so a single addition can be rounded twice. */
+    bool single_addition = op == TUTTI_SUM && job->input_count == 2;
+    return type_size(type) == 1 && !single_addition ? float_round_to_odd(total) : total;
 }
 
 /* Rounds finished totals to the type, and makes every NaN the canonical one. */
@@ -191,7 +207,8 @@ INLINE vector terms_close(tutti_type type, const vector totals[MAX_PARTS])
     switch (type) {
     case TUTTI_FLOAT8_E4M3:
     case TUTTI_FLOAT8_E5M2:
-        return float8_narrow(type, totals[0], totals[1]) | float8_narrow(type, totals[2], totals[3]) << 8;
+        return (vector)(float8_narrow(type, totals[0], totals[1]) >> 8 |
+                        (float8_narrow(type, totals[2], totals[3]) & 0xff00));
     case TUTTI_FLOAT16: {
         vector_i16 halves = (vector_i16)vector_to_float16((vector_f32)totals[0], (vector_f32)totals[1]);
         return SELECT((halves & 0x7fff) > 0x7c00, (vector_i16){0} + 0x7fff, halves);

@@ -1,40 +1,58 @@
 /* The loops of one kernel set. This file is compiled once for each instruction set. */
 #include "kernel/arithmetic.h"
 
-enum { MAX_STEP = 4 }; /* vectors in one turn of a loop */
+enum { MAX_STEP = 2 }; /* vectors in one turn of an unrolled loop */
 
-/* ---- Reduce ---- */
+/* ---- Reduce ----
+ *
+ * Only sums are worth the code for unrolled loops, for a loop of their own for two inputs, and for inlined edges. */
 
-/* Only sums are worth the code for unrolled loops and inlined edges. */
-INLINE bool op_is_hot(tutti_op op)
+/* The part of every buffer that one step works on: whole vectors, or a few bytes at an edge. */
+struct span {
+    size_t at;
+    int vectors;  /* 1 at an edge */
+    size_t bytes; /* at an edge */
+    size_t piece; /* VECTOR_BYTES for whole vectors; at an edge, WITH_PIECE()'s choice, or 0 to leave it to a call */
+};
+
+static __attribute__((noinline)) vector load_edge(const char *from, size_t bytes)
 {
-    return op == TUTTI_SUM;
+    return WITH_PIECE(bytes, vector_load_pieces, from, bytes);
 }
 
-static __attribute__((noinline)) vector load_short(const char *from, size_t bytes)
+static __attribute__((noinline)) void store_edge(char *to, vector value, size_t bytes)
 {
-    return vector_load_short(from, bytes);
+    WITH_PIECE(bytes, vector_store_pieces, to, value, bytes);
 }
 
-static __attribute__((noinline)) void store_short(char *to, vector value, size_t bytes)
+INLINE vector span_load(struct span span, const char *buffer, int v)
 {
-    vector_store_short(to, value, bytes);
+    const char *from = buffer + span.at + (size_t)v * VECTOR_BYTES;
+    if (span.piece == VECTOR_BYTES)
+        return vector_load(from);
+    return span.piece ? vector_load_pieces(from, span.bytes, span.piece) : load_edge(from, span.bytes);
 }
 
-/* Adds one input to the totals, or starts them. Reads `vectors` whole vectors or, if that is 0, only `bytes`. */
-INLINE void accumulate(tutti_type type, tutti_op op, const struct kernel_job *job, int index, bool first, size_t at,
-                       int vectors, size_t bytes, vector totals[MAX_STEP][MAX_PARTS])
+INLINE void span_store(struct span span, char *buffer, int v, vector value, bool stream)
 {
-    const char *from = (const char *)job->inputs[index] + at;
+    char *to = buffer + span.at + (size_t)v * VECTOR_BYTES;
+    if (span.piece == VECTOR_BYTES)
+        stream ? vector_stream(to, value) : vector_store(to, value);
+    else
+        span.piece ? vector_store_pieces(to, value, span.bytes, span.piece) : store_edge(to, value, span.bytes);
+}
+
+/* Combines one input with the totals, or starts them. */
+INLINE void accumulate(tutti_type type, tutti_op op, const struct kernel_job *job, struct span span, int index,
+                       bool first, vector totals[MAX_STEP][MAX_PARTS])
+{
     vector scale = op == KERNEL_PREMUL_SUM ? term_scale(type, job->scales, index) : (vector){0};
-    int turns = vectors ? vectors : 1, parts = type_parts(type);
-    UNROLLED for (int v = 0; v < turns; v++)
-    {
-        vector input = vectors         ? vector_load(from + (size_t)v * VECTOR_BYTES)
-                       : op_is_hot(op) ? vector_load_short(from, bytes)
-                                       : load_short(from, bytes);
-        UNROLLED for (int part = 0; part < parts; part++)
-        {
+    int parts = type_parts(type);
+    UNROLLED
+    for (int v = 0; v < span.vectors; v++) {
+        vector input = span_load(span, job->inputs[index], v);
+        UNROLLED
+        for (int part = 0; part < parts; part++) {
             vector term = term_open(type, op, input, part, scale);
             totals[v][part] = first ? term : term_combine(type, op, totals[v][part], term);
         }
@@ -42,31 +60,51 @@ INLINE void accumulate(tutti_type type, tutti_op op, const struct kernel_job *jo
 }
 
 /* All inputs are read before anything is written, which is what lets an output be one of them. */
-INLINE void reduce_step(tutti_type type, tutti_op op, const struct kernel_job *job, size_t at, int vectors,
-                        size_t bytes)
+INLINE void reduce_span(tutti_type type, tutti_op op, const struct kernel_job *job, struct span span)
 {
-    vector totals[MAX_STEP][MAX_PARTS];
-    accumulate(type, op, job, 0, true, at, vectors, bytes, totals);
+    vector totals[MAX_STEP][MAX_PARTS], results[MAX_STEP];
+    accumulate(type, op, job, span, 0, true, totals);
     for (int index = 1; index < job->input_count; index++)
-        accumulate(type, op, job, index, false, at, vectors, bytes, totals);
+        accumulate(type, op, job, span, index, false, totals);
 
-    char *output = job->output, *second_output = job->second_output;
-    int turns = vectors ? vectors : 1, parts = type_parts(type);
-    UNROLLED for (int v = 0; v < turns; v++, at += VECTOR_BYTES)
-    {
-        UNROLLED for (int part = 0; part < parts; part++) totals[v][part] =
-            term_finish(type, op, totals[v][part], job->divisor);
-        vector result = terms_close(type, totals[v]);
-        if (!vectors) {
-            op_is_hot(op) ? vector_store_short(output + at, result, bytes) : store_short(output + at, result, bytes);
-            if (second_output)
-                store_short(second_output + at, result, bytes);
-            return;
-        }
-        job->stream ? vector_stream(output + at, result) : vector_store(output + at, result);
-        if (second_output)
-            vector_store(second_output + at, result);
+    int parts = type_parts(type);
+    UNROLLED
+    for (int v = 0; v < span.vectors; v++) {
+        UNROLLED
+        for (int part = 0; part < parts; part++)
+            totals[v][part] = term_finish(type, op, totals[v][part], job);
+        results[v] = terms_close(type, totals[v]);
     }
+    UNROLLED
+    for (int v = 0; v < span.vectors; v++) {
+        span_store(span, job->output, v, results[v], job->stream);
+        if (job->second_output)
+            span_store(span, job->second_output, v, results[v], false);
+    }
+}
+
+INLINE void reduce_pieces(tutti_type type, tutti_op op, const struct kernel_job *job, size_t at, size_t bytes,
+                          size_t piece)
+{
+    if (piece >= type_size(type) || !piece)
+        reduce_span(type, op, job, (struct span){at, 1, bytes, piece});
+}
+
+/* Takes 1 to VECTOR_BYTES bytes. */
+INLINE void reduce_short(tutti_type type, tutti_op op, const struct kernel_job *job, size_t at, size_t bytes)
+{
+    if (op == TUTTI_SUM && type_size(type) > 1)
+        WITH_PIECE(bytes, reduce_pieces, type, op, job, at, bytes);
+    else
+        reduce_pieces(type, op, job, at, bytes, 0);
+}
+
+/* Takes as many whole steps of `vectors` as fit from `at` on, and returns where they end. */
+INLINE size_t reduce_steps(tutti_type type, tutti_op op, const struct kernel_job *job, size_t at, int vectors)
+{
+    for (size_t step = (size_t)vectors * VECTOR_BYTES; at + step <= job->count * type_size(type); at += step)
+        reduce_span(type, op, job, (struct span){at, vectors, 0, VECTOR_BYTES});
+    return at;
 }
 
 typedef void reduce_edge(const struct kernel_job *job, size_t at, size_t bytes);
@@ -82,13 +120,15 @@ INLINE void reduce_long(tutti_type type, tutti_op op, const struct kernel_job *g
         edge(given, 0, head);
         at = head;
     }
-    if (op_is_hot(op) && type_parts(type) < MAX_STEP) {
-        int vectors = MAX_STEP / type_parts(type);
-        for (size_t step = (size_t)vectors * VECTOR_BYTES; at + step <= bytes; at += step)
-            reduce_step(type, op, &job, at, vectors, 0);
+    if (op == TUTTI_SUM && job.input_count == 2) {
+        struct kernel_job pair = job;
+        pair.inputs = (const void *[]){job.inputs[0], job.inputs[1]};
+        pair.input_count = 2;
+        at = reduce_steps(type, op, &pair, at, MAX_STEP);
+    } else if (op == TUTTI_SUM) {
+        at = reduce_steps(type, op, &job, at, MAX_STEP);
     }
-    for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES)
-        reduce_step(type, op, &job, at, 1, 0);
+    at = reduce_steps(type, op, &job, at, 1);
     if (at < bytes)
         edge(given, at, bytes - at);
     if (job.stream)
@@ -120,7 +160,7 @@ INLINE void reduce(tutti_type type, tutti_op op, const struct kernel_job *job, k
 #define DEFINE(type, op)                                                                                            \
     static __attribute__((noinline)) void edge_##type##_##op(const struct kernel_job *job, size_t at, size_t bytes) \
     {                                                                                                               \
-        reduce_step(TUTTI_##type, op, job, at, 0, bytes);                                                           \
+        reduce_short(TUTTI_##type, op, job, at, bytes);                                                             \
     }                                                                                                               \
     static __attribute__((noinline)) void loop_##type##_##op(const struct kernel_job *job)                          \
     {                                                                                                               \
@@ -148,10 +188,22 @@ EACH_FLOAT(DEFINE_FLOAT)
 
 /* ---- Copy ---- */
 
+enum { LOOKAHEAD = 2048 }; /* about the bytes that pass while one line comes from memory */
+
+INLINE void copy_pieces(char *to, const char *from, size_t bytes, size_t piece)
+{
+    memcpy(to, from, piece);
+    memcpy(to + bytes - piece, from + bytes - piece, piece);
+}
+
+/* The C library knows where `rep movsb` pays. That takes whole lines from another core without reading them first,
+ * which no vector loop matches, with or without prefetch. */
 static void copy(void *to, const void *from, size_t bytes)
 {
-    if (bytes)
+    if (bytes > VECTOR_BYTES)
         memcpy(to, from, bytes);
+    else if (bytes)
+        WITH_PIECE(bytes, copy_pieces, to, from, bytes);
 }
 
 static void copy_streaming(void *destination, const void *source, size_t bytes)
@@ -164,8 +216,11 @@ static void copy_streaming(void *destination, const void *source, size_t bytes)
         return;
     }
     copy(to, from, at);
-    for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES)
+    for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES) {
+        if (at + LOOKAHEAD < bytes)
+            __builtin_prefetch(from + at + LOOKAHEAD);
         vector_stream(to + at, vector_load(from + at));
+    }
     copy(to + at, from + at, bytes - at);
     vector_stream_fence();
 }

@@ -35,7 +35,11 @@
 
 /* Such functions take the type and the operator as constants, so that all but one branch folds away. */
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED /* it needs no telling, and would unroll before it knew the count */
+#else
 #define UNROLLED _Pragma("GCC unroll 4")
+#endif
 
 #define VECTOR_OF(lane) lane __attribute__((vector_size(VECTOR_BYTES)))
 typedef VECTOR_OF(int8_t) vector_i8;
@@ -90,7 +94,16 @@ INLINE void vector_stream_fence(void)
 #endif
 }
 
-/* From `piece` to twice as many bytes are two pieces, which may overlap. Both hold whole elements. */
+/* Up to VECTOR_BYTES bytes travel as a first and a last `piece`, a power of two, which may overlap. Masked moves would
+ * be shorter to write, but they reach into the next cache line and get no data forwarded from a recent store. */
+#define WITH_PIECE(bytes, function, ...)                             \
+    (VECTOR_BYTES > 32 && (bytes) > 32   ? function(__VA_ARGS__, 32) \
+     : VECTOR_BYTES > 16 && (bytes) > 16 ? function(__VA_ARGS__, 16) \
+     : (bytes) >= 8                      ? function(__VA_ARGS__, 8)  \
+     : (bytes) >= 4                      ? function(__VA_ARGS__, 4)  \
+     : (bytes) >= 2                      ? function(__VA_ARGS__, 2)  \
+                                         : function(__VA_ARGS__, 1))
+
 INLINE vector vector_load_pieces(const char *from, size_t bytes, size_t piece)
 {
     const char *last = from + bytes - piece;
@@ -112,31 +125,22 @@ INLINE vector vector_load_pieces(const char *from, size_t bytes, size_t piece)
 
 INLINE void vector_store_pieces(char *to, vector value, size_t bytes, size_t piece)
 {
-    memcpy(to, &value, piece);
-    memcpy(to + bytes - piece, (const char *)&value + (piece < 8 ? 8 : piece), piece);
-}
-
-/* Moves 1 to VECTOR_BYTES bytes, in lanes that only these two agree on. Masked moves would be shorter to write, but
- * they span the next cache line, which may be another core's, and get no data forwarded from a recent store. */
-INLINE vector vector_load_short(const char *from, size_t bytes)
-{
-    if (VECTOR_BYTES > 16 && bytes > 16)
-        return VECTOR_BYTES > 32 && bytes > 32 ? vector_load_pieces(from, bytes, 32)
-                                               : vector_load_pieces(from, bytes, 16);
-    if (bytes >= 4)
-        return bytes >= 8 ? vector_load_pieces(from, bytes, 8) : vector_load_pieces(from, bytes, 4);
-    return bytes >= 2 ? vector_load_pieces(from, bytes, 2) : vector_load_pieces(from, bytes, 1);
-}
-
-INLINE void vector_store_short(char *to, vector value, size_t bytes)
-{
-    if (VECTOR_BYTES > 16 && bytes > 16)
-        VECTOR_BYTES > 32 && bytes > 32 ? vector_store_pieces(to, value, bytes, 32)
-                                        : vector_store_pieces(to, value, bytes, 16);
-    else if (bytes >= 4)
-        bytes >= 8 ? vector_store_pieces(to, value, bytes, 8) : vector_store_pieces(to, value, bytes, 4);
-    else
-        bytes >= 2 ? vector_store_pieces(to, value, bytes, 2) : vector_store_pieces(to, value, bytes, 1);
+    char *last = to + bytes - piece;
+#ifdef KERNEL_AVX512
+    if (piece == 32) {
+        _mm256_storeu_si256((void *)to, _mm512_castsi512_si256((__m512i)value));
+        _mm256_storeu_si256((void *)last, _mm512_extracti64x4_epi64((__m512i)value, 1));
+    } else if (piece == 16)
+        _mm256_storeu2_m128i((void *)last, (void *)to, _mm512_castsi512_si256((__m512i)value));
+#elif defined(KERNEL_AVX2)
+    if (piece == 16)
+        _mm256_storeu2_m128i((void *)last, (void *)to, (__m256i)value);
+#endif
+    uint64_t low = ((vector_u64)value)[0], high = ((vector_u64)value)[1];
+    if (piece <= sizeof low) {
+        memcpy(to, &low, piece);
+        memcpy(last, &high, piece);
+    }
 }
 
 /* ---- float16 ---- */
@@ -174,8 +178,8 @@ INLINE vector vector_to_float16(vector_f32 first, vector_f32 second)
     return (vector)vcvt_high_f16_f32(vcvt_f16_f32(first), second);
 #else
     vector halves = {0};
-    UNROLLED for (int part = 0; part < 2; part++)
-    {
+    UNROLLED
+    for (int part = 0; part < 2; part++) {
         vector bits = (vector)(part ? second : first), zero = {0};
         vector_i32 magnitude = (vector_i32)(bits & 0x7fffffff);
         vector capped = SELECT(magnitude > 143 << 23, zero + (143 << 23), magnitude);
