@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { PERIOD = 4093 };
+enum { PERIOD = 251 };
 
 /* Names and order are nccl-tests', then come those that only Tutti has. */
 const struct perf_type perf_types[PERF_TYPES] = {

@@ -103,7 +103,7 @@ void perf_report_start(const struct perf_options *o, int argc, char **argv, cons
     if (o->json_path)
         json_start(o, argc, argv, devices);
     json_decref(devices);
-    printf("#\n#%64s%31s%10s\n", "out-of-place", "in-place", "");
+    printf("#\n#%74s%31s%10s\n", "out-of-place", "in-place", "");
     print_heading("size", "count", (const char *[]){"type", "redop", "root"},
                   (const char *[]){o->cpu_time ? "cputime" : "time", "algbw", "busbw", "#wrong"}, "timestamp");
     print_heading("(B)", "(elements)", (const char *[]){"", "", ""}, (const char *[]){"(us)", "(GB/s)", "(GB/s)", ""},
