@@ -1,0 +1,163 @@
+"""Many hosts on one machine.
+
+    with Bed(4, rate="1gbit") as bed:
+        run(*bed.on(2), "ip", "address")
+        for rank in bed.start_ranks(start, program, per_host=2):
+            rank.finish()
+
+Host N is called hostN, and has an eth0 and its own /etc/hosts. The switches are bridges in a namespace with no way out.
+Each namespace is held by a process that reads a pipe from this one. Closing the bed kills whatever still runs in it.
+"""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+SWITCH = None  # stands for a host's number, and means the namespace of the bridges
+MASTER_PORT = 29500
+PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
+
+
+class Bed(contextlib.ExitStack):
+    """`rate` shapes each link both ways, like "1gbit". `switches` gives each host's; all others hang from switch 0."""
+
+    def __init__(self, hosts: int, ipv4=True, ipv6=False, rate: str | None = None, switches: list[int] | None = None):
+        super().__init__()
+        self.hosts = range(hosts)
+        self.families = [family for family, wanted in ((4, ipv4), (6, ipv6)) if wanted]
+        self.switches = switches or [0] * hosts
+        self.holders: dict[int | None, int] = {}
+        try:
+            self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bed")))
+            self._make_switches()
+            for host in self.hosts:
+                self._make_host(host)
+                if rate:
+                    self.shape(host, rate)
+            self.callback(self._kill_guests)
+        except BaseException:
+            self.close()
+            raise
+
+    def on(self, host: int | None) -> list[str]:
+        """The start of a command that runs there. The command keeps the process id."""
+        user = ["--user", "--preserve-credentials"] if os.geteuid() else []
+        return ["nsenter", f"--target={self.holders[host]}", *user, "--net", "--uts", "--mount", f"--wd={Path.cwd()}"]
+
+    def shell(self, host: int | None, script: str) -> str:
+        """Runs a script there, which must succeed, and returns its output."""
+        command = [*self.on(host), "sh", "-ec", script]
+        result = subprocess.run(command, capture_output=True, text=True, env={"PATH": PATH})
+        assert result.returncode == 0, f"{script}\n{result.stderr}"
+        return result.stdout
+
+    def address(self, host: int, family: int | None = None) -> str:
+        return f"10.77.0.{host + 1}" if (family or self.families[0]) == 4 else f"fd77::{host + 1:x}"
+
+    def start_ranks(self, start, *command, per_host=1, env=None, **options) -> list:
+        """Starts a job with conftest's `start`, and returns its processes by rank."""
+        size = len(self.hosts) * per_host
+        return [
+            start(*self.on(rank // per_host), *command, env=self.variables(rank, size) | (env or {}), **options)
+            for rank in range(size)
+        ]
+
+    def variables(self, rank: int, size: int) -> dict[str, object]:
+        return {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "host0", "MASTER_PORT": MASTER_PORT}
+
+    def set_names(self, host: int, **changes: str | None) -> None:
+        """Rewrites its /etc/hosts, where `changes` gives names another address, or none."""
+        lines = [(self.address(other, family), f"host{other}") for other in self.hosts for family in self.families]
+        lines = [line for line in lines if line[1] not in changes] + [(ip, name) for name, ip in changes.items() if ip]
+        text = "127.0.0.1 localhost\n::1 localhost\n" + "".join(f"{ip} {name}\n" for ip, name in lines)
+        (self.folder / f"hosts{host}").write_text(text)
+
+    def shape(self, host: int, rate: str) -> None:
+        for where, link in ((host, "eth0"), (SWITCH, f"port{host}")):
+            self.shell(where, f"tc qdisc replace dev {link} root tbf rate {rate} burst 256k latency 5ms")
+
+    def cut(self, host: int) -> None:
+        """From now on its packets vanish, and neither end is told."""
+        self.shell(SWITCH, f"ip link set port{host} nomaster")
+
+    def heal(self, host: int) -> None:
+        self.shell(SWITCH, f"ip link set port{host} master switch{self.switches[host]}")
+
+    def sent(self, host: int | None, link: str = "eth0") -> int:
+        """Bytes so far. At SWITCH, upN and downN are the two ways between switch N and switch 0."""
+        table = Path(f"/proc/{self.holders[host]}/net/dev").read_text().splitlines()[2:]
+        return {name.strip(): int(row.split()[8]) for name, row in (line.split(":") for line in table)}[link]
+
+    def _kill_guests(self) -> None:
+        """Launchers' daemons leave their sessions, but not their hosts."""
+        ours = {os.readlink(f"/proc/{pid}/ns/net") for pid in self.holders.values()}
+        for path in Path("/proc").glob("[0-9]*/ns/net"):
+            with contextlib.suppress(OSError):
+                if os.readlink(path) in ours:
+                    os.kill(int(path.parts[2]), signal.SIGKILL)
+
+    def _hold(self, host: int | None, prefix: list[str], script: str) -> None:
+        command = [*prefix, "--net", "--uts", "--mount", "sh", "-ec", f"{script}\necho ready\nexec cat"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        holder = self.enter_context(subprocess.Popen(command, text=True, env={"PATH": PATH}, **pipes))
+        assert holder.stdout
+        if (line := holder.stdout.readline()) != "ready\n":
+            raise unittest.SkipTest(f"no namespaces here: {line}")
+        self.holders[host] = holder.pid
+
+    def _ip(self, host: int | None, *lines: str) -> None:
+        self.shell(host, "ip -batch - <<END\n" + "\n".join(lines) + "\nEND")
+
+    def _make_switches(self) -> None:
+        (self.folder / "nsswitch").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        self._hold(
+            SWITCH,
+            ["unshare", *(["--map-root-user"] if os.geteuid() else [])],
+            f"mount --bind {shlex.quote(str(self.folder))}/nsswitch /etc/nsswitch.conf\n"
+            "echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6",
+        )
+        for switch in sorted({0, *self.switches}):
+            self._ip(SWITCH, f"link add switch{switch} up type bridge mcast_snooping 0")
+            if switch:
+                self._ip(
+                    SWITCH,
+                    f"link add up{switch} up master switch{switch} type veth peer down{switch}",
+                    f"link set down{switch} up master switch0",
+                )
+
+    def _make_host(self, host: int) -> None:
+        self.set_names(host)
+        self._hold(
+            host,
+            [*self.on(SWITCH), "unshare"],
+            f"mount --bind {shlex.quote(str(self.folder))}/hosts{host} /etc/hosts\n"
+            f"hostname host{host}\n"
+            f"echo {int(6 not in self.families)} >/proc/sys/net/ipv6/conf/default/disable_ipv6",
+        )
+        # A veth whose ends have one index gets its carrier a second late.
+        self._ip(
+            SWITCH,
+            f"link add port{host} index {1000 + host} up master switch{self.switches[host]} "
+            f"type veth peer eth0 address 02:77:00:00:00:{host:02x} netns {self.holders[host]}",
+        )
+        # Neighbors are fixed, since all namespaces share one table with room for 1,024 learned ones.
+        self._ip(
+            host,
+            "link set lo up",
+            "link set eth0 up",
+            *(
+                f"address add {self.address(host, family)}/{'24' if family == 4 else '64 nodad'} dev eth0"
+                for family in self.families
+            ),
+            *(
+                f"neighbor add {self.address(other, family)} lladdr 02:77:00:00:00:{other:02x} dev eth0"
+                for other in self.hosts
+                for family in self.families
+                if other != host
+            ),
+        )
