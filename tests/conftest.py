@@ -1,6 +1,6 @@
 """What all suites share: options, markers, and processes that cannot outlive their test.
 
-    pytest [--build=FOLDER] [--full] [--seed=N]
+pytest [--build=FOLDER] [--full] [--seed=N]
 """
 
 import contextlib
@@ -26,6 +26,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
     config.addinivalue_line("markers", "gpu: needs a real GPU, so it may skip in CI")
+    config.addinivalue_line("markers", "asan: runs on the asan preset's build too")
+    config.addinivalue_line("markers", "tsan: runs on the tsan preset's build too")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -153,3 +155,28 @@ def job(build, run):
         return run(build / "bin/tutti", "run", "-n", ranks, *command, **options)
 
     return job
+
+
+@pytest.fixture(scope="session")
+def properties(build, seed):
+    """The command of the property test. `properties --help` lists its options."""
+    return [build / "tests/properties", f"--seed={seed}"]
+
+
+@pytest.fixture(scope="session")
+def scenarios(build):
+    """The program that takes a name from engine/scenarios/scenarios.h."""
+    return build / "tests/scenarios"
+
+
+@pytest.fixture
+def unshare(run):
+    """unshare(*options) gives the start of a command that runs as root in new namespaces, or skips the test."""
+
+    def unshare(*options):
+        command = ["unshare", *(["--map-root-user"] if os.geteuid() else []), *options]
+        if (trial := run(*command, "true", check=False)).returncode:
+            pytest.skip(f"no namespaces here: {trial.stderr}")
+        return command
+
+    return unshare

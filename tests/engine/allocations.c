@@ -1,0 +1,101 @@
+/* Checks that a warmed collective allocates nothing in any thread, by standing in for the C library's allocator. */
+#include "harness.h"
+
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static atomic_long allocations;
+
+void *__libc_malloc(size_t size);
+void *__libc_calloc(size_t nmemb, size_t size);
+void *__libc_realloc(void *ptr, size_t size);
+void *__libc_memalign(size_t alignment, size_t size);
+
+void *malloc(size_t size)
+{
+    allocations++;
+    return __libc_malloc(size);
+}
+
+void *calloc(size_t nmemb, size_t size)
+{
+    allocations++;
+    return __libc_calloc(nmemb, size);
+}
+
+void *realloc(void *ptr, size_t size)
+{
+    allocations++;
+    return __libc_realloc(ptr, size);
+}
+
+void *aligned_alloc(size_t alignment, size_t size)
+{
+    allocations++;
+    return __libc_memalign(alignment, size);
+}
+
+int posix_memalign(void **memptr, size_t alignment, size_t size)
+{
+    *memptr = aligned_alloc(alignment, size);
+    return !*memptr;
+}
+
+void *mmap(void *addr, size_t len, int prot, int flags, int fd, off_t offset)
+{
+    allocations++;
+    return (void *)syscall(SYS_mmap, addr, len, prot, flags, fd, offset);
+}
+
+static void call_all(tutti_comm *world, uint32_t *send, uint32_t *recv, size_t count)
+{
+    const tutti_type type = TUTTI_UINT32;
+    size_t counts[tutti_comm_size(world)];
+    for (int rank = 0; rank < tutti_comm_size(world); rank++)
+        counts[rank] = count;
+    check_sum_in(world, send, count);
+    OK(tutti_broadcast(world, send, recv, count, type, 0, NULL));
+    OK(tutti_reduce(world, send, recv, count, type, TUTTI_SUM, 0, NULL));
+    OK(tutti_scan(world, send, recv, count, type, TUTTI_SUM, NULL));
+    OK(tutti_reduce_scatter(world, send, recv, count, type, TUTTI_SUM, NULL));
+    OK(tutti_allgather(world, send, recv, count, type, NULL));
+    OK(tutti_gather(world, send, recv, count, type, 0, NULL));
+    OK(tutti_scatter(world, send, recv, count, type, 0, NULL));
+    OK(tutti_alltoall(world, send, recv, count, type, NULL));
+    OK(tutti_alltoallv(world, send, counts, NULL, recv, counts, NULL, type, NULL));
+    tutti_request *request;
+    OK(tutti_allreduce(world, send, recv, count, type, TUTTI_SUM, &request));
+    OK(tutti_wait(request));
+    OK(tutti_group_start());
+    OK(tutti_allreduce(world, send, recv, count, type, TUTTI_SUM, NULL));
+    OK(tutti_barrier(world, NULL));
+    OK(tutti_group_end(NULL));
+}
+
+static void count_allocations(tutti_comm *world)
+{
+    enum { MOST = 1 << 18, ROUNDS = 5 };
+    CHECK(allocations > 0); /* so the library's calls do come here */
+    size_t room = MOST * tutti_comm_size(world);
+    uint32_t *send = allocate(room, sizeof *send), *recv = allocate(room, sizeof *recv);
+    for (size_t count = 1; count <= MOST; count *= 8) {
+        for (int round = 0; round < ROUNDS; round++)
+            call_all(world, send, recv, count);
+        long before = allocations;
+        for (int round = 0; round < ROUNDS; round++)
+            call_all(world, send, recv, count);
+        if (allocations != before)
+            fail("%ld allocations in %d rounds of %zu elements", allocations - before, ROUNDS, count);
+        OK(tutti_barrier(world, NULL));
+    }
+    free(send);
+    free(recv);
+}
+
+int main(void)
+{
+    run_ranks(0, count_allocations);
+    return 0;
+}

@@ -1,0 +1,42 @@
+/* Each scenario is a function that one rank runs, or a whole process if it makes its own communicators. */
+#ifndef SCENARIOS_H
+#define SCENARIOS_H
+
+#include "../harness.h"
+
+#define RANK_SCENARIOS(X)  \
+    X(sum)                 \
+    X(bad_collectives)     \
+    X(bad_messages)        \
+    X(bad_communicators)   \
+    X(bad_operators)       \
+    X(bad_groups)          \
+    X(barrier)             \
+    X(time_limits)         \
+    X(ids)                 \
+    X(sent_before_destroy) \
+    X(destroy_pending)     \
+    X(concurrent_threads)  \
+    X(many_communicators)  \
+    X(background)          \
+    X(far_offsets)         \
+    X(huge_buffers)        \
+    X(peer_exit)           \
+    X(idle)                \
+    X(shared_memory)
+
+#define PROCESS_SCENARIOS(X) \
+    X(names)                 \
+    X(signals_untouched)     \
+    X(interrupted)           \
+    X(forked_child)          \
+    X(no_leaks)
+
+#define DECLARE_RANK_SCENARIO(name) void scenario_##name(tutti_comm *world);
+#define DECLARE_PROCESS_SCENARIO(name) void scenario_##name(void);
+RANK_SCENARIOS(DECLARE_RANK_SCENARIO)
+PROCESS_SCENARIOS(DECLARE_PROCESS_SCENARIO)
+
+extern const char *scenario_argument; /* the word after the scenario's name, or "" */
+
+#endif

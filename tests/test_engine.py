@@ -1,0 +1,211 @@
+"""Bad input, hard places and the design's promises, on one host; see engine/scenarios/."""
+
+import re
+
+import pytest
+
+asan, tsan = pytest.mark.asan, pytest.mark.tsan
+
+
+@pytest.fixture
+def play(job, scenarios):
+    """Runs a scenario, during which the library must print nothing."""
+
+    def play(ranks, *scenario, env=None, **options):
+        result = job(ranks, scenarios, *scenario, env={"TUTTI_TIMEOUT": 30} | (env or {}), **options)
+        assert (result.stdout, result.stderr) == ("", "")
+
+    return play
+
+
+# ---- The interface ----
+
+
+@asan
+@pytest.mark.parametrize("what", ["collectives", "messages", "communicators", "operators", "groups"])
+def test_refusal_names_the_argument_and_has_no_effect(play, what):
+    play(2, f"bad_{what}")
+
+
+INTERFACE = ["barrier", "time_limits", "ids", "sent_before_destroy", "destroy_pending", "concurrent_threads"]
+
+
+@asan
+@pytest.mark.parametrize("name", INTERFACE)
+def test_interface(job, scenarios, name):
+    assert job(3, scenarios, name).stdout == ""
+
+
+@asan
+@tsan
+@pytest.mark.parametrize("name", INTERFACE)
+def test_interface_with_ranks_as_threads(run, scenarios, name):
+    assert run(scenarios, "--threads=3", name).stdout == ""
+
+
+@asan
+@pytest.mark.parametrize("name", ["names", "sum"])
+def test_without_a_launcher(run, scenarios, name):
+    result = run(scenarios, name)
+    assert (result.stdout, result.stderr) == ("", "")
+
+
+@asan
+def test_thousands_of_communicators(play):
+    play(3, "many_communicators")
+
+
+@asan
+@pytest.mark.parametrize("single_copy", [0, 1])
+def test_operations_advance_while_the_program_computes(play, tmp_path, single_copy):
+    play(2, "background", tmp_path / "done", env={"TUTTI_SINGLE_COPY": single_copy})
+
+
+@tsan
+def test_operations_advance_while_threads_compute(run, scenarios, tmp_path):
+    run(scenarios, "--threads=2", "background", tmp_path / "done")
+
+
+# ---- Settings ----
+
+
+@asan
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("TUTTI_TRANSPORTS", "shm,pigeon"),
+        ("TUTTI_TRANSPORTS", ","),
+        ("TUTTI_TIMEOUT", "soon"),
+        ("TUTTI_TIMEOUT", "-1"),
+        ("TUTTI_TIMEOUT", "nan"),
+        ("TUTTI_TIMEOUT", "10ms"),
+        pytest.param("TUTTI_TIMEOUT", "9" * 5000, id="TUTTI_TIMEOUT-long"),
+        ("TUTTI_DEBUG", "loud"),
+        ("TUTTI_DEBUG", "\x1b[2J%n\nwarn"),
+        ("TUTTI_REPRODUCIBLE", "2"),
+        ("TUTTI_ALGO", "fastest"),
+        ("TUTTI_KERNELS", "mmx"),
+        ("TUTTI_SINGLE_COPY", "maybe"),
+    ],
+)
+def test_bad_setting_fails_init_and_is_named(run, scenarios, name, value):
+    result = run(scenarios, "sum", env={name: value}, check=False)
+    assert result.returncode == 1
+    assert re.search(rf'tutti_comm_init_world.* gave "invalid setting".*{name}', result.stderr)
+    assert "\x1b" not in result.stderr
+
+
+def test_kernels_of_another_processor_fail_init(run, scenarios):
+    results = [run(scenarios, "sum", env={"TUTTI_KERNELS": name}, check=False) for name in ("avx2", "neon")]
+    assert any(re.search('"invalid setting".*TUTTI_KERNELS', result.stderr) for result in results)
+
+
+@asan
+def test_settings_as_people_type_them(play):
+    typed = {"TRANSPORTS": " SHM , tcp\r", "TIMEOUT": " 1e2 ", "DEBUG": "Warn\r\n", "KERNELS": "PLAIN", "ALGO": ""}
+    play(2, "sum", env={f"TUTTI_{name}": value for name, value in typed.items()})
+
+
+@asan
+@pytest.mark.parametrize(
+    "typed, meant",
+    [("TUTTI_TIMOUT", "TUTTI_TIMEOUT"), ("TUTTI_TRANSPORT", "TUTTI_TRANSPORTS"), ("TUTTI_debug", "TUTTI_DEBUG")],
+)
+def test_unknown_setting_draws_one_warning_with_the_nearest(run, scenarios, typed, meant):
+    [warning] = run(scenarios, "no_leaks", env={typed: "1"}).stderr.splitlines()
+    assert re.search(rf"\b{typed}\b.*\b{meant}\b", warning)
+
+
+def test_log_stays_off_standard_output(job, scenarios):
+    result = job(2, scenarios, "sum", env={"TUTTI_DEBUG": "trace"})
+    assert result.stdout == ""
+    assert result.stderr != ""
+
+
+# ---- Hard places ----
+
+
+@pytest.mark.parametrize("single_copy", [0, 1])
+def test_offsets_past_4_gib(play, single_copy):
+    play(2, "far_offsets", env={"TUTTI_SINGLE_COPY": single_copy})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("single_copy", [0, 1])
+def test_buffers_past_4_gib(play, single_copy):
+    play(2, "huge_buffers", env={"TUTTI_SINGLE_COPY": single_copy}, timeout=600)
+
+
+# With shared memory as the only link, a job that could not use it would fail, and not just slow down.
+SHM_ONLY = {"TUTTI_TRANSPORTS": "shm", "TUTTI_TIMEOUT": 30}
+
+
+def test_tiny_dev_shm(run, unshare, build, properties):
+    script = 'mount -t tmpfs -o size=64k tmpfs /dev/shm && "$@" && ls -A /dev/shm'
+    launch = [build / "bin/tutti", "run", "-n", 3, *properties]
+    assert run(*unshare("--mount"), "sh", "-c", script, "sh", *launch, env=SHM_ONLY).stdout == ""
+
+
+@pytest.mark.parametrize("denied, allowed", [(2, 0), (1, 1), (1, 3)])
+def test_process_vm_readv_denied(job, build, properties, denied, allowed):
+    others = [":", "-n", allowed, *properties] if allowed else []
+    job(denied, build / "tests/deny_single_copy", *properties, *others, env=SHM_ONLY)
+
+
+@pytest.mark.parametrize("apart, together", [(3, 0), (1, 2)])
+def test_separate_pid_namespaces(job, unshare, properties, apart, together):
+    others = [":", "-n", together, *properties] if together else []
+    job(apart, *unshare("--pid", "--kill-child", "--mount-proc"), *properties, *others, env=SHM_ONLY)
+
+
+def test_256_ranks(job, properties):
+    """With the limit on descriptors that most accounts have."""
+    job(256, "prlimit", "--nofile=1024:", *properties, "--calls=20", "--max-bytes=65536", timeout=180)
+
+
+@asan
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("operation", ["barrier", "allreduce", "send", "recv"])
+def test_peer_exit_is_an_error_that_names_it(job, scenarios, ranks, operation):
+    job(ranks, scenarios, "peer_exit", operation, timeout=20)
+
+
+def test_waiting_takes_under_one_percent_of_a_core(start, build, scenarios):
+    """Two ranks may spin where four may not, so try both."""
+    for process in [start(build / "bin/tutti", "run", "-n", ranks, scenarios, "idle") for ranks in (2, 4)]:
+        process.finish()
+
+
+@pytest.fixture
+def shared_kib(job, scenarios):
+    def shared_kib(ranks, mib):
+        return int(job(ranks, scenarios, "shared_memory", mib, env={"TUTTI_SINGLE_COPY": 0}).stdout)
+
+    return shared_kib
+
+
+def test_shared_memory_does_not_grow_with_message_size(shared_kib):
+    assert 0 < shared_kib(3, 256) <= 1.25 * shared_kib(3, 32)
+
+
+def test_shared_memory_does_not_grow_with_the_square_of_the_ranks(shared_kib):
+    assert 0 < shared_kib(48, 8) / 48 <= 1.5 * shared_kib(8, 8) / 8
+
+
+# ---- Manners ----
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_warmed_collectives_allocate_nothing(job, build, ranks):
+    job(ranks, build / "tests/allocations")
+
+
+@asan
+@pytest.mark.parametrize("name", ["signals_untouched", "forked_child", "no_leaks"])
+def test_leaves_the_process_as_it_was(play, name):
+    play(3, name)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_survives_interruptions(job, scenarios, ranks):
+    job(ranks, scenarios, "interrupted")

@@ -1,0 +1,74 @@
+"""Every operation, type and operator against a plain reference; see engine/properties/.
+
+A failure prints its seed and round. Its command, with --from=ROUND added, gets there sooner.
+"""
+
+import pytest
+
+EVERY_COMBINATION = 17 * 14 * 14  # operations, types, operators
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def rank_counts(**marked):
+    """1 to 9, where `marked` gives the counts that each sanitizer runs too."""
+    marks = {ranks: [getattr(pytest.mark, name) for name in marked if ranks in marked[name]] for ranks in range(1, 10)}
+    return pytest.mark.parametrize("ranks", [pytest.param(ranks, marks=marks[ranks]) for ranks in marks])
+
+
+@pytest.fixture
+def check(job, run, properties, full):
+    """Runs the property test, as a job unless `ranks` is None. A hang fails with the library's account of it."""
+
+    def check(ranks, calls, *options, env=None):
+        command = [*properties, f"--calls={calls * 10 if full else calls}", *options]
+        limits = {"env": {"TUTTI_TIMEOUT": 30} | (env or {}), "timeout": 1200 if full else 120}
+        result = job(ranks, *command, **limits) if ranks else run(*command, **limits)
+        assert result.stderr == ""
+        assert result.stdout == "" or "--any-order" in options
+        return result.stdout
+
+    return check
+
+
+@rank_counts(asan=[3])
+def test_every_combination(check, ranks):
+    check(ranks, EVERY_COMBINATION, f"--max-bytes={16 * KIB}")
+
+
+@rank_counts(asan=[1, 2, 5])
+def test_every_size(check, ranks):
+    check(ranks, 3000 // (ranks + 1), f"--max-bytes={4 * MIB}")
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_sizes_past_the_cache(check, ranks):
+    check(ranks, 200, f"--max-bytes={64 * MIB}")
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_ranks_as_threads(check, ranks):
+    check(None, 1500 // ranks, f"--threads={ranks}", f"--max-bytes={MIB}")
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+@pytest.mark.parametrize("ranks", [2, 7])
+def test_ranks_in_one_thread(check, ranks):
+    check(None, 1000 // ranks, f"--one-thread={ranks}", f"--max-bytes={MIB}")
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.asan)])
+def test_without_single_copy(check, ranks):
+    check(ranks, 2000 // ranks, env={"TUTTI_SINGLE_COPY": 0})
+
+
+def test_plain_kernels(check):
+    check(3, EVERY_COMBINATION, f"--max-bytes={4 * KIB}", env={"TUTTI_KERNELS": "plain"})
+
+
+def test_same_job_gets_same_bits(check):
+    digests = {check(5, 1000, "--any-order", f"--max-bytes={256 * KIB}") for _ in range(2)}
+    assert len(digests) == 1
+    assert int(digests.pop(), 16)

@@ -1,0 +1,89 @@
+"""What gets built and installed, and how setup.sh treats packages."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PROGRAM = """
+#include <tutti.h>
+int main(void)
+{
+    tutti_comm *world;
+    return tutti_comm_init_world(&world) || tutti_barrier(world, NULL) || tutti_comm_destroy(world);
+}
+"""
+
+
+@pytest.fixture
+def prefix(run, build, tmp_path):
+    """An installation that has been moved since."""
+    run("cmake", "--install", build, "--prefix", tmp_path / "first")
+    return (tmp_path / "first").rename(tmp_path / "moved")
+
+
+@pytest.mark.parametrize("compiler, language, standard", [("cc", "c", "c99"), ("c++", "c++", "c++11")])
+def test_program_builds_and_runs_on_an_installation(run, prefix, tmp_path, compiler, language, standard):
+    strict = [f"-std={standard}", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+    paths = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib"]
+    run(compiler, *strict, *paths, "-x", language, "-", "-ltutti", "-o", tmp_path / "program", input=PROGRAM)
+    run(prefix / "bin/tutti", "run", "-n", 2, tmp_path / "program")
+
+
+def test_installation_is_laid_out_like_the_build_and_does_not_need_it(run, build, prefix):
+    files = [path for path in prefix.rglob("*") if path.is_file()]
+    assert [path for path in files if not (build / path.relative_to(prefix)).exists()] == []
+    binaries = [path for path in files if path.read_bytes().startswith(b"\x7fELF")]
+    libraries = run("ldd", *binaries).stdout
+    assert f"{prefix}/bin/../lib/libtutti.so" in libraries
+    assert f"{build}/" not in libraries
+    assert "not found" not in libraries
+
+
+def test_library_exports_the_header_and_nothing_else(run, build):
+    header = run("cc", "-E", "-P", build / "include/tutti.h").stdout
+    declared = set(re.findall(r"^(?!typedef)[\w *]+\b(tutti_\w+)\(", header, re.MULTILINE))
+    symbols = run("nm", "--dynamic", "--defined-only", build / "lib/libtutti.so").stdout.splitlines()
+    exported = {name.partition("@")[0] for _, kind, name in map(str.split, symbols) if kind != "A"}  # A: a version
+    assert "tutti_allreduce" in declared
+    assert exported == declared
+
+
+@pytest.fixture
+def setup_build(run, tmp_path):
+    """Runs `setup.sh build` where apt-get and cmake only print their arguments, and the given packages are missing."""
+
+    def setup_build(wrapper, missing):
+        scripts = {
+            "dpkg-query": f'case " {missing} " in *" $3 "*) exit 1;; esac; echo installed',
+            "apt-get": 'echo "ran apt-get $*" >&2',
+            "cmake": 'echo "ran cmake $*" >&2',
+        }
+        for name, script in scripts.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+            (tmp_path / name).chmod(0o755)
+        return run(*wrapper, ROOT / "setup.sh", "build", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False)
+
+    return setup_build
+
+
+def test_setup_installs_only_what_the_command_lacks(setup_build, unshare):
+    result = setup_build(unshare(), "cmake libhwloc-dev libcmocka-dev")
+    assert (result.returncode, result.stdout) == (0, "Installing cmake libhwloc-dev\n")
+    assert re.search(r"^ran apt-get install( -\S+)* cmake libhwloc-dev$", result.stderr, re.MULTILINE)
+
+
+def test_setup_leaves_apt_alone_if_nothing_is_missing(setup_build):
+    result = setup_build([], "")
+    assert result.returncode == 0
+    assert "ran cmake --build" in result.stderr
+    assert "apt-get" not in result.stderr
+
+
+def test_setup_lists_what_is_missing_without_root(setup_build, unshare):
+    result = setup_build([*unshare(), "unshare", "--user"], "libhwloc-dev")
+    assert result.returncode == 1
+    assert result.stderr.endswith("apt-get install libhwloc-dev\n")
+    assert "ran " not in result.stderr
