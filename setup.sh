@@ -61,7 +61,11 @@ run_tests() {
     for preset in default asan tsan; do
         build_strictly "$preset"
     done
-    ctest --preset default --parallel "$(nproc)"
+    ctest --preset default --parallel "$(nproc)" --output-junit units.xml
+    if [[ ${CI-} ]] && grep -q '<skipped' build/units.xml; then
+        echo "No unit test may skip in CI." >&2
+        exit 1
+    fi
     ctest --preset asan --parallel "$(nproc)"
     pytest -q --build=build-asan -m asan "$@"
     pytest -q --build=build-tsan -m tsan "$@"
@@ -72,7 +76,8 @@ run_tests() {
 files() {
     local file
     git ls-files --cached --others --exclude-standard | while read -r file; do
-        if [[ -f $file ]] && { [[ $file =~ \.($1)$ ]] || { (($# > 1)) && sed 1q "$file" | grep -qE "^#!.*\b($2)\b"; }; }; then
+        [[ -f $file ]] || continue
+        if [[ $file =~ \.($1)$ ]] || { (($# > 1)) && sed 1q "$file" | grep -qE "^#!.*\b($2)\b"; }; then
             echo "$file"
         fi
     done
