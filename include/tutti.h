@@ -305,6 +305,28 @@ tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, 
  * must still be waited for. */
 tutti_status tutti_cancel(tutti_request *request);
 
+/* ---- The cost model ---- */
+
+typedef struct tutti_cluster {
+    int hosts, host_ranks;
+    double latency;   /* microseconds between hosts; 0 for the setting TUTTI_LATENCY */
+    double bandwidth; /* Gbit/s of each host; 0 for the setting TUTTI_BANDWIDTH */
+} tutti_cluster;
+
+typedef struct tutti_plan {
+    const char *algorithm; /* as in TUTTI_ALGO; "shm" on one host */
+    const char *title;     /* in words */
+    int carriers;          /* how many ranks of each host use the network */
+    size_t segments;       /* the data is pipelined in this many parts */
+    double seconds;
+} tutti_plan;
+
+/* Calls `visit` with each plan that could run an operation, such as "allreduce" or "reduce_scatter", on that cluster:
+ * first the one that the settings would choose. `bytes` is the larger buffer of a rank, in float32, to be summed.
+ * Fills in the cluster's figures that are 0. */
+tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size_t bytes,
+                             void (*visit)(const tutti_plan *plan, void *context), void *context);
+
 /* ---- This installation ---- */
 
 typedef struct tutti_fact {

@@ -25,6 +25,8 @@ struct setting {
 struct settings settings = {.debug = LOG_WARN};
 
 const char *const settings_kernel_names[] = {"auto", "avx512", "avx2", "neon", "plain", NULL};
+#define NAME(enumerator, name) name,
+const char *const settings_algorithm_names[] = {ALGORITHMS(NAME) NULL};
 static const char *const transport_names[] = {"shm", "tcp", NULL};
 static const char *const level_names[] = {"none", "version", "warn", "info", "trace", NULL};
 static const char *const switch_names[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
@@ -80,6 +82,16 @@ static const char *parse_number(const struct setting *setting, char *value, void
     freelocale(plain);
     if (*end || !isfinite(number) || number < 0)
         return "a number, 0 or more, with no unit";
+    *(double *)field = number;
+    return NULL;
+}
+
+static const char *parse_positive(const struct setting *setting, char *value, void *field)
+{
+    double number = 0;
+    parse_number(setting, value, &number);
+    if (number == 0)
+        return "a number above 0, with no unit";
     *(double *)field = number;
     return NULL;
 }
@@ -149,6 +161,12 @@ static const struct setting table[] = {
      "Seconds that an operation may wait with no progress before it fails; 0 means never."},
     {"TUTTI_REPRODUCIBLE", FIELD(reproducible), parse_switch, NULL, "0",
      "1 makes reductions across hosts give the same bits as on one host."},
+    {"TUTTI_ALGO", FIELD(algorithms), parse_choices, settings_algorithm_names, "auto",
+     "The algorithms to use across hosts, in the calls that one of them can serve."},
+    {"TUTTI_LATENCY", FIELD(latency), parse_number, NULL, "25",
+     "Microseconds that a short message takes between hosts, for the choice of algorithm."},
+    {"TUTTI_BANDWIDTH", FIELD(bandwidth), parse_positive, NULL, "10",
+     "Gbit/s that a host can send, and receive at the same time, for the choice of algorithm."},
     {"TUTTI_KERNELS", FIELD(kernels), parse_choice, settings_kernel_names, "auto",
      "The instruction set of the reduce and copy loops. All give the same bits."},
     {"TUTTI_SOCKET_IFNAME", FIELD(socket_ifname), parse_text, NULL, "",

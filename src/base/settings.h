@@ -7,6 +7,21 @@
 enum { SETTING_TEXT_BYTES = 512 };
 enum { TRANSPORT_SHM = 1, TRANSPORT_TCP = 2 };
 
+#define ALGORITHMS(X)                 \
+    X(ALGORITHM_AUTO, "auto")         \
+    X(ALGORITHM_RING, "ring")         \
+    X(ALGORITHM_TREE, "tree")         \
+    X(ALGORITHM_RD, "rd")             \
+    X(ALGORITHM_HD, "hd")             \
+    X(ALGORITHM_NHR, "nhr")           \
+    X(ALGORITHM_MESH, "mesh")         \
+    X(ALGORITHM_BINOMIAL, "binomial") \
+    X(ALGORITHM_PIPELINE, "pipeline") \
+    X(ALGORITHM_BRUCK, "bruck")       \
+    X(ALGORITHM_PAIRWISE, "pairwise")
+
+enum algorithm { ALGORITHMS(TUTTI_ENUMERATOR) ALGORITHM_COUNT };
+
 struct port_range {
     int first, last; /* both 0 for any port */
 };
@@ -15,8 +30,11 @@ struct settings {
     unsigned transports;
     int kernels; /* 0 for the fastest, or an index into settings_kernel_names */
     bool reproducible;
-    double timeout; /* seconds; 0 for never */
-    int debug;      /* an enum log_level */
+    unsigned algorithms; /* a bit for each that is asked for */
+    double latency;      /* microseconds */
+    double bandwidth;    /* Gbit/s */
+    double timeout;      /* seconds; 0 for never */
+    int debug;           /* an enum log_level */
     char debug_file[SETTING_TEXT_BYTES];
     char socket_ifname[SETTING_TEXT_BYTES];
     struct port_range port_range;
@@ -29,6 +47,7 @@ struct settings {
 /* Read when the process makes its first communicator, and constant while it has any. */
 extern struct settings settings;
 extern const char *const settings_kernel_names[];
+extern const char *const settings_algorithm_names[];
 
 /* Reads the environment, and warns of unknown names. A bad value leaves the default in place, and fails the call. */
 tutti_status settings_read(struct settings *into);

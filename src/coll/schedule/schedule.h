@@ -15,4 +15,10 @@ void schedule_stop(struct team *team);
 
 void schedule_team_destroy(struct schedule_team *schedule);
 
+/* The seconds that the cost model gives the call, on one host too. It may run beside a collective of the team. */
+double schedule_predict(struct team *team, const struct call *call);
+
+/* Of the settings that pick algorithms, on which all ranks must agree. */
+uint64_t schedule_settings_hash(void);
+
 #endif

@@ -1,0 +1,478 @@
+#include "coll/schedule/algorithms.h"
+
+/* Members are counted around a circle. */
+static int wrap(const struct group *group, int member)
+{
+    return (member % group->size + group->size) % group->size;
+}
+
+static struct span slice_of(const struct group *group, int member)
+{
+    return group->members[wrap(group, member)].slice;
+}
+
+static void give(const struct group *group, struct span span, buffer from, int member)
+{
+    plan_send(group->writer, span, from, group->members[wrap(group, member)].rank);
+}
+
+static void take(const struct group *group, struct span span, buffer to, int member)
+{
+    plan_receive(group->writer, span, to, group->members[wrap(group, member)].rank);
+}
+
+/* Receives into new scratch. */
+static buffer fetch(const struct group *group, struct span span, int member)
+{
+    buffer scratch = plan_scratch(group->writer, span);
+    take(group, span, scratch, member);
+    return scratch;
+}
+
+static void combine(const struct group *group, struct span span, buffer to, buffer left, buffer right, bool finish)
+{
+    plan_reduce(group->writer, span, to, (buffer[]){left, right}, 2, finish);
+}
+
+/* ---- Reduce-scatter, and allgather as the same rounds run backward ---- */
+
+/* The slices of `count` members, `stride` apart. With a stride of 1, neighbors travel as one message. */
+struct slices {
+    int first, count, stride;
+};
+
+struct round {
+    int to, from;
+    struct slices given, taken;
+};
+
+typedef struct round pattern(int size, int me, int round);
+
+static struct round ring_round(int size, int me, int round)
+{
+    (void)size;
+    return (struct round){me + 1, me - 1, {me - round - 1, 1, 1}, {me - round - 2, 1, 1}};
+}
+
+static struct round nhr_round(int size, int me, int round)
+{
+    int reach = 1 << round, count = (size - 1 + reach) / (2 * reach);
+    return (struct round){me - reach, me + reach, {me - reach, count, -2 * reach}, {me, count, -2 * reach}};
+}
+
+/* For a power of two. */
+static struct round halving_round(int size, int me, int round)
+{
+    int half = size >> (round + 1), partner = me ^ half;
+    return (struct round){partner, partner, {partner & -half, half, 1}, {me & -half, half, 1}};
+}
+
+static struct round bruck_round(int size, int me, int round)
+{
+    int reach = 1 << (ceil_log2(size) - 1 - round), count = size - reach < reach ? size - reach : reach;
+    return (struct round){me + reach, me - reach, {me + reach, count, 1}, {me, count, 1}};
+}
+
+/* Removes the slices of the next message, and tells which member's is the first of them. */
+static struct span next_message(const struct group *group, struct slices *slices, int *member)
+{
+    *member = wrap(group, slices->first);
+    int count = slices->stride == 1 ? (int)min_size(slices->count, group->size - *member) : 1;
+    slices->first += count * slices->stride;
+    slices->count -= count;
+    struct span first = slice_of(group, *member), last = slice_of(group, *member + count - 1);
+    return (struct span){first.block, last.block + last.count - first.block};
+}
+
+static void reduce_scatter(struct group *group, pattern *round_of, int rounds)
+{
+    buffer *partial = group->spare; /* where the sum so far of each member's slice is */
+    for (int member = 0; member < group->size; member++)
+        partial[member] = group->in;
+    for (int number = 0, member; number < rounds; number++) {
+        struct round round = round_of(group->size, group->me, number);
+        while (round.given.count) {
+            struct span span = next_message(group, &round.given, &member);
+            give(group, span, partial[member], round.to);
+        }
+        for (int left; (left = round.taken.count);) {
+            struct span span = next_message(group, &round.taken, &member);
+            bool last = number == rounds - 1;
+            buffer theirs = fetch(group, span, round.from);
+            buffer sum = last || group->in == group->out ? group->out : theirs;
+            combine(group, span, sum, theirs, partial[member], last);
+            while (left-- > round.taken.count)
+                partial[member++] = sum;
+        }
+    }
+}
+
+static void allgather(struct group *group, pattern *round_of, int rounds)
+{
+    for (int member; rounds--;) {
+        struct round round = round_of(group->size, group->me, rounds);
+        while (round.taken.count)
+            give(group, next_message(group, &round.taken, &member), group->out, round.from);
+        while (round.given.count)
+            take(group, next_message(group, &round.given, &member), group->out, round.to);
+    }
+}
+
+static void build_pattern(struct group *group, pattern *round_of, int rounds)
+{
+    if (group->kind == CALL_ALLGATHER)
+        plan_copy(group->writer, slice_of(group, group->me), group->out, group->in);
+    else
+        reduce_scatter(group, round_of, rounds);
+    if (group->kind != CALL_REDUCE_SCATTER)
+        allgather(group, round_of, rounds);
+}
+
+void build_ring(struct group *group)
+{
+    build_pattern(group, ring_round, group->size - 1);
+}
+
+void build_nhr(struct group *group)
+{
+    build_pattern(group, nhr_round, ceil_log2(group->size));
+}
+
+void build_bruck(struct group *group)
+{
+    build_pattern(group, bruck_round, ceil_log2(group->size));
+}
+
+/* ---- Powers of two ---- */
+
+/* Runs an allreduce that needs a power of two. Each member too many has its neighbor stand in for it. */
+static void fold(struct group *group, algorithm_builder *build)
+{
+    int core = 1 << floor_log2(group->size), extra = group->size - core, me = group->me;
+    if (me < 2 * extra && me % 2) {
+        give(group, group->whole, group->in, me - 1);
+        take(group, group->whole, group->out, me - 1);
+        return;
+    }
+    int neighbor = me < 2 * extra ? group->members[me + 1].rank : -1;
+    if (neighbor >= 0) {
+        buffer theirs = fetch(group, group->whole, me + 1);
+        combine(group, group->whole, theirs, group->in, theirs, false);
+        group->in = theirs;
+    }
+    for (int i = 0; i < core; i++)
+        group->members[i].rank = group->members[i < extra ? 2 * i : i + extra].rank;
+    group->size = core;
+    group->me = me < 2 * extra ? me / 2 : me - extra;
+    build(group);
+    if (neighbor >= 0)
+        plan_send(group->writer, group->whole, group->out, neighbor);
+}
+
+/* Partners both put the lower one's sum on the left, and so get the same bits. */
+static void double_recursively(struct group *group)
+{
+    buffer sum = group->in;
+    for (int reach = 1; reach < group->size; reach *= 2) {
+        bool lower = !(group->me & reach), last = 2 * reach == group->size;
+        give(group, group->whole, sum, group->me ^ reach);
+        buffer theirs = fetch(group, group->whole, group->me ^ reach);
+        combine(group, group->whole, last ? group->out : theirs, lower ? sum : theirs, lower ? theirs : sum, last);
+        sum = theirs;
+    }
+}
+
+void build_recursive_doubling(struct group *group)
+{
+    fold(group, double_recursively);
+}
+
+static int reverse_bits(int number, int size)
+{
+    int reversed = 0;
+    for (; size > 1; size /= 2, number /= 2)
+        reversed = 2 * reversed + number % 2;
+    return reversed;
+}
+
+/* In an allreduce any member may own any slice, so the largest halves can pass between the nearest members. */
+static void halve_nearest_first(struct group *group)
+{
+    for (int i = 0; i < group->size; i++)
+        group->spare[i] = group->members[reverse_bits(i, group->size)].rank;
+    for (int i = 0; i < group->size; i++)
+        group->members[i].rank = group->spare[i];
+    group->me = reverse_bits(group->me, group->size);
+    build_pattern(group, halving_round, floor_log2(group->size));
+}
+
+void build_halving_doubling(struct group *group)
+{
+    if (group->kind == CALL_ALLREDUCE)
+        fold(group, halve_nearest_first);
+    else
+        build_pattern(group, halving_round, floor_log2(group->size));
+}
+
+/* ---- Trees ---- */
+
+enum { MAX_CHILDREN = 32 }; /* a binomial tree has 20 at TUTTI_MAX_RANKS, and each level of switches may add one */
+
+struct family {
+    int parent; /* -1 at the top */
+    int child_count, children[MAX_CHILDREN];
+};
+
+/* Gives the parent of a place other than 0. */
+typedef int tree_shape(int place, int count);
+
+static int binomial_parent(int place, int count)
+{
+    (void)count;
+    return place & (place - 1);
+}
+
+/* Odd places are leaves, so two such trees that are one place apart share the work evenly. */
+static int binary_parent(int place, int count)
+{
+    int bit = place & -place, above = (place ^ bit) | 2 * bit;
+    return above < count ? above : place ^ bit;
+}
+
+/* The members under each switch form a tree, whose heads form the tree of the switch above, so only one edge leaves any
+ * switch. Its head is its first member, or with `turn` 1 its last. */
+static struct family find_family(const struct group *group, tree_shape *parent_of, int turn)
+{
+    struct family family = {.parent = -1};
+    const struct member *members = group->members;
+    for (int level = SWITCH_LEVELS; level >= 0 && family.parent < 0; level--) {
+        int *heads = group->spare, count = 0, mine = 0;
+        for (int i = 0, beside = turn ? 1 : -1; i < group->size; i++, beside++) {
+            if (switches_shared(members[i].switches, members[group->me].switches) < level)
+                continue;
+            if (i == group->me)
+                mine = count;
+            if (beside < 0 || beside == group->size ||
+                switches_shared(members[i].switches, members[beside].switches) <= level)
+                heads[count++] = i;
+        }
+        mine = mine + turn == count ? 0 : mine + turn;
+        for (int place = 1; place < count; place++) {
+            int parent = parent_of(place, count);
+            if (parent == mine)
+                family.children[family.child_count++] = heads[place - turn];
+            if (place == mine)
+                family.parent = heads[(parent - turn + count) % count];
+        }
+    }
+    return family;
+}
+
+static void reduce_up(const struct group *group, const struct family *family)
+{
+    buffer inputs[1 + MAX_CHILDREN] = {group->in};
+    for (int i = 0; i < family->child_count; i++)
+        inputs[1 + i] = fetch(group, group->whole, family->children[i]);
+    buffer sum = family->parent < 0 ? group->out : inputs[family->child_count];
+    if (family->child_count)
+        plan_reduce(group->writer, group->whole, sum, inputs, 1 + family->child_count, family->parent < 0);
+    if (family->parent >= 0)
+        give(group, group->whole, sum, family->parent);
+}
+
+static void build_family(const struct group *group, struct family family)
+{
+    if (group->kind != CALL_BROADCAST)
+        reduce_up(group, &family);
+    if (group->kind == CALL_REDUCE)
+        return;
+    buffer from = family.parent < 0 && group->kind == CALL_BROADCAST ? group->in : group->out;
+    if (family.parent >= 0)
+        take(group, group->whole, from, family.parent);
+    while (family.child_count) /* the farthest first, as it has the most to pass on */
+        give(group, group->whole, from, family.children[--family.child_count]);
+}
+
+void build_tree(struct group *group)
+{
+    build_family(group, find_family(group, binary_parent, 0));
+}
+
+void build_second_tree(struct group *group)
+{
+    build_family(group, find_family(group, binary_parent, 1));
+}
+
+void build_binomial(struct group *group)
+{
+    build_family(group, find_family(group, binomial_parent, 0));
+}
+
+void build_pipeline(struct group *group)
+{
+    build_family(group, (struct family){group->me - 1, group->me + 1 < group->size, {group->me + 1}});
+}
+
+/* ---- Meshes. All go through their peers by distance, so that sends and receives meet in the order they start. ---- */
+
+static void mesh_reduce_scatter(const struct group *group)
+{
+    struct span mine = slice_of(group, group->me);
+    buffer *inputs = group->spare;
+    inputs[group->me] = group->in;
+    for (int distance = 1; distance < group->size; distance++) {
+        give(group, slice_of(group, group->me + distance), group->in, group->me + distance);
+        inputs[wrap(group, group->me - distance)] = fetch(group, mine, group->me - distance);
+    }
+    plan_reduce(group->writer, mine, group->out, inputs, group->size, true);
+}
+
+/* Each slice goes from its owner to the root, or to all. */
+static void mesh_gather(const struct group *group, buffer from, bool to_all)
+{
+    for (int distance = 1; distance < group->size; distance++) {
+        if (to_all || wrap(group, group->me + distance) == group->root)
+            give(group, slice_of(group, group->me), from, group->me + distance);
+        if (to_all || group->me == group->root)
+            take(group, slice_of(group, group->me - distance), group->out, group->me - distance);
+    }
+    if (group->kind != CALL_BROADCAST && (to_all || group->me == group->root))
+        plan_copy(group->writer, slice_of(group, group->me), group->out, from);
+}
+
+static void mesh_scatter(const struct group *group)
+{
+    if (group->me != group->root) {
+        take(group, slice_of(group, group->me), group->out, group->root);
+        return;
+    }
+    for (int distance = 1; distance < group->size; distance++)
+        give(group, slice_of(group, group->me + distance), group->in, group->me + distance);
+    plan_copy(group->writer, slice_of(group, group->me), group->out, group->in);
+}
+
+void build_mesh(struct group *group)
+{
+    enum call_kind kind = group->kind;
+    bool reduces = kind == CALL_ALLREDUCE || kind == CALL_REDUCE || kind == CALL_REDUCE_SCATTER;
+    if (reduces)
+        mesh_reduce_scatter(group);
+    if (kind == CALL_SCATTER)
+        mesh_scatter(group);
+    else if (kind != CALL_REDUCE_SCATTER)
+        mesh_gather(group, reduces ? group->out : group->in, kind != CALL_REDUCE && kind != CALL_GATHER);
+}
+
+/* Each member's whole input goes to every member whose result it is part of. */
+void build_one_shot_mesh(struct group *group)
+{
+    bool all = group->kind == CALL_ALLREDUCE;
+    int me = group->me, count = all ? group->size : me + (group->kind == CALL_SCAN);
+    buffer *inputs = group->spare;
+    inputs[me] = group->in;
+    for (int distance = 1; distance < group->size; distance++) {
+        if (all || me + distance < group->size)
+            give(group, group->whole, group->in, me + distance);
+        if (all || me - distance >= 0)
+            inputs[wrap(group, me - distance)] = fetch(group, group->whole, me - distance);
+    }
+    if (count)
+        plan_reduce(group->writer, group->whole, group->out, inputs, count, true);
+}
+
+/* ---- Scans ---- */
+
+/* `parts` add up to this member's prefix, and the last of them is its own input. */
+static void finish_scan(const struct group *group, const buffer *parts, int count)
+{
+    count -= group->kind == CALL_EXSCAN;
+    if (count)
+        plan_reduce(group->writer, group->whole, group->out, parts, count, true);
+}
+
+void build_doubling_scan(struct group *group)
+{
+    buffer *end = group->spare + group->size, *parts = end, sum = *--parts = group->in;
+    for (int reach = 1; reach < group->size; reach *= 2) {
+        if (group->me + reach < group->size)
+            give(group, group->whole, sum, group->me + reach);
+        if (group->me < reach)
+            continue;
+        *--parts = fetch(group, group->whole, group->me - reach);
+        if (group->me + 2 * reach < group->size) {
+            buffer longer = plan_scratch(group->writer, group->whole);
+            combine(group, group->whole, longer, *parts, sum, false);
+            sum = longer;
+        }
+    }
+    finish_scan(group, parts, (int)(end - parts));
+}
+
+void build_pipeline_scan(struct group *group)
+{
+    bool first = group->me == 0;
+    buffer parts[] = {first ? group->in : fetch(group, group->whole, group->me - 1), group->in};
+    if (group->me + 1 < group->size) {
+        buffer sum = first ? group->in : plan_scratch(group->writer, group->whole);
+        if (!first)
+            combine(group, group->whole, sum, parts[0], parts[1], false);
+        give(group, group->whole, sum, group->me + 1);
+    }
+    finish_scan(group, parts, first ? 1 : 2);
+}
+
+/* ---- All-to-all, in which block b is member b's ---- */
+
+/* In each round the members swap in pairs, which lets a block be replaced in place. */
+void build_pairwise(struct group *group)
+{
+    enum { SAVED = 4 };
+    bool in_place = group->writer->in_place;
+    buffer saved = plan_scratch(group->writer, (struct span){0, in_place ? SAVED : 0});
+    for (int round = 0; round < group->size; round++) {
+        int partner = wrap(group, round - group->me);
+        if (partner == group->me)
+            continue;
+        buffer from = in_place ? saved + round % SAVED - partner : INPUT;
+        plan_copy(group->writer, slice_of(group, partner), from, INPUT);
+        give(group, slice_of(group, partner), from, partner);
+        take(group, slice_of(group, partner), OUTPUT, partner);
+    }
+    plan_copy(group->writer, slice_of(group, group->me), OUTPUT, INPUT);
+}
+
+/* Copies the blocks whose number has the bit `reach` to or from a message, and returns the message's span. */
+static struct span pack(const struct group *group, buffer held, buffer message, int reach, bool unpack)
+{
+    struct span packed = {0, 0};
+    for (int block = reach; block < group->size; block += 2 * reach) {
+        struct span run = {block, (int)min_size(reach, group->size - block)};
+        buffer place = message + packed.count - block;
+        plan_copy(group->writer, run, unpack ? held : place, unpack ? place : held);
+        packed.count += run.count;
+    }
+    return packed;
+}
+
+/* The block held at d has d members to go, and moves by one bit of d in each round. */
+void build_bruck_alltoall(struct group *group)
+{
+    struct writer *writer = group->writer;
+    struct span half = {0, group->size / 2};
+    buffer held = plan_scratch(writer, group->whole);
+    buffer outgoing = plan_scratch(writer, half), incoming = plan_scratch(writer, half);
+    for (int distance = 0; distance < group->size; distance++) {
+        struct span slice = slice_of(group, group->me + distance);
+        plan_copy(writer, slice, held + distance - slice.block, INPUT);
+    }
+    for (int reach = 1; reach < group->size; reach *= 2) {
+        struct span message = pack(group, held, outgoing, reach, false);
+        give(group, message, outgoing, group->me + reach);
+        take(group, message, incoming, group->me - reach);
+        pack(group, held, incoming, reach, true);
+    }
+    for (int distance = 0; distance < group->size; distance++) {
+        struct span slice = slice_of(group, group->me - distance);
+        plan_copy(writer, slice, OUTPUT, held + distance - slice.block);
+    }
+}

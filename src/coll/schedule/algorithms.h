@@ -1,0 +1,51 @@
+/* The algorithms. Each is a pure function from a group of ranks to one member's steps. */
+#ifndef COLL_SCHEDULE_ALGORITHMS_H
+#define COLL_SCHEDULE_ALGORITHMS_H
+
+#include "coll/schedule/plan.h"
+
+struct member {
+    int rank;
+    struct span slice; /* the blocks that it owns */
+    const uint32_t *switches;
+};
+
+/* The ranks that run an algorithm, which may change all of this as it goes. */
+struct group {
+    struct writer *writer;
+    enum call_kind kind;
+    struct member *members;
+    int size, me;
+    int root; /* 0, unless the members are in rank order */
+    struct span whole;
+    buffer in, out;
+    int *spare; /* room for a number for each member */
+};
+
+typedef void algorithm_builder(struct group *group);
+
+algorithm_builder build_ring, build_nhr, build_halving_doubling, build_bruck, build_recursive_doubling;
+algorithm_builder build_tree, build_second_tree, build_binomial, build_pipeline;
+algorithm_builder build_mesh, build_one_shot_mesh, build_doubling_scan, build_pipeline_scan;
+algorithm_builder build_pairwise, build_bruck_alltoall;
+
+static inline int floor_log2(int number)
+{
+    return 31 - __builtin_clz(number);
+}
+
+static inline int ceil_log2(int number)
+{
+    return number > 1 ? floor_log2(number - 1) + 1 : 0;
+}
+
+/* How many switches, from the top, two hosts have in common. */
+static inline int switches_shared(const uint32_t *a, const uint32_t *b)
+{
+    int level = 0;
+    while (level < SWITCH_LEVELS && a[level] == b[level])
+        level++;
+    return level;
+}
+
+#endif

@@ -1,0 +1,76 @@
+/* The cost model. It sees only facts that all ranks share, so all choose alike. */
+#ifndef COLL_SCHEDULE_CHOICE_H
+#define COLL_SCHEDULE_CHOICE_H
+
+#include "base/settings.h"
+#include "coll/schedule/algorithms.h"
+
+enum { MAX_WINDOW = 4 };
+
+/* What a reduction needs, or an algorithm keeps. Each implies those before it. */
+enum order {
+    ORDER_ANY,
+    ORDER_RANKS,    /* lower ranks on the left */
+    ORDER_ONE_PASS, /* all inputs at once, as on one host */
+};
+
+struct spread {
+    int ranks, hosts;
+    int fewest, most; /* ranks on a host */
+};
+
+struct problem {
+    enum call_kind kind; /* a barrier is an allreduce of nothing */
+    struct spread spread;
+    enum order order;
+    bool varied;
+    size_t bytes;   /* of all of one rank's blocks */
+    size_t longest; /* block; SIZE_MAX where the ranks do not know one another's */
+    size_t operand_bytes;
+};
+
+struct method {
+    enum algorithm algorithm;
+    const char *title;
+    unsigned kinds; /* a bit for each that it serves */
+    enum order keeps;
+    bool packs;                     /* it joins ranks' blocks into one message, so they must be of one size */
+    algorithm_builder *builders[2]; /* for even and, if they differ, odd segments */
+};
+
+struct choice {
+    const struct method *method;
+    int carriers; /* how many ranks of each host run the algorithm, on a share each; 0 if all run it as one group */
+    int slices;   /* of a share */
+    int blocks;   /* of a segment */
+    size_t piece; /* the bytes of a block */
+    int window;   /* segments under way at once */
+    double seconds;
+};
+
+/* Whether the call's buffers have a block for each rank. If not, a segment is one stretch of them, cut into blocks. */
+static inline bool kind_has_blocks(enum call_kind kind)
+{
+    return kind >= CALL_REDUCE_SCATTER;
+}
+
+static inline size_t divide_up(size_t value, size_t unit)
+{
+    return value / unit + (value % unit != 0);
+}
+
+struct problem problem_of(const struct call *call, struct spread spread, const struct settings *with);
+
+/* The index-th method, or NULL past the last. */
+const struct method *method_at(int index);
+
+/* The best way to run a method, with no method if it does not apply. */
+struct choice choice_with(const struct method *method, const struct problem *problem, const struct settings *with);
+struct choice choice_best(const struct problem *problem, const struct settings *with);
+
+size_t choice_segments(const struct choice *choice, const struct problem *problem);
+
+/* The time of the call if all ranks share one host. */
+double host_seconds(const struct problem *problem);
+
+#endif

@@ -1,0 +1,25 @@
+/* Where a team's ranks are, and how an algorithm is laid over them. */
+#ifndef COLL_SCHEDULE_LAYOUT_H
+#define COLL_SCHEDULE_LAYOUT_H
+
+#include "coll/schedule/choice.h"
+
+struct host {
+    const uint32_t *switches;
+    int *ranks, count;
+};
+
+struct layout {
+    struct spread spread;
+    struct host *hosts;     /* those under one switch adjoin */
+    int local, local_count; /* this rank's number on its host, and how many are there */
+};
+
+bool layout_init(struct layout *layout, const struct team *team);
+void layout_free(struct layout *layout);
+
+/* Builds this rank's plan for even or odd segments. False if memory ran out. */
+bool layout_plan(struct plan *plan, const struct layout *layout, const struct team *team, const struct choice *choice,
+                 enum call_kind kind, int root, bool in_place, int odd);
+
+#endif

@@ -1,0 +1,165 @@
+#include "coll/schedule/plan.h"
+
+#include "base/pool.h"
+
+#include <string.h>
+
+/* How many steps, sends and receives there were, up to the last of each that used a block of memory. */
+struct use {
+    int steps, sends, receives;
+};
+
+/* Returns the first of `count` new items, cleared, or NULL. */
+static void *extend(struct writer *writer, struct array *array, int count, size_t item_bytes)
+{
+    size_t used = array->count * item_bytes, added = count * item_bytes;
+    if (!array->items || used + added > array->room) {
+        size_t room = max_size(2 * array->room, used + added + CACHE_LINE);
+        void *items = pool_take(room);
+        if (!items) {
+            writer->out_of_memory = true;
+            return NULL;
+        }
+        if (array->items)
+            memcpy(items, array->items, used);
+        pool_give(array->items, array->room);
+        array->items = items;
+        array->room = room;
+    }
+    array->count += count;
+    return memset((char *)array->items + used, 0, added);
+}
+
+void plan_free(struct plan *plan)
+{
+    pool_give(plan->steps.items, plan->steps.room);
+    pool_give(plan->receives.items, plan->receives.room);
+    pool_give(plan->inputs.items, plan->inputs.room);
+    pool_give(plan->shares.items, plan->shares.room);
+    *plan = (struct plan){0};
+}
+
+void plan_begin(struct writer *writer, struct plan *plan, int blocks, bool in_place)
+{
+    plan_free(plan);
+    *writer = (struct writer){.plan = plan, .blocks = blocks, .in_place = in_place};
+    extend(writer, &writer->uses, 2 * blocks, sizeof(struct use));
+}
+
+bool plan_end(struct writer *writer)
+{
+    pool_give(writer->uses.items, writer->uses.room);
+    return !writer->out_of_memory;
+}
+
+buffer plan_scratch(struct writer *writer, struct span span)
+{
+    extend(writer, &writer->uses, span.count, sizeof(struct use));
+    writer->plan->slots += span.count;
+    return writer->plan->slots - span.count - span.block;
+}
+
+/* Where a buffer's block 0 would be among the uses. */
+static int origin(const struct writer *writer, buffer place)
+{
+    if (place == INPUT || place == OUTPUT)
+        return place == INPUT || writer->in_place ? 0 : writer->blocks;
+    return 2 * writer->blocks + place;
+}
+
+static void raise_to(int *value, int least)
+{
+    *value = *value < least ? least : *value;
+}
+
+/* Makes the newest step wait for whatever may still use these blocks, and notes its own use. */
+static void touch(struct writer *writer, struct plan_step *step, struct span span, buffer place, bool writes)
+{
+    for (int block = span.block; block < span.block + span.count; block++) {
+        struct use *use = (struct use *)writer->uses.items + (origin(writer, place) + block);
+        if (writes)
+            raise_to(&step->after_sends, use->sends);
+        if (step->verb == VERB_RECEIVE) {
+            raise_to(&step->after_steps, use->steps);
+            use->receives = writer->plan->receives.count;
+        } else {
+            raise_to(&step->after_receives, use->receives);
+            use->steps = writer->plan->steps.count;
+        }
+        if (step->verb == VERB_SEND)
+            use->sends = writer->sends;
+    }
+}
+
+static struct plan_step *add(struct writer *writer, struct plan_step step)
+{
+    if (writer->out_of_memory || (!step.span.count && step.verb < VERB_COLLECT))
+        return NULL;
+    struct array *list = step.verb == VERB_RECEIVE ? &writer->plan->receives : &writer->plan->steps;
+    struct plan_step *added = extend(writer, list, 1, sizeof step);
+    if (added)
+        *added = step;
+    return added;
+}
+
+void plan_send(struct writer *writer, struct span span, buffer from, int peer)
+{
+    struct plan_step *step = add(writer, (struct plan_step){VERB_SEND, span, .from = from, .peer = peer});
+    if (!step)
+        return;
+    writer->sends++;
+    touch(writer, step, span, from, false);
+}
+
+void plan_receive(struct writer *writer, struct span span, buffer to, int peer)
+{
+    struct plan_step *step = add(writer, (struct plan_step){VERB_RECEIVE, span, .to = to, .peer = peer});
+    if (step)
+        touch(writer, step, span, to, true);
+}
+
+void plan_copy(struct writer *writer, struct span span, buffer to, buffer from)
+{
+    if (to == from || (writer->in_place && to == OUTPUT && from == INPUT))
+        return;
+    struct plan_step *step = add(writer, (struct plan_step){VERB_COPY, span, .to = to, .from = from});
+    if (!step)
+        return;
+    touch(writer, step, span, from, false);
+    touch(writer, step, span, to, true);
+}
+
+void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish)
+{
+    struct array *all = &writer->plan->inputs;
+    struct plan_step *step = add(writer, (struct plan_step){finish ? VERB_FINISH : VERB_REDUCE, span, .to = to,
+                                                            .first_input = all->count, .input_count = count});
+    buffer *kept = step ? extend(writer, all, count, sizeof *kept) : NULL;
+    if (!kept)
+        return;
+    for (int i = 0; i < count; i++)
+        touch(writer, step, span, kept[i] = inputs[i], false);
+    touch(writer, step, span, to, true);
+}
+
+void plan_host(struct writer *writer, enum verb verb, struct span span, buffer to, buffer from, int leader)
+{
+    struct plan_step *step = add(writer, (struct plan_step){verb, span, .to = to, .from = from, .leader = leader});
+    if (!step)
+        return;
+    writer->plan->host_phases++;
+    int end = span.block + span.count;
+    touch(writer, step, verb == VERB_COLLECT ? (struct span){0, writer->blocks} : span, from, false);
+    touch(writer, step, span, to, verb == VERB_COLLECT || origin(writer, to) != origin(writer, from));
+    if (verb == VERB_SPREAD) {
+        touch(writer, step, (struct span){0, span.block}, to, true);
+        touch(writer, step, (struct span){end, writer->blocks - end}, to, true);
+    }
+}
+
+void plan_share(struct writer *writer, struct span span)
+{
+    struct span *share = extend(writer, &writer->plan->shares, 1, sizeof span);
+    if (share)
+        *share = span;
+}

@@ -1,0 +1,89 @@
+/* Schedules as data. A call is cut into segments, and a segment into blocks. A plan lists one rank's steps for any one
+ * segment, in blocks, so it does not depend on the size of the call. */
+#ifndef COLL_SCHEDULE_PLAN_H
+#define COLL_SCHEDULE_PLAN_H
+
+#include "coll/team.h"
+
+#include <limits.h>
+
+/* One of the call's two buffers, or else scratch, which holds block b in slot `buffer + b`. */
+typedef int buffer;
+enum { INPUT = INT_MIN, OUTPUT };
+
+struct span {
+    int block, count;
+};
+
+enum verb {
+    VERB_SEND,
+    VERB_RECEIVE,
+    VERB_COPY,
+    VERB_REDUCE,
+    VERB_FINISH,  /* the reduction that completes a result, and so divides an average */
+    VERB_COLLECT, /* host phase: reduces all blocks, and leaves this rank with those of the span */
+    VERB_SPREAD,  /* host phase: gives every rank all blocks, of which this rank brings those of the span */
+};
+
+enum { ALL_CARRIERS = -1 };
+
+struct plan_step {
+    enum verb verb;
+    struct span span;
+    buffer to;
+    union {
+        buffer from;
+        int first_input; /* in the plan's inputs */
+    };
+    union {
+        int peer;
+        int input_count;
+        int leader; /* the one rank of the host that has a span, or ALL_CARRIERS */
+    };
+
+    /* What keeps it from racing with earlier steps: how many sends, and receives or steps, must be complete. */
+    int after_sends;
+    union {
+        int after_receives;
+        int after_steps; /* of a receive */
+    };
+};
+
+struct array {
+    void *items;
+    int count;
+    size_t room; /* bytes */
+};
+
+struct plan {
+    struct array steps;    /* run in order */
+    struct array receives; /* posted in order, each as early as it can be */
+    struct array inputs;   /* buffers */
+    struct array shares;   /* for each rank of the host, the span that it carries across the network */
+    int slots, host_phases;
+};
+
+void plan_free(struct plan *plan);
+
+/* Writes a plan. Builders list steps as if each were complete before the next, and the writer works out the waits. */
+struct writer {
+    struct plan *plan;
+    int blocks, sends;
+    bool in_place; /* each block of INPUT is that block of OUTPUT */
+    bool out_of_memory;
+    struct array uses;
+};
+
+void plan_begin(struct writer *writer, struct plan *plan, int blocks, bool in_place);
+bool plan_end(struct writer *writer); /* false if memory ran out */
+
+/* A step on an empty span is left out, unless it is a host phase. */
+buffer plan_scratch(struct writer *writer, struct span span);
+void plan_send(struct writer *writer, struct span span, buffer from, int peer);
+void plan_receive(struct writer *writer, struct span span, buffer to, int peer);
+void plan_copy(struct writer *writer, struct span span, buffer to, buffer from);
+void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish);
+void plan_host(struct writer *writer, enum verb verb, struct span span, buffer to, buffer from, int leader);
+void plan_share(struct writer *writer, struct span span);
+
+#endif

@@ -1,0 +1,84 @@
+/* The cost model's answers for those who only ask. */
+#include "coll/schedule/layout.h"
+#include "coll/schedule/schedule.h"
+
+#include <math.h>
+#include <string.h>
+
+double schedule_predict(struct team *team, const struct call *call)
+{
+    struct layout layout;
+    if (!layout_init(&layout, team))
+        return NAN;
+    struct problem problem = problem_of(call, layout.spread, &settings);
+    layout_free(&layout);
+    return team->host_count == 1 ? host_seconds(&problem) : choice_best(&problem, &settings).seconds;
+}
+
+static tutti_status find_kind(const char *operation, enum call_kind *kind)
+{
+    char names[ERROR_BYTES] = "";
+    for (*kind = 0; *kind < CALL_SEND; ++*kind) {
+        if (strcasecmp(operation, call_kind_name(*kind)) == 0)
+            return TUTTI_OK;
+        text_append(names, sizeof names, "%s %s", *kind ? "," : "", call_kind_name(*kind));
+    }
+    return fail(TUTTI_ERR_ARGUMENT, "the operation is \"%.64s\", but must be one of%s", operation, names);
+}
+
+static tutti_status check_cluster(const tutti_cluster *cluster)
+{
+    if (cluster->hosts < 1 || cluster->host_ranks < 1 || cluster->host_ranks > TUTTI_MAX_HOST_RANKS ||
+        cluster->hosts > TUTTI_MAX_RANKS / cluster->host_ranks)
+        return fail(TUTTI_ERR_ARGUMENT, "%d hosts of %d ranks are outside the limits: 1 to %d ranks a host, %d in all",
+                    cluster->hosts, cluster->host_ranks, TUTTI_MAX_HOST_RANKS, TUTTI_MAX_RANKS);
+    if (!isfinite(cluster->latency) || !isfinite(cluster->bandwidth) || cluster->latency < 0 || cluster->bandwidth < 0)
+        return fail(TUTTI_ERR_ARGUMENT, "latency and bandwidth must be finite, and 0 or more");
+    return TUTTI_OK;
+}
+
+static tutti_plan plan_of(struct choice choice, const struct problem *problem)
+{
+    return (tutti_plan){settings_algorithm_names[choice.method->algorithm], choice.method->title,
+                        choice.carriers ? choice.carriers : problem->spread.most, choice_segments(&choice, problem),
+                        choice.seconds};
+}
+
+tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size_t bytes,
+                             void (*visit)(const tutti_plan *plan, void *context), void *context)
+{
+    if (!cluster || !operation || !visit)
+        return fail(TUTTI_ERR_ARGUMENT, "the cluster, the operation and the visitor must not be NULL");
+    if (bytes > PTRDIFF_MAX)
+        return fail(TUTTI_ERR_ARGUMENT, "no buffer has %zu bytes", bytes);
+    struct call call = {.type = TUTTI_FLOAT32, .reducer = {TUTTI_SUM, sizeof(float), .commutative = true}};
+    struct settings with;
+    if (find_kind(operation, &call.kind) != TUTTI_OK || check_cluster(cluster) != TUTTI_OK)
+        return TUTTI_ERR_ARGUMENT;
+    if (settings_read(&with) != TUTTI_OK)
+        return TUTTI_ERR_SETTING;
+    with.latency = cluster->latency = cluster->latency ? cluster->latency : with.latency;
+    with.bandwidth = cluster->bandwidth = cluster->bandwidth ? cluster->bandwidth : with.bandwidth;
+
+    struct spread spread = {cluster->hosts * cluster->host_ranks, cluster->hosts, cluster->host_ranks,
+                            cluster->host_ranks};
+    if (call.kind < CALL_ALLREDUCE || call.kind > CALL_REDUCE_SCATTER)
+        call.reducer = (struct reducer){OP_NONE, 1, .commutative = true};
+    call.send.bytes = call.recv.bytes = kind_has_blocks(call.kind) ? divide_up(bytes, spread.ranks) : bytes;
+    struct problem problem = problem_of(&call, spread, &with);
+    if (spread.hosts == 1) {
+        visit(&(tutti_plan){"shm", "shared memory", 0, 1, host_seconds(&problem)}, context);
+        return TUTTI_OK;
+    }
+    struct choice best = choice_best(&problem, &with);
+    tutti_plan plan = plan_of(best, &problem);
+    visit(&plan, context);
+    for (int i = 0; method_at(i); i++) {
+        struct choice other = choice_with(method_at(i), &problem, &with);
+        if (other.method && other.method != best.method) {
+            plan = plan_of(other, &problem);
+            visit(&plan, context);
+        }
+    }
+    return TUTTI_OK;
+}

@@ -1,0 +1,523 @@
+/* The executor. It runs a plan once for each segment of a call, with a few segments under way at a time. */
+#include "coll/schedule/schedule.h"
+
+#include "base/pool.h"
+#include "coll/host/host.h"
+#include "coll/schedule/layout.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { CACHED = 8, QUEUE_DEPTH = 8, FIRST_TAG = TUTTI_ANY_TAG - 1 };
+
+/* What calls that share a recipe have in common. */
+struct key {
+    uint64_t signature;
+    int op;
+    unsigned operand_bytes;
+    bool commutative, in_place;
+};
+
+struct recipe {
+    struct key key;
+    struct problem problem;
+    struct choice choice; /* with no method while the recipe is unused */
+    struct plan plans[2]; /* for even and odd segments */
+    int plan_count, slots;
+    size_t segments;
+};
+
+/* Transfers that are counted as complete in the order in which they started. */
+struct queue {
+    int started, complete;
+    struct transfer transfers[QUEUE_DEPTH];
+};
+
+/* Runs every window-th segment, with a tag and scratch of its own. */
+struct lane {
+    size_t segment, slot_bytes;
+    const struct plan *plan;
+    char *scratch;
+    int tag, step, host_phase;
+    struct queue sends, receives;
+};
+
+struct schedule_team {
+    struct layout layout;
+    struct recipe recipes[CACHED], *recipe;
+    int evicted;
+    struct choice logged[CALL_KIND_COUNT];
+
+    struct team *team;
+    const struct call *call;
+    uint64_t signature;
+    bool has_blocks, failed;
+    size_t longest, segments, oldest; /* the oldest segment that is not complete */
+    int window;
+    char *scratch;
+    size_t scratch_bytes;
+    struct lane lanes[MAX_WINDOW];
+
+    struct lane *on_host;  /* the lane whose host phase is running */
+    size_t host_phases[2]; /* how many segments have had their first, and their second */
+    struct call host_call;
+    size_t *host_counts, *host_offsets;
+    const void *inputs[]; /* one for each rank */
+};
+
+/* ---- From blocks to bytes ---- */
+
+static bool has_block_for_each(const struct call *call, buffer place)
+{
+    enum call_kind kind = call->kind;
+    return kind == CALL_ALLTOALL || (place == INPUT) == (kind == CALL_REDUCE_SCATTER || kind == CALL_SCATTER);
+}
+
+/* The side of the call that gives the sizes of a buffer's blocks. */
+static const struct blocks *side_of(const struct call *call, buffer place)
+{
+    return place == INPUT || (place != OUTPUT && call->kind == CALL_REDUCE_SCATTER) ? &call->send : &call->recv;
+}
+
+static size_t offset_of(const struct schedule_team *run, const struct lane *lane, int block)
+{
+    const struct choice *choice = &run->recipe->choice;
+    return choice->piece * (run->has_blocks ? lane->segment : lane->segment * choice->blocks + block);
+}
+
+static size_t bytes_of(const struct schedule_team *run, const struct lane *lane, struct span span, buffer place)
+{
+    size_t offset = offset_of(run, lane, span.block), full = span.count * lane->slot_bytes;
+    if (run->has_blocks && !run->call->varied)
+        return full;
+    size_t end = run->has_blocks ? block_bytes(side_of(run->call, place), span.block) : run->longest;
+    return offset < end ? min_size(full, end - offset) : 0;
+}
+
+/* Only for blocks that have bytes, as a buffer without any may be NULL. */
+static char *address_of(const struct schedule_team *run, const struct lane *lane, int block, buffer place)
+{
+    if (place != INPUT && place != OUTPUT)
+        return lane->scratch + (size_t)(place + block) * lane->slot_bytes;
+    const struct blocks *side = side_of(run->call, place);
+    char *start = run->has_blocks && has_block_for_each(run->call, place) ? block_start(side, block) : side->base;
+    return start + offset_of(run, lane, block);
+}
+
+static struct blocks region_of(const struct schedule_team *run, const struct lane *lane, struct span span, buffer place)
+{
+    size_t bytes = bytes_of(run, lane, span, place);
+    return (struct blocks){bytes ? address_of(run, lane, span.block, place) : NULL, .bytes = bytes};
+}
+
+/* ---- Steps ---- */
+
+static void start_transfer(struct schedule_team *run, struct lane *lane, const struct plan_step *step)
+{
+    bool sends = step->verb == VERB_SEND;
+    struct queue *queue = sends ? &lane->sends : &lane->receives;
+    struct transfer *transfer = &queue->transfers[queue->started++ % QUEUE_DEPTH];
+    buffer place = sends ? step->from : step->to;
+    struct blocks region = region_of(run, lane, step->span, place);
+    if (!region.bytes && lane->segment) { /* only the first segment has to meet */
+        store_relaxed(&transfer->status, TUTTI_OK);
+        return;
+    }
+    transfer->buffer = region.base;
+    transfer->bytes = region.bytes;
+    transfer->rank = step->peer;
+    transfer->tag = lane->tag;
+    transfer->signature = run->signature;
+    if (run->call->varied)
+        transfer->signature = hash_mix(run->signature, block_bytes(side_of(run->call, place), step->span.block));
+    engine_lock();
+    if (sends)
+        link_send(&run->team->mailbox, run->team->members[step->peer].address, transfer);
+    else
+        link_recv(&run->team->mailbox, transfer);
+    engine_unlock();
+}
+
+static void count_complete(struct schedule_team *run, struct queue *queue)
+{
+    for (int i = queue->complete; i < queue->started && !run->failed; i++) {
+        const struct transfer *transfer = &queue->transfers[i % QUEUE_DEPTH];
+        tutti_status status = load_acquire(&transfer->status); /* pairs with the link's letting go of the buffer */
+        if (status == TUTTI_OK) {
+            queue->complete += i == queue->complete;
+        } else if (status != TUTTI_PENDING) {
+            bool differs = status == TUTTI_ERR_MISMATCH || status == TUTTI_ERR_TRUNCATED;
+            run->failed = true;
+            run->team->culprit = differs ? transfer->rank : -1;
+            run->team->failure = differs ? TUTTI_ERR_MISMATCH : fail(status, "%s", tutti_status_text(status));
+        }
+    }
+}
+
+/* The call as far as it concerns partial results: an average is a sum until it is finished. */
+static const struct call *partial_call(const struct call *call, struct call *room)
+{
+    if (call->reducer.op != TUTTI_AVG)
+        return call;
+    *room = *call;
+    room->reducer.op = TUTTI_SUM;
+    return room;
+}
+
+static void compute(struct schedule_team *run, const struct lane *lane, const struct plan_step *step)
+{
+    const struct call *call = run->call;
+    struct blocks to = region_of(run, lane, step->span, step->to);
+    if (!to.bytes)
+        return;
+    if (step->verb == VERB_COPY) {
+        memcpy(to.base, address_of(run, lane, step->span.block, step->from), to.bytes);
+        return;
+    }
+    const buffer *inputs = (const buffer *)lane->plan->inputs.items + step->first_input;
+    for (int i = 0; i < step->input_count; i++)
+        run->inputs[i] = address_of(run, lane, step->span.block, inputs[i]);
+    struct kernel_job job = {run->inputs, step->input_count, .output = to.base, .divisor = run->team->size};
+    if (call->kind == CALL_SCAN || call->kind == CALL_EXSCAN)
+        job.divisor = run->team->rank + (call->kind == CALL_SCAN);
+    if (call->reducer.op == OP_PREMUL_SUM)
+        job.scales = call->reducer.scales;
+    struct call room;
+    call_reduce(step->verb == VERB_FINISH ? call : partial_call(call, &room), &job, to.bytes);
+}
+
+static void start_host_phase(struct schedule_team *run, struct lane *lane, const struct plan_step *step)
+{
+    bool collects = step->verb == VERB_COLLECT;
+    struct span all = {0, run->recipe->choice.blocks};
+    struct blocks whole = region_of(run, lane, all, collects ? step->from : step->to);
+    struct blocks mine = region_of(run, lane, step->span, collects ? step->to : step->from);
+    struct call room, *call = &run->host_call;
+    *call = (struct call){.type = run->call->type, .reducer = {OP_NONE, 1, .commutative = true}};
+    if (step->leader == ALL_CARRIERS) {
+        const struct span *shares = lane->plan->shares.items;
+        for (int local = 0; local < run->layout.local_count; local++) {
+            run->host_counts[local] = bytes_of(run, lane, shares[local], OUTPUT);
+            run->host_offsets[local] = min_size(shares[local].block * lane->slot_bytes, whole.bytes);
+        }
+        whole = (struct blocks){whole.base, 0, run->host_counts, run->host_offsets, 1};
+        call->kind = collects ? CALL_REDUCE_SCATTER : CALL_ALLGATHER;
+        call->varied = true;
+    } else {
+        mine.bytes = whole.bytes;
+        call->kind = run->call->kind == CALL_BARRIER ? CALL_BARRIER : collects ? CALL_REDUCE : CALL_BROADCAST;
+        call->root = step->leader;
+    }
+    call->send = collects ? whole : mine;
+    call->recv = collects ? mine : whole;
+    if (collects)
+        call->reducer = partial_call(run->call, &room)->reducer;
+    run->on_host = lane;
+    host_start(run->team, call, run->signature);
+}
+
+/* The ranks of a host must take its phases in one order, whatever their timing: first phases by segment, and each
+ * second phase after the first ones of the whole window. */
+static bool is_hosts_turn(const struct schedule_team *run, const struct lane *lane)
+{
+    if (run->on_host || run->host_phases[lane->host_phase] != lane->segment)
+        return false;
+    return !lane->host_phase || run->host_phases[0] == min_size(lane->segment + run->window, run->segments);
+}
+
+static enum step run_host_phase(struct schedule_team *run, struct lane *lane, const struct plan_step *step)
+{
+    bool starts = is_hosts_turn(run, lane);
+    if (starts)
+        start_host_phase(run, lane, step);
+    if (run->on_host != lane)
+        return STEP_IDLE;
+    enum step result = host_step(run->team);
+    run->failed = result == STEP_FAILED;
+    if (result == STEP_DONE) {
+        run->on_host = NULL;
+        run->host_phases[lane->host_phase++]++;
+    }
+    return result;
+}
+
+/* ---- Lanes ---- */
+
+static void enter_segment(struct schedule_team *run, struct lane *lane, size_t segment)
+{
+    size_t piece = run->recipe->choice.piece;
+    lane->segment = segment;
+    lane->slot_bytes = run->has_blocks ? min_size(piece, run->longest - segment * piece) : piece;
+    lane->plan = &run->recipe->plans[segment & (run->recipe->plan_count - 1)];
+    lane->step = lane->host_phase = 0;
+    lane->sends.started = lane->sends.complete = lane->receives.started = lane->receives.complete = 0;
+}
+
+static bool has_room(const struct queue *queue)
+{
+    return queue->started - queue->complete < QUEUE_DEPTH;
+}
+
+static bool post_receive(struct schedule_team *run, struct lane *lane)
+{
+    if (lane->receives.started == lane->plan->receives.count || !has_room(&lane->receives))
+        return false;
+    const struct plan_step *step = (const struct plan_step *)lane->plan->receives.items + lane->receives.started;
+    if (lane->step < step->after_steps || lane->sends.complete < step->after_sends)
+        return false;
+    start_transfer(run, lane, step);
+    return true;
+}
+
+static enum step run_step(struct schedule_team *run, struct lane *lane)
+{
+    if (lane->step == lane->plan->steps.count)
+        return STEP_IDLE;
+    const struct plan_step *step = (const struct plan_step *)lane->plan->steps.items + lane->step;
+    if (lane->receives.complete < step->after_receives || lane->sends.complete < step->after_sends)
+        return STEP_IDLE;
+    if (step->verb >= VERB_COLLECT)
+        return run_host_phase(run, lane, step);
+    if (step->verb != VERB_SEND)
+        compute(run, lane, step);
+    else if (has_room(&lane->sends))
+        start_transfer(run, lane, step);
+    else
+        return STEP_IDLE;
+    return STEP_DONE;
+}
+
+/* Takes the lane's segment as far as it goes, and tells whether it moved. */
+static bool advance_lane(struct schedule_team *run, struct lane *lane)
+{
+    for (bool moved = false;; moved = true) {
+        count_complete(run, &lane->receives);
+        count_complete(run, &lane->sends);
+        if (run->failed)
+            return moved;
+        if (post_receive(run, lane))
+            continue;
+        enum step result = run_step(run, lane);
+        if (result != STEP_DONE)
+            return moved || result == STEP_MOVED;
+        lane->step++;
+    }
+}
+
+static bool lane_is_done(const struct lane *lane)
+{
+    return lane->step == lane->plan->steps.count && lane->receives.complete == lane->plan->receives.count &&
+           lane->sends.complete == lane->sends.started;
+}
+
+static struct lane *lane_of(struct schedule_team *run, size_t segment)
+{
+    return &run->lanes[segment & (run->window - 1)];
+}
+
+/* Gives each lane a turn, the oldest first. */
+static bool advance(struct schedule_team *run)
+{
+    bool moved = false;
+    size_t end = min_size(run->oldest + run->window, run->segments);
+    for (size_t segment = run->oldest; segment < end && !run->failed; segment++) {
+        struct lane *lane = lane_of(run, segment);
+        moved |= advance_lane(run, lane);
+        if (segment == run->oldest && lane_is_done(lane)) {
+            moved = true;
+            if (run->oldest++ + run->window < run->segments)
+                enter_segment(run, lane, segment + run->window);
+        }
+    }
+    return moved;
+}
+
+static int awaited_rank(struct schedule_team *run)
+{
+    const struct lane *lane = lane_of(run, run->oldest);
+    const struct queue *queue = lane->receives.complete < lane->receives.started ? &lane->receives : &lane->sends;
+    return queue->complete < queue->started ? queue->transfers[queue->complete % QUEUE_DEPTH].rank : -1;
+}
+
+enum step schedule_step(struct team *team)
+{
+    struct schedule_team *run = team->schedule;
+    bool moved = advance(run);
+    if (!run->failed && run->oldest < run->segments) {
+        engine_lock();
+        bool arrived = link_poll();
+        engine_unlock();
+        if (arrived)
+            advance(run);
+        moved |= arrived;
+    }
+    if (run->failed)
+        return STEP_FAILED;
+    if (run->oldest == run->segments)
+        return STEP_DONE;
+    if (!moved && (!run->on_host || awaited_rank(run) >= 0))
+        team->culprit = awaited_rank(run);
+    return moved ? STEP_MOVED : STEP_IDLE;
+}
+
+/* ---- Starting and stopping ---- */
+
+static struct schedule_team *create(struct team *team)
+{
+    struct schedule_team *run = calloc(1, sizeof *run + team->size * sizeof *run->inputs);
+    if (!run)
+        return NULL;
+    run->team = team;
+    run->recipe = run->recipes;
+    if (!layout_init(&run->layout, team) || !(run->host_counts = calloc(run->layout.local_count, 2 * sizeof(size_t)))) {
+        schedule_team_destroy(run);
+        return NULL;
+    }
+    run->host_offsets = run->host_counts + run->layout.local_count;
+    return run;
+}
+
+void schedule_team_destroy(struct schedule_team *schedule)
+{
+    if (!schedule)
+        return;
+    for (int i = 0; i < 2 * CACHED; i++)
+        plan_free(&schedule->recipes[i / 2].plans[i % 2]);
+    layout_free(&schedule->layout);
+    free(schedule->host_counts);
+    free(schedule);
+}
+
+/* Whether both of the call's buffers apply to this rank. */
+static bool has_both_sides(const struct call *call, int rank)
+{
+    return rank == call->root || (call->kind != CALL_GATHER && call->kind != CALL_SCATTER);
+}
+
+static bool is_in_place(const struct call *call, int rank)
+{
+    if (!kind_has_blocks(call->kind) || call->kind == CALL_ALLTOALL)
+        return call->send.base == call->recv.base;
+    bool scatters = has_block_for_each(call, INPUT);
+    const struct blocks *many = scatters ? &call->send : &call->recv, *one = scatters ? &call->recv : &call->send;
+    return has_both_sides(call, rank) && many->base && one->base == block_start(many, rank);
+}
+
+static bool recipe_fits(const struct recipe *recipe, const struct key *key)
+{
+    return recipe->key.signature == key->signature && recipe->key.op == key->op &&
+           recipe->key.operand_bytes == key->operand_bytes && recipe->key.commutative == key->commutative &&
+           recipe->key.in_place == key->in_place && recipe->choice.method;
+}
+
+static void log_choice(struct schedule_team *run, const struct recipe *recipe)
+{
+    const struct choice *choice = &recipe->choice;
+    struct choice *logged = &run->logged[run->call->kind];
+    if (logged->method == choice->method && logged->carriers == choice->carriers)
+        return;
+    *logged = *choice;
+    char size[64] = "", form[64] = "";
+    if (recipe->problem.longest != SIZE_MAX)
+        text_append(size, sizeof size, " of %zu bytes", recipe->problem.bytes);
+    if (choice->carriers && recipe->problem.spread.most > 1)
+        text_append(form, sizeof form, ", hierarchical with %d of each host's ranks", choice->carriers);
+    engine_lock();
+    log_line(LOG_INFO, "%s: %s%s on %d hosts: algorithm %s (%s)%s", run->team->name, call_kind_name(run->call->kind),
+             size, run->team->host_count, settings_algorithm_names[choice->method->algorithm], choice->method->title,
+             form);
+    engine_unlock();
+}
+
+static struct recipe *find_recipe(struct schedule_team *run, const struct key *key)
+{
+    if (recipe_fits(run->recipe, key))
+        return run->recipe;
+    for (struct recipe *recipe = run->recipes; recipe < run->recipes + CACHED; recipe++)
+        if (recipe_fits(recipe, key))
+            return recipe;
+
+    struct recipe *recipe = &run->recipes[run->evicted = (run->evicted + 1) % CACHED];
+    recipe->key = *key;
+    recipe->problem = problem_of(run->call, run->layout.spread, &settings);
+    recipe->choice = choice_best(&recipe->problem, &settings);
+    recipe->segments = choice_segments(&recipe->choice, &recipe->problem);
+    recipe->plan_count = recipe->choice.method->builders[1] && recipe->segments > 1 ? 2 : 1;
+    recipe->slots = 0;
+    for (int odd = 0; odd < recipe->plan_count; odd++) {
+        if (!layout_plan(&recipe->plans[odd], &run->layout, run->team, &recipe->choice, recipe->problem.kind,
+                         run->call->root, key->in_place, odd)) {
+            recipe->choice.method = NULL;
+            return NULL;
+        }
+        recipe->slots = (int)max_size(recipe->slots, recipe->plans[odd].slots);
+    }
+    return recipe;
+}
+
+/* For the calls in which a rank knows only the blocks that it sends or receives. */
+static tutti_status measure_own_blocks(struct schedule_team *run)
+{
+    const struct call *call = run->call;
+    int rank = run->team->rank;
+    bool both = has_both_sides(call, rank);
+    if (both && block_bytes(&call->send, rank) != block_bytes(&call->recv, rank))
+        return fail(TUTTI_ERR_MISMATCH, "rank %d sends itself %zu bytes, but expects %zu", rank,
+                    block_bytes(&call->send, rank), block_bytes(&call->recv, rank));
+    run->longest = both ? 0 : call->kind == CALL_GATHER ? call->send.bytes : call->recv.bytes;
+    for (int peer = 0; both && peer < run->team->size; peer++)
+        run->longest = max_size(run->longest, max_size(block_bytes(&call->send, peer), block_bytes(&call->recv, peer)));
+    run->segments = max_size(1, divide_up(run->longest, run->recipe->choice.piece));
+    return TUTTI_OK;
+}
+
+tutti_status schedule_start(struct team *team, const struct call *call, uint64_t signature)
+{
+    if (!team->schedule && !(team->schedule = create(team)))
+        return fail(TUTTI_ERR_MEMORY, "no memory for the layout of %d ranks", team->size);
+    struct schedule_team *run = team->schedule;
+    const struct reducer *reducer = &call->reducer;
+    run->call = call;
+    run->signature = signature;
+    struct recipe *recipe = find_recipe(run, &(struct key){signature, reducer->op, reducer->operand_bytes,
+                                                           reducer->commutative, is_in_place(call, team->rank)});
+    if (!recipe)
+        return fail(TUTTI_ERR_MEMORY, "no memory for the plan of %s", call_kind_name(call->kind));
+    if (settings.debug >= LOG_INFO && team->rank == 0)
+        log_choice(run, recipe);
+
+    run->recipe = recipe;
+    run->has_blocks = kind_has_blocks(call->kind);
+    run->longest = recipe->problem.longest;
+    run->segments = recipe->segments;
+    if (run->longest == SIZE_MAX && measure_own_blocks(run) != TUTTI_OK)
+        return TUTTI_ERR_MISMATCH;
+    run->window = recipe->choice.window;
+    run->oldest = run->host_phases[0] = run->host_phases[1] = 0;
+    run->failed = false;
+
+    size_t lanes = min_size(run->window, run->segments);
+    size_t slot_bytes = run->has_blocks ? min_size(recipe->choice.piece, run->longest) : recipe->choice.piece;
+    size_t lane_bytes = round_up(recipe->slots * slot_bytes, CACHE_LINE);
+    run->scratch_bytes = lanes * lane_bytes;
+    if (!(run->scratch = pool_take(run->scratch_bytes)))
+        return fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes of scratch", run->scratch_bytes);
+    for (size_t i = 0; i < lanes; i++) {
+        run->lanes[i].scratch = run->scratch + i * lane_bytes;
+        run->lanes[i].tag = FIRST_TAG - (int)i;
+        enter_segment(run, &run->lanes[i], i);
+    }
+    return TUTTI_OK;
+}
+
+void schedule_stop(struct team *team)
+{
+    struct schedule_team *run = team->schedule;
+    if (!run)
+        return;
+    if (run->on_host)
+        host_stop(team);
+    pool_give(run->scratch, run->scratch_bytes);
+    run->on_host = NULL;
+    run->scratch = NULL;
+}

@@ -1,0 +1,576 @@
+/* The simulator. It runs the real builders and executor for all ranks at once, on symbols in place of numbers, over a
+ * network that buffers nothing: a send ends only after its receive. Things arrive late and in a random order.
+ *
+ *   schedule_test [--full] [SEED]
+ */
+#include "coll/host/host.h"
+#include "coll/schedule/choice.h"
+#include "coll/schedule/schedule.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MANY = 4096, DISORDERED = UINT16_MAX, UNTOUCHED = 0xa5, IN_FLIGHT = 0x5a };
+
+/* What went into an element. */
+struct symbol {
+    uint64_t terms;       /* the sum of a hash of each input, so the same in any order */
+    uint16_t first, last; /* the ranks, if they met in order */
+    uint16_t bracketing;  /* a hash of how they met; equal ones give equal bits */
+    uint16_t passes : 2, divisor : 14;
+};
+
+struct rank {
+    struct team team;
+    struct call call;
+    struct symbol *memory[2];
+    size_t *arrays;
+    const struct call *host_call;
+    bool host_done, awake, ended;
+    enum step result;
+};
+
+enum need { NEED_AVERAGE, NEED_RANK_ORDER, NEED_ONE_PASS, NEEDS };
+
+static struct trial {
+    uint64_t seed;
+    enum call_kind kind;
+    const struct method *method; /* NULL for the cost model's own choice */
+    enum need need;
+    bool varied;
+    int root;
+    size_t count;
+    struct choice choice;
+} trial;
+
+static struct {
+    int size, hosts;
+    struct spread spread;
+    struct team_member members[MANY];
+    int next_on_host[MANY], first_on_host[MANY];
+    uint64_t weights[MANY + 1]; /* sums of the ranks' hashes */
+    struct rank ranks[MANY];
+    int awake[MANY], awake_count;
+    bool talked[MANY][MANY];
+} world;
+
+static uint64_t random_state;
+
+#define REQUIRE(condition) ((condition) ? (void)0 : refute(#condition, __LINE__))
+
+static _Noreturn void refute(const char *claim, int line)
+{
+    fprintf(stderr, "line %d: not so: %s\nin %s%s by %s of %zu, root %d, need %d, %d ranks on %d hosts, %d carriers\n",
+            line, claim, call_kind_name(trial.kind), trial.varied ? "v" : "",
+            trial.choice.method ? trial.choice.method->title : "nothing", trial.count, trial.root, trial.need,
+            world.size, world.hosts, trial.choice.carriers);
+    exit(1);
+}
+
+static uint64_t hash(uint64_t a, uint64_t b)
+{
+    return hash_mix(hash_mix(hash_mix(1, a), b), 0);
+}
+
+static int draw(int bound)
+{
+    return (int)(hash(random_state++, 0) % bound);
+}
+
+static void wake(int rank)
+{
+    if (!world.ranks[rank].awake && !world.ranks[rank].ended)
+        world.awake[world.awake_count++] = rank;
+    world.ranks[rank].awake = true;
+}
+
+/* ---- Stand-ins: arithmetic ---- */
+
+const char *call_kind_name(enum call_kind kind)
+{
+#define NAME(enumerator, name) name,
+    return (const char *[]){CALL_KINDS(NAME)}[kind];
+}
+
+void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
+{
+    REQUIRE(bytes % sizeof(struct symbol) == 0);
+    for (size_t i = 0; i < bytes / sizeof(struct symbol); i++) {
+        struct symbol sum = ((const struct symbol *)job->inputs[0])[i];
+        for (int input = 1; input < job->input_count; input++) {
+            struct symbol next = ((const struct symbol *)job->inputs[input])[i];
+            sum.terms += next.terms;
+            sum.last = sum.last + 1 == next.first ? next.last : DISORDERED;
+            sum.bracketing = (uint16_t)hash(sum.bracketing, next.bracketing);
+            sum.passes |= next.passes;
+            sum.divisor |= next.divisor;
+        }
+        REQUIRE(!sum.divisor);
+        sum.passes = sum.passes ? 2 : 1;
+        sum.divisor = call->reducer.op == TUTTI_AVG ? job->divisor : 0;
+        ((struct symbol *)job->output)[i] = sum;
+    }
+}
+
+/* ---- Stand-ins: the network ---- */
+
+/* A message to deliver or, with no receive, a send to acknowledge. */
+static struct event {
+    struct transfer *send, *receive;
+} events[MANY * MAX_WINDOW * 64];
+static int event_count;
+
+void engine_lock(void)
+{
+}
+
+void engine_unlock(void)
+{
+}
+
+bool link_poll(void)
+{
+    return false;
+}
+
+static size_t checksum(const struct transfer *transfer)
+{
+    uint64_t sum = 0;
+    for (size_t i = 0; i < transfer->bytes / sizeof sum; i++)
+        sum = hash_mix(sum, ((const uint64_t *)transfer->buffer)[i]);
+    return sum;
+}
+
+/* Neither buffer may change while the link has it. */
+static void offer(struct mailbox *own, struct transfer *transfer, bool sends)
+{
+    struct mailbox *receiver = sends ? &world.ranks[transfer->rank].team.mailbox : own;
+    REQUIRE(transfer->tag < TUTTI_ANY_TAG && transfer->rank != own->rank);
+    transfer->status = TUTTI_PENDING;
+    transfer->mailbox = own;
+    transfer->moved = checksum(transfer);
+    list_for_each(struct transfer, other, sends ? &receiver->posted : &receiver->unexpected, in_mailbox)
+        if (other->mailbox->rank == transfer->rank && other->rank == own->rank && other->tag == transfer->tag) {
+            list_remove(&other->in_mailbox);
+            events[event_count++] = sends ? (struct event){transfer, other} : (struct event){other, transfer};
+            return;
+        }
+    list_append(sends ? &receiver->unexpected : &receiver->posted, &transfer->in_mailbox);
+}
+
+void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *transfer)
+{
+    REQUIRE(to.id == (uint64_t)transfer->rank);
+    world.talked[from->rank][transfer->rank] = true;
+    offer(from, transfer, true);
+}
+
+void link_recv(struct mailbox *mailbox, struct transfer *transfer)
+{
+    if (transfer->bytes)
+        memset(transfer->buffer, IN_FLIGHT, transfer->bytes);
+    offer(mailbox, transfer, false);
+}
+
+static void deliver_one(void)
+{
+    struct event *event = &events[draw(event_count)];
+    struct transfer *send = event->send, *ending = event->receive ? event->receive : send;
+    REQUIRE(ending->moved == checksum(ending));
+    ending->status = ending->signature == send->signature ? TUTTI_OK : TUTTI_ERR_MISMATCH;
+    if (ending != send && ending->status == TUTTI_OK) {
+        REQUIRE(ending->bytes == send->bytes);
+        if (send->bytes)
+            memcpy(ending->buffer, send->buffer, send->bytes);
+    }
+    wake(ending->mailbox->rank);
+    *event = ending == send ? events[--event_count] : (struct event){send, NULL};
+}
+
+/* ---- Stand-ins: hosts, on which nothing happens until all ranks are there ---- */
+
+static void run_host_call(const struct call **calls, int count)
+{
+    static const void *inputs[MANY];
+    const struct call *first = calls[0];
+    for (int local = 0; local < count; local++) {
+        const struct call *call = calls[local];
+        REQUIRE(call->kind == first->kind && call->root == first->root);
+        REQUIRE(call->varied || (call->send.bytes == first->send.bytes && call->recv.bytes == first->send.bytes));
+        bool scatters = call->kind == CALL_REDUCE_SCATTER;
+        if (call->recv.bytes && (scatters || (call->kind == CALL_REDUCE && local == call->root))) {
+            for (int other = 0; other < count; other++) {
+                REQUIRE(block_bytes(&calls[other]->send, local) == call->recv.bytes);
+                inputs[other] = block_start(&calls[other]->send, scatters ? local : 0);
+            }
+            call_reduce(call, &(struct kernel_job){inputs, count, .output = call->recv.base}, call->recv.bytes);
+        }
+        if (call->kind == CALL_BROADCAST && call->recv.bytes)
+            memmove(call->recv.base, calls[call->root]->send.base, call->recv.bytes);
+        for (int other = 0; call->kind == CALL_ALLGATHER && other < count; other++) {
+            REQUIRE(block_bytes(&call->recv, other) == calls[other]->send.bytes);
+            if (calls[other]->send.bytes)
+                memmove(block_start(&call->recv, other), calls[other]->send.base, calls[other]->send.bytes);
+        }
+    }
+}
+
+void host_start(struct team *team, const struct call *call, uint64_t signature)
+{
+    static const struct call *calls[MANY];
+    int first = world.first_on_host[team->members[team->rank].host], count = 0;
+    REQUIRE(signature == trial.seed && !world.ranks[team->rank].host_call);
+    world.ranks[team->rank].host_call = call;
+    for (int rank = first; rank >= 0; rank = world.next_on_host[rank])
+        if (!(calls[count++] = world.ranks[rank].host_call) || world.ranks[rank].host_done)
+            return;
+    run_host_call(calls, count);
+    for (int rank = first; rank >= 0; rank = world.next_on_host[rank]) {
+        world.ranks[rank].host_done = true;
+        wake(rank);
+    }
+}
+
+enum step host_step(struct team *team)
+{
+    if (!world.ranks[team->rank].host_done)
+        return STEP_IDLE;
+    host_stop(team);
+    return STEP_DONE;
+}
+
+void host_stop(struct team *team)
+{
+    world.ranks[team->rank].host_done = false;
+    world.ranks[team->rank].host_call = NULL;
+}
+
+/* The linker sends the executor here, so that a few symbols can take the paths of gigabytes. */
+struct choice __real_choice_best(const struct problem *problem, const struct settings *with);
+struct choice __wrap_choice_best(const struct problem *problem, const struct settings *with);
+
+struct choice __wrap_choice_best(const struct problem *problem, const struct settings *with)
+{
+    return trial.method ? trial.choice : __real_choice_best(problem, with);
+}
+
+/* ---- Calls and their results ---- */
+
+/* Each host gets a rank and the rest fall anywhere, so hosts are uneven and their ranks scattered. */
+static void make_world(int size, int hosts)
+{
+    int numbers[MANY], counts[MANY] = {0}, levels = draw(SWITCH_LEVELS + 1), last[MANY], even = draw(2) ? size : hosts;
+    uint64_t cabling = draw(1 << 30);
+    world.size = size;
+    world.hosts = 0;
+    for (int rank = 0; rank < size; rank++) {
+        int other = draw(rank + 1);
+        world.members[rank].host = world.members[other].host;
+        world.members[other].host = rank < even ? rank % hosts : draw(hosts);
+        numbers[rank] = -1;
+    }
+    for (int rank = 0; rank < size; rank++) {
+        int *number = &numbers[world.members[rank].host];
+        if (*number < 0)
+            world.first_on_host[ *number = world.hosts++] = rank;
+        else
+            world.next_on_host[last[*number]] = rank;
+        last[*number] = rank;
+        counts[*number]++;
+        world.next_on_host[rank] = -1;
+        world.members[rank] = (struct team_member){{NULL, rank}, *number, {0}};
+        for (uint32_t level = 0, path = 0; (int)level < levels; level++)
+            world.members[rank].switches[level] = path = hash(path, hash(cabling + level, *number) % 3) | 1;
+        world.weights[rank + 1] = world.weights[rank] + (hash(rank, 1) | 1);
+    }
+    world.spread = (struct spread){size, hosts, size, 0};
+    for (int host = 0; host < hosts; host++) {
+        world.spread.fewest = (int)min_size(world.spread.fewest, counts[host]);
+        world.spread.most = (int)max_size(world.spread.most, counts[host]);
+    }
+}
+
+static bool sends_many(void)
+{
+    return trial.kind == CALL_REDUCE_SCATTER || trial.kind == CALL_SCATTER || trial.kind == CALL_ALLTOALL;
+}
+
+static bool receives_many(void)
+{
+    return trial.kind == CALL_ALLGATHER || trial.kind == CALL_GATHER || trial.kind == CALL_ALLTOALL;
+}
+
+/* The symbols that go from one rank to another. Odd seeds make it the same both ways, as all-to-all in place needs. */
+static size_t count_between(int from, int to)
+{
+    uint64_t a = receives_many() ? from : 0, b = sends_many() ? to : 0;
+    return trial.varied ? hash(trial.seed, trial.seed % 2 ? a + b : hash(a, b)) % (trial.count + 1) : trial.count;
+}
+
+/* Element i of a block, summed over the ranks from `first` to before `end`. */
+static uint64_t terms_of(int first, int end, int block, size_t i)
+{
+    return (world.weights[end] - world.weights[first]) * (hash(block, i) | 1);
+}
+
+/* Blocks of a v form lie backward, with gaps. Returns the symbols that the side needs. */
+static size_t lay_out(struct blocks *side, size_t *arrays, int rank, bool sends)
+{
+    bool many = sends ? sends_many() : receives_many();
+    size_t total = many ? 0 : count_between(rank, rank);
+    *side = (struct blocks){.bytes = (many ? trial.count : total) * sizeof(struct symbol)};
+    if (!many || !trial.varied)
+        return many ? trial.count * world.size : total;
+    *side = (struct blocks){NULL, 0, arrays, arrays + world.size, sizeof(struct symbol)};
+    for (int peer = world.size; peer--; total += arrays[peer] + 1) {
+        arrays[peer] = sends ? count_between(rank, peer) : count_between(peer, rank);
+        arrays[world.size + peer] = total;
+    }
+    return total;
+}
+
+static bool has_input(int rank)
+{
+    return rank == trial.root || (trial.kind != CALL_BROADCAST && trial.kind != CALL_SCATTER);
+}
+
+static bool has_output(int rank)
+{
+    if (trial.kind == CALL_REDUCE || trial.kind == CALL_GATHER)
+        return rank == trial.root;
+    return rank > 0 || trial.kind != CALL_EXSCAN;
+}
+
+static struct call describe_call(void)
+{
+    static const int ops[NEEDS] = {TUTTI_AVG, OP_USER, OP_PREMUL_SUM};
+    struct reducer reducer = {ops[trial.need], sizeof(struct symbol), .commutative = ops[trial.need] != OP_USER};
+    struct call call = {trial.kind, trial.varied, TUTTI_FLOAT32, trial.root, .reducer = reducer};
+    if (trial.kind < CALL_ALLREDUCE || trial.kind > CALL_REDUCE_SCATTER)
+        call.reducer.op = OP_NONE;
+    return call;
+}
+
+static void prepare(int number)
+{
+    struct rank *rank = &world.ranks[number];
+    *rank = (struct rank){{number, world.size, world.hosts, world.members, .mailbox.rank = number},
+                          .call = describe_call()};
+    list_init(&rank->team.mailbox.posted);
+    list_init(&rank->team.mailbox.unexpected);
+    rank->arrays = malloc(trial.varied ? world.size * sizeof(size_t[4]) : 1);
+    struct blocks *send = &rank->call.send, *recv = &rank->call.recv;
+    for (int sends = 0; sends < 2; sends++) {
+        size_t *arrays = rank->arrays + (trial.varied && sends ? 2 * world.size : 0);
+        size_t bytes = lay_out(sends ? send : recv, arrays, number, sends) * sizeof(struct symbol);
+        if (bytes && (sends ? has_input(number) : has_output(number)))
+            rank->memory[sends] = memset(malloc(bytes), UNTOUCHED, bytes);
+    }
+    send->base = (char *)rank->memory[1];
+    recv->base = (char *)rank->memory[0];
+    if (send->base && recv->base && draw(2) && (trial.kind != CALL_ALLTOALL || trial.seed % 2)) { /* in place */
+        if (sends_many() && !receives_many())
+            recv->base = block_start(send, number);
+        else
+            send->base = block_start(recv, receives_many() && !sends_many() ? number : 0);
+        if (trial.kind == CALL_ALLTOALL)
+            send->base = recv->base;
+    }
+    for (int block = 0; send->base && block < (sends_many() ? world.size : 1); block++)
+        for (size_t i = 0; i < block_bytes(send, block) / sizeof(struct symbol); i++)
+            ((struct symbol *)block_start(send, block))[i] =
+                (struct symbol){terms_of(number, number + 1, block, i), number, number, number, 0, 0};
+}
+
+static void check_input(int rank)
+{
+    const struct call *call = &world.ranks[rank].call;
+    bool in_place = call->send.base != (char *)world.ranks[rank].memory[1];
+    for (int block = 0; call->send.base && !in_place && block < (sends_many() ? world.size : 1); block++) {
+        const struct symbol *input = (struct symbol *)block_start(&call->send, block);
+        for (size_t i = 0; (char *)input != call->recv.base && i < block_bytes(&call->send, block) / sizeof *input; i++)
+            REQUIRE(input[i].terms == terms_of(rank, rank + 1, block, i));
+    }
+}
+
+static void check_output(int rank)
+{
+    const struct call *call = &world.ranks[rank].call;
+    bool reduces = call->reducer.op != OP_NONE, scans = trial.kind == CALL_SCAN || trial.kind == CALL_EXSCAN;
+    for (int block = 0; call->recv.base && block < (receives_many() ? world.size : 1); block++) {
+        int first = reduces ? 0 : receives_many() ? block : trial.root;
+        int end = !reduces ? first + 1 : scans ? rank + (trial.kind == CALL_SCAN) : world.size;
+        const struct symbol *output = (struct symbol *)block_start(&call->recv, block);
+        size_t count = block_bytes(&call->recv, block) / sizeof *output;
+        for (size_t i = 0; i < count; i++) {
+            REQUIRE(output[i].terms == terms_of(first, end, sends_many() ? rank : 0, i));
+            REQUIRE(output[i].divisor == (call->reducer.op == TUTTI_AVG ? end : 0) && !output[i].passes == !reduces);
+            REQUIRE(!reduces || trial.need < NEED_RANK_ORDER || (output[i].first == 0 && output[i].last == end - 1));
+            REQUIRE(!reduces || trial.need < NEED_ONE_PASS || output[i].passes == 1);
+            if (trial.kind == CALL_ALLREDUCE)
+                REQUIRE(output[i].bracketing == ((struct symbol *)world.ranks[0].call.recv.base)[i].bracketing);
+        }
+        if (call->recv.counts)
+            REQUIRE(*(const unsigned char *)&output[count] == UNTOUCHED);
+    }
+}
+
+/* Joining g switches takes g links in a ring, and g - 1 in a chain or in each direction of a tree. */
+static void check_crossings(void)
+{
+    const struct method *method = trial.choice.method;
+    bool is_ring = method->algorithm == ALGORITHM_RING;
+    if (method->keeps != ORDER_ANY ||
+        (!is_ring && method->algorithm != ALGORITHM_TREE && method->algorithm != ALGORITHM_BINOMIAL &&
+         method->algorithm != ALGORITHM_PIPELINE))
+        return;
+    for (int level = 0; level < SWITCH_LEVELS; level++) {
+        int switches = 0, crossings = 0;
+        for (int a = 0; a < world.size; a++) {
+            bool is_new = true;
+            for (int b = 0; b < world.size; b++) {
+                bool apart = world.members[a].switches[level] != world.members[b].switches[level];
+                is_new &= apart || b >= a;
+                crossings += apart && world.talked[a][b];
+            }
+            switches += is_new;
+        }
+        int ways = (trial.kind == CALL_ALLREDUCE || trial.kind == CALL_BARRIER ? 2 : 1) * (method->builders[1] ? 2 : 1);
+        REQUIRE(crossings <= (int)max_size(1, trial.choice.carriers) * ways * (switches - !is_ring));
+    }
+}
+
+static void run_until_stuck(void)
+{
+    while (world.awake_count || event_count) {
+        if (!world.awake_count) {
+            deliver_one();
+            continue;
+        }
+        struct rank *rank = &world.ranks[world.awake[--world.awake_count]];
+        rank->awake = false;
+        while (!rank->ended && (rank->result = schedule_step(&rank->team)) != STEP_IDLE)
+            rank->ended = rank->result != STEP_MOVED;
+    }
+}
+
+/* Makes one rank expect another size from a peer, and returns that rank. */
+static int spoil_a_size(int *peer)
+{
+    int victim = trial.kind == CALL_SCATTER ? (trial.root + 1) % world.size : trial.root;
+    *peer = trial.kind == CALL_SCATTER ? trial.root : (trial.root + 1) % world.size;
+    struct rank *rank = &world.ranks[victim];
+    size_t *size = trial.kind == CALL_SCATTER ? &rank->call.recv.bytes : &rank->arrays[*peer];
+    if (!*size)
+        return -1;
+    *size = draw(2) || trial.kind == CALL_SCATTER ? 0 : *size - 1;
+    return victim;
+}
+
+static void run_trial(void)
+{
+    int late = draw(world.size), peer = -1, victim = -1;
+    for (int rank = 0; rank < world.size; rank++) {
+        prepare(rank);
+        memset(world.talked[rank], 0, world.size);
+    }
+    if (trial.varied && trial.kind >= CALL_GATHER && world.size > 1 && trial.seed % 4 == 0)
+        victim = spoil_a_size(&peer);
+    for (int rank = 0; rank < world.size; rank++) {
+        REQUIRE(schedule_start(&world.ranks[rank].team, &world.ranks[rank].call, trial.seed) == TUTTI_OK);
+        if (rank != late)
+            wake(rank);
+    }
+    world.ranks[late].ended = true;
+    run_until_stuck();
+    world.ranks[late].ended = world.ranks[late].awake = false;
+    for (int rank = 0; rank < world.size && (trial.kind == CALL_BARRIER || trial.kind == CALL_ALLREDUCE); rank++)
+        REQUIRE(!world.ranks[rank].ended);
+    wake(late);
+    run_until_stuck();
+
+    if (victim >= 0) {
+        const struct rank *rank = &world.ranks[victim];
+        REQUIRE(rank->result == STEP_FAILED && rank->team.failure == TUTTI_ERR_MISMATCH && rank->team.culprit == peer);
+    } else {
+        for (int rank = 0; rank < world.size; rank++)
+            REQUIRE(world.ranks[rank].result == STEP_DONE); /* or else it is a deadlock */
+        for (int rank = 0; rank < world.size; rank++) {
+            check_input(rank);
+            check_output(rank);
+        }
+        if (trial.method)
+            check_crossings();
+    }
+    for (struct rank *rank = world.ranks; rank < world.ranks + world.size; rank++) {
+        schedule_stop(&rank->team);
+        schedule_team_destroy(rank->team.schedule);
+        free(rank->memory[0]);
+        free(rank->memory[1]);
+        free(rank->arrays);
+    }
+}
+
+/* Draws the rest of a trial, and runs it if the method applies. Among many ranks, it keeps to one segment. */
+static bool try_method(const struct method *method, enum call_kind kind, enum need need, bool varied)
+{
+    static size_t arrays[2 * MANY];
+    bool rooted = kind == CALL_BROADCAST || kind == CALL_REDUCE || kind == CALL_GATHER || kind == CALL_SCATTER;
+    trial = (struct trial){draw(1 << 30), kind, method, need, varied, rooted ? draw(world.size) : 0, .count = 1};
+    struct call call = describe_call();
+    lay_out(&call.send, arrays, 0, true);
+    lay_out(&call.recv, arrays, 0, false);
+    struct problem problem = problem_of(&call, world.spread, &settings);
+    problem.bytes = kind == CALL_BARRIER ? 0 : (size_t)1 << draw(27);
+    trial.choice = method ? choice_with(method, &problem, &settings) : (struct choice){.blocks = 1};
+    if (method && !trial.choice.method)
+        return false;
+    int piece = world.size == MANY ? 1 : 1 + draw(2), segments = world.size == MANY ? 1 : 1 + draw(2) * draw(10);
+    int full = piece * segments * (kind_has_blocks(kind) ? 1 : trial.choice.blocks);
+    trial.choice.piece = piece * sizeof(struct symbol);
+    trial.choice.window = 1 << draw(floor_log2(MAX_WINDOW) + 1);
+    trial.count = kind == CALL_BARRIER ? 0 : draw(2) || world.size == MANY ? full : draw(full + 1);
+    run_trial();
+    return true;
+}
+
+/* Tries one in `sample` of all that can be asked, and returns how many that was. */
+static int try_all(int sample, bool allreduce_only)
+{
+    int tried = 0;
+    for (int index = -1; index < 0 || method_at(index); index++)
+        for (enum call_kind kind = 0; kind < CALL_SEND; kind++) {
+            bool reduces = kind >= CALL_ALLREDUCE && kind <= CALL_REDUCE_SCATTER;
+            for (int need = 0; need < (reduces && !allreduce_only ? NEEDS : 1); need++)
+                for (int varied = 0; varied <= kind_has_blocks(kind); varied++)
+                    if (!draw(sample) && (!allreduce_only || kind == CALL_ALLREDUCE))
+                        tried += try_method(index < 0 ? NULL : method_at(index), kind, need, varied);
+        }
+    return tried;
+}
+
+int main(int argc, char **argv)
+{
+    bool full = argc > 1 && strcmp(argv[1], "--full") == 0;
+    random_state = hash(argc > 1 + full ? strtoull(argv[1 + full], NULL, 0) : 1, 0);
+    settings.latency = 25;
+    settings.bandwidth = 10;
+    int tried = 0;
+    for (int size = 1; size <= 130; size++) {
+        int sample = full || size <= 12 ? 1 : size / 2;
+        make_world(size, size);
+        tried += try_all(sample, false);
+        make_world(size, 1 + (size > 1) + draw(size / 2 + (size == 1)));
+        tried += try_all(sample, false);
+    }
+    printf("%d schedules of 1 to 130 ranks\n", tried);
+    make_world(MANY, 100 + draw(100));
+    tried = try_all(1, !full);
+    if (full) {
+        make_world(MANY, MANY);
+        tried += try_all(1, false);
+    }
+    printf("%d schedules of %d ranks\n", tried, MANY);
+    return 0;
+}
