@@ -567,7 +567,7 @@ def test_hostfile_settings_are_translated(hand_over):
     assert "-x TUTTI_SECRET" in result.stdout and "-x NCCL_DEBUG" in result.stdout and "hidden" not in result.stdout
     assert "ifhn=b-ib is ignored" in result.stderr
     result = hand_over("mpiexec.hydra", text)
-    assert result.stdout.startswith("a:2 user=me\nb:1 user=you ifhn=b-ib\n") and "port=22 is ignored" in result.stderr
+    assert result.stdout.startswith("a:2 user=me\nb:1 user=you\n") and "port=22 is ignored" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -606,7 +606,7 @@ def test_hostfile_under_a_real_launcher(launch, tmp_path, launcher, package):
         pytest.skip(f"needs the package {package}")
     (tmp_path / launcher).write_text(f'#!/bin/sh\nexec "{path}" "$@"\n')
     (tmp_path / launcher).chmod(0o755)
-    (tmp_path / "hosts").write_text("localhost slots=1\nlocalhost:2\n")
+    (tmp_path / "hosts").write_text("localhost slots=1 port=22\nlocalhost:2 user=me ifhn=localhost binding=core\n")
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RANK": 5, "WORLD_SIZE": 9, "TUTTI_SECRET": "a b"}
     show = sh("echo $PMI_RANK$PMIX_RANK ${RANK-no} ${WORLD_SIZE-no} $TUTTI_SECRET")
     result = launch("--hostfile", tmp_path / "hosts", "--bind", "core", *show, env=env).finish()

@@ -219,7 +219,7 @@ static const char *write_hosts(enum dialect dialect)
             fprintf(file, " max_slots=%d", host->max_slots);
         write_setting(file, host, USER, dialect == HYDRA ? "user" : "username", true);
         write_setting(file, host, PORT, "port", dialect == OPEN_MPI);
-        write_setting(file, host, IFHN, "ifhn", dialect == HYDRA);
+        write_setting(file, host, IFHN, "ifhn", false); /* old hostfiles have it, but Hydra 4 refuses it */
         write_setting(file, host, BINDING, "binding", dialect == HYDRA);
         fputc('\n', file);
     }
