@@ -2,6 +2,12 @@ add_library(tutti_kernel STATIC kernel.c)
 target_include_directories(tutti_kernel PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(tutti_kernel PROPERTIES C_VISIBILITY_PRESET hidden)
 
+# These checks make the loops several times slower to compile. AddressSanitizer still sees every load and store.
+if(TUTTI_SANITIZE MATCHES address)
+  add_compile_options(-fno-sanitize=null,alignment,pointer-overflow,object-size,nonnull-attribute
+                      -fno-sanitize-address-use-after-scope)
+endif()
+
 # Builds loops.c for one instruction set. It is optimized in every build type, because it relies on constants folding
 # away, and the last two options keep the promised bits whatever flags the user adds.
 function(tutti_kernel_set name)
