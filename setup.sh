@@ -11,8 +11,9 @@ test_packages=(
     libcmocka-dev python3-pytest
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     iproute2 nftables
-    mpich openmpi-bin
+    mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
 )
+slurm_packages=(munge slurm-client slurmctld slurmd)
 lint_packages=(git clang-format clang-tidy shellcheck python3-venv)
 lint_python_packages=(ruff==0.17.8 mypy==2.5.0)
 
@@ -44,6 +45,21 @@ install_missing() {
     echo "Installing ${missing[*]}"
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installing these would start their daemons for the whole machine. The tests run their own, in namespaces.
+unpack_slurm() {
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/slurm version package
+    command -v apt-get >/dev/null || return 0
+    version=$(dpkg-query -Wf '${Version}' slurm-wlm-basic-plugins)
+    [[ ! -e $folder/$version ]] || return 0
+    mkdir -p "$folder"
+    (cd "$folder" && apt-get download -qq -o APT::Sandbox::User=root "${slurm_packages[@]}")
+    for package in "$folder"/*.deb; do
+        dpkg-deb --extract "$package" "$folder"
+        rm "$package"
+    done
+    touch "$folder/$version"
 }
 
 # build PRESET [CMAKE_OPTION...]
@@ -108,6 +124,7 @@ build)
     ;;
 test | "test --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}"
+    unpack_slurm
     run_tests "${@:2}"
     ;;
 lint)
