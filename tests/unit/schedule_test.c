@@ -516,7 +516,7 @@ static void run_trial(void)
 static bool try_method(const struct method *method, enum call_kind kind, enum need need, bool varied)
 {
     static size_t arrays[2 * MANY];
-    bool rooted = kind == CALL_BROADCAST || kind == CALL_REDUCE || kind == CALL_GATHER || kind == CALL_SCATTER;
+    bool rooted = kind_is(kind, ROOTED | DEALT);
     trial = (struct trial){draw(1 << 30), kind, method, need, varied, rooted ? draw(world.size) : 0, .count = 1};
     struct call call = describe_call();
     lay_out(&call.send, arrays, 0, true);
@@ -539,13 +539,13 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
 static int try_all(int sample, bool allreduce_only)
 {
     int tried = 0;
-    for (int index = -1; index < 0 || method_at(index); index++)
+    for (int index = -1; index < 0 || methods[index].title; index++)
         for (enum call_kind kind = 0; kind < CALL_SEND; kind++) {
             bool reduces = kind >= CALL_ALLREDUCE && kind <= CALL_REDUCE_SCATTER;
             for (int need = 0; need < (reduces && !allreduce_only ? NEEDS : 1); need++)
                 for (int varied = 0; varied <= kind_has_blocks(kind); varied++)
                     if (!draw(sample) && (!allreduce_only || kind == CALL_ALLREDUCE))
-                        tried += try_method(index < 0 ? NULL : method_at(index), kind, need, varied);
+                        tried += try_method(index < 0 ? NULL : &methods[index], kind, need, varied);
         }
     return tried;
 }

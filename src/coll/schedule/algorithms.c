@@ -315,40 +315,46 @@ void build_pipeline(struct group *group)
 
 /* ---- Meshes. All go through their peers by distance, so that sends and receives meet in the order they start. ---- */
 
+/* Where a member's input goes in a reduction. */
+static buffer *input_of(const struct group *group, int member)
+{
+    return &group->spare[group->is_team ? group->members[wrap(group, member)].rank : wrap(group, member)];
+}
+
 static void mesh_reduce_scatter(const struct group *group)
 {
     struct span mine = slice_of(group, group->me);
-    buffer *inputs = group->spare;
-    inputs[group->me] = group->in;
+    *input_of(group, group->me) = group->in;
     for (int distance = 1; distance < group->size; distance++) {
         give(group, slice_of(group, group->me + distance), group->in, group->me + distance);
-        inputs[wrap(group, group->me - distance)] = fetch(group, mine, group->me - distance);
+        *input_of(group, group->me - distance) = fetch(group, mine, group->me - distance);
     }
-    plan_reduce(group->writer, mine, group->out, inputs, group->size, true);
+    plan_reduce(group->writer, mine, group->out, group->spare, group->size, true);
 }
 
 /* Each slice goes from its owner to the root, or to all. */
 static void mesh_gather(const struct group *group, buffer from, bool to_all)
 {
+    bool gathers = to_all || group->me == 0;
     for (int distance = 1; distance < group->size; distance++) {
-        if (to_all || wrap(group, group->me + distance) == group->root)
+        if (to_all || group->me + distance == group->size)
             give(group, slice_of(group, group->me), from, group->me + distance);
-        if (to_all || group->me == group->root)
+        if (gathers)
             take(group, slice_of(group, group->me - distance), group->out, group->me - distance);
     }
-    if (group->kind != CALL_BROADCAST && (to_all || group->me == group->root))
+    if (gathers && group->kind != CALL_BROADCAST)
         plan_copy(group->writer, slice_of(group, group->me), group->out, from);
 }
 
 static void mesh_scatter(const struct group *group)
 {
-    if (group->me != group->root) {
-        take(group, slice_of(group, group->me), group->out, group->root);
+    if (group->me != 0) {
+        take(group, slice_of(group, group->me), group->out, 0);
         return;
     }
-    for (int distance = 1; distance < group->size; distance++)
-        give(group, slice_of(group, group->me + distance), group->in, group->me + distance);
-    plan_copy(group->writer, slice_of(group, group->me), group->out, group->in);
+    for (int member = 1; member < group->size; member++)
+        give(group, slice_of(group, member), group->in, member);
+    plan_copy(group->writer, slice_of(group, 0), group->out, group->in);
 }
 
 void build_mesh(struct group *group)
@@ -361,6 +367,13 @@ void build_mesh(struct group *group)
         mesh_scatter(group);
     else if (kind != CALL_REDUCE_SCATTER)
         mesh_gather(group, reduces ? group->out : group->in, kind != CALL_REDUCE && kind != CALL_GATHER);
+}
+
+/* A ring brings each result to a host once, where a mesh brings it once for each rank there. */
+void build_mesh_then_ring(struct group *group)
+{
+    mesh_reduce_scatter(group);
+    allgather(group, ring_round, group->size - 1);
 }
 
 /* Each member's whole input goes to every member whose result it is part of. */

@@ -15,8 +15,8 @@ struct group {
     struct writer *writer;
     enum call_kind kind;
     struct member *members;
-    int size, me;
-    int root; /* 0, unless the members are in rank order */
+    int size, me; /* a root is member 0 */
+    bool is_team; /* all ranks are members */
     struct span whole;
     buffer in, out;
     int *spare; /* room for a number for each member */
@@ -26,7 +26,7 @@ typedef void algorithm_builder(struct group *group);
 
 algorithm_builder build_ring, build_nhr, build_halving_doubling, build_bruck, build_recursive_doubling;
 algorithm_builder build_tree, build_second_tree, build_binomial, build_pipeline;
-algorithm_builder build_mesh, build_one_shot_mesh, build_doubling_scan, build_pipeline_scan;
+algorithm_builder build_mesh, build_mesh_then_ring, build_one_shot_mesh, build_doubling_scan, build_pipeline_scan;
 algorithm_builder build_pairwise, build_bruck_alltoall;
 
 static inline int floor_log2(int number)

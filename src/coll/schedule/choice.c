@@ -4,35 +4,6 @@
 
 #include <string.h>
 
-#define KIND(name) (1U << CALL_##name)
-#define SLICED (KIND(REDUCE_SCATTER) | KIND(ALLGATHER))
-#define ROOTED (KIND(REDUCE) | KIND(BROADCAST))
-#define SCANS (KIND(SCAN) | KIND(EXSCAN))
-
-/* Of two that cost the same, the earlier is chosen. */
-static const struct method methods[] = {
-    {ALGORITHM_RD, "recursive doubling", KIND(ALLREDUCE), ORDER_RANKS, false, {build_recursive_doubling}},
-    {ALGORITHM_RD, "recursive doubling", SCANS, ORDER_RANKS, false, {build_doubling_scan}},
-    {ALGORITHM_RING, "ring", KIND(ALLREDUCE) | SLICED, ORDER_ANY, false, {build_ring}},
-    {ALGORITHM_HD, "halving-doubling", KIND(ALLREDUCE) | SLICED, ORDER_ANY, true, {build_halving_doubling}},
-    {ALGORITHM_NHR, "nonuniform hierarchical ring", KIND(ALLREDUCE) | SLICED, ORDER_ANY, false, {build_nhr}},
-    {ALGORITHM_BINOMIAL, "binomial tree", KIND(ALLREDUCE) | ROOTED, ORDER_ANY, false, {build_binomial}},
-    {ALGORITHM_TREE, "double binary tree", KIND(ALLREDUCE), ORDER_ANY, false, {build_tree, build_second_tree}},
-    {ALGORITHM_TREE, "binary tree", ROOTED, ORDER_ANY, false, {build_tree}},
-    {ALGORITHM_PIPELINE, "pipelined chain", ROOTED, ORDER_ANY, false, {build_pipeline}},
-    {ALGORITHM_PIPELINE, "pipelined chain", SCANS, ORDER_RANKS, false, {build_pipeline_scan}},
-    {ALGORITHM_MESH,
-     "mesh",
-     KIND(ALLREDUCE) | SLICED | ROOTED | KIND(GATHER) | KIND(SCATTER),
-     ORDER_ONE_PASS,
-     false,
-     {build_mesh}},
-    {ALGORITHM_MESH, "one-shot mesh", KIND(ALLREDUCE) | SCANS, ORDER_ONE_PASS, false, {build_one_shot_mesh}},
-    {ALGORITHM_PAIRWISE, "pairwise exchange", KIND(ALLTOALL), ORDER_ONE_PASS, false, {build_pairwise}},
-    {ALGORITHM_BRUCK, "Bruck", KIND(ALLTOALL), ORDER_ONE_PASS, true, {build_bruck_alltoall}},
-    {ALGORITHM_BRUCK, "Bruck", SLICED, ORDER_ANY, true, {build_bruck}},
-};
-
 enum {
     LONGEST_PIECE = 256 << 10, /* stays in the cache from one step to the next */
     SHORTEST_PIECE = 16 << 10, /* below this, cutting costs more than it can save */
@@ -45,11 +16,6 @@ static const double message_time = 3e-6; /* of a core, to send and receive one m
 static const double byte_time = 1e-10;   /* of a core, to reduce or copy one byte */
 static const double host_phase_time = 1e-6;
 static const double crowding = 0.03; /* the part of a link that is lost whenever a rank's peers double */
-
-const struct method *method_at(int index)
-{
-    return index < (int)COUNT_OF(methods) ? &methods[index] : NULL;
-}
 
 static enum order order_needed(const struct call *call, const struct settings *with)
 {
@@ -74,7 +40,7 @@ struct problem problem_of(const struct call *call, struct spread spread, const s
     if (!call->varied) {
         problem.longest = side->bytes;
         problem.bytes = side->bytes * (kind_has_blocks(call->kind) ? spread.ranks : 1);
-    } else if (1U << call->kind & SLICED) {
+    } else if (kind_is(call->kind, SLICED)) {
         for (int rank = 0; rank < spread.ranks; rank++) {
             problem.longest = max_size(problem.longest, block_bytes(side, rank));
             problem.bytes += block_bytes(side, rank);
@@ -90,46 +56,6 @@ static double larger(double a, double b)
     return a > b ? a : b;
 }
 
-/* What one segment costs the busiest member. Volumes are multiples of the segment. */
-struct shape {
-    double rounds, messages;
-    int peers;
-    double load;    /* through its link, in the busier direction */
-    double path;    /* through the links of the longest chain of messages, one after another */
-    double reduced; /* or copied */
-};
-
-static struct shape shape_of(const struct method *method, enum call_kind kind, int size, int slices)
-{
-    int others = size - 1, depth = ceil_log2(size), core = floor_log2(size), fanout = others < 2 ? others : 2;
-    double most = (double)others / size, folds = depth - core, ways = kind == CALL_ALLREDUCE ? 2 : 1;
-    double each = 1.0 / slices, halves = 1 - 1.0 / (1 << core), rounds;
-    switch (method->algorithm) {
-    case ALGORITHM_RING: return (struct shape){ways * others, ways * others, 1, ways * most, ways * most, most};
-    case ALGORITHM_NHR: return (struct shape){ways * depth, ways * others, depth, ways * most, ways * most, most};
-    case ALGORITHM_HD:
-        rounds = ways * core + 2 * folds;
-        return (struct shape){rounds, rounds, depth, ways * halves + folds, ways * halves + 2 * folds, halves + folds};
-    case ALGORITHM_RD:
-        rounds = kind == CALL_ALLREDUCE ? core + 2 * folds : depth;
-        return (struct shape){rounds, rounds, depth, depth, rounds, depth};
-    case ALGORITHM_BINOMIAL: return (struct shape){ways * core, ways * depth, depth, depth, ways * depth, depth};
-    case ALGORITHM_TREE: return (struct shape){ways * depth, ways * fanout, fanout, fanout, ways * 2 * depth, fanout};
-    case ALGORITHM_PIPELINE: return (struct shape){others, 1, 1, 1, others, 1};
-    case ALGORITHM_PAIRWISE: return (struct shape){1, others, 1, most, most, 0};
-    case ALGORITHM_BRUCK:
-        most = kind == CALL_ALLTOALL ? depth / 2.0 : most;
-        return (struct shape){depth, depth, depth, most, most, 2 * most + 1};
-    default: break;
-    }
-    if (method->builders[0] == build_one_shot_mesh || kind == CALL_BROADCAST)
-        return (struct shape){1, others, others, others, others, others};
-    rounds = kind_has_blocks(kind) || (kind == CALL_REDUCE && slices == 1) ? 1 : 2;
-    return (struct shape){
-        rounds,       rounds * others, others, others * each + (rounds - 1) * (1 - each), rounds * others * each,
-        others * each};
-}
-
 double host_seconds(const struct problem *problem)
 {
     return problem->spread.most > 1 ? host_phase_time + 2 * byte_time * (double)problem->bytes : 0;
@@ -142,20 +68,18 @@ size_t choice_segments(const struct choice *choice, const struct problem *proble
 }
 
 /* The first segment goes all the way. Each other one follows as soon as the link, the core and the window allow. */
-static double predict(const struct choice *choice, const struct problem *problem, const struct settings *with, int size)
+static double predict(const struct choice *choice, const struct shape *shape, const struct problem *problem,
+                      const struct settings *with)
 {
-    struct shape shape = shape_of(choice->method, problem->kind, size, choice->slices);
     double segments = problem->longest == SIZE_MAX ? 1 : (double)choice_segments(choice, problem);
     double bytes = (double)problem->bytes / segments;
-    double wire = bytes * 8e-9 / with->bandwidth * (1 + crowding * ceil_log2(shape.peers));
-    if (!choice->carriers && choice->method->algorithm != ALGORITHM_RING &&
-        choice->method->algorithm != ALGORITHM_PIPELINE && problem->kind != CALL_GATHER &&
-        problem->kind != CALL_SCATTER)
-        wire *= problem->spread.most; /* they all use the host's link */
-    double work = shape.messages * message_time + shape.reduced * bytes * byte_time / larger(1, choice->carriers);
-    double first = shape.rounds * with->latency * 1e-6 + shape.path * wire + work;
-    double next = shape.load * wire + work;
-    if (problem->kind == CALL_ALLREDUCE || kind_has_blocks(problem->kind)) /* a segment's end waits for its start */
+    double wire = bytes * 8e-9 / with->bandwidth * (1 + crowding * ceil_log2(shape->peers));
+    if (!choice->carriers)
+        wire *= 1 + shape->shared * (problem->spread.most - 1);
+    double work = shape->messages * message_time + shape->worked * bytes * byte_time / larger(1, choice->carriers);
+    double first = shape->rounds * with->latency * 1e-6 + shape->path * wire + work;
+    double next = shape->load * wire + work;
+    if (!kind_is(problem->kind, ROOTED | SCANS)) /* a lane is busy until its segment has come back */
         next = larger(next, first / choice->window);
     return first + (segments - 1) * next + (choice->carriers ? 2 * host_seconds(problem) / segments : 0);
 }
@@ -173,63 +97,53 @@ static size_t even_piece(const struct problem *problem, size_t blocks, size_t li
 
 static int count_carriers(const struct method *method, const struct problem *problem)
 {
-    unsigned kind = 1U << problem->kind;
     const struct spread *spread = &problem->spread;
     if (problem->varied || problem->order != ORDER_ANY || spread->hosts == 1 ||
-        !(kind & (KIND(ALLREDUCE) | ROOTED | SLICED)))
+        !kind_is(problem->kind, KIND(ALLREDUCE) | ROOTED | SLICED))
         return 0;
-    if (kind & SLICED && spread->most == 1 && !method->packs)
+    if (kind_is(problem->kind, SLICED) && spread->most == 1 && !(method->traits & TRAIT_PACKS))
         return 0; /* the blocks can travel from where they are */
     return (int)min_size(spread->fewest, 1 + problem->bytes / CARRIER_BYTES);
 }
 
-static int count_slices(const struct method *method, const struct problem *problem, int size)
+static bool applies(const struct method *method, const struct problem *problem, int carriers)
 {
-    if (kind_has_blocks(problem->kind) || method->algorithm == ALGORITHM_RING || method->algorithm == ALGORITHM_NHR)
-        return size;
-    if (method->algorithm == ALGORITHM_HD)
-        return 1 << floor_log2(size);
-    if (method->builders[0] == build_mesh && problem->kind != CALL_BROADCAST)
-        return (int)min_size(size, 1 + problem->bytes / SHORTEST_PIECE);
-    return 1;
+    if (!kind_is(problem->kind, method->kinds))
+        return false;
+    if (method->traits & TRAIT_PACKS && (problem->varied || (!carriers && problem->kind != CALL_ALLTOALL)))
+        return false;
+    return method->keeps >= (problem->spread.hosts == 1 ? ORDER_ONE_PASS : problem->order);
 }
 
-static bool applies(const struct method *method, const struct problem *problem, int carriers, int size)
+/* The most blocks of one segment that a rank may hold in scratch. */
+static size_t count_held(const struct choice *choice, const struct shape *shape, enum call_kind kind)
 {
-    if (!(method->kinds & 1U << problem->kind))
-        return false;
-    if (method->packs && (problem->varied || (!carriers && problem->kind != CALL_ALLTOALL)))
-        return false;
-    if (method->algorithm == ALGORITHM_HD && problem->kind != CALL_ALLREDUCE && size & (size - 1))
-        return false;
-    if (problem->spread.hosts == 1)
-        return method->keeps == ORDER_ONE_PASS;
-    bool one_pass = problem->spread.ranks == 2 && method->builders[0] == build_recursive_doubling;
-    return one_pass || method->keeps >= problem->order;
+    if (!kind_has_blocks(kind))
+        return max_size(choice->blocks, shape->peers);
+    bool stages = choice->carriers || choice->method->traits & TRAIT_PACKS;
+    return stages || kind == CALL_REDUCE_SCATTER ? choice->blocks : 1;
 }
 
 struct choice choice_with(const struct method *method, const struct problem *problem, const struct settings *with)
 {
     struct choice best = {0}, choice = {method, count_carriers(method, problem), .window = MAX_WINDOW};
-    int size = choice.carriers ? problem->spread.hosts : problem->spread.ranks;
-    if (!applies(method, problem, choice.carriers, size))
+    if (!applies(method, problem, choice.carriers))
+        return best;
+    struct shape shape = method->shape(problem->kind, choice.carriers ? problem->spread.hosts : problem->spread.ranks);
+    if (!shape.slices)
         return best;
     bool has_blocks = kind_has_blocks(problem->kind);
-    choice.slices = count_slices(method, problem, size);
-    choice.blocks = has_blocks ? problem->spread.ranks : choice.slices * (choice.carriers ? choice.carriers : 1);
+    choice.slices = shape.slices;
+    choice.blocks = has_blocks ? problem->spread.ranks : shape.slices * (choice.carriers ? choice.carriers : 1);
 
-    size_t held = method->algorithm == ALGORITHM_MESH ? max_size(size, choice.blocks) : (size_t)choice.blocks;
-    if (has_blocks && !choice.carriers && !method->packs && problem->kind != CALL_REDUCE_SCATTER)
-        held = 1; /* it needs no scratch for each rank */
-    size_t limit = min_size(LONGEST_PIECE, divide_up(LONGEST_SEGMENT, held));
+    size_t limit = min_size(LONGEST_PIECE, divide_up(LONGEST_SEGMENT, count_held(&choice, &shape, problem->kind)));
     do {
         choice.piece = even_piece(problem, has_blocks ? 1 : choice.blocks, limit);
-        choice.seconds = predict(&choice, problem, with, size);
+        choice.seconds = predict(&choice, &shape, problem, with);
         if (!best.method || choice.seconds < best.seconds)
             best = choice;
         limit = choice.piece / 2;
-    } while (limit >= SHORTEST_PIECE &&
-             (method->algorithm == ALGORITHM_PIPELINE || method->algorithm == ALGORITHM_TREE));
+    } while (limit >= SHORTEST_PIECE && method->traits & TRAIT_PIPELINED);
     return best;
 }
 
@@ -242,7 +156,7 @@ static bool is_asked_for(enum algorithm algorithm, const struct settings *with)
 struct choice choice_best(const struct problem *problem, const struct settings *with)
 {
     struct choice best[2] = {{0}}; /* of those not asked for, and of those that are */
-    for (const struct method *method = methods; method < methods + COUNT_OF(methods); method++) {
+    for (const struct method *method = methods; method->title; method++) {
         struct choice choice = choice_with(method, problem, with),
                       *rival = &best[is_asked_for(method->algorithm, with)];
         if (choice.method && (!rival->method || choice.seconds < rival->seconds))

@@ -2,17 +2,9 @@
 #ifndef COLL_SCHEDULE_CHOICE_H
 #define COLL_SCHEDULE_CHOICE_H
 
-#include "base/settings.h"
-#include "coll/schedule/algorithms.h"
+#include "coll/schedule/methods.h"
 
 enum { MAX_WINDOW = 4 };
-
-/* What a reduction needs, or an algorithm keeps. Each implies those before it. */
-enum order {
-    ORDER_ANY,
-    ORDER_RANKS,    /* lower ranks on the left */
-    ORDER_ONE_PASS, /* all inputs at once, as on one host */
-};
 
 struct spread {
     int ranks, hosts;
@@ -27,15 +19,6 @@ struct problem {
     size_t bytes;   /* of all of one rank's blocks */
     size_t longest; /* block; SIZE_MAX where the ranks do not know one another's */
     size_t operand_bytes;
-};
-
-struct method {
-    enum algorithm algorithm;
-    const char *title;
-    unsigned kinds; /* a bit for each that it serves */
-    enum order keeps;
-    bool packs;                     /* it joins ranks' blocks into one message, so they must be of one size */
-    algorithm_builder *builders[2]; /* for even and, if they differ, odd segments */
 };
 
 struct choice {
@@ -60,9 +43,6 @@ static inline size_t divide_up(size_t value, size_t unit)
 }
 
 struct problem problem_of(const struct call *call, struct spread spread, const struct settings *with);
-
-/* The index-th method, or NULL past the last. */
-const struct method *method_at(int index);
 
 /* The best way to run a method, with no method if it does not apply. */
 struct choice choice_with(const struct method *method, const struct problem *problem, const struct settings *with);

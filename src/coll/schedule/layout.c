@@ -103,11 +103,11 @@ static void add_member(struct draft *draft, const struct host *host, int rank, s
     group->members[group->size++] = (struct member){rank, slice, host->switches};
 }
 
-/* Gives a slice of the group's blocks to each of the members from the root on, as far as they go. */
+/* Gives a slice of the group's blocks to each member, as far as they go. */
 static void deal_slices(struct group *group)
 {
     for (int i = 0; i < group->whole.count; i++)
-        group->members[(group->root + i) % group->size].slice = (struct span){group->whole.block + i, 1};
+        group->members[i].slice = (struct span){group->whole.block + i, 1};
 }
 
 static void add_host_phase(struct draft *draft, enum verb verb, struct span mine, buffer to, buffer from)
@@ -122,13 +122,13 @@ static void add_host_phase(struct draft *draft, enum verb verb, struct span mine
 static void lay_flat(struct draft *draft)
 {
     struct group *group = &draft->group;
-    bool has_blocks = kind_has_blocks(group->kind), by_rank = draft->choice->method->keeps != ORDER_ANY;
+    bool has_blocks = kind_has_blocks(group->kind), by_rank = draft->choice->method->traits & TRAIT_BY_RANK;
     for (int i = 0; i < draft->layout->spread.hosts; i++)
         for (int local = 0; local < draft->hosts[i]->count; local++) {
-            int rank = by_rank ? group->size : draft->hosts[i]->ranks[local];
+            int rank = by_rank ? group->size : draft->hosts[i]->ranks[seat(draft, draft->hosts[i], local)];
             add_member(draft, draft->hosts[i], rank, (struct span){rank, has_blocks});
         }
-    group->root = draft->root < 0 ? 0 : draft->root;
+    group->is_team = true;
     group->whole = (struct span){0, draft->choice->blocks};
     if (!has_blocks)
         deal_slices(group);
@@ -278,7 +278,7 @@ bool layout_plan(struct plan *plan, const struct layout *layout, const struct te
     struct member *members = pool_take(bytes);
     if (!members)
         return false;
-    bool rooted = kind == CALL_BROADCAST || kind == CALL_REDUCE || kind == CALL_GATHER || kind == CALL_SCATTER;
+    bool rooted = kind_is(kind, ROOTED | DEALT);
     struct draft draft = {.build = choice->method->builders[odd],
                           .choice = choice,
                           .layout = layout,

@@ -73,8 +73,8 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
     struct choice best = choice_best(&problem, &with);
     tutti_plan plan = plan_of(best, &problem);
     visit(&plan, context);
-    for (int i = 0; method_at(i); i++) {
-        struct choice other = choice_with(method_at(i), &problem, &with);
+    for (const struct method *method = methods; method->title; method++) {
+        struct choice other = choice_with(method, &problem, &with);
         if (other.method && other.method != best.method) {
             plan = plan_of(other, &problem);
             visit(&plan, context);

@@ -1,0 +1,147 @@
+#include "coll/schedule/methods.h"
+
+/* An allreduce goes there and back. */
+static int ways(enum call_kind kind)
+{
+    return kind == CALL_ALLREDUCE ? 2 : 1;
+}
+
+/* Each member deals in all slices but its own, which is the least that can be. */
+static struct shape sliced(enum call_kind kind, int size, int rounds, int messages, int peers)
+{
+    double most = 1 - 1.0 / size, load = ways(kind) * most;
+    return (struct shape){size, ways(kind) * rounds, ways(kind) * messages, peers, load, load, most, 1};
+}
+
+static struct shape ring(enum call_kind kind, int size)
+{
+    struct shape shape = sliced(kind, size, size - 1, size - 1, 1);
+    shape.shared = 0;
+    return shape;
+}
+
+static struct shape nhr(enum call_kind kind, int size)
+{
+    return sliced(kind, size, ceil_log2(size), size - 1, ceil_log2(size));
+}
+
+static struct shape bruck(enum call_kind kind, int size)
+{
+    int depth = ceil_log2(size);
+    double load = kind == CALL_ALLTOALL ? depth / 2.0 : 1 - 1.0 / size;
+    return (struct shape){size, depth, depth, depth, load, load, 2 * load + 1, 1};
+}
+
+/* Adds the cost of standing in for a neighbor, if there are more members than a power of two. */
+static struct shape folded(struct shape core, int size)
+{
+    if (!(size & (size - 1)))
+        return core;
+    return (struct shape){core.slices,   core.rounds + 2, core.messages + 2, core.peers + 1,
+                          core.load + 1, core.path + 2,   core.worked + 1,   1};
+}
+
+static struct shape halving(enum call_kind kind, int size)
+{
+    int depth = floor_log2(size);
+    if (kind != CALL_ALLREDUCE && size != 1 << depth)
+        return (struct shape){0};
+    return folded(sliced(kind, 1 << depth, depth, depth, depth), size);
+}
+
+static struct shape doubling(enum call_kind kind, int size)
+{
+    int depth = kind == CALL_ALLREDUCE ? floor_log2(size) : ceil_log2(size);
+    return folded((struct shape){1, depth, depth, depth, depth, depth, depth, 1}, kind == CALL_ALLREDUCE ? size : 1);
+}
+
+static struct shape binomial(enum call_kind kind, int size)
+{
+    int depth = ceil_log2(size);
+    return (struct shape){1, ways(kind) * floor_log2(size), ways(kind) * depth, depth, depth, ways(kind) * depth, depth,
+                          1};
+}
+
+static struct shape tree(enum call_kind kind, int size)
+{
+    int depth = ceil_log2(size), peers = (int)min_size(size - 1, ways(kind) + 1), load = peers < 2 ? peers : 2;
+    return (struct shape){1, ways(kind) * depth, ways(kind) * peers, peers, load, ways(kind) * (2 * depth - 1), load,
+                          1};
+}
+
+static struct shape chain(enum call_kind kind, int size)
+{
+    return (struct shape){1, size - 1, 2, 1, 1, size - 1, kind != CALL_BROADCAST, 0};
+}
+
+static struct shape mesh(enum call_kind kind, int size)
+{
+    struct shape shape = sliced(kind == CALL_REDUCE ? CALL_ALLREDUCE : kind, size, 1, size - 1, size - 1);
+    shape.shared = kind_is(kind, DEALT) ? 0 : kind == CALL_REDUCE ? 0.5 : 1;
+    return shape;
+}
+
+static struct shape mesh_then_ring(enum call_kind kind, int size)
+{
+    struct shape shape = mesh(kind, size);
+    shape.rounds = size;
+    shape.shared = 0.5;
+    return shape;
+}
+
+static struct shape one_shot(enum call_kind kind, int size)
+{
+    (void)kind;
+    return (struct shape){1, 1, size - 1, size - 1, size - 1, size - 1, size - 1, 1};
+}
+
+static struct shape star(enum call_kind kind, int size)
+{
+    int others = size - 1;
+    return (struct shape){1, ways(kind), ways(kind) * others, others, others, ways(kind) * others, others, 0};
+}
+
+static struct shape pairwise(enum call_kind kind, int size)
+{
+    return sliced(kind, size, 1, size - 1, 1);
+}
+
+/* clang-format off */
+const struct method methods[] = {
+    {ALGORITHM_RD, "recursive doubling", KIND(ALLREDUCE),
+     ORDER_RANKS, TRAIT_BY_RANK, doubling, {build_recursive_doubling}},
+    {ALGORITHM_RD, "recursive doubling", SCANS,
+     ORDER_RANKS, TRAIT_BY_RANK, doubling, {build_doubling_scan}},
+    {ALGORITHM_RING, "ring", KIND(ALLREDUCE) | SLICED,
+     ORDER_ANY, 0, ring, {build_ring}},
+    {ALGORITHM_HD, "halving-doubling", KIND(ALLREDUCE) | SLICED,
+     ORDER_ANY, TRAIT_PACKS, halving, {build_halving_doubling}},
+    {ALGORITHM_NHR, "nonuniform hierarchical ring", KIND(ALLREDUCE) | SLICED,
+     ORDER_ANY, 0, nhr, {build_nhr}},
+    {ALGORITHM_BINOMIAL, "binomial tree", KIND(ALLREDUCE) | ROOTED,
+     ORDER_ANY, 0, binomial, {build_binomial}},
+    {ALGORITHM_TREE, "double binary tree", KIND(ALLREDUCE),
+     ORDER_ANY, TRAIT_PIPELINED, tree, {build_tree, build_second_tree}},
+    {ALGORITHM_TREE, "binary tree", ROOTED,
+     ORDER_ANY, TRAIT_PIPELINED, tree, {build_tree}},
+    {ALGORITHM_PIPELINE, "pipelined chain", ROOTED,
+     ORDER_ANY, TRAIT_PIPELINED, chain, {build_pipeline}},
+    {ALGORITHM_PIPELINE, "pipelined chain", SCANS,
+     ORDER_RANKS, TRAIT_BY_RANK | TRAIT_PIPELINED, chain, {build_pipeline_scan}},
+    {ALGORITHM_MESH, "mesh", KIND(ALLREDUCE) | KIND(REDUCE) | SLICED | DEALT,
+     ORDER_ONE_PASS, 0, mesh, {build_mesh}},
+    {ALGORITHM_MESH, "mesh with one owner", KIND(ALLREDUCE) | ROOTED,
+     ORDER_ONE_PASS, 0, star, {build_mesh}},
+    {ALGORITHM_MESH, "mesh, then ring", KIND(ALLREDUCE),
+     ORDER_ONE_PASS, 0, mesh_then_ring, {build_mesh_then_ring}},
+    {ALGORITHM_MESH, "one-shot mesh", KIND(ALLREDUCE) | SCANS,
+     ORDER_ONE_PASS, TRAIT_BY_RANK, one_shot, {build_one_shot_mesh}},
+    {ALGORITHM_PAIRWISE, "pairwise exchange", KIND(ALLTOALL),
+     ORDER_ONE_PASS, TRAIT_BY_RANK, pairwise, {build_pairwise}},
+    {ALGORITHM_BRUCK, "Bruck", KIND(ALLTOALL),
+     ORDER_ONE_PASS, TRAIT_BY_RANK | TRAIT_PACKS, bruck, {build_bruck_alltoall}},
+    {ALGORITHM_BRUCK, "Bruck", SLICED,
+     ORDER_ANY, TRAIT_PACKS, bruck, {build_bruck}},
+    {0},
+};
+/* clang-format on */

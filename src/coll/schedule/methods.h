@@ -1,0 +1,56 @@
+/* What each algorithm serves, keeps and costs. */
+#ifndef COLL_SCHEDULE_METHODS_H
+#define COLL_SCHEDULE_METHODS_H
+
+#include "base/settings.h"
+#include "coll/schedule/algorithms.h"
+
+/* Sets of kinds of call. */
+#define KIND(name) (1U << CALL_##name)
+#define SLICED (KIND(REDUCE_SCATTER) | KIND(ALLGATHER))
+#define ROOTED (KIND(REDUCE) | KIND(BROADCAST))
+#define DEALT (KIND(GATHER) | KIND(SCATTER))
+#define SCANS (KIND(SCAN) | KIND(EXSCAN))
+
+static inline bool kind_is(enum call_kind kind, unsigned kinds)
+{
+    return kinds >> kind & 1;
+}
+
+/* What a reduction needs, or an algorithm keeps. Each implies those before it. */
+enum order {
+    ORDER_ANY,
+    ORDER_RANKS,    /* lower ranks on the left */
+    ORDER_ONE_PASS, /* all inputs at once, as on one host */
+};
+
+/* What one segment costs the busiest of `size` members. Volumes are multiples of the segment. */
+struct shape {
+    int slices; /* 0 if the method cannot serve that many */
+    int rounds, messages, peers;
+    double load;   /* through its link, in the busier direction */
+    double path;   /* through the links of the longest chain of messages, one after another */
+    double worked; /* reduced or copied */
+    double shared; /* the part of the load that each further member on its host adds to the link */
+};
+
+enum trait {
+    TRAIT_PACKS = 1,     /* joins ranks' blocks into one message, so they must be of one size */
+    TRAIT_BY_RANK = 2,   /* with no carriers, takes its members in rank order instead of host by host */
+    TRAIT_PIPELINED = 4, /* has stages that only further segments keep busy */
+};
+
+struct method {
+    enum algorithm algorithm;
+    const char *title;
+    unsigned kinds; /* a bit for each that it serves */
+    enum order keeps;
+    unsigned traits;
+    struct shape (*shape)(enum call_kind kind, int size);
+    algorithm_builder *builders[2]; /* for even and, if they differ, odd segments */
+};
+
+/* Ends in one with no title. Of two that cost the same, the earlier is chosen. */
+extern const struct method methods[];
+
+#endif
