@@ -29,8 +29,9 @@ struct timer {
 };
 
 tutti_status loop_open(void);
+
+/* Closes every descriptor that is still open, and cancels every timer. */
 void loop_close(void);
-void loop_close_in_child(void);
 
 static inline bool descriptor_is_open(const struct descriptor *descriptor)
 {

@@ -4,6 +4,7 @@
 
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { SMALLEST_ORDER = 6, LARGEST_ORDER = 26, KEPT_LIMIT = 128 << 20 };
 
@@ -81,4 +82,9 @@ void pool_drain(void)
     }
     pool.kept_bytes = 0;
     unlock();
+}
+
+void pool_forget(void)
+{
+    memset(&pool, 0, sizeof pool);
 }

@@ -1,5 +1,5 @@
 /* The protocols that launchers speak, for launcher.c. Each connects once, and signs off when the process exits with
- * status 0. After any other end the launcher stops the job. */
+ * status 0. Any other end is a failure that the launcher must see. */
 #ifndef BOOT_PMI_H
 #define BOOT_PMI_H
 

@@ -75,13 +75,15 @@ bool link_is_busy(void);
 /* A short message about a communicator. It needs no credit and no receive, and reaches a peer that is computing. */
 struct notice {
     struct list in_mailbox;
-    struct peer *peer; /* the sender, held until notice_free() */
-    int source, kind;
+    struct peer *peer; /* held until notice_free() */
+    uint64_t sender;   /* the mailbox there */
+    int source, kind;  /* the first is -1 if that mailbox is closed */
     size_t bytes;
     _Alignas(16) char data[];
 };
 
-enum { NOTICE_MAX_BYTES = 64 << 20 };
+/* A notice to a mailbox that is closed is answered with one of this kind. The owner defines the others. */
+enum { NOTICE_CLOSED = 0, NOTICE_MAX_BYTES = 64 << 20 };
 
 void link_notify(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
 void notice_free(struct notice *notice);

@@ -1,0 +1,94 @@
+#include "base/arena.h"
+
+#include "base/loop.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL, PAGE_BYTES = 4096 };
+
+struct spare {
+    struct spare *next;
+};
+
+struct arena *own_arena;
+
+static struct {
+    struct descriptor file;
+    size_t used;
+    struct spare *spares[31]; /* blocks of 2^index bytes */
+} state;
+
+struct arena *arena_map(int fd)
+{
+    struct stat file;
+    if (fstat(fd, &file) != 0 || file.st_size != ARENA_BYTES || (fcntl(fd, F_GET_SEALS) & SEALS) != SEALS) {
+        fail(TUTTI_ERR_SYSTEM, "its shared memory did not arrive (is the limit on open files, ulimit -n, too low?)");
+        return NULL;
+    }
+    void *arena = mmap(NULL, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
+    if (arena == MAP_FAILED) {
+        fail(TUTTI_ERR_MEMORY, "cannot map 1 GiB of address space (ulimit -v must allow that for each local rank): %m");
+        return NULL;
+    }
+    madvise(arena, ARENA_BYTES, MADV_DONTFORK);
+    madvise(arena, ARENA_BYTES, MADV_DONTDUMP); /* a dump would fill in its holes */
+    return arena;
+}
+
+void arena_unmap(struct arena *arena)
+{
+    if (arena)
+        munmap(arena, ARENA_BYTES);
+}
+
+tutti_status arena_open(void)
+{
+    memset(&state, 0, sizeof state);
+    state.used = sizeof *own_arena;
+    own_arena = NULL;
+    if (!descriptor_open(&state.file, memfd_create("tutti", MFD_CLOEXEC | MFD_ALLOW_SEALING)) ||
+        ftruncate(state.file.fd, ARENA_BYTES) != 0 || fcntl(state.file.fd, F_ADD_SEALS, SEALS) != 0)
+        return fail(TUTTI_ERR_SYSTEM, "cannot create shared memory: %m");
+    own_arena = arena_map(state.file.fd);
+    return own_arena ? TUTTI_OK : TUTTI_ERR_MEMORY;
+}
+
+void arena_close(void)
+{
+    arena_unmap(own_arena);
+    own_arena = NULL;
+}
+
+int arena_fd(void)
+{
+    return state.file.fd;
+}
+
+void *arena_take(size_t bytes)
+{
+    struct spare **spares = &state.spares[__builtin_ctzll(bytes)], *spare = *spares;
+    if (spare && (bytes & (bytes - 1)) == 0) {
+        *spares = spare->next;
+        return memset(spare, 0, bytes);
+    }
+    size_t start = round_up(state.used, bytes % PAGE_BYTES ? LINE_PAIR : PAGE_BYTES);
+    if (bytes > ARENA_BYTES - start) {
+        fail(TUTTI_ERR_MEMORY, "the process's 1 GiB of shared memory is full: it has too many communicators in use");
+        return NULL;
+    }
+    state.used = start + bytes;
+    return (char *)own_arena + start;
+}
+
+void arena_give(void *block, size_t bytes)
+{
+    struct spare **spares = &state.spares[__builtin_ctzll(bytes)], *spare = block;
+    if (spare) {
+        spare->next = *spares;
+        *spares = spare;
+    }
+}

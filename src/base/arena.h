@@ -1,0 +1,45 @@
+/* The memory that a process shares with the others on its host: one sparse, sealed memfd that each of them maps once.
+ * Every call here needs the engine's lock. */
+#ifndef BASE_ARENA_H
+#define BASE_ARENA_H
+
+#include "base/wait.h"
+
+enum { ARENA_BYTES = 1 << 30 };
+
+/* The start of an arena. */
+struct arena {
+    _Alignas(LINE_PAIR) struct bell bell;
+    _Alignas(LINE_PAIR) _Atomic uint32_t lanes_opened; /* toward the owner, by anybody */
+    uint32_t core_cache_bytes;                         /* as the owner sees it */
+};
+
+extern struct arena *own_arena;
+
+tutti_status arena_open(void);
+void arena_close(void);
+int arena_fd(void);
+
+/* Maps a peer's arena. NULL, with a last error, if `fd` is not one. */
+struct arena *arena_map(int fd);
+void arena_unmap(struct arena *arena);
+
+/* Zeroed, and aligned to LINE_PAIR. NULL, with a last error, if the arena is full. */
+void *arena_take(size_t bytes);
+
+/* `bytes` is what the block was taken with, and a power of two. No peer may still use it. */
+void arena_give(void *block, size_t bytes);
+
+static inline uint32_t arena_offset(const void *block)
+{
+    return (uint32_t)((const char *)block - (const char *)own_arena);
+}
+
+/* The block that a peer has named by its offset, or NULL if there can be no such block. */
+static inline void *arena_at(struct arena *arena, uint64_t offset, uint64_t bytes)
+{
+    bool fits = offset >= sizeof *arena && offset % LINE_PAIR == 0 && offset < ARENA_BYTES && bytes <= ARENA_BYTES - offset;
+    return fits ? (char *)arena + offset : NULL;
+}
+
+#endif

@@ -1,0 +1,116 @@
+#include "base/wait.h"
+
+#include "base/loop.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Waking from sleep takes tens of microseconds, which is little only beside a wait of milliseconds. */
+static const double spin_seconds = 50e-6, yield_seconds = 4e-3, crowded_yield_seconds = 1e-3;
+static const double longest_sleep = 1;
+enum { PAUSES_BEFORE_CLOCK = 16 };
+
+struct bell *own_bell;
+atomic_bool wait_is_crowded, wait_has_sockets;
+static struct descriptor doorbell;
+
+unsigned local_address(uint64_t name, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "tutti-%016" PRIx64, name);
+    return (unsigned)offsetof(struct sockaddr_un, sun_path) + 1 + (unsigned)length;
+}
+
+tutti_status bell_open(struct bell *bell, uint64_t name)
+{
+    struct sockaddr_un address;
+    own_bell = bell;
+    bell->doorbell = name;
+    wait_is_crowded = wait_has_sockets = false;
+    if (!descriptor_open(&doorbell, socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) ||
+        bind(doorbell.fd, (struct sockaddr *)&address, local_address(name, &address)) != 0)
+        return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
+    return TUTTI_OK;
+}
+
+void bell_wake(struct bell *bell)
+{
+    uint32_t state = atomic_load(&bell->state);
+    if (!(state & 1) || !atomic_compare_exchange_strong(&bell->state, &state, state + 1))
+        return; /* another thread has just done it */
+    syscall(SYS_futex, &bell->state, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    if (atomic_load(&bell->on_sockets)) {
+        struct sockaddr_un address;
+        sendto(doorbell.fd, "", 1, 0, (struct sockaddr *)&address, local_address(bell->doorbell, &address));
+    }
+}
+
+static void take_sockets(struct waiter *waiter)
+{
+    if (!waiter->on_sockets)
+        waiter->on_sockets = !atomic_exchange(&own_bell->on_sockets, true);
+}
+
+void waiter_leave_sockets(struct waiter *waiter)
+{
+    waiter->on_sockets = false;
+    atomic_store(&own_bell->on_sockets, false);
+    bell_ring(own_bell); /* so that another sleeper takes them */
+}
+
+void waiter_arm(struct waiter *waiter)
+{
+    waiter->ticket = atomic_fetch_or(&own_bell->state, 1) | 1;
+    fence(); /* pairs with bell_ring() */
+}
+
+void waiter_sleep(struct waiter *waiter, int fd, double deadline)
+{
+    double seconds = deadline - clock_now();
+    seconds = seconds < 0 ? 0 : seconds > longest_sleep ? longest_sleep : seconds;
+    struct timespec span = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+
+    if (waiter->ticket && (fd >= 0 || wait_has_sockets))
+        take_sockets(waiter);
+    if (fd < 0 && !waiter->on_sockets) {
+        syscall(SYS_futex, &own_bell->state, FUTEX_WAIT, waiter->ticket, &span, NULL, 0);
+        return;
+    }
+    struct pollfd watched[] = {{doorbell.fd, POLLIN, 0}, {loop_fd(LOOP_DATA), POLLIN, 0}, {fd, POLLIN, 0}};
+    char ring;
+    if (!waiter->on_sockets)
+        watched[0].fd = -1;
+    else if (atomic_load(&own_bell->state) != waiter->ticket)
+        return; /* it rang before we took the sockets */
+    if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)
+        recv(doorbell.fd, &ring, sizeof ring, 0);
+}
+
+void waiter_pause(struct waiter *waiter, double deadline)
+{
+    if (waiter->ticket) {
+        waiter_sleep(waiter, -1, deadline);
+        waiter_arm(waiter);
+        return;
+    }
+    bool crowded = load_relaxed(&wait_is_crowded);
+    double waited = 0;
+    if (++waiter->pauses == PAUSES_BEFORE_CLOCK)
+        waiter->since = clock_now();
+    else if (waiter->pauses > PAUSES_BEFORE_CLOCK)
+        waited = clock_now() - waiter->since;
+
+    if (waited > (crowded ? crowded_yield_seconds : yield_seconds))
+        waiter_arm(waiter);
+    else if (crowded || waited > spin_seconds)
+        sched_yield();
+    else
+        cpu_relax();
+}

@@ -1,0 +1,86 @@
+/* The one way to wait: spin, then yield, then sleep until the process's bell rings. */
+#ifndef BASE_WAIT_H
+#define BASE_WAIT_H
+
+#include "base/base.h"
+
+#include <sys/un.h>
+
+/* A process's bell, in memory that its peers share. A thread arms it, looks once more at all that it waits for, and
+ * sleeps. Whoever changes such a thing rings it afterward, which costs a system call only if it is armed. */
+struct bell {
+    _Atomic uint32_t state; /* a futex: odd while armed, and counting up */
+    atomic_bool on_sockets; /* one of the sleepers is in poll(), and hears only the doorbell */
+    uint64_t doorbell;      /* the name of a datagram socket */
+};
+
+extern struct bell *own_bell;
+
+/* Set once ranks outnumber their cores: spinning would then take the core from the rank that is waited for. */
+extern atomic_bool wait_is_crowded;
+
+/* Set once the data set has a socket. */
+extern atomic_bool wait_has_sockets;
+
+tutti_status bell_open(struct bell *bell, uint64_t doorbell);
+void bell_wake(struct bell *bell);
+
+static inline bool bell_is_armed(const struct bell *bell)
+{
+    return load_relaxed(&bell->state) & 1;
+}
+
+/* Orders a store before a later load. ThreadSanitizer has no model of fences, and needs none for these. */
+static inline void fence(void)
+{
+#ifdef __SANITIZE_THREAD__
+    __sync_synchronize();
+#else
+    atomic_thread_fence(memory_order_seq_cst);
+#endif
+}
+
+static inline void bell_ring(struct bell *bell)
+{
+    fence(); /* pairs with waiter_arm(): either that thread sees our change, or we see the bell armed */
+    if (unlikely(bell_is_armed(bell)))
+        bell_wake(bell);
+}
+
+/* One thread's wait. It starts all zero, and waiter_reset() follows any progress and ends it. */
+struct waiter {
+    unsigned pauses;
+    uint32_t ticket; /* the bell's state when it was armed; 0 while this thread does not mean to sleep */
+    bool on_sockets;
+    double since;
+};
+
+/* Passes some time, but not beyond clock_now() == deadline. Call it only when a look at everything found no progress. */
+void waiter_pause(struct waiter *waiter, double deadline);
+
+/* The two halves of a sleep, for a thread that never spins. The sleep also ends when `fd` is readable, unless it is -1. */
+void waiter_arm(struct waiter *waiter);
+void waiter_sleep(struct waiter *waiter, int fd, double deadline);
+
+void waiter_leave_sockets(struct waiter *waiter);
+
+static inline void waiter_reset(struct waiter *waiter)
+{
+    if (unlikely(waiter->on_sockets))
+        waiter_leave_sockets(waiter);
+    waiter->pauses = waiter->ticket = 0;
+}
+
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* The address of an abstract Unix socket, which only processes in this network namespace reach. Returns its length. */
+unsigned local_address(uint64_t name, struct sockaddr_un *address);
+
+#endif

@@ -1,0 +1,53 @@
+/* How the ranks of a new communicator learn of each other, given only its id. Needs the engine's lock. */
+#ifndef BOOT_MEETING_H
+#define BOOT_MEETING_H
+
+#include "boot/card.h"
+#include "boot/wire.h"
+
+/* The inside of a tutti_id. */
+struct meeting_id {
+    uint32_t magic;
+    struct addresses addresses;
+    uint64_t process; /* the root's; 0 if only its address is known, and rank 0 will open the meeting there */
+    unsigned char secret[SECRET_BYTES];
+};
+
+/* One rank's entry in the table that all get. */
+struct guest {
+    struct card card;
+    uint64_t host;    /* the same for ranks that can share memory */
+    uint64_t terms;   /* what ranks must agree on */
+    uint64_t seat[2]; /* the communicator's own business */
+};
+
+tutti_status meeting_id_read(struct meeting_id *id, const tutti_id *bytes);
+
+/* An id for a meeting at a known address, whose secret comes from TUTTI_SECRET and `job`. */
+void meeting_id_at(struct meeting_id *id, const struct addresses *addresses, const char *job);
+
+/* Opens a meeting with this process as its root. */
+tutti_status meeting_id_create(struct meeting_id *id);
+
+/* `table` has an entry for each rank, and lasts for the call; or is NULL, and there is a last error. */
+typedef void meeting_handler(void *owner, tutti_status status, const struct guest *table);
+
+struct meeting;
+
+/* Fills in own->card and own->host itself. The handler is called later, and the meeting is gone by then. */
+tutti_status meeting_join(struct meeting **meeting, const struct meeting_id *id, int rank, int size,
+                          const struct guest *own, meeting_handler *handler, void *owner);
+
+/* Fails the meeting for all, and frees it with no call to the handler. */
+void meeting_abandon(struct meeting *meeting, tutti_status status, const char *cause);
+
+/* Appends what the rank is waiting for, such as "ranks 2-3 have not joined". */
+void meeting_describe(const struct meeting *meeting, char *text, size_t capacity);
+
+void meetings_open(void);
+void meetings_close(void);
+
+/* Whether this process is the root of a meeting that has not ended. */
+bool meetings_are_open(void);
+
+#endif

@@ -1,0 +1,536 @@
+/* The handshake is three messages of fixed size: the dialler's greeting, the listener's greeting with its proof, and the
+ * dialler's proof. A proof is a MAC of both greetings, each of which has a fresh nonce, and of the prover's role. */
+#include "boot/wire.h"
+
+#include "base/wait.h"
+#include "boot/card.h"
+
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* A connection that has not proved itself is dropped after this long, or to make room for a newer one. A member that
+ * is dropped dials again. */
+static const double unproven_seconds = 10;
+enum { UNPROVEN_LIMIT = 256 };
+
+/* A path that answers nothing for this long is broken. */
+enum { KEEPALIVE_IDLE_SECONDS = 2, SILENCE_MILLISECONDS = 4500 };
+
+enum { MAGIC = 0x54555454, DEFAULT_MESSAGE_LIMIT = 4096 };
+
+struct greeting {
+    uint32_t magic;
+    uint16_t version; /* these two stay as they are in every version */
+    uint16_t purpose;
+    uint64_t key;
+    uint64_t process;
+    unsigned char nonce[16];
+};
+
+struct answer {
+    struct greeting greeting;
+    unsigned char proof[crypto_auth_BYTES];
+};
+
+enum phase { CONNECTING, AWAIT_GREETING, AWAIT_ANSWER, AWAIT_PROOF, AWAIT_LENGTH, AWAIT_MESSAGE, FLUSHING };
+enum role { DIALLER, LISTENER };
+
+struct connection {
+    struct wire wire;
+    struct descriptor socket;
+    struct timer timer;
+    struct list in_list;
+    enum phase phase;
+    struct greeting greetings[2]; /* by role */
+
+    union {
+        struct greeting greeting;
+        struct answer answer;
+        unsigned char proof[crypto_auth_BYTES];
+        uint32_t length;
+    } fixed;
+    char *message;
+    size_t expected, received;
+
+    char *output;
+    size_t output_bytes, written;
+    int output_fd;
+};
+
+static struct {
+    struct key *keys;
+    wire_handler *servers[WIRE_PURPOSES];
+    struct list unproven, flushing, others;
+    int unproven_count;
+} wires;
+
+const struct key *key_of(const unsigned char secret[SECRET_BYTES])
+{
+    struct key made = {.next = wires.keys};
+    unsigned char digest[sizeof made.bytes + sizeof made.id];
+    crypto_generichash(digest, sizeof digest, secret, SECRET_BYTES, NULL, 0);
+    memcpy(made.bytes, digest, sizeof made.bytes);
+    memcpy(&made.id, digest + sizeof made.bytes, sizeof made.id);
+    for (const struct key *key = wires.keys; key; key = key->next)
+        if (key->id == made.id)
+            return key;
+    struct key *key = malloc(sizeof *key);
+    if (key) {
+        *key = made;
+        wires.keys = key;
+    }
+    return key;
+}
+
+static void prove(const struct connection *c, enum role role, unsigned char proof[crypto_auth_BYTES])
+{
+    unsigned char transcript[sizeof c->greetings + 1] = {(unsigned char)role};
+    memcpy(transcript + 1, c->greetings, sizeof c->greetings);
+    crypto_auth(proof, transcript, sizeof transcript, c->wire.key->bytes);
+}
+
+static bool is_proven(const struct connection *c, enum role role, const unsigned char proof[crypto_auth_BYTES])
+{
+    unsigned char right[crypto_auth_BYTES];
+    prove(c, role, right);
+    return crypto_verify_32(proof, right) == 0;
+}
+
+static void move_to(struct connection *c, struct list *list)
+{
+    if (!c->wire.open && !c->wire.handler && !list_is_empty(&c->in_list))
+        wires.unproven_count--;
+    list_remove(&c->in_list);
+    if (list)
+        list_append(list, &c->in_list);
+}
+
+static void destroy(struct connection *c)
+{
+    move_to(c, NULL);
+    descriptor_close(&c->socket);
+    descriptor_close(&c->wire.passed);
+    timer_cancel(&c->timer);
+    free(c->message);
+    free(c->output);
+    free(c);
+}
+
+static void end(struct connection *c, enum wire_fault fault)
+{
+    c->wire.fault = fault;
+    if (c->wire.handler && c->phase != FLUSHING)
+        c->wire.handler(&c->wire, NULL, 0);
+    else
+        destroy(c);
+}
+
+static void time_out(struct timer *timer)
+{
+    struct connection *c = container_of(timer, struct connection, timer);
+    int error = c->wire.error;
+    end(c, error == ECONNREFUSED ? WIRE_REFUSED : error == EAGAIN ? WIRE_DROPPED : WIRE_UNREACHABLE);
+}
+
+static void on_ready(struct descriptor *socket, uint32_t events);
+
+union passed_fd {
+    struct cmsghdr header;
+    char room[CMSG_SPACE(sizeof(int))];
+};
+
+static void flush(struct connection *c)
+{
+    struct iovec part = {c->output + c->written, c->output_bytes - c->written};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+    union passed_fd control = {.room = {0}};
+    if (c->output_fd >= 0) {
+        control.header = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+        memcpy(CMSG_DATA(&control.header), &c->output_fd, sizeof(int));
+        message.msg_control = &control;
+        message.msg_controllen = sizeof control;
+    }
+    ssize_t written = sendmsg(c->socket.fd, &message, MSG_NOSIGNAL);
+    if (written > 0) {
+        c->written += (size_t)written;
+        c->output_fd = -1;
+    } else if (errno != EAGAIN) {
+        c->written = c->output_bytes;
+        shutdown(c->socket.fd, SHUT_RDWR); /* the reading side reports it, after what has already come */
+    }
+    if (c->written == c->output_bytes)
+        c->written = c->output_bytes = 0;
+    descriptor_watch(&c->socket, LOOP_CONTROL, c->output_bytes ? EPOLLIN | EPOLLOUT : EPOLLIN, on_ready);
+}
+
+static void enqueue(struct connection *c, const void *data, size_t bytes)
+{
+    char *output = bytes ? realloc(c->output, c->output_bytes + bytes) : NULL;
+    if (output) {
+        memcpy(output + c->output_bytes, data, bytes);
+        c->output = output;
+        c->output_bytes += bytes;
+    } else if (bytes) {
+        shutdown(c->socket.fd, SHUT_RDWR);
+    }
+}
+
+static void expect(struct connection *c, enum phase phase, size_t bytes)
+{
+    c->phase = phase;
+    c->expected = bytes;
+    c->received = 0;
+}
+
+static struct greeting *greet(struct connection *c, enum role role, unsigned purpose, uint64_t key)
+{
+    struct greeting *greeting = &c->greetings[role];
+    *greeting = (struct greeting){MAGIC, WIRE_VERSION, (uint16_t)purpose, key, own_card.process, {0}};
+    randombytes_buf(greeting->nonce, sizeof greeting->nonce);
+    return greeting;
+}
+
+/* One who lacks the secret or has another version still gets an answer, with no proof, so that it can say so. */
+static void take_greeting(struct connection *c)
+{
+    const struct greeting *theirs = memcpy(&c->greetings[DIALLER], &c->fixed, sizeof *theirs);
+    if (theirs->magic != MAGIC) {
+        destroy(c);
+        return;
+    }
+    struct answer answer = {*greet(c, LISTENER, theirs->purpose, theirs->key), {0}};
+    for (const struct key *key = wires.keys; key; key = key->next)
+        if (key->id == theirs->key && theirs->version == WIRE_VERSION && theirs->purpose < WIRE_PURPOSES)
+            c->wire.key = key;
+    if (c->wire.key)
+        prove(c, LISTENER, answer.proof);
+    enqueue(c, &answer, sizeof answer);
+    flush(c);
+    if (c->wire.key)
+        expect(c, AWAIT_PROOF, sizeof c->fixed.proof);
+    else
+        destroy(c);
+}
+
+static void take_answer(struct connection *c)
+{
+    const struct greeting *theirs = memcpy(&c->greetings[LISTENER], &c->fixed, sizeof *theirs);
+    if (theirs->magic != MAGIC || (c->wire.remote && theirs->process != c->wire.remote)) {
+        end(c, WIRE_STRANGER);
+    } else if (theirs->version != WIRE_VERSION) {
+        end(c, WIRE_OTHER_VERSION);
+    } else if (!is_proven(c, LISTENER, c->fixed.answer.proof)) {
+        end(c, WIRE_DENIED);
+    } else {
+        prove(c, DIALLER, c->fixed.proof);
+        enqueue(c, c->fixed.proof, sizeof c->fixed.proof);
+        flush(c);
+        c->wire.remote = theirs->process;
+        c->wire.open = true;
+        expect(c, AWAIT_LENGTH, sizeof c->fixed.length);
+        c->wire.handler(&c->wire, &c->fixed, 0);
+    }
+}
+
+static void take_proof(struct connection *c)
+{
+    wire_handler *server = wires.servers[c->greetings[DIALLER].purpose];
+    if (!server || !is_proven(c, DIALLER, c->fixed.proof)) {
+        destroy(c);
+        return;
+    }
+    move_to(c, &wires.others);
+    timer_cancel(&c->timer);
+    c->wire.handler = server;
+    c->wire.remote = c->greetings[DIALLER].process;
+    c->wire.open = true;
+    expect(c, AWAIT_LENGTH, sizeof c->fixed.length);
+}
+
+static void take_length(struct connection *c)
+{
+    size_t length = c->fixed.length;
+    if (length == 0 || length > c->wire.message_limit || !(c->message = malloc(length)))
+        end(c, WIRE_DROPPED);
+    else
+        expect(c, AWAIT_MESSAGE, length);
+}
+
+static void take_message(struct connection *c)
+{
+    char *message = c->message;
+    size_t bytes = c->expected;
+    c->message = NULL;
+    expect(c, AWAIT_LENGTH, sizeof c->fixed.length);
+    c->wire.handler(&c->wire, message, bytes);
+    free(message);
+}
+
+/* Reads no further than the piece that it expects, since a link may take over what follows. */
+static void receive(struct connection *c)
+{
+    struct iovec part = {(c->message ? c->message : (char *)&c->fixed) + c->received, c->expected - c->received};
+    union passed_fd control;
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+    if (c->wire.open && c->wire.local) {
+        message.msg_control = &control;
+        message.msg_controllen = CMSG_LEN(sizeof(int));
+    }
+    ssize_t received = recvmsg(c->socket.fd, &message, MSG_CMSG_CLOEXEC);
+    if (received < 0 && errno == EAGAIN)
+        return;
+    if (received <= 0) {
+        c->wire.error = received < 0 ? errno : 0;
+        end(c, received == 0 || errno == ECONNRESET ? WIRE_DROPPED : WIRE_UNREACHABLE);
+        return;
+    }
+    if (message.msg_controllen >= CMSG_LEN(sizeof(int)) && control.header.cmsg_type == SCM_RIGHTS) {
+        int fd;
+        memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
+        descriptor_close(&c->wire.passed);
+        descriptor_open(&c->wire.passed, fd);
+    }
+    static void (*const take[])(struct connection *) = {
+        [AWAIT_GREETING] = take_greeting, [AWAIT_ANSWER] = take_answer,   [AWAIT_PROOF] = take_proof,
+        [AWAIT_LENGTH] = take_length,     [AWAIT_MESSAGE] = take_message,
+    };
+    c->received += (size_t)received;
+    if (c->received == c->expected)
+        take[c->phase](c);
+}
+
+static void finish_connecting(struct connection *c)
+{
+    getsockopt(c->socket.fd, SOL_SOCKET, SO_ERROR, &c->wire.error, &(socklen_t){sizeof(int)});
+    if (c->wire.error) {
+        time_out(&c->timer);
+        return;
+    }
+    timer_cancel(&c->timer); /* the other side may be stopped, and answer in an hour */
+    c->wire.connected = true;
+    enqueue(c, &c->greetings[DIALLER], sizeof(struct greeting));
+    flush(c);
+    expect(c, AWAIT_ANSWER, sizeof c->fixed.answer);
+}
+
+static void on_ready(struct descriptor *socket, uint32_t events)
+{
+    struct connection *c = container_of(socket, struct connection, socket);
+    if (c->phase == CONNECTING) {
+        finish_connecting(c);
+        return;
+    }
+    if (c->output_bytes)
+        flush(c);
+    if (c->phase == FLUSHING) {
+        if (!c->output_bytes || (events & EPOLLIN))
+            destroy(c);
+    } else if (events & ~EPOLLOUT) {
+        receive(c);
+    }
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+    setsockopt(fd, level, name, &value, sizeof value);
+}
+
+static struct connection *create(int fd, const union socket_address *address)
+{
+    int error = errno;
+    struct connection *c = calloc(1, sizeof *c);
+    if (!c) {
+        close(fd);
+        return NULL;
+    }
+    list_init(&c->in_list);
+    c->output_fd = -1;
+    c->wire.message_limit = DEFAULT_MESSAGE_LIMIT;
+    c->wire.local = address->any.sa_family == AF_UNIX;
+    if (!descriptor_open(&c->socket, fd)) {
+        c->wire.error = error;
+    } else if (!c->wire.local) {
+        c->wire.ip = address_from_socket(address);
+        set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+        set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_IDLE_SECONDS);
+        set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+        set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_MILLISECONDS);
+    }
+    return c;
+}
+
+struct wire *wire_connect(const struct sockaddr *address, socklen_t length, const struct key *key,
+                          enum wire_purpose purpose, uint64_t expected, wire_handler *handler, void *owner)
+{
+    static const double connect_seconds = 2.5; /* time for the kernel to send its SYN twice */
+    union socket_address copy;
+    memcpy(&copy, address, min_size(length, sizeof copy));
+    struct connection *c = create(socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), &copy);
+    if (!c)
+        return NULL;
+    list_append(&wires.others, &c->in_list);
+    c->wire.key = key;
+    c->wire.remote = expected;
+    c->wire.handler = handler;
+    c->wire.owner = owner;
+    greet(c, DIALLER, purpose, key->id);
+    if (!c->wire.error && connect(c->socket.fd, address, length) != 0 && errno != EINPROGRESS)
+        c->wire.error = errno;
+    timer_set(&c->timer, c->wire.error ? 0 : connect_seconds, time_out);
+    if (!c->wire.error) {
+        c->wire.error = ETIMEDOUT;
+        descriptor_watch(&c->socket, LOOP_CONTROL, EPOLLOUT, on_ready);
+    }
+    return &c->wire;
+}
+
+void wire_send(struct wire *wire, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd)
+{
+    struct connection *c = container_of(wire, struct connection, wire);
+    uint32_t length = (uint32_t)(head_bytes + tail_bytes);
+    enqueue(c, &length, sizeof length);
+    enqueue(c, head, head_bytes);
+    enqueue(c, tail, tail_bytes);
+    c->output_fd = fd;
+    flush(c);
+}
+
+void wire_close(struct wire *wire)
+{
+    if (!wire)
+        return;
+    struct connection *c = container_of(wire, struct connection, wire);
+    if (!wire->open || !c->output_bytes) {
+        destroy(c);
+        return;
+    }
+    c->phase = FLUSHING;
+    move_to(c, &wires.flushing);
+}
+
+int wire_detach(struct wire *wire)
+{
+    struct connection *c = container_of(wire, struct connection, wire);
+    int fd = c->output_bytes ? -1 : descriptor_release(&c->socket);
+    destroy(c);
+    return fd;
+}
+
+static void drop_oldest_unproven(void)
+{
+    destroy(container_of(wires.unproven.next, struct connection, in_list));
+}
+
+static void on_knock(struct descriptor *socket, uint32_t events);
+
+static void resume_listening(struct timer *rest)
+{
+    descriptor_watch(&container_of(rest, struct listener, rest)->socket, LOOP_CONTROL, EPOLLIN, on_knock);
+}
+
+static void on_knock(struct descriptor *socket, uint32_t events)
+{
+    static atomic_bool warned;
+    (void)events;
+    union socket_address address = {0};
+    int fd = accept4(socket->fd, &address.any, &(socklen_t){sizeof address}, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
+        if (wires.unproven_count > 0) {
+            drop_oldest_unproven();
+            return;
+        }
+        if (!atomic_exchange(&warned, true))
+            log_line(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
+        descriptor_watch(socket, LOOP_CONTROL, 0, on_knock);
+        timer_set(&container_of(socket, struct listener, socket)->rest, 0.1, resume_listening);
+    }
+    struct connection *c = fd < 0 ? NULL : create(fd, &address);
+    if (!c)
+        return;
+    list_append(&wires.unproven, &c->in_list);
+    expect(c, AWAIT_GREETING, sizeof c->fixed.greeting);
+    descriptor_watch(&c->socket, LOOP_CONTROL, EPOLLIN, on_ready);
+    timer_set(&c->timer, unproven_seconds, time_out);
+    if (++wires.unproven_count > UNPROVEN_LIMIT)
+        drop_oldest_unproven();
+}
+
+static bool listener_open(struct listener *listener, struct sockaddr *address, socklen_t length)
+{
+    int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (!descriptor_open(&listener->socket, fd))
+        return false;
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (address->sa_family == AF_INET6)
+        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (bind(fd, address, length) != 0 || listen(fd, SOMAXCONN) != 0 || getsockname(fd, address, &length) != 0) {
+        int error = errno;
+        listener_close(listener);
+        errno = error;
+        return false;
+    }
+    resume_listening(&listener->rest);
+    return true;
+}
+
+bool listener_open_local(struct listener *listener, uint64_t name)
+{
+    struct sockaddr_un address;
+    return listener_open(listener, (struct sockaddr *)&address, local_address(name, &address));
+}
+
+bool listener_open_tcp(struct listener *listener, uint16_t *port)
+{
+    union socket_address both = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(*port)}};
+    union socket_address v4_only = {.v4 = {.sin_family = AF_INET, .sin_port = htons(*port)}};
+    if (listener_open(listener, &both.any, sizeof both.v6))
+        *port = ntohs(both.v6.sin6_port);
+    else if (errno != EADDRINUSE && listener_open(listener, &v4_only.any, sizeof v4_only.v4))
+        *port = ntohs(v4_only.v4.sin_port);
+    return descriptor_is_open(&listener->socket);
+}
+
+void listener_close(struct listener *listener)
+{
+    descriptor_close(&listener->socket);
+    timer_cancel(&listener->rest);
+}
+
+void wires_open(void)
+{
+    memset(&wires, 0, sizeof wires);
+    list_init(&wires.unproven);
+    list_init(&wires.flushing);
+    list_init(&wires.others);
+}
+
+void wires_serve(enum wire_purpose purpose, wire_handler *handler)
+{
+    wires.servers[purpose] = handler;
+}
+
+bool wires_are_flushing(void)
+{
+    return !list_is_empty(&wires.flushing);
+}
+
+void wires_close(void)
+{
+    struct list *lists[] = {&wires.unproven, &wires.flushing, &wires.others};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_for_each(struct connection, c, lists[i], in_list)
+            destroy(c);
+    while (wires.keys) {
+        struct key *key = wires.keys;
+        wires.keys = key->next;
+        sodium_memzero(key, sizeof *key);
+        free(key);
+    }
+}

@@ -1,0 +1,85 @@
+/* Connections on which both sides have proved that they know a job's secret, and that carry whole messages. They serve
+ * start-up; a link takes over the socket for its data. Every call here needs the engine's lock, and only the service
+ * thread calls back. */
+#ifndef BOOT_WIRE_H
+#define BOOT_WIRE_H
+
+#include "base/loop.h"
+#include "boot/address.h"
+
+enum { WIRE_VERSION = 1, SECRET_BYTES = 16 };
+
+struct key {
+    struct key *next;
+    uint64_t id; /* public */
+    unsigned char bytes[32];
+};
+
+/* The key of a secret. The process admits all who know it from now until the engine stops. NULL if out of memory. */
+const struct key *key_of(const unsigned char secret[SECRET_BYTES]);
+
+enum wire_purpose { WIRE_ELECTION, WIRE_MEETING, WIRE_LINK, WIRE_PURPOSES };
+
+/* How a wire that was dialled came to nothing. */
+enum wire_fault {
+    WIRE_UNREACHABLE, /* see `error` */
+    WIRE_REFUSED,     /* nothing listens there */
+    WIRE_STRANGER,    /* something else listens there */
+    WIRE_DENIED,      /* it does not know the secret */
+    WIRE_OTHER_VERSION,
+    WIRE_DROPPED, /* it is there, but busy or on its way out */
+};
+
+struct wire;
+
+/* Called with each message, which is aligned and lasts for the call; or with NULL, after which it must close the wire. */
+typedef void wire_handler(struct wire *wire, void *message, size_t bytes);
+
+struct wire {
+    wire_handler *handler;
+    void *owner;
+    size_t message_limit; /* a longer one ends the wire */
+    const struct key *key;
+    uint64_t remote;          /* the other side's process */
+    bool local;               /* over a Unix socket */
+    struct in6_addr ip;       /* if not */
+    struct descriptor passed; /* the last one that came with a message */
+    bool connected, open;     /* to something; and with the proof checked */
+    enum wire_fault fault;
+    int error;
+};
+
+struct listener {
+    struct descriptor socket;
+    struct timer rest;
+};
+
+/* Both leave errno set if they fail. Port 0 asks for any, and is replaced. */
+bool listener_open_local(struct listener *listener, uint64_t name);
+bool listener_open_tcp(struct listener *listener, uint16_t *port);
+void listener_close(struct listener *listener);
+
+void wires_open(void);
+void wires_close(void);
+
+/* Who gets the first message of each wire that comes in for that purpose. */
+void wires_serve(enum wire_purpose purpose, wire_handler *handler);
+
+/* Whether some closed wire still has a message to deliver. */
+bool wires_are_flushing(void);
+
+/* Starts to connect, to the process `expected` unless that is 0. The handler gets an empty message once the wire is
+ * open. NULL if out of memory. */
+struct wire *wire_connect(const struct sockaddr *address, socklen_t length, const struct key *key,
+                          enum wire_purpose purpose, uint64_t expected, wire_handler *handler, void *owner);
+
+/* Sends a message in two parts, with a descriptor unless `fd` is -1. A failure reaches the handler later. */
+void wire_send(struct wire *wire, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd);
+
+/* What was sent is still delivered. NULL is allowed. */
+void wire_close(struct wire *wire);
+
+/* Closes the wire, but for its socket, which is returned; -1 if a message is still to be sent. */
+int wire_detach(struct wire *wire);
+
+#endif

@@ -1,0 +1,89 @@
+/* What links carry, and what passes between a link and the message protocol above it. */
+#ifndef LINK_FRAME_H
+#define LINK_FRAME_H
+
+#include "link/link.h"
+
+enum frame_kind {
+    FRAME_EAGER,  /* an envelope, and the start of a payload that follows unasked */
+    FRAME_OFFER,  /* an envelope, whose payload waits to be accepted */
+    FRAME_ACCEPT, /* of the offer `token`: send `bytes` of it */
+    FRAME_DATA,   /* more of the payload of `token` */
+    FRAME_CREDIT, /* `bytes` of eager payload have been used up */
+
+    /* These travel on a peer's stream even where there is a lane. */
+    FRAME_NOTICE,   /* `tag` is its kind, and `signature` the sender's mailbox */
+    FRAME_ACK,      /* nothing but its `position` */
+    FRAME_FAREWELL, /* the process has no communicator left, and is going */
+};
+
+struct frame {
+    uint64_t position; /* the link's own */
+    uint32_t payload;  /* bytes that follow */
+    uint16_t kind;
+    uint16_t wants_ack;
+    uint32_t token; /* the sender's number for the message */
+    int32_t tag;
+    uint64_t mailbox;
+    uint64_t bytes;
+    uint64_t signature;
+    int32_t source;
+    uint32_t unused;
+};
+
+/* A way to carry frames in order, each once. */
+struct link {
+    const char *name;
+    size_t eager_bytes, credit_bytes;
+
+    /* Takes the frame with up to `bytes` of payload, setting frame->payload to how many, unless it has no room now. A
+     * link that goes on using the payload returns PUSH_BORROWED, and later calls message_returned(). */
+    enum push { PUSH_FULL, PUSH_COPIED, PUSH_BORROWED } (*push)(struct peer *peer, struct frame *frame,
+                                                                const void *payload, size_t bytes,
+                                                                struct transfer *owner);
+};
+
+/* The protocol's state toward one peer. */
+struct exchange {
+    struct list outgoing;      /* transfers with a frame to send, in order */
+    struct list offered;       /* sends that wait to be accepted */
+    struct list incoming;      /* receives that wait for payload */
+    struct transfer *filling;  /* takes the payload that is arriving; NULL to drop it */
+    struct list in_backlogged; /* while there is something to send */
+    size_t spent;              /* credit that the peer has yet to return */
+    size_t owed;               /* credit that we have yet to return */
+    size_t lent;               /* credit that the peer uses, `owed` included */
+    uint32_t next_token;
+};
+
+void exchange_init(struct exchange *exchange);
+
+/* Sends what waits, and tells whether anything went. */
+bool exchange_pump(struct peer *peer);
+
+/* Takes a frame's header, unless it breaks the protocol. Its payload must follow before the next. */
+bool message_begin(struct peer *peer, const struct frame *frame);
+
+/* Where the next `bytes` of payload may be written directly, or NULL. */
+void *message_room(const struct peer *peer, size_t bytes);
+
+/* Takes the next `bytes` of payload; `data` is NULL if they were written directly. */
+void message_fill(struct peer *peer, const void *data, size_t bytes);
+
+void message_returned(struct transfer *owner);
+
+/* Takes over a notice that has arrived whole. */
+void notice_deliver(struct notice *notice, uint64_t mailbox, uint64_t sender);
+struct notice *notice_create(struct peer *from, const struct frame *frame);
+
+void messages_open(void);
+void messages_close(void);
+bool messages_pump(void);
+
+/* ---- mailbox.c, for message.c ---- */
+
+struct mailbox *mailbox_find(uint64_t id);
+void mailboxes_open(void);
+void mailboxes_close(void);
+
+#endif

@@ -1,0 +1,442 @@
+/* Matching, and the protocol that cuts messages into frames: the same over every link. */
+#include "base/pool.h"
+#include "link/peer.h"
+
+#include <string.h>
+
+enum phase {
+    SEND_QUEUED,   /* in `outgoing`, with its envelope to send */
+    SEND_OFFERED,  /* in `offered` */
+    SEND_MOVING,   /* in `outgoing`, with payload to send */
+    SEND_BORROWED, /* the link has it all, and still uses the buffer */
+    RECV_POSTED,
+    RECV_OFFERED,   /* a stand-in for an offer */
+    RECV_ACCEPTING, /* in `outgoing` */
+    RECV_MOVING,    /* in `incoming` */
+    RECV_WHOLE,     /* a stand-in that has all of its payload */
+};
+
+enum { ENVELOPE_COST = 256 }; /* of an eager message's credit, so that empty ones are bounded too */
+
+static struct {
+    struct list backlogged; /* peers */
+    size_t pending;         /* transfers, stand-ins apart */
+} messages;
+
+static void mark_backlogged(struct exchange *exchange)
+{
+    if (list_is_empty(&exchange->in_backlogged))
+        list_append(&messages.backlogged, &exchange->in_backlogged);
+}
+
+static void return_credit(struct peer *peer, size_t payload)
+{
+    peer->exchange.owed += payload + ENVELOPE_COST;
+    if (peer->exchange.owed >= peer->link->credit_bytes / 4)
+        mark_backlogged(&peer->exchange);
+}
+
+static void unlist(struct transfer *transfer)
+{
+    list_remove(&transfer->in_mailbox);
+    list_remove(&transfer->in_peer);
+    if (transfer->remote.peer && transfer->remote.peer->exchange.filling == transfer)
+        transfer->remote.peer->exchange.filling = NULL;
+}
+
+static void stand_in_destroy(struct transfer *stand_in)
+{
+    unlist(stand_in);
+    peer_release(stand_in->remote.peer);
+    pool_give(stand_in, sizeof *stand_in + stand_in->bytes);
+}
+
+static void complete(struct transfer *transfer, tutti_status status)
+{
+    unlist(transfer);
+    if (transfer->phase > RECV_POSTED && transfer->eager)
+        return_credit(transfer->remote.peer, transfer->sent_bytes);
+    if (transfer->stand_in) {
+        stand_in_destroy(transfer);
+        return;
+    }
+    messages.pending--;
+    transfer->mailbox->moves++;
+    store_release(&transfer->status, status); /* pairs with the owner's load, after which the transfer may be gone */
+    bell_ring(own_bell);
+}
+
+static void begin(struct transfer *transfer, struct mailbox *mailbox, struct list *list, enum phase phase)
+{
+    transfer->mailbox = mailbox;
+    transfer->phase = phase;
+    transfer->moved = 0;
+    transfer->stand_in = transfer->eager = false;
+    store_relaxed(&transfer->status, TUTTI_PENDING);
+    list_init(&transfer->in_peer);
+    list_append(list, &transfer->in_mailbox);
+    messages.pending++;
+}
+
+static void move_to(struct transfer *transfer, struct list *place, enum phase phase)
+{
+    list_remove(&transfer->in_peer);
+    if (place)
+        list_append(place, &transfer->in_peer);
+    transfer->phase = phase;
+}
+
+/* ---- Receiving ---- */
+
+static void settle(struct transfer *receive)
+{
+    if (receive->moved < receive->wanted)
+        return;
+    if (receive->stand_in)
+        move_to(receive, NULL, RECV_WHOLE);
+    else
+        complete(receive, receive->sent_bytes > receive->bytes ? TUTTI_ERR_TRUNCATED : TUTTI_OK);
+}
+
+static bool fits(int source, int tag, int wanted_source, int wanted_tag)
+{
+    return (wanted_source == source || wanted_source == TUTTI_ANY_SOURCE) &&
+           (wanted_tag == tag || (wanted_tag == TUTTI_ANY_TAG && tag >= 0));
+}
+
+static struct transfer *find_unexpected(const struct mailbox *mailbox, int source, int tag)
+{
+    list_for_each(struct transfer, stand_in, &mailbox->unexpected, in_mailbox)
+        if (fits(stand_in->rank, stand_in->tag, source, tag))
+            return stand_in;
+    return NULL;
+}
+
+/* Joins a receive to a message, and tells whether it is now waiting for eager payload. */
+static bool match(struct transfer *receive, struct peer *peer, const struct frame *envelope)
+{
+    receive->remote.peer = peer;
+    receive->rank = envelope->source;
+    receive->tag = envelope->tag;
+    receive->token = envelope->token;
+    receive->sent_bytes = envelope->bytes;
+    receive->eager = envelope->kind == FRAME_EAGER;
+    receive->wanted = receive->eager ? envelope->bytes : min_size(envelope->bytes, receive->bytes);
+    move_to(receive, &peer->exchange.incoming, RECV_MOVING);
+    if (receive->stand_in) {
+        if (!receive->eager)
+            move_to(receive, NULL, RECV_OFFERED);
+        return receive->eager;
+    }
+    list_remove(&receive->in_mailbox);
+    list_append(&receive->mailbox->moving, &receive->in_mailbox);
+    if (receive->signature != envelope->signature) {
+        complete(receive, TUTTI_ERR_MISMATCH);
+        return false;
+    }
+    if (!receive->eager) {
+        move_to(receive, peer->exchange.outgoing.next, RECV_ACCEPTING); /* ahead of any long payload */
+        mark_backlogged(&peer->exchange);
+    }
+    return receive->eager;
+}
+
+static struct transfer *stand_in_create(struct mailbox *mailbox, struct peer *peer, const struct frame *envelope)
+{
+    size_t bytes = envelope->kind == FRAME_EAGER ? envelope->bytes : 0;
+    struct transfer *stand_in = pool_take(sizeof *stand_in + bytes);
+    if (!stand_in) {
+        mailbox_fail(mailbox, TUTTI_ERR_MEMORY);
+        return NULL;
+    }
+    *stand_in = (struct transfer){stand_in + 1, bytes, .signature = envelope->signature, .mailbox = mailbox, .stand_in = true};
+    list_init(&stand_in->in_peer);
+    list_append(&mailbox->unexpected, &stand_in->in_mailbox);
+    peer->holds++;
+    bell_ring(own_bell); /* for a probe */
+    return stand_in;
+}
+
+static struct transfer *find_receive(struct peer *peer, const struct frame *envelope)
+{
+    struct mailbox *mailbox = mailbox_find(envelope->mailbox);
+    if (!mailbox || mailbox->status != TUTTI_OK)
+        return NULL;
+    list_for_each(struct transfer, receive, &mailbox->posted, in_mailbox)
+        if (fits(envelope->source, envelope->tag, receive->rank, receive->tag))
+            return receive;
+    return stand_in_create(mailbox, peer, envelope);
+}
+
+static bool take_envelope(struct peer *peer, const struct frame *envelope)
+{
+    struct exchange *exchange = &peer->exchange;
+    bool eager = envelope->kind == FRAME_EAGER;
+    if (envelope->source < 0 || envelope->payload > (eager ? envelope->bytes : 0) ||
+        (eager && (envelope->bytes > peer->link->eager_bytes ||
+                   (exchange->lent += envelope->bytes + ENVELOPE_COST) > peer->link->credit_bytes)))
+        return false;
+    struct transfer *receive = find_receive(peer, envelope);
+    if (!receive && eager)
+        return_credit(peer, envelope->bytes);
+    if (receive && match(receive, peer, envelope)) {
+        exchange->filling = receive;
+        settle(receive); /* if it is empty */
+    }
+    return true;
+}
+
+static struct transfer *find_token(const struct list *list, uint32_t token)
+{
+    list_for_each(struct transfer, transfer, list, in_peer)
+        if (transfer->token == token)
+            return transfer;
+    return NULL; /* its mailbox has failed */
+}
+
+static bool take_accept(struct peer *peer, const struct frame *accept)
+{
+    struct transfer *send = find_token(&peer->exchange.offered, accept->token);
+    if (!send)
+        return true;
+    if (accept->bytes > send->bytes)
+        return false;
+    send->wanted = accept->bytes;
+    move_to(send, &peer->exchange.outgoing, SEND_MOVING);
+    mark_backlogged(&peer->exchange);
+    return true;
+}
+
+bool message_begin(struct peer *peer, const struct frame *frame)
+{
+    struct exchange *exchange = &peer->exchange;
+    exchange->filling = NULL;
+    switch (frame->kind) {
+    case FRAME_EAGER:
+    case FRAME_OFFER:
+        return take_envelope(peer, frame);
+    case FRAME_DATA:
+        exchange->filling = find_token(&exchange->incoming, frame->token);
+        return !exchange->filling || frame->payload <= exchange->filling->wanted - exchange->filling->moved;
+    case FRAME_ACCEPT:
+        return take_accept(peer, frame);
+    case FRAME_CREDIT:
+        if (frame->bytes > exchange->spent)
+            return false;
+        exchange->spent -= frame->bytes;
+        return true;
+    default:
+        return false;
+    }
+}
+
+void *message_room(const struct peer *peer, size_t bytes)
+{
+    const struct transfer *receive = peer->exchange.filling;
+    return receive && receive->moved + bytes <= receive->bytes ? (char *)receive->buffer + receive->moved : NULL;
+}
+
+static void fill(struct transfer *receive, const void *data, size_t bytes)
+{
+    if (data && receive->moved < receive->bytes)
+        memcpy((char *)receive->buffer + receive->moved, data, min_size(bytes, receive->bytes - receive->moved));
+    receive->moved += bytes;
+    receive->mailbox->moves++;
+    settle(receive);
+}
+
+void message_fill(struct peer *peer, const void *data, size_t bytes)
+{
+    if (peer->exchange.filling && bytes)
+        fill(peer->exchange.filling, data, bytes);
+}
+
+void link_recv(struct mailbox *mailbox, struct transfer *receive)
+{
+    receive->remote.peer = NULL;
+    receive->sent_bytes = 0;
+    begin(receive, mailbox, &mailbox->posted, RECV_POSTED);
+    if (unlikely(mailbox->status != TUTTI_OK)) {
+        complete(receive, mailbox->status);
+        return;
+    }
+    struct transfer *early = find_unexpected(mailbox, receive->rank, receive->tag);
+    if (!early)
+        return;
+    struct peer *peer = early->remote.peer;
+    struct frame envelope = {.kind = early->eager ? FRAME_EAGER : FRAME_OFFER,
+                             .token = early->token,
+                             .tag = early->tag,
+                             .bytes = early->sent_bytes,
+                             .signature = early->signature,
+                             .source = early->rank};
+    if (match(receive, peer, &envelope)) {
+        if (peer->exchange.filling == early)
+            peer->exchange.filling = receive;
+        fill(receive, early->buffer, early->moved);
+    }
+    stand_in_destroy(early);
+    if (!list_is_empty(&peer->exchange.in_backlogged))
+        exchange_pump(peer);
+}
+
+bool mailbox_probe(const struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope)
+{
+    const struct transfer *early = find_unexpected(mailbox, source, tag);
+    if (early && envelope)
+        *envelope = (tutti_envelope){early->rank, early->tag, early->sent_bytes};
+    return early;
+}
+
+void link_cancel(struct transfer *transfer)
+{
+    if (load_relaxed(&transfer->status) == TUTTI_PENDING && transfer->phase == RECV_POSTED)
+        complete(transfer, TUTTI_ERR_CANCELLED);
+}
+
+/* ---- Sending ---- */
+
+static bool has_credit(const struct peer *peer, size_t bytes)
+{
+    return peer->exchange.spent + bytes + ENVELOPE_COST <= peer->link->credit_bytes;
+}
+
+static bool push_accept(struct peer *peer, struct transfer *receive)
+{
+    struct frame accept = {.kind = FRAME_ACCEPT, .token = receive->token, .bytes = receive->wanted};
+    if (peer->link->push(peer, &accept, NULL, 0, NULL) == PUSH_FULL)
+        return false;
+    move_to(receive, &peer->exchange.incoming, RECV_MOVING);
+    settle(receive);
+    return true;
+}
+
+static bool push_send(struct peer *peer, struct transfer *send)
+{
+    struct frame frame = {.kind = FRAME_DATA,
+                          .token = send->token,
+                          .tag = send->tag,
+                          .mailbox = send->remote.id,
+                          .bytes = send->bytes,
+                          .signature = send->signature,
+                          .source = send->mailbox->rank};
+    if (send->phase == SEND_QUEUED) {
+        send->eager = send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
+        send->wanted = send->eager ? send->bytes : 0;
+        frame.kind = send->eager ? FRAME_EAGER : FRAME_OFFER;
+    }
+    size_t left = send->wanted - send->moved;
+    enum push push = peer->link->push(peer, &frame, left ? (char *)send->buffer + send->moved : NULL, left, send);
+    if (push == PUSH_FULL)
+        return false;
+    send->phase = SEND_MOVING;
+    send->moved += frame.payload;
+    send->mailbox->moves++;
+    if (frame.kind == FRAME_EAGER)
+        peer->exchange.spent += send->bytes + ENVELOPE_COST;
+    if (frame.kind == FRAME_OFFER)
+        move_to(send, &peer->exchange.offered, SEND_OFFERED);
+    else if (send->moved == send->wanted && push == PUSH_BORROWED)
+        move_to(send, NULL, SEND_BORROWED);
+    else if (send->moved == send->wanted)
+        complete(send, TUTTI_OK);
+    return true;
+}
+
+void message_returned(struct transfer *owner)
+{
+    complete(owner, TUTTI_OK);
+}
+
+bool exchange_pump(struct peer *peer)
+{
+    struct exchange *exchange = &peer->exchange;
+    bool moved = false;
+    while (peer->link && peer->fate == PEER_PRESENT) {
+        if (exchange->owed >= peer->link->credit_bytes / 4) {
+            if (peer->link->push(peer, &(struct frame){.kind = FRAME_CREDIT, .bytes = exchange->owed}, NULL, 0, NULL) ==
+                PUSH_FULL)
+                break;
+            exchange->lent -= exchange->owed;
+            exchange->owed = 0;
+        }
+        if (list_is_empty(&exchange->outgoing)) {
+            list_remove(&exchange->in_backlogged);
+            return moved;
+        }
+        struct transfer *first = container_of(exchange->outgoing.next, struct transfer, in_peer);
+        if (!(first->phase == RECV_ACCEPTING ? push_accept : push_send)(peer, first))
+            break;
+        moved = true;
+    }
+    mark_backlogged(exchange);
+    return moved;
+}
+
+bool messages_pump(void)
+{
+    bool moved = false;
+    list_for_each(struct peer, peer, &messages.backlogged, exchange.in_backlogged)
+        moved |= exchange_pump(peer);
+    return moved;
+}
+
+void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send)
+{
+    struct peer *peer = to.peer;
+    if (unlikely(!peer->link))
+        peer_connect(peer, false);
+    else if (unlikely(!has_credit(peer, min_size(send->bytes, peer->link->eager_bytes))))
+        peer_drain(peer); /* a rank that only sends has no other reason to read its credit */
+    send->remote = to;
+    send->sent_bytes = send->bytes;
+    send->token = peer->exchange.next_token++;
+    begin(send, from, &from->moving, SEND_QUEUED);
+    if (unlikely(from->status != TUTTI_OK)) {
+        complete(send, from->status);
+        return;
+    }
+    list_append(&peer->exchange.outgoing, &send->in_peer);
+    exchange_pump(peer);
+}
+
+/* ---- The whole ---- */
+
+void mailbox_fail(struct mailbox *mailbox, tutti_status status)
+{
+    struct list *lists[] = {&mailbox->posted, &mailbox->unexpected, &mailbox->moving};
+    mailbox->status = status;
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        while (!list_is_empty(lists[i])) {
+            struct transfer *transfer = container_of(lists[i]->next, struct transfer, in_mailbox);
+            if (transfer->phase == SEND_MOVING || transfer->phase == SEND_BORROWED)
+                stream_disown(transfer->remote.peer, transfer);
+            complete(transfer, status);
+        }
+    }
+}
+
+bool link_is_busy(void)
+{
+    return messages.pending > 0;
+}
+
+void exchange_init(struct exchange *exchange)
+{
+    list_init(&exchange->outgoing);
+    list_init(&exchange->offered);
+    list_init(&exchange->incoming);
+    list_init(&exchange->in_backlogged);
+}
+
+void messages_open(void)
+{
+    list_init(&messages.backlogged);
+    messages.pending = 0;
+    mailboxes_open();
+}
+
+void messages_close(void)
+{
+    mailboxes_close();
+}

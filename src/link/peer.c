@@ -1,0 +1,303 @@
+/* Either of two peers may dial, at first and after a break, so both may at once. The one with the lower process id is
+ * the arbiter: the other bids with each new connection, and the arbiter's verdict adopts one. A bid says how many
+ * verdicts the bidder has seen, which tells one that has lost a race from one that replaces a broken connection. */
+#include "link/peer.h"
+
+#include "base/settings.h"
+#include "boot/dial.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { BUCKETS = 1024 };
+static const double courtesy_seconds = 0.3; /* that a bidder leaves the first call to the arbiter */
+
+/* A bid or a verdict. Over a Unix socket, the sender's arena comes with it. */
+struct introduction {
+    struct card card;
+    uint64_t epoch;
+    uint64_t lane_post; /* where in that arena to post a lane */
+};
+
+static struct {
+    struct list all;
+    struct peer *buckets[BUCKETS];
+    struct listener local, tcp;
+    link_listener *listener;
+} peers;
+
+void peers_tell_listener(void)
+{
+    peers.listener();
+}
+
+static bool is_arbiter(const struct peer *peer)
+{
+    return own_card.process < peer->card.process;
+}
+
+static bool may_share_memory(const struct card *card)
+{
+    return own_card.realm && card->realm == own_card.realm;
+}
+
+struct peer *peer_hold(const struct card *card, const struct key *key)
+{
+    struct peer **bucket = &peers.buckets[card->process % BUCKETS], *peer = *bucket;
+    while (peer && peer->card.process != card->process)
+        peer = peer->in_bucket;
+    if (!peer) {
+        if (!(peer = calloc(1, sizeof *peer)))
+            return NULL;
+        peer->card = *card;
+        peer->in_bucket = *bucket;
+        *bucket = peer;
+        list_append(&peers.all, &peer->in_all);
+        exchange_init(&peer->exchange);
+        stream_init(&peer->stream);
+        lanes_init(&peer->lanes);
+    }
+    if (!peer->key)
+        peer->key = key;
+    peer->holds++;
+    return peer;
+}
+
+static void stop_dialling(struct peer *peer)
+{
+    timer_cancel(&peer->timer);
+    dial_destroy(peer->dial);
+    wire_close(peer->wire);
+    peer->dial = NULL;
+    peer->wire = NULL;
+}
+
+static void peer_destroy(struct peer *peer)
+{
+    struct peer **link = &peers.buckets[peer->card.process % BUCKETS];
+    while (*link != peer)
+        link = &(*link)->in_bucket;
+    *link = peer->in_bucket;
+    list_remove(&peer->in_all);
+    list_remove(&peer->exchange.in_backlogged);
+    stop_dialling(peer);
+    stream_destroy(peer);
+    lanes_destroy(peer);
+    if (peer->arena != own_arena)
+        arena_unmap(peer->arena);
+    free(peer->fate_detail);
+    free(peer);
+}
+
+void peers_collect(void)
+{
+    list_for_each(struct peer, peer, &peers.all, in_all)
+        if (peer->fate != PEER_PRESENT && peer->holds == 0)
+            peer_destroy(peer);
+}
+
+void peer_drain(struct peer *peer)
+{
+    while (lane_receive(peer) || stream_receive(peer))
+        continue;
+}
+
+void peer_lose(struct peer *peer, enum peer_fate fate, const char *detail)
+{
+    if (peer->fate != PEER_PRESENT)
+        return;
+    peer->fate = fate;
+    peer->fate_detail = detail ? strdup(detail) : NULL;
+    stop_dialling(peer);
+    stream_disconnect(peer);
+    while (fate != PEER_UNREACHABLE && lane_receive(peer))
+        continue;
+    peers_tell_listener();
+}
+
+/* Tells whether it could, and if not has lost the peer. */
+static bool introduce(struct peer *peer, struct wire *wire)
+{
+    struct introduction own = {own_card, peer->epoch, wire->local ? lanes_post(peer) : 0};
+    if (wire->local && !own.lane_post) {
+        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+        return false;
+    }
+    wire_send(wire, &own, sizeof own, NULL, 0, wire->local ? arena_fd() : -1);
+    return true;
+}
+
+static bool map_arena(struct peer *peer, const struct wire *wire, const struct introduction *theirs)
+{
+    if (!peer->arena && !(peer->arena = arena_map(descriptor_is_open(&wire->passed) ? wire->passed.fd : -1)))
+        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+    else if (!lanes_attach(peer, theirs->lane_post))
+        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+    return peer->fate == PEER_PRESENT;
+}
+
+static void adopt(struct peer *peer, struct wire *wire, const struct introduction *theirs)
+{
+    peer->epoch = is_arbiter(peer) ? peer->epoch + 1 : theirs->epoch;
+    stop_dialling(peer);
+    if ((wire->local && !map_arena(peer, wire, theirs)) || (is_arbiter(peer) && !introduce(peer, wire))) {
+        wire_close(wire);
+        return;
+    }
+    if (!peer->link)
+        log_line(LOG_TRACE, "connected to host %s, pid %d, through %s", peer->card.host, peer->card.pid,
+                 wire->local ? lane_link.name : stream_link.name);
+    peer->link = wire->local ? &lane_link : &stream_link;
+    peer->trusted = wire->ip;
+    peer->is_trusted = !wire->local;
+    stream_connect(peer, wire_detach(wire));
+}
+
+static void dial_now(struct timer *timer);
+
+/* A wire that is open: dialled by either side, with or without a first message. */
+static void on_wire(struct wire *wire, void *message, size_t bytes)
+{
+    struct introduction *theirs = message;
+    struct peer *peer = wire->owner;
+    if (peer && peer->wire == wire) {
+        peer->wire = NULL;
+        timer_set(&peer->timer, 0.01, dial_now); /* unless this one or another is adopted first */
+    }
+    if (bytes != sizeof *theirs || !card_accept(&theirs->card) || theirs->card.process != wire->remote ||
+        wire->remote == own_card.process || (wire->local && !may_share_memory(&theirs->card)) ||
+        !(peer = peer_hold(&theirs->card, wire->key))) {
+        wire_close(wire);
+        return;
+    }
+    peer_release(peer);
+    bool fitting = peer->fate == PEER_PRESENT && (!peer->link || wire->local == (peer->link == &lane_link));
+    bool is_call = !is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
+    if (fitting && is_call && introduce(peer, wire))
+        return;
+    if (fitting && !is_call &&
+        (is_arbiter(peer) ? theirs->epoch == peer->epoch || peer->stream.state == STREAM_DISCONNECTED
+                          : theirs->epoch > peer->epoch))
+        adopt(peer, wire, theirs);
+    else
+        wire_close(wire);
+}
+
+static void on_dialled(void *owner, enum dial_result result, struct wire *wire)
+{
+    struct peer *peer = owner;
+    if (result != DIAL_OPEN) {
+        char tried[ERROR_BYTES] = "";
+        dial_describe(peer->dial, tried, sizeof tried);
+        peer_lose(peer, result == DIAL_GONE ? PEER_EXITED : PEER_UNREACHABLE, tried);
+        return;
+    }
+    stop_dialling(peer);
+    peer->wire = wire;
+    wire->owner = peer;
+    wire->handler = on_wire;
+    if (is_arbiter(peer))
+        wire_send(wire, &(struct introduction){own_card, 0, 0}, sizeof(struct introduction), NULL, 0, -1);
+    else
+        introduce(peer, wire);
+}
+
+static void dial_now(struct timer *timer)
+{
+    struct peer *peer = container_of(timer, struct peer, timer);
+    const struct card *card = &peer->card;
+    bool local = may_share_memory(card) && peer->link != &stream_link;
+    struct dial_target target = {card->process, local ? card->process : 0, card->machine == own_card.machine,
+                                 card->addresses, peer->is_trusted ? &peer->trusted : NULL};
+    if (peer->link == &lane_link || !own_card.addresses.port)
+        target.addresses.port = 0;
+    if (!local && !target.addresses.port)
+        peer_lose(peer, PEER_UNREACHABLE, "it shares no memory with this process, and TUTTI_TRANSPORTS leaves out tcp");
+    else if (!(peer->dial = dial_start(&target, peer->key, WIRE_LINK, on_dialled, peer)))
+        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+}
+
+void peer_connect(struct peer *peer, bool mutual)
+{
+    if (peer->link || peer->fate != PEER_PRESENT || peer->dial || peer->wire)
+        return;
+    if (peer->card.process != own_card.process) {
+        timer_set(&peer->timer, mutual && !is_arbiter(peer) ? courtesy_seconds : 0, dial_now);
+        return;
+    }
+    peer->arena = own_arena;
+    if (lanes_attach(peer, lanes_post(peer)))
+        peer->link = &lane_link;
+    else
+        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+}
+
+void peer_redial(struct peer *peer)
+{
+    stream_disconnect(peer);
+    if (peer->fate == PEER_PRESENT && !peer->dial && !peer->wire)
+        timer_set(&peer->timer, 0, dial_now);
+}
+
+bool link_poll(void)
+{
+    bool moved = messages_pump();
+    moved |= lanes_poll();
+    return streams_poll() || moved;
+}
+
+static tutti_status listen_on_tcp(void)
+{
+    struct port_range range = settings.port_range;
+    uint64_t count = (uint64_t)(range.last - range.first) + 1;
+    for (uint64_t i = 0; i < count; i++) {
+        own_card.addresses.port = (uint16_t)((uint64_t)range.first + (own_card.process % count + i) % count);
+        if (listener_open_tcp(&peers.tcp, &own_card.addresses.port))
+            return TUTTI_OK;
+    }
+    if (!range.first)
+        return fail(TUTTI_ERR_SYSTEM, "cannot listen on TCP: %m");
+    return fail(TUTTI_ERR_SETTING, "TUTTI_PORT_RANGE is %d-%d, but none of those can be had, and each process needs one: %m",
+                range.first, range.last);
+}
+
+tutti_status peers_open(link_listener *listener)
+{
+    memset(&peers, 0, sizeof peers);
+    peers.listener = listener;
+    list_init(&peers.all);
+    messages_open();
+    lanes_open();
+    streams_open();
+    wires_serve(WIRE_LINK, on_wire);
+    if (!listener_open_local(&peers.local, own_card.process))
+        return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
+    return settings.transports & TRANSPORT_TCP ? listen_on_tcp() : TUTTI_OK;
+}
+
+void peers_flush(bool leaving)
+{
+    list_for_each(struct peer, peer, &peers.all, in_all)
+        if (peer->fate == PEER_PRESENT && peer->link && peer->arena != own_arena && (leaving || !peer->arena))
+            stream_post(peer, &(struct frame){.kind = leaving ? FRAME_FAREWELL : FRAME_ACK, .wants_ack = !peer->arena},
+                        NULL);
+}
+
+uint64_t peers_unconfirmed(void)
+{
+    uint64_t bytes = 0;
+    list_for_each(struct peer, peer, &peers.all, in_all)
+        if (peer->fate == PEER_PRESENT)
+            bytes += stream_unconfirmed(peer);
+    return bytes;
+}
+
+void peers_close(void)
+{
+    list_for_each(struct peer, peer, &peers.all, in_all)
+        peer_destroy(peer);
+    listener_close(&peers.local);
+    listener_close(&peers.tcp);
+    messages_close();
+}

@@ -1,0 +1,84 @@
+/* Another process, or this one: how to reach it, and whether it is still there. Needs the engine's lock. */
+#ifndef LINK_PEER_H
+#define LINK_PEER_H
+
+#include "base/arena.h"
+#include "boot/card.h"
+#include "boot/wire.h"
+#include "link/frame.h"
+#include "link/lane.h"
+#include "link/stream.h"
+
+enum peer_fate {
+    PEER_PRESENT,
+    PEER_LEFT,        /* it said farewell */
+    PEER_EXITED,      /* with no farewell that we heard */
+    PEER_UNREACHABLE, /* or cannot be worked with; `fate_detail` says why */
+};
+
+struct peer {
+    const struct link *link; /* NULL until it has first been connected */
+    struct exchange exchange;
+    struct lanes lanes;
+    struct arena *arena; /* if it shares memory with us */
+    struct stream stream;
+
+    struct card card;
+    enum peer_fate fate; /* once it is not PEER_PRESENT, all that it sent has been taken in */
+    char *fate_detail;
+    int holds;
+
+    /* peer.c's own. */
+    struct list in_all;
+    struct peer *in_bucket;
+    const struct key *key;
+    struct dial *dial;
+    struct wire *wire; /* dialled, and waiting for the peer's verdict */
+    struct timer timer;
+    uint64_t epoch; /* counts the connections that have been adopted */
+    struct in6_addr trusted;
+    bool is_trusted;
+};
+
+/* Called, in any thread, when a peer has connected or is gone, and when a notice has arrived. */
+typedef void link_listener(void);
+
+tutti_status peers_open(link_listener *listener);
+void peers_tell_listener(void);
+
+/* Asks each peer to confirm what it has been sent, after a farewell if `leaving`. */
+void peers_flush(bool leaving);
+
+/* The bytes that have been sent, and might be lost if this process exited now. */
+uint64_t peers_unconfirmed(void);
+
+void peers_close(void);
+
+/* Finds or makes the peer, and holds it. NULL if out of memory. */
+struct peer *peer_hold(const struct card *card, const struct key *key);
+
+static inline void peer_release(struct peer *peer)
+{
+    if (peer)
+        peer->holds--;
+}
+
+/* Frees the peers that are gone and not held. A communicator that is being made may yet need what they left. */
+void peers_collect(void);
+
+/* Makes sure that the peer will be connected, or found to be gone. With `mutual`, it is doing the same. */
+void peer_connect(struct peer *peer, bool mutual);
+
+static inline bool peer_is_connected(const struct peer *peer)
+{
+    return peer->link && (peer->stream.state == STREAM_FLOWING || peer->card.process == own_card.process);
+}
+
+/* Takes in all that the peer has sent so far. */
+void peer_drain(struct peer *peer);
+
+/* For the links: the connection has broken, and another may help; or nothing will. */
+void peer_redial(struct peer *peer);
+void peer_lose(struct peer *peer, enum peer_fate fate, const char *detail);
+
+#endif

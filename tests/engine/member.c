@@ -1,0 +1,90 @@
+/* A rank that joins the world, and takes the steps on its command line. "@R" after a step keeps it to rank R. */
+#include "harness.h"
+
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static tutti_comm *world;
+
+static void join(const char *unused)
+{
+    (void)unused;
+    OK(tutti_comm_destroy(world));
+    OK(tutti_comm_init_world(&world));
+    set_context("rank %d of %d", tutti_comm_rank(world), tutti_comm_size(world));
+}
+
+static void say(const char *word)
+{
+    printf("rank %d of %d: %s\n", tutti_comm_rank(world), tutti_comm_size(world), word);
+    fflush(stdout);
+}
+
+static void sum(const char *unused)
+{
+    (void)unused;
+    check_sum(world, 1);
+    check_sum(world, 100000);
+    say("right");
+}
+
+static void await_file(const char *path)
+{
+    while (access(path, F_OK) != 0)
+        sleep_for(0.01);
+}
+
+/* Small, eager and offered messages in turn, until rank 0 sees the file. */
+static void sum_until(const char *path)
+{
+    for (uint8_t done = 0; !done;) {
+        for (size_t count = 3; count < 4 * MIB; count *= 30)
+            check_sum(world, count);
+        done = access(path, F_OK) == 0;
+        OK(tutti_broadcast(world, &done, &done, 1, TUTTI_UINT8, 0, NULL));
+    }
+    say("right");
+}
+
+/* The child runs the exit handlers. */
+static void fork_child(const char *unused)
+{
+    (void)unused;
+    int status;
+    pid_t child = fork();
+    if (child == 0)
+        exit(0);
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void crash(const char *unused)
+{
+    (void)unused;
+    raise(SIGKILL);
+}
+
+static void exit_with(const char *status)
+{
+    exit((int)strtol(status, NULL, 10));
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*take)(const char *argument);
+    } steps[] = {{"join", join},       {"say", say},         {"sum", sum},     {"await", await_file},
+                 {"until", sum_until}, {"fork", fork_child}, {"crash", crash}, {"exit", exit_with}};
+    join("");
+    for (int i = 1; i < argc; i++) {
+        char *rank = argv[i], *argument = strsep(&rank, "@"), *name = strsep(&argument, "=");
+        size_t step = 0;
+        while (strcmp(steps[step].name, name) != 0)
+            CHECK(++step < LENGTH(steps));
+        if (!rank || strtol(rank, NULL, 10) == tutti_comm_rank(world))
+            steps[step].take(argument ? argument : "");
+    }
+    OK(tutti_comm_destroy(world));
+    return 0;
+}

@@ -1,0 +1,146 @@
+"""The algorithms across hosts, on real sockets. unit/schedule_test.c proves them for many more ranks."""
+
+import json
+import re
+
+import pytest
+from beds import SWITCH, Bed
+
+ALGORITHMS = ["ring", "tree", "rd", "hd", "nhr", "mesh", "binomial", "pipeline", "bruck", "pairwise"]
+KIB, MIB = 1 << 10, 1 << 20
+UNEVEN = [0, 1, 2, 1, 0, 1]  # each rank's host
+SEVERAL_EACH = [0, 1, 1, 2, 0, 2, 1]
+
+
+@pytest.fixture(scope="module")
+def bed():
+    with Bed(6, switches=[0, 1, 0, 1, 0, 1]) as bed:
+        yield bed
+
+
+@pytest.fixture
+def spread(bed, start):
+    """spread(hosts, *command, env={}, labels=False) runs rank r on hosts[r], and returns rank 0's result."""
+
+    def spread(hosts, *command, env=None, labels=False):
+        ranks = []
+        for rank, host in enumerate(hosts):
+            label = {"TUTTI_SWITCH": f"spine.leaf{bed.switches[host]}"} if labels else {}
+            variables = bed.variables(rank, len(hosts)) | {"TUTTI_TIMEOUT": 30} | label | (env or {})
+            ranks.append(start(*bed.on(host), *command, env=variables))
+        results = [rank.finish(timeout=600) for rank in ranks]
+        return results[0]
+
+    return spread
+
+
+@pytest.fixture
+def check(spread, properties, full):
+    def check(hosts, calls, max_bytes, *options, **settings):
+        calls *= 10 if full else 1
+        return spread(hosts, *properties, f"--calls={calls}", f"--max-bytes={max_bytes}", *options, **settings)
+
+    return check
+
+
+def algorithms_in(log):
+    return set(re.findall(r"algorithm (\w+)", log))
+
+
+@pytest.mark.parametrize("hosts", [range(5), UNEVEN], ids=["one_each", "uneven"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_each_algorithm(check, algorithm, hosts):
+    settings = {"TUTTI_ALGO": algorithm, "TUTTI_DEBUG": "info"}
+    assert algorithm in algorithms_in(check(hosts, 200, MIB, "--any-order", env=settings, labels=True).stderr)
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("hosts", [range(2), SEVERAL_EACH], ids=["two", "several_each"])
+def test_many_segments_and_carriers(check, hosts):
+    log = check(hosts, 150, 16 * MIB, "--any-order", env={"TUTTI_DEBUG": "info"}).stderr
+    assert ("hierarchical with 2" in log) == (hosts == SEVERAL_EACH)
+
+
+@pytest.mark.parametrize("hosts", [range(2), range(5), pytest.param(UNEVEN, marks=pytest.mark.asan)], ids=str)
+def test_reproducible_gives_the_bits_of_one_host(check, hosts):
+    assert check(hosts, 600, 512 * KIB, env={"TUTTI_REPRODUCIBLE": 1, "TUTTI_ALGO": "ring"}).stderr == ""
+
+
+def test_same_job_gets_same_bits(check):
+    digests = {check(UNEVEN, 200, 4 * MIB, "--any-order").stdout for _ in range(2)}
+    assert len(digests) == 1
+    assert int(digests.pop(), 16)
+
+
+@pytest.fixture
+def allreduce(build):
+    return lambda size: [build / "bin/tutti", "perf", "allreduce", "-b", size, "-e", size, "-n", 2]
+
+
+@pytest.mark.parametrize(("algorithm", "most"), [("Ring", 2 / 6), ("Tree", 1 / 5)])
+def test_labels_keep_traffic_under_its_switch(bed, spread, allreduce, algorithm, most):
+    def part_that_crosses(labels):
+        def counters():
+            return bed.sent(SWITCH, "up1") + bed.sent(SWITCH, "down1"), sum(map(bed.sent, bed.hosts))
+
+        before = counters()
+        spread(bed.hosts, *allreduce("4M"), env={"TUTTI_ALGO": algorithm}, labels=labels)
+        crossed, sent = (now - then for now, then in zip(counters(), before, strict=True))
+        return crossed / sent
+
+    assert part_that_crosses(labels=True) == pytest.approx(most, rel=0.05)
+    assert part_that_crosses(labels=False) > 1.5 * most
+
+
+def test_a_choice_is_logged_once(spread, allreduce):
+    log = spread(range(3), *allreduce("1M"), env={"TUTTI_ALGO": " NHR ", "TUTTI_DEBUG": "info"}).stderr
+    assert len(re.findall(r"world: allreduce of \d+ bytes on 3 hosts: algorithm nhr", log)) == 1
+
+
+@pytest.mark.full
+def test_the_simulator_on_everything(build, run, seed):
+    assert "of 4096 ranks" in run(build / "tests/schedule_test", "--full", seed, timeout=1800).stdout
+
+
+@pytest.fixture
+def plan(build, run):
+    return lambda *arguments, **options: run(build / "bin/tutti", "info", "--plan", *arguments, **options)
+
+
+def test_the_plan_is_what_a_job_does(plan, spread, allreduce):
+    chosen = set()
+    for size in ["64", "16M"]:
+        first = json.loads(plan("--hosts=6", "--bytes", size, "--json").stdout)["plans"][0]
+        log = spread(range(6), *allreduce(size), env={"TUTTI_DEBUG": "info"}).stderr
+        assert re.search(rf"allreduce of \d+ bytes on 6 hosts: algorithm {first['algorithm']} ", log)
+        chosen.add(first["algorithm"])
+    assert len(chosen) == 2
+
+
+def test_the_plan_is_the_quickest_and_no_quicker_than_the_links(plan):
+    question = ["AllReduce", "--hosts", 4, "--ranks-per-host", 2, "--bandwidth", "1000 Mbit", "--bytes", "64MiB"]
+    plans = json.loads(plan(*question, "--json").stdout)["plans"]
+    assert [row["chosen"] for row in plans] == [True] + [False] * (len(plans) - 1)
+    assert plans[0]["seconds"] == min(row["seconds"] for row in plans)
+    assert 1 <= plans[0]["seconds"] / (1.5 * 64 * MIB * 8 / 1e9) < 1.1
+    assert re.search(
+        r"^ *67108864 \*tree +double binary tree", plan(*question, env={"TUTTI_ALGO": "tree"}).stdout, re.M
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "needs --hosts"),
+        (["--hosts"], "--hosts needs a value"),
+        (["--host", 2], "did you mean '--hosts'"),
+        (["--hosts", 2, "sum"], "must be one of barrier, broadcast"),
+        (["--hosts", 2, "--bandwidth", 0], "--bandwidth must be a positive figure"),
+        (["--hosts", 2, "--latency", "nan"], "--latency must be a positive figure"),
+        (["--hosts", 1 << 20, "--ranks-per-host", 2], "outside the limits"),
+    ],
+)
+def test_a_bad_question_names_its_cause(plan, arguments, cause):
+    result = plan(*arguments, check=False)
+    assert result.returncode == 2
+    assert cause in result.stderr

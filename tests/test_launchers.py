@@ -1,0 +1,333 @@
+"""Checked jobs under real launchers, on the hosts of a bed; and what a process makes of the variables that it finds."""
+
+import getpass
+import os
+import re
+import shlex
+import shutil
+import socket
+import time
+from pathlib import Path
+
+import pytest
+from beds import Bed
+
+SLURM = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti/slurm/usr"  # setup.sh unpacks it
+QUICK = {"TUTTI_TIMEOUT": 30}
+
+
+def find(package, *names):
+    """The first of these programs in PATH."""
+    folders = [*os.environ["PATH"].split(":"), SLURM / "bin", SLURM / "sbin"]
+    found = (shutil.which(name, path=folder) for folder in folders for name in names)
+    return next(filter(None, found), None) or pytest.skip(f"{names[0]} is missing: install {package}")
+
+
+def assert_right(output, size, times=1):
+    expected = [(str(rank), str(size)) for rank in range(size)] * times
+    assert sorted(re.findall(r"rank (\d+) of (\d+): right", output)) == sorted(expected), output
+
+
+@pytest.fixture(scope="module")
+def member(build):
+    return build / "tests/member"
+
+
+@pytest.fixture(scope="module")
+def bed():
+    with Bed(2) as bed:
+        yield bed
+
+
+@pytest.fixture(scope="module")
+def ssh(bed):
+    """The environment in which `ssh HOST COMMAND` reaches the bed's hosts, and passes on no variable."""
+    cases = "".join(f"host{host}) on={shlex.quote(' '.join(bed.on(host)[:-1]))};;\n" for host in bed.hosts)
+    (bed.folder / "ssh").write_text(
+        f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\ncase $1 in\n{cases}*) exit 255;;\nesac\nshift\n'
+        'exec env -i PATH="$PATH" HOME="$HOME" $on sh -c "$*"\n'
+    )
+    (bed.folder / "ssh").chmod(0o755)
+    return {"PATH": f"{bed.folder}:{os.environ['PATH']}"}
+
+
+@pytest.fixture(scope="module")
+def slurm(bed):
+    """The environment in which Slurm's commands reach a private cluster on the bed."""
+    if os.geteuid():
+        pytest.skip("Slurm's daemons need root")
+    names = ("munged", "slurmctld", "slurmd", "slurmstepd", "sinfo")
+    daemon = {name: find("slurm-wlm", name, f"{name}-wlm") for name in names}
+    folder = bed.folder
+    (folder / "key").write_bytes(os.urandom(128))
+    (folder / "tmp").mkdir()
+    (folder / "slurm.conf").write_text(f"""
+        ClusterName=bed
+        SlurmctldHost=host0
+        SlurmUser={getpass.getuser()}
+        AuthInfo=socket={folder}/munge
+        StateSaveLocation={folder}/state
+        SlurmdSpoolDir={folder}/%n
+        SlurmctldPidFile={folder}/slurmctld.pid
+        SlurmdPidFile={folder}/%n.pid
+        SlurmctldLogFile={folder}/slurmctld.log
+        SlurmdLogFile={folder}/%n.log
+        TmpFS={folder}/tmp
+        MailProg=/bin/true
+        ProctrackType=proctrack/linuxproc
+        SlurmdParameters=config_overrides
+        SchedulerParameters=batch_sched_delay=0
+        NodeName=host[0-1] CPUs=4 State=IDLE
+        PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE
+    """)
+    env = f"cd {folder}; export SLURM_CONF={folder}/slurm.conf; "
+    files = " ".join(f"--{name}-file={folder}/{name}" for name in ("key", "log", "pid", "seed"))
+    bed.shell(0, f"{env} {daemon['munged']} --force --socket={folder}/munge {files}; {daemon['slurmctld']}")
+    for host in bed.hosts:
+        bed.shell(host, f"{env} mount -t tmpfs none tmp; {daemon['slurmd']} -d {daemon['slurmstepd']}")
+    deadline = time.monotonic() + 30
+    while bed.shell(0, f"{env} {daemon['sinfo']} --noheader --format='%D %T'") != "2 idle\n":
+        assert time.monotonic() < deadline, (folder / "slurmctld.log").read_text()
+        time.sleep(0.1)
+    return {"SLURM_CONF": folder / "slurm.conf"}
+
+
+@pytest.fixture
+def srun(bed, slurm, run):
+    def srun(*words, program="srun", env=None, **options):
+        return run(*bed.on(0), find("slurm-wlm", program), *words, env=slurm | QUICK | (env or {}), **options)
+
+    return srun
+
+
+def hydra():
+    return [find("mpich", "mpiexec.hydra"), "-hosts", "host0:2,host1:2"]
+
+
+def open_mpi():
+    folder = Path(find("openmpi-bin", "ompi_info")).parent
+    program = shutil.which("mpirun.openmpi", path=folder) or folder / "mpirun"
+    return [program, "--allow-run-as-root", "--oversubscribe", "--host", "host0:2,host1:2", "-x", "TUTTI_TIMEOUT"]
+
+
+def torchrun(*options):
+    # Under Python 3.11, torch 1.13 starts only if its workers' output is redirected.
+    return [find("python3-torch", "torchrun"), "--no_python", "--monitor_interval=0.1", "-r1", "-t1", *options]
+
+
+@pytest.fixture(params=["srun-pmix", "srun-pmi2", "hydra", "open-mpi"])
+def launch(request, bed, run):
+    """Runs a command as four ranks on two hosts, under each launcher that speaks a protocol."""
+    if request.param.startswith("srun"):
+        # Without --kill-on-bad-exit, srun lets the other tasks go on.
+        prefix = [find("slurm-wlm", "srun"), f"--mpi={request.param[5:]}", "-N2", "--kill-on-bad-exit"]
+        base = request.getfixturevalue("slurm")
+    else:
+        prefix, base = hydra() if request.param == "hydra" else open_mpi(), request.getfixturevalue("ssh")
+
+    def launch(*command, **options):
+        return run(*bed.on(0), *prefix, "-n", 4, *command, env=base | QUICK, timeout=20, **options)
+
+    return launch
+
+
+# ---- Launchers that speak a protocol ----
+
+
+def test_job_ends_cleanly_after_a_fork_and_a_second_world(launch, member):
+    result = launch(member, "sum", "fork", "join", "sum")
+    assert_right(result.stdout, 4, times=2)
+    assert result.stderr == ""
+
+
+def test_crash_stops_ranks_that_are_not_in_a_call(launch, member):
+    result = launch(member, "sum", "crash@3", "await=/never", check=False)
+    assert result.returncode != 0
+    assert "rank 3 of 4: right" in result.stdout
+
+
+def test_exit_status_fails_the_job(launch, member):
+    result = launch(member, "sum", "exit=3@3", "sum", check=False)
+    assert result.returncode != 0
+    assert result.stdout.count("rank 3 of 4: right") == 1
+
+
+def test_rank_that_never_joins_is_a_timeout(launch, member):
+    script = f'[ "$PMI_RANK$PMIX_RANK" != 3 ] || exec sleep 3; TUTTI_TIMEOUT=0.5 exec {shlex.quote(str(member))}'
+    result = launch("sh", "-c", script, check=False)
+    assert result.returncode != 0
+    assert "not every rank has started Tutti" in result.stderr
+
+
+def test_variables_from_outside_the_launcher_are_ignored(launch, member):
+    result = launch("env", "RANK=0", "WORLD_SIZE=1", member, "sum")
+    assert_right(result.stdout, 4)
+    assert "WORLD_SIZE is 1, but a launcher started 4 processes" in result.stderr
+
+
+# ---- Slurm ----
+
+
+def test_srun_with_no_pmi_is_an_error(srun, member):
+    result = srun("--mpi=none", "-N2", "-n2", member, "sum", check=False)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.count("add --mpi=pmix or --mpi=pmi2") == 2
+
+
+def test_srun_with_variables_set_by_hand(srun, member):
+    script = 'RANK=$SLURM_PROCID exec "$0" sum'
+    env = {"WORLD_SIZE": 3, "MASTER_ADDR": "host0", "MASTER_PORT": 29500}
+    assert_right(srun("--mpi=none", "-N2", "-n3", "sh", "-c", script, member, env=env).stdout, 3)
+
+
+def test_plain_process_in_an_allocation_is_a_world_of_one(srun, member, tmp_path):
+    assert_right(srun("-N2", "-n4", member, "sum", program="salloc").stdout, 1)
+    script = f"{shlex.quote(str(member))} sum; touch {tmp_path}/done"
+    srun("-N2", "-n4", "-o", tmp_path / "out", "--wrap", script, program="sbatch")
+    deadline = time.monotonic() + 30
+    while not (tmp_path / "done").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert_right((tmp_path / "out").read_text(), 1)
+
+
+def test_tutti_run_under_srun(srun, build, member):
+    script = '"$0" run -n 2 --nnodes 2 --node-rank $SLURM_NODEID --master host0:29500 "$1" sum'
+    result = srun("--mpi=pmix", "-N2", "-n2", "sh", "-c", script, build / "bin/tutti", member)
+    assert_right(result.stdout, 4)
+    assert result.stderr == ""
+
+
+def test_hydra_whose_proxies_srun_starts(srun, member):
+    env = {"SLURM_MPI_TYPE": "pmix", "PATH": f"{Path(find('slurm-wlm', 'srun')).parent}:{os.environ['PATH']}"}
+    assert_right(srun("-N2", "-n4", hydra()[0], member, "sum", program="salloc", env=env).stdout, 4)
+
+
+# ---- torchrun ----
+
+
+def test_torchrun_under_srun(srun, member, tmp_path):
+    command = torchrun("--nnodes=2", "--nproc_per_node=2", "--master_addr=host0", f"--log_dir={tmp_path}")
+    script = 'exec "$0" --node_rank=$SLURM_NODEID "$@"'
+    assert_right(srun("--mpi=pmi2", "-N2", "-n2", "sh", "-c", script, *command, member, "sum").stdout, 4)
+
+
+def test_torchrun_restarts_a_job(bed, run, member, tmp_path):
+    command = torchrun("--standalone", "--nproc_per_node=2", "--max_restarts=1", f"--log_dir={tmp_path}")
+    script = '[ $TORCHELASTIC_RESTART_COUNT = 1 ] || exec "$0" crash@1 await=/never; exec "$0" sum'
+    assert_right(run(*bed.on(0), *command, "sh", "-c", script, member, env=QUICK).stdout, 2)
+
+
+def test_torchrun_agents_may_disagree_on_the_restart_count(bed, start, member):
+    env = QUICK | {"TORCHELASTIC_RUN_ID": "job", "GROUP_WORLD_SIZE": 2}
+    ranks = bed.start_ranks(start, "sh", "-c", 'TORCHELASTIC_RESTART_COUNT=$RANK exec "$0" sum', member, env=env)
+    assert_right("".join(rank.finish().stdout for rank in ranks), 2)
+
+
+# ---- tutti run ----
+
+
+@pytest.mark.asan
+def test_tutti_run_on_each_node(bed, start, build, member):
+    command = [build / "bin/tutti", "run", "-n", 2, "--nnodes", 2, "--master", "host0:29500", "--node-rank"]
+    nodes = [start(*bed.on(host), *command, host, member, "sum", "join", "sum", env=QUICK) for host in (1, 0)]
+    assert_right("".join(node.finish().stdout for node in nodes), 4, times=2)
+
+
+@pytest.mark.parametrize("launcher", [hydra, open_mpi])
+def test_tutti_run_with_a_hostfile(bed, ssh, run, build, member, tmp_path, launcher):
+    program = launcher()[0]
+    chosen = tmp_path / ("mpiexec.hydra" if launcher is hydra else "mpirun.openmpi")
+    chosen.write_text(f'#!/bin/sh\nexec {program} "$@"\n')
+    chosen.chmod(0o755)
+    (tmp_path / "hosts").write_text("host0:1\nhost1 slots=2\n")
+    command = [build / "bin/tutti", "run", "--hostfile", tmp_path / "hosts", "sh", "-c", 'hostname; exec "$0" sum']
+    output = run(*bed.on(0), *command, member, env=QUICK | {"PATH": f"{tmp_path}:{ssh['PATH']}"}).stdout
+    assert_right(output, 3)
+    assert sorted(re.findall(r"host\d", output)) == ["host0", "host1", "host1"]
+
+
+# ---- Variables ----
+
+
+def variables(text):
+    return dict(word.split("=", 1) for word in shlex.split(text))
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("RANK=0", "RANK is set, but WORLD_SIZE is not"),
+        ("WORLD_SIZE=2", "WORLD_SIZE is set, but RANK is not"),
+        ("RANK=2 WORLD_SIZE=2", 'RANK is "2", but must be a number from 0 to 1'),
+        ("RANK=1x WORLD_SIZE=2", 'RANK is "1x"'),
+        ("RANK=0 WORLD_SIZE=0", 'WORLD_SIZE is "0"'),
+        ("RANK=0 WORLD_SIZE=99999999999999999999", "from 1 to 1048576"),
+        ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR is not"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=host0", "MASTER_PORT is not"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=host0 MASTER_PORT=65535", "from 1 to 65534"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=host0:80 MASTER_PORT=80", "with no port"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR='host0 host1' MASTER_PORT=80", "one host's name"),
+        ("RANK=0 WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=2", "one of 2 processes"),
+        ("PMI_RANK=1", "PMI_FD and PMI_SIZE are not"),
+        ("PMI_RANK=1 PMI_SIZE=2", "PMI_FD is not set"),
+        ("PMI_FD=9", "PMI_SIZE is not"),
+        ("PMI_RANK=1 PMI_SIZE=2 PMI_FD=99", "cannot talk to the launcher on PMI_FD=99"),
+        ("PMI_RANK=1 PMI_SIZE=2 PMI_FD=1", "cannot talk to the launcher on PMI_FD=1"),
+        ("PMI_PORT=host0:1 PMI_ID=0", "without -pmi-port"),
+        ("OMPI_COMM_WORLD_SIZE=2", "did not set PMIX_RANK"),
+        ("PMIX_RANK=1", "cannot talk to the launcher: PMIx_Init"),
+        ("PMIX_RANK=1 PMIX_NAMESPACE=gone", "cannot talk to the launcher: PMIx_Init"),
+    ],
+)
+def test_launcher_that_cannot_be_followed(bed, run, member, text, message):
+    result = run(*bed.on(0), member, "sum", env=variables(text), check=False)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("text", ["MASTER_ADDR=host1 MASTER_PORT=1", "RANK= WORLD_SIZE=", "RANK=0 WORLD_SIZE=1"])
+def test_variables_that_mean_a_world_of_one(bed, run, member, text):
+    assert_right(run(*bed.on(0), member, "sum", env=variables(text)).stdout, 1)
+
+
+def test_variables_with_stray_spaces(bed, start, member):
+    env = QUICK | {"WORLD_SIZE": " 2\r", "MASTER_ADDR": " HOST0\r\n", "MASTER_PORT": "29500 "}
+    assert_right("".join(rank.finish().stdout for rank in bed.start_ranks(start, member, "sum", env=env)), 2)
+
+
+def test_pmix_with_no_library(run, build, member, tmp_path):
+    (tmp_path / "libpmix.so.2").touch()
+    result = run(member, env={"PMIX_RANK": 0, "LD_LIBRARY_PATH": tmp_path}, check=False)
+    assert result.returncode == 1
+    assert "speaks PMIx, but its library is missing" in result.stderr
+    assert re.search(r"pmix +off", run(build / "bin/tutti", "info", env={"LD_LIBRARY_PATH": tmp_path}).stdout)
+
+
+GREETING = ["cmd=response_to_init rc=0\n", "cmd=my_kvsname kvsname=store\n"]
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize(
+    ("replies", "message"),
+    [
+        ([], "it closed the connection"),
+        (["cmd=response_to_init rc=-1\n"], "refused PMI's cmd=init with rc=-1"),
+        (["HTTP/1.1 400\n"], "answered PMI's cmd=init with"),
+        (["x" * 5000], "a line of more than 1024 bytes"),
+        ([GREETING[0], f"cmd=my_kvsname kvsname={'x' * 900}\n"], "did not name its PMI store"),
+        ([*GREETING, "cmd=barrier_out\n", "cmd=get_result rc=0 value=abc\n"], "a damaged copy"),
+    ],
+)
+def test_pmi_server_that_misbehaves(start, member, replies, message):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        rank = start(member, env={"PMI_FD": theirs.fileno(), "PMI_RANK": 1, "PMI_SIZE": 2}, pass_fds=[theirs.fileno()])
+        ours.settimeout(30)
+        for reply in replies:
+            assert ours.recv(1024).startswith(b"cmd=")
+            ours.sendall(reply.encode())
+        ours.shutdown(socket.SHUT_WR)
+        result = rank.finish(check=False)
+    assert result.returncode == 1
+    assert message in result.stderr

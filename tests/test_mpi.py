@@ -1,0 +1,264 @@
+"""The MPI face, through programs built as a user would build them."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+PROGRAM = r"""
+#include <assert.h>
+#include <mpi.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+#define ALL MPI_COMM_WORLD
+%s
+int main(void) {
+    int rank, size, flag, in[64] = {0}, out[64] = {0};
+    MPI_Status status;
+    MPI_Init(NULL, NULL);
+    MPI_Comm_rank(ALL, &rank);
+    MPI_Comm_size(ALL, &size);
+    %s;
+    return MPI_Finalize();
+}
+"""
+
+INTEGERS = {
+    **{f"MPI_{sign.upper()}INT{bits}_T": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{f"MPI_{name.upper().replace(' ', '_')}": name for name in ("char", "signed char", "unsigned char", "short")},
+    **{f"MPI_{name.upper().replace(' ', '_')}": name for name in ("int", "long", "long long", "unsigned")},
+    **{f"MPI_UNSIGNED_{name.upper().replace(' ', '_')}": f"unsigned {name}" for name in ("short", "long", "long long")},
+}
+ADDRESSES = {"MPI_AINT": "MPI_Aint", "MPI_COUNT": "MPI_Count", "MPI_OFFSET": "MPI_Offset"}
+FAMILIES = [
+    (
+        {"SUM": "a + b", "PROD": "a * b", "MIN": "a < b ? a : b", "MAX": "a > b ? a : b"},
+        INTEGERS | ADDRESSES | {"MPI_FLOAT": "float", "MPI_DOUBLE": "double"},
+    ),
+    ({"BAND": "a & b", "BOR": "a | b", "BXOR": "a ^ b"}, INTEGERS | ADDRESSES | {"MPI_BYTE": "unsigned char"}),
+    ({"LAND": "a && b", "LOR": "a || b", "LXOR": "!a != !b"}, INTEGERS | {"MPI_C_BOOL": "bool"}),
+]
+
+
+@pytest.fixture
+def program(build, run, tmp_path):
+    """program(statements, definitions) builds them into a program, between MPI_Init and MPI_Finalize."""
+
+    def program(statements, definitions=""):
+        lib = build / "lib/tutti/mpi"
+        flags = [f"-I{build}/include/tutti/mpi", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lmpi_abi"]
+        run("cc", "-xc", "-", "-Werror", *flags, "-o", tmp_path / "program", input=PROGRAM % (definitions, statements))
+        return tmp_path / "program"
+
+    return program
+
+
+def test_the_library_stands_where_it_is_and_exports_what_the_header_declares(build, run):
+    library = build / "lib/tutti/mpi/libmpi_abi.so"
+    names = re.findall(r"^TUTTI_MPI\(\w+, (\w+)", (build / "include/tutti/mpi/mpi.h").read_text(), re.MULTILINE)
+    exports = [line.split()[1:] for line in run("nm", "-D", "--defined-only", library).stdout.splitlines()]
+    assert sorted(exports) == sorted([kind, p + name] for name in names for kind, p in (("W", "MPI_"), ("T", "PMPI_")))
+    dynamic = run("readelf", "-d", library).stdout
+    assert "soname: [libmpi_abi.so.1]" in dynamic
+    assert "runpath: [$ORIGIN/../..]" in dynamic
+
+
+def test_the_header_is_strict_c_and_cxx(build, run):
+    for compiler in (["cc", "-xc", "-std=c99"], ["c++", "-xc++", "-std=c++11"]):
+        run(*compiler, "-Wall", "-Wextra", "-pedantic", "-Werror", "-fsyntax-only", build / "include/tutti/mpi/mpi.h")
+
+
+@pytest.mark.full
+def test_constants_layouts_and_prototypes_are_the_standard_ones(build, run, tmp_path):
+    ours = build / "include/tutti/mpi/mpi.h"
+    theirs = Path(os.environ.get("YARDSTICK_CACHE", Path.home() / ".cache/yardstick"), "mpich/include/mpi_abi.h")
+    if not theirs.exists():
+        pytest.skip("needs MPICH's mpi_abi.h, which bench/compare installs")
+    text = ours.read_text()
+    handles = re.findall(r"#define (MPI_\w+)", text)
+    values = handles + re.findall(r"(MPI_\w+) =", text)
+    values += [f"sizeof(MPI_{name})" for name in ("Status", "Aint", "Offset", "Count")]
+    values += [f"offsetof(MPI_Status, MPI_{name})" for name in ("SOURCE", "TAG", "ERROR", "internal")]
+    typed = handles + [p + name for name in re.findall(r"\nTUTTI_MPI\(\w+, (\w+)", text) for p in ("MPI_", "PMPI_")]
+    source = "#include <cstddef>\n#include <cstdio>\n#include <typeinfo>\nint main() {"
+    source += "".join(f'printf("{value} %ld\\n", (long){value});' for value in values)
+    source += "".join(f'printf("{name} %s\\n", typeid({name}).name());' for name in typed) + "}"
+    outputs = []
+    for header in (ours, theirs):
+        run("c++", "-xc++", "-include", header, "-", "-o", tmp_path / "values", input=source)
+        outputs.append(run(tmp_path / "values").stdout.splitlines())
+    assert outputs[0] == outputs[1]
+
+
+def test_every_type_and_operator(job, program):
+    statements = "".join(
+        f"""{{
+            {c_type} mine[5], all[5] = {{0, 0, 0, 0, 1}};
+            for (int i = 0; i < 5; i++)
+                mine[i] = inputs[rank][i];
+            MPI_Allreduce(mine, all, 4, {datatype}, MPI_{op}, ALL);
+            for (int i = 0; i < 4; i++) {{
+                {c_type} a = inputs[0][i], b = inputs[1][i];
+                assert(all[i] == ({c_type})({expression}) && "{op} of {datatype}");
+            }}
+            assert(all[4] == 1);
+        }}"""
+        for ops, types in FAMILIES
+        for op, expression in ops.items()
+        for datatype, c_type in types.items()
+    )
+    job(2, program(statements, "int inputs[2][5] = {{-3, 0, 6, 0, 0}, {5, 0, -7, 2, 0}};"))
+
+
+def test_collectives_in_place_and_with_unlike_datatypes(job, program):
+    executable = program("""
+        for (int pass = 0; pass < 2; pass++) {
+            MPI_Comm comm = pass ? MPI_COMM_SELF : ALL;
+            MPI_Comm_rank(comm, &rank);
+            MPI_Comm_size(comm, &size);
+            assert(!pass || (rank == 0 && size == 1));
+            int last = size - 1, ranks_sum = size * last / 2;
+
+            out[0] = rank;
+            MPI_Allreduce(MPI_IN_PLACE, out, 1, MPI_INT, MPI_SUM, comm);
+            assert(out[0] == ranks_sum);
+
+            out[0] = rank + 1;
+            MPI_Reduce(rank == last ? MPI_IN_PLACE : out, rank == last ? out : NULL, 1, MPI_INT, MPI_SUM, last, comm);
+            assert(out[0] == (rank == last ? ranks_sum + size : rank + 1));
+
+            MPI_Bcast(out, rank ? 1 : sizeof(int), rank ? MPI_INT : MPI_BYTE, last, comm);
+            assert(out[0] == ranks_sum + size);
+
+            for (int i = 0; i < 2 * size; i++)
+                out[i] = 100 * i + rank;
+            MPI_Reduce_scatter_block(MPI_IN_PLACE, out, 2, MPI_INT, MPI_SUM, comm);
+            assert(out[0] == 200 * rank * size + ranks_sum && out[1] == out[0] + 100 * size);
+
+            out[rank] = 7 + rank;
+            MPI_Allgather(MPI_IN_PLACE, -1, MPI_DATATYPE_NULL, out, 1, MPI_INT, comm);
+            for (int i = 0; i < size; i++)
+                assert(out[i] == 7 + i);
+
+            for (int i = 0; i < size; i++)
+                in[i] = 10 * rank + i;
+            MPI_Alltoall(in, sizeof(int), MPI_BYTE, out, 1, MPI_INT, comm);
+            MPI_Alltoall(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, in, 1, MPI_INT, comm);
+            for (int i = 0; i < size; i++)
+                assert(in[i] == 10 * i + rank && out[i] == in[i]);
+
+            MPI_Allreduce(NULL, NULL, 0, MPI_INT, MPI_SUM, comm);
+            MPI_Allgather(MPI_IN_PLACE, 0, MPI_INT, NULL, 0, MPI_INT, comm);
+            MPI_Barrier(comm);
+        }""")
+    for ranks in (1, 2, 5):
+        job(ranks, executable)
+
+
+def test_messages(job, program):
+    executable = program("""
+        if (rank > 0)
+            MPI_Send(in, rank, MPI_INT, 0, 10 + rank, ALL);
+        for (int i = 1; i < size && rank == 0; i++) {
+            MPI_Recv(out, 64, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, ALL, &status);
+            MPI_Get_count(&status, MPI_INT, &flag);
+            assert(flag == status.MPI_SOURCE && status.MPI_TAG == 10 + flag);
+            MPI_Get_count(&status, MPI_DOUBLE, &flag);
+            assert(flag == (status.MPI_SOURCE % 2 ? MPI_UNDEFINED : status.MPI_SOURCE / 2));
+        }
+        MPI_Barrier(ALL);
+
+        /* A shift along a line, whose ends have no neighbour. */
+        out[0] = -1;
+        MPI_Sendrecv(&rank, 1, MPI_INT, rank + 1 < size ? rank + 1 : MPI_PROC_NULL, 3,
+                     out, 1, MPI_INT, rank ? rank - 1 : MPI_PROC_NULL, 3, ALL, &status);
+        MPI_Get_count(&status, MPI_INT, &flag);
+        assert(out[0] == rank - 1 && flag == (rank > 0));
+        assert(status.MPI_SOURCE == (rank ? rank - 1 : MPI_PROC_NULL) && status.MPI_TAG == (rank ? 3 : MPI_ANY_TAG));
+
+        /* Too large to be buffered: round a ring, and to oneself. */
+        static char sent[8 << 20], received[8 << 20];
+        memset(sent, rank + 1, sizeof sent);
+        MPI_Sendrecv(sent, sizeof sent, MPI_CHAR, (rank + 1) % size, 0,
+                     received, sizeof received, MPI_CHAR, MPI_ANY_SOURCE, 0, ALL, MPI_STATUS_IGNORE);
+        assert(received[sizeof received - 1] == (rank ? rank : size));
+        MPI_Sendrecv(sent, sizeof sent, MPI_CHAR, 0, 0,
+                     received, sizeof received, MPI_CHAR, 0, 0, MPI_COMM_SELF, &status);
+        assert(memcmp(sent, received, sizeof sent) == 0)""")
+    for ranks in (1, 4):
+        job(ranks, executable)
+
+
+def test_queries_and_profiling_with_no_launcher(run, program):
+    executable = program(
+        r"""
+        char host[MPI_MAX_PROCESSOR_NAME];
+        MPI_Get_processor_name(host, &flag);
+        printf("%d of %d on %.*s\n", rank, size, flag, host);
+        double start = MPI_Wtime();
+        usleep(20000);
+        assert(MPI_Wtime() - start >= 0.02);
+        assert(!MPI_Initialized(&flag) && flag && !MPI_Finalized(&flag) && !flag);
+        MPI_Finalize();
+        assert(!MPI_Initialized(&flag) && flag && !MPI_Finalized(&flag) && flag);
+        return 0""",
+        """int MPI_Init(int *argc, char ***argv) {
+            int flag;
+            assert(!MPI_Initialized(&flag) && !flag);
+            PMPI_Init_thread(argc, argv, MPI_THREAD_MULTIPLE, &flag);
+            return puts(flag == MPI_THREAD_MULTIPLE ? "any thread" : "one thread") < 0;
+        }""",
+    )
+    assert run(executable).stdout == f"any thread\n0 of 1 on {os.uname().nodename}\n"
+
+
+@pytest.mark.parametrize(
+    ("statement", "status", "message"),
+    [
+        ("MPI_Bcast(in, -1, MPI_INT, 0, ALL)", 2, "MPI_Bcast: count -1 is negative"),
+        ("MPI_Bcast(in, 1, MPI_DATATYPE_NULL, 0, ALL)", 3, "MPI_Bcast: datatype 0x200"),
+        ("MPI_Bcast(in, 1, MPI_INT, 9, ALL)", 13, "MPI_Bcast: .*root"),
+        ("MPI_Bcast(NULL, 1, MPI_INT, 0, ALL)", 13, "MPI_Bcast: .*NULL"),
+        ("MPI_Barrier(MPI_COMM_NULL)", 5, "MPI_Barrier: comm 0x100"),
+        ("MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_BAND, ALL)", 10, "MPI_Allreduce: op 0x28"),
+        ("MPI_Allreduce(in, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, ALL)", 1, "recvbuf cannot be MPI_IN_PLACE"),
+        ("MPI_Reduce(MPI_IN_PLACE, out, 1, MPI_INT, MPI_SUM, 0, ALL)", 1, "away from the root"),
+        ("MPI_Allgather(in, 1, MPI_INT, out, 2, MPI_INT, ALL)", 2, "4 bytes, but recvcount to 8"),
+        ("MPI_Send(in, 1, MPI_INT, 2, 0, ALL)", 13, "MPI_Send: .*destination"),
+        ("MPI_Recv(in, 1, MPI_INT, 0, -1, ALL, &status)", 4, "MPI_Recv: tag -1"),
+        ("MPI_Sendrecv(in, 2, MPI_INT, 1, 0, out, 1, MPI_INT, 1, 0, ALL, &status)", 15, "MPI_Sendrecv: "),
+        ("MPI_Comm_rank(ALL, NULL)", 13, "MPI_Comm_rank: rank is NULL"),
+        ("MPI_Init(NULL, NULL)", 16, "MPI_Init has already been called"),
+        ("MPI_Abort(ALL, 7)", 7, "MPI_Abort: called with error code 7"),
+        ("MPI_Abort(MPI_COMM_SELF, 256)", 1, "error code 256"),
+    ],
+)
+def test_an_error_ends_the_job_and_both_ranks_say_why(job, program, statement, status, message):
+    result = job(2, program(f'if (rank == 1) {{ puts("before"); {statement}; puts("after"); }}'), check=False)
+    assert (result.returncode, result.stdout) == (status, "before\n")
+    assert re.search(f"^tutti: rank 1: .*{message}", result.stderr, re.MULTILINE)
+    assert re.search(f"^tutti: rank 0: .*rank 1.*{message}", result.stderr, re.MULTILINE)
+
+
+def test_a_call_after_the_end(run, program):
+    result = run(program("MPI_Finalize(); MPI_Barrier(ALL)"), check=False)
+    assert (result.returncode, result.stderr) == (16, "tutti: MPI_Barrier: MPI_Finalize has already been called\n")
+
+
+def test_unlike_calls_are_reported(job, program):
+    result = job(2, program("MPI_Allreduce(in, out, 1, MPI_INT, rank ? MPI_SUM : MPI_MAX, ALL)"), check=False)
+    assert result.returncode == 40
+    assert "sum" in result.stderr
+    assert "max" in result.stderr
+
+
+def test_the_deadline_is_the_one_that_is_set(job, program):
+    executable, start = program("if (rank) pause(); MPI_Barrier(ALL)"), time.monotonic()
+    result = job(2, executable, env={"TUTTI_TIMEOUT": 2}, check=False)
+    assert time.monotonic() - start >= 2
+    assert result.returncode == 16
+    assert re.search("rank 0: MPI_Barrier: .*rank 1", result.stderr)
