@@ -128,7 +128,7 @@ tutti_status tutti_op_destroy(tutti_op op);
 typedef struct tutti_request tutti_request;
 
 /* Each returns the operation's result and frees the request, or returns TUTTI_PENDING and keeps it.
- * A NULL request is complete. */
+ * A NULL request is complete, and is what an operation may give if it succeeds at once. */
 tutti_status tutti_wait(tutti_request *request);
 tutti_status tutti_wait_for(tutti_request *request, double seconds);
 tutti_status tutti_test(tutti_request *request);
@@ -209,6 +209,11 @@ int tutti_comm_lost(tutti_comm *comm, int *ranks, int capacity);
 /* Makes a communicator of the parent's other ranks, in their order. Only they call it; the parent may have failed.
  * If their lists differ (TUTTI_ERR_MISMATCH) or one of them is lost (TUTTI_ERR_LOST), they can all try again. */
 tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,
+                               tutti_request **request);
+
+/* Makes a communicator whose rank r is the parent's rank members[r]. Only they call it, all with the same list and tag
+ * (0 or more); calls that differ in either may run at the same time. */
+tutti_status tutti_comm_subset(tutti_comm *parent, const int *members, int size, int tag, tutti_comm **comm,
                                tutti_request **request);
 
 /* A collective of `parent` that makes a communicator of `size` ranks, in which the parent's keep their numbers. Each

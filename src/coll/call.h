@@ -70,12 +70,18 @@ static inline char *block_start(const struct blocks *blocks, int rank)
     return blocks->base + (blocks->counts ? blocks->offsets[rank] * blocks->unit : (size_t)rank * blocks->bytes);
 }
 
+/* In gatherv, scatterv and alltoallv, only the two ranks of a pair know the size of its block. */
+static inline bool call_has_private_sizes(const struct call *call)
+{
+    return call->varied && call->kind >= CALL_GATHER;
+}
+
 /* The set that TUTTI_KERNELS picks. */
 extern const struct kernel_set *kernels;
 
 const char *call_kind_name(enum call_kind kind);
 
-/* What all ranks' calls must have in common. Of gatherv, scatterv and alltoallv, it leaves out the sizes. */
+/* What all ranks' calls must have in common. */
 uint64_t call_signature(const struct call *call, int ranks);
 
 /* Combines `bytes` of the job's inputs with the call's operator, setting job->count itself. An average is divided by

@@ -26,11 +26,12 @@ struct team {
     int culprit;
     tutti_status failure; /* after STEP_FAILED; any but TUTTI_ERR_MISMATCH comes with a last error */
 
+    /* A hash of all earlier calls' signatures. It is added to each new one, so no call can take another's data, and
+     * ranks that have differed unnoticed do not get past their next meeting. */
+    uint64_t history;
+
     /* coll.c's own. */
-    const struct call *call;
-    struct call premul_call;
-    void *scales;
-    uint64_t signature;
+    struct premul *premul;
 };
 
 /* What came of driving an operation as far as it goes without waiting. */

@@ -105,7 +105,7 @@ void notice_deliver(struct notice *notice, uint64_t id, uint64_t sender)
     if (mailbox) {
         notice->peer->holds++;
         list_append(&mailbox->notices, &notice->in_mailbox);
-        peers_tell_listener();
+        peers_tell_listener(notice->peer, mailbox);
         return;
     }
     struct frame bounce = {.kind = FRAME_NOTICE, .tag = NOTICE_CLOSED, .mailbox = sender, .signature = id, .source = -1};

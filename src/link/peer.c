@@ -27,9 +27,9 @@ static struct {
     link_listener *listener;
 } peers;
 
-void peers_tell_listener(void)
+void peers_tell_listener(struct peer *peer, struct mailbox *mailbox)
 {
-    peers.listener();
+    peers.listener(peer, mailbox);
 }
 
 static bool is_arbiter(const struct peer *peer)
@@ -113,7 +113,7 @@ void peer_lose(struct peer *peer, enum peer_fate fate, const char *detail)
     stream_disconnect(peer);
     while (fate != PEER_UNREACHABLE && lane_receive(peer))
         continue;
-    peers_tell_listener();
+    peers_tell_listener(peer, NULL);
 }
 
 /* Tells whether it could, and if not has lost the peer. */

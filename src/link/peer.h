@@ -40,11 +40,11 @@ struct peer {
     bool is_trusted;
 };
 
-/* Called, in any thread, when a peer has connected or is gone, and when a notice has arrived. */
-typedef void link_listener(void);
+/* Called in any thread: when a peer has connected or is gone, with no mailbox, and when a mailbox has a notice. */
+typedef void link_listener(struct peer *peer, struct mailbox *mailbox);
 
 tutti_status peers_open(link_listener *listener);
-void peers_tell_listener(void);
+void peers_tell_listener(struct peer *peer, struct mailbox *mailbox);
 
 /* Asks each peer to confirm what it has been sent, after a farewell if `leaving`. */
 void peers_flush(bool leaving);

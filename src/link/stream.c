@@ -260,7 +260,7 @@ static void resume(struct peer *peer)
     stream->unsent = piece_after(stream, &stream->pieces);
     flush(peer);
     exchange_pump(peer);
-    peers_tell_listener();
+    peers_tell_listener(peer, NULL);
 }
 
 bool stream_receive(struct peer *peer)

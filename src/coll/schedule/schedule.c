@@ -478,7 +478,7 @@ tutti_status schedule_start(struct team *team, const struct call *call, uint64_t
     struct schedule_team *run = team->schedule;
     const struct reducer *reducer = &call->reducer;
     run->call = call;
-    run->signature = signature;
+    run->signature = signature + team->history;
     struct recipe *recipe = find_recipe(run, &(struct key){signature, reducer->op, reducer->operand_bytes,
                                                            reducer->commutative, is_in_place(call, team->rank)});
     if (!recipe)

@@ -4,7 +4,7 @@
 
 #include "coll/team.h"
 
-/* Picks an algorithm for the call, which lasts until schedule_stop(). `signature` goes with every message. */
+/* Picks an algorithm for the call, which lasts until schedule_stop(). Its signature goes with every message. */
 tutti_status schedule_start(struct team *team, const struct call *call, uint64_t signature);
 
 /* Never waits. It polls the links itself, and returns STEP_IDLE only if nothing can move until a peer does. */

@@ -1,0 +1,28 @@
+pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
+pkg_check_modules(pmix pmix) # its header only: the library is loaded at run time
+
+add_subdirectory(kernel)
+
+# The small calls cross several files, and every nanosecond of them shows.
+if(NOT TUTTI_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
+add_compile_options(-fno-semantic-interposition -fno-plt -Wno-missing-field-initializers)
+add_subdirectory(coll/schedule)
+
+add_library(tutti SHARED
+  base/arena.c base/base.c base/loop.c base/pool.c base/settings.c base/wait.c
+  boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
+  link/lane.c link/mailbox.c link/message.c link/peer.c link/stream.c
+  coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c
+  comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/messages.c
+  comm/muster.c comm/operators.c comm/request.c)
+target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS})
+target_link_libraries(tutti PRIVATE tutti_kernel tutti_schedule PkgConfig::hwloc PkgConfig::sodium Threads::Threads
+                                    ${CMAKE_DL_LIBS} m)
+# The service thread and the fork handlers outlive a dlclose().
+target_link_options(tutti PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)
+set_target_properties(tutti PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}
+                                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+install(TARGETS tutti DESTINATION lib)

@@ -1,0 +1,98 @@
+#include "coll/coll.h"
+
+#include "base/pool.h"
+#include "coll/host/host.h"
+#include "coll/schedule/schedule.h"
+
+/* A premultiplied sum is two calls: the first gathers every rank's scalar. */
+struct premul {
+    struct call gather, sum;
+    bool summing;
+    uint64_t scales[];
+};
+
+static size_t premul_bytes(const struct team *team)
+{
+    return sizeof(struct premul) + (size_t)team->size * sizeof(uint64_t);
+}
+
+static ALWAYS_INLINE enum step step(struct team *team)
+{
+    if (team->host_count == 1)
+        return host_step(team);
+    enum step result = schedule_step(team);
+    if (result == STEP_DONE)
+        schedule_stop(team);
+    return result;
+}
+
+static enum step refuse(struct team *team, tutti_status status)
+{
+    team->failure = status;
+    team->culprit = -1;
+    return STEP_FAILED;
+}
+
+static ALWAYS_INLINE enum step start(struct team *team, const struct call *call, uint64_t signature)
+{
+    tutti_status status = TUTTI_OK;
+    if (team->host_count == 1)
+        host_start(team, call, signature + team->history);
+    else
+        status = schedule_start(team, call, signature);
+    team->history = hash_mix(team->history, signature);
+    return status == TUTTI_OK ? step(team) : refuse(team, status);
+}
+
+static enum step follow_premul(struct team *team, enum step result)
+{
+    struct premul *premul = team->premul;
+    if (result == STEP_DONE && !premul->summing) {
+        premul->summing = true;
+        result = start(team, &premul->sum, call_signature(&premul->sum, team->size));
+    }
+    if (result == STEP_DONE) {
+        pool_give(premul, premul_bytes(team));
+        team->premul = NULL;
+    }
+    return result;
+}
+
+static enum step start_premul(struct team *team, const struct call *call)
+{
+    struct premul *premul = team->premul = pool_take(premul_bytes(team));
+    if (!premul)
+        return refuse(team, fail(TUTTI_ERR_MEMORY, "no memory for %d scalars", team->size));
+    premul->summing = false;
+    premul->sum = *call;
+    premul->sum.reducer.scales = premul->scales;
+    premul->gather = (struct call){.kind = CALL_ALLGATHER,
+                                   .type = call->type,
+                                   .send = {(char *)&premul->sum.reducer.scalar, call->reducer.operand_bytes},
+                                   .recv = {(char *)premul->scales, call->reducer.operand_bytes},
+                                   .reducer = {OP_NONE, 1, .commutative = true}};
+    return follow_premul(team, start(team, &premul->gather, ~call_signature(&premul->gather, team->size)));
+}
+
+enum step coll_start(struct team *team, const struct call *call)
+{
+    if (unlikely(call->reducer.op == OP_PREMUL_SUM))
+        return start_premul(team, call);
+    return start(team, call, call_signature(call, team->size));
+}
+
+enum step coll_step(struct team *team)
+{
+    enum step result = step(team);
+    return unlikely(team->premul) ? follow_premul(team, result) : result;
+}
+
+void coll_stop(struct team *team)
+{
+    if (team->host_count == 1)
+        host_stop(team);
+    else
+        schedule_stop(team);
+    pool_give(team->premul, premul_bytes(team));
+    team->premul = NULL;
+}

@@ -1,0 +1,16 @@
+/* A team's collectives, on one host or across many. None of these is called with the engine's lock held. */
+#ifndef COLL_COLL_H
+#define COLL_COLL_H
+
+#include "coll/team.h"
+
+/* Starts a call, which lasts until a step ends it or coll_stop(), and takes its first step. */
+enum step coll_start(struct team *team, const struct call *call);
+
+/* Never waits. */
+enum step coll_step(struct team *team);
+
+/* Gives up a call that is not done. The team's mailbox must have failed, and it runs no further call. */
+void coll_stop(struct team *team);
+
+#endif

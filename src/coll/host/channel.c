@@ -1,0 +1,209 @@
+/* A rank leaves without meeting the others, who may go on reading what it wrote. So its channel rests until they have
+ * left too, and is only ever reused as a channel: its generation stays readable. */
+#include "coll/host/channel.h"
+
+#include <stdlib.h>
+
+enum { LEASES_BEFORE_SHARING = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 << 20 };
+
+static struct {
+    struct list retired, leases;
+    int lease_count;
+    uint32_t first_spare; /* channel, by its offset */
+} hosts;
+
+static bool has_left(const struct neighbour *neighbour)
+{
+    return load_acquire(&neighbour->channel->generation) != neighbour->generation || /* pairs with host_leave() */
+           neighbour->peer->fate == PEER_EXITED || neighbour->peer->fate == PEER_LEFT;
+}
+
+/* Whether no other rank will touch the data of that call again. */
+static bool is_finished(const struct host_team *host, uint64_t sequence)
+{
+    for (const struct neighbour *other = host->neighbours; other < host->neighbours + host->size; other++)
+        if (other->channel != host->own && channel_unfinished(other->channel, sequence) <= sequence && !has_left(other))
+            return false;
+    return true;
+}
+
+static bool is_deserted(const struct host_team *host)
+{
+    for (int rank = 0; rank < host->size; rank++)
+        if (!has_left(&host->neighbours[rank]))
+            return false;
+    return true;
+}
+
+static void make_spare(struct channel *channel)
+{
+    channel->next_spare = hosts.first_spare;
+    hosts.first_spare = arena_offset(channel);
+}
+
+static void host_destroy(struct host_team *host)
+{
+    struct lease *lease = load_relaxed(&host->idle_lease);
+    if (lease)
+        lease->tenant = NULL;
+    for (int rank = 0; rank < host->size; rank++)
+        peer_release(host->neighbours[rank].peer);
+    make_spare(host->own);
+    list_remove(&host->in_retired);
+    free(host);
+}
+
+/* Looks at a few only, in turn: a peer may keep thousands of communicators that this rank has destroyed. */
+static void reclaim(void)
+{
+    for (int looks = 0; looks < 3 && !list_is_empty(&hosts.retired); looks++) {
+        struct host_team *host = container_of(hosts.retired.next, struct host_team, in_retired);
+        list_remove(&host->in_retired);
+        if (is_deserted(host))
+            host_destroy(host);
+        else
+            list_append(&hosts.retired, &host->in_retired);
+    }
+}
+
+static struct channel *seat_channel(struct arena *arena, uint64_t seat)
+{
+    return arena_at(arena, (uint32_t)seat, sizeof(struct channel));
+}
+
+uint64_t host_seat_open(void)
+{
+    reclaim();
+    struct channel *channel = seat_channel(own_arena, hosts.first_spare);
+    if (!channel)
+        return (channel = arena_take(sizeof *channel)) ? arena_offset(channel) : 0;
+    hosts.first_spare = channel->next_spare;
+    store_relaxed(&channel->consumed, 0);
+    for (int i = 0; i < SLOTS; i++)
+        store_relaxed(&channel->slots[i].header.sequence, 0);
+    return (uint64_t)load_relaxed(&channel->generation) << 32 | arena_offset(channel);
+}
+
+/* Two ranks do best with staging that stays in their own caches. More need more, or the cells get short. */
+static size_t half_bytes_for(const struct host_team *host)
+{
+    size_t cache = host->neighbours[0].peer->arena->core_cache_bytes, bytes = SMALLEST_HALF;
+    while (bytes < LARGEST_HALF && 2 * bytes <= cache / 8 * min_size((size_t)host->size, 8))
+        bytes *= 2;
+    return host->size > 256 ? LARGEST_HALF : bytes;
+}
+
+tutti_status host_join(struct team *team, const uint64_t *seats)
+{
+    int own_host = team->members[team->rank].host, size = 0;
+    for (int rank = 0; rank < team->size; rank++)
+        size += team->members[rank].host == own_host;
+    if (size > TUTTI_MAX_HOST_RANKS)
+        return fail(TUTTI_ERR_ARGUMENT, "%d ranks are on this host, and the limit is %d", size, TUTTI_MAX_HOST_RANKS);
+    struct host_team *host = calloc(1, sizeof *host + (size_t)size * (sizeof *host->neighbours + sizeof *host->inputs));
+    if (!host)
+        return fail(TUTTI_ERR_MEMORY, "out of memory");
+
+    for (int rank = 0; rank < team->size; rank++) {
+        struct peer *peer = team->members[rank].address.peer;
+        if (team->members[rank].host != own_host)
+            continue;
+        struct channel *channel = peer->arena ? seat_channel(peer->arena, seats[rank]) : NULL;
+        if (!channel) {
+            free(host);
+            return fail(TUTTI_ERR_SYSTEM, "rank %d is on this host, but shares no memory with this rank", rank);
+        }
+        if (rank == team->rank)
+            host->rank = host->size;
+        host->neighbours[host->size++] = (struct neighbour){channel, peer, (char *)peer->arena, seats[rank] >> 32, rank};
+    }
+    for (int rank = 0; rank < size; rank++)
+        host->neighbours[rank].peer->holds++;
+    host->own = host->neighbours[host->rank].channel;
+    host->unfinished = 1;
+    host->half_bytes = half_bytes_for(host);
+    host->inputs = (const void **)(host->neighbours + size);
+    team->host = host;
+    return TUTTI_OK;
+}
+
+void host_leave(struct team *team, uint64_t seat)
+{
+    struct channel *channel = seat_channel(own_arena, seat);
+    atomic_fetch_add(&channel->generation, 1);
+    if (team->host) /* if not, others may have joined all the same, and there is no telling when they leave */
+        list_append(hosts.retired.next, &team->host->in_retired);
+    else if (team->size == 0)
+        make_spare(channel);
+    team->host = NULL;
+    reclaim();
+}
+
+static bool take_from_tenant(struct lease *lease)
+{
+    struct lease *idle = lease;
+    if (!atomic_compare_exchange_strong(&lease->tenant->idle_lease, &idle, NULL))
+        return false;
+    if (is_finished(lease->tenant, max_size(lease->last_used[0], lease->last_used[1])))
+        return true;
+    store_release(&lease->tenant->idle_lease, lease);
+    return false;
+}
+
+static struct lease *lease_create(size_t half_bytes)
+{
+    char *start = arena_take(2 * half_bytes);
+    struct lease *lease = start ? malloc(sizeof *lease) : NULL;
+    if (!lease) {
+        if (start)
+            fail(TUTTI_ERR_MEMORY, "out of memory");
+        arena_give(start, 2 * half_bytes);
+        return NULL;
+    }
+    *lease = (struct lease){.start = start, .half_bytes = half_bytes};
+    list_init(&lease->in_all);
+    hosts.lease_count++;
+    return lease;
+}
+
+static struct lease *lease_reuse(size_t half_bytes)
+{
+    reclaim();
+    list_for_each(struct lease, lease, &hosts.leases, in_all)
+        if (lease->half_bytes == half_bytes &&
+            (!lease->tenant || (hosts.lease_count >= LEASES_BEFORE_SHARING && take_from_tenant(lease))))
+            return lease;
+    return NULL;
+}
+
+struct lease *lease_find(struct host_team *host)
+{
+    struct lease *lease = atomic_exchange_explicit(&host->idle_lease, NULL, memory_order_acquire);
+    if (likely(lease))
+        return lease;
+    engine_lock();
+    if (!(lease = atomic_exchange(&host->idle_lease, NULL)) && /* another team may only have looked at it */
+        ((lease = lease_reuse(host->half_bytes)) || (lease = lease_create(host->half_bytes)))) {
+        lease->tenant = host;
+        lease->last_used[0] = lease->last_used[1] = 0;
+        list_remove(&lease->in_all);
+        list_append(&hosts.leases, &lease->in_all);
+    }
+    engine_unlock();
+    return lease;
+}
+
+void hosts_open(void)
+{
+    list_init(&hosts.retired);
+    list_init(&hosts.leases);
+    hosts.lease_count = hosts.first_spare = 0;
+}
+
+void hosts_close(void)
+{
+    list_for_each(struct host_team, host, &hosts.retired, in_retired)
+        host_destroy(host);
+    list_for_each(struct lease, lease, &hosts.leases, in_all)
+        free(lease);
+}

@@ -1,0 +1,104 @@
+/* The shared memory behind a communicator's collectives on one host, and who may still be using it. */
+#ifndef COLL_HOST_CHANNEL_H
+#define COLL_HOST_CHANNEL_H
+
+#include "coll/host/host.h"
+#include "link/peer.h"
+
+enum { SLOTS = 8, SLOT_BYTES = 1024 };
+
+/* Opens a rank's part in a call. It has one writer, and brings a short payload in the same cache line. */
+struct header {
+    _Atomic uint64_t sequence; /* of the call; written last */
+    uint64_t signature;
+    _Atomic uint32_t staged, reduced; /* chunks so far */
+    uint32_t cells, stride;           /* where in the writer's arena its data is, and the distance between cells */
+    char payload[CACHE_LINE / 2];
+};
+
+/* Calls take slots in turn, so none needs a closing barrier. */
+struct slot {
+    _Alignas(LINE_PAIR) struct header header;
+    _Alignas(LINE_PAIR) char payload[SLOT_BYTES];
+};
+
+/* One rank's, in its arena. */
+struct channel {
+    /* How far it has read: the low half of a call's sequence number, above the chunks of that call. */
+    _Alignas(LINE_PAIR) _Atomic uint64_t consumed;
+
+    _Alignas(LINE_PAIR) _Atomic uint64_t sleepers; /* that wait for this rank: a bit for each, modulo 64 */
+    _Atomic uint32_t generation;                   /* changes when the rank leaves */
+    uint32_t next_spare;
+    struct slot slots[SLOTS];
+};
+
+/* Room to stage more than a slot holds. Calls take its halves in turn. */
+struct lease {
+    struct list in_all;
+    struct host_team *tenant; /* the last to use it, or NULL */
+    char *start;
+    size_t half_bytes;
+    uint64_t last_used[2]; /* by the call of this number */
+};
+
+struct neighbour {
+    struct channel *channel;
+    struct peer *peer;
+    char *arena;
+    uint32_t generation;
+    int team_rank;
+
+    /* From its header in the current call. */
+    char *cells;
+    size_t stride;
+};
+
+struct rank_range {
+    int first, end;
+};
+
+/* One call. Each rank stages its input in one cell for all readers, or deals it into a cell for each. A cell is a ring
+ * of chunks, and all the counts here are of chunks. */
+struct host_run {
+    const struct call *call;
+    uint64_t signature;
+    struct rank_range sources, readers; /* of this rank; both may include it */
+    bool deals, gathers;                /* whether send and recv have a block for each rank */
+    bool streams;
+    size_t chunk;
+    size_t slice; /* of a reduction in two shots, the bytes that each rank reduces; else 0 */
+    uint32_t ring;
+    uint32_t to_stage, to_take, to_collect;
+    uint32_t staged, taken, collected;
+    uint32_t freed;                 /* by all readers */
+    int taken_from, collected_from; /* ranks, in the current chunk */
+    struct lease *lease;
+};
+
+struct host_team {
+    int rank, size;
+    struct channel *own;
+    uint64_t sequence;   /* of the current call, from 1 */
+    uint64_t unfinished; /* all other ranks are known to have read all of the calls before this one */
+    bool must_look_again;
+    struct host_run run;
+
+    size_t half_bytes;                  /* of a lease; the same on all ranks */
+    _Atomic(struct lease *) idle_lease; /* kept between calls, unless another team takes it */
+    struct list in_retired;
+    const void **inputs;
+    struct neighbour neighbours[]; /* this rank too */
+};
+
+/* The first call that a rank has not read to its end. It is never far from `near`. */
+static inline uint64_t channel_unfinished(const struct channel *channel, uint64_t near)
+{
+    uint32_t low = (uint32_t)(load_acquire(&channel->consumed) >> 32); /* pairs with mark_consumed() */
+    return near + (uint64_t)(int32_t)(low - (uint32_t)near);
+}
+
+/* Never waits for a peer. NULL, with a last error, if the arena is full. Give it back through host->idle_lease. */
+struct lease *lease_find(struct host_team *host);
+
+#endif
