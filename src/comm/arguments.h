@@ -1,0 +1,39 @@
+/* Checks that all operations share. Each error starts with the argument's name. */
+#ifndef COMM_ARGUMENTS_H
+#define COMM_ARGUMENTS_H
+
+#include "coll/call.h"
+
+extern const unsigned char type_sizes[TUTTI_TYPE_COUNT];
+
+static inline tutti_status check_type(tutti_type type)
+{
+    return likely((unsigned)type < TUTTI_TYPE_COUNT) ? TUTTI_OK
+                                                     : (fail(TUTTI_ERR_ARGUMENT, "type %d is not one of Tutti's", (int)type), TUTTI_ERR_ARGUMENT);
+}
+
+/* `prefix` comes before "count" in the argument's name. */
+static inline tutti_status check_count(size_t count, size_t unit, const char *prefix, size_t *bytes)
+{
+    if (unlikely(__builtin_mul_overflow(count, unit, bytes) || *bytes > PTRDIFF_MAX))
+        return fail(TUTTI_ERR_ARGUMENT, "%scount is %zu, which makes a buffer larger than any can be", prefix, count);
+    return TUTTI_OK;
+}
+
+static inline tutti_status check_buffer(const void *buffer, size_t bytes, const char *name)
+{
+    return likely(buffer || !bytes) ? TUTTI_OK : fail(TUTTI_ERR_ARGUMENT, "%s is NULL, but must hold %zu bytes", name, bytes);
+}
+
+/* The slow half of the next. */
+tutti_status reducer_find(struct reducer *reducer, tutti_op op, tutti_type type);
+
+static inline tutti_status check_op(tutti_op op, tutti_type type, struct reducer *reducer)
+{
+    if (unlikely((unsigned)op >= TUTTI_OP_COUNT || !kernels->reduce[type][op]))
+        return reducer_find(reducer, op, type);
+    *reducer = (struct reducer){op, type_sizes[type], .commutative = true};
+    return TUTTI_OK;
+}
+
+#endif

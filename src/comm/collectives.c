@@ -1,0 +1,251 @@
+/* The collectives' entry points: each describes its two buffers, and one routine checks them and makes the call. */
+#include "base/pool.h"
+#include "comm/arguments.h"
+#include "comm/request.h"
+
+/* A buffer as the program gave it. */
+struct side {
+    enum { ONE_BLOCK, BLOCKS, VARIED } shape;
+    enum { ALL_RANKS, ROOT_ONLY, NOT_RANK_0 } used_by;
+    const void *base;
+    size_t count;
+    const size_t *counts, *offsets; /* with ONE_BLOCK, this rank's entry of `counts` takes the place of `count` */
+    const char *prefix;             /* of the names of the arguments above, or NULL */
+};
+
+enum { NO_OP = 0, NO_ROOT = 0 };
+
+static tutti_status check_operands(const struct call *call, size_t count, const char *name)
+{
+    size_t operand = call->reducer.operand_bytes;
+    if (count * type_sizes[call->type] % operand == 0)
+        return TUTTI_OK;
+    return fail(TUTTI_ERR_ARGUMENT, "%s has %zu elements of %s, which are not whole operands of %zu bytes", name, count,
+                tutti_type_name(call->type), operand);
+}
+
+static tutti_status check_varied(const struct call *call, const struct side *side, int ranks, const char *name,
+                                 struct blocks *blocks)
+{
+    const char *prefix = side->prefix ? side->prefix : "";
+    size_t unit = type_sizes[call->type], most = PTRDIFF_MAX / unit, total = 0;
+    if (!side->counts)
+        return fail(TUTTI_ERR_ARGUMENT, "%scounts is NULL", prefix);
+    for (int rank = 0; rank < ranks; rank++) {
+        size_t count = side->counts[rank];
+        if (count > most - total)
+            return fail(TUTTI_ERR_ARGUMENT, "%scounts[%d] is %zu, which makes a buffer larger than any can be", prefix,
+                        rank, count);
+        if (side->offsets && count && side->offsets[rank] > most - count)
+            return fail(TUTTI_ERR_ARGUMENT, "%soffsets[%d] is %zu, which is past the end of any buffer", prefix, rank,
+                        side->offsets[rank]);
+        if (call->reducer.op == OP_USER && check_operands(call, count, "a block of counts") != TUTTI_OK)
+            return TUTTI_ERR_ARGUMENT;
+        total += count;
+    }
+    *blocks = (struct blocks){(char *)side->base, 0, side->counts, side->offsets, unit};
+    return check_buffer(side->base, total * unit, name);
+}
+
+static ALWAYS_INLINE tutti_status check_side(const struct team *team, const struct call *call, const struct side *side,
+                                             const char *name, struct blocks *blocks)
+{
+    bool is_used = side->used_by == ALL_RANKS || (side->used_by == ROOT_ONLY ? team->rank == call->root : team->rank > 0);
+    const char *prefix = side->prefix ? side->prefix : "";
+    size_t unit = type_sizes[call->type], count = side->count, bytes;
+    *blocks = (struct blocks){0};
+    if (side->shape == VARIED)
+        return is_used ? check_varied(call, side, team->size, name, blocks) : TUTTI_OK;
+    if (side->counts)
+        count = side->counts[team->rank];
+    if (check_count(count, side->shape == BLOCKS ? unit * (size_t)team->size : unit, prefix, &bytes) ||
+        (is_used && check_buffer(side->base, bytes, name)) ||
+        (unlikely(call->reducer.op == OP_USER) && check_operands(call, count, "count")))
+        return TUTTI_ERR_ARGUMENT;
+    blocks->base = is_used ? (char *)side->base : NULL;
+    blocks->bytes = count * unit;
+    return TUTTI_OK;
+}
+
+/* Gives offsets to the sides that are back to back. */
+static bool pack_offsets(tutti_request *request, int ranks)
+{
+    struct blocks *sides[] = {&request->call.send, &request->call.recv};
+    for (size_t i = 0; i < COUNT_OF(sides); i++) {
+        if (!sides[i]->counts || sides[i]->offsets)
+            continue;
+        request->extra_bytes = COUNT_OF(sides) * (size_t)ranks * sizeof(size_t);
+        if (!request->extra && !(request->extra = pool_take(request->extra_bytes)))
+            return false;
+        size_t *offsets = (size_t *)request->extra + i * (size_t)ranks, next = 0;
+        for (int rank = 0; rank < ranks; next += sides[i]->counts[rank++])
+            offsets[rank] = next;
+        sides[i]->offsets = offsets;
+    }
+    return true;
+}
+
+static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_request **handle)
+{
+    tutti_request request;
+    request.call = *call;
+    request.extra = NULL;
+    request.extra_bytes = 0;
+    request.is_exchange = false;
+    if (call->varied && !pack_offsets(&request, comm->team.size))
+        return refuse(fail(TUTTI_ERR_MEMORY, "no memory for %d offsets", comm->team.size));
+    request_init(&request, REQUEST_COLLECTIVE, comm);
+    return request_submit(&request, handle);
+}
+
+static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, const struct side *send,
+                                        const struct side *recv, tutti_op op)
+{
+    if (unlikely(!comm || !load_acquire(&comm->is_open))) /* pairs with its making's last step */
+        return comm_explain(comm, "comm");
+    const struct team *team = &comm->team;
+    if (unlikely((unsigned)call->root >= (unsigned)team->size))
+        return fail(TUTTI_ERR_ARGUMENT, "root is %d, but the ranks are 0 to %d", call->root, team->size - 1);
+    bool reduces = call->kind >= CALL_ALLREDUCE && call->kind <= CALL_REDUCE_SCATTER;
+    call->reducer = (struct reducer){OP_NONE, 1, .commutative = true};
+    if (check_type(call->type) || (reduces && check_op(op, call->type, &call->reducer)))
+        return TUTTI_ERR_ARGUMENT;
+    if (recv->shape == VARIED) /* first, since the other side's count may come from the same array */
+        return check_side(team, call, recv, "recv", &call->recv) ? TUTTI_ERR_ARGUMENT
+                                                                 : check_side(team, call, send, "send", &call->send);
+    return check_side(team, call, send, "send", &call->send) ? TUTTI_ERR_ARGUMENT
+                                                             : check_side(team, call, recv, "recv", &call->recv);
+}
+
+static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, struct side send, struct side recv,
+                                         tutti_type type, tutti_op op, int root, tutti_request **handle)
+{
+    struct call call;
+    call.kind = kind;
+    call.varied = send.shape == VARIED || recv.shape == VARIED;
+    call.type = type;
+    call.root = root;
+    if (handle)
+        *handle = NULL;
+    tutti_status status = check(comm, &call, &send, &recv, op);
+    if (unlikely(status != TUTTI_OK))
+        return refuse(status);
+    bool lacks_offsets = call.varied && ((call.send.counts && !call.send.offsets) || (call.recv.counts && !call.recv.offsets));
+    if (likely(!handle && !group_depth && !lacks_offsets) && likely((status = queue_bypass(comm, &call)) != TUTTI_PENDING))
+        return status;
+    return enqueue(comm, &call, handle);
+}
+
+#define SIDE(shape, used_by, ...) ((struct side){shape, used_by, __VA_ARGS__})
+
+tutti_status tutti_barrier(tutti_comm *comm, tutti_request **request)
+{
+    return submit(comm, CALL_BARRIER, SIDE(ONE_BLOCK, ALL_RANKS, NULL), SIDE(ONE_BLOCK, ALL_RANKS, NULL), TUTTI_UINT8,
+                  NO_OP, NO_ROOT, request);
+}
+
+tutti_status tutti_broadcast(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
+                             tutti_request **request)
+{
+    return submit(comm, CALL_BROADCAST, SIDE(ONE_BLOCK, ROOT_ONLY, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count),
+                  type, NO_OP, root, request);
+}
+
+tutti_status tutti_allreduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
+                             tutti_request **request)
+{
+    return submit(comm, CALL_ALLREDUCE, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count),
+                  type, op, NO_ROOT, request);
+}
+
+tutti_status tutti_reduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
+                          int root, tutti_request **request)
+{
+    return submit(comm, CALL_REDUCE, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(ONE_BLOCK, ROOT_ONLY, recv, count),
+                  type, op, root, request);
+}
+
+tutti_status tutti_scan(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
+                        tutti_request **request)
+{
+    return submit(comm, CALL_SCAN, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count), type,
+                  op, NO_ROOT, request);
+}
+
+tutti_status tutti_exscan(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
+                          tutti_request **request)
+{
+    return submit(comm, CALL_EXSCAN, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(ONE_BLOCK, NOT_RANK_0, recv, count),
+                  type, op, NO_ROOT, request);
+}
+
+tutti_status tutti_reduce_scatter(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                                  tutti_op op, tutti_request **request)
+{
+    return submit(comm, CALL_REDUCE_SCATTER, SIDE(BLOCKS, ALL_RANKS, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count),
+                  type, op, NO_ROOT, request);
+}
+
+tutti_status tutti_reduce_scatterv(tutti_comm *comm, const void *send, const size_t *counts, const size_t *offsets,
+                                   void *recv, tutti_type type, tutti_op op, tutti_request **request)
+{
+    return submit(comm, CALL_REDUCE_SCATTER, SIDE(VARIED, ALL_RANKS, send, 0, counts, offsets),
+                  SIDE(ONE_BLOCK, ALL_RANKS, recv, 0, counts), type, op, NO_ROOT, request);
+}
+
+tutti_status tutti_allgather(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                             tutti_request **request)
+{
+    return submit(comm, CALL_ALLGATHER, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(BLOCKS, ALL_RANKS, recv, count), type,
+                  NO_OP, NO_ROOT, request);
+}
+
+tutti_status tutti_allgatherv(tutti_comm *comm, const void *send, void *recv, const size_t *counts,
+                              const size_t *offsets, tutti_type type, tutti_request **request)
+{
+    return submit(comm, CALL_ALLGATHER, SIDE(ONE_BLOCK, ALL_RANKS, send, 0, counts),
+                  SIDE(VARIED, ALL_RANKS, recv, 0, counts, offsets), type, NO_OP, NO_ROOT, request);
+}
+
+tutti_status tutti_gather(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
+                          tutti_request **request)
+{
+    return submit(comm, CALL_GATHER, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(BLOCKS, ROOT_ONLY, recv, count), type,
+                  NO_OP, root, request);
+}
+
+tutti_status tutti_gatherv(tutti_comm *comm, const void *send, size_t send_count, void *recv, const size_t *recv_counts,
+                           const size_t *recv_offsets, tutti_type type, int root, tutti_request **request)
+{
+    return submit(comm, CALL_GATHER, SIDE(ONE_BLOCK, ALL_RANKS, send, send_count, .prefix = "send_"),
+                  SIDE(VARIED, ROOT_ONLY, recv, 0, recv_counts, recv_offsets, "recv_"), type, NO_OP, root, request);
+}
+
+tutti_status tutti_scatter(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
+                           tutti_request **request)
+{
+    return submit(comm, CALL_SCATTER, SIDE(BLOCKS, ROOT_ONLY, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count), type,
+                  NO_OP, root, request);
+}
+
+tutti_status tutti_scatterv(tutti_comm *comm, const void *send, const size_t *send_counts, const size_t *send_offsets,
+                            void *recv, size_t recv_count, tutti_type type, int root, tutti_request **request)
+{
+    return submit(comm, CALL_SCATTER, SIDE(VARIED, ROOT_ONLY, send, 0, send_counts, send_offsets, "send_"),
+                  SIDE(ONE_BLOCK, ALL_RANKS, recv, recv_count, .prefix = "recv_"), type, NO_OP, root, request);
+}
+
+tutti_status tutti_alltoall(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                            tutti_request **request)
+{
+    return submit(comm, CALL_ALLTOALL, SIDE(BLOCKS, ALL_RANKS, send, count), SIDE(BLOCKS, ALL_RANKS, recv, count), type,
+                  NO_OP, NO_ROOT, request);
+}
+
+tutti_status tutti_alltoallv(tutti_comm *comm, const void *send, const size_t *send_counts, const size_t *send_offsets,
+                             void *recv, const size_t *recv_counts, const size_t *recv_offsets, tutti_type type,
+                             tutti_request **request)
+{
+    return submit(comm, CALL_ALLTOALL, SIDE(VARIED, ALL_RANKS, send, 0, send_counts, send_offsets, "send_"),
+                  SIDE(VARIED, ALL_RANKS, recv, 0, recv_counts, recv_offsets, "recv_"), type, NO_OP, NO_ROOT, request);
+}

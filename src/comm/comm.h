@@ -1,0 +1,95 @@
+/* A communicator: one rank's team, with its queue of collectives and what it knows of failures. */
+#ifndef COMM_COMM_H
+#define COMM_COMM_H
+
+#include "coll/team.h"
+
+/* What this rank knows of another. */
+struct standing {
+    uint32_t departure; /* its place among the departures, from 1, once all that it sent has been taken in */
+    bool is_lost;       /* by our own evidence or another's word */
+    bool is_asked;      /* what it is doing, and has not answered */
+    bool is_owed_refusal;
+};
+
+struct tutti_comm {
+    struct team team;
+    atomic_bool is_open;    /* to new operations */
+    atomic_bool is_claimed; /* by the one thread that may step the team's collectives */
+    atomic_bool has_queue;
+    uint64_t calls; /* collectives started; the claimant's */
+
+    _Atomic tutti_status status; /* TUTTI_PENDING while it is being made; `cause` is fixed once it is an error */
+    atomic_bool is_made;         /* and stays so if it fails later */
+    atomic_int rank, size;       /* -1 until they are known */
+    atomic_int references;       /* the handle's, and one for each request; only the program's threads hold any */
+    _Atomic uint32_t departures;
+    bool is_inherited; /* by a forked child, where it is only a husk */
+
+    /* The rest needs the engine's lock. */
+    struct list queue; /* collectives that are not complete */
+    struct list in_all, in_queued, in_noticed;
+    struct standing *standings; /* NULL until the members are known */
+    uint64_t seat;              /* on this host; 0 if it has none */
+    struct making *making;
+    double timeout;
+    bool is_revoked, is_closed;
+
+    struct list musters, proposals;
+    uint64_t whole_musters, refused_tag;
+    tutti_status refusal;
+    char *refusal_text;
+
+    double lost_since; /* 0 while no rank is known to be lost */
+    int first_lost;
+    char *loss_text;
+
+    char name[64];
+    char cause[ERROR_BYTES];
+};
+
+enum notice_kind {
+    NOTICE_FAILED = NOTICE_CLOSED + 1,
+    NOTICE_LOST,
+    NOTICE_QUESTION,
+    NOTICE_ANSWER,
+    NOTICE_PROPOSAL, /* this and the rest are a muster's */
+    NOTICE_REMINDER,
+    NOTICE_VERDICT,
+    NOTICE_REFUSAL,
+};
+
+/* Starts the engine if need be. The communicator is TUTTI_PENDING, and has no members. */
+tutti_status comm_create(tutti_comm **comm, tutti_comm *parent);
+
+static inline void comm_hold(tutti_comm *comm)
+{
+    atomic_fetch_add_explicit(&comm->references, 1, memory_order_relaxed);
+}
+
+/* Without the engine's lock. It leaves the last error as it is. */
+void comm_release(tutti_comm *comm);
+
+/* Why a communicator, which may be NULL, takes no operation. `argument` is its name in the call. */
+tutti_status comm_explain(tutti_comm *comm, const char *argument) __attribute__((cold));
+
+static inline bool comm_has_failed(const tutti_comm *comm)
+{
+    return load_acquire(&comm->status) > TUTTI_PENDING; /* pairs with comm_fail() */
+}
+
+/* Makes a failed communicator's cause the last error. */
+static inline tutti_status comm_error(const tutti_comm *comm)
+{
+    tutti_status status = load_acquire(&comm->status);
+    return fail(status, "%s", comm->cause);
+}
+
+/* Whether all that was sent to the members has arrived; if not, asks them to confirm. Needs the engine's lock. */
+bool comm_is_flushed(tutti_comm *comm);
+
+/* These need the engine's lock, or a forked child's solitude. */
+extern struct list all_comms;
+void comms_disinherit(void);
+
+#endif

@@ -1,0 +1,51 @@
+/* How a communicator fails, and how its ranks learn of that. All but vigil_check() need the engine's lock. */
+#ifndef COMM_FAILURE_H
+#define COMM_FAILURE_H
+
+#include "base/wait.h"
+#include "comm/comm.h"
+
+/* Fails it on this rank, with the last error as the cause. The first cause stays; tells whether this is it. */
+bool comm_fail(tutti_comm *comm, tutti_status status);
+
+/* The same, on all ranks. */
+void comm_fail_everywhere(tutti_comm *comm, tutti_status status);
+
+/* Fails it after a step of the claimant's call has. */
+void comm_fail_call(tutti_comm *comm, enum call_kind kind);
+
+/* Appends "rank 3 (host b, pid 811)", and in the second what became of a rank that is gone. */
+void text_append_member(char *text, size_t capacity, const tutti_comm *comm, int rank);
+void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int rank);
+
+/* Records another's word that a rank is lost, and passes it on. */
+void comm_learn_loss(tutti_comm *comm, int rank, const char *text, int informant);
+
+/* The watch that a waiting thread keeps over one operation. It starts all zero. */
+struct vigil {
+    unsigned looks;
+    uint32_t departures; /* that were known before the last look */
+    uint64_t moves;
+    double checked, idle; /* when, and for how many seconds nothing had moved then */
+    double next_question;
+};
+
+/* Spinning is not slowed by checks, and no sleep goes without one. */
+static inline bool vigil_is_due(struct vigil *vigil)
+{
+    return ++vigil->looks % 256 == 0 || bell_is_armed(own_bell);
+}
+
+/* Follows a look that found nothing, at a transfer or, with NULL, at the claimant's collective. Fails the communicator
+ * if the wait is hopeless. Tells whether to look again before sleeping. */
+bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, const struct transfer *transfer);
+
+/* The links' listener, which only takes note; and the service thread's acting on what was noted. */
+void news_note(struct peer *peer, struct mailbox *mailbox);
+void news_take(void);
+void news_open(void);
+
+/* Has the service thread go over what happened before a communicator knew its members. */
+void news_recall(tutti_comm *comm);
+
+#endif

@@ -1,0 +1,115 @@
+/* Tagged sends and receives. */
+#include "comm/arguments.h"
+#include "comm/request.h"
+
+#include <math.h>
+
+void message_start(tutti_request *request)
+{
+    struct team *team = &request->comm->team;
+    struct transfer *transfer = &request->transfer;
+    if (unlikely(request->comm->is_closed)) /* since a group noted it */
+        store_relaxed(&transfer->status, TUTTI_ERR_ABORTED);
+    else if (request->kind == REQUEST_SEND)
+        link_send(&team->mailbox, team->members[transfer->rank].address, transfer);
+    else
+        link_recv(&team->mailbox, transfer);
+}
+
+tutti_status message_result(tutti_request *request, tutti_status status)
+{
+    const struct transfer *transfer = &request->transfer;
+    if (request->envelope && (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED))
+        *request->envelope = (tutti_envelope){transfer->rank, transfer->tag, transfer->sent_bytes};
+    if (likely(status == TUTTI_OK))
+        return status;
+    if (status == TUTTI_ERR_TRUNCATED)
+        return fail(status, "rank %d sent %zu bytes with tag %d, but the receive has room for %zu", transfer->rank,
+                    transfer->sent_bytes, transfer->tag, transfer->bytes);
+    if (status == TUTTI_ERR_CANCELLED)
+        return fail(status, "the receive was cancelled");
+    engine_lock();
+    comm_fail_everywhere(request->comm,
+                         fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status)));
+    engine_unlock();
+    return comm_error(request->comm);
+}
+
+static ALWAYS_INLINE tutti_status check_address(tutti_comm *comm, enum request_kind kind, int rank, int tag)
+{
+    bool sends = kind == REQUEST_SEND;
+    if (unlikely(!comm || !load_acquire(&comm->is_open)))
+        return comm_explain(comm, "comm");
+    if (unlikely(rank >= comm->team.size || rank < (sends ? 0 : TUTTI_ANY_SOURCE)))
+        return fail(TUTTI_ERR_ARGUMENT, "%s is %d, but the ranks are 0 to %d", sends ? "destination" : "source", rank,
+                    comm->team.size - 1);
+    if (unlikely(tag < (sends ? 0 : TUTTI_ANY_TAG)))
+        return fail(TUTTI_ERR_ARGUMENT, "tag is %d, but must be 0 or more", tag);
+    return TUTTI_OK;
+}
+
+static ALWAYS_INLINE void message_init(tutti_request *request, enum request_kind kind, tutti_comm *comm, int rank, int tag,
+                                       tutti_envelope *envelope)
+{
+    request_init(request, kind, comm);
+    request->transfer.rank = rank;
+    request->transfer.tag = tag;
+    request->transfer.signature = 0;
+    request->envelope = envelope;
+}
+
+static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *comm, void *buffer, size_t count,
+                                         tutti_type type, int rank, int tag, tutti_envelope *envelope,
+                                         tutti_request **handle)
+{
+    tutti_request request;
+    size_t bytes;
+    tutti_status status;
+    if (handle)
+        *handle = NULL;
+    if ((status = check_address(comm, kind, rank, tag)) || (status = check_type(type)) ||
+        (status = check_count(count, type_sizes[type], "", &bytes)) ||
+        (status = check_buffer(buffer, bytes, kind == REQUEST_SEND ? "send" : "recv")))
+        return refuse(status);
+    message_init(&request, kind, comm, rank, tag, envelope);
+    request.transfer.buffer = buffer;
+    request.transfer.bytes = bytes;
+    return request_submit(&request, handle);
+}
+
+tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination, int tag,
+                        tutti_request **request)
+{
+    return submit(REQUEST_SEND, comm, (void *)send, count, type, destination, tag, NULL, request);
+}
+
+tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type type, int source, int tag,
+                        tutti_envelope *envelope, tutti_request **request)
+{
+    return submit(REQUEST_RECV, comm, recv, count, type, source, tag, envelope, request);
+}
+
+tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope)
+{
+    tutti_request probe;
+    tutti_status status = check_address(comm, REQUEST_PROBE, source, tag);
+    if (status != TUTTI_OK)
+        return status;
+    if (isnan(seconds))
+        return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
+    message_init(&probe, REQUEST_PROBE, comm, source, tag, envelope);
+    store_relaxed(&probe.transfer.status, TUTTI_PENDING);
+    status = request_await(&probe, seconds > 0 ? clock_now() + seconds : 0);
+    request_end(&probe, status);
+    return status;
+}
+
+tutti_status tutti_cancel(tutti_request *request)
+{
+    if (request && request->kind == REQUEST_RECV && !request->comm->is_inherited) {
+        engine_lock();
+        link_cancel(&request->transfer);
+        engine_unlock();
+    }
+    return TUTTI_OK;
+}

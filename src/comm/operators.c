@@ -1,0 +1,130 @@
+/* The types' and operators' names, and the operators that programs make. */
+#include "comm/arguments.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { FIRST_MADE = 256, MOST_MADE = 1 << 20 };
+
+#define TYPE_SIZE(type, name, bytes) bytes,
+const unsigned char type_sizes[] = {TUTTI_TYPES(TYPE_SIZE)};
+
+struct entry {
+    struct reducer reducer; /* OP_NONE while it is free */
+    tutti_type type;        /* of a scalar */
+    int next_free;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static struct {
+    struct entry *entries;
+    int count, first_free;
+} made;
+
+size_t tutti_type_size(tutti_type type)
+{
+    return (unsigned)type < TUTTI_TYPE_COUNT ? type_sizes[type] : 0;
+}
+
+const char *tutti_type_name(tutti_type type)
+{
+#define TYPE_NAME(type, name, bytes) name,
+    static const char *const names[] = {TUTTI_TYPES(TYPE_NAME)};
+    return (unsigned)type < TUTTI_TYPE_COUNT ? names[type] : NULL;
+}
+
+static struct entry *find(tutti_op op)
+{
+    struct entry *entry = op >= FIRST_MADE && op - FIRST_MADE < made.count ? &made.entries[op - FIRST_MADE] : NULL;
+    return entry && entry->reducer.op != OP_NONE ? entry : NULL;
+}
+
+static struct entry copy_of(tutti_op op)
+{
+    pthread_mutex_lock(&lock);
+    struct entry copy = find(op) ? *find(op) : (struct entry){.reducer.op = OP_NONE};
+    pthread_mutex_unlock(&lock);
+    return copy;
+}
+
+const char *tutti_op_name(tutti_op op)
+{
+#define OP_NAME(op, name) name,
+    static const char *const names[] = {TUTTI_OPS(OP_NAME)[OP_PREMUL_SUM] = "premulsum", [OP_USER] = "user", NULL};
+    return names[(unsigned)op < TUTTI_OP_COUNT ? op : copy_of(op).reducer.op];
+}
+
+tutti_status reducer_find(struct reducer *reducer, tutti_op op, tutti_type type)
+{
+    struct entry entry = copy_of(op);
+    *reducer = entry.reducer;
+    if ((unsigned)op < TUTTI_OP_COUNT)
+        return fail(TUTTI_ERR_ARGUMENT, "op %s takes integers, not %s", tutti_op_name(op), tutti_type_name(type));
+    if (reducer->op == OP_NONE)
+        return fail(TUTTI_ERR_ARGUMENT, "op %d is not one of Tutti's, or has been destroyed", op);
+    if (reducer->op == OP_PREMUL_SUM && entry.type != type)
+        return fail(TUTTI_ERR_ARGUMENT, "type is %s, but the operator's scalar is %s", tutti_type_name(type),
+                    tutti_type_name(entry.type));
+    return TUTTI_OK;
+}
+
+static bool grow(void)
+{
+    int count = made.count ? 2 * made.count : 16;
+    struct entry *entries = count <= MOST_MADE ? realloc(made.entries, (size_t)count * sizeof *entries) : NULL;
+    if (!entries)
+        return false;
+    for (made.entries = entries; made.count < count; made.count++)
+        entries[made.count] = (struct entry){.reducer.op = OP_NONE, .next_free = made.count + 1};
+    return true;
+}
+
+static tutti_status add(tutti_op *op, struct entry entry)
+{
+    if (!op)
+        return fail(TUTTI_ERR_ARGUMENT, "op is NULL");
+    pthread_mutex_lock(&lock);
+    bool has_room = made.first_free < made.count || grow();
+    if (has_room) {
+        int index = made.first_free;
+        made.first_free = made.entries[index].next_free;
+        made.entries[index] = entry;
+        *op = FIRST_MADE + index;
+    }
+    pthread_mutex_unlock(&lock);
+    return has_room ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no room for another operator; the limit is %d", MOST_MADE);
+}
+
+tutti_status tutti_op_create_premul_sum(tutti_op *op, const void *scalar, tutti_type type)
+{
+    if (check_type(type) != TUTTI_OK)
+        return TUTTI_ERR_ARGUMENT;
+    if (!scalar)
+        return fail(TUTTI_ERR_ARGUMENT, "scalar is NULL");
+    struct entry entry = {{OP_PREMUL_SUM, type_sizes[type], .commutative = true}, type};
+    memcpy(&entry.reducer.scalar, scalar, type_sizes[type]);
+    return add(op, entry);
+}
+
+tutti_status tutti_op_create(tutti_op *op, tutti_combine *combine, void *context, size_t operand_bytes, int commutative)
+{
+    if (!combine)
+        return fail(TUTTI_ERR_ARGUMENT, "combine is NULL");
+    if (operand_bytes < 1 || operand_bytes > TUTTI_MAX_OPERAND)
+        return fail(TUTTI_ERR_ARGUMENT, "operand_bytes is %zu, but must be 1 to %d", operand_bytes, TUTTI_MAX_OPERAND);
+    return add(op, (struct entry){{OP_USER, (unsigned)operand_bytes, commutative, .combine = combine, .context = context}});
+}
+
+tutti_status tutti_op_destroy(tutti_op op)
+{
+    pthread_mutex_lock(&lock);
+    struct entry *entry = find(op);
+    if (entry) {
+        *entry = (struct entry){.reducer.op = OP_NONE, .next_free = made.first_free};
+        made.first_free = op - FIRST_MADE;
+    }
+    pthread_mutex_unlock(&lock);
+    return entry ? TUTTI_OK : fail(TUTTI_ERR_ARGUMENT, "op %d is not one that the program has made", op);
+}

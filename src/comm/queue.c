@@ -1,0 +1,185 @@
+/* A communicator's collectives run one at a time and in order, each step by whichever thread holds the claim. */
+#include "base/pool.h"
+#include "coll/coll.h"
+#include "comm/making.h"
+
+#include <math.h>
+
+enum { LOOKS_ALONE = 32 }; /* of a blocking call at its own flags, before it attends to everything else too */
+
+static struct list queued; /* communicators */
+static atomic_int queued_count;
+
+static bool claim(tutti_comm *comm)
+{
+    return !atomic_exchange_explicit(&comm->is_claimed, true, memory_order_acquire);
+}
+
+/* The communicator may be destroyed from here on. */
+static void unclaim(tutti_comm *comm)
+{
+    store_release(&comm->is_claimed, false); /* pairs with claim() */
+}
+
+/* Ends the claimant's call, whose step has failed or whose communicator has. */
+static __attribute__((cold)) void give_up(tutti_comm *comm, const struct call *call)
+{
+    engine_lock(); /* also waits out a comm_fail() that is still taking the transfers off the links */
+    if (!comm_has_failed(comm))
+        comm_fail_call(comm, call->kind);
+    engine_unlock();
+    coll_stop(&comm->team);
+}
+
+static enum progress attend_to_others(const tutti_comm *comm, unsigned looks)
+{
+    if (comm->team.host_count == 1)
+        return looks < LOOKS_ALONE ? PROGRESS_NONE : engine_progress();
+    engine_note_caller(); /* its own steps poll the links */
+    return load_relaxed(&queued_count) ? engine_progress() : PROGRESS_NONE;
+}
+
+static enum step run_to_end(tutti_comm *comm, const struct call *call, enum step step)
+{
+    struct waiter waiter = {0};
+    struct vigil vigil = {0};
+    for (unsigned looks = 0; step < STEP_DONE; step = comm_has_failed(comm) ? STEP_FAILED : coll_step(&comm->team)) {
+        looks = step == STEP_MOVED ? 0 : looks + 1;
+        enum progress progress = attend_to_others(comm, looks);
+        if (step == STEP_MOVED)
+            progress = PROGRESS_MADE;
+        else if (vigil_is_due(&vigil) && vigil_check(&vigil, comm, call->kind, NULL))
+            continue;
+        engine_pause(&waiter, progress, INFINITY);
+    }
+    waiter_reset(&waiter);
+    return step;
+}
+
+tutti_status queue_bypass(tutti_comm *comm, const struct call *call)
+{
+    if (unlikely(!claim(comm)))
+        return TUTTI_PENDING;
+    tutti_status status = TUTTI_PENDING;
+    if (likely(!load_relaxed(&comm->has_queue) && load_relaxed(&comm->is_open))) {
+        status = TUTTI_OK;
+        comm->calls++;
+        enum step step = coll_start(&comm->team, call);
+        if (step != STEP_DONE && unlikely(run_to_end(comm, call, step) == STEP_FAILED)) {
+            give_up(comm, call);
+            status = comm_error(comm);
+        }
+    }
+    unclaim(comm);
+    return status;
+}
+
+void queue_append(tutti_comm *comm, tutti_request *request)
+{
+    request->is_started = false;
+    store_relaxed(&request->status, TUTTI_PENDING);
+    if (list_is_empty(&comm->queue)) {
+        list_append(&queued, &comm->in_queued);
+        store_relaxed(&queued_count, load_relaxed(&queued_count) + 1);
+        store_relaxed(&comm->has_queue, true);
+    }
+    list_append(&comm->queue, &request->in_queue);
+    bell_ring(own_bell); /* a sleeper has to learn which rank it waits for */
+}
+
+static void complete(tutti_comm *comm, tutti_request *request, tutti_status status)
+{
+    list_remove(&request->in_queue);
+    if (list_is_empty(&comm->queue)) {
+        list_remove(&comm->in_queued);
+        store_relaxed(&queued_count, load_relaxed(&queued_count) - 1);
+        store_relaxed(&comm->has_queue, false);
+    }
+    if (request->is_exchange) {
+        exchange_end(request, status);
+        return;
+    }
+    store_release(&request->status, status); /* pairs with the owner's load, after which the request may be gone */
+    bell_ring(own_bell);
+}
+
+static enum step advance(tutti_comm *comm, tutti_request *request)
+{
+    enum step step = STEP_FAILED;
+    if (!comm_has_failed(comm)) {
+        comm->calls += !request->is_started;
+        step = request->is_started ? coll_step(&comm->team) : coll_start(&comm->team, &request->call);
+        request->is_started = true;
+    }
+    if (step == STEP_FAILED && request->is_started)
+        give_up(comm, &request->call);
+    if (step == STEP_IDLE && vigil_is_due(&request->vigil) &&
+        vigil_check(&request->vigil, comm, request->call.kind, NULL))
+        return STEP_MOVED;
+    return step;
+}
+
+enum progress queue_drive(tutti_comm *comm, bool in_service)
+{
+    if (!claim(comm))
+        return PROGRESS_CONTENDED;
+    enum progress progress = PROGRESS_NONE;
+    for (enum step step = STEP_DONE; step >= STEP_DONE && !list_is_empty(&comm->queue);) {
+        tutti_request *request = container_of(comm->queue.next, tutti_request, in_queue);
+        if (in_service && request->call.reducer.op == OP_USER && !comm_has_failed(comm))
+            break;
+        engine_unlock();
+        step = advance(comm, request);
+        engine_lock();
+        if (step != STEP_IDLE)
+            progress = PROGRESS_MADE;
+        if (step >= STEP_DONE)
+            complete(comm, request, step == STEP_DONE ? TUTTI_OK : load_relaxed(&comm->status));
+    }
+    unclaim(comm);
+    return progress;
+}
+
+enum progress queues_drive(bool in_service)
+{
+    /* The list changes while the lock is let go, so each turn takes its first and puts it last. Two threads that do so
+     * at once may each miss some, and do not count on having seen all. */
+    static int drivers;
+    static unsigned visits;
+    int turns = load_relaxed(&queued_count);
+    if (!turns)
+        return PROGRESS_NONE;
+    unsigned visit = ++visits;
+    enum progress progress = drivers++ ? PROGRESS_CONTENDED : PROGRESS_NONE;
+    for (; turns > 0 && !list_is_empty(&queued); turns--) {
+        tutti_comm *comm = container_of(queued.next, tutti_comm, in_queued);
+        list_remove(&comm->in_queued);
+        list_append(&queued, &comm->in_queued);
+        enum progress driven = queue_drive(comm, in_service);
+        progress = driven > progress ? driven : progress;
+    }
+    drivers--;
+    return progress == PROGRESS_NONE && visit != visits ? PROGRESS_CONTENDED : progress;
+}
+
+void queue_drain(tutti_comm *comm)
+{
+    struct waiter waiter = {0};
+    for (bool drained = false; !drained;) {
+        engine_lock();
+        drained = queue_drive(comm, false) != PROGRESS_CONTENDED;
+        engine_unlock();
+        engine_pause(&waiter, drained ? PROGRESS_MADE : PROGRESS_CONTENDED, INFINITY);
+    }
+}
+
+bool queues_are_empty(void)
+{
+    return list_is_empty(&queued);
+}
+
+void queues_open(void)
+{
+    list_init(&queued);
+    queued_count = 0;
+}

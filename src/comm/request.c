@@ -1,0 +1,284 @@
+/* Starting requests, alone or in groups, and waiting for them. */
+#include "base/pool.h"
+#include "comm/making.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+THREAD_LOCAL int group_depth;
+static THREAD_LOCAL tutti_request *open_group;
+
+static tutti_request *first_member(const tutti_request *group)
+{
+    return list_is_empty(&group->members) ? NULL : container_of(group->members.next, tutti_request, in_group);
+}
+
+/* A group's result is its first error. */
+static void note_result(tutti_request *group, tutti_status status)
+{
+    if (status != TUTTI_OK && group->result == TUTTI_OK) {
+        group->result = status;
+        group->cause = strdup(tutti_last_error());
+    }
+}
+
+static tutti_status group_result(const tutti_request *group)
+{
+    if (group->result == TUTTI_OK)
+        return TUTTI_OK;
+    return fail(group->result, "%s", group->cause ? group->cause : tutti_status_text(group->result));
+}
+
+tutti_status refuse(tutti_status status)
+{
+    if (group_depth)
+        note_result(open_group, status);
+    return status;
+}
+
+static void request_free(tutti_request *request, tutti_status status)
+{
+    request_end(request, status);
+    pool_give(request, sizeof *request);
+}
+
+void request_end(tutti_request *request, tutti_status status)
+{
+    if (request->kind == REQUEST_GROUP) {
+        list_for_each(tutti_request, member, &request->members, in_group)
+            request_free(member, status);
+        free(request->cause);
+        return;
+    }
+    if (request->kind == REQUEST_COLLECTIVE)
+        pool_give(request->extra, request->extra_bytes);
+    if (request->kind == REQUEST_MAKING)
+        making_request_end(request, status);
+    comm_release(request->comm);
+}
+
+/* ---- Starting ---- */
+
+/* Needs the engine's lock. */
+static void start_one(tutti_request *request)
+{
+    if (request->kind == REQUEST_COLLECTIVE)
+        queue_append(request->comm, request);
+    else if (request->kind == REQUEST_SEND || request->kind == REQUEST_RECV)
+        message_start(request);
+    else if (request->kind == REQUEST_MAKING)
+        making_start(request);
+    else if (request->kind == REQUEST_FINALIZE)
+        store_relaxed(&request->comm->is_open, false);
+}
+
+static void start(tutti_request *request, bool is_awaited)
+{
+    engine_lock();
+    if (request->kind != REQUEST_GROUP)
+        start_one(request);
+    else
+        list_for_each(tutti_request, member, &request->members, in_group)
+            start_one(member);
+
+    /* Peers need not wait for this rank's next call to get its part. */
+    if (!is_awaited && request->kind == REQUEST_COLLECTIVE)
+        queue_drive(request->comm, false);
+    else if (!is_awaited && request->kind == REQUEST_GROUP)
+        queues_drive(false);
+    if (!is_awaited && (link_is_busy() || !queues_are_empty()))
+        engine_expect_work();
+    engine_unlock();
+}
+
+static tutti_status run(tutti_request *request)
+{
+    start(request, true);
+    tutti_status status = request_await(request, INFINITY);
+    request_end(request, status);
+    return status;
+}
+
+tutti_status request_submit(tutti_request *request, tutti_request **handle)
+{
+    if (!handle && !group_depth)
+        return run(request);
+    tutti_request *kept = handle && group_depth ? NULL : pool_take(sizeof *kept);
+    if (!kept) {
+        tutti_status status = handle && group_depth ? fail(TUTTI_ERR_ARGUMENT, "request must be NULL inside a group")
+                                                    : fail(TUTTI_ERR_MEMORY, "no memory for a request");
+        request_end(request, status);
+        return refuse(status);
+    }
+    *kept = *request;
+    if (group_depth) {
+        list_append(&open_group->members, &kept->in_group);
+        return TUTTI_OK;
+    }
+    start(kept, false);
+    *handle = kept;
+    return TUTTI_OK;
+}
+
+/* ---- Waiting ---- */
+
+static tutti_status poll_finalize(tutti_comm *comm)
+{
+    const struct mailbox *mailbox = &comm->team.mailbox;
+    engine_lock();
+    bool is_done = list_is_empty(&comm->queue) && !load_relaxed(&comm->is_claimed) && list_is_empty(&mailbox->posted) &&
+                   list_is_empty(&mailbox->moving) && !comm_has_failed(comm) && comm_is_flushed(comm);
+    engine_unlock();
+    return is_done ? TUTTI_OK : comm_has_failed(comm) ? comm_error(comm) : TUTTI_PENDING;
+}
+
+static tutti_status poll_probe(tutti_request *probe)
+{
+    engine_lock();
+    bool found = mailbox_probe(&probe->comm->team.mailbox, probe->transfer.rank, probe->transfer.tag, probe->envelope);
+    engine_unlock();
+    return found ? TUTTI_OK : comm_has_failed(probe->comm) ? comm_error(probe->comm) : TUTTI_PENDING;
+}
+
+/* The result so far of any but a group, with its last error. */
+static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
+{
+    tutti_comm *comm = request->comm;
+    tutti_status status;
+    if (unlikely(comm->is_inherited))
+        return comm_error(comm);
+    switch (request->kind) {
+    case REQUEST_SEND:
+    case REQUEST_RECV:
+        status = load_acquire(&request->transfer.status);
+        return status == TUTTI_PENDING ? status : message_result(request, status);
+    case REQUEST_PROBE:
+        return poll_probe(request);
+    case REQUEST_FINALIZE:
+        return poll_finalize(comm);
+    case REQUEST_MAKING:
+        status = load_acquire(&comm->status); /* first, as it may be made and then fail in between */
+        status = comm->is_made ? TUTTI_OK : status;
+        break;
+    default:
+        status = load_acquire(&request->status);
+    }
+    return status > TUTTI_PENDING ? comm_error(comm) : status;
+}
+
+/* Tells whether to look again before sleeping. Collectives and makings are watched by whoever drives them. */
+static bool keep_vigil(tutti_request *request, bool is_last_look)
+{
+    if (request->kind < REQUEST_SEND || request->kind > REQUEST_PROBE || !(vigil_is_due(&request->vigil) || is_last_look))
+        return false;
+    return vigil_check(&request->vigil, request->comm, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
+                       &request->transfer);
+}
+
+/* Its own collective first: where each rank has a thread, each should do its own arithmetic. */
+static enum progress advance(tutti_request *request)
+{
+    if (request->kind == REQUEST_COLLECTIVE && engine_try_lock()) {
+        engine_note_caller();
+        enum progress progress = queue_drive(request->comm, false);
+        engine_unlock();
+        if (progress == PROGRESS_MADE)
+            return progress;
+    }
+    enum progress progress = engine_progress();
+    return request->kind == REQUEST_FINALIZE && progress == PROGRESS_NONE ? PROGRESS_CONTENDED : progress;
+}
+
+static tutti_status await_one(tutti_request *request, double deadline)
+{
+    struct waiter waiter = {0};
+    tutti_status status;
+    for (bool is_late = false; (status = poll_one(request)) == TUTTI_PENDING && !is_late;) {
+        enum progress progress = advance(request);
+        is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
+        if ((progress == PROGRESS_MADE || !keep_vigil(request, is_late)) && !is_late)
+            engine_pause(&waiter, progress, deadline);
+    }
+    waiter_reset(&waiter);
+    return status;
+}
+
+tutti_status request_await(tutti_request *request, double deadline)
+{
+    if (request->kind != REQUEST_GROUP)
+        return await_one(request, deadline);
+    for (tutti_request *member; (member = first_member(request));) {
+        tutti_status status = await_one(member, deadline);
+        if (status == TUTTI_PENDING)
+            return status;
+        note_result(request, status);
+        list_remove(&member->in_group);
+        request_free(member, status);
+    }
+    return group_result(request);
+}
+
+static tutti_status wait_until(tutti_request *request, double deadline)
+{
+    tutti_status status = request ? request_await(request, deadline) : TUTTI_OK;
+    if (request && status != TUTTI_PENDING)
+        request_free(request, status);
+    return status;
+}
+
+tutti_status tutti_wait(tutti_request *request)
+{
+    return wait_until(request, INFINITY);
+}
+
+tutti_status tutti_wait_for(tutti_request *request, double seconds)
+{
+    if (isnan(seconds))
+        return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
+    return wait_until(request, seconds > 0 ? clock_now() + seconds : 0);
+}
+
+tutti_status tutti_test(tutti_request *request)
+{
+    return wait_until(request, 0);
+}
+
+/* ---- Groups ---- */
+
+tutti_status tutti_group_start(void)
+{
+    if (!group_depth) {
+        if (!(open_group = pool_take(sizeof *open_group)))
+            return fail(TUTTI_ERR_MEMORY, "no memory for a group");
+        open_group->kind = REQUEST_GROUP;
+        open_group->comm = NULL;
+        open_group->result = TUTTI_OK;
+        open_group->cause = NULL;
+        list_init(&open_group->members);
+    }
+    group_depth++;
+    return TUTTI_OK;
+}
+
+tutti_status tutti_group_end(tutti_request **request)
+{
+    if (request)
+        *request = NULL;
+    if (!group_depth)
+        return fail(TUTTI_ERR_USAGE, "this thread has started no group");
+    if (--group_depth)
+        return TUTTI_OK;
+    tutti_request *group = open_group;
+    open_group = NULL;
+    tutti_status status = group_result(group);
+    if (status != TUTTI_OK || !first_member(group)) {
+        request_free(group, status);
+        return status;
+    }
+    start(group, !request);
+    if (!request)
+        return tutti_wait(group);
+    *request = group;
+    return TUTTI_OK;
+}
