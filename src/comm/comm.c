@@ -1,0 +1,225 @@
+/* A communicator's life once it is made. */
+#include "base/settings.h"
+#include "coll/host/host.h"
+#include "coll/schedule/schedule.h"
+#include "comm/making.h"
+#include "link/peer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+struct list all_comms = LIST_EMPTY(all_comms);
+
+tutti_status comm_create(tutti_comm **created, tutti_comm *parent)
+{
+    tutti_status status = engine_enter();
+    if (status != TUTTI_OK)
+        return status;
+    tutti_comm *comm = aligned_alloc(LINE_PAIR, round_up(sizeof *comm, LINE_PAIR));
+    engine_lock();
+    if (comm)
+        *comm = (tutti_comm){.team.name = comm->name, .status = TUTTI_PENDING, .rank = -1, .size = -1, .references = 1};
+    if (!comm || !mailbox_open(&comm->team.mailbox)) {
+        engine_unlock();
+        free(comm);
+        engine_leave(true);
+        return fail(TUTTI_ERR_MEMORY, "no memory for another communicator");
+    }
+    struct list *lists[] = {&comm->queue, &comm->in_queued, &comm->in_noticed, &comm->proposals};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+    list_append(&all_comms, &comm->in_all);
+    comm->timeout = parent ? parent->timeout : settings.timeout;
+    if (parent)
+        text_append(comm->name, sizeof comm->name, "%s.%llu", parent->name, (unsigned long long)++parent->children);
+    else
+        text_append(comm->name, sizeof comm->name, "unnamed");
+    engine_unlock();
+    *created = comm;
+    return TUTTI_OK;
+}
+
+void comm_release(tutti_comm *comm)
+{
+    if (likely(atomic_fetch_sub_explicit(&comm->references, 1, memory_order_acq_rel) > 1) || comm->is_inherited)
+        return;
+    struct team *team = &comm->team;
+    bool in_haste = comm->ends_in_haste;
+    engine_lock();
+    if (comm->seat)
+        host_leave(team, comm->seat);
+    for (int rank = 0; team->members && rank < team->size; rank++)
+        peer_release(team->members[rank].address.peer);
+    makings_review();
+    engine_unlock();
+    schedule_team_destroy(team->schedule);
+    free(team->members);
+    free(comm->standings);
+    free(comm->loss_text);
+    free(comm->refusal);
+    free(comm);
+    engine_leave(in_haste);
+}
+
+void comms_disinherit(void)
+{
+    list_for_each(tutti_comm, comm, &all_comms, in_all) {
+        snprintf(comm->cause, sizeof comm->cause, "\"%s\" belongs to the process that this one was forked from", comm->name);
+        comm->status = TUTTI_ERR_USAGE;
+        comm->is_open = false;
+        comm->is_inherited = true;
+    }
+    list_init(&all_comms);
+}
+
+tutti_status comm_explain(tutti_comm *comm, const char *argument)
+{
+    if (!comm)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", argument);
+    if (comm_has_failed(comm))
+        return comm_error(comm);
+    return fail(TUTTI_ERR_USAGE, "%s %s", argument, comm->is_made ? "has been finalized" : "is still being made");
+}
+
+bool comm_is_flushed(tutti_comm *comm)
+{
+    bool is_flushed = true;
+    for (int rank = 0; comm->standings && rank < comm->team.size; rank++)
+        is_flushed &= peer_flush(comm->team.members[rank].address.peer);
+    return is_flushed;
+}
+
+bool comm_is_busy(const tutti_comm *comm)
+{
+    return !list_is_empty(&comm->queue) || load_relaxed(&comm->is_claimed) || !list_is_empty(&comm->team.mailbox.posted) ||
+           !list_is_empty(&comm->team.mailbox.moving);
+}
+
+/* Needs the engine's lock. */
+static void end_by(tutti_comm *comm, const char *deed, const char *reason, bool everywhere)
+{
+    char cause[ERROR_BYTES] = "";
+    if (comm->rank >= 0)
+        text_append(cause, sizeof cause, "rank %d ", comm->rank);
+    text_append(cause, sizeof cause, "(host %s, pid %d) %s \"%s\"%s%s", own_card.host, own_card.pid, deed, comm->name,
+                reason ? ": " : "", reason ? reason : "");
+    if (everywhere)
+        comm_fail_everywhere(comm, TUTTI_ERR_ABORTED, cause);
+    else
+        comm_fail(comm, TUTTI_ERR_ABORTED, cause);
+}
+
+static bool is_flushed(void *comm)
+{
+    return comm_is_flushed(comm);
+}
+
+tutti_status tutti_comm_destroy(tutti_comm *comm)
+{
+    if (!comm || comm->is_inherited)
+        return TUTTI_OK;
+    engine_lock();
+    bool was_busy = comm->making || comm_is_busy(comm);
+    comm->ends_in_haste = was_busy || comm_has_failed(comm);
+    end_by(comm, "destroyed", was_busy ? "it had operations pending" : NULL, was_busy);
+    musters_close(comm);
+    mailbox_close(&comm->team.mailbox);
+    list_remove(&comm->in_noticed);
+    list_remove(&comm->in_all);
+    comm->is_closed = true;
+    engine_unlock();
+    queue_drain(comm);
+    engine_flush(is_flushed, comm, comm->ends_in_haste);
+    comm_release(comm);
+    return TUTTI_OK;
+}
+
+static tutti_status check_own(tutti_comm *comm)
+{
+    return comm && !comm->is_inherited ? TUTTI_OK : comm_explain(comm, "comm");
+}
+
+tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason)
+{
+    tutti_status status = check_own(comm);
+    if (status != TUTTI_OK)
+        return status;
+    engine_lock();
+    end_by(comm, "aborted", reason, true);
+    engine_unlock();
+    return TUTTI_OK;
+}
+
+tutti_status tutti_comm_revoke(tutti_comm *comm)
+{
+    tutti_status status = check_own(comm);
+    if (status != TUTTI_OK)
+        return status;
+    engine_lock();
+    comm->is_revoked = comm->is_made;
+    end_by(comm, "revoked", NULL, false);
+    engine_unlock();
+    return TUTTI_OK;
+}
+
+tutti_status tutti_comm_finalize(tutti_comm *comm, tutti_request **request)
+{
+    tutti_request finalize;
+    if (request)
+        *request = NULL;
+    if (!comm || !comm->is_open)
+        return refuse(comm_explain(comm, "comm"));
+    request_init(&finalize, REQUEST_FINALIZE, comm);
+    return request_submit(&finalize, request);
+}
+
+int tutti_comm_rank(const tutti_comm *comm)
+{
+    return comm ? load_relaxed(&comm->rank) : -1;
+}
+
+int tutti_comm_size(const tutti_comm *comm)
+{
+    return comm ? load_relaxed(&comm->size) : -1;
+}
+
+tutti_status tutti_comm_status(tutti_comm *comm)
+{
+    if (!comm)
+        return comm_explain(comm, "comm");
+    tutti_status status = load_acquire(&comm->status);
+    return status > TUTTI_PENDING ? comm_error(comm) : status;
+}
+
+int tutti_comm_lost(tutti_comm *comm, int *ranks, int capacity)
+{
+    int count = 0;
+    engine_lock();
+    for (int rank = 0; comm && comm->standings && rank < comm->team.size; rank++)
+        if (comm->standings[rank].is_lost && count++ < capacity && ranks)
+            ranks[count - 1] = rank;
+    engine_unlock();
+    return count;
+}
+
+tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name)
+{
+    if (!comm || !name)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", comm ? "name" : "comm");
+    engine_lock();
+    snprintf(comm->name, sizeof comm->name, "%s", name);
+    engine_unlock();
+    return TUTTI_OK;
+}
+
+tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds)
+{
+    if (!comm)
+        return comm_explain(comm, "comm");
+    if (!(seconds >= 0))
+        return fail(TUTTI_ERR_ARGUMENT, "seconds is %g, but must be 0 or more", seconds);
+    engine_lock();
+    comm->timeout = seconds;
+    engine_unlock();
+    return TUTTI_OK;
+}

@@ -1,0 +1,325 @@
+/* A failure floods along whatever connections there are, which reach all ranks from the start. A rank that merely
+ * leaves says nothing: whoever waits for it asks, and the question comes back. */
+#include "comm/failure.h"
+
+#include "comm/making.h"
+#include "link/peer.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+static const double check_seconds = 0.01;
+static const double first_question = 0.1, question_seconds = 0.4;
+static const double grace_seconds = 0.3; /* after a loss, for calls that the lost rank had done its part in */
+static const double longest_gap = 1;     /* between checks that counts as waiting: this process may have been stopped */
+enum { NOBODY = -1 };
+
+struct failure_notice {
+    int32_t status, lost; /* the second is a rank, or NOBODY */
+    char text[ERROR_BYTES];
+};
+
+static struct {
+    struct list noticed; /* communicators */
+    bool has_connections, has_departures;
+} news;
+
+void text_append_member(char *text, size_t capacity, const tutti_comm *comm, int rank)
+{
+    const struct card *card = &comm->team.members[rank].address.peer->card;
+    text_append(text, capacity, "rank %d (host %s, pid %d)", rank, card->host, card->pid);
+}
+
+void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int rank)
+{
+    const struct peer *peer = comm->team.members[rank].address.peer;
+    text_append_member(text, capacity, comm, rank);
+    if (peer->fate == PEER_UNREACHABLE)
+        text_append(text, capacity, " cannot be reached: %s", peer->fate_detail ? peer->fate_detail : "no memory");
+    else if (peer->fate == PEER_EXITED)
+        text_append(text, capacity, " exited");
+    else
+        text_append(text, capacity, "%s", comm->standings[rank].departure ? " has destroyed its communicator" : " is lost");
+}
+
+/* ---- Spreading the word ---- */
+
+static void tell(tutti_comm *comm, struct mailbox_address to, enum notice_kind kind, int lost, const char *text)
+{
+    struct failure_notice notice = {load_relaxed(&comm->status), lost, ""};
+    text_append(notice.text, sizeof notice.text, "%s", text);
+    link_notify(&comm->team.mailbox, to, kind, &notice, offsetof(struct failure_notice, text) + strlen(notice.text) + 1);
+}
+
+/* A host's ranks are all connected, so an informant on this host has told them itself. */
+static void flood(tutti_comm *comm, enum notice_kind kind, int lost, const char *text, int informant)
+{
+    const struct team *team = &comm->team;
+    for (int rank = 0; comm->standings && rank < team->size; rank++) {
+        const struct team_member *member = &team->members[rank];
+        bool is_told = informant != NOBODY && (rank == informant || (team->members[informant].host == member->host &&
+                                                                     team->members[team->rank].host == member->host));
+        if (rank != team->rank && !is_told && member->address.peer->link && !comm->standings[rank].departure)
+            tell(comm, member->address, kind, lost, text);
+    }
+}
+
+bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause)
+{
+    if (comm_has_failed(comm))
+        return false;
+    snprintf(comm->cause, sizeof comm->cause, "%s", cause);
+    text_sanitize(comm->cause);
+    store_release(&comm->status, status); /* pairs with comm_has_failed() */
+    store_release(&comm->is_open, false);
+    mailbox_fail(&comm->team.mailbox, status);
+    if (comm->making)
+        making_end(comm->making);
+    bell_ring(own_bell);
+    return true;
+}
+
+static void fail_and_flood(tutti_comm *comm, tutti_status status, const char *cause, int informant)
+{
+    if (comm_fail(comm, status, cause))
+        flood(comm, NOTICE_FAILED, comm->lost_since ? comm->first_lost : NOBODY, comm->cause, informant);
+}
+
+void comm_fail_everywhere(tutti_comm *comm, tutti_status status, const char *cause)
+{
+    fail_and_flood(comm, status, cause, NOBODY);
+}
+
+static bool mark_lost(tutti_comm *comm, int rank, const char *text)
+{
+    if (comm->standings[rank].is_lost || rank == comm->team.rank)
+        return false;
+    comm->standings[rank].is_lost = true;
+    if (!comm->lost_since) {
+        comm->lost_since = clock_now();
+        comm->first_lost = rank;
+        comm->loss_text = strdup(text);
+    }
+    return true;
+}
+
+void comm_learn_loss(tutti_comm *comm, int rank, const char *text, int informant)
+{
+    if (mark_lost(comm, rank, text))
+        flood(comm, NOTICE_LOST, rank, text, informant);
+}
+
+/* ---- Vigils ---- */
+
+static void name_call(char text[ERROR_BYTES], const tutti_comm *comm, enum call_kind kind)
+{
+    snprintf(text, ERROR_BYTES, "%s", call_kind_name(kind));
+    if (kind != CALL_SEND && kind != CALL_RECV)
+        text_append(text, ERROR_BYTES, " #%llu", (unsigned long long)comm->calls);
+    text_append(text, ERROR_BYTES, " on \"%s\": ", comm->name);
+}
+
+void comm_fail_call(tutti_comm *comm, enum call_kind kind)
+{
+    const struct team *team = &comm->team;
+    char cause[ERROR_BYTES];
+    name_call(cause, comm, kind);
+    if (team->failure != TUTTI_ERR_MISMATCH || team->culprit == NOBODY) {
+        text_append_member(cause, sizeof cause, comm, team->rank);
+        text_append(cause, sizeof cause, ": %s", tutti_last_error());
+    } else {
+        text_append_member(cause, sizeof cause, comm, team->culprit);
+        text_append(cause, sizeof cause, " and rank %d differ in the operation, count, type, operator or root", team->rank);
+    }
+    comm_fail_everywhere(comm, team->failure, cause);
+}
+
+static void give_up_on(tutti_comm *comm, enum call_kind kind, tutti_status status, int rank)
+{
+    char cause[ERROR_BYTES];
+    name_call(cause, comm, kind);
+    if (status == TUTTI_ERR_TIMEOUT) {
+        text_append(cause, sizeof cause, "rank %d has waited %g s for ", comm->team.rank, comm->timeout);
+        if (rank == NOBODY)
+            text_append(cause, sizeof cause, "any rank");
+        else
+            text_append_member(cause, sizeof cause, comm, rank);
+    } else if (comm->loss_text) { /* a rank that has left may only have learned of the loss sooner */
+        text_append(cause, sizeof cause, "%s", comm->loss_text);
+    } else {
+        text_append_fate(cause, sizeof cause, comm, rank);
+    }
+    comm_fail_everywhere(comm, status, cause);
+}
+
+static void ask(struct vigil *vigil, tutti_comm *comm, int rank)
+{
+    if (rank == NOBODY || rank == comm->team.rank || comm->standings[rank].is_asked ||
+        vigil->idle < fmax(first_question, vigil->next_question))
+        return;
+    vigil->next_question = vigil->idle + question_seconds;
+    comm->standings[rank].is_asked = true;
+    link_notify(&comm->team.mailbox, comm->team.members[rank].address, NOTICE_QUESTION, NULL, 0);
+}
+
+static void judge(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, int awaited, double now)
+{
+    uint32_t departure = awaited == NOBODY ? 0 : comm->standings[awaited].departure;
+    if (departure && departure <= vigil->departures)
+        give_up_on(comm, kind, TUTTI_ERR_LOST, awaited);
+    else if (comm->lost_since && fmin(vigil->idle, now - comm->lost_since) >= grace_seconds)
+        give_up_on(comm, kind, TUTTI_ERR_LOST, comm->first_lost);
+    else if (comm->timeout && vigil->idle >= comm->timeout)
+        give_up_on(comm, kind, TUTTI_ERR_TIMEOUT, awaited);
+    else if (!departure)
+        ask(vigil, comm, awaited);
+}
+
+bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, const struct transfer *transfer)
+{
+    double now = clock_now();
+    if (!vigil->checked)
+        vigil->checked = now;
+    bool has_news = load_relaxed(&comm->departures) != vigil->departures;
+    if (now < vigil->checked + check_seconds && !has_news)
+        return false;
+
+    engine_lock();
+    const struct team *team = &comm->team;
+    uint64_t moves = (transfer || team->host_count > 1 ? team->mailbox.moves : 0) + (transfer ? 0 : team->host_moves);
+    vigil->idle = moves == vigil->moves ? vigil->idle + fmin(now - vigil->checked, longest_gap) : 0;
+    vigil->next_question = fmin(vigil->next_question, vigil->idle + question_seconds);
+    vigil->moves = moves;
+    vigil->checked = now;
+    if (!comm_has_failed(comm) && (!transfer || load_relaxed(&transfer->status) == TUTTI_PENDING))
+        judge(vigil, comm, kind, transfer ? transfer->rank : team->culprit, now);
+    has_news = load_relaxed(&comm->departures) != vigil->departures;
+    vigil->departures = load_relaxed(&comm->departures);
+    engine_unlock();
+    return has_news || comm_has_failed(comm);
+}
+
+/* ---- News ---- */
+
+void news_note(struct peer *peer, struct mailbox *mailbox)
+{
+    tutti_comm *comm = mailbox ? container_of(mailbox, tutti_comm, team.mailbox) : NULL;
+    if (comm && list_is_empty(&comm->in_noticed))
+        list_append(&news.noticed, &comm->in_noticed);
+    news.has_connections |= !comm;
+    news.has_departures |= !comm && peer->fate != PEER_PRESENT;
+    loop_kick();
+}
+
+static void note_departure(tutti_comm *comm, int rank)
+{
+    if (comm->standings[rank].departure)
+        return;
+    struct peer *peer = comm->team.members[rank].address.peer;
+    peer_drain(peer);
+    comm->standings[rank].departure = ++comm->departures;
+    if (peer->fate == PEER_EXITED || peer->fate == PEER_UNREACHABLE) {
+        char text[ERROR_BYTES] = "";
+        text_append_fate(text, sizeof text, comm, rank);
+        comm_learn_loss(comm, rank, text, peer->fate == PEER_EXITED ? rank : NOBODY);
+    }
+    bell_ring(own_bell);
+}
+
+static int sender_of(const tutti_comm *comm, const struct notice *notice)
+{
+    bool has_rank = notice->source >= 0 && notice->source < comm->team.size;
+    for (int rank = has_rank ? notice->source : 0; comm->standings && rank < comm->team.size; rank++)
+        if (comm->team.members[rank].address.id == notice->sender && comm->team.members[rank].address.peer == notice->peer)
+            return rank;
+    return NOBODY;
+}
+
+static void take_failure(tutti_comm *comm, struct notice *notice, int sender)
+{
+    const struct failure_notice *failure = (const void *)notice->data;
+    if (notice->bytes <= offsetof(struct failure_notice, text) || failure->lost < NOBODY || failure->lost >= comm->team.size)
+        return;
+    notice->data[notice->bytes - 1] = '\0';
+    if (notice->kind == NOTICE_LOST && failure->lost != NOBODY)
+        comm_learn_loss(comm, failure->lost, failure->text, sender);
+    if (notice->kind != NOTICE_FAILED || failure->status <= TUTTI_PENDING || failure->status > TUTTI_ERR_CANCELLED)
+        return;
+    if (failure->lost != NOBODY)
+        mark_lost(comm, failure->lost, failure->text);
+    fail_and_flood(comm, (tutti_status)failure->status, failure->text, sender);
+}
+
+static void take_notice(tutti_comm *comm, struct notice *notice)
+{
+    struct mailbox_address back = {notice->peer, notice->sender};
+    int sender = sender_of(comm, notice);
+    if (notice->kind == NOTICE_QUESTION && comm_has_failed(comm))
+        tell(comm, back, NOTICE_FAILED, comm->lost_since ? comm->first_lost : NOBODY, comm->cause);
+    else if (notice->kind == NOTICE_QUESTION)
+        link_notify(&comm->team.mailbox, back, NOTICE_ANSWER, NULL, 0);
+    else if (sender != NOBODY && notice->kind == NOTICE_ANSWER)
+        comm->standings[sender].is_asked = false;
+    else if (sender != NOBODY && notice->kind == NOTICE_CLOSED)
+        note_departure(comm, sender);
+    else if (sender != NOBODY && notice->kind <= NOTICE_LOST)
+        take_failure(comm, notice, sender);
+    else if (sender != NOBODY && muster_take_notice(comm, notice, sender))
+        return;
+    notice_free(notice);
+}
+
+/* They wait while the communicator does not know its members, unless it never will. */
+static void take_notices(tutti_comm *comm)
+{
+    struct list *notices = &comm->team.mailbox.notices;
+    while ((comm->standings || comm_has_failed(comm)) && !list_is_empty(notices))
+        take_notice(comm, container_of(notices->next, struct notice, in_mailbox));
+}
+
+static bool take_all_notices(void)
+{
+    bool had_any = !list_is_empty(&news.noticed);
+    while (!list_is_empty(&news.noticed)) {
+        tutti_comm *comm = container_of(news.noticed.next, tutti_comm, in_noticed);
+        list_remove(&comm->in_noticed);
+        take_notices(comm);
+    }
+    return had_any;
+}
+
+static void note_departures(tutti_comm *comm)
+{
+    for (int rank = 0; comm->standings && rank < comm->team.size; rank++)
+        if (comm->team.members[rank].address.peer->fate != PEER_PRESENT)
+            note_departure(comm, rank);
+}
+
+/* Notices come first: a rank's last words say more than its going does. */
+void news_take(void)
+{
+    while (take_all_notices() || news.has_connections) {
+        bool has_departures = news.has_departures;
+        news.has_connections = news.has_departures = false;
+        if (has_departures)
+            list_for_each(tutti_comm, comm, &all_comms, in_all)
+                note_departures(comm);
+        makings_review();
+    }
+}
+
+void news_recall(tutti_comm *comm)
+{
+    if (!list_is_empty(&comm->team.mailbox.notices))
+        news_note(NULL, &comm->team.mailbox);
+    for (int rank = 0; comm->standings && rank < comm->team.size; rank++)
+        if (comm->team.members[rank].address.peer->fate != PEER_PRESENT)
+            news_note(comm->team.members[rank].address.peer, NULL);
+}
+
+void news_open(void)
+{
+    list_init(&news.noticed);
+    news.has_connections = news.has_departures = false;
+}
