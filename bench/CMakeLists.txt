@@ -1,6 +1,3 @@
-if(NOT TARGET tutti)
-  return()
-endif()
 # `compare` builds its own copy for each library. This one is for the tests, and for a quick look at Tutti alone.
 add_executable(collectives collectives.c)
 target_compile_options(collectives PRIVATE -O3)

@@ -1,10 +1,10 @@
-add_executable(tutti_cli main.c)
-target_include_directories(tutti_cli PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
+
+add_executable(tutti_cli
+  info.c json.c main.c plan.c
+  perf/data.c perf/measure.c perf/operations.c perf/options.c perf/perf.c perf/report.c
+  run/cores.c run/environment.c run/hostfile.c run/job.c run/launcher.c run/options.c run/output.c run/run.c)
+target_include_directories(tutti_cli PRIVATE .)
+target_link_libraries(tutti_cli PRIVATE tutti PkgConfig::hwloc PkgConfig::jansson Threads::Threads m util)
 set_target_properties(tutti_cli PROPERTIES OUTPUT_NAME tutti INSTALL_RPATH "$ORIGIN/../lib")
-target_sources(tutti_cli PRIVATE run/cores.c run/environment.c run/hostfile.c run/job.c run/launcher.c run/options.c
-                                 run/output.c run/run.c)
-target_link_libraries(tutti_cli PRIVATE PkgConfig::hwloc Threads::Threads util)
-if(TARGET tutti)
-  target_link_libraries(tutti_cli PRIVATE tutti)
-endif()
 install(TARGETS tutti_cli DESTINATION bin)

@@ -17,6 +17,8 @@ static const struct command {
     const char *summary;
 } commands[] = {
     {"run", run_main, "start the ranks of a job"},
+    {"perf", perf_main, "measure a collective, and check its results"},
+    {"info", info_main, "show the version, components, topology and settings"},
     {"help", help_main, "show this list, or a command's options"},
 };
 

@@ -1,6 +1,3 @@
-if(NOT TARGET tutti)
-  return()
-endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 foreach(example overlap pi)
   add_executable(${example} ${example}.c)

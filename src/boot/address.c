@@ -104,9 +104,8 @@ static int find_name(const char *list, const char *interface)
     return -1;
 }
 
-static void judge(struct local *local, unsigned flags)
+static void judge(struct local *local, unsigned flags, const char *list)
 {
-    const char *list = settings.socket_ifname;
     const struct in6_addr *ip = &local->ip;
     int place = find_name(list, local->interface);
     bool includes = *list && *list != '^', asked = includes && place >= 0;
@@ -166,7 +165,7 @@ static bool is_internet(const struct ifaddrs *entry)
 }
 
 /* The caller frees `locals`. A sandbox may refuse the list, and a job on one host does not need it. */
-static struct survey survey_take(void)
+static struct survey survey_take(const char *list)
 {
     struct survey survey = {0};
     struct ifaddrs *entries;
@@ -185,7 +184,7 @@ static struct survey survey_take(void)
         snprintf(local->interface, sizeof local->interface, "%s", entry->ifa_name);
         local->ip = ip_of(entry->ifa_addr);
         local->mask = ip_of(entry->ifa_netmask);
-        judge(local, entry->ifa_flags);
+        judge(local, entry->ifa_flags, list);
     }
     freeifaddrs(entries);
     choose_offer(&survey);
@@ -199,7 +198,7 @@ tutti_status addresses_of_host(struct addresses *addresses)
         return fail(TUTTI_ERR_SETTING, "TUTTI_SOCKET_IFNAME is \"%s\", but ^ must come first, and excludes them all",
                     list);
 
-    struct survey survey = survey_take();
+    struct survey survey = survey_take(settings.socket_ifname);
     memcpy(addresses->ips, survey.offer.ips, sizeof addresses->ips);
     addresses->count = survey.offer.count;
     bool unmatched = *list && *list != '^' && !addresses->count;
@@ -271,7 +270,7 @@ void addresses_rate(const struct addresses *addresses, enum address_nearness nea
     pthread_mutex_lock(&lock);
     if (clock_now() >= expires) {
         free(survey.locals);
-        survey = survey_take();
+        survey = survey_take(settings.socket_ifname);
         expires = clock_now() + survey_lasts;
     }
     for (size_t i = 0; i < min_size(addresses->count, ADDRESSES_MAX); i++)
@@ -279,9 +278,9 @@ void addresses_rate(const struct addresses *addresses, enum address_nearness nea
     pthread_mutex_unlock(&lock);
 }
 
-void addresses_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, void *context), void *context)
 {
-    struct survey survey = survey_take();
+    struct survey survey = survey_take(list);
     for (size_t i = 0; i < survey.count; i++) {
         const struct local *local = &survey.locals[i];
         char ip[INET6_ADDRSTRLEN], name[sizeof "address " + sizeof ip], note[128];

@@ -41,7 +41,8 @@ struct in6_addr address_from_socket(const union socket_address *socket);
 /* Writes "10.0.0.1:80" or "[fd00::1]:80", and returns `text`. */
 const char *address_text(const struct in6_addr *ip, int port, char text[ADDRESS_TEXT_BYTES]);
 
-/* Visits the "topology" facts about interfaces: each address, and whether it is offered or why not. */
-void addresses_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+/* Visits the "topology" facts about interfaces: each address, and whether it is offered or why not, if
+ * TUTTI_SOCKET_IFNAME is `list`. */
+void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, void *context), void *context);
 
 #endif

@@ -30,6 +30,8 @@ struct team {
      * ranks that have differed unnoticed do not get past their next meeting. */
     uint64_t history;
 
+    uint64_t host_moves; /* counts the steps in shared memory that got somewhere */
+
     /* coll.c's own. */
     struct premul *premul;
 };

@@ -33,12 +33,12 @@ struct tutti_comm {
     uint64_t seat;              /* on this host; 0 if it has none */
     struct making *making;
     double timeout;
-    bool is_revoked, is_closed;
+    bool is_revoked, is_closed, ends_in_haste;
+    uint64_t children; /* to name them by */
 
-    struct list musters, proposals;
-    uint64_t whole_musters, refused_tag;
-    tutti_status refusal;
-    char *refusal_text;
+    struct list proposals;   /* that wait for this rank to start their muster */
+    struct refusal *refusal; /* of the last muster that failed under this rank's lead */
+    uint64_t whole_musters;
 
     double lost_since; /* 0 while no rank is known to be lost */
     int first_lost;
@@ -88,8 +88,11 @@ static inline tutti_status comm_error(const tutti_comm *comm)
 /* Whether all that was sent to the members has arrived; if not, asks them to confirm. Needs the engine's lock. */
 bool comm_is_flushed(tutti_comm *comm);
 
-/* These need the engine's lock, or a forked child's solitude. */
+/* Whether it has an operation that is not complete. Needs the engine's lock, as does the list. */
+bool comm_is_busy(const tutti_comm *comm);
 extern struct list all_comms;
+
+/* In a forked child. */
 void comms_disinherit(void);
 
 #endif

@@ -4,7 +4,7 @@
 #include "base/settings.h"
 #include "boot/meeting.h"
 #include "coll/host/host.h"
-#include "comm/request.h"
+#include "comm/making.h"
 #include "link/peer.h"
 
 #include <errno.h>
@@ -217,14 +217,15 @@ static tutti_status start(void)
     if ((status = settings_read(&settings)) || (status = kernels_choose(settings.kernels, &kernels)) ||
         (status = card_open()))
         return status;
-    log_line(LOG_VERSION + (settings.debug == LOG_WARN) * LOG_INFO, "Tutti %s, with %s kernels", tutti_version(),
-             kernels->name);
+    if (settings.debug != LOG_WARN)
+        log_line(LOG_VERSION, "Tutti %s, with %s kernels", tutti_version(), kernels->name);
     wires_open();
     meetings_open();
     peers_open(news_note);
     hosts_open();
     queues_open();
     news_open();
+    makings_open();
     own_arena = NULL;
     if (!(status = loop_open()) && !(status = arena_open()) && !(status = bell_open(&own_arena->bell, random_word())) &&
         !(status = peers_listen())) {
@@ -240,7 +241,7 @@ static tutti_status start(void)
 static bool all_is_flushed(void *unused)
 {
     (void)unused;
-    return peers_are_flushed() && !wires_are_flushing();
+    return peers_flush() && !wires_are_flushing();
 }
 
 static void stop(bool in_haste)

@@ -5,11 +5,11 @@
 #include "base/wait.h"
 #include "comm/comm.h"
 
-/* Fails it on this rank, with the last error as the cause. The first cause stays; tells whether this is it. */
-bool comm_fail(tutti_comm *comm, tutti_status status);
+/* Fails it on this rank. The first cause stays; tells whether this is it. */
+bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause);
 
 /* The same, on all ranks. */
-void comm_fail_everywhere(tutti_comm *comm, tutti_status status);
+void comm_fail_everywhere(tutti_comm *comm, tutti_status status, const char *cause);
 
 /* Fails it after a step of the claimant's call has. */
 void comm_fail_call(tutti_comm *comm, enum call_kind kind);

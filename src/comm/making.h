@@ -32,7 +32,8 @@ struct making {
 
     struct list in_all;
     struct timer timer;
-    int ticks, connected;
+    int ticks;
+    bool leads_host;
 };
 
 static inline size_t entry_bytes(const struct making *making)
@@ -42,7 +43,7 @@ static inline size_t entry_bytes(const struct making *making)
 
 void making_start(tutti_request *request);
 
-/* Makes communicators for `size` ranks of this process, which have no making yet. */
+/* Makes communicators for `size` ranks of this process, whose makings have not started. */
 void makings_run_here(tutti_comm **comms, int size);
 
 /* Goes on, given an entry from each member of the muster, or from each rank of the parent. */

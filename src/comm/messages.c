@@ -8,9 +8,7 @@ void message_start(tutti_request *request)
 {
     struct team *team = &request->comm->team;
     struct transfer *transfer = &request->transfer;
-    if (unlikely(request->comm->is_closed)) /* since a group noted it */
-        store_relaxed(&transfer->status, TUTTI_ERR_ABORTED);
-    else if (request->kind == REQUEST_SEND)
+    if (request->kind == REQUEST_SEND)
         link_send(&team->mailbox, team->members[transfer->rank].address, transfer);
     else
         link_recv(&team->mailbox, transfer);
@@ -29,8 +27,8 @@ tutti_status message_result(tutti_request *request, tutti_status status)
     if (status == TUTTI_ERR_CANCELLED)
         return fail(status, "the receive was cancelled");
     engine_lock();
-    comm_fail_everywhere(request->comm,
-                         fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status)));
+    fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status));
+    comm_fail_everywhere(request->comm, status, tutti_last_error());
     engine_unlock();
     return comm_error(request->comm);
 }

@@ -125,10 +125,8 @@ tutti_status request_submit(tutti_request *request, tutti_request **handle)
 
 static tutti_status poll_finalize(tutti_comm *comm)
 {
-    const struct mailbox *mailbox = &comm->team.mailbox;
     engine_lock();
-    bool is_done = list_is_empty(&comm->queue) && !load_relaxed(&comm->is_claimed) && list_is_empty(&mailbox->posted) &&
-                   list_is_empty(&mailbox->moving) && !comm_has_failed(comm) && comm_is_flushed(comm);
+    bool is_done = !comm_is_busy(comm) && !comm_has_failed(comm) && comm_is_flushed(comm);
     engine_unlock();
     return is_done ? TUTTI_OK : comm_has_failed(comm) ? comm_error(comm) : TUTTI_PENDING;
 }

@@ -48,15 +48,6 @@ bool mailbox_open(struct mailbox *mailbox)
     return true;
 }
 
-void mailbox_close(struct mailbox *mailbox)
-{
-    mailbox_fail(mailbox, TUTTI_ERR_ABORTED);
-    list_for_each(struct notice, notice, &mailbox->notices, in_mailbox)
-        notice_free(notice);
-    table.entries[mailbox->id & INDEX_MASK] = (struct entry){NULL, table.first_free};
-    table.first_free = mailbox->id & INDEX_MASK;
-}
-
 void mailboxes_open(void)
 {
     memset(&table, 0, sizeof table);
@@ -98,6 +89,24 @@ static void post_notice(struct peer *peer, const struct frame *frame, const void
         notice_deliver(notice, frame->mailbox, frame->signature);
 }
 
+static void bounce(const struct notice *notice, uint64_t closed)
+{
+    struct frame frame = {.kind = FRAME_NOTICE, .tag = NOTICE_CLOSED, .mailbox = notice->sender, .signature = closed, .source = -1};
+    if (notice->kind != NOTICE_CLOSED)
+        post_notice(notice->peer, &frame, NULL);
+}
+
+void mailbox_close(struct mailbox *mailbox)
+{
+    mailbox_fail(mailbox, TUTTI_ERR_ABORTED);
+    table.entries[mailbox->id & INDEX_MASK] = (struct entry){NULL, table.first_free};
+    table.first_free = mailbox->id & INDEX_MASK;
+    list_for_each(struct notice, notice, &mailbox->notices, in_mailbox) {
+        bounce(notice, mailbox->id);
+        notice_free(notice);
+    }
+}
+
 void notice_deliver(struct notice *notice, uint64_t id, uint64_t sender)
 {
     struct mailbox *mailbox = mailbox_find(id);
@@ -108,9 +117,7 @@ void notice_deliver(struct notice *notice, uint64_t id, uint64_t sender)
         peers_tell_listener(notice->peer, mailbox);
         return;
     }
-    struct frame bounce = {.kind = FRAME_NOTICE, .tag = NOTICE_CLOSED, .mailbox = sender, .signature = id, .source = -1};
-    if (notice->kind != NOTICE_CLOSED)
-        post_notice(notice->peer, &bounce, NULL);
+    bounce(notice, id);
     free(notice);
 }
 

@@ -233,6 +233,14 @@ void peer_connect(struct peer *peer, bool mutual)
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
 }
 
+void peer_describe_dial(const struct peer *peer, char *text, size_t capacity)
+{
+    if (peer->dial) {
+        text_append(text, capacity, ": ");
+        dial_describe(peer->dial, text, capacity);
+    }
+}
+
 void peer_redial(struct peer *peer)
 {
     stream_disconnect(peer);
@@ -262,7 +270,7 @@ static tutti_status listen_on_tcp(void)
                 range.first, range.last);
 }
 
-tutti_status peers_open(link_listener *listener)
+void peers_open(link_listener *listener)
 {
     memset(&peers, 0, sizeof peers);
     peers.listener = listener;
@@ -271,26 +279,33 @@ tutti_status peers_open(link_listener *listener)
     lanes_open();
     streams_open();
     wires_serve(WIRE_LINK, on_wire);
+}
+
+tutti_status peers_listen(void)
+{
     if (!listener_open_local(&peers.local, own_card.process))
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
     return settings.transports & TRANSPORT_TCP ? listen_on_tcp() : TUTTI_OK;
 }
 
-void peers_flush(bool leaving)
+bool peer_flush(struct peer *peer)
 {
-    list_for_each(struct peer, peer, &peers.all, in_all)
-        if (peer->fate == PEER_PRESENT && peer->link && peer->arena != own_arena && (leaving || !peer->arena))
-            stream_post(peer, &(struct frame){.kind = leaving ? FRAME_FAREWELL : FRAME_ACK, .wants_ack = !peer->arena},
-                        NULL);
+    return peer->fate != PEER_PRESENT || stream_confirm(peer);
 }
 
-uint64_t peers_unconfirmed(void)
+bool peers_flush(void)
 {
-    uint64_t bytes = 0;
+    bool is_flushed = true;
     list_for_each(struct peer, peer, &peers.all, in_all)
-        if (peer->fate == PEER_PRESENT)
-            bytes += stream_unconfirmed(peer);
-    return bytes;
+        is_flushed &= peer_flush(peer);
+    return is_flushed;
+}
+
+void peers_say_farewell(void)
+{
+    list_for_each(struct peer, peer, &peers.all, in_all)
+        if (peer->link && peer->arena != own_arena)
+            stream_post(peer, &(struct frame){.kind = FRAME_FAREWELL}, NULL);
 }
 
 void peers_close(void)

@@ -43,15 +43,16 @@ struct peer {
 /* Called in any thread: when a peer has connected or is gone, with no mailbox, and when a mailbox has a notice. */
 typedef void link_listener(struct peer *peer, struct mailbox *mailbox);
 
-tutti_status peers_open(link_listener *listener);
+void peers_open(link_listener *listener);
+tutti_status peers_listen(void);
 void peers_tell_listener(struct peer *peer, struct mailbox *mailbox);
 
-/* Asks each peer to confirm what it has been sent, after a farewell if `leaving`. */
-void peers_flush(bool leaving);
+/* Whether nothing that was sent to the peer, or to any, would be lost if this process exited now. If something would,
+ * they ask for an acknowledgement. */
+bool peer_flush(struct peer *peer);
+bool peers_flush(void);
 
-/* The bytes that have been sent, and might be lost if this process exited now. */
-uint64_t peers_unconfirmed(void);
-
+void peers_say_farewell(void);
 void peers_close(void);
 
 /* Finds or makes the peer, and holds it. NULL if out of memory. */
@@ -73,6 +74,9 @@ static inline bool peer_is_connected(const struct peer *peer)
 {
     return peer->link && (peer->stream.state == STREAM_FLOWING || peer->card.process == own_card.process);
 }
+
+/* Appends what has come of dialling it so far, if anything. */
+void peer_describe_dial(const struct peer *peer, char *text, size_t capacity);
 
 /* Takes in all that the peer has sent so far. */
 void peer_drain(struct peer *peer);

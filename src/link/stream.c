@@ -163,11 +163,16 @@ void stream_disown(struct peer *peer, const struct transfer *owner)
     }
 }
 
-uint64_t stream_unconfirmed(const struct peer *peer)
+bool stream_confirm(struct peer *peer)
 {
-    /* What is in a Unix socket stays readable whatever becomes of the writer. */
-    uint64_t safe = peer->arena ? peer->stream.written : peer->stream.acknowledged;
-    return peer->stream.valued > safe ? peer->stream.valued - safe : 0;
+    struct stream *stream = &peer->stream;
+    if (peer->arena) /* what is in a Unix socket stays readable whatever becomes of the writer */
+        return stream->valued <= stream->written;
+    if (stream->valued > max_size(stream->acknowledged, stream->queried)) {
+        stream->queried = stream->valued;
+        stream_post(peer, &(struct frame){.kind = FRAME_ACK, .wants_ack = true}, NULL);
+    }
+    return stream->valued <= stream->acknowledged;
 }
 
 static void acknowledge(struct stream *stream, uint64_t position)
@@ -207,11 +212,8 @@ static void end_frame(struct peer *peer)
     stream->owes_ack |= stream->frame.wants_ack != 0;
     if (notice)
         notice_deliver(notice, stream->frame.mailbox, stream->frame.signature);
-    if (stream->frame.kind == FRAME_FAREWELL) {
-        if (stream->owes_ack)
-            stream_post(peer, &(struct frame){.kind = FRAME_ACK}, NULL);
+    if (stream->frame.kind == FRAME_FAREWELL)
         peer_lose(peer, PEER_LEFT, NULL);
-    }
 }
 
 static size_t payload_left(const struct stream *stream)

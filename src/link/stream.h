@@ -15,7 +15,8 @@ struct stream {
     struct list pieces;   /* frames that are not acknowledged, in order */
     struct piece *unsent; /* the first that is not wholly written */
     uint64_t appended, written, acknowledged;
-    uint64_t valued; /* the end of the last frame that the peer would miss */
+    uint64_t valued;  /* the end of the last frame that the peer would miss */
+    uint64_t queried; /* what that was, when the peer was last asked to confirm */
 
     uint64_t received, reported; /* the second is what our last frame acknowledged */
     bool owes_ack;
@@ -42,7 +43,8 @@ void stream_post(struct peer *peer, const struct frame *frame, const void *paylo
 /* Ends the use of a transfer's buffer: frames that are under way finish from private copies. */
 void stream_disown(struct peer *peer, const struct transfer *owner);
 
-uint64_t stream_unconfirmed(const struct peer *peer);
+/* Whether the peer has all that it would miss; if not, asks it to say when. */
+bool stream_confirm(struct peer *peer);
 
 /* Read once from the peer, or from all on the network that have something, and tell whether anything came. */
 bool stream_receive(struct peer *peer);

@@ -133,8 +133,6 @@ void host_leave(struct team *team, uint64_t seat)
     atomic_fetch_add(&channel->generation, 1);
     if (team->host) /* if not, others may have joined all the same, and there is no telling when they leave */
         list_append(hosts.retired.next, &team->host->in_retired);
-    else if (team->size == 0)
-        make_spare(channel);
     team->host = NULL;
     reclaim();
 }

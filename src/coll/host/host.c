@@ -358,6 +358,7 @@ enum step host_step(struct team *team)
         }
     }
     if (result != STEP_IDLE) {
+        team->host_moves++;
         fence(); /* pairs with ask_to_be_woken() */
         if (unlikely(load_relaxed(&host->own->sleepers)))
             wake_sleepers(host);
