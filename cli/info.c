@@ -10,7 +10,8 @@
 
 enum { LINE_WIDTH = 80, NOTE_COLUMN = 6 };
 
-static const char usage[] = "Usage: tutti info [--json]\n\n"
+static const char usage[] = "Usage: tutti info [--json]\n"
+                            "       tutti info --plan ...  (see tutti info --plan --help)\n\n"
                             "Shows the version, the components and why any is off, the chosen kernels, this\n"
                             "host's topology, and each setting. The status is 1 if a setting is invalid.\n";
 
@@ -68,8 +69,11 @@ static void print_facts(json_t *facts)
 
 int info_main(int argc, char **argv)
 {
-    static const char *const options[] = {"--json", "--help"};
+    static const char *const options[] = {"--json", "--plan", "--help"};
     bool as_json = false;
+    for (int i = 1; i < argc; i++)
+        if (strcmp(argv[i], "--plan") == 0)
+            return plan_main(argc, argv);
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0)
             return fputs(usage, stdout) < 0;

@@ -56,9 +56,8 @@ def test_thousands_of_communicators(play):
 
 
 @asan
-@pytest.mark.parametrize("single_copy", [0, 1])
-def test_operations_advance_while_the_program_computes(play, tmp_path, single_copy):
-    play(2, "background", tmp_path / "done", env={"TUTTI_SINGLE_COPY": single_copy})
+def test_operations_advance_while_the_program_computes(play, tmp_path):
+    play(2, "background", tmp_path / "done")
 
 
 @tsan
@@ -85,7 +84,6 @@ def test_operations_advance_while_threads_compute(run, scenarios, tmp_path):
         ("TUTTI_REPRODUCIBLE", "2"),
         ("TUTTI_ALGO", "fastest"),
         ("TUTTI_KERNELS", "mmx"),
-        ("TUTTI_SINGLE_COPY", "maybe"),
     ],
 )
 def test_bad_setting_fails_init_and_is_named(run, scenarios, name, value):
@@ -125,15 +123,13 @@ def test_log_stays_off_standard_output(job, scenarios):
 # ---- Hard places ----
 
 
-@pytest.mark.parametrize("single_copy", [0, 1])
-def test_offsets_past_4_gib(play, single_copy):
-    play(2, "far_offsets", env={"TUTTI_SINGLE_COPY": single_copy})
+def test_offsets_past_4_gib(play):
+    play(2, "far_offsets")
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("single_copy", [0, 1])
-def test_buffers_past_4_gib(play, single_copy):
-    play(2, "huge_buffers", env={"TUTTI_SINGLE_COPY": single_copy}, timeout=600)
+def test_buffers_past_4_gib(play):
+    play(2, "huge_buffers", timeout=600)
 
 
 # With shared memory as the only link, a job that could not use it would fail, and not just slow down.
@@ -179,7 +175,7 @@ def test_waiting_takes_under_one_percent_of_a_core(start, build, scenarios):
 @pytest.fixture
 def shared_kib(job, scenarios):
     def shared_kib(ranks, mib):
-        return int(job(ranks, scenarios, "shared_memory", mib, env={"TUTTI_SINGLE_COPY": 0}).stdout)
+        return int(job(ranks, scenarios, "shared_memory", mib).stdout)
 
     return shared_kib
 

@@ -38,7 +38,8 @@ static inline uint32_t arena_offset(const void *block)
 /* The block that a peer has named by its offset, or NULL if there can be no such block. */
 static inline void *arena_at(struct arena *arena, uint64_t offset, uint64_t bytes)
 {
-    bool fits = offset >= sizeof *arena && offset % LINE_PAIR == 0 && offset < ARENA_BYTES && bytes <= ARENA_BYTES - offset;
+    bool fits =
+        offset >= sizeof *arena && offset % LINE_PAIR == 0 && offset < ARENA_BYTES && bytes <= ARENA_BYTES - offset;
     return fits ? (char *)arena + offset : NULL;
 }
 

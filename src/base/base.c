@@ -58,8 +58,8 @@ void log_line(enum log_level level, const char *format, ...)
     gethostname(host, sizeof host - 1);
 
     int file = *settings.debug_file ? open(settings.debug_file, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666) : -1;
-    dprintf(file < 0 ? STDERR_FILENO : file, "tutti %s:%d: %s%s\n", host, getpid(), level == LOG_WARN ? "warning: " : "",
-            message);
+    dprintf(file < 0 ? STDERR_FILENO : file, "tutti %s:%d: %s%s\n", host, getpid(),
+            level == LOG_WARN ? "warning: " : "", message);
     if (file >= 0)
         close(file);
     errno = saved_errno;

@@ -9,14 +9,17 @@ struct list {
     struct list *next, *previous;
 };
 
-#define LIST_EMPTY(name) {&(name), &(name)}
+#define LIST_EMPTY(name) \
+    {                    \
+        &(name), &(name) \
+    }
 #define container_of(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 
 /* Declares `item` as each `type` on the list in turn. The body may remove that item, but no other. */
-#define list_for_each(type, item, head, member)                                                                        \
-    for (type *item = container_of((head)->next, type, member), *item##_next;                                          \
-         (void *)((char *)item + offsetof(type, member)) != (head) &&                                                  \
-         (item##_next = container_of(item->member.next, type, member), true);                                          \
+#define list_for_each(type, item, head, member)                               \
+    for (type *item = container_of((head)->next, type, member), *item##_next; \
+         (void *)((char *)item + offsetof(type, member)) != (head) &&         \
+         (item##_next = container_of(item->member.next, type, member), true); \
          item = item##_next)
 
 static inline void list_init(struct list *list)

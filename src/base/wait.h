@@ -55,10 +55,12 @@ struct waiter {
     double since;
 };
 
-/* Passes some time, but not beyond clock_now() == deadline. Call it only when a look at everything found no progress. */
+/* Passes some time, but not beyond clock_now() == deadline. Call it only when a look at everything found no progress.
+ */
 void waiter_pause(struct waiter *waiter, double deadline);
 
-/* The two halves of a sleep, for a thread that never spins. The sleep also ends when `fd` is readable, unless it is -1. */
+/* The two halves of a sleep, for a thread that never spins. The sleep also ends when `fd` is readable, unless it is -1.
+ */
 void waiter_arm(struct waiter *waiter);
 void waiter_sleep(struct waiter *waiter, int fd, double deadline);
 

@@ -446,7 +446,8 @@ static void on_elder_dialled(void *owner, enum dial_result result, struct wire *
     struct meeting *meeting = container_of(elder->node, struct meeting, node);
     if (result != DIAL_OPEN) {
         char how[ERROR_BYTES] = "";
-        text_append(how, sizeof how, result == DIAL_GONE ? "has exited, or is behind a firewall: " : "cannot be reached: ");
+        text_append(how, sizeof how,
+                    result == DIAL_GONE ? "has exited, or is behind a firewall: " : "cannot be reached: ");
         dial_describe(meeting->dial, how, sizeof how);
         miss(elder, how);
         return;
@@ -473,9 +474,10 @@ static void call_on_root(struct meeting *meeting, uint64_t host)
 {
     const struct meeting_id *id = &meeting->id;
     meeting->node.own.host = host;
-    dial_elder(meeting,
-               (struct dial_target){id->process, root_local_name(id, meeting->node.key), id->process, id->addresses, NULL},
-               &meeting->root);
+    dial_elder(
+        meeting,
+        (struct dial_target){id->process, root_local_name(id, meeting->node.key), id->process, id->addresses, NULL},
+        &meeting->root);
 }
 
 /* Ranks are on one host if they reach the same Unix socket, whatever their host names say. The first to come takes a
@@ -543,8 +545,9 @@ void meeting_describe(const struct meeting *meeting, char *text, size_t capacity
                         elder == &meeting->root ? "never came, or cannot be reached" : "does not answer");
         dial_describe(meeting->dial, text, capacity);
     } else {
-        text_append(text, capacity, "%s", meeting->ballot ? "the first rank on this host does not answer"
-                                                          : "the meeting's root has not said who is missing");
+        text_append(text, capacity, "%s",
+                    meeting->ballot ? "the first rank on this host does not answer"
+                                    : "the meeting's root has not said who is missing");
     }
 }
 

@@ -1,5 +1,6 @@
-/* The handshake is three messages of fixed size: the dialler's greeting, the listener's greeting with its proof, and the
- * dialler's proof. A proof is a MAC of both greetings, each of which has a fresh nonce, and of the prover's role. */
+/* The handshake is three messages of fixed size: the dialler's greeting, the listener's greeting with its proof, and
+ * the dialler's proof. A proof is a MAC of both greetings, each of which has a fresh nonce, and of the prover's role.
+ */
 #include "boot/wire.h"
 
 #include "base/wait.h"

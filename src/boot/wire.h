@@ -32,7 +32,8 @@ enum wire_fault {
 
 struct wire;
 
-/* Called with each message, which is aligned and lasts for the call; or with NULL, after which it must close the wire. */
+/* Called with each message, which is aligned and lasts for the call; or with NULL, after which it must close the wire.
+ */
 typedef void wire_handler(struct wire *wire, void *message, size_t bytes);
 
 struct wire {

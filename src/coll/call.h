@@ -5,19 +5,19 @@
 #include "base/base.h"
 #include "kernel/kernel.h"
 
-#define CALL_KINDS(X)                                                                                                  \
-    X(CALL_BARRIER, "barrier")                                                                                         \
-    X(CALL_BROADCAST, "broadcast")                                                                                     \
-    X(CALL_ALLREDUCE, "allreduce")                                                                                     \
-    X(CALL_REDUCE, "reduce")                                                                                           \
-    X(CALL_SCAN, "scan")                                                                                               \
-    X(CALL_EXSCAN, "exscan")                                                                                           \
-    X(CALL_REDUCE_SCATTER, "reduce_scatter")                                                                           \
-    X(CALL_ALLGATHER, "allgather")                                                                                     \
-    X(CALL_GATHER, "gather")                                                                                           \
-    X(CALL_SCATTER, "scatter")                                                                                         \
-    X(CALL_ALLTOALL, "alltoall")                                                                                       \
-    X(CALL_SEND, "send")                                                                                               \
+#define CALL_KINDS(X)                        \
+    X(CALL_BARRIER, "barrier")               \
+    X(CALL_BROADCAST, "broadcast")           \
+    X(CALL_ALLREDUCE, "allreduce")           \
+    X(CALL_REDUCE, "reduce")                 \
+    X(CALL_SCAN, "scan")                     \
+    X(CALL_EXSCAN, "exscan")                 \
+    X(CALL_REDUCE_SCATTER, "reduce_scatter") \
+    X(CALL_ALLGATHER, "allgather")           \
+    X(CALL_GATHER, "gather")                 \
+    X(CALL_SCATTER, "scatter")               \
+    X(CALL_ALLTOALL, "alltoall")             \
+    X(CALL_SEND, "send")                     \
     X(CALL_RECV, "recv")
 
 enum call_kind { CALL_KINDS(TUTTI_ENUMERATOR) CALL_KIND_COUNT };
@@ -34,7 +34,7 @@ struct reducer {
             tutti_combine *combine;
             void *context;
         };
-        struct { /* OP_PREMUL_SUM */
+        struct {                /* OP_PREMUL_SUM */
             uint64_t scalar;    /* this rank's, as an element at the start of these bytes */
             const void *scales; /* every rank's, which coll_step() gathers first */
         };

@@ -8,8 +8,9 @@ extern const unsigned char type_sizes[TUTTI_TYPE_COUNT];
 
 static inline tutti_status check_type(tutti_type type)
 {
-    return likely((unsigned)type < TUTTI_TYPE_COUNT) ? TUTTI_OK
-                                                     : (fail(TUTTI_ERR_ARGUMENT, "type %d is not one of Tutti's", (int)type), TUTTI_ERR_ARGUMENT);
+    return likely((unsigned)type < TUTTI_TYPE_COUNT)
+               ? TUTTI_OK
+               : (fail(TUTTI_ERR_ARGUMENT, "type %d is not one of Tutti's", (int)type), TUTTI_ERR_ARGUMENT);
 }
 
 /* `prefix` comes before "count" in the argument's name. */
@@ -22,7 +23,8 @@ static inline tutti_status check_count(size_t count, size_t unit, const char *pr
 
 static inline tutti_status check_buffer(const void *buffer, size_t bytes, const char *name)
 {
-    return likely(buffer || !bytes) ? TUTTI_OK : fail(TUTTI_ERR_ARGUMENT, "%s is NULL, but must hold %zu bytes", name, bytes);
+    return likely(buffer || !bytes) ? TUTTI_OK
+                                    : fail(TUTTI_ERR_ARGUMENT, "%s is NULL, but must hold %zu bytes", name, bytes);
 }
 
 /* The slow half of the next. */

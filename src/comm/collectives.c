@@ -50,7 +50,8 @@ static tutti_status check_varied(const struct call *call, const struct side *sid
 static ALWAYS_INLINE tutti_status check_side(const struct team *team, const struct call *call, const struct side *side,
                                              const char *name, struct blocks *blocks)
 {
-    bool is_used = side->used_by == ALL_RANKS || (side->used_by == ROOT_ONLY ? team->rank == call->root : team->rank > 0);
+    bool is_used =
+        side->used_by == ALL_RANKS || (side->used_by == ROOT_ONLY ? team->rank == call->root : team->rank > 0);
     const char *prefix = side->prefix ? side->prefix : "";
     size_t unit = type_sizes[call->type], count = side->count, bytes;
     *blocks = (struct blocks){0};
@@ -130,8 +131,10 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, 
     tutti_status status = check(comm, &call, &send, &recv, op);
     if (unlikely(status != TUTTI_OK))
         return refuse(status);
-    bool lacks_offsets = call.varied && ((call.send.counts && !call.send.offsets) || (call.recv.counts && !call.recv.offsets));
-    if (likely(!handle && !group_depth && !lacks_offsets) && likely((status = queue_bypass(comm, &call)) != TUTTI_PENDING))
+    bool lacks_offsets =
+        call.varied && ((call.send.counts && !call.send.offsets) || (call.recv.counts && !call.recv.offsets));
+    if (likely(!handle && !group_depth && !lacks_offsets) &&
+        likely((status = queue_bypass(comm, &call)) != TUTTI_PENDING))
         return status;
     return enqueue(comm, &call, handle);
 }
@@ -147,15 +150,15 @@ tutti_status tutti_barrier(tutti_comm *comm, tutti_request **request)
 tutti_status tutti_broadcast(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
                              tutti_request **request)
 {
-    return submit(comm, CALL_BROADCAST, SIDE(ONE_BLOCK, ROOT_ONLY, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count),
-                  type, NO_OP, root, request);
+    return submit(comm, CALL_BROADCAST, SIDE(ONE_BLOCK, ROOT_ONLY, send, count),
+                  SIDE(ONE_BLOCK, ALL_RANKS, recv, count), type, NO_OP, root, request);
 }
 
 tutti_status tutti_allreduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
                              tutti_request **request)
 {
-    return submit(comm, CALL_ALLREDUCE, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count),
-                  type, op, NO_ROOT, request);
+    return submit(comm, CALL_ALLREDUCE, SIDE(ONE_BLOCK, ALL_RANKS, send, count),
+                  SIDE(ONE_BLOCK, ALL_RANKS, recv, count), type, op, NO_ROOT, request);
 }
 
 tutti_status tutti_reduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
@@ -168,8 +171,8 @@ tutti_status tutti_reduce(tutti_comm *comm, const void *send, void *recv, size_t
 tutti_status tutti_scan(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
                         tutti_request **request)
 {
-    return submit(comm, CALL_SCAN, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count), type,
-                  op, NO_ROOT, request);
+    return submit(comm, CALL_SCAN, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count),
+                  type, op, NO_ROOT, request);
 }
 
 tutti_status tutti_exscan(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, tutti_op op,
@@ -182,8 +185,8 @@ tutti_status tutti_exscan(tutti_comm *comm, const void *send, void *recv, size_t
 tutti_status tutti_reduce_scatter(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
                                   tutti_op op, tutti_request **request)
 {
-    return submit(comm, CALL_REDUCE_SCATTER, SIDE(BLOCKS, ALL_RANKS, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count),
-                  type, op, NO_ROOT, request);
+    return submit(comm, CALL_REDUCE_SCATTER, SIDE(BLOCKS, ALL_RANKS, send, count),
+                  SIDE(ONE_BLOCK, ALL_RANKS, recv, count), type, op, NO_ROOT, request);
 }
 
 tutti_status tutti_reduce_scatterv(tutti_comm *comm, const void *send, const size_t *counts, const size_t *offsets,
@@ -196,8 +199,8 @@ tutti_status tutti_reduce_scatterv(tutti_comm *comm, const void *send, const siz
 tutti_status tutti_allgather(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
                              tutti_request **request)
 {
-    return submit(comm, CALL_ALLGATHER, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(BLOCKS, ALL_RANKS, recv, count), type,
-                  NO_OP, NO_ROOT, request);
+    return submit(comm, CALL_ALLGATHER, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(BLOCKS, ALL_RANKS, recv, count),
+                  type, NO_OP, NO_ROOT, request);
 }
 
 tutti_status tutti_allgatherv(tutti_comm *comm, const void *send, void *recv, const size_t *counts,
@@ -210,8 +213,8 @@ tutti_status tutti_allgatherv(tutti_comm *comm, const void *send, void *recv, co
 tutti_status tutti_gather(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
                           tutti_request **request)
 {
-    return submit(comm, CALL_GATHER, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(BLOCKS, ROOT_ONLY, recv, count), type,
-                  NO_OP, root, request);
+    return submit(comm, CALL_GATHER, SIDE(ONE_BLOCK, ALL_RANKS, send, count), SIDE(BLOCKS, ROOT_ONLY, recv, count),
+                  type, NO_OP, root, request);
 }
 
 tutti_status tutti_gatherv(tutti_comm *comm, const void *send, size_t send_count, void *recv, const size_t *recv_counts,
@@ -224,8 +227,8 @@ tutti_status tutti_gatherv(tutti_comm *comm, const void *send, size_t send_count
 tutti_status tutti_scatter(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type, int root,
                            tutti_request **request)
 {
-    return submit(comm, CALL_SCATTER, SIDE(BLOCKS, ROOT_ONLY, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count), type,
-                  NO_OP, root, request);
+    return submit(comm, CALL_SCATTER, SIDE(BLOCKS, ROOT_ONLY, send, count), SIDE(ONE_BLOCK, ALL_RANKS, recv, count),
+                  type, NO_OP, root, request);
 }
 
 tutti_status tutti_scatterv(tutti_comm *comm, const void *send, const size_t *send_counts, const size_t *send_offsets,

@@ -64,7 +64,8 @@ void comm_release(tutti_comm *comm)
 void comms_disinherit(void)
 {
     list_for_each(tutti_comm, comm, &all_comms, in_all) {
-        snprintf(comm->cause, sizeof comm->cause, "\"%s\" belongs to the process that this one was forked from", comm->name);
+        snprintf(comm->cause, sizeof comm->cause, "\"%s\" belongs to the process that this one was forked from",
+                 comm->name);
         comm->status = TUTTI_ERR_USAGE;
         comm->is_open = false;
         comm->is_inherited = true;
@@ -91,8 +92,8 @@ bool comm_is_flushed(tutti_comm *comm)
 
 bool comm_is_busy(const tutti_comm *comm)
 {
-    return !list_is_empty(&comm->queue) || load_relaxed(&comm->is_claimed) || !list_is_empty(&comm->team.mailbox.posted) ||
-           !list_is_empty(&comm->team.mailbox.moving);
+    return !list_is_empty(&comm->queue) || load_relaxed(&comm->is_claimed) ||
+           !list_is_empty(&comm->team.mailbox.posted) || !list_is_empty(&comm->team.mailbox.moving);
 }
 
 /* Needs the engine's lock. */

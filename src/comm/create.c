@@ -79,8 +79,9 @@ static tutti_status check_outputs(tutti_comm **comm, tutti_request **request)
 
 static tutti_status check_size(int size, int least, int most)
 {
-    return size >= least && size <= most ? TUTTI_OK
-                                         : fail(TUTTI_ERR_ARGUMENT, "size is %d, but must be %d to %d", size, least, most);
+    return size >= least && size <= most
+               ? TUTTI_OK
+               : fail(TUTTI_ERR_ARGUMENT, "size is %d, but must be %d to %d", size, least, most);
 }
 
 /* ---- From nothing ---- */
@@ -133,7 +134,8 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
     struct meeting_id found;
     tutti_status status;
     bool has_warned = false;
-    for (double start = clock_now(); (status = addresses_resolve(&addresses, launcher->master_host)) == TUTTI_PENDING;) {
+    for (double start = clock_now();
+         (status = addresses_resolve(&addresses, launcher->master_host)) == TUTTI_PENDING;) {
         if (settings.timeout && clock_now() - start >= settings.timeout)
             return fail(TUTTI_ERR_TIMEOUT, "init: after %g s, MASTER_ADDR: %s", settings.timeout, tutti_last_error());
         if (clock_now() - start >= patience && !has_warned && (has_warned = true))
@@ -212,12 +214,14 @@ tutti_status tutti_comm_grow(tutti_comm *parent, const tutti_id *id, int size, t
     tutti_status status;
     memset(&plan.own, 0, sizeof plan.own);
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
-        (status = check_size(size, parent->team.size, TUTTI_MAX_RANKS)) || (id && (status = meeting_id_read(&plan.own.id, id))))
+        (status = check_size(size, parent->team.size, TUTTI_MAX_RANKS)) ||
+        (id && (status = meeting_id_read(&plan.own.id, id))))
         return refuse(status);
     return make(&plan, NULL, comm, request);
 }
 
-/* Sets marks[r] to 1 for each rank in the list. The caller frees *marks, which has an entry for each of the parent's. */
+/* Sets marks[r] to 1 for each rank in the list. The caller frees *marks, which has an entry for each of the parent's.
+ */
 static tutti_status mark_ranks(const tutti_comm *parent, const int *list, int count, const char *name, bool may_repeat,
                                int **marks)
 {
@@ -245,7 +249,8 @@ static tutti_status make_from_list(tutti_status status, struct making *plan, con
     if (status == TUTTI_OK && plan->rank < plan->size)
         return make(plan, NULL, comm, request);
     free(plan->members);
-    return refuse(status ? status : fail(TUTTI_ERR_ARGUMENT, "%s the caller, rank %d", complaint, plan->parent->team.rank));
+    return refuse(status ? status
+                         : fail(TUTTI_ERR_ARGUMENT, "%s the caller, rank %d", complaint, plan->parent->team.rank));
 }
 
 tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,

@@ -21,7 +21,8 @@ static void describe_build(fact_visitor *visit, void *context)
 
 static void describe_link(const char *name, bool is_on, fact_visitor *visit, void *context)
 {
-    visit(&(tutti_fact){"components", name, is_on ? "on" : "off", is_on ? "" : "TUTTI_TRANSPORTS leaves it out"}, context);
+    visit(&(tutti_fact){"components", name, is_on ? "on" : "off", is_on ? "" : "TUTTI_TRANSPORTS leaves it out"},
+          context);
 }
 
 static void describe_kernels(const struct kernel_set *chosen, fact_visitor *visit, void *context)

@@ -40,7 +40,8 @@ void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int r
     else if (peer->fate == PEER_EXITED)
         text_append(text, capacity, " exited");
     else
-        text_append(text, capacity, "%s", comm->standings[rank].departure ? " has destroyed its communicator" : " is lost");
+        text_append(text, capacity, "%s",
+                    comm->standings[rank].departure ? " has destroyed its communicator" : " is lost");
 }
 
 /* ---- Spreading the word ---- */
@@ -49,7 +50,8 @@ static void tell(tutti_comm *comm, struct mailbox_address to, enum notice_kind k
 {
     struct failure_notice notice = {load_relaxed(&comm->status), lost, ""};
     text_append(notice.text, sizeof notice.text, "%s", text);
-    link_notify(&comm->team.mailbox, to, kind, &notice, offsetof(struct failure_notice, text) + strlen(notice.text) + 1);
+    link_notify(&comm->team.mailbox, to, kind, &notice,
+                offsetof(struct failure_notice, text) + strlen(notice.text) + 1);
 }
 
 /* A host's ranks are all connected, so an informant on this host has told them itself. */
@@ -130,7 +132,8 @@ void comm_fail_call(tutti_comm *comm, enum call_kind kind)
         text_append(cause, sizeof cause, ": %s", tutti_last_error());
     } else {
         text_append_member(cause, sizeof cause, comm, team->culprit);
-        text_append(cause, sizeof cause, " and rank %d differ in the operation, count, type, operator or root", team->rank);
+        text_append(cause, sizeof cause, " and rank %d differ in the operation, count, type, operator or root",
+                    team->rank);
     }
     comm_fail_everywhere(comm, team->failure, cause);
 }
@@ -231,7 +234,8 @@ static int sender_of(const tutti_comm *comm, const struct notice *notice)
 {
     bool has_rank = notice->source >= 0 && notice->source < comm->team.size;
     for (int rank = has_rank ? notice->source : 0; comm->standings && rank < comm->team.size; rank++)
-        if (comm->team.members[rank].address.id == notice->sender && comm->team.members[rank].address.peer == notice->peer)
+        if (comm->team.members[rank].address.id == notice->sender &&
+            comm->team.members[rank].address.peer == notice->peer)
             return rank;
     return NOBODY;
 }
@@ -239,7 +243,8 @@ static int sender_of(const tutti_comm *comm, const struct notice *notice)
 static void take_failure(tutti_comm *comm, struct notice *notice, int sender)
 {
     const struct failure_notice *failure = (const void *)notice->data;
-    if (notice->bytes <= offsetof(struct failure_notice, text) || failure->lost < NOBODY || failure->lost >= comm->team.size)
+    if (notice->bytes <= offsetof(struct failure_notice, text) || failure->lost < NOBODY ||
+        failure->lost >= comm->team.size)
         return;
     notice->data[notice->bytes - 1] = '\0';
     if (notice->kind == NOTICE_LOST && failure->lost != NOBODY)

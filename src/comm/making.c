@@ -224,7 +224,8 @@ static void meet(struct making *making)
 {
     const tutti_comm *comm = making->comm;
     struct guest own = {.terms = schedule_settings_hash(), .seat = {comm->team.mailbox.id, comm->seat}};
-    tutti_status status = meeting_join(&making->meeting, &making->own.id, making->rank, making->size, &own, on_met, making);
+    tutti_status status =
+        meeting_join(&making->meeting, &making->own.id, making->rank, making->size, &own, on_met, making);
     if (status != TUTTI_OK)
         comm_fail(making->comm, status, tutti_last_error());
 }
@@ -294,8 +295,10 @@ static void exchange(struct making *making)
         making_fail(making, TUTTI_ERR_MEMORY, "no memory for %d ranks", parent->team.size);
         return;
     }
-    char *entries = (char *)(request + 1), *own = memcpy(entries + bytes * (size_t)parent->team.rank, &making->own, bytes);
-    *request = (tutti_request){REQUEST_COLLECTIVE, parent, .extra_bytes = all_bytes, .is_exchange = true, .making = making};
+    char *entries = (char *)(request + 1),
+         *own = memcpy(entries + bytes * (size_t)parent->team.rank, &making->own, bytes);
+    *request =
+        (tutti_request){REQUEST_COLLECTIVE, parent, .extra_bytes = all_bytes, .is_exchange = true, .making = making};
     request->call = (struct call){CALL_ALLGATHER, .send = {own, bytes}, .recv = {entries, bytes},
                                   .reducer = {OP_NONE, 1, .commutative = true}};
     queue_append(parent, making->exchange = request);

@@ -46,8 +46,8 @@ static ALWAYS_INLINE tutti_status check_address(tutti_comm *comm, enum request_k
     return TUTTI_OK;
 }
 
-static ALWAYS_INLINE void message_init(tutti_request *request, enum request_kind kind, tutti_comm *comm, int rank, int tag,
-                                       tutti_envelope *envelope)
+static ALWAYS_INLINE void message_init(tutti_request *request, enum request_kind kind, tutti_comm *comm, int rank,
+                                       int tag, tutti_envelope *envelope)
 {
     request_init(request, kind, comm);
     request->transfer.rank = rank;

@@ -135,7 +135,8 @@ static int take_proposals(struct muster *muster)
 static int find_gone(const struct muster *muster)
 {
     const tutti_comm *parent = muster->parent;
-    for (int place = 0; (parent->departures || parent->lost_since) && place < (leads(muster) ? muster->count : 1); place++) {
+    for (int place = 0; (parent->departures || parent->lost_since) && place < (leads(muster) ? muster->count : 1);
+         place++) {
         const struct standing *standing = &parent->standings[member_at(muster, place)];
         if (standing->departure || standing->is_lost)
             return member_at(muster, place);
@@ -179,7 +180,9 @@ void muster_start(struct making *making)
         muster->rolls[member_at(muster, place)].place = place + 1;
         list = hash_mix(list + 1, (uint64_t)member_at(muster, place));
     }
-    uint64_t instance = making->kind == MAKING_SUBSET ? hash_mix(list, making->tag) : making->members ? 0 : ++parent->whole_musters;
+    uint64_t instance = making->kind == MAKING_SUBSET ? hash_mix(list, making->tag)
+                        : making->members             ? 0
+                                                      : ++parent->whole_musters;
     *verdict = muster->heading = (struct heading){hash_mix(hash_mix(1, making->kind), instance), list | 1};
     muster->leader = member_at(muster, 0);
     making->muster = muster;

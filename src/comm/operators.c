@@ -114,7 +114,8 @@ tutti_status tutti_op_create(tutti_op *op, tutti_combine *combine, void *context
         return fail(TUTTI_ERR_ARGUMENT, "combine is NULL");
     if (operand_bytes < 1 || operand_bytes > TUTTI_MAX_OPERAND)
         return fail(TUTTI_ERR_ARGUMENT, "operand_bytes is %zu, but must be 1 to %d", operand_bytes, TUTTI_MAX_OPERAND);
-    return add(op, (struct entry){{OP_USER, (unsigned)operand_bytes, commutative, .combine = combine, .context = context}});
+    return add(op,
+               (struct entry){{OP_USER, (unsigned)operand_bytes, commutative, .combine = combine, .context = context}});
 }
 
 tutti_status tutti_op_destroy(tutti_op op)

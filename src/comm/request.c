@@ -151,16 +151,13 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
     case REQUEST_RECV:
         status = load_acquire(&request->transfer.status);
         return status == TUTTI_PENDING ? status : message_result(request, status);
-    case REQUEST_PROBE:
-        return poll_probe(request);
-    case REQUEST_FINALIZE:
-        return poll_finalize(comm);
+    case REQUEST_PROBE: return poll_probe(request);
+    case REQUEST_FINALIZE: return poll_finalize(comm);
     case REQUEST_MAKING:
         status = load_acquire(&comm->status); /* first, as it may be made and then fail in between */
         status = comm->is_made ? TUTTI_OK : status;
         break;
-    default:
-        status = load_acquire(&request->status);
+    default: status = load_acquire(&request->status);
     }
     return status > TUTTI_PENDING ? comm_error(comm) : status;
 }
@@ -168,7 +165,8 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
 /* Tells whether to look again before sleeping. Collectives and makings are watched by whoever drives them. */
 static bool keep_vigil(tutti_request *request, bool is_last_look)
 {
-    if (request->kind < REQUEST_SEND || request->kind > REQUEST_PROBE || !(vigil_is_due(&request->vigil) || is_last_look))
+    if (request->kind < REQUEST_SEND || request->kind > REQUEST_PROBE ||
+        !(vigil_is_due(&request->vigil) || is_last_look))
         return false;
     return vigil_check(&request->vigil, request->comm, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
                        &request->transfer);

@@ -37,11 +37,11 @@ struct tutti_request {
             struct transfer transfer;
             tutti_envelope *envelope;
         };
-        struct { /* a making */
+        struct {                /* a making */
             tutti_comm *parent; /* held, or NULL */
             bool is_hidden;     /* the program never sees the communicator */
         };
-        struct { /* a group */
+        struct {                 /* a group */
             struct list members; /* that are not complete */
             tutti_status result;
             char *cause;

@@ -38,9 +38,11 @@ struct link {
 
     /* Takes the frame with up to `bytes` of payload, setting frame->payload to how many, unless it has no room now. A
      * link that goes on using the payload returns PUSH_BORROWED, and later calls message_returned(). */
-    enum push { PUSH_FULL, PUSH_COPIED, PUSH_BORROWED } (*push)(struct peer *peer, struct frame *frame,
-                                                                const void *payload, size_t bytes,
-                                                                struct transfer *owner);
+    enum push {
+        PUSH_FULL,
+        PUSH_COPIED,
+        PUSH_BORROWED
+    } (*push)(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner);
 };
 
 /* The protocol's state toward one peer. */

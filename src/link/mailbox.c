@@ -91,7 +91,8 @@ static void post_notice(struct peer *peer, const struct frame *frame, const void
 
 static void bounce(const struct notice *notice, uint64_t closed)
 {
-    struct frame frame = {.kind = FRAME_NOTICE, .tag = NOTICE_CLOSED, .mailbox = notice->sender, .signature = closed, .source = -1};
+    struct frame frame = {
+        .kind = FRAME_NOTICE, .tag = NOTICE_CLOSED, .mailbox = notice->sender, .signature = closed, .source = -1};
     if (notice->kind != NOTICE_CLOSED)
         post_notice(notice->peer, &frame, NULL);
 }

@@ -149,7 +149,8 @@ static struct transfer *stand_in_create(struct mailbox *mailbox, struct peer *pe
         mailbox_fail(mailbox, TUTTI_ERR_MEMORY);
         return NULL;
     }
-    *stand_in = (struct transfer){stand_in + 1, bytes, .signature = envelope->signature, .mailbox = mailbox, .stand_in = true};
+    *stand_in =
+        (struct transfer){stand_in + 1, bytes, .signature = envelope->signature, .mailbox = mailbox, .stand_in = true};
     list_init(&stand_in->in_peer);
     list_append(&mailbox->unexpected, &stand_in->in_mailbox);
     peer->holds++;
@@ -213,20 +214,17 @@ bool message_begin(struct peer *peer, const struct frame *frame)
     exchange->filling = NULL;
     switch (frame->kind) {
     case FRAME_EAGER:
-    case FRAME_OFFER:
-        return take_envelope(peer, frame);
+    case FRAME_OFFER: return take_envelope(peer, frame);
     case FRAME_DATA:
         exchange->filling = find_token(&exchange->incoming, frame->token);
         return !exchange->filling || frame->payload <= exchange->filling->wanted - exchange->filling->moved;
-    case FRAME_ACCEPT:
-        return take_accept(peer, frame);
+    case FRAME_ACCEPT: return take_accept(peer, frame);
     case FRAME_CREDIT:
         if (frame->bytes > exchange->spent)
             return false;
         exchange->spent -= frame->bytes;
         return true;
-    default:
-        return false;
+    default: return false;
     }
 }
 

@@ -266,8 +266,9 @@ static tutti_status listen_on_tcp(void)
     }
     if (!range.first)
         return fail(TUTTI_ERR_SYSTEM, "cannot listen on TCP: %m");
-    return fail(TUTTI_ERR_SETTING, "TUTTI_PORT_RANGE is %d-%d, but none of those can be had, and each process needs one: %m",
-                range.first, range.last);
+    return fail(TUTTI_ERR_SETTING,
+                "TUTTI_PORT_RANGE is %d-%d, but none of those can be had, and each process needs one: %m", range.first,
+                range.last);
 }
 
 void peers_open(link_listener *listener)

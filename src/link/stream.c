@@ -108,7 +108,8 @@ static struct piece *append(struct peer *peer, const struct frame *frame, const 
         peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
         return NULL;
     }
-    *piece = (struct piece){.start = stream->appended, .payload = payload, .owner = owner, .size = size, .frame = *frame};
+    *piece =
+        (struct piece){.start = stream->appended, .payload = payload, .owner = owner, .size = size, .frame = *frame};
     piece->frame.position = stream->reported = stream->received;
     stream->owes_ack = false;
     stream->appended = piece_end(piece);
@@ -218,8 +219,9 @@ static void end_frame(struct peer *peer)
 
 static size_t payload_left(const struct stream *stream)
 {
-    return stream->frame_filled < sizeof stream->frame ? 0
-                                                       : sizeof stream->frame + stream->frame.payload - stream->frame_filled;
+    return stream->frame_filled < sizeof stream->frame
+               ? 0
+               : sizeof stream->frame + stream->frame.payload - stream->frame_filled;
 }
 
 /* `data` is NULL for payload that is already in its place. */

@@ -115,7 +115,8 @@ tutti_status host_join(struct team *team, const uint64_t *seats)
         }
         if (rank == team->rank)
             host->rank = host->size;
-        host->neighbours[host->size++] = (struct neighbour){channel, peer, (char *)peer->arena, seats[rank] >> 32, rank};
+        host->neighbours[host->size++] =
+            (struct neighbour){channel, peer, (char *)peer->arena, seats[rank] >> 32, rank};
     }
     for (int rank = 0; rank < size; rank++)
         host->neighbours[rank].peer->holds++;

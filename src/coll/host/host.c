@@ -127,7 +127,8 @@ static enum step await_finished(struct team *team, uint64_t sequence)
     struct host_team *host = team->host;
     uint64_t unfinished = host->sequence;
     for (int rank = 0; rank < host->size; rank++) {
-        uint64_t theirs = rank == host->rank ? unfinished : channel_unfinished(host->neighbours[rank].channel, sequence);
+        uint64_t theirs =
+            rank == host->rank ? unfinished : channel_unfinished(host->neighbours[rank].channel, sequence);
         if (theirs <= sequence)
             return wait_for(team, rank);
         unfinished = min_size(unfinished, theirs);
@@ -160,7 +161,8 @@ static ALWAYS_INLINE enum step place_cells(struct team *team)
     struct host_run *run = &host->run;
     struct neighbour *own = &host->neighbours[host->rank];
     struct slot *slot = &host->own->slots[host->sequence % SLOTS];
-    if (unlikely(host->unfinished + SLOTS <= host->sequence) && await_finished(team, host->sequence - SLOTS) != STEP_DONE)
+    if (unlikely(host->unfinished + SLOTS <= host->sequence) &&
+        await_finished(team, host->sequence - SLOTS) != STEP_DONE)
         return STEP_IDLE;
 
     size_t longest = min_size(longest_block(host, &run->call->send), run->ring * run->chunk);
@@ -278,7 +280,8 @@ static ALWAYS_INLINE enum step take(struct team *team)
         } else if (rank != host->rank && load_acquire(&header_of(host, rank)->staged) <= chunk) {
             return wait_for(team, rank);
         }
-        char *from = rank == host->rank ? piece_of(run, &call->send, cell, chunk).start : chunk_of(host, rank, cell, chunk);
+        char *from =
+            rank == host->rank ? piece_of(run, &call->send, cell, chunk).start : chunk_of(host, rank, cell, chunk);
         if (reduces) {
             host->inputs[rank] = from;
             continue;
@@ -325,7 +328,7 @@ static enum step collect(struct team *team)
 static ALWAYS_INLINE enum step advance(struct team *team)
 {
     struct host_run *run = &team->host->run;
-    bool stages = run->staged < run->to_stage, is_ahead = run->staged > run->taken + 1;
+    bool stages = run->staged<run->to_stage, is_ahead = run->staged> run->taken + 1;
     enum step result = stages && !is_ahead ? stage(team) : STEP_IDLE;
     if (result == STEP_IDLE && run->collected < run->taken && run->to_collect)
         result = collect(team);
