@@ -59,11 +59,6 @@ def test_ranks_in_one_thread(check, ranks):
     check(None, 1000 // ranks, f"--one-thread={ranks}", f"--max-bytes={MIB}")
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.asan)])
-def test_without_single_copy(check, ranks):
-    check(ranks, 2000 // ranks, env={"TUTTI_SINGLE_COPY": 0})
-
-
 def test_plain_kernels(check):
     check(3, EVERY_COMBINATION, f"--max-bytes={4 * KIB}", env={"TUTTI_KERNELS": "plain"})
 

@@ -290,7 +290,7 @@ static ALWAYS_INLINE enum step take(struct team *team)
         if (to.bytes && to.start != from)
             deliver(run, to, from);
     }
-    size_t bytes = reduces ? piece_of(run, &call->send, cell, chunk).bytes : 0;
+    size_t bytes = reduces && count ? piece_of(run, &call->send, cell, chunk).bytes : 0;
     if (bytes)
         reduce(host, chunk, bytes);
     if (count == host->size) /* each has started this call, so it has finished the last */

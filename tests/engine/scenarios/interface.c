@@ -107,7 +107,8 @@ void scenario_ids(tutti_comm *world)
     check_and_destroy(comm, mirrored, size);
 
     /* The host of the meeting is not a member. */
-    id = share_id(world, size - 1);
+    if (size > 1)
+        id = share_id(world, size - 1);
     if (rank < size - 1) {
         OK(tutti_comm_init(&comm, &id, rank, size - 1, &request));
         OK(tutti_comm_set_name(comm, "pending"));
