@@ -3,6 +3,7 @@
 #define COMM_COMM_H
 
 #include "coll/team.h"
+#include "watch/journal.h"
 
 /* What this rank knows of another. */
 struct standing {
@@ -17,7 +18,6 @@ struct tutti_comm {
     atomic_bool is_open;    /* to new operations */
     atomic_bool is_claimed; /* by the one thread that may step the team's collectives */
     atomic_bool has_queue;
-    uint64_t calls; /* collectives started; the claimant's */
 
     _Atomic tutti_status status; /* TUTTI_PENDING while it is being made; `cause` is fixed once it is an error */
     atomic_bool is_made;         /* and stays so if it fails later */
@@ -46,6 +46,8 @@ struct tutti_comm {
 
     char name[64];
     char cause[ERROR_BYTES];
+
+    struct journal journal; /* which needs no lock */
 };
 
 enum notice_kind {

@@ -118,7 +118,7 @@ static void name_call(char text[ERROR_BYTES], const tutti_comm *comm, enum call_
 {
     snprintf(text, ERROR_BYTES, "%s", call_kind_name(kind));
     if (kind != CALL_SEND && kind != CALL_RECV)
-        text_append(text, ERROR_BYTES, " #%llu", (unsigned long long)comm->calls);
+        text_append(text, ERROR_BYTES, " #%llu", (unsigned long long)comm->journal.collectives.started);
     text_append(text, ERROR_BYTES, " on \"%s\": ", comm->name);
 }
 

@@ -8,6 +8,8 @@ void message_start(tutti_request *request)
 {
     struct team *team = &request->comm->team;
     struct transfer *transfer = &request->transfer;
+    request->number = journal_message(&request->comm->journal, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
+                                      transfer->rank, transfer->tag, transfer->bytes);
     if (request->kind == REQUEST_SEND)
         link_send(&team->mailbox, team->members[transfer->rank].address, transfer);
     else

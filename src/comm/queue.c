@@ -21,14 +21,26 @@ static void unclaim(tutti_comm *comm)
     store_release(&comm->is_claimed, false); /* pairs with claim() */
 }
 
-/* Ends the claimant's call, whose step has failed or whose communicator has. */
-static __attribute__((cold)) void give_up(tutti_comm *comm, const struct call *call)
+/* Ends the claimant's call, whose step has failed or whose communicator has, unless the cause is still being sought. */
+static __attribute__((cold)) bool give_up(tutti_comm *comm, const struct call *call)
 {
     engine_lock(); /* also waits out a comm_fail() that is still taking the transfers off the links */
     if (!comm_has_failed(comm))
         comm_fail_call(comm, call->kind);
+    bool has_failed = comm_has_failed(comm);
     engine_unlock();
-    coll_stop(&comm->team);
+    if (has_failed)
+        coll_stop(&comm->team);
+    return has_failed;
+}
+
+static __attribute__((cold)) tutti_status await_cause(tutti_comm *comm, const struct call *call)
+{
+    struct waiter waiter = {0};
+    while (!give_up(comm, call))
+        engine_pause(&waiter, engine_progress(), INFINITY);
+    waiter_reset(&waiter);
+    return comm_error(comm);
 }
 
 static enum progress attend_to_others(const tutti_comm *comm, unsigned looks)
@@ -63,12 +75,12 @@ tutti_status queue_bypass(tutti_comm *comm, const struct call *call)
     tutti_status status = TUTTI_PENDING;
     if (likely(!load_relaxed(&comm->has_queue) && load_relaxed(&comm->is_open))) {
         status = TUTTI_OK;
-        comm->calls++;
+        journal_begin(&comm->journal, call, comm->team.size);
         enum step step = coll_start(&comm->team, call);
-        if (step != STEP_DONE && unlikely(run_to_end(comm, call, step) == STEP_FAILED)) {
-            give_up(comm, call);
-            status = comm_error(comm);
-        }
+        if (step != STEP_DONE && unlikely(run_to_end(comm, call, step) == STEP_FAILED))
+            status = await_cause(comm, call);
+        else
+            journal_end(&comm->journal);
     }
     unclaim(comm);
     return status;
@@ -103,16 +115,25 @@ static void complete(tutti_comm *comm, tutti_request *request, tutti_status stat
     bell_ring(own_bell);
 }
 
+static enum step begin(tutti_comm *comm, tutti_request *request)
+{
+    request->is_started = true;
+    if (request->is_exchange)
+        journal_begin_split(&comm->journal, request->call.send.bytes);
+    else
+        journal_begin(&comm->journal, &request->call, comm->team.size);
+    return coll_start(&comm->team, &request->call);
+}
+
 static enum step advance(tutti_comm *comm, tutti_request *request)
 {
     enum step step = STEP_FAILED;
-    if (!comm_has_failed(comm)) {
-        comm->calls += !request->is_started;
-        step = request->is_started ? coll_step(&comm->team) : coll_start(&comm->team, &request->call);
-        request->is_started = true;
-    }
-    if (step == STEP_FAILED && request->is_started)
-        give_up(comm, &request->call);
+    if (!comm_has_failed(comm) && comm->team.failure == TUTTI_OK)
+        step = request->is_started ? coll_step(&comm->team) : begin(comm, request);
+    if (step == STEP_DONE)
+        journal_end(&comm->journal);
+    if (step == STEP_FAILED && request->is_started && !give_up(comm, &request->call))
+        return STEP_IDLE;
     if (step == STEP_IDLE && vigil_is_due(&request->vigil) &&
         vigil_check(&request->vigil, comm, request->call.kind, NULL))
         return STEP_MOVED;

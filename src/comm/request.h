@@ -36,6 +36,7 @@ struct tutti_request {
         struct { /* a send, a receive or a probe */
             struct transfer transfer;
             tutti_envelope *envelope;
+            uint64_t number; /* in the journal */
         };
         struct {                /* a making */
             tutti_comm *parent; /* held, or NULL */
