@@ -1,100 +1,218 @@
-/* Turns MPI's arguments into the engine's. All of it is inline, since a small collective takes only 100 ns.
- * `call` is always the entry point's __func__, for the message of a failure. */
+/* What every part of the MPI face uses: objects and their handles, errors, and the state of the process.
+ *
+ * The entry points are generated from table/. Each calls one function mpi_NAME() here, which returns an error class. */
 #ifndef TUTTI_MPI_FACE_H
 #define TUTTI_MPI_FACE_H
 
 #include "mpi.h"
 
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
 #include <tutti.h>
 
 #pragma GCC visibility push(hidden)
 
-/* Follows the definition of PMPI_name. Weak, so that a profiler can replace it. */
-#define FACE_EXPORT(name) extern __typeof__(PMPI_##name) MPI_##name __attribute__((weak, alias("PMPI_" #name)))
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* Predefined handles of one kind are small numbers that follow its null handle. */
-#define FACE_INDEX(handle, null) ((uintptr_t)(handle) - (uintptr_t)(null))
-enum { FACE_COMMS = 3, FACE_OPS = 0x20, FACE_TYPES = 0x60 };
+/* Returns from the caller if there is an error. */
+#define TRY(call)               \
+    do {                        \
+        int try_error = (call); \
+        if (try_error)          \
+            return try_error;   \
+    } while (0)
 
-/* MPI defines each operator on some families of types. */
-enum face_family { FACE_ARITHMETIC = 1, FACE_BITWISE = 2, FACE_LOGICAL = 4 };
+/* ---- object.c ---- */
 
-struct face_type {
-    uint8_t bytes; /* 0: no such handle */
-    uint8_t families;
-    uint16_t engine;
+/* Name, in words, error class. */
+#define KINDS(X)                                       \
+    X(COMM, "communicator", MPI_ERR_COMM)              \
+    X(DATATYPE, "datatype", MPI_ERR_TYPE)              \
+    X(ERRHANDLER, "error handler", MPI_ERR_ERRHANDLER) \
+    X(FILE, "file", MPI_ERR_FILE)                      \
+    X(GROUP, "group", MPI_ERR_GROUP)                   \
+    X(INFO, "info object", MPI_ERR_INFO)               \
+    X(KEYVAL, "attribute key", MPI_ERR_KEYVAL)         \
+    X(MESSAGE, "message", MPI_ERR_REQUEST)             \
+    X(OP, "operator", MPI_ERR_OP)                      \
+    X(REQUEST, "request", MPI_ERR_REQUEST)             \
+    X(SESSION, "session", MPI_ERR_SESSION)             \
+    X(WIN, "window", MPI_ERR_WIN)
+
+#define KIND_ENUMERATOR(name, ...) KIND_##name,
+enum kind { KINDS(KIND_ENUMERATOR) };
+
+struct comm;
+struct datatype;
+struct errhandler;
+struct file;
+struct group;
+struct info;
+struct message;
+struct op;
+struct request;
+struct session;
+struct win;
+
+/* The first member of each of those, so the functions below take any of them. */
+struct object {
+    uint32_t handle; /* 0 until the program is given one */
+    uint8_t kind;
+    bool predefined;
+    atomic_int references;        /* the program's handles, and other objects; not counted if it is predefined */
+    void (*destroy)(void *self);  /* lets go of what it holds, but not of its own memory; may be NULL */
+    char *name;                   /* or NULL */
+    struct attribute *attributes; /* the newest first */
+    struct errhandler *errhandler;
 };
 
-struct face_op {
-    uint8_t family; /* 0: no such handle */
-    uint8_t engine;
+/* Handles that are made at run time lie in a range that neither ABI uses: a slot's number, below two bits that change
+ * each time that the slot is reused. */
+enum { SLOT_BITS = 24, PAGE_BITS = 12, PREDEFINED_SLOTS = 64 << 7 };
+extern struct object **object_pages[1 << (SLOT_BITS - PAGE_BITS)];
+extern struct object *predefined_objects[PREDEFINED_SLOTS];
+
+/* NULL if the slot has never been used. */
+static inline struct object **object_slot(uint32_t handle)
+{
+    if (handle - (1U << SLOT_BITS) >= 3U << SLOT_BITS)
+        return &predefined_objects[handle >> 26 ? (handle >> 26) << 7 | (handle & 0x7f) : handle & 0x3ff];
+    struct object **page = object_pages[handle % (1U << SLOT_BITS) >> PAGE_BITS];
+    return page ? &page[handle % (1U << PAGE_BITS)] : NULL;
+}
+
+/* NULL for a null, stale or wild handle. */
+static inline void *object_find(enum kind kind, uintptr_t handle)
+{
+    struct object **slot = object_slot((uint32_t)handle), *object = slot ? *slot : NULL;
+    return object && object->handle == (uint32_t)handle && object->kind == kind ? object : NULL;
+}
+
+/* Zeroed, with one reference. */
+void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self));
+void object_predefine(void *object, enum kind kind, uintptr_t handle, const char *name);
+
+/* The object's handle, or the kind's null handle for NULL. */
+uintptr_t object_publish(enum kind kind, void *object);
+
+/* Calls `visit` with each object of that kind that was made at run time and has a handle. */
+void objects_visit(enum kind kind, void (*visit)(void *object));
+
+/* Both take NULL. The first returns its argument. */
+static inline void *object_hold(void *any)
+{
+    struct object *object = any;
+    if (object && !object->predefined)
+        atomic_fetch_add_explicit(&object->references, 1, memory_order_relaxed);
+    return any;
+}
+void object_release(void *object);
+
+/* Guards the handles, and whatever else threads share. It is never held while waiting or calling the program. */
+void face_lock(void);
+void face_unlock(void);
+
+/* Zeroed memory for bookkeeping, the lack of which ends the job. Room for data comes from buffer_allocate(). */
+void *allocate(size_t count, size_t size) __attribute__((returns_nonnull, malloc));
+void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
+void *duplicate(const void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
+char *text_duplicate(const char *text) __attribute__((returns_nonnull));
+int buffer_allocate(size_t bytes, void *buffer_address);
+
+/* Copies as much as fits, always ends it, and returns the length of the copy. */
+int text_copy(char *to, size_t capacity, const char *from);
+
+/* ---- attribute.c ---- */
+
+int attributes_copy(struct object *from, struct object *to);
+int attributes_delete(struct object *object);
+
+/* ---- error.c ---- */
+
+/* Each notes the cause for this thread, and returns the error class. */
+int fail(int error_class, const char *format, ...) __attribute__((cold, format(printf, 2, 3)));
+int fail_engine(tutti_status status) __attribute__((cold));
+int fail_handle(enum kind kind, const char *argument, uintptr_t handle) __attribute__((cold));
+int fail_negative(int error_class, const char *argument, MPI_Count value) __attribute__((cold));
+int fail_null(const char *argument) __attribute__((cold));
+int fail_unsupported(const char *chapter) __attribute__((cold));
+const char *error_cause(void);
+
+static inline int engine_result(tutti_status status)
+{
+    return status == TUTTI_OK ? MPI_SUCCESS : fail_engine(status);
+}
+
+/* Sends this call's error to that object's handler, where its arguments name no object that has one. */
+void error_blame(void *owner);
+
+/* Runs the owner's handler, or the default one for NULL. */
+int error_raise(const char *function, void *owner, int error) __attribute__((cold));
+int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status) __attribute__((cold));
+
+/* Sets a new object's handler: `chosen`, or MPI_ERRORS_ARE_FATAL for NULL. */
+void errhandler_init(struct object *object, struct errhandler *chosen);
+
+extern struct object null_file; /* has the handler of MPI_FILE_NULL */
+extern int last_used_error_code;
+
+/* ---- info.c ---- */
+
+/* NULL if there is no such key, or no info. It lasts until the key is next changed. */
+const char *info_value(const struct info *info, const char *key);
+struct info *info_create(void);
+struct info *info_copy(const struct info *info); /* of NULL: an empty one */
+void info_put(struct info *info, const char *key, const char *value);
+void info_put_number(struct info *info, const char *key, long long value);
+void info_describe_environment(void); /* fills MPI_INFO_ENV */
+
+/* ---- process.c ---- */
+
+struct process {
+    tutti_comm *everyone; /* all ranks of the job; NULL unless MPI_Init or a session has started it */
+    int rank, size;
+    int thread_level;
+    _Atomic enum phase { FRESH, RUNNING, FINALIZED } phase; /* of MPI_Init and MPI_Finalize */
+    bool serial;                                            /* the program has promised one call at a time */
 };
+extern struct process process;
 
-extern tutti_comm *face_comms[FACE_COMMS]; /* NULL before MPI_Init and after MPI_Finalize */
-extern const struct face_type face_types[FACE_TYPES];
-extern const struct face_op face_ops[FACE_OPS];
+/* Joins the job for a session, until the process exits. */
+int process_join_for_good(void);
 
-/* MPI_ERRORS_ARE_FATAL: for a cause that the face found, for a bad communicator, and for the engine's last error. */
-__attribute__((cold, noreturn, format(printf, 3, 4))) void face_fail(const char *call, int error_class,
-                                                                     const char *format, ...);
-__attribute__((cold, noreturn)) void face_fail_comm(const char *call, MPI_Comm comm);
-__attribute__((cold, noreturn)) void face_fail_engine(const char *call, tutti_status status);
+/* Prints the cause, tells it to the other ranks, and exits. */
+_Noreturn void process_abort(const char *function, const char *cause, int status);
 
-static inline int face_result(const char *call, tutti_status status)
+/* ---- What the entry points pass ---- */
+
+enum form { BLOCKING, NONBLOCKING, PERSISTENT };
+enum send_mode { SEND_STANDARD, SEND_SYNCHRONOUS, SEND_BUFFERED };
+enum group_operation { GROUP_UNION, GROUP_INTERSECTION, GROUP_DIFFERENCE };
+
+/* An array of int, or in a large-count form one of MPI_Count or MPI_Aint. */
+struct integers {
+    const void *values;
+    bool wide;
+};
+#define INTEGERS(array) ((struct integers){(array), sizeof *(array) > sizeof(int)})
+
+static inline MPI_Count integer_at(struct integers array, MPI_Count index)
 {
-    if (status != TUTTI_OK)
-        face_fail_engine(call, status);
-    return MPI_SUCCESS;
+    return array.wide ? ((const MPI_Aint *)array.values)[index] : ((const int *)array.values)[index];
 }
 
-static inline void face_require(const char *call, const void *pointer, const char *name)
+static inline int count_narrow(MPI_Count count)
 {
-    if (!pointer)
-        face_fail(call, MPI_ERR_ARG, "%s is NULL", name);
+    return count > INT_MAX ? MPI_UNDEFINED : (int)count;
 }
 
-static inline void face_refuse_in_place(const char *call, const void *buffer, const char *name)
-{
-    if (buffer == MPI_IN_PLACE)
-        face_fail(call, MPI_ERR_BUFFER, "%s cannot be MPI_IN_PLACE", name);
-}
-
-static inline tutti_comm *face_comm(const char *call, MPI_Comm comm)
-{
-    uintptr_t index = FACE_INDEX(comm, MPI_COMM_NULL);
-    if (index >= FACE_COMMS || !face_comms[index])
-        face_fail_comm(call, comm);
-    return face_comms[index];
-}
-
-static inline const struct face_type *face_type(const char *call, MPI_Datatype datatype)
-{
-    uintptr_t index = FACE_INDEX(datatype, MPI_DATATYPE_NULL);
-    if (index >= FACE_TYPES || !face_types[index].bytes)
-        face_fail(call, MPI_ERR_TYPE, "datatype %p is not one of those in Tutti's mpi.h", (void *)datatype);
-    return &face_types[index];
-}
-
-static inline tutti_op face_op(const char *call, MPI_Op op, const struct face_type *type)
-{
-    uintptr_t index = FACE_INDEX(op, MPI_OP_NULL);
-    if (index >= FACE_OPS || !(face_ops[index].family & type->families))
-        face_fail(call, MPI_ERR_OP, "op %p is not an operator on this datatype", (void *)op);
-    return face_ops[index].engine;
-}
-
-static inline size_t face_count(const char *call, int count)
-{
-    if (count < 0)
-        face_fail(call, MPI_ERR_COUNT, "count %d is negative", count);
-    return (size_t)count;
-}
-
-/* Whatever is not reduced travels as bytes, since its two ends may name different datatypes. */
-static inline size_t face_bytes(const char *call, int count, MPI_Datatype datatype)
-{
-    return face_count(call, count) * face_type(call, datatype)->bytes;
-}
+#include "implementations.h"
 
 #pragma GCC visibility pop
 

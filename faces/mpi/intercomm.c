@@ -1,0 +1,123 @@
+/* Joins two groups into an intercommunicator, and merges one. */
+#include "comm.h"
+
+/* What a leader tells the other leader, and then its own group about the other. */
+struct introduction {
+    int size; /* 0 if the leader has failed */
+    int tag;
+};
+
+/* The way to the other leader. */
+struct bridge {
+    tutti_comm *engine;
+    int peer, tag;
+};
+
+static int swap(const struct bridge *bridge, const void *mine, size_t my_bytes, void *theirs, size_t their_bytes)
+{
+    tutti_group_start();
+    tutti_send(bridge->engine, mine, my_bytes, TUTTI_UINT8, bridge->peer, bridge->tag, NULL);
+    tutti_recv(bridge->engine, theirs, their_bytes, TUTTI_UINT8, bridge->peer, bridge->tag, NULL, NULL);
+    return engine_result(tutti_group_end(NULL));
+}
+
+static int meet_leader(const struct bridge *bridge, const struct group *group, struct introduction *other, int *members)
+{
+    static atomic_uint meetings; /* tells apart those that threads hold at the same time */
+    struct introduction own = {group->size, tag_of_string("intercomm", meetings++ * (unsigned)process.size + process.rank)};
+    TRY(swap(bridge, &own, sizeof own, other, sizeof *other));
+    other->tag = MIN(own.tag, other->tag);
+    return swap(bridge, group->members, (size_t)group->size * sizeof(int), members, (size_t)process.size * sizeof(int));
+}
+
+static int unite(struct comm *comm, int tag)
+{
+    int size = comm->group->size + comm->peers->size, *in_own = group_invert(comm->group), error = MPI_SUCCESS;
+    for (int i = 0; i < comm->peers->size; i++)
+        if (in_own[comm->peers->members[i]] != MPI_UNDEFINED)
+            error = fail(MPI_ERR_GROUP, "rank %d of the job is in both groups", comm->peers->members[i]);
+    free(in_own);
+    TRY(error);
+    int *members = allocate((size_t)size, sizeof *members);
+    memcpy(members + comm->first_own, comm->group->members, (size_t)comm->group->size * sizeof *members);
+    memcpy(members + comm->first_peer, comm->peers->members, (size_t)comm->peers->size * sizeof *members);
+    error = engine_result(tutti_comm_subset(process.everyone, members, size, tag, &comm->engine, NULL));
+    free(members);
+    return error;
+}
+
+/* `error` is what the leader has met so far, which it must still tell its group. */
+static int join(struct comm *local, int leader, const struct bridge *bridge, int error, struct comm **intercomm)
+{
+    struct introduction other = {0};
+    int *members = allocate((size_t)process.size, sizeof *members);
+    if (local->rank == leader && (error || (error = meet_leader(bridge, local->group, &other, members))))
+        other.size = 0;
+    tutti_status status = tutti_broadcast(local->engine, &other, &other, sizeof other, TUTTI_UINT8, leader, NULL);
+    if (status == TUTTI_OK)
+        status = tutti_broadcast(local->engine, members, members, (size_t)other.size, TUTTI_INT32, leader, NULL);
+    error = error ? error : engine_result(status);
+    if (!error && !other.size)
+        error = fail(MPI_ERR_OTHER, "the leader, rank %d, did not meet the other group's", leader);
+    if (!error) {
+        *intercomm = comm_derive(local, NULL, object_hold(local->group), group_create(members, other.size));
+        if ((error = unite(*intercomm, other.tag)))
+            object_release(*intercomm);
+    }
+    free(members);
+    return error;
+}
+
+int mpi_intercomm_create(struct comm *local_comm, int local_leader, struct comm *peer_comm, int remote_leader, int tag,
+                         struct comm **newintercomm)
+{
+    TRY(comm_require_intra(local_comm, "local_comm"));
+    TRY(comm_check_rank(local_comm, local_leader, "local_leader"));
+    TRY(check_tag(tag, "tag"));
+    struct bridge bridge = {0};
+    int error = MPI_SUCCESS;
+    if (local_comm->rank == local_leader && !peer_comm)
+        error = fail(MPI_ERR_COMM, "peer_comm is no communicator");
+    else if (local_comm->rank == local_leader && !(error = comm_check_rank(peer_comm, remote_leader, "remote_leader")))
+        bridge = (struct bridge){peer_comm->engine, peer_comm->first_peer + remote_leader, TAG_LEADERS + tag % TAG_RANGE};
+    return join(local_comm, local_leader, &bridge, error, newintercomm);
+}
+
+int mpi_intercomm_create_from_groups(struct group *local_group, int local_leader, struct group *remote_group,
+                                     int remote_leader, const char *stringtag, struct info *info,
+                                     struct errhandler *errhandler, struct comm **newintercomm)
+{
+    struct comm *local = NULL;
+    if (remote_group && !remote_group->size)
+        return MPI_SUCCESS;
+    TRY(mpi_comm_create_from_group(local_group, stringtag, NULL, errhandler, &local));
+    if (!local)
+        return MPI_SUCCESS;
+    struct bridge bridge = {process.everyone, 0, TAG_LEADERS + tag_of_string(stringtag, 0) % TAG_RANGE};
+    int error = comm_check_rank(local, local_leader, "local_leader"), at_leader = MPI_SUCCESS;
+    if (local->rank == local_leader && !remote_group)
+        at_leader = fail(MPI_ERR_GROUP, "remote_group is no group");
+    else if (local->rank == local_leader && (remote_leader < 0 || remote_leader >= remote_group->size))
+        at_leader = fail(MPI_ERR_RANK, "remote_leader is %d, but that group has %d", remote_leader, remote_group->size);
+    else if (local->rank == local_leader)
+        bridge.peer = remote_group->members[remote_leader];
+    error = error ? error : join(local, local_leader, &bridge, at_leader, newintercomm);
+    object_release(local);
+    return error ? error : mpi_comm_set_info(*newintercomm, info);
+}
+
+int mpi_intercomm_merge(struct comm *intercomm, int high, struct comm **newintracomm)
+{
+    if (!intercomm->is_inter)
+        return fail(MPI_ERR_COMM, "intercomm is not an intercommunicator");
+    tutti_comm *engine;
+    TRY(engine_result(tutti_comm_split(intercomm->engine, 0, high != 0, &engine, NULL)));
+    int size = tutti_comm_size(engine), *members = allocate((size_t)size, sizeof *members);
+    int error = engine_result(tutti_allgather(engine, &process.rank, members, 1, TUTTI_INT32, NULL));
+    if (error)
+        tutti_comm_destroy(engine);
+    else
+        *newintracomm = comm_derive(intercomm, engine, group_create(members, size), NULL);
+    free(members);
+    return error;
+}

@@ -1,0 +1,201 @@
+/* The life of objects: handles, references and names. */
+#include "face.h"
+
+#include <pthread.h>
+#include <stdio.h>
+
+struct object **object_pages[1 << (SLOT_BITS - PAGE_BITS)];
+struct object *predefined_objects[PREDEFINED_SLOTS];
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct {
+    uint32_t used;   /* slots so far */
+    uint32_t *spare; /* handles that were freed; there is room for all */
+    uint32_t spare_count;
+} handles;
+
+void face_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+void face_unlock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+static void *need(void *memory)
+{
+    if (!memory)
+        process_abort("MPI", "out of memory", MPI_ERR_NO_MEM);
+    return memory;
+}
+
+void *allocate(size_t count, size_t size)
+{
+    return need(calloc(count ? count : 1, size));
+}
+
+void *reallocate(void *memory, size_t count, size_t size)
+{
+    return need(reallocarray(memory, count ? count : 1, size));
+}
+
+void *duplicate(const void *memory, size_t count, size_t size)
+{
+    void *copy = allocate(count, size);
+    return count ? memcpy(copy, memory, count * size) : copy;
+}
+
+char *text_duplicate(const char *text)
+{
+    return need(strdup(text));
+}
+
+int buffer_allocate(size_t bytes, void *buffer_address)
+{
+    void *buffer;
+    if (posix_memalign(&buffer, 64, bytes ? bytes : 1) != 0)
+        return fail(MPI_ERR_NO_MEM, "there is no memory for %zu bytes", bytes);
+    memcpy(buffer_address, &buffer, sizeof buffer);
+    return MPI_SUCCESS;
+}
+
+int text_copy(char *to, size_t capacity, const char *from)
+{
+    size_t length = strnlen(from, capacity - 1);
+    memcpy(to, from, length);
+    to[length] = '\0';
+    return (int)length;
+}
+
+void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self))
+{
+    struct object *object = need(malloc(bytes)); /* calloc() would bypass the thread's cache */
+    *object = (struct object){.kind = kind, .references = 1, .destroy = destroy};
+    memset(object + 1, 0, bytes - sizeof *object);
+    return object;
+}
+
+void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *name)
+{
+    struct object *object = any;
+    object->handle = (uint32_t)handle;
+    object->kind = kind;
+    object->predefined = true;
+    object->name = name ? text_duplicate(name) : NULL;
+    *object_slot(object->handle) = object;
+}
+
+static uint32_t handle_take(void)
+{
+    if (handles.spare_count) {
+        uint32_t next = handles.spare[--handles.spare_count] + (1U << SLOT_BITS);
+        return next < 4U << SLOT_BITS ? next : next - (3U << SLOT_BITS);
+    }
+    if (handles.used == 1U << SLOT_BITS)
+        process_abort("MPI", "all 16,777,216 handles are in use", MPI_ERR_NO_MEM);
+    if (handles.used % (1U << PAGE_BITS) == 0) {
+        object_pages[handles.used >> PAGE_BITS] = allocate(1U << PAGE_BITS, sizeof(struct object *));
+        handles.spare = reallocate(handles.spare, handles.used + (1U << PAGE_BITS), sizeof *handles.spare);
+    }
+    return 1U << SLOT_BITS | handles.used++;
+}
+
+uintptr_t object_publish(enum kind kind, void *any)
+{
+#define MPI_KEYVAL_NULL MPI_KEYVAL_INVALID
+#define NULL_HANDLE(name, ...) (uintptr_t) MPI_##name##_NULL,
+    static const uintptr_t null_handles[] = {KINDS(NULL_HANDLE)};
+    struct object *object = any;
+    if (!object)
+        return null_handles[kind];
+    bool locks = !process.serial;
+    if (locks)
+        face_lock();
+    if (!object->handle) {
+        object->handle = handle_take();
+        *object_slot(object->handle) = object;
+    }
+    if (locks)
+        face_unlock();
+    return object->handle;
+}
+
+static void handle_give(uint32_t handle)
+{
+    bool locks = !process.serial;
+    if (locks)
+        face_lock();
+    *object_slot(handle) = NULL;
+    handles.spare[handles.spare_count++] = handle;
+    if (locks)
+        face_unlock();
+}
+
+void objects_visit(enum kind kind, void (*visit)(void *object))
+{
+    for (uint32_t slot = 0; slot < handles.used; slot++) {
+        struct object *object = *object_slot(1U << SLOT_BITS | slot);
+        if (object && object->kind == kind && !object->predefined)
+            visit(object);
+    }
+}
+
+void object_release(void *any)
+{
+    struct object *object = any;
+    if (!object || object->predefined)
+        return;
+    /* Both pair with the releases of the other holders. The only holder needs no costly exchange. */
+    if (atomic_load_explicit(&object->references, memory_order_acquire) > 1 &&
+        atomic_fetch_sub_explicit(&object->references, 1, memory_order_acq_rel) > 1)
+        return;
+    if (object->attributes) {
+        object->references = INT_MAX / 2; /* their callbacks may use the object */
+        attributes_delete(object);
+    }
+    if (object->destroy)
+        object->destroy(object);
+    if (object->handle)
+        handle_give(object->handle);
+    object_release(object->errhandler);
+    free(object->name);
+    free(object);
+}
+
+int mpi_object_free(struct object **object)
+{
+    enum kind kind = (*object)->kind;
+    if ((*object)->predefined && kind != KIND_ERRHANDLER && kind != KIND_GROUP) {
+#define ERROR_CLASS(name, words, error_class) error_class,
+        static const int classes[] = {KINDS(ERROR_CLASS)};
+        return fail(classes[kind], "%s is predefined, and cannot be freed", (*object)->name ? (*object)->name : "it");
+    }
+    if ((*object)->references == 1)
+        TRY(attributes_delete(*object));
+    object_release(*object);
+    *object = NULL;
+    return MPI_SUCCESS;
+}
+
+int mpi_object_set_name(struct object *object, const char *name)
+{
+    char *copy = allocate(MPI_MAX_OBJECT_NAME, 1);
+    for (int length = text_copy(copy, MPI_MAX_OBJECT_NAME, name); length > 0 && copy[length - 1] == ' '; length--)
+        copy[length - 1] = '\0';
+    face_lock();
+    free(object->name);
+    object->name = copy;
+    face_unlock();
+    return MPI_SUCCESS;
+}
+
+int mpi_object_get_name(struct object *object, char *name, int *resultlen, int kind)
+{
+    const char *null_name = kind == KIND_COMM ? "MPI_COMM_NULL" : kind == KIND_WIN ? "MPI_WIN_NULL" : "MPI_DATATYPE_NULL";
+    face_lock();
+    *resultlen = text_copy(name, MPI_MAX_OBJECT_NAME, !object ? null_name : object->name ? object->name : "");
+    face_unlock();
+    return MPI_SUCCESS;
+}

@@ -1,0 +1,88 @@
+/* The Sessions model: MPI without MPI_Init. */
+#include "comm.h"
+#include "request.h"
+
+struct session {
+    struct object object;
+    struct backlog *buffer;
+};
+
+enum { WORLD, SELF };
+static const char *const process_sets[] = {[WORLD] = "mpi://WORLD", [SELF] = "mpi://SELF"};
+
+struct backlog **session_buffer(struct session *session)
+{
+    return &session->buffer;
+}
+
+int mpi_session_init(struct info *info, struct errhandler *errhandler, struct session **session)
+{
+    (void)info; /* it can ask for no more than MPI_THREAD_MULTIPLE, which every session has */
+    struct session *made = object_create(KIND_SESSION, sizeof *made, NULL);
+    errhandler_init(&made->object, errhandler);
+    int error = process_join_for_good();
+    if (error) {
+        error_blame(made);
+        object_release(made);
+    } else {
+        *session = made;
+    }
+    return error;
+}
+
+int mpi_session_finalize(struct session **session)
+{
+    TRY(buffer_close(&(*session)->buffer));
+    object_release(*session);
+    *session = NULL;
+    return MPI_SUCCESS;
+}
+
+int mpi_session_get_info(struct session *session, struct info **info_used)
+{
+    (void)session;
+    info_put(*info_used = info_create(), "thread_level", "MPI_THREAD_MULTIPLE");
+    info_put(*info_used, "mpi_memory_alloc_kinds", "mpi,system");
+    return MPI_SUCCESS;
+}
+
+int mpi_session_get_num_psets(struct session *session, struct info *info, int *npset_names)
+{
+    (void)session, (void)info;
+    *npset_names = COUNT_OF(process_sets);
+    return MPI_SUCCESS;
+}
+
+int mpi_session_get_nth_pset(struct session *session, struct info *info, int n, int *pset_len, char *pset_name)
+{
+    (void)session, (void)info;
+    if (n < 0 || n >= (int)COUNT_OF(process_sets))
+        return fail(MPI_ERR_ARG, "n is %d, but there are %zu process sets", n, COUNT_OF(process_sets));
+    if (*pset_len > 0 && !pset_name)
+        return fail_null("pset_name");
+    if (*pset_len > 0)
+        text_copy(pset_name, (size_t)*pset_len, process_sets[n]);
+    *pset_len = (int)strlen(process_sets[n]) + 1;
+    return MPI_SUCCESS;
+}
+
+int mpi_group_from_session_pset(struct session *session, const char *pset_name, struct group **newgroup)
+{
+    (void)session;
+    if (strcasecmp(pset_name, process_sets[WORLD]) == 0)
+        *newgroup = group_create_range(0, process.size);
+    else if (strcasecmp(pset_name, process_sets[SELF]) == 0)
+        *newgroup = group_create_range(process.rank, 1);
+    else
+        return fail(MPI_ERR_ARG, "pset_name '%s' is neither mpi://WORLD nor mpi://SELF", pset_name);
+    return MPI_SUCCESS;
+}
+
+int mpi_session_get_pset_info(struct session *session, const char *pset_name, struct info **info)
+{
+    struct group *group = NULL;
+    TRY(mpi_group_from_session_pset(session, pset_name, &group));
+    info_put_number(*info = info_create(), "mpi_size", group->size);
+    object_release(group);
+    return MPI_SUCCESS;
+}
