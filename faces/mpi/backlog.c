@@ -1,0 +1,194 @@
+/* Requests that go on with no handle: buffered sends, and those that the program has freed.
+ *
+ * A buffered message is copied to the heap. The attached buffer only says how much may be held at a time. */
+#include "request.h"
+
+struct backlog {
+    struct request *first; /* the newest */
+    size_t count, next_sweep;
+    size_t cost; /* of all */
+    void *address;
+    size_t size;
+};
+
+struct backlog *process_buffer;
+static struct backlog orphans;
+
+static void backlog_add(struct backlog *backlog, struct request *request)
+{
+    face_lock();
+    request->next = backlog->first;
+    backlog->first = request;
+    backlog->count++;
+    backlog->cost += request->cost;
+    face_unlock();
+}
+
+static struct request *backlog_take_all(struct backlog *backlog)
+{
+    face_lock();
+    struct request *first = backlog->first;
+    backlog->first = NULL;
+    backlog->count = backlog->cost = 0;
+    face_unlock();
+    return first;
+}
+
+static bool only_sends(const struct request *request)
+{
+    for (int i = 0; i < request->part_count; i++)
+        if (request->parts[i].kind != PART_SEND && request->parts[i].kind != PART_SYNCHRONOUS_SEND)
+            return false;
+    return true;
+}
+
+/* Frees the requests that are complete, and returns the first error of a send among them. */
+static int backlog_sweep(struct backlog *backlog, bool wait_for_sends)
+{
+    int error = MPI_SUCCESS;
+    for (struct request *request = backlog_take_all(backlog), *next; request; request = next) {
+        next = request->next;
+        if (!request_advance(request, wait_for_sends && only_sends(request))) {
+            backlog_add(backlog, request);
+            continue;
+        }
+        if (request->error && !error && only_sends(request))
+            error = fail(request->error, "an earlier send: %s", request->cause);
+        if (request->class->retire)
+            request->class->retire(request);
+        object_release(request);
+    }
+    face_lock();
+    backlog->next_sweep = 2 * backlog->count;
+    face_unlock();
+    return error;
+}
+
+/* Sweeps are rare enough to cost a constant time for each request. */
+static bool is_due(struct backlog *backlog, size_t cost)
+{
+    face_lock();
+    bool due = backlog->count >= backlog->next_sweep || backlog->cost + cost > backlog->size;
+    face_unlock();
+    return due;
+}
+
+void orphan_adopt(struct request *request)
+{
+    if (is_due(&orphans, 0))
+        orphans_sweep();
+    backlog_add(&orphans, request);
+}
+
+void orphans_sweep(void)
+{
+    backlog_sweep(&orphans, false);
+}
+
+int orphans_finish_sends(void)
+{
+    return backlog_sweep(&orphans, true);
+}
+
+void orphans_abandon(void)
+{
+    for (struct request *request = orphans.first; request; request = request->next)
+        for (int i = 0; i < request->part_count; i++)
+            tutti_cancel(request->parts[i].pending);
+    orphans_sweep();
+}
+
+/* ---- Buffers ---- */
+
+static void copy_destroy(struct request *request)
+{
+    free((void *)request->parts->data.origin);
+}
+
+int buffer_send(struct comm *comm, const struct part *send)
+{
+    static const struct request_class class = {.destroy = copy_destroy};
+    struct backlog *buffer = comm->buffer ? comm->buffer : process_buffer;
+    size_t bytes = send->data.bytes;
+    if (!buffer)
+        return fail(MPI_ERR_BUFFER, "no buffer is attached for a message of %zu bytes", bytes);
+    if (is_due(buffer, bytes))
+        TRY(backlog_sweep(buffer, false));
+    face_lock();
+    size_t room = buffer->size - MIN(buffer->cost, buffer->size);
+    face_unlock();
+    if (bytes > room)
+        return fail(MPI_ERR_BUFFER, "the attached buffer has %zu bytes free, but the message has %zu", room, bytes);
+
+    void *copy;
+    TRY(buffer_allocate(bytes, &copy));
+    data_pack(&send->data, 0, copy, bytes);
+    struct data data = data_of_bytes(copy, bytes);
+    struct request *request = request_create(&class, sizeof *request, comm, 1);
+    part_set(request->parts, PART_SEND, &data, send->peer, send->tag);
+    request->cost = bytes;
+    request_start(request);
+    backlog_add(buffer, request);
+    return MPI_SUCCESS;
+}
+
+static struct backlog **buffer_of(struct object *owner)
+{
+    return !owner                     ? &process_buffer
+           : owner->kind == KIND_COMM ? &((struct comm *)owner)->buffer
+                                      : session_buffer((struct session *)owner);
+}
+
+int mpi_buffer_attach(struct object *owner, void *buffer, MPI_Count size)
+{
+    if (*buffer_of(owner))
+        return fail(MPI_ERR_BUFFER, "a buffer is attached already");
+    if (!buffer && size)
+        return fail(MPI_ERR_BUFFER, "buffer is NULL");
+    struct backlog backlog = {.address = buffer, .size = buffer == MPI_BUFFER_AUTOMATIC ? PTRDIFF_MAX : (size_t)size};
+    *buffer_of(owner) = duplicate(&backlog, 1, sizeof backlog);
+    return MPI_SUCCESS;
+}
+
+int buffer_close(struct backlog **buffer)
+{
+    int error = *buffer ? backlog_sweep(*buffer, true) : MPI_SUCCESS;
+    free(*buffer);
+    *buffer = NULL;
+    return error;
+}
+
+int mpi_buffer_detach(struct object *owner, void *buffer_addr, MPI_Count *size)
+{
+    struct backlog *buffer = *buffer_of(owner);
+    memcpy(buffer_addr, &(void *){buffer ? buffer->address : NULL}, sizeof(void *));
+    *size = buffer && buffer->address != MPI_BUFFER_AUTOMATIC ? (MPI_Count)buffer->size : 0;
+    return buffer_close(buffer_of(owner));
+}
+
+/* Takes over the sends that are in the buffer, and their parts. */
+struct flush {
+    struct request request;
+    struct request *sends;
+};
+
+static void flush_destroy(struct request *request)
+{
+    for (struct request *send = ((struct flush *)request)->sends, *next; send; send = next) {
+        next = send->next;
+        object_release(send);
+    }
+}
+
+int mpi_buffer_flush(struct object *owner, int form, struct request **request)
+{
+    static const struct request_class class = {.destroy = flush_destroy};
+    struct request *sends = *buffer_of(owner) ? backlog_take_all(*buffer_of(owner)) : NULL;
+    int count = 0;
+    for (const struct request *send = sends; send; send = send->next)
+        count++;
+    struct flush *flush = request_create(&class, sizeof *flush, NULL, count);
+    for (flush->sends = sends; sends; sends = sends->next)
+        flush->request.parts[--count].pending = sends->parts->pending;
+    return request_launch(&flush->request, MPI_SUCCESS, form, NULL, request);
+}

@@ -1,0 +1,266 @@
+/* The shape and bounds of a datatype, and what can be asked about one. */
+#include "datatype.h"
+
+__extension__ typedef __int128 wide; /* holds any product of two counts */
+
+static void datatype_destroy(void *self)
+{
+    struct datatype *type = self;
+    for (MPI_Count i = 0; i < type->recipe.lists[RECIPE_TYPES].count; i++)
+        object_release(type->recipe.lists[RECIPE_TYPES].items[i].type);
+    for (int list = 0; list < RECIPE_LISTS; list++)
+        free(type->recipe.lists[list].items);
+    object_release(type->shape);
+    free(type->blocks);
+}
+
+static union ingredient *recipe_append(struct datatype *type, int list)
+{
+    MPI_Count count = type->recipe.lists[list].count++;
+    union ingredient **items = &type->recipe.lists[list].items;
+    if ((count & (count - 1)) == 0)
+        *items = reallocate(*items, 2 * (size_t)count, sizeof **items);
+    return &(*items)[count];
+}
+
+void recipe_add(struct datatype *type, int list, MPI_Count number)
+{
+    recipe_append(type, list)->number = number;
+}
+
+void recipe_add_type(struct datatype *type, struct datatype *part)
+{
+    recipe_append(type, RECIPE_TYPES)->type = object_hold(part);
+}
+
+struct datatype *datatype_start(int combiner, MPI_Count most_blocks)
+{
+    struct datatype *type = object_create(KIND_DATATYPE, sizeof *type, datatype_destroy);
+    type->recipe.combiner = combiner;
+    type->blocks = allocate((size_t)most_blocks, sizeof *type->blocks);
+    return type;
+}
+
+void datatype_add(struct datatype *type, MPI_Aint displacement, MPI_Count length, struct datatype *part)
+{
+    if (length && (part->size || part->has_lb || part->has_ub))
+        type->blocks[type->block_count++] = (struct block){displacement, length, 0, part};
+}
+
+/* The least or the greatest of some values, where those set outright prevail over all others. */
+struct bound {
+    wide value;
+    enum { UNSET, IMPLIED, OUTRIGHT } strength;
+};
+
+static void bound_widen(struct bound *bound, int direction, wide value, bool outright)
+{
+    unsigned strength = outright ? OUTRIGHT : IMPLIED;
+    if (strength > bound->strength || (strength == bound->strength && (value - bound->value) * direction > 0))
+        *bound = (struct bound){value, strength};
+}
+
+static bool fits(wide value)
+{
+    return value >= INT64_MIN && value <= INT64_MAX;
+}
+
+static bool find_bounds(struct datatype *type)
+{
+    struct bound lb = {0}, ub = {0}, true_lb = {0}, true_ub = {0};
+    wide reach = (wide)(type->repeats - 1) * type->stride;
+    for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++) {
+        const struct datatype *part = block->type;
+        wide span = (wide)(block->length - 1) * part->extent;
+        if (!fits(span) || !fits(reach))
+            return false;
+        wide low = block->displacement + MIN(span, 0) + MIN(reach, 0);
+        wide high = block->displacement + MAX(span, 0) + MAX(reach, 0);
+        bound_widen(&lb, -1, low + part->lb, part->has_lb);
+        bound_widen(&ub, 1, high + part->lb + part->extent, part->has_ub);
+        if (part->size) {
+            bound_widen(&true_lb, -1, low + part->true_lb, false);
+            bound_widen(&true_ub, 1, high + part->true_lb + part->true_extent, false);
+        }
+        type->alignment = MAX(type->alignment, part->alignment);
+    }
+    type->has_lb = lb.strength == OUTRIGHT;
+    type->has_ub = ub.strength == OUTRIGHT;
+    wide extent = ub.value - lb.value;
+    if (type->recipe.combiner == MPI_COMBINER_STRUCT && !type->has_ub && extent > 0) /* as C pads a struct */
+        extent += (type->alignment - extent % type->alignment) % type->alignment;
+    type->lb = (MPI_Aint)lb.value;
+    type->extent = (MPI_Aint)extent;
+    type->true_lb = (MPI_Aint)true_lb.value;
+    type->true_extent = (MPI_Aint)(true_ub.value - true_lb.value);
+    return fits(lb.value) && fits(ub.value) && fits(extent) && fits(true_lb.value) && fits(true_ub.value) &&
+           fits(true_ub.value - true_lb.value);
+}
+
+/* Drops the blocks that only gave bounds, and joins those that adjoin. */
+static bool find_sizes(struct datatype *type)
+{
+    wide period = 0, elements = 0, external = 0;
+    MPI_Count kept = 0;
+    for (MPI_Count i = 0; i < type->block_count && fits(period); i++) {
+        struct block block = type->blocks[i], *last = kept ? &type->blocks[kept - 1] : NULL;
+        if (!block.type->size)
+            continue;
+        type->basic = !last || type->basic == block.type->basic ? block.type->basic : NULL;
+        block.start = (MPI_Count)period;
+        period += (wide)block.length * block.type->size;
+        elements += (wide)block.length * block.type->elements;
+        external += (wide)block.length * block.type->external_size;
+        if (last && last->type == block.type && fits(period) &&
+            last->displacement + (wide)last->length * block.type->extent == block.displacement)
+            last->length += block.length;
+        else
+            type->blocks[kept++] = block;
+    }
+    type->block_count = kept;
+    if (!fits(period) || !fits(period * type->repeats))
+        return false;
+    type->period = (MPI_Count)period;
+    type->size = type->period * type->repeats;
+    type->elements = (MPI_Count)(elements * type->repeats);
+    type->external_size = (MPI_Count)(external * type->repeats);
+    return true;
+}
+
+static bool is_dense(const struct datatype *type)
+{
+    for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++)
+        if (!(block->length == 1 ? block->type->is_dense : block->type->is_contiguous) ||
+            block->displacement + block->type->true_lb != type->true_lb + block->start)
+            return false;
+    return type->repeats <= 1 || !type->size || type->stride == type->period;
+}
+
+int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride)
+{
+    type->repeats = repeats;
+    type->stride = stride;
+    type->alignment = 1;
+    if (!repeats)
+        type->block_count = 0;
+    if (!find_bounds(type) || !find_sizes(type))
+        return fail(MPI_ERR_ARG, "the new datatype's size or bounds do not fit in 64 bits");
+    type->is_dense = is_dense(type);
+    type->is_contiguous = type->is_dense && (type->extent == type->size || !type->size);
+    return MPI_SUCCESS;
+}
+
+void datatype_resize(struct datatype *type, MPI_Aint lb, MPI_Aint extent)
+{
+    type->lb = lb;
+    type->extent = extent;
+    type->has_lb = type->has_ub = true;
+    type->is_contiguous = type->is_dense && (extent == type->size || !type->size);
+}
+
+int mpi_type_commit(struct datatype **datatype)
+{
+    if (!(*datatype)->is_committed)
+        (*datatype)->is_committed = true;
+    return MPI_SUCCESS;
+}
+
+/* ---- Queries ---- */
+
+int mpi_type_size(struct datatype *datatype, MPI_Count *size)
+{
+    *size = datatype->size;
+    return MPI_SUCCESS;
+}
+
+int mpi_type_get_extent(struct datatype *datatype, MPI_Count *lb, MPI_Count *extent)
+{
+    *lb = datatype->lb;
+    *extent = datatype->extent;
+    return MPI_SUCCESS;
+}
+
+int mpi_type_get_true_extent(struct datatype *datatype, MPI_Count *true_lb, MPI_Count *true_extent)
+{
+    *true_lb = datatype->true_lb;
+    *true_extent = datatype->true_extent;
+    return MPI_SUCCESS;
+}
+
+int mpi_type_extent(struct datatype *datatype, MPI_Aint *extent)
+{
+    *extent = datatype->extent;
+    return MPI_SUCCESS;
+}
+
+int mpi_type_bound(struct datatype *datatype, MPI_Aint *displacement, int upper)
+{
+    *displacement = datatype->lb + (upper ? datatype->extent : 0);
+    return MPI_SUCCESS;
+}
+
+int mpi_type_get_envelope_c(struct datatype *datatype, MPI_Count *num_integers, MPI_Count *num_addresses,
+                            MPI_Count *num_large_counts, MPI_Count *num_datatypes, int *combiner)
+{
+    MPI_Count *counts[] = {num_integers, num_addresses, num_large_counts, num_datatypes};
+    for (int list = 0; list < RECIPE_LISTS; list++)
+        *counts[list] = datatype->recipe.lists[list].count;
+    *combiner = datatype->recipe.combiner;
+    return MPI_SUCCESS;
+}
+
+int mpi_type_get_envelope(struct datatype *datatype, int *num_integers, int *num_addresses, int *num_datatypes,
+                          int *combiner)
+{
+    MPI_Count integers, addresses, large_counts, datatypes;
+    mpi_type_get_envelope_c(datatype, &integers, &addresses, &large_counts, &datatypes, combiner);
+    if (large_counts)
+        return fail(MPI_ERR_TYPE, "datatype was made by a large-count function, so it needs MPI_Type_get_envelope_c");
+    *num_integers = count_narrow(integers);
+    *num_addresses = count_narrow(addresses);
+    *num_datatypes = count_narrow(datatypes);
+    return MPI_SUCCESS;
+}
+
+int mpi_type_get_contents_c(struct datatype *datatype, MPI_Count max_integers, MPI_Count max_addresses,
+                            MPI_Count max_large_counts, MPI_Count max_datatypes, int integers[], MPI_Aint addresses[],
+                            MPI_Count large_counts[], MPI_Datatype datatypes[])
+{
+    static const char *const names[] = {"max_integers", "max_addresses", "max_large_counts", "max_datatypes"};
+    const MPI_Count room[] = {max_integers, max_addresses, max_large_counts, max_datatypes};
+    const struct recipe *recipe = &datatype->recipe;
+    if (recipe->combiner == MPI_COMBINER_NAMED)
+        return fail(MPI_ERR_TYPE, "datatype is predefined, and has no contents");
+    for (int list = 0; list < RECIPE_LISTS; list++)
+        if (room[list] < recipe->lists[list].count)
+            return fail(MPI_ERR_ARG, "%s is %lld, but must be %lld or more", names[list], (long long)room[list],
+                        (long long)recipe->lists[list].count);
+    for (int list = 0; list < RECIPE_LISTS; list++) {
+        for (MPI_Count i = 0; i < recipe->lists[list].count; i++) {
+            union ingredient item = recipe->lists[list].items[i];
+            switch (list) {
+            case RECIPE_INTEGERS: integers[i] = (int)item.number; break;
+            case RECIPE_ADDRESSES: addresses[i] = item.number; break;
+            case RECIPE_LARGE_COUNTS: large_counts[i] = item.number; break;
+            default: datatypes[i] = (MPI_Datatype)object_publish(KIND_DATATYPE, object_hold(item.type));
+            }
+        }
+    }
+    return MPI_SUCCESS;
+}
+
+int mpi_get_address(const void *location, MPI_Aint *address)
+{
+    *address = (MPI_Aint)location;
+    return MPI_SUCCESS;
+}
+
+MPI_Aint mpi_aint_add(MPI_Aint base, MPI_Aint disp)
+{
+    return (MPI_Aint)((uintptr_t)base + (uintptr_t)disp);
+}
+
+MPI_Aint mpi_aint_diff(MPI_Aint addr1, MPI_Aint addr2)
+{
+    return (MPI_Aint)((uintptr_t)addr1 - (uintptr_t)addr2);
+}

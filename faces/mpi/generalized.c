@@ -1,0 +1,68 @@
+/* Requests that the program itself completes. */
+#include "request.h"
+
+struct generalized {
+    struct request request;
+    MPI_Grequest_query_function *query;
+    MPI_Grequest_free_function *free;
+    MPI_Grequest_cancel_function *cancel;
+    void *extra_state;
+    atomic_bool is_done;
+};
+
+static int callback_result(const char *name, int error)
+{
+    return error ? fail(error, "the %s of a generalized request returned %d", name, error) : MPI_SUCCESS;
+}
+
+static tutti_status generalized_step(void *context)
+{
+    return ((struct generalized *)context)->is_done ? TUTTI_OK : TUTTI_PENDING;
+}
+
+static int generalized_start(struct request *request)
+{
+    return engine_result(tutti_task_start(generalized_step, request, &request->parts->pending));
+}
+
+static int generalized_report(struct request *request, MPI_Status *status)
+{
+    struct generalized *own = (struct generalized *)request;
+    return callback_result("query_fn", own->query ? own->query(own->extra_state, status ? status : &(MPI_Status){0}) : 0);
+}
+
+static int generalized_cancel(struct request *request)
+{
+    struct generalized *own = (struct generalized *)request;
+    return callback_result("cancel_fn", own->cancel ? own->cancel(own->extra_state, own->is_done) : 0);
+}
+
+static int generalized_retire(struct request *request)
+{
+    struct generalized *own = (struct generalized *)request;
+    return callback_result("free_fn", own->free ? own->free(own->extra_state) : 0);
+}
+
+static const struct request_class generalized_class = {
+    .start = generalized_start, .report = generalized_report, .cancel = generalized_cancel, .retire = generalized_retire};
+
+int mpi_grequest_start(MPI_Grequest_query_function *query_fn, MPI_Grequest_free_function *free_fn,
+                       MPI_Grequest_cancel_function *cancel_fn, void *extra_state, struct request **request)
+{
+    struct generalized *own = request_create(&generalized_class, sizeof *own, NULL, 1);
+    own->query = query_fn;
+    own->free = free_fn;
+    own->cancel = cancel_fn;
+    own->extra_state = extra_state;
+    return request_launch(&own->request, MPI_SUCCESS, NONBLOCKING, NULL, request);
+}
+
+int mpi_grequest_complete(struct request *request)
+{
+    if (request->class != &generalized_class)
+        return fail(MPI_ERR_REQUEST, "request is not a generalized one");
+    ((struct generalized *)request)->is_done = true; /* after which another thread may free it */
+    tutti_task_wake();
+    orphans_sweep(); /* it may be one, and its free_fn is due now */
+    return MPI_SUCCESS;
+}

@@ -1,0 +1,217 @@
+/* Sends, receives and probes. */
+#include "request.h"
+
+#include <math.h>
+
+/* What a matched probe has set aside. */
+struct message {
+    struct object object;
+    struct comm *comm; /* held; NULL in MPI_MESSAGE_NO_PROC */
+    tutti_envelope envelope;
+    int ticket;
+};
+
+static struct message no_message;
+
+__attribute__((constructor)) static void predefine_message(void)
+{
+    object_predefine(&no_message, KIND_MESSAGE, (uintptr_t)MPI_MESSAGE_NO_PROC, NULL);
+}
+
+/* Its first part is the receive, if it has one. A part with MPI_PROC_NULL stays PART_OTHER, and never starts. */
+struct transfer {
+    struct request request;
+    bool receives;
+    int claimed_tag; /* of the message, if the receive names it by a ticket */
+    void *copy;      /* of what is sent, or NULL */
+};
+
+static int transfer_report(struct request *request, MPI_Status *status)
+{
+    const struct transfer *transfer = (struct transfer *)request;
+    const struct part *part = request->parts;
+    if (!status || !transfer->receives)
+        return MPI_SUCCESS;
+    if (request->is_cancelled)
+        mpi_status_set_cancelled(status, true);
+    else if (part->kind == PART_OTHER)
+        status_set(status, MPI_PROC_NULL, MPI_ANY_TAG, 0);
+    else
+        status_set(status, part->envelope.source - request->comm->first_peer,
+                   part->tag >= TUTTI_PRIVATE_TAGS ? transfer->claimed_tag : part->envelope.tag,
+                   MIN(part->envelope.bytes, part->data.bytes));
+    return MPI_SUCCESS;
+}
+
+/* A send is never taken back, which MPI allows. */
+static int transfer_cancel(struct request *request)
+{
+    face_lock();
+    if (request->parts->kind == PART_RECV && request->parts->tag < TUTTI_PRIVATE_TAGS)
+        tutti_cancel(request->parts->pending);
+    face_unlock();
+    return MPI_SUCCESS;
+}
+
+static void transfer_destroy(struct request *request)
+{
+    free(((struct transfer *)request)->copy);
+}
+
+static int buffered_start(struct request *request)
+{
+    return request->parts->data.type ? buffer_send(request->comm, request->parts) : MPI_SUCCESS;
+}
+
+static const struct request_class transfer_class = {
+    .report = transfer_report, .cancel = transfer_cancel, .destroy = transfer_destroy};
+static const struct request_class buffered_class = {.start = buffered_start, .cancel = transfer_cancel};
+
+static int set_send(struct part *part, int kind, const struct comm *comm, const struct data *data, int dest, int tag)
+{
+    TRY(check_tag(tag, "tag"));
+    if (dest == MPI_PROC_NULL)
+        return MPI_SUCCESS;
+    TRY(comm_check_rank(comm, dest, "dest"));
+    part_set(part, kind, data, comm->first_peer + dest, tag);
+    return MPI_SUCCESS;
+}
+
+/* Turns both into the engine's, unless the source is MPI_PROC_NULL: then it returns *is_null. */
+static int translate_wanted(const struct comm *comm, int *source, int *tag, bool *is_null)
+{
+    if (*tag != MPI_ANY_TAG)
+        TRY(check_tag(*tag, "tag"));
+    *is_null = *source == MPI_PROC_NULL;
+    if (*source != MPI_ANY_SOURCE && !*is_null)
+        TRY(comm_check_rank(comm, *source, "source"));
+    *source = *source == MPI_ANY_SOURCE ? TUTTI_ANY_SOURCE : comm->first_peer + *source;
+    *tag = *tag == MPI_ANY_TAG ? TUTTI_ANY_TAG : *tag;
+    return MPI_SUCCESS;
+}
+
+static int set_recv(struct transfer *transfer, const struct data *data, int source, int tag)
+{
+    bool is_null = true;
+    TRY(translate_wanted(transfer->request.comm, &source, &tag, &is_null));
+    transfer->receives = true;
+    if (!is_null)
+        part_set(transfer->request.parts, PART_RECV, data, source, tag);
+    return MPI_SUCCESS;
+}
+
+/* Nothing is asked of the buffer that goes with MPI_PROC_NULL. */
+static int describe(struct data *data, const void *buffer, MPI_Count count, struct datatype *type, int peer,
+                    const struct data_names *names)
+{
+    return data_describe(data, buffer, peer == MPI_PROC_NULL ? 0 : count, type, names);
+}
+
+int mpi_send(const void *buf, MPI_Count count, struct datatype *datatype, int dest, int tag, struct comm *comm,
+             int mode, int form, struct request **request)
+{
+    static const int kinds[] = {
+        [SEND_STANDARD] = PART_SEND, [SEND_SYNCHRONOUS] = PART_SYNCHRONOUS_SEND, [SEND_BUFFERED] = PART_OTHER};
+    struct data data;
+    TRY(describe(&data, buf, count, datatype, dest, &plain_names));
+    struct request *send =
+        request_create(mode == SEND_BUFFERED ? &buffered_class : &transfer_class, sizeof(struct transfer), comm, 1);
+    return request_launch(send, set_send(send->parts, kinds[mode], comm, &data, dest, tag), form, NULL, request);
+}
+
+int mpi_recv(void *buf, MPI_Count count, struct datatype *datatype, int source, int tag, struct comm *comm,
+             MPI_Status *status, int form, struct request **request)
+{
+    struct data data;
+    TRY(describe(&data, buf, count, datatype, source, &plain_names));
+    struct transfer *recv = request_create(&transfer_class, sizeof *recv, comm, 1);
+    return request_launch(&recv->request, set_recv(recv, &data, source, tag), form, status, request);
+}
+
+/* Takes over `copy`. */
+static int send_and_receive(const struct data *out, int dest, int sendtag, const struct data *in, int source,
+                            int recvtag, struct comm *comm, void *copy, MPI_Status *status, int form,
+                            struct request **request)
+{
+    struct transfer *both = request_create(&transfer_class, sizeof *both, comm, 2);
+    both->copy = copy;
+    int error = set_recv(both, in, source, recvtag);
+    error = error ? error : set_send(&both->request.parts[1], PART_SEND, comm, out, dest, sendtag);
+    return request_launch(&both->request, error, form, status, request);
+}
+
+int mpi_sendrecv(const void *sendbuf, MPI_Count sendcount, struct datatype *sendtype, int dest, int sendtag,
+                 void *recvbuf, MPI_Count recvcount, struct datatype *recvtype, int source, int recvtag,
+                 struct comm *comm, MPI_Status *status, int form, struct request **request)
+{
+    struct data out, in;
+    TRY(describe(&out, sendbuf, sendcount, sendtype, dest, &send_names));
+    TRY(describe(&in, recvbuf, recvcount, recvtype, source, &recv_names));
+    return send_and_receive(&out, dest, sendtag, &in, source, recvtag, comm, NULL, status, form, request);
+}
+
+int mpi_sendrecv_replace(void *buf, MPI_Count count, struct datatype *datatype, int dest, int sendtag, int source,
+                         int recvtag, struct comm *comm, MPI_Status *status, int form, struct request **request)
+{
+    struct data in;
+    void *copy = NULL;
+    TRY(describe(&in, buf, count, datatype, dest == MPI_PROC_NULL ? source : dest, &plain_names));
+    struct data out = in;
+    if (dest != MPI_PROC_NULL && source != MPI_PROC_NULL) {
+        TRY(buffer_allocate(in.bytes, &copy));
+        data_pack(&in, 0, copy, in.bytes);
+        out = data_of_bytes(copy, in.bytes);
+    }
+    return send_and_receive(&out, dest, sendtag, &in, source, recvtag, comm, copy, status, form, request);
+}
+
+static void message_destroy(void *self)
+{
+    object_release(((struct message *)self)->comm);
+}
+
+int mpi_probe(int source, int tag, struct comm *comm, int *flag, struct message **message, MPI_Status *status)
+{
+    bool is_null = true;
+    tutti_envelope envelope = {MPI_PROC_NULL + comm->first_peer, MPI_ANY_TAG, 0};
+    int ticket = 0;
+    TRY(translate_wanted(comm, &source, &tag, &is_null));
+    double seconds = flag ? 0 : INFINITY;
+    tutti_status found = is_null   ? TUTTI_OK
+                         : message ? tutti_claim(comm->engine, source, tag, seconds, &envelope, &ticket)
+                                   : tutti_probe(comm->engine, source, tag, seconds, &envelope);
+    if (flag)
+        *flag = found == TUTTI_OK;
+    if (found != TUTTI_OK)
+        return found == TUTTI_PENDING ? MPI_SUCCESS : fail_engine(found);
+    status_set(status, envelope.source - comm->first_peer, envelope.tag, envelope.bytes);
+    if (message && is_null) {
+        *message = &no_message;
+    } else if (message) {
+        *message = object_create(KIND_MESSAGE, sizeof **message, message_destroy);
+        (*message)->comm = object_hold(comm);
+        (*message)->envelope = envelope;
+        (*message)->ticket = ticket;
+    }
+    return MPI_SUCCESS;
+}
+
+int mpi_mrecv(void *buf, MPI_Count count, struct datatype *datatype, struct message **handle, MPI_Status *status,
+              int form, struct request **request)
+{
+    struct message *message = *handle;
+    struct data data;
+    int error = describe(&data, buf, count, datatype, message->comm ? 0 : MPI_PROC_NULL, &plain_names);
+    if (error) {
+        error_blame(message->comm);
+        return error;
+    }
+    struct transfer *recv = request_create(&transfer_class, sizeof *recv, message->comm, 1);
+    recv->receives = true;
+    recv->claimed_tag = message->envelope.tag;
+    if (message->comm)
+        part_set(recv->request.parts, PART_RECV, &data, message->envelope.source, message->ticket);
+    object_release(message);
+    *handle = NULL;
+    return request_launch(&recv->request, MPI_SUCCESS, form, status, request);
+}

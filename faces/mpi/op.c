@@ -1,0 +1,156 @@
+/* Operators, and how each is applied to the streams of a datatype. */
+#include "datatype.h"
+
+enum { PIECE_BYTES = 16 << 10 }; /* of the copies that scattered data is combined in */
+
+__attribute__((constructor)) static void predefine_ops(void)
+{
+#define ROW(name, number) {MPI_##name, "MPI_" #name, {.code = (number), .is_commutative = (int)(number) < OP_REPLACE}}
+    static struct {
+        MPI_Op handle;
+        const char *name;
+        struct op op;
+    } rows[] = {
+        ROW(SUM, TUTTI_SUM),    ROW(PROD, TUTTI_PROD),  ROW(MIN, TUTTI_MIN),      ROW(MAX, TUTTI_MAX),
+        ROW(BAND, TUTTI_BAND),  ROW(BOR, TUTTI_BOR),    ROW(BXOR, TUTTI_BXOR),    ROW(LAND, TUTTI_LAND),
+        ROW(LOR, TUTTI_LOR),    ROW(LXOR, TUTTI_LXOR),  ROW(MINLOC, OP_MINLOC),   ROW(MAXLOC, OP_MAXLOC),
+        ROW(NO_OP, OP_NO_OP),   ROW(REPLACE, OP_REPLACE),
+    };
+    for (size_t i = 0; i < COUNT_OF(rows); i++)
+        object_predefine(&rows[i].op, KIND_OP, (uintptr_t)rows[i].handle, rows[i].name);
+}
+
+int mpi_op_create(MPI_User_function *user_fn, int commute, struct op **op)
+{
+    *op = object_create(KIND_OP, sizeof **op, NULL);
+    (*op)->code = OP_USER;
+    (*op)->is_commutative = commute;
+    (*op)->function = user_fn;
+    return MPI_SUCCESS;
+}
+
+int mpi_op_create_c(MPI_User_function_c *user_fn, int commute, struct op **op)
+{
+    mpi_op_create(NULL, commute, op);
+    (*op)->large_function = user_fn;
+    return MPI_SUCCESS;
+}
+
+int mpi_op_commutative(struct op *op, int *commute)
+{
+    *commute = op->is_commutative;
+    return MPI_SUCCESS;
+}
+
+int fold_describe(struct fold *fold, struct op *op, struct datatype *type)
+{
+    if (!op)
+        return fail(MPI_ERR_OP, "op is null, freed or no operator");
+    const struct datatype *basic = type->basic;
+    bool is_arithmetic = op->code < OP_REPLACE && type->size;
+    if (is_arithmetic && !(basic && basic->ops >> op->code & 1))
+        return fail(MPI_ERR_OP, "op is %s, which is not defined on %s", op->object.name,
+                    basic ? basic->object.name : "a datatype that mixes several");
+    *fold = (struct fold){op, type, 1, is_arithmetic && basic->engine_ops >> op->code & 1};
+    if (is_arithmetic || op->code == OP_USER)
+        fold->operand_bytes = (size_t)MAX(is_arithmetic ? basic->size : type->size, 1);
+    return MPI_SUCCESS;
+}
+
+/* Both buffers are laid out as the datatype says. */
+static void call_user(const struct fold *fold, MPI_Aint left, MPI_Aint right, MPI_Count count)
+{
+    for (MPI_Count done = 0; done < count; done += INT_MAX) {
+        MPI_Datatype handle = (MPI_Datatype)object_publish(KIND_DATATYPE, fold->type);
+        MPI_Count length = MIN(count - done, INT_MAX);
+        void *in = (void *)(left + done * fold->type->extent), *inout = (void *)(right + done * fold->type->extent);
+        if (fold->op->function)
+            fold->op->function(in, inout, &(int){(int)length}, &handle);
+        else
+            fold->op->large_function(in, inout, &length, &handle);
+    }
+}
+
+static void call_user_on_copies(const struct fold *fold, const char *left, char *right, size_t count)
+{
+    struct datatype *type = fold->type;
+    size_t size = (size_t)type->size, step = (size_t)llabs(type->extent);
+    size_t most = step < (size_t)type->true_extent ? 1 : MIN(count, PIECE_BYTES / step + 1); /* they may interleave */
+    MPI_Aint lowest = type->true_lb + MIN(type->extent, 0) * (MPI_Aint)(most - 1);
+    size_t span = ((most - 1) * step + (size_t)type->true_extent + 128) / 64 * 64;
+    char *room = reallocate(NULL, 2, span);
+    struct data in = {.origin = ((MPI_Aint)room - lowest + 63) & -64, .type = type}, inout = in;
+    inout.origin += (MPI_Aint)span;
+    for (size_t done = 0; done < count; done += most) {
+        size_t length = MIN(most, count - done);
+        data_unpack(&in, 0, left + done * size, length * size);
+        data_unpack(&inout, 0, right + done * size, length * size);
+        call_user(fold, in.origin, inout.origin, (MPI_Count)length);
+        data_pack(&inout, 0, right + done * size, length * size);
+    }
+    free(room);
+}
+
+void fold_streams(const void *left, void *right, size_t count, void *context)
+{
+    const struct fold *fold = context;
+    const struct datatype *type = fold->type;
+    int code = fold->op->code;
+    if (!count || !type->size || code == OP_NO_OP)
+        return;
+    if (fold->is_native)
+        tutti_reduce_local(left, right, count * type->basic->lanes, type->basic->engine_type, code);
+    else if (code == OP_REPLACE)
+        memmove(right, left, count);
+    else if (code != OP_USER)
+        type->basic->arithmetic(code, left, right, count);
+    else if (type->is_contiguous)
+        call_user(fold, (MPI_Aint)left - type->true_lb, (MPI_Aint)right - type->true_lb, (MPI_Count)count);
+    else
+        call_user_on_copies(fold, left, right, count);
+}
+
+static size_t piece_bytes(const struct fold *fold)
+{
+    return MAX(PIECE_BYTES / fold->operand_bytes, 1) * fold->operand_bytes;
+}
+
+void fold_into(const struct fold *fold, const void *left, const struct data *right, size_t offset, size_t bytes)
+{
+    if (!bytes)
+        return;
+    if (right->is_contiguous) {
+        fold_streams(left, (char *)data_buffer(right) + offset, bytes / fold->operand_bytes, (void *)fold);
+        return;
+    }
+    size_t most = MIN(bytes, piece_bytes(fold));
+    char *copy = reallocate(NULL, most, 1);
+    for (size_t done = 0; done < bytes; done += most) {
+        size_t piece = MIN(most, bytes - done);
+        data_pack(right, offset + done, copy, piece);
+        fold_streams((const char *)left + done, copy, piece / fold->operand_bytes, (void *)fold);
+        data_unpack(right, offset + done, copy, piece);
+    }
+    free(copy);
+}
+
+int mpi_reduce_local(const void *inbuf, void *inoutbuf, MPI_Count count, struct datatype *datatype, struct op *op)
+{
+    struct data in, inout;
+    struct fold fold;
+    TRY(data_describe(&in, inbuf, count, datatype, &(struct data_names){"inbuf", "count", "datatype"}));
+    TRY(data_describe(&inout, inoutbuf, count, datatype, &(struct data_names){"inoutbuf", "count", "datatype"}));
+    TRY(fold_describe(&fold, op, datatype));
+    if (op->code == OP_USER) {
+        call_user(&fold, in.origin, inout.origin, count);
+    } else if (in.is_contiguous) {
+        fold_into(&fold, data_buffer(&in), &inout, 0, in.bytes);
+    } else {
+        char copy[PIECE_BYTES];
+        for (size_t done = 0, piece; done < in.bytes; done += piece) {
+            data_pack(&in, done, copy, piece = MIN(piece_bytes(&fold), in.bytes - done));
+            fold_into(&fold, copy, &inout, done, piece);
+        }
+    }
+    return MPI_SUCCESS;
+}

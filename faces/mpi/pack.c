@@ -1,0 +1,270 @@
+/* Finds where a stream's bytes lie in memory, and copies any part of it out or in. */
+#include "datatype.h"
+
+const struct data_names plain_names = {"buf", "count", "datatype"};
+const struct data_names send_names = {"sendbuf", "sendcount", "sendtype"};
+const struct data_names recv_names = {"recvbuf", "recvcount", "recvtype"};
+
+/* ---- Walking ---- */
+
+/* Whether `length` elements are one run. */
+static inline bool is_run(const struct walk *walk, const struct datatype *type, MPI_Count length)
+{
+    return (length == 1 ? type->is_dense : type->is_contiguous) &&
+           (!walk->is_typed || (type->basic && !type->basic->block_count));
+}
+
+/* Visits a part of the stream of endless `runs`, whose first and last may be cut. */
+static void walk_runs(struct walk *walk, struct runs runs, MPI_Count offset, MPI_Count bytes)
+{
+    if (runs.stride == runs.bytes || offset + bytes <= runs.bytes) {
+        walk->visit(walk, &(struct runs){runs.start + offset, 0, bytes, 1, runs.type});
+        return;
+    }
+    runs.start += offset / runs.bytes * runs.stride;
+    if ((offset %= runs.bytes)) {
+        MPI_Count head = MIN(bytes, runs.bytes - offset);
+        walk->visit(walk, &(struct runs){runs.start + offset, 0, head, 1, runs.type});
+        runs.start += runs.stride;
+        bytes -= head;
+    }
+    if ((runs.count = bytes / runs.bytes))
+        walk->visit(walk, &runs);
+    if (bytes % runs.bytes)
+        walk->visit(walk, &(struct runs){runs.start + runs.count * runs.stride, 0, bytes % runs.bytes, 1, runs.type});
+}
+
+static const struct block *block_at(const struct datatype *type, MPI_Count offset)
+{
+    const struct block *block = type->blocks;
+    for (MPI_Count count = type->block_count; count > 1; count -= count / 2)
+        if (block[count / 2].start <= offset)
+            block += count / 2;
+    return block;
+}
+
+static void walk_element(struct walk *walk, const struct datatype *type, MPI_Aint origin, MPI_Count offset,
+                         MPI_Count bytes)
+{
+    const struct block *block = type->blocks;
+    if (type->block_count == 1 && is_run(walk, block->type, block->length)) {
+        MPI_Aint start = origin + block->displacement + block->type->true_lb;
+        walk_runs(walk, (struct runs){start, type->stride, type->period, 0, block->type->basic}, offset, bytes);
+        return;
+    }
+    if (offset) {
+        origin += offset / type->period * type->stride;
+        block = block_at(type, offset % type->period);
+        offset = offset % type->period - block->start;
+    }
+    for (; bytes; offset = 0) {
+        const struct datatype *part = block->type;
+        MPI_Count piece = MIN(bytes, block->length * part->size - offset);
+        MPI_Aint place = origin + block->displacement;
+        if (is_run(walk, part, block->length))
+            walk->visit(walk, &(struct runs){place + part->true_lb + offset, 0, piece, 1, part->basic});
+        else
+            datatype_walk(walk, part, place, offset, piece);
+        bytes -= piece;
+        if (++block == type->blocks + type->block_count) {
+            block = type->blocks;
+            origin += type->stride;
+        }
+    }
+}
+
+void datatype_walk(struct walk *walk, const struct datatype *type, MPI_Aint origin, MPI_Count offset, MPI_Count bytes)
+{
+    if (!bytes)
+        return;
+    if (is_run(walk, type, 1)) {
+        walk_runs(walk, (struct runs){origin + type->true_lb, type->extent, type->size, 0, type->basic}, offset, bytes);
+        return;
+    }
+    if (offset >= type->size) {
+        origin += offset / type->size * type->extent;
+        offset %= type->size;
+    }
+    for (; bytes; origin += type->extent, offset = 0) {
+        MPI_Count piece = MIN(bytes, type->size - offset);
+        walk_element(walk, type, origin, offset, piece);
+        bytes -= piece;
+    }
+}
+
+/* ---- Copying ---- */
+
+static inline __attribute__((always_inline)) void copy_each(char *to, MPI_Aint to_step, const char *from,
+                                                            MPI_Aint from_step, size_t bytes, MPI_Count count)
+{
+    for (MPI_Count i = 0; i < count; i++)
+        memcpy(to + i * to_step, from + i * from_step, bytes);
+}
+
+/* With a constant size, a run takes a load and a store, not a call. */
+static inline __attribute__((always_inline)) void copy_runs(char *to, MPI_Aint to_step, const char *from,
+                                                            MPI_Aint from_step, const struct runs *runs)
+{
+#define SIZE(bytes) \
+    case bytes: copy_each(to, to_step, from, from_step, bytes, runs->count); break
+    switch (runs->bytes) {
+        SIZE(1);
+        SIZE(2);
+        SIZE(4);
+        SIZE(8);
+        SIZE(12);
+        SIZE(16);
+        SIZE(24);
+        SIZE(32);
+    default: copy_each(to, to_step, from, from_step, (size_t)runs->bytes, runs->count);
+    }
+}
+
+struct copying {
+    struct walk walk;
+    char *stream;
+};
+
+static void pack_runs(struct walk *walk, const struct runs *runs)
+{
+    struct copying *copying = (struct copying *)walk;
+    copy_runs(copying->stream, runs->bytes, (const char *)runs->start, runs->stride, runs);
+    copying->stream += runs->bytes * runs->count;
+}
+
+static void unpack_runs(struct walk *walk, const struct runs *runs)
+{
+    struct copying *copying = (struct copying *)walk;
+    copy_runs((char *)runs->start, runs->stride, copying->stream, runs->bytes, runs);
+    copying->stream += runs->bytes * runs->count;
+}
+
+void data_pack(const struct data *data, size_t offset, void *to, size_t bytes)
+{
+    struct copying copying = {{pack_runs}, to};
+    datatype_walk(&copying.walk, data->type, data->origin, (MPI_Count)offset, (MPI_Count)bytes);
+}
+
+void data_unpack(const struct data *data, size_t offset, const void *from, size_t bytes)
+{
+    struct copying copying = {{unpack_runs}, (char *)from};
+    datatype_walk(&copying.walk, data->type, data->origin, (MPI_Count)offset, (MPI_Count)bytes);
+}
+
+static void packer_pack(const tutti_packer *packer, size_t offset, void *to, size_t bytes)
+{
+    data_pack((const struct data *)packer, offset, to, bytes);
+}
+
+static void packer_unpack(const tutti_packer *packer, size_t offset, const void *from, size_t bytes)
+{
+    data_unpack((const struct data *)packer, offset, from, bytes);
+}
+
+int data_describe(struct data *data, const void *buffer, MPI_Count count, struct datatype *type,
+                  const struct data_names *names)
+{
+    MPI_Count bytes;
+    if (count < 0)
+        return fail_negative(MPI_ERR_COUNT, names->count, count);
+    if (!type || !type->is_committed)
+        return fail(MPI_ERR_TYPE, "%s is %s", names->type, type ? "not committed" : "null, freed or no datatype");
+    if (__builtin_mul_overflow(count, type->size, &bytes))
+        return fail(MPI_ERR_COUNT, "%s is %lld, which is more than any buffer holds", names->count, (long long)count);
+    if (buffer == MPI_IN_PLACE && bytes)
+        return fail(MPI_ERR_BUFFER, "%s cannot be MPI_IN_PLACE here", names->buffer);
+    if (!buffer && bytes && !type->true_lb) /* MPI_BOTTOM goes with a type of addresses */
+        return fail(MPI_ERR_BUFFER, "%s is NULL, but must hold %lld bytes", names->buffer, (long long)bytes);
+    *data = (struct data){{packer_pack, packer_unpack}, (MPI_Aint)buffer, type, (size_t)bytes, type->is_contiguous};
+    return MPI_SUCCESS;
+}
+
+struct data data_of_bytes(const void *buffer, size_t bytes)
+{
+    return (struct data){{packer_pack, packer_unpack}, (MPI_Aint)buffer, datatype_of(MPI_BYTE), bytes, true};
+}
+
+/* ---- The program's own packing ---- */
+
+struct packing {
+    struct data data;
+    char *place;
+};
+
+/* Checks the arguments, and moves the position past `count` elements. `datarep` is NULL for the native one. */
+static int packing_start(struct packing *packing, bool unpacks, const char *datarep, const void *buffer, MPI_Count count,
+                         struct datatype *type, const void *packed, MPI_Count size, MPI_Count *position)
+{
+    static const struct data_names names[] = {{"inbuf", "incount", "datatype"}, {"outbuf", "outcount", "datatype"}};
+    MPI_Count bytes = 0;
+    TRY(data_describe(&packing->data, buffer, count, type, &names[unpacks]));
+    TRY(datarep ? mpi_pack_external_size(datarep, count, type, &bytes) : mpi_pack_size(count, type, NULL, &bytes));
+    if (*position < 0)
+        return fail_negative(MPI_ERR_ARG, "position", *position);
+    if (size < *position || bytes > size - *position)
+        return fail(MPI_ERR_TRUNCATE, "%lld bytes from position %lld do not fit in %s, which is %lld", (long long)bytes,
+                    (long long)*position, unpacks ? "insize" : "outsize", (long long)size);
+    if (bytes && !packed)
+        return fail(MPI_ERR_BUFFER, "%s is NULL", names[!unpacks].buffer);
+    packing->place = (char *)((uintptr_t)packed + (uintptr_t)*position);
+    *position += bytes;
+    return MPI_SUCCESS;
+}
+
+int mpi_pack(const void *inbuf, MPI_Count incount, struct datatype *datatype, void *outbuf, MPI_Count outsize,
+             MPI_Count *position, struct comm *comm)
+{
+    (void)comm;
+    return mpi_pack_external(NULL, inbuf, incount, datatype, outbuf, outsize, position);
+}
+
+int mpi_unpack(const void *inbuf, MPI_Count insize, MPI_Count *position, void *outbuf, MPI_Count outcount,
+               struct datatype *datatype, struct comm *comm)
+{
+    (void)comm;
+    return mpi_unpack_external(NULL, inbuf, insize, position, outbuf, outcount, datatype);
+}
+
+int mpi_pack_external(const char *datarep, const void *inbuf, MPI_Count incount, struct datatype *datatype,
+                      void *outbuf, MPI_Count outsize, MPI_Count *position)
+{
+    struct packing packing;
+    TRY(packing_start(&packing, false, datarep, inbuf, incount, datatype, outbuf, outsize, position));
+    if (datarep)
+        external_pack(&packing.data, 0, packing.place, packing.data.bytes);
+    else
+        data_pack(&packing.data, 0, packing.place, packing.data.bytes);
+    return MPI_SUCCESS;
+}
+
+int mpi_unpack_external(const char *datarep, const void *inbuf, MPI_Count insize, MPI_Count *position, void *outbuf,
+                        MPI_Count outcount, struct datatype *datatype)
+{
+    struct packing packing;
+    TRY(packing_start(&packing, true, datarep, outbuf, outcount, datatype, inbuf, insize, position));
+    if (datarep)
+        external_unpack(&packing.data, 0, packing.place, packing.data.bytes);
+    else
+        data_unpack(&packing.data, 0, packing.place, packing.data.bytes);
+    return MPI_SUCCESS;
+}
+
+static int total_size(MPI_Count incount, MPI_Count each, MPI_Count *size)
+{
+    if (__builtin_mul_overflow(incount, each, size))
+        return fail(MPI_ERR_VALUE_TOO_LARGE, "incount is %lld, which is more than any buffer holds", (long long)incount);
+    return MPI_SUCCESS;
+}
+
+int mpi_pack_size(MPI_Count incount, struct datatype *datatype, struct comm *comm, MPI_Count *size)
+{
+    (void)comm;
+    return total_size(incount, datatype->size, size);
+}
+
+int mpi_pack_external_size(const char *datarep, MPI_Count incount, struct datatype *datatype, MPI_Count *size)
+{
+    if (strcasecmp(datarep, "external32") != 0)
+        return fail(MPI_ERR_UNSUPPORTED_DATAREP, "datarep is '%s', but must be external32", datarep);
+    return total_size(incount, datatype->external_size, size);
+}

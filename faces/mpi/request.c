@@ -1,0 +1,332 @@
+/* Starts requests, and waits for one, all, any or some of them. */
+#include "request.h"
+
+#include <math.h>
+
+static void request_destroy(void *self)
+{
+    struct request *request = self;
+    if (request->class->destroy)
+        request->class->destroy(request);
+    for (int i = 0; i < request->part_count; i++)
+        object_release(request->parts[i].data.type);
+    if (request->owns_engine)
+        tutti_comm_destroy(request->engine);
+    object_release(request->comm);
+    free(request->cause);
+}
+
+void *request_create(const struct request_class *class, size_t bytes, struct comm *comm, int part_count)
+{
+    struct request *request =
+        object_create(KIND_REQUEST, bytes + (size_t)part_count * sizeof(struct part), request_destroy);
+    request->class = class;
+    request->owner = request->comm = object_hold(comm);
+    request->engine = comm ? comm->engine : NULL;
+    request->part_count = part_count;
+    request->parts = (struct part *)((char *)request + bytes);
+    return request;
+}
+
+void part_set(struct part *part, int kind, const struct data *data, int peer, int tag)
+{
+    part->kind = kind;
+    part->peer = peer;
+    part->tag = tag;
+    part->data = *data;
+    object_hold(data->type);
+}
+
+/* A request's outcome is its first error. */
+static void note_error(struct request *request, int error)
+{
+    if (error && !request->error) {
+        request->error = error;
+        free(request->cause);
+        request->cause = text_duplicate(error_cause());
+    }
+}
+
+static tutti_status part_start(tutti_comm *engine, struct part *part)
+{
+    const struct data *data = &part->data;
+    if (part->kind == PART_RECV)
+        return tutti_recv(engine, data_buffer(data), data->bytes, TUTTI_UINT8 | data_flag(data, TUTTI_PACKED_RECV),
+                          part->peer, part->tag, &part->envelope, &part->pending);
+    return (part->kind == PART_SEND ? tutti_send : tutti_send_synchronous)(
+        engine, data_buffer(data), data->bytes, TUTTI_UINT8 | data_flag(data, TUTTI_PACKED_SEND), part->peer, part->tag,
+        &part->pending);
+}
+
+int request_start(struct request *request)
+{
+    if (request->class->start)
+        TRY(request->class->start(request));
+    request->state = REQUEST_ACTIVE;
+    request->error = request->parts_done = 0;
+    request->is_cancelled = false;
+    for (struct part *part = request->parts; part < request->parts + request->part_count; part++)
+        if (part->kind != PART_OTHER)
+            note_error(request, engine_result(part_start(request->engine, part)));
+    return MPI_SUCCESS;
+}
+
+static tutti_status part_advance(struct request *request, struct part *part, bool wait)
+{
+    tutti_request *pending = part->pending;
+    if (!pending)
+        return TUTTI_OK;
+    /* Another thread may be cancelling it, so the engine must not free it before it is out of that thread's reach. */
+    if (!process.serial && part->kind == PART_RECV && request->object.handle) {
+        if (tutti_wait_any(&pending, 1, wait ? INFINITY : 0) == TUTTI_PENDING)
+            return TUTTI_PENDING;
+        face_lock();
+        part->pending = NULL;
+        face_unlock();
+        return tutti_wait(pending);
+    }
+    tutti_status status = wait ? tutti_wait(pending) : tutti_test(pending);
+    if (status != TUTTI_PENDING)
+        part->pending = NULL;
+    return status;
+}
+
+bool request_advance(struct request *request, bool wait)
+{
+    if (request->state != REQUEST_ACTIVE)
+        return true;
+    for (; request->parts_done < request->part_count; request->parts_done++) {
+        tutti_status status = part_advance(request, &request->parts[request->parts_done], wait);
+        if (status == TUTTI_PENDING)
+            return false;
+        if (status == TUTTI_ERR_CANCELLED)
+            request->is_cancelled = true;
+        else if (status != TUTTI_OK)
+            note_error(request, fail_engine(status));
+    }
+    if (request->class->finish && !request->error)
+        note_error(request, request->class->finish(request));
+    request->state = REQUEST_COMPLETE;
+    return true;
+}
+
+static bool is_active(const struct request *request)
+{
+    return request && request->state != REQUEST_INACTIVE;
+}
+
+/* Gives the outcome of a request that is complete, inactive or NULL. Unless it is to be kept, a complete one becomes
+ * inactive if it is persistent, and else NULL. */
+static int conclude(struct request **handle, MPI_Status *status, bool keep)
+{
+    struct request *request = *handle;
+    if (!is_active(request)) {
+        status_set_empty(status);
+        return MPI_SUCCESS;
+    }
+    status_set(status, MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
+    int error = request->class->report ? request->class->report(request, status) : MPI_SUCCESS;
+    if (request->error)
+        error = fail(request->error, "%s", request->cause);
+    if (!keep && request->class->retire) {
+        int last_error = request->class->retire(request);
+        error = error ? error : last_error;
+    }
+    if (error)
+        error_blame(request->owner);
+    if (!keep && request->is_persistent) {
+        request->state = REQUEST_INACTIVE;
+    } else if (!keep) {
+        object_release(request);
+        *handle = NULL;
+    }
+    return error;
+}
+
+int request_launch(struct request *request, int error, enum form form, MPI_Status *status, struct request **handle)
+{
+    request->is_blocking = form == BLOCKING;
+    request->is_persistent = form == PERSISTENT;
+    if (error || (form != PERSISTENT && (error = request_start(request)))) {
+        object_release(request);
+        return error;
+    }
+    if (form != BLOCKING) {
+        *handle = request;
+        return MPI_SUCCESS;
+    }
+    request_advance(request, true);
+    return conclude(&request, status, false);
+}
+
+/* ---- One request ---- */
+
+int mpi_start(struct request **handle)
+{
+    struct request *request = *handle;
+    int error = !request->is_persistent ? fail(MPI_ERR_REQUEST, "request is not a persistent one")
+                : is_active(request)    ? fail(MPI_ERR_REQUEST, "request is active already")
+                                        : request_start(request);
+    if (error)
+        error_blame(request->owner);
+    return error;
+}
+
+static int complete(struct request **request, int *flag, MPI_Status *status, bool keep)
+{
+    bool is_complete = !*request || request_advance(*request, !flag);
+    if (flag)
+        *flag = is_complete;
+    return is_complete ? conclude(request, status, keep) : MPI_SUCCESS;
+}
+
+int mpi_complete_one(struct request **request, int *flag, MPI_Status *status)
+{
+    return complete(request, flag, status, false);
+}
+
+int mpi_request_get_status(struct request *request, int *flag, MPI_Status *status)
+{
+    return complete(&request, flag, status, true);
+}
+
+int mpi_cancel(struct request **handle)
+{
+    struct request *request = *handle;
+    int error = request->class->cancel ? request->class->cancel(request)
+                                       : fail(MPI_ERR_REQUEST, "request is of a kind that cannot be cancelled");
+    if (error)
+        error_blame(request->owner);
+    return error;
+}
+
+int mpi_request_free(struct request **handle)
+{
+    struct request *request = *handle;
+    *handle = NULL;
+    if (!request_advance(request, false)) {
+        orphan_adopt(request);
+        return MPI_SUCCESS;
+    }
+    int error = request->class->retire ? request->class->retire(request) : MPI_SUCCESS;
+    object_release(request);
+    return error;
+}
+
+/* ---- Arrays of requests ---- */
+
+static struct request *request_of(MPI_Request handle)
+{
+    return object_find(KIND_REQUEST, (uintptr_t)handle);
+}
+
+static int check_all(int count, const MPI_Request requests[])
+{
+    for (int i = 0; i < count; i++)
+        if (requests[i] != MPI_REQUEST_NULL && !request_of(requests[i]))
+            return fail(MPI_ERR_REQUEST, "requests[%d] is no request, or has been freed", i);
+    return MPI_SUCCESS;
+}
+
+static int conclude_handle(MPI_Request *handle, MPI_Status *status, bool keep)
+{
+    struct request *request = request_of(*handle);
+    int error = conclude(&request, status, keep);
+    if (!request && !keep)
+        *handle = MPI_REQUEST_NULL;
+    return error;
+}
+
+/* Concludes requests[indices[i]], or with no indices requests[i], into statuses[i]. */
+static int conclude_several(MPI_Request requests[], int count, const int *indices, MPI_Status statuses[], bool keep)
+{
+    char *first_cause = NULL;
+    for (int i = 0; i < count; i++) {
+        int index = indices ? indices[i] : i;
+        MPI_Status *status = statuses && statuses != MPI_STATUSES_IGNORE ? &statuses[i] : NULL;
+        int error = conclude_handle(&requests[index], status, keep);
+        if (status)
+            status->MPI_ERROR = error;
+        if (error && !first_cause) {
+            fail(error, "requests[%d]: %s", index, error_cause());
+            first_cause = text_duplicate(error_cause());
+        }
+    }
+    int error = first_cause ? fail(MPI_ERR_IN_STATUS, "%s", first_cause) : MPI_SUCCESS;
+    free(first_cause);
+    return error;
+}
+
+int mpi_startall(int count, MPI_Request requests[])
+{
+    for (int i = 0; i < count; i++) {
+        struct request *request = request_of(requests[i]);
+        TRY(request ? mpi_start(&request) : fail(MPI_ERR_REQUEST, "requests[%d] is null, freed or no request", i));
+    }
+    return MPI_SUCCESS;
+}
+
+int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status statuses[], int keep)
+{
+    TRY(check_all(count, requests));
+    bool are_complete = true;
+    for (int i = 0; i < count && are_complete; i++)
+        are_complete = requests[i] == MPI_REQUEST_NULL || request_advance(request_of(requests[i]), !flag);
+    if (flag)
+        *flag = are_complete;
+    return are_complete ? conclude_several(requests, count, NULL, statuses, keep) : MPI_SUCCESS;
+}
+
+/* Whether the request can move on with no help from the engine. If not, *pending is what it waits for. */
+static bool is_ready(const struct request *request, tutti_request **pending)
+{
+    if (request->state == REQUEST_COMPLETE || request->parts_done == request->part_count)
+        return true;
+    *pending = request->parts[request->parts_done].pending;
+    return tutti_is_complete(*pending);
+}
+
+/* Writes the indices of up to `most` complete requests, and returns their number; MPI_UNDEFINED if none is active. */
+static int find_complete(int count, const MPI_Request requests[], bool wait, int most, int *indices)
+{
+    tutti_request *few[64], **pending = count <= (int)COUNT_OF(few) ? few : allocate((size_t)count, sizeof *pending);
+    int found = 0, waiting = 0;
+    for (bool is_last = false;; is_last = !wait, waiting = 0) {
+        for (int i = 0; i < count && found < most; i++) {
+            struct request *request = request_of(requests[i]);
+            if (!is_active(request))
+                continue;
+            if (!is_ready(request, &pending[waiting]))
+                waiting++;
+            else if (request_advance(request, false))
+                indices[found++] = i;
+            else
+                pending[waiting++] = request->parts[request->parts_done].pending;
+        }
+        if (found || !waiting || is_last || tutti_wait_any(pending, (size_t)waiting, wait ? INFINITY : 0) == TUTTI_PENDING)
+            break;
+    }
+    if (pending != few)
+        free(pending);
+    return found || waiting ? found : MPI_UNDEFINED;
+}
+
+int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MPI_Status *status, int keep)
+{
+    TRY(check_all(count, requests));
+    *indx = MPI_UNDEFINED;
+    int found = find_complete(count, requests, !flag, 1, indx);
+    if (flag)
+        *flag = found != 0;
+    if (found == MPI_UNDEFINED)
+        status_set_empty(status);
+    return found == 1 ? conclude_handle(&requests[*indx], status, keep) : MPI_SUCCESS;
+}
+
+int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status statuses[], int wait,
+                      int keep)
+{
+    TRY(check_all(count, requests));
+    *outcount = find_complete(count, requests, wait, count, indices);
+    return conclude_several(requests, *outcount, indices, statuses, keep);
+}
