@@ -83,6 +83,16 @@ typedef enum tutti_type { TUTTI_TYPES(TUTTI_ENUMERATOR) TUTTI_TYPE_COUNT } tutti
 size_t tutti_type_size(tutti_type type);      /* 0 if there is no such type */
 const char *tutti_type_name(tutti_type type); /* NULL if there is no such type */
 
+/* Data that does not lie in one piece. Added to an operation's type, each flag says that this buffer argument points to
+ * a packer, which copies any part of the buffer that it stands for out or in. Other ranks see no difference. The two
+ * functions may run in any thread, even the library's own; they must not wait, and must not call Tutti. */
+enum { TUTTI_PACKED_SEND = 1 << 8, TUTTI_PACKED_RECV = 1 << 9 };
+
+typedef struct tutti_packer {
+    void (*pack)(const struct tutti_packer *packer, size_t offset, void *to, size_t bytes);
+    void (*unpack)(const struct tutti_packer *packer, size_t offset, const void *from, size_t bytes);
+} tutti_packer;
+
 /* Integers wrap; their average is the wrapped sum, divided toward zero. Floats round to nearest even and keep
  * subnormals, whatever the thread's floating-point mode; their average is divided before it is rounded. In min and
  * max, NaN wins and -0 is less than +0. A NaN result is always the same one: all bits set but the sign.
@@ -123,6 +133,9 @@ tutti_status tutti_op_create(tutti_op *op, tutti_combine *combine, void *context
 /* Operations already started with it are not affected. */
 tutti_status tutti_op_destroy(tutti_op op);
 
+/* Sets right[i] = left[i] OP right[i] in this process, with the bits that two ranks would get. `op` is built in. */
+tutti_status tutti_reduce_local(const void *left, void *right, size_t count, tutti_type type, tutti_op op);
+
 /* ---- Requests and groups ---- */
 
 typedef struct tutti_request tutti_request;
@@ -132,6 +145,17 @@ typedef struct tutti_request tutti_request;
 tutti_status tutti_wait(tutti_request *request);
 tutti_status tutti_wait_for(tutti_request *request, double seconds);
 tutti_status tutti_test(tutti_request *request);
+
+/* Neither frees a request. The first only looks; the second gives TUTTI_OK once any one is complete, or TUTTI_PENDING
+ * after `seconds`. */
+int tutti_is_complete(tutti_request *request);
+tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double seconds);
+
+/* An operation of the program's own. Whatever its threads wait for in Tutti, they call `step`, one at a time, until it
+ * returns anything but TUTTI_PENDING. A step may start and test operations, but must not wait. If it depends on
+ * anything else, a change of that is followed by tutti_task_wake(). */
+tutti_status tutti_task_start(tutti_status (*step)(void *context), void *context, tutti_request **request);
+void tutti_task_wake(void);
 
 /* Operations that this thread calls between the two are only noted, and must pass NULL for their request. The
  * outermost end starts them all, and is complete when they all are; so their order cannot deadlock. If one was
@@ -179,6 +203,9 @@ tutti_status tutti_comm_destroy(tutti_comm *comm);
 
 int tutti_comm_rank(const tutti_comm *comm); /* -1 for NULL, or until a split is complete */
 int tutti_comm_size(const tutti_comm *comm); /* likewise */
+
+/* The host of a rank, numbered from 0 in the order of the hosts' lowest ranks; -1 if there is no such rank. */
+int tutti_comm_host(const tutti_comm *comm, int rank);
 
 /* The name in this rank's messages, cut to 63 bytes. */
 tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name);
@@ -288,6 +315,10 @@ tutti_status tutti_alltoallv(tutti_comm *comm, const void *send, const size_t *s
 
 enum { TUTTI_ANY_SOURCE = -1, TUTTI_ANY_TAG = -1 };
 
+/* TUTTI_ANY_TAG fits no tag from the first of these on, so a library can keep its messages from the program's. Those
+ * from the second on are given out by tutti_claim(), and cannot be sent. */
+enum { TUTTI_PRIVATE_TAGS = 1 << 30, TUTTI_TICKETS = 3 << 29 };
+
 typedef struct tutti_envelope {
     int source;
     int tag;
@@ -298,6 +329,10 @@ typedef struct tutti_envelope {
 tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination, int tag,
                         tutti_request **request);
 
+/* Complete only after its receive has started, whatever its size. */
+tutti_status tutti_send_synchronous(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination,
+                                    int tag, tutti_request **request);
+
 /* A message may be shorter than the buffer. A longer one fills it and gives TUTTI_ERR_TRUNCATED. *envelope, unless
  * NULL, is written when the receive is complete. */
 tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type type, int source, int tag,
@@ -305,6 +340,9 @@ tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type t
 
 /* Tells which message such a receive would take, or returns TUTTI_PENDING if none came within `seconds`. */
 tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope);
+
+/* The same, but sets the message aside: it then fits only a receive whose tag is *ticket. */
+tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope, int *ticket);
 
 /* Ends a receive that no message has matched yet with TUTTI_ERR_CANCELLED; any other operation goes on. The request
  * must still be waited for. */

@@ -16,7 +16,7 @@ add_library(tutti SHARED
   link/lane.c link/mailbox.c link/message.c link/peer.c link/stream.c
   coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c
   comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/making.c
-  comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c
+  comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c comm/task.c
   watch/journal.c)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS})

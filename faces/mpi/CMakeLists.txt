@@ -1,18 +1,39 @@
-if(NOT TARGET tutti)
-  return()
-endif()
-# In folders of its own, so that installing Tutti never shadows another MPI.
-add_library(mpi_abi SHARED collectives.c handles.c messages.c world.c)
-configure_file(mpi.h ${PROJECT_BINARY_DIR}/include/tutti/mpi/mpi.h COPYONLY)
-target_include_directories(mpi_abi INTERFACE .)
-target_compile_options(mpi_abi PRIVATE -fno-plt)
-target_link_libraries(mpi_abi PRIVATE tutti)
-target_link_options(mpi_abi PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-set_target_properties(mpi_abi PROPERTIES
-  SOVERSION 1
-  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti/mpi
-  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
-  INSTALL_RPATH "$ORIGIN/../.."
-  BUILD_WITH_INSTALL_RPATH ON)
-install(TARGETS mpi_abi DESTINATION lib/tutti/mpi)
-install(FILES mpi.h DESTINATION include/tutti/mpi)
+find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
+file(GLOB tables table/*)
+set(sources
+  arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c datatype.c direct.c error.c exchange.c
+  external.c generalized.c group.c info.c intercomm.c message.c object.c op.c pack.c predefined.c process.c request.c
+  session.c status.c topology.c tree.c)
+
+# Each library has a folder of its own, so that installing Tutti never shadows another MPI.
+function(add_mpi target abi folder version)
+  set(generated ${CMAKE_CURRENT_BINARY_DIR}/${abi})
+  add_custom_command(
+    OUTPUT ${generated}/entries.c ${generated}/implementations.h ${generated}/mpi.h ${generated}/mpi-coverage.md
+    COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/table/generate.py ${abi} ${generated}
+    DEPENDS ${tables})
+  add_library(${target} SHARED ${sources} ${generated}/entries.c ${ARGN})
+  set_source_files_properties(${generated}/entries.c PROPERTIES COMPILE_OPTIONS "-Wno-unused-parameter;-g1")
+  target_include_directories(${target} PUBLIC ${generated} PRIVATE .)
+  target_compile_options(${target} PRIVATE -fno-plt -fno-semantic-interposition -Wno-missing-field-initializers)
+  target_link_libraries(${target} PRIVATE tutti Threads::Threads m)
+  target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  set_target_properties(${target} PROPERTIES
+    SOVERSION ${version}
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti/${folder}
+    LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+    INSTALL_RPATH "$ORIGIN/../.."
+    BUILD_WITH_INSTALL_RPATH ON)
+  install(TARGETS ${target} DESTINATION lib/tutti/${folder})
+endfunction()
+
+add_mpi(mpi_abi standard mpi 1)
+add_custom_command(TARGET mpi_abi POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpi.h ${PROJECT_BINARY_DIR}/include/tutti/mpi/mpi.h)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/standard/mpi.h DESTINATION include/tutti/mpi)
+
+# Debian's programs ask for this library by the second name.
+add_mpi(mpi mpich mpich 12 mpich.c)
+add_custom_command(TARGET mpi POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libmpi.so.12 $<TARGET_FILE_DIR:mpi>/libmpich.so.12)
+install(FILES $<TARGET_FILE_DIR:mpi>/libmpich.so.12 DESTINATION lib/tutti/mpich)

@@ -184,6 +184,12 @@ int tutti_comm_size(const tutti_comm *comm)
     return comm ? load_relaxed(&comm->size) : -1;
 }
 
+int tutti_comm_host(const tutti_comm *comm, int rank)
+{
+    bool exists = comm && comm->is_made && rank >= 0 && rank < comm->team.size;
+    return exists ? comm->team.members[rank].host : -1;
+}
+
 tutti_status tutti_comm_status(tutti_comm *comm)
 {
     if (!comm)

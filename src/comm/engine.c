@@ -46,7 +46,9 @@ static enum progress progress_all(bool in_service)
 enum progress engine_progress(void)
 {
     engine_note_caller();
-    return progress_all(false);
+    enum progress progress = progress_all(false);
+    enum progress of_tasks = unlikely(load_relaxed(&task_count)) ? tasks_drive() : PROGRESS_NONE;
+    return of_tasks > progress ? of_tasks : progress;
 }
 
 static double wake_time(enum progress progress, double deadline)

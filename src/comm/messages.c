@@ -45,6 +45,8 @@ static ALWAYS_INLINE tutti_status check_address(tutti_comm *comm, enum request_k
                     comm->team.size - 1);
     if (unlikely(tag < (sends ? 0 : TUTTI_ANY_TAG)))
         return fail(TUTTI_ERR_ARGUMENT, "tag is %d, but must be 0 or more", tag);
+    if (unlikely(sends && tag >= TUTTI_TICKETS))
+        return fail(TUTTI_ERR_ARGUMENT, "tag is %d, but must be less than %d", tag, TUTTI_TICKETS);
     return TUTTI_OK;
 }
 
@@ -55,13 +57,17 @@ static ALWAYS_INLINE void message_init(tutti_request *request, enum request_kind
     request->transfer.rank = rank;
     request->transfer.tag = tag;
     request->transfer.signature = 0;
+    request->transfer.packer = NULL;
+    request->transfer.is_synchronous = false;
     request->envelope = envelope;
 }
 
 static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *comm, void *buffer, size_t count,
                                          tutti_type type, int rank, int tag, tutti_envelope *envelope,
-                                         tutti_request **handle)
+                                         bool is_synchronous, tutti_request **handle)
 {
+    unsigned packed = type & (kind == REQUEST_SEND ? TUTTI_PACKED_SEND : TUTTI_PACKED_RECV);
+    type ^= packed;
     tutti_request request;
     size_t bytes;
     tutti_status status;
@@ -74,22 +80,30 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
     message_init(&request, kind, comm, rank, tag, envelope);
     request.transfer.buffer = buffer;
     request.transfer.bytes = bytes;
+    request.transfer.packer = packed ? buffer : NULL;
+    request.transfer.is_synchronous = is_synchronous;
     return request_submit(&request, handle);
 }
 
 tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination, int tag,
                         tutti_request **request)
 {
-    return submit(REQUEST_SEND, comm, (void *)send, count, type, destination, tag, NULL, request);
+    return submit(REQUEST_SEND, comm, (void *)send, count, type, destination, tag, NULL, false, request);
+}
+
+tutti_status tutti_send_synchronous(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination,
+                                    int tag, tutti_request **request)
+{
+    return submit(REQUEST_SEND, comm, (void *)send, count, type, destination, tag, NULL, true, request);
 }
 
 tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type type, int source, int tag,
                         tutti_envelope *envelope, tutti_request **request)
 {
-    return submit(REQUEST_RECV, comm, recv, count, type, source, tag, envelope, request);
+    return submit(REQUEST_RECV, comm, recv, count, type, source, tag, envelope, false, request);
 }
 
-tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope)
+static tutti_status await_message(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope, int *ticket)
 {
     tutti_request probe;
     tutti_status status = check_address(comm, REQUEST_PROBE, source, tag);
@@ -98,10 +112,21 @@ tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, 
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
     message_init(&probe, REQUEST_PROBE, comm, source, tag, envelope);
+    probe.ticket = ticket;
     store_relaxed(&probe.transfer.status, TUTTI_PENDING);
     status = request_await(&probe, seconds > 0 ? clock_now() + seconds : 0);
     request_end(&probe, status);
     return status;
+}
+
+tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope)
+{
+    return await_message(comm, source, tag, seconds, envelope, NULL);
+}
+
+tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope, int *ticket)
+{
+    return ticket ? await_message(comm, source, tag, seconds, envelope, ticket) : fail(TUTTI_ERR_ARGUMENT, "ticket is NULL");
 }
 
 tutti_status tutti_cancel(tutti_request *request)

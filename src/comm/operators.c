@@ -70,6 +70,21 @@ tutti_status reducer_find(struct reducer *reducer, tutti_op op, tutti_type type)
     return TUTTI_OK;
 }
 
+tutti_status tutti_reduce_local(const void *left, void *right, size_t count, tutti_type type, tutti_op op)
+{
+    size_t bytes = 0;
+    if (check_type(type) || check_count(count, type_sizes[type], "", &bytes) || check_buffer(left, bytes, "left") ||
+        check_buffer(right, bytes, "right"))
+        return TUTTI_ERR_ARGUMENT;
+    if ((unsigned)op >= TUTTI_OP_COUNT)
+        return fail(TUTTI_ERR_ARGUMENT, "op %d is not a built-in one", op);
+    kernel_reduce *reduce = (kernels ? kernels : kernel_set_at(0))->reduce[type][op];
+    if (!reduce)
+        return reducer_find(&(struct reducer){0}, op, type);
+    reduce(&(struct kernel_job){(const void *[]){left, right}, 2, count, right, .divisor = 2});
+    return TUTTI_OK;
+}
+
 static bool grow(void)
 {
     int count = made.count ? 2 * made.count : 16;

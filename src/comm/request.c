@@ -51,6 +51,11 @@ void request_end(tutti_request *request, tutti_status status)
         free(request->cause);
         return;
     }
+    if (request->kind == REQUEST_TASK) {
+        free(request->task.cause);
+        engine_leave(false);
+        return;
+    }
     if (request->kind == REQUEST_COLLECTIVE)
         pool_give(request->extra, request->extra_bytes);
     if (request->kind == REQUEST_MAKING)
@@ -134,7 +139,7 @@ static tutti_status poll_finalize(tutti_comm *comm)
 static tutti_status poll_probe(tutti_request *probe)
 {
     engine_lock();
-    bool found = mailbox_probe(&probe->comm->team.mailbox, probe->transfer.rank, probe->transfer.tag, probe->envelope);
+    bool found = mailbox_probe(&probe->comm->team.mailbox, probe->transfer.rank, probe->transfer.tag, probe->envelope, probe->ticket);
     engine_unlock();
     return found ? TUTTI_OK : comm_has_failed(probe->comm) ? comm_error(probe->comm) : TUTTI_PENDING;
 }
@@ -144,6 +149,8 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
 {
     tutti_comm *comm = request->comm;
     tutti_status status;
+    if (unlikely(request->kind == REQUEST_TASK))
+        return task_result(&request->task);
     if (unlikely(comm->is_inherited))
         return comm_error(comm);
     switch (request->kind) {
@@ -238,6 +245,58 @@ tutti_status tutti_wait_for(tutti_request *request, double seconds)
 tutti_status tutti_test(tutti_request *request)
 {
     return wait_until(request, 0);
+}
+
+/* The first of a request's operations that is not complete, or NULL. */
+static tutti_request *first_pending(tutti_request *request)
+{
+    if (!request || request->kind != REQUEST_GROUP) {
+        bool is_message = request && (request->kind == REQUEST_SEND || request->kind == REQUEST_RECV);
+        if (is_message && !request->comm->is_inherited)
+            return load_acquire(&request->transfer.status) == TUTTI_PENDING ? request : NULL;
+        return request && poll_one(request) == TUTTI_PENDING ? request : NULL;
+    }
+    list_for_each(tutti_request, member, &request->members, in_group)
+        if (first_pending(member))
+            return member;
+    return NULL;
+}
+
+int tutti_is_complete(tutti_request *request)
+{
+    return !first_pending(request);
+}
+
+static bool any_is_complete(tutti_request *const *requests, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!first_pending(requests[i]))
+            return true;
+    return false;
+}
+
+tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double seconds)
+{
+    if (!requests || !count)
+        return fail(TUTTI_ERR_ARGUMENT, "requests is empty");
+    if (isnan(seconds))
+        return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
+    double deadline = seconds == INFINITY ? seconds : seconds > 0 ? clock_now() + seconds : 0;
+    struct waiter waiter = {0};
+    bool found;
+    for (bool is_late = false; !(found = any_is_complete(requests, count)) && !is_late;) {
+        enum progress progress = engine_progress();
+        is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
+        bool has_news = false;
+        for (size_t i = 0; i < count && progress != PROGRESS_MADE; i++) {
+            tutti_request *pending = first_pending(requests[i]);
+            has_news |= !pending || keep_vigil(pending, is_late);
+        }
+        if (!has_news && !is_late)
+            engine_pause(&waiter, progress, deadline);
+    }
+    waiter_reset(&waiter);
+    return found ? TUTTI_OK : TUTTI_PENDING;
 }
 
 /* ---- Groups ---- */

@@ -13,11 +13,12 @@ enum request_kind {
     REQUEST_MAKING,
     REQUEST_FINALIZE,
     REQUEST_GROUP,
+    REQUEST_TASK,
 };
 
 struct tutti_request {
     enum request_kind kind;
-    tutti_comm *comm; /* held, but by an exchange; NULL in a group */
+    tutti_comm *comm; /* held, but by an exchange; NULL in a group or a task */
     struct list in_group;
     struct vigil vigil;
     union {
@@ -36,6 +37,7 @@ struct tutti_request {
         struct { /* a send, a receive or a probe */
             struct transfer transfer;
             tutti_envelope *envelope;
+            int *ticket;     /* of a probe that claims its message */
             uint64_t number; /* in the journal */
         };
         struct {                /* a making */
@@ -47,6 +49,13 @@ struct tutti_request {
             tutti_status result;
             char *cause;
         };
+        struct task {
+            tutti_status (*step)(void *context);
+            void *context;
+            struct list in_tasks;
+            _Atomic tutti_status status;
+            char *cause;
+        } task;
     };
 };
 
@@ -89,6 +98,13 @@ void queues_open(void);
 
 /* Ends the collectives of a communicator that has failed, and waits for any thread that is inside one. */
 void queue_drain(tutti_comm *comm);
+
+/* ---- task.c ---- */
+
+extern atomic_int task_count; /* of those that are not complete */
+
+enum progress tasks_drive(void); /* without the engine's lock */
+tutti_status task_result(const struct task *task);
 
 /* ---- messages.c ---- */
 

@@ -37,7 +37,8 @@ struct link {
     size_t eager_bytes, credit_bytes;
 
     /* Takes the frame with up to `bytes` of payload, setting frame->payload to how many, unless it has no room now. A
-     * link that goes on using the payload returns PUSH_BORROWED, and later calls message_returned(). */
+     * link that goes on using the payload returns PUSH_BORROWED, and later calls message_returned(). With no
+     * `owner`, it must copy. */
     enum push {
         PUSH_FULL,
         PUSH_COPIED,

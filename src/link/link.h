@@ -13,6 +13,7 @@ struct mailbox {
     uint64_t id;            /* partly random, so that only those who were told it can send here */
     int rank;               /* the source of what is sent from here */
     tutti_status status;    /* once it is not TUTTI_OK, transfers end with it, and messages are dropped */
+    unsigned claims;        /* so far */
     uint64_t moves;         /* grows with every frame of its transfers */
     struct list posted;     /* receives that no message has matched */
     struct list unexpected; /* messages that no receive has matched */
@@ -34,6 +35,9 @@ struct transfer {
     int tag;            /* below TUTTI_ANY_TAG for collectives, whose messages no wildcard matches */
     uint64_t signature; /* a receive takes no data from a send with another, and ends in TUTTI_ERR_MISMATCH */
 
+    const tutti_packer *packer; /* or NULL; `buffer` then only tells an offset in its data, as a distance from it */
+    bool is_synchronous;        /* a send that always waits for its receive */
+
     /* TUTTI_PENDING until the link has let go of the transfer and its buffer. May be read without the lock. */
     _Atomic tutti_status status;
     size_t sent_bytes; /* the length of the message, which is more than `bytes` after TUTTI_ERR_TRUNCATED */
@@ -43,6 +47,8 @@ struct transfer {
     struct mailbox_address remote;
     struct list in_mailbox, in_peer;
     size_t moved, wanted;
+    char *piece; /* of a send with a packer: its data up to `packed`, from the last multiple of PIECE_BYTES */
+    size_t packed;
     uint32_t token;
     uint8_t phase;
     bool eager, stand_in;
@@ -64,7 +70,8 @@ void mailbox_close(struct mailbox *mailbox);
 /* Ends all of the mailbox's transfers, now and later, with `status`. Notices still flow. */
 void mailbox_fail(struct mailbox *mailbox, tutti_status status);
 
-bool mailbox_probe(const struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope);
+/* With `ticket`, the message gets a new tag that no other has. */
+bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket);
 
 /* Ends a receive with TUTTI_ERR_CANCELLED, unless it is matched. */
 void link_cancel(struct transfer *transfer);

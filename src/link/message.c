@@ -2,6 +2,7 @@
 #include "base/pool.h"
 #include "link/peer.h"
 
+#include <limits.h>
 #include <string.h>
 
 enum phase {
@@ -17,6 +18,7 @@ enum phase {
 };
 
 enum { ENVELOPE_COST = 256 }; /* of an eager message's credit, so that empty ones are bounded too */
+enum { PIECE_BYTES = 64 << 10 };
 
 static struct {
     struct list backlogged; /* peers */
@@ -60,6 +62,8 @@ static void complete(struct transfer *transfer, tutti_status status)
         stand_in_destroy(transfer);
         return;
     }
+    if (unlikely(transfer->piece))
+        pool_give(transfer->piece, min_size(transfer->bytes, PIECE_BYTES));
     messages.pending--;
     transfer->mailbox->moves++;
     store_release(&transfer->status, status); /* pairs with the owner's load, after which the transfer may be gone */
@@ -70,7 +74,8 @@ static void begin(struct transfer *transfer, struct mailbox *mailbox, struct lis
 {
     transfer->mailbox = mailbox;
     transfer->phase = phase;
-    transfer->moved = 0;
+    transfer->moved = transfer->packed = 0;
+    transfer->piece = NULL;
     transfer->stand_in = transfer->eager = false;
     store_relaxed(&transfer->status, TUTTI_PENDING);
     list_init(&transfer->in_peer);
@@ -84,6 +89,11 @@ static void move_to(struct transfer *transfer, struct list *place, enum phase ph
     if (place)
         list_append(place, &transfer->in_peer);
     transfer->phase = phase;
+}
+
+static size_t packer_offset(const struct transfer *transfer)
+{
+    return (uintptr_t)transfer->buffer - (uintptr_t)transfer->packer + transfer->moved;
 }
 
 /* ---- Receiving ---- */
@@ -101,7 +111,7 @@ static void settle(struct transfer *receive)
 static bool fits(int source, int tag, int wanted_source, int wanted_tag)
 {
     return (wanted_source == source || wanted_source == TUTTI_ANY_SOURCE) &&
-           (wanted_tag == tag || (wanted_tag == TUTTI_ANY_TAG && tag >= 0));
+           (wanted_tag == tag || (wanted_tag == TUTTI_ANY_TAG && (unsigned)tag < TUTTI_PRIVATE_TAGS));
 }
 
 static struct transfer *find_unexpected(const struct mailbox *mailbox, int source, int tag)
@@ -231,13 +241,20 @@ bool message_begin(struct peer *peer, const struct frame *frame)
 void *message_room(const struct peer *peer, size_t bytes)
 {
     const struct transfer *receive = peer->exchange.filling;
-    return receive && receive->moved + bytes <= receive->bytes ? (char *)receive->buffer + receive->moved : NULL;
+    if (!receive || receive->packer || receive->moved + bytes > receive->bytes)
+        return NULL;
+    return (char *)receive->buffer + receive->moved;
 }
 
 static void fill(struct transfer *receive, const void *data, size_t bytes)
 {
-    if (data && receive->moved < receive->bytes)
-        memcpy((char *)receive->buffer + receive->moved, data, min_size(bytes, receive->bytes - receive->moved));
+    if (data && receive->moved < receive->bytes) {
+        size_t fitting = min_size(bytes, receive->bytes - receive->moved);
+        if (unlikely(receive->packer))
+            receive->packer->unpack(receive->packer, packer_offset(receive), data, fitting);
+        else
+            memcpy((char *)receive->buffer + receive->moved, data, fitting);
+    }
     receive->moved += bytes;
     receive->mailbox->moves++;
     settle(receive);
@@ -278,11 +295,13 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive)
         exchange_pump(peer);
 }
 
-bool mailbox_probe(const struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope)
+bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket)
 {
-    const struct transfer *early = find_unexpected(mailbox, source, tag);
+    struct transfer *early = find_unexpected(mailbox, source, tag);
     if (early && envelope)
         *envelope = (tutti_envelope){early->rank, early->tag, early->sent_bytes};
+    if (early && ticket)
+        *ticket = early->tag = TUTTI_TICKETS + (int)(mailbox->claims++ % (1U + INT_MAX - TUTTI_TICKETS));
     return early;
 }
 
@@ -309,6 +328,18 @@ static bool push_accept(struct peer *peer, struct transfer *receive)
     return true;
 }
 
+/* A piece is kept until it has all gone, so a full link does not have it packed again. */
+static enum push push_packed(struct peer *peer, struct frame *frame, struct transfer *send)
+{
+    if (send->moved == send->packed) {
+        size_t bytes = min_size(send->wanted - send->moved, PIECE_BYTES);
+        send->packer->pack(send->packer, packer_offset(send), send->piece, bytes);
+        send->packed += bytes;
+    }
+    return peer->link->push(peer, frame, send->piece + send->moved % PIECE_BYTES,
+                            min_size(send->packed, send->wanted) - send->moved, NULL);
+}
+
 static bool push_send(struct peer *peer, struct transfer *send)
 {
     struct frame frame = {.kind = FRAME_DATA,
@@ -319,12 +350,14 @@ static bool push_send(struct peer *peer, struct transfer *send)
                           .signature = send->signature,
                           .source = send->mailbox->rank};
     if (send->phase == SEND_QUEUED) {
-        send->eager = send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
+        send->eager = !send->is_synchronous && send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
         send->wanted = send->eager ? send->bytes : 0;
         frame.kind = send->eager ? FRAME_EAGER : FRAME_OFFER;
     }
     size_t left = send->wanted - send->moved;
-    enum push push = peer->link->push(peer, &frame, left ? (char *)send->buffer + send->moved : NULL, left, send);
+    enum push push = unlikely(send->packer) && left
+                         ? push_packed(peer, &frame, send)
+                         : peer->link->push(peer, &frame, left ? (char *)send->buffer + send->moved : NULL, left, send);
     if (push == PUSH_FULL)
         return false;
     send->phase = SEND_MOVING;
@@ -392,6 +425,10 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
     begin(send, from, &from->moving, SEND_QUEUED);
     if (unlikely(from->status != TUTTI_OK)) {
         complete(send, from->status);
+        return;
+    }
+    if (unlikely(send->packer) && send->bytes && !(send->piece = pool_take(min_size(send->bytes, PIECE_BYTES)))) {
+        complete(send, TUTTI_ERR_MEMORY);
         return;
     }
     list_append(&peer->exchange.outgoing, &send->in_peer);

@@ -139,7 +139,7 @@ static enum push stream_push(struct peer *peer, struct frame *frame, const void 
 {
     if (peer->stream.unsent || peer->stream.state != STREAM_FLOWING)
         return PUSH_FULL;
-    bool borrows = bytes && owner->wanted > LARGEST_COPIED;
+    bool borrows = bytes && owner && owner->wanted > LARGEST_COPIED;
     frame->payload = (uint32_t)min_size(bytes, LARGEST_FRAME);
     frame->wants_ack = borrows && frame->payload == bytes;
     struct piece *piece = append(peer, frame, payload, borrows ? owner : NULL);

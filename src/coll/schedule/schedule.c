@@ -127,6 +127,8 @@ static void start_transfer(struct schedule_team *run, struct lane *lane, const s
     transfer->bytes = region.bytes;
     transfer->rank = step->peer;
     transfer->tag = lane->tag;
+    transfer->packer = NULL;
+    transfer->is_synchronous = false;
     transfer->signature = run->signature;
     if (run->call->varied)
         transfer->signature = hash_mix(run->signature, block_bytes(side_of(run->call, place), step->span.block));
