@@ -40,7 +40,7 @@ class Parameter:
     def base_type(self, large: bool) -> str:
         kind = self.kind.split("|")[-large]
         word = kind.rstrip("*")
-        name = word if word in ("int", "char", "void") else f"MPI_{word[0].upper()}{word[1:]}"
+        name = word if word in ("int", "char", "void", "double") else f"MPI_{word[0].upper()}{word[1:]}"
         stars = kind[len(word) :]
         is_data = stars == "*" and "function" not in word
         return f"{'const ' * is_data}{name} {stars}"
