@@ -59,7 +59,7 @@ def program(build, run, tmp_path):
 
 def test_the_library_stands_where_it_is_and_exports_what_the_header_declares(build, run):
     library = build / "lib/tutti/mpi/libmpi_abi.so"
-    names = re.findall(r"^TUTTI_MPI\(\w+, (\w+)", (build / "include/tutti/mpi/mpi.h").read_text(), re.MULTILINE)
+    names = re.findall(r"^\w+ PMPI_(\w+)\(", (build / "include/tutti/mpi/mpi.h").read_text(), re.MULTILINE)
     exports = [line.split()[1:] for line in run("nm", "-D", "--defined-only", library).stdout.splitlines()]
     assert sorted(exports) == sorted([kind, p + name] for name in names for kind, p in (("W", "MPI_"), ("T", "PMPI_")))
     dynamic = run("readelf", "-d", library).stdout
@@ -83,7 +83,7 @@ def test_constants_layouts_and_prototypes_are_the_standard_ones(build, run, tmp_
     values = handles + re.findall(r"(MPI_\w+) =", text)
     values += [f"sizeof(MPI_{name})" for name in ("Status", "Aint", "Offset", "Count")]
     values += [f"offsetof(MPI_Status, MPI_{name})" for name in ("SOURCE", "TAG", "ERROR", "internal")]
-    typed = handles + [p + name for name in re.findall(r"\nTUTTI_MPI\(\w+, (\w+)", text) for p in ("MPI_", "PMPI_")]
+    typed = handles + [p + name for name in re.findall(r"\n\w+ PMPI_(\w+)\(", text) for p in ("MPI_", "PMPI_")]
     source = "#include <cstddef>\n#include <cstdio>\n#include <typeinfo>\nint main() {"
     source += "".join(f'printf("{value} %ld\\n", (long){value});' for value in values)
     source += "".join(f'printf("{name} %s\\n", typeid({name}).name());' for name in typed) + "}"
@@ -219,17 +219,17 @@ def test_queries_and_profiling_with_no_launcher(run, program):
 @pytest.mark.parametrize(
     ("statement", "status", "message"),
     [
-        ("MPI_Bcast(in, -1, MPI_INT, 0, ALL)", 2, "MPI_Bcast: count -1 is negative"),
-        ("MPI_Bcast(in, 1, MPI_DATATYPE_NULL, 0, ALL)", 3, "MPI_Bcast: datatype 0x200"),
-        ("MPI_Bcast(in, 1, MPI_INT, 9, ALL)", 13, "MPI_Bcast: .*root"),
-        ("MPI_Bcast(NULL, 1, MPI_INT, 0, ALL)", 13, "MPI_Bcast: .*NULL"),
-        ("MPI_Barrier(MPI_COMM_NULL)", 5, "MPI_Barrier: comm 0x100"),
-        ("MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_BAND, ALL)", 10, "MPI_Allreduce: op 0x28"),
+        ("MPI_Bcast(in, -1, MPI_INT, 0, ALL)", 2, "MPI_Bcast: count is -1, which is negative"),
+        ("MPI_Bcast(in, 1, MPI_DATATYPE_NULL, 0, ALL)", 3, "MPI_Bcast: datatype is null"),
+        ("MPI_Bcast(in, 1, MPI_INT, 9, ALL)", 8, "MPI_Bcast: .*root"),
+        ("MPI_Bcast(NULL, 1, MPI_INT, 0, ALL)", 1, "MPI_Bcast: buffer is NULL"),
+        ("MPI_Barrier(MPI_COMM_NULL)", 5, "MPI_Barrier: comm is MPI_COMM_NULL"),
+        ("MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_BAND, ALL)", 10, "MPI_Allreduce: op is MPI_BAND, which is not defined on MPI_FLOAT"),
         ("MPI_Allreduce(in, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, ALL)", 1, "recvbuf cannot be MPI_IN_PLACE"),
-        ("MPI_Reduce(MPI_IN_PLACE, out, 1, MPI_INT, MPI_SUM, 0, ALL)", 1, "away from the root"),
+        ("MPI_Reduce(MPI_IN_PLACE, out, 1, MPI_INT, MPI_SUM, 0, ALL)", 1, "sendbuf cannot be MPI_IN_PLACE"),
         ("MPI_Allgather(in, 1, MPI_INT, out, 2, MPI_INT, ALL)", 2, "4 bytes, but recvcount to 8"),
-        ("MPI_Send(in, 1, MPI_INT, 2, 0, ALL)", 13, "MPI_Send: .*destination"),
-        ("MPI_Recv(in, 1, MPI_INT, 0, -1, ALL, &status)", 4, "MPI_Recv: tag -1"),
+        ("MPI_Send(in, 1, MPI_INT, 2, 0, ALL)", 6, "MPI_Send: dest is 2"),
+        ("MPI_Recv(in, 1, MPI_INT, 0, -1, ALL, &status)", 4, "MPI_Recv: tag is -1"),
         ("MPI_Sendrecv(in, 2, MPI_INT, 1, 0, out, 1, MPI_INT, 1, 0, ALL, &status)", 15, "MPI_Sendrecv: "),
         ("MPI_Comm_rank(ALL, NULL)", 13, "MPI_Comm_rank: rank is NULL"),
         ("MPI_Init(NULL, NULL)", 16, "MPI_Init has already been called"),

@@ -14,21 +14,22 @@
     }
 
 /* As in the engine, NaN wins in a minimum or a maximum. */
-#define REAL(name, type)                                                                  \
-    ARITHMETIC(name, type value, type x = a->value, y = b->value;                         \
-               bool takes_left = x != x || (op == TUTTI_MIN ? x < y : x > y);             \
-               b->value = op == TUTTI_SUM ? x + y : op == TUTTI_PROD ? x * y : takes_left ? x : y)
+#define REAL(name, type)                                                                                            \
+    ARITHMETIC(name, type value, type x = a->value, y = b->value;                                                   \
+               bool takes_left = x != x || (op == TUTTI_MIN ? x < y : x > y); b->value = op == TUTTI_SUM    ? x + y \
+                                                                                         : op == TUTTI_PROD ? x * y \
+                                                                                         : takes_left       ? x     \
+                                                                                                            : y)
 
-#define COMPLEX(name, type)                                                                     \
-    ARITHMETIC(name##_complex, type part[2], operand y = *b;                                    \
-               b->part[0] = op == TUTTI_SUM ? a->part[0] + y.part[0]                            \
-                                            : a->part[0] * y.part[0] - a->part[1] * y.part[1];  \
-               b->part[1] = op == TUTTI_SUM ? a->part[1] + y.part[1]                            \
-                                            : a->part[0] * y.part[1] + a->part[1] * y.part[0])
+#define COMPLEX(name, type)                                                                                      \
+    ARITHMETIC(                                                                                                  \
+        name##_complex, type part[2], operand y = *b;                                                            \
+        b->part[0] = op == TUTTI_SUM ? a->part[0] + y.part[0] : a->part[0] * y.part[0] - a->part[1] * y.part[1]; \
+        b->part[1] = op == TUTTI_SUM ? a->part[1] + y.part[1] : a->part[0] * y.part[1] + a->part[1] * y.part[0])
 
-#define PAIR(name, value_type, index_type)                                                \
-    ARITHMETIC(name, value_type value; index_type index,                                  \
-               bool is_better = op == OP_MINLOC ? a->value < b->value : a->value > b->value; \
+#define PAIR(name, value_type, index_type)                                                                     \
+    ARITHMETIC(name, value_type value;                                                                         \
+               index_type index, bool is_better = op == OP_MINLOC ? a->value < b->value : a->value > b->value; \
                if (is_better || (a->value == b->value && a->index < b->index)) *b = *a)
 
 __extension__ typedef __int128 int128;

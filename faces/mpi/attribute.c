@@ -125,7 +125,8 @@ int attributes_copy(struct object *from, struct object *to)
     struct attribute *oldest = NULL;
     face_lock();
     for (const struct attribute *attribute = from->attributes; attribute; attribute = attribute->next)
-        oldest = duplicate(&(struct attribute){oldest, object_hold(attribute->key), attribute->value}, 1, sizeof *oldest);
+        oldest =
+            duplicate(&(struct attribute){oldest, object_hold(attribute->key), attribute->value}, 1, sizeof *oldest);
     face_unlock();
     int error = MPI_SUCCESS;
     while (oldest) {

@@ -76,9 +76,18 @@ static int run(struct call *call, int form, struct request **handle)
 
 /* ---- Data that is only moved ---- */
 
-#define EVEN(side) {side##buf, side##type, side##count, .names = &side##_names}
-#define VARIED(side, places) {side##buf, side##type, 0, true, side##counts, places, .names = &side##_names}
-#define TYPED(side, places) {side##buf, NULL, 0, true, side##counts, places, true, side##types, &side##_names}
+#define EVEN(side)                                                 \
+    {                                                              \
+        side##buf, side##type, side##count, .names = &side##_names \
+    }
+#define VARIED(side, places)                                                         \
+    {                                                                                \
+        side##buf, side##type, 0, true, side##counts, places, .names = &side##_names \
+    }
+#define TYPED(side, places)                                                              \
+    {                                                                                    \
+        side##buf, NULL, 0, true, side##counts, places, true, side##types, &side##_names \
+    }
 
 int mpi_barrier(struct comm *comm, int form, struct request **request)
 {
@@ -144,7 +153,8 @@ int mpi_alltoallv(const void *sendbuf, struct integers sendcounts, struct intege
                   void *recvbuf, struct integers recvcounts, struct integers rdispls, struct datatype *recvtype,
                   struct comm *comm, int neighbors, int form, struct request **request)
 {
-    return run(&(struct call){ALLTOALL, comm, VARIED(send, sdispls), VARIED(recv, rdispls), 0, neighbors}, form, request);
+    return run(&(struct call){ALLTOALL, comm, VARIED(send, sdispls), VARIED(recv, rdispls), 0, neighbors}, form,
+               request);
 }
 
 int mpi_alltoallw(const void *sendbuf, struct integers sendcounts, struct integers sdispls,

@@ -20,7 +20,19 @@ struct side {
 };
 
 struct call {
-    enum call_kind { BARRIER, BCAST, GATHER, SCATTER, ALLGATHER, ALLTOALL, REDUCE, ALLREDUCE, SCAN, EXSCAN, REDUCE_SCATTER } kind;
+    enum call_kind {
+        BARRIER,
+        BCAST,
+        GATHER,
+        SCATTER,
+        ALLGATHER,
+        ALLTOALL,
+        REDUCE,
+        ALLREDUCE,
+        SCAN,
+        EXSCAN,
+        REDUCE_SCATTER
+    } kind;
     struct comm *comm;
     struct side send, recv; /* those of a reduce-scatter both have the counts of all ranks' results */
     int root;

@@ -167,7 +167,7 @@ int mpi_comm_compare(struct comm *comm1, struct comm *comm2, int *result)
     int own, peers;
     mpi_group_compare(comm1->group, comm2->group, &own);
     mpi_group_compare(comm1->peers, comm2->peers, &peers);
-    *result = comm1 == comm2                                ? MPI_IDENT
+    *result = comm1 == comm2                               ? MPI_IDENT
               : own == MPI_UNEQUAL || peers == MPI_UNEQUAL ? MPI_UNEQUAL
               : own == MPI_SIMILAR || peers == MPI_SIMILAR ? MPI_SIMILAR
                                                            : MPI_CONGRUENT;

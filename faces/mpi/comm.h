@@ -56,13 +56,13 @@ struct comm {
     tutti_comm *engine;
     bool is_inter;
     int rank;
-    int peer_count;             /* the ranks that a message can go to: those of `peers` */
-    int first_peer, first_own;  /* where each group starts in the engine's numbering */
+    int peer_count;              /* the ranks that a message can go to: those of `peers` */
+    int first_peer, first_own;   /* where each group starts in the engine's numbering */
     struct group *group, *peers; /* the same, unless it is an intercommunicator */
-    struct topology *topology;  /* or NULL */
-    struct info *hints;         /* or NULL */
-    struct backlog *buffer;     /* for buffered sends, or NULL */
-    unsigned trees;             /* started so far; see tree.c */
+    struct topology *topology;   /* or NULL */
+    struct info *hints;          /* or NULL */
+    struct backlog *buffer;      /* for buffered sends, or NULL */
+    unsigned trees;              /* started so far; see tree.c */
 };
 
 /* Takes over the references to both groups. `remote` is NULL for an intracommunicator. */

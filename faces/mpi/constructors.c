@@ -25,7 +25,8 @@ static int finish(struct datatype *type, int error, MPI_Count repeats, MPI_Aint 
 static int scale(MPI_Count count, MPI_Aint unit, MPI_Aint *bytes)
 {
     if (__builtin_mul_overflow(count, unit, bytes))
-        return fail(MPI_ERR_ARG, "%lld elements of %lld bytes do not fit in 64 bits", (long long)count, (long long)unit);
+        return fail(MPI_ERR_ARG, "%lld elements of %lld bytes do not fit in 64 bits", (long long)count,
+                    (long long)unit);
     return MPI_SUCCESS;
 }
 
@@ -126,7 +127,8 @@ static int make_listed(const struct listing *listing, bool large, struct datatyp
 int mpi_type_indexed(MPI_Count count, struct integers blocklengths, struct integers displacements,
                      struct datatype *oldtype, struct datatype **newtype, int large, int combiner)
 {
-    return make_listed(&(struct listing){combiner, count, blocklengths, displacements, .type = oldtype}, large, newtype);
+    return make_listed(&(struct listing){combiner, count, blocklengths, displacements, .type = oldtype}, large,
+                       newtype);
 }
 
 int mpi_type_create_indexed_block(MPI_Count count, MPI_Count blocklength, struct integers displacements,
@@ -138,8 +140,8 @@ int mpi_type_create_indexed_block(MPI_Count count, MPI_Count blocklength, struct
 int mpi_type_create_struct(MPI_Count count, struct integers blocklengths, struct integers displacements,
                            const MPI_Datatype types[], struct datatype **newtype, int large)
 {
-    return make_listed(&(struct listing){MPI_COMBINER_STRUCT, count, blocklengths, displacements, .types = types}, large,
-                       newtype);
+    return make_listed(&(struct listing){MPI_COMBINER_STRUCT, count, blocklengths, displacements, .types = types},
+                       large, newtype);
 }
 
 int mpi_type_hindexed(int count, int blocklengths[], MPI_Aint displacements[], struct datatype *oldtype,
@@ -173,7 +175,8 @@ static int select_along(struct datatype **type, struct selection chosen)
     recipe_add_type(row, item);
     if (!error && whole == 1)
         datatype_add(row, chosen.first * item->extent, length, item);
-    if (!error && whole > 1 && !(error = mpi_type_vector(whole, length, chosen.step, item, &cycles, true, MPI_COMBINER_VECTOR))) {
+    if (!error && whole > 1 &&
+        !(error = mpi_type_vector(whole, length, chosen.step, item, &cycles, true, MPI_COMBINER_VECTOR))) {
         recipe_add_type(row, cycles);
         datatype_add(row, chosen.first * item->extent, 1, cycles);
     }
@@ -212,8 +215,9 @@ int mpi_type_create_subarray(int ndims, struct integers sizes, struct integers s
     for (int i = 0; i < ndims && !error; i++) {
         MPI_Count size = integer_at(sizes, i), length = integer_at(subsizes, i), first = integer_at(starts, i);
         if (size < 0 || length < 0 || first < 0 || first > size - length)
-            error = fail(MPI_ERR_ARG, "in dimension %d, subsizes (%lld) from starts (%lld) do not lie within sizes (%lld)",
-                         i, (long long)length, (long long)first, (long long)size);
+            error =
+                fail(MPI_ERR_ARG, "in dimension %d, subsizes (%lld) from starts (%lld) do not lie within sizes (%lld)",
+                     i, (long long)length, (long long)first, (long long)size);
         selections[i] = (struct selection){size, first, length, size};
     }
     recipe_add(type, RECIPE_INTEGERS, ndims);

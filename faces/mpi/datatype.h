@@ -39,7 +39,7 @@ struct recipe {
         union ingredient {
             MPI_Count number;
             struct datatype *type; /* held */
-        } *items;
+        } * items;
     } lists[RECIPE_LISTS];
 };
 
@@ -54,7 +54,7 @@ struct datatype {
     uint32_t ops, engine_ops; /* that MPI defines on it; those that the engine does, on `lanes` of `engine_type` */
     tutti_type engine_type;
     unsigned lanes;
-    arithmetic *arithmetic; /* does the others */
+    arithmetic *arithmetic;                                            /* does the others */
     enum encoding { AS_UNSIGNED, AS_SIGNED, AS_LONG_DOUBLE } encoding; /* of each lane, in external32 */
 
     MPI_Aint lb, extent, true_lb, true_extent;

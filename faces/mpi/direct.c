@@ -6,8 +6,8 @@ struct direct {
     enum call_kind kind;
     int root;
     bool is_varied;
-    size_t bytes; /* of a block, unless that varies */
-    struct data send, recv; /* their types are held */
+    size_t bytes;                                                    /* of a block, unless that varies */
+    struct data send, recv;                                          /* their types are held */
     size_t *send_counts, *send_offsets, *recv_counts, *recv_offsets; /* in bytes; in a reduction, in elements */
 
     /* Of a reduction. */
@@ -113,7 +113,8 @@ static int describe_blocks(const struct side *side, int ranks, struct data *whol
             lowest = rank;
     }
     for (int rank = 0; rank < ranks; rank++) {
-        size_t elements = (size_t)integer_at(side->displacements, rank) - (size_t)integer_at(side->displacements, lowest);
+        size_t elements =
+            (size_t)integer_at(side->displacements, rank) - (size_t)integer_at(side->displacements, lowest);
         offsets[rank] = counts[rank] ? elements * (size_t)side->type->size : 0;
     }
     return side_block(side, lowest, whole);
@@ -133,7 +134,8 @@ static int describe_fan(struct direct *direct, const struct call *call)
     int rank = call->comm->rank;
     bool scatters = call->kind == SCATTER;
     const struct side *many = scatters ? &call->send : &call->recv, *one = scatters ? &call->recv : &call->send;
-    struct data *whole = scatters ? &direct->send : &direct->recv, *own = scatters ? &direct->recv : &direct->send, block;
+    struct data *whole = scatters ? &direct->send : &direct->recv, *own = scatters ? &direct->recv : &direct->send,
+                block;
     if (call->kind != ALLGATHER && rank != call->root) {
         TRY(side_block(one, 0, own));
     } else {
@@ -198,7 +200,8 @@ static int describe(struct direct *direct, const struct call *call)
 
 int direct_create(const struct call *call, struct request **request)
 {
-    static const struct request_class class = {.start = direct_start, .finish = direct_finish, .destroy = direct_destroy};
+    static const struct request_class class = {
+        .start = direct_start, .finish = direct_finish, .destroy = direct_destroy};
     bool is_varied = call->send.is_varied || call->recv.is_varied;
     size_t ranks = is_varied ? (size_t)call->comm->peer_count : 0;
     struct direct *direct = request_create(&class, sizeof *direct + 4 * ranks * sizeof(size_t), call->comm, 1);

@@ -139,8 +139,8 @@ int fail_handle(enum kind kind, const char *argument, uintptr_t handle)
         int error_class;
     } kinds[] = {KINDS(KIND_ROW)};
     if (kind == KIND_COMM && (handle == (uintptr_t)MPI_COMM_WORLD || handle == (uintptr_t)MPI_COMM_SELF))
-        return fail(MPI_ERR_OTHER, process.phase == FRESH ? "MPI_Init has not been called"
-                                                          : "MPI_Finalize has already been called");
+        return fail(MPI_ERR_OTHER,
+                    process.phase == FRESH ? "MPI_Init has not been called" : "MPI_Finalize has already been called");
     if (handle == object_publish(kind, NULL))
         return fail(kinds[kind].error_class, "%s is MPI_%s_NULL", argument, kinds[kind].name);
     return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument, (unsigned)handle,
@@ -265,7 +265,7 @@ int last_used_error_code = MPI_ERR_LASTCODE;
 static struct added_code {
     int error_class; /* 0 if it has been removed */
     char *text;
-} *codes;
+} * codes;
 static int code_count;
 
 static bool is_predefined(int code)

@@ -50,7 +50,8 @@ static struct neighbors partners(const struct call *call, bool sends)
 static int add_parts(const struct call *call, bool sends, struct neighbors peers, struct part *parts)
 {
     const struct side *side = sends ? &call->send : &call->recv;
-    bool has_blocks = call->kind == ALLTOALL || (sends ? call->kind == SCATTER : call->kind == GATHER || call->kind == ALLGATHER);
+    bool has_blocks =
+        call->kind == ALLTOALL || (sends ? call->kind == SCATTER : call->kind == GATHER || call->kind == ALLGATHER);
     bool in_grid = call->with_neighbors && call->comm->topology->kind == MPI_CART;
     TRY(side_check(side, peers.count));
     for (int i = 0; i < peers.count; i++) {
@@ -61,7 +62,8 @@ static int add_parts(const struct call *call, bool sends, struct neighbors peers
         TRY(side_block(side, has_blocks ? i : 0, &data));
         /* One rank may be both neighbours along a dimension. What is sent down arrives from above. */
         int direction = in_grid ? i ^ sends : 0;
-        part_set(&parts[i], sends ? PART_SEND : PART_RECV, &data, call->comm->first_peer + peer, TAG_EXCHANGE + direction);
+        part_set(&parts[i], sends ? PART_SEND : PART_RECV, &data, call->comm->first_peer + peer,
+                 TAG_EXCHANGE + direction);
     }
     return MPI_SUCCESS;
 }
@@ -86,7 +88,8 @@ int exchange_create(const struct call *call, struct request **request)
     static const struct request_class class = {
         .start = exchange_start, .finish = exchange_finish, .destroy = exchange_destroy};
     struct neighbors sources = partners(call, false), destinations = partners(call, true);
-    struct exchange *exchange = request_create(&class, sizeof *exchange, call->comm, sources.count + destinations.count);
+    struct exchange *exchange =
+        request_create(&class, sizeof *exchange, call->comm, sources.count + destinations.count);
     *request = &exchange->request;
     exchange->source_count = sources.count;
     TRY(add_parts(call, false, sources, exchange->request.parts));

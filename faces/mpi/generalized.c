@@ -28,7 +28,8 @@ static int generalized_start(struct request *request)
 static int generalized_report(struct request *request, MPI_Status *status)
 {
     struct generalized *own = (struct generalized *)request;
-    return callback_result("query_fn", own->query ? own->query(own->extra_state, status ? status : &(MPI_Status){0}) : 0);
+    return callback_result("query_fn",
+                           own->query ? own->query(own->extra_state, status ? status : &(MPI_Status){0}) : 0);
 }
 
 static int generalized_cancel(struct request *request)
@@ -43,8 +44,10 @@ static int generalized_retire(struct request *request)
     return callback_result("free_fn", own->free ? own->free(own->extra_state) : 0);
 }
 
-static const struct request_class generalized_class = {
-    .start = generalized_start, .report = generalized_report, .cancel = generalized_cancel, .retire = generalized_retire};
+static const struct request_class generalized_class = {.start = generalized_start,
+                                                       .report = generalized_report,
+                                                       .cancel = generalized_cancel,
+                                                       .retire = generalized_retire};
 
 int mpi_grequest_start(MPI_Grequest_query_function *query_fn, MPI_Grequest_free_function *free_fn,
                        MPI_Grequest_cancel_function *cancel_fn, void *extra_state, struct request **request)

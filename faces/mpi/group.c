@@ -149,7 +149,8 @@ int mpi_group_select_ranges(struct group *group, int n, int ranges[][3], struct 
         if (!stride)
             error = fail(MPI_ERR_ARG, "ranges[%d] has a stride of 0", i);
         /* One more than the group has is enough to show that some rank is named twice. */
-        for (long long rank = ranges[i][0]; !error && count <= group->size && (last - rank) * stride >= 0; rank += stride)
+        for (long long rank = ranges[i][0]; !error && count <= group->size && (last - rank) * stride >= 0;
+             rank += stride)
             error = check_member(group, "ranges", i, ranks[count++] = (int)rank);
     }
     error = error ? error : mpi_group_select(group, count, ranks, newgroup, exclude);

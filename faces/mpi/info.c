@@ -11,7 +11,7 @@ struct info {
     int count;
     struct entry {
         char *key, *value;
-    } *entries;
+    } * entries;
 };
 
 static struct info environment;

@@ -24,7 +24,8 @@ static int swap(const struct bridge *bridge, const void *mine, size_t my_bytes, 
 static int meet_leader(const struct bridge *bridge, const struct group *group, struct introduction *other, int *members)
 {
     static atomic_uint meetings; /* tells apart those that threads hold at the same time */
-    struct introduction own = {group->size, tag_of_string("intercomm", meetings++ * (unsigned)process.size + process.rank)};
+    struct introduction own = {group->size,
+                               tag_of_string("intercomm", meetings++ * (unsigned)process.size + process.rank)};
     TRY(swap(bridge, &own, sizeof own, other, sizeof *other));
     other->tag = MIN(own.tag, other->tag);
     return swap(bridge, group->members, (size_t)group->size * sizeof(int), members, (size_t)process.size * sizeof(int));
@@ -79,7 +80,8 @@ int mpi_intercomm_create(struct comm *local_comm, int local_leader, struct comm 
     if (local_comm->rank == local_leader && !peer_comm)
         error = fail(MPI_ERR_COMM, "peer_comm is no communicator");
     else if (local_comm->rank == local_leader && !(error = comm_check_rank(peer_comm, remote_leader, "remote_leader")))
-        bridge = (struct bridge){peer_comm->engine, peer_comm->first_peer + remote_leader, TAG_LEADERS + tag % TAG_RANGE};
+        bridge =
+            (struct bridge){peer_comm->engine, peer_comm->first_peer + remote_leader, TAG_LEADERS + tag % TAG_RANGE};
     return join(local_comm, local_leader, &bridge, error, newintercomm);
 }
 

@@ -193,7 +193,9 @@ int mpi_object_set_name(struct object *object, const char *name)
 
 int mpi_object_get_name(struct object *object, char *name, int *resultlen, int kind)
 {
-    const char *null_name = kind == KIND_COMM ? "MPI_COMM_NULL" : kind == KIND_WIN ? "MPI_WIN_NULL" : "MPI_DATATYPE_NULL";
+    const char *null_name = kind == KIND_COMM  ? "MPI_COMM_NULL"
+                            : kind == KIND_WIN ? "MPI_WIN_NULL"
+                                               : "MPI_DATATYPE_NULL";
     face_lock();
     *resultlen = text_copy(name, MPI_MAX_OBJECT_NAME, !object ? null_name : object->name ? object->name : "");
     face_unlock();

@@ -5,16 +5,22 @@ enum { PIECE_BYTES = 16 << 10 }; /* of the copies that scattered data is combine
 
 __attribute__((constructor)) static void predefine_ops(void)
 {
-#define ROW(name, number) {MPI_##name, "MPI_" #name, {.code = (number), .is_commutative = (int)(number) < OP_REPLACE}}
+#define ROW(name, number)                                                  \
+    {                                                                      \
+        MPI_##name, "MPI_" #name,                                          \
+        {                                                                  \
+            .code = (number), .is_commutative = (int)(number) < OP_REPLACE \
+        }                                                                  \
+    }
     static struct {
         MPI_Op handle;
         const char *name;
         struct op op;
     } rows[] = {
-        ROW(SUM, TUTTI_SUM),    ROW(PROD, TUTTI_PROD),  ROW(MIN, TUTTI_MIN),      ROW(MAX, TUTTI_MAX),
-        ROW(BAND, TUTTI_BAND),  ROW(BOR, TUTTI_BOR),    ROW(BXOR, TUTTI_BXOR),    ROW(LAND, TUTTI_LAND),
-        ROW(LOR, TUTTI_LOR),    ROW(LXOR, TUTTI_LXOR),  ROW(MINLOC, OP_MINLOC),   ROW(MAXLOC, OP_MAXLOC),
-        ROW(NO_OP, OP_NO_OP),   ROW(REPLACE, OP_REPLACE),
+        ROW(SUM, TUTTI_SUM),   ROW(PROD, TUTTI_PROD),    ROW(MIN, TUTTI_MIN),    ROW(MAX, TUTTI_MAX),
+        ROW(BAND, TUTTI_BAND), ROW(BOR, TUTTI_BOR),      ROW(BXOR, TUTTI_BXOR),  ROW(LAND, TUTTI_LAND),
+        ROW(LOR, TUTTI_LOR),   ROW(LXOR, TUTTI_LXOR),    ROW(MINLOC, OP_MINLOC), ROW(MAXLOC, OP_MAXLOC),
+        ROW(NO_OP, OP_NO_OP),  ROW(REPLACE, OP_REPLACE),
     };
     for (size_t i = 0; i < COUNT_OF(rows); i++)
         object_predefine(&rows[i].op, KIND_OP, (uintptr_t)rows[i].handle, rows[i].name);

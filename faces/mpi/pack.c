@@ -192,8 +192,9 @@ struct packing {
 };
 
 /* Checks the arguments, and moves the position past `count` elements. `datarep` is NULL for the native one. */
-static int packing_start(struct packing *packing, bool unpacks, const char *datarep, const void *buffer, MPI_Count count,
-                         struct datatype *type, const void *packed, MPI_Count size, MPI_Count *position)
+static int packing_start(struct packing *packing, bool unpacks, const char *datarep, const void *buffer,
+                         MPI_Count count, struct datatype *type, const void *packed, MPI_Count size,
+                         MPI_Count *position)
 {
     static const struct data_names names[] = {{"inbuf", "incount", "datatype"}, {"outbuf", "outcount", "datatype"}};
     MPI_Count bytes = 0;
@@ -252,7 +253,8 @@ int mpi_unpack_external(const char *datarep, const void *inbuf, MPI_Count insize
 static int total_size(MPI_Count incount, MPI_Count each, MPI_Count *size)
 {
     if (__builtin_mul_overflow(incount, each, size))
-        return fail(MPI_ERR_VALUE_TOO_LARGE, "incount is %lld, which is more than any buffer holds", (long long)incount);
+        return fail(MPI_ERR_VALUE_TOO_LARGE, "incount is %lld, which is more than any buffer holds",
+                    (long long)incount);
     return MPI_SUCCESS;
 }
 

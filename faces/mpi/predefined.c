@@ -13,24 +13,32 @@ enum {
 };
 
 /* A row is a handle and then these. */
-#define SHAPE(c_type, lane_count, external)                                                                \
+#define SHAPE(c_type, lane_count, external)                                                      \
     .size = (lane_count) * sizeof(c_type), .alignment = _Alignof(c_type), .lanes = (lane_count), \
     .external_size = (lane_count) * (external)
 #define IS_SIGNED(c_type) ((c_type)-1 < 1)
-#define WHOLE(c_type, allowed, external)                                                   \
-    SHAPE(c_type, 1, external), .ops = (allowed), .engine_ops = (allowed),                 \
-        .engine_type = TUTTI_INT8 + 2 * __builtin_ctz(sizeof(c_type)) + !IS_SIGNED(c_type), \
-        .encoding = IS_SIGNED(c_type) ? AS_SIGNED : AS_UNSIGNED
+#define WHOLE(c_type, allowed, external)                                                                            \
+    SHAPE(c_type, 1, external), .ops = (allowed), .engine_ops = (allowed),                                          \
+                                .engine_type = TUTTI_INT8 + 2 * __builtin_ctz(sizeof(c_type)) + !IS_SIGNED(c_type), \
+                                .encoding = IS_SIGNED(c_type) ? AS_SIGNED : AS_UNSIGNED
 #define INTEGER_OF(c_type) WHOLE(c_type, INTEGER, sizeof(c_type))
 #define LOGICAL_OF(c_type) WHOLE(c_type, LOGICAL, sizeof(c_type))
-#define REAL_OF(c_type, engine) SHAPE(c_type, 1, sizeof(c_type)), .ops = REAL, .engine_ops = REAL, .engine_type = (engine)
-#define COMPLEX_OF(c_type, engine)                                                                            \
+#define REAL_OF(c_type, engine) \
+    SHAPE(c_type, 1, sizeof(c_type)), .ops = REAL, .engine_ops = REAL, .engine_type = (engine)
+#define COMPLEX_OF(c_type, engine)                                                                         \
     SHAPE(c_type, 2, sizeof(c_type)), .ops = SUMS | PRODUCTS, .engine_ops = SUMS, .engine_type = (engine), \
                                       .arithmetic = c_type##_complex_arithmetic
-#define OWN(c_type, lane_count, allowed, function) SHAPE(c_type, lane_count, 16), .ops = (allowed), .arithmetic = (function)
+#define OWN(c_type, lane_count, allowed, function) \
+    SHAPE(c_type, lane_count, 16), .ops = (allowed), .arithmetic = (function)
 #define LONG_DOUBLE_COMPLEX \
     OWN(long double, 2, SUMS | PRODUCTS, long_double_complex_arithmetic), .encoding = AS_LONG_DOUBLE
-#define ROW(name, ...) {MPI_##name, "MPI_" #name, {__VA_ARGS__}}
+#define ROW(name, ...)            \
+    {                             \
+        MPI_##name, "MPI_" #name, \
+        {                         \
+            __VA_ARGS__           \
+        }                         \
+    }
 
 static struct row {
     MPI_Datatype handle;
@@ -107,7 +115,10 @@ static struct row {
 #endif
 };
 
-#define PAIR(name, value, index, function) {MPI_##name, "MPI_" #name, MPI_##value, MPI_##index, function}
+#define PAIR(name, value, index, function)                           \
+    {                                                                \
+        MPI_##name, "MPI_" #name, MPI_##value, MPI_##index, function \
+    }
 static const struct pair {
     MPI_Datatype handle;
     const char *name;
@@ -198,7 +209,7 @@ int mpi_type_create_f90(int p, int r, struct datatype **newtype, int combiner)
         struct made *next;
         int p, r;
         struct datatype *type;
-    } *all;
+    } * all;
     const struct kind_of_number *kind = kinds;
     while (kind < kinds + COUNT_OF(kinds) && (kind->combiner != combiner || kind->precision < p || kind->range < r))
         kind++;

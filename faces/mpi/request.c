@@ -303,7 +303,8 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
             else
                 pending[waiting++] = request->parts[request->parts_done].pending;
         }
-        if (found || !waiting || is_last || tutti_wait_any(pending, (size_t)waiting, wait ? INFINITY : 0) == TUTTI_PENDING)
+        if (found || !waiting || is_last ||
+            tutti_wait_any(pending, (size_t)waiting, wait ? INFINITY : 0) == TUTTI_PENDING)
             break;
     }
     if (pending != few)

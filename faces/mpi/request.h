@@ -20,8 +20,8 @@ struct part {
 
 /* Any of these may be NULL. */
 struct request_class {
-    int (*start)(struct request *request);  /* before the sends and receives start */
-    int (*finish)(struct request *request); /* once all parts are complete, unless one failed */
+    int (*start)(struct request *request);                      /* before the sends and receives start */
+    int (*finish)(struct request *request);                     /* once all parts are complete, unless one failed */
     int (*report)(struct request *request, MPI_Status *status); /* each time that the program is told the outcome */
     int (*cancel)(struct request *request);
     int (*retire)(struct request *request); /* when the program has learned the outcome for good */

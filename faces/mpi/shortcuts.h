@@ -22,8 +22,8 @@ SHORTCUT find_comm(MPI_Comm handle, const struct comm **comm)
 SHORTCUT find_bytes(const void *buffer, MPI_Count count, MPI_Datatype datatype, size_t *bytes)
 {
     const struct datatype *type = datatype_of(datatype);
-    return type && type->is_contiguous && type->is_committed && !type->true_lb && count >= 0 && buffer != MPI_IN_PLACE &&
-           !__builtin_mul_overflow(count, type->size, bytes);
+    return type && type->is_contiguous && type->is_committed && !type->true_lb && count >= 0 &&
+           buffer != MPI_IN_PLACE && !__builtin_mul_overflow(count, type->size, bytes);
 }
 
 /* The same for two buffers, whose blocks must be of one size. */
@@ -174,8 +174,8 @@ SHORTCUT shortcut_alltoall(const void *sendbuf, MPI_Count sendcount, MPI_Datatyp
            was_made(tutti_alltoall(comm->engine, sendbuf, recvbuf, bytes, TUTTI_UINT8, NULL), result);
 }
 
-SHORTCUT shortcut_reduce(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Datatype datatype, MPI_Op op, int root,
-                         MPI_Comm handle, tutti_status *result)
+SHORTCUT shortcut_reduce(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Datatype datatype, MPI_Op op,
+                         int root, MPI_Comm handle, tutti_status *result)
 {
     const struct comm *comm;
     struct reduction what;

@@ -35,9 +35,14 @@ void topology_free(struct topology *topology)
 {
     if (!topology)
         return;
-    int *arrays[] = {topology->sources.ranks,   topology->sources.weights, topology->destinations.ranks,
-                     topology->destinations.weights, topology->dims,       topology->periods,
-                     topology->index,           topology->edges};
+    int *arrays[] = {topology->sources.ranks,
+                     topology->sources.weights,
+                     topology->destinations.ranks,
+                     topology->destinations.weights,
+                     topology->dims,
+                     topology->periods,
+                     topology->index,
+                     topology->edges};
     for (size_t i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     free(topology);
@@ -48,7 +53,9 @@ static int require_topology(const struct comm *comm, int kind)
     if (comm->topology && comm->topology->kind == kind)
         return MPI_SUCCESS;
     return fail(MPI_ERR_TOPOLOGY, "comm has no %s topology",
-                kind == MPI_CART ? "Cartesian" : kind == MPI_GRAPH ? "graph" : "distributed graph");
+                kind == MPI_CART    ? "Cartesian"
+                : kind == MPI_GRAPH ? "graph"
+                                    : "distributed graph");
 }
 
 static void copy_out(int *to, int capacity, const int *from, int count)
@@ -375,7 +382,8 @@ static int by_rank(const void *left, const void *right)
 /* Replaces the ends that this rank knows with those that are its own. */
 static int deliver_ends(const struct comm *comm, struct edge_end **ends, size_t *count)
 {
-    size_t size = (size_t)comm->peer_count, *sent = allocate(2 * size, sizeof *sent), *received = sent + size, bytes = 0;
+    size_t size = (size_t)comm->peer_count, *sent = allocate(2 * size, sizeof *sent), *received = sent + size,
+           bytes = 0;
     qsort(*ends, *count, sizeof **ends, by_rank);
     for (size_t i = 0; i < *count; i++)
         sent[(*ends)[i].rank] += sizeof **ends;
@@ -421,9 +429,9 @@ int mpi_dist_graph_create(struct comm *comm_old, int n, const int sources[], con
         side->weights[side->count++] = ends[i].weight;
     }
     if (!error)
-        error = mpi_dist_graph_create_adjacent(comm_old, in.count, in.ranks, weighted ? in.weights : weights, out.count,
-                                               out.ranks, weighted ? out.weights : weights, info, reorder,
-                                               comm_dist_graph);
+        error =
+            mpi_dist_graph_create_adjacent(comm_old, in.count, in.ranks, weighted ? in.weights : weights, out.count,
+                                           out.ranks, weighted ? out.weights : weights, info, reorder, comm_dist_graph);
     free(room);
     free(ends);
     return error;

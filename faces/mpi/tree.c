@@ -87,7 +87,8 @@ static int tree_finish(struct request *request)
         return fail(MPI_ERR_NOT_SAME, "another rank's count comes to %zu bytes, but this rank's to %zu",
                     tree->envelope.bytes, tree->bytes);
     if (tree->output.bytes)
-        data_unpack(&tree->output, 0, (tree->takes_other ? tree->other : tree->value) + tree->offset, tree->output.bytes);
+        data_unpack(&tree->output, 0, (tree->takes_other ? tree->other : tree->value) + tree->offset,
+                    tree->output.bytes);
     return MPI_SUCCESS;
 }
 

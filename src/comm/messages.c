@@ -103,7 +103,8 @@ tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type t
     return submit(REQUEST_RECV, comm, recv, count, type, source, tag, envelope, false, request);
 }
 
-static tutti_status await_message(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope, int *ticket)
+static tutti_status await_message(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope,
+                                  int *ticket)
 {
     tutti_request probe;
     tutti_status status = check_address(comm, REQUEST_PROBE, source, tag);
@@ -126,7 +127,8 @@ tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, 
 
 tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope, int *ticket)
 {
-    return ticket ? await_message(comm, source, tag, seconds, envelope, ticket) : fail(TUTTI_ERR_ARGUMENT, "ticket is NULL");
+    return ticket ? await_message(comm, source, tag, seconds, envelope, ticket)
+                  : fail(TUTTI_ERR_ARGUMENT, "ticket is NULL");
 }
 
 tutti_status tutti_cancel(tutti_request *request)

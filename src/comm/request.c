@@ -139,7 +139,8 @@ static tutti_status poll_finalize(tutti_comm *comm)
 static tutti_status poll_probe(tutti_request *probe)
 {
     engine_lock();
-    bool found = mailbox_probe(&probe->comm->team.mailbox, probe->transfer.rank, probe->transfer.tag, probe->envelope, probe->ticket);
+    bool found = mailbox_probe(&probe->comm->team.mailbox, probe->transfer.rank, probe->transfer.tag, probe->envelope,
+                               probe->ticket);
     engine_unlock();
     return found ? TUTTI_OK : comm_has_failed(probe->comm) ? comm_error(probe->comm) : TUTTI_PENDING;
 }
