@@ -2,9 +2,8 @@
  * then holds that history against the matching rules. */
 #include "properties.h"
 
-#include <limits.h>
 
-static const int tags[] = {0, 1, 2, INT_MAX};
+static const int tags[] = {0, 1, 2, TUTTI_PRIVATE_TAGS - 1};
 
 struct message {
     int source, destination, tag;
