@@ -65,7 +65,8 @@ static tutti_status start_copy(struct direct *call, const void *send, void *recv
 static int direct_start(struct request *request)
 {
     struct direct *call = (struct direct *)request;
-    const void *send = data_buffer(&call->send);
+    bool in_place = call->send.origin == call->recv.origin && call->send.type == call->recv.type;
+    const void *send = data_buffer(in_place ? &call->recv : &call->send);
     void *recv = data_buffer(&call->recv);
     int flags = data_flag(&call->send, TUTTI_PACKED_SEND) | data_flag(&call->recv, TUTTI_PACKED_RECV);
     struct fold *fold = &call->fold;

@@ -76,4 +76,18 @@ static inline uint64_t hash_text(uint64_t hash, const char *text)
     return hash;
 }
 
+/* Data that comes from a packer has addresses that no memory has, so that it can be cut up like any other. Each tells
+ * which of an operation's two packers it belongs to, and an offset. */
+enum { PACKED_OFFSET_BITS = 61 };
+
+static inline char *packed_start(int which)
+{
+    return (char *)((uintptr_t)(2 + which) << PACKED_OFFSET_BITS);
+}
+
+static inline size_t packed_offset(const void *address)
+{
+    return (uintptr_t)address % ((uintptr_t)1 << PACKED_OFFSET_BITS);
+}
+
 #endif

@@ -46,7 +46,7 @@ static void fold(const struct reducer *reducer, const struct kernel_job *job, si
     }
 }
 
-void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
+static ALWAYS_INLINE void reduce_in_memory(const struct call *call, struct kernel_job *job, size_t bytes)
 {
     if (unlikely(call->reducer.op == OP_USER)) {
         fold(&call->reducer, job, bytes);
@@ -54,4 +54,61 @@ void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
     }
     job->count = bytes >> __builtin_ctz(call->reducer.operand_bytes);
     kernels->reduce[call->type][call->reducer.op](job);
+}
+
+enum { PIECE_BYTES = 8 << 10 }; /* of the copies that packed data passes through */
+
+void call_copy_packed(const struct call *call, void *to, const void *from, size_t bytes)
+{
+    const tutti_packer *source = call_packer(call, from), *target = call_packer(call, to);
+    if (source && target) {
+        char piece[PIECE_BYTES];
+        for (size_t done = 0; done < bytes; done += sizeof piece) {
+            source->pack(source, packed_offset(from) + done, piece, min_size(sizeof piece, bytes - done));
+            target->unpack(target, packed_offset(to) + done, piece, min_size(sizeof piece, bytes - done));
+        }
+    } else if (source) {
+        source->pack(source, packed_offset(from), to, bytes);
+    } else if (target) {
+        target->unpack(target, packed_offset(to), from, bytes);
+    } else {
+        memcpy(to, from, bytes);
+    }
+}
+
+/* Two of the inputs can be packed: one from each side. */
+static __attribute__((noinline)) void reduce_packed(const struct call *call, const struct kernel_job *job, size_t bytes)
+{
+    _Alignas(CACHE_LINE) char result[PIECE_BYTES], copies[2][PIECE_BYTES];
+    const void **inputs = (const void **)job->inputs;
+    const char *origins[2] = {NULL, NULL};
+    for (int i = 0, found = 0; i < job->input_count && found < 2; i++) {
+        if (call_packer(call, inputs[i])) {
+            origins[found] = inputs[i];
+            inputs[i] = copies[found++];
+        }
+    }
+    size_t most = PIECE_BYTES / call->reducer.operand_bytes * call->reducer.operand_bytes;
+    for (size_t done = 0; done < bytes; done += most) {
+        size_t part = min_size(most, bytes - done);
+        for (int i = 0; i < 2 && origins[i]; i++)
+            call_copy_packed(call, copies[i], origins[i] + done, part);
+        struct kernel_job piece = {inputs, job->input_count, .output = result, .divisor = job->divisor,
+                                   .scales = job->scales};
+        reduce_in_memory(call, &piece, part);
+        call_copy_packed(call, (char *)job->output + done, result, part);
+        if (job->second_output)
+            call_copy_packed(call, (char *)job->second_output + done, result, part);
+        for (int i = 0; i < job->input_count; i++)
+            if (inputs[i] != copies[0] && inputs[i] != copies[1])
+                inputs[i] = (const char *)inputs[i] + part;
+    }
+}
+
+void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
+{
+    if (unlikely(call->is_packed))
+        reduce_packed(call, job, bytes);
+    else
+        reduce_in_memory(call, job, bytes);
 }

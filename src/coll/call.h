@@ -53,11 +53,13 @@ struct blocks {
  * must not be used. "In place" shows only in the addresses. */
 struct call {
     enum call_kind kind;
-    bool varied; /* a form that ends in v, whose sizes differ from pair to pair */
+    bool varied;    /* a form that ends in v, whose sizes differ from pair to pair */
+    bool is_packed; /* a side has packed addresses, which only call_copy(), call_reduce() and the links can use */
     tutti_type type;
     int root; /* 0 where there is none */
     struct blocks send, recv;
     struct reducer reducer;
+    const tutti_packer *packers[2]; /* if it is packed */
 };
 
 static inline size_t block_bytes(const struct blocks *blocks, int rank)
@@ -76,6 +78,23 @@ static inline bool call_has_private_sizes(const struct call *call)
     return call->varied && call->kind >= CALL_GATHER;
 }
 
+/* The packer that an address of the call's stands for, or NULL if it is one in memory. */
+static inline const tutti_packer *call_packer(const struct call *call, const void *address)
+{
+    uintptr_t which = ((uintptr_t)address >> PACKED_OFFSET_BITS) - 2;
+    return unlikely(call->is_packed) && which < 2 ? call->packers[which] : NULL;
+}
+
+void call_copy_packed(const struct call *call, void *to, const void *from, size_t bytes);
+
+static inline void call_copy(const struct call *call, void *to, const void *from, size_t bytes)
+{
+    if (unlikely(call->is_packed))
+        call_copy_packed(call, to, from, bytes);
+    else
+        __builtin_memcpy(to, from, bytes);
+}
+
 /* The set that TUTTI_KERNELS picks. */
 extern const struct kernel_set *kernels;
 
@@ -85,7 +104,8 @@ const char *call_kind_name(enum call_kind kind);
 uint64_t call_signature(const struct call *call, int ranks);
 
 /* Combines `bytes` of the job's inputs with the call's operator, setting job->count itself. An average is divided by
- * job->divisor, and input i of a premultiplied sum is scaled by element i of job->scales. */
+ * job->divisor, and input i of a premultiplied sum is scaled by element i of job->scales. In a packed call, it uses
+ * up the array of inputs. */
 void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes);
 
 #endif

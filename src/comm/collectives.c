@@ -118,19 +118,33 @@ static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, con
                                                              : check_side(team, call, recv, "recv", &call->recv);
 }
 
+/* One packer for both sides means "in place", so they get the same addresses. */
+static __attribute__((cold)) void take_packers(struct call *call, tutti_type type)
+{
+    call->packers[0] = type & TUTTI_PACKED_SEND ? (const tutti_packer *)call->send.base : NULL;
+    call->packers[1] = type & TUTTI_PACKED_RECV ? (const tutti_packer *)call->recv.base : NULL;
+    if (call->packers[0])
+        call->send.base = packed_start(0);
+    if (call->packers[1])
+        call->recv.base = packed_start(call->packers[1] != call->packers[0]);
+}
+
 static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, struct side send, struct side recv,
                                          tutti_type type, tutti_op op, int root, tutti_request **handle)
 {
     struct call call;
     call.kind = kind;
     call.varied = send.shape == VARIED || recv.shape == VARIED;
-    call.type = type;
+    call.type = type & ~(TUTTI_PACKED_SEND | TUTTI_PACKED_RECV);
+    call.is_packed = call.type != type;
     call.root = root;
     if (handle)
         *handle = NULL;
     tutti_status status = check(comm, &call, &send, &recv, op);
     if (unlikely(status != TUTTI_OK))
         return refuse(status);
+    if (unlikely(call.is_packed))
+        take_packers(&call, type);
     bool lacks_offsets =
         call.varied && ((call.send.counts && !call.send.offsets) || (call.recv.counts && !call.recv.offsets));
     if (likely(!handle && !group_depth && !lacks_offsets) &&

@@ -78,7 +78,7 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
         (status = check_buffer(buffer, bytes, kind == REQUEST_SEND ? "send" : "recv")))
         return refuse(status);
     message_init(&request, kind, comm, rank, tag, envelope);
-    request.transfer.buffer = buffer;
+    request.transfer.buffer = packed ? packed_start(0) : buffer;
     request.transfer.bytes = bytes;
     request.transfer.packer = packed ? buffer : NULL;
     request.transfer.is_synchronous = is_synchronous;

@@ -35,7 +35,7 @@ struct transfer {
     int tag;            /* below TUTTI_ANY_TAG for collectives, whose messages no wildcard matches */
     uint64_t signature; /* a receive takes no data from a send with another, and ends in TUTTI_ERR_MISMATCH */
 
-    const tutti_packer *packer; /* or NULL; `buffer` then only tells an offset in its data, as a distance from it */
+    const tutti_packer *packer; /* or NULL; with one, `buffer` is a packed address */
     bool is_synchronous;        /* a send that always waits for its receive */
 
     /* TUTTI_PENDING until the link has let go of the transfer and its buffer. May be read without the lock. */

@@ -91,11 +91,6 @@ static void move_to(struct transfer *transfer, struct list *place, enum phase ph
     transfer->phase = phase;
 }
 
-static size_t packer_offset(const struct transfer *transfer)
-{
-    return (uintptr_t)transfer->buffer - (uintptr_t)transfer->packer + transfer->moved;
-}
-
 /* ---- Receiving ---- */
 
 static void settle(struct transfer *receive)
@@ -251,7 +246,7 @@ static void fill(struct transfer *receive, const void *data, size_t bytes)
     if (data && receive->moved < receive->bytes) {
         size_t fitting = min_size(bytes, receive->bytes - receive->moved);
         if (unlikely(receive->packer))
-            receive->packer->unpack(receive->packer, packer_offset(receive), data, fitting);
+            receive->packer->unpack(receive->packer, packed_offset(receive->buffer) + receive->moved, data, fitting);
         else
             memcpy((char *)receive->buffer + receive->moved, data, fitting);
     }
@@ -333,7 +328,7 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
 {
     if (send->moved == send->packed) {
         size_t bytes = min_size(send->wanted - send->moved, PIECE_BYTES);
-        send->packer->pack(send->packer, packer_offset(send), send->piece, bytes);
+        send->packer->pack(send->packer, packed_offset(send->buffer) + send->moved, send->piece, bytes);
         send->packed += bytes;
     }
     return peer->link->push(peer, frame, send->piece + send->moved % PIECE_BYTES,

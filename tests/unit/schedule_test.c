@@ -93,6 +93,12 @@ const char *call_kind_name(enum call_kind kind)
     return (const char *[]){CALL_KINDS(NAME)}[kind];
 }
 
+void call_copy_packed(const struct call *call, void *to, const void *from, size_t bytes)
+{
+    (void)call, (void)to, (void)from, (void)bytes;
+    abort(); /* no call here is packed */
+}
+
 void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
 {
     REQUIRE(bytes % sizeof(struct symbol) == 0);

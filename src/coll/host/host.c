@@ -113,7 +113,9 @@ static size_t longest_block(const struct host_team *host, const struct blocks *s
 
 static ALWAYS_INLINE void deliver(const struct host_run *run, struct piece to, const char *from)
 {
-    if (unlikely(run->streams))
+    if (unlikely(run->call->is_packed))
+        call_copy_packed(run->call, to.start, from, to.bytes);
+    else if (unlikely(run->streams))
         kernels->copy_streaming(to.start, from, to.bytes);
     else
         kernels->copy(to.start, from, to.bytes);
@@ -202,7 +204,7 @@ static ALWAYS_INLINE enum step stage(struct team *team)
             continue;
         struct piece piece = piece_of(run, &call->send, cell, chunk);
         if (piece.bytes)
-            memcpy(chunk_of(host, host->rank, cell, chunk), piece.start, piece.bytes);
+            call_copy(call, chunk_of(host, host->rank, cell, chunk), piece.start, piece.bytes);
         if (chunk == 0 && prefix_bytes(call))
             memcpy(cell_of(host, host->rank, cell) - sizeof(size_t), &(size_t){block_bytes(&call->send, cell)},
                    sizeof(size_t));

@@ -127,7 +127,7 @@ static void start_transfer(struct schedule_team *run, struct lane *lane, const s
     transfer->bytes = region.bytes;
     transfer->rank = step->peer;
     transfer->tag = lane->tag;
-    transfer->packer = NULL;
+    transfer->packer = call_packer(run->call, region.base);
     transfer->is_synchronous = false;
     transfer->signature = run->signature;
     if (run->call->varied)
@@ -173,7 +173,7 @@ static void compute(struct schedule_team *run, const struct lane *lane, const st
     if (!to.bytes)
         return;
     if (step->verb == VERB_COPY) {
-        memcpy(to.base, address_of(run, lane, step->span.block, step->from), to.bytes);
+        call_copy(call, to.base, address_of(run, lane, step->span.block, step->from), to.bytes);
         return;
     }
     const buffer *inputs = (const buffer *)lane->plan->inputs.items + step->first_input;
@@ -196,6 +196,8 @@ static void start_host_phase(struct schedule_team *run, struct lane *lane, const
     struct blocks mine = region_of(run, lane, step->span, collects ? step->to : step->from);
     struct call room, *call = &run->host_call;
     *call = (struct call){.type = run->call->type, .reducer = {OP_NONE, 1, .commutative = true}};
+    if ((call->is_packed = run->call->is_packed))
+        memcpy(call->packers, run->call->packers, sizeof call->packers);
     if (step->leader == ALL_CARRIERS) {
         const struct span *shares = lane->plan->shares.items;
         for (int local = 0; local < run->layout.local_count; local++) {
