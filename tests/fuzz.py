@@ -147,7 +147,7 @@ def stranger(chance):
         wire.sendall(ours := damage(greeting(rng.randrange(3), new_process()), chance / 2))
         if len(ours) == GREETING.size and chance:
             greetings, their_proof = ours + read(wire, GREETING.size), read(wire, 32)
-            wire.sendall(rng.choice([their_proof, bytes(32), rng.randbytes(32), proof(0, greetings)[:31] + b"?"[:0]]))
+            wire.sendall(rng.choice([their_proof, bytes(32), rng.randbytes(32), proof(0, greetings)[:31]]))
             send(wire, NOTE.pack(JOIN, 1, 6) + guest_like(bytes(GUEST_BYTES), 1))
             wire.shutdown(socket.SHUT_WR)
             assert wire.recv(1) == b"", "the target answered a stranger"
@@ -232,7 +232,8 @@ def frames(chance, mailbox):
 def stream(chance):
     with linked(chance, local=False) as (link, verdict, _, _, mailbox):
         send(link, damage(verdict + bytes(8), chance / 20))
-        data = damage(bytes(8), chance / 20) + b"".join(b"".join(frame) for frame in frames(chance, mailbox))
+        link.sendall(damage(bytes(8), chance / 20).ljust(8, b"\0"))  # where to resume
+        data = b"".join(b"".join(frame) for frame in frames(chance, mailbox))
         cut = rng.randrange(len(data) + 1)
         link.sendall(data[:cut])
         heard = read(link, 8 + FRAME.size)  # the target is in its world, and sending

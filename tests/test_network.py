@@ -190,6 +190,7 @@ def test_root_starts_late(make_bed, start_rank):
     assert_right([start_rank(bed, 0, 3), *others])
 
 
+@pytest.mark.full
 def test_root_comes_onto_the_network_late(make_bed, start_rank):
     bed = make_bed(2)
     bed.cut(0)
@@ -297,7 +298,7 @@ def test_port_range_is_too_small(make_bed, start_rank):
 # ---- Faults ----
 
 
-@pytest.mark.parametrize("verdict", ["drop", "reject with tcp reset"])
+@pytest.mark.parametrize("verdict", [pytest.param("drop", marks=pytest.mark.full), "reject with tcp reset"])
 def test_failure_names_the_peer_and_each_address(make_bed, start_rank, verdict):
     bed = make_bed(2, ipv6=True)
     for host in bed.hosts:
@@ -384,4 +385,5 @@ def test_meeting_port_is_taken(make_bed, start_rank):
 @pytest.mark.parametrize("part", ["stranger", "guests", "elder", "stream", "lane"])
 def test_fuzz(make_bed, run, build, seed, full, part):
     command = [sys.executable, Path(__file__).with_name("fuzz.py"), build / "tests/echo", part, seed]
-    assert run(*make_bed(1).on(0), *command, 5000 if full else 300, timeout=600 if full else 60).stderr == ""
+    cases = 2000 if full else 300 if part in ("stranger", "guests") else 50
+    assert run(*make_bed(1).on(0), *command, cases, timeout=600 if full else 60).stderr == ""

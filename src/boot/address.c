@@ -258,11 +258,18 @@ static enum address_nearness rate(const struct survey *survey, const struct in6_
         if (local->offered && is_on_subnet(local, ip))
             nearness = ADDRESS_NEAR;
     }
-    return is_loopback(ip) ? ADDRESS_OWN : nearness;
+    return nearness;
+}
+
+static struct in6_addr find_loopback(const struct survey *survey)
+{
+    static const struct in6_addr usual = {.s6_addr = {[10] = 0xff, 0xff, IN_LOOPBACKNET, 0, 0, 1}};
+    bool only_v6 = rate(survey, &usual) != ADDRESS_OWN && rate(survey, &in6addr_loopback) == ADDRESS_OWN;
+    return only_v6 ? in6addr_loopback : usual;
 }
 
 /* Dials come in bursts, and a host of containers has hundreds of interfaces to list, so a burst shares one survey. */
-void addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX])
+struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX])
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static struct survey survey;
@@ -274,8 +281,10 @@ void addresses_rate(const struct addresses *addresses, enum address_nearness nea
         expires = clock_now() + survey_lasts;
     }
     for (size_t i = 0; i < min_size(addresses->count, ADDRESSES_MAX); i++)
-        nearness[i] = rate(&survey, &addresses->ips[i]);
+        nearness[i] = is_loopback(&addresses->ips[i]) ? ADDRESS_OWN : rate(&survey, &addresses->ips[i]);
+    struct in6_addr loopback = find_loopback(&survey);
     pthread_mutex_unlock(&lock);
+    return loopback;
 }
 
 void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, void *context), void *context)

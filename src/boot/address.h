@@ -25,8 +25,9 @@ tutti_status addresses_resolve(struct addresses *addresses, const char *host);
 
 enum address_nearness { ADDRESS_FAR, ADDRESS_NEAR, ADDRESS_OWN };
 
-/* Whether each address is one of this host's, or on the subnet of one that it offers. */
-void addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX]);
+/* Whether each address is one of this host's, or on the subnet of one that it offers. Returns this host's
+ * loopback address, which is IPv6's only if there is no other. */
+struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX]);
 
 union socket_address {
     struct sockaddr any;

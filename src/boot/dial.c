@@ -142,9 +142,8 @@ static void add_path(struct dial *dial, const struct in6_addr *ip, bool trusted)
 
 static void add_network_paths(struct dial *dial, const struct dial_target *target)
 {
-    static const struct in6_addr loopback = {.s6_addr = {[10] = 0xff, 0xff, 127, 0, 0, 1}};
     enum address_nearness nearness[ADDRESSES_MAX];
-    addresses_rate(&target->addresses, nearness);
+    struct in6_addr loopback = addresses_rate(&target->addresses, nearness);
     if (target->trusted)
         add_path(dial, target->trusted, true);
     if (target->loopback || !target->addresses.count)

@@ -37,6 +37,8 @@ void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int r
     text_append_member(text, capacity, comm, rank);
     if (peer->fate == PEER_UNREACHABLE)
         text_append(text, capacity, " cannot be reached: %s", peer->fate_detail ? peer->fate_detail : "no memory");
+    else if (peer->fate == PEER_EXITED && !peer->link && peer->fate_detail)
+        text_append(text, capacity, " exited, or is behind a firewall: %s", peer->fate_detail);
     else if (peer->fate == PEER_EXITED)
         text_append(text, capacity, " exited");
     else

@@ -159,7 +159,7 @@ static bool enlist(struct making *making, const struct recruit *recruits, const 
     struct team *team = &comm->team;
     size_t size = (size_t)making->size;
     team->rank = team->mailbox.rank = making->rank;
-    team->size = making->size;
+    team->size = team->mailbox.size = making->size;
     if (!recruits || !(team->members = calloc(size, sizeof *team->members)) ||
         !(making->seats = calloc(size, sizeof *making->seats)) || !number_hosts(making, recruits))
         return false;

@@ -12,6 +12,7 @@ struct peer; /* a process, this one included */
 struct mailbox {
     uint64_t id;            /* partly random, so that only those who were told it can send here */
     int rank;               /* the source of what is sent from here */
+    int size;               /* no wildcard matches a source of this or more */
     tutti_status status;    /* once it is not TUTTI_OK, transfers end with it, and messages are dropped */
     unsigned claims;        /* so far */
     uint64_t moves;         /* grows with every frame of its transfers */

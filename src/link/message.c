@@ -103,16 +103,16 @@ static void settle(struct transfer *receive)
         complete(receive, receive->sent_bytes > receive->bytes ? TUTTI_ERR_TRUNCATED : TUTTI_OK);
 }
 
-static bool fits(int source, int tag, int wanted_source, int wanted_tag)
+static bool fits(const struct mailbox *mailbox, int source, int tag, int wanted_source, int wanted_tag)
 {
-    return (wanted_source == source || wanted_source == TUTTI_ANY_SOURCE) &&
+    return (wanted_source == source || (wanted_source == TUTTI_ANY_SOURCE && source < mailbox->size)) &&
            (wanted_tag == tag || (wanted_tag == TUTTI_ANY_TAG && (unsigned)tag < TUTTI_PRIVATE_TAGS));
 }
 
 static struct transfer *find_unexpected(const struct mailbox *mailbox, int source, int tag)
 {
     list_for_each(struct transfer, stand_in, &mailbox->unexpected, in_mailbox)
-        if (fits(stand_in->rank, stand_in->tag, source, tag))
+        if (fits(mailbox, stand_in->rank, stand_in->tag, source, tag))
             return stand_in;
     return NULL;
 }
@@ -169,7 +169,7 @@ static struct transfer *find_receive(struct peer *peer, const struct frame *enve
     if (!mailbox || mailbox->status != TUTTI_OK)
         return NULL;
     list_for_each(struct transfer, receive, &mailbox->posted, in_mailbox)
-        if (fits(envelope->source, envelope->tag, receive->rank, receive->tag))
+        if (fits(mailbox, envelope->source, envelope->tag, receive->rank, receive->tag))
             return receive;
     return stand_in_create(mailbox, peer, envelope);
 }

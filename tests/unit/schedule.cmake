@@ -1,7 +1,11 @@
-# The simulator stands in for the links, the host collectives and the arithmetic, so it takes the rest as sources.
-set(base ${PROJECT_SOURCE_DIR}/src/base)
-add_executable(schedule_test unit/schedule_test.c ${base}/base.c ${base}/pool.c ${base}/settings.c)
-target_compile_options(schedule_test PRIVATE -O2)
-target_link_libraries(schedule_test PRIVATE tutti_schedule)
+# The simulator stands in for the links, the host collectives and the arithmetic. It takes the rest as sources, since
+# link-time optimization would see through --wrap.
+set(src ${PROJECT_SOURCE_DIR}/src)
+get_target_property(schedule_sources tutti_schedule SOURCES)
+list(TRANSFORM schedule_sources PREPEND ${src}/coll/schedule/)
+add_executable(schedule_test unit/schedule_test.c ${schedule_sources}
+                             ${src}/base/base.c ${src}/base/pool.c ${src}/base/settings.c)
+target_include_directories(schedule_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
+target_compile_options(schedule_test PRIVATE -O2 -Wno-missing-field-initializers)
+target_link_options(schedule_test PRIVATE LINKER:--wrap=choice_best)
 add_test(NAME schedule COMMAND schedule_test)
-target_link_options(schedule_test PRIVATE -Wl,--wrap=choice_best)
