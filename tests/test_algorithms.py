@@ -20,12 +20,16 @@ def bed():
 
 @pytest.fixture
 def spread(bed, start):
-    """spread(hosts, *command, env={}, labels=False) runs rank r on hosts[r], and returns rank 0's result."""
+    """spread(hosts, *command, env={}, labels="") runs rank r on hosts[r], and returns rank 0's result.
 
-    def spread(hosts, *command, env=None, labels=False):
+    `labels` names the variable that tells each rank its switches.
+    """
+
+    def spread(hosts, *command, env=None, labels=""):
         ranks = []
         for rank, host in enumerate(hosts):
-            label = {"TUTTI_SWITCH": f"spine.leaf{bed.switches[host]}"} if labels else {}
+            path = f"spine.leaf{bed.switches[host]}"
+            label = {labels: path + f".host{host}" * labels.startswith("SLURM")} if labels else {}
             variables = bed.variables(rank, len(hosts)) | {"TUTTI_TIMEOUT": 30} | label | (env or {})
             ranks.append(start(*bed.on(host), *command, env=variables))
         results = [rank.finish(timeout=600) for rank in ranks]
@@ -51,7 +55,7 @@ def algorithms_in(log):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_each_algorithm(check, algorithm, hosts):
     settings = {"TUTTI_ALGO": algorithm, "TUTTI_DEBUG": "info"}
-    assert algorithm in algorithms_in(check(hosts, 200, MIB, "--any-order", env=settings, labels=True).stderr)
+    assert algorithm in algorithms_in(check(hosts, 200, MIB, "--any-order", env=settings, labels="TUTTI_SWITCH").stderr)
 
 
 @pytest.mark.asan
@@ -88,8 +92,9 @@ def test_labels_keep_traffic_under_its_switch(bed, spread, allreduce, algorithm,
         crossed, sent = (now - then for now, then in zip(counters(), before, strict=True))
         return crossed / sent
 
-    assert part_that_crosses(labels=True) == pytest.approx(most, rel=0.05)
-    assert part_that_crosses(labels=False) > 1.5 * most
+    assert part_that_crosses("TUTTI_SWITCH") == pytest.approx(most, rel=0.05)
+    assert part_that_crosses("SLURM_TOPOLOGY_ADDR") == pytest.approx(most, rel=0.05)
+    assert part_that_crosses("") > 1.5 * most
 
 
 def test_a_choice_is_logged_once(spread, allreduce):
@@ -107,11 +112,12 @@ def plan(build, run):
     return lambda *arguments, **options: run(build / "bin/tutti", "info", "--plan", *arguments, **options)
 
 
-def test_the_plan_is_what_a_job_does(plan, spread, allreduce):
+def test_the_plan_is_what_a_job_does(plan, spread, allreduce, tmp_path):
+    own_machine = f'hostname >{tmp_path}/$RANK; mount --bind {tmp_path}/$RANK /proc/sys/kernel/random/boot_id; exec "$@"'
     chosen = set()
     for size in ["64", "16M"]:
         first = json.loads(plan("--hosts=6", "--bytes", size, "--json").stdout)["plans"][0]
-        log = spread(range(6), *allreduce(size), env={"TUTTI_DEBUG": "info"}).stderr
+        log = spread(range(6), "unshare", "-m", "sh", "-ec", own_machine, "sh", *allreduce(size), env={"TUTTI_DEBUG": "info"}).stderr
         assert re.search(rf"allreduce of \d+ bytes on 6 hosts: algorithm {first['algorithm']} ", log)
         chosen.add(first["algorithm"])
     assert len(chosen) == 2

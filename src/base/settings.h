@@ -31,7 +31,7 @@ struct settings {
     int kernels; /* 0 for the fastest, or an index into settings_kernel_names */
     bool reproducible;
     unsigned algorithms; /* a bit for each that is asked for */
-    double latency;      /* microseconds */
+    double latency;      /* microseconds; 0 if it is not set */
     double bandwidth;    /* Gbit/s */
     double timeout;      /* seconds; 0 for never */
     int debug;           /* an enum log_level */

@@ -16,6 +16,7 @@ struct team_member {
 struct team {
     int rank, size;
     int host_count;
+    int machine_cores; /* that the ranks may use, if all hosts are on one machine, as containers can be; else 0 */
     struct team_member *members;
     struct mailbox mailbox;
     struct host_team *host;         /* the ranks on this rank's host, in rank order, even if it is alone */

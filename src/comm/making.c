@@ -113,11 +113,32 @@ static void review_connections(struct making *making)
     }
 }
 
+static int count_cores(const uint64_t cpus[CARD_CPU_WORDS])
+{
+    int cores = 0;
+    for (int i = 0; i < CARD_CPU_WORDS; i++)
+        cores += __builtin_popcountll(cpus[i]);
+    return cores;
+}
+
+static int count_machine_cores(const struct team *team)
+{
+    uint64_t cpus[CARD_CPU_WORDS] = {0};
+    for (int rank = 0; rank < team->size; rank++) {
+        const struct card *card = &team->members[rank].address.peer->card;
+        if (card->machine != own_card.machine)
+            return 0;
+        for (int i = 0; i < CARD_CPU_WORDS; i++)
+            cpus[i] |= card->cpus[i];
+    }
+    return count_cores(cpus);
+}
+
 /* Whether the ranks that may run where this one does outnumber those cores, or the time that they are allowed. */
 static bool is_crowded(const struct team *team)
 {
     uint64_t cpus[CARD_CPU_WORDS] = {0};
-    int rivals = 0, on_host = 0, cores = 0;
+    int rivals = 0, on_host = 0;
     for (int rank = 0; rank < team->size; rank++) {
         const struct card *card = &team->members[rank].address.peer->card;
         uint64_t shared = 0;
@@ -128,9 +149,7 @@ static bool is_crowded(const struct team *team)
         rivals += shared != 0;
         on_host += team->members[rank].host == team->members[team->rank].host;
     }
-    for (int i = 0; i < CARD_CPU_WORDS; i++)
-        cores += __builtin_popcountll(cpus[i]);
-    return rivals > cores || on_host > ceil(own_machine.cpu_quota);
+    return rivals > count_cores(cpus) || on_host > ceil(own_machine.cpu_quota);
 }
 
 /* Numbers the hosts in the order of their lowest ranks, with a hash table of those ranks. */
@@ -185,6 +204,7 @@ static void connect_to(struct making *making, struct recruit *recruits, const st
         making_fail(making, TUTTI_ERR_MEMORY, "no memory for %d ranks", making->size);
         return;
     }
+    making->comm->team.machine_cores = count_machine_cores(&making->comm->team);
     if (is_crowded(&making->comm->team))
         wait_is_crowded = true;
     making->ticks = 0;

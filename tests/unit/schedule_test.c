@@ -361,7 +361,7 @@ static struct call describe_call(void)
 static void prepare(int number)
 {
     struct rank *rank = &world.ranks[number];
-    *rank = (struct rank){{number, world.size, world.hosts, world.members, .mailbox.rank = number},
+    *rank = (struct rank){{number, world.size, world.hosts, .members = world.members, .mailbox.rank = number},
                           .call = describe_call()};
     list_init(&rank->team.mailbox.posted);
     list_init(&rank->team.mailbox.unexpected);

@@ -12,8 +12,8 @@ enum {
 };
 
 /* Seconds that the settings do not give. */
-static const double message_time = 3e-6; /* of a core, to send and receive one message */
-static const double byte_time = 1e-10;   /* of a core, to reduce or copy one byte */
+static const double message_time = 6e-6; /* of a core, to send and receive one message */
+static const double byte_time = 5e-11;   /* of a core, to reduce or copy one byte */
 static const double host_phase_time = 1e-6;
 static const double crowding = 0.03; /* the part of a link that is lost whenever a rank's peers double */
 
@@ -56,9 +56,20 @@ static double larger(double a, double b)
     return a > b ? a : b;
 }
 
+double link_latency(const struct spread *spread, const struct settings *with)
+{
+    return with->latency ? with->latency : spread->machine_cores ? 1 : 20;
+}
+
+/* How much longer a core's work takes, where hosts take turns on the cores of one machine. */
+static double slowdown(const struct spread *spread)
+{
+    return spread->machine_cores ? larger(1, (double)spread->ranks / spread->machine_cores) : 1;
+}
+
 double host_seconds(const struct problem *problem)
 {
-    return problem->spread.most > 1 ? host_phase_time + 2 * byte_time * (double)problem->bytes : 0;
+    return problem->spread.most > 1 ? host_phase_time + 4 * byte_time * (double)problem->bytes : 0;
 }
 
 size_t choice_segments(const struct choice *choice, const struct problem *problem)
@@ -77,7 +88,8 @@ static double predict(const struct choice *choice, const struct shape *shape, co
     if (!choice->carriers)
         wire *= 1 + shape->shared * (problem->spread.most - 1);
     double work = shape->messages * message_time + shape->worked * bytes * byte_time / larger(1, choice->carriers);
-    double first = shape->rounds * with->latency * 1e-6 + shape->path * wire + work;
+    work *= slowdown(&problem->spread);
+    double first = shape->rounds * link_latency(&problem->spread, with) * 1e-6 + shape->path * wire + work;
     double next = shape->load * wire + work;
     if (!kind_is(problem->kind, ROOTED | SCANS)) /* a lane is busy until its segment has come back */
         next = larger(next, first / choice->window);

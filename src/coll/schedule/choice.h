@@ -8,7 +8,8 @@ enum { MAX_WINDOW = 4 };
 
 struct spread {
     int ranks, hosts;
-    int fewest, most; /* ranks on a host */
+    int fewest, most;  /* ranks on a host */
+    int machine_cores; /* as in a team */
 };
 
 struct problem {
@@ -49,6 +50,9 @@ struct choice choice_with(const struct method *method, const struct problem *pro
 struct choice choice_best(const struct problem *problem, const struct settings *with);
 
 size_t choice_segments(const struct choice *choice, const struct problem *problem);
+
+/* Microseconds that a message spends between two hosts. */
+double link_latency(const struct spread *spread, const struct settings *with);
 
 /* The time of the call if all ranks share one host. */
 double host_seconds(const struct problem *problem);

@@ -21,7 +21,7 @@ static int compare_hosts(const void *left, const void *right)
 
 bool layout_init(struct layout *layout, const struct team *team)
 {
-    *layout = (struct layout){.spread = {team->size, team->host_count, team->size, 0}};
+    *layout = (struct layout){.spread = {team->size, team->host_count, team->size, 0, team->machine_cores}};
     struct host *hosts = layout->hosts = pool_take(layout_bytes(&layout->spread));
     if (!hosts)
         return false;

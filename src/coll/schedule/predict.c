@@ -57,11 +57,11 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
         return TUTTI_ERR_ARGUMENT;
     if (settings_read(&with) != TUTTI_OK)
         return TUTTI_ERR_SETTING;
-    with.latency = cluster->latency = cluster->latency ? cluster->latency : with.latency;
-    with.bandwidth = cluster->bandwidth = cluster->bandwidth ? cluster->bandwidth : with.bandwidth;
 
     struct spread spread = {cluster->hosts * cluster->host_ranks, cluster->hosts, cluster->host_ranks,
                             cluster->host_ranks};
+    with.latency = cluster->latency = cluster->latency ? cluster->latency : link_latency(&spread, &with);
+    with.bandwidth = cluster->bandwidth = cluster->bandwidth ? cluster->bandwidth : with.bandwidth;
     if (call.kind < CALL_ALLREDUCE || call.kind > CALL_REDUCE_SCATTER)
         call.reducer = (struct reducer){OP_NONE, 1, .commutative = true};
     call.send.bytes = call.recv.bytes = kind_has_blocks(call.kind) ? divide_up(bytes, spread.ranks) : bytes;
