@@ -1,0 +1,147 @@
+/* In a report, a counter is its value, its kind in one byte, and its labels: names and values in turn, each ended by a
+ * zero, and one more zero after the last. */
+#include "comm/comm.h"
+#include "comm/engine.h"
+#include "link/peer.h"
+#include "watch/report.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define COUNTERS(X)                                                                                            \
+    X(COUNTER_CALLS, "calls", "Operations that the rank has started.")                                         \
+    X(COUNTER_BYTES, "bytes", "Bytes in the larger buffer of those operations.")                               \
+    X(COUNTER_WAITED, "waited_seconds", "Time that the rank has waited for the rank in the label awaited.")    \
+    X(COUNTER_SENT, "link_sent_bytes", "Bytes that the process has sent to a peer, headers included.")         \
+    X(COUNTER_RECEIVED, "link_received_bytes", "Bytes that the process has received from a peer, likewise.")   \
+    X(COUNTER_SHARED, "link_shared_bytes", "Bytes of the rank's collectives that went through shared memory.")
+
+enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
+
+#define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+static void write_labels(FILE *stream, const char *const *labels)
+{
+    for (; labels && *labels; labels++)
+        fwrite(*labels, 1, strlen(*labels) + 1, stream);
+}
+
+static void write_counter(FILE *stream, enum counter_kind kind, double value, const char *const *owner,
+                          const char *const *labels)
+{
+    fwrite(&value, sizeof value, 1, stream);
+    fputc(kind, stream);
+    write_labels(stream, owner);
+    write_labels(stream, labels);
+    fputc('\0', stream);
+}
+
+static bool shares_memory(const struct team *team)
+{
+    for (int rank = 0; rank < team->size; rank++)
+        if (rank != team->rank && team->members[rank].host == team->members[team->rank].host)
+            return true;
+    return false;
+}
+
+void counters_write_comm(FILE *stream, const tutti_comm *comm)
+{
+    if (!comm->standings)
+        return;
+    char identity[16], own[16], other[16];
+    snprintf(identity, sizeof identity, "%08" PRIx32, (uint32_t)comm->identity);
+    snprintf(own, sizeof own, "%d", comm->team.rank);
+    const char *const *owner = LABELS("comm", comm->name, "comm_id", identity, "rank", own);
+    double collective_bytes = 0;
+    for (unsigned kind = 0; kind < ACT_KINDS; kind++) {
+        const struct tally *tally = &comm->journal.tallies[kind];
+        double calls = (double)load_relaxed(&tally->calls);
+        double bytes = (double)load_relaxed(&tally->bytes) * (double)act_blocks(kind, comm->team.size);
+        if (calls == 0)
+            continue;
+        write_counter(stream, COUNTER_CALLS, calls, owner, LABELS("operation", act_name(kind)));
+        write_counter(stream, COUNTER_BYTES, bytes, owner, LABELS("operation", act_name(kind)));
+        collective_bytes += kind == CALL_SEND || kind == CALL_RECV ? 0 : bytes;
+    }
+    if (collective_bytes > 0 && shares_memory(&comm->team))
+        write_counter(stream, COUNTER_SHARED, collective_bytes, owner, LABELS("link", lane_link.name));
+    for (int rank = 0; rank < comm->team.size; rank++) {
+        double seconds = load_relaxed(&comm->standings[rank].awaited_seconds);
+        if (seconds == 0)
+            continue;
+        snprintf(other, sizeof other, "%d", rank);
+        write_counter(stream, COUNTER_WAITED, seconds, owner, LABELS("awaited", other));
+    }
+}
+
+static void write_traffic(const struct peer *peer, const char *link, uint64_t sent, uint64_t received, void *stream)
+{
+    char pid[16];
+    snprintf(pid, sizeof pid, "%d", peer->card.pid);
+    const char *const *labels = LABELS("link", link, "peer_host", peer->card.host, "peer_pid", pid);
+    if (sent || received) {
+        write_counter(stream, COUNTER_SENT, (double)sent, NULL, labels);
+        write_counter(stream, COUNTER_RECEIVED, (double)received, NULL, labels);
+    }
+}
+
+void counters_write_links(FILE *stream)
+{
+    peers_count_traffic(write_traffic, stream);
+}
+
+/* ---- Reading ---- */
+
+/* Copies the next text, and tells whether there is a whole one. */
+static bool read_text(const char **at, const char *end, char text[NAME_BYTES])
+{
+    const char *zero = memchr(*at, '\0', (size_t)(end - *at));
+    if (!zero)
+        return false;
+    snprintf(text, NAME_BYTES, "%s", *at);
+    text_repair(text);
+    *at = zero + 1;
+    return true;
+}
+
+void counters_visit(const struct report *report, counter_visitor *visit, void *context)
+{
+#define ROW(kind, name, help) {name, help},
+    static const tutti_counter kinds[] = {COUNTERS(ROW)};
+    char pid[16], texts[TUTTI_MAX_LABELS][2][NAME_BYTES];
+    snprintf(pid, sizeof pid, "%d", report->who.pid);
+    const char *at = report->counters, *end = (const char *)report + report->bytes;
+    while (end - at > (ptrdiff_t)sizeof(double) && (unsigned char)at[sizeof(double)] < COUNTER_KINDS) {
+        tutti_counter counter = kinds[(unsigned char)at[sizeof(double)]];
+        memcpy(&counter.value, at, sizeof counter.value);
+        at += sizeof(double) + 1;
+        counter.labels[counter.label_count++] = (tutti_label){"host", report->who.host};
+        counter.labels[counter.label_count++] = (tutti_label){"pid", pid};
+        for (; at < end && *at; counter.label_count++) {
+            int label = counter.label_count;
+            if (label == TUTTI_MAX_LABELS || !read_text(&at, end, texts[label][0]) ||
+                !read_text(&at, end, texts[label][1]))
+                return;
+            counter.labels[label] = (tutti_label){texts[label][0], texts[label][1]};
+        }
+        if (at++ == end || !isfinite(counter.value))
+            return;
+        visit(&counter, context);
+    }
+}
+
+tutti_status tutti_counters_each(counter_visitor *visit, void *context)
+{
+    if (!visit)
+        return fail(TUTTI_ERR_ARGUMENT, "visit is NULL");
+    engine_lock();
+    bool has_any = !list_is_empty(&all_comms);
+    struct report *report = has_any ? report_create(&(struct query){.has_counters = true}) : NULL;
+    engine_unlock();
+    if (report)
+        counters_visit(report, visit, context);
+    free(report);
+    return report || !has_any ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory for the counters");
+}

@@ -1,0 +1,234 @@
+#include "watch/report.h"
+
+#include "comm/inquest.h"
+#include "comm/making.h"
+#include "link/peer.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+struct who who_of(const struct card *card)
+{
+    struct who who = {card->process, card->pid};
+    memcpy(who.host, card->host, sizeof who.host);
+    return who;
+}
+
+/* ---- Writing ---- */
+
+static bool is_wanted(tutti_comm *comm, const struct query *query, uint32_t *others)
+{
+    if (comm->identity == query->subject || comm_longest_wait(comm))
+        return true;
+    return (comm->identity || comm->making) && (*others)++ < query->most_posts;
+}
+
+static void write_post(struct post *post, tutti_comm *comm, const struct query *query, FILE *acts_stream)
+{
+    struct journal *journal = &comm->journal;
+    struct act acts[JOURNAL_DEPTH];
+    *post = (struct post){comm->identity, comm->serial, comm->rank, comm->size, comm->status};
+    post->is_stall_reported = comm->inquest.is_reported;
+    post->is_ended_by_choice = comm->is_revoked || comm->is_closed;
+    post->finished = load_acquire(&journal->finished);
+    post->started = load_acquire(&journal->collectives.started);
+    comm_read_waits(comm, post->waits);
+    memcpy(post->name, comm->name, sizeof post->name);
+    if (comm->making)
+        making_describe(comm->making, post->note, sizeof post->note);
+    else if (comm_has_failed(comm))
+        text_append(post->note, sizeof post->note, "%s", comm->cause);
+
+    uint64_t last_message = UINT64_MAX;
+    bool looks_back = query->around && comm->identity == query->subject && query->depth < JOURNAL_DEPTH;
+    post->last_collective = looks_back ? min_size(post->started, query->around + query->depth / 2) : post->started;
+    post->collective_count = ring_read(&journal->collectives, &post->last_collective, query->depth, acts);
+    fwrite(acts, sizeof *acts, post->collective_count, acts_stream);
+    post->message_count = ring_read(&journal->messages, &last_message, query->depth, acts);
+    fwrite(acts, sizeof *acts, post->message_count, acts_stream);
+}
+
+static void write_heading(struct report *report, uint32_t post_count)
+{
+    struct timespec wall;
+    clock_gettime(CLOCK_REALTIME, &wall);
+    *report = (struct report){.who = who_of(&own_card), .now = clock_now(), .post_count = post_count};
+    report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
+    report->is_blocked = engine_has_sleeper();
+    snprintf(report->program, sizeof report->program, "%s", program_invocation_short_name);
+}
+
+struct report *report_create(const struct query *query)
+{
+    size_t most = 0, tail_bytes = 0;
+    uint32_t count = 0, others = 0;
+    char *tail = NULL;
+    list_for_each(tutti_comm, comm, &all_comms, in_all)
+        most++;
+    struct report *draft = malloc(sizeof *draft + most * sizeof *draft->posts), *report = NULL;
+    FILE *stream = draft ? open_memstream(&tail, &tail_bytes) : NULL;
+    if (!stream) {
+        free(draft);
+        return NULL;
+    }
+    list_for_each(tutti_comm, comm, &all_comms, in_all)
+        if (is_wanted(comm, query, &others))
+            write_post(&draft->posts[count++], comm, query, stream);
+    if (query->has_counters) {
+        list_for_each(tutti_comm, comm, &all_comms, in_all)
+            counters_write_comm(stream, comm);
+        counters_write_links(stream);
+    }
+    size_t head_bytes = sizeof *draft + count * sizeof *draft->posts;
+    struct report *whole = fclose(stream) == 0 ? realloc(draft, head_bytes + tail_bytes) : NULL;
+    if (whole) {
+        write_heading(draft = whole, count);
+        whole->bytes = head_bytes + tail_bytes;
+        memcpy((char *)whole + head_bytes, tail, tail_bytes);
+        report = report_accept(whole, whole->bytes);
+    }
+    free(draft);
+    free(tail);
+    return report;
+}
+
+struct report *report_create_absent(const struct who *who, const struct post *like, enum presence presence,
+                                    const char *note)
+{
+    size_t bytes = sizeof(struct report) + sizeof(struct post);
+    struct report *report = malloc(bytes);
+    if (!report)
+        return NULL;
+    *report = (struct report){bytes, *who, .post_count = 1, .counters = (char *)report + bytes};
+    struct post *post = report->posts;
+    *post = (struct post){like->identity, 0, like->rank, like->size, .presence = presence, .report = report};
+    memcpy(post->name, like->name, sizeof post->name);
+    text_append(post->note, sizeof post->note, "%s", note);
+    return report;
+}
+
+/* ---- Reading ---- */
+
+static void accept_text(char *text, size_t capacity)
+{
+    text[capacity - 1] = '\0';
+    text_repair(text);
+}
+
+static bool accept_wait(struct wait *wait, int size)
+{
+    act_accept(&wait->act);
+    accept_text(wait->verb, sizeof wait->verb);
+    accept_text(wait->who.host, sizeof wait->who.host);
+    return wait->seconds == 0 || (wait->seconds > 0 && wait->seconds < 1e12 && wait->awaited >= NOBODY && wait->awaited < size);
+}
+
+static bool accept_post(struct post *post, const struct report *report, struct act **acts)
+{
+    size_t count = (size_t)post->collective_count + post->message_count;
+    size_t room = (size_t)((const char *)report + report->bytes - (char *)*acts) / sizeof **acts;
+    bool is_sound = count <= room && post->collective_count <= post->last_collective && post->size <= TUTTI_MAX_RANKS &&
+                    (unsigned)post->presence <= GONE && (unsigned)post->status <= TUTTI_ERR_CANCELLED &&
+                    (post->identity ? post->rank >= 0 && post->rank < post->size : post->status == TUTTI_PENDING);
+    for (int kind = 0; kind < WAIT_KINDS; kind++)
+        is_sound &= accept_wait(&post->waits[kind], post->size);
+    if (!is_sound)
+        return false;
+    accept_text(post->name, sizeof post->name);
+    accept_text(post->note, sizeof post->note);
+    post->report = report;
+    post->collectives = *acts;
+    post->messages = *acts + post->collective_count;
+    while (count--)
+        act_accept((*acts)++);
+    return true;
+}
+
+struct report *report_accept(const void *data, size_t bytes)
+{
+    struct report *report = bytes >= sizeof *report ? malloc(bytes) : NULL;
+    if (!report)
+        return NULL;
+    memcpy(report, data, bytes);
+    bool is_sound = report->bytes == bytes && report->post_count <= (bytes - sizeof *report) / sizeof *report->posts &&
+                    report->now >= 0 && report->now < 1e12 && report->epoch > -1e12 && report->epoch < 1e12;
+    struct act *acts = (struct act *)(report->posts + (is_sound ? report->post_count : 0));
+    for (uint32_t i = 0; is_sound && i < report->post_count; i++)
+        is_sound = accept_post(&report->posts[i], report, &acts);
+    if (!is_sound) {
+        free(report);
+        return NULL;
+    }
+    accept_text(report->who.host, sizeof report->who.host);
+    accept_text(report->program, sizeof report->program);
+    report->counters = (const char *)acts;
+    return report;
+}
+
+const struct act *post_collective(const struct post *post, uint64_t number)
+{
+    uint64_t age = post->last_collective - number;
+    return age < post->collective_count ? &post->collectives[post->collective_count - 1 - age] : NULL;
+}
+
+/* A collective may be running behind the program's back, which the other two never are. */
+const struct wait *post_wait(const struct post *post)
+{
+    for (int kind = WAIT_KINDS - 1; kind >= 0; kind--)
+        if (post->waits[kind].seconds > 0)
+            return &post->waits[kind];
+    return NULL;
+}
+
+/* ---- Pictures ---- */
+
+void picture_add(struct picture *picture, struct report *report)
+{
+    bool is_full = (picture->count & (picture->count - 1)) == 0;
+    struct report **reports =
+        report && is_full ? reallocarray(picture->reports, 2 * picture->count + 1, sizeof *reports) : picture->reports;
+    if (!report || !reports) {
+        free(report);
+        return;
+    }
+    picture->reports = reports;
+    reports[picture->count++] = report;
+}
+
+void picture_free(struct picture *picture)
+{
+    while (picture->count)
+        free(picture->reports[--picture->count]);
+    free(picture->reports);
+    picture->reports = NULL;
+}
+
+static bool is_fellow(const struct post *post, const struct post *like)
+{
+    return post->identity == like->identity && post->size == like->size && (like->identity || post == like);
+}
+
+static bool outranks(const struct post *post, const struct post *rival)
+{
+    return !rival || (rival->presence != PRESENT && post->presence != SILENT);
+}
+
+const struct post *picture_find(const struct picture *picture, const struct post *like, int rank)
+{
+    const struct post *found = NULL;
+    picture_for_each(post, picture)
+        if (is_fellow(post, like) && post->rank == rank && outranks(post, found))
+            found = post;
+    return found;
+}
+
+const struct post **picture_ranks(const struct picture *picture, const struct post *like)
+{
+    const struct post **ranks = like->identity ? calloc((size_t)like->size, sizeof *ranks) : NULL;
+    picture_for_each(post, picture)
+        if (ranks && is_fellow(post, like) && outranks(post, ranks[post->rank]))
+            ranks[post->rank] = post;
+    return ranks;
+}
