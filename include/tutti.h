@@ -349,6 +349,25 @@ tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, 
  * must still be waited for. */
 tutti_status tutti_cancel(tutti_request *request);
 
+/* ---- Watching ---- */
+
+enum { TUTTI_MAX_LABELS = 8 };
+
+typedef struct tutti_label {
+    const char *name, *value;
+} tutti_label;
+
+/* A number that only grows. Its texts are UTF-8 with no control characters, and last as long as it does. */
+typedef struct tutti_counter {
+    const char *name, *help;
+    double value;
+    int label_count;
+    tutti_label labels[TUTTI_MAX_LABELS];
+} tutti_counter;
+
+/* Calls `visit` with each counter of this process's communicators and links. */
+tutti_status tutti_counters_each(void (*visit)(const tutti_counter *counter, void *context), void *context);
+
 /* ---- The cost model ---- */
 
 typedef struct tutti_cluster {

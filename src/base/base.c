@@ -92,13 +92,29 @@ void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size
     text_append(text, capacity, "%s %s", count == 1 ? "rank" : "ranks", list);
 }
 
+/* The length of the character at `c`; 0 if it is a control character or not UTF-8. */
+static int printable_length(const unsigned char *c)
+{
+    static const unsigned least[] = {0, 0, 0xa0, 0x800, 0x10000}; /* UTF-8 has a second set of controls below 0xa0 */
+    if (*c < 0xc0 || *c >= 0xf8)
+        return *c >= ' ' && *c < 0x7f;
+    int length = *c < 0xe0 ? 2 : *c < 0xf0 ? 3 : 4;
+    unsigned code = *c & (0x7fU >> length);
+    for (int i = 1; i < length; i++) {
+        if ((c[i] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (c[i] & 0x3f);
+    }
+    return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
+}
+
 void text_sanitize(char *text)
 {
-    for (unsigned char *c = (unsigned char *)text; *c; c++) {
-        if (c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0) /* UTF-8's second set of controls */
-            c[0] = c[1] = '?';
-        else if (*c < ' ' || *c == 0x7f)
-            *c = '?';
+    while (*text) {
+        int length = printable_length((unsigned char *)text);
+        if (!length)
+            *text++ = '?';
+        text += length;
     }
 }
 

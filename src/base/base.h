@@ -41,7 +41,7 @@ void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LI
 /* Appends the ranks below `size` for which `chosen` is set, like "rank 3" or "ranks 0-2,4-7". */
 void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size);
 
-/* Replaces control characters with '?', so that text from users and peers cannot steer a terminal. */
+/* Replaces control characters, and bytes that are not UTF-8, with '?': text from users and peers must stay text. */
 void text_sanitize(char *text);
 
 /* Seconds since some moment in the past, the same for all processes of a host. */

@@ -34,6 +34,8 @@ struct settings {
     double latency;      /* microseconds; 0 if it is not set */
     double bandwidth;    /* Gbit/s */
     double timeout;      /* seconds; 0 for never */
+    double stall;        /* likewise */
+    char trace[SETTING_TEXT_BYTES];
     int debug;           /* an enum log_level */
     char debug_file[SETTING_TEXT_BYTES];
     char socket_ifname[SETTING_TEXT_BYTES];

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 struct list all_comms = LIST_EMPTY(all_comms);
+static uint32_t last_serial;
 
 tutti_status comm_create(tutti_comm **created, tutti_comm *parent)
 {
@@ -29,6 +30,7 @@ tutti_status comm_create(tutti_comm **created, tutti_comm *parent)
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_init(lists[i]);
     list_append(&all_comms, &comm->in_all);
+    comm->serial = last_serial = last_serial % UINT32_MAX + 1;
     comm->timeout = parent ? parent->timeout : settings.timeout;
     if (parent)
         text_append(comm->name, sizeof comm->name, "%s.%llu", parent->name, (unsigned long long)++parent->children);
@@ -53,12 +55,22 @@ void comm_release(tutti_comm *comm)
     makings_review();
     engine_unlock();
     schedule_team_destroy(team->schedule);
+    for (int rank = 0; comm->standings && rank < team->size; rank++)
+        free(comm->standings[rank].last_words);
     free(team->members);
     free(comm->standings);
     free(comm->loss_text);
     free(comm->refusal);
     free(comm);
     engine_leave(in_haste);
+}
+
+tutti_comm *comm_find(uint32_t serial)
+{
+    list_for_each(tutti_comm, comm, &all_comms, in_all)
+        if (comm->serial == serial)
+            return comm;
+    return NULL;
 }
 
 void comms_disinherit(void)
@@ -122,8 +134,11 @@ tutti_status tutti_comm_destroy(tutti_comm *comm)
     engine_lock();
     bool was_busy = comm->making || comm_is_busy(comm);
     comm->ends_in_haste = was_busy || comm_has_failed(comm);
+    if (!comm->ends_in_haste)
+        comm_leave_last_words(comm);
     end_by(comm, "destroyed", was_busy ? "it had operations pending" : NULL, was_busy);
     musters_close(comm);
+    inquest_close(comm);
     mailbox_close(&comm->team.mailbox);
     list_remove(&comm->in_noticed);
     list_remove(&comm->in_all);

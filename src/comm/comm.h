@@ -3,7 +3,7 @@
 #define COMM_COMM_H
 
 #include "coll/team.h"
-#include "watch/journal.h"
+#include "watch/inquest.h"
 
 /* What this rank knows of another. */
 struct standing {
@@ -11,6 +11,8 @@ struct standing {
     bool is_lost;       /* by our own evidence or another's word */
     bool is_asked;      /* what it is doing, and has not answered */
     bool is_owed_refusal;
+    _Atomic double awaited_seconds;
+    struct report *last_words; /* or NULL */
 };
 
 struct tutti_comm {
@@ -31,6 +33,8 @@ struct tutti_comm {
     struct list in_all, in_queued, in_noticed;
     struct standing *standings; /* NULL until the members are known */
     uint64_t seat;              /* on this host; 0 if it has none */
+    uint64_t identity;          /* the same on all ranks; 0 until the members are known */
+    uint32_t serial;            /* its number in this process */
     struct making *making;
     double timeout;
     bool is_revoked, is_closed, ends_in_haste;
@@ -43,6 +47,7 @@ struct tutti_comm {
     double lost_since; /* 0 while no rank is known to be lost */
     int first_lost;
     char *loss_text;
+    struct inquest inquest;
 
     char name[64];
     char cause[ERROR_BYTES];
@@ -55,6 +60,9 @@ enum notice_kind {
     NOTICE_LOST,
     NOTICE_QUESTION,
     NOTICE_ANSWER,
+    NOTICE_LAST_WORDS,
+    NOTICE_SURVEY,
+    NOTICE_REPORT,
     NOTICE_PROPOSAL, /* this and the rest are a muster's */
     NOTICE_REMINDER,
     NOTICE_VERDICT,
@@ -93,6 +101,9 @@ bool comm_is_flushed(tutti_comm *comm);
 /* Whether it has an operation that is not complete. Needs the engine's lock, as does the list. */
 bool comm_is_busy(const tutti_comm *comm);
 extern struct list all_comms;
+
+/* NULL if it has been destroyed. Needs the engine's lock. */
+tutti_comm *comm_find(uint32_t serial);
 
 /* In a forked child. */
 void comms_disinherit(void);

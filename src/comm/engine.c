@@ -6,6 +6,7 @@
 #include "coll/host/host.h"
 #include "comm/making.h"
 #include "link/peer.h"
+#include "watch/survey.h"
 
 #include <errno.h>
 #include <math.h>
@@ -21,6 +22,7 @@ static const double flush_seconds = 5, hasty_flush_seconds = 0.04;
 
 atomic_bool engine_has_caller;
 static atomic_int sleeping_callers;
+static _Atomic double last_awakening;
 
 static pthread_mutex_t life = PTHREAD_MUTEX_INITIALIZER; /* taken before the engine's lock */
 static int users;
@@ -65,8 +67,14 @@ void engine_pause(struct waiter *waiter, enum progress progress, double deadline
     } else {
         sleeping_callers++;
         waiter_pause(waiter, wake_time(progress, deadline));
+        last_awakening = clock_now();
         sleeping_callers--;
     }
+}
+
+bool engine_has_sleeper(void)
+{
+    return sleeping_callers > 0 || clock_now() < last_awakening + longest_sleep / 2;
 }
 
 void engine_flush(bool (*is_flushed)(void *context), void *context, bool in_haste)
@@ -123,6 +131,7 @@ static void *serve(void *unused)
         loop_dispatch(LOOP_CONTROL);
         loop_fire_timers();
         news_take();
+        surveys_review();
         double due = loop_fire_timers(), now = clock_now();
         if (service.has_new_work)
             last_work = now;
@@ -228,6 +237,7 @@ static tutti_status start(void)
     queues_open();
     news_open();
     makings_open();
+    surveys_open();
     own_arena = NULL;
     if (!(status = loop_open()) && !(status = arena_open()) && !(status = bell_open(&own_arena->bell, random_word())) &&
         !(status = peers_listen())) {

@@ -36,6 +36,9 @@ static inline void engine_note_caller(void)
         store_relaxed(&engine_has_caller, true);
 }
 
+/* Whether one of the program's threads sleeps in a call. */
+bool engine_has_sleeper(void);
+
 /* An operation has started that no thread may wait for. Needs the engine's lock. */
 void engine_expect_work(void);
 

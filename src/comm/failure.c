@@ -4,16 +4,24 @@
 
 #include "comm/making.h"
 #include "link/peer.h"
+#include "watch/survey.h"
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const double check_seconds = 0.01;
 static const double first_question = 0.1, question_seconds = 0.4;
 static const double grace_seconds = 0.3; /* after a loss, for calls that the lost rank had done its part in */
 static const double longest_gap = 1;     /* between checks that counts as waiting: this process may have been stopped */
-enum { NOBODY = -1 };
+static const double stranded_seconds = 0.8;
+enum { MOST_HEIRS = 64 }; /* of a rank's last words */
+
+/* One of a rank's collectives. The answer tells of the same one of the other rank's. */
+struct question {
+    uint64_t number, digest, kind;
+};
 
 struct failure_notice {
     int32_t status, lost; /* the second is a rank, or NOBODY */
@@ -44,6 +52,11 @@ void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int r
     else
         text_append(text, capacity, "%s",
                     comm->standings[rank].departure ? " has destroyed its communicator" : " is lost");
+}
+
+bool comm_has_lost_touch(const tutti_comm *comm, int rank)
+{
+    return comm->standings[rank].departure || comm->standings[rank].is_lost;
 }
 
 /* ---- Spreading the word ---- */
@@ -78,6 +91,9 @@ bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause)
     store_release(&comm->status, status); /* pairs with comm_has_failed() */
     store_release(&comm->is_open, false);
     mailbox_fail(&comm->team.mailbox, status);
+    inquest_close(comm);
+    for (int kind = WAIT_COLLECTIVE; kind <= WAIT_MESSAGE; kind++)
+        comm->inquest.waits[kind].waiter = NULL;
     if (comm->making)
         making_end(comm->making);
     bell_ring(own_bell);
@@ -114,6 +130,24 @@ void comm_learn_loss(tutti_comm *comm, int rank, const char *text, int informant
         flood(comm, NOTICE_LOST, rank, text, informant);
 }
 
+/* A call in which this rank has heard from all others has been compared with theirs, and so have all before it. */
+void comm_leave_last_words(tutti_comm *comm)
+{
+    const struct team *team = &comm->team;
+    struct act act;
+    uint64_t last = UINT64_MAX;
+    if (!ring_read(&comm->journal.collectives, &last, 1, &act) || act_hears_all(&act, team->rank))
+        return;
+    struct report *report = report_create(&(struct query){comm->identity, .depth = 16, .is_subject_alone = true});
+    for (int i = 1, heirs = 0; report && i < team->size; i++) {
+        int rank = (team->rank + i) % team->size;
+        if (team->members[rank].address.peer->link && !comm_has_lost_touch(comm, rank) &&
+            (rank == act.rank || heirs++ < MOST_HEIRS))
+            link_notify(&team->mailbox, team->members[rank].address, NOTICE_LAST_WORDS, report, report->bytes);
+    }
+    free(report);
+}
+
 /* ---- Vigils ---- */
 
 static void name_call(char text[ERROR_BYTES], const tutti_comm *comm, enum call_kind kind)
@@ -124,20 +158,34 @@ static void name_call(char text[ERROR_BYTES], const tutti_comm *comm, enum call_
     text_append(text, ERROR_BYTES, " on \"%s\": ", comm->name);
 }
 
-void comm_fail_call(tutti_comm *comm, enum call_kind kind)
+static void suspect(tutti_comm *comm, enum call_kind kind, int rank, const char *difference)
 {
-    const struct team *team = &comm->team;
     char cause[ERROR_BYTES];
     name_call(cause, comm, kind);
+    text_append_member(cause, sizeof cause, comm, rank);
+    text_append(cause, sizeof cause, " and ");
+    text_append_member(cause, sizeof cause, comm, comm->team.rank);
+    text_append(cause, sizeof cause, " differ in %s", difference);
+    inquest_open(comm, TUTTI_ERR_MISMATCH, cause);
+}
+
+static const char any_difference[] = "the operation, count, type, operator or root, here or in an earlier call";
+
+void comm_fail_call(tutti_comm *comm, const struct call *call)
+{
+    const struct team *team = &comm->team;
+    char text[ERROR_BYTES] = "";
     if (team->failure != TUTTI_ERR_MISMATCH || team->culprit == NOBODY) {
-        text_append_member(cause, sizeof cause, comm, team->rank);
-        text_append(cause, sizeof cause, ": %s", tutti_last_error());
-    } else {
-        text_append_member(cause, sizeof cause, comm, team->culprit);
-        text_append(cause, sizeof cause, " and rank %d differ in the operation, count, type, operator or root",
-                    team->rank);
+        name_call(text, comm, call->kind);
+        text_append_member(text, sizeof text, comm, team->rank);
+        text_append(text, sizeof text, ": %s", tutti_last_error());
+        comm_fail_everywhere(comm, team->failure, text);
+        return;
     }
-    comm_fail_everywhere(comm, team->failure, cause);
+    if (call_has_private_sizes(call) && (call->kind != CALL_GATHER || call->root == team->rank))
+        text_append(text, sizeof text, "the size of a block: rank %d expects %zu %s", team->rank,
+                    block_bytes(&call->recv, team->culprit) / tutti_type_size(call->type), tutti_type_name(call->type));
+    suspect(comm, call->kind, team->culprit, *text ? text : any_difference);
 }
 
 static void give_up_on(tutti_comm *comm, enum call_kind kind, tutti_status status, int rank)
@@ -155,17 +203,41 @@ static void give_up_on(tutti_comm *comm, enum call_kind kind, tutti_status statu
     } else {
         text_append_fate(cause, sizeof cause, comm, rank);
     }
-    comm_fail_everywhere(comm, status, cause);
+    inquest_open(comm, status, cause);
 }
 
-static void ask(struct vigil *vigil, tutti_comm *comm, int rank)
+static struct question question_about(tutti_comm *comm, uint64_t number)
+{
+    struct act act;
+    uint64_t last = number;
+    if (!number || !ring_read(&comm->journal.collectives, &last, 1, &act))
+        return (struct question){number, number <= load_acquire(&comm->journal.finished) ? FORGOTTEN : NOT_MADE};
+    return last == number ? (struct question){number, act_digest(&act), act.kind} : (struct question){number, NOT_MADE};
+}
+
+static void ask(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, int rank)
 {
     if (rank == NOBODY || rank == comm->team.rank || comm->standings[rank].is_asked ||
         vigil->idle < fmax(first_question, vigil->next_question))
         return;
     vigil->next_question = vigil->idle + question_seconds;
     comm->standings[rank].is_asked = true;
-    link_notify(&comm->team.mailbox, comm->team.members[rank].address, NOTICE_QUESTION, NULL, 0);
+    struct question question = question_about(comm, kind < CALL_SEND ? comm->journal.collectives.started : 0);
+    link_notify(&comm->team.mailbox, comm->team.members[rank].address, NOTICE_QUESTION, &question, sizeof question);
+}
+
+/* Catches the calls that are so unlike that they exchange no message. A rank that is too far ahead to remember has
+ * long sent all that it ever will for this one. */
+static void take_answer(tutti_comm *comm, const struct question *answer, int sender)
+{
+    struct wait waits[WAIT_KINDS];
+    struct question own = question_about(comm, answer->number);
+    comm->standings[sender].is_asked = false;
+    inquest_read_waits(comm, waits);
+    bool is_stranded = waits[WAIT_COLLECTIVE].awaited == sender && waits[WAIT_COLLECTIVE].seconds >= stranded_seconds;
+    if (own.digest > FORGOTTEN && own.number > load_acquire(&comm->journal.finished) &&
+        (answer->digest == FORGOTTEN ? is_stranded : answer->digest != NOT_MADE && answer->digest != own.digest))
+        suspect(comm, own.kind == ACT_SPLIT ? CALL_ALLGATHER : own.kind % ACT_VARIED, sender, any_difference);
 }
 
 static void judge(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, int awaited, double now)
@@ -178,12 +250,34 @@ static void judge(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, in
     else if (comm->timeout && vigil->idle >= comm->timeout)
         give_up_on(comm, kind, TUTTI_ERR_TIMEOUT, awaited);
     else if (!departure)
-        ask(vigil, comm, awaited);
+        ask(vigil, comm, kind, awaited);
+}
+
+static void note_wait(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, const struct transfer *transfer)
+{
+    struct wait wait = {vigil->idle, .awaited = transfer ? transfer->rank : comm->team.culprit};
+    if (transfer)
+        wait.act = (struct act){kind, TUTTI_UINT8, OP_NONE, .rank = transfer->rank, transfer->bytes,
+                                (uint64_t)(int64_t)transfer->tag};
+    inquest_note_wait(comm, transfer ? WAIT_MESSAGE : WAIT_COLLECTIVE, vigil, &wait);
+}
+
+static _Atomic double *account_of(tutti_comm *comm, int rank)
+{
+    return rank == NOBODY ? NULL : &comm->standings[rank].awaited_seconds;
 }
 
 bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, const struct transfer *transfer)
 {
     double now = clock_now();
+    if (!transfer) {
+        ring_time(&comm->journal.collectives, load_relaxed(&comm->journal.collectives.started), now, 0);
+        charge_to(&comm->journal.charge, account_of(comm, comm->team.culprit), now);
+    } else if (!vigil->checked) {
+        engine_lock(); /* a match may be filling in the rank */
+        charge_to(&vigil->charge, account_of(comm, transfer->rank), now);
+        engine_unlock();
+    }
     if (!vigil->checked)
         vigil->checked = now;
     bool has_news = load_relaxed(&comm->departures) != vigil->departures;
@@ -197,12 +291,31 @@ bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, con
     vigil->next_question = fmin(vigil->next_question, vigil->idle + question_seconds);
     vigil->moves = moves;
     vigil->checked = now;
-    if (!comm_has_failed(comm) && (!transfer || load_relaxed(&transfer->status) == TUTTI_PENDING))
+    if (transfer)
+        charge_to(&vigil->charge, vigil->charge.account, now);
+    if (!comm_has_failed(comm) && (!transfer || load_relaxed(&transfer->status) == TUTTI_PENDING)) {
+        note_wait(vigil, comm, kind, transfer);
         judge(vigil, comm, kind, transfer ? transfer->rank : team->culprit, now);
+    }
     has_news = load_relaxed(&comm->departures) != vigil->departures;
     vigil->departures = load_relaxed(&comm->departures);
     engine_unlock();
     return has_news || comm_has_failed(comm);
+}
+
+void vigil_end(struct vigil *vigil, tutti_comm *comm, uint64_t number)
+{
+    if (comm->is_inherited)
+        return;
+    double now = clock_now(), start = vigil->charge.since - vigil->idle;
+    charge_to(&vigil->charge, NULL, now);
+    if (now < start + check_seconds)
+        return;
+    engine_lock();
+    inquest_forget_wait(comm, WAIT_MESSAGE, vigil);
+    if (number)
+        ring_time(&comm->journal.messages, number, start, now);
+    engine_unlock();
 }
 
 /* ---- News ---- */
@@ -258,16 +371,36 @@ static void take_failure(tutti_comm *comm, struct notice *notice, int sender)
     fail_and_flood(comm, (tutti_status)failure->status, failure->text, sender);
 }
 
-static void take_notice(tutti_comm *comm, struct notice *notice)
+static void take_question(tutti_comm *comm, const struct notice *notice)
 {
     struct mailbox_address back = {notice->peer, notice->sender};
-    int sender = sender_of(comm, notice);
-    if (notice->kind == NOTICE_QUESTION && comm_has_failed(comm))
+    struct question answer = question_about(comm, ((const struct question *)notice->data)->number);
+    if (comm_has_failed(comm))
         tell(comm, back, NOTICE_FAILED, comm->lost_since ? comm->first_lost : NOBODY, comm->cause);
-    else if (notice->kind == NOTICE_QUESTION)
-        link_notify(&comm->team.mailbox, back, NOTICE_ANSWER, NULL, 0);
-    else if (sender != NOBODY && notice->kind == NOTICE_ANSWER)
-        comm->standings[sender].is_asked = false;
+    else
+        link_notify(&comm->team.mailbox, back, NOTICE_ANSWER, &answer, sizeof answer);
+}
+
+static void take_last_words(struct standing *standing, const struct notice *notice)
+{
+    struct report *report = report_accept(notice->data, notice->bytes);
+    if (report && report->post_count && !standing->last_words)
+        standing->last_words = report;
+    else
+        free(report);
+}
+
+static void take_notice(tutti_comm *comm, struct notice *notice)
+{
+    int sender = sender_of(comm, notice);
+    if (notice->kind == NOTICE_QUESTION && notice->bytes == sizeof(struct question))
+        take_question(comm, notice);
+    else if (sender != NOBODY && notice->kind == NOTICE_ANSWER && notice->bytes == sizeof(struct question))
+        take_answer(comm, (const struct question *)notice->data, sender);
+    else if (sender != NOBODY && notice->kind == NOTICE_LAST_WORDS)
+        take_last_words(&comm->standings[sender], notice);
+    else if (sender != NOBODY && (notice->kind == NOTICE_SURVEY || notice->kind == NOTICE_REPORT))
+        survey_take_notice(comm, notice, sender);
     else if (sender != NOBODY && notice->kind == NOTICE_CLOSED)
         note_departure(comm, sender);
     else if (sender != NOBODY && notice->kind <= NOTICE_LOST)

@@ -1,4 +1,4 @@
-/* How a communicator fails, and how its ranks learn of that. All but vigil_check() need the engine's lock. */
+/* How a communicator fails, and how its ranks learn of that. All but the vigils' calls need the engine's lock. */
 #ifndef COMM_FAILURE_H
 #define COMM_FAILURE_H
 
@@ -11,8 +11,8 @@ bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause);
 /* The same, on all ranks. */
 void comm_fail_everywhere(tutti_comm *comm, tutti_status status, const char *cause);
 
-/* Fails it after a step of the claimant's call has. */
-void comm_fail_call(tutti_comm *comm, enum call_kind kind);
+/* Fails it, now or once the cause is known, after a step of the claimant's call has. */
+void comm_fail_call(tutti_comm *comm, const struct call *call);
 
 /* Appends "rank 3 (host b, pid 811)", and in the second what became of a rank that is gone. */
 void text_append_member(char *text, size_t capacity, const tutti_comm *comm, int rank);
@@ -21,6 +21,12 @@ void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int r
 /* Records another's word that a rank is lost, and passes it on. */
 void comm_learn_loss(tutti_comm *comm, int rank, const char *text, int informant);
 
+/* Whether the rank will answer no more questions. */
+bool comm_has_lost_touch(const tutti_comm *comm, int rank);
+
+/* Before the communicator is destroyed: tells of this rank's last calls, if they may yet turn out to be the odd ones. */
+void comm_leave_last_words(tutti_comm *comm);
+
 /* The watch that a waiting thread keeps over one operation. It starts all zero. */
 struct vigil {
     unsigned looks;
@@ -28,6 +34,7 @@ struct vigil {
     uint64_t moves;
     double checked, idle; /* when, and for how many seconds nothing had moved then */
     double next_question;
+    struct charge charge; /* a message's */
 };
 
 /* Spinning is not slowed by checks, and no sleep goes without one. */
@@ -39,6 +46,9 @@ static inline bool vigil_is_due(struct vigil *vigil)
 /* Follows a look that found nothing, at a transfer or, with NULL, at the claimant's collective. Fails the communicator
  * if the wait is hopeless. Tells whether to look again before sleeping. */
 bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, const struct transfer *transfer);
+
+/* Follows a transfer whose vigil has been checked. `number` is the one in the journal, or 0. */
+void vigil_end(struct vigil *vigil, tutti_comm *comm, uint64_t number);
 
 /* The links' listener, which only takes note; and the service thread's acting on what was noted. */
 void news_note(struct peer *peer, struct mailbox *mailbox);

@@ -1,6 +1,7 @@
 #include "comm/making.h"
 
 #include "base/pool.h"
+#include "base/settings.h"
 #include "coll/host/host.h"
 #include "coll/schedule/schedule.h"
 #include "link/peer.h"
@@ -47,6 +48,7 @@ void making_end(struct making *making)
         making->exchange->making = NULL;
     if (making->muster)
         muster_end(making->muster);
+    inquest_forget_wait(comm, WAIT_MAKING, making);
     timer_cancel(&making->timer);
     list_remove(&making->in_all);
     free(making->members);
@@ -192,7 +194,9 @@ static bool enlist(struct making *making, const struct recruit *recruits, const 
     }
     comm->rank = team->rank;
     comm->size = team->size;
-    return (comm->standings = calloc(size, sizeof *comm->standings));
+    if ((comm->standings = calloc(size, sizeof *comm->standings)))
+        comm->identity = hash_mix(hash_mix(0, recruits->card->process), recruits->seat[0] >> 32) | 1;
+    return comm->standings;
 }
 
 /* Frees the recruits, which may be NULL for want of memory. */
@@ -338,31 +342,53 @@ void exchange_end(tutti_request *exchange, tutti_status status)
 
 /* ---- The whole ---- */
 
+void making_describe(struct making *making, char *text, size_t capacity)
+{
+    int rank = making->seats ? dial_neighbours(making) : NOBODY;
+    if (making->meeting) {
+        meeting_describe(making->meeting, text, capacity);
+    } else if (making->muster) {
+        muster_describe(making->muster, text, capacity);
+    } else if (rank != NOBODY) {
+        text_append_member(text, capacity, making->comm, rank);
+        text_append(text, capacity, " does not answer");
+        peer_describe_dial(making->comm->team.members[rank].address.peer, text, capacity);
+    }
+}
+
+/* A muster's wait is the parent's, whose ranks can be asked. Ranks that have yet to meet cannot agree on who reports
+ * theirs, so the first two do: either may be the one that is missing. */
+static void note_wait(struct making *making, double seconds)
+{
+    struct wait wait = {seconds, .awaited = making->muster ? muster_awaited(making->muster) : NOBODY};
+    snprintf(wait.verb, sizeof wait.verb, "%s", making->verb);
+    inquest_note_wait(making->muster ? making->parent : making->comm, WAIT_MAKING, making, &wait);
+    if (making->meeting && making->rank < 2 && settings.stall > 0 && seconds >= settings.stall && !making->is_reported) {
+        char awaited[ERROR_BYTES] = "";
+        making_describe(making, awaited, sizeof awaited);
+        log_line(LOG_WARN, "%s: after %g s, %s", making->verb, settings.stall, awaited);
+        making->is_reported = true;
+    }
+}
+
 static void tick(struct timer *timer)
 {
     struct making *making = container_of(timer, struct making, timer);
     tutti_comm *comm = making->comm;
     double waited = ++making->ticks * tick_seconds;
     timer_set(timer, tick_seconds, tick);
+    if (making->exchange) /* which the parent's vigil watches */
+        return;
+    note_wait(making, waited);
     if (making->muster && (making->ticks <= 5 || making->ticks % 10 == 0))
         muster_remind(making->muster);
-    if (!comm->timeout || waited < comm->timeout || making->exchange) { /* which the parent's vigil watches */
-        if (making->muster)
-            muster_review(making->muster);
-        return;
-    }
-    char awaited[ERROR_BYTES] = "";
-    if (making->meeting) {
-        meeting_describe(making->meeting, awaited, sizeof awaited);
+    if (comm->timeout && waited >= comm->timeout) {
+        char awaited[ERROR_BYTES] = "";
+        making_describe(making, awaited, sizeof awaited);
+        making_fail(making, TUTTI_ERR_TIMEOUT, "after %g s, %s", comm->timeout, awaited);
     } else if (making->muster) {
-        muster_describe(making->muster, awaited, sizeof awaited);
-    } else if (dial_neighbours(making) >= 0) {
-        int rank = dial_neighbours(making);
-        text_append_member(awaited, sizeof awaited, comm, rank);
-        text_append(awaited, sizeof awaited, " does not answer");
-        peer_describe_dial(comm->team.members[rank].address.peer, awaited, sizeof awaited);
+        muster_review(making->muster);
     }
-    making_fail(making, TUTTI_ERR_TIMEOUT, "after %g s, %s", comm->timeout, awaited);
 }
 
 static bool take_seat(struct making *making)

@@ -33,7 +33,7 @@ struct making {
     struct list in_all;
     struct timer timer;
     int ticks;
-    bool leads_host;
+    bool leads_host, is_reported;
 };
 
 static inline size_t entry_bytes(const struct making *making)
@@ -52,6 +52,9 @@ void making_resume(struct making *making, const void *entries);
 /* Fails the making's communicator; the format gives what follows the verb. */
 void making_fail(struct making *making, tutti_status status, const char *format, ...) PRINTF_LIKE(3);
 
+/* Appends what it is waiting for. */
+void making_describe(struct making *making, char *text, size_t capacity);
+
 /* Frees it, once its communicator is made or has failed. */
 void making_end(struct making *making);
 
@@ -67,6 +70,7 @@ void makings_open(void);
 void muster_start(struct making *making);
 void muster_review(struct muster *muster);
 void muster_remind(struct muster *muster);
+int muster_awaited(const struct muster *muster); /* a rank of the parent */
 void muster_describe(const struct muster *muster, char *text, size_t capacity);
 void muster_end(struct muster *muster);
 

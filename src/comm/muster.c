@@ -79,6 +79,7 @@ void muster_end(struct muster *muster)
 {
     if (!muster->is_settled)
         refuse_all(muster);
+    inquest_forget_wait(muster->parent, WAIT_MAKING, muster->making);
     muster->making->muster = NULL;
     list_remove(&muster->in_all);
     free(muster->verdict);
@@ -202,6 +203,14 @@ void muster_remind(struct muster *muster)
     for (int place = 0; place < (leads(muster) ? muster->count : 1); place++)
         if (!muster->rolls[member_at(muster, place)].list)
             notify(muster->parent, member_at(muster, place), NOTICE_REMINDER, &muster->heading, sizeof muster->heading);
+}
+
+int muster_awaited(const struct muster *muster)
+{
+    for (int place = 1; leads(muster) && place < muster->count; place++)
+        if (!muster->rolls[member_at(muster, place)].list)
+            return member_at(muster, place);
+    return muster->leader;
 }
 
 void muster_describe(const struct muster *muster, char *text, size_t capacity)

@@ -26,7 +26,7 @@ static __attribute__((cold)) bool give_up(tutti_comm *comm, const struct call *c
 {
     engine_lock(); /* also waits out a comm_fail() that is still taking the transfers off the links */
     if (!comm_has_failed(comm))
-        comm_fail_call(comm, call->kind);
+        comm_fail_call(comm, call);
     bool has_failed = comm_has_failed(comm);
     engine_unlock();
     if (has_failed)

@@ -58,6 +58,8 @@ void request_end(tutti_request *request, tutti_status status)
     }
     if (request->kind == REQUEST_COLLECTIVE)
         pool_give(request->extra, request->extra_bytes);
+    else if (unlikely(request->vigil.checked))
+        vigil_end(&request->vigil, request->comm, request->kind == REQUEST_PROBE ? 0 : request->number);
     if (request->kind == REQUEST_MAKING)
         making_request_end(request, status);
     comm_release(request->comm);

@@ -241,6 +241,16 @@ void peer_describe_dial(const struct peer *peer, char *text, size_t capacity)
     }
 }
 
+void peers_count_traffic(void (*visit)(const struct peer *, const char *, uint64_t, uint64_t, void *), void *context)
+{
+    list_for_each(struct peer, peer, &peers.all, in_all) {
+        if (peer->link == &lane_link)
+            visit(peer, lane_link.name, peer->lanes.out.position, peer->lanes.in.position, context);
+        else if (peer->link)
+            visit(peer, peer->link->name, peer->stream.written, peer->stream.received, context);
+    }
+}
+
 void peer_redial(struct peer *peer)
 {
     stream_disconnect(peer);

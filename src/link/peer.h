@@ -78,6 +78,11 @@ static inline bool peer_is_connected(const struct peer *peer)
 /* Appends what has come of dialling it so far, if anything. */
 void peer_describe_dial(const struct peer *peer, char *text, size_t capacity);
 
+/* Calls `visit` with the bytes that have passed between this process and each peer, for each link. */
+void peers_count_traffic(void (*visit)(const struct peer *peer, const char *link, uint64_t sent, uint64_t received,
+                                       void *context),
+                         void *context);
+
 /* Takes in all that the peer has sent so far. */
 void peer_drain(struct peer *peer);
 

@@ -101,7 +101,7 @@ static bool read_text(const char **at, const char *end, char text[NAME_BYTES])
     if (!zero)
         return false;
     snprintf(text, NAME_BYTES, "%s", *at);
-    text_repair(text);
+    text_sanitize(text);
     *at = zero + 1;
     return true;
 }

@@ -129,7 +129,18 @@ const char *act_name(unsigned kind)
 uint64_t act_digest(const struct act *act)
 {
     uint64_t form = act_form(act->kind, act->op < OP_USER ? act->type : 0, act->op, act->rank);
-    return hash_mix(hash_mix(hash_mix(0, form), act->kind >= ACT_VARIED ? 0 : act->bytes), act->detail);
+    return hash_mix(hash_mix(hash_mix(0, form), act->kind >= ACT_VARIED ? 0 : act->bytes), act->detail) | 2;
+}
+
+bool act_hears_all(const struct act *act, int rank)
+{
+    switch (act->kind) {
+    case CALL_BARRIER:
+    case ACT_SPLIT: return true;
+    case CALL_REDUCE:
+    case CALL_GATHER: return rank == act->rank;
+    default: return act->kind == CALL_ALLREDUCE || (act->kind >= CALL_REDUCE_SCATTER && act->kind <= CALL_ALLGATHER) || act->kind == CALL_ALLTOALL;
+    }
 }
 
 uint64_t act_blocks(unsigned kind, int ranks)

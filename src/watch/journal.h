@@ -131,6 +131,10 @@ const char *act_name(unsigned kind);
 
 /* What tells two ranks' collectives apart; the same for calls that fit together. */
 uint64_t act_digest(const struct act *act);
+enum { NOT_MADE = 0, FORGOTTEN = 1 }; /* in place of one */
+
+/* Whether that rank cannot finish the collective before all others have started it. */
+bool act_hears_all(const struct act *act, int rank);
 
 /* The factor from an act's bytes to those of its larger buffer. */
 uint64_t act_blocks(unsigned kind, int ranks);

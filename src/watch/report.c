@@ -1,6 +1,5 @@
 #include "watch/report.h"
 
-#include "comm/inquest.h"
 #include "comm/making.h"
 #include "link/peer.h"
 
@@ -8,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 struct who who_of(const struct card *card)
 {
@@ -16,11 +16,29 @@ struct who who_of(const struct card *card)
     return who;
 }
 
+/* A process on another host, or in another PID namespace, may have the same number; but it is silent as well. */
+enum presence silence_of(const struct who *who)
+{
+    char path[32], line[128] = "", host[sizeof who->host] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", who->pid);
+    gethostname(host, sizeof host - 1);
+    FILE *file = strcmp(host, who->host) == 0 ? fopen(path, "re") : NULL;
+    const char *end = file && fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+    if (file)
+        fclose(file);
+    return end && (strncmp(end, ") T", 3) == 0 || strncmp(end, ") t", 3) == 0) ? STOPPED : SILENT;
+}
+
 /* ---- Writing ---- */
 
 static bool is_wanted(tutti_comm *comm, const struct query *query, uint32_t *others)
 {
-    if (comm->identity == query->subject || comm_longest_wait(comm))
+    struct wait waits[WAIT_KINDS];
+    if (query->subject && comm->identity == query->subject)
+        return true;
+    if (query->is_subject_alone || (comm_has_failed(comm) && !comm->identity))
+        return false;
+    if (inquest_read_waits(comm, waits))
         return true;
     return (comm->identity || comm->making) && (*others)++ < query->most_posts;
 }
@@ -29,13 +47,14 @@ static void write_post(struct post *post, tutti_comm *comm, const struct query *
 {
     struct journal *journal = &comm->journal;
     struct act acts[JOURNAL_DEPTH];
-    *post = (struct post){comm->identity, comm->serial, comm->rank, comm->size, comm->status};
-    post->is_stall_reported = comm->inquest.is_reported;
+    *post = (struct post){comm->identity, 0, comm->serial, comm->rank, comm->size, comm->status};
     post->is_ended_by_choice = comm->is_revoked || comm->is_closed;
     post->finished = load_acquire(&journal->finished);
     post->started = load_acquire(&journal->collectives.started);
-    comm_read_waits(comm, post->waits);
+    inquest_read_waits(comm, post->waits);
     memcpy(post->name, comm->name, sizeof post->name);
+    if (comm->making && comm->making->meeting)
+        post->meeting = key_of(comm->making->own.id.secret)->id;
     if (comm->making)
         making_describe(comm->making, post->note, sizeof post->note);
     else if (comm_has_failed(comm))
@@ -103,7 +122,7 @@ struct report *report_create_absent(const struct who *who, const struct post *li
         return NULL;
     *report = (struct report){bytes, *who, .post_count = 1, .counters = (char *)report + bytes};
     struct post *post = report->posts;
-    *post = (struct post){like->identity, 0, like->rank, like->size, .presence = presence, .report = report};
+    *post = (struct post){like->identity, 0, 0, like->rank, like->size, .presence = presence, .report = report};
     memcpy(post->name, like->name, sizeof post->name);
     text_append(post->note, sizeof post->note, "%s", note);
     return report;
@@ -114,7 +133,7 @@ struct report *report_create_absent(const struct who *who, const struct post *li
 static void accept_text(char *text, size_t capacity)
 {
     text[capacity - 1] = '\0';
-    text_repair(text);
+    text_sanitize(text);
 }
 
 static bool accept_wait(struct wait *wait, int size)
@@ -212,7 +231,7 @@ static bool is_fellow(const struct post *post, const struct post *like)
 
 static bool outranks(const struct post *post, const struct post *rival)
 {
-    return !rival || (rival->presence != PRESENT && post->presence != SILENT);
+    return !rival || (rival->presence != PRESENT && (post->presence == PRESENT || post->presence == GONE));
 }
 
 const struct post *picture_find(const struct picture *picture, const struct post *like, int rank)

@@ -17,25 +17,31 @@ struct who {
 
 enum wait_kind { WAIT_COLLECTIVE, WAIT_MESSAGE, WAIT_MAKING, WAIT_KINDS };
 
+/* Of a stall: whether it may yet end by itself. */
+enum gravity { GRAVITY_NONE, GRAVITY_LATE, GRAVITY_CERTAIN };
+
 struct wait {
     double seconds;  /* with no progress; 0 if there is no such wait */
     struct act act;  /* of a message */
     char verb[12];   /* of a making */
     int32_t awaited; /* or NOBODY */
     struct who who;  /* that is */
+    enum gravity reported;
 };
 
 /* One rank of one communicator. */
 struct post {
-    uint64_t identity; /* the communicator's, the same on all its ranks */
+    uint64_t identity; /* the communicator's, the same on all its ranks; 0 until it knows them */
+    uint64_t meeting;  /* until then, the same for ranks that have one id */
     uint32_t serial;   /* its number in this process */
     int32_t rank, size, status;
     enum presence {
         PRESENT,
-        SILENT, /* these two are said of it by another */
+        SILENT, /* these are said of it by another */
+        STOPPED,
         GONE,
     } presence;
-    uint8_t is_stall_reported, is_ended_by_choice;
+    uint32_t is_ended_by_choice;
     uint64_t started, finished;
     struct wait waits[WAIT_KINDS];
     uint64_t last_collective; /* the number of the last that is given */
@@ -66,12 +72,15 @@ struct query {
     uint64_t around;      /* the number of its collective that does, or 0 for its last */
     uint32_t depth;       /* of each ring */
     uint32_t most_posts;  /* of communicators that are neither the subject nor waiting */
-    uint32_t has_counters;
+    uint8_t has_counters, is_subject_alone;
 };
 
 /* These need the engine's lock. Reports come from malloc, and are NULL if it fails. */
 struct who who_of(const struct card *card);
 struct report *report_create(const struct query *query);
+
+/* SILENT, or STOPPED where the kernel shows that. */
+enum presence silence_of(const struct who *who);
 
 /* Stands in for a report that has not come. `like` gives the post's communicator and rank. */
 struct report *report_create_absent(const struct who *who, const struct post *like, enum presence presence,

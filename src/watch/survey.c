@@ -3,7 +3,6 @@
 #include "watch/survey.h"
 
 #include "comm/failure.h"
-#include "comm/inquest.h"
 #include "link/peer.h"
 
 #include <stdlib.h>
@@ -96,8 +95,7 @@ static void take_question(tutti_comm *comm, struct errand *errand, int sender)
     errand->back.hops[errand->back.length++] = (struct hop){comm->serial, sender};
     if (errand->back.length == errand->out.length) {
         struct report *report = report_create(&errand->query);
-        if (errand->query.subject == comm->identity)
-            inquest_note_survey(comm, errand->asker, (enum survey_purpose)errand->purpose);
+        inquests_note_survey(errand->query.subject, errand->asker, (enum survey_purpose)errand->purpose);
         if (report)
             send_back(errand, report, report->bytes);
         free(report);
@@ -274,9 +272,9 @@ struct survey *survey_start(tutti_comm *comm, const struct query *query, enum su
     survey->errand = (struct errand){random_word(), *query, .purpose = purpose, .asker = comm->team.rank};
     survey->errand.query.subject = comm->identity;
     survey->errand.query.depth = (uint32_t)min_size(query->depth, max_size(MOST_ACTS / members, 8));
-    survey->subject = (struct post){comm->identity, comm->serial, .size = comm->team.size};
+    survey->subject = (struct post){comm->identity, 0, comm->serial, .size = comm->team.size};
     memcpy(survey->subject.name, comm->name, sizeof comm->name);
-    text_repair(survey->subject.name);
+    text_sanitize(survey->subject.name);
     survey->start = clock_now();
     survey->deadline = survey->start + patience;
     survey->handler = handler;
@@ -338,7 +336,7 @@ static void conclude(struct survey *survey)
 {
     for (struct target *target = survey->targets; target < survey->targets + survey->count; target++)
         if (!target->is_settled && !target->has_answered)
-            note_absence(survey, target, SILENT, "");
+            note_absence(survey, target, silence_of(&target->who), "");
     struct picture picture = survey->picture;
     survey_handler *handler = survey->handler;
     void *owner = survey->owner;

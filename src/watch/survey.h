@@ -10,9 +10,6 @@ struct survey;
 /* Called in the service thread, where it may let go of the lock. The picture is its to free. */
 typedef void survey_handler(void *owner, struct picture *picture);
 
-/* Why it is made. Ranks that are asked need not make one of their own for the same reason. */
-enum survey_purpose { SURVEY_CURIOSITY, SURVEY_STALL, SURVEY_FAILURE };
-
 /* Those who have not answered after `patience` seconds count as silent. NULL if out of memory. */
 struct survey *survey_start(tutti_comm *comm, const struct query *query, enum survey_purpose purpose, double patience,
                             survey_handler *handler, void *owner);

@@ -107,7 +107,7 @@ static void write_post(struct track *track, const struct post *post, double end)
     write_acts(track, post, post->collectives, post->collective_count,
                post->last_collective - post->collective_count + 1);
     if (post->presence != PRESENT)
-        write_span(track, post->presence == SILENT ? "silent" : "gone", end - track->origin, end - track->origin + 1e-6,
+        write_span(track, post->presence == GONE ? "gone" : "silent", end - track->origin, end - track->origin + 1e-6,
                    "note", post->note, "");
 
     const struct wait *wait = &post->waits[WAIT_MESSAGE];

@@ -1,0 +1,50 @@
+/* Finding out who is at fault, before a communicator fails or while it stalls. All of it needs the engine's lock. */
+#ifndef WATCH_INQUEST_H
+#define WATCH_INQUEST_H
+
+#include "base/loop.h"
+#include "watch/report.h"
+
+/* Why a survey is made. Ranks that are asked need not make one of their own for the same reason. */
+enum survey_purpose { SURVEY_FIRST_LOOK, SURVEY_STALL, SURVEY_FAILURE, SURVEY_CURIOSITY };
+
+struct inquest {
+    struct survey *survey;
+    enum survey_purpose purpose;
+    double surveyed[SURVEY_CURIOSITY]; /* when any rank last began one for each purpose */
+    double hushed_until;
+
+    /* Of the failure that is coming. The communicator's `cause` has what will be said if nothing better is found. */
+    tutti_status status;
+    uint64_t number; /* of the collective that is known to differ, or 0 */
+    double opened;
+    bool is_chair;
+    struct timer timer, deadline;
+
+    /* The longest wait of each kind. */
+    struct held_wait {
+        struct wait wait;
+        const void *waiter; /* NULL if there is none */
+        uint64_t number;    /* of a collective */
+        double noted;
+    } waits[WAIT_KINDS];
+};
+
+/* Fails the communicator on all ranks, soon: first one of them asks the rest what they are doing, for a better cause
+ * than this one and for the trace. Later calls only see to it that the failure is not overdue. */
+void inquest_open(tutti_comm *comm, tutti_status status, const char *cause);
+
+/* The communicator has failed, or is being destroyed. */
+void inquest_close(tutti_comm *comm);
+
+/* A wait goes on, which may be worth reporting by now. `waiter` tells it from others of its kind. */
+void inquest_note_wait(tutti_comm *comm, enum wait_kind kind, const void *waiter, const struct wait *wait);
+void inquest_forget_wait(tutti_comm *comm, enum wait_kind kind, const void *waiter);
+
+/* Fills in the waits that still go on, and tells whether there are any. */
+bool inquest_read_waits(const tutti_comm *comm, struct wait waits[WAIT_KINDS]);
+
+/* Another process's survey of the communicator `subject` has reached this one. */
+void inquests_note_survey(uint64_t subject, int asker, enum survey_purpose purpose);
+
+#endif
