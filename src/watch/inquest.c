@@ -233,7 +233,7 @@ void inquest_note_wait(tutti_comm *comm, enum wait_kind kind, const void *waiter
     enum gravity reported = has_one && wait->seconds >= held->wait.seconds ? held->wait.reported : GRAVITY_NONE;
     *held = (struct held_wait){*wait, wait->seconds > 0 ? waiter : NULL, comm->journal.collectives.started, now};
     held->wait.reported = reported;
-    if (comm->standings)
+    if (comm->is_made && comm->standings)
         consider_survey(comm, wait, now);
 }
 
