@@ -36,7 +36,7 @@ struct settings {
     double timeout;      /* seconds; 0 for never */
     double stall;        /* likewise */
     char trace[SETTING_TEXT_BYTES];
-    int debug;           /* an enum log_level */
+    int debug; /* an enum log_level */
     char debug_file[SETTING_TEXT_BYTES];
     char socket_ifname[SETTING_TEXT_BYTES];
     struct port_range port_range;

@@ -132,14 +132,19 @@ static void end(struct connection *c, enum wire_fault fault)
         destroy(c);
 }
 
+static void on_ready(struct descriptor *socket, uint32_t events);
+
 static void time_out(struct timer *timer)
 {
     struct connection *c = container_of(timer, struct connection, timer);
     int error = c->wire.error;
-    end(c, error == ECONNREFUSED ? WIRE_REFUSED : error == EAGAIN ? WIRE_DROPPED : WIRE_UNREACHABLE);
+    union socket_address peer;
+    if (error == ETIMEDOUT && c->phase == CONNECTING &&
+        !getpeername(c->socket.fd, &peer.any, &(socklen_t){sizeof peer}))
+        on_ready(&c->socket, EPOLLOUT); /* it was this process that was stopped or starved */
+    else
+        end(c, error == ECONNREFUSED ? WIRE_REFUSED : error == EAGAIN ? WIRE_DROPPED : WIRE_UNREACHABLE);
 }
-
-static void on_ready(struct descriptor *socket, uint32_t events);
 
 union passed_fd {
     struct cmsghdr header;

@@ -44,7 +44,8 @@ void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int r
     const struct peer *peer = comm->team.members[rank].address.peer;
     text_append_member(text, capacity, comm, rank);
     if (peer->fate == PEER_UNREACHABLE)
-        text_append(text, capacity, " cannot be reached: %s", peer->fate_detail ? peer->fate_detail : "no memory");
+        text_append(text, capacity, " cannot be reached from host %s: %s", own_card.host,
+                    peer->fate_detail ? peer->fate_detail : "no memory");
     else if (peer->fate == PEER_EXITED && !peer->link && peer->fate_detail)
         text_append(text, capacity, " exited, or is behind a firewall: %s", peer->fate_detail);
     else if (peer->fate == PEER_EXITED)
@@ -257,8 +258,8 @@ static void note_wait(struct vigil *vigil, tutti_comm *comm, enum call_kind kind
 {
     struct wait wait = {vigil->idle, .awaited = transfer ? transfer->rank : comm->team.culprit};
     if (transfer)
-        wait.act = (struct act){kind, TUTTI_UINT8, OP_NONE, .rank = transfer->rank, transfer->bytes,
-                                (uint64_t)(int64_t)transfer->tag};
+        wait.act = (struct act){
+            kind, TUTTI_UINT8, OP_NONE, .rank = transfer->rank, transfer->bytes, (uint64_t)(int64_t)transfer->tag};
     inquest_note_wait(comm, transfer ? WAIT_MESSAGE : WAIT_COLLECTIVE, vigil, &wait);
 }
 

@@ -24,7 +24,8 @@ void comm_learn_loss(tutti_comm *comm, int rank, const char *text, int informant
 /* Whether the rank will answer no more questions. */
 bool comm_has_lost_touch(const tutti_comm *comm, int rank);
 
-/* Before the communicator is destroyed: tells of this rank's last calls, if they may yet turn out to be the odd ones. */
+/* Before the communicator is destroyed: tells of this rank's last calls, if they may yet turn out to be the odd ones.
+ */
 void comm_leave_last_words(tutti_comm *comm);
 
 /* The watch that a waiting thread keeps over one operation. It starts all zero. */

@@ -363,7 +363,8 @@ static void note_wait(struct making *making, double seconds)
     struct wait wait = {seconds, .awaited = making->muster ? muster_awaited(making->muster) : NOBODY};
     snprintf(wait.verb, sizeof wait.verb, "%s", making->verb);
     inquest_note_wait(making->muster ? making->parent : making->comm, WAIT_MAKING, making, &wait);
-    if (making->meeting && making->rank < 2 && settings.stall > 0 && seconds >= settings.stall && !making->is_reported) {
+    if (making->meeting && making->rank < 2 && settings.stall > 0 && seconds >= settings.stall &&
+        !making->is_reported) {
         char awaited[ERROR_BYTES] = "";
         making_describe(making, awaited, sizeof awaited);
         log_line(LOG_WARN, "%s: after %g s, %s", making->verb, settings.stall, awaited);

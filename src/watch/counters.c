@@ -10,12 +10,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define COUNTERS(X)                                                                                            \
-    X(COUNTER_CALLS, "calls", "Operations that the rank has started.")                                         \
-    X(COUNTER_BYTES, "bytes", "Bytes in the larger buffer of those operations.")                               \
-    X(COUNTER_WAITED, "waited_seconds", "Time that the rank has waited for the rank in the label awaited.")    \
-    X(COUNTER_SENT, "link_sent_bytes", "Bytes that the process has sent to a peer, headers included.")         \
-    X(COUNTER_RECEIVED, "link_received_bytes", "Bytes that the process has received from a peer, likewise.")   \
+#define COUNTERS(X)                                                                                          \
+    X(COUNTER_CALLS, "calls", "Operations that the rank has started.")                                       \
+    X(COUNTER_BYTES, "bytes", "Bytes in the larger buffer of those operations.")                             \
+    X(COUNTER_WAITED, "waited_seconds", "Time that the rank has waited for the rank in the label awaited.")  \
+    X(COUNTER_SENT, "link_sent_bytes", "Bytes that the process has sent to a peer, headers included.")       \
+    X(COUNTER_RECEIVED, "link_received_bytes", "Bytes that the process has received from a peer, likewise.") \
     X(COUNTER_SHARED, "link_shared_bytes", "Bytes of the rank's collectives that went through shared memory.")
 
 enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };

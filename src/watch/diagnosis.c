@@ -311,7 +311,8 @@ static const struct post *say_chain(char *text, const struct picture *picture, c
         if (!awaited && wait->awaited == NOBODY)
             say(text, post->identity ? "any rank" : "others: %s", post->note);
         else
-            text_append_who(text, awaited ? awaited->rank : wait->awaited, awaited ? &awaited->report->who : &wait->who);
+            text_append_who(text, awaited ? awaited->rank : wait->awaited,
+                            awaited ? &awaited->report->who : &wait->who);
         if (!awaited)
             break;
         if (awaited->presence != PRESENT) {

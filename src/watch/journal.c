@@ -139,7 +139,9 @@ bool act_hears_all(const struct act *act, int rank)
     case ACT_SPLIT: return true;
     case CALL_REDUCE:
     case CALL_GATHER: return rank == act->rank;
-    default: return act->kind == CALL_ALLREDUCE || (act->kind >= CALL_REDUCE_SCATTER && act->kind <= CALL_ALLGATHER) || act->kind == CALL_ALLTOALL;
+    default:
+        return act->kind == CALL_ALLREDUCE || (act->kind >= CALL_REDUCE_SCATTER && act->kind <= CALL_ALLGATHER) ||
+               act->kind == CALL_ALLTOALL;
     }
 }
 

@@ -141,7 +141,8 @@ static bool accept_wait(struct wait *wait, int size)
     act_accept(&wait->act);
     accept_text(wait->verb, sizeof wait->verb);
     accept_text(wait->who.host, sizeof wait->who.host);
-    return wait->seconds == 0 || (wait->seconds > 0 && wait->seconds < 1e12 && wait->awaited >= NOBODY && wait->awaited < size);
+    return wait->seconds == 0 ||
+           (wait->seconds > 0 && wait->seconds < 1e12 && wait->awaited >= NOBODY && wait->awaited < size);
 }
 
 static bool accept_post(struct post *post, const struct report *report, struct act **acts)

@@ -59,7 +59,7 @@ struct report {
     uint64_t bytes; /* of all that */
     struct who who;
     char program[NAME_BYTES];
-    double now, epoch; /* its clock, and what to add for the time since 1970 */
+    double now, epoch;   /* its clock, and what to add for the time since 1970 */
     uint32_t is_blocked; /* one of the program's threads sleeps in a call */
     uint32_t post_count;
     const char *counters; /* set on arrival */
@@ -68,10 +68,10 @@ struct report {
 
 /* What to put in a report. */
 struct query {
-    uint64_t subject;     /* the communicator that matters most, or 0 */
-    uint64_t around;      /* the number of its collective that does, or 0 for its last */
-    uint32_t depth;       /* of each ring */
-    uint32_t most_posts;  /* of communicators that are neither the subject nor waiting */
+    uint64_t subject;    /* the communicator that matters most, or 0 */
+    uint64_t around;     /* the number of its collective that does, or 0 for its last */
+    uint32_t depth;      /* of each ring */
+    uint32_t most_posts; /* of communicators that are neither the subject nor waiting */
     uint8_t has_counters, is_subject_alone;
 };
 
@@ -107,9 +107,9 @@ void picture_add(struct picture *picture, struct report *report);
 void picture_free(struct picture *picture);
 
 /* Declares `post` as each one in the picture in turn. */
-#define picture_for_each(post, picture)                                          \
-    for (size_t post##_report = 0; post##_report < (picture)->count; post##_report++) \
-        for (const struct post *post = (picture)->reports[post##_report]->posts, \
+#define picture_for_each(post, picture)                                                            \
+    for (size_t post##_report = 0; post##_report < (picture)->count; post##_report++)              \
+        for (const struct post *post = (picture)->reports[post##_report]->posts,                   \
                                *post##_end = post + (picture)->reports[post##_report]->post_count; \
              post < post##_end; post++)
 

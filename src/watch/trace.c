@@ -78,7 +78,7 @@ static double write_acts(const struct track *track, const struct post *post, con
 {
     static const double sliver = 20e-9;
     double now = post->report->now, next = first_time(acts, count, now) - count * sliver;
-    for (const struct act *act = acts; act < acts + count; act++, number += number > 0) {
+    for (const struct act *act = acts; act<acts + count; act++, number += number> 0) {
         char arguments[256] = "", more[128] = "";
         bool is_pending = number > post->finished;
         double start = act->is_timed ? fmax(next, act->start) : next;
