@@ -14,7 +14,7 @@ add_library(tutti SHARED
   base/arena.c base/base.c base/loop.c base/pool.c base/settings.c base/wait.c
   boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
   link/lane.c link/mailbox.c link/message.c link/peer.c link/stream.c
-  coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c
+  coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/pipeline.c
   comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/making.c
   comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c comm/task.c
   watch/counters.c watch/diagnosis.c watch/inquest.c watch/journal.c watch/report.c watch/survey.c watch/trace.c)

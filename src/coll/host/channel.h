@@ -65,14 +65,19 @@ struct host_run {
     uint64_t signature;
     struct rank_range sources, readers; /* of this rank; both may include it */
     bool deals, gathers;                /* whether send and recv have a block for each rank */
+    size_t slot_bytes;                  /* what a rank stages; more than a slot holds means a pipeline */
+    bool slot_is_due;
+    int taken_from; /* ranks, in the current chunk */
+
+    /* A pipeline's. */
     bool streams;
     size_t chunk;
     size_t slice; /* of a reduction in two shots, the bytes that each rank reduces; else 0 */
     uint32_t ring;
     uint32_t to_stage, to_take, to_collect;
     uint32_t staged, taken, collected;
-    uint32_t freed;                 /* by all readers */
-    int taken_from, collected_from; /* ranks, in the current chunk */
+    uint32_t freed; /* by all readers */
+    int collected_from;
     struct lease *lease;
 };
 

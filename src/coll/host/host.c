@@ -1,47 +1,22 @@
-/* Every collective on a host is one pipeline. A rank stages its input, chunk by chunk, and takes each chunk from its
- * sources, copying or reducing it in rank order. A large reduction takes two shots: each rank reduces one slice, and
- * then collects the others. */
-#include "coll/host/channel.h"
+/* In every collective on a host, a rank stages its input for its readers, and takes that of its sources, copying or
+ * reducing it in rank order. A call that fits a slot is done here, in one go; any other is a pipeline. */
+#include "coll/host/run.h"
 
 #include <string.h>
 
-enum {
-    TWO_SHOTS_FROM = 8 << 10, /* bytes that a rank would have to read from others in one shot */
-    SHORTEST_CHUNK = 4 << 10,
-    LONGEST_CHUNK = 32 << 10,
-    CHUNKS_A_STEP = 32,
-};
-static const uint32_t all_chunks = UINT32_MAX;
+/* ---- Waiting ---- */
 
-struct piece {
-    char *start;
-    size_t bytes;
-};
-
-/* ---- Flags ---- */
-
-static struct header *header_of(const struct host_team *host, int rank)
-{
-    return &host->neighbours[rank].channel->slots[host->sequence % SLOTS].header;
-}
-
-static void mark_consumed(struct host_team *host, uint32_t chunks, uint32_t of)
-{
-    uint64_t mark = chunks < of ? host->sequence << 32 | chunks : (host->sequence + 1) << 32;
-    store_release(&host->own->consumed, mark); /* pairs with the loads of those who would overwrite what we read */
-}
-
-static __attribute__((cold)) void ask_to_be_woken(struct host_team *host, struct channel *by)
+void host_ask_to_be_woken(struct host_team *host, struct channel *by)
 {
     uint64_t bit = 1ULL << host->rank % 64;
     if (!(atomic_load(&by->sleepers) & bit)) {
         atomic_fetch_or(&by->sleepers, bit);
-        fence(); /* pairs with the one in host_step(): either that rank sees the bit, or our next look sees its move */
+        fence(); /* pairs with announce_move(): either that rank sees the bit, or our next look sees its move */
         host->must_look_again = true;
     }
 }
 
-static __attribute__((cold)) void wake_sleepers(struct host_team *host)
+static __attribute__((cold, noinline)) void wake_sleepers(struct host_team *host)
 {
     uint64_t sleepers = atomic_exchange(&host->own->sleepers, 0);
     for (int rank = 0; rank < host->size; rank++)
@@ -49,82 +24,15 @@ static __attribute__((cold)) void wake_sleepers(struct host_team *host)
             bell_ring(&host->neighbours[rank].peer->arena->bell);
 }
 
-static enum step wait_for(struct team *team, int rank)
+static ALWAYS_INLINE void announce_move(struct team *team)
 {
-    struct neighbour *neighbour = &team->host->neighbours[rank];
-    team->culprit = neighbour->team_rank;
-    if (unlikely(bell_is_armed(own_bell)))
-        ask_to_be_woken(team->host, neighbour->channel);
-    return STEP_IDLE;
+    team->host_moves++;
+    fence(); /* pairs with host_ask_to_be_woken() */
+    if (unlikely(load_relaxed(&team->host->own->sleepers)))
+        wake_sleepers(team->host);
 }
 
-static __attribute__((cold)) enum step disagree(struct team *team, int rank)
-{
-    team->culprit = team->host->neighbours[rank].team_rank;
-    team->failure = TUTTI_ERR_MISMATCH;
-    return STEP_FAILED;
-}
-
-/* ---- Where the data is ---- */
-
-static ALWAYS_INLINE struct piece piece_of(const struct host_run *run, const struct blocks *side, int block,
-                                           uint32_t chunk)
-{
-    size_t skip = chunk * run->chunk, end = block_bytes(side, block);
-    if (run->slice) {
-        skip += (size_t)block * run->slice;
-        end = min_size(end, (size_t)(block + 1) * run->slice);
-        block = 0;
-    }
-    return skip < end ? (struct piece){block_start(side, block) + skip, min_size(end - skip, run->chunk)}
-                      : (struct piece){0};
-}
-
-/* Where sizes are private, each cell opens with that of its block. */
-static size_t prefix_bytes(const struct call *call)
-{
-    return call_has_private_sizes(call) ? sizeof(size_t) : 0;
-}
-
-static char *cell_of(const struct host_team *host, int rank, int cell)
-{
-    return host->neighbours[rank].cells + (size_t)cell * host->neighbours[rank].stride;
-}
-
-static char *chunk_of(const struct host_team *host, int rank, int cell, uint32_t chunk)
-{
-    return cell_of(host, rank, cell) + (chunk & (host->run.ring - 1)) * host->run.chunk;
-}
-
-/* A reduced slice replaces one of its inputs, whose lines the reducer has just pulled into its cache. They then cross
- * between cores once each way, where a buffer of the reducer's own would cross twice. */
-static char *reduced_chunk_of(const struct host_team *host, int rank, uint32_t chunk)
-{
-    return chunk_of(host, rank + 1 == host->size ? 0 : rank + 1, rank, chunk);
-}
-
-static size_t longest_block(const struct host_team *host, const struct blocks *side)
-{
-    size_t longest = side->counts ? 0 : host->run.slice ? host->run.slice : side->bytes;
-    for (int rank = 0; side->counts && rank < host->size; rank++)
-        longest = max_size(longest, block_bytes(side, rank));
-    return longest;
-}
-
-static ALWAYS_INLINE void deliver(const struct host_run *run, struct piece to, const char *from)
-{
-    if (unlikely(run->call->is_packed))
-        call_copy_packed(run->call, to.start, from, to.bytes);
-    else if (unlikely(run->streams))
-        kernels->copy_streaming(to.start, from, to.bytes);
-    else
-        kernels->copy(to.start, from, to.bytes);
-}
-
-/* ---- Staging ---- */
-
-/* Whether all others have read the call that last used a slot or a lease. */
-static enum step await_finished(struct team *team, uint64_t sequence)
+enum step host_await_finished(struct team *team, uint64_t sequence)
 {
     struct host_team *host = team->host;
     uint64_t unfinished = host->sequence;
@@ -139,245 +47,66 @@ static enum step await_finished(struct team *team, uint64_t sequence)
     return STEP_DONE;
 }
 
-static enum step await_ring(struct team *team)
+/* ---- Calls that fit a slot ---- */
+
+static ALWAYS_INLINE void fill_slot(struct host_team *host)
 {
-    struct host_team *host = team->host;
     struct host_run *run = &host->run;
-    uint32_t freed = run->to_collect ? run->collected : run->staged;
-    for (int rank = run->readers.first; rank < run->readers.end; rank++) {
-        if (rank == host->rank)
-            continue;
-        int64_t theirs = (int64_t)(load_acquire(&host->neighbours[rank].channel->consumed) - (host->sequence << 32));
-        if (theirs + run->ring <= run->staged)
-            return wait_for(team, rank);
-        freed = theirs < freed ? (uint32_t)theirs : freed;
-    }
-    run->freed = freed;
-    return run->staged - freed < run->ring ? STEP_DONE : STEP_IDLE;
+    struct slot *slot = slot_of(host, host->rank);
+    copy_bytes(slot_payload(slot, run->slot_bytes), run->call->send.base, run->slot_bytes);
+    publish_header(host, &slot->header);
 }
 
-/* Finds room for this rank's cells: beside the header, in the slot, or in a lease. */
-static ALWAYS_INLINE enum step place_cells(struct team *team)
-{
-    struct host_team *host = team->host;
-    struct host_run *run = &host->run;
-    struct neighbour *own = &host->neighbours[host->rank];
-    struct slot *slot = &host->own->slots[host->sequence % SLOTS];
-    if (unlikely(host->unfinished + SLOTS <= host->sequence) &&
-        await_finished(team, host->sequence - SLOTS) != STEP_DONE)
-        return STEP_IDLE;
-
-    size_t longest = min_size(longest_block(host, &run->call->send), run->ring * run->chunk);
-    size_t prefix = prefix_bytes(run->call), bytes = (prefix + longest) * (run->deals ? (size_t)host->size : 1);
-    if (bytes <= sizeof slot->payload) {
-        own->cells = (bytes <= sizeof slot->header.payload ? slot->header.payload : slot->payload) + prefix;
-        own->stride = prefix + longest;
-        return STEP_DONE;
-    }
-    if (!run->lease && !(run->lease = lease_find(host))) {
-        team->failure = TUTTI_ERR_MEMORY;
-        return STEP_FAILED;
-    }
-    uint64_t *last_used = run->lease->last_used;
-    int half = last_used[1] < last_used[0];
-    if (host->unfinished <= last_used[half] && await_finished(team, last_used[half]) != STEP_DONE)
-        return STEP_IDLE;
-    last_used[half] = host->sequence;
-    prefix = round_up(prefix, CACHE_LINE);
-    own->cells = run->lease->start + (size_t)half * run->lease->half_bytes + prefix;
-    own->stride = prefix + round_up(longest, CACHE_LINE);
-    return STEP_DONE;
-}
-
-static ALWAYS_INLINE enum step stage(struct team *team)
+static ALWAYS_INLINE enum step take_slots(struct team *team)
 {
     struct host_team *host = team->host;
     struct host_run *run = &host->run;
     const struct call *call = run->call;
-    uint32_t chunk = run->staged;
-    enum step room = chunk == 0 ? place_cells(team) : chunk - run->freed < run->ring ? STEP_DONE : await_ring(team);
-    if (room != STEP_DONE)
-        return room;
-
-    for (int cell = 0; cell < (run->deals ? host->size : 1); cell++) {
-        if (run->deals && cell == host->rank)
-            continue;
-        struct piece piece = piece_of(run, &call->send, cell, chunk);
-        if (piece.bytes)
-            call_copy(call, chunk_of(host, host->rank, cell, chunk), piece.start, piece.bytes);
-        if (chunk == 0 && prefix_bytes(call))
-            memcpy(cell_of(host, host->rank, cell) - sizeof(size_t), &(size_t){block_bytes(&call->send, cell)},
-                   sizeof(size_t));
-    }
-    struct header *header = header_of(host, host->rank);
-    store_release(&header->staged, ++run->staged < run->to_stage ? run->staged : all_chunks); /* pairs with take() */
-    if (chunk == 0) {
-        header->signature = run->signature;
-        header->cells = arena_offset(host->neighbours[host->rank].cells);
-        header->stride = (uint32_t)host->neighbours[host->rank].stride;
-        store_relaxed(&header->reduced, 0);
-        store_release(&header->sequence, host->sequence); /* pairs with read_header() */
-    }
-    return STEP_MOVED;
-}
-
-/* ---- Taking ---- */
-
-static ALWAYS_INLINE enum step read_header(struct team *team, int rank)
-{
-    struct host_team *host = team->host;
-    const struct host_run *run = &host->run;
-    const struct call *call = run->call;
-    size_t sent;
-    if (rank != host->rank) {
-        const struct header *header = header_of(host, rank);
-        if (load_acquire(&header->sequence) != host->sequence)
-            return wait_for(team, rank);
-        if (unlikely(header->signature != run->signature))
-            return disagree(team, rank);
-        host->neighbours[rank].cells = host->neighbours[rank].arena + header->cells;
-        host->neighbours[rank].stride = header->stride;
-    }
-    if (likely(!prefix_bytes(call)))
-        return STEP_DONE;
-    if (rank == host->rank)
-        sent = block_bytes(&call->send, rank);
-    else
-        memcpy(&sent, cell_of(host, rank, run->deals ? host->rank : 0) - sizeof sent, sizeof sent);
-    return sent == block_bytes(&call->recv, rank) ? STEP_DONE : disagree(team, rank);
-}
-
-static ALWAYS_INLINE void reduce(struct host_team *host, uint32_t chunk, size_t bytes)
-{
-    const struct host_run *run = &host->run;
-    const struct call *call = run->call;
-    struct kernel_job job = {host->inputs, run->sources.end, .stream = run->streams, .divisor = run->sources.end,
-                             .scales = call->reducer.scales};
-    if (!run->slice || run->to_collect)
-        job.output = piece_of(run, &call->recv, run->slice ? host->rank : 0, chunk).start;
-    if (run->slice && !run->to_collect)
-        job.output = reduced_chunk_of(host, host->rank, chunk);
-    else if (run->slice && call->kind == CALL_ALLREDUCE)
-        job.second_output = reduced_chunk_of(host, host->rank, chunk);
-    call_reduce(call, &job, bytes);
-}
-
-/* Starts with this rank's own part, which needs no waiting, so that no two ranks read the same source at once. */
-static ALWAYS_INLINE enum step take(struct team *team)
-{
-    struct host_team *host = team->host;
-    struct host_run *run = &host->run;
-    const struct call *call = run->call;
-    uint32_t chunk = run->taken;
-    int cell = run->deals ? host->rank : 0, count = run->sources.end - run->sources.first;
+    size_t bytes = call->send.bytes, skip = run->deals ? (size_t)host->rank * bytes : 0;
+    int count = run->sources.end - run->sources.first;
     bool reduces = call->reducer.op != OP_NONE;
 
     for (; run->taken_from < count; run->taken_from++) {
-        int rank = count < host->size ? run->sources.first + run->taken_from : host->rank + run->taken_from;
-        rank -= rank < host->size ? 0 : host->size;
-        if (chunk == 0) {
-            enum step header = read_header(team, rank);
+        int rank = source_at(host, run->taken_from);
+        const char *from = call->send.base;
+        if (rank != host->rank) {
+            enum step header = await_header(team, rank);
             if (header != STEP_DONE)
                 return header;
-        } else if (rank != host->rank && load_acquire(&header_of(host, rank)->staged) <= chunk) {
-            return wait_for(team, rank);
+            from = slot_payload(slot_of(host, rank), run->slot_bytes);
         }
-        char *from =
-            rank == host->rank ? piece_of(run, &call->send, cell, chunk).start : chunk_of(host, rank, cell, chunk);
-        if (reduces) {
-            host->inputs[rank] = from;
+        if (!bytes)
             continue;
-        }
-        struct piece to = piece_of(run, &call->recv, run->gathers ? rank : 0, chunk);
-        if (to.bytes && to.start != from)
-            deliver(run, to, from);
+        char *to = call->recv.base + (run->gathers ? (size_t)rank * bytes : 0);
+        if (reduces)
+            host->inputs[rank] = from + skip;
+        else if (to != from + skip)
+            copy_bytes(to, from + skip, bytes);
     }
-    size_t bytes = reduces && count ? piece_of(run, &call->send, cell, chunk).bytes : 0;
-    if (bytes)
-        reduce(host, chunk, bytes);
-    if (count == host->size) /* each has started this call, so it has finished the last */
-        host->unfinished = host->sequence;
-    run->taken_from = 0;
-    run->taken++;
-    if (run->slice)
-        store_release(&header_of(host, host->rank)->reduced, run->taken); /* pairs with collect() */
-    if (!run->to_collect)
-        mark_consumed(host, run->taken, run->to_take);
-    return STEP_MOVED;
+    if (reduces && count && bytes) {
+        struct kernel_job job = {host->inputs, count, .output = call->recv.base, .divisor = count,
+                                 .scales = call->reducer.scales};
+        call_reduce(call, &job, bytes);
+    }
+    note_sources_seen(host);
+    mark_consumed(host, 0, 0);
+    return STEP_DONE;
 }
 
-static enum step collect(struct team *team)
-{
-    struct host_team *host = team->host;
-    struct host_run *run = &host->run;
-    for (; run->collected_from < host->size - 1; run->collected_from++) {
-        int rank = (host->rank + 1 + run->collected_from) % host->size;
-        if (load_acquire(&header_of(host, rank)->reduced) <= run->collected)
-            return wait_for(team, rank);
-        struct piece to = piece_of(run, &run->call->recv, rank, run->collected);
-        if (to.bytes)
-            deliver(run, to, reduced_chunk_of(host, rank, run->collected));
-    }
-    run->collected_from = 0;
-    mark_consumed(host, ++run->collected, run->to_collect);
-    return STEP_MOVED;
-}
-
-/* ---- The whole ---- */
-
-/* The later stages go first, while their data is warm, but staging keeps a chunk ahead so that no reader runs dry.
- * A chunk is staged before its output is written, which may be in the same place. */
-static ALWAYS_INLINE enum step advance(struct team *team)
+static ALWAYS_INLINE enum step slots_step(struct team *team)
 {
     struct host_run *run = &team->host->run;
-    bool stages = run->staged<run->to_stage, is_ahead = run->staged> run->taken + 1;
-    enum step result = stages && !is_ahead ? stage(team) : STEP_IDLE;
-    if (result == STEP_IDLE && run->collected < run->taken && run->to_collect)
-        result = collect(team);
-    if (result == STEP_IDLE && run->taken < run->to_take && (run->taken < run->staged || !stages))
-        result = take(team);
-    return result == STEP_IDLE && stages && is_ahead ? stage(team) : result;
+    if (!run->slot_is_due)
+        return take_slots(team);
+    if (!slot_is_free(team))
+        return STEP_IDLE;
+    fill_slot(team->host);
+    run->slot_is_due = false;
+    enum step taken = take_slots(team);
+    return taken == STEP_IDLE ? STEP_MOVED : taken;
 }
 
-enum step host_step(struct team *team)
-{
-    struct host_team *host = team->host;
-    struct host_run *run = &host->run;
-    enum step result = STEP_IDLE;
-    for (int chunks = 0; chunks < CHUNKS_A_STEP; chunks++) {
-        enum step step = advance(team);
-        if (unlikely(step == STEP_FAILED))
-            return step;
-        if (step == STEP_IDLE && likely(!host->must_look_again))
-            break;
-        host->must_look_again = false;
-        if (step == STEP_IDLE) {
-            chunks--;
-            continue;
-        }
-        result = STEP_MOVED;
-        if (run->taken == run->to_take && run->staged == run->to_stage && run->collected == run->to_collect) {
-            host_stop(team);
-            result = STEP_DONE;
-            break;
-        }
-    }
-    if (result != STEP_IDLE) {
-        team->host_moves++;
-        fence(); /* pairs with ask_to_be_woken() */
-        if (unlikely(load_relaxed(&host->own->sleepers)))
-            wake_sleepers(host);
-    }
-    return result;
-}
-
-void host_stop(struct team *team)
-{
-    struct host_team *host = team->host;
-    if (host->run.lease)
-        store_release(&host->idle_lease, host->run.lease); /* pairs with whoever takes it next */
-    host->run.lease = NULL;
-}
+/* ---- Any call ---- */
 
 static ALWAYS_INLINE void assign_roles(const struct host_team *host, struct host_run *run)
 {
@@ -401,54 +130,38 @@ static ALWAYS_INLINE void assign_roles(const struct host_team *host, struct host
         run->readers = none;
 }
 
-static uint32_t chunks_of(const struct host_run *run, size_t bytes)
-{
-    return bytes <= run->chunk ? 1 : (uint32_t)((bytes + run->chunk - 1) / run->chunk);
-}
-
-/* Cuts up a call that may not fit a slot. The cut uses only what all ranks know. */
-static void plan_pipeline(const struct host_team *host, struct host_run *run)
-{
-    const struct call *call = run->call;
-    size_t ranks = (size_t)host->size, operand = call->reducer.operand_bytes;
-    size_t unit = CACHE_LINE % operand ? operand : CACHE_LINE;
-    if ((call->kind == CALL_ALLREDUCE || (call->kind == CALL_REDUCE && ranks > 2)) && ranks > 1 &&
-        call->send.bytes > SLOT_BYTES && call->send.bytes >= TWO_SHOTS_FROM / (ranks - 1)) {
-        run->slice = round_up((call->send.bytes + ranks - 1) / ranks, unit);
-        run->sources = run->readers = (struct rank_range){0, host->size};
-        run->deals = true;
-    }
-    size_t sent = longest_block(host, &call->send), received = longest_block(host, &call->recv);
-    size_t known = call_has_private_sizes(call) ? SIZE_MAX : max_size(sent, received);
-    size_t cell = (host->half_bytes / (run->deals ? ranks : 1) - (prefix_bytes(call) ? CACHE_LINE : 0)) & -CACHE_LINE;
-    size_t chunk = min_size(max_size(known / 4, SHORTEST_CHUNK), min_size(LONGEST_CHUNK, cell / 4));
-    run->chunk = max_size(chunk / unit, 1) * unit;
-    run->ring = 1U << (63 - __builtin_clzll(cell / run->chunk));
-
-    run->to_stage = run->readers.end ? chunks_of(run, sent) : 0;
-    run->to_take = run->sources.end ? chunks_of(run, received) : 0;
-    if (run->slice && (call->kind == CALL_ALLREDUCE || call->root == host->rank))
-        run->to_collect = run->to_take;
-
-    size_t output = run->slice ? call->recv.bytes : run->gathers ? received * ranks : received;
-    run->streams = call->send.base != call->recv.base && output > own_machine.shared_cache_bytes / 2 / ranks;
-}
-
 void host_start(struct team *team, const struct call *call, uint64_t signature)
 {
     struct host_team *host = team->host;
     struct host_run *run = &host->run;
     host->sequence++;
-    *run = (struct host_run){call, signature, .chunk = SLOT_BYTES, .ring = 1};
+    run->call = call;
+    run->signature = signature;
+    run->taken_from = 0;
     assign_roles(host, run);
-    if (!call->varied && call->send.bytes * (run->deals ? (size_t)host->size : 1) <= SLOT_BYTES) {
-        run->to_stage = run->readers.end > 0;
-        run->to_take = run->sources.end > 0;
-    } else {
-        plan_pipeline(host, run);
-    }
-    if (!run->to_take)
-        mark_consumed(host, 0, 0);
-    if (unlikely(!run->to_take && !run->to_stage))
-        run->to_take = 1; /* of nothing: an exscan on one rank */
+    run->slot_bytes = call->varied ? SIZE_MAX : call->send.bytes * (run->deals ? (size_t)host->size : 1);
+    run->slot_is_due = run->readers.end > 0;
+    if (run->slot_bytes > SLOT_BYTES)
+        pipeline_start(host);
+}
+
+enum step host_step(struct team *team)
+{
+    struct host_team *host = team->host;
+    enum step result;
+    do {
+        host->must_look_again = false;
+        result = host->run.slot_bytes <= SLOT_BYTES ? slots_step(team) : pipeline_step(team);
+    } while (unlikely(host->must_look_again) && result == STEP_IDLE);
+    if (result != STEP_IDLE)
+        announce_move(team);
+    return result;
+}
+
+void host_stop(struct team *team)
+{
+    struct host_team *host = team->host;
+    if (host->run.lease)
+        store_release(&host->idle_lease, host->run.lease); /* pairs with whoever takes it next */
+    host->run.lease = NULL;
 }

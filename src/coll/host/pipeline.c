@@ -1,0 +1,326 @@
+/* A rank stages its input chunk by chunk, and takes each chunk from its sources. A large reduction takes two shots:
+ * each rank reduces one slice, and then collects the others. */
+#include "coll/host/run.h"
+
+#include <string.h>
+
+enum {
+    TWO_SHOTS_FROM = 8 << 10, /* bytes that a rank would have to read from others in one shot */
+    SHORTEST_CHUNK = 4 << 10,
+    LONGEST_CHUNK = 32 << 10,
+    CHUNKS_A_STEP = 32,
+};
+static const uint32_t all_chunks = UINT32_MAX;
+
+struct piece {
+    char *start;
+    size_t bytes;
+};
+
+/* ---- Where the data is ---- */
+
+static ALWAYS_INLINE struct piece piece_of(const struct host_run *run, const struct blocks *side, int block,
+                                           uint32_t chunk)
+{
+    size_t skip = chunk * run->chunk, end = block_bytes(side, block);
+    if (run->slice) {
+        skip += (size_t)block * run->slice;
+        end = min_size(end, (size_t)(block + 1) * run->slice);
+        block = 0;
+    }
+    return skip < end ? (struct piece){block_start(side, block) + skip, min_size(end - skip, run->chunk)}
+                      : (struct piece){0};
+}
+
+/* Where sizes are private, each cell opens with that of its block. */
+static size_t prefix_bytes(const struct call *call)
+{
+    return call_has_private_sizes(call) ? sizeof(size_t) : 0;
+}
+
+static char *cell_of(const struct host_team *host, int rank, int cell)
+{
+    return host->neighbours[rank].cells + (size_t)cell * host->neighbours[rank].stride;
+}
+
+static char *chunk_of(const struct host_team *host, int rank, int cell, uint32_t chunk)
+{
+    return cell_of(host, rank, cell) + (chunk & (host->run.ring - 1)) * host->run.chunk;
+}
+
+/* A reduced slice replaces one of its inputs, whose lines the reducer has just pulled into its cache. They then cross
+ * between cores once each way, where a buffer of the reducer's own would cross twice. */
+static char *reduced_chunk_of(const struct host_team *host, int rank, uint32_t chunk)
+{
+    return chunk_of(host, rank + 1 == host->size ? 0 : rank + 1, rank, chunk);
+}
+
+static size_t longest_block(const struct host_team *host, const struct blocks *side)
+{
+    size_t longest = side->counts ? 0 : host->run.slice ? host->run.slice : side->bytes;
+    for (int rank = 0; side->counts && rank < host->size; rank++)
+        longest = max_size(longest, block_bytes(side, rank));
+    return longest;
+}
+
+static ALWAYS_INLINE void deliver(const struct host_run *run, struct piece to, const char *from)
+{
+    if (unlikely(run->call->is_packed))
+        call_copy_packed(run->call, to.start, from, to.bytes);
+    else if (unlikely(run->streams))
+        kernels->copy_streaming(to.start, from, to.bytes);
+    else
+        copy_bytes(to.start, from, to.bytes);
+}
+
+/* ---- Staging ---- */
+
+static enum step await_ring(struct team *team)
+{
+    struct host_team *host = team->host;
+    struct host_run *run = &host->run;
+    uint32_t freed = run->to_collect ? run->collected : run->staged;
+    for (int rank = run->readers.first; rank < run->readers.end; rank++) {
+        if (rank == host->rank)
+            continue;
+        int64_t theirs = (int64_t)(load_acquire(&host->neighbours[rank].channel->consumed) - (host->sequence << 32));
+        if (theirs + run->ring <= run->staged)
+            return wait_for(team, rank);
+        freed = theirs < freed ? (uint32_t)theirs : freed;
+    }
+    run->freed = freed;
+    return run->staged - freed < run->ring ? STEP_DONE : STEP_IDLE;
+}
+
+/* Finds room for this rank's cells: beside the header, in the slot, or in a lease. */
+static ALWAYS_INLINE enum step place_cells(struct team *team)
+{
+    struct host_team *host = team->host;
+    struct host_run *run = &host->run;
+    struct neighbour *own = &host->neighbours[host->rank];
+    struct slot *slot = slot_of(host, host->rank);
+    if (!slot_is_free(team))
+        return STEP_IDLE;
+
+    size_t longest = min_size(longest_block(host, &run->call->send), run->ring * run->chunk);
+    size_t prefix = prefix_bytes(run->call), bytes = (prefix + longest) * (run->deals ? (size_t)host->size : 1);
+    if (bytes <= sizeof slot->payload) {
+        own->cells = slot_payload(slot, bytes) + prefix;
+        own->stride = prefix + longest;
+        return STEP_DONE;
+    }
+    if (!run->lease && !(run->lease = lease_find(host))) {
+        team->failure = TUTTI_ERR_MEMORY;
+        return STEP_FAILED;
+    }
+    uint64_t *last_used = run->lease->last_used;
+    int half = last_used[1] < last_used[0];
+    if (host->unfinished <= last_used[half] && host_await_finished(team, last_used[half]) != STEP_DONE)
+        return STEP_IDLE;
+    last_used[half] = host->sequence;
+    prefix = round_up(prefix, CACHE_LINE);
+    own->cells = run->lease->start + (size_t)half * run->lease->half_bytes + prefix;
+    own->stride = prefix + round_up(longest, CACHE_LINE);
+    return STEP_DONE;
+}
+
+static ALWAYS_INLINE enum step stage(struct team *team)
+{
+    struct host_team *host = team->host;
+    struct host_run *run = &host->run;
+    const struct call *call = run->call;
+    uint32_t chunk = run->staged;
+    enum step room = chunk == 0 ? place_cells(team) : chunk - run->freed < run->ring ? STEP_DONE : await_ring(team);
+    if (room != STEP_DONE)
+        return room;
+
+    for (int cell = 0; cell < (run->deals ? host->size : 1); cell++) {
+        if (run->deals && cell == host->rank)
+            continue;
+        struct piece piece = piece_of(run, &call->send, cell, chunk);
+        if (piece.bytes)
+            call_copy(call, chunk_of(host, host->rank, cell, chunk), piece.start, piece.bytes);
+        if (chunk == 0 && prefix_bytes(call))
+            memcpy(cell_of(host, host->rank, cell) - sizeof(size_t), &(size_t){block_bytes(&call->send, cell)},
+                   sizeof(size_t));
+    }
+    struct header *header = header_of(host, host->rank);
+    store_release(&header->staged, ++run->staged < run->to_stage ? run->staged : all_chunks); /* pairs with take() */
+    if (chunk == 0) {
+        header->cells = arena_offset(host->neighbours[host->rank].cells);
+        header->stride = (uint32_t)host->neighbours[host->rank].stride;
+        store_relaxed(&header->reduced, 0);
+        publish_header(host, header);
+    }
+    return STEP_MOVED;
+}
+
+/* ---- Taking ---- */
+
+static ALWAYS_INLINE enum step read_header(struct team *team, int rank)
+{
+    struct host_team *host = team->host;
+    const struct host_run *run = &host->run;
+    const struct call *call = run->call;
+    size_t sent;
+    if (rank != host->rank) {
+        enum step arrival = await_header(team, rank);
+        if (arrival != STEP_DONE)
+            return arrival;
+        const struct header *header = header_of(host, rank);
+        host->neighbours[rank].cells = host->neighbours[rank].arena + header->cells;
+        host->neighbours[rank].stride = header->stride;
+    }
+    if (likely(!prefix_bytes(call)))
+        return STEP_DONE;
+    if (rank == host->rank)
+        sent = block_bytes(&call->send, rank);
+    else
+        memcpy(&sent, cell_of(host, rank, run->deals ? host->rank : 0) - sizeof sent, sizeof sent);
+    return sent == block_bytes(&call->recv, rank) ? STEP_DONE : disagree(team, rank);
+}
+
+static ALWAYS_INLINE void reduce(struct host_team *host, uint32_t chunk, size_t bytes)
+{
+    const struct host_run *run = &host->run;
+    const struct call *call = run->call;
+    struct kernel_job job = {host->inputs, run->sources.end, .stream = run->streams, .divisor = run->sources.end,
+                             .scales = call->reducer.scales};
+    if (!run->slice || run->to_collect)
+        job.output = piece_of(run, &call->recv, run->slice ? host->rank : 0, chunk).start;
+    if (run->slice && !run->to_collect)
+        job.output = reduced_chunk_of(host, host->rank, chunk);
+    else if (run->slice && call->kind == CALL_ALLREDUCE)
+        job.second_output = reduced_chunk_of(host, host->rank, chunk);
+    call_reduce(call, &job, bytes);
+}
+
+static ALWAYS_INLINE enum step take(struct team *team)
+{
+    struct host_team *host = team->host;
+    struct host_run *run = &host->run;
+    const struct call *call = run->call;
+    uint32_t chunk = run->taken;
+    int cell = run->deals ? host->rank : 0, count = run->sources.end - run->sources.first;
+    bool reduces = call->reducer.op != OP_NONE;
+
+    for (; run->taken_from < count; run->taken_from++) {
+        int rank = source_at(host, run->taken_from);
+        if (chunk == 0) {
+            enum step header = read_header(team, rank);
+            if (header != STEP_DONE)
+                return header;
+        } else if (rank != host->rank && load_acquire(&header_of(host, rank)->staged) <= chunk) {
+            return wait_for(team, rank);
+        }
+        char *from =
+            rank == host->rank ? piece_of(run, &call->send, cell, chunk).start : chunk_of(host, rank, cell, chunk);
+        if (reduces) {
+            host->inputs[rank] = from;
+            continue;
+        }
+        struct piece to = piece_of(run, &call->recv, run->gathers ? rank : 0, chunk);
+        if (to.bytes && to.start != from)
+            deliver(run, to, from);
+    }
+    size_t bytes = reduces && count ? piece_of(run, &call->send, cell, chunk).bytes : 0;
+    if (bytes)
+        reduce(host, chunk, bytes);
+    note_sources_seen(host);
+    run->taken_from = 0;
+    run->taken++;
+    if (run->slice)
+        store_release(&header_of(host, host->rank)->reduced, run->taken); /* pairs with collect() */
+    if (!run->to_collect)
+        mark_consumed(host, run->taken, run->to_take);
+    return STEP_MOVED;
+}
+
+static enum step collect(struct team *team)
+{
+    struct host_team *host = team->host;
+    struct host_run *run = &host->run;
+    for (; run->collected_from < host->size - 1; run->collected_from++) {
+        int rank = (host->rank + 1 + run->collected_from) % host->size;
+        if (load_acquire(&header_of(host, rank)->reduced) <= run->collected)
+            return wait_for(team, rank);
+        struct piece to = piece_of(run, &run->call->recv, rank, run->collected);
+        if (to.bytes)
+            deliver(run, to, reduced_chunk_of(host, rank, run->collected));
+    }
+    run->collected_from = 0;
+    mark_consumed(host, ++run->collected, run->to_collect);
+    return STEP_MOVED;
+}
+
+/* ---- The whole ---- */
+
+/* The later stages go first, while their data is warm, but staging keeps a chunk ahead so that no reader runs dry.
+ * A chunk is staged before its output is written, which may be in the same place. */
+static ALWAYS_INLINE enum step advance(struct team *team)
+{
+    struct host_run *run = &team->host->run;
+    bool stages = run->staged < run->to_stage;
+    bool is_ahead = run->staged > run->taken + 1;
+    enum step result = stages && !is_ahead ? stage(team) : STEP_IDLE;
+    if (result == STEP_IDLE && run->collected < run->taken && run->to_collect)
+        result = collect(team);
+    if (result == STEP_IDLE && run->taken < run->to_take && (run->taken < run->staged || !stages))
+        result = take(team);
+    return result == STEP_IDLE && stages && is_ahead ? stage(team) : result;
+}
+
+enum step pipeline_step(struct team *team)
+{
+    struct host_run *run = &team->host->run;
+    for (int chunks = 0; chunks < CHUNKS_A_STEP; chunks++) {
+        enum step step = advance(team);
+        if (step != STEP_MOVED)
+            return step == STEP_IDLE && chunks ? STEP_MOVED : step;
+        if (run->taken == run->to_take && run->staged == run->to_stage && run->collected == run->to_collect) {
+            host_stop(team);
+            return STEP_DONE;
+        }
+    }
+    return STEP_MOVED;
+}
+
+static uint32_t chunks_of(const struct host_run *run, size_t bytes)
+{
+    return bytes <= run->chunk ? 1 : (uint32_t)((bytes + run->chunk - 1) / run->chunk);
+}
+
+/* The cut uses only what all ranks know. */
+void pipeline_start(struct host_team *host)
+{
+    struct host_run *run = &host->run;
+    run->slice = run->to_collect = run->staged = run->taken = run->collected = run->freed = 0;
+    run->collected_from = 0;
+    const struct call *call = run->call;
+    size_t ranks = (size_t)host->size, operand = call->reducer.operand_bytes;
+    size_t unit = CACHE_LINE % operand ? operand : CACHE_LINE;
+    if ((call->kind == CALL_ALLREDUCE || (call->kind == CALL_REDUCE && ranks > 2)) && ranks > 1 &&
+        call->send.bytes > SLOT_BYTES && call->send.bytes >= TWO_SHOTS_FROM / (ranks - 1)) {
+        run->slice = round_up((call->send.bytes + ranks - 1) / ranks, unit);
+        run->sources = run->readers = (struct rank_range){0, host->size};
+        run->deals = true;
+    }
+    size_t sent = longest_block(host, &call->send), received = longest_block(host, &call->recv);
+    size_t known = call_has_private_sizes(call) ? SIZE_MAX : max_size(sent, received);
+    size_t cell = (host->half_bytes / (run->deals ? ranks : 1) - (prefix_bytes(call) ? CACHE_LINE : 0)) & -CACHE_LINE;
+    size_t chunk = min_size(max_size(known / 4, SHORTEST_CHUNK), min_size(LONGEST_CHUNK, cell / 4));
+    run->chunk = max_size(chunk / unit, 1) * unit;
+    run->ring = 1U << (63 - __builtin_clzll(cell / run->chunk));
+
+    run->to_stage = run->readers.end ? chunks_of(run, sent) : 0;
+    run->to_take = run->sources.end ? chunks_of(run, received) : 0;
+    if (run->slice && (call->kind == CALL_ALLREDUCE || call->root == host->rank))
+        run->to_collect = run->to_take;
+
+    size_t output = run->slice ? call->recv.bytes : run->gathers ? received * ranks : received;
+    run->streams = call->send.base != call->recv.base && output > own_machine.shared_cache_bytes / 2 / ranks;
+    if (!run->to_take)
+        mark_consumed(host, 0, 0);
+    if (!run->to_take && !run->to_stage)
+        run->to_take = 1; /* of nothing: an exscan on one rank */
+}

@@ -1,0 +1,92 @@
+/* What the two methods share: a call's flags, and waiting for those of another rank. */
+#ifndef COLL_HOST_RUN_H
+#define COLL_HOST_RUN_H
+
+#include "coll/host/channel.h"
+
+/* For a call that may not fit a slot. Its roles are already assigned. */
+void pipeline_start(struct host_team *host);
+enum step pipeline_step(struct team *team);
+
+void host_ask_to_be_woken(struct host_team *host, struct channel *by) __attribute__((cold));
+
+/* Whether all others have read the call that last used a slot or a lease. */
+enum step host_await_finished(struct team *team, uint64_t sequence);
+
+static inline struct slot *slot_of(const struct host_team *host, int rank)
+{
+    return &host->neighbours[rank].channel->slots[host->sequence % SLOTS];
+}
+
+static inline struct header *header_of(const struct host_team *host, int rank)
+{
+    return &slot_of(host, rank)->header;
+}
+
+static inline char *slot_payload(struct slot *slot, size_t bytes)
+{
+    return bytes <= sizeof slot->header.payload ? slot->header.payload : slot->payload;
+}
+
+static inline enum step wait_for(struct team *team, int rank)
+{
+    struct neighbour *neighbour = &team->host->neighbours[rank];
+    team->culprit = neighbour->team_rank;
+    if (unlikely(bell_is_armed(own_bell)))
+        host_ask_to_be_woken(team->host, neighbour->channel);
+    return STEP_IDLE;
+}
+
+static inline enum step disagree(struct team *team, int rank)
+{
+    team->culprit = team->host->neighbours[rank].team_rank;
+    team->failure = TUTTI_ERR_MISMATCH;
+    return STEP_FAILED;
+}
+
+static inline bool slot_is_free(struct team *team)
+{
+    uint64_t sequence = team->host->sequence;
+    return likely(team->host->unfinished + SLOTS > sequence) ||
+           host_await_finished(team, sequence - SLOTS) == STEP_DONE;
+}
+
+static inline void publish_header(const struct host_team *host, struct header *header)
+{
+    header->signature = host->run.signature;
+    store_release(&header->sequence, host->sequence); /* pairs with await_header() */
+}
+
+static ALWAYS_INLINE enum step await_header(struct team *team, int rank)
+{
+    const struct host_team *host = team->host;
+    const struct header *header = header_of(host, rank);
+    if (load_acquire(&header->sequence) != host->sequence)
+        return wait_for(team, rank);
+    return likely(header->signature == host->run.signature) ? STEP_DONE : disagree(team, rank);
+}
+
+/* A rank's own part comes first, since it needs no waiting, and so that no two ranks read the same source at once. */
+static inline int source_at(const struct host_team *host, int index)
+{
+    const struct rank_range *sources = &host->run.sources;
+    int rank = (sources->end - sources->first < host->size ? sources->first : host->rank) + index;
+    return rank < host->size ? rank : rank - host->size;
+}
+
+/* A rank whose header we have seen has finished all earlier calls. */
+static inline void note_sources_seen(struct host_team *host)
+{
+    const struct rank_range *sources = &host->run.sources;
+    bool lacks_own = host->rank < sources->first || host->rank >= sources->end;
+    if (sources->end - sources->first + lacks_own == host->size)
+        host->unfinished = host->sequence;
+}
+
+static inline void mark_consumed(struct host_team *host, uint32_t chunks, uint32_t of)
+{
+    uint64_t mark = chunks < of ? host->sequence << 32 | chunks : (host->sequence + 1) << 32;
+    store_release(&host->own->consumed, mark); /* pairs with the loads of those who would overwrite what we read */
+}
+
+#endif
