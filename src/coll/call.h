@@ -92,7 +92,7 @@ static inline void call_copy(const struct call *call, void *to, const void *from
     if (unlikely(call->is_packed))
         call_copy_packed(call, to, from, bytes);
     else
-        __builtin_memcpy(to, from, bytes);
+        copy_bytes(to, from, bytes);
 }
 
 /* The set that TUTTI_KERNELS picks. */

@@ -6,25 +6,26 @@
 
 extern const unsigned char type_sizes[TUTTI_TYPE_COUNT];
 
+/* The compiler sees that this never leads back into the checks, and keeps them in registers. */
+#define bad_argument(...) (fail(TUTTI_ERR_ARGUMENT, __VA_ARGS__), TUTTI_ERR_ARGUMENT)
+
 static inline tutti_status check_type(tutti_type type)
 {
-    return likely((unsigned)type < TUTTI_TYPE_COUNT)
-               ? TUTTI_OK
-               : (fail(TUTTI_ERR_ARGUMENT, "type %d is not one of Tutti's", (int)type), TUTTI_ERR_ARGUMENT);
+    return likely((unsigned)type < TUTTI_TYPE_COUNT) ? TUTTI_OK
+                                                     : bad_argument("type %d is not one of Tutti's", (int)type);
 }
 
 /* `prefix` comes before "count" in the argument's name. */
 static inline tutti_status check_count(size_t count, size_t unit, const char *prefix, size_t *bytes)
 {
     if (unlikely(__builtin_mul_overflow(count, unit, bytes) || *bytes > PTRDIFF_MAX))
-        return fail(TUTTI_ERR_ARGUMENT, "%scount is %zu, which makes a buffer larger than any can be", prefix, count);
+        return bad_argument("%scount is %zu, which makes a buffer larger than any can be", prefix, count);
     return TUTTI_OK;
 }
 
 static inline tutti_status check_buffer(const void *buffer, size_t bytes, const char *name)
 {
-    return likely(buffer || !bytes) ? TUTTI_OK
-                                    : fail(TUTTI_ERR_ARGUMENT, "%s is NULL, but must hold %zu bytes", name, bytes);
+    return likely(buffer || !bytes) ? TUTTI_OK : bad_argument("%s is NULL, but must hold %zu bytes", name, bytes);
 }
 
 /* The slow half of the next. */

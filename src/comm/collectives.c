@@ -20,50 +20,49 @@ static tutti_status check_operands(const struct call *call, size_t count, const 
     size_t operand = call->reducer.operand_bytes;
     if (count * type_sizes[call->type] % operand == 0)
         return TUTTI_OK;
-    return fail(TUTTI_ERR_ARGUMENT, "%s has %zu elements of %s, which are not whole operands of %zu bytes", name, count,
-                tutti_type_name(call->type), operand);
+    return bad_argument("%s has %zu elements of %s, which are not whole operands of %zu bytes", name, count,
+                        tutti_type_name(call->type), operand);
 }
 
-static tutti_status check_varied(const struct call *call, const struct side *side, int ranks, const char *name,
+static tutti_status check_varied(const struct call *call, struct side side, int ranks, const char *name,
                                  struct blocks *blocks)
 {
-    const char *prefix = side->prefix ? side->prefix : "";
+    const char *prefix = side.prefix ? side.prefix : "";
     size_t unit = type_sizes[call->type], most = PTRDIFF_MAX / unit, total = 0;
-    if (!side->counts)
-        return fail(TUTTI_ERR_ARGUMENT, "%scounts is NULL", prefix);
+    if (!side.counts)
+        return bad_argument("%scounts is NULL", prefix);
     for (int rank = 0; rank < ranks; rank++) {
-        size_t count = side->counts[rank];
+        size_t count = side.counts[rank];
         if (count > most - total)
-            return fail(TUTTI_ERR_ARGUMENT, "%scounts[%d] is %zu, which makes a buffer larger than any can be", prefix,
-                        rank, count);
-        if (side->offsets && count && side->offsets[rank] > most - count)
-            return fail(TUTTI_ERR_ARGUMENT, "%soffsets[%d] is %zu, which is past the end of any buffer", prefix, rank,
-                        side->offsets[rank]);
+            return bad_argument("%scounts[%d] is %zu, which makes a buffer larger than any can be", prefix, rank,
+                                count);
+        if (side.offsets && count && side.offsets[rank] > most - count)
+            return bad_argument("%soffsets[%d] is %zu, which is past the end of any buffer", prefix, rank,
+                                side.offsets[rank]);
         if (call->reducer.op == OP_USER && check_operands(call, count, "a block of counts") != TUTTI_OK)
             return TUTTI_ERR_ARGUMENT;
         total += count;
     }
-    *blocks = (struct blocks){(char *)side->base, 0, side->counts, side->offsets, unit};
-    return check_buffer(side->base, total * unit, name);
+    *blocks = (struct blocks){(char *)side.base, 0, side.counts, side.offsets, unit};
+    return check_buffer(side.base, total * unit, name);
 }
 
-static ALWAYS_INLINE tutti_status check_side(const struct team *team, const struct call *call, const struct side *side,
+static ALWAYS_INLINE tutti_status check_side(const struct team *team, const struct call *call, struct side side,
                                              const char *name, struct blocks *blocks)
 {
-    bool is_used =
-        side->used_by == ALL_RANKS || (side->used_by == ROOT_ONLY ? team->rank == call->root : team->rank > 0);
-    const char *prefix = side->prefix ? side->prefix : "";
-    size_t unit = type_sizes[call->type], count = side->count, bytes;
+    bool is_used = side.used_by == ALL_RANKS || (side.used_by == ROOT_ONLY ? team->rank == call->root : team->rank > 0);
+    const char *prefix = side.prefix ? side.prefix : "";
+    size_t unit = type_sizes[call->type], count = side.count, bytes;
     *blocks = (struct blocks){0};
-    if (side->shape == VARIED)
+    if (side.shape == VARIED)
         return is_used ? check_varied(call, side, team->size, name, blocks) : TUTTI_OK;
-    if (side->counts)
-        count = side->counts[team->rank];
-    if (check_count(count, side->shape == BLOCKS ? unit * (size_t)team->size : unit, prefix, &bytes) ||
-        (is_used && check_buffer(side->base, bytes, name)) ||
+    if (side.counts)
+        count = side.counts[team->rank];
+    if (check_count(count, side.shape == BLOCKS ? unit * (size_t)team->size : unit, prefix, &bytes) ||
+        (is_used && check_buffer(side.base, bytes, name)) ||
         (unlikely(call->reducer.op == OP_USER) && check_operands(call, count, "count")))
         return TUTTI_ERR_ARGUMENT;
-    blocks->base = is_used ? (char *)side->base : NULL;
+    blocks->base = is_used ? (char *)side.base : NULL;
     blocks->bytes = count * unit;
     return TUTTI_OK;
 }
@@ -99,19 +98,18 @@ static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_req
     return request_submit(&request, handle);
 }
 
-static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, const struct side *send,
-                                        const struct side *recv, tutti_op op)
+static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, struct side send, struct side recv,
+                                        tutti_op op)
 {
-    if (unlikely(!comm || !load_acquire(&comm->is_open))) /* pairs with its making's last step */
-        return comm_explain(comm, "comm");
     const struct team *team = &comm->team;
     if (unlikely((unsigned)call->root >= (unsigned)team->size))
-        return fail(TUTTI_ERR_ARGUMENT, "root is %d, but the ranks are 0 to %d", call->root, team->size - 1);
+        return bad_argument("root is %d, but the ranks are 0 to %d", call->root, team->size - 1);
     bool reduces = call->kind >= CALL_ALLREDUCE && call->kind <= CALL_REDUCE_SCATTER;
-    call->reducer = (struct reducer){OP_NONE, 1, .commutative = true};
+    if (!reduces)
+        call->reducer = (struct reducer){OP_NONE, 1, .commutative = true};
     if (check_type(call->type) || (reduces && check_op(op, call->type, &call->reducer)))
         return TUTTI_ERR_ARGUMENT;
-    if (recv->shape == VARIED) /* first, since the other side's count may come from the same array */
+    if (recv.shape == VARIED) /* first, since the other side's count may come from the same array */
         return check_side(team, call, recv, "recv", &call->recv) ? TUTTI_ERR_ARGUMENT
                                                                  : check_side(team, call, send, "send", &call->send);
     return check_side(team, call, send, "send", &call->send) ? TUTTI_ERR_ARGUMENT
@@ -132,21 +130,23 @@ static __attribute__((cold)) void take_packers(struct call *call, tutti_type typ
 static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, struct side send, struct side recv,
                                          tutti_type type, tutti_op op, int root, tutti_request **handle)
 {
+    if (handle)
+        *handle = NULL;
+    if (unlikely(!comm || !load_acquire(&comm->is_open))) /* pairs with its making's last step */
+        return refuse(comm_explain(comm, "comm"));
     struct call call;
     call.kind = kind;
     call.varied = send.shape == VARIED || recv.shape == VARIED;
     call.type = type & ~(TUTTI_PACKED_SEND | TUTTI_PACKED_RECV);
     call.is_packed = call.type != type;
     call.root = root;
-    if (handle)
-        *handle = NULL;
-    tutti_status status = check(comm, &call, &send, &recv, op);
+    tutti_status status = check(comm, &call, send, recv, op);
     if (unlikely(status != TUTTI_OK))
         return refuse(status);
     if (unlikely(call.is_packed))
         take_packers(&call, type);
-    bool lacks_offsets =
-        call.varied && ((call.send.counts && !call.send.offsets) || (call.recv.counts && !call.recv.offsets));
+    bool lacks_offsets = (send.shape == VARIED && call.send.counts && !send.offsets) ||
+                         (recv.shape == VARIED && call.recv.counts && !recv.offsets);
     if (likely(!handle && !group_depth && !lacks_offsets) &&
         likely((status = queue_bypass(comm, &call)) != TUTTI_PENDING))
         return status;

@@ -2,8 +2,6 @@
  * reducing it in rank order. A call that fits a slot is done here, in one go; any other is a pipeline. */
 #include "coll/host/run.h"
 
-#include <string.h>
-
 /* ---- Waiting ---- */
 
 void host_ask_to_be_woken(struct host_team *host, struct channel *by)
@@ -53,7 +51,7 @@ static ALWAYS_INLINE void fill_slot(struct host_team *host)
 {
     struct host_run *run = &host->run;
     struct slot *slot = slot_of(host, host->rank);
-    copy_bytes(slot_payload(slot, run->slot_bytes), run->call->send.base, run->slot_bytes);
+    call_copy(run->call, slot_payload(slot, run->slot_bytes), run->call->send.base, run->slot_bytes);
     publish_header(host, &slot->header);
 }
 
@@ -81,7 +79,7 @@ static ALWAYS_INLINE enum step take_slots(struct team *team)
         if (reduces)
             host->inputs[rank] = from + skip;
         else if (to != from + skip)
-            copy_bytes(to, from + skip, bytes);
+            call_copy(call, to, from + skip, bytes);
     }
     if (reduces && count && bytes) {
         struct kernel_job job = {host->inputs, count, .output = call->recv.base, .divisor = count,

@@ -70,7 +70,7 @@ static ALWAYS_INLINE void deliver(const struct host_run *run, struct piece to, c
     else if (unlikely(run->streams))
         kernels->copy_streaming(to.start, from, to.bytes);
     else
-        copy_bytes(to.start, from, to.bytes);
+        call_copy(run->call, to.start, from, to.bytes);
 }
 
 /* ---- Staging ---- */
