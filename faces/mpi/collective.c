@@ -16,8 +16,10 @@ int side_block(const struct side *side, int block, struct data *data)
 {
     MPI_Count count = side_count(side, block);
     struct datatype *type = !side->has_types ? side->type : datatype_of(count ? side->types[block] : MPI_BYTE);
-    TRY(data_describe(data, side->buffer, count, type, side->names));
     MPI_Aint place = side->is_varied ? integer_at(side->displacements, block) : block * count;
+    if (side->has_types && side->buffer == MPI_BOTTOM) /* the displacements are addresses */
+        return data_describe(data, (const void *)place, count, type, side->names);
+    TRY(data_describe(data, side->buffer, count, type, side->names));
     if (count && (__builtin_mul_overflow(place, side->has_types ? 1 : type->extent, &place) ||
                   __builtin_add_overflow(data->origin, place, &data->origin)))
         return fail(MPI_ERR_ARG, "block %d of %s lies outside of memory", block, side->names->buffer);

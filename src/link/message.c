@@ -261,6 +261,13 @@ void message_fill(struct peer *peer, const void *data, size_t bytes)
         fill(peer->exchange.filling, data, bytes);
 }
 
+/* A short message from this very process waits for nobody, so both its ends are complete once it is matched. */
+static void finish_own(struct peer *self, const struct transfer *receive)
+{
+    while (load_relaxed(&receive->status) == TUTTI_PENDING && (lane_receive(self) || exchange_pump(self)))
+        continue;
+}
+
 void link_recv(struct mailbox *mailbox, struct transfer *receive)
 {
     receive->remote.peer = NULL;
@@ -288,6 +295,8 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive)
     stand_in_destroy(early);
     if (!list_is_empty(&peer->exchange.in_backlogged))
         exchange_pump(peer);
+    if (unlikely(peer->card.process == own_card.process) && envelope.bytes <= peer->link->eager_bytes)
+        finish_own(peer, receive);
 }
 
 bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket)
