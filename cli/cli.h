@@ -35,8 +35,9 @@ struct json_t *cli_json_string(const char *text);
 
 /* The subcommands. argv[0] is the subcommand's name, and the result is the exit status. */
 int info_main(int argc, char **argv);
-int perf_main(int argc, char **argv); /* argv[0] may also be a program such as all_reduce_perf */
-int plan_main(int argc, char **argv); /* `tutti info --plan` */
+int mpirun_main(int argc, char **argv); /* under the name mpirun or mpiexec */
+int perf_main(int argc, char **argv);   /* argv[0] may also be a program such as all_reduce_perf */
+int plan_main(int argc, char **argv);   /* `tutti info --plan` */
 int run_main(int argc, char **argv);
 
 #endif

@@ -22,6 +22,7 @@ static const struct command {
     {"help", help_main, "show this list, or a command's options"},
 };
 
+static const char *program = "tutti";
 static const char *running; /* the subcommand's name, once it is known */
 
 char *cli_make_printable(char *text)
@@ -39,7 +40,7 @@ __attribute__((format(printf, 1, 0))) static void print_error(const char *format
 {
     char message[2048];
     vsnprintf(message, sizeof message, format, arguments);
-    fprintf(stderr, "tutti%s%s: %s\n", running ? " " : "", running ? running : "", cli_make_printable(message));
+    fprintf(stderr, "%s%s%s: %s\n", program, running ? " " : "", running ? running : "", cli_make_printable(message));
 }
 
 void cli_error(const char *format, ...)
@@ -107,7 +108,8 @@ void cli_unknown(const char *kind, const char *word, const void *rows, size_t co
     }
     if (nearest)
         cli_usage_error("unknown %s '%s'; did you mean '%s'?", kind, word, nearest);
-    cli_usage_error("unknown %s '%s'; see 'tutti%s%s --help'", kind, word, running ? " " : "", running ? running : "");
+    cli_usage_error("unknown %s '%s'; see '%s%s%s --help'", kind, word, program, running ? " " : "",
+                    running ? running : "");
 }
 
 long long cli_parse_integer(const char *what, const char *text, long long min, long long max)
@@ -176,6 +178,10 @@ static int help_main(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
+    if (strcmp(program_invocation_short_name, "mpirun") == 0 || strcmp(program_invocation_short_name, "mpiexec") == 0) {
+        program = program_invocation_short_name;
+        return mpirun_main(argc, argv);
+    }
     if (argc < 2) {
         print_commands(stderr);
         return CLI_USAGE;

@@ -42,6 +42,14 @@ static void prepend(const char *name, const char *entry)
     free(list);
 }
 
+bool environment_is_program(const char *folder, const char *name)
+{
+    char *path = cli_format("%s/%s", folder, name);
+    bool found = access(path, X_OK) == 0;
+    free(path);
+    return found;
+}
+
 char *environment_own_path(void)
 {
     char *path = realpath("/proc/self/exe", NULL);

@@ -175,8 +175,9 @@ static bool read_line(FILE *file, char *line, bool *in_comment)
     return byte != EOF || length > 0;
 }
 
-static void read_hosts(const char *path)
+static void read_hosts(const struct options *options)
 {
+    const char *path = options->hostfile;
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     char line[MAX_LINE + 1];
     bool in_comment = false;
@@ -195,6 +196,23 @@ static void read_hosts(const char *path)
         cli_usage_error("%s: a comment is not closed", path);
     if (!host_count)
         cli_usage_error("%s names no host", path);
+    for (int i = 0; i < host_count && options->host_slots; i++) {
+        hosts[i].slots = options->host_slots;
+        hosts[i].max_slots = 0;
+    }
+}
+
+int hostfile_local_slots(const struct options *options)
+{
+    char own[MAX_NAME + 1] = "";
+    gethostname(own, MAX_NAME);
+    read_hosts(options);
+    int slots = 0;
+    for (const struct host *host = hosts; host < hosts + host_count; slots += host++->slots)
+        if (strcasecmp(host->name, own) != 0 && strcasecmp(host->name, "localhost") != 0 &&
+            strcmp(host->name, "127.0.0.1") != 0)
+            return 0;
+    return slots;
 }
 
 static void write_setting(FILE *file, const struct host *host, enum key key, const char *name, bool understood)
@@ -241,14 +259,6 @@ static void add_pair(const char *flag, const char *value)
     add(value);
 }
 
-static bool is_program(const char *folder, const char *name)
-{
-    char *path = cli_format("%s/%s", folder, name);
-    bool found = access(path, X_OK) == 0;
-    free(path);
-    return found;
-}
-
 /* Starts the command with the first launcher in PATH. A bare `mpirun` may be anybody's, even ours. */
 static enum dialect add_launcher(void)
 {
@@ -264,7 +274,8 @@ static enum dialect add_launcher(void)
     char *folders = cli_format("%s", path ? path : "/usr/bin");
     for (char *state, *folder = strtok_r(folders, ":", &state); folder; folder = strtok_r(NULL, ":", &state)) {
         for (size_t i = 0; i < CLI_COUNT(launchers); i++) {
-            if (is_program(folder, launchers[i].name) && is_program(folder, launchers[i].companion)) {
+            if (environment_is_program(folder, launchers[i].name) &&
+                environment_is_program(folder, launchers[i].companion)) {
                 add(cli_format("%s/%s", folder, launchers[i].name));
                 free(folders);
                 return launchers[i].dialect;
@@ -298,8 +309,10 @@ static void add_open_mpi_options(const struct options *options)
 }
 
 /* Open MPI forwards only the variables named for each program. Their values stay off the command line. */
-static void add_open_mpi_settings(void)
+static void add_open_mpi_settings(const struct options *options)
 {
+    for (char **name = options->forwarded; name && *name; name++)
+        add_pair("-x", *name);
     static const char *const prefixes[] = {"TUTTI_", "NCCL_", "MCCL_", "MASTER_ADDR=", "MASTER_PORT="};
     for (char **entry = environ; *entry; entry++)
         for (size_t i = 0; i < CLI_COUNT(prefixes); i++)
@@ -309,7 +322,8 @@ static void add_open_mpi_settings(void)
 
 void hostfile_hand_over(const struct options *options)
 {
-    read_hosts(options->hostfile);
+    if (!hosts)
+        read_hosts(options);
     int slots = 0, room = 0;
     for (const struct host *host = hosts; host < hosts + host_count; host++) {
         slots += host->slots;
@@ -328,7 +342,7 @@ void hostfile_hand_over(const struct options *options)
         if (i > 0)
             add(":");
         if (dialect == OPEN_MPI)
-            add_open_mpi_settings();
+            add_open_mpi_settings(options);
         add_pair("-n", cli_format("%d", options->programs[i].ranks));
         if (options->faces) { /* in each rank, not in the launcher */
             add_pair(environment_own_path(), "run");

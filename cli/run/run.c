@@ -21,28 +21,33 @@ static void fill_standard_descriptors(void)
             cli_fail("cannot open /dev/null: %m");
 }
 
-int run_main(int argc, char **argv)
+int run_with(struct options *options)
 {
-    static struct options options;
     static struct cores cores;
-    options_parse(&options, argc, argv);
     fill_standard_descriptors();
-    if (options.hostfile)
-        hostfile_hand_over(&options);
+    if (options->hostfile)
+        hostfile_hand_over(options);
 
-    struct program *first = &options.programs[0];
-    if (options.faces) {
-        environment_set_faces(options.faces);
-        if (!first->ranks && !options.master_host && environment_has_launcher()) {
+    struct program *first = &options->programs[0];
+    if (options->faces) {
+        environment_set_faces(options->faces);
+        if (!first->ranks && !options->master_host && environment_has_launcher()) {
             execvp(first->argv[0], first->argv);
             return job_explain_exec_error(first->argv[0], errno);
         }
     }
 
-    if (!first->ranks || options.binding != BIND_NONE)
+    if (!first->ranks || options->binding != BIND_NONE)
         cores_find(&cores);
     if (!first->ranks)
         first->ranks = cores.count;
-    environment_set_job(&options);
-    return job_run(&options, &cores);
+    environment_set_job(options);
+    return job_run(options, &cores);
+}
+
+int run_main(int argc, char **argv)
+{
+    static struct options options;
+    options_parse(&options, argc, argv);
+    return run_with(&options);
 }

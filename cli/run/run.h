@@ -29,6 +29,8 @@ struct options {
     char *master_host;    /* or NULL */
     int master_port;
     const char *hostfile; /* or NULL */
+    int host_slots;       /* in place of the hostfile's, or 0 */
+    char **forwarded;     /* more variables for other hosts: names, and then NULL; or NULL */
     char *faces;          /* separated by commas, or NULL */
 };
 
@@ -43,6 +45,7 @@ void environment_set_faces(const char *faces);
 void environment_set_job(const struct options *options);
 void environment_clear_rank(void);
 bool environment_has_launcher(void);
+bool environment_is_program(const char *folder, const char *name);
 char *environment_own_path(void); /* of this executable; the caller frees it */
 
 /* ---- cores.c: placement ---- */
@@ -93,10 +96,13 @@ bool output_finish(const char *verdict);
 
 /* ---- hostfile.c: other launchers ---- */
 
+/* The hostfile's slots if it names only this host, or else 0. */
+int hostfile_local_slots(const struct options *options);
 _Noreturn void hostfile_hand_over(const struct options *options);
 
 /* ---- run.c ---- */
 
-long long run_milliseconds(void); /* on the monotonic clock */
+int run_with(struct options *options); /* returns the exit status */
+long long run_milliseconds(void);      /* on the monotonic clock */
 
 #endif

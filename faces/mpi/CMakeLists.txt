@@ -37,3 +37,17 @@ add_mpi(mpi mpich mpich 12 mpich.c)
 add_custom_command(TARGET mpi POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libmpi.so.12 $<TARGET_FILE_DIR:mpi>/libmpich.so.12)
 install(FILES $<TARGET_FILE_DIR:mpi>/libmpich.so.12 DESTINATION lib/tutti/mpich)
+
+# The wrappers and the launcher look at the name that they are called by.
+configure_file(mpicc ${PROJECT_BINARY_DIR}/bin/tutti-mpicc COPYONLY)
+file(CREATE_LINK tutti-mpicc ${PROJECT_BINARY_DIR}/bin/tutti-mpicxx SYMBOLIC)
+install(PROGRAMS ${PROJECT_BINARY_DIR}/bin/tutti-mpicc ${PROJECT_BINARY_DIR}/bin/tutti-mpicxx DESTINATION bin)
+set(usual_names ${PROJECT_BINARY_DIR}/lib/tutti/mpi/bin)
+file(MAKE_DIRECTORY ${usual_names})
+foreach(name mpicc mpicxx)
+  file(CREATE_LINK ../../../../bin/tutti-${name} ${usual_names}/${name} SYMBOLIC)
+endforeach()
+foreach(name mpirun mpiexec)
+  file(CREATE_LINK ../../../../bin/tutti ${usual_names}/${name} SYMBOLIC)
+endforeach()
+install(DIRECTORY ${usual_names} DESTINATION lib/tutti/mpi)
