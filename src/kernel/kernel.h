@@ -27,8 +27,7 @@ struct kernel_set {
     const char *name;                                         /* "avx512", "avx2", "neon" or "plain" */
     kernel_reduce *reduce[TUTTI_TYPE_COUNT][KERNEL_OP_COUNT]; /* NULL where the type lacks the operator */
 
-    /* Both are memcpy. The first is tuned for lines that another core holds; the second writes past the cache. */
-    void (*copy)(void *to, const void *from, size_t bytes);
+    /* memcpy, past the cache. Within the cache, no vector loop has beaten memcpy itself. */
     void (*copy_streaming)(void *to, const void *from, size_t bytes);
 };
 

@@ -190,38 +190,22 @@ EACH_FLOAT(DEFINE_FLOAT)
 
 enum { LOOKAHEAD = 2048 }; /* about the bytes that pass while one line comes from memory */
 
-INLINE void copy_pieces(char *to, const char *from, size_t bytes, size_t piece)
-{
-    memcpy(to, from, piece);
-    memcpy(to + bytes - piece, from + bytes - piece, piece);
-}
-
-/* The C library knows where `rep movsb` pays. That takes whole lines from another core without reading them first,
- * which no vector loop matches, with or without prefetch. */
-static void copy(void *to, const void *from, size_t bytes)
-{
-    if (bytes > VECTOR_BYTES)
-        memcpy(to, from, bytes);
-    else if (bytes)
-        WITH_PIECE(bytes, copy_pieces, to, from, bytes);
-}
-
 static void copy_streaming(void *destination, const void *source, size_t bytes)
 {
     char *to = destination;
     const char *from = source;
     size_t at = -(uintptr_t)to % VECTOR_BYTES;
     if (bytes < at + VECTOR_BYTES) {
-        copy(to, from, bytes);
+        memcpy(to, from, bytes);
         return;
     }
-    copy(to, from, at);
+    memcpy(to, from, at);
     for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES) {
         if (at + LOOKAHEAD < bytes)
             __builtin_prefetch(from + at + LOOKAHEAD);
         vector_stream(to + at, vector_load(from + at));
     }
-    copy(to + at, from + at, bytes - at);
+    memcpy(to + at, from + at, bytes - at);
     vector_stream_fence();
 }
 
@@ -236,6 +220,5 @@ static void copy_streaming(void *destination, const void *source, size_t bytes)
 const struct kernel_set KERNEL_SET = {
     .name = KERNEL_NAME,
     .reduce = {EACH_WIDTH(INTEGER_ROWS) EACH_FLOAT(FLOAT_ROW)},
-    .copy = copy,
     .copy_streaming = copy_streaming,
 };

@@ -390,14 +390,13 @@ static void check_copy(size_t bytes)
     char *from = buffer_place(0, bytes), *to = buffer_place(1, bytes);
     for (size_t i = 0; i < bytes; i++)
         from[i] = (char)random_bits();
-    for (const struct kernel_set **set = sets; *set; set++)
-        for (int streaming = 0; streaming < 2; streaming++) {
-            memset(to, GUARD_BYTE, bytes);
-            buffer_guard(to, bytes, true);
-            (streaming ? (*set)->copy_streaming : (*set)->copy)(bytes ? to : NULL, bytes ? from : NULL, bytes);
-            REQUIRE(!memcmp(to, from, bytes) && buffer_guard(to, bytes, false), "%s: wrong %s of %zu bytes\n",
-                    (*set)->name, streaming ? "streaming copy" : "copy", bytes);
-        }
+    for (const struct kernel_set **set = sets; *set; set++) {
+        memset(to, GUARD_BYTE, bytes);
+        buffer_guard(to, bytes, true);
+        (*set)->copy_streaming(to, from, bytes);
+        REQUIRE(!memcmp(to, from, bytes) && buffer_guard(to, bytes, false), "%s: wrong copy of %zu bytes\n",
+                (*set)->name, bytes);
+    }
 }
 
 int main(void)

@@ -65,9 +65,7 @@ static size_t longest_block(const struct host_team *host, const struct blocks *s
 
 static ALWAYS_INLINE void deliver(const struct host_run *run, struct piece to, const char *from)
 {
-    if (unlikely(run->call->is_packed))
-        call_copy_packed(run->call, to.start, from, to.bytes);
-    else if (unlikely(run->streams))
+    if (unlikely(run->streams))
         kernels->copy_streaming(to.start, from, to.bytes);
     else
         call_copy(run->call, to.start, from, to.bytes);
@@ -318,7 +316,8 @@ void pipeline_start(struct host_team *host)
         run->to_collect = run->to_take;
 
     size_t output = run->slice ? call->recv.bytes : run->gathers ? received * ranks : received;
-    run->streams = call->send.base != call->recv.base && output > own_machine.shared_cache_bytes / 2 / ranks;
+    run->streams =
+        !call->is_packed && call->send.base != call->recv.base && output > own_machine.shared_cache_bytes / 2 / ranks;
     if (!run->to_take)
         mark_consumed(host, 0, 0);
     if (!run->to_take && !run->to_stage)
