@@ -217,6 +217,20 @@ def test_torchrun_restarts_a_job(bed, run, member, tmp_path):
     assert_right(run(*bed.on(0), *command, "sh", "-c", script, member, env=QUICK).stdout, 2)
 
 
+def test_torchrun_jobs_on_neighboring_ports(bed, start, member, tmp_path):
+    def start_job(port, *steps):
+        command = torchrun("--nproc_per_node=2", f"--master_port={port}", f"--log_dir={tmp_path}")
+        return start(*bed.on(0), *command, member, *steps, env=QUICK)
+
+    first = start_job(29501, "say=joined", f"await={tmp_path}/go", "sum")
+    while "joined" not in first.output():
+        assert first.poll() is None
+        time.sleep(0.05)
+    assert_right(start_job(29500, "sum").finish().stdout, 2)
+    (tmp_path / "go").touch()
+    assert_right(first.finish().stdout, 2)
+
+
 def test_torchrun_agents_may_disagree_on_the_restart_count(bed, start, member):
     env = QUICK | {"TORCHELASTIC_RUN_ID": "job", "GROUP_WORLD_SIZE": 2}
     ranks = bed.start_ranks(start, "sh", "-c", 'TORCHELASTIC_RESTART_COUNT=$RANK exec "$0" sum', member, env=env)

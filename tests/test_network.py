@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -333,6 +334,28 @@ def test_short_cut_heals(make_bed, start, member, tmp_path):
     bed.heal(1)
     (tmp_path / "stop").touch()
     assert_right(ranks)
+
+
+@pytest.mark.full
+def test_long_cut_names_the_peer_and_its_address(make_bed, start, member, tmp_path):
+    bed = make_bed(2)
+    ranks = bed.start_ranks(start, member, "sum", f"until={tmp_path}/never", env=QUICK)
+    wait_until(lambda: all(rank.output() for rank in ranks))
+    bed.cut(1)
+    for peer, rank in zip((1, 0), ranks, strict=True):
+        assert re.search(rf"rank {peer} \(host host{peer}.* cannot be reached.* {bed.address(peer)}:", failure(rank))
+
+
+@pytest.mark.full
+def test_stopped_rank_with_full_sockets_is_not_lost(make_bed, start, build):
+    bed = make_bed(2, rate="1gbit")
+    ranks = bed.start_ranks(start, build / "bin/tutti", "perf", "sendrecv", "-b", "64M", "-e", "64M", "-n", 1)
+    wait_until(lambda: bed.sent(0) > 1 << 20)
+    ranks[1].send_signal(signal.SIGSTOP)
+    time.sleep(15)  # the kernel gives up on a window that stays closed, and the peer is dialled again
+    ranks[1].send_signal(signal.SIGCONT)
+    for rank in ranks:
+        rank.finish()
 
 
 # ---- Only members get in ----

@@ -79,12 +79,16 @@ static tutti_status follow_variables(struct launcher *launcher)
 {
     launcher->name = is_set("TORCHELASTIC_RUN_ID") ? "torchrun" : "RANK and WORLD_SIZE";
     /* Each of torchrun's agents counts only the restarts that its own ranks caused, so several may disagree. */
-    bool one_agent = strcmp(variable("GROUP_WORLD_SIZE"), "1") == 0;
+    bool one_agent = is_set("TORCHELASTIC_RUN_ID") && strcmp(variable("GROUP_WORLD_SIZE"), "1") == 0;
     if (is_set("TORCHELASTIC_RUN_ID"))
         snprintf(launcher->job, sizeof launcher->job, "%s/%s", one_agent ? variable("TORCHELASTIC_RESTART_COUNT") : "",
                  variable("TORCHELASTIC_RUN_ID"));
     tutti_status status = read_place(launcher, "RANK", "WORLD_SIZE", "RANK");
-    return status != TUTTI_OK || launcher->size == 1 ? status : read_master(launcher);
+    if (status == TUTTI_OK && launcher->size > 1)
+        status = read_master(launcher);
+    if (one_agent) /* its ranks need no port, and the next one may well be another job's */
+        *launcher->master_host = '\0';
+    return status;
 }
 
 static tutti_status follow_pmi(struct launcher *launcher)

@@ -12,7 +12,7 @@ struct launcher {
      * unless that is 0. NULL where the launcher carries nothing, and the ranks meet as below. */
     tutti_status (*share_id)(tutti_id *id, double seconds);
 
-    char master_host[256]; /* rank 0's */
+    char master_host[256]; /* rank 0's; "" if all ranks are on this host */
     int master_port;
     char job[256]; /* tells this job, and this restart of it, from others that use the same port; may be "" */
 };

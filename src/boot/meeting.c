@@ -166,7 +166,7 @@ static void node_fail(struct node *node, tutti_status status)
     drop_children(node);
     snprintf(node->news, sizeof node->news, "%s", cause);
     root->status = status;
-    if (descriptor_is_open(&root->tcp.socket))
+    if (descriptor_is_open(&root->local.socket))
         root_destroy(root); /* the next meeting at this address is a new start */
     else
         timer_set(&root->timer, linger_seconds, root_expire);
@@ -381,9 +381,12 @@ static tutti_status root_open(const struct meeting_id *id)
     uint16_t port = id->addresses.port;
     if (status != TUTTI_OK || id->process)
         return status;
-    if (listener_open_tcp(&root->tcp, &port) && listener_open_local(&root->local, root_local_name(id, root->node.key)))
+    if (port && !listener_open_tcp(&root->tcp, &port))
+        fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot listen on port %d (TUTTI_MASTER_PORT chooses another): %m", port);
+    else if (!listener_open_local(&root->local, root_local_name(id, root->node.key)))
+        fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot open the meeting's Unix socket: %m");
+    else
         return TUTTI_OK;
-    fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot listen on port %d (TUTTI_MASTER_PORT chooses another): %m", port);
     root_destroy(root);
     return TUTTI_ERR_SYSTEM;
 }
@@ -569,6 +572,8 @@ void meeting_id_at(struct meeting_id *id, const struct addresses *addresses, con
     *id = (struct meeting_id){ID_MAGIC, *addresses, 0, {0}};
     text_append(text, sizeof text, "%d\n%s\n%s", addresses->port, job, settings.secret);
     crypto_generichash(id->secret, sizeof id->secret, (unsigned char *)text, strlen(text), NULL, 0);
+    if (!addresses->count)
+        id->addresses.port = 0;
 }
 
 tutti_status meeting_id_create(struct meeting_id *id)

@@ -23,7 +23,8 @@ struct guest {
 
 tutti_status meeting_id_read(struct meeting_id *id, const tutti_id *bytes);
 
-/* An id for a meeting at a known address, whose secret comes from TUTTI_SECRET and `job`. */
+/* An id for a meeting at a known address, whose secret comes from TUTTI_SECRET and `job`. With no address, the
+ * meeting is on this host's local socket alone, and the port only tells it from others. */
 void meeting_id_at(struct meeting_id *id, const struct addresses *addresses, const char *job);
 
 /* Opens a meeting with this process as its root. */

@@ -132,10 +132,10 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
     static const double patience = 10; /* before it says what it is waiting for */
     struct addresses addresses = {0};
     struct meeting_id found;
-    tutti_status status;
+    tutti_status status = TUTTI_OK;
     bool has_warned = false;
     for (double start = clock_now();
-         (status = addresses_resolve(&addresses, launcher->master_host)) == TUTTI_PENDING;) {
+         *launcher->master_host && (status = addresses_resolve(&addresses, launcher->master_host)) == TUTTI_PENDING;) {
         if (settings.timeout && clock_now() - start >= settings.timeout)
             return fail(TUTTI_ERR_TIMEOUT, "init: after %g s, MASTER_ADDR: %s", settings.timeout, tutti_last_error());
         if (clock_now() - start >= patience && !has_warned && (has_warned = true))
