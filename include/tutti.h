@@ -39,6 +39,7 @@ extern "C" {
     X(TUTTI_ERR_SETTING, "invalid setting")                            \
     X(TUTTI_ERR_MEMORY, "out of memory")                               \
     X(TUTTI_ERR_SYSTEM, "system call failed")                          \
+    X(TUTTI_ERR_DEVICE, "a device's driver failed")                    \
     X(TUTTI_ERR_TRUNCATED, "message longer than the receive buffer")   \
     X(TUTTI_ERR_MISMATCH, "ranks made different calls")                \
     X(TUTTI_ERR_LOST, "a rank exited, left or cannot be reached")      \
@@ -349,6 +350,61 @@ tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, 
  * must still be waited for. */
 tutti_status tutti_cancel(tutti_request *request);
 
+/* ---- Devices ----
+ *
+ * A communicator that is attached to a device enqueues its operations on a stream. A call returns once it has, with no
+ * request, and the buffers belong to Tutti until the stream has passed it. Operations run in the order of their calls,
+ * or of their graphs' launches, whatever their streams. A failure never leaves a stream stuck: it runs on, its outputs
+ * are undefined, and tutti_comm_status() has the cause. Ranks that are all in one process meet in each collective, so a
+ * thread that drives several uses a group.
+ *
+ * If any rank has a device, no rank can use packers, the user's own operators, probes or wildcards; messages have
+ * tag 0, and exactly the size of their receive. */
+
+#define TUTTI_VENDORS(X)  \
+    X(TUTTI_HOST, "host") \
+    X(TUTTI_CUDA, "cuda") \
+    X(TUTTI_MUSA, "musa") \
+    X(TUTTI_HIP, "hip")
+
+typedef enum tutti_vendor { TUTTI_VENDORS(TUTTI_ENUMERATOR) TUTTI_VENDOR_COUNT } tutti_vendor;
+
+typedef struct tutti_device {
+    tutti_vendor vendor;
+    int index; /* as the vendor's runtime counts them */
+} tutti_device;
+
+const char *tutti_vendor_name(tutti_vendor vendor); /* NULL if there is no such vendor */
+
+/* Loads the vendor's driver. If the result is 0, tutti_last_error() says why. */
+int tutti_device_count(tutti_vendor vendor);
+
+/* The calling thread's device of that vendor, as set by cudaSetDevice() or its like; the host if it has none. */
+tutti_device tutti_device_current(tutti_vendor vendor);
+
+/* The device whose memory this is; the host for all that the processor can touch. It loads no driver. */
+tutti_device tutti_device_of(const void *address);
+
+/* For programs that are not linked with the vendor's runtime. A copy has either end on the device or on the host, and
+ * is complete on return. */
+tutti_status tutti_device_alloc(tutti_device device, size_t bytes, void **memory);
+tutti_status tutti_device_free(tutti_device device, void *memory);
+tutti_status tutti_device_copy(tutti_device device, void *to, const void *from, size_t bytes);
+
+/* A collective, called at most once, with no operation pending and outside groups, by which each rank says where its
+ * buffers are. Any may name the host, and ranks may share a device. Communicators made from this one do not inherit. */
+tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_request **request);
+
+/* The stream (a cudaStream_t or its like) of the operations that are called from now on; at first, one of Tutti's own.
+ * A rank on the host ignores it. */
+tutti_status tutti_comm_set_stream(tutti_comm *comm, void *stream);
+
+/* Waits until the device has run all of this rank's operations so far, and returns tutti_comm_status(). */
+tutti_status tutti_comm_synchronize(tutti_comm *comm);
+
+/* A premultiplied sum whose scalar is in device memory, where each operation reads it when it runs. */
+tutti_status tutti_op_create_device_premul_sum(tutti_op *op, const void *scalar, tutti_type type);
+
 /* ---- Watching ---- */
 
 enum { TUTTI_MAX_LABELS = 8 };
@@ -393,7 +449,7 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
 /* ---- This installation ---- */
 
 typedef struct tutti_fact {
-    const char *section; /* "build", "components", "kernels", "topology" or "settings"; each one's facts adjoin */
+    const char *section; /* "build", "components", "kernels", "devices", "topology" or "settings", in one run each */
     const char *name;
     const char *value;
     const char *note; /* a setting's help, or why a component is off; may be "" */
