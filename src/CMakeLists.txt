@@ -11,7 +11,7 @@ add_compile_options(-fno-semantic-interposition -fno-plt -Wno-missing-field-init
 add_subdirectory(coll/schedule)
 
 add_library(tutti SHARED
-  base/arena.c base/base.c base/loop.c base/pool.c base/settings.c base/wait.c
+  base/arena.c base/base.c base/lock.c base/loop.c base/pool.c base/settings.c base/wait.c
   boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
   link/lane.c link/mailbox.c link/message.c link/peer.c link/stream.c
   coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/pipeline.c

@@ -1,14 +1,15 @@
 #include "base/loop.h"
 
+#include "base/lock.h"
+
 #include <math.h>
-#include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 enum { EVENTS_A_CALL = 16 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct lock lock;
 
 static struct {
     struct descriptor sets[LOOP_SETS], kick;
@@ -20,17 +21,22 @@ static struct {
 
 void engine_lock(void)
 {
-    pthread_mutex_lock(&lock);
+    lock_take(&lock);
 }
 
 bool engine_try_lock(void)
 {
-    return pthread_mutex_trylock(&lock) == 0;
+    return lock_try(&lock);
 }
 
 void engine_unlock(void)
 {
-    pthread_mutex_unlock(&lock);
+    lock_release(&lock);
+}
+
+void engine_lock_reset(void)
+{
+    lock = (struct lock){0};
 }
 
 static void take_kick(struct descriptor *kick, uint32_t events)

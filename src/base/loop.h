@@ -9,6 +9,7 @@
 void engine_lock(void);
 bool engine_try_lock(void);
 void engine_unlock(void);
+void engine_lock_reset(void); /* in a forked child, which has none of the contenders */
 
 /* The service thread always attends to the first set. Callers that wait poll the second themselves. */
 enum loop_set { LOOP_CONTROL, LOOP_DATA, LOOP_SETS };

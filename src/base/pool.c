@@ -1,8 +1,7 @@
 #include "base/pool.h"
 
-#include "base/base.h"
+#include "base/lock.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,21 +12,10 @@ struct block {
 };
 
 static struct {
-    atomic_bool busy; /* held for a few instructions, and cheaper than a mutex */
+    struct lock lock;
     size_t kept_bytes;
     struct block *kept[LARGEST_ORDER + 1]; /* blocks of 2^index bytes */
 } pool;
-
-static void lock(void)
-{
-    while (atomic_exchange_explicit(&pool.busy, true, memory_order_acquire))
-        sched_yield();
-}
-
-static void unlock(void)
-{
-    store_release(&pool.busy, false);
-}
 
 static int order_of(size_t bytes)
 {
@@ -40,13 +28,13 @@ void *pool_take(size_t bytes)
     void *fresh;
     if (order <= LARGEST_ORDER) {
         bytes = (size_t)1 << order;
-        lock();
+        lock_take(&pool.lock);
         struct block *block = pool.kept[order];
         if (block) {
             pool.kept[order] = block->next;
             pool.kept_bytes -= bytes;
         }
-        unlock();
+        lock_release(&pool.lock);
         if (block)
             return block;
     }
@@ -57,14 +45,14 @@ void pool_give(void *block, size_t bytes)
 {
     int order = order_of(bytes);
     if (block && order <= LARGEST_ORDER) {
-        lock();
+        lock_take(&pool.lock);
         if (pool.kept_bytes < KEPT_LIMIT) {
             ((struct block *)block)->next = pool.kept[order];
             pool.kept[order] = block;
             pool.kept_bytes += (size_t)1 << order;
             block = NULL;
         }
-        unlock();
+        lock_release(&pool.lock);
     }
     if (block)
         free(block);
@@ -72,7 +60,7 @@ void pool_give(void *block, size_t bytes)
 
 void pool_drain(void)
 {
-    lock();
+    lock_take(&pool.lock);
     for (int order = SMALLEST_ORDER; order <= LARGEST_ORDER; order++) {
         while (pool.kept[order]) {
             struct block *block = pool.kept[order];
@@ -81,7 +69,7 @@ void pool_drain(void)
         }
     }
     pool.kept_bytes = 0;
-    unlock();
+    lock_release(&pool.lock);
 }
 
 void pool_forget(void)

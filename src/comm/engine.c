@@ -203,7 +203,8 @@ static void in_forked_child(void)
     pool_forget();
     is_running = false;
     users = sleeping_callers = 0;
-    after_fork();
+    engine_lock_reset();
+    pthread_mutex_unlock(&life);
 }
 
 static void watch_forks(void)

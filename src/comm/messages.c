@@ -62,6 +62,17 @@ static ALWAYS_INLINE void message_init(tutti_request *request, enum request_kind
     request->envelope = envelope;
 }
 
+static ALWAYS_INLINE bool send_at_once(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag)
+{
+    if (!engine_try_lock())
+        return false;
+    bool is_sent = link_send_at_once(&comm->team.mailbox, comm->team.members[rank].address, tag, data, bytes);
+    if (is_sent)
+        journal_message(&comm->journal, CALL_SEND, rank, tag, bytes);
+    engine_unlock();
+    return is_sent;
+}
+
 static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *comm, void *buffer, size_t count,
                                          tutti_type type, int rank, int tag, tutti_envelope *envelope,
                                          bool is_synchronous, tutti_request **handle)
@@ -77,6 +88,9 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
         (status = check_count(count, type_sizes[type], "", &bytes)) ||
         (status = check_buffer(buffer, bytes, kind == REQUEST_SEND ? "send" : "recv")))
         return refuse(status);
+    if (kind == REQUEST_SEND && !packed && !is_synchronous && !group_depth &&
+        send_at_once(comm, buffer, bytes, rank, tag))
+        return TUTTI_OK;
     message_init(&request, kind, comm, rank, tag, envelope);
     request.transfer.buffer = packed ? packed_start(0) : buffer;
     request.transfer.bytes = bytes;

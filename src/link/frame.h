@@ -31,14 +31,16 @@ struct frame {
     uint32_t unused;
 };
 
+enum { WHOLE_BYTES = 8 << 10 };
+
 /* A way to carry frames in order, each once. */
 struct link {
     const char *name;
     size_t eager_bytes, credit_bytes;
 
-    /* Takes the frame with up to `bytes` of payload, setting frame->payload to how many, unless it has no room now. A
-     * link that goes on using the payload returns PUSH_BORROWED, and later calls message_returned(). With no
-     * `owner`, it must copy. */
+    /* Takes the frame with up to `bytes` of payload, setting frame->payload to how many, unless it has no room now for
+     * as many as that field gives on entry, which is at most WHOLE_BYTES. A link that goes on using the payload returns
+     * PUSH_BORROWED, and later calls message_returned(). With no `owner`, it must copy. */
     enum push {
         PUSH_FULL,
         PUSH_COPIED,

@@ -65,6 +65,8 @@ static enum push lane_push(struct peer *peer, struct frame *frame, const void *p
     size_t to_end = out->bytes - (out->position & (out->bytes - 1));
     if (footprint(bytes) > CACHE_LINE)
         bytes = min_size(bytes, min_size(to_end - CACHE_LINE, min_size(out->bytes / 4, LARGEST_FRAME)));
+    if (unlikely(bytes < frame->payload))
+        return PUSH_FULL;
     uint64_t end = out->position + footprint(bytes);
     if (end - out->published > out->bytes) {
         out->published = load_acquire(out->consumed); /* pairs with lane_receive() */
@@ -73,12 +75,13 @@ static enum push lane_push(struct peer *peer, struct frame *frame, const void *p
     }
     char *line = (char *)stamp_at(out);
     frame->payload = (uint32_t)bytes;
-    if (bytes)
-        memcpy(line + payload_offset(bytes), payload, bytes);
+    copy_bytes(line + payload_offset(bytes), payload, bytes);
     memcpy(line + sizeof frame->position, &frame->payload, sizeof *frame - sizeof frame->position);
     store_release(stamp_at(out), out->position ^ out->salt); /* pairs with lane_receive() */
     out->position = end;
     bell_ring(&peer->arena->bell);
+    if (peer->lanes.in.ring) /* in an exchange, the peer's message has come meanwhile */
+        __builtin_prefetch(stamp_at(&peer->lanes.in));
     return PUSH_COPIED;
 }
 

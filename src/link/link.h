@@ -62,6 +62,9 @@ enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 }
 void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *transfer);
 void link_recv(struct mailbox *mailbox, struct transfer *transfer);
 
+/* Sends a short message if it can go whole and now, which takes no transfer. */
+bool link_send_at_once(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes);
+
 /* Moves what can be moved on all links without waiting, and tells whether anything did. */
 bool link_poll(void);
 

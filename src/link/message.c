@@ -248,7 +248,7 @@ static void fill(struct transfer *receive, const void *data, size_t bytes)
         if (unlikely(receive->packer))
             receive->packer->unpack(receive->packer, packed_offset(receive->buffer) + receive->moved, data, fitting);
         else
-            memcpy((char *)receive->buffer + receive->moved, data, fitting);
+            copy_bytes((char *)receive->buffer + receive->moved, data, fitting);
     }
     receive->moved += bytes;
     receive->mailbox->moves++;
@@ -437,6 +437,26 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
     }
     list_append(&peer->exchange.outgoing, &send->in_peer);
     exchange_pump(peer);
+}
+
+bool link_send_at_once(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes)
+{
+    struct peer *peer = to.peer;
+    if (bytes > WHOLE_BYTES || from->status != TUTTI_OK || !peer->link || peer->fate != PEER_PRESENT ||
+        !list_is_empty(&peer->exchange.in_backlogged) || !has_credit(peer, bytes))
+        return false;
+    struct frame frame = {.payload = (uint32_t)bytes,
+                          .kind = FRAME_EAGER,
+                          .token = peer->exchange.next_token++,
+                          .tag = tag,
+                          .mailbox = to.id,
+                          .bytes = bytes,
+                          .source = from->rank};
+    if (peer->link->push(peer, &frame, data, bytes, NULL) == PUSH_FULL)
+        return false;
+    peer->exchange.spent += bytes + ENVELOPE_COST;
+    from->moves++;
+    return true;
 }
 
 /* ---- The whole ---- */

@@ -1,0 +1,22 @@
+#include "base/lock.h"
+
+#include "base/wait.h"
+
+#include <sched.h>
+#include <time.h>
+
+enum { SPINS = 32, YIELDS = 256, NAP_NANOSECONDS = 50000 };
+
+void lock_contend(struct lock *lock)
+{
+    lock->contenders++;
+    for (unsigned tries = 0; load_relaxed(&lock->is_held) || atomic_exchange(&lock->is_held, true); tries++) {
+        if (tries < SPINS)
+            cpu_relax();
+        else if (tries < SPINS + YIELDS)
+            sched_yield();
+        else /* the holder may have a lower priority */
+            nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+    }
+    lock->contenders--;
+}
