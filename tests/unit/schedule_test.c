@@ -352,7 +352,7 @@ static struct call describe_call(void)
 {
     static const int ops[NEEDS] = {TUTTI_AVG, OP_USER, OP_PREMUL_SUM};
     struct reducer reducer = {ops[trial.need], sizeof(struct symbol), .commutative = ops[trial.need] != OP_USER};
-    struct call call = {trial.kind, trial.varied, TUTTI_FLOAT32, trial.root, .reducer = reducer};
+    struct call call = {trial.kind, trial.varied, .type = TUTTI_FLOAT32, .root = trial.root, .reducer = reducer};
     if (trial.kind < CALL_ALLREDUCE || trial.kind > CALL_REDUCE_SCATTER)
         call.reducer.op = OP_NONE;
     return call;

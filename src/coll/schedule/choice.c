@@ -148,6 +148,7 @@ struct choice choice_with(const struct method *method, const struct problem *pro
     choice.slices = shape.slices;
     choice.blocks = has_blocks ? problem->spread.ranks : shape.slices * (choice.carriers ? choice.carriers : 1);
 
+    bool has_stages = method->traits & TRAIT_PIPELINED || (choice.carriers && problem->spread.most > 1);
     size_t limit = min_size(LONGEST_PIECE, divide_up(LONGEST_SEGMENT, count_held(&choice, &shape, problem->kind)));
     do {
         choice.piece = even_piece(problem, has_blocks ? 1 : choice.blocks, limit);
@@ -155,7 +156,7 @@ struct choice choice_with(const struct method *method, const struct problem *pro
         if (!best.method || choice.seconds < best.seconds)
             best = choice;
         limit = choice.piece / 2;
-    } while (limit >= SHORTEST_PIECE && method->traits & TRAIT_PIPELINED);
+    } while (limit >= SHORTEST_PIECE && has_stages);
     return best;
 }
 
