@@ -35,7 +35,7 @@ def test_program_builds_and_runs_on_an_installation(run, prefix, tmp_path, compi
 def test_installation_is_laid_out_like_the_build_and_does_not_need_it(run, build, prefix):
     files = [path for path in prefix.rglob("*") if path.is_file()]
     assert [path for path in files if not (build / path.relative_to(prefix)).exists()] == []
-    binaries = [path for path in files if path.read_bytes().startswith(b"\x7fELF")]
+    binaries = [path.resolve() for path in files if path.read_bytes().startswith(b"\x7fELF")]
     libraries = run("ldd", *binaries).stdout
     assert f"{prefix}/bin/../lib/libtutti.so" in libraries
     assert f"{build}/" not in libraries

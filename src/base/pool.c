@@ -72,7 +72,9 @@ void pool_drain(void)
     lock_release(&pool.lock);
 }
 
-void pool_forget(void)
+void pool_inherit(void)
 {
-    memset(&pool, 0, sizeof pool);
+    if (load_relaxed(&pool.lock.is_held)) /* by a thread that the child lacks, in the middle of a change */
+        memset(&pool, 0, sizeof pool);
+    pool.lock = (struct lock){0};
 }

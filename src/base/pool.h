@@ -13,7 +13,7 @@ void pool_give(void *block, size_t bytes);
 /* Frees all that is kept. */
 void pool_drain(void);
 
-/* Starts afresh in a forked child, where another thread may have left the pool half changed. */
-void pool_forget(void);
+/* In a forked child. */
+void pool_inherit(void);
 
 #endif

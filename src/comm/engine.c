@@ -200,7 +200,7 @@ static void in_forked_child(void)
         loop_close();
         comms_disinherit();
     }
-    pool_forget();
+    pool_inherit();
     is_running = false;
     users = sleeping_callers = 0;
     engine_lock_reset();
