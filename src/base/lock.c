@@ -5,7 +5,7 @@
 #include <sched.h>
 #include <time.h>
 
-enum { SPINS = 32, YIELDS = 256, NAP_NANOSECONDS = 50000 };
+enum { SPINS = 32, YIELDS = 32, NAP_NANOSECONDS = 50000, MOST_NAPS = 200 };
 
 void lock_contend(struct lock *lock)
 {
@@ -15,8 +15,10 @@ void lock_contend(struct lock *lock)
             cpu_relax();
         else if (tries < SPINS + YIELDS)
             sched_yield();
-        else /* the holder may have a lower priority */
-            nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+        else /* the holder has a lower priority, or a long wait for a core */
+            nanosleep(
+                &(struct timespec){.tv_nsec = NAP_NANOSECONDS * (long)min_size(tries - SPINS - YIELDS + 1, MOST_NAPS)},
+                NULL);
     }
     lock->contenders--;
 }

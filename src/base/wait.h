@@ -52,7 +52,7 @@ struct waiter {
     unsigned pauses;
     uint32_t ticket; /* the bell's state when it was armed; 0 while this thread does not mean to sleep */
     bool on_sockets;
-    double since;
+    double since, nap;
 };
 
 /* Passes some time, but not beyond clock_now() == deadline. Call it only when a look at everything found no progress.

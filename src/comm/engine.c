@@ -53,9 +53,11 @@ enum progress engine_progress(void)
     return of_tasks > progress ? of_tasks : progress;
 }
 
-static double wake_time(enum progress progress, double deadline)
+/* The thread that is in the way may be waiting for a core, which frequent looks would only take from it. */
+static double wake_time(struct waiter *waiter, enum progress progress, double deadline)
 {
-    return fmin(deadline, clock_now() + (progress == PROGRESS_CONTENDED ? brisk_tick : longest_sleep));
+    waiter->nap = progress == PROGRESS_CONTENDED ? fmax(brisk_tick, 1.5 * waiter->nap) : 0;
+    return fmin(deadline, clock_now() + (waiter->nap ? fmin(waiter->nap, longest_sleep) : longest_sleep));
 }
 
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline)
@@ -66,7 +68,7 @@ void engine_pause(struct waiter *waiter, enum progress progress, double deadline
         waiter_pause(waiter, deadline);
     } else {
         sleeping_callers++;
-        waiter_pause(waiter, wake_time(progress, deadline));
+        waiter_pause(waiter, wake_time(waiter, progress, deadline));
         last_awakening = clock_now();
         sleeping_callers--;
     }
@@ -120,7 +122,8 @@ static void stand_in(struct waiter *waiter, bool has_work, double deadline)
         waiter_reset(waiter);
     enum progress progress = progress_all(true);
     if (progress != PROGRESS_MADE)
-        waiter_sleep(waiter, loop_fd(LOOP_CONTROL), has_work || progress ? wake_time(progress, deadline) : deadline);
+        waiter_sleep(waiter, loop_fd(LOOP_CONTROL),
+                     has_work || progress ? wake_time(waiter, progress, deadline) : deadline);
 }
 
 static void *serve(void *unused)
