@@ -30,14 +30,19 @@ void *cli_allocate(size_t count, size_t size); /* zeroed */
 void *cli_reallocate(void *memory, size_t count, size_t size);
 char *cli_format(const char *format, ...) CLI_PRINTF;
 
+double cli_now(void); /* seconds, on the monotonic clock */
+
 /* JSON must be UTF-8, so in a text that is not, each byte past ASCII becomes '?'. */
 struct json_t *cli_json_string(const char *text);
 
 /* The subcommands. argv[0] is the subcommand's name, and the result is the exit status. */
+int doctor_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int mpirun_main(int argc, char **argv); /* under the name mpirun or mpiexec */
 int perf_main(int argc, char **argv);   /* argv[0] may also be a program such as all_reduce_perf */
 int plan_main(int argc, char **argv);   /* `tutti info --plan` */
 int run_main(int argc, char **argv);
+int status_main(int argc, char **argv);
+int top_main(int argc, char **argv);
 
 #endif

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <tutti.h>
 
 static int help_main(int argc, char **argv);
@@ -19,6 +20,9 @@ static const struct command {
     {"run", run_main, "start the ranks of a job"},
     {"perf", perf_main, "measure a collective, and check its results"},
     {"info", info_main, "show the version, components, topology and settings"},
+    {"status", status_main, "ask running jobs what each rank is doing, and who is at fault"},
+    {"top", top_main, "show their calls and bytes a second"},
+    {"doctor", doctor_main, "check hosts, settings and the network before a job"},
     {"help", help_main, "show this list, or a command's options"},
 };
 
@@ -147,6 +151,13 @@ char *cli_format(const char *format, ...)
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
     return need_memory(length < 0 ? NULL : text);
+}
+
+double cli_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
 static void print_commands(FILE *stream)

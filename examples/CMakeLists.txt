@@ -1,5 +1,5 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-foreach(example overlap pi)
+foreach(example overlap pi survive)
   add_executable(${example} ${example}.c)
   target_link_libraries(${example} PRIVATE tutti)
 endforeach()

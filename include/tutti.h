@@ -424,6 +424,44 @@ typedef struct tutti_counter {
 /* Calls `visit` with each counter of this process's communicators and links. */
 tutti_status tutti_counters_each(void (*visit)(const tutti_counter *counter, void *context), void *context);
 
+/* Asks all ranks for their last calls, and writes them as one trace in Chrome's format, which Perfetto opens. The
+ * others need not call it, and the communicator may have failed. It waits a second at most for those that are silent.
+ */
+tutti_status tutti_comm_write_trace(tutti_comm *comm, const char *path);
+
+/* One rank of one communicator. */
+typedef struct tutti_rank_state {
+    const char *comm; /* its name there */
+    unsigned comm_id; /* the same on all its ranks */
+    int rank, size;   /* -1 if not known */
+    const char *host;
+    int pid;
+    const char *state; /* "computing", "calling", "waiting", "failed", "revoked", "stopped", "silent" or "gone" */
+    const char *call;  /* its current or last one, like "allreduce #412 (1024 float32, sum)"; may be "" */
+    const char *note;  /* why it has failed or is gone, or what its init waits for; may be "" */
+    double waited;     /* seconds with no progress */
+    int awaited;       /* a rank, or -1 */
+    int is_odd;        /* its call differs, it holds up the others, or it does not answer */
+} tutti_rank_state;
+
+/* The processes that communicators join together. Its texts are like a counter's. */
+typedef struct tutti_job {
+    const char *program;
+    const char *health;  /* "healthy", "stalled", "mismatched", "failed" or "incomplete" */
+    const char *verdict; /* one line */
+    size_t rank_count;
+    const tutti_rank_state *ranks; /* by communicator, the largest first; at most 256 idle ones of each process */
+} tutti_job;
+
+enum { TUTTI_WITH_COUNTERS = 1, TUTTI_WITH_CALLS = 2 };
+
+/* Calls `visit` with each of this user's jobs that has a process on this host, within 3 seconds whatever state it is
+ * in. The job lasts for that call, in which the next two work as far as `details` has asked for what they need. */
+tutti_status tutti_jobs_each(unsigned details, void (*visit)(const tutti_job *job, void *context), void *context);
+tutti_status tutti_job_counters_each(const tutti_job *job, void (*visit)(const tutti_counter *counter, void *context),
+                                     void *context);
+tutti_status tutti_job_write_trace(const tutti_job *job, const char *path);
+
 /* ---- The cost model ---- */
 
 typedef struct tutti_cluster {

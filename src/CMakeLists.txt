@@ -17,7 +17,8 @@ add_library(tutti SHARED
   coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/pipeline.c
   comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/making.c
   comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c comm/task.c
-  watch/counters.c watch/diagnosis.c watch/inquest.c watch/journal.c watch/report.c watch/survey.c watch/trace.c)
+  watch/counters.c watch/diagnosis.c watch/inquest.c watch/jobs.c watch/journal.c watch/monitor.c watch/report.c
+  watch/survey.c watch/trace.c)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS})
 target_link_libraries(tutti PRIVATE tutti_kernel tutti_schedule PkgConfig::hwloc PkgConfig::sodium Threads::Threads

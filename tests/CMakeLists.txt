@@ -21,4 +21,8 @@ if(NOT TUTTI_SANITIZE) # sanitizers have allocators of their own
   add_executable(allocations engine/allocations.c)
   target_link_libraries(allocations PRIVATE harness)
 endif()
+foreach(program faults patient)
+  add_executable(${program} engine/${program}.c)
+  target_link_libraries(${program} PRIVATE harness)
+endforeach()
 add_executable(deny_single_copy engine/deny_single_copy.c)

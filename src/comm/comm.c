@@ -61,6 +61,7 @@ void comm_release(tutti_comm *comm)
     free(comm->standings);
     free(comm->loss_text);
     free(comm->refusal);
+    free(comm->verdict);
     free(comm);
     engine_leave(in_haste);
 }

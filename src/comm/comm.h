@@ -43,6 +43,7 @@ struct tutti_comm {
     struct list proposals;   /* that wait for this rank to start their muster */
     struct refusal *refusal; /* of the last muster that failed under this rank's lead */
     uint64_t whole_musters;
+    void *verdict; /* of the shrink that made it, until that has been passed on */
 
     double lost_since; /* 0 while no rank is known to be lost */
     int first_lost;

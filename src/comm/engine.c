@@ -6,6 +6,7 @@
 #include "coll/host/host.h"
 #include "comm/making.h"
 #include "link/peer.h"
+#include "watch/monitor.h"
 #include "watch/survey.h"
 
 #include <errno.h>
@@ -217,6 +218,7 @@ static void watch_forks(void)
 
 static void close_parts(void)
 {
+    monitor_close();
     hosts_close();
     meetings_close();
     peers_close();
@@ -244,7 +246,7 @@ static tutti_status start(void)
     surveys_open();
     own_arena = NULL;
     if (!(status = loop_open()) && !(status = arena_open()) && !(status = bell_open(&own_arena->bell, random_word())) &&
-        !(status = peers_listen())) {
+        !(status = peers_listen()) && !(status = monitor_open())) {
         own_arena->core_cache_bytes = (uint32_t)own_machine.core_cache_bytes;
         status = start_service();
     }

@@ -117,6 +117,8 @@ static bool mark_lost(tutti_comm *comm, int rank, const char *text)
     if (comm->standings[rank].is_lost || rank == comm->team.rank)
         return false;
     comm->standings[rank].is_lost = true;
+    if (rank == 0)
+        muster_pass_on_verdict(comm);
     if (!comm->lost_since) {
         comm->lost_since = clock_now();
         comm->first_lost = rank;
@@ -411,10 +413,13 @@ static void take_notice(tutti_comm *comm, struct notice *notice)
     notice_free(notice);
 }
 
-/* They wait while the communicator does not know its members, unless it never will. */
+/* They wait while the communicator does not know its members, unless it never will; and until a shrink is complete,
+ * which must succeed on all ranks or on none. */
 static void take_notices(tutti_comm *comm)
 {
     struct list *notices = &comm->team.mailbox.notices;
+    if (comm->making && comm->making->kind == MAKING_SHRINK)
+        return;
     while ((comm->standings || comm_has_failed(comm)) && !list_is_empty(notices))
         take_notice(comm, container_of(notices->next, struct notice, in_mailbox));
 }

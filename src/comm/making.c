@@ -91,7 +91,7 @@ static int dial_neighbours(struct making *making)
         if (!is_neighbour(making, rank, hosts_seen))
             continue;
         peer_connect(peer, true);
-        if (peer->fate != PEER_PRESENT && !peer->link)
+        if (peer->fate != PEER_PRESENT && !peer->link && making->kind != MAKING_SHRINK) /* which others have made */
             return rank;
         if (peer->fate == PEER_PRESENT && !peer_is_connected(peer) && awaited < 0)
             awaited = rank;

@@ -77,6 +77,9 @@ void muster_end(struct muster *muster);
 /* Tells whether it has kept the notice. */
 bool muster_take_notice(tutti_comm *parent, struct notice *notice, int sender);
 
+/* The communicator has lost rank 0, which may have led the shrink that made it. */
+void muster_pass_on_verdict(tutti_comm *comm);
+
 /* The parent is being destroyed. */
 void musters_close(tutti_comm *parent);
 void musters_open(void);

@@ -1,6 +1,10 @@
 /* The first member leads. Each other one sends it a proposal, with its entry and a hash of its list, and gets a verdict
  * with all entries, or a refusal. A leader that fails owes a refusal to those who have not proposed yet, so all fail
- * once and their next tries meet. Reminders find members that have gone, or that follow another leader. */
+ * once and their next tries meet. Reminders find members that have gone, or that follow another leader.
+ *
+ * A leader may die when only some have its verdict. They would go on in the new communicator and the rest in the old,
+ * each taking the others for lost. So in a shrink the first pass the verdict on, and the others wait a moment for it.
+ */
 #include "comm/making.h"
 #include "link/peer.h"
 
@@ -25,6 +29,7 @@ struct muster {
     struct heading heading;
     int leader, count, missing, lost;
     bool is_settled;         /* the leader knows how it ended */
+    double leader_lost_at;   /* 0 while it is not */
     struct heading *verdict; /* as it will be sent */
     struct roll {
         int place;     /* in the list, from 1; 0 if it is not in it */
@@ -32,6 +37,7 @@ struct muster {
     } rolls[];         /* one for each rank of the parent */
 };
 
+static const double mourning_seconds = 0.35;
 static struct list musters;
 
 static int member_at(const struct muster *muster, int place)
@@ -86,18 +92,61 @@ void muster_end(struct muster *muster)
     free(muster);
 }
 
-static void conclude(struct muster *muster, const void *entries)
+static void conclude(struct muster *muster)
 {
     struct making *making = muster->making;
     struct heading *verdict = muster->verdict;
+    bool is_kept = making->kind == MAKING_SHRINK;
     for (int place = 1; leads(muster) && place < muster->count; place++)
         notify(muster->parent, member_at(muster, place), NOTICE_VERDICT, verdict,
                sizeof *verdict + (size_t)muster->count * entry_bytes(making));
     muster->is_settled = true;
     muster->verdict = NULL;
     muster_end(muster);
-    making_resume(making, entries);
-    free(verdict);
+    if (is_kept)
+        making->comm->verdict = verdict;
+    making_resume(making, verdict + 1);
+    if (!is_kept)
+        free(verdict);
+}
+
+/* Tells whether the muster has ended. */
+static bool take_verdict(struct muster *muster, const struct notice *notice)
+{
+    const struct making *making = muster->making;
+    const char *entries = notice->data + sizeof(struct heading);
+    size_t bytes = entry_bytes(making), own = (size_t)muster->rolls[muster->parent->team.rank].place - 1;
+    if (notice->bytes != sizeof(struct heading) + (size_t)muster->count * bytes ||
+        memcmp(entries + own * bytes, &making->own, bytes) != 0) /* it answers an earlier try */
+        return false;
+    memcpy(muster->verdict, notice->data, notice->bytes);
+    conclude(muster);
+    return true;
+}
+
+/* All ranks have it already if this one has finished a call that takes them all. */
+void muster_pass_on_verdict(tutti_comm *comm)
+{
+    const struct team *team = &comm->team;
+    struct act act;
+    uint64_t last = load_acquire(&comm->journal.finished);
+    bool all_have_it = ring_read(&comm->journal.collectives, &last, 1, &act) && act_hears_all(&act, team->rank);
+    for (int step = 1; comm->verdict && !all_have_it && step < team->size; step *= 2)
+        notify(comm, (team->rank + step) % team->size, NOTICE_VERDICT, comm->verdict,
+               sizeof(struct heading) + (size_t)team->size * sizeof(struct place));
+    free(comm->verdict);
+    comm->verdict = NULL;
+}
+
+/* Tells whether the muster has ended, or must go on although its leader is gone. */
+static bool outlives_leader(struct muster *muster)
+{
+    list_for_each(struct notice, notice, &muster->making->comm->team.mailbox.notices, in_mailbox)
+        if (notice->kind == NOTICE_VERDICT && take_verdict(muster, notice))
+            return true;
+    if (!muster->leader_lost_at)
+        muster->leader_lost_at = clock_now();
+    return clock_now() < muster->leader_lost_at + mourning_seconds;
 }
 
 static void disagree(struct muster *muster, int rank)
@@ -150,6 +199,8 @@ void muster_review(struct muster *muster)
     tutti_comm *parent = muster->parent;
     int odd = leads(muster) ? take_proposals(muster) : -1;
     if ((muster->lost = find_gone(muster)) >= 0) {
+        if (!leads(muster) && muster->making->kind == MAKING_SHRINK && outlives_leader(muster))
+            return;
         char fate[ERROR_BYTES] = "";
         text_append_fate(fate, sizeof fate, parent, muster->lost);
         comm_learn_loss(parent, muster->lost, fate, -1);
@@ -159,7 +210,7 @@ void muster_review(struct muster *muster)
     } else if (muster->making->kind == MAKING_SUBSET && comm_has_failed(parent) && !parent->is_revoked) {
         making_fail(muster->making, parent->status, "%s", parent->cause);
     } else if (leads(muster) && !muster->missing) {
-        conclude(muster, muster->verdict + 1);
+        conclude(muster);
     }
 }
 
@@ -273,16 +324,6 @@ static void take_odd_reminder(struct muster *muster, const struct heading *remin
     disagree(muster, sender);
     text_append(refusal.text, sizeof refusal.text, "%s", comm->cause);
     send_refusal(parent, sender, &refusal, reminder->list);
-}
-
-static void take_verdict(struct muster *muster, const struct notice *notice)
-{
-    const struct making *making = muster->making;
-    const char *entries = notice->data + sizeof(struct heading);
-    size_t bytes = entry_bytes(making), own = (size_t)muster->rolls[muster->parent->team.rank].place - 1;
-    if (notice->bytes == sizeof(struct heading) + (size_t)muster->count * bytes &&
-        memcmp(entries + own * bytes, &making->own, bytes) == 0) /* or it answers an earlier try */
-        conclude(muster, entries);
 }
 
 bool muster_take_notice(tutti_comm *parent, struct notice *notice, int sender)

@@ -280,12 +280,22 @@ static void say_opening(char *text, struct roster *roster, const struct post *po
 static const struct post *find_awaited(const struct picture *picture, const struct post *post)
 {
     const struct wait *wait = post_wait(post);
+    const struct post *awaited = NULL;
     struct roster roster;
-    if (wait != &post->waits[WAIT_COLLECTIVE] || !roster_open(&roster, picture, post))
-        return picture_find(picture, post, wait->awaited);
-    const struct post *holdout = find_holdout(&roster, post);
-    roster_close(&roster);
-    return holdout;
+    if (wait == &post->waits[WAIT_COLLECTIVE] && roster_open(&roster, picture, post)) {
+        awaited = find_holdout(&roster, post);
+        roster_close(&roster);
+    }
+    return awaited ? awaited : picture_find(picture, post, wait->awaited);
+}
+
+/* A process that is absent is in the picture as a rank of only one of its communicators. */
+static const struct post *find_absent(const struct picture *picture, const struct who *who)
+{
+    picture_for_each(post, picture)
+        if (post->presence != PRESENT && post->report->who.process == who->process)
+            return post;
+    return NULL;
 }
 
 static bool closes_cycle(const struct post *const *chain, int length, const struct post *next)
@@ -313,7 +323,7 @@ static const struct post *say_chain(char *text, const struct picture *picture, c
         else
             text_append_who(text, awaited ? awaited->rank : wait->awaited,
                             awaited ? &awaited->report->who : &wait->who);
-        if (!awaited)
+        if (!awaited && (wait->awaited == NOBODY || !(awaited = stall->culprit = find_absent(picture, &wait->who))))
             break;
         if (awaited->presence != PRESENT) {
             say_absence(text, awaited);

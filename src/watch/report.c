@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -16,17 +17,30 @@ struct who who_of(const struct card *card)
     return who;
 }
 
-/* A process on another host, or in another PID namespace, may have the same number; but it is silent as well. */
-enum presence silence_of(const struct who *who)
+bool process_read(const struct who *who, struct process *process)
 {
-    char path[32], line[128] = "", host[sizeof who->host] = "";
+    char path[32], line[256] = "", host[sizeof who->host] = "";
+    struct stat owner;
     snprintf(path, sizeof path, "/proc/%d/stat", who->pid);
     gethostname(host, sizeof host - 1);
     FILE *file = strcmp(host, who->host) == 0 ? fopen(path, "re") : NULL;
-    const char *end = file && fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
-    if (file)
-        fclose(file);
-    return end && (strncmp(end, ") T", 3) == 0 || strncmp(end, ") t", 3) == 0) ? STOPPED : SILENT;
+    if (!file)
+        return false;
+    bool is_own = fread(line, 1, sizeof line - 1, file) && !fstat(fileno(file), &owner) && owner.st_uid == geteuid();
+    fclose(file);
+    const char *name = strchr(line, '('), *end = strrchr(line, ')'); /* as in "811 (train) T 800 ..." */
+    if (!is_own || !name || !end || strlen(end) < sizeof ") T 1")
+        return false;
+    *process = (struct process){end[2] == 'T' || end[2] == 't', (int)strtol(end + 3, NULL, 10)};
+    snprintf(process->name, sizeof process->name, "%.*s", (int)(end - name - 1), name + 1);
+    text_sanitize(process->name);
+    return true;
+}
+
+enum presence silence_of(const struct who *who)
+{
+    struct process process;
+    return process_read(who, &process) && process.is_stopped ? STOPPED : SILENT;
 }
 
 /* ---- Writing ---- */

@@ -79,6 +79,15 @@ struct query {
 struct who who_of(const struct card *card);
 struct report *report_create(const struct query *query);
 
+/* What the kernel shows of a process, if it is on this host and this user's. */
+struct process {
+    bool is_stopped;
+    int parent;
+    char name[NAME_BYTES];
+};
+
+bool process_read(const struct who *who, struct process *process);
+
 /* SILENT, or STOPPED where the kernel shows that. */
 enum presence silence_of(const struct who *who);
 

@@ -1,0 +1,236 @@
+/* `tutti doctor`: each rank examines its host, and rank 0 puts together what they find. */
+#include "doctor.h"
+
+#include <limits.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char usage[] = "Usage: tutti doctor\n"
+                            "       LAUNCHER tutti doctor\n\n"
+                            "Checks this host's limits, permissions, interfaces and settings. Started like a\n"
+                            "job, it also compares the ranks and measures the links between their hosts.\n"
+                            "The status is 1 if it finds a problem.\n";
+
+/* A job whose ranks differ in these does not start, and the doctor must. */
+static const char *const terms[] = {"TUTTI_ALGO", "TUTTI_REPRODUCIBLE", "TUTTI_LATENCY", "TUTTI_BANDWIDTH"};
+static const char patience[] = "30";
+
+static int counts[PROBLEM + 1];
+
+void find(json_t *findings, enum level level, const char *topic, const char *advice, const char *format, ...)
+{
+    char text[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    json_array_append_new(findings,
+                          json_pack("[isos]", level, topic, cli_json_string(cli_make_printable(text)), advice));
+}
+
+static void print_finding(json_t *finding, const char *where)
+{
+    static const char *const levels[] = {"ok", "warning", "PROBLEM"};
+    const char *topic, *text, *advice;
+    int level;
+    if (json_unpack(finding, "[isss]", &level, &topic, &text, &advice) != 0 || level < FINE || level > PROBLEM)
+        return;
+    counts[level]++;
+    printf("%-8s %-12s %s%s%s\n", levels[level], topic, where, *where ? ": " : "", text);
+    if (*advice)
+        printf("%22s%s\n", "", advice);
+    fflush(stdout);
+}
+
+/* Empties the array. */
+static void print_findings(json_t *findings)
+{
+    for (size_t i = 0; i < json_array_size(findings); i++)
+        print_finding(json_array_get(findings, i), "");
+    json_array_clear(findings);
+}
+
+/* ---- Putting the ranks together ---- */
+
+/* The groups are {key: [ranks]}. */
+static void join_group(json_t *groups, const char *key, int rank)
+{
+    if (!json_object_get(groups, key))
+        json_object_set_new(groups, key, json_array());
+    json_array_append_new(json_object_get(groups, key), json_integer(rank));
+}
+
+static int rank_at(const json_t *ranks, size_t place)
+{
+    return (int)json_integer_value(json_array_get(ranks, place));
+}
+
+/* Like "ranks 0-2,4 (host a)", where the host is left out if there are several. */
+static char *describe_ranks(const json_t *ranks, const char *const *hosts)
+{
+    enum { LONGEST = 100 };
+    char list[2 * LONGEST];
+    const char *host = hosts[rank_at(ranks, 0)];
+    size_t count = json_array_size(ranks);
+    int length = 0;
+    for (size_t i = 0; i < count; i++) {
+        int rank = rank_at(ranks, i);
+        bool follows = i > 0 && rank_at(ranks, i - 1) == rank - 1,
+             leads = i + 1 < count && rank_at(ranks, i + 1) == rank + 1;
+        if (length < LONGEST && !(follows && leads))
+            length += snprintf(list + length, LONGEST, "%s%d", follows ? "-" : i ? "," : "", rank);
+        host = host && strcmp(host, hosts[rank]) == 0 ? host : NULL;
+    }
+    return cli_make_printable(cli_format("rank%s %s%s%s%s%s", count > 1 ? "s" : "", list, length < LONGEST ? "" : "...",
+                                         host ? " (host " : "", host ? host : "", host ? ")" : ""));
+}
+
+static void print_shared_findings(const json_t *charts, const char *const *hosts)
+{
+    json_t *groups = json_object();
+    for (size_t rank = 0; rank < json_array_size(charts); rank++) {
+        const json_t *findings = json_object_get(json_array_get(charts, rank), "findings");
+        for (size_t i = 0; i < json_array_size(findings); i++) {
+            char *key = json_dumps(json_array_get(findings, i), 0);
+            join_group(groups, key ? key : "", (int)rank);
+            free(key);
+        }
+    }
+    for (void *at = json_object_iter(groups); at; at = json_object_iter_next(groups, at)) {
+        json_t *finding = json_loads(json_object_iter_key(at), 0, NULL), *ranks = json_object_iter_value(at);
+        char *where = describe_ranks(ranks, hosts);
+        print_finding(finding, json_array_size(ranks) == json_array_size(charts) ? "" : where);
+        free(where);
+        json_decref(finding);
+    }
+    json_decref(groups);
+}
+
+static void find_difference(json_t *findings, const char *name, json_t *groups, const char *const *hosts)
+{
+    bool is_fatal = strstr(name, "version") || strcmp(name, "TUTTI_TRANSPORTS") == 0;
+    for (size_t i = 0; i < CLI_COUNT(terms); i++)
+        is_fatal |= strcmp(name, terms[i]) == 0;
+    char *text = cli_format("%s", name);
+    for (void *at = json_object_iter(groups); at; at = json_object_iter_next(groups, at)) {
+        char *ranks = describe_ranks(json_object_iter_value(at), hosts), *shorter = text;
+        text = cli_format("%s%s \"%s\" on %s", shorter, at == json_object_iter(groups) ? " is" : ",",
+                          json_object_iter_key(at), ranks);
+        free(shorter);
+        free(ranks);
+    }
+    find(findings, is_fatal ? PROBLEM : WARNING, "difference",
+         strncmp(name, "TUTTI_", strlen("TUTTI_")) == 0
+             ? "Give it one value on all ranks; a launcher may not pass it on."
+         : strcmp(name, "MTU") == 0 ? "Give all hosts one MTU (ip link set DEVICE mtu N), or large packets may vanish."
+                                    : "Use the same installation, on hosts of one kind.",
+         "%s", text);
+    free(text);
+}
+
+static void compare_facts(json_t *findings, const json_t *charts, json_t *own, const char *const *hosts)
+{
+    for (void *at = json_object_iter(own); at; at = json_object_iter_next(own, at)) {
+        json_t *groups = json_object();
+        for (size_t rank = 0; rank < json_array_size(charts); rank++) {
+            const json_t *facts = json_object_get(json_array_get(charts, rank), "facts");
+            const char *value = json_string_value(json_object_get(facts, json_object_iter_key(at)));
+            join_group(groups, value ? value : "", (int)rank);
+        }
+        if (json_object_size(groups) > 1)
+            find_difference(findings, json_object_iter_key(at), groups, hosts);
+        json_decref(groups);
+    }
+    if (!json_array_size(findings) && json_array_size(charts) > 1)
+        find(findings, FINE, "ranks", "", "all %zu have the same version and settings", json_array_size(charts));
+}
+
+/* Fills `charts` on rank 0, with each rank's. */
+static tutti_status gather_charts(tutti_comm *world, const json_t *own, json_t *charts)
+{
+    size_t size = tutti_comm_rank(world) == 0 ? (size_t)tutti_comm_size(world) : 0, total = 0;
+    char *text = json_dumps(own, JSON_COMPACT);
+    size_t length = text ? strlen(text) : 0, *lengths = cli_allocate(size, sizeof *lengths);
+    tutti_status status = tutti_gather(world, &length, lengths, sizeof length, TUTTI_UINT8, 0, NULL);
+    for (size_t rank = 0; rank < size; rank++)
+        total += lengths[rank];
+    char *all = cli_allocate(total, 1);
+    if (status == TUTTI_OK)
+        status = tutti_gatherv(world, text, length, all, lengths, NULL, TUTTI_UINT8, 0, NULL);
+    for (size_t rank = 0, at = 0; rank < size && status == TUTTI_OK; at += lengths[rank++]) {
+        json_t *chart = json_loadb(all + at, lengths[rank], 0, NULL);
+        json_array_append_new(charts, chart ? chart : json_null());
+    }
+    free(all);
+    free(lengths);
+    free(text);
+    return status;
+}
+
+static tutti_status examine_job(tutti_comm *world, json_t *findings, json_t *facts)
+{
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof host - 1);
+    examine_place(findings, facts, world);
+    json_t *own = json_pack("{so sO sO}", "host", cli_json_string(host), "facts", facts, "findings", findings);
+    json_t *charts = json_array();
+    tutti_status status = gather_charts(world, own, charts);
+    const char **hosts = cli_allocate(json_array_size(charts), sizeof *hosts);
+    for (size_t rank = 0; rank < json_array_size(charts); rank++)
+        if (json_unpack(json_array_get(charts, rank), "{ss}", "host", &hosts[rank]) != 0)
+            hosts[rank] = "?";
+    if (status == TUTTI_OK)
+        json_array_clear(findings);
+    print_shared_findings(charts, hosts);
+    compare_facts(findings, charts, facts, hosts);
+    print_findings(findings);
+    if (status == TUTTI_OK)
+        status = examine_links(findings, facts, hosts, world);
+    free(hosts);
+    json_decref(charts);
+    json_decref(own);
+    return status;
+}
+
+static void explain_failure(json_t *findings, tutti_status status)
+{
+    static const char advice[] =
+        "Every host must reach every other over TCP, at any port or those in TUTTI_PORT_RANGE. Check routes and "
+        "firewalls, or choose another network with TUTTI_SOCKET_IFNAME.";
+    bool is_network = status == TUTTI_ERR_LOST || status == TUTTI_ERR_TIMEOUT;
+    find(findings, PROBLEM, is_network ? "dead link" : "start", is_network ? advice : "", "%s", tutti_last_error());
+}
+
+int doctor_main(int argc, char **argv)
+{
+    static const char *const options[] = {"--help"};
+    if (argc > 1 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0))
+        return fputs(usage, stdout) < 0;
+    if (argc > 1)
+        CLI_UNKNOWN("option", argv[1], options);
+
+    json_t *findings = json_array(), *facts = json_object();
+    tutti_comm *world = NULL;
+    if (examine_host(findings, facts)) {
+        for (size_t i = 0; i < CLI_COUNT(terms); i++)
+            unsetenv(terms[i]);
+        setenv("TUTTI_TIMEOUT", patience, false);
+        setenv("TUTTI_TRACE", "none", true);
+        tutti_status status = tutti_comm_init_world(&world);
+        if (status != TUTTI_OK || (status = examine_job(world, findings, facts)) != TUTTI_OK)
+            explain_failure(findings, status);
+    }
+    if (tutti_comm_rank(world) <= 0) {
+        print_findings(findings);
+        printf("%d problem%s, %d warning%s\n", counts[PROBLEM], counts[PROBLEM] == 1 ? "" : "s", counts[WARNING],
+               counts[WARNING] == 1 ? "" : "s");
+    }
+    tutti_comm_destroy(world);
+    json_decref(findings);
+    json_decref(facts);
+    if (fflush(stdout) || ferror(stdout))
+        cli_fail("cannot write to standard output");
+    return counts[PROBLEM] ? CLI_FAILURE : 0;
+}

@@ -1,0 +1,160 @@
+/* What `tutti doctor` can tell from one process. */
+#include "doctor.h"
+
+#include <errno.h>
+#include <glob.h>
+#include <math.h>
+#include <net/if.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { SPARE_DESCRIPTORS = 64 };
+
+struct notes {
+    json_t *facts, *interfaces;
+};
+
+static bool starts_with(const char *text, const char *start)
+{
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+static void collect(const tutti_fact *fact, void *context)
+{
+    static const char *const personal[] = {"TUTTI_HOSTID", "TUTTI_SWITCH", "TUTTI_DEBUG_FILE",
+                                           "TUTTI_TRACE",  "compiler",     "available"};
+    struct notes *notes = context;
+    if (starts_with(fact->name, "address ") && starts_with(fact->note, "offered"))
+        json_object_set_new(notes->interfaces, fact->value, cli_json_string(fact->name + strlen("address ")));
+    for (size_t i = 0; i < CLI_COUNT(personal); i++)
+        if (strcmp(fact->name, personal[i]) == 0)
+            return;
+    if (strcmp(fact->section, "topology") != 0 || strcmp(fact->name, "CPU quota") == 0)
+        json_object_set_new(notes->facts, strcmp(fact->name, "chosen") == 0 ? "kernels" : fact->name,
+                            cli_json_string(fact->value));
+}
+
+static double limit_of(int resource)
+{
+    struct rlimit limit;
+    return getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY ? INFINITY : (double)limit.rlim_cur;
+}
+
+static void check_memory_limits(json_t *findings)
+{
+    glob_t adapters;
+    if (glob("/sys/class/infiniband/*", 0, NULL, &adapters) == 0 && limit_of(RLIMIT_MEMLOCK) != INFINITY)
+        find(findings, WARNING, "limits", "Run `ulimit -l unlimited` before the job.",
+             "this host has an RDMA adapter, but a process may lock only %.0f KiB", limit_of(RLIMIT_MEMLOCK) / 1024);
+    globfree(&adapters);
+    if (limit_of(RLIMIT_AS) != INFINITY)
+        find(findings, WARNING, "limits",
+             "Run `ulimit -v unlimited`: each rank maps the memory of all others on its host.",
+             "a process may have only %.0f MiB of address space", limit_of(RLIMIT_AS) / (1 << 20));
+    if (limit_of(RLIMIT_FSIZE) != INFINITY)
+        find(findings, WARNING, "limits", "Run `ulimit -f unlimited`: the kernel counts shared memory as a file.",
+             "a file may have only %.0f MiB", limit_of(RLIMIT_FSIZE) / (1 << 20));
+}
+
+/* Ranks are siblings, which Yama treats more strictly than a parent and its child. Returns an errno, or 0. */
+static int try_single_copy(void)
+{
+    static char word = 1;
+    int status = 0;
+    pid_t owner = fork();
+    if (owner == 0)
+        _exit((int)sleep(10));
+    pid_t reader = owner < 0 ? owner : fork();
+    if (reader == 0) {
+        struct iovec part = {&word, 1};
+        _exit(process_vm_readv(owner, &part, 1, &part, 1, 0) == 1 ? 0 : errno);
+    }
+    int error = reader < 0 || waitpid(reader, &status, 0) < 0 ? errno
+                : WIFEXITED(status)                           ? WEXITSTATUS(status)
+                                                              : ENOSYS;
+    if (owner > 0 && kill(owner, SIGKILL) == 0)
+        waitpid(owner, NULL, 0);
+    return error;
+}
+
+static void check_single_copy(json_t *findings)
+{
+    int error = try_single_copy();
+    if (!error)
+        find(findings, FINE, "single copy", "", "ranks may read each other's memory");
+    else
+        find(findings, WARNING, "single copy",
+             "Large messages within a host are then copied twice. Set the sysctl kernel.yama.ptrace_scope to 0, or "
+             "give the container CAP_SYS_PTRACE.",
+             "ranks may not read each other's memory: %s", strerror(error));
+}
+
+static void check_interfaces(json_t *findings, struct notes *notes)
+{
+    int any = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    for (void *at = json_object_iter(notes->interfaces); at; at = json_object_iter_next(notes->interfaces, at)) {
+        struct ifreq request = {0};
+        snprintf(request.ifr_name, sizeof request.ifr_name, "%s", json_object_iter_key(at));
+        ioctl(any, SIOCGIFMTU, &request);
+        find(findings, FINE, "interface", "", "%s is offered to other hosts, with MTU %d", request.ifr_name,
+             request.ifr_mtu);
+        if (!json_object_get(notes->facts, "MTU"))
+            json_object_set_new(notes->facts, "MTU", json_sprintf("%d", request.ifr_mtu));
+    }
+    close(any);
+    if (!json_object_size(notes->interfaces))
+        find(findings, WARNING, "interface",
+             "A job on one host needs none. For more, see TUTTI_SOCKET_IFNAME, and the addresses in `tutti info`.",
+             "no interface can be offered to other hosts");
+}
+
+bool examine_host(json_t *findings, json_t *facts)
+{
+    struct notes notes = {facts, json_object()};
+    bool is_valid = tutti_describe(collect, &notes) == TUTTI_OK;
+    if (is_valid)
+        find(findings, FINE, "settings", "", "all are valid, for Tutti %s", tutti_version());
+    else
+        find(findings, PROBLEM, "settings", "`tutti info` explains each one.", "%s", tutti_last_error());
+    check_memory_limits(findings);
+    check_single_copy(findings);
+    check_interfaces(findings, &notes);
+    json_decref(notes.interfaces);
+    return is_valid;
+}
+
+static void check_descriptors(json_t *findings, int size)
+{
+    int needed = size + SPARE_DESCRIPTORS;
+    char *advice = cli_format("Run `ulimit -n %d`, or more, before the job.", needed < 1024 ? 1024 : needed);
+    if (limit_of(RLIMIT_NOFILE) < needed)
+        find(findings, WARNING, "limits", advice, "a process may open %.0f files, but a rank of %d may need %d",
+             limit_of(RLIMIT_NOFILE), size, needed);
+    else
+        find(findings, FINE, "limits", "", "a process may open %.0f files", limit_of(RLIMIT_NOFILE));
+    free(advice);
+}
+
+void examine_place(json_t *findings, const json_t *facts, tutti_comm *world)
+{
+    int neighbours = 0, own = tutti_comm_host(world, tutti_comm_rank(world));
+    for (int rank = 0; rank < tutti_comm_size(world); rank++)
+        neighbours += tutti_comm_host(world, rank) == own;
+    check_descriptors(findings, tutti_comm_size(world));
+
+    const char *quota = json_string_value(json_object_get(facts, "CPU quota"));
+    double cores = (double)sysconf(_SC_NPROCESSORS_ONLN), allowed = quota ? strtod(quota, NULL) : 0;
+    if (allowed > 0 && neighbours > ceil(allowed))
+        find(findings, WARNING, "cores", "Raise the CPU limit of the container, or start fewer ranks in it.",
+             "%d ranks share a quota of %g cores", neighbours, allowed);
+    else if (neighbours > cores)
+        find(findings, WARNING, "cores", "Start fewer ranks on each host: these take turns, and small calls are slow.",
+             "%d ranks share %g hardware threads", neighbours, cores);
+}

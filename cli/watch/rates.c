@@ -1,0 +1,251 @@
+/* One frame of `tutti top`: what the counters have gained since the last, summed into three tables. */
+#include "watch.h"
+
+#include <jansson.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { CALLS, BYTES, WAITING, AWAITED, FIGURES };
+enum { SENT = CALLS, RECEIVED = BYTES };
+enum { OPERATIONS, RANKS, LINKS, TABLES };
+enum { MOST_CELLS = 4, LEAST_ROWS = 3 };
+
+struct row {
+    char *cells[MOST_CELLS]; /* of text, which name it */
+    double figures[FIGURES]; /* for each second */
+    int members;
+    double weight; /* the rows with most stay on a small screen */
+    size_t place;
+};
+
+struct table {
+    json_t *index; /* {key: place} */
+    struct row *rows;
+    size_t count;
+};
+
+struct tally {
+    struct frame *frame;
+    struct table tables[TABLES];
+};
+
+static const char *label(const tutti_counter *counter, const char *name)
+{
+    for (int i = 0; i < counter->label_count; i++)
+        if (strcmp(counter->labels[i].name, name) == 0)
+            return counter->labels[i].value;
+    return "";
+}
+
+/* No label has a line break, so keys that are joined by one cannot be confused. */
+static struct row *find_row(struct table *table, const char *first, const char *second, const char *third)
+{
+    char *key = cli_format("%s\n%s\n%s", first, second, third);
+    json_t *place = json_object_get(table->index, key);
+    if (!place) {
+        if ((table->count & (table->count - 1)) == 0)
+            table->rows = cli_reallocate(table->rows, 2 * table->count + 1, sizeof *table->rows);
+        table->rows[table->count] = (struct row){.place = table->count};
+        json_object_set_new(table->index, key, place = json_integer((json_int_t)table->count++));
+    }
+    free(key);
+    return &table->rows[json_integer_value(place)];
+}
+
+static struct row *name_row(struct row *row, const char *const cells[MOST_CELLS])
+{
+    for (int i = 0; i < MOST_CELLS && cells[i] && !row->cells[i]; i++)
+        row->cells[i] = cli_format("%s", cells[i]);
+    return row;
+}
+
+/* A counter that is new has started from 0, unless its process is new too. */
+static double take_rate(struct frame *frame, const tutti_counter *counter)
+{
+    char *process = cli_format("%s\n%s", label(counter, "host"), label(counter, "pid"));
+    char *key = cli_format("%s", counter->name);
+    for (int i = 0; i < counter->label_count; i++) {
+        char *shorter = key;
+        if (strcmp(counter->labels[i].name, "comm") == 0) /* which may be renamed */
+            continue;
+        key = cli_format("%s\n%s", shorter, counter->labels[i].value);
+        free(shorter);
+    }
+    double gain = counter->value - json_real_value(json_object_get(frame->before, key));
+    bool is_known = json_object_get(frame->before, process);
+    json_object_set_new(frame->after, key, json_real(counter->value));
+    json_object_set_new(frame->after, process, json_true());
+    free(key);
+    free(process);
+    return is_known ? fmax(gain, 0) / frame->seconds : 0;
+}
+
+static void add_counter(const tutti_counter *counter, void *context)
+{
+    struct tally *tally = context;
+    double rate = take_rate(tally->frame, counter);
+    const char *name = counter->name, *id = label(counter, "comm_id"), *host = label(counter, "host");
+    if (rate == 0)
+        return;
+    if (*label(counter, "link")) {
+        const char *link = label(counter, "link"),
+                   *peer = *label(counter, "peer_host") ? label(counter, "peer_host") : host;
+        struct row *row =
+            name_row(find_row(&tally->tables[LINKS], link, host, peer), (const char *[MOST_CELLS]){link, host, peer});
+        row->figures[SENT] += strcmp(name, "link_received_bytes") != 0 ? rate : 0;
+        row->figures[RECEIVED] += strcmp(name, "link_sent_bytes") != 0 ? rate : 0;
+        row->weight += rate;
+        return;
+    }
+    int figure = strcmp(name, "calls") == 0 ? CALLS : strcmp(name, "bytes") == 0 ? BYTES : WAITING;
+    find_row(&tally->tables[RANKS], id, label(counter, "rank"), "")->figures[figure] += rate;
+    if (figure == WAITING) {
+        find_row(&tally->tables[RANKS], id, label(counter, "awaited"), "")->figures[AWAITED] += rate;
+        return;
+    }
+    const char *operation = label(counter, "operation");
+    struct row *row = find_row(&tally->tables[OPERATIONS], id, operation, "");
+    name_row(row, (const char *[MOST_CELLS]){label(counter, "comm"), operation})->figures[figure] += rate;
+    row->members += figure == CALLS;
+    row->weight += rate;
+}
+
+static struct row *find_rank(struct table *ranks, const tutti_rank_state *state)
+{
+    char id[16], rank[16], pid[16];
+    snprintf(id, sizeof id, "%08x", state->comm_id);
+    snprintf(rank, sizeof rank, "%d", state->rank);
+    snprintf(pid, sizeof pid, "%d", state->pid);
+    struct row *row = find_row(ranks, id, rank, "");
+    row->members = state->size;
+    return name_row(row, (const char *[MOST_CELLS]){state->comm, rank, state->host, pid});
+}
+
+/* Where ranks pass data along, each waits for its neighbour; the one to blame is waited for and does not wait. */
+static double blame(const struct row *row)
+{
+    return row->figures[AWAITED] - row->figures[WAITING];
+}
+
+static double share_awaited(const struct row *row)
+{
+    return 100 * fmin(1, row->figures[AWAITED] / fmax(1, row->members - 1));
+}
+
+/* ---- Printing ---- */
+
+static void print_amount(FILE *stream, double amount, const char *unit)
+{
+    static const char *const prefixes[] = {"", "k", "M", "G", "T"};
+    size_t power = 0;
+    for (; amount >= 999.5 && power + 1 < CLI_COUNT(prefixes); power++)
+        amount /= 1000;
+    char *suffix = cli_format("%s%s", prefixes[power], unit);
+    fprintf(stream, "  %5.*f %-*s", amount < 9.995 ? 2 : amount < 99.95, amount, (int)strlen(unit) + 1, suffix);
+    free(suffix);
+}
+
+static int by_weight(const void *left, const void *right)
+{
+    const struct row *a = left, *b = right;
+    return (a->weight < b->weight) - (a->weight > b->weight);
+}
+
+static int by_place(const void *left, const void *right)
+{
+    const struct row *a = left, *b = right;
+    return (a->place > b->place) - (a->place < b->place);
+}
+
+static void print_cells(FILE *stream, const char *const *cells, const int *widths)
+{
+    for (int i = 0; i < MOST_CELLS && cells[i]; i++)
+        fprintf(stream, "%s%s%*s", i ? "  " : "", cells[i], widths[i] - watch_text_width(cells[i]), "");
+}
+
+static void print_table(FILE *stream, struct table *table, int kind, size_t most_rows)
+{
+    static const char *const cells[TABLES][MOST_CELLS] = {
+        {"COMMUNICATOR", "OPERATION"}, {"COMMUNICATOR", "RANK", "HOST", "PID"}, {"LINK", "HOST", "PEER"}};
+    static const char *const figures[TABLES] = {"  CALLS/RANK  DATA/RANK ", "      CALLS       DATA    WAITS  AWAITED",
+                                                "       SENT     RECEIVED"};
+    int widths[MOST_CELLS] = {0};
+    size_t count = 0;
+    if (!table->count)
+        return;
+    qsort(table->rows, table->count, sizeof *table->rows, by_weight);
+    while (count < table->count && table->rows[count].weight > 0)
+        count++;
+    size_t shown = count > most_rows ? most_rows - 1 : count;
+    qsort(table->rows, shown, sizeof *table->rows, by_place);
+    for (int i = 0; i < MOST_CELLS && cells[kind][i]; i++) {
+        widths[i] = watch_text_width(cells[kind][i]);
+        for (struct row *row = table->rows; row < table->rows + shown; row++)
+            widths[i] = watch_text_width(row->cells[i]) > widths[i] ? watch_text_width(row->cells[i]) : widths[i];
+    }
+    if (!shown)
+        return;
+    fputc('\n', stream);
+    print_cells(stream, cells[kind], widths);
+    fprintf(stream, "%s\n", figures[kind]);
+    for (struct row *row = table->rows; row < table->rows + shown; row++) {
+        double divisor = kind == OPERATIONS ? fmax(1, row->members) : 1;
+        print_cells(stream, (const char *const *)row->cells, widths);
+        print_amount(stream, row->figures[0] / divisor, kind == LINKS ? "B/s" : "/s");
+        print_amount(stream, row->figures[1] / divisor, "B/s");
+        if (kind == RANKS)
+            fprintf(stream, "  %4.0f%%  %6.0f%%", 100 * fmin(1, row->figures[WAITING]), share_awaited(row));
+        fputc('\n', stream);
+    }
+    if (shown < count)
+        fprintf(stream, "and %zu more\n", count - shown);
+}
+
+static void weigh_ranks(FILE *stream, struct table *ranks)
+{
+    static const double least_blame = 0.05;
+    const struct row *straggler = NULL;
+    for (struct row *row = ranks->rows; row < ranks->rows + ranks->count; row++) {
+        bool is_active = row->figures[CALLS] + row->figures[WAITING] + row->figures[AWAITED] > 0;
+        row->weight = is_active && row->cells[0] ? exp(fmax(-9, fmin(blame(row), 9))) : 0;
+        if (row->weight > 0 && blame(row) > (straggler ? blame(straggler) : least_blame))
+            straggler = row;
+    }
+    if (straggler)
+        fprintf(stream, "most waited for: rank %s of \"%s\" (host %s, pid %s)\n", straggler->cells[1],
+                straggler->cells[0], straggler->cells[2], straggler->cells[3]);
+    else
+        fputs("most waited for: no rank stands out\n", stream);
+}
+
+static void free_table(struct table *table)
+{
+    for (size_t i = 0; i < table->count * MOST_CELLS; i++)
+        free(table->rows[i / MOST_CELLS].cells[i % MOST_CELLS]);
+    free(table->rows);
+    json_decref(table->index);
+}
+
+void frame_add_job(const tutti_job *job, void *context)
+{
+    enum { FIXED_LINES = 3 + 2 * TABLES + 1 };
+    struct frame *frame = context;
+    struct tally tally = {frame, {{json_object()}, {json_object()}, {json_object()}}};
+    for (size_t i = 0; i < job->rank_count; i++)
+        find_rank(&tally.tables[RANKS], &job->ranks[i]);
+    tutti_job_counters_each(job, add_counter, &tally);
+
+    fputs(ftell(frame->stream) ? "\n" : "", frame->stream);
+    watch_print_heading(frame->stream, job);
+    weigh_ranks(frame->stream, &tally.tables[RANKS]);
+    double room = frame->lines_a_job - FIXED_LINES;
+    size_t side_rows = (size_t)fmax(LEAST_ROWS, room / 4);
+    room -= fmin((double)side_rows, (double)tally.tables[OPERATIONS].count) +
+            fmin((double)side_rows, (double)tally.tables[LINKS].count);
+    for (int kind = 0; kind < TABLES; kind++) {
+        print_table(frame->stream, &tally.tables[kind], kind,
+                    kind == RANKS ? (size_t)fmax(LEAST_ROWS, room) : side_rows);
+        free_table(&tally.tables[kind]);
+    }
+}

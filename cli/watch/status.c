@@ -1,0 +1,136 @@
+/* `tutti status`: what each rank of this user's jobs is doing. */
+#include "watch.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_ROWS = 16, MOST_QUIET_COMMS = 4 };
+
+static const char usage[] = "Usage: tutti status [--all] [--json] [--trace FILE] [PID]\n\n"
+                            "Asks this user's jobs on this host, or the one with process PID, what each rank\n"
+                            "is doing, and gives a verdict. A * marks the ranks that are at fault.\n\n"
+                            "Options:\n"
+                            "  --all         a line for every rank of every communicator, however many\n"
+                            "  --json        the same as JSON\n"
+                            "  --trace FILE  also write the ranks' last calls, as a trace that Perfetto opens\n";
+
+struct view {
+    bool shows_all;
+    json_t *jobs; /* NULL for text */
+    const char *trace;
+    int count;
+};
+
+static bool are_alike(const tutti_rank_state *a, const tutti_rank_state *b)
+{
+    return !a->is_odd && !b->is_odd && a->rank + 1 == b->rank && strcmp(a->state, b->state) == 0 &&
+           strncmp(a->call, b->call, strcspn(a->call, "#") + 1) == 0;
+}
+
+static void print_row(const tutti_rank_state *first, const tutti_rank_state *last, int host_width)
+{
+    char *ranks = first->rank < 0 ? cli_format("?")
+                  : first == last ? cli_format("%d", first->rank)
+                                  : cli_format("%d-%d", first->rank, last->rank);
+    printf("%c %-9s %-*s %-8d %-*s%s", first->is_odd ? '*' : ' ', ranks, host_width, first->host, first->pid,
+           *first->call ? 11 : 0, first->state, first->call);
+    if (first->waited > 0)
+        printf(", %.1f s", first->waited);
+    if (first->awaited >= 0)
+        printf(" for rank %d", first->awaited);
+    putchar('\n');
+    free(ranks);
+}
+
+static void print_comm(const tutti_rank_state *first, const tutti_rank_state *end, bool merges)
+{
+    int host_width = (int)strlen("HOST");
+    for (const tutti_rank_state *rank = first; rank < end; rank++)
+        host_width = (int)strlen(rank->host) > host_width ? (int)strlen(rank->host) : host_width;
+    if (first->size > 0)
+        printf("\n\"%s\" (%08x), size %d", first->comm, first->comm_id, first->size);
+    printf("\n  %-9s %-*s %-8s %-11s%s\n", "RANK", host_width, "HOST", "PID", "STATE", "CURRENT OR LAST CALL");
+    for (const tutti_rank_state *last; first < end; first = last + 1) {
+        for (last = first; merges && last + 1 < end && are_alike(last, last + 1);)
+            last++;
+        print_row(first, last, host_width);
+    }
+}
+
+static void print_job(const tutti_job *job, bool shows_all)
+{
+    int quiet = 0, hidden = 0;
+    watch_print_heading(stdout, job);
+    for (const tutti_rank_state *first = job->ranks, *end; first < job->ranks + job->rank_count; first = end) {
+        bool is_notable = shows_all;
+        for (end = first; end < job->ranks + job->rank_count && end->comm_id == first->comm_id; end++)
+            is_notable |= end->is_odd || end->waited > 0;
+        if (is_notable || first == job->ranks || (first->size > 1 && ++quiet < MOST_QUIET_COMMS))
+            print_comm(first, end, !shows_all && end - first > MOST_ROWS);
+        else
+            hidden++;
+    }
+    if (hidden)
+        printf("\nNobody waits in %d more communicator%s, which --all shows.\n", hidden, hidden == 1 ? "" : "s");
+}
+
+static json_t *job_as_json(const tutti_job *job)
+{
+    json_t *ranks = json_array();
+    for (const tutti_rank_state *rank = job->ranks; rank < job->ranks + job->rank_count; rank++) {
+        char *id = cli_format("%08x", rank->comm_id);
+        json_array_append_new(ranks,
+                              json_pack("{ss ss si si ss si ss ss sf so sb ss}", "comm", rank->comm, "comm_id", id,
+                                        "rank", rank->rank, "size", rank->size, "host", rank->host, "pid", rank->pid,
+                                        "state", rank->state, "call", rank->call, "waited", rank->waited, "awaited",
+                                        rank->awaited < 0 ? json_null() : json_integer(rank->awaited), "odd",
+                                        rank->is_odd, "note", rank->note));
+        free(id);
+    }
+    return json_pack("{ss si ss so so}", "program", job->program, "hosts", watch_count_hosts(job), "health",
+                     job->health, "verdict", cli_json_string(job->verdict), "ranks", ranks);
+}
+
+static void show_job(const tutti_job *job, void *context)
+{
+    struct view *view = context;
+    if (view->jobs) {
+        json_array_append_new(view->jobs, job_as_json(job));
+    } else {
+        fputs(view->count ? "\n\n" : "", stdout);
+        print_job(job, view->shows_all);
+    }
+    if (view->count++ == 0 && view->trace && tutti_job_write_trace(job, view->trace) != TUTTI_OK)
+        cli_fail("%s", tutti_last_error());
+}
+
+int status_main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"all", 0, NULL, 'a'}, {"json", 0, NULL, 'j'}, {"trace", 1, NULL, 't'}, {"help", 0, NULL, 'h'}, {0}};
+    struct view view = {0};
+    int pid = 0;
+    for (int option; (option = watch_next_option(argc, argv, options, usage, &pid)) != -1;) {
+        view.shows_all |= option == 'a';
+        view.jobs = option == 'j' && !view.jobs ? json_array() : view.jobs;
+        view.trace = option == 't' ? optarg : view.trace;
+    }
+    watch_jobs(pid, view.trace ? TUTTI_WITH_CALLS : 0, show_job, &view);
+    if (view.jobs) {
+        json_t *all = json_pack("{so}", "jobs", view.jobs);
+        json_dumpf(all, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
+        putchar('\n');
+        json_decref(all);
+    } else if (!view.count && !pid) {
+        puts("This user has no job on this host.");
+    }
+    if (fflush(stdout) || ferror(stdout))
+        cli_fail("cannot write to standard output");
+    if (!view.count && pid)
+        cli_fail("process %d is not a rank of any of this user's jobs", pid);
+    if (view.trace && view.count != 1)
+        cli_fail(view.count ? "the trace is of the first job only; a PID chooses another"
+                            : "there is nothing to trace");
+    return 0;
+}

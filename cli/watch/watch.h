@@ -1,0 +1,43 @@
+/* What `tutti status` and `tutti top` share. */
+#ifndef TUTTI_WATCH_H
+#define TUTTI_WATCH_H
+
+#include "cli.h"
+
+#include <getopt.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <tutti.h>
+
+/* ---- jobs.c ---- */
+
+/* getopt_long() with this command's errors. It prints `usage` for --help, and takes a last argument for *pid. */
+int watch_next_option(int argc, char **argv, const struct option *options, const char *usage, int *pid);
+
+/* Calls `visit` with each job, or with the one that has process `pid` unless that is 0. Returns how many. */
+int watch_jobs(int pid, unsigned details, void (*visit)(const tutti_job *job, void *context), void *context);
+
+/* Like "train, pid 811: 8 ranks on 2 hosts", with the verdict on a second line. */
+void watch_print_heading(FILE *stream, const tutti_job *job);
+int watch_count_hosts(const tutti_job *job);
+
+/* ---- rates.c ---- */
+
+struct frame {
+    struct json_t *before, *after; /* the counters' values */
+    double seconds;                /* between them */
+    int lines_a_job;
+    FILE *stream;
+};
+
+void frame_add_job(const tutti_job *job, void *frame);
+
+/* ---- top.c ---- */
+
+int watch_text_width(const char *text); /* in columns of the terminal */
+
+/* ---- prometheus.c ---- */
+
+int prometheus_print(int pid); /* returns the number of jobs */
+
+#endif

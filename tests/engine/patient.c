@@ -1,0 +1,239 @@
+/* Jobs with one known complaint each, for test_watch.py: patient SCENE [ARGUMENT]
+ * A rank prints "ready RANK PID" when its world is made, and "RANK: error" for each error that is part of the scene. */
+#include "harness.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
+
+static tutti_comm *world;
+static int rank, size;
+static const char *argument;
+static float data[MIB];
+
+static tutti_status sum(tutti_comm *comm, size_t count)
+{
+    return tutti_allreduce(comm, data, data, count, TUTTI_FLOAT32, TUTTI_SUM, NULL);
+}
+
+static void tell(tutti_status status)
+{
+    printf("%d: %s\n", rank, status == TUTTI_OK ? "success" : tutti_last_error());
+}
+
+static bool is(const char *text)
+{
+    return argument && strcmp(argument, text) == 0;
+}
+
+static void differ(void)
+{
+    for (int i = 0; i < 411; i++)
+        OK(sum(world, 1));
+    size_t counts[8] = {1, 1, 1, 1, 1, 1, 1, 1}, more[8] = {1, 1, 2, 1, 1, 1, 1, 1};
+    bool odd = rank == 3;
+    if (is("block"))
+        tell(tutti_alltoallv(world, data, counts, NULL, data + 64, odd ? more : counts, NULL, TUTTI_FLOAT32, NULL));
+    else if (is("root"))
+        tell(tutti_broadcast(world, data, data, 1024, TUTTI_FLOAT32, odd ? 1 : 0, NULL));
+    else if (is("operation") && odd)
+        tell(tutti_barrier(world, NULL));
+    else
+        tell(tutti_allreduce(world, data, data,
+                             odd && is("count")       ? 1000
+                             : odd && is("algorithm") ? MIB
+                                                      : 1024,
+                             odd && is("type") ? TUTTI_INT32 : TUTTI_FLOAT32,
+                             odd && is("operator") ? TUTTI_MAX : TUTTI_SUM, NULL));
+    tell(tutti_barrier(world, NULL));
+}
+
+/* The odd rank only sends, and then leaves or computes. */
+static void send_oddly(void)
+{
+    if (rank != 3)
+        sleep_for(0.3);
+    tutti_status status = tutti_reduce(world, data, data, rank == 3 ? 3 : 4, TUTTI_FLOAT32, TUTTI_SUM, 0, NULL);
+    if (rank == 0)
+        tell(status);
+    if (rank == 3 && is("computes"))
+        pause();
+}
+
+static void compute_until_told(void)
+{
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGUSR1);
+    CHECK(sigwait(&signals, &(int){0}) == 0);
+}
+
+static void be_late(void)
+{
+    if (argument)
+        OK(tutti_comm_set_name(world, argument));
+    OK(sum(world, 1));
+    if (rank == size - 1)
+        compute_until_told();
+    tell(sum(world, 1024));
+}
+
+/* Rank 1 is missed in the world, since it waits elsewhere for rank 2; and that one is late, or closes the cycle. */
+static void wait_elsewhere(void)
+{
+    tutti_comm *pair;
+    OK(tutti_comm_split(world, rank == 1 || rank == 2 ? 0 : TUTTI_NO_COLOR, 0, &pair, NULL));
+    if (pair)
+        OK(tutti_comm_set_name(pair, "pair"));
+    if (rank == 2 && !is("cycle"))
+        compute_until_told();
+    tell(rank == 1 ? tutti_barrier(pair, NULL) : sum(world, 1));
+    OK(tutti_comm_destroy(pair));
+}
+
+static void receive_from_each_other(void)
+{
+    tell(tutti_recv(world, data, 1, TUTTI_FLOAT32, (rank + 1) % size, 7, NULL, NULL));
+}
+
+static void work(void)
+{
+    if (argument)
+        OK(tutti_comm_set_name(world, argument));
+    tutti_status status = TUTTI_OK;
+    while (status == TUTTI_OK) {
+        sleep_for(rank == 2 ? 0.03 : 0);
+        status = sum(world, 25000);
+    }
+    tell(status);
+}
+
+static void print_counter(const tutti_counter *counter, void *context)
+{
+    (void)context;
+    char line[1024];
+    int length = snprintf(line, sizeof line, "%d: %s %.0f", rank, counter->name, counter->value);
+    for (int i = 0; i < counter->label_count; i++)
+        length += snprintf(line + length, 100, " %s=%s", counter->labels[i].name, counter->labels[i].value);
+    puts(line);
+}
+
+static void keep_records(void)
+{
+    for (int i = 0; i < 300; i++)
+        OK(sum(world, 10));
+    OK(tutti_allgather(world, data, data + 5, 5, TUTTI_FLOAT32, NULL));
+    OK(rank ? tutti_recv(world, data, 3, TUTTI_FLOAT32, 0, 9, NULL, NULL)
+            : tutti_send(world, data, 3, TUTTI_FLOAT32, 1, 9, NULL));
+    OK(tutti_counters_each(print_counter, NULL));
+    OK(tutti_barrier(world, NULL));
+    if (rank == 0)
+        tell(tutti_comm_write_trace(world, argument));
+    OK(tutti_barrier(world, NULL));
+}
+
+/* ---- Recovery ---- */
+
+static void *abort_soon(void *comm)
+{
+    sleep_for(0.2);
+    OK(tutti_comm_abort(comm, "enough"));
+    return NULL;
+}
+
+static void abort_from_thread(void)
+{
+    pthread_t thread;
+    OK(tutti_barrier(world, NULL));
+    if (rank == 2)
+        raise(SIGSTOP);
+    CHECK(rank != 0 || pthread_create(&thread, NULL, abort_soon, world) == 0);
+    tell(sum(world, MIB));
+    CHECK(rank != 0 || pthread_join(thread, NULL) == 0);
+}
+
+static void revoke_and_split(void)
+{
+    tutti_request *request;
+    tutti_comm *copy;
+    OK(tutti_recv(world, data, 1, TUTTI_FLOAT32, TUTTI_ANY_SOURCE, 0, NULL, &request));
+    OK(tutti_comm_revoke(world));
+    EXPECT(tutti_wait(request), TUTTI_ERR_ABORTED);
+    EXPECT(sum(world, 1), TUTTI_ERR_ABORTED);
+    for (int i = 0; i < 3; i++) {
+        OK(tutti_comm_split(world, rank % 2, -rank, &copy, NULL));
+        CHECK(tutti_comm_size(copy) == size / 2 && tutti_comm_rank(copy) == (size - 1 - rank) / 2);
+        check_sum(copy, 1000);
+        OK(tutti_comm_destroy(copy));
+    }
+}
+
+static void finalize(void)
+{
+    tutti_request *pending, *ending;
+    sleep_for(rank ? 0.2 : 0);
+    OK(tutti_allreduce(world, data, data, MIB, TUTTI_FLOAT32, TUTTI_SUM, &pending));
+    OK(tutti_comm_finalize(world, &ending));
+    EXPECT(sum(world, 1), TUTTI_ERR_USAGE);
+    OK(tutti_wait(ending));
+    OK(tutti_test(pending));
+}
+
+/* Rank 1 leaves, after a try in which the lists differ, and comes back as the last rank. */
+static void shrink_and_grow(void)
+{
+    tutti_comm *smaller = NULL, *larger;
+    tutti_id id;
+    if (rank == 0)
+        OK(tutti_id_create(&id));
+    OK(tutti_broadcast(world, &id, &id, sizeof id, TUTTI_UINT8, 0, NULL));
+    if (rank != 1) {
+        EXPECT(tutti_comm_shrink(world, (int[]){1, 2}, rank == 3 ? 2 : 1, &smaller, NULL), TUTTI_ERR_MISMATCH);
+        OK(tutti_comm_shrink(world, (int[]){1}, 1, &smaller, NULL));
+        check_sum(smaller, 1000);
+    }
+    OK(smaller ? tutti_comm_grow(smaller, rank ? NULL : &id, size, &larger, NULL)
+               : tutti_comm_init(&larger, &id, size - 1, size, NULL));
+    CHECK(tutti_comm_rank(larger) == (rank == 1 ? size - 1 : rank - (rank > 1)));
+    check_sum(larger, 1000);
+    OK(tutti_comm_destroy(larger));
+    OK(tutti_comm_destroy(smaller));
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*play)(void);
+    } scenes[] = {
+        {"differ", differ},
+        {"send", send_oddly},
+        {"late", be_late},
+        {"elsewhere", wait_elsewhere},
+        {"receive", receive_from_each_other},
+        {"work", work},
+        {"records", keep_records},
+        {"abort", abort_from_thread},
+        {"revoke", revoke_and_split},
+        {"finalize", finalize},
+        {"grow", shrink_and_grow},
+    };
+    size_t scene = 0;
+    while (argc > 1 && scene < LENGTH(scenes) && strcmp(argv[1], scenes[scene].name) != 0)
+        scene++;
+    CHECK(argc > 1 && scene < LENGTH(scenes));
+    argument = argv[2];
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGUSR1);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+    setlinebuf(stdout);
+
+    OK(tutti_comm_init_world(&world));
+    rank = tutti_comm_rank(world);
+    size = tutti_comm_size(world);
+    printf("ready %d %d\n", rank, getpid());
+    scenes[scene].play();
+    OK(tutti_comm_destroy(world));
+    return 0;
+}
