@@ -104,12 +104,13 @@ def perform_all(runs, build, folder):
         try:
             run.judge(output)
         except AssertionError as error:
-            return f"{run}\n{str(error)[:400]}\n{output[:5000]}"
+            return f"{run}\n{str(error).splitlines()[0]}\n{output[:5000]}"
         return ""
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:  # most of their time is spent asleep
         complaints = [text for text in pool.map(complaint, runs) if text]
-    assert not complaints, f"{len(complaints)} of {len(runs)} runs:\n\n" + "\n\n".join(complaints[:10])
+    if complaints:
+        pytest.fail(f"{len(complaints)} of {len(runs)} runs:\n\n" + "\n\n".join(complaints[:10]), pytrace=False)
 
 
 def draw_runs(seed, hundreds):

@@ -231,7 +231,7 @@ void frame_add_job(const tutti_job *job, void *context)
 {
     enum { FIXED_LINES = 3 + 2 * TABLES + 1 };
     struct frame *frame = context;
-    struct tally tally = {frame, {{json_object()}, {json_object()}, {json_object()}}};
+    struct tally tally = {frame, {{.index = json_object()}, {.index = json_object()}, {.index = json_object()}}};
     for (size_t i = 0; i < job->rank_count; i++)
         find_rank(&tally.tables[RANKS], &job->ranks[i]);
     tutti_job_counters_each(job, add_counter, &tally);

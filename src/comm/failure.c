@@ -20,7 +20,7 @@ enum { MOST_HEIRS = 64 }; /* of a rank's last words */
 
 /* One of a rank's collectives. The answer tells of the same one of the other rank's. */
 struct question {
-    uint64_t number, digest, kind;
+    uint64_t number, digest;
 };
 
 struct failure_notice {
@@ -41,8 +41,13 @@ void text_append_member(char *text, size_t capacity, const tutti_comm *comm, int
 
 void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int rank)
 {
-    const struct peer *peer = comm->team.members[rank].address.peer;
     text_append_member(text, capacity, comm, rank);
+    text_append_ending(text, capacity, comm, rank);
+}
+
+void text_append_ending(char *text, size_t capacity, const tutti_comm *comm, int rank)
+{
+    const struct peer *peer = comm->team.members[rank].address.peer;
     if (peer->fate == PEER_UNREACHABLE)
         text_append(text, capacity, " cannot be reached from host %s: %s", own_card.host,
                     peer->fate_detail ? peer->fate_detail : "no memory");
@@ -153,18 +158,22 @@ void comm_leave_last_words(tutti_comm *comm)
 
 /* ---- Vigils ---- */
 
-static void name_call(char text[ERROR_BYTES], const tutti_comm *comm, enum call_kind kind)
+/* The journal knows a collective better than `kind` does. */
+static void name_call(char text[ERROR_BYTES], tutti_comm *comm, enum call_kind kind)
 {
-    snprintf(text, ERROR_BYTES, "%s", call_kind_name(kind));
+    struct act act = {kind};
+    uint64_t number = UINT64_MAX;
     if (kind != CALL_SEND && kind != CALL_RECV)
-        text_append(text, ERROR_BYTES, " #%llu", (unsigned long long)comm->journal.collectives.started);
+        ring_read(&comm->journal.collectives, &number, 1, &act);
+    *text = '\0';
+    text_append_act(text, ERROR_BYTES, &act, number);
     text_append(text, ERROR_BYTES, " on \"%s\": ", comm->name);
 }
 
-static void suspect(tutti_comm *comm, enum call_kind kind, int rank, const char *difference)
+static void suspect(tutti_comm *comm, int rank, const char *difference)
 {
     char cause[ERROR_BYTES];
-    name_call(cause, comm, kind);
+    name_call(cause, comm, CALL_BARRIER);
     text_append_member(cause, sizeof cause, comm, rank);
     text_append(cause, sizeof cause, " and ");
     text_append_member(cause, sizeof cause, comm, comm->team.rank);
@@ -188,7 +197,7 @@ void comm_fail_call(tutti_comm *comm, const struct call *call)
     if (call_has_private_sizes(call) && (call->kind != CALL_GATHER || call->root == team->rank))
         text_append(text, sizeof text, "the size of a block: rank %d expects %zu %s", team->rank,
                     block_bytes(&call->recv, team->culprit) / tutti_type_size(call->type), tutti_type_name(call->type));
-    suspect(comm, call->kind, team->culprit, *text ? text : any_difference);
+    suspect(comm, team->culprit, *text ? text : any_difference);
 }
 
 static void give_up_on(tutti_comm *comm, enum call_kind kind, tutti_status status, int rank)
@@ -215,7 +224,7 @@ static struct question question_about(tutti_comm *comm, uint64_t number)
     uint64_t last = number;
     if (!number || !ring_read(&comm->journal.collectives, &last, 1, &act))
         return (struct question){number, number <= load_acquire(&comm->journal.finished) ? FORGOTTEN : NOT_MADE};
-    return last == number ? (struct question){number, act_digest(&act), act.kind} : (struct question){number, NOT_MADE};
+    return last == number ? (struct question){number, act_digest(&act)} : (struct question){number, NOT_MADE};
 }
 
 static void ask(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, int rank)
@@ -240,7 +249,7 @@ static void take_answer(tutti_comm *comm, const struct question *answer, int sen
     bool is_stranded = waits[WAIT_COLLECTIVE].awaited == sender && waits[WAIT_COLLECTIVE].seconds >= stranded_seconds;
     if (own.digest > FORGOTTEN && own.number > load_acquire(&comm->journal.finished) &&
         (answer->digest == FORGOTTEN ? is_stranded : answer->digest != NOT_MADE && answer->digest != own.digest))
-        suspect(comm, own.kind == ACT_SPLIT ? CALL_ALLGATHER : own.kind % ACT_VARIED, sender, any_difference);
+        suspect(comm, sender, any_difference);
 }
 
 static void judge(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, int awaited, double now)

@@ -18,6 +18,9 @@ void comm_fail_call(tutti_comm *comm, const struct call *call);
 void text_append_member(char *text, size_t capacity, const tutti_comm *comm, int rank);
 void text_append_fate(char *text, size_t capacity, const tutti_comm *comm, int rank);
 
+/* The second without the first, like " exited". */
+void text_append_ending(char *text, size_t capacity, const tutti_comm *comm, int rank);
+
 /* Records another's word that a rank is lost, and passes it on. */
 void comm_learn_loss(tutti_comm *comm, int rank, const char *text, int informant);
 

@@ -1,6 +1,7 @@
 #include "watch/diagnosis.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -221,7 +222,7 @@ static const struct post *find_distraction(const struct post *awaited)
 static void say_absence(char *text, const struct post *post)
 {
     if (post->presence == GONE)
-        say(text, ", which is gone: %s", post->note);
+        say(text, ", which%s", post->note);
     else if (post->presence == STOPPED)
         say(text, ", which is stopped");
     else
@@ -257,19 +258,16 @@ static void say_others_late(char *text, struct roster *roster, const struct post
     }
 }
 
-static void say_opening(char *text, struct roster *roster, const struct post *post, struct stall *stall)
+static void say_opening(char *text, struct roster *roster, const struct post *post)
 {
     const struct wait *wait = post_wait(post);
     double longest = wait->seconds;
     int count = 0;
     for (int rank = 0; rank < roster->size; rank++) {
         const struct post *other = roster->posts[rank];
-        const struct wait *theirs = other ? &other->waits[wait - post->waits] : NULL;
         bool is_fellow = wait == &post->waits[WAIT_COLLECTIVE] && waits_in_collective(other, post->started);
         count += roster->chosen[rank] = is_fellow || rank == post->rank;
-        if (theirs && theirs->seconds > 0 && (is_fellow || theirs->awaited == wait->awaited))
-            stall->reported = theirs->reported > stall->reported ? theirs->reported : stall->reported;
-        longest = is_fellow && theirs->seconds > longest ? theirs->seconds : longest;
+        longest = is_fellow ? fmax(longest, other->waits[WAIT_COLLECTIVE].seconds) : longest;
     }
     text_append_call(text, ERROR_BYTES, post);
     say(text, " on \"%s\": ", post->name);
@@ -296,6 +294,18 @@ static const struct post *find_absent(const struct picture *picture, const struc
         if (post->presence != PRESENT && post->report->who.process == who->process)
             return post;
     return NULL;
+}
+
+/* Any rank that waits for the same thing may have reported it. */
+static void note_reports(const struct picture *picture, const struct post *post, struct stall *stall)
+{
+    const struct wait *wait = post_wait(post);
+    picture_for_each(other, picture) {
+        const struct wait *theirs = &other->waits[wait - post->waits];
+        bool is_alike = wait != &post->waits[WAIT_MESSAGE] || theirs->awaited == wait->awaited;
+        if (other->identity == post->identity && is_alike && theirs->reported > stall->reported)
+            stall->reported = theirs->reported;
+    }
 }
 
 static bool closes_cycle(const struct post *const *chain, int length, const struct post *next)
@@ -336,7 +346,7 @@ static const struct post *say_chain(char *text, const struct picture *picture, c
             break;
         }
         wait = post_wait(next);
-        stall->reported = wait->reported > stall->reported ? wait->reported : stall->reported;
+        note_reports(picture, next, stall);
         is_stuck &= next->report->is_blocked && wait->seconds >= settled_seconds;
         say(text, ", which waits in ");
         text_append_call(text, ERROR_BYTES, next);
@@ -362,7 +372,8 @@ struct stall diagnose_stall(const struct picture *picture, const struct post *po
             *post->note ? post->note : "it still waits");
         return stall;
     }
-    say_opening(text, &roster, post, &stall);
+    say_opening(text, &roster, post);
+    note_reports(picture, post, &stall);
     const struct post *first = say_chain(text, picture, post, &stall);
     if (post_wait(post) == &post->waits[WAIT_COLLECTIVE])
         say_others_late(text, &roster, post, first);

@@ -226,15 +226,14 @@ static bool finds_absence(struct job *job)
     picture_for_each(post, &job->picture) {
         if (post->presence == PRESENT || (post->presence == GONE && !is_in_use(&job->picture, post)))
             continue;
-        if (post->presence == GONE)
-            text_append(job->verdict, sizeof job->verdict, "%s", post->note);
-        else if (post->identity)
+        if (post->identity)
             text_append_who(job->verdict, post->rank, &post->report->who);
         else
             text_append(job->verdict, sizeof job->verdict, "pid %d", post->report->who.pid);
-        if (post->presence != GONE)
-            text_append(job->verdict, sizeof job->verdict,
-                        post->presence == STOPPED ? " is stopped" : " does not answer");
+        text_append(job->verdict, sizeof job->verdict, "%s",
+                    post->presence == GONE      ? post->note
+                    : post->presence == STOPPED ? " is stopped"
+                                                : " does not answer");
         job->culprit = post;
         job->outside.health = "incomplete";
         return true;
@@ -291,7 +290,7 @@ static tutti_rank_state describe_rank(const struct job *job, const struct post *
         .pid = post->report->who.pid,
         .state = state_of(post),
         .call = call,
-        .note = post->note,
+        .note = post->note + (*post->note == ' '),
         .waited = wait ? wait->seconds : 0,
         .awaited = wait ? wait->awaited : NOBODY,
         .is_odd = differs || post == job->culprit || post->presence != PRESENT,

@@ -115,12 +115,12 @@ struct picture {
 void picture_add(struct picture *picture, struct report *report);
 void picture_free(struct picture *picture);
 
-/* Declares `post` as each one in the picture in turn. */
-#define picture_for_each(post, picture)                                                            \
-    for (size_t post##_report = 0; post##_report < (picture)->count; post##_report++)              \
-        for (const struct post *post = (picture)->reports[post##_report]->posts,                   \
-                               *post##_end = post + (picture)->reports[post##_report]->post_count; \
-             post < post##_end; post++)
+/* Declares `item` as each one in the picture in turn. */
+#define picture_for_each(item, picture)                                                            \
+    for (size_t item##_report = 0; item##_report < (picture)->count; item##_report++)              \
+        for (const struct post *item = (picture)->reports[item##_report]->posts,                   \
+                               *item##_end = item + (picture)->reports[item##_report]->post_count; \
+             item < item##_end; item++)
 
 /* The post of that rank in the communicator of `like`, or NULL. A rank's own word comes before another's. */
 const struct post *picture_find(const struct picture *picture, const struct post *like, int rank);

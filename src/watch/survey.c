@@ -107,7 +107,7 @@ static void take_question(tutti_comm *comm, struct errand *errand, int sender)
         return;
     if (comm_has_lost_touch(comm, next.rank)) {
         errand->is_gone = true;
-        text_append_fate(fate, sizeof fate, comm, next.rank);
+        text_append_ending(fate, sizeof fate, comm, next.rank);
         send_back(errand, fate, strlen(fate));
     } else {
         send_errand(comm, next.rank, NOTICE_SURVEY, errand, NULL, 0);
@@ -295,7 +295,7 @@ static void note_gone(struct survey *survey, const tutti_comm *comm, struct targ
     const struct report *last_words = comm->standings[target->rank].last_words;
     struct report *copy = last_words ? report_accept(last_words, last_words->bytes) : NULL;
     char fate[ERROR_BYTES] = "";
-    text_append_fate(fate, sizeof fate, comm, target->rank);
+    text_append_ending(fate, sizeof fate, comm, target->rank);
     if (!copy) {
         note_absence(survey, target, GONE, fate);
         return;

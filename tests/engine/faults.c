@@ -307,7 +307,7 @@ static void recover(tutti_comm *comm, uint32_t survivors, pid_t victim)
                   ((sum & survivors) == survivors && __builtin_popcount(sum) == tutti_comm_size(comm)));
         }
     }
-    check_sum(comm, 1 + draw(100000));
+    check_sum(comm, MOST_COUNT);
     OK(tutti_comm_destroy(comm));
     if (run.fault == STOP) {
         kill(victim, SIGCONT);

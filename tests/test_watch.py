@@ -1,0 +1,440 @@
+"""Errors that name the culprit, reports of stalls, recovery, and the commands status, top and doctor."""
+
+import json
+import os
+import pty
+import re
+import select
+import signal
+import socket
+import struct
+import termios
+import time
+from pathlib import Path
+
+import pytest
+from beds import Bed
+
+WHO = r"\(host \S+, pid \d+\)"
+HOSTILE = 'a"b\\\x1b[2J\n<é>'
+TAMED = 'a"b\\?[2J?<é>'
+each_link = pytest.mark.parametrize("links", ["shm,tcp", "tcp"])
+
+
+def until(condition, what=""):
+    deadline = time.monotonic() + 30
+    while not (result := condition()):
+        assert time.monotonic() < deadline, what() if callable(what) else what
+        time.sleep(0.02)
+    return result
+
+
+def told(output):
+    """What each rank has printed."""
+    lines = {}
+    for rank, text in re.findall(r"^(\d+): (.*)", output, re.M):
+        lines.setdefault(int(rank), []).append(text)
+    return lines
+
+
+def stall_reports(output):
+    return re.findall(r"warning: (.* waited .*)", output)
+
+
+@pytest.fixture
+def tutti(build, run):
+    return lambda *words, **options: run(build / "bin/tutti", *words, **options)
+
+
+@pytest.fixture
+def play(build, start, tmp_path):
+    """play(ranks, scene, ...) starts engine/patient.c, and gives the job once all ranks are up, with their `pids`."""
+
+    def play(ranks, *scene, **settings):
+        env = {"TMPDIR": tmp_path} | {f"TUTTI_{name.upper()}": value for name, value in settings.items()}
+        job = start(build / "bin/tutti", "run", "-n", ranks, "--keep-going", build / "tests/patient", *scene, env=env)
+        until(lambda: job.output().count("ready") == ranks, lambda: job.output(2))
+        job.pids = {int(rank): int(pid) for rank, pid in re.findall(r"ready (\d+) (\d+)", job.output())}
+        return job
+
+    return play
+
+
+@pytest.fixture
+def status(tutti):
+    """status(pid, health) waits for that process's job to be in that state, and returns it."""
+
+    def status(pid, health, prefix=None):
+        jobs = []
+
+        def ask():
+            jobs[:] = json.loads((prefix or tutti)("status", "--json", pid).stdout)["jobs"]
+            return jobs[0]["health"] == health
+
+        until(ask, lambda: jobs)
+        assert len(jobs) == 1
+        return jobs[0]
+
+    return status
+
+
+# ---- Mismatches ----
+
+
+@pytest.mark.asan
+@each_link
+@pytest.mark.parametrize(
+    ("what", "call", "odd", "usual"),
+    [
+        ("count", "allreduce", "passed 1000 float32", "passed 1024 float32"),
+        ("algorithm", "allreduce", "passed 1048576 float32", "passed 1024 float32"),
+        ("type", "allreduce", "passed 1024 int32", "passed 1024 float32"),
+        ("operator", "allreduce", "passed max", "passed sum"),
+        ("operation", "allreduce", "called barrier", r"called allreduce \(1024 float32, sum\)"),
+        ("root", "broadcast", "passed root 1", "passed root 0"),
+    ],
+)
+def test_a_mismatch_names_the_odd_rank_and_both_calls(play, links, what, call, odd, usual):
+    job = play(8, "differ", what, transports=links)
+    lines = told(job.finish().stdout)
+    wanted = rf'{call} #412 on "world": rank 3 \(host \S+, pid {job.pids[3]}\) {odd}, ranks 0-2,4-7 {usual}'
+    for rank in range(8):
+        assert re.fullmatch(wanted, lines[rank][1])
+        assert lines[rank][0] == lines[rank][1] or (what == "root" and rank != 3)
+
+
+@each_link
+def test_unlike_sizes_of_one_block(play, links):
+    lines = told(play(4, "differ", "block", transports=links).finish().stdout)
+    assert re.fullmatch(rf"alltoallv #412 .*: rank 2 {WHO} and rank 3 {WHO} .* rank 3 expects 2 float32", lines[3][0])
+
+
+@each_link
+@pytest.mark.parametrize("afterward", ["leaves", "computes"])
+def test_an_odd_rank_that_only_sends(play, links, afterward):
+    job = play(4, "send", afterward, transports=links)
+    error = until(lambda: told(job.output()))[0][0]
+    assert re.match(rf'reduce #1 on "world": rank 3 {WHO} passed 3 float32, ranks 0-2 passed 4 float32', error)
+
+
+# ---- Stalls ----
+
+
+@each_link
+def test_a_late_rank_is_reported_once_and_is_no_fault(play, links):
+    job = play(4, "late", transports=links, stall=0.3)
+    until(lambda: stall_reports(job.output(2)))
+    time.sleep(2)
+    os.kill(job.pids[3], signal.SIGUSR1)
+    result = job.finish()
+    assert told(result.stdout) == {rank: ["success"] for rank in range(4)}
+    [report] = stall_reports(result.stderr)
+    assert re.match(rf'allreduce #2 on "world": ranks? .* waited .* for rank 3 {WHO}, which has not made the', report)
+
+
+def test_a_chain_through_another_communicator_to_a_stopped_rank(play, status):
+    job = play(4, "elsewhere")
+    assert "which has not made the call" in status(job.pids[0], "stalled")["verdict"]
+    os.kill(job.pids[2], signal.SIGSTOP)
+    until(lambda: "stopped" in status(job.pids[0], "stalled")["verdict"])
+    verdict = status(job.pids[0], "stalled")["verdict"]
+    assert re.search(rf'barrier #1 on "pair".* for rank 1 \(host \S+, pid {job.pids[2]}\), which is stopped', verdict)
+
+
+@each_link
+def test_a_cycle_is_reported_once(play, links):
+    job = play(4, "elsewhere", "cycle", transports=links)
+    until(lambda: stall_reports(job.output(2)))
+    time.sleep(1.5)
+    [report] = stall_reports(job.output(2))
+    assert report.endswith(": a cycle")
+    assert 'barrier #1 on "pair"' in report
+    assert 'allreduce #2 on "world"' in report
+    assert not told(job.output())
+
+
+def test_the_deadline_gives_the_chain(play):
+    result = play(3, "receive", timeout=1).finish()
+    for [error] in told(result.stdout).values():
+        assert re.fullmatch(
+            r'recv on "world": rank \d has waited (.*which waits in recv){3} on "world": a cycle', error
+        )
+
+
+def test_init_names_the_ranks_that_never_came(build, start, status):
+    env = {"WORLD_SIZE": 4, "MASTER_ADDR": "host0", "MASTER_PORT": 29500, "TUTTI_STALL": 0.5}
+    with Bed(1) as bed:
+        ranks = [start(*bed.on(0), build / "tests/patient", "late", env=env | {"RANK": rank}) for rank in (0, 2)]
+        until(lambda: "init: after 0.5 s, ranks 1,3 of 4 never came" in ranks[0].output(2))
+        job = status(ranks[1].pid, "stalled", lambda *words: start(*bed.on(0), build / "bin/tutti", *words).finish())
+        assert "ranks 1,3 of 4 never came" in job["verdict"]
+        assert [(rank["rank"], rank["call"]) for rank in job["ranks"]] == [(0, "init"), (2, "init")]
+
+
+# ---- Recovery ----
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+@each_link
+@pytest.mark.parametrize("scene", ["revoke", "finalize", "grow"])
+def test_recovery(play, links, scene):
+    play(4, scene, transports=links).finish()
+
+
+@each_link
+def test_abort_from_another_thread_while_a_peer_is_stopped(play, links):
+    job = play(4, "abort", transports=links)
+    until(lambda: {0, 1, 3} <= told(job.output()).keys())
+    os.kill(job.pids[2], signal.SIGCONT)
+    for [error] in told(job.finish().stdout).values():
+        assert re.fullmatch(rf'rank 0 {WHO} aborted "world": enough', error)
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize(("option", "way", "survivors"), [("--respawn", "rejoin", 4), ("--keep-going", "shrink", 1)])
+def test_the_example_trains_on(build, job, tmp_path, option, way, survivors):
+    result = job(4, option, build / "examples/survive", way, env={"TMPDIR": tmp_path}, check=way == "rejoin")
+    assert result.stdout.count(f"of {survivors}: y = 3.0000 x + 2.0000, which is right") == survivors
+    assert result.stderr.count("killed by signal 9") == 3
+
+
+# ---- The flight recorder and the counters ----
+
+
+def spans(path):
+    """The calls in a trace, by the name of their track."""
+    events = json.loads(path.read_text())["traceEvents"]
+    names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    tracks = {}
+    for event in events:
+        if event["ph"] == "X":
+            track = tracks.setdefault(names.get(event["tid"], "verdict"), [])
+            assert not track or event["ts"] >= track[-1]["ts"] + track[-1]["dur"] - 0.002
+            track.append(event)
+    return tracks
+
+
+def test_a_failure_leaves_one_trace(play, tmp_path):
+    job = play(4, "work", HOSTILE)
+    time.sleep(0.3)
+    os.kill(job.pids[2], signal.SIGKILL)
+    result = job.finish(check=False)
+    [path] = tmp_path.iterdir()
+    assert result.stderr.count(f"last calls are in {path}") == 1
+    tracks = spans(path)
+    assert tracks["verdict"][0]["name"] == told(result.stdout)[0][0]
+    assert tracks[f'rank 2 of "{TAMED}"'][-1]["name"] == "gone"
+    for rank in (0, 1, 3):
+        assert tracks[f'rank {rank} of "{TAMED}"'][-1]["args"]["arguments"] == "25000 float32, sum"
+
+
+@pytest.mark.parametrize("setting", ["None", "missing/trace.json"])
+def test_the_error_comes_with_no_trace_too(play, tmp_path, setting):
+    result = play(4, "differ", "count", trace=setting).finish()
+    assert "passed 1000 float32" in told(result.stdout)[0][0]
+    assert ("cannot write the trace missing/trace.json" in result.stderr) == (setting != "None")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+@each_link
+def test_counters_and_a_trace_on_request(play, links, tmp_path):
+    lines = told(play(2, "records", tmp_path / "trace.json", transports=links).finish().stdout)
+    for rank, message in enumerate(["send", "recv"]):
+        found = re.findall(
+            rf"^(calls|bytes) (\d+) .* comm=world .* rank={rank} operation=(\w+)", "\n".join(lines[rank]), re.M
+        )
+        assert {(operation, name): int(value) for name, value, operation in found} == {
+            ("allreduce", "calls"): 300,
+            ("allreduce", "bytes"): 12000,
+            ("allgather", "calls"): 1,
+            ("allgather", "bytes"): 40,
+            (message, "calls"): 1,
+            (message, "bytes"): 12,
+        }
+    tracks = spans(tmp_path / "trace.json")
+    calls = {event["args"]["number"]: event["name"] for event in tracks['rank 1 of "world"']}
+    assert [calls[number] for number in range(200, 303)] == ["allreduce"] * 101 + ["allgather", "barrier"]
+    assert tracks['rank 0 of "world", messages'][0]["args"]["arguments"] == "12 bytes to rank 1, tag 9"
+
+
+# ---- tutti status ----
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+def test_status_marks_the_late_rank(play, status, tutti, tmp_path):
+    job = play(4, "late", HOSTILE)
+    play(2, "late")
+    answer = status(job.pids[1], "stalled")
+    assert [(rank["comm"], rank["pid"], rank["state"], rank["odd"]) for rank in answer["ranks"]] == [
+        (TAMED, job.pids[rank], "computing" if rank == 3 else "waiting", rank == 3) for rank in range(4)
+    ]
+    assert answer["ranks"][0]["call"] == "allreduce #2 (1024 float32, sum)"
+    text = tutti("status", "--trace", tmp_path / "trace.json", job.pids[0]).stdout
+    assert re.search(rf"^\* 3 .* {job.pids[3]} +computing +allreduce #1 ", text, re.M)
+    assert "\x1b" not in text
+    assert spans(tmp_path / "trace.json")[f'rank 0 of "{TAMED}"'][-1]["args"]["finished"] is False
+
+
+def test_status_with_ranks_that_are_stopped_or_dead(play, status):
+    job = play(3, "late", transports="tcp")
+    os.kill(job.pids[0], signal.SIGSTOP)
+    until(lambda: [rank["state"] for rank in status(job.pids[0], "stalled")["ranks"]][0] == "stopped")
+    os.kill(job.pids[1], signal.SIGKILL)
+    answer = status(job.pids[2], "incomplete")
+    assert [rank["state"] for rank in answer["ranks"]] == ["stopped", "gone", "computing"]
+    os.kill(job.pids[2], signal.SIGSTOP)
+    until(lambda: [rank["state"] for rank in status(job.pids[2], "incomplete")["ranks"]] == ["stopped"] * 2)
+
+
+def test_status_and_top_reach_other_hosts(build, start, status):
+    with Bed(3) as bed:
+
+        def there(*words):
+            return start(*bed.on(0), build / "bin/tutti", *words).finish()
+
+        ranks = bed.start_ranks(start, build / "tests/patient", "work", per_host=2)
+        until(lambda: all("ready" in rank.output() for rank in ranks))
+        answer = status(ranks[0].pid, "healthy", there)
+        assert [rank["host"] for rank in answer["ranks"]] == [f"host{rank // 2}" for rank in range(6)]
+        frame = there("top", "--frames", 1).stdout
+        assert f'most waited for: rank 2 of "world" (host host1, pid {ranks[2].pid})' in frame
+        assert re.search(r"^tcp +host2 +host\d +[\d.]+ [kM]B/s", frame, re.M)
+        bed.cut(2)
+        answer = status(ranks[0].pid, "stalled", there)
+        assert [rank["state"] for rank in answer["ranks"]][4:] == ["silent"] * 2
+
+
+def test_other_users_get_nothing(build, play, start):
+    """A socket of the test's takes the command's question, and puts it to a rank as each of two users."""
+    if os.geteuid():
+        pytest.skip("only root can act as another user")
+    job = play(2, "late")
+    name = re.search(rf"@(tutti-watch-0-{job.pids[0]}-\w+)", Path("/proc/net/unix").read_text())[1]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as decoy:
+        decoy.bind(f"\0tutti-watch-0-{os.getpid()}-1")
+        decoy.settimeout(30)
+        start(build / "bin/tutti", "status", job.pids[0])
+        question = decoy.recv(4096)
+
+    def is_answered(user, patience):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as caller:
+            caller.bind("")
+            credentials = (socket.SOL_SOCKET, socket.SCM_CREDENTIALS, struct.pack("iII", os.getpid(), user, user))
+            caller.sendmsg([question], [credentials], 0, "\0" + name)
+            return bool(select.select([caller], [], [], patience)[0])
+
+    assert is_answered(0, 30)
+    assert not is_answered(12345, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "complaint"),
+    [
+        (["status", "--jsno"], 2, "did you mean '--json'"),
+        (["status", "--trace"], 2, "--trace needs a value"),
+        (["status", "x"], 2, "PID must be a whole number"),
+        (["status", 2**31 - 1], 1, "is not a rank of any"),
+        (["top", "--interval", "0"], 2, "from 0.1 to 3600"),
+        (["top", 2**31 - 1], 1, "is not a rank of any"),
+        (["doctor", "now"], 2, "unknown option 'now'"),
+    ],
+)
+def test_mistakes_on_the_command_line(tutti, words, code, complaint):
+    result = tutti(*words, check=False)
+    assert result.returncode == code
+    assert complaint in result.stderr
+
+
+# ---- tutti top ----
+
+
+@pytest.mark.asan
+def test_prometheus_text(play, tutti):
+    job = play(4, "work", HOSTILE)
+    until(lambda: "waited_seconds" in tutti("top", "--prometheus", job.pids[0]).stdout)
+    text, metrics, samples = tutti("top", "--prometheus", job.pids[0]).stdout, [], {}
+    for line in text.splitlines():
+        if kind := re.fullmatch(r"# TYPE (\w+) counter", line):
+            metrics.append(kind[1])
+        elif not line.startswith("# HELP "):
+            sample = re.fullmatch(r'(\w+)\{((?:\w+="(?:[^"\\]|\\["\\])*",?)+)\} (\S+)', line)
+            assert sample[1] == metrics[-1]
+            assert sample.group(1, 2) not in samples
+            samples[sample.group(1, 2)] = float(sample[3])
+    assert len(metrics) == len(set(metrics))
+    calls = {labels: value for (name, labels), value in samples.items() if name == "tutti_calls_total"}
+    assert len(calls) == 4
+    for labels, value in calls.items():
+        assert f"comm={json.dumps(TAMED, ensure_ascii=False)}" in labels
+        assert abs(samples["tutti_bytes_total", labels] / 100000 - value) <= 1
+
+
+def test_top_in_a_terminal(build, play, start):
+    job = play(4, "work", HOSTILE)
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 60))
+    mode, screen = termios.tcgetattr(theirs), bytearray()
+    top = start(build / "bin/tutti", "top", job.pids[0], stdin=theirs, stdout=theirs)
+
+    def shows(text):
+        while select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 65536))
+        return text.encode() in screen
+
+    until(lambda: shows("most waited for: rank 2") and shows(f"{TAMED}  allreduce"), lambda: screen)
+    os.write(ours, b"q")
+    until(lambda: shows("\x1b[?1049l"))
+    top.finish()
+    assert termios.tcgetattr(theirs) == mode
+    assert b"\x1b[2J" not in screen
+    for line in re.split(r"\r*\n|\x1b\[H", screen.decode()):
+        assert len(re.sub(r"\x1b\[[?\d]*\w", "", line)) < 60
+    os.close(ours)
+    os.close(theirs)
+
+
+# ---- tutti doctor ----
+
+
+@pytest.mark.asan
+def test_doctor_alone(build, run, tutti):
+    assert "0 problems" in tutti("doctor").stdout
+    result = tutti("doctor", env={"TUTTI_TIMEOUT": "soon"}, check=False)
+    assert result.returncode == 1
+    assert re.search(r"PROBLEM +settings +TUTTI_TIMEOUT", result.stdout)
+
+
+def test_doctor_sees_limits_and_permissions(build, run):
+    text = run("prlimit", "--nofile=40", build / "tests/deny_single_copy", build / "bin/tutti", "doctor").stdout
+    assert re.search(r"warning +limits +a process may open 40 files.*\n.*ulimit -n", text)
+    assert re.search(r"warning +single copy +ranks may not.*\n.*ptrace_scope", text)
+
+
+@pytest.mark.asan
+def test_doctor_compares_settings_that_would_stop_a_job(build, job):
+    doctor = [build / "bin/tutti", "doctor"]
+    result = job(3, *doctor, ":", "env", "TUTTI_ALGO=ring", *doctor, env={"TUTTI_TRANSPORTS": "tcp"}, check=False)
+    assert result.returncode == 1
+    assert re.search(r'PROBLEM +difference +TUTTI_ALGO is "auto" on ranks 0-2 .*, "ring" on rank 3', result.stdout)
+
+
+def test_doctor_names_a_slow_host(build, start):
+    with Bed(3, rate="400mbit") as bed:
+        bed.shape(2, "20mbit")
+        text = bed.start_ranks(start, build / "bin/tutti", "doctor")[0].finish(check=False).stdout
+    assert re.search(r"PROBLEM +slow host +all slow links have host2 \(rank 2\)", text)
+    assert re.search(r"from host2 \(rank 2\) to host0 \(rank 0\): 0.0[12]\d* Gbit/s", text)
+    assert re.search(r"TUTTI_BANDWIDTH=0.[234]", text)
+
+
+def test_doctor_names_a_dead_link(build, start):
+    with Bed(3) as bed:
+        bed.shell(1, f"ip route add blackhole {bed.address(2)}")
+        bed.shell(2, f"ip route add blackhole {bed.address(1)}")
+        text = bed.start_ranks(start, build / "bin/tutti", "doctor")[0].finish(check=False).stdout
+    ends = re.search(r"PROBLEM +dead link .*\(host (\w+), pid \d+\) cannot be reached from host (\w+)", text)
+    assert set(ends.groups()) == {"host1", "host2"}
