@@ -14,7 +14,7 @@ import pytest
 from beds import Bed
 from conftest import Process
 
-LIMIT = 100  # seconds, after which a run counts as hung
+LIMIT = 60  # seconds, after which a run counts as hung
 FAULTS = {"kill": 30, "kill twice": 15, "exit": 6, "stop": 9, "pause": 6, "cut": 4, "mislead": 30}  # of 100 runs
 ALGORITHMS = ["auto", "auto", "ring", "tree", "rd", "hd", "nhr", "mesh", "binomial", "pipeline", "bruck", "pairwise"]
 STATUSES = {

@@ -1,6 +1,7 @@
 /* The first member leads. Each other one sends it a proposal, with its entry and a hash of its list, and gets a verdict
  * with all entries, or a refusal. A leader that fails owes a refusal to those who have not proposed yet, so all fail
- * once and their next tries meet. Reminders find members that have gone, or that follow another leader.
+ * once and their next tries meet. Reminders find members that have gone, or that follow another leader. A member that
+ * has proposed leaves the outcome to its leader, which may have counted it in already.
  *
  * A leader may die when only some have its verdict. They would go on in the new communicator and the rest in the old,
  * each taking the others for lost. So in a shrink the first pass the verdict on, and the others wait a moment for it.
@@ -14,6 +15,8 @@
 /* Opens every notice. An entry follows in a proposal, and all of them in a verdict. */
 struct heading {
     uint64_t tag, list;
+    uint64_t attempt; /* the sender's; in a refusal, the receiver's, or 0 if the sender has given up on its own */
+    int64_t rival;    /* in a second proposal: a rank whose list differs from the sender's; else NOBODY */
 };
 
 struct refusal {
@@ -32,9 +35,9 @@ struct muster {
     double leader_lost_at;   /* 0 while it is not */
     struct heading *verdict; /* as it will be sent */
     struct roll {
-        int place;     /* in the list, from 1; 0 if it is not in it */
-        uint64_t list; /* that it has proposed, or 0 */
-    } rolls[];         /* one for each rank of the parent */
+        int place;        /* in the list, from 1; 0 if it is not in it */
+        uint64_t attempt; /* in which it has proposed, or 0 */
+    } rolls[];            /* one for each rank of the parent */
 };
 
 static const double mourning_seconds = 0.35;
@@ -55,9 +58,9 @@ static void notify(tutti_comm *parent, int rank, enum notice_kind kind, const vo
     link_notify(&parent->team.mailbox, parent->team.members[rank].address, kind, data, bytes);
 }
 
-static void send_refusal(tutti_comm *parent, int rank, struct refusal *refusal, uint64_t list)
+static void send_refusal(tutti_comm *parent, int rank, struct refusal *refusal, uint64_t attempt)
 {
-    refusal->heading.list = list;
+    refusal->heading.attempt = attempt;
     notify(parent, rank, NOTICE_REFUSAL, refusal, offsetof(struct refusal, text) + strlen(refusal->text) + 1);
 }
 
@@ -67,15 +70,15 @@ static void refuse_all(struct muster *muster)
     struct refusal refusal = {muster->heading, comm->status, muster->lost, ""};
     text_append(refusal.text, sizeof refusal.text, "%s", comm->cause);
     if (!leads(muster)) {
-        send_refusal(parent, muster->leader, &refusal, muster->heading.list);
+        send_refusal(parent, muster->leader, &refusal, 0);
         return;
     }
     if (parent->refusal || (parent->refusal = malloc(sizeof refusal)))
         *parent->refusal = refusal;
     for (int place = 1; place < muster->count; place++) {
         int rank = member_at(muster, place);
-        if (muster->rolls[rank].list)
-            send_refusal(parent, rank, &refusal, muster->rolls[rank].list);
+        if (muster->rolls[rank].attempt)
+            send_refusal(parent, rank, &refusal, muster->rolls[rank].attempt);
         else
             parent->standings[rank].is_owed_refusal = parent->refusal;
     }
@@ -149,19 +152,24 @@ static bool outlives_leader(struct muster *muster)
     return clock_now() < muster->leader_lost_at + mourning_seconds;
 }
 
-static void disagree(struct muster *muster, int rank)
+static void describe_disagreement(const struct muster *muster, int rank, char text[ERROR_BYTES])
 {
-    char who[ERROR_BYTES] = "";
-    text_append_member(who, sizeof who, muster->parent, rank);
-    making_fail(muster->making, TUTTI_ERR_MISMATCH, "%s and rank %d gave different lists of ranks", who,
-                muster->parent->team.rank);
+    text_append_member(text, ERROR_BYTES, muster->parent, rank);
+    text_append(text, ERROR_BYTES, " and rank %d gave different lists of ranks", muster->parent->team.rank);
 }
 
-static void enter(struct muster *muster, int rank, uint64_t list, const void *entry)
+static void disagree(struct muster *muster, int rank)
+{
+    char text[ERROR_BYTES] = "";
+    describe_disagreement(muster, rank, text);
+    making_fail(muster->making, TUTTI_ERR_MISMATCH, "%s", text);
+}
+
+static void enter(struct muster *muster, int rank, uint64_t attempt, const void *entry)
 {
     size_t bytes = entry_bytes(muster->making);
-    muster->missing -= !muster->rolls[rank].list;
-    muster->rolls[rank].list = list;
+    muster->missing -= !muster->rolls[rank].attempt;
+    muster->rolls[rank].attempt = attempt;
     memcpy((char *)(muster->verdict + 1) + (size_t)(muster->rolls[rank].place - 1) * bytes, entry, bytes);
 }
 
@@ -174,8 +182,11 @@ static int take_proposals(struct muster *muster)
         if (proposal->tag != muster->heading.tag || !muster->rolls[notice->source].place ||
             notice->bytes != sizeof *proposal + entry_bytes(muster->making))
             continue;
-        enter(muster, notice->source, proposal->list, proposal + 1);
-        odd = proposal->list != muster->heading.list ? notice->source : odd;
+        enter(muster, notice->source, proposal->attempt, proposal + 1);
+        if (proposal->list != muster->heading.list)
+            odd = notice->source;
+        else if (proposal->rival >= 0 && proposal->rival < muster->parent->team.size)
+            odd = (int)proposal->rival;
         notice_free(notice);
     }
     return odd;
@@ -214,6 +225,14 @@ void muster_review(struct muster *muster)
     }
 }
 
+static void propose(struct muster *muster, int rival)
+{
+    size_t bytes = entry_bytes(muster->making);
+    muster->verdict->rival = rival;
+    memcpy(muster->verdict + 1, &muster->making->own, bytes);
+    notify(muster->parent, muster->leader, NOTICE_PROPOSAL, muster->verdict, sizeof *muster->verdict + bytes);
+}
+
 void muster_start(struct making *making)
 {
     tutti_comm *parent = making->parent;
@@ -235,31 +254,30 @@ void muster_start(struct making *making)
     uint64_t instance = making->kind == MAKING_SUBSET ? hash_mix(list, making->tag)
                         : making->members             ? 0
                                                       : ++parent->whole_musters;
-    *verdict = muster->heading = (struct heading){hash_mix(hash_mix(1, making->kind), instance), list | 1};
+    *verdict = muster->heading =
+        (struct heading){hash_mix(hash_mix(1, making->kind), instance), list, making->comm->team.mailbox.id, NOBODY};
     muster->leader = member_at(muster, 0);
     making->muster = muster;
     list_append(&musters, &muster->in_all);
 
-    if (leads(muster)) {
-        enter(muster, muster->leader, muster->heading.list, &making->own);
-    } else {
-        memcpy(verdict + 1, &making->own, entry_bytes(making));
-        notify(parent, muster->leader, NOTICE_PROPOSAL, verdict, sizeof *verdict + entry_bytes(making));
-    }
+    if (leads(muster))
+        enter(muster, muster->leader, muster->heading.attempt, &making->own);
+    else
+        propose(muster, NOBODY);
     muster_review(muster);
 }
 
 void muster_remind(struct muster *muster)
 {
     for (int place = 0; place < (leads(muster) ? muster->count : 1); place++)
-        if (!muster->rolls[member_at(muster, place)].list)
+        if (!muster->rolls[member_at(muster, place)].attempt)
             notify(muster->parent, member_at(muster, place), NOTICE_REMINDER, &muster->heading, sizeof muster->heading);
 }
 
 int muster_awaited(const struct muster *muster)
 {
     for (int place = 1; leads(muster) && place < muster->count; place++)
-        if (!muster->rolls[member_at(muster, place)].list)
+        if (!muster->rolls[member_at(muster, place)].attempt)
             return member_at(muster, place);
     return muster->leader;
 }
@@ -269,7 +287,7 @@ void muster_describe(const struct muster *muster, char *text, size_t capacity)
     int size = muster->parent->team.size;
     bool *missing = leads(muster) ? malloc((size_t)size) : NULL;
     for (int rank = 0; missing && rank < size; rank++)
-        missing[rank] = muster->rolls[rank].place && !muster->rolls[rank].list;
+        missing[rank] = muster->rolls[rank].place && !muster->rolls[rank].attempt;
     if (missing)
         text_append_ranks(text, capacity, missing, size);
     else
@@ -292,7 +310,7 @@ static bool take_proposal(tutti_comm *parent, struct notice *notice, int sender)
     const struct heading *proposal = (const void *)notice->data;
     if (parent->standings[sender].is_owed_refusal && parent->refusal->heading.tag == proposal->tag) {
         parent->standings[sender].is_owed_refusal = false;
-        send_refusal(parent, sender, parent->refusal, proposal->list);
+        send_refusal(parent, sender, parent->refusal, proposal->attempt);
         return false;
     }
     notice->source = sender;
@@ -311,19 +329,25 @@ static void take_refusal(struct muster *muster, struct notice *notice, int sende
     if ((muster->lost = refusal->lost) >= 0)
         comm_learn_loss(muster->parent, refusal->lost, refusal->text, sender);
     muster->is_settled = sender == muster->leader;
-    muster->rolls[sender].list = ~muster->heading.list; /* it has failed already, and will pass over our refusal */
+    muster->rolls[sender].attempt = UINT64_MAX; /* it is owed nothing, and will pass over our refusal */
     comm_fail(muster->making->comm, (tutti_status)refusal->status, refusal->text);
 }
 
 /* The two have different leaders, so the sender would never hear of the difference otherwise. */
 static void take_odd_reminder(struct muster *muster, const struct heading *reminder, int sender)
 {
-    tutti_comm *parent = muster->parent, *comm = muster->making->comm;
+    tutti_comm *parent = muster->parent;
     struct refusal refusal = {*reminder, TUTTI_ERR_MISMATCH, -1, ""};
-    muster->rolls[sender].list = ~reminder->list;
-    disagree(muster, sender);
-    text_append(refusal.text, sizeof refusal.text, "%s", comm->cause);
-    send_refusal(parent, sender, &refusal, reminder->list);
+    text_append(refusal.text, sizeof refusal.text, "%s of \"%s\": ", muster->making->verb, parent->name);
+    describe_disagreement(muster, sender, refusal.text);
+    withdraw_proposal(parent, sender, reminder->tag);
+    send_refusal(parent, sender, &refusal, reminder->attempt);
+    if (leads(muster)) {
+        muster->rolls[sender].attempt = UINT64_MAX;
+        disagree(muster, sender);
+    } else {
+        propose(muster, sender);
+    }
 }
 
 bool muster_take_notice(tutti_comm *parent, struct notice *notice, int sender)
@@ -333,13 +357,14 @@ bool muster_take_notice(tutti_comm *parent, struct notice *notice, int sender)
         return false;
     if (notice->kind == NOTICE_PROPOSAL)
         return take_proposal(parent, notice, sender); /* for the review that follows all news */
-    if (notice->kind == NOTICE_REFUSAL)
+    if (notice->kind == NOTICE_REFUSAL && !heading->attempt)
         withdraw_proposal(parent, sender, heading->tag);
     list_for_each(struct muster, muster, &musters, in_all) {
         if (muster->parent != parent || muster->heading.tag != heading->tag || !muster->rolls[sender].place)
             continue;
         bool agrees = muster->heading.list == heading->list;
-        if (notice->kind == NOTICE_REFUSAL && agrees)
+        bool is_meant = heading->attempt ? heading->attempt == muster->heading.attempt : agrees && leads(muster);
+        if (notice->kind == NOTICE_REFUSAL && is_meant)
             take_refusal(muster, notice, sender);
         else if (notice->kind == NOTICE_REMINDER && !agrees)
             take_odd_reminder(muster, heading, sender);

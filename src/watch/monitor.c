@@ -166,6 +166,7 @@ static bool read_name(const char *line, struct who *who)
         return false;
     who->pid = (int32_t)strtol(name + length, &end, 10);
     who->process = *end == '-' ? strtoull(end + 1, NULL, 16) : 0;
+    who->machine = own_card.machine;
     gethostname(who->host, sizeof who->host - 1);
     text_sanitize(who->host);
     return who->process;

@@ -12,18 +12,17 @@
 
 struct who who_of(const struct card *card)
 {
-    struct who who = {card->process, card->pid};
+    struct who who = {card->process, card->machine, card->pid};
     memcpy(who.host, card->host, sizeof who.host);
     return who;
 }
 
 bool process_read(const struct who *who, struct process *process)
 {
-    char path[32], line[256] = "", host[sizeof who->host] = "";
+    char path[32], line[256] = "";
     struct stat owner;
     snprintf(path, sizeof path, "/proc/%d/stat", who->pid);
-    gethostname(host, sizeof host - 1);
-    FILE *file = strcmp(host, who->host) == 0 ? fopen(path, "re") : NULL;
+    FILE *file = who->machine == own_card.machine ? fopen(path, "re") : NULL;
     if (!file)
         return false;
     bool is_own = fread(line, 1, sizeof line - 1, file) && !fstat(fileno(file), &owner) && owner.st_uid == geteuid();

@@ -10,7 +10,7 @@
 enum { NAME_BYTES = 64, NOBODY = -1 };
 
 struct who {
-    uint64_t process;
+    uint64_t process, machine;
     int32_t pid;
     char host[sizeof own_card.host];
 };
@@ -79,7 +79,7 @@ struct query {
 struct who who_of(const struct card *card);
 struct report *report_create(const struct query *query);
 
-/* What the kernel shows of a process, if it is on this host and this user's. */
+/* What the kernel shows of a process, if it is on this machine and this user's. */
 struct process {
     bool is_stopped;
     int parent;

@@ -223,6 +223,7 @@ static void signal_self(int number, double seconds)
 {
     timer_t timer;
     struct itimerspec when = {.it_value = {(time_t)seconds, 1 + (long)((seconds - (double)(time_t)seconds) * 1e9)}};
+    when.it_interval.tv_sec = number == SIGCONT; /* on a busy machine, the first may come before the stop */
     CHECK(!timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = number},
                         &timer));
     CHECK(!timer_settime(timer, 0, &when, NULL));
@@ -235,6 +236,8 @@ static double draw_delay(void)
 
 static void inflict(struct call *call, int size, double delay, uint64_t how)
 {
+    if (run.fault == PAUSE)
+        signal_self(SIGCONT, 0.05 + (double)(how % 2500) * 1e-3);
     if (run.fault == EXIT)
         exit(0);
     else if (run.fault == MISLEAD)
@@ -243,8 +246,6 @@ static void inflict(struct call *call, int size, double delay, uint64_t how)
         puts("ready to be cut off");
     else
         signal_self(run.fault == KILL ? SIGKILL : SIGSTOP, delay);
-    if (run.fault == PAUSE)
-        signal_self(SIGCONT, 0.05 + (double)(how % 2500) * 1e-3);
 }
 
 static tutti_status call_until_failure(tutti_comm *world)
