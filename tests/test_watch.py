@@ -355,7 +355,7 @@ def test_mistakes_on_the_command_line(tutti, words, code, complaint):
 @pytest.mark.asan
 def test_prometheus_text(play, tutti):
     job = play(4, "work", HOSTILE)
-    until(lambda: "waited_seconds" in tutti("top", "--prometheus", job.pids[0]).stdout)
+    until(lambda: tutti("top", "--prometheus", job.pids[0]).stdout.count("\ntutti_calls_total") == 4)
     text, metrics, samples = tutti("top", "--prometheus", job.pids[0]).stdout, [], {}
     for line in text.splitlines():
         if kind := re.fullmatch(r"# TYPE (\w+) counter", line):

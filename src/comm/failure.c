@@ -393,11 +393,13 @@ static void take_question(tutti_comm *comm, const struct notice *notice)
         link_notify(&comm->team.mailbox, back, NOTICE_ANSWER, &answer, sizeof answer);
 }
 
-static void take_last_words(struct standing *standing, const struct notice *notice)
+static void take_last_words(tutti_comm *comm, const struct notice *notice)
 {
     struct report *report = report_accept(notice->data, notice->bytes);
-    if (report && report->post_count && !standing->last_words)
-        standing->last_words = report;
+    const struct post *post = report && report->post_count ? report->posts : NULL;
+    if (post && post->identity == comm->identity && post->size == comm->team.size &&
+        !comm->standings[post->rank].last_words)
+        comm->standings[post->rank].last_words = report;
     else
         free(report);
 }
@@ -409,8 +411,10 @@ static void take_notice(tutti_comm *comm, struct notice *notice)
         take_question(comm, notice);
     else if (sender != NOBODY && notice->kind == NOTICE_ANSWER && notice->bytes == sizeof(struct question))
         take_answer(comm, (const struct question *)notice->data, sender);
+    else if (sender != NOBODY && notice->kind == NOTICE_LOGGED)
+        inquest_take_logged(comm, notice);
     else if (sender != NOBODY && notice->kind == NOTICE_LAST_WORDS)
-        take_last_words(&comm->standings[sender], notice);
+        take_last_words(comm, notice);
     else if (sender != NOBODY && (notice->kind == NOTICE_SURVEY || notice->kind == NOTICE_REPORT))
         survey_take_notice(comm, notice, sender);
     else if (sender != NOBODY && notice->kind == NOTICE_CLOSED)

@@ -140,6 +140,7 @@ static void open_about(tutti_comm *comm, tutti_status status, const char *cause,
         return;
     }
     snprintf(comm->cause, sizeof comm->cause, "%s", cause);
+    text_sanitize(comm->cause);
     inquest->status = status;
     inquest->number = number;
     inquest->opened = clock_now();
@@ -188,6 +189,29 @@ bool inquest_read_waits(const tutti_comm *comm, struct wait waits[WAIT_KINDS])
     return has_any;
 }
 
+struct logged {
+    uint32_t kind, gravity;
+};
+
+/* Tells the others that wait, since a survey of another communicator may reach them and not this rank. */
+static void mark_logged(tutti_comm *comm, const struct picture *picture, enum wait_kind kind, enum gravity gravity)
+{
+    const struct team *team = &comm->team;
+    comm->inquest.waits[kind].wait.reported = gravity;
+    picture_for_each(post, picture)
+        if (post->identity == comm->identity && post->size == team->size && post->rank != team->rank &&
+            post->waits[kind].seconds > 0 && team->members[post->rank].address.peer->link)
+            link_notify(&team->mailbox, team->members[post->rank].address, NOTICE_LOGGED,
+                        &(struct logged){kind, gravity}, sizeof(struct logged));
+}
+
+void inquest_take_logged(tutti_comm *comm, const struct notice *notice)
+{
+    const struct logged *logged = (const void *)notice->data;
+    if (notice->bytes == sizeof *logged && logged->kind < WAIT_KINDS && logged->gravity <= GRAVITY_CERTAIN)
+        comm->inquest.waits[logged->kind].wait.reported = (enum gravity)logged->gravity;
+}
+
 static void on_stall(void *owner, struct picture *picture)
 {
     tutti_comm *comm = owner;
@@ -203,8 +227,8 @@ static void on_stall(void *owner, struct picture *picture)
         struct stall stall = diagnose_stall(picture, own, text);
         bool is_due = inquest->purpose == SURVEY_STALL || stall.gravity == GRAVITY_CERTAIN;
         if (is_due && stall.gravity > stall.reported && goes_on(comm, kind, clock_now())) {
-            inquest->waits[kind].wait.reported = stall.gravity;
             log_line(LOG_WARN, "%s", text);
+            mark_logged(comm, picture, kind, stall.gravity);
         }
     }
     picture_free(picture);

@@ -2,7 +2,7 @@
 #ifndef WATCH_INQUEST_H
 #define WATCH_INQUEST_H
 
-#include "base/loop.h"
+#include "link/link.h"
 #include "watch/report.h"
 
 /* Why a survey is made. Ranks that are asked need not make one of their own for the same reason. */
@@ -43,6 +43,9 @@ void inquest_forget_wait(tutti_comm *comm, enum wait_kind kind, const void *wait
 
 /* Fills in the waits that still go on, and tells whether there are any. */
 bool inquest_read_waits(const tutti_comm *comm, struct wait waits[WAIT_KINDS]);
+
+/* Another rank has logged the stall that this one is in. */
+void inquest_take_logged(tutti_comm *comm, const struct notice *notice);
 
 /* Another process's survey of the communicator `subject` has reached this one. */
 void inquests_note_survey(uint64_t subject, int asker, enum survey_purpose purpose);

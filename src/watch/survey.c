@@ -90,12 +90,24 @@ static void send_back(struct errand *errand, const void *tail, size_t tail_bytes
         send_errand(comm, hop.rank, NOTICE_REPORT, errand, tail, tail_bytes);
 }
 
+/* The asker may never have been connected to the ranks that have left. */
+static void pass_on_last_words(tutti_comm *comm, int asker)
+{
+    for (int rank = 0; rank < comm->team.size; rank++) {
+        const struct report *words = comm->standings[rank].last_words;
+        if (words)
+            link_notify(&comm->team.mailbox, comm->team.members[asker].address, NOTICE_LAST_WORDS, words, words->bytes);
+    }
+}
+
 static void take_question(tutti_comm *comm, struct errand *errand, int sender)
 {
     errand->back.hops[errand->back.length++] = (struct hop){comm->serial, sender};
     if (errand->back.length == errand->out.length) {
         struct report *report = report_create(&errand->query);
         inquests_note_survey(errand->query.subject, errand->asker, (enum survey_purpose)errand->purpose);
+        if (errand->purpose == SURVEY_FAILURE && errand->out.length == 1)
+            pass_on_last_words(comm, sender);
         if (report)
             send_back(errand, report, report->bytes);
         free(report);
