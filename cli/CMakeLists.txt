@@ -11,3 +11,11 @@ target_include_directories(tutti_cli PRIVATE .)
 target_link_libraries(tutti_cli PRIVATE tutti PkgConfig::hwloc PkgConfig::jansson Threads::Threads m util)
 set_target_properties(tutti_cli PROPERTIES OUTPUT_NAME tutti INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS tutti_cli DESTINATION bin)
+
+# The programs of nccl-tests are other names of `tutti perf`.
+foreach(operation all_gather all_reduce alltoall barrier broadcast exscan gather reduce reduce_scatter scan scatter
+                  sendrecv)
+  file(MAKE_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  file(CREATE_LINK tutti ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${operation}_perf SYMBOLIC)
+  install(FILES ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${operation}_perf DESTINATION bin)
+endforeach()

@@ -193,6 +193,11 @@ int main(int argc, char **argv)
         program = program_invocation_short_name;
         return mpirun_main(argc, argv);
     }
+    const char *suffix = strrchr(program_invocation_short_name, '_');
+    if (suffix && strcmp(suffix, "_perf") == 0) {
+        program = program_invocation_short_name;
+        return perf_main(argc, argv);
+    }
     if (argc < 2) {
         print_commands(stderr);
         return CLI_USAGE;

@@ -165,6 +165,10 @@ void tutti_task_wake(void);
 tutti_status tutti_group_start(void);
 tutti_status tutti_group_end(tutti_request **request);
 
+/* Ends the group like the above, but the outermost end starts nothing. *seconds, unless NULL, is how long the cost
+ * model expects its collectives and messages to take. */
+tutti_status tutti_group_discard(double *seconds);
+
 /* ---- Communicators ---- */
 
 typedef struct tutti_comm tutti_comm;
@@ -178,6 +182,13 @@ typedef struct tutti_id {
 
 /* The calling process hosts the meeting, so it must live until all ranks have joined. It need not be one of them. */
 tutti_status tutti_id_create(tutti_id *id);
+
+/* An id that each rank can make for itself: rank 0 will host the meeting at `address`, "HOST:PORT" or "[IPV6]:PORT".
+ * Its secret comes from TUTTI_SECRET. It serves one communicator after another. */
+tutti_status tutti_id_at(tutti_id *id, const char *address);
+
+/* Closes the meeting of an id that will not be used, if this process hosts it. */
+tutti_status tutti_id_discard(const tutti_id *id);
 
 /* The calls that make a communicator are operations like any other. One that blocks sets *comm to NULL if it fails.
  * With a request or in a group, *comm is set at once, may be named, given a timeout or aborted meanwhile, and must be
@@ -405,7 +416,24 @@ tutti_status tutti_comm_synchronize(tutti_comm *comm);
 /* A premultiplied sum whose scalar is in device memory, where each operation reads it when it runs. */
 tutti_status tutti_op_create_device_premul_sum(tutti_op *op, const void *scalar, tutti_type type);
 
+/* ---- Memory ----
+ *
+ * Any buffer serves any operation, so none of this is needed. */
+
+/* Zeroed, and on huge pages where the kernel gives them. 0 bytes give NULL, which may be freed. */
+tutti_status tutti_mem_alloc(void **memory, size_t bytes);
+tutti_status tutti_mem_free(void *memory);
+
+typedef struct tutti_region tutti_region;
+
+/* Says that a buffer will be used again and again. Today that changes nothing in how its bytes move. */
+tutti_status tutti_register(void *buffer, size_t bytes, tutti_region **region);
+tutti_status tutti_deregister(tutti_region *region);
+
 /* ---- Watching ---- */
+
+/* Adds a warning to the log, which TUTTI_DEBUG and TUTTI_DEBUG_FILE govern. */
+void tutti_warn(const char *text);
 
 enum { TUTTI_MAX_LABELS = 8 };
 
@@ -486,8 +514,9 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
 
 /* ---- This installation ---- */
 
+/* The facts of a section adjoin. */
 typedef struct tutti_fact {
-    const char *section; /* "build", "components", "kernels", "devices", "topology" or "settings", in one run each */
+    const char *section; /* "build", "components", "kernels", "devices", "topology", "settings", "aliases" */
     const char *name;
     const char *value;
     const char *note; /* a setting's help, or why a component is off; may be "" */
@@ -496,6 +525,11 @@ typedef struct tutti_fact {
 /* Calls `visit` with each fact about the library, this host and the settings; the strings last for that call. If a
  * setting is invalid, it still visits all, and returns the error that init would. */
 tutti_status tutti_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+
+enum { TUTTI_SETTING_BYTES = 512 };
+
+/* The text of a setting, such as "TUTTI_COMM_ID": the environment's, its alias's or the default. */
+tutti_status tutti_setting(const char *name, char value[TUTTI_SETTING_BYTES]);
 
 #ifdef __cplusplus
 }

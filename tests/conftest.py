@@ -15,6 +15,7 @@ import pytest
 
 # Whatever tells a rank how it was started or set up must come from the test alone.
 INHERITED = ("TUTTI_", "SLURM_", "PMI_", "PMIX_", "OMPI_", "MASTER_", "LOCAL_RANK", "LOCAL_WORLD_", "RANK", "WORLD_")
+INHERITED += ("NCCL_", "MCCL_")
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,7 @@
 #include "base/settings.h"
 
+#include "base/aliases.h"
+
 #include <ctype.h>
 #include <locale.h>
 #include <math.h>
@@ -135,6 +137,16 @@ static const char *parse_text(const struct setting *setting, char *value, void *
     return NULL;
 }
 
+static const char *parse_version(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    long code = strtol(value, &value, 10);
+    if (*value || code < 2000 || code > 999999)
+        return "a version as one number, like 23007 for 2.30.7";
+    *(int *)field = (int)code;
+    return NULL;
+}
+
 /* Like text, but %h becomes the host's name and %p the process id. */
 static const char *parse_path(const struct setting *setting, char *value, void *field)
 {
@@ -185,6 +197,12 @@ static const struct setting table[] = {
      "Processes that differ in this act as separate hosts, even where they could share memory."},
     {"TUTTI_SWITCH", FIELD(switch_path), parse_text, NULL, "",
      "The switches above this host, from the top, like spine1.leaf3. Taken from SLURM_TOPOLOGY_ADDR by default."},
+    {"TUTTI_TOPO_DUMP_FILE", FIELD(topology_file), parse_path, NULL, "",
+     "A file for this host's topology, in hwloc's XML. %h is the host's name, and %p the process id."},
+    {"TUTTI_COMM_ID", FIELD(comm_id), parse_text, NULL, "",
+     "HOST:PORT of rank 0. The NCCL and MCCL faces then give each rank the same id, which need not be passed on."},
+    {"TUTTI_NCCL_VERSION", FIELD(nccl_version), parse_version, NULL, "23007",
+     "What ncclGetVersion reports. Frameworks switch features on by this number."},
     {"TUTTI_DEBUG", FIELD(debug), parse_choice, level_names, "warn", "How much is logged."},
     {"TUTTI_DEBUG_FILE", FIELD(debug_file), parse_path, NULL, "",
      "A file for the log, in place of standard error. %h is the host's name, and %p the process id."},
@@ -193,8 +211,7 @@ static const struct setting table[] = {
 /* Variables that `tutti run` sets for programs to read. */
 static const char *const other_names[] = {"TUTTI_RESPAWNED", NULL};
 
-/* Copies a variable without the spaces around it, and returns its length. Empty is the same as unset. */
-static size_t read_variable(const char *name, char value[SETTING_TEXT_BYTES])
+size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES])
 {
     const char *text = getenv(name);
     if (!text)
@@ -206,6 +223,13 @@ static size_t read_variable(const char *name, char value[SETTING_TEXT_BYTES])
         length--;
     snprintf(value, SETTING_TEXT_BYTES, "%.*s", (int)min_size(length, SETTING_TEXT_BYTES), text);
     return length;
+}
+
+/* The same for a setting. *source is the variable that gave the value: its own, or an alias. */
+static size_t read_value(const struct setting *setting, char value[SETTING_TEXT_BYTES], const char **source)
+{
+    size_t length = settings_variable(*source = setting->name, value);
+    return length ? length : aliases_read(setting->name, value, source);
 }
 
 static void append_choices(char *text, size_t capacity, const struct setting *setting)
@@ -221,14 +245,15 @@ static tutti_status read_setting(const struct setting *setting, struct settings 
     if (snprintf(scratch, sizeof scratch, "%s", setting->fallback) > 0)
         setting->parse(setting, scratch, field);
 
-    size_t length = read_variable(setting->name, value);
+    const char *source;
+    size_t length = read_value(setting, value, &source);
     if (length >= sizeof value)
-        return fail(TUTTI_ERR_SETTING, "%s is longer than %zu bytes", setting->name, sizeof value - 1);
+        return fail(TUTTI_ERR_SETTING, "%s is longer than %zu bytes", source, sizeof value - 1);
     const char *expected = length ? setting->parse(setting, memcpy(scratch, value, sizeof value), field) : NULL;
     if (!expected)
         return TUTTI_OK;
     append_choices(choices, sizeof choices, setting);
-    return fail(TUTTI_ERR_SETTING, "%s is \"%s\", but must be %s%s", setting->name, value, expected, choices);
+    return fail(TUTTI_ERR_SETTING, "%s is \"%s\", but must be %s%s", source, value, expected, choices);
 }
 
 enum { NAME_BYTES = 64 };
@@ -283,10 +308,38 @@ void settings_describe(void (*visit)(const tutti_fact *fact, void *context), voi
     for (const struct setting *setting = table; setting < table + COUNT_OF(table); setting++) {
         char value[SETTING_TEXT_BYTES], help[ERROR_BYTES] = "";
         tutti_fact fact = {"settings", setting->name, setting->fallback, help};
-        if (read_variable(setting->name, value))
+        const char *source;
+        if (read_value(setting, value, &source))
             fact.value = setting->field == FIELD(secret) ? "(hidden)" : value;
         text_append(help, sizeof help, "%s%s", setting->help, setting->choices ? " Values:" : "");
         append_choices(help, sizeof help, setting);
         visit(&fact, context);
     }
+    aliases_describe(visit, context);
+}
+
+static const struct setting *find_setting(const char *name)
+{
+    for (const struct setting *setting = table; setting < table + COUNT_OF(table); setting++)
+        if (strcmp(setting->name, name) == 0)
+            return setting;
+    return NULL;
+}
+
+const char *settings_default(const char *name)
+{
+    return find_setting(name)->fallback;
+}
+
+tutti_status tutti_setting(const char *name, char value[TUTTI_SETTING_BYTES])
+{
+    if (!name || !value)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", name ? "value" : "name");
+    const struct setting *setting = find_setting(name);
+    if (!setting)
+        return fail(TUTTI_ERR_ARGUMENT, "%.64s is not a setting", name);
+    const char *source;
+    if (!read_value(setting, value, &source))
+        snprintf(value, TUTTI_SETTING_BYTES, "%s", setting->fallback);
+    return read_setting(setting, &(struct settings){0});
 }

@@ -4,7 +4,7 @@
 
 #include "base/base.h"
 
-enum { SETTING_TEXT_BYTES = 512 };
+enum { SETTING_TEXT_BYTES = TUTTI_SETTING_BYTES };
 enum { TRANSPORT_SHM = 1, TRANSPORT_TCP = 2 };
 
 #define ALGORITHMS(X)                 \
@@ -44,6 +44,9 @@ struct settings {
     char secret[SETTING_TEXT_BYTES];
     char host_id[SETTING_TEXT_BYTES];
     char switch_path[SETTING_TEXT_BYTES];
+    char topology_file[SETTING_TEXT_BYTES];
+    char comm_id[SETTING_TEXT_BYTES];
+    int nccl_version;
 };
 
 /* Read when the process makes its first communicator, and constant while it has any. */
@@ -53,6 +56,11 @@ extern const char *const settings_algorithm_names[];
 
 /* Reads the environment, and warns of unknown names. A bad value leaves the default in place, and fails the call. */
 tutti_status settings_read(struct settings *into);
+
+/* Copies a variable without the spaces around it, and returns its length. Empty is the same as unset. */
+size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES]);
+
+const char *settings_default(const char *name);
 
 void settings_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
 

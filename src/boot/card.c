@@ -147,6 +147,8 @@ tutti_status card_open(void)
     hwloc_topology_t topology = load_topology();
     own_machine = measure_machine(topology);
     read_cpus(topology, own_card.cpus);
+    if (topology && *settings.topology_file && hwloc_topology_export_xml(topology, settings.topology_file, 0) != 0)
+        log_line(LOG_WARN, "cannot write the topology to %s: %m", settings.topology_file);
     if (topology)
         hwloc_topology_destroy(topology);
     return addresses_of_host(&own_card.addresses);

@@ -583,6 +583,13 @@ tutti_status meeting_id_create(struct meeting_id *id)
     return root_open(id);
 }
 
+void meeting_id_discard(const struct meeting_id *id)
+{
+    list_for_each(struct node, node, &nodes, in_all)
+        if (node->rank == NO_RANK && node->key == key_of(id->secret))
+            root_destroy(container_of(node, struct root, node));
+}
+
 void meetings_open(void)
 {
     list_init(&nodes);

@@ -30,6 +30,9 @@ void meeting_id_at(struct meeting_id *id, const struct addresses *addresses, con
 /* Opens a meeting with this process as its root. */
 tutti_status meeting_id_create(struct meeting_id *id);
 
+/* Closes the meeting, if this process is its root. */
+void meeting_id_discard(const struct meeting_id *id);
+
 /* `table` has an entry for each rank, and lasts for the call; or is NULL, and there is a last error. */
 typedef void meeting_handler(void *owner, tutti_status status, const struct guest *table);
 

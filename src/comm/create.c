@@ -23,6 +23,47 @@ tutti_status tutti_id_create(tutti_id *id)
     return status;
 }
 
+static tutti_status resolve(struct addresses *addresses, const char *address)
+{
+    char host[SETTING_TEXT_BYTES], *end = NULL;
+    const char *colon = strrchr(address, ':');
+    long port = colon ? strtol(colon + 1, &end, 10) : 0;
+    if (port < 1 || port > UINT16_MAX || *end || colon == address || (size_t)(colon - address) >= sizeof host ||
+        (strchr(address, ':') != colon && colon[-1] != ']'))
+        return fail(TUTTI_ERR_ARGUMENT, "the address is \"%.300s\", but must be HOST:PORT or [IPV6]:PORT", address);
+    *(char *)mempcpy(host, address, (size_t)(colon - address)) = '\0';
+    addresses->port = (uint16_t)port;
+    return addresses_resolve(addresses, host) == TUTTI_OK ? TUTTI_OK : TUTTI_ERR_ARGUMENT;
+}
+
+tutti_status tutti_id_at(tutti_id *id, const char *address)
+{
+    if (!id || !address)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", id ? "address" : "id");
+    struct addresses addresses = {0};
+    struct meeting_id found;
+    tutti_status status;
+    if ((status = resolve(&addresses, address)) || (status = engine_enter()))
+        return status;
+    meeting_id_at(&found, &addresses, "");
+    engine_leave(false);
+    memcpy(id, &found, sizeof *id);
+    return TUTTI_OK;
+}
+
+tutti_status tutti_id_discard(const tutti_id *id)
+{
+    struct meeting_id found;
+    tutti_status status = id ? meeting_id_read(&found, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL");
+    if (status != TUTTI_OK || !found.process || (status = engine_enter()))
+        return status;
+    engine_lock();
+    meeting_id_discard(&found);
+    engine_unlock();
+    engine_leave(false);
+    return TUTTI_OK;
+}
+
 /* Takes over plan->members. */
 static tutti_status prepare(const struct making *plan, tutti_comm **comm)
 {

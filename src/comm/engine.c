@@ -1,5 +1,6 @@
 #include "comm/engine.h"
 
+#include "base/aliases.h"
 #include "base/pool.h"
 #include "base/settings.h"
 #include "boot/meeting.h"
@@ -14,6 +15,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 
 static const double brisk_tick = 1e-3, slow_tick = 25e-3; /* of the service thread, while callers do the work */
@@ -236,6 +238,7 @@ static tutti_status start(void)
         return status;
     if (settings.debug != LOG_WARN)
         log_line(LOG_VERSION, "Tutti %s, with %s kernels", tutti_version(), kernels->name);
+    aliases_log();
     wires_open();
     meetings_open();
     peers_open(news_note);
@@ -294,6 +297,17 @@ void engine_leave(bool in_haste)
     engine_unlock();
     if (!is_needed)
         stop(in_haste);
+    pthread_mutex_unlock(&life);
+}
+
+void tutti_warn(const char *text)
+{
+    char cause[ERROR_BYTES];
+    snprintf(cause, sizeof cause, "%s", tutti_last_error());
+    pthread_mutex_lock(&life);
+    if (!is_running && settings_read(&settings) != TUTTI_OK) /* they say where the log goes */
+        fail(TUTTI_OK, "%s", cause);
+    log_line(LOG_WARN, "%s", text ? text : "");
     pthread_mutex_unlock(&life);
 }
 

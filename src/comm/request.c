@@ -1,5 +1,6 @@
 /* Starting requests, alone or in groups, and waiting for them. */
 #include "base/pool.h"
+#include "coll/schedule/schedule.h"
 #include "comm/making.h"
 
 #include <math.h>
@@ -339,4 +340,37 @@ tutti_status tutti_group_end(tutti_request **request)
         return tutti_wait(group);
     *request = group;
     return TUTTI_OK;
+}
+
+/* Takes a communicator's operations out of a group, and returns their time: the collectives run in turn, and then the
+ * sends in turn, beside the receives. */
+static double discard_all_of(tutti_request *group, const tutti_comm *comm, bool predicts)
+{
+    double seconds[REQUEST_RECV + 1] = {0};
+    list_for_each(tutti_request, member, &group->members, in_group) {
+        if (member->comm != comm)
+            continue;
+        struct team *team = &member->comm->team;
+        if (predicts && member->kind == REQUEST_COLLECTIVE)
+            seconds[member->kind] += schedule_predict(team, &member->call);
+        else if (predicts && member->kind <= REQUEST_RECV)
+            seconds[member->kind] += schedule_predict_message(team, member->transfer.rank, member->transfer.bytes);
+        list_remove(&member->in_group);
+        request_free(member, TUTTI_ERR_CANCELLED);
+    }
+    return seconds[REQUEST_COLLECTIVE] + fmax(seconds[REQUEST_SEND], seconds[REQUEST_RECV]);
+}
+
+tutti_status tutti_group_discard(double *seconds)
+{
+    if (seconds)
+        *seconds = 0;
+    if (group_depth != 1)
+        return tutti_group_end(NULL);
+    double longest = 0;
+    while (first_member(open_group))
+        longest = fmax(longest, discard_all_of(open_group, first_member(open_group)->comm, seconds));
+    if (seconds)
+        *seconds = longest;
+    return tutti_group_end(NULL);
 }

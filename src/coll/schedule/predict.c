@@ -15,6 +15,17 @@ double schedule_predict(struct team *team, const struct call *call)
     return team->host_count == 1 ? host_seconds(&problem) : choice_best(&problem, &settings).seconds;
 }
 
+/* A message is a broadcast between two ranks. */
+double schedule_predict_message(const struct team *team, int peer, size_t bytes)
+{
+    bool is_near = peer < 0 ? team->host_count == 1 : team->members[peer].host == team->members[team->rank].host;
+    struct spread pair = {2, is_near ? 1 : 2, is_near ? 2 : 1, is_near ? 2 : 1, team->machine_cores};
+    struct call call = {.kind = CALL_BROADCAST, .type = TUTTI_UINT8, .reducer = {OP_NONE, 1, .commutative = true}};
+    call.send.bytes = call.recv.bytes = bytes;
+    struct problem problem = problem_of(&call, pair, &settings);
+    return is_near ? host_seconds(&problem) : choice_best(&problem, &settings).seconds;
+}
+
 static tutti_status find_kind(const char *operation, enum call_kind *kind)
 {
     char names[ERROR_BYTES] = "";

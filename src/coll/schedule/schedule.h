@@ -17,6 +17,7 @@ void schedule_team_destroy(struct schedule_team *schedule);
 
 /* The seconds that the cost model gives the call, on one host too. It may run beside a collective of the team. */
 double schedule_predict(struct team *team, const struct call *call);
+double schedule_predict_message(const struct team *team, int peer, size_t bytes);
 
 /* Of the settings that pick algorithms, on which all ranks must agree. */
 uint64_t schedule_settings_hash(void);

@@ -1,0 +1,187 @@
+/* A communicator's life once it is made, and the questions about it. */
+#include "face.h"
+
+#include <stdlib.h>
+
+ncclComm_t comm_allocate(bool is_blocking, int device)
+{
+    ncclComm_t comm = malloc(sizeof *comm);
+    if (comm)
+        *comm = (struct ncclComm){
+            .is_blocking = is_blocking, .device = device, .references = 1, .lock = PTHREAD_MUTEX_INITIALIZER};
+    return comm;
+}
+
+void comm_release(ncclComm_t comm)
+{
+    if (--comm->references > 0)
+        return;
+    premuls_free(comm);
+    registrations_free(comm);
+    free(comm);
+}
+
+void comm_end(ncclComm_t comm)
+{
+    if (atomic_exchange(&comm->is_ended, true))
+        return;
+    tutti_comm_destroy(comm->engine);
+    job_abandon(comm);
+    comm_release(comm);
+}
+
+ncclResult_t comm_check(const char *call, ncclComm_t comm)
+{
+    if (check_pointer(call, comm))
+        return ncclInvalidArgument;
+    if (!job_is_over(comm))
+        return refuse(call, ncclInvalidArgument,
+                      "comm is in progress: poll " PREFIX "CommGetAsyncError until it gives another result");
+    return ncclSuccess;
+}
+
+static ncclResult_t refuse_state(const char *call, ncclResult_t result, enum comm_state state)
+{
+    static const char *const names[] = {[COMM_OPEN] = "is not suspended",
+                                        [COMM_SUSPENDED] = "is suspended",
+                                        [COMM_HALTED] = "was aborted by a shrink",
+                                        [COMM_REVOKED] = "has been revoked",
+                                        [COMM_FINALIZED] = "has been finalized"};
+    return refuse(call, result, "comm %s", names[state]);
+}
+
+ncclResult_t comm_check_open(const char *call, ncclComm_t comm)
+{
+    ncclResult_t result = comm_check(call, comm);
+    return result || comm->state == COMM_OPEN ? result : refuse_state(call, ncclInvalidUsage, comm->state);
+}
+
+/* ---- Ending ---- */
+
+static ncclResult_t check_not_ending(const char *call, ncclComm_t comm)
+{
+    return comm->state >= COMM_REVOKED ? refuse_state(call, ncclInvalidArgument, comm->state) : ncclSuccess;
+}
+
+API(ncclResult_t, CommFinalize, ncclComm_t comm)
+{
+    ncclResult_t result = ncclSuccess;
+    if (!comm || (result = comm_check(__func__, comm)) || (result = check_not_ending(__func__, comm)))
+        return result;
+    if (comm->state == COMM_HALTED) /* so nothing is left to flush */
+        return ncclSuccess;
+    if ((result = group_enter(__func__)))
+        return result;
+    if (!group_note(__func__, NOTE_BUSY, comm))
+        result = ncclSystemError;
+    else if (!(result = from_engine(__func__, tutti_comm_finalize(comm->engine, NULL))))
+        comm->state = COMM_FINALIZED;
+    return group_leave(__func__, result);
+}
+
+/* The group may have operations on it. */
+static ncclResult_t end_after_group(const char *call, ncclComm_t comm)
+{
+    if (group.depth)
+        return group_note(call, NOTE_DESTROY, comm) ? ncclSuccess : ncclSystemError;
+    comm_end(comm);
+    return ncclSuccess;
+}
+
+API(ncclResult_t, CommDestroy, ncclComm_t comm)
+{
+    ncclResult_t result = comm ? comm_check(__func__, comm) : ncclSuccess;
+    return result || !comm ? result : end_after_group(__func__, comm);
+}
+
+/* Programs also end well with this call, and a slower rank must still be able to finish its last operation. So it
+ * leaves the rest to the engine, which fails the other ranks at once only if this one has operations pending. */
+API(ncclResult_t, CommAbort, ncclComm_t comm)
+{
+    return comm ? end_after_group(__func__, comm) : ncclSuccess;
+}
+
+API(ncclResult_t, CommRevoke, ncclComm_t comm, int revokeFlags)
+{
+    ncclResult_t result = ncclSuccess;
+    if (!comm || (result = check_not_ending(__func__, comm)))
+        return result;
+    if (revokeFlags != NCCL_REVOKE_DEFAULT)
+        return refuse(__func__, ncclInvalidArgument, "revokeFlags is %d, but must be 0", revokeFlags);
+    comm->state = COMM_REVOKED;
+    return from_engine(__func__, tutti_comm_revoke(comm->engine));
+}
+
+static ncclResult_t change_state(const char *call, ncclComm_t comm, enum comm_state from, enum comm_state to)
+{
+    ncclResult_t result = comm_check(call, comm);
+    if (result || atomic_compare_exchange_strong(&comm->state, &from, to))
+        return result;
+    return refuse_state(call, ncclInvalidUsage, from);
+}
+
+API(ncclResult_t, CommSuspend, ncclComm_t comm, int flags)
+{
+    return change_state(__func__, comm, COMM_OPEN, flags & NCCL_SUSPEND_MEM ? COMM_SUSPENDED : COMM_OPEN);
+}
+
+API(ncclResult_t, CommResume, ncclComm_t comm)
+{
+    return change_state(__func__, comm, COMM_SUSPENDED, COMM_OPEN);
+}
+
+/* ---- Questions ---- */
+
+API(ncclResult_t, CommGetAsyncError, ncclComm_t comm, ncclResult_t *asyncError)
+{
+    if (check_pointer(__func__, comm) || check_pointer(__func__, asyncError))
+        return ncclInvalidArgument;
+    if (!job_is_over(comm))
+        *asyncError = ncclInProgress;
+    else if (comm->state == COMM_HALTED || comm->state == COMM_REVOKED) /* which the program asked for */
+        *asyncError = ncclSuccess;
+    else
+        *asyncError = engine_cause(tutti_comm_status(comm->engine));
+    return ncclSuccess;
+}
+
+static ncclResult_t answer(const char *call, ncclComm_t comm, int *output, int (*ask)(const tutti_comm *))
+{
+    ncclResult_t result = comm_check(call, comm);
+    if (result || (result = check_pointer(call, output)))
+        return result;
+    if (tutti_comm_size(comm->engine) < 0) /* a split that has failed, or is still in its group */
+        return refuse(call, ncclInvalidUsage, "comm has not been made");
+    *output = ask ? ask(comm->engine) : comm->device;
+    return ncclSuccess;
+}
+
+API(ncclResult_t, CommCount, ncclComm_t comm, int *count)
+{
+    return answer(__func__, comm, count, tutti_comm_size);
+}
+
+API(ncclResult_t, CommUserRank, ncclComm_t comm, int *rank)
+{
+    return answer(__func__, comm, rank, tutti_comm_rank);
+}
+
+#ifdef FACE_IS_MCCL
+API(ncclResult_t, CommMuDevice, ncclComm_t comm, int *device)
+#else
+API(ncclResult_t, CommCuDevice, ncclComm_t comm, int *device)
+#endif
+{
+    return answer(__func__, comm, device, NULL);
+}
+
+API(ncclResult_t, CommMemStats, ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value)
+{
+    ncclResult_t result = comm_check(__func__, comm);
+    if (result || (result = check_pointer(__func__, value)))
+        return result;
+    if ((unsigned)stat > ncclStatGpuMemTotal)
+        return refuse(__func__, ncclInvalidArgument, "stat is %d, but must be 0 to %d", stat, ncclStatGpuMemTotal);
+    *value = stat == ncclStatGpuMemSuspended && comm->state == COMM_SUSPENDED;
+    return ncclSuccess;
+}

@@ -1,0 +1,241 @@
+/* The calls that make communicators. */
+#include "face.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert(sizeof(ncclUniqueId) == sizeof(tutti_id), "one is passed as the other");
+
+/* ---- Configs ---- */
+
+/* Newer fields sit in older structs' padding, so the size alone does not tell which a config has. MCCL's versions do
+ * not say where it stands among NCCL's. */
+static size_t bytes_of_config(const ncclConfig_t *config)
+{
+    size_t known = sizeof *config;
+#ifndef FACE_IS_MCCL
+    if (config->version < NCCL_VERSION(2, 14, 0))
+        known = offsetof(ncclConfig_t, blocking);
+    else if (config->version < NCCL_VERSION(2, 17, 0))
+        known = offsetof(ncclConfig_t, cgaClusterSize);
+    else if (config->version < NCCL_VERSION(2, 18, 0))
+        known = offsetof(ncclConfig_t, splitShare);
+    else if (config->version < NCCL_VERSION(2, 27, 0))
+        known = offsetof(ncclConfig_t, trafficClass);
+#endif
+    return config->size < known ? config->size : known;
+}
+
+static ncclResult_t check_field(const char *call, const char *name, int value, int least, int most)
+{
+    if (value == NCCL_CONFIG_UNDEF_INT || (value >= least && value <= most))
+        return ncclSuccess;
+    return most == INT_MAX
+               ? refuse(call, ncclInvalidArgument, "config.%s is %d, but must be %d or more", name, value, least)
+               : refuse(call, ncclInvalidArgument, "config.%s is %d, but must be %d to %d", name, value, least, most);
+}
+
+static ncclResult_t read_config(const char *call, const ncclConfig_t *given, ncclConfig_t *config)
+{
+    if (given->size < offsetof(ncclConfig_t, blocking) || given->magic != NCCL_API_MAGIC)
+        return refuse(call, ncclInvalidArgument, "config was not set to " MACRO_PREFIX "_CONFIG_INITIALIZER");
+    memcpy(config, given, bytes_of_config(given));
+    if (config->size < offsetof(ncclConfig_t, collnetEnable))
+        config->commName = NULL;
+    if (check_field(call, "blocking", config->blocking, 0, 1) ||
+        check_field(call, "cgaClusterSize", config->cgaClusterSize, 0, INT_MAX) ||
+        check_field(call, "minCTAs", config->minCTAs, 1, INT_MAX) ||
+        check_field(call, "maxCTAs", config->maxCTAs, config->minCTAs > 1 ? config->minCTAs : 1, INT_MAX) ||
+        check_field(call, "splitShare", config->splitShare, 0, 1))
+        return ncclInvalidArgument;
+    return ncclSuccess;
+}
+
+/* ---- What all have in common ---- */
+
+struct making {
+    const char *call;
+    ncclComm_t parent; /* or NULL */
+    ncclComm_t *output;
+    ncclConfig_t config;
+    tutti_comm *engine;
+};
+
+/* If it succeeds, the caller asks the engine and calls finish(). */
+static ncclResult_t begin(struct making *making, const char *call, ncclComm_t parent, ncclComm_t *output,
+                          const ncclConfig_t *config)
+{
+    *making = (struct making){call, parent, output, NCCL_CONFIG_INITIALIZER, NULL};
+    if (!output)
+        return refuse(call, ncclInvalidArgument, "the pointer to the new communicator is NULL");
+    if (parent && !config)
+        making->config.blocking = parent->is_blocking;
+    *output = NULL;
+    ncclResult_t result = config ? read_config(call, config, &making->config) : ncclSuccess;
+    return result ? result : group_enter(call);
+}
+
+static ncclResult_t adopt(const struct making *making)
+{
+    ncclComm_t parent = making->parent;
+    if (parent && !group_note(making->call, NOTE_BUSY, parent)) {
+        tutti_comm_destroy(making->engine);
+        return ncclSystemError;
+    }
+    if (!making->engine) /* a split's rank with no color */
+        return ncclSuccess;
+    ncclComm_t comm = comm_allocate(making->config.blocking != 0, parent ? parent->device : 0);
+    struct note *note = comm ? group_note(making->call, NOTE_MADE, comm) : NULL;
+    if (!note) {
+        free(comm);
+        tutti_comm_destroy(making->engine);
+        return refuse(making->call, ncclSystemError, "out of memory");
+    }
+    comm->engine = making->engine;
+    if (making->config.commName)
+        tutti_comm_set_name(comm->engine, making->config.commName);
+    note->is_blocking = parent ? parent->is_blocking : comm->is_blocking;
+    *(note->output = making->output) = comm;
+    return ncclSuccess;
+}
+
+static ncclResult_t finish(const struct making *making, tutti_status status)
+{
+    return group_leave(making->call, status == TUTTI_OK ? adopt(making) : engine_error(making->call, status));
+}
+
+/* ---- From nothing ---- */
+
+API(ncclResult_t, GetUniqueId, ncclUniqueId *uniqueId)
+{
+    char address[TUTTI_SETTING_BYTES];
+    ncclResult_t result = check_pointer(__func__, uniqueId);
+    if (result || (result = from_engine(__func__, tutti_setting("TUTTI_COMM_ID", address))))
+        return result;
+    if (!*address)
+        return from_engine(__func__, tutti_id_create((tutti_id *)uniqueId));
+    tutti_status status = tutti_id_at((tutti_id *)uniqueId, address);
+    return status == TUTTI_ERR_ARGUMENT
+               ? refuse(__func__, ncclInvalidArgument, MACRO_PREFIX "_COMM_ID: %s", tutti_last_error())
+               : from_engine(__func__, status);
+}
+
+static ncclResult_t init(const char *call, ncclComm_t *comm, int size, const ncclUniqueId *id, int rank,
+                         const ncclConfig_t *config)
+{
+    struct making making;
+    ncclResult_t result = begin(&making, call, NULL, comm, config);
+    return result ? result : finish(&making, tutti_comm_init(&making.engine, (const tutti_id *)id, rank, size, NULL));
+}
+
+API(ncclResult_t, CommInitRank, ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
+{
+    return init(__func__, comm, nranks, &commId, rank, NULL);
+}
+
+API(ncclResult_t, CommInitRankConfig, ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t *config)
+{
+    return init(__func__, comm, nranks, &commId, rank, config);
+}
+
+/* One meeting is enough, since its ranks form a tree. */
+API(ncclResult_t, CommInitRankScalable, ncclComm_t *comm, int nranks, int rank, int nId, ncclUniqueId *commIds,
+    ncclConfig_t *config)
+{
+    if (check_pointer(__func__, commIds))
+        return ncclInvalidArgument;
+    if (nId < 1 || nId > nranks)
+        return refuse(__func__, ncclInvalidArgument, "nId is %d, but must be 1 to nranks, which is %d", nId, nranks);
+    for (int i = 1; i < nId; i++) {
+        tutti_status status =
+            memcmp(&commIds[i], commIds, sizeof *commIds) ? tutti_id_discard((tutti_id *)&commIds[i]) : TUTTI_OK;
+        if (status != TUTTI_OK)
+            return engine_error(__func__, status);
+    }
+    return init(__func__, comm, nranks, commIds, rank, config);
+}
+
+API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
+{
+    tutti_comm *engines[TUTTI_MAX_HOST_RANKS];
+    if (check_pointer(__func__, comms))
+        return ncclInvalidArgument;
+    if (ndev < 0 || ndev > TUTTI_MAX_HOST_RANKS)
+        return refuse(__func__, ncclInvalidArgument, "ndev is %d, but must be 0 to %d", ndev, TUTTI_MAX_HOST_RANKS);
+    for (int rank = 0; devlist && rank < ndev; rank++)
+        if (devlist[rank] < 0)
+            return refuse(__func__, ncclInvalidArgument, "devlist[%d] is %d, which is no device", rank, devlist[rank]);
+    int count = 0;
+    while (count < ndev && (comms[count] = comm_allocate(true, devlist ? devlist[count] : count)))
+        count++;
+    ncclResult_t result = count < ndev ? refuse(__func__, ncclSystemError, "out of memory")
+                          : ndev       ? from_engine(__func__, tutti_comm_init_all(engines, ndev))
+                                       : ncclSuccess;
+    for (int rank = 0; rank < count; rank++) {
+        if (result == ncclSuccess) {
+            comms[rank]->engine = engines[rank];
+        } else {
+            comm_release(comms[rank]);
+            comms[rank] = NULL;
+        }
+    }
+    return result;
+}
+
+/* ---- From a parent ---- */
+
+API(ncclResult_t, CommSplit, ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config)
+{
+    struct making making;
+    ncclResult_t result = comm_check(__func__, comm);
+    if (result == ncclSuccess && color < NCCL_SPLIT_NOCOLOR)
+        return refuse(__func__, ncclInvalidArgument,
+                      "color is %d, but must be 0 or more, or " MACRO_PREFIX "_SPLIT_NOCOLOR", color);
+    if (result || (result = begin(&making, __func__, comm, newcomm, config)))
+        return result;
+    return finish(&making, tutti_comm_split(comm->engine, color, key, &making.engine, NULL));
+}
+
+API(ncclResult_t, CommShrink, ncclComm_t comm, int *excludeRanksList, int excludeRanksCount, ncclComm_t *newcomm,
+    ncclConfig_t *config, int shrinkFlags)
+{
+    struct making making;
+    ncclResult_t result = comm_check(__func__, comm);
+    if (result == ncclSuccess && shrinkFlags & ~NCCL_SHRINK_ABORT)
+        return refuse(__func__, ncclInvalidArgument, "shrinkFlags is %d, but must be 0 or 1", shrinkFlags);
+    if (result || (result = begin(&making, __func__, comm, newcomm, config)))
+        return result;
+    tutti_status status = tutti_comm_shrink(comm->engine, excludeRanksList, excludeRanksCount, &making.engine, NULL);
+    if (status == TUTTI_OK && shrinkFlags == NCCL_SHRINK_ABORT && comm->state < COMM_HALTED) {
+        comm->state = COMM_HALTED;
+        tutti_comm_revoke(comm->engine);
+    }
+    return finish(&making, status);
+}
+
+API(ncclResult_t, CommGetUniqueId, ncclComm_t comm, ncclUniqueId *uniqueId)
+{
+    ncclResult_t result = comm_check(__func__, comm);
+    if (result || (result = check_pointer(__func__, uniqueId)))
+        return result;
+    return from_engine(__func__, tutti_id_create((tutti_id *)uniqueId));
+}
+
+API(ncclResult_t, CommGrow, ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank, ncclComm_t *newcomm,
+    ncclConfig_t *config)
+{
+    if (!comm)
+        return init(__func__, newcomm, nRanks, uniqueId, rank, config);
+    struct making making;
+    ncclResult_t result = comm_check(__func__, comm);
+    if (result)
+        return result;
+    if (rank != -1)
+        return refuse(__func__, ncclInvalidArgument, "rank is %d, but the parent's ranks must pass -1", rank);
+    if (nRanks <= tutti_comm_size(comm->engine))
+        return refuse(__func__, ncclInvalidArgument, "nRanks is %d, but must be more than the parent's %d", nRanks,
+                      tutti_comm_size(comm->engine));
+    if ((result = begin(&making, __func__, comm, newcomm, config)))
+        return result;
+    return finish(&making, tutti_comm_grow(comm->engine, (const tutti_id *)uniqueId, nRanks, &making.engine, NULL));
+}

@@ -1,0 +1,160 @@
+#include "base/aliases.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#define SEPARATORS ", \t"
+
+/* Turns an alias's value into its setting's. Returns NULL, or why it has no effect. */
+typedef const char *translator(char value[SETTING_TEXT_BYTES]);
+
+static const char not_understood[] = "the value is not one that NCCL knows";
+
+static int find_word(const char *const *words, const char *word)
+{
+    for (int i = 0; words[i]; i++)
+        if (strcasecmp(words[i], word) == 0)
+            return i;
+    return -1;
+}
+
+static const char *translate_level(char value[SETTING_TEXT_BYTES])
+{
+    if (find_word((const char *[]){"abort", "error", NULL}, value) >= 0)
+        snprintf(value, SETTING_TEXT_BYTES, "warn");
+    return find_word((const char *[]){"none", "version", "warn", "info", "trace", NULL}, value) < 0 ? not_understood
+                                                                                                    : NULL;
+}
+
+static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
+{
+    /* MCCL's scripts give the place in this list. Tutti has the first two. */
+    static const char *const names[] = {"tree",    "ring", "collnetdirect", "collnetchain", "nvls", "nvlstree", "pat",
+                                        "collnet", NULL};
+    if (strpbrk(value, ":;"))
+        return "Tutti takes one list for all operations";
+    bool excludes = *value == '^', is_named[ALGORITHM_COUNT] = {0};
+    for (char *rest, *word = strtok_r(value + excludes, SEPARATORS, &rest); word;
+         word = strtok_r(NULL, SEPARATORS, &rest)) {
+        int place = *word >= '0' && *word <= '6' && !word[1] ? *word - '0' : find_word(names, word);
+        if (place < 0)
+            return not_understood;
+        is_named[ALGORITHM_TREE] |= place == 0;
+        is_named[ALGORITHM_RING] |= place == 1;
+    }
+    if (!is_named[ALGORITHM_TREE] && !is_named[ALGORITHM_RING])
+        return "of NCCL's algorithms, Tutti has Ring and Tree";
+    *value = '\0';
+    for (int i = ALGORITHM_AUTO + 1; i < ALGORITHM_COUNT; i++)
+        if (is_named[i] != excludes)
+            text_append(value, SETTING_TEXT_BYTES, "%s%s", *value ? "," : "", settings_algorithm_names[i]);
+    return NULL;
+}
+
+static const char *translate_shm_disable(char value[SETTING_TEXT_BYTES])
+{
+    if (strcmp(value, "1") != 0)
+        return strcmp(value, "0") == 0 ? "shared memory is on by default" : not_understood;
+    snprintf(value, SETTING_TEXT_BYTES, "%s", settings_default("TUTTI_TRANSPORTS") + strlen("shm,"));
+    return NULL;
+}
+
+/* MCCL's name counts before NCCL's, and an earlier row before a later one. */
+#define NAMES(suffix)                  \
+    {                                  \
+        "MCCL_" suffix, "NCCL_" suffix \
+    }
+
+static const struct alias {
+    const char *names[2];
+    const char *setting;   /* NULL if there is none, for the reason below */
+    translator *translate; /* NULL if the value is the same */
+    const char *reason;
+} table[] = {
+    {NAMES("DEBUG"), "TUTTI_DEBUG", translate_level},
+    {NAMES("DEBUG_FILE"), "TUTTI_DEBUG_FILE"},
+    {NAMES("SOCKET_IFNAME"), "TUTTI_SOCKET_IFNAME"},
+    {NAMES("COMM_ID"), "TUTTI_COMM_ID"},
+    {NAMES("HOSTID"), "TUTTI_HOSTID"},
+    {NAMES("ALGO"), "TUTTI_ALGO", translate_algorithms},
+    {NAMES("ALGOS"), "TUTTI_ALGO", translate_algorithms},
+    {NAMES("SHM_DISABLE"), "TUTTI_TRANSPORTS", translate_shm_disable},
+    {NAMES("TOPO_DUMP_FILE"), "TUTTI_TOPO_DUMP_FILE"},
+    {NAMES("PROTO"), .reason = "Tutti has no LL or LL128, and picks its method by size"},
+    {NAMES("PROTOS"), .reason = "Tutti has no LL or LL128, and picks its method by size"},
+    {NAMES("P2P_DISABLE"), .reason = "it is about direct access between GPUs, which host memory does not use"},
+    {NAMES("NET_SHARED_BUFFERS"), .reason = "all communicators always share a process's connections and buffers"},
+    {NAMES("NET_GDR_LEVEL"), .reason = "Tutti does not use GPUDirect RDMA"},
+    {NAMES("IB_HCA"), .reason = "Tutti does not open InfiniBand adapters itself"},
+    {NAMES("IB_GID_INDEX"), .reason = "Tutti does not open InfiniBand adapters itself"},
+};
+
+size_t aliases_read(const char *setting, char value[SETTING_TEXT_BYTES], const char **source)
+{
+    for (const struct alias *alias = table; alias < table + COUNT_OF(table); alias++) {
+        for (size_t i = 0; i < COUNT_OF(alias->names) && alias->setting && strcmp(alias->setting, setting) == 0; i++) {
+            size_t length = settings_variable(alias->names[i], value);
+            if (length && !(alias->translate && alias->translate(value))) {
+                *source = alias->names[i];
+                return length < SETTING_TEXT_BYTES ? strlen(value) : length;
+            }
+        }
+    }
+    *value = '\0';
+    return 0;
+}
+
+static const struct alias *find_alias(const char *name)
+{
+    for (const struct alias *alias = table; alias < table + COUNT_OF(table); alias++)
+        if (strcmp(name, alias->names[0]) == 0 || strcmp(name, alias->names[1]) == 0)
+            return alias;
+    return NULL;
+}
+
+/* Appends what a variable that is set does. Returns false if its value looks like a mistake. */
+static bool explain(const char *name, char note[ERROR_BYTES])
+{
+    const struct alias *alias = find_alias(name);
+    const char *reason = alias ? alias->reason : "Tutti has no such setting";
+    char value[SETTING_TEXT_BYTES];
+    settings_variable(name, value);
+    if (alias && alias->translate)
+        reason = alias->translate(value);
+    if (!alias || reason) {
+        text_append(note, ERROR_BYTES, "has no effect: %s", reason);
+        return reason != not_understood;
+    }
+    const char *source = alias->setting;
+    if (!settings_variable(source, value))
+        aliases_read(alias->setting, value, &source);
+    if (strcmp(source, name) == 0)
+        text_append(note, ERROR_BYTES, "acts as %s=%s", alias->setting, value);
+    else
+        text_append(note, ERROR_BYTES, "has no effect: %s is set, and counts first", source);
+    return true;
+}
+
+/* With no visitor, the facts go to the log. */
+void aliases_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+{
+    for (char **variable = environ; *variable; variable++) {
+        char name[64], value[SETTING_TEXT_BYTES], note[ERROR_BYTES] = "";
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(*variable, "="), *variable);
+        if ((*name != 'N' && *name != 'M') || strncmp(name + 1, "CCL_", 4) != 0 || !settings_variable(name, value))
+            continue;
+        bool is_sound = explain(name, note);
+        if (visit)
+            visit(&(tutti_fact){"aliases", name, value, note}, context);
+        else
+            log_line(is_sound ? LOG_INFO : LOG_WARN, "%s=%s %s", name, value, note);
+    }
+}
+
+void aliases_log(void)
+{
+    static atomic_bool is_logged;
+    if (!atomic_exchange(&is_logged, true))
+        aliases_describe(NULL, NULL);
+}
