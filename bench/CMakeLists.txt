@@ -3,3 +3,7 @@ add_executable(collectives collectives.c)
 target_compile_options(collectives PRIVATE -O3)
 target_link_libraries(collectives PRIVATE mpi_abi)
 set_target_properties(collectives PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_executable(nccl_overhead nccl_overhead.c)
+target_link_libraries(nccl_overhead PRIVATE nccl tutti)
+set_target_properties(nccl_overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
