@@ -8,13 +8,13 @@ build_packages=(
     libhwloc-dev libsodium-dev libjansson-dev libpmix-dev
 )
 test_packages=(
-    libcmocka-dev python3-pytest
+    libcmocka-dev python3-pytest python3-venv
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     iproute2 nftables
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)
-lint_packages=(git clang-format clang-tidy shellcheck python3-venv)
+lint_packages=(git clang-format clang-tidy shellcheck)
 lint_python_packages=(ruff==0.17.8 mypy==2.5.0)
 
 usage() {
@@ -62,6 +62,20 @@ unpack_slurm() {
     touch "$folder/$version"
 }
 
+# NVIDIA's header and library, which the NCCL face is compared with: the version that it mirrors, and the newest.
+fetch_nccl() {
+    local version folder
+    for version in 2.30.7 2.32.7; do
+        folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/nccl-$version
+        [[ -d $folder/nvidia ]] || pip_install --no-deps --target "$folder" "nvidia-nccl-cu13==$version"
+    done
+}
+
+pip_install() {
+    [[ -x .venv/bin/pip ]] || python3 -m venv .venv
+    .venv/bin/pip install --disable-pip-version-check "$@" | sed -n '/^Successfully/p'
+}
+
 # build PRESET [CMAKE_OPTION...]
 build() {
     cmake --preset "$@" --log-level=WARNING
@@ -100,8 +114,7 @@ files() {
 }
 
 lint() {
-    [[ -x .venv/bin/pip ]] || python3 -m venv .venv
-    .venv/bin/pip install --disable-pip-version-check "${lint_python_packages[@]}" | sed -n '/^Successfully/p'
+    pip_install "${lint_python_packages[@]}"
     files 'c|h' | xargs clang-format --dry-run --Werror
     files sh 'bash|sh' | xargs shellcheck
     files py python3 | xargs .venv/bin/ruff check --quiet
@@ -125,6 +138,7 @@ build)
 test | "test --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}"
     unpack_slurm
+    fetch_nccl
     run_tests "${@:2}"
     ;;
 lint)

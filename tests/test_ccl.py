@@ -156,6 +156,11 @@ def test_the_manual_lists_the_calls_that_are_not_supported(build, monkeypatch):
         assert any(re.fullmatch(pattern, "nccl" + name) for pattern in patterns), name
 
 
+def test_the_engine_leaves_room_for_other_libraries_that_are_loaded_late(build, run):
+    (segment,) = re.findall(r"^ *TLS .*", run("readelf", "-lW", build / "lib/libtutti.so").stdout, re.MULTILINE)
+    assert int(segment.split()[5], 16) <= 128
+
+
 def test_loading_through_ctypes_and_the_version_setting(build, run):
     program = "import ctypes as c, sys; v = c.c_int(); print(c.CDLL(sys.argv[1]).ncclGetVersion(c.byref(v)), v.value)"
     command = [sys.executable, "-c", program, build / "lib/tutti/nccl/libnccl.so.2"]
@@ -249,12 +254,16 @@ def test_mccl_version(build, run):
     assert re.fullmatch("[0-9a-f]{40}" if (ROOT / ".git").exists() else "unknown", lines["git commit"])
 
 
-@pytest.mark.parametrize("launcher", ["", "mpirun.mpich -n 2", "mpirun.openmpi --allow-run-as-root --oversubscribe -n 2"])
+@pytest.mark.parametrize(
+    "launcher", ["", "mpirun.mpich -n 2", "mpirun.openmpi --allow-run-as-root --oversubscribe -n 2"]
+)
 def test_the_usual_validation(build, run, full, launcher):
     if launcher and not shutil.which(launcher.split()[0]):
         pytest.skip(f"{launcher.split()[0]} is missing")
     program, last = build / "bin/all_reduce_perf", 1024 if full else 4
-    output = run(*launcher.split(), program, "-b", "1M", "-e", f"{last}M", "-f", 2, "-g", 1, env=HOST, timeout=300).stdout
+    output = run(
+        *launcher.split(), program, "-b", "1M", "-e", f"{last}M", "-f", 2, "-g", 1, env=HOST, timeout=300
+    ).stdout
     assert len(re.findall(r"^ *\d+ .* float +sum", output, re.MULTILINE)) == last.bit_length()
     assert len(re.findall(r"^# +Rank ", output, re.MULTILINE)) == (2 if launcher else 1)
     assert "# Out of bounds values : 0 OK" in output

@@ -80,7 +80,7 @@ struct note {
     tutti_envelope envelope;
 };
 
-extern _Thread_local __attribute__((tls_model("initial-exec"))) struct group {
+extern _Thread_local struct group {
     int depth;
     ncclResult_t error; /* the first */
     bool has_data;      /* a collective or a message */

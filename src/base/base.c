@@ -4,14 +4,22 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-/* Not THREAD_LOCAL: a library that is loaded late has little room for that quicker kind. */
-static _Thread_local char last_error[ERROR_BYTES];
+/* Each thread's last error is on the heap. One THREAD_LOCAL puts all of a library's thread-local variables into the
+ * few hundred bytes that are left for libraries loaded late, as Python loads this one. */
+static pthread_key_t last_error;
+
+static __attribute__((constructor)) void create_last_error(void)
+{
+    pthread_key_create(&last_error, free);
+}
 
 tutti_status fail(tutti_status status, const char *format, ...)
 {
@@ -21,13 +29,18 @@ tutti_status fail(tutti_status status, const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     text_sanitize(text);
-    memcpy(last_error, text, sizeof text);
+    char *kept = pthread_getspecific(last_error);
+    if (!kept && (kept = malloc(sizeof text)))
+        pthread_setspecific(last_error, kept);
+    if (kept)
+        memcpy(kept, text, sizeof text);
     return status;
 }
 
 const char *tutti_last_error(void)
 {
-    return last_error;
+    const char *kept = pthread_getspecific(last_error);
+    return kept ? kept : "";
 }
 
 const char *tutti_status_text(tutti_status status)

@@ -271,7 +271,8 @@ void test_refusals(void)
     int value = 0;
     ncclComm_t comm;
     ncclUniqueId junk = {{0}};
-    FAILS(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, NULL, NULL), ncclInvalidArgument, "ncclAllReduce: comm is NULL");
+    FAILS(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, NULL, NULL), ncclInvalidArgument,
+          "ncclAllReduce: comm is NULL");
     FAILS(ncclAllReduce(NULL, &value, 1, ncclInt, ncclSum, world, NULL), ncclInvalidArgument, "send is NULL");
     FAILS(ncclAllReduce(&value, &value, 1, ncclNumTypes, ncclSum, world, NULL), ncclInvalidArgument, "datatype is 12");
     FAILS(ncclAllReduce(&value, &value, 0, ncclInt, (ncclRedOp_t)-1, world, NULL), ncclInvalidArgument, "op -1");
