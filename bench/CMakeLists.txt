@@ -7,7 +7,8 @@ set_target_properties(collectives PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CU
 add_executable(nccl_overhead nccl_overhead.c)
 target_link_libraries(nccl_overhead PRIVATE nccl tutti)
 set_target_properties(nccl_overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-# Likewise for `faults`.
+
+# `faults` builds its own copies too. This one keeps the source under the compiler's warnings.
 add_executable(bench_faults faults.c)
 target_link_libraries(bench_faults PRIVATE tutti)
 set_target_properties(bench_faults PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -76,7 +76,9 @@ class Run:
         dead = {self.victim, self.second_victim} if self.fault in ("kill", "exit") else set()
         assert {int(rank) for stage, rank, *_ in lines if stage == "end"} == set(range(self.ranks)) - dead
         for stage, rank, status, error in lines:
-            if stage == "call" and not (self.fault == "cut" and int(rank) == self.victim):
+            if stage == "call" and not (
+                self.fault in ("cut", "stop") and int(rank) == self.victim
+            ):  # to which the others are gone
                 self.judge_error(status, error)
             elif stage == "shrink" and status == STATUSES["kill"]:
                 assert blamed(error) <= {self.victim, self.second_victim}

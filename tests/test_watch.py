@@ -182,6 +182,15 @@ def test_recovery(play, links, scene):
     play(4, scene, transports=links).finish()
 
 
+@pytest.mark.parametrize(
+    ("peer", "ending"), [("leaves", "has destroyed|exited"), ("computes", "has not made the call")]
+)
+def test_finalize_does_not_wait_for_ever(play, peer, ending):
+    job = play(2, "vain", peer, timeout=1)
+    [error] = until(lambda: told(job.output()))[0]
+    assert re.match(rf'finalize on "world": .*rank 1 {WHO}.*({ending})', error)
+
+
 @each_link
 def test_abort_from_another_thread_while_a_peer_is_stopped(play, links):
     job = play(4, "abort", transports=links)
@@ -411,7 +420,7 @@ def test_doctor_alone(build, run, tutti):
 def test_doctor_sees_limits_and_permissions(build, run):
     text = run("prlimit", "--nofile=40", build / "tests/deny_single_copy", build / "bin/tutti", "doctor").stdout
     assert re.search(r"warning +limits +a process may open 40 files.*\n.*ulimit -n", text)
-    assert re.search(r"warning +single copy +ranks may not.*\n.*ptrace_scope", text)
+    assert re.search(r"ok +single copy +ranks may not.*\n.*ptrace_scope", text)
 
 
 @pytest.mark.asan

@@ -90,9 +90,9 @@ static void check_single_copy(json_t *findings)
     if (!error)
         find(findings, FINE, "single copy", "", "ranks may read each other's memory");
     else
-        find(findings, WARNING, "single copy",
-             "Large messages within a host are then copied twice. Set the sysctl kernel.yama.ptrace_scope to 0, or "
-             "give the container CAP_SYS_PTRACE.",
+        find(findings, FINE, "single copy",
+             "Tutti stages its copies, and is as fast without. For a library that needs it, set the sysctl "
+             "kernel.yama.ptrace_scope to 0, or give the container CAP_SYS_PTRACE.",
              "ranks may not read each other's memory: %s", strerror(error));
 }
 

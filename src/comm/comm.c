@@ -95,12 +95,12 @@ tutti_status comm_explain(tutti_comm *comm, const char *argument)
     return fail(TUTTI_ERR_USAGE, "%s %s", argument, comm->is_made ? "has been finalized" : "is still being made");
 }
 
-bool comm_is_flushed(tutti_comm *comm)
+int comm_flush(tutti_comm *comm)
 {
-    bool is_flushed = true;
+    int unconfirmed = NOBODY;
     for (int rank = 0; comm->standings && rank < comm->team.size; rank++)
-        is_flushed &= peer_flush(comm->team.members[rank].address.peer);
-    return is_flushed;
+        unconfirmed = peer_flush(comm->team.members[rank].address.peer) ? unconfirmed : rank;
+    return unconfirmed;
 }
 
 bool comm_is_busy(const tutti_comm *comm)
@@ -123,9 +123,53 @@ static void end_by(tutti_comm *comm, const char *deed, const char *reason, bool 
         comm_fail(comm, TUTTI_ERR_ABORTED, cause);
 }
 
-static bool is_flushed(void *comm)
+struct parting {
+    tutti_comm *comm;
+    double start, noted;
+    uint32_t witness; /* the serial of a communicator that has its wait on record */
+};
+
+/* Others may be waiting for this rank elsewhere, and must not blame it. */
+static void note_parting(struct parting *parting, const struct peer *awaited)
 {
-    return comm_is_flushed(comm);
+    list_for_each(tutti_comm, other, &all_comms, in_all) {
+        for (int rank = 0; other->is_made && other->standings && rank < other->team.size; rank++) {
+            if (other->team.members[rank].address.peer != awaited)
+                continue;
+            struct wait wait = {parting->noted - parting->start, .verb = "destroy", .awaited = rank};
+            inquest_note_wait(other, WAIT_MAKING, parting, &wait);
+            parting->witness = other->serial;
+            return;
+        }
+    }
+}
+
+static bool has_parted(void *context)
+{
+    static const double note_seconds = 0.1;
+    struct parting *parting = context;
+    int rank = comm_flush(parting->comm);
+    double now = rank == NOBODY ? 0 : clock_now();
+    if (!parting->start)
+        parting->start = parting->noted = now;
+    if (now > parting->noted + note_seconds) {
+        parting->noted = now;
+        note_parting(parting, parting->comm->team.members[rank].address.peer);
+    }
+    return rank == NOBODY;
+}
+
+static void part(tutti_comm *comm)
+{
+    struct parting parting = {comm};
+    engine_flush(has_parted, &parting, comm->ends_in_haste);
+    if (!parting.witness)
+        return;
+    engine_lock();
+    tutti_comm *witness = comm_find(parting.witness);
+    if (witness)
+        inquest_forget_wait(witness, WAIT_MAKING, &parting);
+    engine_unlock();
 }
 
 tutti_status tutti_comm_destroy(tutti_comm *comm)
@@ -146,7 +190,7 @@ tutti_status tutti_comm_destroy(tutti_comm *comm)
     comm->is_closed = true;
     engine_unlock();
     queue_drain(comm);
-    engine_flush(is_flushed, comm, comm->ends_in_haste);
+    part(comm);
     comm_release(comm);
     return TUTTI_OK;
 }
@@ -187,6 +231,8 @@ tutti_status tutti_comm_finalize(tutti_comm *comm, tutti_request **request)
     if (!comm || !comm->is_open)
         return refuse(comm_explain(comm, "comm"));
     request_init(&finalize, REQUEST_FINALIZE, comm);
+    finalize.number = 0;
+    finalize.transfer.status = TUTTI_OK;
     return request_submit(&finalize, request);
 }
 

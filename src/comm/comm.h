@@ -97,8 +97,8 @@ static inline tutti_status comm_error(const tutti_comm *comm)
     return fail(status, "%s", comm->cause);
 }
 
-/* Whether all that was sent to the members has arrived; if not, asks them to confirm. Needs the engine's lock. */
-bool comm_is_flushed(tutti_comm *comm);
+/* A rank that may not have all that was sent to it, or NOBODY. Asks all such to confirm. Needs the engine's lock. */
+int comm_flush(tutti_comm *comm);
 
 /* Whether it has an operation that is not complete. Needs the engine's lock, as does the list. */
 bool comm_is_busy(const tutti_comm *comm);

@@ -159,11 +159,11 @@ void comm_leave_last_words(tutti_comm *comm)
 /* ---- Vigils ---- */
 
 /* The journal knows a collective better than `kind` does. */
-static void name_call(char text[ERROR_BYTES], tutti_comm *comm, enum call_kind kind)
+static void name_call(char text[ERROR_BYTES], tutti_comm *comm, unsigned kind)
 {
     struct act act = {kind};
     uint64_t number = UINT64_MAX;
-    if (kind != CALL_SEND && kind != CALL_RECV)
+    if (kind < CALL_SEND)
         ring_read(&comm->journal.collectives, &number, 1, &act);
     *text = '\0';
     text_append_act(text, ERROR_BYTES, &act, number);
@@ -200,7 +200,7 @@ void comm_fail_call(tutti_comm *comm, const struct call *call)
     suspect(comm, team->culprit, *text ? text : any_difference);
 }
 
-static void give_up_on(tutti_comm *comm, enum call_kind kind, tutti_status status, int rank)
+static void give_up_on(tutti_comm *comm, unsigned kind, tutti_status status, int rank)
 {
     char cause[ERROR_BYTES];
     name_call(cause, comm, kind);
@@ -227,7 +227,7 @@ static struct question question_about(tutti_comm *comm, uint64_t number)
     return last == number ? (struct question){number, act_digest(&act)} : (struct question){number, NOT_MADE};
 }
 
-static void ask(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, int rank)
+static void ask(struct vigil *vigil, tutti_comm *comm, unsigned kind, int rank)
 {
     if (rank == NOBODY || rank == comm->team.rank || comm->standings[rank].is_asked ||
         vigil->idle < fmax(first_question, vigil->next_question))
@@ -252,7 +252,7 @@ static void take_answer(tutti_comm *comm, const struct question *answer, int sen
         suspect(comm, sender, any_difference);
 }
 
-static void judge(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, int awaited, double now)
+static void judge(struct vigil *vigil, tutti_comm *comm, unsigned kind, int awaited, double now)
 {
     uint32_t departure = awaited == NOBODY ? 0 : comm->standings[awaited].departure;
     if (departure && departure <= vigil->departures)
@@ -265,7 +265,7 @@ static void judge(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, in
         ask(vigil, comm, kind, awaited);
 }
 
-static void note_wait(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, const struct transfer *transfer)
+static void note_wait(struct vigil *vigil, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
 {
     struct wait wait = {vigil->idle, .awaited = transfer ? transfer->rank : comm->team.culprit};
     if (transfer)
@@ -279,7 +279,7 @@ static _Atomic double *account_of(tutti_comm *comm, int rank)
     return rank == NOBODY ? NULL : &comm->standings[rank].awaited_seconds;
 }
 
-bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, const struct transfer *transfer)
+bool vigil_check(struct vigil *vigil, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
 {
     double now = clock_now();
     if (!transfer) {
@@ -292,8 +292,8 @@ bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, con
     }
     if (!vigil->checked)
         vigil->checked = now;
-    bool has_news = load_relaxed(&comm->departures) != vigil->departures;
-    if (now < vigil->checked + check_seconds && !has_news)
+    if (now < vigil->checked + check_seconds && !vigil->has_news &&
+        load_relaxed(&comm->departures) == vigil->departures)
         return false;
 
     engine_lock();
@@ -309,10 +309,10 @@ bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, con
         note_wait(vigil, comm, kind, transfer);
         judge(vigil, comm, kind, transfer ? transfer->rank : team->culprit, now);
     }
-    has_news = load_relaxed(&comm->departures) != vigil->departures;
+    vigil->has_news = load_relaxed(&comm->departures) != vigil->departures;
     vigil->departures = load_relaxed(&comm->departures);
     engine_unlock();
-    return has_news || comm_has_failed(comm);
+    return vigil->has_news || comm_has_failed(comm);
 }
 
 void vigil_end(struct vigil *vigil, tutti_comm *comm, uint64_t number)

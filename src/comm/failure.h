@@ -33,7 +33,8 @@ void comm_leave_last_words(tutti_comm *comm);
 
 /* The watch that a waiting thread keeps over one operation. It starts all zero. */
 struct vigil {
-    unsigned looks;
+    uint16_t looks;
+    bool has_news;       /* of a departure, which is yet to be judged */
     uint32_t departures; /* that were known before the last look */
     uint64_t moves;
     double checked, idle; /* when, and for how many seconds nothing had moved then */
@@ -48,8 +49,8 @@ static inline bool vigil_is_due(struct vigil *vigil)
 }
 
 /* Follows a look that found nothing, at a transfer or, with NULL, at the claimant's collective. Fails the communicator
- * if the wait is hopeless. Tells whether to look again before sleeping. */
-bool vigil_check(struct vigil *vigil, tutti_comm *comm, enum call_kind kind, const struct transfer *transfer);
+ * if the wait is hopeless. `kind` is an act's. Tells whether to look again before sleeping. */
+bool vigil_check(struct vigil *vigil, tutti_comm *comm, unsigned kind, const struct transfer *transfer);
 
 /* Follows a transfer whose vigil has been checked. `number` is the one in the journal, or 0. */
 void vigil_end(struct vigil *vigil, tutti_comm *comm, uint64_t number);

@@ -131,10 +131,20 @@ tutti_status request_submit(tutti_request *request, tutti_request **handle)
 
 /* ---- Waiting ---- */
 
-static tutti_status poll_finalize(tutti_comm *comm)
+/* Nobody else may be watching the messages that a finalize waits for, so its own transfer stands for one of them. */
+static tutti_status poll_finalize(tutti_request *finalize)
 {
+    tutti_comm *comm = finalize->comm;
+    struct mailbox *mailbox = &comm->team.mailbox;
+    struct transfer *own = &finalize->transfer;
     engine_lock();
-    bool is_done = !comm_is_busy(comm) && !comm_has_failed(comm) && comm_is_flushed(comm);
+    struct list *pending = list_is_empty(&mailbox->posted) ? &mailbox->moving : &mailbox->posted;
+    bool is_idle = !comm_is_busy(comm) && !comm_has_failed(comm);
+    *own = (struct transfer){.rank = is_idle ? comm_flush(comm) : NOBODY, .tag = TUTTI_ANY_TAG};
+    bool is_done = is_idle && own->rank == NOBODY;
+    if (!list_is_empty(pending))
+        own->rank = container_of(pending->next, struct transfer, in_mailbox)->rank;
+    own->status = is_idle || !list_is_empty(pending) ? TUTTI_PENDING : TUTTI_OK;
     engine_unlock();
     return is_done ? TUTTI_OK : comm_has_failed(comm) ? comm_error(comm) : TUTTI_PENDING;
 }
@@ -163,7 +173,7 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
         status = load_acquire(&request->transfer.status);
         return status == TUTTI_PENDING ? status : message_result(request, status);
     case REQUEST_PROBE: return poll_probe(request);
-    case REQUEST_FINALIZE: return poll_finalize(comm);
+    case REQUEST_FINALIZE: return poll_finalize(request);
     case REQUEST_MAKING:
         status = load_acquire(&comm->status); /* first, as it may be made and then fail in between */
         status = comm->is_made ? TUTTI_OK : status;
@@ -176,10 +186,13 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
 /* Tells whether to look again before sleeping. Collectives and makings are watched by whoever drives them. */
 static bool keep_vigil(tutti_request *request, bool is_last_look)
 {
-    if (request->kind < REQUEST_SEND || request->kind > REQUEST_PROBE ||
+    if (request->kind < REQUEST_SEND || request->kind > REQUEST_FINALIZE ||
         !(vigil_is_due(&request->vigil) || is_last_look))
         return false;
-    return vigil_check(&request->vigil, request->comm, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
+    return vigil_check(&request->vigil, request->comm,
+                       request->kind == REQUEST_SEND       ? CALL_SEND
+                       : request->kind == REQUEST_FINALIZE ? ACT_FINALIZE
+                                                           : CALL_RECV,
                        &request->transfer);
 }
 

@@ -10,8 +10,8 @@ enum request_kind {
     REQUEST_SEND,
     REQUEST_RECV,
     REQUEST_PROBE,
-    REQUEST_MAKING,
     REQUEST_FINALIZE,
+    REQUEST_MAKING,
     REQUEST_GROUP,
     REQUEST_TASK,
 };
@@ -34,7 +34,7 @@ struct tutti_request {
             bool is_exchange;
             struct making *making;
         };
-        struct { /* a send, a receive or a probe */
+        struct { /* a send, a receive, a probe or a finalize */
             struct transfer transfer;
             tutti_envelope *envelope;
             int *ticket;     /* of a probe that claims its message */

@@ -6,7 +6,7 @@
 static const double burst_seconds = 40e-6; /* between timed calls, which keeps the clock's share to a thousandth */
 enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
-_Static_assert((int)ACT_SPLIT < (int)ACT_VARIED, "the kinds of act have one number each");
+_Static_assert((int)ACT_FINALIZE < (int)ACT_VARIED, "the kinds of act have one number each");
 
 void ring_time(struct ring *ring, uint64_t number, double start, double end)
 {
@@ -111,7 +111,7 @@ uint32_t ring_read(struct ring *ring, uint64_t *last, uint32_t most, struct act 
 
 void act_accept(struct act *act)
 {
-    if ((act->kind > ACT_SPLIT && act->kind < ACT_VARIED) || act->kind > ACT_VARIED + CALL_ALLTOALL ||
+    if ((act->kind > ACT_FINALIZE && act->kind < ACT_VARIED) || act->kind > ACT_VARIED + CALL_ALLTOALL ||
         act->type >= TUTTI_TYPE_COUNT || act->op > OP_NONE)
         *act = (struct act){.op = OP_NONE};
     if (!(act->start >= 0 && act->start < 1e12 && act->end >= 0 && act->end < 1e12))
@@ -122,7 +122,9 @@ const char *act_name(unsigned kind)
 {
 #define VARIED_NAME(kind, name) name "v",
     static const char *const varied[] = {CALL_KINDS(VARIED_NAME)};
-    return kind >= ACT_VARIED ? varied[kind - ACT_VARIED] : kind == ACT_SPLIT ? "split" : call_kind_name(kind);
+    if (kind >= ACT_VARIED)
+        return varied[kind - ACT_VARIED];
+    return kind == ACT_SPLIT ? "split" : kind == ACT_FINALIZE ? "finalize" : call_kind_name(kind);
 }
 
 /* As in call_signature(), a type counts only in a built-in reduction. */
@@ -174,7 +176,7 @@ void text_append_arguments(char *text, size_t capacity, const struct act *act, c
     static const char *const made_ops[] = {"premulsum", "a user's operator"};
     if (is_message(act))
         text_append_message(text, capacity, act);
-    if (is_message(act) || act->kind == CALL_BARRIER || act->kind == ACT_SPLIT)
+    if (is_message(act) || act->kind == CALL_BARRIER || act->kind == ACT_SPLIT || act->kind == ACT_FINALIZE)
         return;
     char list[160] = "";
     bool is_varied = act->kind >= ACT_VARIED, detail_differs = other && other->detail != act->detail;
@@ -194,6 +196,6 @@ void text_append_arguments(char *text, size_t capacity, const struct act *act, c
 void text_append_act(char *text, size_t capacity, const struct act *act, uint64_t number)
 {
     text_append(text, capacity, "%s", act_name(act->kind));
-    if (!is_message(act))
+    if (!is_message(act) && act->kind != ACT_FINALIZE)
         text_append(text, capacity, " #%" PRIu64, number);
 }

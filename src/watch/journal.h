@@ -7,8 +7,8 @@
 
 enum { JOURNAL_DEPTH = 128 };
 
-/* After the kinds of call come the collective that makes a communicator, and the forms that end in v. */
-enum { ACT_SPLIT = CALL_KIND_COUNT, ACT_VARIED = 16, ACT_KINDS = 2 * ACT_VARIED };
+/* After the kinds of call come the collective that makes a communicator, its end, and the forms that end in v. */
+enum { ACT_SPLIT = CALL_KIND_COUNT, ACT_FINALIZE, ACT_VARIED = 16, ACT_KINDS = 2 * ACT_VARIED };
 
 /* A call as it is remembered, and as it travels. */
 struct act {

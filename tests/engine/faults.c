@@ -149,19 +149,13 @@ static tutti_status meet_again(tutti_comm *comm, tutti_comm **made)
 {
     int rank = tutti_comm_rank(comm), size = tutti_comm_size(comm), root = (run.victim + 1) % size;
     tutti_request *request;
-    tutti_id id = {{0}};
+    tutti_id own = {{0}}, id;
     if (rank == root)
-        OK(tutti_id_create(&id));
-    tutti_status status = tutti_allreduce(comm, &id, &id, sizeof id, TUTTI_UINT8, TUTTI_BOR, NULL);
-    if (status != TUTTI_OK && rank == root) { /* ends the meeting, which would keep the engine running */
-        char *cause = strdup(tutti_last_error());
-        OK(tutti_comm_init(made, &id, 0, 1, NULL));
-        OK(tutti_comm_abort(comm, cause));
-        free(cause);
-        return tutti_comm_status(comm);
-    }
-    if (status != TUTTI_OK || (status = tutti_comm_init(made, &id, rank, size, &request)) != TUTTI_OK)
+        OK(tutti_id_create(&own));
+    tutti_status status = tutti_allreduce(comm, &own, &id, sizeof id, TUTTI_UINT8, TUTTI_BOR, NULL);
+    if (status != TUTTI_OK && rank != root) /* a meeting that nobody attends would keep the root's engine running */
         return status;
+    OK(tutti_comm_init(made, rank == root ? &own : &id, rank, size, &request));
     OK(tutti_comm_set_timeout(*made, run.fault == PAUSE ? 0 : 3));
     return tutti_wait(request);
 }

@@ -179,6 +179,18 @@ static void finalize(void)
     OK(tutti_test(pending));
 }
 
+static void finalize_in_vain(void)
+{
+    tutti_request *request;
+    if (rank == 1 && is("leaves"))
+        return;
+    if (rank == 1)
+        compute_until_told();
+    OK(tutti_recv(world, data, 1, TUTTI_FLOAT32, 1, 0, NULL, &request));
+    tell(tutti_comm_finalize(world, NULL));
+    CHECK(tutti_wait(request) != TUTTI_OK);
+}
+
 /* Rank 1 leaves, after a try in which the lists differ, and comes back as the last rank. */
 static void shrink_and_grow(void)
 {
@@ -216,6 +228,7 @@ int main(int argc, char **argv)
         {"abort", abort_from_thread},
         {"revoke", revoke_and_split},
         {"finalize", finalize},
+        {"vain", finalize_in_vain},
         {"grow", shrink_and_grow},
     };
     size_t scene = 0;
