@@ -1,5 +1,6 @@
 """Bad input, hard places and the design's promises, on one host; see engine/scenarios/."""
 
+import os
 import re
 
 import pytest
@@ -170,6 +171,13 @@ def test_waiting_takes_under_one_percent_of_a_core(start, build, scenarios):
     """Two ranks may spin where four may not, so try both."""
     for process in [start(build / "bin/tutti", "run", "-n", ranks, scenarios, "idle") for ranks in (2, 4)]:
         process.finish()
+
+
+@pytest.mark.parametrize("transports", ["shm", "tcp"])
+def test_blocking_call_attends_to_other_work_before_it_sleeps(run, build, scenarios, transports):
+    one_core = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
+    launch = [build / "bin/tutti", "run", "-n", 2, scenarios, "busy_core"]
+    run(*one_core, *launch, env={"TUTTI_TRANSPORTS": transports, "TUTTI_TIMEOUT": 20})
 
 
 @pytest.fixture

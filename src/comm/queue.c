@@ -43,12 +43,13 @@ static __attribute__((cold)) tutti_status await_cause(tutti_comm *comm, const st
     return comm_error(comm);
 }
 
-static enum progress attend_to_others(const tutti_comm *comm, unsigned looks)
+/* On a busy core, the time to sleep can come after a few looks. The service thread leaves all work to a sleeper. */
+static enum progress attend_to_others(const tutti_comm *comm, unsigned looks, const struct waiter *waiter)
 {
     if (comm->team.host_count == 1)
-        return looks < LOOKS_ALONE ? PROGRESS_NONE : engine_progress();
+        return looks < LOOKS_ALONE && !waiter->ticket ? PROGRESS_NONE : engine_progress();
     engine_note_caller(); /* its own steps poll the links */
-    return load_relaxed(&queued_count) ? engine_progress() : PROGRESS_NONE;
+    return load_relaxed(&queued_count) || load_relaxed(&task_count) ? engine_progress() : PROGRESS_NONE;
 }
 
 static enum step run_to_end(tutti_comm *comm, const struct call *call, enum step step)
@@ -57,7 +58,7 @@ static enum step run_to_end(tutti_comm *comm, const struct call *call, enum step
     struct vigil vigil = {0};
     for (unsigned looks = 0; step < STEP_DONE; step = comm_has_failed(comm) ? STEP_FAILED : coll_step(&comm->team)) {
         looks = step == STEP_MOVED ? 0 : looks + 1;
-        enum progress progress = attend_to_others(comm, looks);
+        enum progress progress = attend_to_others(comm, looks, &waiter);
         if (step == STEP_MOVED)
             progress = PROGRESS_MADE;
         else if (vigil_is_due(&vigil) && vigil_check(&vigil, comm, call->kind, NULL))

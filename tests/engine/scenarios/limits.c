@@ -1,7 +1,10 @@
 /* Very large buffers, peers that leave, and what a rank costs its host. */
 #include "scenarios.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -179,4 +182,59 @@ void scenario_shared_memory(tutti_comm *world)
         printf("%llu\n", (unsigned long long)total);
     free(send);
     free(recv);
+}
+
+static atomic_bool keeps_core_busy;
+
+static void *compute(void *unused)
+{
+    while (keeps_core_busy) {
+    }
+    return unused;
+}
+
+static long sleeps_so_far(void)
+{
+    struct rusage usage;
+    CHECK(!getrusage(RUSAGE_THREAD, &usage));
+    return usage.ru_nvcsw;
+}
+
+struct errand {
+    tutti_comm *world;
+    tutti_request *send;
+    long sleeps;
+};
+
+static tutti_status release_others(void *context)
+{
+    struct errand *errand = context;
+    errand->sleeps = sleeps_so_far() - errand->sleeps;
+    return tutti_send(errand->world, NULL, 0, TUTTI_UINT8, 1, 0, &errand->send);
+}
+
+/* Beside a thread that computes, one yield uses up all the time that a wait has before it sleeps. Rank 1 comes to the
+ * barrier only once rank 0, which is already in it, has attended to its other work. */
+void scenario_busy_core(tutti_comm *world)
+{
+    if (tutti_comm_rank(world) > 0) {
+        if (tutti_comm_rank(world) == 1)
+            OK(tutti_recv(world, NULL, 0, TUTTI_UINT8, 0, 0, NULL, NULL));
+        OK(tutti_barrier(world, NULL));
+        return;
+    }
+    pthread_t thread;
+    tutti_request *task;
+    struct errand errand = {.world = world};
+    keeps_core_busy = true;
+    CHECK(!pthread_create(&thread, NULL, compute, NULL));
+    OK(tutti_task_start(release_others, &errand, &task));
+    errand.sleeps = sleeps_so_far();
+    OK(tutti_barrier(world, NULL));
+    keeps_core_busy = false;
+    CHECK(!pthread_join(thread, NULL));
+    OK(tutti_wait(task));
+    OK(tutti_wait(errand.send));
+    set_context("after %ld sleeps", errand.sleeps);
+    CHECK(errand.sleeps < 4); /* a page fault can be one */
 }

@@ -23,6 +23,7 @@
     X(huge_buffers)        \
     X(peer_exit)           \
     X(idle)                \
+    X(busy_core)           \
     X(shared_memory)
 
 #define PROCESS_SCENARIOS(X) \
