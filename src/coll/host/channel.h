@@ -48,6 +48,7 @@ struct neighbour {
     char *arena;
     uint32_t generation;
     int team_rank;
+    uint32_t asked_at; /* our bell's state when we last asked it to wake us */
 
     /* From its header in the current call. */
     char *cells;

@@ -4,11 +4,14 @@
 
 /* ---- Waiting ---- */
 
-void host_ask_to_be_woken(struct host_team *host, struct channel *by)
+/* Finding the bit set would prove nothing: a rank that shares it may have set it after the move that we missed. But
+ * whoever clears it rings our bell, so one request lasts for as long as the bell's state does. */
+void host_ask_to_be_woken(struct host_team *host, struct neighbour *by)
 {
-    uint64_t bit = 1ULL << host->rank % 64;
-    if (!(atomic_load(&by->sleepers) & bit)) {
-        atomic_fetch_or(&by->sleepers, bit);
+    uint32_t state = atomic_load(&own_bell->state);
+    if (by->asked_at != state) {
+        by->asked_at = state;
+        atomic_fetch_or(&by->channel->sleepers, 1ULL << host->rank % 64);
         fence(); /* pairs with announce_move(): either that rank sees the bit, or our next look sees its move */
         host->must_look_again = true;
     }

@@ -8,7 +8,7 @@
 void pipeline_start(struct host_team *host);
 enum step pipeline_step(struct team *team);
 
-void host_ask_to_be_woken(struct host_team *host, struct channel *by) __attribute__((cold));
+void host_ask_to_be_woken(struct host_team *host, struct neighbour *by) __attribute__((cold));
 
 /* Whether all others have read the call that last used a slot or a lease. */
 enum step host_await_finished(struct team *team, uint64_t sequence);
@@ -33,7 +33,7 @@ static inline enum step wait_for(struct team *team, int rank)
     struct neighbour *neighbour = &team->host->neighbours[rank];
     team->culprit = neighbour->team_rank;
     if (unlikely(bell_is_armed(own_bell)))
-        host_ask_to_be_woken(team->host, neighbour->channel);
+        host_ask_to_be_woken(team->host, neighbour);
     return STEP_IDLE;
 }
 
