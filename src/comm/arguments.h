@@ -9,10 +9,16 @@ extern const unsigned char type_sizes[TUTTI_TYPE_COUNT];
 /* The compiler sees that this never leads back into the checks, and keeps them in registers. */
 #define bad_argument(...) (fail(TUTTI_ERR_ARGUMENT, __VA_ARGS__), TUTTI_ERR_ARGUMENT)
 
+/* `flags` are those that the call allows beside the type. */
+static inline tutti_status check_flagged_type(tutti_type type, unsigned flags)
+{
+    return likely((type & ~flags) < TUTTI_TYPE_COUNT) ? TUTTI_OK
+                                                      : bad_argument("type %d is not one of Tutti's", (int)type);
+}
+
 static inline tutti_status check_type(tutti_type type)
 {
-    return likely((unsigned)type < TUTTI_TYPE_COUNT) ? TUTTI_OK
-                                                     : bad_argument("type %d is not one of Tutti's", (int)type);
+    return check_flagged_type(type, 0);
 }
 
 /* `prefix` comes before "count" in the argument's name. */

@@ -13,7 +13,7 @@ struct side {
     const char *prefix;             /* of the names of the arguments above, or NULL */
 };
 
-enum { NO_OP = 0, NO_ROOT = 0 };
+enum { NO_OP = 0, NO_ROOT = 0, PACKED_FLAGS = TUTTI_PACKED_SEND | TUTTI_PACKED_RECV };
 
 static tutti_status check_operands(const struct call *call, size_t count, const char *name)
 {
@@ -99,7 +99,7 @@ static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_req
 }
 
 static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, struct side send, struct side recv,
-                                        tutti_op op)
+                                        tutti_type type, tutti_op op)
 {
     const struct team *team = &comm->team;
     if (unlikely((unsigned)call->root >= (unsigned)team->size))
@@ -107,7 +107,7 @@ static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, str
     bool reduces = call->kind >= CALL_ALLREDUCE && call->kind <= CALL_REDUCE_SCATTER;
     if (!reduces)
         call->reducer = (struct reducer){OP_NONE, 1, .commutative = true};
-    if (check_type(call->type) || (reduces && check_op(op, call->type, &call->reducer)))
+    if (check_flagged_type(type, PACKED_FLAGS) || (reduces && check_op(op, call->type, &call->reducer)))
         return TUTTI_ERR_ARGUMENT;
     if (recv.shape == VARIED) /* first, since the other side's count may come from the same array */
         return check_side(team, call, recv, "recv", &call->recv) ? TUTTI_ERR_ARGUMENT
@@ -137,10 +137,10 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, 
     struct call call;
     call.kind = kind;
     call.varied = send.shape == VARIED || recv.shape == VARIED;
-    call.type = type & ~(TUTTI_PACKED_SEND | TUTTI_PACKED_RECV);
+    call.type = type & ~PACKED_FLAGS;
     call.is_packed = call.type != type;
     call.root = root;
-    tutti_status status = check(comm, &call, send, recv, op);
+    tutti_status status = check(comm, &call, send, recv, type, op);
     if (unlikely(status != TUTTI_OK))
         return refuse(status);
     if (unlikely(call.is_packed))

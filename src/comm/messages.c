@@ -78,14 +78,13 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
                                          bool is_synchronous, tutti_request **handle)
 {
     unsigned packed = type & (kind == REQUEST_SEND ? TUTTI_PACKED_SEND : TUTTI_PACKED_RECV);
-    type ^= packed;
     tutti_request request;
     size_t bytes;
     tutti_status status;
     if (handle)
         *handle = NULL;
-    if ((status = check_address(comm, kind, rank, tag)) || (status = check_type(type)) ||
-        (status = check_count(count, type_sizes[type], "", &bytes)) ||
+    if ((status = check_address(comm, kind, rank, tag)) || (status = check_flagged_type(type, packed)) ||
+        (status = check_count(count, type_sizes[type ^ packed], "", &bytes)) ||
         (status = check_buffer(buffer, bytes, kind == REQUEST_SEND ? "send" : "recv")))
         return refuse(status);
     if (kind == REQUEST_SEND && !packed && !is_synchronous && !group_depth &&

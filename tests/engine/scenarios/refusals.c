@@ -109,7 +109,10 @@ static void bad_collectives(tutti_comm *world, int size)
         REFUSED(tutti_gatherv(world, in, 1, out, ones, NULL, type, roots[i], NULL), "root");
         REFUSED(tutti_scatter(world, in, out, 1, type, roots[i], NULL), "root");
         REFUSED(tutti_scatterv(world, in, ones, NULL, out, 1, type, roots[i], NULL), "root");
-        REFUSED(tutti_allreduce(world, in, out, 1, types[i], TUTTI_SUM, NULL), "type");
+        char as_given[32];
+        snprintf(as_given, sizeof as_given, "type %d ", types[i]);
+        REFUSED(tutti_allreduce(world, in, out, 1, types[i], TUTTI_SUM, NULL), as_given);
+        REFUSED(tutti_send(world, in, 1, types[i], 1, 0, NULL), as_given);
         REFUSED(tutti_allgatherv(world, in, out, ones, NULL, types[i], NULL), "type");
         REFUSED(tutti_allreduce(world, in, out, 1, type, ops[i], NULL), "op");
         REFUSED(tutti_exscan(world, in, out, 1, type, ops[i], NULL), "op");
