@@ -16,11 +16,13 @@ struct list {
 #define container_of(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 
 /* Declares `item` as each `type` on the list in turn. The body may remove that item, but no other. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): its arguments are a type and names */
 #define list_for_each(type, item, head, member)                               \
     for (type *item = container_of((head)->next, type, member), *item##_next; \
          (void *)((char *)item + offsetof(type, member)) != (head) &&         \
          (item##_next = container_of(item->member.next, type, member), true); \
          item = item##_next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline void list_init(struct list *list)
 {

@@ -22,7 +22,7 @@ extern atomic_bool wait_is_crowded;
 /* Set once the data set has a socket. */
 extern atomic_bool wait_has_sockets;
 
-tutti_status bell_open(struct bell *bell, uint64_t doorbell);
+tutti_status bell_open(struct bell *bell, uint64_t name); /* of its doorbell */
 void bell_wake(struct bell *bell);
 
 static inline bool bell_is_armed(const struct bell *bell)

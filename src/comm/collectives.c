@@ -47,7 +47,7 @@ static tutti_status check_varied(const struct call *call, struct side side, int 
     return check_buffer(side.base, total * unit, name);
 }
 
-static ALWAYS_INLINE tutti_status check_side(const struct team *team, const struct call *call, struct side side,
+static ALWAYS_INLINE tutti_status check_side(const struct team *team, struct call *call, struct side side,
                                              const char *name, struct blocks *blocks)
 {
     bool is_used = side.used_by == ALL_RANKS || (side.used_by == ROOT_ONLY ? team->rank == call->root : team->rank > 0);

@@ -208,7 +208,8 @@ static void in_forked_child(void)
     }
     pool_inherit();
     is_running = false;
-    users = sleeping_callers = 0;
+    users = 0;
+    sleeping_callers = 0;
     engine_lock_reset();
     pthread_mutex_unlock(&life);
 }

@@ -47,8 +47,10 @@ static void request_free(tutti_request *request, tutti_status status)
 void request_end(tutti_request *request, tutti_status status)
 {
     if (request->kind == REQUEST_GROUP) {
-        list_for_each(tutti_request, member, &request->members, in_group)
+        for (tutti_request *member; (member = first_member(request));) {
+            list_remove(&member->in_group);
             request_free(member, status);
+        }
         free(request->cause);
         return;
     }
@@ -120,7 +122,7 @@ tutti_status request_submit(tutti_request *request, tutti_request **handle)
         return refuse(status);
     }
     *kept = *request;
-    if (group_depth) {
+    if (!handle) {
         list_append(&open_group->members, &kept->in_group);
         return TUTTI_OK;
     }

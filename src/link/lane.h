@@ -22,7 +22,7 @@ struct lanes {
 extern const struct link lane_link;
 
 void lanes_open(void);
-void lanes_init(struct lanes *lanes);
+void lanes_init(struct lanes *of_peer);
 void lanes_destroy(struct peer *peer);
 
 /* Where in our arena the peer is to post its lane, once it opens one. 0, with a last error, if the arena is full. */

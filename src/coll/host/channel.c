@@ -85,12 +85,12 @@ uint64_t host_seat_open(void)
 }
 
 /* Two ranks do best with staging that stays in their own caches. More need more, or the cells get short. */
-static size_t half_bytes_for(const struct host_team *host)
+static size_t half_bytes_for(size_t ranks, size_t cache)
 {
-    size_t cache = host->neighbours[0].peer->arena->core_cache_bytes, bytes = SMALLEST_HALF;
-    while (bytes < LARGEST_HALF && 2 * bytes <= cache / 8 * min_size((size_t)host->size, 8))
+    size_t bytes = SMALLEST_HALF;
+    while (bytes < LARGEST_HALF && 2 * bytes <= cache / 8 * min_size(ranks, 8))
         bytes *= 2;
-    return host->size > 256 ? LARGEST_HALF : bytes;
+    return ranks > 256 ? LARGEST_HALF : bytes;
 }
 
 tutti_status host_join(struct team *team, const uint64_t *seats)
@@ -113,6 +113,8 @@ tutti_status host_join(struct team *team, const uint64_t *seats)
             free(host);
             return fail(TUTTI_ERR_SYSTEM, "rank %d is on this host, but shares no memory with this rank", rank);
         }
+        if (host->size == 0) /* all ranks go by the first one's cache */
+            host->half_bytes = half_bytes_for((size_t)size, peer->arena->core_cache_bytes);
         if (rank == team->rank)
             host->rank = host->size;
         host->neighbours[host->size++] =
@@ -122,7 +124,6 @@ tutti_status host_join(struct team *team, const uint64_t *seats)
         host->neighbours[rank].peer->holds++;
     host->own = host->neighbours[host->rank].channel;
     host->unfinished = 1;
-    host->half_bytes = half_bytes_for(host);
     host->inputs = (const void **)(host->neighbours + size);
     team->host = host;
     return TUTTI_OK;
