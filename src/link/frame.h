@@ -9,7 +9,7 @@ enum frame_kind {
     FRAME_OFFER,  /* an envelope, whose payload waits to be accepted */
     FRAME_ACCEPT, /* of the offer `token`: send `bytes` of it */
     FRAME_DATA,   /* more of the payload of `token` */
-    FRAME_CREDIT, /* `bytes` of eager payload have been used up */
+    FRAME_CREDIT, /* nothing but its `credit` */
 
     /* These travel on a peer's stream even where there is a lane. */
     FRAME_NOTICE,   /* `tag` is its kind, and `signature` the sender's mailbox */
@@ -28,7 +28,7 @@ struct frame {
     uint64_t bytes;
     uint64_t signature;
     int32_t source;
-    uint32_t unused;
+    uint32_t credit; /* for eager payload that has been used up */
 };
 
 enum { WHOLE_BYTES = 8 << 10 };

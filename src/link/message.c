@@ -217,6 +217,9 @@ bool message_begin(struct peer *peer, const struct frame *frame)
 {
     struct exchange *exchange = &peer->exchange;
     exchange->filling = NULL;
+    if (frame->credit > exchange->spent)
+        return false;
+    exchange->spent -= frame->credit;
     switch (frame->kind) {
     case FRAME_EAGER:
     case FRAME_OFFER: return take_envelope(peer, frame);
@@ -224,11 +227,7 @@ bool message_begin(struct peer *peer, const struct frame *frame)
         exchange->filling = find_token(&exchange->incoming, frame->token);
         return !exchange->filling || frame->payload <= exchange->filling->wanted - exchange->filling->moved;
     case FRAME_ACCEPT: return take_accept(peer, frame);
-    case FRAME_CREDIT:
-        if (frame->bytes > exchange->spent)
-            return false;
-        exchange->spent -= frame->bytes;
-        return true;
+    case FRAME_CREDIT: return true;
     default: return false;
     }
 }
@@ -322,6 +321,12 @@ static bool has_credit(const struct peer *peer, size_t bytes)
     return peer->exchange.spent + bytes + ENVELOPE_COST <= peer->link->credit_bytes;
 }
 
+static void settle_credit(struct exchange *exchange)
+{
+    exchange->lent -= exchange->owed;
+    exchange->owed = 0;
+}
+
 static bool push_accept(struct peer *peer, struct transfer *receive)
 {
     struct frame accept = {.kind = FRAME_ACCEPT, .token = receive->token, .bytes = receive->wanted};
@@ -352,7 +357,8 @@ static bool push_send(struct peer *peer, struct transfer *send)
                           .mailbox = send->remote.id,
                           .bytes = send->bytes,
                           .signature = send->signature,
-                          .source = send->mailbox->rank};
+                          .source = send->mailbox->rank,
+                          .credit = (uint32_t)peer->exchange.owed};
     if (send->phase == SEND_QUEUED) {
         send->eager = !send->is_synchronous && send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
         send->wanted = send->eager ? send->bytes : 0;
@@ -364,6 +370,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
                          : peer->link->push(peer, &frame, left ? (char *)send->buffer + send->moved : NULL, left, send);
     if (push == PUSH_FULL)
         return false;
+    settle_credit(&peer->exchange);
     send->phase = SEND_MOVING;
     send->moved += frame.payload;
     send->mailbox->moves++;
@@ -389,11 +396,10 @@ bool exchange_pump(struct peer *peer)
     bool moved = false;
     while (peer->link && peer->fate == PEER_PRESENT) {
         if (exchange->owed >= peer->link->credit_bytes / 4) {
-            if (peer->link->push(peer, &(struct frame){.kind = FRAME_CREDIT, .bytes = exchange->owed}, NULL, 0, NULL) ==
-                PUSH_FULL)
+            struct frame credit = {.kind = FRAME_CREDIT, .credit = (uint32_t)exchange->owed};
+            if (peer->link->push(peer, &credit, NULL, 0, NULL) == PUSH_FULL)
                 break;
-            exchange->lent -= exchange->owed;
-            exchange->owed = 0;
+            settle_credit(exchange);
         }
         if (list_is_empty(&exchange->outgoing)) {
             list_remove(&exchange->in_backlogged);

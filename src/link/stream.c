@@ -11,7 +11,7 @@ enum {
     LARGEST_FRAME = 256 << 10,
     LARGEST_COPIED = 128 << 10, /* a longer message is replayed from its own buffer, so it waits for an ack */
     COPIED_FIRST = 2 << 10,     /* a longer payload is copied only once it is on its way */
-    ACK_EVERY = 256 << 10,
+    ACK_EVERY = 256 << 10,      /* bytes of copies; a peer that sends acknowledges them unasked */
     INBOX_BYTES = 16 << 10,
     WRITES_AT_ONCE = 16,
     POLLED_DIRECTLY = 2, /* more sockets are quicker to ask through epoll */
@@ -110,9 +110,13 @@ static struct piece *append(struct peer *peer, const struct frame *frame, const 
     }
     *piece =
         (struct piece){.start = stream->appended, .payload = payload, .owner = owner, .size = size, .frame = *frame};
-    piece->frame.position = stream->reported = stream->received;
+    piece->frame.position = stream->received;
     stream->owes_ack = false;
     stream->appended = piece_end(piece);
+    if (!owner && stream->appended - max_size(stream->acknowledged, stream->asked) >= ACK_EVERY)
+        piece->frame.wants_ack = true;
+    if (piece->frame.wants_ack)
+        stream->asked = stream->appended;
     if (frame->kind != FRAME_ACK && frame->kind != FRAME_CREDIT && frame->kind != FRAME_FAREWELL)
         stream->valued = stream->appended;
     list_append(&stream->pieces, &piece->in_stream);
@@ -298,7 +302,7 @@ bool stream_receive(struct peer *peer)
         size_t placed = room ? min_size(left, (size_t)received) : 0;
         parse(peer, NULL, placed);
         parse(peer, streams.inbox, (size_t)received - placed);
-        if (stream->owes_ack || stream->received - stream->reported >= ACK_EVERY)
+        if (stream->owes_ack)
             stream_post(peer, &(struct frame){.kind = FRAME_ACK}, NULL);
     }
     return true;

@@ -17,8 +17,9 @@ struct stream {
     uint64_t appended, written, acknowledged;
     uint64_t valued;  /* the end of the last frame that the peer would miss */
     uint64_t queried; /* what that was, when the peer was last asked to confirm */
+    uint64_t asked;   /* the end of the last frame that wants an acknowledgement */
 
-    uint64_t received, reported; /* the second is what our last frame acknowledged */
+    uint64_t received;
     bool owes_ack;
     struct frame frame;    /* that is arriving */
     size_t frame_filled;   /* its header and payload so far */
