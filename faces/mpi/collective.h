@@ -37,7 +37,6 @@ struct call {
     struct side send, recv; /* those of a reduce-scatter both have the counts of all ranks' results */
     int root;
     bool with_neighbors;
-    bool is_agreement; /* an allreduce that is in order only with others of its kind */
     struct op *op;
     struct fold fold; /* of a reduction, once it is checked */
 };

@@ -42,13 +42,12 @@ void topology_free(struct topology *topology);
 
 /* ---- comm.c ---- */
 
-/* The tags of the face's own messages. The last three start ranges of TAG_RANGE. */
+/* The tags of the face's own messages. The last two start ranges of TAG_RANGE. */
 enum {
     TAG_RANGE = 1 << 27,
     TAG_EXCHANGE = TUTTI_PRIVATE_TAGS, /* plus a direction, in a grid */
     TAG_TREE = TAG_EXCHANGE + TAG_RANGE,
     TAG_LEADERS = TAG_TREE + TAG_RANGE,
-    TAG_AGREEMENT = TAG_LEADERS + TAG_RANGE,
 };
 
 /* An intercommunicator is one communicator of the engine with both groups in it, one after the other. */
@@ -63,7 +62,7 @@ struct comm {
     struct topology *topology;   /* or NULL */
     struct info *hints;          /* or NULL */
     struct backlog *buffer;      /* for buffered sends, or NULL */
-    unsigned trees, agreements;  /* started so far; see tree.c */
+    unsigned trees;              /* started so far; see tree.c */
 };
 
 /* Takes over the references to both groups. `remote` is NULL for an intracommunicator. */

@@ -160,8 +160,7 @@ int tree_create(const struct call *call, struct request **request)
     struct tree *tree = request_create(&class, sizeof *tree, call->comm, 1);
     *request = &tree->request;
     /* Later steps start in no fixed order, so trees that run at the same time need tags of their own. */
-    tree->tag = call->is_agreement ? TAG_AGREEMENT + (int)(call->comm->agreements++ % TAG_RANGE)
-                                   : TAG_TREE + (int)(call->comm->trees++ % TAG_RANGE);
+    tree->tag = TAG_TREE + (int)(call->comm->trees++ % TAG_RANGE);
     if (!call->fold.op) /* a rank beside the root */
         return MPI_SUCCESS;
     tree->fold = call->fold;
