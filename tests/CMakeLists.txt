@@ -27,3 +27,11 @@ foreach(program faults patient)
 endforeach()
 add_executable(deny_single_copy engine/deny_single_copy.c)
 add_subdirectory(ccl)
+
+
+# MPI's, under both binary interfaces.
+file(GLOB sources CONFIGURE_DEPENDS mpi/*.c)
+foreach(library mpi_abi mpi)
+  add_executable(checks_${library} ${sources})
+  target_link_libraries(checks_${library} PRIVATE harness ${library})
+endforeach()

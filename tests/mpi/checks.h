@@ -1,0 +1,31 @@
+/* `checks NAME [SEED [ROUNDS]]` runs one of these on all ranks. It is built for both binary interfaces. */
+#ifndef CHECKS_H
+#define CHECKS_H
+
+#include "../engine/harness.h"
+
+#include <mpi.h>
+
+/* Each round of a property has a seed of its own. */
+#define PROPERTIES(X) X(datatypes) X(matching) X(collectives)
+
+#define SCENARIOS(X)                                                                                              \
+    X(send_modes)                                                                                                 \
+    X(completions) X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) X(neighbours) \
+        X(addresses) X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions)
+
+#define DECLARE(name) void check_##name(void);
+PROPERTIES(DECLARE)
+SCENARIOS(DECLARE)
+
+#define WORLD MPI_COMM_WORLD
+
+extern int rank, size;
+
+/* A number below `limit`: the same on all ranks, or this rank's own. */
+int draw_common(int limit);
+int draw_own(int limit);
+
+uint32_t mix(uint32_t a, uint32_t b);
+
+#endif

@@ -1,0 +1,281 @@
+/* Scenarios about messages and their requests. Each runs on any number of ranks. */
+#include "checks.h"
+
+#include <pthread.h>
+#include <sys/resource.h>
+
+#define NEXT ((rank + 1) % size)
+#define PREVIOUS ((rank + size - 1) % size)
+
+static bool is_complete(MPI_Request request)
+{
+    int flag;
+    MPI_Request_get_status(request, &flag, MPI_STATUS_IGNORE);
+    return flag;
+}
+
+void check_send_modes(void)
+{
+    MPI_Request request;
+    int got = -1;
+    MPI_Issend(NULL, 0, MPI_INT, NEXT, 1, WORLD, &request);
+    MPI_Probe(PREVIOUS, 1, WORLD, MPI_STATUS_IGNORE);
+    MPI_Barrier(WORLD);
+    CHECK(!is_complete(request));
+    MPI_Barrier(WORLD);
+    MPI_Recv(NULL, 0, MPI_INT, PREVIOUS, 1, WORLD, MPI_STATUS_IGNORE);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+
+    MPI_Recv_init(&got, 1, MPI_INT, PREVIOUS, 2, WORLD, &request);
+    for (int i = 0; i < 3; i++) {
+        MPI_Start(&request);
+        MPI_Barrier(WORLD);
+        MPI_Rsend(&i, 1, MPI_INT, NEXT, 2, WORLD);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        CHECK(got == i && request != MPI_REQUEST_NULL);
+    }
+    MPI_Request_free(&request);
+
+    /* All ranks send first, which only a buffer makes safe. */
+    int bytes = 4 << 20, detached_bytes;
+    char *buffer = allocate((size_t)bytes + MPI_BSEND_OVERHEAD, 1), *data = allocate((size_t)bytes, 1), *detached;
+    MPI_Buffer_attach(buffer, bytes + MPI_BSEND_OVERHEAD);
+    MPI_Bsend(memset(data, rank + 1, (size_t)bytes), bytes, MPI_CHAR, NEXT, 3, WORLD);
+    MPI_Recv(memset(data, 0, (size_t)bytes), bytes, MPI_CHAR, PREVIOUS, 3, WORLD, MPI_STATUS_IGNORE);
+    MPI_Buffer_detach(&detached, &detached_bytes);
+    CHECK(data[bytes - 1] == PREVIOUS + 1 && detached == buffer && detached_bytes == bytes + MPI_BSEND_OVERHEAD);
+    MPI_Sendrecv_replace(data, bytes, MPI_CHAR, PREVIOUS, 4, NEXT, 4, WORLD, MPI_STATUS_IGNORE);
+    CHECK(data[0] == rank + 1 && data[bytes - 1] == rank + 1);
+    free(buffer);
+    free(data);
+}
+
+void check_completions(void)
+{
+    enum { COUNT = 100 };
+    MPI_Request requests[COUNT];
+    MPI_Status statuses[COUNT];
+    int got[COUNT], indices[COUNT], index, flag;
+    for (int i = 0; i < COUNT; i++)
+        MPI_Irecv(&got[i], 1, MPI_INT, PREVIOUS, i, WORLD, &requests[i]);
+    MPI_Testany(COUNT, requests, &index, &flag, statuses);
+    CHECK(!flag && index == MPI_UNDEFINED);
+    for (int i = COUNT - 1; i >= 2; i--) {
+        MPI_Barrier(WORLD);
+        MPI_Send(&i, 1, MPI_INT, NEXT, i, WORLD);
+        if (i % 2)
+            MPI_Waitany(COUNT, requests, indices, statuses);
+        else
+            CHECK(MPI_Waitsome(COUNT, requests, &index, indices, statuses) == MPI_SUCCESS && index == 1);
+        CHECK(indices[0] == i && got[i] == i && statuses[0].MPI_TAG == i && requests[i] == MPI_REQUEST_NULL);
+    }
+    MPI_Barrier(WORLD);
+    MPI_Send(&rank, 1, MPI_INT, NEXT, 0, WORLD);
+    while (!is_complete(requests[0]))
+        continue;
+    MPI_Testall(COUNT, requests, &flag, statuses);
+    CHECK(!flag && requests[0] != MPI_REQUEST_NULL);
+    MPI_Barrier(WORLD);
+
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Send((int[]){7, 8}, 2, MPI_INT, NEXT, 1, WORLD);
+    CHECK(MPI_Waitall(COUNT, requests, statuses) == MPI_ERR_IN_STATUS);
+    CHECK(statuses[0].MPI_ERROR == MPI_SUCCESS && statuses[1].MPI_ERROR == MPI_ERR_TRUNCATE && got[2] == 2);
+    MPI_Waitsome(COUNT, requests, &index, indices, statuses);
+    CHECK(index == MPI_UNDEFINED);
+}
+
+void check_cancelling(void)
+{
+    MPI_Request request;
+    MPI_Status status;
+    int got = -1, is_cancelled;
+    MPI_Recv_init(&got, 1, MPI_INT, MPI_ANY_SOURCE, 0, WORLD, &request);
+    for (int is_matched = 0; is_matched < 2; is_matched++) {
+        MPI_Start(&request);
+        if (is_matched)
+            MPI_Ssend(&rank, 1, MPI_INT, rank, 0, WORLD);
+        MPI_Cancel(&request);
+        MPI_Wait(&request, &status);
+        MPI_Test_cancelled(&status, &is_cancelled);
+        CHECK(is_cancelled == !is_matched && got == (is_matched ? rank : -1));
+    }
+    MPI_Request_free(&request);
+}
+
+static int query(void *calls, MPI_Status *status)
+{
+    ((int *)calls)[0]++;
+    status->MPI_TAG = 9;
+    return MPI_Status_set_elements(status, MPI_INT, 3);
+}
+
+static int release(void *calls)
+{
+    ((int *)calls)[1]++;
+    return MPI_SUCCESS;
+}
+
+static void *complete_later(void *request)
+{
+    sleep_for(0.05);
+    MPI_Grequest_complete(*(MPI_Request *)request);
+    return NULL;
+}
+
+void check_generalized(void)
+{
+    MPI_Request request;
+    MPI_Status status;
+    int calls[2] = {0}, count;
+    MPI_Grequest_start(query, release, NULL, calls, &request);
+    CHECK(!is_complete(request) && !calls[0]);
+    MPI_Grequest_complete(request);
+    MPI_Wait(&request, &status);
+    MPI_Get_count(&status, MPI_INT, &count);
+    CHECK(calls[0] == 1 && calls[1] == 1 && status.MPI_TAG == 9 && count == 3);
+}
+
+/* mpi4py's tests let go of both buffers at this point. */
+void check_own_messages(void)
+{
+    MPI_Request requests[2];
+    MPI_Message message;
+    int got = -1;
+    MPI_Issend(&rank, 1, MPI_INT, rank, 0, WORLD, &requests[0]);
+    MPI_Mprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &message, MPI_STATUS_IGNORE);
+    MPI_Imrecv(&got, 1, MPI_INT, &message, &requests[1]);
+    CHECK(got == rank);
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+}
+
+static void add_all(void *in, void *inout, int *count, MPI_Datatype *type)
+{
+    int bytes;
+    MPI_Type_size(*type, &bytes);
+    for (int i = 0; i < *count * bytes / (int)sizeof(int); i++)
+        ((int *)inout)[i] += ((int *)in)[i];
+}
+
+/* Rank 0 sends only once its reductions are complete, so the others must take part in them from inside a receive. */
+void check_progress(void)
+{
+    MPI_Datatype wide;
+    MPI_Op add;
+    MPI_Request requests[3];
+    int sums[3][100];
+    for (int i = 0; i < 300; i++)
+        sums[i / 100][i % 100] = 1;
+    MPI_Type_contiguous(100, MPI_INT, &wide);
+    MPI_Type_commit(&wide);
+    MPI_Op_create(add_all, true, &add);
+    MPI_Iallreduce(MPI_IN_PLACE, sums[0], 100, MPI_INT, MPI_SUM, WORLD, &requests[0]);
+    MPI_Iallreduce(MPI_IN_PLACE, sums[1], 100, MPI_INT, add, WORLD, &requests[1]);
+    MPI_Iallreduce(MPI_IN_PLACE, sums[2], 1, wide, add, WORLD, &requests[2]);
+    MPI_Type_free(&wide);
+    MPI_Op_free(&add);
+    if (rank > 0)
+        MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Waitall(3, requests, MPI_STATUSES_IGNORE);
+    for (int peer = 1; peer < size && rank == 0; peer++)
+        MPI_Send(NULL, 0, MPI_INT, peer, 0, WORLD);
+    CHECK(sums[0][99] == size && sums[1][99] == size && sums[2][99] == size);
+
+    /* Persistent collectives may start in any order. */
+    for (int i = 0; i < 2; i++)
+        MPI_Allreduce_init(MPI_IN_PLACE, sums[i], 1, MPI_INT, i ? MPI_MAX : MPI_SUM, WORLD, MPI_INFO_NULL,
+                           &requests[i]);
+    for (int round = 0; round < 2; round++) {
+        sums[0][0] = sums[1][0] = rank + round;
+        MPI_Start(&requests[rank % 2]);
+        MPI_Start(&requests[1 - rank % 2]);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        CHECK(sums[0][0] == size * (size - 1) / 2 + size * round && sums[1][0] == size - 1 + round);
+    }
+    MPI_Request_free(&requests[0]);
+    MPI_Request_free(&requests[1]);
+}
+
+enum { THREADS = 4, THREAD_ROUNDS = 50 };
+
+/* Whichever thread claims a message on the world gets it. */
+static void *work(void *comm)
+{
+    uintptr_t total = 0;
+    for (int round = 0; round < THREAD_ROUNDS; round++) {
+        MPI_Comm copy;
+        MPI_Request request;
+        MPI_Message message;
+        int sum, got;
+        MPI_Comm_dup(*(MPI_Comm *)comm, &copy);
+        MPI_Issend(&round, 1, MPI_INT, NEXT, round, WORLD, &request);
+        MPI_Mprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &message, MPI_STATUS_IGNORE);
+        MPI_Mrecv(&got, 1, MPI_INT, &message, MPI_STATUS_IGNORE);
+        total += (uintptr_t)got;
+        MPI_Allreduce(&round, &sum, 1, MPI_INT, MPI_SUM, copy);
+        CHECK(sum == round * size);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        MPI_Comm_free(&copy);
+    }
+    return (void *)total;
+}
+
+void check_threads(void)
+{
+    pthread_t threads[THREADS];
+    MPI_Comm comms[THREADS];
+    uintptr_t total = 0;
+    for (int i = 0; i < THREADS; i++) {
+        MPI_Comm_dup(WORLD, &comms[i]);
+        CHECK(pthread_create(&threads[i], NULL, work, &comms[i]) == 0);
+    }
+    for (int i = 0; i < THREADS; i++) {
+        void *part;
+        pthread_join(threads[i], &part);
+        total += (uintptr_t)part;
+        MPI_Comm_free(&comms[i]);
+    }
+    CHECK(total == THREADS * THREAD_ROUNDS * (THREAD_ROUNDS - 1) / 2);
+
+    MPI_Request request;
+    int calls[2] = {0};
+    MPI_Grequest_start(query, release, NULL, calls, &request);
+    MPI_Request copy = request;
+    CHECK(pthread_create(threads, NULL, complete_later, &copy) == 0);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    pthread_join(threads[0], NULL);
+    CHECK(calls[1] == 1);
+}
+
+static size_t peak_bytes(void)
+{
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return (size_t)usage.ru_maxrss * KIB;
+}
+
+/* Scattered data takes no room of its own size on its way. */
+void check_in_pieces(void)
+{
+    enum { BLOCK = 63, BLOCKS = 1 << 18 };
+    size_t bytes = (size_t)BLOCKS * (BLOCK + 1) * sizeof(int);
+    int *data = memset(allocate(bytes, 1), 1, bytes), *last = data + bytes / sizeof(int) - 2;
+    MPI_Datatype type;
+    MPI_Type_vector(BLOCKS, BLOCK, BLOCK + 1, MPI_INT, &type);
+    MPI_Type_commit(&type);
+    size_t before = peak_bytes();
+    *last = rank + 1;
+    MPI_Allreduce(MPI_IN_PLACE, data, 1, type, MPI_MAX, WORLD);
+    CHECK(*last == size);
+    *last = rank;
+    MPI_Bcast(data, 1, type, size - 1, WORLD);
+    CHECK(*last == size - 1);
+    if (rank > 0)
+        MPI_Recv(data, 1, type, rank - 1, 0, WORLD, MPI_STATUS_IGNORE);
+    ++*last;
+    if (rank + 1 < size)
+        MPI_Send(data, 1, type, rank + 1, 0, WORLD);
+    CHECK(*last == size + rank && peak_bytes() - before < bytes / 2);
+    MPI_Type_free(&type);
+    free(data);
+}
