@@ -160,7 +160,9 @@ void check_matching(void)
             (struct message){source, destination, tag, comm, 1 + draw_common(draw_common(8) ? 20 : LONGEST), 0, NULL};
         sending[i] = MPI_REQUEST_NULL;
         missing += destination == rank;
-        if (source == rank)
+    }
+    for (int i = 0; i < message_count; i++) {
+        if (messages[i].source == rank)
             start_send(i);
         struct receive receive = draw_receive();
         if (draw_own(2 * size) == 0) {

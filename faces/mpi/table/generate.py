@@ -49,7 +49,7 @@ class Parameter:
         if self.kind in ("...", "ranges"):
             return "..." if self.kind == "..." else f"int {self.name}[][3]"
         base, const = self.base_type(large), "" if self.direction else "const "
-        if self.length is not None:
+        if self.length is not None and self.kind != "status":  # GCC would take MPI_STATUSES_IGNORE for too short
             return f"{const}{base}{self.name}[]"
         return f"{const}{base}*{self.name}" if self.is_pointer() else base + self.name
 
