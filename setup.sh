@@ -4,11 +4,11 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 build_packages=(
-    build-essential cmake ninja-build pkg-config
+    build-essential cmake ninja-build pkg-config python3
     libhwloc-dev libsodium-dev libjansson-dev libpmix-dev
 )
 test_packages=(
-    libcmocka-dev python3-pytest python3-venv
+    libcmocka-dev python3-pytest python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     iproute2 nftables
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
@@ -76,6 +76,17 @@ pip_install() {
     .venv/bin/pip install --disable-pip-version-check "$@" | sed -n '/^Successfully/p'
 }
 
+# Other people's MPI programs, as they were built, and MPICH's headers. Intel's library clashes with MPICH's.
+install_prebuilt() {
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti create=(micromamba create --quiet --yes --channel conda-forge)
+    if ! command -v micromamba >/dev/null; then
+        echo "There is no micromamba here, so the tests of prebuilt MPI programs will be skipped."
+        return
+    fi
+    [[ -e $folder/mpi4py/bin/python ]] || "${create[@]}" --prefix "$folder/mpi4py" python=3.12 mpi4py mpich=5 numpy
+    [[ -e $folder/imb/bin/IMB-MPI1 || $(uname -m) != x86_64 ]] || "${create[@]}" --prefix "$folder/imb" impi_rt
+}
+
 # build PRESET [CMAKE_OPTION...]
 build() {
     cmake --preset "$@" --log-level=WARNING
@@ -139,6 +150,7 @@ test | "test --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}"
     unpack_slurm
     fetch_nccl
+    install_prebuilt
     run_tests "${@:2}"
     ;;
 lint)

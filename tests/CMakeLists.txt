@@ -28,7 +28,6 @@ endforeach()
 add_executable(deny_single_copy engine/deny_single_copy.c)
 add_subdirectory(ccl)
 
-
 # MPI's, under both binary interfaces.
 file(GLOB sources CONFIGURE_DEPENDS mpi/*.c)
 foreach(library mpi_abi mpi)

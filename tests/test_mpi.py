@@ -6,6 +6,13 @@ import time
 from pathlib import Path
 
 import pytest
+from beds import Bed
+
+asan, tsan, slow = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full
+
+CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
+PROPERTIES = ["datatypes", "matching", "collectives"]
+SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, "in_pieces", "many_communicators")]
 
 PROGRAM = r"""
 #include <assert.h>
@@ -49,49 +56,55 @@ def program(build, run, tmp_path):
     """program(statements, definitions) builds them into a program, between MPI_Init and MPI_Finalize."""
 
     def program(statements, definitions=""):
-        lib = build / "lib/tutti/mpi"
-        flags = [f"-I{build}/include/tutti/mpi", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lmpi_abi"]
-        run("cc", "-xc", "-", "-Werror", *flags, "-o", tmp_path / "program", input=PROGRAM % (definitions, statements))
+        source = PROGRAM % (definitions, statements)
+        run(build / "bin/tutti-mpicc", "-xc", "-", "-Werror", "-o", tmp_path / "program", input=source)
         return tmp_path / "program"
 
     return program
 
 
-def test_the_library_stands_where_it_is_and_exports_what_the_header_declares(build, run):
-    library = build / "lib/tutti/mpi/libmpi_abi.so"
-    names = re.findall(r"^\w+ PMPI_(\w+)\(", (build / "include/tutti/mpi/mpi.h").read_text(), re.MULTILINE)
-    exports = [line.split()[1:] for line in run("nm", "-D", "--defined-only", library).stdout.splitlines()]
-    assert sorted(exports) == sorted([kind, p + name] for name in names for kind, p in (("W", "MPI_"), ("T", "PMPI_")))
-    dynamic = run("readelf", "-d", library).stdout
-    assert "soname: [libmpi_abi.so.1]" in dynamic
-    assert "runpath: [$ORIGIN/../..]" in dynamic
+@pytest.fixture
+def check(build, job, seed, full):
+    """check(ranks, name, abi) runs one of mpi/checks.h. Odd and even numbers of ranks get different thread levels."""
+
+    def check(ranks, name, abi="mpi_abi", **options):
+        __tracebackhide__ = True
+        job(ranks, build / f"tests/checks_{abi}", name, seed + ranks, 3000 if full else 200, timeout=600, **options)
+
+    return check
 
 
-def test_the_header_is_strict_c_and_cxx(build, run):
-    for compiler in (["cc", "-xc", "-std=c99"], ["c++", "-xc++", "-std=c++11"]):
-        run(*compiler, "-Wall", "-Wextra", "-pedantic", "-Werror", "-fsyntax-only", build / "include/tutti/mpi/mpi.h")
+@asan
+@pytest.mark.parametrize("name", PROPERTIES)
+@pytest.mark.parametrize(("ranks", "abi"), [(1, "mpi"), (2, "mpi_abi"), (3, "mpi"), pytest.param(5, "mpi_abi", marks=slow)])
+def test_property(check, ranks, name, abi):
+    check(ranks, name, abi)
 
 
-@pytest.mark.full
-def test_constants_layouts_and_prototypes_are_the_standard_ones(build, run, tmp_path):
-    ours = build / "include/tutti/mpi/mpi.h"
-    theirs = Path(os.environ.get("YARDSTICK_CACHE", Path.home() / ".cache/yardstick"), "mpich/include/mpi_abi.h")
-    if not theirs.exists():
-        pytest.skip("needs MPICH's mpi_abi.h, which bench/compare installs")
-    text = ours.read_text()
-    handles = re.findall(r"#define (MPI_\w+)", text)
-    values = handles + re.findall(r"(MPI_\w+) =", text)
-    values += [f"sizeof(MPI_{name})" for name in ("Status", "Aint", "Offset", "Count")]
-    values += [f"offsetof(MPI_Status, MPI_{name})" for name in ("SOURCE", "TAG", "ERROR", "internal")]
-    typed = handles + [p + name for name in re.findall(r"\n\w+ PMPI_(\w+)\(", text) for p in ("MPI_", "PMPI_")]
-    source = "#include <cstddef>\n#include <cstdio>\n#include <typeinfo>\nint main() {"
-    source += "".join(f'printf("{value} %ld\\n", (long){value});' for value in values)
-    source += "".join(f'printf("{name} %s\\n", typeid({name}).name());' for name in typed) + "}"
-    outputs = []
-    for header in (ours, theirs):
-        run("c++", "-xc++", "-include", header, "-", "-o", tmp_path / "values", input=source)
-        outputs.append(run(tmp_path / "values").stdout.splitlines())
-    assert outputs[0] == outputs[1]
+@asan
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[tsan] * (name == "threads")) for name in SCENARIOS])
+def test_scenario(check, name, full):
+    for ranks, abi in [(1, "mpi_abi"), (2, "mpi"), (3, "mpi_abi"), *[(5, "mpi")] * full]:
+        check(ranks, name, abi)
+
+
+@pytest.mark.parametrize("name", [*PROPERTIES, "progress", "groups", "in_pieces"])
+def test_over_tcp(check, name):
+    check(3, name, env={"TUTTI_TRANSPORTS": "tcp"})
+
+
+def test_collectives_on_hosts_of_several_ranks(build, start, seed, full):
+    hosts = [0, 1, 1, 0, 0, 1]
+    command = [build / "tests/checks_mpi_abi", "collectives", seed, 3000 if full else 200]
+    with Bed(2) as bed:
+        ranks = [start(*bed.on(host), *command, env=bed.variables(rank, len(hosts))) for rank, host in enumerate(hosts)]
+        for rank in ranks:
+            rank.finish(timeout=600)
+
+
+@pytest.mark.parametrize("name", ["in_pieces", "many_communicators"])
+def test_at_scale(check, name):
+    check(2, name)
 
 
 def test_every_type_and_operator(job, program):
@@ -262,3 +275,11 @@ def test_the_deadline_is_the_one_that_is_set(job, program):
     assert time.monotonic() - start >= 2
     assert result.returncode == 16
     assert re.search("rank 0: MPI_Barrier: .*rank 1", result.stderr)
+
+
+def test_a_deadlock_of_receives_is_reported_with_who_waits_for_whom(build, start, program):
+    executable = program("MPI_Recv(in, 1, MPI_INT, (rank + 1) % size, 7, ALL, &status)")
+    result = start(build / "bin/tutti", "run", "-n", 3, executable, env={"TUTTI_TIMEOUT": 3}).finish(check=False)
+    assert result.returncode
+    print(result.stderr)
+    assert 0

@@ -18,7 +18,7 @@ enum phase {
 };
 
 enum { ENVELOPE_COST = 256 }; /* of an eager message's credit, so that empty ones are bounded too */
-enum { PIECE_BYTES = 64 << 10 };
+enum { PIECE_BYTES = 64 << 10, PACKED_A_TURN = 16 };
 
 static struct {
     struct list backlogged; /* peers */
@@ -394,7 +394,8 @@ bool exchange_pump(struct peer *peer)
 {
     struct exchange *exchange = &peer->exchange;
     bool moved = false;
-    while (peer->link && peer->fate == PEER_PRESENT) {
+    /* Packing may be slower than the link, which is then never full, and must get its turn to read acknowledgements. */
+    for (int packed = 0; peer->link && peer->fate == PEER_PRESENT && packed < PACKED_A_TURN;) {
         if (exchange->owed >= peer->link->credit_bytes / 4) {
             struct frame credit = {.kind = FRAME_CREDIT, .credit = (uint32_t)exchange->owed};
             if (peer->link->push(peer, &credit, NULL, 0, NULL) == PUSH_FULL)
@@ -406,6 +407,7 @@ bool exchange_pump(struct peer *peer)
             return moved;
         }
         struct transfer *first = container_of(exchange->outgoing.next, struct transfer, in_peer);
+        packed += first->piece != NULL;
         if (!(first->phase == RECV_ACCEPTING ? push_accept : push_send)(peer, first))
             break;
         moved = true;
