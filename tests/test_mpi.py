@@ -277,9 +277,19 @@ def test_the_deadline_is_the_one_that_is_set(job, program):
     assert re.search("rank 0: MPI_Barrier: .*rank 1", result.stderr)
 
 
-def test_a_deadlock_of_receives_is_reported_with_who_waits_for_whom(build, start, program):
-    executable = program("MPI_Recv(in, 1, MPI_INT, (rank + 1) % size, 7, ALL, &status)")
-    result = start(build / "bin/tutti", "run", "-n", 3, executable, env={"TUTTI_TIMEOUT": 3}).finish(check=False)
-    assert result.returncode
-    print(result.stderr)
-    assert 0
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "MPI_Recv(in, 1, MPI_INT, (rank + 1) % size, 7, ALL, &status)",
+        "MPI_Request r; MPI_Irecv(in, 1, MPI_INT, (rank + 1) % size, 7, ALL, &r); MPI_Waitany(1, &r, in, &status)",
+    ],
+)
+def test_a_deadlock_of_receives_is_reported_with_who_waits_for_whom(build, start, program, wait):
+    process = start(build / "bin/tutti", "run", "-n", 3, program(wait), env={"TUTTI_STALL": 0.5})
+    deadline = time.monotonic() + 30
+    while not (cycle := re.search(".*a cycle", process.output(2))):
+        assert time.monotonic() < deadline, process.output(2)
+        time.sleep(0.05)
+    ranks = [int(rank) for rank in re.findall(r"rank (\d)", cycle[0])]
+    assert ranks == [(ranks[0] + step) % 3 for step in range(4)]
+    assert process.poll() is None  # MPI has no deadline

@@ -11,7 +11,7 @@ LIBRARIES = {"standard": "mpi/libmpi_abi.so.1", "mpich": "mpich/libmpi.so.12"}
 both = pytest.mark.parametrize("abi", LIBRARIES)
 
 # What MPICH's headers have that is no part of a binary interface: its build, its Fortran and its own extensions.
-NOT_COMPARED = re.compile(r"MPI_(INCLUDED|ABI(_H|_Aint|_Count|_Offset|_Fint)?|\w+_(FMT_\w+_SPEC|DEFINED|H_INCLUDED))")
+NOT_COMPARED = re.compile(r"MPI_\w+_T")
 
 
 def prebuilt(path):
@@ -60,18 +60,18 @@ def test_the_coverage_page_is_the_generated_one(build):
 @both
 def test_nothing_of_mpichs_is_missing(build, run, abi):
     def names(header):
-        text = run("cc", "-E", "-dD", "-P", header).stdout
+        text = run("cc", "-E", "-dD", "-P", "-I", header.parent, header).stdout
         constants = re.findall(r"^#define (MPI_\w+) +\S|\b(MPI_[A-Z0-9_]+)\s*(?:=|,\s*$|\s*\})", text, re.MULTILINE)
         return {*map("".join, constants), *re.findall(r"\b(P?MPI_[A-Z][a-z_]\w*)\s*\(", text)}
 
     missing = names(their_header(abi)) - names(our_header(build, abi))
-    assert [name for name in sorted(missing) if not NOT_COMPARED.fullmatch(name)] == []
+    assert " ".join(name for name in sorted(missing) if not NOT_COMPARED.fullmatch(name)) == ""
 
 
 @both
 def test_constants_layouts_and_prototypes_are_mpichs(build, run, tmp_path, abi):
     ours, theirs = our_header(build, abi), their_header(abi)
-    text, their_text = ours.read_text(), run("cc", "-E", "-dD", theirs).stdout
+    text, their_text = ours.read_text(), run("cc", "-E", "-dD", "-I", theirs.parent, theirs).stdout
     constants = re.findall(r"#define (MPIX?_\w+)", text) + re.findall(r"(MPI_\w+) =", text)
     values = [name for name in constants if not name.endswith("DUP_FN") or abi == "standard"]
     values += [f"{ask}(MPI_{name})" for name in ("Status", "Aint", "Offset", "Count") for ask in ("sizeof", "alignof")]
@@ -85,7 +85,7 @@ def test_constants_layouts_and_prototypes_are_mpichs(build, run, tmp_path, abi):
     source += "".join(f'printf("{name} %s\\n", typeid({name}).name());' for name in typed) + "}"
     outputs = []
     for header in (ours, theirs):
-        flags = ["-DMPICH_SKIP_MPICXX", "-w", "-include", header]
+        flags = ["-DMPICH_SKIP_MPICXX", "-w", "-I", header.parent, "-include", header]
         run("c++", "-xc++", *flags, "-", "-o", tmp_path / "values", input=source)
         outputs.append(set(run(tmp_path / "values").stdout.splitlines()))
     assert sorted(outputs[0] ^ outputs[1]) == []
@@ -139,7 +139,8 @@ def test_a_program_built_with_debians_mpich(job, run, tmp_path):
             printf("%.5s %d\\n", version, size);
             return MPI_Finalize();
         }"""
-    if not Path("/usr/bin/mpicc.mpich").exists():
-        pytest.skip("needs Debian's mpich and libmpich-dev")
-    run("mpicc.mpich", "-xc", "-", "-o", tmp_path / "program", input=source)
+    if not list(Path("/usr/lib").glob("*/libmpich.so.12")):
+        pytest.skip("needs Debian's mpich")
+    flags = ["-I", their_header("mpich").parent, "-l:libmpich.so.12"]
+    run("cc", "-xc", "-", *flags, "-o", tmp_path / "program", input=source)
     assert job(2, "--as", "mpich", tmp_path / "program").stdout == "Tutti 2\n" * 2

@@ -128,3 +128,11 @@ def test_mistakes(shell, words, message):
     result = shell(f"mpirun {words}", check=False)
     assert result.returncode == 2
     assert result.stderr.startswith(f"mpirun: {message}")
+
+
+def test_other_hosts_are_left_to_a_launcher_with_the_variables_named(build, run, tmp_path):
+    (tmp_path / "mpirun.openmpi").write_text('#!/bin/sh\nshift; /bin/cat "$1"; shift; echo "$A $PWD $*"\n')
+    (tmp_path / "mpirun.openmpi").chmod(0o755)
+    words = "-H a,b -N 2 -x A=1 -wdir /usr program".split()
+    output = run(build / "lib/tutti/mpi/bin/mpirun", *words, env={"PATH": tmp_path}).stdout
+    assert output == "a slots=2\nb slots=2\n1 /usr --oversubscribe --allow-run-as-root -x A -n 4 program\n"
