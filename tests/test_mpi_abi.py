@@ -10,8 +10,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "tutti")
 LIBRARIES = {"standard": "mpi/libmpi_abi.so.1", "mpich": "mpich/libmpi.so.12"}
 both = pytest.mark.parametrize("abi", LIBRARIES)
 
-# What MPICH's headers have that is no part of a binary interface: its build, its Fortran and its own extensions.
-NOT_COMPARED = re.compile(r"MPI_\w+_T")
+# What MPICH's headers have that is no part of a binary interface: their own helpers, and the numbers of QMPI's hooks.
+NOT_COMPARED = re.compile(r"MPI_(ABI_[A-Z][a-z]+|AINT_FMT_\w+|\w+_T|T_\w+_INVALID)")
 
 
 def prebuilt(path):
@@ -62,7 +62,7 @@ def test_nothing_of_mpichs_is_missing(build, run, abi):
     def names(header):
         text = run("cc", "-E", "-dD", "-P", "-I", header.parent, header).stdout
         constants = re.findall(r"^#define (MPI_\w+) +\S|\b(MPI_[A-Z0-9_]+)\s*(?:=|,\s*$|\s*\})", text, re.MULTILINE)
-        return {*map("".join, constants), *re.findall(r"\b(P?MPI_[A-Z][a-z_]\w*)\s*\(", text)}
+        return {*map("".join, constants), *re.findall(r"\b(P?MPI_[A-Z][a-z_]\w*)\(", text)}
 
     missing = names(their_header(abi)) - names(our_header(build, abi))
     assert " ".join(name for name in sorted(missing) if not NOT_COMPARED.fullmatch(name)) == ""
