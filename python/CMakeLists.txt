@@ -1,0 +1,29 @@
+# The extension of the package tutti_ccl. It uses Python's stable ABI, so one build serves 3.11 and later.
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module)
+endif()
+if(NOT Python_FOUND OR TUTTI_SANITIZE)
+  return()
+endif()
+
+add_library(native MODULE native.c)
+target_compile_definitions(native PRIVATE Py_LIMITED_API=0x030b0000)
+target_compile_options(native PRIVATE -Wno-unused-parameter -Wno-missing-field-initializers)
+target_link_libraries(native PRIVATE tutti Python::Module m)
+set_target_properties(native PROPERTIES
+  PREFIX _
+  SUFFIX .abi3.so
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
+  INSTALL_RPATH "$ORIGIN/lib")
+
+# The package's folder is an install prefix, with what the command and the extension need.
+if(SKBUILD)
+  install(TARGETS native DESTINATION . COMPONENT wheel)
+  install(TARGETS tutti_cli DESTINATION bin COMPONENT wheel)
+  install(TARGETS tutti LIBRARY DESTINATION lib COMPONENT wheel NAMELINK_SKIP)
+  foreach(ccl nccl mccl)
+    install(TARGETS ${ccl} LIBRARY DESTINATION lib/tutti/${ccl} COMPONENT wheel NAMELINK_SKIP)
+  endforeach()
+endif()

@@ -1,0 +1,1 @@
+"""The backend "tutti" of torch.distributed."""

@@ -1,0 +1,236 @@
+"""One call of torch.distributed: its tensors become plain buffers, and its operations one piece of work."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .._native import OPS, TYPES, Comm, Request
+from .work import Completer, StreamWork, Work
+
+BYTE = TYPES["uint8"]
+DONE = Work((), [])  # of a call that has waited
+
+_TORCH_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+_TYPES = {getattr(torch, _TORCH_NAMES.get(name, name)): number for name, number in TYPES.items()}
+_OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+_BITWISE_OPS = {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
+_OPS_OF_BOOL = {"SUM": "lor", "PRODUCT": "land", "MIN": "land", "MAX": "lor"} | _BITWISE_OPS
+_PREMUL_SUM = -1
+
+
+def _reductions() -> dict[tuple[torch.dtype, int], tuple[int, int, int]]:
+    table = {}
+    for dtype in (*_TYPES, torch.bool, torch.complex32, torch.complex64, torch.complex128):
+        element = torch.uint8 if dtype == torch.bool else dtype.to_real() if dtype.is_complex else dtype
+        names = _OPS_OF_BOOL if dtype == torch.bool else _OPS if element.is_floating_point else _OPS | _BITWISE_OPS
+        ops = {name: OPS[own] for name, own in names.items() if not dtype.is_complex or name in ("SUM", "AVG")}
+        for name, op in (ops | ({"PREMUL_SUM": _PREMUL_SUM} if element.is_floating_point else {})).items():
+            table[dtype, int(getattr(dist.ReduceOp.RedOpType, name))] = element.itemsize, _TYPES[element], op
+    return table
+
+
+# For a dtype and torch's operator: the size of an element, its type and the operator, for the engine.
+REDUCTIONS = _reductions()
+
+
+class Side(NamedTuple):
+    """A call's input or output. Its lists, if it has any, place a block for each rank. All are in bytes."""
+
+    address: int
+    bytes: int
+    counts: list[int] | None = None
+    offsets: list[int] | None = None
+
+    def blocks(self) -> list[tuple[int, int]]:
+        if self.counts is None or self.offsets is None:
+            return [(self.address, self.bytes)]
+        return [(self.address + offset, count) for offset, count in zip(self.offsets, self.counts, strict=True)]
+
+
+NOTHING = Side(0, 0)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory is its elements, in order."""
+    return bool(tensor.is_contiguous()) and not tensor.is_conj() and not tensor.is_neg()
+
+
+def overlap(first: Side, second: Side) -> bool:
+    if first.address >= second.address + second.bytes or second.address >= first.address + first.bytes:
+        return False
+    end = [0, 0]  # of each side's blocks so far
+    blocks = ((*block, side) for side, blocks in enumerate((first.blocks(), second.blocks())) for block in blocks)
+    for address, count, side in sorted(blocks):
+        if count and address < end[1 - side]:
+            return True
+        end[side] = max(end[side], address + count)
+    return False
+
+
+class Call:
+    """On host memory. It may run several operations, whose requests make one Work."""
+
+    def __init__(self, comm: Comm, completer: Completer | None, device: torch.device, is_async: bool) -> None:
+        self.comm = comm
+        self.completer = completer
+        self.device = device
+        self.is_async = is_async
+        self.requests: list[Request] = []
+        self.kept: list[Tensor] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []  # to an output, from the buffer that stands in for it
+
+    def checked(self, tensor: Tensor) -> Tensor:
+        if hasattr(tensor, "trigger_wait"):  # the pending result of a functional collective
+            tensor = tensor.trigger_wait()
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+            raise ValueError(f"tutti takes dense tensors, and sparse COO ones in all_reduce, but this one is {kind}")
+        if tensor.device != self.device:
+            raise ValueError(f"a call's tensors must be on one device, but are on {self.device} and {tensor.device}")
+        if tensor.numel() and not tensor.data_ptr():
+            raise ValueError(f"this {type(tensor).__name__} has no memory of its own; of a DTensor, pass to_local()")
+        return tensor
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+        self.kept.append(copy)
+        return copy
+
+    def source(self, tensor: Tensor, must_copy: bool = False) -> Side:
+        tensor = self.checked(tensor)
+        if must_copy or not is_plain(tensor):
+            tensor = self.copy_of(tensor)
+        else:
+            self.kept.append(tensor)
+        return Side(tensor.data_ptr(), tensor.nbytes)
+
+    def target(self, tensor: Tensor, is_read: bool = False) -> Side:
+        tensor = self.checked(tensor)
+        if not is_plain(tensor):
+            buffer = self.copy_of(tensor) if is_read else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            self.copy_later(tensor, buffer)
+            tensor = buffer
+        self.kept.append(tensor)
+        return Side(tensor.data_ptr(), tensor.nbytes)
+
+    def copy_later(self, tensor: Tensor, buffer: Tensor) -> None:
+        if tensor.numel() and any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+            raise ValueError("an output is expanded, so several of its elements share one place; clone() it")
+        self.copies.append((tensor, buffer))
+
+    def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Side:
+        return _joined([self.source(tensor, must_copy) for tensor in tensors])
+
+    def targets(self, tensors: Sequence[Tensor]) -> Side:
+        return _joined([self.target(tensor) for tensor in tensors])
+
+    def start(
+        self, kind: int, send: Side, recv: Side, count: int, root: int = 0, *, tag: int = 0, is_varied: bool = False,
+        reduces: tuple[torch.dtype, Any] | None = None,
+    ) -> None:
+        """`count` is in bytes. `reduces` has the dtype and torch's ReduceOp."""
+        unit, element, op = _reduction(*reduces) if reduces else (1, BYTE, tag)
+        lists = (send.counts, send.offsets, recv.counts, recv.offsets) if is_varied else ()
+        lists_in_units = [sizes and [size // unit for size in sizes] for sizes in lists]
+        is_premul = reduces is not None and op == _PREMUL_SUM
+        if reduces and is_premul:
+            op = _premul_sum(*reduces, element)
+        try:
+            self.requests.append(
+                self.comm.start(kind, self.kept, send.address, recv.address, count // unit, element, op, root, *lists_in_units)
+            )
+        finally:
+            if is_premul:
+                _native.destroy_op(op)
+
+    def copy_back(self) -> None:
+        with torch.inference_mode():  # like a write by the engine, it is no concern of autograd's
+            for tensor, buffer in self.copies:
+                tensor.data.copy_(buffer)
+
+    def finish(self, outputs: list[Tensor]) -> Work:
+        if self.is_async:
+            work = Work(self.requests, outputs, self.completer)
+            if self.copies:
+                work.set_epilogue(self.copy_back, is_awaited=False)
+            return work
+        for request in self.requests:
+            request.wait()
+        if self.copies:
+            self.copy_back()
+        return DONE
+
+
+class CudaCall(Call):
+    """On the current stream or, to overlap with it, on the group's own."""
+
+    def __init__(self, comm: Comm, own_stream: torch.cuda.Stream, device: torch.device, is_async: bool) -> None:
+        super().__init__(comm, None, device, is_async)
+        self.current = torch.cuda.current_stream(device)
+        self.stream = own_stream if is_async else self.current
+        comm.set_stream(self.stream.cuda_stream)
+
+    def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Side:
+        side, parts = self._one_allocation(tensors)
+        for tensor, part in zip(tensors, parts, strict=True):
+            part.copy_(self.checked(tensor).detach())
+        return side
+
+    def targets(self, tensors: Sequence[Tensor]) -> Side:
+        side, parts = self._one_allocation(tensors)
+        for tensor, part in zip(tensors, parts, strict=True):
+            self.kept.append(tensor := self.checked(tensor))
+            self.copy_later(tensor, part)
+        return side
+
+    def _one_allocation(self, tensors: Sequence[Tensor]) -> tuple[Side, list[Tensor]]:
+        """A device's buffer must lie in one."""
+        whole = torch.empty(sum(tensor.numel() for tensor in tensors), dtype=tensors[0].dtype, device=self.device)
+        self.kept.append(whole)
+        parts = whole.split([tensor.numel() for tensor in tensors])
+        side = back_to_back(Side(whole.data_ptr(), whole.nbytes), [part.nbytes for part in parts])
+        return side, [part.view(tensor.shape) for tensor, part in zip(tensors, parts, strict=True)]
+
+    def start(self, *arguments: Any, **options: Any) -> None:
+        if self.is_async:
+            self.stream.wait_stream(self.current)
+        super().start(*arguments, **options)
+
+    def finish(self, outputs: list[Tensor]) -> Work:
+        if not self.is_async:
+            self.copy_back()
+            return DONE
+        with torch.cuda.stream(self.stream):
+            self.copy_back()
+        for tensor in itertools.chain(self.kept, (tensor for tensor, _ in self.copies)):
+            tensor.record_stream(self.stream)
+        return StreamWork(self.comm, self.stream, outputs)
+
+
+def back_to_back(side: Side, counts: list[int]) -> Side:
+    return Side(side.address, side.bytes, counts, list(itertools.accumulate(counts[:-1], initial=0)))
+
+
+def _joined(blocks: list[Side]) -> Side:
+    """Separate tensors, as blocks at offsets from the lowest."""
+    start = min((block.address for block in blocks if block.bytes), default=0)
+    end = max((block.address + block.bytes for block in blocks if block.bytes), default=0)
+    offsets = [block.address - start if block.bytes else 0 for block in blocks]
+    return Side(start, end - start, [block.bytes for block in blocks], offsets)
+
+
+def _reduction(dtype: torch.dtype, op: Any) -> tuple[int, int, int]:
+    if found := REDUCTIONS.get((dtype, int(op.op))):
+        return found
+    raise ValueError(f"tutti cannot reduce {dtype} with {op.op.name}")
+
+
+def _premul_sum(dtype: torch.dtype, op: Any, element: int) -> int:
+    factor = op.__getstate__()[1]
+    scalar = torch.tensor(float(factor), dtype=dtype.to_real() if dtype.is_complex else dtype, device="cpu")
+    return _native.create_premul_sum(scalar.data_ptr(), element)

@@ -1,0 +1,125 @@
+"""One rank's part of a process group: its communicators, from the meeting through torch's store to their end."""
+
+import atexit
+import contextlib
+import os
+import secrets
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from .._native import BARRIER, Comm
+from .call import NOTHING, Call, CudaCall
+from .work import Completer, join_threads
+
+CPU = torch.device("cpu")
+
+_ASKS, _ANSWER, _NONCE_DIGITS = "tutti/asks", "tutti/id/", 16
+_FLUSH_SECONDS = 5
+
+_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_members.clear)
+
+
+@atexit.register
+def _close_all() -> None:
+    for member in list(_members):
+        member.close()
+    join_threads(_FLUSH_SECONDS)
+
+
+class Member:
+    def __init__(self, store: dist.Store, rank: int, size: int, name: str, timeout: timedelta) -> None:
+        self.rank, self.size, self.name, self.seconds = rank, size, name, timeout.total_seconds()
+        self.comm = Comm(dist.DistBackendError)
+        self.completer = Completer()
+        self._devices: dict[torch.device, tuple[Comm, torch.cuda.Stream]] = {}
+        try:
+            self._meet(store, timeout)
+        except BaseException:
+            self.close()
+            raise
+        _members.add(self)
+        weakref.finalize(self, self.completer.close)
+
+    def _meet(self, store: dist.Store, timeout: timedelta) -> None:
+        """The store may hold the keys of a run before a restart, so each rank asks for the id under a new one."""
+        nonce = secrets.token_hex(_NONCE_DIGITS // 2)
+        store.append(_ASKS, nonce)
+        if self.rank == 0:
+            meeting = self.comm.create_id()
+        else:
+            try:
+                store.wait([_ANSWER + nonce], timeout)
+            except RuntimeError as error:
+                raise dist.DistBackendError(f'rank 0 did not open the group "{self.name}": {error}') from error
+            meeting = store.get(_ANSWER + nonce)
+        joined = self.comm.init(meeting, self.rank, self.size)
+        self.set_name(self.name)
+        self.set_timeout(timeout)
+        answered, pause = 0, 0.001
+        while self.rank == 0 and not joined.wait(pause):
+            asks = store.get(_ASKS).decode()
+            for start in range(answered, len(asks), _NONCE_DIGITS):
+                store.set(_ANSWER + asks[start : start + _NONCE_DIGITS], meeting)
+            answered, pause = len(asks), min(pause * 1.2, 0.05)
+        joined.wait()
+        call = self.call(CPU, is_async=False)  # no rank may ask for its next group while rank 0 still answers for this
+        call.start(BARRIER, NOTHING, NOTHING, 0)
+        call.finish([])
+
+    def _comms(self) -> list[Comm]:
+        return [*(comm for comm, _ in self._devices.values()), self.comm]
+
+    def set_name(self, name: str) -> None:
+        self.name = name
+        self.comm.set_name(name)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.seconds = timeout.total_seconds()
+        for comm in self._comms():
+            comm.set_timeout(self.seconds)
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"tutti takes tensors on the CPU and on CUDA, not on {device}")
+
+    def call(self, device: torch.device, is_async: bool) -> Call:
+        if device == CPU:
+            return Call(self.comm, self.completer, device, is_async)
+        if device not in self._devices:  # all ranks meet for the first collective on a device
+            self.check_device(device)
+            comm = Comm(dist.DistBackendError)
+            self.comm.split(comm, 0, 0).wait()
+            comm.set_name(f"{self.name} on CUDA")
+            comm.attach_cuda(device.index).wait()
+            self._devices[device] = comm, torch.cuda.Stream(device)
+        return CudaCall(*self._devices[device], device, is_async)
+
+    def synchronize_devices(self) -> None:
+        for device, (comm, stream) in self._devices.items():
+            stream.synchronize()
+            torch.cuda.current_stream(device).synchronize()
+            comm.check()
+
+    def abort(self) -> None:
+        for comm in self._comms():
+            with contextlib.suppress(dist.DistBackendError):  # it is closed already
+                comm.abort("the program aborted its process group")
+        self.close()
+
+    def shutdown(self) -> None:
+        """Gives pending operations a little time: a receive that nothing will match must not hold the program."""
+        try:
+            with contextlib.suppress(dist.DistBackendError):  # it has failed, or is closed already
+                self.synchronize_devices()
+                self.comm.finalize().wait(min(self.seconds, _FLUSH_SECONDS))
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        for comm in self._comms():
+            comm.close()
+        self.completer.close()

@@ -1,0 +1,358 @@
+"""The operations of a process group, under the names that each version of torch calls them by."""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .._native import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, GATHER, RECV, REDUCE, REDUCE_SCATTER, SCATTER, SEND
+from .call import BYTE, DONE, NOTHING, REDUCTIONS, Call, Side, back_to_back, overlap
+from .member import CPU, Member
+from .work import Work, Works, seconds_of
+
+Tensors = Sequence[Tensor]
+
+_ASYNC_SUM = dist.AllreduceOptions()
+_FROM_RANK_0 = dist.BroadcastOptions()
+_BARE_OPS = (dist.ReduceOp, dist.ReduceOp.RedOpType)
+_BARRIER_TAG = _native.PRIVATE_TAGS
+
+
+def _only(items: Any) -> Any:
+    if isinstance(items, Tensor):
+        return items
+    if len(items) != 1:
+        raise ValueError(f"tutti takes one tensor for each rank in a call, not {len(items)}")
+    return items[0]
+
+
+def _check_dtypes(first: Tensor, others: Tensors) -> None:
+    for other in others:
+        if other.dtype != first.dtype:
+            raise ValueError(f"a call's tensors must have one dtype, but have {first.dtype} and {other.dtype}")
+
+
+def _check_bytes(name: str, got: int, wanted: int, tensor: Tensor) -> None:
+    if got != wanted:
+        raise ValueError(f"{name} has {got // tensor.itemsize} elements, but must have {wanted // tensor.itemsize}")
+
+
+class Operations:
+    """A mixin, for a ProcessGroup and for a Backend. `opts` is one of torch's classes of options."""
+
+    _member: Member
+    _coalesced: list[Work] | None = None
+
+    # ---- What all have in common ----
+
+    def _call(self, tensor: Tensor, opts: Any) -> Call:
+        return self._member.call(tensor.device, opts.asyncOp)
+
+    def _finish(self, call: Call, outputs: Tensors) -> Work:
+        return self._noted(call.finish(list(outputs)))
+
+    def _noted(self, work: Work) -> Work:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _each(self, start: Callable[[Call, Any, Any, Any], None], outputs: Sequence[Any], inputs: Tensors, opts: Any) -> Call:
+        if len(outputs) != len(inputs):
+            raise ValueError(f"there are {len(inputs)} inputs, but {len(outputs)} outputs")
+        call = self._member.call(inputs[0].device if inputs else CPU, opts.asyncOp)
+        for output, tensor in zip(outputs, inputs, strict=True):
+            start(call, output, tensor, opts)
+        return call
+
+    def _check_list(self, tensors: Tensors, like: Tensor) -> Tensors:
+        if len(tensors) != self._member.size:
+            raise ValueError(f"a list has {len(tensors)} tensors, but the group has {self._member.size} ranks")
+        _check_dtypes(like, tensors)
+        return tensors
+
+    def _own_block(self, side: Side) -> tuple[int, int]:
+        if side.counts is not None:
+            return side.blocks()[self._member.rank]
+        return side.address + self._member.rank * (count := side.bytes // self._member.size), count
+
+    def _gather(self, call: Call, kind: int, output: Tensor | Tensors, tensor: Tensor, root: int = 0) -> None:
+        """Into one tensor, or into a list, whose sizes may differ."""
+        send, recv = call.source(tensor), NOTHING
+        if kind == ALLGATHER or root == self._member.rank:
+            if isinstance(output, Tensor):
+                _check_dtypes(tensor, [output])
+                recv = call.target(output)
+                _check_bytes("the output", recv.bytes, send.bytes * self._member.size, tensor)
+            else:
+                recv = call.targets(self._check_list(output, tensor))
+            address, count = self._own_block(recv)
+            _check_bytes("this rank's tensor in the list", count, send.bytes, tensor)
+            if send.address != address and overlap(send, recv):
+                send = call.source(tensor, must_copy=True)
+        call.start(kind, send, recv, send.bytes, root, is_varied=not isinstance(output, Tensor))
+
+    def _scatter(self, call: Call, kind: int, output: Tensor, data: Tensor | Tensors, root: int = 0, op: Any = None) -> None:
+        """From one tensor, or from a list, whose sizes may differ."""
+        send, recv = NOTHING, call.target(output)
+        if kind == REDUCE_SCATTER or root == self._member.rank:
+            take: Any = call.source if isinstance(data, Tensor) else call.sources
+            if isinstance(data, Tensor):
+                _check_dtypes(output, [data])
+                _check_bytes("the input", data.numel() * data.itemsize, recv.bytes * self._member.size, output)
+            else:
+                self._check_list(data, output)
+            address, count = self._own_block(send := take(data))
+            _check_bytes("this rank's tensor in the list", count, recv.bytes, output)
+            if overlap(send, recv) and (recv.address != address or send.counts is not None):
+                send = take(data, must_copy=True)
+        reduces = None if op is None else (output.dtype, op)
+        call.start(kind, send, recv, recv.bytes, root, is_varied=not isinstance(data, Tensor), reduces=reduces)
+
+    # ---- Reductions ----
+
+    def allreduce(self, tensors: Any, opts: Any = _ASYNC_SUM) -> Work:
+        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
+        if type(opts) in _BARE_OPS:
+            op, opts = opts, dist.AllreduceOptions()
+            opts.reduceOp = op
+
+        # The commonest call by far, and one whose time is mostly Python's, skips what only the others need.
+        if type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous():
+            unit, element, op = REDUCTIONS.get((tensor.dtype, opts.reduceOp.op.__int__()), (1, 0, -1))
+            if op >= 0 and unit == tensor.itemsize and not tensor.is_neg() and (address := tensor.data_ptr()):
+                member = self._member
+                request = member.comm.start(ALLREDUCE, tensor, address, address, tensor.numel(), element, op, 0)
+                if opts.asyncOp:
+                    return self._noted(Work((request,), [tensor], member.completer))
+                request.wait()
+                return DONE
+        return self.allreduce_coalesced([tensor], opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _ASYNC_SUM) -> Work:
+        return self._finish(self._each(self._allreduce, tensors, tensors, opts), tensors)
+
+    allreduce_sparse = allreduce_coalesced
+
+    def _allreduce(self, call: Call, output: Tensor, _input: Tensor, opts: Any) -> None:
+        if output.layout == torch.sparse_coo:
+            self._allreduce_sparse(output, opts.reduceOp.op)
+        else:
+            side = call.target(output, is_read=True)
+            call.start(ALLREDUCE, side, side, side.bytes, reduces=(output.dtype, opts.reduceOp))
+
+    def _allreduce_sparse(self, tensor: Tensor, op: Any) -> None:
+        """Every rank gathers all entries. It waits, since it needs their number first."""
+        if op != dist.ReduceOp.RedOpType.SUM:
+            raise ValueError(f"tutti can only sum sparse tensors, not take their {op.name}")
+
+        def gather(part: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+            parts = [part.new_empty(shape) for shape in shapes]
+            call = self._member.call(part.device, is_async=False)
+            self._gather(call, ALLGATHER, parts, part)
+            call.finish(parts)
+            return parts
+
+        own = tensor.detach().coalesce()
+        counts = [int(count) for count in gather(torch.tensor(own._nnz(), device=CPU), [()] * self._member.size)]
+        indices = torch.cat(gather(own.indices(), [(own.sparse_dim(), count) for count in counts]), dim=1)
+        values = torch.cat(gather(own.values(), [(count, *own.values().shape[1:]) for count in counts]))
+        with torch.no_grad():
+            tensor.copy_(torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce())
+
+    def reduce(self, tensors: Any, opts: Any) -> Work:
+        tensor = _only(tensors)
+        call, is_root = self._call(tensor, opts), opts.rootRank == self._member.rank
+        side = call.target(tensor, is_read=True) if is_root else call.source(tensor)
+        call.start(REDUCE, side, side, side.bytes, opts.rootRank, reduces=(tensor.dtype, opts.reduceOp))
+        return self._finish(call, [tensor])
+
+    def _reduce_scatter(self, call: Call, output: Tensor, data: Tensor | Tensors, opts: Any) -> None:
+        self._scatter(call, REDUCE_SCATTER, output, data, op=opts.reduceOp)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = _ASYNC_SUM) -> Work:
+        output = _only(outputs)
+        self._reduce_scatter(call := self._call(output, opts), output, inputs if output is outputs else _only(inputs), opts)
+        return self._finish(call, [output])
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _ASYNC_SUM) -> Work:
+        return self._finish(self._each(self._reduce_scatter, outputs, inputs, opts), outputs)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _ASYNC_SUM) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+
+    # ---- Moving data, as bytes ----
+
+    def broadcast(self, tensors: Any, opts: Any = _FROM_RANK_0) -> Work:
+        tensor = _only(tensors)
+        root, is_async = (opts, True) if isinstance(opts, int) else (opts.rootRank, opts.asyncOp)
+        call = self._member.call(tensor.device, is_async)
+        side = call.source(tensor) if root == self._member.rank else call.target(tensor)
+        call.start(BROADCAST, side, side, side.bytes, root)
+        return self._finish(call, [tensor])
+
+    def _allgather(self, call: Call, output: Tensor | Tensors, tensor: Tensor, _opts: Any) -> None:
+        self._gather(call, ALLGATHER, output, tensor)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = _ASYNC_SUM) -> Work:
+        tensor = _only(inputs)
+        output = outputs if tensor is inputs else _only(outputs)
+        return self._finish(self._each(self._allgather, [output], [tensor], opts), output)
+
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = _ASYNC_SUM) -> Work:
+        """outputs[r][i] gets rank r's inputs[i]."""
+        if any(len(row) != len(inputs) for row in outputs):
+            raise ValueError(f"each rank's list of outputs must have one for each of the {len(inputs)} inputs")
+        call = self._each(self._allgather, list(zip(*outputs, strict=True)), inputs, opts)
+        return self._finish(call, [output for row in outputs for output in row])
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _ASYNC_SUM) -> Work:
+        return self._finish(self._each(self._allgather, outputs, inputs, opts), outputs)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _ASYNC_SUM) -> Work:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _allgather_base = all_gather_single
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
+        tensor, output = _only(inputs), _only(outputs) if opts.rootRank == self._member.rank else []
+        self._gather(call := self._call(tensor, opts), GATHER, output, tensor, opts.rootRank)
+        return self._finish(call, output)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+        self._gather(call := self._call(tensor, opts), GATHER, output, tensor, opts.rootRank)
+        return self._finish(call, [output])
+
+    gather_into_tensor = gather_single
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
+        output, data = _only(outputs), _only(inputs) if opts.rootRank == self._member.rank else []
+        self._scatter(call := self._call(output, opts), SCATTER, output, data, opts.rootRank)
+        return self._finish(call, [output])
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _ASYNC_SUM) -> Work:
+        like = inputs[0] if inputs else torch.empty(0)
+        self._check_list(inputs, like)
+        call = self._call(like, opts)
+        send, recv = call.sources(inputs), call.targets(self._check_list(outputs, like))
+        if overlap(send, recv):
+            send = call.sources(inputs, must_copy=True)
+        call.start(ALLTOALL, send, recv, 0, is_varied=True)
+        return self._finish(call, outputs)
+
+    def _split_bytes(self, name: str, tensor: Tensor, rows: Sequence[int]) -> list[int]:
+        size, length = self._member.size, tensor.shape[0] if tensor.dim() else 1
+        if not len(rows) and length % size:
+            raise ValueError(f"the {name} has {length} rows, which {size} ranks cannot share equally")
+        rows = rows if len(rows) else [length // size] * size
+        if len(rows) != size or sum(rows) != length or min(rows) < 0:
+            raise ValueError(f"the {name}'s split sizes are {rows}, but must be {size} that add up to its {length} rows")
+        return [int(count) * (tensor.numel() // max(length, 1)) * tensor.itemsize for count in rows]
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = _ASYNC_SUM
+    ) -> Work:
+        _check_dtypes(tensor, [output])
+        send_counts = self._split_bytes("input", tensor, input_rows)
+        recv_counts = self._split_bytes("output", output, output_rows)
+        _check_bytes("this rank's part of the output", recv_counts[self._member.rank], send_counts[self._member.rank], tensor)
+        call = self._call(tensor, opts)
+        send, recv = call.source(tensor), call.target(output)
+        if overlap(send, recv):
+            send = call.source(tensor, must_copy=True)
+        send, recv = back_to_back(send, send_counts), back_to_back(recv, recv_counts)
+        call.start(ALLTOALL, send, recv, send_counts[0], is_varied=bool(len(input_rows) or len(output_rows)))
+        return self._finish(call, [output])
+
+    alltoall_base = all_to_all_single
+
+    # ---- Barriers ----
+
+    def barrier(self, opts: Any = None) -> Work:
+        self._member.synchronize_devices()
+        work = Work((self._member.comm.start(BARRIER, None, 0, 0, 0, BYTE, 0, 0),), [], self._member.completer)
+        if opts is not None and not isinstance(opts, timedelta) and not opts.asyncOp:
+            work.wait(opts.timeout)
+        return self._noted(work)
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Rank 0 hears from all and answers. If it does not in time, it fails the group, naming those that are missing."""
+        comm, size = self._member.comm, self._member.size
+        seconds = seconds_of(getattr(timeout, "timeout", timeout)) or self._member.seconds
+        deadline = time.monotonic() + seconds
+        if self._member.rank:
+            comm.start(SEND, None, 0, 0, 0, BYTE, _BARRIER_TAG, 0).wait()
+            # Rank 0 may come late, and then wait as long for another.
+            missing = [] if comm.start(RECV, None, 0, 0, 0, BYTE, _BARRIER_TAG, 0).wait(2 * seconds) else [0]
+        else:
+            arrivals = {rank: comm.start(RECV, None, 0, 0, 0, BYTE, _BARRIER_TAG, rank) for rank in range(1, size)}
+            missing = [rank for rank, arrival in arrivals.items() if not arrival.wait(deadline - time.monotonic())]
+            for rank in () if missing else arrivals:
+                comm.start(SEND, None, 0, 0, 0, BYTE, _BARRIER_TAG, rank).wait()
+        if missing:
+            ranks = f"rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}"
+            comm.abort(f"{ranks} did not reach monitored_barrier within {seconds:g} s")
+            comm.check()
+
+    # ---- Messages. Those of CUDA tensors pass through the host, which has tags and wildcards. ----
+
+    def _message(self, tensors: Any, tag: int) -> tuple[Call, Tensor]:
+        if not 0 <= tag < _native.PRIVATE_TAGS:
+            raise ValueError(f"tag is {tag}, but must be 0 to {_native.PRIVATE_TAGS - 1}")
+        tensor = _only(tensors)
+        self._member.check_device(tensor.device)
+        return Call(self._member.comm, None, CPU, is_async=True), tensor
+
+    def send(self, tensors: Any, destination: int, tag: int = 0) -> Work:
+        call, tensor = self._message(tensors, tag)
+        side = call.source(tensor.detach().cpu() if tensor.is_cuda else tensor)
+        call.start(SEND, side, NOTHING, side.bytes, destination, tag=tag)
+        return self._finish(call, [tensor])
+
+    def recv(self, tensors: Any, source: int, tag: int = 0) -> Work:
+        call, tensor = self._message(tensors, tag)
+        buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU) if tensor.is_cuda else tensor
+        if tensor.is_cuda:
+            call.copy_later(tensor, buffer)
+        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+        side = call.target(buffer)
+        call.start(RECV, NOTHING, side, side.bytes, source, tag=tag)
+
+        def check_and_copy() -> None:
+            sender, _, count = call.requests[0].envelope
+            if count != side.bytes:
+                raise dist.DistBackendError(f"rank {sender} sent {count} bytes, but the tensor has {side.bytes}")
+            if stream is not None:
+                with torch.cuda.stream(stream):  # after all that used the tensor before; the copy is complete on return
+                    call.copy_back()
+            elif call.copies:
+                call.copy_back()
+
+        work = Work(call.requests, [tensor])
+        work.set_epilogue(check_and_copy, is_awaited=not call.copies)
+        return self._noted(work)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+        return self.recv(tensors, -1, tag)
+
+    recvAnysource = recv_anysource
+
+    # ---- Coalescing. Operations never wait for one another to start, so it only gathers their work. ----
+
+    def start_coalescing(self, _device: object = None) -> None:
+        self._coalesced = []
+
+    def end_coalescing(self, _device: object = None) -> Work:
+        parts, self._coalesced = self._coalesced or [], None
+        return Works(parts)
+
+    _start_coalescing = start_coalescing
+    _end_coalescing = end_coalescing

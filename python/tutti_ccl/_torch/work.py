@@ -1,0 +1,209 @@
+"""What an operation returns, and the threads that complete it while the program does something else."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from .._native import Comm, Request
+
+_completing = threading.local()
+_threads: set[threading.Thread] = set()
+
+
+def _start_thread(body: Callable[[], None]) -> None:
+    def run() -> None:
+        _completing.is_completer = True
+        body()
+        _threads.discard(thread)
+
+    thread = threading.Thread(target=run, name="tutti futures", daemon=True)
+    _threads.add(thread)
+    thread.start()
+
+
+def join_threads(seconds: float) -> None:
+    """One that is inside torch when the interpreter ends would abort the process."""
+    deadline = time.monotonic() + seconds
+    for thread in list(_threads):
+        if thread.is_alive():
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+class Completer:
+    """A thread for one group's collectives, which complete in order. It starts with the first that needs it."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._has_thread = self._is_closed = False
+
+    def add(self, task: Callable[[], None]) -> None:
+        with self._lock:
+            if self._is_closed or hasattr(_completing, "is_completer"):  # a future's callback may wait for another
+                _start_thread(task)
+                return
+            self._tasks.put(task)
+            if not self._has_thread:
+                self._has_thread = True
+                _start_thread(self._serve)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._tasks.put(None)
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # which holds tensors
+
+
+def seconds_of(timeout: timedelta | None) -> float | None:
+    """Torch's "no timeout" is zero, or negative."""
+    return timeout.total_seconds() if timeout and timeout > timedelta() else None
+
+
+class Work(dist.Work):
+    """Requests on host memory. `epilogue` runs once when they have succeeded, even if nobody waits."""
+
+    _future: "torch.futures.Future[list[torch.Tensor]] | None" = None
+    _epilogue: Callable[[], None] | None = None
+    _failure: Exception | None = None
+
+    def __init__(
+        self, requests: Sequence[Request], outputs: list[torch.Tensor], completer: Completer | None = None
+    ) -> None:
+        super().__init__()
+        self._requests = requests
+        self._outputs = outputs
+        self._complete_later = completer.add if completer else _start_thread
+
+    def set_epilogue(self, epilogue: Callable[[], None], is_awaited: bool) -> None:
+        self._epilogue = epilogue
+        self._lock = threading.Lock()
+        if not is_awaited:
+            self._complete_later(self._settle)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._wait_for(seconds_of(timeout) if timeout else None):
+            raise dist.DistBackendError(f"the operation is still pending after the {timeout} given to wait()")
+        return True
+
+    def is_completed(self) -> bool:
+        return self.exception() is not None or self.is_success()
+
+    def is_success(self) -> bool:
+        return self._settle(0)
+
+    def exception(self) -> Exception | None:
+        self._settle(0)
+        return self._failure
+
+    def synchronize(self) -> None:
+        """Only a stream could need it."""
+
+    def result(self) -> list[torch.Tensor]:
+        return self._outputs
+
+    def source_rank(self) -> int:
+        return self._requests[0].envelope[0] if self._requests else -1
+
+    _source_rank = source_rank
+
+    def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
+        if self._future is not None:
+            return self._future
+        # Torch's C++ takes what set_exception() stores for a result, and crashes. A callback's exception is a real one.
+        ended: torch.futures.Future[Work] = torch.futures.Future()
+        future = self._future = ended.then(_outputs_of)
+
+        def complete() -> None:
+            self._settle()
+            ended.set_result(self)
+
+        if self.is_completed():
+            complete()
+        else:
+            self._complete_later(complete)
+        return future
+
+    def _wait_for(self, seconds: float | None) -> bool:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        for request in self._requests:
+            if not request.wait(None if deadline is None else deadline - time.monotonic()):
+                return False
+        if self._epilogue:
+            with self._lock:
+                if self._epilogue:
+                    self._epilogue()
+                    self._epilogue = None
+        return True
+
+    def _settle(self, seconds: float | None = None) -> bool:
+        """Whether it has succeeded by then. It raises nothing."""
+        try:
+            return self._wait_for(seconds)
+        except Exception as failure:
+            self._failure = failure.with_traceback(None)
+            return False
+
+
+def _outputs_of(ended: "torch.futures.Future[Work]") -> list[torch.Tensor]:
+    work = ended.value()
+    work.wait()
+    return work.result()
+
+
+class Works(Work):
+    """All that was started while a group was coalescing."""
+
+    def __init__(self, parts: list[Work]) -> None:
+        super().__init__((), [output for part in parts for output in part.result()])
+        self._parts = parts
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(part.wait(timeout) for part in self._parts)
+
+    def _wait_for(self, seconds: float | None) -> bool:
+        return all(part._wait_for(seconds) for part in self._parts)
+
+
+class StreamWork(Work):
+    """Operations that have been enqueued on a CUDA stream. Waiting makes the current stream follow them."""
+
+    def __init__(self, comm: Comm, stream: torch.cuda.Stream, outputs: list[torch.Tensor]) -> None:
+        super().__init__((), outputs)
+        self._comm = comm
+        self._stream = stream
+        self._event = stream.record_event()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self.synchronize()
+        if seconds_of(timeout):
+            return super().wait(timeout)
+        self._comm.check()
+        return True
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+
+    def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
+        """It is complete at once, and whoever uses its value follows the stream, as with NCCL."""
+        if self._future is None:
+            self._comm.check()
+            self._future = torch.futures.Future(devices=[self._stream.device])
+            with torch.cuda.stream(self._stream):
+                self._future.set_result(self._outputs)
+        return self._future
+
+    def _wait_for(self, seconds: float | None) -> bool:
+        deadline = float("inf") if seconds is None else time.monotonic() + seconds
+        while not (is_done := bool(self._event.query())) and time.monotonic() < deadline:
+            time.sleep(1e-4)
+        self._comm.check()
+        return is_done
