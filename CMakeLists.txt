@@ -33,7 +33,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 
-foreach(folder src cli faces/ccl faces/mpi examples bench)
+foreach(folder src cli faces/ccl faces/mpi python examples bench)
   add_subdirectory(${folder})
 endforeach()
 

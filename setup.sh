@@ -8,13 +8,16 @@ build_packages=(
     libhwloc-dev libsodium-dev libjansson-dev libpmix-dev
 )
 test_packages=(
-    libcmocka-dev python3-pytest python3-venv autoconf
+    libcmocka-dev python3-dev python3-pytest python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     iproute2 nftables
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)
 lint_packages=(git clang-format clang-tidy shellcheck)
+wheel_packages=(python3-dev python3-venv)
+wheel_python_packages=(auditwheel patchelf scikit-build-core)
+torch_version=2.16.0
 lint_python_packages=(ruff==0.17.8 mypy==2.5.0)
 
 usage() {
@@ -23,6 +26,7 @@ usage: ./setup.sh COMMAND
 
   demo           build, then measure allreduce with one process a core
   build          fill build/, which has the layout of an install prefix
+  wheel          put the Python package in dist/, with the libraries that it needs
   test [--full]  run the tests, also under sanitizers; --full adds the slow ones
   lint           check format, warnings and types
 END
@@ -87,6 +91,21 @@ install_prebuilt() {
     [[ -e $folder/imb/bin/IMB-MPI1 || $(uname -m) != x86_64 ]] || "${create[@]}" --prefix "$folder/imb" impi_rt
 }
 
+# PyTorch's tests run in this environment, or in the one whose interpreter pytest's --python names.
+fetch_torch() {
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/torch
+    [[ -x $folder/bin/pip ]] || python3 -m venv "$folder"
+    "$folder/bin/pip" install --disable-pip-version-check "torch==$torch_version" numpy | sed -n '/^Successfully/p'
+}
+
+build_wheel() {
+    pip_install "${wheel_python_packages[@]}"
+    rm -f build-wheel/*.whl dist/tutti_ccl-*.whl
+    .venv/bin/pip wheel --quiet --disable-pip-version-check --no-deps --no-build-isolation \
+        --config-settings=build-dir=build-wheel --wheel-dir build-wheel .
+    PATH=$PWD/.venv/bin:$PATH auditwheel repair --wheel-dir dist build-wheel/*.whl
+}
+
 # build PRESET [CMAKE_OPTION...]
 build() {
     cmake --preset "$@" --log-level=WARNING
@@ -146,11 +165,17 @@ build)
     install_missing "${build_packages[@]}"
     build default
     ;;
+wheel)
+    install_missing "${build_packages[@]}" "${wheel_packages[@]}"
+    build_wheel
+    ;;
 test | "test --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}"
     unpack_slurm
     fetch_nccl
     install_prebuilt
+    fetch_torch
+    build_wheel
     run_tests "${@:2}"
     ;;
 lint)

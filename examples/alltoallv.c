@@ -26,7 +26,7 @@ static struct exchange {
 
 static size_t count_of(int from, int to, int item)
 {
-    return (size_t)((from + 2 * to) % RANKS + item);
+    return (size_t)(from + 2 * to) % RANKS + (size_t)item;
 }
 
 static int value_of(int from, int to, int item, size_t i)

@@ -9,6 +9,9 @@
 #include <tutti.h>
 #include <unistd.h>
 
+#pragma weak tutti_comm_attach
+#pragma weak tutti_comm_set_stream
+
 static const double slice_seconds = 0.05; /* between looks for a signal */
 
 static PyTypeObject *comm_type, *request_type;

@@ -1,6 +1,6 @@
 """What all suites share: options, markers, and processes that cannot outlive their test.
 
-pytest [--build=FOLDER] [--full] [--seed=N]
+pytest [--build=FOLDER] [--full] [--python=PROGRAM] [--seed=N]
 """
 
 import contextlib
@@ -21,6 +21,7 @@ INHERITED += ("NCCL_", "MCCL_")
 def pytest_addoption(parser):
     parser.addoption("--build", type=Path, default=Path(__file__).parents[1] / "build", help="the build folder")
     parser.addoption("--full", action="store_true", help="run the slow tests too, and more cases of the others")
+    parser.addoption("--python", type=Path, help="an interpreter that has torch and numpy, in place of setup.sh's")
     parser.addoption("--seed", type=int, default=1, help="the seed of the property tests")
 
 

@@ -147,7 +147,7 @@ def test_the_manual_lists_the_calls_that_are_not_supported(build, monkeypatch):
     section = (ROOT / "docs/nccl.md").read_text().partition("## Not supported")[2].partition("\n## ")[0]
     patterns = [name.replace("*", r"\w*") for name in re.findall(r"`(nccl[\w*]+)`", section)]
     source = (ROOT / "faces/ccl/unsupported.c").read_text()
-    names = re.findall(r"^UNSUPPORTED(?:_GIVING\(.*?\}, |\()(\w+)", source, re.MULTILINE)
+    names = re.findall(r"^UNSUPPORTED(?:_GIVING\(\w+, \S+ |\()(\w+)", source, re.MULTILINE)
     assert len(names) == source.count("\nUNSUPPORTED")
     for name in names:
         result = getattr(library, "nccl" + name)()

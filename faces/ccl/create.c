@@ -157,7 +157,7 @@ API(ncclResult_t, CommInitRankScalable, ncclComm_t *comm, int nranks, int rank, 
 
 API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
 {
-    tutti_comm *engines[TUTTI_MAX_HOST_RANKS];
+    tutti_comm *engines[TUTTI_MAX_HOST_RANKS] = {0};
     if (check_pointer(__func__, comms))
         return ncclInvalidArgument;
     if (ndev < 0 || ndev > TUTTI_MAX_HOST_RANKS)

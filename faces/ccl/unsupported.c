@@ -17,7 +17,7 @@ typedef struct {
     API(type, name, void)                             \
     {                                                 \
         refuse_call(__func__, reason);                \
-        return (type)value;                           \
+        return (type){value};                           \
     }
 
 static const char one_sided[] = "it has no one-sided operations";
@@ -70,14 +70,14 @@ UNSUPPORTED(LsaBarrierCreateRequirement, device_api)
 
 UNSUPPORTED(SetEncryption, "it authenticates its connections, but does not encrypt them")
 
-UNSUPPORTED_GIVING(team, {0}, TeamCft, device_api)
-UNSUPPORTED_GIVING(team, {0}, TeamCftMultimem, device_api)
-UNSUPPORTED_GIVING(team, {0}, TeamLsa, device_api)
-UNSUPPORTED_GIVING(team, {0}, TeamRail, device_api)
-UNSUPPORTED_GIVING(team, {0}, TeamWorld, device_api)
-UNSUPPORTED_GIVING(int, {-1}, TeamRankToLsa, device_api)
-UNSUPPORTED_GIVING(int, {-1}, TeamRankToWorld, device_api)
-UNSUPPORTED_GIVING(int, {0}, LLA2ACalcSlots, device_api)
+UNSUPPORTED_GIVING(team, 0, TeamCft, device_api)
+UNSUPPORTED_GIVING(team, 0, TeamCftMultimem, device_api)
+UNSUPPORTED_GIVING(team, 0, TeamLsa, device_api)
+UNSUPPORTED_GIVING(team, 0, TeamRail, device_api)
+UNSUPPORTED_GIVING(team, 0, TeamWorld, device_api)
+UNSUPPORTED_GIVING(int, -1, TeamRankToLsa, device_api)
+UNSUPPORTED_GIVING(int, -1, TeamRankToWorld, device_api)
+UNSUPPORTED_GIVING(int, 0, LLA2ACalcSlots, device_api)
 
 UNSUPPORTED(ParamDumpAll, parameters)
 UNSUPPORTED(ResetDebugInit, "it reads its settings when a process makes its first communicator")

@@ -122,7 +122,7 @@ static bool explain(const char *name, char note[ERROR_BYTES])
     settings_variable(name, value);
     if (alias && alias->translate)
         reason = alias->translate(value);
-    if (!alias || reason) {
+    if (!alias || !alias->setting || reason) {
         text_append(note, ERROR_BYTES, "has no effect: %s", reason);
         return reason != not_understood;
     }

@@ -92,7 +92,7 @@ void test_configs(void)
 
 void test_nonblocking(void)
 {
-    ncclComm_t comm, child;
+    ncclComm_t comm = NULL, child;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     ncclUniqueId id = shared_id(0);

@@ -71,7 +71,7 @@ static void run_collectives(int *all, int *one, size_t count, int root)
 void test_collectives(void)
 {
     for (size_t count = 1; count < 200000; count = count * 50 + 3) {
-        int *all = malloc((size_t)size * count * sizeof(int)), *other = malloc((size_t)size * count * sizeof(int));
+        int *all = calloc((size_t)size * count, sizeof(int)), *other = calloc((size_t)size * count, sizeof(int));
         CHECK(all && other);
         run_collectives(all, other, count, 0);
         run_collectives(all, all + (size_t)rank * count, count, size - 1);
@@ -175,7 +175,7 @@ void test_premul(void)
 void test_messages(void)
 {
     enum { COUNT = 300000 }; /* too many to be sent before the receive starts */
-    int *out = malloc((size_t)size * COUNT * sizeof(int)), *in = malloc((size_t)size * COUNT * sizeof(int));
+    int *out = malloc((size_t)size * COUNT * sizeof(int)), *in = calloc((size_t)size * COUNT, sizeof(int));
     CHECK(out && in);
     OK(ncclGroupStart());
     for (int peer = 0; peer < size; peer++) {

@@ -1,0 +1,157 @@
+"""The Python package, as its wheel installs it: PyTorch's backend, the interface for buffers, and the command.
+
+`./setup.sh wheel` builds what these tests install. The programs that they run are in python/.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from beds import Bed
+
+ROOT = Path(__file__).parents[1]
+PROGRAMS = ROOT / "tests/python"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti"
+
+
+@pytest.fixture(scope="module")
+def python(pytestconfig):
+    program = (pytestconfig.getoption("python") or CACHE / "torch/bin/python").absolute()
+    return program if program.exists() else pytest.skip(f"{program} is missing: ./setup.sh test installs it")
+
+
+def install(python, what, folder):
+    options = ["--quiet", "--disable-pip-version-check", "--no-deps", "--target", folder]
+    subprocess.run([python, "-m", "pip", "install", *options, what], check=True)
+    return {"PYTHONPATH": folder, "PATH": f"{folder}/bin:{os.environ['PATH']}", "OMP_NUM_THREADS": 1}
+
+
+@pytest.fixture(scope="module")
+def installed(python, tmp_path_factory):
+    wheels = sorted(ROOT.glob("dist/tutti_ccl-*-abi3-manylinux*.whl")) or pytest.skip("run ./setup.sh wheel first")
+    return install(python, wheels[-1], tmp_path_factory.mktemp("site"))
+
+
+@pytest.fixture
+def env(installed, tmp_path, full):
+    return installed | {"FOLDER": tmp_path, "TMPDIR": tmp_path, "COMPILER": "inductor" if full else "aot_eager"}
+
+
+@pytest.fixture
+def torchrun(python, env, start):
+    """torchrun(hosts, ranks_on_each, *arguments) gives the output. Even one host is a bed's, so its ports are free."""
+
+    def torchrun(hosts, per_host, *arguments, **more_env):
+        command = [python, "-m", "torch.distributed.run", f"--nnodes={hosts}", f"--nproc-per-node={per_host}"]
+        with Bed(hosts) as bed:
+            agents = [
+                start(*bed.on(host), *command, "--master-addr=host0", f"--node-rank={host}", *arguments, env=env | more_env)
+                for host in bed.hosts
+            ]
+            return "".join(agent.finish(timeout=300).stdout for agent in agents)
+
+    return torchrun
+
+
+@pytest.fixture
+def tutti_run(python, env, run):
+    """It starts sooner than torchrun."""
+    return lambda ranks, *arguments, **more_env: run(
+        "tutti", "run", "-n", ranks, python, *arguments, env=env | more_env, timeout=120
+    ).stdout
+
+
+def assert_passed(output, size):
+    assert sorted(re.findall(r"rank (\d+) passed [1-9]\d* checks", output)) == [str(rank) for rank in range(size)], output
+
+
+# ---- The wheel ----
+
+
+def test_wheel_needs_only_the_c_library(installed, run):
+    site = installed["PYTHONPATH"]
+    binaries = [site / "tutti_ccl/_native.abi3.so", site / "tutti_ccl/bin/tutti"]
+    outside = {name for name, path in re.findall(r"(\S+) => (\S+)", run("ldd", *binaries).stdout) if str(site) not in path}
+    assert outside <= {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "libutil.so.1"}
+
+
+def test_command(env, run, tutti_run):
+    program = "import ctypes, tutti_ccl; print(tutti_ccl.__version__, ctypes.CDLL('libnccl.so.2').ncclCommAbort(None))"
+    version = run("tutti", "--version", env=env).stdout.split()[1]
+    assert run("tutti", "run", "--as", "nccl", sys.executable, "-c", program, env=env).stdout == f"{version} 0\n"
+    assert "Out of bounds values : 0 OK" in run("tutti", "perf", "allreduce", "-b8", "-e8", "-g2", env=env).stdout
+    ignored = run("tutti", "run", "--as", "nccl", "grep", "SigIgn", "/proc/self/status", env=env).stdout.split()[1]
+    assert not int(ignored, 16) >> signal.SIGPIPE - 1 & 1
+
+
+@pytest.mark.full
+def test_install_from_git(python, run, tmp_path):
+    env = install(python, f"git+file://{ROOT}", tmp_path)
+    assert_passed(run("tutti", "run", "-n", 3, python, PROGRAMS / "arrays.py", env=env, cwd=tmp_path).stdout, 3)
+
+
+def test_arrays(tutti_run):
+    assert_passed(tutti_run(3, PROGRAMS / "arrays.py"), 3)
+
+
+# ---- PyTorch ----
+
+ANY_DEVICE = ["collectives_in_any_layout", "shared_memory_between_input_and_output", "dtypes_and_operators", "objects"]
+ANY_DEVICE += ["coalesced_forms", "messages", "groups_and_meshes"]
+
+
+def test_collectives(tutti_run):
+    assert_passed(tutti_run(3, PROGRAMS / "collectives.py"), 3)
+
+
+@pytest.mark.full
+def test_collectives_across_hosts(torchrun):
+    assert_passed(torchrun(2, 2, PROGRAMS / "collectives.py"), 4)
+
+
+def test_beside_another_backend(python, run, tutti_run):
+    if run(python, "-c", "import importlib.metadata as m; print(m.version('torch'))").stdout.startswith("2.9."):
+        pytest.skip("it needs torch 2.14")
+    assert_passed(tutti_run(3, PROGRAMS / "collectives.py", *ANY_DEVICE, BACKEND="cpu:tutti,cuda:gloo"), 3)
+
+
+@pytest.mark.gpu
+def test_cuda_tensors(tutti_run):
+    if not Path("/dev/nvidiactl").exists():
+        pytest.skip("no GPU")
+    assert_passed(tutti_run(3, PROGRAMS / "collectives.py", *ANY_DEVICE, DEVICE="cuda"), 3)
+
+
+def test_meetings(tutti_run):
+    assert_passed(tutti_run(2, PROGRAMS / "meetings.py"), 2)
+
+
+@pytest.mark.parametrize(("hosts", "per_host"), [(1, 2), (2, 1), pytest.param(2, 2, marks=pytest.mark.full)])
+def test_parallel_training_matches_one_process(torchrun, hosts, per_host):
+    assert_passed(torchrun(hosts, per_host, PROGRAMS / "training.py"), hosts * per_host)
+
+
+@pytest.mark.parametrize(("hosts", "per_host"), [(1, 3), (2, 1)])
+def test_a_killed_worker_is_named_and_the_job_restarts(torchrun, hosts, per_host):
+    output = torchrun(hosts, per_host, "--max-restarts=1", PROGRAMS / "restart.py")
+    reports = re.findall(r"learned after (\S+) s: (.*)", output)
+    assert len(reports) == hosts * per_host - 1
+    assert all(float(seconds) < 2 and "rank 1 " in cause for seconds, cause in reports), reports
+    assert_passed(output, hosts * per_host)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [[], ["--fsdp"]])
+def test_example_learns(torchrun, options):
+    losses = re.findall(r"loss (\S+),", torchrun(1, 2, ROOT / "examples/train_transformer.py", *options))
+    assert float(losses[-1]) < float(losses[0]) / 4
+
+
+@pytest.mark.full
+def test_benchmark_runs(torchrun):
+    output = torchrun(1, 2, ROOT / "bench/pytorch.py", "--rounds=1", "--seconds=0.001", "--largest=512")
+    assert re.findall(r"^(\w+)\b.* [\d.]+$", output, re.MULTILINE) == ["allreduce"] * 5 + ["DDP", "decode"]
