@@ -15,7 +15,9 @@
 /* Waking from sleep takes tens of microseconds, which is little only beside a wait of milliseconds. */
 static const double spin_seconds = 50e-6, yield_seconds = 4e-3, crowded_yield_seconds = 1e-3;
 static const double longest_sleep = 1;
-enum { PAUSES_BEFORE_CLOCK = 16 };
+
+/* At first the looks follow each other directly: a pause or a reading of the clock takes half as long as a crossing. */
+enum { EAGER_LOOKS = 64, UNTIMED_YIELDS = 16 };
 
 struct bell *own_bell;
 atomic_bool wait_is_crowded, wait_has_sockets;
@@ -101,16 +103,17 @@ void waiter_pause(struct waiter *waiter, double deadline)
         return;
     }
     bool crowded = load_relaxed(&wait_is_crowded);
+    unsigned untimed = crowded ? UNTIMED_YIELDS : EAGER_LOOKS;
     double waited = 0;
-    if (++waiter->pauses == PAUSES_BEFORE_CLOCK)
+    if (++waiter->pauses == untimed)
         waiter->since = clock_now();
-    else if (waiter->pauses > PAUSES_BEFORE_CLOCK)
+    else if (waiter->pauses > untimed)
         waited = clock_now() - waiter->since;
 
     if (waited > (crowded ? crowded_yield_seconds : yield_seconds))
         waiter_arm(waiter);
     else if (crowded || waited > spin_seconds)
         sched_yield();
-    else
+    else if (waiter->pauses > EAGER_LOOKS)
         cpu_relax();
 }

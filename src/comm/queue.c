@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { LOOKS_ALONE = 32 }; /* of a blocking call at its own flags, before it attends to everything else too */
+enum { LOOKS_ALONE = 64 }; /* of a blocking call at its own flags, before it attends to everything else too */
 
 static struct list queued; /* communicators */
 static atomic_int queued_count;

@@ -88,7 +88,7 @@ uint64_t host_seat_open(void)
 static size_t half_bytes_for(size_t ranks, size_t cache)
 {
     size_t bytes = SMALLEST_HALF;
-    while (bytes < LARGEST_HALF && 2 * bytes <= cache / 8 * min_size(ranks, 8))
+    while (bytes < LARGEST_HALF && 2 * bytes <= cache / 4 * min_size(ranks, 8))
         bytes *= 2;
     return ranks > 256 ? LARGEST_HALF : bytes;
 }

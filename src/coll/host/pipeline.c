@@ -6,8 +6,8 @@
 
 enum {
     TWO_SHOTS_FROM = 8 << 10, /* bytes that a rank would have to read from others in one shot */
-    SHORTEST_CHUNK = 4 << 10,
-    LONGEST_CHUNK = 32 << 10,
+    SHORTEST_CHUNK = 8 << 10,
+    LONGEST_CHUNK = 64 << 10,
     CHUNKS_A_STEP = 32,
 };
 static const uint32_t all_chunks = UINT32_MAX;
@@ -306,7 +306,12 @@ void pipeline_start(struct host_team *host)
     size_t sent = longest_block(host, &call->send), received = longest_block(host, &call->recv);
     size_t known = call_has_private_sizes(call) ? SIZE_MAX : max_size(sent, received);
     size_t cell = (host->half_bytes / (run->deals ? ranks : 1) - (prefix_bytes(call) ? CACHE_LINE : 0)) & -CACHE_LINE;
-    size_t chunk = min_size(max_size(known / 4, SHORTEST_CHUNK), min_size(LONGEST_CHUNK, cell / 4));
+
+    /* Each chunk costs a flag's crossing. That pays only where readers would otherwise idle. */
+    bool is_exchange = run->slice || call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE_SCATTER ||
+                       call->kind == CALL_ALLGATHER || call->kind == CALL_ALLTOALL;
+    size_t wanted = max_size(is_exchange ? known : known / 4, SHORTEST_CHUNK);
+    size_t chunk = min_size(round_up(min_size(wanted, LONGEST_CHUNK), unit), cell / 4);
     run->chunk = max_size(chunk / unit, 1) * unit;
     run->ring = 1U << (63 - __builtin_clzll(cell / run->chunk));
 
@@ -316,8 +321,10 @@ void pipeline_start(struct host_team *host)
         run->to_collect = run->to_take;
 
     size_t output = run->slice ? call->recv.bytes : run->gathers ? received * ranks : received;
+    size_t writers =
+        call->kind == CALL_REDUCE || call->kind == CALL_GATHER ? 1 : ranks - (call->kind == CALL_BROADCAST);
     run->streams =
-        !call->is_packed && call->send.base != call->recv.base && output > own_machine.shared_cache_bytes / 2 / ranks;
+        !call->is_packed && call->send.base != call->recv.base && output * writers > own_machine.shared_cache_bytes / 2;
     if (!run->to_take)
         mark_consumed(host, 0, 0);
     if (!run->to_take && !run->to_stage)
