@@ -10,6 +10,7 @@
 
 #define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define SHORT_PATH ALWAYS_INLINE /* of a function that the linker is to inline into the entry points of other files */
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)

@@ -11,7 +11,7 @@ const char *call_kind_name(enum call_kind kind)
     return names[kind];
 }
 
-uint64_t call_signature(const struct call *call, int ranks)
+SHORT_PATH uint64_t call_signature(const struct call *call, int ranks)
 {
     const struct reducer *reducer = &call->reducer;
     uint64_t form = (uint64_t)call->root << 32 | call->kind << 24 | call->varied << 23 | (unsigned)reducer->op << 16;
@@ -105,7 +105,7 @@ static __attribute__((noinline)) void reduce_packed(const struct call *call, con
     }
 }
 
-void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
+SHORT_PATH void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
 {
     if (unlikely(call->is_packed))
         reduce_packed(call, job, bytes);

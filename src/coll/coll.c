@@ -58,7 +58,7 @@ static enum step follow_premul(struct team *team, enum step result)
     return result;
 }
 
-static enum step start_premul(struct team *team, const struct call *call)
+static __attribute__((noinline)) enum step start_premul(struct team *team, const struct call *call)
 {
     struct premul *premul = team->premul = pool_take(premul_bytes(team));
     if (!premul)
@@ -74,14 +74,14 @@ static enum step start_premul(struct team *team, const struct call *call)
     return follow_premul(team, start(team, &premul->gather, ~call_signature(&premul->gather, team->size)));
 }
 
-enum step coll_start(struct team *team, const struct call *call)
+SHORT_PATH enum step coll_start(struct team *team, const struct call *call)
 {
     if (unlikely(call->reducer.op == OP_PREMUL_SUM))
         return start_premul(team, call);
     return start(team, call, call_signature(call, team->size));
 }
 
-enum step coll_step(struct team *team)
+SHORT_PATH enum step coll_step(struct team *team)
 {
     enum step result = step(team);
     return unlikely(team->premul) ? follow_premul(team, result) : result;

@@ -52,7 +52,7 @@ static enum progress attend_to_others(const tutti_comm *comm, unsigned looks, co
     return load_relaxed(&queued_count) || load_relaxed(&task_count) ? engine_progress() : PROGRESS_NONE;
 }
 
-static enum step run_to_end(tutti_comm *comm, const struct call *call, enum step step)
+static __attribute__((noinline)) enum step run_to_end(tutti_comm *comm, const struct call *call, enum step step)
 {
     struct waiter waiter = {0};
     struct vigil vigil = {0};
@@ -69,7 +69,7 @@ static enum step run_to_end(tutti_comm *comm, const struct call *call, enum step
     return step;
 }
 
-tutti_status queue_bypass(tutti_comm *comm, const struct call *call)
+SHORT_PATH tutti_status queue_bypass(tutti_comm *comm, const struct call *call)
 {
     if (unlikely(!claim(comm)))
         return TUTTI_PENDING;

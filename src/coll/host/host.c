@@ -131,7 +131,7 @@ static ALWAYS_INLINE void assign_roles(const struct host_team *host, struct host
         run->readers = none;
 }
 
-void host_start(struct team *team, const struct call *call, uint64_t signature)
+SHORT_PATH void host_start(struct team *team, const struct call *call, uint64_t signature)
 {
     struct host_team *host = team->host;
     struct host_run *run = &host->run;
@@ -146,7 +146,7 @@ void host_start(struct team *team, const struct call *call, uint64_t signature)
         pipeline_start(host);
 }
 
-enum step host_step(struct team *team)
+SHORT_PATH enum step host_step(struct team *team)
 {
     struct host_team *host = team->host;
     enum step result;
