@@ -88,7 +88,7 @@ static inline struct object **object_slot(uint32_t handle)
 }
 
 /* NULL for a null, stale or wild handle. */
-static inline void *object_find(enum kind kind, uintptr_t handle)
+static inline __attribute__((always_inline)) void *object_find(enum kind kind, uintptr_t handle)
 {
     struct object **slot = object_slot((uint32_t)handle), *object = slot ? *slot : NULL;
     return object && object->handle == (uint32_t)handle && object->kind == kind ? object : NULL;
