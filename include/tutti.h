@@ -420,9 +420,16 @@ tutti_status tutti_op_create_device_premul_sum(tutti_op *op, const void *scalar,
  *
  * Any buffer serves any operation, so none of this is needed. */
 
-/* Zeroed, and on huge pages where the kernel gives them. 0 bytes give NULL, which may be freed. */
+/* Zeroed memory that the other ranks of the host can map. Where all of them use such buffers, allreduce,
+ * reduce_scatter, allgather and alltoall read each other's directly. A forked child shares it too. 0 bytes give NULL,
+ * which may be freed. */
 tutti_status tutti_mem_alloc(void **memory, size_t bytes);
 tutti_status tutti_mem_free(void *memory);
+
+/* A number for these bytes of such memory, or 0 if they are anywhere else. With it, another rank of the host gets an
+ * address for them, which holds until their owner frees them or `comm` is destroyed. */
+size_t tutti_mem_key(const void *memory, size_t bytes);
+tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes, void **memory);
 
 typedef struct tutti_region tutti_region;
 

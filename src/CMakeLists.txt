@@ -11,10 +11,10 @@ add_compile_options(-fno-semantic-interposition -fno-plt -Wno-missing-field-init
 add_subdirectory(coll/schedule)
 
 add_library(tutti SHARED
-  base/aliases.c base/arena.c base/base.c base/lock.c base/loop.c base/pool.c base/settings.c base/wait.c
+  base/aliases.c base/arena.c base/base.c base/heap.c base/lock.c base/loop.c base/pool.c base/settings.c base/wait.c
   boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
   link/lane.c link/mailbox.c link/message.c link/peer.c link/stream.c
-  coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/pipeline.c
+  coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/lending.c coll/host/pipeline.c
   comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/making.c
   comm/memory.c comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c comm/task.c
   watch/counters.c watch/diagnosis.c watch/inquest.c watch/jobs.c watch/journal.c watch/monitor.c watch/report.c

@@ -59,6 +59,17 @@ def test_ranks_in_one_thread(check, ranks):
     check(None, 1000 // ranks, f"--one-thread={ranks}", f"--max-bytes={MIB}")
 
 
+@rank_counts(asan=[3])
+def test_shared_buffers(check, ranks):
+    check(ranks, 1000 // (ranks + 1), "--shared", f"--max-bytes={MIB}")
+
+
+@pytest.mark.tsan
+@pytest.mark.parametrize("how", ["--threads=3", "--one-thread=2"])
+def test_shared_buffers_in_one_process(check, how):
+    check(None, 200, how, "--shared", f"--max-bytes={MIB}")
+
+
 def test_plain_kernels(check):
     check(3, EVERY_COMBINATION, f"--max-bytes={4 * KIB}", env={"TUTTI_KERNELS": "plain"})
 

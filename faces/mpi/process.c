@@ -221,6 +221,8 @@ int mpi_abi_get_fortran_booleans(int logical_size, void *logical_true, void *log
 
 /* ---- Memory and time ---- */
 
+enum { SHARED_FROM = 16 << 10 }; /* bytes, from which collectives gain by reading a peer's buffer directly */
+
 int mpi_alloc_mem(MPI_Aint size, struct info *info, void *baseptr)
 {
     if (size < 0)
@@ -230,7 +232,8 @@ int mpi_alloc_mem(MPI_Aint size, struct info *info, void *baseptr)
     void *memory;
     if (alignment <= 64 || (alignment & (alignment - 1)))
         alignment = 64;
-    if (posix_memalign(&memory, alignment, size ? (size_t)size : 1) != 0)
+    bool is_shared = size >= SHARED_FROM && alignment <= 4096 && tutti_mem_alloc(&memory, (size_t)size) == TUTTI_OK;
+    if (!is_shared && posix_memalign(&memory, alignment, size ? (size_t)size : 1) != 0)
         return fail(MPI_ERR_NO_MEM, "there is no memory for a size of %lld bytes", (long long)size);
     memcpy(baseptr, &memory, sizeof memory);
     return MPI_SUCCESS;
@@ -238,7 +241,8 @@ int mpi_alloc_mem(MPI_Aint size, struct info *info, void *baseptr)
 
 int mpi_free_mem(void *base)
 {
-    free(base);
+    if (tutti_mem_free(base) != TUTTI_OK)
+        free(base);
     return MPI_SUCCESS;
 }
 

@@ -5,10 +5,12 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL, PAGE_BYTES = 4096 };
+static const uint64_t heap_bytes = 16ULL << 40;
 
 struct spare {
     struct spare *next;
@@ -25,7 +27,7 @@ static struct {
 struct arena *arena_map(int fd)
 {
     struct stat file;
-    if (fstat(fd, &file) != 0 || file.st_size != ARENA_BYTES || (fcntl(fd, F_GET_SEALS) & SEALS) != SEALS) {
+    if (fstat(fd, &file) != 0 || file.st_size < ARENA_BYTES || (fcntl(fd, F_GET_SEALS) & SEALS) != SEALS) {
         fail(TUTTI_ERR_SYSTEM, "its shared memory did not arrive (is the limit on open files, ulimit -n, too low?)");
         return NULL;
     }
@@ -50,11 +52,18 @@ tutti_status arena_open(void)
     memset(&state, 0, sizeof state);
     state.used = sizeof *own_arena;
     own_arena = NULL;
+    struct rlimit limit = {RLIM_INFINITY};
+    getrlimit(RLIMIT_FSIZE, &limit);
+    uint64_t file_bytes = min_size(limit.rlim_cur, ARENA_BYTES + heap_bytes);
+    if (file_bytes < ARENA_BYTES) /* the kernel's answer would be SIGXFSZ */
+        return fail(TUTTI_ERR_SYSTEM, "ulimit -f must allow 1 GiB, the size of the sparse file that ranks share");
     if (!descriptor_open(&state.file, memfd_create("tutti", MFD_CLOEXEC | MFD_ALLOW_SEALING)) ||
-        ftruncate(state.file.fd, ARENA_BYTES) != 0 || fcntl(state.file.fd, F_ADD_SEALS, SEALS) != 0)
+        ftruncate(state.file.fd, (off_t)file_bytes) != 0 || fcntl(state.file.fd, F_ADD_SEALS, SEALS) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot create shared memory: %m");
-    own_arena = arena_map(state.file.fd);
-    return own_arena ? TUTTI_OK : TUTTI_ERR_MEMORY;
+    if (!(own_arena = arena_map(state.file.fd)))
+        return TUTTI_ERR_MEMORY;
+    own_arena->file_bytes = file_bytes;
+    return TUTTI_OK;
 }
 
 void arena_close(void)

@@ -12,6 +12,7 @@ struct arena {
     _Alignas(LINE_PAIR) struct bell bell;
     _Alignas(LINE_PAIR) _Atomic uint32_t lanes_opened; /* toward the owner, by anybody */
     uint32_t core_cache_bytes;                         /* as the owner sees it */
+    uint64_t file_bytes;                               /* what lies past the arena is for heap.h */
 };
 
 extern struct arena *own_arena;

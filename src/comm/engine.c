@@ -207,6 +207,7 @@ static void in_forked_child(void)
         comms_disinherit();
     }
     pool_inherit();
+    heap_forget();
     is_running = false;
     users = 0;
     sleeping_callers = 0;
@@ -227,6 +228,7 @@ static void close_parts(void)
     peers_close();
     wires_close();
     loop_close();
+    heap_forget();
     arena_close();
     pool_drain();
 }

@@ -1,95 +1,99 @@
 /* Buffers that Tutti has allocated, or has been told of. */
-#include "base/base.h"
+#include "comm/comm.h"
+#include "comm/engine.h"
+#include "link/peer.h"
 
-#include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 struct tutti_region {
-    const void *handle; /* what the program ends it by: an allocation's start, or else the region itself */
     void *start;
     size_t bytes;
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static void *allocated, *registered; /* trees of regions */
+static void *registered; /* a tree of regions, under the engine's lock */
 
-static int compare(const void *left, const void *right)
-{
-    uintptr_t a = (uintptr_t)((const tutti_region *)left)->handle, b = (uintptr_t)((const tutti_region *)right)->handle;
-    return (a > b) - (a < b);
-}
-
-static tutti_region *add(void **tree, void *start, size_t bytes)
-{
-    tutti_region *region = malloc(sizeof *region);
-    if (!region)
-        return NULL;
-    *region = (tutti_region){tree == &allocated ? start : region, start, bytes};
-    pthread_mutex_lock(&lock);
-    bool is_added = tsearch(region, tree, compare);
-    pthread_mutex_unlock(&lock);
-    if (is_added)
-        return region;
-    free(region);
-    return NULL;
-}
-
-/* The caller frees the result, which is NULL if there is no such handle. */
-static tutti_region *take(void **tree, const void *handle)
-{
-    pthread_mutex_lock(&lock);
-    tutti_region **node = tfind(&(tutti_region){handle}, tree, compare), *region = node ? *node : NULL;
-    if (region)
-        tdelete(region, tree, compare);
-    pthread_mutex_unlock(&lock);
-    return region;
-}
-
+/* Each buffer keeps the engine running, since it is a part of the engine's file. */
 tutti_status tutti_mem_alloc(void **memory, size_t bytes)
 {
     if (!memory)
         return fail(TUTTI_ERR_ARGUMENT, "memory is NULL");
     *memory = NULL;
-    if (!bytes)
-        return TUTTI_OK;
-    void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED)
-        return fail(TUTTI_ERR_MEMORY, "cannot allocate %zu bytes: %m", bytes);
-    if (!add(&allocated, start, bytes)) {
-        munmap(start, bytes);
-        return fail(TUTTI_ERR_MEMORY, "no memory to keep track of another buffer");
-    }
-    madvise(start, bytes, MADV_HUGEPAGE);
-    *memory = start;
-    return TUTTI_OK;
+    tutti_status status = bytes ? engine_enter() : TUTTI_OK;
+    if (!bytes || status != TUTTI_OK)
+        return status;
+    engine_lock();
+    *memory = heap_take(bytes);
+    engine_unlock();
+    if (!*memory)
+        engine_leave(false);
+    return *memory ? TUTTI_OK : TUTTI_ERR_MEMORY;
 }
 
 tutti_status tutti_mem_free(void *memory)
 {
-    tutti_region *region = take(&allocated, memory);
-    if (!region)
-        return memory ? fail(TUTTI_ERR_ARGUMENT, "%p is not memory that Tutti allocated, or has been freed", memory)
-                      : TUTTI_OK;
-    munmap(region->start, region->bytes);
-    free(region);
+    engine_lock();
+    enum heap_origin origin = heap_give(memory);
+    engine_unlock();
+    if (origin == HEAP_OWN)
+        engine_leave(false);
+    if (memory && origin == HEAP_UNKNOWN)
+        return fail(TUTTI_ERR_ARGUMENT, "%p is not memory that Tutti allocated, or has been freed", memory);
     return TUTTI_OK;
+}
+
+size_t tutti_mem_key(const void *memory, size_t bytes)
+{
+    engine_lock();
+    size_t key = heap_offset(memory, bytes);
+    engine_unlock();
+    return key;
+}
+
+tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes, void **memory)
+{
+    if (!comm || !load_acquire(&comm->is_open))
+        return comm_explain(comm, "comm");
+    const struct team *team = &comm->team;
+    if (!memory)
+        return fail(TUTTI_ERR_ARGUMENT, "memory is NULL");
+    if (tutti_comm_host(comm, rank) != team->members[team->rank].host)
+        return fail(TUTTI_ERR_ARGUMENT, "rank %d is not on this host", rank);
+    struct peer *peer = team->members[rank].address.peer;
+    engine_lock();
+    tutti_status status = heap_view_at(&peer->heap, peer->arena, key, bytes, (char **)memory);
+    engine_unlock();
+    return status;
+}
+
+static int compare(const void *left, const void *right)
+{
+    return ((uintptr_t)left > (uintptr_t)right) - ((uintptr_t)left < (uintptr_t)right);
 }
 
 tutti_status tutti_register(void *buffer, size_t bytes, tutti_region **region)
 {
     if (!region || (bytes && !buffer))
         return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", region ? "buffer" : "region");
-    *region = add(&registered, buffer, bytes);
-    return *region ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory to keep track of another buffer");
+    tutti_region *added = malloc(sizeof *added);
+    engine_lock();
+    *region = added && tsearch(added, &registered, compare) ? added : NULL;
+    engine_unlock();
+    if (!*region) {
+        free(added);
+        return fail(TUTTI_ERR_MEMORY, "no memory to keep track of another buffer");
+    }
+    *added = (tutti_region){buffer, bytes};
+    return TUTTI_OK;
 }
 
 tutti_status tutti_deregister(tutti_region *region)
 {
-    tutti_region *found = take(&registered, region);
-    if (region && !found)
+    engine_lock();
+    bool was_there = tdelete(region, &registered, compare);
+    engine_unlock();
+    if (region && !was_there)
         return fail(TUTTI_ERR_ARGUMENT, "%p is not a region that is registered", (void *)region);
-    free(found);
+    free(region);
     return TUTTI_OK;
 }

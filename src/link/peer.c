@@ -84,6 +84,7 @@ static void peer_destroy(struct peer *peer)
     stop_dialling(peer);
     stream_destroy(peer);
     lanes_destroy(peer);
+    heap_view_close(peer->heap);
     if (peer->arena != own_arena)
         arena_unmap(peer->arena);
     free(peer->fate_detail);

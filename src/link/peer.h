@@ -2,7 +2,7 @@
 #ifndef LINK_PEER_H
 #define LINK_PEER_H
 
-#include "base/arena.h"
+#include "base/heap.h"
 #include "boot/card.h"
 #include "boot/wire.h"
 #include "link/frame.h"
@@ -21,6 +21,7 @@ struct peer {
     struct exchange exchange;
     struct lanes lanes;
     struct arena *arena; /* if it shares memory with us */
+    struct heap_view *heap;
     struct stream stream;
 
     struct card card;

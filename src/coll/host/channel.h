@@ -7,13 +7,24 @@
 
 enum { SLOTS = 8, SLOT_BYTES = 1024 };
 
+/* Where a rank's buffers are in its heap. */
+struct offer {
+    uint64_t send, recv;
+};
+
 /* Opens a rank's part in a call. It has one writer, and brings a short payload in the same cache line. */
 struct header {
     _Atomic uint64_t sequence; /* of the call; written last */
     uint64_t signature;
-    _Atomic uint32_t staged, reduced; /* chunks so far */
+    _Atomic uint32_t staged, reduced; /* chunks so far; none staged means an offer */
     uint32_t cells, stride;           /* where in the writer's arena its data is, and the distance between cells */
-    char payload[CACHE_LINE / 2];
+    union {
+        char payload[CACHE_LINE / 2];
+        struct {
+            struct offer offer;
+            atomic_bool is_withdrawn;
+        };
+    };
 };
 
 /* Calls take slots in turn, so none needs a closing barrier. */
@@ -51,7 +62,7 @@ struct neighbour {
     uint32_t asked_at; /* our bell's state when we last asked it to wake us */
 
     /* From its header in the current call. */
-    char *cells;
+    char *cells, *output; /* the latter only if it lends its buffers */
     size_t stride;
 };
 
@@ -80,6 +91,8 @@ struct host_run {
     uint32_t freed; /* by all readers */
     int collected_from;
     struct lease *lease;
+    enum lending { NOT_LENDING, LENDING_DUE, LENDING_OFFERED, LENDING_DECLINED, LENDING_AGREED, LENDING_READ } lending;
+    struct offer offer;
 };
 
 struct host_team {

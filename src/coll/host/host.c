@@ -162,6 +162,9 @@ SHORT_PATH enum step host_step(struct team *team)
 void host_stop(struct team *team)
 {
     struct host_team *host = team->host;
+    if (host->run.lending > LENDING_DUE)
+        lending_withdraw(host);
+    host->run.lending = NOT_LENDING;
     if (host->run.lease)
         store_release(&host->idle_lease, host->run.lease); /* pairs with whoever takes it next */
     host->run.lease = NULL;

@@ -52,6 +52,8 @@ static char *chunk_of(const struct host_team *host, int rank, int cell, uint32_t
  * between cores once each way, where a buffer of the reducer's own would cross twice. */
 static char *reduced_chunk_of(const struct host_team *host, int rank, uint32_t chunk)
 {
+    if (unlikely(host->run.lending == LENDING_AGREED))
+        return host->neighbours[rank].output + (size_t)rank * host->run.slice + chunk * host->run.chunk;
     return chunk_of(host, rank + 1 == host->size ? 0 : rank + 1, rank, chunk);
 }
 
@@ -122,13 +124,39 @@ static ALWAYS_INLINE enum step place_cells(struct team *team)
     return STEP_DONE;
 }
 
+static void open_header(struct host_team *host)
+{
+    struct header *header = header_of(host, host->rank);
+    header->cells = arena_offset(host->neighbours[host->rank].cells);
+    header->stride = (uint32_t)host->neighbours[host->rank].stride;
+    store_relaxed(&header->reduced, 0);
+    publish_header(host, header);
+}
+
+/* It has cells all the same, in case another rank has nothing to offer. */
+static enum step offer(struct team *team)
+{
+    struct host_team *host = team->host;
+    struct header *header = header_of(host, host->rank);
+    enum step room = place_cells(team);
+    if (room != STEP_DONE)
+        return room;
+    header->offer = host->run.offer;
+    store_relaxed(&header->is_withdrawn, false);
+    store_relaxed(&header->staged, 0);
+    open_header(host);
+    host->run.lending = LENDING_OFFERED;
+    return STEP_MOVED;
+}
+
 static ALWAYS_INLINE enum step stage(struct team *team)
 {
     struct host_team *host = team->host;
     struct host_run *run = &host->run;
     const struct call *call = run->call;
     uint32_t chunk = run->staged;
-    enum step room = chunk == 0 ? place_cells(team) : chunk - run->freed < run->ring ? STEP_DONE : await_ring(team);
+    bool opens = chunk == 0 && run->lending == NOT_LENDING;
+    enum step room = opens ? place_cells(team) : chunk - run->freed < run->ring ? STEP_DONE : await_ring(team);
     if (room != STEP_DONE)
         return room;
 
@@ -142,14 +170,11 @@ static ALWAYS_INLINE enum step stage(struct team *team)
             memcpy(cell_of(host, host->rank, cell) - sizeof(size_t), &(size_t){block_bytes(&call->send, cell)},
                    sizeof(size_t));
     }
-    struct header *header = header_of(host, host->rank);
-    store_release(&header->staged, ++run->staged < run->to_stage ? run->staged : all_chunks); /* pairs with take() */
-    if (chunk == 0) {
-        header->cells = arena_offset(host->neighbours[host->rank].cells);
-        header->stride = (uint32_t)host->neighbours[host->rank].stride;
-        store_relaxed(&header->reduced, 0);
-        publish_header(host, header);
-    }
+    run->staged++;
+    store_release(&header_of(host, host->rank)->staged,
+                  run->staged < run->to_stage ? run->staged : all_chunks); /* pairs with take() */
+    if (opens)
+        open_header(host);
     return STEP_MOVED;
 }
 
@@ -166,6 +191,8 @@ static ALWAYS_INLINE enum step read_header(struct team *team, int rank)
         if (arrival != STEP_DONE)
             return arrival;
         const struct header *header = header_of(host, rank);
+        if (unlikely(!load_acquire(&header->staged)))
+            return wait_for(team, rank);
         host->neighbours[rank].cells = host->neighbours[rank].arena + header->cells;
         host->neighbours[rank].stride = header->stride;
     }
@@ -188,7 +215,7 @@ static ALWAYS_INLINE void reduce(struct host_team *host, uint32_t chunk, size_t 
         job.output = piece_of(run, &call->recv, run->slice ? host->rank : 0, chunk).start;
     if (run->slice && !run->to_collect)
         job.output = reduced_chunk_of(host, host->rank, chunk);
-    else if (run->slice && call->kind == CALL_ALLREDUCE)
+    else if (run->slice && call->kind == CALL_ALLREDUCE && run->lending != LENDING_AGREED)
         job.second_output = reduced_chunk_of(host, host->rank, chunk);
     call_reduce(call, &job, bytes);
 }
@@ -204,7 +231,9 @@ static ALWAYS_INLINE enum step take(struct team *team)
 
     for (; run->taken_from < count; run->taken_from++) {
         int rank = source_at(host, run->taken_from);
-        if (chunk == 0) {
+        if (run->lending == LENDING_AGREED) {
+            /* All is there to be read. */
+        } else if (chunk == 0) {
             enum step header = read_header(team, rank);
             if (header != STEP_DONE)
                 return header;
@@ -229,7 +258,7 @@ static ALWAYS_INLINE enum step take(struct team *team)
     run->taken++;
     if (run->slice)
         store_release(&header_of(host, host->rank)->reduced, run->taken); /* pairs with collect() */
-    if (!run->to_collect)
+    if (!run->to_collect && run->lending != LENDING_AGREED)
         mark_consumed(host, run->taken, run->to_take);
     return STEP_MOVED;
 }
@@ -247,7 +276,9 @@ static enum step collect(struct team *team)
             deliver(run, to, reduced_chunk_of(host, rank, run->collected));
     }
     run->collected_from = 0;
-    mark_consumed(host, ++run->collected, run->to_collect);
+    run->collected++;
+    if (run->lending != LENDING_AGREED)
+        mark_consumed(host, run->collected, run->to_collect);
     return STEP_MOVED;
 }
 
@@ -268,17 +299,26 @@ static ALWAYS_INLINE enum step advance(struct team *team)
     return result == STEP_IDLE && stages && is_ahead ? stage(team) : result;
 }
 
+static bool is_through(const struct host_run *run)
+{
+    return run->taken == run->to_take && run->staged == run->to_stage && run->collected == run->to_collect;
+}
+
 enum step pipeline_step(struct team *team)
 {
     struct host_run *run = &team->host->run;
     for (int chunks = 0; chunks < CHUNKS_A_STEP; chunks++) {
-        enum step step = advance(team);
-        if (step != STEP_MOVED)
-            return step == STEP_IDLE && chunks ? STEP_MOVED : step;
-        if (run->taken == run->to_take && run->staged == run->to_stage && run->collected == run->to_collect) {
+        enum step step = run->lending == LENDING_DUE       ? offer(team)
+                         : run->lending == LENDING_OFFERED ? lending_settle(team)
+                         : is_through(run)                 ? lending_end(team)
+                                                           : advance(team);
+        if (step == STEP_DONE || (step == STEP_MOVED && run->lending < LENDING_AGREED && is_through(run))) {
+            run->lending = NOT_LENDING;
             host_stop(team);
             return STEP_DONE;
         }
+        if (step != STEP_MOVED)
+            return step == STEP_IDLE && chunks ? STEP_MOVED : step;
     }
     return STEP_MOVED;
 }
@@ -325,6 +365,7 @@ void pipeline_start(struct host_team *host)
         call->kind == CALL_REDUCE || call->kind == CALL_GATHER ? 1 : ranks - (call->kind == CALL_BROADCAST);
     run->streams =
         !call->is_packed && call->send.base != call->recv.base && output * writers > own_machine.shared_cache_bytes / 2;
+    run->lending = is_exchange && lending_prepare(host) ? LENDING_DUE : NOT_LENDING;
     if (!run->to_take)
         mark_consumed(host, 0, 0);
     if (!run->to_take && !run->to_stage)

@@ -1,4 +1,4 @@
-/* What the two methods share: a call's flags, and waiting for those of another rank. */
+/* What the methods share: a call's flags, and waiting for those of another rank. */
 #ifndef COLL_HOST_RUN_H
 #define COLL_HOST_RUN_H
 
@@ -7,6 +7,16 @@
 /* For a call that may not fit a slot. Its roles are already assigned. */
 void pipeline_start(struct host_team *host);
 enum step pipeline_step(struct team *team);
+
+/* Whether this rank can offer its buffers for an exchange. */
+bool lending_prepare(struct host_team *host);
+
+/* The steps that follow an offer, and the last chunk of a call in which all have offered. */
+enum step lending_settle(struct team *team);
+enum step lending_end(struct team *team);
+
+/* Tells the readers that a call was given up, and its buffers are the program's again. */
+void lending_withdraw(struct host_team *host);
 
 void host_ask_to_be_woken(struct host_team *host, struct neighbour *by) __attribute__((cold));
 

@@ -80,7 +80,11 @@ struct buffer buffer_create(uint64_t *random, size_t bytes)
     buffer.after = draw(random, 2) * GUARD; /* with none, AddressSanitizer sees reads past the end too */
     size_t total = buffer.before + bytes + buffer.after;
     void *data, *expected = malloc(total);
-    CHECK(expected && !posix_memalign(&data, GUARD, total));
+    if (options.shared && draw(random, 16))
+        OK(tutti_mem_alloc(&data, total));
+    else
+        CHECK(!posix_memalign(&data, GUARD, total));
+    CHECK(expected);
     buffer.data = (unsigned char *)memset(data, UNTOUCHED, total) + buffer.before;
     buffer.expected = (unsigned char *)memset(expected, UNTOUCHED, total) + buffer.before;
     return buffer;
@@ -108,6 +112,9 @@ void buffer_check_and_free(struct buffer *buffer, const char *name)
              (void *)buffer->data, data + first - buffer->data, data[first], expected[first],
              data + last - buffer->data);
     }
-    free(data);
+    if (tutti_mem_key(data, total))
+        OK(tutti_mem_free(data));
+    else
+        free(data);
     free(expected);
 }

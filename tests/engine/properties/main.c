@@ -12,6 +12,7 @@ static const char usage[] =
     "  --max-bytes=N\n"
     "  --threads=N     N ranks in this process, one a thread\n"
     "  --one-thread=N  N ranks, all driven by one thread\n"
+    "  --shared        take most buffers from tutti_mem_alloc()\n"
     "  --any-order     allow any order of reduction; rank 0 prints a digest of the results that show it\n";
 
 struct options options = {.seed = 1, .max_bytes = 4 * MIB};
@@ -141,10 +142,15 @@ static void drive_all(int ranks)
 int main(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"seed", required_argument, NULL, 's'},    {"calls", required_argument, NULL, 'c'},
-        {"from", required_argument, NULL, 'f'},    {"max-bytes", required_argument, NULL, 'm'},
-        {"threads", required_argument, NULL, 't'}, {"one-thread", required_argument, NULL, 'o'},
-        {"any-order", no_argument, NULL, 'a'},     {0},
+        {"seed", required_argument, NULL, 's'},
+        {"calls", required_argument, NULL, 'c'},
+        {"from", required_argument, NULL, 'f'},
+        {"max-bytes", required_argument, NULL, 'm'},
+        {"threads", required_argument, NULL, 't'},
+        {"one-thread", required_argument, NULL, 'o'},
+        {"any-order", no_argument, NULL, 'a'},
+        {"shared", no_argument, NULL, 'h'},
+        {0},
     };
     int threads = 0, together = 0;
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -156,6 +162,7 @@ int main(int argc, char **argv)
         case 'm': options.max_bytes = value | 1; break;
         case 't': threads = (int)value; break;
         case 'o': together = (int)value; break;
+        case 'h': options.shared = true; break;
         case 'a': options.any_order = true; break;
         default: fputs(usage, stderr); return 2;
         }

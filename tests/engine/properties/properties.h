@@ -7,6 +7,7 @@
 struct options {
     uint64_t seed;
     size_t max_bytes;
+    bool shared;
     bool any_order; /* the library may reduce floats in any order, as it may across hosts */
 };
 extern struct options options;
