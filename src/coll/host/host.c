@@ -38,8 +38,9 @@ enum step host_await_finished(struct team *team, uint64_t sequence)
     struct host_team *host = team->host;
     uint64_t unfinished = host->sequence;
     for (int rank = 0; rank < host->size; rank++) {
-        uint64_t theirs =
-            rank == host->rank ? unfinished : channel_unfinished(host->neighbours[rank].channel, sequence);
+        if (rank == host->rank)
+            continue;
+        uint64_t theirs = channel_unfinished(host->neighbours[rank].channel, sequence);
         if (theirs <= sequence)
             return wait_for(team, rank);
         unfinished = min_size(unfinished, theirs);
