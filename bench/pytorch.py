@@ -100,7 +100,9 @@ def main() -> None:
     report(f"torch {torch.__version__}, {dist.get_world_size()} ranks")
     report(f"{'microseconds':<24}{BACKENDS[0]:>12}{BACKENDS[1]:>12}{'ratio':>8}")
     ratios = [
-        compare(f"allreduce {size} B", [allreduce(group, size) for group in groups], arguments.rounds, arguments.seconds)
+        compare(
+            f"allreduce {size} B", [allreduce(group, size) for group in groups], arguments.rounds, arguments.seconds
+        )
         for size in (8 << shift for shift in range(0, (arguments.largest // 8).bit_length(), 2))
     ]
     report(f"allreduce: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")

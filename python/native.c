@@ -5,7 +5,9 @@
 
 #include <math.h>
 #include <stdbool.h>
+#include <stdlib.h>
 #include <time.h>
+#include <string.h>
 #include <tutti.h>
 #include <unistd.h>
 
@@ -223,14 +225,16 @@ static PyObject *leave(Comm *self, PyThreadState *thread, tutti_status status, R
 }
 
 /* Ends a method with a call to the engine. */
-#define RETURN_CALL(self, call, result)                             \
-    PyThreadState *thread = enter(self);                            \
+#define RETURN_CALL(self, call, result)  \
+    PyThreadState *thread = enter(self); \
     return leave(self, thread, thread ? (call) : TUTTI_OK, result)
 
 /* ---- Operations ---- */
 
-#define KINDS(X) \
-    X(BARRIER) X(BROADCAST) X(ALLREDUCE) X(REDUCE) X(REDUCE_SCATTER) X(ALLGATHER) X(GATHER) X(SCATTER) X(ALLTOALL) X(SEND) X(RECV)
+#define KINDS(X)                                                                                                \
+    X(BARRIER)                                                                                                  \
+    X(BROADCAST) X(ALLREDUCE) X(REDUCE) X(REDUCE_SCATTER) X(ALLGATHER) X(GATHER) X(SCATTER) X(ALLTOALL) X(SEND) \
+        X(RECV)
 
 #define ENUMERATOR(name) name,
 enum kind { KINDS(ENUMERATOR) };
@@ -252,11 +256,16 @@ static tutti_status start_varied(tutti_comm *comm, const struct call *c, tutti_r
     const size_t *send_counts = c->lists[SEND_COUNTS], *send_offsets = c->lists[SEND_OFFSETS];
     const size_t *recv_counts = c->lists[RECV_COUNTS], *recv_offsets = c->lists[RECV_OFFSETS];
     switch (c->kind) {
-    case REDUCE_SCATTER: return tutti_reduce_scatterv(comm, c->send, send_counts, send_offsets, c->recv, c->type, c->op, request);
+    case REDUCE_SCATTER:
+        return tutti_reduce_scatterv(comm, c->send, send_counts, send_offsets, c->recv, c->type, c->op, request);
     case ALLGATHER: return tutti_allgatherv(comm, c->send, c->recv, recv_counts, recv_offsets, c->type, request);
-    case GATHER: return tutti_gatherv(comm, c->send, c->count, c->recv, recv_counts, recv_offsets, c->type, c->root, request);
-    case SCATTER: return tutti_scatterv(comm, c->send, send_counts, send_offsets, c->recv, c->count, c->type, c->root, request);
-    default: return tutti_alltoallv(comm, c->send, send_counts, send_offsets, c->recv, recv_counts, recv_offsets, c->type, request);
+    case GATHER:
+        return tutti_gatherv(comm, c->send, c->count, c->recv, recv_counts, recv_offsets, c->type, c->root, request);
+    case SCATTER:
+        return tutti_scatterv(comm, c->send, send_counts, send_offsets, c->recv, c->count, c->type, c->root, request);
+    default:
+        return tutti_alltoallv(comm, c->send, send_counts, send_offsets, c->recv, recv_counts, recv_offsets, c->type,
+                               request);
     }
 }
 
@@ -309,9 +318,9 @@ static PyObject *comm_start(Comm *self, PyObject *const *arguments, Py_ssize_t c
     enum { PLAIN = 8 };
     if (count != PLAIN && count != PLAIN + LISTS)
         return PyErr_Format(PyExc_TypeError, "start() takes %d or %d arguments", PLAIN, PLAIN + LISTS);
-    struct call call = {read_int(arguments[0]), PyLong_AsVoidPtr(arguments[2]), PyLong_AsVoidPtr(arguments[3]),
-                        PyLong_AsSize_t(arguments[4]), read_int(arguments[5]), read_int(arguments[6]),
-                        read_int(arguments[7]), .is_varied = count > PLAIN};
+    struct call call = {read_int(arguments[0]),        PyLong_AsVoidPtr(arguments[2]), PyLong_AsVoidPtr(arguments[3]),
+                        PyLong_AsSize_t(arguments[4]), read_int(arguments[5]),         read_int(arguments[6]),
+                        read_int(arguments[7]),        .is_varied = count > PLAIN};
     int size = call.is_varied && !self->is_closed ? tutti_comm_size(self->engine) : 0;
     Request *result = PyErr_Occurred() ? NULL : request_new(self, arguments[1], size > 0 ? LISTS * (size_t)size : 0);
     if (!result || (size > 0 && !read_lists(arguments + PLAIN, size, result->operation->lists, &call))) {
@@ -319,7 +328,8 @@ static PyObject *comm_start(Comm *self, PyObject *const *arguments, Py_ssize_t c
         return NULL;
     }
     struct operation *operation = result->operation;
-    RETURN_CALL(self, start(self->engine, &call, &operation->envelope, self->is_attached ? NULL : &operation->request), result);
+    RETURN_CALL(self, start(self->engine, &call, &operation->envelope, self->is_attached ? NULL : &operation->request),
+                result);
 }
 
 /* ---- Communicators ---- */
@@ -366,7 +376,8 @@ static PyObject *comm_init(Comm *self, PyObject *arguments)
     Request *result = request_new(self, NULL, 0);
     if (!result)
         return NULL;
-    RETURN_CALL(self, tutti_comm_init(&self->engine, (const tutti_id *)id, rank, size, &result->operation->request), result);
+    RETURN_CALL(self, tutti_comm_init(&self->engine, (const tutti_id *)id, rank, size, &result->operation->request),
+                result);
 }
 
 static PyObject *comm_init_world(Comm *self, PyObject *unused)
@@ -378,7 +389,8 @@ static PyObject *comm_split(Comm *self, PyObject *arguments)
 {
     Comm *child;
     int color, key;
-    Request *result = PyArg_ParseTuple(arguments, "O!ii", comm_type, &child, &color, &key) ? request_new(self, NULL, 0) : NULL;
+    Request *result =
+        PyArg_ParseTuple(arguments, "O!ii", comm_type, &child, &color, &key) ? request_new(self, NULL, 0) : NULL;
     if (!result)
         return NULL;
     RETURN_CALL(self, tutti_comm_split(self->engine, color, key, &child->engine, &result->operation->request), result);
@@ -475,27 +487,23 @@ static PyObject *destroy_op(PyObject *module, PyObject *op)
     return PyErr_Occurred() ? NULL : result_of(PyExc_ValueError, tutti_op_destroy(number));
 }
 
-#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))(function), flags}
+#define METHOD(name, function, flags)                        \
+    {                                                        \
+        name, (PyCFunction)(void (*)(void))(function), flags \
+    }
 
 static PyMethodDef request_methods[] = {METHOD("wait", request_wait, METH_FASTCALL), {NULL}};
 static PyGetSetDef request_getters[] = {{"envelope", (getter)request_envelope}, {NULL}};
 static PyGetSetDef comm_getters[] = {{"place", (getter)comm_place}, {NULL}};
 
 static PyMethodDef comm_methods[] = {
-    METHOD("start", comm_start, METH_FASTCALL),
-    METHOD("create_id", comm_create_id, METH_NOARGS),
-    METHOD("init", comm_init, METH_VARARGS),
-    METHOD("init_world", comm_init_world, METH_NOARGS),
-    METHOD("split", comm_split, METH_VARARGS),
-    METHOD("attach_cuda", comm_attach_cuda, METH_O),
-    METHOD("set_stream", comm_set_stream, METH_O),
-    METHOD("set_timeout", comm_set_timeout, METH_O),
-    METHOD("set_name", comm_set_name, METH_O),
-    METHOD("check", comm_check, METH_NOARGS),
-    METHOD("abort", comm_abort, METH_O),
-    METHOD("finalize", comm_finalize, METH_NOARGS),
-    METHOD("close", comm_close, METH_NOARGS),
-    {NULL},
+    METHOD("start", comm_start, METH_FASTCALL),    METHOD("create_id", comm_create_id, METH_NOARGS),
+    METHOD("init", comm_init, METH_VARARGS),       METHOD("init_world", comm_init_world, METH_NOARGS),
+    METHOD("split", comm_split, METH_VARARGS),     METHOD("attach_cuda", comm_attach_cuda, METH_O),
+    METHOD("set_stream", comm_set_stream, METH_O), METHOD("set_timeout", comm_set_timeout, METH_O),
+    METHOD("set_name", comm_set_name, METH_O),     METHOD("check", comm_check, METH_NOARGS),
+    METHOD("abort", comm_abort, METH_O),           METHOD("finalize", comm_finalize, METH_NOARGS),
+    METHOD("close", comm_close, METH_NOARGS),      {NULL},
 };
 
 static PyMethodDef functions[] = {
@@ -507,8 +515,11 @@ static PyMethodDef functions[] = {
 
 static PyType_Slot request_slots[] = {
     {Py_tp_dealloc, request_dealloc}, {Py_tp_methods, request_methods}, {Py_tp_getset, request_getters}, {0}};
-static PyType_Slot comm_slots[] = {
-    {Py_tp_new, comm_new}, {Py_tp_dealloc, comm_dealloc}, {Py_tp_methods, comm_methods}, {Py_tp_getset, comm_getters}, {0}};
+static PyType_Slot comm_slots[] = {{Py_tp_new, comm_new},
+                                   {Py_tp_dealloc, comm_dealloc},
+                                   {Py_tp_methods, comm_methods},
+                                   {Py_tp_getset, comm_getters},
+                                   {0}};
 
 static bool add_type(PyObject *module, PyTypeObject **type, PyType_Spec spec)
 {
@@ -535,7 +546,8 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&definition);
     if (module &&
         add_type(module, &request_type,
-                 (PyType_Spec){"tutti_ccl._native.Request", sizeof(Request), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, request_slots}) &&
+                 (PyType_Spec){"tutti_ccl._native.Request", sizeof(Request), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                               request_slots}) &&
         add_type(module, &comm_type, (PyType_Spec){"tutti_ccl._native.Comm", sizeof(Comm), 0, 0, comm_slots}) &&
         add_object(module, "TYPES", Py_BuildValue("{" TUTTI_TYPES(FORMAT) "}" TUTTI_TYPES(PAIR))) &&
         add_object(module, "OPS", Py_BuildValue("{" TUTTI_OPS(FORMAT) "}" TUTTI_OPS(PAIR))) &&

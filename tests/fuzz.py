@@ -3,8 +3,8 @@
     fuzz.py ECHO PART SEED CASES
 
 It knows the secret, and speaks the wire's protocol by itself. The target must neither crash nor hang, and must still
-serve a sound exchange afterward, which also shows that this file has kept up with the protocol. Run it only in a network
-namespace of its own: the target dials the addresses that it is told.
+serve a sound exchange afterward, which also shows that this file has kept up with the protocol. Run it only in a
+network namespace of its own: the target dials the addresses that it is told.
 """
 
 import contextlib
@@ -224,9 +224,10 @@ def frames(chance, mailbox):
         elif kind == ACCEPT:
             about = rng.randrange(3)
         header = FRAME.pack(0, payload, kind, rng.randrange(2), about, tag, mailbox, length, 0, 0)
-        yield damage(header, chance / 10).ljust(FRAME.size, b"\0")[: FRAME.size], damage(bytes(payload)).ljust(
-            payload, b"\0"
-        )[:payload]
+        yield (
+            damage(header, chance / 10).ljust(FRAME.size, b"\0")[: FRAME.size],
+            damage(bytes(payload)).ljust(payload, b"\0")[:payload],
+        )
 
 
 def stream(chance):

@@ -113,11 +113,15 @@ def plan(build, run):
 
 
 def test_the_plan_is_what_a_job_does(plan, spread, allreduce, tmp_path):
-    own_machine = f'hostname >{tmp_path}/$RANK; mount --bind {tmp_path}/$RANK /proc/sys/kernel/random/boot_id; exec "$@"'
+    own_machine = (
+        f'hostname >{tmp_path}/$RANK; mount --bind {tmp_path}/$RANK /proc/sys/kernel/random/boot_id; exec "$@"'
+    )
     chosen = set()
     for size in ["64", "16M"]:
         first = json.loads(plan("--hosts=6", "--bytes", size, "--json").stdout)["plans"][0]
-        log = spread(range(6), "unshare", "-m", "sh", "-ec", own_machine, "sh", *allreduce(size), env={"TUTTI_DEBUG": "info"}).stderr
+        log = spread(
+            range(6), "unshare", "-m", "sh", "-ec", own_machine, "sh", *allreduce(size), env={"TUTTI_DEBUG": "info"}
+        ).stderr
         assert re.search(rf"allreduce of \d+ bytes on 6 hosts: algorithm {first['algorithm']} ", log)
         chosen.add(first["algorithm"])
     assert len(chosen) == 2

@@ -76,7 +76,9 @@ def check(build, job, seed, full):
 
 @asan
 @pytest.mark.parametrize("name", PROPERTIES)
-@pytest.mark.parametrize(("ranks", "abi"), [(1, "mpi"), (2, "mpi_abi"), (3, "mpi"), pytest.param(5, "mpi_abi", marks=slow)])
+@pytest.mark.parametrize(
+    ("ranks", "abi"), [(1, "mpi"), (2, "mpi_abi"), (3, "mpi"), pytest.param(5, "mpi_abi", marks=slow)]
+)
 def test_property(check, ranks, name, abi):
     check(ranks, name, abi)
 
@@ -237,7 +239,11 @@ def test_queries_and_profiling_with_no_launcher(run, program):
         ("MPI_Bcast(in, 1, MPI_INT, 9, ALL)", 8, "MPI_Bcast: .*root"),
         ("MPI_Bcast(NULL, 1, MPI_INT, 0, ALL)", 1, "MPI_Bcast: buffer is NULL"),
         ("MPI_Barrier(MPI_COMM_NULL)", 5, "MPI_Barrier: comm is MPI_COMM_NULL"),
-        ("MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_BAND, ALL)", 10, "MPI_Allreduce: op is MPI_BAND, which is not defined on MPI_FLOAT"),
+        (
+            "MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_BAND, ALL)",
+            10,
+            "MPI_Allreduce: op is MPI_BAND, which is not defined on MPI_FLOAT",
+        ),
         ("MPI_Allreduce(in, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, ALL)", 1, "recvbuf cannot be MPI_IN_PLACE"),
         ("MPI_Reduce(MPI_IN_PLACE, out, 1, MPI_INT, MPI_SUM, 0, ALL)", 1, "sendbuf cannot be MPI_IN_PLACE"),
         ("MPI_Allgather(in, 1, MPI_INT, out, 2, MPI_INT, ALL)", 2, "4 bytes, but recvcount to 8"),

@@ -65,7 +65,9 @@ def test_cmake_finds_an_installation_that_has_moved(build, run, shell, tmp_path)
 def test_autoconf(build, shell, tmp_path):
     if not shutil.which("autoconf"):
         pytest.skip("needs autoconf")
-    (tmp_path / "configure.ac").write_text("AC_INIT([a], [1])\nAC_PROG_CC\nAC_CHECK_FUNC([MPI_Init])\nAC_CHECK_HEADER([mpi.h])\n")
+    (tmp_path / "configure.ac").write_text(
+        "AC_INIT([a], [1])\nAC_PROG_CC\nAC_CHECK_FUNC([MPI_Init])\nAC_CHECK_HEADER([mpi.h])\n"
+    )
     output = shell(f"autoconf; ./configure CC={build}/bin/tutti-mpicc").stdout
     assert "MPI_Init... yes" in output
     assert "mpi.h... yes" in output
@@ -133,6 +135,6 @@ def test_mistakes(shell, words, message):
 def test_other_hosts_are_left_to_a_launcher_with_the_variables_named(build, run, tmp_path):
     (tmp_path / "mpirun.openmpi").write_text('#!/bin/sh\nshift; /bin/cat "$1"; shift; echo "$A $PWD $*"\n')
     (tmp_path / "mpirun.openmpi").chmod(0o755)
-    words = "-H a,b -N 2 -x A=1 -wdir /usr program".split()
+    words = ["-H", "a,b", "-N", "2", "-x", "A=1", "-wdir", "/usr", "program"]
     output = run(build / "lib/tutti/mpi/bin/mpirun", *words, env={"PATH": tmp_path}).stdout
     assert output == "a slots=2\nb slots=2\n1 /usr --oversubscribe --allow-run-as-root -x A -n 4 program\n"

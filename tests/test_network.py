@@ -320,7 +320,9 @@ def test_resets_in_mid_transfer_are_replayed(make_bed, start, member, tmp_path, 
         rule = "iifname eth0 meta length > 1000 numgen random mod 100 == 0 counter reject with tcp reset"
         filter_packets(bed, host, rule)
     resets = 300 if full else 30
-    wait_until(lambda: any(rank.poll() for rank in ranks) or min(counted(bed, host) for host in bed.hosts) >= resets, 90)
+    wait_until(
+        lambda: any(rank.poll() for rank in ranks) or min(counted(bed, host) for host in bed.hosts) >= resets, 90
+    )
     (tmp_path / "stop").touch()
     assert_right(ranks)
 

@@ -49,7 +49,14 @@ def torchrun(python, env, start):
         command = [python, "-m", "torch.distributed.run", f"--nnodes={hosts}", f"--nproc-per-node={per_host}"]
         with Bed(hosts) as bed:
             agents = [
-                start(*bed.on(host), *command, "--master-addr=host0", f"--node-rank={host}", *arguments, env=env | more_env)
+                start(
+                    *bed.on(host),
+                    *command,
+                    "--master-addr=host0",
+                    f"--node-rank={host}",
+                    *arguments,
+                    env=env | more_env,
+                )
                 for host in bed.hosts
             ]
             return "".join(agent.finish(timeout=300).stdout for agent in agents)
@@ -60,13 +67,15 @@ def torchrun(python, env, start):
 @pytest.fixture
 def tutti_run(python, env, run):
     """It starts sooner than torchrun."""
-    return lambda ranks, *arguments, **more_env: run(
-        "tutti", "run", "-n", ranks, python, *arguments, env=env | more_env, timeout=120
-    ).stdout
+    return lambda ranks, *arguments, **more_env: (
+        run("tutti", "run", "-n", ranks, python, *arguments, env=env | more_env, timeout=120).stdout
+    )
 
 
 def assert_passed(output, size):
-    assert sorted(re.findall(r"rank (\d+) passed [1-9]\d* checks", output)) == [str(rank) for rank in range(size)], output
+    assert sorted(re.findall(r"rank (\d+) passed [1-9]\d* checks", output)) == [str(rank) for rank in range(size)], (
+        output
+    )
 
 
 # ---- The wheel ----
@@ -75,7 +84,9 @@ def assert_passed(output, size):
 def test_wheel_needs_only_the_c_library(installed, run):
     site = installed["PYTHONPATH"]
     binaries = [site / "tutti_ccl/_native.abi3.so", site / "tutti_ccl/bin/tutti"]
-    outside = {name for name, path in re.findall(r"(\S+) => (\S+)", run("ldd", *binaries).stdout) if str(site) not in path}
+    outside = {
+        name for name, path in re.findall(r"(\S+) => (\S+)", run("ldd", *binaries).stdout) if str(site) not in path
+    }
     assert outside <= {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "libutil.so.1"}
 
 

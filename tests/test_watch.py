@@ -291,7 +291,7 @@ def test_status_marks_the_late_rank(play, status, tutti, tmp_path):
 def test_status_with_ranks_that_are_stopped_or_dead(play, status):
     job = play(3, "late", transports="tcp")
     os.kill(job.pids[0], signal.SIGSTOP)
-    until(lambda: [rank["state"] for rank in status(job.pids[0], "stalled")["ranks"]][0] == "stopped")
+    until(lambda: status(job.pids[0], "stalled")["ranks"][0]["state"] == "stopped")
     os.kill(job.pids[1], signal.SIGKILL)
     answer = status(job.pids[2], "incomplete")
     assert [rank["state"] for rank in answer["ranks"]] == ["stopped", "gone", "computing"]

@@ -17,7 +17,7 @@ typedef struct {
     API(type, name, void)                             \
     {                                                 \
         refuse_call(__func__, reason);                \
-        return (type){value};                           \
+        return (type){value};                         \
     }
 
 static const char one_sided[] = "it has no one-sided operations";

@@ -172,8 +172,14 @@ class Communicator:
         return block
 
     def _start(
-        self, wait: bool, kind: int, send: memoryview | None, recv: memoryview | None,
-        blocks: tuple[int, int] = (1, 1), op: Op = "sum", root: int = 0,
+        self,
+        wait: bool,
+        kind: int,
+        send: memoryview | None,
+        recv: memoryview | None,
+        blocks: tuple[int, int] = (1, 1),
+        op: Op = "sum",
+        root: int = 0,
     ) -> Request:
         """`blocks` is how many each of the two buffers has."""
         reduces = kind in (_native.ALLREDUCE, _native.REDUCE, _native.REDUCE_SCATTER)

@@ -9,10 +9,11 @@
 /* Each round of a property has a seed of its own. */
 #define PROPERTIES(X) X(datatypes) X(matching) X(collectives)
 
-#define SCENARIOS(X)                                                                                              \
-    X(send_modes)                                                                                                 \
-    X(completions) X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) X(neighbours) \
-        X(addresses) X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions)
+#define SCENARIOS(X)                                                                                            \
+    X(send_modes)                                                                                               \
+    X(completions)                                                                                              \
+    X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) X(neighbours) X(addresses) \
+        X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions)
 
 #define DECLARE(name) void check_##name(void);
 PROPERTIES(DECLARE)

@@ -71,10 +71,21 @@ def run_collectives(laid_out, call):
     inputs, wanted = [block(rank, peer, peer) for peer in ranks], [block(peer, rank, rank) for peer in ranks]
     call(dist.all_to_all, outputs := [laid_out(blank(rank)) for _ in ranks], list(map(laid_out, inputs)))
     same(outputs, wanted)
-    call(dist.all_to_all_single, output := laid_out(blank(rank * size)), laid_out(torch.cat(inputs)), [rank] * size, list(ranks))
+    call(
+        dist.all_to_all_single,
+        output := laid_out(blank(rank * size)),
+        laid_out(torch.cat(inputs)),
+        [rank] * size,
+        list(ranks),
+    )
     same(output, torch.cat(wanted))
 
-    call(dist.gather, laid_out(block(rank)), outputs := [laid_out(blank()) for _ in ranks] if rank == root else None, root)
+    call(
+        dist.gather,
+        laid_out(block(rank)),
+        outputs := [laid_out(blank()) for _ in ranks] if rank == root else None,
+        root,
+    )
     if rank == root:
         same(outputs, [block(peer) for peer in ranks])
     inputs = [laid_out(block(root, peer)) for peer in ranks] if rank == root else None
@@ -186,7 +197,10 @@ def check_coalesced_forms():
 def check_messages():
     for laid_out in LAYOUTS:
         first, second = laid_out(blank(50000)), laid_out(blank())
-        operations = [dist.P2POp(dist.isend, laid_out(block(rank, tag, rows)), after, tag=tag) for tag, rows in ((1, 50000), (2, 2))]
+        operations = [
+            dist.P2POp(dist.isend, laid_out(block(rank, tag, rows)), after, tag=tag)
+            for tag, rows in ((1, 50000), (2, 2))
+        ]
         operations += [dist.P2POp(dist.irecv, second, before, tag=2), dist.P2POp(dist.irecv, first, before, tag=1)]
         for work in dist.batch_isend_irecv(operations):
             work.wait()
@@ -338,7 +352,10 @@ def check_monitored_barrier():
 def check_status_shows_the_names():
     failing_group("experts")
     if rank == 0:
-        assert "experts (" in subprocess.run(["tutti", "status", "--json", str(os.getpid())], capture_output=True, text=True).stdout
+        assert (
+            "experts ("
+            in subprocess.run(["tutti", "status", "--json", str(os.getpid())], capture_output=True, text=True).stdout
+        )
     dist.barrier()
 
 

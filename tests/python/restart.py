@@ -22,7 +22,7 @@ def train(model, ranks, steps, before_backward=lambda step: None):
         loss.backward()
         with torch.no_grad():
             for weight in model.parameters():
-                weight -= 0.01 * weight.grad
+                weight.sub_(0.01 * weight.grad)
         model.zero_grad()
 
 

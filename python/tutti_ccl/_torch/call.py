@@ -112,14 +112,18 @@ class Call:
     def target(self, tensor: Tensor, is_read: bool = False) -> Side:
         tensor = self.checked(tensor)
         if not is_plain(tensor):
-            buffer = self.copy_of(tensor) if is_read else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            buffer = (
+                self.copy_of(tensor) if is_read else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            )
             self.copy_later(tensor, buffer)
             tensor = buffer
         self.kept.append(tensor)
         return Side(tensor.data_ptr(), tensor.nbytes)
 
     def copy_later(self, tensor: Tensor, buffer: Tensor) -> None:
-        if tensor.numel() and any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        if tensor.numel() and any(
+            size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
             raise ValueError("an output is expanded, so several of its elements share one place; clone() it")
         self.copies.append((tensor, buffer))
 
@@ -130,7 +134,15 @@ class Call:
         return _joined([self.target(tensor) for tensor in tensors])
 
     def start(
-        self, kind: int, send: Side, recv: Side, count: int, root: int = 0, *, tag: int = 0, is_varied: bool = False,
+        self,
+        kind: int,
+        send: Side,
+        recv: Side,
+        count: int,
+        root: int = 0,
+        *,
+        tag: int = 0,
+        is_varied: bool = False,
         reduces: tuple[torch.dtype, Any] | None = None,
     ) -> None:
         """`count` is in bytes. `reduces` has the dtype and torch's ReduceOp."""
@@ -142,7 +154,9 @@ class Call:
             op = _premul_sum(*reduces, element)
         try:
             self.requests.append(
-                self.comm.start(kind, self.kept, send.address, recv.address, count // unit, element, op, root, *lists_in_units)
+                self.comm.start(
+                    kind, self.kept, send.address, recv.address, count // unit, element, op, root, *lists_in_units
+                )
             )
         finally:
             if is_premul:

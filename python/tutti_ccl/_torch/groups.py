@@ -87,7 +87,9 @@ def _title(name: str, description: str) -> str:
 
 def create(options: Any, device_types: list[str], is_alone: bool) -> ProcessGroup | Backend:
     if not is_alone and torch.__version__ < "2.14":
-        raise ValueError(f'before torch 2.14, "tutti" cannot share a group with another backend; this is {torch.__version__}')
+        raise ValueError(
+            f'before torch 2.14, "tutti" cannot share a group with another backend; this is {torch.__version__}'
+        )
     title = _title(options.group_id, getattr(options, "group_desc", ""))
     member = Member(options.store, options.group_rank, options.group_size, title, options.timeout)
     return ProcessGroup(member, options.store, device_types) if is_alone else Backend(member)

@@ -10,7 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
-from .._native import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, GATHER, RECV, REDUCE, REDUCE_SCATTER, SCATTER, SEND
+from .._native import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    RECV,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+    SEND,
+)
 from .call import BYTE, DONE, NOTHING, REDUCTIONS, Call, Side, back_to_back, overlap
 from .member import CPU, Member
 from .work import Work, Works, seconds_of
@@ -61,7 +73,9 @@ class Operations:
             self._coalesced.append(work)
         return work
 
-    def _each(self, start: Callable[[Call, Any, Any, Any], None], outputs: Sequence[Any], inputs: Tensors, opts: Any) -> Call:
+    def _each(
+        self, start: Callable[[Call, Any, Any, Any], None], outputs: Sequence[Any], inputs: Tensors, opts: Any
+    ) -> Call:
         if len(outputs) != len(inputs):
             raise ValueError(f"there are {len(inputs)} inputs, but {len(outputs)} outputs")
         call = self._member.call(inputs[0].device if inputs else CPU, opts.asyncOp)
@@ -96,7 +110,9 @@ class Operations:
                 send = call.source(tensor, must_copy=True)
         call.start(kind, send, recv, send.bytes, root, is_varied=not isinstance(output, Tensor))
 
-    def _scatter(self, call: Call, kind: int, output: Tensor, data: Tensor | Tensors, root: int = 0, op: Any = None) -> None:
+    def _scatter(
+        self, call: Call, kind: int, output: Tensor, data: Tensor | Tensors, root: int = 0, op: Any = None
+    ) -> None:
         """From one tensor, or from a list, whose sizes may differ."""
         send, recv = NOTHING, call.target(output)
         if kind == REDUCE_SCATTER or root == self._member.rank:
@@ -176,7 +192,9 @@ class Operations:
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = _ASYNC_SUM) -> Work:
         output = _only(outputs)
-        self._reduce_scatter(call := self._call(output, opts), output, inputs if output is outputs else _only(inputs), opts)
+        self._reduce_scatter(
+            call := self._call(output, opts), output, inputs if output is outputs else _only(inputs), opts
+        )
         return self._finish(call, [output])
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _ASYNC_SUM) -> Work:
@@ -254,16 +272,25 @@ class Operations:
             raise ValueError(f"the {name} has {length} rows, which {size} ranks cannot share equally")
         rows = rows if len(rows) else [length // size] * size
         if len(rows) != size or sum(rows) != length or min(rows) < 0:
-            raise ValueError(f"the {name}'s split sizes are {rows}, but must be {size} that add up to its {length} rows")
+            raise ValueError(
+                f"the {name}'s split sizes are {rows}, but must be {size} that add up to its {length} rows"
+            )
         return [int(count) * (tensor.numel() // max(length, 1)) * tensor.itemsize for count in rows]
 
     def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = _ASYNC_SUM
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+        opts: Any = _ASYNC_SUM,
     ) -> Work:
         _check_dtypes(tensor, [output])
         send_counts = self._split_bytes("input", tensor, input_rows)
         recv_counts = self._split_bytes("output", output, output_rows)
-        _check_bytes("this rank's part of the output", recv_counts[self._member.rank], send_counts[self._member.rank], tensor)
+        _check_bytes(
+            "this rank's part of the output", recv_counts[self._member.rank], send_counts[self._member.rank], tensor
+        )
         call = self._call(tensor, opts)
         send, recv = call.source(tensor), call.target(output)
         if overlap(send, recv):
@@ -284,7 +311,7 @@ class Operations:
         return self._noted(work)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """Rank 0 hears from all and answers. If it does not in time, it fails the group, naming those that are missing."""
+        """Rank 0 hears from all and answers. If some are missing at the deadline, it fails the group and names them."""
         comm, size = self._member.comm, self._member.size
         seconds = seconds_of(getattr(timeout, "timeout", timeout)) or self._member.seconds
         deadline = time.monotonic() + seconds

@@ -2,7 +2,6 @@
  * then holds that history against the matching rules. */
 #include "properties.h"
 
-
 static const int tags[] = {0, 1, 2, TUTTI_PRIVATE_TAGS - 1};
 
 struct message {
