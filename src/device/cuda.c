@@ -1,0 +1,365 @@
+/* CUDA, through its driver. The few declarations that this takes are repeated here, so that it builds with no toolkit;
+ * the stand-in driver of the tests is compiled against cuda.h, and holds them to it. */
+#include "device/vendor.h"
+
+#include <pthread.h>
+
+enum {
+    NOT_READY = 600,
+    PEER_ACCESS_ALREADY_ENABLED = 704,
+    ATTRIBUTE_64_BIT_STREAM_MEM_OPS = 122,
+    POINTER_MEMORY_TYPE = 2,
+    POINTER_IS_MANAGED = 8,
+    POINTER_DEVICE_ORDINAL = 9,
+    POINTER_IS_LEGACY_IPC_CAPABLE = 10,
+    MEMORY_TYPE_DEVICE = 2,
+    REGISTER_PORTABLE_AND_MAPPED = 3,
+    STREAM_NON_BLOCKING = 1,
+    CAPTURE_MODE_RELAXED = 2,
+    EVENT_DISABLE_TIMING = 2,
+    MEM_OP_WAIT_64 = 4,
+    MEM_OP_WRITE_64 = 5,
+    WAIT_EQUAL = 1,
+    IPC_LAZY_ENABLE_PEER_ACCESS = 1,
+};
+
+struct handle {
+    char bytes[HANDLE_BYTES];
+};
+
+struct mem_op {
+    int operation;
+    void *address;
+    uint64_t value;
+    unsigned flags;
+    uint64_t reserved[2];
+};
+
+/* Name, the suffix of its version in CUDA 12.0, and parameters. */
+#define FUNCTIONS(X)                                                                                             \
+    X(cuInit, "", unsigned)                                                                                      \
+    X(cuGetErrorString, "", int, const char **)                                                                  \
+    X(cuDeviceGetCount, "", int *)                                                                               \
+    X(cuDeviceGet, "", int *, int)                                                                               \
+    X(cuDeviceGetName, "", char *, int, int)                                                                     \
+    X(cuDeviceGetAttribute, "", int *, int, int)                                                                 \
+    X(cuDeviceCanAccessPeer, "", int *, int, int)                                                                \
+    X(cuDevicePrimaryCtxRetain, "", void **, int)                                                                \
+    X(cuCtxGetCurrent, "", void **)                                                                              \
+    X(cuCtxSetCurrent, "", void *)                                                                               \
+    X(cuCtxGetDevice, "", int *)                                                                                 \
+    X(cuCtxEnablePeerAccess, "", void *, unsigned)                                                               \
+    X(cuThreadExchangeStreamCaptureMode, "", int *)                                                              \
+    X(cuPointerGetAttributes, "", unsigned, int *, void **, const void *)                                        \
+    X(cuMemAlloc, "_v2", void **, size_t)                                                                        \
+    X(cuMemFree, "_v2", void *)                                                                                  \
+    X(cuMemHostRegister, "_v2", void *, size_t, unsigned)                                                        \
+    X(cuMemHostGetDevicePointer, "_v2", void **, void *, unsigned)                                               \
+    X(cuMemHostUnregister, "", void *)                                                                           \
+    X(cuMemcpyAsync, "", void *, const void *, size_t, void *)                                                   \
+    X(cuIpcGetMemHandle, "", struct handle *, void *)                                                            \
+    X(cuIpcOpenMemHandle, "_v2", void **, struct handle, unsigned)                                               \
+    X(cuIpcCloseMemHandle, "", void *)                                                                           \
+    X(cuStreamCreate, "", void **, unsigned)                                                                     \
+    X(cuStreamDestroy, "_v2", void *)                                                                            \
+    X(cuStreamSynchronize, "", void *)                                                                           \
+    X(cuStreamGetCaptureInfo, "_v2", void *, int *, uint64_t *, void *, void *, void *)                          \
+    X(cuStreamBatchMemOp, "_v2", void *, unsigned, struct mem_op *, unsigned)                                    \
+    X(cuStreamWaitEvent, "", void *, void *, unsigned)                                                           \
+    X(cuEventCreate, "", void **, unsigned)                                                                      \
+    X(cuEventDestroy, "_v2", void *)                                                                             \
+    X(cuEventRecordWithFlags, "", void *, void *, unsigned)                                                      \
+    X(cuEventQuery, "", void *)                                                                                  \
+    X(cuEventSynchronize, "", void *)                                                                            \
+    X(cuModuleLoadData, "", void **, const void *)                                                               \
+    X(cuModuleGetFunction, "", void **, void *, const char *)                                                    \
+    X(cuLaunchKernel, "", void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,  \
+      void **, void **)
+
+#define DECLARE(name, suffix, ...) static int (*(name))(__VA_ARGS__);
+FUNCTIONS(DECLARE)
+
+/* Each keeps its primary context, which the runtime uses too, for as long as the process lives. */
+static struct gpu {
+    int handle;
+    void *_Atomic context;
+    void *kernels[TUTTI_TYPE_COUNT];
+} gpus[MOST_DEVICES];
+
+static THREAD_LOCAL struct gpu *selected;
+static THREAD_LOCAL int saved_capture_mode;
+
+/* Tells whether the result is `tolerated`. */
+static bool check(const char *function, int result, int tolerated)
+{
+    const char *text = NULL;
+    if (unlikely(result && result != tolerated)) {
+        cuGetErrorString(result, &text);
+        vendor_fail(function, result, text);
+    }
+    return result == tolerated;
+}
+
+#define TRY(tolerated, name, ...) (vendor_status == TUTTI_OK && check(#name, name(__VA_ARGS__), tolerated))
+#define CALL(name, ...) ((void)TRY(0, name, __VA_ARGS__))
+
+/* ---- Devices ---- */
+
+static int open_driver(void *library)
+{
+#define FIND(name, suffix, ...) *(void **)&(name) = vendor_find(library, #name suffix);
+    FUNCTIONS(FIND)
+    int count = 0, has_mem_ops = 1;
+    CALL(cuInit, 0);
+    CALL(cuDeviceGetCount, &count);
+    for (int i = 0; i < count && i < MOST_DEVICES && has_mem_ops; i++) {
+        CALL(cuDeviceGet, &gpus[i].handle, i);
+        CALL(cuDeviceGetAttribute, &has_mem_ops, ATTRIBUTE_64_BIT_STREAM_MEM_OPS, gpus[i].handle);
+    }
+    if (!has_mem_ops)
+        vendor_status = fail(TUTTI_ERR_DEVICE, "the driver lacks 64-bit stream memory operations");
+    return count;
+}
+
+static void name_device(int index, char *name, int capacity)
+{
+    CALL(cuDeviceGetName, name, capacity, gpus[index].handle);
+}
+
+/* A thread with no context would get device 0 from the runtime. */
+static int current(void)
+{
+    void *context = NULL;
+    int handle = gpus->handle, index = 0;
+    CALL(cuCtxGetCurrent, &context);
+    if (context)
+        CALL(cuCtxGetDevice, &handle);
+    while (index < MOST_DEVICES - 1 && gpus[index].handle != handle)
+        index++;
+    return index;
+}
+
+/* In the relaxed mode, our allocations and queries do not spoil the captures that the program has under way. */
+static void *save(void)
+{
+    void *context = NULL;
+    saved_capture_mode = CAPTURE_MODE_RELAXED;
+    cuThreadExchangeStreamCaptureMode(&saved_capture_mode);
+    cuCtxGetCurrent(&context);
+    return context;
+}
+
+static void restore(void *context)
+{
+    cuThreadExchangeStreamCaptureMode(&saved_capture_mode);
+    cuCtxSetCurrent(context);
+}
+
+static void *context_of(struct gpu *gpu)
+{
+    void *context = gpu->context;
+    if (!context && TRY(0, cuDevicePrimaryCtxRetain, &context, gpu->handle))
+        gpu->context = context;
+    return context;
+}
+
+static void select_device(int index)
+{
+    selected = &gpus[index];
+    void *context = context_of(selected);
+    if (context)
+        check("cuCtxSetCurrent", cuCtxSetCurrent(context), 0);
+}
+
+/* ---- Memory ---- */
+
+static struct whereabouts locate(const void *address)
+{
+    int attributes[] = {POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_DEVICE_ORDINAL, POINTER_IS_LEGACY_IPC_CAPABLE};
+    int type = 0, is_managed = 0, index = 0, is_plain = 0;
+    void *values[] = {&type, &is_managed, &index, &is_plain};
+    if (cuPointerGetAttributes(COUNT_OF(attributes), attributes, values, address) || !type)
+        return (struct whereabouts){MEMORY_PAGEABLE};
+    return (struct whereabouts){type == MEMORY_TYPE_DEVICE && !is_managed ? MEMORY_DEVICE : MEMORY_SHARED, index,
+                                is_plain};
+}
+
+static void *alloc(size_t bytes)
+{
+    void *memory = NULL;
+    return TRY(0, cuMemAlloc, &memory, bytes) ? memory : NULL;
+}
+
+static void release(void *memory)
+{
+    CALL(cuMemFree, memory);
+}
+
+static void *pin(void *memory, size_t bytes)
+{
+    void *mapped = NULL;
+    CALL(cuMemHostRegister, memory, bytes, REGISTER_PORTABLE_AND_MAPPED);
+    CALL(cuMemHostGetDevicePointer, &mapped, memory, 0);
+    return mapped;
+}
+
+static void unpin(void *memory)
+{
+    CALL(cuMemHostUnregister, memory);
+}
+
+/* ---- Streams and events ---- */
+
+static void *stream_create(void)
+{
+    void *stream = NULL;
+    CALL(cuStreamCreate, &stream, STREAM_NON_BLOCKING);
+    return stream;
+}
+
+static void stream_destroy(void *stream)
+{
+    CALL(cuStreamDestroy, stream);
+}
+
+static uint64_t capture(void *stream)
+{
+    int status = 0;
+    uint64_t id = 0;
+    CALL(cuStreamGetCaptureInfo, stream, &status, &id, NULL, NULL, NULL);
+    return status ? id + 1 : 0;
+}
+
+static void copy(void *stream, void *to, const void *from, size_t bytes)
+{
+    CALL(cuMemcpyAsync, to, from, bytes, stream);
+}
+
+/* On the default stream, like cudaMemcpy(); but that one may return before the data has arrived. */
+static void copy_now(void *to, const void *from, size_t bytes)
+{
+    copy(NULL, to, from, bytes);
+    CALL(cuStreamSynchronize, NULL);
+}
+
+static void send_signals(void *stream, const struct signal *signals, int count)
+{
+    struct mem_op batch[MOST_SIGNALS];
+    for (int i = 0; i < count; i++)
+        batch[i] = (struct mem_op){signals[i].waits ? MEM_OP_WAIT_64 : MEM_OP_WRITE_64, signals[i].address,
+                                   signals[i].value, signals[i].waits ? WAIT_EQUAL : 0};
+    CALL(cuStreamBatchMemOp, stream, (unsigned)count, batch, 0);
+}
+
+static void *event_create(void)
+{
+    void *event = NULL;
+    CALL(cuEventCreate, &event, EVENT_DISABLE_TIMING);
+    return event;
+}
+
+static void event_destroy(void *event)
+{
+    CALL(cuEventDestroy, event);
+}
+
+static void record(void *stream, void *event, bool is_external)
+{
+    CALL(cuEventRecordWithFlags, event, stream, is_external);
+}
+
+static void await(void *stream, void *event, bool is_external)
+{
+    CALL(cuStreamWaitEvent, stream, event, is_external);
+}
+
+static bool has_happened(void *event, bool waits)
+{
+    return waits ? TRY(0, cuEventSynchronize, event) : !TRY(NOT_READY, cuEventQuery, event);
+}
+
+/* ---- Kernels and peers ---- */
+
+#ifdef KERNELS_FILE
+__asm__(".pushsection .rodata\n.balign 64\nkernels_image: .incbin \"" KERNELS_FILE "\"\n.popsection");
+extern const char kernels_image[] __attribute__((visibility("hidden")));
+
+/* Looking a function up loads it. Left to its first launch, that could wait for a stream that waits for the launch. */
+static void load_kernels(void)
+{
+#define KERNEL_NAME(type, ...) "reduce_" #type,
+    static const char *const names[] = {TUTTI_TYPES(KERNEL_NAME)};
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    void *module = NULL;
+    pthread_mutex_lock(&lock);
+    if (!selected->kernels[TUTTI_TYPE_COUNT - 1] && TRY(0, cuModuleLoadData, &module, kernels_image))
+        for (int type = 0; type < TUTTI_TYPE_COUNT; type++)
+            CALL(cuModuleGetFunction, &selected->kernels[type], module, names[type]);
+    pthread_mutex_unlock(&lock);
+}
+
+static void reduce(void *stream, tutti_type type, const struct device_job *job)
+{
+    size_t block_bytes = JOB_THREADS * JOB_LINE;
+    unsigned blocks = (unsigned)min_size(round_up(job->bytes, block_bytes) / block_bytes, INT32_MAX);
+    CALL(cuLaunchKernel, selected->kernels[type], blocks, 1, 1, JOB_THREADS, 1, 1, 0, stream, (void *[]){(void *)job},
+         NULL);
+}
+
+static bool export(void *memory, char handle[HANDLE_BYTES])
+{
+    return vendor_status == TUTTI_OK && cuIpcGetMemHandle((struct handle *)handle, memory) == 0;
+}
+
+static void *import(const char handle[HANDLE_BYTES])
+{
+    void *memory = NULL;
+    return cuIpcOpenMemHandle(&memory, *(const struct handle *)handle, IPC_LAZY_ENABLE_PEER_ACCESS) ? NULL : memory;
+}
+
+static void close_import(void *memory)
+{
+    CALL(cuIpcCloseMemHandle, memory);
+}
+
+static bool reach(int index)
+{
+    int can = 0, result;
+    return !cuDeviceCanAccessPeer(&can, selected->handle, gpus[index].handle) && can &&
+           (!(result = cuCtxEnablePeerAccess(context_of(&gpus[index]), 0)) || result == PEER_ACCESS_ALREADY_ENABLED);
+}
+#endif
+
+const struct vendor cuda_vendor = {
+    .libraries = (const char *const[]){"libcuda.so.1", NULL},
+    .open = open_driver,
+    .name_device = name_device,
+    .current = current,
+    .save = save,
+    .restore = restore,
+    .select = select_device,
+    .locate = locate,
+    .alloc = alloc,
+    .free = release,
+    .pin = pin,
+    .unpin = unpin,
+    .copy_now = copy_now,
+    .stream_create = stream_create,
+    .stream_destroy = stream_destroy,
+    .capture = capture,
+    .copy = copy,
+    .signal = send_signals,
+    .event_create = event_create,
+    .event_destroy = event_destroy,
+    .record = record,
+    .await = await,
+    .has_happened = has_happened,
+#ifdef KERNELS_FILE
+    .load_kernels = load_kernels,
+    .reduce = reduce,
+    .export = export,
+    .close_import = close_import,
+    .import = import,
+    .reach = reach,
+#endif
+};

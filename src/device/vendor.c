@@ -1,0 +1,262 @@
+/* Loading drivers and selecting devices, and the public calls that need no communicator. */
+#include "device/vendor.h"
+
+#include "base/settings.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { OUT_OF_MEMORY = 2 }; /* with all vendors */
+
+THREAD_LOCAL const struct vendor *vendor;
+THREAD_LOCAL tutti_status vendor_status;
+
+static THREAD_LOCAL struct {
+    unsigned vendors; /* a bit for each that is in `saved` */
+    tutti_device device;
+    void *saved[TUTTI_VENDOR_COUNT];
+} selection;
+
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+
+static struct driver {
+    const struct vendor *vendor;
+    atomic_bool is_tried; /* the rest is fixed from then on */
+    int count;
+    char why_none[256];
+} drivers[] = {[TUTTI_CUDA] = {&cuda_vendor}, [TUTTI_MUSA] = {&musa_vendor}, [TUTTI_HIP] = {&hip_vendor}};
+
+const char *tutti_vendor_name(tutti_vendor id)
+{
+    return (unsigned)id < TUTTI_VENDOR_COUNT ? settings_device_names[1 + id] : NULL;
+}
+
+void vendor_fail(const char *function, int code, const char *text)
+{
+    if (vendor_status == TUTTI_OK)
+        vendor_status = fail(code == OUT_OF_MEMORY ? TUTTI_ERR_MEMORY : TUTTI_ERR_DEVICE, "%s: %s (error %d)", function,
+                             text ? text : "unknown error", code);
+}
+
+void *vendor_find(void *library, const char *name)
+{
+    void *function = dlsym(library, name);
+    if (!function && vendor_status == TUTTI_OK)
+        vendor_status = fail(TUTTI_ERR_DEVICE, "the driver is too old: it has no %s", name);
+    return function;
+}
+
+/* ---- Loading ---- */
+
+/* A version that the program has loaded comes before any other. */
+static void *find_library(const struct vendor *wanted, bool may_load)
+{
+    void *library = NULL;
+    for (const char *const *name = wanted->libraries; *name && !library; name++)
+        library = dlopen(*name, RTLD_LAZY | RTLD_NOLOAD);
+    for (const char *const *name = wanted->libraries; *name && !library && may_load; name++)
+        library = dlopen(*name, RTLD_LAZY);
+    return library;
+}
+
+static void load(tutti_vendor id)
+{
+    struct driver *driver = &drivers[id];
+    int wanted = TUTTI_HOST;
+    void *library = NULL;
+    if (settings_read_device(&wanted) != TUTTI_OK) {
+        /* the last error says why */
+    } else if (wanted >= 0 && wanted != (int)id) {
+        fail(TUTTI_ERR_SETTING, "TUTTI_DEVICE is %s", tutti_vendor_name((tutti_vendor)wanted));
+    } else if (!(library = find_library(driver->vendor, true))) {
+        fail(TUTTI_ERR_DEVICE, "%s", dlerror());
+    } else {
+        vendor = driver->vendor;
+        int count = vendor->open(library);
+        if (device_leave() == TUTTI_OK && !(driver->count = count < MOST_DEVICES ? count : MOST_DEVICES))
+            fail(TUTTI_ERR_DEVICE, "the driver shows no device");
+    }
+    if (!driver->count)
+        text_append(driver->why_none, sizeof driver->why_none, "%s", tutti_last_error());
+}
+
+static const struct driver *driver_of(tutti_vendor id)
+{
+    if (!load_acquire(&drivers[id].is_tried)) { /* pairs with the store below */
+        pthread_mutex_lock(&loading);
+        if (!drivers[id].is_tried)
+            load(id);
+        store_release(&drivers[id].is_tried, true);
+        pthread_mutex_unlock(&loading);
+    }
+    return &drivers[id];
+}
+
+int tutti_device_count(tutti_vendor id)
+{
+    if (!tutti_vendor_name(id))
+        return fail(TUTTI_ERR_ARGUMENT, "vendor %d is not one of Tutti's", (int)id), 0;
+    if (id == TUTTI_HOST)
+        return 1;
+    const struct driver *driver = driver_of(id);
+    if (!driver->count)
+        fail(TUTTI_ERR_DEVICE, "%s is off: %s", tutti_vendor_name(id), driver->why_none);
+    return driver->count;
+}
+
+tutti_status device_check(tutti_device device)
+{
+    int count = tutti_device_count(device.vendor);
+    if (!count)
+        return tutti_vendor_name(device.vendor) ? TUTTI_ERR_DEVICE : TUTTI_ERR_ARGUMENT;
+    if (device.vendor != TUTTI_HOST && (device.index < 0 || device.index >= count))
+        return fail(TUTTI_ERR_ARGUMENT, "device is %s:%d, but the devices are 0 to %d",
+                    tutti_vendor_name(device.vendor), device.index, count - 1);
+    return TUTTI_OK;
+}
+
+/* ---- Selecting ---- */
+
+void device_select(tutti_device device)
+{
+    if (selection.device.vendor == device.vendor && selection.device.index == device.index)
+        return;
+    vendor = drivers[device.vendor].vendor;
+    if (!(selection.vendors >> device.vendor & 1))
+        selection.saved[device.vendor] = vendor->save();
+    selection.vendors |= 1U << device.vendor;
+    selection.device = device;
+    vendor->select(device.index);
+}
+
+tutti_status device_leave(void)
+{
+    for (; selection.vendors; selection.vendors &= selection.vendors - 1) {
+        int id = __builtin_ctz(selection.vendors);
+        vendor = drivers[id].vendor;
+        vendor->restore(selection.saved[id]);
+    }
+    tutti_status status = vendor_status;
+    selection.device.vendor = TUTTI_HOST;
+    vendor_status = TUTTI_OK;
+    return status;
+}
+
+tutti_device tutti_device_current(tutti_vendor id)
+{
+    if (id == TUTTI_HOST || !tutti_device_count(id))
+        return (tutti_device){TUTTI_HOST};
+    vendor = drivers[id].vendor;
+    int index = vendor->current();
+    return device_leave() == TUTTI_OK ? (tutti_device){id, index} : (tutti_device){TUTTI_HOST};
+}
+
+/* ---- Memory ---- */
+
+static int count_loads(struct dl_phdr_info *object, size_t size, void *loads)
+{
+    (void)size;
+    *(unsigned long long *)loads = object->dlpi_adds;
+    return 1;
+}
+
+/* Opens the drivers that the program has loaded since the last time. */
+static void notice_drivers(void)
+{
+    static atomic_ullong noticed;
+    unsigned long long loads = 0;
+    dl_iterate_phdr(count_loads, &loads);
+    if (loads == load_acquire(&noticed)) /* pairs with the store below */
+        return;
+    for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++)
+        if (!drivers[id].is_tried && find_library(drivers[id].vendor, false))
+            driver_of(id);
+    store_release(&noticed, loads);
+}
+
+tutti_device tutti_device_of(const void *address)
+{
+    notice_drivers();
+    for (tutti_vendor id = TUTTI_CUDA; address && id < TUTTI_VENDOR_COUNT; id++) {
+        if (!load_acquire(&drivers[id].is_tried) || !drivers[id].count)
+            continue;
+        vendor = drivers[id].vendor;
+        struct whereabouts found = vendor->locate(address);
+        if (found.kind == MEMORY_DEVICE)
+            return (tutti_device){id, found.index};
+    }
+    return (tutti_device){TUTTI_HOST};
+}
+
+tutti_status tutti_device_alloc(tutti_device device, size_t bytes, void **memory)
+{
+    if (!memory)
+        return fail(TUTTI_ERR_ARGUMENT, "memory is NULL");
+    *memory = NULL;
+    tutti_status status = device_check(device);
+    if (status != TUTTI_OK || !bytes)
+        return status;
+    if (device.vendor == TUTTI_HOST)
+        return (*memory = malloc(bytes)) ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes", bytes);
+    device_select(device);
+    *memory = vendor->alloc(bytes);
+    if ((status = device_leave()) != TUTTI_OK)
+        fail(status, "cannot allocate %zu bytes on %s:%d: %s", bytes, tutti_vendor_name(device.vendor), device.index,
+             tutti_last_error());
+    return status;
+}
+
+tutti_status tutti_device_free(tutti_device device, void *memory)
+{
+    tutti_status status = device_check(device);
+    if (status != TUTTI_OK || !memory)
+        return status;
+    if (device.vendor == TUTTI_HOST) {
+        free(memory);
+        return TUTTI_OK;
+    }
+    device_select(device);
+    vendor->free(memory);
+    return device_leave();
+}
+
+tutti_status tutti_device_copy(tutti_device device, void *to, const void *from, size_t bytes)
+{
+    tutti_status status = device_check(device);
+    if (status != TUTTI_OK || !bytes)
+        return status;
+    if (!to || !from)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL, but must hold %zu bytes", to ? "from" : "to", bytes);
+    if (device.vendor == TUTTI_HOST) {
+        memcpy(to, from, bytes);
+        return TUTTI_OK;
+    }
+    device_select(device);
+    vendor->copy_now(to, from, bytes);
+    return device_leave();
+}
+
+void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+{
+    for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++) {
+        const struct driver *driver = driver_of(id);
+        const char *how = driver->vendor->reduce ? ""
+                          : id == TUTTI_CUDA     ? "forwards through the host, as Tutti was built without nvcc"
+                                                 : "forwards through the host";
+        visit(&(tutti_fact){"devices", tutti_vendor_name(id), driver->count ? "on" : "off",
+                            driver->count ? how : driver->why_none},
+              context);
+        for (int index = 0; index < driver->count; index++) {
+            char name[16], model[128] = "";
+            snprintf(name, sizeof name, "%s:%d", tutti_vendor_name(id), index);
+            vendor = driver->vendor;
+            vendor->name_device(index, model, sizeof model - 1);
+            text_sanitize(model);
+            visit(&(tutti_fact){"devices", name, model, device_leave() == TUTTI_OK ? "" : tutti_last_error()}, context);
+        }
+    }
+}
