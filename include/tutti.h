@@ -367,10 +367,10 @@ tutti_status tutti_cancel(tutti_request *request);
  * request, and the buffers belong to Tutti until the stream has passed it. Operations run in the order of their calls,
  * or of their graphs' launches, whatever their streams. A failure never leaves a stream stuck: it runs on, its outputs
  * are undefined, and tutti_comm_status() has the cause. Ranks that are all in one process meet in each collective, so a
- * thread that drives several uses a group.
+ * thread that drives several uses a group. One thread at a time calls a rank's operations.
  *
- * If any rank has a device, no rank can use packers, the user's own operators, probes or wildcards; messages have
- * tag 0, and exactly the size of their receive. */
+ * If any rank has a device, no rank can use packers, the user's own operators, probes, wildcards or synchronous
+ * sends; messages have tag 0, and exactly the size of their receive. */
 
 #define TUTTI_VENDORS(X)  \
     X(TUTTI_HOST, "host") \
@@ -405,6 +405,8 @@ tutti_status tutti_device_copy(tutti_device device, void *to, const void *from, 
 /* A collective, called at most once, with no operation pending and outside groups, by which each rank says where its
  * buffers are. Any may name the host, and ranks may share a device. Communicators made from this one do not inherit. */
 tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_request **request);
+
+tutti_device tutti_comm_device(const tutti_comm *comm); /* the host, unless it is attached to another */
 
 /* The stream (a cudaStream_t or its like) of the operations that are called from now on; at first, one of Tutti's own.
  * A rank on the host ignores it. */

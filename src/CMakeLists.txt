@@ -15,10 +15,12 @@ add_library(tutti SHARED
   boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
   link/lane.c link/mailbox.c link/message.c link/peer.c link/stream.c
   coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/lending.c coll/host/pipeline.c
+  comm/attach.c comm/devices.c comm/relay.c
   comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/making.c
   comm/memory.c comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c comm/task.c
   watch/counters.c watch/diagnosis.c watch/inquest.c watch/jobs.c watch/journal.c watch/monitor.c watch/report.c
   watch/survey.c watch/trace.c)
+add_subdirectory(device)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS})
 target_link_libraries(tutti PRIVATE tutti_kernel tutti_schedule PkgConfig::hwloc PkgConfig::sodium Threads::Threads

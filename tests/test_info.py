@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-SECTIONS = ["build", "components", "kernels", "topology", "settings"]
+SECTIONS = ["build", "components", "kernels", "devices", "topology", "settings"]
 
 
 @pytest.fixture

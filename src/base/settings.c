@@ -29,6 +29,7 @@ struct settings settings = {.debug = LOG_WARN};
 const char *const settings_kernel_names[] = {"auto", "avx512", "avx2", "neon", "plain", NULL};
 #define NAME(enumerator, name) name,
 const char *const settings_algorithm_names[] = {ALGORITHMS(NAME) NULL};
+const char *const settings_device_names[] = {"auto", TUTTI_VENDORS(NAME) NULL};
 static const char *const transport_names[] = {"shm", "tcp", NULL};
 static const char *const level_names[] = {"none", "version", "warn", "info", "trace", NULL};
 static const char *const switch_names[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
@@ -94,6 +95,16 @@ static const char *parse_positive(const struct setting *setting, char *value, vo
     parse_number(setting, value, &number);
     if (number == 0)
         return "a number above 0, with no unit";
+    *(double *)field = number;
+    return NULL;
+}
+
+static const char *parse_staging(const struct setting *setting, char *value, void *field)
+{
+    double number = 0;
+    parse_number(setting, value, &number);
+    if (number < 0.01 || number > 4096)
+        return "a number of MiB, from 0.01 to 4096";
     *(double *)field = number;
     return NULL;
 }
@@ -185,6 +196,11 @@ static const struct setting table[] = {
      "Gbit/s that a host can send, and receive at the same time, for the choice of algorithm."},
     {"TUTTI_KERNELS", FIELD(kernels), parse_choice, settings_kernel_names, "auto",
      "The instruction set of the reduce and copy loops. All give the same bits."},
+    {"TUTTI_DEVICE", FIELD(device), parse_choice, settings_device_names, "auto",
+     "The only kind of device that may be used. With host, no driver is loaded."},
+    {"TUTTI_DEVICE_STAGING", FIELD(device_staging), parse_staging, NULL, "32",
+     "MiB that a rank on a device moves at a time. It takes three times as much device memory, or as much pinned "
+     "memory."},
     {"TUTTI_SOCKET_IFNAME", FIELD(socket_ifname), parse_text, NULL, "",
      "Prefixes of the network interfaces to use, like eth,ib. A leading ^ excludes them; = asks for exact names."},
     {"TUTTI_PORT_RANGE", FIELD(port_range), parse_port_range, NULL, "",
@@ -300,6 +316,17 @@ tutti_status settings_read(struct settings *into)
             status = TUTTI_ERR_SETTING;
     if (!atomic_exchange(&warned, true))
         warn_of_unknown_names();
+    return status;
+}
+
+tutti_status settings_read_device(int *only)
+{
+    struct settings given = {0};
+    const struct setting *setting = table;
+    while (setting->field != FIELD(device))
+        setting++;
+    tutti_status status = read_setting(setting, &given);
+    *only = given.device - 1;
     return status;
 }
 

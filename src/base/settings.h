@@ -28,7 +28,9 @@ struct port_range {
 
 struct settings {
     unsigned transports;
-    int kernels; /* 0 for the fastest, or an index into settings_kernel_names */
+    int kernels;           /* 0 for the fastest, or an index into settings_kernel_names */
+    int device;            /* 0 for any, or 1 + the only vendor that may be used */
+    double device_staging; /* MiB */
     bool reproducible;
     unsigned algorithms; /* a bit for each that is asked for */
     double latency;      /* microseconds; 0 if it is not set */
@@ -52,6 +54,7 @@ struct settings {
 /* Read when the process makes its first communicator, and constant while it has any. */
 extern struct settings settings;
 extern const char *const settings_kernel_names[];
+extern const char *const settings_device_names[];
 extern const char *const settings_algorithm_names[];
 
 /* Reads the environment, and warns of unknown names. A bad value leaves the default in place, and fails the call. */
@@ -61,6 +64,9 @@ tutti_status settings_read(struct settings *into);
 size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES]);
 
 const char *settings_default(const char *name);
+
+/* Reads TUTTI_DEVICE alone: a vendor, or -1 for any. */
+tutti_status settings_read_device(int *only);
 
 void settings_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
 

@@ -29,6 +29,7 @@ struct reducer {
     int op;                 /* a built-in one, or one of the three above */
     unsigned operand_bytes; /* data may be cut only at multiples of this; 1 with OP_NONE */
     bool commutative;
+    bool is_on_device; /* `scalar` is its address there */
     union {
         struct { /* OP_USER */
             tutti_combine *combine;

@@ -91,7 +91,8 @@ static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_req
     request.call = *call;
     request.extra = NULL;
     request.extra_bytes = 0;
-    request.is_exchange = false;
+    request.is_exchange = request.is_relayed = false;
+    request.work = NULL;
     if (call->varied && !pack_offsets(&request, comm->team.size))
         return refuse(fail(TUTTI_ERR_MEMORY, "no memory for %d offsets", comm->team.size));
     request_init(&request, REQUEST_COLLECTIVE, comm);
@@ -109,6 +110,9 @@ static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, str
         call->reducer = (struct reducer){OP_NONE, 1, .commutative = true};
     if (check_flagged_type(type, PACKED_FLAGS) || (reduces && check_op(op, call->type, &call->reducer)))
         return TUTTI_ERR_ARGUMENT;
+    if (reduces && unlikely((unsigned)op >= TUTTI_OP_COUNT) && call->reducer.is_on_device &&
+        tutti_comm_device(comm).vendor == TUTTI_HOST)
+        return bad_argument("op has its scalar on a device, but this rank is on the host");
     if (recv.shape == VARIED) /* first, since the other side's count may come from the same array */
         return check_side(team, call, recv, "recv", &call->recv) ? TUTTI_ERR_ARGUMENT
                                                                  : check_side(team, call, send, "send", &call->send);

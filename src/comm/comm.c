@@ -2,6 +2,7 @@
 #include "base/settings.h"
 #include "coll/host/host.h"
 #include "coll/schedule/schedule.h"
+#include "comm/devices.h"
 #include "comm/making.h"
 #include "link/peer.h"
 
@@ -55,6 +56,7 @@ void comm_release(tutti_comm *comm)
     makings_review();
     engine_unlock();
     schedule_team_destroy(team->schedule);
+    relay_free(comm->relay);
     for (int rank = 0; comm->standings && rank < team->size; rank++)
         free(comm->standings[rank].last_words);
     free(team->members);
@@ -176,8 +178,9 @@ tutti_status tutti_comm_destroy(tutti_comm *comm)
 {
     if (!comm || comm->is_inherited)
         return TUTTI_OK;
+    bool was_busy = device_prepare_detach(comm);
     engine_lock();
-    bool was_busy = comm->making || comm_is_busy(comm);
+    was_busy |= comm->making || comm_is_busy(comm);
     comm->ends_in_haste = was_busy || comm_has_failed(comm);
     if (!comm->ends_in_haste)
         comm_leave_last_words(comm);
@@ -190,6 +193,7 @@ tutti_status tutti_comm_destroy(tutti_comm *comm)
     comm->is_closed = true;
     engine_unlock();
     queue_drain(comm);
+    device_detach(comm);
     part(comm);
     comm_release(comm);
     return TUTTI_OK;
@@ -256,6 +260,8 @@ tutti_status tutti_comm_status(tutti_comm *comm)
 {
     if (!comm)
         return comm_explain(comm, "comm");
+    if (comm->relay && !comm_has_failed(comm))
+        relay_check_peers(comm->relay);
     tutti_status status = load_acquire(&comm->status);
     return status > TUTTI_PENDING ? comm_error(comm) : status;
 }

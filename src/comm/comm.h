@@ -19,13 +19,15 @@ struct tutti_comm {
     struct team team;
     atomic_bool is_open;    /* to new operations */
     atomic_bool is_claimed; /* by the one thread that may step the team's collectives */
-    atomic_bool has_queue;
+    atomic_bool has_queue;  /* or a relay: either way, no collective is run in passing */
+    struct relay *relay;    /* NULL unless a rank has a device */
 
     _Atomic tutti_status status; /* TUTTI_PENDING while it is being made; `cause` is fixed once it is an error */
     atomic_bool is_made;         /* and stays so if it fails later */
     atomic_int rank, size;       /* -1 until they are known */
     atomic_int references;       /* the handle's, and one for each request; only the program's threads hold any */
     _Atomic uint32_t departures;
+    bool is_attached;
     bool is_inherited; /* by a forked child, where it is only a husk */
 
     /* The rest needs the engine's lock. */

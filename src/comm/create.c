@@ -1,6 +1,7 @@
 /* The calls that make communicators: each checks its arguments and says what is to be made. */
 #include "base/settings.h"
 #include "boot/launcher.h"
+#include "comm/devices.h"
 #include "comm/making.h"
 
 #include <stdlib.h>
@@ -221,6 +222,8 @@ static tutti_status check_parent(tutti_comm *parent, bool may_have_failed)
 {
     if (!parent || parent->is_inherited || !parent->is_made)
         return comm_explain(parent, "parent");
+    if (parent->relay && parent->relay->station.forwards && !may_have_failed)
+        device_is_idle(parent, true); /* its collectives reach the host's queue late, and this one must follow them */
     engine_lock();
     bool is_usable = parent->is_open || parent->is_revoked || may_have_failed;
     engine_unlock();

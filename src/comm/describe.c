@@ -4,6 +4,7 @@
 #include "boot/launcher.h"
 #include "boot/wire.h"
 #include "comm/engine.h"
+#include "device/vendor.h"
 #include "kernel/kernel.h"
 
 #include <stdio.h>
@@ -53,6 +54,7 @@ tutti_status tutti_describe(fact_visitor *visit, void *context)
     describe_link("tcp", given.transports & TRANSPORT_TCP, visit, context);
     launcher_describe(visit, context);
     describe_kernels(chosen, visit, context);
+    devices_describe(visit, context);
     machine_describe(visit, context);
     addresses_describe(given.socket_ifname, visit, context);
     settings_describe(visit, context);

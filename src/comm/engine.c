@@ -6,6 +6,7 @@
 #include "boot/meeting.h"
 #include "coll/host/host.h"
 #include "comm/making.h"
+#include "device/device.h"
 #include "link/peer.h"
 #include "watch/monitor.h"
 #include "watch/survey.h"
@@ -24,6 +25,7 @@ static const double longest_sleep = 0.1;                  /* so that vigils are 
 static const double flush_seconds = 5, hasty_flush_seconds = 0.04;
 
 atomic_bool engine_has_caller;
+THREAD_LOCAL bool is_library_thread;
 static atomic_int sleeping_callers;
 static _Atomic double last_awakening;
 
@@ -51,6 +53,8 @@ static enum progress progress_all(bool in_service)
 enum progress engine_progress(void)
 {
     engine_note_caller();
+    if (unlikely(is_library_thread))
+        return progress_all(true);
     enum progress progress = progress_all(false);
     enum progress of_tasks = unlikely(load_relaxed(&task_count)) ? tasks_drive() : PROGRESS_NONE;
     return of_tasks > progress ? of_tasks : progress;
@@ -162,17 +166,16 @@ static void *serve(void *unused)
     return unused;
 }
 
-static tutti_status start_service(void)
+tutti_status thread_start(pthread_t *thread, void *(*run)(void *context), void *context, const char *name)
 {
     sigset_t all, kept;
     sigfillset(&all);
-    memset(&service, 0, sizeof service);
     pthread_sigmask(SIG_SETMASK, &all, &kept);
-    errno = pthread_create(&service.thread, NULL, serve, NULL);
+    errno = pthread_create(thread, NULL, run, context);
     tutti_status status = errno ? fail(TUTTI_ERR_SYSTEM, "cannot start a thread: %m") : TUTTI_OK;
     pthread_sigmask(SIG_SETMASK, &kept, NULL);
     if (status == TUTTI_OK)
-        pthread_setname_np(service.thread, "tutti");
+        pthread_setname_np(*thread, name);
     return status;
 }
 
@@ -205,6 +208,7 @@ static void in_forked_child(void)
     if (is_running) {
         loop_close();
         comms_disinherit();
+        circles_forget();
     }
     pool_inherit();
     heap_forget();
@@ -223,6 +227,7 @@ static void watch_forks(void)
 static void close_parts(void)
 {
     monitor_close();
+    circles_forget();
     hosts_close();
     meetings_close();
     peers_close();
@@ -254,7 +259,8 @@ static tutti_status start(void)
     if (!(status = loop_open()) && !(status = arena_open()) && !(status = bell_open(&own_arena->bell, random_word())) &&
         !(status = peers_listen()) && !(status = monitor_open())) {
         own_arena->core_cache_bytes = (uint32_t)own_machine.core_cache_bytes;
-        status = start_service();
+        memset(&service, 0, sizeof service);
+        status = thread_start(&service.thread, serve, NULL, "tutti");
     }
     if (status != TUTTI_OK)
         close_parts();

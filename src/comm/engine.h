@@ -4,9 +4,17 @@
 
 #include "base/wait.h"
 
+#include <pthread.h>
+
 /* Neither is called with the engine's lock held, or in the service thread. */
 tutti_status engine_enter(void);
 void engine_leave(bool in_haste);
+
+/* Starts a thread that takes none of the program's signals. */
+tutti_status thread_start(pthread_t *thread, void *(*run)(void *context), void *context, const char *name);
+
+/* Set by a thread of ours that waits as the program's do, but must run none of its code. */
+extern THREAD_LOCAL bool is_library_thread;
 
 /* Picks the kernels that the settings ask for, or fails with the reason. */
 struct kernel_set;

@@ -29,7 +29,13 @@ tutti_status message_result(tutti_request *request, tutti_status status)
     if (status == TUTTI_ERR_CANCELLED)
         return fail(status, "the receive was cancelled");
     engine_lock();
-    fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status));
+    if (status == TUTTI_ERR_MISMATCH && transfer->signature) /* which is that of a piece, between devices */
+        fail(status,
+             "%s on \"%s\": ranks %d and %d differ in the size of a message, of which the second has %llu bytes",
+             request->kind == REQUEST_SEND ? "send" : "recv", request->comm->name, transfer->rank,
+             request->comm->team.rank, (unsigned long long)transfer->signature - 1);
+    else
+        fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status));
     comm_fail_everywhere(request->comm, status, tutti_last_error());
     engine_unlock();
     return comm_error(request->comm);
@@ -87,7 +93,7 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
         (status = check_count(count, type_sizes[type ^ packed], "", &bytes)) ||
         (status = check_buffer(buffer, bytes, kind == REQUEST_SEND ? "send" : "recv")))
         return refuse(status);
-    if (kind == REQUEST_SEND && !packed && !is_synchronous && !group_depth &&
+    if (kind == REQUEST_SEND && !packed && !is_synchronous && !group_depth && !comm->relay &&
         send_at_once(comm, buffer, bytes, rank, tag))
         return TUTTI_OK;
     message_init(&request, kind, comm, rank, tag, envelope);
@@ -123,6 +129,8 @@ static tutti_status await_message(tutti_comm *comm, int source, int tag, double 
     tutti_status status = check_address(comm, REQUEST_PROBE, source, tag);
     if (status != TUTTI_OK)
         return status;
+    if (comm->relay)
+        return fail(TUTTI_ERR_ARGUMENT, "a communicator with devices cannot use probes");
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
     message_init(&probe, REQUEST_PROBE, comm, source, tag, envelope);

@@ -123,6 +123,14 @@ tutti_status tutti_op_create_premul_sum(tutti_op *op, const void *scalar, tutti_
     return add(op, entry);
 }
 
+tutti_status tutti_op_create_device_premul_sum(tutti_op *op, const void *scalar, tutti_type type)
+{
+    if (check_type(type) || check_buffer(scalar, type_sizes[type], "scalar"))
+        return TUTTI_ERR_ARGUMENT;
+    struct reducer reducer = {OP_PREMUL_SUM, type_sizes[type], true, .is_on_device = true, .scalar = (uintptr_t)scalar};
+    return add(op, (struct entry){reducer, type});
+}
+
 tutti_status tutti_op_create(tutti_op *op, tutti_combine *combine, void *context, size_t operand_bytes, int commutative)
 {
     if (!combine)

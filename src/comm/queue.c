@@ -1,6 +1,7 @@
 /* A communicator's collectives run one at a time and in order, each step by whichever thread holds the claim. */
 #include "base/pool.h"
 #include "coll/coll.h"
+#include "comm/devices.h"
 #include "comm/making.h"
 
 #include <math.h>
@@ -106,10 +107,14 @@ static void complete(tutti_comm *comm, tutti_request *request, tutti_status stat
     if (list_is_empty(&comm->queue)) {
         list_remove(&comm->in_queued);
         store_relaxed(&queued_count, load_relaxed(&queued_count) - 1);
-        store_relaxed(&comm->has_queue, false);
+        store_relaxed(&comm->has_queue, comm->relay != NULL);
     }
     if (request->is_exchange) {
         exchange_end(request, status);
+        return;
+    }
+    if (request->is_relayed) {
+        relay_end_errand(request);
         return;
     }
     store_release(&request->status, status); /* pairs with the owner's load, after which the request may be gone */
@@ -123,14 +128,16 @@ static enum step begin(tutti_comm *comm, tutti_request *request)
         journal_begin_split(&comm->journal, request->call.send.bytes);
     else
         journal_begin(&comm->journal, &request->call, comm->team.size);
-    return coll_start(&comm->team, &request->call);
+    return request->work ? errand_start(request->work) : coll_start(&comm->team, &request->call);
 }
 
 static enum step advance(tutti_comm *comm, tutti_request *request)
 {
     enum step step = STEP_FAILED;
     if (!comm_has_failed(comm) && comm->team.failure == TUTTI_OK)
-        step = request->is_started ? coll_step(&comm->team) : begin(comm, request);
+        step = !request->is_started ? begin(comm, request)
+               : request->work      ? errand_step(request->work)
+                                    : coll_step(&comm->team);
     if (step == STEP_DONE)
         journal_end(&comm->journal);
     if (step == STEP_FAILED && request->is_started && !give_up(comm, &request->call))

@@ -1,6 +1,7 @@
 /* Starting requests, alone or in groups, and waiting for them. */
 #include "base/pool.h"
 #include "coll/schedule/schedule.h"
+#include "comm/devices.h"
 #include "comm/making.h"
 
 #include <math.h>
@@ -59,6 +60,8 @@ void request_end(tutti_request *request, tutti_status status)
         engine_leave(false);
         return;
     }
+    if (request->kind == REQUEST_COLLECTIVE && unlikely(request->work))
+        work_destroy(request->work);
     if (request->kind == REQUEST_COLLECTIVE)
         pool_give(request->extra, request->extra_bytes);
     else if (unlikely(request->vigil.checked))
@@ -112,6 +115,13 @@ static tutti_status run(tutti_request *request)
 
 tutti_status request_submit(tutti_request *request, tutti_request **handle)
 {
+    if (unlikely(request->comm->relay) && request->kind <= REQUEST_RECV)
+        return devices_submit(request, handle);
+    return request_accept(request, handle);
+}
+
+tutti_status request_accept(tutti_request *request, tutti_request **handle)
+{
     if (!handle && !group_depth)
         return run(request);
     tutti_request *kept = handle && group_depth ? NULL : pool_take(sizeof *kept);
@@ -139,6 +149,8 @@ static tutti_status poll_finalize(tutti_request *finalize)
     tutti_comm *comm = finalize->comm;
     struct mailbox *mailbox = &comm->team.mailbox;
     struct transfer *own = &finalize->transfer;
+    if (!device_is_idle(comm, false))
+        return TUTTI_PENDING;
     engine_lock();
     struct list *pending = list_is_empty(&mailbox->posted) ? &mailbox->moving : &mailbox->posted;
     bool is_idle = !comm_is_busy(comm) && !comm_has_failed(comm);
@@ -335,6 +347,13 @@ tutti_status tutti_group_start(void)
     return TUTTI_OK;
 }
 
+/* A rank on the host may be what the devices wait for, so it starts first. */
+static void start_with_devices(tutti_request *group)
+{
+    start(group, false);
+    note_result(group, devices_end_group(TUTTI_OK));
+}
+
 tutti_status tutti_group_end(tutti_request **request)
 {
     if (request)
@@ -348,9 +367,12 @@ tutti_status tutti_group_end(tutti_request **request)
     tutti_status status = group_result(group);
     if (status != TUTTI_OK || !first_member(group)) {
         request_free(group, status);
-        return status;
+        return group_works ? devices_end_group(status) : status;
     }
-    start(group, !request);
+    if (unlikely(group_works))
+        start_with_devices(group);
+    else
+        start(group, !request);
     if (!request)
         return tutti_wait(group);
     *request = group;

@@ -33,6 +33,10 @@ struct tutti_request {
             /* The engine's own call, which frees itself. It is for this making, unless that has ended. */
             bool is_exchange;
             struct making *making;
+
+            /* If a rank has a device, the steps are this work's. A relayed request is the relay's own. */
+            struct work *work;
+            bool is_relayed;
         };
         struct { /* a send, a receive, a probe or a finalize */
             struct transfer transfer;
@@ -76,6 +80,9 @@ static inline void request_init(tutti_request *request, enum request_kind kind, 
 /* Takes over a request that is not started, and which may be on the stack. It is noted in this thread's group, or
  * started and put in *handle, or with no handle waited for. */
 tutti_status request_submit(tutti_request *request, tutti_request **handle);
+
+/* The same, but it is run on the host whether or not a rank has a device. */
+tutti_status request_accept(tutti_request *request, tutti_request **handle);
 
 /* Waits for a started request, until clock_now() == deadline. */
 tutti_status request_await(tutti_request *request, double deadline);

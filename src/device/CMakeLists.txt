@@ -21,12 +21,20 @@ foreach(chip ${chips})
   endif()
 endforeach()
 
+# The kernels take long to compile, and of the public header they use only the lists.
+file(STRINGS ${PROJECT_SOURCE_DIR}/include/tutti.h lists REGEX "^ +X\\(TUTTI_")
+string(MD5 lists "${lists}")
+file(CONFIGURE OUTPUT lists.md5 CONTENT ${lists})
+if(TUTTI_SANITIZE)
+  set(codes "")
+endif()
+
 set(image ${CMAKE_CURRENT_BINARY_DIR}/reduce.fatbin)
 add_custom_command(OUTPUT ${image}
   COMMAND ${TUTTI_NVCC} --fatbin ${codes} -gencode=arch=compute_${newest},code=compute_${newest} --threads=0
           --fmad=false -Wno-deprecated-gpu-targets -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
           -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/reduce.cu
-  DEPENDS reduce.cu reduce.h job.h ${PROJECT_SOURCE_DIR}/include/tutti.h)
+  DEPENDS reduce.cu reduce.h job.h ${CMAKE_CURRENT_BINARY_DIR}/lists.md5)
 add_custom_target(tutti_cuda_kernels DEPENDS ${image})
 add_dependencies(tutti tutti_cuda_kernels)
 # Link-time optimization would part the embedded image from its label.

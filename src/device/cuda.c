@@ -36,44 +36,44 @@ struct mem_op {
 };
 
 /* Name, the suffix of its version in CUDA 12.0, and parameters. */
-#define FUNCTIONS(X)                                                                                             \
-    X(cuInit, "", unsigned)                                                                                      \
-    X(cuGetErrorString, "", int, const char **)                                                                  \
-    X(cuDeviceGetCount, "", int *)                                                                               \
-    X(cuDeviceGet, "", int *, int)                                                                               \
-    X(cuDeviceGetName, "", char *, int, int)                                                                     \
-    X(cuDeviceGetAttribute, "", int *, int, int)                                                                 \
-    X(cuDeviceCanAccessPeer, "", int *, int, int)                                                                \
-    X(cuDevicePrimaryCtxRetain, "", void **, int)                                                                \
-    X(cuCtxGetCurrent, "", void **)                                                                              \
-    X(cuCtxSetCurrent, "", void *)                                                                               \
-    X(cuCtxGetDevice, "", int *)                                                                                 \
-    X(cuCtxEnablePeerAccess, "", void *, unsigned)                                                               \
-    X(cuThreadExchangeStreamCaptureMode, "", int *)                                                              \
-    X(cuPointerGetAttributes, "", unsigned, int *, void **, const void *)                                        \
-    X(cuMemAlloc, "_v2", void **, size_t)                                                                        \
-    X(cuMemFree, "_v2", void *)                                                                                  \
-    X(cuMemHostRegister, "_v2", void *, size_t, unsigned)                                                        \
-    X(cuMemHostGetDevicePointer, "_v2", void **, void *, unsigned)                                               \
-    X(cuMemHostUnregister, "", void *)                                                                           \
-    X(cuMemcpyAsync, "", void *, const void *, size_t, void *)                                                   \
-    X(cuIpcGetMemHandle, "", struct handle *, void *)                                                            \
-    X(cuIpcOpenMemHandle, "_v2", void **, struct handle, unsigned)                                               \
-    X(cuIpcCloseMemHandle, "", void *)                                                                           \
-    X(cuStreamCreate, "", void **, unsigned)                                                                     \
-    X(cuStreamDestroy, "_v2", void *)                                                                            \
-    X(cuStreamSynchronize, "", void *)                                                                           \
-    X(cuStreamGetCaptureInfo, "_v2", void *, int *, uint64_t *, void *, void *, void *)                          \
-    X(cuStreamBatchMemOp, "_v2", void *, unsigned, struct mem_op *, unsigned)                                    \
-    X(cuStreamWaitEvent, "", void *, void *, unsigned)                                                           \
-    X(cuEventCreate, "", void **, unsigned)                                                                      \
-    X(cuEventDestroy, "_v2", void *)                                                                             \
-    X(cuEventRecordWithFlags, "", void *, void *, unsigned)                                                      \
-    X(cuEventQuery, "", void *)                                                                                  \
-    X(cuEventSynchronize, "", void *)                                                                            \
-    X(cuModuleLoadData, "", void **, const void *)                                                               \
-    X(cuModuleGetFunction, "", void **, void *, const char *)                                                    \
-    X(cuLaunchKernel, "", void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,  \
+#define FUNCTIONS(X)                                                                                            \
+    X(cuInit, "", unsigned)                                                                                     \
+    X(cuGetErrorString, "", int, const char **)                                                                 \
+    X(cuDeviceGetCount, "", int *)                                                                              \
+    X(cuDeviceGet, "", int *, int)                                                                              \
+    X(cuDeviceGetName, "", char *, int, int)                                                                    \
+    X(cuDeviceGetAttribute, "", int *, int, int)                                                                \
+    X(cuDeviceCanAccessPeer, "", int *, int, int)                                                               \
+    X(cuDevicePrimaryCtxRetain, "", void **, int)                                                               \
+    X(cuCtxGetCurrent, "", void **)                                                                             \
+    X(cuCtxSetCurrent, "", void *)                                                                              \
+    X(cuCtxGetDevice, "", int *)                                                                                \
+    X(cuCtxEnablePeerAccess, "", void *, unsigned)                                                              \
+    X(cuThreadExchangeStreamCaptureMode, "", int *)                                                             \
+    X(cuPointerGetAttributes, "", unsigned, int *, void **, const void *)                                       \
+    X(cuMemAlloc, "_v2", void **, size_t)                                                                       \
+    X(cuMemFree, "_v2", void *)                                                                                 \
+    X(cuMemHostRegister, "_v2", void *, size_t, unsigned)                                                       \
+    X(cuMemHostGetDevicePointer, "_v2", void **, void *, unsigned)                                              \
+    X(cuMemHostUnregister, "", void *)                                                                          \
+    X(cuMemcpyAsync, "", void *, const void *, size_t, void *)                                                  \
+    X(cuIpcGetMemHandle, "", struct handle *, void *)                                                           \
+    X(cuIpcOpenMemHandle, "_v2", void **, struct handle, unsigned)                                              \
+    X(cuIpcCloseMemHandle, "", void *)                                                                          \
+    X(cuStreamCreate, "", void **, unsigned)                                                                    \
+    X(cuStreamDestroy, "_v2", void *)                                                                           \
+    X(cuStreamSynchronize, "", void *)                                                                          \
+    X(cuStreamGetCaptureInfo, "_v2", void *, int *, uint64_t *, void *, void *, void *)                         \
+    X(cuStreamBatchMemOp, "_v2", void *, unsigned, struct mem_op *, unsigned)                                   \
+    X(cuStreamWaitEvent, "", void *, void *, unsigned)                                                          \
+    X(cuEventCreate, "", void **, unsigned)                                                                     \
+    X(cuEventDestroy, "_v2", void *)                                                                            \
+    X(cuEventRecordWithFlags, "", void *, void *, unsigned)                                                     \
+    X(cuEventQuery, "", void *)                                                                                 \
+    X(cuEventSynchronize, "", void *)                                                                           \
+    X(cuModuleLoadData, "", void **, const void *)                                                              \
+    X(cuModuleGetFunction, "", void **, void *, const char *)                                                   \
+    X(cuLaunchKernel, "", void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, \
       void **, void **)
 
 #define DECLARE(name, suffix, ...) static int (*(name))(__VA_ARGS__);

@@ -239,12 +239,14 @@ static bool has_happened(void *event, bool waits)
     return waits ? TRY(0, EventSynchronize, event) : !TRY(NOT_READY, EventQuery, event);
 }
 
-#define MIRROR(...)                                                                                                    \
-    {                                                                                                                  \
-        (const char *const[]){__VA_ARGS__, NULL}, open_runtime, name_device, current, save, restore, select_device,    \
-            locate, alloc, release, pin, unpin, copy_now, stream_create, stream_destroy, capture, copy, send_signals,  \
-            event_create, event_destroy, record, await, has_happened                                                   \
+#define MIRROR(...)                                                                                                   \
+    {                                                                                                                 \
+        (const char *const[]){__VA_ARGS__, NULL}, open_runtime, name_device, current, save, restore, select_device,   \
+            locate, alloc, release, pin, unpin, copy_now, stream_create, stream_destroy, capture, copy, send_signals, \
+            event_create, event_destroy, record, await, has_happened                                                  \
     }
 
-const struct vendor musa_vendor = MIRROR("libmusart.so.5", "libmusart.so.4", "libmusart.so.1.5", "libmusart.so.1.0", "libmusart.so");
-const struct vendor hip_vendor = MIRROR("libamdhip64.so.7", "libamdhip64.so.6"); /* 5 numbered its kinds of memory differently */
+const struct vendor musa_vendor =
+    MIRROR("libmusart.so.5", "libmusart.so.4", "libmusart.so.1.5", "libmusart.so.1.0", "libmusart.so");
+const struct vendor hip_vendor =
+    MIRROR("libamdhip64.so.7", "libamdhip64.so.6"); /* 5 numbered its kinds of memory differently */

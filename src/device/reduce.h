@@ -116,10 +116,10 @@ INLINE uint64_t term_close(tutti_type type, term total)
     }
 }
 
-#define APPLY(type, a, ASSIGN, b)                             \
-    ((type) == TUTTI_FLOAT64 ? (void)((a).f64 ASSIGN(b).f64)  \
-     : type_is_float(type)   ? (void)((a).f32 ASSIGN(b).f32)  \
-     : type_size(type) == 8  ? (void)((a).u64 ASSIGN(b).u64)  \
+#define APPLY(type, a, ASSIGN, b)                            \
+    ((type) == TUTTI_FLOAT64 ? (void)((a).f64 ASSIGN(b).f64) \
+     : type_is_float(type)   ? (void)((a).f32 ASSIGN(b).f32) \
+     : type_size(type) == 8  ? (void)((a).u64 ASSIGN(b).u64) \
                              : (void)((a).u32 ASSIGN(b).u32))
 
 INLINE bool is_less(tutti_type type, term a, term b)
@@ -185,8 +185,8 @@ INLINE line line_load(const char *from, size_t bytes)
     if (bytes >= JOB_LINE && (uintptr_t)from % JOB_LINE == 0)
         return *(const line *)from;
     line loaded = {{0}};
-    UNROLLED for (unsigned i = 0; i < JOB_LINE; i++)
-        loaded.words[i / 4] |= i < bytes ? (uint32_t)(unsigned char)from[i] << i % 4 * 8 : 0;
+    UNROLLED for (unsigned i = 0; i < JOB_LINE; i++) loaded.words[i / 4] |=
+        i < bytes ? (uint32_t)(unsigned char)from[i] << i % 4 * 8 : 0;
     return loaded;
 }
 
@@ -196,9 +196,7 @@ INLINE void line_store(char *to, size_t bytes, line stored)
         *(line *)to = stored;
         return;
     }
-    UNROLLED for (unsigned i = 0; i < JOB_LINE; i++)
-        if (i < bytes)
-            to[i] = (char)(stored.words[i / 4] >> i % 4 * 8);
+    UNROLLED for (unsigned i = 0; i < JOB_LINE; i++) if (i < bytes) to[i] = (char)(stored.words[i / 4] >> i % 4 * 8);
 }
 
 INLINE void terms_open(tutti_type type, const struct device_job *job, int input, line loaded, term *terms)

@@ -1,0 +1,244 @@
+/* Attaching a communicator to a device, and parting them again. */
+#include "comm/devices.h"
+
+#include <stdlib.h>
+
+static const double lingering_seconds = 1; /* that the last communicator waits for its peers to close its memory */
+static const double settling_seconds = 5;
+
+struct attachment {
+    tutti_comm *comm;
+    struct relay *relay;
+    enum { OPENING, OFFERED, EXPORTED, CONNECTED } stage;
+    tutti_device device;
+    tutti_request *exchange;
+    uint8_t is_connected;
+    struct offer own, offers[];
+};
+
+tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb)
+{
+    char cause[ERROR_BYTES] = "";
+    engine_lock();
+    text_append(cause, sizeof cause, "%s on \"%s\": ", verb, comm->name);
+    text_append_member(cause, sizeof cause, comm, comm->team.rank);
+    text_append(cause, sizeof cause, ": %s", tutti_last_error());
+    comm_fail_everywhere(comm, status, cause);
+    engine_unlock();
+    return comm_error(comm);
+}
+
+/* ---- Attaching ---- */
+
+static tutti_status exchange_offers(struct attachment *attachment)
+{
+    tutti_status status = tutti_allgather(attachment->comm, &attachment->own, attachment->offers,
+                                          sizeof attachment->own, TUTTI_UINT8, &attachment->exchange);
+    return status == TUTTI_OK ? TUTTI_PENDING : status;
+}
+
+static tutti_status finish(struct attachment *attachment)
+{
+    tutti_comm *comm = attachment->comm;
+    struct relay *relay = attachment->relay;
+    const struct station *station = &relay->station;
+    tutti_status status = station_settle(&relay->station, attachment->is_connected);
+    if (status != TUTTI_OK || (station->device.vendor != TUTTI_HOST && (status = relay_start(relay)) != TUTTI_OK))
+        return status;
+    engine_lock();
+    if (!comm_has_failed(comm)) {
+        comm->relay = relay;
+        comm->has_queue = true;
+        attachment->relay = NULL;
+        log_line(LOG_INFO, "rank %d of \"%s\" is on %s:%d, and its route is %s", comm->team.rank, comm->name,
+                 tutti_vendor_name(station->device.vendor), station->device.index,
+                 station->forwards   ? "forward"
+                 : station->is_whole ? "direct"
+                                     : "staged");
+    }
+    engine_unlock();
+    return attachment->relay ? comm_error(comm) : TUTTI_OK;
+}
+
+static bool has_devices(const struct attachment *attachment)
+{
+    for (int rank = 0; rank < attachment->comm->team.size; rank++)
+        if (attachment->offers[rank].device.vendor != TUTTI_HOST)
+            return true;
+    return false;
+}
+
+/* Takes the next stage, and returns TUTTI_PENDING if it has started another exchange. */
+static tutti_status advance(struct attachment *attachment)
+{
+    tutti_comm *comm = attachment->comm;
+    struct station *station = &attachment->relay->station;
+    tutti_status status;
+    switch (attachment->stage++) {
+    case OPENING:
+        status = station_open(station, &comm->team, attachment->device, &attachment->own);
+        return status == TUTTI_OK ? exchange_offers(attachment) : status;
+    case OFFERED:
+        if (!has_devices(attachment))
+            return TUTTI_OK;
+        circles_sweep();
+        if ((status = station_stage(station, comm->identity, attachment->offers, &attachment->own)) != TUTTI_OK)
+            return status;
+        return station->circle ? exchange_offers(attachment) : finish(attachment);
+    case EXPORTED:
+        attachment->is_connected = station_connect(station, attachment->offers);
+        status = tutti_allreduce(comm, &attachment->is_connected, &attachment->is_connected, 1, TUTTI_UINT8, TUTTI_MIN,
+                                 &attachment->exchange);
+        return status == TUTTI_OK ? TUTTI_PENDING : status;
+    default: return finish(attachment);
+    }
+}
+
+static void relay_destroy(struct relay *relay)
+{
+    if (!relay)
+        return;
+    relay_stop(relay);
+    station_close(&relay->station);
+    relay_free(relay);
+}
+
+static tutti_status step(void *context)
+{
+    struct attachment *attachment = context;
+    tutti_comm *comm = attachment->comm;
+    tutti_status status;
+    do {
+        if (group_depth || (status = tutti_test(attachment->exchange)) == TUTTI_PENDING)
+            return TUTTI_PENDING;
+        attachment->exchange = NULL;
+    } while (status == TUTTI_OK && (status = advance(attachment)) == TUTTI_PENDING);
+    if (status != TUTTI_OK)
+        device_fail(comm, status, "attach");
+    relay_destroy(attachment->relay);
+    free(attachment);
+    if (status != TUTTI_OK)
+        status = comm_error(comm);
+    comm_release(comm);
+    return status;
+}
+
+tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_request **request)
+{
+    tutti_request *own;
+    tutti_status status;
+    if (request)
+        *request = NULL;
+    if (!comm || !comm->is_open)
+        return refuse(comm_explain(comm, "comm"));
+    if (group_depth)
+        return refuse(fail(TUTTI_ERR_USAGE, "a communicator cannot be attached inside a group"));
+    if (comm->is_attached)
+        return fail(TUTTI_ERR_USAGE, "comm has been attached already");
+    if ((status = device_check(device)) != TUTTI_OK)
+        return status;
+    struct attachment *attachment = calloc(1, sizeof *attachment + (size_t)comm->team.size * sizeof(struct offer));
+    struct relay *relay = calloc(1, sizeof *relay);
+    status = TUTTI_ERR_MEMORY;
+    if (attachment && relay) {
+        relay->comm = comm;
+        list_init(&relay->works);
+        *attachment = (struct attachment){comm, relay, OPENING, device};
+        comm_hold(comm);
+        if ((status = tutti_task_start(step, attachment, &own)) != TUTTI_OK)
+            comm_release(comm);
+    }
+    if (status != TUTTI_OK) {
+        free(attachment);
+        free(relay);
+        return fail(status, "no memory to attach %d ranks", comm->team.size);
+    }
+    comm->is_attached = true;
+    if (!request)
+        return tutti_wait(own);
+    *request = own;
+    return TUTTI_OK;
+}
+
+/* ---- While it is attached ---- */
+
+tutti_device tutti_comm_device(const tutti_comm *comm)
+{
+    return comm && comm->relay ? comm->relay->station.device : (tutti_device){TUTTI_HOST};
+}
+
+tutti_status tutti_comm_set_stream(tutti_comm *comm, void *stream)
+{
+    if (!comm)
+        return comm_explain(comm, "comm");
+    if (comm->relay)
+        comm->relay->station.stream = stream;
+    return TUTTI_OK;
+}
+
+bool device_is_idle(tutti_comm *comm, bool waits)
+{
+    bool is_idle = true;
+    tutti_status status =
+        comm->relay && !comm->is_inherited ? station_is_idle(&comm->relay->station, waits, &is_idle) : TUTTI_OK;
+    if (status != TUTTI_OK)
+        device_fail(comm, status, "synchronize");
+    return is_idle || status != TUTTI_OK;
+}
+
+tutti_status tutti_comm_synchronize(tutti_comm *comm)
+{
+    if (comm)
+        device_is_idle(comm, true);
+    return tutti_comm_status(comm);
+}
+
+/* ---- Detaching ---- */
+
+static void await(bool (*is_over)(tutti_comm *comm), tutti_comm *comm, double seconds)
+{
+    struct waiter waiter = {0};
+    for (double deadline = clock_now() + seconds; clock_now() < deadline;) {
+        engine_lock();
+        bool ends = is_over(comm);
+        engine_unlock();
+        if (ends)
+            break;
+        engine_pause(&waiter, engine_progress() == PROGRESS_MADE ? PROGRESS_MADE : PROGRESS_CONTENDED, deadline);
+    }
+    waiter_reset(&waiter);
+}
+
+static bool host_has_caught_up(tutti_comm *comm)
+{
+    return !comm_is_busy(comm) || comm_has_failed(comm);
+}
+
+/* The host's comparison of the last calls may lag behind the streams. */
+bool device_prepare_detach(tutti_comm *comm)
+{
+    if (!comm->relay || comm->relay->station.device.vendor == TUTTI_HOST)
+        return false;
+    if (!device_is_idle(comm, false))
+        return true;
+    await(host_has_caught_up, comm, settling_seconds);
+    return false;
+}
+
+/* With the last communicator goes the engine, and with it the means to tell when the memory can be freed. */
+static bool can_let_go(tutti_comm *comm)
+{
+    (void)comm;
+    return !list_is_empty(&all_comms) || !circles_linger();
+}
+
+void device_detach(tutti_comm *comm)
+{
+    device_is_idle(comm, true);
+    if (comm->relay) {
+        relay_stop(comm->relay);
+        station_close(&comm->relay->station);
+    }
+    await(can_let_go, comm, comm->ends_in_haste ? lingering_seconds / 10 : lingering_seconds);
+    circles_sweep();
+}

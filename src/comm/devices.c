@@ -1,0 +1,267 @@
+/* The operations of attached communicators. */
+#include "comm/devices.h"
+
+#include <math.h>
+
+THREAD_LOCAL struct work *group_works;
+static THREAD_LOCAL struct work *last_in_group;
+
+static struct relay *relay_of(const struct work *work)
+{
+    return container_of(work->station, struct relay, station);
+}
+
+static tutti_comm *comm_of(const struct work *work)
+{
+    return relay_of(work)->comm;
+}
+
+/* ---- Enqueuing ---- */
+
+/* Where the host moves none of a collective's data, it still compares the ranks' calls and keeps watch, at once. */
+static void hand_to_host(struct work *works)
+{
+    engine_lock();
+    for (struct work *work = works; work; work = work->next) {
+        tutti_comm *comm = comm_of(work);
+        if (!work_is_message(work)) {
+            list_append(&relay_of(work)->works, &work->in_relay);
+            work->holds += 1 + (work->station->forwards && work->capture);
+        }
+        if (work->station->forwards)
+            relay_expect(relay_of(work), work);
+        else if (work_is_message(work))
+            journal_message(&comm->journal, work->call.kind, work->call.root, 0, call_largest_block(&work->call, 1));
+        else
+            relay_queue(relay_of(work), work);
+    }
+    queues_drive(true);
+    if (!queues_are_empty())
+        engine_expect_work();
+    engine_unlock();
+}
+
+static void fail_all(struct work *works, tutti_status status)
+{
+    char cause[ERROR_BYTES] = "";
+    text_append(cause, sizeof cause, "%s", tutti_last_error());
+    for (struct work *work = works; work && status != TUTTI_OK; work = work->next)
+        device_fail(comm_of(work), fail(status, "%s", cause), call_kind_name(work->call.kind));
+}
+
+static struct work *next_meeting(struct work *work, const struct station *station)
+{
+    while (work && (work->station != station || !work->is_direct || work_is_message(work)))
+        work = work->next;
+    return work;
+}
+
+/* Tells whether the station has got any further. */
+static bool attend_meeting(struct station *station)
+{
+    struct part *part = &station->part;
+    struct work *work = part->meeting;
+    if (load_acquire(&work->has_met)) { /* pairs with direct_arrive() */
+        part->meeting = next_meeting(work->next, station);
+        part->is_seated = false;
+    } else if (comm_has_failed(comm_of(work))) {
+        direct_withdraw(work);
+        part->meeting = NULL;
+    } else if (!part->is_seated) {
+        direct_arrive(work);
+        part->is_seated = true;
+        tutti_status status = device_leave();
+        if (status != TUTTI_OK)
+            device_fail(comm_of(work), status, call_kind_name(work->call.kind));
+        if (load_relaxed(&work->has_met))
+            bell_ring(own_bell);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+static void meet(struct station *stations)
+{
+    struct waiter waiter = {0};
+    for (struct station *station = stations; station; station = station->part.next)
+        station->part.meeting = next_meeting(station->part.first, station);
+    for (bool waits = true; waits;) {
+        bool moved = waits = false;
+        for (struct station *station = stations; station; station = station->part.next) {
+            moved |= station->part.meeting && attend_meeting(station);
+            waits |= station->part.meeting != NULL;
+        }
+        if (waits)
+            engine_pause(&waiter, moved ? PROGRESS_MADE : engine_progress(), INFINITY);
+    }
+    waiter_reset(&waiter);
+}
+
+static void release_all(struct work *works)
+{
+    for (struct work *work = works, *next; work; work = next) {
+        tutti_comm *comm = comm_of(work);
+        next = work->next;
+        engine_lock();
+        work_release(work);
+        engine_unlock();
+        comm_release(comm);
+    }
+}
+
+static tutti_status first_failure(const struct work *works)
+{
+    for (const struct work *work = works; work; work = work->next)
+        if (comm_has_failed(comm_of(work)))
+            return comm_error(comm_of(work));
+    return TUTTI_OK;
+}
+
+static tutti_status enqueue(struct work *works)
+{
+    tutti_status status = first_failure(works);
+    if (status == TUTTI_OK) {
+        struct station *stations = batch_plan(works);
+        hand_to_host(works);
+        batch_begin(stations, works);
+        fail_all(works, device_leave());
+        meet(stations);
+        batch_end(stations, works);
+        fail_all(works, device_leave());
+        status = first_failure(works);
+    }
+    release_all(works);
+    return status;
+}
+
+tutti_status devices_end_group(tutti_status status)
+{
+    struct work *works = group_works;
+    group_works = NULL;
+    if (status == TUTTI_OK)
+        return enqueue(works);
+    release_all(works);
+    return status;
+}
+
+/* ---- Accepting ---- */
+
+tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
+                          tutti_request **handle)
+{
+    tutti_request request = {
+        .transfer = {.buffer = piece.start, .bytes = piece.bytes, .rank = peer, .signature = 1 + whole_bytes}};
+    request_init(&request, kind, comm);
+    return request_accept(&request, handle);
+}
+
+/* A rank on the host cuts its messages as the devices do, but needs no slots. */
+static tutti_status submit_pieces(const tutti_request *message, tutti_request **handle)
+{
+    struct span whole = {message->transfer.buffer, message->transfer.bytes};
+    size_t most = forward_message_piece(&message->comm->relay->station);
+    tutti_status status = tutti_group_start();
+    if (status != TUTTI_OK)
+        return status;
+    for (size_t piece = 0; piece < count_pieces(whole.bytes, most); piece++)
+        piece_submit(message->comm, message->kind, message->transfer.rank, span_piece(whole, piece, most), whole.bytes,
+                     NULL);
+    return tutti_group_end(handle);
+}
+
+static tutti_status check_request(const tutti_request *request, tutti_request **handle)
+{
+    const struct transfer *transfer = &request->transfer;
+    bool is_message = request->kind != REQUEST_COLLECTIVE;
+    const char *misfit = NULL;
+    if (handle && group_depth)
+        return fail(TUTTI_ERR_ARGUMENT, "request must be NULL inside a group");
+    if (is_message ? transfer->packer != NULL : request->call.is_packed)
+        misfit = "packers";
+    else if (!is_message && request->call.reducer.op == OP_USER)
+        misfit = "the user's own operators";
+    else if (is_message && (transfer->rank < 0 || transfer->tag != 0))
+        misfit = "wildcards, or tags other than 0";
+    else if (is_message && transfer->is_synchronous)
+        misfit = "synchronous sends";
+    else if (is_message && transfer->bytes + 1 >= (uint64_t)1 << FLAG_VALUE_BITS)
+        misfit = "messages of a terabyte";
+    return misfit ? fail(TUTTI_ERR_ARGUMENT, "a communicator with devices cannot use %s", misfit) : TUTTI_OK;
+}
+
+static tutti_status check_host_buffer(const void *buffer, const char *name)
+{
+    tutti_device device = tutti_device_of(buffer);
+    if (device.vendor == TUTTI_HOST)
+        return TUTTI_OK;
+    return fail(TUTTI_ERR_ARGUMENT, "%s (%p) is on %s:%d, but this rank is attached to the host", name, buffer,
+                tutti_vendor_name(device.vendor), device.index);
+}
+
+static tutti_status check_work(struct work *work)
+{
+    if (work->station->device.vendor == TUTTI_HOST)
+        return check_host_buffer(work->call.send.base, "send") || check_host_buffer(work->call.recv.base, "recv")
+                   ? TUTTI_ERR_ARGUMENT
+                   : TUTTI_OK;
+    tutti_status status = work_check(work);
+    for (const struct work *other = group_works; other && status == TUTTI_OK; other = other->next) {
+        if (other->station != work->station)
+            continue;
+        if (other->capture != work->capture)
+            return fail(TUTTI_ERR_USAGE, "in a group, all of a rank's streams must be in the same capture, or in none");
+        break;
+    }
+    return status;
+}
+
+static struct call call_of(const tutti_request *request)
+{
+    if (request->kind == REQUEST_COLLECTIVE)
+        return request->call;
+    struct call call = {request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV, .type = TUTTI_UINT8,
+                        .root = request->transfer.rank, .reducer = {OP_NONE, 1, .commutative = true}};
+    *(request->kind == REQUEST_SEND ? &call.send : &call.recv) =
+        (struct blocks){request->transfer.buffer, request->transfer.bytes};
+    return call;
+}
+
+static tutti_status submit_to_device(struct work *work)
+{
+    comm_hold(comm_of(work));
+    work->holds = 1;
+    if (!group_depth)
+        return enqueue(work);
+    *(group_works ? &last_in_group->next : &group_works) = work;
+    last_in_group = work;
+    return TUTTI_OK;
+}
+
+tutti_status devices_submit(tutti_request *request, tutti_request **handle)
+{
+    struct station *station = &request->comm->relay->station;
+    struct call call = call_of(request);
+    struct work *work = NULL;
+    tutti_status status = check_request(request, handle);
+    if (status == TUTTI_OK)
+        status =
+            (work = work_create(station, &call)) ? check_work(work) : fail(TUTTI_ERR_MEMORY, "no memory for a request");
+    if (status == TUTTI_OK && request->kind == REQUEST_RECV && request->envelope)
+        *request->envelope = (tutti_envelope){call.root, 0, call.recv.bytes};
+
+    if (status != TUTTI_OK) {
+        work_destroy(work);
+        refuse(status);
+    } else if (station->device.vendor != TUTTI_HOST) {
+        status = submit_to_device(work);
+    } else if (request->kind == REQUEST_COLLECTIVE) {
+        request->work = work;
+        return request_accept(request, handle);
+    } else {
+        work_destroy(work);
+        status = submit_pieces(request, handle);
+    }
+    request_end(request, status);
+    return status;
+}

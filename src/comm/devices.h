@@ -1,0 +1,78 @@
+/* Communicators that have a rank on a device. */
+#ifndef COMM_DEVICES_H
+#define COMM_DEVICES_H
+
+#include "comm/request.h"
+#include "device/device.h"
+
+/* A rank's station, and the thread that attends to its streams: it runs the host's side of what they forward, keeps
+ * watch over their waits, and ends those after a failure. It never calls the driver. */
+struct relay {
+    struct station station;
+    tutti_comm *comm;
+    pthread_t thread;
+    bool is_running;
+    atomic_bool must_stop, has_graphs;
+    _Atomic uint32_t expected; /* a futex: forwarded works that the streams have yet to get through */
+
+    /* Under the engine's lock. */
+    struct list works;           /* that the host still has a part in, or that a graph may repeat */
+    struct work *_Atomic errand; /* the forwarded collective that is in the communicator's queue */
+
+    /* The thread's own. */
+    unsigned spoilings;
+    struct relayed {
+        tutti_request *request; /* for a piece of a message */
+        size_t piece, pieces;
+        struct hitch hitch; /* at the last look */
+        unsigned odd_looks; /* that found a wrong value in its flag */
+        struct vigil vigil;
+        struct transfer awaited;
+    } tracks[TRACKS];
+};
+
+/* ---- devices.c ---- */
+
+/* Takes over a collective, a send or a receive of an attached communicator, like request_submit(). */
+tutti_status devices_submit(tutti_request *request, tutti_request **handle);
+
+/* Enqueues what this thread's group has for devices, or with any other status than TUTTI_OK discards it. */
+tutti_status devices_end_group(tutti_status status);
+extern THREAD_LOCAL struct work *group_works;
+
+/* Starts a send or a receive of one piece of a message that has `whole_bytes`. */
+tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
+                          tutti_request **handle);
+
+/* ---- attach.c; none of these is called with the engine's lock ---- */
+
+/* Whether its device has run all operations, if it has one. A driver's error fails the communicator. */
+bool device_is_idle(tutti_comm *comm, bool waits);
+
+/* Before it is destroyed: tells whether its device still has work. */
+bool device_prepare_detach(tutti_comm *comm);
+
+/* Once it has failed, and its queue is drained. */
+void device_detach(tutti_comm *comm);
+
+/* Fails the communicator on all ranks with the last error, naming this rank. */
+tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb);
+
+/* ---- relay.c ---- */
+
+tutti_status relay_start(struct relay *relay);
+void relay_stop(struct relay *relay);
+void relay_free(struct relay *relay); /* NULL is allowed */
+
+/* The streams have been given a work that they will forward. */
+void relay_expect(struct relay *relay, const struct work *work);
+
+/* These need the engine's lock. The first queues the host's side of a collective, and the second follows it. */
+void relay_queue(struct relay *relay, struct work *work);
+void relay_end_errand(tutti_request *request);
+void work_release(struct work *work);
+
+/* Fails the communicator if a peer's streams have run on after a failure, as its data may then be wrong. */
+void relay_check_peers(struct relay *relay);
+
+#endif

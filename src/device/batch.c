@@ -1,0 +1,166 @@
+/* Enqueues the works of a call or a group. A lone work goes on the caller's stream. Several fork from there onto their
+ * tracks and join again, so that none waits behind another, even if ranks were given the same stream. */
+#include "device/device.h"
+
+#define PER_THREAD_STREAM ((void *)2) /* means another stream in each thread, so no other can enqueue on it */
+
+#define each_station(station, stations) \
+    for (struct station *station = (stations); station; station = station->part.next)
+#define each_work(work, works) for (struct work *work = (works); work; work = work->next)
+
+/* ---- Planning ---- */
+
+/* Ranks that capture separate graphs cannot share events, and need not capture at the same time. */
+static bool is_direct(const struct work *work, struct station *stations)
+{
+    const struct station *own = work->station;
+    int capturing = 0;
+    if (own->forwards || !own->is_whole || !work->capture)
+        return !own->forwards && own->is_whole;
+    each_station(station, stations)
+        capturing += station->circle == own->circle && station->part.first->capture == work->capture;
+    return capturing == own->team->size;
+}
+
+static int distance_of(const struct work *work)
+{
+    const struct team *team = work->station->team;
+    int ahead = work->call.root - team->rank;
+    return work_is_message(work) ? ((work->call.kind == CALL_SEND ? ahead : -ahead) + team->size) % team->size : 0;
+}
+
+/* Messages that share a track go by distance: the nearest that is pending is then first in line at both its ends. */
+static void queue_on_track(struct work *work)
+{
+    int distance = distance_of(work);
+    work->track = work_is_message(work) ? 1 + 2 * (distance % LANES) + (work->call.kind == CALL_RECV) : 0;
+    struct work **place = &work->station->part.queues[work->track];
+    while (*place && distance_of(*place) <= distance)
+        place = &(*place)->next_on_track;
+    work->next_on_track = *place;
+    *place = work;
+    work->station->part.tracks |= 1U << work->track;
+}
+
+struct station *batch_plan(struct work *works)
+{
+    struct station *stations = NULL, **last = &stations;
+    each_work(work, works)
+        work->station->part.first = NULL;
+    each_work(work, works) {
+        struct part *part = &work->station->part;
+        if (part->first)
+            continue;
+        *part = (struct part){.first = work};
+        *last = work->station;
+        last = &part->next;
+    }
+    direct_pair(works);
+    each_work(work, works) {
+        struct part *part = &work->station->part;
+        if (!work_is_message(work))
+            work->is_direct = is_direct(work, stations);
+        if (!work->is_direct)
+            queue_on_track(work);
+        part->is_forked |= work->stream != part->first->stream ||
+                           (work->is_direct ? work->stream == PER_THREAD_STREAM : works->next != NULL);
+    }
+    return stations;
+}
+
+/* ---- Enqueuing ---- */
+
+static void station_hop(struct station *station, void *stream, void *waiter)
+{
+    if (stream == waiter)
+        return;
+    vendor->record(stream, station->hop, false);
+    vendor->await(waiter, station->hop, false);
+}
+
+static void *stream_of(struct station *station, int track)
+{
+    const struct part *part = &station->part;
+    return part->is_forked ? station_stream(station, part->first->capture, track) : part->first->stream;
+}
+
+/* These link the lead with the caller's streams, and with the tracks, in the one direction or the other. */
+static void link_streams(struct station *station, struct work *works, bool forks)
+{
+    void *lead = station->part.lead, *last = lead;
+    each_work(work, works) {
+        if (work->station == station && work->stream != last)
+            station_hop(station, forks ? work->stream : lead, forks ? lead : work->stream);
+        last = work->station == station ? work->stream : last;
+    }
+}
+
+static void link_tracks(struct station *station, bool forks)
+{
+    void *lead = station->part.lead;
+    for (int track = 1; track < TRACKS; track++)
+        if (station->part.tracks >> track & 1)
+            station_hop(station, forks ? lead : stream_of(station, track), forks ? stream_of(station, track) : lead);
+}
+
+/* In a graph, the wait for the last operation is a node, which sees the one before each launch. */
+static void await_last_operation(struct station *station)
+{
+    uint64_t capture = station->part.first->capture;
+    if (capture && capture == station->last_capture)
+        vendor->await(station->part.lead, station->order_in_capture, false);
+    else
+        vendor->await(station->part.lead, station->order, capture);
+}
+
+static void record_last_operation(struct station *station)
+{
+    uint64_t capture = station->part.first->capture;
+    vendor->record(station->part.lead, station->order, capture);
+    if (capture) {
+        vendor->record(station->part.lead, station->order_in_capture, false);
+        station->last_capture = capture;
+    }
+}
+
+static bool take_turns(struct station *station)
+{
+    bool has_more = false;
+    for (int track = 0; station->part.tracks >> track; track++) {
+        struct work **queue = &station->part.queues[track];
+        if (!*queue)
+            continue;
+        device_select(station->device);
+        if ((station->forwards ? forward_turn : staged_turn)(*queue, stream_of(station, track)))
+            *queue = (*queue)->next_on_track;
+        has_more |= *queue != NULL;
+    }
+    return has_more;
+}
+
+void batch_begin(struct station *stations, struct work *works)
+{
+    each_station(station, stations) {
+        device_select(station->device);
+        station->part.lead = stream_of(station, 0);
+        link_streams(station, works, true);
+        await_last_operation(station);
+        link_tracks(station, true);
+    }
+    for (bool has_more = true; has_more && vendor_status == TUTTI_OK;) {
+        has_more = false;
+        each_station(station, stations)
+            has_more |= take_turns(station);
+    }
+    direct_copy_pairs(works);
+}
+
+void batch_end(struct station *stations, struct work *works)
+{
+    each_station(station, stations) {
+        device_select(station->device);
+        link_tracks(station, false);
+        record_last_operation(station);
+        link_streams(station, works, false);
+    }
+}

@@ -1,0 +1,133 @@
+/* The memory that ranks of one host share. Device memory is freed once every other process has closed it or died, and
+ * the board once they have all stopped looking at it. */
+#include "device/device.h"
+#include "link/peer.h"
+
+#include <stdlib.h>
+
+enum { PAGE_BYTES = 4096 };
+
+static struct list circles = LIST_EMPTY(circles); /* under the engine's lock */
+
+size_t board_bytes(int ranks)
+{
+    size_t needed =
+        sizeof(struct board) + (size_t)ranks * TRACKS * sizeof(struct note) + staged_flag_count(ranks) * sizeof(flag);
+    size_t bytes = PAGE_BYTES;
+    while (bytes < needed)
+        bytes *= 2;
+    return bytes;
+}
+
+static struct circle *create(const struct team *team, uint64_t identity, uint32_t offset)
+{
+    const struct peer *first = team->members[0].address.peer;
+    struct arena *arena = first->card.process == own_card.process ? own_arena : first->arena;
+    struct board *board = arena ? arena_at(arena, offset, board_bytes(team->size)) : NULL;
+    struct circle *circle = board ? malloc(sizeof *circle) : NULL;
+    if (!circle) {
+        fail(TUTTI_ERR_MEMORY, board ? "no memory for a device's peers" : "rank 0's shared memory is out of reach");
+        return NULL;
+    }
+    *circle =
+        (struct circle){.identity = identity, .size = team->size, .board = board, .lock = PTHREAD_MUTEX_INITIALIZER};
+    for (int rank = 0; rank < team->size; rank++) {
+        struct peer *peer = circle->peers[rank] = team->members[rank].address.peer;
+        peer->holds++;
+        circle->locals |= (uint32_t)(peer->card.process == own_card.process) << rank;
+    }
+    list_append(&circles, &circle->in_all);
+    return circle;
+}
+
+struct circle *circle_join(const struct team *team, uint64_t identity, uint32_t board)
+{
+    struct circle *found = NULL;
+    engine_lock();
+    list_for_each(struct circle, circle, &circles, in_all)
+        found = circle->identity == identity && !circle->has_freed ? circle : found;
+    if (found || (found = create(team, identity, board)))
+        found->stations++;
+    engine_unlock();
+    return found;
+}
+
+static void set_states(const struct circle *circle, unsigned state)
+{
+    for (int rank = 0; rank < circle->size; rank++)
+        if (circle->locals >> rank & 1)
+            circle->board->states[rank] = state;
+}
+
+static bool all_are(const struct circle *circle, unsigned state)
+{
+    for (int rank = 0; rank < circle->size; rank++)
+        if (circle->board->states[rank] < state && circle->peers[rank]->fate == PEER_PRESENT)
+            return false;
+    return true;
+}
+
+void circle_leave(struct circle *circle)
+{
+    engine_lock();
+    if (--circle->stations == 0)
+        set_states(circle, RANK_CLOSED);
+    engine_unlock();
+}
+
+/* Needs the engine's lock. Takes the device memory of one circle that is done with it, and tells whether there was one.
+ */
+static bool take_unused(tutti_device devices[JOB_RANKS], char *staging[JOB_RANKS])
+{
+    list_for_each(struct circle, circle, &circles, in_all) {
+        bool owns_board = circle->locals & 1;
+        if (circle->stations || (!circle->has_freed && !all_are(circle, RANK_CLOSED)))
+            continue;
+        if (!circle->has_freed) {
+            for (int rank = 0; rank < JOB_RANKS; rank++) {
+                devices[rank] = circle->devices[rank];
+                staging[rank] = circle->staging[rank];
+            }
+            set_states(circle, RANK_GONE);
+            return circle->has_freed = true;
+        }
+        if (owns_board && !all_are(circle, RANK_GONE))
+            continue;
+        if (owns_board)
+            arena_give(circle->board, board_bytes(circle->size));
+        for (int rank = 0; rank < circle->size; rank++)
+            peer_release(circle->peers[rank]);
+        list_remove(&circle->in_all);
+        free(circle);
+    }
+    return false;
+}
+
+void circles_sweep(void)
+{
+    for (bool found = true; found;) {
+        tutti_device devices[JOB_RANKS];
+        char *staging[JOB_RANKS];
+        engine_lock();
+        found = take_unused(devices, staging);
+        engine_unlock();
+        for (int rank = 0; found && rank < JOB_RANKS; rank++)
+            if (staging[rank])
+                tutti_device_free(devices[rank], staging[rank]);
+    }
+}
+
+bool circles_linger(void)
+{
+    list_for_each(struct circle, circle, &circles, in_all)
+        if (!circle->stations && !circle->has_freed && !all_are(circle, RANK_CLOSED))
+            return true;
+    return false;
+}
+
+void circles_forget(void)
+{
+    list_for_each(struct circle, circle, &circles, in_all)
+        free(circle);
+    list_init(&circles);
+}

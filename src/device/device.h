@@ -1,0 +1,308 @@
+/* Operations on device memory. A rank's station turns each into copies, kernels, events and flags on streams.
+ *
+ *   direct    ranks of one process meet on the host, and the last enqueues the work on all their buffers
+ *   staged    ranks of one host pass data through each other's device memory, and wait for flags
+ *   forward   all others pass it through pinned memory to the host's own collectives and messages
+ *
+ * Unless a function says otherwise, it selects devices, and its caller follows it with device_leave(). */
+#ifndef DEVICE_DEVICE_H
+#define DEVICE_DEVICE_H
+
+#include "coll/team.h"
+#include "device/vendor.h"
+
+#include <pthread.h>
+
+/* A track is a stream, so that a group's messages do not wait for each other. Collectives have the first; then come
+ * those for sends and those for receives, by the distance to the peer. Each moves data through two slots in turn. */
+enum { LANES = 8, TRACKS = 1 + 2 * LANES, SLOTS = 2 };
+
+typedef _Atomic uint64_t flag;
+
+/* What a track's stream tells the host. */
+struct note {
+    flag wait;  /* what it is waiting for, or 0 */
+    flag pulse; /* set whenever it has got past a wait */
+};
+
+/* Pinned memory, as the processor and the devices see it. */
+struct pinned {
+    char *host, *device;
+    size_t bytes;
+};
+
+/* The ranks of one host share this, in the arena of the first. */
+struct board {
+    uint64_t spare; /* the arena's */
+    _Atomic enum { RANK_PRESENT, RANK_CLOSED, RANK_GONE } states[JOB_RANKS];
+    atomic_bool is_spoiled; /* a rank has let its streams run on after a failure, which is this: */
+    _Atomic tutti_status status;
+    char cause[ERROR_BYTES];
+    _Alignas(LINE_PAIR) char words[]; /* each rank's notes, then the flags */
+};
+
+/* What a process's ranks of one communicator share, if all ranks have devices on this host. It outlives them until no
+ * other process uses their memory. */
+struct circle {
+    struct list in_all;
+    uint64_t identity;
+    int size, stations;
+    uint32_t locals; /* a bit for each rank of this process */
+    bool has_freed;
+    struct peer *peers[JOB_RANKS];
+    struct board *board;
+
+    pthread_mutex_t lock; /* for the rest */
+    struct pinned pinned; /* the board */
+    int pins;
+    tutti_device devices[JOB_RANKS];
+    char *staging[JOB_RANKS];
+    struct work *seats[JOB_RANKS]; /* at the next meeting */
+    int seated;
+};
+
+/* What each rank tells the others when it attaches. */
+struct offer {
+    tutti_device device;
+    uint32_t can_stage;
+    uint32_t board; /* rank 0's, as an offset in its arena */
+    uint64_t staging_bytes;
+    char handle[HANDLE_BYTES]; /* of its staging memory */
+};
+
+struct station {
+    struct team *team;
+    tutti_device device;
+    size_t staging_bytes; /* the same on all ranks */
+
+    struct circle *circle; /* or NULL */
+    bool forwards;
+    bool is_whole;                                 /* all ranks are in this process */
+    char *staging[JOB_RANKS];                      /* every rank's, as this device sees it */
+    struct pinned pinned;                          /* the circle's board, or the slots that it forwards through */
+    struct note *notes;                            /* in there */
+    flag *flags;                                   /* likewise */
+    uint64_t sent[JOB_RANKS], received[JOB_RANKS]; /* messages */
+
+    void *stream;             /* the caller's */
+    void *checked_stream;     /* the last that was found to be on the device */
+    void *streams[2][TRACKS]; /* made on first use; the second set is for captures */
+    void *hop;                /* an event that is recorded and awaited at once */
+    void *order;              /* an event after the last operation */
+    void *order_in_capture;   /* the same, in the capture `last_capture` */
+    uint64_t last_capture;
+
+    /* Its part in the batch that is being enqueued. */
+    struct part {
+        struct station *next;
+        struct work *first;
+        struct work *queues[TRACKS];
+        uint32_t tracks;      /* a bit for each whose stream is in use */
+        bool is_forked;       /* if not, it is all on the caller's stream */
+        void *lead;           /* the stream of track 0 */
+        struct work *meeting; /* the next direct collective */
+        bool is_seated;
+    } part;
+};
+
+/* One operation. A message has its peer as its root. */
+struct work {
+    struct call call;
+    uint64_t signature;
+    struct station *station;
+    void *stream; /* the caller's */
+    uint64_t capture;
+    bool is_open_to_peers; /* its buffers are */
+    bool is_direct;
+
+    /* While it is being enqueued. */
+    struct work *next, *next_on_track;
+    struct work *partner; /* the other end of a direct message */
+    int track;
+    size_t turn;
+    atomic_bool has_met;
+
+    /* While the host runs its side of a collective. */
+    struct errand {
+        size_t piece, pieces;
+        bool is_running, is_counting;
+        uint64_t count;
+        struct call call;
+    } errand;
+    struct list in_relay;
+    int holds;
+
+    size_t bytes;    /* of this struct */
+    size_t arrays[]; /* the call's counts and offsets, then the errand's */
+};
+
+/* ---- work.c: which bytes go where ---- */
+
+struct span {
+    char *start;
+    size_t bytes;
+};
+
+/* Copies the call. NULL if memory has run out. */
+struct work *work_create(struct station *station, const struct call *call);
+void work_destroy(struct work *work);
+
+/* Refuses buffers and streams that the station's device cannot use, and notes what it finds. It leaves the device. */
+tutti_status work_check(struct work *work);
+
+static inline bool work_is_message(const struct work *work)
+{
+    return work->call.kind >= CALL_SEND;
+}
+
+static inline bool work_reduces(const struct work *work)
+{
+    return work->call.reducer.op != OP_NONE;
+}
+
+/* Whether the call's send buffer has a block for each rank, and whether its recv buffer has. */
+bool call_deals(const struct call *call);
+bool call_gathers(const struct call *call);
+
+/* Whether data goes from the one rank to the other; and where it is on this rank, if that is `from`, and `to`. */
+bool call_connects(const struct call *call, int from, int to);
+struct span call_outgoing(const struct call *call, int to);
+struct span call_incoming(const struct call *call, int from);
+
+/* The bytes of the largest block that this rank knows of. */
+size_t call_largest_block(const struct call *call, int ranks);
+
+static inline struct span span_piece(struct span whole, size_t piece, size_t piece_bytes)
+{
+    size_t start = min_size(piece * piece_bytes, whole.bytes);
+    return (struct span){start ? whole.start + start : whole.start, min_size(whole.bytes - start, piece_bytes)};
+}
+
+/* There is always one. */
+static inline size_t count_pieces(size_t bytes, size_t piece_bytes)
+{
+    return bytes ? (bytes - 1) / piece_bytes + 1 : 1;
+}
+
+/* These two do nothing where there is nothing to do. */
+void stream_copy(void *stream, void *to, const void *from, size_t bytes);
+void stream_reduce(void *stream, const struct call *call, struct device_job *job);
+
+/* Has the stream put a premultiplied sum's scalar at `to`. */
+void stream_put_scalar(void *stream, const struct call *call, void *to);
+
+/* ---- station.c ---- */
+
+/* A station opens in steps, between which its ranks exchange offers. They leave the device. */
+tutti_status station_open(struct station *station, struct team *team, tutti_device device, struct offer *own);
+tutti_status station_stage(struct station *station, uint64_t identity, const struct offer *offers, struct offer *own);
+bool station_connect(struct station *station, const struct offer *offers);
+tutti_status station_settle(struct station *station, bool all_connected);
+
+/* Its streams must have drained. */
+void station_close(struct station *station);
+
+void *station_stream(struct station *station, bool is_capturing, int track);
+
+/* Whether the device has run all of its operations. It leaves the device. */
+tutti_status station_is_idle(struct station *station, bool waits, bool *is_idle);
+
+/* ---- circle.c; none of these is called with the engine's lock, but the last two ---- */
+
+size_t board_bytes(int ranks);
+
+/* NULL, with a last error, if that fails. */
+struct circle *circle_join(const struct team *team, uint64_t identity, uint32_t board);
+void circle_leave(struct circle *circle);
+
+/* Frees the memory that no peer uses any more. */
+void circles_sweep(void);
+
+/* Whether a later sweep would free some. */
+bool circles_linger(void);
+void circles_forget(void);
+
+/* ---- flags.c: how streams wait for what the driver cannot see ---- */
+
+/* Signals for a stream, which go to it together. */
+struct signals {
+    const struct work *work;
+    void *stream;
+    int count;
+    bool waits;
+    struct signal list[MOST_SIGNALS];
+};
+
+void signals_start(struct signals *signals, const struct work *work, void *stream);
+void signals_set(struct signals *signals, flag *target, uint64_t value);
+void signals_await(struct signals *signals, flag *target, uint64_t value);
+void signals_send(struct signals *signals);
+
+enum { FLAG_VALUE_BITS = 40 }; /* of a value that is waited for */
+
+/* A wait that a stream is in. */
+struct hitch {
+    enum call_kind kind;
+    size_t index; /* of the flag */
+    uint64_t wanted, found;
+};
+
+/* For the host. The first tells whether the track waits for a flag that does not have its value. */
+bool track_is_held(const struct station *station, int track, struct hitch *hitch);
+bool track_has_moved(const struct station *station, int track);
+void track_release(const struct station *station, const struct hitch *hitch);
+
+/* ---- The routes ----
+ *
+ * A work is enqueued in turns, each of which tells whether it was the last. A turn waits only for what peers signal in
+ * earlier turns, so ranks whose turns alternate cannot deadlock even where the driver runs their streams as one. */
+
+bool staged_turn(struct work *work, void *stream);
+bool forward_turn(struct work *work, void *stream);
+
+/* staged.c */
+size_t staged_memory_bytes(const struct station *station);
+size_t staged_flag_count(int ranks);
+int staged_flag_peer(const struct station *station, size_t index);
+
+/* forward.c */
+size_t forward_memory_bytes(const struct station *station);
+size_t forward_message_piece(const struct station *station);
+
+/* A slot holds a piece. The stream sets `post` once it has filled the slot, and the host `done` once it has used it. */
+struct forward_slot {
+    flag *post, *done;
+    char *memory;
+};
+
+struct forward_slot forward_slot(const struct station *station, int track, size_t piece);
+
+/* A collective's post is the address of its work. */
+static inline uint64_t message_post(size_t bytes, int peer)
+{
+    return (bytes + 1) * TUTTI_MAX_RANKS + (uint64_t)peer;
+}
+
+/* The host's side of a collective, in place of coll_start() and coll_step(). On a route that the host has no part in,
+ * it only compares the ranks' calls. */
+enum step errand_start(struct work *work);
+enum step errand_step(struct work *work);
+
+/* direct.c. The last to arrive enqueues the collective for all, and sets `has_met`, unless their calls differ. */
+void direct_arrive(struct work *work);
+void direct_withdraw(struct work *work);
+
+/* Pairs the batch's messages where none has its other end outside, and enqueues those. */
+void direct_pair(struct work *works);
+void direct_copy_pairs(struct work *works);
+
+/* ---- batch.c: the works of a call or a group, linked by `next` ---- */
+
+/* Decides their routes, and returns the first of their stations. It calls no vendor. */
+struct station *batch_plan(struct work *works);
+
+/* Between these two come the meetings of the direct collectives. */
+void batch_begin(struct station *stations, struct work *works);
+void batch_end(struct station *stations, struct work *works);
+
+#endif

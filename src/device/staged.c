@@ -1,0 +1,257 @@
+/* Ranks on one host whose devices reach each other. A collective goes in rounds: each rank stages its input, all meet,
+ * each takes what it needs from the others' memory, and all meet again. A message is put into the receiver's memory.
+ * So once a rank's stream has passed an operation, no peer needs that rank for it. */
+#include "device/device.h"
+
+enum {
+    SCALAR_BYTES = 256,         /* staging memory starts with this rank's scalar; then come three equal regions */
+    TWO_SHOT_BYTES = 256 << 10, /* from which an allreduce is worth splitting among the ranks */
+    ALIGNMENT = 128,
+};
+enum region { INPUT, RESULT, MESSAGES, REGIONS };
+
+/* From each rank to each other, there is a flag for each meeting of a round, and for each slot. A rank that has passed
+ * one meeting knows that all have reset the flags of the other. */
+enum meeting { STAGED, TAKEN, MEETINGS };
+enum { PAIR_FLAGS = MEETINGS + SLOTS };
+
+size_t staged_memory_bytes(const struct station *station)
+{
+    return SCALAR_BYTES + REGIONS * station->staging_bytes;
+}
+
+size_t staged_flag_count(int ranks)
+{
+    return (size_t)ranks * (size_t)ranks * PAIR_FLAGS;
+}
+
+static flag *flag_of(const struct station *station, int from, int to, size_t which)
+{
+    return &station->flags[(size_t)(to * station->team->size + from) * PAIR_FLAGS + which];
+}
+
+int staged_flag_peer(const struct station *station, size_t index)
+{
+    int pair = (int)(index / PAIR_FLAGS), to = pair / station->team->size;
+    return to == station->team->rank ? pair % station->team->size : to;
+}
+
+static char *region_of(const struct station *station, int rank, enum region region)
+{
+    return station->staging[rank] + SCALAR_BYTES + region * station->staging_bytes;
+}
+
+static size_t share_of(const struct station *station, int shares)
+{
+    return station->staging_bytes / (size_t)shares / ALIGNMENT * ALIGNMENT;
+}
+
+/* ---- Messages ---- */
+
+/* A slot's flag is 0 while it is free, and else 1 + the size of the whole message. */
+static bool message_turn(struct work *work, void *stream)
+{
+    const struct station *station = work->station;
+    bool sends = work->call.kind == CALL_SEND;
+    int own = station->team->rank, from = sends ? own : work->call.root, to = sends ? work->call.root : own;
+    struct span whole = sends ? call_outgoing(&work->call, to) : call_incoming(&work->call, from);
+    size_t slot_bytes = share_of(station, station->team->size * SLOTS), pieces = count_pieces(whole.bytes, slot_bytes);
+    size_t turn = work->turn++, index = sends ? turn : turn - 1;
+    if (index < pieces) {
+        struct span piece = span_piece(whole, index, slot_bytes);
+        char *slot = region_of(station, to, MESSAGES) + ((size_t)from * SLOTS + index % SLOTS) * slot_bytes;
+        flag *state = flag_of(station, from, to, MEETINGS + index % SLOTS);
+        struct signals signals;
+        signals_start(&signals, work, stream);
+        signals_await(&signals, state, sends ? 0 : 1 + whole.bytes);
+        signals_send(&signals);
+        stream_copy(stream, sends ? slot : piece.start, sends ? piece.start : slot, piece.bytes);
+        signals_set(&signals, state, sends ? 1 + whole.bytes : 0);
+        signals_send(&signals);
+    }
+    return turn == pieces;
+}
+
+/* ---- Collectives ---- */
+
+struct round {
+    const struct work *work;
+    const struct call *call;
+    const struct station *station;
+    void *stream;
+    int own, ranks;
+    size_t index, piece_bytes;
+    bool has_two_shots;
+};
+
+static struct span outgoing(const struct round *round, int to)
+{
+    struct span whole = call_connects(round->call, round->own, to) ? call_outgoing(round->call, to) : (struct span){0};
+    return span_piece(whole, round->index, round->piece_bytes);
+}
+
+static struct span incoming(const struct round *round, int from)
+{
+    struct span whole =
+        call_connects(round->call, from, round->own) ? call_incoming(round->call, from) : (struct span){0};
+    return span_piece(whole, round->index, round->piece_bytes);
+}
+
+/* Where only a pair knows the size of its blocks, it meets for as many rounds as those take. */
+static bool meets(const struct round *round, int peer)
+{
+    return peer != round->own && (!call_has_private_sizes(round->call) || round->index == 0 ||
+                                  outgoing(round, peer).bytes || incoming(round, peer).bytes);
+}
+
+/* Ranks whose calls differ wait for different values, so neither takes the other's data. */
+static uint64_t flag_value(const struct round *round, int from, int to)
+{
+    const struct call *call = round->call;
+    size_t bytes = 0;
+    if (call_has_private_sizes(call) && call_connects(call, from, to))
+        bytes = from == round->own ? call_outgoing(call, to).bytes : call_incoming(call, from).bytes;
+    return hash_mix(round->work->signature, bytes) >> (64 - FLAG_VALUE_BITS) | 1;
+}
+
+/* In a direct collective, events take the place of these two. */
+static void announce(const struct round *round, enum meeting meeting)
+{
+    struct signals signals;
+    signals_start(&signals, round->work, round->stream);
+    for (int peer = 0; peer < round->ranks && !round->work->is_direct; peer++)
+        if (meets(round, peer))
+            signals_set(&signals, flag_of(round->station, round->own, peer, meeting),
+                        flag_value(round, round->own, peer));
+    signals_send(&signals);
+}
+
+static void await(const struct round *round, enum meeting meeting)
+{
+    struct signals signals;
+    signals_start(&signals, round->work, round->stream);
+    for (int pass = 0; pass < 2 && !round->work->is_direct; pass++) {
+        for (int peer = 0; peer < round->ranks; peer++) {
+            flag *theirs = flag_of(round->station, peer, round->own, meeting);
+            if (meets(round, peer) && pass == 0)
+                signals_await(&signals, theirs, flag_value(round, peer, round->own));
+            else if (meets(round, peer))
+                signals_set(&signals, theirs, 0);
+        }
+    }
+    signals_send(&signals);
+}
+
+static char *staged_for(const struct round *round, int from, int to)
+{
+    return region_of(round->station, from, INPUT) + (call_deals(round->call) ? (size_t)to * round->piece_bytes : 0);
+}
+
+/* The part of a round's data that this rank reduces for all, as offsets. */
+static void own_slice(const struct round *round, size_t *start, size_t *end)
+{
+    size_t bytes = outgoing(round, round->own).bytes;
+    size_t share = round_up(count_pieces(bytes, (size_t)round->ranks), ALIGNMENT);
+    *start = min_size((size_t)round->own * share, bytes);
+    *end = min_size(*start + share, bytes);
+}
+
+static void copy_other_slices(const struct round *round, char *to, const char *from)
+{
+    size_t start, end;
+    own_slice(round, &start, &end);
+    stream_copy(round->stream, to, from, start);
+    stream_copy(round->stream, to + end, from + end, outgoing(round, round->own).bytes - end);
+}
+
+static void stage(const struct round *round)
+{
+    if (round->index == 0)
+        stream_put_scalar(round->stream, round->call, round->station->staging[round->own]);
+    if (round->has_two_shots) {
+        copy_other_slices(round, staged_for(round, round->own, 0), outgoing(round, 0).start);
+        return;
+    }
+    for (int peer = 0; peer < round->ranks; peer++) {
+        struct span piece = outgoing(round, peer);
+        if (peer == round->own || !piece.bytes)
+            continue;
+        stream_copy(round->stream, staged_for(round, round->own, peer), piece.start, piece.bytes);
+        if (!call_deals(round->call))
+            break;
+    }
+}
+
+static const char *input_from(const struct round *round, int rank)
+{
+    return rank == round->own ? outgoing(round, rank).start : staged_for(round, rank, round->own);
+}
+
+static void take_reduction(const struct round *round)
+{
+    struct span output = incoming(round, 0);
+    size_t start = 0, end = output.bytes;
+    if (round->has_two_shots)
+        own_slice(round, &start, &end);
+    if (start == end)
+        return;
+    struct device_job job = {end - start, .output_count = 1, .outputs = {output.start + start}};
+    for (int rank = 0; rank < round->ranks && call_connects(round->call, rank, round->own); rank++) {
+        job.scales[job.input_count] = round->station->staging[rank];
+        job.inputs[job.input_count++] = input_from(round, rank) + start;
+        if (round->has_two_shots && rank != round->own)
+            job.outputs[job.output_count++] = region_of(round->station, rank, RESULT) + start;
+    }
+    stream_reduce(round->stream, round->call, &job);
+}
+
+/* Each rank starts with another peer, so that they do not all use one link. */
+static void take_copies(const struct round *round)
+{
+    for (int distance = 0; distance < round->ranks; distance++) {
+        int rank = (round->own + distance) % round->ranks;
+        struct span piece = incoming(round, rank);
+        stream_copy(round->stream, piece.start, input_from(round, rank), piece.bytes);
+    }
+}
+
+static bool collective_turn(struct work *work, void *stream)
+{
+    const struct station *station = work->station;
+    const struct call *call = &work->call;
+    int ranks = station->team->size;
+    size_t turn = work->turn++, largest = call_largest_block(call, ranks);
+    struct round round = {work,
+                          call,
+                          station,
+                          stream,
+                          station->team->rank,
+                          ranks,
+                          turn / 2,
+                          share_of(station, call_deals(call) ? ranks : 1)};
+    round.has_two_shots =
+        call->kind == CALL_ALLREDUCE && ranks > 2 && largest >= min_size(TWO_SHOT_BYTES, round.piece_bytes);
+    if (turn % 2) {
+        await(&round, STAGED);
+        (work_reduces(work) ? take_reduction : take_copies)(&round);
+        announce(&round, TAKEN);
+        return false;
+    }
+    if (turn) {
+        struct round last = round;
+        last.index--;
+        await(&last, TAKEN);
+        if (last.has_two_shots)
+            copy_other_slices(&last, incoming(&last, 0).start, region_of(station, last.own, RESULT));
+    }
+    if (round.index == count_pieces(largest, round.piece_bytes))
+        return true;
+    stage(&round);
+    announce(&round, STAGED);
+    return false;
+}
+
+bool staged_turn(struct work *work, void *stream)
+{
+    return work_is_message(work) ? message_turn(work, stream) : collective_turn(work, stream);
+}
