@@ -403,7 +403,8 @@ tutti_status tutti_device_free(tutti_device device, void *memory);
 tutti_status tutti_device_copy(tutti_device device, void *to, const void *from, size_t bytes);
 
 /* A collective, called at most once, with no operation pending and outside groups, by which each rank says where its
- * buffers are. Any may name the host, and ranks may share a device. Communicators made from this one do not inherit. */
+ * buffers are. Any may name the host, and ranks may share a device. The communicator may still be in the
+ * making. Those made from it do not inherit. */
 tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_request **request);
 
 tutti_device tutti_comm_device(const tutti_comm *comm); /* the host, unless it is attached to another */

@@ -13,7 +13,7 @@ struct attachment {
     tutti_device device;
     tutti_request *exchange;
     uint8_t is_connected;
-    struct offer own, offers[];
+    struct offer own, *offers;
 };
 
 tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb)
@@ -76,12 +76,14 @@ static tutti_status advance(struct attachment *attachment)
     tutti_status status;
     switch (attachment->stage++) {
     case OPENING:
+        if (!(attachment->offers = calloc((size_t)comm->team.size, sizeof attachment->own)))
+            return fail(TUTTI_ERR_MEMORY, "no memory to attach %d ranks", comm->team.size);
         status = station_open(station, &comm->team, attachment->device, &attachment->own);
         return status == TUTTI_OK ? exchange_offers(attachment) : status;
     case OFFERED:
         if (!has_devices(attachment))
             return TUTTI_OK;
-        circles_sweep();
+        stations_sweep();
         if ((status = station_stage(station, comm->identity, attachment->offers, &attachment->own)) != TUTTI_OK)
             return status;
         return station->circle ? exchange_offers(attachment) : finish(attachment);
@@ -109,13 +111,17 @@ static tutti_status step(void *context)
     tutti_comm *comm = attachment->comm;
     tutti_status status;
     do {
-        if (group_depth || (status = tutti_test(attachment->exchange)) == TUTTI_PENDING)
+        if (group_depth)
             return TUTTI_PENDING;
+        status = attachment->stage == OPENING ? tutti_comm_status(comm) : tutti_test(attachment->exchange);
+        if (status == TUTTI_PENDING)
+            return status;
         attachment->exchange = NULL;
     } while (status == TUTTI_OK && (status = advance(attachment)) == TUTTI_PENDING);
-    if (status != TUTTI_OK)
+    if (status != TUTTI_OK && !comm_has_failed(comm))
         device_fail(comm, status, "attach");
     relay_destroy(attachment->relay);
+    free(attachment->offers);
     free(attachment);
     if (status != TUTTI_OK)
         status = comm_error(comm);
@@ -129,7 +135,7 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
     tutti_status status;
     if (request)
         *request = NULL;
-    if (!comm || !comm->is_open)
+    if (!comm || (load_acquire(&comm->status) != TUTTI_PENDING && !comm->is_open))
         return refuse(comm_explain(comm, "comm"));
     if (group_depth)
         return refuse(fail(TUTTI_ERR_USAGE, "a communicator cannot be attached inside a group"));
@@ -137,7 +143,7 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
         return fail(TUTTI_ERR_USAGE, "comm has been attached already");
     if ((status = device_check(device)) != TUTTI_OK)
         return status;
-    struct attachment *attachment = calloc(1, sizeof *attachment + (size_t)comm->team.size * sizeof(struct offer));
+    struct attachment *attachment = calloc(1, sizeof *attachment);
     struct relay *relay = calloc(1, sizeof *relay);
     status = TUTTI_ERR_MEMORY;
     if (attachment && relay) {
@@ -151,7 +157,7 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
     if (status != TUTTI_OK) {
         free(attachment);
         free(relay);
-        return fail(status, "no memory to attach %d ranks", comm->team.size);
+        return fail(status, "no memory to attach a communicator");
     }
     comm->is_attached = true;
     if (!request)
@@ -240,5 +246,5 @@ void device_detach(tutti_comm *comm)
         station_close(&comm->relay->station);
     }
     await(can_let_go, comm, comm->ends_in_haste ? lingering_seconds / 10 : lingering_seconds);
-    circles_sweep();
+    stations_sweep();
 }

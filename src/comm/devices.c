@@ -1,6 +1,8 @@
 /* The operations of attached communicators. */
 #include "comm/devices.h"
 
+#include "coll/schedule/schedule.h"
+
 #include <math.h>
 
 THREAD_LOCAL struct work *group_works;
@@ -143,6 +145,24 @@ tutti_status devices_end_group(tutti_status status)
         return enqueue(works);
     release_all(works);
     return status;
+}
+
+double devices_predict_group(void)
+{
+    double longest = 0;
+    for (const struct work *first = group_works; first; first = first->next) {
+        double collectives = 0, messages[2] = {0};
+        for (const struct work *work = first; work; work = work->next) {
+            const struct call *call = &work->call;
+            struct team *team = work->station->team;
+            if (work->station == first->station && work_is_message(work))
+                messages[call->kind == CALL_RECV] += schedule_predict_message(team, call->root, call_largest_block(call, 1));
+            else if (work->station == first->station)
+                collectives += schedule_predict(team, call);
+        }
+        longest = fmax(longest, collectives + fmax(messages[0], messages[1]));
+    }
+    return longest;
 }
 
 /* ---- Accepting ---- */

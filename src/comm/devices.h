@@ -40,6 +40,9 @@ tutti_status devices_submit(tutti_request *request, tutti_request **handle);
 tutti_status devices_end_group(tutti_status status);
 extern THREAD_LOCAL struct work *group_works;
 
+/* The cost model's time for what this thread's group has for devices, as if that were on the host. */
+double devices_predict_group(void);
+
 /* Starts a send or a receive of one piece of a message that has `whole_bytes`. */
 tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
                           tutti_request **handle);

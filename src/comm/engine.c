@@ -208,7 +208,7 @@ static void in_forked_child(void)
     if (is_running) {
         loop_close();
         comms_disinherit();
-        circles_forget();
+        stations_forget();
     }
     pool_inherit();
     heap_forget();
@@ -227,7 +227,7 @@ static void watch_forks(void)
 static void close_parts(void)
 {
     monitor_close();
-    circles_forget();
+    stations_forget();
     hosts_close();
     meetings_close();
     peers_close();

@@ -404,7 +404,8 @@ tutti_status tutti_group_discard(double *seconds)
         *seconds = 0;
     if (group_depth != 1)
         return tutti_group_end(NULL);
-    double longest = 0;
+    double longest = seconds ? devices_predict_group() : 0;
+    devices_end_group(TUTTI_ERR_CANCELLED);
     while (first_member(open_group))
         longest = fmax(longest, discard_all_of(open_group, first_member(open_group)->comm, seconds));
     if (seconds)

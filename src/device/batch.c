@@ -140,6 +140,7 @@ static bool take_turns(struct station *station)
 
 void batch_begin(struct station *stations, struct work *works)
 {
+    stations_count_batch(1);
     each_station(station, stations) {
         device_select(station->device);
         station->part.lead = stream_of(station, 0);
@@ -163,4 +164,5 @@ void batch_end(struct station *stations, struct work *works)
         record_last_operation(station);
         link_streams(station, works, false);
     }
+    stations_count_batch(-1);
 }

@@ -73,6 +73,7 @@ struct offer {
 struct station {
     struct team *team;
     tutti_device device;
+    struct list in_all;
     size_t staging_bytes; /* the same on all ranks */
 
     struct circle *circle; /* or NULL */
@@ -199,8 +200,16 @@ tutti_status station_stage(struct station *station, uint64_t identity, const str
 bool station_connect(struct station *station, const struct offer *offers);
 tutti_status station_settle(struct station *station, bool all_connected);
 
-/* Its streams must have drained. */
+/* Its streams must have drained. What it holds is given back by a sweep. */
 void station_close(struct station *station);
+
+/* A driver frees memory only once all streams have drained, and one of them may be waiting for the caller's next call.
+ * So this frees nothing unless all stations are idle, and keeps new batches from starting meanwhile. */
+void stations_sweep(void);
+void stations_count_batch(int change);
+
+/* In a forked child, and when the engine stops. */
+void stations_forget(void);
 
 void *station_stream(struct station *station, bool is_capturing, int track);
 
@@ -215,7 +224,7 @@ size_t board_bytes(int ranks);
 struct circle *circle_join(const struct team *team, uint64_t identity, uint32_t board);
 void circle_leave(struct circle *circle);
 
-/* Frees the memory that no peer uses any more. */
+/* A part of stations_sweep(): frees the memory that no peer uses any more. */
 void circles_sweep(void);
 
 /* Whether a later sweep would free some. */

@@ -4,9 +4,14 @@
 #include "base/settings.h"
 #include "device/device.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 
 enum { STAGING_UNIT = 16 << 10 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken before a circle's and the engine's */
+static struct list open_stations = LIST_EMPTY(open_stations), closed_stations = LIST_EMPTY(closed_stations);
+static int batches; /* that are being enqueued */
 
 static bool is_on_host(const struct station *station)
 {
@@ -27,6 +32,7 @@ void *station_stream(struct station *station, bool is_capturing, int track)
 tutti_status station_open(struct station *station, struct team *team, tutti_device device, struct offer *own)
 {
     *station = (struct station){team, device, .forwards = true};
+    list_init(&station->in_all);
     *own =
         (struct offer){device, .staging_bytes = round_up((size_t)(settings.device_staging * (1 << 20)), STAGING_UNIT)};
     if (is_on_host(station))
@@ -38,8 +44,13 @@ tutti_status station_open(struct station *station, struct team *team, tutti_devi
     station->order_in_capture = vendor->event_create();
     own->can_stage = vendor->reduce && team->host_count == 1 && team->size <= JOB_RANKS;
     tutti_status status = device_leave();
-    if (status != TUTTI_OK || !own->can_stage || team->rank != 0)
+    if (status != TUTTI_OK)
         return status;
+    pthread_mutex_lock(&lock);
+    list_append(&open_stations, &station->in_all);
+    pthread_mutex_unlock(&lock);
+    if (!own->can_stage || team->rank != 0)
+        return TUTTI_OK;
     engine_lock();
     void *board = arena_take(board_bytes(team->size));
     engine_unlock();
@@ -138,8 +149,68 @@ static void leave_circle(struct station *station)
             CLEANING(vendor->close_import(station->staging[rank]));
     CLEANING(unpin_board(station));
     circle_leave(station->circle);
+}
+
+static void release(struct station *station)
+{
+    leave_circle(station);
+    if (station->pinned.device)
+        CLEANING(vendor->unpin(station->pinned.host));
+    if (station->pinned.host)
+        munmap(station->pinned.host, station->pinned.bytes);
+}
+
+/* Hands the station's memory to the next sweep. */
+static void abandon_memory(struct station *station)
+{
+    struct station *remains = malloc(sizeof *remains);
+    if (remains) {
+        *remains = *station;
+        pthread_mutex_lock(&lock);
+        list_append(&closed_stations, &remains->in_all);
+        pthread_mutex_unlock(&lock);
+    } else {
+        release(station);
+    }
     station->circle = NULL;
-    circles_sweep();
+    station->pinned = (struct pinned){0};
+}
+
+void stations_sweep(void)
+{
+    pthread_mutex_lock(&lock);
+    bool are_idle = !batches;
+    list_for_each(struct station, station, &open_stations, in_all) {
+        bool is_idle;
+        are_idle = are_idle && (station_is_idle(station, false, &is_idle) != TUTTI_OK || is_idle);
+    }
+    if (are_idle) {
+        list_for_each(struct station, station, &closed_stations, in_all) {
+            release(station);
+            free(station);
+        }
+        list_init(&closed_stations);
+        circles_sweep();
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void stations_count_batch(int change)
+{
+    pthread_mutex_lock(&lock);
+    batches += change;
+    pthread_mutex_unlock(&lock);
+}
+
+void stations_forget(void)
+{
+    list_for_each(struct station, station, &closed_stations, in_all)
+        free(station);
+    list_init(&closed_stations);
+    list_init(&open_stations);
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    batches = 0;
+    circles_forget();
 }
 
 tutti_status station_settle(struct station *station, bool all_connected)
@@ -152,7 +223,8 @@ tutti_status station_settle(struct station *station, bool all_connected)
         station->forwards = false;
         return TUTTI_OK;
     }
-    leave_circle(station);
+    abandon_memory(station);
+    stations_sweep();
     size_t bytes = forward_memory_bytes(station);
     char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
@@ -170,11 +242,13 @@ tutti_status station_settle(struct station *station, bool all_connected)
 
 void station_close(struct station *station)
 {
-    leave_circle(station);
-    if (station->pinned.device)
-        CLEANING(vendor->unpin(station->pinned.host));
-    if (station->pinned.host)
-        munmap(station->pinned.host, station->pinned.bytes);
+    if (!station->team) /* it was never opened */
+        return;
+    pthread_mutex_lock(&lock);
+    list_remove(&station->in_all);
+    pthread_mutex_unlock(&lock);
+    abandon_memory(station);
+    stations_sweep();
     for (int i = 0; i < 2 * TRACKS; i++)
         if (station->streams[i / TRACKS][i % TRACKS])
             CLEANING(vendor->stream_destroy(station->streams[i / TRACKS][i % TRACKS]));
