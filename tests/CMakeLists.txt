@@ -28,6 +28,14 @@ endforeach()
 add_executable(deny_single_copy engine/deny_single_copy.c)
 add_subdirectory(ccl)
 
+# The stand-in driver is held to the toolkit's header.
+get_filename_component(toolkit "${TUTTI_NVCC}" DIRECTORY)
+find_path(TUTTI_CUDA_HEADERS cuda.h HINTS ${toolkit}/.. ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include)
+if(TUTTI_NVCC AND TUTTI_CUDA_HEADERS)
+  add_subdirectory(driver)
+  add_subdirectory(device)
+endif()
+
 # MPI's, under both binary interfaces.
 file(GLOB sources CONFIGURE_DEPENDS mpi/*.c)
 foreach(library mpi_abi mpi)

@@ -1,6 +1,6 @@
 """What all suites share: options, markers, and processes that cannot outlive their test.
 
-pytest [--build=FOLDER] [--full] [--python=PROGRAM] [--seed=N]
+pytest [--build=FOLDER] [--full] [--gpu] [--python=PROGRAM] [--seed=N]
 """
 
 import contextlib
@@ -16,11 +16,13 @@ import pytest
 # Whatever tells a rank how it was started or set up must come from the test alone.
 INHERITED = ("TUTTI_", "SLURM_", "PMI_", "PMIX_", "OMPI_", "MASTER_", "LOCAL_RANK", "LOCAL_WORLD_", "RANK", "WORLD_")
 INHERITED += ("NCCL_", "MCCL_")
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def pytest_addoption(parser):
     parser.addoption("--build", type=Path, default=Path(__file__).parents[1] / "build", help="the build folder")
     parser.addoption("--full", action="store_true", help="run the slow tests too, and more cases of the others")
+    parser.addoption("--gpu", action="store_true", help="run the device tests on real GPUs, not on the stand-in")
     parser.addoption("--python", type=Path, help="an interpreter that has torch and numpy, in place of setup.sh's")
     parser.addoption("--seed", type=int, default=1, help="the seed of the property tests")
 
@@ -85,9 +87,8 @@ class Process(subprocess.Popen):
     """A command in a session of its own. Its output goes to files, so that it never blocks on a reader."""
 
     def __init__(self, command, env=None, input="", **options):
-        env = {name: value for name, value in os.environ.items() if not name.startswith(INHERITED)} | {
-            name: str(value) for name, value in (env or {}).items()
-        }
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(INHERITED)}
+        env = inherited | NO_GPUS | {name: str(value) for name, value in (env or {}).items()}
         self.files = [tempfile.TemporaryFile() for _ in range(3)]
         self.files[0].write(input.encode())
         self.files[0].seek(0)

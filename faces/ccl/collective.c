@@ -113,6 +113,8 @@ static ncclResult_t make_premul(const char *call, ncclComm_t comm, ncclRedOp_t o
     else if (premul->datatype != datatype)
         result = refuse(call, ncclInvalidArgument, "datatype is %s, but the operator's scalar is %s",
                         tutti_type_name(types[datatype]), tutti_type_name(types[premul->datatype]));
+    else if (comm->device.vendor != TUTTI_HOST && premul->scalar != &premul->copy)
+        result = from_engine(call, tutti_op_create_device_premul_sum(made, premul->scalar, types[datatype]));
     else
         result = from_engine(call, tutti_op_create_premul_sum(made, premul->scalar, types[datatype]));
     pthread_mutex_unlock(&comm->lock);
@@ -123,11 +125,14 @@ static ncclResult_t make_premul(const char *call, ncclComm_t comm, ncclRedOp_t o
 
 enum collective { ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER, ALLTOALL, GATHER, SCATTER };
 
-static ALWAYS_INLINE ncclResult_t check_operation(const char *call, ncclComm_t comm, ncclDataType_t datatype)
+static ALWAYS_INLINE ncclResult_t check_operation(const char *call, ncclComm_t comm, ncclDataType_t datatype,
+                                                  cudaStream_t stream)
 {
     ncclResult_t result =
         likely(comm && comm->state == COMM_OPEN && !comm->job) ? ncclSuccess : comm_check_open(call, comm);
     group.has_data = true;
+    if (!result && unlikely(comm->device.vendor != TUTTI_HOST))
+        tutti_comm_set_stream(comm->engine, stream);
     return result ? result : check_type(call, datatype);
 }
 
@@ -161,7 +166,7 @@ static ALWAYS_INLINE ncclResult_t run(const char *call, enum collective kind, co
 {
     bool is_premul = (unsigned)op >= ncclNumOps;
     tutti_op engine_op = is_premul ? TUTTI_SUM : ops[op];
-    ncclResult_t result = check_operation(call, comm, datatype);
+    ncclResult_t result = check_operation(call, comm, datatype, stream);
     if (unlikely(result || (!count && (result = check_rank(call, comm, "root", root))) ||
                  (is_premul && (result = make_premul(call, comm, op, datatype, &engine_op)))))
         return result;
@@ -232,7 +237,7 @@ API(ncclResult_t, Scatter, const void *sendbuff, void *recvbuff, size_t count, n
 static ncclResult_t pass_message(const char *call, bool sends, void *buffer, size_t count, ncclDataType_t datatype,
                                  int peer, ncclComm_t comm, cudaStream_t stream)
 {
-    ncclResult_t result = check_operation(call, comm, datatype);
+    ncclResult_t result = check_operation(call, comm, datatype, stream);
     if (result || (result = check_rank(call, comm, "peer", peer)))
         return result;
     tutti_type type = types[datatype];

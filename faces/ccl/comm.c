@@ -2,8 +2,19 @@
 #include "face.h"
 
 #include <stdlib.h>
+#include <strings.h>
 
-ncclComm_t comm_allocate(bool is_blocking, int device)
+ncclResult_t current_device(const char *call, tutti_device *device)
+{
+    char wanted[TUTTI_SETTING_BYTES];
+    ncclResult_t result = from_engine(call, tutti_setting("TUTTI_DEVICE", wanted));
+    *device = tutti_device_current(FACE_VENDOR);
+    if (!result && device->vendor == TUTTI_HOST && strcasecmp(wanted, tutti_vendor_name(FACE_VENDOR)) == 0)
+        return engine_error(call, TUTTI_ERR_DEVICE);
+    return result;
+}
+
+ncclComm_t comm_allocate(bool is_blocking, tutti_device device)
 {
     ncclComm_t comm = malloc(sizeof *comm);
     if (comm)
@@ -25,6 +36,8 @@ void comm_end(ncclComm_t comm)
 {
     if (atomic_exchange(&comm->is_ended, true))
         return;
+    if (comm->finishes_first)
+        tutti_comm_synchronize(comm->engine);
     tutti_comm_destroy(comm->engine);
     job_abandon(comm);
     comm_release(comm);
@@ -91,7 +104,10 @@ static ncclResult_t end_after_group(const char *call, ncclComm_t comm)
 API(ncclResult_t, CommDestroy, ncclComm_t comm)
 {
     ncclResult_t result = comm ? comm_check(__func__, comm) : ncclSuccess;
-    return result || !comm ? result : end_after_group(__func__, comm);
+    if (result || !comm)
+        return result;
+    comm->finishes_first = comm->device.vendor != TUTTI_HOST;
+    return end_after_group(__func__, comm);
 }
 
 /* Programs also end well with this call, and a slower rank must still be able to finish its last operation. So it
@@ -152,7 +168,7 @@ static ncclResult_t answer(const char *call, ncclComm_t comm, int *output, int (
         return result;
     if (tutti_comm_size(comm->engine) < 0) /* a split that has failed, or is still in its group */
         return refuse(call, ncclInvalidUsage, "comm has not been made");
-    *output = ask ? ask(comm->engine) : comm->device;
+    *output = ask ? ask(comm->engine) : comm->device.index;
     return ncclSuccess;
 }
 

@@ -59,19 +59,24 @@ struct making {
     ncclComm_t *output;
     ncclConfig_t config;
     tutti_comm *engine;
+    tutti_device device;
 };
 
 /* If it succeeds, the caller asks the engine and calls finish(). */
 static ncclResult_t begin(struct making *making, const char *call, ncclComm_t parent, ncclComm_t *output,
                           const ncclConfig_t *config)
 {
-    *making = (struct making){call, parent, output, NCCL_CONFIG_INITIALIZER, NULL};
+    *making = (struct making){call, parent, output, NCCL_CONFIG_INITIALIZER, .device = {TUTTI_HOST}};
     if (!output)
         return refuse(call, ncclInvalidArgument, "the pointer to the new communicator is NULL");
     if (parent && !config)
         making->config.blocking = parent->is_blocking;
     *output = NULL;
     ncclResult_t result = config ? read_config(call, config, &making->config) : ncclSuccess;
+    if (parent)
+        making->device = parent->device;
+    else if (result == ncclSuccess)
+        result = current_device(call, &making->device);
     return result ? result : group_enter(call);
 }
 
@@ -84,7 +89,7 @@ static ncclResult_t adopt(const struct making *making)
     }
     if (!making->engine) /* a split's rank with no color */
         return ncclSuccess;
-    ncclComm_t comm = comm_allocate(making->config.blocking != 0, parent ? parent->device : 0);
+    ncclComm_t comm = comm_allocate(making->config.blocking != 0, making->device);
     struct note *note = comm ? group_note(making->call, NOTE_MADE, comm) : NULL;
     if (!note) {
         free(comm);
@@ -155,31 +160,56 @@ API(ncclResult_t, CommInitRankScalable, ncclComm_t *comm, int nranks, int rank, 
     return init(__func__, comm, nranks, commIds, rank, config);
 }
 
-API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
+/* Takes over the engine's communicators, whatever the result. */
+static ncclResult_t adopt_all(const char *call, ncclComm_t *comms, tutti_comm **engines, const tutti_device *devices,
+                              int count)
 {
-    tutti_comm *engines[TUTTI_MAX_HOST_RANKS] = {0};
-    if (check_pointer(__func__, comms))
-        return ncclInvalidArgument;
-    if (ndev < 0 || ndev > TUTTI_MAX_HOST_RANKS)
-        return refuse(__func__, ncclInvalidArgument, "ndev is %d, but must be 0 to %d", ndev, TUTTI_MAX_HOST_RANKS);
-    for (int rank = 0; devlist && rank < ndev; rank++)
-        if (devlist[rank] < 0)
-            return refuse(__func__, ncclInvalidArgument, "devlist[%d] is %d, which is no device", rank, devlist[rank]);
-    int count = 0;
-    while (count < ndev && (comms[count] = comm_allocate(true, devlist ? devlist[count] : count)))
-        count++;
-    ncclResult_t result = count < ndev ? refuse(__func__, ncclSystemError, "out of memory")
-                          : ndev       ? from_engine(__func__, tutti_comm_init_all(engines, ndev))
-                                       : ncclSuccess;
+    tutti_request *attachments[TUTTI_MAX_HOST_RANKS] = {0};
+    ncclResult_t result = ncclSuccess;
     for (int rank = 0; rank < count; rank++) {
-        if (result == ncclSuccess) {
+        if ((comms[rank] = comm_allocate(true, devices[rank])))
             comms[rank]->engine = engines[rank];
-        } else {
-            comm_release(comms[rank]);
-            comms[rank] = NULL;
-        }
+        if (result == ncclSuccess)
+            result = comms[rank]
+                         ? from_engine(call, tutti_comm_attach(engines[rank], devices[rank], &attachments[rank]))
+                         : refuse(call, ncclSystemError, "out of memory");
+    }
+    for (int rank = 0; rank < count; rank++) {
+        if (result != ncclSuccess)
+            tutti_comm_revoke(engines[rank]);
+        tutti_status status = tutti_wait(attachments[rank]);
+        result = result ? result : from_engine(call, status);
+    }
+    for (int rank = 0; rank < count && result != ncclSuccess; rank++) {
+        tutti_comm_destroy(engines[rank]);
+        free(comms[rank]);
+        comms[rank] = NULL;
     }
     return result;
+}
+
+API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
+{
+    tutti_comm *engines[TUTTI_MAX_HOST_RANKS];
+    tutti_device devices[TUTTI_MAX_HOST_RANKS], current;
+    ncclResult_t result = check_pointer(__func__, comms);
+    if (result || (result = current_device(__func__, &current)))
+        return result;
+    if (ndev < 0 || ndev > TUTTI_MAX_HOST_RANKS)
+        return refuse(__func__, ncclInvalidArgument, "ndev is %d, but must be 0 to %d", ndev, TUTTI_MAX_HOST_RANKS);
+    int present = current.vendor == TUTTI_HOST ? INT_MAX : tutti_device_count(current.vendor);
+    if (!devlist && ndev > present)
+        return refuse(__func__, ncclInvalidArgument, "ndev is %d, but the devices are 0 to %d", ndev, present - 1);
+    for (int rank = 0; rank < ndev; rank++) {
+        devices[rank] = (tutti_device){current.vendor, devlist ? devlist[rank] : rank};
+        comms[rank] = NULL;
+        if (devices[rank].index < 0 || devices[rank].index >= present)
+            return refuse(__func__, ncclInvalidArgument, "devlist[%d] is %d, which is no device", rank,
+                          devices[rank].index);
+    }
+    if (!ndev || (result = from_engine(__func__, tutti_comm_init_all(engines, ndev))))
+        return result;
+    return adopt_all(__func__, comms, engines, devices, ndev);
 }
 
 /* ---- From a parent ---- */

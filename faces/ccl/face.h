@@ -13,6 +13,12 @@
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 
+#ifdef FACE_IS_MCCL
+#define FACE_VENDOR TUTTI_MUSA
+#else
+#define FACE_VENDOR TUTTI_CUDA
+#endif
+
 /* ---- error.c ---- */
 
 /* Each sets the last error, and spoils this thread's group. `call` is the exported function's __func__. */
@@ -47,7 +53,8 @@ struct ncclComm {
     _Atomic enum comm_state state;
     struct job *_Atomic job; /* the nonblocking group that it is still in, or NULL */
     bool is_blocking;
-    int device;
+    tutti_device device;   /* on the host too, its index is the one that the program gave */
+    bool finishes_first;   /* its device's work, when it ends */
     atomic_int references; /* the program's, and one for each note in a group */
     atomic_bool is_ended;
 
@@ -56,7 +63,10 @@ struct ncclComm {
     struct registration *registrations;
 };
 
-ncclComm_t comm_allocate(bool is_blocking, int device); /* NULL if there is no memory */
+/* The calling thread's, or the host if it has none of the face's vendor and TUTTI_DEVICE does not ask for one. */
+ncclResult_t current_device(const char *call, tutti_device *device);
+
+ncclComm_t comm_allocate(bool is_blocking, tutti_device device); /* NULL if there is no memory */
 void comm_release(ncclComm_t comm);
 
 /* Destroys the engine's communicator and drops the program's reference, unless that has been done. */
@@ -78,6 +88,7 @@ struct note {
     bool is_with_self;  /* a message, as are the rest */
     size_t bytes;
     tutti_envelope envelope;
+    tutti_request *attachment; /* of one that is made */
 };
 
 extern _Thread_local struct group {

@@ -7,8 +7,9 @@ _Thread_local struct group group;
 
 /* A nonblocking group that has started. Its communicators are in progress until it is over. */
 struct job {
-    tutti_request *request; /* NULL once it is over */
     int references;
+    int pending;
+    tutti_request *requests[]; /* the engine's group, and the attachments of what it makes */
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* of the spare notes */
@@ -22,7 +23,8 @@ static void job_leave(ncclComm_t comm)
 {
     struct job *job = atomic_exchange(&comm->job, NULL);
     if (job && --job->references == 0) {
-        tutti_wait(job->request); /* at once, since all of its communicators have ended */
+        while (job->pending) /* at once, since all of its communicators have ended */
+            tutti_wait(job->requests[--job->pending]);
         free(job);
     }
 }
@@ -33,11 +35,11 @@ bool job_is_over(ncclComm_t comm)
         return true;
     pthread_mutex_lock(&job_lock);
     struct job *job = comm->job;
-    bool is_over = !job || tutti_test(job->request) != TUTTI_PENDING;
-    if (job && is_over) {
-        job->request = NULL;
+    while (job && job->pending && tutti_test(job->requests[job->pending - 1]) != TUTTI_PENDING)
+        job->pending--;
+    bool is_over = !job || !job->pending;
+    if (is_over)
         job_leave(comm);
-    }
     pthread_mutex_unlock(&job_lock);
     return is_over;
 }
@@ -54,20 +56,47 @@ static bool is_management(const struct note *note)
     return note->kind == NOTE_MADE || note->kind == NOTE_BUSY;
 }
 
+/* Ranks on the host attach too, since others may have devices. A failure shows in the communicator's state. */
+static void start_attachments(struct note *notes)
+{
+    for (struct note *note = notes; note; note = note->next)
+        if (note->kind == NOTE_MADE && tutti_comm_attach(note->comm->engine, note->comm->device, &note->attachment))
+            tutti_comm_abort(note->comm->engine, tutti_last_error());
+}
+
+static ncclResult_t attach_all(const char *call, struct note *notes)
+{
+    ncclResult_t result = ncclSuccess;
+    start_attachments(notes);
+    for (const struct note *note = notes; note; note = note->next) {
+        if (note->kind != NOTE_MADE)
+            continue;
+        tutti_status status = note->attachment ? tutti_wait(note->attachment) : tutti_comm_status(note->comm->engine);
+        result = result ? result : from_engine(call, status);
+    }
+    return result;
+}
+
 static ncclResult_t job_start(const char *call, struct note *notes)
 {
-    struct job *job = calloc(1, sizeof *job);
+    size_t requests = 1;
+    for (const struct note *note = notes; note; note = note->next)
+        requests += note->kind == NOTE_MADE;
+    struct job *job = calloc(1, sizeof *job + requests * sizeof(tutti_request *));
     if (!job) {
         tutti_group_discard(NULL);
         return refuse(call, ncclSystemError, "out of memory");
     }
-    tutti_status status = tutti_group_end(&job->request);
+    tutti_status status = tutti_group_end(&job->requests[job->pending++]);
     if (status != TUTTI_OK) {
         free(job);
         return engine_error(call, status);
     }
+    start_attachments(notes);
     pthread_mutex_lock(&job_lock);
     for (struct note *note = notes; note; note = note->next) {
+        if (note->attachment)
+            job->requests[job->pending++] = note->attachment;
         if (is_management(note) && !note->comm->job) {
             job->references++;
             note->comm->job = job;
@@ -156,7 +185,7 @@ static ncclResult_t run(const char *call, struct note *notes)
     for (const struct note *note = notes; note && result == ncclSuccess; note = note->next)
         if (note->kind == NOTE_RECV)
             result = check_received(call, &note->envelope, note->bytes);
-    return result;
+    return result || !(has_blocking || has_nonblocking) ? result : attach_all(call, notes);
 }
 
 /* With `seconds`, it only predicts. */

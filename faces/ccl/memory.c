@@ -10,12 +10,18 @@ struct registration {
 
 API(ncclResult_t, MemAlloc, void **ptr, size_t size)
 {
-    return check_pointer(__func__, ptr) ? ncclInvalidArgument : from_engine(__func__, tutti_mem_alloc(ptr, size));
+    tutti_device device;
+    ncclResult_t result = check_pointer(__func__, ptr);
+    if (result || (result = current_device(__func__, &device)))
+        return result;
+    return from_engine(__func__, device.vendor == TUTTI_HOST ? tutti_mem_alloc(ptr, size)
+                                                             : tutti_device_alloc(device, size, ptr));
 }
 
 API(ncclResult_t, MemFree, void *ptr)
 {
-    return from_engine(__func__, tutti_mem_free(ptr));
+    tutti_device device = tutti_device_of(ptr);
+    return from_engine(__func__, device.vendor == TUTTI_HOST ? tutti_mem_free(ptr) : tutti_device_free(device, ptr));
 }
 
 API(ncclResult_t, CommRegister, ncclComm_t comm, void *buff, size_t size, void **handle)

@@ -1,6 +1,7 @@
 /* Attaching a communicator to a device, and parting them again. */
 #include "comm/devices.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static const double lingering_seconds = 1; /* that the last communicator waits for its peers to close its memory */
@@ -182,11 +183,24 @@ tutti_status tutti_comm_set_stream(tutti_comm *comm, void *stream)
     return TUTTI_OK;
 }
 
+bool relay_enter(struct relay *relay)
+{
+    relay->callers++;
+    return !relay->is_detached; /* pairs with device_detach(), which does the same the other way round */
+}
+
+void relay_leave(struct relay *relay)
+{
+    relay->callers--;
+}
+
 bool device_is_idle(tutti_comm *comm, bool waits)
 {
     bool is_idle = true;
-    tutti_status status =
-        comm->relay && !comm->is_inherited ? station_is_idle(&comm->relay->station, waits, &is_idle) : TUTTI_OK;
+    if (!comm->relay || comm->is_inherited)
+        return true;
+    tutti_status status = relay_enter(comm->relay) ? station_is_idle(&comm->relay->station, waits, &is_idle) : TUTTI_OK;
+    relay_leave(comm->relay);
     if (status != TUTTI_OK)
         device_fail(comm, status, "synchronize");
     return is_idle || status != TUTTI_OK;
@@ -194,9 +208,13 @@ bool device_is_idle(tutti_comm *comm, bool waits)
 
 tutti_status tutti_comm_synchronize(tutti_comm *comm)
 {
-    if (comm)
-        device_is_idle(comm, true);
-    return tutti_comm_status(comm);
+    if (!comm)
+        return comm_explain(comm, "comm");
+    comm_hold(comm);
+    device_is_idle(comm, true);
+    tutti_status status = tutti_comm_status(comm);
+    comm_release(comm);
+    return status;
 }
 
 /* ---- Detaching ---- */
@@ -238,12 +256,21 @@ static bool can_let_go(tutti_comm *comm)
     return !list_is_empty(&all_comms) || !circles_linger();
 }
 
+static bool callers_have_left(tutti_comm *comm)
+{
+    return !comm->relay->callers;
+}
+
 void device_detach(tutti_comm *comm)
 {
-    device_is_idle(comm, true);
-    if (comm->relay) {
-        relay_stop(comm->relay);
-        station_close(&comm->relay->station);
+    struct relay *relay = comm->relay;
+    if (relay) {
+        bool is_idle;
+        relay->is_detached = true;
+        await(callers_have_left, comm, INFINITY);
+        station_is_idle(&relay->station, true, &is_idle);
+        relay_stop(relay);
+        station_close(&relay->station);
     }
     await(can_let_go, comm, comm->ends_in_haste ? lingering_seconds / 10 : lingering_seconds);
     stations_sweep();

@@ -122,6 +122,8 @@ static tutti_status first_failure(const struct work *works)
 
 static tutti_status enqueue(struct work *works)
 {
+    for (struct work *work = works; work; work = work->next)
+        relay_enter(relay_of(work)); /* if it has been detached, it has failed */
     tutti_status status = first_failure(works);
     if (status == TUTTI_OK) {
         struct station *stations = batch_plan(works);
@@ -133,6 +135,8 @@ static tutti_status enqueue(struct work *works)
         fail_all(works, device_leave());
         status = first_failure(works);
     }
+    for (struct work *work = works; work; work = work->next)
+        relay_leave(relay_of(work));
     release_all(works);
     return status;
 }
@@ -156,7 +160,8 @@ double devices_predict_group(void)
             const struct call *call = &work->call;
             struct team *team = work->station->team;
             if (work->station == first->station && work_is_message(work))
-                messages[call->kind == CALL_RECV] += schedule_predict_message(team, call->root, call_largest_block(call, 1));
+                messages[call->kind == CALL_RECV] +=
+                    schedule_predict_message(team, call->root, call_largest_block(call, 1));
             else if (work->station == first->station)
                 collectives += schedule_predict(team, call);
         }
@@ -225,7 +230,8 @@ static tutti_status check_work(struct work *work)
         return check_host_buffer(work->call.send.base, "send") || check_host_buffer(work->call.recv.base, "recv")
                    ? TUTTI_ERR_ARGUMENT
                    : TUTTI_OK;
-    tutti_status status = work_check(work);
+    tutti_status status = relay_enter(relay_of(work)) ? work_check(work) : comm_error(comm_of(work));
+    relay_leave(relay_of(work));
     for (const struct work *other = group_works; other && status == TUTTI_OK; other = other->next) {
         if (other->station != work->station)
             continue;

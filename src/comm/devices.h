@@ -12,7 +12,8 @@ struct relay {
     tutti_comm *comm;
     pthread_t thread;
     bool is_running;
-    atomic_bool must_stop, has_graphs;
+    atomic_bool must_stop, has_graphs, is_detached;
+    atomic_int callers;        /* the program's threads that are using the station */
     _Atomic uint32_t expected; /* a futex: forwarded works that the streams have yet to get through */
 
     /* Under the engine's lock. */
@@ -48,6 +49,11 @@ tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, st
                           tutti_request **handle);
 
 /* ---- attach.c; none of these is called with the engine's lock ---- */
+
+/* Another thread may destroy a communicator during a call, and waits while the call is between these two. The first
+ * is false if the station has gone; the second follows it either way. */
+bool relay_enter(struct relay *relay);
+void relay_leave(struct relay *relay);
 
 /* Whether its device has run all operations, if it has one. A driver's error fails the communicator. */
 bool device_is_idle(tutti_comm *comm, bool waits);

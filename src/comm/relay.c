@@ -108,15 +108,16 @@ static enum progress forward(struct relay *relay, bool *is_busy)
 
 void relay_check_peers(struct relay *relay)
 {
-    const struct board *board = relay->station.circle ? relay->station.circle->board : NULL;
+    const struct board *board = relay_enter(relay) && relay->station.circle ? relay->station.circle->board : NULL;
     tutti_status status = board ? load_acquire(&board->status) : TUTTI_OK; /* pairs with spoil() */
-    if (status <= TUTTI_PENDING || status > TUTTI_ERR_CANCELLED || comm_has_failed(relay->comm))
-        return;
-    char cause[ERROR_BYTES] = "";
-    text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, board->cause);
-    engine_lock();
-    comm_fail(relay->comm, status, cause);
-    engine_unlock();
+    if (status > TUTTI_PENDING && status <= TUTTI_ERR_CANCELLED) {
+        char cause[ERROR_BYTES] = "";
+        text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, board->cause);
+        engine_lock();
+        comm_fail(relay->comm, status, cause);
+        engine_unlock();
+    }
+    relay_leave(relay);
 }
 
 /* Tells whether the peers can see the failure by now. The first rank gives the cause, unless it dies in doing so. */

@@ -40,6 +40,7 @@ struct side {
     size_t *counts, *offsets;
     bool packed;
     unsigned char *argument;
+    ptrdiff_t shift; /* from the buffer to the copy that the call is given */
 };
 
 struct call {
@@ -116,6 +117,8 @@ static void plan(struct call *call, uint64_t random, size_t max_bytes)
     bool is_float = type_is_float(reduction->type);
     if (!kinds[call->kind].reduces || (is_float && reduction->op > TUTTI_AVG && reduction->op < OP_PREMUL))
         reduction->op = TUTTI_SUM;
+    if (options.builtin_only && reduction->op >= OP_USER)
+        reduction->op = reduction->op == OP_USER ? OP_PREMUL : TUTTI_AVG;
     reduction->seed = random;
     reduction->ranks = call->team.size;
 
@@ -226,15 +229,30 @@ struct call *call_prepare(const struct team *team, int round, size_t number, siz
     return call;
 }
 
+struct buffer *call_relocate(struct call *call, int which, void *to)
+{
+    struct side *side = which ? &call->recv : &call->send, *other = which ? &call->send : &call->recv;
+    if (side->buffer.data)
+        side->shift = (ptrdiff_t)((uintptr_t)to + side->buffer.before - (uintptr_t)side->buffer.data);
+    if (side->buffer.data && !other->buffer.data)
+        other->shift = side->shift;
+    return &side->buffer;
+}
+
+static void *relocated(const struct side *side, const unsigned char *address)
+{
+    return address ? (void *)((uintptr_t)address + (uintptr_t)side->shift) : NULL;
+}
+
 static tutti_status start_messages(const struct call *call, tutti_request **request)
 {
     const struct side *send = &call->send, *recv = &call->recv;
     OK(tutti_group_start());
     for (int peer = 0; peer < call->team.size; peer++) {
-        OK(tutti_send(call->team.comm, send->buffer.data + bytes_of(call, send->offsets[peer]), send->counts[peer],
-                      call->reduction.type, peer, 0, NULL));
-        OK(tutti_recv(call->team.comm, recv->buffer.data + bytes_of(call, recv->offsets[peer]), recv->counts[peer],
-                      call->reduction.type, peer, 0, NULL, NULL));
+        OK(tutti_send(call->team.comm, relocated(send, send->buffer.data + bytes_of(call, send->offsets[peer])),
+                      send->counts[peer], call->reduction.type, peer, 0, NULL));
+        OK(tutti_recv(call->team.comm, relocated(recv, recv->buffer.data + bytes_of(call, recv->offsets[peer])),
+                      recv->counts[peer], call->reduction.type, peer, 0, NULL, NULL));
     }
     return tutti_group_end(request);
 }
@@ -242,7 +260,7 @@ static tutti_status start_messages(const struct call *call, tutti_request **requ
 static tutti_status start(const struct call *call, tutti_request **request)
 {
     tutti_comm *comm = call->team.comm;
-    void *send = call->send.argument, *recv = call->recv.argument;
+    void *send = relocated(&call->send, call->send.argument), *recv = relocated(&call->recv, call->recv.argument);
     const size_t *send_counts = call->send.counts, *send_offsets = call->send.packed ? NULL : call->send.offsets;
     const size_t *recv_counts = call->recv.counts, *recv_offsets = call->recv.packed ? NULL : call->recv.offsets;
     size_t count = call->count, own_count = pair_count(call, call->team.rank, call->team.rank);

@@ -8,7 +8,8 @@ struct options {
     uint64_t seed;
     size_t max_bytes;
     bool shared;
-    bool any_order; /* the library may reduce floats in any order, as it may across hosts */
+    bool builtin_only; /* none of the user's own operators */
+    bool any_order;    /* the library may reduce floats in any order, as it may across hosts */
 };
 extern struct options options;
 
@@ -83,6 +84,9 @@ struct call;
 
 struct call *call_prepare(const struct team *team, int round, size_t number, size_t max_bytes);
 void call_describe(const struct call *call); /* as the context of a failure */
+
+/* Has the call use a copy, at `to`, of its first or second buffer and the guard bytes. That one's data may be NULL. */
+struct buffer *call_relocate(struct call *call, int which, void *to);
 void call_start(struct call *call, tutti_request **request);
 void call_release_op(struct call *call);
 

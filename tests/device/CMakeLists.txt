@@ -1,0 +1,23 @@
+# These find libcuda.so.1 by the library path alone, so the same programs run on a real GPU.
+add_library(gpu STATIC gpu.c)
+target_include_directories(gpu SYSTEM PUBLIC ${TUTTI_CUDA_HEADERS})
+target_link_libraries(gpu PUBLIC harness cuda)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/../lib/tutti/nccl;$ORIGIN/../lib/tutti/mccl;$ORIGIN/../lib/tutti/mpi")
+
+function(add_device_program name)
+  add_executable(device_${name} ${ARGN})
+  target_link_libraries(device_${name} PRIVATE gpu)
+endfunction()
+
+set(shared call.c data.c reference.c)
+list(TRANSFORM shared PREPEND ../engine/properties/)
+add_device_program(properties properties.c ${shared})
+add_device_program(scenarios scenarios.c)
+foreach(ccl nccl mccl)
+  string(TOUPPER ${ccl} CCL)
+  add_device_program(${ccl} ccl.c)
+  target_compile_definitions(device_${ccl} PRIVATE FACE_IS_${CCL} TUTTI_NO_GPU_HEADERS)
+  target_link_libraries(device_${ccl} PRIVATE ${ccl})
+endforeach()
+target_link_libraries(device_mccl PRIVATE musart)

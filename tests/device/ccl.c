@@ -1,0 +1,211 @@
+/* The NCCL or the MCCL face on devices, as their own examples use them: device_ccl STORY RANKS. */
+#include "gpu.h"
+
+#ifdef FACE_IS_MCCL
+#include <mccl.h>
+#define ccl(name) mccl##name
+#define CCL(name) MCCL_##name
+#define cclCommDevice mcclCommMuDevice
+#define VENDOR TUTTI_MUSA
+typedef musaStream_t stream_t;
+int musaSetDevice(int index);
+int musaStreamCreateWithFlags(stream_t *stream, unsigned flags);
+int musaStreamDestroy(stream_t stream);
+int musaStreamSynchronize(stream_t stream);
+#define set_device(index) CHECK(!musaSetDevice(index))
+#define runtime(name) musa##name
+#define musaStreamCreate musaStreamCreateWithFlags
+#else
+#include <nccl.h>
+#define ccl(name) nccl##name
+#define CCL(name) NCCL_##name
+#define cclCommDevice ncclCommCuDevice
+#define VENDOR TUTTI_CUDA
+typedef cudaStream_t stream_t;
+#define set_device gpu_select
+#define runtime(name) cu##name
+#endif
+
+#define GIVES(call, result) ((call) == ccl(result) ? (void)0 : fail("%s: %s", #call, ccl(GetLastError)(NULL)))
+#define DO(call) GIVES(call, Success)
+#define each_rank for (struct rank *rank = ranks; rank < ranks + size; rank++)
+
+enum { COUNT = 30000, MOST_RANKS = 8 };
+
+static struct rank {
+    ccl(Comm_t) comm;
+    int number;
+    tutti_device device;
+    stream_t stream;
+    float *send, *recv;
+} ranks[MOST_RANKS];
+static int size;
+static float host[COUNT];
+
+static void check(const struct rank *rank, float expected)
+{
+    ccl(Result_t) status;
+    CHECK(!runtime(StreamSynchronize)(rank->stream));
+    DO(ccl(CommGetAsyncError)(rank->comm, &status));
+    DO(status);
+    OK(tutti_device_copy(rank->device, host, rank->recv, sizeof host));
+    for (int i = 0; i < COUNT; i++)
+        CHECK(host[i] == expected * (float)(i % 100));
+}
+
+static void start_sums(void)
+{
+    DO(ccl(GroupStart)());
+    each_rank
+        DO(ccl(AllReduce)(rank->send, rank->recv, COUNT, ccl(Float), ccl(Sum), rank->comm, rank->stream));
+    DO(ccl(GroupEnd)());
+}
+
+static float total(void)
+{
+    return (float)(size * (size + 1)) / 2;
+}
+
+static void init_each(void)
+{
+    ccl(UniqueId) id;
+    DO(ccl(GetUniqueId)(&id));
+    DO(ccl(GroupStart)());
+    each_rank {
+        set_device(rank->device.index);
+        DO(ccl(CommInitRank)(&rank->comm, size, id, rank->number));
+    }
+    DO(ccl(GroupEnd)());
+}
+
+static void init_all(void)
+{
+    ccl(Comm_t) comms[MOST_RANKS];
+    int list[MOST_RANKS] = {99};
+    GIVES(ccl(CommInitAll)(comms, 1, list), InvalidArgument);
+    each_rank
+        list[rank->number] = rank->device.index;
+    DO(ccl(CommInitAll)(comms, size, list));
+    each_rank
+        rank->comm = comms[rank->number];
+}
+
+/* With no group, and polling one after the other. */
+static void init_nonblocking(void)
+{
+    ccl(UniqueId) id;
+    ccl(Config_t) config = CCL(CONFIG_INITIALIZER);
+    config.blocking = 0;
+    DO(ccl(GetUniqueId)(&id));
+    each_rank {
+        set_device(rank->device.index);
+        GIVES(ccl(CommInitRankConfig)(&rank->comm, size, id, rank->number, &config), InProgress);
+    }
+    each_rank {
+        ccl(Result_t) status = ccl(InProgress);
+        while (status == ccl(InProgress))
+            DO(ccl(CommGetAsyncError)(rank->comm, &status));
+        DO(status);
+    }
+}
+
+/* A child is on its parent's device, whichever the thread has. */
+static void init_split(void)
+{
+    ccl(Comm_t) parents[MOST_RANKS];
+    init_each();
+    DO(ccl(GroupStart)());
+    each_rank
+        DO(ccl(CommSplit)(parents[rank->number] = rank->comm, 0, 0, &rank->comm, NULL));
+    DO(ccl(GroupEnd)());
+    each_rank
+        DO(ccl(CommDestroy)(parents[rank->number]));
+}
+
+static void pass_round_ring(void)
+{
+    DO(ccl(GroupStart)());
+    each_rank {
+        DO(ccl(Send)(rank->send, COUNT, ccl(Float), (rank->number + 1) % size, rank->comm, rank->stream));
+        DO(ccl(Recv)(rank->recv, COUNT, ccl(Float), (rank->number + size - 1) % size, rank->comm, rank->stream));
+    }
+    DO(ccl(GroupEnd)());
+    each_rank
+        check(rank, (float)((rank->number + size - 1) % size + 1));
+}
+
+/* Element 1 of a rank's input is its number plus one. */
+static void scale_by_device_scalars(void)
+{
+    float squares = 0;
+    DO(ccl(GroupStart)());
+    each_rank {
+        ccl(RedOp_t) op;
+        DO(ccl(RedOpCreatePreMulSum)(&op, rank->send + 1, ccl(Float), ccl(ScalarDevice), rank->comm));
+        DO(ccl(AllReduce)(rank->send, rank->recv, COUNT, ccl(Float), op, rank->comm, rank->stream));
+        DO(ccl(RedOpDestroy)(op, rank->comm));
+        squares += (float)((rank->number + 1) * (rank->number + 1));
+    }
+    DO(ccl(GroupEnd)());
+    each_rank
+        check(rank, squares);
+}
+
+static void use(void)
+{
+    each_rank {
+        int index = -1;
+        DO(cclCommDevice(rank->comm, &index));
+        CHECK(index == rank->device.index);
+    }
+    GIVES(ccl(AllReduce)(host, host, 1, ccl(Float), ccl(Sum), ranks->comm, ranks->stream), InvalidArgument);
+    CHECK(strstr(ccl(GetLastError)(NULL), "is not device memory"));
+    start_sums();
+    each_rank
+        check(rank, total());
+    pass_round_ring();
+    scale_by_device_scalars();
+
+    start_sums(); /* Destroy waits for these */
+    each_rank
+        DO(ccl(CommDestroy)(rank->comm));
+    each_rank {
+        OK(tutti_device_copy(rank->device, host, rank->recv, sizeof host));
+        CHECK(host[COUNT - 1] == total() * ((COUNT - 1) % 100));
+    }
+}
+
+static void abort_a_receive(void)
+{
+    DO(ccl(Recv)(ranks->recv, COUNT, ccl(Float), 1, ranks->comm, ranks->stream));
+    each_rank
+        DO(ccl(CommAbort)(rank->comm));
+    CHECK(!runtime(StreamSynchronize)(ranks->stream));
+}
+
+int main(int argc, char **argv)
+{
+    CHECK(argc == 3 && (size = (int)strtol(argv[2], NULL, 10)) <= MOST_RANKS);
+    each_rank {
+        rank->number = (int)(rank - ranks);
+        rank->device = (tutti_device){VENDOR, rank->number % tutti_device_count(VENDOR)};
+        set_device(rank->device.index);
+        CHECK(!runtime(StreamCreate)(&rank->stream, CU_STREAM_NON_BLOCKING));
+        DO(ccl(MemAlloc)((void **)&rank->send, 2 * sizeof host));
+        CHECK(tutti_device_of(rank->send).vendor == VENDOR);
+        rank->recv = rank->send + COUNT;
+        for (int i = 0; i < COUNT; i++)
+            host[i] = (float)((rank->number + 1) * (i % 100));
+        OK(tutti_device_copy(rank->device, rank->send, host, sizeof host));
+    }
+    (!strcmp(argv[1], "all")           ? init_all
+     : !strcmp(argv[1], "nonblocking") ? init_nonblocking
+     : !strcmp(argv[1], "split")       ? init_split
+                                       : init_each)();
+    (strcmp(argv[1], "abort") ? use : abort_a_receive)();
+    each_rank {
+        DO(ccl(MemFree)(rank->send));
+        CHECK(!runtime(StreamDestroy)(rank->stream));
+    }
+    return 0;
+}

@@ -1,0 +1,450 @@
+/* device_scenarios NAME THREADS [DEVICES] runs one story on three or more ranks, all on CUDA. With 0 threads, a rank is
+ * a process. After a fault, each rank that lives prints its status and cause, once its streams have drained. */
+#include "gpu.h"
+
+#include <pthread.h>
+#include <signal.h>
+
+enum { COUNT = 20000, VICTIM = 1 };
+
+struct rank {
+    tutti_comm *comm, *host; /* the second is never attached */
+    int rank, size;
+    tutti_device device;
+    CUstream stream, other_stream;
+    uint32_t *data, *spare, *pinned; /* COUNT elements each */
+    _Atomic uint64_t *gate;
+};
+
+static const char *devices = "cuda";
+static void (*story)(struct rank *self);
+
+#define REFUSED(call, status, words)                                           \
+    do {                                                                       \
+        EXPECT(call, status);                                                  \
+        if (!strstr(tutti_last_error(), words))                                \
+            fail("%s: \"%s\" lacks \"%s\"", #call, tutti_last_error(), words); \
+    } while (0)
+
+static void fill(struct rank *self, CUstream stream)
+{
+    for (uint32_t i = 0; i < COUNT; i++)
+        self->pinned[i] = i + (uint32_t)self->rank;
+    gpu_copy(stream, self->data, self->pinned, COUNT * sizeof(uint32_t));
+}
+
+static tutti_status sum(struct rank *self, CUstream stream, size_t count, tutti_op op)
+{
+    OK(tutti_comm_set_stream(self->comm, stream));
+    return tutti_allreduce(self->comm, self->data, self->data, count, TUTTI_UINT32, op, NULL);
+}
+
+/* The data is `factor` times the sum of all ranks' fill(). */
+static void check(struct rank *self, CUstream stream, uint32_t factor)
+{
+    uint32_t size = (uint32_t)self->size;
+    gpu_copy(stream, self->pinned, self->data, COUNT * sizeof(uint32_t));
+    CUDA(cuStreamSynchronize(stream));
+    OK(tutti_comm_status(self->comm));
+    for (uint32_t i = 0; i < COUNT; i++)
+        CHECK(self->pinned[i] == factor * (i * size + size * (size - 1) / 2));
+}
+
+static void check_one_sum(struct rank *self, CUstream stream)
+{
+    fill(self, stream);
+    OK(sum(self, stream, COUNT, TUTTI_SUM));
+    check(self, stream, 1);
+}
+
+static CUgraphExec capture_sum(struct rank *self, size_t count)
+{
+    CUDA(cuStreamBeginCapture(self->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    OK(sum(self, self->stream, count, TUTTI_SUM));
+    return gpu_end_capture(self->stream);
+}
+
+/* ---- Order ---- */
+
+/* Calls return while their stream stands still, and keep their order on other streams and in graphs. */
+static void order(struct rank *self)
+{
+    CUgraphExec graph = capture_sum(self, COUNT);
+    gpu_hold(self->stream, self->gate);
+    fill(self, self->stream);
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    CUDA(cuGraphLaunch(graph, self->other_stream));
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    OK(sum(self, self->other_stream, COUNT, TUTTI_SUM));
+    sleep_for(0.05);
+    CHECK(cuStreamQuery(self->other_stream) == CUDA_ERROR_NOT_READY);
+    *self->gate = 1;
+    check(self, self->other_stream, (uint32_t)(self->size * self->size * self->size));
+}
+
+static void default_streams(struct rank *self)
+{
+    check_one_sum(self, CU_STREAM_PER_THREAD);
+    if (!getenv("RANK")) /* threads would share the others, and forwarded calls wait for each other there */
+        return;
+    check_one_sum(self, NULL);
+    check_one_sum(self, CU_STREAM_LEGACY);
+}
+
+/* The scalar is read when the stream gets there, and again in each launch. */
+static void scalar(struct rank *self)
+{
+    tutti_op op;
+    OK(tutti_op_create_device_premul_sum(&op, self->spare, TUTTI_UINT32));
+    CUDA(cuStreamBeginCapture(self->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    OK(sum(self, self->stream, COUNT, op));
+    CUgraphExec graph = gpu_end_capture(self->stream);
+    for (uint32_t factor = 2; factor < 6; factor++) {
+        gpu_hold(self->stream, self->gate);
+        self->gate[1] = factor;
+        gpu_copy(self->stream, self->spare, (void *)&self->gate[1], sizeof factor);
+        fill(self, self->stream);
+        if (factor % 2)
+            CUDA(cuGraphLaunch(graph, self->stream));
+        else
+            OK(sum(self, self->stream, COUNT, op));
+        *self->gate = 1;
+        check(self, self->stream, factor);
+    }
+    REFUSED(tutti_allreduce(self->host, self->pinned, self->pinned, 1, TUTTI_UINT32, op, NULL), TUTTI_ERR_ARGUMENT,
+            "its scalar on a device");
+    OK(tutti_op_destroy(op));
+}
+
+/* One rank destroys a communicator while another's stream waits for what it will send next. */
+static void destroy_beside_wait(struct rank *self)
+{
+    tutti_comm *extra;
+    OK(tutti_comm_dup(self->host, &extra, NULL));
+    OK(tutti_comm_attach(extra, self->device, NULL));
+    if (self->rank != 0)
+        OK(tutti_comm_destroy(extra));
+    if (self->rank == 1)
+        OK(tutti_recv(self->comm, self->data, 1, TUTTI_UINT32, 0, 0, NULL, NULL));
+    OK(tutti_barrier(self->host, NULL));
+    if (self->rank == 0) {
+        OK(tutti_comm_destroy(extra));
+        OK(tutti_send(self->comm, self->data, 1, TUTTI_UINT32, 1, 0, NULL));
+    }
+    check_one_sum(self, self->stream);
+}
+
+static void finalize(struct rank *self)
+{
+    tutti_request *request;
+    gpu_hold(self->stream, self->gate);
+    fill(self, self->stream);
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    OK(tutti_comm_finalize(self->comm, &request));
+    EXPECT(tutti_wait_for(request, 0.05), TUTTI_PENDING);
+    *self->gate = 1;
+    OK(tutti_wait(request));
+    check(self, self->other_stream, 1);
+}
+
+/* ---- Numbers ---- */
+
+/* Any bits at all, which are often NaN, infinite or subnormal in the narrow types; and in the second half, zeros and
+ * the values beside them and beside infinity. */
+static void same_bits(struct rank *self)
+{
+    enum { BYTES = 32 << 10 };
+    static const unsigned char edges[] = {0, 0, 0, 0x80, 0x7f, 0xff, 0xf0, 1};
+    unsigned char *input = allocate(2, BYTES), *expected = input + BYTES;
+    unsigned seed = (unsigned)self->rank;
+    for (size_t i = 0; i < BYTES; i++)
+        input[i] = i < BYTES / 2 ? (unsigned char)(rand_r(&seed) >> 8) : edges[(rand_r(&seed) >> 8) % LENGTH(edges)];
+    gpu_copy(self->stream, self->spare, memcpy(self->pinned, input, BYTES), BYTES);
+    OK(tutti_comm_set_stream(self->comm, self->stream));
+    for (tutti_type type = 0; type < TUTTI_TYPE_COUNT; type++) {
+        for (tutti_op op = 0; op < (type < TUTTI_FLOAT8_E4M3 ? TUTTI_OP_COUNT : TUTTI_BAND); op++) {
+            size_t count = BYTES / tutti_type_size(type);
+            set_context("rank %d: %s of %s", self->rank, tutti_op_name(op), tutti_type_name(type));
+            OK(tutti_allreduce(self->host, input, expected, count, type, op, NULL));
+            OK(tutti_allreduce(self->comm, self->spare, self->data, count, type, op, NULL));
+            gpu_copy(self->stream, self->pinned, self->data, BYTES);
+            CUDA(cuStreamSynchronize(self->stream));
+            CHECK(!memcmp(self->pinned, expected, BYTES));
+        }
+    }
+    free(input);
+}
+
+/* ---- Refusals ---- */
+
+static void refuse_other_device(struct rank *self)
+{
+    tutti_device other = {TUTTI_CUDA, !self->device.index};
+    void *memory;
+    OK(tutti_device_alloc(other, 4, &memory));
+    CHECK(tutti_device_of(memory).vendor == TUTTI_CUDA && tutti_device_of(memory).index == other.index);
+    REFUSED(tutti_allreduce(self->comm, self->data, memory, 1, TUTTI_UINT32, TUTTI_SUM, NULL), TUTTI_ERR_ARGUMENT,
+            other.index ? "is on cuda:1, but the communicator is on cuda:0" : "is on cuda:0, but the communicator");
+    gpu_select(other.index);
+    CUstream stream = gpu_stream();
+    REFUSED(sum(self, stream, 1, TUTTI_SUM), TUTTI_ERR_ARGUMENT, "cannot be used on cuda:");
+    CHECK(tutti_device_current(TUTTI_CUDA).index == other.index);
+    CUDA(cuStreamDestroy(stream));
+    OK(tutti_device_free(other, memory));
+    gpu_select(self->device.index);
+}
+
+static void never_called(const void *left, void *right, size_t count, void *context)
+{
+    fail("an operator ran on %p, %p, %zu and %p", left, right, count, context);
+}
+
+static void refusals(struct rank *self)
+{
+    uint32_t word = 0;
+    void *memory;
+    tutti_op op;
+    double seconds;
+    REFUSED(tutti_allreduce(self->comm, &word, self->data, 1, TUTTI_UINT32, TUTTI_SUM, NULL), TUTTI_ERR_ARGUMENT,
+            "is not device memory");
+    REFUSED(tutti_recv(self->comm, &word, 1, TUTTI_UINT32, 0, 0, NULL, NULL), TUTTI_ERR_ARGUMENT, "recv (0x");
+    REFUSED(tutti_send(self->comm, self->data, 1, TUTTI_UINT32, 0, 7, NULL), TUTTI_ERR_ARGUMENT, "tags other than 0");
+    REFUSED(tutti_probe(self->comm, 0, 0, 0, NULL), TUTTI_ERR_ARGUMENT, "probes");
+    OK(tutti_op_create(&op, never_called, NULL, 4, 1));
+    REFUSED(sum(self, self->stream, 1, op), TUTTI_ERR_ARGUMENT, "the user's own operators");
+    OK(tutti_op_destroy(op));
+    REFUSED(tutti_comm_attach(self->comm, self->device, NULL), TUTTI_ERR_USAGE, "attached already");
+    REFUSED(tutti_comm_attach(self->host, ((tutti_device){TUTTI_CUDA, 99}), NULL), TUTTI_ERR_ARGUMENT, "cuda:99");
+    REFUSED(tutti_device_alloc(self->device, GIB << 16, &memory), TUTTI_ERR_MEMORY, "cannot allocate");
+    CHECK(tutti_device_of(&word).vendor == TUTTI_HOST && tutti_device_of(self->pinned).vendor == TUTTI_HOST);
+    if (tutti_device_count(TUTTI_CUDA) > 1)
+        refuse_other_device(self);
+
+    /* Neither of these groups starts anything. */
+    fill(self, self->stream);
+    OK(tutti_group_start());
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    EXPECT(tutti_send(self->comm, &word, 1, TUTTI_UINT32, 0, 0, NULL), TUTTI_ERR_ARGUMENT);
+    REFUSED(tutti_group_end(NULL), TUTTI_ERR_ARGUMENT, "is not device memory");
+    OK(tutti_group_start());
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    OK(tutti_group_discard(&seconds));
+    CHECK(seconds > 0);
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    check(self, self->stream, 1);
+
+    tutti_comm *mixed;
+    OK(tutti_comm_dup(self->host, &mixed, NULL));
+    OK(tutti_comm_attach(mixed, self->rank ? self->device : (tutti_device){TUTTI_HOST}, NULL));
+    if (self->rank == 0)
+        REFUSED(tutti_broadcast(mixed, self->data, self->data, 1, TUTTI_UINT32, 0, NULL), TUTTI_ERR_ARGUMENT,
+                "this rank is attached to the host");
+    OK(tutti_comm_destroy(mixed));
+}
+
+/* ---- Faults ---- */
+
+static void report(struct rank *self)
+{
+    CUDA(cuStreamSynchronize(self->stream));
+    tutti_status status = tutti_comm_synchronize(self->comm);
+    printf("%d|%s|%s\n", self->rank, tutti_status_text(status), status ? tutti_last_error() : "");
+    fflush(stdout);
+}
+
+/* A rank that the fault has not reached yet learns of it in a later call. */
+static void go_on_and_report(struct rank *self)
+{
+    for (int i = 0; i < 3; i++)
+        sum(self, self->stream, COUNT, TUTTI_SUM);
+    report(self);
+    OK(tutti_barrier(self->host, NULL));
+}
+
+static void other_count(struct rank *self)
+{
+    sum(self, self->stream, self->rank == VICTIM ? COUNT / 2 : COUNT, TUTTI_SUM);
+    go_on_and_report(self);
+}
+
+static void other_operator(struct rank *self)
+{
+    sum(self, self->stream, COUNT, self->rank == VICTIM ? TUTTI_MAX : TUTTI_SUM);
+    go_on_and_report(self);
+}
+
+static void other_graph(struct rank *self)
+{
+    CUgraphExec graphs[2] = {capture_sum(self, COUNT)};
+    graphs[1] = capture_sum(self, COUNT / 2);
+    CUDA(cuGraphLaunch(graphs[self->rank == VICTIM], self->stream));
+    report(self);
+    OK(tutti_barrier(self->host, NULL));
+}
+
+static void other_message(struct rank *self)
+{
+    if (self->rank == 0)
+        tutti_send(self->comm, self->data, 100, TUTTI_UINT32, VICTIM, 0, NULL);
+    if (self->rank == VICTIM)
+        tutti_recv(self->comm, self->data, 200, TUTTI_UINT32, 0, 0, NULL, NULL);
+    go_on_and_report(self);
+}
+
+static void other_block(struct rank *self)
+{
+    size_t sends[self->size], receives[self->size];
+    for (int peer = 0; peer < self->size; peer++) {
+        sends[peer] = 100;
+        receives[peer] = self->rank == VICTIM && peer == 0 ? 200 : 100;
+    }
+    tutti_alltoallv(self->comm, self->data, sends, NULL, self->spare, receives, NULL, TUTTI_UINT32, NULL);
+    go_on_and_report(self);
+}
+
+static void aborted(struct rank *self)
+{
+    if (self->rank == VICTIM) {
+        sleep_for(0.1);
+        OK(tutti_comm_abort(self->comm, "for the test"));
+    }
+    go_on_and_report(self);
+}
+
+static void absent(struct rank *self)
+{
+    OK(tutti_comm_set_timeout(self->comm, 0.5));
+    if (self->rank != VICTIM)
+        go_on_and_report(self);
+    else
+        OK(tutti_barrier(self->host, NULL));
+}
+
+static void absent_sender(struct rank *self)
+{
+    OK(tutti_comm_set_timeout(self->comm, 0.5));
+    if (self->rank != VICTIM) {
+        tutti_recv(self->comm, self->data, COUNT, TUTTI_UINT32, VICTIM, 0, NULL, NULL);
+        report(self);
+    }
+    OK(tutti_barrier(self->host, NULL));
+}
+
+/* It has made the call, but its stream never gets there. */
+static void stuck_stream(struct rank *self)
+{
+    OK(tutti_comm_set_timeout(self->comm, 0.5));
+    if (self->rank == VICTIM)
+        gpu_hold(self->stream, self->gate);
+    sum(self, self->stream, COUNT, TUTTI_SUM);
+    if (self->rank != VICTIM)
+        report(self);
+    OK(tutti_barrier(self->host, NULL));
+    *self->gate = 1;
+}
+
+static void *destroy_soon(void *comm)
+{
+    sleep_for(0.1);
+    OK(tutti_comm_destroy(comm));
+    return NULL;
+}
+
+/* A watchdog thread ends the communicator, while its owner is inside a call that no peer has made. */
+static void destroyed(struct rank *self)
+{
+    pthread_t watchdog;
+    if (self->rank == VICTIM) {
+        CHECK(!pthread_create(&watchdog, NULL, destroy_soon, self->comm));
+        sum(self, self->stream, COUNT, TUTTI_SUM);
+        CUDA(cuStreamSynchronize(self->stream));
+        CHECK(!pthread_join(watchdog, NULL));
+        self->comm = NULL;
+    }
+    OK(tutti_barrier(self->host, NULL));
+    if (self->comm)
+        go_on_and_report(self);
+    else
+        OK(tutti_barrier(self->host, NULL));
+}
+
+/* The others shrink, and go on. */
+static void die_amid(struct rank *self, CUgraphExec graph)
+{
+    for (int i = 0; tutti_comm_status(self->comm) == TUTTI_OK; i++) {
+        if (graph)
+            CUDA(cuGraphLaunch(graph, self->stream));
+        else
+            sum(self, self->stream, COUNT, TUTTI_SUM);
+        if (self->rank == VICTIM && i == 10)
+            raise(SIGKILL);
+        if (i % 4 == 0)
+            CUDA(cuStreamSynchronize(self->stream));
+    }
+    report(self);
+    tutti_comm *failed = self->comm;
+    OK(tutti_comm_shrink(failed, &(int){VICTIM}, 1, &self->comm, NULL));
+    OK(tutti_comm_destroy(failed));
+    OK(tutti_comm_attach(self->comm, self->device, NULL));
+    self->rank = tutti_comm_rank(self->comm);
+    self->size--;
+    check_one_sum(self, self->stream);
+}
+
+static void killed(struct rank *self)
+{
+    die_amid(self, NULL);
+}
+
+static void killed_in_graph(struct rank *self)
+{
+    die_amid(self, capture_sum(self, COUNT));
+}
+
+/* For faults that the environment brings about. */
+static void plain(struct rank *self)
+{
+    go_on_and_report(self);
+}
+
+static void tell(tutti_comm *world)
+{
+    struct rank self = {.host = world, .rank = tutti_comm_rank(world), .size = tutti_comm_size(world)};
+    self.device = device_from(devices, self.rank);
+    gpu_select(self.device.index);
+    self.stream = gpu_stream();
+    self.other_stream = gpu_stream();
+    self.pinned = gpu_pinned(COUNT * sizeof(uint32_t));
+    self.gate = gpu_pinned(2 * sizeof *self.gate);
+    OK(tutti_device_alloc(self.device, 2 * COUNT * sizeof(uint32_t), (void **)&self.data));
+    self.spare = self.data + COUNT;
+    OK(tutti_comm_dup(world, &self.comm, NULL));
+    OK(tutti_comm_set_name(self.comm, "devices"));
+    if (tutti_comm_attach(self.comm, self.device, NULL) != TUTTI_OK && story != plain)
+        fail("%s", tutti_last_error());
+    OK(tutti_comm_set_stream(self.comm, self.stream));
+    story(&self);
+    OK(tutti_comm_destroy(self.comm));
+    OK(tutti_device_free(self.device, self.data));
+    gpu_unpin(self.pinned);
+    gpu_unpin((void *)self.gate);
+    CUDA(cuStreamDestroy(self.stream));
+    CUDA(cuStreamDestroy(self.other_stream));
+}
+
+#define STORIES(X)                                                                                             \
+    X(order)                                                                                                   \
+    X(default_streams) X(scalar) X(destroy_beside_wait) X(finalize) X(same_bits) X(refusals) X(other_count)    \
+        X(other_operator) X(other_graph) X(other_message) X(other_block) X(aborted) X(absent) X(absent_sender) \
+            X(stuck_stream) X(destroyed) X(killed) X(killed_in_graph) X(plain)
+
+int main(int argc, char **argv)
+{
+#define CHOOSE(name) story = argc > 2 && !strcmp(argv[1], #name) ? (name) : story;
+    STORIES(CHOOSE)
+    if (!story)
+        fail("usage: device_scenarios NAME THREADS [DEVICES]");
+    devices = argc > 3 ? argv[3] : devices;
+    run_ranks((int)strtol(argv[2], NULL, 10), tell);
+    return 0;
+}

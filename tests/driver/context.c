@@ -1,0 +1,236 @@
+/* Starting up, devices, contexts and modules. */
+#include "driver.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <unistd.h>
+
+struct CUmod_st {
+    CUmodule next;
+    struct CUfunc_st kernels[TUTTI_TYPE_COUNT];
+};
+
+struct config config;
+struct CUctx_st contexts[MOST_DEVICES];
+_Thread_local CUcontext current;
+pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+int holdings;
+
+static pid_t owner; /* a forked child cannot use the driver */
+static CUmodule modules;
+static char failing[64];
+static long calls_to_failure;
+
+void forbid(const char *format, ...)
+{
+    char text[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "the driver forbids this: %s\n", text);
+    abort();
+}
+
+void *zeroed(size_t bytes)
+{
+    void *memory = calloc(1, bytes);
+    if (!memory)
+        abort();
+    return memory;
+}
+
+CUresult enter(const char *function, bool needs_context)
+{
+    pthread_mutex_lock(&lock);
+    NEED(owner == getpid(), NOT_INITIALIZED);
+    NEED(current || !needs_context, INVALID_CONTEXT);
+    NEED(!*failing || strncmp(function, failing, strlen(failing)) || --calls_to_failure, UNKNOWN);
+    return CUDA_SUCCESS;
+}
+
+void leave(const CUresult *entered)
+{
+    (void)entered;
+    pthread_mutex_unlock(&lock);
+}
+
+static long setting(const char *name, long otherwise)
+{
+    const char *text = getenv(name);
+    return text ? strtol(text, NULL, 0) : otherwise;
+}
+
+static void start(void)
+{
+    config = (struct config){.devices = (int)setting("STANDIN_DEVICES", 2),
+                             .has_peers = setting("STANDIN_PEERS", 1),
+                             .has_ipc = setting("STANDIN_IPC", 1),
+                             .is_serial = setting("CUDA_DEVICE_MAX_CONNECTIONS", 8) == 1,
+                             .memory = (size_t)setting("STANDIN_MEMORY", 4096) << 20,
+                             .seed = (uint64_t)(setting("STANDIN_SEED", 1) * 1000 + setting("RANK", 0))};
+    const char *failure = getenv("STANDIN_FAIL"), *colon = failure ? strchr(failure, ':') : NULL;
+    if (colon) {
+        snprintf(failing, sizeof failing, "%.*s", (int)(colon - failure), failure);
+        calls_to_failure = strtol(colon + 1, NULL, 10);
+    }
+    for (int index = 0; index < MOST_DEVICES; index++) {
+        contexts[index].index = index;
+        contexts[index].legacy = stream_create(&contexts[index]);
+    }
+    owner = config.devices > 0 && config.devices <= MOST_DEVICES ? getpid() : 0;
+}
+
+static __attribute__((destructor)) void check_tidiness(void)
+{
+    if (holdings && owner == getpid() && setting("STANDIN_TIDY", 0))
+        forbid("%d allocations, imports, pins, streams or events are left at exit", holdings);
+}
+
+CUresult cuInit(unsigned Flags)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    NEED(!Flags, INVALID_VALUE);
+    pthread_once(&once, start);
+    NEED(owner, NO_DEVICE);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int *driverVersion)
+{
+    *driverVersion = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult error, const char **pStr)
+{
+    *pStr = error == CUDA_ERROR_NO_DEVICE        ? "no CUDA-capable device is detected"
+            : error == CUDA_ERROR_OUT_OF_MEMORY  ? "out of memory"
+            : error == CUDA_ERROR_INVALID_HANDLE ? "invalid resource handle"
+                                                 : "the stand-in refuses";
+    return CUDA_SUCCESS;
+}
+
+/* ---- Devices ---- */
+
+#define NEED_DEVICE(device) NEED((device) >= 0 && (device) < config.devices, INVALID_DEVICE)
+
+CUresult cuDeviceGetCount(int *count)
+{
+    ENTER(false);
+    *count = config.devices;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    ENTER(false);
+    NEED_DEVICE(ordinal);
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int len, CUdevice dev)
+{
+    ENTER(false);
+    NEED_DEVICE(dev);
+    snprintf(name, (size_t)len, "Stand-in %d", dev);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev)
+{
+    ENTER(false);
+    NEED_DEVICE(dev);
+    NEED(attrib == CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS, INVALID_VALUE);
+    *pi = 1;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int *canAccessPeer, CUdevice dev, CUdevice peerDev)
+{
+    ENTER(false);
+    NEED_DEVICE(dev);
+    NEED_DEVICE(peerDev);
+    *canAccessPeer = config.has_peers && dev != peerDev;
+    return CUDA_SUCCESS;
+}
+
+/* ---- Contexts ---- */
+
+static bool context_exists(CUcontext context)
+{
+    return (uintptr_t)context - (uintptr_t)contexts < (size_t)config.devices * sizeof *contexts;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev)
+{
+    ENTER(false);
+    NEED_DEVICE(dev);
+    *pctx = &contexts[dev];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *pctx)
+{
+    ENTER(false);
+    *pctx = current;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext ctx)
+{
+    ENTER(false);
+    NEED(!ctx || context_exists(ctx), INVALID_CONTEXT);
+    current = ctx;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device)
+{
+    ENTER(true);
+    *device = current->index;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peerContext, unsigned Flags)
+{
+    ENTER(true);
+    NEED(context_exists(peerContext), INVALID_CONTEXT);
+    NEED(!Flags, INVALID_VALUE);
+    NEED(config.has_peers && peerContext != current, PEER_ACCESS_UNSUPPORTED);
+    NEED(!(current->peers >> peerContext->index & 1), PEER_ACCESS_ALREADY_ENABLED);
+    current->peers |= 1U << peerContext->index;
+    return CUDA_SUCCESS;
+}
+
+/* ---- Modules ---- */
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    static const uint32_t fatbin_magic = 0xba55ed50;
+    ENTER(true);
+    NEED(!memcmp(image, &fatbin_magic, sizeof fatbin_magic), INVALID_IMAGE);
+    TRY(captures_allow());
+    context_drain(current);
+    CUmodule loaded = zeroed(sizeof *loaded);
+    for (tutti_type type = 0; type < TUTTI_TYPE_COUNT; type++)
+        loaded->kernels[type] = (struct CUfunc_st){current, type};
+    loaded->next = modules;
+    *module = modules = loaded;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name)
+{
+#define KERNEL_NAME(type, ...) "reduce_" #type,
+    static const char *const names[] = {TUTTI_TYPES(KERNEL_NAME)};
+    ENTER(true);
+    for (tutti_type type = 0; type < TUTTI_TYPE_COUNT; type++) {
+        if (!strcmp(name, names[type])) {
+            *hfunc = &hmod->kernels[type];
+            return CUDA_SUCCESS;
+        }
+    }
+    return CUDA_ERROR_NOT_FOUND;
+}

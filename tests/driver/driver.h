@@ -1,0 +1,184 @@
+/* A stand-in for a GPU's driver, which keeps the rules of cuda.h as harshly as they allow. Where that documents an
+ * error it returns it, and where it says "undefined" it ends the process.
+ *
+ *   STANDIN_DEVICES=N            how many there are (2)
+ *   STANDIN_PEERS=0              they cannot reach each other
+ *   STANDIN_IPC=0                memory cannot be exported
+ *   STANDIN_MEMORY=MIB           of each, for each process (4096)
+ *   STANDIN_SEED=N               of the order in which streams run
+ *   STANDIN_FAIL=FUNCTION:N      its Nth call fails
+ *   STANDIN_TIDY=1               the process must have given everything back when it exits
+ *   CUDA_DEVICE_MAX_CONNECTIONS=1  a device runs its work in the order of the calls, whatever the streams */
+#ifndef DRIVER_H
+#define DRIVER_H
+
+#include "device/job.h"
+
+#include <cuda.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_DEVICES = 8, MOST_LANES = 256 };
+
+/* A device, and its primary context. */
+struct CUctx_st {
+    int index;
+    unsigned peers; /* a bit for each device that it has enabled */
+    size_t used;    /* of its memory */
+    CUstream legacy;
+};
+
+struct CUfunc_st {
+    CUcontext context;
+    tutti_type type;
+};
+
+/* The point after a stream's first `count` operations. With no stream it has passed. */
+struct mark {
+    CUstream stream;
+    uint64_t count;
+};
+
+struct operation {
+    struct operation *next;
+    enum { OP_COPY, OP_KERNEL, OP_WRITE, OP_WAIT, OP_FOLLOW, OP_RECORD_EXTERNAL, OP_WAIT_EXTERNAL } kind;
+    uint64_t ticket; /* in the order of the calls */
+    CUstream stream; /* in a graph, its lane */
+    CUdeviceptr to, from;
+    uint64_t value; /* the bytes of a copy, or the threads of a kernel */
+    uint64_t done;  /* of those */
+    struct mark mark;
+    CUevent event;
+    tutti_type type;
+    struct device_job *job;
+};
+
+/* How many of each lane's operations come before a point in a capture. */
+struct clock {
+    uint32_t counts[MOST_LANES];
+};
+
+struct CUstream_st {
+    CUstream next;
+    CUcontext context;
+    bool is_blocking, is_destroyed;
+    struct operation *first, *last;
+    uint64_t enqueued, finished;
+    unsigned priority;
+    CUgraph capture;
+    int lane;
+    struct clock clock;
+};
+
+struct CUevent_st {
+    CUevent next;
+    CUcontext context;
+    struct mark mark;
+    CUgraph capture; /* if that is where it was last recorded; then its mark is on a lane */
+    struct clock clock;
+};
+
+/* A stream that joins a capture gets a lane: a stream of the graph's own, on which each launch repeats its part. */
+struct CUgraph_st {
+    CUgraph next;
+    cuuint64_t id;
+    CUstreamCaptureStatus status;
+    CUstreamCaptureMode mode;
+    pthread_t thread;
+    struct operation *first, *last;
+    int lane_count;
+    CUstream lanes[MOST_LANES];
+    struct clock clock;
+};
+
+/* ---- context.c ---- */
+
+extern struct config {
+    int devices;
+    bool has_peers, has_ipc, is_serial;
+    size_t memory;
+    uint64_t seed;
+} config;
+
+extern struct CUctx_st contexts[MOST_DEVICES];
+extern _Thread_local CUcontext current;
+extern pthread_mutex_t lock; /* of everything */
+extern int holdings;         /* allocations, imports, pins, streams and events */
+
+CUresult enter(const char *function, bool needs_context);
+void leave(const CUresult *entered);
+
+#define NEED(condition, error)         \
+    do {                               \
+        if (!(condition))              \
+            return CUDA_ERROR_##error; \
+    } while (0)
+#define TRY(call)                 \
+    do {                          \
+        CUresult failed = (call); \
+        if (failed)               \
+            return failed;        \
+    } while (0)
+
+/* Holds the lock until the function returns. */
+#define ENTER(needs_context)                                                           \
+    __attribute__((cleanup(leave))) CUresult entered = enter(__func__, needs_context); \
+    TRY(entered)
+
+__attribute__((format(printf, 1, 2))) _Noreturn void forbid(const char *format, ...);
+void *zeroed(size_t bytes);
+
+/* ---- memory.c ---- */
+
+/* Where the bytes really are. A copy engine reaches all memory that the driver knows, and the others only what the
+ * context has been given. */
+char *resolve(CUcontext context, CUdeviceptr address, size_t bytes, bool is_copy);
+bool is_known(CUdeviceptr address);
+
+/* ---- streams.c ---- */
+
+CUresult stream_find(CUstream *stream); /* turns the default ones' handles into streams */
+CUstream stream_create(CUcontext context);
+CUresult stream_submit(CUstream stream, struct operation operation);
+void stream_follow(CUstream stream, struct mark mark);
+bool event_exists(CUevent event);
+void context_drain(CUcontext context);
+
+static inline struct mark end_of(CUstream stream)
+{
+    return (struct mark){stream, stream->enqueued};
+}
+
+static inline bool has_passed(struct mark mark)
+{
+    return !mark.stream || mark.stream->finished >= mark.count;
+}
+
+/* ---- graphs.c ---- */
+
+CUresult capture_add(CUstream stream, struct operation operation);
+CUresult capture_follow(CUstream stream, CUevent event);
+CUresult capture_spoil(CUgraph capture, CUresult error);
+
+/* For a call that may synchronize, which captures under way can forbid. */
+CUresult captures_allow(void);
+
+/* Drivers keep the versions that later headers have dropped. */
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+                                   const CUgraphNode **nodes, size_t *node_count);
+
+/* ---- processor.c ---- */
+
+extern CUstream all_streams;
+
+void processor_enqueue(CUstream stream, struct operation operation);
+void processor_await(struct mark mark);
+struct operation *operation_copy(struct operation operation);
+
+/* ---- kernels.c ---- */
+
+void kernel_run(tutti_type type, const struct device_job *job, size_t first, size_t count, size_t threads);
+
+#endif

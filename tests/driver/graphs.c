@@ -1,0 +1,163 @@
+/* Capture and replay. A graph is the list of its operations, in the order of the calls that made them. */
+#include "driver.h"
+
+static CUgraph graphs;
+static _Thread_local CUstreamCaptureMode thread_mode;
+
+CUresult capture_spoil(CUgraph capture, CUresult error)
+{
+    if (capture->status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
+        capture->status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+    return error;
+}
+
+CUresult captures_allow(void)
+{
+    for (CUgraph graph = graphs; graph && thread_mode != CU_STREAM_CAPTURE_MODE_RELAXED; graph = graph->next) {
+        bool forbids = pthread_equal(graph->thread, pthread_self())
+                           ? graph->mode != CU_STREAM_CAPTURE_MODE_RELAXED
+                           : graph->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == graph->mode;
+        if (graph->status != CU_STREAM_CAPTURE_STATUS_NONE && forbids)
+            return capture_spoil(graph, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    }
+    return CUDA_SUCCESS;
+}
+
+static void join(CUstream stream, CUgraph graph)
+{
+    if (graph->lane_count == MOST_LANES)
+        forbid("the stand-in captures at most %d streams", MOST_LANES);
+    stream->capture = graph;
+    stream->clock = (struct clock){0};
+    stream->lane = graph->lane_count++;
+    (graph->lanes[stream->lane] = stream_create(stream->context))->lane = stream->lane;
+}
+
+CUresult capture_add(CUstream stream, struct operation operation)
+{
+    CUgraph graph = stream->capture;
+    NEED(graph->status == CU_STREAM_CAPTURE_STATUS_ACTIVE, STREAM_CAPTURE_INVALIDATED);
+    operation.stream = graph->lanes[stream->lane];
+    struct operation *kept = operation_copy(operation);
+    *(graph->first ? &graph->last->next : &graph->first) = kept;
+    graph->last = kept;
+    stream->clock.counts[stream->lane]++;
+    if (operation.kind != OP_FOLLOW) /* which is an edge, and no node */
+        graph->clock.counts[stream->lane] = stream->clock.counts[stream->lane];
+    return CUDA_SUCCESS;
+}
+
+CUresult capture_follow(CUstream stream, CUevent event)
+{
+    NEED(event->capture->status != CU_STREAM_CAPTURE_STATUS_NONE, INVALID_VALUE);
+    if (stream == stream->context->legacy)
+        return capture_spoil(event->capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    if (!stream->capture)
+        join(stream, event->capture);
+    if (stream->capture != event->capture)
+        return capture_spoil(stream->capture, capture_spoil(event->capture, CUDA_ERROR_STREAM_CAPTURE_MERGE));
+    for (int lane = 0; lane < MOST_LANES; lane++)
+        if (stream->clock.counts[lane] < event->clock.counts[lane])
+            stream->clock.counts[lane] = event->clock.counts[lane];
+    return capture_add(stream, (struct operation){.kind = OP_FOLLOW, .mark = event->mark});
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    CUstreamCaptureMode last = thread_mode;
+    NEED(*mode <= CU_STREAM_CAPTURE_MODE_RELAXED, INVALID_VALUE);
+    thread_mode = *mode;
+    *mode = last;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
+{
+    ENTER(false);
+    TRY(stream_find(&hStream));
+    NEED(hStream != hStream->context->legacy, STREAM_CAPTURE_UNSUPPORTED);
+    NEED(!hStream->capture, ILLEGAL_STATE);
+    CUgraph graph = zeroed(sizeof *graph);
+    *graph = (struct CUgraph_st){graphs, graphs ? graphs->id + 1 : 1, CU_STREAM_CAPTURE_STATUS_ACTIVE, mode,
+                                 .thread = pthread_self()};
+    join(hStream, graphs = graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
+{
+    ENTER(false);
+    TRY(stream_find(&hStream));
+    CUgraph graph = hStream->capture;
+    NEED(graph, ILLEGAL_STATE);
+    NEED(hStream->lane == 0, STREAM_CAPTURE_UNMATCHED);
+    bool is_valid = graph->status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    graph->status = CU_STREAM_CAPTURE_STATUS_NONE;
+    for (CUstream stream = all_streams; stream; stream = stream->next)
+        stream->capture = stream->capture == graph ? NULL : stream->capture;
+    NEED(is_valid, STREAM_CAPTURE_INVALIDATED);
+    for (int lane = 0; lane < graph->lane_count; lane++)
+        NEED(hStream->clock.counts[lane] >= graph->clock.counts[lane], STREAM_CAPTURE_UNJOINED);
+    *phGraph = graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+                                   const CUgraphNode **nodes, size_t *node_count)
+{
+    ENTER(false);
+    TRY(stream_find(&stream));
+    NEED(!graph && !nodes && !node_count, NOT_SUPPORTED);
+    *status = stream->capture ? stream->capture->status : CU_STREAM_CAPTURE_STATUS_NONE;
+    if (stream->capture && id)
+        *id = stream->capture->id;
+    return CUDA_SUCCESS;
+}
+
+/* A graph is its own instance, and lasts as long as the process. */
+CUresult cuGraphInstantiate(CUgraphExec *phGraphExec, CUgraph hGraph, unsigned long long flags)
+{
+    NEED(hGraph && !flags, INVALID_VALUE);
+    *phGraphExec = (CUgraphExec)hGraph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph hGraph)
+{
+    return hGraph ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
+{
+    return cuGraphDestroy((CUgraph)hGraphExec);
+}
+
+CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
+{
+    CUgraph graph = (CUgraph)hGraphExec;
+    uint64_t starts[MOST_LANES];
+    ENTER(false);
+    TRY(stream_find(&hStream));
+    NEED(!hStream->capture, STREAM_CAPTURE_UNSUPPORTED);
+    TRY(stream_submit(hStream, (struct operation){.kind = OP_FOLLOW, .mark = end_of(graph->lanes[0])}));
+    for (int lane = 0; lane < graph->lane_count; lane++) {
+        stream_follow(graph->lanes[lane], end_of(hStream));
+        starts[lane] = graph->lanes[lane]->enqueued;
+    }
+    for (const struct operation *next = graph->first; next; next = next->next) {
+        struct operation operation = *next;
+        if (next->kind == OP_FOLLOW)
+            operation.mark.count += starts[next->mark.stream->lane];
+        if (next->event && (!event_exists(next->event) || next->event->capture))
+            forbid("a graph is launched whose event has been destroyed, or captured");
+        if (next->event)
+            operation = (struct operation){.kind = OP_FOLLOW};
+        if (next->kind == OP_WAIT_EXTERNAL)
+            operation.mark = next->event->mark;
+        processor_enqueue(next->stream, operation);
+        if (next->kind == OP_RECORD_EXTERNAL)
+            next->event->mark = end_of(next->stream);
+    }
+    stream_follow(hStream, end_of(graph->lanes[0]));
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,242 @@
+"""Collectives on device memory: on the stand-in drivers of driver/, or with --gpu on real ones.
+
+A route is how data moves: directly between the ranks of one process, staged through the device memory of several, or
+forwarded through the host.
+"""
+
+import json
+import os
+import re
+
+import pytest
+from beds import Bed
+
+KIB = 1 << 10
+EVERY_REDUCTION = 17 * 14 * 14  # operations, types, operators
+APART = {"TUTTI_TRANSPORTS": "tcp"}  # makes each process a host
+ROUTES = ["direct", "staged", "forward"]
+
+
+@pytest.fixture
+def real(pytestconfig):
+    return pytestconfig.getoption("gpu")
+
+
+@pytest.fixture
+def driver(build, real, seed):
+    """The environment in which programs find their drivers."""
+    if not (build / "tests/device_properties").exists():
+        pytest.skip("the device tests are built only where there is a CUDA toolkit")
+    env = {"TUTTI_TIMEOUT": 30, "TUTTI_DEVICE_STAGING": 0.25}
+    if real:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+        return env | {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_MAX_CONNECTIONS": 32}
+    return env | {"LD_LIBRARY_PATH": build / "tests/driver", "STANDIN_SEED": seed}
+
+
+@pytest.fixture
+def standin(driver, real):
+    """For what only the stand-in can be made to do."""
+    if real:
+        pytest.skip("needs the stand-in")
+    return driver
+
+
+@pytest.fixture
+def check(build, run, job, driver, real, seed, full):
+    """Runs the property test, as a job unless `ranks` is None, and returns the routes that its ranks took."""
+
+    def check(ranks, calls, *options, env=None):
+        command = [build / "tests/device_properties", f"--seed={seed}", f"--calls={calls * 10 if full else calls}"]
+        command += [f"--max-bytes={128 * KIB}", *options, *(["--alike"] if real else [])]
+        env = driver | {"TUTTI_DEBUG": "info"} | ({} if ranks else {"STANDIN_TIDY": 1}) | (env or {})
+        limits = {"env": env, "timeout": 1200 if full else 120}
+        log = (job(ranks, *command, **limits) if ranks else run(*command, **limits)).stderr
+        assert "warn" not in log.lower()
+        return set(re.findall(r'of "(?:world|unnamed)" is on \S+, and its route is (\w+)', log))
+
+    return check
+
+
+@pytest.fixture
+def tell(build, run, job, driver):
+    """Runs a story of device/scenarios.c on three ranks, and returns the (status, cause) that each has printed."""
+
+    def tell(story, route, devices="cuda:0,cuda:0,cuda:1", env=None, prefix=()):
+        command = [*prefix, build / "tests/device_scenarios", story]
+        env = driver | (APART if route == "forward" else {}) | (env or {})
+        if route == "direct":
+            result = run(*command, 3, devices, env=env | {"STANDIN_TIDY": 1})
+        else:
+            result = job(3, "--keep-going", *command, 0, devices, env=env, check=not story.startswith("killed"))
+        assert not re.search("FAILED|forbids|Sanitizer", result.stderr), result.stderr
+        lines = [line.split("|", 2) for line in result.stdout.splitlines()]
+        return {int(rank): (status, cause) for rank, status, cause in lines}
+
+    return tell
+
+
+# ---- Properties ----
+
+
+def test_every_operation_type_and_operator(check):
+    assert check(None, EVERY_REDUCTION, "--one-thread=3", f"--max-bytes={KIB}") == {"direct"}
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+@pytest.mark.parametrize("driven", ["--threads=3", "--one-thread=4"])
+@pytest.mark.parametrize("devices", ["cuda:0", "cuda:0,cuda:1"])
+def test_ranks_of_one_process(check, driven, devices):
+    assert check(None, 150, driven, f"--devices={devices}", "--graphs") == {"direct"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.asan), 5])
+def test_ranks_in_processes(check, ranks):
+    assert check(ranks, 150, "--devices=cuda:0,cuda:1,cuda:0", "--graphs") == {"staged" if ranks > 1 else "direct"}
+
+
+@pytest.mark.asan
+def test_across_hosts(check):
+    assert check(3, 100, "--graphs", "--any-order", env=APART) == {"forward"}
+
+
+def test_default_staging(check):
+    big = ["--max-bytes=4194304", "--devices=cuda:0,cuda:1"]
+    assert check(3, 20, *big, env={"TUTTI_DEVICE_STAGING": ""}) == {"staged"}
+
+
+def test_memory_from_a_pool(check):
+    assert check(None, 100, "--one-thread=3", "--devices=cuda:0,cuda:1", "--pooled") == {"direct"}
+
+
+@pytest.mark.tsan
+def test_devices_beside_the_host(check):
+    assert check(None, 100, "--threads=3", "--devices=cuda,host,cuda:1") == {"forward"}
+
+
+@pytest.mark.parametrize(("ranks", "route"), [(11, "direct"), (33, "forward")])
+def test_many_ranks(standin, check, ranks, route):
+    assert check(None, 20, f"--one-thread={ranks}", f"--max-bytes={4 * KIB}") == {route}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "lacking"),
+    [(None, ["--one-thread=3"], "STANDIN_PEERS"), (3, [], "STANDIN_PEERS"), (2, [], "STANDIN_IPC")],
+)
+def test_devices_that_cannot_reach_each_other(standin, check, ranks, options, lacking):
+    assert check(ranks, 60, *options, "--devices=cuda:0,cuda:1", "--graphs", env={lacking: 0}) == {"forward"}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_streams_that_share_one_queue(check, route):
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": 1} | (APART if route == "forward" else {})
+    ranks, options = (None, ["--one-thread=3"]) if route == "direct" else (3, [])
+    assert check(ranks, 100, *options, "--alike", "--any-order", env=env) == {route}
+
+
+def test_vendors_and_hosts_in_one_job(build, start, standin, seed, full):
+    command = [build / "tests/device_properties", f"--seed={seed}", f"--calls={1000 if full else 100}", "--any-order"]
+    command += [f"--max-bytes={64 * KIB}", "--devices=cuda:0,cuda:1,musa:0,host,hip:1,musa:1"]
+    with Bed(3) as bed:
+        ranks = bed.start_ranks(start, *command, per_host=2, env=standin)
+        assert [rank.finish(600).stderr for rank in ranks] == [""] * 6
+        assert all(bed.sent(host) > 100 * KIB for host in bed.hosts)
+
+
+# ---- Stories ----
+
+
+@pytest.mark.parametrize("route", [pytest.param("direct", marks=pytest.mark.tsan), "staged", "forward"])
+@pytest.mark.parametrize("story", ["order", "default_streams", "scalar", "destroy_beside_wait", "finalize", "refusals"])
+def test_story(tell, story, route):
+    assert tell(story, route) == {}
+
+
+def test_kernel_has_the_bits_of_the_host(tell):
+    assert tell("same_bits", "direct") == {}
+
+
+FAULTS = {
+    "other_count": ("ranks made different calls", [0, 1, 2], r"rank 1\b"),
+    "other_operator": ("ranks made different calls", [0, 1, 2], r"rank 1\b.*max|max.*rank 1\b"),
+    "other_graph": ("ranks made different calls", [0, 1, 2], r"rank 1\b"),
+    "other_message": ("ranks made different calls", [0, 1, 2], "differ in the size of a message.* 800"),
+    "other_block": ("ranks made different calls", [0, 1, 2], r"rank 1\b"),
+    "aborted": ("a rank aborted or revoked the communicator", [0, 1, 2], r"rank 1 .*for the test"),
+    "destroyed": ("a rank aborted or revoked the communicator", [0, 2], r"rank 1 .*destroyed"),
+    "absent": ("deadline passed", [0, 2], r"rank 1\b"),
+    "absent_sender": ("deadline passed", [0, 2], r"rank 1\b"),
+    "stuck_stream": ("deadline passed", [0, 2], r"rank 1\b"),
+    "killed": ("a rank exited, left or cannot be reached", [0, 2], r"rank 1\b"),
+    "killed_in_graph": ("a rank exited, left or cannot be reached", [0, 2], r"rank 1\b"),
+}
+
+
+def can_happen(story, route):
+    """Threads die together, and their streams wait for each other by events, as for any other work."""
+    return route != "direct" or story not in ("killed", "killed_in_graph", "stuck_stream")
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize(
+    ("story", "route"),
+    [
+        pytest.param(story, route, marks=[pytest.mark.tsan] * (route == "direct"))
+        for story in FAULTS
+        for route in ROUTES
+        if can_happen(story, route)
+    ],
+)
+def test_fault_is_named_and_streams_drain(tell, story, route):
+    status, ranks, words = FAULTS[story]
+    reports = tell(story, route)
+    assert sorted(reports) == ranks
+    for its_status, cause in reports.values():
+        assert its_status == status, cause
+        assert re.search(words, cause), cause
+
+
+def on_rank_1(setting):
+    return ["sh", "-c", f'[ "$RANK" != 1 ] || export {setting}; exec "$@"', "sh"]
+
+
+@pytest.mark.parametrize("route", ["staged", "forward"])
+@pytest.mark.parametrize("failure", ["cuEventCreate:2", "cuMemHostRegister:3", "cuMemcpyAsync:2", "cuStreamBatchMemOp:3"])
+def test_driver_fails_on_one_rank(standin, tell, route, failure):
+    reports = tell("plain", route, prefix=on_rank_1(f"STANDIN_FAIL={failure}"))
+    assert sorted(reports) == [0, 1, 2]
+    for status, cause in reports.values():
+        assert status == "a device's driver failed"
+        assert re.search(rf"rank 1 .*{failure.split(':')[0]}", cause), cause
+
+
+def test_no_room_for_staging(standin, tell):
+    reports = tell("plain", "staged", env={"TUTTI_DEVICE_STAGING": 1}, prefix=on_rank_1("STANDIN_MEMORY=2"))
+    assert sorted(reports) == [0, 1, 2]
+    for status, cause in reports.values():
+        assert status == "out of memory"
+        assert re.search("rank 1 .*TUTTI_DEVICE_STAGING", cause), cause
+
+
+# ---- Faces and commands ----
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("story", ["each", "all", "nonblocking", "split", "abort"])
+@pytest.mark.parametrize("face", ["nccl", "mccl"])
+def test_face(build, run, driver, real, face, story):
+    if real and face == "mccl":
+        pytest.skip("needs the stand-in")
+    run(build / f"tests/device_{face}", story, 3, env=driver | {"STANDIN_TIDY": 1})
+
+
+@pytest.mark.parametrize(("setting", "words"), [("cuda", "cuda is off: "), ("gpu", "TUTTI_DEVICE")])
+def test_face_does_not_fall_back_when_told_not_to(build, run, setting, words):
+    result = run(build / "bench/nccl_overhead", env={"TUTTI_DEVICE": setting}, check=False)
+    assert result.returncode
+    assert words in result.stderr
+
+
+def devices_of(build, run, env):
+    return json.loads(run(build / "bin/tutti", "info", "--json", env=env).stdout)["devices"]
