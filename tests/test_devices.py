@@ -50,7 +50,7 @@ def check(build, run, job, driver, real, seed, full):
         command = [build / "tests/device_properties", f"--seed={seed}", f"--calls={calls * 10 if full else calls}"]
         command += [f"--max-bytes={128 * KIB}", *options, *(["--alike"] if real else [])]
         env = driver | {"TUTTI_DEBUG": "info"} | ({} if ranks else {"STANDIN_TIDY": 1}) | (env or {})
-        limits = {"env": env, "timeout": 1200 if full else 120}
+        limits = {"env": env, "timeout": 1200 if full else 40}
         log = (job(ranks, *command, **limits) if ranks else run(*command, **limits)).stderr
         assert "warn" not in log.lower()
         return set(re.findall(r'of "(?:world|unnamed)" is on \S+, and its route is (\w+)', log))
@@ -238,5 +238,15 @@ def test_face_does_not_fall_back_when_told_not_to(build, run, setting, words):
     assert words in result.stderr
 
 
-def devices_of(build, run, env):
-    return json.loads(run(build / "bin/tutti", "info", "--json", env=env).stdout)["devices"]
+def test_info_lists_devices_or_says_why_not(build, run, standin):
+    def devices(**env):
+        return json.loads(run(build / "bin/tutti", "info", "--json", env=standin | env).stdout)["devices"]
+
+    found = devices()
+    assert list(found) == [f"{vendor}{index}" for vendor in ("cuda", "musa", "hip") for index in ("", ":0", ":1")]
+    assert (found["cuda"]["value"], found["cuda:1"]["value"]) == ("on", "Stand-in 1")
+    assert "forwards" in found["musa"]["note"]
+    assert "no CUDA-capable device" in devices(STANDIN_DEVICES=0)["cuda"]["note"]
+    only = devices(TUTTI_DEVICE=" Musa\r")
+    assert [only[vendor]["value"] for vendor in ("cuda", "musa", "hip")] == ["off", "on", "off"]
+    assert only["cuda"]["note"] == "TUTTI_DEVICE is musa"
