@@ -393,8 +393,11 @@ int tutti_device_count(tutti_vendor vendor);
 /* The calling thread's device of that vendor, as set by cudaSetDevice() or its like; the host if it has none. */
 tutti_device tutti_device_current(tutti_vendor vendor);
 
-/* The device whose memory this is; the host for all that the processor can touch. It loads no driver. */
+/* The device whose memory this is; the host for all that the processor can touch. It starts no driver. */
 tutti_device tutti_device_of(const void *address);
+
+/* 0 if the above need never be asked: this host shows no sign of a device, or TUTTI_DEVICE is host. */
+int tutti_device_is_possible(void);
 
 /* For programs that are not linked with the vendor's runtime. A copy has either end on the device or on the host, and
  * is complete on return. */
@@ -402,9 +405,9 @@ tutti_status tutti_device_alloc(tutti_device device, size_t bytes, void **memory
 tutti_status tutti_device_free(tutti_device device, void *memory);
 tutti_status tutti_device_copy(tutti_device device, void *to, const void *from, size_t bytes);
 
-/* A collective, called at most once, with no operation pending and outside groups, by which each rank says where its
- * buffers are. Any may name the host, and ranks may share a device. The communicator may still be in the
- * making. Those made from it do not inherit. */
+/* A collective, called at most once and with no operation pending, by which each rank says where its buffers are. Any
+ * may name the host, and ranks may share a device. It is never part of a group. The communicator may still be in the
+ * making; those made from it do not inherit. */
 tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_request **request);
 
 tutti_device tutti_comm_device(const tutti_comm *comm); /* the host, unless it is attached to another */

@@ -250,3 +250,30 @@ def test_info_lists_devices_or_says_why_not(build, run, standin):
     only = devices(TUTTI_DEVICE=" Musa\r")
     assert [only[vendor]["value"] for vendor in ("cuda", "musa", "hip")] == ["off", "on", "off"]
     assert only["cuda"]["note"] == "TUTTI_DEVICE is musa"
+
+
+@pytest.mark.parametrize(
+    "operation",
+    "allreduce reduce broadcast allgather reduce_scatter alltoall gather scatter sendrecv scan exscan barrier".split(),
+)
+def test_perf_checks_device_buffers(build, run, driver, operation):
+    output = run(build / "bin/tutti", "perf", operation, *"-g 3 -b 8 -e 512K -f 256 -n 2".split(), env=driver).stdout
+    assert len(re.findall(r"Rank .* device cuda:\d", output)) == 3
+    assert "# Out of bounds values : 0 OK" in output
+
+
+def test_perf_mixes_vendors_and_deals_out_devices(build, job, standin):
+    choose = ["sh", "-c", 'export TUTTI_DEVICE=$(echo cuda host musa | cut -d" " -f$((RANK + 1))); exec "$@"', "sh"]
+    output = job(3, *choose, build / "bin/all_reduce_perf", *"-t 2 -b 1K -e 64K -f 8 -n 2".split(), env=standin).stdout
+    assert re.findall(r"Rank .* device (\S+)", output) == ["cuda:0", "cuda:1", "cpu", "cpu", "musa:0", "musa:1"]
+    assert "# Out of bounds values : 0 OK" in output
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [({"STANDIN_MEMORY": 8}, "out of memory (error 2); lower -e"), ({"STANDIN_DEVICES": 0}, "cuda is off: cuInit")],
+)
+def test_perf_says_what_the_device_lacks(build, run, standin, env, words):
+    result = run(build / "bin/all_reduce_perf", env=standin | env | {"TUTTI_DEVICE": "cuda"}, check=False)
+    assert result.returncode == 1
+    assert words in result.stderr

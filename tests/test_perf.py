@@ -162,7 +162,7 @@ def test_names_as_typed(perf):
         ("allreduce -o mean", "unknown operator 'mean'"),
         ("allreduce -o band", "-o band takes integers"),
         ("broadcast -g 2 -r 2", "the ranks are 0 to 1"),
-        ("allreduce -G 1", "-G (--cudagraph) needs a GPU"),
+        ("allreduce -G 1", "-G (--cudagraph) is not supported"),
     ],
 )
 def test_bad_flags(perf, words, cause):

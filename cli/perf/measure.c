@@ -10,7 +10,10 @@ enum { PAGE = 4096, POISON = 0xa5 };
 
 struct rank {
     int number;
+    tutti_comm *control; /* on the host, for barriers and figures */
+    tutti_device device;
     char *send, *recv;     /* the whole buffers */
+    char *mirror;          /* where a device's data is made and checked */
     struct perf_call call; /* at their start */
     union {
         double seconds;
@@ -56,11 +59,41 @@ static char *buffer_create(size_t bytes)
     return memset(buffer, POISON, bytes); /* so that no timed call takes its page faults */
 }
 
+static char *buffer_create_on(const struct rank *rank, size_t bytes)
+{
+    void *buffer;
+    if (!rank->mirror)
+        return buffer_create(bytes);
+    if (tutti_device_alloc(rank->device, bytes, &buffer) != TUTTI_OK)
+        cli_fail("%s; lower -e", tutti_last_error());
+    perf_need(tutti_device_copy(rank->device, buffer, rank->mirror, bytes));
+    return buffer;
+}
+
+/* Where the processor can work on the data that is, or will be, at `address`. */
+static char *on_host(const struct rank *rank, char *address)
+{
+    return rank->mirror ? rank->mirror : address;
+}
+
+static void upload(const struct rank *rank, char *address, size_t bytes)
+{
+    if (rank->mirror)
+        perf_need(tutti_device_copy(rank->device, address, rank->mirror, bytes));
+}
+
+static void synchronize(struct run *run)
+{
+    for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
+        if (rank->mirror)
+            perf_need(tutti_comm_synchronize(rank->call.comm));
+}
+
 static void barrier(struct run *run)
 {
     perf_need(tutti_group_start());
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
-        perf_need(tutti_barrier(rank->call.comm, NULL));
+        perf_need(tutti_barrier(rank->control, NULL));
     perf_need(tutti_group_end(NULL));
 }
 
@@ -68,7 +101,7 @@ static void combine_figures(struct run *run, tutti_type type, tutti_op op)
 {
     perf_need(tutti_group_start());
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
-        perf_need(tutti_allreduce(rank->call.comm, &rank->figure, &rank->figure, 1, type, op, NULL));
+        perf_need(tutti_allreduce(rank->control, &rank->figure, &rank->figure, 1, type, op, NULL));
     perf_need(tutti_group_end(NULL));
 }
 
@@ -122,6 +155,8 @@ static void iterate(struct run *run, int calls, size_t *offset)
     }
     if (grouped)
         perf_need(tutti_group_end(NULL));
+    if (run->options->blocking)
+        synchronize(run);
 }
 
 /* Gives real numbers to all of the buffer that so many calls will read. */
@@ -130,8 +165,12 @@ static void fill_for_calls(struct run *run, bool in_place, size_t calls)
     size_t slots = run->row.bytes ? run->options->max_bytes / run->row.bytes : 0;
     size_t count = (calls < slots ? calls : slots) * (run->row.bytes / run->element_bytes);
     size_t start = (size_t)run->options->unalign * run->element_bytes;
-    for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
-        perf_data_fill(&run->data, rank->number, 0, (in_place ? rank->recv : rank->send) + start, count);
+    synchronize(run);
+    for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++) {
+        char *input = (in_place ? rank->recv : rank->send) + start;
+        perf_data_fill(&run->data, rank->number, 0, on_host(rank, input), count);
+        upload(rank, input, count * run->element_bytes);
+    }
 }
 
 static double time_calls(struct run *run, bool in_place)
@@ -140,6 +179,7 @@ static double time_calls(struct run *run, bool in_place)
     size_t calls = (size_t)options->iterations * (size_t)options->aggregated, offset = 0;
     fill_for_calls(run, in_place, calls + 1);
     iterate(run, 1, &offset);
+    synchronize(run);
     barrier(run);
     double seconds = 0, start = now();
     for (int i = 0; i < options->iterations; i++) {
@@ -150,7 +190,10 @@ static double time_calls(struct run *run, bool in_place)
             start = now();
         }
     }
+    if (!options->cpu_time)
+        synchronize(run);
     seconds += now() - start;
+    synchronize(run);
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
         rank->figure.seconds = seconds / (double)calls;
     if (options->average)
@@ -167,7 +210,10 @@ static int64_t count_wrong(const struct run *run, const struct rank *rank, bool 
         if (inputs.last < inputs.first)
             continue;
         size_t start = (size_t)block * count, first = 0;
-        size_t found = perf_data_check(&run->data, inputs, rank->call.recv + start * run->element_bytes, count, &first);
+        char *output = rank->call.recv + start * run->element_bytes;
+        if (rank->mirror)
+            perf_need(tutti_device_copy(rank->device, rank->mirror, output, count * run->element_bytes));
+        size_t found = perf_data_check(&run->data, inputs, on_host(rank, output), count, &first);
         if (found && !wrong)
             cli_error("rank %d: wrong result, first at element %zu: %s of %zu %s, operator %s, %s", rank->number,
                       start + first, run->operation->name, count, run->row.type, run->row.operator_,
@@ -183,12 +229,18 @@ static int64_t check_call(struct run *run, bool in_place)
     size_t block_bytes = run->row.count * run->element_bytes, offset = 0;
     run->data.round++;
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++) {
-        memset(rank->call.recv, POISON, (size_t)blocks_of(run, RECV_BLOCKS) * block_bytes);
+        size_t output_bytes = (size_t)blocks_of(run, RECV_BLOCKS) * block_bytes;
+        memset(on_host(rank, rank->call.recv), POISON, output_bytes);
+        upload(rank, rank->call.recv, output_bytes);
         for (int block = 0; block < blocks_of(run, SEND_BLOCKS); block++)
-            perf_data_fill(&run->data, rank->number, block, rank->call.send + (size_t)block * block_bytes,
-                           run->row.count);
+            perf_data_fill(&run->data, rank->number, block,
+                           on_host(rank, rank->call.send) + (size_t)block * block_bytes, run->row.count);
+        upload(rank, rank->call.send, (size_t)blocks_of(run, SEND_BLOCKS) * block_bytes);
+        if (in_place && run->operation->source == FROM_PREVIOUS)
+            upload(rank, rank->call.spare, block_bytes);
     }
     iterate(run, 1, &offset);
+    synchronize(run);
     bool failed = false;
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++) {
         rank->figure.wrong = count_wrong(run, rank, in_place);
@@ -270,10 +322,13 @@ void perf_measure_all(struct perf_worker *worker)
     run.ranks = cli_allocate((size_t)options->thread_ranks, sizeof *run.ranks);
     run.ranks_end = run.ranks + options->thread_ranks;
     for (struct rank *rank = run.ranks; rank < run.ranks_end; rank++) {
-        rank->call.comm = worker->comms[rank - run.ranks];
+        rank->control = worker->comms[rank - run.ranks];
+        rank->call.comm = worker->attached[rank - run.ranks];
+        rank->device = tutti_comm_device(rank->call.comm);
+        rank->mirror = rank->device.vendor == TUTTI_HOST ? NULL : buffer_create(perf_buffer_bytes(options));
         rank->number = tutti_comm_rank(rank->call.comm);
-        rank->send = buffer_create(perf_buffer_bytes(options));
-        rank->recv = buffer_create(perf_buffer_bytes(options));
+        rank->send = buffer_create_on(rank, perf_buffer_bytes(options));
+        rank->recv = buffer_create_on(rank, perf_buffer_bytes(options));
     }
     for (int type = 0; type < PERF_TYPES; type++) {
         if (!is_chosen(options->type, type))
@@ -287,8 +342,9 @@ void perf_measure_all(struct perf_worker *worker)
                     measure_roots(&run, &perf_types[type], &perf_operators[op]);
     }
     for (struct rank *rank = run.ranks; rank < run.ranks_end; rank++) {
-        free(rank->send);
-        free(rank->recv);
+        perf_need(tutti_device_free(rank->device, rank->send));
+        perf_need(tutti_device_free(rank->device, rank->recv));
+        free(rank->mirror);
     }
     free(run.ranks);
 }

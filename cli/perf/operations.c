@@ -32,7 +32,9 @@ static tutti_status call_barrier(const struct perf_call *c)
 static tutti_status call_sendrecv(const struct perf_call *c)
 {
     int rank = tutti_comm_rank(c->comm), ranks = tutti_comm_size(c->comm);
-    const char *send = c->send == c->recv ? memcpy(c->spare, c->send, c->count * tutti_type_size(c->type)) : c->send;
+    const char *send = c->send == c->recv ? c->spare : c->send;
+    if (c->send == c->recv && tutti_comm_device(c->comm).vendor == TUTTI_HOST)
+        memcpy(c->spare, c->send, c->count * tutti_type_size(c->type));
     perf_need(tutti_group_start());
     perf_need(tutti_send(c->comm, send, c->count, c->type, (rank + 1) % ranks, 0, NULL));
     perf_need(tutti_recv(c->comm, c->recv, c->count, c->type, (rank + ranks - 1) % ranks, 0, NULL, NULL));

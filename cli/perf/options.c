@@ -14,14 +14,14 @@
 #define SPACE " \t\r\n"
 #define FIELD(name) offsetof(struct perf_options, name)
 
-enum kind { NUMBER, SIZE, TYPE, OPERATOR, ROOT, PATH, HELP, GPU_ONLY };
+enum kind { NUMBER, SIZE, TYPE, OPERATOR, ROOT, PATH, HELP, UNSUPPORTED };
 
 static const struct flag {
     const char *name;
     char letter;
     enum kind kind;
     size_t field;
-    int min, max; /* a GPU's flag may be set to `min` alone, its default */
+    int min, max; /* an unsupported flag may be set to `min` alone, its default */
     const char *help;
 } flags[] = {
     {"--nthreads", 't', NUMBER, FIELD(threads), 1, TUTTI_MAX_HOST_RANKS, "threads in each process (1)"},
@@ -43,19 +43,19 @@ static const struct flag {
     {"--unalign", 'u', NUMBER, FIELD(unalign), 0, 1 << 20, "elements by which to shift the buffers (0)"},
     {"--timeout", 'T', NUMBER, FIELD(timeout), 0, INT_MAX, "seconds that a call may stall (TUTTI_TIMEOUT)"},
     {"--report_timestamps", 'S', NUMBER, FIELD(timestamps), 0, 1, "1: end each row with the time of day (0)"},
-    {"--report_cputime", 'C', NUMBER, FIELD(cpu_time), 0, 1, "1: call the time cputime, which it is here (0)"},
+    {"--report_cputime", 'C', NUMBER, FIELD(cpu_time), 0, 1, "1: time the calls, but not a device's work (0)"},
     {"--parallel_init", 'p', NUMBER, FIELD(parallel_init), 0, 1, "no effect: threads always join in parallel"},
     {"--output_file", 'J', PATH, FIELD(json_path), 0, 0, "also write the results to this file, as JSON"},
     {"--help", 'h', HELP, 0, 0, 0, "show this"},
-    {"--cudagraph", 'G', GPU_ONLY, 0, 0, 0, "CUDA graphs"},
-    {"--stream_null", 'y', GPU_ONLY, 0, 0, 0, "CUDA's null stream"},
-    {"--local_register", 'R', GPU_ONLY, 0, 0, 0, "registered device buffers"},
-    {"--cta_policy", 'x', GPU_ONLY, 0, 0, 0, "thread blocks"},
-    {"--device_implementation", 'D', GPU_ONLY, 0, 0, 0, "device kernels"},
-    {"--device_cta_count", 'V', GPU_ONLY, 0, 16, 0, "thread blocks"},
-    {"--memory", 'M', GPU_ONLY, 0, 0, 0, "a report of device memory"},
-    {"--per_iter_timing", 'I', GPU_ONLY, 0, 0, 0, "CUDA events"},
-    {"--per_iter_skip", 'K', GPU_ONLY, 0, 0, 0, "CUDA events"},
+    {"--cudagraph", 'G', UNSUPPORTED, 0, 0, 0, "CUDA graphs"},
+    {"--stream_null", 'y', UNSUPPORTED, 0, 0, 0, "CUDA's null stream"},
+    {"--local_register", 'R', UNSUPPORTED, 0, 0, 0, "registered device buffers"},
+    {"--cta_policy", 'x', UNSUPPORTED, 0, 0, 0, "thread blocks"},
+    {"--device_implementation", 'D', UNSUPPORTED, 0, 0, 0, "device kernels"},
+    {"--device_cta_count", 'V', UNSUPPORTED, 0, 16, 0, "thread blocks"},
+    {"--memory", 'M', UNSUPPORTED, 0, 0, 0, "a report of device memory"},
+    {"--per_iter_timing", 'I', UNSUPPORTED, 0, 0, 0, "CUDA events"},
+    {"--per_iter_skip", 'K', UNSUPPORTED, 0, 0, 0, "CUDA events"},
 };
 
 static _Noreturn void help(void)
@@ -71,7 +71,7 @@ static _Noreturn void help(void)
         printf(" %s", perf_operators[i].name);
     printf("\n\nOptions, as in nccl-tests, with their defaults:\n");
     for (size_t i = 0; i < CLI_COUNT(flags); i++)
-        if (flags[i].kind != GPU_ONLY)
+        if (flags[i].kind != UNSUPPORTED)
             printf("  -%c %-20s%s\n", flags[i].letter, flags[i].name, flags[i].help);
     exit(0);
 }
@@ -134,9 +134,9 @@ static void apply_flag(struct perf_options *options, const struct flag *flag, co
         break;
     case PATH: *(const char **)field = text; break;
     case HELP: help();
-    case GPU_ONLY:
+    case UNSUPPORTED:
         if (cli_parse_integer(what, text, 0, INT_MAX) != flag->min)
-            cli_usage_error("%s needs a GPU, for %s; this command measures host memory", what, flag->help);
+            cli_usage_error("%s is not supported: this command does not use %s", what, flag->help);
     }
 }
 

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 struct thread {
@@ -12,6 +13,7 @@ struct thread {
     struct perf_worker worker;
     tutti_id id;
     int first_rank, ranks;
+    const struct perf_process *process; /* or NULL, if no process has a device */
 };
 
 static int group_of(const struct perf_options *options, int process)
@@ -39,18 +41,64 @@ static void require_memory(const struct perf_options *options, const struct perf
             needed / (1 << 30), present / (1 << 30));
 }
 
-static void introduce_processes(const struct perf_options *options, tutti_comm *world, int argc, char **argv)
+tutti_device perf_device_of(const struct perf_process *process, int own_rank)
+{
+    return (tutti_device){process->first.vendor, (process->first.index + own_rank) % process->device_count};
+}
+
+/* The first vendor that has devices, and that TUTTI_DEVICE allows. */
+static void choose_vendor(struct perf_process *own)
+{
+    char wanted[TUTTI_SETTING_BYTES];
+    perf_need(tutti_setting("TUTTI_DEVICE", wanted));
+    for (tutti_vendor vendor = TUTTI_CUDA; vendor < TUTTI_VENDOR_COUNT && !own->device_count; vendor++) {
+        if ((own->device_count = tutti_device_count(vendor)))
+            own->first.vendor = vendor;
+        else if (strcasecmp(wanted, tutti_vendor_name(vendor)) == 0)
+            perf_need(TUTTI_ERR_DEVICE);
+    }
+    own->device_count += !own->device_count;
+}
+
+/* Tells whether any has a device. */
+static bool introduce_processes(const struct perf_options *options, tutti_comm *world, int argc, char **argv,
+                                struct perf_process *introduced)
 {
     int self = tutti_comm_rank(world), count = tutti_comm_size(world);
     struct perf_process *processes = cli_allocate((size_t)count, sizeof *processes), *own = &processes[self];
     gethostname(own->host, sizeof own->host - 1);
     own->pid = getpid();
     own->group = group_of(options, self);
+    choose_vendor(own);
+    for (int earlier = 0; earlier < self; earlier++)
+        if (tutti_comm_host(world, earlier) == tutti_comm_host(world, self))
+            own->first.index += options->threads * options->thread_ranks;
     perf_need(tutti_allgather(world, own, processes, sizeof *own, TUTTI_UINT8, NULL));
     require_memory(options, processes, count, self);
     if (self == 0)
         perf_report_start(options, argc, argv, processes, count);
+    bool has_devices = false;
+    for (int i = 0; i < count; i++)
+        has_devices |= processes[i].first.vendor != TUTTI_HOST;
+    *introduced = *own;
     free(processes);
+    return has_devices;
+}
+
+static void attach(struct thread *thread)
+{
+    struct perf_worker *worker = &thread->worker;
+    int count = worker->options->thread_ranks, first = thread->first_rank % (worker->options->threads * count);
+    tutti_request *requests[TUTTI_MAX_HOST_RANKS];
+    worker->attached = cli_allocate((size_t)count, sizeof(tutti_comm *));
+    perf_need(tutti_group_start());
+    for (int i = 0; i < count; i++)
+        perf_need(tutti_comm_dup(worker->comms[i], &worker->attached[i], NULL));
+    perf_need(tutti_group_end(NULL));
+    for (int i = 0; i < count; i++)
+        perf_need(tutti_comm_attach(worker->attached[i], perf_device_of(thread->process, first + i), &requests[i]));
+    for (int i = 0; i < count; i++)
+        perf_need(tutti_wait(requests[i]));
 }
 
 static void *thread_run(void *argument)
@@ -67,12 +115,21 @@ static void *thread_run(void *argument)
             perf_need(tutti_comm_set_timeout(worker->comms[i], worker->options->timeout));
     }
     perf_need(tutti_group_end(NULL));
+    worker->attached = worker->comms;
+    if (thread->process)
+        attach(thread);
     perf_measure_all(worker);
+    if (thread->process) {
+        for (int i = 0; i < count; i++)
+            perf_need(tutti_comm_destroy(worker->attached[i]));
+        free(worker->attached);
+    }
     return NULL;
 }
 
 /* Returns the number of measurements with a wrong result, summed over this process's threads. */
-static int run_threads(const struct perf_options *options, tutti_comm *group, bool reports)
+static int run_threads(const struct perf_options *options, tutti_comm *group, bool reports,
+                       const struct perf_process *own)
 {
     int process = tutti_comm_rank(group), each = options->threads * options->thread_ranks, failures = 0;
     tutti_id id;
@@ -84,7 +141,8 @@ static int run_threads(const struct perf_options *options, tutti_comm *group, bo
         threads[i] = (struct thread){.worker = {.options = options, .reports = reports && i == 0},
                                      .id = id,
                                      .first_rank = process * each + i * options->thread_ranks,
-                                     .ranks = tutti_comm_size(group) * each};
+                                     .ranks = tutti_comm_size(group) * each,
+                                     .process = own};
         int error = i ? pthread_create(&threads[i].handle, NULL, thread_run, &threads[i]) : 0;
         if (error)
             cli_fail("cannot start thread %d of %d: %s", i + 1, options->threads, strerror(error));
@@ -113,9 +171,10 @@ int perf_main(int argc, char **argv)
     int ranks = tutti_comm_size(group) * options.threads * options.thread_ranks;
     if (perf_operation_has_root(options.operation) && options.root >= ranks)
         cli_usage_error("-r (--root) is %d, but the ranks are 0 to %d", options.root, ranks - 1);
-    introduce_processes(&options, world, argc, argv);
+    struct perf_process own;
+    bool has_devices = introduce_processes(&options, world, argc, argv, &own);
 
-    int failures = run_threads(&options, group, self == 0), all_failures = 0;
+    int failures = run_threads(&options, group, self == 0, has_devices ? &own : NULL), all_failures = 0;
 
     perf_need(tutti_comm_set_timeout(world, 0)); /* other groups may take any time longer */
     perf_need(tutti_allreduce(world, &failures, &all_failures, 1, TUTTI_INT32, TUTTI_SUM, NULL));

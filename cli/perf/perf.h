@@ -57,7 +57,7 @@ uint64_t perf_data_scalar(const struct perf_type *type, int rank);
 struct perf_call {
     tutti_comm *comm;
     char *send, *recv;
-    char *spare; /* room for a copy of the input, when in place */
+    char *spare; /* room for a copy of the input, when in place; on a device, it has that copy */
     size_t count;
     tutti_type type;
     tutti_op op;
@@ -126,6 +126,7 @@ struct perf_row {
 struct perf_worker {
     const struct perf_options *options;
     tutti_comm **comms;
+    tutti_comm **attached; /* their twins, or the same if no process has a device */
     bool reports;
     int failures; /* measurements in which one of these ranks had a wrong result */
 };
@@ -138,7 +139,11 @@ void perf_measure_all(struct perf_worker *worker);
 struct perf_process {
     char host[68];
     int pid, group;
+    tutti_device first; /* its ranks take the devices in turn from this one on */
+    int device_count;
 };
+
+tutti_device perf_device_of(const struct perf_process *process, int own_rank);
 
 void perf_report_start(const struct perf_options *options, int argc, char **argv, const struct perf_process *processes,
                        int process_count);

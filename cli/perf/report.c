@@ -94,11 +94,15 @@ void perf_report_start(const struct perf_options *o, int argc, char **argv, cons
     json_t *devices = json_array();
     for (int rank = 0, each = o->threads * o->thread_ranks; rank < process_count * each; rank++) {
         struct perf_process process = processes[rank / each];
+        tutti_device device = perf_device_of(&process, rank % each);
+        char name[16] = "cpu";
+        if (device.vendor != TUTTI_HOST)
+            snprintf(name, sizeof name, "%s:%d", tutti_vendor_name(device.vendor), device.index);
         json_array_append_new(devices,
                               json_pack("{si si si so ss}", "rank", rank, "group", process.group, "pid", process.pid,
-                                        "hostname", cli_json_string(process.host), "device_info", "cpu"));
-        printf("#  Rank %2d Group %2d Pid %6d on %10s device cpu\n", rank, process.group, process.pid,
-               cli_make_printable(process.host));
+                                        "hostname", cli_json_string(process.host), "device_info", name));
+        printf("#  Rank %2d Group %2d Pid %6d on %10s device %s\n", rank, process.group, process.pid,
+               cli_make_printable(process.host), name);
     }
     if (o->json_path)
         json_start(o, argc, argv, devices);

@@ -106,14 +106,11 @@ static void relay_destroy(struct relay *relay)
     relay_free(relay);
 }
 
-static tutti_status step(void *context)
+static tutti_status proceed(struct attachment *attachment)
 {
-    struct attachment *attachment = context;
     tutti_comm *comm = attachment->comm;
     tutti_status status;
     do {
-        if (group_depth)
-            return TUTTI_PENDING;
         status = attachment->stage == OPENING ? tutti_comm_status(comm) : tutti_test(attachment->exchange);
         if (status == TUTTI_PENDING)
             return status;
@@ -130,6 +127,16 @@ static tutti_status step(void *context)
     return status;
 }
 
+/* The exchanges are no part of a group that the thread has open. */
+static tutti_status step(void *attachment)
+{
+    int depth = group_depth;
+    group_depth = 0;
+    tutti_status status = proceed(attachment);
+    group_depth = depth;
+    return status;
+}
+
 tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_request **request)
 {
     tutti_request *own;
@@ -137,9 +144,7 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
     if (request)
         *request = NULL;
     if (!comm || (load_acquire(&comm->status) != TUTTI_PENDING && !comm->is_open))
-        return refuse(comm_explain(comm, "comm"));
-    if (group_depth)
-        return refuse(fail(TUTTI_ERR_USAGE, "a communicator cannot be attached inside a group"));
+        return comm_explain(comm, "comm");
     if (comm->is_attached)
         return fail(TUTTI_ERR_USAGE, "comm has been attached already");
     if ((status = device_check(device)) != TUTTI_OK)
@@ -151,9 +156,12 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
         relay->comm = comm;
         list_init(&relay->works);
         *attachment = (struct attachment){comm, relay, OPENING, device};
+        int depth = group_depth;
+        group_depth = 0;
         comm_hold(comm);
         if ((status = tutti_task_start(step, attachment, &own)) != TUTTI_OK)
             comm_release(comm);
+        group_depth = depth;
     }
     if (status != TUTTI_OK) {
         free(attachment);
@@ -243,7 +251,7 @@ bool device_prepare_detach(tutti_comm *comm)
 {
     if (!comm->relay || comm->relay->station.device.vendor == TUTTI_HOST)
         return false;
-    if (!device_is_idle(comm, false))
+    if (comm->relay->callers || !device_is_idle(comm, false))
         return true;
     await(host_has_caught_up, comm, settling_seconds);
     return false;

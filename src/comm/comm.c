@@ -236,7 +236,7 @@ tutti_status tutti_comm_finalize(tutti_comm *comm, tutti_request **request)
         return refuse(comm_explain(comm, "comm"));
     request_init(&finalize, REQUEST_FINALIZE, comm);
     finalize.number = 0;
-    finalize.transfer.status = TUTTI_OK;
+    finalize.transfer = (struct transfer){.rank = NOBODY, .status = TUTTI_OK};
     return request_submit(&finalize, request);
 }
 

@@ -106,9 +106,9 @@ static enum progress forward(struct relay *relay, bool *is_busy)
 
 /* ---- Waits for flags ---- */
 
-void relay_check_peers(struct relay *relay)
+static void check_board(struct relay *relay)
 {
-    const struct board *board = relay_enter(relay) && relay->station.circle ? relay->station.circle->board : NULL;
+    const struct board *board = relay->station.circle ? relay->station.circle->board : NULL;
     tutti_status status = board ? load_acquire(&board->status) : TUTTI_OK; /* pairs with spoil() */
     if (status > TUTTI_PENDING && status <= TUTTI_ERR_CANCELLED) {
         char cause[ERROR_BYTES] = "";
@@ -117,6 +117,12 @@ void relay_check_peers(struct relay *relay)
         comm_fail(relay->comm, status, cause);
         engine_unlock();
     }
+}
+
+void relay_check_peers(struct relay *relay)
+{
+    if (relay_enter(relay))
+        check_board(relay);
     relay_leave(relay);
 }
 
@@ -229,7 +235,7 @@ static void *attend(void *context)
         } else if (relay->station.forwards) {
             progress = forward(relay, &is_busy);
         } else {
-            relay_check_peers(relay);
+            check_board(relay);
             for (int track = 0; track < TRACKS; track++)
                 watch(relay, track);
         }

@@ -2,9 +2,11 @@
  * the stand-in driver of the tests is compiled against cuda.h, and holds them to it. */
 #include "device/vendor.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 enum {
+    NOT_INITIALIZED = 3,
     NOT_READY = 600,
     PEER_ACCESS_ALREADY_ENABLED = 704,
     ATTRIBUTE_64_BIT_STREAM_MEM_OPS = 122,
@@ -117,8 +119,15 @@ static int open_driver(void *library)
         CALL(cuDeviceGetAttribute, &has_mem_ops, ATTRIBUTE_64_BIT_STREAM_MEM_OPS, gpus[i].handle);
     }
     if (!has_mem_ops)
-        vendor_status = fail(TUTTI_ERR_DEVICE, "the driver lacks 64-bit stream memory operations");
+        vendor_lack("64-bit stream memory operations");
     return count;
+}
+
+static bool is_started(void *library)
+{
+    int (*get_count)(int *);
+    *(void **)&get_count = dlsym(library, "cuDeviceGetCount");
+    return get_count && get_count(&(int){0}) != NOT_INITIALIZED;
 }
 
 static void name_device(int index, char *name, int capacity)
@@ -333,6 +342,7 @@ static bool reach(int index)
 const struct vendor cuda_vendor = {
     .libraries = (const char *const[]){"libcuda.so.1", NULL},
     .open = open_driver,
+    .is_started = is_started,
     .name_device = name_device,
     .current = current,
     .save = save,

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { OUT_OF_MEMORY = 2 }; /* with all vendors */
 
@@ -25,6 +26,7 @@ static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 
 static struct driver {
     const struct vendor *vendor;
+    void *_Atomic found;  /* its library, if the program has loaded that */
     atomic_bool is_tried; /* the rest is fixed from then on */
     int count;
     char why_none[256];
@@ -42,11 +44,19 @@ void vendor_fail(const char *function, int code, const char *text)
                              text ? text : "unknown error", code);
 }
 
+void vendor_lack(const char *what)
+{
+    if (vendor_status != TUTTI_OK)
+        return;
+    vendor_status = fail(TUTTI_ERR_DEVICE, "the driver is too old: it has no %s", what);
+    log_line(LOG_WARN, "%s cannot be used: %s", vendor->libraries[0], tutti_last_error());
+}
+
 void *vendor_find(void *library, const char *name)
 {
     void *function = dlsym(library, name);
-    if (!function && vendor_status == TUTTI_OK)
-        vendor_status = fail(TUTTI_ERR_DEVICE, "the driver is too old: it has no %s", name);
+    if (!function)
+        vendor_lack(name);
     return function;
 }
 
@@ -164,7 +174,7 @@ static int count_loads(struct dl_phdr_info *object, size_t size, void *loads)
     return 1;
 }
 
-/* Opens the drivers that the program has loaded since the last time. */
+/* Finds the drivers that the program has loaded since the last time. */
 static void notice_drivers(void)
 {
     static atomic_ullong noticed;
@@ -173,16 +183,23 @@ static void notice_drivers(void)
     if (loads == load_acquire(&noticed)) /* pairs with the store below */
         return;
     for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++)
-        if (!drivers[id].is_tried && find_library(drivers[id].vendor, false))
-            driver_of(id);
+        if (!drivers[id].is_tried && !drivers[id].found)
+            drivers[id].found = find_library(drivers[id].vendor, false);
     store_release(&noticed, loads);
+}
+
+/* Starting a driver would fix the devices that the program can see, and keep its children from using them. */
+static bool is_in_use(const struct driver *driver)
+{
+    void *library = driver->found;
+    return driver->is_tried || (library && (!driver->vendor->is_started || driver->vendor->is_started(library)));
 }
 
 tutti_device tutti_device_of(const void *address)
 {
     notice_drivers();
     for (tutti_vendor id = TUTTI_CUDA; address && id < TUTTI_VENDOR_COUNT; id++) {
-        if (!load_acquire(&drivers[id].is_tried) || !drivers[id].count)
+        if (!is_in_use(&drivers[id]) || !driver_of(id)->count)
             continue;
         vendor = drivers[id].vendor;
         struct whereabouts found = vendor->locate(address);
@@ -190,6 +207,21 @@ tutti_device tutti_device_of(const void *address)
             return (tutti_device){id, found.index};
     }
     return (tutti_device){TUTTI_HOST};
+}
+
+int tutti_device_is_possible(void)
+{
+    static const char *const nodes[] = {"/dev/nvidiactl", "/dev/dxg", "/dev/mtgpu.0", "/dev/kfd"};
+    int wanted = TUTTI_HOST;
+    if (settings_read_device(&wanted) != TUTTI_OK || wanted == TUTTI_HOST)
+        return false;
+    bool is_possible = wanted > TUTTI_HOST;
+    notice_drivers();
+    for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++)
+        is_possible |= drivers[id].found || (drivers[id].is_tried && drivers[id].count);
+    for (size_t i = 0; i < COUNT_OF(nodes); i++)
+        is_possible |= access(nodes[i], F_OK) == 0;
+    return is_possible;
 }
 
 tutti_status tutti_device_alloc(tutti_device device, size_t bytes, void **memory)

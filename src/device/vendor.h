@@ -59,6 +59,9 @@ struct vendor {
     void (*close_import)(void *memory);
     void *(*import)(const char handle[HANDLE_BYTES]);
     bool (*reach)(int index);
+
+    /* Whether the program has started the driver. Without this, loading it counts as that. */
+    bool (*is_started)(void *library);
 };
 
 extern const struct vendor cuda_vendor, musa_vendor, hip_vendor;
@@ -75,7 +78,8 @@ tutti_status device_leave(void);
 /* Loads the vendor's driver if need be. */
 tutti_status device_check(tutti_device device);
 
-/* For a vendor's open(): finds a function, or fails. */
+/* For a vendor's open(). The first fails with a warning, since the program may go on to pass us device memory. */
+void vendor_lack(const char *what);
 void *vendor_find(void *library, const char *name);
 
 /* For a vendor: records a failure, unless there is one already. */
