@@ -191,7 +191,7 @@ static const struct setting table[] = {
     {"TUTTI_ALGO", FIELD(algorithms), parse_choices, settings_algorithm_names, "auto",
      "The algorithms to use across hosts, in the calls that one of them can serve."},
     {"TUTTI_LATENCY", FIELD(latency), parse_positive, NULL, "",
-     "Microseconds between hosts, for the choice of algorithm. 20 by default, or 1 if they are on one machine."},
+     "Microseconds between hosts, for the choice of algorithm. 20 by default, or 6 if they are on one machine."},
     {"TUTTI_BANDWIDTH", FIELD(bandwidth), parse_positive, NULL, "10",
      "Gbit/s that a host can send, and receive at the same time, for the choice of algorithm."},
     {"TUTTI_KERNELS", FIELD(kernels), parse_choice, settings_kernel_names, "auto",

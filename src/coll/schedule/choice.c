@@ -58,7 +58,7 @@ static double larger(double a, double b)
 
 double link_latency(const struct spread *spread, const struct settings *with)
 {
-    return with->latency ? with->latency : spread->machine_cores ? 1 : 20;
+    return with->latency ? with->latency : spread->machine_cores ? message_time * 1e6 : 20;
 }
 
 /* How much longer a core's work takes, where hosts take turns on the cores of one machine. */
@@ -87,9 +87,13 @@ static double predict(const struct choice *choice, const struct shape *shape, co
     double wire = bytes * 8e-9 / with->bandwidth * (1 + crowding * ceil_log2(shape->peers));
     if (!choice->carriers)
         wire *= 1 + shape->shared * (problem->spread.most - 1);
-    double work = shape->messages * message_time + shape->worked * bytes * byte_time / larger(1, choice->carriers);
+    /* Between hosts on one machine a message has no way to go: its latency is all the time of a core. */
+    double latency = link_latency(&problem->spread, with) * 1e-6;
+    double flight = problem->spread.machine_cores ? host_phase_time : latency;
+    double handling = problem->spread.machine_cores ? latency : message_time;
+    double work = shape->messages * handling + shape->worked * bytes * byte_time / larger(1, choice->carriers);
     work *= slowdown(&problem->spread);
-    double first = shape->rounds * link_latency(&problem->spread, with) * 1e-6 + shape->path * wire + work;
+    double first = shape->rounds * flight + shape->path * wire + work;
     double next = shape->load * wire + work;
     if (!kind_is(problem->kind, ROOTED | SCANS)) /* a lane is busy until its segment has come back */
         next = larger(next, first / choice->window);
