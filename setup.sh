@@ -27,6 +27,7 @@ usage: ./setup.sh COMMAND
   demo           build, then measure allreduce with one process a core
   build          fill build/, which has the layout of an install prefix
   wheel          put the Python package in dist/, with the libraries that it needs
+  gpu-kit        fill build-gpu/, whose \`run\` tests and measures a real GPU with no network
   test [--full]  run the tests, also under sanitizers; --full adds the slow ones
   lint           check format, warnings and types
 END
@@ -168,6 +169,13 @@ build)
 wheel)
     install_missing "${build_packages[@]}" "${wheel_packages[@]}"
     build_wheel
+    ;;
+gpu-kit)
+    install_missing "${build_packages[@]}" libcmocka-dev python3-venv
+    build default -DBUILD_TESTING=ON
+    rm -rf build-gpu
+    tests/device/kit pack build build-gpu
+    pip_install --target build-gpu/extra pytest exceptiongroup tomli
     ;;
 test | "test --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}"

@@ -31,7 +31,8 @@ def driver(build, real, seed):
     if real:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
         return env | {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_MAX_CONNECTIONS": 32}
-    return env | {"LD_LIBRARY_PATH": build / "tests/driver", "STANDIN_SEED": seed}
+    path = [str(build / "tests/driver"), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    return env | {"LD_LIBRARY_PATH": ":".join(path), "STANDIN_SEED": seed}
 
 
 @pytest.fixture
@@ -236,6 +237,17 @@ def test_face_does_not_fall_back_when_told_not_to(build, run, setting, words):
     result = run(build / "bench/nccl_overhead", env={"TUTTI_DEVICE": setting}, check=False)
     assert result.returncode
     assert words in result.stderr
+
+
+@pytest.mark.asan
+def test_mpi_takes_device_buffers(build, job, driver):
+    assert job(3, build / "tests/device_mpi", env=driver).stderr == ""
+
+
+def test_benchmark_checks_its_results(build, run, job, driver):
+    bench = build / "tests/device_bench"
+    assert run(bench, 2, 1024, env=driver).stdout.startswith("2 ranks in one process")
+    assert job(2, bench, 0, 1024, env=driver).stdout.startswith("2 ranks in processes")
 
 
 def test_info_lists_devices_or_says_why_not(build, run, standin):

@@ -134,7 +134,13 @@ def test_beside_another_backend(python, run, tutti_run):
 def test_cuda_tensors(tutti_run):
     if not Path("/dev/nvidiactl").exists():
         pytest.skip("no GPU")
-    assert_passed(tutti_run(3, PROGRAMS / "collectives.py", *ANY_DEVICE, DEVICE="cuda"), 3)
+    assert_passed(tutti_run(3, PROGRAMS / "collectives.py", *ANY_DEVICE, DEVICE="cuda", CUDA_VISIBLE_DEVICES=0), 3)
+
+
+def test_cuda_streams_on_the_stand_in(build, tutti_run):
+    if not (build / "tests/driver/libcuda.so.1").exists():
+        pytest.skip("the stand-in is built only where there is a CUDA toolkit")
+    assert_passed(tutti_run(2, PROGRAMS / "streams.py", LD_LIBRARY_PATH=build / "tests/driver"), 2)
 
 
 def test_meetings(tutti_run):

@@ -1,7 +1,7 @@
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 file(GLOB tables table/*)
 set(sources
-  arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c datatype.c direct.c error.c exchange.c
+  arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c datatype.c device.c direct.c error.c exchange.c
   external.c generalized.c group.c info.c intercomm.c message.c object.c op.c pack.c predefined.c process.c request.c
   session.c status.c topology.c tree.c)
 

@@ -140,6 +140,26 @@ static inline int data_flag(const struct data *data, int flag)
 void data_pack(const struct data *data, size_t offset, void *to, size_t bytes);
 void data_unpack(const struct data *data, size_t offset, const void *from, size_t bytes);
 
+/* ---- device.c; none of these is needed unless process.may_have_devices ---- */
+
+struct twin {
+    tutti_device device;
+    char *original;
+    _Alignas(max_align_t) char bytes[];
+};
+
+bool is_on_device(const void *buffer);
+
+/* If the data is on a device, moves it to a new twin of `extent` bytes, which is to be freed. It copies nothing. */
+int data_make_twin(struct data *data, size_t extent, struct twin **made);
+
+/* From the device, and to it. Both take NULL. */
+int twin_load(struct twin *twin, size_t offset, size_t bytes);
+int twin_store(const struct twin *twin, size_t offset, size_t bytes);
+
+/* Copies, and returns true, if either end is on a device. */
+bool device_copy(void *to, const void *from, size_t bytes);
+
 /* ---- external.c ---- */
 
 /* Convert whole predefined elements: `bytes` of the data's stream. Both return the bytes of external32. */

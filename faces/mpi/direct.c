@@ -9,6 +9,7 @@ struct direct {
     size_t bytes;                                                    /* of a block, unless that varies */
     struct data send, recv;                                          /* their types are held */
     size_t *send_counts, *send_offsets, *recv_counts, *recv_offsets; /* in bytes; in a reduction, in elements */
+    struct twin *send_twin, *recv_twin;                              /* or NULL */
 
     /* Of a reduction. */
     struct fold fold; /* its operator is held */
@@ -62,9 +63,54 @@ static tutti_status start_copy(struct direct *call, const void *send, void *recv
     }
 }
 
+/* ---- Buffers on a device ---- */
+
+static int count_blocks(const struct direct *call, bool sends)
+{
+    bool has_blocks =
+        call->kind == ALLTOALL || (sends ? call->kind == SCATTER : call->kind == GATHER || call->kind == ALLGATHER);
+    return has_blocks ? call->request.comm->peer_count : 1;
+}
+
+/* Returns the bytes of a block. */
+static size_t find_block(const struct direct *call, bool sends, int block, size_t *offset)
+{
+    bool is_varied = call->is_varied && count_blocks(call, sends) > 1;
+    size_t bytes =
+        is_varied ? (sends ? call->send_counts : call->recv_counts)[block] : (sends ? &call->send : &call->recv)->bytes;
+    *offset = is_varied ? (sends ? call->send_offsets : call->recv_offsets)[block] : (size_t)block * bytes;
+    return bytes;
+}
+
+static int make_twin(struct direct *call, bool sends)
+{
+    size_t extent = 0;
+    for (int block = 0; block < count_blocks(call, sends); block++) {
+        size_t offset, bytes = find_block(call, sends, block, &offset);
+        extent = MAX(extent, offset + bytes);
+    }
+    return data_make_twin(sends ? &call->send : &call->recv, extent, sends ? &call->send_twin : &call->recv_twin);
+}
+
+/* Block by block, since the gaps are not ours. A broadcast's root only sends, and the others only receive. */
+static int copy_twin(struct direct *call, bool sends)
+{
+    if (call->kind == BCAST && sends != (call->root == call->request.comm->rank))
+        return MPI_SUCCESS;
+    for (int block = 0; block < count_blocks(call, sends); block++) {
+        size_t offset, bytes = find_block(call, sends, block, &offset);
+        TRY(sends ? twin_load(call->send_twin, offset, bytes) : twin_store(call->recv_twin, offset, bytes));
+    }
+    return MPI_SUCCESS;
+}
+
+/* ---- The request ---- */
+
 static int direct_start(struct request *request)
 {
     struct direct *call = (struct direct *)request;
+    if (call->send_twin)
+        TRY(copy_twin(call, true));
     bool in_place = call->send.origin == call->recv.origin && call->send.type == call->recv.type;
     const void *send = data_buffer(in_place ? &call->recv : &call->send);
     void *recv = data_buffer(&call->recv);
@@ -86,12 +132,14 @@ static int direct_finish(struct request *request)
     struct direct *call = (struct direct *)request;
     if (call->result.type)
         data_unpack(&call->result, 0, data_buffer(&call->recv), call->result.bytes);
-    return MPI_SUCCESS;
+    return call->recv_twin ? copy_twin(call, false) : MPI_SUCCESS;
 }
 
 static void direct_destroy(struct request *request)
 {
     struct direct *call = (struct direct *)request;
+    free(call->send_twin);
+    free(call->recv_twin);
     if (call->result.type)
         free(data_buffer(&call->recv));
     object_release(call->send.type);
@@ -216,6 +264,8 @@ int direct_create(const struct call *call, struct request **request)
     direct->recv_counts = direct->send_offsets + ranks;
     direct->recv_offsets = direct->recv_counts + ranks;
     int error = describe(direct, call);
+    if (!error && process.may_have_devices && !(error = make_twin(direct, true)))
+        error = make_twin(direct, false);
     object_hold(direct->send.type);
     object_hold(direct->recv.type);
     return error;

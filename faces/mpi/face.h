@@ -180,6 +180,7 @@ struct process {
     int thread_level;
     _Atomic enum phase { FRESH, RUNNING, FINALIZED } phase; /* of MPI_Init and MPI_Finalize */
     bool serial;                                            /* the program has promised one call at a time */
+    bool may_have_devices;
 };
 extern struct process process;
 

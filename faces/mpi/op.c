@@ -147,6 +147,8 @@ int mpi_reduce_local(const void *inbuf, void *inoutbuf, MPI_Count count, struct 
     TRY(data_describe(&in, inbuf, count, datatype, &(struct data_names){"inbuf", "count", "datatype"}));
     TRY(data_describe(&inout, inoutbuf, count, datatype, &(struct data_names){"inoutbuf", "count", "datatype"}));
     TRY(fold_describe(&fold, op, datatype));
+    if (process.may_have_devices && in.bytes && (is_on_device(inbuf) || is_on_device(inoutbuf)))
+        return fail(MPI_ERR_BUFFER, "inbuf and inoutbuf must be on the host");
     if (op->code == OP_USER) {
         call_user(&fold, in.origin, inout.origin, count);
     } else if (in.is_contiguous) {

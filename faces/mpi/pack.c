@@ -141,12 +141,16 @@ static void unpack_runs(struct walk *walk, const struct runs *runs)
 
 void data_pack(const struct data *data, size_t offset, void *to, size_t bytes)
 {
+    if (process.may_have_devices && data->is_contiguous && device_copy(to, (char *)data_buffer(data) + offset, bytes))
+        return;
     struct copying copying = {{pack_runs}, to};
     datatype_walk(&copying.walk, data->type, data->origin, (MPI_Count)offset, (MPI_Count)bytes);
 }
 
 void data_unpack(const struct data *data, size_t offset, const void *from, size_t bytes)
 {
+    if (process.may_have_devices && data->is_contiguous && device_copy((char *)data_buffer(data) + offset, from, bytes))
+        return;
     struct copying copying = {{unpack_runs}, (char *)from};
     datatype_walk(&copying.walk, data->type, data->origin, (MPI_Count)offset, (MPI_Count)bytes);
 }
@@ -175,6 +179,9 @@ int data_describe(struct data *data, const void *buffer, MPI_Count count, struct
         return fail(MPI_ERR_BUFFER, "%s cannot be MPI_IN_PLACE here", names->buffer);
     if (!buffer && bytes && !type->true_lb) /* MPI_BOTTOM goes with a type of addresses */
         return fail(MPI_ERR_BUFFER, "%s is NULL, but must hold %lld bytes", names->buffer, (long long)bytes);
+    if (!type->is_contiguous && process.may_have_devices && bytes &&
+        is_on_device((void *)((MPI_Aint)buffer + type->true_lb)))
+        return fail(MPI_ERR_BUFFER, "%s is on a device, so %s must be contiguous", names->buffer, names->type);
     *data = (struct data){{packer_pack, packer_unpack}, (MPI_Aint)buffer, type, (size_t)bytes, type->is_contiguous};
     return MPI_SUCCESS;
 }
@@ -200,6 +207,8 @@ static int packing_start(struct packing *packing, bool unpacks, const char *data
     MPI_Count bytes = 0;
     TRY(data_describe(&packing->data, buffer, count, type, &names[unpacks]));
     TRY(datarep ? mpi_pack_external_size(datarep, count, type, &bytes) : mpi_pack_size(count, type, NULL, &bytes));
+    if (process.may_have_devices && (datarep || !type->is_contiguous) && (is_on_device(buffer) || is_on_device(packed)))
+        return fail(MPI_ERR_BUFFER, "on a device, only contiguous data in the native form can be packed or unpacked");
     if (*position < 0)
         return fail_negative(MPI_ERR_ARG, "position", *position);
     if (size < *position || bytes > size - *position)

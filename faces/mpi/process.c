@@ -20,6 +20,7 @@ static int join(void)
     if (process.everyone)
         return MPI_SUCCESS;
     TRY(engine_result(tutti_comm_init_world(&process.everyone)));
+    process.may_have_devices = tutti_device_is_possible();
     process.rank = tutti_comm_rank(process.everyone);
     process.size = tutti_comm_size(process.everyone);
     info_describe_environment();

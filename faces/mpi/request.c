@@ -8,8 +8,10 @@ static void request_destroy(void *self)
     struct request *request = self;
     if (request->class->destroy)
         request->class->destroy(request);
-    for (int i = 0; i < request->part_count; i++)
+    for (int i = 0; i < request->part_count; i++) {
         object_release(request->parts[i].data.type);
+        free(request->parts[i].twin);
+    }
     if (request->owns_engine)
         tutti_comm_destroy(request->engine);
     object_release(request->comm);
@@ -58,10 +60,23 @@ static tutti_status part_start(tutti_comm *engine, struct part *part)
         &part->pending);
 }
 
+static int load_parts(struct request *request)
+{
+    for (struct part *part = request->parts; part < request->parts + request->part_count; part++) {
+        if (part->kind != PART_OTHER && !part->twin)
+            TRY(data_make_twin(&part->data, part->data.bytes, &part->twin));
+        if (part->kind != PART_RECV)
+            TRY(twin_load(part->twin, 0, part->data.bytes));
+    }
+    return MPI_SUCCESS;
+}
+
 int request_start(struct request *request)
 {
     if (request->class->start)
         TRY(request->class->start(request));
+    if (process.may_have_devices)
+        TRY(load_parts(request));
     request->state = REQUEST_ACTIVE;
     request->error = request->parts_done = 0;
     request->is_cancelled = false;
@@ -96,13 +111,16 @@ bool request_advance(struct request *request, bool wait)
     if (request->state != REQUEST_ACTIVE)
         return true;
     for (; request->parts_done < request->part_count; request->parts_done++) {
-        tutti_status status = part_advance(request, &request->parts[request->parts_done], wait);
+        struct part *part = &request->parts[request->parts_done];
+        tutti_status status = part_advance(request, part, wait);
         if (status == TUTTI_PENDING)
             return false;
         if (status == TUTTI_ERR_CANCELLED)
             request->is_cancelled = true;
         else if (status != TUTTI_OK)
             note_error(request, fail_engine(status));
+        if (part->twin && part->kind == PART_RECV && (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED))
+            note_error(request, twin_store(part->twin, 0, MIN(part->envelope.bytes, part->data.bytes)));
     }
     if (request->class->finish && !request->error)
         note_error(request, request->class->finish(request));

@@ -14,6 +14,7 @@ struct part {
     enum { PART_OTHER, PART_SEND, PART_SYNCHRONOUS_SEND, PART_RECV } kind; /* the class itself starts the first */
     int peer, tag;                                                         /* the engine's */
     struct data data;                                                      /* the request holds its type */
+    struct twin *twin;                                                     /* or NULL */
     tutti_envelope envelope;
     tutti_request *pending;
 };

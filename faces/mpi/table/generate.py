@@ -285,9 +285,11 @@ def entry_point(function: Function) -> str:
     if "shortcut" in function.flags:
         arguments = ", ".join(parameter.name for parameter in function.public())
         text = definition(f"static __attribute__((noinline)) {function.signature('general_')}", statements)
+        buffers = " || ".join(f"is_on_device({p.name})" for p in function.public() if "buf" in p.name)
+        on_device = f"(process.may_have_devices && ({buffers})) || " if buffers else ""
         statements = [
             "tutti_status result;",
-            f"if (!shortcut_{function.implementation}({arguments}, &result))",
+            f"if ({on_device}!shortcut_{function.implementation}({arguments}, &result))",
             f"    return general_{name}({arguments});",
             f'return result == TUTTI_OK ? MPI_SUCCESS : error_raise_engine("MPI_{name}", comm, result);',
         ]

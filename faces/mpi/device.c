@@ -1,0 +1,43 @@
+/* Contiguous buffers in a device's memory. While an operation runs, a twin on the host stands in for each. */
+#include "datatype.h"
+
+bool is_on_device(const void *buffer)
+{
+    return tutti_device_of(buffer).vendor != TUTTI_HOST;
+}
+
+int data_make_twin(struct data *data, size_t extent, struct twin **made)
+{
+    char *start = data->bytes ? data_buffer(data) : NULL;
+    tutti_device device = tutti_device_of(start);
+    void *room;
+    if (device.vendor == TUTTI_HOST)
+        return MPI_SUCCESS;
+    TRY(buffer_allocate(sizeof **made + extent, &room));
+    *made = room;
+    **made = (struct twin){device, start};
+    data->origin = (MPI_Aint)(*made)->bytes - data->type->true_lb;
+    return MPI_SUCCESS;
+}
+
+int twin_load(struct twin *twin, size_t offset, size_t bytes)
+{
+    return twin ? engine_result(tutti_device_copy(twin->device, twin->bytes + offset, twin->original + offset, bytes))
+                : MPI_SUCCESS;
+}
+
+int twin_store(const struct twin *twin, size_t offset, size_t bytes)
+{
+    return twin ? engine_result(tutti_device_copy(twin->device, twin->original + offset, twin->bytes + offset, bytes))
+                : MPI_SUCCESS;
+}
+
+bool device_copy(void *to, const void *from, size_t bytes)
+{
+    tutti_device device = tutti_device_of(to);
+    if (device.vendor == TUTTI_HOST && (device = tutti_device_of(from)).vendor == TUTTI_HOST)
+        return false;
+    if (tutti_device_copy(device, to, from, bytes) != TUTTI_OK)
+        process_abort("a copy of device memory", tutti_last_error(), 1);
+    return true;
+}

@@ -1,0 +1,135 @@
+/* MPI's calls give the same on device memory as on the host's. Odd ranks keep one of their two buffers on the host. */
+#include "gpu.h"
+
+#include <mpi.h>
+
+enum { BLOCK = 3000, MOST_RANKS = 4, COUNT = 2 * MOST_RANKS * BLOCK, BYTES = COUNT * sizeof(int) };
+
+static int rank, size, next, previous, counts[MOST_RANKS], places[MOST_RANKS], even[MOST_RANKS];
+
+#define WORLD MPI_COMM_WORLD
+#define BLOCK_OF(buffer) buffer, BLOCK, MPI_INT
+#define THEN_WAIT(call) ((call) || MPI_Wait(&request, MPI_STATUS_IGNORE))
+
+static void add(void *left, void *right, int *count, MPI_Datatype *type)
+{
+    CHECK(*type == MPI_INT);
+    for (int i = 0; i < *count; i++)
+        ((int *)right)[i] += ((int *)left)[i];
+}
+
+static int with_own_operator(int *in, int *out)
+{
+    MPI_Op op;
+    return MPI_Op_create(add, 0, &op) || MPI_Allreduce(in, BLOCK_OF(out), op, WORLD) || MPI_Op_free(&op);
+}
+
+/* The second start sends what the first has received. */
+static int persistently(int *in, int *out)
+{
+    MPI_Request request;
+    return MPI_Allreduce_init(in, BLOCK_OF(out), MPI_SUM, WORLD, MPI_INFO_NULL, &request) ||
+           THEN_WAIT(MPI_Start(&request)) || MPI_Allreduce(out, BLOCK_OF(in), MPI_SUM, WORLD) ||
+           THEN_WAIT(MPI_Start(&request)) || MPI_Request_free(&request);
+}
+
+static int buffered(int *in, int *out)
+{
+    static char room[BYTES];
+    return MPI_Buffer_attach(room, sizeof room) || MPI_Bsend(BLOCK_OF(in), next, 0, WORLD) ||
+           MPI_Recv(BLOCK_OF(out), previous, 0, WORLD, MPI_STATUS_IGNORE) || MPI_Buffer_detach(&(void *){0}, &(int){0});
+}
+
+static int by_pairs(int *in, int *out)
+{
+    MPI_Datatype types[MOST_RANKS];
+    int offsets[MOST_RANKS];
+    for (int peer = 0; peer < size; peer++) {
+        types[peer] = MPI_INT;
+        offsets[peer] = places[peer] * (int)sizeof(int);
+    }
+    return MPI_Alltoallw(in, even, offsets, types, out, even, offsets, types, WORLD);
+}
+
+static int make_call(int which, int *in, int *out)
+{
+    MPI_Request request;
+    switch (which) {
+    case 0: return MPI_Sendrecv(BLOCK_OF(in), next, 1, out, COUNT, MPI_INT, previous, 1, WORLD, MPI_STATUS_IGNORE);
+    case 1:
+        return THEN_WAIT(MPI_Irecv(BLOCK_OF(out), MPI_ANY_SOURCE, 2, WORLD, &request) ||
+                         MPI_Send(BLOCK_OF(in), next, 2, WORLD));
+    case 2: return MPI_Sendrecv_replace(BLOCK_OF(in), next, 3, previous, 3, WORLD, MPI_STATUS_IGNORE);
+    case 3: return MPI_Bcast(BLOCK_OF(in), 1, WORLD);
+    case 4: return MPI_Allreduce(in, BLOCK_OF(out), MPI_SUM, WORLD);
+    case 5: return THEN_WAIT(MPI_Iallreduce(MPI_IN_PLACE, BLOCK_OF(in), MPI_MAX, WORLD, &request));
+    case 6: return MPI_Reduce(in, BLOCK_OF(out), MPI_SUM, 1, WORLD);
+    case 7: return MPI_Exscan(in, BLOCK_OF(out), MPI_SUM, WORLD);
+    case 8: return MPI_Reduce_scatter_block(in, BLOCK_OF(out), MPI_SUM, WORLD);
+    case 9: return MPI_Reduce_scatter(MPI_IN_PLACE, in, counts, MPI_INT, MPI_SUM, WORLD);
+    case 10: return MPI_Allgather(MPI_IN_PLACE, 0, MPI_INT, BLOCK_OF(in), WORLD);
+    case 11: return MPI_Gatherv(in, counts[rank], MPI_INT, out, counts, places, MPI_INT, 1, WORLD);
+    case 12: return MPI_Scatterv(in, counts, places, MPI_INT, out, counts[rank], MPI_INT, 0, WORLD);
+    case 13: return MPI_Scatter(BLOCK_OF(in), BLOCK_OF(rank ? out : MPI_IN_PLACE), 0, WORLD);
+    case 14: return MPI_Alltoall(BLOCK_OF(in), BLOCK_OF(out), WORLD);
+    case 15: return MPI_Alltoallv(MPI_IN_PLACE, NULL, NULL, MPI_INT, in, even, places, MPI_INT, WORLD);
+    case 16: return MPI_Pack(BLOCK_OF(in), out, BYTES, &(int){8}, WORLD);
+    case 17: return with_own_operator(in, out);
+    case 18: return persistently(in, out);
+    case 19: return buffered(in, out);
+    case 20: return by_pairs(in, out);
+    default: return -1;
+    }
+}
+
+static void refuse_gaps(int *on_device)
+{
+    MPI_Datatype gapped;
+    char text[MPI_MAX_ERROR_STRING];
+    int class, length;
+    MPI_Type_vector(2, 1, 2, MPI_INT, &gapped);
+    MPI_Type_commit(&gapped);
+    int errors[] = {MPI_Send(on_device, 1, gapped, next, 0, WORLD), MPI_Bcast(on_device, 1, gapped, 0, WORLD),
+                    MPI_Sendrecv_replace(on_device, 1, gapped, next, 0, previous, 0, WORLD, MPI_STATUS_IGNORE)};
+    for (size_t i = 0; i < LENGTH(errors); i++)
+        CHECK(!MPI_Error_class(errors[i], &class) && class == MPI_ERR_BUFFER);
+    CHECK(!MPI_Error_string(errors[LENGTH(errors) - 1], text, &length) && strstr(text, "must be contiguous"));
+    MPI_Type_free(&gapped);
+}
+
+int main(int argc, char **argv)
+{
+    static int expected[2][COUNT], got[2][COUNT];
+    int *memory;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+    CHECK(size > 1 && size <= MOST_RANKS);
+    next = (rank + 1) % size;
+    previous = (rank + size - 1) % size;
+    for (int peer = 0; peer < size; peer++) {
+        even[peer] = BLOCK;
+        counts[peer] = BLOCK - 7 * peer;
+        places[peer] = (size - 1 - peer) * (BLOCK + 5) + 3;
+    }
+    CHECK(!make_call(4, expected[0], expected[1]));
+    CHECK(cuDeviceGetCount(&(int){0}) == CUDA_ERROR_NOT_INITIALIZED); /* looking at a buffer starts no driver */
+
+    tutti_device device = device_from("cuda:0,cuda:1", rank);
+    OK(tutti_device_alloc(device, sizeof got, (void **)&memory));
+    for (int which = 0, error; which < 21; which++) {
+        set_context("rank %d, call %d", rank, which);
+        for (int i = 0; i < 2 * COUNT; i++)
+            got[i / COUNT][i % COUNT] = expected[i / COUNT][i % COUNT] = (int)(i * 31 + rank * 1009) % 10007;
+        OK(tutti_device_copy(device, memory, got, sizeof got));
+        int *out = rank % 2 ? got[1] : memory + COUNT;
+        if ((error = make_call(which, expected[0], expected[1])) || (error = make_call(which, memory, out)))
+            fail("error %d", error);
+        OK(tutti_device_copy(device, got, memory, rank % 2 ? BYTES : sizeof got));
+        CHECK(!memcmp(got, expected, sizeof got));
+    }
+    refuse_gaps(memory);
+    OK(tutti_device_free(device, memory));
+    return MPI_Finalize();
+}
