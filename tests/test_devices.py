@@ -234,7 +234,7 @@ def test_face(build, run, driver, real, face, story):
 
 @pytest.mark.parametrize(("setting", "words"), [("cuda", "cuda is off: "), ("gpu", "TUTTI_DEVICE")])
 def test_face_does_not_fall_back_when_told_not_to(build, run, setting, words):
-    result = run(build / "bench/nccl_overhead", env={"TUTTI_DEVICE": setting}, check=False)
+    result = run(build / "bench/nccl_overhead", env={"TUTTI_DEVICE": setting, "STANDIN_DEVICES": 0}, check=False)
     assert result.returncode
     assert words in result.stderr
 

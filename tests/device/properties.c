@@ -145,9 +145,11 @@ static void capture_and_launch(struct rank *ranks, int count, int calls, bool is
 #define each_capturer \
     each_rank         \
         if (rank == ranks || rank->parts->stream != ranks->parts->stream)
+    CUstreamCaptureMode mode = count > 1 ? CU_STREAM_CAPTURE_MODE_RELAXED
+                               : threads ? CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+                                         : CU_STREAM_CAPTURE_MODE_GLOBAL;
     each_capturer
-        CUDA(cuStreamBeginCapture(rank->parts->stream,
-                                  threads ? CU_STREAM_CAPTURE_MODE_THREAD_LOCAL : CU_STREAM_CAPTURE_MODE_GLOBAL));
+        CUDA(cuStreamBeginCapture(rank->parts->stream, mode));
     start_all(ranks, count, calls, is_grouped);
     each_capturer
         rank->graph = gpu_end_capture(rank->parts->stream);
