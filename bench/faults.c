@@ -96,9 +96,10 @@ int main(int argc, char **argv)
         input[i] = 1;
     open_world();
     bool is_victim = rank == size - 1;
+    if (size > MOST_RANKS)
+        return 1;
     for (int i = 0; i < WARM_UP; i++)
-        if (size > MOST_RANKS || !sum(COUNT))
-            return 1;
+        sum(COUNT); /* the fault may overtake the last, and then fails the next too */
 
     if (is_victim)
         stamp(is_cut ? "ready" : "fault");
