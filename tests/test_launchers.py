@@ -77,7 +77,7 @@ def slurm(bed):
         ProctrackType=proctrack/linuxproc
         SlurmdParameters=config_overrides
         SchedulerParameters=batch_sched_delay=0
-        NodeName=host[0-1] CPUs=4 State=IDLE
+        NodeName=host[0-1] CPUs=4
         PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE
     """)
     env = f"cd {folder}; export SLURM_CONF={folder}/slurm.conf; "
@@ -85,6 +85,8 @@ def slurm(bed):
     bed.shell(0, f"{env} {daemon['munged']} --force --socket={folder}/munge {files}; {daemon['slurmctld']}")
     for host in bed.hosts:
         bed.shell(host, f"{env} mount -t tmpfs none tmp; {daemon['slurmd']} -d {daemon['slurmstepd']}")
+    # A node becomes idle by registering, so the file gives it no State. A job that is placed on it sooner gets Slurm's
+    # oldest protocol, and srun drops all of its output.
     deadline = time.monotonic() + 30
     while bed.shell(0, f"{env} {daemon['sinfo']} --noheader --format='%D %T'") != "2 idle\n":
         assert time.monotonic() < deadline, (folder / "slurmctld.log").read_text()
