@@ -121,6 +121,12 @@ def test_log_stays_off_standard_output(job, scenarios):
     assert result.stderr != ""
 
 
+def test_log_file_that_cannot_be_written(job, scenarios, tmp_path):
+    log = job(1, scenarios, "sum", env={"TUTTI_DEBUG": "trace", "TUTTI_DEBUG_FILE": tmp_path / "missing/log"}).stderr
+    assert log.count(f"cannot write the log to {tmp_path}/missing/log: No such file or directory") == 1
+    assert " kernels" in log
+
+
 # ---- Hard places ----
 
 

@@ -271,6 +271,25 @@ def test_bad_interface_names(crowded_host, start_rank, setting, message):
     assert message in error
 
 
+def test_bad_interface_name_is_blamed_on_the_alias_that_gave_it(crowded_host, start_rank):
+    assert 'NCCL_SOCKET_IFNAME is "none"' in failure(start_rank(crowded_host, 0, 2, NCCL_SOCKET_IFNAME="none"))
+
+
+@pytest.mark.parametrize("deaf", [0, 1])
+def test_hosts_without_tcp_blame_the_setting(make_bed, start_rank, deaf):
+    bed = make_bed(2)
+    ranks = [start_rank(bed, rank, 2, TUTTI_TRANSPORTS="shm" if rank == deaf else "shm,tcp") for rank in bed.hosts]
+    cause = f"rank {deaf} (host host{deaf}, pid {ranks[deaf].pid}) has no tcp in TUTTI_TRANSPORTS, but cannot share "
+    for rank in ranks:
+        assert f"{cause}memory with rank {1 - deaf} (host host{1 - deaf})" in failure(rank)
+
+
+def test_hosts_that_offer_only_loopback_blame_the_setting(make_bed, start_rank):
+    bed = make_bed(2)
+    for rank in [start_rank(bed, rank, 2, NCCL_SOCKET_IFNAME="lo") for rank in bed.hosts]:
+        assert "SOCKET_IFNAME setting names only loopback" in failure(rank)
+
+
 def test_data_takes_the_named_interface(make_bed, check):
     bed = make_bed(2)
     bed.shell(0, f"ip link add fast0 up type veth peer fast0 netns {bed.holders[1]}")

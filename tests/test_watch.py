@@ -238,11 +238,11 @@ def test_a_failure_leaves_one_trace(play, tmp_path):
         assert tracks[f'rank {rank} of "{TAMED}"'][-1]["args"]["arguments"] == "25000 float32, sum"
 
 
-@pytest.mark.parametrize("setting", ["None", "missing/trace.json"])
+@pytest.mark.parametrize("setting", ["None", "off", "0", "missing/trace.json"])
 def test_the_error_comes_with_no_trace_too(play, tmp_path, setting):
     result = play(4, "differ", "count", trace=setting).finish()
     assert "passed 1000 float32" in told(result.stdout)[0][0]
-    assert ("cannot write the trace missing/trace.json" in result.stderr) == (setting != "None")
+    assert ("cannot write the trace missing/trace.json" in result.stderr) == ("/" in setting)
     assert not list(tmp_path.iterdir())
 
 

@@ -71,6 +71,10 @@ void log_line(enum log_level level, const char *format, ...)
     gethostname(host, sizeof host - 1);
 
     int file = *settings.debug_file ? open(settings.debug_file, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666) : -1;
+    static atomic_bool has_complained;
+    if (file < 0 && *settings.debug_file && !atomic_exchange(&has_complained, true))
+        dprintf(STDERR_FILENO, "tutti %s:%d: warning: cannot write the log to %s: %m\n", host, getpid(),
+                settings.debug_file);
     dprintf(file < 0 ? STDERR_FILENO : file, "tutti %s:%d: %s%s\n", host, getpid(),
             level == LOG_WARN ? "warning: " : "", message);
     if (file >= 0)

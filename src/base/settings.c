@@ -175,6 +175,16 @@ static const char *parse_path(const struct setting *setting, char *value, void *
     return NULL;
 }
 
+/* A path, where words like "off" and "1" are not taken for the names of files. */
+static const char *parse_trace(const struct setting *setting, char *value, void *field)
+{
+    bool is_on;
+    if (parse_switch(setting, value, &is_on))
+        return parse_path(setting, value, field);
+    snprintf(field, SETTING_TEXT_BYTES, "%s", is_on ? "" : "none");
+    return NULL;
+}
+
 #define FIELD(name) offsetof(struct settings, name)
 
 static const struct setting table[] = {
@@ -184,7 +194,7 @@ static const struct setting table[] = {
      "Seconds that an operation may wait with no progress before it fails; 0 means never."},
     {"TUTTI_STALL", FIELD(stall), parse_number, NULL, "10",
      "Seconds after which a wait for a late rank is logged; 0 logs no stall at all."},
-    {"TUTTI_TRACE", FIELD(trace), parse_path, NULL, "",
+    {"TUTTI_TRACE", FIELD(trace), parse_trace, NULL, "",
      "The file for the ranks' last calls after a failure, or none. By default tutti-UID-PROGRAM.json in TMPDIR."},
     {"TUTTI_REPRODUCIBLE", FIELD(reproducible), parse_switch, NULL, "0",
      "1 makes reductions across hosts give the same bits as on one host."},
@@ -356,6 +366,12 @@ static const struct setting *find_setting(const char *name)
 const char *settings_default(const char *name)
 {
     return find_setting(name)->fallback;
+}
+
+const char *settings_source(const char *name)
+{
+    read_value(find_setting(name), (char[SETTING_TEXT_BYTES]){0}, &name);
+    return name;
 }
 
 tutti_status tutti_setting(const char *name, char value[TUTTI_SETTING_BYTES])

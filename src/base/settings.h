@@ -65,6 +65,9 @@ size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES]);
 
 const char *settings_default(const char *name);
 
+/* The variable that gives a setting its value: its own name, or an alias. */
+const char *settings_source(const char *name);
+
 /* Reads TUTTI_DEVICE alone: a vendor, or -1 for any. */
 tutti_status settings_read_device(int *only);
 

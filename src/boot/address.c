@@ -193,10 +193,9 @@ static struct survey survey_take(const char *list)
 
 tutti_status addresses_of_host(struct addresses *addresses)
 {
-    const char *list = settings.socket_ifname;
+    const char *list = settings.socket_ifname, *variable = settings_source("TUTTI_SOCKET_IFNAME");
     if (*list != '^' && strchr(list, '^'))
-        return fail(TUTTI_ERR_SETTING, "TUTTI_SOCKET_IFNAME is \"%s\", but ^ must come first, and excludes them all",
-                    list);
+        return fail(TUTTI_ERR_SETTING, "%s is \"%s\", but ^ must come first, and excludes them all", variable, list);
 
     struct survey survey = survey_take(settings.socket_ifname);
     memcpy(addresses->ips, survey.offer.ips, sizeof addresses->ips);
@@ -212,9 +211,17 @@ tutti_status addresses_of_host(struct addresses *addresses)
     }
     free(survey.locals);
     if (unmatched)
-        return fail(TUTTI_ERR_SETTING, "TUTTI_SOCKET_IFNAME is \"%s\", which matches no usable interface; there are%s",
-                    list, *present ? present : " none");
+        return fail(TUTTI_ERR_SETTING, "%s is \"%s\", which matches no usable interface; there are%s", variable, list,
+                    *present ? present : " none");
     return TUTTI_OK;
+}
+
+bool addresses_are_loopback(const struct addresses *addresses)
+{
+    for (int i = 0; i < addresses->count; i++)
+        if (!is_loopback(&addresses->ips[i]))
+            return false;
+    return addresses->count > 0;
 }
 
 tutti_status addresses_resolve(struct addresses *addresses, const char *host)

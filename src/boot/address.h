@@ -23,6 +23,9 @@ tutti_status addresses_of_host(struct addresses *addresses);
  * last error too. */
 tutti_status addresses_resolve(struct addresses *addresses, const char *host);
 
+/* Whether there are some, and none of them leads here from another host. */
+bool addresses_are_loopback(const struct addresses *addresses);
+
 enum address_nearness { ADDRESS_FAR, ADDRESS_NEAR, ADDRESS_OWN };
 
 /* Whether each address is one of this host's, or on the subnet of one that it offers. Returns this host's

@@ -194,6 +194,8 @@ void dial_describe(const struct dial *dial, char *text, size_t capacity)
         else
             text_append(text, capacity, "%s", faults[path->fault]);
     }
+    if (dial->target.process && addresses_are_loopback(&dial->target.addresses))
+        text_append(text, capacity, "; its SOCKET_IFNAME setting names only loopback, which no other host can reach");
 }
 
 void dial_destroy(struct dial *dial)

@@ -61,6 +61,7 @@ struct root {
     struct guest *table;
     int *arrivals; /* ranks, in order */
     int arrived, placed, announced;
+    int deaf, far; /* 1 + a rank that has no TCP port, and 1 + one that is not on the first arrival's host; or 0 */
     tutti_status status;
 };
 
@@ -304,6 +305,22 @@ static tutti_status check_arrival(struct root *root, const struct note *note)
     return TUTTI_OK;
 }
 
+/* Without this, a rank that cannot be called from another host would be taken for dead. */
+static tutti_status check_reach(struct root *root, int rank)
+{
+    const struct guest *table = root->table;
+    int first = root->arrivals[0];
+    root->deaf = table[rank].card.addresses.port ? root->deaf : rank + 1;
+    root->far = table[rank].host == table[first].host ? root->far : rank + 1;
+    if (!root->deaf || !root->far)
+        return TUTTI_OK;
+    int deaf = root->deaf - 1, other = table[deaf].host == table[first].host ? root->far - 1 : first;
+    return fail(TUTTI_ERR_SETTING,
+                "init: rank %d (host %s, pid %d) has no tcp in TUTTI_TRANSPORTS, but cannot share memory with rank %d "
+                "(host %s)",
+                deaf, table[deaf].card.host, table[deaf].card.pid, other, table[other].card.host);
+}
+
 static void take_arrival(struct root *root, struct wire *wire, const struct note *note)
 {
     struct neighbour *child = add_child(&root->node, wire, note);
@@ -317,6 +334,10 @@ static void take_arrival(struct root *root, struct wire *wire, const struct note
     int place = root->arrived++;
     root->arrivals[place] = note->rank;
     root->table[note->rank] = note->guest;
+    if ((status = check_reach(root, note->rank)) != TUTTI_OK) {
+        node_fail(&root->node, status);
+        return;
+    }
     if (place < FAN_OUT) {
         send_note(child, NOTE_PLACED, root_rank(root), NULL, 0);
         count_placed(root);
