@@ -22,13 +22,14 @@ static const char usage[] = "Usage: tutti info --plan [OPERATION] --hosts N [OPT
                             "  --json\n";
 
 struct unit {
-    const char *name;
+    const char *name; /* one with capitals must be typed so, since B is a byte and b a bit */
     double value;
 };
 
-static const struct unit times[] = {{"", 1}, {"ns", 1e-3}, {"us", 1}, {"ms", 1e3}, {0}};
-static const struct unit rates[] = {{"", 1},        {"g", 1},       {"gbit", 1},      {"gbps", 1}, {"gbit/s", 1},
-                                    {"mbit", 1e-3}, {"mbps", 1e-3}, {"mbit/s", 1e-3}, {0}};
+static const struct unit times[] = {{"", 1}, {"ns", 1e-3}, {"us", 1}, {"µs", 1}, {"ms", 1e3}, {0}};
+static const struct unit rates[] = {{"", 1},        {"GB/s", 8},    {"GBps", 8},    {"MB/s", 8e-3},   {"MBps", 8e-3},
+                                    {"g", 1},       {"gbit", 1},    {"gbps", 1},    {"gb/s", 1},      {"gbit/s", 1},
+                                    {"mbit", 1e-3}, {"mbps", 1e-3}, {"mb/s", 1e-3}, {"mbit/s", 1e-3}, {0}};
 static const struct unit sizes[] = {{"", 1},         {"b", 1},       {"k", 0x1p10},   {"kb", 0x1p10},
                                     {"kib", 0x1p10}, {"m", 0x1p20},  {"mb", 0x1p20},  {"mib", 0x1p20},
                                     {"g", 0x1p30},   {"gb", 0x1p30}, {"gib", 0x1p30}, {0}};
@@ -44,7 +45,8 @@ static double parse_figure(const char *option, const char *text, const struct un
         length--;
     for (const struct unit *unit = units; has_number && unit->name; unit++) {
         double figure = number * unit->value;
-        if (strlen(unit->name) == length && strncasecmp(name, unit->name, length) == 0 && figure <= 0x1p50 &&
+        int difference = (isupper((unsigned char)*unit->name) ? strncmp : strncasecmp)(name, unit->name, length);
+        if (strlen(unit->name) == length && difference == 0 && figure <= 0x1p50 &&
             (figure >= 1e-6 || (figure == 0 && units == sizes)))
             return figure;
     }
