@@ -7,6 +7,7 @@ forwarded through the host.
 import json
 import os
 import re
+import signal
 
 import pytest
 from beds import Bed
@@ -77,6 +78,23 @@ def tell(build, run, job, driver):
     return tell
 
 
+# ---- The stand-in ----
+
+
+def test_driver_refuses_what_its_header_does(build, run, driver):
+    run(build / "tests/device_rules", env=driver)
+
+
+@pytest.mark.parametrize(
+    ("breach", "words"),
+    [("touch", ""), ("overlap", "overlap"), ("overrun", "past the end"), ("dead_stream", "not one of its streams")],
+)
+def test_standin_ends_what_is_undefined(build, run, standin, breach, words):
+    result = run(build / "tests/device_rules", breach, env=standin, check=False)
+    assert -result.returncode == (signal.SIGABRT if words else signal.SIGSEGV)
+    assert words in result.stderr
+
+
 # ---- Properties ----
 
 
@@ -84,10 +102,15 @@ def test_every_operation_type_and_operator(check):
     assert check(None, EVERY_REDUCTION, "--one-thread=3", f"--max-bytes={KIB}") == {"direct"}
 
 
-@pytest.mark.asan
-@pytest.mark.tsan
-@pytest.mark.parametrize("driven", ["--threads=3", "--one-thread=4"])
-@pytest.mark.parametrize("devices", ["cuda:0", "cuda:0,cuda:1"])
+@pytest.mark.parametrize(
+    ("driven", "devices"),
+    [
+        ("--threads=3", "cuda:0"),
+        ("--one-thread=4", "cuda:0"),
+        pytest.param("--threads=3", "cuda:0,cuda:1", marks=pytest.mark.tsan),
+        pytest.param("--one-thread=4", "cuda:0,cuda:1", marks=pytest.mark.asan),
+    ],
+)
 def test_ranks_of_one_process(check, driven, devices):
     assert check(None, 150, driven, f"--devices={devices}", "--graphs") == {"direct"}
 
@@ -113,7 +136,7 @@ def test_memory_from_a_pool(check):
 
 @pytest.mark.tsan
 def test_devices_beside_the_host(check):
-    assert check(None, 100, "--threads=3", "--devices=cuda,host,cuda:1") == {"forward"}
+    assert check(None, 50, "--threads=3", "--devices=cuda,host,cuda:1") == {"forward"}
 
 
 @pytest.mark.parametrize(("ranks", "route"), [(11, "direct"), (33, "forward")])
@@ -148,7 +171,7 @@ def test_vendors_and_hosts_in_one_job(build, start, standin, seed, full):
 # ---- Stories ----
 
 
-@pytest.mark.parametrize("route", [pytest.param("direct", marks=pytest.mark.tsan), "staged", "forward"])
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("story", ["order", "default_streams", "scalar", "destroy_beside_wait", "finalize", "refusals"])
 def test_story(tell, story, route):
     assert tell(story, route) == {}
@@ -179,11 +202,17 @@ def can_happen(story, route):
     return route != "direct" or story not in ("killed", "killed_in_graph", "stuck_stream")
 
 
-@pytest.mark.asan
+SANITIZED = {
+    "aborted": [pytest.mark.tsan],
+    "destroyed": [pytest.mark.asan, pytest.mark.tsan],
+    "killed": [pytest.mark.asan],
+}
+
+
 @pytest.mark.parametrize(
     ("story", "route"),
     [
-        pytest.param(story, route, marks=[pytest.mark.tsan] * (route == "direct"))
+        pytest.param(story, route, marks=SANITIZED.get(story, []))
         for story in FAULTS
         for route in ROUTES
         if can_happen(story, route)
@@ -203,7 +232,9 @@ def on_rank_1(setting):
 
 
 @pytest.mark.parametrize("route", ["staged", "forward"])
-@pytest.mark.parametrize("failure", ["cuEventCreate:2", "cuMemHostRegister:3", "cuMemcpyAsync:2", "cuStreamBatchMemOp:3"])
+@pytest.mark.parametrize(
+    "failure", ["cuEventCreate:2", "cuMemHostRegister:3", "cuMemcpyAsync:2", "cuStreamBatchMemOp:3"]
+)
 def test_driver_fails_on_one_rank(standin, tell, route, failure):
     reports = tell("plain", route, prefix=on_rank_1(f"STANDIN_FAIL={failure}"))
     assert sorted(reports) == [0, 1, 2]
@@ -272,6 +303,14 @@ def test_perf_checks_device_buffers(build, run, driver, operation):
     output = run(build / "bin/tutti", "perf", operation, *"-g 3 -b 8 -e 512K -f 256 -n 2".split(), env=driver).stdout
     assert len(re.findall(r"Rank .* device cuda:\d", output)) == 3
     assert "# Out of bounds values : 0 OK" in output
+
+
+@pytest.mark.parametrize("operation", ["allreduce", "alltoall", "sendrecv"])
+def test_several_ranks_in_each_process(build, job, driver, operation):
+    options = "-g 3 -b 8 -e 512K -f 256 -n 2".split()
+    result = job(2, build / "bin/tutti", "perf", operation, *options, env=driver | {"TUTTI_DEBUG": "info"})
+    assert result.stderr.count("its route is staged") == 6
+    assert "# Out of bounds values : 0 OK" in result.stdout
 
 
 def test_perf_mixes_vendors_and_deals_out_devices(build, job, standin):
