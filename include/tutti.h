@@ -385,13 +385,13 @@ typedef struct tutti_device {
     int index; /* as the vendor's runtime counts them */
 } tutti_device;
 
-const char *tutti_vendor_name(tutti_vendor vendor); /* NULL if there is no such vendor */
+const char *tutti_vendor_name(tutti_vendor id); /* NULL if there is no such vendor */
 
 /* Loads the vendor's driver. If the result is 0, tutti_last_error() says why. */
-int tutti_device_count(tutti_vendor vendor);
+int tutti_device_count(tutti_vendor id);
 
 /* The calling thread's device of that vendor, as set by cudaSetDevice() or its like; the host if it has none. */
-tutti_device tutti_device_current(tutti_vendor vendor);
+tutti_device tutti_device_current(tutti_vendor id);
 
 /* The device whose memory this is; the host for all that the processor can touch. It starts no driver. */
 tutti_device tutti_device_of(const void *address);

@@ -15,6 +15,7 @@ from beds import Bed
 KIB = 1 << 10
 EVERY_REDUCTION = 17 * 14 * 14  # operations, types, operators
 APART = {"TUTTI_TRANSPORTS": "tcp"}  # makes each process a host
+FEW_SIZES = ["-b8", "-e512K", "-f256", "-n2"]  # for tutti perf
 ROUTES = ["direct", "staged", "forward"]
 
 
@@ -295,27 +296,27 @@ def test_info_lists_devices_or_says_why_not(build, run, standin):
     assert only["cuda"]["note"] == "TUTTI_DEVICE is musa"
 
 
-@pytest.mark.parametrize(
-    "operation",
-    "allreduce reduce broadcast allgather reduce_scatter alltoall gather scatter sendrecv scan exscan barrier".split(),
-)
+OPERATIONS = ["allreduce", "reduce", "broadcast", "allgather", "reduce_scatter", "alltoall", "gather", "scatter"]
+OPERATIONS += ["sendrecv", "scan", "exscan", "barrier"]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_perf_checks_device_buffers(build, run, driver, operation):
-    output = run(build / "bin/tutti", "perf", operation, *"-g 3 -b 8 -e 512K -f 256 -n 2".split(), env=driver).stdout
+    output = run(build / "bin/tutti", "perf", operation, "-g3", *FEW_SIZES, env=driver).stdout
     assert len(re.findall(r"Rank .* device cuda:\d", output)) == 3
     assert "# Out of bounds values : 0 OK" in output
 
 
 @pytest.mark.parametrize("operation", ["allreduce", "alltoall", "sendrecv"])
 def test_several_ranks_in_each_process(build, job, driver, operation):
-    options = "-g 3 -b 8 -e 512K -f 256 -n 2".split()
-    result = job(2, build / "bin/tutti", "perf", operation, *options, env=driver | {"TUTTI_DEBUG": "info"})
+    result = job(2, build / "bin/tutti", "perf", operation, "-g3", *FEW_SIZES, env=driver | {"TUTTI_DEBUG": "info"})
     assert result.stderr.count("its route is staged") == 6
     assert "# Out of bounds values : 0 OK" in result.stdout
 
 
 def test_perf_mixes_vendors_and_deals_out_devices(build, job, standin):
     choose = ["sh", "-c", 'export TUTTI_DEVICE=$(echo cuda host musa | cut -d" " -f$((RANK + 1))); exec "$@"', "sh"]
-    output = job(3, *choose, build / "bin/all_reduce_perf", *"-t 2 -b 1K -e 64K -f 8 -n 2".split(), env=standin).stdout
+    output = job(3, *choose, build / "bin/all_reduce_perf", "-t2", *FEW_SIZES, env=standin).stdout
     assert re.findall(r"Rank .* device (\S+)", output) == ["cuda:0", "cuda:1", "cpu", "cpu", "musa:0", "musa:1"]
     assert "# Out of bounds values : 0 OK" in output
 

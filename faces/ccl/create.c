@@ -66,7 +66,7 @@ struct making {
 static ncclResult_t begin(struct making *making, const char *call, ncclComm_t parent, ncclComm_t *output,
                           const ncclConfig_t *config)
 {
-    *making = (struct making){call, parent, output, NCCL_CONFIG_INITIALIZER, .device = {TUTTI_HOST}};
+    *making = (struct making){call, parent, output, NCCL_CONFIG_INITIALIZER, .engine = NULL};
     if (!output)
         return refuse(call, ncclInvalidArgument, "the pointer to the new communicator is NULL");
     if (parent && !config)

@@ -268,11 +268,14 @@ tutti_status devices_submit(tutti_request *request, tutti_request **handle)
 {
     struct station *station = &request->comm->relay->station;
     struct call call = call_of(request);
-    struct work *work = NULL;
+    struct work *work = work_create(station, &call);
+    if (!work) {
+        request_end(request, TUTTI_ERR_MEMORY);
+        return refuse(fail(TUTTI_ERR_MEMORY, "no memory for a request"));
+    }
     tutti_status status = check_request(request, handle);
     if (status == TUTTI_OK)
-        status =
-            (work = work_create(station, &call)) ? check_work(work) : fail(TUTTI_ERR_MEMORY, "no memory for a request");
+        status = check_work(work);
     if (status == TUTTI_OK && request->kind == REQUEST_RECV && request->envelope)
         *request->envelope = (tutti_envelope){call.root, 0, call.recv.bytes};
 

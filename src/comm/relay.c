@@ -56,7 +56,8 @@ static bool relay_collective(struct relay *relay)
     if (!work)
         return false;
     engine_lock();
-    relay_queue(relay, relay->errand = work);
+    relay->errand = work;
+    relay_queue(relay, work);
     engine_unlock();
     return true;
 }

@@ -4,9 +4,11 @@
 
 #define PER_THREAD_STREAM ((void *)2) /* means another stream in each thread, so no other can enqueue on it */
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): their first arguments are names */
 #define each_station(station, stations) \
     for (struct station *station = (stations); station; station = station->part.next)
 #define each_work(work, works) for (struct work *work = (works); work; work = work->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* ---- Planning ---- */
 

@@ -30,10 +30,10 @@ struct handle {
 };
 
 struct mem_op {
-    int operation;
+    int operation, padding;
     void *address;
     uint64_t value;
-    unsigned flags;
+    unsigned flags, more_padding;
     uint64_t reserved[2];
 };
 
@@ -255,8 +255,8 @@ static void send_signals(void *stream, const struct signal *signals, int count)
 {
     struct mem_op batch[MOST_SIGNALS];
     for (int i = 0; i < count; i++)
-        batch[i] = (struct mem_op){signals[i].waits ? MEM_OP_WAIT_64 : MEM_OP_WRITE_64, signals[i].address,
-                                   signals[i].value, signals[i].waits ? WAIT_EQUAL : 0};
+        batch[i] = (struct mem_op){signals[i].waits ? MEM_OP_WAIT_64 : MEM_OP_WRITE_64, .address = signals[i].address,
+                                   .value = signals[i].value, .flags = signals[i].waits ? WAIT_EQUAL : 0};
     CALL(cuStreamBatchMemOp, stream, (unsigned)count, batch, 0);
 }
 

@@ -9,9 +9,11 @@ struct crew {
     int hub;
 };
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): its first argument is a name */
 #define each_rank(rank, set)                                                                           \
     for (uint32_t rank##_rest = (set), rank; rank##_rest && (rank = __builtin_ctz(rank##_rest), true); \
          rank##_rest &= rank##_rest - 1)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static void *select_rank(const struct crew *crew, unsigned rank)
 {

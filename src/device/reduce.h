@@ -230,7 +230,7 @@ INLINE void terms_combine(tutti_type type, int op, term *totals, const term *ter
 INLINE void reduce_line(tutti_type type, const struct device_job *job, size_t index)
 {
     size_t offset = index * JOB_LINE, left = job->bytes - offset;
-    term totals[JOB_LINE], terms[JOB_LINE];
+    term totals[JOB_LINE] = {{0}}, terms[JOB_LINE] = {{0}};
     line first = line_load(job->inputs[0] + offset, left), next = first, result = {{0}};
     if (job->input_count > 1)
         next = line_load(job->inputs[1] + offset, left);

@@ -235,7 +235,7 @@ static void refusals(struct rank *self)
 
     tutti_comm *mixed;
     OK(tutti_comm_dup(self->host, &mixed, NULL));
-    OK(tutti_comm_attach(mixed, self->rank ? self->device : (tutti_device){TUTTI_HOST}, NULL));
+    OK(tutti_comm_attach(mixed, self->rank ? self->device : (tutti_device){TUTTI_HOST, 0}, NULL));
     if (self->rank == 0)
         REFUSED(tutti_broadcast(mixed, self->data, self->data, 1, TUTTI_UINT32, 0, NULL), TUTTI_ERR_ARGUMENT,
                 "this rank is attached to the host");
@@ -432,12 +432,13 @@ static void tell(tutti_comm *world)
     CUDA(cuStreamDestroy(self.other_stream));
 }
 
-#define STORIES(X)                                                                                           \
-    X(order)                                                                                                 \
-    X(default_streams)                                                                                       \
-    X(scalar) X(destroy_beside_wait) X(finalize) X(same_bits) X(refusals) X(other_count) X(other_operator)   \
-        X(other_graph) X(other_message) X(other_block) X(aborted) X(absent) X(absent_sender) X(stuck_stream) \
-            X(destroyed) X(killed) X(killed_in_graph) X(plain)
+#define STORIES(X)                                                                                                   \
+    X(order)                                                                                                         \
+    X(default_streams)                                                                                               \
+    X(scalar)                                                                                                        \
+    X(destroy_beside_wait) X(finalize) X(same_bits) X(refusals) X(other_count) X(other_operator) X(other_graph)      \
+        X(other_message) X(other_block) X(aborted) X(absent) X(absent_sender) X(stuck_stream) X(destroyed) X(killed) \
+            X(killed_in_graph) X(plain)
 
 int main(int argc, char **argv)
 {

@@ -148,15 +148,16 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
         struct operation operation = *next;
         if (next->kind == OP_FOLLOW)
             operation.mark.count += starts[next->mark.stream->lane];
-        if (next->event && (!event_exists(next->event) || next->event->capture))
+        CUevent event = next->event;
+        if (event && (!event_exists(event) || event->capture))
             forbid("a graph is launched whose event has been destroyed, or captured");
-        if (next->event)
+        if (event)
             operation = (struct operation){.kind = OP_FOLLOW};
-        if (next->kind == OP_WAIT_EXTERNAL)
-            operation.mark = next->event->mark;
+        if (event && next->kind == OP_WAIT_EXTERNAL)
+            operation.mark = event->mark;
         processor_enqueue(next->stream, operation);
-        if (next->kind == OP_RECORD_EXTERNAL)
-            next->event->mark = end_of(next->stream);
+        if (event && next->kind == OP_RECORD_EXTERNAL)
+            event->mark = end_of(next->stream);
     }
     stream_follow(hStream, end_of(graph->lanes[0]));
     return CUDA_SUCCESS;

@@ -6,6 +6,7 @@
 #define NAME(prefix, name) JOIN(prefix, name)
 
 /* As in a runtime, a call gives the thread a device if it has none, and an error is kept until it is asked for. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): one argument is a list of parameters */
 #define CALL(prefix, name, parameters, result)        \
     int NAME(prefix, name) parameters;                \
     int NAME(prefix, name) parameters                 \
@@ -16,6 +17,7 @@
         last_error = error ? (int)error : last_error; \
         return (int)error;                            \
     }
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 struct attributes {
     int type, device;
