@@ -159,6 +159,14 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
 tutti_status tutti_task_start(tutti_status (*step)(void *context), void *context, tutti_request **request);
 void tutti_task_wake(void);
 
+/* A task that the library's own thread steps too, so it answers messages while the program computes. Its step looks at
+ * a request with tutti_is_complete(), and waits only for one that is complete. */
+tutti_status tutti_task_serve(tutti_status (*step)(void *context), void *context, tutti_request **request);
+
+/* For a thread that a library starts behind the program's back. Like Tutti's own, it will run none of the user's
+ * operators, and only the tasks that serve. */
+void tutti_thread_hide(void);
+
 /* Operations that this thread calls between the two are only noted, and must pass NULL for their request. The
  * outermost end starts them all, and is complete when they all are; so their order cannot deadlock. If one was
  * refused, the end returns its error and starts none. */

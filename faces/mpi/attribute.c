@@ -174,6 +174,8 @@ int mpi_attribute_get(struct object *object, int keyval, void *attribute_val, in
     if (object->kind == KIND_COMM && comm_predefines(keyval, &predefined)) {
         value = (void *)predefined;
         *flag = value != NULL;
+    } else if (object->kind == KIND_WIN && win_predefines((struct win *)object, keyval, &value)) {
+        *flag = true;
     } else {
         struct keyval *key;
         TRY(key_find(keyval, object->kind, &key));

@@ -1,8 +1,6 @@
 /* The shape and bounds of a datatype, and what can be asked about one. */
 #include "datatype.h"
 
-__extension__ typedef __int128 wide; /* holds any product of two counts */
-
 static void datatype_destroy(void *self)
 {
     struct datatype *type = self;
@@ -136,6 +134,19 @@ static bool is_dense(const struct datatype *type)
     return type->repeats <= 1 || !type->size || type->stride == type->period;
 }
 
+static bool is_tangled(const struct datatype *type)
+{
+    MPI_Aint end = type->true_lb;
+    for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++) {
+        const struct datatype *part = block->type;
+        MPI_Aint start = block->displacement + part->true_lb;
+        if (part->is_tangled || start < end || (block->length > 1 && part->extent < part->true_extent))
+            return true;
+        end = start + (block->length - 1) * part->extent + part->true_extent;
+    }
+    return type->repeats > 1 && type->stride < end - type->true_lb;
+}
+
 int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride)
 {
     type->repeats = repeats;
@@ -146,6 +157,7 @@ int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride)
     if (!find_bounds(type) || !find_sizes(type))
         return fail(MPI_ERR_ARG, "the new datatype's size or bounds do not fit in 64 bits");
     type->is_dense = is_dense(type);
+    type->is_tangled = is_tangled(type);
     type->is_contiguous = type->is_dense && (type->extent == type->size || !type->size);
     return MPI_SUCCESS;
 }

@@ -16,6 +16,10 @@ typedef long double quad;
 typedef __float128 quad;
 #endif
 
+__extension__ typedef __int128 wide; /* holds any product of two counts */
+
+enum { PIECE_BYTES = 16 << 10 }; /* of the copies that scattered data passes through */
+
 /* The engine's operators keep their numbers. */
 enum { OP_MINLOC = TUTTI_OP_COUNT, OP_MAXLOC, OP_REPLACE, OP_NO_OP, OP_USER };
 
@@ -49,6 +53,7 @@ struct datatype {
     bool is_committed;
     bool is_dense;      /* an element's stream lies in one piece, at true_lb */
     bool is_contiguous; /* and so does that of any number of elements */
+    bool is_tangled;    /* some byte of an element's stream does not lie past the one before it */
 
     /* Of a predefined type. The two sets have a bit for each operator. */
     uint32_t ops, engine_ops; /* that MPI defines on it; those that the engine does, on `lanes` of `engine_type` */
@@ -106,6 +111,17 @@ struct walk {
  * only a binary search for each level of the type, so a long stream can be walked in pieces. */
 void datatype_walk(struct walk *walk, const struct datatype *type, MPI_Aint origin, MPI_Count offset, MPI_Count bytes);
 
+/* The same for endless `runs`. */
+void runs_walk(struct walk *walk, struct runs runs, MPI_Count offset, MPI_Count bytes);
+
+/* A walk that copies what it visits to a stream, or from one. */
+struct copying {
+    struct walk walk;
+    char *stream;
+};
+void pack_runs(struct walk *copying, const struct runs *runs);
+void unpack_runs(struct walk *copying, const struct runs *runs);
+
 /* A buffer of the program's. */
 struct data {
     tutti_packer packer;
@@ -140,6 +156,14 @@ static inline int data_flag(const struct data *data, int flag)
 void data_pack(const struct data *data, size_t offset, void *to, size_t bytes);
 void data_unpack(const struct data *data, size_t offset, const void *from, size_t bytes);
 
+/* The same with no checks, for `bytes` of the stream of any number of elements. */
+struct data data_at(MPI_Aint origin, struct datatype *type, size_t bytes);
+
+/* ---- status.c ---- */
+
+/* Turns a length of the type's stream from bytes into predefined elements, or back. -1 if it ends inside one. */
+MPI_Count length_convert(const struct datatype *type, MPI_Count length, bool from_bytes);
+
 /* ---- device.c; none of these is needed unless process.may_have_devices ---- */
 
 struct twin {
@@ -149,6 +173,9 @@ struct twin {
 };
 
 bool is_on_device(const void *buffer);
+
+/* Refuses data that is on a device. */
+int data_require_host(const struct data *data, const char *argument);
 
 /* If the data is on a device, moves it to a new twin of `extent` bytes, which is to be freed. It copies nothing. */
 int data_make_twin(struct data *data, size_t extent, struct twin **made);

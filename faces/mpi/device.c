@@ -41,3 +41,10 @@ bool device_copy(void *to, const void *from, size_t bytes)
         process_abort("a copy of device memory", tutti_last_error(), 1);
     return true;
 }
+
+int data_require_host(const struct data *data, const char *argument)
+{
+    if (process.may_have_devices && data->bytes && is_on_device((void *)(data->origin + data->type->true_lb)))
+        return fail(MPI_ERR_BUFFER, "%s is on a device, but must be on the host", argument);
+    return MPI_SUCCESS;
+}

@@ -162,6 +162,21 @@ int fail_unsupported(const char *chapter)
     return fail(MPI_ERR_UNSUPPORTED_OPERATION, "Tutti does not support this function (%s)", chapter);
 }
 
+int error_share(tutti_comm *engine, int error)
+{
+    int rank = tutti_comm_rank(engine), first = error ? rank : INT_MAX;
+    TRY(engine_result(tutti_allreduce(engine, &first, &first, 1, TUTTI_INT32, TUTTI_MIN, NULL)));
+    if (first == INT_MAX)
+        return MPI_SUCCESS;
+    struct {
+        int error;
+        char cause[sizeof last.cause];
+    } report = {error};
+    text_copy(report.cause, sizeof report.cause, last.cause);
+    TRY(engine_result(tutti_broadcast(engine, &report, &report, sizeof report, TUTTI_UINT8, first, NULL)));
+    return error ? error : fail(report.error, "on rank %d, %s", first, report.cause);
+}
+
 /* ---- Handlers ---- */
 
 void errhandler_init(struct object *object, struct errhandler *chosen)

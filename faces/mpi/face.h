@@ -156,6 +156,9 @@ void error_blame(void *owner);
 int error_raise(const char *function, void *owner, int error) __attribute__((cold));
 int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status) __attribute__((cold));
 
+/* A collective. If any rank has an error, those that have none return the lowest such rank's. */
+int error_share(tutti_comm *engine, int error);
+
 /* Sets a new object's handler: `chosen`, or MPI_ERRORS_ARE_FATAL for NULL. */
 void errhandler_init(struct object *object, struct errhandler *chosen);
 
@@ -170,7 +173,17 @@ struct info *info_create(void);
 struct info *info_copy(const struct info *info); /* of NULL: an empty one */
 void info_put(struct info *info, const char *key, const char *value);
 void info_put_number(struct info *info, const char *key, long long value);
+bool info_is(const struct info *info, const char *key, const char *word); /* whatever its case and spaces */
 void info_describe_environment(void); /* fills MPI_INFO_ENV */
+
+/* ---- file/, window/ ---- */
+
+/* Let go of the engine, for those that the program has not freed. */
+void files_close_all(void);
+void windows_close_all(void);
+
+/* Tells whether MPI defines the key. */
+bool win_predefines(struct win *win, int keyval, void **value);
 
 /* ---- process.c ---- */
 
@@ -194,6 +207,8 @@ _Noreturn void process_abort(const char *function, const char *cause, int status
 
 enum form { BLOCKING, NONBLOCKING, PERSISTENT };
 enum send_mode { SEND_STANDARD, SEND_SYNCHRONOUS, SEND_BUFFERED };
+enum file_pointer { EXPLICIT, INDIVIDUAL, SHARED };
+enum flushing { FLUSH_LOCAL, FLUSH_REMOTE, FLUSH_AND_UNLOCK };
 enum group_operation { GROUP_UNION, GROUP_INTERSECTION, GROUP_DIFFERENCE };
 
 /* An array of int, or in a large-count form one of MPI_Count or MPI_Aint. */

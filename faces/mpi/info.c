@@ -209,3 +209,14 @@ int mpi_info_get_nthkey(struct info *info, int n, char *key)
     face_unlock();
     return n >= 0 && n < count ? MPI_SUCCESS : fail(MPI_ERR_ARG, "n is %d, but there are %d keys", n, count);
 }
+
+bool info_is(const struct info *info, const char *key, const char *word)
+{
+    static const char spaces[] = " \t\r\n";
+    const char *value = info_value(info, key);
+    size_t length = strlen(word);
+    if (!value)
+        return false;
+    value += strspn(value, spaces);
+    return strncasecmp(value, word, length) == 0 && !value[length + strspn(value + length, spaces)];
+}

@@ -1,8 +1,6 @@
 /* Operators, and how each is applied to the streams of a datatype. */
 #include "datatype.h"
 
-enum { PIECE_BYTES = 16 << 10 }; /* of the copies that scattered data is combined in */
-
 __attribute__((constructor)) static void predefine_ops(void)
 {
 #define ROW(name, number)                                                  \

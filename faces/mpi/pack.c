@@ -14,8 +14,7 @@ static inline bool is_run(const struct walk *walk, const struct datatype *type, 
            (!walk->is_typed || (type->basic && !type->basic->block_count));
 }
 
-/* Visits a part of the stream of endless `runs`, whose first and last may be cut. */
-static void walk_runs(struct walk *walk, struct runs runs, MPI_Count offset, MPI_Count bytes)
+void runs_walk(struct walk *walk, struct runs runs, MPI_Count offset, MPI_Count bytes)
 {
     if (runs.stride == runs.bytes || offset + bytes <= runs.bytes) {
         walk->visit(walk, &(struct runs){runs.start + offset, 0, bytes, 1, runs.type});
@@ -49,7 +48,7 @@ static void walk_element(struct walk *walk, const struct datatype *type, MPI_Ain
     const struct block *block = type->blocks;
     if (type->block_count == 1 && is_run(walk, block->type, block->length)) {
         MPI_Aint start = origin + block->displacement + block->type->true_lb;
-        walk_runs(walk, (struct runs){start, type->stride, type->period, 0, block->type->basic}, offset, bytes);
+        runs_walk(walk, (struct runs){start, type->stride, type->period, 0, block->type->basic}, offset, bytes);
         return;
     }
     if (offset) {
@@ -78,7 +77,7 @@ void datatype_walk(struct walk *walk, const struct datatype *type, MPI_Aint orig
     if (!bytes)
         return;
     if (is_run(walk, type, 1)) {
-        walk_runs(walk, (struct runs){origin + type->true_lb, type->extent, type->size, 0, type->basic}, offset, bytes);
+        runs_walk(walk, (struct runs){origin + type->true_lb, type->extent, type->size, 0, type->basic}, offset, bytes);
         return;
     }
     if (offset >= type->size) {
@@ -120,19 +119,14 @@ static inline __attribute__((always_inline)) void copy_runs(char *to, MPI_Aint t
     }
 }
 
-struct copying {
-    struct walk walk;
-    char *stream;
-};
-
-static void pack_runs(struct walk *walk, const struct runs *runs)
+void pack_runs(struct walk *walk, const struct runs *runs)
 {
     struct copying *copying = (struct copying *)walk;
     copy_runs(copying->stream, runs->bytes, (const char *)runs->start, runs->stride, runs);
     copying->stream += runs->bytes * runs->count;
 }
 
-static void unpack_runs(struct walk *walk, const struct runs *runs)
+void unpack_runs(struct walk *walk, const struct runs *runs)
 {
     struct copying *copying = (struct copying *)walk;
     copy_runs((char *)runs->start, runs->stride, copying->stream, runs->bytes, runs);
@@ -182,13 +176,18 @@ int data_describe(struct data *data, const void *buffer, MPI_Count count, struct
     if (!type->is_contiguous && process.may_have_devices && bytes &&
         is_on_device((void *)((MPI_Aint)buffer + type->true_lb)))
         return fail(MPI_ERR_BUFFER, "%s is on a device, so %s must be contiguous", names->buffer, names->type);
-    *data = (struct data){{packer_pack, packer_unpack}, (MPI_Aint)buffer, type, (size_t)bytes, type->is_contiguous};
+    *data = data_at((MPI_Aint)buffer, type, (size_t)bytes);
     return MPI_SUCCESS;
+}
+
+struct data data_at(MPI_Aint origin, struct datatype *type, size_t bytes)
+{
+    return (struct data){{packer_pack, packer_unpack}, origin, type, bytes, type->is_contiguous};
 }
 
 struct data data_of_bytes(const void *buffer, size_t bytes)
 {
-    return (struct data){{packer_pack, packer_unpack}, (MPI_Aint)buffer, datatype_of(MPI_BYTE), bytes, true};
+    return data_at((MPI_Aint)buffer, datatype_of(MPI_BYTE), bytes);
 }
 
 /* ---- The program's own packing ---- */

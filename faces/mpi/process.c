@@ -35,6 +35,8 @@ static int leave(void)
 {
     tutti_comm *everyone = process.everyone;
     orphans_abandon();
+    files_close_all();
+    windows_close_all();
     comms_close_all();
     process.everyone = NULL;
     return engine_result(tutti_comm_destroy(everyone));

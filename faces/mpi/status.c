@@ -59,8 +59,7 @@ int mpi_get_count(const MPI_Status *status, struct datatype *datatype, MPI_Count
     return MPI_SUCCESS;
 }
 
-/* Turns a length of the type's stream from bytes into predefined elements, or back. -1 if it ends inside one. */
-static MPI_Count convert_length(const struct datatype *type, MPI_Count length, bool from_bytes)
+MPI_Count length_convert(const struct datatype *type, MPI_Count length, bool from_bytes)
 {
     if (!length || !type->size)
         return length ? -1 : 0;
@@ -73,7 +72,7 @@ static MPI_Count convert_length(const struct datatype *type, MPI_Count length, b
     length %= from / type->repeats;
     for (const struct block *block = type->blocks; length; block++) {
         MPI_Count piece = MIN(length, block->length * (from_bytes ? block->type->size : block->type->elements));
-        MPI_Count converted = convert_length(block->type, piece, from_bytes);
+        MPI_Count converted = length_convert(block->type, piece, from_bytes);
         if (converted < 0)
             return -1;
         result += converted;
@@ -84,14 +83,14 @@ static MPI_Count convert_length(const struct datatype *type, MPI_Count length, b
 
 int mpi_get_elements(const MPI_Status *status, struct datatype *datatype, MPI_Count *count)
 {
-    MPI_Count elements = convert_length(datatype, bytes_of(status), true);
+    MPI_Count elements = length_convert(datatype, bytes_of(status), true);
     *count = elements < 0 ? MPI_UNDEFINED : elements;
     return MPI_SUCCESS;
 }
 
 int mpi_status_set_elements(MPI_Status *status, struct datatype *datatype, MPI_Count count)
 {
-    MPI_Count bytes = count < 0 ? -1 : convert_length(datatype, count, false);
+    MPI_Count bytes = count < 0 ? -1 : length_convert(datatype, count, false);
     if (bytes < 0)
         return fail(MPI_ERR_COUNT, "count is %lld, which no message of this datatype has", (long long)count);
     set_bytes(status, (uint64_t)bytes, status->MPI_internal[1] & 1);

@@ -47,17 +47,14 @@ static enum progress progress_all(bool in_service)
     bool moved = link_poll();
     enum progress progress = queues_drive(in_service);
     engine_unlock();
-    return moved ? PROGRESS_MADE : progress;
+    enum progress of_tasks = unlikely(load_relaxed(&task_count)) ? tasks_drive(in_service) : PROGRESS_NONE;
+    return moved ? PROGRESS_MADE : of_tasks > progress ? of_tasks : progress;
 }
 
 enum progress engine_progress(void)
 {
     engine_note_caller();
-    if (unlikely(is_library_thread))
-        return progress_all(true);
-    enum progress progress = progress_all(false);
-    enum progress of_tasks = unlikely(load_relaxed(&task_count)) ? tasks_drive() : PROGRESS_NONE;
-    return of_tasks > progress ? of_tasks : progress;
+    return progress_all(is_library_thread);
 }
 
 /* The thread that is in the way may be waiting for a core, which frequent looks would only take from it. */
@@ -128,6 +125,8 @@ static void stand_in(struct waiter *waiter, bool has_work, double deadline)
     else
         waiter_reset(waiter);
     enum progress progress = progress_all(true);
+    if (serving_count) /* what their steps have started is not a sign of the program */
+        store_relaxed(&engine_has_caller, false);
     if (progress != PROGRESS_MADE)
         waiter_sleep(waiter, loop_fd(LOOP_CONTROL),
                      has_work || progress ? wake_time(waiter, progress, deadline) : deadline);
@@ -147,7 +146,7 @@ static void *serve(void *unused)
             last_work = now;
         service.has_new_work = false;
         bool is_brisk = service.is_brisk = now < last_work + brisk_seconds;
-        bool has_work = link_is_busy() || !queues_are_empty();
+        bool has_work = link_is_busy() || !queues_are_empty() || serving_count;
         engine_unlock();
 
         if (atomic_exchange(&engine_has_caller, false) || sleeping_callers)
@@ -159,6 +158,7 @@ static void *serve(void *unused)
             continue;
         }
         waiter_reset(&waiter);
+        is_brisk |= serving_count > 0; /* a request may come just after the program's last call */
         stand_by(fmin(due, now + (is_brisk ? brisk_tick : has_work || wait_has_sockets ? slow_tick : INFINITY)));
     }
     engine_unlock();

@@ -56,6 +56,7 @@ struct tutti_request {
         struct task {
             tutti_status (*step)(void *context);
             void *context;
+            bool serves; /* the library's threads step it too */
             struct list in_tasks;
             _Atomic tutti_status status;
             char *cause;
@@ -108,9 +109,9 @@ void queue_drain(tutti_comm *comm);
 
 /* ---- task.c ---- */
 
-extern atomic_int task_count; /* of those that are not complete */
+extern atomic_int task_count, serving_count; /* of those that are not complete; of those among them that serve */
 
-enum progress tasks_drive(void); /* without the engine's lock */
+enum progress tasks_drive(bool in_service); /* without the engine's lock */
 tutti_status task_result(const struct task *task);
 
 /* ---- messages.c ---- */

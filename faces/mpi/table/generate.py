@@ -263,6 +263,8 @@ class Body:
 
     def statements(self) -> list[str]:
         function = self.function
+        if "files" in function.flags:
+            self.owner = "fh_ ? (void *)fh_ : &null_file" if self.owner == "fh_" else "&null_file"
         raise_error = f'error_raise("MPI_{function.name}", {self.owner}, '
         call = f"mpi_{function.implementation}({', '.join(self.arguments)})"
         if "cast" in function.flags:

@@ -1,0 +1,306 @@
+/* When a rank may access a window, and how its accesses are completed: fences, post and start, locks and flushes. */
+#include "window.h"
+
+static int check_mode(int mode, int allowed)
+{
+    return mode & ~allowed ? fail(MPI_ERR_ASSERT, "assert is %d, which has a bit that this call does not take", mode)
+                           : MPI_SUCCESS;
+}
+
+/* ---- Completing ---- */
+
+/* The reply, one byte, says whether the target has turned an order down. */
+static int ask_for_completion(struct win *win, int rank, bool unlocks, char *reply)
+{
+    struct target *target = &win->targets[rank];
+    struct data taken = data_of_bytes(reply, 1);
+    if (!target->is_dirty && !unlocks)
+        return MPI_SUCCESS;
+    win->dirty_count -= target->is_dirty;
+    target->is_dirty = false;
+    struct order order = {unlocks ? UNLOCK : FLUSH, target->is_exclusive, .bytes = 1};
+    return order_send(win, rank, order, NULL, NULL, &taken, 0);
+}
+
+/* Completes all accesses to the ranks from `first` to before `end`, and gives up the locks that their servers hold. */
+static int complete(struct win *win, int first, int end, enum flushing flushing)
+{
+    bool has_questions = flushing == FLUSH_AND_UNLOCK || (flushing == FLUSH_REMOTE && win->dirty_count);
+    char one = 0, *replies = has_questions && end - first > 1 ? allocate((size_t)(end - first), 1) : &one;
+    int error = MPI_SUCCESS;
+    for (int rank = first; has_questions && rank < end && !error; rank++) {
+        const struct target *target = &win->targets[rank];
+        bool unlocks = flushing == FLUSH_AND_UNLOCK && target->lock == HELD && !target->control;
+        error = ask_for_completion(win, rank, unlocks, &replies[rank - first]);
+    }
+    int later_error = errands_finish(win, end - first > 1 ? MPI_ANY_SOURCE : first);
+    error = error ? error : later_error;
+    const char *stray = has_questions ? memchr(replies, true, (size_t)(end - first)) : NULL;
+    if (stray && !error)
+        error = fail(MPI_ERR_RMA_RANGE, "an access to rank %d was outside the memory that it has attached",
+                     first + (int)(stray - replies));
+    if (replies != &one)
+        free(replies);
+    atomic_thread_fence(memory_order_seq_cst); /* pairs with the target's MPI_Win_sync, or with its own completion */
+    return error;
+}
+
+int mpi_win_sync(struct win *win)
+{
+    if (win->server) /* a program that polls its memory need not wait for the service thread */
+        tutti_probe(win->engine, win->group->rank, TAG_ORDER, 0, NULL);
+    atomic_thread_fence(memory_order_seq_cst); /* pairs with complete() */
+    return engine_result(tutti_comm_status(win->engine));
+}
+
+/* ---- Active targets ---- */
+
+int mpi_win_fence(int mode, struct win *win)
+{
+    TRY(check_mode(mode, MPI_MODE_NOSTORE | MPI_MODE_NOPUT | MPI_MODE_NOPRECEDE | MPI_MODE_NOSUCCEED));
+    win_enter(win);
+    win->is_fenced = !(mode & MPI_MODE_NOSUCCEED);
+    int error = win_leave(win, complete(win, 0, win->group->size, FLUSH_REMOTE));
+    tutti_status status = tutti_barrier(win->engine, NULL);
+    return error ? error : engine_result(status);
+}
+
+/* The group's ranks in the window. The caller frees them. */
+static int translate(const struct win *win, const struct group *group, int **ranks)
+{
+    int *in_window = group_invert(win->group), error = MPI_SUCCESS;
+    *ranks = allocate((size_t)group->size, sizeof **ranks);
+    for (int i = 0; i < group->size && !error; i++)
+        if (((*ranks)[i] = in_window[group->members[i]]) == MPI_UNDEFINED)
+            error = fail(MPI_ERR_GROUP, "rank %d of group is not one of the window's", i);
+    free(in_window);
+    return error;
+}
+
+static int expose(struct win *win, const int *ranks, int count, bool tells)
+{
+    if (win->exposure)
+        return fail(MPI_ERR_RMA_SYNC, "the window is posted already");
+    tutti_request **pending = win->exposure = allocate(2 * (size_t)count, sizeof(tutti_request *));
+    win->exposure_count = 2 * count;
+    for (int i = 0; i < count; i++) {
+        TRY(engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_COMPLETED, NULL, pending++)));
+        if (tells)
+            TRY(engine_result(tutti_send(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, pending++)));
+    }
+    return MPI_SUCCESS;
+}
+
+int mpi_win_post(struct group *group, int mode, struct win *win)
+{
+    int *ranks;
+    TRY(check_mode(mode, MPI_MODE_NOCHECK | MPI_MODE_NOSTORE | MPI_MODE_NOPUT));
+    int error = translate(win, group, &ranks);
+    error = error ? error : expose(win, ranks, group->size, !(mode & MPI_MODE_NOCHECK));
+    free(ranks);
+    return error;
+}
+
+int mpi_win_wait(struct win *win, int *flag)
+{
+    if (!win->exposure)
+        return fail(MPI_ERR_RMA_SYNC, "the window is not posted");
+    int error = MPI_SUCCESS;
+    for (; win->exposure_count; win->exposure_count--) {
+        tutti_status status = (flag ? tutti_test : tutti_wait)(win->exposure[win->exposure_count - 1]);
+        if (status == TUTTI_PENDING)
+            break;
+        error = error ? error : engine_result(status);
+    }
+    if (flag)
+        *flag = !win->exposure_count;
+    if (!win->exposure_count) {
+        free(win->exposure);
+        win->exposure = NULL;
+    }
+    return error;
+}
+
+int mpi_win_start(struct group *group, int mode, struct win *win)
+{
+    int *ranks;
+    TRY(check_mode(mode, MPI_MODE_NOCHECK));
+    if (win->is_started || win->lock_count || win->is_locked_all)
+        return fail(MPI_ERR_RMA_SYNC, "the window is started or locked already");
+    int error = translate(win, group, &ranks);
+    for (int i = 0; i < group->size && !error && !(mode & MPI_MODE_NOCHECK); i++)
+        error = engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, NULL, NULL));
+    win_enter(win);
+    for (int i = 0; i < group->size && !error; i++)
+        win->targets[ranks[i]].is_started = true;
+    win->is_started = !error;
+    win->is_fenced = false;
+    free(ranks);
+    return win_leave(win, error);
+}
+
+int mpi_win_complete(struct win *win)
+{
+    if (!win->is_started)
+        return fail(MPI_ERR_RMA_SYNC, "the window is not started");
+    win_enter(win);
+    int error = complete(win, 0, win->group->size, FLUSH_REMOTE);
+    for (int rank = 0; rank < win->group->size; rank++) {
+        if (!win->targets[rank].is_started)
+            continue;
+        win->targets[rank].is_started = false;
+        tutti_status status = tutti_send(win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_COMPLETED, NULL);
+        error = error ? error : engine_result(status);
+    }
+    win->is_started = false;
+    return win_leave(win, error);
+}
+
+/* ---- Locks ----
+ *
+ * A rank of the target's host takes a free lock by itself. All others, and all who must wait, queue at its server. */
+
+bool lock_try(struct control *control, bool is_exclusive, uint32_t queue)
+{
+    uint32_t word = control->lock, hindrances = is_exclusive ? UINT32_MAX : LOCK_IS_EXCLUSIVE | LOCK_HAS_QUEUE;
+    while (!(word & hindrances & ~queue))
+        if (atomic_compare_exchange_weak(&control->lock, &word, word + (is_exclusive ? LOCK_IS_EXCLUSIVE : 1)))
+            return true;
+    return false;
+}
+
+bool lock_give(struct control *control, bool is_exclusive)
+{
+    return atomic_fetch_sub(&control->lock, is_exclusive ? LOCK_IS_EXCLUSIVE : 1) & LOCK_HAS_QUEUE;
+}
+
+/* Lets go of the mutex while it waits, if asked to: another thread may have to unlock another target meanwhile. */
+static int acquire(struct win *win, int rank, bool lets_go)
+{
+    struct target *target = &win->targets[rank];
+    tutti_request *grant;
+    target->lock = HELD;
+    if (target->control && lock_try(target->control, target->is_exclusive, 0))
+        return MPI_SUCCESS;
+    TRY(engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_GRANT, NULL, &grant)));
+    int error = order_send(win, rank, (struct order){LOCK, target->is_exclusive}, NULL, NULL, NULL, 0);
+    if (error)
+        tutti_cancel(grant);
+    if (lets_go)
+        win_leave(win, MPI_SUCCESS);
+    tutti_status status = tutti_wait(grant);
+    if (lets_go)
+        win_enter(win);
+    return error ? error : engine_result(status);
+}
+
+/* After complete(), which has given up a lock on another host. */
+static int release(struct win *win, int rank)
+{
+    struct target *target = &win->targets[rank];
+    bool has_queue = target->lock == HELD && target->control && lock_give(target->control, target->is_exclusive);
+    target->lock = UNLOCKED;
+    if (!has_queue)
+        return MPI_SUCCESS;
+    TRY(order_send(win, rank, (struct order){RETRY_LOCKS}, NULL, NULL, NULL, 0));
+    return errands_finish(win, rank);
+}
+
+static int check_lockable(const struct win *win, int mode)
+{
+    TRY(check_mode(mode, MPI_MODE_NOCHECK));
+    if (win->has_no_locks && !(mode & MPI_MODE_NOCHECK))
+        return fail(MPI_ERR_RMA_SYNC, "the window was made with the hint no_locks");
+    if (win->is_started || win->is_locked_all)
+        return fail(MPI_ERR_RMA_SYNC, "the window is %s already", win->is_started ? "started" : "locked on all ranks");
+    return MPI_SUCCESS;
+}
+
+static int lock_one(struct win *win, int rank, bool is_exclusive, int mode)
+{
+    struct target *target = &win->targets[rank];
+    TRY(check_lockable(win, mode));
+    if (target->lock != UNLOCKED)
+        return fail(MPI_ERR_RMA_SYNC, "rank %d is locked already", rank);
+    win->lock_count++;
+    win->is_fenced = false;
+    target->is_exclusive = is_exclusive;
+    target->lock = TRUSTED;
+    return mode & MPI_MODE_NOCHECK ? MPI_SUCCESS : acquire(win, rank, true);
+}
+
+int mpi_win_lock(int lock_type, int rank, int mode, struct win *win)
+{
+    if (lock_type != MPI_LOCK_SHARED && lock_type != MPI_LOCK_EXCLUSIVE)
+        return fail(MPI_ERR_LOCKTYPE, "lock_type is %d, which is neither shared nor exclusive", lock_type);
+    if (rank == MPI_PROC_NULL)
+        return MPI_SUCCESS;
+    TRY(win_check_rank(win, rank, "rank"));
+    win_enter(win);
+    return win_leave(win, lock_one(win, rank, lock_type == MPI_LOCK_EXCLUSIVE, mode));
+}
+
+/* A rank of another host is locked when it is first accessed, so a large job sends no message to each. */
+static int lock_all(struct win *win, int mode)
+{
+    TRY(check_lockable(win, mode));
+    if (win->lock_count)
+        return fail(MPI_ERR_RMA_SYNC, "a rank is locked already");
+    win->is_locked_all = true;
+    win->is_fenced = false;
+    for (int rank = 0; rank < win->group->size; rank++) {
+        struct target *target = &win->targets[rank];
+        target->is_exclusive = false;
+        target->lock = mode & MPI_MODE_NOCHECK ? TRUSTED : DEFERRED;
+        if (target->lock == DEFERRED && target->control)
+            TRY(acquire(win, rank, false));
+    }
+    return MPI_SUCCESS;
+}
+
+int mpi_win_lock_all(int mode, struct win *win)
+{
+    win_enter(win);
+    return win_leave(win, lock_all(win, mode));
+}
+
+int epoch_admit(struct win *win, int rank)
+{
+    const struct target *target = &win->targets[rank];
+    if (target->lock == DEFERRED)
+        return acquire(win, rank, false);
+    if (target->lock == UNLOCKED && !target->is_started && !win->is_fenced)
+        return fail(MPI_ERR_RMA_SYNC, "no fence, start or lock has opened the window of rank %d", rank);
+    return MPI_SUCCESS;
+}
+
+static int flush(struct win *win, int first, int end, enum flushing flushing)
+{
+    int error = complete(win, first, end, flushing);
+    for (int rank = first; flushing == FLUSH_AND_UNLOCK && rank < end; rank++) {
+        int later_error = release(win, rank);
+        error = error ? error : later_error;
+    }
+    return error;
+}
+
+int mpi_win_flush(int rank, struct win *win, int flushing)
+{
+    if (rank == MPI_PROC_NULL)
+        return MPI_SUCCESS;
+    TRY(win_check_rank(win, rank, "rank"));
+    win_enter(win);
+    if (win->targets[rank].lock == UNLOCKED || (flushing == FLUSH_AND_UNLOCK && win->is_locked_all))
+        return win_leave(win, fail(MPI_ERR_RMA_SYNC, "MPI_Win_lock has not locked rank %d", rank));
+    win->lock_count -= flushing == FLUSH_AND_UNLOCK;
+    return win_leave(win, flush(win, rank, rank + 1, flushing));
+}
+
+int mpi_win_flush_all(struct win *win, int flushing)
+{
+    win_enter(win);
+    if (!win->is_locked_all && (flushing == FLUSH_AND_UNLOCK || !win->lock_count))
+        return win_leave(win, fail(MPI_ERR_RMA_SYNC, "the window is not locked"));
+    win->is_locked_all &= flushing != FLUSH_AND_UNLOCK;
+    return win_leave(win, flush(win, 0, win->group->size, flushing));
+}

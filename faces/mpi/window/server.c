@@ -1,0 +1,161 @@
+/* The target's side of orders. It has one message pending at a time, so orders take effect in the order of their
+ * arrival, and the reply to one says that all before it are done. */
+#include "window.h"
+
+struct waiter {
+    int rank;
+    bool is_exclusive;
+};
+
+struct server {
+    struct win *win;
+    tutti_request *task, *pending;
+    atomic_bool must_stop;
+    enum { WORKING, LISTENING } state;
+    tutti_envelope envelope;
+    struct pattern pattern;
+    struct slice place;
+    struct waiter *queue; /* for the lock; a rank is in it at most once */
+    int queue_length;
+    bool *has_strayed; /* for each rank: an order of its was outside the attached memory */
+    char reply[PIECE_BYTES];
+    union {
+        struct order order;
+        char message[MOST_ORDER_BYTES];
+    };
+};
+
+static tutti_status answer(struct server *server, int rank, int tag, size_t bytes)
+{
+    return tutti_send(server->win->engine, server->reply, bytes, TUTTI_UINT8, rank, tag, &server->pending);
+}
+
+/* Grants the lock to the first in the queue if it can, and then sets *status. */
+static bool grant(struct server *server, tutti_status *status)
+{
+    struct control *control = server->win->own->control;
+    if (!server->queue_length || !lock_try(control, server->queue->is_exclusive, LOCK_HAS_QUEUE))
+        return false;
+    int rank = server->queue->rank;
+    memmove(server->queue, server->queue + 1, (size_t)--server->queue_length * sizeof *server->queue);
+    if (!server->queue_length)
+        control->lock &= ~(uint32_t)LOCK_HAS_QUEUE;
+    *status = answer(server, rank, TAG_GRANT, 0);
+    return true;
+}
+
+/* The origin has checked the range of any but a dynamic window. */
+static bool find_place(struct server *server)
+{
+    struct runs *runs = (struct runs *)(&server->order + 1);
+    for (size_t i = 0; server->win->flavor == MPI_WIN_FLAVOR_DYNAMIC && i < server->order.run_count; i++)
+        if (!win_has_attached(server->win, &runs[i]))
+            return false;
+    server->pattern = (struct pattern){.runs = runs, .count = server->order.run_count, .bytes = server->order.bytes};
+    server->place = slice_of_pattern(&server->pattern, (MPI_Aint)server->win->base);
+    return true;
+}
+
+/* Lets the origin's messages complete with no data. It learns why at its next flush. */
+static tutti_status turn_down(struct server *server, int rank)
+{
+    const struct order *order = &server->order;
+    server->has_strayed[rank] = true;
+    if (order->verb == PUT && order->bytes > PIECE_BYTES)
+        return tutti_recv(server->win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_BODY, NULL, &server->pending);
+    return order->verb == PUT || order->verb == UPDATE ? TUTTI_OK : answer(server, rank, TAG_REPLY, 0);
+}
+
+static tutti_status access_memory(struct server *server, int rank)
+{
+    struct win *win = server->win;
+    const struct order *order = &server->order;
+    const char *given = (const char *)(order + 1) + order->run_count * sizeof(struct runs);
+    struct fold fold;
+    int error;
+    if (!find_place(server))
+        return turn_down(server, rank);
+    if (order->verb == GET)
+        return slice_send(&server->place, win->engine, rank, TAG_REPLY, &server->pending);
+    if (order->verb == PUT && order->bytes > PIECE_BYTES)
+        return slice_recv(&server->place, win->engine, rank, TAG_BODY, &server->pending);
+    if (order->verb == PUT) {
+        slice_unpack(&server->place, given);
+        return TUTTI_OK;
+    }
+    if (order->verb == SWAP_IF_EQUAL)
+        error = swap_in_place(win, win->own->control, server->place.start, given, order->bytes, server->reply);
+    else if (!(error = fold_describe(&fold, object_find(KIND_OP, order->op), object_find(KIND_DATATYPE, order->type))))
+        error = update_in_place(win, win->own->control, &fold, &server->place, given,
+                                order->verb == UPDATE ? NULL : server->reply);
+    if (error)
+        return TUTTI_ERR_ABORTED;
+    return order->verb == UPDATE ? TUTTI_OK : answer(server, rank, TAG_REPLY, order->bytes);
+}
+
+static tutti_status carry_out(struct server *server, int rank)
+{
+    struct control *control = server->win->own->control;
+    switch (server->order.verb) {
+    case LOCK:
+        server->queue[server->queue_length++] = (struct waiter){rank, server->order.is_exclusive};
+        control->lock |= LOCK_HAS_QUEUE; /* whoever gives up the lock after this sends RETRY_LOCKS */
+        return TUTTI_OK;
+    case RETRY_LOCKS: return TUTTI_OK;
+    case UNLOCK: lock_give(control, server->order.is_exclusive); /* fall through */
+    case FLUSH:
+        server->reply[0] = server->has_strayed[rank];
+        server->has_strayed[rank] = false;
+        return answer(server, rank, TAG_REPLY, 1);
+    default: return access_memory(server, rank);
+    }
+}
+
+static tutti_status server_step(void *context)
+{
+    struct server *server = context;
+    tutti_status status = TUTTI_OK;
+    while (status == TUTTI_OK) {
+        if (server->must_stop)
+            tutti_cancel(server->pending);
+        if (!tutti_is_complete(server->pending))
+            return TUTTI_PENDING;
+        status = tutti_wait(server->pending);
+        server->pending = NULL;
+        if (status != TUTTI_OK && status != TUTTI_ERR_TRUNCATED) /* which a body that was turned down is */
+            break;
+        if (server->state == LISTENING) {
+            server->state = WORKING;
+            status = carry_out(server, server->envelope.source);
+        } else if (!grant(server, &status)) {
+            server->state = LISTENING;
+            status = tutti_recv(server->win->engine, server->message, sizeof server->message, TUTTI_UINT8,
+                                TUTTI_ANY_SOURCE, TAG_ORDER, &server->envelope, &server->pending);
+        }
+    }
+    if (!server->must_stop && tutti_comm_status(server->win->engine) == TUTTI_OK) /* or the origins would wait on */
+        tutti_comm_abort(server->win->engine, tutti_status_text(status));
+    return status;
+}
+
+int server_start(struct win *win)
+{
+    struct server *server = win->server = allocate(1, sizeof *server);
+    server->win = win;
+    server->queue = allocate((size_t)win->group->size, sizeof *server->queue);
+    server->has_strayed = allocate((size_t)win->group->size, sizeof *server->has_strayed);
+    return engine_result(tutti_task_serve(server_step, server, &server->task));
+}
+
+void server_stop(struct win *win)
+{
+    struct server *server = win->server;
+    if (!server)
+        return;
+    server->must_stop = true;
+    tutti_wait(server->task);
+    free(server->queue);
+    free(server->has_strayed);
+    free(server);
+    win->server = NULL;
+}

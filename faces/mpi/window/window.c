@@ -1,0 +1,343 @@
+/* The life of a window: its memory, who can map it, and what can be asked about it. */
+#include "window.h"
+
+#include <search.h>
+
+/* What a rank tells the others. A key is 0 for memory that none can map. */
+struct card {
+    MPI_Aint size, unit;
+    size_t memory_key, control_key;
+};
+
+struct region {
+    MPI_Aint start, size;
+};
+
+void win_enter(struct win *win)
+{
+    pthread_mutex_lock(&win->mutex);
+}
+
+int win_leave(struct win *win, int error)
+{
+    pthread_mutex_unlock(&win->mutex);
+    if (win->watchers) /* their steps may have found the mutex taken */
+        tutti_task_wake();
+    return error;
+}
+
+int win_check_rank(const struct win *win, int rank, const char *argument)
+{
+    if (rank < 0 || rank >= win->group->size)
+        return fail(MPI_ERR_RANK, "%s is %d, but the ranks are 0 to %d", argument, rank, win->group->size - 1);
+    return MPI_SUCCESS;
+}
+
+/* ---- Making and freeing ---- */
+
+static void win_close(void *self)
+{
+    struct win *win = self;
+    server_stop(win);
+    tutti_comm_destroy(win->engine);
+    win->engine = NULL;
+}
+
+void windows_close_all(void)
+{
+    objects_visit(KIND_WIN, win_close);
+}
+
+static void win_destroy(void *self)
+{
+    struct win *win = self;
+    win_close(win);
+    errands_finish(win, MPI_ANY_SOURCE); /* there are none, unless the communicator has failed */
+    mpi_free_mem(win->allocation);
+    mpi_free_mem(win->own->control);
+    tdestroy(win->regions, free);
+    object_release(win->group);
+    pthread_mutex_destroy(&win->mutex);
+    free(win->targets);
+    free(win->exposure);
+}
+
+/* Memory that nobody else can map still makes a window, whose server then does the work. */
+static int allocate_mappable(size_t bytes, void *address)
+{
+    return tutti_mem_alloc(address, bytes) == TUTTI_OK ? MPI_SUCCESS : buffer_allocate(bytes, address);
+}
+
+/* NULL if it cannot be done. */
+static void *map(struct win *win, int rank, size_t key, size_t bytes)
+{
+    void *memory;
+    bool is_near = tutti_comm_host(win->engine, rank) == tutti_comm_host(win->engine, win->group->rank);
+    return key && is_near && tutti_mem_map(win->engine, rank, key, bytes, &memory) == TUTTI_OK ? memory : NULL;
+}
+
+/* Rank 0 allocates all parts, back to back. */
+static int share_one_block(struct win *win)
+{
+    size_t total = 0, key = 0;
+    int error = MPI_SUCCESS;
+    for (int rank = 0; rank < win->group->size; rank++) {
+        if (tutti_comm_host(win->engine, rank) != 0)
+            return fail(MPI_ERR_RMA_SHARED, "ranks 0 and %d of comm share no memory", rank);
+        if (__builtin_add_overflow(total, win->targets[rank].size, &total))
+            return fail(MPI_ERR_SIZE, "the ranks' sizes come to more than 64 bits");
+    }
+    if (win->group->rank == 0 && !(error = engine_result(tutti_mem_alloc(&win->allocation, total))))
+        key = tutti_mem_key(win->allocation, total);
+    TRY(error_share(win->engine, error));
+    TRY(engine_result(tutti_broadcast(win->engine, &key, &key, sizeof key, TUTTI_UINT8, 0, NULL)));
+    void *block = win->allocation;
+    if (total && win->group->rank)
+        error = engine_result(tutti_mem_map(win->engine, 0, key, total, &block));
+    TRY(error_share(win->engine, error));
+    char *part = block;
+    for (int rank = 0; part && rank < win->group->size; part += win->targets[rank++].size)
+        win->targets[rank].memory = part;
+    win->base = win->own->memory;
+    return MPI_SUCCESS;
+}
+
+static int trade_cards(struct win *win)
+{
+    struct card *cards = allocate((size_t)win->group->size, sizeof *cards), *own = &cards[win->group->rank];
+    *own = (struct card){win->size, win->own->unit, win->size ? tutti_mem_key(win->base, (size_t)win->size) : 0,
+                         tutti_mem_key(win->own->control, sizeof(struct control))};
+    int error = engine_result(tutti_allgather(win->engine, own, cards, sizeof *own, TUTTI_UINT8, NULL));
+    for (int rank = 0; rank < win->group->size && !error; rank++) {
+        struct target *target = &win->targets[rank];
+        if (target == win->own)
+            continue;
+        *target = (struct target){.size = cards[rank].size, .unit = cards[rank].unit};
+        target->control = map(win, rank, cards[rank].control_key, sizeof(struct control));
+        target->memory = target->control ? map(win, rank, cards[rank].memory_key, (size_t)target->size) : NULL;
+    }
+    free(cards);
+    return error;
+}
+
+static int start_serving(struct win *win)
+{
+    uint8_t has_orders = win->flavor == MPI_WIN_FLAVOR_DYNAMIC;
+    for (const struct target *target = win->targets; target < win->targets + win->group->size; target++)
+        has_orders |= target->size && !(target->memory && target->control);
+    TRY(engine_result(tutti_allreduce(win->engine, &has_orders, &has_orders, 1, TUTTI_UINT8, TUTTI_MAX, NULL)));
+    bool gets_orders = has_orders && (win->size || win->flavor == MPI_WIN_FLAVOR_DYNAMIC);
+    return gets_orders || !win->has_no_locks ? server_start(win) : MPI_SUCCESS;
+}
+
+static int prepare_own_part(struct win *win)
+{
+    if (win->size < 0)
+        return fail_negative(MPI_ERR_SIZE, "size", win->size);
+    if (win->own->unit <= 0)
+        return fail(MPI_ERR_DISP, "disp_unit is %lld, but must be 1 or more", (long long)win->own->unit);
+    if (win->flavor == MPI_WIN_FLAVOR_CREATE) {
+        struct data memory = data_of_bytes(win->base, (size_t)win->size);
+        TRY(win->size && !win->base ? fail(MPI_ERR_BASE, "base is NULL") : data_require_host(&memory, "base"));
+    } else if (win->flavor == MPI_WIN_FLAVOR_ALLOCATE) {
+        TRY(allocate_mappable((size_t)win->size, &win->allocation));
+        win->base = win->allocation;
+    }
+    win->own->memory = win->base;
+    TRY(allocate_mappable(sizeof(struct control), &win->own->control));
+    memset(win->own->control, 0, sizeof(struct control));
+    return MPI_SUCCESS;
+}
+
+static int win_open(struct win *win, struct comm *comm)
+{
+    TRY(comm_require_intra(comm, "comm"));
+    TRY(engine_result(tutti_comm_dup(comm->engine, &win->engine, NULL)));
+    tutti_comm_set_name(win->engine, "window");
+    TRY(error_share(win->engine, prepare_own_part(win)));
+    TRY(trade_cards(win));
+    if (win->flavor == MPI_WIN_FLAVOR_SHARED)
+        TRY(share_one_block(win));
+    return start_serving(win);
+}
+
+static int win_make(int flavor, void *base, MPI_Aint size, MPI_Count unit, const struct info *info, struct comm *comm,
+                    struct win **made)
+{
+    struct win *win = object_create(KIND_WIN, sizeof *win, win_destroy);
+    errhandler_init(&win->object, NULL);
+    pthread_mutex_init(&win->mutex, NULL);
+    win->group = object_hold(comm->group);
+    win->flavor = flavor;
+    win->model = MPI_WIN_UNIFIED;
+    win->attribute_unit = count_narrow(unit);
+    win->base = base;
+    win->size = size;
+    win->has_no_locks = info_is(info, "no_locks", "true");
+    win->targets = allocate((size_t)comm->group->size, sizeof *win->targets);
+    win->own = &win->targets[comm->rank];
+    *win->own = (struct target){.size = size, .unit = unit};
+    int error = win_open(win, comm);
+    if (error)
+        object_release(win);
+    else
+        *made = win;
+    return error;
+}
+
+int mpi_win_create(void *base, MPI_Aint size, MPI_Count disp_unit, struct info *info, struct comm *comm,
+                   struct win **win)
+{
+    return win_make(MPI_WIN_FLAVOR_CREATE, base, size, disp_unit, info, comm, win);
+}
+
+int mpi_win_allocate(MPI_Aint size, MPI_Count disp_unit, struct info *info, struct comm *comm, void *baseptr,
+                     struct win **win, int flavor)
+{
+    TRY(win_make(flavor, NULL, size, disp_unit, info, comm, win));
+    memcpy(baseptr, &(*win)->base, sizeof(void *));
+    return MPI_SUCCESS;
+}
+
+int mpi_win_create_dynamic(struct info *info, struct comm *comm, struct win **win)
+{
+    return win_make(MPI_WIN_FLAVOR_DYNAMIC, MPI_BOTTOM, 0, 1, info, comm, win);
+}
+
+int mpi_win_free(struct win **handle)
+{
+    struct win *win = *handle;
+    if (win->lock_count || win->is_locked_all || win->is_started || win->exposure)
+        return fail(MPI_ERR_RMA_SYNC, "the window is still locked, started or posted");
+    TRY(mpi_win_fence(MPI_MODE_NOSUCCEED, win));
+    TRY(attributes_delete(&win->object));
+    object_release(win);
+    *handle = NULL;
+    return MPI_SUCCESS;
+}
+
+/* ---- Dynamic memory ---- */
+
+/* Regions that overlap are equal. An empty one takes up a byte here, so that it can be found. */
+static int region_compare(const void *left, const void *right)
+{
+    const struct region *a = left, *b = right;
+    return (a->start - MAX(b->size, 1) >= b->start) - (b->start - MAX(a->size, 1) >= a->start);
+}
+
+static int require_dynamic(const struct win *win)
+{
+    return win->flavor == MPI_WIN_FLAVOR_DYNAMIC ? MPI_SUCCESS : fail(MPI_ERR_RMA_FLAVOR, "win is not a dynamic one");
+}
+
+int mpi_win_attach(struct win *win, void *base, MPI_Aint size)
+{
+    TRY(require_dynamic(win));
+    if (size < 0)
+        return fail_negative(MPI_ERR_SIZE, "size", size);
+    struct data memory = data_of_bytes(base, (size_t)size);
+    TRY(data_require_host(&memory, "base"));
+    struct region *region = duplicate(&(struct region){(MPI_Aint)base, size}, 1, sizeof *region);
+    face_lock();
+    struct region **found = tsearch(region, &win->regions, region_compare);
+    bool is_new = found && *found == region;
+    face_unlock();
+    if (is_new)
+        return MPI_SUCCESS;
+    free(region);
+    return fail(MPI_ERR_RMA_ATTACH, "%lld bytes at %p overlap memory that is attached", (long long)size, base);
+}
+
+/* Needs the face's lock. */
+static struct region *region_at(struct win *win, MPI_Aint address)
+{
+    struct region **found = address < 0 ? NULL : tfind(&(struct region){address, 1}, &win->regions, region_compare);
+    return found ? *found : NULL;
+}
+
+int mpi_win_detach(struct win *win, const void *base)
+{
+    TRY(require_dynamic(win));
+    face_lock();
+    struct region *region = region_at(win, (MPI_Aint)base);
+    bool is_there = region && region->start == (MPI_Aint)base;
+    if (is_there)
+        tdelete(region, &win->regions, region_compare);
+    face_unlock();
+    if (!is_there)
+        return fail(MPI_ERR_BASE, "base (%p) is not where any attached memory starts", base);
+    free(region);
+    return MPI_SUCCESS;
+}
+
+/* The bytes may lie in several regions that adjoin. */
+static bool covers(struct win *win, MPI_Aint start, MPI_Count bytes)
+{
+    MPI_Aint reached = start;
+    for (struct region *region; reached - start < bytes && (region = region_at(win, reached)) && region->size;)
+        reached = region->start + region->size;
+    return reached - start >= bytes;
+}
+
+bool win_has_attached(struct win *win, const struct runs *runs)
+{
+    MPI_Aint reach = (runs->count - 1) * runs->stride;
+    MPI_Count checked = 0;
+    face_lock();
+    if (covers(win, runs->start + MIN(reach, 0), llabs(reach) + runs->bytes))
+        checked = runs->count;
+    while (checked < runs->count && covers(win, runs->start + checked * runs->stride, runs->bytes))
+        checked++;
+    face_unlock();
+    return checked == runs->count;
+}
+
+/* ---- Queries ---- */
+
+int mpi_win_shared_query(struct win *win, int rank, MPI_Aint *size, MPI_Count *disp_unit, void *baseptr)
+{
+    if (win->flavor == MPI_WIN_FLAVOR_DYNAMIC)
+        return fail(MPI_ERR_RMA_FLAVOR, "win is a dynamic one");
+    if (rank == MPI_PROC_NULL) /* the first that has any memory */
+        for (rank = 0; rank < win->group->size - 1 && !win->targets[rank].size;)
+            rank++;
+    TRY(win_check_rank(win, rank, "rank"));
+    const struct target *target = &win->targets[rank];
+    *size = target->memory ? target->size : 0;
+    *disp_unit = target->unit;
+    memcpy(baseptr, &target->memory, sizeof(void *));
+    return MPI_SUCCESS;
+}
+
+int mpi_win_get_group(struct win *win, struct group **group)
+{
+    *group = object_hold(win->group);
+    return MPI_SUCCESS;
+}
+
+int mpi_win_set_info(struct win *win, struct info *info)
+{
+    (void)win, (void)info; /* the one hint that counts is fixed when the window is made */
+    return MPI_SUCCESS;
+}
+
+int mpi_win_get_info(struct win *win, struct info **info_used)
+{
+    info_put(*info_used = info_create(), "no_locks", win->has_no_locks ? "true" : "false");
+    info_put(*info_used, "accumulate_ordering", "rar,raw,war,waw");
+    info_put(*info_used, "accumulate_ops", "same_op_no_op");
+    info_put(*info_used, "mpi_memory_alloc_kinds", "mpi,system");
+    return MPI_SUCCESS;
+}
+
+bool win_predefines(struct win *win, int keyval, void **value)
+{
+    switch (keyval) {
+    case MPI_WIN_BASE: *value = win->base; return true;
+    case MPI_WIN_SIZE: *value = &win->size; return true;
+    case MPI_WIN_DISP_UNIT: *value = &win->attribute_unit; return true;
+    case MPI_WIN_CREATE_FLAVOR: *value = &win->flavor; return true;
+    case MPI_WIN_MODEL: *value = &win->model; return true;
+    default: return false;
+    }
+}
