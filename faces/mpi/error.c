@@ -262,7 +262,9 @@ int error_raise(const char *function, void *owner, int error)
     struct object *blamed = last.blamed;
     last.blamed = NULL;
     last.function = function;
-    handler_run(function, owner ? owner : blamed ? blamed : default_owner(), error);
+    if (blamed && (!owner || owner == &null_file))
+        owner = blamed;
+    handler_run(function, owner ? owner : default_owner(), error);
     object_release(blamed);
     return error;
 }

@@ -1,0 +1,301 @@
+/* Every read and write: where it starts, how it is converted, and which thread runs it. */
+#include "file.h"
+
+enum { CONVERSION_BYTES = 4 << 20 };
+
+struct access {
+    struct request request;
+    struct job job;
+    struct transfer transfer; /* holds its file and its type */
+    bool is_together;
+    int error;
+    char *cause; /* of that, on its way from one thread to another */
+    atomic_bool is_done;
+};
+
+/* ---- Pointers ---- */
+
+int shared_pointer_update(struct file *file, MPI_Op op, MPI_Offset operand, MPI_Offset *old)
+{
+    TRY(mpi_fetch_and_op(&operand, old, datatype_of(MPI_OFFSET), 0, 0, object_find(KIND_OP, (uintptr_t)op),
+                         file->shared));
+    return mpi_win_flush(0, file->shared, FLUSH_LOCAL);
+}
+
+/* A collective that gives the ranks one stretch after another, from the shared pointer on. */
+static int take_in_order(struct file *file, MPI_Offset length, MPI_Offset *offset)
+{
+    int last = file->group->size - 1;
+    struct {
+        MPI_Offset start, error;
+    } taken = {0};
+    TRY(engine_result(tutti_scan(file->engine, &length, offset, 1, TUTTI_INT64, TUTTI_SUM, NULL)));
+    if (file->group->rank == last)
+        taken.error = shared_pointer_update(file, MPI_SUM, *offset, &taken.start);
+    TRY(engine_result(tutti_broadcast(file->engine, &taken, &taken, sizeof taken, TUTTI_UINT8, last, NULL)));
+    *offset += taken.start - length;
+    return taken.error ? fail((int)taken.error, "the shared pointer of '%s' is out of reach", file->path) : MPI_SUCCESS;
+}
+
+static int require_seekable(const struct file *file)
+{
+    if (file->amode & MPI_MODE_SEQUENTIAL)
+        return fail(MPI_ERR_UNSUPPORTED_OPERATION, "'%s' is open with MPI_MODE_SEQUENTIAL", file->path);
+    return MPI_SUCCESS;
+}
+
+static int find_sought(struct file *file, MPI_Offset current, MPI_Offset offset, int whence, MPI_Offset *sought)
+{
+    MPI_Offset from = whence == MPI_SEEK_CUR ? current : 0;
+    TRY(require_seekable(file));
+    if (whence == MPI_SEEK_END)
+        TRY(view_find_end(file, &from));
+    else if (whence != MPI_SEEK_SET && whence != MPI_SEEK_CUR)
+        return fail(MPI_ERR_ARG, "whence is %d, which is none of MPI_SEEK_SET, MPI_SEEK_CUR and MPI_SEEK_END", whence);
+    if (__builtin_add_overflow(from, offset, sought) || *sought < 0)
+        return fail(MPI_ERR_ARG, "offset is %lld, which from %lld leads out of the view", (long long)offset,
+                    (long long)from);
+    return MPI_SUCCESS;
+}
+
+int mpi_file_seek(struct file *file, MPI_Offset offset, int whence)
+{
+    TRY(find_sought(file, file->pointer, offset, whence, &offset));
+    file->pointer = offset;
+    return MPI_SUCCESS;
+}
+
+int mpi_file_get_position(struct file *file, MPI_Offset *offset)
+{
+    *offset = file->pointer;
+    return require_seekable(file);
+}
+
+int mpi_file_get_position_shared(struct file *file, MPI_Offset *offset)
+{
+    return shared_pointer_update(file, MPI_SUM, 0, offset);
+}
+
+static int seek_shared(struct file *file, MPI_Offset offset, int whence)
+{
+    MPI_Offset current;
+    TRY(mpi_file_get_position_shared(file, &current));
+    TRY(find_sought(file, current, offset, whence, &offset));
+    return shared_pointer_update(file, MPI_REPLACE, offset, &current);
+}
+
+int mpi_file_seek_shared(struct file *file, MPI_Offset offset, int whence)
+{
+    file_settle(file);
+    TRY(engine_result(tutti_barrier(file->engine, NULL))); /* all have made their last use of it */
+    return error_share(file->engine, file->group->rank ? MPI_SUCCESS : seek_shared(file, offset, whence));
+}
+
+/* ---- Running ---- */
+
+/* One buffer's worth. *is_last is set if the file has ended. */
+static int run_portion(struct access *access, struct transfer *stored, char *buffer, int error, bool *is_last)
+{
+    struct transfer *transfer = &access->transfer;
+    const struct representation *representation = transfer->file->view.representation;
+    size_t rest = error || *is_last ? 0 : transfer->data.bytes - transfer->moved;
+    struct portion portion = {transfer->moved, MIN(rest, CONVERSION_BYTES)};
+    if (rest && !(error = representation_fit(representation, &transfer->data, CONVERSION_BYTES, &portion)) &&
+        !portion.bytes)
+        error = fail(MPI_ERR_CONVERSION, "one element takes more than %d bytes in the file", CONVERSION_BYTES);
+    if (!error && transfer->writes)
+        error = representation_convert(representation, &transfer->data, portion, buffer, true);
+    stored->data = data_of_bytes(buffer, portion.stored_bytes);
+    TRY(access->is_together ? transfer_together(stored, error) : error ? error : transfer_alone(stored));
+    if (stored->moved < portion.stored_bytes) {
+        *is_last = true;
+        TRY(representation_fit(representation, &transfer->data, stored->moved, &portion));
+    }
+    stored->position += (MPI_Count)portion.stored_bytes;
+    transfer->moved += portion.bytes;
+    *is_last |= transfer->moved == transfer->data.bytes;
+    return transfer->writes ? MPI_SUCCESS : representation_convert(representation, &transfer->data, portion, buffer, false);
+}
+
+static int run_converting(struct access *access, int error)
+{
+    struct transfer stored = access->transfer;
+    tutti_comm *engine = stored.file->engine;
+    char *buffer = NULL;
+    bool is_last = false;
+    error = error ? error : buffer_allocate(CONVERSION_BYTES, &buffer);
+    for (uint8_t goes_on = true; goes_on;) {
+        error = run_portion(access, &stored, buffer, error, &is_last);
+        goes_on = !error && !is_last;
+        if (access->is_together && tutti_allreduce(engine, &goes_on, &goes_on, 1, TUTTI_UINT8, TUTTI_MAX, NULL))
+            break;
+    }
+    free(buffer);
+    return access->is_together ? error_share(engine, error) : error;
+}
+
+static int run(struct access *access, int error)
+{
+    if (access->transfer.file->view.representation)
+        return run_converting(access, error);
+    return access->is_together ? transfer_together(&access->transfer, error) : transfer_alone(&access->transfer);
+}
+
+/* ---- In a worker ---- */
+
+static void keep_error(struct access *access, int error)
+{
+    free(access->cause);
+    access->cause = (access->error = error) ? text_duplicate(error_cause()) : NULL;
+}
+
+static int kept_error(const struct access *access)
+{
+    return access->error ? fail(access->error, "%s", access->cause) : MPI_SUCCESS;
+}
+
+static void run_job(struct job *job)
+{
+    struct access *access = (struct access *)((char *)job - offsetof(struct access, job));
+    keep_error(access, run(access, kept_error(access)));
+    access->is_done = true; /* after which another thread may free it */
+    tutti_task_wake();
+}
+
+static tutti_status await_job(void *access)
+{
+    return ((struct access *)access)->is_done ? TUTTI_OK : TUTTI_PENDING;
+}
+
+static int access_start(struct request *request)
+{
+    struct access *access = (struct access *)request;
+    TRY(engine_result(tutti_task_start(await_job, access, &request->parts->pending)));
+    int error = worker_submit(&access->transfer.file->workers[access->is_together], &access->job);
+    if (error) {
+        access->is_done = true;
+        tutti_wait(request->parts->pending);
+    }
+    return error;
+}
+
+static int access_finish(struct request *request)
+{
+    return kept_error((struct access *)request);
+}
+
+static int access_report(struct request *request, MPI_Status *status)
+{
+    status_set(status, MPI_ANY_SOURCE, MPI_ANY_TAG, ((struct access *)request)->transfer.moved);
+    return MPI_SUCCESS;
+}
+
+static void access_destroy(struct request *request)
+{
+    struct access *access = (struct access *)request;
+    object_release(access->transfer.data.type);
+    object_release(access->transfer.file);
+    free(access->cause);
+}
+
+static int launch(const struct access *described, int error, struct request **request)
+{
+    static const struct request_class class = {
+        .start = access_start, .finish = access_finish, .report = access_report, .destroy = access_destroy};
+    struct access *access = request_create(&class, sizeof *access, NULL, 1);
+    access->transfer = described->transfer;
+    access->is_together = described->is_together;
+    access->job.run = run_job;
+    access->request.owner = object_hold(access->transfer.file);
+    object_hold(access->transfer.data.type);
+    keep_error(access, error);
+    return request_launch(&access->request, MPI_SUCCESS, NONBLOCKING, NULL, request);
+}
+
+/* ---- The calls ---- */
+
+/* Checks the arguments, and gives the access's length in etypes. */
+static int describe(struct transfer *transfer, int pointer, const void *buf, MPI_Count count, struct datatype *datatype,
+                    MPI_Offset *length)
+{
+    const struct file *file = transfer->file;
+    struct datatype *stored;
+    MPI_Count bytes;
+    if (transfer->writes && file->amode & MPI_MODE_RDONLY)
+        return fail(MPI_ERR_READ_ONLY, "'%s' is open with MPI_MODE_RDONLY", file->path);
+    if (!transfer->writes && file->amode & MPI_MODE_WRONLY)
+        return fail(MPI_ERR_ACCESS, "'%s' is open with MPI_MODE_WRONLY", file->path);
+    if (pointer != SHARED)
+        TRY(require_seekable(file));
+    TRY(data_describe(&transfer->data, buf, count, datatype, &plain_names));
+    TRY(data_require_host(&transfer->data, "buf"));
+    TRY(representation_lay_out(file->view.representation, datatype, &stored));
+    bool overflows = __builtin_mul_overflow(count, stored->size, &bytes);
+    object_release(stored);
+    if (overflows || bytes % file->view.unit)
+        return fail(MPI_ERR_TYPE, "count and datatype come to no whole number of etypes of %lld bytes",
+                    (long long)file->view.unit);
+    *length = bytes / file->view.unit;
+    return MPI_SUCCESS;
+}
+
+static int place(struct access *access, MPI_Offset offset, int pointer, MPI_Offset length)
+{
+    struct file *file = access->transfer.file;
+    if (pointer == INDIVIDUAL)
+        offset = atomic_fetch_add(&file->pointer, length);
+    else if (pointer == SHARED && access->is_together)
+        TRY(take_in_order(file, length, &offset));
+    else if (pointer == SHARED)
+        TRY(shared_pointer_update(file, MPI_SUM, length, &offset));
+    if (offset < 0)
+        return fail_negative(MPI_ERR_ARG, "offset", offset);
+    TRY(view_check(&file->view, (wide)offset * file->view.unit, (size_t)(length * file->view.unit)));
+    access->transfer.position = length ? offset * file->view.unit : 0;
+    return MPI_SUCCESS;
+}
+
+int mpi_file_access(struct file *file, MPI_Offset offset, int pointer, const void *buf, MPI_Count count,
+                    struct datatype *datatype, MPI_Status *status, int writes, int together, int form,
+                    struct request **request)
+{
+    struct access access = {.transfer = {file, writes}, .is_together = together};
+    MPI_Offset length = 0;
+    if (together && form == BLOCKING)
+        file_settle(file);
+    /* A rank with a wrong argument still takes part in a collective, so that the others learn of it. */
+    int error = describe(&access.transfer, pointer, buf, count, datatype, &length);
+    if (!error || together) {
+        int later_error = place(&access, error ? 0 : offset, pointer, length);
+        error = error ? error : later_error;
+    }
+    if (error && !together)
+        return error;
+    if (form == NONBLOCKING)
+        return launch(&access, error, request);
+    error = run(&access, error);
+    status_set(status, MPI_ANY_SOURCE, MPI_ANY_TAG, error ? 0 : access.transfer.moved);
+    return error;
+}
+
+/* MPI lets either half of a split collective do the work. */
+int mpi_file_begin(struct file *file, MPI_Offset offset, int pointer, const void *buf, MPI_Count count,
+                   struct datatype *datatype, int writes)
+{
+    if (file->is_split)
+        return fail(MPI_ERR_IO, "a split collective on '%s' has begun already", file->path);
+    TRY(mpi_file_access(file, offset, pointer, buf, count, datatype, &file->split_status, writes, true, BLOCKING, NULL));
+    file->is_split = true;
+    return MPI_SUCCESS;
+}
+
+int mpi_file_end(struct file *file, const void *buf, MPI_Status *status)
+{
+    (void)buf;
+    if (!file->is_split)
+        return fail(MPI_ERR_IO, "no split collective on '%s' has begun", file->path);
+    file->is_split = false;
+    if (status)
+        *status = file->split_status;
+    return MPI_SUCCESS;
+}

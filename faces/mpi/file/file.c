@@ -1,0 +1,235 @@
+/* The life of a file, and the collectives that concern all of it. */
+#include "file.h"
+
+#include <unistd.h>
+
+enum { LOCAL_AGGREGATORS = 8 }; /* of a host, on its own disk; a network's file system gets one a host */
+
+/* ROMIO takes the kind of file system from a prefix, which here makes no difference. */
+static const char *path_of(const char *filename)
+{
+    static const char *const prefixes[] = {"ufs:", "nfs:", "lustre:", "gpfs:", "daos:"};
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++)
+        if (strncasecmp(filename, prefixes[i], strlen(prefixes[i])) == 0)
+            return filename + strlen(prefixes[i]);
+    return filename;
+}
+
+void file_settle(struct file *file)
+{
+    worker_stop(&file->workers[true]);
+}
+
+void file_settle_all(struct file *file)
+{
+    file_settle(file);
+    worker_stop(&file->workers[false]);
+}
+
+/* ---- Opening ---- */
+
+static int check_amode(int amode)
+{
+    enum {
+        DIRECTIONS = MPI_MODE_RDONLY | MPI_MODE_WRONLY | MPI_MODE_RDWR,
+        CREATION = MPI_MODE_CREATE | MPI_MODE_EXCL,
+        OTHERS = MPI_MODE_APPEND | MPI_MODE_DELETE_ON_CLOSE | MPI_MODE_SEQUENTIAL | MPI_MODE_UNIQUE_OPEN,
+    };
+    if (amode & ~(DIRECTIONS | CREATION | OTHERS))
+        return fail(MPI_ERR_AMODE, "amode is %d, which has a bit that is no mode", amode);
+    if (__builtin_popcount((unsigned)amode & DIRECTIONS) != 1)
+        return fail(MPI_ERR_AMODE, "amode must have one of MPI_MODE_RDONLY, MPI_MODE_WRONLY and MPI_MODE_RDWR");
+    if (amode & MPI_MODE_RDONLY && amode & CREATION)
+        return fail(MPI_ERR_AMODE, "amode has MPI_MODE_RDONLY along with MPI_MODE_CREATE or MPI_MODE_EXCL");
+    if (amode & MPI_MODE_RDWR && amode & MPI_MODE_SEQUENTIAL)
+        return fail(MPI_ERR_AMODE, "amode has MPI_MODE_RDWR along with MPI_MODE_SEQUENTIAL");
+    return MPI_SUCCESS;
+}
+
+/* A collective. */
+static int require_same(const struct file *file, MPI_Offset value, const char *argument)
+{
+    MPI_Offset bounds[] = {value, ~value};
+    TRY(engine_result(tutti_allreduce(file->engine, bounds, bounds, 2, TUTTI_INT64, TUTTI_MIN, NULL)));
+    if (bounds[0] != ~bounds[1])
+        return fail(MPI_ERR_NOT_SAME, "%s is %lld on one rank and %lld on another", argument, (long long)bounds[0],
+                    (long long)~bounds[1]);
+    return MPI_SUCCESS;
+}
+
+/* The first rank of each host, then the second of each, and so on. Returns the number of hosts. */
+static int order_aggregators(struct file *file)
+{
+    int size = file->group->size, *seen = allocate(3 * (size_t)size + 1, sizeof *seen);
+    int *turns = seen + size, *starts = turns + size;
+    for (int rank = 0; rank < size; rank++)
+        starts[1 + (turns[rank] = seen[tutti_comm_host(file->engine, rank)]++)]++;
+    int hosts = starts[1];
+    for (int turn = 1; turn < size; turn++)
+        starts[turn] += starts[turn - 1];
+    file->aggregators = allocate((size_t)size, sizeof *file->aggregators);
+    for (int rank = 0; rank < size; rank++)
+        file->aggregators[starts[turns[rank]]++] = rank;
+    free(seen);
+    return hosts;
+}
+
+static int open_shared_pointer(struct file *file, struct comm *comm)
+{
+    struct info *hints = info_create();
+    MPI_Offset *pointer;
+    info_put(hints, "no_locks", "true");
+    int error = mpi_win_allocate(comm->rank ? 0 : (MPI_Aint)sizeof *pointer, 1, hints, comm, &pointer, &file->shared,
+                                 MPI_WIN_FLAVOR_ALLOCATE);
+    object_release(hints);
+    TRY(error);
+    if (comm->rank == 0)
+        *pointer = file->pointer;
+    return mpi_win_lock_all(MPI_MODE_NOCHECK, file->shared);
+}
+
+static int file_open(struct file *file, struct comm *comm, const struct info *info)
+{
+    MPI_Offset size = 0;
+    TRY(comm_require_intra(comm, "comm"));
+    TRY(engine_result(tutti_comm_dup(comm->engine, &file->engine, NULL)));
+    tutti_comm_set_name(file->engine, "file");
+    TRY(require_same(file, file->amode, "amode"));
+    TRY(check_amode(file->amode));
+    TRY(error_share(file->engine, comm->rank ? MPI_SUCCESS : storage_open(file, true)));
+    int error = comm->rank ? storage_open(file, false) : MPI_SUCCESS;
+    TRY(error_share(file->engine, error || !(file->amode & MPI_MODE_APPEND) ? error : storage_size(file, &size)));
+    file->pointer = size;
+    file->hints.aggregators = (MPI_Count)order_aggregators(file) * (file->is_local ? LOCAL_AGGREGATORS : 1);
+    file->hints.collective_bytes = file->is_local ? 1 << 20 : 16 << 20; /* the first stays in a core's cache */
+    file->hints.sieve_bytes[false] = file->is_local ? 512 << 10 : 4 << 20;
+    file->hints.sieve_bytes[true] = 512 << 10;
+    TRY(view_make(&file->view, 0, datatype_of(MPI_BYTE), datatype_of(MPI_BYTE), "native"));
+    TRY(open_shared_pointer(file, comm));
+    return hints_update(file, info); /* which no rank leaves before rank 0 has set the pointer */
+}
+
+static void file_leave(void *self)
+{
+    struct file *file = self;
+    file_settle_all(file);
+    storage_close(file);
+    object_release(file->shared);
+    tutti_comm_destroy(file->engine);
+    file->shared = NULL;
+    file->engine = NULL;
+}
+
+void files_close_all(void)
+{
+    objects_visit(KIND_FILE, file_leave);
+}
+
+static void file_destroy(void *self)
+{
+    struct file *file = self;
+    file_leave(file);
+    view_release(&file->view);
+    object_release(file->group);
+    free(file->aggregators);
+    free(file->path);
+}
+
+int mpi_file_open(struct comm *comm, const char *filename, int amode, struct info *info, struct file **fh)
+{
+    struct file *file = object_create(KIND_FILE, sizeof *file, file_destroy);
+    mpi_errhandler_get(NULL, &file->object.errhandler);
+    file->group = object_hold(comm->group);
+    file->path = text_duplicate(path_of(filename));
+    file->amode = amode;
+    file->descriptor = -1;
+    pthread_mutex_init(&file->locking, NULL);
+    worker_init(&file->workers[false]);
+    worker_init(&file->workers[true]);
+    int error = file_open(file, comm, info);
+    if (error)
+        object_release(file);
+    else
+        *fh = file;
+    return error;
+}
+
+/* ---- Closing ---- */
+
+int mpi_file_delete(const char *filename, struct info *info)
+{
+    (void)info;
+    return unlink(path_of(filename)) == 0 ? MPI_SUCCESS : fail_system("delete", path_of(filename));
+}
+
+static int file_close(struct file *file)
+{
+    file_settle_all(file);
+    TRY(error_share(file->engine, storage_close(file))); /* which is when NFS reports a full disk */
+    if (!(file->amode & MPI_MODE_DELETE_ON_CLOSE))
+        return MPI_SUCCESS;
+    return error_share(file->engine, file->group->rank || unlink(file->path) == 0 ? MPI_SUCCESS
+                                                                                  : fail_system("delete", file->path));
+}
+
+/* The file is closed even if that fails, but the error still goes to its handler. */
+int mpi_file_close(struct file **fh)
+{
+    int error = file_close(*fh);
+    file_leave(*fh);
+    if (error)
+        error_blame(*fh);
+    object_release(*fh);
+    *fh = NULL;
+    return error;
+}
+
+/* ---- Other collectives, and queries ---- */
+
+int mpi_file_sync(struct file *file)
+{
+    file_settle_all(file);
+    return error_share(file->engine, storage_sync(file));
+}
+
+int mpi_file_resize(struct file *file, MPI_Offset size, int preallocates)
+{
+    file_settle_all(file);
+    TRY(require_same(file, size, "size")); /* after which all earlier writes are done */
+    if (size < 0)
+        return fail_negative(MPI_ERR_ARG, "size", size);
+    if (file->amode & MPI_MODE_RDONLY)
+        return fail(MPI_ERR_READ_ONLY, "'%s' is open with MPI_MODE_RDONLY", file->path);
+    return error_share(file->engine, file->group->rank ? MPI_SUCCESS : storage_resize(file, size, preallocates));
+}
+
+int mpi_file_set_atomicity(struct file *file, int flag)
+{
+    file_settle_all(file);
+    TRY(require_same(file, flag != 0, "flag"));
+    file->is_atomic = flag;
+    return MPI_SUCCESS;
+}
+
+int mpi_file_get_atomicity(struct file *file, int *flag)
+{
+    *flag = file->is_atomic;
+    return MPI_SUCCESS;
+}
+
+int mpi_file_get_size(struct file *file, MPI_Offset *size)
+{
+    return storage_size(file, size);
+}
+
+int mpi_file_get_group(struct file *file, struct group **group)
+{
+    *group = object_hold(file->group);
+    return MPI_SUCCESS;
+}
+
+int mpi_file_get_amode(struct file *file, int *amode)
+{
+    *amode = file->amode;
+    return MPI_SUCCESS;
+}

@@ -1,0 +1,175 @@
+/* Files. Places in a view's stream are "positions", and places in the file "offsets"; both are in bytes. */
+#ifndef TUTTI_MPI_FILE_H
+#define TUTTI_MPI_FILE_H
+
+#include "request.h"
+#include "slice.h"
+
+#include <pthread.h>
+
+#pragma GCC visibility push(hidden)
+
+/* ---- hints.c ---- */
+
+enum choice { AUTOMATIC, ENABLE, DISABLE };
+
+/* Each pair is for reading, and then for writing. */
+struct hints {
+    MPI_Count collects[2], sieves[2]; /* each an enum choice */
+    MPI_Count sieve_bytes[2];
+    MPI_Count collective_bytes, aggregators, stripe_bytes; /* the last is 0 if it is not known */
+};
+
+/* A collective, after which all ranks have rank 0's hints. */
+int hints_update(struct file *file, const struct info *info);
+
+/* ---- representation.c ---- */
+
+struct representation; /* NULL is the native one */
+
+int representation_find(const char *name, const struct representation **found);
+
+/* A new reference to a type with the places that `type` has in a file. */
+int representation_lay_out(const struct representation *representation, struct datatype *type, struct datatype **made);
+
+/* Some whole predefined elements of a stream. */
+struct portion {
+    size_t offset, bytes; /* in the native stream */
+    size_t stored_bytes;
+};
+
+/* Cuts the portion to the elements that it has whole, and that take `room` or less in the file. */
+int representation_fit(const struct representation *representation, const struct data *data, size_t room,
+                       struct portion *portion);
+int representation_convert(const struct representation *representation, const struct data *data, struct portion portion,
+                           void *stored, bool writes);
+
+/* ---- view.c ---- */
+
+struct view {
+    MPI_Offset displacement;
+    struct datatype *etype, *filetype; /* as the program gave them */
+    char name[MPI_MAX_DATAREP_STRING];
+    const struct representation *representation;
+    struct datatype *tile; /* the filetype, as it lies in the file */
+    MPI_Count unit;        /* an etype's bytes there */
+    bool is_tangled;       /* offsets do not always rise with positions */
+};
+
+int view_make(struct view *view, MPI_Offset disp, struct datatype *etype, struct datatype *filetype, const char *name);
+void view_release(struct view *view);
+
+/* Checks that those positions exist, with offsets that fit in 63 bits. */
+int view_check(const struct view *view, wide position, size_t bytes);
+
+MPI_Offset view_offset(const struct view *view, MPI_Count position);
+
+/* The first position from `low` to `high` whose offset is `offset` or more; else `high`. */
+MPI_Count view_search(const struct view *view, MPI_Offset offset, MPI_Count low, MPI_Count high);
+
+/* Into how many pieces of the file those positions fall. */
+MPI_Count view_count_runs(const struct view *view, MPI_Count position, MPI_Count bytes);
+
+/* The first position that lies past the end of the file, in etypes. */
+int view_find_end(const struct file *file, MPI_Offset *end);
+
+/* ---- worker.c: a thread that runs nonblocking accesses, in order ---- */
+
+struct job {
+    struct job *next;
+    void (*run)(struct job *job); /* after which the job may be gone */
+};
+
+struct worker {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    pthread_t thread;
+    bool is_running, must_stop;
+    struct job *first, *last;
+};
+
+void worker_init(struct worker *worker);
+int worker_submit(struct worker *worker, struct job *job);
+void worker_stop(struct worker *worker); /* once its jobs are done; it can start again */
+
+/* ---- The file ---- */
+
+struct file {
+    struct object object;
+    tutti_comm *engine;
+    struct group *group;
+    char *path;
+    int amode, descriptor;
+    bool is_readable;        /* the descriptor is, whatever `amode` */
+    bool is_local;           /* so the kernel's own locks bind all who can write it */
+    pthread_mutex_t locking; /* threads share the descriptor, and so its locks */
+    bool is_atomic;
+    struct hints hints;
+    int *aggregators; /* all ranks, in the order in which they are chosen */
+    struct view view;
+    _Atomic MPI_Offset pointer; /* in etypes */
+    struct win *shared;     /* rank 0's part is the shared pointer */
+
+    /* Collectives wait for other ranks, so the independent accesses must not queue behind them. */
+    struct worker workers[2];
+
+    bool is_split; /* between a _begin and its _end */
+    MPI_Status split_status;
+};
+
+/* ---- storage.c: the system's calls ---- */
+
+int fail_system(const char *action, const char *path) __attribute__((cold)); /* with errno */
+
+int storage_open(struct file *file, bool creates);
+int storage_close(struct file *file);
+int storage_sync(const struct file *file);
+int storage_size(const struct file *file, MPI_Offset *size);
+int storage_resize(struct file *file, MPI_Offset size, bool preallocates);
+
+/* *moved falls short only at the end of the file, or with an error. */
+int storage_move(const struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved);
+
+/* The same, with zeros for what lies past the end. */
+int storage_read_padded(const struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got);
+
+/* Between the two, no other thread, rank or process has a lock in the way. The second returns `error`. */
+int storage_lock(struct file *file, bool writes, MPI_Offset offset, MPI_Offset end);
+int storage_unlock(struct file *file, int error);
+
+/* Whether a write may read and rewrite the gaps between its pieces, under a lock. */
+bool may_rewrite_gaps(const struct file *file);
+
+/* Writes, under a lock if another write could be rewriting those bytes. */
+int storage_write(struct file *file, void *buffer, size_t bytes, MPI_Offset offset);
+
+/* ---- independent.c, two_phase.c ---- */
+
+/* All of the data, from a position on. */
+struct transfer {
+    struct file *file;
+    bool writes;
+    MPI_Count position;
+    struct data data;
+    size_t moved; /* the result */
+};
+
+enum { CALL_COST_BYTES = 8 << 10 }; /* copying this much takes about as long as one more system call */
+
+int transfer_alone(struct transfer *transfer);
+
+/* A collective. It fails on all ranks if it does on one, or if one comes with an `error`. */
+int transfer_together(struct transfer *transfer, int error);
+
+/* ---- file.c, access.c ---- */
+
+/* Waits for this rank's nonblocking collectives, which are ahead of the one that it is about to start. */
+void file_settle(struct file *file);
+void file_settle_all(struct file *file); /* for its independent accesses too */
+
+/* Applies MPI_SUM or MPI_REPLACE to the shared pointer. */
+int shared_pointer_update(struct file *file, MPI_Op op, MPI_Offset operand, MPI_Offset *old);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,147 @@
+/* One rank's access. Pieces that lie close together are sieved: one call moves them along with the gaps between. */
+#include "file.h"
+
+struct alone {
+    struct walk walk;
+    struct transfer *transfer;
+    char *buffer; /* or NULL, until it is needed */
+    size_t capacity;
+    bool is_locked; /* all of the access is */
+
+    /* While it goes run by run. */
+    char *stream;
+    MPI_Offset offset; /* of the run that waits to see whether the next adjoins it */
+    size_t bytes;
+    bool is_at_end;
+    int error;
+};
+
+/* ---- Run by run ---- */
+
+static void move_run(struct alone *alone)
+{
+    struct transfer *transfer = alone->transfer;
+    size_t moved = alone->bytes;
+    if (!alone->bytes || alone->is_at_end || alone->error)
+        return;
+    if (transfer->writes && !alone->is_locked)
+        alone->error = storage_write(transfer->file, alone->stream, alone->bytes, alone->offset);
+    else
+        alone->error =
+            storage_move(transfer->file, transfer->writes, alone->stream, alone->bytes, alone->offset, &moved);
+    alone->is_at_end = moved < alone->bytes;
+    alone->stream += alone->error ? 0 : moved;
+}
+
+static void move_runs(struct walk *walk, const struct runs *runs)
+{
+    struct alone *alone = (struct alone *)walk;
+    for (MPI_Count i = 0; i < runs->count; i++) {
+        MPI_Offset offset = runs->start + i * runs->stride;
+        if (offset != alone->offset + (MPI_Offset)alone->bytes) {
+            move_run(alone);
+            alone->offset = offset;
+            alone->bytes = 0;
+        }
+        alone->bytes += (size_t)runs->bytes;
+    }
+}
+
+static int need_buffer(struct alone *alone)
+{
+    return alone->buffer ? MPI_SUCCESS : buffer_allocate(alone->capacity, &alone->buffer);
+}
+
+static int move_each(struct alone *alone, struct slice memory, MPI_Count position)
+{
+    struct transfer *transfer = alone->transfer;
+    const struct view *view = &transfer->file->view;
+    if (!memory.start)
+        TRY(need_buffer(alone));
+    if (!memory.start && transfer->writes)
+        slice_pack(&memory, alone->buffer);
+    char *start = alone->stream = memory.start ? memory.start : alone->buffer;
+    alone->bytes = 0;
+    datatype_walk(&alone->walk, view->tile, view->displacement, position, (MPI_Count)memory.bytes);
+    move_run(alone);
+    transfer->moved += memory.bytes = (size_t)(alone->stream - start);
+    if (!memory.start && !transfer->writes)
+        slice_unpack(&memory, alone->buffer);
+    return alone->error;
+}
+
+/* ---- Sieving ---- */
+
+static int sieve_locked(struct alone *alone, struct slice memory, MPI_Count position, MPI_Offset start, size_t span)
+{
+    struct transfer *transfer = alone->transfer;
+    const struct view *view = &transfer->file->view;
+    size_t got;
+    TRY(storage_read_padded(transfer->file, alone->buffer, span, start, &got));
+    if (!transfer->writes && (alone->is_at_end = got < span))
+        memory.bytes =
+            (size_t)(view_search(view, start + (MPI_Offset)got, position, position + (MPI_Count)memory.bytes) -
+                     position);
+    struct data image = data_at((MPI_Aint)alone->buffer + (view->displacement - start), view->tile, 0);
+    struct slice stored = slice_of_data(&image, (size_t)position, memory.bytes);
+    slice_copy(transfer->writes ? &stored : &memory, transfer->writes ? &memory : &stored);
+    if (transfer->writes)
+        TRY(storage_move(transfer->file, true, alone->buffer, span, start, &got));
+    transfer->moved += memory.bytes;
+    return MPI_SUCCESS;
+}
+
+static int sieve(struct alone *alone, struct slice memory, MPI_Count position, MPI_Offset start, size_t span)
+{
+    struct file *file = alone->transfer->file;
+    TRY(need_buffer(alone));
+    if (!alone->transfer->writes || alone->is_locked)
+        return sieve_locked(alone, memory, position, start, span);
+    TRY(storage_lock(file, true, start, start + (MPI_Offset)span));
+    return storage_unlock(file, sieve_locked(alone, memory, position, start, span));
+}
+
+/* Moves what lies within one buffer's length of the file, or more if no buffer is needed. */
+static int move_some(struct alone *alone)
+{
+    struct transfer *transfer = alone->transfer;
+    const struct file *file = transfer->file;
+    const struct view *view = &file->view;
+    MPI_Count position = transfer->position + (MPI_Count)transfer->moved, choice = file->hints.sieves[transfer->writes];
+    size_t rest = transfer->data.bytes - transfer->moved, bytes = MIN(rest, alone->capacity);
+    struct slice memory = slice_of_data(&transfer->data, transfer->moved, rest);
+    if (view->tile->is_contiguous || view->is_tangled || choice == DISABLE ||
+        (transfer->writes && !may_rewrite_gaps(file))) {
+        memory.bytes = memory.start ? rest : bytes;
+        return move_each(alone, memory, position);
+    }
+    MPI_Offset start = view_offset(view, position), limit = start + MIN((MPI_Offset)alone->capacity, INT64_MAX - start);
+    MPI_Count end = view_search(view, limit, position, position + (MPI_Count)bytes);
+    MPI_Count span = view_offset(view, end - 1) + 1 - start;
+    memory.bytes = (size_t)(end - position);
+    if (span == end - position ||
+        (choice == AUTOMATIC && view_count_runs(view, position, end - position) * CALL_COST_BYTES < span))
+        return move_each(alone, memory, position);
+    return sieve(alone, memory, position, start, (size_t)span);
+}
+
+int transfer_alone(struct transfer *transfer)
+{
+    struct file *file = transfer->file;
+    const struct view *view = &file->view;
+    struct alone alone = {{move_runs}, transfer, .capacity = (size_t)file->hints.sieve_bytes[transfer->writes]};
+    transfer->moved = 0;
+    int error = MPI_SUCCESS;
+    if (!transfer->data.bytes)
+        return MPI_SUCCESS;
+    if ((alone.is_locked = file->is_atomic)) {
+        MPI_Count last = transfer->position + (MPI_Count)transfer->data.bytes - 1;
+        TRY(view->is_tangled ? storage_lock(file, transfer->writes, 0, INT64_MAX)
+                             : storage_lock(file, transfer->writes, view_offset(view, transfer->position),
+                                            view_offset(view, last) + 1));
+    }
+    while (!error && !alone.is_at_end && transfer->moved < transfer->data.bytes)
+        error = move_some(&alone);
+    free(alone.buffer);
+    return alone.is_locked ? storage_unlock(file, error) : error;
+}

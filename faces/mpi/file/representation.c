@@ -1,0 +1,233 @@
+/* How data is stored in a file when that is not as in memory: as external32, or as the program's own functions say. */
+#include "file.h"
+
+struct representation {
+    struct representation *next;
+    const char *name;
+    MPI_Datarep_extent_function *extent;              /* NULL in external32 */
+    MPI_Datarep_conversion_function *convert[2];      /* reading, writing; with neither kind, bytes are copied */
+    MPI_Datarep_conversion_function_c *convert_large[2];
+    void *extra_state;
+};
+
+static struct representation external32 = {.name = "external32"};
+static struct representation *_Atomic newest = &external32;
+
+int representation_find(const char *name, const struct representation **found)
+{
+    for (*found = newest; *found && strcasecmp((*found)->name, name) != 0;)
+        *found = (*found)->next;
+    if (*found || strcasecmp(name, "native") == 0 || strcasecmp(name, "internal") == 0)
+        return MPI_SUCCESS;
+    return fail(MPI_ERR_UNSUPPORTED_DATAREP, "datarep is '%s', but must be native, internal, external32 or registered",
+                name);
+}
+
+static int enlist(struct representation added)
+{
+    const struct representation *known;
+    if (strlen(added.name) >= MPI_MAX_DATAREP_STRING)
+        return fail(MPI_ERR_ARG, "datarep has more than %d bytes", MPI_MAX_DATAREP_STRING - 1);
+    face_lock();
+    bool is_new = representation_find(added.name, &known) != MPI_SUCCESS;
+    if (is_new) {
+        added.next = newest;
+        added.name = text_duplicate(added.name);
+        newest = duplicate(&added, 1, sizeof added);
+    }
+    face_unlock();
+    return is_new ? MPI_SUCCESS : fail(MPI_ERR_DUP_DATAREP, "datarep '%s' exists already", added.name);
+}
+
+int mpi_register_datarep(const char *datarep, MPI_Datarep_conversion_function *read_fn,
+                         MPI_Datarep_conversion_function *write_fn, MPI_Datarep_extent_function *extent_fn,
+                         void *extra_state)
+{
+    return enlist((struct representation){NULL, datarep, extent_fn, {read_fn, write_fn}, {0}, extra_state});
+}
+
+int mpi_register_datarep_c(const char *datarep, MPI_Datarep_conversion_function_c *read_fn,
+                           MPI_Datarep_conversion_function_c *write_fn, MPI_Datarep_extent_function *extent_fn,
+                           void *extra_state)
+{
+    return enlist((struct representation){NULL, datarep, extent_fn, {0}, {read_fn, write_fn}, extra_state});
+}
+
+/* ---- Sizes and places ---- */
+
+static int stored_size(const struct representation *representation, const struct datatype *element, MPI_Aint *size)
+{
+    MPI_Datatype handle = (MPI_Datatype)(uintptr_t)element->object.handle;
+    *size = element->external_size;
+    if (representation->extent && (representation->extent(handle, size, representation->extra_state) || *size < 1))
+        return fail(MPI_ERR_CONVERSION, "datarep '%s' gives no size for %s", representation->name,
+                    element->object.name);
+    return MPI_SUCCESS;
+}
+
+/* Takes over the reference to `part`. */
+static void add_part(struct datatype *type, MPI_Aint displacement, MPI_Count length, struct datatype *part)
+{
+    recipe_add_type(type, part);
+    datatype_add(type, displacement, length, part);
+    object_release(part);
+}
+
+/* Gives the copy of `type` its repeats, and the bounds that were set outright, with distances times `to` / `from`. */
+static int finish_like(struct datatype *copy, int error, const struct datatype *type, MPI_Aint to, MPI_Aint from,
+                       struct datatype **made)
+{
+    if (error || (error = datatype_finish(copy, type->repeats, type->stride / from * to))) {
+        object_release(copy);
+        return error;
+    }
+    if (type->recipe.combiner == MPI_COMBINER_RESIZED)
+        datatype_resize(copy, type->lb / from * to, type->extent / from * to);
+    *made = copy;
+    return MPI_SUCCESS;
+}
+
+/* For a type whose distances are all counted in `item`, which `stored` replaces. */
+static int rescale(struct datatype *type, const struct datatype *item, struct datatype *stored, struct datatype **made)
+{
+    if (type == item) {
+        *made = object_hold(stored);
+        return MPI_SUCCESS;
+    }
+    struct datatype *copy = datatype_start(MPI_COMBINER_HINDEXED, type->block_count), *part;
+    MPI_Aint from = item->extent ? item->extent : 1;
+    int error = MPI_SUCCESS;
+    for (const struct block *block = type->blocks; block < type->blocks + type->block_count && !error; block++)
+        if (!(error = rescale(block->type, item, stored, &part)))
+            add_part(copy, block->displacement / from * stored->extent, block->length, part);
+    return finish_like(copy, error, type, stored->extent, from, made);
+}
+
+/* A constructor's numbers in the order of its arguments, for those that have all their addresses last. */
+static MPI_Count argument(const struct recipe *recipe, MPI_Count index)
+{
+    int list = RECIPE_INTEGERS;
+    for (; index >= recipe->lists[list].count; list++)
+        index -= recipe->lists[list].count;
+    return recipe->lists[list].items[index].number;
+}
+
+/* Displacements in bytes stay as they are. They come from the recipe, since blocks that adjoin in memory are joined. */
+static int lay_out_list(const struct representation *representation, const struct datatype *type,
+                        struct datatype **made)
+{
+    const struct recipe *recipe = &type->recipe;
+    const union ingredient *types = recipe->lists[RECIPE_TYPES].items;
+    MPI_Count count = argument(recipe, 0), lengths = recipe->combiner == MPI_COMBINER_HINDEXED_BLOCK ? 1 : count;
+    struct datatype *copy = datatype_start(MPI_COMBINER_HINDEXED, count), *part = NULL;
+    int error = MPI_SUCCESS;
+    for (MPI_Count i = 0; i < count; i++) {
+        if (i && (recipe->combiner != MPI_COMBINER_STRUCT || types[i].type == types[i - 1].type))
+            object_hold(part);
+        else if ((error = representation_lay_out(representation, types[i].type, &part)))
+            break;
+        add_part(copy, argument(recipe, 1 + lengths + i), argument(recipe, 1 + i % lengths), part);
+    }
+    return finish_like(copy, error, type, 1, 1, made);
+}
+
+/* A file has no padding, so the members of a pair adjoin. */
+static int lay_out_predefined(const struct representation *representation, struct datatype *type,
+                              struct datatype **made)
+{
+    MPI_Aint total = 0, size;
+    if (!type->size) { /* a marker of a bound */
+        *made = type;
+        return MPI_SUCCESS;
+    }
+    if (!type->block_count)
+        TRY(stored_size(representation, type, &total));
+    for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++) {
+        TRY(stored_size(representation, block->type, &size));
+        total += block->length * size;
+    }
+    return mpi_type_contiguous(total, datatype_of(MPI_BYTE), made, true);
+}
+
+int representation_lay_out(const struct representation *representation, struct datatype *type, struct datatype **made)
+{
+    int combiner = type->recipe.combiner;
+    if (!representation) {
+        *made = object_hold(type);
+        return MPI_SUCCESS;
+    }
+    if (type->object.predefined)
+        return lay_out_predefined(representation, type, made);
+    if (combiner == MPI_COMBINER_STRUCT || combiner == MPI_COMBINER_HINDEXED || combiner == MPI_COMBINER_HINDEXED_BLOCK)
+        return lay_out_list(representation, type, made);
+    struct datatype *item = type->recipe.lists[RECIPE_TYPES].items->type, *stored;
+    TRY(representation_lay_out(representation, item, &stored));
+    if (combiner == MPI_COMBINER_HVECTOR || combiner == MPI_COMBINER_RESIZED) {
+        struct datatype *copy = datatype_start(MPI_COMBINER_HINDEXED, 1);
+        add_part(copy, 0, type->block_count ? type->blocks->length : 0, stored);
+        return finish_like(copy, MPI_SUCCESS, type, 1, 1, made);
+    }
+    int error = rescale(type, item, stored, made);
+    object_release(stored);
+    return error;
+}
+
+/* ---- Converting ---- */
+
+struct fitting {
+    struct walk walk;
+    const struct representation *representation;
+    size_t room;
+    struct portion portion;
+    bool is_full;
+    int error;
+};
+
+static void fit_runs(struct walk *walk, const struct runs *runs)
+{
+    struct fitting *fitting = (struct fitting *)walk;
+    MPI_Aint size;
+    if (fitting->is_full || fitting->error || (fitting->error = stored_size(fitting->representation, runs->type, &size)))
+        return;
+    size_t offered = (size_t)(runs->bytes / runs->type->size * runs->count);
+    size_t taken = MIN(offered, (fitting->room - fitting->portion.stored_bytes) / (size_t)size);
+    fitting->portion.bytes += taken * (size_t)runs->type->size;
+    fitting->portion.stored_bytes += taken * (size_t)size;
+    fitting->is_full = taken < offered;
+}
+
+int representation_fit(const struct representation *representation, const struct data *data, size_t room,
+                       struct portion *portion)
+{
+    struct fitting fitting = {{fit_runs, .is_typed = true}, representation, room, {portion->offset}};
+    datatype_walk(&fitting.walk, data->type, data->origin, (MPI_Count)portion->offset, (MPI_Count)portion->bytes);
+    *portion = fitting.portion;
+    return fitting.error;
+}
+
+int representation_convert(const struct representation *representation, const struct data *data, struct portion portion,
+                           void *stored, bool writes)
+{
+    MPI_Datarep_conversion_function *convert = representation->convert[writes];
+    MPI_Datarep_conversion_function_c *convert_large = representation->convert_large[writes];
+    if (!portion.bytes)
+        return MPI_SUCCESS;
+    if (representation == &external32) {
+        writes ? external_pack(data, portion.offset, stored, portion.bytes)
+               : external_unpack(data, portion.offset, stored, portion.bytes);
+        return MPI_SUCCESS;
+    }
+    if (!convert && !convert_large && portion.bytes == portion.stored_bytes) {
+        writes ? data_pack(data, portion.offset, stored, portion.bytes)
+               : data_unpack(data, portion.offset, stored, portion.bytes);
+        return MPI_SUCCESS;
+    }
+    MPI_Datatype handle = (MPI_Datatype)(uintptr_t)data->type->object.handle;
+    MPI_Count first = length_convert(data->type, (MPI_Count)portion.offset, true);
+    MPI_Count count = length_convert(data->type, (MPI_Count)(portion.offset + portion.bytes), true) - first;
+    void *buffer = (void *)data->origin, *state = representation->extra_state;
+    if (convert ? convert(buffer, handle, (int)count, stored, first, state)
+                : !convert_large || convert_large(buffer, handle, count, stored, first, state))
+        return fail(MPI_ERR_CONVERSION, "datarep '%s' could not convert the data", representation->name);
+    return MPI_SUCCESS;
+}

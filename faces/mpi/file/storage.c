@@ -1,0 +1,179 @@
+/* All of a file's system calls: each is repeated until it is whole, and fails with MPI's class and the path. */
+#include "file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+enum { LARGEST_CALL = 1 << 30 }; /* Linux would cut one short at 2 GiB, and other systems refuse it */
+
+static int class_of_errno(void)
+{
+    switch (errno) {
+    case ENOENT: return MPI_ERR_NO_SUCH_FILE;
+    case EEXIST: return MPI_ERR_FILE_EXISTS;
+    case EACCES:
+    case EPERM: return MPI_ERR_ACCESS;
+    case EROFS: return MPI_ERR_READ_ONLY;
+    case ENOSPC: return MPI_ERR_NO_SPACE;
+    case EDQUOT: return MPI_ERR_QUOTA;
+    case EBUSY:
+    case ETXTBSY: return MPI_ERR_FILE_IN_USE;
+    case EISDIR:
+    case ELOOP:
+    case ENAMETOOLONG:
+    case ENOTDIR: return MPI_ERR_BAD_FILE;
+    case ENOMEM: return MPI_ERR_NO_MEM;
+    default: return MPI_ERR_IO;
+    }
+}
+
+int fail_system(const char *action, const char *path)
+{
+    enum { LONGEST = 300 }; /* so that the reason fits in an error string */
+    size_t length = strlen(path);
+    return fail(class_of_errno(), "cannot %s '%s%s': %m", action, length > LONGEST ? "..." : "",
+                path + length - MIN(length, LONGEST));
+}
+
+static bool is_local(int descriptor)
+{
+    enum { ZFS_MAGIC = 0x2fc12fc1 };
+    static const uint32_t local[] = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,    F2FS_SUPER_MAGIC,
+                                     ZFS_MAGIC,        TMPFS_MAGIC,     OVERLAYFS_SUPER_MAGIC};
+    struct statfs system;
+    if (fstatfs(descriptor, &system) != 0)
+        return false;
+    for (size_t i = 0; i < COUNT_OF(local); i++)
+        if ((uint32_t)system.f_type == local[i])
+            return true;
+    return false;
+}
+
+static bool try_open(struct file *file, int flags)
+{
+    file->descriptor = (int)TEMP_FAILURE_RETRY(open(file->path, flags | O_CLOEXEC, 0666));
+    file->is_readable = (flags & O_ACCMODE) != O_WRONLY;
+    return file->descriptor >= 0;
+}
+
+int storage_open(struct file *file, bool creates)
+{
+    int amode = file->amode;
+    int flags = creates && amode & MPI_MODE_CREATE ? O_CREAT | (amode & MPI_MODE_EXCL ? O_EXCL : 0) : 0;
+    struct stat facts;
+    /* Even a file that is only written is read, if it may be, for the gaps between pieces. */
+    if (!try_open(file, flags | (amode & MPI_MODE_RDONLY ? O_RDONLY : O_RDWR)) &&
+        !(errno == EACCES && amode & MPI_MODE_WRONLY && try_open(file, flags | O_WRONLY)))
+        return fail_system("open", file->path);
+    if (fstat(file->descriptor, &facts) != 0 || (S_ISDIR(facts.st_mode) && (errno = EISDIR)))
+        return fail_system("open", file->path);
+    struct flock probe = {.l_type = F_WRLCK};
+    file->is_local =
+        S_ISREG(facts.st_mode) && is_local(file->descriptor) && fcntl(file->descriptor, F_OFD_GETLK, &probe) == 0;
+    file->hints.stripe_bytes = file->is_local ? 0 : facts.st_blksize; /* which on Lustre is the stripe's size */
+    return MPI_SUCCESS;
+}
+
+int storage_close(struct file *file)
+{
+    int descriptor = file->descriptor;
+    file->descriptor = -1;
+    return descriptor < 0 || close(descriptor) == 0 || errno == EINTR ? MPI_SUCCESS : fail_system("close", file->path);
+}
+
+int storage_sync(const struct file *file)
+{
+    if (TEMP_FAILURE_RETRY(fsync(file->descriptor)) != 0 && errno != EINVAL) /* a device with nothing to flush */
+        return fail_system("flush", file->path);
+    /* A client of a network's file system must also forget what it has cached. */
+    if (!file->is_local)
+        posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
+    return MPI_SUCCESS;
+}
+
+int storage_size(const struct file *file, MPI_Offset *size)
+{
+    /* Unlike fstat(), this makes NFS ask the server. */
+    *size = TEMP_FAILURE_RETRY(lseek(file->descriptor, 0, SEEK_END));
+    return *size >= 0 ? MPI_SUCCESS : fail_system("find the size of", file->path);
+}
+
+int storage_resize(struct file *file, MPI_Offset size, bool preallocates)
+{
+    if (!preallocates)
+        return TEMP_FAILURE_RETRY(ftruncate(file->descriptor, size)) ? fail_system("resize", file->path) : MPI_SUCCESS;
+    while (size && (errno = posix_fallocate(file->descriptor, 0, size)))
+        if (errno != EINTR)
+            return fail_system("preallocate", file->path);
+    return MPI_SUCCESS;
+}
+
+int storage_move(const struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved)
+{
+    for (*moved = 0; *moved < bytes;) {
+        char *rest = (char *)buffer + *moved;
+        size_t piece = MIN(bytes - *moved, LARGEST_CALL);
+        off_t at = offset + (off_t)*moved;
+        ssize_t result = TEMP_FAILURE_RETRY(writes ? pwrite(file->descriptor, rest, piece, at)
+                                                   : pread(file->descriptor, rest, piece, at));
+        if (result == 0 && !writes)
+            break;
+        if (result == 0)
+            errno = ENOSPC;
+        if (result <= 0)
+            return fail_system(writes ? "write" : "read", file->path);
+        *moved += (size_t)result;
+    }
+    return MPI_SUCCESS;
+}
+
+int storage_read_padded(const struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got)
+{
+    TRY(storage_move(file, false, buffer, bytes, offset, got));
+    memset(buffer + *got, 0, bytes - *got);
+    return MPI_SUCCESS;
+}
+
+/* The lock is the descriptor's, not the process's: it also keeps out this rank's other handles, and outlasts them. */
+int storage_lock(struct file *file, bool writes, MPI_Offset offset, MPI_Offset end)
+{
+    struct flock lock = {.l_type = writes ? F_WRLCK : F_RDLCK, .l_start = offset, .l_len = end - offset};
+    pthread_mutex_lock(&file->locking);
+    if (TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLKW, &lock)) == 0)
+        return MPI_SUCCESS;
+    int error = fail_system("lock", file->path);
+    pthread_mutex_unlock(&file->locking);
+    return error;
+}
+
+int storage_unlock(struct file *file, int error)
+{
+    if (TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK})) != 0 && !error)
+        error = fail_system("unlock", file->path);
+    pthread_mutex_unlock(&file->locking);
+    return error;
+}
+
+/* Elsewhere a lock may well be granted and yet bind one host alone, so only the user can vouch for it. */
+static bool writes_take_locks(const struct file *file)
+{
+    return file->is_local || file->hints.sieves[true] == ENABLE;
+}
+
+bool may_rewrite_gaps(const struct file *file)
+{
+    return writes_take_locks(file) && file->is_readable && file->hints.sieves[true] != DISABLE;
+}
+
+int storage_write(struct file *file, void *buffer, size_t bytes, MPI_Offset offset)
+{
+    size_t moved;
+    if (!writes_take_locks(file))
+        return storage_move(file, true, buffer, bytes, offset, &moved);
+    TRY(storage_lock(file, true, offset, offset + (MPI_Offset)bytes));
+    return storage_unlock(file, storage_move(file, true, buffer, bytes, offset, &moved));
+}

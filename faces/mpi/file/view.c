@@ -1,0 +1,170 @@
+/* Views: which bytes of the file a rank sees. The filetype is never flattened, so its size costs no memory. */
+#include "file.h"
+
+static int check_type(const struct datatype *type, const char *argument)
+{
+    if (!type || !type->is_committed)
+        return fail(MPI_ERR_TYPE, "%s is %s", argument, type ? "not committed" : "null, freed or no datatype");
+    return MPI_SUCCESS;
+}
+
+int view_make(struct view *view, MPI_Offset disp, struct datatype *etype, struct datatype *filetype, const char *name)
+{
+    struct datatype *stored_etype;
+    *view = (struct view){disp, object_hold(etype), object_hold(filetype)};
+    text_copy(view->name, sizeof view->name, name);
+    if (disp < 0)
+        return fail_negative(MPI_ERR_ARG, "disp", disp);
+    TRY(check_type(etype, "etype"));
+    TRY(check_type(filetype, "filetype"));
+    TRY(representation_find(name, &view->representation));
+    TRY(representation_lay_out(view->representation, etype, &stored_etype));
+    view->unit = stored_etype->size;
+    object_release(stored_etype);
+    TRY(representation_lay_out(view->representation, filetype, &view->tile));
+    const struct datatype *tile = view->tile;
+    if (tile->size && (!view->unit || tile->size % view->unit))
+        return fail(MPI_ERR_TYPE, "filetype has %lld bytes, which are no whole number of etypes of %lld",
+                    (long long)tile->size, (long long)view->unit);
+    if (tile->size && (tile->true_lb < -disp || tile->extent < 0))
+        return fail(MPI_ERR_TYPE, "filetype reaches back past the start of the file");
+    view->unit = MAX(view->unit, 1);
+    view->is_tangled = tile->is_tangled || tile->extent < tile->true_extent;
+    return MPI_SUCCESS;
+}
+
+void view_release(struct view *view)
+{
+    object_release(view->etype);
+    object_release(view->filetype);
+    object_release(view->tile);
+}
+
+int view_check(const struct view *view, wide position, size_t bytes)
+{
+    const struct datatype *tile = view->tile;
+    wide last = position + (wide)bytes - 1;
+    if (!tile->size)
+        return bytes ? fail(MPI_ERR_TYPE, "the view's filetype is empty") : MPI_SUCCESS;
+    if (last >= INT64_MAX ||
+        (wide)view->displacement + tile->true_lb + tile->true_extent + last / tile->size * tile->extent > INT64_MAX)
+        return fail(MPI_ERR_ARG, "offset and count reach past the largest possible file");
+    return MPI_SUCCESS;
+}
+
+/* ---- From positions to offsets, and back ---- */
+
+struct survey {
+    struct walk walk;
+    MPI_Offset start, end; /* of the last run */
+    MPI_Count runs;
+};
+
+static void survey_runs(struct walk *walk, const struct runs *runs)
+{
+    struct survey *survey = (struct survey *)walk;
+    survey->runs += runs->count - (runs->start == survey->end);
+    survey->start = runs->start + (runs->count - 1) * runs->stride;
+    survey->end = survey->start + runs->bytes;
+}
+
+static struct survey survey_of(const struct view *view, MPI_Count position, MPI_Count bytes)
+{
+    struct survey survey = {{survey_runs}, .end = -1};
+    datatype_walk(&survey.walk, view->tile, view->displacement, position, bytes);
+    return survey;
+}
+
+MPI_Offset view_offset(const struct view *view, MPI_Count position)
+{
+    return survey_of(view, position, 1).start;
+}
+
+MPI_Count view_count_runs(const struct view *view, MPI_Count position, MPI_Count bytes)
+{
+    return survey_of(view, position, bytes).runs;
+}
+
+MPI_Count view_search(const struct view *view, MPI_Offset offset, MPI_Count low, MPI_Count high)
+{
+    if (low == high || view_offset(view, low) >= offset)
+        return low;
+    if (view_offset(view, high - 1) < offset)
+        return high;
+    while (low < high) {
+        MPI_Count middle = low + (high - low) / 2;
+        if (view_offset(view, middle) < offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+int view_find_end(const struct file *file, MPI_Offset *end)
+{
+    const struct view *view = &file->view;
+    const struct datatype *tile = view->tile;
+    MPI_Offset size;
+    TRY(storage_size(file, &size));
+    wide span = MAX((wide)size - view->displacement - tile->true_lb, 0);
+    wide most = (tile->extent ? span / tile->extent + 1 : 1) * tile->size;
+    *end = (view_search(view, size, 0, (MPI_Count)MIN(most, INT64_MAX / 2)) + view->unit - 1) / view->unit;
+    return MPI_SUCCESS;
+}
+
+/* ---- The calls ---- */
+
+static int find_displacement(struct file *file, MPI_Offset *disp)
+{
+    MPI_Offset position;
+    if (!(file->amode & MPI_MODE_SEQUENTIAL))
+        return fail(MPI_ERR_ARG, "disp is MPI_DISPLACEMENT_CURRENT, but the file is not MPI_MODE_SEQUENTIAL");
+    TRY(mpi_file_get_position_shared(file, &position));
+    return mpi_file_get_byte_offset(file, position, disp);
+}
+
+int mpi_file_set_view(struct file *file, MPI_Offset disp, struct datatype *etype, struct datatype *filetype,
+                      const char *datarep, struct info *info)
+{
+    struct view view = {0};
+    TRY(mpi_file_set_info(file, info));
+    int error = disp == MPI_DISPLACEMENT_CURRENT ? find_displacement(file, &disp) : MPI_SUCCESS;
+    if ((error = error_share(file->engine, error ? error : view_make(&view, disp, etype, filetype, datarep)))) {
+        view_release(&view);
+        return error;
+    }
+    view_release(&file->view);
+    file->view = view;
+    file->pointer = 0;
+    return error_share(file->engine,
+                       file->group->rank ? MPI_SUCCESS : shared_pointer_update(file, MPI_REPLACE, 0, &disp));
+}
+
+int mpi_file_get_view(struct file *file, MPI_Offset *disp, struct datatype **etype, struct datatype **filetype,
+                      char *datarep)
+{
+    *disp = file->view.displacement;
+    *etype = object_hold(file->view.etype);
+    *filetype = object_hold(file->view.filetype);
+    text_copy(datarep, MPI_MAX_DATAREP_STRING, file->view.name);
+    return MPI_SUCCESS;
+}
+
+int mpi_file_get_type_extent(struct file *file, struct datatype *datatype, MPI_Count *extent)
+{
+    struct datatype *stored;
+    TRY(representation_lay_out(file->view.representation, datatype, &stored));
+    *extent = stored->extent;
+    object_release(stored);
+    return MPI_SUCCESS;
+}
+
+int mpi_file_get_byte_offset(struct file *file, MPI_Offset offset, MPI_Offset *disp)
+{
+    if (offset < 0)
+        return fail_negative(MPI_ERR_ARG, "offset", offset);
+    TRY(view_check(&file->view, (wide)offset * file->view.unit, 1));
+    *disp = view_offset(&file->view, offset * file->view.unit);
+    return MPI_SUCCESS;
+}

@@ -1,0 +1,69 @@
+/* A disk may take any time, so nonblocking accesses have threads of their own, which start on first use. */
+#include "file.h"
+
+#include <errno.h>
+#include <signal.h>
+
+void worker_init(struct worker *worker)
+{
+    pthread_mutex_init(&worker->mutex, NULL);
+    pthread_cond_init(&worker->changed, NULL);
+}
+
+/* NULL once it must stop. */
+static struct job *take_job(struct worker *worker)
+{
+    pthread_mutex_lock(&worker->mutex);
+    while (!worker->first && !worker->must_stop)
+        pthread_cond_wait(&worker->changed, &worker->mutex);
+    struct job *job = worker->first;
+    if (job)
+        worker->first = job->next;
+    pthread_mutex_unlock(&worker->mutex);
+    return job;
+}
+
+static void *work(void *worker)
+{
+    tutti_thread_hide();
+    for (struct job *job; (job = take_job(worker));)
+        job->run(job);
+    return NULL;
+}
+
+static int start(struct worker *worker)
+{
+    sigset_t all, kept;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &kept); /* the program's signals are not for this thread */
+    int failure = pthread_create(&worker->thread, NULL, work, worker);
+    pthread_sigmask(SIG_SETMASK, &kept, NULL);
+    worker->is_running = !failure;
+    return (errno = failure) ? fail(MPI_ERR_OTHER, "cannot start a thread: %m") : MPI_SUCCESS;
+}
+
+int worker_submit(struct worker *worker, struct job *job)
+{
+    pthread_mutex_lock(&worker->mutex);
+    int error = worker->is_running ? MPI_SUCCESS : start(worker);
+    if (!error) {
+        job->next = NULL;
+        *(worker->first ? &worker->last->next : &worker->first) = job;
+        worker->last = job;
+    }
+    pthread_mutex_unlock(&worker->mutex);
+    pthread_cond_signal(&worker->changed);
+    return error;
+}
+
+void worker_stop(struct worker *worker)
+{
+    if (!worker->is_running)
+        return;
+    pthread_mutex_lock(&worker->mutex);
+    worker->must_stop = true;
+    pthread_mutex_unlock(&worker->mutex);
+    pthread_cond_signal(&worker->changed);
+    pthread_join(worker->thread, NULL);
+    worker->is_running = worker->must_stop = false;
+}
