@@ -10,7 +10,7 @@ build_packages=(
 test_packages=(
     libcmocka-dev python3-dev python3-pytest python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
-    iproute2 nftables
+    iproute2 nftables bindfs python3-h5py-serial
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)
@@ -89,6 +89,7 @@ install_prebuilt() {
         return
     fi
     [[ -e $folder/mpi4py/bin/python ]] || "${create[@]}" --prefix "$folder/mpi4py" python=3.12 mpi4py mpich=5 numpy
+    [[ -e $folder/h5py/bin/python ]] || "${create[@]}" --prefix "$folder/h5py" python=3.12 mpich=5 'h5py=*=mpi_mpich*'
     [[ -e $folder/imb/bin/IMB-MPI1 || $(uname -m) != x86_64 ]] || "${create[@]}" --prefix "$folder/imb" impi_rt
 }
 

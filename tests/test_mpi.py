@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from pathlib import Path
 
@@ -11,8 +12,9 @@ from beds import Bed
 asan, tsan, slow = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full
 
 CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
-PROPERTIES = ["datatypes", "matching", "collectives"]
-SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, "in_pieces", "many_communicators")]
+PROPERTIES = ["datatypes", "matching", "collectives", "files", "windows"]
+AT_SCALE = ["in_pieces", "many_communicators", "file_calls"]
+SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, *AT_SCALE, "full_disk", "huge_file")]
 
 PROGRAM = r"""
 #include <assert.h>
@@ -64,12 +66,22 @@ def program(build, run, tmp_path):
 
 
 @pytest.fixture
-def check(build, job, seed, full):
-    """check(ranks, name, abi) runs one of mpi/checks.h. Odd and even numbers of ranks get different thread levels."""
+def checks(build, seed, full):
+    """checks(name, abi, salt) is the command that runs one of mpi/checks.h. Its files go to its working folder."""
+
+    def checks(name, abi="mpi_abi", salt=0):
+        return [build / f"tests/checks_{abi}", name, seed + salt, 3000 if full else 100 if name == "files" else 200]
+
+    return checks
+
+
+@pytest.fixture
+def check(checks, job, tmp_path):
+    """check(ranks, name, abi) runs one. Odd and even numbers of ranks get different thread levels."""
 
     def check(ranks, name, abi="mpi_abi", **options):
         __tracebackhide__ = True
-        job(ranks, build / f"tests/checks_{abi}", name, seed + ranks, 3000 if full else 200, timeout=600, **options)
+        job(ranks, *checks(name, abi, ranks), cwd=tmp_path, timeout=600, **options)
 
     return check
 
@@ -84,29 +96,70 @@ def test_property(check, ranks, name, abi):
 
 
 @asan
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[tsan] * (name == "threads")) for name in SCENARIOS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[tsan] * (name in ("threads", "file_pointers"))) for name in SCENARIOS])
 def test_scenario(check, name, full):
     for ranks, abi in [(1, "mpi_abi"), (2, "mpi"), (3, "mpi_abi"), *[(5, "mpi")] * full]:
         check(ranks, name, abi)
 
 
-@pytest.mark.parametrize("name", [*PROPERTIES, "progress", "groups", "in_pieces"])
+@pytest.mark.parametrize("name", [*PROPERTIES, "progress", "groups", "in_pieces", "busy_target", "window_errors"])
 def test_over_tcp(check, name):
     check(3, name, env={"TUTTI_TRANSPORTS": "tcp"})
 
 
-def test_collectives_on_hosts_of_several_ranks(build, start, seed, full):
+@pytest.mark.parametrize("name", ["collectives", "locks", "atomics", "file_pointers"])
+def test_on_hosts_of_several_ranks(checks, start, tmp_path, name):
     hosts = [0, 1, 1, 0, 0, 1]
-    command = [build / "tests/checks_mpi_abi", "collectives", seed, 3000 if full else 200]
+    command = ["env", "-C", tmp_path, *checks(name)]
     with Bed(2) as bed:
         ranks = [start(*bed.on(host), *command, env=bed.variables(rank, len(hosts))) for rank, host in enumerate(hosts)]
         for rank in ranks:
             rank.finish(timeout=600)
 
 
-@pytest.mark.parametrize("name", ["in_pieces", "many_communicators"])
+@pytest.mark.parametrize("name", AT_SCALE)
 def test_at_scale(check, name):
     check(2, name)
+
+
+@slow
+def test_one_call_past_2_gib(check):
+    check(1, "huge_file")
+
+
+@pytest.mark.parametrize(
+    ("name", "mount"), [("files", "bindfs under mounted"), ("full_disk", "mount -t tmpfs -o size=1m none mounted")]
+)
+def test_on_a_mount(build, checks, run, tmp_path, unshare, name, mount):
+    if "bindfs" in mount and not (shutil.which("bindfs") and os.access("/dev/fuse", os.W_OK)):
+        pytest.skip("needs bindfs and /dev/fuse")
+    script = f'mkdir under mounted; {mount}; cd mounted; "$@"'
+    namespaces = unshare("--mount", "--pid", "--fork", "--kill-child", "--mount-proc")  # bindfs ends with them
+    run(*namespaces, "sh", "-ec", script, "sh", build / "bin/tutti", "run", "-n", 3, *checks(name), cwd=tmp_path, timeout=600)
+
+
+def test_a_denied_file(job, program, tmp_path, unshare):
+    (tmp_path / "denied").touch(0)
+    executable = program("""
+        MPI_File file;
+        MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_ARE_FATAL);
+        MPI_File_open(ALL, "denied", MPI_MODE_WRONLY, MPI_INFO_NULL, &file)""")
+    result = job(1, *unshare(), "setpriv", "--bounding-set=-all", "--inh-caps=-all", executable, cwd=tmp_path, check=False)
+    assert result.returncode == 20
+    assert "MPI_File_open: cannot open 'denied': Permission denied" in result.stderr
+
+
+def test_a_rank_that_dies_with_a_lock_is_named(job, program):
+    executable = program("""
+        MPI_Win win;
+        MPI_Win_allocate(8, 1, MPI_INFO_NULL, ALL, in, &win);
+        if (rank == 1)
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, win);
+        MPI_Barrier(ALL);
+        if (rank == 1)
+            usleep(100000), _exit(0);
+        MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, win)""")
+    assert re.search("rank 0: MPI_Win_lock: .*rank 1", job(2, executable, check=False).stderr)
 
 
 def test_every_type_and_operator(job, program):

@@ -118,6 +118,40 @@ def test_prebuilt_mpi4py(job):
     assert re.fullmatch(r"Tutti [\d.]+; 3; True; .*MPI_Send_c: dest is 3, but the ranks are 0 to 2\n", output)
 
 
+HDF5 = """
+import h5py
+import numpy as np
+from mpi4py import MPI
+
+world = MPI.COMM_WORLD
+assert MPI.Get_library_version().startswith("Tutti")
+values = np.arange(40 * 30 * 60.0).reshape(40, 30, 60)
+own = np.s_[:, :, world.rank :: world.size]
+with h5py.File("parallel.h5", "w", driver="mpio", comm=world) as file:
+    file.attrs["ranks"] = world.size
+    file.create_dataset("alone", values.shape, "f8")[own] = values[own]
+    for name, layout in {"plain": {}, "chunked": {"chunks": (7, 8, 9)}, "packed": {"compression": "gzip"}}.items():
+        dataset = file.create_dataset(name, values.shape, "f8", **layout)
+        with dataset.collective:
+            dataset[own] = values[own]
+            assert (dataset[own] == values[own]).all()
+"""
+
+SERIAL_HDF5 = """
+import h5py
+import numpy as np
+
+with h5py.File("parallel.h5") as file:
+    values = np.arange(40 * 30 * 60.0).reshape(40, 30, 60)
+    print(h5py.get_config().mpi, file.attrs["ranks"], *(name for name in file if (file[name][:] == values).all()))
+"""
+
+
+def test_prebuilt_parallel_h5py(job, run, tmp_path):
+    job(3, "--as", "mpich", prebuilt("h5py/bin/python"), "-c", HDF5, cwd=tmp_path)
+    assert run("/usr/bin/python3", "-c", SERIAL_HDF5, cwd=tmp_path).stdout == "False 3 alone chunked packed plain\n"
+
+
 @pytest.mark.parametrize("ranks", [2, pytest.param(5, marks=pytest.mark.full)])
 def test_prebuilt_imb(job, ranks):
     command = [prebuilt("imb/bin/IMB-MPI1"), "-msglog", "18:19", "-iter", 5, "-npmin", ranks]

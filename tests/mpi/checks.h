@@ -7,13 +7,13 @@
 #include <mpi.h>
 
 /* Each round of a property has a seed of its own. */
-#define PROPERTIES(X) X(datatypes) X(matching) X(collectives)
+#define PROPERTIES(X) X(datatypes) X(matching) X(collectives) X(files) X(windows)
 
 #define SCENARIOS(X)                                                                                            \
     X(send_modes)                                                                                               \
     X(completions)                                                                                              \
     X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) X(neighbours) X(addresses) \
-        X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions)
+        X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions) X(file_pointers) X(file_errors) X(file_calls) X(representations) X(full_disk) X(huge_file) X(locks) X(atomics) X(busy_target) X(window_errors)
 
 #define DECLARE(name) void check_##name(void);
 PROPERTIES(DECLARE)
@@ -28,5 +28,8 @@ int draw_common(int limit);
 int draw_own(int limit);
 
 uint32_t mix(uint32_t a, uint32_t b);
+
+/* Fails unless `code` has that class, and its text those words. */
+void check_error(int code, int wanted, const char *words);
 
 #endif

@@ -21,6 +21,16 @@ int draw_own(int limit)
     return (int)(mix(own_state++, 1) % (unsigned)limit);
 }
 
+void check_error(int code, int wanted, const char *words)
+{
+    char text[MPI_MAX_ERROR_STRING];
+    int its_class;
+    MPI_Error_string(code, text, &(int){0});
+    MPI_Error_class(code, &its_class);
+    if (its_class != wanted || !strstr(text, words))
+        fail("'%s' is not error %d with '%s'", text, wanted, words);
+}
+
 int main(int argc, char **argv)
 {
 #define PROPERTY(name) {#name, check_##name, true},

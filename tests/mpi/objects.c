@@ -202,12 +202,8 @@ static void handle(MPI_Comm *comm, int *code, ...)
 
 static void expect_error(int code, int wanted, const char *words)
 {
-    char text[MPI_MAX_ERROR_STRING];
-    int its_class;
-    MPI_Error_string(code, text, &(int){0});
-    MPI_Error_class(code, &its_class);
-    if (its_class != wanted || handled != code || !strstr(text, words))
-        fail("'%s' is not error %d with '%s'", text, wanted, words);
+    check_error(code, wanted, words);
+    CHECK(handled == code);
     handled = MPI_SUCCESS;
 }
 

@@ -1,0 +1,68 @@
+#include "disk.h"
+
+#include <errno.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+struct disk disk;
+
+static ssize_t call(long number, int descriptor, const void *buffer, size_t bytes, off_t offset)
+{
+    uint32_t draw = mix((uint32_t)disk.calls++, 3);
+    if ((long)bytes > disk.largest_call)
+        disk.largest_call = (long)bytes;
+    if (disk.is_fitful && draw % 4 == 0)
+        return errno = EINTR, -1;
+    if (disk.is_fitful && draw % 4 == 1 && bytes)
+        bytes = 1 + draw / 4 % bytes;
+    if (number == SYS_pwrite64 && disk.full_from && offset >= disk.full_from)
+        return errno = ENOSPC, -1;
+    if (number == SYS_pwrite64 && disk.full_from && bytes > (size_t)(disk.full_from - offset))
+        bytes = (size_t)(disk.full_from - offset);
+    return syscall(number, descriptor, buffer, bytes, offset);
+}
+
+ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset)
+{
+    return call(SYS_pread64, fd, buf, nbytes, offset);
+}
+
+ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset)
+{
+    return call(SYS_pwrite64, fd, buf, n, offset);
+}
+
+void file_store(const void *bytes, size_t length)
+{
+    MPI_Barrier(WORLD);
+    if (rank == 0) {
+        unlink(PATH);
+        FILE *file = fopen(PATH, "w");
+        CHECK(file && fwrite(bytes, 1, length, file) == length && fclose(file) == 0);
+    }
+    MPI_Barrier(WORLD);
+}
+
+unsigned char *file_load(size_t *length)
+{
+    MPI_Barrier(WORLD);
+    FILE *file = fopen(PATH, "r");
+    CHECK(file && fseek(file, 0, SEEK_END) == 0);
+    *length = (size_t)ftell(file);
+    unsigned char *bytes = allocate(*length, 1);
+    CHECK(fseek(file, 0, SEEK_SET) == 0 && fread(bytes, 1, *length, file) == *length && fclose(file) == 0);
+    MPI_Barrier(WORLD);
+    return bytes;
+}
+
+MPI_File file_open(MPI_Comm comm, const char *const *hints)
+{
+    MPI_File file;
+    MPI_Info info;
+    MPI_Info_create(&info);
+    for (; hints && *hints; hints += 2)
+        MPI_Info_set(info, hints[0], hints[1]);
+    check_error(MPI_File_open(comm, PATH, MPI_MODE_RDWR, info, &file), MPI_SUCCESS, "");
+    MPI_Info_free(&info);
+    return file;
+}

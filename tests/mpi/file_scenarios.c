@@ -1,0 +1,264 @@
+/* What random accesses do not reach: pointers, errors, the number of system calls, and representations. */
+#include "disk.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define FINE(call) check_error(call, MPI_SUCCESS, "")
+#define IGNORED MPI_STATUS_IGNORE
+
+/* This rank sees `length` elements of every `period`. */
+static void set_striped_view(MPI_File file, MPI_Datatype element, int length, int period, const char *representation)
+{
+    MPI_Datatype tile;
+    MPI_Type_create_subarray(1, &period, &length, (int[]){rank * length}, MPI_ORDER_C, element, &tile);
+    MPI_Type_commit(&tile);
+    FINE(MPI_File_set_view(file, 0, element, tile, representation, MPI_INFO_NULL));
+    MPI_Type_free(&tile);
+}
+
+void check_file_pointers(void)
+{
+    enum { RECORDS = 200 };
+    MPI_Offset offset, end = size * (size + 1) / 2;
+    MPI_Request requests[2];
+    MPI_File file;
+    size_t length;
+    int mine[64], seen[64] = {0};
+    for (int i = 0; i <= rank; i++)
+        mine[i] = rank;
+    file_store("", 0);
+    file = file_open(WORLD, NULL);
+    FINE(MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "native", MPI_INFO_NULL));
+    FINE(MPI_File_write_ordered(file, mine, rank + 1, MPI_INT, IGNORED));
+    for (int i = 0; i < RECORDS; i++)
+        FINE(MPI_File_write_shared(file, &rank, 1, MPI_INT, IGNORED));
+    int *stored = (int *)file_load(&length), *next = stored;
+    CHECK(length == (size_t)(end + (MPI_Offset)RECORDS * size) * sizeof(int));
+    for (int owner = 0; owner < size; owner++)
+        for (int i = 0; i <= owner; i++)
+            CHECK(*next++ == owner);
+    for (int i = 0; i < RECORDS * size; i++)
+        CHECK(++seen[*next++] <= RECORDS);
+    free(stored);
+    FINE(MPI_File_seek_shared(file, (MPI_Offset)-RECORDS * size, MPI_SEEK_END));
+    FINE(MPI_File_get_position_shared(file, &offset));
+    CHECK(offset == end);
+
+    FINE(MPI_File_set_size(file, (MPI_Offset)sizeof(int) * (4 * size + 1)));
+    set_striped_view(file, MPI_INT, 2, 2 * size, "native");
+    FINE(MPI_File_seek(file, 0, MPI_SEEK_END));
+    FINE(MPI_File_get_position(file, &offset));
+    CHECK(offset == 4 + (rank == 0));
+    FINE(MPI_File_get_byte_offset(file, 3, &offset));
+    CHECK(offset == (MPI_Offset)sizeof(int) * (2 * size + 2 * rank + 1));
+
+    /* An independent access ends although a collective before it cannot. */
+    if (rank)
+        MPI_Bcast(seen, 1, MPI_INT, 0, WORLD);
+    FINE(MPI_File_iwrite_at_all(file, 0, mine, 1, MPI_INT, &requests[0]));
+    FINE(MPI_File_iwrite_at(file, 1, mine, 1, MPI_INT, &requests[1]));
+    FINE(MPI_Wait(&requests[1], IGNORED));
+    if (rank == 0)
+        MPI_Bcast(seen, 1, MPI_INT, 0, WORLD);
+    FINE(MPI_Wait(&requests[0], IGNORED));
+    FINE(MPI_File_close(&file));
+
+    file_store("12345", 5);
+    FINE(MPI_File_open(WORLD, "ufs:" PATH, MPI_MODE_WRONLY | MPI_MODE_APPEND | MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL,
+                       &file));
+    FINE(MPI_File_get_position(file, &offset));
+    FINE(MPI_File_get_position_shared(file, &end));
+    CHECK(offset == 5 && end == 5);
+    FINE(MPI_File_preallocate(file, 9000));
+    FINE(MPI_File_get_size(file, &end));
+    FINE(MPI_File_close(&file));
+    CHECK(end == 9000 && file == MPI_FILE_NULL && access(PATH, F_OK) != 0);
+
+    file_store("", 0);
+    file_open(WORLD, NULL); /* and MPI_Finalize finds it open */
+}
+
+void check_file_errors(void)
+{
+    MPI_File file;
+    int data[2] = {0}, last = rank == size - 1;
+#define OPEN(path, amode) MPI_File_open(WORLD, path, amode, MPI_INFO_NULL, &file)
+    file_store("", 0);
+    check_error(OPEN("no such", MPI_MODE_RDONLY), MPI_ERR_NO_SUCH_FILE, "MPI_File_open: ");
+    check_error(OPEN(last ? "no such" : PATH, MPI_MODE_RDONLY), MPI_ERR_NO_SUCH_FILE, "'no such'");
+    check_error(OPEN(PATH, MPI_MODE_WRONLY | MPI_MODE_CREATE | MPI_MODE_EXCL), MPI_ERR_FILE_EXISTS, PATH);
+    check_error(OPEN(".", MPI_MODE_RDONLY), MPI_ERR_BAD_FILE, "'.'");
+    check_error(OPEN(PATH, MPI_MODE_RDONLY | MPI_MODE_CREATE), MPI_ERR_AMODE, "amode");
+    check_error(OPEN(PATH, 0), MPI_ERR_AMODE, "amode");
+    if (size > 1)
+        check_error(OPEN(PATH, last ? MPI_MODE_RDONLY : MPI_MODE_RDWR), MPI_ERR_NOT_SAME, "amode");
+    check_error(MPI_File_delete("no such", MPI_INFO_NULL), MPI_ERR_NO_SUCH_FILE, "'no such'");
+    check_error(MPI_File_sync(MPI_FILE_NULL), MPI_ERR_FILE, "fh is MPI_FILE_NULL");
+
+    FINE(OPEN(PATH, MPI_MODE_RDONLY));
+    check_error(MPI_File_write(file, data, 1, MPI_INT, IGNORED), MPI_ERR_READ_ONLY, PATH);
+    FINE(MPI_File_close(&file));
+    FINE(OPEN(PATH, MPI_MODE_WRONLY | MPI_MODE_SEQUENTIAL));
+    check_error(MPI_File_read_shared(file, data, 1, MPI_INT, IGNORED), MPI_ERR_ACCESS, PATH);
+    check_error(MPI_File_seek(file, 0, MPI_SEEK_SET), MPI_ERR_UNSUPPORTED_OPERATION, "MPI_MODE_SEQUENTIAL");
+    FINE(MPI_File_close(&file));
+
+    file = file_open(WORLD, NULL);
+    check_error(MPI_File_set_view(file, 0, MPI_INT, last ? MPI_SHORT : MPI_INT, "native", MPI_INFO_NULL), MPI_ERR_TYPE,
+                "filetype");
+    check_error(MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "xdr", MPI_INFO_NULL), MPI_ERR_UNSUPPORTED_DATAREP, "xdr");
+    FINE(MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "native", MPI_INFO_NULL));
+    check_error(MPI_File_write(file, data, 1, MPI_SHORT, IGNORED), MPI_ERR_TYPE, "whole number of etypes");
+    check_error(MPI_File_write_at(file, INT64_MAX / 2, data, 1, MPI_INT, IGNORED), MPI_ERR_ARG, "offset");
+    check_error(MPI_File_write_at_all(file, last ? -1 : 0, data, 1, MPI_INT, IGNORED), MPI_ERR_ARG, "offset is -1");
+    check_error(MPI_File_write_ordered(file, data, last ? -1 : 1, MPI_INT, IGNORED), MPI_ERR_COUNT, "count is -1");
+    check_error(MPI_File_read_all_end(file, data, IGNORED), MPI_ERR_IO, "no split collective");
+    check_error(MPI_File_seek(file, -1, MPI_SEEK_SET), MPI_ERR_ARG, "offset is -1");
+    FINE(MPI_File_close(&file));
+}
+
+/* On a file system of 1 MiB. */
+void check_full_disk(void)
+{
+    char *data = allocate(2 * MIB, 1);
+    file_store("", 0);
+    MPI_File file = file_open(WORLD, (const char *[]){"cb_nodes", "1", NULL});
+    set_striped_view(file, MPI_BYTE, 8, 8 * size, "native");
+    check_error(MPI_File_write_all(file, data, 2 * MIB, MPI_BYTE, IGNORED), MPI_ERR_NO_SPACE, "'" PATH "': No space");
+    check_error(MPI_File_preallocate(file, 8 * MIB), MPI_ERR_NO_SPACE, PATH);
+    FINE(MPI_File_set_size(file, 0));
+    FINE(MPI_File_write_at_all(file, 0, data, 1000, MPI_BYTE, IGNORED));
+    FINE(MPI_File_close(&file));
+    free(data);
+}
+
+static long peak_bytes(void)
+{
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss << 10;
+}
+
+/* Millions of pieces take few calls, none larger than the hinted buffers, and little memory. */
+void check_file_calls(void)
+{
+    enum { BYTES = 16 << 20, BUFFER = 256 << 10 };
+    char *data = memset(allocate(BYTES, 1), 1, BYTES);
+    file_store("", 0);
+    MPI_File file = file_open(WORLD, (const char *[]){"cb_buffer_size", "524288", "cb_nodes", "1", "ind_rd_buffer_size",
+                                                      "262144", "ind_wr_buffer_size", "262144", NULL});
+    set_striped_view(file, MPI_BYTE, 4, 4 * size, "native");
+    long before = peak_bytes(), sections = (long)size * (BYTES / BUFFER);
+    FINE(MPI_File_write_at_all(file, 0, data, BYTES, MPI_BYTE, IGNORED));
+    FINE(MPI_File_read_at_all(file, 0, data, BYTES, MPI_BYTE, IGNORED));
+    CHECK(disk.calls == (rank ? 0 : 2 * sections));
+    disk.calls = 0;
+    FINE(MPI_File_write_at(file, 0, data, BYTES, MPI_BYTE, IGNORED));
+    FINE(MPI_File_read_at(file, 0, data, BYTES, MPI_BYTE, IGNORED));
+    CHECK(disk.calls == 3 * sections && disk.largest_call == BUFFER && peak_bytes() - before < BYTES / 2);
+    FINE(MPI_File_close(&file));
+
+    /* Through a handle of its own, rank 0 writes bytes one by one into the gaps that the others rewrite. */
+    file_store("", 0);
+    file = file_open(MPI_COMM_SELF, NULL);
+    memset(data, rank + 1, BYTES);
+    if (rank)
+        set_striped_view(file, MPI_BYTE, 1, size, "native");
+    for (int i = 0; i < 4000; i++)
+        FINE(MPI_File_write_at(file, rank ? 0 : i * size, data, rank ? 4000 : 1, MPI_BYTE, IGNORED));
+    FINE(MPI_File_close(&file));
+    size_t length;
+    unsigned char *found = file_load(&length);
+    CHECK(length == 4000 * (size_t)size);
+    for (size_t i = 0; i < length; i++)
+        CHECK(found[i] == i % (size_t)size + 1);
+    free(found);
+    free(data);
+}
+
+/* One call, past what the kernel takes in one. */
+void check_huge_file(void)
+{
+    const size_t bytes = 2 * GIB + 12345;
+    char *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    MPI_Status status;
+    MPI_Count moved;
+    CHECK(data != MAP_FAILED);
+    for (size_t at = 0; at < bytes; at += 64 * MIB)
+        data[at] = (char)(1 + at / (64 * MIB));
+    file_store("", 0);
+    MPI_File file = file_open(WORLD, NULL);
+    FINE(MPI_File_write_at_c(file, 1, data, (MPI_Count)bytes, MPI_BYTE, IGNORED));
+    FINE(MPI_File_read_at_c(file, 2, data + 1, (MPI_Count)bytes, MPI_BYTE, &status));
+    MPI_Get_count_c(&status, MPI_BYTE, &moved);
+    CHECK(moved == (MPI_Count)bytes - 1 && data[2 * GIB] == 33 && data[GIB] == 17 && data[bytes - 1] == 0);
+    FINE(MPI_File_close(&file));
+    FINE(MPI_File_delete(PATH, MPI_INFO_NULL));
+}
+
+/* ---- Representations ---- */
+
+static int one_byte_each(MPI_Datatype type, MPI_Aint *extent, void *state)
+{
+    *extent = 1;
+    return type != MPI_INT || state != &disk;
+}
+
+static int narrow(void *memory, MPI_Datatype type, int count, void *stored, MPI_Offset first, void *state)
+{
+    for (int i = 0; i < count; i++)
+        ((char *)stored)[i] = (char)((int *)memory)[first + i];
+    return type != MPI_INT || state != &disk;
+}
+
+static int widen(void *memory, MPI_Datatype type, int count, void *stored, MPI_Offset first, void *state)
+{
+    for (int i = 0; i < count; i++)
+        ((int *)memory)[first + i] = ((unsigned char *)stored)[i];
+    return type != MPI_INT || state != &disk;
+}
+
+void check_representations(void)
+{
+    enum { COUNT = 1200000 }; /* more than is converted at a time */
+    long longs[] = {-2 - rank, 258}, back[3] = {0};
+    MPI_Aint extent;
+    MPI_Status status;
+    MPI_Datatype spaced;
+    size_t length;
+    int count;
+    file_store("", 0);
+    MPI_File file = file_open(WORLD, NULL);
+    set_striped_view(file, MPI_LONG, 1, size, "external32"); /* in which a long has four bytes */
+    FINE(MPI_File_write_at_all(file, 0, longs, 2, MPI_LONG, IGNORED));
+    unsigned char *found = file_load(&length);
+    CHECK(length == 8 * (size_t)size && memcmp(found, "\xff\xff\xff\xfe", 4) == 0);
+    CHECK(memcmp(found + length - 4, "\0\0\1\2", 4) == 0);
+    free(found);
+    FINE(MPI_File_read_at_all(file, 0, back, 3, MPI_LONG, &status));
+    MPI_Get_count(&status, MPI_LONG, &count);
+    CHECK(count == 2 && back[0] == longs[0] && back[1] == 258 && back[2] == 0);
+    MPI_Type_create_hindexed_block(2, 1, (MPI_Aint[]){0, 8}, MPI_LONG, &spaced);
+    FINE(MPI_File_get_type_extent(file, spaced, &extent));
+    CHECK(extent == 12);
+    MPI_Type_free(&spaced);
+
+    FINE(MPI_Register_datarep("narrow", widen, narrow, one_byte_each, &disk));
+    check_error(MPI_Register_datarep("narrow", widen, narrow, one_byte_each, NULL), MPI_ERR_DUP_DATAREP, "narrow");
+    int *values = allocate(COUNT, sizeof *values), own_count = rank ? 10 : COUNT;
+    for (int i = 0; i < COUNT; i++)
+        values[i] = (i + rank) % 251;
+    set_striped_view(file, MPI_INT, 1, size, "narrow");
+    FINE(MPI_File_write_at_all(file, 0, values, own_count, MPI_INT, IGNORED));
+    memset(values, 0, COUNT * sizeof *values);
+    FINE(MPI_File_read_at_all(file, 0, values, own_count, MPI_INT, IGNORED));
+    found = file_load(&length);
+    for (int i = 0; i < own_count; i++)
+        CHECK(values[i] == (i + rank) % 251 && found[i * size + rank] == values[i]);
+    check_error(MPI_File_write_at(file, 0, longs, 1, MPI_LONG, IGNORED), MPI_ERR_CONVERSION, "MPI_LONG");
+    FINE(MPI_File_close(&file));
+    free(found);
+    free(values);
+}
