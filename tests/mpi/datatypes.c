@@ -86,8 +86,6 @@ void check_datatypes(void)
     struct sample sample = sample_create(&model, 1 + draw_common(most + 1));
     check_packing(&sample);
     check_transfers(&sample);
-    void *blocks[] = {sample.all.cells, sample.memory, sample.blank, sample.stream, sample.scratch};
-    for (size_t i = 0; i < LENGTH(blocks); i++)
-        free(blocks[i]);
+    sample_free(&sample);
     model_free(&model);
 }

@@ -6,7 +6,7 @@
 
 struct disk disk;
 
-static ssize_t call(long number, int descriptor, const void *buffer, size_t bytes, off_t offset)
+static ssize_t call(long number, int descriptor, uintptr_t buffer, size_t bytes, off_t offset)
 {
     uint32_t draw = mix((uint32_t)disk.calls++, 3);
     if ((long)bytes > disk.largest_call)
@@ -24,12 +24,12 @@ static ssize_t call(long number, int descriptor, const void *buffer, size_t byte
 
 ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset)
 {
-    return call(SYS_pread64, fd, buf, nbytes, offset);
+    return call(SYS_pread64, fd, (uintptr_t)buf, nbytes, offset);
 }
 
 ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset)
 {
-    return call(SYS_pwrite64, fd, buf, n, offset);
+    return call(SYS_pwrite64, fd, (uintptr_t)buf, n, offset);
 }
 
 void file_store(const void *bytes, size_t length)

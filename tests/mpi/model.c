@@ -1,6 +1,6 @@
 #include "model.h"
 
-enum { MOST_CELLS = 40000, MOST_BLOCKS = 4 };
+enum { MOST_BLOCKS = 4 };
 
 MPI_Aint extent_of(const struct model *model)
 {

@@ -4,7 +4,7 @@
 
 #include "checks.h"
 
-enum { UNTOUCHED = 0xee };
+enum { MOST_CELLS = 40000, UNTOUCHED = 0xee };
 
 struct cell {
     MPI_Aint place;

@@ -197,15 +197,17 @@ static int describe_target(struct operation *operation, MPI_Aint disp, MPI_Count
     return MPI_SUCCESS;
 }
 
-static int describe_update(struct operation *operation, struct op *op, struct datatype *type)
+static int describe_update(struct operation *operation, struct op *op, MPI_Count count, struct datatype *type)
 {
     if (op->code == OP_USER)
         return fail(MPI_ERR_OP, "op must be a predefined one");
     if (op->code == OP_NO_OP && operation->verb == UPDATE)
         return fail(MPI_ERR_OP, "op is MPI_NO_OP, which only calls that fetch can have");
-    if (type->size && !type->basic)
+    if (!count || !type->size) /* any operator is defined on nothing */
+        return MPI_SUCCESS;
+    if (!type->basic)
         return fail(MPI_ERR_TYPE, "target_datatype mixes several predefined ones");
-    if (operation->given && operation->given->bytes && type->size && operation->given->type->basic != type->basic)
+    if (operation->given && operation->given->bytes && operation->given->type->basic != type->basic)
         return fail(MPI_ERR_TYPE, "origin_datatype and target_datatype consist of different predefined ones");
     return fold_describe(&operation->fold, op, type);
 }
@@ -252,7 +254,7 @@ int mpi_accumulate(const void *origin_addr, MPI_Count origin_count, struct datat
     struct data given;
     struct operation operation = {{0}, win, target_rank, UPDATE, &given};
     TRY(describe_own(&given, origin_addr, origin_count, origin_datatype, &origin_names));
-    TRY(describe_update(&operation, op, target_datatype));
+    TRY(describe_update(&operation, op, target_count, target_datatype));
     return run(&operation, target_disp, target_count, target_datatype, request);
 }
 
@@ -267,7 +269,7 @@ int mpi_get_accumulate(const void *origin_addr, MPI_Count origin_count, struct d
     if (operation.given)
         TRY(describe_own(&given, origin_addr, origin_count, origin_datatype, &origin_names));
     TRY(describe_own(&taken, result_addr, result_count, result_datatype, &result_names));
-    TRY(describe_update(&operation, op, target_datatype));
+    TRY(describe_update(&operation, op, target_count, target_datatype));
     return run(&operation, target_disp, target_count, target_datatype, request);
 }
 
