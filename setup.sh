@@ -8,7 +8,7 @@ build_packages=(
     libhwloc-dev libsodium-dev libjansson-dev libpmix-dev
 )
 test_packages=(
-    libcmocka-dev python3-dev python3-pytest python3-venv autoconf
+    libcmocka-dev python3-dev python3-pytest python3-pytest-xdist python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     iproute2 nftables bindfs python3-h5py-serial
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
@@ -29,7 +29,7 @@ usage: ./setup.sh COMMAND
   wheel          put the Python package in dist/, with the libraries that it needs
   gpu-kit        fill build-gpu/, whose \`run\` tests and measures a real GPU with no network
   test [--full]  run the tests, also under sanitizers; --full adds the slow ones
-  lint           check format, warnings and types
+  lint [--full]  check format, warnings and types; --full analyzes ten times deeper
 END
 }
 
@@ -97,7 +97,7 @@ install_prebuilt() {
 fetch_torch() {
     local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/torch
     [[ -x $folder/bin/pip ]] || python3 -m venv "$folder"
-    "$folder/bin/pip" install --disable-pip-version-check "torch==$torch_version" numpy | sed -n '/^Successfully/p'
+    "$folder/bin/pip" install --disable-pip-version-check --no-compile "torch==$torch_version" numpy | sed -n '/^Successfully/p'
 }
 
 build_wheel() {
@@ -129,9 +129,10 @@ run_tests() {
         exit 1
     fi
     ctest --preset asan --parallel "$(nproc)"
-    pytest -q --build=build-asan -m asan "$@"
-    pytest -q --build=build-tsan -m tsan "$@"
-    pytest -q --build=build "$@"
+    local pytest=(pytest -q --numprocesses=$(($(nproc) + 1)) "$@") # many tests sleep
+    "${pytest[@]}" --build=build-asan -m asan
+    "${pytest[@]}" --build=build-tsan -m tsan
+    "${pytest[@]}" --build=build
 }
 
 # files SUFFIX [INTERPRETER] lists the project's files with that suffix or #! line. Both are regular expressions.
@@ -145,7 +146,11 @@ files() {
     done
 }
 
+# The analyzer follows up to that many states of each function, and takes nearly all of clang-tidy's time.
 lint() {
+    local states=20000
+    [[ ${1-} != --full ]] || states=225000
+    local tidy=(clang-tidy --quiet -p build --extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=$states})
     pip_install "${lint_python_packages[@]}"
     files 'c|h' | xargs clang-format --dry-run --Werror
     files sh 'bash|sh' | xargs shellcheck
@@ -153,7 +158,7 @@ lint() {
     files py python3 | xargs .venv/bin/ruff format --quiet --diff
     files py python3 | sed '/^tests\//d' | xargs -r .venv/bin/mypy --scripts-are-modules
     build_strictly default
-    files c | xargs -n 1 -P "$(nproc)" clang-tidy --quiet -p build 2>&1 | sed '/ warnings\? generated\.$/d'
+    files c | xargs -n 1 -P "$(nproc)" "${tidy[@]}" 2>&1 | sed '/ warnings\? generated\.$/d'
     echo "Lint found nothing."
 }
 
@@ -187,9 +192,9 @@ test | "test --full")
     build_wheel
     run_tests "${@:2}"
     ;;
-lint)
+lint | "lint --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"
-    lint
+    lint "${@:2}"
     ;;
 help | -h | --help)
     usage
