@@ -4,6 +4,10 @@ target_compile_options(collectives PRIVATE -O3)
 target_link_libraries(collectives PRIVATE mpi_abi)
 set_target_properties(collectives PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
+add_executable(files files.c)
+target_link_libraries(files PRIVATE mpi_abi)
+set_target_properties(files PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
 add_executable(nccl_overhead nccl_overhead.c)
 target_link_libraries(nccl_overhead PRIVATE nccl tutti)
 set_target_properties(nccl_overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -27,7 +27,8 @@ static MPI_Datatype lay_out(const char *operation, int *count)
     int sizes[3] = {*count, size, 1}, lengths[3] = {*count, 1, 1}, starts[3] = {0, rank, 0};
     if (strncmp(operation, "fine_", 5) == 0) {
         /* The ranks' doubles take turns. */
-    } else if (strncmp(operation, "block_", 6) == 0) { /* of an array whose faces are EDGE by EDGE, cut along rows first */
+    } else if (strncmp(operation, "block_", 6) ==
+               0) { /* of an array whose faces are EDGE by EDGE, cut along rows first */
         int grid[3] = {0};
         MPI_Dims_create(size, 3, grid);
         lengths[2] = EDGE / grid[0];

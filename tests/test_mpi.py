@@ -96,7 +96,9 @@ def test_property(check, ranks, name, abi):
 
 
 @asan
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[tsan] * (name in ("threads", "file_pointers"))) for name in SCENARIOS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[tsan] * (name in ("threads", "file_pointers"))) for name in SCENARIOS]
+)
 def test_scenario(check, name, full):
     for ranks, abi in [(1, "mpi_abi"), (2, "mpi"), (3, "mpi_abi"), *[(5, "mpi")] * full]:
         check(ranks, name, abi)
@@ -135,7 +137,20 @@ def test_on_a_mount(build, checks, run, tmp_path, unshare, name, mount):
         pytest.skip("needs bindfs and /dev/fuse")
     script = f'mkdir under mounted; {mount}; cd mounted; "$@"'
     namespaces = unshare("--mount", "--pid", "--fork", "--kill-child", "--mount-proc")  # bindfs ends with them
-    run(*namespaces, "sh", "-ec", script, "sh", build / "bin/tutti", "run", "-n", 3, *checks(name), cwd=tmp_path, timeout=600)
+    run(
+        *namespaces,
+        "sh",
+        "-ec",
+        script,
+        "sh",
+        build / "bin/tutti",
+        "run",
+        "-n",
+        3,
+        *checks(name),
+        cwd=tmp_path,
+        timeout=600,
+    )
 
 
 def test_a_denied_file(job, program, tmp_path, unshare):
@@ -144,7 +159,9 @@ def test_a_denied_file(job, program, tmp_path, unshare):
         MPI_File file;
         MPI_File_set_errhandler(MPI_FILE_NULL, MPI_ERRORS_ARE_FATAL);
         MPI_File_open(ALL, "denied", MPI_MODE_WRONLY, MPI_INFO_NULL, &file)""")
-    result = job(1, *unshare(), "setpriv", "--bounding-set=-all", "--inh-caps=-all", executable, cwd=tmp_path, check=False)
+    result = job(
+        1, *unshare(), "setpriv", "--bounding-set=-all", "--inh-caps=-all", executable, cwd=tmp_path, check=False
+    )
     assert result.returncode == 20
     assert "MPI_File_open: cannot open 'denied': Permission denied" in result.stderr
 

@@ -174,7 +174,7 @@ struct info *info_copy(const struct info *info); /* of NULL: an empty one */
 void info_put(struct info *info, const char *key, const char *value);
 void info_put_number(struct info *info, const char *key, long long value);
 bool info_is(const struct info *info, const char *key, const char *word); /* whatever its case and spaces */
-void info_describe_environment(void); /* fills MPI_INFO_ENV */
+void info_describe_environment(void);                                     /* fills MPI_INFO_ENV */
 
 /* ---- file/, window/ ---- */
 

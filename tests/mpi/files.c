@@ -59,7 +59,8 @@ static void access_free(struct access *access)
 static struct access *draw_accesses(bool writes, bool is_external)
 {
     struct access *accesses = allocate((size_t)size, sizeof *accesses);
-    int length = draw_common(3) ? 0 : 1 + draw_common(draw_common(2) ? 16 : 3000), gap = draw_common(2) * draw_common(9);
+    int length = draw_common(3) ? 0 : 1 + draw_common(draw_common(2) ? 16 : 3000),
+        gap = draw_common(2) * draw_common(9);
     for (struct access *access = accesses; access < accesses + size;) {
         access->tile = length ? interleaving_tile(length, gap, (int)(access - accesses)) : draw_model(draw_common(4));
         MPI_Type_commit(&access->tile.type);
@@ -197,11 +198,25 @@ void check_files(void)
     static const char *const choices[] = {"automatic", "enable", "disable", " Enable\r\n"};
     static const char *const sizes[] = {"300", "4096", "10000", "1048576"}, *const counts[] = {"1", "2", "64"};
 #define DRAW(array) array[draw_common(LENGTH(array))]
-    const char *hints[] = {
-        "romio_cb_read",  DRAW(choices), "romio_cb_write",     DRAW(choices), "romio_ds_read",      DRAW(choices),
-        "romio_ds_write", DRAW(choices), "ind_rd_buffer_size", DRAW(sizes),   "ind_wr_buffer_size", DRAW(sizes),
-        "cb_buffer_size", DRAW(sizes),   "cb_nodes",           DRAW(counts),  "striping_unit",      DRAW(sizes),
-        NULL};
+    const char *hints[] = {"romio_cb_read",
+                           DRAW(choices),
+                           "romio_cb_write",
+                           DRAW(choices),
+                           "romio_ds_read",
+                           DRAW(choices),
+                           "romio_ds_write",
+                           DRAW(choices),
+                           "ind_rd_buffer_size",
+                           DRAW(sizes),
+                           "ind_wr_buffer_size",
+                           DRAW(sizes),
+                           "cb_buffer_size",
+                           DRAW(sizes),
+                           "cb_nodes",
+                           DRAW(counts),
+                           "striping_unit",
+                           DRAW(sizes),
+                           NULL};
     memset(model.bytes, 0, sizeof model.bytes);
     model.length = (size_t)draw_common(draw_common(2) ? 1000 : 200000);
     for (size_t i = 0; i < model.length; i++)

@@ -108,9 +108,9 @@ static void check_transfers(void)
                                 : sample.scratch;
         MPI_Request request = MPI_REQUEST_NULL;
         epoch_open(window.win, epoch);
-#define ARGUMENTS                                                                                                \
-    buffer, is_typed ? sample.count : sample.bytes, is_typed ? sample.type : MPI_BYTE, target, window.starts[target] + skip, 1, \
-        shifted, window.win
+#define ARGUMENTS                                                                              \
+    buffer, is_typed ? sample.count : sample.bytes, is_typed ? sample.type : MPI_BYTE, target, \
+        window.starts[target] + skip, 1, shifted, window.win
         if (has_request)
             puts ? MPI_Rput(ARGUMENTS, &request) : MPI_Rget(ARGUMENTS, &request);
         else
@@ -159,8 +159,8 @@ static void check_updates(void)
     MPI_Op op = has_pairs ? MPI_MAXLOC : MPI_SUM;
     epoch_open(window.win, epoch);
     if (fetches)
-        MPI_Get_accumulate(given, count, element, taken, count, element, target, window.starts[target], 1, scattered, op,
-                           window.win);
+        MPI_Get_accumulate(given, count, element, taken, count, element, target, window.starts[target], 1, scattered,
+                           op, window.win);
     else
         MPI_Accumulate(given, count, element, target, window.starts[target], 1, scattered, op, window.win);
     epoch_close(window.win, epoch);

@@ -114,7 +114,8 @@ static int run_portion(struct access *access, struct transfer *stored, char *buf
     stored->position += (MPI_Count)portion.stored_bytes;
     transfer->moved += portion.bytes;
     *is_last |= transfer->moved == transfer->data.bytes;
-    return transfer->writes ? MPI_SUCCESS : representation_convert(representation, &transfer->data, portion, buffer, false);
+    return transfer->writes ? MPI_SUCCESS
+                            : representation_convert(representation, &transfer->data, portion, buffer, false);
 }
 
 static int run_converting(struct access *access, int error)
@@ -284,7 +285,8 @@ int mpi_file_begin(struct file *file, MPI_Offset offset, int pointer, const void
 {
     if (file->is_split)
         return fail(MPI_ERR_IO, "a split collective on '%s' has begun already", file->path);
-    TRY(mpi_file_access(file, offset, pointer, buf, count, datatype, &file->split_status, writes, true, BLOCKING, NULL));
+    TRY(mpi_file_access(file, offset, pointer, buf, count, datatype, &file->split_status, writes, true, BLOCKING,
+                        NULL));
     file->is_split = true;
     return MPI_SUCCESS;
 }

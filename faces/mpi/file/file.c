@@ -168,8 +168,8 @@ static int file_close(struct file *file)
     TRY(error_share(file->engine, storage_close(file))); /* which is when NFS reports a full disk */
     if (!(file->amode & MPI_MODE_DELETE_ON_CLOSE))
         return MPI_SUCCESS;
-    return error_share(file->engine, file->group->rank || unlink(file->path) == 0 ? MPI_SUCCESS
-                                                                                  : fail_system("delete", file->path));
+    return error_share(file->engine,
+                       file->group->rank || unlink(file->path) == 0 ? MPI_SUCCESS : fail_system("delete", file->path));
 }
 
 /* The file is closed even if that fails, but the error still goes to its handler. */

@@ -108,7 +108,7 @@ struct file {
     int *aggregators; /* all ranks, in the order in which they are chosen */
     struct view view;
     _Atomic MPI_Offset pointer; /* in etypes */
-    struct win *shared;     /* rank 0's part is the shared pointer */
+    struct win *shared;         /* rank 0's part is the shared pointer */
 
     /* Collectives wait for other ranks, so the independent accesses must not queue behind them. */
     struct worker workers[2];

@@ -4,8 +4,8 @@
 struct representation {
     struct representation *next;
     const char *name;
-    MPI_Datarep_extent_function *extent;              /* NULL in external32 */
-    MPI_Datarep_conversion_function *convert[2];      /* reading, writing; with neither kind, bytes are copied */
+    MPI_Datarep_extent_function *extent;         /* NULL in external32 */
+    MPI_Datarep_conversion_function *convert[2]; /* reading, writing; with neither kind, bytes are copied */
     MPI_Datarep_conversion_function_c *convert_large[2];
     void *extra_state;
 };
@@ -187,7 +187,8 @@ static void fit_runs(struct walk *walk, const struct runs *runs)
 {
     struct fitting *fitting = (struct fitting *)walk;
     MPI_Aint size;
-    if (fitting->is_full || fitting->error || (fitting->error = stored_size(fitting->representation, runs->type, &size)))
+    if (fitting->is_full || fitting->error ||
+        (fitting->error = stored_size(fitting->representation, runs->type, &size)))
         return;
     size_t offered = (size_t)(runs->bytes / runs->type->size * runs->count);
     size_t taken = MIN(offered, (fitting->room - fitting->portion.stored_bytes) / (size_t)size);

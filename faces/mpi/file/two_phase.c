@@ -378,10 +378,9 @@ static struct outline outline_of(const struct transfer *transfer)
         return (struct outline){0};
     /* A call to a server costs far more than one to this kernel. */
     MPI_Count fine = file->is_local ? CALL_COST_BYTES : SAMPLE_BYTES;
-    return (struct outline){view_offset(&file->view, transfer->position),
-                            view_offset(&file->view, transfer->position + bytes - 1) + 1,
-                            view_count_runs(&file->view, transfer->position, sample) * fine > sample,
-                            file->view.is_tangled};
+    return (struct outline){
+        view_offset(&file->view, transfer->position), view_offset(&file->view, transfer->position + bytes - 1) + 1,
+        view_count_runs(&file->view, transfer->position, sample) * fine > sample, file->view.is_tangled};
 }
 
 static int by_start(const void *left, const void *right)
@@ -414,7 +413,8 @@ int transfer_together(struct transfer *transfer, int error)
 {
     struct file *file = transfer->file;
     MPI_Count choice = file->hints.collects[transfer->writes];
-    struct outline *outlines = allocate((size_t)file->group->size, sizeof *outlines), *own = outlines + file->group->rank;
+    struct outline *outlines = allocate((size_t)file->group->size, sizeof *outlines),
+                   *own = outlines + file->group->rank;
     *own = error ? (struct outline){.has_failed = true} : outline_of(transfer);
     tutti_status status = tutti_allgather(file->engine, own, outlines, sizeof *own, TUTTI_UINT8, NULL);
     struct outline all = combine(outlines, file->group->size);

@@ -189,7 +189,8 @@ static int describe_target(struct operation *operation, MPI_Aint disp, MPI_Count
         return fail_negative(MPI_ERR_DISP, "target_disp", disp);
     const struct target *target = &win->targets[operation->rank];
     wide origin = (wide)disp * target->unit, reach = (wide)(count - 1) * type->extent;
-    wide low = origin + type->true_lb + MIN(reach, 0), high = origin + type->true_lb + type->true_extent + MAX(reach, 0);
+    wide low = origin + type->true_lb + MIN(reach, 0),
+         high = origin + type->true_lb + type->true_extent + MAX(reach, 0);
     if (low < 0 || high > target->size)
         return fail(MPI_ERR_RMA_RANGE, "target_disp and target_count give bytes %.0Lf to %.0Lf, but rank %d has %lld",
                     (long double)low, (long double)high - 1, operation->rank, (long long)target->size);
@@ -265,7 +266,8 @@ int mpi_get_accumulate(const void *origin_addr, MPI_Count origin_count, struct d
 {
     (void)form;
     struct data given, taken;
-    struct operation operation = {{0}, win, target_rank, FETCH_AND_UPDATE, op->code == OP_NO_OP ? NULL : &given, &taken};
+    struct operation operation = {{0},   win, target_rank, FETCH_AND_UPDATE, op->code == OP_NO_OP ? NULL : &given,
+                                  &taken};
     if (operation.given)
         TRY(describe_own(&given, origin_addr, origin_count, origin_datatype, &origin_names));
     TRY(describe_own(&taken, result_addr, result_count, result_datatype, &result_names));
