@@ -6,8 +6,8 @@
 #include <math.h>
 #include <stdbool.h>
 #include <stdlib.h>
-#include <time.h>
 #include <string.h>
+#include <time.h>
 #include <tutti.h>
 #include <unistd.h>
 
@@ -231,10 +231,11 @@ static PyObject *leave(Comm *self, PyThreadState *thread, tutti_status status, R
 
 /* ---- Operations ---- */
 
-#define KINDS(X)                                                                                                \
-    X(BARRIER)                                                                                                  \
-    X(BROADCAST) X(ALLREDUCE) X(REDUCE) X(REDUCE_SCATTER) X(ALLGATHER) X(GATHER) X(SCATTER) X(ALLTOALL) X(SEND) \
-        X(RECV)
+/* clang-format off */
+#define KINDS(X) \
+    X(BARRIER) X(BROADCAST) X(ALLREDUCE) X(REDUCE) X(REDUCE_SCATTER) X(ALLGATHER) X(GATHER) X(SCATTER) X(ALLTOALL) \
+    X(SEND) X(RECV)
+/* clang-format on */
 
 #define ENUMERATOR(name) name,
 enum kind { KINDS(ENUMERATOR) };

@@ -148,7 +148,7 @@ static void choose_mapping(const char *policy)
         cli_error("--map-by %s has no effect: ranks fill the hosts, and then the cores, in order", policy);
 }
 
-static void apply(const struct flag *flag, char *value, const char *second)
+static void apply(const struct flag *flag, char *value, bool has_second, const char *second)
 {
     switch (flag->action) {
     case RANKS: add(&command, cli_format("-n=%lld", cli_parse_integer(flag->name, value, 1, TUTTI_MAX_RANKS))); break;
@@ -159,8 +159,8 @@ static void apply(const struct flag *flag, char *value, const char *second)
             hostfile = value;
         break;
     case EXPORT: export(value); break;
-    case SET_ALL: export(second ? cli_format("%s=%s", value, second) : value); break;
-    case SET: add(&settings, second ? cli_format("%s=%s", value, second) : value); break;
+    case SET_ALL: export(has_second ? cli_format("%s=%s", value, second) : value); break;
+    case SET: add(&settings, has_second ? cli_format("%s=%s", value, second) : value); break;
     case FOLDER: folder = value; break;
     case BIND: choose_binding(value); break;
     case MAP: choose_mapping(value); break;
@@ -198,7 +198,7 @@ static char **parse_option(char **words)
     bool has_second = flag->value_count == 2 && !is_whole;
     if (flag->value_count && (!value || !*value || (has_second && !*words)))
         cli_usage_error("%s needs %s", name, flag->values);
-    apply(flag, value, has_second ? *words : NULL);
+    apply(flag, value ? value : "", has_second, has_second ? *words : "");
     return words + has_second;
 }
 

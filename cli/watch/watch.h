@@ -30,7 +30,7 @@ struct frame {
     FILE *stream;
 };
 
-void frame_add_job(const tutti_job *job, void *frame);
+void frame_add_job(const tutti_job *job, void *context); /* which is the frame */
 
 /* ---- top.c ---- */
 

@@ -20,7 +20,7 @@ def register_backend() -> None:
     if dist.is_available():
         dist.Backend.register_backend("tutti", _create_backend, extended_api=True, devices=["cpu", "cuda"])
         # Tutti keeps its own journal, and torch's flight recorder cannot attach to a group that is written in Python.
-        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("tutti")
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("tutti")
 
 
 def _create_backend(options: Any, _backend_options: object) -> object:

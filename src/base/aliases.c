@@ -93,7 +93,9 @@ static const struct alias {
 size_t aliases_read(const char *setting, char value[SETTING_TEXT_BYTES], const char **source)
 {
     for (const struct alias *alias = table; alias < table + COUNT_OF(table); alias++) {
-        for (size_t i = 0; i < COUNT_OF(alias->names) && alias->setting && strcmp(alias->setting, setting) == 0; i++) {
+        if (!alias->setting || strcmp(alias->setting, setting) != 0)
+            continue;
+        for (size_t i = 0; i < COUNT_OF(alias->names); i++) {
             size_t length = settings_variable(alias->names[i], value);
             if (length && !(alias->translate && alias->translate(value))) {
                 *source = alias->names[i];

@@ -21,7 +21,7 @@ static __attribute__((constructor)) void create_last_error(void)
     pthread_key_create(&last_error, free);
 }
 
-tutti_status fail(tutti_status status, const char *format, ...)
+void last_error_set(const char *format, ...)
 {
     char text[ERROR_BYTES];
     va_list arguments;
@@ -34,7 +34,6 @@ tutti_status fail(tutti_status status, const char *format, ...)
         pthread_setspecific(last_error, kept);
     if (kept)
         memcpy(kept, text, sizeof text);
-    return status;
 }
 
 const char *tutti_last_error(void)

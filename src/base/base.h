@@ -27,9 +27,16 @@ enum {
     ERROR_BYTES = 1024,
 };
 
-/* Sets this thread's tutti_last_error(), and returns `status`. The format may have %m, and the last error itself may
- * be an argument. */
-tutti_status fail(tutti_status status, const char *format, ...) PRINTF_LIKE(2) __attribute__((cold));
+/* Sets this thread's tutti_last_error(). The format may have %m, and the last error itself may be an argument. */
+void last_error_set(const char *format, ...) PRINTF_LIKE(1) __attribute__((cold));
+
+/* The same, with `status` as its value. It is a macro so that the compiler and the analyzer can follow that value. */
+#define fail(status, ...)                 \
+    __extension__({                       \
+        tutti_status failure_ = (status); \
+        last_error_set(__VA_ARGS__);      \
+        failure_;                         \
+    })
 
 enum log_level { LOG_NONE, LOG_VERSION, LOG_WARN, LOG_INFO, LOG_TRACE };
 

@@ -122,7 +122,8 @@ void heap_forget(void)
             heap.spares[order] = spare->next_spare;
     }
     heap.epoch++;
-    heap.used = heap_buffers = 0;
+    heap.used = 0;
+    heap_buffers = 0;
 }
 
 /* With an old size of 0, mremap() maps more of the arena's file, so no descriptor has to be kept for each peer. */

@@ -205,12 +205,11 @@ static struct note *read_note(struct neighbour *from, void *message, size_t byte
     struct note *note = message;
     if (!message)
         miss(from, from->wire->fault == WIRE_UNREACHABLE ? "went silent" : "exited");
-    else if (bytes < sizeof *note || !card_accept(&note->guest.card))
+    else if (bytes < sizeof *note || !card_accept(&note->guest.card) ||
+             (note->kind == NOTE_FAIL && (note->size <= TUTTI_PENDING || note->size > TUTTI_ERR_CANCELLED)))
         miss(from, "sent nonsense");
     else if (note->kind != NOTE_FAIL)
         return note;
-    else if (note->size <= TUTTI_PENDING || note->size > TUTTI_ERR_CANCELLED)
-        miss(from, "sent nonsense");
     else
         node_fail(from->node, fail((tutti_status)note->size, "%.*s", (int)(bytes - sizeof *note), (char *)(note + 1)));
     return NULL;
@@ -583,7 +582,7 @@ tutti_status meeting_id_read(struct meeting_id *id, const tutti_id *bytes)
     if (id->magic >> 8 == ID_MAGIC >> 8 && id->magic != ID_MAGIC)
         return fail(TUTTI_ERR_ARGUMENT, "id was made by a version of Tutti that cannot talk to this one");
     if (id->magic != ID_MAGIC || id->addresses.count > ADDRESSES_MAX)
-        return fail(TUTTI_ERR_ARGUMENT, "id is not one that tutti_id_create made: were all of its 128 bytes copied?");
+        return fail(TUTTI_ERR_ARGUMENT, "id is not one that Tutti has made: were all of its 128 bytes copied?");
     return TUTTI_OK;
 }
 

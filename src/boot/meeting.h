@@ -39,7 +39,7 @@ typedef void meeting_handler(void *owner, tutti_status status, const struct gues
 struct meeting;
 
 /* Fills in own->card and own->host itself. The handler is called later, and the meeting is gone by then. */
-tutti_status meeting_join(struct meeting **meeting, const struct meeting_id *id, int rank, int size,
+tutti_status meeting_join(struct meeting **joined, const struct meeting_id *id, int rank, int size,
                           const struct guest *own, meeting_handler *handler, void *owner);
 
 /* Fails the meeting for all, and frees it with no call to the handler. */

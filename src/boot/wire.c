@@ -282,7 +282,7 @@ static void take_message(struct connection *c)
 static void receive(struct connection *c)
 {
     struct iovec part = {(c->message ? c->message : (char *)&c->fixed) + c->received, c->expected - c->received};
-    union passed_fd control;
+    union passed_fd control = {.room = {0}};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
     if (c->wire.open && c->wire.local) {
         message.msg_control = &control;

@@ -74,7 +74,7 @@ enum notice_kind {
 };
 
 /* Starts the engine if need be. The communicator is TUTTI_PENDING, and has no members. */
-tutti_status comm_create(tutti_comm **comm, tutti_comm *parent);
+tutti_status comm_create(tutti_comm **created, tutti_comm *parent);
 
 static inline void comm_hold(tutti_comm *comm)
 {

@@ -315,7 +315,7 @@ void tutti_warn(const char *text)
     snprintf(cause, sizeof cause, "%s", tutti_last_error());
     pthread_mutex_lock(&life);
     if (!is_running && settings_read(&settings) != TUTTI_OK) /* they say where the log goes */
-        fail(TUTTI_OK, "%s", cause);
+        last_error_set("%s", cause);
     log_line(LOG_WARN, "%s", text ? text : "");
     pthread_mutex_unlock(&life);
 }

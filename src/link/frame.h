@@ -77,8 +77,8 @@ void message_fill(struct peer *peer, const void *data, size_t bytes);
 
 void message_returned(struct transfer *owner);
 
-/* Takes over a notice that has arrived whole. */
-void notice_deliver(struct notice *notice, uint64_t mailbox, uint64_t sender);
+/* Takes over a notice that has arrived whole, for the mailbox `id`. */
+void notice_deliver(struct notice *notice, uint64_t id, uint64_t sender);
 struct notice *notice_create(struct peer *from, const struct frame *frame);
 
 void messages_open(void);

@@ -59,8 +59,8 @@ enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 }
 
 /* A send of up to the link's eager size goes at once, as long as the peer holds less than its credit of unmatched
  * payload. Any other waits for its receive. Either call may complete the transfer before it returns. */
-void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *transfer);
-void link_recv(struct mailbox *mailbox, struct transfer *transfer);
+void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send);
+void link_recv(struct mailbox *mailbox, struct transfer *receive);
 
 /* Sends a short message if it can go whole and now, which takes no transfer. */
 bool link_send_at_once(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes);

@@ -228,7 +228,16 @@ static size_t payload_left(const struct stream *stream)
                : sizeof stream->frame + stream->frame.payload - stream->frame_filled;
 }
 
-/* `data` is NULL for payload that is already in its place. */
+static void take_placed(struct peer *peer, size_t bytes)
+{
+    struct stream *stream = &peer->stream;
+    message_fill(peer, NULL, bytes);
+    stream->frame_filled += bytes;
+    stream->received += bytes;
+    if (payload_left(stream) == 0)
+        end_frame(peer);
+}
+
 static void parse(struct peer *peer, const char *data, size_t bytes)
 {
     struct stream *stream = &peer->stream;
@@ -243,7 +252,7 @@ static void parse(struct peer *peer, const char *data, size_t bytes)
             message_fill(peer, data, part);
         stream->frame_filled += part;
         stream->received += part;
-        data = data ? data + part : NULL;
+        data += part;
         bytes -= part;
 
         if (stream->frame_filled < sizeof stream->frame)
@@ -300,7 +309,8 @@ bool stream_receive(struct peer *peer)
             resume(peer);
     } else {
         size_t placed = room ? min_size(left, (size_t)received) : 0;
-        parse(peer, NULL, placed);
+        if (placed)
+            take_placed(peer, placed);
         parse(peer, streams.inbox, (size_t)received - placed);
         if (stream->owes_ack)
             stream_post(peer, &(struct frame){.kind = FRAME_ACK}, NULL);

@@ -116,11 +116,13 @@ void picture_add(struct picture *picture, struct report *report);
 void picture_free(struct picture *picture);
 
 /* Declares `item` as each one in the picture in turn. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `item` */
 #define picture_for_each(item, picture)                                                            \
     for (size_t item##_report = 0; item##_report < (picture)->count; item##_report++)              \
         for (const struct post *item = (picture)->reports[item##_report]->posts,                   \
                                *item##_end = item + (picture)->reports[item##_report]->post_count; \
              item < item##_end; item++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* The post of that rank in the communicator of `like`, or NULL. A rank's own word comes before another's. */
 const struct post *picture_find(const struct picture *picture, const struct post *like, int rank);

@@ -29,11 +29,11 @@ void check_comm(ncclComm_t comm, int its_rank, int its_size);
 void barrier(void);
 ncclResult_t settle(ncclComm_t comm); /* polls while it is in progress */
 
-#define SCENARIOS(X)                                                                                            \
-    X(collectives)                                                                                              \
-    X(types)                                                                                                    \
-    X(premul) X(messages) X(groups) X(simulation) X(refusals) X(memory) X(one_thread) X(configs) X(nonblocking) \
-        X(scalable) X(split) X(shrink) X(grow) X(revoke) X(endings) X(mismatch) X(aborts)
+/* clang-format off */
+#define SCENARIOS(X) \
+    X(collectives) X(types) X(premul) X(messages) X(groups) X(simulation) X(refusals) X(memory) X(one_thread) \
+    X(configs) X(nonblocking) X(scalable) X(split) X(shrink) X(grow) X(revoke) X(endings) X(mismatch) X(aborts)
+/* clang-format on */
 
 #define DECLARE(name) void test_##name(void);
 SCENARIOS(DECLARE)

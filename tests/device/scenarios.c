@@ -432,13 +432,12 @@ static void tell(tutti_comm *world)
     CUDA(cuStreamDestroy(self.other_stream));
 }
 
-#define STORIES(X)                                                                                                   \
-    X(order)                                                                                                         \
-    X(default_streams)                                                                                               \
-    X(scalar)                                                                                                        \
-    X(destroy_beside_wait) X(finalize) X(same_bits) X(refusals) X(other_count) X(other_operator) X(other_graph)      \
-        X(other_message) X(other_block) X(aborted) X(absent) X(absent_sender) X(stuck_stream) X(destroyed) X(killed) \
-            X(killed_in_graph) X(plain)
+/* clang-format off */
+#define STORIES(X) \
+    X(order) X(default_streams) X(scalar) X(destroy_beside_wait) X(finalize) X(same_bits) X(refusals) X(other_count) \
+    X(other_operator) X(other_graph) X(other_message) X(other_block) X(aborted) X(absent) X(absent_sender) \
+    X(stuck_stream) X(destroyed) X(killed) X(killed_in_graph) X(plain)
+/* clang-format on */
 
 int main(int argc, char **argv)
 {

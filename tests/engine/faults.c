@@ -363,7 +363,9 @@ int main(int argc, char **argv)
     run.rank = number_in(getenv("RANK"));
     run.victim = number_in(argv[4]);
     run.second_victim = number_in(argv[5]);
-    setenv("TUTTI_HOSTID", (char[]){(char)('a' + run.rank % number_in(argv[3])), '\0'}, true);
+    int hosts = number_in(argv[3]);
+    CHECK(hosts > 0);
+    setenv("TUTTI_HOSTID", (char[]){(char)('a' + run.rank % hosts), '\0'}, true);
 
     struct holdings before = count_holdings();
     tutti_comm *world;

@@ -143,7 +143,7 @@ static void *abort_soon(void *comm)
 
 static void abort_from_thread(void)
 {
-    pthread_t thread;
+    pthread_t thread = {0};
     OK(tutti_barrier(world, NULL));
     if (rank == 2)
         raise(SIGSTOP);

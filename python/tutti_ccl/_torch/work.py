@@ -15,7 +15,7 @@ _completing = threading.local()
 _threads: set[threading.Thread] = set()
 
 
-def _start_thread(body: Callable[[], None]) -> None:
+def _start_thread(body: Callable[[], object]) -> None:
     def run() -> None:
         _completing.is_completer = True
         body()
@@ -38,11 +38,11 @@ class Completer:
     """A thread for one group's collectives, which complete in order. It starts with the first that needs it."""
 
     def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._has_thread = self._is_closed = False
 
-    def add(self, task: Callable[[], None]) -> None:
+    def add(self, task: Callable[[], object]) -> None:
         with self._lock:
             if self._is_closed or hasattr(_completing, "is_completer"):  # a future's callback may wait for another
                 _start_thread(task)
@@ -137,9 +137,9 @@ class Work(dist.Work):
         for request in self._requests:
             if not request.wait(None if deadline is None else deadline - time.monotonic()):
                 return False
-        if self._epilogue:
+        if self._epilogue is not None:
             with self._lock:
-                if self._epilogue:
+                if self._epilogue is not None:
                     self._epilogue()
                     self._epilogue = None
         return True
@@ -154,7 +154,7 @@ class Work(dist.Work):
 
 
 def _outputs_of(ended: "torch.futures.Future[Work]") -> list[torch.Tensor]:
-    work = ended.value()
+    work: Work = ended.value()
     work.wait()
     return work.result()
 

@@ -40,7 +40,7 @@ enum trait {
     TRAIT_PIPELINED = 4, /* has stages that only further segments keep busy */
 };
 
-struct method {
+struct method { /* NOLINT(clang-analyzer-optin.performance.Padding): in the order in which a row reads best */
     enum algorithm algorithm;
     const char *title;
     unsigned kinds; /* a bit for each that it serves */
