@@ -153,11 +153,18 @@ def test_devices_that_cannot_reach_each_other(standin, check, ranks, options, la
     assert check(ranks, 60, *options, "--devices=cuda:0,cuda:1", "--graphs", env={lacking: 0}) == {"forward"}
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_streams_that_share_one_queue(check, route):
+@pytest.mark.parametrize(
+    ("route", "ranks", "options"),
+    [
+        ("direct", None, ["--one-thread=3"]),
+        ("staged", 3, []),
+        ("forward", 3, []),
+        ("forward", None, ["--one-thread=3"]),
+    ],
+)
+def test_streams_that_share_one_queue(check, route, ranks, options):
     env = {"CUDA_DEVICE_MAX_CONNECTIONS": 1} | (APART if route == "forward" else {})
-    ranks, options = (None, ["--one-thread=3"]) if route == "direct" else (3, [])
-    assert check(ranks, 100, *options, "--alike", "--any-order", env=env) == {route}
+    assert check(ranks, 300, *options, "--alike", "--any-order", "--max-bytes=65536", env=env) == {route}
 
 
 def test_vendors_and_hosts_in_one_job(build, start, standin, seed, full):

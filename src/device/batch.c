@@ -125,19 +125,61 @@ static void record_last_operation(struct station *station)
     }
 }
 
-static bool take_turns(struct station *station)
+/* Tells whether that was the work's last. */
+static bool take_turn(struct station *station, int track)
 {
-    bool has_more = false;
-    for (int track = 0; station->part.tracks >> track; track++) {
-        struct work **queue = &station->part.queues[track];
-        if (!*queue)
-            continue;
-        device_select(station->device);
-        if ((station->forwards ? forward_turn : staged_turn)(*queue, stream_of(station, track)))
-            *queue = (*queue)->next_on_track;
-        has_more |= *queue != NULL;
+    struct work **queue = &station->part.queues[track];
+    device_select(station->device);
+    bool is_last = (station->forwards ? forward_turn : staged_turn)(*queue, stream_of(station, track));
+    *queue = is_last ? (*queue)->next_on_track : *queue;
+    return is_last;
+}
+
+static bool can_only_end(const struct station *station)
+{
+    return station->forwards && forward_is_ending(station->part.queues[0]);
+}
+
+/* Ranks may differ in the number of a collective's turns, so those of two are never mixed. All ranks take their
+ * communicators in one order. Tells whether there was a collective left. */
+static bool enqueue_collective(struct station *stations)
+{
+    const struct station *first = NULL;
+    each_station(station, stations)
+        if (station->part.queues[0] && (!first || station->identity < first->identity))
+            first = station;
+    if (!first)
+        return false;
+    each_station(station, stations)
+        station->part.is_due = station->part.queues[0] && station->identity == first->identity;
+    for (bool has_more = true; has_more && vendor_status == TUTTI_OK;) {
+        has_more = false;
+        each_station(station, stations) {
+            if (station->part.is_due && !can_only_end(station)) {
+                station->part.is_due = !take_turn(station, 0);
+                has_more = true;
+            }
+        }
     }
-    return has_more;
+    each_station(station, stations)
+        if (station->part.is_due)
+            take_turn(station, 0);
+    return true;
+}
+
+/* One turn on each track. Tells whether there was any to take. */
+static bool enqueue_messages(struct station *stations)
+{
+    bool has_any = false;
+    each_station(station, stations) {
+        for (int track = 1; station->part.tracks >> track; track++) {
+            if (station->part.queues[track]) {
+                take_turn(station, track);
+                has_any = true;
+            }
+        }
+    }
+    return has_any;
 }
 
 void batch_begin(struct station *stations, struct work *works)
@@ -150,11 +192,8 @@ void batch_begin(struct station *stations, struct work *works)
         await_last_operation(station);
         link_tracks(station, true);
     }
-    for (bool has_more = true; has_more && vendor_status == TUTTI_OK;) {
-        has_more = false;
-        each_station(station, stations)
-            has_more |= take_turns(station);
-    }
+    while (vendor_status == TUTTI_OK && (enqueue_collective(stations) || enqueue_messages(stations)))
+        continue;
     direct_copy_pairs(works);
 }
 

@@ -74,6 +74,7 @@ struct station {
     struct team *team;
     tutti_device device;
     struct list in_all;
+    uint64_t identity;    /* its communicator's */
     size_t staging_bytes; /* the same on all ranks */
 
     struct circle *circle; /* or NULL */
@@ -103,6 +104,7 @@ struct station {
         void *lead;           /* the stream of track 0 */
         struct work *meeting; /* the next direct collective */
         bool is_seated;
+        bool is_due; /* its first collective is being enqueued */
     } part;
 };
 
@@ -268,6 +270,9 @@ void track_release(const struct station *station, const struct hitch *hitch);
 
 bool staged_turn(struct work *work, void *stream);
 bool forward_turn(struct work *work, void *stream);
+
+/* Whether the next turn is the last. A collective's is the exception: it waits for all of its peers' other turns. */
+bool forward_is_ending(const struct work *work);
 
 /* staged.c */
 size_t staged_memory_bytes(const struct station *station);

@@ -85,10 +85,16 @@ static void move_piece(const struct work *work, size_t piece, enum side side, vo
 
 /* ---- The stream's side ---- */
 
+bool forward_is_ending(const struct work *work)
+{
+    return work->turn + 1 == own_pieces(work) + SLOTS;
+}
+
 bool forward_turn(struct work *work, void *stream)
 {
     const struct station *station = work->station;
     const struct call *call = &work->call;
+    bool is_last = forward_is_ending(work);
     size_t turn = work->turn++, pieces = own_pieces(work);
     struct forward_slot slot = forward_slot(station, work->track, turn);
     struct signals signals;
@@ -107,7 +113,7 @@ bool forward_turn(struct work *work, void *stream)
                     work_is_message(work) ? message_post(call_largest_block(call, 1), call->root) : (uintptr_t)work);
         signals_send(&signals);
     }
-    return turn + 1 == pieces + SLOTS;
+    return is_last;
 }
 
 /* ---- The host's side ---- */

@@ -87,6 +87,7 @@ tutti_status station_stage(struct station *station, uint64_t identity, const str
 {
     const struct team *team = station->team;
     bool all_can_stage = true;
+    station->identity = identity;
     station->staging_bytes = own->staging_bytes;
     for (int rank = 0; rank < team->size; rank++) {
         all_can_stage &= offers[rank].can_stage;
