@@ -200,6 +200,12 @@ extern struct process process;
 /* Joins the job for a session, until the process exits. */
 int process_join_for_good(void);
 
+/* Memory for mpi_free_mem() that the host's other ranks can map, or if there is none such, any. */
+int mappable_allocate(size_t bytes, void *address);
+
+/* Another rank's, by its key. NULL if it cannot be mapped, and messages must then do. */
+void *mappable_find(tutti_comm *engine, int rank, size_t key, size_t bytes);
+
 /* Prints the cause, tells it to the other ranks, and exits. */
 _Noreturn void process_abort(const char *function, const char *cause, int status);
 

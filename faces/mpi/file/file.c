@@ -114,6 +114,7 @@ static void file_leave(void *self)
     struct file *file = self;
     file_settle_all(file);
     storage_close(file);
+    buffers_close(file);
     object_release(file->shared);
     tutti_comm_destroy(file->engine);
     file->shared = NULL;

@@ -106,6 +106,7 @@ struct file {
     bool is_atomic;
     struct hints hints;
     int *aggregators; /* all ranks, in the order in which they are chosen */
+    char **buffers;   /* each rank's, if it is an aggregator that this rank can map; NULL until they are needed */
     struct view view;
     _Atomic MPI_Offset pointer; /* in etypes */
     struct win *shared;         /* rank 0's part is the shared pointer */
@@ -160,6 +161,9 @@ int transfer_alone(struct transfer *transfer);
 
 /* A collective. It fails on all ranks if it does on one, or if one comes with an `error`. */
 int transfer_together(struct transfer *transfer, int error);
+
+/* No rank may still be in a collective access. */
+void buffers_close(struct file *file);
 
 /* ---- file.c, access.c ---- */
 

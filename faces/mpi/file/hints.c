@@ -70,7 +70,11 @@ int mpi_file_set_info(struct file *file, struct info *info)
 {
     file_settle_all(file);
     TRY(engine_result(tutti_barrier(file->engine, NULL))); /* no write is left that takes no lock */
-    return hints_update(file, info);
+    struct hints old = file->hints;
+    TRY(hints_update(file, info));
+    if (memcmp(&old, &file->hints, sizeof old) != 0)
+        buffers_close(file);
+    return MPI_SUCCESS;
 }
 
 int mpi_file_get_info(struct file *file, struct info **info_used)

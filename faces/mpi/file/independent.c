@@ -110,12 +110,12 @@ static int move_some(struct alone *alone)
     MPI_Count position = transfer->position + (MPI_Count)transfer->moved, choice = file->hints.sieves[transfer->writes];
     size_t rest = transfer->data.bytes - transfer->moved, bytes = MIN(rest, alone->capacity);
     struct slice memory = slice_of_data(&transfer->data, transfer->moved, rest);
-    if (view->tile->is_contiguous || view->is_tangled || choice == DISABLE ||
-        (transfer->writes && !may_rewrite_gaps(file))) {
+    MPI_Offset start = view_offset(view, position), limit = start + MIN((MPI_Offset)alone->capacity, INT64_MAX - start);
+    bool is_one_run = view_offset(view, position + (MPI_Count)rest - 1) + 1 - start == (MPI_Offset)rest;
+    if (is_one_run || view->is_tangled || choice == DISABLE || (transfer->writes && !may_rewrite_gaps(file))) {
         memory.bytes = memory.start ? rest : bytes;
         return move_each(alone, memory, position);
     }
-    MPI_Offset start = view_offset(view, position), limit = start + MIN((MPI_Offset)alone->capacity, INT64_MAX - start);
     MPI_Count end = view_search(view, limit, position, position + (MPI_Count)bytes);
     MPI_Count span = view_offset(view, end - 1) + 1 - start;
     memory.bytes = (size_t)(end - position);

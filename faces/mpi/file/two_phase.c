@@ -1,6 +1,9 @@
 /* Collective access. Where the ranks' pieces interleave, they go through aggregators, each of which reads or writes one
  * whole section of the file in a round. An aggregator has two buffers, so one round's exchange runs beside the system
- * call of the round before or after. Each round's patterns are sent anew: memory does not grow with the access. */
+ * call of the round before or after. Each round's patterns are sent anew: memory does not grow with the access.
+ *
+ * Ranks of the aggregator's host copy straight into its buffers, or out of them. The notices that open a round also say
+ * that all have done with the round before, so those copies need no message. */
 #include "file.h"
 
 enum { TAG_PATTERN, TAG_DATA };
@@ -16,19 +19,22 @@ struct outline {
 /* What a rank tells each other one in a round. */
 struct notice {
     size_t run_count, bytes;
-    MPI_Offset next; /* its first offset past this round; INT64_MAX if there is none, and -1 if it has failed */
+    size_t is_direct; /* it copies its data itself */
+    MPI_Offset next;  /* its first offset past this round; INT64_MAX if there is none, and -1 if it has failed */
 };
 
 /* What this rank has to do with another in a round. Patterns are counted from the start of the section. */
 struct link {
     struct pattern own, theirs; /* in that rank's section, and that rank's in ours */
     struct slice memory, stored;
+    bool is_sent; /* that rank's data comes or goes as a message */
     tutti_request *own_pending, *their_pending;
 };
 
 struct round {
     struct link *links;
-    char *buffer;      /* NULL on a rank that is no aggregator */
+    size_t half;       /* where this round's buffer starts in an aggregator's memory */
+    char *buffer;      /* this rank's; NULL if it is no aggregator */
     MPI_Offset offset; /* of its section */
     size_t low, high;  /* the part of the buffer that is in use */
 };
@@ -106,7 +112,8 @@ static bool trade_notices(struct phases *phases, struct round *round)
                       : phases->position < phases->end ? view_offset(&phases->file->view, phases->position)
                                                        : INT64_MAX;
     for (int rank = 0; rank < phases->size; rank++)
-        phases->told[rank] = (struct notice){round->links[rank].own.count, round->links[rank].own.bytes, next};
+        phases->told[rank] = (struct notice){round->links[rank].own.count, round->links[rank].own.bytes,
+                                             phases->file->buffers[rank] != NULL, next};
     tutti_status status =
         tutti_alltoall(phases->file->engine, phases->told, phases->heard, sizeof *phases->told, TUTTI_UINT8, NULL);
     note_status(phases, status);
@@ -130,6 +137,7 @@ static bool trade_patterns(struct phases *phases, struct round *round)
             continue;
         pattern_clear(&link->theirs, phases->heard[rank].run_count);
         link->theirs.bytes = phases->heard[rank].bytes;
+        link->is_sent = link->theirs.bytes && !phases->heard[rank].is_direct;
         if ((link->theirs.count = phases->heard[rank].run_count))
             note_status(phases, tutti_recv(engine, link->theirs.runs, link->theirs.count * sizeof(struct runs),
                                            TUTTI_UINT8, rank, TAG_PATTERN, NULL, &link->their_pending));
@@ -155,8 +163,10 @@ static bool trade_patterns(struct phases *phases, struct round *round)
 
 static bool plan(struct phases *phases, struct round *round)
 {
-    if (phases->next == INT64_MAX)
+    if (phases->next == INT64_MAX) {
+        note_status(phases, tutti_barrier(phases->file->engine, NULL)); /* in place of the next round's notices */
         return false;
+    }
     deal(phases, round);
     return trade_notices(phases, round) && trade_patterns(phases, round);
 }
@@ -170,21 +180,31 @@ static void exchange_start(struct phases *phases, struct round *round)
     for (int step = 1; step < phases->size; step++) {
         int rank = (phases->rank + step) % phases->size;
         struct link *link = &round->links[rank];
-        if (link->theirs.count)
+        if (link->is_sent)
             note_status(phases, (writes ? slice_recv : slice_send)(&link->stored, engine, rank, TAG_DATA,
                                                                    &link->their_pending));
-        if (link->own.count)
+        if (link->own.count && !phases->file->buffers[rank])
             note_status(phases,
                         (writes ? slice_send : slice_recv)(&link->memory, engine, rank, TAG_DATA, &link->own_pending));
     }
 }
 
+/* Each rank starts with another buffer, so that they do not fight for cache lines. */
+static void copy_directly(struct phases *phases, struct round *round)
+{
+    bool writes = phases->transfer->writes;
+    for (int step = 0; step < phases->size; step++) {
+        int rank = (phases->rank + step) % phases->size;
+        struct link *link = &round->links[rank];
+        if (!link->own.count || !phases->file->buffers[rank])
+            continue;
+        struct slice stored = slice_of_pattern(&link->own, (MPI_Aint)(phases->file->buffers[rank] + round->half));
+        slice_copy(writes ? &stored : &link->memory, writes ? &link->memory : &stored);
+    }
+}
+
 static void exchange_finish(struct phases *phases, struct round *round)
 {
-    struct link *own = &round->links[phases->rank];
-    bool writes = phases->transfer->writes;
-    if (own->own.count)
-        slice_copy(writes ? &own->stored : &own->memory, writes ? &own->memory : &own->stored);
     for (int rank = 0; rank < phases->size; rank++) {
         finish(phases, &round->links[rank].own_pending);
         finish(phases, &round->links[rank].their_pending);
@@ -290,26 +310,41 @@ static void move_section(struct phases *phases, struct round *round)
                                            round->offset + (MPI_Offset)round->low, &got));
 }
 
-static void run_rounds(struct phases *phases)
+/* A host's writes to one file take turns in the kernel, so half of its ranks copy while the others write. */
+static void write_rounds(struct phases *phases)
 {
     struct round *last = NULL;
     for (struct round *round = phases->rounds; plan(phases, round); round = phases->rounds + (last == phases->rounds)) {
-        if (phases->transfer->writes) {
-            exchange_start(phases, round);
-            if (last)
-                move_section(phases, last);
-            exchange_finish(phases, round);
-        } else {
-            move_section(phases, round);
-            if (last)
-                exchange_finish(phases, last);
-            exchange_start(phases, round);
-        }
-        last = round;
+        exchange_start(phases, round);
+        if (phases->rank % 2)
+            copy_directly(phases, round);
+        if (last)
+            move_section(phases, last);
+        if (phases->rank % 2 == 0)
+            copy_directly(phases, round);
+        exchange_finish(phases, last = round);
     }
     if (last)
-        (phases->transfer->writes ? move_section : exchange_finish)(phases, last);
+        move_section(phases, last);
 }
+
+static void read_rounds(struct phases *phases)
+{
+    for (struct round *round = phases->rounds, *last = NULL;; round = phases->rounds + (last == phases->rounds)) {
+        bool goes_on = plan(phases, round);
+        if (last)
+            copy_directly(phases, last);
+        if (goes_on)
+            move_section(phases, round);
+        if (last)
+            exchange_finish(phases, last);
+        if (!goes_on)
+            return;
+        exchange_start(phases, last = round);
+    }
+}
+
+/* ---- Buffers ---- */
 
 /* Half of the buffer, in whole stripes if it holds one. */
 static MPI_Offset section_bytes(const struct hints *hints)
@@ -318,27 +353,48 @@ static MPI_Offset section_bytes(const struct hints *hints)
     return hints->stripe_bytes && hints->stripe_bytes <= bytes ? bytes - bytes % hints->stripe_bytes : bytes;
 }
 
+/* A collective. The buffers last from one access to the next, since fresh pages would cost as much as the copies. */
+static int buffers_open(struct file *file)
+{
+    size_t bytes = 2 * (size_t)section_bytes(&file->hints), *keys = allocate((size_t)file->group->size, sizeof *keys);
+    char **buffers = file->buffers = allocate((size_t)file->group->size, sizeof *buffers);
+    int own = file->group->rank, error = MPI_SUCCESS;
+    for (int i = 0; i < file->hints.aggregators; i++)
+        if (file->aggregators[i] == own && !(error = mappable_allocate(bytes, &buffers[own])))
+            keys[own] = tutti_mem_key(buffers[own], bytes);
+    tutti_status status = tutti_allgather(file->engine, &keys[own], keys, sizeof *keys, TUTTI_UINT8, NULL);
+    for (int rank = 0; rank < file->group->size && status == TUTTI_OK; rank++)
+        if (rank != own)
+            buffers[rank] = mappable_find(file->engine, rank, keys[rank], bytes);
+    free(keys);
+    if ((error = error_share(file->engine, error ? error : engine_result(status))))
+        buffers_close(file);
+    return error;
+}
+
+void buffers_close(struct file *file)
+{
+    if (file->buffers)
+        mpi_free_mem(file->buffers[file->group->rank]);
+    free(file->buffers);
+    file->buffers = NULL;
+}
+
 static int prepare(struct phases *phases)
 {
     struct transfer *transfer = phases->transfer;
-    struct file *file = phases->file;
+    char *own = phases->file->buffers[phases->rank];
     MPI_Offset size;
     phases->told = allocate(2 * (size_t)phases->size, sizeof *phases->told);
     phases->heard = phases->told + phases->size;
-    for (int i = 0; i < 2; i++)
-        phases->rounds[i].links = allocate((size_t)phases->size, sizeof(struct link));
-    if (!transfer->writes && transfer->data.bytes) {
-        TRY(storage_size(file, &size));
-        phases->end = view_search(&file->view, size, phases->position, phases->end);
-    }
-    for (int i = 0; i < file->hints.aggregators; i++) {
-        if (file->aggregators[i] != phases->rank)
-            continue;
-        TRY(buffer_allocate(2 * (size_t)phases->section_bytes, &phases->rounds[0].buffer));
-        phases->rounds[1].buffer = phases->rounds[0].buffer + phases->section_bytes;
-        if (transfer->writes)
-            TRY(buffer_allocate((size_t)phases->section_bytes / 8 + sizeof(uint64_t), &phases->covered));
-    }
+    for (size_t i = 0, half = 0; i < 2; i++, half += (size_t)phases->section_bytes)
+        phases->rounds[i] =
+            (struct round){allocate((size_t)phases->size, sizeof(struct link)), half, own ? own + half : NULL};
+    if (transfer->writes)
+        return own ? buffer_allocate((size_t)phases->section_bytes / 8 + sizeof(uint64_t), &phases->covered)
+                   : MPI_SUCCESS;
+    TRY(storage_size(phases->file, &size));
+    phases->end = view_search(&phases->file->view, size, phases->position, phases->end);
     return MPI_SUCCESS;
 }
 
@@ -353,8 +409,10 @@ static int run_phases(struct transfer *transfer, MPI_Offset start)
                             transfer->position,
                             transfer->position + (MPI_Count)transfer->data.bytes,
                             start};
+    if (!file->buffers)
+        TRY(buffers_open(file));
     phases.error = prepare(&phases);
-    run_rounds(&phases);
+    (transfer->writes ? write_rounds : read_rounds)(&phases);
     transfer->moved = (size_t)(phases.end - transfer->position);
     for (struct round *round = phases.rounds; round < phases.rounds + 2; free(round++->links)) {
         for (int rank = 0; rank < phases.size; rank++) {
@@ -362,7 +420,6 @@ static int run_phases(struct transfer *transfer, MPI_Offset start)
             free(round->links[rank].theirs.runs);
         }
     }
-    free(phases.rounds[0].buffer);
     free(phases.covered);
     free(phases.told);
     return phases.error;

@@ -62,20 +62,6 @@ static void win_destroy(void *self)
     free(win->exposure);
 }
 
-/* Memory that nobody else can map still makes a window, whose server then does the work. */
-static int allocate_mappable(size_t bytes, void *address)
-{
-    return tutti_mem_alloc(address, bytes) == TUTTI_OK ? MPI_SUCCESS : buffer_allocate(bytes, address);
-}
-
-/* NULL if it cannot be done. */
-static void *map(struct win *win, int rank, size_t key, size_t bytes)
-{
-    void *memory;
-    bool is_near = tutti_comm_host(win->engine, rank) == tutti_comm_host(win->engine, win->group->rank);
-    return key && is_near && tutti_mem_map(win->engine, rank, key, bytes, &memory) == TUTTI_OK ? memory : NULL;
-}
-
 /* Rank 0 allocates all parts, back to back. */
 static int share_one_block(struct win *win)
 {
@@ -113,8 +99,9 @@ static int trade_cards(struct win *win)
         if (target == win->own)
             continue;
         *target = (struct target){.size = cards[rank].size, .unit = cards[rank].unit};
-        target->control = map(win, rank, cards[rank].control_key, sizeof(struct control));
-        target->memory = target->control ? map(win, rank, cards[rank].memory_key, (size_t)target->size) : NULL;
+        target->control = mappable_find(win->engine, rank, cards[rank].control_key, sizeof(struct control));
+        target->memory =
+            target->control ? mappable_find(win->engine, rank, cards[rank].memory_key, (size_t)target->size) : NULL;
     }
     free(cards);
     return error;
@@ -140,11 +127,11 @@ static int prepare_own_part(struct win *win)
         struct data memory = data_of_bytes(win->base, (size_t)win->size);
         TRY(win->size && !win->base ? fail(MPI_ERR_BASE, "base is NULL") : data_require_host(&memory, "base"));
     } else if (win->flavor == MPI_WIN_FLAVOR_ALLOCATE) {
-        TRY(allocate_mappable((size_t)win->size, &win->allocation));
+        TRY(mappable_allocate((size_t)win->size, &win->allocation));
         win->base = win->allocation;
     }
     win->own->memory = win->base;
-    TRY(allocate_mappable(sizeof(struct control), &win->own->control));
+    TRY(mappable_allocate(sizeof(struct control), &win->own->control));
     memset(win->own->control, 0, sizeof(struct control));
     return MPI_SUCCESS;
 }
