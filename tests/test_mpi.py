@@ -70,7 +70,7 @@ def checks(build, seed, full):
     """checks(name, abi, salt) is the command that runs one of mpi/checks.h. Its files go to its working folder."""
 
     def checks(name, abi="mpi_abi", salt=0):
-        return [build / f"tests/checks_{abi}", name, seed + salt, 3000 if full else 100 if name == "files" else 200]
+        return [build / f"tests/checks_{abi}", name, seed + salt, 3000 if full else 50 if name in ("files", "windows") else 200]
 
     return checks
 

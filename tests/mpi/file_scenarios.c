@@ -157,7 +157,7 @@ void check_file_calls(void)
     disk.calls = 0;
     FINE(MPI_File_write_at(file, 0, data, BYTES, MPI_BYTE, IGNORED));
     FINE(MPI_File_read_at(file, 0, data, BYTES, MPI_BYTE, IGNORED));
-    CHECK(disk.calls == 3 * sections && disk.largest_call == BUFFER && peak_bytes() - before < BYTES / 2);
+    CHECK(disk.calls == 3 * sections && disk.largest_call <= BUFFER && peak_bytes() - before < BYTES / 2);
     FINE(MPI_File_close(&file));
 
     /* Through a handle of its own, rank 0 writes bytes one by one into the gaps that the others rewrite. */

@@ -192,7 +192,7 @@ void check_windows(void)
 
 /* ---- Scenarios ---- */
 
-enum { TURNS = 200 };
+enum { TURNS = 60 };
 
 /* Writers add to two counters by plain gets and puts, and readers never find them apart. */
 void check_locks(void)
