@@ -278,6 +278,22 @@ def test_messages(job, program):
         job(ranks, executable)
 
 
+def test_waitany_gives_the_oldest_request_that_is_complete(job, program):
+    executable = program("""
+        MPI_Request requests[3];
+        for (int i = 0; i < 9; i++) {
+            int slot = i;
+            if (i >= 3) {
+                MPI_Waitany(3, requests, &slot, &status);
+                assert(status.MPI_TAG == i - 3);
+            }
+            MPI_Irecv(NULL, 0, MPI_INT, 0, MPI_ANY_TAG, ALL, &requests[slot]);
+            MPI_Ssend(NULL, 0, MPI_INT, 0, i, ALL);
+        }
+        MPI_Waitall(3, requests, MPI_STATUSES_IGNORE)""")
+    job(1, executable)
+
+
 def test_queries_and_profiling_with_no_launcher(run, program):
     executable = program(
         r"""

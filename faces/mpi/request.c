@@ -77,6 +77,9 @@ int request_start(struct request *request)
         TRY(request->class->start(request));
     if (process.may_have_devices)
         TRY(load_parts(request));
+    static _Atomic uint64_t starts; /* threads that race may get one number, and have no order anyway */
+    request->number = atomic_load_explicit(&starts, memory_order_relaxed);
+    atomic_store_explicit(&starts, request->number + 1, memory_order_relaxed);
     request->state = REQUEST_ACTIVE;
     request->error = request->parts_done = 0;
     request->is_cancelled = false;
@@ -330,6 +333,23 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
     return found || waiting ? found : MPI_UNDEFINED;
 }
 
+/* Were it always the first in the array, a program that reposts receives could see a rank's last message before an
+ * earlier one, or never get to the later entries. */
+static int oldest_complete(int count, const MPI_Request requests[], int chosen)
+{
+    uint64_t least = request_of(requests[chosen])->number;
+    for (int i = 0; i < count; i++) {
+        struct request *request = request_of(requests[i]);
+        tutti_request *pending;
+        if (is_active(request) && request->number < least && is_ready(request, &pending) &&
+            request_advance(request, false)) {
+            least = request->number;
+            chosen = i;
+        }
+    }
+    return chosen;
+}
+
 int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MPI_Status *status, int keep)
 {
     TRY(check_all(count, requests));
@@ -339,7 +359,10 @@ int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MP
         *flag = found != 0;
     if (found == MPI_UNDEFINED)
         status_set_empty(status);
-    return found == 1 ? conclude_handle(&requests[*indx], status, keep) : MPI_SUCCESS;
+    if (found != 1)
+        return MPI_SUCCESS;
+    *indx = oldest_complete(count, requests, *indx);
+    return conclude_handle(&requests[*indx], status, keep);
 }
 
 int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status statuses[], int wait,

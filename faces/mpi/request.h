@@ -37,6 +37,7 @@ struct request {
     tutti_comm *engine; /* where the parts run; at first the communicator's */
     bool is_blocking, is_persistent, is_cancelled, owns_engine;
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
+    uint64_t number; /* grows with each start in the process */
     int error;
     char *cause;
     int part_count, parts_done;
