@@ -1,6 +1,6 @@
 /* Times collective writes and reads of one file through any MPI, and checks what is read back.
  *
- *     files OPERATIONS SIZES        each a list with commas; a size is a rank's bytes
+ *     files OPERATIONS SIZES        each a list with commas; a size is a rank's bytes, of which "fine" takes a 128th
  *
  * An operation is a layout and then _write or _read. The file is in the working folder and is not flushed, so this
  * measures the library and not the disk. It prints the best of a few calls in microseconds, as collectives.c does. */
@@ -103,7 +103,8 @@ int main(int argc, char **argv)
         quit("files OPERATIONS SIZES", "usage");
     for (char *rest, *operation = strtok_r(argv[1], ",", &rest); operation; operation = strtok_r(NULL, ",", &rest)) {
         for (char *next = argv[2]; *next; next += *next == ',') {
-            long bytes = strtol(next, &next, 10);
+            /* Open MPI takes microseconds for each byte of that layout. */
+            long bytes = strtol(next, &next, 10) / (strncmp(operation, "fine_", 5) == 0 ? 128 : 1);
             double seconds = measure(operation, bytes);
             if (rank == 0)
                 printf("%s %ld %.2f\n", operation, bytes, seconds * 1e6);
