@@ -70,7 +70,12 @@ def checks(build, seed, full):
     """checks(name, abi, salt) is the command that runs one of mpi/checks.h. Its files go to its working folder."""
 
     def checks(name, abi="mpi_abi", salt=0):
-        return [build / f"tests/checks_{abi}", name, seed + salt, 3000 if full else 50 if name in ("files", "windows") else 200]
+        return [
+            build / f"tests/checks_{abi}",
+            name,
+            seed + salt,
+            3000 if full else 50 if name in ("files", "windows") else 200,
+        ]
 
     return checks
 
@@ -96,9 +101,7 @@ def test_property(check, ranks, name, abi):
 
 
 @asan
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[tsan] * (name in ("threads", "file_pointers"))) for name in SCENARIOS]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[tsan] * (name == "threads")) for name in SCENARIOS])
 def test_scenario(check, name, full):
     for ranks, abi in [(1, "mpi_abi"), (2, "mpi"), (3, "mpi_abi"), *[(5, "mpi")] * full]:
         check(ranks, name, abi)
@@ -291,6 +294,32 @@ def test_waitany_gives_the_oldest_request_that_is_complete(job, program):
             MPI_Ssend(NULL, 0, MPI_INT, 0, i, ALL);
         }
         MPI_Waitall(3, requests, MPI_STATUSES_IGNORE)""")
+    job(1, executable)
+
+
+def test_a_generalized_request_is_complete_at_once_though_another_thread_polls(job, program):
+    executable = program(
+        """
+        pthread_t thread;
+        pthread_create(&thread, NULL, poll_on, NULL);
+        for (int i = 0; i < 5000; i++) {
+            MPI_Request request;
+            MPI_Grequest_start(NULL, NULL, NULL, NULL, &request);
+            MPI_Grequest_complete(request);
+            i % 2 ? MPI_Test(&request, &flag, &status) : MPI_Testany(1, &request, in, &flag, &status);
+            assert(flag);
+        }
+        is_over = true;
+        pthread_join(thread, NULL)""",
+        """#include <pthread.h>
+        _Atomic bool is_over;
+        int MPI_Init(int *argc, char ***argv) { return MPI_Init_thread(argc, argv, MPI_THREAD_MULTIPLE, &(int){0}); }
+        void *poll_on(void *unused) {
+            while (!is_over)
+                MPI_Iprobe(0, 0, ALL, &(int){0}, MPI_STATUS_IGNORE);
+            return unused;
+        }""",
+    )
     job(1, executable)
 
 

@@ -7,22 +7,11 @@ struct generalized {
     MPI_Grequest_free_function *free;
     MPI_Grequest_cancel_function *cancel;
     void *extra_state;
-    atomic_bool is_done;
 };
 
 static int callback_result(const char *name, int error)
 {
     return error ? fail(error, "the %s of a generalized request returned %d", name, error) : MPI_SUCCESS;
-}
-
-static tutti_status generalized_step(void *context)
-{
-    return ((struct generalized *)context)->is_done ? TUTTI_OK : TUTTI_PENDING;
-}
-
-static int generalized_start(struct request *request)
-{
-    return engine_result(tutti_task_start(generalized_step, request, &request->parts->pending));
 }
 
 static int generalized_report(struct request *request, MPI_Status *status)
@@ -35,7 +24,7 @@ static int generalized_report(struct request *request, MPI_Status *status)
 static int generalized_cancel(struct request *request)
 {
     struct generalized *own = (struct generalized *)request;
-    return callback_result("cancel_fn", own->cancel ? own->cancel(own->extra_state, own->is_done) : 0);
+    return callback_result("cancel_fn", own->cancel ? own->cancel(own->extra_state, request->is_told) : 0);
 }
 
 static int generalized_retire(struct request *request)
@@ -44,7 +33,7 @@ static int generalized_retire(struct request *request)
     return callback_result("free_fn", own->free ? own->free(own->extra_state) : 0);
 }
 
-static const struct request_class generalized_class = {.start = generalized_start,
+static const struct request_class generalized_class = {.start = request_await_word,
                                                        .report = generalized_report,
                                                        .cancel = generalized_cancel,
                                                        .retire = generalized_retire};
@@ -64,8 +53,7 @@ int mpi_grequest_complete(struct request *request)
 {
     if (request->class != &generalized_class)
         return fail(MPI_ERR_REQUEST, "request is not a generalized one");
-    ((struct generalized *)request)->is_done = true; /* after which another thread may free it */
-    tutti_task_wake();
+    request_tell(request);
     orphans_sweep(); /* it may be one, and its free_fn is due now */
     return MPI_SUCCESS;
 }

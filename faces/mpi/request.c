@@ -89,6 +89,22 @@ int request_start(struct request *request)
     return MPI_SUCCESS;
 }
 
+static tutti_status word_step(void *request)
+{
+    return ((struct request *)request)->is_told ? TUTTI_OK : TUTTI_PENDING;
+}
+
+int request_await_word(struct request *request)
+{
+    return engine_result(tutti_task_start(word_step, request, &request->parts->pending));
+}
+
+void request_tell(struct request *request)
+{
+    request->is_told = true;
+    tutti_task_wake();
+}
+
 static tutti_status part_advance(struct request *request, struct part *part, bool wait)
 {
     tutti_request *pending = part->pending;
@@ -113,6 +129,7 @@ bool request_advance(struct request *request, bool wait)
 {
     if (request->state != REQUEST_ACTIVE)
         return true;
+    wait |= request->is_told; /* a mere test would give up if another thread were stepping the tasks */
     for (; request->parts_done < request->part_count; request->parts_done++) {
         struct part *part = &request->parts[request->parts_done];
         tutti_status status = part_advance(request, part, wait);
@@ -301,7 +318,7 @@ int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status st
 /* Whether the request can move on with no help from the engine. If not, *pending is what it waits for. */
 static bool is_ready(const struct request *request, tutti_request **pending)
 {
-    if (request->state == REQUEST_COMPLETE || request->parts_done == request->part_count)
+    if (request->state == REQUEST_COMPLETE || request->is_told || request->parts_done == request->part_count)
         return true;
     *pending = request->parts[request->parts_done].pending;
     return tutti_is_complete(*pending);

@@ -37,7 +37,8 @@ struct request {
     tutti_comm *engine; /* where the parts run; at first the communicator's */
     bool is_blocking, is_persistent, is_cancelled, owns_engine;
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
-    uint64_t number; /* grows with each start in the process */
+    atomic_bool is_told; /* see request_await_word() */
+    uint64_t number;     /* grows with each start in the process */
     int error;
     char *cause;
     int part_count, parts_done;
@@ -59,6 +60,11 @@ void part_set(struct part *part, int kind, const struct data *data, int peer, in
 int request_launch(struct request *request, int error, enum form form, MPI_Status *status, struct request **handle);
 
 int request_start(struct request *request);
+
+/* A `start` for a request whose one part lasts until any thread calls the second, after which the request may be gone.
+ */
+int request_await_word(struct request *request);
+void request_tell(struct request *request);
 
 /* Tells whether an active request is complete, after waiting if asked to. */
 bool request_advance(struct request *request, bool wait);

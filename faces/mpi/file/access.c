@@ -10,7 +10,6 @@ struct access {
     bool is_together;
     int error;
     char *cause; /* of that, on its way from one thread to another */
-    atomic_bool is_done;
 };
 
 /* ---- Pointers ---- */
@@ -159,22 +158,16 @@ static void run_job(struct job *job)
 {
     struct access *access = (struct access *)((char *)job - offsetof(struct access, job));
     keep_error(access, run(access, kept_error(access)));
-    access->is_done = true; /* after which another thread may free it */
-    tutti_task_wake();
-}
-
-static tutti_status await_job(void *access)
-{
-    return ((struct access *)access)->is_done ? TUTTI_OK : TUTTI_PENDING;
+    request_tell(&access->request);
 }
 
 static int access_start(struct request *request)
 {
     struct access *access = (struct access *)request;
-    TRY(engine_result(tutti_task_start(await_job, access, &request->parts->pending)));
+    TRY(request_await_word(request));
     int error = worker_submit(&access->transfer.file->workers[access->is_together], &access->job);
     if (error) {
-        access->is_done = true;
+        request_tell(request);
         tutti_wait(request->parts->pending);
     }
     return error;
