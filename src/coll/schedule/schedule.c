@@ -31,6 +31,7 @@ struct recipe {
 struct queue {
     int started, complete;
     struct transfer transfers[QUEUE_DEPTH];
+    int peers[QUEUE_DEPTH]; /* theirs, to be read without the lock that a match writes them under */
 };
 
 /* Runs every window-th segment, with a tag and scratch of its own. */
@@ -116,6 +117,7 @@ static void start_transfer(struct schedule_team *run, struct lane *lane, const s
 {
     bool sends = step->verb == VERB_SEND;
     struct queue *queue = sends ? &lane->sends : &lane->receives;
+    queue->peers[queue->started % QUEUE_DEPTH] = step->peer;
     struct transfer *transfer = &queue->transfers[queue->started++ % QUEUE_DEPTH];
     buffer place = sends ? step->from : step->to;
     struct blocks region = region_of(run, lane, step->span, place);
@@ -340,7 +342,7 @@ static int awaited_rank(struct schedule_team *run)
 {
     const struct lane *lane = lane_of(run, run->oldest);
     const struct queue *queue = lane->receives.complete < lane->receives.started ? &lane->receives : &lane->sends;
-    return queue->complete < queue->started ? queue->transfers[queue->complete % QUEUE_DEPTH].rank : -1;
+    return queue->complete < queue->started ? queue->peers[queue->complete % QUEUE_DEPTH] : -1;
 }
 
 enum step schedule_step(struct team *team)
