@@ -83,7 +83,7 @@ static const struct alias {
     {NAMES("TOPO_DUMP_FILE"), "TUTTI_TOPO_DUMP_FILE"},
     {NAMES("PROTO"), .reason = "Tutti has no LL or LL128, and picks its method by size"},
     {NAMES("PROTOS"), .reason = "Tutti has no LL or LL128, and picks its method by size"},
-    {NAMES("P2P_DISABLE"), .reason = "it is about direct access between GPUs, which host memory does not use"},
+    {NAMES("P2P_DISABLE"), .reason = "GPUs use peer access wherever their driver allows it"},
     {NAMES("NET_SHARED_BUFFERS"), .reason = "all communicators always share a process's connections and buffers"},
     {NAMES("NET_GDR_LEVEL"), .reason = "Tutti does not use GPUDirect RDMA"},
     {NAMES("IB_HCA"), .reason = "Tutti does not open InfiniBand adapters itself"},
@@ -130,7 +130,7 @@ static bool explain(const char *name, char note[ERROR_BYTES])
     }
     const char *source = alias->setting;
     if (!settings_variable(source, value))
-        aliases_read(alias->setting, value, &source);
+        aliases_read(source, value, &source);
     if (strcmp(source, name) == 0)
         text_append(note, ERROR_BYTES, "acts as %s=%s", alias->setting, value);
     else

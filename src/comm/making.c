@@ -181,6 +181,7 @@ static bool enlist(struct making *making, const struct recruit *recruits, const 
     size_t size = (size_t)making->size;
     team->rank = team->mailbox.rank = making->rank;
     team->size = team->mailbox.size = making->size;
+    /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): this rank is one of them, so size is not 0 */
     if (!recruits || !(team->members = calloc(size, sizeof *team->members)) ||
         !(making->seats = calloc(size, sizeof *making->seats)) || !number_hosts(making, recruits))
         return false;
