@@ -8,7 +8,7 @@ build_packages=(
     libhwloc-dev libsodium-dev libjansson-dev libpmix-dev
 )
 test_packages=(
-    libcmocka-dev python3-dev python3-pytest python3-pytest-xdist python3-venv autoconf
+    ccache libcmocka-dev python3-dev python3-pytest python3-pytest-xdist python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     iproute2 nftables bindfs python3-h5py-serial
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
@@ -100,10 +100,11 @@ fetch_torch() {
     "$folder/bin/pip" install --disable-pip-version-check --no-compile "torch==$torch_version" numpy | sed -n '/^Successfully/p'
 }
 
+# build_wheel [PIP_OPTION...]
 build_wheel() {
     pip_install "${wheel_python_packages[@]}"
     rm -f build-wheel/*.whl dist/tutti_ccl-*.whl
-    .venv/bin/pip wheel --quiet --disable-pip-version-check --no-deps --no-build-isolation \
+    .venv/bin/pip wheel --quiet --disable-pip-version-check --no-deps --no-build-isolation "$@" \
         --config-settings=build-dir=build-wheel --wheel-dir build-wheel .
     PATH=$PWD/.venv/bin:$PATH auditwheel repair --wheel-dir dist build-wheel/*.whl
 }
@@ -112,6 +113,11 @@ build_wheel() {
 build() {
     cmake --preset "$@" --log-level=WARNING
     cmake --build --preset "$1"
+}
+
+# The tests need four builds, which share much with each other and with those of other checkouts.
+cache_compilations() {
+    export CC=${CC:-cc} CMAKE_C_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
 }
 
 build_strictly() {
@@ -189,11 +195,13 @@ test | "test --full")
     fetch_nccl
     install_prebuilt
     fetch_torch
-    build_wheel
+    cache_compilations
+    build_wheel --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
     run_tests "${@:2}"
     ;;
 lint | "lint --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"
+    cache_compilations
     lint "${@:2}"
     ;;
 help | -h | --help)
