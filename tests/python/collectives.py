@@ -174,7 +174,7 @@ def check_objects():
     if rank == 0:
         dist.send_object_list([{1, 2}], 1)
     if rank == 1:
-        assert dist.recv_object_list(mine) == 0 and mine == [{1, 2}]
+        assert dist.recv_object_list(mine, 0) == 0 and mine == [{1, 2}]
 
 
 def check_coalesced_forms():
