@@ -225,7 +225,8 @@ static void on_stall(void *owner, struct picture *picture)
     } else if (own && post_wait(own) && settings.stall > 0) {
         enum wait_kind kind = (enum wait_kind)(post_wait(own) - own->waits);
         struct stall stall = diagnose_stall(picture, own, text);
-        bool is_due = inquest->purpose == SURVEY_STALL || stall.gravity == GRAVITY_CERTAIN;
+        /* With devices, what would end a cycle may still be on its way through a stream. */
+        bool is_due = inquest->purpose == SURVEY_STALL || (stall.gravity == GRAVITY_CERTAIN && !comm->relay);
         if (is_due && stall.gravity > stall.reported && goes_on(comm, kind, clock_now())) {
             log_line(LOG_WARN, "%s", text);
             mark_logged(comm, picture, kind, stall.gravity);

@@ -33,7 +33,7 @@ static bool find_offsets(struct access *access, bool writes, bool is_external)
     MPI_Offset position = 0, last = -1, end = access->position + access->memory.bytes;
     if (!tile->count || extent_of(tile) < 0 || (is_external && tile->is_padded))
         return false;
-    for (MPI_Offset start = access->displacement; position < end; start += extent_of(tile)) {
+    for (MPI_Offset start = access->displacement; position < end || !position; start += extent_of(tile)) {
         for (const struct cell *cell = tile->cells; cell < tile->cells + tile->count; cell++) {
             for (MPI_Offset offset = start + cell->place; offset < start + cell->place + cell->bytes; last = offset++) {
                 if (offset < 0 || offset >= LARGEST_FILE || (writes && offset <= last))
