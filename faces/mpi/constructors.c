@@ -92,6 +92,7 @@ struct listing {
 
 static int add_listed(struct datatype *type, const struct listing *listing, MPI_Count i, bool in_bytes)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a listing has one or the other */
     struct datatype *part = listing->type ? listing->type : datatype_of(listing->types[i]);
     MPI_Count length = listing->lengths.values ? integer_at(listing->lengths, i) : listing->length;
     MPI_Aint displacement;
@@ -171,6 +172,7 @@ static int select_along(struct datatype **type, struct selection chosen)
     MPI_Count rest = MAX(chosen.size - chosen.first, 0), length = MIN(chosen.length, rest);
     MPI_Count whole = length ? (rest - length) / chosen.step + 1 : 0;
     MPI_Aint extent;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): fail() never gives 0 */
     int error = scale(chosen.size, item->extent, &extent);
     recipe_add_type(row, item);
     if (!error && whole == 1)

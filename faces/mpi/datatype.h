@@ -119,8 +119,8 @@ struct copying {
     struct walk walk;
     char *stream;
 };
-void pack_runs(struct walk *copying, const struct runs *runs);
-void unpack_runs(struct walk *copying, const struct runs *runs);
+void pack_runs(struct walk *walk, const struct runs *runs);
+void unpack_runs(struct walk *walk, const struct runs *runs);
 
 /* A buffer of the program's. */
 struct data {
@@ -215,7 +215,7 @@ struct fold {
 int fold_describe(struct fold *fold, struct op *op, struct datatype *type);
 
 /* A tutti_combine, whose context is a struct fold: right = left OP right, for `count` operands of two streams. */
-void fold_streams(const void *left, void *right, size_t count, void *fold);
+void fold_streams(const void *left, void *right, size_t count, void *context);
 
 /* The same, where the right operands are `bytes` of the data's stream. */
 void fold_into(const struct fold *fold, const void *left, const struct data *right, size_t offset, size_t bytes);

@@ -360,6 +360,7 @@ int mpi_add_error_class(int *errorclass)
 int mpi_add_error_code(int errorclass, int *errorcode)
 {
     int its_class;
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): fail() never gives 0 */
     if (!errorclass || mpi_error_class(errorclass, &its_class) || its_class != errorclass)
         return fail(MPI_ERR_ARG, "errorclass %d is not an error class", errorclass);
     *errorcode = add_code(errorclass);

@@ -96,10 +96,10 @@ static inline __attribute__((always_inline)) void *object_find(enum kind kind, u
 
 /* Zeroed, with one reference. */
 void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self));
-void object_predefine(void *object, enum kind kind, uintptr_t handle, const char *name);
+void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *name);
 
 /* The object's handle, or the kind's null handle for NULL. */
-uintptr_t object_publish(enum kind kind, void *object);
+uintptr_t object_publish(enum kind kind, void *any);
 
 /* Calls `visit` with each object of that kind that was made at run time and has a handle. */
 void objects_visit(enum kind kind, void (*visit)(void *object));
@@ -112,7 +112,7 @@ static inline void *object_hold(void *any)
         atomic_fetch_add_explicit(&object->references, 1, memory_order_relaxed);
     return any;
 }
-void object_release(void *object);
+void object_release(void *any);
 
 /* Guards the handles, and whatever else threads share. It is never held while waiting or calling the program. */
 void face_lock(void);

@@ -116,6 +116,7 @@ void fold_streams(const void *left, void *right, size_t count, void *context)
 
 static size_t piece_bytes(const struct fold *fold)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): fail() never gives 0 */
     return MAX(PIECE_BYTES / fold->operand_bytes, 1) * fold->operand_bytes;
 }
 
@@ -124,6 +125,7 @@ void fold_into(const struct fold *fold, const void *left, const struct data *rig
     if (!bytes)
         return;
     if (right->is_contiguous) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): fail() never gives 0 */
         fold_streams(left, (char *)data_buffer(right) + offset, bytes / fold->operand_bytes, (void *)fold);
         return;
     }

@@ -82,6 +82,7 @@ int mpi_session_get_pset_info(struct session *session, const char *pset_name, st
 {
     struct group *group = NULL;
     TRY(mpi_group_from_session_pset(session, pset_name, &group));
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): fail() never gives 0 */
     info_put_number(*info = info_create(), "mpi_size", group->size);
     object_release(group);
     return MPI_SUCCESS;

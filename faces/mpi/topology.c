@@ -432,6 +432,7 @@ int mpi_dist_graph_create(struct comm *comm_old, int n, const int sources[], con
         error =
             mpi_dist_graph_create_adjacent(comm_old, in.count, in.ranks, weighted ? in.weights : weights, out.count,
                                            out.ranks, weighted ? out.weights : weights, info, reorder, comm_dist_graph);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): room is never one of the constants for weights */
     free(room);
     free(ends);
     return error;

@@ -132,9 +132,9 @@ static void complete(MPI_Request *request)
 
 static void call_to_move(const struct buffer *send, const struct buffer *recv, bool in_place)
 {
-#define ONE(side) side##buf, side->counts[0], side->type
-#define MANY(side) side##buf, side->counts, side->places, side->type
-#define EACH(side) side##buf, side->counts, side->byte_places, side->types
+#define ONE(side) side##buf, (side)->counts[0], (side)->type
+#define MANY(side) side##buf, (side)->counts, (side)->places, (side)->type
+#define EACH(side) side##buf, (side)->counts, (side)->byte_places, (side)->types
     void *sendbuf = in_place && call.kind != SCATTER ? MPI_IN_PLACE : send->ints;
     void *recvbuf = in_place && call.kind == SCATTER ? MPI_IN_PLACE : recv->ints;
     const struct buffer *only = call.is_root ? send : recv;

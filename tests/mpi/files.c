@@ -153,6 +153,7 @@ static void check_write(MPI_File file, bool is_external)
     memcpy(wanted, model.bytes, sizeof wanted);
     for (int owner = 0; owner < size; owner++) {
         for (int i = 0; i < accesses[owner].memory.bytes; i++) {
+            /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): an access that was freed has been drawn again */
             size_t offset = (size_t)accesses[owner].offsets[i];
             wanted[offset] = fresh[offset] = (unsigned char)(mix((uint32_t)offset, salt) % UNTOUCHED);
             length = offset < length ? length : offset + 1;
@@ -184,7 +185,7 @@ static void check_write(MPI_File file, bool is_external)
 static void check_read(MPI_File file, bool is_external)
 {
     struct access *accesses = draw_accesses(false, is_external);
-    int bytes, wanted_bytes;
+    int bytes = -1, wanted_bytes;
     check_error(run(file, &accesses[rank], (enum way)draw_common(WAY_COUNT), false, is_external, &bytes), MPI_SUCCESS,
                 "");
     int cells = fill_memory(&accesses[rank], model.bytes, model.length, is_external, &wanted_bytes);

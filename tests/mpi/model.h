@@ -11,7 +11,7 @@ struct cell {
     int bytes;
 };
 
-struct model {
+struct model { /* NOLINT(clang-analyzer-optin.performance.Padding): there are only a few */
     MPI_Datatype type;
     int combiner, count;
     struct cell *cells;

@@ -30,9 +30,11 @@ void check_operators(void)
     CHECK_LOCATION(short, MPI_SHORT_INT);
     CHECK_LOCATION(int, MPI_2INT);
     CHECK_LOCATION(long, MPI_LONG_INT);
+    /* NOLINTBEGIN(bugprone-integer-division): the values are whole, so that ranks tie */
     CHECK_LOCATION(float, MPI_FLOAT_INT);
     CHECK_LOCATION(double, MPI_DOUBLE_INT);
     CHECK_LOCATION(long double, MPI_LONG_DOUBLE_INT);
+    /* NOLINTEND(bugprone-integer-division) */
     CHECK_COMPLEX(float complex, MPI_C_FLOAT_COMPLEX);
     CHECK_COMPLEX(double complex, MPI_C_DOUBLE_COMPLEX);
     CHECK_COMPLEX(long double complex, MPI_C_LONG_DOUBLE_COMPLEX);

@@ -165,18 +165,18 @@ static void offer(struct mailbox *own, struct transfer *transfer, bool sends)
     list_append(sends ? &receiver->unexpected : &receiver->posted, &transfer->in_mailbox);
 }
 
-void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *transfer)
+void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send)
 {
-    REQUIRE(to.id == (uint64_t)transfer->rank);
-    world.talked[from->rank][transfer->rank] = true;
-    offer(from, transfer, true);
+    REQUIRE(to.id == (uint64_t)send->rank);
+    world.talked[from->rank][send->rank] = true;
+    offer(from, send, true);
 }
 
-void link_recv(struct mailbox *mailbox, struct transfer *transfer)
+void link_recv(struct mailbox *mailbox, struct transfer *receive)
 {
-    if (transfer->bytes)
-        memset(transfer->buffer, IN_FLIGHT, transfer->bytes);
-    offer(mailbox, transfer, false);
+    if (receive->bytes)
+        memset(receive->buffer, IN_FLIGHT, receive->bytes);
+    offer(mailbox, receive, false);
 }
 
 static void deliver_one(void)

@@ -53,7 +53,7 @@ static int require_same(const struct file *file, MPI_Offset value, const char *a
     TRY(engine_result(tutti_allreduce(file->engine, bounds, bounds, 2, TUTTI_INT64, TUTTI_MIN, NULL)));
     if (bounds[0] != ~bounds[1])
         return fail(MPI_ERR_NOT_SAME, "%s is %lld on one rank and %lld on another", argument, (long long)bounds[0],
-                    (long long)~bounds[1]);
+                    ~(long long)bounds[1]);
     return MPI_SUCCESS;
 }
 

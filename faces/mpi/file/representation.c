@@ -225,7 +225,7 @@ int representation_convert(const struct representation *representation, const st
     }
     MPI_Datatype handle = (MPI_Datatype)(uintptr_t)data->type->object.handle;
     MPI_Count first = length_convert(data->type, (MPI_Count)portion.offset, true);
-    MPI_Count count = length_convert(data->type, (MPI_Count)(portion.offset + portion.bytes), true) - first;
+    MPI_Count count = length_convert(data->type, (MPI_Count)portion.offset + (MPI_Count)portion.bytes, true) - first;
     void *buffer = (void *)data->origin, *state = representation->extra_state;
     if (convert ? convert(buffer, handle, (int)count, stored, first, state)
                 : !convert_large || convert_large(buffer, handle, count, stored, first, state))

@@ -307,7 +307,8 @@ def prototypes(functions: list[Function]) -> str:
             declarations = ", ".join(p.inner_declaration() for p in f.parameters if p.kind != "...")
             result = Parameter("", f.result).base_type(False)
             lines.setdefault(f.implementation, f"{result}mpi_{f.implementation}({declarations or 'void'});\n")
-    return "".join(lines.values())
+    check = "(readability-inconsistent-declaration-parameter-name)"  # these are the standard's names
+    return f"/* NOLINTBEGIN{check} */\n{''.join(lines.values())}/* NOLINTEND{check} */\n"
 
 
 def coverage(functions: list[Function]) -> str:
