@@ -14,7 +14,9 @@ def play(job, scenarios):
 
     def play(ranks, *scenario, env=None, **options):
         result = job(ranks, scenarios, *scenario, env={"TUTTI_TIMEOUT": 30} | (env or {}), **options)
-        assert (result.stdout, result.stderr) == ("", "")
+        # LeakSanitizer says this of the parent's threads in a forked child. A leak there still fails the scenario.
+        errors = re.sub(r"==\d+==Running thread \d+ was not suspended\. .*\n", "", result.stderr)
+        assert (result.stdout, errors) == ("", "")
 
     return play
 
