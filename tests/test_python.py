@@ -93,7 +93,7 @@ def test_wheel_needs_only_the_c_library(installed, run):
 def test_command(env, run, tutti_run):
     program = "import ctypes, tutti_ccl; print(tutti_ccl.__version__, ctypes.CDLL('libnccl.so.2').ncclCommAbort(None))"
     version = run("tutti", "--version", env=env).stdout.split()[1]
-    assert run("tutti", "run", "--as", "nccl", sys.executable, "-c", program, env=env).stdout == f"{version} 0\n"
+    assert run("tutti", "run", "-n1", "--as", "nccl", sys.executable, "-c", program, env=env).stdout == f"{version} 0\n"
     assert "Out of bounds values : 0 OK" in run("tutti", "perf", "allreduce", "-b8", "-e8", "-g2", env=env).stdout
     ignored = run("tutti", "run", "--as", "nccl", "grep", "SigIgn", "/proc/self/status", env=env).stdout.split()[1]
     assert not int(ignored, 16) >> signal.SIGPIPE - 1 & 1

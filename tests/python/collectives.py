@@ -30,8 +30,9 @@ LAYOUTS = [
     lambda tensor: tensor.t().contiguous().t(),
     lambda tensor: tensor.repeat_interleave(2, dim=1)[:, ::2],
     lambda tensor: torch.cat([tensor, tensor])[len(tensor) :],
-    lambda tensor: torch._neg_view(-tensor),
 ]
+if "BACKEND" not in os.environ:  # in a shared group, torch's dispatcher hands any backend a copy of such a view
+    LAYOUTS.append(lambda tensor: torch._neg_view(-tensor))
 
 
 def block(source, destination=0, rows=2):

@@ -17,7 +17,7 @@ def init(name, seconds=30):
 
 
 def check_a_missing_rank_is_named():
-    with raises(dist.DistBackendError, f"rank {1 - rank} (did not open|has not joined)"):
+    with raises(dist.DistBackendError, f"rank {1 - rank} (did not open|of 2 never came)"):
         init(f"without{1 - rank}", 0.3)
     store.set(f"gave up {rank}", "")
     store.wait([f"gave up {1 - rank}"])
