@@ -5,6 +5,7 @@
 #include "harness.h"
 
 #include <dirent.h>
+#include <pthread.h>
 #include <signal.h>
 #include <time.h>
 #include <unistd.h>
@@ -327,6 +328,23 @@ static int count_entries(const char *path)
 }
 
 /* Private memory is the C library's to keep, and LeakSanitizer's to check. */
+static void *do_nothing(void *unused)
+{
+    return unused;
+}
+
+/* ThreadSanitizer starts a thread of its own along with a program's first, and keeps it. */
+static void start_runtime_threads(void)
+{
+#ifdef __SANITIZE_THREAD__
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, do_nothing, NULL) == 0 && pthread_join(thread, NULL) == 0);
+    sleep_for(0.05); /* a joined thread stays in /proc for a moment */
+#else
+    (void)do_nothing;
+#endif
+}
+
 static struct holdings count_holdings(void)
 {
     struct holdings holdings = {count_entries("/proc/self/fd"), count_entries("/proc/self/task"), 0};
@@ -367,6 +385,7 @@ int main(int argc, char **argv)
     CHECK(hosts > 0);
     setenv("TUTTI_HOSTID", (char[]){(char)('a' + run.rank % hosts), '\0'}, true);
 
+    start_runtime_threads();
     struct holdings before = count_holdings();
     tutti_comm *world;
     pid_t victim = getpid();
