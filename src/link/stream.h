@@ -1,42 +1,42 @@
-/* The TCP link, and every peer's path for notices: frames in a stream of bytes that outlives its connections. Each side
- * keeps what it has sent until the other acknowledges it, and a new connection resumes at the first byte that was not
- * received. */
+/* The network link, and every peer's path for notices: numbered frames over any number of rails. Each side keeps what
+ * it has sent until the other acknowledges it, and sends again what was on a rail that broke. The receiver puts frames
+ * back in order, and takes each byte once. */
 #ifndef LINK_STREAM_H
 #define LINK_STREAM_H
 
-#include "link/frame.h"
+#include "link/rail.h"
+
+enum { STREAM_LARGEST_FRAME = 256 << 10 }; /* of payload, but for notices */
 
 struct stream {
-    struct descriptor socket;
-    enum { STREAM_DISCONNECTED, STREAM_RESUMING, STREAM_FLOWING } state;
-    struct list in_polled;
+    struct list rails;
+    int flowing; /* how many of them */
 
-    /* Positions count bytes from the stream's start. */
-    struct list pieces;   /* frames that are not acknowledged, in order */
-    struct piece *unsent; /* the first that is not wholly written */
-    uint64_t appended, written, acknowledged;
-    uint64_t valued;  /* the end of the last frame that the peer would miss */
-    uint64_t queried; /* what that was, when the peer was last asked to confirm */
-    uint64_t asked;   /* the end of the last frame that wants an acknowledgement */
+    /* Frames' numbers wrap. Each of these is one past a frame's. */
+    struct list pieces; /* frames that are not acknowledged, in order */
+    uint32_t appended, acknowledged;
+    uint32_t valued;    /* the last frame that the peer would miss */
+    uint32_t queried;   /* what that was, when the peer was last asked to confirm */
+    size_t kept;        /* bytes of `pieces` */
+    size_t unasked;     /* bytes since the last frame that wants an acknowledgement */
 
-    uint64_t received;
-    bool owes_ack;
-    struct frame frame;    /* that is arriving */
-    size_t frame_filled;   /* its header and payload so far */
-    struct notice *notice; /* that is arriving */
-    uint64_t resume_at;
-    size_t resume_filled;
+    uint32_t taken; /* also the number of the frame that is next */
+    bool is_begun, owes_ack;
+    struct frame frame;    /* the next, once it is begun */
+    size_t filled;         /* of its payload */
+    struct notice *notice; /* that it is */
+    struct list early;     /* later frames, in order */
+
+    /* rail.c's own. */
+    struct list in_watched;
+    uint32_t acknowledged_seen, valued_seen; /* at the last inspection */
+    bool has_answered;                       /* since then */
 };
 
 extern const struct link stream_link;
 
-void streams_open(void);
 void stream_init(struct stream *stream);
 void stream_destroy(struct peer *peer);
-
-/* Takes over the socket, in place of any other. */
-void stream_connect(struct peer *peer, int fd);
-void stream_disconnect(struct peer *peer);
 
 /* Sends a copy of a frame, however full the stream is. */
 void stream_post(struct peer *peer, const struct frame *frame, const void *payload);
@@ -47,8 +47,33 @@ void stream_disown(struct peer *peer, const struct transfer *owner);
 /* Whether the peer has all that it would miss; if not, asks it to say when. */
 bool stream_confirm(struct peer *peer);
 
-/* Read once from the peer, or from all on the network that have something, and tell whether anything came. */
+/* Reads once from each rail, and tells whether anything came. */
 bool stream_receive(struct peer *peer);
-bool streams_poll(void);
+
+/* ---- For rail.c ---- */
+
+/* Sends a frame that has no number, and is lost if this rail is. */
+void stream_signal(struct rail *rail, struct frame frame);
+
+/* Takes back the frames that were given to a rail that is down; and gives a rail to each that has none. */
+void stream_recall(struct rail *rail);
+void stream_replay(struct peer *peer);
+
+/* ---- For carriers. Any of these may take the rail down. ---- */
+
+void stream_release(struct peer *peer, struct piece *piece);
+
+/* Takes a frame's header. Its payload follows in order, but other frames may come in between. */
+void stream_begin(struct rail *rail, const struct frame *frame);
+
+/* Where the payload from `offset` on may be written directly, or NULL. The room is good until the next call on the
+ * stream; one that is `lasting` is good until it is filled, or the carrier is asked to withdraw. */
+void *stream_room(struct peer *peer, const struct frame *frame, size_t offset, bool lasting);
+
+/* Takes `bytes` of the payload from `offset` on; `data` is NULL if they were written directly. */
+void stream_fill(struct peer *peer, const struct frame *frame, size_t offset, const void *data, size_t bytes);
+
+/* Ends a batch of frames, with an acknowledgement if one of them asked. */
+void stream_settle(struct peer *peer);
 
 #endif

@@ -1,0 +1,108 @@
+/* A rail is one connection that carries frames of a peer's stream: a TCP flow, or a pair of fabric endpoints. This file
+ * chooses among a peer's rails, and finds those that have failed. Needs the engine's lock. */
+#ifndef LINK_RAIL_H
+#define LINK_RAIL_H
+
+#include "link/frame.h"
+
+enum { RAIL_NAME_BYTES = 32 };
+
+/* A frame on its way out. */
+struct piece {
+    struct list in_stream;
+    struct list in_rail; /* while a carrier has yet to finish with it */
+    struct rail *rail;   /* that it was given to; NULL while it needs one */
+    const char *payload;
+    struct transfer *owner; /* of a payload that is borrowed */
+    bool is_last;           /* of the owner's */
+    char *private_copy;
+    size_t size; /* of this allocation */
+    struct frame frame;
+    char copy[];
+};
+
+struct rail_health {
+    double latency; /* one way, in seconds; 0 if it is not known */
+    bool is_silent; /* the other host acknowledges nothing. A peer that does not read is not that. */
+};
+
+/* A kind of rail. It may deliver frames in any order, and hands them to stream_begin() and stream_fill(). */
+struct carrier {
+    const char *name;
+
+    /* Sends pieces from the front of `queue`, and tells whether anything went. It calls stream_release() with each once
+     * it no longer reads it, and may keep it on `sending` until then. */
+    bool (*flush)(struct rail *rail);
+
+    /* Takes in some of what has come, and tells whether anything had. */
+    bool (*receive)(struct rail *rail);
+
+    /* How many of the bytes counted in `sent` are not known to have reached the other host. */
+    size_t (*backlog)(struct rail *rail);
+
+    struct rail_health (*examine)(struct rail *rail); /* may be NULL */
+
+    /* Ends every use of borrowed payloads and of lasting rooms, with rail_break() if there is any. NULL for a carrier
+     * that touches memory only during its own calls. */
+    void (*withdraw)(struct rail *rail);
+
+    /* After this it touches no piece and no room. With `discards`, what is still unsent had better stay so. */
+    void (*disconnect)(struct rail *rail, bool discards);
+
+    /* After rail_break(): sees to it that the rail is connected again, or the peer is lost. */
+    void (*mend)(struct rail *rail);
+
+    void (*destroy)(struct rail *rail);
+};
+
+struct rail {
+    const struct carrier *carrier;
+    struct peer *peer;
+    struct list in_stream;
+    enum { RAIL_DOWN, RAIL_OPENING, RAIL_FLOWING } state; /* it flows once the peer has been heard on it */
+    uint64_t connection;             /* both ends know it by this, and no other of theirs has had the same */
+    char interface[RAIL_NAME_BYTES]; /* this end's, like "eth1" or "mlx5_0:1" */
+    char far_end[64];                /* an address, for people */
+
+    struct list queue, sending; /* pieces */
+    size_t queued;              /* bytes of `queue` that are not yet counted in `sent` */
+    uint64_t sent, received;    /* the carrier keeps these three, headers included */
+
+    unsigned failures, recoveries; /* it is at fault while they differ */
+
+    /* rail.c's own. */
+    const char *unreported; /* the cause of a break, which is a fault only if the peer outlives it */
+    double latency, free_at, gauged_at;
+    double busy_bytes, busy_seconds; /* sums that decay, whose ratio is its rate */
+    uint64_t drained;                /* when it was last gauged */
+    bool was_busy, is_probed;
+    uint64_t drained_seen, received_seen; /* at the last inspection */
+    int rounds_missed, rounds_silent;
+};
+
+/* Puts a rail that is all zero among the peer's, where it stays until the peer is destroyed. */
+void rail_add(struct peer *peer, struct rail *rail, const struct carrier *carrier);
+
+/* The carrier is ready to send on a rail that was down. */
+void rail_connect(struct rail *rail, uint64_t connection);
+
+/* Disconnects the rail, and gives its frames to the others. */
+void rail_close(struct rail *rail);
+
+/* The same, tells the peer, and has it mended. `cause` must last, and is NULL if the network is not to blame. */
+void rail_break(struct rail *rail, const char *cause);
+
+/* The rail that would deliver that many bytes first, or NULL if none flows. It may lower *bytes to that rail's share. A
+ * fabric's rails are preferred to sockets. */
+struct rail *rails_choose(struct peer *peer, size_t *bytes);
+
+/* For the stream: a frame has come on the rail; and it was a probe, an answer or word of a cut. */
+void rail_begin_to_flow(struct rail *rail);
+void rail_hear(struct rail *rail, const struct frame *frame);
+
+/* Has the peer's rails inspected until they have nothing under way. */
+void rails_watch(struct peer *peer);
+
+void rails_open(void);
+
+#endif
