@@ -13,7 +13,8 @@ add_subdirectory(coll/schedule)
 add_library(tutti SHARED
   base/aliases.c base/arena.c base/base.c base/heap.c base/lock.c base/loop.c base/pool.c base/settings.c base/wait.c
   boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
-  link/lane.c link/mailbox.c link/message.c link/peer.c link/stream.c
+  link/arrival.c link/flow.c link/lane.c link/mailbox.c link/message.c link/peer.c link/rail.c link/socket.c
+  link/stream.c
   coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/lending.c coll/host/pipeline.c
   comm/attach.c comm/devices.c comm/relay.c
   comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/making.c

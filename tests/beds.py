@@ -6,6 +6,7 @@
             rank.finish()
 
 Host N is called hostN, and has an eth0 and its own /etc/hosts. The switches are bridges in a namespace with no way out.
+Rail R joins every host's ethR, on a subnet of its own.
 Each namespace is held by a process that reads a pipe from this one. Closing the bed kills whatever still runs in it.
 """
 
@@ -26,9 +27,12 @@ PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 class Bed(contextlib.ExitStack):
     """`rate` shapes each link both ways, like "1gbit". `switches` gives each host's; all others hang from switch 0."""
 
-    def __init__(self, hosts: int, ipv4=True, ipv6=False, rate: str | None = None, switches: list[int] | None = None):
+    def __init__(
+        self, hosts: int, ipv4=True, ipv6=False, rate: str | None = None, switches: list[int] | None = None, rails=1
+    ):
         super().__init__()
         self.hosts = range(hosts)
+        self.rails = range(rails)
         self.families = [family for family, wanted in ((4, ipv4), (6, ipv6)) if wanted]
         self.switches = switches or [0] * hosts
         self.holders: dict[int | None, int] = {}
@@ -37,8 +41,10 @@ class Bed(contextlib.ExitStack):
             self._make_switches()
             for host in self.hosts:
                 self._make_host(host)
-                if rate:
-                    self.shape(host, rate)
+                for rail in self.rails:
+                    self._connect(host, rail)
+                    if rate:
+                        self.shape(host, rate, rail)
             self.callback(self._kill_guests)
         except BaseException:
             self.close()
@@ -56,8 +62,18 @@ class Bed(contextlib.ExitStack):
         assert result.returncode == 0, f"{script}\n{result.stderr}"
         return result.stdout
 
-    def address(self, host: int, family: int | None = None) -> str:
-        return f"10.77.0.{host + 1}" if (family or self.families[0]) == 4 else f"fd77::{host + 1:x}"
+    def remote_shell(self) -> str:
+        """A program that stands in for ssh, whose options it skips."""
+        cases = "".join(f'host{host}) exec {shlex.join(self.on(host))} sh -c "$*" ;;\n' for host in self.hosts)
+        path = self.folder / "remote-shell"
+        path.write_text(
+            f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\nat=$1\nshift\ncase $at in\n{cases}esac\n'
+        )
+        path.chmod(0o755)
+        return str(path)
+
+    def address(self, host: int, family: int | None = None, rail=0) -> str:
+        return f"10.77.{rail}.{host + 1}" if (family or self.families[0]) == 4 else f"fd{0x77 + rail:x}::{host + 1:x}"
 
     def start_ranks(self, start, *command, per_host=1, env=None, **options) -> list:
         """Starts a job with conftest's `start`, and returns its processes by rank."""
@@ -77,21 +93,63 @@ class Bed(contextlib.ExitStack):
         text = "127.0.0.1 localhost\n::1 localhost\n" + "".join(f"{ip} {name}\n" for ip, name in lines)
         (self.folder / f"hosts{host}").write_text(text)
 
-    def shape(self, host: int, rate: str) -> None:
-        for where, link in ((host, "eth0"), (SWITCH, f"port{host}")):
-            self.shell(where, f"tc qdisc replace dev {link} root tbf rate {rate} burst 256k latency 5ms")
+    def shape(self, host: int, rate: str, rail=0) -> None:
+        self._shape(host, f"eth{rail}", rate)
+        self._shape(SWITCH, self._port(host, rail), rate)
 
-    def cut(self, host: int) -> None:
+    def cut(self, host: int, rail=0) -> None:
         """From now on its packets vanish, and neither end is told."""
-        self.shell(SWITCH, f"ip link set port{host} nomaster")
+        self.shell(SWITCH, f"ip link set {self._port(host, rail)} nomaster")
 
-    def heal(self, host: int) -> None:
-        self.shell(SWITCH, f"ip link set port{host} master switch{self.switches[host]}")
+    def heal(self, host: int, rail=0) -> None:
+        self.shell(SWITCH, f"ip link set {self._port(host, rail)} master {self._bridge(host, rail)}")
+
+    def route_over(self, paths: int, rate: str) -> None:
+        """Puts each of two hosts behind a router. Those hash flows onto their links path0, path1 and so on."""
+        for host in self.hosts:
+            hashing = {"policy": 3, "fields": 0x37}
+            settings = {"ip_forward": 1} | {f"fib_multipath_hash_{name}": value for name, value in hashing.items()}
+            script = "\n".join(f"echo {value} >/proc/sys/net/ipv4/{name}" for name, value in settings.items())
+            self._hold(self.router(host), [*self.on(SWITCH), "unshare"], script)
+            self._ip(SWITCH, f"link set port{host} netns {self.holders[self.router(host)]}")
+            self._ip(
+                host,
+                "address flush dev eth0",
+                "neighbor flush dev eth0 nud all",
+                f"address add {self.address(host)} peer 10.78.255.1 dev eth0",
+                "route add default via 10.78.255.1",
+            )
+        far = self.holders[self.router(1)]
+        self._ip(self.router(0), *(f"link add path{path} type veth peer path{path} netns {far}" for path in range(paths)))
+        for host in self.hosts:
+            self._ip(
+                self.router(host),
+                f"link set port{host} up",
+                f"address add 10.78.255.1 peer {self.address(host)} dev port{host}",
+                *(f"link set path{path} up" for path in range(paths)),
+                *(f"address add 10.78.{path}.{host + 1}/24 dev path{path}" for path in range(paths)),
+                "route add default " + " ".join(f"nexthop via 10.78.{path}.{2 - host}" for path in range(paths)),
+            )
+            for path in range(paths):
+                self._shape(self.router(host), f"path{path}", rate)
+
+    def router(self, host: int) -> int:
+        """Stands for a host's number."""
+        return len(self.hosts) + host
 
     def sent(self, host: int | None, link: str = "eth0") -> int:
         """Bytes so far. At SWITCH, upN and downN are the two ways between switch N and switch 0."""
         table = Path(f"/proc/{self.holders[host]}/net/dev").read_text().splitlines()[2:]
         return {name.strip(): int(row.split()[8]) for name, row in (line.split(":") for line in table)}[link]
+
+    def _port(self, host: int, rail: int) -> str:
+        return f"port{host}.{rail}" if rail else f"port{host}"
+
+    def _bridge(self, host: int, rail: int) -> str:
+        return f"rail{rail}" if rail else f"switch{self.switches[host]}"
+
+    def _shape(self, where: int | None, link: str, rate: str) -> None:
+        self.shell(where, f"tc qdisc replace dev {link} root tbf rate {rate} burst 256k latency 5ms")
 
     def _kill_guests(self) -> None:
         """Launchers' daemons leave their sessions, but not their hosts."""
@@ -121,6 +179,8 @@ class Bed(contextlib.ExitStack):
             f"mount --bind {shlex.quote(str(self.folder))}/nsswitch /etc/nsswitch.conf\n"
             "echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6",
         )
+        for rail in self.rails[1:]:
+            self._ip(SWITCH, f"link add rail{rail} up type bridge mcast_snooping 0")
         for switch in sorted({0, *self.switches}):
             self._ip(SWITCH, f"link add switch{switch} up type bridge mcast_snooping 0")
             if switch:
@@ -137,25 +197,28 @@ class Bed(contextlib.ExitStack):
             [*self.on(SWITCH), "unshare"],
             f"mount --bind {shlex.quote(str(self.folder))}/hosts{host} /etc/hosts\n"
             f"hostname host{host}\n"
+            "ip link set lo up\n"
             f"echo {int(6 not in self.families)} >/proc/sys/net/ipv6/conf/default/disable_ipv6",
         )
+
+    def _connect(self, host: int, rail: int) -> None:
         # A veth whose ends have one index gets its carrier a second late.
         self._ip(
             SWITCH,
-            f"link add port{host} index {1000 + host} up master switch{self.switches[host]} "
-            f"type veth peer eth0 address 02:77:00:00:00:{host:02x} netns {self.holders[host]}",
+            f"link add {self._port(host, rail)} index {1000 * (rail + 1) + host} up master {self._bridge(host, rail)} "
+            f"type veth peer eth{rail} address 02:77:00:00:{rail:02x}:{host:02x} netns {self.holders[host]}",
         )
         # Neighbors are fixed, since all namespaces share one table with room for 1,024 learned ones.
         self._ip(
             host,
-            "link set lo up",
-            "link set eth0 up",
+            f"link set eth{rail} up",
             *(
-                f"address add {self.address(host, family)}/{'24' if family == 4 else '64 nodad'} dev eth0"
+                f"address add {self.address(host, family, rail)}/{'24' if family == 4 else '64 nodad'} dev eth{rail}"
                 for family in self.families
             ),
             *(
-                f"neighbor add {self.address(other, family)} lladdr 02:77:00:00:00:{other:02x} dev eth0"
+                f"neighbor add {self.address(other, family, rail)} lladdr 02:77:00:00:{rail:02x}:{other:02x} "
+                f"dev eth{rail}"
                 for other in self.hosts
                 for family in self.families
                 if other != host

@@ -48,11 +48,12 @@ def check(start, member):
     return check
 
 
-def assert_right(ranks):
+def assert_right(ranks, warning=""):
+    """`warning` is a pattern for all that a rank may write to standard error."""
     for number, rank in enumerate(ranks):
         result = rank.finish()
         assert result.stdout.endswith(f"rank {number} of {len(ranks)}: right\n")
-        assert result.stderr == ""
+        assert re.fullmatch(warning, result.stderr)
 
 
 def failure(rank):
@@ -343,7 +344,7 @@ def test_resets_in_mid_transfer_are_replayed(make_bed, start, member, tmp_path, 
         lambda: any(rank.poll() for rank in ranks) or min(counted(bed, host) for host in bed.hosts) >= resets, 90
     )
     (tmp_path / "stop").touch()
-    assert_right(ranks)
+    assert_right(ranks, r"(.*: warning: the tcp rail from eth0 to .* has failed: its connection was reset.*\n)?")
 
 
 def test_short_cut_heals(make_bed, start, member, tmp_path):
@@ -354,7 +355,7 @@ def test_short_cut_heals(make_bed, start, member, tmp_path):
     time.sleep(1)
     bed.heal(1)
     (tmp_path / "stop").touch()
-    assert_right(ranks)
+    assert_right(ranks, r"(.*: warning: the tcp rail from eth0 to .* has failed: its packets get no answer.*\n)?")
 
 
 @pytest.mark.full

@@ -141,6 +141,17 @@ static const char *parse_port_range(const struct setting *setting, char *value, 
     return NULL;
 }
 
+static const char *parse_flows(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    bool is_auto = strcasecmp(value, "auto") == 0;
+    long flows = strtol(value, &value, 10);
+    if (!is_auto && (*value || flows < 1 || flows > 32))
+        return "auto, or a number from 1 to 32";
+    *(int *)field = (int)flows;
+    return NULL;
+}
+
 static const char *parse_text(const struct setting *setting, char *value, void *field)
 {
     (void)setting;
@@ -213,6 +224,8 @@ static const struct setting table[] = {
      "memory."},
     {"TUTTI_SOCKET_IFNAME", FIELD(socket_ifname), parse_text, NULL, "",
      "Prefixes of the network interfaces to use, like eth,ib. A leading ^ excludes them; = asks for exact names."},
+    {"TUTTI_FLOWS", FIELD(flows), parse_flows, NULL, "auto",
+     "TCP connections on each rail that carries bulk data. By default 8 on a bond or through routers, and else 1."},
     {"TUTTI_PORT_RANGE", FIELD(port_range), parse_port_range, NULL, "",
      "The ports that processes may listen on, one each, like 50000-50100. Any free port by default."},
     {"TUTTI_MASTER_PORT", FIELD(master_port), parse_port, NULL, "",

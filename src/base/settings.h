@@ -41,6 +41,7 @@ struct settings {
     int debug; /* an enum log_level */
     char debug_file[SETTING_TEXT_BYTES];
     char socket_ifname[SETTING_TEXT_BYTES];
+    int flows; /* 0 to let each route decide */
     struct port_range port_range;
     int master_port; /* 0 if not set */
     char secret[SETTING_TEXT_BYTES];

@@ -3,13 +3,16 @@
 #include "base/settings.h"
 
 #include <arpa/inet.h>
+#include <hwloc.h>
+#include <hwloc/linux.h>
 #include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { FLAG_LOWER_UP = 1 << 16 }; /* only in <linux/if.h>, which clashes with <net/if.h> */
 enum { TIER_INFINIBAND, TIER_ORDINARY, TIER_VIRTUAL = SETTING_TEXT_BYTES };
@@ -27,6 +30,7 @@ struct local {
     struct in6_addr ip, mask;
     int tier;            /* lower is better */
     const char *refusal; /* why it cannot be offered, or NULL */
+    bool is_distant;     /* from the cores that this process may run on */
     bool offered;
 };
 
@@ -68,7 +72,7 @@ struct in6_addr address_from_socket(const union socket_address *socket)
     return ip_of(socket);
 }
 
-static const char *ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN])
+const char *address_ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN])
 {
     return is_v4(ip) ? inet_ntop(AF_INET, &ip->s6_addr32[3], text, INET6_ADDRSTRLEN)
                      : inet_ntop(AF_INET6, ip, text, INET6_ADDRSTRLEN);
@@ -77,7 +81,7 @@ static const char *ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN
 const char *address_text(const struct in6_addr *ip, int port, char text[ADDRESS_TEXT_BYTES])
 {
     char bare[INET6_ADDRSTRLEN];
-    snprintf(text, ADDRESS_TEXT_BYTES, is_v4(ip) ? "%s:%d" : "[%s]:%d", ip_text(ip, bare), port);
+    snprintf(text, ADDRESS_TEXT_BYTES, is_v4(ip) ? "%s:%d" : "[%s]:%d", address_ip_text(ip, bare), port);
     return text;
 }
 
@@ -104,6 +108,20 @@ static int find_name(const char *list, const char *interface)
     return -1;
 }
 
+static bool is_distant(const char *interface)
+{
+    char path[64];
+    cpu_set_t allowed;
+    snprintf(path, sizeof path, "/sys/class/net/%s/device/local_cpus", interface);
+    hwloc_bitmap_t near = hwloc_bitmap_alloc();
+    bool distant = near && hwloc_linux_read_path_as_cpumask(path, near) == 0 && !hwloc_bitmap_iszero(near) &&
+                   sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0;
+    for (unsigned cpu = 0; distant && cpu < CPU_SETSIZE; cpu++)
+        distant = !(CPU_ISSET(cpu, &allowed) && hwloc_bitmap_isset(near, cpu));
+    hwloc_bitmap_free(near);
+    return distant;
+}
+
 static void judge(struct local *local, unsigned flags, const char *list)
 {
     const struct in6_addr *ip = &local->ip;
@@ -125,6 +143,7 @@ static void judge(struct local *local, unsigned flags, const char *list)
         local->tier = TIER_VIRTUAL;
     else
         local->tier = find_name("ib", local->interface) >= 0 ? TIER_INFINIBAND : TIER_ORDINARY;
+    local->is_distant = !local->refusal && local->tier != TIER_VIRTUAL && is_distant(local->interface);
 }
 
 /* The lowest is offered next. Tiers and families take turns, as do interfaces within each, so that a short offer
@@ -138,8 +157,8 @@ static size_t turn_of(const struct survey *survey, const struct local *local)
             siblings += strcmp(other->interface, local->interface) == 0;
         }
     }
-    return (size_t)(local->tier == TIER_VIRTUAL) << 28 | siblings << 20 | alike << 12 | (size_t)local->tier << 1 |
-           !is_v4(&local->ip);
+    return (size_t)(local->tier == TIER_VIRTUAL) << 28 | siblings << 20 | alike << 12 | (size_t)local->tier << 2 |
+           (size_t)local->is_distant << 1 | !is_v4(&local->ip);
 }
 
 static void choose_offer(struct survey *survey)
@@ -207,7 +226,7 @@ tutti_status addresses_of_host(struct addresses *addresses)
         bool named = find_name(list, local->interface) >= 0;
         if (named || !IN6_IS_ADDR_LINKLOCAL(&local->ip))
             text_append(present, sizeof present, "%s %s (%s)", *present ? "," : "", local->interface,
-                        named ? local->refusal : ip_text(&local->ip, text));
+                        named ? local->refusal : address_ip_text(&local->ip, text));
     }
     free(survey.locals);
     if (unmatched)
@@ -275,23 +294,83 @@ static struct in6_addr find_loopback(const struct survey *survey)
     return only_v6 ? in6addr_loopback : usual;
 }
 
+static pthread_mutex_t recent_lock = PTHREAD_MUTEX_INITIALIZER;
+
 /* Dials come in bursts, and a host of containers has hundreds of interfaces to list, so a burst shares one survey. */
-struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX])
+static const struct survey *recent_survey_lock(void)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static struct survey survey;
     static double expires;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&recent_lock);
     if (clock_now() >= expires) {
         free(survey.locals);
         survey = survey_take(settings.socket_ifname);
         expires = clock_now() + survey_lasts;
     }
+    return &survey;
+}
+
+struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX])
+{
+    const struct survey *survey = recent_survey_lock();
     for (size_t i = 0; i < min_size(addresses->count, ADDRESSES_MAX); i++)
-        nearness[i] = is_loopback(&addresses->ips[i]) ? ADDRESS_OWN : rate(&survey, &addresses->ips[i]);
-    struct in6_addr loopback = find_loopback(&survey);
-    pthread_mutex_unlock(&lock);
+        nearness[i] = is_loopback(&addresses->ips[i]) ? ADDRESS_OWN : rate(survey, &addresses->ips[i]);
+    struct in6_addr loopback = find_loopback(survey);
+    pthread_mutex_unlock(&recent_lock);
     return loopback;
+}
+
+static bool is_bond(const char *interface)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/sys/class/net/%s/bonding", interface);
+    return find_name("bond,team", interface) >= 0 || access(path, F_OK) == 0;
+}
+
+static struct route route_from(const struct local *local, const struct in6_addr *far)
+{
+    struct route route = {local->ip, *far, "", !is_on_subnet(local, far) || is_bond(local->interface)};
+    memcpy(route.interface, local->interface, sizeof route.interface);
+    return route;
+}
+
+struct route route_between(struct in6_addr own, struct in6_addr far)
+{
+    const struct survey *survey = recent_survey_lock();
+    struct route route = {own, far, "?", false};
+    for (const struct local *local = survey->locals; local < survey->locals + survey->count; local++)
+        if (IN6_ARE_ADDR_EQUAL(&local->ip, &own))
+            route = route_from(local, &far);
+    pthread_mutex_unlock(&recent_lock);
+    return route;
+}
+
+static bool is_free(const struct route *routes, int count, const struct local *local, const struct in6_addr *far)
+{
+    for (int i = 0; i < count; i++)
+        if (strcmp(routes[i].interface, local->interface) == 0 || IN6_ARE_ADDR_EQUAL(&routes[i].far, far))
+            return false;
+    return !local->refusal && local->tier != TIER_VIRTUAL;
+}
+
+/* Addresses on one subnet belong together. Where routers join the hosts, those that are left are paired in order. */
+int routes_find(const struct addresses *theirs, struct route routes[ADDRESSES_MAX])
+{
+    const struct survey *survey = recent_survey_lock();
+    enum address_nearness first = is_loopback(&routes->far) ? ADDRESS_OWN : rate(survey, &routes->far);
+    int count = 1, passes = first == ADDRESS_OWN ? 0 : first == ADDRESS_NEAR ? 1 : 2;
+    for (int pass = 0; pass < passes; pass++) {
+        for (const struct in6_addr *far = theirs->ips; far < theirs->ips + theirs->count; far++) {
+            enum address_nearness nearness = rate(survey, far);
+            bool is_routed = nearness == ADDRESS_FAR && is_v4(far) == is_v4(&routes->far);
+            for (const struct local *local = survey->locals; local < survey->locals + survey->count; local++)
+                if ((pass ? is_routed && is_v4(far) == is_v4(&local->ip) : is_on_subnet(local, far)) &&
+                    nearness != ADDRESS_OWN && count < ADDRESSES_MAX && is_free(routes, count, local, far))
+                    routes[count++] = route_from(local, far);
+        }
+    }
+    pthread_mutex_unlock(&recent_lock);
+    return count;
 }
 
 void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, void *context), void *context)
@@ -300,7 +379,7 @@ void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, 
     for (size_t i = 0; i < survey.count; i++) {
         const struct local *local = &survey.locals[i];
         char ip[INET6_ADDRSTRLEN], name[sizeof "address " + sizeof ip], note[128];
-        snprintf(name, sizeof name, "address %s", ip_text(&local->ip, ip));
+        snprintf(name, sizeof name, "address %s", address_ip_text(&local->ip, ip));
         snprintf(note, sizeof note, "not offered: %s", local->refusal ? local->refusal : "better ones fill the offer");
         for (int place = 0; local->offered && place < survey.offer.count; place++)
             if (IN6_ARE_ADDR_EQUAL(&survey.offer.ips[place], &local->ip))

@@ -4,6 +4,7 @@
 
 #include "base/base.h"
 
+#include <net/if.h>
 #include <netinet/in.h>
 
 enum { ADDRESSES_MAX = 6, ADDRESS_TEXT_BYTES = 64 };
@@ -32,6 +33,19 @@ enum address_nearness { ADDRESS_FAR, ADDRESS_NEAR, ADDRESS_OWN };
  * loopback address, which is IPv6's only if there is no other. */
 struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX]);
 
+/* A way from one of this host's interfaces to an address of another host. */
+struct route {
+    struct in6_addr own, far;
+    char interface[IFNAMSIZ];
+    bool may_hash; /* a bond or routers are on it, which may give its flows different paths */
+};
+
+struct route route_between(struct in6_addr own, struct in6_addr far);
+
+/* Given the first, adds a route for each other interface that has an address of theirs to itself. Returns how many
+ * there are. */
+int routes_find(const struct addresses *theirs, struct route routes[ADDRESSES_MAX]);
+
 union socket_address {
     struct sockaddr any;
     struct sockaddr_in v4;
@@ -41,6 +55,8 @@ union socket_address {
 /* Gives an IPv4 address its own family, since a kernel may lack IPv6. Returns the length. */
 socklen_t address_to_socket(const struct in6_addr *ip, int port, union socket_address *socket);
 struct in6_addr address_from_socket(const union socket_address *socket);
+
+const char *address_ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN]);
 
 /* Writes "10.0.0.1:80" or "[fd00::1]:80", and returns `text`. */
 const char *address_text(const struct in6_addr *ip, int port, char text[ADDRESS_TEXT_BYTES]);

@@ -105,8 +105,8 @@ static void try_path(struct dial *dial, struct path *path)
     } address;
     socklen_t length = path->local ? local_address(dial->target.local_name, &address.local)
                                    : address_to_socket(&path->ip, dial->target.addresses.port, &address.network);
-    path->wire =
-        wire_connect(&address.network.any, length, dial->key, dial->purpose, dial->target.process, on_wire, path);
+    struct wire_call call = {&address.network.any, length, dial->key, dial->purpose, dial->target.process, NULL};
+    path->wire = wire_connect(&call, on_wire, path);
     path->due = clock_now() + slowest_retry;
 }
 

@@ -525,13 +525,13 @@ static void elect_host(struct timer *timer)
     struct meeting *meeting = container_of(timer, struct meeting, timer);
     uint64_t name = hash_mix(meeting->node.key->id, own_card.realm);
     struct sockaddr_un address;
+    struct wire_call call = {
+        (void *)&address, local_address(name, &address), meeting->node.key, WIRE_ELECTION, 0, NULL};
     if (!own_card.realm)
         call_on_root(meeting, random_word());
     else if (listener_open_local(&meeting->election, name))
         call_on_root(meeting, own_card.process);
-    else if (errno != EADDRINUSE ||
-             !(meeting->ballot = wire_connect((struct sockaddr *)&address, local_address(name, &address),
-                                              meeting->node.key, WIRE_ELECTION, 0, on_election, meeting)))
+    else if (errno != EADDRINUSE || !(meeting->ballot = wire_connect(&call, on_election, meeting)))
         node_fail(&meeting->node, fail(TUTTI_ERR_SYSTEM, "init: cannot open a Unix socket: %m"));
 }
 

@@ -372,22 +372,31 @@ static struct connection *create(int fd, const union socket_address *address)
     return c;
 }
 
-struct wire *wire_connect(const struct sockaddr *address, socklen_t length, const struct key *key,
-                          enum wire_purpose purpose, uint64_t expected, wire_handler *handler, void *owner)
+/* The port is left to connect(), which can use one for many destinations. */
+static bool bind_source(int fd, const struct in6_addr *source)
+{
+    union socket_address address;
+    set_option(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+    return bind(fd, &address.any, address_to_socket(source, 0, &address)) == 0;
+}
+
+struct wire *wire_connect(const struct wire_call *call, wire_handler *handler, void *owner)
 {
     static const double connect_seconds = 2.5; /* time for the kernel to send its SYN twice */
     union socket_address copy;
-    memcpy(&copy, address, min_size(length, sizeof copy));
-    struct connection *c = create(socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), &copy);
+    memcpy(&copy, call->address, min_size(call->length, sizeof copy));
+    struct connection *c = create(socket(copy.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), &copy);
     if (!c)
         return NULL;
     list_append(&wires.others, &c->in_list);
-    c->wire.key = key;
-    c->wire.remote = expected;
+    c->wire.key = call->key;
+    c->wire.remote = call->expected;
     c->wire.handler = handler;
     c->wire.owner = owner;
-    greet(c, DIALLER, purpose, key->id);
-    if (!c->wire.error && connect(c->socket.fd, address, length) != 0 && errno != EINPROGRESS)
+    greet(c, DIALLER, call->purpose, call->key->id);
+    if (!c->wire.error && call->source && !bind_source(c->socket.fd, call->source))
+        c->wire.error = errno;
+    if (!c->wire.error && connect(c->socket.fd, call->address, call->length) != 0 && errno != EINPROGRESS)
         c->wire.error = errno;
     timer_set(&c->timer, c->wire.error ? 0 : connect_seconds, time_out);
     if (!c->wire.error) {
@@ -395,6 +404,13 @@ struct wire *wire_connect(const struct sockaddr *address, socklen_t length, cons
         descriptor_watch(&c->socket, LOOP_CONTROL, EPOLLOUT, on_ready);
     }
     return &c->wire;
+}
+
+struct in6_addr wire_own_ip(const struct wire *wire)
+{
+    union socket_address own = {0};
+    getsockname(container_of(wire, struct connection, wire)->socket.fd, &own.any, &(socklen_t){sizeof own});
+    return address_from_socket(&own);
 }
 
 void wire_send(struct wire *wire, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd)

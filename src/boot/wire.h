@@ -7,7 +7,7 @@
 #include "base/loop.h"
 #include "boot/address.h"
 
-enum { WIRE_VERSION = 1, SECRET_BYTES = 16 };
+enum { WIRE_VERSION = 2, SECRET_BYTES = 16 };
 
 struct key {
     struct key *next;
@@ -18,7 +18,7 @@ struct key {
 /* The key of a secret. The process admits all who know it from now until the engine stops. NULL if out of memory. */
 const struct key *key_of(const unsigned char secret[SECRET_BYTES]);
 
-enum wire_purpose { WIRE_ELECTION, WIRE_MEETING, WIRE_LINK, WIRE_PURPOSES };
+enum wire_purpose { WIRE_ELECTION, WIRE_MEETING, WIRE_LINK, WIRE_FLOW, WIRE_PURPOSES };
 
 /* How a wire that was dialled came to nothing. */
 enum wire_fault {
@@ -69,10 +69,20 @@ void wires_serve(enum wire_purpose purpose, wire_handler *handler);
 /* Whether some closed wire still has a message to deliver. */
 bool wires_are_flushing(void);
 
-/* Starts to connect, to the process `expected` unless that is 0. The handler gets an empty message once the wire is
- * open. NULL if out of memory. */
-struct wire *wire_connect(const struct sockaddr *address, socklen_t length, const struct key *key,
-                          enum wire_purpose purpose, uint64_t expected, wire_handler *handler, void *owner);
+struct wire_call {
+    const struct sockaddr *address;
+    socklen_t length;
+    const struct key *key;
+    enum wire_purpose purpose;
+    uint64_t expected;             /* the process there, or 0 for any */
+    const struct in6_addr *source; /* or NULL for the kernel's choice */
+};
+
+/* Starts to connect. The handler gets an empty message once the wire is open. NULL if out of memory. */
+struct wire *wire_connect(const struct wire_call *call, wire_handler *handler, void *owner);
+
+/* This end's address, on the network. */
+struct in6_addr wire_own_ip(const struct wire *wire);
 
 /* Sends a message in two parts, with a descriptor unless `fd` is -1. A failure reaches the handler later. */
 void wire_send(struct wire *wire, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd);

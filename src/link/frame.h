@@ -8,18 +8,30 @@ enum frame_kind {
     FRAME_EAGER,  /* an envelope, and the start of a payload that follows unasked */
     FRAME_OFFER,  /* an envelope, whose payload waits to be accepted */
     FRAME_ACCEPT, /* of the offer `token`: send `bytes` of it */
-    FRAME_DATA,   /* more of the payload of `token` */
+    FRAME_DATA,   /* more of the payload of `token`, from the offset `bytes` */
     FRAME_CREDIT, /* nothing but its `credit` */
 
     /* These travel on a peer's stream even where there is a lane. */
     FRAME_NOTICE,   /* `tag` is its kind, and `signature` the sender's mailbox */
-    FRAME_ACK,      /* nothing but its `position` */
     FRAME_FAREWELL, /* the process has no communicator left, and is going */
+
+    /* These have no number, and are never sent again. */
+    FRAME_ACK,    /* nothing but its `taken` */
+    FRAME_PROBE,  /* asks for an answer on the same rail */
+    FRAME_ANSWER, /* shows that the peer is reading */
+    FRAME_CUT,    /* the connection `signature` is given up; `tag` says whether the network is to blame */
+    FRAME_KINDS
 };
 
 struct frame {
-    uint64_t position; /* the link's own */
-    uint32_t payload;  /* bytes that follow */
+    union {
+        uint64_t position; /* in a lane */
+        struct {
+            uint32_t number; /* in a stream */
+            uint32_t taken;  /* how many the sender has had from the receiver */
+        };
+    };
+    uint32_t payload; /* bytes that follow */
     uint16_t kind;
     uint16_t wants_ack;
     uint32_t token; /* the sender's number for the message */
@@ -30,6 +42,17 @@ struct frame {
     int32_t source;
     uint32_t credit; /* for eager payload that has been used up */
 };
+
+static inline size_t frame_bytes(const struct frame *frame)
+{
+    return sizeof *frame + frame->payload;
+}
+
+/* Numbers wrap. */
+static inline bool frame_precedes(uint32_t number, uint32_t other)
+{
+    return (int32_t)(number - other) < 0;
+}
 
 enum { WHOLE_BYTES = 8 << 10 };
 
@@ -71,6 +94,9 @@ bool message_begin(struct peer *peer, const struct frame *frame);
 
 /* Where the next `bytes` of payload may be written directly, or NULL. */
 void *message_room(const struct peer *peer, size_t bytes);
+
+/* Where a frame's payload belongs, if that is the buffer of a receive that is matched; even before the frame's turn. */
+void *message_place(const struct peer *peer, const struct frame *frame);
 
 /* Takes the next `bytes` of payload; `data` is NULL if they were written directly. */
 void message_fill(struct peer *peer, const void *data, size_t bytes);

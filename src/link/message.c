@@ -240,6 +240,16 @@ void *message_room(const struct peer *peer, size_t bytes)
     return (char *)receive->buffer + receive->moved;
 }
 
+void *message_place(const struct peer *peer, const struct frame *frame)
+{
+    const struct transfer *receive = find_token(&peer->exchange.incoming, frame->token);
+    size_t offset = frame->kind == FRAME_DATA ? frame->bytes : 0;
+    if (!receive || receive->stand_in || receive->packer || offset > receive->bytes ||
+        frame->payload > receive->bytes - offset)
+        return NULL;
+    return (char *)receive->buffer + offset;
+}
+
 static void fill(struct transfer *receive, const void *data, size_t bytes)
 {
     if (data && receive->moved < receive->bytes) {
@@ -355,7 +365,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
                           .token = send->token,
                           .tag = send->tag,
                           .mailbox = send->remote.id,
-                          .bytes = send->bytes,
+                          .bytes = send->phase == SEND_QUEUED ? send->bytes : send->moved,
                           .signature = send->signature,
                           .source = send->mailbox->rank,
                           .credit = (uint32_t)peer->exchange.owed};
@@ -476,7 +486,7 @@ void mailbox_fail(struct mailbox *mailbox, tutti_status status)
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         while (!list_is_empty(lists[i])) {
             struct transfer *transfer = container_of(lists[i]->next, struct transfer, in_mailbox);
-            if (transfer->phase == SEND_MOVING || transfer->phase == SEND_BORROWED)
+            if (transfer->phase == SEND_MOVING || transfer->phase == SEND_BORROWED || transfer->phase == RECV_MOVING)
                 stream_disown(transfer->remote.peer, transfer);
             complete(transfer, status);
         }

@@ -17,7 +17,8 @@ static const double courtesy_seconds = 0.3; /* that a bidder leaves the first ca
 struct introduction {
     struct card card;
     uint64_t epoch;
-    uint64_t lane_post; /* where in that arena to post a lane */
+    uint64_t connection; /* a verdict's name for it */
+    uint64_t lane_post;  /* where in that arena to post a lane */
 };
 
 static struct {
@@ -32,21 +33,22 @@ void peers_tell_listener(struct peer *peer, struct mailbox *mailbox)
     peers.listener(peer, mailbox);
 }
 
-static bool is_arbiter(const struct peer *peer)
-{
-    return own_card.process < peer->card.process;
-}
-
 static bool may_share_memory(const struct card *card)
 {
     return own_card.realm && card->realm == own_card.realm;
 }
 
+struct peer *peer_find(uint64_t process)
+{
+    struct peer *peer = peers.buckets[process % BUCKETS];
+    while (peer && peer->card.process != process)
+        peer = peer->in_bucket;
+    return peer;
+}
+
 struct peer *peer_hold(const struct card *card, const struct key *key)
 {
-    struct peer **bucket = &peers.buckets[card->process % BUCKETS], *peer = *bucket;
-    while (peer && peer->card.process != card->process)
-        peer = peer->in_bucket;
+    struct peer **bucket = &peers.buckets[card->process % BUCKETS], *peer = peer_find(card->process);
     if (!peer) {
         if (!(peer = calloc(1, sizeof *peer)))
             return NULL;
@@ -111,16 +113,16 @@ void peer_lose(struct peer *peer, enum peer_fate fate, const char *detail)
     peer->fate = fate;
     peer->fate_detail = detail ? strdup(detail) : NULL;
     stop_dialling(peer);
-    stream_disconnect(peer);
+    rails_close(peer);
     while (fate != PEER_UNREACHABLE && lane_receive(peer))
         continue;
     peers_tell_listener(peer, NULL);
 }
 
 /* Tells whether it could, and if not has lost the peer. */
-static bool introduce(struct peer *peer, struct wire *wire)
+static bool introduce(struct peer *peer, struct wire *wire, uint64_t connection)
 {
-    struct introduction own = {own_card, peer->epoch, wire->local ? lanes_post(peer) : 0};
+    struct introduction own = {own_card, peer->epoch, connection, wire->local ? lanes_post(peer) : 0};
     if (wire->local && !own.lane_post) {
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
         return false;
@@ -140,9 +142,11 @@ static bool map_arena(struct peer *peer, const struct wire *wire, const struct i
 
 static void adopt(struct peer *peer, struct wire *wire, const struct introduction *theirs)
 {
-    peer->epoch = is_arbiter(peer) ? peer->epoch + 1 : theirs->epoch;
+    peer->epoch = peer_is_arbiter(peer) ? peer->epoch + 1 : theirs->epoch;
+    uint64_t connection = peer_is_arbiter(peer) ? flows_name(peer, wire) : theirs->connection;
     stop_dialling(peer);
-    if ((wire->local && !map_arena(peer, wire, theirs)) || (is_arbiter(peer) && !introduce(peer, wire))) {
+    if ((wire->local && !map_arena(peer, wire, theirs)) ||
+        (peer_is_arbiter(peer) && !introduce(peer, wire, connection))) {
         wire_close(wire);
         return;
     }
@@ -150,9 +154,7 @@ static void adopt(struct peer *peer, struct wire *wire, const struct introductio
         log_line(LOG_TRACE, "connected to host %s, pid %d, through %s", peer->card.host, peer->card.pid,
                  wire->local ? lane_link.name : stream_link.name);
     peer->link = wire->local ? &lane_link : &stream_link;
-    peer->trusted = wire->ip;
-    peer->is_trusted = !wire->local;
-    stream_connect(peer, wire_detach(wire));
+    flows_adopt(peer, wire, connection);
 }
 
 static void dial_now(struct timer *timer);
@@ -174,12 +176,11 @@ static void on_wire(struct wire *wire, void *message, size_t bytes)
     }
     peer_release(peer);
     bool fitting = peer->fate == PEER_PRESENT && (!peer->link || wire->local == (peer->link == &lane_link));
-    bool is_call = !is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
-    if (fitting && is_call && introduce(peer, wire))
+    bool is_call = !peer_is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
+    if (fitting && is_call && introduce(peer, wire, 0))
         return;
     if (fitting && !is_call &&
-        (is_arbiter(peer) ? theirs->epoch == peer->epoch || peer->stream.state == STREAM_DISCONNECTED
-                          : theirs->epoch > peer->epoch))
+        (peer_is_arbiter(peer) ? theirs->epoch == peer->epoch || flows_are_down(peer) : theirs->epoch > peer->epoch))
         adopt(peer, wire, theirs);
     else
         wire_close(wire);
@@ -188,6 +189,11 @@ static void on_wire(struct wire *wire, void *message, size_t bytes)
 static void on_dialled(void *owner, enum dial_result result, struct wire *wire)
 {
     struct peer *peer = owner;
+    if (result == DIAL_UNREACHABLE && peer->stream.flowing) { /* over a fabric */
+        stop_dialling(peer);
+        timer_set(&peer->timer, 0, dial_now);
+        return;
+    }
     if (result != DIAL_OPEN) {
         char tried[ERROR_BYTES] = "";
         dial_describe(peer->dial, tried, sizeof tried);
@@ -198,10 +204,10 @@ static void on_dialled(void *owner, enum dial_result result, struct wire *wire)
     peer->wire = wire;
     wire->owner = peer;
     wire->handler = on_wire;
-    if (is_arbiter(peer))
-        wire_send(wire, &(struct introduction){own_card, 0, 0}, sizeof(struct introduction), NULL, 0, -1);
+    if (peer_is_arbiter(peer))
+        wire_send(wire, &(struct introduction){.card = own_card}, sizeof(struct introduction), NULL, 0, -1);
     else
-        introduce(peer, wire);
+        introduce(peer, wire, 0);
 }
 
 static void dial_now(struct timer *timer)
@@ -224,7 +230,7 @@ void peer_connect(struct peer *peer, bool mutual)
     if (peer->link || peer->fate != PEER_PRESENT || peer->dial || peer->wire)
         return;
     if (peer->card.process != own_card.process) {
-        timer_set(&peer->timer, mutual && !is_arbiter(peer) ? courtesy_seconds : 0, dial_now);
+        timer_set(&peer->timer, mutual && !peer_is_arbiter(peer) ? courtesy_seconds : 0, dial_now);
         return;
     }
     peer->arena = own_arena;
@@ -242,19 +248,16 @@ void peer_describe_dial(const struct peer *peer, char *text, size_t capacity)
     }
 }
 
-void peers_count_traffic(void (*visit)(const struct peer *, const char *, uint64_t, uint64_t, void *), void *context)
+void peers_visit(void (*visit)(const struct peer *peer, void *context), void *context)
 {
-    list_for_each(struct peer, peer, &peers.all, in_all) {
-        if (peer->link == &lane_link)
-            visit(peer, lane_link.name, peer->lanes.out.position, peer->lanes.in.position, context);
-        else if (peer->link)
-            visit(peer, peer->link->name, peer->stream.written, peer->stream.received, context);
-    }
+    list_for_each(struct peer, peer, &peers.all, in_all)
+        visit(peer, context);
 }
 
-void peer_redial(struct peer *peer)
+void peer_redial(struct peer *peer, const struct in6_addr *address)
 {
-    stream_disconnect(peer);
+    if ((peer->is_trusted = address))
+        peer->trusted = *address;
     if (peer->fate == PEER_PRESENT && !peer->dial && !peer->wire)
         timer_set(&peer->timer, 0, dial_now);
 }
@@ -263,7 +266,7 @@ bool link_poll(void)
 {
     bool moved = messages_pump();
     moved |= lanes_poll();
-    return streams_poll() || moved;
+    return sockets_poll() || moved;
 }
 
 static tutti_status listen_on_tcp(void)
@@ -289,7 +292,9 @@ void peers_open(link_listener *listener)
     list_init(&peers.all);
     messages_open();
     lanes_open();
-    streams_open();
+    rails_open();
+    sockets_open();
+    flows_open();
     wires_serve(WIRE_LINK, on_wire);
 }
 

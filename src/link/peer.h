@@ -5,7 +5,7 @@
 #include "base/heap.h"
 #include "boot/card.h"
 #include "boot/wire.h"
-#include "link/frame.h"
+#include "link/flow.h"
 #include "link/lane.h"
 #include "link/stream.h"
 
@@ -29,14 +29,16 @@ struct peer {
     char *fate_detail;
     int holds;
 
+    const struct key *key;
+    uint64_t epoch;             /* counts the connections that have been adopted */
+    uint64_t connections_named; /* by the arbiter */
+
     /* peer.c's own. */
     struct list in_all;
     struct peer *in_bucket;
-    const struct key *key;
     struct dial *dial;
     struct wire *wire; /* dialled, and waiting for the peer's verdict */
     struct timer timer;
-    uint64_t epoch; /* counts the connections that have been adopted */
     struct in6_addr trusted;
     bool is_trusted;
 };
@@ -59,6 +61,8 @@ void peers_close(void);
 /* Finds or makes the peer, and holds it. NULL if out of memory. */
 struct peer *peer_hold(const struct card *card, const struct key *key);
 
+struct peer *peer_find(uint64_t process);
+
 static inline void peer_release(struct peer *peer)
 {
     if (peer)
@@ -73,22 +77,26 @@ void peer_connect(struct peer *peer, bool mutual);
 
 static inline bool peer_is_connected(const struct peer *peer)
 {
-    return peer->link && (peer->stream.state == STREAM_FLOWING || peer->card.process == own_card.process);
+    return peer->link && (peer->stream.flowing || peer->card.process == own_card.process);
+}
+
+/* Whether this process is the one of the two that decides on their connections. */
+static inline bool peer_is_arbiter(const struct peer *peer)
+{
+    return own_card.process < peer->card.process;
 }
 
 /* Appends what has come of dialling it so far, if anything. */
 void peer_describe_dial(const struct peer *peer, char *text, size_t capacity);
 
-/* Calls `visit` with the bytes that have passed between this process and each peer, for each link. */
-void peers_count_traffic(void (*visit)(const struct peer *peer, const char *link, uint64_t sent, uint64_t received,
-                                       void *context),
-                         void *context);
+void peers_visit(void (*visit)(const struct peer *peer, void *context), void *context);
 
 /* Takes in all that the peer has sent so far. */
 void peer_drain(struct peer *peer);
 
-/* For the links: the connection has broken, and another may help; or nothing will. */
-void peer_redial(struct peer *peer);
+/* For the links: the last connection has broken, which led to that address if any, and another may help; or nothing
+ * will. */
+void peer_redial(struct peer *peer, const struct in6_addr *address);
 void peer_lose(struct peer *peer, enum peer_fate fate, const char *detail);
 
 #endif

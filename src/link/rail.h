@@ -72,7 +72,7 @@ struct rail {
 
     /* rail.c's own. */
     const char *unreported; /* the cause of a break, which is a fault only if the peer outlives it */
-    double latency, free_at, gauged_at;
+    double latency, gauged_at;
     double busy_bytes, busy_seconds; /* sums that decay, whose ratio is its rate */
     uint64_t drained;                /* when it was last gauged */
     bool was_busy, is_probed;
@@ -102,6 +102,16 @@ void rail_hear(struct rail *rail, const struct frame *frame);
 
 /* Has the peer's rails inspected until they have nothing under way. */
 void rails_watch(struct peer *peer);
+
+/* Whether its carrier has found it silent for a while. It is still connected. */
+bool rail_is_silent(const struct rail *rail);
+
+/* Has each of the peer's rails withdraw, but for that one. */
+void rails_withdraw(struct peer *peer, const struct rail *except);
+
+/* Disconnects them for good. What a socket has taken is still delivered. */
+void rails_close(struct peer *peer);
+void rails_destroy(struct peer *peer);
 
 void rails_open(void);
 

@@ -12,13 +12,13 @@ struct stream {
     struct list rails;
     int flowing; /* how many of them */
 
-    /* Frames' numbers wrap. Each of these is one past a frame's. */
+    /* Each of the numbers is one past a frame's. */
     struct list pieces; /* frames that are not acknowledged, in order */
     uint32_t appended, acknowledged;
-    uint32_t valued;    /* the last frame that the peer would miss */
-    uint32_t queried;   /* what that was, when the peer was last asked to confirm */
-    size_t kept;        /* bytes of `pieces` */
-    size_t unasked;     /* bytes since the last frame that wants an acknowledgement */
+    uint32_t valued;  /* the last frame that the peer would miss */
+    uint32_t queried; /* what that was, when the peer was last asked to confirm */
+    size_t kept;      /* bytes of `pieces` */
+    size_t unasked;   /* bytes since the last frame that wants an acknowledgement */
 
     uint32_t taken; /* also the number of the frame that is next */
     bool is_begun, owes_ack;
@@ -50,7 +50,10 @@ bool stream_confirm(struct peer *peer);
 /* Reads once from each rail, and tells whether anything came. */
 bool stream_receive(struct peer *peer);
 
-/* ---- For rail.c ---- */
+/* ---- For rail.c, and between the two halves ---- */
+
+void stream_acknowledge(struct stream *stream, uint32_t taken);
+void stream_drop_arrivals(struct stream *stream);
 
 /* Sends a frame that has no number, and is lost if this rail is. */
 void stream_signal(struct rail *rail, struct frame frame);

@@ -10,12 +10,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define COUNTERS(X)                                                                                          \
-    X(COUNTER_CALLS, "calls", "Operations that the rank has started.")                                       \
-    X(COUNTER_BYTES, "bytes", "Bytes in the larger buffer of those operations.")                             \
-    X(COUNTER_WAITED, "waited_seconds", "Time that the rank has waited for the rank in the label awaited.")  \
-    X(COUNTER_SENT, "link_sent_bytes", "Bytes that the process has sent to a peer, headers included.")       \
-    X(COUNTER_RECEIVED, "link_received_bytes", "Bytes that the process has received from a peer, likewise.") \
+#define COUNTERS(X)                                                                                                  \
+    X(COUNTER_CALLS, "calls", "Operations that the rank has started.")                                               \
+    X(COUNTER_BYTES, "bytes", "Bytes in the larger buffer of those operations.")                                     \
+    X(COUNTER_WAITED, "waited_seconds", "Time that the rank has waited for the rank in the label awaited.")          \
+    X(COUNTER_SENT, "link_sent_bytes", "Bytes that the process has sent to a peer, headers included.")               \
+    X(COUNTER_RECEIVED, "link_received_bytes", "Bytes that the process has received from a peer, likewise.")         \
+    X(COUNTER_RAIL_SENT, "rail_sent_bytes", "Bytes that the process has sent on a rail, with all of its flows.")     \
+    X(COUNTER_RAIL_RECEIVED, "rail_received_bytes", "Bytes that the process has received on a rail, likewise.")      \
+    X(COUNTER_FAILURES, "rail_failures", "Times that the rail has failed. It is down while they exceed recoveries.") \
+    X(COUNTER_RECOVERIES, "rail_recoveries", "Times that the rail has rejoined.")                                    \
     X(COUNTER_SHARED, "link_shared_bytes", "Bytes of the rank's collectives that went through shared memory.")
 
 enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
@@ -76,20 +80,79 @@ void counters_write_comm(FILE *stream, const tutti_comm *comm)
     }
 }
 
-static void write_traffic(const struct peer *peer, const char *link, uint64_t sent, uint64_t received, void *stream)
+struct traffic {
+    uint64_t sent, received;
+    unsigned failures;
+    bool is_down;
+};
+
+static bool shares_link(const struct rail *rail, const struct rail *other)
+{
+    return rail->carrier == other->carrier;
+}
+
+static bool shares_interface(const struct rail *rail, const struct rail *other)
+{
+    return shares_link(rail, other) && strcmp(rail->interface, other->interface) == 0;
+}
+
+/* Sums up the rails that are like this one, if it is the first of them. They are down if all are. */
+static bool sum_up(const struct rail *first, bool (*is_alike)(const struct rail *, const struct rail *),
+                   struct traffic *sum)
+{
+    bool is_reached = false;
+    *sum = (struct traffic){.is_down = true};
+    list_for_each(struct rail, rail, &first->peer->stream.rails, in_stream) {
+        is_reached |= rail == first;
+        if (!is_alike(first, rail))
+            continue;
+        if (!is_reached)
+            return false;
+        sum->sent += rail->sent;
+        sum->received += rail->received;
+        sum->failures = rail->failures > sum->failures ? rail->failures : sum->failures;
+        sum->is_down &= rail->failures != rail->recoveries || !rail->connection;
+    }
+    return sum->sent || sum->received;
+}
+
+static void write_link(FILE *stream, const char *const *of_peer, const char *link, uint64_t sent, uint64_t received)
+{
+    write_counter(stream, COUNTER_SENT, (double)sent, LABELS("link", link), of_peer);
+    write_counter(stream, COUNTER_RECEIVED, (double)received, LABELS("link", link), of_peer);
+}
+
+static void write_rails(FILE *stream, const struct peer *peer, const char *const *of_peer)
+{
+    struct traffic sum;
+    list_for_each(struct rail, rail, &peer->stream.rails, in_stream) {
+        if (sum_up(rail, shares_link, &sum))
+            write_link(stream, of_peer, rail->carrier->name, sum.sent, sum.received);
+        if (!sum_up(rail, shares_interface, &sum))
+            continue;
+        const char *const *of_rail =
+            LABELS("link", rail->carrier->name, "interface", rail->interface, "far_end", rail->far_end);
+        write_counter(stream, COUNTER_RAIL_SENT, (double)sum.sent, of_rail, of_peer);
+        write_counter(stream, COUNTER_RAIL_RECEIVED, (double)sum.received, of_rail, of_peer);
+        write_counter(stream, COUNTER_FAILURES, sum.failures, of_rail, of_peer);
+        write_counter(stream, COUNTER_RECOVERIES, sum.failures - sum.is_down, of_rail, of_peer);
+    }
+}
+
+static void write_peer(const struct peer *peer, void *stream)
 {
     char pid[16];
     snprintf(pid, sizeof pid, "%d", peer->card.pid);
-    const char *const *labels = LABELS("link", link, "peer_host", peer->card.host, "peer_pid", pid);
-    if (sent || received) {
-        write_counter(stream, COUNTER_SENT, (double)sent, NULL, labels);
-        write_counter(stream, COUNTER_RECEIVED, (double)received, NULL, labels);
-    }
+    const char *const *of_peer = LABELS("peer_host", peer->card.host, "peer_pid", pid);
+    if (!peer->arena)
+        write_rails(stream, peer, of_peer);
+    else if (peer->lanes.out.position || peer->lanes.in.position)
+        write_link(stream, of_peer, lane_link.name, peer->lanes.out.position, peer->lanes.in.position);
 }
 
 void counters_write_links(FILE *stream)
 {
-    peers_count_traffic(write_traffic, stream);
+    peers_visit(write_peer, stream);
 }
 
 /* ---- Reading ---- */

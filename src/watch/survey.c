@@ -21,7 +21,7 @@ struct hop {
     int32_t rank;
 };
 
-struct route {
+struct way_back {
     uint32_t length;
     struct hop hops[MOST_HOPS];
 };
@@ -32,12 +32,12 @@ struct errand {
     struct query query;
     uint32_t target, purpose, is_gone;
     int32_t asker;
-    struct route out, back;
+    struct way_back out, back;
 };
 
 struct target {
     struct who who;
-    struct route route; /* empty until it is asked */
+    struct way_back route; /* empty until it is asked */
     int rank;
     const struct post *named_by; /* a stranger's: the post that waits for it */
     bool is_twin;                /* its process is the target's before it */
@@ -150,7 +150,7 @@ static bool is_target(const struct survey *survey, const struct who *who)
     return bsearch(&(struct target){*who}, survey->targets, survey->members, sizeof *survey->targets, by_process);
 }
 
-static void follow_waits(struct survey *survey, const struct report *report, const struct route *route)
+static void follow_waits(struct survey *survey, const struct report *report, const struct way_back *route)
 {
     for (const struct post *post = report->posts; post < report->posts + report->post_count; post++) {
         for (const struct wait *wait = post->waits; wait < post->waits + WAIT_KINDS; wait++) {
@@ -239,7 +239,7 @@ static void tick(struct timer *timer)
             continue;
         const struct target *relay = target->route.length ? NULL : next_relay(survey, &turn);
         if (relay)
-            target->route = (struct route){2, {{0, relay->rank}, {0, target->rank}}};
+            target->route = (struct way_back){2, {{0, relay->rank}, {0, target->rank}}};
         if (relay || target->route.length > 1)
             ask(survey, comm, target);
     }
@@ -268,7 +268,7 @@ static void ask_members(struct survey *survey, tutti_comm *comm)
         if (is_own) {
             take_report(survey, target, report_create(&survey->errand.query));
         } else if (comm->team.members[target->rank].address.peer->link || calls++ < MOST_CALLS) {
-            target->route = (struct route){1, {{0, target->rank}}};
+            target->route = (struct way_back){1, {{0, target->rank}}};
             ask(survey, comm, target);
         }
     }

@@ -12,15 +12,15 @@ enum {
 };
 static const uint32_t all_chunks = UINT32_MAX;
 
-struct piece {
+struct portion {
     char *start;
     size_t bytes;
 };
 
 /* ---- Where the data is ---- */
 
-static ALWAYS_INLINE struct piece piece_of(const struct host_run *run, const struct blocks *side, int block,
-                                           uint32_t chunk)
+static ALWAYS_INLINE struct portion portion_of(const struct host_run *run, const struct blocks *side, int block,
+                                               uint32_t chunk)
 {
     size_t skip = chunk * run->chunk, end = block_bytes(side, block);
     if (run->slice) {
@@ -28,8 +28,8 @@ static ALWAYS_INLINE struct piece piece_of(const struct host_run *run, const str
         end = min_size(end, (size_t)(block + 1) * run->slice);
         block = 0;
     }
-    return skip < end ? (struct piece){block_start(side, block) + skip, min_size(end - skip, run->chunk)}
-                      : (struct piece){0};
+    return skip < end ? (struct portion){block_start(side, block) + skip, min_size(end - skip, run->chunk)}
+                      : (struct portion){0};
 }
 
 /* Where sizes are private, each cell opens with that of its block. */
@@ -65,7 +65,7 @@ static size_t longest_block(const struct host_team *host, const struct blocks *s
     return longest;
 }
 
-static ALWAYS_INLINE void deliver(const struct host_run *run, struct piece to, const char *from)
+static ALWAYS_INLINE void deliver(const struct host_run *run, struct portion to, const char *from)
 {
     if (unlikely(run->streams))
         kernels->copy_streaming(to.start, from, to.bytes);
@@ -163,9 +163,9 @@ static ALWAYS_INLINE enum step stage(struct team *team)
     for (int cell = 0; cell < (run->deals ? host->size : 1); cell++) {
         if (run->deals && cell == host->rank)
             continue;
-        struct piece piece = piece_of(run, &call->send, cell, chunk);
-        if (piece.bytes)
-            call_copy(call, chunk_of(host, host->rank, cell, chunk), piece.start, piece.bytes);
+        struct portion portion = portion_of(run, &call->send, cell, chunk);
+        if (portion.bytes)
+            call_copy(call, chunk_of(host, host->rank, cell, chunk), portion.start, portion.bytes);
         if (chunk == 0 && prefix_bytes(call))
             memcpy(cell_of(host, host->rank, cell) - sizeof(size_t), &(size_t){block_bytes(&call->send, cell)},
                    sizeof(size_t));
@@ -212,7 +212,7 @@ static ALWAYS_INLINE void reduce(struct host_team *host, uint32_t chunk, size_t 
     struct kernel_job job = {host->inputs, run->sources.end, .stream = run->streams, .divisor = run->sources.end,
                              .scales = call->reducer.scales};
     if (!run->slice || run->to_collect)
-        job.output = piece_of(run, &call->recv, run->slice ? host->rank : 0, chunk).start;
+        job.output = portion_of(run, &call->recv, run->slice ? host->rank : 0, chunk).start;
     if (run->slice && !run->to_collect)
         job.output = reduced_chunk_of(host, host->rank, chunk);
     else if (run->slice && call->kind == CALL_ALLREDUCE && run->lending != LENDING_AGREED)
@@ -241,16 +241,16 @@ static ALWAYS_INLINE enum step take(struct team *team)
             return wait_for(team, rank);
         }
         char *from =
-            rank == host->rank ? piece_of(run, &call->send, cell, chunk).start : chunk_of(host, rank, cell, chunk);
+            rank == host->rank ? portion_of(run, &call->send, cell, chunk).start : chunk_of(host, rank, cell, chunk);
         if (reduces) {
             host->inputs[rank] = from;
             continue;
         }
-        struct piece to = piece_of(run, &call->recv, run->gathers ? rank : 0, chunk);
+        struct portion to = portion_of(run, &call->recv, run->gathers ? rank : 0, chunk);
         if (to.bytes && to.start != from)
             deliver(run, to, from);
     }
-    size_t bytes = reduces && count ? piece_of(run, &call->send, cell, chunk).bytes : 0;
+    size_t bytes = reduces && count ? portion_of(run, &call->send, cell, chunk).bytes : 0;
     if (bytes)
         reduce(host, chunk, bytes);
     note_sources_seen(host);
@@ -271,7 +271,7 @@ static enum step collect(struct team *team)
         int rank = (host->rank + 1 + run->collected_from) % host->size;
         if (load_acquire(&header_of(host, rank)->reduced) <= run->collected)
             return wait_for(team, rank);
-        struct piece to = piece_of(run, &run->call->recv, rank, run->collected);
+        struct portion to = portion_of(run, &run->call->recv, rank, run->collected);
         if (to.bytes)
             deliver(run, to, reduced_chunk_of(host, rank, run->collected));
     }

@@ -1,0 +1,323 @@
+/* peer.c makes sure of one connection. The arbiter alone dials any others, and dials them again when they break. It
+ * names each connection by a count and a slot; a new one in a slot replaces the old. */
+#include "base/settings.h"
+#include "link/peer.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SLOTS = 256 };
+enum { FLOWS_WHERE_HASHED = 8, MOST_SPARES = 256 }; /* on one route; and in the process, beyond the first */
+enum { BULK_A_ROUND = 512 << 10, ROUNDS_A_REVIEW = 3 };
+
+static const double first_pause = 0.01, longest_pause = 0.25;
+static const double longest_pause_in_vain = 60; /* for a route that has never worked */
+
+/* The arbiter's first message on a wire, which the other side sends back. */
+struct request {
+    uint64_t epoch, connection;
+};
+
+static int spare_count;
+
+static struct flow *as_flow(struct rail *rail)
+{
+    return rail->carrier == &socket_carrier ? container_of(rail, struct flow, rail) : NULL;
+}
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): its first argument is a name */
+#define for_each_flow(flow, peer)                                             \
+    list_for_each(struct rail, flow##_rail, &(peer)->stream.rails, in_stream) \
+        for (struct flow *flow = as_flow(flow##_rail); flow; flow = NULL)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+static void set_route(struct flow *flow, const struct route *route)
+{
+    flow->route = *route;
+    snprintf(flow->rail.interface, sizeof flow->rail.interface, "%s", route->interface);
+    address_ip_text(&route->far, flow->rail.far_end);
+}
+
+static unsigned count_flows(const struct peer *peer)
+{
+    unsigned count = 0;
+    for_each_flow(flow, peer) count++;
+    return count;
+}
+
+/* NULL if out of memory. */
+static struct flow *flow_in_slot(struct peer *peer, unsigned slot)
+{
+    for_each_flow(flow, peer) if (flow->slot == slot) return flow;
+    struct flow *flow = calloc(1, sizeof *flow);
+    if (flow) {
+        flow->slot = slot;
+        rail_add(peer, &flow->rail, &socket_carrier);
+    }
+    return flow;
+}
+
+static struct flow *flow_on_interface(const struct peer *peer, const char *interface)
+{
+    for_each_flow(flow, peer) if (strcmp(flow->route.interface, interface) == 0) return flow;
+    return NULL;
+}
+
+static void stop_dialling(struct flow *flow)
+{
+    timer_cancel(&flow->timer);
+    wire_close(flow->wire);
+    flow->wire = NULL;
+}
+
+void flow_destroy(struct rail *rail)
+{
+    struct flow *flow = container_of(rail, struct flow, rail);
+    stop_dialling(flow);
+    spare_count -= flow->is_spare;
+    free(flow);
+}
+
+static uint64_t name_connection(struct peer *peer, unsigned slot)
+{
+    return ++peer->connections_named * SLOTS + slot;
+}
+
+static struct route route_of(const struct wire *wire)
+{
+    return wire->local ? (struct route){0} : route_between(wire_own_ip(wire), wire->ip);
+}
+
+static void take_over(struct flow *flow, struct wire *wire, uint64_t connection)
+{
+    struct route route = route_of(wire);
+    set_route(flow, &route);
+    flow->pause = 0;
+    socket_connect(flow, wire_detach(wire), connection);
+}
+
+bool flows_are_down(const struct peer *peer)
+{
+    for_each_flow(flow, peer) if (flow->rail.state != RAIL_DOWN) return false;
+    return true;
+}
+
+/* A peer that has no connection is peer.c's to dial, and whatever it adopts will replace all others. */
+static bool may_add(const struct peer *peer, uint64_t epoch)
+{
+    return peer->fate == PEER_PRESENT && epoch == peer->epoch && !peer->arena && !flows_are_down(peer);
+}
+
+/* ---- The arbiter ---- */
+
+static void dial(struct timer *timer);
+
+static void dial_later(struct flow *flow)
+{
+    timer_set(&flow->timer, flow->pause, dial);
+    flow->pause = fmin(flow->rail.connection ? longest_pause : longest_pause_in_vain, first_pause + 2 * flow->pause);
+}
+
+static void on_dialled(struct wire *wire, void *message, size_t bytes)
+{
+    struct flow *flow = wire->owner;
+    struct peer *peer = flow->rail.peer;
+    const struct request *reply = message;
+    if (message && !bytes) {
+        struct request request = {peer->epoch, name_connection(peer, flow->slot)};
+        wire_send(wire, &request, sizeof request, NULL, 0, -1);
+        return;
+    }
+    flow->wire = NULL;
+    if (bytes == sizeof *reply && may_add(peer, reply->epoch)) {
+        take_over(flow, wire, reply->connection);
+        return;
+    }
+    wire_close(wire);
+    if (flow->rail.state == RAIL_DOWN)
+        dial_later(flow);
+}
+
+static void dial(struct timer *timer)
+{
+    struct flow *flow = container_of(timer, struct flow, timer);
+    struct peer *peer = flow->rail.peer;
+    if (flow->wire || !may_add(peer, peer->epoch))
+        return;
+    union socket_address far;
+    socklen_t length = address_to_socket(&flow->route.far, peer->card.addresses.port, &far);
+    struct wire_call call = {&far.any, length, peer->key, WIRE_FLOW, peer->card.process, &flow->route.own};
+    if (!(flow->wire = wire_connect(&call, on_dialled, flow)))
+        dial_later(flow);
+}
+
+static struct flow *add_flow(struct peer *peer, const struct route *route)
+{
+    unsigned slot = count_flows(peer);
+    struct flow *flow = slot < SLOTS ? flow_in_slot(peer, slot) : NULL;
+    if (flow) {
+        set_route(flow, route);
+        dial_later(flow);
+    }
+    return flow;
+}
+
+static void dial_others(struct peer *peer, const struct flow *first)
+{
+    struct route routes[ADDRESSES_MAX] = {first->route};
+    int count = routes_find(&peer->card.addresses, routes);
+    for_each_flow(flow, peer)
+    {
+        flow->pause = 0;
+        if (flow != first)
+            dial_later(flow);
+    }
+    for (int i = 1; i < count; i++)
+        if (!flow_on_interface(peer, routes[i].interface))
+            add_flow(peer, &routes[i]);
+}
+
+uint64_t flows_name(struct peer *peer, const struct wire *wire)
+{
+    struct route route = route_of(wire);
+    const struct flow *flow = flow_on_interface(peer, route.interface);
+    return name_connection(peer, flow ? flow->slot : count_flows(peer) % SLOTS);
+}
+
+static bool shares_route(const struct flow *flow, const struct flow *first)
+{
+    return strcmp(flow->route.interface, first->route.interface) == 0;
+}
+
+static uint64_t moved_lately(const struct flow *flow)
+{
+    return flow->rail.sent + flow->rail.received - flow->moved_seen;
+}
+
+/* A new source port hashes to a new path. Flows that have all hashed to one are equally slow, so one is also moved now
+ * and then, ever more rarely. The slowest shares its path, and leaves none empty. */
+static void move_slowest(struct flow *first)
+{
+    struct flow *slowest = first;
+    uint64_t most = 0;
+    for_each_flow(flow, first->rail.peer)
+    {
+        if (shares_route(flow, first)) {
+            most = max_size(most, moved_lately(flow));
+            slowest = moved_lately(flow) < moved_lately(slowest) ? flow : slowest;
+        }
+    }
+    for_each_flow(flow, first->rail.peer)
+    {
+        if (shares_route(flow, first)) {
+            flow->reviews_slow = moved_lately(flow) < most / 2 ? flow->reviews_slow + 1 : 0;
+            flow->moved_seen += moved_lately(flow);
+        }
+    }
+    first->reviews++;
+    if (slowest->reviews_slow >= 2 || (first->reviews & (first->reviews - 1)) == 0) {
+        slowest->reviews_slow = 0;
+        dial(&slowest->timer);
+    }
+}
+
+static void review_route(struct flow *first, int wanted)
+{
+    struct peer *peer = first->rail.peer;
+    uint64_t moved = 0;
+    int count = 0;
+    for_each_flow(flow, peer)
+    {
+        if (shares_route(flow, first)) {
+            moved += flow->rail.sent + flow->rail.received;
+            count++;
+        }
+    }
+    bool is_bulk = moved - first->route_moved >= BULK_A_ROUND;
+    first->route_moved = moved;
+    if (!is_bulk)
+        return;
+    if (count > 1 && ++first->rounds % ROUNDS_A_REVIEW == 0)
+        move_slowest(first);
+    for (struct flow *spare; count < wanted && spare_count < MOST_SPARES && (spare = add_flow(peer, &first->route));) {
+        spare->is_spare = true;
+        spare_count++;
+        count++;
+    }
+}
+
+void flows_review(struct peer *peer)
+{
+    if (!peer_is_arbiter(peer))
+        return;
+    for_each_flow(flow, peer)
+    {
+        int wanted = settings.flows ? settings.flows : flow->route.may_hash ? FLOWS_WHERE_HASHED : 1;
+        if (!flow->is_spare && wanted > 1)
+            review_route(flow, wanted);
+    }
+}
+
+/* ---- Both sides ---- */
+
+static void on_request(struct wire *wire, void *message, size_t bytes)
+{
+    const struct request *request = message;
+    struct peer *peer = bytes == sizeof *request && !wire->local ? peer_find(wire->remote) : NULL;
+    struct flow *flow = peer && !peer_is_arbiter(peer) && may_add(peer, request->epoch)
+                            ? flow_in_slot(peer, request->connection % SLOTS)
+                            : NULL;
+    if (!flow || request->connection <= flow->rail.connection) {
+        wire_close(wire);
+        return;
+    }
+    wire_send(wire, request, sizeof *request, NULL, 0, -1);
+    take_over(flow, wire, request->connection);
+}
+
+static void close_all(struct peer *peer)
+{
+    for_each_flow(flow, peer)
+    {
+        stop_dialling(flow);
+        rail_close(&flow->rail);
+    }
+}
+
+void flows_adopt(struct peer *peer, struct wire *wire, uint64_t connection)
+{
+    close_all(peer);
+    struct flow *flow = flow_in_slot(peer, connection % SLOTS);
+    if (!flow) {
+        wire_close(wire);
+        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        return;
+    }
+    take_over(flow, wire, connection);
+    if (peer_is_arbiter(peer) && !peer->arena)
+        dial_others(peer, flow);
+}
+
+void flow_mend(struct rail *rail)
+{
+    struct flow *broken = container_of(rail, struct flow, rail);
+    struct peer *peer = rail->peer;
+    for_each_flow(flow, peer)
+    {
+        if (flow->rail.state != RAIL_DOWN && !rail_is_silent(&flow->rail)) {
+            if (peer_is_arbiter(peer))
+                dial_later(broken);
+            return;
+        }
+    }
+    close_all(peer);
+    peer_redial(peer, peer->arena ? NULL : &broken->route.far);
+}
+
+void flows_open(void)
+{
+    spare_count = 0;
+    wires_serve(WIRE_FLOW, on_request);
+}

@@ -1,0 +1,382 @@
+#include "link/peer.h"
+
+#include <math.h>
+#include <string.h>
+
+/* ---- Choosing ---- */
+
+enum {
+    SMALLEST_SHARE = 16 << 10,
+    BUSY_BYTES = 10 << 10, /* a smaller backlog may be one packet, whose acknowledgement is merely delayed */
+    BULK_BYTES = 256 << 10,
+};
+
+static const double share_seconds = 0.5e-3; /* of a rail's time, for one frame */
+static const double gauge_lasts = 100e-6;
+static const double rate_memory = 0.05; /* seconds of a rail's being busy */
+static const double first_rate = 1e9, first_weight = 1e-4, lowest_rate = 1e6;
+static const double clear_lead = 0.75; /* without which noise would have the two ends take different rails */
+
+static double rate_of(const struct rail *rail)
+{
+    return fmax(lowest_rate, rail->busy_bytes / rail->busy_seconds);
+}
+
+/* A rail that has run dry since the last look shows only that it is at least so fast. */
+static void gauge(struct rail *rail, double now)
+{
+    size_t backlog = min_size(rail->carrier->backlog(rail), rail->sent - rail->drained);
+    double seconds = now - rail->gauged_at, bytes = (double)(rail->sent - backlog - rail->drained);
+    if (rail->was_busy && (backlog >= BUSY_BYTES || bytes > seconds * rate_of(rail))) {
+        double weight = rate_memory / (rate_memory + seconds);
+        rail->busy_bytes = weight * rail->busy_bytes + bytes;
+        rail->busy_seconds = weight * rail->busy_seconds + seconds;
+    }
+    rail->was_busy = backlog >= BUSY_BYTES;
+    rail->drained = rail->sent - backlog;
+    rail->gauged_at = now;
+}
+
+static size_t share_of(const struct rail *rail, size_t bytes)
+{
+    return min_size(bytes, max_size(SMALLEST_SHARE, (size_t)(rate_of(rail) * share_seconds) / 4096 * 4096));
+}
+
+static double seconds_to_deliver(const struct rail *rail, size_t bytes, double now)
+{
+    double rate = rate_of(rail), free_at = rail->gauged_at + (double)(rail->sent + rail->queued - rail->drained) / rate;
+    return fmax(0, free_at - now) + (double)bytes / rate + rail->latency;
+}
+
+static bool is_fabric(const struct rail *rail)
+{
+    return rail->carrier != &socket_carrier;
+}
+
+static struct rail *choose_among(struct stream *stream, bool fabrics, size_t *bytes)
+{
+    struct rail *best = NULL;
+    bool is_large = *bytes >= SMALLEST_SHARE;
+    double now = clock_now(), to_beat = INFINITY;
+    list_for_each(struct rail, rail, &stream->rails, in_stream) {
+        if (rail->state != RAIL_FLOWING || is_fabric(rail) != fabrics)
+            continue;
+        if (is_large && now > rail->gauged_at + gauge_lasts)
+            gauge(rail, now);
+        double seconds = seconds_to_deliver(rail, share_of(rail, *bytes), now);
+        if (!best || seconds < to_beat) {
+            best = rail;
+            to_beat = is_large ? seconds : clear_lead * seconds;
+        }
+    }
+    if (best) {
+        best->was_busy |= is_large;
+        *bytes = share_of(best, *bytes);
+    }
+    return best;
+}
+
+struct rail *rails_choose(struct peer *peer, size_t *bytes)
+{
+    struct rail *first = NULL;
+    int alike = 0;
+    list_for_each(struct rail, rail, &peer->stream.rails, in_stream) {
+        if (rail->state == RAIL_FLOWING && (!first || is_fabric(rail) > is_fabric(first)))
+            first = rail, alike = 0;
+        alike += rail->state == RAIL_FLOWING && is_fabric(rail) == is_fabric(first);
+    }
+    return alike > 1 ? choose_among(&peer->stream, is_fabric(first), bytes) : first;
+}
+
+/* A rail that seems slow gets nothing, and so could never show that it has become faster. */
+static void encourage_idle(struct stream *stream)
+{
+    double best_rate = 0;
+    list_for_each(struct rail, rail, &stream->rails, in_stream)
+        if (rail->drained - rail->drained_seen >= BULK_BYTES)
+            best_rate = fmax(best_rate, rate_of(rail));
+    list_for_each(struct rail, rail, &stream->rails, in_stream) {
+        if (rail->sent - rail->drained_seen < BUSY_BYTES && rate_of(rail) < best_rate) {
+            rail->busy_bytes = fmin(best_rate, 2 * rate_of(rail)) * first_weight;
+            rail->busy_seconds = first_weight;
+        }
+    }
+}
+
+/* ---- Faults ---- */
+
+/* A stream whose acknowledgements have stopped for a round sends a probe on each rail, and again each round. A rail is
+ * cut if it carries nothing while the peer answers on another, so a peer that is not reading condemns none. */
+static const double round_seconds = 0.1;
+enum { ROUNDS_MISSED = 5, ROUNDS_SILENT = 2, ROUNDS_HOPED = 40 };
+
+static const double warning_lasts = 60; /* one interface's fault is that of its rails to all peers */
+
+static struct {
+    struct list watched; /* peers */
+    struct timer timer;
+    struct {
+        uint64_t interface;
+        double until;
+    } warnings[16];
+} rails;
+
+static bool is_news(const struct rail *rail)
+{
+    uint64_t interface = hash_text(0, rail->interface);
+    size_t place = 0;
+    for (size_t i = 1; i < COUNT_OF(rails.warnings) && rails.warnings[place].interface != interface; i++)
+        if (rails.warnings[i].interface == interface || rails.warnings[i].until < rails.warnings[place].until)
+            place = i;
+    if (rails.warnings[place].interface == interface && clock_now() < rails.warnings[place].until)
+        return false;
+    rails.warnings[place].interface = interface;
+    rails.warnings[place].until = clock_now() + warning_lasts;
+    return true;
+}
+
+static void report_fault(struct rail *rail, const char *cause)
+{
+    if (rail->failures != rail->recoveries)
+        return;
+    rail->failures++;
+    log_line(is_news(rail) ? LOG_WARN : LOG_INFO,
+             "the %s rail from %s to %s (host %s, pid %d) has failed: %s. What was on it is sent again, and it rejoins "
+             "when it heals",
+             rail->carrier->name, rail->interface, rail->far_end, rail->peer->card.host, rail->peer->card.pid, cause);
+}
+
+static void report_recovery(struct rail *rail)
+{
+    if (rail->failures == rail->recoveries || rail->state != RAIL_FLOWING || rail_is_silent(rail))
+        return;
+    rail->recoveries++;
+    log_line(LOG_INFO, "the %s rail from %s to %s (host %s, pid %d) has rejoined", rail->carrier->name, rail->interface,
+             rail->far_end, rail->peer->card.host, rail->peer->card.pid);
+}
+
+bool rail_is_silent(const struct rail *rail)
+{
+    return rail->rounds_silent >= ROUNDS_SILENT;
+}
+
+static void probe(struct rail *rail)
+{
+    if (!rail->is_probed) {
+        rail->is_probed = true;
+        stream_signal(rail, (struct frame){.kind = FRAME_PROBE});
+    }
+}
+
+static void examine(struct rail *rail)
+{
+    struct rail_health health = rail->carrier->examine ? rail->carrier->examine(rail) : (struct rail_health){0};
+    rail->latency = health.latency;
+    rail->rounds_silent = health.is_silent ? rail->rounds_silent + 1 : 0;
+}
+
+void rail_add(struct peer *peer, struct rail *rail, const struct carrier *carrier)
+{
+    rail->carrier = carrier;
+    rail->peer = peer;
+    list_init(&rail->queue);
+    list_init(&rail->sending);
+    list_append(&peer->stream.rails, &rail->in_stream);
+}
+
+void rail_connect(struct rail *rail, uint64_t connection)
+{
+    rail->state = RAIL_OPENING;
+    rail->connection = connection;
+    rail->drained = rail->drained_seen = rail->sent;
+    rail->busy_bytes = first_rate * first_weight;
+    rail->busy_seconds = first_weight;
+    rail->was_busy = rail->is_probed = false;
+    rails_watch(rail->peer);
+    if (rail->peer->arena)
+        stream_signal(rail, (struct frame){.kind = FRAME_ACK});
+    else
+        probe(rail);
+}
+
+void rail_begin_to_flow(struct rail *rail)
+{
+    struct peer *peer = rail->peer;
+    rail->state = RAIL_FLOWING;
+    peer->stream.flowing++;
+    if (!peer->arena)
+        examine(rail);
+    report_recovery(rail);
+    stream_replay(peer);
+    exchange_pump(peer);
+    if (peer->stream.flowing == 1)
+        peers_tell_listener(peer, NULL);
+}
+
+static void take_down(struct rail *rail, bool discards)
+{
+    if (rail->state == RAIL_DOWN)
+        return;
+    rail->peer->stream.flowing -= rail->state == RAIL_FLOWING;
+    rail->state = RAIL_DOWN;
+    rail->rounds_missed = rail->rounds_silent = 0;
+    rail->carrier->disconnect(rail, discards);
+    stream_recall(rail);
+}
+
+void rail_close(struct rail *rail)
+{
+    take_down(rail, true);
+    stream_replay(rail->peer);
+}
+
+void rail_break(struct rail *rail, const char *cause)
+{
+    struct peer *peer = rail->peer;
+    if (rail->state == RAIL_DOWN)
+        return;
+    take_down(rail, true);
+    if (cause && !peer->arena && rail->failures == rail->recoveries)
+        rail->unreported = cause;
+    list_for_each(struct rail, other, &peer->stream.rails, in_stream) {
+        stream_signal(other, (struct frame){.kind = FRAME_CUT, .tag = cause != NULL, .signature = rail->connection});
+        if (cause)
+            probe(other);
+    }
+    stream_replay(peer);
+    if (peer->fate == PEER_PRESENT)
+        rail->carrier->mend(rail);
+}
+
+void rail_hear(struct rail *rail, const struct frame *frame)
+{
+    struct stream *stream = &rail->peer->stream;
+    if (frame->kind == FRAME_PROBE) {
+        stream_signal(rail, (struct frame){.kind = FRAME_ANSWER});
+    } else if (frame->kind == FRAME_ANSWER) {
+        rail->is_probed = false;
+        stream->has_answered = true;
+        list_for_each(struct rail, broken, &stream->rails, in_stream) {
+            if (broken->unreported) {
+                report_fault(broken, broken->unreported);
+                report_recovery(broken);
+            }
+            broken->unreported = NULL;
+        }
+    } else if (frame->kind == FRAME_CUT) {
+        list_for_each(struct rail, named, &stream->rails, in_stream)
+            if (named->connection == frame->signature)
+                rail_break(named, frame->tag ? "the other end has lost it" : NULL);
+    }
+}
+
+static bool has_sound_sibling(const struct rail *rail)
+{
+    list_for_each(struct rail, other, &rail->peer->stream.rails, in_stream)
+        if (other != rail && other->state == RAIL_FLOWING && !other->rounds_silent && !other->rounds_missed)
+            return true;
+    return false;
+}
+
+/* The last rail is kept through a silence, since its connection may yet go on sooner than a new one could. */
+static void judge(struct rail *rail, bool has_answered)
+{
+    bool has_carried = rail->received != rail->received_seen || rail->drained - rail->drained_seen >= BUSY_BYTES;
+    rail->received_seen = rail->received;
+    rail->drained_seen = rail->drained;
+    rail->rounds_missed = has_carried ? 0 : rail->rounds_missed + (has_answered && rail->is_probed);
+    if (rail_is_silent(rail))
+        report_fault(rail, "its packets get no answer");
+    report_recovery(rail);
+    if (rail->rounds_missed >= ROUNDS_MISSED || rail->rounds_silent >= ROUNDS_HOPED ||
+        (rail_is_silent(rail) && has_sound_sibling(rail)))
+        rail_break(rail, "its packets get no answer");
+}
+
+/* Tells whether the peer needs another round. */
+static bool inspect(struct peer *peer, double now)
+{
+    struct stream *stream = &peer->stream;
+    bool is_in_doubt =
+        stream->acknowledged == stream->acknowledged_seen && frame_precedes(stream->acknowledged, stream->valued_seen);
+    bool has_answered = stream->has_answered, is_active = false;
+    int connected = 0;
+    stream->acknowledged_seen = stream->acknowledged;
+    stream->valued_seen = stream->valued;
+    stream->has_answered = false;
+
+    list_for_each(struct rail, rail, &stream->rails, in_stream) {
+        if (rail->state != RAIL_DOWN) {
+            gauge(rail, now);
+            examine(rail);
+        }
+    }
+    encourage_idle(stream);
+    list_for_each(struct rail, rail, &stream->rails, in_stream) {
+        if (rail->state == RAIL_DOWN)
+            continue;
+        is_active |= rail->drained != rail->sent || rail->queued || rail->received - rail->received_seen >= BULK_BYTES;
+        judge(rail, has_answered);
+        is_in_doubt |= rail->state == RAIL_OPENING || rail->rounds_missed;
+        connected += rail->state != RAIL_DOWN;
+    }
+    flows_review(peer);
+    if (connected < 2)
+        return is_active;
+    if (is_in_doubt)
+        list_for_each(struct rail, rail, &stream->rails, in_stream)
+            probe(rail);
+    return is_active || is_in_doubt || frame_precedes(stream->acknowledged, stream->valued);
+}
+
+static void inspect_all(struct timer *timer)
+{
+    (void)timer;
+    struct list due = LIST_EMPTY(due); /* an inspection may touch other peers, through a fabric that they share */
+    list_append(&rails.watched, &due);
+    list_remove(&rails.watched);
+    while (!list_is_empty(&due)) {
+        struct peer *peer = container_of(due.next, struct peer, stream.in_watched);
+        list_remove(&peer->stream.in_watched);
+        if (peer->fate == PEER_PRESENT && inspect(peer, clock_now()))
+            rails_watch(peer);
+    }
+}
+
+void rails_watch(struct peer *peer)
+{
+    if (!list_is_empty(&peer->stream.in_watched) || peer->arena)
+        return;
+    list_append(&rails.watched, &peer->stream.in_watched);
+    if (rails.timer.due == 0)
+        timer_set(&rails.timer, round_seconds, inspect_all);
+}
+
+void rails_withdraw(struct peer *peer, const struct rail *except)
+{
+    list_for_each(struct rail, rail, &peer->stream.rails, in_stream)
+        if (rail != except && rail->state != RAIL_DOWN && rail->carrier->withdraw)
+            rail->carrier->withdraw(rail);
+}
+
+void rails_close(struct peer *peer)
+{
+    list_for_each(struct rail, rail, &peer->stream.rails, in_stream)
+        take_down(rail, false);
+}
+
+void rails_destroy(struct peer *peer)
+{
+    rails_close(peer);
+    list_remove(&peer->stream.in_watched);
+    list_for_each(struct rail, rail, &peer->stream.rails, in_stream) {
+        list_remove(&rail->in_stream);
+        rail->carrier->destroy(rail);
+    }
+}
+
+void rails_open(void)
+{
+    memset(&rails, 0, sizeof rails);
+    list_init(&rails.watched);
+}
