@@ -120,7 +120,9 @@ class Bed(contextlib.ExitStack):
                 "route add default via 10.78.255.1",
             )
         far = self.holders[self.router(1)]
-        self._ip(self.router(0), *(f"link add path{path} type veth peer path{path} netns {far}" for path in range(paths)))
+        self._ip(
+            self.router(0), *(f"link add path{path} type veth peer path{path} netns {far}" for path in range(paths))
+        )
         for host in self.hosts:
             self._ip(
                 self.router(host),
@@ -153,7 +155,7 @@ class Bed(contextlib.ExitStack):
 
     def _kill_guests(self) -> None:
         """Launchers' daemons leave their sessions, but not their hosts."""
-        ours = {os.readlink(f"/proc/{pid}/ns/net") for pid in self.holders.values()}
+        ours = {os.readlink(f"/proc/{self.holders[host]}/ns/net") for host in (SWITCH, *self.hosts)}
         for path in Path("/proc").glob("[0-9]*/ns/net"):
             with contextlib.suppress(OSError):
                 if os.readlink(path) in ours:

@@ -20,11 +20,12 @@ import sys
 import time
 
 MEETING_PORT, LINK_PORT, CLOSED_PORT = 30000, 30001, 30002
-MAGIC, VERSION = 0x54555454, 1
+MAGIC, VERSION = 0x54555454, 2
 ELECTION, MEETING, LINK = range(3)
 JOIN, REFER, ADOPT, PLACED, NEWS, TABLE, FAIL = range(7)
-EAGER, OFFER, ACCEPT, DATA, CREDIT, NOTICE, ACK, FAREWELL = range(8)
+EAGER, OFFER, ACCEPT, DATA, CREDIT, NOTICE, FAREWELL, ACK, PROBE, ANSWER, CUT = range(11)
 GREETING, NOTE, FRAME = struct.Struct("<IHHQQ16s"), struct.Struct("<iii4x"), struct.Struct("<QIHHIiQQQi4x")
+GREETING_FRAME = FRAME.pack(0, 0, ACK, 0, 0, 0, 0, 0, 0, 0)
 CARD_BYTES, GUEST_BYTES, ARENA_BYTES, LANE_BYTES = 256, 288, 1 << 30, 1 << 18
 EDGES = [0, 1, 2, 3, 7, 8, 100, 101, 4096, 1 << 18, 1 << 20, 2 << 20, 64 << 20, (1 << 31) - 1, 1 << 31, 1 << 63, -2, -1]
 
@@ -198,12 +199,12 @@ def linked(chance, local):
         theirs = receive(wire)[NOTE.size :]
         ours = guest_like(theirs, process, local)
         with dial(struct.unpack_from("<Q", theirs)[0] if local else LINK_PORT, LINK, process) as link:
-            send(link, ours[:CARD_BYTES] + bytes(16))
+            send(link, ours[:CARD_BYTES] + bytes(24))
             length, fds, _, _ = socket.recv_fds(link, 4, 1)
             with open(fds[0], "r+b") if fds else contextlib.nullcontext() as arena:
                 post = struct.unpack("<Q", read(link, int.from_bytes(length, "little"))[-8:])[0]
                 send(wire, NOTE.pack(TABLE, -1, 2) + ours + ours + theirs)
-                yield link, ours[:CARD_BYTES] + struct.pack("<Q", 1), arena, post, theirs[CARD_BYTES + 16 :][:8]
+                yield link, ours[:CARD_BYTES] + struct.pack("<QQ", 1, 256), arena, post, theirs[CARD_BYTES + 16 :][:8]
 
 
 def frames(chance, mailbox):
@@ -211,9 +212,11 @@ def frames(chance, mailbox):
     mailbox = int.from_bytes(mailbox, "little")
     if not chance:
         yield FRAME.pack(0, 5, EAGER, 0, 0, 9, mailbox, 5, 0, 0), b"hello"
-    owed = {}
+    owed, number = {}, 0
     for token in range(rng.randrange(30) if chance else 0):
-        kind = rng.choice([EAGER] * 4 + [OFFER] * 2 + [DATA] * 4 + [ACCEPT, NOTICE, NOTICE, ACK])
+        kind = rng.choice(
+            [EAGER] * 4 + [OFFER] * 2 + [DATA] * 4 + [ACCEPT, NOTICE, NOTICE, rng.choice([ACK, PROBE, CUT])]
+        )
         length = rng.choice([0, 1, 8, 100, 101, 1000, 5000, 20000])
         payload = rng.choice([length, length, length // 2]) if kind in (EAGER, NOTICE) else 0
         tag, about = rng.choice([0, 1, 2, 3, 4, 5, -2, -3]), token
@@ -223,7 +226,9 @@ def frames(chance, mailbox):
             owed[token] = length - payload
         elif kind == ACCEPT:
             about = rng.randrange(3)
-        header = FRAME.pack(0, payload, kind, rng.randrange(2), about, tag, mailbox, length, 0, 0)
+        extent = length * rng.randrange(2) if kind == DATA else length
+        header = FRAME.pack(number, payload, kind, rng.randrange(2), about, tag, mailbox, extent, 0, 0)
+        number += kind < ACK
         yield (
             damage(header, chance / 10).ljust(FRAME.size, b"\0")[: FRAME.size],
             damage(bytes(payload)).ljust(payload, b"\0")[:payload],
@@ -233,11 +238,14 @@ def frames(chance, mailbox):
 def stream(chance):
     with linked(chance, local=False) as (link, verdict, _, _, mailbox):
         send(link, damage(verdict + bytes(8), chance / 20))
-        link.sendall(damage(bytes(8), chance / 20).ljust(8, b"\0"))  # where to resume
-        data = b"".join(b"".join(frame) for frame in frames(chance, mailbox))
+        link.sendall(GREETING_FRAME)
+        sent = [b"".join(frame) for frame in frames(chance, mailbox)]
+        while sent and rng.random() < chance / 2:  # as several rails and a replay would
+            sent.insert(rng.randrange(len(sent)), rng.choice(sent))
+        data = b"".join(sent)
         cut = rng.randrange(len(data) + 1)
         link.sendall(data[:cut])
-        heard = read(link, 8 + FRAME.size)  # the target is in its world, and sending
+        heard = read(link, 2 * FRAME.size)  # the target is in its world, and sending
         link.sendall(data[cut:])
         while not chance and b"hello" not in heard:
             heard += read(link, 1)
@@ -261,8 +269,8 @@ def lane(chance):
             place = struct.pack("<IIQ", ARENA_BYTES - LANE_BYTES, LANE_BYTES, salt)
             os.pwrite(arena.fileno(), damage(place, chance / 10)[: len(place)], post + 8)
             send(link, verdict + damage(struct.pack("<Q", 1 << 20), chance / 10), [ours.fileno()])
-            link.sendall(bytes(8))
-            read(link, 8)
+            link.sendall(GREETING_FRAME)
+            read(link, FRAME.size)
             time.sleep(0.003 if chance else 0.3)
             offset, length = struct.unpack("<II", os.pread(ours.fileno(), 8, (1 << 20) + 8))
             echoed = b"hello" in os.pread(arena.fileno(), length, offset)

@@ -374,10 +374,10 @@ def test_stopped_rank_with_full_sockets_is_not_lost(make_bed, start, build):
     ranks = bed.start_ranks(start, build / "bin/tutti", "perf", "sendrecv", "-b", "64M", "-e", "64M", "-n", 1)
     wait_until(lambda: bed.sent(0) > 1 << 20)
     ranks[1].send_signal(signal.SIGSTOP)
-    time.sleep(15)  # the kernel gives up on a window that stays closed, and the peer is dialled again
+    time.sleep(15)  # longer than a rail may be silent
     ranks[1].send_signal(signal.SIGCONT)
     for rank in ranks:
-        rank.finish()
+        assert "rail" not in rank.finish().stderr
 
 
 # ---- Only members get in ----

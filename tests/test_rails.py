@@ -1,0 +1,261 @@
+"""Hosts with several ways between them: striping, failover, and flows."""
+
+import contextlib
+import os
+import random
+import re
+import signal
+import sys
+import time
+
+import pytest
+from beds import Bed
+from test_network import QUICK, assert_right, connections, failure, filter_packets, wait_until
+
+asan, slow = pytest.mark.asan, pytest.mark.full
+MB = 1_000_000
+FAULT = r".*: warning: the tcp rail from eth{} to 10\.77\.{}\.\d \(host host\d, pid \d+\) has failed: .*\n"
+
+
+class Job:
+    """Checked sums of many sizes, on and on."""
+
+    def __init__(self, bed, start, member, stop, env):
+        self.bed, self.stop = bed, stop
+        self.ranks = bed.start_ranks(start, member, "sum", f"until={stop}", env=QUICK | env)
+        self.wait(lambda: all(rank.output() for rank in self.ranks))
+
+    def wait(self, condition):
+        wait_until(lambda: any(rank.poll() is not None for rank in self.ranks) or condition(), 60)
+        assert all(rank.poll() is None for rank in self.ranks), [rank.output(2) for rank in self.ranks]
+
+    def carry(self, count, host, link):
+        """Waits for that many more bytes to leave on a link."""
+        goal = self.bed.sent(host, link) + count
+        self.wait(lambda: self.bed.sent(host, link) > goal)
+
+    def finish(self, warning=""):
+        self.stop.touch()
+        assert_right(self.ranks, warning)
+
+
+@pytest.fixture
+def busy(start, build, tmp_path):
+    return lambda bed, **env: Job(bed, start, build / "tests/member", tmp_path / "stop", env)
+
+
+@contextlib.contextmanager
+def broken(bed, host, rail, way):
+    if way == "cut":
+        bed.cut(host, rail)
+        yield
+        bed.heal(host, rail)
+    elif way == "down":
+        bed.shell(host, f"ip link set eth{rail} down")
+        yield
+        bed.shell(host, f"ip link set eth{rail} up")
+    else:
+        verdict = {"drop": "drop", "reset": "meta l4proto tcp reject with tcp reset"}[way]
+        filter_packets(bed, host, f"iifname eth{rail} {verdict}")
+        yield
+        bed.shell(host, "nft flush ruleset")
+
+
+# ---- Striping ----
+
+
+@asan
+def test_properties_on_three_rails(start, properties):
+    with Bed(3, ipv6=True, rails=3, rate="1gbit") as bed:
+        command = [*properties, "--calls=100", "--max-bytes=2000000", "--any-order"]
+        for rank in bed.start_ranks(start, *command, env=QUICK):
+            assert rank.finish(timeout=180).stderr == ""
+        assert min(bed.sent(host, f"eth{rail}") for host in bed.hosts for rail in bed.rails) > MB / 10
+
+
+@pytest.mark.parametrize("slower", [0, pytest.param(1, marks=slow)])
+def test_each_rail_gets_what_it_can_carry(busy, slower):
+    with Bed(2, rails=2, rate="80mbit") as bed:
+        for host in bed.hosts:
+            bed.shape(host, "20mbit", slower)
+        job = busy(bed)
+        job.carry(5 * MB, 0, f"eth{1 - slower}")
+        before = bed.sent(0, f"eth{slower}")
+        job.carry(12 * MB, 0, f"eth{1 - slower}")
+        assert 1.5 * MB < bed.sent(0, f"eth{slower}") - before < 6 * MB
+        assert connections(bed, 0) == 2
+        job.finish()
+
+
+def test_rails_follow_the_interface_setting(busy):
+    with Bed(2, rails=3) as bed:
+        job = busy(bed, TUTTI_SOCKET_IFNAME="^eth1")
+        job.carry(MB, 0, "eth2")
+        job.finish()
+        assert bed.sent(0, "eth1") == bed.sent(1, "eth1") == 0
+
+
+HOG = """
+import socket, time
+hog = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+hog.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 20000)
+while True:
+    hog.sendto(bytes(1400), ("10.77.0.2", 9))
+"""
+
+
+def test_small_messages_take_the_quicker_rail(start, build):
+    with Bed(2, rails=2) as bed:
+        bed.shell(0, "tc qdisc replace dev eth0 root tbf rate 5mbit burst 1600 limit 1m")
+        filter_packets(bed, 1, "udp dport 9 drop")
+        start(*bed.on(0), sys.executable, "-c", HOG)
+        wait_until(lambda: bed.sent(0) > 50000)
+        command = [build / "bin/tutti", "perf", "allreduce", "-b", 1024, "-e", 1024, "-n", 500]
+        for rank in bed.start_ranks(start, *command, env=QUICK):
+            rank.finish()
+        assert bed.sent(1, "eth1") > 10 * bed.sent(1, "eth0")
+
+
+@pytest.mark.parametrize("core", [0, 1])
+def test_interfaces_near_the_rank_come_first(run, build, core):
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    if len(cores) < 2:
+        pytest.skip("it takes two cores")
+    with Bed(1, rails=2) as bed:
+        bed.shell(0, "mount -t tmpfs none /sys/class/net")
+        for rail, near in enumerate(cores):
+            mask = ",".join(re.findall(".{8}", f"{1 << near:0{near // 32 * 8 + 8}x}"))
+            bed.shell(
+                0,
+                f"mkdir -p /sys/class/net/eth{rail}/device; cd /sys/class/net; echo {mask} >eth{rail}/device/local_cpus",
+            )
+        info = run(*bed.on(0), "taskset", "-c", cores[core], build / "bin/tutti", "info").stdout
+    assert re.search(rf"eth{core}\W+offered as choice 1", info)
+
+
+# ---- Failover ----
+
+
+@pytest.mark.parametrize(
+    ("way", "first"),
+    [
+        pytest.param("cut", 0, marks=asan),
+        ("down", 1),
+        *(pytest.param(way, 0, marks=slow) for way in ("down", "drop", "reset")),
+        pytest.param("cut", 1, marks=slow),
+    ],
+)
+def test_each_rail_fails_in_turn_and_rejoins(busy, way, first):
+    with Bed(2, rails=2, rate="1gbit") as bed:
+        job = busy(bed)
+        for rail in (first, 1 - first):
+            job.carry(MB, 0, f"eth{rail}")
+            with broken(bed, 1, rail, way):
+                job.carry(40 * MB, 0, f"eth{1 - rail}")  # more than a stream keeps
+            job.carry(MB, 0, f"eth{rail}")
+        job.finish(FAULT.format(first, first) + FAULT.format(1 - first, 1 - first))
+
+
+def test_only_rail_comes_back_in_time(busy):
+    with Bed(2, rate="200mbit") as bed:
+        job = busy(bed)
+        with broken(bed, 1, 0, "cut"):
+            job.wait(lambda: any(rank.output(2) for rank in job.ranks))
+        job.carry(10 * MB, 0, "eth0")
+        job.finish(f"({FAULT.format(0, 0)})?")
+
+
+@asan
+def test_random_cuts(busy, seed, full):
+    rng = random.Random(seed)
+    with Bed(3, rails=2, rate="500mbit") as bed:
+        job = busy(bed)
+        for _ in range(200 if full else 10):
+            host, rail = rng.choice(bed.hosts), rng.choice(bed.rails)
+            job.carry(MB / 4, host, f"eth{rail}")
+            with broken(bed, host, rail, rng.choice(["cut", "down", "drop", "reset"])):
+                time.sleep(rng.choice([0.01, 0.05, 0.2, 0.9]))
+        job.finish(f"({FAULT.format('[01]', '[01]')})*")
+
+
+def test_peer_that_does_not_read_is_no_fault(start, build, full):
+    with Bed(2, rails=2, rate="1gbit") as bed:
+        command = [build / "bin/tutti", "perf", "sendrecv", "-b", "32M", "-e", "32M", "-n", 2, "-w", 0]
+        ranks = bed.start_ranks(start, *command)
+        wait_until(lambda: bed.sent(0, "eth1") > MB)
+        ranks[1].send_signal(signal.SIGSTOP)
+        time.sleep(8 if full else 2)
+        ranks[1].send_signal(signal.SIGCONT)
+        assert [rank.finish().stderr for rank in ranks] == ["", ""]
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_exit_is_not_blamed_on_a_rail(busy, is_cut):
+    with Bed(2, rails=2, rate="1gbit") as bed:
+        job = busy(bed)
+        job.carry(MB, 0, "eth1")
+        if is_cut:
+            bed.cut(1, 0)
+            job.wait(lambda: job.ranks[0].output(2))
+        job.ranks[1].kill()
+        error = failure(job.ranks[0])
+        assert re.search(r"rank 1 \(host host1, pid \d+\) .*exited", error)
+        assert "eth1" not in error
+
+
+@slow
+def test_peer_is_lost_with_its_last_rail(busy):
+    with Bed(2, rails=2, rate="1gbit") as bed:
+        job = busy(bed)
+        for rail in bed.rails:
+            bed.cut(1, rail)
+        error = failure(job.ranks[0])
+        assert re.search(r"rank 1 \(host host1.* cannot be reached", error)
+        assert all(f"{bed.address(1, rail=rail)}:" in error for rail in bed.rails)
+
+
+# ---- Flows ----
+
+
+def ports(bed):
+    """Of each connection, at both ends."""
+    return {
+        tuple(re.findall(r":(\d+)\s", line + " ")) for line in bed.shell(0, "ss -Htn state established").splitlines()
+    }
+
+
+@asan
+def test_flows_spread_over_routed_paths(busy):
+    with Bed(2) as bed:
+        bed.route_over(paths=2, rate="200mbit")
+        job = busy(bed)
+        for host in bed.hosts:
+            for path in range(2):
+                job.carry(2 * MB, bed.router(host), f"path{path}")
+        job.wait(lambda: connections(bed, 0) == 8)
+        job.finish()
+
+
+def test_slow_flow_moves_to_another_port(busy):
+    with Bed(2, rate="400mbit") as bed:
+        job = busy(bed, TUTTI_FLOWS=3)
+        job.wait(lambda: len(ports(bed)) == 3)
+        own, theirs = min(ports(bed))
+        for host, (source, destination) in enumerate([(own, theirs), (theirs, own)]):
+            bed.shell(
+                host,
+                "tc qdisc replace dev eth0 root handle 1: htb default 1\n"
+                "tc class add dev eth0 parent 1: classid 1:1 htb rate 400mbit quantum 1514\n"
+                "tc class add dev eth0 parent 1: classid 1:2 htb rate 20mbit quantum 1514\n"
+                f"tc filter add dev eth0 parent 1: u32 match ip sport {source} 0xffff "
+                f"match ip dport {destination} 0xffff flowid 1:2",
+            )
+        job.wait(lambda: (own, theirs) not in ports(bed))
+        job.wait(lambda: len(ports(bed)) == 3)
+        job.finish()
+
+
+@pytest.mark.parametrize("value", ["0", "33", "many", "2.5"])
+def test_bad_number_of_flows(job, build, value):
+    result = job(1, build / "tests/member", env={"TUTTI_FLOWS": value}, check=False)
+    assert f'TUTTI_FLOWS is "{value}"' in result.stderr
