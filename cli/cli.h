@@ -35,6 +35,16 @@ double cli_now(void); /* seconds, on the monotonic clock */
 /* JSON must be UTF-8, so in a text that is not, each byte past ASCII becomes '?'. */
 struct json_t *cli_json_string(const char *text);
 
+/* An object's members. One that is missing is created, or counts as 0 or "". */
+struct json_t *cli_json_member(struct json_t *object, const char *key, struct json_t *(*create)(void));
+double cli_json_number(const struct json_t *object, const char *key);
+const char *cli_json_text(const struct json_t *object, const char *key);
+void cli_json_add(struct json_t *object, const char *key, double amount);
+
+/* The value of a counter's label, or "". */
+struct tutti_counter;
+const char *cli_label(const struct tutti_counter *counter, const char *name);
+
 /* The subcommands. argv[0] is the subcommand's name, and the result is the exit status. */
 int doctor_main(int argc, char **argv);
 int info_main(int argc, char **argv);

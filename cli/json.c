@@ -17,3 +17,26 @@ json_t *cli_json_string(const char *text)
     free(ascii);
     return string;
 }
+
+json_t *cli_json_member(json_t *object, const char *key, json_t *(*create)(void))
+{
+    if (!json_object_get(object, key))
+        json_object_set_new_nocheck(object, key, create());
+    return json_object_get(object, key);
+}
+
+double cli_json_number(const json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
+}
+
+const char *cli_json_text(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+void cli_json_add(json_t *object, const char *key, double amount)
+{
+    json_object_set_new(object, key, json_real(cli_json_number(object, key) + amount));
+}

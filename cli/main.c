@@ -153,6 +153,14 @@ char *cli_format(const char *format, ...)
     return need_memory(length < 0 ? NULL : text);
 }
 
+const char *cli_label(const tutti_counter *counter, const char *name)
+{
+    for (int i = 0; i < counter->label_count; i++)
+        if (strcmp(counter->labels[i].name, name) == 0)
+            return counter->labels[i].value;
+    return "";
+}
+
 double cli_now(void)
 {
     struct timespec now;

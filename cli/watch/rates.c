@@ -1,4 +1,4 @@
-/* One frame of `tutti top`: what the counters have gained since the last, summed into three tables. */
+/* One frame of `tutti top`: what the counters have gained since the last, summed into four tables. */
 #include "watch.h"
 
 #include <jansson.h>
@@ -8,7 +8,7 @@
 
 enum { CALLS, BYTES, WAITING, AWAITED, FIGURES };
 enum { SENT = CALLS, RECEIVED = BYTES };
-enum { OPERATIONS, RANKS, LINKS, TABLES };
+enum { OPERATIONS, RANKS, LINKS, RAILS, TABLES };
 enum { MOST_CELLS = 4, LEAST_ROWS = 3 };
 
 struct row {
@@ -29,14 +29,6 @@ struct tally {
     struct frame *frame;
     struct table tables[TABLES];
 };
-
-static const char *label(const tutti_counter *counter, const char *name)
-{
-    for (int i = 0; i < counter->label_count; i++)
-        if (strcmp(counter->labels[i].name, name) == 0)
-            return counter->labels[i].value;
-    return "";
-}
 
 /* No label has a line break, so keys that are joined by one cannot be confused. */
 static struct row *find_row(struct table *table, const char *first, const char *second, const char *third)
@@ -63,7 +55,7 @@ static struct row *name_row(struct row *row, const char *const cells[MOST_CELLS]
 /* A counter that is new has started from 0, unless its process is new too. */
 static double take_rate(struct frame *frame, const tutti_counter *counter)
 {
-    char *process = cli_format("%s\n%s", label(counter, "host"), label(counter, "pid"));
+    char *process = cli_format("%s\n%s", cli_label(counter, "host"), cli_label(counter, "pid"));
     char *key = cli_format("%s", counter->name);
     for (int i = 0; i < counter->label_count; i++) {
         char *shorter = key;
@@ -85,12 +77,19 @@ static void add_counter(const tutti_counter *counter, void *context)
 {
     struct tally *tally = context;
     double rate = take_rate(tally->frame, counter);
-    const char *name = counter->name, *id = label(counter, "comm_id"), *host = label(counter, "host");
+    const char *name = counter->name, *id = cli_label(counter, "comm_id"), *host = cli_label(counter, "host");
     if (rate == 0)
         return;
-    if (*label(counter, "link")) {
-        const char *link = label(counter, "link"),
-                   *peer = *label(counter, "peer_host") ? label(counter, "peer_host") : host;
+    if (*cli_label(counter, "interface")) {
+        struct row *row =
+            find_row(&tally->tables[RAILS], cli_label(counter, "link"), host, cli_label(counter, "interface"));
+        row->figures[SENT] += strcmp(name, "rail_sent_bytes") == 0 ? rate : 0;
+        row->figures[RECEIVED] += strcmp(name, "rail_received_bytes") == 0 ? rate : 0;
+        return;
+    }
+    if (*cli_label(counter, "link")) {
+        const char *link = cli_label(counter, "link"),
+                   *peer = *cli_label(counter, "peer_host") ? cli_label(counter, "peer_host") : host;
         struct row *row =
             name_row(find_row(&tally->tables[LINKS], link, host, peer), (const char *[MOST_CELLS]){link, host, peer});
         row->figures[SENT] += strcmp(name, "link_received_bytes") != 0 ? rate : 0;
@@ -99,14 +98,14 @@ static void add_counter(const tutti_counter *counter, void *context)
         return;
     }
     int figure = strcmp(name, "calls") == 0 ? CALLS : strcmp(name, "bytes") == 0 ? BYTES : WAITING;
-    find_row(&tally->tables[RANKS], id, label(counter, "rank"), "")->figures[figure] += rate;
+    find_row(&tally->tables[RANKS], id, cli_label(counter, "rank"), "")->figures[figure] += rate;
     if (figure == WAITING) {
-        find_row(&tally->tables[RANKS], id, label(counter, "awaited"), "")->figures[AWAITED] += rate;
+        find_row(&tally->tables[RANKS], id, cli_label(counter, "awaited"), "")->figures[AWAITED] += rate;
         return;
     }
-    const char *operation = label(counter, "operation");
+    const char *operation = cli_label(counter, "operation");
     struct row *row = find_row(&tally->tables[OPERATIONS], id, operation, "");
-    name_row(row, (const char *[MOST_CELLS]){label(counter, "comm"), operation})->figures[figure] += rate;
+    name_row(row, (const char *[MOST_CELLS]){cli_label(counter, "comm"), operation})->figures[figure] += rate;
     row->members += figure == CALLS;
     row->weight += rate;
 }
@@ -166,10 +165,12 @@ static void print_cells(FILE *stream, const char *const *cells, const int *width
 
 static void print_table(FILE *stream, struct table *table, int kind, size_t most_rows)
 {
-    static const char *const cells[TABLES][MOST_CELLS] = {
-        {"COMMUNICATOR", "OPERATION"}, {"COMMUNICATOR", "RANK", "HOST", "PID"}, {"LINK", "HOST", "PEER"}};
+    static const char *const cells[TABLES][MOST_CELLS] = {{"COMMUNICATOR", "OPERATION"},
+                                                          {"COMMUNICATOR", "RANK", "HOST", "PID"},
+                                                          {"LINK", "HOST", "PEER"},
+                                                          {"LINK", "HOST", "RAIL", "STATE"}};
     static const char *const figures[TABLES] = {"  CALLS/RANK  DATA/RANK ", "      CALLS       DATA    WAITS  AWAITED",
-                                                "       SENT     RECEIVED"};
+                                                "       SENT     RECEIVED", "       SENT     RECEIVED"};
     int widths[MOST_CELLS] = {0};
     size_t count = 0;
     if (!table->count)
@@ -192,7 +193,7 @@ static void print_table(FILE *stream, struct table *table, int kind, size_t most
     for (struct row *row = table->rows; row < table->rows + shown; row++) {
         double divisor = kind == OPERATIONS ? fmax(1, row->members) : 1;
         print_cells(stream, (const char *const *)row->cells, widths);
-        print_amount(stream, row->figures[0] / divisor, kind == LINKS ? "B/s" : "/s");
+        print_amount(stream, row->figures[0] / divisor, kind >= LINKS ? "B/s" : "/s");
         print_amount(stream, row->figures[1] / divisor, "B/s");
         if (kind == RANKS)
             fprintf(stream, "  %4.0f%%  %6.0f%%", 100 * fmin(1, row->figures[WAITING]), share_awaited(row));
@@ -219,6 +220,20 @@ static void weigh_ranks(FILE *stream, struct table *ranks)
         fputs("most waited for: no rank stands out\n", stream);
 }
 
+/* Those that are down weigh most, and then the busiest. */
+static void weigh_rails(struct table *table, const json_t *rails)
+{
+    for (size_t i = 0; i < json_array_size(rails); i++) {
+        const json_t *rail = json_array_get(rails, i);
+        const char *cells[MOST_CELLS] = {cli_json_text(rail, "link"), cli_json_text(rail, "host"),
+                                         cli_json_text(rail, "interface"), cli_json_text(rail, "state")};
+        struct row *row = name_row(find_row(table, cells[0], cells[1], cells[2]), cells);
+        double traffic = row->figures[SENT] + row->figures[RECEIVED];
+        row->weight = (double)json_array_size(json_object_get(rail, "down_to")) + (1 + traffic) / (2 + traffic);
+        row->place = i;
+    }
+}
+
 static void free_table(struct table *table)
 {
     for (size_t i = 0; i < table->count * MOST_CELLS; i++)
@@ -229,23 +244,31 @@ static void free_table(struct table *table)
 
 void frame_add_job(const tutti_job *job, void *context)
 {
-    enum { FIXED_LINES = 3 + 2 * TABLES + 1 };
+    enum { FIXED_LINES = 3 + 2 * RAILS + 1 };
     struct frame *frame = context;
-    struct tally tally = {frame, {{.index = json_object()}, {.index = json_object()}, {.index = json_object()}}};
+    struct tally tally = {frame};
+    for (int kind = 0; kind < TABLES; kind++)
+        tally.tables[kind].index = json_object();
     for (size_t i = 0; i < job->rank_count; i++)
         find_rank(&tally.tables[RANKS], &job->ranks[i]);
     tutti_job_counters_each(job, add_counter, &tally);
+    json_t *rails = rails_of_job(job);
+    bool has_several_rails = json_array_size(rails) > (size_t)watch_count_hosts(job);
 
     fputs(ftell(frame->stream) ? "\n" : "", frame->stream);
     watch_print_heading(frame->stream, job);
+    double room = frame->lines_a_job - FIXED_LINES - rails_print_faults(frame->stream, rails, false);
     weigh_ranks(frame->stream, &tally.tables[RANKS]);
-    double room = frame->lines_a_job - FIXED_LINES;
-    size_t side_rows = (size_t)fmax(LEAST_ROWS, room / 4);
+    if (has_several_rails) /* or else the table of links says it all */
+        weigh_rails(&tally.tables[RAILS], rails);
+    size_t side_rows = (size_t)fmax(LEAST_ROWS, room / (has_several_rails ? 5 : 4));
     room -= fmin((double)side_rows, (double)tally.tables[OPERATIONS].count) +
-            fmin((double)side_rows, (double)tally.tables[LINKS].count);
+            fmin((double)side_rows, (double)tally.tables[LINKS].count) +
+            (has_several_rails ? 2 + fmin((double)side_rows, (double)tally.tables[RAILS].count) : 0);
     for (int kind = 0; kind < TABLES; kind++) {
         print_table(frame->stream, &tally.tables[kind], kind,
                     kind == RANKS ? (size_t)fmax(LEAST_ROWS, room) : side_rows);
         free_table(&tally.tables[kind]);
     }
+    json_decref(rails);
 }

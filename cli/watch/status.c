@@ -11,7 +11,7 @@ static const char usage[] = "Usage: tutti status [--all] [--json] [--trace FILE]
                             "Asks this user's jobs on this host, or the one with process PID, what each rank\n"
                             "is doing, and gives a verdict. A * marks the ranks that are at fault.\n\n"
                             "Options:\n"
-                            "  --all         a line for every rank of every communicator, however many\n"
+                            "  --all         a line for every rank of every communicator, and every failed rail\n"
                             "  --json        the same as JSON\n"
                             "  --trace FILE  also write the ranks' last calls, as a trace that Perfetto opens\n";
 
@@ -61,7 +61,10 @@ static void print_comm(const tutti_rank_state *first, const tutti_rank_state *en
 static void print_job(const tutti_job *job, bool shows_all)
 {
     int quiet = 0, hidden = 0;
+    json_t *rails = rails_of_job(job);
     watch_print_heading(stdout, job);
+    rails_print_faults(stdout, rails, shows_all);
+    json_decref(rails);
     for (const tutti_rank_state *first = job->ranks, *end; first < job->ranks + job->rank_count; first = end) {
         bool is_notable = shows_all;
         for (end = first; end < job->ranks + job->rank_count && end->comm_id == first->comm_id; end++)
@@ -88,8 +91,8 @@ static json_t *job_as_json(const tutti_job *job)
                                         rank->is_odd, "note", rank->note));
         free(id);
     }
-    return json_pack("{ss si ss so so}", "program", job->program, "hosts", watch_count_hosts(job), "health",
-                     job->health, "verdict", cli_json_string(job->verdict), "ranks", ranks);
+    return json_pack("{ss si ss so so so}", "program", job->program, "hosts", watch_count_hosts(job), "health",
+                     job->health, "verdict", cli_json_string(job->verdict), "ranks", ranks, "rails", rails_of_job(job));
 }
 
 static void show_job(const tutti_job *job, void *context)
@@ -116,7 +119,7 @@ int status_main(int argc, char **argv)
         view.jobs = option == 'j' && !view.jobs ? json_array() : view.jobs;
         view.trace = option == 't' ? optarg : view.trace;
     }
-    watch_jobs(pid, view.trace ? TUTTI_WITH_CALLS : 0, show_job, &view);
+    watch_jobs(pid, TUTTI_WITH_COUNTERS | (view.trace ? TUTTI_WITH_CALLS : 0), show_job, &view);
     if (view.jobs) {
         json_t *all = json_pack("{so}", "jobs", view.jobs);
         json_dumpf(all, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));

@@ -21,6 +21,14 @@ int watch_jobs(int pid, unsigned details, void (*visit)(const tutti_job *job, vo
 void watch_print_heading(FILE *stream, const tutti_job *job);
 int watch_count_hosts(const tutti_job *job);
 
+/* ---- rails.c ---- */
+
+/* The job's rails, summed into an array with an object for each interface of each host. It needs the counters. */
+struct json_t *rails_of_job(const tutti_job *job);
+
+/* A line for each that is down or has rejoined; unless `shows_all`, only the first to blame. Returns how many. */
+int rails_print_faults(FILE *stream, const struct json_t *rails, bool shows_all);
+
 /* ---- rates.c ---- */
 
 struct frame {
