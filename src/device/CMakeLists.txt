@@ -37,6 +37,9 @@ add_custom_command(OUTPUT ${image}
   DEPENDS reduce.cu reduce.h job.h ${CMAKE_CURRENT_BINARY_DIR}/lists.md5)
 add_custom_target(tutti_cuda_kernels DEPENDS ${image})
 add_dependencies(tutti tutti_cuda_kernels)
+execute_process(COMMAND ${TUTTI_NVCC} --version OUTPUT_VARIABLE banner COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX REPLACE ".*release ([0-9.]+).*" "\\1" toolkit "${banner}")
 # Link-time optimization would part the embedded image from its label.
 set_source_files_properties(cuda.c TARGET_DIRECTORY tutti PROPERTIES
-  COMPILE_DEFINITIONS KERNELS_FILE="${image}" COMPILE_OPTIONS -fno-lto OBJECT_DEPENDS ${image})
+  COMPILE_DEFINITIONS "KERNELS_FILE=\"${image}\";KERNELS_TOOLKIT=\"${toolkit}\""
+  COMPILE_OPTIONS -fno-lto OBJECT_DEPENDS ${image})

@@ -130,6 +130,13 @@ static bool is_started(void *library)
     return get_count && get_count(&(int){0}) != NOT_INITIALIZED;
 }
 
+static int driver_version(void *library)
+{
+    int (*get_version)(int *), version;
+    *(void **)&get_version = dlsym(library, "cuDriverGetVersion");
+    return get_version && get_version(&version) == 0 ? version : 0;
+}
+
 static void name_device(int index, char *name, int capacity)
 {
     CALL(cuDeviceGetName, name, capacity, gpus[index].handle);
@@ -343,6 +350,7 @@ const struct vendor cuda_vendor = {
     .libraries = (const char *const[]){"libcuda.so.1", NULL},
     .open = open_driver,
     .is_started = is_started,
+    .version = driver_version,
     .name_device = name_device,
     .current = current,
     .save = save,
@@ -365,6 +373,7 @@ const struct vendor cuda_vendor = {
     .await = await,
     .has_happened = has_happened,
 #ifdef KERNELS_FILE
+    .toolkit = KERNELS_TOOLKIT,
     .load_kernels = load_kernels,
     .reduce = reduce,
     .export = export,

@@ -28,7 +28,7 @@ static struct driver {
     const struct vendor *vendor;
     void *_Atomic found;  /* its library, if the program has loaded that */
     atomic_bool is_tried; /* the rest is fixed from then on */
-    int count;
+    int count, version;
     char why_none[256];
 } drivers[] = {[TUTTI_CUDA] = {&cuda_vendor}, [TUTTI_MUSA] = {&musa_vendor}, [TUTTI_HIP] = {&hip_vendor}};
 
@@ -86,6 +86,7 @@ static void load(tutti_vendor id)
         fail(TUTTI_ERR_DEVICE, "%s", dlerror());
     } else {
         vendor = driver->vendor;
+        driver->version = vendor->version ? vendor->version(library) : 0;
         int count = vendor->open(library);
         if (device_leave() == TUTTI_OK && !(driver->count = count < MOST_DEVICES ? count : MOST_DEVICES))
             fail(TUTTI_ERR_DEVICE, "the driver shows no device");
@@ -272,6 +273,17 @@ tutti_status tutti_device_copy(tutti_device device, void *to, const void *from, 
     return device_leave();
 }
 
+static void describe_versions(tutti_vendor id, void (*visit)(const tutti_fact *fact, void *context), void *context)
+{
+    char name[32], version[32];
+    snprintf(name, sizeof name, "%s driver", tutti_vendor_name(id));
+    snprintf(version, sizeof version, "%d.%d", drivers[id].version / 1000, drivers[id].version % 1000 / 10);
+    visit(&(tutti_fact){"devices", name, version, ""}, context);
+    snprintf(name, sizeof name, "%s toolkit", tutti_vendor_name(id));
+    if (drivers[id].vendor->toolkit)
+        visit(&(tutti_fact){"devices", name, drivers[id].vendor->toolkit, "which built the kernels"}, context);
+}
+
 void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
 {
     for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++) {
@@ -282,6 +294,8 @@ void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void
         visit(&(tutti_fact){"devices", tutti_vendor_name(id), driver->count ? "on" : "off",
                             driver->count ? how : driver->why_none},
               context);
+        if (driver->version)
+            describe_versions(id, visit, context);
         for (int index = 0; index < driver->count; index++) {
             char name[16], model[128] = "";
             snprintf(name, sizeof name, "%s:%d", tutti_vendor_name(id), index);

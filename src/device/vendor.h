@@ -62,6 +62,11 @@ struct vendor {
 
     /* Whether the program has started the driver. Without this, loading it counts as that. */
     bool (*is_started)(void *library);
+
+    /* The driver's version, as 1000 * major + 10 * minor, and that of the toolkit that built the kernels, as text. The
+     * first works before open(), even with a driver that is too old for that. Either may be NULL. */
+    int (*version)(void *library);
+    const char *toolkit;
 };
 
 extern const struct vendor cuda_vendor, musa_vendor, hip_vendor;

@@ -98,7 +98,7 @@ CUresult cuInit(unsigned Flags)
 
 CUresult cuDriverGetVersion(int *driverVersion)
 {
-    *driverVersion = CUDA_VERSION;
+    *driverVersion = (int)setting("STANDIN_VERSION", CUDA_VERSION);
     return CUDA_SUCCESS;
 }
 

@@ -2,6 +2,7 @@
  * error it returns it, and where it says "undefined" it ends the process.
  *
  *   STANDIN_DEVICES=N            how many there are (2)
+ *   STANDIN_VERSION=N            that it claims, like 12040 (that of cuda.h)
  *   STANDIN_PEERS=0              they cannot reach each other
  *   STANDIN_IPC=0                memory cannot be exported
  *   STANDIN_MEMORY=MIB           of each, for each process (4096)
