@@ -18,10 +18,8 @@ static const char usage[] = "Usage: tutti info [--json]\n"
 /* The facts are {section: {name: {"value": text, "note": text}}}. Jansson keeps their order. */
 static void collect(const tutti_fact *fact, void *facts)
 {
-    if (!json_object_get(facts, fact->section))
-        json_object_set_new(facts, fact->section, json_object());
     json_object_set_new(
-        json_object_get(facts, fact->section), fact->name,
+        cli_json_member(facts, fact->section, json_object), fact->name,
         json_pack("{so so}", "value", cli_json_string(fact->value), "note", cli_json_string(fact->note)));
 }
 

@@ -9,8 +9,9 @@
 
 static const char usage[] = "Usage: tutti doctor\n"
                             "       LAUNCHER tutti doctor\n\n"
-                            "Checks this host's limits, permissions, interfaces and settings. Started like a\n"
-                            "job, it also compares the ranks and measures the links between their hosts.\n"
+                            "Checks this host's limits, permissions, interfaces, RDMA ports, CUDA driver and\n"
+                            "settings, and tries each transport. Started like a job, it also compares the\n"
+                            "ranks, and measures the links between their hosts and an allreduce over them.\n"
                             "The status is 1 if it finds a problem.\n";
 
 /* A job whose ranks differ in these does not start, and the doctor must. */
@@ -57,9 +58,7 @@ static void print_findings(json_t *findings)
 /* The groups are {key: [ranks]}. */
 static void join_group(json_t *groups, const char *key, int rank)
 {
-    if (!json_object_get(groups, key))
-        json_object_set_new(groups, key, json_array());
-    json_array_append_new(json_object_get(groups, key), json_integer(rank));
+    json_array_append_new(cli_json_member(groups, key, json_array), json_integer(rank));
 }
 
 static int rank_at(const json_t *ranks, size_t place)
@@ -147,36 +146,56 @@ static void compare_facts(json_t *findings, const json_t *charts, json_t *own, c
         find(findings, FINE, "ranks", "", "all %zu have the same version and settings", json_array_size(charts));
 }
 
-/* Fills `charts` on rank 0, with each rank's. */
-static tutti_status gather_charts(tutti_comm *world, const json_t *own, json_t *charts)
+tutti_status gather_json(tutti_comm *comm, const json_t *own, json_t *all)
 {
-    size_t size = tutti_comm_rank(world) == 0 ? (size_t)tutti_comm_size(world) : 0, total = 0;
+    size_t size = tutti_comm_rank(comm) == 0 ? (size_t)tutti_comm_size(comm) : 0, total = 0;
     char *text = json_dumps(own, JSON_COMPACT);
     size_t length = text ? strlen(text) : 0, *lengths = cli_allocate(size, sizeof *lengths);
-    tutti_status status = tutti_gather(world, &length, lengths, sizeof length, TUTTI_UINT8, 0, NULL);
+    tutti_status status = tutti_gather(comm, &length, lengths, sizeof length, TUTTI_UINT8, 0, NULL);
     for (size_t rank = 0; rank < size; rank++)
         total += lengths[rank];
-    char *all = cli_allocate(total, 1);
+    char *texts = cli_allocate(total, 1);
     if (status == TUTTI_OK)
-        status = tutti_gatherv(world, text, length, all, lengths, NULL, TUTTI_UINT8, 0, NULL);
+        status = tutti_gatherv(comm, text, length, texts, lengths, NULL, TUTTI_UINT8, 0, NULL);
     for (size_t rank = 0, at = 0; rank < size && status == TUTTI_OK; at += lengths[rank++]) {
-        json_t *chart = json_loadb(all + at, lengths[rank], 0, NULL);
-        json_array_append_new(charts, chart ? chart : json_null());
+        json_t *value = json_loadb(texts + at, lengths[rank], 0, NULL);
+        json_array_append_new(all, value ? value : json_null());
     }
-    free(all);
+    free(texts);
     free(lengths);
     free(text);
     return status;
 }
 
-static tutti_status examine_job(tutti_comm *world, json_t *findings, json_t *facts)
+static tutti_status examine_network(json_t *findings, const json_t *facts, json_t *ports, const char *const *hosts,
+                                    tutti_comm *world)
+{
+    double slowest;
+    tutti_status status = examine_links(findings, facts, hosts, world, &slowest);
+    print_findings(findings);
+    if (status == TUTTI_OK)
+        status = examine_transports(findings, facts, hosts, world);
+    print_findings(findings);
+
+    json_t *own = json_pack("{s[]}", "findings"), *charts = json_array();
+    if (status == TUTTI_OK)
+        status = examine_bus(json_object_get(own, "findings"), findings, ports, slowest, world);
+    if (status == TUTTI_OK)
+        status = gather_json(world, own, charts);
+    print_shared_findings(charts, hosts);
+    json_decref(charts);
+    json_decref(own);
+    return status;
+}
+
+static tutti_status examine_job(tutti_comm *world, json_t *findings, json_t *facts, json_t *ports)
 {
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host - 1);
     examine_place(findings, facts, world);
     json_t *own = json_pack("{so sO sO}", "host", cli_json_string(host), "facts", facts, "findings", findings);
     json_t *charts = json_array();
-    tutti_status status = gather_charts(world, own, charts);
+    tutti_status status = gather_json(world, own, charts);
     const char **hosts = cli_allocate(json_array_size(charts), sizeof *hosts);
     for (size_t rank = 0; rank < json_array_size(charts); rank++)
         if (json_unpack(json_array_get(charts, rank), "{ss}", "host", &hosts[rank]) != 0)
@@ -187,7 +206,7 @@ static tutti_status examine_job(tutti_comm *world, json_t *findings, json_t *fac
     compare_facts(findings, charts, facts, hosts);
     print_findings(findings);
     if (status == TUTTI_OK)
-        status = examine_links(findings, facts, hosts, world);
+        status = examine_network(findings, facts, ports, hosts, world);
     free(hosts);
     json_decref(charts);
     json_decref(own);
@@ -208,18 +227,20 @@ int doctor_main(int argc, char **argv)
     static const char *const options[] = {"--help"};
     if (argc > 1 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0))
         return fputs(usage, stdout) < 0;
+    if (argc == 3 && strcmp(argv[1], "--play") == 0)
+        return player_main(argv[2]);
     if (argc > 1)
         CLI_UNKNOWN("option", argv[1], options);
 
-    json_t *findings = json_array(), *facts = json_object();
+    json_t *findings = json_array(), *facts = json_object(), *ports = json_object();
     tutti_comm *world = NULL;
-    if (examine_host(findings, facts)) {
+    if (examine_host(findings, facts, ports)) {
         for (size_t i = 0; i < CLI_COUNT(terms); i++)
             unsetenv(terms[i]);
         setenv("TUTTI_TIMEOUT", patience, false);
         setenv("TUTTI_TRACE", "none", true);
         tutti_status status = tutti_comm_init_world(&world);
-        if (status != TUTTI_OK || (status = examine_job(world, findings, facts)) != TUTTI_OK)
+        if (status != TUTTI_OK || (status = examine_job(world, findings, facts, ports)) != TUTTI_OK)
             explain_failure(findings, status);
     }
     if (tutti_comm_rank(world) <= 0) {
@@ -230,6 +251,7 @@ int doctor_main(int argc, char **argv)
     tutti_comm_destroy(world);
     json_decref(findings);
     json_decref(facts);
+    json_decref(ports);
     if (fflush(stdout) || ferror(stdout))
         cli_fail("cannot write to standard output");
     return counts[PROBLEM] ? CLI_FAILURE : 0;

@@ -18,7 +18,8 @@
 enum { SPARE_DESCRIPTORS = 64 };
 
 struct notes {
-    json_t *facts, *interfaces;
+    json_t *facts, *remarks;
+    json_t *addresses; /* {interface: the note on its best address} */
 };
 
 static bool starts_with(const char *text, const char *start)
@@ -31,8 +32,10 @@ static void collect(const tutti_fact *fact, void *context)
     static const char *const personal[] = {"TUTTI_HOSTID", "TUTTI_SWITCH", "TUTTI_DEBUG_FILE",
                                            "TUTTI_TRACE",  "compiler",     "available"};
     struct notes *notes = context;
-    if (starts_with(fact->name, "address ") && starts_with(fact->note, "offered"))
-        json_object_set_new(notes->interfaces, fact->value, cli_json_string(fact->name + strlen("address ")));
+    if (starts_with(fact->name, "address ") &&
+        (starts_with(fact->note, "offered") || !json_object_get(notes->addresses, fact->value)))
+        json_object_set_new(notes->addresses, fact->value, cli_json_string(fact->note));
+    json_object_set_new(notes->remarks, fact->name, cli_json_string(fact->note));
     for (size_t i = 0; i < CLI_COUNT(personal); i++)
         if (strcmp(fact->name, personal[i]) == 0)
             return;
@@ -99,7 +102,9 @@ static void check_single_copy(json_t *findings)
 static void check_interfaces(json_t *findings, struct notes *notes)
 {
     int any = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    for (void *at = json_object_iter(notes->interfaces); at; at = json_object_iter_next(notes->interfaces, at)) {
+    for (void *at = json_object_iter(notes->addresses); at; at = json_object_iter_next(notes->addresses, at)) {
+        if (!starts_with(json_string_value(json_object_iter_value(at)), "offered"))
+            continue;
         struct ifreq request = {0};
         snprintf(request.ifr_name, sizeof request.ifr_name, "%s", json_object_iter_key(at));
         ioctl(any, SIOCGIFMTU, &request);
@@ -109,15 +114,48 @@ static void check_interfaces(json_t *findings, struct notes *notes)
             json_object_set_new(notes->facts, "MTU", json_sprintf("%d", request.ifr_mtu));
     }
     close(any);
-    if (!json_object_size(notes->interfaces))
+    if (!json_object_get(notes->facts, "MTU"))
         find(findings, WARNING, "interface",
              "A job on one host needs none. For more, see TUTTI_SOCKET_IFNAME, and the addresses in `tutti info`.",
              "no interface can be offered to other hosts");
 }
 
-bool examine_host(json_t *findings, json_t *facts)
+/* "12.4" is 1204. */
+static long number_of(const char *version)
 {
-    struct notes notes = {facts, json_object()};
+    char *rest;
+    long major = strtol(version, &rest, 10);
+    return 100 * major + (*rest ? strtol(rest + 1, NULL, 10) : 0);
+}
+
+/* Machine code runs on any driver of its toolkit's major version, but PTX only on one that is as new. */
+static void check_cuda(json_t *findings, const struct notes *notes)
+{
+    static const char oldest[] = "12.0";
+    const char *driver = cli_json_text(notes->facts, "cuda driver"),
+               *toolkit = cli_json_text(notes->facts, "cuda toolkit");
+    if (!*driver)
+        return;
+    const char *needed = number_of(toolkit) > number_of(oldest) ? toolkit : oldest;
+    bool is_too_old = number_of(driver) < number_of(oldest);
+    char *advice = cli_format("Install a driver for CUDA %s or later%s.", needed,
+                              is_too_old ? "" : ", or build Tutti with a toolkit that is no newer than the driver");
+    if (is_too_old)
+        find(findings, PROBLEM, "CUDA", advice, "the driver is for CUDA %s, and Tutti needs %s", driver, needed);
+    else if (number_of(driver) < number_of(toolkit))
+        find(findings, number_of(driver) / 100 < number_of(toolkit) / 100 ? PROBLEM : WARNING, "CUDA", advice,
+             "the driver is for CUDA %s, but the kernels were built with %s", driver, toolkit);
+    else if (strcmp(cli_json_text(notes->facts, "cuda"), "on") != 0)
+        find(findings, WARNING, "CUDA", "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set TUTTI_DEVICE=host.",
+             "the driver is for CUDA %s, but no GPU can be used: %s", driver, cli_json_text(notes->remarks, "cuda"));
+    else
+        find(findings, FINE, "CUDA", "", "the driver is for CUDA %s", driver);
+    free(advice);
+}
+
+bool examine_host(json_t *findings, json_t *facts, json_t *ports)
+{
+    struct notes notes = {facts, json_object(), json_object()};
     bool is_valid = tutti_describe(collect, &notes) == TUTTI_OK;
     if (is_valid)
         find(findings, FINE, "settings", "", "all are valid, for Tutti %s", tutti_version());
@@ -126,7 +164,11 @@ bool examine_host(json_t *findings, json_t *facts)
     check_memory_limits(findings);
     check_single_copy(findings);
     check_interfaces(findings, &notes);
-    json_decref(notes.interfaces);
+    list_interfaces(ports, notes.addresses);
+    examine_rdma(findings, facts, ports, notes.remarks);
+    check_cuda(findings, &notes);
+    json_decref(notes.remarks);
+    json_decref(notes.addresses);
     return is_valid;
 }
 

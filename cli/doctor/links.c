@@ -9,13 +9,6 @@ enum { MOST_ROUNDS = 32, TRIALS = 3, MOST_PINGS = 100, FIRST_BYTES = 64 << 10, M
 static const double trial_seconds = 0.03;
 static const double slow_factor = 4, least_slow_latency = 200e-6;
 
-/* One way of one link. */
-struct reading {
-    int32_t from, to; /* ranks; both 0 if there is none */
-    double latency;   /* seconds */
-    double bandwidth; /* bytes a second */
-};
-
 /* Times a message and its empty answer. */
 static tutti_status bounce(tutti_comm *world, int peer, char *buffer, size_t bytes, double *seconds)
 {
@@ -61,6 +54,24 @@ static tutti_status measure(tutti_comm *world, int peer, char *buffer, struct re
     return status == TUTTI_OK ? bounce(world, peer, buffer, 0, &seconds) : status;
 }
 
+tutti_status ping_pong(tutti_comm *pair, struct reading *reading)
+{
+    char *buffer = cli_allocate(MOST_BYTES, 1);
+    tutti_status status = tutti_comm_rank(pair) == 0 ? measure(pair, 1, buffer, reading) : echo(pair, 0, buffer);
+    free(buffer);
+    return status;
+}
+
+int *find_firsts(tutti_comm *world, int *hosts)
+{
+    int *firsts = cli_allocate((size_t)tutti_comm_size(world), sizeof *firsts);
+    *hosts = 0;
+    for (int rank = 0; rank < tutti_comm_size(world); rank++)
+        if (tutti_comm_host(world, rank) == *hosts)
+            firsts[(*hosts)++] = rank;
+    return firsts;
+}
+
 /* In each round, the hosts whose numbers have one sum meet; so all pairs do, if there are as many rounds as hosts. */
 static tutti_status take_readings(tutti_comm *world, const int *firsts, int hosts, int rounds, struct reading *readings)
 {
@@ -91,11 +102,6 @@ static int by_latency(const void *left, const void *right)
 {
     const struct reading *a = left, *b = right;
     return (a->latency > b->latency) - (a->latency < b->latency);
-}
-
-static double gbits(double bandwidth)
-{
-    return bandwidth * 8e-9;
 }
 
 static bool is_slow(const struct reading *reading, const struct reading *usual)
@@ -145,7 +151,8 @@ static bool is_far_from(const json_t *facts, const char *setting, double measure
     return set > 0 && (measured > 2 * set || measured < set / 2);
 }
 
-/* The usual link is a good one rather than the median: one bad host of three spoils most. */
+/* The usual link is a good one rather than the median: one bad host of three spoils most. It leaves the readings
+ * sorted by bandwidth. */
 static void judge(json_t *findings, const json_t *facts, struct reading *readings, size_t count,
                   const char *const *names)
 {
@@ -167,12 +174,10 @@ static void judge(json_t *findings, const json_t *facts, struct reading *reading
     name_slow_links(findings, readings, count, &usual, names);
 }
 
-tutti_status examine_links(json_t *findings, const json_t *facts, const char *const *host_names, tutti_comm *world)
+tutti_status examine_links(json_t *findings, const json_t *facts, const char *const *host_names, tutti_comm *world,
+                           double *slowest)
 {
-    int size = tutti_comm_size(world), hosts = 0, *firsts = cli_allocate((size_t)size, sizeof *firsts);
-    for (int rank = 0; rank < size; rank++)
-        if (tutti_comm_host(world, rank) == hosts)
-            firsts[hosts++] = rank;
+    int size = tutti_comm_size(world), hosts, *firsts = find_firsts(world, &hosts);
     int rounds = hosts < MOST_ROUNDS ? hosts : MOST_ROUNDS;
     size_t most = tutti_comm_rank(world) == 0 ? (size_t)rounds * (size_t)size : 0, count = 0;
     struct reading own[MOST_ROUNDS] = {0}, *all = cli_allocate(most, sizeof *all);
@@ -184,6 +189,7 @@ tutti_status examine_links(json_t *findings, const json_t *facts, const char *co
             all[count++] = all[i];
     if (count)
         judge(findings, facts, all, count, host_names);
+    *slowest = count ? all->bandwidth : 0;
     free(all);
     free(firsts);
     return status;

@@ -1,0 +1,202 @@
+/* Times a large allreduce, and holds it against the ports that have carried it. */
+#include "doctor.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { FIRST_BYTES = 256 << 10, MOST_BYTES = 128 << 20, TRIALS = 3 };
+static const double trial_seconds = 0.1, least_efficiency = 0.8;
+static const double least_share = 0.01; /* of the traffic, since an idle rail carries probes */
+
+struct summing {
+    json_t *sums;
+    const char *name, *label;
+};
+
+static void add_counter(const tutti_counter *counter, void *context)
+{
+    struct summing *summing = context;
+    if (strcmp(counter->name, summing->name) == 0)
+        cli_json_add(summing->sums, cli_label(counter, summing->label), counter->value);
+}
+
+json_t *sum_counters(json_t *sums, const char *name, const char *label)
+{
+    tutti_counters_each(add_counter, &(struct summing){sums, name, label});
+    return sums;
+}
+
+/* ---- The allreduce ---- */
+
+/* All ranks get the slowest one's time, so that they take the same next step. */
+static tutti_status time_allreduce(tutti_comm *world, float *buffer, size_t bytes, double *seconds)
+{
+    tutti_status status = tutti_barrier(world, NULL);
+    double start = cli_now();
+    if (status == TUTTI_OK)
+        status = tutti_allreduce(world, buffer, buffer, bytes / sizeof *buffer, TUTTI_FLOAT32, TUTTI_SUM, NULL);
+    *seconds = cli_now() - start;
+    return status == TUTTI_OK ? tutti_allreduce(world, seconds, seconds, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL) : status;
+}
+
+/* Finds a size that takes long enough, and gives the best bytes a second at that size. */
+static tutti_status measure(tutti_comm *world, size_t *bytes, double *bandwidth)
+{
+    tutti_status status = TUTTI_OK;
+    float *buffer = NULL;
+    double seconds = 0, spent = 0;
+    for (*bytes = FIRST_BYTES / 2; status == TUTTI_OK && *bytes < MOST_BYTES && seconds < trial_seconds;) {
+        free(buffer);
+        buffer = cli_allocate(*bytes *= 2, 1);
+        for (int try = 0; try < 2 && status == TUTTI_OK && (!try || seconds >= trial_seconds); try++)
+            status =
+                time_allreduce(world, buffer, *bytes, &seconds); /* the first may open connections, and touches pages */
+    }
+    *bandwidth = (double)*bytes / seconds;
+    for (int trial = 1; status == TUTTI_OK && trial < TRIALS && spent < TRIALS * trial_seconds; trial++) {
+        status = time_allreduce(world, buffer, *bytes, &seconds);
+        spent += seconds;
+        *bandwidth = fmax(*bandwidth, (double)*bytes / seconds);
+    }
+    free(buffer);
+    return status;
+}
+
+/* ---- The ports ---- */
+
+/* A fabric may name only the adapter, like "mlx5_0" or "rdmap0s6-rdm". */
+static json_t *find_port(json_t *ports, const char *interface)
+{
+    json_t *port = json_object_get(ports, interface);
+    for (void *at = json_object_iter(ports); at && !port; at = json_object_iter_next(ports, at)) {
+        const char *name = json_object_iter_key(at);
+        size_t device = strcspn(name, ":");
+        if (name[device] && strncmp(name, interface, device) == 0 && (!interface[device] || interface[device] == '-'))
+            port = json_object_iter_value(at);
+    }
+    return port;
+}
+
+/* Gives {interface: sum} of a counter of all the host's ranks, on its first. */
+static tutti_status sum_on_host(tutti_comm *host, const char *counter, json_t *sums)
+{
+    json_t *own = sum_counters(json_object(), counter, "interface"), *all = json_array();
+    tutti_status status = gather_json(host, own, all);
+    for (size_t rank = 0; rank < json_array_size(all); rank++) {
+        json_t *part = json_array_get(all, rank);
+        for (void *at = json_object_iter(part); at; at = json_object_iter_next(part, at))
+            cli_json_add(sums, json_object_iter_key(at), json_number_value(json_object_iter_value(at)));
+    }
+    json_decref(all);
+    json_decref(own);
+    return status;
+}
+
+/* Marks the ports that have carried the traffic or, with none, those that would. Tells whether those are all known. */
+static bool mark_chosen(json_t *ports, json_t *sent)
+{
+    bool are_known = true;
+    double total = 0;
+    for (void *at = json_object_iter(sent); at; at = json_object_iter_next(sent, at))
+        total += json_number_value(json_object_iter_value(at));
+    for (void *at = json_object_iter(sent); at; at = json_object_iter_next(sent, at)) {
+        if (json_number_value(json_object_iter_value(at)) < least_share * total)
+            continue;
+        json_t *port = find_port(ports, json_object_iter_key(at));
+        are_known &= port != NULL;
+        json_object_set_new(port, "is_chosen", json_true());
+    }
+    for (void *at = json_object_iter(ports); at && !json_object_size(sent); at = json_object_iter_next(ports, at))
+        if (!*cli_json_text(json_object_iter_value(at), "refusal"))
+            json_object_set_new(json_object_iter_value(at), "is_chosen", json_true());
+    return are_known;
+}
+
+/* Returns the Gbit/s of the chosen ports together. An RDMA port is often an interface too, so one that is idle and only
+ * as fast as the chosen is worth a word only if it is of their kind. */
+static double judge_choice(json_t *findings, json_t *ports)
+{
+    const char *best = NULL;
+    double fastest = 0, total = 0;
+    for (void *at = json_object_iter(ports); at; at = json_object_iter_next(ports, at)) {
+        const json_t *port = json_object_iter_value(at);
+        if (!json_object_get(port, "is_chosen"))
+            continue;
+        total += cli_json_number(port, "payload");
+        if (cli_json_number(port, "rate") > fastest)
+            best = json_object_iter_key(at), fastest = cli_json_number(port, "rate");
+    }
+    for (void *at = json_object_iter(ports); at && best; at = json_object_iter_next(ports, at)) {
+        const json_t *port = json_object_iter_value(at);
+        const char *refusal = cli_json_text(port, "refusal");
+        double rate = cli_json_number(port, "rate");
+        bool is_alike =
+            json_equal(json_object_get(port, "is_rdma"), json_object_get(json_object_get(ports, best), "is_rdma"));
+        if (rate > fastest)
+            find(findings, WARNING, "slow choice", cli_json_text(port, "advice"),
+                 "%s is chosen, with %g Gbit/s, though %s has %g: %s", best, fastest, json_object_iter_key(at), rate,
+                 *refusal ? refusal : "it has carried nothing");
+        else if (rate == fastest && is_alike && !*refusal && !json_object_get(port, "is_chosen"))
+            find(findings, WARNING, "idle rail", cli_json_text(port, "advice"),
+                 "%s has carried nothing, though it is as fast as %s", json_object_iter_key(at), best);
+    }
+    return total;
+}
+
+/* Gives the host's Gbit/s on its first rank, where 0 means that it is not known, and infinity on the others. */
+static tutti_status examine_ports(json_t *findings, json_t *ports, tutti_comm *world, double *rate)
+{
+    json_t *sent = json_object(), *failures = json_object();
+    tutti_comm *host = NULL;
+    tutti_status status = tutti_comm_split(world, tutti_comm_host(world, tutti_comm_rank(world)), 0, &host, NULL);
+    *rate = INFINITY;
+    if (status == TUTTI_OK && !(status = sum_on_host(host, "rail_sent_bytes", sent)) &&
+        !(status = sum_on_host(host, "rail_failures", failures)) && tutti_comm_rank(host) == 0)
+        *rate = mark_chosen(ports, sent) ? judge_choice(findings, ports) : 0;
+    for (void *at = json_object_iter(failures); at; at = json_object_iter_next(failures, at))
+        if (json_number_value(json_object_iter_value(at)) > 0)
+            find(findings, PROBLEM, "failed rail",
+                 "Check the cables and the switch's ports at both ends, which the warning in the log names.",
+                 "a connection through %s has failed during these tests", json_object_iter_key(at));
+    tutti_comm_destroy(host);
+    json_decref(sent);
+    json_decref(failures);
+    return status;
+}
+
+/* ---- The verdict ---- */
+
+static void judge_bus(json_t *verdict, size_t bytes, double bus, double rate, double slowest)
+{
+    static const char blame_links[] = "Two ranks alone get no more. Check for shaping (tc qdisc), a narrow PCIe slot "
+                                      "(lspci -vv), a small MTU and other "
+                                      "traffic; TCP may need more ranks on each host to fill a fast port.";
+    static const char blame_crowd[] = "Two ranks alone get more. Give each rank a core of its own, and check for "
+                                      "shared uplinks between the switches; "
+                                      "TUTTI_SWITCH tells the algorithms of those.";
+    double expected = rate > 0 ? rate : slowest;
+    bool is_low = bus < least_efficiency * expected;
+    find(verdict, is_low ? WARNING : FINE, "bus",
+         !is_low                                 ? ""
+         : slowest < least_efficiency * expected ? blame_links
+                                                 : blame_crowd,
+         "an allreduce of %g MiB has a bus bandwidth of %.3g Gbit/s, %.0f%% of the %.3g %s", (double)bytes / (1 << 20),
+         bus, floor(100 * bus / expected), expected,
+         rate > 0 ? "of the slowest host's ports" : "measured on the slowest link");
+}
+
+tutti_status examine_bus(json_t *findings, json_t *verdict, json_t *ports, double slowest, tutti_comm *world)
+{
+    int hosts;
+    free(find_firsts(world, &hosts));
+    size_t bytes = 0;
+    double bandwidth = 0, rate;
+    tutti_status status = hosts > 1 ? measure(world, &bytes, &bandwidth) : TUTTI_OK;
+    if (status != TUTTI_OK || (status = examine_ports(findings, ports, world, &rate)) ||
+        (status = tutti_allreduce(world, &rate, &rate, 1, TUTTI_FLOAT64, TUTTI_MIN, NULL)))
+        return status;
+    if (hosts > 1 && tutti_comm_rank(world) == 0) /* each host must send all but its own part, twice */
+        judge_bus(verdict, bytes, gbits(bandwidth) * 2 * (hosts - 1) / hosts, rate, gbits(slowest));
+    return TUTTI_OK;
+}
