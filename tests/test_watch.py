@@ -1,4 +1,4 @@
-"""Errors that name the culprit, reports of stalls, recovery, and the commands status, top and doctor."""
+"""Errors that name the culprit, reports of stalls, recovery, and the commands status and top."""
 
 import json
 import os
@@ -404,46 +404,3 @@ def test_top_in_a_terminal(build, play, start):
         assert len(re.sub(r"\x1b\[[?\d]*\w", "", line)) < 60
     os.close(ours)
     os.close(theirs)
-
-
-# ---- tutti doctor ----
-
-
-@pytest.mark.asan
-def test_doctor_alone(build, run, tutti):
-    assert "0 problems" in tutti("doctor").stdout
-    result = tutti("doctor", env={"TUTTI_TIMEOUT": "soon"}, check=False)
-    assert result.returncode == 1
-    assert re.search(r"PROBLEM +settings +TUTTI_TIMEOUT", result.stdout)
-
-
-def test_doctor_sees_limits_and_permissions(build, run):
-    text = run("prlimit", "--nofile=40", build / "tests/deny_single_copy", build / "bin/tutti", "doctor").stdout
-    assert re.search(r"warning +limits +a process may open 40 files.*\n.*ulimit -n", text)
-    assert re.search(r"ok +single copy +ranks may not.*\n.*ptrace_scope", text)
-
-
-@pytest.mark.asan
-def test_doctor_compares_settings_that_would_stop_a_job(build, job):
-    doctor = [build / "bin/tutti", "doctor"]
-    result = job(3, *doctor, ":", "env", "TUTTI_ALGO=ring", *doctor, env={"TUTTI_TRANSPORTS": "tcp"}, check=False)
-    assert result.returncode == 1
-    assert re.search(r'PROBLEM +difference +TUTTI_ALGO is "auto" on ranks 0-2 .*, "ring" on rank 3', result.stdout)
-
-
-def test_doctor_names_a_slow_host(build, start):
-    with Bed(3, rate="400mbit") as bed:
-        bed.shape(2, "20mbit")
-        text = bed.start_ranks(start, build / "bin/tutti", "doctor")[0].finish(check=False).stdout
-    assert re.search(r"PROBLEM +slow host +all slow links have host2 \(rank 2\)", text)
-    assert re.search(r"from host2 \(rank 2\) to host0 \(rank 0\): 0.0[12]\d* Gbit/s", text)
-    assert re.search(r"TUTTI_BANDWIDTH=0.[234]", text)
-
-
-def test_doctor_names_a_dead_link(build, start):
-    with Bed(3) as bed:
-        bed.shell(1, f"ip route add blackhole {bed.address(2)}")
-        bed.shell(2, f"ip route add blackhole {bed.address(1)}")
-        text = bed.start_ranks(start, build / "bin/tutti", "doctor")[0].finish(check=False).stdout
-    ends = re.search(r"PROBLEM +dead link .*\(host (\w+), pid \d+\) cannot be reached from host (\w+)", text)
-    assert set(ends.groups()) == {"host1", "host2"}

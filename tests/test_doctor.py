@@ -1,0 +1,289 @@
+"""`tutti doctor`, on hosts whose network hardware is made up of files, and on the stand-in for CUDA's driver."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from beds import Bed
+
+NO_FABRIC = {"TUTTI_TRANSPORTS": "shm,tcp"}
+QUICK = {"TUTTI_TRANSPORTS": "shm"}
+FIGURES = r"[\d.]+ Gbit/s and [\d.]+ us"
+LINK_LOCAL, ROUTABLE = "fe80::2:c903:1:2", "::ffff:10.1.0.7"
+VERSION_1, VERSION_2 = "IB/RoCE v1", "RoCE v2"
+ROCE_GIDS = [(LINK_LOCAL, VERSION_1), (LINK_LOCAL, VERSION_2), (ROUTABLE, VERSION_1), (ROUTABLE, VERSION_2)]
+
+
+@pytest.fixture
+def examine(build, start):
+    """examine(bed, ...) runs the doctor as a job, and returns its report."""
+
+    def examine(bed, env=NO_FABRIC, **options):
+        result = bed.start_ranks(start, build / "bin/tutti", "doctor", env=env, **options)[0].finish(check=False)
+        assert result.returncode == ("PROBLEM" in result.stdout), result.stdout + result.stderr
+        return result.stdout
+
+    return examine
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """fit(bed, host, *parts) gives the host a /sys/class with those files alone."""
+
+    def fit(bed, host, *parts):
+        for name, text in (item for part in parts for item in part.items()):
+            (path := tmp_path / str(host) / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{text}\n")
+        bed.shell(host, f"mount --bind {tmp_path / str(host)} /sys/class")
+
+    return fit
+
+
+def interface(name, megabits, *entries, state="up"):
+    files = {"speed": megabits, "operstate": state} | dict.fromkeys(entries or ["device"], "")
+    return {f"net/{name}/{file}": text for file, text in files.items()}
+
+
+def adapter(name, gids=ROCE_GIDS, node_type="1: CA", port=1, **changes):
+    """As the kernel words them. An empty GID has no type that can be read."""
+    files = {"state": "4: ACTIVE", "phys_state": "5: LinkUp", "rate": "100 Gb/sec (4X EDR)", "link_layer": "Ethernet"}
+    for index, (gid, version) in enumerate([*gids, ("::", None), ("fe80::", None)]):
+        files[f"gids/{index}"] = ipaddress.IPv6Address(gid).packed.hex(":", 2)
+        files |= {f"gid_attrs/types/{index}": version} if version else {}
+    files = {f"ports/{port}/{file}": text for file, text in (files | changes).items()} | {"node_type": node_type}
+    return {f"infiniband/{name}/{file}": text for file, text in files.items()}
+
+
+def findings(text, topic):
+    """{what it says: (level, advice)}. Whatever is not in order must have advice."""
+    found = re.findall(rf"^(\w+) +{topic} +(.*)(?:\n {{22}}(.*))?", text, re.M)
+    assert all(level == "ok" or advice for level, _, advice in found), text
+    return {words: (level, advice) for level, words, advice in found}
+
+
+def levels(text, topic):
+    return {words: level for words, (level, _) in findings(text, topic).items()}
+
+
+# ---- Settings, limits and links ----
+
+
+@pytest.mark.asan
+def test_doctor_alone(build, run):
+    text = run(build / "bin/tutti", "doctor", env=NO_FABRIC).stdout
+    assert "0 problems" in text
+    assert re.findall(rf"^ok +transport +(\w+) has {FIGURES} within a host$", text, re.M) == ["shm", "tcp"]
+    result = run(build / "bin/tutti", "doctor", env={"TUTTI_TIMEOUT": "soon"}, check=False)
+    assert result.returncode == 1
+    assert re.search(r"PROBLEM +settings +TUTTI_TIMEOUT", result.stdout)
+
+
+def test_doctor_sees_limits_and_permissions(build, run):
+    limits = ["prlimit", "--nofile=40", build / "tests/deny_single_copy"]
+    text = run(*limits, build / "bin/tutti", "doctor", env=QUICK).stdout
+    assert re.search(r"warning +limits +a process may open 40 files.*\n.*ulimit -n", text)
+    assert re.search(r"ok +single copy +ranks may not.*\n.*ptrace_scope", text)
+
+
+@pytest.mark.asan
+def test_doctor_compares_settings_that_would_stop_a_job(build, job):
+    doctor = [build / "bin/tutti", "doctor"]
+    result = job(3, *doctor, ":", "env", "TUTTI_ALGO=ring", *doctor, env={"TUTTI_TRANSPORTS": "tcp"}, check=False)
+    assert result.returncode == 1
+    assert re.search(r'PROBLEM +difference +TUTTI_ALGO is "auto" on ranks 0-2 .*, "ring" on rank 3', result.stdout)
+
+
+def test_doctor_names_a_slow_host(examine):
+    with Bed(3, rate="400mbit") as bed:
+        bed.shape(2, "20mbit")
+        text = examine(bed)
+    assert re.search(r"PROBLEM +slow host +all slow links have host2 \(rank 2\)", text)
+    assert re.search(r"from host2 \(rank 2\) to host0 \(rank 0\): 0.0[12]\d* Gbit/s", text)
+    assert re.search(r"TUTTI_BANDWIDTH=0.[234]", text)
+    assert re.search(r"ok +transport +tcp has 0.0[12]\d* Gbit/s and [\d.]+ us between hosts, at worst of 2 pairs", text)
+    assert re.search(r"bus +an allreduce of .* of the 0.0[12]\d* measured on the slowest link", text)
+
+
+def test_doctor_names_a_dead_link(examine):
+    with Bed(3) as bed:
+        bed.shell(1, f"ip route add blackhole {bed.address(2)}")
+        bed.shell(2, f"ip route add blackhole {bed.address(1)}")
+        text = examine(bed)
+    ends = re.search(r"PROBLEM +dead link .*\(host (\w+), pid \d+\) cannot be reached from host (\w+)", text)
+    assert set(ends.groups()) == {"host1", "host2"}
+
+
+# ---- RDMA ----
+
+
+@pytest.mark.asan
+def test_the_state_and_gids_of_each_port(examine, fit):
+    infiniband = {"link_layer": "InfiniBand", "gids": ROCE_GIDS[:1]}
+    with Bed(1) as bed:
+        fit(
+            bed,
+            0,
+            adapter("mlx5_0"),
+            adapter("mlx5_0", port=2, state="1: DOWN", phys_state="2: Polling"),
+            adapter("mlx5_1", state="1: DOWN", phys_state="3: Disabled"),
+            adapter("mlx5_2", state="2: INIT", **infiniband),
+            adapter("mlx5_3", rate="2.5 Gb/sec (1X SDR)", **infiniband),
+            adapter("mlx5_4", gids=ROCE_GIDS[:2]),
+            adapter("mlx5_5", gids=ROCE_GIDS[::2]),
+            adapter("mlx5_6", gids=[]),
+            adapter("irdma0", gids=[], node_type="4: RNIC"),
+        )
+        text = examine(bed, QUICK)
+    found = findings(text, "RDMA")
+    wanted = {
+        "irdma0:1 is active: Ethernet, 100 Gb/sec (4X EDR)": ("ok", ""),
+        "mlx5_0:1 is active: RoCE, 100 Gb/sec (4X EDR)": ("ok", ""),
+        'mlx5_0:2 is not active: its state is "1: DOWN", and its link\'s "2: Polling"': ("warning", "Check its cable"),
+        'mlx5_1:1 is not active: its state is "1: DOWN", and its link\'s "3: Disabled"': ("warning", "Enable it"),
+        'mlx5_2:1 is not active: its state is "2: INIT", and its link\'s "5: LinkUp"': ("warning", "subnet manager"),
+        "mlx5_3:1 is active: InfiniBand, 2.5 Gb/sec (1X SDR)": ("ok", ""),
+        "the best GID of mlx5_4:1 is link-local, which no router passes": ("warning", "an IP address"),
+        "the best GID of mlx5_5:1 is of RoCE v1, which no router passes": ("warning", "an IP address"),
+        "mlx5_6:1 has no GID": ("PROBLEM", "an IP address"),
+    }
+    assert list(found)[:-1] == list(wanted)
+    for words, (level, advice) in wanted.items():
+        assert found[words][0] == level
+        assert advice in found[words][1]
+    assert list(found)[-1].startswith("jobs will use TCP, since ofi is off")
+
+
+@pytest.mark.parametrize(
+    ("index", "level", "flaw"),
+    [
+        (" 2\r", "warning", "is of RoCE v1"),
+        (4, "PROBLEM", "is empty"),
+        pytest.param(1, "warning", "is link-local", marks=pytest.mark.full),
+        pytest.param(5, "PROBLEM", "is empty", marks=pytest.mark.full),
+        pytest.param(200, "PROBLEM", "does not exist", marks=pytest.mark.full),
+    ],
+)
+def test_a_wrong_gid_index_gets_the_right_one(examine, fit, index, level, flaw):
+    with Bed(1) as bed:
+        fit(bed, 0, adapter("mlx5_0"))
+        text = examine(bed, QUICK | {"MCCL_IB_GID_INDEX": index})
+    assert re.search(
+        rf"{level} +RDMA +\w+_GID_INDEX is {int(index)}, but that GID of mlx5_0:1 {flaw}.*\n +Set \w+_GID_INDEX=3,", text
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted"),
+    [
+        ("mlx5_1:1, mlx5_0:2", {"mlx5_0:2": "PROBLEM", "mlx5_1:1": "ok", "mlx5_10:1": "ok"}),
+        ("^=mlx5_1", {"mlx5_0:1": "ok", "mlx5_0:2": "warning", "mlx5_10:1": "ok"}),
+        pytest.param("=mlx5_1", {"mlx5_1:1": "ok"}, marks=pytest.mark.full),
+        ("mlx4", {}),
+    ],
+)
+def test_only_the_ports_that_are_asked_for_count(examine, fit, names, wanted):
+    with Bed(1) as bed:
+        fit(bed, 0, *map(adapter, ["mlx5_0", "mlx5_1", "mlx5_10"]), adapter("mlx5_0", port=2, state="1: DOWN"))
+        text = examine(bed, QUICK | {"NCCL_IB_HCA": names})
+    assert {words.split()[0]: level for words, level in levels(text, "RDMA").items() if words[:3] == "mlx"} == wanted
+    assert ("leaves none of this host's 4 RDMA ports" in text) == (not wanted)
+
+
+# ---- CUDA ----
+
+
+@pytest.fixture
+def cuda(build, run):
+    """cuda(**variables) gives the finding on the stand-in, and cuda.toolkit is the kernels' version in its terms."""
+    if not (build / "tests/driver/libcuda.so.1").exists():
+        pytest.skip("the stand-in is built only where there is a CUDA toolkit")
+    env = QUICK | {"LD_LIBRARY_PATH": build / "tests/driver", "TUTTI_DEVICE": "cuda"}
+
+    def cuda(**variables):
+        result = run(build / "bin/tutti", "doctor", env=env | variables, check=False)
+        [(words, level)] = levels(result.stdout, "CUDA").items()
+        assert result.returncode == (level == "PROBLEM")
+        return f"{level}: {words}"
+
+    cuda.toolkit = json.loads(run(build / "bin/tutti", "info", "--json", env=env).stdout)["devices"]["cuda toolkit"]["value"]
+    return cuda
+
+
+def test_the_version_of_the_cuda_driver(cuda):
+    assert cuda(STANDIN_VERSION=99010) == "ok: the driver is for CUDA 99.1"
+    assert cuda(STANDIN_VERSION=11080).startswith("PROBLEM: the driver is for CUDA 11.8, and Tutti needs 1")
+    assert re.match(r"warning: .* no GPU can be used: .*no CUDA-capable device", cuda(STANDIN_DEVICES=0))
+    if cuda.toolkit != "12.0":
+        level = "warning" if cuda.toolkit.startswith("12.") else "PROBLEM"
+        wanted = f"{level}: the driver is for CUDA 12.0, but the kernels were built with {cuda.toolkit}"
+        assert cuda(STANDIN_VERSION=12000) == wanted
+
+
+# ---- Transports ----
+
+
+def test_each_transport_that_can_be_had(build, run, examine):
+    with Bed(2) as bed:
+        components = json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json").stdout)["components"]
+        text = examine(bed, {}, per_host=2)
+    wanted = [name for name in ("shm", "tcp", "ofi", "ucx") if components.get(name, {}).get("value") == "on"]
+    assert re.findall(rf"^ok +transport +(\w+) has {FIGURES} (within|between)", text, re.M) == [
+        (name, "within" if name == "shm" else "between") for name in wanted
+    ]
+
+
+def test_a_transport_that_crashes_is_named(build, start):
+    def kill_players():
+        doctor = start(build / "bin/tutti", "doctor", env=NO_FABRIC)
+        while doctor.poll() is None:
+            for pid in doctor.family():
+                with contextlib.suppress(OSError):
+                    if b"--play\0tcp" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                        os.kill(pid, signal.SIGKILL)
+        return doctor.output()
+
+    text = next(text for _ in range(10) if "PROBLEM" in (text := kill_players()))
+    assert re.search(r"ok +transport +shm has", text)
+    assert re.search(r"PROBLEM +transport +tcp fails on \S+: the process that tried it was killed by signal 9", text)
+
+
+def test_a_tight_range_of_ports_is_no_problem(examine):
+    with Bed(1) as bed:
+        text = examine(bed, {"TUTTI_TRANSPORTS": "tcp", "TUTTI_PORT_RANGE": "50000-50000"})
+    [(words, level)] = levels(text, "transport").items()
+    assert (level, words.split(":")[0]) == ("warning", "tcp was not tried on host0")
+
+
+# ---- The choice of interfaces, and the bus bandwidth ----
+
+
+@pytest.mark.asan
+def test_a_faster_interface_that_a_job_would_not_use(examine, fit):
+    with Bed(1) as bed:
+        bed.shell(0, "ip link add fast0 up type veth peer fast1; ip link set fast1 up; ip address add 10.9.0.1/24 dev fast0")
+        fit(
+            bed,
+            0,
+            interface("eth0", 1000),
+            interface("fast0", 25000),
+            interface("fast1", 10000, "lower_member"),
+            interface("member", 10000, "device", "upper_fast1"),
+            interface("unplugged", 100000, state="down"),
+            interface("veth0", 10000, "brport"),
+            interface("virtio0", -1),
+            adapter("mlx5_0"),
+        )
+        text = examine(bed, QUICK | {"TUTTI_SOCKET_IFNAME": "eth"})
+    assert levels(text, "slow choice") == {
+        f"eth0 is chosen, with 1 Gbit/s, though {rest}": "warning"
+        for rest in (
+            "fast0 has 25: left out by TUTTI_SOCKET_IFNAME",
+            "fast1 has 10: it has no address",
+            "mlx5_0:1 has 100: ofi and ucx are off",
+        )
+    }
