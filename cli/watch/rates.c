@@ -246,7 +246,7 @@ void frame_add_job(const tutti_job *job, void *context)
 {
     enum { FIXED_LINES = 3 + 2 * RAILS + 1 };
     struct frame *frame = context;
-    struct tally tally = {frame};
+    struct tally tally = {.frame = frame};
     for (int kind = 0; kind < TABLES; kind++)
         tally.tables[kind].index = json_object();
     for (size_t i = 0; i < job->rank_count; i++)
