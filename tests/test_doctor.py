@@ -173,7 +173,8 @@ def test_a_wrong_gid_index_gets_the_right_one(examine, fit, index, level, flaw):
         fit(bed, 0, adapter("mlx5_0"))
         text = examine(bed, QUICK | {"MCCL_IB_GID_INDEX": index})
     assert re.search(
-        rf"{level} +RDMA +\w+_GID_INDEX is {int(index)}, but that GID of mlx5_0:1 {flaw}.*\n +Set \w+_GID_INDEX=3,", text
+        rf"{level} +RDMA +MCCL_IB_GID_INDEX is {int(index)}, but that GID of mlx5_0:1 {flaw}.*\n +Set MCCL_IB_GID_INDEX=3,",
+        text,
     )
 
 
@@ -210,7 +211,9 @@ def cuda(build, run):
         assert result.returncode == (level == "PROBLEM")
         return f"{level}: {words}"
 
-    cuda.toolkit = json.loads(run(build / "bin/tutti", "info", "--json", env=env).stdout)["devices"]["cuda toolkit"]["value"]
+    cuda.toolkit = json.loads(run(build / "bin/tutti", "info", "--json", env=env).stdout)["devices"]["cuda toolkit"][
+        "value"
+    ]
     return cuda
 
 
@@ -265,7 +268,9 @@ def test_a_tight_range_of_ports_is_no_problem(examine):
 @pytest.mark.asan
 def test_a_faster_interface_that_a_job_would_not_use(examine, fit):
     with Bed(1) as bed:
-        bed.shell(0, "ip link add fast0 up type veth peer fast1; ip link set fast1 up; ip address add 10.9.0.1/24 dev fast0")
+        bed.shell(
+            0, "ip link add fast0 up type veth peer fast1; ip link set fast1 up; ip address add 10.9.0.1/24 dev fast0"
+        )
         fit(
             bed,
             0,

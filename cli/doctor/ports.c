@@ -89,15 +89,17 @@ struct setting {
     const char *name, *value;
 };
 
-/* Under whichever of Tutti's, NCCL's and MCCL's names it is set. */
+/* Under the name that the user gave it. Tutti's own comes first among the facts, with the value that counts. */
 static struct setting find_setting(json_t *facts, const char *suffix)
 {
+    struct setting found = {"", ""};
     for (void *at = json_object_iter(facts); at; at = json_object_iter_next(facts, at)) {
-        const char *name = json_object_iter_key(at), *tail = strchr(name, '_');
-        if (tail && strcmp(tail + 1, suffix) == 0 && *cli_json_text(facts, name))
-            return (struct setting){name, cli_json_text(facts, name)};
+        const char *name = json_object_iter_key(at), *tail = strchr(name, '_'), *value = cli_json_text(facts, name);
+        if (tail && strcmp(tail + 1, suffix) == 0 && *value &&
+            (!*found.value || (!getenv(found.name) && strcmp(value, found.value) == 0)))
+            found = (struct setting){name, value};
     }
-    return (struct setting){"", ""};
+    return found;
 }
 
 /* The list is like "mlx5_0:1,mlx5_1", of prefixes. A leading ^ excludes them, and = asks for exact names. */
