@@ -172,10 +172,9 @@ def test_a_wrong_gid_index_gets_the_right_one(examine, fit, index, level, flaw):
     with Bed(1) as bed:
         fit(bed, 0, adapter("mlx5_0"))
         text = examine(bed, QUICK | {"MCCL_IB_GID_INDEX": index})
-    assert re.search(
-        rf"{level} +RDMA +MCCL_IB_GID_INDEX is {int(index)}, but that GID of mlx5_0:1 {flaw}.*\n +Set MCCL_IB_GID_INDEX=3,",
-        text,
-    )
+    [found] = [finding for words, finding in findings(text, "RDMA").items() if "GID of" in words]
+    assert found == (level, "Set MCCL_IB_GID_INDEX=3, or unset it.")
+    assert f"MCCL_IB_GID_INDEX is {int(index)}, but that GID of mlx5_0:1 {flaw}" in text
 
 
 @pytest.mark.parametrize(
