@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -291,3 +292,56 @@ def test_a_faster_interface_that_a_job_would_not_use(examine, fit):
             "mlx5_0:1 has 100: ofi and ucx are off",
         )
     }
+
+
+def bus(text):
+    """The finding's level, the percentage, the link's rate and the advice."""
+    [(words, (level, advice))] = findings(text, "bus").items()
+    figures = re.fullmatch(
+        r".* bandwidth of ([\d.]+) Gbit/s, (\d+)% of the ([\d.]+) of the slowest host's ports", words
+    )
+    assert float(figures[1]) / float(figures[3]) == pytest.approx(int(figures[2]) / 100, abs=0.02)
+    assert (level == "ok") == (int(figures[2]) >= 80)
+    return level, int(figures[2]), float(figures[3]), advice
+
+
+def test_the_bus_bandwidth_is_held_against_all_rails(examine, fit):
+    """The ports claim half of what they can carry, so that a busy machine passes too."""
+    with Bed(2, rate="100mbit", rails=2) as bed:
+        for host, claimed in enumerate([25, 50]):
+            fit(bed, host, interface("eth0", claimed), interface("eth1", claimed))
+        text = examine(bed, per_host=2)
+    level, _, rate, _ = bus(text)
+    assert (level, rate) == ("ok", 0.05)
+    assert not re.search("slow choice|idle rail|failed rail", text)
+
+
+@pytest.mark.asan
+def test_a_low_bus_bandwidth_and_ports_that_carry_nothing(examine, fit):
+    with Bed(2, rate="100mbit", rails=3) as bed:
+        bed.cut(1, 1)
+        bed.cut(1, 2)
+        fit(bed, 0, interface("eth0", 200), interface("eth1", 200), interface("eth2", 100))
+        fit(bed, 1, interface("eth0", 200), interface("eth1", 100), interface("eth2", 1000))
+        text = examine(bed)
+    level, percent, rate, advice = bus(text)
+    assert (level, rate) == ("warning", 0.2)
+    assert percent < 60
+    assert "tc qdisc" in advice
+    assert list(findings(text, "idle rail")) == [
+        "rank 0 (host host0): eth1 has carried nothing, though it is as fast as eth0"
+    ]
+    assert list(findings(text, "slow choice")) == [
+        "rank 1 (host host1): eth0 is chosen, with 0.2 Gbit/s, though eth2 has 1: it has carried nothing"
+    ]
+
+
+@pytest.mark.full
+def test_a_rail_that_fails_under_the_doctor(build, start):
+    with Bed(2, rate="20mbit", rails=2) as bed:
+        doctor = bed.start_ranks(start, build / "bin/tutti", "doctor", env=NO_FABRIC)[0]
+        while " network " not in doctor.output() and doctor.poll() is None:
+            time.sleep(0.01)
+        bed.cut(1, 1)
+        text = doctor.finish(check=False).stdout
+    assert re.search(r"PROBLEM +failed rail +.*a connection through eth1 has failed", text)

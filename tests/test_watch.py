@@ -317,6 +317,47 @@ def test_status_and_top_reach_other_hosts(build, start, status):
         assert [rank["state"] for rank in answer["ranks"]][4:] == ["silent"] * 2
 
 
+@pytest.mark.asan
+def test_a_rail_that_is_down_and_then_rejoins(build, start):
+    with Bed(3, rails=2) as bed:
+
+        def there(*words):
+            return start(*bed.on(0), build / "bin/tutti", *words).finish().stdout
+
+        def rails():
+            [job] = json.loads(there("status", "--json"))["jobs"]
+            return {(rail["host"], rail["interface"]): rail for rail in job["rails"]}
+
+        def await_peers(name):
+            wanted = {(host, f"eth{rail}"): [] for host in ("host0", "host1", "host2") for rail in (0, 1)}
+            if name:
+                wanted |= {
+                    ("host0", "eth1"): ["host2"],
+                    ("host1", "eth1"): ["host2"],
+                    ("host2", "eth1"): ["host0", "host1"],
+                }
+            until(lambda: {key: sorted(rail[name or "down_to"]) for key, rail in rails().items()} == wanted, rails)
+
+        def faults(*words):
+            return re.findall(r"^rail (\w+): (\w+ of \w+) \(tcp\), to (?:host\d(?:, )?)+", there(*words), re.M)
+
+        ranks = bed.start_ranks(start, build / "tests/patient", "work", per_host=2)
+        until(lambda: all("ready" in rank.output() for rank in ranks))
+        await_peers(None)
+        assert not faults("status")
+        for change, state in ((bed.cut, "down"), (bed.heal, "rejoined")):
+            change(2, 1)
+            await_peers(f"{state}_to")
+            assert rails()["host2", "eth1"]["state"] == state
+            assert faults("status") == [(state, "eth1 of host2")]
+            assert faults("status", "--all") == [(state, f"eth1 of host{host}") for host in range(3)]
+            frame = there("top", "--frames", 1, "--interval", 0.2)
+            assert f"\nrail {state}: eth1 of host2 (tcp), to " in frame
+            assert re.search(rf"^tcp +host2 +eth1 +{state} ", frame, re.M)
+            assert re.search(r"^tcp +host2 +eth0 +up ", frame, re.M)
+        assert not any(told(rank.output()) for rank in ranks)
+
+
 def test_other_users_get_nothing(build, play, start):
     """A socket of the test's takes the command's question, and puts it to a rank as each of two users."""
     if os.geteuid():
