@@ -47,8 +47,9 @@ static __attribute__((cold)) tutti_status await_cause(tutti_comm *comm, const st
 /* On a busy core, the time to sleep can come after a few looks. The service thread leaves all work to a sleeper. */
 static enum progress attend_to_others(const tutti_comm *comm, unsigned looks, const struct waiter *waiter)
 {
-    if (comm->team.host_count == 1)
-        return looks < LOOKS_ALONE && !waiter->ticket ? PROGRESS_NONE : engine_progress();
+    if (comm->team.host_count == 1) /* a rank that is late may be waiting for a task's answer */
+        return looks < LOOKS_ALONE && !waiter->ticket && !load_relaxed(&serving_count) ? PROGRESS_NONE
+                                                                                       : engine_progress();
     engine_note_caller(); /* its own steps poll the links */
     return load_relaxed(&queued_count) || load_relaxed(&task_count) ? engine_progress() : PROGRESS_NONE;
 }
