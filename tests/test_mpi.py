@@ -323,6 +323,17 @@ def test_a_generalized_request_is_complete_at_once_though_another_thread_polls(j
     job(1, executable)
 
 
+def test_the_first_nonblocking_collective_goes_on_while_a_rank_computes(job, program, tmp_path):
+    executable = program("""
+        MPI_Request request;
+        MPI_Iallreduce(&size, out, 1, MPI_INT, MPI_SUM, ALL, &request);
+        while (rank == 0 && access("done", F_OK) != 0)
+            usleep(1000);
+        MPI_Wait(&request, &status);
+        assert(out[0] == 4 && fopen("done", "w"))""")
+    job(2, executable, cwd=tmp_path)
+
+
 def test_queries_and_profiling_with_no_launcher(run, program):
     executable = program(
         r"""
@@ -388,6 +399,12 @@ def test_unlike_calls_are_reported(job, program):
     assert result.returncode == 40
     assert "sum" in result.stderr
     assert "max" in result.stderr
+
+
+def test_a_nonblocking_collective_that_a_rank_never_joins_names_it(job, program):
+    executable = program("MPI_Request r; if (rank) pause(); MPI_Ibarrier(ALL, &r); MPI_Wait(&r, &status)")
+    result = job(2, executable, env={"TUTTI_TIMEOUT": 0.5}, check=False)
+    assert re.search("rank 0: MPI_Wait: .*rank 1", result.stderr)
 
 
 def test_the_deadline_is_the_one_that_is_set(job, program):

@@ -12,6 +12,12 @@ static const char *const assertions[] = {"mpi_assert_no_any_tag", "mpi_assert_no
 static void comm_close(void *any)
 {
     struct comm *comm = any;
+    struct sideline *sideline = &comm->sideline;
+    tutti_comm_destroy(sideline->engine);
+    if (sideline->released == sideline->deferred) /* or else its request keeps the sideline for those that look at it */
+        tutti_wait(sideline->making);
+    sideline->engine = NULL;
+    sideline->making = NULL;
     tutti_comm_destroy(comm->engine);
     comm->engine = NULL;
 }
@@ -74,6 +80,8 @@ void comms_close_world(void)
 {
     *object_slot(world.object.handle) = *object_slot(self.object.handle) = NULL;
     comm_close(&self);
+    world.engine = NULL; /* which is the process's */
+    comm_close(&world);
 }
 
 void comms_close_all(void)
@@ -370,6 +378,19 @@ int tag_of_string(const char *text, uint32_t salt)
     while (*text)
         hash = (hash ^ (unsigned char)*text++) * 16777619U;
     return (int)(TUTTI_PRIVATE_TAGS + hash % TUTTI_PRIVATE_TAGS);
+}
+
+/* Unlike a dup, a subset has no place in the order of the parent's collectives. */
+int comm_open_sideline(struct comm *comm)
+{
+    struct sideline *sideline = &comm->sideline;
+    if (sideline->engine)
+        return MPI_SUCCESS;
+    struct group *all = group_create_range(0, tutti_comm_size(comm->engine));
+    int error = engine_result(tutti_comm_subset(comm->engine, all->members, all->size, tag_of_string("sideline", 1),
+                                                &sideline->engine, &sideline->making));
+    object_release(all);
+    return error;
 }
 
 int mpi_comm_create_from_group(struct group *group, const char *stringtag, struct info *info,

@@ -50,6 +50,15 @@ enum {
     TAG_LEADERS = TAG_TREE + TAG_RANGE,
 };
 
+/* Where nonblocking collectives run. MPI wants all collectives in one order, but in other libraries a nonblocking one
+ * may pass a blocking one, and programs have come to count on it. */
+struct sideline {
+    tutti_comm *engine; /* NULL until the first of them */
+    tutti_request *making;
+    uint64_t deferred;         /* how many were called before it was made, or behind those */
+    _Atomic uint64_t released; /* how many of them have started */
+};
+
 /* An intercommunicator is one communicator of the engine with both groups in it, one after the other. */
 struct comm {
     struct object object;
@@ -63,6 +72,7 @@ struct comm {
     struct info *hints;          /* or NULL */
     struct backlog *buffer;      /* for buffered sends, or NULL */
     unsigned trees;              /* started so far; see tree.c */
+    struct sideline sideline;
 };
 
 /* Takes over the references to both groups. `remote` is NULL for an intracommunicator. */
@@ -70,6 +80,9 @@ struct comm *comm_create(tutti_comm *engine, struct group *group, struct group *
 
 /* The same with the parent's error handler. */
 struct comm *comm_derive(struct comm *parent, tutti_comm *engine, struct group *group, struct group *remote);
+
+/* Starts to make the sideline, unless that has been done. It waits for no other rank. */
+int comm_open_sideline(struct comm *comm);
 
 int comm_require_intra(const struct comm *comm, const char *argument);
 int comm_check_rank(const struct comm *comm, int rank, const char *argument);

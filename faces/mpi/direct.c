@@ -15,12 +15,16 @@ struct direct {
     struct fold fold; /* its operator is held */
     tutti_type type;
     struct data result; /* where `recv`, which is then on the heap, goes in the end; or all zero */
+
+    /* Of one that has to wait for the sideline. */
+    uint64_t turn;
+    tutti_request *pending;
 };
 
-static tutti_status start_reduction(struct direct *call, const void *send, void *recv, int flags, tutti_op op)
+static tutti_status start_reduction(struct direct *call, const void *send, void *recv, int flags, tutti_op op,
+                                    tutti_request **pending)
 {
     tutti_comm *engine = call->request.engine;
-    tutti_request **pending = call->request.is_blocking ? NULL : &call->request.parts->pending;
     size_t count = call->bytes / tutti_type_size(call->type);
     tutti_type type = call->type | flags;
     switch (call->kind) {
@@ -34,10 +38,9 @@ static tutti_status start_reduction(struct direct *call, const void *send, void 
     }
 }
 
-static tutti_status start_copy(struct direct *call, const void *send, void *recv, int flags)
+static tutti_status start_copy(struct direct *call, const void *send, void *recv, int flags, tutti_request **pending)
 {
     tutti_comm *engine = call->request.engine;
-    tutti_request **pending = call->request.is_blocking ? NULL : &call->request.parts->pending;
     tutti_type type = TUTTI_UINT8 | flags;
     size_t bytes = call->bytes;
     int root = call->root;
@@ -106,25 +109,62 @@ static int copy_twin(struct direct *call, bool sends)
 
 /* ---- The request ---- */
 
-static int direct_start(struct request *request)
+static tutti_status issue(struct direct *call, tutti_request **pending)
 {
-    struct direct *call = (struct direct *)request;
-    if (call->send_twin)
-        TRY(copy_twin(call, true));
     bool in_place = call->send.origin == call->recv.origin && call->send.type == call->recv.type;
     const void *send = data_buffer(in_place ? &call->recv : &call->send);
     void *recv = data_buffer(&call->recv);
     int flags = data_flag(&call->send, TUTTI_PACKED_SEND) | data_flag(&call->recv, TUTTI_PACKED_RECV);
     struct fold *fold = &call->fold;
     if (!fold->op)
-        return engine_result(start_copy(call, send, recv, flags));
+        return start_copy(call, send, recv, flags, pending);
     if (fold->is_native)
-        return engine_result(start_reduction(call, send, recv, flags, fold->op->code));
+        return start_reduction(call, send, recv, flags, fold->op->code, pending);
     tutti_op op;
-    TRY(engine_result(tutti_op_create(&op, fold_streams, fold, fold->operand_bytes, fold->op->is_commutative)));
-    int error = engine_result(start_reduction(call, send, recv, flags, op));
+    tutti_status status = tutti_op_create(&op, fold_streams, fold, fold->operand_bytes, fold->op->is_commutative);
+    if (status != TUTTI_OK)
+        return status;
+    status = start_reduction(call, send, recv, flags, op, pending);
     tutti_op_destroy(op);
-    return error;
+    return status;
+}
+
+static tutti_status deferred_step(void *context)
+{
+    struct direct *call = context;
+    struct sideline *sideline = &call->request.comm->sideline;
+    if (sideline->released == call->turn && tutti_comm_status(call->request.engine) != TUTTI_PENDING) {
+        tutti_status status = issue(call, &call->pending);
+        sideline->released++;
+        if (status != TUTTI_OK)
+            return status;
+    }
+    return sideline->released > call->turn && tutti_is_complete(call->pending) ? tutti_wait(call->pending)
+                                                                               : TUTTI_PENDING;
+}
+
+static int start_on_sideline(struct direct *call, tutti_request **pending)
+{
+    struct sideline *sideline = &call->request.comm->sideline;
+    TRY(comm_open_sideline(call->request.comm));
+    call->request.engine = sideline->engine;
+    if (sideline->released == sideline->deferred && tutti_comm_status(sideline->engine) != TUTTI_PENDING)
+        return engine_result(issue(call, pending));
+    call->turn = sideline->deferred;
+    TRY(engine_result(tutti_task_serve(deferred_step, call, pending)));
+    sideline->deferred++;
+    return MPI_SUCCESS;
+}
+
+static int direct_start(struct request *request)
+{
+    struct direct *call = (struct direct *)request;
+    tutti_request **pending = request->is_blocking ? NULL : &request->parts->pending;
+    if (call->send_twin)
+        TRY(copy_twin(call, true));
+    if (request->is_blocking || request->is_persistent || tutti_comm_size(request->engine) == 1)
+        return engine_result(issue(call, pending));
+    return start_on_sideline(call, pending);
 }
 
 static int direct_finish(struct request *request)

@@ -136,6 +136,7 @@ static void *serve(void *unused)
 {
     struct waiter waiter = {0};
     double last_caller = 0, last_work = -brisk_seconds;
+    is_library_thread = true;
     for (engine_lock(); !service.must_stop; engine_lock()) {
         loop_dispatch(LOOP_CONTROL);
         loop_fire_timers();

@@ -97,9 +97,9 @@ static void start(tutti_request *request, bool is_awaited)
 
     /* Peers need not wait for this rank's next call to get its part. */
     if (!is_awaited && request->kind == REQUEST_COLLECTIVE)
-        queue_drive(request->comm, false);
+        queue_drive(request->comm, is_library_thread);
     else if (!is_awaited && request->kind == REQUEST_GROUP)
-        queues_drive(false);
+        queues_drive(is_library_thread);
     if (!is_awaited && (link_is_busy() || !queues_are_empty()))
         engine_expect_work();
     engine_unlock();

@@ -181,6 +181,22 @@ void check_progress(void)
         MPI_Send(NULL, 0, MPI_INT, peer, 0, WORLD);
     CHECK(sums[0][99] == size && sums[1][99] == size && sums[2][99] == size);
 
+    /* A nonblocking collective may pass a blocking one, the first on a communicator too. */
+    MPI_Comm fresh;
+    MPI_Comm_dup(WORLD, &fresh);
+    for (int early = 0; early < size; early++) {
+        sums[0][0] = sums[1][0] = rank + 1;
+        if (rank != early)
+            MPI_Barrier(fresh);
+        MPI_Iallreduce(MPI_IN_PLACE, sums[0], 1, MPI_INT, MPI_MAX, fresh, &requests[0]);
+        MPI_Ibcast(sums[1], 1, MPI_INT, early, fresh, &requests[1]);
+        if (rank == early)
+            MPI_Barrier(fresh);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        CHECK(sums[0][0] == size && sums[1][0] == early + 1);
+    }
+    MPI_Comm_free(&fresh);
+
     /* Persistent collectives may start in any order. */
     for (int i = 0; i < 2; i++)
         MPI_Allreduce_init(MPI_IN_PLACE, sums[i], 1, MPI_INT, i ? MPI_MAX : MPI_SUM, WORLD, MPI_INFO_NULL,
