@@ -194,6 +194,23 @@ void check_windows(void)
 
 enum { TURNS = 60 };
 
+/* Rank 0 reads until rank 2 has read too, which asks only once rank 1 waits to write. */
+static void check_readers_pass_a_writer(MPI_Win win)
+{
+    MPI_Barrier(WORLD);
+    if (rank == 0)
+        MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, win);
+    MPI_Barrier(WORLD);
+    if (rank == 2)
+        sleep_for(0.01);
+    if (rank == 1 || rank == 2)
+        MPI_Win_lock(rank == 1 ? MPI_LOCK_EXCLUSIVE : MPI_LOCK_SHARED, 0, 0, win);
+    if (rank == 0 || rank == 2)
+        MPI_Sendrecv(NULL, 0, MPI_INT, 2 - rank, 0, NULL, 0, MPI_INT, 2 - rank, 0, WORLD, MPI_STATUS_IGNORE);
+    if (rank <= 2)
+        MPI_Win_unlock(0, win);
+}
+
 /* Writers add to two counters by plain gets and puts, and readers never find them apart. */
 void check_locks(void)
 {
@@ -214,6 +231,8 @@ void check_locks(void)
         }
         MPI_Barrier(WORLD);
         CHECK(rank || *(int *)window.memory == size * TURNS);
+        if (size > 2)
+            check_readers_pass_a_writer(window.win);
         window_free(&window);
     }
 }

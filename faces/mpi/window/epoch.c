@@ -1,6 +1,8 @@
 /* When a rank may access a window, and how its accesses are completed: fences, post and start, locks and flushes. */
 #include "window.h"
 
+#include <math.h>
+
 static int check_mode(int mode, int allowed)
 {
     return mode & ~allowed ? fail(MPI_ERR_ASSERT, "assert is %d, which has a bit that this call does not take", mode)
@@ -175,8 +177,21 @@ bool lock_give(struct control *control, bool is_exclusive)
 }
 
 /* Lets go of the mutex while it waits, if asked to: another thread may have to unlock another target meanwhile. */
+static tutti_status await_grant(struct win *win, tutti_request *grant, double seconds, bool lets_go)
+{
+    if (lets_go)
+        win_leave(win, MPI_SUCCESS);
+    tutti_status status = tutti_wait_for(grant, seconds);
+    if (lets_go)
+        win_enter(win);
+    return status;
+}
+
+/* A reader queues behind a writer, which would otherwise starve. But not for long: the readers that keep that writer
+ * out may be waiting for this one, as two MPI_Win_lock_all on different hosts can. */
 static int acquire(struct win *win, int rank, bool lets_go)
 {
+    static const double patience = 0.01; /* in seconds */
     struct target *target = &win->targets[rank];
     tutti_request *grant;
     target->lock = HELD;
@@ -184,13 +199,14 @@ static int acquire(struct win *win, int rank, bool lets_go)
         return MPI_SUCCESS;
     TRY(engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_GRANT, NULL, &grant)));
     int error = order_send(win, rank, (struct order){LOCK, target->is_exclusive}, NULL, NULL, NULL, 0);
+    tutti_status status = error || target->is_exclusive ? TUTTI_PENDING : await_grant(win, grant, patience, lets_go);
+    if (status != TUTTI_PENDING)
+        return engine_result(status);
+    if (!error && !target->is_exclusive)
+        error = order_send(win, rank, (struct order){JUMP_QUEUE}, NULL, NULL, NULL, 0);
     if (error)
         tutti_cancel(grant);
-    if (lets_go)
-        win_leave(win, MPI_SUCCESS);
-    tutti_status status = tutti_wait(grant);
-    if (lets_go)
-        win_enter(win);
+    status = await_grant(win, grant, INFINITY, lets_go);
     return error ? error : engine_result(status);
 }
 

@@ -44,6 +44,18 @@ static bool grant(struct server *server, tutti_status *status)
     return true;
 }
 
+/* The rank may have been granted the lock meanwhile. */
+static void put_first(struct server *server, int rank)
+{
+    for (int place = 1; place < server->queue_length; place++) {
+        struct waiter waiter = server->queue[place];
+        if (waiter.rank != rank)
+            continue;
+        memmove(server->queue + 1, server->queue, (size_t)place * sizeof waiter);
+        *server->queue = waiter;
+    }
+}
+
 /* The origin has checked the range of any but a dynamic window. */
 static bool find_place(struct server *server)
 {
@@ -101,6 +113,7 @@ static tutti_status carry_out(struct server *server, int rank)
         server->queue[server->queue_length++] = (struct waiter){rank, server->order.is_exclusive};
         control->lock |= LOCK_HAS_QUEUE; /* whoever gives up the lock after this sends RETRY_LOCKS */
         return TUTTI_OK;
+    case JUMP_QUEUE: put_first(server, rank); /* fall through */
     case RETRY_LOCKS: return TUTTI_OK;
     case UNLOCK: lock_give(control, server->order.is_exclusive); /* fall through */
     case FLUSH:

@@ -32,7 +32,7 @@ struct target {
 
 /* An order's message is this, then its runs, and then its data unless that is a message of its own. */
 struct order {
-    enum verb { PUT, GET, UPDATE, FETCH_AND_UPDATE, SWAP_IF_EQUAL, FLUSH, LOCK, UNLOCK, RETRY_LOCKS } verb;
+    enum verb { PUT, GET, UPDATE, FETCH_AND_UPDATE, SWAP_IF_EQUAL, FLUSH, LOCK, JUMP_QUEUE, UNLOCK, RETRY_LOCKS } verb;
     bool is_exclusive; /* of a lock */
     uint32_t op, type; /* the handles of an update's predefined ones */
     size_t run_count, bytes;
