@@ -1,7 +1,9 @@
 #include "disk.h"
 
 #include <errno.h>
+#include <linux/magic.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 struct disk disk;
@@ -30,6 +32,14 @@ ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset)
 ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset)
 {
     return call(SYS_pwrite64, fd, (uintptr_t)buf, n, offset);
+}
+
+int fstatfs(int fildes, struct statfs *buf)
+{
+    int result = (int)syscall(SYS_fstatfs, fildes, buf);
+    if (disk.is_remote)
+        buf->f_type = NFS_SUPER_MAGIC;
+    return result;
 }
 
 void file_store(const void *bytes, size_t length)

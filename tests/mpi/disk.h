@@ -1,4 +1,4 @@
-/* This program has its own pread() and pwrite(), which the library then calls. They count, and can misbehave. */
+/* This program has its own pread(), pwrite() and fstatfs(), which the library calls. They count, and can misbehave. */
 #ifndef DISK_H
 #define DISK_H
 
@@ -8,6 +8,7 @@
 
 extern struct disk {
     atomic_bool is_fitful; /* calls are cut short, or interrupted */
+    atomic_bool is_remote; /* it claims to be NFS */
     atomic_long full_from; /* the offset from which writes find no space; 0 for none */
     atomic_long calls, largest_call;
 } disk;

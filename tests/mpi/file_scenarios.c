@@ -1,6 +1,7 @@
 /* What random accesses do not reach: pointers, errors, the number of system calls, and representations. */
 #include "disk.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -175,6 +176,15 @@ void check_file_calls(void)
     for (size_t i = 0; i < length; i++)
         CHECK(found[i] == i % (size_t)size + 1);
     free(found);
+
+    /* The last rank writes with no lock, so even the host that has the disk must leave the gaps alone. */
+    disk.is_remote = rank == size - 1;
+    file = file_open(WORLD, NULL);
+    set_striped_view(file, MPI_BYTE, 1, 2 * size, "native");
+    disk.calls = disk.largest_call = 0;
+    FINE(MPI_File_write_at(file, 0, data, 100, MPI_BYTE, IGNORED));
+    CHECK(disk.calls == 100 && disk.largest_call == 1);
+    FINE(MPI_File_close(&file));
     free(data);
 }
 
@@ -206,8 +216,14 @@ static int one_byte_each(MPI_Datatype type, MPI_Aint *extent, void *state)
     return type != MPI_INT || state != &disk;
 }
 
+static int locked_portions;
+
 static int narrow(void *memory, MPI_Datatype type, int count, void *stored, MPI_Offset first, void *state)
 {
+    struct flock lock = {.l_type = F_WRLCK};
+    int descriptor = open(PATH, O_RDONLY);
+    CHECK(fcntl(descriptor, F_OFD_GETLK, &lock) == 0 && close(descriptor) == 0);
+    locked_portions += lock.l_type != F_UNLCK;
     for (int i = 0; i < count; i++)
         ((char *)stored)[i] = (char)((int *)memory)[first + i];
     return type != MPI_INT || state != &disk;
@@ -245,6 +261,16 @@ void check_representations(void)
     CHECK(extent == 12);
     MPI_Type_free(&spaced);
 
+    /* A part of an array that is empty still has the array's bounds. */
+    MPI_Datatype empty;
+    MPI_Type_create_darray(4, 3, 1, (int[]){3}, (int[]){MPI_DISTRIBUTE_BLOCK}, (int[]){MPI_DISTRIBUTE_DFLT_DARG},
+                           (int[]){4}, MPI_ORDER_C, MPI_LONG, &empty);
+    MPI_Type_create_hvector(2, 2, 100, empty, &spaced);
+    FINE(MPI_File_get_type_extent(file, spaced, &extent));
+    CHECK(extent == 100 + 2 * 3 * 4);
+    MPI_Type_free(&spaced);
+    MPI_Type_free(&empty);
+
     FINE(MPI_Register_datarep("narrow", widen, narrow, one_byte_each, &disk));
     check_error(MPI_Register_datarep("narrow", widen, narrow, one_byte_each, NULL), MPI_ERR_DUP_DATAREP, "narrow");
     int *values = allocate(COUNT, sizeof *values), own_count = rank ? 10 : COUNT;
@@ -257,6 +283,12 @@ void check_representations(void)
     found = file_load(&length);
     for (int i = 0; i < own_count; i++)
         CHECK(values[i] == (i + rank) % 251 && found[i * size + rank] == values[i]);
+
+    /* In atomic mode, no other access comes between the portions. */
+    locked_portions = 0;
+    FINE(MPI_File_set_atomicity(file, true));
+    FINE(MPI_File_write_at_all(file, 0, values, own_count, MPI_INT, IGNORED));
+    CHECK(locked_portions == (rank ? 1 : 2));
     check_error(MPI_File_write_at(file, 0, longs, 1, MPI_LONG, IGNORED), MPI_ERR_CONVERSION, "MPI_LONG");
     FINE(MPI_File_close(&file));
     free(found);

@@ -7,6 +7,7 @@ struct access {
     struct request request;
     struct job job;
     struct transfer transfer; /* holds its file and its type */
+    MPI_Count stored_bytes;   /* that it takes in the file */
     bool is_together;
     int error;
     char *cause; /* of that, on its way from one thread to another */
@@ -134,11 +135,38 @@ static int run_converting(struct access *access, int error)
     return access->is_together ? error_share(engine, error) : error;
 }
 
-static int run(struct access *access, int error)
+/* Only a collective can come with an `error`. */
+static int run_whole(struct access *access, int error)
 {
     if (access->transfer.file->view.representation)
         return run_converting(access, error);
     return access->is_together ? transfer_together(&access->transfer, error) : transfer_alone(&access->transfer);
+}
+
+/* Each rank by itself, under one lock, however many portions it converts. */
+static int run_atomically(struct access *access)
+{
+    struct transfer *transfer = &access->transfer;
+    const struct view *view = &transfer->file->view;
+    if (!access->stored_bytes)
+        return MPI_SUCCESS;
+    MPI_Count last = transfer->position + access->stored_bytes - 1;
+    TRY(storage_lock(transfer->file, transfer->writes, view->is_tangled ? 0 : view_offset(view, transfer->position),
+                     view->is_tangled ? INT64_MAX : view_offset(view, last) + 1));
+    transfer->is_locked = true;
+    access->is_together = false;
+    return storage_unlock(transfer->file, run_whole(access, MPI_SUCCESS));
+}
+
+static int run(struct access *access, int error)
+{
+    struct file *file = access->transfer.file;
+    if (!file->is_atomic)
+        return run_whole(access, error);
+    if (!access->is_together)
+        return run_atomically(access);
+    TRY(error_share(file->engine, error));
+    return error_share(file->engine, run_atomically(access));
 }
 
 /* ---- In a worker ---- */
@@ -198,6 +226,7 @@ static int launch(const struct access *described, int error, struct request **re
         .start = access_start, .finish = access_finish, .report = access_report, .destroy = access_destroy};
     struct access *access = request_create(&class, sizeof *access, NULL, 1);
     access->transfer = described->transfer;
+    access->stored_bytes = described->stored_bytes;
     access->is_together = described->is_together;
     access->job.run = run_job;
     access->request.owner = object_hold(access->transfer.file);
@@ -244,7 +273,8 @@ static int place(struct access *access, MPI_Offset offset, int pointer, MPI_Offs
         TRY(shared_pointer_update(file, MPI_SUM, length, &offset));
     if (offset < 0)
         return fail_negative(MPI_ERR_ARG, "offset", offset);
-    TRY(view_check(&file->view, (wide)offset * file->view.unit, (size_t)(length * file->view.unit)));
+    access->stored_bytes = length * file->view.unit;
+    TRY(view_check(&file->view, (wide)offset * file->view.unit, (size_t)access->stored_bytes));
     access->transfer.position = length ? offset * file->view.unit : 0;
     return MPI_SUCCESS;
 }

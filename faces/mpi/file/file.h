@@ -101,7 +101,7 @@ struct file {
     char *path;
     int amode, descriptor;
     bool is_readable;        /* the descriptor is, whatever `amode` */
-    bool is_local;           /* so the kernel's own locks bind all who can write it */
+    bool is_local;           /* on all ranks, so the kernel's own locks bind them */
     pthread_mutex_t locking; /* threads share the descriptor, and so its locks */
     bool is_atomic;
     struct hints hints;
@@ -152,7 +152,8 @@ struct transfer {
     bool writes;
     MPI_Count position;
     struct data data;
-    size_t moved; /* the result */
+    bool is_locked; /* all of it is, by the caller */
+    size_t moved;   /* the result */
 };
 
 enum { CALL_COST_BYTES = 8 << 10 }; /* copying this much takes about as long as one more system call */

@@ -6,7 +6,6 @@ struct alone {
     struct transfer *transfer;
     char *buffer; /* or NULL, until it is needed */
     size_t capacity;
-    bool is_locked; /* all of the access is */
 
     /* While it goes run by run. */
     char *stream;
@@ -24,7 +23,7 @@ static void move_run(struct alone *alone)
     size_t moved = alone->bytes;
     if (!alone->bytes || alone->is_at_end || alone->error)
         return;
-    if (transfer->writes && !alone->is_locked)
+    if (transfer->writes && !transfer->is_locked)
         alone->error = storage_write(transfer->file, alone->stream, alone->bytes, alone->offset);
     else
         alone->error =
@@ -95,7 +94,7 @@ static int sieve(struct alone *alone, struct slice memory, MPI_Count position, M
 {
     struct file *file = alone->transfer->file;
     TRY(need_buffer(alone));
-    if (!alone->transfer->writes || alone->is_locked)
+    if (!alone->transfer->writes || alone->transfer->is_locked)
         return sieve_locked(alone, memory, position, start, span);
     TRY(storage_lock(file, true, start, start + (MPI_Offset)span));
     return storage_unlock(file, sieve_locked(alone, memory, position, start, span));
@@ -127,21 +126,11 @@ static int move_some(struct alone *alone)
 
 int transfer_alone(struct transfer *transfer)
 {
-    struct file *file = transfer->file;
-    const struct view *view = &file->view;
-    struct alone alone = {{move_runs}, transfer, .capacity = (size_t)file->hints.sieve_bytes[transfer->writes]};
-    transfer->moved = 0;
+    size_t capacity = (size_t)transfer->file->hints.sieve_bytes[transfer->writes];
+    struct alone alone = {{move_runs}, transfer, .capacity = capacity};
     int error = MPI_SUCCESS;
-    if (!transfer->data.bytes)
-        return MPI_SUCCESS;
-    if ((alone.is_locked = file->is_atomic)) {
-        MPI_Count last = transfer->position + (MPI_Count)transfer->data.bytes - 1;
-        TRY(view->is_tangled ? storage_lock(file, transfer->writes, 0, INT64_MAX)
-                             : storage_lock(file, transfer->writes, view_offset(view, transfer->position),
-                                            view_offset(view, last) + 1));
-    }
-    while (!error && !alone.is_at_end && transfer->moved < transfer->data.bytes)
+    for (transfer->moved = 0; !error && !alone.is_at_end && transfer->moved < transfer->data.bytes;)
         error = move_some(&alone);
     free(alone.buffer);
-    return alone.is_locked ? storage_unlock(file, error) : error;
+    return error;
 }

@@ -100,7 +100,10 @@ static int rescale(struct datatype *type, const struct datatype *item, struct da
     for (const struct block *block = type->blocks; block < type->blocks + type->block_count && !error; block++)
         if (!(error = rescale(block->type, item, stored, &part)))
             add_part(copy, block->displacement / from * stored->extent, block->length, part);
-    return finish_like(copy, error, type, stored->extent, from, made);
+    TRY(finish_like(copy, error, type, stored->extent, from, made));
+    if (!type->size && type->has_lb && type->has_ub) /* it has kept no block to take them from */
+        datatype_resize(copy, type->lb / from * stored->extent, type->extent / from * stored->extent);
+    return MPI_SUCCESS;
 }
 
 /* A constructor's numbers in the order of its arguments, for those that have all their addresses last. */
@@ -164,7 +167,7 @@ int representation_lay_out(const struct representation *representation, struct d
     TRY(representation_lay_out(representation, item, &stored));
     if (combiner == MPI_COMBINER_HVECTOR || combiner == MPI_COMBINER_RESIZED) {
         struct datatype *copy = datatype_start(MPI_COMBINER_HINDEXED, 1);
-        add_part(copy, 0, type->block_count ? type->blocks->length : 0, stored);
+        add_part(copy, 0, combiner == MPI_COMBINER_HVECTOR ? argument(&type->recipe, 1) : 1, stored);
         return finish_like(copy, MPI_SUCCESS, type, 1, 1, made);
     }
     int error = rescale(type, item, stored, made);

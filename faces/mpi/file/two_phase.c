@@ -477,7 +477,7 @@ int transfer_together(struct transfer *transfer, int error)
     struct outline all = combine(outlines, file->group->size);
     free(outlines);
     TRY(engine_result(status));
-    bool collects = (choice == ENABLE || (choice == AUTOMATIC && all.is_fine)) && !all.is_tangled && !file->is_atomic;
+    bool collects = (choice == ENABLE || (choice == AUTOMATIC && all.is_fine)) && !all.is_tangled;
     if (!all.has_failed)
         error = collects ? run_phases(transfer, all.start) : transfer_alone(transfer);
     return error_share(file->engine, error);
