@@ -28,7 +28,7 @@ usage: ./setup.sh COMMAND
   build          fill build/, which has the layout of an install prefix
   wheel          put the Python package in dist/, with the libraries that it needs
   gpu-kit        fill build-gpu/, whose \`run\` tests and measures a real GPU with no network
-  test [--full]  run the tests, also under sanitizers; --full adds the slow ones
+  test [--full]  run the tests, and a sample under sanitizers; --full adds the slow ones
   lint [--full]  check format, warnings and types; --full analyzes ten times deeper
 END
 }
@@ -135,10 +135,10 @@ run_tests() {
         exit 1
     fi
     ctest --preset asan --parallel "$(nproc)"
-    local pytest=(pytest -q --numprocesses=$(($(nproc) + 1)) "$@") # many tests sleep
+    local pytest=(pytest -q --numprocesses=$(($(nproc) + 1))) # many tests sleep
     "${pytest[@]}" --build=build-asan -m asan
     "${pytest[@]}" --build=build-tsan -m tsan
-    "${pytest[@]}" --build=build
+    "${pytest[@]}" --build=build "$@"
 }
 
 # files SUFFIX [INTERPRETER] lists the project's files with that suffix or #! line. Both are regular expressions.

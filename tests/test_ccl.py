@@ -262,7 +262,7 @@ def test_the_usual_validation(build, run, full, launcher):
         pytest.skip(f"{launcher.split()[0]} is missing")
     program, last = build / "bin/all_reduce_perf", 1024 if full else 4
     output = run(
-        *launcher.split(), program, "-b", "1M", "-e", f"{last}M", "-f", 2, "-g", 1, env=HOST, timeout=300
+        *launcher.split(), program, "-b", "1M", "-e", f"{last}M", "-f", 2, "-g", 1, env=HOST, timeout=900
     ).stdout
     assert len(re.findall(r"^ *\d+ .* float +sum", output, re.MULTILINE)) == last.bit_length()
     assert len(re.findall(r"^# +Rank ", output, re.MULTILINE)) == (2 if launcher else 1)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -134,6 +135,14 @@ def test_log_file_that_cannot_be_written(job, scenarios, tmp_path):
 
 def test_offsets_past_4_gib(play):
     play(2, "far_offsets")
+
+
+@pytest.mark.full
+def test_neon_gives_the_same_bits_for_every_value(build, run):
+    result = run(Path(__file__).parent / "unit/kernel_neon.sh", build / "tests/kernel_test", timeout=900, check=False)
+    if result.returncode == 77:
+        pytest.skip(result.stdout)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.full

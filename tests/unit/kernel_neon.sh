@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: kernel_neon.sh NATIVE_KERNEL_TEST
+# Usage: kernel_neon.sh NATIVE_KERNEL_TEST [--sample]
 # Builds the kernels and their test for AArch64, runs it under QEMU, and requires the native test's digest.
 set -eu
 
@@ -15,14 +15,17 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 compile() {
-    aarch64-linux-gnu-gcc -std=c11 -D_GNU_SOURCE -O2 -ffp-contract=off -Wall -Wextra -Werror \
+    ${CMAKE_C_COMPILER_LAUNCHER-} aarch64-linux-gnu-gcc -std=c11 -D_GNU_SOURCE -O2 -ffp-contract=off -Wall -Wextra -Werror \
         -I"$root/include" -I"$root/src" "$@"
 }
 compile -DKERNEL_NEON -c "$root/src/kernel/loops.c" -o "$work/neon.o"
-compile -static "$root/tests/unit/kernel_test.c" "$root/src/kernel/kernel.c" "$root/src/kernel/loops.c" \
-    "$work/neon.o" -lm -o "$work/kernel_test"
+for source in tests/unit/kernel_test src/kernel/kernel src/kernel/loops; do
+    compile -c "$root/$source.c" -o "$work/${source##*/}.o"
+done
+compile -static "$work"/*.o -lm -o "$work/kernel_test"
 
-native=$("$1")
-emulated=$(qemu-aarch64 "$work/kernel_test")
+native=$("$@")
+shift
+emulated=$(qemu-aarch64 "$work/kernel_test" "$@")
 echo "digest here: $native, on AArch64: $emulated"
 [ "$native" = "$emulated" ]

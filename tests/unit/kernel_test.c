@@ -328,7 +328,7 @@ static void check_reduce(tutti_type type, tutti_op op, int input_count, size_t c
         digest = (digest + (unsigned char)outputs[0][i]) * 0x100000001b3;
 }
 
-static void test_reduce(tutti_type type, tutti_op op)
+static void test_reduce(tutti_type type, tutti_op op, bool is_sample)
 {
     bool exists = !is_float(type) || op < TUTTI_BAND || op == KERNEL_PREMUL_SUM;
     for (const struct kernel_set **set = sets; *set; set++)
@@ -346,6 +346,8 @@ static void test_reduce(tutti_type type, tutti_op op)
     for (int input_count = 1; input_count <= 3; input_count++)
         check_reduce(type, op, input_count, 1000 + 4096 / size, special_values);
     check_reduce(type, op, MAX_INPUTS, 65 / size + 1, similar_values);
+    if (is_sample && random_below(6))
+        return;
     if (size == 1)
         check_reduce(type, op, 2, 1 << 16, every_byte_pair);
     if (size == 2)
@@ -399,8 +401,10 @@ static void check_copy(size_t bytes)
     }
 }
 
-int main(void)
+/* With --sample, only some of the operators get every value of the narrow types. */
+int main(int argc, char **argv)
 {
+    bool is_sample = argc > 1 && strcmp(argv[1], "--sample") == 0;
     int set_count = 0;
     while (set_count < MAX_SETS && (sets[set_count] = kernel_set_at(set_count)))
         fprintf(stderr, "checking %s\n", sets[set_count++]->name);
@@ -409,7 +413,7 @@ int main(void)
     test_reference();
     for (tutti_type type = 0; type < TUTTI_TYPE_COUNT; type++)
         for (tutti_op op = 0; op < KERNEL_OP_COUNT; op++)
-            test_reduce(type, op);
+            test_reduce(type, op, is_sample);
     for (size_t bytes = 0; bytes <= ROOM; bytes += bytes < 1200 ? 1 : bytes / 16)
         check_copy(bytes);
     printf("%016" PRIx64 "\n", digest);

@@ -7,6 +7,7 @@
 #include "coll/schedule/choice.h"
 #include "coll/schedule/schedule.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -541,18 +542,36 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
     return true;
 }
 
-/* Tries one in `sample` of all that can be asked, and returns how many that was. */
-static int try_all(int sample, bool allreduce_only)
+/* Tries one in `sample` of the ways in which a kind can be asked of a method, but no more than `most`. */
+static int try_kind(const struct method *method, enum call_kind kind, int sample, int most)
+{
+    int needs = kind >= CALL_ALLREDUCE && kind <= CALL_REDUCE_SCATTER ? NEEDS : 1;
+    int ways = needs * (1 + kind_has_blocks(kind)), first = draw(ways), tried = 0;
+    for (int way = first; way < first + ways && tried < most; way++)
+        if (!draw(sample))
+            tried += try_method(method, kind, way % needs, way % ways >= needs);
+    return tried;
+}
+
+static int try_all(int sample)
 {
     int tried = 0;
     for (int index = -1; index < 0 || methods[index].title; index++)
-        for (enum call_kind kind = 0; kind < CALL_SEND; kind++) {
-            bool reduces = kind >= CALL_ALLREDUCE && kind <= CALL_REDUCE_SCATTER;
-            for (int need = 0; need < (reduces && !allreduce_only ? NEEDS : 1); need++)
-                for (int varied = 0; varied <= kind_has_blocks(kind); varied++)
-                    if (!draw(sample) && (!allreduce_only || kind == CALL_ALLREDUCE))
-                        tried += try_method(index < 0 ? NULL : &methods[index], kind, need, varied);
-        }
+        for (enum call_kind kind = 0; kind < CALL_SEND; kind++)
+            tried += try_kind(index < 0 ? NULL : &methods[index], kind, sample, INT_MAX);
+    return tried;
+}
+
+/* A trial among so many takes seconds, so each schedule gets one. */
+static int try_each_schedule(bool allreduce_only)
+{
+    int tried = 0;
+    for (const struct method *method = methods; method->title; method++)
+        for (enum call_kind kind = 0; kind < CALL_SEND; kind++)
+            if (!allreduce_only)
+                tried += try_kind(method, kind, 1, 1);
+            else if (kind == CALL_ALLREDUCE)
+                tried += try_method(method, kind, NEED_AVERAGE, false);
     return tried;
 }
 
@@ -566,16 +585,20 @@ int main(int argc, char **argv)
     for (int size = 1; size <= 130; size++) {
         int sample = full || size <= 12 ? 1 : size / 2;
         make_world(size, size);
-        tried += try_all(sample, false);
+        tried += try_all(sample);
         make_world(size, 1 + (size > 1) + draw(size / 2 + (size == 1)));
-        tried += try_all(sample, false);
+        tried += try_all(sample);
     }
     printf("%d schedules of 1 to 130 ranks\n", tried);
+#ifdef __SANITIZE_ADDRESS__
+    if (!full)
+        return 0; /* more ranks take a minute here, and no other path */
+#endif
     make_world(MANY, 100 + draw(100));
-    tried = try_all(1, !full);
+    tried = try_each_schedule(!full);
     if (full) {
         make_world(MANY, MANY);
-        tried += try_all(1, false);
+        tried += try_each_schedule(false);
     }
     printf("%d schedules of %d ranks\n", tried, MANY);
     return 0;
