@@ -125,11 +125,15 @@ static ncclResult_t make_premul(const char *call, ncclComm_t comm, ncclRedOp_t o
 
 enum collective { ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER, ALLTOALL, GATHER, SCATTER };
 
+static ALWAYS_INLINE bool is_ready(ncclComm_t comm)
+{
+    return comm && comm->state == COMM_OPEN && !comm->job;
+}
+
 static ALWAYS_INLINE ncclResult_t check_operation(const char *call, ncclComm_t comm, ncclDataType_t datatype,
                                                   cudaStream_t stream)
 {
-    ncclResult_t result =
-        likely(comm && comm->state == COMM_OPEN && !comm->job) ? ncclSuccess : comm_check_open(call, comm);
+    ncclResult_t result = likely(is_ready(comm)) ? ncclSuccess : comm_check_open(call, comm);
     group.has_data = true;
     if (!result && unlikely(comm->device.vendor != TUTTI_HOST))
         tutti_comm_set_stream(comm->engine, stream);
@@ -160,9 +164,9 @@ static ALWAYS_INLINE tutti_status start(enum collective kind, tutti_comm *comm, 
 }
 
 /* Another thread may abort the communicator during the engine's call, so it is not touched afterward. */
-static ALWAYS_INLINE ncclResult_t run(const char *call, enum collective kind, const void *send, void *recv,
-                                      size_t count, ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm,
-                                      cudaStream_t stream)
+static __attribute__((noinline)) ncclResult_t run_any(const char *call, enum collective kind, const void *send,
+                                                      void *recv, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                                                      int root, ncclComm_t comm, cudaStream_t stream)
 {
     bool is_premul = (unsigned)op >= ncclNumOps;
     tutti_op engine_op = is_premul ? TUTTI_SUM : ops[op];
@@ -175,6 +179,18 @@ static ALWAYS_INLINE ncclResult_t run(const char *call, enum collective kind, co
     if (unlikely(is_premul))
         tutti_op_destroy(engine_op);
     return result;
+}
+
+/* The usual call on a host saves no register. */
+static ALWAYS_INLINE ncclResult_t run(const char *call, enum collective kind, const void *send, void *recv,
+                                      size_t count, ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm,
+                                      cudaStream_t stream)
+{
+    if (unlikely(!is_ready(comm) || comm->device.vendor != TUTTI_HOST || !count || (unsigned)datatype >= ncclNumTypes ||
+                 (unsigned)op >= ncclNumOps))
+        return run_any(call, kind, send, recv, count, datatype, op, root, comm, stream);
+    group.has_data = true;
+    return from_engine(call, start(kind, comm->engine, send, recv, count, types[datatype], ops[op], root));
 }
 
 API(ncclResult_t, AllReduce, const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
