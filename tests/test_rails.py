@@ -125,10 +125,8 @@ def test_interfaces_near_the_rank_come_first(run, build, core):
         bed.shell(0, "mount -t tmpfs none /sys/class/net")
         for rail, near in enumerate(cores):
             mask = ",".join(re.findall(".{8}", f"{1 << near:0{near // 32 * 8 + 8}x}"))
-            bed.shell(
-                0,
-                f"mkdir -p /sys/class/net/eth{rail}/device; cd /sys/class/net; echo {mask} >eth{rail}/device/local_cpus",
-            )
+            folder = f"/sys/class/net/eth{rail}/device"
+            bed.shell(0, f"mkdir -p {folder}; echo {mask} >{folder}/local_cpus")
         info = run(*bed.on(0), "taskset", "-c", cores[core], build / "bin/tutti", "info").stdout
     assert re.search(rf"eth{core}\W+offered as choice 1", info)
 

@@ -81,7 +81,7 @@ static bool begin_next(struct peer *peer, const struct frame *frame)
 static void fill_next(struct peer *peer, const void *data, size_t bytes)
 {
     struct stream *stream = &peer->stream;
-    if (stream->notice)
+    if (stream->notice && data)
         memcpy(stream->notice->data + stream->filled, data, bytes);
     else
         message_fill(peer, data, bytes);

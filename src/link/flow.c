@@ -131,7 +131,7 @@ static void on_dialled(struct wire *wire, void *message, size_t bytes)
         return;
     }
     flow->wire = NULL;
-    if (bytes == sizeof *reply && may_add(peer, reply->epoch)) {
+    if (reply && bytes == sizeof *reply && may_add(peer, reply->epoch)) {
         take_over(flow, wire, reply->connection);
         return;
     }
