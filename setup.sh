@@ -28,7 +28,7 @@ usage: ./setup.sh COMMAND
   build          fill build/, which has the layout of an install prefix
   wheel          put the Python package in dist/, with the libraries that it needs
   gpu-kit        fill build-gpu/, whose \`run\` tests and measures a real GPU with no network
-  test [--full]  run the tests, and a sample under sanitizers; --full adds the slow ones
+  test [--full]  run a sample of the tests, also under sanitizers; --full runs all, and for longer
   lint [--full]  check format, warnings and types; --full analyzes ten times deeper
 END
 }
@@ -97,7 +97,7 @@ install_prebuilt() {
 fetch_torch() {
     local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/torch
     [[ -x $folder/bin/pip ]] || python3 -m venv "$folder"
-    "$folder/bin/pip" install --disable-pip-version-check --no-compile "torch==$torch_version" numpy | sed -n '/^Successfully/p'
+    "$folder/bin/pip" install --disable-pip-version-check "torch==$torch_version" numpy | sed -n '/^Successfully/p'
 }
 
 # build_wheel [PIP_OPTION...]
@@ -136,9 +136,11 @@ run_tests() {
     fi
     ctest --preset asan --parallel "$(nproc)"
     local pytest=(pytest -q --numprocesses=$(($(nproc) + 1))) # many tests sleep
-    "${pytest[@]}" --build=build-asan -m asan
-    "${pytest[@]}" --build=build-tsan -m tsan
-    "${pytest[@]}" --build=build "$@"
+    local cases=(--sample)
+    [[ ${1-} != --full ]] || cases=()
+    "${pytest[@]}" "${cases[@]}" --build=build-asan -m asan
+    "${pytest[@]}" "${cases[@]}" --build=build-tsan -m tsan
+    "${pytest[@]}" "${cases[@]}" --build=build "$@"
 }
 
 # files SUFFIX [INTERPRETER] lists the project's files with that suffix or #! line. Both are regular expressions.

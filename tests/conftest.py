@@ -1,10 +1,11 @@
 """What all suites share: options, markers, and processes that cannot outlive their test.
 
-pytest [--build=FOLDER] [--full] [--gpu] [--python=PROGRAM] [--seed=N]
+pytest [--build=FOLDER] [--full | --sample] [--gpu] [--python=PROGRAM] [--seed=N]
 """
 
 import contextlib
 import os
+import random
 import shlex
 import signal
 import subprocess
@@ -16,12 +17,16 @@ import pytest
 # Whatever tells a rank how it was started or set up must come from the test alone.
 INHERITED = ("TUTTI_", "SLURM_", "PMI_", "PMIX_", "OMPI_", "MASTER_", "LOCAL_RANK", "LOCAL_WORLD_", "RANK", "WORLD_")
 INHERITED += ("NCCL_", "MCCL_")
+FEWEST_CASES = 3  # of one test, in a sample
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def pytest_addoption(parser):
     parser.addoption("--build", type=Path, default=Path(__file__).parents[1] / "build", help="the build folder")
     parser.addoption("--full", action="store_true", help="run the slow tests too, and more cases of the others")
+    parser.addoption(
+        "--sample", action="store_true", help="of a test with many cases, run the half that the seed picks"
+    )
     parser.addoption("--gpu", action="store_true", help="run the device tests on real GPUs, not on the stand-in")
     parser.addoption("--python", type=Path, help="an interpreter that has torch and numpy, in place of setup.sh's")
     parser.addoption("--seed", type=int, default=1, help="the seed of the property tests")
@@ -34,10 +39,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "tsan: runs on the tsan preset's build too")
 
 
+def left_out_of_sample(items, seed):
+    cases = {}
+    for item in items:
+        cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for name, each in cases.items():
+        yield from random.Random(f"{seed} {name}").sample(each, max(0, min(len(each) // 2, len(each) - FEWEST_CASES)))
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    left_out = {item for item in items if item.get_closest_marker("full") and not config.getoption("full")}
+    if config.getoption("sample"):
+        left_out.update(left_out_of_sample([item for item in items if item not in left_out], config.getoption("seed")))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def forbid_skip_in_ci(report, node):

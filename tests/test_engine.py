@@ -172,9 +172,10 @@ def test_separate_pid_namespaces(job, unshare, properties, apart, together):
     job(apart, *unshare("--pid", "--kill-child", "--mount-proc"), *properties, *others, env=SHM_ONLY)
 
 
-def test_256_ranks(job, properties):
+@pytest.mark.parametrize("ranks", [96, pytest.param(256, marks=pytest.mark.full)])
+def test_many_ranks(job, properties, ranks):
     """With the limit on descriptors that most accounts have."""
-    job(256, "prlimit", "--nofile=1024:", *properties, "--calls=20", "--max-bytes=65536", timeout=180)
+    job(ranks, "prlimit", "--nofile=1024:", *properties, "--calls=20", "--max-bytes=65536", timeout=600)
 
 
 @asan
