@@ -306,7 +306,7 @@ def bus(text):
 
 
 def test_the_bus_bandwidth_is_held_against_all_rails(examine, fit):
-    """The ports claim half of what they can carry, so that a busy machine passes too."""
+    """The ports claim far less than they can carry, so that a busy machine passes too."""
     with Bed(2, rate="100mbit", rails=2) as bed:
         for host, claimed in enumerate([25, 50]):
             fit(bed, host, interface("eth0", claimed), interface("eth1", claimed))

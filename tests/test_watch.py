@@ -345,7 +345,7 @@ def test_a_rail_that_is_down_and_then_rejoins(build, start):
         until(lambda: all("ready" in rank.output() for rank in ranks))
         await_peers(None)
         assert not faults("status")
-        for change, state in ((bed.cut, "down"), (bed.heal, "rejoined")):
+        for change, state, far_state in ((bed.cut, "down", "peer down"), (bed.heal, "rejoined", "up")):
             change(2, 1)
             await_peers(f"{state}_to")
             assert rails()["host2", "eth1"]["state"] == state
@@ -354,6 +354,7 @@ def test_a_rail_that_is_down_and_then_rejoins(build, start):
             frame = there("top", "--frames", 1, "--interval", 0.2)
             assert f"\nrail {state}: eth1 of host2 (tcp), to " in frame
             assert re.search(rf"^tcp +host2 +eth1 +{state} ", frame, re.M)
+            assert re.search(rf"^tcp +host0 +eth1 +{far_state} ", frame, re.M)
             assert re.search(r"^tcp +host2 +eth0 +up ", frame, re.M)
         assert not any(told(rank.output()) for rank in ranks)
 

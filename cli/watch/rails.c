@@ -57,25 +57,13 @@ static json_t *sum_up(const json_t *tally)
     }
     for (void *at = json_object_iter(down); at; at = json_object_iter_next(down, at))
         json_object_del(rejoined, json_object_iter_key(at));
-    const char *state = json_object_size(down) ? "down" : json_object_size(rejoined) ? "rejoined" : "up";
     return json_pack("{ss ss ss ss so so sI sI sI}", "link", cli_json_text(tally, "link"), "host",
-                     cli_json_text(tally, "host"), "interface", cli_json_text(tally, "interface"), "state", state,
-                     "down_to", keys_of(down), "rejoined_to", keys_of(rejoined), "failures", (json_int_t)most_failures,
-                     "sent_bytes", (json_int_t)cli_json_number(tally, "rail_sent_bytes"), "received_bytes",
+                     cli_json_text(tally, "host"), "interface", cli_json_text(tally, "interface"), "state",
+                     json_object_size(down) ? "peer down" : "up", "down_to", keys_of(down), "rejoined_to",
+                     keys_of(rejoined), "failures", (json_int_t)most_failures, "sent_bytes",
+                     (json_int_t)cli_json_number(tally, "rail_sent_bytes"), "received_bytes",
                      (json_int_t)cli_json_number(tally, "rail_received_bytes"));
 }
-
-json_t *rails_of_job(const tutti_job *job)
-{
-    json_t *tallies = json_object(), *rails = json_array();
-    tutti_job_counters_each(job, add_counter, tallies);
-    for (void *at = json_object_iter(tallies); at; at = json_object_iter_next(tallies, at))
-        json_array_append_new(rails, sum_up(json_object_iter_value(at)));
-    json_decref(tallies);
-    return rails;
-}
-
-/* ---- Printing ---- */
 
 static const char *peer_at(const json_t *peers, size_t place)
 {
@@ -107,6 +95,31 @@ static bool is_to_blame(const json_t *rail, const json_t *peers, const json_t *s
     return false;
 }
 
+static void blame(json_t *rails, const char *state, const char *list)
+{
+    json_t *spreads = measure_spreads(rails, list);
+    for (size_t i = 0; i < json_array_size(rails); i++) {
+        json_t *rail = json_array_get(rails, i);
+        if (is_to_blame(rail, json_object_get(rail, list), spreads))
+            json_object_set_new(rail, "state", json_string(state));
+    }
+    json_decref(spreads);
+}
+
+json_t *rails_of_job(const tutti_job *job)
+{
+    json_t *tallies = json_object(), *rails = json_array();
+    tutti_job_counters_each(job, add_counter, tallies);
+    for (void *at = json_object_iter(tallies); at; at = json_object_iter_next(tallies, at))
+        json_array_append_new(rails, sum_up(json_object_iter_value(at)));
+    json_decref(tallies);
+    blame(rails, "rejoined", "rejoined_to");
+    blame(rails, "down", "down_to");
+    return rails;
+}
+
+/* ---- Printing ---- */
+
 static void print_fault(FILE *stream, const char *state, const json_t *rail, const json_t *peers)
 {
     size_t count = json_array_size(peers);
@@ -123,14 +136,13 @@ static void print_fault(FILE *stream, const char *state, const json_t *rail, con
 
 static int print_faults(FILE *stream, const json_t *rails, const char *state, const char *list, bool shows_all)
 {
-    json_t *spreads = measure_spreads(rails, list);
     int count = 0;
     for (size_t i = 0; i < json_array_size(rails); i++) {
         const json_t *rail = json_array_get(rails, i), *peers = json_object_get(rail, list);
-        if (shows_all ? json_array_size(peers) && ++count : is_to_blame(rail, peers, spreads) && ++count <= MOST_LINES)
+        bool is_shown = shows_all ? json_array_size(peers) > 0 : strcmp(cli_json_text(rail, "state"), state) == 0;
+        if (is_shown && (++count <= MOST_LINES || shows_all))
             print_fault(stream, state, rail, peers);
     }
-    json_decref(spreads);
     if (shows_all || count <= MOST_LINES)
         return count;
     fprintf(stream, "rail %s: %d more, which `tutti status --all` shows\n", state, count - MOST_LINES);

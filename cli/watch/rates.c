@@ -229,7 +229,7 @@ static void weigh_rails(struct table *table, const json_t *rails)
                                          cli_json_text(rail, "interface"), cli_json_text(rail, "state")};
         struct row *row = name_row(find_row(table, cells[0], cells[1], cells[2]), cells);
         double traffic = row->figures[SENT] + row->figures[RECEIVED];
-        row->weight = (double)json_array_size(json_object_get(rail, "down_to")) + (1 + traffic) / (2 + traffic);
+        row->weight = (strcmp(cells[3], "down") == 0) + (1 + traffic) / (2 + traffic);
         row->place = i;
     }
 }

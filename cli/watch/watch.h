@@ -26,7 +26,8 @@ int watch_count_hosts(const tutti_job *job);
 /* The job's rails, summed into an array with an object for each interface of each host. It needs the counters. */
 struct json_t *rails_of_job(const tutti_job *job);
 
-/* A line for each that is down or has rejoined; unless `shows_all`, only the first to blame. Returns how many. */
+/* A line for each that is down or has rejoined; unless `shows_all`, only for the first few that are to blame. Returns
+ * how many. */
 int rails_print_faults(FILE *stream, const struct json_t *rails, bool shows_all);
 
 /* ---- rates.c ---- */
