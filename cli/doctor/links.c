@@ -2,6 +2,7 @@
 #include "doctor.h"
 
 #include <math.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,11 +10,16 @@ enum { MOST_ROUNDS = 32, TRIALS = 3, MOST_PINGS = 100, FIRST_BYTES = 64 << 10, M
 static const double trial_seconds = 0.03;
 static const double slow_factor = 4, least_slow_latency = 200e-6;
 
+/* Two ends on one core wait out each other's spinning. So half the pings have this size, and both yield after those. */
+enum { POLITE_BYTES = 2 };
+
 /* Times a message and its empty answer. */
 static tutti_status bounce(tutti_comm *world, int peer, char *buffer, size_t bytes, double *seconds)
 {
     double start = cli_now();
     tutti_status status = tutti_send(world, buffer, bytes, TUTTI_UINT8, peer, 0, NULL);
+    if (bytes == POLITE_BYTES)
+        sched_yield();
     if (status == TUTTI_OK)
         status = tutti_recv(world, NULL, 0, TUTTI_UINT8, peer, 0, NULL, NULL);
     *seconds = cli_now() - start;
@@ -24,9 +30,12 @@ static tutti_status bounce(tutti_comm *world, int peer, char *buffer, size_t byt
 static tutti_status echo(tutti_comm *world, int peer, char *buffer)
 {
     tutti_status status = TUTTI_OK;
-    for (tutti_envelope got = {.bytes = 1}; got.bytes && status == TUTTI_OK;)
+    for (tutti_envelope got = {.bytes = 1}; got.bytes && status == TUTTI_OK;) {
         if ((status = tutti_recv(world, buffer, MOST_BYTES, TUTTI_UINT8, peer, 0, &got, NULL)) == TUTTI_OK)
             status = tutti_send(world, NULL, 0, TUTTI_UINT8, peer, 0, NULL);
+        if (got.bytes == POLITE_BYTES)
+            sched_yield();
+    }
     return status;
 }
 
@@ -38,7 +47,7 @@ static tutti_status measure(tutti_comm *world, int peer, char *buffer, struct re
     size_t bytes = FIRST_BYTES;
     *reading = (struct reading){tutti_comm_rank(world), peer, INFINITY, 0};
     for (int i = 0; status == TUTTI_OK && i < MOST_PINGS && (i <= TRIALS || spent < trial_seconds); i++) {
-        status = bounce(world, peer, buffer, 1, &seconds);
+        status = bounce(world, peer, buffer, i % 4 < 2 ? 1 : POLITE_BYTES, &seconds);
         spent += i ? seconds : 0; /* the first opens the connection */
         reading->latency = fmin(reading->latency, seconds / 2);
     }
@@ -72,6 +81,17 @@ int *find_firsts(tutti_comm *world, int *hosts)
     return firsts;
 }
 
+/* Both ends have timed the same round trip. */
+static tutti_status agree_on_latency(tutti_comm *world, struct reading *reading)
+{
+    double theirs = INFINITY;
+    tutti_status status = tutti_send(world, &reading->latency, 1, TUTTI_FLOAT64, reading->to, 0, NULL);
+    if (status == TUTTI_OK)
+        status = tutti_recv(world, &theirs, 1, TUTTI_FLOAT64, reading->to, 0, NULL, NULL);
+    reading->latency = fmin(reading->latency, theirs);
+    return status;
+}
+
 /* In each round, the hosts whose numbers have one sum meet; so all pairs do, if there are as many rounds as hosts. */
 static tutti_status take_readings(tutti_comm *world, const int *firsts, int hosts, int rounds, struct reading *readings)
 {
@@ -83,6 +103,8 @@ static tutti_status take_readings(tutti_comm *world, const int *firsts, int host
         for (int turn = 0; buffer && peer != rank && turn < 2 && status == TUTTI_OK; turn++)
             status = (rank < peer) == (turn == 0) ? measure(world, peer, buffer, &readings[round])
                                                   : echo(world, peer, buffer);
+        if (status == TUTTI_OK && buffer && peer != rank)
+            status = agree_on_latency(world, &readings[round]);
         if (status == TUTTI_OK)
             status = tutti_barrier(world, NULL);
     }

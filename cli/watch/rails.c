@@ -57,11 +57,11 @@ static json_t *sum_up(const json_t *tally)
     }
     for (void *at = json_object_iter(down); at; at = json_object_iter_next(down, at))
         json_object_del(rejoined, json_object_iter_key(at));
+    const char *state = json_object_size(down) ? "peer down" : "up"; /* until blame() */
     return json_pack("{ss ss ss ss so so sI sI sI}", "link", cli_json_text(tally, "link"), "host",
-                     cli_json_text(tally, "host"), "interface", cli_json_text(tally, "interface"), "state",
-                     json_object_size(down) ? "peer down" : "up", "down_to", keys_of(down), "rejoined_to",
-                     keys_of(rejoined), "failures", (json_int_t)most_failures, "sent_bytes",
-                     (json_int_t)cli_json_number(tally, "rail_sent_bytes"), "received_bytes",
+                     cli_json_text(tally, "host"), "interface", cli_json_text(tally, "interface"), "state", state,
+                     "down_to", keys_of(down), "rejoined_to", keys_of(rejoined), "failures", (json_int_t)most_failures,
+                     "sent_bytes", (json_int_t)cli_json_number(tally, "rail_sent_bytes"), "received_bytes",
                      (json_int_t)cli_json_number(tally, "rail_received_bytes"));
 }
 
