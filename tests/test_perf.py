@@ -1,11 +1,13 @@
 """`tutti perf`, and its names from nccl-tests."""
 
 import json
+import math
 import os
 import re
 import signal
 import time
 from collections import namedtuple
+from xml.etree import ElementTree
 
 import pytest
 
@@ -163,6 +165,11 @@ def test_names_as_typed(perf):
         ("allreduce -o band", "-o band takes integers"),
         ("broadcast -g 2 -r 2", "the ranks are 0 to 1"),
         ("allreduce -G 1", "-G (--cudagraph) is not supported"),
+        ("allreduce -R 3", "-R (--local_register) must be a whole number from 0"),
+        ("allreduce --plot", "--plot needs a value"),
+        ("barrier --plot /dev/null", "barrier has no size"),
+        *[(f"reduce -{flag} all --plot /dev/null", "--plot draws one type") for flag in "dor"],
+        ("allreduce -N 0 --plot /dev/null", "with -N 0 it never does"),
     ],
 )
 def test_bad_flags(perf, words, cause):
@@ -187,6 +194,74 @@ def test_json_keeps_earlier_results_and_any_file_name(perf, tmp_path):
     result = perf("allreduce -J", tmp_path / "absent/results.json", check=False)
     assert result.returncode == 1
     assert "No such file" in result.stderr
+
+
+def read_plot(file):
+    """Its texts with their places, and the points of each line."""
+    picture = ElementTree.parse(file)
+    texts = {text.text: (float(text.get("x")), float(text.get("y"))) for text in picture.iterfind(".//{*}text")}
+    lines = [line.get("points").split() for line in picture.iterfind(".//{*}polyline")]
+    return texts, [[tuple(map(float, point.split(","))) for point in line] for line in lines]
+
+
+def test_the_plot_has_each_least_time_where_its_axes_say(perf, tmp_path):
+    file, results = tmp_path / "plot.svg", tmp_path / "results.json"
+    file.write_text("earlier")
+    perf("allgather -b 8 -e 512K -f 16 -n 2 -N 2 --plot", file, "-J", results, processes=2)
+    rows = json.loads(results.read_text())["results"]
+    texts, lines = read_plot(file)
+    assert any(text.endswith(": allgather of float, 2 ranks") for text in texts)
+    units = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6}
+    marks = [(text.split(), y - 4) for text, (_, y) in texts.items() if re.fullmatch(r"\d+ [num]?s", text)]
+    ((number, unit), bottom), (_, above) = marks[:2]
+    left, right = texts["128 B"][0], texts["512 KiB"][0]
+    for line, side in zip(lines, ("out_of_place", "in_place"), strict=True):
+        for (x, y), size in zip(line, (128, 2048, 32768, 524288), strict=True):
+            least = min(row[side]["time"] for row in rows if row["size"] == size)
+            assert x == pytest.approx(left + (right - left) * math.log2(size / 128) / 12, abs=0.2)
+            assert int(number) * units[unit] * 10 ** ((bottom - y) / (bottom - above)) == pytest.approx(least, rel=0.02)
+
+
+def test_a_plot_of_one_size_on_a_host_of_any_name(build, run, unshare, tmp_path):
+    rename = r"""printf '<a>&\033\377' >/proc/sys/kernel/hostname && exec "$@" """
+    command = [build / "bin/all_reduce_perf", "-b", 8, "-e", 8, "--plot", tmp_path / "plot.svg"]
+    run(*unshare("--uts"), "sh", "-c", rename, "sh", *command)
+    texts, lines = read_plot(tmp_path / "plot.svg")
+    assert any(text.endswith(" on <a>&??: allreduce of float, sum, 1 rank") for text in texts)
+    assert [[x for x, _ in line] for line in lines] == [[texts["8 B"][0]]] * 2
+
+
+@pytest.mark.parametrize(
+    ("size", "path", "rows", "cause"),
+    [
+        (8, "absent/plot.svg", 0, "cannot create 'absent/plot.svg' for --plot: No such file"),
+        (8, "/dev/full", 1, "cannot write '/dev/full' for --plot: No space"),
+        (0, "plot.svg", 1, "every row has size 0"),
+    ],
+)
+def test_a_plot_that_cannot_be_made(perf, tmp_path, size, path, rows, cause):
+    result = perf(f"allreduce -b {size} -e {size} --plot {path}", cwd=tmp_path, check=False)
+    assert (result.returncode, len(table(result))) == (1, rows)
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(("flag", "answer"), [(0, "private"), (1, "shared"), (2, "shared")])
+def test_registered_buffers_come_from_the_allocator(build, perf, run, tmp_path, flag, answer):
+    (tmp_path / "spy.c").write_text("""
+        #include <dlfcn.h>
+        #include <stdio.h>
+        #include <tutti.h>
+        tutti_status tutti_alltoall(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                                    tutti_request **request) {
+            __typeof__(tutti_alltoall) *real = dlsym(RTLD_NEXT, "tutti_alltoall");
+            fputs(tutti_mem_key(send, 1) && tutti_mem_key(recv, 1) ? "shared\\n" : "private\\n", stderr);
+            return real(comm, send, recv, count, type, request);
+        }""")
+    run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", f"-I{build}/include", "spy.c", "-o", "spy.so", cwd=tmp_path)
+    env = {"LD_PRELOAD": tmp_path / "spy.so"}
+    result = perf(f"alltoall -R {flag} -b 64 -e 256K -f 64 -n 2", processes=2, env=env)
+    assert len(checked_table(result)) == 3
+    assert set(result.stderr.split()) == {answer}
 
 
 @pytest.mark.parametrize(

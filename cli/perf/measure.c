@@ -59,15 +59,31 @@ static char *buffer_create(size_t bytes)
     return memset(buffer, POISON, bytes); /* so that no timed call takes its page faults */
 }
 
-static char *buffer_create_on(const struct rank *rank, size_t bytes)
+static bool is_registered(const struct run *run, const struct rank *rank)
 {
+    return run->options->registered && !rank->mirror;
+}
+
+static char *buffer_create_on(const struct run *run, const struct rank *rank)
+{
+    size_t bytes = perf_buffer_bytes(run->options);
     void *buffer;
+    if (is_registered(run, rank)) {
+        if (tutti_mem_alloc(&buffer, bytes) != TUTTI_OK)
+            cli_fail("%s; lower -e", tutti_last_error());
+        return memset(buffer, POISON, bytes);
+    }
     if (!rank->mirror)
         return buffer_create(bytes);
     if (tutti_device_alloc(rank->device, bytes, &buffer) != TUTTI_OK)
         cli_fail("%s; lower -e", tutti_last_error());
     perf_need(tutti_device_copy(rank->device, buffer, rank->mirror, bytes));
     return buffer;
+}
+
+static void buffer_destroy(const struct run *run, const struct rank *rank, char *buffer)
+{
+    perf_need(is_registered(run, rank) ? tutti_mem_free(buffer) : tutti_device_free(rank->device, buffer));
 }
 
 /* Where the processor can work on the data that is, or will be, at `address`. */
@@ -327,8 +343,8 @@ void perf_measure_all(struct perf_worker *worker)
         rank->device = tutti_comm_device(rank->call.comm);
         rank->mirror = rank->device.vendor == TUTTI_HOST ? NULL : buffer_create(perf_buffer_bytes(options));
         rank->number = tutti_comm_rank(rank->call.comm);
-        rank->send = buffer_create_on(rank, perf_buffer_bytes(options));
-        rank->recv = buffer_create_on(rank, perf_buffer_bytes(options));
+        rank->send = buffer_create_on(&run, rank);
+        rank->recv = buffer_create_on(&run, rank);
     }
     for (int type = 0; type < PERF_TYPES; type++) {
         if (!is_chosen(options->type, type))
@@ -342,8 +358,8 @@ void perf_measure_all(struct perf_worker *worker)
                     measure_roots(&run, &perf_types[type], &perf_operators[op]);
     }
     for (struct rank *rank = run.ranks; rank < run.ranks_end; rank++) {
-        perf_need(tutti_device_free(rank->device, rank->send));
-        perf_need(tutti_device_free(rank->device, rank->recv));
+        buffer_destroy(&run, rank, rank->send);
+        buffer_destroy(&run, rank, rank->recv);
         free(rank->mirror);
     }
     free(run.ranks);

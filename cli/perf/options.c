@@ -15,6 +15,7 @@
 #define FIELD(name) offsetof(struct perf_options, name)
 
 enum kind { NUMBER, SIZE, TYPE, OPERATOR, ROOT, PATH, HELP, UNSUPPORTED };
+enum { NO_LETTER = 2 }; /* getopt_long() gives it for the flag that has only a long name */
 
 static const struct flag {
     const char *name;
@@ -45,11 +46,12 @@ static const struct flag {
     {"--report_timestamps", 'S', NUMBER, FIELD(timestamps), 0, 1, "1: end each row with the time of day (0)"},
     {"--report_cputime", 'C', NUMBER, FIELD(cpu_time), 0, 1, "1: time the calls, but not a device's work (0)"},
     {"--parallel_init", 'p', NUMBER, FIELD(parallel_init), 0, 1, "no effect: threads always join in parallel"},
+    {"--local_register", 'R', NUMBER, FIELD(registered), 0, 2, "1 or 2: host buffers from tutti_mem_alloc() (0)"},
     {"--output_file", 'J', PATH, FIELD(json_path), 0, 0, "also write the results to this file, as JSON"},
+    {"--plot", NO_LETTER, PATH, FIELD(plot_path), 0, 0, "also draw time against size in this file, as SVG"},
     {"--help", 'h', HELP, 0, 0, 0, "show this"},
     {"--cudagraph", 'G', UNSUPPORTED, 0, 0, 0, "CUDA graphs"},
     {"--stream_null", 'y', UNSUPPORTED, 0, 0, 0, "CUDA's null stream"},
-    {"--local_register", 'R', UNSUPPORTED, 0, 0, 0, "registered device buffers"},
     {"--cta_policy", 'x', UNSUPPORTED, 0, 0, 0, "thread blocks"},
     {"--device_implementation", 'D', UNSUPPORTED, 0, 0, 0, "device kernels"},
     {"--device_cta_count", 'V', UNSUPPORTED, 0, 16, 0, "thread blocks"},
@@ -71,7 +73,9 @@ static _Noreturn void help(void)
         printf(" %s", perf_operators[i].name);
     printf("\n\nOptions, as in nccl-tests, with their defaults:\n");
     for (size_t i = 0; i < CLI_COUNT(flags); i++)
-        if (flags[i].kind != UNSUPPORTED)
+        if (flags[i].letter == NO_LETTER)
+            printf("     %-20s%s\n", flags[i].name, flags[i].help);
+        else if (flags[i].kind != UNSUPPORTED)
             printf("  -%c %-20s%s\n", flags[i].letter, flags[i].name, flags[i].help);
     exit(0);
 }
@@ -156,6 +160,8 @@ static void parse_flags(struct perf_options *options, int argc, char **argv)
         bool has_value = flags[i].kind != HELP;
         longs[i] =
             (struct option){flags[i].name + 2, has_value ? required_argument : no_argument, NULL, flags[i].letter};
+        if (flags[i].letter == NO_LETTER)
+            continue;
         *end++ = flags[i].letter;
         if (has_value)
             *end++ = ':';
@@ -217,6 +223,18 @@ static void parse_min_bandwidth(struct perf_options *options)
         cli_usage_error("NCCL_TESTS_MIN_BW must be a number of GB/s, not '%s'", text);
 }
 
+static void check_plot(const struct perf_options *options)
+{
+    const struct perf_operation *operation = options->operation;
+    if (operation->source == FROM_NONE)
+        cli_usage_error("--plot draws time against size, and %s has no size", operation->name);
+    if (options->type == PERF_ALL || (options->operator_ == PERF_ALL && operation->traits & REDUCES) ||
+        (options->root == PERF_ALL && perf_operation_has_root(operation)))
+        cli_usage_error("--plot draws one type, operator and root, so -d, -o and -r cannot be 'all'");
+    if (options->cycles == 0)
+        cli_usage_error("--plot draws when the run ends, and with -N 0 it never does");
+}
+
 void perf_options_parse(struct perf_options *options, int argc, char **argv)
 {
     *options = (struct perf_options){
@@ -255,6 +273,8 @@ void perf_options_parse(struct perf_options *options, int argc, char **argv)
         perf_operators[options->operator_].integers_only && perf_types[options->type].exponent_bits)
         cli_usage_error("-o %s takes integers, and the type is %s; try -d int32",
                         perf_operators[options->operator_].name, perf_types[options->type].name);
+    if (options->plot_path)
+        check_plot(options);
     if (options->operation->source == FROM_NONE) { /* one row, with nothing to check */
         options->min_bytes = options->max_bytes = 0;
         options->type = options->checks = 0;

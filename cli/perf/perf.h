@@ -98,8 +98,8 @@ struct perf_options {
     int step_factor;
     int type, operator_, root; /* indexes of the tables, and a rank; or PERF_ALL */
     int iterations, warmups, aggregated, cycles, checks;
-    int average, blocking, timeout, unalign, parallel_init, cpu_time, timestamps;
-    const char *json_path;
+    int average, blocking, timeout, unalign, parallel_init, cpu_time, timestamps, registered;
+    const char *json_path, *plot_path;
     double min_bandwidth; /* negative if there is none */
     char split;           /* how a process's number and the operand give its group: & | % or / */
     int split_operand;
@@ -133,6 +133,12 @@ struct perf_worker {
 
 size_t perf_buffer_bytes(const struct perf_options *options); /* a rank has two of them */
 void perf_measure_all(struct perf_worker *worker);
+
+/* ---- plot.c ---- */
+
+void perf_plot_start(const char *path, const char *host, int ranks); /* fails unless the file can be written */
+void perf_plot_add(const struct perf_row *row); /* in rising sizes; one that comes again keeps its least time */
+void perf_plot_finish(const struct perf_operation *operation);
 
 /* ---- report.c: only the first process reports ---- */
 

@@ -83,6 +83,12 @@ void perf_report_start(const struct perf_options *o, int argc, char **argv, cons
                        int process_count)
 {
     report.options = o;
+    if (o->plot_path) {
+        int in_group = 0;
+        for (int i = 0; i < process_count; i++)
+            in_group += processes[i].group == processes->group;
+        perf_plot_start(o->plot_path, processes->host, in_group * o->threads * o->thread_ranks);
+    }
     if (o->json_path)
         json_open(o->json_path);
     printf("# Tutti version %s\n# Collective test starting: %s\n", tutti_version(), o->operation->program);
@@ -150,6 +156,8 @@ void perf_report_row(const struct perf_row *row)
     }
     printf("%*s\n", report.options->timestamps ? 21 : 0, report.options->timestamps ? time_of_day() : "");
     fflush(stdout);
+    if (report.options->plot_path)
+        perf_plot_add(row);
     if (report.json)
         json_array_append_new(json_object_get(report.json, "results"),
                               json_pack("{sI sI ss ss ss so so si}", "size", (json_int_t)row->bytes, "count",
@@ -177,6 +185,8 @@ bool perf_report_end(int failures)
     json_finish(NULL);
     if (fflush(stdout) || ferror(stdout))
         cli_fail("cannot write the table to standard output");
+    if (report.options->plot_path)
+        perf_plot_finish(report.options->operation);
     return !failures && !slow;
 }
 
