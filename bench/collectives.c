@@ -7,7 +7,8 @@
  * timed part, as a program that computes would: an untouched buffer stays in the reader's cache
  * and flatters single-copy transports. A span runs from the first rank's start to the last rank's
  * end, so all ranks must share one clock. Roots rotate. The figure is the median batch.
- * A wrong result ends the run with status 1.
+ * A wrong result ends the run with status 1. The operation "memcpy" is the machine's limit: every
+ * rank copies its own input at once, timed in the same way.
  *
  * A hypervisor may place two virtual cores anew whenever they idle: on one core, on one die or on two,
  * where a cache line takes 30, 70 or 300 ns to cross. Given a zeroed file in YARDSTICK_PAGE, the first
@@ -25,9 +26,9 @@
 #include <time.h>
 
 enum { BATCHES = 9, REWRITE_FROM = 16 << 10, MAX_CALLS = 5000, MAX_RANKS = 64, GUARD = 16 };
-enum op { ALLREDUCE, INPLACE, REDUCE, BCAST, ALLGATHER, REDUCE_SCATTER, ALLTOALL, SENDRECV, BARRIER, OPS };
-static const char *const op_names[OPS] = {"allreduce",      "inplace",  "reduce",   "bcast",  "allgather",
-                                          "reduce_scatter", "alltoall", "sendrecv", "barrier"};
+enum op { ALLREDUCE, INPLACE, REDUCE, BCAST, ALLGATHER, REDUCE_SCATTER, ALLTOALL, SENDRECV, BARRIER, MEMCPY, OPS };
+static const char *const op_names[OPS] = {"allreduce",      "inplace",  "reduce",   "bcast",   "allgather",
+                                          "reduce_scatter", "alltoall", "sendrecv", "barrier", "memcpy"};
 static const double batch_seconds = 0.004;
 static const float poison = -1;
 static int rank, ranks;
@@ -114,6 +115,7 @@ static void call(const struct job *j)
         MPI_Sendrecv(j->in, j->n, MPI_FLOAT, (rank + 1) % ranks, 0, j->out, j->n, MPI_FLOAT, (rank + ranks - 1) % ranks,
                      0, all, MPI_STATUS_IGNORE);
         break;
+    case MEMCPY: memcpy(j->out, j->in, (size_t)j->n * sizeof(float)); break;
     default: MPI_Barrier(all);
     }
 }
@@ -127,6 +129,7 @@ static float expected(const struct job *j, int block, int offset)
     case ALLTOALL: return value(block, rank * j->part + offset, j->round);
     case REDUCE_SCATTER: return sum(rank * j->part + offset, j->round);
     case SENDRECV: return value((rank + ranks - 1) % ranks, i, j->round);
+    case MEMCPY: return value(rank, i, j->round);
     default: return sum(i, j->round);
     }
 }

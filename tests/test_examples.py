@@ -1,6 +1,12 @@
 """The examples, and the benchmark that compares Tutti with MPI libraries."""
 
+import json
+import sys
+from pathlib import Path
+
 import pytest
+
+COMPARE = Path(__file__).parents[1] / "bench/compare"
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -21,6 +27,28 @@ def test_overlap(build, run):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_benchmark_passes_its_own_checks(build, job, ranks):
     operations = ["allreduce", "inplace", "reduce", "bcast", "allgather", "reduce_scatter", "alltoall", "sendrecv"]
+    operations += ["memcpy"]
     output = job(ranks, build / "bench/collectives", ",".join([*operations, "barrier"]), "8,300000").stdout
     expected = [[operation, size] for operation in operations for size in ("8", "300000")] + [["barrier", "8"]]
     assert [line.split()[:2] for line in output.splitlines()] == expected
+
+
+def test_a_kept_comparison_is_shown_again(run, tmp_path):
+    def cell(op, *placed):
+        return {"op": op, "bytes": 1000000, "rounds": [1, *placed], "placed": placed}
+
+    times = {
+        "peer": [cell("allreduce", 800, 900), cell("bcast", 200)],
+        "tutti": [cell("allreduce", 300, 200), cell("bcast", 200)],
+        "memcpy": [cell("memcpy", 100, 150)],
+    }
+    kept = json.dumps({"scene": "shm", "ranks": 4, "placement": "here", "microseconds": times})
+    (tmp_path / "kept").write_text(kept)
+    command = [sys.executable, COMPARE, "--load", tmp_path / "kept"]
+    output = " ".join(run(*command, "--json", tmp_path / "again").stdout.split())
+    assert "allreduce 1000000 12% 50% 4000000 100.00 40.0 bcast 1000000 25% 25% 2000000 50.00 40.0" in output
+    assert "allreduce 1000000 800.00 200.00 4.00x bcast 1000000 200.00 200.00 1.00x shm: 2.00x" in output
+    assert json.loads((tmp_path / "again").read_text()) == json.loads(kept)
+    assert run(*command, "--mean", 2.1, check=False).returncode == 1
+    (tmp_path / "kept").write_text("[]")
+    assert "is not a file that --json wrote" in run(*command, check=False).stderr
