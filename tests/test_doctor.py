@@ -185,6 +185,7 @@ def test_a_wrong_gid_index_gets_the_right_one(examine, fit, index, level, flaw):
         ("^=mlx5_1", {"mlx5_0:1": "ok", "mlx5_0:2": "warning", "mlx5_10:1": "ok"}),
         pytest.param("=mlx5_1", {"mlx5_1:1": "ok"}, marks=pytest.mark.full),
         ("mlx4", {}),
+        pytest.param("None", {}, marks=pytest.mark.full),
     ],
 )
 def test_only_the_ports_that_are_asked_for_count(examine, fit, names, wanted):
@@ -192,7 +193,7 @@ def test_only_the_ports_that_are_asked_for_count(examine, fit, names, wanted):
         fit(bed, 0, *map(adapter, ["mlx5_0", "mlx5_1", "mlx5_10"]), adapter("mlx5_0", port=2, state="1: DOWN"))
         text = examine(bed, QUICK | {"NCCL_IB_HCA": names})
     assert {words.split()[0]: level for words, level in levels(text, "RDMA").items() if words[:3] == "mlx"} == wanted
-    assert ("leaves none of this host's 4 RDMA ports" in text) == (not wanted)
+    assert ("leaves none of this host's 4 RDMA ports" in text) == (names == "mlx4")
 
 
 # ---- CUDA ----
@@ -231,7 +232,7 @@ def test_the_version_of_the_cuda_driver(cuda):
 
 
 def test_each_transport_that_can_be_had(build, run, examine):
-    with Bed(2) as bed:
+    with Bed(2, rate="200mbit") as bed:
         components = json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json").stdout)["components"]
         text = examine(bed, {}, per_host=2)
     wanted = [name for name in ("shm", "tcp", "ofi", "ucx") if components.get(name, {}).get("value") == "on"]

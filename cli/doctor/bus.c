@@ -65,19 +65,6 @@ static tutti_status measure(tutti_comm *world, size_t *bytes, double *bandwidth)
 
 /* ---- The ports ---- */
 
-/* A fabric may name only the adapter, like "mlx5_0" or "rdmap0s6-rdm". */
-static json_t *find_port(json_t *ports, const char *interface)
-{
-    json_t *port = json_object_get(ports, interface);
-    for (void *at = json_object_iter(ports); at && !port; at = json_object_iter_next(ports, at)) {
-        const char *name = json_object_iter_key(at);
-        size_t device = strcspn(name, ":");
-        if (name[device] && strncmp(name, interface, device) == 0 && (!interface[device] || interface[device] == '-'))
-            port = json_object_iter_value(at);
-    }
-    return port;
-}
-
 /* Gives {interface: sum} of a counter of all the host's ranks, on its first. */
 static tutti_status sum_on_host(tutti_comm *host, const char *counter, json_t *sums)
 {
@@ -103,7 +90,7 @@ static bool mark_chosen(json_t *ports, json_t *sent)
     for (void *at = json_object_iter(sent); at; at = json_object_iter_next(sent, at)) {
         if (json_number_value(json_object_iter_value(at)) < least_share * total)
             continue;
-        json_t *port = find_port(ports, json_object_iter_key(at));
+        json_t *port = json_object_get(ports, json_object_iter_key(at));
         are_known &= port != NULL;
         json_object_set_new(port, "is_chosen", json_true());
     }

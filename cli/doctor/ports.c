@@ -227,7 +227,7 @@ void examine_rdma(json_t *findings, json_t *facts, json_t *ports, const json_t *
         double rate = read_number(folder, "rate");
         selected += is_wanted;
         if (!is_wanted && (int)read_number(folder, "state") == PORT_ACTIVE)
-            add_port(ports, port, rate, rate, true, left_out, "Add it to that list.");
+            add_port(ports, port, rate, rate, true, left_out, "Allow it in NCCL_IB_HCA, and unset NCCL_IB_DISABLE.");
         if (!is_wanted || !check_state(findings, folder, port, *adapters.value && !strchr(adapters.value, '^')))
             continue;
         check_active_port(findings, folder, port, gid_index);
@@ -236,7 +236,7 @@ void examine_rdma(json_t *findings, json_t *facts, json_t *ports, const json_t *
         active++;
         total += rate;
     }
-    if (*adapters.value && !selected)
+    if (*adapters.value && !selected && strcasecmp(adapters.value, "none") != 0)
         find(findings, WARNING, "RDMA", "Give it names that `rdma link` or ibstat lists, like mlx5_0:1.",
              "%s is \"%s\", which leaves none of this host's %zu RDMA ports", adapters.name, adapters.value,
              found.gl_pathc);
