@@ -40,26 +40,21 @@ static tutti_status time_allreduce(tutti_comm *world, float *buffer, size_t byte
     return status == TUTTI_OK ? tutti_allreduce(world, seconds, seconds, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL) : status;
 }
 
-/* Finds a size that takes long enough, and gives the best bytes a second at that size. */
+/* Doubles the size until all tries are long enough, and gives the best bytes a second at that size. */
 static tutti_status measure(tutti_comm *world, size_t *bytes, double *bandwidth)
 {
     tutti_status status = TUTTI_OK;
-    float *buffer = NULL;
-    double seconds = 0, spent = 0;
-    for (*bytes = FIRST_BYTES / 2; status == TUTTI_OK && *bytes < MOST_BYTES && seconds < trial_seconds;) {
+    double best = 0, seconds;
+    for (*bytes = FIRST_BYTES / 2; status == TUTTI_OK && *bytes < MOST_BYTES && best < trial_seconds;) {
+        float *buffer = cli_allocate(*bytes *= 2, 1);
+        best = INFINITY;
+        for (int i = 0; status == TUTTI_OK && i < TRIALS && (best >= trial_seconds || *bytes == MOST_BYTES); i++) {
+            status = time_allreduce(world, buffer, *bytes, &seconds);
+            best = fmin(best, seconds);
+        }
         free(buffer);
-        buffer = cli_allocate(*bytes *= 2, 1);
-        for (int try = 0; try < 2 && status == TUTTI_OK && (!try || seconds >= trial_seconds); try++)
-            status =
-                time_allreduce(world, buffer, *bytes, &seconds); /* the first may open connections, and touches pages */
     }
-    *bandwidth = (double)*bytes / seconds;
-    for (int trial = 1; status == TUTTI_OK && trial < TRIALS && spent < TRIALS * trial_seconds; trial++) {
-        status = time_allreduce(world, buffer, *bytes, &seconds);
-        spent += seconds;
-        *bandwidth = fmax(*bandwidth, (double)*bytes / seconds);
-    }
-    free(buffer);
+    *bandwidth = (double)*bytes / best;
     return status;
 }
 

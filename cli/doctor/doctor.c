@@ -219,7 +219,9 @@ static void explain_failure(json_t *findings, tutti_status status)
         "Every host must reach every other over TCP, at any port or those in TUTTI_PORT_RANGE. Check routes and "
         "firewalls, or choose another network with TUTTI_SOCKET_IFNAME.";
     bool is_network = status == TUTTI_ERR_LOST || status == TUTTI_ERR_TIMEOUT;
-    find(findings, PROBLEM, is_network ? "dead link" : "start", is_network ? advice : "", "%s", tutti_last_error());
+    find(findings, PROBLEM, is_network ? "dead link" : "start",
+         is_network ? advice : "`tutti info` shows what can be had on each host, and TUTTI_DEBUG=info tells more.",
+         "%s", tutti_last_error());
 }
 
 int doctor_main(int argc, char **argv)

@@ -44,21 +44,21 @@ static tutti_status measure(tutti_comm *world, int peer, char *buffer, struct re
 {
     tutti_status status = TUTTI_OK;
     double seconds = 0, spent = 0;
-    size_t bytes = FIRST_BYTES;
     *reading = (struct reading){tutti_comm_rank(world), peer, INFINITY, 0};
     for (int i = 0; status == TUTTI_OK && i < MOST_PINGS && (i <= TRIALS || spent < trial_seconds); i++) {
         status = bounce(world, peer, buffer, i % 4 < 2 ? 1 : POLITE_BYTES, &seconds);
         spent += i ? seconds : 0; /* the first opens the connection */
         reading->latency = fmin(reading->latency, seconds / 2);
     }
-    while (status == TUTTI_OK && bytes < MOST_BYTES &&
-           (status = bounce(world, peer, buffer, bytes, &seconds)) == TUTTI_OK &&
-           seconds < trial_seconds + 4 * reading->latency)
-        bytes *= 2;
-    for (int i = 0; status == TUTTI_OK && i < TRIALS; i++) {
-        status = bounce(world, peer, buffer, bytes, &seconds);
-        reading->bandwidth =
-            fmax(reading->bandwidth, (double)bytes / fmax(seconds - 2 * reading->latency, seconds / 2));
+    /* A size is large enough once all its tries are long: a single one may have met a rail that was still opening. */
+    double best = 0, enough = trial_seconds + 4 * reading->latency;
+    for (size_t bytes = FIRST_BYTES; status == TUTTI_OK && bytes <= MOST_BYTES && best < enough; bytes *= 2) {
+        best = INFINITY;
+        for (int i = 0; status == TUTTI_OK && i < TRIALS && (best >= enough || bytes == MOST_BYTES); i++) {
+            status = bounce(world, peer, buffer, bytes, &seconds);
+            best = fmin(best, seconds);
+        }
+        reading->bandwidth = (double)bytes / fmax(best - 2 * reading->latency, best / 2);
     }
     return status == TUTTI_OK ? bounce(world, peer, buffer, 0, &seconds) : status;
 }
