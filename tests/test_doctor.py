@@ -184,7 +184,7 @@ def test_a_wrong_gid_index_gets_the_right_one(examine, fit, index, level, flaw):
         ("mlx5_1:1, mlx5_0:2", {"mlx5_0:2": "PROBLEM", "mlx5_1:1": "ok", "mlx5_10:1": "ok"}),
         ("^=mlx5_1", {"mlx5_0:1": "ok", "mlx5_0:2": "warning", "mlx5_10:1": "ok"}),
         pytest.param("=mlx5_1", {"mlx5_1:1": "ok"}, marks=pytest.mark.full),
-        ("mlx4", {}),
+        pytest.param("mlx4", {}, marks=pytest.mark.full),
         pytest.param("None", {}, marks=pytest.mark.full),
     ],
 )
@@ -306,6 +306,7 @@ def bus(text):
     return level, int(figures[2]), float(figures[3]), advice
 
 
+@pytest.mark.full
 def test_the_bus_bandwidth_is_held_against_all_rails(examine, fit):
     """The ports claim far less than they can carry, so that a busy machine passes too."""
     with Bed(2, rate="100mbit", rails=2) as bed:
@@ -317,7 +318,6 @@ def test_the_bus_bandwidth_is_held_against_all_rails(examine, fit):
     assert not re.search("slow choice|idle rail|failed rail", text)
 
 
-@pytest.mark.asan
 def test_a_low_bus_bandwidth_and_ports_that_carry_nothing(examine, fit):
     with Bed(2, rate="100mbit", rails=3) as bed:
         bed.cut(1, 1)

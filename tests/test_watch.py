@@ -317,7 +317,6 @@ def test_status_and_top_reach_other_hosts(build, start, status):
         assert [rank["state"] for rank in answer["ranks"]][4:] == ["silent"] * 2
 
 
-@pytest.mark.asan
 def test_a_rail_that_is_down_and_then_rejoins(build, start):
     with Bed(3, rails=2) as bed:
 
