@@ -182,7 +182,7 @@ def test_a_wrong_gid_index_gets_the_right_one(examine, fit, index, level, flaw):
     ("names", "wanted"),
     [
         ("mlx5_1:1, mlx5_0:2", {"mlx5_0:2": "PROBLEM", "mlx5_1:1": "ok", "mlx5_10:1": "ok"}),
-        ("^=mlx5_1", {"mlx5_0:1": "ok", "mlx5_0:2": "warning", "mlx5_10:1": "ok"}),
+        pytest.param("^=mlx5_1", {"mlx5_0:1": "ok", "mlx5_0:2": "warning", "mlx5_10:1": "ok"}, marks=pytest.mark.full),
         pytest.param("=mlx5_1", {"mlx5_1:1": "ok"}, marks=pytest.mark.full),
         pytest.param("mlx4", {}, marks=pytest.mark.full),
         pytest.param("None", {}, marks=pytest.mark.full),
@@ -231,6 +231,7 @@ def test_the_version_of_the_cuda_driver(cuda):
 # ---- Transports ----
 
 
+@pytest.mark.full
 def test_each_transport_that_can_be_had(build, run, examine):
     with Bed(2, rate="200mbit") as bed:
         components = json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json").stdout)["components"]
