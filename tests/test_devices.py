@@ -96,6 +96,13 @@ def test_standin_ends_what_is_undefined(build, run, standin, breach, words):
     assert words in result.stderr
 
 
+def test_nvidias_stub_has_every_function_and_is_named(build, run):
+    if not (build / "tests/driver/stub").exists():
+        pytest.skip("needs a CUDA toolkit")
+    info = run(build / "bin/tutti", "info", "--json", env={"LD_LIBRARY_PATH": build / "tests/driver/stub"})
+    assert re.match("cuInit: .*the toolkit's stub", json.loads(info.stdout)["devices"]["cuda"]["note"])
+
+
 # ---- Properties ----
 
 
@@ -249,6 +256,13 @@ def test_driver_fails_on_one_rank(standin, tell, route, failure):
     for status, cause in reports.values():
         assert status == "a device's driver failed"
         assert re.search(rf"rank 1 .*{failure.split(':')[0]}", cause), cause
+
+
+def test_a_device_that_cannot_load_the_kernels_forwards(build, job, standin):
+    command = [*on_rank_1("STANDIN_FAIL=cuModuleLoadData:1"), build / "tests/device_scenarios", "order", 0]
+    log = job(3, *command, env=standin | {"TUTTI_DEBUG": "info"}).stderr
+    assert re.findall(r"its route is (\w+)", log) == ["forward"] * 3
+    assert len(re.findall("warning: cuda:0 cannot load Tutti's kernels.*cuModuleLoadData", log)) == 1
 
 
 def test_no_room_for_staging(standin, tell):

@@ -7,6 +7,7 @@
 
 enum {
     NOT_INITIALIZED = 3,
+    STUB_LIBRARY = 34,
     NOT_READY = 600,
     PEER_ACCESS_ALREADY_ENABLED = 704,
     ATTRIBUTE_64_BIT_STREAM_MEM_OPS = 122,
@@ -97,7 +98,8 @@ static bool check(const char *function, int result, int tolerated)
     const char *text = NULL;
     if (unlikely(result && result != tolerated)) {
         cuGetErrorString(result, &text);
-        vendor_fail(function, result, text);
+        vendor_fail(function, result,
+                    result == STUB_LIBRARY ? "the library path has the toolkit's stub before the driver" : text);
     }
     return result == tolerated;
 }

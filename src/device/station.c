@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { STAGING_UNIT = 16 << 10 };
+enum { STAGING_UNIT = 16 << 10, EXPORT_UNIT = 2 << 20 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken before a circle's and the engine's */
 static struct list open_stations = LIST_EMPTY(open_stations), closed_stations = LIST_EMPTY(closed_stations);
@@ -29,6 +29,18 @@ void *station_stream(struct station *station, bool is_capturing, int track)
     return *stream ? *stream : (*stream = vendor->stream_create());
 }
 
+/* They may be too new for the driver or the chip, which can still forward. */
+static bool load_kernels(const struct station *station)
+{
+    device_select(station->device);
+    vendor->load_kernels();
+    if (device_leave() == TUTTI_OK)
+        return true;
+    log_line(LOG_WARN, "%s:%d cannot load Tutti's kernels, so its communicator forwards through the host: %s",
+             tutti_vendor_name(station->device.vendor), station->device.index, tutti_last_error());
+    return false;
+}
+
 tutti_status station_open(struct station *station, struct team *team, tutti_device device, struct offer *own)
 {
     *station = (struct station){team, device, .forwards = true};
@@ -42,10 +54,10 @@ tutti_status station_open(struct station *station, struct team *team, tutti_devi
     station->hop = vendor->event_create();
     station->order = vendor->event_create();
     station->order_in_capture = vendor->event_create();
-    own->can_stage = vendor->reduce && team->host_count == 1 && team->size <= JOB_RANKS;
     tutti_status status = device_leave();
     if (status != TUTTI_OK)
         return status;
+    own->can_stage = vendor->reduce && team->host_count == 1 && team->size <= JOB_RANKS && load_kernels(station);
     pthread_mutex_lock(&lock);
     list_append(&open_stations, &station->in_all);
     pthread_mutex_unlock(&lock);
@@ -105,18 +117,19 @@ tutti_status station_stage(struct station *station, uint64_t identity, const str
         return TUTTI_ERR_MEMORY;
     station->is_whole = circle->locals == UINT32_MAX >> (32 - team->size);
 
+    /* CUDA exports whole blocks, and would put the program's own data in the rest of one. */
+    size_t bytes = round_up(staged_memory_bytes(station), station->is_whole ? 1 : EXPORT_UNIT);
     device_select(station->device);
-    vendor->load_kernels();
     pthread_mutex_lock(&circle->lock);
     pin_board(station);
     circle->devices[team->rank] = station->device;
-    char *staging = circle->staging[team->rank] = vendor->alloc(staged_memory_bytes(station));
+    char *staging = circle->staging[team->rank] = vendor->alloc(bytes);
     pthread_mutex_unlock(&circle->lock);
     own->can_stage = station->is_whole || vendor->export(staging, own->handle);
     tutti_status status = device_leave();
     if (status == TUTTI_ERR_MEMORY)
-        fail(status, "no room for %zu bytes of staging memory (TUTTI_DEVICE_STAGING asks for less): %s",
-             staged_memory_bytes(station), tutti_last_error());
+        fail(status, "no room for %zu bytes of staging memory (TUTTI_DEVICE_STAGING asks for less): %s", bytes,
+             tutti_last_error());
     return status;
 }
 

@@ -42,14 +42,15 @@ static void break_other_rules(void)
 {
     static CUstreamBatchMemOpParams batch[256];
     CUipcMemHandle handle;
-    CUdeviceptr imported;
+    CUdeviceptr exported, imported;
     void *pinned = gpu_pinned(1);
     GIVES(cuMemHostRegister(pinned, 1, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
           HOST_MEMORY_ALREADY_REGISTERED);
     gpu_unpin(pinned);
     GIVES(cuStreamBatchMemOp(stream, LENGTH(batch), batch, 0), INVALID_VALUE);
     CHECK(cuEventRecordWithFlags(event, stream, CU_EVENT_RECORD_EXTERNAL) != CUDA_SUCCESS);
-    CUDA(cuIpcGetMemHandle(&handle, memory));
+    CUDA(cuMemAlloc(&exported, 2 << 20));
+    CUDA(cuIpcGetMemHandle(&handle, exported));
     CHECK(cuIpcOpenMemHandle(&imported, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) != CUDA_SUCCESS);
     CUDA(cuCtxSetCurrent(NULL));
     GIVES(cuMemAlloc(&imported, 1), INVALID_CONTEXT);

@@ -19,3 +19,10 @@ add_standin(amdhip64 6 "hip*" mirror.c)
 target_compile_definitions(musart PRIVATE RUNTIME=musa DRIVER=mu)
 target_compile_definitions(amdhip64 PRIVATE RUNTIME=hip DRIVER=hip)
 file(CREATE_LINK libmusart.so.4 ${CMAKE_CURRENT_BINARY_DIR}/libmusa.so.1 SYMBOLIC)
+
+# NVIDIA's stub has the names of the real driver's functions.
+find_file(TUTTI_CUDA_STUB libcuda.so HINTS ${TUTTI_CUDA_HEADERS}/.. PATH_SUFFIXES lib64/stubs lib/stubs NO_DEFAULT_PATH)
+if(TUTTI_CUDA_STUB)
+  file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stub)
+  file(CREATE_LINK ${TUTTI_CUDA_STUB} ${CMAKE_CURRENT_BINARY_DIR}/stub/libcuda.so.1 SYMBOLIC)
+endif()

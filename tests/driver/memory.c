@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 enum { JUNK_BYTES = 64 << 10 }; /* at the start of fresh memory */
+enum { BLOCK_BYTES = 2 << 20 }; /* the real driver packs allocations into these, and exports them whole */
 
 struct region {
     struct region *next;
@@ -199,6 +200,8 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *pHandle, CUdeviceptr dptr)
     const struct region *region = find(dptr);
     NEED(config.has_ipc, NOT_SUPPORTED);
     NEED(region && region->kind == PLAIN && region->start == dptr, INVALID_VALUE);
+    if (region->bytes % BLOCK_BYTES)
+        forbid("%zu bytes are exported, and with them whatever shares their block", region->bytes);
     struct handle handle = {getpid(), region->file, region->context->index, region->identity, region->bytes};
     memcpy(memset(pHandle, 0, sizeof *pHandle), &handle, sizeof handle);
     return CUDA_SUCCESS;
