@@ -11,9 +11,6 @@
 #include <tutti.h>
 #include <unistd.h>
 
-#pragma weak tutti_comm_attach
-#pragma weak tutti_comm_set_stream
-
 static const double slice_seconds = 0.05; /* between looks for a signal */
 
 static PyTypeObject *comm_type, *request_type;
@@ -213,8 +210,8 @@ static PyObject *leave(Comm *self, PyThreadState *thread, tutti_status status, R
     if (thread) {
         PyEval_RestoreThread(thread);
         self->callers--;
+        none = result_of(self->error, status); /* first, as destroying may replace the last error */
         destroy_if_unused(self);
-        none = result_of(self->error, status);
     }
     if (!none || !result) {
         Py_XDECREF((PyObject *)result);

@@ -130,6 +130,15 @@ def test_beside_another_backend(python, run, tutti_run):
     assert_passed(tutti_run(3, PROGRAMS / "collectives.py", *ANY_DEVICE, BACKEND="cpu:tutti,cuda:gloo"), 3)
 
 
+@pytest.mark.full
+def test_an_old_torch_is_refused(python, env, run):
+    program = "import torch; torch.__version__ = torch.torch_version.TorchVersion('2.8.0'); "
+    program += (
+        "torch.distributed.init_process_group('tutti', store=torch.distributed.HashStore(), rank=0, world_size=1)"
+    )
+    assert "needs torch 2.9 or later, but this is 2.8.0" in run(python, "-c", program, env=env, check=False).stderr
+
+
 @pytest.mark.gpu
 def test_cuda_tensors(tutti_run):
     if not Path("/dev/nvidiactl").exists():

@@ -24,6 +24,10 @@ def register_backend() -> None:
 
 
 def _create_backend(options: Any, _backend_options: object) -> object:
+    import torch
+
+    if torch.__version__ < "2.9.0a0":
+        raise ValueError(f'the backend "tutti" needs torch 2.9 or later, but this is {torch.__version__}')
     from ._torch import groups
 
     # Torch does not say whether other backends share the group, as in "cpu:tutti,cuda:nccl", but its caller knows.

@@ -39,7 +39,16 @@ class Comm:
 
     def __new__(cls, error: type[Exception], /) -> Comm: ...
     def start(
-        self, kind: int, kept: object, send: int, recv: int, count: int, type: int, op: int, root: int, /,
+        self,
+        kind: int,
+        kept: object,
+        send: int,
+        recv: int,
+        count: int,
+        type: int,
+        op: int,
+        root: int,
+        /,
         *lists: list[int] | None,
     ) -> Request:
         """`kept` stays alive until the operation is complete. For a message, `op` is the tag and `root` the peer.

@@ -195,6 +195,27 @@ def check_coalesced_forms():
         same(parts, [size * block(rank), size * block(rank, 1)])
 
 
+def check_short_forms_of_a_groups_methods():
+    group, blocks, timeout = dist.group.WORLD, [block(peer) for peer in ranks], timedelta(seconds=60)
+    group.allreduce(tensor := block(rank), op=ReduceOp.MAX, timeout=timeout).wait()
+    same(tensor, blocks[-1])
+    group.reduce(tensor := block(rank), 1, ReduceOp.MIN).wait()
+    same(tensor, block(0 if rank == 1 else rank))
+    group.broadcast(tensor := block(rank), root=1).wait()
+    same(tensor, block(1))
+    group.allgather(outputs := [blank() for _ in ranks], block(rank), timeout).wait()
+    same(outputs, blocks)
+    group.gather(outputs := [blank() for _ in ranks if rank == 1], block(rank), 1).wait()
+    same(outputs, blocks if rank == 1 else [])
+    group.scatter(tensor := blank(), blocks if rank == 1 else [], 1).wait()
+    same(tensor, block(rank))
+    group.reduce_scatter(tensor := blank(), [block(rank, peer) for peer in ranks], ReduceOp.MAX).wait()
+    same(tensor, block(size - 1, rank))
+    group.alltoall_base(tensor := blank(2 * size), torch.cat(blocks), [], [], timeout).wait()
+    same(tensor, torch.cat([block(rank)] * size))
+    group.barrier(timeout=timeout).wait()
+
+
 def check_messages():
     for laid_out in LAYOUTS:
         first, second = laid_out(blank(50000)), laid_out(blank())
@@ -271,6 +292,18 @@ def check_work_completes_by_itself():
         return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
 
     assert dist.all_reduce(large, async_op=True).get_future().then(reduce_again).wait()[0] == size**4
+
+
+def check_a_callback_may_wait_for_a_later_future():
+    called = threading.Semaphore(0)
+    if rank:
+        dist.recv(torch.zeros(1), 0)
+    futures = [dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(4)]
+    for future in futures:
+        future.then(lambda _: (futures[-1].wait(), called.release()))
+    for peer in range(1, size) if rank == 0 else ():  # so its futures were pending when they got their callbacks
+        dist.send(torch.zeros(1), peer)
+    assert all(called.acquire(timeout=20) for _ in futures)
 
 
 def check_tensors_live_until_their_work_is_complete():

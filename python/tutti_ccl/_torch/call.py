@@ -187,7 +187,6 @@ class CudaCall(Call):
         super().__init__(comm, None, device, is_async)
         self.current = torch.cuda.current_stream(device)
         self.stream = own_stream if is_async else self.current
-        comm.set_stream(self.stream.cuda_stream)
 
     def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Side:
         side, parts = self._one_allocation(tensors)
@@ -213,12 +212,15 @@ class CudaCall(Call):
     def start(self, *arguments: Any, **options: Any) -> None:
         if self.is_async:
             self.stream.wait_stream(self.current)
+        self.comm.set_stream(self.stream.cuda_stream)
         super().start(*arguments, **options)
 
     def finish(self, outputs: list[Tensor]) -> Work:
         if not self.is_async:
             self.copy_back()
             return DONE
+        if not self.requests:  # a sparse sum, which has run on the current stream
+            self.stream.wait_stream(self.current)
         with torch.cuda.stream(self.stream):
             self.copy_back()
         for tensor in itertools.chain(self.kept, (tensor for tensor, _ in self.copies)):

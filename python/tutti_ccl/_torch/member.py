@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .._native import BARRIER, Comm
 from .call import NOTHING, Call, CudaCall
-from .work import Completer, join_threads
+from .work import Completer, StreamWork, join_threads
 
 CPU = torch.device("cpu")
 
@@ -26,6 +26,7 @@ os.register_at_fork(after_in_child=_members.clear)
 @atexit.register
 def _close_all() -> None:
     for member in list(_members):
+        member.flush_devices(_FLUSH_SECONDS)
         member.close()
     join_threads(_FLUSH_SECONDS)
 
@@ -99,10 +100,16 @@ class Member:
         return CudaCall(*self._devices[device], device, is_async)
 
     def synchronize_devices(self) -> None:
-        for device, (comm, stream) in self._devices.items():
-            stream.synchronize()
-            torch.cuda.current_stream(device).synchronize()
-            comm.check()
+        """Unlike a stream's own synchronize(), it takes Ctrl-C."""
+        for device, (comm, own_stream) in self._devices.items():
+            for stream in (own_stream, torch.cuda.current_stream(device)):
+                StreamWork(comm, stream, [])._wait_for(None)
+
+    def flush_devices(self, seconds: float | None) -> None:
+        """A call on a device returns before it has run, and closing would then fail it on all ranks."""
+        for comm, _ in self._devices.values():
+            with contextlib.suppress(dist.DistBackendError):  # it has failed, or is closed already
+                comm.finalize().wait(seconds)
 
     def abort(self) -> None:
         for comm in self._comms():
@@ -113,8 +120,8 @@ class Member:
     def shutdown(self) -> None:
         """Gives pending operations a little time: a receive that nothing will match must not hold the program."""
         try:
+            self.flush_devices(None)
             with contextlib.suppress(dist.DistBackendError):  # it has failed, or is closed already
-                self.synchronize_devices()
                 self.comm.finalize().wait(min(self.seconds, _FLUSH_SECONDS))
         finally:
             self.close()

@@ -30,9 +30,25 @@ from .work import Work, Works, seconds_of
 Tensors = Sequence[Tensor]
 
 _ASYNC_SUM = dist.AllreduceOptions()
-_FROM_RANK_0 = dist.BroadcastOptions()
-_BARE_OPS = (dist.ReduceOp, dist.ReduceOp.RedOpType)
 _BARRIER_TAG = _native.PRIVATE_TAGS
+
+
+class _ShortOptions:
+    """What a call like group.reduce(tensor, root, op) has in place of options. Only the group's timeout counts."""
+
+    asyncOp = True
+
+    def __init__(self, root: int = 0, op: Any = dist.ReduceOp.SUM, timeout: timedelta | None = None) -> None:
+        self.rootRank = root
+        self.reduceOp = op if type(op) is dist.ReduceOp else dist.ReduceOp(op)
+
+
+def _options(arguments: Sequence[Any], keywords: dict[str, Any], *names: str) -> Any:
+    """From what follows a call's tensors. `names` are those of its short form's arguments."""
+    opts = arguments[0] if arguments else keywords.get("opts")
+    if hasattr(opts, "asyncOp"):
+        return opts
+    return _ShortOptions(**dict(zip((*names, "timeout"), arguments, strict=False)), **keywords)
 
 
 def _only(items: Any) -> Any:
@@ -131,11 +147,9 @@ class Operations:
 
     # ---- Reductions ----
 
-    def allreduce(self, tensors: Any, opts: Any = _ASYNC_SUM) -> Work:
+    def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Work:
         tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
-        if type(opts) in _BARE_OPS:
-            op, opts = opts, dist.AllreduceOptions()
-            opts.reduceOp = op
+        opts = rest[0] if rest and type(rest[0]) is dist.AllreduceOptions else _options(rest, named, "op")
 
         # The commonest call by far, and one whose time is mostly Python's, skips what only the others need.
         if type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous():
@@ -180,8 +194,8 @@ class Operations:
         with torch.no_grad():
             tensor.copy_(torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce())
 
-    def reduce(self, tensors: Any, opts: Any) -> Work:
-        tensor = _only(tensors)
+    def reduce(self, tensors: Any, *rest: Any, **named: Any) -> Work:
+        tensor, opts = _only(tensors), _options(rest, named, "root", "op")
         call, is_root = self._call(tensor, opts), opts.rootRank == self._member.rank
         side = call.target(tensor, is_read=True) if is_root else call.source(tensor)
         call.start(REDUCE, side, side, side.bytes, opts.rootRank, reduces=(tensor.dtype, opts.reduceOp))
@@ -190,8 +204,8 @@ class Operations:
     def _reduce_scatter(self, call: Call, output: Tensor, data: Tensor | Tensors, opts: Any) -> None:
         self._scatter(call, REDUCE_SCATTER, output, data, op=opts.reduceOp)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = _ASYNC_SUM) -> Work:
-        output = _only(outputs)
+    def reduce_scatter(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+        output, opts = _only(outputs), _options(rest, named, "op")
         self._reduce_scatter(
             call := self._call(output, opts), output, inputs if output is outputs else _only(inputs), opts
         )
@@ -208,10 +222,9 @@ class Operations:
 
     # ---- Moving data, as bytes ----
 
-    def broadcast(self, tensors: Any, opts: Any = _FROM_RANK_0) -> Work:
-        tensor = _only(tensors)
-        root, is_async = (opts, True) if isinstance(opts, int) else (opts.rootRank, opts.asyncOp)
-        call = self._member.call(tensor.device, is_async)
+    def broadcast(self, tensors: Any, *rest: Any, **named: Any) -> Work:
+        tensor, opts = _only(tensors), _options(rest, named, "root")
+        call, root = self._call(tensor, opts), opts.rootRank
         side = call.source(tensor) if root == self._member.rank else call.target(tensor)
         call.start(BROADCAST, side, side, side.bytes, root)
         return self._finish(call, [tensor])
@@ -219,8 +232,8 @@ class Operations:
     def _allgather(self, call: Call, output: Tensor | Tensors, tensor: Tensor, _opts: Any) -> None:
         self._gather(call, ALLGATHER, output, tensor)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = _ASYNC_SUM) -> Work:
-        tensor = _only(inputs)
+    def allgather(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+        tensor, opts = _only(inputs), _options(rest, named)
         output = outputs if tensor is inputs else _only(outputs)
         return self._finish(self._each(self._allgather, [output], [tensor], opts), output)
 
@@ -240,8 +253,9 @@ class Operations:
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _allgather_base = all_gather_single
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
-        tensor, output = _only(inputs), _only(outputs) if opts.rootRank == self._member.rank else []
+    def gather(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+        tensor, opts = _only(inputs), _options(rest, named, "root")
+        output = [] if opts.rootRank != self._member.rank else outputs if tensor is inputs else _only(outputs)
         self._gather(call := self._call(tensor, opts), GATHER, output, tensor, opts.rootRank)
         return self._finish(call, output)
 
@@ -251,8 +265,9 @@ class Operations:
 
     gather_into_tensor = gather_single
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
-        output, data = _only(outputs), _only(inputs) if opts.rootRank == self._member.rank else []
+    def scatter(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+        output, opts = _only(outputs), _options(rest, named, "root")
+        data = [] if opts.rootRank != self._member.rank else inputs if output is outputs else _only(inputs)
         self._scatter(call := self._call(output, opts), SCATTER, output, data, opts.rootRank)
         return self._finish(call, [output])
 
@@ -283,7 +298,8 @@ class Operations:
         tensor: Tensor,
         output_rows: Sequence[int],
         input_rows: Sequence[int],
-        opts: Any = _ASYNC_SUM,
+        *rest: Any,
+        **named: Any,
     ) -> Work:
         _check_dtypes(tensor, [output])
         send_counts = self._split_bytes("input", tensor, input_rows)
@@ -291,7 +307,7 @@ class Operations:
         _check_bytes(
             "this rank's part of the output", recv_counts[self._member.rank], send_counts[self._member.rank], tensor
         )
-        call = self._call(tensor, opts)
+        call = self._call(tensor, _options(rest, named))
         send, recv = call.source(tensor), call.target(output)
         if overlap(send, recv):
             send = call.source(tensor, must_copy=True)
@@ -303,10 +319,11 @@ class Operations:
 
     # ---- Barriers ----
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, *rest: Any, **named: Any) -> Work:
+        opts = _options(rest, named)
         self._member.synchronize_devices()
         work = Work((self._member.comm.start(BARRIER, None, 0, 0, 0, BYTE, 0, 0),), [], self._member.completer)
-        if opts is not None and not isinstance(opts, timedelta) and not opts.asyncOp:
+        if not opts.asyncOp:
             work.wait(opts.timeout)
         return self._noted(work)
 

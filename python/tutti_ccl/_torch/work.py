@@ -11,13 +11,11 @@ import torch.distributed as dist
 
 from .._native import Comm, Request
 
-_completing = threading.local()
 _threads: set[threading.Thread] = set()
 
 
 def _start_thread(body: Callable[[], object]) -> None:
     def run() -> None:
-        _completing.is_completer = True
         body()
         _threads.discard(thread)
 
@@ -27,40 +25,62 @@ def _start_thread(body: Callable[[], object]) -> None:
 
 
 def join_threads(seconds: float) -> None:
-    """One that is inside torch when the interpreter ends would abort the process."""
+    """One that is inside torch when the interpreter ends would abort the process. Each may start another."""
     deadline = time.monotonic() + seconds
-    for thread in list(_threads):
-        if thread.is_alive():
-            thread.join(max(0, deadline - time.monotonic()))
+    while (living := [thread for thread in list(_threads) if thread.is_alive()]) and time.monotonic() < deadline:
+        living[0].join(deadline - time.monotonic())
 
 
 class Completer:
-    """A thread for one group's collectives, which complete in order. It starts with the first that needs it."""
+    """The threads for one group's collectives, which complete in order. They start with the first that needs them.
+
+    One at a time waits for a work. It leaves that to another before it runs a future's callbacks, as those may wait
+    for later futures.
+    """
 
     def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._has_thread = self._is_closed = False
+        self._works: queue.SimpleQueue[tuple[Work, bool] | None] = queue.SimpleQueue()
+        self._turn, self._lock = threading.Lock(), threading.Lock()
+        self._free_threads = 0
+        self._is_closed = False
 
-    def add(self, task: Callable[[], object]) -> None:
+    def add(self, work: "Work", announces: bool) -> bool:
+        """False once it is closed."""
         with self._lock:
-            if self._is_closed or hasattr(_completing, "is_completer"):  # a future's callback may wait for another
-                _start_thread(task)
-                return
-            self._tasks.put(task)
-            if not self._has_thread:
-                self._has_thread = True
-                _start_thread(self._serve)
+            if not self._is_closed:
+                self._works.put((work, announces))
+                self._keep_one_free()
+            return not self._is_closed
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self._tasks.put(None)
+            self._works.put(None)
+
+    def _keep_one_free(self) -> None:
+        if not self._free_threads:
+            self._free_threads = 1
+            _start_thread(self._serve)
 
     def _serve(self) -> None:
-        while task := self._tasks.get():
-            task()
-            del task  # which holds tensors
+        while self._complete_next():
+            pass
+        self._works.put(None)  # for the other threads
+
+    def _complete_next(self) -> bool:
+        with self._turn:
+            if not (entry := self._works.get()):
+                return False
+            work, announces = entry
+            work._settle()
+        if announces:
+            with self._lock:
+                self._free_threads -= 1
+                self._keep_one_free()
+            work._announce()
+            with self._lock:
+                self._free_threads += 1
+        return True
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
@@ -81,13 +101,13 @@ class Work(dist.Work):
         super().__init__()
         self._requests = requests
         self._outputs = outputs
-        self._complete_later = completer.add if completer else _start_thread
+        self._completer = completer
 
     def set_epilogue(self, epilogue: Callable[[], None], is_awaited: bool) -> None:
         self._epilogue = epilogue
         self._lock = threading.Lock()
         if not is_awaited:
-            self._complete_later(self._settle)
+            self._complete_later(announces=False)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self._wait_for(seconds_of(timeout) if timeout else None):
@@ -119,18 +139,24 @@ class Work(dist.Work):
         if self._future is not None:
             return self._future
         # Torch's C++ takes what set_exception() stores for a result, and crashes. A callback's exception is a real one.
-        ended: torch.futures.Future[Work] = torch.futures.Future()
-        future = self._future = ended.then(_outputs_of)
-
-        def complete() -> None:
-            self._settle()
-            ended.set_result(self)
-
+        self._ended: torch.futures.Future[Work] = torch.futures.Future()
+        future = self._future = self._ended.then(_outputs_of)
         if self.is_completed():
-            complete()
+            self._announce()
         else:
-            self._complete_later(complete)
+            self._complete_later(announces=True)
         return future
+
+    def _complete_later(self, announces: bool) -> None:
+        if not (self._completer and self._completer.add(self, announces)):
+            _start_thread(self._announce if announces else self._settle)
+
+    def _announce(self) -> None:
+        """Completes its future."""
+        self._settle()
+        ended = self._ended
+        del self._ended  # which is about to refer to this
+        ended.set_result(self)
 
     def _wait_for(self, seconds: float | None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
