@@ -1,6 +1,7 @@
 """The operations of a process group, under the names that each version of torch calls them by."""
 
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -31,6 +32,7 @@ Tensors = Sequence[Tensor]
 
 _ASYNC_SUM = dist.AllreduceOptions()
 _BARRIER_TAG = _native.PRIVATE_TAGS
+_IS_TORCH_2_9 = torch.__version__ < "2.10.0a0"
 
 
 class _ShortOptions:
@@ -68,6 +70,15 @@ def _check_dtypes(first: Tensor, others: Tensors) -> None:
 def _check_bytes(name: str, got: int, wanted: int, tensor: Tensor) -> None:
     if got != wanted:
         raise ValueError(f"{name} has {got // tensor.itemsize} elements, but must have {wanted // tensor.itemsize}")
+
+
+def _greets_a_stage(tensor: Tensor) -> bool:
+    """Torch 2.9's pipelines start by sending an int64 to a receive of one float, which nobody reads."""
+    return tensor.dim() == 0 and any(
+        frame.f_code.co_name.startswith("_initialize_stage")
+        and frame.f_globals.get("__name__") == "torch.distributed.pipelining.schedules"
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 class Operations:
@@ -357,6 +368,8 @@ class Operations:
 
     def send(self, tensors: Any, destination: int, tag: int = 0) -> Work:
         call, tensor = self._message(tensors, tag)
+        if _IS_TORCH_2_9 and _greets_a_stage(tensor):
+            tensor = tensor.to(torch.get_default_dtype())
         side = call.source(tensor.detach().cpu() if tensor.is_cuda else tensor)
         call.start(SEND, side, NOTHING, side.bytes, destination, tag=tag)
         return self._finish(call, [tensor])
