@@ -3,13 +3,15 @@
  *     files OPERATIONS SIZES        each a list with commas; a size is a rank's bytes, of which "fine" takes a 128th
  *
  * An operation is a layout and then _write or _read. The file is in the working folder and is not flushed, so this
- * measures the library and not the disk. It prints the best of a few calls in microseconds, as collectives.c does. */
+ * measures the library and not the disk. It prints the median call in microseconds, from a barrier until all ranks
+ * have done. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { CALLS = 3, EDGE = 256 };
+enum { FEWEST_CALLS = 3, MOST_CALLS = 41, EDGE = 256, PAGE = 4096 };
+static const double enough_seconds = 0.15; /* for one cell */
 
 static int rank, size;
 
@@ -59,16 +61,23 @@ static double time_call(MPI_File file, double *data, int count, int writes)
         MPI_File_write_at_all(file, 0, data, count, MPI_DOUBLE, MPI_STATUS_IGNORE);
     else
         MPI_File_read_at_all(file, 0, data, count, MPI_DOUBLE, MPI_STATUS_IGNORE);
+    MPI_Barrier(MPI_COMM_WORLD); /* or a rank that starts late would hide that writes take turns in the kernel */
     seconds += MPI_Wtime();
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return seconds;
+}
+
+static int by_value(const void *left, const void *right)
+{
+    return (*(const double *)left > *(const double *)right) - (*(const double *)left < *(const double *)right);
 }
 
 static double measure(const char *operation, long bytes)
 {
     int count = (int)(bytes / (long)sizeof(double)), writes = strstr(operation, "_write") != NULL;
     MPI_Datatype type = lay_out(operation, &count);
-    double *data = malloc((size_t)count * sizeof *data), best = 1e9;
+    double *data = aligned_alloc(PAGE, ((size_t)count * sizeof *data / PAGE + 1) * PAGE), times[MOST_CALLS];
+    int calls = 0;
     MPI_File file;
     if (!data)
         quit("out of memory", operation);
@@ -78,10 +87,9 @@ static double measure(const char *operation, long bytes)
                   MPI_INFO_NULL, &file);
     MPI_File_set_view(file, 0, MPI_DOUBLE, type, "native", MPI_INFO_NULL);
     time_call(file, data, count, 1); /* so that the file has its pages */
-    for (int call = 0; call < CALLS; call++) {
-        double seconds = time_call(file, data, count, writes);
-        best = seconds < best ? seconds : best;
-    }
+    for (double spent = 0; calls < FEWEST_CALLS || (calls < MOST_CALLS && spent < enough_seconds);)
+        spent += times[calls++] = time_call(file, data, count, writes);
+    qsort(times, (size_t)calls, sizeof *times, by_value);
     memset(data, 0, (size_t)count * sizeof *data);
     time_call(file, data, count, 0);
     for (int i = 0; i < count; i++)
@@ -90,7 +98,7 @@ static double measure(const char *operation, long bytes)
     MPI_File_close(&file);
     MPI_Type_free(&type);
     free(data);
-    return best;
+    return times[calls / 2];
 }
 
 int main(int argc, char **argv)
