@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.21)
 file(STRINGS include/tutti.h version REGEX "^#define TUTTI_VERSION_")
 string(REGEX MATCHALL "[0-9]+" version "${version}")
 list(JOIN version . version)
-project(Tutti VERSION ${version} LANGUAGES C)
+project(Tutti VERSION ${version} DESCRIPTION "Collective communication library" LANGUAGES C)
 
 option(BUILD_TESTING "Build the test programs, which need the packages listed in setup.sh" OFF)
 set(TUTTI_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
@@ -33,7 +33,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 
-foreach(folder src cli faces/ccl faces/mpi python examples bench)
+foreach(folder src cli faces/ccl faces/mpi python examples bench package)
   add_subdirectory(${folder})
 endforeach()
 

@@ -10,11 +10,12 @@ build_packages=(
 test_packages=(
     ccache libcmocka-dev python3-dev python3-pytest python3-pytest-xdist python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
-    iproute2 nftables bindfs python3-h5py-serial
+    groff-base iproute2 nftables bindfs python3-h5py-serial
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)
 lint_packages=(git clang-format clang-tidy shellcheck)
+pack_packages=(file xz-utils)
 wheel_packages=(python3-dev python3-venv)
 wheel_python_packages=(auditwheel patchelf scikit-build-core)
 torch_version=2.16.0
@@ -27,6 +28,7 @@ usage: ./setup.sh COMMAND
   demo           build, then measure allreduce with one process a core
   build          fill build/, which has the layout of an install prefix
   wheel          put the Python package in dist/, with the libraries that it needs
+  package        put an archive, a Debian package and that wheel in build/dist/
   gpu-kit        fill build-gpu/, whose \`run\` tests and measures a real GPU with no network
   test [--full]  run a sample of the tests, also under sanitizers; --full runs all, and for longer
   lint [--full]  check format, warnings and types; --full analyzes ten times deeper
@@ -109,6 +111,14 @@ build_wheel() {
     PATH=$PWD/.venv/bin:$PATH auditwheel repair --wheel-dir dist build-wheel/*.whl
 }
 
+# Packs what build/ and dist/ hold.
+pack() {
+    rm -rf build/dist
+    cpack --config build/CPackConfig.cmake -B build/dist | sed '/^CPack: /d'
+    rm -r build/dist/_CPack_Packages
+    cp dist/tutti_ccl-*.whl build/dist
+}
+
 # build PRESET [CMAKE_OPTION...]
 build() {
     cmake --preset "$@" --log-level=WARNING
@@ -129,6 +139,7 @@ run_tests() {
     for preset in default asan tsan; do
         build_strictly "$preset"
     done
+    pack
     ctest --preset default --parallel "$(nproc)" --output-junit units.xml
     if [[ ${CI-} ]] && grep -q '<skipped' build/units.xml; then
         echo "No unit test may skip in CI." >&2
@@ -184,6 +195,13 @@ wheel)
     install_missing "${build_packages[@]}" "${wheel_packages[@]}"
     build_wheel
     ;;
+package)
+    install_missing "${build_packages[@]}" "${wheel_packages[@]}" "${pack_packages[@]}"
+    build default
+    build_wheel
+    pack
+    ls build/dist/*
+    ;;
 gpu-kit)
     install_missing "${build_packages[@]}" libcmocka-dev python3-venv
     build default -DBUILD_TESTING=ON
@@ -192,7 +210,7 @@ gpu-kit)
     pip_install --target build-gpu/extra pytest exceptiongroup tomli
     ;;
 test | "test --full")
-    install_missing "${build_packages[@]}" "${test_packages[@]}"
+    install_missing "${build_packages[@]}" "${test_packages[@]}" "${pack_packages[@]}"
     unpack_slurm
     fetch_nccl
     install_prebuilt

@@ -18,12 +18,7 @@ set_target_properties(native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
   INSTALL_RPATH "$ORIGIN/lib")
 
-# The package's folder is an install prefix, with what the command and the extension need.
+# The package's folder is an install prefix, with the extension at its top.
 if(SKBUILD)
-  install(TARGETS native DESTINATION . COMPONENT wheel)
-  install(TARGETS tutti_cli DESTINATION bin COMPONENT wheel)
-  install(TARGETS tutti LIBRARY DESTINATION lib COMPONENT wheel NAMELINK_SKIP)
-  foreach(ccl nccl mccl)
-    install(TARGETS ${ccl} LIBRARY DESTINATION lib/tutti/${ccl} COMPONENT wheel NAMELINK_SKIP)
-  endforeach()
+  install(TARGETS native DESTINATION .)
 endif()

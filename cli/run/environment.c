@@ -71,8 +71,12 @@ static void set_face(const char *name)
     char *library = cli_format("%s/%s", folder, face->library);
     if (access(library, R_OK) != 0)
         cli_fail("--as %s: this installation does not have that face (%s: %m)", face->name, library);
-    if (strpbrk(library, " :;")) /* ld.so splits its lists at these, and has no escape */
-        cli_fail("--as %s: the loader cannot take a path with a space, ':' or ';' (%s)", face->name, library);
+    if (strpbrk(library, ":;")) /* ld.so splits its lists at these, and has no escape */
+        cli_fail("--as %s: the loader cannot take a path with ':' or ';' (%s)", face->name, library);
+    if (strchr(library, ' ')) { /* LD_PRELOAD is split at spaces too, so it gets a name that only this folder has */
+        free(library);
+        library = cli_format("tutti-%s", face->library);
+    }
     prepend("LD_LIBRARY_PATH", folder);
     prepend("LD_PRELOAD", library); /* a program's own DT_RPATH beats LD_LIBRARY_PATH, but not this */
     free(library);
