@@ -47,7 +47,7 @@ undo() {
     fi
     [[ ! -e $work/folders ]] || folders=$(<"$work/folders")
     rm -rf "$work"
-    remove_folders <<<"$folders"
+    remove_folders <<<"$made$folders"
 }
 
 # Copies everything to the folder's own file system, where only renaming is left to do.
@@ -58,7 +58,7 @@ stage() {
         is_ours[$path]=1
     done
     mkdir -p "$work/new/${manifest%/*}"
-    printf '%s' "$made" >"$work/folders"
+    touch "$work/folders"
     cp -RP --preserve=mode "$source"/{bin,include,lib,share} "$work/new"
     touch "$work/new/$manifest"
     (cd "$work/new" && find . -mindepth 1 \( -type d -printf '%P/\n' -o -printf '%P\n' \)) >"$work/tree"
@@ -70,7 +70,7 @@ stage() {
             fail "$dir/$path is in the way, and this script did not install it"
         fi
     done <"$work/tree"
-    { sed '/\/$/d' "$work/tree" && cat "$work/folders" && printf '%s\n' "${earlier[@]}" | sed '/\/$/!d'; } |
+    { sed '/\/$/d' "$work/tree" && cat "$work/folders" && printf '%s\n' "$made" "${earlier[@]}" | sed '/\/$/!d'; } |
         sort -u >"$work/new/$manifest"
 }
 
@@ -151,9 +151,6 @@ cd "$dir"
 # Some network file systems have no locks. Only a lock that is held is a reason to stop.
 exec 9<.
 flock --nonblock --conflict-exit-code 75 9 2>/dev/null || (($? != 75)) || fail "another install.sh is at work in $dir"
-if [[ -e $work ]]; then
-    undo
-    [[ -d $dir ]] || exec "$source/install.sh" "$@" -d "$dir" # the killed run had made the folder too
-fi
+[[ ! -e $work ]] || undo
 [[ ! -e $manifest ]] || mapfile -t earlier <"$manifest"
 "$action"

@@ -51,6 +51,35 @@ def test_library_exports_the_header_and_nothing_else(run, build):
     assert exported == declared
 
 
+def test_no_recorded_name_has_left_its_library(run, build):
+    """To record a library's new names: nm -Dj --defined-only LIBRARY | LC_ALL=C sort >tests/exports/NAME.txt"""
+    libraries = {path.name: path for path in build.glob("lib/**/*.so.*") if not path.is_symlink()}
+    records = {path.stem: set(path.read_text().split()) for path in ROOT.glob("tests/exports/*.txt")}
+    assert sorted(records) == sorted(libraries)
+    for name, recorded in records.items():
+        assert recorded - set(run("nm", "-Dj", "--defined-only", libraries[name]).stdout.split()) == set(), name
+
+
+def test_man_page_has_the_help_of_every_command(run, build):
+    page = run("groff", "-man", "-ww", "-Tascii", "-P-cbou", build / "share/man/man1/tutti.1")
+    assert page.stderr == ""
+    for command in ("run", "perf", "info", "status", "top", "doctor"):
+        assert " ".join(run(build / "bin/tutti", "help", command).stdout.split()) in " ".join(page.stdout.split())
+
+
+def test_completion(run, build):
+    def complete(*words):
+        script = 'source "$0"; COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); _tutti "$1" "${@: -1}" "${@: -2:1}"'
+        file = build / "share/bash-completion/completions/tutti"
+        return run("bash", "-c", script + '; echo "${COMPREPLY[@]}"', file, build / "bin/tutti", *words).stdout.split()
+
+    assert complete("st") == complete("help", "st") == ["status"]
+    assert complete("run", "--no") == ["--node-rank"]
+    assert complete("run", "--as", "m") == ["mccl", "mpich"]
+    assert complete("perf", "allr") == ["allreduce"]
+    assert complete("run", "./") == complete("nonsense", "--") == []
+
+
 @pytest.fixture
 def setup_build(run, tmp_path):
     """Runs `setup.sh build` where apt-get and cmake only print their arguments, and the given packages are missing."""

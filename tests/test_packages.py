@@ -1,0 +1,250 @@
+"""The archive and its installer, the Debian package, and the wheel, as `./setup.sh package` leaves them."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FACES = ["tutti", "nccl", "mccl", "mpi", "mpich"]
+PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def find_package(build, pattern):
+    (package,) = sorted(build.glob(f"dist/{pattern}")) or pytest.skip("run ./setup.sh package first")
+    return package
+
+
+@pytest.fixture(scope="module")
+def archive(build, tmp_path_factory):
+    """The archive's one top folder."""
+    folder = tmp_path_factory.mktemp("un packed")
+    subprocess.run(["tar", "-xJf", find_package(build, "*.txz"), "-C", folder], check=True)
+    (top,) = folder.iterdir()
+    return top
+
+
+@pytest.fixture
+def elsewhere(build, start, run, unshare, tmp_path):
+    """elsewhere(script) runs it in a new mount namespace, and gives a `run` for there. The checkout is out of reach."""
+
+    def elsewhere(script=""):
+        hide = 'for folder; do ! [ -e "$folder" ] || mount -t tmpfs none "$folder"; done'
+        command = f"{hide}\n{script or 'echo ready; exec sleep 600'}"
+        holder = start(*unshare("--mount"), "sh", "-ec", command, "sh", build, ROOT, cwd=tmp_path)
+        while not holder.output():
+            assert holder.poll() is None, holder.output(2)
+            time.sleep(0.01)
+        user = ["--user", "--preserve-credentials"] if os.geteuid() else []
+        enter = ["nsenter", f"--target={holder.pid}", *user, "--mount", "--root", "--wd"]
+        return lambda *command, **options: run(*enter, *command, **options)
+
+    shutil.copytree(ROOT / "tests/package", tmp_path / "user")
+    (tmp_path / "user/mpich").mkdir()
+    shutil.copy(build / "faces/mpi/mpich/mpi.h", tmp_path / "user/mpich")  # stands in for MPICH's own
+    return elsewhere
+
+
+def try_installation(run, prefix, env):
+    """Runs an allreduce, and builds and runs a program for each face in each way."""
+    env = {"PATH": PATH, "TUTTI_DEVICE": "host"} | env
+    version = run("tutti", "--version", env=env).stdout.split()[1]
+    table = run("tutti", "run", "-n", 2, prefix / "bin/all_reduce_perf", "-b", 64, "-e", 64, env=env).stdout
+    assert re.search(r"Out of bounds values *: 0 OK", table)
+    assert version in run(prefix / "bin/mccl_version", env=env).stdout
+    run("test", "-s", prefix / "share/man/man1/tutti.1", "-a", "-s", prefix / "share/bash-completion/completions/tutti")
+
+    run("cmake", "-GNinja", "-Suser", "-Bwith-cmake", f"-DVERSION={version}", f"-DFACES={';'.join(FACES)}", env=env)
+    run("ninja", "-Cwith-cmake", env=env)
+    programs = [f"with-cmake/{face}" for face in FACES]
+    for face in FACES:
+        name = "tutti" if face == "tutti" else f"tutti-{face}"
+        flags = shlex.split(run("pkg-config", "--cflags", "--libs", f"{name} = {version}", env=env).stdout)
+        flags += ["-Iuser/mpich"] if face == "mpich" else []
+        run("cc", f"-DFACE_{face}", "user/program.c", *flags, "-o", face, env=env)
+        programs.append(f"./{face}")
+    for program in programs:
+        assert run("tutti", "run", "-n", 2, program, env=env).stdout == "2\n2\n"
+    loaded = re.findall(r"\blib(?:tutti|[nm]ccl|mpi)\S* => (.*) \(", run("ldd", *programs, env=env).stdout)
+    assert len(loaded) == 2 * (2 * len(FACES) - 1)
+    assert all(Path(library).resolve().is_relative_to(prefix) for library in loaded), loaded
+
+    run(prefix / "lib/tutti/mpi/bin/mpicc", "-DFACE_mpi", "user/program.c", "-o", "wrapped", env=env)
+    assert run(prefix / "lib/tutti/mpi/bin/mpirun", "-n", 2, "./wrapped", env=env).stdout == "2\n2\n"
+
+
+def exported(run, script):
+    """The variables after a shell has read what install.sh printed."""
+    names = ["PATH", "LD_LIBRARY_PATH", "PKG_CONFIG_PATH"]
+    values = run("env", "-i", f"PATH={PATH}", "sh", "-ec", f"{script}\nprintenv {' '.join(names)}").stdout
+    return dict(zip(names, values.splitlines(), strict=True))
+
+
+def test_archive(archive, elsewhere, tmp_path):
+    run, first, prefix = elsewhere(), tmp_path / "first", tmp_path / "moved here"
+    env = exported(run, run(archive / "install.sh", "-d", "first").stdout)
+    first.rename(prefix)
+    del env["LD_LIBRARY_PATH"]  # it only lets a program change its version
+    try_installation(run, prefix, {name: value.replace(str(first), str(prefix)) for name, value in env.items()})
+    run(archive / "install.sh", "-u", "-d", prefix)
+    assert not prefix.exists()
+
+
+def test_debian_package(build, elsewhere, tmp_path):
+    if os.geteuid():
+        pytest.skip("only root can lay an overlay on /")
+    shutil.copy(find_package(build, "*.deb"), tmp_path / "tutti.deb")
+    # Whatever dpkg writes, anywhere, goes to memory that ends with the namespace.
+    run = elsewhere("""
+        mkdir scratch && mount -t tmpfs none scratch
+        mkdir scratch/upper scratch/work scratch/root
+        mount -t overlay none -o lowerdir=/,upperdir=scratch/upper,workdir=scratch/work scratch/root
+        for folder in /dev /proc /sys; do mount --rbind $folder scratch/root$folder; done
+        for folder; do ! [ -e "scratch/root$folder" ] || mount -t tmpfs none "scratch/root$folder"; done
+        mkdir scratch/root/trial && cp -R user tutti.deb scratch/root/trial
+        exec chroot scratch/root sh -c 'cd /trial && echo ready && exec sleep 600'""")
+    assert run("pwd", "-P").stdout == "/trial\n"
+    assert {"libhwloc15", "libjansson4"} <= set(run("dpkg-deb", "--field", "tutti.deb", "Depends").stdout.split())
+    run("dpkg", "--no-triggers", "--install", "tutti.deb", env={"PATH": PATH})
+    files = run("dpkg", "--listfiles", "tutti").stdout.splitlines()
+    assert [file for file in files if not re.match(r"/\.$|/usr(/(bin|include|lib|share)\b|$)", file)] == []
+    try_installation(run, Path("/usr"), {})
+    run("dpkg", "--no-triggers", "--purge", "tutti", env={"PATH": PATH})
+    run("test", "!", "-e", "/usr/lib/tutti")
+
+
+def test_wheel(build, run, elsewhere, tmp_path):
+    site = tmp_path / "site packages"
+    pip = [ROOT / ".venv/bin/python", "-m", "pip", "install", "--disable-pip-version-check", "--no-compile"]
+    run(*pip, "--no-index", "--target", site, find_package(build, "*.whl"))
+    prefix = site / "tutti_ccl"
+    there = elsewhere()
+    there(sys.executable, "-c", "import tutti_ccl._native", env={"PYTHONPATH": site})
+    try_installation(there, prefix, {"PATH": f"{prefix}/bin:{PATH}", "PKG_CONFIG_PATH": prefix / "lib/pkgconfig"})
+
+
+# ---- install.sh ----
+
+
+def contents(folder):
+    return {
+        str(path.relative_to(folder)): path.readlink() if path.is_symlink() else path.is_dir() or path.read_bytes()
+        for path in folder.rglob("*")
+    }
+
+
+@pytest.fixture
+def install(run, archive):
+    return lambda *arguments, source=archive, **options: run(source / "install.sh", *arguments, **options)
+
+
+@pytest.fixture
+def newer(archive, tmp_path):
+    """A release with one file changed, one gone and one new."""
+    folder = shutil.copytree(archive, tmp_path / "newer", symlinks=True)
+    (folder / "include/tutti.h").write_text("changed")
+    (folder / "bin/mccl_version").unlink()
+    (folder / "include/more").mkdir()
+    (folder / "include/more/new.h").write_text("new")
+    return folder
+
+
+def test_upgrade_and_removal_touch_only_what_was_installed(install, newer, tmp_path):
+    prefix = tmp_path / "it's $shared"
+    (prefix / "include").mkdir(parents=True)
+    (prefix / "bin").mkdir()
+    (prefix / "bin/theirs").write_text("theirs")
+    before = contents(prefix)
+    install("-d", prefix)
+    install("-d", prefix, source=newer)
+    now = contents(prefix)
+    del now["share/tutti"], now["share/tutti/manifest"]
+    assert now | {"install.sh": (newer / "install.sh").read_bytes()} == before | contents(newer)
+    (prefix / "lib/later").write_text("later")
+    install("-u", "-d", prefix)
+    assert contents(prefix) == before | {"lib": True, "lib/later": b"later"}
+
+
+def test_the_paths_choose_among_installations(install, run, newer, tmp_path):
+    prefixes = [tmp_path / "it's $old", tmp_path / "new one"]
+    old, new = install("-d", prefixes[0]).stdout, install("-d", prefixes[1], source=newer).stdout
+    for scripts, prefix in ((old + new, prefixes[1]), (old + new + old, prefixes[0])):
+        env = exported(run, scripts)
+        assert shutil.which("tutti", path=env["PATH"]) == f"{prefix}/bin/tutti"
+        assert f"=> {prefix}/lib/libtutti.so" in run("ldd", prefixes[1] / "bin/tutti", env=env).stdout
+
+
+def test_a_face_is_swapped_in_from_a_path_with_a_space(run, archive, tmp_path):
+    """Also where the program's own run path has another library of that name."""
+    source = "int ncclGetVersion(int *version) { return *version = 1, 0; }"
+    run("cc", "-shared", "-xc", "-", "-Wl,-soname,libnccl.so.2", "-o", tmp_path / "libnccl.so.2", input=source)
+    source = "int ncclGetVersion(int *); int main(void) { int version; ncclGetVersion(&version); return version == 1; }"
+    flags = [f"-L{tmp_path}", "-l:libnccl.so.2", f"-Wl,-rpath,{tmp_path},--disable-new-dtags"]
+    run("cc", "-xc", "-", *flags, "-o", tmp_path / "program", input=source)
+    assert " " in str(archive)
+    assert run(tmp_path / "program", check=False).returncode == 1
+    assert run(archive / "bin/tutti", "run", "-n", 1, "--as", "nccl,mccl,mpich", tmp_path / "program").stderr == ""
+
+
+@pytest.fixture
+def faulty(tmp_path):
+    """faulty(tool, word, fault) gives an environment where the tool's first call with that argument runs the fault."""
+
+    def faulty(tool, word, fault):
+        script = tmp_path / "tools" / tool
+        script.parent.mkdir()
+        once = f'case "$*" in *{word}*) mkdir "$0.done" 2>/dev/null && {{ {fault}; exit 1; }};; esac'
+        script.write_text(f'#!/bin/sh\n{once}\nexec {shutil.which(tool)} "$@"\n')
+        script.chmod(0o755)
+        return {"PATH": f"{script.parent}:{PATH}"}
+
+    return faulty
+
+
+@pytest.mark.parametrize(
+    ("tool", "word", "fault"),
+    [("cp", "new", "true"), ("mv", "new/lib/libtutti.so.", "true"), ("mv", "new/share/tutti", "kill -TERM $PPID")],
+)
+def test_a_failed_install_leaves_the_earlier_one_whole(install, newer, faulty, tmp_path, tool, word, fault):
+    prefix = tmp_path / "prefix"
+    install("-d", prefix)
+    before = contents(prefix)
+    result = install("-d", prefix, source=newer, env=faulty(tool, word, fault), check=False)
+    assert (bool(result.returncode), result.stdout) == (True, "")
+    assert contents(prefix) == before
+
+
+def test_a_killed_install_is_taken_back_by_the_next_run(install, newer, faulty, tmp_path):
+    prefix = tmp_path / "prefix"
+    install("-d", prefix)
+    before = contents(prefix)
+    env = faulty("mv", "new/share/tutti", "kill -KILL $PPID")
+    assert install("-d", prefix, source=newer, env=env, check=False).returncode == -signal.SIGKILL
+    (newer / "lib/libtutti.so").resolve().write_text("damaged")
+    assert "does not run here" in install("-d", prefix, source=newer, check=False).stderr
+    assert contents(prefix) == before
+
+
+def test_refusals(install, run, archive, tmp_path):
+    (tmp_path / "taken/bin").mkdir(parents=True)
+    (tmp_path / "taken/bin/all_reduce_perf").write_text("theirs")
+    before = contents(tmp_path)
+    for arguments, status, words in [
+        ([], 2, "usage"),
+        (["-d", tmp_path / "two", "words"], 2, "usage"),
+        (["-d", tmp_path / "a:b"], 1, "colon"),
+        (["-d", tmp_path / "taken"], 1, "bin/all_reduce_perf is in the way"),
+        (["-u", "-d", tmp_path / "taken"], 1, "installed nothing"),
+        (["-u", "-d", tmp_path / "absent"], 1, "not a folder"),
+    ]:
+        result = install(*arguments, check=False)
+        assert (result.returncode, words in result.stderr) == (status, True), result.stderr
+    assert "at work" in run("flock", tmp_path, archive / "install.sh", "-d", tmp_path, check=False).stderr
+    assert contents(tmp_path) == before
