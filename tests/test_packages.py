@@ -1,10 +1,12 @@
 """The archive and its installer, the Debian package, and the wheel, as `./setup.sh package` leaves them."""
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -128,6 +130,21 @@ def test_wheel(build, run, elsewhere, tmp_path):
     there = elsewhere()
     there(sys.executable, "-c", "import tutti_ccl._native", env={"PYTHONPATH": site})
     try_installation(there, prefix, {"PATH": f"{prefix}/bin:{PATH}", "PKG_CONFIG_PATH": prefix / "lib/pkgconfig"})
+
+
+def test_a_rank_says_that_another_version_cannot_talk_to_it(build, start):
+    """Rank 0 is a stand-in, which answers a greeting with the next version's."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(0.05)
+        env = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "TUTTI_MASTER_PORT": server.getsockname()[1]}
+        rank = start(build / "bin/barrier_perf", env=env | {"TUTTI_TIMEOUT": 20})
+        while rank.poll() is None:
+            with contextlib.suppress(OSError), server.accept()[0] as connection:
+                greeting = bytearray(connection.recv(40, socket.MSG_WAITALL).ljust(72))  # and room for a proof
+                greeting[4] += 1
+                connection.sendall(greeting)
+    assert rank.returncode == 1
+    assert "a version of Tutti that cannot talk to this one" in rank.output(2)
 
 
 # ---- install.sh ----
