@@ -99,6 +99,7 @@ def test_archive(archive, elsewhere, tmp_path):
     assert not prefix.exists()
 
 
+@pytest.mark.full
 def test_debian_package(build, elsewhere, tmp_path):
     if os.geteuid():
         pytest.skip("only root can lay an overlay on /")
@@ -122,6 +123,7 @@ def test_debian_package(build, elsewhere, tmp_path):
     run("test", "!", "-e", "/usr/lib/tutti")
 
 
+@pytest.mark.full
 def test_wheel(build, run, elsewhere, tmp_path):
     site = tmp_path / "site packages"
     pip = [ROOT / ".venv/bin/python", "-m", "pip", "install", "--disable-pip-version-check", "--no-compile"]
@@ -132,12 +134,13 @@ def test_wheel(build, run, elsewhere, tmp_path):
     try_installation(there, prefix, {"PATH": f"{prefix}/bin:{PATH}", "PKG_CONFIG_PATH": prefix / "lib/pkgconfig"})
 
 
+@pytest.mark.full
 def test_a_rank_says_that_another_version_cannot_talk_to_it(build, start):
     """Rank 0 is a stand-in, which answers a greeting with the next version's."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(0.05)
         env = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "TUTTI_MASTER_PORT": server.getsockname()[1]}
-        rank = start(build / "bin/barrier_perf", env=env | {"TUTTI_TIMEOUT": 20})
+        rank = start(build / "bin/barrier_perf", env=env | {"MASTER_PORT": 1, "TUTTI_TIMEOUT": 20})
         while rank.poll() is None:
             with contextlib.suppress(OSError), server.accept()[0] as connection:
                 greeting = bytearray(connection.recv(40, socket.MSG_WAITALL).ljust(72))  # and room for a proof
