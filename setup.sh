@@ -114,7 +114,7 @@ build_wheel() {
 # Packs what build/ and dist/ hold.
 pack() {
     rm -rf build/dist
-    cpack --config build/CPackConfig.cmake -B build/dist | sed '/^CPack\(Deb\)\?: /d'
+    cpack --config build/CPackConfig.cmake -B build/dist | sed '/^CPack: /d'
     rm -r build/dist/_CPack_Packages
     cp dist/tutti_ccl-*.whl build/dist
 }

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,13 @@ def test_man_page_has_the_help_of_every_command(run, build):
     assert page.stderr == ""
     for command in ("run", "perf", "info", "status", "top", "doctor"):
         assert " ".join(run(build / "bin/tutti", "help", command).stdout.split()) in " ".join(page.stdout.split())
+
+
+def test_the_settings_page_is_current(run, build, tmp_path):
+    run(sys.executable, ROOT / "package/pages.py", "settings", build / "bin/tutti", tmp_path / "page")
+    page = (ROOT / "docs/settings.md").read_text()
+    assert "| `TUTTI_TIMEOUT` | `600` | Seconds" in page
+    assert page == (tmp_path / "page").read_text(), "run: cmake --build build --target settings_page"
 
 
 def test_completion(run, build):
