@@ -42,3 +42,7 @@ foreach(library mpi_abi mpi)
   add_executable(checks_${library} ${sources})
   target_link_libraries(checks_${library} PRIVATE harness ${library})
 endforeach()
+
+# test_packages.py builds its own copies. This one keeps the source under the compiler's warnings.
+add_library(package_program OBJECT package/program.c)
+target_include_directories(package_program PRIVATE ${PROJECT_SOURCE_DIR}/include)
