@@ -10,7 +10,7 @@ build_packages=(
 test_packages=(
     ccache libcmocka-dev python3-dev python3-pytest python3-pytest-xdist python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
-    groff-base iproute2 nftables bindfs python3-h5py-serial
+    groff-base iproute2 nftables bindfs valgrind python3-h5py-serial
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)

@@ -20,6 +20,8 @@ endforeach()
 if(NOT TUTTI_SANITIZE) # sanitizers have allocators of their own
   add_executable(allocations engine/allocations.c)
   target_link_libraries(allocations PRIVATE harness)
+  add_executable(instructions engine/instructions.c)
+  target_link_libraries(instructions PRIVATE tutti mpi_abi nccl)
 endif()
 foreach(program faults patient)
   add_executable(${program} engine/${program}.c)

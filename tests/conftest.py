@@ -1,6 +1,6 @@
 """What all suites share: options, markers, and processes that cannot outlive their test.
 
-pytest [--build=FOLDER] [--full | --sample] [--gpu] [--python=PROGRAM] [--seed=N]
+pytest [--build=FOLDER] [--full | --sample] [--gpu] [--python=PROGRAM] [--seed=N] [--record]
 """
 
 import contextlib
@@ -30,6 +30,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the device tests on real GPUs, not on the stand-in")
     parser.addoption("--python", type=Path, help="an interpreter that has torch and numpy, in place of setup.sh's")
     parser.addoption("--seed", type=int, default=1, help="the seed of the property tests")
+    parser.addoption("--record", action="store_true", help="make today's instruction counts the budgets")
 
 
 def pytest_configure(config):

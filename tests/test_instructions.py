@@ -1,0 +1,40 @@
+"""Holds the small calls to the instruction counts in instructions.json, so that none slows unseen.
+
+After a change that is meant to move them: pytest tests/test_instructions.py --record
+"""
+
+import json
+import os
+import platform
+import re
+from pathlib import Path
+
+import pytest
+
+BUDGETS = Path(__file__).with_name("instructions.json")
+SLACK = 0.03  # either way, so that a gain is kept too
+CALLGRIND = "valgrind -q --tool=callgrind --instr-atstart=no --collect-atstart=no --combine-dumps=yes"
+
+
+def test_small_calls_keep_to_their_budgets(build, job, tmp_path, pytestconfig):
+    for fifo in ("go", "gone"):
+        os.mkfifo(tmp_path / fifo)
+    script = f'[ "$RANK" != 0 ] || exec {CALLGRIND} --callgrind-out-file=dumps "$0"; exec "$0"'
+    result = job(2, "sh", "-c", script, build / "tests/instructions", cwd=tmp_path, env={"TUTTI_DEVICE": "host"})
+    counts = {}
+    for name, count in re.findall(r"Client Request: (.*)\n(?s:.*?)\ntotals: (\d+)", (tmp_path / "dumps").read_text()):
+        counts[name] = min(int(count), counts.get(name, int(count)))
+    compiler = f"{result.stdout.strip()} on {platform.machine()}"
+    if pytestconfig.getoption("record"):
+        BUDGETS.write_text(json.dumps({"compiler": compiler, "instructions": counts}, indent=2) + "\n")
+    recorded = json.loads(BUDGETS.read_text())
+    if compiler != recorded["compiler"]:
+        pytest.skip(f"the budgets are for compiler {recorded['compiler']}, and this is {compiler}")
+    budgets = recorded["instructions"]
+    assert counts.keys() == budgets.keys()
+    moved = [
+        f"{name}: {count} instructions, and its budget is {budgets[name]}"
+        for name, count in counts.items()
+        if count != pytest.approx(budgets[name], rel=SLACK)
+    ]
+    assert not moved, "\n".join([*moved, "If that is meant: pytest tests/test_instructions.py --record"])
