@@ -14,7 +14,9 @@ add_executable(nccl_overhead nccl_overhead.c)
 target_link_libraries(nccl_overhead PRIVATE nccl tutti)
 set_target_properties(nccl_overhead PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-# `faults` builds its own copies too. This one keeps the source under the compiler's warnings.
-add_executable(bench_faults faults.c)
-target_link_libraries(bench_faults PRIVATE tutti)
-set_target_properties(bench_faults PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+# `faults` and `scaling` build their own copies too. These keep the sources under the compiler's warnings.
+foreach(program faults scaling)
+  add_executable(bench_${program} ${program}.c)
+  target_link_libraries(bench_${program} PRIVATE tutti)
+  set_target_properties(bench_${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endforeach()

@@ -52,3 +52,11 @@ def test_a_kept_comparison_is_shown_again(run, tmp_path):
     assert run(*command, "--mean", 2.1, check=False).returncode == 1
     (tmp_path / "kept").write_text("[]")
     assert "is not a file that --json wrote" in run(*command, check=False).stderr
+
+
+def test_the_scaling_benchmark_measures_and_forecasts(build, run):
+    options = ["--tutti", build, "--ranks", 3, "--rounds", 1, "--parts", "growth", "forecast"]
+    lines = run(sys.executable, COMPARE.with_name("scaling"), *options).stdout.splitlines()
+    (growth,) = [line.strip("| ").replace(",", "").split(" | ") for line in lines if line.startswith("| 3 |")]
+    assert [float(cell) > 0 for cell in growth] == [True] * 8
+    assert lines[-1].startswith("| 16,384 | 2,048 |")
