@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <tutti.h>
 
@@ -38,8 +39,9 @@ static double mean_kibibytes(void)
     need(!file, "opening smaps_rollup");
     char line[256];
     double pss = 0;
-    while (fgets(line, sizeof line, file) && sscanf(line, "Pss: %lf", &pss) != 1)
-        continue;
+    while (fgets(line, sizeof line, file))
+        if (strncmp(line, "Pss:", 4) == 0)
+            pss = strtod(line + 4, NULL);
     fclose(file);
     return over_ranks(TUTTI_AVG, pss);
 }

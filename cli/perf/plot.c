@@ -69,9 +69,9 @@ static struct axis axis_around(double least, double most)
 static void fit_axes(void)
 {
     double least = INFINITY, most = -INFINITY;
-    for (size_t i = 0; i < 2 * plot.count; i++) {
-        least = fmin(least, time_power(&plot.rows[i / 2], i % 2));
-        most = fmax(most, time_power(&plot.rows[i / 2], i % 2));
+    for (const struct perf_row *row = plot.rows; row < plot.rows + plot.count; row++) {
+        least = fmin(least, fmin(time_power(row, 0), time_power(row, 1)));
+        most = fmax(most, fmax(time_power(row, 0), time_power(row, 1)));
     }
     plot.times = axis_around(least, most);
     plot.sizes = axis_around(log2((double)plot.rows[0].bytes), log2((double)plot.rows[plot.count - 1].bytes));
@@ -107,7 +107,7 @@ static void draw_axes(FILE *file)
         draw_text(file, x_of(power), BOTTOM + 20, "middle", cli_format("%d %s", 1 << power % 10, sizes[power / 10]));
     }
     for (int power = plot.times.first; power <= plot.times.last; power++) {
-        int unit = power < 6 ? (power + 3) / 3 : 3;
+        int unit = power < 0 ? 0 : power < 3 ? 1 : power < 6 ? 2 : 3;
         fprintf(file, "<path d='M%d %.1fH%d' stroke='#ddd'/>\n", LEFT, y_of(power), RIGHT);
         draw_text(file, LEFT - 8, y_of(power) + 4, "end",
                   cli_format("%g %s", pow(10, power + 3 - 3 * unit), times[unit]));

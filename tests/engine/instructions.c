@@ -101,7 +101,8 @@ int main(void)
     in[1] = (float)rank + 1;
     need(rank == 0 && (tutti_id_create(&ids.tutti) || ncclGetUniqueId(&ids.nccl)), "making ids");
     MPI_Bcast(&ids, sizeof ids, MPI_BYTE, 0, MPI_COMM_WORLD);
-    need(tutti_comm_init(&own, &ids.tutti, rank, 2, NULL) || ncclCommInitRank(&nccl, 2, ids.nccl, rank), "init");
+    need(tutti_comm_init(&own, &ids.tutti, rank, 2, NULL) != TUTTI_OK, "init");
+    need(ncclCommInitRank(&nccl, 2, ids.nccl, rank) != ncclSuccess, "init");
     if (rank == 0)
         puts(__VERSION__);
 
