@@ -9,6 +9,7 @@
 static const double head_start = 0.1; /* of each path over the next */
 static const double first_retry = 0.002, slowest_retry = 0.25;
 static const double patience = 4.5; /* with paths that all fail */
+static const double appeal = 0.1;   /* for other paths to connect, once a trusted one is refused */
 
 struct path {
     struct dial *dial;
@@ -28,7 +29,7 @@ struct dial {
     dial_handler *handler;
     void *owner;
     struct timer timer;
-    double hopeful_until;
+    double hopeful_until, appeal_until;
     int path_count;
     struct path paths[ADDRESSES_MAX + 4];
 };
@@ -51,24 +52,34 @@ static void finish(struct dial *dial, enum dial_result result, struct wire *wire
 /* DIAL_OPEN here means that it may yet open. */
 static enum dial_result judge(const struct dial *dial)
 {
-    bool all_vacant = true, all_failed = true, denied = false;
+    bool all_vacant = true, all_failed = true, denied = false, is_appealing = false;
+    double now = clock_now();
     for (const struct path *path = dial->paths; path < dial->paths + dial->path_count; path++) {
         bool vacant = path->failures && (path->fault == WIRE_REFUSED || path->fault == WIRE_STRANGER);
-        if (vacant && path->trusted)
+        if (vacant && path->trusted && path->fault == WIRE_STRANGER)
             return DIAL_GONE;
+        is_appealing |= path->wire ? !vacant && (path->wire->connected || now < dial->appeal_until) : !path->failures;
         all_vacant &= vacant;
         all_failed &= path->failures > 1 && !(path->wire && path->wire->connected && !vacant);
         denied |= path->failures && (path->fault == WIRE_DENIED || path->fault == WIRE_OTHER_VERSION);
     }
-    bool overdue = clock_now() > dial->hopeful_until;
+    bool overdue = now > dial->hopeful_until;
     if (!dial->target.process)
         return denied && overdue ? DIAL_UNREACHABLE : DIAL_OPEN;
-    if (all_vacant)
+    if (all_vacant || (dial->appeal_until > 0 && !is_appealing))
         return DIAL_GONE;
     return overdue && all_failed ? DIAL_UNREACHABLE : DIAL_OPEN;
 }
 
 static void try_paths(struct timer *timer);
+
+/* The process has exited, unless it is only this path that refuses. Any other that leads to it would show that. */
+static void begin_appeal(struct dial *dial, double now)
+{
+    dial->appeal_until = now + appeal;
+    for (struct path *path = dial->paths; path < dial->paths + dial->path_count; path++)
+        path->due = path->failures ? path->due : now;
+}
 
 static void on_wire(struct wire *wire, void *message, size_t bytes)
 {
@@ -88,6 +99,8 @@ static void on_wire(struct wire *wire, void *message, size_t bytes)
         dial->hopeful_until = now + patience;
     if (path->failures++ == 0 && path + 1 < dial->paths + dial->path_count && !path[1].failures)
         path[1].due = now;
+    if (path->trusted && wire->fault == WIRE_REFUSED && dial->appeal_until == 0)
+        begin_appeal(dial, now);
     wire_close(wire);
 
     enum dial_result result = judge(dial);
