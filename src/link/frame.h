@@ -18,7 +18,7 @@ enum frame_kind {
     /* These have no number, and are never sent again. */
     FRAME_ACK,    /* nothing but its `taken` */
     FRAME_PROBE,  /* asks for an answer on the same rail */
-    FRAME_ANSWER, /* shows that the peer is reading */
+    FRAME_ANSWER, /* shows that the peer is reading; `token` is the probe's */
     FRAME_CUT,    /* the connection `signature` is given up; `tag` says whether the network is to blame */
     FRAME_KINDS
 };

@@ -164,7 +164,7 @@ static void probe(struct rail *rail)
 {
     if (!rail->is_probed) {
         rail->is_probed = true;
-        stream_signal(rail, (struct frame){.kind = FRAME_PROBE});
+        stream_signal(rail, (struct frame){.kind = FRAME_PROBE, .token = rail->peer->stream.breaks});
     }
 }
 
@@ -236,8 +236,10 @@ void rail_break(struct rail *rail, const char *cause)
     if (rail->state == RAIL_DOWN)
         return;
     take_down(rail, true);
-    if (cause && !peer->arena && rail->failures == rail->recoveries)
+    if (cause && !peer->arena && rail->failures == rail->recoveries) {
         rail->unreported = cause;
+        peer->stream.breaks++;
+    }
     list_for_each(struct rail, other, &peer->stream.rails, in_stream) {
         stream_signal(other, (struct frame){.kind = FRAME_CUT, .tag = cause != NULL, .signature = rail->connection});
         if (cause)
@@ -252,10 +254,14 @@ void rail_hear(struct rail *rail, const struct frame *frame)
 {
     struct stream *stream = &rail->peer->stream;
     if (frame->kind == FRAME_PROBE) {
-        stream_signal(rail, (struct frame){.kind = FRAME_ANSWER});
+        stream_signal(rail, (struct frame){.kind = FRAME_ANSWER, .token = frame->token});
     } else if (frame->kind == FRAME_ANSWER) {
         rail->is_probed = false;
         stream->has_answered = true;
+        if (frame->token != stream->breaks) { /* it is older than a break, which may have been the peer's exit */
+            probe(rail);
+            return;
+        }
         list_for_each(struct rail, broken, &stream->rails, in_stream) {
             if (broken->unreported) {
                 report_fault(broken, broken->unreported);

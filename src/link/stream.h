@@ -31,6 +31,7 @@ struct stream {
     struct list in_watched;
     uint32_t acknowledged_seen, valued_seen; /* at the last inspection */
     bool has_answered;                       /* since then */
+    uint32_t breaks;                         /* that may be faults, so far */
 };
 
 extern const struct link stream_link;
