@@ -15,6 +15,9 @@ enum { BULK_A_ROUND = 512 << 10, ROUNDS_A_REVIEW = 3 };
 static const double first_pause = 0.01, longest_pause = 0.25;
 static const double longest_pause_in_vain = 60; /* for a route that has never worked */
 
+/* A path that drops only large packets takes each new connection, and then holds up the stream. */
+static const double shortest_stall = 0.4, longest_rest = 30;
+
 /* The arbiter's first message on a wire, which the other side sends back. */
 struct request {
     uint64_t epoch, connection;
@@ -90,12 +93,20 @@ static struct route route_of(const struct wire *wire)
     return wire->local ? (struct route){0} : route_between(wire_own_ip(wire), wire->ip);
 }
 
+static uint64_t carried(const struct flow *flow)
+{
+    return flow->rail.drained + flow->rail.received;
+}
+
 static void take_over(struct flow *flow, struct wire *wire, uint64_t connection)
 {
     struct route route = route_of(wire);
     set_route(flow, &route);
+    timer_cancel(&flow->timer);
     flow->pause = 0;
     socket_connect(flow, wire_detach(wire), connection);
+    flow->connected_at = clock_now();
+    flow->carried_before = carried(flow);
 }
 
 bool flows_are_down(const struct peer *peer)
@@ -118,6 +129,17 @@ static void dial_later(struct flow *flow)
 {
     timer_set(&flow->timer, flow->pause, dial);
     flow->pause = fmin(flow->rail.connection ? longest_pause : longest_pause_in_vain, first_pause + 2 * flow->pause);
+}
+
+static void dial_again(struct flow *broken)
+{
+    if (carried(broken) - broken->carried_before >= BULK_A_ROUND) {
+        broken->rest = 0;
+    } else if (clock_now() - broken->connected_at >= shortest_stall) {
+        broken->pause = broken->rest;
+        broken->rest = fmin(longest_rest, 1 + 3 * broken->rest);
+    }
+    dial_later(broken);
 }
 
 static void on_dialled(struct wire *wire, void *message, size_t bytes)
@@ -200,13 +222,13 @@ static uint64_t moved_lately(const struct flow *flow)
  * and then, ever more rarely. The slowest shares its path, and leaves none empty. */
 static void move_slowest(struct flow *first)
 {
-    struct flow *slowest = first;
+    struct flow *slowest = NULL;
     uint64_t most = 0;
     for_each_flow(flow, first->rail.peer)
     {
-        if (shares_route(flow, first)) {
+        if (shares_route(flow, first) && flow->rail.state == RAIL_FLOWING) {
             most = max_size(most, moved_lately(flow));
-            slowest = moved_lately(flow) < moved_lately(slowest) ? flow : slowest;
+            slowest = !slowest || moved_lately(flow) < moved_lately(slowest) ? flow : slowest;
         }
     }
     for_each_flow(flow, first->rail.peer)
@@ -217,7 +239,7 @@ static void move_slowest(struct flow *first)
         }
     }
     first->reviews++;
-    if (slowest->reviews_slow >= 2 || (first->reviews & (first->reviews - 1)) == 0) {
+    if (slowest && (slowest->reviews_slow >= 2 || (first->reviews & (first->reviews - 1)) == 0)) {
         slowest->reviews_slow = 0;
         dial(&slowest->timer);
     }
@@ -262,12 +284,26 @@ void flows_review(struct peer *peer)
 
 /* ---- Both sides ---- */
 
+/* A process that many peers dial has the same limit as one that dials. */
+static struct flow *admit(struct peer *peer, const struct wire *wire, unsigned slot)
+{
+    for_each_flow(flow, peer) if (flow->slot == slot) return flow;
+    struct route route = route_of(wire);
+    bool is_spare = flow_on_interface(peer, route.interface);
+    struct flow *flow = is_spare && spare_count >= MOST_SPARES ? NULL : flow_in_slot(peer, slot);
+    if (flow) {
+        flow->is_spare = is_spare;
+        spare_count += is_spare;
+    }
+    return flow;
+}
+
 static void on_request(struct wire *wire, void *message, size_t bytes)
 {
     const struct request *request = message;
     struct peer *peer = bytes == sizeof *request && !wire->local ? peer_find(wire->remote) : NULL;
     struct flow *flow = peer && !peer_is_arbiter(peer) && may_add(peer, request->epoch)
-                            ? flow_in_slot(peer, request->connection % SLOTS)
+                            ? admit(peer, wire, request->connection % SLOTS)
                             : NULL;
     if (!flow || request->connection <= flow->rail.connection) {
         wire_close(wire);
@@ -308,7 +344,7 @@ void flow_mend(struct rail *rail)
     {
         if (flow->rail.state != RAIL_DOWN && !rail_is_silent(&flow->rail)) {
             if (peer_is_arbiter(peer))
-                dial_later(broken);
+                dial_again(broken);
             return;
         }
     }

@@ -21,7 +21,10 @@ struct flow {
     struct route route;
     struct wire *wire; /* dialled, to be its next connection */
     struct timer timer;
-    double pause;             /* before the next try */
+    double pause; /* before the next try */
+    double rest;  /* before the first try after the next break in vain */
+    double connected_at;
+    uint64_t carried_before;  /* that time */
     uint64_t moved_seen;      /* at the last review */
     unsigned reviews_slow;    /* in a row */
     uint64_t route_moved;     /* at the last round */
