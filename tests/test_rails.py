@@ -163,6 +163,43 @@ def test_only_rail_comes_back_in_time(busy):
         job.finish(f"({FAULT.format(0, 0)})?")
 
 
+def test_rail_that_refuses_is_not_an_exit(busy):
+    """The other rail has healed, but has not been dialled again yet."""
+    with Bed(2, rails=2, rate="1gbit") as bed:
+        job = busy(bed)
+        job.carry(MB, 0, "eth1")
+        for host in bed.hosts:
+            filter_packets(bed, host, "iifname eth0 drop")
+        job.wait(lambda: all(rank.output(2) for rank in job.ranks))
+        for host in bed.hosts:
+            bed.shell(host, "nft flush ruleset")
+        with broken(bed, 1, 1, "reset"):
+            job.carry(5 * MB, 0, "eth0")
+        job.finish(f"({FAULT.format('[01]', '[01]')})*")
+
+
+@slow
+def test_rail_that_drops_large_packets_is_rested(busy):
+    """As behind a switch port with too small an MTU, it connects each time, and then stalls the stream."""
+    with Bed(2, rails=2, rate="1gbit") as bed:
+        for host in bed.hosts:
+            filter_packets(bed, host, "iifname eth1 meta length gt 1000 drop")
+        job = busy(bed, TUTTI_DEBUG="info")
+        job.carry(200 * MB, 0, "eth0")
+        job.finish("(?s).*")
+        assert 1 <= job.ranks[0].output(2).count("has failed") <= 7
+
+
+@slow
+def test_rail_that_is_cut_from_the_start_joins_later(busy):
+    with Bed(2, rails=2, rate="1gbit") as bed:
+        with broken(bed, 1, 1, "cut"):
+            job = busy(bed)
+            job.carry(10 * MB, 0, "eth0")
+        job.carry(MB, 0, "eth1")
+        job.finish()
+
+
 @asan
 def test_random_cuts(busy, seed, full):
     rng = random.Random(seed)
@@ -199,6 +236,23 @@ def test_exit_is_not_blamed_on_a_rail(busy, is_cut):
         error = failure(job.ranks[0])
         assert re.search(r"rank 1 \(host host1, pid \d+\) .*exited", error)
         assert "eth1" not in error
+
+
+@slow
+def test_last_answers_of_a_killed_peer_condemn_no_rail(busy):
+    with Bed(2, rails=2, rate="200mbit") as bed:
+        job = busy(bed, TUTTI_FLOWS=8)
+        job.wait(lambda: connections(bed, 0) == 16)
+        job.carry(MB, 0, "eth1")
+        survivor, victim = job.ranks
+        for rank, order in [(victim, signal.SIGSTOP), (survivor, signal.SIGSTOP), (victim, signal.SIGCONT)]:
+            rank.send_signal(order)
+            time.sleep(0.5)  # to send probes, or to answer them
+        victim.kill()
+        victim.wait()
+        survivor.send_signal(signal.SIGCONT)
+        error = failure(survivor)
+        assert "exited" in error and "rail" not in error
 
 
 @slow
@@ -251,6 +305,20 @@ def test_slow_flow_moves_to_another_port(busy):
         job.wait(lambda: (own, theirs) not in ports(bed))
         job.wait(lambda: len(ports(bed)) == 3)
         job.finish()
+
+
+@slow
+def test_accepted_flows_count_toward_the_limit(start, build):
+    with Bed(1) as bed:
+        command = [build / "bin/tutti", "perf", "alltoall", "-b", "16M", "-e", "16M", "-n", 100000]
+        ranks = bed.start_ranks(start, *command, per_host=12, env={"TUTTI_TRANSPORTS": "tcp", "TUTTI_FLOWS": 32})
+
+        def most_descriptors():
+            time.sleep(0.2)
+            return max(len(os.listdir(f"/proc/{rank.pid}/fd")) for rank in ranks)
+
+        wait_until(lambda: connections(bed, 0) > 12 * 230, 60)
+        assert min([most_descriptors() for _ in range(20)][10:]) < 256 + 60  # 31 for each peer would be 341
 
 
 @pytest.mark.parametrize("value", ["0", "33", "many", "2.5"])
