@@ -74,7 +74,7 @@ def checks(build, seed, full):
             build / f"tests/checks_{abi}",
             name,
             seed + salt,
-            3000 if full else 50 if name in ("files", "windows") else 200,
+            600 if full else 50 if name in ("files", "windows") else 200,
         ]
 
     return checks

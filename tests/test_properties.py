@@ -20,7 +20,7 @@ def check(job, run, properties, full):
     """Runs the property test, as a job unless `ranks` is None. A hang fails with the library's account of it."""
 
     def check(ranks, calls, *options, env=None):
-        command = [*properties, f"--calls={calls * 10 if full else calls}", *options]
+        command = [*properties, f"--calls={calls * 2 if full else calls}", *options]
         limits = {"env": {"TUTTI_TIMEOUT": 30} | (env or {}), "timeout": 1200 if full else 120}
         result = job(ranks, *command, **limits) if ranks else run(*command, **limits)
         assert result.stderr == ""

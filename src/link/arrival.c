@@ -128,6 +128,15 @@ static bool makes_sense(const struct peer *peer, const struct frame *frame)
     return frame->kind < FRAME_KINDS && frame->payload <= (frame->kind == FRAME_NOTICE ? NOTICE_MAX_BYTES : 0);
 }
 
+/* The header of the frame that has this number, if a copy of it has begun to arrive. */
+static const struct frame *find_unfinished(struct stream *stream, uint32_t number)
+{
+    if (number == stream->taken && stream->is_begun)
+        return &stream->frame;
+    const struct early *early = find_early(stream, number);
+    return early ? &early->frame : NULL;
+}
+
 void stream_begin(struct rail *rail, const struct frame *frame)
 {
     struct peer *peer = rail->peer;
@@ -140,11 +149,14 @@ void stream_begin(struct rail *rail, const struct frame *frame)
     if (unlikely(rail->state == RAIL_OPENING))
         rail_begin_to_flow(rail);
 
+    const struct frame *first = find_unfinished(stream, frame->number);
     if (frame->kind >= FRAME_ACK)
         rail_hear(rail, frame);
     else if (frame_precedes(frame->number, stream->taken))
         stream->owes_ack |= frame->wants_ack != 0;
-    else if ((frame->number == stream->taken && stream->is_begun) || find_early(stream, frame->number))
+    else if (first && memcmp(first, frame, sizeof *frame) != 0)
+        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+    else if (first)
         rails_withdraw(peer, rail); /* or the first copy might land after the second has completed the receive */
     else if (frame->number != stream->taken)
         hold(peer, frame);

@@ -178,7 +178,7 @@ static bool take_envelope(struct peer *peer, const struct frame *envelope)
 {
     struct exchange *exchange = &peer->exchange;
     bool eager = envelope->kind == FRAME_EAGER;
-    if (envelope->source < 0 || envelope->payload > (eager ? envelope->bytes : 0) ||
+    if (envelope->source < 0 || envelope->tag == TUTTI_ANY_TAG || envelope->payload > (eager ? envelope->bytes : 0) ||
         (eager && (envelope->bytes > peer->link->eager_bytes ||
                    (exchange->lent += envelope->bytes + ENVELOPE_COST) > peer->link->credit_bytes)))
         return false;
