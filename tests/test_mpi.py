@@ -383,7 +383,8 @@ def test_queries_and_profiling_with_no_launcher(run, program):
     ],
 )
 def test_an_error_ends_the_job_and_both_ranks_say_why(job, program, statement, status, message):
-    result = job(2, program(f'if (rank == 1) {{ puts("before"); {statement}; puts("after"); }}'), check=False)
+    source = f'if (rank == 1) {{ puts("before"); {statement}; puts("after"); }}'
+    result = job(2, program(f"MPI_Barrier(ALL); {source}"), check=False)  # or rank 0 may still be in MPI_Init
     assert (result.returncode, result.stdout) == (status, "before\n")
     assert re.search(f"^tutti: rank 1: .*{message}", result.stderr, re.MULTILINE)
     assert re.search(f"^tutti: rank 0: .*rank 1.*{message}", result.stderr, re.MULTILINE)
