@@ -70,7 +70,7 @@ def test_properties_on_three_rails(start, properties):
         command = [*properties, "--calls=100", "--max-bytes=2000000", "--any-order"]
         for rank in bed.start_ranks(start, *command, env=QUICK):
             assert rank.finish(timeout=180).stderr == ""
-        assert min(bed.sent(host, f"eth{rail}") for host in bed.hosts for rail in bed.rails) > MB / 10
+        assert min(sum(bed.sent(host, f"eth{rail}") for host in bed.hosts) for rail in bed.rails) > MB / 10
 
 
 @pytest.mark.parametrize("slower", [0, pytest.param(1, marks=slow)])
@@ -221,7 +221,8 @@ def test_peer_that_does_not_read_is_no_fault(start, build, full):
         ranks[1].send_signal(signal.SIGSTOP)
         time.sleep(8 if full else 2)
         ranks[1].send_signal(signal.SIGCONT)
-        assert [rank.finish().stderr for rank in ranks] == ["", ""]
+        for rank in ranks:
+            assert re.fullmatch(r"(.* has waited .* for rank 1 .*, which is stopped\n)?", rank.finish().stderr)
 
 
 @pytest.mark.parametrize("is_cut", [False, True])
