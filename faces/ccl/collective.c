@@ -181,7 +181,7 @@ static __attribute__((noinline)) ncclResult_t run_any(const char *call, enum col
     return result;
 }
 
-/* The usual call on a host saves no register. */
+/* The usual call on a host skips the checks and the state that only the others need. */
 static ALWAYS_INLINE ncclResult_t run(const char *call, enum collective kind, const void *send, void *recv,
                                       size_t count, ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm,
                                       cudaStream_t stream)

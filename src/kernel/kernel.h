@@ -27,7 +27,7 @@ struct kernel_set {
     const char *name;                                         /* "avx512", "avx2", "neon" or "plain" */
     kernel_reduce *reduce[TUTTI_TYPE_COUNT][KERNEL_OP_COUNT]; /* NULL where the type lacks the operator */
 
-    /* memcpy, past the cache. Within the cache, no vector loop has beaten memcpy itself. */
+    /* memcpy, past the cache. */
     void (*copy_streaming)(void *to, const void *from, size_t bytes);
 };
 
