@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import shlex
 import shutil
 import signal
@@ -134,20 +135,75 @@ def test_wheel(build, run, elsewhere, tmp_path):
     try_installation(there, prefix, {"PATH": f"{prefix}/bin:{PATH}", "PKG_CONFIG_PATH": prefix / "lib/pkgconfig"})
 
 
-@pytest.mark.full
-def test_a_rank_says_that_another_version_cannot_talk_to_it(build, start):
-    """Rank 0 is a stand-in, which answers a greeting with the next version's."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        server.settimeout(0.05)
-        env = {"RANK": 1, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "TUTTI_MASTER_PORT": server.getsockname()[1]}
-        rank = start(build / "bin/barrier_perf", env=env | {"MASTER_PORT": 1, "TUTTI_TIMEOUT": 20})
-        while rank.poll() is None:
+# ---- Versions that cannot talk. The other one is a stand-in, which greets with the next version's number. ----
+
+CANNOT_TALK = "a version of Tutti that cannot talk to this one"
+
+
+def rank_of_two(rank, port, timeout):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "TUTTI_MASTER_PORT": port}
+    return meeting | {"RANK": rank, "WORLD_SIZE": 2, "TUTTI_SECRET": os.getpid(), "TUTTI_TIMEOUT": timeout}
+
+
+def answer_as_another_version(rank, *servers):
+    while rank.poll() is None:
+        for server in select.select(servers, [], [], 0.05)[0]:
             with contextlib.suppress(OSError), server.accept()[0] as connection:
                 greeting = bytearray(connection.recv(40, socket.MSG_WAITALL).ljust(72))  # and room for a proof
                 greeting[4] += 1
                 connection.sendall(greeting)
+
+
+def local_names(process):
+    """Of the Unix sockets that it has bound."""
+    held = set()
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            held.add(os.readlink(link))
+    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
+    return {"\0" + row[7][1:] for row in rows if len(row) == 8 and f"socket:[{row[6]}]" in held}
+
+
+@pytest.mark.full
+def test_a_rank_says_that_another_version_cannot_talk_to_it(build, start):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        rank = start(build / "bin/barrier_perf", env=rank_of_two(1, server.getsockname()[1], 20))
+        answer_as_another_version(rank, server)
     assert rank.returncode == 1
-    assert "a version of Tutti that cannot talk to this one" in rank.output(2)
+    assert CANNOT_TALK in rank.output(2)
+
+
+@pytest.mark.full
+def test_it_says_so_when_the_other_version_came_first_on_its_host(build, start):
+    """The stand-in takes over the local names of an earlier run, of which one decides who shares a host."""
+    with socket.create_server(("127.0.0.1", 0)) as server, contextlib.ExitStack() as stack:
+        env = rank_of_two(1, server.getsockname()[1], 20)
+        earlier = start(build / "bin/barrier_perf", env=env)
+        server.settimeout(20)
+        with server.accept()[0]:
+            names = local_names(earlier)
+            earlier.kill()
+            earlier.wait()
+        assert names
+        local = [stack.enter_context(socket.create_server(name, family=socket.AF_UNIX)) for name in names]
+        rank = start(build / "bin/barrier_perf", env=env)
+        answer_as_another_version(rank, server, *local)
+    assert rank.returncode == 1
+    assert CANNOT_TALK in rank.output(2)
+
+
+def test_rank_0_says_that_another_version_has_called(build, start):
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        rank = start(build / "bin/barrier_perf", env=rank_of_two(0, reserved.getsockname()[1], 2))
+        while rank.poll() is None:
+            with contextlib.suppress(OSError), socket.create_connection(reserved.getsockname(), 5) as connection:
+                connection.sendall(b"TTUT\xff\xff".ljust(40))
+                connection.recv(72)
+            time.sleep(0.05)
+    assert rank.returncode == 1
+    assert f"1 of 2 never came; the meeting's root was called from 127.0.0.1 by {CANNOT_TALK}" in rank.output(2)
 
 
 # ---- install.sh ----

@@ -230,15 +230,21 @@ static void announce(struct timer *timer)
 {
     struct root *root = container_of(timer, struct root, timer);
     int size = root->node.size;
+    const char *odd_caller = wires_other_version();
+    int facts = root->placed + (odd_caller != NULL);
     bool *missing = malloc((size_t)size);
-    if (missing && root->announced != root->placed && root->arrived < size) {
+    if (missing && root->announced != facts && root->arrived < size) {
         char text[ERROR_BYTES] = "";
         for (int rank = 0; rank < size; rank++)
             missing[rank] = !root->table[rank].card.process;
         text_append_ranks(text, sizeof text, missing, size);
         text_append(text, sizeof text, " of %d never came", size);
+        if (odd_caller)
+            text_append(text, sizeof text,
+                        "; the meeting's root was called from %s by a version of Tutti that cannot talk to this one",
+                        odd_caller);
         send_down(&root->node, NOTE_NEWS, root_rank(root), text, strlen(text));
-        root->announced = root->placed;
+        root->announced = facts;
     }
     free(missing);
     timer_set(timer, news_seconds, announce);
@@ -511,10 +517,12 @@ static void on_election(struct wire *wire, void *message, size_t bytes)
 {
     (void)bytes;
     struct meeting *meeting = wire->owner;
-    uint64_t winner = wire->remote;
+    /* Another version would never answer. Go on alone to the root, where one side or the other learns of it. */
+    bool is_decided = message || wire->fault == WIRE_OTHER_VERSION;
+    uint64_t winner = message ? wire->remote : own_card.process;
     wire_close(wire);
     meeting->ballot = NULL;
-    if (message)
+    if (is_decided)
         call_on_root(meeting, winner);
     else
         timer_set(&meeting->timer, 0.01, elect_host);

@@ -69,6 +69,7 @@ static struct {
     wire_handler *servers[WIRE_PURPOSES];
     struct list unproven, flushing, others;
     int unproven_count;
+    char other_version[INET6_ADDRSTRLEN];
 } wires;
 
 const struct key *key_of(const unsigned char secret[SECRET_BYTES])
@@ -210,6 +211,10 @@ static void take_greeting(struct connection *c)
         destroy(c);
         return;
     }
+    if (theirs->version != WIRE_VERSION && c->wire.local)
+        strcpy(wires.other_version, "its own host");
+    else if (theirs->version != WIRE_VERSION)
+        address_ip_text(&c->wire.ip, wires.other_version);
     struct answer answer = {*greet(c, LISTENER, theirs->purpose, theirs->key), {0}};
     for (const struct key *key = wires.keys; key; key = key->next)
         if (key->id == theirs->key && theirs->version == WIRE_VERSION && theirs->purpose < WIRE_PURPOSES)
@@ -541,6 +546,11 @@ void wires_serve(enum wire_purpose purpose, wire_handler *handler)
 bool wires_are_flushing(void)
 {
     return !list_is_empty(&wires.flushing);
+}
+
+const char *wires_other_version(void)
+{
+    return *wires.other_version ? wires.other_version : NULL;
 }
 
 void wires_close(void)

@@ -69,6 +69,9 @@ void wires_serve(enum wire_purpose purpose, wire_handler *handler);
 /* Whether some closed wire still has a message to deliver. */
 bool wires_are_flushing(void);
 
+/* Where another version of Tutti last called from, or NULL. It has proved nothing, so this is only a hint. */
+const char *wires_other_version(void);
+
 struct wire_call {
     const struct sockaddr *address;
     socklen_t length;
