@@ -63,11 +63,15 @@ class Bed(contextlib.ExitStack):
         return result.stdout
 
     def remote_shell(self) -> str:
-        """A program that stands in for ssh, whose options it skips."""
-        cases = "".join(f'host{host}) exec {shlex.join(self.on(host))} sh -c "$*" ;;\n' for host in self.hosts)
-        path = self.folder / "remote-shell"
+        """A program called ssh, which reaches the hosts. It skips its options, and passes on no variable or folder."""
+        command = 'env -i PATH="$PATH" HOME="$HOME" {} sh -c "$*"'
+        cases = "".join(
+            f"host{host}) exec {command.format(shlex.join(self.on(host)[:-1]))} ;;\n" for host in self.hosts
+        )
+        path = self.folder / "ssh"
         path.write_text(
-            f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\nat=$1\nshift\ncase $at in\n{cases}esac\n'
+            '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nat=$1\nshift\n'
+            f"case $at in\n{cases}*) exit 255 ;;\nesac\n"
         )
         path.chmod(0o755)
         return str(path)

@@ -41,14 +41,8 @@ def bed():
 
 @pytest.fixture(scope="module")
 def ssh(bed):
-    """The environment in which `ssh HOST COMMAND` reaches the bed's hosts, and passes on no variable."""
-    cases = "".join(f"host{host}) on={shlex.quote(' '.join(bed.on(host)[:-1]))};;\n" for host in bed.hosts)
-    (bed.folder / "ssh").write_text(
-        f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\ncase $1 in\n{cases}*) exit 255;;\nesac\nshift\n'
-        'exec env -i PATH="$PATH" HOME="$HOME" $on sh -c "$*"\n'
-    )
-    (bed.folder / "ssh").chmod(0o755)
-    return {"PATH": f"{bed.folder}:{os.environ['PATH']}"}
+    """The environment in which `ssh HOST COMMAND` reaches the bed's hosts."""
+    return {"PATH": f"{Path(bed.remote_shell()).parent}:{os.environ['PATH']}"}
 
 
 @pytest.fixture(scope="module")
