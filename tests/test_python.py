@@ -8,10 +8,12 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 from beds import Bed
+from manual import code_blocks, run_readme_example
 
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests/python"
@@ -168,6 +170,21 @@ def test_a_killed_worker_is_named_and_the_job_restarts(torchrun, hosts, per_host
     assert len(reports) == hosts * per_host - 1
     assert all(float(seconds) < 2 and "rank 1 " in cause for seconds, cause in reports), reports
     assert_passed(output, hosts * per_host)
+
+
+def test_the_readmes_example(python, env, run, tmp_path):
+    env = env | {"PATH": f"{python.parent}:{env['PATH']}"}
+    halve = partial(re.sub, "-n 4", "-n 2")  # each rank takes seconds to import torch
+    assert run_readme_example(run, "PyTorch", tmp_path, edit=halve, env=env, timeout=120) == "2\n" * 2
+
+
+def test_the_manuals_example_without_torch(tutti_run):
+    program = code_blocks("docs/pytorch.md", "Without torch")["python"] + "    print(*data)"
+    assert tutti_run(3, "-c", program) == "3.0 3.0 3.0 3.0\n" * 3
+
+
+def test_example_takes_a_step(tutti_run):
+    assert re.match(r"step 1: loss \d", tutti_run(1, ROOT / "examples/train_transformer.py", "--steps=1"))
 
 
 @pytest.mark.full
