@@ -1,7 +1,7 @@
 pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
 
 add_executable(tutti_cli
-  info.c json.c main.c plan.c
+  cli.c info.c json.c main.c plan.c
   doctor/bus.c doctor/doctor.c doctor/host.c doctor/links.c doctor/ports.c doctor/transports.c
   perf/data.c perf/measure.c perf/operations.c perf/options.c perf/perf.c perf/plot.c perf/report.c
   run/cores.c run/environment.c run/hostfile.c run/job.c run/launcher.c run/mpirun.c run/options.c run/output.c

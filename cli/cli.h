@@ -9,10 +9,16 @@
 
 enum { CLI_FAILURE = 1, CLI_USAGE = 2 }; /* exit statuses */
 
+/* What errors start with from now on. Both must last, and `command` may be NULL. */
+void cli_name_errors(const char *name, const char *command);
+
 /* Each prints "tutti COMMAND: message" as one line of standard error, with control characters made harmless. */
 void cli_error(const char *format, ...) CLI_PRINTF;
 _Noreturn void cli_fail(const char *format, ...) CLI_PRINTF;        /* exits with CLI_FAILURE */
 _Noreturn void cli_usage_error(const char *format, ...) CLI_PRINTF; /* exits with CLI_USAGE */
+
+/* Fails if any of standard output has been lost. */
+void cli_flush(void);
 
 /* The usage error for a `word` that is no known `kind` ("option"), with the nearest real name if one is close.
  * The names are the first member of each of the `count` rows of a table. */

@@ -89,8 +89,7 @@ int info_main(int argc, char **argv)
         print_facts(facts);
     }
     json_decref(facts);
-    if (fflush(stdout) || ferror(stdout))
-        cli_fail("cannot write to standard output");
+    cli_flush();
     if (status != TUTTI_OK)
         cli_fail("%s", tutti_last_error());
     return 0;

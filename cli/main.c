@@ -1,13 +1,9 @@
-/* The `tutti` command: finds the subcommand, and holds the helpers that all of them use. */
+/* The `tutti` command: finds the subcommand, by its first argument or by the name that it was called by. */
 #include "cli.h"
 
-#include <ctype.h>
 #include <errno.h>
-#include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <tutti.h>
 
 static int help_main(int argc, char **argv);
@@ -26,148 +22,6 @@ static const struct command {
     {"help", help_main, "show this list, or a command's options"},
 };
 
-static const char *program = "tutti";
-static const char *running; /* the subcommand's name, once it is known */
-
-char *cli_make_printable(char *text)
-{
-    for (unsigned char *at = (unsigned char *)text; *at; at++) {
-        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) /* the C1 controls, in UTF-8 */
-            at[0] = at[1] = '?';
-        else if (*at < ' ' || *at == 0x7f)
-            *at = '?';
-    }
-    return text;
-}
-
-__attribute__((format(printf, 1, 0))) static void print_error(const char *format, va_list arguments)
-{
-    char message[2048];
-    vsnprintf(message, sizeof message, format, arguments);
-    fprintf(stderr, "%s%s%s: %s\n", program, running ? " " : "", running ? running : "", cli_make_printable(message));
-}
-
-void cli_error(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    print_error(format, arguments);
-    va_end(arguments);
-}
-
-void cli_fail(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    print_error(format, arguments);
-    va_end(arguments);
-    exit(CLI_FAILURE);
-}
-
-void cli_usage_error(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    print_error(format, arguments);
-    va_end(arguments);
-    exit(CLI_USAGE);
-}
-
-static size_t smaller(size_t a, size_t b)
-{
-    return a < b ? a : b;
-}
-
-/* Levenshtein's distance over the start of each word, ignoring letter case and leading dashes. */
-static size_t edit_distance(const char *a, const char *b)
-{
-    size_t row[64];
-    a += strspn(a, "-");
-    b += strspn(b, "-");
-    size_t length = strnlen(b, CLI_COUNT(row) - 1);
-    for (size_t j = 0; j <= length; j++)
-        row[j] = j;
-    for (; *a; a++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= length; j++) {
-            size_t replaced = diagonal + (tolower((unsigned char)*a) != tolower((unsigned char)b[j - 1]));
-            diagonal = row[j];
-            row[j] = smaller(replaced, smaller(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[length];
-}
-
-void cli_unknown(const char *kind, const char *word, const void *rows, size_t count, size_t row_size)
-{
-    const char *nearest = NULL;
-    size_t least = smaller(3, strlen(word + strspn(word, "-"))); /* further off than this, a hint only misleads */
-    for (size_t i = 0; i < count; i++) {
-        const char *name = *(const char *const *)((const char *)rows + i * row_size);
-        size_t distance = name ? edit_distance(word, name) : least;
-        if (distance < least) {
-            least = distance;
-            nearest = name;
-        }
-    }
-    if (nearest)
-        cli_usage_error("unknown %s '%s'; did you mean '%s'?", kind, word, nearest);
-    cli_usage_error("unknown %s '%s'; see '%s%s%s --help'", kind, word, program, running ? " " : "",
-                    running ? running : "");
-}
-
-long long cli_parse_integer(const char *what, const char *text, long long min, long long max)
-{
-    char *end;
-    errno = 0;
-    long long value = strtoll(text, &end, 10);
-    if (errno || end == text || end[strspn(end, " \t\r\n")] || value < min || value > max)
-        cli_usage_error("%s must be a whole number from %lld to %lld, not '%s'", what, min, max, text);
-    return value;
-}
-
-static void *need_memory(void *memory)
-{
-    if (!memory)
-        cli_fail("out of memory");
-    return memory;
-}
-
-void *cli_allocate(size_t count, size_t size)
-{
-    return need_memory(calloc(count ? count : 1, size));
-}
-
-void *cli_reallocate(void *memory, size_t count, size_t size)
-{
-    return need_memory(reallocarray(memory, count ? count : 1, size));
-}
-
-char *cli_format(const char *format, ...)
-{
-    char *text;
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vasprintf(&text, format, arguments);
-    va_end(arguments);
-    return need_memory(length < 0 ? NULL : text);
-}
-
-const char *cli_label(const tutti_counter *counter, const char *name)
-{
-    for (int i = 0; i < counter->label_count; i++)
-        if (strcmp(counter->labels[i].name, name) == 0)
-            return counter->labels[i].value;
-    return "";
-}
-
-double cli_now(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 static void print_commands(FILE *stream)
 {
     fputs("Usage: tutti COMMAND [ARGUMENT...]\n       tutti --version\n\nCommands:\n", stream);
@@ -179,11 +33,11 @@ static int dispatch(const char *name, int argc, char **argv)
 {
     for (size_t i = 0; i < CLI_COUNT(commands); i++) {
         if (strcmp(name, commands[i].name) == 0) {
-            running = name;
+            cli_name_errors("tutti", name);
             return commands[i].main(argc, argv);
         }
     }
-    running = NULL;
+    cli_name_errors("tutti", NULL);
     CLI_UNKNOWN("command", name, commands);
 }
 
@@ -198,12 +52,12 @@ static int help_main(int argc, char **argv)
 int main(int argc, char **argv)
 {
     if (strcmp(program_invocation_short_name, "mpirun") == 0 || strcmp(program_invocation_short_name, "mpiexec") == 0) {
-        program = program_invocation_short_name;
+        cli_name_errors(program_invocation_short_name, NULL);
         return mpirun_main(argc, argv);
     }
     const char *suffix = strrchr(program_invocation_short_name, '_');
     if (suffix && strcmp(suffix, "_perf") == 0) {
-        program = program_invocation_short_name;
+        cli_name_errors(program_invocation_short_name, NULL);
         return perf_main(argc, argv);
     }
     if (argc < 2) {

@@ -71,6 +71,8 @@ static struct question parse_question(int argc, char **argv)
             question.operation = argv[i];
             continue;
         }
+        if (strcmp(argv[i], "-h") == 0 || strcmp(argv[i], "--help") == 0)
+            exit(fputs(usage, stdout) < 0);
         char *value = argv[i], *name = strsep(&value, "=");
         int option = 0;
         while (option < OPTIONS && strcmp(name, names[option]) != 0)
@@ -82,7 +84,7 @@ static struct question parse_question(int argc, char **argv)
         switch (option) {
         case PLAN: question.operation = value ? value : question.operation; break;
         case JSON: question.as_json = true; break;
-        case HELP: exit(fputs(usage, stdout) < 0);
+        case HELP: cli_usage_error("--help takes no value");
         case HOSTS: question.cluster.hosts = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_RANKS); break;
         case HOST_RANKS:
             question.cluster.host_ranks = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_HOST_RANKS);
@@ -154,7 +156,6 @@ int plan_main(int argc, char **argv)
         print_table(&question, answer.rows);
     }
     json_decref(all);
-    if (fflush(stdout) || ferror(stdout))
-        cli_fail("cannot write to standard output");
+    cli_flush();
     return 0;
 }

@@ -138,6 +138,10 @@ def test_the_plan_is_the_quickest_and_no_quicker_than_the_links(plan):
     )
 
 
+def test_the_plan_has_help(plan):
+    assert "--ranks-per-host" in plan("-h").stdout == plan("--help").stdout
+
+
 @pytest.mark.parametrize("rate", ["100", "100Gbps", "100 Gb/s", "100000Mb/s", "12.5GB/s", "12.5GBps", "12500MBps"])
 def test_the_plan_tells_bits_from_bytes(plan, rate):
     assert "with 1.5 us and 100 Gbit/s" in plan("--hosts=4", "--latency=1.5µs", "--bandwidth", rate).stdout

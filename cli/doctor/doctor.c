@@ -254,7 +254,6 @@ int doctor_main(int argc, char **argv)
     json_decref(findings);
     json_decref(facts);
     json_decref(ports);
-    if (fflush(stdout) || ferror(stdout))
-        cli_fail("cannot write to standard output");
+    cli_flush();
     return counts[PROBLEM] ? CLI_FAILURE : 0;
 }

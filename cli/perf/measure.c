@@ -4,7 +4,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 enum { PAGE = 4096, POISON = 0xa5 };
 
@@ -30,13 +29,6 @@ struct run {
     struct perf_row row;
     size_t element_bytes;
 };
-
-static double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
 
 static size_t size_after(const struct perf_options *options, size_t size)
 {
@@ -197,18 +189,18 @@ static double time_calls(struct run *run, bool in_place)
     iterate(run, 1, &offset);
     synchronize(run);
     barrier(run);
-    double seconds = 0, start = now();
+    double seconds = 0, start = cli_now();
     for (int i = 0; i < options->iterations; i++) {
         iterate(run, options->aggregated, &offset);
         if (options->blocking == PERF_BARRIER_UNTIMED) {
-            seconds += now() - start;
+            seconds += cli_now() - start;
             barrier(run);
-            start = now();
+            start = cli_now();
         }
     }
     if (!options->cpu_time)
         synchronize(run);
-    seconds += now() - start;
+    seconds += cli_now() - start;
     synchronize(run);
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
         rank->figure.seconds = seconds / (double)calls;

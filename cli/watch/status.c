@@ -128,8 +128,7 @@ int status_main(int argc, char **argv)
     } else if (!view.count && !pid) {
         puts("This user has no job on this host.");
     }
-    if (fflush(stdout) || ferror(stdout))
-        cli_fail("cannot write to standard output");
+    cli_flush();
     if (!view.count && pid)
         cli_fail("process %d is not a rank of any of this user's jobs", pid);
     if (view.trace && view.count != 1)

@@ -211,7 +211,6 @@ int top_main(int argc, char **argv)
         show_frames(pid, interval, frames);
     else if (!prometheus_print(pid) && pid)
         cli_fail("process %d is not a rank of any of this user's jobs", pid);
-    if (fflush(stdout) || ferror(stdout))
-        cli_fail("cannot write to standard output");
+    cli_flush();
     return 0;
 }
