@@ -1,12 +1,12 @@
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 file(GLOB tables table/*)
 set(sources
-  arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c datatype.c device.c direct.c error.c exchange.c
-  external.c generalized.c group.c info.c intercomm.c message.c object.c op.c pack.c predefined.c process.c request.c
-  session.c slice.c status.c topology.c tree.c
+  arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c datatype.c derive.c device.c direct.c error.c
+  error_code.c exchange.c external.c generalized.c group.c info.c intercomm.c memory.c message.c object.c op.c pack.c
+  predefined.c process.c request.c session.c slice.c status.c topology.c tree.c
   file/access.c file/file.c file/hints.c file/independent.c file/representation.c file/storage.c file/two_phase.c
   file/view.c file/worker.c
-  window/epoch.c window/operation.c window/order.c window/server.c window/window.c)
+  window/dynamic.c window/epoch.c window/operation.c window/order.c window/server.c window/window.c)
 
 # Each library has a folder of its own, so that installing Tutti never shadows another MPI.
 function(add_mpi target abi folder version)

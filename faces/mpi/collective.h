@@ -46,6 +46,12 @@ static inline MPI_Count side_count(const struct side *side, int block)
     return side->is_varied ? integer_at(side->counts, block) : side->count;
 }
 
+/* Whether the call's send buffer, or else its receive buffer, has a block for each peer. */
+static inline bool has_blocks(enum call_kind kind, bool sends)
+{
+    return kind == ALLTOALL || (sends ? kind == SCATTER : kind == GATHER || kind == ALLGATHER);
+}
+
 /* Checks that a side with `blocks` blocks has its arrays. */
 int side_check(const struct side *side, int blocks);
 

@@ -22,6 +22,11 @@ struct group *group_create_range(int first, int size);
 /* For each rank of the job, its rank in the group or MPI_UNDEFINED. The caller frees it. */
 int *group_invert(const struct group *group);
 
+/* The ranks in `whole` of a group's members. The caller frees them, even after an error. */
+int group_locate(const struct group *group, const struct group *whole, const char *whole_name, int **ranks);
+
+int group_check_rank(const struct group *group, int rank, const char *argument);
+
 /* ---- topology.c ---- */
 
 struct neighbors {
@@ -40,7 +45,7 @@ struct topology {
 struct topology *topology_copy(const struct topology *topology); /* both take NULL */
 void topology_free(struct topology *topology);
 
-/* ---- comm.c ---- */
+/* ---- comm.c, derive.c ---- */
 
 /* The tags of the face's own messages. The last two start ranges of TAG_RANGE. */
 enum {

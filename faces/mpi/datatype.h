@@ -217,9 +217,6 @@ int fold_describe(struct fold *fold, struct op *op, struct datatype *type);
 /* A tutti_combine, whose context is a struct fold: right = left OP right, for `count` operands of two streams. */
 void fold_streams(const void *left, void *right, size_t count, void *context);
 
-/* The same, where the right operands are `bytes` of the data's stream. */
-void fold_into(const struct fold *fold, const void *left, const struct data *right, size_t offset, size_t bytes);
-
 /* ---- arithmetic.c ---- */
 
 arithmetic long_double_arithmetic, quad_arithmetic, int128_arithmetic;

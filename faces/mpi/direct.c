@@ -70,9 +70,7 @@ static tutti_status start_copy(struct direct *call, const void *send, void *recv
 
 static int count_blocks(const struct direct *call, bool sends)
 {
-    bool has_blocks =
-        call->kind == ALLTOALL || (sends ? call->kind == SCATTER : call->kind == GATHER || call->kind == ALLGATHER);
-    return has_blocks ? call->request.comm->peer_count : 1;
+    return has_blocks(call->kind, sends) ? call->request.comm->peer_count : 1;
 }
 
 /* Returns the bytes of a block. */

@@ -51,8 +51,6 @@ static struct neighbors partners(const struct call *call, bool sends)
 static int add_parts(const struct call *call, bool sends, struct neighbors peers, struct part *parts)
 {
     const struct side *side = sends ? &call->send : &call->recv;
-    bool has_blocks =
-        call->kind == ALLTOALL || (sends ? call->kind == SCATTER : call->kind == GATHER || call->kind == ALLGATHER);
     bool in_grid = call->with_neighbors && call->comm->topology->kind == MPI_CART;
     TRY(side_check(side, peers.count));
     for (int i = 0; i < peers.count; i++) {
@@ -60,7 +58,7 @@ static int add_parts(const struct call *call, bool sends, struct neighbors peers
         struct data data;
         if (peer == MPI_PROC_NULL)
             continue;
-        TRY(side_block(side, has_blocks ? i : 0, &data));
+        TRY(side_block(side, has_blocks(call->kind, sends) ? i : 0, &data));
         /* One rank may be both neighbours along a dimension. What is sent down arrives from above. */
         int direction = in_grid ? i ^ sends : 0;
         part_set(&parts[i], sends ? PART_SEND : PART_RECV, &data, call->comm->first_peer + peer,

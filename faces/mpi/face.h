@@ -144,6 +144,9 @@ int fail_null(const char *argument) __attribute__((cold));
 int fail_unsupported(const char *chapter) __attribute__((cold));
 const char *error_cause(void);
 
+/* Writes the call and the cause of the error that this thread raised last, if it is of that class. */
+void error_append_latest(int error_class, char *text, int capacity);
+
 static inline int engine_result(tutti_status status)
 {
     return status == TUTTI_OK ? MPI_SUCCESS : fail_engine(status);
@@ -163,6 +166,9 @@ int error_share(tutti_comm *engine, int error);
 void errhandler_init(struct object *object, struct errhandler *chosen);
 
 extern struct object null_file; /* has the handler of MPI_FILE_NULL */
+
+/* ---- error_code.c ---- */
+
 extern int last_used_error_code;
 
 /* ---- info.c ---- */
@@ -185,6 +191,14 @@ void windows_close_all(void);
 /* Tells whether MPI defines the key. */
 bool win_predefines(struct win *win, int keyval, void **value);
 
+/* ---- memory.c ---- */
+
+/* Memory for mpi_free_mem() that the host's other ranks can map, or if there is none such, any. */
+int mappable_allocate(size_t bytes, void *address);
+
+/* Another rank's, by its key. NULL if it cannot be mapped, and messages must then do. */
+void *mappable_find(tutti_comm *engine, int rank, size_t key, size_t bytes);
+
 /* ---- process.c ---- */
 
 struct process {
@@ -199,12 +213,6 @@ extern struct process process;
 
 /* Joins the job for a session, until the process exits. */
 int process_join_for_good(void);
-
-/* Memory for mpi_free_mem() that the host's other ranks can map, or if there is none such, any. */
-int mappable_allocate(size_t bytes, void *address);
-
-/* Another rank's, by its key. NULL if it cannot be mapped, and messages must then do. */
-void *mappable_find(tutti_comm *engine, int rank, size_t key, size_t bytes);
 
 /* Prints the cause, tells it to the other ranks, and exits. */
 _Noreturn void process_abort(const char *function, const char *cause, int status);

@@ -56,6 +56,24 @@ int *group_invert(const struct group *group)
     return ranks;
 }
 
+int group_locate(const struct group *group, const struct group *whole, const char *whole_name, int **ranks)
+{
+    int *in_whole = group_invert(whole), error = MPI_SUCCESS;
+    *ranks = allocate((size_t)group->size, sizeof **ranks);
+    for (int i = 0; i < group->size && !error; i++)
+        if (((*ranks)[i] = in_whole[group->members[i]]) == MPI_UNDEFINED)
+            error = fail(MPI_ERR_GROUP, "rank %d of group is not in %s", i, whole_name);
+    free(in_whole);
+    return error;
+}
+
+int group_check_rank(const struct group *group, int rank, const char *argument)
+{
+    if (rank < 0 || rank >= group->size)
+        return fail(MPI_ERR_RANK, "%s is %d, but the ranks are 0 to %d", argument, rank, group->size - 1);
+    return MPI_SUCCESS;
+}
+
 int mpi_group_size(struct group *group, int *size)
 {
     *size = group->size;

@@ -120,7 +120,8 @@ static size_t piece_bytes(const struct fold *fold)
     return MAX(PIECE_BYTES / fold->operand_bytes, 1) * fold->operand_bytes;
 }
 
-void fold_into(const struct fold *fold, const void *left, const struct data *right, size_t offset, size_t bytes)
+/* Like fold_streams(), where the right operands are `bytes` of the data's stream. */
+static void fold_into(const struct fold *fold, const void *left, const struct data *right, size_t offset, size_t bytes)
 {
     if (!bytes)
         return;

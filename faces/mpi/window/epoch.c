@@ -67,18 +67,6 @@ int mpi_win_fence(int mode, struct win *win)
     return error ? error : engine_result(status);
 }
 
-/* The group's ranks in the window. The caller frees them. */
-static int translate(const struct win *win, const struct group *group, int **ranks)
-{
-    int *in_window = group_invert(win->group), error = MPI_SUCCESS;
-    *ranks = allocate((size_t)group->size, sizeof **ranks);
-    for (int i = 0; i < group->size && !error; i++)
-        if (((*ranks)[i] = in_window[group->members[i]]) == MPI_UNDEFINED)
-            error = fail(MPI_ERR_GROUP, "rank %d of group is not one of the window's", i);
-    free(in_window);
-    return error;
-}
-
 static int expose(struct win *win, const int *ranks, int count, bool tells)
 {
     if (win->exposure)
@@ -97,7 +85,7 @@ int mpi_win_post(struct group *group, int mode, struct win *win)
 {
     int *ranks;
     TRY(check_mode(mode, MPI_MODE_NOCHECK | MPI_MODE_NOSTORE | MPI_MODE_NOPUT));
-    int error = translate(win, group, &ranks);
+    int error = group_locate(group, win->group, "the window", &ranks);
     error = error ? error : expose(win, ranks, group->size, !(mode & MPI_MODE_NOCHECK));
     free(ranks);
     return error;
@@ -129,7 +117,7 @@ int mpi_win_start(struct group *group, int mode, struct win *win)
     TRY(check_mode(mode, MPI_MODE_NOCHECK));
     if (win->is_started || win->lock_count || win->is_locked_all)
         return fail(MPI_ERR_RMA_SYNC, "the window is started or locked already");
-    int error = translate(win, group, &ranks);
+    int error = group_locate(group, win->group, "the window", &ranks);
     for (int i = 0; i < group->size && !error && !(mode & MPI_MODE_NOCHECK); i++)
         error = engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, NULL, NULL));
     win_enter(win);
@@ -251,7 +239,7 @@ int mpi_win_lock(int lock_type, int rank, int mode, struct win *win)
         return fail(MPI_ERR_LOCKTYPE, "lock_type is %d, which is neither shared nor exclusive", lock_type);
     if (rank == MPI_PROC_NULL)
         return MPI_SUCCESS;
-    TRY(win_check_rank(win, rank, "rank"));
+    TRY(group_check_rank(win->group, rank, "rank"));
     win_enter(win);
     return win_leave(win, lock_one(win, rank, lock_type == MPI_LOCK_EXCLUSIVE, mode));
 }
@@ -304,7 +292,7 @@ int mpi_win_flush(int rank, struct win *win, int flushing)
 {
     if (rank == MPI_PROC_NULL)
         return MPI_SUCCESS;
-    TRY(win_check_rank(win, rank, "rank"));
+    TRY(group_check_rank(win->group, rank, "rank"));
     win_enter(win);
     if (win->targets[rank].lock == UNLOCKED || (flushing == FLUSH_AND_UNLOCK && win->is_locked_all))
         return win_leave(win, fail(MPI_ERR_RMA_SYNC, "MPI_Win_lock has not locked rank %d", rank));

@@ -178,7 +178,7 @@ static int describe_target(struct operation *operation, MPI_Aint disp, MPI_Count
 {
     static const struct data_names names = {"target_disp", "target_count", "target_datatype"};
     struct win *win = operation->win;
-    TRY(win_check_rank(win, operation->rank, "target_rank"));
+    TRY(group_check_rank(win->group, operation->rank, "target_rank"));
     TRY(data_describe(&operation->target, win, count, type, &names)); /* any address on the host will do */
     if (operation->verb != SWAP_IF_EQUAL)
         TRY(check_lengths(operation));

@@ -9,10 +9,6 @@ struct card {
     size_t memory_key, control_key;
 };
 
-struct region {
-    MPI_Aint start, size;
-};
-
 void win_enter(struct win *win)
 {
     pthread_mutex_lock(&win->mutex);
@@ -24,13 +20,6 @@ int win_leave(struct win *win, int error)
     if (win->watchers) /* their steps may have found the mutex taken */
         tutti_task_wake();
     return error;
-}
-
-int win_check_rank(const struct win *win, int rank, const char *argument)
-{
-    if (rank < 0 || rank >= win->group->size)
-        return fail(MPI_ERR_RANK, "%s is %d, but the ranks are 0 to %d", argument, rank, win->group->size - 1);
-    return MPI_SUCCESS;
 }
 
 /* ---- Making and freeing ---- */
@@ -203,82 +192,6 @@ int mpi_win_free(struct win **handle)
     return MPI_SUCCESS;
 }
 
-/* ---- Dynamic memory ---- */
-
-/* Regions that overlap are equal. An empty one takes up a byte here, so that it can be found. */
-static int region_compare(const void *left, const void *right)
-{
-    const struct region *a = left, *b = right;
-    return (a->start - MAX(b->size, 1) >= b->start) - (b->start - MAX(a->size, 1) >= a->start);
-}
-
-static int require_dynamic(const struct win *win)
-{
-    return win->flavor == MPI_WIN_FLAVOR_DYNAMIC ? MPI_SUCCESS : fail(MPI_ERR_RMA_FLAVOR, "win is not a dynamic one");
-}
-
-int mpi_win_attach(struct win *win, void *base, MPI_Aint size)
-{
-    TRY(require_dynamic(win));
-    if (size < 0)
-        return fail_negative(MPI_ERR_SIZE, "size", size);
-    struct data memory = data_of_bytes(base, (size_t)size);
-    TRY(data_require_host(&memory, "base"));
-    struct region *region = duplicate(&(struct region){(MPI_Aint)base, size}, 1, sizeof *region);
-    face_lock();
-    struct region **found = tsearch(region, &win->regions, region_compare);
-    bool is_new = found && *found == region;
-    face_unlock();
-    if (is_new)
-        return MPI_SUCCESS;
-    free(region);
-    return fail(MPI_ERR_RMA_ATTACH, "%lld bytes at %p overlap memory that is attached", (long long)size, base);
-}
-
-/* Needs the face's lock. */
-static struct region *region_at(struct win *win, MPI_Aint address)
-{
-    struct region **found = address < 0 ? NULL : tfind(&(struct region){address, 1}, &win->regions, region_compare);
-    return found ? *found : NULL;
-}
-
-int mpi_win_detach(struct win *win, const void *base)
-{
-    TRY(require_dynamic(win));
-    face_lock();
-    struct region *region = region_at(win, (MPI_Aint)base);
-    bool is_there = region && region->start == (MPI_Aint)base;
-    if (is_there)
-        tdelete(region, &win->regions, region_compare);
-    face_unlock();
-    if (!is_there)
-        return fail(MPI_ERR_BASE, "base (%p) is not where any attached memory starts", base);
-    free(region);
-    return MPI_SUCCESS;
-}
-
-/* The bytes may lie in several regions that adjoin. */
-static bool covers(struct win *win, MPI_Aint start, MPI_Count bytes)
-{
-    MPI_Aint reached = start;
-    for (struct region *region; reached - start < bytes && (region = region_at(win, reached)) && region->size;)
-        reached = region->start + region->size;
-    return reached - start >= bytes;
-}
-
-bool win_has_attached(struct win *win, const struct runs *runs)
-{
-    MPI_Aint reach = (runs->count - 1) * runs->stride;
-    MPI_Count checked = 0;
-    face_lock();
-    if (covers(win, runs->start + MIN(reach, 0), llabs(reach) + runs->bytes))
-        checked = runs->count;
-    while (checked < runs->count && covers(win, runs->start + checked * runs->stride, runs->bytes))
-        checked++;
-    face_unlock();
-    return checked == runs->count;
-}
-
 /* ---- Queries ---- */
 
 int mpi_win_shared_query(struct win *win, int rank, MPI_Aint *size, MPI_Count *disp_unit, void *baseptr)
@@ -288,7 +201,7 @@ int mpi_win_shared_query(struct win *win, int rank, MPI_Aint *size, MPI_Count *d
     if (rank == MPI_PROC_NULL) /* the first that has any memory */
         for (rank = 0; rank < win->group->size - 1 && !win->targets[rank].size;)
             rank++;
-    TRY(win_check_rank(win, rank, "rank"));
+    TRY(group_check_rank(win->group, rank, "rank"));
     const struct target *target = &win->targets[rank];
     *size = target->memory ? target->size : 0;
     *disp_unit = target->unit;

@@ -68,7 +68,8 @@ struct win {
 
 void win_enter(struct win *win);
 int win_leave(struct win *win, int error); /* returns `error` */
-int win_check_rank(const struct win *win, int rank, const char *argument);
+
+/* ---- dynamic.c ---- */
 
 /* Whether the runs, which are at addresses, are all in attached memory. */
 bool win_has_attached(struct win *win, const struct runs *runs);

@@ -1,0 +1,174 @@
+/* The ways to make a communicator from another, or from a group. */
+#include "comm.h"
+#include "request.h"
+
+struct duplication {
+    struct request request;
+    struct comm *copy;
+};
+
+static void duplication_destroy(struct request *request)
+{
+    object_release(((struct duplication *)request)->copy);
+}
+
+int mpi_comm_dup(struct comm *comm, struct info *info, struct comm **newcomm, int form, struct request **request)
+{
+    static const struct request_class class = {.destroy = duplication_destroy};
+    struct duplication *duplication = request_create(&class, sizeof *duplication, comm, 1);
+    struct comm *copy = duplication->copy =
+        comm_derive(comm, NULL, object_hold(comm->group), comm->is_inter ? object_hold(comm->peers) : NULL);
+    copy->topology = topology_copy(comm->topology);
+    mpi_comm_set_info(copy, info);
+    int error = attributes_copy(&comm->object, &copy->object);
+    if (!error)
+        error = engine_result(tutti_comm_dup(comm->engine, &copy->engine, &duplication->request.parts->pending));
+    object_hold(copy);
+    error = request_launch(&duplication->request, error, form, NULL, request);
+    if (error)
+        object_release(copy);
+    else
+        *newcomm = copy;
+    return error;
+}
+
+struct choice {
+    int color, key, rank;
+};
+
+static int by_key(const void *left, const void *right)
+{
+    const struct choice *a = left, *b = right;
+    return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
+}
+
+/* Those of a group who chose this color, in the order of their keys. Reorders `choices`. */
+static struct group *group_of_color(const struct group *group, struct choice *choices, int color)
+{
+    int count = 0;
+    for (int rank = 0; rank < group->size; rank++)
+        if (choices[rank].color == color && color != MPI_UNDEFINED)
+            choices[count++] = choices[rank];
+    qsort(choices, (size_t)count, sizeof *choices, by_key);
+    int *members = allocate((size_t)count, sizeof *members);
+    for (int i = 0; i < count; i++)
+        members[i] = group->members[choices[i].rank];
+    struct group *chosen = group_create(members, count);
+    free(members);
+    return chosen;
+}
+
+int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
+{
+    if (color < 0 && color != MPI_UNDEFINED)
+        return fail_negative(MPI_ERR_ARG, "color", color);
+    struct choice *choices = allocate((size_t)tutti_comm_size(comm->engine), sizeof *choices);
+    struct comm *part = NULL;
+    int error = engine_result(tutti_allgather(comm->engine, &(struct choice){color, key, comm->rank}, choices,
+                                              sizeof *choices, TUTTI_UINT8, NULL));
+    if (!error) {
+        struct group *group = group_of_color(comm->group, choices + comm->first_own, color);
+        struct group *remote = comm->is_inter ? group_of_color(comm->peers, choices + comm->first_peer, color) : NULL;
+        if (group->size && (!remote || remote->size)) {
+            part = comm_derive(comm, NULL, group, remote);
+        } else {
+            object_release(group);
+            object_release(remote);
+        }
+        error = engine_result(tutti_comm_split(comm->engine, part ? color : TUTTI_NO_COLOR,
+                                               part ? part->first_own + part->rank : 0,
+                                               part ? &part->engine : &(tutti_comm *){NULL}, NULL));
+    }
+    free(choices);
+    if (error)
+        object_release(part);
+    else
+        *newcomm = part;
+    return error;
+}
+
+/* The one kind of resource that is known is the host. */
+int mpi_comm_split_type(struct comm *comm, int split_type, int key, struct info *info, struct comm **newcomm)
+{
+    int host = tutti_comm_host(comm->engine, comm->first_own + comm->rank), color = MPI_UNDEFINED;
+    switch (split_type) {
+    case MPI_UNDEFINED: break;
+    case MPI_COMM_TYPE_SHARED: color = host; break;
+    case MPI_COMM_TYPE_HW_UNGUIDED:
+        for (int rank = 0; rank < tutti_comm_size(comm->engine); rank++)
+            if (tutti_comm_host(comm->engine, rank) != host)
+                color = host;
+        if (info && color != MPI_UNDEFINED)
+            info_put(info, "mpi_hw_resource_type", "mpi_shared_memory");
+        break;
+    case MPI_COMM_TYPE_HW_GUIDED:
+    case MPI_COMM_TYPE_RESOURCE_GUIDED:
+        if (info_is(info, "mpi_hw_resource_type", "mpi_shared_memory") ||
+            info_is(info, "mpi_hw_resource_type", "hwloc://Machine"))
+            color = host;
+        else if (info_is(info, "mpi_pset_name", "mpi://WORLD"))
+            color = 0;
+        else if (info_is(info, "mpi_pset_name", "mpi://SELF"))
+            color = process.rank;
+        break;
+    default: return fail(MPI_ERR_ARG, "split_type is %d, which is no way to split", split_type);
+    }
+    return mpi_comm_split(comm, color, key, newcomm);
+}
+
+int mpi_comm_create(struct comm *comm, struct group *group, struct comm **newcomm)
+{
+    int *ranks, error = group_locate(group, comm->group, "comm", &ranks);
+    free(ranks);
+    int color = group->rank == MPI_UNDEFINED ? MPI_UNDEFINED : comm->is_inter ? 0 : group->members[0];
+    return error ? error : mpi_comm_split(comm, color, group->rank, newcomm);
+}
+
+int mpi_comm_create_group(struct comm *comm, struct group *group, int tag, struct comm **newcomm)
+{
+    TRY(comm_require_intra(comm, "comm"));
+    TRY(check_tag(tag, "tag"));
+    tutti_comm *engine = NULL;
+    int *ranks, error = group_locate(group, comm->group, "comm", &ranks);
+    if (!error && group->rank != MPI_UNDEFINED)
+        error = engine_result(tutti_comm_subset(comm->engine, ranks, group->size, tag, &engine, NULL));
+    free(ranks);
+    *newcomm = engine ? comm_derive(comm, engine, object_hold(group), NULL) : NULL;
+    return error;
+}
+
+/* FNV-1a, above the tags that a program can give to MPI_Comm_create_group. */
+int tag_of_string(const char *text, uint32_t salt)
+{
+    uint32_t hash = 2166136261U ^ salt;
+    while (*text)
+        hash = (hash ^ (unsigned char)*text++) * 16777619U;
+    return (int)(TUTTI_PRIVATE_TAGS + hash % TUTTI_PRIVATE_TAGS);
+}
+
+/* Unlike a dup, a subset has no place in the order of the parent's collectives. */
+int comm_open_sideline(struct comm *comm)
+{
+    struct sideline *sideline = &comm->sideline;
+    if (sideline->engine)
+        return MPI_SUCCESS;
+    struct group *all = group_create_range(0, tutti_comm_size(comm->engine));
+    int error = engine_result(tutti_comm_subset(comm->engine, all->members, all->size, tag_of_string("sideline", 1),
+                                                &sideline->engine, &sideline->making));
+    object_release(all);
+    return error;
+}
+
+int mpi_comm_create_from_group(struct group *group, const char *stringtag, struct info *info,
+                               struct errhandler *errhandler, struct comm **newcomm)
+{
+    tutti_comm *engine;
+    if (strlen(stringtag) >= MPI_MAX_STRINGTAG_LEN)
+        return fail(MPI_ERR_ARG, "stringtag is longer than %d bytes", MPI_MAX_STRINGTAG_LEN - 1);
+    if (group->rank == MPI_UNDEFINED)
+        return MPI_SUCCESS;
+    TRY(engine_result(
+        tutti_comm_subset(process.everyone, group->members, group->size, tag_of_string(stringtag, 0), &engine, NULL)));
+    *newcomm = comm_create(engine, object_hold(group), NULL, errhandler);
+    return mpi_comm_set_info(*newcomm, info);
+}
