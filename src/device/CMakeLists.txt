@@ -1,4 +1,5 @@
-target_sources(tutti PRIVATE batch.c circle.c cuda.c direct.c flags.c forward.c mirror.c staged.c station.c vendor.c work.c)
+target_sources(tutti PRIVATE batch.c circle.c cuda.c direct.c flags.c forward.c memory.c mirror.c staged.c station.c
+  vendor.c work.c)
 
 # Without nvcc, CUDA's memory is still served, by forwarding through the host.
 find_program(TUTTI_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin

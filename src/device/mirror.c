@@ -239,11 +239,14 @@ static bool has_happened(void *event, bool waits)
     return waits ? TRY(0, EventSynchronize, event) : !TRY(NOT_READY, EventQuery, event);
 }
 
-#define MIRROR(...)                                                                                                   \
-    {                                                                                                                 \
-        (const char *const[]){__VA_ARGS__, NULL}, open_runtime, name_device, current, save, restore, select_device,   \
-            locate, alloc, release, pin, unpin, copy_now, stream_create, stream_destroy, capture, copy, send_signals, \
-            event_create, event_destroy, record, await, has_happened                                                  \
+#define MIRROR(...)                                                                                              \
+    {                                                                                                            \
+        .libraries = (const char *const[]){__VA_ARGS__, NULL}, .open = open_runtime, .name_device = name_device, \
+        .current = current, .save = save, .restore = restore, .select = select_device, .locate = locate,         \
+        .alloc = alloc, .free = release, .pin = pin, .unpin = unpin, .copy_now = copy_now,                       \
+        .stream_create = stream_create, .stream_destroy = stream_destroy, .capture = capture, .copy = copy,      \
+        .signal = send_signals, .event_create = event_create, .event_destroy = event_destroy, .record = record,  \
+        .await = await, .has_happened = has_happened                                                             \
     }
 
 const struct vendor musa_vendor =
