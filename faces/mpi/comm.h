@@ -27,7 +27,7 @@ int group_locate(const struct group *group, const struct group *whole, const cha
 
 int group_check_rank(const struct group *group, int rank, const char *argument);
 
-/* ---- topology.c ---- */
+/* ---- topology/ ---- */
 
 struct neighbors {
     int count;
