@@ -1,23 +1,16 @@
-/* `tutti run --hostfile`: reads a hostfile in Hydra's or Open MPI's format, writes it again for whichever of their
- * launchers is installed, and becomes that launcher. */
-#include "run.h"
+/* Reads a hostfile, in Hydra's format or Open MPI's. */
+#include "hostfile.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <tutti.h>
 #include <unistd.h>
 
 enum { MAX_HOSTS = 16384, MAX_LINE = 4096, MAX_NAME = 255 };
 
 #define SPACES " \t\v\f"
-
-enum dialect { HYDRA, OPEN_MPI };
-
-enum key { SLOTS, MAX_SLOTS, USER, PORT, IFHN, BINDING, KEY_COUNT };
 
 static const struct key_name {
     const char *name; /* with '_' where either that or '-' may be written */
@@ -29,17 +22,9 @@ static const struct key_name {
     {"port", PORT},           {"ifhn", IFHN},         {"binding", BINDING},
 };
 
-struct host {
-    const char *name;
-    int slots, max_slots; /* the second is 0 for no limit */
-    const char *values[KEY_COUNT];
-};
-
 /* All of this lasts until exec. */
 static struct host *hosts;
 static int host_count;
-static const char **command;
-static size_t command_length;
 static char where[512]; /* "FILE:LINE", for messages */
 
 /* Names go on to ssh's command line, and from there to a shell. */
@@ -202,6 +187,13 @@ static void read_hosts(const struct options *options)
     }
 }
 
+struct hosts hostfile_read(const struct options *options)
+{
+    if (!hosts)
+        read_hosts(options);
+    return (struct hosts){hosts, hosts + host_count};
+}
+
 int hostfile_local_slots(const struct options *options)
 {
     char own[MAX_NAME + 1] = "";
@@ -213,144 +205,4 @@ int hostfile_local_slots(const struct options *options)
             strcmp(host->name, "127.0.0.1") != 0)
             return 0;
     return slots;
-}
-
-static void write_setting(FILE *file, const struct host *host, enum key key, const char *name, bool understood)
-{
-    if (host->values[key] && understood)
-        fprintf(file, " %s=%s", name, host->values[key]);
-    else if (host->values[key])
-        cli_error("%s=%s is ignored for %s: %s has no such setting", name, host->values[key], host->name, command[0]);
-}
-
-/* The file has no name, and lasts as long as the launcher that inherits it. */
-static const char *write_hosts(enum dialect dialect)
-{
-    int fd = memfd_create("hostfile", 0);
-    FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
-    for (const struct host *host = hosts; file && host < hosts + host_count; host++) {
-        if (dialect == HYDRA)
-            fprintf(file, "%s:%d", host->name, host->slots);
-        else
-            fprintf(file, "%s slots=%d", host->name, host->slots);
-        if (dialect == OPEN_MPI && host->max_slots)
-            fprintf(file, " max_slots=%d", host->max_slots);
-        write_setting(file, host, USER, dialect == HYDRA ? "user" : "username", true);
-        write_setting(file, host, PORT, "port", dialect == OPEN_MPI);
-        write_setting(file, host, IFHN, "ifhn", false); /* old hostfiles have it, but Hydra 4 refuses it */
-        write_setting(file, host, BINDING, "binding", dialect == HYDRA);
-        fputc('\n', file);
-    }
-    if (!file || fflush(file) != 0)
-        cli_fail("cannot write the list of hosts: %m");
-    return cli_format("/proc/self/fd/%d", fd);
-}
-
-static void add(const char *word)
-{
-    command = cli_reallocate(command, command_length + 2, sizeof *command);
-    command[command_length++] = word;
-    command[command_length] = NULL;
-}
-
-static void add_pair(const char *flag, const char *value)
-{
-    add(flag);
-    add(value);
-}
-
-/* Starts the command with the first launcher in PATH. A bare `mpirun` may be anybody's, even ours. */
-static enum dialect add_launcher(void)
-{
-    static const struct {
-        const char *name, *companion;
-        enum dialect dialect;
-    } launchers[] = {
-        {"mpiexec.hydra", "mpiexec.hydra", HYDRA},
-        {"mpirun.openmpi", "mpirun.openmpi", OPEN_MPI},
-        {"mpirun", "ompi_info", OPEN_MPI},
-    };
-    const char *path = getenv("PATH");
-    char *folders = cli_format("%s", path ? path : "/usr/bin");
-    for (char *state, *folder = strtok_r(folders, ":", &state); folder; folder = strtok_r(NULL, ":", &state)) {
-        for (size_t i = 0; i < CLI_COUNT(launchers); i++) {
-            if (environment_is_program(folder, launchers[i].name) &&
-                environment_is_program(folder, launchers[i].companion)) {
-                add(cli_format("%s/%s", folder, launchers[i].name));
-                free(folders);
-                return launchers[i].dialect;
-            }
-        }
-    }
-    free(folders);
-    cli_fail("--hostfile needs Hydra's or Open MPI's launcher, and neither is in PATH: install the package mpich or "
-             "openmpi-bin, or start each host with --nnodes");
-}
-
-static void add_hydra_options(const struct options *options)
-{
-    add_pair("-f", write_hosts(HYDRA));
-    add("-genvall");
-    if (options->tag)
-        add_pair("-prepend-pattern", "[%r] ");
-    if (options->binding != BIND_SHARE)
-        add_pair("-bind-to", options->binding == BIND_CORE ? "core" : "none");
-}
-
-static void add_open_mpi_options(const struct options *options)
-{
-    add_pair("--hostfile", write_hosts(OPEN_MPI));
-    add("--oversubscribe");
-    add("--allow-run-as-root");
-    if (options->tag)
-        add("--tag-output");
-    if (options->binding != BIND_SHARE)
-        add_pair("--bind-to", options->binding == BIND_CORE ? "core:overload-allowed" : "none");
-}
-
-/* Open MPI forwards only the variables named for each program. Their values stay off the command line. */
-static void add_open_mpi_settings(const struct options *options)
-{
-    for (char **name = options->forwarded; name && *name; name++)
-        add_pair("-x", *name);
-    static const char *const prefixes[] = {"TUTTI_", "NCCL_", "MCCL_", "MASTER_ADDR=", "MASTER_PORT="};
-    for (char **entry = environ; *entry; entry++)
-        for (size_t i = 0; i < CLI_COUNT(prefixes); i++)
-            if (strncmp(*entry, prefixes[i], strlen(prefixes[i])) == 0)
-                add_pair("-x", cli_format("%.*s", (int)strcspn(*entry, "="), *entry));
-}
-
-void hostfile_hand_over(const struct options *options)
-{
-    if (!hosts)
-        read_hosts(options);
-    int slots = 0, room = 0;
-    for (const struct host *host = hosts; host < hosts + host_count; host++) {
-        slots += host->slots;
-        room += host->max_slots ? host->max_slots : TUTTI_MAX_HOST_RANKS;
-    }
-    if (!options->programs[0].ranks)
-        options->programs[0].ranks = slots;
-    if (options_total_ranks(options) > room)
-        cli_usage_error("%d ranks are too many for the hosts of %s, which take %d at most",
-                        options_total_ranks(options), options->hostfile, room);
-
-    environment_clear_rank(); /* the library would believe these rather than the launcher */
-    enum dialect dialect = add_launcher();
-    (dialect == HYDRA ? add_hydra_options : add_open_mpi_options)(options);
-    for (int i = 0; i < options->program_count; i++) {
-        if (i > 0)
-            add(":");
-        if (dialect == OPEN_MPI)
-            add_open_mpi_settings(options);
-        add_pair("-n", cli_format("%d", options->programs[i].ranks));
-        if (options->faces) { /* in each rank, not in the launcher */
-            add_pair(environment_own_path(), "run");
-            add(cli_format("--as=%s", options->faces));
-        }
-        for (char **word = options->programs[i].argv; *word; word++)
-            add(*word);
-    }
-    execv(command[0], (char *const *)command);
-    exit(job_explain_exec_error(command[0], errno));
 }

@@ -23,7 +23,7 @@ int run_with(struct options *options)
     static struct cores cores;
     fill_standard_descriptors();
     if (options->hostfile)
-        hostfile_hand_over(options);
+        handover_run(options);
 
     struct program *first = &options->programs[0];
     if (options->faces) {

@@ -94,11 +94,11 @@ void output_note(const char *text);
 /* Waits until all is written, ending with the line `verdict` unless that is NULL. False if output was lost. */
 bool output_finish(const char *verdict);
 
-/* ---- hostfile.c: other launchers ---- */
+/* ---- hostfile.c and handover.c: other launchers ---- */
 
 /* The hostfile's slots if it names only this host, or else 0. */
 int hostfile_local_slots(const struct options *options);
-_Noreturn void hostfile_hand_over(const struct options *options);
+_Noreturn void handover_run(const struct options *options);
 
 /* ---- run.c ---- */
 
