@@ -41,7 +41,8 @@ SETTINGS = """# Settings
 
 Settings are environment variables. Spaces around a value are ignored, as is the case of a word from a list, and an
 empty value means the default. A bad value is an error that names the variable, and a misspelled name gets a warning.
-`tutti info` shows the values in force. Some of [NCCL's and MCCL's variables](nccl.md) work too.
+`tutti info` shows the values in force. Some of [NCCL's and MCCL's variables](nccl.md#settings) work too.
+[`tutti run`](running.md#what-a-rank-gets) and the [MPI compiler wrappers](mpi.md#compile-and-run) have a few more.
 
 | setting | default | meaning |
 | --- | --- | --- |

@@ -43,6 +43,14 @@ def test_a_tutorials_makefile(shell, tmp_path):
     assert (result.stdout, result.stderr) == ("one of 2\n" * 2 + "one of 3\n" * 3 + "one of 1\n", "")
 
 
+def test_the_variables_that_choose_the_compilers(shell):
+    """They are no settings of the library's, which must not take them for misspelled ones."""
+    choose = "export TUTTI_MPICC='cc -DCHOSEN' TUTTI_MPICXX='c++ -DCHOSEN'"
+    result = shell(f"{choose}; mpicc -show; mpicxx -show; mpicc hello.c -o hello; ./hello")
+    assert [line.split()[:2] for line in result.stdout.splitlines()[:2]] == [["cc", "-DCHOSEN"], ["c++", "-DCHOSEN"]]
+    assert result.stderr == ""
+
+
 def test_cmake_finds_an_installation_that_has_moved(build, run, shell, tmp_path):
     run("cmake", "--install", build, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "a second")

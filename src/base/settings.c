@@ -247,8 +247,8 @@ static const struct setting table[] = {
      "A file for the log, in place of standard error. %h is the host's name, and %p the process id."},
 };
 
-/* Variables that `tutti run` sets for programs to read. */
-static const char *const other_names[] = {"TUTTI_RESPAWNED", NULL};
+/* Variables that `tutti run` sets, or that the compiler wrappers read. */
+static const char *const other_names[] = {"TUTTI_RESPAWNED", "TUTTI_MPICC", "TUTTI_MPICXX", NULL};
 
 size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES])
 {
