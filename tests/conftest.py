@@ -30,7 +30,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the device tests on real GPUs, not on the stand-in")
     parser.addoption("--python", type=Path, help="an interpreter that has torch and numpy, in place of setup.sh's")
     parser.addoption("--seed", type=int, default=1, help="the seed of the property tests")
-    parser.addoption("--record", action="store_true", help="make today's instruction counts the budgets")
+    parser.addoption("--record", action="store_true", help="record today's instruction counts and exported names")
 
 
 def pytest_configure(config):

@@ -52,13 +52,17 @@ def test_library_exports_the_header_and_nothing_else(run, build):
     assert exported == declared
 
 
-def test_no_recorded_name_has_left_its_library(run, build):
-    """To record a library's new names: nm -Dj --defined-only LIBRARY | LC_ALL=C sort >tests/exports/NAME.txt"""
+def test_exported_names_are_recorded_and_none_has_left(run, build, pytestconfig):
+    """A name that nobody has recorded could leave unseen. --record adds names, and never drops one."""
     libraries = {path.name: path for path in build.glob("lib/**/*.so.*") if not path.is_symlink()}
-    records = {path.stem: set(path.read_text().split()) for path in ROOT.glob("tests/exports/*.txt")}
+    records = {path.stem: path for path in ROOT.glob("tests/exports/*.txt")}
     assert sorted(records) == sorted(libraries)
-    for name, recorded in records.items():
-        assert recorded - set(run("nm", "-Dj", "--defined-only", libraries[name]).stdout.split()) == set(), name
+    for name, record in records.items():
+        exported = set(run("nm", "-Dj", "--defined-only", libraries[name]).stdout.split())
+        assert set(record.read_text().split()) - exported == set(), f"{name} has lost names that programs may use"
+        if pytestconfig.getoption("record"):
+            record.write_text("".join(f"{symbol}\n" for symbol in sorted(exported)))
+        assert exported - set(record.read_text().split()) == set(), "run: pytest tests/test_workshop.py --record"
 
 
 def test_man_page_has_the_help_of_every_command(run, build):
