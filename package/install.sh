@@ -46,6 +46,7 @@ undo() {
         done <"$work/moves"
     fi
     [[ ! -e $work/folders ]] || folders=$(<"$work/folders")
+    [[ ! -e $work ]] || chmod -R u+w "$work" # a copy that was cut short may still be read-only
     rm -rf "$work"
     remove_folders <<<"$made$folders"
 }
@@ -60,6 +61,7 @@ stage() {
     mkdir -p "$work/new/${manifest%/*}"
     touch "$work/folders"
     cp -RP --preserve=mode "$source"/{bin,include,lib,share} "$work/new"
+    chmod -R u+w "$work/new" # nothing can be moved out of a read-only folder
     touch "$work/new/$manifest"
     (cd "$work/new" && find . -mindepth 1 \( -type d -printf '%P/\n' -o -printf '%P\n' \)) >"$work/tree"
     while read -r path; do

@@ -248,6 +248,16 @@ def test_upgrade_and_removal_touch_only_what_was_installed(install, newer, tmp_p
     assert contents(prefix) == before | {"lib": True, "lib/later": b"later"}
 
 
+def test_an_archive_that_is_read_only(run, unshare, newer, tmp_path):
+    """As on a shared disk. Root may write anyway, so a namespace takes that right away."""
+    run("chmod", "-R", "a-w", newer)
+    as_user = [*unshare(), "unshare", "--user", "--map-user=1", "--map-group=1"]
+    run(*as_user, newer / "install.sh", "-d", tmp_path / "prefix")
+    assert (tmp_path / "prefix/include/more/new.h").read_text() == "new"
+    run(*as_user, newer / "install.sh", "-u", "-d", tmp_path / "prefix")
+    assert not (tmp_path / "prefix").exists()
+
+
 def test_the_paths_choose_among_installations(install, run, newer, tmp_path):
     prefixes = [tmp_path / "it's $old", tmp_path / "new one"]
     old, new = install("-d", prefixes[0]).stdout, install("-d", prefixes[1], source=newer).stdout
