@@ -65,6 +65,16 @@ def test_exported_names_are_recorded_and_none_has_left(run, build, pytestconfig)
         assert exported - set(record.read_text().split()) == set(), "run: pytest tests/test_workshop.py --record"
 
 
+@pytest.mark.full
+def test_an_old_cuda_toolkit_does_not_stop_the_build(run, tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text('#!/bin/sh\n[ "$1" = --version ] && echo "Cuda compilation tools, release 11.5, V11.5.119"\n')
+    nvcc.chmod(0o755)
+    result = run("cmake", "-GNinja", "-S", ROOT, "-B", tmp_path / "build", f"-DTUTTI_NVCC={nvcc}")
+    assert "CUDA 11.5, and the kernels need 12.0" in " ".join(result.stderr.split())
+    assert "fatbin" not in (tmp_path / "build/build.ninja").read_text()
+
+
 def test_man_page_has_the_help_of_every_command(run, build):
     page = run("groff", "-man", "-ww", "-Tascii", "-P-cbou", build / "share/man/man1/tutti.1")
     assert page.stderr == ""

@@ -7,6 +7,13 @@ find_program(TUTTI_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/
 if(NOT TUTTI_NVCC)
   return()
 endif()
+execute_process(COMMAND ${TUTTI_NVCC} --version OUTPUT_VARIABLE banner COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX REPLACE ".*release ([0-9.]+).*" "\\1" toolkit "${banner}")
+if(toolkit VERSION_LESS 12.0)
+  message(WARNING "${TUTTI_NVCC} is of CUDA ${toolkit}, and the kernels need 12.0, so they are left out.")
+  set_property(CACHE TUTTI_NVCC PROPERTY VALUE OFF)
+  return()
+endif()
 
 # Machine code runs on later chips of its generation, and the newest one's PTX on all that follow.
 execute_process(COMMAND ${TUTTI_NVCC} --list-gpu-arch OUTPUT_VARIABLE chips COMMAND_ERROR_IS_FATAL ANY)
@@ -38,8 +45,6 @@ add_custom_command(OUTPUT ${image}
   DEPENDS reduce.cu reduce.h job.h ${CMAKE_CURRENT_BINARY_DIR}/lists.md5)
 add_custom_target(tutti_cuda_kernels DEPENDS ${image})
 add_dependencies(tutti tutti_cuda_kernels)
-execute_process(COMMAND ${TUTTI_NVCC} --version OUTPUT_VARIABLE banner COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX REPLACE ".*release ([0-9.]+).*" "\\1" toolkit "${banner}")
 # Link-time optimization would part the embedded image from its label.
 set_source_files_properties(cuda.c TARGET_DIRECTORY tutti PROPERTIES
   COMPILE_DEFINITIONS "KERNELS_FILE=\"${image}\";KERNELS_TOOLKIT=\"${toolkit}\""
