@@ -50,6 +50,28 @@ void check_operators(void)
     CHECK(right[0] == 4 && right[1] == 5);
 }
 
+/* Rank 0 has an edge to each rank and itself, and each other rank one back. A copy keeps them. */
+static void check_star(void)
+{
+    MPI_Comm star, copy;
+    int index[size], edges[2 * size], got[size], nodes, edge_count, degree;
+    for (int node = 0; node < size; node++) {
+        index[node] = size + node;
+        edges[node] = node;
+        edges[size + node] = 0;
+    }
+    MPI_Graph_create(WORLD, size, index, edges, false, &star);
+    MPI_Comm_dup(star, &copy);
+    MPI_Comm_free(&star);
+    MPI_Graphdims_get(copy, &nodes, &edge_count);
+    MPI_Graph_neighbors_count(copy, rank, &degree);
+    CHECK(nodes == size && edge_count == 2 * size - 1 && degree == (rank ? 1 : size));
+    MPI_Neighbor_allgather(&rank, 1, MPI_INT, got, 1, MPI_INT, copy);
+    for (int i = 0; i < degree; i++)
+        CHECK(got[i] == i);
+    MPI_Comm_free(&copy);
+}
+
 void check_neighbours(void)
 {
     MPI_Comm grid, row, ring;
@@ -83,6 +105,7 @@ void check_neighbours(void)
     MPI_Comm_free(&ring);
     MPI_Comm_free(&row);
     MPI_Comm_free(&grid);
+    check_star();
 }
 
 void check_addresses(void)
