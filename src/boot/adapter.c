@@ -1,0 +1,118 @@
+#include "boot/adapter.h"
+
+#include "boot/card.h"
+
+#include <arpa/inet.h>
+#include <glob.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Whether a list like "mlx5_0:1,mlx5_1" has the port. Its names are prefixes, but whole after a '='. */
+static bool is_listed(const char *list, const char *device, long port)
+{
+    bool exact = false;
+    while (*list) {
+        size_t marks = strspn(list, "^=, \t"), length = strcspn(list + marks, ":, \t");
+        const char *name = list + marks;
+        exact |= memchr(list, '=', marks) != NULL;
+        if (length && strncasecmp(device, name, length) == 0 && !(exact && device[length]) &&
+            (name[length] != ':' || strtol(name + length + 1, NULL, 10) == port))
+            return true;
+        list = name + strcspn(name, ", \t");
+    }
+    return false;
+}
+
+/* All zero if the entry is not in use. */
+static struct in6_addr read_gid(const char *folder, int index)
+{
+    char name[32], line[64];
+    struct in6_addr gid = {0};
+    snprintf(name, sizeof name, "gids/%d", index);
+    *strchrnul(read_line(folder, name, line, sizeof line), '\n') = '\0';
+    inet_pton(AF_INET6, line, &gid);
+    return gid.s6_addr32[2] || gid.s6_addr32[3] ? gid : in6addr_any;
+}
+
+/* Under RoCE a GID is an IP address, which is how a library that connects by address is told the port and the GID. */
+static struct in6_addr source_address(const char *folder, int gid_index)
+{
+    enum { GIDS_SEARCHED = 32 };
+    char line[64];
+    if (!strstr(read_line(folder, "link_layer", line, sizeof line), "Ethernet"))
+        return in6addr_any;
+    if (gid_index >= 0)
+        return read_gid(folder, gid_index);
+    for (int index = 0; index < GIDS_SEARCHED; index++) {
+        struct in6_addr gid = read_gid(folder, index);
+        if (IN6_IS_ADDR_V4MAPPED(&gid))
+            return gid;
+    }
+    return in6addr_any;
+}
+
+/* Fills in the port whose folder that is, and returns NULL or why it cannot be used. Slingshot's devices have neither
+ * ports nor GIDs. */
+static const char *read_port(const char *folder, const struct settings *given, struct adapter *adapter)
+{
+    const char *device = strchr(folder + strlen("/sys/class/"), '/') + 1, *list = given->ib_hca;
+    const char *after = strchrnul(device, '/');
+    long port = *after ? strtol(strrchr(folder, '/') + 1, NULL, 10) : 1;
+    char text[PATH_MAX];
+    *adapter = (struct adapter){.is_rdma = true, .gid_index = given->ib_gid_index};
+    text_append(adapter->device, sizeof adapter->device, "%.*s", (int)(after - device), device);
+    text_append(adapter->name, sizeof adapter->name, "%s:%ld", adapter->device, port);
+    snprintf(text, sizeof text, "%.*s", (int)(after - folder), folder);
+    adapter->is_distant = device_is_distant(text);
+
+    if (*list && (*list == '^') == is_listed(list, adapter->device, port))
+        return "is left out";
+    if (!*after)
+        return NULL;
+    if (!strstr(read_line(folder, "state", text, sizeof text), "ACTIVE"))
+        return "is not active";
+    struct in6_addr gid = read_gid(folder, adapter->gid_index);
+    if (adapter->gid_index >= 0 && IN6_IS_ADDR_UNSPECIFIED(&gid))
+        return "has no such GID";
+    adapter->ip = source_address(folder, adapter->gid_index);
+    return NULL;
+}
+
+int adapters_find(const struct settings *given, struct adapter adapters[ADAPTERS_MAX])
+{
+    char refusals[ERROR_BYTES / 2] = "";
+    int count = 0;
+    glob_t ports = {0};
+    glob("/sys/class/{infiniband/*/ports,cxi}/*", GLOB_BRACE, NULL, &ports);
+    for (int distance = 0; distance <= 1; distance++) {
+        for (size_t i = 0; i < ports.gl_pathc && count < ADAPTERS_MAX; i++) {
+            const char *refusal = read_port(ports.gl_pathv[i], given, &adapters[count]);
+            if (refusal && distance == 0)
+                text_append(refusals, sizeof refusals, "%s%s %s", *refusals ? ", " : "", adapters[count].name, refusal);
+            count += !refusal && adapters[count].is_distant == distance;
+        }
+    }
+    globfree(&ports);
+
+    if (*refusals && *given->ib_hca)
+        text_append(refusals, sizeof refusals, "; %s allows \"%s\"", settings_source("TUTTI_IB_HCA"), given->ib_hca);
+    if (*refusals && given->ib_gid_index >= 0)
+        text_append(refusals, sizeof refusals, "; %s is %d", settings_source("TUTTI_IB_GID_INDEX"), given->ib_gid_index);
+    if (!count)
+        last_error_set(*refusals ? "no RDMA port can be used: %s" : "this host has no RDMA port%s", refusals);
+    return count;
+}
+
+int adapters_from_interfaces(const struct settings *given, struct adapter adapters[ADAPTERS_MAX])
+{
+    struct route routes[ADDRESSES_MAX];
+    int count = interfaces_find(given->socket_ifname, routes);
+    for (int i = 0; i < count; i++) {
+        adapters[i] = (struct adapter){.gid_index = -1, .ip = routes[i].own};
+        memcpy(adapters[i].name, routes[i].interface, sizeof routes[i].interface);
+        memcpy(adapters[i].device, routes[i].interface, sizeof routes[i].interface);
+    }
+    return count;
+}

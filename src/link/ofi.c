@@ -1,0 +1,264 @@
+/* A port as one of libfabric's reliable datagram endpoints. Nearly all of its calls are inline, and go through tables
+ * in the objects, so few have to be looked up. */
+#include "link/port.h"
+
+#if __has_include(<rdma/fabric.h>)
+
+#include <dlfcn.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_tagged.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CALLS(X) X(getinfo) X(freeinfo) X(dupinfo) X(fabric) X(strerror) X(version)
+#define DECLARE(name) __typeof__(fi_##name) *(name);
+#define LOAD(name) &&(*(void **)&fi.name = dlsym(library, "fi_" #name))
+
+_Static_assert(offsetof(struct operation, scratch) == 0 && sizeof(struct fi_context2) == sizeof(void *[8]),
+               "an operation is its own context");
+
+static struct {
+    CALLS(DECLARE)
+    char name[32];
+    uint64_t keys; /* that have been asked for */
+} fi;
+
+struct endpoint {
+    struct fi_info *offers, *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *av;
+    struct fid_cq *cq;
+    struct fid_ep *ep;
+    char address[256];
+};
+
+static const char *load(void)
+{
+    void *library = *fi.name ? NULL : dlopen("libfabric.so.1", RTLD_NOW);
+    if (library CALLS(LOAD))
+        snprintf(fi.name, sizeof fi.name, "libfabric %u.%u", FI_MAJOR(fi.version()), FI_MINOR(fi.version()));
+    if (!*fi.name)
+        last_error_set("%s", dlerror());
+    return *fi.name ? fi.name : NULL;
+}
+
+static bool succeeds(const char *call, int result)
+{
+    if (result != 0)
+        last_error_set("%s gave \"%s\"", call, fi.strerror(-result));
+    return result == 0;
+}
+
+/* No order is asked for, since the stream has its own. */
+static bool find_offers(struct fi_info **offers)
+{
+    struct fi_info *hints = fi.dupinfo(NULL);
+    if (!hints)
+        return succeeds("fi_allocinfo", -FI_ENOMEM);
+    hints->caps = FI_TAGGED;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->ep_attr->max_msg_size = STREAM_LARGEST_FRAME;
+    hints->ep_attr->mem_tag_format = ((uint64_t)1 << PORT_TAG_BITS) - 1;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->control_progress = hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+    hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+    int result = fi.getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, offers);
+    fi.freeinfo(hints);
+    return result == -FI_ENODATA || succeeds("fi_getinfo", result);
+}
+
+/* A domain has its device's name, and EFA's has "-rdm" after it. The verbs provider makes an offer for each address. */
+static bool is_on(const struct fi_info *offer, const struct adapter *adapter)
+{
+    const char *domain = offer->domain_attr->name;
+    size_t length = strlen(adapter->device);
+    if (!domain || strncmp(domain, adapter->device, length) != 0 ||
+        (domain[length] && strcmp(domain + length, "-rdm") != 0))
+        return false;
+    if (offer->addr_format != FI_SOCKADDR_IN && offer->addr_format != FI_SOCKADDR_IN6)
+        return offer->addr_format != FI_SOCKADDR_IB || IN6_IS_ADDR_UNSPECIFIED(&adapter->ip);
+    struct in6_addr ip = offer->src_addr ? address_from_socket(offer->src_addr) : in6addr_any;
+    return IN6_IS_ADDR_UNSPECIFIED(&adapter->ip) ? !IN6_IS_ADDR_LINKLOCAL(&ip) : IN6_ARE_ADDR_EQUAL(&ip, &adapter->ip);
+}
+
+static bool open_queue(struct port *port, struct endpoint *own)
+{
+    struct fi_cq_attr queue = {.size = own->info->tx_attr->size + own->info->rx_attr->size,
+                               .format = FI_CQ_FORMAT_MSG,
+                               .wait_obj = FI_WAIT_FD};
+    port->fd = -1;
+    if (fi_cq_open(own->domain, &queue, &own->cq, NULL) == 0) {
+        fi_control(&own->cq->fid, FI_GETWAIT, &port->fd);
+        return true;
+    }
+    queue.wait_obj = FI_WAIT_NONE;
+    return succeeds("fi_cq_open", fi_cq_open(own->domain, &queue, &own->cq, NULL));
+}
+
+static bool open_port(struct port *port)
+{
+    struct endpoint *own = port->state = calloc(1, sizeof *own);
+    if (!own)
+        return succeeds("calloc", -FI_ENOMEM);
+    if (!find_offers(&own->offers))
+        return false;
+    for (own->info = own->offers; own->info && !is_on(own->info, &port->adapter);) /* the best come first */
+        own->info = own->info->next;
+    if (!own->info) {
+        const char *chosen = getenv("FI_PROVIDER");
+        last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
+                       chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
+        return false;
+    }
+    snprintf(port->provider, sizeof port->provider, "%s", own->info->fabric_attr->prov_name);
+    port->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;
+    port->address = own->address;
+    port->address_bytes = sizeof own->address;
+    return succeeds("fi_fabric", fi.fabric(own->info->fabric_attr, &own->fabric, NULL)) &&
+           succeeds("fi_domain", fi_domain(own->fabric, own->info, &own->domain, NULL)) &&
+           succeeds("fi_av_open", fi_av_open(own->domain, &(struct fi_av_attr){0}, &own->av, NULL)) &&
+           open_queue(port, own) && succeeds("fi_endpoint", fi_endpoint(own->domain, own->info, &own->ep, NULL)) &&
+           succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->av->fid, 0)) &&
+           succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->cq->fid, FI_TRANSMIT | FI_RECV)) &&
+           succeeds("fi_enable", fi_enable(own->ep)) &&
+           succeeds("fi_getname", fi_getname(&own->ep->fid, own->address, &port->address_bytes));
+}
+
+/* Closing is the only way to end a send, or a receive that has begun: fi_cancel() does neither. */
+static void halt(struct port *port)
+{
+    struct endpoint *own = port->state;
+    if (own && own->ep)
+        fi_close(&own->ep->fid);
+}
+
+static void close_port(struct port *port)
+{
+    struct endpoint *own = port->state;
+    if (!own)
+        return;
+    void *objects[] = {own->cq, own->av, own->domain, own->fabric}; /* each starts with its fid */
+    for (size_t i = 0; i < COUNT_OF(objects); i++)
+        if (objects[i])
+            fi_close(objects[i]);
+    fi.freeinfo(own->offers);
+    free(own);
+}
+
+/* No address is ever removed, since what that does to operations under way is undefined. */
+static bool connect_to(struct port *port, const void *address, void **remote)
+{
+    struct endpoint *own = port->state;
+    fi_addr_t entry = FI_ADDR_NOTAVAIL;
+    int result = fi_av_insert(own->av, address, 1, &entry, 0, NULL);
+    *remote = (void *)(uintptr_t)entry;
+    return result == 1 || succeeds("fi_av_insert", result ? result : -FI_EADDRNOTAVAIL);
+}
+
+static bool post(struct operation *operation)
+{
+    struct endpoint *own = operation->port->state;
+    void *buffer = operation->buffer;
+    void *descriptor = operation->registration ? fi_mr_desc(operation->registration->handle) : NULL;
+    fi_addr_t to = (uintptr_t)operation->remote;
+    bool is_injected = operation->is_send && operation->bytes <= own->info->tx_attr->inject_size;
+    ssize_t result;
+    if (is_injected) /* it is copied, and has no completion */
+        result = fi_tinject(own->ep, buffer, operation->bytes, to, operation->tag);
+    else if (operation->is_send)
+        result = fi_tsend(own->ep, buffer, operation->bytes, descriptor, to, operation->tag, operation);
+    else
+        result = fi_trecv(own->ep, buffer, operation->bytes, descriptor, FI_ADDR_UNSPEC, operation->tag, 0, operation);
+    if (result == -FI_EAGAIN) /* a queue is full, or a connection is being made */
+        return false;
+    if (result != 0 || is_injected)
+        operation_end(operation, result ? fi.strerror((int)-result) : NULL);
+    return true;
+}
+
+/* An error may name no operation, one of the provider's own, or one that it has named before. */
+static void take_error(struct port *port)
+{
+    struct endpoint *own = port->state;
+    struct {
+        struct fi_cq_err_entry entry;
+        uint64_t added_later[8];
+    } error = {0};
+    if (fi_cq_readerr(own->cq, &error.entry, 0) != 1)
+        return;
+    list_for_each(struct operation, operation, &port->posted, in_port)
+        if (operation == error.entry.op_context)
+            operation_end(operation, fi.strerror(abs(error.entry.err)));
+}
+
+static void progress(struct port *port)
+{
+    struct endpoint *own = port->state;
+    struct fi_cq_msg_entry entries[16];
+    ssize_t count = fi_cq_read(own->cq, entries, COUNT_OF(entries));
+    if (count == -FI_EAVAIL)
+        take_error(port);
+    for (ssize_t i = 0; i < count; i++) {
+        struct operation *operation = entries[i].op_context;
+        if (!operation->is_send)
+            operation->bytes = entries[i].len;
+        operation_end(operation, NULL);
+    }
+}
+
+static bool arm(struct port *port)
+{
+    struct endpoint *own = port->state;
+    return fi_trywait(own->fabric, &(struct fid *){&own->cq->fid}, 1) != -FI_EAGAIN;
+}
+
+static void *enroll(struct port *port, void *buffer, size_t bytes, bool is_written)
+{
+    struct endpoint *own = port->state;
+    struct fid_mr *region;
+    if (fi_mr_reg(own->domain, buffer, bytes, FI_SEND | (is_written ? FI_RECV : 0), 0, ++fi.keys, 0, &region, NULL) != 0)
+        return NULL;
+    if ((own->info->domain_attr->mr_mode & FI_MR_ENDPOINT) &&
+        (fi_mr_bind(region, &own->ep->fid, 0) != 0 || fi_mr_enable(region) != 0)) {
+        fi_close(&region->fid);
+        return NULL;
+    }
+    return region;
+}
+
+static void unenroll(struct port *port, void *handle)
+{
+    (void)port;
+    fi_close(handle);
+}
+
+const struct driver ofi_driver = {.name = "ofi",
+                                  .transport = TRANSPORT_OFI,
+                                  .load = load,
+                                  .open = open_port,
+                                  .halt = halt,
+                                  .close = close_port,
+                                  .connect = connect_to,
+                                  .post = post,
+                                  .progress = progress,
+                                  .arm = arm,
+                                  .enroll = enroll,
+                                  .unenroll = unenroll};
+
+#else
+
+static const char *load(void)
+{
+    last_error_set("Tutti was built without libfabric's headers");
+    return NULL;
+}
+
+const struct driver ofi_driver = {.name = "ofi", .transport = TRANSPORT_OFI, .load = load};
+
+#endif

@@ -1,0 +1,148 @@
+/* A port is this process's endpoint on one adapter, through libfabric or UCX. All peers share it. It sends and receives
+ * tagged messages reliably, in any order. Needs the engine's lock. */
+#ifndef LINK_PORT_H
+#define LINK_PORT_H
+
+#include "boot/adapter.h"
+#include "link/rail.h"
+
+enum { PORT_TAG_BITS = 48 /* all that some fabrics have */, PORT_ADDRESS_BYTES = 64 << 10 };
+
+/* One send or one receive. */
+struct operation {
+    void *scratch[8]; /* the driver's */
+    struct list in_port;
+    struct port *port;
+    bool is_send;
+    void *remote; /* where a send goes */
+    uint64_t tag;
+    char *buffer;
+    size_t bytes; /* once a receive has ended, how many came */
+    struct registration *registration;
+    const char *error; /* once it has ended; NULL if all went well */
+
+    /* fabric.c's own. */
+    enum { BUFFER_SLOT, BUFFER_PRIVATE, BUFFER_BORROWED } kind;
+    struct pair *pair;   /* NULL once nobody cares what comes of it */
+    struct piece *piece; /* that a send borrows */
+    struct frame frame;  /* whose payload a receive takes */
+};
+
+struct registration {
+    void *handle;
+    int users;
+};
+
+struct port {
+    struct adapter adapter;
+    bool is_open;
+    uint64_t tag; /* random, and new at each opening: only those who are told it can send here */
+
+    /* The driver sets these when it opens. */
+    void *state;
+    char provider[48]; /* two ports can talk only if it is the same */
+    const void *address;
+    size_t address_bytes;
+    int fd;             /* readable when there is news, if armed; -1 if there is none */
+    bool must_register; /* every buffer */
+
+    struct list unposted, posted, ended; /* operations; the first are receives for which there was no room yet */
+    struct list spare;                   /* slots that are not in use */
+    struct operation *in_hand;           /* taken from `ended`, and not yet given back */
+    struct descriptor wake;
+
+    /* fabric.c's own. */
+    struct list pairs, blocked;
+    int orphans; /* operations of pairs that have been disconnected */
+    double reset_at;
+};
+
+/* A library. Calls that fail say why in the last error. */
+struct driver {
+    const char *name;
+    unsigned transport;
+
+    const char *(*load)(void); /* gives its name and version, or NULL */
+    bool (*open)(struct port *port);
+
+    /* After this it touches no buffer, and has ended or forgotten each operation. `close` follows, also where `open`
+     * has failed. */
+    void (*halt)(struct port *port);
+    void (*close)(struct port *port);
+
+    bool (*connect)(struct port *port, const void *address, void **remote);
+    void (*disconnect)(struct port *port, void *remote); /* may be NULL */
+
+    /* Starts it, unless there is no room for it now. It calls operation_end() once, perhaps before it returns. */
+    bool (*post)(struct operation *operation);
+    void (*progress)(struct port *port);
+
+    /* Whether all news has been taken, and `fd` will tell of more. */
+    bool (*arm)(struct port *port);
+
+    void *(*enroll)(struct port *port, void *buffer, size_t bytes, bool is_written); /* NULL if it cannot */
+    void (*unenroll)(struct port *port, void *handle);
+};
+
+extern const struct driver ofi_driver, ucx_driver;
+
+/* For the drivers. `error` must last. */
+void operation_end(struct operation *operation, const char *error);
+
+extern struct ports {
+    const struct driver *driver; /* NULL while there are none */
+    int count;
+    struct port all[ADAPTERS_MAX]; /* nearest first */
+    char refusal[ERROR_BYTES];     /* why there are none */
+} ports;
+
+/* Whether TUTTI_TRANSPORTS leaves messages no other way between hosts. */
+static inline bool fabric_is_required(unsigned transports)
+{
+    return !(transports & TRANSPORT_TCP) && (transports & TRANSPORT_FABRICS);
+}
+
+/* Chooses a library, and opens what ports it can. */
+void ports_open(void);
+void ports_forget(void);
+
+/* Closing drops every operation that is on the port's lists. One that is in hand is the caller's to give back. */
+bool port_open(struct port *port);
+void port_close(struct port *port);
+
+/* Moves operations to `ended`, and calls nothing above. */
+void port_progress(struct port *port);
+
+/* Makes ready for a sleep on LOOP_DATA, and returns how many seconds it may last. */
+double port_arm(struct port *port);
+
+/* The buffer of a slot, which is kept for reuse with its registration. NULL if out of memory. */
+enum { SLOT_BYTES = WHOLE_BYTES + 128 };
+struct operation *slot_take(struct port *port);
+
+/* An operation on `borrowed`, or on a private buffer if that is NULL. NULL if out of memory. */
+struct operation *operation_take(struct port *port, void *borrowed, size_t bytes);
+
+void operation_give(struct operation *operation);
+
+/* A send that finds no room stays where it is. A receive waits its turn on `unposted`. */
+bool operation_send(struct operation *send);
+void operation_receive(struct operation *receive);
+
+/* Memory that stays registered with each port, from its first use there until it is removed. These two may be called
+ * while the engine is not running. */
+struct region {
+    struct list in_all;
+    char *start;
+    size_t bytes;
+    struct registration *registrations[ADAPTERS_MAX];
+    unsigned ports_tried;
+};
+
+void region_add(struct region *region, void *start, size_t bytes);
+void region_remove(struct region *region);
+
+/* Takes the engine's lock itself. */
+void ports_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context);
+
+#endif
