@@ -447,8 +447,8 @@ tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes,
 
 typedef struct tutti_region tutti_region;
 
-/* Says that a buffer will be used again and again. It must stay mapped until it is deregistered, though today that
- * changes nothing in how its bytes move. */
+/* Says that a buffer will be used again and again. An RDMA port then keeps it registered from its first use, so it must
+ * stay mapped until it is deregistered. */
 tutti_status tutti_register(void *buffer, size_t bytes, tutti_region **region);
 tutti_status tutti_deregister(tutti_region *region);
 

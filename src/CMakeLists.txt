@@ -1,5 +1,8 @@
 pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
-pkg_check_modules(pmix pmix) # its header only: the library is loaded at run time
+# Their headers only: the libraries are loaded at run time.
+pkg_check_modules(pmix pmix)
+pkg_check_modules(ofi libfabric)
+pkg_check_modules(ucx ucx)
 
 add_subdirectory(kernel)
 
@@ -12,9 +15,9 @@ add_subdirectory(coll/schedule)
 
 add_library(tutti SHARED
   base/aliases.c base/arena.c base/base.c base/heap.c base/lock.c base/loop.c base/pool.c base/settings.c base/wait.c
-  boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
+  boot/adapter.c boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
   link/arrival.c link/flow.c link/lane.c link/mailbox.c link/message.c link/peer.c link/rail.c link/socket.c
-  link/stream.c
+  link/stream.c link/fabric.c link/ofi.c link/pairing.c link/port.c link/ucx.c
   coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/lending.c coll/host/pipeline.c
   comm/attach.c comm/devices.c comm/relay.c
   comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/making.c
@@ -23,7 +26,7 @@ add_library(tutti SHARED
   watch/survey.c watch/trace.c)
 add_subdirectory(device)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
-target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS})
+target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS} ${ofi_INCLUDE_DIRS} ${ucx_INCLUDE_DIRS})
 target_link_libraries(tutti PRIVATE tutti_kernel tutti_schedule PkgConfig::hwloc PkgConfig::sodium Threads::Threads
                                     ${CMAKE_DL_LIBS} m)
 # The service thread and the fork handlers outlive a dlclose().

@@ -60,6 +60,14 @@ static const char *translate_shm_disable(char value[SETTING_TEXT_BYTES])
     return NULL;
 }
 
+static const char *translate_ib_disable(char value[SETTING_TEXT_BYTES])
+{
+    if (strcmp(value, "1") != 0)
+        return strcmp(value, "0") == 0 ? "RDMA is on by default" : not_understood;
+    snprintf(value, SETTING_TEXT_BYTES, "none");
+    return NULL;
+}
+
 /* MCCL's name counts before NCCL's, and an earlier row before a later one. */
 #define NAMES(suffix)                  \
     {                                  \
@@ -80,14 +88,15 @@ static const struct alias {
     {NAMES("ALGO"), "TUTTI_ALGO", translate_algorithms},
     {NAMES("ALGOS"), "TUTTI_ALGO", translate_algorithms},
     {NAMES("SHM_DISABLE"), "TUTTI_TRANSPORTS", translate_shm_disable},
+    {NAMES("IB_DISABLE"), "TUTTI_IB_HCA", translate_ib_disable},
+    {NAMES("IB_HCA"), "TUTTI_IB_HCA"},
+    {NAMES("IB_GID_INDEX"), "TUTTI_IB_GID_INDEX"},
     {NAMES("TOPO_DUMP_FILE"), "TUTTI_TOPO_DUMP_FILE"},
     {NAMES("PROTO"), .reason = "Tutti has no LL or LL128, and picks its method by size"},
     {NAMES("PROTOS"), .reason = "Tutti has no LL or LL128, and picks its method by size"},
     {NAMES("P2P_DISABLE"), .reason = "GPUs use peer access wherever their driver allows it"},
     {NAMES("NET_SHARED_BUFFERS"), .reason = "all communicators always share a process's connections and buffers"},
     {NAMES("NET_GDR_LEVEL"), .reason = "Tutti does not use GPUDirect RDMA"},
-    {NAMES("IB_HCA"), .reason = "Tutti does not open InfiniBand adapters itself"},
-    {NAMES("IB_GID_INDEX"), .reason = "Tutti does not open InfiniBand adapters itself"},
 };
 
 size_t aliases_read(const char *setting, char value[SETTING_TEXT_BYTES], const char **source)

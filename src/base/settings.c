@@ -30,7 +30,7 @@ const char *const settings_kernel_names[] = {"auto", "avx512", "avx2", "neon", "
 #define NAME(enumerator, name) name,
 const char *const settings_algorithm_names[] = {ALGORITHMS(NAME) NULL};
 const char *const settings_device_names[] = {"auto", TUTTI_VENDORS(NAME) NULL};
-static const char *const transport_names[] = {"shm", "tcp", NULL};
+static const char *const transport_names[] = {"shm", "tcp", "ofi", "ucx", NULL};
 static const char *const level_names[] = {"none", "version", "warn", "info", "trace", NULL};
 static const char *const switch_names[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
 
@@ -159,6 +159,25 @@ static const char *parse_text(const struct setting *setting, char *value, void *
     return NULL;
 }
 
+static const char *parse_adapters(const struct setting *setting, char *value, void *field)
+{
+    bool is_sound = !strchr(value + 1, '^');
+    for (const char *colon = value; (colon = strchr(colon + 1, ':'));)
+        is_sound &= isdigit((unsigned char)colon[1]) != 0;
+    return is_sound ? parse_text(setting, value, field) : "a list like mlx5_0:1,mlx5_1, with any ^ at its start";
+}
+
+static const char *parse_gid_index(const struct setting *setting, char *value, void *field)
+{
+    (void)setting;
+    bool is_auto = strcasecmp(value, "auto") == 0;
+    long index = is_auto ? -1 : strtol(value, &value, 10);
+    if (!is_auto && (*value || index < -1 || index > 255)) /* -1 is NCCL's word for auto */
+        return "auto, or a number from 0 to 255";
+    *(int *)field = (int)index;
+    return NULL;
+}
+
 static const char *parse_version(const struct setting *setting, char *value, void *field)
 {
     (void)setting;
@@ -199,8 +218,9 @@ static const char *parse_trace(const struct setting *setting, char *value, void 
 #define FIELD(name) offsetof(struct settings, name)
 
 static const struct setting table[] = {
-    {"TUTTI_TRANSPORTS", FIELD(transports), parse_choices, transport_names, "shm,tcp",
-     "The links that may be used. Without shm, each rank acts as a host of its own."},
+    {"TUTTI_TRANSPORTS", FIELD(transports), parse_choices, transport_names, "shm,tcp,ofi,ucx",
+     "The links that may be used. Without shm, each rank acts as a host of its own. Without tcp, ofi or ucx is "
+     "forced."},
     {"TUTTI_TIMEOUT", FIELD(timeout), parse_number, NULL, "600",
      "Seconds that an operation may wait with no progress before it fails; 0 means never."},
     {"TUTTI_STALL", FIELD(stall), parse_number, NULL, "10",
@@ -226,6 +246,10 @@ static const struct setting table[] = {
      "Prefixes of the network interfaces to use, like eth,ib. A leading ^ excludes them; = asks for exact names."},
     {"TUTTI_FLOWS", FIELD(flows), parse_flows, NULL, "auto",
      "TCP connections on each rail that carries bulk data. By default 8 on a bond or through routers, and else 1."},
+    {"TUTTI_IB_HCA", FIELD(ib_hca), parse_adapters, NULL, "",
+     "Prefixes of the RDMA devices to use, with or without ports, like mlx5_0:1,mlx5_1; or none. ^ and = as above."},
+    {"TUTTI_IB_GID_INDEX", FIELD(ib_gid_index), parse_gid_index, NULL, "auto",
+     "The entry of each RDMA port's GID table to send from."},
     {"TUTTI_PORT_RANGE", FIELD(port_range), parse_port_range, NULL, "",
      "The ports that processes may listen on, one each, like 50000-50100. Any free port by default."},
     {"TUTTI_MASTER_PORT", FIELD(master_port), parse_port, NULL, "",

@@ -5,7 +5,8 @@
 #include "base/base.h"
 
 enum { SETTING_TEXT_BYTES = TUTTI_SETTING_BYTES };
-enum { TRANSPORT_SHM = 1, TRANSPORT_TCP = 2 };
+enum { TRANSPORT_SHM = 1, TRANSPORT_TCP = 2, TRANSPORT_OFI = 4, TRANSPORT_UCX = 8 };
+enum { TRANSPORT_FABRICS = TRANSPORT_OFI | TRANSPORT_UCX };
 
 #define ALGORITHMS(X)                 \
     X(ALGORITHM_AUTO, "auto")         \
@@ -42,6 +43,8 @@ struct settings {
     char debug_file[SETTING_TEXT_BYTES];
     char socket_ifname[SETTING_TEXT_BYTES];
     int flows; /* 0 to let each route decide */
+    char ib_hca[SETTING_TEXT_BYTES];
+    int ib_gid_index; /* -1 to leave it to the library */
     struct port_range port_range;
     int master_port; /* 0 if not set */
     char secret[SETTING_TEXT_BYTES];

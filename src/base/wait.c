@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <math.h>
 #include <poll.h>
 #include <sched.h>
 #include <stdio.h>
@@ -21,6 +22,7 @@ enum { EAGER_LOOKS = 64, UNTIMED_YIELDS = 16 };
 
 struct bell *own_bell;
 atomic_bool wait_is_crowded, wait_has_sockets;
+double (*_Atomic wait_before_sleep)(void);
 static struct descriptor doorbell;
 
 unsigned local_address(uint64_t name, struct sockaddr_un *address)
@@ -36,6 +38,7 @@ tutti_status bell_open(struct bell *bell, uint64_t name)
     own_bell = bell;
     bell->doorbell = name;
     wait_is_crowded = wait_has_sockets = false;
+    wait_before_sleep = NULL;
     if (!descriptor_open(&doorbell, socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) ||
         bind(doorbell.fd, (struct sockaddr *)&address, local_address(name, &address)) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
@@ -75,7 +78,8 @@ void waiter_arm(struct waiter *waiter)
 
 void waiter_sleep(struct waiter *waiter, int fd, double deadline)
 {
-    double seconds = deadline - clock_now();
+    double (*before_sleep)(void) = wait_before_sleep;
+    double seconds = fmin(deadline - clock_now(), before_sleep ? before_sleep() : INFINITY);
     seconds = seconds < 0 ? 0 : seconds > longest_sleep ? longest_sleep : seconds;
     struct timespec span = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
 

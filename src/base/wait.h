@@ -22,6 +22,9 @@ extern atomic_bool wait_is_crowded;
 /* Set once the data set has a socket. */
 extern atomic_bool wait_has_sockets;
 
+/* Set where descriptors in that set tell of nothing unless they are armed. Returns how long the sleep may last. */
+extern double (*_Atomic wait_before_sleep)(void);
+
 tutti_status bell_open(struct bell *bell, uint64_t name); /* of its doorbell */
 void bell_wake(struct bell *bell);
 

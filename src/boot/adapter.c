@@ -99,7 +99,8 @@ int adapters_find(const struct settings *given, struct adapter adapters[ADAPTERS
     if (*refusals && *given->ib_hca)
         text_append(refusals, sizeof refusals, "; %s allows \"%s\"", settings_source("TUTTI_IB_HCA"), given->ib_hca);
     if (*refusals && given->ib_gid_index >= 0)
-        text_append(refusals, sizeof refusals, "; %s is %d", settings_source("TUTTI_IB_GID_INDEX"), given->ib_gid_index);
+        text_append(refusals, sizeof refusals, "; %s is %d", settings_source("TUTTI_IB_GID_INDEX"),
+                    given->ib_gid_index);
     if (!count)
         last_error_set(*refusals ? "no RDMA port can be used: %s" : "this host has no RDMA port%s", refusals);
     return count;

@@ -6,6 +6,7 @@
 #include <hwloc.h>
 #include <hwloc/linux.h>
 #include <ifaddrs.h>
+#include <limits.h>
 #include <netdb.h>
 #include <pthread.h>
 #include <sched.h>
@@ -108,11 +109,11 @@ static int find_name(const char *list, const char *interface)
     return -1;
 }
 
-static bool is_distant(const char *interface)
+bool device_is_distant(const char *folder)
 {
-    char path[64];
+    char path[PATH_MAX];
     cpu_set_t allowed;
-    snprintf(path, sizeof path, "/sys/class/net/%s/device/local_cpus", interface);
+    snprintf(path, sizeof path, "%s/device/local_cpus", folder);
     hwloc_bitmap_t near = hwloc_bitmap_alloc();
     bool distant = near && hwloc_linux_read_path_as_cpumask(path, near) == 0 && !hwloc_bitmap_iszero(near) &&
                    sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0;
@@ -143,7 +144,9 @@ static void judge(struct local *local, unsigned flags, const char *list)
         local->tier = TIER_VIRTUAL;
     else
         local->tier = find_name("ib", local->interface) >= 0 ? TIER_INFINIBAND : TIER_ORDINARY;
-    local->is_distant = !local->refusal && local->tier != TIER_VIRTUAL && is_distant(local->interface);
+    char folder[64];
+    snprintf(folder, sizeof folder, "/sys/class/net/%s", local->interface);
+    local->is_distant = !local->refusal && local->tier != TIER_VIRTUAL && device_is_distant(folder);
 }
 
 /* The lowest is offered next. Tiers and families take turns, as do interfaces within each, so that a short offer
@@ -370,6 +373,20 @@ int routes_find(const struct addresses *theirs, struct route routes[ADDRESSES_MA
         }
     }
     pthread_mutex_unlock(&recent_lock);
+    return count;
+}
+
+int interfaces_find(const char *list, struct route routes[ADDRESSES_MAX])
+{
+    struct survey survey = survey_take(list);
+    int count = 0;
+    for (const struct in6_addr *ip = survey.offer.ips; ip < survey.offer.ips + survey.offer.count; ip++)
+        for (const struct local *local = survey.locals; local < survey.locals + survey.count; local++)
+            if (local->offered && IN6_ARE_ADDR_EQUAL(&local->ip, ip) && (!count || is_free(routes, count, local, ip)))
+                routes[count++] = route_from(local, ip);
+    if (!count)
+        routes[count++] = (struct route){find_loopback(&survey), .interface = "lo"};
+    free(survey.locals);
     return count;
 }
 

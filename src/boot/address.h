@@ -56,6 +56,13 @@ union socket_address {
 socklen_t address_to_socket(const struct in6_addr *ip, int port, union socket_address *socket);
 struct in6_addr address_from_socket(const union socket_address *socket);
 
+/* One address for each interface that is offered if TUTTI_SOCKET_IFNAME is `list`, best first, as routes to itself. A
+ * virtual interface or loopback counts only where there is no other. Returns how many there are. */
+int interfaces_find(const char *list, struct route routes[ADDRESSES_MAX]);
+
+/* Whether the device with that folder in /sys/class is far from every core that this process may run on. */
+bool device_is_distant(const char *folder);
+
 const char *address_ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN]);
 
 /* Writes "10.0.0.1:80" or "[fd00::1]:80", and returns `text`. */

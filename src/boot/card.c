@@ -23,8 +23,7 @@ uint64_t random_word(void)
     return word;
 }
 
-/* Reads the first line of a file, or gives "". */
-static const char *read_line(const char *folder, const char *name, char *line, int capacity)
+const char *read_line(const char *folder, const char *name, char *line, int capacity)
 {
     char path[2 * PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", folder, name);

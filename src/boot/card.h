@@ -36,6 +36,9 @@ bool card_accept(struct card *card);
 
 uint64_t random_word(void);
 
+/* Reads the first line of a file, or gives "". */
+const char *read_line(const char *folder, const char *name, char *line, int capacity);
+
 void machine_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
 
 #endif

@@ -6,6 +6,7 @@
 #include "comm/engine.h"
 #include "device/vendor.h"
 #include "kernel/kernel.h"
+#include "link/port.h"
 
 #include <stdio.h>
 
@@ -52,6 +53,7 @@ tutti_status tutti_describe(fact_visitor *visit, void *context)
     describe_build(visit, context);
     describe_link("shm", given.transports & TRANSPORT_SHM, visit, context);
     describe_link("tcp", given.transports & TRANSPORT_TCP, visit, context);
+    ports_describe(&given, visit, context);
     launcher_describe(visit, context);
     describe_kernels(chosen, visit, context);
     devices_describe(visit, context);

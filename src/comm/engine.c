@@ -321,6 +321,13 @@ void tutti_warn(const char *text)
     pthread_mutex_unlock(&life);
 }
 
+static bool retire_fabrics(void *unused)
+{
+    (void)unused;
+    fabrics_retire();
+    return true;
+}
+
 /* A send that was complete must arrive, even if the program exits with no further call. */
 static __attribute__((destructor)) void flush_at_exit(void)
 {
@@ -328,5 +335,7 @@ static __attribute__((destructor)) void flush_at_exit(void)
         return;
     if (is_running)
         engine_flush(all_is_flushed, NULL, false);
+    if (is_running && wait_before_sleep)
+        engine_flush(retire_fabrics, NULL, false);
     pthread_mutex_unlock(&life);
 }

@@ -7,8 +7,7 @@
 #include <stdlib.h>
 
 struct tutti_region {
-    void *start;
-    size_t bytes;
+    struct region kept;
 };
 
 static void *registered; /* a tree of regions, under the engine's lock */
@@ -78,12 +77,13 @@ tutti_status tutti_register(void *buffer, size_t bytes, tutti_region **region)
     tutti_region *added = malloc(sizeof *added);
     engine_lock();
     *region = added && tsearch(added, &registered, compare) ? added : NULL;
+    if (*region)
+        region_add(&added->kept, buffer, bytes);
     engine_unlock();
     if (!*region) {
         free(added);
         return fail(TUTTI_ERR_MEMORY, "no memory to keep track of another buffer");
     }
-    *added = (tutti_region){buffer, bytes};
     return TUTTI_OK;
 }
 
@@ -91,6 +91,8 @@ tutti_status tutti_deregister(tutti_region *region)
 {
     engine_lock();
     bool was_there = tdelete(region, &registered, compare);
+    if (was_there)
+        region_remove(&region->kept);
     engine_unlock();
     if (region && !was_there)
         return fail(TUTTI_ERR_ARGUMENT, "%p is not a region that is registered", (void *)region);

@@ -65,13 +65,18 @@ static void hold(struct peer *peer, const struct frame *frame)
     list_append(find_place(&peer->stream, frame->number)->next, &early->in_stream);
 }
 
+static bool is_taken_whole(const struct frame *frame)
+{
+    return frame->kind == FRAME_NOTICE || frame->kind == FRAME_PAIRING;
+}
+
 static bool begin_next(struct peer *peer, const struct frame *frame)
 {
     struct stream *stream = &peer->stream;
     stream->frame = *frame;
     stream->filled = 0;
     stream->is_begun = true;
-    if (frame->kind == FRAME_NOTICE && !(stream->notice = notice_create(peer, frame)))
+    if (is_taken_whole(frame) && !(stream->notice = notice_create(peer, frame)))
         peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
     else if (frame->kind < FRAME_NOTICE && !message_begin(peer, frame))
         peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
@@ -96,7 +101,9 @@ static void end_next(struct peer *peer)
     stream->is_begun = false;
     stream->notice = NULL;
     stream->owes_ack |= stream->frame.wants_ack != 0;
-    if (notice)
+    if (stream->frame.kind == FRAME_PAIRING)
+        pairing_hear(&stream->frame, notice);
+    else if (notice)
         notice_deliver(notice, stream->frame.mailbox, stream->frame.signature);
     if (stream->frame.kind == FRAME_FAREWELL)
         peer_lose(peer, PEER_LEFT, NULL);
@@ -125,7 +132,7 @@ static bool makes_sense(const struct peer *peer, const struct frame *frame)
         return false;
     if (frame->kind < FRAME_NOTICE)
         return !peer->arena && frame->payload <= STREAM_LARGEST_FRAME;
-    return frame->kind < FRAME_KINDS && frame->payload <= (frame->kind == FRAME_NOTICE ? NOTICE_MAX_BYTES : 0);
+    return frame->kind < FRAME_KINDS && frame->payload <= (is_taken_whole(frame) ? NOTICE_MAX_BYTES : 0);
 }
 
 /* The header of the frame that has this number, if a copy of it has begun to arrive. */

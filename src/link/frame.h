@@ -13,6 +13,7 @@ enum frame_kind {
 
     /* These travel on a peer's stream even where there is a lane. */
     FRAME_NOTICE,   /* `tag` is its kind, and `signature` the sender's mailbox */
+    FRAME_PAIRING,  /* about fabric rails; see pairing.c */
     FRAME_FAREWELL, /* the process has no communicator left, and is going */
 
     /* These have no number, and are never sent again. */

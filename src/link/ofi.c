@@ -152,11 +152,13 @@ static void close_port(struct port *port)
 }
 
 /* No address is ever removed, since what that does to operations under way is undefined. */
-static bool connect_to(struct port *port, const void *address, void **remote)
+static bool connect_to(struct port *port, const void *address, size_t bytes, void **remote)
 {
     struct endpoint *own = port->state;
     fi_addr_t entry = FI_ADDR_NOTAVAIL;
-    int result = fi_av_insert(own->av, address, 1, &entry, 0, NULL);
+    _Alignas(16) char padded[sizeof own->address] = ""; /* the provider knows only the length of its own */
+    memcpy(padded, address, min_size(bytes, sizeof padded - 1));
+    int result = fi_av_insert(own->av, padded, 1, &entry, 0, NULL);
     *remote = (void *)(uintptr_t)entry;
     return result == 1 || succeeds("fi_av_insert", result ? result : -FI_EADDRNOTAVAIL);
 }
@@ -222,7 +224,8 @@ static void *enroll(struct port *port, void *buffer, size_t bytes, bool is_writt
 {
     struct endpoint *own = port->state;
     struct fid_mr *region;
-    if (fi_mr_reg(own->domain, buffer, bytes, FI_SEND | (is_written ? FI_RECV : 0), 0, ++fi.keys, 0, &region, NULL) != 0)
+    if (fi_mr_reg(own->domain, buffer, bytes, FI_SEND | (is_written ? FI_RECV : 0), 0, ++fi.keys, 0, &region, NULL) !=
+        0)
         return NULL;
     if ((own->info->domain_attr->mr_mode & FI_MR_ENDPOINT) &&
         (fi_mr_bind(region, &own->ep->fid, 0) != 0 || fi_mr_enable(region) != 0)) {

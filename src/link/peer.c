@@ -150,11 +150,14 @@ static void adopt(struct peer *peer, struct wire *wire, const struct introductio
         wire_close(wire);
         return;
     }
-    if (!peer->link)
+    bool is_first = !peer->link;
+    if (is_first)
         log_line(LOG_TRACE, "connected to host %s, pid %d, through %s", peer->card.host, peer->card.pid,
                  wire->local ? lane_link.name : stream_link.name);
     peer->link = wire->local ? &lane_link : &stream_link;
     flows_adopt(peer, wire, connection);
+    if (is_first && !peer->arena)
+        pairing_greet(peer);
 }
 
 static void dial_now(struct timer *timer);
@@ -189,7 +192,7 @@ static void on_wire(struct wire *wire, void *message, size_t bytes)
 static void on_dialled(void *owner, enum dial_result result, struct wire *wire)
 {
     struct peer *peer = owner;
-    if (result == DIAL_UNREACHABLE && peer->stream.flowing) { /* over a fabric */
+    if (result == DIAL_UNREACHABLE && rails_have_answered(peer)) { /* over a fabric */
         stop_dialling(peer);
         timer_set(&peer->timer, 0, dial_now);
         return;
@@ -266,6 +269,7 @@ bool link_poll(void)
 {
     bool moved = messages_pump();
     moved |= lanes_poll();
+    moved |= unlikely(ports.count) && fabrics_poll();
     return sockets_poll() || moved;
 }
 
@@ -295,6 +299,7 @@ void peers_open(link_listener *listener)
     rails_open();
     sockets_open();
     flows_open();
+    fabrics_open();
     wires_serve(WIRE_LINK, on_wire);
 }
 
@@ -302,7 +307,8 @@ tutti_status peers_listen(void)
 {
     if (!listener_open_local(&peers.local, own_card.process))
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-    return settings.transports & TRANSPORT_TCP ? listen_on_tcp() : TUTTI_OK;
+    tutti_status status = settings.transports == TRANSPORT_SHM ? TUTTI_OK : listen_on_tcp();
+    return status == TUTTI_OK ? pairings_prepare() : status;
 }
 
 bool peer_flush(struct peer *peer)
@@ -329,6 +335,7 @@ void peers_close(void)
 {
     list_for_each(struct peer, peer, &peers.all, in_all)
         peer_destroy(peer);
+    fabrics_close();
     listener_close(&peers.local);
     listener_close(&peers.tcp);
     messages_close();

@@ -5,6 +5,7 @@
 #include "base/heap.h"
 #include "boot/card.h"
 #include "boot/wire.h"
+#include "link/fabric.h"
 #include "link/flow.h"
 #include "link/lane.h"
 #include "link/stream.h"
@@ -29,6 +30,7 @@ struct peer {
     char *fate_detail;
     int holds;
 
+    bool needs_fabric; /* since one of the two has no tcp in TUTTI_TRANSPORTS */
     const struct key *key;
     uint64_t epoch;             /* counts the connections that have been adopted */
     uint64_t connections_named; /* by the arbiter */

@@ -210,13 +210,12 @@ static void on_wake(struct descriptor *wake, uint32_t events)
 
 double port_arm(struct port *port)
 {
-    static const double nap = 1e-3; /* where nothing would say that it is time to look again */
     if (!descriptor_is_open(&port->wake))
-        return list_is_empty(&port->ended) ? nap : 0;
+        return list_is_empty(&port->ended) ? port_nap : 0;
     descriptor_watch(&port->wake, LOOP_DATA, EPOLLIN, on_wake);
     if (!ports.driver->arm(port) || !list_is_empty(&port->ended))
         return 0;
-    return list_is_empty(&port->unposted) && list_is_empty(&port->blocked) ? INFINITY : nap;
+    return list_is_empty(&port->unposted) && list_is_empty(&port->blocked) ? INFINITY : port_nap;
 }
 
 /* ---- Opening and closing ---- */
@@ -325,15 +324,16 @@ static int try_adapters(const struct driver *driver, const struct settings *give
         *port = (struct port){.adapter = adapters[i], .reset_at = -INFINITY};
         init_lists(port);
         if (try(driver, port))
-            text_append(opened, sizeof opened, "%s%s (%s)", count++ ? ", " : " on ", port->adapter.name, port->provider);
+            text_append(opened, sizeof opened, "%s%s (%s)", count++ ? ", " : " on ", port->adapter.name,
+                        port->provider);
         else
             text_append(refused, sizeof refused, "%s %s: %s", *refused ? "," : " cannot use", port->adapter.name,
                         tutti_last_error());
     }
     if (count)
         *report = '\0';
-    text_append(report, ERROR_BYTES, "%s%s%s%s%s", *report ? "; " : "", library, opened, count && *refused ? ", but" : "",
-                refused);
+    text_append(report, ERROR_BYTES, "%s%s%s%s%s", *report ? "; " : "", library, opened,
+                count && *refused ? ", but" : "", refused);
     return count;
 }
 
@@ -359,7 +359,8 @@ void ports_open(void)
     ports.driver = NULL;
     if (!*ports.refusal)
         snprintf(ports.refusal, sizeof ports.refusal, "TUTTI_TRANSPORTS has neither ofi nor ucx");
-    bool is_wasted = (settings.transports & TRANSPORT_FABRICS) && adapters_find(&settings, (struct adapter[ADAPTERS_MAX]){0});
+    bool is_wasted =
+        (settings.transports & TRANSPORT_FABRICS) && adapters_find(&settings, (struct adapter[ADAPTERS_MAX]){0});
     if (!is_required)
         log_line(is_wasted ? LOG_WARN : LOG_INFO, "between hosts, messages go through TCP: %s", ports.refusal);
 }

@@ -6,7 +6,10 @@
 #include "boot/adapter.h"
 #include "link/rail.h"
 
-enum { PORT_TAG_BITS = 48 /* all that some fabrics have */, PORT_ADDRESS_BYTES = 64 << 10 };
+enum { PORT_TAG_BITS = 48 /* all that some fabrics have */ };
+
+/* The longest sleep, in seconds, where nothing would say that it is time to look again. */
+static const double port_nap = 1e-3;
 
 /* One send or one receive. */
 struct operation {
@@ -70,7 +73,7 @@ struct driver {
     void (*halt)(struct port *port);
     void (*close)(struct port *port);
 
-    bool (*connect)(struct port *port, const void *address, void **remote);
+    bool (*connect)(struct port *port, const void *address, size_t bytes, void **remote);
     void (*disconnect)(struct port *port, void *remote); /* may be NULL */
 
     /* Starts it, unless there is no room for it now. It calls operation_end() once, perhaps before it returns. */

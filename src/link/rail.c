@@ -48,7 +48,7 @@ static double seconds_to_deliver(const struct rail *rail, size_t bytes, double n
     return fmax(0, free_at - now) + (double)bytes / rate + rail->latency;
 }
 
-static bool is_fabric(const struct rail *rail)
+bool rail_is_fabric(const struct rail *rail)
 {
     return rail->carrier != &socket_carrier;
 }
@@ -59,7 +59,7 @@ static struct rail *choose_among(struct stream *stream, bool fabrics, size_t *by
     bool is_large = *bytes >= SMALLEST_SHARE;
     double now = clock_now(), to_beat = INFINITY;
     list_for_each(struct rail, rail, &stream->rails, in_stream) {
-        if (rail->state != RAIL_FLOWING || is_fabric(rail) != fabrics)
+        if (rail->state != RAIL_FLOWING || rail_is_fabric(rail) != fabrics)
             continue;
         if (is_large && now > rail->gauged_at + gauge_lasts)
             gauge(rail, now);
@@ -81,11 +81,18 @@ struct rail *rails_choose(struct peer *peer, size_t *bytes)
     struct rail *first = NULL;
     int alike = 0;
     list_for_each(struct rail, rail, &peer->stream.rails, in_stream) {
-        if (rail->state == RAIL_FLOWING && (!first || is_fabric(rail) > is_fabric(first)))
+        if (rail->state == RAIL_FLOWING && (!first || rail_is_fabric(rail) > rail_is_fabric(first)))
             first = rail, alike = 0;
-        alike += rail->state == RAIL_FLOWING && is_fabric(rail) == is_fabric(first);
+        alike += rail->state == RAIL_FLOWING && rail_is_fabric(rail) == rail_is_fabric(first);
     }
-    return alike > 1 ? choose_among(&peer->stream, is_fabric(first), bytes) : first;
+    return alike > 1 ? choose_among(&peer->stream, rail_is_fabric(first), bytes) : first;
+}
+
+struct rail *rails_choose_socket(struct peer *peer, size_t bytes)
+{
+    struct rail *rail = rails_choose(peer, &(size_t){bytes});
+    struct rail *socket = rail && rail_is_fabric(rail) ? choose_among(&peer->stream, false, &(size_t){bytes}) : rail;
+    return socket || bytes > STREAM_LARGEST_FRAME ? socket : rail;
 }
 
 /* A rail that seems slow gets nothing, and so could never show that it has become faster. */
@@ -135,7 +142,7 @@ static bool is_news(const struct rail *rail)
     return true;
 }
 
-static void report_fault(struct rail *rail, const char *cause)
+void rail_report_fault(struct rail *rail, const char *cause)
 {
     if (rail->failures != rail->recoveries)
         return;
@@ -166,6 +173,17 @@ static void probe(struct rail *rail)
         rail->is_probed = true;
         stream_signal(rail, (struct frame){.kind = FRAME_PROBE, .token = rail->peer->stream.breaks});
     }
+}
+
+bool rails_have_answered(struct peer *peer)
+{
+    bool has_answered = false;
+    list_for_each(struct rail, rail, &peer->stream.rails, in_stream) {
+        has_answered |= rail->state == RAIL_FLOWING && !rail->is_probed;
+        if (rail->state == RAIL_FLOWING)
+            probe(rail);
+    }
+    return has_answered;
 }
 
 static void examine(struct rail *rail)
@@ -250,6 +268,14 @@ void rail_break(struct rail *rail, const char *cause)
         rail->carrier->mend(rail);
 }
 
+/* This end may have seen the connection fail before it hears that the peer has closed it on purpose. */
+static void take_cut(struct rail *rail, bool is_fault)
+{
+    if (!is_fault)
+        rail->unreported = NULL;
+    rail_break(rail, is_fault ? "the other end has lost it" : NULL);
+}
+
 void rail_hear(struct rail *rail, const struct frame *frame)
 {
     struct stream *stream = &rail->peer->stream;
@@ -264,7 +290,7 @@ void rail_hear(struct rail *rail, const struct frame *frame)
         }
         list_for_each(struct rail, broken, &stream->rails, in_stream) {
             if (broken->unreported) {
-                report_fault(broken, broken->unreported);
+                rail_report_fault(broken, broken->unreported);
                 report_recovery(broken);
             }
             broken->unreported = NULL;
@@ -272,7 +298,7 @@ void rail_hear(struct rail *rail, const struct frame *frame)
     } else if (frame->kind == FRAME_CUT) {
         list_for_each(struct rail, named, &stream->rails, in_stream)
             if (named->connection == frame->signature)
-                rail_break(named, frame->tag ? "the other end has lost it" : NULL);
+                take_cut(named, frame->tag);
     }
 }
 
@@ -292,9 +318,10 @@ static void judge(struct rail *rail, bool has_answered)
     rail->drained_seen = rail->drained;
     rail->rounds_missed = has_carried ? 0 : rail->rounds_missed + (has_answered && rail->is_probed);
     if (rail_is_silent(rail))
-        report_fault(rail, "its packets get no answer");
+        rail_report_fault(rail, "its packets get no answer");
     report_recovery(rail);
-    if (rail->rounds_missed >= ROUNDS_MISSED || rail->rounds_silent >= ROUNDS_HOPED ||
+    bool is_connecting = rail->state == RAIL_OPENING && rail_is_fabric(rail); /* which takes its library a while */
+    if (rail->rounds_missed >= (is_connecting ? ROUNDS_HOPED : ROUNDS_MISSED) || rail->rounds_silent >= ROUNDS_HOPED ||
         (rail_is_silent(rail) && has_sound_sibling(rail)))
         rail_break(rail, "its packets get no answer");
 }
@@ -305,6 +332,7 @@ static bool inspect(struct peer *peer, double now)
     struct stream *stream = &peer->stream;
     bool is_in_doubt =
         stream->acknowledged == stream->acknowledged_seen && frame_precedes(stream->acknowledged, stream->valued_seen);
+    is_in_doubt |= stream->acknowledged == stream->acknowledged_seen && stream_awaits_release(stream);
     bool has_answered = stream->has_answered, is_active = false;
     int connected = 0;
     stream->acknowledged_seen = stream->acknowledged;

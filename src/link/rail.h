@@ -96,6 +96,18 @@ void rail_break(struct rail *rail, const char *cause);
  * fabric's rails are preferred to sockets. */
 struct rail *rails_choose(struct peer *peer, size_t *bytes);
 
+/* The same for a frame that is no part of a message. A socket is preferred: a fabric may be what the frame is about,
+ * and delivers nothing once its process has gone. */
+struct rail *rails_choose_socket(struct peer *peer, size_t bytes);
+
+bool rail_is_fabric(const struct rail *rail);
+
+/* Warns of it, unless it is at fault already. */
+void rail_report_fault(struct rail *rail, const char *cause);
+
+/* Whether a rail flows that has answered its last probe. It probes them anew. */
+bool rails_have_answered(struct peer *peer);
+
 /* For the stream: a frame has come on the rail; and it was a probe, an answer or word of a cut. */
 void rail_begin_to_flow(struct rail *rail);
 void rail_hear(struct rail *rail, const struct frame *frame);

@@ -69,6 +69,8 @@ static bool append(struct peer *peer, struct rail *rail, const struct frame *fra
     keep(&peer->stream, piece);
     if (rail)
         give(rail, piece);
+    if (rail && rail->carrier->withdraw) /* even credit, whose loss at an exit would hold up the farewell */
+        peer->stream.valued = peer->stream.appended;
 
     bool goes_first = rail && bytes > COPIED_FIRST && !rail->carrier->withdraw;
     if (goes_first)
@@ -84,7 +86,7 @@ static bool append(struct peer *peer, struct rail *rail, const struct frame *fra
 void stream_post(struct peer *peer, const struct frame *frame, const void *payload)
 {
     if (peer->fate == PEER_PRESENT)
-        append(peer, rails_choose(peer, &(size_t){frame->payload}), frame, payload, NULL);
+        append(peer, rails_choose_socket(peer, frame->payload), frame, payload, NULL);
 }
 
 static enum push stream_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
@@ -93,6 +95,8 @@ static enum push stream_push(struct peer *peer, struct frame *frame, const void 
     size_t share = min_size(bytes, STREAM_LARGEST_FRAME);
     struct rail *rail = rails_choose(peer, &share);
     if (!rail || rail->queued || peer->stream.kept >= MOST_KEPT)
+        return PUSH_FULL;
+    if (unlikely(peer->needs_fabric) && !rail_is_fabric(rail) && !fabrics_are_retired())
         return PUSH_FULL;
     bool borrows = bytes && owner && owner->wanted > LARGEST_COPIED;
     frame->payload = (uint32_t)share;
@@ -134,6 +138,13 @@ static void forget_acknowledged(struct stream *stream)
     stream->unasked = min_size(stream->unasked, stream->kept);
 }
 
+bool stream_awaits_release(const struct stream *stream)
+{
+    return !list_is_empty(&stream->pieces) &&
+           frame_precedes(container_of(stream->pieces.next, struct piece, in_stream)->frame.number,
+                          stream->acknowledged);
+}
+
 void stream_acknowledge(struct stream *stream, uint32_t taken)
 {
     if (frame_precedes(stream->acknowledged, taken)) {
@@ -168,9 +179,15 @@ void stream_replay(struct peer *peer)
     struct stream *stream = &peer->stream;
     if (!stream->flowing || peer->fate != PEER_PRESENT)
         return;
-    list_for_each(struct piece, piece, &stream->pieces, in_stream)
-        if (!piece->rail && !frame_precedes(piece->frame.number, stream->acknowledged))
-            give(rails_choose(peer, &(size_t){piece->frame.payload}), piece);
+    list_for_each(struct piece, piece, &stream->pieces, in_stream) {
+        size_t bytes = piece->frame.payload;
+        if (piece->rail || frame_precedes(piece->frame.number, stream->acknowledged))
+            continue;
+        struct rail *rail =
+            piece->frame.kind < FRAME_NOTICE ? rails_choose(peer, &bytes) : rails_choose_socket(peer, bytes);
+        if (rail)
+            give(rail, piece);
+    }
     list_for_each(struct rail, rail, &stream->rails, in_stream)
         if (rail->queued)
             rail->carrier->flush(rail);
@@ -203,9 +220,21 @@ static bool is_written(const struct stream *stream)
     return last->rail && list_is_empty(&last->in_rail);
 }
 
+/* The peer's sends wait for our acknowledgements, and one on a fabric may not outlast this process. */
+static void acknowledge_on_socket(struct peer *peer)
+{
+    struct rail *best = rails_choose(peer, &(size_t){0}), *socket = rails_choose_socket(peer, 0);
+    if (socket != best && peer->stream.told != peer->stream.taken) {
+        peer->stream.told = peer->stream.taken;
+        stream_signal(socket, (struct frame){.kind = FRAME_ACK});
+    }
+}
+
 bool stream_confirm(struct peer *peer)
 {
     struct stream *stream = &peer->stream;
+    if (unlikely(ports.count))
+        acknowledge_on_socket(peer);
     if (!frame_precedes(stream->acknowledged, stream->valued))
         return true;
     if (peer->arena)

@@ -21,6 +21,7 @@ struct stream {
     size_t unasked;   /* bytes since the last frame that wants an acknowledgement */
 
     uint32_t taken; /* also the number of the frame that is next */
+    uint32_t told;  /* what that was when it was last sent on a socket, ahead of an exit */
     bool is_begun, owes_ack;
     struct frame frame;    /* the next, once it is begun */
     size_t filled;         /* of its payload */
@@ -52,6 +53,9 @@ bool stream_confirm(struct peer *peer);
 bool stream_receive(struct peer *peer);
 
 /* ---- For rail.c, and between the two halves ---- */
+
+/* Whether a frame that the peer has is still held by a carrier. */
+bool stream_awaits_release(const struct stream *stream);
 
 void stream_acknowledge(struct stream *stream, uint32_t taken);
 void stream_drop_arrivals(struct stream *stream);

@@ -164,8 +164,9 @@ static void ignore_failure(void *unused, ucp_ep_h endpoint, ucs_status_t status)
     (void)unused, (void)endpoint, (void)status;
 }
 
-static bool connect_to(struct port *port, const void *address, void **remote)
+static bool connect_to(struct port *port, const void *address, size_t bytes, void **remote)
 {
+    (void)bytes;
     struct endpoint *own = port->state;
     ucp_ep_params_t wanted = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
@@ -216,7 +217,8 @@ static bool post(struct operation *operation)
     } else {
         how.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         how.cb.recv = on_received;
-        request = ucx.ucp_tag_recv_nbx(own->worker, operation->buffer, operation->bytes, operation->tag, UINT64_MAX, &how);
+        request =
+            ucx.ucp_tag_recv_nbx(own->worker, operation->buffer, operation->bytes, operation->tag, UINT64_MAX, &how);
     }
     operation->scratch[0] = request;
     if (!UCS_PTR_IS_PTR(request))
