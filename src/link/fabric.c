@@ -31,7 +31,7 @@ struct header {
     struct frame frame;
 };
 
-_Static_assert(sizeof(struct header) + WHOLE_BYTES <= SLOT_BYTES, "a slot has room for its header");
+_Static_assert(sizeof(struct header) + WHOLE_BYTES <= PORT_SLOT_BYTES, "a slot has room for its header");
 
 static struct {
     struct list buckets[BUCKETS]; /* pairs, by connection */

@@ -85,7 +85,7 @@ static bool register_buffer(struct operation *operation)
     if (!operation->registration && operation->kind == BUFFER_BORROWED)
         operation->registration = find_kept(port, operation->buffer, operation->bytes);
     if (!operation->registration && port->must_register)
-        operation->registration = registration_create(port, operation->buffer, is_slot ? SLOT_BYTES : operation->bytes,
+        operation->registration = registration_create(port, operation->buffer, is_slot ? PORT_SLOT_BYTES : operation->bytes,
                                                       is_slot || !operation->is_send);
     return operation->registration || !port->must_register;
 }
@@ -109,8 +109,8 @@ struct operation *slot_take(struct port *port)
         list_remove(&slot->in_port);
         return slot;
     }
-    char *buffer = malloc(SLOT_BYTES);
-    struct operation *slot = operation_create(port, buffer, SLOT_BYTES);
+    char *buffer = malloc(PORT_SLOT_BYTES);
+    struct operation *slot = operation_create(port, buffer, PORT_SLOT_BYTES);
     if (!slot)
         free(buffer);
     return slot;
@@ -187,7 +187,7 @@ void operation_receive(struct operation *receive)
     receive->is_send = false;
     if (receive->kind == BUFFER_SLOT) {
         receive->tag = port->tag;
-        receive->bytes = SLOT_BYTES;
+        receive->bytes = PORT_SLOT_BYTES;
     }
     move_to(receive->kind == BUFFER_SLOT ? port->unposted.next : &port->unposted, receive);
     post_receives(port);

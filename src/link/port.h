@@ -4,7 +4,7 @@
 #define LINK_PORT_H
 
 #include "boot/adapter.h"
-#include "link/rail.h"
+#include "link/stream.h"
 
 enum { PORT_TAG_BITS = 48 /* all that some fabrics have */ };
 
@@ -120,7 +120,7 @@ void port_progress(struct port *port);
 double port_arm(struct port *port);
 
 /* The buffer of a slot, which is kept for reuse with its registration. NULL if out of memory. */
-enum { SLOT_BYTES = WHOLE_BYTES + 128 };
+enum { PORT_SLOT_BYTES = WHOLE_BYTES + 128 };
 struct operation *slot_take(struct port *port);
 
 /* An operation on `borrowed`, or on a private buffer if that is NULL. NULL if out of memory. */
