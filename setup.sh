@@ -5,7 +5,7 @@ cd "$(dirname "$0")"
 
 build_packages=(
     build-essential cmake ninja-build pkg-config python3
-    libhwloc-dev libsodium-dev libjansson-dev libpmix-dev
+    libhwloc-dev libsodium-dev libjansson-dev libpmix-dev libfabric-dev libucx-dev
 )
 test_packages=(
     ccache libcmocka-dev python3-dev python3-pytest python3-pytest-xdist python3-venv autoconf
@@ -14,6 +14,7 @@ test_packages=(
     mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)
+rdma_packages=(qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers libcmocka-dev)
 lint_packages=(git clang-format clang-tidy shellcheck)
 pack_packages=(file xz-utils)
 wheel_packages=(python3-dev python3-venv)
@@ -31,6 +32,7 @@ usage: ./setup.sh COMMAND
   package        put an archive, a Debian package and that wheel in build/dist/
   gpu-kit        fill build-gpu/, whose \`run\` tests and measures a real GPU with no network
   test [--full]  run a sample of the tests, also under sanitizers; --full runs all, and for longer
+  test-rdma      run the collectives over real verbs, on soft-RoCE in QEMU
   lint [--full]  check format, warnings and types; --full analyzes ten times deeper
 END
 }
@@ -67,6 +69,18 @@ unpack_slurm() {
         rm "$package"
     done
     touch "$folder/$version"
+}
+
+# Installing it would make it this machine's own.
+unpack_kernel() {
+    local package
+    [[ ! -d $1/boot ]] || return 0
+    package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
+    mkdir -p "$1"
+    (cd "$1" && apt-get download -qq -o APT::Sandbox::User=root "$package")
+    dpkg-deb --extract "$1"/*.deb "$1"
+    rm "$1"/*.deb
+    depmod --basedir "$1" "${package#linux-image-}"
 }
 
 # NVIDIA's header and library, which the NCCL face is compared with: the version that it mirrors, and the newest.
@@ -218,6 +232,13 @@ test | "test --full")
     cache_compilations
     build_wheel --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
     run_tests "${@:2}"
+    ;;
+test-rdma)
+    install_missing "${build_packages[@]}" "${rdma_packages[@]}"
+    kernel=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/kernel
+    unpack_kernel "$kernel"
+    build default -DBUILD_TESTING=ON
+    tests/soft_roce "$kernel" build
     ;;
 lint | "lint --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"

@@ -203,7 +203,7 @@ def test_aliases(facts, ccl, alias, value, setting, result):
 
 
 def test_aliases_with_no_effect_say_why(build, run, facts):
-    env = {"MCCL_PROTOS": 2, "NCCL_PROTO": "Simple", "MCCL_IB_GID_INDEX": 3, "NCCL_IB_HCA": "mlx5", "NCCL_ALGO": "NVLS"}
+    env = {"MCCL_PROTOS": 2, "NCCL_PROTO": "Simple", "NCCL_IB_DISABLE": 0, "NCCL_IB_TC": 106, "NCCL_ALGO": "NVLS"}
     env |= {"MCCL_NET_SHARED_BUFFERS": 0, "NCCL_NET_GDR_LEVEL": "PHB", "NCCL_P2P_DISABLE": 1, "NCCL_BUFFSIZE": 4096}
     env |= {"MCCL_ALGO": "ring;allreduce:tree", "NCCL_SHM_DISABLE": 0}
     shown = facts(**env)

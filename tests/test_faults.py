@@ -45,10 +45,10 @@ class Run:
         second = second if fault == "kill twice" else -1
         return cls(dice.getrandbits(40), fault.split()[0], ranks, hosts, victim, second, dice.choice(ALGORITHMS))
 
-    def perform(self, build, folder):
+    def perform(self, build, folder, settings):
         """Returns what the ranks print."""
         command = [build / "tests/faults", self.seed, self.fault, self.hosts, self.victim, self.second_victim]
-        env = {"TUTTI_ALGO": self.algorithm, "TMPDIR": folder}
+        env = {"TUTTI_ALGO": self.algorithm, "TMPDIR": folder} | settings
         deadline = time.monotonic() + LIMIT
         with contextlib.ExitStack() as stack:
 
@@ -62,6 +62,7 @@ class Run:
                     time.sleep(0.02)
                 bed.cut(self.victim)
             else:
+                env["TUTTI_SOCKET_IFNAME"] = "lo"
                 processes = [start(build / "bin/tutti", "run", "-n", self.ranks, "--keep-going", *command, env=env)]
             while (hangs := any(each.poll() is None for each in processes)) and time.monotonic() < deadline:
                 time.sleep(0.02)
@@ -100,9 +101,9 @@ def blamed(error):
     return {int(rank) for rank in re.findall(r"rank (\d+) \(host \S+, pid \d+\)(?!, which waits)", error)}
 
 
-def perform_all(runs, build, folder):
+def perform_all(runs, build, folder, **settings):
     def complaint(run):
-        output = run.perform(build, folder)
+        output = run.perform(build, folder, settings)
         try:
             run.judge(output)
         except AssertionError as error:

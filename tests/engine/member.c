@@ -47,6 +47,50 @@ static void sum_until(const char *path)
     say("right");
 }
 
+static void sum_registered(const char *unused)
+{
+    (void)unused;
+    tutti_region *region;
+    uint32_t *data = allocate(MIB, sizeof *data);
+    OK(tutti_register(data, MIB * sizeof *data, &region));
+    for (int i = 0; i < 5; i++)
+        check_sum_in(world, data, MIB - (size_t)i);
+    OK(tutti_deregister(region));
+    check_sum_in(world, data, MIB);
+    free(data);
+}
+
+/* Aborts in the middle of long messages. Nothing may touch their buffers afterward, and the world must go on. */
+static void withdraw(const char *unused)
+{
+    (void)unused;
+    const size_t bytes = 32 * MIB;
+    int rank = tutti_comm_rank(world), size = tutti_comm_size(world);
+    char *out = memset(allocate(bytes, 1), 'o', bytes), *in = allocate(bytes, 1);
+    tutti_comm *doomed;
+    tutti_request *send, *receive;
+    OK(tutti_comm_dup(world, &doomed, NULL));
+    check_sum(doomed, 1);
+    OK(tutti_recv(doomed, in, bytes, TUTTI_UINT8, (rank + size - 1) % size, 0, NULL, &receive));
+    OK(tutti_send(doomed, out, bytes, TUTTI_UINT8, (rank + 1) % size, 0, &send));
+    tutti_status status;
+    while ((status = tutti_test(receive)) == TUTTI_PENDING && !((volatile char *)in)[MIB])
+        continue;
+    OK(tutti_barrier(world, NULL));
+    OK(tutti_comm_abort(doomed, "on purpose"));
+    tutti_wait(send);
+    if (status == TUTTI_PENDING)
+        tutti_wait(receive);
+    CHECK(!memchr(in, 'x', bytes));
+    for (size_t i = bytes; i-- > 0;)
+        in[i] = out[i] = 'x';
+    check_sum(world, MIB);
+    CHECK(memcmp(in, out, bytes) == 0);
+    tutti_comm_destroy(doomed);
+    free(out);
+    free(in);
+}
+
 /* The child runs the exit handlers. */
 static void fork_child(const char *unused)
 {
@@ -74,8 +118,10 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*take)(const char *argument);
-    } steps[] = {{"join", join},       {"say", say},         {"sum", sum},     {"await", await_file},
-                 {"until", sum_until}, {"fork", fork_child}, {"crash", crash}, {"exit", exit_with}};
+    } steps[] = {{"join", join},        {"say", say},         {"sum", sum},
+                 {"await", await_file}, {"until", sum_until}, {"fork", fork_child},
+                 {"crash", crash},      {"exit", exit_with},  {"register", sum_registered},
+                 {"withdraw", withdraw}};
     join("");
     for (int i = 1; i < argc; i++) {
         char *rank = argv[i], *argument = strsep(&rank, "@"), *name = strsep(&argument, "=");

@@ -1,0 +1,236 @@
+"""libfabric and UCX, on their TCP providers. `soft_roce` runs them on real verbs."""
+
+import json
+import random
+import re
+import signal
+import time
+
+import pytest
+from beds import Bed
+from test_faults import draw_runs, perform_all
+from test_mpi_abi import CACHE
+from test_network import QUICK, assert_right, failure, filter_packets, wait_until
+from test_rails import MB, Job, broken
+
+slow = pytest.mark.full
+NEWER = CACHE / "mpi4py/lib"  # conda-forge's MPICH brings both libraries, in releases years newer than Debian's
+FABRICS = {
+    "tcp": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp", "LD_LIBRARY_PATH": NEWER},
+    "tcp;ofi_rxm": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp;ofi_rxm"},
+    "ucx": {"TUTTI_TRANSPORTS": "shm,ucx"},
+    "newer-ucx": {"TUTTI_TRANSPORTS": "shm,ucx", "LD_LIBRARY_PATH": NEWER},
+}
+
+
+def on(*sample, full=("tcp", "tcp;ofi_rxm", "ucx")):
+    names = dict.fromkeys([*sample, *full])
+    cases = [pytest.param(name, marks=[] if name in sample else [slow]) for name in names]
+    return pytest.mark.parametrize("fabric", cases, indirect=True)
+
+
+@pytest.fixture
+def fabric(request):
+    """Its settings."""
+    if "LD_LIBRARY_PATH" in FABRICS[request.param] and not NEWER.exists():
+        pytest.skip("setup.sh installs the newer libraries")
+    return FABRICS[request.param]
+
+
+@pytest.fixture
+def member(build):
+    return build / "tests/member"
+
+
+def bytes_on_own_sockets(bed, host):
+    """Of the connections to or from Tutti's own port."""
+    table = bed.shell(host, "ss -Htin '( sport = :50000 or dport = :50000 )'")
+    return sum(map(int, re.findall(r"bytes_sent:(\d+)", table)))
+
+
+# ---- Moving data ----
+
+
+@on("tcp", "tcp;ofi_rxm", "ucx", full=["newer-ucx"])
+def test_properties(start, properties, fabric, full):
+    with Bed(3, rails=2) as bed:
+        command = [*properties, f"--calls={400 if full else 60}", "--max-bytes=2000000", "--any-order"]
+        for rank in bed.start_ranks(start, *command, env=QUICK | fabric):
+            assert rank.finish(timeout=180).stderr == ""
+        assert min(bed.sent(host, f"eth{rail}") for host in bed.hosts for rail in bed.rails) > MB / 10
+
+
+@on("ucx", full=["tcp"])
+def test_messages_keep_off_tutti_s_own_sockets(start, member, fabric, tmp_path):
+    with Bed(2) as bed:
+        job = Job(bed, start, member, tmp_path / "stop", fabric | {"TUTTI_PORT_RANGE": 50000})
+        job.carry(20 * MB, 0, "eth0")
+        assert 0 < bytes_on_own_sockets(bed, 0) < MB / 10
+        job.finish()
+
+
+@on("tcp", "ucx")
+def test_registration_is_kept_and_abort_lets_go_of_buffers(start, member, fabric):
+    with Bed(3, rate="1gbit") as bed:
+        env = QUICK | fabric | {"TUTTI_DEBUG": "trace", "TUTTI_TRACE": "none"}
+        for rank in bed.start_ranks(start, member, "register", "withdraw", "fork", "sum", env=env):
+            log = rank.finish().stderr
+            assert log.count("eth0 keeps a registration of 4194304 bytes") == 1
+            assert "has failed" not in log
+
+
+@on("ucx", full=["tcp;ofi_rxm"])
+@pytest.mark.parametrize("scenario", ["signals_untouched", pytest.param("idle", marks=slow)])
+def test_manners(start, scenarios, fabric, scenario):
+    with Bed(2) as bed:
+        for rank in bed.start_ranks(start, scenarios, scenario, env=QUICK | fabric):
+            result = rank.finish()
+            assert result.stdout + result.stderr == ""
+
+
+@on("tcp")
+def test_exit_with_no_farewell(start, member, fabric):
+    with Bed(2) as bed:
+        assert_right(bed.start_ranks(start, member, "sum", "exit=0", env=QUICK | fabric))
+
+
+# ---- Faults ----
+
+
+@on("tcp", "tcp;ofi_rxm", "ucx")
+def test_random_faults(build, seed, full, fabric, tmp_path):
+    runs = [run for run in draw_runs(seed + 2, 1) if run.hosts > 1 and (full or (run.fault != "cut" and run.ranks < 5))]
+    perform_all(runs[:: 4 if full else 7], build, tmp_path, **fabric)
+
+
+@on("ucx")
+def test_rail_fails_and_rejoins(start, member, fabric, tmp_path):
+    with Bed(2, rails=2, rate="1gbit") as bed:
+        job = Job(bed, start, member, tmp_path / "stop", fabric | {"TUTTI_PORT_RANGE": 50000})
+        job.carry(MB, 0, "eth1")
+        with broken(bed, 1, 1, "cut"):
+            job.carry(40 * MB, 0, "eth0")
+        job.carry(5 * MB, 0, "eth1")
+        job.finish(r".*: warning: the \w+ rail from eth1 .* has failed: .*\n")
+
+
+@on()
+def test_random_cuts(start, member, fabric, seed, tmp_path):
+    rng = random.Random(seed)
+    with Bed(3, rails=2, rate="500mbit") as bed:
+        job = Job(bed, start, member, tmp_path / "stop", fabric)
+        for _ in range(8):
+            host, rail = rng.choice(bed.hosts), rng.choice(bed.rails)
+            job.carry(MB / 4, host, f"eth{rail}")
+            with broken(bed, host, rail, rng.choice(["cut", "down", "drop", "reset"])):
+                time.sleep(rng.choice([0.01, 0.2, 0.9]))
+        job.finish(r"(.*: warning: the \w+ rail .* has failed: .*\n)*")
+
+
+@on()
+def test_peer_that_does_not_read_is_no_fault(start, member, fabric, tmp_path):
+    with Bed(2, rate="1gbit") as bed:
+        job = Job(bed, start, member, tmp_path / "stop", fabric)
+        job.carry(5 * MB, 0, "eth0")
+        job.ranks[1].send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        job.ranks[1].send_signal(signal.SIGCONT)
+        job.finish()
+
+
+@on(full=["ucx"])
+def test_fabric_that_leads_nowhere_is_an_error(start, member, fabric):
+    with Bed(2) as bed:
+        ours = "{ 29501, 50000 }"
+        filter_packets(bed, 1, f"tcp dport != {ours} tcp sport != {ours} drop")
+        ranks = bed.start_ranks(start, member, "sum", env=fabric | {"TUTTI_PORT_RANGE": 50000})
+        for rank in ranks:
+            assert re.search(r"leaves out tcp, and .* has had no ucx connection from eth0 to eth0", failure(rank))
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ("shm,tcp", "has no fabric: TUTTI_TRANSPORTS has neither ofi nor ucx"),
+        pytest.param("ofi", r"has (ofi|ucx) \(.*\), where this process has (ofi|ucx)", marks=slow),
+    ],
+)
+def test_peer_without_the_fabric_is_an_error(start, member, other, cause):
+    with Bed(2) as bed:
+        ranks = [
+            start(*bed.on(rank), member, "sum", env=bed.variables(rank, 2) | QUICK | {"TUTTI_TRANSPORTS": transports})
+            for rank, transports in enumerate(["ucx", other])
+        ]
+        assert re.search(f"TUTTI_TRANSPORTS leaves out tcp, and .*{cause}", failure(ranks[0]))
+
+
+def test_forced_fabric_that_cannot_be_had(start, member):
+    with Bed(1) as bed:
+        [rank] = bed.start_ranks(start, member, env={"TUTTI_TRANSPORTS": "ofi", "FI_PROVIDER": "verbs"})
+        assert re.search(
+            r"no fabric can be had: this host has no RDMA port; libfabric .* FI_PROVIDER is verbs", failure(rank)
+        )
+
+
+# ---- Choosing ----
+
+PORTS = {"mlx5_0/ports/1": "4: ACTIVE", "mlx5_1/ports/1": "1: DOWN", "mlx5_10/ports/1": "4: ACTIVE"}
+PORTS |= {"mlx5_10/ports/2": "4: ACTIVE"}
+
+
+def pretend_rdma(bed, host):
+    """The kernel seems to list ports, which no library can open."""
+    script = ["mount -t tmpfs none /sys/class"]
+    for port, state in PORTS.items():
+        script += [f"mkdir -p /sys/class/infiniband/{port}/gids", f"cd /sys/class/infiniband/{port}"]
+        script += [f"echo {state} >state", "echo 0000:0000:0000:0000:0000:ffff:0a4d:0001 >gids/3"]
+    bed.shell(host, "\n".join(script))
+
+
+def loaded(rank):
+    with open(f"/proc/{rank.pid}/maps") as maps:
+        return set(re.findall(r"libfabric|libucp", maps.read()))
+
+
+@pytest.mark.parametrize(("hosts", "has_rdma"), [(2, False), (1, True), (2, True)])
+def test_libraries_are_loaded_only_for_rdma_between_hosts(start, member, tmp_path, hosts, has_rdma):
+    with Bed(hosts) as bed:
+        for host in bed.hosts if has_rdma else ():
+            pretend_rdma(bed, host)
+        steps = ["sum", f"await={tmp_path / 'go'}"]
+        ranks = bed.start_ranks(start, member, *steps, per_host=2 // hosts, env=QUICK | {"TUTTI_DEBUG": "info"})
+        wait_until(lambda: ranks[0].output() or ranks[0].poll() is not None)
+        assert loaded(ranks[0]) == ({"libfabric", "libucp"} if hosts == 2 and has_rdma else set())
+        (tmp_path / "go").touch()
+        log = ranks[0].finish().stderr
+    why = (
+        "warning: .* TCP: libfabric .* cannot use mlx5_0:1.*; UCX .* cannot use" if has_rdma else "TCP: .* no RDMA port"
+    )
+    assert bool(re.search(why, log)) == (hosts == 2)
+
+
+def test_settings_choose_the_ports(run, build):
+    with Bed(1) as bed:
+        pretend_rdma(bed, 0)
+
+        def note(**env):
+            env |= {"TUTTI_TRANSPORTS": "tcp,ucx"}
+            facts = json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json", env=env).stdout)
+            assert facts["components"]["ofi"] == {"value": "off", "note": "TUTTI_TRANSPORTS leaves it out"}
+            return facts["components"]["ucx"]["note"]
+
+        def tried(**env):
+            return re.findall(r"(mlx5_\d+:\d): ", note(**env))
+
+        assert tried(MCCL_IB_GID_INDEX=3) == ["mlx5_0:1", "mlx5_10:1", "mlx5_10:2"]
+        assert tried(NCCL_IB_HCA="mlx5_0:1,mlx5_1:2") == ["mlx5_0:1", "mlx5_10:2"]
+        assert tried(TUTTI_IB_HCA=" ^=MLX5_0, mlx5_1, mlx5_10:1\r\n") == ["mlx5_10:2"]
+        assert re.search(r'mlx5_1:1 is not active, .* NCCL_IB_HCA allows "=mlx5_1"', note(NCCL_IB_HCA="=mlx5_1"))
+        assert re.search(r"mlx5_0:1 has no such GID.* NCCL_IB_GID_INDEX is 2", note(NCCL_IB_GID_INDEX=2))
+        assert 'NCCL_IB_DISABLE allows "none"' in note(NCCL_IB_DISABLE=1, NCCL_IB_HCA="mlx5_0")
+
+
+@pytest.mark.parametrize(("name", "value"), [("NCCL_IB_HCA", "mlx5_0:one"), ("MCCL_IB_GID_INDEX", "256")])
+def test_bad_settings(run, build, name, value):
+    result = run(build / "bin/tutti", "info", env={name: value}, check=False)
+    assert f'{name} is "{value}", but must be' in result.stderr
