@@ -7,7 +7,7 @@ import signal
 import time
 
 import pytest
-from beds import Bed
+import beds
 from test_faults import draw_runs, perform_all
 from test_mpi_abi import CACHE
 from test_network import QUICK, assert_right, failure, filter_packets, wait_until
@@ -21,6 +21,15 @@ FABRICS = {
     "ucx": {"TUTTI_TRANSPORTS": "shm,ucx"},
     "newer-ucx": {"TUTTI_TRANSPORTS": "shm,ucx", "LD_LIBRARY_PATH": NEWER},
 }
+
+
+class Bed(beds.Bed):
+    """UCX looks for interfaces in /sys, which must show each host's own."""
+
+    def __init__(self, hosts, **options):
+        super().__init__(hosts, **options)
+        for host in self.hosts:
+            self.shell(host, "mount -t sysfs none /sys")
 
 
 def on(*sample, full=("tcp", "tcp;ofi_rxm", "ucx")):

@@ -208,6 +208,10 @@ static void take_slot(struct port *port, struct operation *slot)
     if (fits_slot(frame) || !port->is_open)
         return;
     pair = slot->pair;
+    if (!pair && port->has_rxm) { /* where it holds up nothing */
+        port->orphans++;
+        return;
+    }
     struct operation *payload =
         take_for_payload(port, pair, header, pair ? stream_room(pair->rail.peer, frame, 0, true) : NULL);
     if (payload)
@@ -256,7 +260,8 @@ static bool poll_port(struct port *port)
 {
     if (!port->is_open || port->in_hand || list_is_empty(&port->pairs))
         return false;
-    port_progress(port);
+    if (list_is_empty(&port->ended))
+        port_progress(port);
     bool moved = !list_is_empty(&port->ended);
     for (int turn = 0; turn < 4 * MOST_SENDS && !list_is_empty(&port->ended); turn++) {
         struct operation *operation = port->in_hand = container_of(port->ended.next, struct operation, in_port);

@@ -117,6 +117,7 @@ static bool open_port(struct port *port)
         return false;
     }
     snprintf(port->provider, sizeof port->provider, "%s", own->info->fabric_attr->prov_name);
+    port->has_rxm = strstr(port->provider, "ofi_rxm");
     port->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;
     port->address = own->address;
     port->address_bytes = sizeof own->address;
@@ -128,14 +129,6 @@ static bool open_port(struct port *port)
            succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->cq->fid, FI_TRANSMIT | FI_RECV)) &&
            succeeds("fi_enable", fi_enable(own->ep)) &&
            succeeds("fi_getname", fi_getname(&own->ep->fid, own->address, &port->address_bytes));
-}
-
-/* Closing is the only way to end a send, or a receive that has begun: fi_cancel() does neither. */
-static void halt(struct port *port)
-{
-    struct endpoint *own = port->state;
-    if (own && own->ep)
-        fi_close(&own->ep->fid);
 }
 
 static void close_port(struct port *port)
@@ -202,7 +195,7 @@ static void take_error(struct port *port)
 static void progress(struct port *port)
 {
     struct endpoint *own = port->state;
-    struct fi_cq_msg_entry entries[16];
+    struct fi_cq_msg_entry entries[128];
     ssize_t count = fi_cq_read(own->cq, entries, COUNT_OF(entries));
     if (count == -FI_EAVAIL)
         take_error(port);
@@ -212,6 +205,25 @@ static void progress(struct port *port)
             operation->bytes = entries[i].len;
         operation_end(operation, NULL);
     }
+}
+
+/* Closing is the only way to end a send, or a receive that has begun. What still moves is given time to finish first,
+ * since RxM answers the last completions on a connection that it has already freed. */
+static void halt(struct port *port)
+{
+    static const double quiet_seconds = 0.05;
+    struct endpoint *own = port->state;
+    if (!own || !own->ep)
+        return;
+    list_for_each(struct operation, operation, &port->posted, in_port)
+        if (port->has_rxm && !operation->is_send)
+            fi_cancel(&own->ep->fid, operation);
+    for (double until = clock_now() + quiet_seconds; port->has_rxm && !list_is_empty(&port->posted) && clock_now() < until;) {
+        const struct list *last = port->ended.previous;
+        progress(port);
+        until = port->ended.previous == last ? until : clock_now() + quiet_seconds;
+    }
+    fi_close(&own->ep->fid);
 }
 
 static bool arm(struct port *port)

@@ -133,7 +133,8 @@ static void answer(struct pair *pair)
              0);
         return;
     }
-    rail_report_fault(&pair->rail, tutti_last_error());
+    if (pair->pause >= longest_pause) /* before then, the port may merely have been closed since the call */
+        rail_report_fault(&pair->rail, tutti_last_error());
     call_later(pair, true);
 }
 
