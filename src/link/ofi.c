@@ -218,7 +218,8 @@ static void halt(struct port *port)
     list_for_each(struct operation, operation, &port->posted, in_port)
         if (port->has_rxm && !operation->is_send)
             fi_cancel(&own->ep->fid, operation);
-    for (double until = clock_now() + quiet_seconds; port->has_rxm && !list_is_empty(&port->posted) && clock_now() < until;) {
+    for (double until = clock_now() + quiet_seconds;
+         port->has_rxm && !list_is_empty(&port->posted) && clock_now() < until;) {
         const struct list *last = port->ended.previous;
         progress(port);
         until = port->ended.previous == last ? until : clock_now() + quiet_seconds;

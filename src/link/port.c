@@ -85,8 +85,8 @@ static bool register_buffer(struct operation *operation)
     if (!operation->registration && operation->kind == BUFFER_BORROWED)
         operation->registration = find_kept(port, operation->buffer, operation->bytes);
     if (!operation->registration && port->must_register)
-        operation->registration = registration_create(port, operation->buffer, is_slot ? PORT_SLOT_BYTES : operation->bytes,
-                                                      is_slot || !operation->is_send);
+        operation->registration = registration_create(
+            port, operation->buffer, is_slot ? PORT_SLOT_BYTES : operation->bytes, is_slot || !operation->is_send);
     return operation->registration || !port->must_register;
 }
 

@@ -48,7 +48,7 @@ struct port {
     size_t address_bytes;
     int fd;             /* readable when there is news, if armed; -1 if there is none */
     bool must_register; /* every buffer */
-    bool has_rxm; /* which crashes if a receive matches a long message whose connection has closed since */
+    bool has_rxm;       /* which crashes if a receive matches a long message whose connection has closed since */
 
     struct list unposted, posted, ended; /* operations; the first are receives for which there was no room yet */
     struct list spare;                   /* slots that are not in use */
