@@ -81,8 +81,15 @@ static bool succeeds(const char *call, ucs_status_t status)
     return status == UCS_OK;
 }
 
+/* Releases differ in whether a transport's key has its prefix here. One that is unknown does no harm. */
+static void set_for_transport(ucp_config_t *config, const char *key, const char *value)
+{
+    ucx.ucp_config_modify(config, key, value);
+    ucx.ucp_config_modify(config, strchr(key, '_') + 1, value);
+}
+
 /* With no other kind of device, a context that cannot have the adapter fails, and does not make do with shared memory.
- * The GID's key lost its prefix in some releases, and one that is unknown does no harm. */
+ */
 static void configure(ucp_config_t *config, const struct adapter *adapter)
 {
     char index[16];
@@ -91,9 +98,11 @@ static void configure(ucp_config_t *config, const struct adapter *adapter)
     ucx.ucp_config_modify(config, "SHM_DEVICES", "");
     ucx.ucp_config_modify(config, "ACC_DEVICES", "");
     ucx.ucp_config_modify(config, "SELF_DEVICES", "");
-    if (adapter->gid_index >= 0) {
-        ucx.ucp_config_modify(config, "GID_INDEX", index);
-        ucx.ucp_config_modify(config, "IB_GID_INDEX", index);
+    if (adapter->gid_index >= 0)
+        set_for_transport(config, "IB_GID_INDEX", index);
+    if (!adapter->is_rdma) {
+        set_for_transport(config, "TCP_CONN_NB", "y");  /* or a call over a cut link would block for minutes */
+        set_for_transport(config, "TCP_MAX_POLL", "1"); /* 1.13 aborts if one event closes the socket of the next */
     }
 }
 
