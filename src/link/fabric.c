@@ -230,6 +230,15 @@ static void end_payload(struct pair *pair, const struct operation *receive)
         stream_settle(peer);
 }
 
+/* A library's connections may fail while both ends make them at once, or just after a port has been closed. That is a
+ * fault only if it goes on. */
+static void fail_pair(struct pair *pair, const char *error)
+{
+    static const double pause_excused = 0.1;
+    bool is_unsettled = pair->rail.state == RAIL_OPENING || clock_now() < fabrics.wary_until;
+    rail_break(&pair->rail, is_unsettled && pair->pause < pause_excused ? NULL : error);
+}
+
 static void take_ended(struct port *port, struct operation *operation)
 {
     struct pair *pair = operation->pair;
@@ -249,7 +258,7 @@ static void take_ended(struct port *port, struct operation *operation)
         pair->traffic.doubts = 0;
     }
     if (operation->error || (!is_slot && operation->bytes != operation->frame.payload))
-        rail_break(&pair->rail, operation->error ? operation->error : "a message was cut short");
+        fail_pair(pair, operation->error ? operation->error : "a message was cut short");
     else if (operation->is_send)
         end_send(pair, operation);
     else

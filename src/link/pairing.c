@@ -112,10 +112,11 @@ void pair_mend(struct rail *rail)
     pair->has_flowed |= pair->has_carried;
     pair->futile_seconds = pair->has_carried ? 0 : pair->futile_seconds + fmin(lasted, longest_round);
     pair->pause = pair->has_carried && lasted > settled_after ? 0 : pair->pause;
+    bool is_futile = !pair->has_carried || is_at_fault(rail);
     pair->has_carried = false;
     pair->connected_at = 0;
     pair_forget_connection(pair);
-    call_later(pair, is_at_fault(rail));
+    call_later(pair, is_futile);
 }
 
 void pair_connect(struct pair *pair)
