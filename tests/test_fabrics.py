@@ -6,8 +6,8 @@ import re
 import signal
 import time
 
-import pytest
 import beds
+import pytest
 from test_faults import draw_runs, perform_all
 from test_mpi_abi import CACHE
 from test_network import QUICK, assert_right, failure, filter_packets, wait_until
