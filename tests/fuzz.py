@@ -23,7 +23,7 @@ MEETING_PORT, LINK_PORT, CLOSED_PORT = 30000, 30001, 30002
 MAGIC, VERSION = 0x54555454, 2
 ELECTION, MEETING, LINK = range(3)
 JOIN, REFER, ADOPT, PLACED, NEWS, TABLE, FAIL = range(7)
-EAGER, OFFER, ACCEPT, DATA, CREDIT, NOTICE, FAREWELL, ACK, PROBE, ANSWER, CUT = range(11)
+EAGER, OFFER, ACCEPT, DATA, CREDIT, NOTICE, PAIRING, FAREWELL, ACK, PROBE, ANSWER, CUT = range(12)
 GREETING, NOTE, FRAME = struct.Struct("<IHHQQ16s"), struct.Struct("<iii4x"), struct.Struct("<QIHHIiQQQi4x")
 GREETING_FRAME = FRAME.pack(0, 0, ACK, 0, 0, 0, 0, 0, 0, 0)
 CARD_BYTES, GUEST_BYTES, ARENA_BYTES, LANE_BYTES = 256, 288, 1 << 30, 1 << 18
@@ -215,10 +215,10 @@ def frames(chance, mailbox):
     owed, number = {}, 0
     for token in range(rng.randrange(30) if chance else 0):
         kind = rng.choice(
-            [EAGER] * 4 + [OFFER] * 2 + [DATA] * 4 + [ACCEPT, NOTICE, NOTICE, rng.choice([ACK, PROBE, CUT])]
+            [EAGER] * 4 + [OFFER] * 2 + [DATA] * 4 + [ACCEPT, NOTICE, NOTICE, rng.choice([PAIRING, ACK, PROBE, CUT])]
         )
         length = rng.choice([0, 1, 8, 100, 101, 1000, 5000, 20000])
-        payload = rng.choice([length, length, length // 2]) if kind in (EAGER, NOTICE) else 0
+        payload = rng.choice([length, length, length // 2]) if kind in (EAGER, NOTICE, PAIRING) else 0
         tag, about = rng.choice([0, 1, 2, 3, 4, 5, -2, -3]), token
         if kind == DATA and owed:
             about, payload = owed.popitem()
