@@ -157,6 +157,7 @@ void stream_begin(struct rail *rail, const struct frame *frame)
         rail_begin_to_flow(rail);
 
     const struct frame *first = find_unfinished(stream, frame->number);
+    stream->is_repeat = first;
     if (frame->kind >= FRAME_ACK)
         rail_hear(rail, frame);
     else if (frame_precedes(frame->number, stream->taken))
@@ -174,7 +175,7 @@ void stream_begin(struct rail *rail, const struct frame *frame)
 void *stream_room(struct peer *peer, const struct frame *frame, size_t offset, bool lasting)
 {
     struct stream *stream = &peer->stream;
-    if (frame_precedes(frame->number, stream->taken))
+    if (frame_precedes(frame->number, stream->taken) || (lasting && stream->is_repeat))
         return NULL;
     struct early *early = find_early(stream, frame->number);
     if (early ? early->filled != offset : stream->filled != offset || stream->notice)

@@ -230,6 +230,13 @@ static void end_payload(struct pair *pair, const struct operation *receive)
         stream_settle(peer);
 }
 
+static void drop_remote(struct pair *pair)
+{
+    if (pair->remote_tag && ports.driver->disconnect)
+        ports.driver->disconnect(pair->port, pair->remote);
+    pair->remote_tag = 0;
+}
+
 /* A library's connections may fail while both ends make them at once, or just after a port has been closed. That is a
  * fault only if it goes on. */
 static void fail_pair(struct pair *pair, const char *error)
@@ -237,6 +244,7 @@ static void fail_pair(struct pair *pair, const char *error)
     static const double pause_excused = 0.1;
     bool is_unsettled = pair->rail.state == RAIL_OPENING || clock_now() < fabrics.wary_until;
     rail_break(&pair->rail, is_unsettled && pair->pause < pause_excused ? NULL : error);
+    drop_remote(pair); /* an endpoint of UCX's that has failed stays so */
 }
 
 static void take_ended(struct port *port, struct operation *operation)
@@ -320,13 +328,6 @@ static double before_sleep(void)
 }
 
 /* ---- Connections ---- */
-
-static void drop_remote(struct pair *pair)
-{
-    if (pair->remote_tag && ports.driver->disconnect)
-        ports.driver->disconnect(pair->port, pair->remote);
-    pair->remote_tag = 0;
-}
 
 bool pair_aim(struct pair *pair, uint64_t connection, uint64_t tag, const void *address, size_t address_bytes)
 {

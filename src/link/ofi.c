@@ -237,6 +237,8 @@ static void *enroll(struct port *port, void *buffer, size_t bytes, bool is_writt
 {
     struct endpoint *own = port->state;
     struct fid_mr *region;
+    if (!port->must_register && (own->info->domain_attr->mr_mode & FI_MR_ENDPOINT))
+        return NULL; /* an endpoint cannot be closed while a region is bound to it */
     if (fi_mr_reg(own->domain, buffer, bytes, FI_SEND | (is_written ? FI_RECV : 0), 0, ++fi.keys, 0, &region, NULL) !=
         0)
         return NULL;

@@ -23,6 +23,7 @@ struct stream {
     uint32_t taken; /* also the number of the frame that is next */
     uint32_t told;  /* what that was when it was last sent on a socket, ahead of an exit */
     bool is_begun, owes_ack;
+    bool is_repeat;        /* the last header was of a frame that another rail may yet complete */
     struct frame frame;    /* the next, once it is begun */
     size_t filled;         /* of its payload */
     struct notice *notice; /* that it is */
