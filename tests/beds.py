@@ -108,6 +108,11 @@ class Bed(contextlib.ExitStack):
     def heal(self, host: int, rail=0) -> None:
         self.shell(SWITCH, f"ip link set {self._port(host, rail)} master {self._bridge(host, rail)}")
 
+    def show_interfaces(self) -> None:
+        """Gives each host a /sys that lists its own, which is where UCX looks."""
+        for host in self.hosts:
+            self.shell(host, "mount -t sysfs none /sys")
+
     def route_over(self, paths: int, rate: str) -> None:
         """Puts each of two hosts behind a router. Those hash flows onto their links path0, path1 and so on."""
         for host in self.hosts:

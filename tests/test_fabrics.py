@@ -24,12 +24,9 @@ FABRICS = {
 
 
 class Bed(beds.Bed):
-    """UCX looks for interfaces in /sys, which must show each host's own."""
-
     def __init__(self, hosts, **options):
         super().__init__(hosts, **options)
-        for host in self.hosts:
-            self.shell(host, "mount -t sysfs none /sys")
+        self.show_interfaces()
 
 
 def on(*sample, full=("tcp", "tcp;ofi_rxm", "ucx")):
@@ -66,7 +63,7 @@ def test_properties(start, properties, fabric, full):
         command = [*properties, f"--calls={400 if full else 60}", "--max-bytes=2000000", "--any-order"]
         for rank in bed.start_ranks(start, *command, env=QUICK | fabric):
             assert rank.finish(timeout=180).stderr == ""
-        assert min(bed.sent(host, f"eth{rail}") for host in bed.hosts for rail in bed.rails) > MB / 10
+        assert min(sum(bed.sent(host, f"eth{rail}") for host in bed.hosts) for rail in bed.rails) > MB / 10
 
 
 @on("ucx", full=["tcp"])

@@ -57,6 +57,7 @@ class Run:
 
             if self.fault == "cut":
                 bed = stack.enter_context(Bed(self.hosts))
+                bed.show_interfaces()
                 processes = bed.start_ranks(start, *command, env=env)
                 while "ready" not in processes[self.victim].output() and time.monotonic() < deadline:
                     time.sleep(0.02)

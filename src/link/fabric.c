@@ -1,5 +1,6 @@
 /* A frame is one message into a slot that the other port has posted. A long payload follows as a message of its own,
  * from and to its own buffer, under a tag that the header implies. Messages may arrive in any order.
+ * On a port that reads payloads, the header comes with a window on that buffer, and a receipt with the tag goes back.
  *
  * Neither library can take back an operation that is under way. One on our own memory is left to end as an orphan. One
  * on borrowed memory is ended by closing the port, after which all of its pairs connect anew and their streams replay.
@@ -54,6 +55,12 @@ static uint64_t payload_tag(const struct header *header)
     return hash_mix(header->connection, header->serial) >> (64 - PORT_TAG_BITS);
 }
 
+/* Of what follows the header in its slot. */
+static size_t trailer_bytes(const struct port *port, const struct frame *frame)
+{
+    return fits_slot(frame) ? frame->payload : port->reads_payloads ? sizeof(struct window) : 0;
+}
+
 /* An operation for the payload that follows the header. It is on `place` if that may be borrowed, and an orphan if
  * there is no pair. */
 static struct operation *take_for_payload(struct port *port, struct pair *pair, const struct header *header,
@@ -78,6 +85,7 @@ static struct operation *take_for_payload(struct port *port, struct pair *pair, 
 
 static void line_up(struct pair *pair, struct operation *send)
 {
+    send->is_send = true;
     send->pair = pair;
     send->remote = pair->remote;
     pair->traffic.sends++;
@@ -99,10 +107,16 @@ static bool prepare(struct pair *pair, struct piece *piece)
         return false;
     }
     slot->tag = pair->remote_tag;
-    slot->bytes = sizeof *header + (payload ? 0 : frame->payload);
+    slot->bytes = sizeof *header + trailer_bytes(pair->port, frame);
     line_up(pair, slot);
     if (payload)
         line_up(pair, payload);
+    if (payload && pair->port->reads_payloads) {
+        if (operation_expose(payload))
+            memcpy(header + 1, &payload->window, sizeof payload->window);
+        else
+            operation_give(slot); /* the payload's error is about to break the rail */
+    }
     pair->traffic.begun++;
     pair->rail.queued -= frame_bytes(frame);
     pair->rail.sent += sizeof *header + frame->payload;
@@ -132,7 +146,7 @@ static bool flush(struct rail *rail)
                 break;
             }
         }
-        if (!operation_send(container_of(pair->waiting.next, struct operation, in_port)))
+        if (!operation_start(container_of(pair->waiting.next, struct operation, in_port)))
             break;
         moved = true;
     }
@@ -177,6 +191,28 @@ static bool has_lost_message(struct pair *pair, const struct header *header)
     return pair->traffic.doubts >= MOST_DOUBTS;
 }
 
+static void read_payload(struct pair *pair, struct operation *read, const void *window)
+{
+    memcpy(&read->window, window, sizeof read->window);
+    read->remote = pair->remote;
+    list_append(&pair->waiting, &read->in_port);
+    flush(&pair->rail);
+}
+
+static void send_receipt(struct pair *pair, uint64_t tag)
+{
+    struct operation *slot = slot_take(pair->port);
+    if (!slot) {
+        peer_lose(pair->rail.peer, PEER_UNREACHABLE, "this process is out of memory");
+        return;
+    }
+    memcpy(slot->buffer, &tag, sizeof tag);
+    slot->bytes = sizeof tag;
+    slot->tag = pair->remote_tag;
+    line_up(pair, slot);
+    flush(&pair->rail);
+}
+
 static void take_header(struct pair *pair, struct operation *slot, const struct header *header)
 {
     struct rail *rail = &pair->rail;
@@ -199,8 +235,10 @@ static void take_slot(struct port *port, struct operation *slot)
 {
     const struct header *header = (const struct header *)(void *)slot->buffer;
     const struct frame *frame = &header->frame;
+    if (port->reads_payloads && slot->bytes == sizeof slot->tag)
+        port_take_receipt(port, *(const uint64_t *)(void *)slot->buffer);
     if (slot->bytes < sizeof *header || frame->payload > STREAM_LARGEST_FRAME ||
-        slot->bytes != sizeof *header + (fits_slot(frame) ? frame->payload : 0))
+        slot->bytes != sizeof *header + trailer_bytes(port, frame))
         return;
     struct pair *pair = find_pair(port, header->connection);
     if (pair)
@@ -208,13 +246,13 @@ static void take_slot(struct port *port, struct operation *slot)
     if (fits_slot(frame) || !port->is_open)
         return;
     pair = slot->pair;
-    if (!pair && port->has_rxm) { /* where it holds up nothing */
-        port->orphans++;
+    if (!pair && port->reads_payloads) /* where it holds up nothing */
         return;
-    }
     struct operation *payload =
         take_for_payload(port, pair, header, pair ? stream_room(pair->rail.peer, frame, 0, true) : NULL);
-    if (payload)
+    if (payload && port->reads_payloads)
+        read_payload(pair, payload, header + 1);
+    else if (payload)
         operation_receive(payload);
     else if (pair)
         peer_lose(pair->rail.peer, PEER_UNREACHABLE, "this process is out of memory");
@@ -225,7 +263,11 @@ static void end_payload(struct pair *pair, const struct operation *receive)
     struct peer *peer = pair->rail.peer;
     pair->traffic.finished++;
     pair->rail.received += receive->bytes;
-    stream_fill(peer, &receive->frame, 0, receive->kind == BUFFER_BORROWED ? NULL : receive->buffer, receive->bytes);
+    if (pair->port->reads_payloads)
+        send_receipt(pair, receive->tag);
+    if (receive->pair)
+        stream_fill(peer, &receive->frame, 0, receive->kind == BUFFER_BORROWED ? NULL : receive->buffer,
+                    receive->bytes);
     if (receive->pair)
         stream_settle(peer);
 }

@@ -13,7 +13,7 @@ struct pair {
     uint64_t connection; /* that messages are taken for, from a little before the rail is connected; or 0 */
     void *remote;
     uint64_t remote_tag; /* of the port that `remote` leads to; 0 if there is none */
-    struct list waiting; /* sends for which the port has had no room */
+    struct list waiting; /* sends and reads for which the port has had no room */
     struct {
         uint32_t begun, highest_seen, finished; /* counts of messages: the first of ours, the others of theirs */
         int sends, payloads, borrowed;          /* operations that have not been given back */

@@ -1,17 +1,26 @@
 /* A port as one of libfabric's reliable datagram endpoints. Nearly all of its calls are inline, and go through tables
- * in the objects, so few have to be looked up. */
+ * in the objects, so few have to be looked up.
+ *
+ * The RxM layer, which verbs needs, frees a connection before it takes that connection's last completions
+ * (rxm_close_conn). It then crashes on any long message, whose protocol answers on the connection, and on any receive
+ * buffer that goes back to it. So RxM gets only short messages and RMA reads, and shares its buffers among connections.
+ */
 #include "link/port.h"
 
 #if __has_include(<rdma/fabric.h>)
+
+#include "boot/card.h"
 
 #include <dlfcn.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define CALLS(X) X(getinfo) X(freeinfo) X(dupinfo) X(fabric) X(strerror) X(version)
 #define DECLARE(name) __typeof__(fi_##name) *(name);
@@ -36,9 +45,28 @@ struct endpoint {
     char address[256];
 };
 
+/* Only a variable can ask for that. setenv() could free the list under another thread's getenv(). */
+static void have_rxm_share_buffers(void)
+{
+    static char **variables;
+    size_t count = 0;
+    if (getenv("FI_OFI_RXM_USE_SRX"))
+        return;
+    while (environ && environ[count])
+        count++;
+    if (!(variables = calloc(count + 2, sizeof *variables)))
+        return;
+    for (size_t i = 0; i < count; i++)
+        variables[i] = environ[i];
+    variables[count] = (char *)"FI_OFI_RXM_USE_SRX=1";
+    __atomic_store_n(&environ, variables, __ATOMIC_RELEASE); /* pairs with getenv()'s loads through it */
+}
+
 static const char *load(void)
 {
     void *library = *fi.name ? NULL : dlopen("libfabric.so.1", RTLD_NOW);
+    if (library)
+        have_rxm_share_buffers();
     if (library CALLS(LOAD))
         snprintf(fi.name, sizeof fi.name, "libfabric %u.%u", FI_MAJOR(fi.version()), FI_MINOR(fi.version()));
     if (!*fi.name)
@@ -54,12 +82,12 @@ static bool succeeds(const char *call, int result)
 }
 
 /* No order is asked for, since the stream has its own. */
-static bool find_offers(struct fi_info **offers)
+static bool find_offers(uint64_t abilities, struct fi_info **offers)
 {
     struct fi_info *hints = fi.dupinfo(NULL);
     if (!hints)
         return succeeds("fi_allocinfo", -FI_ENOMEM);
-    hints->caps = FI_TAGGED;
+    hints->caps = abilities;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
     hints->ep_attr->max_msg_size = STREAM_LARGEST_FRAME;
@@ -101,12 +129,12 @@ static bool open_queue(struct port *port, struct endpoint *own)
     return succeeds("fi_cq_open", fi_cq_open(own->domain, &queue, &own->cq, NULL));
 }
 
-static bool open_port(struct port *port)
+static bool choose_offer(struct port *port, uint64_t abilities)
 {
-    struct endpoint *own = port->state = calloc(1, sizeof *own);
-    if (!own)
-        return succeeds("calloc", -FI_ENOMEM);
-    if (!find_offers(&own->offers))
+    struct endpoint *own = port->state;
+    fi.freeinfo(own->offers);
+    own->offers = NULL;
+    if (!find_offers(abilities, &own->offers))
         return false;
     for (own->info = own->offers; own->info && !is_on(own->info, &port->adapter);) /* the best come first */
         own->info = own->info->next;
@@ -117,7 +145,19 @@ static bool open_port(struct port *port)
         return false;
     }
     snprintf(port->provider, sizeof port->provider, "%s", own->info->fabric_attr->prov_name);
-    port->has_rxm = strstr(port->provider, "ofi_rxm");
+    return true;
+}
+
+static bool open_port(struct port *port)
+{
+    struct endpoint *own = port->state = calloc(1, sizeof *own);
+    if (!own)
+        return succeeds("calloc", -FI_ENOMEM);
+    if (!port->reads_payloads && !choose_offer(port, FI_TAGGED))
+        return false;
+    port->reads_payloads = strstr(port->provider, "ofi_rxm");
+    if (port->reads_payloads && !choose_offer(port, FI_TAGGED | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ))
+        return false;
     port->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;
     port->address = own->address;
     port->address_bytes = sizeof own->address;
@@ -168,6 +208,9 @@ static bool post(struct operation *operation)
         result = fi_tinject(own->ep, buffer, operation->bytes, to, operation->tag);
     else if (operation->is_send)
         result = fi_tsend(own->ep, buffer, operation->bytes, descriptor, to, operation->tag, operation);
+    else if (operation_is_read(operation))
+        result = fi_read(own->ep, buffer, operation->bytes, descriptor, to, operation->window.address,
+                         operation->window.key, operation);
     else
         result = fi_trecv(own->ep, buffer, operation->bytes, descriptor, FI_ADDR_UNSPEC, operation->tag, 0, operation);
     if (result == -FI_EAGAIN) /* a queue is full, or a connection is being made */
@@ -201,30 +244,18 @@ static void progress(struct port *port)
         take_error(port);
     for (ssize_t i = 0; i < count; i++) {
         struct operation *operation = entries[i].op_context;
-        if (!operation->is_send)
+        if (!operation->is_send && !operation_is_read(operation))
             operation->bytes = entries[i].len;
         operation_end(operation, NULL);
     }
 }
 
-/* Closing is the only way to end a send, or a receive that has begun. What still moves is given time to finish first,
- * since RxM answers the last completions on a connection that it has already freed. */
+/* Closing is the only way to end a send, or a receive that has begun. */
 static void halt(struct port *port)
 {
-    static const double quiet_seconds = 0.05;
     struct endpoint *own = port->state;
-    if (!own || !own->ep)
-        return;
-    list_for_each(struct operation, operation, &port->posted, in_port)
-        if (port->has_rxm && !operation->is_send)
-            fi_cancel(&own->ep->fid, operation);
-    for (double until = clock_now() + quiet_seconds;
-         port->has_rxm && !list_is_empty(&port->posted) && clock_now() < until;) {
-        const struct list *last = port->ended.previous;
-        progress(port);
-        until = port->ended.previous == last ? until : clock_now() + quiet_seconds;
-    }
-    fi_close(&own->ep->fid);
+    if (own && own->ep)
+        fi_close(&own->ep->fid);
 }
 
 static bool arm(struct port *port)
@@ -239,8 +270,12 @@ static void *enroll(struct port *port, void *buffer, size_t bytes, bool is_writt
     struct fid_mr *region;
     if (!port->must_register && (own->info->domain_attr->mr_mode & FI_MR_ENDPOINT))
         return NULL; /* an endpoint cannot be closed while a region is bound to it */
-    if (fi_mr_reg(own->domain, buffer, bytes, FI_SEND | (is_written ? FI_RECV : 0), 0, ++fi.keys, 0, &region, NULL) !=
-        0)
+    uint64_t access = FI_SEND | (is_written ? FI_RECV : 0), key = ++fi.keys;
+    if (port->reads_payloads) {
+        access |= FI_REMOTE_READ | (is_written ? FI_READ : 0);
+        key = random_word(); /* whoever knows it may read */
+    }
+    if (fi_mr_reg(own->domain, buffer, bytes, access, 0, key, 0, &region, NULL) != 0)
         return NULL;
     if ((own->info->domain_attr->mr_mode & FI_MR_ENDPOINT) &&
         (fi_mr_bind(region, &own->ep->fid, 0) != 0 || fi_mr_enable(region) != 0)) {
@@ -256,6 +291,13 @@ static void unenroll(struct port *port, void *handle)
     fi_close(handle);
 }
 
+static struct window locate(const struct operation *exposed)
+{
+    const struct endpoint *own = exposed->port->state;
+    const char *origin = own->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? NULL : exposed->registration->start;
+    return (struct window){(uintptr_t)exposed->buffer - (uintptr_t)origin, fi_mr_key(exposed->registration->handle)};
+}
+
 const struct driver ofi_driver = {.name = "ofi",
                                   .transport = TRANSPORT_OFI,
                                   .load = load,
@@ -267,7 +309,8 @@ const struct driver ofi_driver = {.name = "ofi",
                                   .progress = progress,
                                   .arm = arm,
                                   .enroll = enroll,
-                                  .unenroll = unenroll};
+                                  .unenroll = unenroll,
+                                  .locate = locate};
 
 #else
 

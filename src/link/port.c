@@ -29,7 +29,7 @@ static struct registration *registration_create(struct port *port, void *buffer,
         pool_give(registration, sizeof *registration);
         return NULL;
     }
-    *registration = (struct registration){handle, 1};
+    *registration = (struct registration){handle, buffer, 1};
     return registration;
 }
 
@@ -77,17 +77,22 @@ static struct registration *find_kept(struct port *port, const char *buffer, siz
     return NULL;
 }
 
-/* Both libraries cache registrations, so one that is made for a single operation is cheap the next time. */
+/* Both libraries cache registrations, so one that is made for a single operation is cheap the next time. Ends an
+ * operation that needs one and can have none. */
 static bool register_buffer(struct operation *operation)
 {
     struct port *port = operation->port;
     bool is_slot = operation->kind == BUFFER_SLOT;
+    bool must_register = port->must_register || (port->reads_payloads && !is_slot && operation->is_send);
     if (!operation->registration && operation->kind == BUFFER_BORROWED)
         operation->registration = find_kept(port, operation->buffer, operation->bytes);
-    if (!operation->registration && port->must_register)
+    if (!operation->registration && must_register)
         operation->registration = registration_create(
             port, operation->buffer, is_slot ? PORT_SLOT_BYTES : operation->bytes, is_slot || !operation->is_send);
-    return operation->registration || !port->must_register;
+    if (operation->registration || !must_register)
+        return true;
+    operation_end(operation, "a buffer cannot be registered; see `ulimit -l`");
+    return false;
 }
 
 /* ---- Operations ---- */
@@ -155,29 +160,39 @@ void operation_end(struct operation *operation, const char *error)
     move_to(&operation->port->ended, operation);
 }
 
-/* One that is refused returns to its place in its list. */
-static bool post(struct operation *operation)
+bool operation_start(struct operation *operation)
 {
     struct list *place = operation->in_port.next;
     move_to(&operation->port->posted, operation);
-    if (!register_buffer(operation)) {
-        operation_end(operation, "a buffer cannot be registered; see `ulimit -l`");
-    } else if (!ports.driver->post(operation)) {
-        move_to(place, operation);
+    if (!register_buffer(operation) || ports.driver->post(operation))
+        return true;
+    move_to(place, operation);
+    return false;
+}
+
+bool operation_expose(struct operation *send)
+{
+    move_to(&send->port->posted, send);
+    if (!register_buffer(send))
         return false;
-    }
+    send->window = ports.driver->locate(send);
     return true;
 }
 
-bool operation_send(struct operation *send)
+void port_take_receipt(struct port *port, uint64_t tag)
 {
-    send->is_send = true;
-    return post(send);
+    list_for_each(struct operation, send, &port->posted, in_port) {
+        if (send->tag == tag && send->is_send && send->kind != BUFFER_SLOT) {
+            operation_end(send, NULL);
+            return;
+        }
+    }
 }
 
 static void post_receives(struct port *port)
 {
-    while (!list_is_empty(&port->unposted) && post(container_of(port->unposted.next, struct operation, in_port)))
+    while (!list_is_empty(&port->unposted) &&
+           operation_start(container_of(port->unposted.next, struct operation, in_port)))
         continue;
 }
 

@@ -11,13 +11,19 @@ enum { PORT_TAG_BITS = 48 /* all that some fabrics have */ };
 /* The longest sleep, in seconds, where nothing would say that it is time to look again. */
 static const double port_nap = 1e-3;
 
-/* One send or one receive. */
+/* Where a peer may read a buffer. */
+struct window {
+    uint64_t address, key;
+};
+
+/* One send or one receive. Where payloads are read, the send of one only exposes it, and the receive reads it. */
 struct operation {
     void *scratch[8]; /* the driver's */
     struct list in_port;
     struct port *port;
     bool is_send;
-    void *remote; /* where a send goes */
+    void *remote;         /* where a send or a read goes */
+    struct window window; /* of either end of a read */
     uint64_t tag;
     char *buffer;
     size_t bytes; /* once a receive has ended, how many came */
@@ -33,6 +39,7 @@ struct operation {
 
 struct registration {
     void *handle;
+    const char *start;
     int users;
 };
 
@@ -46,9 +53,9 @@ struct port {
     char provider[48]; /* two ports can talk only if it is the same */
     const void *address;
     size_t address_bytes;
-    int fd;             /* readable when there is news, if armed; -1 if there is none */
-    bool must_register; /* every buffer */
-    bool has_rxm;       /* which crashes if a receive matches a long message whose connection has closed since */
+    int fd;              /* readable when there is news, if armed; -1 if there is none */
+    bool must_register;  /* every buffer */
+    bool reads_payloads; /* only slots are sent as messages */
 
     struct list unposted, posted, ended; /* operations; the first are receives for which there was no room yet */
     struct list spare;                   /* slots that are not in use */
@@ -86,6 +93,7 @@ struct driver {
 
     void *(*enroll)(struct port *port, void *buffer, size_t bytes, bool is_written); /* NULL if it cannot */
     void (*unenroll)(struct port *port, void *handle);
+    struct window (*locate)(const struct operation *exposed); /* only where payloads are read */
 };
 
 extern const struct driver ofi_driver, ucx_driver;
@@ -129,9 +137,18 @@ struct operation *operation_take(struct port *port, void *borrowed, size_t bytes
 
 void operation_give(struct operation *operation);
 
-/* A send that finds no room stays where it is. A receive waits its turn on `unposted`. */
-bool operation_send(struct operation *send);
+static inline bool operation_is_read(const struct operation *operation)
+{
+    return operation->port->reads_payloads && operation->kind != BUFFER_SLOT && !operation->is_send;
+}
+
+/* A send or a read that finds no room stays where it is. A receive waits its turn on `unposted`. */
+bool operation_start(struct operation *operation);
 void operation_receive(struct operation *receive);
+
+/* Gives a send its window, or ends it. It then lasts until the reader's receipt for its tag comes. */
+bool operation_expose(struct operation *send);
+void port_take_receipt(struct port *port, uint64_t tag);
 
 /* Memory that stays registered with each port, from its first use there until it is removed. These two may be called
  * while the engine is not running. */
