@@ -83,10 +83,13 @@ static bool append(struct peer *peer, struct rail *rail, const struct frame *fra
     return true;
 }
 
+/* Among several rails, a last frame that stayed unacknowledged would have them all probed, which wakes both ends. */
 void stream_post(struct peer *peer, const struct frame *frame, const void *payload)
 {
+    struct frame asking = *frame;
+    asking.wants_ack |= peer->stream.flowing > 1;
     if (peer->fate == PEER_PRESENT)
-        append(peer, rails_choose_socket(peer, frame->payload), frame, payload, NULL);
+        append(peer, rails_choose_socket(peer, frame->payload), &asking, payload, NULL);
 }
 
 static enum push stream_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
