@@ -102,18 +102,12 @@ static struct setting find_setting(json_t *facts, const char *suffix)
     return found;
 }
 
-/* The list is like "mlx5_0:1,mlx5_1", of prefixes. A leading ^ excludes them, and = asks for exact names. */
-static bool is_selected(const char *list, const char *port)
+static bool is_selected(const json_t *remarks, const char *port)
 {
-    size_t marks = strspn(list, "^= "), device = strcspn(port, ":");
-    bool excludes = memchr(list, '^', marks) || !*list, is_exact = memchr(list, '=', marks);
-    for (list += marks; *list; list += strcspn(list, ", "), list += strspn(list, ", ")) {
-        size_t length = strcspn(list, ":, ");
-        if (length && strncasecmp(list, port, length) == 0 && (!is_exact || length == device) &&
-            (list[length] != ':' || strtol(list + length + 1, NULL, 10) == strtol(port + device + 1, NULL, 10)))
-            return !excludes;
-    }
-    return excludes;
+    char *fact = cli_format("RDMA port %s", port);
+    bool is_left_out = strstr(cli_json_text(remarks, fact), "left out");
+    free(fact);
+    return !is_left_out;
 }
 
 enum gid { GID_ABSENT, GID_EMPTY, GID_VERSION_1, GID_LINK_LOCAL, GID_ROUTABLE };
@@ -223,7 +217,7 @@ void examine_rdma(json_t *findings, json_t *facts, json_t *ports, const json_t *
     for (size_t i = 0; i < found.gl_pathc; i++) {
         const char *folder = found.gl_pathv[i], *device = folder + strlen(ADAPTERS);
         snprintf(port, sizeof port, "%.*s:%s", (int)strcspn(device, "/"), device, strrchr(folder, '/') + 1);
-        bool is_wanted = is_selected(adapters.value, port);
+        bool is_wanted = is_selected(remarks, port);
         double rate = read_number(folder, "rate");
         selected += is_wanted;
         if (!is_wanted && (int)read_number(folder, "state") == PORT_ACTIVE)

@@ -80,12 +80,18 @@ static const char *read_port(const char *folder, const struct settings *given, s
     return NULL;
 }
 
+static glob_t list_ports(void)
+{
+    glob_t ports = {0};
+    glob("/sys/class/{infiniband/*/ports,cxi}/*", GLOB_BRACE, NULL, &ports);
+    return ports;
+}
+
 int adapters_find(const struct settings *given, struct adapter adapters[ADAPTERS_MAX])
 {
     char refusals[ERROR_BYTES / 2] = "";
     int count = 0;
-    glob_t ports = {0};
-    glob("/sys/class/{infiniband/*/ports,cxi}/*", GLOB_BRACE, NULL, &ports);
+    glob_t ports = list_ports();
     for (int distance = 0; distance <= 1; distance++) {
         for (size_t i = 0; i < ports.gl_pathc && count < ADAPTERS_MAX; i++) {
             const char *refusal = read_port(ports.gl_pathv[i], given, &adapters[count]);
@@ -116,4 +122,20 @@ int adapters_from_interfaces(const struct settings *given, struct adapter adapte
         memcpy(adapters[i].device, routes[i].interface, sizeof routes[i].interface);
     }
     return count;
+}
+
+void adapters_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context),
+                       void *context)
+{
+    glob_t ports = list_ports();
+    for (size_t i = 0; i < ports.gl_pathc; i++) {
+        struct adapter adapter;
+        char name[sizeof "RDMA port " + sizeof adapter.name], note[64] = "";
+        const char *refusal = read_port(ports.gl_pathv[i], given, &adapter);
+        snprintf(name, sizeof name, "RDMA port %s", adapter.name);
+        if (refusal)
+            snprintf(note, sizeof note, "not offered: it %s", refusal);
+        visit(&(tutti_fact){"topology", name, adapter.is_distant ? "distant" : "near", note}, context);
+    }
+    globfree(&ports);
 }

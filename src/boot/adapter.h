@@ -23,4 +23,7 @@ int adapters_find(const struct settings *given, struct adapter adapters[ADAPTERS
 /* The same for the ordinary interfaces, on which a library imitates a fabric. There is always one. */
 int adapters_from_interfaces(const struct settings *given, struct adapter adapters[ADAPTERS_MAX]);
 
+void adapters_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context),
+                       void *context);
+
 #endif

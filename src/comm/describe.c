@@ -59,6 +59,7 @@ tutti_status tutti_describe(fact_visitor *visit, void *context)
     devices_describe(visit, context);
     machine_describe(visit, context);
     addresses_describe(given.socket_ifname, visit, context);
+    adapters_describe(&given, visit, context);
     settings_describe(visit, context);
     return fail(status, "%s", cause);
 }
