@@ -17,7 +17,9 @@ slow = pytest.mark.full
 NEWER = CACHE / "mpi4py/lib"  # conda-forge's MPICH brings both libraries, in releases years newer than Debian's
 FABRICS = {
     "tcp": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp", "LD_LIBRARY_PATH": NEWER},
-    "tcp;ofi_rxm": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp;ofi_rxm"},
+    "tcp;ofi_rxm": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp;ofi_rxm", "LD_LIBRARY_PATH": NEWER},
+    "older-ofi": {"TUTTI_TRANSPORTS": "shm,ofi"},
+    "older-rxm": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp;ofi_rxm"},  # which crashes on faults
     "ucx": {"TUTTI_TRANSPORTS": "shm,ucx"},
     "newer-ucx": {"TUTTI_TRANSPORTS": "shm,ucx", "LD_LIBRARY_PATH": NEWER},
 }
@@ -29,7 +31,7 @@ class Bed(beds.Bed):
         self.show_interfaces()
 
 
-def on(*sample, full=("tcp", "tcp;ofi_rxm", "ucx")):
+def on(*sample, full=("tcp", "tcp;ofi_rxm", "older-ofi", "ucx", "newer-ucx")):
     names = dict.fromkeys([*sample, *full])
     cases = [pytest.param(name, marks=[] if name in sample else [slow]) for name in names]
     return pytest.mark.parametrize("fabric", cases, indirect=True)
@@ -57,7 +59,7 @@ def bytes_on_own_sockets(bed, host):
 # ---- Moving data ----
 
 
-@on("tcp", "tcp;ofi_rxm", "ucx", full=["newer-ucx"])
+@on("tcp", "tcp;ofi_rxm", "ucx", full=["older-ofi", "older-rxm", "newer-ucx"])
 def test_properties(start, properties, fabric, full):
     with Bed(3, rails=2) as bed:
         command = [*properties, f"--calls={400 if full else 60}", "--max-bytes=2000000", "--any-order"]
@@ -85,7 +87,7 @@ def test_registration_is_kept_and_abort_lets_go_of_buffers(start, member, fabric
             assert "has failed" not in log
 
 
-@on("ucx", full=["tcp;ofi_rxm"])
+@on("ucx")
 @pytest.mark.parametrize("scenario", ["signals_untouched", pytest.param("idle", marks=slow)])
 def test_manners(start, scenarios, fabric, scenario):
     with Bed(2) as bed:

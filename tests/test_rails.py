@@ -27,7 +27,9 @@ class Job:
 
     def wait(self, condition):
         wait_until(lambda: any(rank.poll() is not None for rank in self.ranks) or condition(), 60)
-        assert all(rank.poll() is None for rank in self.ranks), [rank.output(2) for rank in self.ranks]
+        assert all(rank.poll() is None for rank in self.ranks), "".join(
+            f"status {rank.poll()}:\n{rank.output(2)}" for rank in self.ranks
+        )
 
     def carry(self, count, host, link):
         """Waits for that many more bytes to leave on a link."""

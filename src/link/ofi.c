@@ -129,6 +129,20 @@ static bool open_queue(struct port *port, struct endpoint *own)
     return succeeds("fi_cq_open", fi_cq_open(own->domain, &queue, &own->cq, NULL));
 }
 
+/* The best come first. But until 1.18, tcp crashes if a connection is closed in the middle of a read, since
+ * tcpx_ep_flush_all_queues() ends that twice. Its successor, then called net, needs neither RxM nor reads. */
+static struct fi_info *find_best(struct fi_info *offers, const struct adapter *adapter)
+{
+    struct fi_info *best = offers;
+    while (best && !is_on(best, adapter))
+        best = best->next;
+    if (best && fi.version() < FI_VERSION(1, 18) && strcmp(best->fabric_attr->prov_name, "tcp;ofi_rxm") == 0)
+        for (struct fi_info *offer = best; offer; offer = offer->next)
+            if (is_on(offer, adapter) && strcmp(offer->fabric_attr->prov_name, "net") == 0)
+                return offer;
+    return best;
+}
+
 static bool choose_offer(struct port *port, uint64_t abilities)
 {
     struct endpoint *own = port->state;
@@ -136,9 +150,7 @@ static bool choose_offer(struct port *port, uint64_t abilities)
     own->offers = NULL;
     if (!find_offers(abilities, &own->offers))
         return false;
-    for (own->info = own->offers; own->info && !is_on(own->info, &port->adapter);) /* the best come first */
-        own->info = own->info->next;
-    if (!own->info) {
+    if (!(own->info = find_best(own->offers, &port->adapter))) {
         const char *chosen = getenv("FI_PROVIDER");
         last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
                        chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
