@@ -11,20 +11,13 @@ typedef const char *translator(char value[SETTING_TEXT_BYTES]);
 
 static const char not_understood[] = "the value is not one that NCCL knows";
 
-static int find_word(const char *const *words, const char *word)
-{
-    for (int i = 0; words[i]; i++)
-        if (strcasecmp(words[i], word) == 0)
-            return i;
-    return -1;
-}
-
 static const char *translate_level(char value[SETTING_TEXT_BYTES])
 {
-    if (find_word((const char *[]){"abort", "error", NULL}, value) >= 0)
+    if (settings_find_word((const char *[]){"abort", "error", NULL}, value) >= 0)
         snprintf(value, SETTING_TEXT_BYTES, "warn");
-    return find_word((const char *[]){"none", "version", "warn", "info", "trace", NULL}, value) < 0 ? not_understood
-                                                                                                    : NULL;
+    return settings_find_word((const char *[]){"none", "version", "warn", "info", "trace", NULL}, value) < 0
+               ? not_understood
+               : NULL;
 }
 
 static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
@@ -37,7 +30,7 @@ static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
     bool excludes = *value == '^', is_named[ALGORITHM_COUNT] = {0};
     for (char *rest, *word = strtok_r(value + excludes, SEPARATORS, &rest); word;
          word = strtok_r(NULL, SEPARATORS, &rest)) {
-        int place = *word >= '0' && *word <= '6' && !word[1] ? *word - '0' : find_word(names, word);
+        int place = *word >= '0' && *word <= '6' && !word[1] ? *word - '0' : settings_find_word(names, word);
         if (place < 0)
             return not_understood;
         is_named[ALGORITHM_TREE] |= place == 0;

@@ -34,17 +34,17 @@ static const char *const transport_names[] = {"shm", "tcp", "ofi", "ucx", NULL};
 static const char *const level_names[] = {"none", "version", "warn", "info", "trace", NULL};
 static const char *const switch_names[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
 
-static int find_choice(const char *const *choices, const char *word)
+int settings_find_word(const char *const *words, const char *word)
 {
-    for (int i = 0; choices[i]; i++)
-        if (strcasecmp(choices[i], word) == 0)
+    for (int i = 0; words[i]; i++)
+        if (strcasecmp(words[i], word) == 0)
             return i;
     return -1;
 }
 
 static const char *parse_choice(const struct setting *setting, char *value, void *field)
 {
-    int choice = find_choice(setting->choices, value);
+    int choice = settings_find_word(setting->choices, value);
     if (choice < 0)
         return "one of";
     *(int *)field = choice;
@@ -55,7 +55,7 @@ static const char *parse_choices(const struct setting *setting, char *value, voi
 {
     unsigned chosen = 0;
     for (char *rest, *word = strtok_r(value, ", \t", &rest); word; word = strtok_r(NULL, ", \t", &rest)) {
-        int choice = find_choice(setting->choices, word);
+        int choice = settings_find_word(setting->choices, word);
         if (choice < 0)
             return "a list of";
         chosen |= 1U << choice;
@@ -69,7 +69,7 @@ static const char *parse_choices(const struct setting *setting, char *value, voi
 static const char *parse_switch(const struct setting *setting, char *value, void *field)
 {
     (void)setting;
-    int choice = find_choice(switch_names, value);
+    int choice = settings_find_word(switch_names, value);
     if (choice < 0)
         return "0 or 1";
     *(bool *)field = choice % 2;
@@ -342,7 +342,7 @@ static void warn_of_unknown_names(void)
     for (char **variable = environ; *variable; variable++) {
         char name[NAME_BYTES];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(*variable, "="), *variable);
-        if (strncasecmp(name, "TUTTI_", strlen("TUTTI_")) != 0 || find_choice(other_names, name) >= 0)
+        if (strncasecmp(name, "TUTTI_", strlen("TUTTI_")) != 0 || settings_find_word(other_names, name) >= 0)
             continue;
         const char *nearest = table[0].name;
         for (size_t i = 1; i < COUNT_OF(table); i++)

@@ -67,6 +67,9 @@ tutti_status settings_read(struct settings *into);
 /* Copies a variable without the spaces around it, and returns its length. Empty is the same as unset. */
 size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES]);
 
+/* The place of a word in a list that ends in NULL, whatever its case; or -1. */
+int settings_find_word(const char *const *words, const char *word);
+
 const char *settings_default(const char *name);
 
 /* The variable that gives a setting its value: its own name, or an alias. */
