@@ -43,5 +43,5 @@ def test_the_architecture_names_what_is_there():
     page = (ROOT / "docs/architecture.md").read_text()
     files = [*ROOT.glob("src/**/*.[ch]"), ROOT / "tests/driver/CMakeLists.txt"]
     source = "".join(file.read_text() for file in files)
-    assert [path for path in re.findall(r"`((?:src|faces|tests)/\S*)`", page) if not (ROOT / path).exists()] == []
+    assert [path for path in re.findall(r"`((?:src|faces|cli|tests)/\S*)`", page) if not (ROOT / path).exists()] == []
     assert [name for name in re.findall(r"`(\w+\(|struct \w+)\)?`", page) if name not in source] == []
