@@ -20,7 +20,8 @@ add_library(tutti SHARED
   link/stream.c link/fabric.c link/ofi.c link/pairing.c link/port.c link/ucx.c
   coll/call.c coll/coll.c coll/host/channel.c coll/host/host.c coll/host/lending.c coll/host/pipeline.c
   comm/attach.c comm/devices.c comm/relay.c
-  comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/failure.c comm/making.c
+  comm/failure.c comm/news.c comm/vigil.c
+  comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/making.c
   comm/memory.c comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c comm/task.c
   watch/counters.c watch/diagnosis.c watch/inquest.c watch/jobs.c watch/journal.c watch/monitor.c watch/report.c
   watch/survey.c watch/trace.c)

@@ -5,14 +5,16 @@
 #include "base/wait.h"
 #include "comm/comm.h"
 
+/* ---- failure.c ---- */
+
 /* Fails it on this rank. The first cause stays; tells whether this is it. */
 bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause);
 
 /* The same, on all ranks. */
 void comm_fail_everywhere(tutti_comm *comm, tutti_status status, const char *cause);
 
-/* Fails it, now or once the cause is known, after a step of the claimant's call has. */
-void comm_fail_call(tutti_comm *comm, const struct call *call);
+/* Tells one rank why it has failed. */
+void comm_tell_failure(tutti_comm *comm, struct mailbox_address to);
 
 /* Appends "rank 3 (host b, pid 811)", and in the second what became of a rank that is gone. */
 void text_append_member(char *text, size_t capacity, const tutti_comm *comm, int rank);
@@ -30,6 +32,15 @@ bool comm_has_lost_touch(const tutti_comm *comm, int rank);
 /* Before the communicator is destroyed: tells of this rank's last calls, if they may yet turn out to be the odd ones.
  */
 void comm_leave_last_words(tutti_comm *comm);
+
+/* Another rank's notices of those. */
+void comm_take_failure(tutti_comm *comm, struct notice *notice, int sender);
+void comm_take_last_words(tutti_comm *comm, const struct notice *notice);
+
+/* ---- vigil.c ---- */
+
+/* Fails the communicator, now or once the cause is known, after a step of the claimant's call has. */
+void comm_fail_call(tutti_comm *comm, const struct call *call);
 
 /* The watch that a waiting thread keeps over one operation. It starts all zero. */
 struct vigil {
@@ -54,6 +65,12 @@ bool vigil_check(struct vigil *vigil, tutti_comm *comm, unsigned kind, const str
 
 /* Follows a transfer whose vigil has been checked. `number` is the one in the journal, or 0. */
 void vigil_end(struct vigil *vigil, tutti_comm *comm, uint64_t number);
+
+/* What another rank's vigil asks, and its answer to this one's. Both need the engine's lock. */
+void vigil_take_question(tutti_comm *comm, const struct notice *notice);
+void vigil_take_answer(tutti_comm *comm, const struct notice *notice, int sender);
+
+/* ---- news.c ---- */
 
 /* The links' listener, which only takes note; and the service thread's acting on what was noted. */
 void news_note(struct peer *peer, struct mailbox *mailbox);
