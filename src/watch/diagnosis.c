@@ -353,6 +353,7 @@ static const struct post *say_chain(char *text, const struct picture *picture, c
         say(text, " on \"%s\"", next->name);
         if (closes_cycle(chain, length, next)) {
             say(text, ": a cycle");
+            stall->is_cycle = true;
             stall->culprit = NULL;
             stall->gravity = is_stuck ? GRAVITY_CERTAIN : GRAVITY_LATE;
             break;

@@ -22,7 +22,8 @@ bool mismatch_involves(const struct mismatch *mismatch, const struct post *post)
 
 struct stall {
     enum gravity gravity;
-    enum gravity reported;      /* the worst that has been logged of any wait on the way */
+    enum gravity reported; /* the worst that has been logged of any wait on the way */
+    bool is_cycle;
     const struct post *culprit; /* NULL in a cycle, or if any rank could end the wait */
 };
 

@@ -15,8 +15,29 @@
 
 static const double stale_seconds = 1;        /* after which a wait that nobody has noted is taken to be over */
 static const double first_look_seconds = 1.5; /* when a wait is checked for what cannot end by itself */
-static const double stall_patience = 0.5;
+static const double stall_patience = 0.5, hush_seconds = 0.6;
 static const double latecomer_seconds = 0.6, retry_seconds = 0.03; /* it takes all ranks to tell which is the odd one */
+
+enum { MOST_DEFERRALS = 3 };
+
+/* The last two communicators whose surveys of stalls have begun in this process or reached it, the later first. */
+static struct passer {
+    uint64_t subject;
+    double until;
+} passers[2];
+
+static void note_passer(uint64_t subject)
+{
+    if (passers[0].subject != subject)
+        passers[1] = passers[0];
+    passers[0] = (struct passer){subject, clock_now() + hush_seconds};
+}
+
+uint64_t inquests_find_rival(uint64_t subject)
+{
+    const struct passer *other = &passers[passers[0].subject == subject];
+    return clock_now() < other->until ? other->subject : 0;
+}
 
 static double patience_with(tutti_status status)
 {
@@ -51,6 +72,8 @@ static void start_survey(tutti_comm *comm, enum survey_purpose purpose, double p
     struct query query = {.around = inquest->number, .depth = JOURNAL_DEPTH, .most_posts = 8};
     cancel_survey(inquest);
     inquest->surveyed[inquest->purpose = purpose] = clock_now();
+    if (purpose != SURVEY_FAILURE)
+        note_passer(comm->identity);
     inquest->survey = survey_start(comm, &query, purpose, patience, handler, comm);
 }
 
@@ -212,6 +235,23 @@ void inquest_take_logged(tutti_comm *comm, const struct notice *notice)
         comm->inquest.waits[logged->kind].wait.reported = (enum gravity)logged->gravity;
 }
 
+/* Two surveys of one stall need not ask each other's process, but both ask those in the stall, and there the later
+ * learns of the earlier. It looks again once that has had its time. So does one that has outlasted its own hush. */
+static bool defer_to_rivals(tutti_comm *comm, const struct picture *picture)
+{
+    struct inquest *inquest = &comm->inquest;
+    double now = clock_now();
+    int turns = now > inquest->surveyed[inquest->purpose] + hush_seconds;
+    for (size_t i = 0; i < picture->count && turns < 2; i++)
+        if (picture->reports[i]->rival)
+            turns = picture->reports[i]->rival < comm->identity ? 2 : 1; /* each may have learned of the other */
+    if (!turns || inquest->deferrals == MOST_DEFERRALS)
+        return false;
+    inquest->surveyed[inquest->purpose] = 0;
+    inquest->hushed_until = now + turns * hush_seconds;
+    return true;
+}
+
 static void on_stall(void *owner, struct picture *picture)
 {
     tutti_comm *comm = owner;
@@ -219,6 +259,7 @@ static void on_stall(void *owner, struct picture *picture)
     const struct post *own = own_post(picture, comm);
     struct mismatch mismatch = {0};
     char text[ERROR_BYTES] = "";
+    bool defers = false;
     inquest->survey = NULL;
     if (own && !comm_has_failed(comm) && diagnose_mismatch(picture, own, &mismatch, text)) {
         open_about(comm, TUTTI_ERR_MISMATCH, text, mismatch.number);
@@ -227,11 +268,14 @@ static void on_stall(void *owner, struct picture *picture)
         struct stall stall = diagnose_stall(picture, own, text);
         /* With devices, what would end a cycle may still be on its way through a stream. */
         bool is_due = inquest->purpose == SURVEY_STALL || (stall.gravity == GRAVITY_CERTAIN && !comm->relay);
-        if (is_due && stall.gravity > stall.reported && goes_on(comm, kind, clock_now())) {
+        if (is_due && stall.gravity > stall.reported && goes_on(comm, kind, clock_now()) &&
+            !(defers = defer_to_rivals(comm, picture))) {
             log_line(LOG_WARN, "%s", text);
-            mark_logged(comm, picture, kind, stall.gravity);
+            /* A cycle reads the same when it has become certain. */
+            mark_logged(comm, picture, kind, stall.is_cycle ? GRAVITY_CERTAIN : stall.gravity);
         }
     }
+    inquest->deferrals = defers ? inquest->deferrals + 1 : 0;
     picture_free(picture);
 }
 
@@ -272,6 +316,8 @@ void inquest_forget_wait(tutti_comm *comm, enum wait_kind kind, const void *wait
 void inquests_note_survey(uint64_t subject, int asker, enum survey_purpose purpose)
 {
     double now = clock_now();
+    if (purpose < SURVEY_FAILURE)
+        note_passer(subject);
     list_for_each(tutti_comm, comm, &all_comms, in_all) {
         struct inquest *inquest = &comm->inquest;
         bool is_subject = comm->identity == subject, is_failure = purpose == SURVEY_FAILURE;
@@ -285,7 +331,7 @@ void inquests_note_survey(uint64_t subject, int asker, enum survey_purpose purpo
         if (is_failure && gives_way)
             inquest->is_chair = false;
         if (!is_failure)
-            inquest->hushed_until = now + stall_patience + 0.1;
+            inquest->hushed_until = fmax(inquest->hushed_until, now + hush_seconds);
         if (is_subject)
             inquest->surveyed[purpose] = now;
     }

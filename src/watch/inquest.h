@@ -13,6 +13,7 @@ struct inquest {
     enum survey_purpose purpose;
     double surveyed[SURVEY_CURIOSITY]; /* when any rank last began one for each purpose */
     double hushed_until;
+    int deferrals; /* of a stall's report, in a row */
 
     /* Of the failure that is coming. The communicator's `cause` has what will be said if nothing better is found. */
     tutti_status status;
@@ -49,5 +50,8 @@ void inquest_take_logged(tutti_comm *comm, const struct notice *notice);
 
 /* Another process's survey of the communicator `subject` has reached this one. */
 void inquests_note_survey(uint64_t subject, int asker, enum survey_purpose purpose);
+
+/* What goes into a report's `rival`. */
+uint64_t inquests_find_rival(uint64_t subject);
 
 #endif

@@ -117,6 +117,7 @@ struct report *report_create(const struct query *query)
     struct report *whole = fclose(stream) == 0 ? realloc(draft, head_bytes + tail_bytes) : NULL;
     if (whole) {
         write_heading(draft = whole, count);
+        whole->rival = inquests_find_rival(query->subject);
         whole->bytes = head_bytes + tail_bytes;
         memcpy((char *)whole + head_bytes, tail, tail_bytes);
         report = report_accept(whole, whole->bytes);

@@ -60,6 +60,7 @@ struct report {
     struct who who;
     char program[NAME_BYTES];
     double now, epoch;   /* its clock, and what to add for the time since 1970 */
+    uint64_t rival;      /* a communicator, not the subject, whose survey of a stall may still be under way; or 0 */
     uint32_t is_blocked; /* one of the program's threads sleeps in a call */
     uint32_t post_count;
     const char *counters; /* set on arrival */
