@@ -171,6 +171,46 @@ def test_init_names_the_ranks_that_never_came(build, start, status):
         assert [(rank["rank"], rank["call"]) for rank in job["ranks"]] == [(0, "init"), (2, "init")]
 
 
+@pytest.mark.asan
+def test_a_rank_that_comes_just_after_a_death_in_init_is_told_of_it(build, start):
+    with Bed(3) as bed:
+
+        def join(rank):
+            env = bed.variables(rank, 3) | {"TUTTI_TIMEOUT": 20}
+            return start(*bed.on(rank), build / "tests/member", env=env)
+
+        root, victim = join(0), join(2)
+        status = [*bed.on(0), build / "bin/tutti", "status"]
+        until(lambda: "rank 1 of 3 never came" in start(*status, root.pid).finish(check=False).stdout)
+        root.send_signal(signal.SIGSTOP)  # so that it finds the death and the latecomer's call together
+        victim.kill()
+        victim.wait()
+        latecomer = join(1)
+        until(lambda: bed.shell(1, "ss -Htn state established"))
+        root.send_signal(signal.SIGCONT)
+        for survivor in root, latecomer:
+            assert f"init: rank 2 (host host2, pid {victim.pid}) exited" in survivor.finish(check=False).stderr
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize(
+    ("memory", "wanted"),
+    [
+        ("remembers", rf', rank 0 {WHO} of "world", has exited, .*; before that, rank 2 {WHO} exited'),
+        ("forgets", " has exited, .*; if init had failed before this rank came, the others' errors say why"),
+    ],
+    ids=["known", "unknown"],
+)
+def test_a_rank_that_comes_after_the_roots_death(play, memory, wanted):
+    job = play(3, "latecomer", memory, socket_ifname="lo")
+    for lines, victim in enumerate([2, 0], 1):
+        until(lambda lines=lines: [len(told(job.output()).get(rank, [])) for rank in (0, 1)] == [lines] * 2)
+        os.kill(job.pids[victim], signal.SIGKILL)
+    until(lambda: not Path(f"/proc/{job.pids[0]}").exists())
+    os.kill(job.pids[1], signal.SIGUSR1)
+    assert re.fullmatch(f"init: the meeting's root{wanted}", told(job.finish(check=False).stdout)[1][2])
+
+
 # ---- Recovery ----
 
 

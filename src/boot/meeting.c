@@ -20,6 +20,9 @@ enum { ID_MAGIC = 0x54754900 + WIRE_VERSION, FAN_OUT = 4, NO_RANK = -1 };
 static const double news_seconds = 0.2;
 static const double linger_seconds = 60; /* that a failed root goes on telling latecomers why */
 
+/* After a death, the root's own ranks keep their error so long for latecomers, since the process may exit on it. */
+static const double grace_seconds = 0.5, grace_tick = 0.005;
+
 enum note_kind {
     NOTE_JOIN,   /* rank to root: `guest` */
     NOTE_REFER,  /* root to rank: your parent is `rank`, with guest.card */
@@ -28,6 +31,7 @@ enum note_kind {
     NOTE_NEWS,   /* down the tree: text, of who is missing */
     NOTE_TABLE,  /* down the tree */
     NOTE_FAIL,   /* all over it: `size` is the status, and text follows */
+    NOTE_OVER,   /* to a rank that joins: there is no such meeting now */
 };
 
 /* `rank` and `guest` are the sender's, but as said above. */
@@ -73,11 +77,26 @@ struct meeting {
     struct wire *ballot;
     struct dial *dial;
     struct neighbour root, parent;
+    double grace_until;
+    meeting_root_namer *name_root;
     meeting_handler *handler;
     void *owner;
 };
 
 static struct list nodes;
+
+static struct root *find_root(const struct key *key)
+{
+    list_for_each(struct node, node, &nodes, in_all)
+        if (node->rank == NO_RANK && node->key == key)
+            return container_of(node, struct root, node);
+    return NULL;
+}
+
+static bool has_known_address(const struct root *root)
+{
+    return descriptor_is_open(&root->local.socket);
+}
 
 static void send_note(const struct neighbour *to, enum note_kind kind, int size, const void *tail, size_t tail_bytes)
 {
@@ -129,48 +148,78 @@ static void root_expire(struct timer *timer)
     root_destroy(container_of(timer, struct root, timer));
 }
 
-static void meeting_destroy(struct meeting *meeting)
+static void meeting_leave(struct meeting *meeting)
 {
     drop_children(&meeting->node);
     list_remove(&meeting->node.in_all);
     listener_close(&meeting->election);
     timer_cancel(&meeting->timer);
     wire_close(meeting->ballot);
+    meeting->ballot = NULL;
     dial_destroy(meeting->dial);
+    meeting->dial = NULL;
     hang_up(&meeting->root);
     hang_up(&meeting->parent);
-    free(meeting);
 }
 
-void meeting_abandon(struct meeting *meeting, tutti_status status, const char *cause)
+static void leave_in_failure(struct meeting *meeting, tutti_status status, const char *cause)
 {
     send_down(&meeting->node, NOTE_FAIL, status, cause, strlen(cause));
     send_note(&meeting->root, NOTE_FAIL, status, cause, strlen(cause));
     send_note(&meeting->parent, NOTE_FAIL, status, cause, strlen(cause));
-    meeting_destroy(meeting);
+    meeting_leave(meeting);
+}
+
+void meeting_abandon(struct meeting *meeting, tutti_status status, const char *cause)
+{
+    leave_in_failure(meeting, status, cause);
+    free(meeting);
+}
+
+static void end_in_failure(struct meeting *meeting, tutti_status status)
+{
+    meeting_handler *handler = meeting->handler;
+    void *owner = meeting->owner;
+    fail(status, "%s", meeting->node.news);
+    free(meeting);
+    handler(owner, status, NULL);
+}
+
+static void await_latecomers(struct timer *timer)
+{
+    struct meeting *meeting = container_of(timer, struct meeting, timer);
+    const struct root *root = find_root(meeting->node.key);
+    if (root && root->arrived < root->node.size && clock_now() < meeting->grace_until)
+        timer_set(timer, grace_tick, await_latecomers);
+    else
+        end_in_failure(meeting, TUTTI_ERR_LOST);
 }
 
 /* The cause is the last error. */
 static void node_fail(struct node *node, tutti_status status)
 {
-    const char *cause = tutti_last_error();
+    const char *cause = node->news;
+    snprintf(node->news, sizeof node->news, "%s", tutti_last_error());
     if (node->rank != NO_RANK) {
         struct meeting *meeting = container_of(node, struct meeting, node);
-        meeting_handler *handler = meeting->handler;
-        void *owner = meeting->owner;
-        meeting_abandon(meeting, status, cause);
-        handler(owner, status, NULL);
+        leave_in_failure(meeting, status, cause);
+        meeting->grace_until = clock_now() + grace_seconds;
+        if (status == TUTTI_ERR_LOST)
+            await_latecomers(&meeting->timer);
+        else
+            end_in_failure(meeting, status);
         return;
     }
     struct root *root = container_of(node, struct root, node);
     send_down(node, NOTE_FAIL, status, cause, strlen(cause));
     drop_children(node);
-    snprintf(node->news, sizeof node->news, "%s", cause);
     root->status = status;
-    if (descriptor_is_open(&root->local.socket))
-        root_destroy(root); /* the next meeting at this address is a new start */
-    else
+    if (!has_known_address(root))
         timer_set(&root->timer, linger_seconds, root_expire);
+    else if (status == TUTTI_ERR_LOST && root->arrived < node->size)
+        timer_set(&root->timer, grace_seconds, root_expire);
+    else
+        root_destroy(root); /* the next meeting at this address is a new start */
 }
 
 static void blame_parent(struct timer *timer)
@@ -181,15 +230,18 @@ static void blame_parent(struct timer *timer)
 
 static void miss(struct neighbour *neighbour, const char *how)
 {
-    char who[ERROR_BYTES] = "the meeting's root";
+    struct meeting *meeting = container_of(neighbour->node, struct meeting, node); /* if the node is a rank */
+    char who[ERROR_BYTES] = "the meeting's root", earlier[ERROR_BYTES] = "";
+    bool is_named = neighbour->rank == NO_RANK && meeting->name_root(meeting->id.process, who, earlier);
     if (neighbour->rank != NO_RANK)
         snprintf(who, sizeof who, "rank %d", neighbour->rank);
-    if (neighbour->card.process)
+    if (!is_named && neighbour->card.process)
         text_append(who, sizeof who, " (host %s, pid %d)", neighbour->card.host, neighbour->card.pid);
-    fail(TUTTI_ERR_LOST, "init: %s %s", who, how);
+    else if (!is_named && neighbour->rank == NO_RANK)
+        snprintf(earlier, sizeof earlier, "; if init had failed before this rank came, the others' errors say why");
+    fail(TUTTI_ERR_LOST, "init: %s %s%s", who, how, earlier);
 
     /* A parent that does not take us in may have failed through another's fault, which the root is about to tell. */
-    struct meeting *meeting = container_of(neighbour->node, struct meeting, node);
     if (neighbour->node->rank != NO_RANK && neighbour == &meeting->parent && meeting->root.wire) {
         hang_up(neighbour);
         snprintf(meeting->node.news, sizeof meeting->node.news, "%s", tutti_last_error());
@@ -326,12 +378,35 @@ static tutti_status check_reach(struct root *root, int rank)
                 deaf, table[deaf].card.host, table[deaf].card.pid, other, table[other].card.host);
 }
 
+static void turn_away(struct wire *wire, enum note_kind kind, tutti_status status, const char *cause)
+{
+    struct note refusal = {kind, NO_RANK, status, 0, {.card = own_card}};
+    wire_send(wire, &refusal, sizeof refusal, cause, strlen(cause), -1);
+    wire_close(wire);
+}
+
+/* A rank that comes to a known address a second time is after the next meeting, where latecomers can join it. */
+static void take_latecomer(struct root *root, struct wire *wire, const struct note *note)
+{
+    bool is_awaited = root->arrived && note->size == root->node.size && !root->table[note->rank].card.process;
+    if (is_awaited) {
+        root->table[note->rank] = note->guest;
+        root->arrived++;
+    }
+    if (!is_awaited && has_known_address(root)) {
+        root_destroy(root);
+        turn_away(wire, NOTE_OVER, TUTTI_OK, "");
+    } else {
+        turn_away(wire, NOTE_FAIL, root->status, root->node.news);
+    }
+}
+
 static void take_arrival(struct root *root, struct wire *wire, const struct note *note)
 {
     struct neighbour *child = add_child(&root->node, wire, note);
     if (!child)
         return;
-    tutti_status status = root->status ? fail(root->status, "%s", root->node.news) : check_arrival(root, note);
+    tutti_status status = check_arrival(root, note);
     if (status != TUTTI_OK) {
         node_fail(&root->node, status);
         return;
@@ -363,22 +438,22 @@ static void on_caller(struct wire *wire, void *message, size_t bytes)
         wire_close(wire);
         return;
     }
+    if (note->kind == NOTE_JOIN) {
+        struct root *root = find_root(wire->key);
+        if (root)
+            (root->status ? take_latecomer : take_arrival)(root, wire, note);
+        else
+            turn_away(wire, NOTE_OVER, TUTTI_OK, "");
+        return;
+    }
     list_for_each(struct node, node, &nodes, in_all) {
-        if (node->key != wire->key || node->rank != (note->kind == NOTE_JOIN ? NO_RANK : note->size))
+        if (node->key != wire->key || node->rank != note->size)
             continue;
-        if (note->kind == NOTE_JOIN) {
-            take_arrival(container_of(node, struct root, node), wire, note);
-            return;
-        }
         struct neighbour *child = add_child(node, wire, note);
         if (child)
             send_note(child, NOTE_PLACED, 0, NULL, 0);
         return;
     }
-    static const char over[] = "init: the meeting is over; an id makes one communicator only";
-    struct note refusal = {NOTE_FAIL, NO_RANK, TUTTI_ERR_USAGE, 0, {.card = own_card}};
-    if (note->kind == NOTE_JOIN)
-        wire_send(wire, &refusal, sizeof refusal, over, strlen(over), -1);
     wire_close(wire);
 }
 
@@ -402,7 +477,10 @@ static uint64_t root_local_name(const struct meeting_id *id, const struct key *k
 
 static tutti_status root_open(const struct meeting_id *id)
 {
-    struct root *root = calloc(1, sizeof *root);
+    struct root *root = find_root(key_of(id->secret));
+    if (root && root->status)
+        root_destroy(root);
+    root = calloc(1, sizeof *root);
     tutti_status status = node_init((struct node *)root, id, NO_RANK);
     uint16_t port = id->addresses.port;
     if (status != TUTTI_OK || id->process)
@@ -433,11 +511,13 @@ static void take_table(struct meeting *meeting, struct neighbour *from, struct g
     void *owner = meeting->owner;
     listener_close(&meeting->election);
     send_down(node, NOTE_TABLE, node->size, table, bytes);
-    meeting_destroy(meeting);
+    meeting_leave(meeting);
+    free(meeting);
     handler(owner, TUTTI_OK, table);
 }
 
 static void dial_elder(struct meeting *meeting, struct dial_target target, struct neighbour *elder);
+static void call_on_root(struct meeting *meeting, uint64_t host);
 
 static void on_elder(struct wire *wire, void *message, size_t bytes)
 {
@@ -446,6 +526,15 @@ static void on_elder(struct wire *wire, void *message, size_t bytes)
     struct note *note = read_note(elder, message, bytes);
     if (!note)
         return;
+    if (note->kind == NOTE_OVER && elder == &meeting->root && !meeting->parent.card.process) {
+        hang_up(elder);
+        if (meeting->id.process)
+            node_fail(&meeting->node,
+                      fail(TUTTI_ERR_USAGE, "init: the meeting is over; an id makes one communicator only"));
+        else
+            call_on_root(meeting, meeting->node.own.host);
+        return;
+    }
     size_t tail_bytes = bytes - sizeof *note;
     if (note->rank == NO_RANK && note->kind != NOTE_TABLE) {
         elder->card = note->guest.card;
@@ -544,7 +633,7 @@ static void elect_host(struct timer *timer)
 }
 
 tutti_status meeting_join(struct meeting **joined, const struct meeting_id *id, int rank, int size,
-                          const struct guest *own, meeting_handler *handler, void *owner)
+                          const struct guest *own, meeting_root_namer *name_root, meeting_handler *handler, void *owner)
 {
     tutti_status status = rank == 0 && !id->process ? root_open(id) : TUTTI_OK;
     struct meeting *meeting = status == TUTTI_OK ? calloc(1, sizeof *meeting) : NULL;
@@ -556,6 +645,7 @@ tutti_status meeting_join(struct meeting **joined, const struct meeting_id *id, 
     meeting->id = *id;
     meeting->root = (struct neighbour){.node = &meeting->node, .rank = id->process ? NO_RANK : 0};
     meeting->parent.node = &meeting->node;
+    meeting->name_root = name_root;
     meeting->handler = handler;
     meeting->owner = owner;
     timer_set(&meeting->timer, 0, elect_host);
@@ -613,9 +703,9 @@ tutti_status meeting_id_create(struct meeting_id *id)
 
 void meeting_id_discard(const struct meeting_id *id)
 {
-    list_for_each(struct node, node, &nodes, in_all)
-        if (node->rank == NO_RANK && node->key == key_of(id->secret))
-            root_destroy(container_of(node, struct root, node));
+    struct root *root = find_root(key_of(id->secret));
+    if (root)
+        root_destroy(root);
 }
 
 void meetings_open(void)

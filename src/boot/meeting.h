@@ -36,11 +36,16 @@ void meeting_id_discard(const struct meeting_id *id);
 /* `table` has an entry for each rank, and lasts for the call; or is NULL, and there is a last error. */
 typedef void meeting_handler(void *owner, tutti_status status, const struct guest *table);
 
+/* For errors, since an id does not say whose it is. If the process is known from elsewhere, appends its name to `who`,
+ * and any loss that came before to `earlier`. Each has room for ERROR_BYTES. */
+typedef bool meeting_root_namer(uint64_t process, char *who, char *earlier);
+
 struct meeting;
 
 /* Fills in own->card and own->host itself. The handler is called later, and the meeting is gone by then. */
 tutti_status meeting_join(struct meeting **joined, const struct meeting_id *id, int rank, int size,
-                          const struct guest *own, meeting_handler *handler, void *owner);
+                          const struct guest *own, meeting_root_namer *name_root, meeting_handler *handler,
+                          void *owner);
 
 /* Fails the meeting for all, and frees it with no call to the handler. */
 void meeting_abandon(struct meeting *meeting, tutti_status status, const char *cause);

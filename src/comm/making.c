@@ -245,12 +245,30 @@ static void on_met(void *owner, tutti_status status, const struct guest *table)
     connect_to(making, recruits, key_of(making->own.id.secret));
 }
 
+static bool name_root(uint64_t process, char *who, char *earlier)
+{
+    list_for_each(tutti_comm, comm, &all_comms, in_all) {
+        for (int rank = 0; comm->standings && rank < comm->team.size; rank++) {
+            const struct peer *peer = comm->team.members[rank].address.peer;
+            if (peer->card.process != process)
+                continue;
+            text_append(who, ERROR_BYTES, ", ");
+            text_append_member(who, ERROR_BYTES, comm, rank);
+            text_append(who, ERROR_BYTES, " of \"%s\",", comm->name);
+            if (comm->loss_text && comm->team.members[comm->first_lost].address.peer != peer)
+                text_append(earlier, ERROR_BYTES, "; before that, %s", comm->loss_text);
+            return true;
+        }
+    }
+    return false;
+}
+
 static void meet(struct making *making)
 {
     const tutti_comm *comm = making->comm;
     struct guest own = {.terms = schedule_settings_hash(), .seat = {comm->team.mailbox.id, comm->seat}};
     tutti_status status =
-        meeting_join(&making->meeting, &making->own.id, making->rank, making->size, &own, on_met, making);
+        meeting_join(&making->meeting, &making->own.id, making->rank, making->size, &own, name_root, on_met, making);
     if (status != TUTTI_OK)
         comm_fail(making->comm, status, tutti_last_error());
 }

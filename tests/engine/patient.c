@@ -132,6 +132,27 @@ static void keep_records(void)
     OK(tutti_barrier(world, NULL));
 }
 
+/* Rank 1 comes to rank 0's meeting when it is told to, and by then may have forgotten the others. */
+static void come_to_a_gone_root(void)
+{
+    tutti_id id;
+    tutti_comm *made;
+    if (rank == 0)
+        OK(tutti_id_create(&id));
+    OK(tutti_broadcast(world, &id, &id, sizeof id, TUTTI_UINT8, 0, NULL));
+    OK(tutti_barrier(world, NULL));
+    if (rank == 2)
+        compute_until_told();
+    tell(TUTTI_OK);
+    tell(tutti_barrier(world, NULL));
+    compute_until_told();
+    if (is("forgets")) {
+        OK(tutti_comm_destroy(world));
+        world = NULL;
+    }
+    tell(tutti_comm_init(&made, &id, rank, size, NULL));
+}
+
 /* ---- Recovery ---- */
 
 static void *abort_soon(void *comm)
@@ -225,6 +246,7 @@ int main(int argc, char **argv)
         {"receive", receive_from_each_other},
         {"work", work},
         {"records", keep_records},
+        {"latecomer", come_to_a_gone_root},
         {"abort", abort_from_thread},
         {"revoke", revoke_and_split},
         {"finalize", finalize},
