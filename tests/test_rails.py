@@ -288,6 +288,8 @@ def test_flows_spread_over_routed_paths(busy):
             for path in range(2):
                 job.carry(2 * MB, bed.router(host), f"path{path}")
         job.wait(lambda: connections(bed, 0) == 8)
+        for host in bed.hosts:
+            job.wait(lambda host=host: "bbr" not in bed.shell(host, "ss -Hti state established"))
         job.finish()
 
 

@@ -98,6 +98,11 @@ static uint64_t carried(const struct flow *flow)
     return flow->rail.drained + flow->rail.received;
 }
 
+static int flows_wanted(const struct flow *flow)
+{
+    return settings.flows ? settings.flows : flow->route.may_hash ? FLOWS_WHERE_HASHED : 1;
+}
+
 static void take_over(struct flow *flow, struct wire *wire, uint64_t connection)
 {
     struct route route = route_of(wire);
@@ -105,6 +110,8 @@ static void take_over(struct flow *flow, struct wire *wire, uint64_t connection)
     timer_cancel(&flow->timer);
     flow->pause = 0;
     socket_connect(flow, wire_detach(wire), connection);
+    if (flows_wanted(flow) > 1 && flow->rail.state != RAIL_DOWN && !flow->rail.peer->arena)
+        socket_heed_losses(flow);
     flow->connected_at = clock_now();
     flow->carried_before = carried(flow);
 }
@@ -234,7 +241,7 @@ static void move_slowest(struct flow *first)
     for_each_flow(flow, first->rail.peer)
     {
         if (shares_route(flow, first)) {
-            flow->reviews_slow = moved_lately(flow) < most / 2 ? flow->reviews_slow + 1 : 0;
+            flow->reviews_slow = moved_lately(flow) < most / 4 ? flow->reviews_slow + 1 : 0;
             flow->moved_seen += moved_lately(flow);
         }
     }
@@ -276,9 +283,8 @@ void flows_review(struct peer *peer)
         return;
     for_each_flow(flow, peer)
     {
-        int wanted = settings.flows ? settings.flows : flow->route.may_hash ? FLOWS_WHERE_HASHED : 1;
-        if (!flow->is_spare && wanted > 1)
-            review_route(flow, wanted);
+        if (!flow->is_spare && flows_wanted(flow) > 1)
+            review_route(flow, flows_wanted(flow));
     }
 }
 

@@ -41,6 +41,9 @@ void sockets_open(void);
 /* Takes over the socket, in place of any other. */
 void socket_connect(struct flow *flow, int fd, uint64_t connection);
 
+/* For a flow that may share its path with others of the stream, all of which wait for a packet that one loses. */
+void socket_heed_losses(struct flow *flow);
+
 /* Reads once from each socket on the network that has something, and tells whether anything came. */
 bool sockets_poll(void);
 

@@ -37,6 +37,16 @@ static void gauge(struct rail *rail, double now)
     rail->gauged_at = now;
 }
 
+/* A new connection starts slowly, and all frames wait for those that it holds. So it must earn its share. */
+static double starting_rate(const struct rail *rail)
+{
+    double rate = first_rate;
+    list_for_each(struct rail, other, &rail->peer->stream.rails, in_stream)
+        if (other->state == RAIL_FLOWING && other->carrier == rail->carrier)
+            rate = fmin(rate, rate_of(other) / 2);
+    return rate;
+}
+
 static size_t share_of(const struct rail *rail, size_t bytes)
 {
     return min_size(bytes, max_size(SMALLEST_SHARE, (size_t)(rate_of(rail) * share_seconds) / 4096 * 4096));
@@ -207,7 +217,7 @@ void rail_connect(struct rail *rail, uint64_t connection)
     rail->state = RAIL_OPENING;
     rail->connection = connection;
     rail->drained = rail->drained_seen = rail->sent;
-    rail->busy_bytes = first_rate * first_weight;
+    rail->busy_bytes = starting_rate(rail) * first_weight;
     rail->busy_seconds = first_weight;
     rail->was_busy = rail->is_probed = false;
     rails_watch(rail->peer);

@@ -220,6 +220,17 @@ static void leave_silence_to_rails(int fd)
     setsockopt(fd, IPPROTO_TCP, RTO_MAX_MS, &(int){1000}, sizeof(int));
 }
 
+/* BBR does not slow down for a loss, so its flows together keep overflowing a short queue. Any user may ask for Reno.
+ */
+void socket_heed_losses(struct flow *flow)
+{
+    int fd = flow->socket.fd;
+    char name[16] = "";
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name - 1});
+    if (strcmp(name, "bbr") == 0 && setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "cubic", strlen("cubic")) != 0)
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+}
+
 void socket_connect(struct flow *flow, int fd, uint64_t connection)
 {
     rail_close(&flow->rail);
