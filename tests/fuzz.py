@@ -22,7 +22,7 @@ import time
 MEETING_PORT, LINK_PORT, CLOSED_PORT = 30000, 30001, 30002
 MAGIC, VERSION = 0x54555454, 3
 ELECTION, MEETING, LINK = range(3)
-JOIN, REFER, ADOPT, PLACED, NEWS, TABLE, FAIL = range(7)
+JOIN, REFER, ADOPT, PLACED, NEWS, TABLE, FAIL, OVER = range(8)
 EAGER, OFFER, ACCEPT, DATA, CREDIT, NOTICE, PAIRING, FAREWELL, ACK, PROBE, ANSWER, CUT = range(12)
 GREETING, NOTE, FRAME = struct.Struct("<IHHQQ16s"), struct.Struct("<iii4x"), struct.Struct("<QIHHIiQQQi4x")
 GREETING_FRAME = FRAME.pack(0, 0, ACK, 0, 0, 0, 0, 0, 0, 0)
@@ -160,9 +160,13 @@ def guests(chance):
         wires = []
         for rank in range(1, 6):
             entry = guest_like(bytes(GUEST_BYTES), process := new_process())
-            wires.append(wire := stack.enter_context(dial(MEETING_PORT, MEETING, process)))
-            send(wire, damage(NOTE.pack(JOIN, rank, 6) + entry, chance / 5))
-            if (kind := NOTE.unpack_from(receive(wire))[0]) == REFER:
+            kind = OVER
+            while kind == OVER:  # the last case's meeting was still waiting for latecomers
+                wire = stack.enter_context(dial(MEETING_PORT, MEETING, process))
+                send(wire, damage(NOTE.pack(JOIN, rank, 6) + entry, chance / 5))
+                kind = NOTE.unpack_from(receive(wire))[0]
+            wires.append(wire)
+            if kind == REFER:
                 send(wire, damage(NOTE.pack(PLACED, rank, 0) + entry, chance / 5))
             if rng.random() < chance / 4:
                 other = rng.choice([wire, stack.enter_context(dial(LINK_PORT, MEETING, process))])
