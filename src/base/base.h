@@ -70,24 +70,6 @@ static inline size_t round_up(size_t value, size_t unit)
     return (value + unit - 1) / unit * unit;
 }
 
-/* memcpy, without the call for the few bytes that the quickest operations move. */
-static ALWAYS_INLINE void copy_bytes(char *to, const char *from, size_t bytes)
-{
-    if (bytes > 16) {
-        __builtin_memcpy(to, from, bytes);
-    } else if (bytes >= 4) {
-        size_t inner = bytes / 8 * 4;
-        __builtin_memcpy(to, from, 4);
-        __builtin_memcpy(to + inner, from + inner, 4);
-        __builtin_memcpy(to + bytes - 4 - inner, from + bytes - 4 - inner, 4);
-        __builtin_memcpy(to + bytes - 4, from + bytes - 4, 4);
-    } else if (bytes) {
-        to[0] = from[0];
-        to[bytes / 2] = from[bytes / 2];
-        to[bytes - 1] = from[bytes - 1];
-    }
-}
-
 /* Folds a value into a hash. It catches mistakes, not attacks. */
 static inline uint64_t hash_mix(uint64_t hash, uint64_t value)
 {

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-const struct kernel_set *kernels;
-
 const char *call_kind_name(enum call_kind kind)
 {
 #define KIND_NAME(kind, name) name,

@@ -2,8 +2,7 @@
 #ifndef COLL_CALL_H
 #define COLL_CALL_H
 
-#include "base/base.h"
-#include "kernel/kernel.h"
+#include "kernel/copy.h"
 
 #define CALL_KINDS(X)                        \
     X(CALL_BARRIER, "barrier")               \
@@ -95,9 +94,6 @@ static inline void call_copy(const struct call *call, void *to, const void *from
     else
         copy_bytes(to, from, bytes);
 }
-
-/* The set that TUTTI_KERNELS picks. */
-extern const struct kernel_set *kernels;
 
 const char *call_kind_name(enum call_kind kind);
 

@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+enum { LOOKS_AT_ONCE = 128 }; /* of a receive at its lane before it is posted: for a few crossings between cores */
+
 void message_start(tutti_request *request)
 {
     struct team *team = &request->comm->team;
@@ -79,6 +81,24 @@ static ALWAYS_INLINE bool send_at_once(tutti_comm *comm, const void *data, size_
     return is_sent;
 }
 
+static ALWAYS_INLINE bool recv_at_once(tutti_comm *comm, void *buffer, size_t room, int rank, int tag,
+                                       tutti_envelope *envelope)
+{
+    struct team *team = &comm->team;
+    tutti_envelope found = {rank, tag, 0};
+    enum at_once result = AT_ONCE_NOT_YET;
+    int looks = load_relaxed(&wait_is_crowded) ? 1 : LOOKS_AT_ONCE;
+    for (; looks && result == AT_ONCE_NOT_YET && engine_try_lock(); looks--) {
+        result = link_recv_at_once(&team->mailbox, team->members[rank].address.peer, buffer, room, &found);
+        if (result == AT_ONCE_DONE)
+            journal_message(&comm->journal, CALL_RECV, rank, tag, room);
+        engine_unlock();
+    }
+    if (result == AT_ONCE_DONE && envelope)
+        *envelope = found;
+    return result == AT_ONCE_DONE;
+}
+
 static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *comm, void *buffer, size_t count,
                                          tutti_type type, int rank, int tag, tutti_envelope *envelope,
                                          bool is_synchronous, tutti_request **handle)
@@ -93,8 +113,9 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
         (status = check_count(count, type_sizes[type ^ packed], "", &bytes)) ||
         (status = check_buffer(buffer, bytes, kind == REQUEST_SEND ? "send" : "recv")))
         return refuse(status);
-    if (kind == REQUEST_SEND && !packed && !is_synchronous && !group_depth && !comm->relay &&
-        send_at_once(comm, buffer, bytes, rank, tag))
+    if (!packed && !group_depth && !comm->relay &&
+        (kind == REQUEST_SEND ? !is_synchronous && send_at_once(comm, buffer, bytes, rank, tag)
+                              : !handle && rank >= 0 && recv_at_once(comm, buffer, bytes, rank, tag, envelope)))
         return TUTTI_OK;
     message_init(&request, kind, comm, rank, tag, envelope);
     request.transfer.buffer = packed ? packed_start(0) : buffer;

@@ -6,6 +6,7 @@
 #endif
 
 extern const struct kernel_set kernel_avx512, kernel_avx2, kernel_neon, kernel_plain;
+const struct kernel_set *kernels;
 
 const struct kernel_set *kernel_set_at(int index)
 {

@@ -22,10 +22,14 @@ struct kernel_job {
 typedef void kernel_reduce(const struct kernel_job *job);
 
 enum { KERNEL_PREMUL_SUM = TUTTI_OP_COUNT, KERNEL_OP_COUNT };
+enum { KERNEL_LONG_COPY = 2048 };
 
 struct kernel_set {
     const char *name;                                         /* "avx512", "avx2", "neon" or "plain" */
     kernel_reduce *reduce[TUTTI_TYPE_COUNT][KERNEL_OP_COUNT]; /* NULL where the type lacks the operator */
+
+    /* memcpy, of KERNEL_LONG_COPY bytes or more. */
+    void (*copy)(void *to, const void *from, size_t bytes);
 
     /* memcpy, past the cache. */
     void (*copy_streaming)(void *to, const void *from, size_t bytes);
@@ -33,5 +37,8 @@ struct kernel_set {
 
 /* The index-th fastest set that this processor runs, or NULL past the last. */
 const struct kernel_set *kernel_set_at(int index);
+
+/* The set that TUTTI_KERNELS picks. */
+extern const struct kernel_set *kernels;
 
 #endif

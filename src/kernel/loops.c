@@ -188,7 +188,44 @@ EACH_FLOAT(DEFINE_FLOAT)
 
 /* ---- Copy ---- */
 
-enum { LOOKAHEAD = 2048 }; /* about the bytes that pass while one line comes from memory */
+enum { LINE_BYTES = 64, BLOCK_VECTORS = 4, BLOCK_BYTES = BLOCK_VECTORS * VECTOR_BYTES };
+
+/* About the bytes that pass while one line comes from memory, and from another core. */
+enum { LOOKAHEAD = 2048, WRITE_AHEAD = 1024 };
+
+INLINE void copy_block(char *to, const char *from)
+{
+    vector values[BLOCK_VECTORS];
+    UNROLLED
+    for (size_t v = 0; v < BLOCK_VECTORS; v++)
+        values[v] = vector_load(from + v * VECTOR_BYTES);
+    UNROLLED
+    for (size_t v = 0; v < BLOCK_VECTORS; v++)
+        vector_store(to + v * VECTOR_BYTES, values[v]);
+}
+
+/* On x86, memcpy() takes `rep movsb` for such sizes, which at some alignments is three times slower on AMD's chips, and
+ * does not ask early for lines that another core holds. */
+static void copy(void *destination, const void *source, size_t bytes)
+{
+    char *to = destination;
+    const char *from = source;
+    if (VECTOR_BYTES < 32) {
+        memcpy(to, from, bytes);
+        return;
+    }
+    copy_block(to, from);
+    size_t at = BLOCK_BYTES - (uintptr_t)to % LINE_BYTES;
+    for (; at + WRITE_AHEAD + BLOCK_BYTES <= bytes; at += BLOCK_BYTES) {
+        UNROLLED
+        for (size_t line = 0; line < BLOCK_BYTES; line += LINE_BYTES)
+            __builtin_prefetch(to + at + WRITE_AHEAD + line, 1);
+        copy_block(to + at, from + at);
+    }
+    for (; at + BLOCK_BYTES < bytes; at += BLOCK_BYTES)
+        copy_block(to + at, from + at);
+    copy_block(to + bytes - BLOCK_BYTES, from + bytes - BLOCK_BYTES);
+}
 
 static void copy_streaming(void *destination, const void *source, size_t bytes)
 {
@@ -220,5 +257,6 @@ static void copy_streaming(void *destination, const void *source, size_t bytes)
 const struct kernel_set KERNEL_SET = {
     .name = KERNEL_NAME,
     .reduce = {EACH_WIDTH(INTEGER_ROWS) EACH_FLOAT(FLOAT_ROW)},
+    .copy = copy,
     .copy_streaming = copy_streaming,
 };

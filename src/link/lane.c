@@ -1,5 +1,6 @@
 /* A frame starts on a cache line, and is there once its first word holds its position in the lane, so the receiver
  * polls the very line that brings a short message. Positions are salted, or old payload might pass for one. */
+#include "kernel/copy.h"
 #include "link/peer.h"
 
 #include <string.h>
@@ -69,7 +70,7 @@ static enum push lane_push(struct peer *peer, struct frame *frame, const void *p
         return PUSH_FULL;
     uint64_t end = out->position + footprint(bytes);
     if (end - out->published > out->bytes) {
-        out->published = load_acquire(out->consumed); /* pairs with lane_receive() */
+        out->published = load_acquire(out->consumed); /* pairs with lane_pass() */
         if (end - out->published > out->bytes)
             return PUSH_FULL;
     }
@@ -77,7 +78,7 @@ static enum push lane_push(struct peer *peer, struct frame *frame, const void *p
     frame->payload = (uint32_t)bytes;
     copy_bytes(line + payload_offset(bytes), payload, bytes);
     memcpy(line + sizeof frame->position, &frame->payload, sizeof *frame - sizeof frame->position);
-    store_release(stamp_at(out), out->position ^ out->salt); /* pairs with lane_receive() */
+    store_release(stamp_at(out), out->position ^ out->salt); /* pairs with lane_peek() */
     out->position = end;
     bell_ring(&peer->arena->bell);
     if (peer->lanes.in.ring) /* in an exchange, the peer's message has come meanwhile */
@@ -103,27 +104,44 @@ static bool find_lane(struct peer *peer)
     return true;
 }
 
-bool lane_receive(struct peer *peer)
+SHORT_PATH const void *lane_peek(struct peer *peer, struct frame *frame)
 {
     struct lane_end *in = &peer->lanes.in;
     if ((unlikely(!in->ring) && !find_lane(peer)) || load_acquire(stamp_at(in)) != (in->position ^ in->salt) ||
         unlikely(peer->fate == PEER_UNREACHABLE))
-        return false;
+        return NULL;
     const char *line = (const char *)stamp_at(in);
-    struct frame frame;
-    memcpy(&frame, line, sizeof frame);
-    if (footprint(frame.payload) > (size_t)(in->ring + in->bytes - line) || !message_begin(peer, &frame)) {
-        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
-        return false;
-    }
-    message_fill(peer, line + payload_offset(frame.payload), frame.payload);
-    in->position += footprint(frame.payload);
+    memcpy(frame, line, sizeof *frame);
+    if (likely(footprint(frame->payload) <= (size_t)(in->ring + in->bytes - line)))
+        return line + payload_offset(frame->payload);
+    peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+    return NULL;
+}
+
+SHORT_PATH void lane_pass(struct peer *peer, const struct frame *frame)
+{
+    struct lane_end *in = &peer->lanes.in;
+    in->position += footprint(frame->payload);
 
     /* A sender waits only when more than half of the lane is in use. */
     if (in->position - in->published >= in->bytes / 4) {
-        store_release(in->consumed, in->published = in->position);
+        store_release(in->consumed, in->published = in->position); /* pairs with lane_push() */
         bell_ring(&peer->arena->bell);
     }
+}
+
+bool lane_receive(struct peer *peer)
+{
+    struct frame frame;
+    const void *payload = lane_peek(peer, &frame);
+    if (!payload)
+        return false;
+    if (!message_begin(peer, &frame)) {
+        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+        return false;
+    }
+    message_fill(peer, payload, frame.payload);
+    lane_pass(peer, &frame);
     return true;
 }
 

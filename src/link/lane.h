@@ -31,6 +31,10 @@ uint64_t lanes_post(struct peer *peer);
 /* Takes the same from the peer, whose arena is mapped. Tells whether it makes sense. */
 bool lanes_attach(struct peer *peer, uint64_t post);
 
+/* Copies the header of the next frame and returns its payload, or NULL if none has come. It stays until it is passed. */
+const void *lane_peek(struct peer *peer, struct frame *frame);
+void lane_pass(struct peer *peer, const struct frame *frame);
+
 /* Take one frame from the peer, or from each, and tell whether there was any. */
 bool lane_receive(struct peer *peer);
 bool lanes_poll(void);

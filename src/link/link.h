@@ -65,6 +65,12 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive);
 /* Sends a short message if it can go whole and now, which takes no transfer. */
 bool link_send_at_once(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes);
 
+/* Receives the next frame of the peer's lane, if that is the whole of a message that fits `envelope`, and nothing else is
+ * under way. It takes no transfer either. The envelope becomes the message's. */
+enum at_once { AT_ONCE_NOT_YET, AT_ONCE_NEVER, AT_ONCE_DONE };
+enum at_once link_recv_at_once(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,
+                               tutti_envelope *envelope);
+
 /* Moves what can be moved on all links without waiting, and tells whether anything did. */
 bool link_poll(void);
 

@@ -1,5 +1,6 @@
 /* Matching, and the protocol that cuts messages into frames: the same over every link. */
 #include "base/pool.h"
+#include "kernel/copy.h"
 #include "link/peer.h"
 
 #include <limits.h>
@@ -256,6 +257,8 @@ static void fill(struct transfer *receive, const void *data, size_t bytes)
         size_t fitting = min_size(bytes, receive->bytes - receive->moved);
         if (unlikely(receive->packer))
             receive->packer->unpack(receive->packer, packed_offset(receive->buffer) + receive->moved, data, fitting);
+        else if (unlikely(receive->wanted > own_machine.shared_cache_bytes / 4)) /* half, with the sender's buffer */
+            kernels->copy_streaming((char *)receive->buffer + receive->moved, data, fitting);
         else
             copy_bytes((char *)receive->buffer + receive->moved, data, fitting);
     }
@@ -306,6 +309,31 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive)
         exchange_pump(peer);
     if (unlikely(peer->card.process == own_card.process) && envelope.bytes <= peer->link->eager_bytes)
         finish_own(peer, receive);
+}
+
+SHORT_PATH enum at_once link_recv_at_once(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,
+                                          tutti_envelope *envelope)
+{
+    struct frame frame;
+    if (peer->link != &lane_link || messages.pending || mailbox->status != TUTTI_OK ||
+        !list_is_empty(&mailbox->unexpected))
+        return AT_ONCE_NEVER;
+    const void *payload = lane_peek(peer, &frame);
+    if (!payload)
+        return AT_ONCE_NOT_YET;
+    if (frame.kind != FRAME_EAGER || frame.mailbox != mailbox->id || frame.payload != frame.bytes ||
+        frame.bytes > room || frame.signature || frame.credit ||
+        !fits(mailbox, frame.source, frame.tag, envelope->source, envelope->tag))
+        return AT_ONCE_NEVER;
+    copy_bytes(buffer, payload, frame.bytes);
+    *envelope = (tutti_envelope){frame.source, frame.tag, frame.bytes};
+    lane_pass(peer, &frame);
+    mailbox->moves++;
+    peer->exchange.lent += frame.bytes + ENVELOPE_COST;
+    return_credit(peer, frame.bytes);
+    if (unlikely(!list_is_empty(&peer->exchange.in_backlogged)))
+        exchange_pump(peer);
+    return AT_ONCE_DONE;
 }
 
 bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket)
@@ -418,6 +446,9 @@ bool exchange_pump(struct peer *peer)
         }
         struct transfer *first = container_of(exchange->outgoing.next, struct transfer, in_peer);
         packed += first->piece != NULL;
+        /* In a long exchange the two directions take turns, or each side would write the lines just read by the other. */
+        if (moved && first->phase == SEND_MOVING && !list_is_empty(&exchange->incoming) && peer->arena)
+            break;
         if (!(first->phase == RECV_ACCEPTING ? push_accept : push_send)(peer, first))
             break;
         moved = true;

@@ -398,6 +398,12 @@ static void check_copy(size_t bytes)
         (*set)->copy_streaming(to, from, bytes);
         REQUIRE(!memcmp(to, from, bytes) && buffer_guard(to, bytes, false), "%s: wrong copy of %zu bytes\n",
                 (*set)->name, bytes);
+        if (bytes < KERNEL_LONG_COPY)
+            continue;
+        memset(to, GUARD_BYTE, bytes);
+        (*set)->copy(to, from, bytes);
+        REQUIRE(!memcmp(to, from, bytes) && buffer_guard(to, bytes, false), "%s: wrong cached copy of %zu bytes\n",
+                (*set)->name, bytes);
     }
 }
 

@@ -100,6 +100,13 @@ void call_copy_packed(const struct call *call, void *to, const void *from, size_
     abort(); /* no call here is packed */
 }
 
+static void copy_plainly(void *to, const void *from, size_t bytes)
+{
+    memcpy(to, from, bytes);
+}
+
+const struct kernel_set *kernels = &(const struct kernel_set){.copy = copy_plainly};
+
 void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
 {
     REQUIRE(bytes % sizeof(struct symbol) == 0);
