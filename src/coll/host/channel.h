@@ -44,7 +44,7 @@ struct channel {
     struct slot slots[SLOTS];
 };
 
-/* Room to stage more than a slot holds. Calls take its halves in turn. */
+/* Room to stage more than a slot holds. A call takes one half, while the other may still be read. */
 struct lease {
     struct list in_all;
     struct host_team *tenant; /* the last to use it, or NULL */
@@ -84,7 +84,8 @@ struct host_run {
     /* A pipeline's. */
     bool streams;
     size_t chunk;
-    size_t slice; /* of a reduction in two shots, the bytes that each rank reduces; else 0 */
+    size_t slice;       /* of a reduction in two shots, the bytes that each rank reduces; else 0 */
+    size_t chain_chunk; /* if it goes down a chain, unless all lend their buffers; else 0 */
     uint32_t ring;
     uint32_t to_stage, to_take, to_collect;
     uint32_t staged, taken, collected;

@@ -52,8 +52,11 @@ enum step lending_settle(struct team *team)
     }
     run->lending = run->taken_from == host->size ? LENDING_AGREED : LENDING_DECLINED;
     run->taken_from = 0;
-    if (run->lending == LENDING_DECLINED)
+    if (run->lending == LENDING_DECLINED) {
+        if (run->chain_chunk)
+            chain_start(host);
         return STEP_MOVED;
+    }
 
     bool is_mapped = true;
     engine_lock();

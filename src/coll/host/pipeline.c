@@ -6,8 +6,6 @@
 
 enum {
     TWO_SHOTS_FROM = 8 << 10, /* bytes that a rank would have to read from others in one shot */
-    SHORTEST_CHUNK = 8 << 10,
-    LONGEST_CHUNK = 64 << 10,
     CHUNKS_A_STEP = 32,
 };
 static const uint32_t all_chunks = UINT32_MAX;
@@ -65,17 +63,9 @@ static size_t longest_block(const struct host_team *host, const struct blocks *s
     return longest;
 }
 
-static ALWAYS_INLINE void deliver(const struct host_run *run, struct portion to, const char *from)
-{
-    if (unlikely(run->streams))
-        kernels->copy_streaming(to.start, from, to.bytes);
-    else
-        call_copy(run->call, to.start, from, to.bytes);
-}
-
 /* ---- Staging ---- */
 
-static enum step await_ring(struct team *team)
+enum step pipeline_await_ring(struct team *team)
 {
     struct host_team *host = team->host;
     struct host_run *run = &host->run;
@@ -90,6 +80,26 @@ static enum step await_ring(struct team *team)
     }
     run->freed = freed;
     return run->staged - freed < run->ring ? STEP_DONE : STEP_IDLE;
+}
+
+/* The half that was used last is still in the caches, so it serves again if it is known to be free. */
+SHORT_PATH enum step pipeline_lease(struct team *team, char **start)
+{
+    struct host_team *host = team->host;
+    struct host_run *run = &host->run;
+    if (!run->lease && !(run->lease = lease_find(host))) {
+        team->failure = TUTTI_ERR_MEMORY;
+        return STEP_FAILED;
+    }
+    uint64_t *last_used = run->lease->last_used;
+    int half = last_used[1] < last_used[0];
+    if (host->unfinished > last_used[!half])
+        half = !half;
+    else if (host->unfinished <= last_used[half] && host_await_finished(team, last_used[half]) != STEP_DONE)
+        return STEP_IDLE;
+    last_used[half] = host->sequence;
+    *start = run->lease->start + (size_t)half * run->lease->half_bytes;
+    return STEP_DONE;
 }
 
 /* Finds room for this rank's cells: beside the header, in the slot, or in a lease. */
@@ -109,17 +119,11 @@ static ALWAYS_INLINE enum step place_cells(struct team *team)
         own->stride = prefix + longest;
         return STEP_DONE;
     }
-    if (!run->lease && !(run->lease = lease_find(host))) {
-        team->failure = TUTTI_ERR_MEMORY;
-        return STEP_FAILED;
-    }
-    uint64_t *last_used = run->lease->last_used;
-    int half = last_used[1] < last_used[0];
-    if (host->unfinished <= last_used[half] && host_await_finished(team, last_used[half]) != STEP_DONE)
-        return STEP_IDLE;
-    last_used[half] = host->sequence;
+    enum step room = pipeline_lease(team, &own->cells);
+    if (room != STEP_DONE)
+        return room;
     prefix = round_up(prefix, CACHE_LINE);
-    own->cells = run->lease->start + (size_t)half * run->lease->half_bytes + prefix;
+    own->cells += prefix;
     own->stride = prefix + round_up(longest, CACHE_LINE);
     return STEP_DONE;
 }
@@ -156,7 +160,7 @@ static ALWAYS_INLINE enum step stage(struct team *team)
     const struct call *call = run->call;
     uint32_t chunk = run->staged;
     bool opens = chunk == 0 && run->lending == NOT_LENDING;
-    enum step room = opens ? place_cells(team) : chunk - run->freed < run->ring ? STEP_DONE : await_ring(team);
+    enum step room = opens ? place_cells(team) : chunk - run->freed < run->ring ? STEP_DONE : pipeline_await_ring(team);
     if (room != STEP_DONE)
         return room;
 
@@ -248,7 +252,7 @@ static ALWAYS_INLINE enum step take(struct team *team)
         }
         struct portion to = portion_of(run, &call->recv, run->gathers ? rank : 0, chunk);
         if (to.bytes && to.start != from)
-            deliver(run, to, from);
+            deliver(run, to.start, from, to.bytes);
     }
     size_t bytes = reduces && count ? portion_of(run, &call->send, cell, chunk).bytes : 0;
     if (bytes)
@@ -273,7 +277,7 @@ static enum step collect(struct team *team)
             return wait_for(team, rank);
         struct portion to = portion_of(run, &run->call->recv, rank, run->collected);
         if (to.bytes)
-            deliver(run, to, reduced_chunk_of(host, rank, run->collected));
+            deliver(run, to.start, reduced_chunk_of(host, rank, run->collected), to.bytes);
     }
     run->collected_from = 0;
     run->collected++;
@@ -299,6 +303,11 @@ static ALWAYS_INLINE enum step advance(struct team *team)
     return result == STEP_IDLE && stages && is_ahead ? stage(team) : result;
 }
 
+static bool is_chained(const struct host_run *run)
+{
+    return run->chain_chunk && run->lending < LENDING_AGREED;
+}
+
 static bool is_through(const struct host_run *run)
 {
     return run->taken == run->to_take && run->staged == run->to_stage && run->collected == run->to_collect;
@@ -311,6 +320,7 @@ enum step pipeline_step(struct team *team)
         enum step step = run->lending == LENDING_DUE       ? offer(team)
                          : run->lending == LENDING_OFFERED ? lending_settle(team)
                          : is_through(run)                 ? lending_end(team)
+                         : is_chained(run)                 ? chain_advance(team)
                                                            : advance(team);
         if (step == STEP_DONE || (step == STEP_MOVED && run->lending < LENDING_AGREED && is_through(run))) {
             run->lending = NOT_LENDING;
@@ -321,11 +331,6 @@ enum step pipeline_step(struct team *team)
             return step == STEP_IDLE && chunks ? STEP_MOVED : step;
     }
     return STEP_MOVED;
-}
-
-static uint32_t chunks_of(const struct host_run *run, size_t bytes)
-{
-    return bytes <= run->chunk ? 1 : (uint32_t)((bytes + run->chunk - 1) / run->chunk);
 }
 
 /* The cut uses only what all ranks know. */
@@ -366,7 +371,10 @@ void pipeline_start(struct host_team *host)
     run->streams =
         !call->is_packed && call->send.base != call->recv.base && output * writers > own_machine.shared_cache_bytes / 2;
     run->lending = is_exchange && lending_prepare(host) ? LENDING_DUE : NOT_LENDING;
-    if (!run->to_take)
+    run->chain_chunk = call->reducer.op != OP_NONE ? chain_chunk(host, unit) : 0;
+    if (run->chain_chunk && run->lending == NOT_LENDING)
+        chain_start(host);
+    else if (!run->to_take)
         mark_consumed(host, 0, 0);
     if (!run->to_take && !run->to_stage)
         run->to_take = 1; /* of nothing: an exscan on one rank */

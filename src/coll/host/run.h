@@ -4,9 +4,20 @@
 
 #include "coll/host/channel.h"
 
+enum { SHORTEST_CHUNK = 8 << 10, LONGEST_CHUNK = 64 << 10 };
+
 /* For a call that may not fit a slot. Its roles are already assigned. */
 void pipeline_start(struct host_team *host);
 enum step pipeline_step(struct team *team);
+
+/* Wait for half of a lease, and for room in the ring that it holds. */
+enum step pipeline_lease(struct team *team, char **start);
+enum step pipeline_await_ring(struct team *team);
+
+/* The chunk, in whole units, with which a reduction would go down a chain; 0 if it does better without. */
+size_t chain_chunk(const struct host_team *host, size_t unit);
+void chain_start(struct host_team *host);
+enum step chain_advance(struct team *team);
 
 /* Whether this rank can offer its buffers for an exchange. */
 bool lending_prepare(struct host_team *host);
@@ -91,6 +102,19 @@ static inline void note_sources_seen(struct host_team *host)
     bool lacks_own = host->rank < sources->first || host->rank >= sources->end;
     if (sources->end - sources->first + lacks_own == host->size)
         host->unfinished = host->sequence;
+}
+
+static inline uint32_t chunks_of(const struct host_run *run, size_t bytes)
+{
+    return bytes <= run->chunk ? 1 : (uint32_t)((bytes + run->chunk - 1) / run->chunk);
+}
+
+static ALWAYS_INLINE void deliver(const struct host_run *run, char *to, const char *from, size_t bytes)
+{
+    if (unlikely(run->streams))
+        kernels->copy_streaming(to, from, bytes);
+    else
+        call_copy(run->call, to, from, bytes);
 }
 
 static inline void mark_consumed(struct host_team *host, uint32_t chunks, uint32_t of)
