@@ -166,6 +166,16 @@ def test_process_vm_readv_denied(job, build, properties, denied, allowed):
     job(denied, build / "tests/deny_single_copy", *properties, *others, env=SHM_ONLY)
 
 
+@pytest.mark.asan
+@pytest.mark.parametrize("denied, single_copy, refusals", [(False, 1, 0), (True, 1, 2), (True, 0, 0)])
+def test_long_exchanges_try_a_single_copy(job, build, denied, single_copy, refusals):
+    perf = [build / "bin/tutti", "perf", "sendrecv", "-b", "512K", "-e", "512K", "-n", 70]
+    env = SHM_ONLY | {"TUTTI_SINGLE_COPY": single_copy, "TUTTI_DEBUG": "info"}
+    result = job(2, *[build / "tests/deny_single_copy"] * denied, *perf, env=env)
+    assert result.stderr.count("so its messages are copied twice: Operation not permitted") == refusals
+    assert result.stderr.count("copied twice") == refusals
+
+
 @pytest.mark.parametrize("apart, together", [(3, 0), (1, 2)])
 def test_separate_pid_namespaces(job, unshare, properties, apart, together):
     others = [":", "-n", together, *properties] if together else []

@@ -94,7 +94,7 @@ static void check_single_copy(json_t *findings)
         find(findings, FINE, "single copy", "", "ranks may read each other's memory");
     else
         find(findings, FINE, "single copy",
-             "Tutti stages its copies, and is as fast without. For a library that needs it, set the sysctl "
+             "Tutti copies twice instead, which may slow exchanges of long messages. To allow it, set the sysctl "
              "kernel.yama.ptrace_scope to 0, or give the container CAP_SYS_PTRACE.",
              "ranks may not read each other's memory: %s", strerror(error));
 }

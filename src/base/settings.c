@@ -227,6 +227,8 @@ static const struct setting table[] = {
      "Seconds after which a wait for a late rank is logged; 0 logs no stall at all."},
     {"TUTTI_TRACE", FIELD(trace), parse_trace, NULL, "",
      "The file for the ranks' last calls after a failure, or none. By default tutti-UID-PROGRAM.json in TMPDIR."},
+    {"TUTTI_SINGLE_COPY", FIELD(single_copy), parse_switch, NULL, "1",
+     "0 keeps a rank from calling process_vm_readv, for a sandbox that would kill it for that."},
     {"TUTTI_REPRODUCIBLE", FIELD(reproducible), parse_switch, NULL, "0",
      "1 makes reductions across hosts give the same bits as on one host."},
     {"TUTTI_ALGO", FIELD(algorithms), parse_choices, settings_algorithm_names, "auto",

@@ -32,6 +32,7 @@ struct settings {
     int kernels;           /* 0 for the fastest, or an index into settings_kernel_names */
     int device;            /* 0 for any, or 1 + the only vendor that may be used */
     double device_staging; /* MiB */
+    bool single_copy;
     bool reproducible;
     unsigned algorithms; /* a bit for each that is asked for */
     double latency;      /* microseconds; 0 if it is not set */

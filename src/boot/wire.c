@@ -418,6 +418,14 @@ struct in6_addr wire_own_ip(const struct wire *wire)
     return address_from_socket(&own);
 }
 
+pid_t wire_pid(const struct wire *wire)
+{
+    struct ucred other = {0};
+    getsockopt(container_of(wire, struct connection, wire)->socket.fd, SOL_SOCKET, SO_PEERCRED, &other,
+               &(socklen_t){sizeof other});
+    return other.pid;
+}
+
 void wire_send(struct wire *wire, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd)
 {
     struct connection *c = container_of(wire, struct connection, wire);

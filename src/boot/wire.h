@@ -87,6 +87,9 @@ struct wire *wire_connect(const struct wire_call *call, wire_handler *handler, v
 /* This end's address, on the network. */
 struct in6_addr wire_own_ip(const struct wire *wire);
 
+/* The other side of a local wire, or 0 if our PID namespace does not show it. */
+pid_t wire_pid(const struct wire *wire);
+
 /* Sends a message in two parts, with a descriptor unless `fd` is -1. A failure reaches the handler later. */
 void wire_send(struct wire *wire, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd);
 

@@ -8,6 +8,7 @@
 #include "link/fabric.h"
 
 #include "base/wait.h"
+#include "kernel/copy.h"
 #include "link/peer.h"
 
 #include <math.h>

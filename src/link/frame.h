@@ -6,8 +6,8 @@
 
 enum frame_kind {
     FRAME_EAGER,  /* an envelope, and the start of a payload that follows unasked */
-    FRAME_OFFER,  /* an envelope, whose payload waits to be accepted */
-    FRAME_ACCEPT, /* of the offer `token`: send `bytes` of it */
+    FRAME_OFFER,  /* an envelope, whose payload waits to be accepted; in a lane, it may bring a struct origin */
+    FRAME_ACCEPT, /* of the offer `token`: send it from the offset `signature` up to `bytes` */
     FRAME_DATA,   /* more of the payload of `token`, from the offset `bytes` */
     FRAME_CREDIT, /* nothing but its `credit` */
 

@@ -27,6 +27,11 @@ struct mailbox_address {
     uint64_t id;
 };
 
+/* Addresses in a sender's memory: of its payload, and of its name. */
+struct origin {
+    void *buffer, *process;
+};
+
 /* A send or a receive. Between two ranks, those of one tag match in the order in which they were started. */
 struct transfer {
     /* The caller sets these. */
@@ -50,9 +55,11 @@ struct transfer {
     size_t moved, wanted;
     char *piece; /* of a send with a packer: its data up to `packed`, from the last multiple of PIECE_BYTES */
     size_t packed;
+    struct origin origin; /* of a receive that may fetch its payload */
+    double stopwatch;     /* the seconds that a receive has spent copying, if it has one */
     uint32_t token;
     uint8_t phase;
-    bool eager, stand_in;
+    bool eager, stand_in, is_fetchable, has_stopwatch;
 };
 
 enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 };
@@ -65,8 +72,8 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive);
 /* Sends a short message if it can go whole and now, which takes no transfer. */
 bool link_send_at_once(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes);
 
-/* Receives the next frame of the peer's lane, if that is the whole of a message that fits `envelope`, and nothing else is
- * under way. It takes no transfer either. The envelope becomes the message's. */
+/* Receives the next frame of the peer's lane, if that is the whole of a message that fits `envelope`, and nothing else
+ * is under way. It takes no transfer either. The envelope becomes the message's. */
 enum at_once { AT_ONCE_NOT_YET, AT_ONCE_NEVER, AT_ONCE_DONE };
 enum at_once link_recv_at_once(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,
                                tutti_envelope *envelope);

@@ -1,6 +1,7 @@
 /* Matching, and the protocol that cuts messages into frames: the same over every link. */
 #include "base/pool.h"
 #include "kernel/copy.h"
+#include "link/fetch.h"
 #include "link/peer.h"
 
 #include <limits.h>
@@ -13,6 +14,7 @@ enum phase {
     SEND_BORROWED, /* the link has it all, and still uses the buffer */
     RECV_POSTED,
     RECV_OFFERED,   /* a stand-in for an offer */
+    RECV_FETCHABLE, /* in `fetchable` */
     RECV_ACCEPTING, /* in `outgoing` */
     RECV_MOVING,    /* in `incoming` */
     RECV_WHOLE,     /* a stand-in that has all of its payload */
@@ -23,7 +25,9 @@ enum { PIECE_BYTES = 64 << 10, PACKED_A_TURN = 16 };
 
 static struct {
     struct list backlogged; /* peers */
+    struct list fetchable;  /* receives; they wait for the next poll, by when the caller has started its sends too */
     size_t pending;         /* transfers, stand-ins apart */
+    size_t fetchable_sends;
 } messages;
 
 static void mark_backlogged(struct exchange *exchange)
@@ -66,6 +70,7 @@ static void complete(struct transfer *transfer, tutti_status status)
     if (unlikely(transfer->piece))
         pool_give(transfer->piece, min_size(transfer->bytes, PIECE_BYTES));
     messages.pending--;
+    messages.fetchable_sends -= transfer->is_fetchable;
     transfer->mailbox->moves++;
     store_release(&transfer->status, status); /* pairs with the owner's load, after which the transfer may be gone */
     bell_ring(own_bell);
@@ -77,7 +82,7 @@ static void begin(struct transfer *transfer, struct mailbox *mailbox, struct lis
     transfer->phase = phase;
     transfer->moved = transfer->packed = 0;
     transfer->piece = NULL;
-    transfer->stand_in = transfer->eager = false;
+    transfer->stand_in = transfer->eager = transfer->is_fetchable = transfer->has_stopwatch = false;
     store_relaxed(&transfer->status, TUTTI_PENDING);
     list_init(&transfer->in_peer);
     list_append(list, &transfer->in_mailbox);
@@ -90,6 +95,12 @@ static void move_to(struct transfer *transfer, struct list *place, enum phase ph
     if (place)
         list_append(place, &transfer->in_peer);
     transfer->phase = phase;
+}
+
+/* Whether the two buffers of such a message would take half of the shared cache. */
+static bool outgrows_cache(size_t bytes)
+{
+    return bytes > own_machine.shared_cache_bytes / 4;
 }
 
 /* ---- Receiving ---- */
@@ -118,7 +129,14 @@ static struct transfer *find_unexpected(const struct mailbox *mailbox, int sourc
     return NULL;
 }
 
-/* Joins a receive to a message, and tells whether it is now waiting for eager payload. */
+static void accept_soon(struct transfer *receive)
+{
+    struct exchange *exchange = &receive->remote.peer->exchange;
+    move_to(receive, exchange->outgoing.next, RECV_ACCEPTING); /* ahead of any long payload */
+    mark_backlogged(exchange);
+}
+
+/* Joins a receive to a message, and tells whether it is now waiting for eager payload or for an origin. */
 static bool match(struct transfer *receive, struct peer *peer, const struct frame *envelope)
 {
     receive->remote.peer = peer;
@@ -132,7 +150,7 @@ static bool match(struct transfer *receive, struct peer *peer, const struct fram
     if (receive->stand_in) {
         if (!receive->eager)
             move_to(receive, NULL, RECV_OFFERED);
-        return receive->eager;
+        return receive->eager || envelope->payload;
     }
     list_remove(&receive->in_mailbox);
     list_append(&receive->mailbox->moving, &receive->in_mailbox);
@@ -140,11 +158,11 @@ static bool match(struct transfer *receive, struct peer *peer, const struct fram
         complete(receive, TUTTI_ERR_MISMATCH);
         return false;
     }
-    if (!receive->eager) {
-        move_to(receive, peer->exchange.outgoing.next, RECV_ACCEPTING); /* ahead of any long payload */
-        mark_backlogged(&peer->exchange);
-    }
-    return receive->eager;
+    if (!receive->eager && envelope->payload)
+        move_to(receive, &messages.fetchable, RECV_FETCHABLE);
+    else if (!receive->eager)
+        accept_soon(receive);
+    return receive->eager || envelope->payload;
 }
 
 static struct transfer *stand_in_create(struct mailbox *mailbox, struct peer *peer, const struct frame *envelope)
@@ -179,7 +197,9 @@ static bool take_envelope(struct peer *peer, const struct frame *envelope)
 {
     struct exchange *exchange = &peer->exchange;
     bool eager = envelope->kind == FRAME_EAGER;
-    if (envelope->source < 0 || envelope->tag == TUTTI_ANY_TAG || envelope->payload > (eager ? envelope->bytes : 0) ||
+    bool brings_origin = !eager && peer->link == &lane_link && envelope->payload == sizeof(struct origin);
+    if (envelope->source < 0 || envelope->tag == TUTTI_ANY_TAG ||
+        (envelope->payload > (eager ? envelope->bytes : 0) && !brings_origin) ||
         (eager && (envelope->bytes > peer->link->eager_bytes ||
                    (exchange->lent += envelope->bytes + ENVELOPE_COST) > peer->link->credit_bytes)))
         return false;
@@ -188,7 +208,8 @@ static bool take_envelope(struct peer *peer, const struct frame *envelope)
         return_credit(peer, envelope->bytes);
     if (receive && match(receive, peer, envelope)) {
         exchange->filling = receive;
-        settle(receive); /* if it is empty */
+        if (eager)
+            settle(receive); /* if it is empty */
     }
     return true;
 }
@@ -206,9 +227,10 @@ static bool take_accept(struct peer *peer, const struct frame *accept)
     struct transfer *send = find_token(&peer->exchange.offered, accept->token);
     if (!send)
         return true;
-    if (accept->bytes > send->bytes)
+    if (accept->bytes > send->bytes || accept->signature > (send->is_fetchable ? accept->bytes : 0))
         return false;
     send->wanted = accept->bytes;
+    send->moved = accept->signature;
     move_to(send, &peer->exchange.outgoing, SEND_MOVING);
     mark_backlogged(&peer->exchange);
     return true;
@@ -257,7 +279,9 @@ static void fill(struct transfer *receive, const void *data, size_t bytes)
         size_t fitting = min_size(bytes, receive->bytes - receive->moved);
         if (unlikely(receive->packer))
             receive->packer->unpack(receive->packer, packed_offset(receive->buffer) + receive->moved, data, fitting);
-        else if (unlikely(receive->wanted > own_machine.shared_cache_bytes / 4)) /* half, with the sender's buffer */
+        else if (unlikely(receive->has_stopwatch))
+            fetch_time_lane(receive, data, fitting);
+        else if (unlikely(outgrows_cache(receive->wanted)))
             kernels->copy_streaming((char *)receive->buffer + receive->moved, data, fitting);
         else
             copy_bytes((char *)receive->buffer + receive->moved, data, fitting);
@@ -269,8 +293,13 @@ static void fill(struct transfer *receive, const void *data, size_t bytes)
 
 void message_fill(struct peer *peer, const void *data, size_t bytes)
 {
-    if (peer->exchange.filling && bytes)
-        fill(peer->exchange.filling, data, bytes);
+    struct transfer *receive = peer->exchange.filling;
+    if (!receive || !bytes)
+        return;
+    if (likely(receive->phase == RECV_MOVING))
+        fill(receive, data, bytes);
+    else
+        memcpy(&receive->origin, data, sizeof receive->origin);
 }
 
 /* A short message from this very process waits for nobody, so both its ends are complete once it is matched. */
@@ -293,13 +322,15 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive)
     if (!early)
         return;
     struct peer *peer = early->remote.peer;
-    struct frame envelope = {.kind = early->eager ? FRAME_EAGER : FRAME_OFFER,
+    struct frame envelope = {.payload = early->origin.buffer ? sizeof early->origin : 0,
+                             .kind = early->eager ? FRAME_EAGER : FRAME_OFFER,
                              .token = early->token,
                              .tag = early->tag,
                              .bytes = early->sent_bytes,
                              .signature = early->signature,
                              .source = early->rank};
-    if (match(receive, peer, &envelope)) {
+    receive->origin = early->origin;
+    if (match(receive, peer, &envelope) && early->eager) {
         if (peer->exchange.filling == early)
             peer->exchange.filling = receive;
         fill(receive, early->buffer, early->moved);
@@ -367,7 +398,8 @@ static void settle_credit(struct exchange *exchange)
 
 static bool push_accept(struct peer *peer, struct transfer *receive)
 {
-    struct frame accept = {.kind = FRAME_ACCEPT, .token = receive->token, .bytes = receive->wanted};
+    struct frame accept = {
+        .kind = FRAME_ACCEPT, .token = receive->token, .bytes = receive->wanted, .signature = receive->moved};
     if (peer->link->push(peer, &accept, NULL, 0, NULL) == PUSH_FULL)
         return false;
     move_to(receive, &peer->exchange.incoming, RECV_MOVING);
@@ -387,6 +419,20 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
                             min_size(send->packed, send->wanted) - send->moved, NULL);
 }
 
+static bool push_origin(struct peer *peer, struct frame *offer, struct transfer *send)
+{
+    struct origin origin = fetch_origin(send);
+    offer->payload = sizeof origin;
+    if (peer->link->push(peer, offer, &origin, sizeof origin, NULL) == PUSH_FULL)
+        return false;
+    settle_credit(&peer->exchange);
+    send->mailbox->moves++;
+    send->is_fetchable = true;
+    messages.fetchable_sends++;
+    move_to(send, &peer->exchange.offered, SEND_OFFERED);
+    return true;
+}
+
 static bool push_send(struct peer *peer, struct transfer *send)
 {
     struct frame frame = {.kind = FRAME_DATA,
@@ -401,6 +447,9 @@ static bool push_send(struct peer *peer, struct transfer *send)
         send->eager = !send->is_synchronous && send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
         send->wanted = send->eager ? send->bytes : 0;
         frame.kind = send->eager ? FRAME_EAGER : FRAME_OFFER;
+        if (send->bytes > lane_link.eager_bytes && peer->link == &lane_link && !send->packer &&
+            !outgrows_cache(send->bytes))
+            return push_origin(peer, &frame, send);
     }
     size_t left = send->wanted - send->moved;
     enum push push = unlikely(send->packer) && left
@@ -446,7 +495,8 @@ bool exchange_pump(struct peer *peer)
         }
         struct transfer *first = container_of(exchange->outgoing.next, struct transfer, in_peer);
         packed += first->piece != NULL;
-        /* In a long exchange the two directions take turns, or each side would write the lines just read by the other. */
+        /* In a long exchange the two directions take turns, or each side would write the lines just read by the other.
+         */
         if (moved && first->phase == SEND_MOVING && !list_is_empty(&exchange->incoming) && peer->arena)
             break;
         if (!(first->phase == RECV_ACCEPTING ? push_accept : push_send)(peer, first))
@@ -457,9 +507,21 @@ bool exchange_pump(struct peer *peer)
     return moved;
 }
 
+/* A lane's two copies run side by side, which one copy cannot beat unless this process has its own to make. */
+static void fetch_first(void)
+{
+    struct transfer *receive = container_of(messages.fetchable.next, struct transfer, in_peer);
+    if (messages.fetchable_sends)
+        receive->moved = fetch_try(receive);
+    receive->mailbox->moves++;
+    accept_soon(receive);
+}
+
 bool messages_pump(void)
 {
-    bool moved = false;
+    bool moved = !list_is_empty(&messages.fetchable);
+    if (unlikely(moved))
+        fetch_first();
     list_for_each(struct peer, peer, &messages.backlogged, exchange.in_backlogged)
         moved |= exchange_pump(peer);
     return moved;
@@ -540,7 +602,8 @@ void exchange_init(struct exchange *exchange)
 void messages_open(void)
 {
     list_init(&messages.backlogged);
-    messages.pending = 0;
+    list_init(&messages.fetchable);
+    messages.pending = messages.fetchable_sends = 0;
     mailboxes_open();
 }
 

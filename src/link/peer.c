@@ -133,6 +133,7 @@ static bool introduce(struct peer *peer, struct wire *wire, uint64_t connection)
 
 static bool map_arena(struct peer *peer, const struct wire *wire, const struct introduction *theirs)
 {
+    peer->readable_pid = wire_pid(wire);
     if (!peer->arena && !(peer->arena = arena_map(descriptor_is_open(&wire->passed) ? wire->passed.fd : -1)))
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
     else if (!lanes_attach(peer, theirs->lane_post))

@@ -23,6 +23,7 @@ struct peer {
     struct lanes lanes;
     struct arena *arena; /* if it shares memory with us */
     struct heap_view *heap;
+    pid_t readable_pid; /* 0 unless we may be able to read its memory */
     struct stream stream;
 
     struct card card;
