@@ -1,18 +1,30 @@
 /* The simulator. It runs the real builders and executor for all ranks at once, on symbols in place of numbers, over a
- * network that buffers nothing: a send ends only after its receive. Things arrive late and in a random order.
+ * network that buffers nothing: a send ends only after its receive. Things arrive late: one by one in a
+ * random order or, in most trials of many ranks, in bursts of a random length.
  *
  *   schedule_test [--full] [SEED]
  */
 #include "coll/host/host.h"
 #include "coll/schedule/choice.h"
+#include "coll/schedule/layout.h"
 #include "coll/schedule/schedule.h"
 
 #include <limits.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-enum { MANY = 4096, DISORDERED = UINT16_MAX, UNTOUCHED = 0xa5, IN_FLIGHT = 0x5a };
+enum {
+    FEW = 16,
+    MANY = 4096,
+    MOST_OFFERS = 15,
+    LONGEST_BURST = 1024,
+    DISORDERED = UINT16_MAX,
+    UNTOUCHED = 0xa5,
+    IN_FLIGHT = 0x5a
+};
 
 /* What went into an element. */
 struct symbol {
@@ -28,8 +40,14 @@ struct rank {
     struct symbol *memory[2];
     size_t *arrays;
     const struct call *host_call;
-    bool host_done, awake, ended;
+    bool host_done, ended;
     enum step result;
+};
+
+/* One rank's sends or receives of one tag that nothing has matched, the oldest first. */
+struct offers {
+    int16_t count, ranks[MOST_OFFERS];
+    struct transfer *transfers[MOST_OFFERS];
 };
 
 enum need { NEED_AVERAGE, NEED_RANK_ORDER, NEED_ONE_PASS, NEEDS };
@@ -43,6 +61,9 @@ static struct trial {
     int root;
     size_t count;
     struct choice choice;
+    bool has_bursts;
+    bool minds_switches;
+    int crossings[SWITCH_LEVELS]; /* pairs of a sender and a receiver under different switches */
 } trial;
 
 static struct {
@@ -52,8 +73,11 @@ static struct {
     int next_on_host[MANY], first_on_host[MANY];
     uint64_t weights[MANY + 1]; /* sums of the ranks' hashes */
     struct rank ranks[MANY];
-    int awake[MANY], awake_count;
-    bool talked[MANY][MANY];
+    struct offers offers[MAX_WINDOW][MANY][2]; /* receives, and sends */
+    int switches[SWITCH_LEVELS];
+    struct list ready, turns[MANY];
+    struct layout common_layout;
+    uint64_t talked[MANY][MANY / 64];
 } world;
 
 static uint64_t random_state;
@@ -76,14 +100,17 @@ static uint64_t hash(uint64_t a, uint64_t b)
 
 static int draw(int bound)
 {
-    return (int)(hash(random_state++, 0) % bound);
+    return (int)((hash(random_state++, 0) >> 32) * bound >> 32);
 }
 
-static void wake(int rank)
+/* The next turn goes to the rank that was last given data, so that a ring is swept the way it flows. */
+static void wake(int rank, bool is_next)
 {
-    if (!world.ranks[rank].awake && !world.ranks[rank].ended)
-        world.awake[world.awake_count++] = rank;
-    world.ranks[rank].awake = true;
+    struct list *turn = &world.turns[rank];
+    if (!is_next && !list_is_empty(turn))
+        return;
+    list_remove(turn);
+    list_append(is_next ? world.ready.next : &world.ready, turn);
 }
 
 /* ---- Stand-ins: arithmetic ---- */
@@ -129,12 +156,6 @@ void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
 
 /* ---- Stand-ins: the network ---- */
 
-/* A message to deliver or, with no receive, a send to acknowledge. */
-static struct event {
-    struct transfer *send, *receive;
-} events[MANY * MAX_WINDOW * 64];
-static int event_count;
-
 void engine_lock(void)
 {
 }
@@ -156,50 +177,105 @@ static size_t checksum(const struct transfer *transfer)
     return sum;
 }
 
-/* Neither buffer may change while the link has it. */
-static void offer(struct mailbox *own, struct transfer *transfer, bool sends)
+/* A message to deliver or, with no receive, a send to acknowledge. */
+static struct event {
+    struct transfer *send, *receive;
+} events[MANY * MAX_WINDOW * MOST_OFFERS];
+static int event_count;
+
+static void acknowledge(struct transfer *send)
 {
-    struct mailbox *receiver = sends ? &world.ranks[transfer->rank].team.mailbox : own;
-    REQUIRE(transfer->tag < TUTTI_ANY_TAG && transfer->rank != own->rank);
-    transfer->status = TUTTI_PENDING;
-    transfer->mailbox = own;
+    REQUIRE(send->moved == checksum(send));
+    store_relaxed(&send->status, TUTTI_OK);
+}
+
+static void deliver(const struct transfer *send, struct transfer *receive)
+{
+    bool is_alike = receive->signature == send->signature;
+    REQUIRE(receive->moved == checksum(receive) && (!is_alike || receive->bytes == send->bytes));
+    for (size_t i = 0; is_alike && i < send->bytes / sizeof(struct symbol); i++)
+        ((struct symbol *)receive->buffer)[i] = ((const struct symbol *)send->buffer)[i];
+    store_relaxed(&receive->status, is_alike ? TUTTI_OK : TUTTI_ERR_MISMATCH);
+}
+
+/* Removes the oldest of those for that rank. NULL if there is none. */
+static struct transfer *take_offer(struct offers *offers, int rank)
+{
+    int place = 0;
+    while (place < offers->count && offers->ranks[place] != rank)
+        place++;
+    if (place == offers->count)
+        return NULL;
+    struct transfer *transfer = offers->transfers[place];
+    for (offers->count--; place < offers->count; place++) {
+        offers->ranks[place] = offers->ranks[place + 1];
+        offers->transfers[place] = offers->transfers[place + 1];
+    }
+    return transfer;
+}
+
+/* Neither buffer may change while the link has it. An offer waits with its own rank, which has few at a time. */
+static void offer(int own, struct transfer *transfer, bool sends)
+{
+    int lane = TUTTI_ANY_TAG - 1 - transfer->tag, peer = transfer->rank;
+    REQUIRE(lane >= 0 && lane < MAX_WINDOW && peer != own && peer >= 0 && peer < world.size);
+    store_relaxed(&transfer->status, TUTTI_PENDING);
     transfer->moved = checksum(transfer);
-    list_for_each(struct transfer, other, sends ? &receiver->posted : &receiver->unexpected, in_mailbox)
-        if (other->mailbox->rank == transfer->rank && other->rank == own->rank && other->tag == transfer->tag) {
-            list_remove(&other->in_mailbox);
-            events[event_count++] = sends ? (struct event){transfer, other} : (struct event){other, transfer};
-            return;
-        }
-    list_append(sends ? &receiver->unexpected : &receiver->posted, &transfer->in_mailbox);
+    transfer->mailbox = &world.ranks[own].team.mailbox;
+    struct transfer *other = take_offer(&world.offers[lane][peer][!sends], own);
+    if (other) {
+        events[event_count++] = sends ? (struct event){transfer, other} : (struct event){other, transfer};
+        return;
+    }
+    struct offers *offers = &world.offers[lane][own][sends];
+    REQUIRE(offers->count < MOST_OFFERS);
+    offers->ranks[offers->count] = (int16_t)peer;
+    offers->transfers[offers->count++] = transfer;
+}
+
+static void note_talk(int from, int to)
+{
+    uint64_t *word = &world.talked[from][to / 64], bit = (uint64_t)1 << to % 64;
+    for (int level = 0; !(*word & bit) && level < SWITCH_LEVELS; level++)
+        trial.crossings[level] += world.members[from].switches[level] != world.members[to].switches[level];
+    *word |= bit;
 }
 
 void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send)
 {
     REQUIRE(to.id == (uint64_t)send->rank);
-    world.talked[from->rank][send->rank] = true;
-    offer(from, send, true);
+    offer(from->rank, send, true);
+    if (trial.minds_switches)
+        note_talk(from->rank, send->rank);
 }
 
 void link_recv(struct mailbox *mailbox, struct transfer *receive)
 {
-    if (receive->bytes)
-        memset(receive->buffer, IN_FLIGHT, receive->bytes);
-    offer(mailbox, receive, false);
+    for (size_t i = 0; i < receive->bytes / sizeof(struct symbol); i++)
+        memset((struct symbol *)receive->buffer + i, IN_FLIGHT, sizeof(struct symbol));
+    offer(mailbox->rank, receive, false);
 }
 
-static void deliver_one(void)
+static void take_event(struct event *event)
 {
-    struct event *event = &events[draw(event_count)];
-    struct transfer *send = event->send, *ending = event->receive ? event->receive : send;
-    REQUIRE(ending->moved == checksum(ending));
-    ending->status = ending->signature == send->signature ? TUTTI_OK : TUTTI_ERR_MISMATCH;
-    if (ending != send && ending->status == TUTTI_OK) {
-        REQUIRE(ending->bytes == send->bytes);
-        if (send->bytes)
-            memcpy(ending->buffer, send->buffer, send->bytes);
+    if (event->receive) {
+        deliver(event->send, event->receive);
+        wake(event->receive->mailbox->rank, true);
+        event->receive = NULL;
+    } else {
+        acknowledge(event->send);
+        wake(event->send->mailbox->rank, false);
+        *event = events[--event_count];
     }
-    wake(ending->mailbox->rank);
-    *event = ending == send ? events[--event_count] : (struct event){send, NULL};
+}
+
+/* Ends any one transfer, or a burst of the newest, which spares many ranks a turn for each. */
+static void take_events(void)
+{
+    if (!trial.has_bursts)
+        take_event(&events[draw(event_count)]);
+    for (int left = trial.has_bursts ? 1 + draw(LONGEST_BURST) : 0; left && event_count; left--)
+        take_event(&events[event_count - 1]);
 }
 
 /* ---- Stand-ins: hosts, on which nothing happens until all ranks are there ---- */
@@ -242,7 +318,7 @@ void host_start(struct team *team, const struct call *call, uint64_t signature)
     run_host_call(calls, count);
     for (int rank = first; rank >= 0; rank = world.next_on_host[rank]) {
         world.ranks[rank].host_done = true;
-        wake(rank);
+        wake(rank, false);
     }
 }
 
@@ -269,13 +345,48 @@ struct choice __wrap_choice_best(const struct problem *problem, const struct set
     return trial.method ? trial.choice : __real_choice_best(problem, with);
 }
 
+/* Ranks that are each a host all have one layout, whose sorting would take longer than most trials. */
+bool __real_layout_init(struct layout *layout, const struct team *team);
+bool __wrap_layout_init(struct layout *layout, const struct team *team);
+void __real_layout_free(struct layout *layout);
+void __wrap_layout_free(struct layout *layout);
+
+bool __wrap_layout_init(struct layout *layout, const struct team *team)
+{
+    if (world.hosts < world.size)
+        return __real_layout_init(layout, team);
+    REQUIRE(world.common_layout.hosts || __real_layout_init(&world.common_layout, team));
+    *layout = world.common_layout;
+    return true;
+}
+
+void __wrap_layout_free(struct layout *layout)
+{
+    if (layout->hosts != world.common_layout.hosts)
+        __real_layout_free(layout);
+}
+
 /* ---- Calls and their results ---- */
+
+static int count_switches(int level)
+{
+    int count = 0;
+    for (int rank = 0; rank < world.size; rank++) {
+        int first = 0;
+        while (world.members[first].switches[level] != world.members[rank].switches[level])
+            first++;
+        count += first == rank;
+    }
+    return count;
+}
 
 /* Each host gets a rank and the rest fall anywhere, so hosts are uneven and their ranks scattered. */
 static void make_world(int size, int hosts)
 {
     int numbers[MANY], counts[MANY] = {0}, levels = draw(SWITCH_LEVELS + 1), last[MANY], even = draw(2) ? size : hosts;
     uint64_t cabling = draw(1 << 30);
+    __real_layout_free(&world.common_layout);
+    world.common_layout = (struct layout){0};
     world.size = size;
     world.hosts = 0;
     for (int rank = 0; rank < size; rank++) {
@@ -298,6 +409,8 @@ static void make_world(int size, int hosts)
             world.members[rank].switches[level] = path = hash(path, hash(cabling + level, *number) % 3) | 1;
         world.weights[rank + 1] = world.weights[rank] + (hash(rank, 1) | 1);
     }
+    for (int level = 0; level < SWITCH_LEVELS; level++)
+        world.switches[level] = count_switches(level);
     world.spread = (struct spread){size, hosts, size, 0};
     for (int host = 0; host < hosts; host++) {
         world.spread.fewest = (int)min_size(world.spread.fewest, counts[host]);
@@ -371,8 +484,10 @@ static void prepare(int number)
     struct rank *rank = &world.ranks[number];
     *rank = (struct rank){{number, world.size, world.hosts, .members = world.members, .mailbox.rank = number},
                           .call = describe_call()};
-    list_init(&rank->team.mailbox.posted);
-    list_init(&rank->team.mailbox.unexpected);
+    for (int lane = 0; lane < MAX_WINDOW; lane++)
+        world.offers[lane][number][0].count = world.offers[lane][number][1].count = 0;
+    list_init(&world.turns[number]);
+    memset(world.talked[number], 0, sizeof *world.talked);
     rank->arrays = malloc(trial.varied ? world.size * sizeof(size_t[4]) : 1);
     struct blocks *send = &rank->call.send, *recv = &rank->call.recv;
     for (int sends = 0; sends < 2; sends++) {
@@ -430,40 +545,31 @@ static void check_output(int rank)
     }
 }
 
+static bool minds_switches(const struct method *method)
+{
+    return method && method->keeps == ORDER_ANY &&
+           (method->algorithm == ALGORITHM_RING || method->algorithm == ALGORITHM_TREE ||
+            method->algorithm == ALGORITHM_BINOMIAL || method->algorithm == ALGORITHM_PIPELINE);
+}
+
 /* Joining g switches takes g links in a ring, and g - 1 in a chain or in each direction of a tree. */
 static void check_crossings(void)
 {
     const struct method *method = trial.choice.method;
     bool is_ring = method->algorithm == ALGORITHM_RING;
-    if (method->keeps != ORDER_ANY ||
-        (!is_ring && method->algorithm != ALGORITHM_TREE && method->algorithm != ALGORITHM_BINOMIAL &&
-         method->algorithm != ALGORITHM_PIPELINE))
-        return;
-    for (int level = 0; level < SWITCH_LEVELS; level++) {
-        int switches = 0, crossings = 0;
-        for (int a = 0; a < world.size; a++) {
-            bool is_new = true;
-            for (int b = 0; b < world.size; b++) {
-                bool apart = world.members[a].switches[level] != world.members[b].switches[level];
-                is_new &= apart || b >= a;
-                crossings += apart && world.talked[a][b];
-            }
-            switches += is_new;
-        }
-        int ways = (trial.kind == CALL_ALLREDUCE || trial.kind == CALL_BARRIER ? 2 : 1) * (method->builders[1] ? 2 : 1);
-        REQUIRE(crossings <= (int)max_size(1, trial.choice.carriers) * ways * (switches - !is_ring));
-    }
+    int ways = (trial.kind == CALL_ALLREDUCE || trial.kind == CALL_BARRIER ? 2 : 1) * (method->builders[1] ? 2 : 1);
+    for (int level = 0; level < SWITCH_LEVELS; level++)
+        REQUIRE(trial.crossings[level] <=
+                (int)max_size(1, trial.choice.carriers) * ways * (world.switches[level] - !is_ring));
 }
 
 static void run_until_stuck(void)
 {
-    while (world.awake_count || event_count) {
-        if (!world.awake_count) {
-            deliver_one();
-            continue;
-        }
-        struct rank *rank = &world.ranks[world.awake[--world.awake_count]];
-        rank->awake = false;
+    while (!list_is_empty(&world.ready) || event_count) {
+        if (list_is_empty(&world.ready))
+            take_events();
+        struct rank *rank = &world.ranks[world.ready.next - world.turns];
+        list_remove(world.ready.next);
         while (!rank->ended && (rank->result = schedule_step(&rank->team)) != STEP_IDLE)
             rank->ended = rank->result != STEP_MOVED;
     }
@@ -485,23 +591,22 @@ static int spoil_a_size(int *peer)
 static void run_trial(void)
 {
     int late = draw(world.size), peer = -1, victim = -1;
-    for (int rank = 0; rank < world.size; rank++) {
+    trial.minds_switches = minds_switches(trial.method);
+    for (int rank = 0; rank < world.size; rank++)
         prepare(rank);
-        memset(world.talked[rank], 0, world.size);
-    }
     if (trial.varied && trial.kind >= CALL_GATHER && world.size > 1 && trial.seed % 4 == 0)
         victim = spoil_a_size(&peer);
     for (int rank = 0; rank < world.size; rank++) {
         REQUIRE(schedule_start(&world.ranks[rank].team, &world.ranks[rank].call, trial.seed) == TUTTI_OK);
         if (rank != late)
-            wake(rank);
+            wake(rank, true);
     }
     world.ranks[late].ended = true;
     run_until_stuck();
-    world.ranks[late].ended = world.ranks[late].awake = false;
+    world.ranks[late].ended = false;
     for (int rank = 0; rank < world.size && (trial.kind == CALL_BARRIER || trial.kind == CALL_ALLREDUCE); rank++)
         REQUIRE(!world.ranks[rank].ended);
-    wake(late);
+    wake(late, true);
     run_until_stuck();
 
     if (victim >= 0) {
@@ -514,7 +619,7 @@ static void run_trial(void)
             check_input(rank);
             check_output(rank);
         }
-        if (trial.method)
+        if (trial.minds_switches)
             check_crossings();
     }
     for (struct rank *rank = world.ranks; rank < world.ranks + world.size; rank++) {
@@ -526,7 +631,15 @@ static void run_trial(void)
     }
 }
 
-/* Draws the rest of a trial, and runs it if the method applies. Among many ranks, it keeps to one segment. */
+/* All segments run the same plan or two, so more ranks get fewer segments. */
+static int draw_segments(const struct method *method)
+{
+    if (world.size == MANY)
+        return method && method->builders[1] ? 2 : 1;
+    return 1 + draw(2) * draw((int)min_size(10, 400 / world.size));
+}
+
+/* Draws the rest of a trial, and runs it if the method applies. */
 static bool try_method(const struct method *method, enum call_kind kind, enum need need, bool varied)
 {
     static size_t arrays[2 * MANY];
@@ -540,7 +653,8 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
     trial.choice = method ? choice_with(method, &problem, &settings) : (struct choice){.blocks = 1};
     if (method && !trial.choice.method)
         return false;
-    int piece = world.size == MANY ? 1 : 1 + draw(2), segments = world.size == MANY ? 1 : 1 + draw(2) * draw(10);
+    int piece = world.size == MANY ? 1 : 1 + draw(2), segments = draw_segments(method);
+    trial.has_bursts = world.size == MANY ? world.hosts == MANY || !trial.choice.carriers : draw(world.size) >= FEW;
     int full = piece * segments * (kind_has_blocks(kind) ? 1 : trial.choice.blocks);
     trial.choice.piece = piece * sizeof(struct symbol);
     trial.choice.window = 1 << draw(floor_log2(MAX_WINDOW) + 1);
@@ -569,17 +683,29 @@ static int try_all(int sample)
     return tried;
 }
 
-/* A trial among so many takes seconds, so each schedule gets one. */
-static int try_each_schedule(bool allreduce_only)
+/* A trial among so many takes seconds, so each method gets one of each of those kinds. Where ranks share hosts it is
+ * the one that takes the hierarchical form. */
+static int try_each_schedule(unsigned kinds)
 {
     int tried = 0;
     for (const struct method *method = methods; method->title; method++)
         for (enum call_kind kind = 0; kind < CALL_SEND; kind++)
-            if (!allreduce_only)
-                tried += try_kind(method, kind, 1, 1);
-            else if (kind == CALL_ALLREDUCE)
-                tried += try_method(method, kind, NEED_AVERAGE, false);
+            if (kind_is(kind, kinds))
+                tried += world.hosts < world.size ? try_method(method, kind, NEED_AVERAGE, false)
+                                                  : try_kind(method, kind, 1, 1);
     return tried;
+}
+
+/* The plans of the most ranks take gigabytes. Huge pages that the heap keeps spare each trial a million faults. */
+static void prepare_heap(void)
+{
+    size_t bytes = (size_t)8 << 30, page = 2 << 20;
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, -1);
+    void *heap = aligned_alloc(page, bytes);
+    if (heap)
+        madvise(heap, bytes, MADV_HUGEPAGE);
+    free(heap);
 }
 
 int main(int argc, char **argv)
@@ -588,6 +714,9 @@ int main(int argc, char **argv)
     random_state = hash(argc > 1 + full ? strtoull(argv[1 + full], NULL, 0) : 1, 0);
     settings.latency = 25;
     settings.bandwidth = 10;
+    if (full)
+        prepare_heap();
+    list_init(&world.ready);
     int tried = 0;
     for (int size = 1; size <= 130; size++) {
         int sample = full || size <= 12 ? 1 : size / 2;
@@ -601,11 +730,11 @@ int main(int argc, char **argv)
     if (!full)
         return 0; /* more ranks take a minute here, and no other path */
 #endif
-    make_world(MANY, 100 + draw(100));
-    tried = try_each_schedule(!full);
+    make_world(MANY, full ? 128 : 100 + draw(100)); /* halving-doubling serves some kinds only on a power of two */
+    tried = try_each_schedule(full ? ~(SCANS | KIND(ALLTOALL)) : KIND(ALLREDUCE)); /* those two ignore hosts */
     if (full) {
         make_world(MANY, MANY);
-        tried += try_each_schedule(false);
+        tried += try_each_schedule(~KIND(BARRIER)); /* which has the plan of an allreduce */
     }
     printf("%d schedules of %d ranks\n", tried, MANY);
     return 0;
