@@ -395,6 +395,7 @@ void port_reset(struct port *port)
 {
     if (!port->is_open)
         return;
+    log_line(LOG_TRACE, "%s is closed, to end all that is under way on it", port->adapter.name);
     list_for_each(struct pair, pair, &port->pairs, in_port) {
         list_for_each(struct operation, send, &pair->waiting, in_port)
             operation_give(send);

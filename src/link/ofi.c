@@ -121,7 +121,8 @@ static bool open_queue(struct port *port, struct endpoint *own)
                                .format = FI_CQ_FORMAT_MSG,
                                .wait_obj = FI_WAIT_FD};
     port->fd = -1;
-    if (fi_cq_open(own->domain, &queue, &own->cq, NULL) == 0) {
+    bool can_sleep = strcmp(port->provider, "net") != 0; /* its fi_trywait() leaves the descriptor readable */
+    if (can_sleep && fi_cq_open(own->domain, &queue, &own->cq, NULL) == 0) {
         fi_control(&own->cq->fid, FI_GETWAIT, &port->fd);
         return true;
     }

@@ -168,6 +168,8 @@ static void call(struct timer *timer)
     }
     pair->called = frame_precedes(pair->called, pair->heard) ? pair->heard : pair->called + 1;
     pair->nonce = random_word();
+    log_line(LOG_TRACE, "%s calls %s of host %s, pid %d, in round %u", pair->rail.interface, pair->rail.far_end,
+             pair->rail.peer->card.host, pair->rail.peer->card.pid, pair->called);
     struct frame frame = {.tag = PAIRING_CALL,
                           .source = pair->index,
                           .token = pair->called,

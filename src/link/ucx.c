@@ -100,7 +100,10 @@ static void configure(ucp_config_t *config, const struct adapter *adapter)
     ucx.ucp_config_modify(config, "SELF_DEVICES", "");
     if (adapter->gid_index >= 0)
         set_for_transport(config, "IB_GID_INDEX", index);
-    if (!adapter->is_rdma) {
+    if (adapter->is_rdma) {
+        /* Rails have their own probes. UCX's add a UD lane, on which 1.13 aborts if it is closed while it connects. */
+        ucx.ucp_config_modify(config, "KEEPALIVE_INTERVAL", "inf");
+    } else {
         set_for_transport(config, "TCP_CONN_NB", "y");  /* or a call over a cut link would block for minutes */
         set_for_transport(config, "TCP_MAX_POLL", "1"); /* 1.13 aborts if one event closes the socket of the next */
     }
