@@ -64,10 +64,18 @@ static double wake_time(struct waiter *waiter, enum progress progress, double de
     return fmin(deadline, clock_now() + (waiter->nap ? fmin(waiter->nap, longest_sleep) : longest_sleep));
 }
 
+/* A rank that waits long asks its peers what they are in. To spin after each answer would take 1% of a core. */
+static bool expects_answers(void)
+{
+    static const double answer_seconds = 0.05;
+    return clock_now() < link_notified_at + answer_seconds;
+}
+
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline)
 {
     if (progress == PROGRESS_MADE) {
-        waiter_reset(waiter);
+        if (!waiter->ticket || !expects_answers())
+            waiter_reset(waiter);
     } else if (!waiter->ticket) {
         waiter_pause(waiter, deadline);
     } else {

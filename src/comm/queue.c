@@ -199,8 +199,10 @@ void queue_drain(tutti_comm *comm)
         engine_lock();
         drained = queue_drive(comm, false) != PROGRESS_CONTENDED;
         engine_unlock();
-        engine_pause(&waiter, drained ? PROGRESS_MADE : PROGRESS_CONTENDED, INFINITY);
+        if (!drained)
+            engine_pause(&waiter, PROGRESS_CONTENDED, INFINITY);
     }
+    waiter_reset(&waiter);
 }
 
 bool queues_are_empty(void)
