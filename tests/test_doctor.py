@@ -242,6 +242,13 @@ def test_each_transport_that_can_be_had(build, run, examine):
     ]
 
 
+def test_each_fabric_is_tried_between_hosts(examine):
+    with Bed(2) as bed:
+        bed.show_interfaces()
+        text = examine(bed, {"TUTTI_TRANSPORTS": "ofi,ucx"})
+    assert re.findall(rf"^ok +transport +(\w+) has {FIGURES} between hosts", text, re.M) == ["ofi", "ucx"]
+
+
 def test_a_transport_that_crashes_is_named(build, start):
     def kill_players():
         doctor = start(build / "bin/tutti", "doctor", env=NO_FABRIC)

@@ -87,13 +87,21 @@ def test_registration_is_kept_and_abort_lets_go_of_buffers(start, member, fabric
             assert "has failed" not in log
 
 
-@on("ucx")
-@pytest.mark.parametrize("scenario", ["signals_untouched", pytest.param("idle", marks=slow)])
-def test_manners(start, scenarios, fabric, scenario):
+def assert_silent(start, *command, env):
     with Bed(2) as bed:
-        for rank in bed.start_ranks(start, scenarios, scenario, env=QUICK | fabric):
+        for rank in bed.start_ranks(start, *command, env=QUICK | env):
             result = rank.finish()
             assert result.stdout + result.stderr == ""
+
+
+@on("ucx")
+def test_signals_stay_the_program_s(start, scenarios, fabric):
+    assert_silent(start, scenarios, "signals_untouched", env=fabric)
+
+
+@on(full=["tcp", "tcp;ofi_rxm", "ucx", "newer-ucx"])
+def test_waiting_takes_under_one_percent_of_a_core(start, scenarios, fabric):
+    assert_silent(start, scenarios, "idle", env=fabric)
 
 
 @on("tcp")
@@ -221,15 +229,25 @@ def test_settings_choose_the_ports(run, build):
     with Bed(1) as bed:
         pretend_rdma(bed, 0)
 
-        def note(**env):
+        def info(**env):
             env |= {"TUTTI_TRANSPORTS": "tcp,ucx"}
-            facts = json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json", env=env).stdout)
+            return json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json", env=env).stdout)
+
+        def note(**env):
+            facts = info(**env)
             assert facts["components"]["ofi"] == {"value": "off", "note": "TUTTI_TRANSPORTS leaves it out"}
             return facts["components"]["ucx"]["note"]
 
         def tried(**env):
             return re.findall(r"(mlx5_\d+:\d): ", note(**env))
 
+        topology = info(NCCL_IB_HCA="^mlx5_10:2")["topology"]
+        assert {name: fact["note"] for name, fact in topology.items() if name.startswith("RDMA")} == {
+            "RDMA port mlx5_0:1": "",
+            "RDMA port mlx5_1:1": "not offered: it is not active",
+            "RDMA port mlx5_10:1": "",
+            "RDMA port mlx5_10:2": "not offered: it is left out",
+        }
         assert tried(MCCL_IB_GID_INDEX=3) == ["mlx5_0:1", "mlx5_10:1", "mlx5_10:2"]
         assert tried(NCCL_IB_HCA="mlx5_0:1,mlx5_1:2") == ["mlx5_0:1", "mlx5_10:2"]
         assert tried(TUTTI_IB_HCA=" ^=MLX5_0, mlx5_1, mlx5_10:1\r\n") == ["mlx5_10:2"]

@@ -166,9 +166,11 @@ static bool open_port(struct port *port)
     struct endpoint *own = port->state = calloc(1, sizeof *own);
     if (!own)
         return succeeds("calloc", -FI_ENOMEM);
-    if (!port->reads_payloads && !choose_offer(port, FI_TAGGED))
-        return false;
-    port->reads_payloads = strstr(port->provider, "ofi_rxm");
+    if (!port->reads_payloads) { /* which a port that is opened again may know already */
+        if (!choose_offer(port, FI_TAGGED))
+            return false;
+        port->reads_payloads = strstr(port->provider, "ofi_rxm");
+    }
     if (port->reads_payloads && !choose_offer(port, FI_TAGGED | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ))
         return false;
     port->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;

@@ -45,17 +45,17 @@ struct registration {
 
 struct port {
     struct adapter adapter;
-    bool is_open;
     uint64_t tag; /* random, and new at each opening: only those who are told it can send here */
+    bool is_open;
 
     /* The driver sets these when it opens. */
+    bool must_register;  /* every buffer */
+    bool reads_payloads; /* only slots are sent as messages */
+    int fd;              /* readable when there is news, if armed; -1 if there is none */
     void *state;
     char provider[48]; /* two ports can talk only if it is the same */
     const void *address;
     size_t address_bytes;
-    int fd;              /* readable when there is news, if armed; -1 if there is none */
-    bool must_register;  /* every buffer */
-    bool reads_payloads; /* only slots are sent as messages */
 
     struct list unposted, posted, ended; /* operations; the first are receives for which there was no room yet */
     struct list spare;                   /* slots that are not in use */
