@@ -83,6 +83,7 @@ struct host_run {
 
     /* A pipeline's. */
     bool streams;
+    bool swaps; /* two ranks exchange their cells after each lap of the ring */
     size_t chunk;
     size_t slice;       /* of a reduction in two shots, the bytes that each rank reduces; else 0 */
     size_t chain_chunk; /* if it goes down a chain, unless all lend their buffers; else 0 */

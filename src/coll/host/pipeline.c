@@ -41,9 +41,13 @@ static char *cell_of(const struct host_team *host, int rank, int cell)
     return host->neighbours[rank].cells + (size_t)cell * host->neighbours[rank].stride;
 }
 
+/* Lines that a rank has just read are cheaper for it to write than those that the other has, hence the swap. */
 static char *chunk_of(const struct host_team *host, int rank, int cell, uint32_t chunk)
 {
-    return cell_of(host, rank, cell) + (chunk & (host->run.ring - 1)) * host->run.chunk;
+    const struct host_run *run = &host->run;
+    bool is_swapped = run->swaps && (chunk & run->ring);
+    char *start = is_swapped ? cell_of(host, !rank, run->deals ? rank : 0) : cell_of(host, rank, cell);
+    return start + (chunk & (run->ring - 1)) * run->chunk;
 }
 
 /* A reduced slice replaces one of its inputs, whose lines the reducer has just pulled into its cache. They then cross
@@ -69,8 +73,8 @@ enum step pipeline_await_ring(struct team *team)
 {
     struct host_team *host = team->host;
     struct host_run *run = &host->run;
-    uint32_t freed = run->to_collect ? run->collected : run->staged;
-    for (int rank = run->readers.first; rank < run->readers.end; rank++) {
+    uint32_t freed = run->swaps ? run->taken : run->to_collect ? run->collected : run->staged;
+    for (int rank = run->readers.first; !run->swaps && rank < run->readers.end; rank++) {
         if (rank == host->rank)
             continue;
         int64_t theirs = (int64_t)(load_acquire(&host->neighbours[rank].channel->consumed) - (host->sequence << 32));
@@ -352,13 +356,14 @@ void pipeline_start(struct host_team *host)
     size_t known = call_has_private_sizes(call) ? SIZE_MAX : max_size(sent, received);
     size_t cell = (host->half_bytes / (run->deals ? ranks : 1) - (prefix_bytes(call) ? CACHE_LINE : 0)) & -CACHE_LINE;
 
-    /* Each chunk costs a flag's crossing. That pays only where readers would otherwise idle. */
+    /* Each chunk costs a flag's crossing. That pays only where readers would otherwise idle, or cells are swapped. */
     bool is_exchange = run->slice || call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE_SCATTER ||
                        call->kind == CALL_ALLGATHER || call->kind == CALL_ALLTOALL;
-    size_t wanted = max_size(is_exchange ? known : known / 4, SHORTEST_CHUNK);
-    size_t chunk = min_size(round_up(min_size(wanted, LONGEST_CHUNK), unit), cell / 4);
+    run->swaps = ranks == 2 && is_exchange && !run->slice && !call->varied;
+    size_t wanted = max_size(is_exchange && !run->swaps ? known : known / 4, SHORTEST_CHUNK);
+    size_t chunk = min_size(round_up(min_size(wanted, ranks == 2 ? LONGEST_CHUNK / 2 : LONGEST_CHUNK), unit), cell / 4);
     run->chunk = max_size(chunk / unit, 1) * unit;
-    run->ring = 1U << (63 - __builtin_clzll(cell / run->chunk));
+    run->ring = run->swaps ? 2 : 1U << (63 - __builtin_clzll(cell / run->chunk));
 
     run->to_stage = run->readers.end ? chunks_of(run, sent) : 0;
     run->to_take = run->sources.end ? chunks_of(run, received) : 0;
