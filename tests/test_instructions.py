@@ -13,6 +13,7 @@ import pytest
 
 BUDGETS = Path(__file__).with_name("instructions.json")
 SLACK = 0.03  # either way, so that a gain is kept too
+RUNS = 4  # a busy machine can spoil all tries of a run: the other rank falls asleep, and waking it is counted
 CALLGRIND = "valgrind -q --tool=callgrind --instr-atstart=no --collect-atstart=no --combine-dumps=yes"
 
 
@@ -20,10 +21,15 @@ def test_small_calls_keep_to_their_budgets(build, job, tmp_path, pytestconfig):
     for fifo in ("go", "gone"):
         os.mkfifo(tmp_path / fifo)
     script = f'[ "$RANK" != 0 ] || exec {CALLGRIND} --callgrind-out-file=dumps "$0"; exec "$0"'
-    result = job(2, "sh", "-c", script, build / "tests/instructions", cwd=tmp_path, env={"TUTTI_DEVICE": "host"})
+    budgets = json.loads(BUDGETS.read_text())["instructions"]
     counts = {}
-    for name, count in re.findall(r"Client Request: (.*)\n(?s:.*?)\ntotals: (\d+)", (tmp_path / "dumps").read_text()):
-        counts[name] = min(int(count), counts.get(name, int(count)))
+    for _ in range(RUNS):
+        result = job(2, "sh", "-c", script, build / "tests/instructions", cwd=tmp_path, env={"TUTTI_DEVICE": "host"})
+        dumps = (tmp_path / "dumps").read_text()
+        for name, count in re.findall(r"Client Request: (.*)\n(?s:.*?)\ntotals: (\d+)", dumps):
+            counts[name] = min(int(count), counts.get(name, int(count)))
+        if counts == pytest.approx(budgets, rel=SLACK):
+            break
     compiler = f"{result.stdout.strip()} on {platform.machine()}"
     if pytestconfig.getoption("record"):
         BUDGETS.write_text(json.dumps({"compiler": compiler, "instructions": counts}, indent=2) + "\n")

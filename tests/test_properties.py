@@ -3,6 +3,8 @@
 A failure prints its seed and round. Its command, with --from=ROUND added, gets there sooner.
 """
 
+import os
+
 import pytest
 
 EVERY_COMBINATION = 17 * 14 * 14  # operations, types, operators
@@ -43,6 +45,32 @@ def test_every_size(check, ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_sizes_past_the_cache(check, ranks):
     check(ranks, 200, f"--max-bytes={64 * MIB}")
+
+
+def on_synthetic(topology):
+    return ["env", f"HWLOC_SYNTHETIC={topology}", "HWLOC_THISSYSTEM=1", "TUTTI_DEBUG=info"]
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("buffers", [[], ["--shared"]], ids=["own", "shared"])
+@pytest.mark.parametrize("groups", [(2, 2), (1, 3), (2, 1, 2)], ids=str)
+def test_numa_nodes(job, properties, full, groups, buffers):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    if len(cpus) < 2:
+        pytest.skip("two NUMA nodes need two processors")
+    rank = [*on_synthetic(f"numa:2 core:1 pu:1(indexes={cpus[0]},{cpus[1]})"), *properties, *buffers]
+    rank += [f"--calls={600 if full else 150}", f"--max-bytes={2 * MIB}"]
+    programs = [
+        word for i, size in enumerate(groups) for word in [":", "-n", size, "taskset", "-c", cpus[i % 2], *rank]
+    ]
+    result = job(groups[0], "--bind", "none", *programs[3:], timeout=300)
+    assert f"the {sum(groups)} ranks of this host have {len(groups)} NUMA leaders" in result.stderr
+
+
+@pytest.mark.parametrize("ranks, sections", [(33, 3), pytest.param(128, 8, marks=pytest.mark.full)])
+def test_many_cores(job, properties, ranks, sections):
+    rank = [*on_synthetic("core:128 pu:1"), *properties, "--calls=150", f"--max-bytes={2 * KIB}"]
+    assert f"1 NUMA leaders and {sections} sections" in job(ranks, *rank, timeout=300).stderr
 
 
 @pytest.mark.asan

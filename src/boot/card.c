@@ -84,6 +84,16 @@ static hwloc_topology_t load_topology(void)
     return NULL;
 }
 
+static unsigned first_numa_node(hwloc_topology_t topology)
+{
+    hwloc_bitmap_t bound = hwloc_bitmap_alloc();
+    hwloc_obj_t node = bound && hwloc_get_cpubind(topology, bound, HWLOC_CPUBIND_PROCESS) == 0
+                           ? hwloc_get_next_obj_covering_cpuset_by_type(topology, bound, HWLOC_OBJ_NUMANODE, NULL)
+                           : NULL;
+    hwloc_bitmap_free(bound);
+    return node ? node->os_index : 0;
+}
+
 static struct machine measure_machine(hwloc_topology_t topology)
 {
     struct machine machine = {512 << 10, 16 << 20, cpu_quota()}; /* a sandbox may hide the caches */
@@ -93,6 +103,10 @@ static struct machine measure_machine(hwloc_topology_t topology)
             machine.core_cache_bytes = above->attr->cache.size;
         if (above->type >= HWLOC_OBJ_L2CACHE && above->type <= HWLOC_OBJ_L3CACHE && above->attr->cache.size)
             machine.shared_cache_bytes = above->attr->cache.size;
+    }
+    if (topology) {
+        machine.cpus = (unsigned)hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU);
+        machine.numa_node = first_numa_node(topology);
     }
     return machine;
 }

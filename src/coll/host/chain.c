@@ -1,6 +1,6 @@
 /* A long reduction among several ranks passes down a chain. The first rank stages a chunk, each next one combines its
- * own input with it in place, and those that want the result copy it out. So a partial result moves between cores once
- * for each rank, and between NUMA nodes once for each, and the host has one ring to keep in its caches. */
+ * own input with it in place, and those that want the result copy it out. Each NUMA node has one ring for that, so data
+ * enters a node once as a partial result, and once as the whole. A broadcast between nodes is the second half alone. */
 #include "coll/host/run.h"
 
 enum { CHUNKS_A_RANK = 4 }; /* with fewer, too much of the time goes into filling the chain */
@@ -18,11 +18,19 @@ static bool combines_in_steps(const struct call *call)
     return call->reducer.op == OP_USER || (call->reducer.op < OP_PREMUL_SUM && !is_widened);
 }
 
-size_t chain_chunk(const struct host_team *host, size_t unit)
+static bool suits(const struct host_team *host)
 {
     const struct call *call = host->run.call;
+    if (call->kind == CALL_BROADCAST)
+        return host->neighbours[host->size - 1].node_leader > 0;
+    return (call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE || call->kind == CALL_REDUCE_SCATTER) &&
+           !call->varied && combines_in_steps(call);
+}
+
+size_t chain_chunk(const struct host_team *host, size_t unit)
+{
     size_t ranks = (size_t)host->size;
-    if (ranks < 3 || call->varied || call->kind == CALL_SCAN || call->kind == CALL_EXSCAN || !combines_in_steps(call))
+    if (!suits(host))
         return 0;
     size_t chunk = min_size(input_bytes(host) / (CHUNKS_A_RANK * ranks), host->half_bytes / (2 * ranks));
     return chunk < SHORTEST_CHUNK ? 0 : min_size(chunk, LONGEST_CHUNK) / unit * unit;
@@ -35,13 +43,32 @@ void chain_start(struct host_team *host)
     run->ring = 1U << (63 - __builtin_clzll(host->half_bytes / run->chunk));
     run->readers = (struct rank_range){0, host->size};
     run->to_collect = chunks_of(run, input_bytes(host));
-    run->to_stage = host->rank == 0 ? run->to_collect : 0;
+    bool broadcasts = run->call->kind == CALL_BROADCAST;
+    run->to_stage = host->rank == (broadcasts ? run->call->root : 0) ? run->to_collect : 0;
     run->to_take = run->to_collect - run->to_stage;
+    run->taken = broadcasts ? run->to_take : 0;
 }
 
-static char *link_of(const struct host_team *host, uint32_t chunk)
+/* The rank after which a chunk is whole. */
+static int last_of(const struct host_team *host)
 {
-    return host->neighbours[0].cells + (chunk & (host->run.ring - 1)) * host->run.chunk;
+    return host->run.call->kind == CALL_BROADCAST ? host->run.call->root : host->size - 1;
+}
+
+/* The rank whose lease holds the ring of `rank`'s node. */
+static int keeper_of(const struct host_team *host, int rank)
+{
+    const struct call *call = host->run.call;
+    int leader = host->neighbours[rank].node_leader;
+    return call->kind == CALL_BROADCAST && leader == host->neighbours[call->root].node_leader ? call->root : leader;
+}
+
+/* Once `rank` has passed on a chunk, its keeper's header is there, and has been compared. */
+static char *chunk_at(const struct host_team *host, int rank, uint32_t chunk)
+{
+    int keeper = keeper_of(host, rank);
+    char *ring = host->neighbours[keeper].arena + header_of(host, keeper)->cells;
+    return ring + (chunk & (host->run.ring - 1)) * host->run.chunk;
 }
 
 static size_t chunk_bytes(const struct host_team *host, uint32_t chunk)
@@ -58,27 +85,35 @@ static enum step open_call(struct team *team)
         return STEP_DONE;
     if (!slot_is_free(team))
         return STEP_IDLE;
-    enum step room = host->rank == 0 ? pipeline_lease(team, &host->neighbours[0].cells) : STEP_DONE;
-    if (room != STEP_DONE)
-        return room;
-    header->cells = host->rank == 0 ? arena_offset(host->neighbours[0].cells) : 0;
-    store_relaxed(&header->staged, 1);
+    if (keeper_of(host, host->rank) == host->rank) {
+        char *ring;
+        enum step room = pipeline_lease(team, &ring);
+        if (room != STEP_DONE)
+            return room;
+        header->cells = arena_offset(ring);
+    }
+    store_relaxed(&header->staged, 1); /* no offer */
     store_relaxed(&header->reduced, 0);
     publish_header(host, header);
     return STEP_MOVED;
 }
 
-static enum step await_chunk(struct team *team, int rank, uint32_t chunk)
+static enum step await_count(struct team *team, int rank, const _Atomic uint32_t *count, uint32_t above)
 {
     enum step header = await_header(team, rank);
     if (header != STEP_DONE)
         return header;
-    return load_acquire(&header_of(team->host, rank)->reduced) > chunk ? STEP_DONE : wait_for(team, rank);
+    return load_acquire(count) > above ? STEP_DONE : wait_for(team, rank);
+}
+
+static enum step await_chunk(struct team *team, int rank, uint32_t chunk)
+{
+    return await_count(team, rank, &header_of(team->host, rank)->reduced, chunk);
 }
 
 static enum step pass_on(struct host_team *host, uint32_t chunks)
 {
-    store_release(&header_of(host, host->rank)->reduced, chunks); /* pairs with await_chunk() */
+    store_release(&header_of(host, host->rank)->reduced, chunks); /* pairs with await_count() */
     return STEP_MOVED;
 }
 
@@ -90,7 +125,8 @@ static enum step stage(struct team *team)
     enum step room = chunk - run->freed < run->ring ? STEP_DONE : pipeline_await_ring(team);
     if (room != STEP_DONE)
         return room;
-    call_copy(run->call, link_of(host, chunk), run->call->send.base + chunk * run->chunk, chunk_bytes(host, chunk));
+    call_copy(run->call, chunk_at(host, host->rank, chunk), run->call->send.base + chunk * run->chunk,
+              chunk_bytes(host, chunk));
     return pass_on(host, ++run->staged);
 }
 
@@ -102,13 +138,35 @@ static enum step combine(struct team *team)
     enum step arrival = await_chunk(team, host->rank - 1, chunk);
     if (arrival != STEP_DONE)
         return arrival;
-    if (chunk == 0) /* the ranks before this one have compared their headers with the first */
-        host->neighbours[0].cells = host->neighbours[0].arena + header_of(host, 0)->cells;
-    const void *inputs[] = {link_of(host, chunk), run->call->send.base + chunk * run->chunk};
-    struct kernel_job job = {inputs, 2, .output = link_of(host, chunk),
+    const void *inputs[] = {chunk_at(host, host->rank - 1, chunk), run->call->send.base + chunk * run->chunk};
+    struct kernel_job job = {inputs, 2, .output = chunk_at(host, host->rank, chunk),
                              .divisor = host->rank + 1 == host->size ? host->size : 1};
     call_reduce(run->call, &job, chunk_bytes(host, chunk));
     return pass_on(host, ++run->taken);
+}
+
+/* Finds a whole chunk. If all want it, the keeper of a far node copies it over the partial one, and counts it in
+ * `staged`, from 1. */
+static enum step await_whole(struct team *team, const char **whole)
+{
+    struct host_team *host = team->host;
+    const struct host_run *run = &host->run;
+    int last = last_of(host), keeper = keeper_of(host, host->rank);
+    uint32_t chunk = run->collected;
+    bool is_relayed =
+        keeper != keeper_of(host, last) && (run->call->kind == CALL_ALLREDUCE || run->call->kind == CALL_BROADCAST);
+    bool is_keeper = keeper == host->rank;
+    enum step arrival = is_relayed && !is_keeper
+                            ? await_count(team, keeper, &header_of(host, keeper)->staged, chunk + 1)
+                            : await_chunk(team, last, chunk);
+    if (arrival != STEP_DONE)
+        return arrival;
+    if (is_relayed && is_keeper) {
+        copy_bytes(chunk_at(host, keeper, chunk), chunk_at(host, last, chunk), chunk_bytes(host, chunk));
+        store_release(&header_of(host, keeper)->staged, chunk + 2); /* pairs with await_count() */
+    }
+    *whole = chunk_at(host, is_relayed ? keeper : last, chunk);
+    return STEP_DONE;
 }
 
 static enum step collect(struct team *team)
@@ -117,14 +175,20 @@ static enum step collect(struct team *team)
     struct host_run *run = &host->run;
     const struct call *call = run->call;
     size_t first = call->kind == CALL_REDUCE_SCATTER ? (size_t)host->rank * call->send.bytes : 0;
-    size_t end = call->kind == CALL_REDUCE && call->root != host->rank ? 0 : first + call->send.bytes;
+    bool is_root = call->root == host->rank;
+    bool wants_none = call->kind == CALL_REDUCE
+                          ? !is_root
+                          : call->kind == CALL_BROADCAST && is_root && call->send.base == call->recv.base;
+    size_t end = wants_none ? 0 : first + call->send.bytes;
     size_t at = run->collected * run->chunk, from = max_size(at, first), to = min_size(at + run->chunk, end);
     if (from < to) {
-        enum step arrival = await_chunk(team, host->size - 1, run->collected);
+        const char *whole;
+        enum step arrival = await_whole(team, &whole);
         if (arrival != STEP_DONE)
             return arrival;
-        deliver(run, call->recv.base + (from - first), link_of(host, run->collected) + (from - at), to - from);
-        host->unfinished = host->sequence;
+        deliver(run, call->recv.base + (from - first), whole + (from - at), to - from);
+        if (call->kind != CALL_BROADCAST)
+            host->unfinished = host->sequence; /* every rank has had a part in it */
     }
     mark_consumed(host, ++run->collected, run->to_collect);
     return STEP_MOVED;
@@ -135,7 +199,7 @@ enum step chain_advance(struct team *team)
 {
     struct host_run *run = &team->host->run;
     uint32_t passed = run->staged + run->taken;
-    enum step result = passed ? STEP_DONE : open_call(team);
+    enum step result = run->collected ? STEP_DONE : open_call(team);
     if (result != STEP_DONE)
         return result;
     result = passed == run->to_collect ? STEP_IDLE : run->to_stage ? stage(team) : combine(team);

@@ -93,6 +93,22 @@ static size_t half_bytes_for(size_t ranks, size_t cache)
     return ranks > 256 ? LARGEST_HALF : bytes;
 }
 
+/* Sections add a round, which ranks that wait for a processor would pay for dearly. */
+static void find_leaders(struct host_team *host)
+{
+    struct neighbour *all = host->neighbours;
+    int nodes = 1;
+    for (int rank = 1; rank < host->size; rank++) {
+        bool shares_node = all[rank].peer->arena->numa_node == all[rank - 1].peer->arena->numa_node;
+        all[rank].node_leader = shares_node ? all[rank - 1].node_leader : rank;
+        nodes += !shares_node;
+    }
+    host->has_sections = host->size > 2 * SECTION_RANKS && (unsigned)host->size <= all[0].peer->arena->cpus;
+    if (host->rank == 0 && (nodes > 1 || host->has_sections))
+        log_line(LOG_INFO, "the %d ranks of this host have %d NUMA leaders and %d sections", host->size, nodes,
+                 host->has_sections ? (host->size - 1) / SECTION_RANKS + 1 : 1);
+}
+
 tutti_status host_join(struct team *team, const uint64_t *seats)
 {
     int own_host = team->members[team->rank].host, size = 0;
@@ -122,6 +138,7 @@ tutti_status host_join(struct team *team, const uint64_t *seats)
     }
     for (int rank = 0; rank < size; rank++)
         host->neighbours[rank].peer->holds++;
+    find_leaders(host);
     host->own = host->neighbours[host->rank].channel;
     host->unfinished = 1;
     host->inputs = (const void **)(host->neighbours + size);

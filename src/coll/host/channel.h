@@ -5,7 +5,7 @@
 #include "coll/host/host.h"
 #include "link/peer.h"
 
-enum { SLOTS = 8, SLOT_BYTES = 1024 };
+enum { SLOTS = 8, SLOT_BYTES = 1024, SECTION_RANKS = 16 };
 
 /* Where a rank's buffers are in its heap. */
 struct offer {
@@ -59,6 +59,7 @@ struct neighbour {
     char *arena;
     uint32_t generation;
     int team_rank;
+    int node_leader;   /* the first of the consecutive ranks that share its NUMA node */
     uint32_t asked_at; /* our bell's state when we last asked it to wake us */
 
     /* From its header in the current call. */
@@ -80,6 +81,7 @@ struct host_run {
     size_t slot_bytes;                  /* what a rank stages; more than a slot holds means a pipeline */
     bool slot_is_due;
     int taken_from; /* ranks, in the current chunk */
+    enum { ONLY_ROUND, TO_LEADERS, FROM_LEADERS } round;
 
     /* A pipeline's. */
     bool streams;
@@ -102,8 +104,9 @@ struct host_team {
     struct channel *own;
     uint64_t sequence;   /* of the current call, from 1 */
     uint64_t unfinished; /* all other ranks are known to have read all of the calls before this one */
-    bool must_look_again;
+    bool must_look_again, has_sections;
     struct host_run run;
+    struct call from_leader;
 
     size_t half_bytes;                  /* of a lease; the same on all ranks */
     _Atomic(struct lease *) idle_lease; /* kept between calls, unless another team takes it */

@@ -108,6 +108,39 @@ static ALWAYS_INLINE enum step slots_step(struct team *team)
     return taken == STEP_IDLE ? STEP_MOVED : taken;
 }
 
+/* ---- Sections ----
+ *
+ * Among very many ranks, only the first of each section reads all slots, and then broadcasts to its section. So no line
+ * has more than a few readers. */
+
+static __attribute__((cold, noinline)) void start_rounds(struct host_team *host)
+{
+    if (host->run.call->kind != CALL_BARRIER && host->run.call->kind != CALL_ALLREDUCE)
+        return;
+    host->run.round = TO_LEADERS;
+    if (host->rank % SECTION_RANKS)
+        host->run.sources.end = 0;
+}
+
+static __attribute__((cold, noinline)) enum step end_round(struct team *team)
+{
+    struct host_team *host = team->host;
+    struct call *call = &host->from_leader;
+    if (host->run.round == FROM_LEADERS) {
+        host->run.round = ONLY_ROUND;
+        host->unfinished = host->sequence - 1; /* the leader has seen every rank in the first round */
+        return STEP_DONE;
+    }
+    *call = *host->run.call;
+    call->kind = CALL_BROADCAST;
+    call->root = host->rank - host->rank % SECTION_RANKS;
+    call->send = call->recv;
+    call->reducer.op = OP_NONE;
+    host_start(team, call, host->run.signature);
+    host->run.round = FROM_LEADERS;
+    return STEP_MOVED;
+}
+
 /* ---- Any call ---- */
 
 static ALWAYS_INLINE void assign_roles(const struct host_team *host, struct host_run *run)
@@ -145,6 +178,8 @@ SHORT_PATH void host_start(struct team *team, const struct call *call, uint64_t 
     run->slot_is_due = run->readers.end > 0;
     if (run->slot_bytes > SLOT_BYTES)
         pipeline_start(host);
+    else if (unlikely(host->has_sections))
+        start_rounds(host);
 }
 
 SHORT_PATH enum step host_step(struct team *team)
@@ -155,6 +190,8 @@ SHORT_PATH enum step host_step(struct team *team)
         host->must_look_again = false;
         result = host->run.slot_bytes <= SLOT_BYTES ? slots_step(team) : pipeline_step(team);
     } while (unlikely(host->must_look_again) && result == STEP_IDLE);
+    if (unlikely(host->run.round != ONLY_ROUND) && result == STEP_DONE)
+        result = end_round(team);
     if (result != STEP_IDLE)
         announce_move(team);
     return result;
@@ -166,6 +203,7 @@ void host_stop(struct team *team)
     if (host->run.lending > LENDING_DUE)
         lending_withdraw(host);
     host->run.lending = NOT_LENDING;
+    host->run.round = ONLY_ROUND;
     if (host->run.lease)
         store_release(&host->idle_lease, host->run.lease); /* pairs with whoever takes it next */
     host->run.lease = NULL;

@@ -376,7 +376,7 @@ void pipeline_start(struct host_team *host)
     run->streams =
         !call->is_packed && call->send.base != call->recv.base && output * writers > own_machine.shared_cache_bytes / 2;
     run->lending = is_exchange && lending_prepare(host) ? LENDING_DUE : NOT_LENDING;
-    run->chain_chunk = call->reducer.op != OP_NONE ? chain_chunk(host, unit) : 0;
+    run->chain_chunk = ranks > 2 ? chain_chunk(host, unit) : 0;
     if (run->chain_chunk && run->lending == NOT_LENDING)
         chain_start(host);
     else if (!run->to_take)

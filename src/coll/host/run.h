@@ -14,7 +14,7 @@ enum step pipeline_step(struct team *team);
 enum step pipeline_lease(struct team *team, char **start);
 enum step pipeline_await_ring(struct team *team);
 
-/* The chunk, in whole units, with which a reduction would go down a chain; 0 if it does better without. */
+/* The chunk, in whole units, with which a call would go down a chain; 0 if it does better without. */
 size_t chain_chunk(const struct host_team *host, size_t unit);
 void chain_start(struct host_team *host);
 enum step chain_advance(struct team *team);
