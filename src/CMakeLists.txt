@@ -24,8 +24,8 @@ add_library(tutti SHARED
   comm/failure.c comm/news.c comm/vigil.c
   comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/making.c
   comm/memory.c comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c comm/task.c
-  watch/counters.c watch/diagnosis.c watch/inquest.c watch/jobs.c watch/journal.c watch/monitor.c watch/report.c
-  watch/survey.c watch/trace.c)
+  comm/inquiry/inquest.c comm/inquiry/survey.c comm/inquiry/testimony.c comm/inquiry/visits.c
+  watch/counters.c watch/diagnosis.c watch/jobs.c watch/journal.c watch/monitor.c watch/report.c watch/trace.c)
 add_subdirectory(device)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS} ${ofi_INCLUDE_DIRS} ${ucx_INCLUDE_DIRS})

@@ -1,17 +1,12 @@
 """Each layer includes only those under it, and whatever is outside the engine includes only tutti.h of it."""
 
 import re
-from itertools import chain
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# From the top down, as docs/architecture.md lists them. Folders that share a row are beside each other.
-ROWS = re.findall(r"^\| (`src/.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-LAYERS = [re.findall(r"`(src/\w+)`", row) for row in ROWS]
+# From the top down, as docs/architecture.md lists them.
+LAYERS = re.findall(r"^\| `(src/\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
 USERS = [*(f"faces/{face.name}" for face in (ROOT / "faces").iterdir()), "python", "cli"]
-
-# Of watch, only these read the communicators' state. The rest works on journals and reports alone.
-READERS_OF_COMM = {"counters", "inquest", "jobs", "report", "survey"}
 
 
 def includes(part):
@@ -32,14 +27,9 @@ def strays(part, allowed):
 
 
 def test_a_layer_includes_only_those_under_it():
-    assert sorted(chain(*LAYERS)) == sorted(f"src/{path.name}" for path in (ROOT / "src").iterdir() if path.is_dir())
+    assert sorted(LAYERS) == sorted(f"src/{path.name}" for path in (ROOT / "src").iterdir() if path.is_dir())
     for depth, layer in enumerate(LAYERS):
-        assert {stray for folder in layer for stray in strays(folder, chain(*LAYERS[depth:]))} == set()
-
-
-def test_little_of_watch_knows_a_communicator():
-    readers = {Path(file).stem for file, header in includes("src/watch") if header.startswith("src/comm/")}
-    assert readers == READERS_OF_COMM
+        assert strays(layer, LAYERS[depth:]) == set()
 
 
 def test_a_face_includes_only_the_public_header():

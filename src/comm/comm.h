@@ -3,7 +3,7 @@
 #define COMM_COMM_H
 
 #include "coll/team.h"
-#include "watch/inquest.h"
+#include "comm/inquiry/inquest.h"
 
 /* What this rank knows of another. */
 struct standing {

@@ -5,11 +5,11 @@
 #include "base/settings.h"
 #include "boot/meeting.h"
 #include "coll/host/host.h"
+#include "comm/inquiry/survey.h"
+#include "comm/inquiry/visits.h"
 #include "comm/making.h"
 #include "device/device.h"
 #include "link/peer.h"
-#include "watch/monitor.h"
-#include "watch/survey.h"
 
 #include <errno.h>
 #include <math.h>
@@ -235,7 +235,7 @@ static void watch_forks(void)
 
 static void close_parts(void)
 {
-    monitor_close();
+    visits_close();
     stations_forget();
     hosts_close();
     meetings_close();
@@ -266,7 +266,7 @@ static tutti_status start(void)
     surveys_open();
     own_arena = NULL;
     if (!(status = loop_open()) && !(status = arena_open()) && !(status = bell_open(&own_arena->bell, random_word())) &&
-        !(status = peers_listen()) && !(status = monitor_open())) {
+        !(status = peers_listen()) && !(status = visits_open())) {
         own_arena->core_cache_bytes = (uint32_t)own_machine.core_cache_bytes;
         own_arena->cpus = own_machine.cpus;
         own_arena->numa_node = own_machine.numa_node;

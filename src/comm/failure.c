@@ -1,6 +1,7 @@
 /* A failure floods along whatever connections there are, which reach all ranks from the start. */
 #include "comm/failure.h"
 
+#include "comm/inquiry/testimony.h"
 #include "comm/making.h"
 #include "link/peer.h"
 

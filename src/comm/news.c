@@ -1,8 +1,8 @@
 /* What the links report of peers and of notices. The service thread hands each piece to the part that it is for. */
 #include "comm/failure.h"
+#include "comm/inquiry/survey.h"
 #include "comm/making.h"
 #include "link/peer.h"
-#include "watch/survey.h"
 
 static struct {
     struct list noticed; /* communicators */

@@ -1,30 +1,9 @@
-/* In a report, a counter is its value, its kind in one byte, and its labels: names and values in turn, each ended by a
- * zero, and one more zero after the last. */
-#include "comm/comm.h"
-#include "comm/engine.h"
+#include "watch/counters.h"
+
 #include "link/peer.h"
-#include "watch/report.h"
 
-#include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
-
-#define COUNTERS(X)                                                                                                  \
-    X(COUNTER_CALLS, "calls", "Operations that the rank has started.")                                               \
-    X(COUNTER_BYTES, "bytes", "Bytes in the larger buffer of those operations.")                                     \
-    X(COUNTER_WAITED, "waited_seconds", "Time that the rank has waited for the rank in the label awaited.")          \
-    X(COUNTER_SENT, "link_sent_bytes", "Bytes that the process has sent to a peer, headers included.")               \
-    X(COUNTER_RECEIVED, "link_received_bytes", "Bytes that the process has received from a peer, likewise.")         \
-    X(COUNTER_RAIL_SENT, "rail_sent_bytes", "Bytes that the process has sent on a rail, with all of its flows.")     \
-    X(COUNTER_RAIL_RECEIVED, "rail_received_bytes", "Bytes that the process has received on a rail, likewise.")      \
-    X(COUNTER_FAILURES, "rail_failures", "Times that the rail has failed. It is down while they exceed recoveries.") \
-    X(COUNTER_RECOVERIES, "rail_recoveries", "Times that the rail has rejoined.")                                    \
-    X(COUNTER_SHARED, "link_shared_bytes", "Bytes of the rank's collectives that went through shared memory.")
-
-enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
-
-#define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
 static void write_labels(FILE *stream, const char *const *labels)
 {
@@ -32,52 +11,14 @@ static void write_labels(FILE *stream, const char *const *labels)
         fwrite(*labels, 1, strlen(*labels) + 1, stream);
 }
 
-static void write_counter(FILE *stream, enum counter_kind kind, double value, const char *const *owner,
-                          const char *const *labels)
+void counter_write(FILE *stream, enum counter_kind kind, double value, const char *const *owner,
+                   const char *const *labels)
 {
     fwrite(&value, sizeof value, 1, stream);
     fputc(kind, stream);
     write_labels(stream, owner);
     write_labels(stream, labels);
     fputc('\0', stream);
-}
-
-static bool shares_memory(const struct team *team)
-{
-    for (int rank = 0; rank < team->size; rank++)
-        if (rank != team->rank && team->members[rank].host == team->members[team->rank].host)
-            return true;
-    return false;
-}
-
-void counters_write_comm(FILE *stream, const tutti_comm *comm)
-{
-    if (!comm->standings)
-        return;
-    char identity[16], own[16], other[16];
-    snprintf(identity, sizeof identity, "%08" PRIx32, (uint32_t)comm->identity);
-    snprintf(own, sizeof own, "%d", comm->team.rank);
-    const char *const *owner = LABELS("comm", comm->name, "comm_id", identity, "rank", own);
-    double collective_bytes = 0;
-    for (unsigned kind = 0; kind < ACT_KINDS; kind++) {
-        const struct tally *tally = &comm->journal.tallies[kind];
-        double calls = (double)load_relaxed(&tally->calls);
-        double bytes = (double)load_relaxed(&tally->bytes) * (double)act_blocks(kind, comm->team.size);
-        if (calls == 0)
-            continue;
-        write_counter(stream, COUNTER_CALLS, calls, owner, LABELS("operation", act_name(kind)));
-        write_counter(stream, COUNTER_BYTES, bytes, owner, LABELS("operation", act_name(kind)));
-        collective_bytes += kind == CALL_SEND || kind == CALL_RECV ? 0 : bytes;
-    }
-    if (collective_bytes > 0 && shares_memory(&comm->team))
-        write_counter(stream, COUNTER_SHARED, collective_bytes, owner, LABELS("link", lane_link.name));
-    for (int rank = 0; rank < comm->team.size; rank++) {
-        double seconds = load_relaxed(&comm->standings[rank].awaited_seconds);
-        if (seconds == 0)
-            continue;
-        snprintf(other, sizeof other, "%d", rank);
-        write_counter(stream, COUNTER_WAITED, seconds, owner, LABELS("awaited", other));
-    }
 }
 
 struct traffic {
@@ -118,8 +59,8 @@ static bool sum_up(const struct rail *first, bool (*is_alike)(const struct rail 
 
 static void write_link(FILE *stream, const char *const *of_peer, const char *link, uint64_t sent, uint64_t received)
 {
-    write_counter(stream, COUNTER_SENT, (double)sent, LABELS("link", link), of_peer);
-    write_counter(stream, COUNTER_RECEIVED, (double)received, LABELS("link", link), of_peer);
+    counter_write(stream, COUNTER_SENT, (double)sent, LABELS("link", link), of_peer);
+    counter_write(stream, COUNTER_RECEIVED, (double)received, LABELS("link", link), of_peer);
 }
 
 static void write_rails(FILE *stream, const struct peer *peer, const char *const *of_peer)
@@ -132,10 +73,10 @@ static void write_rails(FILE *stream, const struct peer *peer, const char *const
             continue;
         const char *const *of_rail =
             LABELS("link", rail->carrier->name, "interface", rail->interface, "far_end", rail->far_end);
-        write_counter(stream, COUNTER_RAIL_SENT, (double)sum.sent, of_rail, of_peer);
-        write_counter(stream, COUNTER_RAIL_RECEIVED, (double)sum.received, of_rail, of_peer);
-        write_counter(stream, COUNTER_FAILURES, sum.failures, of_rail, of_peer);
-        write_counter(stream, COUNTER_RECOVERIES, sum.failures - sum.is_down, of_rail, of_peer);
+        counter_write(stream, COUNTER_RAIL_SENT, (double)sum.sent, of_rail, of_peer);
+        counter_write(stream, COUNTER_RAIL_RECEIVED, (double)sum.received, of_rail, of_peer);
+        counter_write(stream, COUNTER_FAILURES, sum.failures, of_rail, of_peer);
+        counter_write(stream, COUNTER_RECOVERIES, sum.failures - sum.is_down, of_rail, of_peer);
     }
 }
 
@@ -193,18 +134,4 @@ void counters_visit(const struct report *report, counter_visitor *visit, void *c
             return;
         visit(&counter, context);
     }
-}
-
-tutti_status tutti_counters_each(counter_visitor *visit, void *context)
-{
-    if (!visit)
-        return fail(TUTTI_ERR_ARGUMENT, "visit is NULL");
-    engine_lock();
-    bool has_any = !list_is_empty(&all_comms);
-    struct report *report = has_any ? report_create(&(struct query){.has_counters = true}) : NULL;
-    engine_unlock();
-    if (report)
-        counters_visit(report, visit, context);
-    free(report);
-    return report || !has_any ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory for the counters");
 }

@@ -1,16 +1,15 @@
-/* A job as seen from outside: each process of this host is asked for its report, and one of them for those elsewhere.
- */
-#include "comm/engine.h"
+#include "watch/jobs.h"
+
+#include "watch/counters.h"
 #include "watch/diagnosis.h"
 #include "watch/monitor.h"
-#include "watch/survey.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_POSTS = 256, MOST_STALLS = 64, CALL_BYTES = 192 };
-static const double local_patience = 0.4, survey_patience = 1;
+enum { MOST_STALLS = 64, CALL_BYTES = 192 };
+static const double local_patience = 0.4;
 static const double stalled_seconds = 1;
 
 struct job {
@@ -108,7 +107,7 @@ static tutti_status gather(struct picture *picture, const struct query *query)
     struct enquiry *surveys = calloc(count + 1, sizeof *surveys);
     size_t survey_count = surveys ? choose_surveys(&local, surveys) : 0;
     if (status == TUTTI_OK)
-        status = monitors_ask(surveys, survey_count, query, survey_patience);
+        status = monitors_ask(surveys, survey_count, query, SURVEY_SECONDS);
     for (size_t i = 0; i < survey_count; i++)
         merge(picture, &surveys[i].answer);
     merge(picture, &local);
@@ -366,38 +365,9 @@ tutti_status tutti_job_write_trace(const tutti_job *job, const char *path)
     return trace_write(&((const struct job *)job)->picture, job->verdict, path);
 }
 
-/* ---- From inside ---- */
-
-static void on_surveyed(void *owner, struct picture *picture)
+tutti_status picture_write_trace(const struct picture *picture, const char *path)
 {
-    struct job *job = owner;
-    job->picture = *picture;
-    job->outside.verdict = job->verdict;
-    bell_ring(own_bell);
-}
-
-tutti_status tutti_comm_write_trace(tutti_comm *comm, const char *path)
-{
-    if (!comm || comm->is_inherited || !comm->is_made)
-        return comm_explain(comm, "comm");
-    if (!path)
-        return fail(TUTTI_ERR_ARGUMENT, "path is NULL");
-    struct job job = {0};
-    struct waiter waiter = {0};
-    struct query query = {.depth = JOURNAL_DEPTH, .most_posts = MOST_POSTS};
-    engine_lock();
-    bool has_started = survey_start(comm, &query, SURVEY_CURIOSITY, survey_patience, on_surveyed, &job);
-    while (has_started && !job.outside.verdict) {
-        engine_unlock();
-        engine_pause(&waiter, engine_progress(), INFINITY);
-        engine_lock();
-    }
-    engine_unlock();
-    waiter_reset(&waiter);
-    if (!has_started)
-        return fail(TUTTI_ERR_MEMORY, "no memory for %d ranks", comm->team.size);
+    struct job job = {.picture = *picture};
     judge(&job);
-    tutti_status status = tutti_job_write_trace(&job.outside, path);
-    picture_free(&job.picture);
-    return status;
+    return trace_write(picture, job.verdict, path);
 }

@@ -1,51 +1,34 @@
 #include "watch/monitor.h"
 
+#include "base/loop.h"
 #include "boot/wire.h"
-#include "watch/survey.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #define NAME_FORMAT "tutti-watch-%u-%d-%" PRIx64 /* user, pid, process */
 
-enum { VERSION = WIRE_VERSION << 16 | sizeof(struct post), MOST_VISITS = 16, ASKED_AT_ONCE = 256 };
+enum { VERSION = WIRE_VERSION << 16 | sizeof(struct post), ASKED_AT_ONCE = 256 };
 static const double margin_seconds = 0.4;
-
-struct request {
-    uint32_t version, serial;
-    struct query query;
-    double patience;
-};
-
-struct address {
-    struct sockaddr_un name;
-    socklen_t length;
-};
-
-/* Somebody who waits for a survey. */
-struct visit {
-    struct survey *survey;
-    struct address visitor;
-};
 
 static struct {
     struct descriptor socket;
-    struct visit visits[MOST_VISITS];
+    monitor_handler *handler;
 } monitor;
 
-static struct address address_of(const struct who *who)
+static struct monitor_address address_of(const struct who *who)
 {
-    struct address address = {.name.sun_family = AF_UNIX};
+    struct monitor_address address = {.name.sun_family = AF_UNIX};
     int length = snprintf(address.name.sun_path + 1, sizeof address.name.sun_path - 1, NAME_FORMAT, getuid(), who->pid,
                           who->process);
     address.length = (socklen_t)offsetof(struct sockaddr_un, sun_path) + 1 + (socklen_t)length;
@@ -61,7 +44,7 @@ static int open_socket(void)
 }
 
 /* Takes a datagram, and tells whether it is of that size and from this user. With NULL, no file is accepted. */
-static bool receive(int fd, void *data, size_t bytes, struct address *sender, int *file)
+static bool receive(int fd, void *data, size_t bytes, struct monitor_address *sender, int *file)
 {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct ucred)) + CMSG_LEN(sizeof(int))];
     struct msghdr message = {&sender->name,
@@ -84,7 +67,7 @@ static bool receive(int fd, void *data, size_t bytes, struct address *sender, in
 
 /* ---- Answering ---- */
 
-static void answer(struct address *visitor, struct picture *picture)
+void monitor_answer(struct monitor_address *visitor, struct picture *picture)
 {
     int file = memfd_create("tutti-reports", MFD_CLOEXEC);
     bool is_whole = file >= 0;
@@ -106,40 +89,21 @@ static void answer(struct address *visitor, struct picture *picture)
         close(file);
 }
 
-static void on_surveyed(void *owner, struct picture *picture)
-{
-    struct visit *visit = owner;
-    visit->survey = NULL;
-    answer(&visit->visitor, picture);
-}
-
 static void on_request(struct descriptor *socket, uint32_t events)
 {
     (void)events;
-    struct request request;
-    struct address visitor;
-    if (!receive(socket->fd, &request, sizeof request, &visitor, NULL) || request.version != VERSION)
-        return;
-    tutti_comm *comm = comm_find(request.serial);
-    struct visit *visit = monitor.visits;
-    while (visit < monitor.visits + MOST_VISITS && visit->survey)
-        visit++;
-    if (comm && comm->standings && visit < monitor.visits + MOST_VISITS) {
-        visit->visitor = visitor;
-        visit->survey = survey_start(comm, &request.query, SURVEY_CURIOSITY, fmax(0, fmin(request.patience, 10)),
-                                     on_surveyed, visit);
-        return;
-    }
-    struct picture own = {0};
-    picture_add(&own, report_create(&request.query));
-    answer(&visitor, &own);
+    struct monitor_request request;
+    struct monitor_address visitor;
+    if (receive(socket->fd, &request, sizeof request, &visitor, NULL) && request.version == VERSION)
+        monitor.handler(&request, &visitor);
 }
 
-tutti_status monitor_open(void)
+tutti_status monitor_open(monitor_handler *handler)
 {
     struct who own = who_of(&own_card);
-    struct address address = address_of(&own);
+    struct monitor_address address = address_of(&own);
     memset(&monitor, 0, sizeof monitor); /* a forked child has its parent's */
+    monitor.handler = handler;
     if (!descriptor_open(&monitor.socket, open_socket()) ||
         bind(monitor.socket.fd, (struct sockaddr *)&address.name, address.length) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
@@ -149,8 +113,6 @@ tutti_status monitor_open(void)
 
 void monitor_close(void)
 {
-    for (struct visit *visit = monitor.visits; visit < monitor.visits + MOST_VISITS; visit++)
-        survey_cancel(visit->survey);
     descriptor_close(&monitor.socket);
     memset(&monitor, 0, sizeof monitor);
 }
@@ -210,7 +172,7 @@ static void read_reports(int file, struct picture *picture)
 
 static void take_answer(int fd, struct picture *picture)
 {
-    struct address sender;
+    struct monitor_address sender;
     uint32_t version;
     int file = -1;
     if (receive(fd, &version, sizeof version, &sender, &file) && version == VERSION && file >= 0)
@@ -228,7 +190,7 @@ static void hang_up(struct pollfd *call)
 
 static bool is_listening(const struct who *who)
 {
-    struct address address = address_of(who);
+    struct monitor_address address = address_of(who);
     struct pollfd call = {open_socket()};
     bool is_there = connect(call.fd, (struct sockaddr *)&address.name, address.length) == 0;
     hang_up(&call);
@@ -242,8 +204,8 @@ static tutti_status ask_some(struct enquiry *enquiries, size_t count, const stru
     tutti_status status = TUTTI_OK;
     size_t waiting = 0;
     for (size_t i = 0; i < count; i++) {
-        struct address address = address_of(&enquiries[i].who);
-        struct request request = {VERSION, enquiries[i].serial, *query, patience};
+        struct monitor_address address = address_of(&enquiries[i].who);
+        struct monitor_request request = {VERSION, enquiries[i].serial, *query, patience};
         if ((calls[i] = (struct pollfd){open_socket(), POLLIN, 0}).fd < 0)
             status = fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
         else if (silence_of(&enquiries[i].who) != STOPPED &&

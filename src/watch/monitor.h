@@ -5,9 +5,32 @@
 
 #include "watch/report.h"
 
-/* Needs the engine's lock, as does the next. */
-tutti_status monitor_open(void);
+#include <sys/socket.h>
+#include <sys/un.h>
+
+/* ---- Answering. All of it needs the engine's lock. ---- */
+
+struct monitor_request {
+    uint32_t version, serial;
+    struct query query;
+    double patience;
+};
+
+struct monitor_address {
+    struct sockaddr_un name;
+    socklen_t length;
+};
+
+/* Called in the service thread. It answers, at once or later. */
+typedef void monitor_handler(const struct monitor_request *request, struct monitor_address *visitor);
+
+tutti_status monitor_open(monitor_handler *handler);
 void monitor_close(void);
+
+/* Frees the picture. */
+void monitor_answer(struct monitor_address *visitor, struct picture *picture);
+
+/* ---- Asking ---- */
 
 /* One question to one process. */
 struct enquiry {

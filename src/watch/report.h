@@ -5,8 +5,6 @@
 #include "boot/card.h"
 #include "watch/journal.h"
 
-#include <stdio.h>
-
 enum { NAME_BYTES = 64, NOBODY = -1 };
 
 struct who {
@@ -76,9 +74,7 @@ struct query {
     uint8_t has_counters, is_subject_alone;
 };
 
-/* These need the engine's lock. Reports come from malloc, and are NULL if it fails. */
 struct who who_of(const struct card *card);
-struct report *report_create(const struct query *query);
 
 /* What the kernel shows of a process, if it is on this machine and this user's. */
 struct process {
@@ -92,7 +88,8 @@ bool process_read(const struct who *who, struct process *process);
 /* SILENT, or STOPPED where the kernel shows that. */
 enum presence silence_of(const struct who *who);
 
-/* Stands in for a report that has not come. `like` gives the post's communicator and rank. */
+/* Reports come from malloc, and are NULL if it fails. This one stands in for one that has not come. `like` gives the
+ * post's communicator and rank. */
 struct report *report_create_absent(const struct who *who, const struct post *like, enum presence presence,
                                     const char *note);
 
@@ -130,15 +127,6 @@ const struct post *picture_find(const struct picture *picture, const struct post
 
 /* The same for each of its ranks, from malloc. */
 const struct post **picture_ranks(const struct picture *picture, const struct post *like);
-
-/* ---- counters.c ---- */
-
-/* Need the engine's lock. */
-void counters_write_comm(FILE *stream, const tutti_comm *comm);
-void counters_write_links(FILE *stream);
-
-typedef void counter_visitor(const tutti_counter *counter, void *context);
-void counters_visit(const struct report *report, counter_visitor *visit, void *context);
 
 /* ---- trace.c ---- */
 

@@ -1,6 +1,6 @@
 /* Finding out who is at fault, before a communicator fails or while it stalls. All of it needs the engine's lock. */
-#ifndef WATCH_INQUEST_H
-#define WATCH_INQUEST_H
+#ifndef COMM_INQUIRY_INQUEST_H
+#define COMM_INQUIRY_INQUEST_H
 
 #include "link/link.h"
 #include "watch/report.h"

@@ -1,7 +1,7 @@
 /* Gathers a report from each process of a communicator, and from any other that those wait for. Service threads answer,
  * so ranks that compute or hang do. Every call here needs the engine's lock. */
-#ifndef WATCH_SURVEY_H
-#define WATCH_SURVEY_H
+#ifndef COMM_INQUIRY_SURVEY_H
+#define COMM_INQUIRY_SURVEY_H
 
 #include "comm/comm.h"
 

@@ -2,13 +2,14 @@
  * back, and of two surveys that cross, the higher rank's gives way. */
 #include "base/settings.h"
 #include "comm/failure.h"
+#include "comm/inquiry/survey.h"
 #include "link/peer.h"
 #include "watch/diagnosis.h"
-#include "watch/survey.h"
 
 #include <errno.h>
 #include <limits.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>

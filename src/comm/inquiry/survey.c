@@ -1,8 +1,9 @@
 /* A question travels along a route, from communicator to communicator, and its answer retraces it. Those on the way
  * keep nothing. Routes reach processes that the asker has never heard of, and spare it a connection to every rank. */
-#include "watch/survey.h"
+#include "comm/inquiry/survey.h"
 
 #include "comm/failure.h"
+#include "comm/inquiry/testimony.h"
 #include "link/peer.h"
 
 #include <stdlib.h>
