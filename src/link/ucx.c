@@ -106,6 +106,7 @@ static void configure(ucp_config_t *config, const struct adapter *adapter)
     } else {
         set_for_transport(config, "TCP_CONN_NB", "y");  /* or a call over a cut link would block for minutes */
         set_for_transport(config, "TCP_MAX_POLL", "1"); /* 1.13 aborts if one event closes the socket of the next */
+        ucx.ucp_config_modify(config, "RNDV_THRESH", "inf"); /* and if a worker is closed in mid-rendezvous */
     }
 }
 
