@@ -86,8 +86,8 @@ const char *tutti_type_name(tutti_type type); /* NULL if there is no such type *
 
 /* Data that does not lie in one piece. Added to an operation's type, each flag says that this buffer argument points to
  * a packer, which copies any part of the buffer that it stands for out or in. Other ranks see no difference, and
- * one packer for both buffers is "in place". The two functions may run in any thread, even the library's own; they must
- * not wait, and must not call Tutti. */
+ * one packer for both buffers is "in place". A packer needs both functions. They may run in any thread, even the
+ * library's own; they must not wait, and must not call Tutti. */
 enum { TUTTI_PACKED_SEND = 1 << 8, TUTTI_PACKED_RECV = 1 << 9 };
 
 typedef struct tutti_packer {

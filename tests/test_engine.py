@@ -133,6 +133,10 @@ def test_log_file_that_cannot_be_written(job, scenarios, tmp_path):
 # ---- Hard places ----
 
 
+def test_a_long_message_at_any_place_in_a_lane(job, scenarios):
+    job(2, scenarios, "long_at_any_place", env=SHM_ONLY | {"TUTTI_TIMEOUT": 20})
+
+
 def test_offsets_past_4_gib(play):
     play(2, "far_offsets")
 

@@ -48,7 +48,7 @@ def test_sizes_past_the_cache(check, ranks):
 
 
 def on_synthetic(topology):
-    return ["env", f"HWLOC_SYNTHETIC={topology}", "HWLOC_THISSYSTEM=1", "TUTTI_DEBUG=info"]
+    return ["env", f"HWLOC_SYNTHETIC={topology}", "TUTTI_DEBUG=info"]
 
 
 @pytest.mark.asan
@@ -58,8 +58,8 @@ def test_numa_nodes(job, properties, full, groups, buffers):
     cpus = sorted(os.sched_getaffinity(0))[:2]
     if len(cpus) < 2:
         pytest.skip("two NUMA nodes need two processors")
-    rank = [*on_synthetic(f"numa:2 core:1 pu:1(indexes={cpus[0]},{cpus[1]})"), *properties, *buffers]
-    rank += [f"--calls={600 if full else 150}", f"--max-bytes={2 * MIB}"]
+    rank = [*on_synthetic(f"numa:2 core:1 pu:1(indexes={cpus[0]},{cpus[1]})"), "HWLOC_THISSYSTEM=1", *properties]
+    rank += [*buffers, f"--calls={600 if full else 150}", f"--max-bytes={2 * MIB}"]
     programs = [
         word for i, size in enumerate(groups) for word in [":", "-n", size, "taskset", "-c", cpus[i % 2], *rank]
     ]

@@ -463,6 +463,15 @@ def test_prometheus_text(play, tutti):
         assert abs(samples["tutti_bytes_total", labels] / 100000 - value) <= 1
 
 
+@pytest.mark.parametrize(("ranks", "count"), [(7, 100000), (33, 1)], ids=["chain", "sections"])
+def test_top_sees_past_the_ranks_in_between(build, start, tutti, ranks, count):
+    patient = ["env", "HWLOC_SYNTHETIC=core:64 pu:1", build / "tests/patient", "lag", count]
+    job = start(build / "bin/tutti", "run", "-n", ranks, *patient)
+    until(lambda: job.output().count("ready") == ranks, lambda: job.output(2))
+    pid = re.search(r"ready 0 (\d+)", job.output())[1]
+    until(lambda: re.search(r"most waited for: rank 2\b", tutti("top", "--frames", 1, pid).stdout))
+
+
 def test_top_in_a_terminal(build, play, start):
     job = play(4, "work", HOSTILE)
     ours, theirs = pty.openpty()

@@ -11,7 +11,7 @@ enum { ARENA_BYTES = 1 << 30 };
 struct arena {
     _Alignas(LINE_PAIR) struct bell bell;
     _Alignas(LINE_PAIR) _Atomic uint32_t lanes_opened; /* toward the owner, by anybody */
-    uint32_t core_cache_bytes, cpus, numa_node;        /* as the owner sees them */
+    uint32_t core_cache_bytes, numa_node;              /* as the owner sees them */
     uint64_t file_bytes;                               /* what lies past the arena is for heap.h */
 };
 

@@ -104,10 +104,7 @@ static struct machine measure_machine(hwloc_topology_t topology)
         if (above->type >= HWLOC_OBJ_L2CACHE && above->type <= HWLOC_OBJ_L3CACHE && above->attr->cache.size)
             machine.shared_cache_bytes = above->attr->cache.size;
     }
-    if (topology) {
-        machine.cpus = (unsigned)hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU);
-        machine.numa_node = first_numa_node(topology);
-    }
+    machine.numa_node = topology ? first_numa_node(topology) : 0;
     return machine;
 }
 

@@ -24,8 +24,7 @@ struct machine {
     size_t core_cache_bytes;   /* the largest cache that a core has to itself */
     size_t shared_cache_bytes; /* the last level */
     double cpu_quota;          /* cores' worth of time that the cgroup allows; infinity if it sets no limit */
-    unsigned cpus;
-    unsigned numa_node; /* the first that this process may run on */
+    unsigned numa_node;        /* the first that this process may run on */
 };
 
 extern struct machine own_machine;

@@ -268,7 +268,6 @@ static tutti_status start(void)
     if (!(status = loop_open()) && !(status = arena_open()) && !(status = bell_open(&own_arena->bell, random_word())) &&
         !(status = peers_listen()) && !(status = visits_open())) {
         own_arena->core_cache_bytes = (uint32_t)own_machine.core_cache_bytes;
-        own_arena->cpus = own_machine.cpus;
         own_arena->numa_node = own_machine.numa_node;
         memset(&service, 0, sizeof service);
         status = thread_start(&service.thread, serve, NULL, "tutti");

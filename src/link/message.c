@@ -330,6 +330,8 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive)
                              .signature = early->signature,
                              .source = early->rank};
     receive->origin = early->origin;
+    if (envelope.payload)
+        bell_ring(own_bell); /* for whoever polls, since nothing is sent before that */
     if (match(receive, peer, &envelope) && early->eager) {
         if (peer->exchange.filling == early)
             peer->exchange.filling = receive;
@@ -419,11 +421,12 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
                             min_size(send->packed, send->wanted) - send->moved, NULL);
 }
 
-static bool push_origin(struct peer *peer, struct frame *offer, struct transfer *send)
+/* It needs two lines, so it may not fit before the end of a lane, however long it waits. */
+static bool push_origin(struct peer *peer, struct frame offer, struct transfer *send)
 {
     struct origin origin = fetch_origin(send);
-    offer->payload = sizeof origin;
-    if (peer->link->push(peer, offer, &origin, sizeof origin, NULL) == PUSH_FULL)
+    offer.payload = sizeof origin;
+    if (peer->link->push(peer, &offer, &origin, sizeof origin, NULL) == PUSH_FULL)
         return false;
     settle_credit(&peer->exchange);
     send->mailbox->moves++;
@@ -448,8 +451,8 @@ static bool push_send(struct peer *peer, struct transfer *send)
         send->wanted = send->eager ? send->bytes : 0;
         frame.kind = send->eager ? FRAME_EAGER : FRAME_OFFER;
         if (send->bytes > lane_link.eager_bytes && peer->link == &lane_link && !send->packer &&
-            !outgrows_cache(send->bytes))
-            return push_origin(peer, &frame, send);
+            !outgrows_cache(send->bytes) && push_origin(peer, frame, send))
+            return true;
     }
     size_t left = send->wanted - send->moved;
     enum push push = unlikely(send->packer) && left

@@ -108,6 +108,13 @@ static void work(void)
     tell(status);
 }
 
+static void lag(void)
+{
+    do
+        sleep_for(rank == 2 ? 0.1 : 0);
+    while (sum(world, strtoul(argument, NULL, 10)) == TUTTI_OK);
+}
+
 static void print_counter(const tutti_counter *counter, void *context)
 {
     (void)context;
@@ -245,6 +252,7 @@ int main(int argc, char **argv)
         {"elsewhere", wait_elsewhere},
         {"receive", receive_from_each_other},
         {"work", work},
+        {"lag", lag},
         {"records", keep_records},
         {"latecomer", come_to_a_gone_root},
         {"abort", abort_from_thread},

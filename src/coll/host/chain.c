@@ -47,6 +47,7 @@ void chain_start(struct host_team *host)
     run->to_stage = host->rank == (broadcasts ? run->call->root : 0) ? run->to_collect : 0;
     run->to_take = run->to_collect - run->to_stage;
     run->taken = broadcasts ? run->to_take : 0;
+    run->present = broadcasts ? host->size : 0;
 }
 
 /* The rank after which a chunk is whole. */
@@ -203,8 +204,9 @@ enum step chain_advance(struct team *team)
     if (result != STEP_DONE)
         return result;
     result = passed == run->to_collect ? STEP_IDLE : run->to_stage ? stage(team) : combine(team);
-    if (result == STEP_FAILED || run->collected == run->staged + run->taken)
-        return result;
-    enum step collected = collect(team);
+    enum step collected =
+        result != STEP_FAILED && run->collected < run->staged + run->taken ? collect(team) : STEP_IDLE;
+    if (collected == STEP_IDLE && result == STEP_IDLE)
+        host_blame_absent(team, team->host->sequence);
     return collected == STEP_IDLE ? result : collected;
 }

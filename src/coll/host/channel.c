@@ -93,6 +93,18 @@ static size_t half_bytes_for(size_t ranks, size_t cache)
     return ranks > 256 ? LARGEST_HALF : bytes;
 }
 
+static int count_cpus(const struct host_team *host)
+{
+    int count = 0;
+    for (int word = 0; word < CARD_CPU_WORDS; word++) {
+        uint64_t cpus = 0;
+        for (int rank = 0; rank < host->size; rank++)
+            cpus |= host->neighbours[rank].peer->card.cpus[word];
+        count += __builtin_popcountll(cpus);
+    }
+    return count;
+}
+
 /* Sections add a round, which ranks that wait for a processor would pay for dearly. */
 static void find_leaders(struct host_team *host)
 {
@@ -103,7 +115,7 @@ static void find_leaders(struct host_team *host)
         all[rank].node_leader = shares_node ? all[rank - 1].node_leader : rank;
         nodes += !shares_node;
     }
-    host->has_sections = host->size > 2 * SECTION_RANKS && (unsigned)host->size <= all[0].peer->arena->cpus;
+    host->has_sections = host->size > 2 * SECTION_RANKS && host->size <= count_cpus(host);
     if (host->rank == 0 && (nodes > 1 || host->has_sections))
         log_line(LOG_INFO, "the %d ranks of this host have %d NUMA leaders and %d sections", host->size, nodes,
                  host->has_sections ? (host->size - 1) / SECTION_RANKS + 1 : 1);

@@ -81,6 +81,7 @@ struct host_run {
     size_t slot_bytes;                  /* what a rank stages; more than a slot holds means a pipeline */
     bool slot_is_due;
     int taken_from; /* ranks, in the current chunk */
+    int present;    /* ranks, as far as host_blame_absent() has looked */
     enum { ONLY_ROUND, TO_LEADERS, FROM_LEADERS } round;
 
     /* A pipeline's. */

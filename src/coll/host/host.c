@@ -33,6 +33,18 @@ static ALWAYS_INLINE void announce_move(struct team *team)
         wake_sleepers(team->host);
 }
 
+void host_blame_absent(struct team *team, uint64_t sequence)
+{
+    struct host_team *host = team->host;
+    for (int *rank = &host->run.present; *rank < host->size; ++*rank) {
+        const struct neighbour *other = &host->neighbours[*rank];
+        if (*rank != host->rank && load_relaxed(&other->channel->slots[sequence % SLOTS].header.sequence) < sequence) {
+            team->culprit = other->team_rank;
+            return;
+        }
+    }
+}
+
 enum step host_await_finished(struct team *team, uint64_t sequence)
 {
     struct host_team *host = team->host;
@@ -118,14 +130,19 @@ static __attribute__((cold, noinline)) void start_rounds(struct host_team *host)
     if (host->run.call->kind != CALL_BARRIER && host->run.call->kind != CALL_ALLREDUCE)
         return;
     host->run.round = TO_LEADERS;
+    host->run.present = 0;
     if (host->rank % SECTION_RANKS)
         host->run.sources.end = 0;
 }
 
-static __attribute__((cold, noinline)) enum step end_round(struct team *team)
+static __attribute__((cold, noinline)) enum step follow_round(struct team *team, enum step result)
 {
     struct host_team *host = team->host;
     struct call *call = &host->from_leader;
+    if (result == STEP_IDLE && host->run.round == FROM_LEADERS && bell_is_armed(own_bell))
+        host_blame_absent(team, host->sequence - 1);
+    if (result != STEP_DONE)
+        return result;
     if (host->run.round == FROM_LEADERS) {
         host->run.round = ONLY_ROUND;
         host->unfinished = host->sequence - 1; /* the leader has seen every rank in the first round */
@@ -190,8 +207,8 @@ SHORT_PATH enum step host_step(struct team *team)
         host->must_look_again = false;
         result = host->run.slot_bytes <= SLOT_BYTES ? slots_step(team) : pipeline_step(team);
     } while (unlikely(host->must_look_again) && result == STEP_IDLE);
-    if (unlikely(host->run.round != ONLY_ROUND) && result == STEP_DONE)
-        result = end_round(team);
+    if (unlikely(host->run.round != ONLY_ROUND))
+        result = follow_round(team, result);
     if (result != STEP_IDLE)
         announce_move(team);
     return result;

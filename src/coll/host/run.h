@@ -31,6 +31,9 @@ void lending_withdraw(struct host_team *host);
 
 void host_ask_to_be_woken(struct host_team *host, struct neighbour *by) __attribute__((cold));
 
+/* A rank that waits through others blames the first that has yet to open that call, if any. */
+void host_blame_absent(struct team *team, uint64_t sequence);
+
 /* Whether all others have read the call that last used a slot or a lease. */
 enum step host_await_finished(struct team *team, uint64_t sequence);
 

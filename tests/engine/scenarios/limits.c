@@ -39,6 +39,19 @@ void scenario_far_offsets(tutti_comm *world)
     CHECK(!munmap(send, span) && !munmap(recv, span));
 }
 
+/* Each round takes an odd number of a lane's lines, so that an offer comes to start on every one of them. */
+void scenario_long_at_any_place(tutti_comm *world)
+{
+    char *data = reserve(MIB);
+    for (int round = 0; round < 10000; round++) {
+        if (tutti_comm_rank(world) == 0)
+            OK(tutti_send(world, data, MIB, TUTTI_UINT8, 1, 0, NULL));
+        else
+            EXPECT(tutti_recv(world, data, 1, TUTTI_UINT8, 0, 0, NULL, NULL), TUTTI_ERR_TRUNCATED);
+    }
+    CHECK(!munmap(data, MIB));
+}
+
 static void count_up(uint64_t *words, size_t count, uint64_t first)
 {
     for (size_t i = 0; i < count; i++)

@@ -20,6 +20,7 @@
     X(many_communicators)  \
     X(background)          \
     X(far_offsets)         \
+    X(long_at_any_place)   \
     X(huge_buffers)        \
     X(peer_exit)           \
     X(idle)                \
