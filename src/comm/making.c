@@ -255,8 +255,10 @@ static bool name_root(uint64_t process, char *who, char *earlier)
             text_append(who, ERROR_BYTES, ", ");
             text_append_member(who, ERROR_BYTES, comm, rank);
             text_append(who, ERROR_BYTES, " of \"%s\",", comm->name);
-            if (comm->loss_text && comm->team.members[comm->first_lost].address.peer != peer)
-                text_append(earlier, ERROR_BYTES, "; before that, %s", comm->loss_text);
+            if (comm->lost_since && comm->team.members[comm->first_lost].address.peer != peer) {
+                text_append(earlier, ERROR_BYTES, "; before that, ");
+                text_append_fate(earlier, ERROR_BYTES, comm, comm->first_lost);
+            }
             return true;
         }
     }
