@@ -127,6 +127,15 @@ def test_random_faults(build, seed, full, tmp_path):
     perform_all(draw_runs(seed, 20 if full else 1), build, tmp_path)
 
 
+def test_faults_that_leave_a_communicator_half_made(build, tmp_path):
+    """These fall into a dup that only some ranks finish, in about one try of three."""
+    runs = [
+        Run(768811416853, "stop", 6, 6, 0, -1, "pairwise"),
+        Run(880866844770, "kill", 5, 3, 2, -1, "binomial"),
+    ]
+    perform_all(runs * 4, build, tmp_path)
+
+
 @pytest.mark.asan
 @pytest.mark.tsan
 def test_a_few_faults_of_each_kind(build, seed, tmp_path):

@@ -121,6 +121,19 @@ void comm_learn_loss(tutti_comm *comm, int rank, const char *text, int informant
         flood(comm, NOTICE_LOST, rank, text, informant);
 }
 
+void comm_borrow_loss(tutti_comm *comm)
+{
+    list_for_each(tutti_comm, other, &all_comms, in_all) {
+        for (int rank = 0; other->lost_since && !comm->lost_since && rank < comm->team.size; rank++) {
+            if (comm->team.members[rank].address.peer != other->team.members[other->first_lost].address.peer)
+                continue;
+            char text[ERROR_BYTES] = "";
+            text_append_fate(text, sizeof text, comm, rank);
+            comm_learn_loss(comm, rank, text, NOBODY);
+        }
+    }
+}
+
 void comm_tell_failure(tutti_comm *comm, struct mailbox_address to)
 {
     tell(comm, to, NOTICE_FAILED, comm->lost_since ? comm->first_lost : NOBODY, comm->cause);

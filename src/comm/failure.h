@@ -26,6 +26,10 @@ void text_append_ending(char *text, size_t capacity, const tutti_comm *comm, int
 /* Records another's word that a rank is lost, and passes it on. */
 void comm_learn_loss(tutti_comm *comm, int rank, const char *text, int informant);
 
+/* Learns of a member's loss from the process's other communicators. The news cannot spread in one that the loss has
+ * kept some ranks from making. */
+void comm_borrow_loss(tutti_comm *comm);
+
 /* Whether the rank will answer no more questions. */
 bool comm_has_lost_touch(const tutti_comm *comm, int rank);
 

@@ -61,6 +61,8 @@ static void give_up_on(tutti_comm *comm, unsigned kind, tutti_status status, int
 {
     char cause[ERROR_BYTES];
     name_call(cause, comm, kind);
+    if (status == TUTTI_ERR_LOST)
+        comm_borrow_loss(comm);
     if (status == TUTTI_ERR_TIMEOUT) {
         text_append(cause, sizeof cause, "rank %d has waited %g s for ", comm->team.rank, comm->timeout);
         if (rank == NOBODY)

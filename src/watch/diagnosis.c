@@ -205,6 +205,16 @@ static const struct post *find_holdout(struct roster *roster, const struct post 
     return at;
 }
 
+/* A rank that a stopped one keeps from making the communicator is silent in it, and gone once it gives up. */
+static const struct post *prefer_stopped(const struct roster *roster, const struct post *holdout)
+{
+    bool is_in_doubt = holdout && (holdout->presence == SILENT || holdout->presence == GONE);
+    for (int rank = 0; is_in_doubt && rank < roster->size; rank++)
+        if (roster->posts[rank] && roster->posts[rank]->presence == STOPPED)
+            return roster->posts[rank];
+    return holdout;
+}
+
 /* What keeps the awaited rank's process. One that holds several ranks may have a thread for each, or not. */
 static const struct post *find_distraction(const struct post *awaited)
 {
@@ -281,7 +291,7 @@ static const struct post *find_awaited(const struct picture *picture, const stru
     const struct post *awaited = NULL;
     struct roster roster;
     if (wait == &post->waits[WAIT_COLLECTIVE] && roster_open(&roster, picture, post)) {
-        awaited = find_holdout(&roster, post);
+        awaited = prefer_stopped(&roster, find_holdout(&roster, post));
         roster_close(&roster);
     }
     return awaited ? awaited : picture_find(picture, post, wait->awaited);
