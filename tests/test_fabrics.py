@@ -151,7 +151,7 @@ def test_peer_that_does_not_read_is_no_fault(start, member, fabric, tmp_path):
         job.ranks[1].send_signal(signal.SIGSTOP)
         time.sleep(2)
         job.ranks[1].send_signal(signal.SIGCONT)
-        job.finish()
+        job.finish(r"(.* has waited .* for rank 1 .* is stopped.*\n)?")
 
 
 @on(full=["ucx"])
