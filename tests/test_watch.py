@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import struct
+import tempfile
 import termios
 import time
 from pathlib import Path
@@ -159,6 +160,14 @@ def test_the_deadline_gives_the_chain(play):
         assert re.fullmatch(
             r'recv on "world": rank \d has waited (.*which waits in recv){3} on "world": a cycle', error
         )
+
+
+def test_a_slow_disk_does_not_hide_the_chain(play):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # only under /dev is a pipe written in place
+        os.mkfifo(pipe := Path(folder, "trace"))
+        job = play(3, "receive", timeout=1, trace=pipe)
+        until(lambda: len(told(job.output())) == 3)
+    assert all(error.endswith(": a cycle") for [error] in told(job.output()).values())
 
 
 def test_init_names_the_ranks_that_never_came(build, start, status):

@@ -65,6 +65,7 @@ enum notice_kind {
     NOTICE_ANSWER,
     NOTICE_LAST_WORDS,
     NOTICE_LOGGED,
+    NOTICE_FINDING,
     NOTICE_SURVEY,
     NOTICE_REPORT,
     NOTICE_PROPOSAL, /* this and the rest are a muster's */

@@ -53,6 +53,8 @@ static void take_notice(tutti_comm *comm, struct notice *notice)
         vigil_take_answer(comm, notice, sender);
     else if (sender != NOBODY && notice->kind == NOTICE_LOGGED)
         inquest_take_logged(comm, notice);
+    else if (sender != NOBODY && notice->kind == NOTICE_FINDING)
+        inquest_take_finding(comm, notice);
     else if (sender != NOBODY && notice->kind == NOTICE_LAST_WORDS)
         comm_take_last_words(comm, notice);
     else if (sender != NOBODY && (notice->kind == NOTICE_SURVEY || notice->kind == NOTICE_REPORT))

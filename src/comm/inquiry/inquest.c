@@ -110,6 +110,40 @@ static bool wants_trace(void)
     return strcasecmp(settings.trace, "none") != 0;
 }
 
+struct finding {
+    int32_t status;
+    char cause[ERROR_BYTES];
+};
+
+/* Goes out before the trace is written, in case the disk outlasts the others' deadlines. */
+static void share_finding(const tutti_comm *comm)
+{
+    const struct team *team = &comm->team;
+    struct finding finding = {comm->inquest.status, ""};
+    text_append(finding.cause, sizeof finding.cause, "%s", comm->cause);
+    for (int rank = 0; rank < team->size; rank++)
+        if (rank != team->rank && team->members[rank].address.peer->link && !comm_has_lost_touch(comm, rank))
+            link_notify(&team->mailbox, team->members[rank].address, NOTICE_FINDING, &finding, sizeof finding);
+}
+
+void inquest_take_finding(tutti_comm *comm, const struct notice *notice)
+{
+    struct inquest *inquest = &comm->inquest;
+    const struct finding *finding = (const void *)notice->data;
+    if (notice->bytes != sizeof *finding || finding->status <= TUTTI_PENDING || finding->status > TUTTI_ERR_CANCELLED ||
+        comm_has_failed(comm))
+        return;
+    if (inquest->status == TUTTI_OK) {
+        inquest->opened = clock_now();
+        timer_set(&inquest->deadline, time_allowed((tutti_status)finding->status), adjourn);
+    }
+    cancel_survey(inquest);
+    timer_cancel(&inquest->timer);
+    inquest->status = (tutti_status)finding->status;
+    snprintf(comm->cause, sizeof comm->cause, "%.*s", ERROR_BYTES - 1, finding->cause);
+    text_sanitize(comm->cause);
+}
+
 static void convene(struct timer *timer);
 
 static void on_evidence(void *owner, struct picture *picture)
@@ -131,8 +165,10 @@ static void on_evidence(void *owner, struct picture *picture)
     if (mismatch.has_latecomer && clock_now() < inquest->opened + latecomer_seconds) {
         timer_set(&inquest->timer, retry_seconds, convene);
     } else {
-        if (wants_trace())
+        if (wants_trace()) {
+            share_finding(comm);
             record(picture, memcpy(cause, comm->cause, sizeof cause));
+        }
         if (comm_find(serial))
             adjourn(&inquest->deadline);
     }

@@ -48,6 +48,9 @@ bool inquest_read_waits(const tutti_comm *comm, struct wait waits[WAIT_KINDS]);
 /* Another rank has logged the stall that this one is in. */
 void inquest_take_logged(tutti_comm *comm, const struct notice *notice);
 
+/* Another rank's survey has found the cause of the failure that is coming. */
+void inquest_take_finding(tutti_comm *comm, const struct notice *notice);
+
 /* Another process's survey of the communicator `subject` has reached this one. */
 void inquests_note_survey(uint64_t subject, int asker, enum survey_purpose purpose);
 
