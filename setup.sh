@@ -199,7 +199,7 @@ case "$*" in
 demo)
     install_missing "${build_packages[@]}"
     build default
-    build/bin/tutti run -n "$(nproc)" build/bin/tutti perf allreduce -b 8 -e 64M -f 4
+    build/bin/tutti run build/bin/tutti perf allreduce -b 8 -e 64M -f 4
     ;;
 build)
     install_missing "${build_packages[@]}"
