@@ -173,7 +173,7 @@ def test_process_vm_readv_denied(job, build, properties, denied, allowed):
 @pytest.mark.asan
 @pytest.mark.parametrize("denied, single_copy, refusals", [(False, 1, 0), (True, 1, 2), (True, 0, 0)])
 def test_long_exchanges_try_a_single_copy(job, build, denied, single_copy, refusals):
-    perf = [build / "bin/tutti", "perf", "sendrecv", "-b", "512K", "-e", "512K", "-n", 70]
+    perf = [build / "bin/tutti", "perf", "sendrecv", "-b", "1536K", "-e", "1536K", "-n", 70]
     env = SHM_ONLY | {"TUTTI_SINGLE_COPY": single_copy, "TUTTI_DEBUG": "info"}
     result = job(2, *[build / "tests/deny_single_copy"] * denied, *perf, env=env)
     assert result.stderr.count("so its messages are copied twice: Operation not permitted") == refusals

@@ -86,5 +86,5 @@ void fetch_time_lane(struct transfer *receive, const void *data, size_t bytes)
     copy_bytes((char *)receive->buffer + receive->moved, data, bytes);
     receive->stopwatch += clock_now() - start;
     if (receive->moved + bytes == receive->wanted)
-        note(receive, BY_LANE, 2 * receive->stopwatch); /* the sender's copy costs as much */
+        note(receive, BY_LANE, 1.5 * receive->stopwatch); /* the sender's copy, into warm crates, costs half as much */
 }

@@ -34,7 +34,10 @@ struct frame {
     };
     uint32_t payload; /* bytes that follow */
     uint16_t kind;
-    uint16_t wants_ack;
+    union {
+        uint16_t wants_ack; /* in a stream */
+        uint16_t crate;     /* in a lane: the one that holds the payload, from 1, or 0 */
+    };
     uint32_t token; /* the sender's number for the message */
     int32_t tag;
     uint64_t mailbox;

@@ -1,5 +1,8 @@
 /* A frame starts on a cache line, and is there once its first word holds its position in the lane, so the receiver
- * polls the very line that brings a short message. Positions are salted, or old payload might pass for one. */
+ * polls the very line that brings a short message. Positions are salted, or old payload might pass for one.
+ *
+ * A longer payload goes in a crate, if the sender has one. Each ring has some behind it, and the receiver keeps those
+ * that it has emptied: their lines are now in its cache, so in an exchange they cross once for each use, not twice. */
 #include "kernel/copy.h"
 #include "link/peer.h"
 
@@ -7,6 +10,8 @@
 
 /* A process's lanes share one budget, so a host's memory grows with its ranks, not with their square. */
 enum { BUDGET_BYTES = 2 << 20, LONGEST_LANE = 256 << 10, SHORTEST_LANE = 2 << 10, LARGEST_FRAME = 32 << 10 };
+
+enum { CRATED_FROM = 2 << 10 };
 
 /* In the receiver's arena. */
 struct lane_post {
@@ -37,18 +42,37 @@ static _Atomic uint64_t *stamp_at(const struct lane_end *end)
     return (void *)(end->ring + (end->position & (end->bytes - 1)));
 }
 
+/* A process numbers the crates behind its own ring first, so the other's number for a crate differs in one bit. */
+static const struct lane_end *home_of(const struct peer *peer, unsigned crate)
+{
+    return crate < LANE_CRATES ? &peer->lanes.out : &peer->lanes.in;
+}
+
+static size_t crate_bytes(const struct peer *peer, unsigned crate)
+{
+    return home_of(peer, crate)->bytes / LANE_CRATES;
+}
+
+static char *crate_at(const struct peer *peer, unsigned crate)
+{
+    const struct lane_end *home = home_of(peer, crate);
+    return home->ring + home->bytes + crate % LANE_CRATES * crate_bytes(peer, crate);
+}
+
 static bool open_lane(struct peer *peer)
 {
     struct lane_post *post = peer->lanes.their_post;
     size_t bytes = LONGEST_LANE;
     while (bytes > SHORTEST_LANE && bytes * lanes.peer_count > BUDGET_BYTES)
         bytes /= 2;
-    char *ring = arena_take(bytes);
+    char *ring = arena_take(2 * bytes);
     if (!ring) {
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
         return false;
     }
     peer->lanes.out = (struct lane_end){ring, &post->consumed, .salt = random_word() | 1, .bytes = bytes};
+    for (uint8_t crate = 0; crate < LANE_CRATES && bytes / LANE_CRATES >= WHOLE_BYTES; crate++)
+        peer->lanes.crates[peer->lanes.crate_count++] = crate;
     post->bytes = (uint32_t)bytes;
     post->salt = peer->lanes.out.salt;
     store_release(&post->offset, arena_offset(ring)); /* pairs with find_lane() */
@@ -64,11 +88,15 @@ static enum push lane_push(struct peer *peer, struct frame *frame, const void *p
     if (unlikely(!out->ring) && !open_lane(peer))
         return PUSH_FULL;
     size_t to_end = out->bytes - (out->position & (out->bytes - 1));
-    if (footprint(bytes) > CACHE_LINE)
+    bool is_crated = bytes >= CRATED_FROM && peer->lanes.crate_count;
+    unsigned crate = is_crated ? peer->lanes.crates[peer->lanes.crate_count - 1] : 0;
+    if (is_crated)
+        bytes = min_size(bytes, crate_bytes(peer, crate));
+    else if (footprint(bytes) > CACHE_LINE)
         bytes = min_size(bytes, min_size(to_end - CACHE_LINE, min_size(out->bytes / 4, LARGEST_FRAME)));
     if (unlikely(bytes < frame->payload))
         return PUSH_FULL;
-    uint64_t end = out->position + footprint(bytes);
+    uint64_t end = out->position + (is_crated ? CACHE_LINE : footprint(bytes));
     if (end - out->published > out->bytes) {
         out->published = load_acquire(out->consumed); /* pairs with lane_pass() */
         if (end - out->published > out->bytes)
@@ -76,7 +104,9 @@ static enum push lane_push(struct peer *peer, struct frame *frame, const void *p
     }
     char *line = (char *)stamp_at(out);
     frame->payload = (uint32_t)bytes;
-    copy_bytes(line + payload_offset(bytes), payload, bytes);
+    frame->crate = is_crated ? (uint16_t)((crate ^ LANE_CRATES) + 1) : 0;
+    peer->lanes.crate_count -= is_crated;
+    copy_bytes(is_crated ? crate_at(peer, crate) : line + payload_offset(bytes), payload, bytes);
     memcpy(line + sizeof frame->position, &frame->payload, sizeof *frame - sizeof frame->position);
     store_release(stamp_at(out), out->position ^ out->salt); /* pairs with lane_peek() */
     out->position = end;
@@ -95,7 +125,7 @@ static bool find_lane(struct peer *peer)
     if (!offset)
         return false;
     size_t bytes = post->bytes;
-    char *ring = arena_at(peer->arena, offset, bytes);
+    char *ring = arena_at(peer->arena, offset, 2 * bytes);
     if (!ring || bytes < SHORTEST_LANE || (bytes & (bytes - 1)) != 0)
         return false;
     peer->lanes.in = (struct lane_end){ring, &post->consumed, .salt = post->salt, .bytes = bytes};
@@ -112,8 +142,12 @@ SHORT_PATH const void *lane_peek(struct peer *peer, struct frame *frame)
         return NULL;
     const char *line = (const char *)stamp_at(in);
     memcpy(frame, line, sizeof *frame);
-    if (likely(footprint(frame->payload) <= (size_t)(in->ring + in->bytes - line)))
+    if (likely(!frame->crate && footprint(frame->payload) <= (size_t)(in->ring + in->bytes - line)))
         return line + payload_offset(frame->payload);
+    unsigned crate = frame->crate - 1U;
+    if (crate < 2 * LANE_CRATES && peer->lanes.crate_count < (peer->lanes.out.ring ? 2 : 1) * LANE_CRATES &&
+        crate_bytes(peer, crate) >= max_size(frame->payload, WHOLE_BYTES))
+        return crate_at(peer, crate);
     peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
     return NULL;
 }
@@ -121,7 +155,9 @@ SHORT_PATH const void *lane_peek(struct peer *peer, struct frame *frame)
 SHORT_PATH void lane_pass(struct peer *peer, const struct frame *frame)
 {
     struct lane_end *in = &peer->lanes.in;
-    in->position += footprint(frame->payload);
+    in->position += frame->crate ? CACHE_LINE : footprint(frame->payload);
+    if (frame->crate)
+        peer->lanes.crates[peer->lanes.crate_count++] = (uint8_t)(frame->crate - 1);
 
     /* A sender waits only when more than half of the lane is in use. */
     if (in->position - in->published >= in->bytes / 4) {
@@ -197,6 +233,6 @@ void lanes_destroy(struct peer *peer)
     if (peer->fate == PEER_EXITED || peer->fate == PEER_LEFT) {
         arena_give(peer->lanes.own_post, LINE_PAIR);
         if (peer->lanes.out.ring)
-            arena_give(peer->lanes.out.ring, peer->lanes.out.bytes);
+            arena_give(peer->lanes.out.ring, 2 * peer->lanes.out.bytes);
     }
 }

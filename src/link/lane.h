@@ -4,6 +4,8 @@
 
 #include "link/frame.h"
 
+enum { LANE_CRATES = 8 }; /* behind a ring, and together as long */
+
 struct lane_end {
     char *ring;                 /* NULL until the first frame is sent */
     _Atomic uint64_t *consumed; /* the receiver's position, as last published */
@@ -17,6 +19,7 @@ struct lanes {
     struct lane_end in, out;
     struct lane_post *own_post, *their_post;
     struct list in_list;
+    uint8_t crates[2 * LANE_CRATES], crate_count; /* that we may fill; the last is the warmest */
 };
 
 extern const struct link lane_link;
@@ -31,7 +34,8 @@ uint64_t lanes_post(struct peer *peer);
 /* Takes the same from the peer, whose arena is mapped. Tells whether it makes sense. */
 bool lanes_attach(struct peer *peer, uint64_t post);
 
-/* Copies the header of the next frame and returns its payload, or NULL if none has come. It stays until it is passed. */
+/* Copies the header of the next frame and returns its payload, or NULL if none has come. It stays until it is passed.
+ */
 const void *lane_peek(struct peer *peer, struct frame *frame);
 void lane_pass(struct peer *peer, const struct frame *frame);
 

@@ -421,6 +421,13 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
                             min_size(send->packed, send->wanted) - send->moved, NULL);
 }
 
+/* A second copy costs little while the buffers stay in a core's cache, or miss every cache. */
+static bool is_worth_fetching(const struct peer *peer, const struct transfer *send)
+{
+    return peer->link == &lane_link && !send->packer && send->bytes > own_machine.core_cache_bytes / 2 &&
+           !outgrows_cache(send->bytes);
+}
+
 /* It needs two lines, so it may not fit before the end of a lane, however long it waits. */
 static bool push_origin(struct peer *peer, struct frame offer, struct transfer *send)
 {
@@ -450,8 +457,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
         send->eager = !send->is_synchronous && send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
         send->wanted = send->eager ? send->bytes : 0;
         frame.kind = send->eager ? FRAME_EAGER : FRAME_OFFER;
-        if (send->bytes > lane_link.eager_bytes && peer->link == &lane_link && !send->packer &&
-            !outgrows_cache(send->bytes) && push_origin(peer, frame, send))
+        if (!send->eager && is_worth_fetching(peer, send) && push_origin(peer, frame, send))
             return true;
     }
     size_t left = send->wanted - send->moved;
