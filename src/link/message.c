@@ -504,9 +504,8 @@ bool exchange_pump(struct peer *peer)
         }
         struct transfer *first = container_of(exchange->outgoing.next, struct transfer, in_peer);
         packed += first->piece != NULL;
-        /* In a long exchange the two directions take turns, or each side would write the lines just read by the other.
-         */
-        if (moved && first->phase == SEND_MOVING && !list_is_empty(&exchange->incoming) && peer->arena)
+        /* In a long exchange the two directions take turns, so that what passes stays in the caches. */
+        if (moved && first->phase == SEND_MOVING && !list_is_empty(&exchange->incoming))
             break;
         if (!(first->phase == RECV_ACCEPTING ? push_accept : push_send)(peer, first))
             break;
