@@ -1,5 +1,6 @@
 """libfabric and UCX, on their TCP providers. `soft_roce` runs them on real verbs."""
 
+import contextlib
 import json
 import random
 import re
@@ -54,6 +55,16 @@ def bytes_on_own_sockets(bed, host):
     """Of the connections to or from Tutti's own port."""
     table = bed.shell(host, "ss -Htin '( sport = :50000 or dport = :50000 )'")
     return sum(map(int, re.findall(r"bytes_sent:(\d+)", table)))
+
+
+@contextlib.contextmanager
+def resetting_own_sockets(bed, link):
+    rule = "iifname {} tcp {} 50000 tcp flags & rst == 0 reject with tcp reset"
+    for host in bed.hosts:
+        filter_packets(bed, host, rule.format(link, "dport"), rule.format(link, "sport"))
+    yield
+    for host in bed.hosts:
+        bed.shell(host, "nft flush ruleset")
 
 
 # ---- Moving data ----
@@ -141,6 +152,35 @@ def test_random_cuts(start, member, fabric, seed, tmp_path):
             with broken(bed, host, rail, rng.choice(["cut", "down", "drop", "reset"])):
                 time.sleep(rng.choice([0.01, 0.2, 0.9]))
         job.finish(r"(.*: warning: the \w+ rail .* has failed: .*\n)*")
+
+
+@on("tcp", full=["ucx"])
+def test_peer_that_refuses_tcp_lives_while_its_fabric_answers(start, member, fabric, tmp_path):
+    with Bed(2, rate="200mbit") as bed:
+        job = Job(bed, start, member, tmp_path / "stop", fabric | {"TUTTI_PORT_RANGE": 50000})
+        job.carry(MB, 0, "eth0")
+        with resetting_own_sockets(bed, "eth0"):
+            job.wait(lambda: not any(bytes_on_own_sockets(bed, host) for host in bed.hosts))
+            job.carry(10 * MB, 0, "eth0")
+        job.wait(lambda: bytes_on_own_sockets(bed, 0))
+        job.finish(r"(.*: warning: the tcp rail .* has failed: .*\n)*")
+
+
+@on(full=["tcp"])
+def test_socket_beside_a_fabric_is_not_rested(start, member, fabric, tmp_path):
+    with Bed(2, rails=2, rate="200mbit") as bed:
+        job = Job(bed, start, member, tmp_path / "stop", fabric | {"TUTTI_PORT_RANGE": 50000})
+
+        def sockets():
+            return bed.shell(0, "ss -Htn state established '( sport = :50000 or dport = :50000 )'").count("\n")
+
+        for _ in range(4):  # after which a rest would be 13 s
+            job.wait(lambda: sockets() == 2)
+            time.sleep(0.5)  # so that its end could be a stall
+            with resetting_own_sockets(bed, "eth1"):
+                job.wait(lambda: sockets() == 1)
+        wait_until(lambda: sockets() == 2, 8)
+        job.finish(r"(.*: warning: the tcp rail .* has failed: .*\n)*")
 
 
 @on()

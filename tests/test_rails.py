@@ -165,7 +165,8 @@ def test_only_rail_comes_back_in_time(busy):
         job.finish(f"({FAULT.format(0, 0)})?")
 
 
-def test_rail_that_refuses_is_not_an_exit(busy):
+@pytest.mark.parametrize("loses_syns", [False, True])
+def test_rail_that_refuses_is_not_an_exit(busy, loses_syns):
     """The other rail has healed, but has not been dialled again yet."""
     with Bed(2, rails=2, rate="1gbit") as bed:
         job = busy(bed)
@@ -175,6 +176,9 @@ def test_rail_that_refuses_is_not_an_exit(busy):
         job.wait(lambda: all(rank.output(2) for rank in job.ranks))
         for host in bed.hosts:
             bed.shell(host, "nft flush ruleset")
+            if loses_syns:  # the first two of each host
+                rule = "oifname eth0 tcp flags == syn numgen inc mod 1000000 < 2 drop"
+                filter_packets(bed, host, rule, hook="output")
         with broken(bed, 1, 1, "reset"):
             job.carry(5 * MB, 0, "eth0")
         job.finish(f"({FAULT.format('[01]', '[01]')})*")

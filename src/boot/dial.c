@@ -9,7 +9,10 @@
 static const double head_start = 0.1; /* of each path over the next */
 static const double first_retry = 0.002, slowest_retry = 0.25;
 static const double patience = 4.5; /* with paths that all fail */
-static const double appeal = 0.1;   /* for other paths to connect, once a trusted one is refused */
+
+/* Once a trusted path is refused, the others get this many fresh tries. An exit must still be known within a second. */
+enum { APPEALS = 5 };
+static const double appeal_seconds = 0.1;
 
 struct path {
     struct dial *dial;
@@ -28,8 +31,9 @@ struct dial {
     enum wire_purpose purpose;
     dial_handler *handler;
     void *owner;
-    struct timer timer;
-    double hopeful_until, appeal_until;
+    struct timer timer, appeal_timer;
+    double hopeful_until;
+    int appeals; /* begun so far; one more than APPEALS once the last is over */
     int path_count;
     struct path paths[ADDRESSES_MAX + 4];
 };
@@ -37,6 +41,7 @@ struct dial {
 static void stop(struct dial *dial)
 {
     timer_cancel(&dial->timer);
+    timer_cancel(&dial->appeal_timer);
     for (struct path *path = dial->paths; path < dial->paths + dial->path_count; path++) {
         wire_close(path->wire);
         path->wire = NULL;
@@ -49,36 +54,61 @@ static void finish(struct dial *dial, enum dial_result result, struct wire *wire
     dial->handler(dial->owner, result, wire);
 }
 
+static bool is_vacant(const struct path *path)
+{
+    return path->failures && (path->fault == WIRE_REFUSED || path->fault == WIRE_STRANGER);
+}
+
 /* DIAL_OPEN here means that it may yet open. */
 static enum dial_result judge(const struct dial *dial)
 {
     bool all_vacant = true, all_failed = true, denied = false, is_appealing = false;
-    double now = clock_now();
     for (const struct path *path = dial->paths; path < dial->paths + dial->path_count; path++) {
-        bool vacant = path->failures && (path->fault == WIRE_REFUSED || path->fault == WIRE_STRANGER);
+        bool vacant = is_vacant(path);
         if (vacant && path->trusted && path->fault == WIRE_STRANGER)
             return DIAL_GONE;
-        is_appealing |= path->wire ? !vacant && (path->wire->connected || now < dial->appeal_until) : !path->failures;
+        is_appealing |= !vacant && (dial->appeals <= APPEALS || (path->wire && path->wire->connected));
         all_vacant &= vacant;
         all_failed &= path->failures > 1 && !(path->wire && path->wire->connected && !vacant);
         denied |= path->failures && (path->fault == WIRE_DENIED || path->fault == WIRE_OTHER_VERSION);
     }
-    bool overdue = now > dial->hopeful_until;
+    bool overdue = clock_now() > dial->hopeful_until;
     if (!dial->target.process)
         return denied && overdue ? DIAL_UNREACHABLE : DIAL_OPEN;
-    if (all_vacant || (dial->appeal_until > 0 && !is_appealing))
+    if (all_vacant || (dial->appeals && !is_appealing))
         return DIAL_GONE;
     return overdue && all_failed ? DIAL_UNREACHABLE : DIAL_OPEN;
 }
 
 static void try_paths(struct timer *timer);
 
-/* The process has exited, unless it is only this path that refuses. Any other that leads to it would show that. */
-static void begin_appeal(struct dial *dial, double now)
+static void proceed(struct dial *dial)
 {
-    dial->appeal_until = now + appeal;
-    for (struct path *path = dial->paths; path < dial->paths + dial->path_count; path++)
-        path->due = path->failures ? path->due : now;
+    enum dial_result result = judge(dial);
+    if (result == DIAL_OPEN)
+        try_paths(&dial->timer);
+    else
+        finish(dial, result, NULL);
+}
+
+/* The process has exited, unless it is only the trusted path that refuses. Any other that leads to it would show that.
+ * Those may have healed just now, so earlier failures do not count, and the kernel's next SYN would come too late. */
+static void appeal(struct timer *timer)
+{
+    struct dial *dial = container_of(timer, struct dial, appeal_timer);
+    if (++dial->appeals <= APPEALS) {
+        for (struct path *path = dial->paths; path < dial->paths + dial->path_count; path++) {
+            if (path->trusted || path->local || (path->wire && path->wire->connected))
+                continue;
+            wire_close(path->wire);
+            path->wire = NULL;
+            path->due = 0;
+            if (dial->appeals == 1)
+                path->failures = 0;
+        }
+        timer_set(timer, appeal_seconds, appeal);
+    }
+    proceed(dial);
 }
 
 static void on_wire(struct wire *wire, void *message, size_t bytes)
@@ -99,15 +129,11 @@ static void on_wire(struct wire *wire, void *message, size_t bytes)
         dial->hopeful_until = now + patience;
     if (path->failures++ == 0 && path + 1 < dial->paths + dial->path_count && !path[1].failures)
         path[1].due = now;
-    if (path->trusted && wire->fault == WIRE_REFUSED && dial->appeal_until == 0)
-        begin_appeal(dial, now);
     wire_close(wire);
-
-    enum dial_result result = judge(dial);
-    if (result == DIAL_OPEN)
-        try_paths(&dial->timer);
+    if (path->trusted && path->fault == WIRE_REFUSED && !dial->appeals)
+        appeal(&dial->appeal_timer);
     else
-        finish(dial, result, NULL);
+        proceed(dial);
 }
 
 static void try_path(struct dial *dial, struct path *path)

@@ -17,6 +17,7 @@ static const double longest_pause_in_vain = 60; /* for a route that has never wo
 
 /* A path that drops only large packets takes each new connection, and then holds up the stream. */
 static const double shortest_stall = 0.4, longest_rest = 30;
+static const double settled_after = 10; /* seconds of a connection, after which earlier stalls are forgotten */
 
 /* The arbiter's first message on a wire, which the other side sends back. */
 struct request {
@@ -138,11 +139,22 @@ static void dial_later(struct flow *flow)
     flow->pause = fmin(flow->rail.connection ? longest_pause : longest_pause_in_vain, first_pause + 2 * flow->pause);
 }
 
+/* Beside a fabric, a socket carries too little either to prove itself or to hold up much. */
+static bool is_beside_fabric(const struct flow *flow)
+{
+    list_for_each(struct rail, rail, &flow->rail.peer->stream.rails, in_stream)
+        if (rail->state == RAIL_FLOWING && rail_is_fabric(rail))
+            return true;
+    return false;
+}
+
 static void dial_again(struct flow *broken)
 {
-    if (carried(broken) - broken->carried_before >= BULK_A_ROUND) {
+    double lasted = clock_now() - broken->connected_at;
+    if (carried(broken) - broken->carried_before >= BULK_A_ROUND || lasted >= settled_after ||
+        is_beside_fabric(broken)) {
         broken->rest = 0;
-    } else if (clock_now() - broken->connected_at >= shortest_stall) {
+    } else if (lasted >= shortest_stall) {
         broken->pause = broken->rest;
         broken->rest = fmin(longest_rest, 1 + 3 * broken->rest);
     }

@@ -11,7 +11,8 @@
 #include <string.h>
 
 enum { BUCKETS = 1024 };
-static const double courtesy_seconds = 0.3; /* that a bidder leaves the first call to the arbiter */
+static const double courtesy_seconds = 0.3;  /* that a bidder leaves the first call to the arbiter */
+static const double reprieve_seconds = 0.25; /* for a peer that refuses connections to answer over a fabric */
 
 /* A bid or a verdict. Over a Unix socket, the sender's arena comes with it. */
 struct introduction {
@@ -190,18 +191,35 @@ static void on_wire(struct wire *wire, void *message, size_t bytes)
         wire_close(wire);
 }
 
-static void on_dialled(void *owner, enum dial_result result, struct wire *wire)
+/* A peer that answers over a fabric is dialled again, unless the stream can go no further without a socket. */
+static void end_failed_dial(struct peer *peer, enum peer_fate fate)
 {
-    struct peer *peer = owner;
-    if (result == DIAL_UNREACHABLE && rails_have_answered(peer)) { /* over a fabric */
+    bool is_alive = rails_have_answered(peer);
+    if (is_alive && !rails_need_socket(peer)) {
         stop_dialling(peer);
         timer_set(&peer->timer, 0, dial_now);
         return;
     }
+    char tried[ERROR_BYTES] = "";
+    dial_describe(peer->dial, tried, sizeof tried);
+    peer_lose(peer, is_alive ? PEER_UNREACHABLE : fate, tried);
+}
+
+static void end_reprieve(struct timer *timer)
+{
+    end_failed_dial(container_of(timer, struct peer, timer), PEER_EXITED);
+}
+
+static void on_dialled(void *owner, enum dial_result result, struct wire *wire)
+{
+    struct peer *peer = owner;
+    if (result == DIAL_GONE && peer->stream.flowing) {
+        timer_set(&peer->timer, reprieve_seconds, end_reprieve);
+        rails_probe(peer);
+        return;
+    }
     if (result != DIAL_OPEN) {
-        char tried[ERROR_BYTES] = "";
-        dial_describe(peer->dial, tried, sizeof tried);
-        peer_lose(peer, result == DIAL_GONE ? PEER_EXITED : PEER_UNREACHABLE, tried);
+        end_failed_dial(peer, result == DIAL_GONE ? PEER_EXITED : PEER_UNREACHABLE);
         return;
     }
     stop_dialling(peer);

@@ -105,6 +105,15 @@ struct rail *rails_choose_socket(struct peer *peer, size_t bytes)
     return socket || bytes > STREAM_LARGEST_FRAME ? socket : rail;
 }
 
+bool rails_need_socket(const struct peer *peer)
+{
+    list_for_each(struct piece, piece, &peer->stream.pieces, in_stream)
+        if (!piece->rail && piece->frame.payload > STREAM_LARGEST_FRAME &&
+            !frame_precedes(piece->frame.number, peer->stream.acknowledged))
+            return true;
+    return false;
+}
+
 /* A rail that seems slow gets nothing, and so could never show that it has become faster. */
 static void encourage_idle(struct stream *stream)
 {
@@ -185,14 +194,19 @@ static void probe(struct rail *rail)
     }
 }
 
+void rails_probe(struct peer *peer)
+{
+    list_for_each(struct rail, rail, &peer->stream.rails, in_stream)
+        if (rail->state == RAIL_FLOWING)
+            probe(rail);
+}
+
 bool rails_have_answered(struct peer *peer)
 {
     bool has_answered = false;
-    list_for_each(struct rail, rail, &peer->stream.rails, in_stream) {
+    list_for_each(struct rail, rail, &peer->stream.rails, in_stream)
         has_answered |= rail->state == RAIL_FLOWING && !rail->is_probed;
-        if (rail->state == RAIL_FLOWING)
-            probe(rail);
-    }
+    rails_probe(peer);
     return has_answered;
 }
 

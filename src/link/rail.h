@@ -100,10 +100,16 @@ struct rail *rails_choose(struct peer *peer, size_t *bytes);
  * and delivers nothing once its process has gone. */
 struct rail *rails_choose_socket(struct peer *peer, size_t bytes);
 
+/* Whether a frame that is too long for a fabric waits for a rail, and so holds up all behind it. */
+bool rails_need_socket(const struct peer *peer);
+
 bool rail_is_fabric(const struct rail *rail);
 
 /* Warns of it, unless it is at fault already. */
 void rail_report_fault(struct rail *rail, const char *cause);
+
+/* Probes each rail that flows, unless it owes an answer already. */
+void rails_probe(struct peer *peer);
 
 /* Whether a rail flows that has answered its last probe. It probes them anew. */
 bool rails_have_answered(struct peer *peer);
