@@ -3,6 +3,7 @@
 #include "link/fetch.h"
 
 #include "base/settings.h"
+#include "base/wait.h"
 #include "kernel/copy.h"
 #include "link/peer.h"
 
@@ -85,6 +86,8 @@ void fetch_time_lane(struct transfer *receive, const void *data, size_t bytes)
     double start = clock_now();
     copy_bytes((char *)receive->buffer + receive->moved, data, bytes);
     receive->stopwatch += clock_now() - start;
+    double both_copies =
+        load_relaxed(&wait_is_crowded) ? 2 : 1.5; /* the sender's is cheaper into crates that are warm */
     if (receive->moved + bytes == receive->wanted)
-        note(receive, BY_LANE, 1.5 * receive->stopwatch); /* the sender's copy, into warm crates, costs half as much */
+        note(receive, BY_LANE, both_copies * receive->stopwatch);
 }

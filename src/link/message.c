@@ -1,5 +1,6 @@
 /* Matching, and the protocol that cuts messages into frames: the same over every link. */
 #include "base/pool.h"
+#include "base/wait.h"
 #include "kernel/copy.h"
 #include "link/fetch.h"
 #include "link/peer.h"
@@ -421,11 +422,12 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
                             min_size(send->packed, send->wanted) - send->moved, NULL);
 }
 
-/* A second copy costs little while the buffers stay in a core's cache, or miss every cache. */
+/* A second copy costs little while the buffers stay in a core's cache, which takes a core of one's own, or if they miss
+ * every cache. */
 static bool is_worth_fetching(const struct peer *peer, const struct transfer *send)
 {
-    return peer->link == &lane_link && !send->packer && send->bytes > own_machine.core_cache_bytes / 2 &&
-           !outgrows_cache(send->bytes);
+    size_t least = load_relaxed(&wait_is_crowded) ? lane_link.eager_bytes : own_machine.core_cache_bytes / 2;
+    return peer->link == &lane_link && !send->packer && send->bytes > least && !outgrows_cache(send->bytes);
 }
 
 /* It needs two lines, so it may not fit before the end of a lane, however long it waits. */
