@@ -26,7 +26,10 @@ void cores_find(struct cores *cores)
 
 bool cores_place(const struct cores *cores, enum binding binding, int rank, int ranks, cpu_set_t *mask)
 {
-    if (binding == BIND_NONE || (binding == BIND_SHARE && ranks > cores->count))
+    /* Ranks that wait by yielding all look busy, so the kernel spreads them badly. */
+    if (binding == BIND_SHARE && ranks > cores->count)
+        binding = ranks % cores->count ? BIND_NONE : BIND_CORE;
+    if (binding == BIND_NONE)
         return false;
     int first = binding == BIND_CORE ? rank % cores->count : rank * cores->count / ranks;
     int end = binding == BIND_CORE ? first + 1 : (rank + 1) * cores->count / ranks;
