@@ -261,16 +261,19 @@ def stream(chance):
 def lane(chance):
     with linked(chance, local=True) as (link, verdict, arena, post, mailbox):
         ring, salt = b"", rng.getrandbits(64) | 1
+        start = ARENA_BYTES - 2 * LANE_BYTES  # the crates then end where the arena does
         for header, payload in frames(chance, mailbox):
             if struct.unpack_from("<H", header, 12)[0] < NOTICE:
-                line = struct.pack("<Q", len(ring) ^ salt) + header[8:] + bytes(8 * (len(payload) > 8)) + payload
+                crate = rng.randrange(18) if chance and rng.random() < 0.1 else 0
+                line = struct.pack("<Q", len(ring) ^ salt) + header[8:14] + struct.pack("<H", crate) + header[16:]
+                line += b"" if crate else bytes(8 * (len(payload) > 8)) + payload
                 ring += line + bytes(-len(line) % 64)
         with open(os.memfd_create("arena", os.MFD_ALLOW_SEALING), "r+b") as ours:
             ours.truncate(ARENA_BYTES if rng.random() >= chance / 20 else LANE_BYTES)
-            os.pwrite(ours.fileno(), ring[:LANE_BYTES], ARENA_BYTES - LANE_BYTES)
+            os.pwrite(ours.fileno(), ring[:LANE_BYTES], start)
             if rng.random() >= chance / 20:
                 fcntl.fcntl(ours, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-            place = struct.pack("<IIQ", ARENA_BYTES - LANE_BYTES, LANE_BYTES, salt)
+            place = struct.pack("<IIQ", start, LANE_BYTES, salt)
             os.pwrite(arena.fileno(), damage(place, chance / 10)[: len(place)], post + 8)
             send(link, verdict + damage(struct.pack("<Q", 1 << 20), chance / 10), [ours.fileno()])
             link.sendall(GREETING_FRAME)
