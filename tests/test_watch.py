@@ -386,11 +386,17 @@ def test_a_rail_that_is_down_and_then_rejoins(build, start):
                 }
             until(lambda: {key: sorted(rail[name or "down_to"]) for key, rail in rails().items()} == wanted, rails)
 
+        def heard_on_eth1():
+            samples = re.findall(r"^tutti_rail_received\w*\{(.*)\} [1-9]", there("top", "--prometheus"), re.M)
+            labels = [dict(re.findall(r'(\w+)="([^"]*)"', sample)) for sample in samples]
+            return {(each["host"], each["peer_host"]) for each in labels if each["interface"] == "eth1"}
+
         def faults(*words):
             return re.findall(r"^rail (\w+): (\w+ of \w+) \(tcp\), to (?:host\d(?:, )?)+", there(*words), re.M)
 
         ranks = bed.start_ranks(start, build / "tests/patient", "work", per_host=2)
         until(lambda: all("ready" in rank.output() for rank in ranks))
+        until(lambda: len(heard_on_eth1()) == 6, heard_on_eth1)  # a rail that has yet to connect cannot fail
         await_peers(None)
         assert not faults("status")
         for change, state, far_state in ((bed.cut, "down", "peer down"), (bed.heal, "rejoined", "up")):

@@ -190,7 +190,7 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
     case REQUEST_FINALIZE: return poll_finalize(request);
     case REQUEST_MAKING:
         status = load_acquire(&comm->status); /* first, as it may be made and then fail in between */
-        status = comm->is_made ? TUTTI_OK : status;
+        status = status != TUTTI_PENDING && comm->is_made ? TUTTI_OK : status; /* it opens after it is made */
         break;
     default: status = load_acquire(&request->status);
     }
