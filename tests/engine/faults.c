@@ -214,7 +214,7 @@ static tutti_status make_call(tutti_comm *comm, const struct call *call)
 
 /* ---- Faults ---- */
 
-static void signal_self(int number, double seconds)
+static timer_t signal_self(int number, double seconds)
 {
     timer_t timer;
     struct itimerspec when = {.it_value = {(time_t)seconds, 1 + (long)((seconds - (double)(time_t)seconds) * 1e9)}};
@@ -222,7 +222,11 @@ static void signal_self(int number, double seconds)
     CHECK(!timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = number},
                         &timer));
     CHECK(!timer_settime(timer, 0, &when, NULL));
+    return timer;
 }
+
+/* No SIGCONT may come during the exit: it would cancel the stop that LeakSanitizer then waits for. */
+static timer_t stopper, continuer;
 
 static double draw_delay(void)
 {
@@ -232,7 +236,7 @@ static double draw_delay(void)
 static void inflict(struct call *call, int size, double delay, uint64_t how)
 {
     if (run.fault == PAUSE)
-        signal_self(SIGCONT, 0.05 + (double)(how % 2500) * 1e-3);
+        continuer = signal_self(SIGCONT, 0.05 + (double)(how % 2500) * 1e-3);
     if (run.fault == EXIT)
         exit(0);
     else if (run.fault == MISLEAD)
@@ -240,7 +244,7 @@ static void inflict(struct call *call, int size, double delay, uint64_t how)
     else if (run.fault == CUT)
         puts("ready to be cut off");
     else
-        signal_self(run.fault == KILL ? SIGKILL : SIGSTOP, delay);
+        stopper = signal_self(run.fault == KILL ? SIGKILL : SIGSTOP, delay);
 }
 
 static tutti_status call_until_failure(tutti_comm *world)
@@ -306,7 +310,8 @@ static void recover(tutti_comm *comm, uint32_t survivors, pid_t victim)
     check_sum(comm, MOST_COUNT);
     OK(tutti_comm_destroy(comm));
     if (run.fault == STOP) {
-        kill(victim, SIGCONT);
+        if (run.rank == (run.victim == 0)) /* just one survivor, or a late signal could find the victim exiting */
+            kill(victim, SIGCONT);
         OK(tutti_comm_destroy(world));
     }
 }
@@ -404,6 +409,8 @@ int main(int argc, char **argv)
         OK(tutti_comm_destroy(world));
     else
         recover(world, survivors, victim);
+    if (run.fault == PAUSE && run.rank == run.victim)
+        CHECK(!timer_delete(stopper) && !timer_delete(continuer));
     check_holdings(before);
     printf("end|%d||\n", run.rank);
     return 0;
