@@ -216,11 +216,12 @@ def test_torchrun_restarts_a_job(bed, run, member, tmp_path):
 def test_torchrun_jobs_on_neighboring_ports(bed, start, member, tmp_path):
     def start_job(port, *steps):
         command = torchrun("--nproc_per_node=2", f"--master_port={port}", f"--log_dir={tmp_path}")
-        return start(*bed.on(0), *command, member, *steps, env=QUICK)
+        return start(*bed.on(0), *command, member, *steps, env=QUICK | {"PYTHONUNBUFFERED": 1})  # it relays "joined"
 
     first = start_job(29501, "say=joined", f"await={tmp_path}/go", "sum")
+    deadline = time.monotonic() + 120
     while "joined" not in first.output():
-        assert first.poll() is None
+        assert first.poll() is None and time.monotonic() < deadline
         time.sleep(0.05)
     assert_right(start_job(29500, "sum").finish().stdout, 2)
     (tmp_path / "go").touch()
