@@ -13,9 +13,6 @@
 enum way { BY_FETCH, BY_LANE };
 enum { FIRST_TRIALS = 8, TRIAL_EVERY = 64 };
 
-/* An exchange is slowest when its two sides choose differently, so a near tie always goes the same way. */
-static const double tolerance = 1.2;
-
 /* For each power of two of bytes. */
 static struct record {
     double seconds_a_byte[2];
@@ -27,8 +24,11 @@ static struct record *record_of(const struct transfer *receive)
     return &records[63 - __builtin_clzll(receive->wanted)];
 }
 
+/* An exchange is slowest when its two sides choose differently, so a near tie always goes the same way. Ranks that
+ * share cores take turns, so for them only the sum of the work counts. */
 static enum way choose(struct record *record)
 {
+    double tolerance = load_relaxed(&wait_is_crowded) ? 1 : 1.2;
     unsigned number = record->messages++;
     if (number < FIRST_TRIALS)
         return number % 2 ? BY_LANE : BY_FETCH;
