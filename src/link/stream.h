@@ -6,7 +6,7 @@
 
 #include "link/rail.h"
 
-enum { STREAM_LARGEST_FRAME = 256 << 10 }; /* of payload, but for notices */
+enum { STREAM_LARGEST_FRAME = 1 << 20 }; /* of payload, but for notices */
 
 struct stream {
     struct list rails;
