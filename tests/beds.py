@@ -165,10 +165,10 @@ class Bed(contextlib.ExitStack):
     def _kill_guests(self) -> None:
         """Launchers' daemons leave their sessions, but not their hosts."""
         ours = {os.readlink(f"/proc/{self.holders[host]}/ns/net") for host in (SWITCH, *self.hosts)}
-        for path in Path("/proc").glob("[0-9]*/ns/net"):
+        for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if os.readlink(path) in ours:
-                    os.kill(int(path.parts[2]), signal.SIGKILL)
+                if os.readlink(folder / "ns/net") in ours:
+                    os.kill(int(folder.name), signal.SIGKILL)
 
     def _hold(self, host: int | None, prefix: list[str], script: str) -> None:
         command = [*prefix, "--net", "--uts", "--mount", "sh", "-ec", f"{script}\necho ready\nexec cat"]

@@ -92,11 +92,12 @@ def seed(pytestconfig):
 def live_processes(session):
     """The ids of a session's processes, zombies apart."""
     found = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
+    for folder in Path("/proc").glob("[0-9]*"):  # a deeper pattern would fail on a process that is exiting
         with contextlib.suppress(OSError):
-            state, _parent, _group, its_session = path.read_text(errors="replace").rpartition(")")[2].split()[:4]
+            stat = (folder / "stat").read_text(errors="replace")
+            state, _parent, _group, its_session = stat.rpartition(")")[2].split()[:4]
             if int(its_session) == session and state != "Z":
-                found.append(int(path.parent.name))
+                found.append(int(folder.name))
     return found
 
 

@@ -215,7 +215,7 @@ def test_a_rank_that_comes_after_the_roots_death(play, memory, wanted):
     for lines, victim in enumerate([2, 0], 1):
         until(lambda lines=lines: [len(told(job.output()).get(rank, [])) for rank in (0, 1)] == [lines] * 2)
         os.kill(job.pids[victim], signal.SIGKILL)
-    until(lambda: not Path(f"/proc/{job.pids[0]}").exists())
+    until(lambda: not os.path.exists(f"/proc/{job.pids[0]}"))
     os.kill(job.pids[1], signal.SIGUSR1)
     assert re.fullmatch(f"init: the meeting's root{wanted}", told(job.finish(check=False).stdout)[1][2])
 
