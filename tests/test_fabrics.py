@@ -42,7 +42,7 @@ def on(*sample, full=("tcp", "tcp;ofi_rxm", "older-ofi", "ucx", "newer-ucx")):
 def fabric(request):
     """Its settings."""
     if "LD_LIBRARY_PATH" in FABRICS[request.param] and not NEWER.exists():
-        pytest.skip("setup.sh installs the newer libraries")
+        pytest.skip("needs the newer libraries from conda-forge, which ./setup.sh test installs")
     return FABRICS[request.param]
 
 
