@@ -423,6 +423,7 @@ static void tell(tutti_comm *world)
     if (tutti_comm_attach(self.comm, self.device, NULL) != TUTTI_OK && story != plain)
         fail("%s", tutti_last_error());
     OK(tutti_comm_set_stream(self.comm, self.stream));
+    OK(tutti_barrier(world, NULL)); /* or the story's fault would end a slower rank's attach */
     story(&self);
     OK(tutti_comm_destroy(self.comm));
     OK(tutti_device_free(self.device, self.data));
