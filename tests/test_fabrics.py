@@ -110,7 +110,7 @@ def test_signals_stay_the_program_s(start, scenarios, fabric):
     assert_silent(start, scenarios, "signals_untouched", env=fabric)
 
 
-@on(full=["tcp", "ucx", "newer-ucx"])  # RxM and net take more, as docs/rdma.md says
+@on(full=["tcp", "tcp;ofi_rxm", "ucx", "newer-ucx"])  # net takes more, as docs/rdma.md says
 def test_waiting_takes_under_one_percent_of_a_core(start, scenarios, fabric):
     assert_silent(start, scenarios, "idle", env=fabric)
 

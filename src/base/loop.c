@@ -34,6 +34,11 @@ void engine_unlock(void)
     lock_release(&lock);
 }
 
+bool engine_lock_is_busy(void)
+{
+    return load_relaxed(&lock.is_held) || load_relaxed(&lock.contenders);
+}
+
 void engine_lock_reset(void)
 {
     lock = (struct lock){0};

@@ -9,7 +9,8 @@
 void engine_lock(void);
 bool engine_try_lock(void);
 void engine_unlock(void);
-void engine_lock_reset(void); /* in a forked child, which has none of the contenders */
+bool engine_lock_is_busy(void); /* held or awaited, a moment ago */
+void engine_lock_reset(void);   /* in a forked child, which has none of the contenders */
 
 /* The service thread always attends to the first set. Callers that wait poll the second themselves. */
 enum loop_set { LOOP_CONTROL, LOOP_DATA, LOOP_SETS };

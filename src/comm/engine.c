@@ -64,11 +64,11 @@ static double wake_time(struct waiter *waiter, enum progress progress, double de
     return fmin(deadline, clock_now() + (waiter->nap ? fmin(waiter->nap, longest_sleep) : longest_sleep));
 }
 
-/* A rank that waits long asks its peers what they are in. To spin after each answer would take 1% of a core. */
+/* A rank that waits long asks after its peers and rails. To spin after each answer would take 1% of a core. */
 static bool expects_answers(void)
 {
     static const double answer_seconds = 0.05;
-    return clock_now() < link_notified_at + answer_seconds;
+    return clock_now() < link_asked_at + answer_seconds;
 }
 
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline)

@@ -110,7 +110,7 @@ struct notice {
 enum { NOTICE_CLOSED = 0, NOTICE_MAX_BYTES = 64 << 20 };
 
 void link_notify(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
-extern _Atomic double link_notified_at; /* when that was last called */
+extern _Atomic double link_asked_at; /* when a notice or a rail's probe was last sent, or a probe answered */
 void notice_free(struct notice *notice);
 
 #endif

@@ -122,7 +122,7 @@ void notice_deliver(struct notice *notice, uint64_t id, uint64_t sender)
     free(notice);
 }
 
-_Atomic double link_notified_at;
+_Atomic double link_asked_at;
 
 void link_notify(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
 {
@@ -132,6 +132,6 @@ void link_notify(const struct mailbox *from, struct mailbox_address to, int kind
                           .mailbox = to.id,
                           .signature = from->id,
                           .source = from->rank};
-    link_notified_at = clock_now();
+    link_asked_at = clock_now();
     post_notice(to.peer, &frame, data);
 }

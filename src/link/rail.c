@@ -190,6 +190,7 @@ static void probe(struct rail *rail)
 {
     if (!rail->is_probed) {
         rail->is_probed = true;
+        link_asked_at = clock_now();
         stream_signal(rail, (struct frame){.kind = FRAME_PROBE, .token = rail->peer->stream.breaks});
     }
 }
@@ -304,6 +305,7 @@ void rail_hear(struct rail *rail, const struct frame *frame)
 {
     struct stream *stream = &rail->peer->stream;
     if (frame->kind == FRAME_PROBE) {
+        link_asked_at = clock_now();
         stream_signal(rail, (struct frame){.kind = FRAME_ANSWER, .token = frame->token});
     } else if (frame->kind == FRAME_ANSWER) {
         rail->is_probed = false;
