@@ -94,8 +94,10 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     if (!waiter->on_sockets)
         watched[0].fd = -1;
     else if (atomic_load(&own_bell->state) != waiter->ticket)
-        return;                /* it rang before we took the sockets */
-    if (engine_lock_is_busy()) /* that thread may need this core, and until it is done unread sockets end each sleep */
+        return; /* it rang before we took the sockets */
+
+    /* That thread may need this core, and until it is done unread sockets end each sleep. */
+    if (engine_lock_is_busy())
         sched_yield();
     if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)
         recv(doorbell.fd, &ring, sizeof ring, 0);

@@ -172,21 +172,28 @@ static uint64_t shared_kib(void)
     return total;
 }
 
-/* Rank 0 prints the job's shared memory in KiB, after every pair has talked with buffers of the given MiB. */
+static void message_every_rank(tutti_comm *world, const uint8_t *send, uint8_t *recv, size_t block)
+{
+    OK(tutti_group_start());
+    for (int peer = 0; peer < tutti_comm_size(world); peer++) {
+        OK(tutti_send(world, send + (size_t)peer * block, block, TUTTI_UINT8, peer, 0, NULL));
+        OK(tutti_recv(world, recv + (size_t)peer * block, block, TUTTI_UINT8, peer, 0, NULL, NULL));
+    }
+    OK(tutti_group_end(NULL));
+}
+
+/* Rank 0 prints the job's shared memory in KiB, after every pair has talked with buffers of the given MiB. Short
+ * messages go round each lane first, since how much of one the long ones touch depends on timing. */
 void scenario_shared_memory(tutti_comm *world)
 {
     size_t size = tutti_comm_size(world), most = strtoul(scenario_argument, NULL, 10) * MIB;
     uint8_t *send = allocate(most, 1), *recv = allocate(most, 1);
+    for (size_t sent = 0; sent < 4 * MIB; sent += size * 1024)
+        message_every_rank(world, send, recv, 1024);
     for (size_t bytes = most / 4096; bytes <= most; bytes *= 8) {
-        size_t block = bytes / size;
         OK(tutti_allreduce(world, send, recv, bytes, TUTTI_UINT8, TUTTI_SUM, NULL));
-        OK(tutti_alltoall(world, send, recv, block, TUTTI_UINT8, NULL));
-        OK(tutti_group_start());
-        for (size_t peer = 0; peer < size; peer++) {
-            OK(tutti_send(world, send + peer * block, block, TUTTI_UINT8, (int)peer, 0, NULL));
-            OK(tutti_recv(world, recv + peer * block, block, TUTTI_UINT8, (int)peer, 0, NULL, NULL));
-        }
-        OK(tutti_group_end(NULL));
+        OK(tutti_alltoall(world, send, recv, bytes / size, TUTTI_UINT8, NULL));
+        message_every_rank(world, send, recv, bytes / size);
     }
     OK(tutti_barrier(world, NULL));
     uint64_t total = shared_kib();
