@@ -165,6 +165,20 @@ def test_only_rail_comes_back_in_time(busy):
         job.finish(f"({FAULT.format(0, 0)})?")
 
 
+def test_cut_between_two_ranks_of_a_call_is_no_cycle(busy, run, build):
+    def is_explained():
+        status = run(*bed.on(0), build / "bin/tutti", "status").stdout
+        assert "a cycle" not in status
+        return "no rank is late, so messages are held up on the way" in status
+
+    with Bed(3) as bed:
+        job = busy(bed)
+        filter_packets(bed, 1, "ip saddr 10.77.0.3 drop")
+        job.wait(is_explained)
+        bed.shell(1, "nft flush ruleset")
+        job.finish(f"({FAULT.format(0, 0)}|.* waited .* which does not answer.*\n)*")
+
+
 @pytest.mark.parametrize("loses_syns", [False, True])
 def test_rail_that_refuses_is_not_an_exit(busy, loses_syns):
     """The other rail has healed, but has not been dialled again yet."""

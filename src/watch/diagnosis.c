@@ -318,14 +318,26 @@ static void note_reports(const struct picture *picture, const struct post *post,
     }
 }
 
-static bool closes_cycle(const struct post *const *chain, int length, const struct post *next)
+static bool waits_beside(const struct post *post, const struct post *other)
 {
-    for (int i = 0; i < length; i++)
-        if (chain[i] == next || (chain[i]->identity == next->identity && waits_in_collective(chain[i], next->started) &&
-                                 post_wait(chain[i]) == &chain[i]->waits[WAIT_COLLECTIVE] &&
-                                 post_wait(next) == &next->waits[WAIT_COLLECTIVE]))
-            return true;
-    return false;
+    return post->identity == other->identity && waits_in_collective(post, other->started) &&
+           post_wait(post) == &post->waits[WAIT_COLLECTIVE] && post_wait(other) == &other->waits[WAIT_COLLECTIVE];
+}
+
+/* The place in the chain that `next` leads back to, or `length` if there is none. */
+static int find_return(const struct post *const *chain, int length, const struct post *next)
+{
+    int place = 0;
+    while (place < length && chain[place] != next && !waits_beside(chain[place], next))
+        place++;
+    return place;
+}
+
+/* Whether the awaited rank is through the waiter's collective, or waits in nothing else. */
+static bool has_done_its_part(const struct post *awaited, const struct post *next, const struct post *waiter)
+{
+    return waits_beside(waiter, next) ||
+           (post_wait(waiter) == &waiter->waits[WAIT_COLLECTIVE] && awaited->finished >= waiter->started);
 }
 
 /* Returns the first rank on the way. */
@@ -334,6 +346,7 @@ static const struct post *say_chain(char *text, const struct picture *picture, c
 {
     const struct post *chain[MOST_LINKS], *first = NULL;
     bool is_stuck = true;
+    int last_blameless = -1;
     for (int length = 0; length < MOST_LINKS;) {
         const struct wait *wait = post_wait(chain[length++] = post);
         const struct post *awaited = stall->culprit = find_awaited(picture, post);
@@ -361,11 +374,14 @@ static const struct post *say_chain(char *text, const struct picture *picture, c
         say(text, ", which waits in ");
         text_append_call(text, ERROR_BYTES, next);
         say(text, " on \"%s\"", next->name);
-        if (closes_cycle(chain, length, next)) {
-            say(text, ": a cycle");
-            stall->is_cycle = true;
+        if (has_done_its_part(awaited, next, post))
+            last_blameless = length - 1;
+        int place = find_return(chain, length, next);
+        if (place < length) {
+            stall->is_cycle = place > last_blameless;
+            say(text, stall->is_cycle ? ": a cycle" : ": no rank is late, so messages are held up on the way");
             stall->culprit = NULL;
-            stall->gravity = is_stuck ? GRAVITY_CERTAIN : GRAVITY_LATE;
+            stall->gravity = stall->is_cycle && is_stuck ? GRAVITY_CERTAIN : GRAVITY_LATE;
             break;
         }
         say(text, " for %s", length == MOST_LINKS ? "another" : "");

@@ -24,7 +24,7 @@ struct stall {
     enum gravity gravity;
     enum gravity reported; /* the worst that has been logged of any wait on the way */
     bool is_cycle;
-    const struct post *culprit; /* NULL in a cycle, or if any rank could end the wait */
+    const struct post *culprit; /* NULL if the chain leads back to itself, or any rank could end the wait */
 };
 
 /* Follows the post's wait, which it must have, from rank to rank. */
