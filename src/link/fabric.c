@@ -19,7 +19,9 @@ enum {
     MOST_SENDS = 64, /* under way on one rail */
     MOST_BACKLOG = 4 << 20,
     MOST_ORPHANS = 256,
+    FEWEST_DOUBTS = 6,
     MOST_DOUBTS = 40,
+    BYTES_A_DOUBT = 32 << 10,
     BUCKETS = 1024,
 };
 
@@ -75,7 +77,7 @@ static struct operation *take_for_payload(struct port *port, struct pair *pair, 
     operation->tag = payload_tag(header);
     operation->frame = header->frame;
     if (pair) {
-        pair->traffic.payloads++;
+        pair->traffic.payload_bytes += header->frame.payload;
         pair->traffic.borrowed += operation->kind == BUFFER_BORROWED;
     }
     port->orphans += !pair;
@@ -179,17 +181,17 @@ static struct pair *find_pair(const struct port *port, uint64_t connection)
 }
 
 /* A library may replace a connection unasked, and lose what was on it. Probes then come and go, about ten a second,
- * while a message stays unfinished. */
+ * while a message stays unfinished. They may also overtake a payload on a slow link, so a long one gets more time. */
 static bool has_lost_message(struct pair *pair, const struct header *header)
 {
     if (frame_precedes(pair->traffic.highest_seen, header->serial))
         pair->traffic.highest_seen = header->serial;
     pair->traffic.finished += fits_slot(&header->frame);
-    if (pair->traffic.finished == pair->traffic.highest_seen && !pair->traffic.payloads)
+    if (pair->traffic.finished == pair->traffic.highest_seen && !pair->traffic.payload_bytes)
         pair->traffic.doubts = 0;
     else
         pair->traffic.doubts += header->frame.kind == FRAME_PROBE || header->frame.kind == FRAME_ANSWER;
-    return pair->traffic.doubts >= MOST_DOUBTS;
+    return pair->traffic.doubts >= min_size(MOST_DOUBTS, FEWEST_DOUBTS + pair->traffic.payload_bytes / BYTES_A_DOUBT);
 }
 
 static void read_payload(struct pair *pair, struct operation *read, const void *window)
@@ -304,7 +306,7 @@ static void take_ended(struct port *port, struct operation *operation)
         return;
     }
     if (!is_slot) {
-        pair->traffic.payloads--;
+        pair->traffic.payload_bytes -= operation->frame.payload;
         pair->traffic.borrowed -= operation->kind == BUFFER_BORROWED;
         pair->traffic.doubts = 0;
     }

@@ -16,9 +16,9 @@ struct pair {
     struct list waiting; /* sends and reads for which the port has had no room */
     struct {
         uint32_t begun, highest_seen, finished; /* counts of messages: the first of ours, the others of theirs */
-        int sends, payloads, borrowed;          /* operations that have not been given back */
-        size_t backlog;
-        int doubts;
+        int sends, borrowed;                    /* operations that have not been given back */
+        size_t backlog, payload_bytes;          /* of those sends, and of the payloads either way */
+        unsigned doubts;
     } traffic;
     bool has_carried; /* in the connection that has just ended */
 
