@@ -130,6 +130,16 @@ def test_random_faults(build, seed, full, fabric, tmp_path):
     perform_all(runs[:: 4 if full else 7], build, tmp_path, **fabric)
 
 
+@on("tcp", full=["older-ofi"])
+@pytest.mark.parametrize("own", [None, 3])
+def test_libfabric_saves_no_messages_unless_the_user_asks(run, build, fabric, own):
+    """It frees one twice if its connection ends, which random cuts bring about only once in some 60 jobs."""
+    chosen = {"FI_TCP_MAX_SAVED": own, "FI_NET_MAX_SAVED": own} if own else {}
+    with Bed(1) as bed:
+        log = run(*bed.on(0), build / "bin/tutti", "info", env=fabric | chosen | {"FI_LOG_LEVEL": "info"}).stderr
+    assert set(re.findall(r"read int var max_saved=(\d+)", log)) == {str(own or 0)}
+
+
 @on("ucx")
 def test_rail_fails_and_rejoins(start, member, fabric, tmp_path):
     with Bed(2, rails=2, rate="1gbit") as bed:

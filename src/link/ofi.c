@@ -4,6 +4,9 @@
  * The RxM layer, which verbs needs, frees a connection before it takes that connection's last completions
  * (rxm_close_conn). It then crashes on any long message, whose protocol answers on the connection, and on any receive
  * buffer that goes back to it. So RxM gets only short messages and RMA reads, and shares its buffers among connections.
+ *
+ * The tcp and net providers save a message that no receive awaits, and free it twice if its connection ends while it
+ * is partly read (xnet_complete_rx). So they are told to save none, and leave it in the socket until its receive comes.
  */
 #include "link/port.h"
 
@@ -45,28 +48,33 @@ struct endpoint {
     char address[256];
 };
 
-/* Only a variable can ask for that. setenv() could free the list under another thread's getenv(). */
-static void have_rxm_share_buffers(void)
+/* Only variables can ask for these, and libfabric reads them at its first call. setenv() could free the list
+ * under another thread's getenv(). */
+static void avoid_crashes(const struct adapter *adapter)
 {
-    static char **variables;
+    static const struct {
+        const char *name, *assignment;
+        bool is_for_rdma;
+    } wishes[] = {{"FI_OFI_RXM_USE_SRX", "FI_OFI_RXM_USE_SRX=1", true},
+                  {"FI_TCP_MAX_SAVED", "FI_TCP_MAX_SAVED=0"},
+                  {"FI_NET_MAX_SAVED", "FI_NET_MAX_SAVED=0"}};
+    static const char **variables;
     size_t count = 0;
-    if (getenv("FI_OFI_RXM_USE_SRX"))
-        return;
     while (environ && environ[count])
         count++;
-    if (!(variables = calloc(count + 2, sizeof *variables)))
+    if (variables || !(variables = calloc(count + COUNT_OF(wishes) + 1, sizeof *variables)))
         return;
     for (size_t i = 0; i < count; i++)
         variables[i] = environ[i];
-    variables[count] = (char *)"FI_OFI_RXM_USE_SRX=1";
-    __atomic_store_n(&environ, variables, __ATOMIC_RELEASE); /* pairs with getenv()'s loads through it */
+    for (size_t i = 0; i < COUNT_OF(wishes); i++)
+        if (!getenv(wishes[i].name) && (wishes[i].is_for_rdma || !adapter->is_rdma))
+            variables[count++] = wishes[i].assignment;
+    __atomic_store_n(&environ, (char **)variables, __ATOMIC_RELEASE); /* pairs with getenv()'s loads through it */
 }
 
 static const char *load(void)
 {
     void *library = *fi.name ? NULL : dlopen("libfabric.so.1", RTLD_NOW);
-    if (library)
-        have_rxm_share_buffers();
     if (library CALLS(LOAD))
         snprintf(fi.name, sizeof fi.name, "libfabric %u.%u", FI_MAJOR(fi.version()), FI_MINOR(fi.version()));
     if (!*fi.name)
@@ -166,6 +174,7 @@ static bool open_port(struct port *port)
     struct endpoint *own = port->state = calloc(1, sizeof *own);
     if (!own)
         return succeeds("calloc", -FI_ENOMEM);
+    avoid_crashes(&port->adapter);
     if (!port->reads_payloads) { /* which a port that is opened again may know already */
         if (!choose_offer(port, FI_TAGGED))
             return false;
