@@ -169,7 +169,7 @@ def test_cut_between_two_ranks_of_a_call_is_no_cycle(busy, run, build):
     def is_explained():
         status = run(*bed.on(0), build / "bin/tutti", "status").stdout
         assert "a cycle" not in status
-        return "no rank is late, so messages are held up on the way" in status
+        return ": messages are held up on the way" in status
 
     with Bed(3) as bed:
         job = busy(bed)

@@ -180,8 +180,9 @@ static struct pair *find_pair(const struct port *port, uint64_t connection)
     return NULL;
 }
 
-/* A library may replace a connection unasked, and lose what was on it. Probes then come and go, about ten a second,
- * while a message stays unfinished. They may also overtake a payload on a slow link, so a long one gets more time. */
+/* A library may replace a connection unasked, and lose what was on it. Probes and answers then come, 10 to 20 a
+ * second, while a message stays unfinished. They may also overtake a payload on a slow link, so a long one gets more
+ * time. */
 static bool has_lost_message(struct pair *pair, const struct header *header)
 {
     if (frame_precedes(pair->traffic.highest_seen, header->serial))

@@ -12,7 +12,7 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-enum { SLOTS_POSTED = 64 }; /* either library keeps what comes while all are full */
+enum { SLOTS_POSTED = 64 }; /* what comes while all are full waits for one */
 
 static const struct driver *const drivers[] = {&ofi_driver, &ucx_driver};
 

@@ -340,6 +340,23 @@ static bool has_done_its_part(const struct post *awaited, const struct post *nex
            (post_wait(waiter) == &waiter->waits[WAIT_COLLECTIVE] && awaited->finished >= waiter->started);
 }
 
+/* As when its stream has yet to come to the call. */
+static bool waits_for_itself(const struct post *post)
+{
+    return post_wait(post) == &post->waits[WAIT_COLLECTIVE] && post_wait(post)->awaited == post->rank;
+}
+
+/* A survey need not reach every rank of a communicator other than its own. */
+static void say_no_cycle(char *text, const struct picture *picture, const struct post *waiter)
+{
+    const struct post **posts = picture_ranks(picture, waiter);
+    bool is_whole = posts;
+    for (int rank = 0; is_whole && rank < waiter->size; rank++)
+        is_whole = posts[rank];
+    free(posts);
+    say(text, is_whole ? ": messages are held up on the way" : ": a rank there that has not reported may be late");
+}
+
 /* Returns the first rank on the way. */
 static const struct post *say_chain(char *text, const struct picture *picture, const struct post *post,
                                     struct stall *stall)
@@ -364,7 +381,7 @@ static const struct post *say_chain(char *text, const struct picture *picture, c
             break;
         }
         const struct post *next = find_distraction(awaited);
-        if (!next) {
+        if (!next || (waits_beside(post, next) && waits_for_itself(next))) {
             say_lateness(text, awaited, post);
             break;
         }
@@ -379,7 +396,10 @@ static const struct post *say_chain(char *text, const struct picture *picture, c
         int place = find_return(chain, length, next);
         if (place < length) {
             stall->is_cycle = place > last_blameless;
-            say(text, stall->is_cycle ? ": a cycle" : ": no rank is late, so messages are held up on the way");
+            if (stall->is_cycle)
+                say(text, ": a cycle");
+            else
+                say_no_cycle(text, picture, chain[last_blameless]);
             stall->culprit = NULL;
             stall->gravity = stall->is_cycle && is_stuck ? GRAVITY_CERTAIN : GRAVITY_LATE;
             break;
