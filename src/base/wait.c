@@ -96,7 +96,7 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     else if (atomic_load(&own_bell->state) != waiter->ticket)
         return; /* it rang before we took the sockets */
 
-    /* That thread may need this core, and until it is done unread sockets end each sleep. */
+    /* A thread that holds or awaits the lock may need this core, and until it is done unread sockets end each sleep. */
     if (engine_lock_is_busy())
         sched_yield();
     if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)

@@ -60,9 +60,11 @@ static void avoid_crashes(const struct adapter *adapter)
                   {"FI_NET_MAX_SAVED", "FI_NET_MAX_SAVED=0"}};
     static const char **variables;
     size_t count = 0;
+    if (variables)
+        return;
     while (environ && environ[count])
         count++;
-    if (variables || !(variables = calloc(count + COUNT_OF(wishes) + 1, sizeof *variables)))
+    if (!(variables = calloc(count + COUNT_OF(wishes) + 1, sizeof *variables)))
         return;
     for (size_t i = 0; i < count; i++)
         variables[i] = environ[i];

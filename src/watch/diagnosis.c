@@ -181,6 +181,11 @@ bool diagnose_mismatch(const struct picture *picture, const struct post *post, s
 
 /* ---- Stalls ---- */
 
+static bool wait_is_collective(const struct post *post)
+{
+    return post_wait(post) == &post->waits[WAIT_COLLECTIVE];
+}
+
 static bool waits_in_collective(const struct post *post, uint64_t number)
 {
     return post && post->presence == PRESENT && post->started == number && post->waits[WAIT_COLLECTIVE].seconds > 0;
@@ -241,7 +246,7 @@ static void say_absence(char *text, const struct post *post)
 
 static void say_lateness(char *text, const struct post *post, const struct post *waiter)
 {
-    bool is_collective = post_wait(waiter) == &waiter->waits[WAIT_COLLECTIVE];
+    bool is_collective = wait_is_collective(waiter);
     if (post->status > TUTTI_PENDING && post_wait(waiter) != &waiter->waits[WAIT_MAKING]) {
         say(text, ", where the communicator has ended: %s", post->note);
     } else if (is_collective && post->started >= waiter->started) {
@@ -320,8 +325,8 @@ static void note_reports(const struct picture *picture, const struct post *post,
 
 static bool waits_beside(const struct post *post, const struct post *other)
 {
-    return post->identity == other->identity && waits_in_collective(post, other->started) &&
-           post_wait(post) == &post->waits[WAIT_COLLECTIVE] && post_wait(other) == &other->waits[WAIT_COLLECTIVE];
+    return post->identity == other->identity && waits_in_collective(post, other->started) && wait_is_collective(post) &&
+           wait_is_collective(other);
 }
 
 /* The place in the chain that `next` leads back to, or `length` if there is none. */
@@ -333,17 +338,16 @@ static int find_return(const struct post *const *chain, int length, const struct
     return place;
 }
 
-/* Whether the awaited rank is through the waiter's collective, or waits in nothing else. */
+/* Whether the awaited rank is through the waiter's collective, or waits in it too. */
 static bool has_done_its_part(const struct post *awaited, const struct post *next, const struct post *waiter)
 {
-    return waits_beside(waiter, next) ||
-           (post_wait(waiter) == &waiter->waits[WAIT_COLLECTIVE] && awaited->finished >= waiter->started);
+    return waits_beside(waiter, next) || (wait_is_collective(waiter) && awaited->finished >= waiter->started);
 }
 
-/* As when its stream has yet to come to the call. */
+/* As when its stream has yet to come to the collective. */
 static bool waits_for_itself(const struct post *post)
 {
-    return post_wait(post) == &post->waits[WAIT_COLLECTIVE] && post_wait(post)->awaited == post->rank;
+    return post_wait(post)->awaited == post->rank;
 }
 
 /* A survey need not reach every rank of a communicator other than its own. */
@@ -422,7 +426,7 @@ struct stall diagnose_stall(const struct picture *picture, const struct post *po
     say_opening(text, &roster, post);
     note_reports(picture, post, &stall);
     const struct post *first = say_chain(text, picture, post, &stall);
-    if (post_wait(post) == &post->waits[WAIT_COLLECTIVE])
+    if (wait_is_collective(post))
         say_others_late(text, &roster, post, first);
     roster_close(&roster);
     return stall;
