@@ -46,11 +46,11 @@ def ssh(bed):
 
 
 @pytest.fixture(scope="module")
-def slurm(bed):
-    """The environment in which Slurm's commands reach a private cluster on the bed."""
+def slurm_conf(bed):
+    """The configuration of a private cluster, whose daemons run on the bed."""
     if os.geteuid():
         pytest.skip("Slurm's daemons need root")
-    names = ("munged", "slurmctld", "slurmd", "slurmstepd", "sinfo")
+    names = ("munged", "slurmctld", "slurmd", "slurmstepd")
     daemon = {name: find("slurm-wlm", name, f"{name}-wlm") for name in names}
     folder = bed.folder
     (folder / "key").write_bytes(os.urandom(128))
@@ -79,19 +79,31 @@ def slurm(bed):
     bed.shell(0, f"{env} {daemon['munged']} --force --socket={folder}/munge {files}; {daemon['slurmctld']}")
     for host in bed.hosts:
         bed.shell(host, f"{env} mount -t tmpfs none tmp; {daemon['slurmd']} -d {daemon['slurmstepd']}")
-    # A node becomes idle by registering, so the file gives it no State. A job that is placed on it sooner gets Slurm's
-    # oldest protocol, and srun drops all of its output.
-    deadline = time.monotonic() + 30
-    while bed.shell(0, f"{env} {daemon['sinfo']} --noheader --format='%D %T'") != "2 idle\n":
-        assert time.monotonic() < deadline, (folder / "slurmctld.log").read_text()
-        time.sleep(0.1)
-    return {"SLURM_CONF": folder / "slurm.conf"}
+    return folder / "slurm.conf"
 
 
 @pytest.fixture
-def srun(bed, slurm, run):
+def idle_slurm(bed, slurm_conf):
+    """idle_slurm() waits for both nodes, and gives the environment in which Slurm's commands reach them."""
+    states = f"SLURM_CONF={slurm_conf} {find('slurm-wlm', 'sinfo')} --noheader --format='%D %T'"
+
+    # A node becomes idle by registering, so the file gives it no State. A job that is placed on it sooner gets Slurm's
+    # oldest protocol, and srun drops all of its output. After a job, a node is "completing" for a moment, and an
+    # srun that has to queue for it says so on standard error.
+    def idle_slurm():
+        deadline = time.monotonic() + 30
+        while bed.shell(0, states) != "2 idle\n":
+            assert time.monotonic() < deadline, (bed.folder / "slurmctld.log").read_text()
+            time.sleep(0.05)
+        return {"SLURM_CONF": slurm_conf}
+
+    return idle_slurm
+
+
+@pytest.fixture
+def srun(bed, idle_slurm, run):
     def srun(*words, program="srun", env=None, **options):
-        return run(*bed.on(0), find("slurm-wlm", program), *words, env=slurm | QUICK | (env or {}), **options)
+        return run(*bed.on(0), find("slurm-wlm", program), *words, env=idle_slurm() | QUICK | (env or {}), **options)
 
     return srun
 
@@ -117,7 +129,7 @@ def launch(request, bed, run):
     if request.param.startswith("srun"):
         # Without --kill-on-bad-exit, srun lets the other tasks go on.
         prefix = [find("slurm-wlm", "srun"), f"--mpi={request.param[5:]}", "-N2", "--kill-on-bad-exit"]
-        base = request.getfixturevalue("slurm")
+        base = request.getfixturevalue("idle_slurm")()
     else:
         prefix, base = hydra() if request.param == "hydra" else open_mpi(), request.getfixturevalue("ssh")
 
