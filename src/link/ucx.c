@@ -106,7 +106,8 @@ static void configure(ucp_config_t *config, const struct adapter *adapter)
     } else {
         set_for_transport(config, "TCP_CONN_NB", "y");  /* or a call over a cut link would block for minutes */
         set_for_transport(config, "TCP_MAX_POLL", "1"); /* 1.13 aborts if one event closes the socket of the next */
-        ucx.ucp_config_modify(config, "RNDV_THRESH", "inf"); /* and if a worker is closed in mid-rendezvous */
+        ucx.ucp_config_modify(config, "RNDV_THRESH", "inf");  /* and if a worker is closed in mid-rendezvous */
+        ucx.ucp_config_modify(config, "ZCOPY_THRESH", "inf"); /* a zero-copy send that meets a reset completes twice */
     }
 }
 
@@ -146,7 +147,8 @@ static void progress(struct port *port)
     ucx.ucp_worker_progress(own->worker);
 }
 
-/* Only a receive that has not begun can be cancelled. The rest end with the worker. */
+/* Only a receive that has not begun can be cancelled. The rest end with the worker. TCP gets no turns: if both ends
+ * have closed with output left, UCX frees the endpoint on reading the other's farewell, and then writes from it. */
 static void halt(struct port *port)
 {
     enum { TURNS_TO_CLOSE = 100 };
@@ -156,7 +158,7 @@ static void halt(struct port *port)
     list_for_each(struct operation, operation, &port->posted, in_port)
         if (!operation->is_send)
             ucx.ucp_request_cancel(own->worker, operation->scratch[0]);
-    for (int turn = 0; turn < TURNS_TO_CLOSE && ucx.ucp_worker_progress(own->worker); turn++)
+    for (int turn = 0; port->adapter.is_rdma && turn < TURNS_TO_CLOSE && ucx.ucp_worker_progress(own->worker); turn++)
         continue;
     if (own->address)
         ucx.ucp_worker_release_address(own->worker, own->address);
