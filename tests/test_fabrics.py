@@ -11,7 +11,7 @@ import beds
 import pytest
 from test_faults import draw_runs, perform_all
 from test_mpi_abi import CACHE
-from test_network import QUICK, assert_right, failure, filter_packets, wait_until
+from test_network import QUICK, assert_right, counted, failure, filter_packets, wait_until
 from test_rails import MB, Job, broken
 
 slow = pytest.mark.full
@@ -138,6 +138,19 @@ def test_libfabric_saves_no_messages_unless_the_user_asks(run, build, fabric, ow
     with Bed(1) as bed:
         log = run(*bed.on(0), build / "bin/tutti", "info", env=fabric | chosen | {"FI_LOG_LEVEL": "info"}).stderr
     assert set(re.findall(r"read int var max_saved=(\d+)", log)) == {str(own or 0)}
+
+
+@on("tcp", full=["older-ofi"])
+def test_first_probes_that_are_lost_are_no_fault(start, member, fabric):
+    """libfabric loses them by itself now and then, if both ends connect at once. Its own handshake is shorter."""
+    with Bed(2) as bed:
+        theirs = "tcp dport != { 29501, 50000 } tcp sport != { 29501, 50000 }"
+        for host in bed.hosts:
+            filter_packets(
+                bed, host, f"{theirs} meta length > 120 numgen inc mod 1000000 0 counter reject with tcp reset"
+            )
+        assert_right(bed.start_ranks(start, member, "sum", env=QUICK | fabric | {"TUTTI_PORT_RANGE": 50000}))
+        assert [counted(bed, host) for host in bed.hosts] == [1, 1]
 
 
 @on("ucx")

@@ -31,7 +31,8 @@ static const double wary_seconds = 1;
 
 struct header {
     uint64_t connection;
-    uint32_t serial, unused;
+    uint32_t serial;
+    uint32_t is_counted; /* what is sent before the rail flows may be lost while the library settles on a connection */
     struct frame frame;
 };
 
@@ -103,8 +104,9 @@ static bool prepare(struct pair *pair, struct piece *piece)
     struct operation *slot = slot_take(pair->port), *payload = NULL;
     if (!slot)
         return false;
+    bool is_counted = pair->rail.state == RAIL_FLOWING;
     struct header *header = (struct header *)(void *)slot->buffer;
-    *header = (struct header){pair->connection, pair->traffic.begun + 1, .frame = *frame};
+    *header = (struct header){pair->connection, pair->traffic.begun + 1, is_counted, *frame};
     if (!fits_slot(frame) && !(payload = take_for_payload(pair->port, pair, header, (void *)piece->payload))) {
         operation_give(slot);
         return false;
@@ -120,7 +122,7 @@ static bool prepare(struct pair *pair, struct piece *piece)
         else
             operation_give(slot); /* the payload's error is about to break the rail */
     }
-    pair->traffic.begun++;
+    pair->traffic.begun += is_counted;
     pair->rail.queued -= frame_bytes(frame);
     pair->rail.sent += sizeof *header + frame->payload;
 
@@ -224,7 +226,8 @@ static void take_header(struct pair *pair, struct operation *slot, const struct 
     if (rail->state == RAIL_DOWN)
         pair_connect(pair);
     rail->received += slot->bytes;
-    if (slot->pair && has_lost_message(pair, header))
+    pair->traffic.is_heard = true;
+    if (slot->pair && header->is_counted && has_lost_message(pair, header))
         rail_break(rail, "it has lost a message");
     if (slot->pair)
         stream_begin(rail, &header->frame);
@@ -442,7 +445,7 @@ static void disconnect(struct rail *rail, bool discards)
         operation_give(send);
     if (port->in_hand && port->in_hand->pair == pair)
         port->in_hand->pair = NULL;
-    pair->has_carried = pair->traffic.highest_seen;
+    pair->has_carried = pair->traffic.is_heard;
     memset(&pair->traffic, 0, sizeof pair->traffic);
     abandon(pair, &port->ended);
     bool holds_memory = abandon(pair, &port->posted);

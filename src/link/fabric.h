@@ -19,6 +19,7 @@ struct pair {
         int sends, borrowed;                    /* operations that have not been given back */
         size_t backlog, payload_bytes;          /* of those sends, and of the payloads either way */
         unsigned doubts;
+        bool is_heard;
     } traffic;
     bool has_carried; /* in the connection that has just ended */
 

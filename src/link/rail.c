@@ -246,6 +246,7 @@ void rail_begin_to_flow(struct rail *rail)
 {
     struct peer *peer = rail->peer;
     rail->state = RAIL_FLOWING;
+    rail->is_probed &= !rail_is_fabric(rail); /* whose first probe may be lost */
     peer->stream.flowing++;
     if (!peer->arena)
         examine(rail);
@@ -336,7 +337,8 @@ static bool has_sound_sibling(const struct rail *rail)
     return false;
 }
 
-/* The last rail is kept through a silence, since its connection may yet go on sooner than a new one could. */
+/* The last rail is kept through a silence, since its connection may yet go on sooner than a new one could.
+ * If both ends connect at once, libfabric may drop both connections, and the first probes with them. */
 static void judge(struct rail *rail, bool has_answered)
 {
     bool has_carried = rail->received != rail->received_seen || rail->drained - rail->drained_seen >= BUSY_BYTES;
@@ -350,6 +352,8 @@ static void judge(struct rail *rail, bool has_answered)
     if (rail->rounds_missed >= (is_connecting ? ROUNDS_HOPED : ROUNDS_MISSED) || rail->rounds_silent >= ROUNDS_HOPED ||
         (rail_is_silent(rail) && has_sound_sibling(rail)))
         rail_break(rail, "its packets get no answer");
+    else if (is_connecting && has_answered && rail->rounds_missed % ROUNDS_MISSED == 0 && rail->drained == rail->sent)
+        rail->is_probed = false; /* so that it is probed again */
 }
 
 /* Tells whether the peer needs another round. */
