@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from beds import Bed
 
 asan, tsan = pytest.mark.asan, pytest.mark.tsan
 
@@ -20,6 +21,13 @@ def play(job, scenarios):
         assert (result.stdout, errors) == ("", "")
 
     return play
+
+
+@pytest.fixture
+def unseen(build):
+    """`tutti run -n` for a job that measures itself, on a host that no other test's `tutti status` reaches."""
+    with Bed(1) as bed:
+        yield [*bed.on(0), build / "bin/tutti", "run", "-n"]
 
 
 # ---- The interface ----
@@ -199,17 +207,16 @@ def test_peer_exit_is_an_error_that_names_it(job, scenarios, ranks, operation):
     job(ranks, scenarios, "peer_exit", operation, timeout=20)
 
 
-def test_waiting_takes_under_one_percent_of_a_core(start, build, scenarios):
+def test_waiting_takes_under_one_percent_of_a_core(start, unseen, scenarios):
     """Two ranks may spin where four may not, so try both."""
-    for process in [start(build / "bin/tutti", "run", "-n", ranks, scenarios, "idle") for ranks in (2, 4)]:
+    for process in [start(*unseen, ranks, scenarios, "idle") for ranks in (2, 4)]:
         process.finish()
 
 
 @pytest.mark.parametrize("transports", ["shm", "tcp"])
-def test_blocking_call_attends_to_other_work_before_it_sleeps(run, build, scenarios, transports):
+def test_blocking_call_attends_to_other_work_before_it_sleeps(run, unseen, scenarios, transports):
     one_core = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
-    launch = [build / "bin/tutti", "run", "-n", 2, scenarios, "busy_core"]
-    run(*one_core, *launch, env={"TUTTI_TRANSPORTS": transports, "TUTTI_TIMEOUT": 20})
+    run(*one_core, *unseen, 2, scenarios, "busy_core", env={"TUTTI_TRANSPORTS": transports, "TUTTI_TIMEOUT": 20})
 
 
 @pytest.fixture
@@ -232,8 +239,8 @@ def test_shared_memory_does_not_grow_with_the_square_of_the_ranks(shared_kib):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_warmed_collectives_allocate_nothing(job, build, ranks):
-    job(ranks, build / "tests/allocations")
+def test_warmed_collectives_allocate_nothing(run, unseen, build, ranks):
+    run(*unseen, ranks, build / "tests/allocations")
 
 
 @asan

@@ -74,28 +74,54 @@ static void call_all(tutti_comm *world, uint32_t *send, uint32_t *recv, size_t c
     OK(tutti_group_end(NULL));
 }
 
+/* A rank that has waited for 0.1 s asks the others why, which allocates at both ends. */
+static const double long_wait = 0.1, inquiry_seconds = 1;
+static double looked_at, inquiry_ends;
+
+static bool may_be_inquiring(void)
+{
+    double before = looked_at;
+    looked_at = now();
+    if (looked_at - before >= long_wait)
+        inquiry_ends = looked_at + inquiry_seconds;
+    return before < inquiry_ends;
+}
+
+/* Tells whether it has allocated nothing. Only a long wait on some rank excuses anything else. */
+static bool try_size(tutti_comm *world, uint32_t *send, uint32_t *recv, size_t count)
+{
+    enum { ROUNDS = 5 };
+    long before = 0;
+    bool is_disturbed = false;
+    for (int round = -ROUNDS; round < ROUNDS; round++) {
+        if (round == 0)
+            before = allocations;
+        call_all(world, send, recv, count);
+        is_disturbed |= may_be_inquiring();
+    }
+    int64_t most[] = {allocations - before, is_disturbed};
+    OK(tutti_allreduce(world, most, most, LENGTH(most), TUTTI_INT64, TUTTI_MAX, NULL));
+    set_context("%lld allocations in %d rounds of %zu elements", (long long)most[0], ROUNDS, count);
+    CHECK(most[0] == 0 || most[1]);
+    return most[0] == 0;
+}
+
 static void count_allocations(tutti_comm *world)
 {
-    enum { MOST = 1 << 18, ROUNDS = 5 };
+    enum { MOST = 1 << 18, MOST_TRIES = 30 };
     CHECK(allocations > 0); /* so the library's calls do come here */
     size_t room = MOST * tutti_comm_size(world);
     uint32_t *send = allocate(room, sizeof *send), *recv = allocate(room, sizeof *recv);
-    for (size_t count = 1; count <= MOST; count *= 8) {
-        for (int round = 0; round < ROUNDS; round++)
-            call_all(world, send, recv, count);
-        long before = allocations;
-        for (int round = 0; round < ROUNDS; round++)
-            call_all(world, send, recv, count);
-        if (allocations != before)
-            fail("%ld allocations in %d rounds of %zu elements", allocations - before, ROUNDS, count);
-        OK(tutti_barrier(world, NULL));
-    }
+    for (size_t count = 1; count <= MOST; count *= 8)
+        for (int tries = 1; !try_size(world, send, recv, count); tries++)
+            CHECK(tries < MOST_TRIES);
     free(send);
     free(recv);
 }
 
 int main(void)
 {
+    looked_at = now();
     run_ranks(0, count_allocations);
     return 0;
 }
