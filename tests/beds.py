@@ -97,9 +97,10 @@ class Bed(contextlib.ExitStack):
         text = "127.0.0.1 localhost\n::1 localhost\n" + "".join(f"{ip} {name}\n" for ip, name in lines)
         (self.folder / f"hosts{host}").write_text(text)
 
-    def shape(self, host: int, rate: str, rail=0) -> None:
-        self._shape(host, f"eth{rail}", rate)
-        self._shape(SWITCH, self._port(host, rail), rate)
+    def shape(self, host: int, rate: str, rail=0, steady=False) -> None:
+        """Unless it is `steady`, which costs more processor time, a link that has rested lets 256 KiB go at once."""
+        self._shape(host, f"eth{rail}", rate, steady)
+        self._shape(SWITCH, self._port(host, rail), rate, steady)
 
     def cut(self, host: int, rail=0) -> None:
         """From now on its packets vanish, and neither end is told."""
@@ -159,8 +160,9 @@ class Bed(contextlib.ExitStack):
     def _bridge(self, host: int, rail: int) -> str:
         return f"rail{rail}" if rail else f"switch{self.switches[host]}"
 
-    def _shape(self, where: int | None, link: str, rate: str) -> None:
-        self.shell(where, f"tc qdisc replace dev {link} root tbf rate {rate} burst 256k latency 5ms")
+    def _shape(self, where: int | None, link: str, rate: str, steady=False) -> None:
+        bucket = "burst 8k limit 270k" if steady else "burst 256k latency 5ms"
+        self.shell(where, f"tc qdisc replace dev {link} root tbf rate {rate} {bucket}")
 
     def _kill_guests(self) -> None:
         """Launchers' daemons leave their sessions, but not their hosts."""

@@ -101,7 +101,7 @@ def test_doctor_compares_settings_that_would_stop_a_job(build, job):
 
 def test_doctor_names_a_slow_host(examine):
     with Bed(3, rate="400mbit") as bed:
-        bed.shape(2, "20mbit")
+        bed.shape(2, "20mbit", steady=True)
         text = examine(bed)
     assert re.search(r"PROBLEM +slow host +all slow links have host2 \(rank 2\)", text)
     assert re.search(r"from host2 \(rank 2\) to host0 \(rank 0\): 0.0[12]\d* Gbit/s", text)
@@ -327,7 +327,8 @@ def test_the_bus_bandwidth_is_held_against_all_rails(examine, fit):
 
 
 def test_a_low_bus_bandwidth_and_ports_that_carry_nothing(examine, fit):
-    with Bed(2, rate="100mbit", rails=3) as bed:
+    with Bed(2, rails=3) as bed:
+        bed.shape(1, "100mbit", steady=True)
         bed.cut(1, 1)
         bed.cut(1, 2)
         fit(bed, 0, interface("eth0", 200), interface("eth1", 200), interface("eth2", 100))

@@ -7,7 +7,7 @@
 #include <string.h>
 
 enum { MOST_ROUNDS = 32, TRIALS = 3, MOST_PINGS = 100, FIRST_BYTES = 64 << 10, MOST_BYTES = 32 << 20, MOST_NAMED = 8 };
-static const double trial_seconds = 0.03;
+static const double trial_seconds = 0.03, doubting_seconds = 0.3; /* of pings that would count as slow */
 static const double slow_factor = 4, least_slow_latency = 200e-6;
 
 /* Two ends on one core wait out each other's spinning. So half the pings have this size, and both yield after those. */
@@ -43,12 +43,13 @@ static tutti_status echo(tutti_comm *world, int peer, char *buffer)
 static tutti_status measure(tutti_comm *world, int peer, char *buffer, struct reading *reading)
 {
     tutti_status status = TUTTI_OK;
-    double seconds = 0, spent = 0;
+    double seconds = 0, spent = 0, patience = trial_seconds;
     *reading = (struct reading){tutti_comm_rank(world), peer, INFINITY, 0};
-    for (int i = 0; status == TUTTI_OK && i < MOST_PINGS && (i <= TRIALS || spent < trial_seconds); i++) {
+    for (int i = 0; status == TUTTI_OK && i < MOST_PINGS && (i <= TRIALS || spent < patience); i++) {
         status = bounce(world, peer, buffer, i % 4 < 2 ? 1 : POLITE_BYTES, &seconds);
         spent += i ? seconds : 0; /* the first opens the connection */
         reading->latency = fmin(reading->latency, seconds / 2);
+        patience = reading->latency > least_slow_latency ? doubting_seconds : trial_seconds;
     }
     /* A size is large enough once all its tries are long: a single one may have met a rail that was still opening. */
     double best = 0, enough = trial_seconds + 4 * reading->latency;
