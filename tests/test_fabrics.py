@@ -140,17 +140,29 @@ def test_libfabric_saves_no_messages_unless_the_user_asks(run, build, fabric, ow
     assert set(re.findall(r"read int var max_saved=(\d+)", log)) == {str(own or 0)}
 
 
+# Packets on libfabric's sockets that are longer than its own handshake.
+FABRIC_MESSAGES = "tcp dport != { 29501, 50000 } tcp sport != { 29501, 50000 } meta length > 120"
+
+
 @on("tcp", full=["older-ofi"])
 def test_first_probes_that_are_lost_are_no_fault(start, member, fabric):
-    """libfabric loses them by itself now and then, if both ends connect at once. Its own handshake is shorter."""
+    """libfabric loses them by itself now and then, if both ends connect at once."""
     with Bed(2) as bed:
-        theirs = "tcp dport != { 29501, 50000 } tcp sport != { 29501, 50000 }"
         for host in bed.hosts:
-            filter_packets(
-                bed, host, f"{theirs} meta length > 120 numgen inc mod 1000000 0 counter reject with tcp reset"
-            )
+            filter_packets(bed, host, f"{FABRIC_MESSAGES} numgen inc mod 1000000 0 counter reject with tcp reset")
         assert_right(bed.start_ranks(start, member, "sum", env=QUICK | fabric | {"TUTTI_PORT_RANGE": 50000}))
         assert [counted(bed, host) for host in bed.hosts] == [1, 1]
+
+
+@on(full=["tcp"])
+def test_rail_that_works_one_way_is_given_up_by_the_end_that_has_data_on_it(start, member, fabric):
+    """The other end is still connecting, and would wait for seconds."""
+    with Bed(2) as bed:
+        filter_packets(bed, 1, f"{FABRIC_MESSAGES} drop")
+        ranks = bed.start_ranks(start, member, "sum", env=QUICK | fabric | {"TUTTI_PORT_RANGE": 50000})
+        wait_until(lambda: all(rank.output(2) for rank in ranks))
+        assert "its packets get no answer" in ranks[0].output(2)
+        assert "the other end has lost it" in ranks[1].output(2)
 
 
 @on("ucx")

@@ -225,7 +225,8 @@ static void take_header(struct pair *pair, struct operation *slot, const struct 
     slot->pair = pair;
     if (rail->state == RAIL_DOWN)
         pair_connect(pair);
-    rail->received += slot->bytes;
+    if (header->is_counted || rail->state != RAIL_FLOWING) /* a peer that goes on calling has not heard us */
+        rail->received += slot->bytes;
     pair->traffic.is_heard = true;
     if (slot->pair && header->is_counted && has_lost_message(pair, header))
         rail_break(rail, "it has lost a message");
