@@ -91,15 +91,16 @@ static bool may_be_inquiring(void)
 static bool try_size(tutti_comm *world, uint32_t *send, uint32_t *recv, size_t count)
 {
     enum { ROUNDS = 5 };
-    long before = 0;
+    long before = 0, after = 0;
     bool is_disturbed = false;
     for (int round = -ROUNDS; round < ROUNDS; round++) {
         if (round == 0)
             before = allocations;
         call_all(world, send, recv, count);
+        after = allocations;
         is_disturbed |= may_be_inquiring();
     }
-    int64_t most[] = {allocations - before, is_disturbed};
+    int64_t most[] = {after - before, is_disturbed};
     OK(tutti_allreduce(world, most, most, LENGTH(most), TUTTI_INT64, TUTTI_MAX, NULL));
     set_context("%lld allocations in %d rounds of %zu elements", (long long)most[0], ROUNDS, count);
     CHECK(most[0] == 0 || most[1]);
