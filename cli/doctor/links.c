@@ -7,7 +7,8 @@
 #include <string.h>
 
 enum { MOST_ROUNDS = 32, TRIALS = 3, MOST_PINGS = 100, FIRST_BYTES = 64 << 10, MOST_BYTES = 32 << 20, MOST_NAMED = 8 };
-static const double trial_seconds = 0.03, doubting_seconds = 0.3; /* of pings that would count as slow */
+static const double trial_seconds = 0.03;
+static const double doubting_seconds = 0.15; /* of pings, while even the best could count as slow */
 static const double slow_factor = 4, least_slow_latency = 200e-6;
 
 /* Two ends on one core wait out each other's spinning. So half the pings have this size, and both yield after those. */
