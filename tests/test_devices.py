@@ -8,6 +8,7 @@ import json
 import os
 import re
 import signal
+import tempfile
 
 import pytest
 from beds import Bed
@@ -240,6 +241,15 @@ def test_fault_is_named_and_streams_drain(tell, story, route):
     for its_status, cause in reports.values():
         assert its_status == status, cause
         assert re.search(words, cause), cause
+
+
+@pytest.mark.full
+def test_a_slow_disk_does_not_blur_a_mismatch(tell, start):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # only under /dev is a pipe written in place
+        os.mkfifo(pipe := f"{folder}/trace")
+        start("sh", "-c", 'sleep 3; while cat "$0"; do :; done', pipe)
+        reports = tell("other_operator", "staged", env={"TUTTI_TRACE": pipe})
+    assert ["passed max" in cause for _, cause in reports.values()] == [True] * 3, reports
 
 
 def on_rank_1(setting):

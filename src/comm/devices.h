@@ -26,7 +26,7 @@ struct relay {
         tutti_request *request; /* for a piece of a message */
         size_t piece, pieces;
         struct hitch hitch; /* at the last look */
-        unsigned odd_looks; /* that found a wrong value in its flag */
+        double changed;     /* when that last differed from the one before */
         struct vigil vigil;
         struct transfer awaited;
     } tracks[TRACKS];

@@ -10,7 +10,8 @@
 
 /* A stream's write wakes nobody, so it is looked for: at once after the last, then ever less often. */
 static const double shortest_nap = 20e-6, longest_nap = 1e-3, nap_share = 0.1;
-static const double watch_seconds = 0.01; /* between looks, while there are only waits to watch */
+static const double watch_seconds = 0.01;  /* between looks, while there are only waits to watch */
+static const double comparing_seconds = 1; /* that the host gets to notice a mismatch which a flag shows */
 
 /* ---- Collectives ---- */
 
@@ -180,16 +181,18 @@ static void watch(struct relay *relay, int track)
     bool is_same = !track_has_moved(&relay->station, track) && hitch.index == own->hitch.index &&
                    hitch.wanted == own->hitch.wanted && hitch.found == own->hitch.found;
     own->hitch = hitch;
+    if (!is_same)
+        own->changed = clock_now();
     if (is_held && is_same && track == 0) {
         engine_lock();
-        is_held = list_is_empty(&comm->queue) || (hitch.found && ++own->odd_looks > 1 / watch_seconds);
+        bool is_overlooked = clock_now() > own->changed + comparing_seconds && comm->inquest.status == TUTTI_OK;
+        is_held = list_is_empty(&comm->queue) || (hitch.found && is_overlooked);
         engine_unlock();
     }
     if (!is_held || !is_same) {
         if (own->vigil.checked)
             vigil_end(&own->vigil, comm, 0);
         own->vigil = (struct vigil){0};
-        own->odd_looks = is_same ? own->odd_looks : 0;
         return;
     }
     own->awaited = (struct transfer){.bytes = hitch.kind == CALL_RECV ? hitch.wanted - 1 : 0,
