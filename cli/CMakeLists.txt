@@ -4,13 +4,23 @@ add_executable(tutti_cli
   cli.c info.c json.c main.c plan.c
   doctor/bus.c doctor/doctor.c doctor/host.c doctor/links.c doctor/ports.c doctor/transports.c
   perf/data.c perf/measure.c perf/operations.c perf/options.c perf/perf.c perf/plot.c perf/report.c
-  run/cores.c run/environment.c run/handover.c run/hostfile.c run/job.c run/launcher.c run/mpirun.c run/options.c
-  run/output.c run/run.c
+  run/cores.c run/environment.c run/faces.c run/handover.c run/hostfile.c run/job.c run/launcher.c
+  run/mpirun.c run/options.c run/output.c run/run.c
   watch/jobs.c watch/prometheus.c watch/rails.c watch/rates.c watch/status.c watch/top.c)
 target_include_directories(tutti_cli PRIVATE .)
 target_link_libraries(tutti_cli PRIVATE tutti PkgConfig::hwloc PkgConfig::jansson Threads::Threads m util)
 set_target_properties(tutti_cli PROPERTIES OUTPUT_NAME tutti INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS tutti_cli DESTINATION bin)
+
+# Every process of a job gets this, so it is never instrumented. Its dlopen() relies on an optimized tail call.
+add_library(tutti-preload MODULE preload/dlopen.c preload/elf.c preload/loaded.c preload/restart.c)
+target_include_directories(tutti-preload PRIVATE .)
+target_compile_options(tutti-preload PRIVATE -O2 -foptimize-sibling-calls -fno-sanitize=all -fvisibility=hidden)
+target_link_options(tutti-preload PRIVATE -fno-sanitize=all LINKER:-z,initfirst)
+target_link_libraries(tutti-preload PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(tutti-preload PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti/mpi)
+add_dependencies(tutti_cli tutti-preload)
+install(TARGETS tutti-preload DESTINATION lib/tutti/mpi)
 
 # The programs of nccl-tests are other names of `tutti perf`.
 foreach(operation all_gather all_reduce alltoall barrier broadcast exscan gather reduce reduce_scatter scan scatter

@@ -12,14 +12,17 @@ function(add_library_files name target folder headers description)
   set(file lib${target}.so.${abi})
   string(REPLACE "tutti-" "" face ${name})
   set(imports "${imports}_tutti_import(${face} ${folder} ${file} ${headers})\n" PARENT_SCOPE)
-
-  # LD_PRELOAD takes no path with a space. There `tutti run --as` gives it this name, which no other library has.
-  if(face MATCHES "^(nccl|mccl|mpich)$")
-    file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
-    file(CREATE_LINK ${file} ${PROJECT_BINARY_DIR}/${folder}/tutti-${file} SYMBOLIC)
-    install(FILES ${PROJECT_BINARY_DIR}/${folder}/tutti-${file} DESTINATION ${folder})
-  endif()
 endfunction()
+
+# LD_PRELOAD takes no path with a space, so each face that is preloaded also has a name that no other library has.
+foreach(library nccl/libnccl.so.2 mccl/libmccl.so.2 mpi/libmpi_abi.so.1 mpich/libmpi.so.12 openmpi/libmpi.so.40
+                openmpi/libmpi_mpifh.so.40)
+  cmake_path(GET library PARENT_PATH face)
+  cmake_path(GET library FILENAME file)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti/${face})
+  file(CREATE_LINK ${file} ${PROJECT_BINARY_DIR}/lib/tutti/${face}/tutti-${file} SYMBOLIC)
+  install(FILES ${PROJECT_BINARY_DIR}/lib/tutti/${face}/tutti-${file} DESTINATION lib/tutti/${face})
+endforeach()
 
 add_library_files(tutti tutti lib include "${PROJECT_DESCRIPTION}")
 add_library_files(tutti-nccl nccl lib/tutti/nccl include/tutti/nccl "NCCL's interface, on Tutti")

@@ -1,4 +1,4 @@
-/* What the ranks inherit: the job's variables, its ports and secret, a swapped-in face, and room for descriptors. */
+/* What the ranks inherit: the job's variables, its ports and secret, and room for descriptors. */
 #include "run.h"
 
 #include <netinet/in.h>
@@ -11,18 +11,13 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-static const struct face {
-    const char *name; /* also its folder under lib/tutti */
-    const char *library;
-} known_faces[] = {{"nccl", "libnccl.so.2"}, {"mccl", "libmccl.so.2"}, {"mpich", "libmpi.so.12"}};
-
 static bool is_set(const char *name)
 {
     const char *value = getenv(name);
     return value && *value;
 }
 
-static void set(const char *name, const char *value)
+void environment_set(const char *name, const char *value)
 {
     if (setenv(name, value, 1) != 0)
         cli_fail("cannot set %s: %m", name);
@@ -32,13 +27,13 @@ void environment_set_number(const char *name, int value)
 {
     char text[16];
     snprintf(text, sizeof text, "%d", value);
-    set(name, text);
+    environment_set(name, text);
 }
 
-static void prepend(const char *name, const char *entry)
+void environment_prepend(const char *name, const char *entry)
 {
     char *list = is_set(name) ? cli_format("%s:%s", entry, getenv(name)) : cli_format("%s", entry);
-    set(name, list);
+    environment_set(name, list);
     free(list);
 }
 
@@ -56,40 +51,6 @@ char *environment_own_path(void)
     if (!path)
         cli_fail("cannot find this installation: /proc/self/exe: %m");
     return path;
-}
-
-static void set_face(const char *name)
-{
-    const struct face *face = known_faces;
-    while (strcasecmp(name, face->name) != 0)
-        if (++face == known_faces + CLI_COUNT(known_faces))
-            cli_usage_error("--as must be nccl, mccl or mpich, not '%s'", name);
-
-    char *own = environment_own_path();
-    const char *bin = memrchr(own, '/', (size_t)(strrchr(own, '/') - own));
-    char *folder = cli_format("%.*s/lib/tutti/%s", bin ? (int)(bin - own) : 0, own, face->name);
-    char *library = cli_format("%s/%s", folder, face->library);
-    if (access(library, R_OK) != 0)
-        cli_fail("--as %s: this installation does not have that face (%s: %m)", face->name, library);
-    if (strpbrk(library, ":;")) /* ld.so splits its lists at these, and has no escape */
-        cli_fail("--as %s: the loader cannot take a path with ':' or ';' (%s)", face->name, library);
-    if (strchr(library, ' ')) { /* LD_PRELOAD is split at spaces too, so it gets a name that only this folder has */
-        free(library);
-        library = cli_format("tutti-%s", face->library);
-    }
-    prepend("LD_LIBRARY_PATH", folder);
-    prepend("LD_PRELOAD", library); /* a program's own DT_RPATH beats LD_LIBRARY_PATH, but not this */
-    free(library);
-    free(folder);
-    free(own);
-}
-
-void environment_set_faces(const char *faces)
-{
-    char *list = cli_format("%s", faces);
-    for (char *rest = list; rest;)
-        set_face(strsep(&rest, ","));
-    free(list);
 }
 
 bool environment_has_launcher(void)
@@ -128,7 +89,7 @@ static void invent_secret(void)
         cli_fail("cannot make the job's secret: %m");
     for (size_t i = 0; i < sizeof bytes; i++)
         snprintf(text + 2 * i, 3, "%02x", bytes[i]);
-    set("TUTTI_SECRET", text);
+    environment_set("TUTTI_SECRET", text);
 }
 
 /* The keeper holds two descriptors for each rank, and a rank a few for each peer: both get those on top of the limit.
@@ -154,12 +115,12 @@ void environment_set_job(const struct options *options)
     environment_set_number("WORLD_SIZE", ranks * options->nodes);
     environment_set_number("LOCAL_WORLD_SIZE", ranks);
     if (options->master_host) {
-        set("MASTER_ADDR", options->master_host);
+        environment_set("MASTER_ADDR", options->master_host);
         environment_set_number("MASTER_PORT", options->master_port);
         if (!is_set("TUTTI_MASTER_PORT"))
             environment_set_number("TUTTI_MASTER_PORT", options->master_port + 1);
     } else {
-        set("MASTER_ADDR", "127.0.0.1");
+        environment_set("MASTER_ADDR", "127.0.0.1");
         environment_set_number("MASTER_PORT", reserve_port());
         environment_set_number("TUTTI_MASTER_PORT", reserve_port());
     }

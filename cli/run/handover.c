@@ -143,10 +143,12 @@ void handover_run(const struct options *options)
         if (dialect == OPEN_MPI)
             add_open_mpi_settings(options);
         add_pair("-n", cli_format("%d", options->programs[i].ranks));
-        if (options->faces) { /* in each rank, not in the launcher */
+        if (options->faces || !options->keeps_mpi) /* in each rank, not in the launcher */
             add_pair(environment_own_path(), "run");
+        if (options->faces)
             add(cli_format("--as=%s", options->faces));
-        }
+        if (!options->keeps_mpi)
+            add("--as=mpi");
         for (char **word = options->programs[i].argv; *word; word++)
             add(*word);
     }

@@ -23,6 +23,7 @@ enum action {
     MCA,
     TAG,
     AS,
+    KEEP_MPI,
     IGNORE,
     VERSION,
     HELP
@@ -62,7 +63,8 @@ static const struct flag {
     {"--tag-output", TAG, 0, "", "start each line of output with its rank"},
     {"-prepend-rank", TAG, 0, "", NULL},
     {"-l", TAG, 0, "", NULL},
-    {"--as", AS, 1, "mpich", "swap Tutti into a program that was built with MPICH"},
+    {"--as", AS, 1, "LIBRARY", "swap Tutti in for nccl or mccl too, as `tutti run --as` does"},
+    {"--keep-mpi", KEEP_MPI, 0, "", "leave a prebuilt program the MPI that it was built with"},
     {"--oversubscribe", IGNORE, 0, "", "have no effect: they ask for what is always so"},
     {"--allow-run-as-root", IGNORE, 0, "", NULL},
     {"-genvall", IGNORE, 0, "", NULL},
@@ -171,6 +173,7 @@ static void apply(const struct flag *flag, char *value, bool has_second, const c
         break;
     case TAG: add(&command, "--tag"); break;
     case AS: add(&command, cli_format("--as=%s", value)); break;
+    case KEEP_MPI: add(&command, "--keep-mpi"); break;
     case IGNORE: break;
     case VERSION: printf("mpirun (Tutti) %s\n", tutti_version()); exit(0);
     case HELP: print_help();

@@ -6,9 +6,9 @@
 #include <string.h>
 #include <tutti.h>
 
-enum { DEFAULT_GRACE = 10, UNSET = -1 };
+enum { DEFAULT_GRACE = 10, UNSET = -1, HELP_COLUMN = 24 };
 
-enum flag_id { RANKS, BIND, TAG, KEEP_GOING, RESPAWN, GRACE, AS, NNODES, NODE_RANK, MASTER, HOSTFILE, HELP };
+enum flag_id { RANKS, BIND, TAG, KEEP_GOING, RESPAWN, GRACE, AS, KEEP_MPI, NNODES, NODE_RANK, MASTER, HOSTFILE, HELP };
 
 static const struct flag {
     const char *name;
@@ -21,7 +21,8 @@ static const struct flag {
     [KEEP_GOING] = {"--keep-going", NULL, "leave the other ranks running when one fails"},
     [RESPAWN] = {"--respawn", NULL, "start a failed rank again, at most 10 times a minute"},
     [GRACE] = {"--grace", "SECONDS", "time that ranks have to exit after a signal such as SIGTERM (default: 10)"},
-    [AS] = {"--as", "nccl|mccl|mpich", "swap Tutti in for that library in a prebuilt program"},
+    [AS] = {"--as", "nccl|mccl|mpi|mpich|openmpi", "swap Tutti in for that library; for MPI only under another launcher"},
+    [KEEP_MPI] = {"--keep-mpi", NULL, "leave a prebuilt program the MPI that it was built with"},
     [NNODES] = {"--nnodes", "N", "number of hosts, each of which runs this command with the same -n"},
     [NODE_RANK] = {"--node-rank", "I", "which of them this is, from 0"},
     [MASTER] = {"--master", "HOST:PORT", "the address of node 0; the ranks meet on the next port"},
@@ -33,8 +34,11 @@ static _Noreturn void print_help(void)
 {
     puts("Usage: tutti run [OPTION...] PROGRAM [ARGUMENT...] [: [-n N] PROGRAM [ARGUMENT...]]...\n\n"
          "Starts the ranks of a job. The first one to fail ends the job, with its status.\n\nOptions:");
-    for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags); flag++)
-        printf("  %s %-*s%s\n", flag->name, 21 - (int)strlen(flag->name), flag->value ? flag->value : "", flag->help);
+    for (const struct flag *flag = flags; flag < flags + CLI_COUNT(flags); flag++) {
+        int column = printf("  %s %s", flag->name, flag->value ? flag->value : "");
+        bool fits = column < HELP_COLUMN;
+        printf("%s%*s%s\n", fits ? "" : "\n", HELP_COLUMN - (fits ? column : 0), "", flag->help);
+    }
     exit(0);
 }
 
@@ -69,6 +73,7 @@ static void apply(struct options *options, struct program *program, enum flag_id
     case BIND: options->binding = parse_binding(value); break;
     case TAG: options->tag = true; break;
     case KEEP_GOING: options->keep_going = true; break;
+    case KEEP_MPI: options->keeps_mpi = true; break;
     case RESPAWN: options->respawn = true; break;
     case GRACE: options->grace = (int)cli_parse_integer(name, value, 1, 86400); break;
     case NNODES: options->nodes = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_RANKS); break;

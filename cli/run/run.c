@@ -26,12 +26,10 @@ int run_with(struct options *options)
         handover_run(options);
 
     struct program *first = &options->programs[0];
-    if (options->faces) {
-        environment_set_faces(options->faces);
-        if (!first->ranks && !options->master_host && environment_has_launcher()) {
-            execvp(first->argv[0], first->argv);
-            return job_explain_exec_error(first->argv[0], errno);
-        }
+    if (options->faces && !first->ranks && !options->master_host && environment_has_launcher()) {
+        faces_set(options, false);
+        execvp(first->argv[0], first->argv);
+        return job_explain_exec_error(first->argv[0], errno);
     }
 
     if (!first->ranks || options->binding != BIND_NONE)
@@ -39,6 +37,7 @@ int run_with(struct options *options)
     if (!first->ranks)
         first->ranks = cores.count;
     environment_set_job(options);
+    faces_set(options, true);
     return job_run(options, &cores);
 }
 

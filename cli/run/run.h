@@ -23,7 +23,7 @@ struct options {
     struct program *programs;
     int program_count;
     enum binding binding;
-    bool tag, keep_going, respawn;
+    bool tag, keep_going, respawn, keeps_mpi;
     int grace;            /* seconds from a signal that ends the job to SIGKILL */
     int nodes, node_rank; /* 1 and 0 on one host */
     char *master_host;    /* or NULL */
@@ -40,13 +40,20 @@ int options_total_ranks(const struct options *options);
 
 /* ---- environment.c: what the ranks inherit ---- */
 
+void environment_set(const char *name, const char *value);
 void environment_set_number(const char *name, int value);
-void environment_set_faces(const char *faces);
+void environment_prepend(const char *name, const char *entry); /* to a list with colons */
 void environment_set_job(const struct options *options);
 void environment_clear_rank(void);
 bool environment_has_launcher(void);
 bool environment_is_program(const char *folder, const char *name);
 char *environment_own_path(void); /* of this executable; the caller frees it */
+
+/* ---- faces.c: the libraries that Tutti replaces ---- */
+
+/* Those of --as, and where this process `is_launcher` any MPI too. */
+void faces_set(const struct options *options, bool is_launcher);
+bool faces_was_another_mpi_started(void);
 
 /* ---- cores.c: placement ---- */
 

@@ -1,5 +1,5 @@
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
-file(GLOB tables table/*)
+file(GLOB tables table/*.*)
 set(sources
   arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c datatype.c derive.c device.c direct.c error.c
   error_code.c exchange.c external.c generalized.c group.c info.c intercomm.c memory.c message.c object.c op.c pack.c
@@ -9,49 +9,103 @@ set(sources
   topology/graph.c topology/grid.c topology/topology.c
   window/dynamic.c window/epoch.c window/operation.c window/order.c window/server.c window/window.c)
 
-# Each library has a folder of its own, so that installing Tutti never shadows another MPI.
-function(add_mpi target abi folder version)
-  set(generated ${CMAKE_CURRENT_BINARY_DIR}/${abi})
-  add_custom_command(
-    OUTPUT ${generated}/entries.c ${generated}/implementations.h ${generated}/mpi.h ${generated}/mpi-coverage.md
-    COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/table/generate.py ${abi} ${generated}
+# generate(ABI [FILE...]) makes the C binding, and those other files, in a folder named after the ABI.
+function(generate abi)
+  set(files entries.c handles.c implementations.h mpi.h mpi-ext.h mpi-coverage.md ${ARGN})
+  list(TRANSFORM files PREPEND ${CMAKE_CURRENT_BINARY_DIR}/${abi}/)
+  add_custom_command(OUTPUT ${files}
+    COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/table/generate.py ${abi} ${CMAKE_CURRENT_BINARY_DIR}/${abi}
     DEPENDS ${tables})
-  add_library(${target} SHARED ${sources} ${generated}/entries.c ${ARGN})
-  set_source_files_properties(${generated}/entries.c PROPERTIES COMPILE_OPTIONS "-Wno-unused-parameter;-g1")
-  target_include_directories(${target} PUBLIC ${generated} PRIVATE .)
-  target_compile_options(${target} PRIVATE -fno-plt -fno-semantic-interposition -Wno-missing-field-initializers)
-  target_link_libraries(${target} PRIVATE tutti Threads::Threads m)
-  target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  set_source_files_properties(${files} PROPERTIES COMPILE_OPTIONS "-Wno-unused-parameter;-Wno-missing-prototypes;-g1")
+endfunction()
+
+# Each ABI has a folder of its own, so that installing Tutti never shadows another MPI.
+function(place target folder version)
+  target_include_directories(${target} PRIVATE .)
+  target_compile_options(${target} PRIVATE -fno-plt -Wno-missing-field-initializers)
   set_target_properties(${target} PROPERTIES
     SOVERSION ${version}
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti/${folder}
-    LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
-    INSTALL_RPATH "$ORIGIN/../.."
     BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS ${target} DESTINATION lib/tutti/${folder})
 endfunction()
 
+# add_mpi(TARGET ABI FOLDER VERSION [SOURCE...])
+function(add_mpi target abi folder version)
+  set(generated ${CMAKE_CURRENT_BINARY_DIR}/${abi})
+  add_library(${target} SHARED ${sources} abi/${abi}.c ${generated}/entries.c ${generated}/handles.c ${ARGN})
+  target_include_directories(${target} PUBLIC ${generated})
+  target_compile_options(${target} PRIVATE -fno-semantic-interposition)
+  target_link_libraries(${target} PRIVATE tutti Threads::Threads m)
+  target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  set_target_properties(${target} PROPERTIES
+    LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+    INSTALL_RPATH "$ORIGIN/../..")
+  place(${target} ${folder} ${version})
+endfunction()
+
+# add_fortran(TARGET MPI ABI FOLDER VERSION [SOURCE...]) is the library that Fortran calls, on top of the target MPI.
+function(add_fortran target mpi abi folder version)
+  add_library(${target} SHARED
+    fortran/arguments.c fortran/callbacks.c ${CMAKE_CURRENT_BINARY_DIR}/${abi}/fortran_entries.c ${ARGN})
+  target_link_libraries(${target} PRIVATE ${mpi})
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN")
+  place(${target} ${folder} ${version})
+endfunction()
+
+generate(standard fortran_entries.c modules.f90 mpif.h)
 add_mpi(mpi_abi standard mpi 1)
-add_custom_command(TARGET mpi_abi POST_BUILD
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpi.h ${PROJECT_BINARY_DIR}/include/tutti/mpi/mpi.h)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/standard/mpi.h DESTINATION include/tutti/mpi)
+set(headers ${PROJECT_BINARY_DIR}/include/tutti/mpi)
+add_custom_command(TARGET mpi_abi POST_BUILD COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpi.h ${headers}/mpi.h)
+install(FILES ${headers}/mpi.h DESTINATION include/tutti/mpi)
 
 # Debian's programs ask for this library by the second name.
-add_mpi(mpi mpich mpich 12 mpich.c)
+generate(mpich)
+add_mpi(mpi mpich mpich 12 abi/fint.c)
 add_custom_command(TARGET mpi POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libmpi.so.12 $<TARGET_FILE_DIR:mpi>/libmpich.so.12)
 install(FILES $<TARGET_FILE_DIR:mpi>/libmpich.so.12 DESTINATION lib/tutti/mpich)
 
+# Open MPI's own libmpi_mpifh reads its structs, so it cannot stay as its other companions do.
+generate(openmpi fortran_entries.c)
+add_mpi(openmpi openmpi openmpi 40 abi/fint.c fortran/predefined.c)
+set_target_properties(openmpi PROPERTIES OUTPUT_NAME mpi)
+add_fortran(mpi_mpifh openmpi openmpi openmpi 40)
+
+# The modules are gfortran's, and the C behind them needs the header that describes that compiler's descriptors.
+find_program(TUTTI_GFORTRAN gfortran DOC "Builds MPI's Fortran modules. Without it they are left out.")
+set(wrappers mpicc mpicxx)
+set(usual_names ${wrappers})
+if(TUTTI_GFORTRAN)
+  execute_process(COMMAND ${TUTTI_GFORTRAN} -print-file-name=include
+    OUTPUT_VARIABLE gfortran_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
+  file(MAKE_DIRECTORY ${headers})
+  add_custom_command(OUTPUT modules.o
+    COMMAND ${TUTTI_GFORTRAN} -O2 -fPIC -J${headers} -c standard/modules.f90 -o modules.o
+    COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpif.h ${headers}/mpif.h
+    DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/standard/modules.f90)
+  add_fortran(tutti_fortran mpi_abi standard mpi 1 fortran/predefined.c fortran/sections.c modules.o)
+  target_compile_options(tutti_fortran PRIVATE -idirafter${gfortran_headers})
+  install(FILES ${headers}/mpif.h ${headers}/mpi.mod ${headers}/mpi_f08.mod ${headers}/tutti_mpi_types.mod
+          DESTINATION include/tutti/mpi)
+  list(APPEND wrappers mpifort)
+  list(APPEND usual_names mpifort mpif90 mpif77)
+endif()
+
 # The wrappers and the launcher look at the name that they are called by.
 configure_file(mpicc ${PROJECT_BINARY_DIR}/bin/tutti-mpicc COPYONLY)
-file(CREATE_LINK tutti-mpicc ${PROJECT_BINARY_DIR}/bin/tutti-mpicxx SYMBOLIC)
-install(PROGRAMS ${PROJECT_BINARY_DIR}/bin/tutti-mpicc ${PROJECT_BINARY_DIR}/bin/tutti-mpicxx DESTINATION bin)
-set(usual_names ${PROJECT_BINARY_DIR}/lib/tutti/mpi/bin)
-file(MAKE_DIRECTORY ${usual_names})
-foreach(name mpicc mpicxx)
-  file(CREATE_LINK ../../../../bin/tutti-${name} ${usual_names}/${name} SYMBOLIC)
+foreach(name ${wrappers})
+  if(NOT name STREQUAL mpicc)
+    file(CREATE_LINK tutti-mpicc ${PROJECT_BINARY_DIR}/bin/tutti-${name} SYMBOLIC)
+  endif()
+  install(PROGRAMS ${PROJECT_BINARY_DIR}/bin/tutti-${name} DESTINATION bin)
+endforeach()
+set(usual_folder ${PROJECT_BINARY_DIR}/lib/tutti/mpi/bin)
+file(MAKE_DIRECTORY ${usual_folder})
+foreach(name ${usual_names})
+  file(CREATE_LINK ../../../../bin/tutti-mpicc ${usual_folder}/${name} SYMBOLIC)
 endforeach()
 foreach(name mpirun mpiexec)
-  file(CREATE_LINK ../../../../bin/tutti ${usual_names}/${name} SYMBOLIC)
+  file(CREATE_LINK ../../../../bin/tutti ${usual_folder}/${name} SYMBOLIC)
 endforeach()
-install(DIRECTORY ${usual_names} DESTINATION lib/tutti/mpi)
+install(DIRECTORY ${usual_folder} DESTINATION lib/tutti/mpi)

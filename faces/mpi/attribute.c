@@ -8,13 +8,37 @@ struct keyval {
     MPI_Comm_copy_attr_function *copy;
     MPI_Comm_delete_attr_function *delete;
     void *extra_state;
+    MPII_Copy_proxy_function *copy_proxy; /* NULL if the two are in C */
+    MPII_Delete_proxy_function *delete_proxy;
 };
 
 struct attribute {
     struct attribute *next;
     struct keyval *key;
     void *value;
+    int type; /* MPII_ATTR_POINTER, or the kind of integer that Fortran stored in `value` */
 };
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the address of a value is also that of an int in it");
+
+/* C sees an integer of Fortran's through a pointer. */
+static void *value_in_c(void **value, int type)
+{
+    return type == MPII_ATTR_POINTER ? *value : value;
+}
+
+int attribute_duplicate(MPI_Comm owner, int keyval, void *extra_state, void *in, void *out, int *flag)
+{
+    (void)owner, (void)keyval, (void)extra_state;
+    memcpy(out, &in, sizeof in);
+    *flag = true;
+    return MPI_SUCCESS;
+}
+
+static int number_of(struct object *object)
+{
+    return number_of_handle(object->kind, object_publish(object->kind, object));
+}
 
 int mpi_keyval_create(MPI_Comm_copy_attr_function *copy_fn, MPI_Comm_delete_attr_function *delete_fn, int *keyval,
                       void *extra_state, int kind)
@@ -24,15 +48,25 @@ int mpi_keyval_create(MPI_Comm_copy_attr_function *copy_fn, MPI_Comm_delete_attr
     key->copy = copy_fn;
     key->delete = delete_fn;
     key->extra_state = extra_state;
-    *keyval = (int)object_publish(KIND_KEYVAL, key);
+    *keyval = number_of(&key->object);
     return MPI_SUCCESS;
 }
 
 static int key_find(int keyval, enum kind kind, struct keyval **key)
 {
-    *key = object_find(KIND_KEYVAL, (uintptr_t)keyval);
+    *key = object_find(KIND_KEYVAL, handle_of_number(KIND_KEYVAL, keyval));
     if (!*key || (*key)->owner_kind != kind)
         return fail(MPI_ERR_KEYVAL, "keyval %#x is not a key that was created for this kind of object", keyval);
+    return MPI_SUCCESS;
+}
+
+int mpi_keyval_set_proxy(int keyval, MPII_Copy_proxy_function *copy, MPII_Delete_proxy_function *delete)
+{
+    struct keyval *key = object_find(KIND_KEYVAL, handle_of_number(KIND_KEYVAL, keyval));
+    if (!key)
+        return fail(MPI_ERR_KEYVAL, "keyval %#x is not a key", keyval);
+    key->copy_proxy = copy;
+    key->delete_proxy = delete;
     return MPI_SUCCESS;
 }
 
@@ -54,21 +88,20 @@ static struct attribute **link_to(struct object *object, const struct keyval *ke
     return link;
 }
 
-static bool look_up(struct object *object, const struct keyval *key, void **value)
+/* NULL if it is not set. It lasts until the program deletes or replaces it. */
+static struct attribute *look_up(struct object *object, const struct keyval *key)
 {
     face_lock();
-    const struct attribute *attribute = *link_to(object, key);
-    if (attribute)
-        *value = attribute->value;
+    struct attribute *attribute = *link_to(object, key);
     face_unlock();
     return attribute;
 }
 
-static void add(struct object *object, struct keyval *key, void *value)
+static void add(struct object *object, struct keyval *key, void *value, int type)
 {
     struct attribute *attribute = allocate(1, sizeof *attribute);
     face_lock();
-    *attribute = (struct attribute){object->attributes, object_hold(key), value};
+    *attribute = (struct attribute){object->attributes, object_hold(key), value, type};
     object->attributes = attribute;
     face_unlock();
 }
@@ -78,13 +111,40 @@ static MPI_Comm handle_of(struct object *object)
     return (MPI_Comm)object_publish(object->kind, object);
 }
 
+static int call_delete(struct object *object, struct attribute attribute)
+{
+    struct keyval *key = attribute.key;
+    int keyval = number_of(&key->object);
+    if (key->delete_proxy)
+        return key->delete_proxy(key->delete, number_of(object), keyval, attribute.type, attribute.value, key->extra_state);
+    return key->delete (handle_of(object), keyval, value_in_c(&attribute.value, attribute.type), key->extra_state);
+}
+
+/* Turns the attribute into its copy. */
+static int call_copy(struct object *object, struct attribute *attribute, int *keep)
+{
+    struct keyval *key = attribute->key;
+    int keyval = number_of(&key->object);
+    if (key->copy_proxy)
+        return key->copy_proxy(key->copy, number_of(object), keyval, key->extra_state, attribute->type,
+                               attribute->value, &attribute->value, keep);
+    MPI_Comm_copy_attr_function *function = key->copy == MPI_COMM_DUP_FN ? attribute_duplicate : key->copy;
+    void *original = value_in_c(&attribute->value, attribute->type), *copy = original;
+    int error = function(handle_of(object), keyval, key->extra_state, original, &copy, keep);
+    if (copy != original) {
+        attribute->value = copy;
+        attribute->type = MPII_ATTR_POINTER;
+    }
+    return error;
+}
+
 /* The attribute stays if its callback fails. */
 static int drop(struct object *object, struct keyval *key)
 {
-    void *value;
-    if (!look_up(object, key, &value))
+    const struct attribute *found = look_up(object, key);
+    if (!found)
         return MPI_SUCCESS;
-    int error = key->delete ? key->delete (handle_of(object), (int)key->object.handle, value, key->extra_state) : 0;
+    int error = key->delete ? call_delete(object, *found) : MPI_SUCCESS;
     if (error)
         return fail(error, "the delete function of an attribute returned %d", error);
     face_lock();
@@ -105,17 +165,13 @@ int attributes_delete(struct object *object)
     return MPI_SUCCESS;
 }
 
-static int copy_one(struct object *from, struct object *to, const struct attribute *attribute)
+static int copy_one(struct object *from, struct object *to, struct attribute *attribute)
 {
-    struct keyval *key = attribute->key;
-    void *value = attribute->value;
-    int keep = key->copy == MPI_COMM_DUP_FN, error = MPI_SUCCESS;
-    if (key->copy && !keep)
-        error = key->copy(handle_of(from), (int)key->object.handle, key->extra_state, attribute->value, &value, &keep);
+    int keep = false, error = attribute->key->copy ? call_copy(from, attribute, &keep) : MPI_SUCCESS;
     if (error)
         return fail(error, "the copy function of an attribute returned %d", error);
     if (keep)
-        add(to, key, value);
+        add(to, attribute->key, attribute->value, attribute->type);
     return MPI_SUCCESS;
 }
 
@@ -124,9 +180,10 @@ int attributes_copy(struct object *from, struct object *to)
 {
     struct attribute *oldest = NULL;
     face_lock();
-    for (const struct attribute *attribute = from->attributes; attribute; attribute = attribute->next)
-        oldest =
-            duplicate(&(struct attribute){oldest, object_hold(attribute->key), attribute->value}, 1, sizeof *oldest);
+    for (const struct attribute *attribute = from->attributes; attribute; attribute = attribute->next) {
+        struct attribute copy = {oldest, object_hold(attribute->key), attribute->value, attribute->type};
+        oldest = duplicate(&copy, 1, sizeof copy);
+    }
     face_unlock();
     int error = MPI_SUCCESS;
     while (oldest) {
@@ -139,14 +196,14 @@ int attributes_copy(struct object *from, struct object *to)
     return error;
 }
 
-int mpi_attribute_set(struct object *object, int keyval, void *attribute_val)
+int mpi_attribute_set(struct object *object, int keyval, void *attribute_val, int type)
 {
     struct keyval *key;
     TRY(key_find(keyval, object->kind, &key));
     object_hold(key);
     int error = drop(object, key);
     if (!error)
-        add(object, key, attribute_val);
+        add(object, key, attribute_val, type);
     object_release(key);
     return error;
 }
@@ -167,10 +224,17 @@ static bool comm_predefines(int keyval, const int **value)
     }
 }
 
-int mpi_attribute_get(struct object *object, int keyval, void *attribute_val, int *flag)
+/* C gets a pointer to the value of a predefined attribute, but for a window's base. Fortran gets the value. */
+static void *predefined_in_fortran(int keyval, void *in_c)
+{
+    return keyval == MPI_WIN_BASE ? in_c : (void *)(keyval == MPI_WIN_SIZE ? *(MPI_Aint *)in_c : *(int *)in_c);
+}
+
+int mpi_attribute_get(struct object *object, int keyval, void *attribute_val, int *flag, int type)
 {
     const int *predefined;
     void *value;
+    struct attribute *attribute = NULL;
     if (object->kind == KIND_COMM && comm_predefines(keyval, &predefined)) {
         value = (void *)predefined;
         *flag = value != NULL;
@@ -179,10 +243,16 @@ int mpi_attribute_get(struct object *object, int keyval, void *attribute_val, in
     } else {
         struct keyval *key;
         TRY(key_find(keyval, object->kind, &key));
-        *flag = look_up(object, key, &value);
+        attribute = look_up(object, key);
+        *flag = attribute != NULL;
     }
-    if (*flag)
-        memcpy(attribute_val, &value, sizeof value);
+    if (!*flag)
+        return MPI_SUCCESS;
+    if (attribute)
+        value = type == MPII_ATTR_POINTER ? value_in_c(&attribute->value, attribute->type) : attribute->value;
+    else if (type != MPII_ATTR_POINTER)
+        value = predefined_in_fortran(keyval, value);
+    memcpy(attribute_val, &value, sizeof value);
     return MPI_SUCCESS;
 }
 

@@ -78,7 +78,8 @@ int comms_open_world(void)
 
 void comms_close_world(void)
 {
-    *object_slot(world.object.handle) = *object_slot(self.object.handle) = NULL;
+    object_withdraw(&world);
+    object_withdraw(&self);
     comm_close(&self);
     world.engine = NULL; /* which is the process's */
     comm_close(&world);
@@ -208,7 +209,7 @@ int mpi_comm_get_info(struct comm *comm, struct info **info_used)
 {
     *info_used = info_copy(comm->hints);
     for (size_t i = 0; i < COUNT_OF(assertions); i++)
-        if (!info_value(*info_used, assertions[i]))
+        if (!info_value(*info_used, assertions[i]) && strlen(assertions[i]) < MPI_MAX_INFO_KEY)
             info_put(*info_used, assertions[i], "false");
     info_put(*info_used, "mpi_memory_alloc_kinds", "mpi,system");
     return MPI_SUCCESS;

@@ -59,6 +59,7 @@ struct datatype {
     uint32_t ops, engine_ops; /* that MPI defines on it; those that the engine does, on `lanes` of `engine_type` */
     tutti_type engine_type;
     unsigned lanes;
+    unsigned code; /* names it to other ranks, which may have another ABI */
     arithmetic *arithmetic;                                            /* does the others */
     enum encoding { AS_UNSIGNED, AS_SIGNED, AS_LONG_DOUBLE } encoding; /* of each lane, in external32 */
 
@@ -92,6 +93,10 @@ static inline struct datatype *datatype_of(MPI_Datatype handle)
 {
     return object_find(KIND_DATATYPE, (uintptr_t)handle);
 }
+
+/* ---- predefined.c ---- */
+
+struct datatype *basic_type_of(unsigned code); /* NULL if this ABI has no such type */
 
 /* ---- pack.c ---- */
 
@@ -199,9 +204,14 @@ struct op {
     struct object object;
     int code;
     bool is_commutative;
-    MPI_User_function *function;
-    MPI_User_function_c *large_function;
+
+    /* Of a user's operator. Each language has its own `function`, which finds the program's in `state`. */
+    MPIX_User_function_x *function;       /* takes up to INT_MAX elements */
+    MPIX_Destructor_function *destructor; /* or NULL */
+    void *state;
 };
+
+struct op *predefined_op(int code);
 
 /* An operator on a datatype. Neither is held. */
 struct fold {

@@ -48,3 +48,13 @@ int data_require_host(const struct data *data, const char *argument)
         return fail(MPI_ERR_BUFFER, "%s is on a device, but must be on the host", argument);
     return MPI_SUCCESS;
 }
+
+int mpi_query_device_support(void)
+{
+    return tutti_device_is_possible();
+}
+
+int mpi_query_ze_support(void)
+{
+    return false;
+}

@@ -4,13 +4,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-struct errhandler {
-    struct object object;
-    enum kind owner_kind;
-    MPI_Comm_errhandler_function *function; /* NULL in a predefined one */
-};
-
-static struct errhandler fatal, aborting, returning;
+static struct errhandler fatal = {.owner_kind = KIND_COUNT}, aborting = {.owner_kind = KIND_COUNT},
+                         returning = {.owner_kind = KIND_COUNT};
 struct object null_file = {.kind = KIND_FILE, .predefined = true, .errhandler = &returning};
 
 static _Thread_local struct {
@@ -82,7 +77,7 @@ int fail_handle(enum kind kind, const char *argument, uintptr_t handle)
                     process.phase == FRESH ? "MPI_Init has not been called" : "MPI_Finalize has already been called");
     if (handle == object_publish(kind, NULL))
         return fail(kinds[kind].error_class, "%s is MPI_%s_NULL", argument, kinds[kind].name);
-    return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument, (unsigned)handle,
+    return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument, number_of_handle(kind, handle),
                 kinds[kind].words);
 }
 
@@ -123,18 +118,45 @@ void errhandler_init(struct object *object, struct errhandler *chosen)
     object->errhandler = chosen ? object_hold(chosen) : &fatal;
 }
 
+static void errhandler_destroy(void *self)
+{
+    struct errhandler *errhandler = self;
+    if (errhandler->destructor)
+        errhandler->destructor(errhandler->state);
+}
+
+int mpi_errhandler_create_x(MPIX_Comm_errhandler_function_x *function, MPIX_Destructor_function *destructor_fn,
+                            void *extra_state, struct errhandler **errhandler, int kind)
+{
+    struct errhandler *made = *errhandler = object_create(KIND_ERRHANDLER, sizeof *made, errhandler_destroy);
+    made->owner_kind = kind;
+    made->function = function;
+    made->destructor = destructor_fn;
+    made->state = extra_state;
+    return MPI_SUCCESS;
+}
+
+static void call_handler(MPI_Comm owner, int error, void *function)
+{
+    ((MPI_Comm_errhandler_function *)function)(&owner, &error);
+}
+
+/* A file is the only owner whose handle may have another representation. */
+static void call_file_handler(MPI_File owner, int error, void *function)
+{
+    ((MPI_File_errhandler_function *)function)(&owner, &error);
+}
+
 int mpi_errhandler_create(MPI_Comm_errhandler_function *function, struct errhandler **errhandler, int kind)
 {
-    *errhandler = object_create(KIND_ERRHANDLER, sizeof **errhandler, NULL);
-    (*errhandler)->owner_kind = kind;
-    (*errhandler)->function = function;
-    return MPI_SUCCESS;
+    void *call = kind == KIND_FILE ? (void *)call_file_handler : (void *)call_handler;
+    return mpi_errhandler_create_x(call, NULL, function, errhandler, kind);
 }
 
 int mpi_errhandler_set(struct object *object, struct errhandler *errhandler)
 {
     object = object ? object : &null_file;
-    if (errhandler->function && errhandler->owner_kind != object->kind)
+    if (errhandler->owner_kind != KIND_COUNT && errhandler->owner_kind != object->kind)
         return fail(MPI_ERR_ERRHANDLER, "errhandler was created for another kind of object");
     face_lock();
     struct errhandler *old = object->errhandler;
@@ -161,15 +183,10 @@ static void handler_run(const char *function, struct object *owner, int error)
         process_abort(function, last.cause, error);
     if (handler->function) {
         uintptr_t handle = object_publish(owner->kind, owner == &null_file ? NULL : owner);
-        union {
-            MPI_Comm any;
-            MPI_File file; /* the only kind with another representation */
-        } argument;
         if (owner->kind == KIND_FILE)
-            argument.file = (MPI_File)handle;
+            ((MPIX_File_errhandler_function_x *)(void *)handler->function)((MPI_File)handle, error, handler->state);
         else
-            argument.any = (MPI_Comm)handle;
-        handler->function(&argument.any, &error);
+            handler->function((MPI_Comm)handle, error, handler->state);
     }
     object_release(handler);
 }
@@ -211,4 +228,9 @@ int error_raise(const char *function, void *owner, int error)
 int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status)
 {
     return error_raise(function, object_find(KIND_COMM, (uintptr_t)comm), fail_engine(status));
+}
+
+int mpi_error_raise(const char *function, int errorclass, const char *cause)
+{
+    return error_raise(function, NULL, fail(errorclass, "%s", cause));
 }

@@ -4,7 +4,7 @@
 #ifndef TUTTI_MPI_FACE_H
 #define TUTTI_MPI_FACE_H
 
-#include "mpi.h"
+#include "mpi-ext.h"
 
 #include <limits.h>
 #include <stdatomic.h>
@@ -46,7 +46,7 @@
     X(WIN, "window", MPI_ERR_WIN)
 
 #define KIND_ENUMERATOR(name, ...) KIND_##name,
-enum kind { KINDS(KIND_ENUMERATOR) };
+enum kind { KINDS(KIND_ENUMERATOR) KIND_COUNT };
 
 struct comm;
 struct datatype;
@@ -62,7 +62,7 @@ struct win;
 
 /* The first member of each of those, so the functions below take any of them. */
 struct object {
-    uint32_t handle; /* 0 until the program is given one */
+    uintptr_t handle; /* 0 until the program is given one */
     uint8_t kind;
     bool predefined;
     atomic_int references;        /* the program's handles, and other objects; not counted if it is predefined */
@@ -72,31 +72,53 @@ struct object {
     struct errhandler *errhandler;
 };
 
-/* Handles that are made at run time lie in a range that neither ABI uses: a slot's number, below two bits that change
- * each time that the slot is reused. */
-enum { SLOT_BITS = 24, PAGE_BITS = 12, PREDEFINED_SLOTS = 64 << 7 };
+/* A handle that is made at run time is `handle_base` plus a number that no ABI has predefined: that of a slot, below two
+ * bits that change each time that the slot is reused. Predefined handles are found by hashing. No handle is ever
+ * followed as a pointer, since an argument that MPI ignores may hold anything. */
+enum { SLOT_BITS = 24, PAGE_BITS = 12, PREDEFINED_BITS = 11 };
+enum { FIRST_NUMBER = 1 << SLOT_BITS, NUMBER_LIMIT = 4 << SLOT_BITS };
+extern const uintptr_t handle_base; /* in abi/ */
 extern struct object **object_pages[1 << (SLOT_BITS - PAGE_BITS)];
-extern struct object *predefined_objects[PREDEFINED_SLOTS];
+extern struct object *predefined_objects[1 << PREDEFINED_BITS];
 
-/* NULL if the slot has never been used. */
-static inline struct object **object_slot(uint32_t handle)
+static inline bool is_run_time_number(uintptr_t number)
 {
-    if (handle - (1U << SLOT_BITS) >= 3U << SLOT_BITS)
-        return &predefined_objects[handle >> 26 ? (handle >> 26) << 7 | (handle & 0x7f) : handle & 0x3ff];
-    struct object **page = object_pages[handle % (1U << SLOT_BITS) >> PAGE_BITS];
-    return page ? &page[handle % (1U << PAGE_BITS)] : NULL;
+    return number - FIRST_NUMBER < NUMBER_LIMIT - FIRST_NUMBER;
+}
+
+/* NULL if that part of the run-time slots has never been used. */
+static inline struct object **object_slot(uintptr_t handle)
+{
+    uintptr_t number = handle - handle_base;
+    if (is_run_time_number(number)) {
+        struct object **page = object_pages[number % FIRST_NUMBER >> PAGE_BITS];
+        return page ? &page[number % (1U << PAGE_BITS)] : NULL;
+    }
+    uint32_t i = (uint32_t)handle * 0x9e3779b1U >> (32 - PREDEFINED_BITS);
+    while (predefined_objects[i] && predefined_objects[i]->handle != handle)
+        i = (i + 1) % COUNT_OF(predefined_objects);
+    return &predefined_objects[i];
 }
 
 /* NULL for a null, stale or wild handle. */
 static inline __attribute__((always_inline)) void *object_find(enum kind kind, uintptr_t handle)
 {
-    struct object **slot = object_slot((uint32_t)handle), *object = slot ? *slot : NULL;
-    return object && object->handle == (uint32_t)handle && object->kind == kind ? object : NULL;
+    struct object **slot = object_slot(handle), *object = slot ? *slot : NULL;
+    return object && object->handle == handle && object->kind == kind ? object : NULL;
 }
+
+/* Fortran has a number for each handle. Where predefined handles are addresses, these list them by their numbers. */
+extern const struct numbering {
+    int count;
+    const void *const *handles;
+} numberings[KIND_COUNT];
+uintptr_t handle_of_number(enum kind kind, int number);
+int number_of_handle(enum kind kind, uintptr_t handle);
 
 /* Zeroed, with one reference. */
 void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self));
 void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *name);
+void object_withdraw(void *predefined); /* its handle finds nothing from now on */
 
 /* The object's handle, or the kind's null handle for NULL. */
 uintptr_t object_publish(enum kind kind, void *any);
@@ -130,6 +152,9 @@ int text_copy(char *to, size_t capacity, const char *from);
 
 /* ---- attribute.c ---- */
 
+/* For the ABIs in which MPI_COMM_DUP_FN is a real function. */
+MPI_Comm_copy_attr_function attribute_duplicate;
+
 int attributes_copy(struct object *from, struct object *to);
 int attributes_delete(struct object *object);
 
@@ -161,6 +186,15 @@ int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status)
 
 /* A collective. If any rank has an error, those that have none return the lowest such rank's. */
 int error_share(tutti_comm *engine, int error);
+
+/* Each language has its own `function`, which finds the program's in `state`. For a file it takes an MPI_File. */
+struct errhandler {
+    struct object object;
+    enum kind owner_kind;                      /* KIND_COUNT if any will do */
+    MPIX_Comm_errhandler_function_x *function; /* NULL in those of the standard */
+    MPIX_Destructor_function *destructor;      /* or NULL */
+    void *state;
+};
 
 /* Sets a new object's handler: `chosen`, or MPI_ERRORS_ARE_FATAL for NULL. */
 void errhandler_init(struct object *object, struct errhandler *chosen);

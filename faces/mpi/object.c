@@ -5,12 +5,12 @@
 #include <stdio.h>
 
 struct object **object_pages[1 << (SLOT_BITS - PAGE_BITS)];
-struct object *predefined_objects[PREDEFINED_SLOTS];
+struct object *predefined_objects[1 << PREDEFINED_BITS];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
     uint32_t used;   /* slots so far */
-    uint32_t *spare; /* handles that were freed; there is room for all */
+    uint32_t *spare; /* the numbers of handles that were freed; there is room for all */
     uint32_t spare_count;
 } handles;
 
@@ -80,18 +80,39 @@ void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self))
 void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *name)
 {
     struct object *object = any;
-    object->handle = (uint32_t)handle;
+    object->handle = handle;
     object->kind = kind;
     object->predefined = true;
     object->name = name ? text_duplicate(name) : NULL;
     *object_slot(object->handle) = object;
 }
 
-static uint32_t handle_take(void)
+/* It stays in its slot, because the search for another handle may have to pass it. */
+void object_withdraw(void *predefined)
+{
+    ((struct object *)predefined)->kind = KIND_COUNT;
+}
+
+uintptr_t handle_of_number(enum kind kind, int number)
+{
+    const struct numbering *listed = &numberings[kind];
+    return number >= 0 && number < listed->count ? (uintptr_t)listed->handles[number] : handle_base + (uintptr_t)number;
+}
+
+int number_of_handle(enum kind kind, uintptr_t handle)
+{
+    const struct numbering *listed = &numberings[kind];
+    for (int number = 0; number < listed->count && !is_run_time_number(handle - handle_base); number++)
+        if ((uintptr_t)listed->handles[number] == handle)
+            return number;
+    return (int)(handle - handle_base);
+}
+
+static uint32_t number_take(void)
 {
     if (handles.spare_count) {
-        uint32_t next = handles.spare[--handles.spare_count] + (1U << SLOT_BITS);
-        return next < 4U << SLOT_BITS ? next : next - (3U << SLOT_BITS);
+        uint32_t next = handles.spare[--handles.spare_count] + FIRST_NUMBER;
+        return next < NUMBER_LIMIT ? next : next - (NUMBER_LIMIT - FIRST_NUMBER);
     }
     if (handles.used == 1U << SLOT_BITS)
         process_abort("MPI", "all 16,777,216 handles are in use", MPI_ERR_NO_MEM);
@@ -99,7 +120,7 @@ static uint32_t handle_take(void)
         object_pages[handles.used >> PAGE_BITS] = allocate(1U << PAGE_BITS, sizeof(struct object *));
         handles.spare = reallocate(handles.spare, handles.used + (1U << PAGE_BITS), sizeof *handles.spare);
     }
-    return 1U << SLOT_BITS | handles.used++;
+    return FIRST_NUMBER + handles.used++;
 }
 
 uintptr_t object_publish(enum kind kind, void *any)
@@ -114,7 +135,7 @@ uintptr_t object_publish(enum kind kind, void *any)
     if (locks)
         face_lock();
     if (!object->handle) {
-        object->handle = handle_take();
+        object->handle = handle_base + number_take();
         *object_slot(object->handle) = object;
     }
     if (locks)
@@ -122,13 +143,13 @@ uintptr_t object_publish(enum kind kind, void *any)
     return object->handle;
 }
 
-static void handle_give(uint32_t handle)
+static void handle_give(uintptr_t handle)
 {
     bool locks = !process.serial;
     if (locks)
         face_lock();
     *object_slot(handle) = NULL;
-    handles.spare[handles.spare_count++] = handle;
+    handles.spare[handles.spare_count++] = (uint32_t)(handle - handle_base);
     if (locks)
         face_unlock();
 }
@@ -136,7 +157,7 @@ static void handle_give(uint32_t handle)
 void objects_visit(enum kind kind, void (*visit)(void *object))
 {
     for (uint32_t slot = 0; slot < handles.used; slot++) {
-        struct object *object = *object_slot(1U << SLOT_BITS | slot);
+        struct object *object = *object_slot(handle_base + FIRST_NUMBER + slot);
         if (object && object->kind == kind && !object->predefined)
             visit(object);
     }

@@ -1,43 +1,69 @@
 /* Operators, and how each is applied to the streams of a datatype. */
 #include "datatype.h"
 
+#define ROW(name, number) [number] = {MPI_##name, "MPI_" #name}
+static struct {
+    MPI_Op handle;
+    const char *name;
+    struct op op;
+} rows[OP_USER] = {
+    ROW(SUM, TUTTI_SUM),   ROW(PROD, TUTTI_PROD),    ROW(MIN, TUTTI_MIN),    ROW(MAX, TUTTI_MAX),
+    ROW(BAND, TUTTI_BAND), ROW(BOR, TUTTI_BOR),      ROW(BXOR, TUTTI_BXOR),  ROW(LAND, TUTTI_LAND),
+    ROW(LOR, TUTTI_LOR),   ROW(LXOR, TUTTI_LXOR),    ROW(MINLOC, OP_MINLOC), ROW(MAXLOC, OP_MAXLOC),
+    ROW(NO_OP, OP_NO_OP),  ROW(REPLACE, OP_REPLACE),
+};
+
 __attribute__((constructor)) static void predefine_ops(void)
 {
-#define ROW(name, number)                                                  \
-    {                                                                      \
-        MPI_##name, "MPI_" #name,                                          \
-        {                                                                  \
-            .code = (number), .is_commutative = (int)(number) < OP_REPLACE \
-        }                                                                  \
+    for (int code = 0; code < OP_USER; code++) {
+        rows[code].op = (struct op){.code = code, .is_commutative = code < OP_REPLACE};
+        if (rows[code].name) /* the engine has operators that MPI lacks */
+            object_predefine(&rows[code].op, KIND_OP, (uintptr_t)rows[code].handle, rows[code].name);
     }
-    static struct {
-        MPI_Op handle;
-        const char *name;
-        struct op op;
-    } rows[] = {
-        ROW(SUM, TUTTI_SUM),   ROW(PROD, TUTTI_PROD),    ROW(MIN, TUTTI_MIN),    ROW(MAX, TUTTI_MAX),
-        ROW(BAND, TUTTI_BAND), ROW(BOR, TUTTI_BOR),      ROW(BXOR, TUTTI_BXOR),  ROW(LAND, TUTTI_LAND),
-        ROW(LOR, TUTTI_LOR),   ROW(LXOR, TUTTI_LXOR),    ROW(MINLOC, OP_MINLOC), ROW(MAXLOC, OP_MAXLOC),
-        ROW(NO_OP, OP_NO_OP),  ROW(REPLACE, OP_REPLACE),
-    };
-    for (size_t i = 0; i < COUNT_OF(rows); i++)
-        object_predefine(&rows[i].op, KIND_OP, (uintptr_t)rows[i].handle, rows[i].name);
+}
+
+struct op *predefined_op(int code)
+{
+    return &rows[code].op;
+}
+
+static void op_destroy(void *self)
+{
+    struct op *op = self;
+    if (op->destructor)
+        op->destructor(op->state);
+}
+
+int mpi_op_create_x(MPIX_User_function_x *user_fn, MPIX_Destructor_function *destructor_fn, int commute,
+                    void *extra_state, struct op **op)
+{
+    struct op *made = *op = object_create(KIND_OP, sizeof *made, op_destroy);
+    made->code = OP_USER;
+    made->is_commutative = commute;
+    made->function = user_fn;
+    made->destructor = destructor_fn;
+    made->state = extra_state;
+    return MPI_SUCCESS;
+}
+
+static void call_function(void *in, void *inout, MPI_Count length, MPI_Datatype datatype, void *function)
+{
+    ((MPI_User_function *)function)(in, inout, &(int){(int)length}, &datatype);
+}
+
+static void call_large_function(void *in, void *inout, MPI_Count length, MPI_Datatype datatype, void *function)
+{
+    ((MPI_User_function_c *)function)(in, inout, &length, &datatype);
 }
 
 int mpi_op_create(MPI_User_function *user_fn, int commute, struct op **op)
 {
-    *op = object_create(KIND_OP, sizeof **op, NULL);
-    (*op)->code = OP_USER;
-    (*op)->is_commutative = commute;
-    (*op)->function = user_fn;
-    return MPI_SUCCESS;
+    return mpi_op_create_x(call_function, NULL, commute, user_fn, op);
 }
 
 int mpi_op_create_c(MPI_User_function_c *user_fn, int commute, struct op **op)
 {
-    mpi_op_create(NULL, commute, op);
-    (*op)->large_function = user_fn;
-    return MPI_SUCCESS;
+    return mpi_op_create_x(call_large_function, NULL, commute, user_fn, op);
 }
 
 int mpi_op_commutative(struct op *op, int *commute)
@@ -68,10 +94,7 @@ static void call_user(const struct fold *fold, MPI_Aint left, MPI_Aint right, MP
         MPI_Datatype handle = (MPI_Datatype)object_publish(KIND_DATATYPE, fold->type);
         MPI_Count length = MIN(count - done, INT_MAX);
         void *in = (void *)(left + done * fold->type->extent), *inout = (void *)(right + done * fold->type->extent);
-        if (fold->op->function)
-            fold->op->function(in, inout, &(int){(int)length}, &handle);
-        else
-            fold->op->large_function(in, inout, &length, &handle);
+        fold->op->function(in, inout, length, handle, fold->op->state);
     }
 }
 

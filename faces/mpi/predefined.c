@@ -30,6 +30,7 @@ enum {
                                       .arithmetic = c_type##_complex_arithmetic
 #define OWN(c_type, lane_count, allowed, function) \
     SHAPE(c_type, lane_count, 16), .ops = (allowed), .arithmetic = (function)
+#define HALF_COMPLEX SHAPE(uint16_t, 2, 2), .ops = SUMS, .engine_ops = SUMS, .engine_type = TUTTI_FLOAT16
 #define LONG_DOUBLE_COMPLEX \
     OWN(long double, 2, SUMS | PRODUCTS, long_double_complex_arithmetic), .encoding = AS_LONG_DOUBLE
 #define ROW(name, ...)            \
@@ -103,15 +104,25 @@ static struct row {
     ROW(REAL4, REAL_OF(float, TUTTI_FLOAT32)),
     ROW(REAL8, REAL_OF(double, TUTTI_FLOAT64)),
     ROW(REAL16, OWN(quad, 1, REAL, quad_arithmetic)),
-    ROW(COMPLEX4, SHAPE(uint16_t, 2, 2), .ops = SUMS, .engine_ops = SUMS, .engine_type = TUTTI_FLOAT16),
+    ROW(COMPLEX4, HALF_COMPLEX),
     ROW(COMPLEX8, COMPLEX_OF(float, TUTTI_FLOAT32)),
     ROW(COMPLEX16, COMPLEX_OF(double, TUTTI_FLOAT64)),
     ROW(COMPLEX32, OWN(quad, 2, SUMS | PRODUCTS, quad_complex_arithmetic)),
-#ifndef MPI_ABI_VERSION
+
+/* Those that some ABIs lack come last, so that each of the rest has one code in all. */
+#ifdef MPI_LB
     ROW(LB, .has_lb = true, .alignment = 1),
     ROW(UB, .has_ub = true, .alignment = 1),
     {MPIX_C_FLOAT16, "MPIX_C_FLOAT16", {REAL_OF(uint16_t, TUTTI_FLOAT16)}},
+#endif
+#ifdef MPIX_BFLOAT16
     {MPIX_BFLOAT16, "MPIX_BFLOAT16", {REAL_OF(uint16_t, TUTTI_BFLOAT16)}},
+#endif
+#ifdef MPI_2COMPLEX
+    ROW(2COMPLEX, SHAPE(float, 4, sizeof(float))),
+    ROW(2DOUBLE_COMPLEX, SHAPE(double, 4, sizeof(double))),
+    {MPIX_C_SHORT_FLOAT_COMPLEX, "MPIX_C_SHORT_FLOAT_COMPLEX", {HALF_COMPLEX}},
+    {MPIX_CXX_SHORT_FLOAT_COMPLEX, "MPIX_CXX_SHORT_FLOAT_COMPLEX", {HALF_COMPLEX}},
 #endif
 };
 
@@ -136,8 +147,9 @@ static const struct pair {
     PAIR(2DOUBLE_PRECISION, DOUBLE_PRECISION, DOUBLE_PRECISION, double_double_arithmetic),
 };
 
-static void predefine(struct datatype *type, MPI_Datatype handle, const char *name)
+static void predefine(struct datatype *type, MPI_Datatype handle, const char *name, size_t code)
 {
+    type->code = (unsigned)code;
     type->recipe.combiner = MPI_COMBINER_NAMED;
     type->is_committed = true;
     type->basic = type;
@@ -151,7 +163,7 @@ __attribute__((constructor)) static void predefine_datatypes(void)
         type->extent = type->true_extent = type->size;
         type->elements = type->size > 0;
         type->is_dense = type->is_contiguous = true;
-        predefine(type, row->handle, row->name);
+        predefine(type, row->handle, row->name, COUNT_OF(pairs) + (size_t)(row - rows));
     }
     for (const struct pair *pair = pairs; pair < pairs + COUNT_OF(pairs); pair++) {
         struct datatype *type = datatype_start(MPI_COMBINER_STRUCT, 2);
@@ -161,8 +173,16 @@ __attribute__((constructor)) static void predefine_datatypes(void)
         datatype_finish(type, 1, 0);
         type->ops = 1 << OP_MINLOC | 1 << OP_MAXLOC;
         type->arithmetic = pair->arithmetic;
-        predefine(type, pair->handle, pair->name);
+        predefine(type, pair->handle, pair->name, (size_t)(pair - pairs));
     }
+}
+
+/* The pairs come first, and then the rows. */
+struct datatype *basic_type_of(unsigned code)
+{
+    if (code < COUNT_OF(pairs))
+        return datatype_of(pairs[code].handle);
+    return code - COUNT_OF(pairs) < COUNT_OF(rows) ? &rows[code - COUNT_OF(pairs)].type : NULL;
 }
 
 int mpi_type_get_value_index(struct datatype *value_type, struct datatype *index_type, struct datatype **pair_type)

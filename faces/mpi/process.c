@@ -209,17 +209,45 @@ int mpi_abi_get_info(struct info **info)
     return MPI_SUCCESS;
 }
 
+/* Fortran's datatypes are fixed in predefined.c, so these tell of them, and they cannot be set. */
 int mpi_abi_get_fortran_info(struct info **info)
 {
-    *info = NULL;
+    static const char *const types[] = {"logical1", "logical2", "logical4", "logical8",  "logical16", "integer1",
+                                        "integer2", "integer4", "integer8", "integer16", "real2",     "real4",
+                                        "real8",    "real16",   "complex4", "complex8",  "complex16", "complex32",
+                                        "double_complex"};
+    info_put_number(*info = info_create(), "mpi_logical_size", datatype_of(MPI_LOGICAL)->size);
+    info_put_number(*info, "mpi_integer_size", datatype_of(MPI_INTEGER)->size);
+    info_put_number(*info, "mpi_real_size", datatype_of(MPI_REAL)->size);
+    info_put_number(*info, "mpi_double_precision_size", datatype_of(MPI_DOUBLE_PRECISION)->size);
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        char key[MPI_MAX_INFO_KEY];
+        snprintf(key, sizeof key, "mpi_%s_supported", types[i]);
+        info_put(*info, key, "true");
+    }
     return MPI_SUCCESS;
 }
 
 int mpi_abi_get_fortran_booleans(int logical_size, void *logical_true, void *logical_false, int *is_set)
 {
-    (void)logical_size, (void)logical_true, (void)logical_false;
-    *is_set = false;
+    if (logical_size < 1 || logical_size > (int)sizeof(wide) || logical_size & (logical_size - 1))
+        return fail(MPI_ERR_ARG, "logical_size is %d, which no LOGICAL has", logical_size);
+    memcpy(logical_true, &(wide){1}, (size_t)logical_size);
+    memset(logical_false, 0, (size_t)logical_size);
+    *is_set = true;
     return MPI_SUCCESS;
+}
+
+int mpi_abi_set_fortran_info(struct info *info)
+{
+    (void)info;
+    return fail(MPI_ERR_ABI, "Fortran's types are set already");
+}
+
+int mpi_abi_set_fortran_booleans(int logical_size, void *logical_true, void *logical_false)
+{
+    (void)logical_size, (void)logical_true, (void)logical_false;
+    return mpi_abi_set_fortran_info(NULL);
 }
 
 /* ---- Time ---- */

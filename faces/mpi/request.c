@@ -1,11 +1,19 @@
 /* Starts requests, and waits for one, all, any or some of them. */
 #include "request.h"
 
+#include <assert.h>
 #include <math.h>
+
+static void call_hook(const struct request *request, enum MPII_Request_event event)
+{
+    if (request->hook)
+        request->hook(event, request->hook_state);
+}
 
 static void request_destroy(void *self)
 {
     struct request *request = self;
+    call_hook(request, MPII_REQUEST_DESTROYED);
     if (request->class->destroy)
         request->class->destroy(request);
     for (int i = 0; i < request->part_count; i++) {
@@ -73,6 +81,7 @@ static int load_parts(struct request *request)
 
 int request_start(struct request *request)
 {
+    call_hook(request, MPII_REQUEST_STARTS);
     if (request->class->start)
         TRY(request->class->start(request));
     if (process.may_have_devices)
@@ -145,6 +154,7 @@ bool request_advance(struct request *request, bool wait)
     if (request->class->finish && !request->error)
         note_error(request, request->class->finish(request));
     request->state = REQUEST_COMPLETE;
+    call_hook(request, MPII_REQUEST_COMPLETE);
     return true;
 }
 
@@ -249,6 +259,15 @@ int mpi_request_free(struct request **handle)
     int error = request->class->retire ? request->class->retire(request) : MPI_SUCCESS;
     object_release(request);
     return error;
+}
+
+/* Only request_advance() completes a request, and nothing has called that on one that has just been made. */
+int mpi_request_set_hook(struct request *request, MPII_Request_hook_function *hook, void *state)
+{
+    assert(request->state != REQUEST_COMPLETE && !request->hook);
+    request->hook = hook;
+    request->hook_state = state;
+    return MPI_SUCCESS;
 }
 
 /* ---- Arrays of requests ---- */

@@ -43,6 +43,8 @@ struct request {
     char *cause;
     int part_count, parts_done;
     struct part *parts;
+    MPII_Request_hook_function *hook; /* of a language binding, or NULL */
+    void *hook_state;
 
     struct request *next; /* in a backlog */
     size_t cost;          /* to that backlog */

@@ -130,8 +130,8 @@ tutti_status launcher_find(struct launcher *launcher)
 
     if (variables_prevail(started, has_pmi || has_pmix))
         return follow_variables(launcher);
-    /* With both protocols, the outer one is srun's. */
-    if (has_pmix && (!has_pmi || is_set("OMPI_COMM_WORLD_SIZE"))) {
+    /* With both protocols, the outer one is srun's. A PMI_FD with no PMI_SIZE is only `tutti run`'s, for other MPIs. */
+    if (has_pmix && (!has_pmi || !is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE"))) {
         launcher->name = "PMIx";
         return pmix_open(launcher);
     }

@@ -7,7 +7,7 @@
 #include "base/loop.h"
 #include "boot/address.h"
 
-enum { WIRE_VERSION = 4, SECRET_BYTES = 16 };
+enum { WIRE_VERSION = 5, SECRET_BYTES = 16 };
 
 struct key {
     struct key *next;

@@ -57,7 +57,7 @@ int mpi_register_datarep_c(const char *datarep, MPI_Datarep_conversion_function_
 
 static int stored_size(const struct representation *representation, const struct datatype *element, MPI_Aint *size)
 {
-    MPI_Datatype handle = (MPI_Datatype)(uintptr_t)element->object.handle;
+    MPI_Datatype handle = (MPI_Datatype)element->object.handle;
     *size = element->external_size;
     if (representation->extent && (representation->extent(handle, size, representation->extra_state) || *size < 1))
         return fail(MPI_ERR_CONVERSION, "datarep '%s' gives no size for %s", representation->name,
@@ -226,7 +226,7 @@ int representation_convert(const struct representation *representation, const st
                : data_unpack(data, portion.offset, stored, portion.bytes);
         return MPI_SUCCESS;
     }
-    MPI_Datatype handle = (MPI_Datatype)(uintptr_t)data->type->object.handle;
+    MPI_Datatype handle = (MPI_Datatype)data->type->object.handle;
     MPI_Count first = length_convert(data->type, (MPI_Count)portion.offset, true);
     MPI_Count count = length_convert(data->type, (MPI_Count)portion.offset + (MPI_Count)portion.bytes, true) - first;
     void *buffer = (void *)data->origin, *state = representation->extra_state;

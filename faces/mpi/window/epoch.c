@@ -308,3 +308,10 @@ int mpi_win_flush_all(struct win *win, int flushing)
     win->is_locked_all &= flushing != FLUSH_AND_UNLOCK;
     return win_leave(win, flush(win, 0, win->group->size, flushing));
 }
+
+/* Like MPI_Win_flush_local_all, in any kind of epoch. */
+int mpi_win_complete_origins(struct win *win)
+{
+    win_enter(win);
+    return win_leave(win, errands_finish(win, MPI_ANY_SOURCE));
+}

@@ -112,8 +112,8 @@ static void send_pattern(struct operation *operation)
     struct pattern *pattern = &operation->pattern;
     struct order order = {operation->verb, .run_count = pattern->count, .bytes = pattern->bytes};
     if (operation->fold.op) {
-        order.op = operation->fold.op->object.handle;
-        order.type = operation->target.type->basic->object.handle;
+        order.op = (uint32_t)operation->fold.op->code;
+        order.type = operation->target.type->basic->code;
     }
     if (pattern->bytes && !operation->error)
         operation->error = order_send(operation->win, operation->rank, order, pattern->runs, operation->given,

@@ -97,7 +97,9 @@ static tutti_status access_memory(struct server *server, int rank)
     }
     if (order->verb == SWAP_IF_EQUAL)
         error = swap_in_place(win, win->own->control, server->place.start, given, order->bytes, server->reply);
-    else if (!(error = fold_describe(&fold, object_find(KIND_OP, order->op), object_find(KIND_DATATYPE, order->type))))
+    else if (!basic_type_of(order->type))
+        error = MPI_ERR_TYPE;
+    else if (!(error = fold_describe(&fold, predefined_op((int)order->op), basic_type_of(order->type))))
         error = update_in_place(win, win->own->control, &fold, &server->place, given,
                                 order->verb == UPDATE ? NULL : server->reply);
     if (error)

@@ -34,7 +34,7 @@ struct target {
 struct order {
     enum verb { PUT, GET, UPDATE, FETCH_AND_UPDATE, SWAP_IF_EQUAL, FLUSH, LOCK, JUMP_QUEUE, UNLOCK, RETRY_LOCKS } verb;
     bool is_exclusive; /* of a lock */
-    uint32_t op, type; /* the handles of an update's predefined ones */
+    uint32_t op, type; /* the codes of an update's predefined ones */
     size_t run_count, bytes;
 };
 enum { MOST_RUNS = 256, MOST_ORDER_BYTES = sizeof(struct order) + MOST_RUNS * sizeof(struct runs) + PIECE_BYTES };

@@ -1,0 +1,29 @@
+/* The libraries that Tutti can take the place of. `tutti run` and the library that it preloads share this table. */
+#ifndef TUTTI_PRELOAD_FACES_H
+#define TUTTI_PRELOAD_FACES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* LD_PRELOAD is split at spaces, and has no escape. So each library is also in its folder with this in front, as a name
+ * that no other has and that LD_LIBRARY_PATH can lead to. */
+#define PRELOAD_PREFIX "tutti-"
+
+enum { MOST_LIBRARIES = 2 };
+
+static const struct face {
+    const char *name;                      /* of its folder in lib/tutti */
+    const char *libraries[MOST_LIBRARIES]; /* by their sonames: the main one, and a companion or NULL */
+    const char *alias;                     /* another soname of the main one, or NULL */
+    bool is_mpi;
+} faces[] = {
+    {"nccl", {"libnccl.so.2"}, NULL, false},
+    {"mccl", {"libmccl.so.2"}, NULL, false},
+    {"mpi", {"libmpi_abi.so.1"}, NULL, true},
+    {"mpich", {"libmpi.so.12"}, "libmpich.so.12", true},
+    {"openmpi", {"libmpi.so.40", "libmpi_mpifh.so.40"}, NULL, true},
+};
+
+#define each_face(face) for (const struct face *face = faces; face < faces + sizeof faces / sizeof *faces; face++) /* NOLINT */
+
+#endif

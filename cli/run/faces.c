@@ -1,0 +1,115 @@
+/* Puts Tutti's faces in the place of other libraries, for the ranks, and stops an MPI that cannot be replaced. */
+#include "preload/faces.h"
+#include "run.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { TRAP_FD = 100 }; /* or higher: if a child closes it, no file of that child's is likely to get its number */
+
+static int trap = -1;
+
+static char *folder_of(const char *face)
+{
+    char *own = environment_own_path();
+    const char *bin = memrchr(own, '/', (size_t)(strrchr(own, '/') - own));
+    char *folder = cli_format("%.*s/lib/tutti/%s", bin ? (int)(bin - own) : 0, own, face);
+    if (strpbrk(folder, ":;")) /* ld.so splits its lists at these, and has no escape */
+        cli_fail("the loader cannot take a path with ':' or ';' (%s)", folder);
+    free(own);
+    return folder;
+}
+
+static void search_first(const char *face)
+{
+    char *folder = folder_of(face);
+    environment_prepend("LD_LIBRARY_PATH", folder);
+    free(folder);
+}
+
+/* A program's own DT_RPATH beats LD_LIBRARY_PATH, but not this. `prefix` makes the name one that only Tutti has. */
+static void preload(const char *face, const char *prefix, const char *library)
+{
+    char *folder = folder_of(face), *path = cli_format("%s/%s", folder, library), *name = cli_format("%s%s", prefix, library);
+    if (access(path, R_OK) != 0)
+        cli_fail("this installation does not have that face (%s: %m)", path);
+    environment_prepend("LD_PRELOAD", strchr(path, ' ') ? name : path);
+    free(name);
+    free(path);
+    free(folder);
+}
+
+/* AddressSanitizer refuses to come after any other library, in case that one replaces malloc(). Ours do not. */
+static void let_sanitizer_follow(void)
+{
+    const char *option = "verify_asan_link_order=0", *options = getenv("ASAN_OPTIONS");
+    if (!options || !strstr(options, option))
+        environment_prepend("ASAN_OPTIONS", option);
+}
+
+static void replace_any_mpi(void)
+{
+    each_face(face)
+        if (face->is_mpi)
+            search_first(face->name);
+    preload("mpi", "", "libtutti-preload.so");
+}
+
+static void replace(const char *name)
+{
+    each_face(face) {
+        if (strcasecmp(name, face->name) != 0)
+            continue;
+        search_first(face->name);
+        for (int i = 0; i < MOST_LIBRARIES && face->libraries[i]; i++)
+            preload(face->name, PRELOAD_PREFIX, face->libraries[i]);
+        return;
+    }
+    cli_usage_error("--as must be nccl, mccl, mpi, mpich or openmpi, not '%s'", name);
+}
+
+/* Another MPI would find no launcher that it knows, and each rank would be a job of its own. So MPICH and its kin get a
+ * file as their launcher, which never answers, and Open MPI a component that does not exist and that file for its
+ * errors. `keeps_pmi` leaves them a real launcher's. */
+static void set_trap(bool keeps_pmi)
+{
+    int fd = memfd_create("no-launcher", MFD_CLOEXEC);
+    if (fd < 0 || fcntl(fd, F_SETFL, O_APPEND) != 0 || ((trap = fcntl(fd, F_DUPFD, TRAP_FD)) < 0 && (trap = dup(fd)) < 0))
+        cli_fail("cannot open a file: %m");
+    close(fd);
+    if (!keeps_pmi)
+        environment_set_number("PMI_FD", trap);
+    environment_set("OMPI_MCA_pml", "tutti-cannot-replace-this-library");
+}
+
+bool faces_was_another_mpi_started(void)
+{
+    struct stat status;
+    return trap >= 0 && fstat(trap, &status) == 0 && status.st_size > 0;
+}
+
+void faces_set(const struct options *options, bool is_launcher)
+{
+    bool replaces_mpi = is_launcher && !options->keeps_mpi;
+    char *list = cli_format("%s", options->faces ? options->faces : "");
+    for (char *rest = options->faces ? list : NULL; rest;) {
+        const char *name = strsep(&rest, ",");
+        if (strcasecmp(name, "mpi") == 0)
+            replaces_mpi = true;
+        else
+            replace(name);
+    }
+    free(list);
+    if (replaces_mpi)
+        replace_any_mpi();
+    if (replaces_mpi || options->faces)
+        let_sanitizer_follow();
+    if (replaces_mpi && (!is_launcher || options_total_ranks(options) * options->nodes > 1))
+        set_trap(!is_launcher && getenv("PMI_FD"));
+    if (trap >= 0 && is_launcher)
+        environment_set_number("OPAL_OUTPUT_STDERR_FD", trap);
+}

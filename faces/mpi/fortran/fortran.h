@@ -1,0 +1,128 @@
+/* What the generated entry points of Fortran convert their arguments with. This binding calls only exported functions. */
+#ifndef TUTTI_MPI_FORTRAN_H
+#define TUTTI_MPI_FORTRAN_H
+
+#include "mpi-ext.h"
+
+#include <stdbool.h>
+#include <stdlib.h>
+
+typedef void procedure(void); /* any of the program's */
+
+/* ---- predefined.c ---- */
+
+/* The common blocks that hold the sentinels. A program that has its own hides these. */
+extern int mpi_fortran_bottom_, mpi_fortran_in_place_, mpi_fortran_buffer_automatic_;
+extern int mpi_fortran_unweighted_, mpi_fortran_weights_empty_;
+extern int mpi_fortran_status_ignore_[MPI_F_STATUS_SIZE], mpi_fortran_statuses_ignore_[MPI_F_STATUS_SIZE];
+
+procedure mpi_conversion_fn_null_, mpi_conversion_fn_null_c_;
+
+#pragma GCC visibility push(hidden)
+
+static inline void *buffer_of(void *buffer)
+{
+    return buffer == &mpi_fortran_in_place_           ? MPI_IN_PLACE
+           : buffer == &mpi_fortran_bottom_           ? MPI_BOTTOM
+           : buffer == &mpi_fortran_buffer_automatic_ ? MPI_BUFFER_AUTOMATIC
+                                                      : buffer;
+}
+
+static inline int *weights_of(int *weights)
+{
+    return weights == &mpi_fortran_unweighted_      ? MPI_UNWEIGHTED
+           : weights == &mpi_fortran_weights_empty_ ? MPI_WEIGHTS_EMPTY
+                                                    : weights;
+}
+
+/* Also of an array: C has one value for both sentinels. */
+static inline MPI_Status *status_of(int *status)
+{
+    bool is_ignored = status == mpi_fortran_status_ignore_ || status == mpi_fortran_statuses_ignore_;
+    return is_ignored ? MPI_STATUS_IGNORE : (MPI_Status *)status;
+}
+
+static inline void report(int *ierror, int error)
+{
+    if (ierror)
+        *ierror = error;
+}
+
+/* `count` may be MPI_UNDEFINED, which is negative. */
+static inline void count_from_one(int *positions, int count)
+{
+    for (int i = 0; i < count; i++)
+        positions[i]++;
+}
+
+/* ---- The functions that only Fortran has ---- */
+
+/* A call that the compiler cannot see into is all that is needed. */
+static inline void fortran_f_sync_reg(const void *buffer)
+{
+    (void)buffer;
+}
+
+/* Both styles have the layout of C. */
+static inline int fortran_status_f2f08(const MPI_Status *from, MPI_Status *to)
+{
+    if (from == MPI_STATUS_IGNORE || to == MPI_STATUS_IGNORE)
+        return PMPII_Error_raise("MPI_Status_f2f08 or MPI_Status_f082f", MPI_ERR_ARG, "a status is MPI_STATUS_IGNORE");
+    *to = *from;
+    return MPI_SUCCESS;
+}
+#define fortran_status_f082f fortran_status_f2f08
+
+/* ---- arguments.c ---- */
+
+void *fortran_allocate(size_t count, size_t size) __attribute__((returns_nonnull)); /* or ends the job */
+
+/* Room for an array of C's: `few` if that many fit in there. */
+enum { FEW = 32 };
+
+static inline void *array_open(void *few, MPI_Count count, size_t size)
+{
+    return count <= 0 ? NULL : count <= FEW ? few : fortran_allocate((size_t)count, size);
+}
+
+static inline void array_close(void *array, const void *few)
+{
+    if (array != few)
+        free(array);
+}
+
+/* How many datatypes MPI_Alltoallw takes on each side, and how many MPI_Neighbor_alltoallw does. */
+int peer_count(int comm);
+int neighbor_count(int comm, bool sends);
+
+enum { STRING_BYTES = 8192 }; /* more than any string that MPI gives */
+_Static_assert(STRING_BYTES >= MPI_MAX_LIBRARY_VERSION_STRING, "that is the longest");
+
+char *string_to_c(const char *string, int length); /* without the blanks around it; the caller frees it */
+void string_from_c(char *string, int length, const char *text);
+
+static inline int capacity_to_c(int characters)
+{
+    return characters <= 0 ? characters : characters < STRING_BYTES ? characters + 1 : STRING_BYTES;
+}
+
+/* ---- callbacks.c: each is the C function of that name, for procedures in Fortran ---- */
+
+int fortran_op_create(procedure *function, int commute, MPI_Op *op);
+int fortran_op_create_c(procedure *function, int commute, MPI_Op *op);
+int fortran_comm_create_errhandler(procedure *function, MPI_Errhandler *errhandler);
+int fortran_file_create_errhandler(procedure *function, MPI_Errhandler *errhandler);
+int fortran_session_create_errhandler(procedure *function, MPI_Errhandler *errhandler);
+int fortran_win_create_errhandler(procedure *function, MPI_Errhandler *errhandler);
+#define fortran_errhandler_create fortran_comm_create_errhandler
+int fortran_comm_create_keyval(procedure *copy, procedure *delete, int *keyval, void *state);
+int fortran_type_create_keyval(procedure *copy, procedure *delete, int *keyval, void *state);
+int fortran_win_create_keyval(procedure *copy, procedure *delete, int *keyval, void *state);
+int fortran_keyval_create(procedure *copy, procedure *delete, int *keyval, void *state);
+int fortran_grequest_start(procedure *query, procedure *release, procedure *cancel, void *state, MPI_Request *request);
+int fortran_register_datarep(const char *name, procedure *read, procedure *write, procedure *extent, void *state);
+#define fortran_register_datarep_c fortran_register_datarep
+
+#pragma GCC visibility pop
+
+#endif

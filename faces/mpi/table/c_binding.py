@@ -1,0 +1,222 @@
+"""The C binding of one ABI: its headers, its predefined handles and its entry points."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from tables import HANDLES, Constant, Function, Parameter, c_alias, c_definition, c_type, fill, full_name
+
+OWNERS = ("comm", "file", "session", "win")  # of error handlers
+TOOL_HANDLES = ("enum", "cvar_handle", "pvar_handle", "pvar_session", "event_registration", "event_instance")
+
+# What Open MPI calls the struct behind a handle, where that is not ompi_KIND_t.
+OPENMPI_STRUCTS = {
+    "comm": "ompi_communicator_t",
+    "session": "ompi_instance_t",
+    "enum": "mca_base_var_enum_t",
+    "cvar_handle": "ompi_mpit_cvar_handle_t",
+    "pvar_handle": "mca_base_pvar_handle_t",
+    "pvar_session": "mca_base_pvar_session_t",
+}
+
+# Of Open MPI's predefined objects. A program has room for its own copy of each, and the loader compares the sizes.
+OPENMPI_BYTES = {"comm": 512, "datatype": 512, "errhandler": 1024, "file": 1536, "op": 2048, "session": 512, "win": 512}
+OPENMPI_OTHER_BYTES = 256
+
+
+def declaration(p: Parameter, large: bool) -> str:
+    if p.kind in ("...", "ranges"):
+        return "..." if p.kind == "..." else f"int {p.name}[][3]"
+    base, const = c_type(p.kind_in(large)), "" if p.direction else "const "
+    if p.length is not None and p.kind != "status":  # GCC would take MPI_STATUSES_IGNORE for too short
+        return f"{const}{base}{p.name}[]"
+    return f"{const}{base}*{p.name}" if p.is_pointer() else base + p.name
+
+
+def inner_declaration(p: Parameter) -> str:
+    """As the implementation takes it."""
+    star = "*" if p.direction else ""
+    if p.is_object():
+        return f"struct {'object' if p.generic else p.kind} *{star}{p.name}"
+    if "|" in p.kind:
+        return f"struct integers {p.name}" if p.length is not None else f"MPI_Count {star}{p.name}"
+    return declaration(p, False)
+
+
+def signature(function: Function, prefix: str) -> str:
+    declarations = ", ".join(declaration(parameter, function.large) for parameter in function.public())
+    return f"{c_type(function.result or 'int')}{prefix}{full_name(function.name)}({declarations or 'void'})"
+
+
+# ---- Headers
+
+
+def handle_types(abi: str) -> Iterator[str]:
+    for kind in (*HANDLES, *TOOL_HANDLES):
+        name = kind.capitalize() if kind in HANDLES else f"T_{kind}"
+        struct = {
+            "standard": f"MPI_ABI_{name}" if kind in HANDLES else f"MPI_{name}_t",
+            "mpich": "ADIOI_FileD" if kind == "file" else None if kind in HANDLES else f"MPIR_{name}_s",
+            "openmpi": OPENMPI_STRUCTS.get(kind, f"ompi_{kind}_t"),
+        }[abi]
+        yield f"typedef {f'struct {struct} *' if struct else 'int '}MPI_{name};"
+
+
+def exported_objects(constants: list[Constant]) -> Iterator[str]:
+    for name, kind in {constant.exported: constant.handle_kind() for constant in constants}.items():
+        if name and kind:
+            yield f"char {name}[{OPENMPI_BYTES.get(kind, OPENMPI_OTHER_BYTES)}];"
+
+
+def definitions(constants: list[Constant]) -> Iterator[str]:
+    yield from (f"extern {line}" for line in exported_objects(constants))
+    for row_type, row in groupby(constants, lambda constant: constant.c_type):
+        if row_type.startswith("enum "):
+            enumerators = ",".join(f"\n    {constant.name} = {constant.value}" for constant in row)
+            yield f"typedef {row_type} {{{enumerators}\n}} {row_type.split()[1]};"
+            continue
+        cast = "" if row_type == "int" else f"({row_type})"
+        for constant in row:
+            value = constant.exported or constant.value
+            yield f"#define {constant.name} {f'({cast}{value})' if cast or value[0] == '-' else value}"
+
+
+def header(template: str, abi: str, functions: list[Function], constants: list[Constant]) -> str:
+    prototypes = (f"{signature(function, prefix)};" for prefix in ("", "P") for function in functions)
+    return fill(template, abi, handles=handle_types(abi), constants=definitions(constants), functions=prototypes)
+
+
+def implementations(functions: list[Function]) -> str:
+    """An implementation has the parameters of the first row that names it."""
+    lines: dict[str, str] = {}
+    for f in functions:
+        if not {"later", "cast"} & {*f.flags}:
+            declarations = ", ".join(inner_declaration(p) for p in f.parameters if p.kind != "...") or "void"
+            lines.setdefault(f.implementation, f"{c_type(f.result or 'int')}mpi_{f.implementation}({declarations});\n")
+    check = "(readability-inconsistent-declaration-parameter-name)"  # these are the standard's names
+    return f"/* NOLINTBEGIN{check} */\n{''.join(lines.values())}/* NOLINTEND{check} */\n"
+
+
+def handles(constants: list[Constant]) -> str:
+    """Defines the objects that handles point to, and lists each kind's by their numbers."""
+    kinds = []
+    for kind in HANDLES:
+        numbered = {int(c.value): c.exported for c in constants if c.exported and c.handle_kind() == kind}
+        addresses = ", ".join(f"[{number}] = {name}" for number, name in sorted(numbered.items()))
+        row = f"{max(numbered) + 1}, (const void *const[]){{{addresses}}}" if numbered else "0"
+        kinds.append(f"    [KIND_{kind.upper()}] = {{{row}}},")
+    lines = ['#include "face.h"', *exported_objects(constants), "const struct numbering numberings[KIND_COUNT] = {"]
+    return "\n".join([*lines, *kinds, "};\n"])
+
+
+# ---- Entry points
+
+
+class Body:
+    """The statements of an entry point."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.before: list[str] = []
+        self.checks: list[str] = []
+        self.after: list[str] = []
+        self.owner = "NULL"
+        self.arguments = [self.convert(parameter) for parameter in function.parameters if parameter.kind != "..."]
+        if "persistent" in function.flags and "info_" in self.arguments:  # no hint is used
+            self.arguments.remove("info_")
+
+    def check(self, fault: str, refusal: str) -> None:
+        self.checks.append(f"{fault} ? {refusal} :")
+
+    def convert_object(self, p: Parameter) -> str:
+        kind, local = f"KIND_{p.kind.upper()}", f"{p.name}_"
+        handle = f"({p.name} ? *{p.name} : MPI_{p.kind.upper()}_NULL)" if p.direction else p.name
+        found = "NULL" if p.direction == ">" else f"object_find({kind}, (uintptr_t){handle})"
+        self.before.append(f"struct {'object' if p.generic else p.kind} *{local} = {found};")
+        if p.direction != ">" and p.leniency != "!":
+            allowed = f" && {handle} != MPI_{p.kind.upper()}_NULL" if p.leniency else ""
+            self.check(f"!{local}{allowed}", f'fail_handle({kind}, "{p.name}", (uintptr_t){handle})')
+        if p.direction == ">":
+            self.after.append(f"if (!error) *{p.name} = ({c_type(p.kind)})object_publish({kind}, {local});")
+        elif p.direction:
+            self.after.append(f"if ({p.name} && !{local} && had_{local}) *{p.name} = MPI_{p.kind.upper()}_NULL;")
+            self.before.append(f"bool had_{local} = {local};")
+        if p.kind in OWNERS and p.direction != ">" and self.owner == "NULL":
+            self.owner = local
+        return f"&{local}" if p.direction else local if not self.is_shared() else f"(void *){local}"
+
+    def is_shared(self) -> bool:
+        """Whether it borrows the implementation of a row for several kinds."""
+        return self.function.implementation.startswith(("attribute_", "errhandler_"))
+
+    def convert(self, p: Parameter) -> str:
+        if p.value:
+            return str(self.function.large).lower() if p.value == "LARGE" else p.value
+        if p.kind == "status" and p.direction == ">":
+            return f"{p.name} == MPI_STATUS_IGNORE ? NULL : {p.name}"
+        if p.kind == "status":
+            self.check(f"!{p.name} || {p.name} == MPI_STATUS_IGNORE", f'fail_null("{p.name}")')
+        elif p.length:
+            self.check(f"{p.length} > 0 && !{p.name}", f'fail_null("{p.name}")')
+        elif p.length is None and (p.is_pointer() or "*" in p.kind) and p.leniency != "!":
+            self.check(f"!{p.name}", f'fail_null("{p.name}")')
+        if p.negative:
+            self.check(f"{p.name} < 0", f'fail_negative({p.negative}, "{p.name}", {p.name})')
+        if p.is_object():
+            return self.convert_object(p)
+        if "|" in p.kind and p.length is not None:
+            return f"INTEGERS({p.name})"
+        if "|" in p.kind and p.direction:
+            start = f"{p.name} ? *{p.name} : 0" if p.direction == "<>" else "0"
+            narrow = "count_narrow" if p.kind_in(self.function.large) == "int" else ""
+            self.before.append(f"MPI_Count {p.name}_ = {start};")
+            self.after.append(f"if (!error) *{p.name} = {narrow}({p.name}_);")
+            return f"&{p.name}_"
+        if "function" in p.kind:  # those of different kinds of object differ only in the handle's type
+            return f"(__extension__(void *) {p.name})"
+        return f"(void *){p.name}" if p.kind == "request" or self.function.implementation == "status_copy" else p.name
+
+    def cast(self) -> str:
+        result, given = self.function.result, self.function.public()[0]
+        if result in HANDLES:
+            return f"({c_type(result)})handle_of_number(KIND_{result.upper()}, {given.name})"
+        return f"number_of_handle(KIND_{given.kind.upper()}, (uintptr_t){given.name})"
+
+    def statements(self) -> list[str]:
+        function = self.function
+        if "files" in function.flags:
+            self.owner = "fh_ ? (void *)fh_ : &null_file" if self.owner == "fh_" else "&null_file"
+        raise_error = f'error_raise("{full_name(function.name)}", {self.owner}, '
+        call = f"mpi_{function.implementation}({', '.join(self.arguments)})"
+        if "later" in function.flags:
+            owner = [line for line in self.before if f"*{self.owner} =" in line]
+            return [*owner, f'return {raise_error}fail_unsupported("{function.chapter}"));']
+        if function.result:
+            return [f"return {self.cast() if 'cast' in function.flags else call};"]
+        outcome = f"return error ? {raise_error}error) : MPI_SUCCESS;"
+        return [*self.before, "int error =", *self.checks, f"{call};", *self.after, outcome]
+
+
+def entry_point(function: Function) -> str:
+    name, statements, text = full_name(function.name), Body(function).statements(), ""
+    if "shortcut" in function.flags:
+        arguments = ", ".join(parameter.name for parameter in function.public())
+        text = c_definition(f"static __attribute__((noinline)) {signature(function, 'general_')}", statements)
+        buffers = " || ".join(f"is_on_device({p.name})" for p in function.public() if "buf" in p.name)
+        on_device = f"(process.may_have_devices && ({buffers})) || " if buffers else ""
+        statements = [
+            "tutti_status result;",
+            f"if ({on_device}!shortcut_{function.implementation}({arguments}, &result))",
+            f"    return general_{name}({arguments});",
+            f'return result == TUTTI_OK ? MPI_SUCCESS : error_raise_engine("{name}", comm, result);',
+        ]
+    return text + c_definition(signature(function, "P"), statements) + c_alias(name, f"P{name}")
+
+
+def files(abi: str, functions: list[Function], constants: list[Constant]) -> dict[str, str]:
+    return {
+        "mpi.h": header("mpi.h.in", abi, [f for f in functions if not f.is_extension()], constants),
+        "mpi-ext.h": header("mpi-ext.h.in", abi, [f for f in functions if f.is_extension()], constants),
+        "implementations.h": implementations(functions),
+        "handles.c": handles(constants),
+        "entries.c": '#include "shortcuts.h"\n\n' + "\n".join(map(entry_point, functions)),
+    }
