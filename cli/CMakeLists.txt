@@ -12,15 +12,20 @@ target_link_libraries(tutti_cli PRIVATE tutti PkgConfig::hwloc PkgConfig::jansso
 set_target_properties(tutti_cli PROPERTIES OUTPUT_NAME tutti INSTALL_RPATH "$ORIGIN/../lib")
 install(TARGETS tutti_cli DESTINATION bin)
 
-# Every process of a job gets this, so it is never instrumented. Its dlopen() relies on an optimized tail call.
+# Any process of a job may get these two, so they are never instrumented. dlopen.c relies on an optimized tail call.
 add_library(tutti-preload MODULE preload/dlopen.c preload/elf.c preload/loaded.c preload/restart.c)
 target_include_directories(tutti-preload PRIVATE .)
-target_compile_options(tutti-preload PRIVATE -O2 -foptimize-sibling-calls -fno-sanitize=all -fvisibility=hidden)
-target_link_options(tutti-preload PRIVATE -fno-sanitize=all LINKER:-z,initfirst)
+target_compile_options(tutti-preload PRIVATE -O2 -foptimize-sibling-calls -fvisibility=hidden)
+target_link_options(tutti-preload PRIVATE LINKER:-z,initfirst)
 target_link_libraries(tutti-preload PRIVATE ${CMAKE_DL_LIBS})
-set_target_properties(tutti-preload PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti/mpi)
-add_dependencies(tutti_cli tutti-preload)
-install(TARGETS tutti-preload DESTINATION lib/tutti/mpi)
+add_library(tutti-commons MODULE preload/commons.c)
+foreach(library tutti-preload tutti-commons)
+  target_compile_options(${library} PRIVATE -fno-sanitize=all)
+  target_link_options(${library} PRIVATE -fno-sanitize=all)
+  set_target_properties(${library} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti/mpi)
+  add_dependencies(tutti_cli ${library})
+  install(TARGETS ${library} DESTINATION lib/tutti/mpi)
+endforeach()
 
 # The programs of nccl-tests are other names of `tutti perf`.
 foreach(operation all_gather all_reduce alltoall barrier broadcast exscan gather reduce reduce_scatter scan scatter

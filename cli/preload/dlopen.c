@@ -17,15 +17,22 @@ static dlopen_function *next_dlopen(void)
     return next;
 }
 
+static void load(const char *face, const char *library, int flags)
+{
+    if (is_loaded(library))
+        return;
+    char *folder = face_folder(face), *path = format("%s/%s", folder, library);
+    if (!next_dlopen()(path, flags))
+        refuse("cannot load Tutti's MPI: %s", dlerror());
+    free(path);
+    free(folder);
+}
+
 static void load_face(const struct face *face)
 {
-    for (int i = 0; i < MOST_LIBRARIES && face->libraries[i]; i++) {
-        char *folder = face_folder(face), *path = format("%s/%s", folder, face->libraries[i]);
-        if (!is_loaded(face->libraries[i]) && !next_dlopen()(path, RTLD_LAZY))
-            refuse("cannot load Tutti's MPI: %s", dlerror());
-        free(path);
-        free(folder);
-    }
+    load("mpi", "libtutti-commons.so", RTLD_LAZY | RTLD_GLOBAL);
+    for (int i = 0; i < MOST_LIBRARIES && face->libraries[i]; i++)
+        load(face->name, face->libraries[i], RTLD_LAZY | RTLD_LOCAL);
 }
 
 /* ---- What a dlopen() would load ---- */

@@ -93,10 +93,10 @@ const struct face *first_mpi(const char **path)
 }
 
 /* This library is in the folder of one face, and those of the others are beside that. */
-char *face_folder(const struct face *face)
+char *face_folder(const char *face)
 {
     Dl_info own;
     dladdr(faces, &own);
     const char *slash = memrchr(own.dli_fname, '/', (size_t)(file_name(own.dli_fname) - 1 - own.dli_fname));
-    return format("%.*s/%s", slash ? (int)(slash - own.dli_fname) : 0, own.dli_fname, face->name);
+    return format("%.*s/%s", slash ? (int)(slash - own.dli_fname) : 0, own.dli_fname, face);
 }

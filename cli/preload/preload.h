@@ -41,7 +41,7 @@ bool is_tuttis(const struct elf *elf);
 /* The face whose MPI was loaded first, or NULL if there is none. *path is that library's, whoever made it. */
 const struct face *first_mpi(const char **path);
 
-char *face_folder(const struct face *face); /* the caller frees it */
+char *face_folder(const char *face); /* the caller frees it */
 
 /* Prints the cause, and ends the process. */
 _Noreturn void refuse(const char *format, ...) __attribute__((format(printf, 1, 2)));

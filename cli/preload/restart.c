@@ -74,7 +74,7 @@ static _Noreturn void restart(const struct face *face, char **environment)
                              companion ? companion : "");
     memcpy(longer, environment, count * sizeof *longer);
     longer[count] = MARKER;
-    longer[count + 1] = prepend(environment, "LD_LIBRARY_PATH", face_folder(face));
+    longer[count + 1] = prepend(environment, "LD_LIBRARY_PATH", face_folder(face->name));
     longer[count + 2] = prepend(environment, "LD_PRELOAD", libraries);
     execve(own_executable(), original_arguments(), longer);
     refuse("cannot start the program again, on Tutti's MPI: %m");
@@ -105,7 +105,7 @@ __attribute__((constructor)) static void choose_mpi(int argc, char **argv, char 
     if (!face || !is_foreign(path))
         return;
     if (is_restarted)
-        refuse("%s needs %s, and Tutti's could not be preloaded from %s", argv[0], path, face_folder(face));
+        refuse("%s needs %s, and Tutti's could not be preloaded from %s", argv[0], path, face_folder(face->name));
     if (strstr(value_of(environment, "LD_PRELOAD"), "vgpreload_core")) /* a restart would leave Valgrind behind */
         refuse("%s has its own path to %s; under Valgrind, add `--as %s` to replace that", argv[0], path, face->name);
     restart(face, environment);

@@ -54,21 +54,21 @@ function(add_fortran target mpi abi folder version)
 endfunction()
 
 generate(standard fortran_entries.c modules.f90 mpif.h)
-add_mpi(mpi_abi standard mpi 1)
+add_mpi(mpi_abi standard mpi 1 fortran/predefined.c)
 set(headers ${PROJECT_BINARY_DIR}/include/tutti/mpi)
 add_custom_command(TARGET mpi_abi POST_BUILD COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpi.h ${headers}/mpi.h)
 install(FILES ${headers}/mpi.h DESTINATION include/tutti/mpi)
 
 # Debian's programs ask for this library by the second name.
 generate(mpich)
-add_mpi(mpi mpich mpich 12 abi/fint.c)
+add_mpi(mpi mpich mpich 12)
 add_custom_command(TARGET mpi POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libmpi.so.12 $<TARGET_FILE_DIR:mpi>/libmpich.so.12)
 install(FILES $<TARGET_FILE_DIR:mpi>/libmpich.so.12 DESTINATION lib/tutti/mpich)
 
 # Open MPI's own libmpi_mpifh reads its structs, so it cannot stay as its other companions do.
 generate(openmpi fortran_entries.c)
-add_mpi(openmpi openmpi openmpi 40 abi/fint.c fortran/predefined.c)
+add_mpi(openmpi openmpi openmpi 40 fortran/predefined.c)
 set_target_properties(openmpi PROPERTIES OUTPUT_NAME mpi)
 add_fortran(mpi_mpifh openmpi openmpi openmpi 40)
 
@@ -84,7 +84,7 @@ if(TUTTI_GFORTRAN)
     COMMAND ${TUTTI_GFORTRAN} -O2 -fPIC -J${headers} -c standard/modules.f90 -o modules.o
     COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpif.h ${headers}/mpif.h
     DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/standard/modules.f90)
-  add_fortran(tutti_fortran mpi_abi standard mpi 1 fortran/predefined.c fortran/sections.c modules.o)
+  add_fortran(tutti_fortran mpi_abi standard mpi 1 fortran/sections.c modules.o)
   target_compile_options(tutti_fortran PRIVATE -idirafter${gfortran_headers})
   install(FILES ${headers}/mpif.h ${headers}/mpi.mod ${headers}/mpi_f08.mod ${headers}/tutti_mpi_types.mod
           DESTINATION include/tutti/mpi)

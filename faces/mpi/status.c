@@ -52,6 +52,13 @@ int mpi_status_set(MPI_Status *status, int field, int offset)
     return MPI_SUCCESS;
 }
 
+/* A status has one layout in C and in both styles of Fortran. */
+int mpi_status_copy(const MPI_Status *from, MPI_Fint *to)
+{
+    memcpy(to, from, sizeof *from);
+    return MPI_SUCCESS;
+}
+
 int mpi_get_count(const MPI_Status *status, struct datatype *datatype, MPI_Count *count)
 {
     MPI_Count bytes = bytes_of(status);

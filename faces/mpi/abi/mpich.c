@@ -29,9 +29,7 @@ MPI_Fint *MPI_F_STATUS_IGNORE, *MPI_F_STATUSES_IGNORE, *MPI_F_ERRCODES_IGNORE;
 void *MPIR_F_MPI_BOTTOM, *MPIR_F_MPI_IN_PLACE, *MPIR_F_MPI_BUFFER_AUTOMATIC, *MPI_F_ARGV_NULL, *MPI_F_ARGVS_NULL;
 void *MPIR_F_MPI_UNWEIGHTED, *MPIR_F_MPI_WEIGHTS_EMPTY, *MPIR_C_MPI_UNWEIGHTED, *MPIR_C_MPI_WEIGHTS_EMPTY;
 
-/* Intel's Fortran library calls this. MPICH's has its own, which this one hides when it is preloaded. */
-void mpirinitf_(void);
-__attribute__((constructor)) void mpirinitf_(void)
+__attribute__((constructor)) static void locate_sentinels(void)
 {
     MPIR_F_MPI_BOTTOM = &mpipriv1_.bottom;
     MPIR_F_MPI_IN_PLACE = &mpipriv1_.in_place;
@@ -46,6 +44,9 @@ __attribute__((constructor)) void mpirinitf_(void)
     MPIR_C_MPI_UNWEIGHTED = MPI_UNWEIGHTED;
     MPIR_C_MPI_WEIGHTS_EMPTY = MPI_WEIGHTS_EMPTY;
 }
+
+/* Intel's Fortran library calls this. MPICH's has its own, and whichever of the two comes first hides the other. */
+void mpirinitf_(void) ALIAS(locate_sentinels);
 
 int MPIR_fortran_true = 1, MPIR_fortran_false = 0;
 const int MPII_F_TRUE = 1, MPII_F_FALSE = 0;

@@ -7,11 +7,6 @@
 static char handle_space[NUMBER_LIMIT - FIRST_NUMBER + sizeof ompi_mpi_comm_world];
 const uintptr_t handle_base = (uintptr_t)handle_space - FIRST_NUMBER;
 
-extern MPI_Fint mpi_fortran_status_ignore_[], mpi_fortran_statuses_ignore_[];
-MPI_Fint *MPI_F_STATUS_IGNORE = mpi_fortran_status_ignore_, *MPI_F_STATUSES_IGNORE = mpi_fortran_statuses_ignore_;
-MPI_F08_status *MPI_F08_STATUS_IGNORE = (MPI_F08_status *)mpi_fortran_status_ignore_;
-MPI_F08_status *MPI_F08_STATUSES_IGNORE = (MPI_F08_status *)mpi_fortran_statuses_ignore_;
-
 /* ---- The predefined callbacks of attributes ---- */
 
 int OMPI_C_MPI_DUP_FN(MPI_Comm owner, int keyval, void *extra_state, void *in, void *out, int *flag)

@@ -1,4 +1,5 @@
-/* The variables and procedures that MPI predefines for Fortran. */
+/* The variables and procedures that MPI predefines for Fortran. C sees some, so they are in the C library.
+ * MPICH's ABI has its own. */
 #include "fortran/fortran.h"
 
 /* The linker warns if a program's common block is aligned more strictly than ours. */
@@ -7,6 +8,10 @@ COMMON int mpi_fortran_bottom_, mpi_fortran_in_place_, mpi_fortran_buffer_automa
 COMMON int mpi_fortran_unweighted_, mpi_fortran_weights_empty_, mpi_fortran_errcodes_ignore_;
 COMMON int mpi_fortran_status_ignore_[MPI_F_STATUS_SIZE], mpi_fortran_statuses_ignore_[MPI_F_STATUS_SIZE];
 COMMON char mpi_fortran_argv_null_, mpi_fortran_argvs_null_;
+
+MPI_Fint *MPI_F_STATUS_IGNORE = mpi_fortran_status_ignore_, *MPI_F_STATUSES_IGNORE = mpi_fortran_statuses_ignore_;
+MPI_F08_status *MPI_F08_STATUS_IGNORE = (MPI_F08_status *)mpi_fortran_status_ignore_;
+MPI_F08_status *MPI_F08_STATUSES_IGNORE = (MPI_F08_status *)mpi_fortran_statuses_ignore_;
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
