@@ -4,14 +4,15 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 build_packages=(
-    build-essential cmake ninja-build pkg-config python3
+    build-essential gfortran cmake ninja-build pkg-config python3
     libhwloc-dev libsodium-dev libjansson-dev libpmix-dev libfabric-dev libucx-dev
 )
 test_packages=(
     ccache libcmocka-dev python3-dev python3-pytest python3-pytest-xdist python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     groff-base iproute2 nftables bindfs valgrind python3-h5py-serial
-    mpich openmpi-bin python3-torch slurm-wlm-basic-plugins
+    mpich libmpich-dev openmpi-bin libopenmpi-dev python3-torch slurm-wlm-basic-plugins
+    gdb hpcc lammps lammps-examples python3-mpi4py scalapack-mpi-test
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)
 rdma_packages=(qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers libcmocka-dev)
@@ -97,7 +98,7 @@ pip_install() {
     .venv/bin/pip install --disable-pip-version-check "$@" | sed -n '/^Successfully/p'
 }
 
-# Other people's MPI programs, as they were built, and MPICH's headers. Intel's library clashes with MPICH's.
+# Other people's MPI programs, as they were built, and the MPIs' headers and libraries. Two MPIs cannot share a folder.
 install_prebuilt() {
     local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti create=(micromamba create --quiet --yes --channel conda-forge)
     if ! command -v micromamba >/dev/null; then
@@ -106,6 +107,9 @@ install_prebuilt() {
     fi
     [[ -e $folder/mpi4py/bin/python ]] || "${create[@]}" --prefix "$folder/mpi4py" python=3.12 mpi4py mpich=5 numpy
     [[ -e $folder/h5py/bin/python ]] || "${create[@]}" --prefix "$folder/h5py" python=3.12 mpich=5 'h5py=*=mpi_mpich*'
+    [[ -e $folder/petsc/bin/python ]] || "${create[@]}" --prefix "$folder/petsc" python=3.12 mpich=5 petsc4py
+    [[ -e $folder/openmpi/bin/python ]] || "${create[@]}" --prefix "$folder/openmpi" python=3.12 mpi4py openmpi=5 numpy
+    [[ -e $folder/mpich4/lib/libmpi.so.12 ]] || "${create[@]}" --prefix "$folder/mpich4" mpich=4
     [[ -e $folder/imb/bin/IMB-MPI1 || $(uname -m) != x86_64 ]] || "${create[@]}" --prefix "$folder/imb" impi_rt
 }
 

@@ -38,9 +38,9 @@ if(TUTTI_NVCC AND TUTTI_CUDA_HEADERS)
   add_subdirectory(device)
 endif()
 
-# MPI's, under both binary interfaces.
+# MPI's, under each binary interface.
 file(GLOB sources CONFIGURE_DEPENDS mpi/*.c)
-foreach(library mpi_abi mpi)
+foreach(library mpi_abi mpi openmpi)
   add_executable(checks_${library} ${sources})
   target_link_libraries(checks_${library} PRIVATE harness ${library})
 endforeach()
@@ -48,3 +48,7 @@ endforeach()
 # test_packages.py builds its own copies. This one keeps the source under the compiler's warnings.
 add_library(package_program OBJECT package/program.c)
 target_include_directories(package_program PRIVATE ${PROJECT_SOURCE_DIR}/include)
+
+# The same for test_fortran.py.
+add_library(fortran_attribute OBJECT fortran/attribute.c)
+target_link_libraries(fortran_attribute PRIVATE mpi_abi)

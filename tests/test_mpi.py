@@ -46,7 +46,7 @@ ADDRESSES = {"MPI_AINT": "MPI_Aint", "MPI_COUNT": "MPI_Count", "MPI_OFFSET": "MP
 FAMILIES = [
     (
         {"SUM": "a + b", "PROD": "a * b", "MIN": "a < b ? a : b", "MAX": "a > b ? a : b"},
-        INTEGERS | ADDRESSES | {"MPI_FLOAT": "float", "MPI_DOUBLE": "double"},
+        INTEGERS | ADDRESSES | {"MPI_BYTE": "unsigned char", "MPI_FLOAT": "float", "MPI_DOUBLE": "double"},
     ),
     ({"BAND": "a & b", "BOR": "a | b", "BXOR": "a ^ b"}, INTEGERS | ADDRESSES | {"MPI_BYTE": "unsigned char"}),
     ({"LAND": "a && b", "LOR": "a || b", "LXOR": "!a != !b"}, INTEGERS | {"MPI_C_BOOL": "bool"}),
@@ -94,7 +94,7 @@ def check(checks, job, tmp_path):
 @asan
 @pytest.mark.parametrize("name", PROPERTIES)
 @pytest.mark.parametrize(
-    ("ranks", "abi"), [(1, "mpi"), (2, "mpi_abi"), (3, "mpi"), pytest.param(5, "mpi_abi", marks=slow)]
+    ("ranks", "abi"), [(1, "mpi"), (2, "mpi_abi"), (3, "mpi"), (4, "openmpi"), pytest.param(5, "mpi_abi", marks=slow)]
 )
 def test_property(check, ranks, name, abi):
     check(ranks, name, abi)
@@ -103,7 +103,7 @@ def test_property(check, ranks, name, abi):
 @asan
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[tsan] * (name == "threads")) for name in SCENARIOS])
 def test_scenario(check, name, full):
-    for ranks, abi in [(1, "mpi_abi"), (2, "mpi"), (3, "mpi_abi"), *[(5, "mpi")] * full]:
+    for ranks, abi in [(1, "mpi_abi"), (2, "mpi"), (2, "openmpi"), (3, "mpi_abi"), *[(5, "mpi")] * full]:
         check(ranks, name, abi)
 
 

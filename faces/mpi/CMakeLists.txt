@@ -19,6 +19,8 @@ function(generate abi)
   set_source_files_properties(${files} PROPERTIES COMPILE_OPTIONS "-Wno-unused-parameter;-Wno-missing-prototypes;-g1")
 endfunction()
 
+add_custom_target(mpi_libraries)
+
 # Each ABI has a folder of its own, so that installing Tutti never shadows another MPI.
 function(place target folder version)
   target_include_directories(${target} PRIVATE .)
@@ -27,6 +29,7 @@ function(place target folder version)
     SOVERSION ${version}
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti/${folder}
     BUILD_WITH_INSTALL_RPATH ON)
+  add_dependencies(mpi_libraries ${target})
   install(TARGETS ${target} DESTINATION lib/tutti/${folder})
 endfunction()
 
@@ -36,7 +39,7 @@ function(add_mpi target abi folder version)
   add_library(${target} SHARED ${sources} abi/${abi}.c ${generated}/entries.c ${generated}/handles.c ${ARGN})
   target_include_directories(${target} PUBLIC ${generated})
   target_compile_options(${target} PRIVATE -fno-semantic-interposition)
-  target_link_libraries(${target} PRIVATE tutti Threads::Threads m)
+  target_link_libraries(${target} PRIVATE tutti Threads::Threads m ${CMAKE_DL_LIBS})
   target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
   set_target_properties(${target} PROPERTIES
     LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map

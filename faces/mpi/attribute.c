@@ -220,6 +220,9 @@ static bool comm_predefines(int keyval, const int **value)
     case MPI_LASTUSEDCODE: *value = &last_used_error_code; return true;
     case MPI_UNIVERSE_SIZE: *value = &process.size; return true;
     case MPI_APPNUM: *value = NULL; return true;
+#ifdef MPI_FT
+    case MPI_FT: *value = &no; return true;
+#endif
     default: return false;
     }
 }

@@ -18,7 +18,6 @@ static const char *const class_texts[] = {
     CLASS(DIMS, "invalid dimensions"),
     CLASS(DISP, "invalid displacement"),
     CLASS(DUP_DATAREP, "the data representation exists already"),
-    CLASS(ERRHANDLER, "invalid error handler"),
     CLASS(FILE, "invalid file"),
     CLASS(FILE_EXISTS, "the file exists"),
     CLASS(FILE_IN_USE, "the file is in use"),
@@ -66,6 +65,14 @@ static const char *const class_texts[] = {
     CLASS(UNSUPPORTED_OPERATION, "unsupported operation"),
     CLASS(VALUE_TOO_LARGE, "the value is too large to store"),
     CLASS(WIN, "invalid window"),
+#if MPI_ERR_ERRHANDLER != MPI_ERR_ARG
+    CLASS(ERRHANDLER, "invalid error handler"),
+#endif
+#ifdef MPIX_ERR_REVOKED
+    [MPIX_ERR_PROC_FAILED] = "MPIX_ERR_PROC_FAILED: a process has failed",
+    [MPIX_ERR_PROC_FAILED_PENDING] = "MPIX_ERR_PROC_FAILED_PENDING: a process that might have sent has failed",
+    [MPIX_ERR_REVOKED] = "MPIX_ERR_REVOKED: the communicator has been revoked",
+#endif
 };
 
 int last_used_error_code = MPI_ERR_LASTCODE;

@@ -46,7 +46,7 @@ static struct row {
     const char *name;
     struct datatype type;
 } rows[] = {
-    ROW(BYTE, WHOLE(uint8_t, BITWISE, 1)),
+    ROW(BYTE, INTEGER_OF(uint8_t)), /* the standard has only bitwise operators on it, but Open MPI has all */
     ROW(PACKED, WHOLE(uint8_t, 0, 1)),
     ROW(CHAR, INTEGER_OF(char)),
     ROW(SIGNED_CHAR, INTEGER_OF(signed char)),

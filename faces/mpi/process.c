@@ -2,6 +2,7 @@
 #include "comm.h"
 #include "request.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <time.h>
@@ -61,11 +62,31 @@ int process_join_for_good(void)
     return error;
 }
 
+static void *flush_units(void *flush)
+{
+    ((void (*)(const int *unit))flush)(NULL);
+    return NULL;
+}
+
+/* The process will end without its exit handlers, which might call MPI. gfortran's FLUSH waits for ever if this thread
+ * is inside an output statement, so it gets a thread of its own and a second. */
+static void flush_files(void)
+{
+    void *flush = dlsym(RTLD_DEFAULT, "_gfortran_flush_i4");
+    pthread_t thread;
+    struct timespec deadline;
+    fflush(NULL);
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec++;
+    if (flush && pthread_create(&thread, NULL, flush_units, flush) == 0)
+        pthread_timedjoin_np(thread, NULL, &deadline);
+}
+
 void process_abort(const char *function, const char *cause, int status)
 {
     char reason[1200];
     snprintf(reason, sizeof reason, "%s: %s", function, cause);
-    fflush(NULL); /* the process will end without its exit handlers, which might call MPI */
+    flush_files();
     if (process.everyone) {
         fprintf(stderr, "tutti: rank %d: %s\n", process.rank, reason);
         tutti_comm_abort(process.everyone, reason);

@@ -1,4 +1,4 @@
-/* `checks NAME [SEED [ROUNDS]]` runs one of these on all ranks. It is built for both binary interfaces. */
+/* `checks NAME [SEED [ROUNDS]]` runs one of these on all ranks. It is built for each binary interface. */
 #ifndef CHECKS_H
 #define CHECKS_H
 

@@ -105,6 +105,13 @@ int mpi_errhandler_set_cxx(struct errhandler *errhandler, MPII_Errhandler_proxy_
     return MPI_SUCCESS;
 }
 
+/* The C++ library itself throws, if a call returns an error and this is the handler. */
+__attribute__((constructor)) static void predefine_throwing_handler(void)
+{
+    static struct errhandler returning = {.owner_kind = KIND_COUNT};
+    object_predefine(&returning, KIND_ERRHANDLER, (uintptr_t)MPIX_ERRORS_THROW_EXCEPTIONS, NULL);
+}
+
 /* ---- Extensions ---- */
 
 int mpi_gpu_query_support(int gpu_type, int *is_supported)
