@@ -100,7 +100,7 @@ print_paths() {
 export PATH=$quoted/bin:"\$PATH"
 export LD_LIBRARY_PATH=$quoted/lib"\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}"
 export PKG_CONFIG_PATH=$quoted/lib/pkgconfig"\${PKG_CONFIG_PATH:+:\$PKG_CONFIG_PATH}"
-# To put it in place of NCCL, MCCL or MPICH for every program, add lib/tutti/nccl, mccl or mpich to LD_LIBRARY_PATH.
+# To put it in place of a library for every program, add lib/tutti/nccl, mccl, mpich or openmpi to LD_LIBRARY_PATH.
 END
 }
 

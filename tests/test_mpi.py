@@ -46,7 +46,7 @@ ADDRESSES = {"MPI_AINT": "MPI_Aint", "MPI_COUNT": "MPI_Count", "MPI_OFFSET": "MP
 FAMILIES = [
     (
         {"SUM": "a + b", "PROD": "a * b", "MIN": "a < b ? a : b", "MAX": "a > b ? a : b"},
-        INTEGERS | ADDRESSES | {"MPI_BYTE": "unsigned char", "MPI_FLOAT": "float", "MPI_DOUBLE": "double"},
+        INTEGERS | ADDRESSES | {"MPI_FLOAT": "float", "MPI_DOUBLE": "double"},
     ),
     ({"BAND": "a & b", "BOR": "a | b", "BXOR": "a ^ b"}, INTEGERS | ADDRESSES | {"MPI_BYTE": "unsigned char"}),
     ({"LAND": "a && b", "LOR": "a || b", "LXOR": "!a != !b"}, INTEGERS | {"MPI_C_BOOL": "bool"}),

@@ -56,7 +56,7 @@ def library_of(folder, name):
 @pytest.mark.parametrize(("folder", "name"), [("", "libmpich"), ("mpich4", "libmpi"), ("mpi4py", "libmpi")])
 def test_every_export_of_mpichs_is_ours_too(build, run, folder, name):
     missing = exports(run, library_of(folder, f"{name}.so.12")).keys() - exports(run, build / "lib/tutti/mpich/libmpi.so.12")
-    assert [name for name in missing if not re.fullmatch(r"_init|_fini|MPII_Version_\w+", name)] == []  # mpichversion's
+    assert missing - {"_init", "_fini"} == set()
 
 
 def test_all_that_intels_other_libraries_need_is_exported(build, run):
@@ -80,6 +80,19 @@ def test_what_open_mpi_gives_to_programs_is_ours_too(build, run, folder):
         assert sorted(wanted - ours.keys()) == []
         copied = {name for name in wanted if name in objects or name.startswith(("MPI_F_STATUS", "MPI_F08_"))}
         assert [name for name in copied if theirs[name][0] in "BD" and theirs[name][1] != ours[name][1]] == []
+
+
+def test_bytes_can_be_added_as_in_open_mpi(build, job, run, tmp_path):
+    source = """#include <mpi.h>
+        int main(void) {
+            unsigned char byte = 200;
+            MPI_Init(0, 0);
+            MPI_Allreduce(MPI_IN_PLACE, &byte, 1, MPI_BYTE, MPI_SUM, MPI_COMM_WORLD);
+            return MPI_Finalize() || byte != 144;
+        }"""
+    (tmp_path / "a.c").write_text(source)
+    run(wrapper(build, "openmpi", "mpicc"), "a.c", cwd=tmp_path)
+    job(2, tmp_path / "a.out")
 
 
 def test_the_numbers_of_handles_are_open_mpis(build, job, run, tmp_path):

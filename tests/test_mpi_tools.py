@@ -55,19 +55,29 @@ def test_cmake_finds_an_installation_that_has_moved(build, run, shell, tmp_path)
     run("cmake", "--install", build, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "a second")
     shutil.copy(tmp_path / "hello.c", tmp_path / "hello.cpp")
+    (tmp_path / "hello.f90").write_text(
+        "use mpi_f08\ncall MPI_Init()\ncall MPI_Comm_size(MPI_COMM_WORLD, n)\n"
+        "print '(a, i0)', 'one of ', n\ncall MPI_Finalize()\nend\n"
+    )
     (tmp_path / "CMakeLists.txt").write_text("""
         cmake_minimum_required(VERSION 3.21)
-        project(Hello C CXX)
+        project(Hello C CXX Fortran)
         find_package(MPI 5.0 REQUIRED)
         add_executable(c hello.c)
         add_executable(cxx hello.cpp)
         target_link_libraries(c MPI::MPI_C)
         target_link_libraries(cxx MPI::MPI_CXX)
-        add_custom_target(both COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 2 $<TARGET_FILE:c> : ./cxx)
-        add_dependencies(both c cxx)""")
+        add_executable(fortran hello.f90)
+        target_link_libraries(fortran MPI::MPI_Fortran)
+        message(STATUS "styles: ${MPI_Fortran_HAVE_F77_HEADER} ${MPI_Fortran_HAVE_F90_MODULE} ${MPI_Fortran_HAVE_F08_MODULE}")
+        add_custom_target(both
+          COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 2 $<TARGET_FILE:c> : ./cxx : ./fortran)
+        add_dependencies(both c cxx fortran)""")
     output = shell("cmake -G Ninja -B out; ninja -C out both", prefix).stdout
     assert f"Found MPI_CXX: {prefix}/lib/tutti/mpi/libmpi_abi.so" in output
-    assert output.endswith("one of 3\n" * 3)
+    assert f"Found MPI_Fortran: {prefix}/lib/tutti/mpi/libtutti_fortran.so" in output
+    assert "styles: TRUE TRUE TRUE" in output
+    assert output.endswith("one of 4\n" * 4)
 
 
 def test_autoconf(build, shell, tmp_path):
@@ -143,6 +153,6 @@ def test_mistakes(shell, words, message):
 def test_other_hosts_are_left_to_a_launcher_with_the_variables_named(build, run, tmp_path):
     (tmp_path / "mpirun.openmpi").write_text('#!/bin/sh\nshift; /bin/cat "$1"; shift; echo "$A $PWD $*"\n')
     (tmp_path / "mpirun.openmpi").chmod(0o755)
-    words = ["-H", "a,b", "-N", "2", "-x", "A=1", "-wdir", "/usr", "program"]
+    words = ["--keep-mpi", "-H", "a,b", "-N", "2", "-x", "A=1", "-wdir", "/usr", "program"]
     output = run(build / "lib/tutti/mpi/bin/mpirun", *words, env={"PATH": tmp_path}).stdout
     assert output == "a slots=2\nb slots=2\n1 /usr --oversubscribe --allow-run-as-root -x A -n 4 program\n"

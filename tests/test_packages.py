@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
+from prebuilt import from_debian
 
 ROOT = Path(__file__).parents[1]
 FACES = ["tutti", "nccl", "mccl", "mpi", "mpich"]
@@ -81,6 +82,12 @@ def try_installation(run, prefix, env):
 
     run(prefix / "lib/tutti/mpi/bin/mpicc", "-DFACE_mpi", "user/program.c", "-o", "wrapped", env=env)
     assert run(prefix / "lib/tutti/mpi/bin/mpirun", "-n", 2, "./wrapped", env=env).stdout == "2\n2\n"
+
+    run(prefix / "lib/tutti/mpi/bin/mpif90", "user/program.f90", "-o", "fortran", env=env)
+    rpath = f"-Wl,--disable-new-dtags,-rpath,{from_debian('libmpi.so.40').parent}"
+    run(from_debian("mpifort.openmpi"), "user/program.f90", rpath, "-o", "prebuilt", env=env)
+    for program in ("./fortran", "./prebuilt"):
+        assert run("tutti", "run", "-n", 2, program, env=env).stdout == "2\n2\n"
 
 
 def exported(run, script):

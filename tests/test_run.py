@@ -112,7 +112,9 @@ def test_only_rank_0_gets_input(job):
 
 def test_ranks_inherit_nothing_of_the_launcher(job, run):
     for command in (["ls", "/proc/self/fd"], ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]):
-        assert lines(job(2, *command).stdout) == lines(run(*command).stdout * 2)
+        assert lines(job(2, "--keep-mpi", *command).stdout) == lines(run(*command).stdout * 2)
+    descriptors = job(2, "sh", "-c", "ls /proc/self/fd | grep -vx $PMI_FD").stdout
+    assert lines(descriptors) == lines(run("ls", "/proc/self/fd").stdout * 2)
 
 
 def test_closed_descriptors_and_ignored_sigchld(tutti, run):
@@ -444,7 +446,7 @@ def test_another_rank_at_the_terminal_is_reported(terminal):
         ("--x\x1b[2Jyz true", "unknown option '--x?[2Jyz'"),
         ("--tag=1 true", "--tag takes no value"),
         ("--bind socket true", "none or core"),
-        ("--as gloo true", "nccl, mccl or mpich"),
+        ("--as gloo true", "nccl, mccl, mpi, mpich or openmpi"),
         ("--nnodes 2 --master a:1 true", "needs --node-rank"),
         ("--nnodes 2 --node-rank 0 true", "needs --master"),
         ("--nnodes 2 --node-rank 2 --master a:1 true", "less than --nnodes"),
@@ -522,7 +524,7 @@ def test_face_beats_a_programs_own_run_path(prefix, run):
 
     command = prefix / "bin/tutti", "run", "--as", "nccl"
     assert run(program).stdout == "vendor\n"
-    assert run(*command, "-n", 2, program).stdout == "nccl\nnccl\n"
+    assert run(*command, "--keep-mpi", "-n", 2, program).stdout == "nccl\nnccl\n"
     assert run(*command, program, env={"PMI_RANK": 0}).stdout == "nccl\n"
     result = run(*command, *sh("echo $PPID ${RANK-no} $LD_LIBRARY_PATH"), env={"PMIX_RANK": 3, "LD_LIBRARY_PATH": "/x"})
     assert result.stdout == f"{os.getpid()} no {ours.parent}:/x\n"
@@ -557,8 +559,9 @@ def hand_over(launch, tmp_path):
         "a max-slots=2\nb.example:1 slots=1\n",
     ],
 )
-def test_hostfile_formats(hand_over, text):
-    assert hand_over("mpiexec.hydra", text).stdout == "a:2\nb.example:1\n-genvall -n 3 program\n"
+def test_hostfile_formats(build, hand_over, text):
+    command = f"-genvall -n 3 {build}/bin/tutti run --as=mpi program"
+    assert hand_over("mpiexec.hydra", text).stdout == f"a:2\nb.example:1\n{command}\n"
 
 
 def test_hostfile_settings_are_translated(hand_over):

@@ -75,6 +75,13 @@ def test_an_old_cuda_toolkit_does_not_stop_the_build(run, tmp_path):
     assert "fatbin" not in (tmp_path / "build/build.ninja").read_text()
 
 
+def test_without_a_fortran_compiler_only_the_modules_are_left_out(run, tmp_path):
+    run("cmake", "-GNinja", "-S", ROOT, "-B", tmp_path, "-DTUTTI_GFORTRAN=OFF")
+    rules = (tmp_path / "build.ninja").read_text()
+    assert ("libmpi_mpifh.so.40" in rules, "modules.o" in rules, "libtutti_fortran" in rules) == (True, False, False)
+    assert sorted(path.name for path in tmp_path.glob("lib/tutti/mpi/bin/*")) == ["mpicc", "mpicxx", "mpiexec", "mpirun"]
+
+
 def test_man_page_has_the_help_of_every_command(run, build):
     page = run("groff", "-man", "-ww", "-Tascii", "-P-cbou", build / "share/man/man1/tutti.1")
     assert page.stderr == ""
@@ -97,7 +104,7 @@ def test_completion(run, build):
 
     assert complete("st") == complete("help", "st") == ["status"]
     assert complete("run", "--no") == ["--node-rank"]
-    assert complete("run", "--as", "m") == ["mccl", "mpich"]
+    assert complete("run", "--as", "m") == ["mccl", "mpi", "mpich"]
     assert complete("perf", "allr") == ["allreduce"]
     assert complete("run", "./") == complete("nonsense", "--") == []
 

@@ -96,6 +96,8 @@ static inline struct datatype *datatype_of(MPI_Datatype handle)
 
 /* ---- predefined.c ---- */
 
+extern const bool byte_is_integer; /* in abi/: MPI_BYTE takes all operators, and not only the bitwise ones */
+
 struct datatype *basic_type_of(unsigned code); /* NULL if this ABI has no such type */
 
 /* ---- pack.c ---- */

@@ -46,7 +46,7 @@ static struct row {
     const char *name;
     struct datatype type;
 } rows[] = {
-    ROW(BYTE, INTEGER_OF(uint8_t)), /* the standard has only bitwise operators on it, but Open MPI has all */
+    ROW(BYTE, WHOLE(uint8_t, BITWISE, 1)),
     ROW(PACKED, WHOLE(uint8_t, 0, 1)),
     ROW(CHAR, INTEGER_OF(char)),
     ROW(SIGNED_CHAR, INTEGER_OF(signed char)),
@@ -165,6 +165,8 @@ __attribute__((constructor)) static void predefine_datatypes(void)
         type->is_dense = type->is_contiguous = true;
         predefine(type, row->handle, row->name, COUNT_OF(pairs) + (size_t)(row - rows));
     }
+    if (byte_is_integer)
+        datatype_of(MPI_BYTE)->ops = datatype_of(MPI_BYTE)->engine_ops = INTEGER;
     for (const struct pair *pair = pairs; pair < pairs + COUNT_OF(pairs); pair++) {
         struct datatype *type = datatype_start(MPI_COMBINER_STRUCT, 2);
         struct datatype *value = datatype_of(pair->value), *index = datatype_of(pair->index);

@@ -309,7 +309,9 @@ void check_window_errors(void)
     check_error(MPI_Put(data, 2, MPI_INT, next, 0, 1, MPI_INT, win), MPI_ERR_TRUNCATE, "origin_count");
     check_error(MPI_Get(data, 1, MPI_INT, size, 0, 1, MPI_INT, win), MPI_ERR_RANK, "target_rank");
     check_error(MPI_Accumulate(data, 1, MPI_INT, next, 0, 1, MPI_FLOAT, MPI_SUM, win), MPI_ERR_TYPE, "different");
+#ifndef OPEN_MPI /* which allows it */
     check_error(MPI_Accumulate(data, 1, MPI_BYTE, next, 0, 1, MPI_BYTE, MPI_SUM, win), MPI_ERR_OP, "MPI_BYTE");
+#endif
     check_error(MPI_Accumulate(data, 0, MPI_BYTE, next, 0, 0, MPI_BYTE, MPI_SUM, win), MPI_SUCCESS, "");
     check_error(MPI_Win_free(&win), MPI_ERR_RMA_SYNC, "still locked");
     CHECK(MPI_Win_unlock_all(win) == MPI_SUCCESS && MPI_Win_free(&win) == MPI_SUCCESS);

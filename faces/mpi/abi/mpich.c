@@ -3,6 +3,7 @@
 #include "abi/abi.h"
 
 const uintptr_t handle_base = 0; /* a handle is its own number */
+const bool byte_is_integer = false;
 
 /* ---- Sentinels ---- */
 
@@ -164,6 +165,11 @@ void impi_free(void *memory)
 {
     free(memory);
 }
+
+/* What mpichversion prints, in version 4.0. */
+const char MPII_Version_string[] = "Tutti", MPII_Version_ABI[] = "", MPII_Version_CC[] = "", MPII_Version_CXX[] = "",
+           MPII_Version_F77[] = "", MPII_Version_FC[] = "", MPII_Version_configure[] = "", MPII_Version_custom[] = "",
+           MPII_Version_date[] = "", MPII_Version_device[] = "";
 
 UNSUPPORTED(QMPI_Get_calling_address)
 UNSUPPORTED(QMPI_Get_function)

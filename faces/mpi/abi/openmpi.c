@@ -7,6 +7,8 @@
 static char handle_space[NUMBER_LIMIT - FIRST_NUMBER + sizeof ompi_mpi_comm_world];
 const uintptr_t handle_base = (uintptr_t)handle_space - FIRST_NUMBER;
 
+const bool byte_is_integer = true;
+
 /* ---- The predefined callbacks of attributes ---- */
 
 int OMPI_C_MPI_DUP_FN(MPI_Comm owner, int keyval, void *extra_state, void *in, void *out, int *flag)
