@@ -97,6 +97,7 @@ INLINE void reduce_short(tutti_type type, tutti_op op, const struct kernel_job *
         WITH_PIECE(bytes, reduce_pieces, type, op, job, at, bytes);
     else
         reduce_pieces(type, op, job, at, bytes, 0);
+    vector_clear_upper_halves();
 }
 
 /* Takes as many whole steps of `vectors` as fit from `at` on, and returns where they end. */
@@ -133,6 +134,7 @@ INLINE void reduce_long(tutti_type type, tutti_op op, const struct kernel_job *g
         edge(given, at, bytes - at);
     if (job.stream)
         vector_stream_fence();
+    vector_clear_upper_halves();
 }
 
 static __attribute__((noinline, cold)) void reduce_in_standard_mode(kernel_reduce *kernel, const struct kernel_job *job)

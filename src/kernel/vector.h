@@ -94,6 +94,15 @@ INLINE void vector_stream_fence(void)
 #endif
 }
 
+/* While the registers' upper halves are in use, the program's SSE code runs up to seven times slower. GCC clears them
+ * itself, but not in a function that has passed a vector to another. */
+INLINE void vector_clear_upper_halves(void)
+{
+#if defined(KERNEL_AVX512) || defined(KERNEL_AVX2)
+    _mm256_zeroupper();
+#endif
+}
+
 /* Up to VECTOR_BYTES bytes travel as a first and a last `piece`, a power of two, which may overlap. Masked moves would
  * be shorter to write, but they reach into the next cache line and get no data forwarded from a recent store. */
 #define WITH_PIECE(bytes, function, ...)                             \

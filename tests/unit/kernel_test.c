@@ -264,6 +264,26 @@ static uint64_t every_value(tutti_type type, int input, size_t index)
 }
 
 /* Runs one job on every set. Placement, aliasing, streaming and the floating-point mode are drawn at random. */
+/* Whether the first 16 vector registers hold anything past their low 128 bits, which would slow the program's SSE code. */
+static bool are_upper_halves_in_use(void)
+{
+#ifdef __x86_64__
+    uint32_t upper[16][4], any = 0;
+    if (!__builtin_cpu_supports("avx"))
+        return false;
+    __asm__ volatile(".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n vextractf128 $1, %%ymm\\n, 16*\\n(%1)\n .endr"
+                     : "=m"(upper)
+                     : "r"(upper));
+    for (int i = 0; i < 16 * 4; i++)
+        any |= upper[i / 4][i % 4];
+    return any;
+#else
+    return false;
+#endif
+}
+
+#define REQUIRE_CLEAN_REGISTERS(set) REQUIRE(!are_upper_halves_in_use(), "%s: no vzeroupper, line %d\n", (set)->name, __LINE__)
+
 static void check_reduce(tutti_type type, tutti_op op, int input_count, size_t count, generator *generate)
 {
     static char expected[ROOM], saved[ROOM];
@@ -310,6 +330,7 @@ static void check_reduce(tutti_type type, tutti_op op, int input_count, size_t c
         memcpy(aliased, saved, bytes);
         mode_swap(mode);
         (*set)->reduce[type][op](&job);
+        REQUIRE_CLEAN_REGISTERS(*set);
         bool mode_kept = mode_swap(standard) == mode;
 
         for (int i = 0; i < output_count; i++) {
@@ -396,12 +417,14 @@ static void check_copy(size_t bytes)
         memset(to, GUARD_BYTE, bytes);
         buffer_guard(to, bytes, true);
         (*set)->copy_streaming(to, from, bytes);
+        REQUIRE_CLEAN_REGISTERS(*set);
         REQUIRE(!memcmp(to, from, bytes) && buffer_guard(to, bytes, false), "%s: wrong copy of %zu bytes\n",
                 (*set)->name, bytes);
         if (bytes < KERNEL_LONG_COPY)
             continue;
         memset(to, GUARD_BYTE, bytes);
         (*set)->copy(to, from, bytes);
+        REQUIRE_CLEAN_REGISTERS(*set);
         REQUIRE(!memcmp(to, from, bytes) && buffer_guard(to, bytes, false), "%s: wrong cached copy of %zu bytes\n",
                 (*set)->name, bytes);
     }
