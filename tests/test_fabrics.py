@@ -9,8 +9,8 @@ import time
 
 import beds
 import pytest
-from test_faults import draw_runs, perform_all
 from prebuilt import CACHE
+from test_faults import draw_runs, perform_all
 from test_network import QUICK, assert_right, counted, failure, filter_packets, wait_until
 from test_rails import MB, Job, broken
 

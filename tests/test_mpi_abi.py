@@ -55,7 +55,9 @@ def library_of(folder, name):
 
 @pytest.mark.parametrize(("folder", "name"), [("", "libmpich"), ("mpich4", "libmpi"), ("mpi4py", "libmpi")])
 def test_every_export_of_mpichs_is_ours_too(build, run, folder, name):
-    missing = exports(run, library_of(folder, f"{name}.so.12")).keys() - exports(run, build / "lib/tutti/mpich/libmpi.so.12")
+    missing = exports(run, library_of(folder, f"{name}.so.12")).keys() - exports(
+        run, build / "lib/tutti/mpich/libmpi.so.12"
+    )
     assert missing - {"_init", "_fini"} == set()
 
 
@@ -70,7 +72,9 @@ def test_what_open_mpi_gives_to_programs_is_ours_too(build, run, folder):
     """It exports all its inner names as well, which only its companions may need."""
     header = (from_conda("openmpi/include") if folder else from_debian("openmpi/include")) / "mpi.h"
     objects = set(re.findall(r"OMPI_PREDEFINED_GLOBAL\( ?MPI_\w+, (\w+)\)", header.read_text()))
-    public = re.compile(r"(P?MPIX?|OMPI_C_MPI)_\w+(?<!_F90)|OMPI_Affinity_str|p?mpix?_(?!\w+_f90|conversion_fn_null_f)\w+")
+    public = re.compile(
+        r"(P?MPIX?|OMPI_C_MPI)_\w+(?<!_F90)|OMPI_Affinity_str|p?mpix?_(?!\w+_f90|conversion_fn_null_f)\w+"
+    )
     companions = ["libmpi_usempif08.so.40", "libmpi_usempi_ignore_tkr.so.40", *["libmpi_cxx.so.40"] * (not folder)]
     needed = {name for companion in companions for name in imports(run, library_of(folder, companion))}
     assert len(objects) > 100
@@ -100,7 +104,9 @@ def test_the_numbers_of_handles_are_open_mpis(build, job, run, tmp_path):
     theirs = run("cc", "-E", "-dM", their_header("openmpi")).stdout
     handles = [pair for pair in re.findall(r"#define (\w+) \(\(MPI_(\w+)\)ompi_", text) if f" {pair[0]} " in theirs]
     lines = [f'printf("{name} %d\\n", MPI_{kind.replace("Datatype", "Type")}_c2f({name}));' for name, kind in handles]
-    source = f"#include <mpi.h>\n#include <stdio.h>\nint main(void) {{ MPI_Init(0, 0); {''.join(lines)} MPI_Finalize(); }}"
+    source = (
+        f"#include <mpi.h>\n#include <stdio.h>\nint main(void) {{ MPI_Init(0, 0); {''.join(lines)} MPI_Finalize(); }}"
+    )
     folder = from_conda("openmpi")
     run("cc", "-xc", "-", f"-I{folder}/include", f"-L{folder}/lib", "-lmpi", cwd=tmp_path, input=source)
     numbers = dict(map(str.split, job(1, tmp_path / "a.out").stdout.splitlines()))
@@ -142,7 +148,11 @@ def test_constants_layouts_and_prototypes_are_theirs(build, run, tmp_path, abi):
     values += [f"offsetof(MPI_Status, MPI_{name})" for name in ("SOURCE", "TAG", "ERROR")]
     functions = [name for name in functions_of(ours) if re.search(rf"(?<!define )P{name}\(", their_text)]
     assert len(functions) >= (430 if abi == "openmpi" else 662)
-    typed = functions + [f"P{name}" for name in functions] + [name for name in re.findall(r"typedef \w+ (MPI_\w+)\(", text) if abi != "openmpi" or name in their_text]
+    typed = (
+        functions
+        + [f"P{name}" for name in functions]
+        + [name for name in re.findall(r"typedef \w+ (MPI_\w+)\(", text) if abi != "openmpi" or name in their_text]
+    )
     typed += [f"+{name}" for name in constants]
     source = "#include <cstddef>\n#include <cstdio>\n#include <typeinfo>\nint main() {"
     source += "".join(f'printf("{value} %ld\\n", (long){value});' for value in values)

@@ -69,7 +69,8 @@ def test_cmake_finds_an_installation_that_has_moved(build, run, shell, tmp_path)
         target_link_libraries(cxx MPI::MPI_CXX)
         add_executable(fortran hello.f90)
         target_link_libraries(fortran MPI::MPI_Fortran)
-        message(STATUS "styles: ${MPI_Fortran_HAVE_F77_HEADER} ${MPI_Fortran_HAVE_F90_MODULE} ${MPI_Fortran_HAVE_F08_MODULE}")
+        message(STATUS "styles: ${MPI_Fortran_HAVE_F77_HEADER} ${MPI_Fortran_HAVE_F90_MODULE} "
+                       ${MPI_Fortran_HAVE_F08_MODULE})
         add_custom_target(both
           COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 2 $<TARGET_FILE:c> : ./cxx : ./fortran)
         add_dependencies(both c cxx fortran)""")

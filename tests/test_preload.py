@@ -236,7 +236,9 @@ def test_sanitizers(compile_c, job, with_rpath, sanitizer):
 def test_gdb(job, with_rpath):
     if not shutil.which("gdb"):
         pytest.skip("needs gdb")
-    output = job(2, "gdb", "-nx", "-batch", "-ex", "break hello", "-ex", "run", "-ex", "continue", with_rpath("mpich", "a", "-g")).stdout
+    output = job(
+        2, "gdb", "-nx", "-batch", "-ex", "break hello", "-ex", "run", "-ex", "continue", with_rpath("mpich", "a", "-g")
+    ).stdout
     assert output.count("Breakpoint 1, hello ()") == output.count("Tutti 2\n") == 2
 
 

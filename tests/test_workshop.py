@@ -79,7 +79,12 @@ def test_without_a_fortran_compiler_only_the_modules_are_left_out(run, tmp_path)
     run("cmake", "-GNinja", "-S", ROOT, "-B", tmp_path, "-DTUTTI_GFORTRAN=OFF")
     rules = (tmp_path / "build.ninja").read_text()
     assert ("libmpi_mpifh.so.40" in rules, "modules.o" in rules, "libtutti_fortran" in rules) == (True, False, False)
-    assert sorted(path.name for path in tmp_path.glob("lib/tutti/mpi/bin/*")) == ["mpicc", "mpicxx", "mpiexec", "mpirun"]
+    assert sorted(path.name for path in tmp_path.glob("lib/tutti/mpi/bin/*")) == [
+        "mpicc",
+        "mpicxx",
+        "mpiexec",
+        "mpirun",
+    ]
 
 
 def test_man_page_has_the_help_of_every_command(run, build):

@@ -46,7 +46,7 @@ struct library {
 };
 
 struct search {
-    Dl_serinfo *folders; /* those that the caller of dlopen() has searched: its run path, LD_LIBRARY_PATH, the system's */
+    Dl_serinfo *folders; /* the caller's run path, LD_LIBRARY_PATH and the system's folders */
     struct library *first, **end;
 };
 

@@ -17,7 +17,7 @@ static const void *range(const struct elf *elf, size_t offset, size_t bytes)
 
 static size_t value_of(const struct elf *elf, ElfW(Sxword) tag)
 {
-    for (size_t i = 0; i < elf->dynamic_count; i++)
+    for (size_t i = 0; elf->dynamic && i < elf->dynamic_count; i++)
         if (elf->dynamic[i].d_tag == tag)
             return elf->dynamic[i].d_un.d_val;
     return 0;
@@ -47,7 +47,8 @@ bool elf_open(struct elf *elf, const char *path)
     if (fd < 0)
         return false;
     struct stat status;
-    void *bytes = fstat(fd, &status) == 0 ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0) : MAP_FAILED;
+    void *bytes =
+        fstat(fd, &status) == 0 ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0) : MAP_FAILED;
     close(fd);
     if (bytes == MAP_FAILED)
         return false;

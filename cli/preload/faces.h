@@ -24,6 +24,6 @@ static const struct face {
     {"openmpi", {"libmpi.so.40", "libmpi_mpifh.so.40"}, NULL, true},
 };
 
-#define each_face(face) for (const struct face *face = faces; face < faces + sizeof faces / sizeof *faces; face++) /* NOLINT */
+#define each_face(face) for (const struct face *(face) = faces; (face) < faces + sizeof faces / sizeof *faces; (face)++)
 
 #endif

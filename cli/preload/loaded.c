@@ -32,7 +32,8 @@ char *format(const char *format, ...)
 const struct face *mpi_face_of(const char *soname)
 {
     each_face(face)
-        if (face->is_mpi && (strcmp(soname, face->libraries[0]) == 0 || (face->alias && strcmp(soname, face->alias) == 0)))
+        if (face->is_mpi &&
+            (strcmp(soname, face->libraries[0]) == 0 || (face->alias && strcmp(soname, face->alias) == 0)))
             return face;
     return NULL;
 }

@@ -34,7 +34,8 @@ static void search_first(const char *face)
 /* A program's own DT_RPATH beats LD_LIBRARY_PATH, but not this. `prefix` makes the name one that only Tutti has. */
 static void preload(const char *face, const char *prefix, const char *library)
 {
-    char *folder = folder_of(face), *path = cli_format("%s/%s", folder, library), *name = cli_format("%s%s", prefix, library);
+    char *folder = folder_of(face), *path = cli_format("%s/%s", folder, library);
+    char *name = cli_format("%s%s", prefix, library);
     if (access(path, R_OK) != 0)
         cli_fail("this installation does not have that face (%s: %m)", path);
     environment_prepend("LD_PRELOAD", strchr(path, ' ') ? name : path);
@@ -78,7 +79,9 @@ static void replace(const char *name)
 static void set_trap(bool keeps_pmi)
 {
     int fd = memfd_create("no-launcher", MFD_CLOEXEC);
-    if (fd < 0 || fcntl(fd, F_SETFL, O_APPEND) != 0 || ((trap = fcntl(fd, F_DUPFD, TRAP_FD)) < 0 && (trap = dup(fd)) < 0))
+    if (fd < 0 || fcntl(fd, F_SETFL, O_APPEND) != 0)
+        cli_fail("cannot open a file: %m");
+    if ((trap = fcntl(fd, F_DUPFD, TRAP_FD)) < 0 && (trap = dup(fd)) < 0) /* the limit on descriptors may be lower */
         cli_fail("cannot open a file: %m");
     close(fd);
     if (!keeps_pmi)

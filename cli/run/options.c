@@ -21,7 +21,7 @@ static const struct flag {
     [KEEP_GOING] = {"--keep-going", NULL, "leave the other ranks running when one fails"},
     [RESPAWN] = {"--respawn", NULL, "start a failed rank again, at most 10 times a minute"},
     [GRACE] = {"--grace", "SECONDS", "time that ranks have to exit after a signal such as SIGTERM (default: 10)"},
-    [AS] = {"--as", "nccl|mccl|mpi|mpich|openmpi", "swap Tutti in for that library; for MPI only under another launcher"},
+    [AS] = {"--as", "nccl|mccl|mpi|mpich|openmpi", "swap Tutti in for that library (MPI: under another launcher)"},
     [KEEP_MPI] = {"--keep-mpi", NULL, "leave a prebuilt program the MPI that it was built with"},
     [NNODES] = {"--nnodes", "N", "number of hosts, each of which runs this command with the same -n"},
     [NODE_RANK] = {"--node-rank", "I", "which of them this is, from 0"},

@@ -116,7 +116,8 @@ static int call_delete(struct object *object, struct attribute attribute)
     struct keyval *key = attribute.key;
     int keyval = number_of(&key->object);
     if (key->delete_proxy)
-        return key->delete_proxy(key->delete, number_of(object), keyval, attribute.type, attribute.value, key->extra_state);
+        return key->delete_proxy(key->delete, number_of(object), keyval, attribute.type, attribute.value,
+                                 key->extra_state);
     return key->delete (handle_of(object), keyval, value_in_c(&attribute.value, attribute.type), key->extra_state);
 }
 

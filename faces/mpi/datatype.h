@@ -59,8 +59,8 @@ struct datatype {
     uint32_t ops, engine_ops; /* that MPI defines on it; those that the engine does, on `lanes` of `engine_type` */
     tutti_type engine_type;
     unsigned lanes;
-    unsigned code; /* names it to other ranks, which may have another ABI */
-    arithmetic *arithmetic;                                            /* does the others */
+    unsigned code;          /* names it to other ranks, which may have another ABI */
+    arithmetic *arithmetic; /* does the others */
     enum encoding { AS_UNSIGNED, AS_SIGNED, AS_LONG_DOUBLE } encoding; /* of each lane, in external32 */
 
     MPI_Aint lb, extent, true_lb, true_extent;

@@ -77,8 +77,8 @@ int fail_handle(enum kind kind, const char *argument, uintptr_t handle)
                     process.phase == FRESH ? "MPI_Init has not been called" : "MPI_Finalize has already been called");
     if (handle == object_publish(kind, NULL))
         return fail(kinds[kind].error_class, "%s is MPI_%s_NULL", argument, kinds[kind].name);
-    return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument, number_of_handle(kind, handle),
-                kinds[kind].words);
+    return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument,
+                number_of_handle(kind, handle), kinds[kind].words);
 }
 
 int fail_negative(int error_class, const char *argument, MPI_Count value)

@@ -72,8 +72,8 @@ struct object {
     struct errhandler *errhandler;
 };
 
-/* A handle that is made at run time is `handle_base` plus a number that no ABI has predefined: that of a slot, below two
- * bits that change each time that the slot is reused. Predefined handles are found by hashing. No handle is ever
+/* A handle that is made at run time is `handle_base` plus a number that no ABI has predefined: that of a slot, below
+ * two bits that change each time that the slot is reused. Predefined handles are found by hashing. No handle is ever
  * followed as a pointer, since an argument that MPI ignores may hold anything. */
 enum { SLOT_BITS = 24, PAGE_BITS = 12, PREDEFINED_BITS = 11 };
 enum { FIRST_NUMBER = 1 << SLOT_BITS, NUMBER_LIMIT = 4 << SLOT_BITS };

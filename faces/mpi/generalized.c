@@ -67,7 +67,8 @@ int mpi_grequest_start(MPI_Grequest_query_function *query_fn, MPI_Grequest_free_
 
 static int require_generalized(const struct request *request)
 {
-    return request->class == &generalized_class ? MPI_SUCCESS : fail(MPI_ERR_REQUEST, "request is not a generalized one");
+    return request->class == &generalized_class ? MPI_SUCCESS
+                                                : fail(MPI_ERR_REQUEST, "request is not a generalized one");
 }
 
 int mpi_grequest_set_lang_f77(struct request *request)

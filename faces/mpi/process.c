@@ -233,10 +233,10 @@ int mpi_abi_get_info(struct info **info)
 /* Fortran's datatypes are fixed in predefined.c, so these tell of them, and they cannot be set. */
 int mpi_abi_get_fortran_info(struct info **info)
 {
-    static const char *const types[] = {"logical1", "logical2", "logical4", "logical8",  "logical16", "integer1",
-                                        "integer2", "integer4", "integer8", "integer16", "real2",     "real4",
-                                        "real8",    "real16",   "complex4", "complex8",  "complex16", "complex32",
-                                        "double_complex"};
+    static const char *const types[] = {"logical1", "logical2",  "logical4",  "logical8",      "logical16",
+                                        "integer1", "integer2",  "integer4",  "integer8",      "integer16",
+                                        "real2",    "real4",     "real8",     "real16",        "complex4",
+                                        "complex8", "complex16", "complex32", "double_complex"};
     info_put_number(*info = info_create(), "mpi_logical_size", datatype_of(MPI_LOGICAL)->size);
     info_put_number(*info, "mpi_integer_size", datatype_of(MPI_INTEGER)->size);
     info_put_number(*info, "mpi_real_size", datatype_of(MPI_REAL)->size);

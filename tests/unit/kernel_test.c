@@ -263,8 +263,7 @@ static uint64_t every_value(tutti_type type, int input, size_t index)
     return input ? smaller ^ (random_bits() & sign_bit(type)) : index;
 }
 
-/* Runs one job on every set. Placement, aliasing, streaming and the floating-point mode are drawn at random. */
-/* Whether the first 16 vector registers hold anything past their low 128 bits, which would slow the program's SSE code. */
+/* Whether a vector register has anything past its low 128 bits, which would slow the program's SSE code. */
 static bool are_upper_halves_in_use(void)
 {
 #ifdef __x86_64__
@@ -282,8 +281,10 @@ static bool are_upper_halves_in_use(void)
 #endif
 }
 
-#define REQUIRE_CLEAN_REGISTERS(set) REQUIRE(!are_upper_halves_in_use(), "%s: no vzeroupper, line %d\n", (set)->name, __LINE__)
+#define REQUIRE_CLEAN_REGISTERS(set) \
+    REQUIRE(!are_upper_halves_in_use(), "%s: no vzeroupper, line %d\n", (set)->name, __LINE__)
 
+/* Runs one job on every set. Placement, aliasing, streaming and the floating-point mode are drawn at random. */
 static void check_reduce(tutti_type type, tutti_op op, int input_count, size_t count, generator *generate)
 {
     static char expected[ROOM], saved[ROOM];

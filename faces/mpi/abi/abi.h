@@ -7,9 +7,9 @@
 #define ALIAS(target) __attribute__((alias(#target)))
 
 /* Defines a function that raises an error with its name, whatever its arguments are. */
-#define UNSUPPORTED(name)                                                         \
-    int name(void)                                                                \
-    {                                                                             \
+#define UNSUPPORTED(name)                                                       \
+    int name(void)                                                              \
+    {                                                                           \
         return error_raise(#name, NULL, fail_unsupported("another MPI's own")); \
     }
 

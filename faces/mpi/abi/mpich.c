@@ -102,7 +102,8 @@ static void call_cxx_file_handler(MPI_File owner, int error, void *function)
 int mpi_errhandler_set_cxx(struct errhandler *errhandler, MPII_Errhandler_proxy_function *proxy)
 {
     errhandler_proxy = proxy;
-    errhandler->function = errhandler->owner_kind == KIND_FILE ? (void *)call_cxx_file_handler : call_cxx_handler;
+    errhandler->function =
+        errhandler->owner_kind == KIND_FILE ? (void *)call_cxx_file_handler : (void *)call_cxx_handler;
     return MPI_SUCCESS;
 }
 
@@ -135,7 +136,8 @@ int mpi_comm_test_threadcomm(struct comm *comm, int *flag)
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 
-int MPIR_Err_create_code(int earlier, int is_fatal, const char *function, int line, int error_class, const char *cause, ...)
+int MPIR_Err_create_code(int earlier, int is_fatal, const char *function, int line, int error_class, const char *cause,
+                         ...)
 {
     (void)earlier, (void)is_fatal, (void)function, (void)line;
     return fail(error_class, "%s", cause);

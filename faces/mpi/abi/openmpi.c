@@ -33,8 +33,8 @@ int OMPI_C_MPI_NULL_DELETE_FN(MPI_Comm owner, int keyval, void *value, void *ext
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wattribute-alias"
 #endif
-#define CALLBACKS(KIND, Kind)                                                                          \
-    MPI_##Kind##_copy_attr_function OMPI_C_MPI_##KIND##_DUP_FN ALIAS(OMPI_C_MPI_DUP_FN);               \
+#define CALLBACKS(KIND, Kind)                                                                        \
+    MPI_##Kind##_copy_attr_function OMPI_C_MPI_##KIND##_DUP_FN ALIAS(OMPI_C_MPI_DUP_FN);             \
     MPI_##Kind##_copy_attr_function OMPI_C_MPI_##KIND##_NULL_COPY_FN ALIAS(OMPI_C_MPI_NULL_COPY_FN); \
     MPI_##Kind##_delete_attr_function OMPI_C_MPI_##KIND##_NULL_DELETE_FN ALIAS(OMPI_C_MPI_NULL_DELETE_FN)
 CALLBACKS(COMM, Comm);
@@ -115,8 +115,8 @@ void ompi_op_set_cxx_callback(MPI_Op handle, void *function)
     op->state = function;
 }
 
-int ompi_attr_create_keyval(int kind, MPI_Comm_copy_attr_function *copy, MPI_Comm_delete_attr_function *delete, int *keyval,
-                            void *extra_state)
+int ompi_attr_create_keyval(int kind, MPI_Comm_copy_attr_function *copy, MPI_Comm_delete_attr_function *delete,
+                            int *keyval, void *extra_state)
 {
     static const enum kind kinds[] = {[1] = KIND_COMM, KIND_DATATYPE, KIND_WIN};
     return mpi_keyval_create(copy, delete, keyval, extra_state, kinds[kind]);
@@ -130,7 +130,8 @@ struct {
         void *next, *previous, *rest;
     } sentinel;
     size_t length;
-} ompi_registered_datareps = {.sentinel = {.next = &ompi_registered_datareps.sentinel, .previous = &ompi_registered_datareps.sentinel}};
+} ompi_registered_datareps = {
+    .sentinel = {.next = &ompi_registered_datareps.sentinel, .previous = &ompi_registered_datareps.sentinel}};
 
 /* An empty list of Open MPI's inner error codes. */
 int ompi_errcode_intern_lastused;

@@ -5,7 +5,8 @@
 
 static void call_op(void *in, void *inout, MPI_Count length, MPI_Datatype datatype, void *function)
 {
-    ((void (*)(void *, void *, int *, int *))function)(in, inout, &(int){(int)length}, &(int){PMPI_Type_toint(datatype)});
+    ((void (*)(void *, void *, int *, int *))function)(in, inout, &(int){(int)length},
+                                                       &(int){PMPI_Type_toint(datatype)});
 }
 
 static void call_large_op(void *in, void *inout, MPI_Count length, MPI_Datatype datatype, void *function)
@@ -25,14 +26,14 @@ int fortran_op_create_c(procedure *function, int commute, MPI_Op *op)
 
 /* ---- Error handlers ---- */
 
-#define ERRHANDLER(kind, Kind)                                                                         \
-    static void call_##kind##_handler(MPI_##Kind owner, int error, void *function)                     \
-    {                                                                                                  \
-        ((void (*)(int *, int *))function)(&(int){PMPI_##Kind##_toint(owner)}, &error);                \
-    }                                                                                                  \
-                                                                                                       \
-    int fortran_##kind##_create_errhandler(procedure *function, MPI_Errhandler *errhandler)            \
-    {                                                                                                  \
+#define ERRHANDLER(kind, Kind)                                                                        \
+    static void call_##kind##_handler(MPI_##Kind owner, int error, void *function)                    \
+    {                                                                                                 \
+        ((void (*)(int *, int *))function)(&(int){PMPI_##Kind##_toint(owner)}, &error);               \
+    }                                                                                                 \
+                                                                                                      \
+    int fortran_##kind##_create_errhandler(procedure *function, MPI_Errhandler *errhandler)           \
+    {                                                                                                 \
         return PMPIX_##Kind##_create_errhandler_x(call_##kind##_handler, NULL, function, errhandler); \
     }
 
@@ -74,10 +75,10 @@ static int call_delete(MPI_Comm_delete_attr_function *function, int owner, int k
     return error;
 }
 
-#define KEYVAL(name, create, copy_proxy)                                              \
-    int name(procedure *copy, procedure *delete, int *keyval, void *state)            \
-    {                                                                                 \
-        int error = create((void *)copy, (void *)delete, keyval, state);              \
+#define KEYVAL(name, create, copy_proxy)                                                 \
+    int name(procedure *copy, procedure *delete, int *keyval, void *state)               \
+    {                                                                                    \
+        int error = create((void *)copy, (void *)delete, keyval, state);                 \
         return error ? error : PMPII_Keyval_set_proxy(*keyval, copy_proxy, call_delete); \
     }
 
@@ -113,13 +114,15 @@ static int convert(procedure *function, void *buffer, MPI_Datatype datatype, MPI
     return error;
 }
 
-static int call_read(void *buffer, MPI_Datatype datatype, MPI_Count count, void *stored, MPI_Offset position, void *self)
+static int call_read(void *buffer, MPI_Datatype datatype, MPI_Count count, void *stored, MPI_Offset position,
+                     void *self)
 {
     const struct datarep *datarep = self;
     return convert(datarep->read, buffer, datatype, count, stored, position, datarep->state);
 }
 
-static int call_write(void *buffer, MPI_Datatype datatype, MPI_Count count, void *stored, MPI_Offset position, void *self)
+static int call_write(void *buffer, MPI_Datatype datatype, MPI_Count count, void *stored, MPI_Offset position,
+                      void *self)
 {
     const struct datarep *datarep = self;
     return convert(datarep->write, buffer, datatype, count, stored, position, datarep->state);
@@ -144,8 +147,8 @@ int fortran_register_datarep(const char *name, procedure *read, procedure *write
 {
     struct datarep *datarep = fortran_allocate(1, sizeof *datarep);
     *datarep = (struct datarep){read, write, extent, state};
-    int error = PMPI_Register_datarep_c(name, is_null(read) ? NULL : call_read,
-                                        is_null(write) ? NULL : call_write, call_extent, datarep);
+    int error = PMPI_Register_datarep_c(name, is_null(read) ? NULL : call_read, is_null(write) ? NULL : call_write,
+                                        call_extent, datarep);
     if (error)
         free(datarep);
     return error;

@@ -1,4 +1,4 @@
-/* What the generated entry points of Fortran convert their arguments with. This binding calls only exported functions. */
+/* What Fortran's generated entry points convert their arguments with. It calls only exported functions. */
 #ifndef TUTTI_MPI_FORTRAN_H
 #define TUTTI_MPI_FORTRAN_H
 

@@ -45,8 +45,9 @@ static void never_called(void)
     abort();
 }
 
-/* Exports `target` in each compiler's spelling. The upper case is given by its label, since in C that name is a macro. */
-#define EXPORT(name, target) extern __typeof__(target) name __attribute__((alias(#target))) /* NOLINT(*-parentheses) */
+/* Exports `target` in each compiler's spelling. The upper case is a label, since in C that name is a macro. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is declared */
+#define EXPORT(name, target) extern __typeof__(target) name __attribute__((alias(#target)))
 #define PROCEDURE(name, NAME, target) \
     EXPORT(mpi_##name, target);       \
     EXPORT(mpi_##name##_, target);    \

@@ -140,7 +140,9 @@ class Entry:
             return f"(void *)(intptr_t)*{name}"
         if role(p) == "opaque":
             self.before.append(f"void *{local};")
-            self.after.append(f"if ({self.found}) *{name} = ({'int' if self.is_mpi1 else 'MPI_Aint'})(intptr_t){local};")
+            self.after.append(
+                f"if ({self.found}) *{name} = ({'int' if self.is_mpi1 else 'MPI_Aint'})(intptr_t){local};"
+            )
             return f"&{local}"
         if role(p) == "detached":  # outside mpi_f08 programs pass the buffer itself, or any variable
             return name if self.returns_buffer else "&(void *){0}"
@@ -269,7 +271,9 @@ def openmpi_entries(functions: list[Function]) -> Iterator[str]:
             yield from (c_alias(alias, target) for alias in spellings + [f"o{name.lower()}_f"] * bool(suffix))
     for name, size in SIZES.items():
         target = f"pmpi_sizeof_{name}_scalar_"
-        yield c_definition(f"void {target}(void *x, int *size, int *ierror)", [f"*size = {size};", "report(ierror, 0);"])
+        yield c_definition(
+            f"void {target}(void *x, int *size, int *ierror)", [f"*size = {size};", "report(ierror, 0);"]
+        )
         yield c_alias(target[1:], target)
         yield from (c_alias(f"{p}mpi_sizeof_{name}_r{rank}_", target) for p in ("", "p") for rank in range(1, 16))
 
