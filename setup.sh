@@ -12,7 +12,7 @@ test_packages=(
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     groff-base iproute2 nftables bindfs valgrind python3-h5py-serial
     mpich libmpich-dev openmpi-bin libopenmpi-dev python3-torch slurm-wlm-basic-plugins
-    gdb hpcc lammps lammps-examples python3-mpi4py scalapack-mpi-test
+    clang libclang-rt-dev gdb hpcc lammps lammps-examples python3-mpi4py scalapack-mpi-test
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)
 rdma_packages=(qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers libcmocka-dev)

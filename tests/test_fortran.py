@@ -38,6 +38,15 @@ def test_a_program_that_is_not_position_independent(checks, job, tmp_path, abi):
     assert job(2, checks(abi, "F08", "-fno-pie", "-no-pie"), cwd=tmp_path).stdout == "ok 2\n"
 
 
+def test_the_styles_are_standard_fortran_and_mix_in_one_file(build, run, tmp_path):
+    heads = ["use mpi_f08\ntype(MPI_File) :: file", "use mpi\ninteger :: file", "include 'mpif.h'\ninteger :: file"]
+    call = "integer :: v(4), ierr\ncall MPI_File_write(file, v([1, 3]), 2, MPI_INTEGER, MPI_STATUS_IGNORE, ierr)"
+    units = (f"subroutine s{i}(file, v)\n{head}\n{call}\nend subroutine\n" for i, head in enumerate(heads))
+    (tmp_path / "a.f90").write_text("".join(units))
+    for standard in ("f2003", "f2008", "f2018"):
+        run(wrapper(build, "standard", "mpifort"), f"-std={standard}", "-c", "a.f90", cwd=tmp_path)
+
+
 def test_sections_across_a_network(checks, job, tmp_path):
     assert job(3, checks("standard", "F08"), cwd=tmp_path, env={"TUTTI_TRANSPORTS": "tcp"}).stdout == "ok 3\n"
 

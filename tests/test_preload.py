@@ -70,12 +70,13 @@ def test_an_rpath_however_the_program_is_started(job, run, with_rpath, tmp_path,
 
 
 def test_a_restart_leaves_no_trace(compile_c, job, with_rpath):
-    noisy = compile_c('__attribute__((constructor)) void once(void) { write(1, "once\\n", 5); }', "once.so", "-shared")
+    source = '__attribute__((constructor)) void set(void) { setenv("LD_MINE", "1", 0); }'
+    setter = compile_c(source, "setter.so", "-shared")
     show = 'env | grep -E "^(LD_|TUTTI_R)"; cat /proc/$PPID/comm'
     *variables, _ = job(1, "sh", "-c", show).stdout.splitlines()
-    program = with_rpath("openmpi", "program", "-Wl,--no-as-needed", noisy)
+    program = with_rpath("openmpi", "program", "-Wl,--no-as-needed", setter)
     (link := program.with_name("alias")).symlink_to(program)
-    assert sorted(job(1, link, show).stdout.splitlines()) == sorted(["once", *variables, "alias"])
+    assert sorted(job(1, link, show).stdout.splitlines()) == sorted(["LD_MINE=1", *variables, "alias"])
 
 
 @each_abi
@@ -100,6 +101,27 @@ def test_dlopen_of_the_mpi_itself(compile_c, job, abi):
     program = compile_c(source, "program", f"-Wl,--enable-new-dtags,-rpath,{folder}")
     for name in (folder / "libmpi.so", (folder / "libmpi.so").resolve(), "libmpi.so"):
         assert job(1, program, name).stdout == f"Tutti {int(abi == 'openmpi')}\n", name
+
+
+LOADER = """#include <dlfcn.h>
+    int main(int argc, char **argv) {
+        void *library = dlopen(argv[1], RTLD_NOW);
+        return !library || (argc > 2 && ((int (*)(void))dlsym(library, "hello"))());
+    }"""
+
+
+@pytest.mark.parametrize("abi", ["mpich", "openmpi"])
+def test_a_library_with_an_rpath_to_debians_mpi(build, compile_c, job, abi):
+    rpath = f"-Wl,--disable-new-dtags,-rpath,{from_debian('libmpich.so.12').parent}"
+    compile_c(HELLO, "hello.so", "-shared", "-fPIC", rpath, compiler=wrapper(build, abi, "mpicc"))
+    assert job(2, compile_c(LOADER, "loader"), "$ORIGIN/hello.so", "and call").stdout == TWO
+
+
+def test_a_path_is_an_mpis_only_if_the_file_is_there(compile_c, job, tmp_path):
+    """PyPI's mpi4py tries several in turn, and takes the ABI of the first that loads."""
+    loader = compile_c(LOADER, "loader")
+    assert job(1, loader, tmp_path / "libmpi.so.12", check=False).returncode == 1
+    job(1, loader, from_conda("openmpi/lib/libmpi_mpifh.so.40"))
 
 
 def test_fortrans_sentinels_in_a_library_that_is_loaded_later(job, run, tmp_path):
@@ -176,6 +198,12 @@ def test_under_other_launchers(build, run, with_rpath, tmp_path):
     assert run("mpiexec.hydra", "-n", 2, tutti, "run", "--as", "openmpi", with_rpath("openmpi")).stdout == TWO
 
 
+@pytest.mark.parametrize("flags", [["mpiexec.hydra"], ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"]])
+def test_a_launcher_that_a_rank_starts_makes_a_job_of_its_own(job, with_rpath, flags):
+    result = job(1, from_debian(flags[0]), *flags[1:], "-n", 2, with_rpath("mpich"))
+    assert (result.stdout, result.stderr) == (TWO, "")
+
+
 # ---- What cannot be served
 
 
@@ -189,6 +217,7 @@ def test_a_static_mpich(compile_c, job):
     flags = [f"-I{include}", archive, "-Wl,--unresolved-symbols=ignore-all,--no-as-needed", "-lm", "-lhwloc"]
     program = compile_c(HELLO, "program", *flags, "-lucp", "-lucs")
     assert_refused(job(2, program, check=False))
+    assert "cannot replace" in job(2, "sh", "-c", f"{program}; true").stderr
     assert job(1, program).stdout == "MPICH 1\n"  # which is right
 
 
@@ -224,13 +253,18 @@ def test_nccl_is_replaced_only_on_request(compile_c, job):
 
 
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
-def test_sanitizers(compile_c, job, with_rpath, sanitizer):
+def test_sanitizers_with_mpi(job, with_rpath, sanitizer):
     program = with_rpath("mpich", "program", f"-fsanitize={sanitizer}")
     for flags in ([], ["--as", "mpich"]):
         assert job(2, *flags, program, env={"TSAN_OPTIONS": "report_bugs=0"}).stdout == TWO
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_sanitizers_still_find_faults(compile_c, job, compiler):
     source = "#include <stdlib.h>\nint main(void) { int *p = malloc(4); free(p); return *p; }"
-    result = job(1, compile_c(source, "wrong", f"-fsanitize={sanitizer}"), check=False)
-    assert "heap-use-after-free" in result.stderr
+    for sanitizer in ("address", "thread"):
+        program = compile_c(source, "wrong", f"-fsanitize={sanitizer}", compiler=from_debian(compiler))
+        assert "heap-use-after-free" in job(1, "env", "ASAN_OPTIONS=detect_leaks=0", program, check=False).stderr
 
 
 def test_gdb(job, with_rpath):

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define UNVERSIONED "libmpi.so" /* every ABI has this name */
+
 typedef void *dlopen_function(const char *name, int flags);
 
 static dlopen_function *next_dlopen(void)
@@ -17,11 +19,11 @@ static dlopen_function *next_dlopen(void)
     return next;
 }
 
-static void load(const char *face, const char *library, int flags)
+static void load(const char *face, const char *prefix, const char *library, int flags)
 {
     if (is_loaded(library))
         return;
-    char *folder = face_folder(face), *path = format("%s/%s", folder, library);
+    char *folder = face_folder(face), *path = format("%s/%s%s", folder, prefix, library);
     if (!next_dlopen()(path, flags))
         refuse("cannot load Tutti's MPI: %s", dlerror());
     free(path);
@@ -30,9 +32,9 @@ static void load(const char *face, const char *library, int flags)
 
 static void load_face(const struct face *face)
 {
-    load("mpi", "libtutti-commons.so", RTLD_LAZY | RTLD_GLOBAL);
+    load("mpi", "", "libtutti-commons.so", RTLD_LAZY | RTLD_GLOBAL);
     for (int i = 0; i < MOST_LIBRARIES && face->libraries[i]; i++)
-        load(face->name, face->libraries[i], RTLD_LAZY | RTLD_LOCAL);
+        load(face->name, PRELOAD_PREFIX, face->libraries[i], RTLD_LAZY | RTLD_LOCAL);
 }
 
 /* ---- What a dlopen() would load ---- */
@@ -47,6 +49,7 @@ struct library {
 
 struct search {
     Dl_serinfo *folders; /* the caller's run path, LD_LIBRARY_PATH and the system's folders */
+    bool skips_tutti;
     struct library *first, **end;
 };
 
@@ -56,8 +59,8 @@ static bool try_path(struct search *search, const struct library *needed_by, cha
     struct elf elf;
     struct library *library = malloc(sizeof *library);
     bool is_sound = library && elf_open(&elf, path);
-    if (is_sound && is_tuttis(&elf) && strcmp(file_name(path), "libmpi.so") == 0) {
-        elf_close(&elf); /* that name says nothing of the ABI, so the MPI that the caller would have found decides */
+    if (is_sound && search->skips_tutti && is_tuttis(&elf)) {
+        elf_close(&elf);
         is_sound = false;
     }
     if (!is_sound) {
@@ -71,28 +74,30 @@ static bool try_path(struct search *search, const struct library *needed_by, cha
     return true;
 }
 
-/* The folder's first `length` bytes are one entry of the run path of `owner`. */
-static char *path_in(const struct library *owner, const char *folder, int length, const char *name)
+/* The first `length` bytes of `path`, with the folder of the file `owner` in place of a leading $ORIGIN. */
+static char *expand(const char *path, size_t length, const char *owner)
 {
-    int skipped = strncmp(folder, "$ORIGIN", 7) == 0 ? 7 : strncmp(folder, "${ORIGIN}", 9) == 0 ? 9 : 0;
-    int origin = skipped ? (int)(file_name(owner->path) - owner->path) : 0;
-    return format("%.*s%.*s/%s", origin, owner->path, length - skipped, folder + skipped, name);
+    int skipped = strncmp(path, "$ORIGIN", 7) == 0 ? 7 : strncmp(path, "${ORIGIN}", 9) == 0 ? 9 : 0;
+    int origin = skipped ? (int)(file_name(owner) - owner) : 0;
+    return format("%.*s%.*s", origin, owner, (int)length - skipped, path + skipped);
 }
 
 static bool try_run_path(struct search *search, const struct library *needed_by, const struct library *owner,
                          ElfW(Sxword) tag, const char *name)
 {
-    for (const char *folder = elf_first(&owner->elf, tag); folder && *folder; folder += *folder == ':') {
-        int length = (int)strcspn(folder, ":");
-        if (try_path(search, needed_by, path_in(owner, folder, length, name)))
-            return true;
-        folder += length;
+    bool is_found = false;
+    for (const char *rest = elf_first(&owner->elf, tag); rest && *rest && !is_found; rest += *rest == ':') {
+        size_t length = strcspn(rest, ":");
+        char *folder = expand(rest, length, owner->path);
+        is_found = try_path(search, needed_by, format("%s/%s", folder, name));
+        free(folder);
+        rest += length;
     }
-    return false;
+    return is_found;
 }
 
-/* Adds the library to the search if it is found. It need not be exact: a face that is loaded in vain does no harm, and
- * `tutti run` stops an MPI that slips through. */
+/* Adds the library to the search if it is found. Unlike the loader, this does not read ld.so.cache: what only that
+ * leads to has no run path as a rule, and `tutti run` stops an MPI that slips through. */
 static void find(struct search *search, const struct library *needed_by, const char *name)
 {
     for (const struct library *library = search->first; library; library = library->next)
@@ -112,12 +117,9 @@ static void find(struct search *search, const struct library *needed_by, const c
             return;
 }
 
-static Dl_serinfo *folders_of(const void *caller)
+static Dl_serinfo *folders_of(struct link_map *map)
 {
     Dl_serinfo size, *folders;
-    struct link_map *map;
-    if (!dladdr1(caller, &(Dl_info){0}, (void **)&map, RTLD_DL_LINKMAP)) /* code that was made at run time */
-        map = _r_debug.r_map;
     if (dlinfo(map, RTLD_DI_SERINFOSIZE, &size) != 0 || !(folders = malloc(size.dls_size)))
         return NULL;
     memcpy(folders, &size, offsetof(Dl_serinfo, dls_serpath));
@@ -125,55 +127,84 @@ static Dl_serinfo *folders_of(const void *caller)
     return folders;
 }
 
-/* Returns the face that `name` itself is, or else NULL after loading those that it needs. */
-static const struct face *look_ahead(const char *name, const void *caller, bool loads, bool *is_found)
+/* Finds the library that the code at `caller` gets for that name. search->first is NULL if there is none. */
+static void search_open(struct search *search, const char *name, const void *caller, bool skips_tutti)
 {
-    struct search search = {folders_of(caller), NULL, &search.first};
-    find(&search, NULL, name);
-    const char *soname = search.first ? elf_first(&search.first->elf, DT_SONAME) : NULL;
-    const struct face *own = soname ? mpi_face_of(soname) : NULL;
-    *is_found = search.first;
-    for (const struct library *library = search.first; library && loads && !own; library = library->next) {
-        size_t cursor = 0;
-        for (const char *needed; (needed = elf_next(&library->elf, DT_NEEDED, &cursor));) {
-            const struct face *face = mpi_face_of(needed);
-            if (face)
-                load_face(face);
-            else
-                find(&search, library, needed);
-        }
-    }
-    for (struct library *library = search.first, *next; library; library = next) {
+    struct link_map *map;
+    if (!dladdr1(caller, &(Dl_info){0}, (void **)&map, RTLD_DL_LINKMAP)) /* code that was made at run time */
+        map = _r_debug.r_map;
+    *search = (struct search){folders_of(map), skips_tutti, NULL, &search->first};
+    char *program = *name == '$' && !*map->l_name ? realpath("/proc/self/exe", NULL) : NULL;
+    char *path = expand(name, strlen(name), program ? program : map->l_name);
+    find(search, NULL, path);
+    free(path);
+    free(program);
+}
+
+static void search_close(struct search *search)
+{
+    for (struct library *library = search->first, *next; library; library = next) {
         next = library->next;
         elf_close(&library->elf);
         free(library->path);
         free(library);
     }
-    free(search.folders);
-    return own;
+    free(search->folders);
+}
+
+static void load_needed_faces(struct search *search)
+{
+    for (const struct library *library = search->first; library; library = library->next) {
+        size_t cursor = 0;
+        for (const char *needed; (needed = elf_next(&library->elf, DT_NEEDED, &cursor));) {
+            const struct face *face = mpi_face_of(needed, NULL);
+            if (face)
+                load_face(face);
+            else
+                find(search, library, needed);
+        }
+    }
+}
+
+/* ---- What to load instead ---- */
+
+/* The face, if the file that `name` leads to is an MPI's. If it is not, and `loads`, loads those that it needs. */
+static const struct face *look_ahead(const char *name, const void *caller, bool loads, const char **library)
+{
+    struct search search;
+    search_open(&search, name, caller, strcmp(name, UNVERSIONED) == 0);
+    const char *soname = search.first ? elf_first(&search.first->elf, DT_SONAME) : NULL;
+    const struct face *face = soname ? mpi_face_of(soname, library) : NULL;
+    if (!face && loads)
+        load_needed_faces(&search);
+    search_close(&search);
+    return face;
 }
 
 /* The name to give the loader. */
 __attribute__((noinline)) static const char *redirect(const char *name, int flags, const void *caller)
 {
-    if (!name)
-        return name;
-    int saved_errno = errno;
-    bool loads = !(flags & RTLD_NOLOAD), is_unversioned = strcmp(name, "libmpi.so") == 0, is_found = true;
-    const struct face *face = is_unversioned ? first_mpi(&(const char *){0}) : mpi_face_of(file_name(name));
+    bool loads = !(flags & RTLD_NOLOAD);
+    const char *library = name;
+    const struct face *face = mpi_face_of(name, &library);
+    if (strcmp(name, UNVERSIONED) == 0) {
+        /* The loader would come upon a face of any ABI in LD_LIBRARY_PATH. The MPI that is loaded decides, or else the
+         * one that the caller would have found. With neither, the call must fail as if there were no such file. */
+        face = first_mpi(&(const char *){0});
+        library = face ? face->libraries[0] : UNVERSIONED ".unknown";
+    }
     if (!face)
-        face = look_ahead(name, caller, loads, &is_found);
+        face = look_ahead(name, caller, loads, &library);
     if (face && loads)
         load_face(face);
-    errno = saved_errno;
-    if (is_unversioned && !is_found)
-        return "libmpi.so (of no installed MPI, so its ABI is not known)";
-    return face ? face->libraries[0] : name;
+    return library;
 }
 
 /* The loader searches the run path of the library that the return address is in, so this must end in a tail call. */
 __attribute__((visibility("default"))) void *dlopen(const char *file, int mode)
 {
-    const char *name = redirect(file, mode, __builtin_return_address(0));
+    int saved_errno = errno;
+    const char *name = file ? redirect(file, mode, __builtin_return_address(0)) : NULL;
+    errno = saved_errno;
     return next_dlopen()(name, mode);
 }

@@ -9,19 +9,21 @@
  * that no other has and that LD_LIBRARY_PATH can lead to. */
 #define PRELOAD_PREFIX "tutti-"
 
+/* AddressSanitizer refuses to come after any other library, in case that one replaces malloc(). Ours do not. */
+#define ASAN_MAY_FOLLOW "verify_asan_link_order=0"
+
 enum { MOST_LIBRARIES = 2 };
 
 static const struct face {
     const char *name;                      /* of its folder in lib/tutti */
     const char *libraries[MOST_LIBRARIES]; /* by their sonames: the main one, and a companion or NULL */
-    const char *alias;                     /* another soname of the main one, or NULL */
     bool is_mpi;
 } faces[] = {
-    {"nccl", {"libnccl.so.2"}, NULL, false},
-    {"mccl", {"libmccl.so.2"}, NULL, false},
-    {"mpi", {"libmpi_abi.so.1"}, NULL, true},
-    {"mpich", {"libmpi.so.12"}, "libmpich.so.12", true},
-    {"openmpi", {"libmpi.so.40", "libmpi_mpifh.so.40"}, NULL, true},
+    {"nccl", {"libnccl.so.2"}, false},
+    {"mccl", {"libmccl.so.2"}, false},
+    {"mpi", {"libmpi_abi.so.1"}, true},
+    {"mpich", {"libmpi.so.12", "libmpich.so.12"}, true},
+    {"openmpi", {"libmpi.so.40", "libmpi_mpifh.so.40"}, true},
 };
 
 #define each_face(face) for (const struct face *(face) = faces; (face) < faces + sizeof faces / sizeof *faces; (face)++)

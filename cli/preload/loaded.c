@@ -29,12 +29,17 @@ char *format(const char *format, ...)
     return text;
 }
 
-const struct face *mpi_face_of(const char *soname)
+const struct face *mpi_face_of(const char *soname, const char **library)
 {
-    each_face(face)
-        if (face->is_mpi &&
-            (strcmp(soname, face->libraries[0]) == 0 || (face->alias && strcmp(soname, face->alias) == 0)))
+    each_face(face) {
+        for (int i = 0; face->is_mpi && i < MOST_LIBRARIES && face->libraries[i]; i++) {
+            if (strcmp(soname, face->libraries[i]) != 0)
+                continue;
+            if (library)
+                *library = face->libraries[i];
             return face;
+        }
+    }
     return NULL;
 }
 
@@ -81,7 +86,7 @@ static int note_mpi(struct dl_phdr_info *library, size_t size, void *result)
 {
     (void)size;
     struct found *found = result;
-    *found = (struct found){mpi_face_of(soname_of(library)), library->dlpi_name};
+    *found = (struct found){mpi_face_of(soname_of(library), NULL), library->dlpi_name};
     return found->face != NULL;
 }
 

@@ -1,7 +1,7 @@
 /* libtutti-preload.so gives each process of a job Tutti's MPI, in the ABI that the process was built for.
  *
  * The MPI faces are first in LD_LIBRARY_PATH, which serves most programs. This library is for the rest: a DT_RPATH, a
- * script that changes that variable, and dlopen() of a path. It exports dlopen() alone, and loads a face only when one
+ * script that changes that variable, and dlopen() of a path. It exports no MPI function, and loads a face only when one
  * is asked for. */
 #ifndef TUTTI_PRELOAD_H
 #define TUTTI_PRELOAD_H
@@ -32,7 +32,9 @@ const char *elf_first(const struct elf *elf, ElfW(Sxword) tag);
 
 /* ---- loaded.c: what the process has ---- */
 
-const struct face *mpi_face_of(const char *soname); /* NULL unless it is an MPI's main library */
+/* The face that has an MPI library of that soname, or NULL. *library, if that is not NULL, gets a name that lasts. */
+const struct face *mpi_face_of(const char *soname, const char **library);
+
 const char *file_name(const char *path);
 
 bool is_loaded(const char *soname);

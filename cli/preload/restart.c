@@ -22,19 +22,24 @@ static size_t count_of(char **words)
     return count;
 }
 
-static const char *value_of(char **environment, const char *name)
+static char *prepend(const char *name, const char *entry)
 {
-    const char *value = "";
-    for (size_t length = strlen(name); *environment; environment++)
-        if (strncmp(*environment, name, length) == 0 && (*environment)[length] == '=')
-            value = *environment + length + 1;
-    return value;
+    const char *rest = getenv(name);
+    return format("%s=%s%s%s", name, entry, rest && *rest ? ":" : "", rest ? rest : "");
 }
 
-static char *prepend(char **environment, const char *name, const char *entry)
+/* Tells whether this is the second start, and if so takes off what the first has added. */
+static bool undo_restart(void)
 {
-    const char *rest = value_of(environment, name);
-    return format("%s=%s%s%s", name, entry, *rest ? ":" : "", rest);
+    char **marker = environ;
+    while (marker && *marker && strcmp(*marker, MARKER) != 0)
+        marker++;
+    if (!marker || count_of(marker) < ADDED)
+        return false;
+    size_t later = count_of(marker + ADDED); /* which other constructors have set */
+    memmove(marker, marker + ADDED, later * sizeof *marker);
+    memset(marker + later, 0, ADDED * sizeof *marker);
+    return true;
 }
 
 /* As the kernel got them. main()'s lack the first few if the program was started as `ld.so PROGRAM`. */
@@ -74,8 +79,8 @@ static _Noreturn void restart(const struct face *face, char **environment)
                              companion ? companion : "");
     memcpy(longer, environment, count * sizeof *longer);
     longer[count] = MARKER;
-    longer[count + 1] = prepend(environment, "LD_LIBRARY_PATH", face_folder(face->name));
-    longer[count + 2] = prepend(environment, "LD_PRELOAD", libraries);
+    longer[count + 1] = prepend("LD_LIBRARY_PATH", face_folder(face->name));
+    longer[count + 2] = prepend("LD_PRELOAD", libraries);
     execve(own_executable(), original_arguments(), longer);
     refuse("cannot start the program again, on Tutti's MPI: %m");
 }
@@ -90,23 +95,27 @@ static bool is_foreign(const char *path)
     return !is_ours;
 }
 
-/* It is linked with -z initfirst, so that no other library's constructor has its effects twice. So the C library has
- * not set `environ` yet either. */
+/* The other libraries' constructors have run by now, and after a restart run again. Coming before them is not safe: a
+ * sanitizer's strcmp() crashes until its own has run. `environment` lacks the variables that they have added. */
 __attribute__((constructor)) static void choose_mpi(int argc, char **argv, char **environment)
 {
     (void)argc;
-    size_t count = count_of(environment);
-    bool is_restarted = count >= ADDED && strcmp(environment[count - ADDED], MARKER) == 0;
-    if (is_restarted)
-        memset(&environment[count - ADDED], 0, ADDED * sizeof *environment);
-
+    bool is_restarted = undo_restart();
     const char *path;
     const struct face *face = first_mpi(&path);
     if (!face || !is_foreign(path))
         return;
     if (is_restarted)
         refuse("%s needs %s, and Tutti's could not be preloaded from %s", argv[0], path, face_folder(face->name));
-    if (strstr(value_of(environment, "LD_PRELOAD"), "vgpreload_core")) /* a restart would leave Valgrind behind */
+    const char *preloaded = getenv("LD_PRELOAD");
+    if (preloaded && strstr(preloaded, "vgpreload_core")) /* a restart would leave Valgrind behind */
         refuse("%s has its own path to %s; under Valgrind, add `--as %s` to replace that", argv[0], path, face->name);
     restart(face, environment);
+}
+
+/* The same as `tutti run` puts in ASAN_OPTIONS, for a program whose script replaces that. */
+__attribute__((visibility("default"))) const char *__asan_default_options(void);
+const char *__asan_default_options(void)
+{
+    return ASAN_MAY_FOLLOW;
 }

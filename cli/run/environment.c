@@ -107,11 +107,21 @@ static void raise_descriptor_limit(int ranks, int world_size)
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+/* The library compares these with what it sees, to tell whether a rank has started a launcher of its own. */
+static void note_outer_launcher(void)
+{
+    const char *rank = getenv("PMI_RANK"), *size = getenv("PMI_SIZE"), *job = getenv("PMIX_NAMESPACE");
+    char *note = cli_format("%s/%s/%s", rank ? rank : "", size ? size : "", job ? job : "");
+    environment_set("TUTTI_OUTER_LAUNCHER", note);
+    free(note);
+}
+
 void environment_set_job(const struct options *options)
 {
     int ranks = options_total_ranks(options);
     raise_descriptor_limit(ranks, ranks * options->nodes);
     environment_clear_rank();
+    note_outer_launcher();
     environment_set_number("WORLD_SIZE", ranks * options->nodes);
     environment_set_number("LOCAL_WORLD_SIZE", ranks);
     if (options->master_host) {

@@ -31,25 +31,22 @@ static void search_first(const char *face)
     free(folder);
 }
 
-/* A program's own DT_RPATH beats LD_LIBRARY_PATH, but not this. `prefix` makes the name one that only Tutti has. */
-static void preload(const char *face, const char *prefix, const char *library)
+/* A program's own DT_RPATH beats LD_LIBRARY_PATH, but not this. `name` is the file's where its path has a space. */
+static void preload(const char *face, const char *file, const char *name)
 {
-    char *folder = folder_of(face), *path = cli_format("%s/%s", folder, library);
-    char *name = cli_format("%s%s", prefix, library);
+    char *folder = folder_of(face), *path = cli_format("%s/%s", folder, file);
     if (access(path, R_OK) != 0)
         cli_fail("this installation does not have that face (%s: %m)", path);
     environment_prepend("LD_PRELOAD", strchr(path, ' ') ? name : path);
-    free(name);
     free(path);
     free(folder);
 }
 
-/* AddressSanitizer refuses to come after any other library, in case that one replaces malloc(). Ours do not. */
 static void let_sanitizer_follow(void)
 {
-    const char *option = "verify_asan_link_order=0", *options = getenv("ASAN_OPTIONS");
-    if (!options || !strstr(options, option))
-        environment_prepend("ASAN_OPTIONS", option);
+    const char *options = getenv("ASAN_OPTIONS");
+    if (!options || !strstr(options, ASAN_MAY_FOLLOW))
+        environment_prepend("ASAN_OPTIONS", ASAN_MAY_FOLLOW);
 }
 
 static void replace_any_mpi(void)
@@ -57,7 +54,7 @@ static void replace_any_mpi(void)
     each_face(face)
         if (face->is_mpi)
             search_first(face->name);
-    preload("mpi", "", "libtutti-preload.so");
+    preload("mpi", "libtutti-preload.so", "libtutti-preload.so");
 }
 
 static void replace(const char *name)
@@ -66,8 +63,11 @@ static void replace(const char *name)
         if (strcasecmp(name, face->name) != 0)
             continue;
         search_first(face->name);
-        for (int i = 0; i < MOST_LIBRARIES && face->libraries[i]; i++)
-            preload(face->name, PRELOAD_PREFIX, face->libraries[i]);
+        for (int i = 0; i < MOST_LIBRARIES && face->libraries[i]; i++) {
+            char *unique = cli_format(PRELOAD_PREFIX "%s", face->libraries[i]);
+            preload(face->name, i ? unique : face->libraries[i], unique); /* only that file has a companion's soname */
+            free(unique);
+        }
         return;
     }
     cli_usage_error("--as must be nccl, mccl, mpi, mpich or openmpi, not '%s'", name);

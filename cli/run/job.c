@@ -330,7 +330,7 @@ static int finish(const struct job *job)
     pthread_sigmask(SIG_UNBLOCK, &impatient, NULL);
     if (job->signal)
         alarm(DRAIN_SECONDS);
-    if (job->status && faces_was_another_mpi_started())
+    if (faces_was_another_mpi_started())
         output_note("a rank started an MPI that Tutti cannot replace: one that is linked statically, or has an unknown "
                     "name. Link the program to a shared MPICH or Open MPI, or build it with tutti-mpicc");
     bool written = output_finish(job->verdict[0] ? job->verdict : NULL);

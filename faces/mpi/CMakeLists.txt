@@ -47,12 +47,18 @@ function(add_mpi target abi folder version)
   place(${target} ${folder} ${version})
 endfunction()
 
-# add_fortran(TARGET MPI ABI FOLDER VERSION [SOURCE...]) is the library that Fortran calls, on top of the target MPI.
+# A library that needs the target MPI. It needs the engine too, by which libtutti-preload.so knows it for Tutti's.
+function(link_companion target mpi)
+  target_link_libraries(${target} PRIVATE ${mpi} tutti)
+  target_link_options(${target} PRIVATE LINKER:--no-as-needed)
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../..")
+endfunction()
+
+# add_fortran(TARGET MPI ABI FOLDER VERSION [SOURCE...]) is the library that Fortran calls.
 function(add_fortran target mpi abi folder version)
   add_library(${target} SHARED
     fortran/arguments.c fortran/callbacks.c ${CMAKE_CURRENT_BINARY_DIR}/${abi}/fortran_entries.c ${ARGN})
-  target_link_libraries(${target} PRIVATE ${mpi})
-  set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN")
+  link_companion(${target} ${mpi})
   place(${target} ${folder} ${version})
 endfunction()
 
@@ -68,6 +74,11 @@ add_mpi(mpi mpich mpich 12)
 add_custom_command(TARGET mpi POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libmpi.so.12 $<TARGET_FILE_DIR:mpi>/libmpich.so.12)
 install(FILES $<TARGET_FILE_DIR:mpi>/libmpich.so.12 DESTINATION lib/tutti/mpich)
+add_library(mpich_soname MODULE abi/libmpich.c)
+link_companion(mpich_soname mpi)
+target_link_options(mpich_soname PRIVATE LINKER:-soname,libmpich.so.12)
+set_target_properties(mpich_soname PROPERTIES PREFIX tutti- OUTPUT_NAME libmpich SUFFIX .so.12)
+place(mpich_soname mpich 12)
 
 # Open MPI's own libmpi_mpifh reads its structs, so it cannot stay as its other companions do.
 generate(openmpi fortran_entries.c)

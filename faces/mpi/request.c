@@ -251,8 +251,14 @@ int mpi_cancel(struct request **handle)
 int mpi_request_free(struct request **handle)
 {
     struct request *request = *handle;
+    bool is_complete = request_advance(request, false);
+    if (!is_complete && request->hook_delivers) { /* nothing would look at it in time */
+        error_blame(request->owner);
+        return fail(MPI_ERR_REQUEST, "request receives into an array section that is not contiguous, so it must be "
+                                     "waited for before it is freed");
+    }
     *handle = NULL;
-    if (!request_advance(request, false)) {
+    if (!is_complete) {
         orphan_adopt(request);
         return MPI_SUCCESS;
     }
@@ -262,11 +268,12 @@ int mpi_request_free(struct request **handle)
 }
 
 /* Only request_advance() completes a request, and nothing has called that on one that has just been made. */
-int mpi_request_set_hook(struct request *request, MPII_Request_hook_function *hook, void *state)
+int mpi_request_set_hook(struct request *request, MPII_Request_hook_function *hook, void *state, int delivers)
 {
     assert(request->state != REQUEST_COMPLETE && !request->hook);
     request->hook = hook;
     request->hook_state = state;
+    request->hook_delivers = delivers;
     return MPI_SUCCESS;
 }
 

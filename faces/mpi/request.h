@@ -45,6 +45,7 @@ struct request {
     struct part *parts;
     MPII_Request_hook_function *hook; /* of a language binding, or NULL */
     void *hook_state;
+    bool hook_delivers; /* the program has its data only once the hook has seen the completion */
 
     struct request *next; /* in a backlog */
     size_t cost;          /* to that backlog */

@@ -274,7 +274,8 @@ static const struct setting table[] = {
 };
 
 /* Variables that `tutti run` sets, or that the compiler wrappers read. */
-static const char *const other_names[] = {"TUTTI_RESPAWNED", "TUTTI_MPICC", "TUTTI_MPICXX", "TUTTI_MPIFORT", NULL};
+static const char *const other_names[] = {"TUTTI_RESPAWNED", "TUTTI_OUTER_LAUNCHER", "TUTTI_MPICC",
+                                          "TUTTI_MPICXX",    "TUTTI_MPIFORT",        NULL};
 
 size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES])
 {

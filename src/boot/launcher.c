@@ -102,11 +102,20 @@ static tutti_status follow_pmi(struct launcher *launcher)
     return status != TUTTI_OK || launcher->size == 1 ? status : pmi_open(launcher, fd);
 }
 
+/* Whether a launcher has come between `tutti run`, which notes the one around itself, and this process. */
+static bool has_inner_launcher(void)
+{
+    char now[1024];
+    snprintf(now, sizeof now, "%s/%s/%s", variable("PMI_RANK"), variable("PMI_SIZE"), variable("PMIX_NAMESPACE"));
+    return (is_set("PMI_SIZE") || is_set("PMIX_NAMESPACE")) && is_set("TUTTI_OUTER_LAUNCHER") &&
+           strcmp(now, variable("TUTTI_OUTER_LAUNCHER")) != 0 && !is_set("TORCHELASTIC_RUN_ID");
+}
+
 /* Whether RANK and WORLD_SIZE come from inside a launcher that started `started` processes, like torchrun under srun,
  * and are not left over from outside it. Only what starts ranks itself sets LOCAL_WORLD_SIZE. */
 static bool variables_prevail(int started, bool can_talk)
 {
-    if (!is_set("RANK") || !is_set("WORLD_SIZE"))
+    if (!is_set("RANK") || !is_set("WORLD_SIZE") || (can_talk && has_inner_launcher()))
         return false;
     long size = strtol(variable("WORLD_SIZE"), NULL, 10);
     bool prevail = is_set("LOCAL_WORLD_SIZE") || size > started || (size == started && !can_talk);

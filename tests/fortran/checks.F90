@@ -365,6 +365,13 @@ contains
     call MPI_Wait(requests(1), MPI_STATUS_IGNORE, ierr)
     CHECK(all(cells%number == ranks - 1) .and. all(cells%other == 0.5))
 
+    call MPI_Irecv(b(1, :), 6, MPI_INTEGER, 0, 0, MPI_COMM_SELF, requests(1), ierr)
+    call MPI_Request_free(requests(1), error)
+    CHECK(error == MPI_ERR_REQUEST)
+    call MPI_Send(a(4, :), 6, MPI_INTEGER, 0, 0, MPI_COMM_SELF, ierr)
+    call MPI_Wait(requests(1), MPI_STATUS_IGNORE, ierr)
+    CHECK(all(b(1, :) == 3))
+
     call MPI_Buffer_attach(a(1, :), 24, error)
     CHECK(error == MPI_ERR_BUFFER)
   end subroutine

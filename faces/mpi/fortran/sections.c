@@ -118,7 +118,10 @@ void sections_close(struct section *list)
 
 void sections_close_with_request(struct section *list, int request)
 {
-    PMPII_Request_set_hook(PMPI_Request_fromint(request), on_event, list);
+    bool is_written = false;
+    for (const struct section *section = list; section; section = section->next)
+        is_written |= section->original != NULL;
+    PMPII_Request_set_hook(PMPI_Request_fromint(request), on_event, list, is_written);
 }
 
 int sections_close_with_window(struct section *list, int win, int error)

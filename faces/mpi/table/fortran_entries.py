@@ -1,8 +1,8 @@
 """The entry points that Fortran calls. They are in C: each converts its arguments and calls the PMPI_ function.
 
 All arguments come by address, and the lengths of strings follow them. A handle is its number, and a type(MPI_Comm) has
-only that in it, so one entry point serves all three styles. An ierror that mpi_f08 leaves out is NULL. Only a choice
-buffer needs a second entry point, since the modules pass it as a descriptor.
+only that in it, so one entry point serves all three styles. An ierror that mpi_f08 leaves out is NULL. Only a function
+whose buffer outlives the call needs a second entry point, since the modules pass it a descriptor.
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ ROLES = {
     **dict.fromkeys(("index", "array_of_indices"), "position"),
     **dict.fromkeys(("weights", "sourceweights", "destweights"), "weights"),
     **dict.fromkeys(("buflen", "pset_len"), "capacity"),
+    **dict.fromkeys(("logical_true", "logical_false"), "logical"),
     "baseptr": "address",
     "buffer_addr": "detached",
 }
@@ -48,8 +49,12 @@ def has_ierror(function: Function) -> bool:
     return not function.result and function.name not in ("Pcontrol", "F_sync_reg")
 
 
-def has_choice(function: Function) -> bool:
-    return any(role(p) == "choice" for p in parameters(function))
+def takes_descriptors(function: Function) -> bool:
+    """Whether MPI uses a buffer after the call, when the compiler's copy of a section would be gone. A split collective
+    on a file is complete when it has begun."""
+    names = {p.name for p in parameters(function)}
+    outlives_call = names & {"request", "win", "base", "location"} or function.implementation == "buffer_attach"
+    return has_role(function, "choice") and bool(outlives_call) and "mpi1" not in function.flags
 
 
 def has_role(function: Function, wanted: str) -> bool:
@@ -85,10 +90,10 @@ class Entry:
 
     def signature(self, name: str, descriptors: bool = False) -> str:
         given = parameters(self.function)
-        described = [p for p in given if descriptors and (role(p) == "choice" or p.kind == "char")]
+        described = [p for p in given if descriptors and role(p) == "choice"]
         words = [f"CFI_cdesc_t *{p.name}" if p in described else self.declaration(p) for p in given]
         words += ["int *ierror"] * has_ierror(self.function)
-        words += [f"int {p.name}_length" for p in given if p.kind == "char" and not descriptors]
+        words += [f"int {p.name}_length" for p in given if p.kind == "char"]
         return f"{c_type(self.function.result or 'void')}{name}({', '.join(words) or 'void'})"
 
     def convert_handle(self, p: Parameter) -> str:
@@ -195,10 +200,8 @@ class Entry:
 def descriptor_entry(function: Function, name: str, plain: str) -> str:
     """Takes choice buffers as descriptors, and calls the `plain` entry point. See fortran/sections.c."""
     given, before, arguments = parameters(function), [], []
-    if not has_ierror(function):  # MPI_F_sync_reg, which has only to be called
-        return c_definition(Entry(function).signature(name, descriptors=True), [])
     for p in given:
-        if p.kind == "char" or p.name == "location":
+        if p.name == "location":
             arguments.append(f"{p.name}->base_addr")
         elif role(p) != "choice":
             arguments.append(p.name)
@@ -208,14 +211,13 @@ def descriptor_entry(function: Function, name: str, plain: str) -> str:
         else:
             before.append(f"void *{p.name}_ = section_open(&copies, {p.name}, {str(bool(p.direction)).lower()});")
             arguments.append(f"{p.name}_")
-    arguments += ["&error", *(f"(int){p.name}->elem_len" for p in given if p.kind == "char")]
     names = [p.name for p in given if p.kind in HANDLES]
     ending = "sections_close(copies)"
     if "request" in names:
         ending = "error ? sections_close(copies) : sections_close_with_request(copies, *request)"
     elif "win" in names and any(p.name == "target_rank" for p in given):
         ending = "error = sections_close_with_window(copies, *win, error)"
-    call = f"{plain}({', '.join(arguments)});"
+    call = f"{plain}({', '.join(arguments)}, &error);"
     statements = ["struct section *copies = NULL;", "int error;", *before, call, f"if (copies) {ending};"]
     return c_definition(Entry(function).signature(name, descriptors=True), [*statements, "report(ierror, error);"])
 
@@ -238,14 +240,14 @@ def plain_entries(functions: list[Function]) -> Iterator[str]:
         if has_role(function, "detached"):
             yield Entry(function, returns_buffer=True).definition(f"p{name}_f08_")
             yield c_alias(f"{name}_f08_", f"p{name}_f08_")
-        elif not has_choice(function) and "mpi1" not in function.flags:
+        elif not takes_descriptors(function) and "mpi1" not in function.flags:
             names += [f"{name}_f08_", f"p{name}_f08_"]
         yield from (c_alias(alias, f"p{name}_") for alias in names)
 
 
 def descriptor_entries(functions: list[Function]) -> Iterator[str]:
     for function in functions:
-        if has_choice(function) and "mpi1" not in function.flags:
+        if takes_descriptors(function):
             name = external(function)
             yield descriptor_entry(function, f"p{name}_f08ts", f"p{name}_")
             names = [f"{name}_f08ts"] + [f"{name}_fts", f"p{name}_fts"] * (not function.large)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fortran_entries import has_choice, has_ierror, has_role, parameters, role
+from fortran_entries import has_ierror, has_role, parameters, role, takes_descriptors
 from tables import HANDLES, Constant, Function, Parameter, fill, full_name
 
 LOGICALS = ("flag", "commute", "high", "periods", "remain_dims", "reorder", "weighted", "is_set")
@@ -13,7 +13,7 @@ TYPES = {
     "Offset": "integer(MPI_OFFSET_KIND)",
     "double": "double precision",
 }
-ANYTHING = "type(*), dimension(..)"
+DESCRIBED, UNCHECKED = "type(*), dimension(..)", "type(*), dimension(*)"  # choice buffers
 
 
 def constants_in(style: str, constants: list[Constant]) -> Iterator[str]:
@@ -33,13 +33,14 @@ def constants_in(style: str, constants: list[Constant]) -> Iterator[str]:
 
 def type_and_shape(function: Function, p: Parameter, modern: bool, c_pointer: bool) -> tuple[str, str]:
     kind, shape = p.kind_in(function.large), "" if p.length is None else "(*)"
-    # Before Fortran 2018, a C-bound procedure cannot take character(len=*).
-    if role(p) == "choice" or (kind == "char" and has_choice(function)):
-        return ANYTHING, ""
-    if role(p) in ("address", "detached"):
-        return "type(c_ptr)" if c_pointer else TYPES["Aint"] if role(p) == "address" else ANYTHING, ""
-    if role(p) in ("opaque", "weights"):
-        return (TYPES["Aint"], "") if role(p) == "opaque" else ("integer", "(*)")
+    if role(p) == "choice" and takes_descriptors(function):
+        return DESCRIBED, ""
+    if c_pointer and role(p) in ("address", "detached"):
+        return "type(c_ptr)", ""
+    if role(p) in ("choice", "detached"):
+        return UNCHECKED, ""
+    if role(p) in ("opaque", "address", "weights"):
+        return ("integer", "(*)") if role(p) == "weights" else (TYPES["Aint"], "")
     if "function" in kind:
         return f"procedure({full_name(kind.rstrip('*'))})" if modern else "external", ""
     if kind.startswith("char"):
@@ -50,16 +51,16 @@ def type_and_shape(function: Function, p: Parameter, modern: bool, c_pointer: bo
         return f"type(MPI_{kind.capitalize()})", shape
     if kind == "status":
         return "integer", f"(MPI_STATUS_SIZE{', *' * bool(shape)})"
-    return "logical" if p.name in LOGICALS else TYPES.get(kind, "integer"), shape
+    return "logical" if p.name in LOGICALS or role(p) == "logical" else TYPES.get(kind, "integer"), shape
 
 
 def dummy(function: Function, p: Parameter, modern: bool, c_pointer: bool) -> str:
     """What is written to has no intent, since it may be a sentinel, or be left as it was."""
     its_type, shape = type_and_shape(function, p, modern, c_pointer)
     is_input = "function" not in p.kind and (not p.direction or (role(p) == "opaque" and bool(p.leniency)))
-    outlives_call = role(p) == "choice" and any(q.name in ("request", "win", "fh") for q in parameters(function))
-    outlives_call |= function.name == "F_sync_reg"
-    return f"{its_type}{', intent(in)' * is_input}{', asynchronous' * outlives_call} :: {p.name}{shape}"
+    if its_type == UNCHECKED:  # which takes no other attribute
+        return f"!GCC$ ATTRIBUTES NO_ARG_CHECK :: {p.name}\n      {its_type} :: {p.name}"
+    return f"{its_type}{', intent(in)' * is_input}{', asynchronous' * (its_type == DESCRIBED)} :: {p.name}{shape}"
 
 
 def interface_body(function: Function, name: str, modern: bool, c_pointer: bool, binding: str = "") -> Iterator[str]:
@@ -81,7 +82,7 @@ def mpi_interfaces(functions: list[Function], prefix: str) -> Iterator[str]:
         if function.large:
             continue
         name, has_two = prefix + full_name(function.name), has_role(function, "address")
-        binding = f' bind(C, name="{name.lower()}_fts")' * has_choice(function)
+        binding = f' bind(C, name="{name.lower()}_fts")' * takes_descriptors(function)
         yield f"  interface{f' {name}' * has_two}"
         yield from interface_body(function, name, False, False, binding)
         if has_two:
@@ -100,7 +101,7 @@ def mpi_f08_interfaces(functions: list[Function], prefix: str) -> Iterator[str]:
     for name, specifics in generics.items():
         yield f"  interface {prefix}{full_name(name)}"
         for function in specifics.values():
-            suffix, binding = ("_f08ts", " bind(C)") if has_choice(function) else ("_f08", "")
+            suffix, binding = ("_f08ts", " bind(C)") if takes_descriptors(function) else ("_f08", "")
             yield from interface_body(function, prefix + full_name(function.name) + suffix, True, True, binding)
         yield "  end interface"
 
