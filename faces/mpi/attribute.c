@@ -88,11 +88,13 @@ static struct attribute **link_to(struct object *object, const struct keyval *ke
     return link;
 }
 
-/* NULL if it is not set. It lasts until the program deletes or replaces it. */
-static struct attribute *look_up(struct object *object, const struct keyval *key)
+/* NULL if it is not set. Another thread may replace it once the lock is released, so only *copy can be read. */
+static struct attribute *look_up(struct object *object, const struct keyval *key, struct attribute *copy)
 {
     face_lock();
     struct attribute *attribute = *link_to(object, key);
+    if (attribute)
+        *copy = *attribute;
     face_unlock();
     return attribute;
 }
@@ -142,10 +144,10 @@ static int call_copy(struct object *object, struct attribute *attribute, int *ke
 /* The attribute stays if its callback fails. */
 static int drop(struct object *object, struct keyval *key)
 {
-    const struct attribute *found = look_up(object, key);
-    if (!found)
+    struct attribute found;
+    if (!look_up(object, key, &found))
         return MPI_SUCCESS;
-    int error = key->delete ? call_delete(object, *found) : MPI_SUCCESS;
+    int error = key->delete ? call_delete(object, found) : MPI_SUCCESS;
     if (error)
         return fail(error, "the delete function of an attribute returned %d", error);
     face_lock();
@@ -238,7 +240,7 @@ int mpi_attribute_get(struct object *object, int keyval, void *attribute_val, in
 {
     const int *predefined;
     void *value;
-    struct attribute *attribute = NULL;
+    struct attribute *attribute = NULL, found;
     if (object->kind == KIND_COMM && comm_predefines(keyval, &predefined)) {
         value = (void *)predefined;
         *flag = value != NULL;
@@ -247,13 +249,13 @@ int mpi_attribute_get(struct object *object, int keyval, void *attribute_val, in
     } else {
         struct keyval *key;
         TRY(key_find(keyval, object->kind, &key));
-        attribute = look_up(object, key);
+        attribute = look_up(object, key, &found);
         *flag = attribute != NULL;
     }
     if (!*flag)
         return MPI_SUCCESS;
     if (attribute)
-        value = type == MPII_ATTR_POINTER ? value_in_c(&attribute->value, attribute->type) : attribute->value;
+        value = type == MPII_ATTR_POINTER && found.type != MPII_ATTR_POINTER ? &attribute->value : found.value;
     else if (type != MPII_ATTR_POINTER)
         value = predefined_in_fortran(keyval, value);
     memcpy(attribute_val, &value, sizeof value);
