@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import time
+from pathlib import Path
 
 import beds
 import pytest
@@ -17,8 +18,8 @@ from test_rails import MB, Job, broken
 slow = pytest.mark.full
 NEWER = CACHE / "mpi4py/lib"  # conda-forge's MPICH brings both libraries, in releases years newer than Debian's
 FABRICS = {
-    "tcp": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp", "LD_LIBRARY_PATH": NEWER},
-    "tcp;ofi_rxm": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp;ofi_rxm", "LD_LIBRARY_PATH": NEWER},
+    "tcp": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp", "FI_TCP_MAX_SAVED": 0, "LD_LIBRARY_PATH": NEWER},
+    "tcp;ofi_rxm": {"TUTTI_TRANSPORTS": "shm,ofi", "LD_LIBRARY_PATH": NEWER},
     "older-ofi": {"TUTTI_TRANSPORTS": "shm,ofi"},
     "older-rxm": {"TUTTI_TRANSPORTS": "shm,ofi", "FI_PROVIDER": "tcp;ofi_rxm"},  # which crashes on faults
     "ucx": {"TUTTI_TRANSPORTS": "shm,ucx"},
@@ -130,14 +131,42 @@ def test_random_faults(build, seed, full, fabric, tmp_path):
     perform_all(runs[:: 4 if full else 7], build, tmp_path, **fabric)
 
 
-@on("tcp", full=["older-ofi"])
-@pytest.mark.parametrize("own", [None, 3])
-def test_libfabric_saves_no_messages_unless_the_user_asks(run, build, fabric, own):
+@pytest.mark.parametrize(
+    ("fabric", "env", "note"),
+    [
+        ("tcp;ofi_rxm", {}, "(tcp;ofi_rxm)"),
+        ("tcp", {}, "(tcp)"),
+        ("tcp", {"FI_TCP_MAX_SAVED": 3}, "(tcp;ofi_rxm)"),
+        ("older-ofi", {}, "(net;ofi_rxm)"),
+        ("older-ofi", {"FI_PROVIDER": "^ofi_rxm"}, "its provider net can crash"),
+    ],
+    indirect=["fabric"],
+)
+def test_libfabric_saves_no_messages(run, build, fabric, env, note):
     """It frees one twice if its connection ends, which random cuts bring about only once in some 60 jobs."""
-    chosen = {"FI_TCP_MAX_SAVED": own, "FI_NET_MAX_SAVED": own} if own else {}
     with Bed(1) as bed:
-        log = run(*bed.on(0), build / "bin/tutti", "info", env=fabric | chosen | {"FI_LOG_LEVEL": "info"}).stderr
-    assert set(re.findall(r"read int var max_saved=(\d+)", log)) == {str(own or 0)}
+        facts = json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json", env=fabric | env).stdout)
+    assert note in facts["components"]["ofi"]["note"]
+
+
+def test_unsafe_provider_gives_way_to_another_transport(start, member):
+    env = QUICK | {"TUTTI_TRANSPORTS": "ofi,ucx", "FI_PROVIDER": "^ofi_rxm", "TUTTI_DEBUG": "info"}
+    with Bed(2) as bed:
+        for rank in bed.start_ranks(start, member, "sum", env=env):
+            assert re.search(r"provider net can crash(.|\n)*messages go through UCX", rank.finish().stderr)
+
+
+@pytest.mark.parametrize("order", ["tutti,mpi", "mpi,tutti"])
+@pytest.mark.parametrize("fabric", ["tcp;ofi_rxm"], indirect=True)
+def test_beside_an_mpi_that_uses_libfabric(run, build, fabric, order):
+    env = QUICK | {"TUTTI_TRANSPORTS": "ofi", "TUTTI_DEBUG": "info", "FI_PROVIDER": "tcp", "FI_OFI_RXM_USE_SRX": 0}
+    env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": 1}
+    programs, script = NEWER.parent / "bin", Path(__file__).with_name("python") / "beside_mpi.py"
+    with Bed(1) as bed:
+        command = [programs / "mpiexec", "-n", 2, programs / "python", script, build / "lib/libtutti.so.0", order]
+        result = run(*bed.on(0), *command, env=env, timeout=30)
+    assert result.stdout.count("right") == 2
+    assert set(re.findall(r"messages go through libfabric .* \((.*)\)", result.stderr)) == {"tcp;ofi_rxm"}
 
 
 # Packets on libfabric's sockets that are longer than its own handshake.

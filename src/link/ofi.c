@@ -5,8 +5,9 @@
  * (rxm_close_conn). It then crashes on any long message, whose protocol answers on the connection, and on any receive
  * buffer that goes back to it. So RxM gets only short messages and RMA reads, and shares its buffers among connections.
  *
- * The tcp and net providers save a message that no receive awaits, and free it twice if its connection ends while it
- * is partly read (xnet_complete_rx). So they are told to save none, and leave it in the socket until its receive comes.
+ * The tcp and net providers' own endpoints save a message that no receive awaits, and free it twice if its connection
+ * ends while it is partly read (xnet_complete_rx). The variable that stops this is read once for the whole process, and
+ * an MPI beside Tutti would hang without saved messages. So those providers are used under RxM, where they save none.
  */
 #include "link/port.h"
 
@@ -48,30 +49,43 @@ struct endpoint {
     char address[256];
 };
 
-/* Only variables can ask for these, and libfabric reads them at its first call. setenv() could free the list
- * under another thread's getenv(). */
-static void avoid_crashes(const struct adapter *adapter)
+static char shared_buffers[] = "FI_OFI_RXM_USE_SRX=1";
+static const char shared_buffers_name[] = "FI_OFI_RXM_USE_SRX";
+
+/* Like putenv(), which could free the list of variables under another thread's getenv(). */
+static bool append_variable(char *assignment)
 {
-    static const struct {
-        const char *name, *assignment;
-        bool is_for_rdma;
-    } wishes[] = {{"FI_OFI_RXM_USE_SRX", "FI_OFI_RXM_USE_SRX=1", true},
-                  {"FI_TCP_MAX_SAVED", "FI_TCP_MAX_SAVED=0"},
-                  {"FI_NET_MAX_SAVED", "FI_NET_MAX_SAVED=0"}};
-    static const char **variables;
+    static char **variables;
+    static size_t room;
     size_t count = 0;
-    if (variables)
-        return;
     while (environ && environ[count])
         count++;
-    if (!(variables = calloc(count + COUNT_OF(wishes) + 1, sizeof *variables)))
+    if (!variables || environ != variables || count == room) {
+        if (!(variables = calloc((room = count + 1) + 1, sizeof *variables)))
+            return false;
+        for (size_t i = 0; i < count; i++)
+            variables[i] = environ[i];
+    }
+    /* Both pair with getenv()'s loads through them. */
+    __atomic_store_n(&variables[count], assignment, __ATOMIC_RELEASE);
+    __atomic_store_n(&environ, variables, __ATOMIC_RELEASE);
+    return true;
+}
+
+/* Before Linux 5.12, a fork would leave the card writing to the child's copy of a registered page. The cure costs time
+ * for each registration, and must come before the process's first. */
+static void prepare_for_forks(void)
+{
+    enum { FORK_UNNEEDED = 2 }; /* of enum ibv_fork_status */
+    static void *verbs;
+    if (verbs || !(verbs = dlopen("libibverbs.so.1", RTLD_NOW)))
         return;
-    for (size_t i = 0; i < count; i++)
-        variables[i] = environ[i];
-    for (size_t i = 0; i < COUNT_OF(wishes); i++)
-        if (!getenv(wishes[i].name) && (wishes[i].is_for_rdma || !adapter->is_rdma))
-            variables[count++] = wishes[i].assignment;
-    __atomic_store_n(&environ, (char **)variables, __ATOMIC_RELEASE); /* pairs with getenv()'s loads through it */
+    int (*status)(void), (*initialize)(void);
+    *(void **)&status = dlsym(verbs, "ibv_is_fork_initialized");
+    *(void **)&initialize = dlsym(verbs, "ibv_fork_init");
+    if ((!status || status() != FORK_UNNEEDED) && initialize && initialize() != 0)
+        log_line(LOG_WARN, "another library has registered memory for RDMA already, so on this kernel a fork() may "
+                           "corrupt transfers; set RDMAV_FORK_SAFE=1");
 }
 
 static const char *load(void)
@@ -140,17 +154,36 @@ static bool open_queue(struct port *port, struct endpoint *own)
     return succeeds("fi_cq_open", fi_cq_open(own->domain, &queue, &own->cq, NULL));
 }
 
-/* The best come first. But until 1.18, tcp crashes if a connection is closed in the middle of a read, since
- * tcpx_ep_flush_all_queues() ends that twice. Its successor, then called net, needs neither RxM nor reads. */
+static struct fi_info *find_provider(struct fi_info *offer, const struct adapter *adapter, const char *provider)
+{
+    while (offer && !(is_on(offer, adapter) && (!provider || strcmp(offer->fabric_attr->prov_name, provider) == 0)))
+        offer = offer->next;
+    return offer;
+}
+
+/* The best come first, but those over TCP are chosen here. Until 1.18, tcp crashes if a connection is closed in the
+ * middle of a read, since tcpx_ep_flush_all_queues() ends that twice; its successor was then called net. */
 static struct fi_info *find_best(struct fi_info *offers, const struct adapter *adapter)
 {
-    struct fi_info *best = offers;
-    while (best && !is_on(best, adapter))
-        best = best->next;
-    if (best && fi.version() < FI_VERSION(1, 18) && strcmp(best->fabric_attr->prov_name, "tcp;ofi_rxm") == 0)
-        for (struct fi_info *offer = best; offer; offer = offer->next)
-            if (is_on(offer, adapter) && strcmp(offer->fabric_attr->prov_name, "net") == 0)
-                return offer;
+    static const struct {
+        const char *provider;
+        const char *needs_zero; /* a variable that the user must have set so, for it to be safe */
+    } over_tcp[] = {{"net", "FI_NET_MAX_SAVED"}, {"tcp", "FI_TCP_MAX_SAVED"}, {"net;ofi_rxm"}, {"tcp;ofi_rxm"}};
+    struct fi_info *best = find_provider(offers, adapter, NULL);
+    const char *chosen = getenv("FI_PROVIDER");
+    last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
+                   chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
+    for (size_t i = 0; i < COUNT_OF(over_tcp) && !adapter->is_rdma; i++) {
+        struct fi_info *offer = find_provider(offers, adapter, over_tcp[i].provider);
+        const char *name = over_tcp[i].needs_zero, *value = name ? getenv(name) : NULL;
+        if (offer && (!name || (value && strcmp(value, "0") == 0)))
+            return offer;
+        if (offer) {
+            last_error_set("its provider %s can crash, unless it is under ofi_rxm or %s is 0", over_tcp[i].provider,
+                           name);
+            best = NULL;
+        }
+    }
     return best;
 }
 
@@ -161,22 +194,17 @@ static bool choose_offer(struct port *port, uint64_t abilities)
     own->offers = NULL;
     if (!find_offers(abilities, &own->offers))
         return false;
-    if (!(own->info = find_best(own->offers, &port->adapter))) {
-        const char *chosen = getenv("FI_PROVIDER");
-        last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
-                       chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
+    if (!(own->info = find_best(own->offers, &port->adapter)))
         return false;
-    }
     snprintf(port->provider, sizeof port->provider, "%s", own->info->fabric_attr->prov_name);
     return true;
 }
 
-static bool open_port(struct port *port)
+static bool open_endpoint(struct port *port)
 {
     struct endpoint *own = port->state = calloc(1, sizeof *own);
     if (!own)
         return succeeds("calloc", -FI_ENOMEM);
-    avoid_crashes(&port->adapter);
     if (!port->reads_payloads) { /* which a port that is opened again may know already */
         if (!choose_offer(port, FI_TAGGED))
             return false;
@@ -195,6 +223,23 @@ static bool open_port(struct port *port)
            succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->cq->fid, FI_TRANSMIT | FI_RECV)) &&
            succeeds("fi_enable", fi_enable(own->ep)) &&
            succeeds("fi_getname", fi_getname(&own->ep->fid, own->address, &port->address_bytes));
+}
+
+/* Only a variable can ask RxM for shared buffers. It reads that whenever it is asked for offers, a domain or an
+ * endpoint, so the variable holds just while a port opens, and another user of libfabric keeps its own choice. */
+static bool open_port(struct port *port)
+{
+    if (port->adapter.is_rdma)
+        prepare_for_forks();
+    const char *theirs = getenv(shared_buffers_name);
+    if (theirs ? putenv(shared_buffers) != 0 : !append_variable(shared_buffers))
+        return succeeds("putenv", -FI_ENOMEM);
+    bool is_open = open_endpoint(port);
+    if (theirs) /* neither call moves the list */
+        setenv(shared_buffers_name, theirs, true);
+    else
+        unsetenv(shared_buffers_name);
+    return is_open;
 }
 
 static void close_port(struct port *port)

@@ -345,6 +345,8 @@ static int try_adapters(const struct driver *driver, const struct settings *give
             text_append(refused, sizeof refused, "%s %s: %s", *refused ? "," : " cannot use", port->adapter.name,
                         tutti_last_error());
     }
+    if (count && *report)
+        log_line(LOG_INFO, "%s is taken, since %s", library, report);
     if (count)
         *report = '\0';
     text_append(report, ERROR_BYTES, "%s%s%s%s%s", *report ? "; " : "", library, opened,
