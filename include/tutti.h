@@ -183,7 +183,9 @@ typedef struct tutti_comm tutti_comm;
 
 enum { TUTTI_MAX_RANKS = 1 << 20, TUTTI_MAX_HOST_RANKS = 1024 };
 
-/* Where one communicator's ranks meet, and their secret. Copy its bytes to them by any means. */
+/* Where one communicator's ranks meet, and a random key. Copy its bytes to them by means that strangers cannot read.
+ * TUTTI_SECRET, if it is set, must be the same on all. If not, a process of another user on the same host is refused.
+ */
 typedef struct tutti_id {
     char bytes[128];
 } tutti_id;
@@ -191,8 +193,18 @@ typedef struct tutti_id {
 /* The calling process hosts the meeting, so it must live until all ranks have joined. It need not be one of them. */
 tutti_status tutti_id_create(tutti_id *id);
 
+enum {
+    TUTTI_ID_PUBLIC = 1, /* strangers may read it, so hosts must also prove TUTTI_SECRET, or else the user's key file */
+    TUTTI_ID_LOCAL = 2,  /* all ranks are in this network namespace, so no port is opened for the meeting */
+};
+
+tutti_status tutti_id_create_with(tutti_id *id, unsigned flags);
+
+/* Fails unless the id is a public one. Check each id that comes from where strangers may also write. */
+tutti_status tutti_id_check_public(const tutti_id *id);
+
 /* An id that each rank can make for itself: rank 0 will host the meeting at `address`, "HOST:PORT" or "[IPV6]:PORT".
- * Its secret comes from TUTTI_SECRET. It serves one communicator after another. */
+ * It is a public one, and serves one communicator after another. */
 tutti_status tutti_id_at(tutti_id *id, const char *address);
 
 /* Closes the meeting of an id that will not be used, if this process hosts it. */
@@ -206,6 +218,9 @@ tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, in
 /* One rank for each process that the launcher started, named "world". With no launcher, a world of one rank.
  * Calling it again on all ranks makes a new world, which takes in the ranks that the launcher has replaced. */
 tutti_status tutti_comm_init_world(tutti_comm **comm);
+
+/* A TUTTI_SECRET that starts so was made up by a launcher for a job on one host. It guards that world, and no id. */
+#define TUTTI_MADE_UP_SECRET "tutti-run-"
 
 /* All `size` ranks in this process: comms[r] is rank r. */
 tutti_status tutti_comm_init_all(tutti_comm **comms, int size);

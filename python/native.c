@@ -355,10 +355,10 @@ static void comm_dealloc(Comm *self)
     free_object((PyObject *)self);
 }
 
-static PyObject *comm_create_id(Comm *self, PyObject *unused)
+static PyObject *comm_create_id(Comm *self, PyObject *is_local)
 {
     tutti_id id;
-    tutti_status status = tutti_id_create(&id);
+    tutti_status status = tutti_id_create_with(&id, TUTTI_ID_PUBLIC | (is_local == Py_True ? TUTTI_ID_LOCAL : 0));
     return status == TUTTI_OK ? PyBytes_FromStringAndSize(id.bytes, sizeof id) : result_of(self->error, status);
 }
 
@@ -371,6 +371,9 @@ static PyObject *comm_init(Comm *self, PyObject *arguments)
         return NULL;
     if (id_bytes != sizeof(tutti_id))
         return PyErr_Format(PyExc_ValueError, "an id has %zu bytes, not %zd", sizeof(tutti_id), id_bytes);
+    tutti_status status = tutti_id_check_public((const tutti_id *)id);
+    if (status != TUTTI_OK)
+        return result_of(self->error, status);
     Request *result = request_new(self, NULL, 0);
     if (!result)
         return NULL;
@@ -495,7 +498,7 @@ static PyGetSetDef request_getters[] = {{"envelope", (getter)request_envelope}, 
 static PyGetSetDef comm_getters[] = {{"place", (getter)comm_place}, {NULL}};
 
 static PyMethodDef comm_methods[] = {
-    METHOD("start", comm_start, METH_FASTCALL),    METHOD("create_id", comm_create_id, METH_NOARGS),
+    METHOD("start", comm_start, METH_FASTCALL),    METHOD("create_id", comm_create_id, METH_O),
     METHOD("init", comm_init, METH_VARARGS),       METHOD("init_world", comm_init_world, METH_NOARGS),
     METHOD("split", comm_split, METH_VARARGS),     METHOD("attach_cuda", comm_attach_cuda, METH_O),
     METHOD("set_stream", comm_set_stream, METH_O), METHOD("set_timeout", comm_set_timeout, METH_O),

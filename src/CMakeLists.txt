@@ -15,7 +15,8 @@ add_subdirectory(coll/schedule)
 
 add_library(tutti SHARED
   base/aliases.c base/arena.c base/base.c base/heap.c base/lock.c base/loop.c base/pool.c base/settings.c base/wait.c
-  boot/adapter.c boot/address.c boot/card.c boot/dial.c boot/launcher.c boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
+  boot/adapter.c boot/address.c boot/card.c boot/dial.c boot/id.c boot/key.c boot/key_file.c boot/launcher.c
+  boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
   link/arrival.c link/fabric.c link/fetch.c link/flow.c link/lane.c link/mailbox.c link/message.c link/ofi.c
   link/pairing.c link/peer.c link/port.c link/rail.c link/socket.c link/stream.c link/ucx.c
   coll/call.c coll/coll.c

@@ -20,17 +20,18 @@ import sys
 import time
 
 MEETING_PORT, LINK_PORT, CLOSED_PORT = 30000, 30001, 30002
-MAGIC, VERSION = 0x54555454, 5
+MAGIC, VERSION = 0x54555454, 6
 ELECTION, MEETING, LINK = range(3)
-JOIN, REFER, ADOPT, PLACED, NEWS, TABLE, FAIL, OVER = range(8)
+JOIN, REFER, ADOPT, PLACED, NEWS, TABLE, FAIL, OVER, LISTEN, PORT = range(10)
+SEED_PUBLIC = 1
 EAGER, OFFER, ACCEPT, DATA, CREDIT, NOTICE, PAIRING, FAREWELL, ACK, PROBE, ANSWER, CUT = range(12)
 GREETING, NOTE, FRAME = struct.Struct("<IHHQQ16s"), struct.Struct("<iii4x"), struct.Struct("<QIHHIiQQQi4x")
 GREETING_FRAME = FRAME.pack(0, 0, ACK, 0, 0, 0, 0, 0, 0, 0)
 CARD_BYTES, GUEST_BYTES, ARENA_BYTES, LANE_BYTES = 256, 288, 1 << 30, 1 << 18
 EDGES = [0, 1, 2, 3, 7, 8, 100, 101, 4096, 1 << 18, 1 << 20, 2 << 20, 64 << 20, (1 << 31) - 1, 1 << 31, 1 << 63, -2, -1]
 
-secret = hashlib.blake2b(f"{MEETING_PORT}\n\nfuzz".encode(), digest_size=16).digest()
-KEY, KEY_ID = struct.unpack("<32sQ", hashlib.blake2b(secret, digest_size=40).digest())
+seed = hashlib.blake2b(f"{MEETING_PORT}\n".encode(), digest_size=16).digest()
+KEY, KEY_ID = struct.unpack("<32sQ", hashlib.blake2b(bytes([SEED_PUBLIC]) + b"fuzz\0" + seed, digest_size=40).digest())
 rng = random.Random()
 
 
@@ -170,7 +171,7 @@ def guests(chance):
                 send(wire, damage(NOTE.pack(PLACED, rank, 0) + entry, chance / 5))
             if rng.random() < chance / 4:
                 other = rng.choice([wire, stack.enter_context(dial(LINK_PORT, MEETING, process))])
-                send(other, damage(NOTE.pack(rng.randrange(8), rank, rng.randrange(13)) + entry, 0.5))
+                send(other, damage(NOTE.pack(rng.randrange(PORT + 1), rank, rng.randrange(13)) + entry, 0.5))
             if kind == FAIL:
                 return False
         while not chance and (kind := NOTE.unpack_from(note := receive(wires[0]))[0]) == NEWS:
@@ -186,8 +187,8 @@ def elder(chance):
         theirs = receive(wire)[NOTE.size :]
         ours = guest_like(theirs, process)
         for _ in range(rng.randrange(4) if chance else 0):
-            note = NOTE.pack(rng.randrange(8), rng.randrange(-1, 3), rng.randrange(-1, 13)) + ours
-            send(wire, damage(note + rng.randbytes(rng.choice([0, 10, 2000])), 0.5))
+            note = NOTE.pack(rng.randrange(PORT + 1), rng.randrange(-1, 3), rng.randrange(-1, 13)) + ours
+            send(wire, damage(note + rng.randbytes(rng.choice([0, 10, 16, 2000])), 0.5))
         if chance:
             send(wire, damage(NOTE.pack(TABLE, -1, 2) + ours, 0.2) + damage(ours + theirs))
         if rng.random() < chance / 4:
@@ -202,12 +203,13 @@ def linked(chance, local):
     with answer(root, process := new_process()) as wire:
         theirs = receive(wire)[NOTE.size :]
         ours = guest_like(theirs, process, local)
+        send(wire, NOTE.pack(TABLE, -1, 2) + ours + ours + theirs)
+        hang_up(wire)  # only a process that is in a table may connect
         with dial(struct.unpack_from("<Q", theirs)[0] if local else LINK_PORT, LINK, process) as link:
             send(link, ours[:CARD_BYTES] + bytes(24))
             length, fds, _, _ = socket.recv_fds(link, 4, 1)
             with open(fds[0], "r+b") if fds else contextlib.nullcontext() as arena:
                 post = struct.unpack("<Q", read(link, int.from_bytes(length, "little"))[-8:])[0]
-                send(wire, NOTE.pack(TABLE, -1, 2) + ours + ours + theirs)
                 yield link, ours[:CARD_BYTES] + struct.pack("<QQ", 1, 256), arena, post, theirs[CARD_BYTES + 16 :][:8]
 
 
@@ -285,6 +287,21 @@ def lane(chance):
     return chance or echoed
 
 
+def outsider(_chance):
+    """Has the key and the target's socket, but is in no table: during a meeting, and after it."""
+    with answer(root, process := new_process()) as wire:
+        theirs = receive(wire)[NOTE.size :]
+        ours = guest_like(theirs, process, local=True)
+        for table in (b"", NOTE.pack(TABLE, -1, 2) + ours + ours + theirs):
+            if table:
+                send(wire, table)
+                hang_up(wire)
+            with dial(struct.unpack_from("<Q", theirs)[0], LINK, other := new_process()) as link:
+                send(link, guest_like(theirs, other, local=True)[:CARD_BYTES] + bytes(24))
+                assert not socket.recv_fds(link, 4, 1)[1], "the target handed its memory to an outsider"
+    return True
+
+
 def check_target():
     if target.poll() is not None:
         sys.exit(f"the target ended with {target.returncode} in case {case}")
@@ -305,7 +322,7 @@ def attempt(part, chance):
 
 if __name__ == "__main__":
     program, name, seed, cases = sys.argv[1:]
-    part = {part.__name__: part for part in (stranger, guests, elder, stream, lane)}[name]
+    part = {part.__name__: part for part in (stranger, guests, elder, stream, lane, outsider)}[name]
     rank, size = (0, 6) if part in (stranger, guests) else (1, 2)
     if rank:
         root = socket.create_server(("127.0.0.1", MEETING_PORT))

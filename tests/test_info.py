@@ -21,7 +21,7 @@ def test_json_has_every_section_and_help_for_every_setting(build, run, info):
     assert all(facts.values())
     assert facts["build"]["version"]["value"] == run(build / "bin/tutti", "--version").stdout.split()[1]
     assert all(name.startswith("TUTTI_") and setting["note"] for name, setting in facts["settings"].items())
-    assert facts["settings"]["TUTTI_TIMEOUT"]["value"] == "600"
+    assert facts["settings"]["TUTTI_TIMEOUT"]["value"] == "0"
 
 
 def test_text_has_the_same_facts_and_fits_a_terminal(info):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from beds import Bed
+from test_network import wait_until
 
 SLURM = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti/slurm/usr"  # setup.sh unpacks it
 QUICK = {"TUTTI_TIMEOUT": 30}
@@ -165,6 +166,36 @@ def test_rank_that_never_joins_is_a_timeout(launch, member):
     result = launch("sh", "-c", script, check=False)
     assert result.returncode != 0
     assert "not every rank has started Tutti" in result.stderr
+
+
+def test_rank_that_is_late_for_the_launcher_is_a_warning(launch, member):
+    script = f'[ "$PMI_RANK$PMIX_RANK" != 3 ] || sleep 2.5; TUTTI_STALL=0.2 exec {shlex.quote(str(member))} sum'
+    result = launch("sh", "-c", script)
+    assert_right(result.stdout, 4)
+    assert "warning: init: after 0.2 s, not every rank has started Tutti" in result.stderr
+
+
+@pytest.mark.parametrize("launcher", ["srun-pmix", "srun-pmi2", "hydra", "open-mpi", "torchrun", "tutti-run"])
+def test_job_on_one_host_listens_on_no_port(request, bed, start, build, member, tmp_path, launcher):
+    env = request.getfixturevalue("idle_slurm")() if launcher.startswith("srun") else {}
+    prefix = {
+        "hydra": lambda: [hydra()[0], "-n", 3],
+        "open-mpi": lambda: [*open_mpi()[:3], "-n", 3],
+        "torchrun": lambda: torchrun("--nproc_per_node=3"),
+        "tutti-run": lambda: [build / "bin/tutti", "run", "-n", 3],
+    }.get(launcher, lambda: [find("slurm-wlm", "srun"), f"--mpi={launcher[5:]}", "-whost0", "-N1", "-n", 3])()
+    job = start(*bed.on(0), *prefix, member, "sum", f"await={tmp_path}/go", env=env | QUICK)
+    wait_until(lambda: job.output().count("right") == 3)
+    sockets = bed.shell(0, "ss -Hxtulp").splitlines()
+    (tmp_path / "go").touch()
+    own = [line for line in sockets if set(re.findall(r'\("(.*?)",', line)) == {"member"}]  # launchers leak theirs
+    assert {line.split()[0] for line in own} <= {"u_str", "u_dgr"} and own, sockets
+    job.finish()
+
+
+def test_ranks_that_a_wrapper_moves_to_other_networks(bed, run, member):
+    ranks = [word for host in bed.hosts for word in (":", "-n", 1, *bed.on(host)[:2], "--net", member, "sum")]
+    assert_right(run(*bed.on(0), hydra()[0], *ranks[1:], env=QUICK).stdout, 2)
 
 
 def test_variables_from_outside_the_launcher_are_ignored(launch, member):

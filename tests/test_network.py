@@ -427,8 +427,8 @@ def test_meeting_port_is_taken(make_bed, start_rank):
 
 
 @asan
-@pytest.mark.parametrize("part", ["stranger", "guests", "elder", "stream", "lane"])
+@pytest.mark.parametrize("part", ["stranger", "guests", "elder", "stream", "lane", "outsider"])
 def test_fuzz(make_bed, run, build, seed, full, part):
     command = [sys.executable, Path(__file__).with_name("fuzz.py"), build / "tests/echo", part, seed]
-    cases = 2000 if full else 300 if part in ("stranger", "guests") else 50
+    cases = 3 if part == "outsider" else 2000 if full else 300 if part in ("stranger", "guests") else 50
     assert run(*make_bed(1).on(0), *command, cases, timeout=600 if full else 60).stderr == ""

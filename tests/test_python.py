@@ -158,6 +158,35 @@ def test_meetings(tutti_run):
     assert_passed(tutti_run(2, PROGRAMS / "meetings.py"), 2)
 
 
+JOIN = "import torch.distributed as d; d.init_process_group('tutti'); d.barrier(); print('joined')"
+
+
+@pytest.mark.parametrize(
+    ("hosts", "differs", "message"),
+    [(1, "TUTTI_SECRET", "TUTTI_SECRET differs"), (2, "XDG_CONFIG_HOME", "export TUTTI_SECRET=")],
+)
+def test_the_store_is_not_enough_to_join(python, env, start, tmp_path, hosts, differs, message):
+    with Bed(hosts) as bed:
+        first, second = (
+            start(
+                *bed.on(rank % hosts),
+                python,
+                "-c",
+                JOIN,
+                env=env | bed.variables(rank, 2) | {differs: tmp_path / str(rank)},
+            )
+            for rank in range(2)
+        )
+        assert message in second.finish(check=False).stderr
+        assert first.poll() is None and first.output() == second.output() == ""
+
+
+def test_job_on_one_host_needs_no_port_and_no_home(torchrun, tutti_run):
+    program = ROOT / "tests/python/one_host.py"
+    assert_passed(torchrun(1, 2, program, HOME="/proc/none", XDG_CONFIG_HOME=""), 2)
+    assert_passed(tutti_run(2, program, HOME="/proc/none", XDG_CONFIG_HOME=""), 2)
+
+
 @pytest.mark.parametrize(("hosts", "per_host"), [(1, 2), (2, 1), pytest.param(2, 2, marks=pytest.mark.full)])
 def test_parallel_training_matches_one_process(torchrun, hosts, per_host):
     assert_passed(torchrun(hosts, per_host, PROGRAMS / "training.py"), hosts * per_host)

@@ -97,7 +97,7 @@ def test_man_page_has_the_help_of_every_command(run, build):
 def test_the_settings_page_is_current(run, build, tmp_path):
     run(sys.executable, ROOT / "package/pages.py", "settings", build / "bin/tutti", tmp_path / "page")
     page = (ROOT / "docs/settings.md").read_text()
-    assert "| `TUTTI_TIMEOUT` | `600` | Seconds" in page
+    assert "| `TUTTI_TIMEOUT` | `0` | Seconds" in page
     assert page == (tmp_path / "page").read_text(), "run: cmake --build build --target settings_page"
 
 

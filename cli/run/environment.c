@@ -9,6 +9,7 @@
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <tutti.h>
 #include <unistd.h>
 
 static bool is_set(const char *name)
@@ -63,6 +64,9 @@ bool environment_has_launcher(void)
 void environment_clear_rank(void)
 {
     static const char *const names[] = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TUTTI_RESPAWNED"};
+    const char *secret = getenv("TUTTI_SECRET");
+    if (secret && strncmp(secret, TUTTI_MADE_UP_SECRET, strlen(TUTTI_MADE_UP_SECRET)) == 0)
+        unsetenv("TUTTI_SECRET");
     for (size_t i = 0; i < CLI_COUNT(names); i++)
         unsetenv(names[i]);
 }
@@ -83,12 +87,12 @@ static int reserve_port(void)
 
 static void invent_secret(void)
 {
-    uint8_t bytes[32];
-    char text[2 * sizeof bytes + 1];
+    uint8_t bytes[27]; /* 64 characters in all */
+    char text[sizeof TUTTI_MADE_UP_SECRET + 2 * sizeof bytes] = TUTTI_MADE_UP_SECRET;
     if (getrandom(bytes, sizeof bytes, 0) != sizeof bytes)
         cli_fail("cannot make the job's secret: %m");
     for (size_t i = 0; i < sizeof bytes; i++)
-        snprintf(text + 2 * i, 3, "%02x", bytes[i]);
+        snprintf(text + strlen(text), 3, "%02x", bytes[i]);
     environment_set("TUTTI_SECRET", text);
 }
 

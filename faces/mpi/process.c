@@ -25,10 +25,6 @@ static int join(void)
     process.rank = tutti_comm_rank(process.everyone);
     process.size = tutti_comm_size(process.everyone);
     info_describe_environment();
-    /* A correct MPI program may wait for any length of time. */
-    const char *timeout = getenv("TUTTI_TIMEOUT");
-    if (!timeout || !timeout[strspn(timeout, " \t\r\n")])
-        return engine_result(tutti_comm_set_timeout(process.everyone, 0));
     return MPI_SUCCESS;
 }
 

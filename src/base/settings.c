@@ -159,6 +159,19 @@ static const char *parse_text(const struct setting *setting, char *value, void *
     return NULL;
 }
 
+bool settings_secret_is_made_up(const char *secret)
+{
+    return strncmp(secret, TUTTI_MADE_UP_SECRET, strlen(TUTTI_MADE_UP_SECRET)) == 0;
+}
+
+/* "none" is a secret like any other, which everybody knows. */
+static const char *parse_secret(const struct setting *setting, char *value, void *field)
+{
+    if (settings_secret_is_made_up(value))
+        return NULL;
+    return parse_text(setting, strcasecmp(value, "none") == 0 ? strcpy(value, "none") : value, field);
+}
+
 static const char *parse_adapters(const struct setting *setting, char *value, void *field)
 {
     bool is_sound = !strchr(value + 1, '^');
@@ -221,7 +234,7 @@ static const struct setting table[] = {
     {"TUTTI_TRANSPORTS", FIELD(transports), parse_choices, transport_names, "shm,tcp,ofi,ucx",
      "The links that may be used. Without shm, each rank acts as a host of its own. Without tcp, ofi or ucx is "
      "forced."},
-    {"TUTTI_TIMEOUT", FIELD(timeout), parse_number, NULL, "600",
+    {"TUTTI_TIMEOUT", FIELD(timeout), parse_number, NULL, "0",
      "Seconds that an operation may wait with no progress before it fails; 0 means never."},
     {"TUTTI_STALL", FIELD(stall), parse_number, NULL, "10",
      "Seconds after which a wait for a late rank is logged; 0 logs no stall at all."},
@@ -256,8 +269,9 @@ static const struct setting table[] = {
      "The ports that processes may listen on, one each, like 50000-50100. Any free port by default."},
     {"TUTTI_MASTER_PORT", FIELD(master_port), parse_port, NULL, "",
      "The port on MASTER_ADDR where the world's ranks meet. The one after MASTER_PORT by default."},
-    {"TUTTI_SECRET", FIELD(secret), parse_text, NULL, "",
-     "Text that all ranks of a job share, and that keeps others out, where the launcher cannot carry a secret."},
+    {"TUTTI_SECRET", FIELD(secret), parse_secret, NULL, "",
+     "Random text that all ranks share, and that keeps others out in place of the key file. With none, anybody may "
+     "join."},
     {"TUTTI_HOSTID", FIELD(host_id), parse_text, NULL, "",
      "Processes that differ in this act as separate hosts, even where they could share memory."},
     {"TUTTI_SWITCH", FIELD(switch_path), parse_text, NULL, "",

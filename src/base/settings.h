@@ -47,8 +47,8 @@ struct settings {
     char ib_hca[SETTING_TEXT_BYTES];
     int ib_gid_index; /* -1 to leave it to the library */
     struct port_range port_range;
-    int master_port; /* 0 if not set */
-    char secret[SETTING_TEXT_BYTES];
+    int master_port;                 /* 0 if not set */
+    char secret[SETTING_TEXT_BYTES]; /* the user's: "" for one that `tutti run` made up */
     char host_id[SETTING_TEXT_BYTES];
     char switch_path[SETTING_TEXT_BYTES];
     char topology_file[SETTING_TEXT_BYTES];
@@ -70,6 +70,9 @@ size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES]);
 
 /* The place of a word in a list that ends in NULL, whatever its case; or -1. */
 int settings_find_word(const char *const *words, const char *word);
+
+/* Whether a value of TUTTI_SECRET is one from `tutti run`, which guards only its own world. */
+bool settings_secret_is_made_up(const char *secret);
 
 const char *settings_default(const char *name);
 

@@ -3,12 +3,14 @@
 #include "base/wait.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 static const double head_start = 0.1; /* of each path over the next */
 static const double first_retry = 0.002, slowest_retry = 0.25;
-static const double patience = 4.5; /* with paths that all fail */
+static const double patience = 4.5;         /* with paths that all fail */
+static const double patience_if_denied = 1; /* at a known address, for another path to lead to the right process */
 
 /* Once a trusted path is refused, the others get this many fresh tries. An exit must still be known within a second. */
 enum { APPEALS = 5 };
@@ -59,6 +61,12 @@ static bool is_vacant(const struct path *path)
     return path->failures && (path->fault == WIRE_REFUSED || path->fault == WIRE_STRANGER);
 }
 
+static bool is_denied(const struct path *path)
+{
+    return path->failures && (path->fault == WIRE_DENIED || path->fault == WIRE_OTHER_FILE ||
+                              path->fault == WIRE_OTHER_USER || path->fault == WIRE_OTHER_VERSION);
+}
+
 /* DIAL_OPEN here means that it may yet open. */
 static enum dial_result judge(const struct dial *dial)
 {
@@ -67,10 +75,12 @@ static enum dial_result judge(const struct dial *dial)
         bool vacant = is_vacant(path);
         if (vacant && path->trusted && path->fault == WIRE_STRANGER)
             return DIAL_GONE;
+        if (path->fault == WIRE_OTHER_USER && dial->target.process)
+            return DIAL_UNREACHABLE; /* the network would hide whose it is */
         is_appealing |= !vacant && (dial->appeals <= APPEALS || (path->wire && path->wire->connected));
         all_vacant &= vacant;
         all_failed &= path->failures > 1 && !(path->wire && path->wire->connected && !vacant);
-        denied |= path->failures && (path->fault == WIRE_DENIED || path->fault == WIRE_OTHER_VERSION);
+        denied |= is_denied(path);
     }
     bool overdue = clock_now() > dial->hopeful_until;
     if (!dial->target.process)
@@ -123,12 +133,17 @@ static void on_wire(struct wire *wire, void *message, size_t bytes)
     }
     double now = clock_now(), pause = first_retry * (1 << (path->failures < 8 ? path->failures : 8));
     path->due = now + (pause < slowest_retry ? pause : slowest_retry);
+    if (!dial->target.process && dial->paths[0].local)
+        path->due = dial->paths[0].due; /* a root that opens on this host is then found by its Unix socket */
+    bool was_denied = is_denied(path);
     path->fault = wire->fault;
     path->error = wire->error;
     if (wire->fault == WIRE_DROPPED || (!dial->target.process && wire->fault == WIRE_REFUSED && !path->failures))
         dial->hopeful_until = now + patience;
     if (path->failures++ == 0 && path + 1 < dial->paths + dial->path_count && !path[1].failures)
         path[1].due = now;
+    if (!dial->target.process && is_denied(path) && !was_denied)
+        dial->hopeful_until = fmax(dial->hopeful_until, now + patience_if_denied);
     wire_close(wire);
     if (path->trusted && path->fault == WIRE_REFUSED && !dial->appeals)
         appeal(&dial->appeal_timer);
@@ -158,7 +173,8 @@ static void try_paths(struct timer *timer)
             try_path(dial, path);
         if (!path->wire && path->due < next)
             next = path->due;
-        if (path->local && (!path->failures || path->fault == WIRE_DROPPED))
+        bool has_listener = path->wire && path->wire->error != ECONNREFUSED; /* connect() tells at once, locally */
+        if (path->local && (!path->failures || path->fault == WIRE_DROPPED || has_listener))
             break; /* shared memory must not lose a race to the network */
     }
     timer_set(timer, next - now, try_paths);
@@ -218,11 +234,15 @@ void dial_describe(const struct dial *dial, char *text, size_t capacity)
         [WIRE_REFUSED] = "refused",
         [WIRE_STRANGER] = "another process answers",
         [WIRE_DENIED] = "it has another secret, so it is another job's, or TUTTI_SECRET differs",
+        [WIRE_OTHER_FILE] = "it answers, but the keys differ",
+        [WIRE_OTHER_USER] = "it is another user's process, and the two have no TUTTI_SECRET",
         [WIRE_OTHER_VERSION] = "it runs a version of Tutti that cannot talk to this one",
         [WIRE_DROPPED] = "closed with no answer",
     };
+    bool blames_key_file = false;
     for (const struct path *path = dial->paths; path < dial->paths + dial->path_count; path++) {
         char address[ADDRESS_TEXT_BYTES];
+        blames_key_file |= path->fault == WIRE_OTHER_FILE;
         text_append(text, capacity, "%s%s: ", path == dial->paths ? "tried " : "; ",
                     path->local ? "its local socket" : address_text(&path->ip, dial->target.addresses.port, address));
         errno = path->error;
@@ -232,6 +252,10 @@ void dial_describe(const struct dial *dial, char *text, size_t capacity)
             text_append(text, capacity, "%m");
         else
             text_append(text, capacity, "%s", faults[path->fault]);
+    }
+    if (blames_key_file) {
+        text_append(text, capacity, ": ");
+        key_describe_file(text, capacity);
     }
     if (dial->target.process && addresses_are_loopback(&dial->target.addresses))
         text_append(text, capacity, "; its SOCKET_IFNAME setting names only loopback, which no other host can reach");

@@ -6,7 +6,7 @@
 #include "boot/wire.h"
 
 struct dial_target {
-    uint64_t process;    /* 0 for whoever knows the secret, who may not be listening yet */
+    uint64_t process;    /* 0 for whoever knows the key, who may not be listening yet */
     uint64_t local_name; /* a Unix socket to try first, or 0 */
     bool loopback;       /* it may be on this machine */
     struct addresses addresses;

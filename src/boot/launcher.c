@@ -34,6 +34,11 @@ static bool is_set(const char *name)
     return *variable(name);
 }
 
+static bool is_number(const char *name, int number)
+{
+    return strtol(variable(name), NULL, 10) == number;
+}
+
 /* `reason` is the variable that makes this one necessary. */
 static tutti_status read_number(const char *name, const char *reason, int least, int most, int *number)
 {
@@ -88,6 +93,10 @@ static tutti_status follow_variables(struct launcher *launcher)
         status = read_master(launcher);
     if (one_agent) /* its ranks need no port, and the next one may well be another job's */
         *launcher->master_host = '\0';
+    launcher->is_one_host = one_agent || is_number("LOCAL_WORLD_SIZE", launcher->size);
+    launcher->has_secret = launcher->is_one_host && settings_secret_is_made_up(variable("TUTTI_SECRET"));
+    if (launcher->has_secret)
+        text_append(launcher->job, sizeof launcher->job, "\n%s", variable("TUTTI_SECRET"));
     return status;
 }
 
@@ -98,6 +107,8 @@ static tutti_status follow_pmi(struct launcher *launcher)
     tutti_status status = read_place(launcher, "PMI_RANK", "PMI_SIZE", "PMI_FD");
     if (status == TUTTI_OK)
         status = read_number("PMI_FD", "PMI_SIZE", 0, INT_MAX, &fd);
+    launcher->is_one_host = is_set("MPI_LOCALNRANKS") ? is_number("MPI_LOCALNRANKS", launcher->size) /* Hydra */
+                                                      : is_number("SLURM_STEP_NUM_NODES", 1);
     /* A shell under `srun --pty` runs many programs, and its connection would serve only the first. */
     return status != TUTTI_OK || launcher->size == 1 ? status : pmi_open(launcher, fd);
 }

@@ -7,6 +7,7 @@
 struct launcher {
     const char *name; /* for messages */
     int rank, size;   /* 0 and 1 with no launcher */
+    bool is_one_host; /* it has started all ranks on this host */
 
     /* A collective of the job's processes, which may be repeated: all get rank 0's id. It fails after `seconds`,
      * unless that is 0. NULL where the launcher carries nothing, and the ranks meet as below. */
@@ -14,7 +15,8 @@ struct launcher {
 
     char master_host[256]; /* rank 0's; "" if all ranks are on this host */
     int master_port;
-    char job[256]; /* tells this job, and this restart of it, from others that use the same port; may be "" */
+    char job[512];   /* tells this job, and this restart of it, from others that use the same port; may be "" */
+    bool has_secret; /* in `job`, which `tutti run` made up */
 };
 
 /* Fails, naming the launcher, if there is one that Tutti cannot talk to. The settings must have been read. */

@@ -1,10 +1,13 @@
 /* Each rank calls on the root and leaves its entry. The root keeps its first few callers as children, and refers each
  * later one to an earlier one, so the ranks hang in a tree in the order of their arrival and nobody holds more than a
  * few connections. The table goes down that tree once all hang in it. So does any failure, up and down: a rank that
- * dies is missed at once by its neighbours. */
+ * dies is missed at once by its neighbours.
+ *
+ * Ranks that all came through the root's Unix socket may still not share memory, by their settings. One more round then
+ * comes before the table: the root sends a private seed down for their links, and each opens its TCP port and sends its
+ * card up. So a job on one host opens ports only if it must, and never needs the key file. */
 #include "boot/meeting.h"
 
-#include "base/settings.h"
 #include "base/wait.h"
 #include "boot/dial.h"
 
@@ -14,9 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-_Static_assert(sizeof(struct meeting_id) == sizeof(tutti_id), "an id has no padding");
-
-enum { ID_MAGIC = 0x54754900 + WIRE_VERSION, FAN_OUT = 4, NO_RANK = -1 };
+enum { FAN_OUT = 4, NO_RANK = -1 };
 static const double news_seconds = 0.2;
 static const double linger_seconds = 60; /* that a failed root goes on telling latecomers why */
 
@@ -32,6 +33,8 @@ enum note_kind {
     NOTE_TABLE,  /* down the tree */
     NOTE_FAIL,   /* all over it: `size` is the status, and text follows */
     NOTE_OVER,   /* to a rank that joins: there is no such meeting now */
+    NOTE_LISTEN, /* down the tree: the seed of the links' key follows */
+    NOTE_PORT,   /* up the tree: `guest` is the entry of `rank`, now with its port */
 };
 
 /* `rank` and `guest` are the sender's, but as said above. */
@@ -64,7 +67,9 @@ struct root {
     struct timer timer;
     struct guest *table;
     int *arrivals; /* ranks, in order */
-    int arrived, placed, announced;
+    int arrived, placed, announced, listening;
+    bool is_local;           /* its id leads only to its Unix socket */
+    bool has_network_caller; /* among the arrivals */
     int deaf, far; /* 1 + a rank that has no TCP port, and 1 + one that is not on the first arrival's host; or 0 */
     tutti_status status;
 };
@@ -72,6 +77,7 @@ struct root {
 struct meeting {
     struct node node;
     struct meeting_id id;
+    const struct key *link_key;
     struct listener election;
     struct timer timer;
     struct wire *ballot;
@@ -182,7 +188,7 @@ static void end_in_failure(struct meeting *meeting, tutti_status status)
     void *owner = meeting->owner;
     fail(status, "%s", meeting->node.news);
     free(meeting);
-    handler(owner, status, NULL);
+    handler(owner, status, NULL, NULL);
 }
 
 static void await_latecomers(struct timer *timer)
@@ -282,7 +288,7 @@ static void announce(struct timer *timer)
 {
     struct root *root = container_of(timer, struct root, timer);
     int size = root->node.size;
-    const char *odd_caller = wires_other_version();
+    const char *odd_caller = wires_last_refusal();
     int facts = root->placed + (odd_caller != NULL);
     bool *missing = malloc((size_t)size);
     if (missing && root->announced != facts && root->arrived < size) {
@@ -292,9 +298,7 @@ static void announce(struct timer *timer)
         text_append_ranks(text, sizeof text, missing, size);
         text_append(text, sizeof text, " of %d never came", size);
         if (odd_caller)
-            text_append(text, sizeof text,
-                        "; the meeting's root was called from %s by a version of Tutti that cannot talk to this one",
-                        odd_caller);
+            text_append(text, sizeof text, "; the meeting's root was called from %s", odd_caller);
         send_down(&root->node, NOTE_NEWS, root_rank(root), text, strlen(text));
         root->announced = facts;
     }
@@ -302,15 +306,72 @@ static void announce(struct timer *timer)
     timer_set(timer, news_seconds, announce);
 }
 
-static void count_placed(struct root *root)
+/* Without this, a rank that cannot be called from another host would be taken for dead. */
+static tutti_status check_reach(struct root *root, int rank)
+{
+    const struct guest *table = root->table;
+    int first = root->arrivals[0];
+    root->deaf = table[rank].card.addresses.port ? root->deaf : rank + 1;
+    root->far = table[rank].host == table[first].host ? root->far : rank + 1;
+    if (!root->deaf || !root->far)
+        return TUTTI_OK;
+    int deaf = root->deaf - 1, other = table[deaf].host == table[first].host ? root->far - 1 : first;
+    return fail(TUTTI_ERR_SETTING,
+                "init: rank %d (host %s, pid %d) has no tcp in TUTTI_TRANSPORTS, but cannot share memory with rank %d "
+                "(host %s)",
+                deaf, table[deaf].card.host, table[deaf].card.pid, other, table[other].card.host);
+}
+
+static void send_table(struct root *root)
 {
     int size = root->node.size;
-    if (++root->placed < size)
-        return;
     listener_close(&root->tcp); /* first, or a quick rank could bring its next meeting here */
     listener_close(&root->local);
     send_down(&root->node, NOTE_TABLE, size, root->table, (size_t)size * sizeof *root->table);
     root_destroy(root);
+}
+
+static bool spans_hosts(const struct root *root)
+{
+    for (int rank = 1; rank < root->node.size; rank++)
+        if (root->table[rank].host != root->table[0].host)
+            return true;
+    return false;
+}
+
+static void count_placed(struct root *root)
+{
+    if (++root->placed < root->node.size)
+        return;
+    if (root->has_network_caller || !spans_hosts(root)) {
+        send_table(root);
+        return;
+    }
+    unsigned char seed[SEED_BYTES];
+    randombytes_buf(seed, sizeof seed);
+    send_down(&root->node, NOTE_LISTEN, root_rank(root), seed, sizeof seed);
+}
+
+static void take_port(struct root *root, struct neighbour *from, const struct note *note)
+{
+    if (root->placed < root->node.size || note->rank < 0 || note->rank >= root->node.size ||
+        note->guest.card.process != root->table[note->rank].card.process) {
+        miss(from, "sent nonsense");
+        return;
+    }
+    root->table[note->rank].card = note->guest.card;
+    tutti_status status = check_reach(root, note->rank);
+    if (status != TUTTI_OK)
+        node_fail(&root->node, status);
+    else if (++root->listening == root->node.size)
+        send_table(root);
+}
+
+static void send_up(struct meeting *meeting, const struct note *note)
+{
+    struct wire *wire = meeting->parent.card.process ? meeting->parent.wire : meeting->root.wire;
+    if (wire)
+        wire_send(wire, note, sizeof *note, NULL, 0, -1);
 }
 
 static void on_child(struct wire *wire, void *message, size_t bytes)
@@ -318,10 +379,16 @@ static void on_child(struct wire *wire, void *message, size_t bytes)
     struct neighbour *child = wire->owner;
     struct node *node = child->node;
     const struct note *note = read_note(child, message, bytes);
-    if (note && note->kind == NOTE_PLACED && child->referred) {
+    if (!note)
+        return;
+    if (note->kind == NOTE_PLACED && child->referred) {
         drop_child(child);
         count_placed(container_of(node, struct root, node));
-    } else if (note) {
+    } else if (note->kind == NOTE_PORT && node->rank == NO_RANK) {
+        take_port(container_of(node, struct root, node), child, note);
+    } else if (note->kind == NOTE_PORT) {
+        send_up(container_of(node, struct meeting, node), note);
+    } else {
         miss(child, "sent nonsense");
     }
 }
@@ -362,22 +429,6 @@ static tutti_status check_arrival(struct root *root, const struct note *note)
     return TUTTI_OK;
 }
 
-/* Without this, a rank that cannot be called from another host would be taken for dead. */
-static tutti_status check_reach(struct root *root, int rank)
-{
-    const struct guest *table = root->table;
-    int first = root->arrivals[0];
-    root->deaf = table[rank].card.addresses.port ? root->deaf : rank + 1;
-    root->far = table[rank].host == table[first].host ? root->far : rank + 1;
-    if (!root->deaf || !root->far)
-        return TUTTI_OK;
-    int deaf = root->deaf - 1, other = table[deaf].host == table[first].host ? root->far - 1 : first;
-    return fail(TUTTI_ERR_SETTING,
-                "init: rank %d (host %s, pid %d) has no tcp in TUTTI_TRANSPORTS, but cannot share memory with rank %d "
-                "(host %s)",
-                deaf, table[deaf].card.host, table[deaf].card.pid, other, table[other].card.host);
-}
-
 static void turn_away(struct wire *wire, enum note_kind kind, tutti_status status, const char *cause)
 {
     struct note refusal = {kind, NO_RANK, status, 0, {.card = own_card}};
@@ -414,7 +465,8 @@ static void take_arrival(struct root *root, struct wire *wire, const struct note
     int place = root->arrived++;
     root->arrivals[place] = note->rank;
     root->table[note->rank] = note->guest;
-    if ((status = check_reach(root, note->rank)) != TUTTI_OK) {
+    root->has_network_caller |= !wire->local;
+    if (!root->is_local && (status = check_reach(root, note->rank)) != TUTTI_OK) {
         node_fail(&root->node, status);
         return;
     }
@@ -459,7 +511,7 @@ static void on_caller(struct wire *wire, void *message, size_t bytes)
 
 static tutti_status node_init(struct node *node, const struct meeting_id *id, int rank)
 {
-    if (!node || !(node->key = key_of(id->secret))) {
+    if (!node || !(node->key = meeting_id_key(id))) {
         free(node);
         return fail(TUTTI_ERR_MEMORY, "init: out of memory");
     }
@@ -470,25 +522,25 @@ static tutti_status node_init(struct node *node, const struct meeting_id *id, in
     return TUTTI_OK;
 }
 
-static uint64_t root_local_name(const struct meeting_id *id, const struct key *key)
-{
-    return id->process ? id->process : key->id;
-}
-
 static tutti_status root_open(const struct meeting_id *id)
 {
-    struct root *root = find_root(key_of(id->secret));
+    struct root *root = find_root(meeting_id_key(id));
     if (root && root->status)
         root_destroy(root);
     root = calloc(1, sizeof *root);
     tutti_status status = node_init((struct node *)root, id, NO_RANK);
     uint16_t port = id->addresses.port;
-    if (status != TUTTI_OK || id->process)
+    if (status != TUTTI_OK)
         return status;
-    if (port && !listener_open_tcp(&root->tcp, &port))
+    root->is_local = !port;
+    if (id->process)
+        return TUTTI_OK;
+    /* The Unix socket comes first, so that no rank of this host gets through by TCP in between. */
+    if (!listener_open_local(&root->local, meeting_id_local_name(id, root->node.key)))
+        fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot open the meeting's Unix socket, which another job on the same port "
+                               "may have (TUTTI_MASTER_PORT chooses another): %m");
+    else if (port && !listener_open_tcp(&root->tcp, &port))
         fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot listen on port %d (TUTTI_MASTER_PORT chooses another): %m", port);
-    else if (!listener_open_local(&root->local, root_local_name(id, root->node.key)))
-        fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot open the meeting's Unix socket: %m");
     else
         return TUTTI_OK;
     root_destroy(root);
@@ -509,11 +561,25 @@ static void take_table(struct meeting *meeting, struct neighbour *from, struct g
     }
     meeting_handler *handler = meeting->handler;
     void *owner = meeting->owner;
+    const struct key *key = meeting->link_key;
     listener_close(&meeting->election);
     send_down(node, NOTE_TABLE, node->size, table, bytes);
     meeting_leave(meeting);
     free(meeting);
-    handler(owner, TUTTI_OK, table);
+    handler(owner, TUTTI_OK, table, key);
+}
+
+static void open_port(struct meeting *meeting, const void *seed)
+{
+    struct node *node = &meeting->node;
+    send_down(node, NOTE_LISTEN, 0, seed, SEED_BYTES);
+    meeting->link_key = key_of(seed, SEED_BYTES, meeting->id.seed_kind == SEED_LAUNCHED ? SEED_LAUNCHED : SEED_PRIVATE);
+    tutti_status status = meeting->link_key ? wires_listen_on_network() : fail(TUTTI_ERR_MEMORY, "init: out of memory");
+    node->own.card = own_card;
+    if (status == TUTTI_OK)
+        send_up(meeting, &(struct note){NOTE_PORT, node->rank, node->size, 0, node->own});
+    else
+        node_fail(node, status);
 }
 
 static void dial_elder(struct meeting *meeting, struct dial_target target, struct neighbour *elder);
@@ -551,6 +617,8 @@ static void on_elder(struct wire *wire, void *message, size_t bytes)
     } else if (note->kind == NOTE_NEWS) {
         snprintf(meeting->node.news, sizeof meeting->node.news, "%.*s", (int)tail_bytes, (char *)(note + 1));
         send_down(&meeting->node, NOTE_NEWS, 0, note + 1, tail_bytes);
+    } else if (note->kind == NOTE_LISTEN && tail_bytes == SEED_BYTES) {
+        open_port(meeting, note + 1);
     } else if (note->kind == NOTE_TABLE) {
         take_table(meeting, elder, (struct guest *)(note + 1), tail_bytes);
     } else if (note->kind != NOTE_PLACED) {
@@ -592,22 +660,22 @@ static void call_on_root(struct meeting *meeting, uint64_t host)
 {
     const struct meeting_id *id = &meeting->id;
     meeting->node.own.host = host;
-    dial_elder(
-        meeting,
-        (struct dial_target){id->process, root_local_name(id, meeting->node.key), id->process, id->addresses, NULL},
-        &meeting->root);
+    dial_elder(meeting,
+               (struct dial_target){id->process, meeting_id_local_name(id, meeting->node.key), id->process,
+                                    id->addresses, NULL},
+               &meeting->root);
 }
 
 /* Ranks are on one host if they reach the same Unix socket, whatever their host names say. The first to come takes a
- * name that follows from the secret, and the host is known by that rank's process. */
+ * name that follows from the key, and the host is known by that rank's process. */
 static void elect_host(struct timer *timer);
 
 static void on_election(struct wire *wire, void *message, size_t bytes)
 {
     (void)bytes;
     struct meeting *meeting = wire->owner;
-    /* Another version would never answer. Go on alone to the root, where one side or the other learns of it. */
-    bool is_decided = message || wire->fault == WIRE_OTHER_VERSION;
+    /* Another version or user would never answer. Go on alone to the root, where a rank that is one shows. */
+    bool is_decided = message || wire->fault == WIRE_OTHER_VERSION || wire->fault == WIRE_OTHER_USER;
     uint64_t winner = message ? wire->remote : own_card.process;
     wire_close(wire);
     meeting->ballot = NULL;
@@ -620,7 +688,7 @@ static void on_election(struct wire *wire, void *message, size_t bytes)
 static void elect_host(struct timer *timer)
 {
     struct meeting *meeting = container_of(timer, struct meeting, timer);
-    uint64_t name = hash_mix(meeting->node.key->id, own_card.realm);
+    uint64_t name = hash_mix(meeting->node.key->local_name, own_card.realm);
     struct sockaddr_un address;
     struct wire_call call = {
         (void *)&address, local_address(name, &address), meeting->node.key, WIRE_ELECTION, 0, NULL};
@@ -635,7 +703,9 @@ static void elect_host(struct timer *timer)
 tutti_status meeting_join(struct meeting **joined, const struct meeting_id *id, int rank, int size,
                           const struct guest *own, meeting_root_namer *name_root, meeting_handler *handler, void *owner)
 {
-    tutti_status status = rank == 0 && !id->process ? root_open(id) : TUTTI_OK;
+    tutti_status status = id->addresses.port ? wires_listen_on_network() : TUTTI_OK;
+    if (status == TUTTI_OK && rank == 0 && !id->process)
+        status = root_open(id);
     struct meeting *meeting = status == TUTTI_OK ? calloc(1, sizeof *meeting) : NULL;
     if (status != TUTTI_OK || (status = node_init((struct node *)meeting, id, rank)) != TUTTI_OK)
         return status;
@@ -643,6 +713,7 @@ tutti_status meeting_join(struct meeting **joined, const struct meeting_id *id, 
     meeting->node.own = *own;
     meeting->node.own.card = own_card;
     meeting->id = *id;
+    meeting->link_key = meeting->node.key;
     meeting->root = (struct neighbour){.node = &meeting->node, .rank = id->process ? NO_RANK : 0};
     meeting->parent.node = &meeting->node;
     meeting->name_root = name_root;
@@ -672,38 +743,18 @@ void meeting_describe(const struct meeting *meeting, char *text, size_t capacity
     }
 }
 
-/* ---- Ids ---- */
+/* ---- The process's meetings ---- */
 
-tutti_status meeting_id_read(struct meeting_id *id, const tutti_id *bytes)
+tutti_status meeting_create(struct meeting_id *id, enum seed_kind kind, bool is_local)
 {
-    memcpy(id, bytes, sizeof *id);
-    if (id->magic >> 8 == ID_MAGIC >> 8 && id->magic != ID_MAGIC)
-        return fail(TUTTI_ERR_ARGUMENT, "id was made by a version of Tutti that cannot talk to this one");
-    if (id->magic != ID_MAGIC || id->addresses.count > ADDRESSES_MAX)
-        return fail(TUTTI_ERR_ARGUMENT, "id is not one that Tutti has made: were all of its 128 bytes copied?");
-    return TUTTI_OK;
+    tutti_status status = is_local ? TUTTI_OK : wires_listen_on_network();
+    *id = meeting_id_new(is_local ? &(struct addresses){0} : &own_card.addresses, kind);
+    return status == TUTTI_OK ? root_open(id) : status;
 }
 
-void meeting_id_at(struct meeting_id *id, const struct addresses *addresses, const char *job)
+void meeting_discard(const struct meeting_id *id)
 {
-    char text[2 * SETTING_TEXT_BYTES] = "";
-    *id = (struct meeting_id){ID_MAGIC, *addresses, 0, {0}};
-    text_append(text, sizeof text, "%d\n%s\n%s", addresses->port, job, settings.secret);
-    crypto_generichash(id->secret, sizeof id->secret, (unsigned char *)text, strlen(text), NULL, 0);
-    if (!addresses->count)
-        id->addresses.port = 0;
-}
-
-tutti_status meeting_id_create(struct meeting_id *id)
-{
-    *id = (struct meeting_id){ID_MAGIC, own_card.addresses, own_card.process, {0}};
-    randombytes_buf(id->secret, sizeof id->secret);
-    return root_open(id);
-}
-
-void meeting_id_discard(const struct meeting_id *id)
-{
-    struct root *root = find_root(key_of(id->secret));
+    struct root *root = find_root(meeting_id_key(id));
     if (root)
         root_destroy(root);
 }
@@ -718,6 +769,14 @@ bool meetings_are_open(void)
 {
     list_for_each(struct node, node, &nodes, in_all)
         if (node->rank == NO_RANK && container_of(node, struct root, node)->status == TUTTI_OK)
+            return true;
+    return false;
+}
+
+bool meetings_are_joined(void)
+{
+    list_for_each(struct node, node, &nodes, in_all)
+        if (node->rank != NO_RANK)
             return true;
     return false;
 }

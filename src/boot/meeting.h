@@ -3,15 +3,8 @@
 #define BOOT_MEETING_H
 
 #include "boot/card.h"
+#include "boot/id.h"
 #include "boot/wire.h"
-
-/* The inside of a tutti_id. */
-struct meeting_id {
-    uint32_t magic;
-    struct addresses addresses;
-    uint64_t process; /* the root's; 0 if only its address is known, and rank 0 will open the meeting there */
-    unsigned char secret[SECRET_BYTES];
-};
 
 /* One rank's entry in the table that all get. */
 struct guest {
@@ -21,20 +14,15 @@ struct guest {
     uint64_t seat[2]; /* the communicator's own business */
 };
 
-tutti_status meeting_id_read(struct meeting_id *id, const tutti_id *bytes);
-
-/* An id for a meeting at a known address, whose secret comes from TUTTI_SECRET and `job`. With no address, the
- * meeting is on this host's local socket alone, and the port only tells it from others. */
-void meeting_id_at(struct meeting_id *id, const struct addresses *addresses, const char *job);
-
-/* Opens a meeting with this process as its root. */
-tutti_status meeting_id_create(struct meeting_id *id);
+/* Opens a meeting with this process as its root. Unless it `is_local`, other hosts can reach it. */
+tutti_status meeting_create(struct meeting_id *id, enum seed_kind kind, bool is_local);
 
 /* Closes the meeting, if this process is its root. */
-void meeting_id_discard(const struct meeting_id *id);
+void meeting_discard(const struct meeting_id *id);
 
-/* `table` has an entry for each rank, and lasts for the call; or is NULL, and there is a last error. */
-typedef void meeting_handler(void *owner, tutti_status status, const struct guest *table);
+/* `table` has an entry for each rank, and lasts for the call; or is NULL, and there is a last error. The ranks' links
+ * are to prove `key`. */
+typedef void meeting_handler(void *owner, tutti_status status, const struct guest *table, const struct key *key);
 
 /* For errors, since an id does not say whose it is. If the process is known from elsewhere, appends its name to `who`,
  * and any loss that came before to `earlier`. Each has room for ERROR_BYTES. */
@@ -58,5 +46,8 @@ void meetings_close(void);
 
 /* Whether this process is the root of a meeting that has not ended. */
 bool meetings_are_open(void);
+
+/* Whether a rank of this process is still waiting for its table. */
+bool meetings_are_joined(void);
 
 #endif

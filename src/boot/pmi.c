@@ -2,6 +2,7 @@
 #include "boot/pmi.h"
 
 #include "base/settings.h"
+#include "boot/card.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { LINE_BYTES = 1024 /* all that Slurm reads */, WORD_BYTES = 2 * sizeof(tutti_id) + 1 };
@@ -22,6 +24,7 @@ static const double sign_off_seconds = 5;
 static struct {
     pid_t owner; /* 0 until it is open */
     int fd, rank;
+    bool is_one_host;
     unsigned round;
     atomic_bool reply_due; /* it stays set after a failure, when replies no longer pair with requests */
     char store[WORD_BYTES];
@@ -40,14 +43,25 @@ static bool find_value(const char *key, char value[WORD_BYTES])
     return false;
 }
 
+void pmi_note_wait(int rank, double start, bool *has_warned)
+{
+    if (rank >= 2 || !settings.stall || clock_now() - start < settings.stall || *has_warned)
+        return;
+    log_line(LOG_WARN, "init: after %g s, not every rank has started Tutti, and the launcher does not say which",
+             settings.stall);
+    *has_warned = true;
+}
+
 static tutti_status read_reply(double seconds)
 {
-    double deadline = seconds ? clock_now() + seconds : INFINITY;
+    double start = clock_now(), deadline = seconds ? start + seconds : INFINITY;
+    bool has_warned = false;
     for (size_t used = 0; used < sizeof pmi.reply;) {
         double left = deadline - clock_now();
         if (left <= 0)
             return fail(TUTTI_ERR_TIMEOUT, "none came within %g s", seconds);
-        poll(&(struct pollfd){pmi.fd, POLLIN, 0}, 1, left < 60 ? (int)(left * 1000) + 1 : 60000);
+        pmi_note_wait(pmi.rank, start, &has_warned);
+        poll(&(struct pollfd){pmi.fd, POLLIN, 0}, 1, left < 1 ? (int)(left * 1000) + 1 : 1000);
         ssize_t got = recv(pmi.fd, pmi.reply + used, sizeof pmi.reply - used, MSG_DONTWAIT);
         if (got < 0 && (errno == EAGAIN || errno == EINTR))
             continue;
@@ -90,6 +104,13 @@ PRINTF_LIKE(3) static tutti_status ask(const char *expected, double seconds, con
     return TUTTI_OK;
 }
 
+static tutti_status barrier(double seconds)
+{
+    tutti_status status = ask("barrier_out", seconds, "cmd=barrier_in\n");
+    return status == TUTTI_ERR_TIMEOUT ? fail(status, "not every rank has started Tutti: %s", tutti_last_error())
+                                       : status;
+}
+
 static tutti_status share_id(tutti_id *id, double seconds)
 {
     char hex[WORD_BYTES];
@@ -99,9 +120,7 @@ static tutti_status share_id(tutti_id *id, double seconds)
         status = ask("put_result", seconds, "cmd=put kvsname=%s key=tutti-%u value=%s\n", pmi.store, round,
                      sodium_bin2hex(hex, sizeof hex, (const unsigned char *)id->bytes, sizeof *id));
     if (status == TUTTI_OK)
-        status = ask("barrier_out", seconds, "cmd=barrier_in\n");
-    if (status == TUTTI_ERR_TIMEOUT)
-        return fail(status, "not every rank has started Tutti: %s", tutti_last_error());
+        status = barrier(seconds);
     if (status != TUTTI_OK || pmi.rank == 0)
         return status;
 
@@ -111,6 +130,26 @@ static tutti_status share_id(tutti_id *id, double seconds)
         sodium_hex2bin((unsigned char *)id->bytes, sizeof *id, hex, strlen(hex), NULL, &bytes, NULL);
     if (status == TUTTI_OK && bytes != sizeof *id)
         return fail(TUTTI_ERR_SYSTEM, "the launcher's PMI store gave a damaged copy of rank 0's id");
+    return status;
+}
+
+/* A wrapper may have moved each rank into a container's network, where PMI's descriptor still works. Such ranks cannot
+ * reach each other's Unix sockets, though the launcher takes them for one host's. Only rank 0 learns the answer. */
+static tutti_status compare_networks(int size)
+{
+    struct stat network = {0};
+    char own[WORD_BYTES], theirs[WORD_BYTES];
+    stat("/proc/self/ns/net", &network);
+    snprintf(own, sizeof own, "%jx-%jx", (uintmax_t)own_card.machine, (uintmax_t)network.st_ino);
+    tutti_status status =
+        ask("put_result", settings.timeout, "cmd=put kvsname=%s key=tutti-net-%d value=%s\n", pmi.store, pmi.rank, own);
+    if (status == TUTTI_OK)
+        status = barrier(settings.timeout);
+    pmi.is_one_host = pmi.rank == 0;
+    for (int rank = 1; status == TUTTI_OK && pmi.is_one_host && rank < size; rank++) {
+        status = ask("get_result", settings.timeout, "cmd=get kvsname=%s key=tutti-net-%d\n", pmi.store, rank);
+        pmi.is_one_host = find_value("value=", theirs) && strcmp(own, theirs) == 0;
+    }
     return status;
 }
 
@@ -152,5 +191,9 @@ tutti_status pmi_open(struct launcher *launcher, int fd)
     launcher->share_id = share_id;
     if (pmi.owner && pmi.owner != getpid())
         return fail(TUTTI_ERR_USAGE, "this process was forked from a rank, and is not one of the launcher's");
-    return pmi.owner ? TUTTI_OK : connect_on(fd);
+    tutti_status status = TUTTI_OK;
+    if (!pmi.owner && (status = connect_on(fd)) == TUTTI_OK && launcher->is_one_host)
+        status = compare_networks(launcher->size);
+    launcher->is_one_host = pmi.is_one_host;
+    return status;
 }

@@ -5,10 +5,13 @@
 
 #include "boot/launcher.h"
 
-/* PMI-1 on `fd`. The rank and size must be filled in already. */
+/* PMI-1 on `fd`. The rank, the size and the launcher's word on `is_one_host` must be filled in already. */
 tutti_status pmi_open(struct launcher *launcher, int fd);
 
 tutti_status pmix_open(struct launcher *launcher);
+
+/* Warns once of a wait for the launcher that began at `start`. The first two ranks do, since either may be late. */
+void pmi_note_wait(int rank, double start, bool *has_warned);
 
 /* The library's version, or NULL with the reason as the last error. */
 const char *pmix_version(void);

@@ -22,6 +22,7 @@ static struct {
     pid_t owner; /* 0 until it is open */
     pmix_proc_t self;
     int size;
+    bool is_one_host;
     unsigned round;
     atomic_bool in_fence; /* it stays set after a timeout, when the ranks' fences no longer pair */
     sem_t fence_ended;
@@ -76,11 +77,14 @@ static tutti_status fence(double seconds)
         return fail(TUTTI_ERR_USAGE, "an earlier PMIx fence has not ended");
     pmix_status_t result = pmix.Fence_nb(NULL, 0, &collect, 1, end_fence, NULL);
     if (result == PMIX_SUCCESS) {
-        double deadline = clock_now() + seconds;
-        while (sem_timedwait(&pmix.fence_ended, &(struct timespec){.tv_sec = time(NULL) + 1}) != 0)
-            if (seconds && clock_now() > deadline)
+        double start = clock_now();
+        bool has_warned = false;
+        while (sem_timedwait(&pmix.fence_ended, &(struct timespec){.tv_sec = time(NULL) + 1}) != 0) {
+            pmi_note_wait((int)pmix.self.rank, start, &has_warned);
+            if (seconds && clock_now() > start + seconds)
                 return fail(TUTTI_ERR_TIMEOUT, "not every rank has started Tutti: PMIx's fence did not end within %g s",
                             seconds);
+        }
         result = pmix.fence_result;
     }
     atomic_store(&pmix.in_fence, false);
@@ -121,6 +125,9 @@ static tutti_status connect_to_server(void)
         return fail(TUTTI_ERR_SETTING, "PMIx gave rank %u of %u, and the limit is %d ranks", pmix.self.rank, size,
                     TUTTI_MAX_RANKS);
     pmix.size = (int)size;
+    uint32_t here = 0; /* they reach the launcher over loopback, so they share its network namespace */
+    pmix.is_one_host =
+        get(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE, PMIX_UINT32, &here, sizeof here) == TUTTI_OK && here == size;
     pmix.owner = getpid();
     sem_init(&pmix.fence_ended, 0, 0);
     on_exit(sign_off, NULL);
@@ -134,6 +141,7 @@ tutti_status pmix_open(struct launcher *launcher)
     tutti_status status = pmix.owner ? TUTTI_OK : connect_to_server();
     launcher->rank = (int)pmix.self.rank;
     launcher->size = pmix.size;
+    launcher->is_one_host = pmix.is_one_host;
     launcher->share_id = share_id;
     return status;
 }

@@ -1,14 +1,16 @@
 /* The handshake is three messages of fixed size: the dialler's greeting, the listener's greeting with its proof, and
  * the dialler's proof. A proof is a MAC of both greetings, each of which has a fresh nonce, and of the prover's role.
- */
+ * On a Unix socket, the kernel also says whose the other process is. */
 #include "boot/wire.h"
 
+#include "base/settings.h"
 #include "base/wait.h"
 #include "boot/card.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -36,7 +38,7 @@ struct greeting {
 
 struct answer {
     struct greeting greeting;
-    unsigned char proof[crypto_auth_BYTES];
+    unsigned char proof[PROOF_BYTES];
 };
 
 enum phase { CONNECTING, AWAIT_GREETING, AWAIT_ANSWER, AWAIT_PROOF, AWAIT_LENGTH, AWAIT_MESSAGE, FLUSHING };
@@ -53,7 +55,7 @@ struct connection {
     union {
         struct greeting greeting;
         struct answer answer;
-        unsigned char proof[crypto_auth_BYTES];
+        unsigned char proof[PROOF_BYTES];
         uint32_t length;
     } fixed;
     char *message;
@@ -65,43 +67,63 @@ struct connection {
 };
 
 static struct {
-    struct key *keys;
+    struct listener tcp;
     wire_handler *servers[WIRE_PURPOSES];
     struct list unproven, flushing, others;
     int unproven_count;
-    char other_version[INET6_ADDRSTRLEN];
+    char last_refusal[ERROR_BYTES];
+    bool has_warned;
 } wires;
 
-const struct key *key_of(const unsigned char secret[SECRET_BYTES])
-{
-    struct key made = {.next = wires.keys};
-    unsigned char digest[sizeof made.bytes + sizeof made.id];
-    crypto_generichash(digest, sizeof digest, secret, SECRET_BYTES, NULL, 0);
-    memcpy(made.bytes, digest, sizeof made.bytes);
-    memcpy(&made.id, digest + sizeof made.bytes, sizeof made.id);
-    for (const struct key *key = wires.keys; key; key = key->next)
-        if (key->id == made.id)
-            return key;
-    struct key *key = malloc(sizeof *key);
-    if (key) {
-        *key = made;
-        wires.keys = key;
-    }
-    return key;
-}
-
-static void prove(const struct connection *c, enum role role, unsigned char proof[crypto_auth_BYTES])
+static bool prove(const struct connection *c, enum role role, unsigned char proof[PROOF_BYTES])
 {
     unsigned char transcript[sizeof c->greetings + 1] = {(unsigned char)role};
     memcpy(transcript + 1, c->greetings, sizeof c->greetings);
-    crypto_auth(proof, transcript, sizeof transcript, c->wire.key->bytes);
+    return key_prove(c->wire.key, c->wire.local, transcript, sizeof transcript, proof);
 }
 
-static bool is_proven(const struct connection *c, enum role role, const unsigned char proof[crypto_auth_BYTES])
+static bool is_proven(const struct connection *c, enum role role, const unsigned char proof[PROOF_BYTES])
 {
-    unsigned char right[crypto_auth_BYTES];
-    prove(c, role, right);
-    return crypto_verify_32(proof, right) == 0;
+    unsigned char right[PROOF_BYTES];
+    return prove(c, role, right) && crypto_verify_32(proof, right) == 0;
+}
+
+static struct ucred credentials_of(const struct connection *c)
+{
+    struct ucred other = {0, (uid_t)-1, (gid_t)-1};
+    getsockopt(c->socket.fd, SOL_SOCKET, SO_PEERCRED, &other, &(socklen_t){sizeof other});
+    return other;
+}
+
+static bool is_other_user(const struct connection *c, const struct key *key)
+{
+    return c->wire.local && !key->admits_other_users && credentials_of(c).uid != geteuid();
+}
+
+static bool uses_key_file(const struct connection *c)
+{
+    return !c->wire.local && c->wire.key->needs_file;
+}
+
+static void note_refusal(const struct connection *c, const char *who)
+{
+    char ip[INET6_ADDRSTRLEN];
+    snprintf(wires.last_refusal, sizeof wires.last_refusal, "%s by %s",
+             c->wire.local ? "its own host" : address_ip_text(&c->wire.ip, ip), who);
+}
+
+/* The job must outlive a stranger's call, so this side can only warn. A rank of this host will be back on the Unix
+ * socket, which needs no file. */
+static void note_other_key_file(const struct connection *c)
+{
+    char who[ERROR_BYTES / 4 * 3] = "a process that was refused: ";
+    key_describe_file(who, sizeof who);
+    note_refusal(c, who);
+    struct in6_addr own = wire_own_ip(&c->wire);
+    if (!wires.has_warned && !IN6_ARE_ADDR_EQUAL(&own, &c->wire.ip)) {
+        log_line(LOG_WARN, "this job was called from %s", wires.last_refusal);
+        wires.has_warned = true;
+    }
 }
 
 static void move_to(struct connection *c, struct list *list)
@@ -203,7 +225,8 @@ static struct greeting *greet(struct connection *c, enum role role, unsigned pur
     return greeting;
 }
 
-/* One who lacks the secret or has another version still gets an answer, with no proof, so that it can say so. */
+/* A caller that is refused still gets an answer, so that it can say why: with a proof of zeros or, if only the key file
+ * is lacking here, a false one. */
 static void take_greeting(struct connection *c)
 {
     const struct greeting *theirs = memcpy(&c->greetings[DIALLER], &c->fixed, sizeof *theirs);
@@ -211,16 +234,14 @@ static void take_greeting(struct connection *c)
         destroy(c);
         return;
     }
-    if (theirs->version != WIRE_VERSION && c->wire.local)
-        strcpy(wires.other_version, "its own host");
-    else if (theirs->version != WIRE_VERSION)
-        address_ip_text(&c->wire.ip, wires.other_version);
     struct answer answer = {*greet(c, LISTENER, theirs->purpose, theirs->key), {0}};
-    for (const struct key *key = wires.keys; key; key = key->next)
-        if (key->id == theirs->key && theirs->version == WIRE_VERSION && theirs->purpose < WIRE_PURPOSES)
-            c->wire.key = key;
-    if (c->wire.key)
-        prove(c, LISTENER, answer.proof);
+    const struct key *key = key_find(theirs->key);
+    if (theirs->version != WIRE_VERSION)
+        note_refusal(c, "a version of Tutti that cannot talk to this one");
+    else if (key && theirs->purpose < WIRE_PURPOSES && !is_other_user(c, key))
+        c->wire.key = key;
+    if (c->wire.key && !prove(c, LISTENER, answer.proof))
+        memset(answer.proof, 0xff, sizeof answer.proof);
     enqueue(c, &answer, sizeof answer);
     flush(c);
     if (c->wire.key)
@@ -236,8 +257,15 @@ static void take_answer(struct connection *c)
         end(c, WIRE_STRANGER);
     } else if (theirs->version != WIRE_VERSION) {
         end(c, WIRE_OTHER_VERSION);
+    } else if (is_other_user(c, c->wire.key)) {
+        end(c, WIRE_OTHER_USER);
     } else if (!is_proven(c, LISTENER, c->fixed.answer.proof)) {
-        end(c, WIRE_DENIED);
+        bool blames_file = uses_key_file(c) && !sodium_is_zero(c->fixed.answer.proof, PROOF_BYTES);
+        if (blames_file) { /* a false proof in return lets the listener say why, too */
+            enqueue(c, (unsigned char[PROOF_BYTES]){0}, PROOF_BYTES);
+            flush(c);
+        }
+        end(c, blames_file ? WIRE_OTHER_FILE : WIRE_DENIED);
     } else {
         prove(c, DIALLER, c->fixed.proof);
         enqueue(c, c->fixed.proof, sizeof c->fixed.proof);
@@ -253,6 +281,8 @@ static void take_proof(struct connection *c)
 {
     wire_handler *server = wires.servers[c->greetings[DIALLER].purpose];
     if (!server || !is_proven(c, DIALLER, c->fixed.proof)) {
+        if (server && uses_key_file(c))
+            note_other_key_file(c);
         destroy(c);
         return;
     }
@@ -420,10 +450,7 @@ struct in6_addr wire_own_ip(const struct wire *wire)
 
 pid_t wire_pid(const struct wire *wire)
 {
-    struct ucred other = {0};
-    getsockopt(container_of(wire, struct connection, wire)->socket.fd, SOL_SOCKET, SO_PEERCRED, &other,
-               &(socklen_t){sizeof other});
-    return other.pid;
+    return credentials_of(container_of(wire, struct connection, wire)).pid;
 }
 
 void wire_send(struct wire *wire, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd)
@@ -546,6 +573,26 @@ void wires_open(void)
     list_init(&wires.others);
 }
 
+tutti_status wires_listen_on_network(void)
+{
+    if (own_card.addresses.port || settings.transports == TRANSPORT_SHM)
+        return TUTTI_OK;
+    struct port_range range = settings.port_range;
+    uint64_t count = (uint64_t)(range.last - range.first) + 1;
+    for (uint64_t i = 0; i < count; i++) {
+        uint16_t port = (uint16_t)((uint64_t)range.first + (own_card.process % count + i) % count);
+        if (listener_open_tcp(&wires.tcp, &port)) {
+            own_card.addresses.port = port;
+            return TUTTI_OK;
+        }
+    }
+    if (!range.first)
+        return fail(TUTTI_ERR_SYSTEM, "cannot listen on TCP: %m");
+    return fail(TUTTI_ERR_SETTING,
+                "TUTTI_PORT_RANGE is %d-%d, but none of those can be had, and each process needs one: %m", range.first,
+                range.last);
+}
+
 void wires_serve(enum wire_purpose purpose, wire_handler *handler)
 {
     wires.servers[purpose] = handler;
@@ -556,9 +603,9 @@ bool wires_are_flushing(void)
     return !list_is_empty(&wires.flushing);
 }
 
-const char *wires_other_version(void)
+const char *wires_last_refusal(void)
 {
-    return *wires.other_version ? wires.other_version : NULL;
+    return *wires.last_refusal ? wires.last_refusal : NULL;
 }
 
 void wires_close(void)
@@ -567,10 +614,6 @@ void wires_close(void)
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_for_each(struct connection, c, lists[i], in_list)
             destroy(c);
-    while (wires.keys) {
-        struct key *key = wires.keys;
-        wires.keys = key->next;
-        sodium_memzero(key, sizeof *key);
-        free(key);
-    }
+    listener_close(&wires.tcp);
+    keys_close();
 }

@@ -1,4 +1,4 @@
-/* Connections on which both sides have proved that they know a job's secret, and that carry whole messages. They serve
+/* Connections on which both sides have proved that they know a job's key, and that carry whole messages. They serve
  * start-up; a link takes over the socket for its data. Every call here needs the engine's lock, and only the service
  * thread calls back. */
 #ifndef BOOT_WIRE_H
@@ -6,17 +6,9 @@
 
 #include "base/loop.h"
 #include "boot/address.h"
+#include "boot/key.h"
 
-enum { WIRE_VERSION = 5, SECRET_BYTES = 16 };
-
-struct key {
-    struct key *next;
-    uint64_t id; /* public */
-    unsigned char bytes[32];
-};
-
-/* The key of a secret. The process admits all who know it from now until the engine stops. NULL if out of memory. */
-const struct key *key_of(const unsigned char secret[SECRET_BYTES]);
+enum { WIRE_VERSION = 6 };
 
 enum wire_purpose { WIRE_ELECTION, WIRE_MEETING, WIRE_LINK, WIRE_FLOW, WIRE_PURPOSES };
 
@@ -25,7 +17,9 @@ enum wire_fault {
     WIRE_UNREACHABLE, /* see `error` */
     WIRE_REFUSED,     /* nothing listens there */
     WIRE_STRANGER,    /* something else listens there */
-    WIRE_DENIED,      /* it does not know the secret */
+    WIRE_DENIED,      /* it does not know the key */
+    WIRE_OTHER_FILE,  /* it does, but has another key file, or one side has none */
+    WIRE_OTHER_USER,
     WIRE_OTHER_VERSION,
     WIRE_DROPPED, /* it is there, but busy or on its way out */
 };
@@ -61,6 +55,10 @@ bool listener_open_tcp(struct listener *listener, uint16_t *port);
 void listener_close(struct listener *listener);
 
 void wires_open(void);
+
+/* Opens this process's TCP port, unless it is open or the transports need none, and puts it in own_card. */
+tutti_status wires_listen_on_network(void);
+
 void wires_close(void);
 
 /* Who gets the first message of each wire that comes in for that purpose. */
@@ -69,8 +67,9 @@ void wires_serve(enum wire_purpose purpose, wire_handler *handler);
 /* Whether some closed wire still has a message to deliver. */
 bool wires_are_flushing(void);
 
-/* Where another version of Tutti last called from, or NULL. It has proved nothing, so this is only a hint. */
-const char *wires_other_version(void);
+/* The last caller that was refused for its version or its key file, like "10.0.0.2 by a version of ..."; or NULL. It
+ * has proved nothing, so this is only a hint. */
+const char *wires_last_refusal(void);
 
 struct wire_call {
     const struct sockaddr *address;

@@ -8,19 +8,36 @@
 #include <string.h>
 #include <time.h>
 
-tutti_status tutti_id_create(tutti_id *id)
+tutti_status tutti_id_create_with(tutti_id *id, unsigned flags)
 {
     if (!id)
         return fail(TUTTI_ERR_ARGUMENT, "id is NULL");
+    if (flags & ~(unsigned)(TUTTI_ID_PUBLIC | TUTTI_ID_LOCAL))
+        return fail(TUTTI_ERR_ARGUMENT, "flags is %#x, which has bits that are no flag of an id", flags);
     struct meeting_id created;
     tutti_status status = engine_enter();
     if (status != TUTTI_OK)
         return status;
     engine_lock();
-    status = meeting_id_create(&created);
+    status = meeting_create(&created, flags & TUTTI_ID_PUBLIC ? SEED_PUBLIC : SEED_PRIVATE, flags & TUTTI_ID_LOCAL);
     engine_unlock();
     engine_leave(false);
     memcpy(id, &created, sizeof *id);
+    return status;
+}
+
+tutti_status tutti_id_create(tutti_id *id)
+{
+    return tutti_id_create_with(id, 0);
+}
+
+tutti_status tutti_id_check_public(const tutti_id *id)
+{
+    struct meeting_id found;
+    tutti_status status = id ? meeting_id_read(&found, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL");
+    if (status == TUTTI_OK && found.seed_kind != SEED_PUBLIC)
+        return fail(TUTTI_ERR_ARGUMENT,
+                    "id is not a public one, so a stranger may have put it in the right one's place");
     return status;
 }
 
@@ -46,7 +63,7 @@ tutti_status tutti_id_at(tutti_id *id, const char *address)
     tutti_status status;
     if ((status = resolve(&addresses, address)) || (status = engine_enter()))
         return status;
-    meeting_id_at(&found, &addresses, "");
+    found = meeting_id_at(&addresses, "", SEED_PUBLIC);
     engine_leave(false);
     memcpy(id, &found, sizeof *id);
     return TUTTI_OK;
@@ -59,7 +76,7 @@ tutti_status tutti_id_discard(const tutti_id *id)
     if (status != TUTTI_OK || !found.process || (status = engine_enter()))
         return status;
     engine_lock();
-    meeting_id_discard(&found);
+    meeting_discard(&found);
     engine_unlock();
     engine_leave(false);
     return TUTTI_OK;
@@ -173,7 +190,6 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
 {
     static const double patience = 10; /* before it says what it is waiting for */
     struct addresses addresses = {0};
-    struct meeting_id found;
     tutti_status status = TUTTI_OK;
     bool has_warned = false;
     for (double start = clock_now();
@@ -184,8 +200,11 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
             log_line(LOG_WARN, "init: still waiting for MASTER_ADDR: %s", tutti_last_error());
         nanosleep(&(struct timespec){0, 200 * 1000 * 1000}, NULL);
     }
+    if (launcher->is_one_host && addresses_are_loopback(&addresses))
+        addresses = (struct addresses){0};
     addresses.port = (uint16_t)launcher->master_port;
-    meeting_id_at(&found, &addresses, launcher->job);
+    struct meeting_id found =
+        meeting_id_at(&addresses, launcher->job, launcher->has_secret ? SEED_LAUNCHED : SEED_PUBLIC);
     memcpy(id, &found, sizeof *id);
     return status;
 }
@@ -201,7 +220,8 @@ static tutti_status init_world(tutti_comm **comm)
         return (status = tutti_comm_init_all(comm, 1)) ? status : tutti_comm_set_name(*comm, "world");
     if (!launcher.share_id)
         status = find_master(&launcher, &id);
-    else if (launcher.rank > 0 || (status = tutti_id_create(&id)) == TUTTI_OK)
+    else if (launcher.rank > 0 ||
+             (status = tutti_id_create_with(&id, launcher.is_one_host ? TUTTI_ID_LOCAL : 0)) == TUTTI_OK)
         status = launcher.share_id(&id, settings.timeout);
     return status != TUTTI_OK ? status : init(comm, &id, launcher.rank, launcher.size, "world", NULL);
 }

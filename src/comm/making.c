@@ -219,7 +219,7 @@ static void connect_to(struct making *making, struct recruit *recruits, const st
 
 /* ---- From an id ---- */
 
-static void on_met(void *owner, tutti_status status, const struct guest *table)
+static void on_met(void *owner, tutti_status status, const struct guest *table, const struct key *key)
 {
     struct making *making = owner;
     making->meeting = NULL;
@@ -242,7 +242,7 @@ static void on_met(void *owner, tutti_status status, const struct guest *table)
     struct recruit *recruits = calloc((size_t)making->size, sizeof *recruits);
     for (int rank = 0; recruits && rank < making->size; rank++)
         recruits[rank] = (struct recruit){&table[rank].card, table[rank].host, table[rank].seat};
-    connect_to(making, recruits, key_of(making->own.id.secret));
+    connect_to(making, recruits, key);
 }
 
 static bool name_root(uint64_t process, char *who, char *earlier)
@@ -404,7 +404,11 @@ static void tick(struct timer *timer)
     note_wait(making, waited);
     if (making->muster && (making->ticks <= 5 || making->ticks % 10 == 0))
         muster_remind(making->muster);
-    if (comm->timeout && waited >= comm->timeout) {
+    if (making->meeting && making->parent && making->parent->lost_since) { /* the root would wait for that rank */
+        char fate[ERROR_BYTES] = "";
+        text_append_fate(fate, sizeof fate, making->parent, making->parent->first_lost);
+        making_fail(making, TUTTI_ERR_LOST, "%s", fate);
+    } else if (comm->timeout && waited >= comm->timeout) {
         char awaited[ERROR_BYTES] = "";
         making_describe(making, awaited, sizeof awaited);
         making_fail(making, TUTTI_ERR_TIMEOUT, "after %g s, %s", comm->timeout, awaited);

@@ -3,14 +3,13 @@
  * verdicts the bidder has seen, which tells one that has lost a race from one that replaces a broken connection. */
 #include "link/peer.h"
 
-#include "base/settings.h"
 #include "boot/dial.h"
+#include "boot/meeting.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { BUCKETS = 1024 };
+enum { BUCKETS = 1024, REFUSAL_BYTES = 1 };
 static const double courtesy_seconds = 0.3;  /* that a bidder leaves the first call to the arbiter */
 static const double reprieve_seconds = 0.25; /* for a peer that refuses connections to answer over a fabric */
 
@@ -25,7 +24,7 @@ struct introduction {
 static struct {
     struct list all;
     struct peer *buckets[BUCKETS];
-    struct listener local, tcp;
+    struct listener local;
     link_listener *listener;
 } peers;
 
@@ -61,8 +60,10 @@ struct peer *peer_hold(const struct card *card, const struct key *key)
         stream_init(&peer->stream);
         lanes_init(&peer->lanes);
     }
-    if (!peer->key)
+    if (key && !peer->link) { /* an earlier meeting may have left it without a port, or without the key file */
+        peer->card = *card;
         peer->key = key;
+    }
     peer->holds++;
     return peer;
 }
@@ -164,6 +165,15 @@ static void adopt(struct peer *peer, struct wire *wire, const struct introductio
 
 static void dial_now(struct timer *timer);
 
+/* Knowing a key is not enough to be handed the arena: the caller must be in a meeting's table. While one is still on
+ * its way here, the caller is left to dial again. */
+static void turn_away(struct wire *wire)
+{
+    if (!meetings_are_joined())
+        wire_send(wire, &(char){0}, REFUSAL_BYTES, NULL, 0, -1);
+    wire_close(wire);
+}
+
 /* A wire that is open: dialled by either side, with or without a first message. */
 static void on_wire(struct wire *wire, void *message, size_t bytes)
 {
@@ -172,14 +182,18 @@ static void on_wire(struct wire *wire, void *message, size_t bytes)
     if (peer && peer->wire == wire) {
         peer->wire = NULL;
         timer_set(&peer->timer, 0.01, dial_now); /* unless this one or another is adopted first */
+        if (bytes == REFUSAL_BYTES)
+            peer_lose(peer, PEER_UNREACHABLE, "it has given up on init, or on this process");
     }
     if (bytes != sizeof *theirs || !card_accept(&theirs->card) || theirs->card.process != wire->remote ||
-        wire->remote == own_card.process || (wire->local && !may_share_memory(&theirs->card)) ||
-        !(peer = peer_hold(&theirs->card, wire->key))) {
+        wire->remote == own_card.process || (wire->local && !may_share_memory(&theirs->card))) {
         wire_close(wire);
         return;
     }
-    peer_release(peer);
+    if (!(peer = peer_find(wire->remote))) {
+        turn_away(wire);
+        return;
+    }
     bool fitting = peer->fate == PEER_PRESENT && (!peer->link || wire->local == (peer->link == &lane_link));
     bool is_call = !peer_is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
     if (fitting && is_call && introduce(peer, wire, 0))
@@ -292,22 +306,6 @@ bool link_poll(void)
     return sockets_poll() || moved;
 }
 
-static tutti_status listen_on_tcp(void)
-{
-    struct port_range range = settings.port_range;
-    uint64_t count = (uint64_t)(range.last - range.first) + 1;
-    for (uint64_t i = 0; i < count; i++) {
-        own_card.addresses.port = (uint16_t)((uint64_t)range.first + (own_card.process % count + i) % count);
-        if (listener_open_tcp(&peers.tcp, &own_card.addresses.port))
-            return TUTTI_OK;
-    }
-    if (!range.first)
-        return fail(TUTTI_ERR_SYSTEM, "cannot listen on TCP: %m");
-    return fail(TUTTI_ERR_SETTING,
-                "TUTTI_PORT_RANGE is %d-%d, but none of those can be had, and each process needs one: %m", range.first,
-                range.last);
-}
-
 void peers_open(link_listener *listener)
 {
     memset(&peers, 0, sizeof peers);
@@ -326,8 +324,7 @@ tutti_status peers_listen(void)
 {
     if (!listener_open_local(&peers.local, own_card.process))
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-    tutti_status status = settings.transports == TRANSPORT_SHM ? TUTTI_OK : listen_on_tcp();
-    return status == TUTTI_OK ? pairings_prepare() : status;
+    return pairings_prepare();
 }
 
 bool peer_flush(struct peer *peer)
@@ -356,6 +353,5 @@ void peers_close(void)
         peer_destroy(peer);
     fabrics_close();
     listener_close(&peers.local);
-    listener_close(&peers.tcp);
     messages_close();
 }

@@ -35,6 +35,34 @@ static void await_file(const char *path)
         sleep_for(0.01);
 }
 
+/* These two make a pair out of two worlds, through an id in a file. */
+static void pair_up(const tutti_id *id, int rank)
+{
+    tutti_comm *pair;
+    OK(tutti_comm_init(&pair, id, rank, 2, NULL));
+    check_sum(pair, 100000);
+    OK(tutti_comm_destroy(pair));
+    say("paired");
+}
+
+static void invite(const char *path)
+{
+    tutti_id id;
+    OK(tutti_id_create(&id));
+    FILE *file = fopen(path, "w");
+    CHECK(file && fwrite(&id, sizeof id, 1, file) == 1 && fclose(file) == 0);
+    say("invites");
+    pair_up(&id, 0);
+}
+
+static void visit(const char *path)
+{
+    tutti_id id;
+    FILE *file = fopen(path, "r");
+    CHECK(file && fread(&id, sizeof id, 1, file) == 1 && fclose(file) == 0);
+    pair_up(&id, 1);
+}
+
 /* Small, eager and offered messages in turn, until rank 0 sees the file. */
 static void sum_until(const char *path)
 {
@@ -118,10 +146,10 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*take)(const char *argument);
-    } steps[] = {{"join", join},        {"say", say},         {"sum", sum},
-                 {"await", await_file}, {"until", sum_until}, {"fork", fork_child},
-                 {"crash", crash},      {"exit", exit_with},  {"register", sum_registered},
-                 {"withdraw", withdraw}};
+    } steps[] = {{"join", join},         {"say", say},         {"sum", sum},
+                 {"await", await_file},  {"until", sum_until}, {"fork", fork_child},
+                 {"crash", crash},       {"exit", exit_with},  {"register", sum_registered},
+                 {"withdraw", withdraw}, {"invite", invite},   {"visit", visit}};
     join("");
     for (int i = 1; i < argc; i++) {
         char *rank = argv[i], *argument = strsep(&rank, "@"), *name = strsep(&argument, "=");

@@ -1,5 +1,6 @@
 """Groups that are made again and again on one store, which keeps the keys of all before. Two ranks."""
 
+import ctypes
 import os
 from datetime import timedelta
 
@@ -39,6 +40,23 @@ def check_destroy_lets_a_send_arrive():
         dist.recv(tensor := torch.zeros(1 << 22), 0)
         assert tensor.all()
     dist.destroy_process_group()
+
+
+def check_a_strangers_id_is_refused():
+    """Rank 0 plays a stranger who can write to the store, and whose id asks for no proof beyond itself."""
+    if rank == 1:
+        with raises((ValueError, dist.DistBackendError), "a stranger may have put it"):
+            init("planted")
+        store.set("refused", "")
+        return
+    tutti, planted = ctypes.CDLL("libtutti.so.0"), ctypes.create_string_buffer(128)
+    assert tutti.tutti_id_create(planted) == 0
+    asked = dist.PrefixStore("planted", store)
+    while not (asks := [key for key in asked.list_keys() if key.endswith("tutti/asks")]):
+        pass
+    asked.set(asks[0].replace("asks", "id/") + asked.get(asks[0]).decode(), planted.raw)
+    store.wait(["refused"])
+    assert tutti.tutti_id_discard(planted) == 0
 
 
 run_checks(globals())

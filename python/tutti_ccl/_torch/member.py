@@ -31,6 +31,17 @@ def _close_all() -> None:
     join_threads(_FLUSH_SECONDS)
 
 
+def _is_local(store: dist.Store) -> bool:
+    """Whether the store is that of a launcher which keeps its job on this host. Any other may join several jobs."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    env = os.environ
+    is_launchers = isinstance(store, dist.TCPStore) and str(store.port) == env.get("MASTER_PORT")
+    is_one_agent = env.get("GROUP_WORLD_SIZE") == "1"
+    is_one_run = env.get("MASTER_ADDR") == "127.0.0.1" and env.get("LOCAL_WORLD_SIZE", "") == env.get("WORLD_SIZE")
+    return is_launchers and (is_one_agent or is_one_run)
+
+
 class Member:
     def __init__(self, store: dist.Store, rank: int, size: int, name: str, timeout: timedelta) -> None:
         self.rank, self.size, self.name, self.seconds = rank, size, name, timeout.total_seconds()
@@ -50,7 +61,7 @@ class Member:
         nonce = secrets.token_hex(_NONCE_DIGITS // 2)
         store.append(_ASKS, nonce)
         if self.rank == 0:
-            meeting = self.comm.create_id()
+            meeting = self.comm.create_id(_is_local(store))
         else:
             try:
                 store.wait([_ANSWER + nonce], timeout)

@@ -71,7 +71,7 @@ static void write_post(struct post *post, tutti_comm *comm, const struct query *
     inquest_read_waits(comm, post->waits);
     memcpy(post->name, comm->name, sizeof post->name);
     if (comm->making && comm->making->meeting)
-        post->meeting = key_of(comm->making->own.id.secret)->id;
+        post->meeting = meeting_id_key(&comm->making->own.id)->id;
     if (comm->making)
         making_describe(comm->making, post->note, sizeof post->note);
     else if (comm_has_failed(comm))

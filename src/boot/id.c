@@ -1,0 +1,66 @@
+#include "boot/id.h"
+
+#include "base/settings.h"
+#include "boot/card.h"
+#include "boot/wire.h"
+
+#include <sodium.h>
+#include <string.h>
+
+_Static_assert(sizeof(struct meeting_id) == sizeof(tutti_id), "an id has no padding");
+
+enum { ID_MAGIC = 0x5475 };
+
+tutti_status meeting_id_read(struct meeting_id *id, const tutti_id *bytes)
+{
+    memcpy(id, bytes, sizeof *id);
+    if (id->magic == ID_MAGIC && id->version != WIRE_VERSION)
+        return fail(TUTTI_ERR_ARGUMENT, "id was made by a version of Tutti that cannot talk to this one");
+    if (id->magic != ID_MAGIC || id->seed_kind >= SEED_KINDS || id->addresses.count > ADDRESSES_MAX)
+        return fail(TUTTI_ERR_ARGUMENT, "id is not one that Tutti has made: were all of its 128 bytes copied?");
+    return TUTTI_OK;
+}
+
+struct meeting_id meeting_id_new(const struct addresses *addresses, enum seed_kind kind)
+{
+    struct meeting_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, own_card.process, {0}};
+    randombytes_buf(id.seed, sizeof id.seed);
+    return id;
+}
+
+struct meeting_id meeting_id_at(const struct addresses *addresses, const char *job, enum seed_kind kind)
+{
+    char text[2 * SETTING_TEXT_BYTES] = "";
+    struct meeting_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, 0, {0}};
+    text_append(text, sizeof text, "%d\n%s", addresses->port, job);
+    crypto_generichash(id.seed, sizeof id.seed, (unsigned char *)text, strlen(text), NULL, 0);
+    if (!addresses->count)
+        id.addresses.port = 0;
+    return id;
+}
+
+/* An id that was passed on counts whole, so that a copy which points to a stranger has another key. A known address
+ * cannot count, since it may resolve differently on each host. */
+const struct key *meeting_id_key(const struct meeting_id *id)
+{
+    return id->process ? key_of(id, sizeof *id, id->seed_kind) : key_of(id->seed, sizeof id->seed, id->seed_kind);
+}
+
+/* Two jobs of one user have the same key if they use the same port. A rank that shares a host with the other job's root
+ * must not find that root's socket, so an address that is not this host's is part of the name. */
+uint64_t meeting_id_local_name(const struct meeting_id *id, const struct key *key)
+{
+    if (id->process)
+        return id->process;
+    enum address_nearness nearness[ADDRESSES_MAX];
+    addresses_rate(&id->addresses, nearness);
+    uint64_t name = key->local_name;
+    for (int i = 0; i < id->addresses.count; i++) {
+        uint64_t halves[2];
+        if (nearness[i] == ADDRESS_OWN)
+            return key->local_name;
+        memcpy(halves, &id->addresses.ips[i], sizeof halves);
+        name += hash_mix(hash_mix(0, halves[0]), halves[1]); /* a sum, since a name server may shuffle them */
+    }
+    return name;
+}

@@ -1,0 +1,89 @@
+#include "boot/key.h"
+
+#include "base/settings.h"
+#include "boot/key_file.h"
+
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+_Static_assert(PROOF_BYTES == crypto_auth_BYTES && KEY_BYTES == crypto_auth_KEYBYTES, "a proof is crypto_auth's");
+
+static struct {
+    struct key *all;
+    struct key_file file;
+} keys;
+
+const struct key *key_find(uint64_t id)
+{
+    const struct key *key = keys.all;
+    while (key && key->id != id)
+        key = key->next;
+    return key;
+}
+
+const struct key *key_of(const void *seed, size_t bytes, enum seed_kind kind)
+{
+    bool has_secret = *settings.secret;
+    struct key made = {keys.all, .admits_other_users = has_secret || kind == SEED_LAUNCHED,
+                       .needs_file = !has_secret && kind == SEED_PUBLIC};
+    unsigned char digest[sizeof made.bytes + sizeof made.id];
+    crypto_generichash_state state;
+    crypto_generichash_init(&state, NULL, 0, sizeof digest);
+    crypto_generichash_update(&state, &(unsigned char){kind}, 1);
+    crypto_generichash_update(&state, (const unsigned char *)settings.secret, strlen(settings.secret) + 1);
+    crypto_generichash_update(&state, seed, bytes);
+    crypto_generichash_final(&state, digest, sizeof digest);
+    memcpy(made.bytes, digest, sizeof made.bytes);
+    memcpy(&made.id, digest + sizeof made.bytes, sizeof made.id);
+    made.local_name = made.admits_other_users ? made.id : hash_mix(made.id, geteuid());
+
+    const struct key *known = key_find(made.id);
+    struct key *key = known ? NULL : malloc(sizeof *key);
+    if (!key)
+        return known;
+    *key = made;
+    return keys.all = key;
+}
+
+/* Until a connection crosses the network, nothing may show that the job is on several hosts, and a job on one must not
+ * need a home folder. So the file is read here, under the engine's lock, though only once. */
+bool key_prove(const struct key *key, bool is_local, const void *message, size_t bytes,
+               unsigned char proof[PROOF_BYTES])
+{
+    unsigned char mixed[KEY_BYTES];
+    bool uses_file = key->needs_file && !is_local;
+    if (uses_file && !keys.file.is_read && !key_file_read(&keys.file))
+        return false;
+    if (uses_file)
+        crypto_generichash(mixed, sizeof mixed, key->bytes, KEY_BYTES, keys.file.digest, sizeof keys.file.digest);
+    crypto_auth(proof, message, bytes, uses_file ? mixed : key->bytes);
+    return true;
+}
+
+void key_describe_file(char *text, size_t capacity)
+{
+    if (keys.file.is_read)
+        text_append(text, capacity,
+                    "its key file is not the same as %s here, so it is another user's, or the hosts share no home "
+                    "folder",
+                    keys.file.path);
+    else
+        text_append(text, capacity, "%s", keys.file.error);
+    text_append(
+        text, capacity,
+        ". To run with no key file, add this line to the job: export TUTTI_SECRET=<random text, the same on all "
+        "hosts>");
+}
+
+void keys_close(void)
+{
+    while (keys.all) {
+        struct key *key = keys.all;
+        keys.all = key->next;
+        sodium_memzero(key, sizeof *key);
+        free(key);
+    }
+    sodium_memzero(&keys, sizeof keys);
+}

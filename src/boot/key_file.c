@@ -1,0 +1,118 @@
+#include "boot/key_file.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { RANDOM_BYTES = 32, SHORTEST_TEXT = 16, LONGEST_FILE = 4096 };
+
+/* By the XDG specification, a relative path counts as none. */
+static const char *folder_in(const char *variable)
+{
+    const char *folder = getenv(variable);
+    return folder && *folder == '/' ? folder : NULL;
+}
+
+static tutti_status find_path(char path[PATH_MAX])
+{
+    const char *config = folder_in("XDG_CONFIG_HOME"), *home = folder_in("HOME");
+    if (!config && !home)
+        return fail(TUTTI_ERR_SETTING, "there is no key file, since HOME names no folder");
+    if (snprintf(path, PATH_MAX, config ? "%s/tutti/key" : "%s/.config/tutti/key", config ? config : home) >= PATH_MAX)
+        return fail(TUTTI_ERR_SETTING, "there is no key file, since its path would be too long");
+    return TUTTI_OK;
+}
+
+/* The file gets its name only when it is whole, and link() never replaces another process's: unlike O_EXCL, it is
+ * atomic on every NFS. NFS may report EEXIST for a link that it has made, so that is success whoever won. */
+static tutti_status create(const char *path)
+{
+    char draft[PATH_MAX + sizeof ".XXXXXX"], text[2 * RANDOM_BYTES + 1];
+    unsigned char random[RANDOM_BYTES];
+    randombytes_buf(random, sizeof random);
+    sodium_bin2hex(text, sizeof text, random, sizeof random);
+    text[sizeof text - 1] = '\n';
+
+    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+    int error = 0;
+    for (char *slash = draft; !error && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        error = access(draft, F_OK) == 0 || mkdir(draft, S_IRWXU) == 0 || errno == EEXIST ? 0 : errno;
+    }
+    int fd = error ? -1 : mkostemp(draft, O_CLOEXEC);
+    if (fd >= 0) {
+        errno = ENOSPC; /* what a short write means */
+        if (write(fd, text, sizeof text) != sizeof text || fsync(fd) != 0 || link(draft, path) != 0)
+            error = errno == EEXIST ? 0 : errno;
+        close(fd); /* first, or NFS would keep the draft under a hidden name */
+        unlink(draft);
+    } else if (!error) {
+        error = errno;
+    }
+    errno = error;
+    return error ? fail(TUTTI_ERR_SYSTEM, "the key file %s cannot be made: %m", path) : TUTTI_OK;
+}
+
+/* Root can read a file that another user has planted. The home folder's owner counts too, since that is how NFS shows
+ * the files of a user whom it maps to another. */
+static bool is_own(const struct stat *file)
+{
+    struct stat home;
+    return file->st_uid == geteuid() ||
+           (folder_in("HOME") && stat(folder_in("HOME"), &home) == 0 && home.st_uid == file->st_uid);
+}
+
+static tutti_status digest_text(struct key_file *file, int fd)
+{
+    struct stat status;
+    unsigned char text[LONGEST_FILE + 1], *start = text;
+    ssize_t length = fd < 0 || fstat(fd, &status) != 0 ? -1 : read(fd, text, sizeof text);
+    if (length < 0)
+        return fail(TUTTI_ERR_SYSTEM, "the key file %s cannot be read: %m", file->path);
+    if (status.st_mode & (S_IRWXG | S_IRWXO))
+        return fail(TUTTI_ERR_SETTING,
+                    "the key file %s is refused, since it is open to other users (mode %03o); delete it, and the next "
+                    "job makes a new one",
+                    file->path, status.st_mode & ACCESSPERMS);
+    if (!is_own(&status))
+        return fail(TUTTI_ERR_SETTING, "the key file %s is refused, since it belongs to user %u", file->path,
+                    status.st_uid);
+
+    unsigned char *end = text + length;
+    while (start < end && isspace(*start))
+        start++;
+    while (start < end && isspace(end[-1]))
+        end--;
+    if (end - start < SHORTEST_TEXT || length > LONGEST_FILE)
+        return fail(TUTTI_ERR_SETTING,
+                    "the key file %s must hold %d to %d characters; delete it, and the next job makes a new one",
+                    file->path, SHORTEST_TEXT, LONGEST_FILE);
+    crypto_generichash(file->digest, sizeof file->digest, start, (size_t)(end - start), NULL, 0);
+    sodium_memzero(text, sizeof text);
+    return TUTTI_OK;
+}
+
+static tutti_status load(struct key_file *file)
+{
+    tutti_status status = find_path(file->path);
+    if (status != TUTTI_OK || (access(file->path, F_OK) != 0 && (status = create(file->path)) != TUTTI_OK))
+        return status;
+    int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hold up the service thread */
+    status = digest_text(file, fd);
+    if (fd >= 0)
+        close(fd);
+    return status;
+}
+
+bool key_file_read(struct key_file *file)
+{
+    file->is_read = load(file) == TUTTI_OK;
+    snprintf(file->error, sizeof file->error, "%s", file->is_read ? "" : tutti_last_error());
+    return file->is_read;
+}
