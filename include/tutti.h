@@ -14,7 +14,8 @@
  * Numbers      All ranks get the same bits, and the same job gets the same bits every time, on every instruction
  *              set. On one host, inputs are combined in rank order, and 8- and 16-bit floats in float32 with one
  *              rounding, so an element's result depends on neither the count nor its offset. TUTTI_REPRODUCIBLE=1
- *              gives those same bits on any number of hosts.
+ *              gives those same bits on any number of hosts. Without it, float16 and float8 are still rounded once,
+ *              and bfloat16 at most about log2(hosts) + 2 times.
  */
 #ifndef TUTTI_H
 #define TUTTI_H
@@ -118,7 +119,7 @@ typedef int tutti_op; /* one of the above, or one made below, which serves all o
 const char *tutti_op_name(tutti_op op); /* "premulsum" or "user" for one made below; NULL if there is none */
 
 /* A sum in which this rank's input is first multiplied by *scalar, an element of `type`. Ranks' scalars may differ.
- * Products are formed in the precision of the sum, so 8- and 16-bit floats are still rounded once. */
+ * Products are formed in the precision of the sum, so on one host 8- and 16-bit floats are still rounded once. */
 tutti_status tutti_op_create_premul_sum(tutti_op *op, const void *scalar, tutti_type type);
 
 /* Sets right[i] = left[i] OP right[i] for `count` operands, where `left` comes from the lower ranks. It must be

@@ -70,6 +70,51 @@ def test_reproducible_gives_the_bits_of_one_host(check, hosts):
     assert check(hosts, 600, 512 * KIB, env={"TUTTI_REPRODUCIBLE": 1, "TUTTI_ALGO": "ring"}).stderr == ""
 
 
+@pytest.fixture
+def accuracy(job, properties):
+    """accuracy(hosts, per_host, max_bytes, **settings) gives each type's RMS error over one host's."""
+
+    def accuracy(hosts, per_host, max_bytes, **env):
+        script = f'TUTTI_HOSTID=$((RANK / {per_host})) exec "$@"'
+        command = ["sh", "-c", script, "sh", *properties, "--accuracy", f"--max-bytes={max_bytes}"]
+        lines = job(hosts * per_host, *command, env=env, timeout=600).stdout.splitlines()
+        ratios = {name: float(ratio) for name, ratio in map(str.split, lines)}
+        assert ratios["e4m3"] == ratios["e5m2"] == 1 and ratios["float16"] <= 1.01
+        return ratios
+
+    return accuracy
+
+
+@pytest.mark.parametrize(("hosts", "per_host"), [(8, 1), (3, 3)])
+@pytest.mark.parametrize("algorithm", ALGORITHMS[:-1])
+def test_narrow_floats_neither_overflow_nor_stop_growing(accuracy, algorithm, hosts, per_host):
+    assert accuracy(hosts, per_host, 128 * KIB, TUTTI_ALGO=algorithm)["bfloat16"] <= 3
+
+
+@pytest.mark.parametrize(
+    ("hosts", "per_host", "max_bytes"),
+    [
+        pytest.param(3, 2, 3 * MIB, marks=pytest.mark.asan),
+        (17, 1, 32 * KIB),
+        pytest.param(63, 1, 256 * KIB, marks=pytest.mark.full),
+        pytest.param(64, 2, 256 * KIB, marks=pytest.mark.full),
+    ],
+)
+def test_narrow_sums_are_near_one_hosts(accuracy, hosts, per_host, max_bytes):
+    assert accuracy(hosts, per_host, max_bytes, TUTTI_LATENCY=2, TUTTI_BANDWIDTH=1)["bfloat16"] <= 3
+
+
+@pytest.mark.parametrize(("type", "op"), [("bfloat16", "sum"), ("bfloat16", "avg"), ("float", "mulsum")])
+def test_large_reduction_sends_the_fewest_bytes(bed, spread, build, type, op):
+    def sent(type, op):
+        before = sum(map(bed.sent, bed.hosts))
+        command = [build / "bin/tutti", "perf", "allreduce", "-b8M", "-e8M", "-n1", "-d", type, "-o", op]
+        spread([0, 0, 1, 1, 2, 2], *command, env={"TUTTI_BANDWIDTH": 1})
+        return sum(map(bed.sent, bed.hosts)) - before
+
+    assert sent(type, op) == pytest.approx(sent("float", "sum"), rel=0.03)
+
+
 def test_same_job_gets_same_bits(check):
     digests = {check(UNEVEN, 200, 4 * MIB, "--any-order").stdout for _ in range(2)}
     assert len(digests) == 1

@@ -110,3 +110,34 @@ SHORT_PATH void call_reduce(const struct call *call, struct kernel_job *job, siz
     else
         reduce_in_memory(call, job, bytes);
 }
+
+void call_widen(const struct call *call, void *to, const void *from, size_t bytes)
+{
+    _Alignas(CACHE_LINE) char piece[PIECE_BYTES];
+    size_t size = call->reducer.operand_bytes, most = call_packer(call, from) ? sizeof piece : bytes;
+    for (size_t done = 0; done < bytes; done += most) {
+        size_t part = min_size(most, bytes - done);
+        const void *input = (const char *)from + done;
+        if (call_packer(call, from)) {
+            call_copy_packed(call, piece, input, part);
+            input = piece;
+        }
+        kernels->widen[call->type](
+            &(struct kernel_job){&input, 1, part / size, (float *)to + done / size,
+                                 .scales = call->reducer.op == OP_PREMUL_SUM ? &call->reducer.scalar : NULL});
+    }
+}
+
+void call_narrow(const struct call *call, void *to, const void *from, size_t bytes)
+{
+    _Alignas(CACHE_LINE) char piece[PIECE_BYTES];
+    size_t size = call->reducer.operand_bytes, most = call_packer(call, to) ? sizeof piece : bytes;
+    for (size_t done = 0; done < bytes; done += most) {
+        size_t part = min_size(most, bytes - done);
+        const void *input = (const float *)from + done / size;
+        char *output = call_packer(call, to) ? piece : (char *)to + done;
+        kernels->narrow[call->type](&(struct kernel_job){&input, 1, part / size, output});
+        if (output == piece)
+            call_copy_packed(call, (char *)to + done, piece, part);
+    }
+}

@@ -105,4 +105,9 @@ uint64_t call_signature(const struct call *call, int ranks);
  * up the array of inputs. */
 void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes);
 
+/* From `bytes` of the call's 8- or 16-bit floats to float32, times this rank's scalar in a premultiplied sum; and back
+ * to that many. Only the narrow side may be packed. */
+void call_widen(const struct call *call, void *to, const void *from, size_t bytes);
+void call_narrow(const struct call *call, void *to, const void *from, size_t bytes);
+
 #endif

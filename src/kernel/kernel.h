@@ -28,6 +28,10 @@ struct kernel_set {
     const char *name;                                         /* "avx512", "avx2", "neon" or "plain" */
     kernel_reduce *reduce[TUTTI_TYPE_COUNT][KERNEL_OP_COUNT]; /* NULL where the type lacks the operator */
 
+    /* From one input of an 8- or 16-bit float to float32, times the scale unless `scales` is NULL; and back. A sum that
+     * goes through these has the bits of one that `reduce` makes. NULL for other types. */
+    kernel_reduce *widen[TUTTI_TYPE_COUNT], *narrow[TUTTI_TYPE_COUNT];
+
     /* memcpy, of KERNEL_LONG_COPY bytes or more. */
     void (*copy)(void *to, const void *from, size_t bytes);
 

@@ -137,6 +137,11 @@ INLINE void reduce_long(tutti_type type, tutti_op op, const struct kernel_job *g
     vector_clear_upper_halves();
 }
 
+INLINE bool is_in_standard_mode(void)
+{
+    return (float_mode_get() & ~(unsigned)FLOAT_MODE_STICKY_FLAGS) == FLOAT_MODE_STANDARD;
+}
+
 static __attribute__((noinline, cold)) void reduce_in_standard_mode(kernel_reduce *kernel, const struct kernel_job *job)
 {
     unsigned mode = float_mode_get();
@@ -151,7 +156,7 @@ INLINE void reduce(tutti_type type, tutti_op op, const struct kernel_job *job, k
 {
     size_t bytes = job->count * type_size(type);
     bool uses_floats = type_is_float(type) || op == TUTTI_AVG;
-    if (uses_floats && (float_mode_get() & ~(unsigned)FLOAT_MODE_STICKY_FLAGS) != FLOAT_MODE_STANDARD)
+    if (uses_floats && !is_in_standard_mode())
         reduce_in_standard_mode(self, job);
     else if (bytes > VECTOR_BYTES)
         loop(job);
@@ -179,7 +184,8 @@ INLINE void reduce(tutti_type type, tutti_op op, const struct kernel_job *job, k
     X(type, TUTTI_BAND)  \
     X(type, TUTTI_BOR) X(type, TUTTI_BXOR) X(type, TUTTI_LAND) X(type, TUTTI_LOR) X(type, TUTTI_LXOR)
 #define EACH_WIDTH(X) X(8) X(16) X(32) X(64)
-#define EACH_FLOAT(X) X(FLOAT8_E4M3) X(FLOAT8_E5M2) X(FLOAT16) X(BFLOAT16) X(FLOAT32) X(FLOAT64)
+#define EACH_NARROW_FLOAT(X) X(FLOAT8_E4M3) X(FLOAT8_E5M2) X(FLOAT16) X(BFLOAT16)
+#define EACH_FLOAT(X) EACH_NARROW_FLOAT(X) X(FLOAT32) X(FLOAT64)
 
 /* Signed integers borrow the unsigned kernels wherever the bits come out the same. */
 #define SIGNLESS_OPS(X, bits) RING_OPS(X, UINT##bits) BIT_OPS(X, UINT##bits)
@@ -187,6 +193,74 @@ INLINE void reduce(tutti_type type, tutti_op op, const struct kernel_job *job, k
 #define DEFINE_FLOAT(type) RING_OPS(DEFINE, type) ORDER_OPS(DEFINE, type)
 EACH_WIDTH(DEFINE_INTEGERS)
 EACH_FLOAT(DEFINE_FLOAT)
+
+/* ---- Between narrow floats and float32 ----
+ *
+ * Other hosts read these floats, so unlike a reduction's terms they stay in order, and have their true size, as the
+ * factors of a product do. A step takes one vector of them. */
+
+enum { FLOAT_LANES = VECTOR_BYTES / sizeof(float) };
+
+INLINE void widen_step(tutti_type type, char *to, const char *from, size_t count, vector scale)
+{
+    half_vector halves = {0};
+    quarter_vector bytes = {0};
+    if (type_size(type) == 1) {
+        memcpy(&bytes, from, count);
+        halves = __builtin_convertvector(bytes, half_vector);
+    } else {
+        memcpy(&halves, from, 2 * count);
+    }
+    vector input = type == TUTTI_BFLOAT16 ? __builtin_convertvector(halves, vector) : vector_from_first_part(halves);
+    vector floats = FLOATS(type, term_open(type, TUTTI_PROD, input, 0, scale), *, scale);
+    memcpy(to, &floats, count * sizeof(float));
+}
+
+INLINE void narrow_step(tutti_type type, char *to, const char *from, size_t count)
+{
+    vector floats = {0};
+    memcpy(&floats, from, count * sizeof(float));
+    floats = term_finish(type, TUTTI_PROD, floats, &(struct kernel_job){0});
+    vector closed = terms_close(type, (vector[MAX_PARTS]){floats});
+    half_vector halves =
+        type == TUTTI_BFLOAT16 ? __builtin_convertvector(closed, half_vector) : vector_first_part(closed);
+    quarter_vector bytes = __builtin_convertvector(halves, quarter_vector);
+    if (type_size(type) == 1)
+        memcpy(to, &bytes, count);
+    else
+        memcpy(to, &halves, 2 * count);
+}
+
+INLINE void convert(tutti_type type, bool widens, const struct kernel_job *job, kernel_reduce *self)
+{
+    if (!is_in_standard_mode()) {
+        reduce_in_standard_mode(self, job);
+        return;
+    }
+    vector scale = widens && job->scales ? term_scale(type, job->scales, 0) : (vector)((vector_f32){0} + 1);
+    const char *from = job->inputs[0];
+    char *to = job->output;
+    size_t left = job->count;
+    for (; left >= FLOAT_LANES; left -= FLOAT_LANES) {
+        widens ? widen_step(type, to, from, FLOAT_LANES, scale) : narrow_step(type, to, from, FLOAT_LANES);
+        from += widens ? FLOAT_LANES * type_size(type) : VECTOR_BYTES;
+        to += widens ? VECTOR_BYTES : FLOAT_LANES * type_size(type);
+    }
+    if (left)
+        widens ? widen_step(type, to, from, left, scale) : narrow_step(type, to, from, left);
+    vector_clear_upper_halves();
+}
+
+#define DEFINE_CONVERSIONS(type)                            \
+    static void widen_##type(const struct kernel_job *job)  \
+    {                                                       \
+        convert(TUTTI_##type, true, job, widen_##type);     \
+    }                                                       \
+    static void narrow_##type(const struct kernel_job *job) \
+    {                                                       \
+        convert(TUTTI_##type, false, job, narrow_##type);   \
+    }
+EACH_NARROW_FLOAT(DEFINE_CONVERSIONS)
 
 /* ---- Copy ---- */
 
@@ -255,10 +329,14 @@ static void copy_streaming(void *destination, const void *source, size_t bytes)
     [TUTTI_INT##bits] = {SIGNLESS_OPS(ENTRY, bits) ORDER_OPS(ENTRY, INT##bits)}, \
     [TUTTI_UINT##bits] = {SIGNLESS_OPS(ENTRY, bits) ORDER_OPS(ENTRY, UINT##bits)},
 #define FLOAT_ROW(type) [TUTTI_##type] = {RING_OPS(ENTRY, type) ORDER_OPS(ENTRY, type)},
+#define WIDEN(type) [TUTTI_##type] = widen_##type,
+#define NARROW(type) [TUTTI_##type] = narrow_##type,
 
 const struct kernel_set KERNEL_SET = {
     .name = KERNEL_NAME,
     .reduce = {EACH_WIDTH(INTEGER_ROWS) EACH_FLOAT(FLOAT_ROW)},
+    .widen = {EACH_NARROW_FLOAT(WIDEN)},
+    .narrow = {EACH_NARROW_FLOAT(NARROW)},
     .copy = copy,
     .copy_streaming = copy_streaming,
 };

@@ -52,7 +52,9 @@ typedef VECTOR_OF(int64_t) vector_i64;
 typedef VECTOR_OF(uint64_t) vector_u64;
 typedef VECTOR_OF(float) vector_f32;
 typedef VECTOR_OF(double) vector_f64;
-typedef vector_u32 vector; /* lanes of any type */
+typedef uint16_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));   /* as many lanes as vector_f32 */
+typedef uint8_t quarter_vector __attribute__((vector_size(VECTOR_BYTES / 4))); /* likewise */
+typedef vector_u32 vector;                                                     /* lanes of any type */
 
 /* A comparison sets all bits of the lanes where it holds. */
 #define SELECT(comparison, yes, no) (((vector)(comparison) & (vector)(yes)) | (~(vector)(comparison) & (vector)(no)))
@@ -154,7 +156,7 @@ INLINE void vector_store_pieces(char *to, vector value, size_t bytes, size_t pie
 
 /* ---- float16 ---- */
 
-/* Part 0 or 1 of the lanes. Which lanes those are matters only to vector_to_float16(). */
+/* Part 0 or 1 of the lanes. Which lanes those are matters only to the functions of this section. */
 INLINE vector_f32 vector_from_float16(vector halves, int part)
 {
 #if defined(KERNEL_AVX512)
@@ -200,6 +202,33 @@ INLINE vector vector_to_float16(vector_f32 first, vector_f32 second)
         halves |= (half | (bits >> 16 & 0x8000)) << 16 * part;
     }
     return halves;
+#endif
+}
+
+/* Puts the values, in order, in the lanes that are part 0. */
+INLINE vector vector_from_first_part(half_vector values)
+{
+#if defined(KERNEL_AVX512)
+    return (vector)_mm512_zextsi256_si512((__m256i)values);
+#elif defined(KERNEL_AVX2)
+    return (vector)_mm256_zextsi128_si256((__m128i)values);
+#elif defined(KERNEL_NEON)
+    return (vector)vcombine_u16((uint16x4_t)values, vdup_n_u16(0));
+#else
+    return __builtin_convertvector(values, vector);
+#endif
+}
+
+INLINE half_vector vector_first_part(vector halves)
+{
+#if defined(KERNEL_AVX512)
+    return (half_vector)_mm512_castsi512_si256((__m512i)halves);
+#elif defined(KERNEL_AVX2)
+    return (half_vector)_mm256_castsi256_si128((__m256i)halves);
+#elif defined(KERNEL_NEON)
+    return (half_vector)vget_low_u16((uint16x8_t)halves);
+#else
+    return __builtin_convertvector(halves, half_vector);
 #endif
 }
 

@@ -407,6 +407,57 @@ static void test_reference(void)
     }
 }
 
+/* ---- Conversions ---- */
+
+static void check_conversion(tutti_type type, bool widens, const void *from, size_t count, const uint64_t *scale)
+{
+    tutti_type in = widens ? type : TUTTI_FLOAT32, out = widens ? TUTTI_FLOAT32 : type;
+    size_t bytes = count * type_sizes[out];
+    char *to = buffer_place(1, bytes);
+    for (const struct kernel_set **set = sets; *set; set++) {
+        buffer_guard(to, bytes, true);
+        unsigned standard = mode_swap(hostile_modes[random_below(sizeof hostile_modes / sizeof *hostile_modes)]);
+        if (random_below(2))
+            mode_swap(standard);
+        (widens ? (*set)->widen : (*set)->narrow)[type](
+            &(struct kernel_job){.inputs = &from, .input_count = 1, .count = count, .output = to, .scales = scale});
+        REQUIRE_CLEAN_REGISTERS(*set);
+        mode_swap(standard);
+        REQUIRE(buffer_guard(to, bytes, false), "%s %s: a conversion wrote outside\n", (*set)->name, type_names[type]);
+        for (size_t i = 0; i < count; i++) {
+            double value = float_decode(in, element_get(in, from, i)) * (scale ? float_decode(type, *scale) : 1);
+            uint64_t got = element_get(out, to, i);
+            REQUIRE(got == float_encode(out, value) || (widens && isnan(value) && isnan(float_decode(out, got))),
+                    "%s: %a from %s to %s gave %#" PRIx64 "\n", (*set)->name, value, type_names[in], type_names[out],
+                    got);
+        }
+    }
+}
+
+/* Widens every value. Narrows each again, and what lies around the tie between it and the next. */
+static void test_conversions(tutti_type type)
+{
+    size_t values = (size_t)1 << 8 * type_sizes[type];
+    for (size_t first = 0, count; first < values; first += count) {
+        count = 1 + random_below(values - first < 70 ? values - first : 70);
+        char *narrow = buffer_place(0, count * type_sizes[type]), *wide = buffer_place(2, count * sizeof(float));
+        for (size_t i = 0; i < count; i++)
+            element_put(type, narrow, i, first + i);
+        check_conversion(type, true, narrow, count, NULL);
+        check_conversion(type, true, narrow, count, &(uint64_t){random_below(values)});
+        for (int round = 0; round < 5; round++) {
+            for (size_t i = 0; i < count; i++) {
+                double value = float_decode(type, first + i), next = float_decode(type, (first + i + 1) % values);
+                uint64_t bits = round < 3    ? float_encode(TUTTI_FLOAT32, (value + next) / 2) + (uint64_t)round - 1
+                                : round == 3 ? float_encode(TUTTI_FLOAT32, value)
+                                             : random_bits();
+                element_put(TUTTI_FLOAT32, wide, i, bits);
+            }
+            check_conversion(type, false, wide, count, NULL);
+        }
+    }
+}
+
 /* ---- Copies ---- */
 
 static void check_copy(size_t bytes)
@@ -444,6 +495,8 @@ int main(int argc, char **argv)
     for (tutti_type type = 0; type < TUTTI_TYPE_COUNT; type++)
         for (tutti_op op = 0; op < KERNEL_OP_COUNT; op++)
             test_reduce(type, op, is_sample);
+    for (tutti_type type = TUTTI_FLOAT8_E4M3; type < TUTTI_FLOAT32; type++)
+        test_conversions(type);
     for (size_t bytes = 0; bytes <= ROOM; bytes += bytes < 1200 ? 1 : bytes / 16)
         check_copy(bytes);
     printf("%016" PRIx64 "\n", digest);

@@ -21,17 +21,19 @@ enum {
     MANY = 4096,
     MOST_OFFERS = 15,
     LONGEST_BURST = 1024,
-    DISORDERED = UINT16_MAX,
+    DISORDERED = 2 * MANY - 1,
+    SCALE = 3, /* every rank's scalar */
     UNTOUCHED = 0xa5,
     IN_FLIGHT = 0x5a
 };
 
 /* What went into an element. */
 struct symbol {
-    uint64_t terms;       /* the sum of a hash of each input, so the same in any order */
-    uint16_t first, last; /* the ranks, if they met in order */
-    uint16_t bracketing;  /* a hash of how they met; equal ones give equal bits */
-    uint16_t passes : 2, divisor : 14;
+    uint64_t terms;                 /* the sum of a hash of each input, so the same in any order */
+    uint64_t first : 13, last : 13; /* the ranks, if they met in order */
+    uint64_t bracketing : 16;       /* a hash of how they met; equal ones give equal bits */
+    uint64_t passes : 2, divisor : 13;
+    uint64_t roundings : 7; /* to the call's own type, on the longest way here; at most 127 */
 };
 
 struct rank {
@@ -50,7 +52,7 @@ struct offers {
     struct transfer *transfers[MOST_OFFERS];
 };
 
-enum need { NEED_AVERAGE, NEED_RANK_ORDER, NEED_ONE_PASS, NEEDS };
+enum need { NEED_AVERAGE, NEED_SCALING, NEED_RANK_ORDER, NEED_ONE_PASS, NEEDS };
 
 static struct trial {
     uint64_t seed;
@@ -60,6 +62,7 @@ static struct trial {
     bool varied;
     int root;
     size_t count;
+    tutti_type type;
     struct choice choice;
     bool has_bursts;
     bool minds_switches;
@@ -121,6 +124,12 @@ const char *call_kind_name(enum call_kind kind)
     return (const char *[]){CALL_KINDS(NAME)}[kind];
 }
 
+size_t tutti_type_size(tutti_type type)
+{
+    (void)type;
+    return 1;
+}
+
 void call_copy_packed(const struct call *call, void *to, const void *from, size_t bytes)
 {
     (void)call, (void)to, (void)from, (void)bytes;
@@ -134,10 +143,17 @@ static void copy_plainly(void *to, const void *from, size_t bytes)
 
 const struct kernel_set *kernels = &(const struct kernel_set){.copy = copy_plainly};
 
+static uint64_t scale_of(const struct call *call)
+{
+    return call->reducer.op == OP_PREMUL_SUM ? SCALE : 1;
+}
+
+/* A wide element is a symbol with room after it. */
 void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
 {
-    REQUIRE(bytes % sizeof(struct symbol) == 0);
-    for (size_t i = 0; i < bytes / sizeof(struct symbol); i++) {
+    size_t stride = call->reducer.operand_bytes / sizeof(struct symbol);
+    REQUIRE(bytes % call->reducer.operand_bytes == 0 && (stride > 1) == (call->type != trial.type));
+    for (size_t i = 0; i < bytes / sizeof(struct symbol); i += stride) {
         struct symbol sum = ((const struct symbol *)job->inputs[0])[i];
         for (int input = 1; input < job->input_count; input++) {
             struct symbol next = ((const struct symbol *)job->inputs[input])[i];
@@ -146,11 +162,39 @@ void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
             sum.bracketing = (uint16_t)hash(sum.bracketing, next.bracketing);
             sum.passes |= next.passes;
             sum.divisor |= next.divisor;
+            sum.roundings = max_size(sum.roundings, next.roundings);
         }
         REQUIRE(!sum.divisor);
+        sum.terms *= scale_of(call);
         sum.passes = sum.passes ? 2 : 1;
         sum.divisor = call->reducer.op == TUTTI_AVG ? job->divisor : 0;
+        sum.roundings = min_size(sum.roundings + (stride == 1), 127);
         ((struct symbol *)job->output)[i] = sum;
+    }
+}
+
+static size_t widening_of(const struct call *call)
+{
+    REQUIRE(call->type != TUTTI_FLOAT32);
+    return call->type == TUTTI_FLOAT8_E4M3 ? 4 : 2;
+}
+
+void call_widen(const struct call *call, void *to, const void *from, size_t bytes)
+{
+    memset(to, 0, bytes * widening_of(call));
+    for (size_t i = 0; i < bytes / sizeof(struct symbol); i++) {
+        struct symbol *wide = (struct symbol *)to + i * widening_of(call);
+        *wide = ((const struct symbol *)from)[i];
+        wide->terms *= scale_of(call);
+    }
+}
+
+void call_narrow(const struct call *call, void *to, const void *from, size_t bytes)
+{
+    for (size_t i = 0; i < bytes / sizeof(struct symbol); i++) {
+        struct symbol *narrow = (struct symbol *)to + i;
+        *narrow = ((const struct symbol *)from)[i * widening_of(call)];
+        narrow->roundings++;
     }
 }
 
@@ -471,9 +515,11 @@ static bool has_output(int rank)
 
 static struct call describe_call(void)
 {
-    static const int ops[NEEDS] = {TUTTI_AVG, OP_USER, OP_PREMUL_SUM};
+    static const int ops[NEEDS] = {TUTTI_AVG, OP_PREMUL_SUM, OP_USER, OP_PREMUL_SUM};
     struct reducer reducer = {ops[trial.need], sizeof(struct symbol), .commutative = ops[trial.need] != OP_USER};
-    struct call call = {trial.kind, trial.varied, .type = TUTTI_FLOAT32, .root = trial.root, .reducer = reducer};
+    struct call call = {trial.kind, trial.varied, .type = trial.type, .root = trial.root, .reducer = reducer};
+    if (reducer.op == OP_PREMUL_SUM)
+        call.reducer.scales = world.weights; /* which are copied, but not used */
     if (trial.kind < CALL_ALLREDUCE || trial.kind > CALL_REDUCE_SCATTER)
         call.reducer.op = OP_NONE;
     return call;
@@ -509,7 +555,7 @@ static void prepare(int number)
     for (int block = 0; send->base && block < (sends_many() ? world.size : 1); block++)
         for (size_t i = 0; i < block_bytes(send, block) / sizeof(struct symbol); i++)
             ((struct symbol *)block_start(send, block))[i] =
-                (struct symbol){terms_of(number, number + 1, block, i), number, number, number, 0, 0};
+                (struct symbol){terms_of(number, number + 1, block, i), number, number, number, 0, 0, 0};
 }
 
 static void check_input(int rank)
@@ -523,6 +569,18 @@ static void check_input(int rank)
     }
 }
 
+/* A logarithmic method rounds bfloat16 at each level, and once on the host. Each level of switches may add one to a
+ * tree. */
+static int most_roundings(const struct call *call)
+{
+    int levels = 1;
+    for (int level = 0; level < SWITCH_LEVELS; level++)
+        levels += world.switches[level] > 1;
+    if (call->reducer.op == OP_USER || trial.type == TUTTI_FLOAT32)
+        return INT_MAX;
+    return trial.type == TUTTI_BFLOAT16 ? ceil_log2(world.hosts) + levels : 1;
+}
+
 static void check_output(int rank)
 {
     const struct call *call = &world.ranks[rank].call;
@@ -533,7 +591,8 @@ static void check_output(int rank)
         const struct symbol *output = (struct symbol *)block_start(&call->recv, block);
         size_t count = block_bytes(&call->recv, block) / sizeof *output;
         for (size_t i = 0; i < count; i++) {
-            REQUIRE(output[i].terms == terms_of(first, end, sends_many() ? rank : 0, i));
+            REQUIRE(output[i].terms == scale_of(call) * terms_of(first, end, sends_many() ? rank : 0, i));
+            REQUIRE(output[i].roundings <= most_roundings(call));
             REQUIRE(output[i].divisor == (call->reducer.op == TUTTI_AVG ? end : 0) && !output[i].passes == !reduces);
             REQUIRE(!reduces || trial.need < NEED_RANK_ORDER || (output[i].first == 0 && output[i].last == end - 1));
             REQUIRE(!reduces || trial.need < NEED_ONE_PASS || output[i].passes == 1);
@@ -645,6 +704,9 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
     static size_t arrays[2 * MANY];
     bool rooted = kind_is(kind, ROOTED | DEALT);
     trial = (struct trial){draw(1 << 30), kind, method, need, varied, rooted ? draw(world.size) : 0, .count = 1};
+    static const tutti_type types[] = {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_FLOAT16, TUTTI_FLOAT8_E4M3};
+    trial.type = types[draw(world.size == MANY && world.hosts == MANY ? 1 : COUNT_OF(types))];
+    settings.reproducible = need == NEED_ONE_PASS;
     struct call call = describe_call();
     lay_out(&call.send, arrays, 0, true);
     lay_out(&call.recv, arrays, 0, false);

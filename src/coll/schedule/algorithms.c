@@ -21,10 +21,10 @@ static void take(const struct group *group, struct span span, buffer to, int mem
     plan_receive(group->writer, span, to, group->members[wrap(group, member)].rank);
 }
 
-/* Receives into new scratch. */
+/* Receives a partial result into new scratch. */
 static buffer fetch(const struct group *group, struct span span, int member)
 {
-    buffer scratch = plan_scratch(group->writer, span);
+    buffer scratch = plan_partial(group->writer, span);
     take(group, span, scratch, member);
     return scratch;
 }
@@ -99,7 +99,7 @@ static void reduce_scatter(struct group *group, pattern *round_of, int rounds)
             struct span span = next_message(group, &round.taken, &member);
             bool last = number == rounds - 1;
             buffer theirs = fetch(group, span, round.from);
-            buffer sum = last || group->in == group->out ? group->out : theirs;
+            buffer sum = last ? group->out : group->in == INPUT ? theirs : group->in;
             combine(group, span, sum, theirs, partial[member], last);
             while (left-- > round.taken.count)
                 partial[member++] = sum;
@@ -413,7 +413,7 @@ void build_doubling_scan(struct group *group)
             continue;
         *--parts = fetch(group, group->whole, group->me - reach);
         if (group->me + 2 * reach < group->size) {
-            buffer longer = plan_scratch(group->writer, group->whole);
+            buffer longer = plan_partial(group->writer, group->whole);
             combine(group, group->whole, longer, *parts, sum, false);
             sum = longer;
         }
@@ -426,7 +426,7 @@ void build_pipeline_scan(struct group *group)
     bool first = group->me == 0;
     buffer parts[] = {first ? group->in : fetch(group, group->whole, group->me - 1), group->in};
     if (group->me + 1 < group->size) {
-        buffer sum = first ? group->in : plan_scratch(group->writer, group->whole);
+        buffer sum = first ? group->in : plan_partial(group->writer, group->whole);
         if (!first)
             combine(group, group->whole, sum, parts[0], parts[1], false);
         give(group, group->whole, sum, group->me + 1);

@@ -18,8 +18,8 @@ struct group {
     int size, me; /* a root is member 0 */
     bool is_team; /* all ranks are members */
     struct span whole;
-    buffer in, out;
-    int *spare; /* room for a number for each member */
+    buffer in, out; /* in a reduction, `in` is a partial result, and is free to overwrite unless it is INPUT */
+    int *spare;     /* room for a number for each member */
 };
 
 typedef void algorithm_builder(struct group *group);

@@ -17,19 +17,26 @@ static const double byte_time = 5e-11;   /* of a core, to reduce or copy one byt
 static const double host_phase_time = 1e-6;
 static const double crowding = 0.03; /* the part of a link that is lost whenever a rank's peers double */
 
-static enum order order_needed(const struct call *call, const struct settings *with)
+/* The part of its time that a call may take longer, to carry bfloat16's partial results in float32. */
+static const double worth_of_precision = 0.05;
+
+static bool is_rounded(const struct call *call)
 {
     int op = call->reducer.op;
-    if (op == OP_USER)
+    return call->type >= TUTTI_FLOAT8_E4M3 &&
+           (op == TUTTI_SUM || op == TUTTI_PROD || op == TUTTI_AVG || op == OP_PREMUL_SUM);
+}
+
+static enum order order_needed(const struct call *call, const struct settings *with)
+{
+    if (call->reducer.op == OP_USER)
         return with->reproducible ? ORDER_ONE_PASS : call->reducer.commutative ? ORDER_ANY : ORDER_RANKS;
-    bool rounds = call->type >= TUTTI_FLOAT8_E4M3 && (op == TUTTI_SUM || op == TUTTI_PROD || op == TUTTI_AVG);
-    bool narrow_average = op == TUTTI_AVG && call->type < TUTTI_FLOAT32; /* its partial sums could overflow */
-    return op == OP_PREMUL_SUM || (rounds && (with->reproducible || narrow_average)) ? ORDER_ONE_PASS : ORDER_ANY;
+    return is_rounded(call) && with->reproducible ? ORDER_ONE_PASS : ORDER_ANY;
 }
 
 struct problem problem_of(const struct call *call, struct spread spread, const struct settings *with)
 {
-    struct problem problem = {call->kind, spread, order_needed(call, with), call->varied, 0, 0, 1};
+    struct problem problem = {call->kind, spread, order_needed(call, with), call->varied, 0, 0, 1, .widening = 1};
     const struct blocks *side = call->kind == CALL_REDUCE_SCATTER ? &call->send : &call->recv;
     if (call->kind == CALL_BARRIER) {
         problem.kind = CALL_ALLREDUCE;
@@ -37,6 +44,10 @@ struct problem problem_of(const struct call *call, struct spread spread, const s
         return problem;
     }
     problem.operand_bytes = call->reducer.operand_bytes;
+    problem.is_premultiplied = call->reducer.op == OP_PREMUL_SUM;
+    if (is_rounded(call) && call->type < TUTTI_FLOAT32)
+        problem.widening = call->type < TUTTI_FLOAT16 ? 4 : 2;
+    problem.may_round = call->type == TUTTI_BFLOAT16;
     if (!call->varied) {
         problem.longest = side->bytes;
         problem.bytes = side->bytes * (kind_has_blocks(call->kind) ? spread.ranks : 1);
@@ -85,19 +96,22 @@ static double predict(const struct choice *choice, const struct shape *shape, co
     double segments = problem->longest == SIZE_MAX ? 1 : (double)choice_segments(choice, problem);
     double bytes = (double)problem->bytes / segments;
     double wire = bytes * 8e-9 / with->bandwidth * (1 + crowding * ceil_log2(shape->peers));
+    wire *= shape->finished + (1 - shape->finished) * choice->widening;
     if (!choice->carriers)
         wire *= 1 + shape->shared * (problem->spread.most - 1);
     /* Between hosts on one machine a message has no way to go: its latency is all the time of a core. */
     double latency = link_latency(&problem->spread, with) * 1e-6;
     double flight = problem->spread.machine_cores ? host_phase_time : latency;
     double handling = problem->spread.machine_cores ? latency : message_time;
-    double work = shape->messages * handling + shape->worked * bytes * byte_time / larger(1, choice->carriers);
+    double worked = (shape->worked / larger(1, choice->carriers) + choice->opens_inputs) * choice->widening;
+    double work = shape->messages * handling + worked * bytes * byte_time;
     work *= slowdown(&problem->spread);
     double first = shape->rounds * flight + shape->path * wire + work;
     double next = shape->load * wire + work;
     if (!kind_is(problem->kind, ROOTED | SCANS)) /* a lane is busy until its segment has come back */
         next = larger(next, first / choice->window);
-    return first + (segments - 1) * next + (choice->carriers ? 2 * host_seconds(problem) / segments : 0);
+    return first + (segments - 1) * next +
+           (choice->carriers ? (1 + choice->widening) * host_seconds(problem) / segments : 0);
 }
 
 /* Cuts into pieces of one size, of about `limit` at most. */
@@ -140,9 +154,18 @@ static size_t count_held(const struct choice *choice, const struct shape *shape,
     return stages || kind == CALL_REDUCE_SCATTER ? choice->blocks : 1;
 }
 
-struct choice choice_with(const struct method *method, const struct problem *problem, const struct settings *with)
+/* Such a choice makes no partial results, and has the bits of one host. */
+static bool is_one_pass(const struct choice *choice)
 {
-    struct choice best = {0}, choice = {method, count_carriers(method, problem), .window = MAX_WINDOW};
+    return choice->method->keeps == ORDER_ONE_PASS && !choice->carriers;
+}
+
+/* The best way to cut a call that runs in this form. */
+static struct choice cut(const struct method *method, int carriers, int widening, const struct problem *problem,
+                         const struct settings *with)
+{
+    struct choice best = {0}, choice = {method, carriers, .window = MAX_WINDOW, .widening = widening};
+    choice.opens_inputs = widening > 1 || (problem->is_premultiplied && !is_one_pass(&choice));
     if (!applies(method, problem, choice.carriers))
         return best;
     struct shape shape = method->shape(problem->kind, choice.carriers ? problem->spread.hosts : problem->spread.ranks);
@@ -154,6 +177,7 @@ struct choice choice_with(const struct method *method, const struct problem *pro
 
     bool has_stages = method->traits & TRAIT_PIPELINED || (choice.carriers && problem->spread.most > 1);
     size_t limit = min_size(LONGEST_PIECE, divide_up(LONGEST_SEGMENT, count_held(&choice, &shape, problem->kind)));
+    limit = divide_up(limit, (size_t)widening);
     do {
         choice.piece = even_piece(problem, has_blocks ? 1 : choice.blocks, limit);
         choice.seconds = predict(&choice, &shape, problem, with);
@@ -161,6 +185,27 @@ struct choice choice_with(const struct method *method, const struct problem *pro
             best = choice;
         limit = choice.piece / 2;
     } while (limit >= SHORTEST_PIECE && has_stages);
+    return best;
+}
+
+/* A partial result in float16 or float8 could overflow, and one in bfloat16 that is rounded on every host of a chain
+ * would stop growing. So narrow floats travel in float32, or unreduced to the rank that finishes them; or as bfloat16
+ * through a method whose roundings grow with the logarithm of the hosts. */
+struct choice choice_with(const struct method *method, const struct problem *problem, const struct settings *with)
+{
+    int carriers = count_carriers(method, problem);
+    struct choice best = cut(method, carriers, problem->widening, problem, with);
+    if (problem->widening == 1 || !best.method)
+        return best;
+    bool is_among_hosts = carriers || problem->spread.most == 1;
+    if (problem->may_round && is_among_hosts && !(method->traits & TRAIT_CHAINED)) {
+        struct choice rounded = cut(method, carriers, 1, problem, with);
+        best = rounded.seconds * (1 + worth_of_precision) < best.seconds ? rounded : best;
+    }
+    if (method->keeps == ORDER_ONE_PASS) {
+        struct choice unreduced = cut(method, 0, 1, problem, with);
+        best = unreduced.seconds <= best.seconds || !carriers || problem->spread.most == 1 ? unreduced : best;
+    }
     return best;
 }
 

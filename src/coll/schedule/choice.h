@@ -20,6 +20,9 @@ struct problem {
     size_t bytes;   /* of all of one rank's blocks */
     size_t longest; /* block; SIZE_MAX where the ranks do not know one another's */
     size_t operand_bytes;
+    bool is_premultiplied;
+    int widening;   /* for a sum or product of 8- or 16-bit floats, how many times their bytes a float32 has; or 1 */
+    bool may_round; /* such partial results to their own type, which has float32's range */
 };
 
 struct choice {
@@ -30,6 +33,8 @@ struct choice {
     size_t piece; /* the bytes of a block */
     int window;   /* segments under way at once */
     double seconds;
+    int widening;      /* the problem's, if partial results travel in float32; or 1 */
+    bool opens_inputs; /* they are widened or scaled before any is sent */
 };
 
 /* Whether the call's buffers have a block for each rank. If not, a segment is one stretch of them, cut into blocks. */

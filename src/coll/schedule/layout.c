@@ -45,6 +45,7 @@ bool layout_init(struct layout *layout, const struct team *team)
         host->ranks[host->count++] = rank;
     }
     layout->local_count = hosts[team->members[team->rank].host].count;
+    layout->local_ranks = hosts[team->members[team->rank].host].ranks;
     qsort(hosts, team->host_count, sizeof *hosts, compare_hosts);
     return true;
 }
@@ -117,6 +118,26 @@ static void add_host_phase(struct draft *draft, enum verb verb, struct span mine
                   draft->choice->carriers > 1 ? ALL_CARRIERS : seat(draft, draft->home, 0));
 }
 
+/* The host's reduction scales inputs that are not widened by itself, which saves a pass and a rounding. */
+static bool opens_inputs(const struct draft *draft)
+{
+    const struct choice *choice = draft->choice;
+    return choice->opens_inputs && (choice->widening > 1 || !choice->carriers || draft->home->count == 1);
+}
+
+/* Gives all of INPUT as partial results. */
+static buffer open_input(struct draft *draft)
+{
+    struct span all = {0, draft->choice->blocks};
+    if (!opens_inputs(draft))
+        return INPUT;
+    buffer opened = plan_partial(&draft->writer, all);
+    int run = kind_has_blocks(draft->group.kind) ? 1 : all.count; /* ranks' blocks need not adjoin */
+    for (int block = 0; block < all.count; block += run)
+        plan_open(&draft->writer, (struct span){block, run}, opened, INPUT);
+    return opened;
+}
+
 /* ---- All ranks as one group, working on the call's own buffers ---- */
 
 static void lay_flat(struct draft *draft)
@@ -134,6 +155,7 @@ static void lay_flat(struct draft *draft)
         deal_slices(group);
     if (group->kind == CALL_REDUCE && draft->rank != draft->root)
         group->out = plan_scratch(&draft->writer, group->whole);
+    group->in = open_input(draft);
     draft->build(group);
     if (group->kind == CALL_BROADCAST && draft->rank == draft->root)
         plan_copy(&draft->writer, group->whole, OUTPUT, INPUT);
@@ -193,8 +215,9 @@ static void lay_vector(struct draft *draft)
     }
     if (group->kind == CALL_REDUCE && draft->rank != draft->root)
         group->out = plan_scratch(writer, mine);
-    add_host_phase(draft, VERB_COLLECT, mine, group->out, INPUT);
-    group->in = home->count > 1 ? group->out : INPUT;
+    buffer input = open_input(draft);
+    group->in = input == INPUT && home->count > 1 ? group->out : input;
+    add_host_phase(draft, VERB_COLLECT, mine, group->in, input);
     carry_share(draft, carrier);
     if (group->kind == CALL_ALLREDUCE)
         add_host_phase(draft, VERB_SPREAD, mine, OUTPUT, OUTPUT);
@@ -253,10 +276,13 @@ static void lay_blocks(struct draft *draft, int *ranks)
     struct group *group = &draft->group;
     int blocks = draft->choice->blocks;
     bool gathers = group->kind == CALL_ALLGATHER;
-    buffer staged = group->in = group->out = plan_scratch(&draft->writer, (struct span){0, blocks});
+    buffer staged = group->in = group->out = plan_partial(&draft->writer, (struct span){0, blocks});
     stage_blocks(draft, ranks);
+    if (buffer_is_wide(staged) && group->size)
+        group->out = plan_scratch(&draft->writer, group->members[group->me].slice);
     for (int block = 0; block < blocks && !gathers; block++)
-        plan_copy(&draft->writer, (struct span){ranks[block], 1}, staged + block - ranks[block], INPUT);
+        (opens_inputs(draft) ? plan_open : plan_copy)(&draft->writer, (struct span){ranks[block], 1},
+                                                      plan_shift(&draft->writer, staged, block - ranks[block]), INPUT);
     if (gathers)
         hand_over(draft, ranks, staged, true);
     else
@@ -266,7 +292,7 @@ static void lay_blocks(struct draft *draft, int *ranks)
     if (gathers)
         add_host_phase(draft, VERB_SPREAD, group->whole, staged, staged);
     else
-        hand_over(draft, ranks, staged, false);
+        hand_over(draft, ranks, group->out, false);
     for (int block = 0; block < blocks && gathers; block++)
         plan_copy(&draft->writer, (struct span){ranks[block], 1}, OUTPUT, staged + block - ranks[block]);
 }
@@ -289,7 +315,7 @@ bool layout_plan(struct plan *plan, const struct layout *layout, const struct te
     int *spare = (int *)(draft.hosts + team->size);
     draft.group = (struct group){&draft.writer, kind, members, .in = INPUT, .out = OUTPUT, .spare = spare};
     order_hosts(&draft, rooted ? host_of(layout, team, root) : layout->hosts);
-    plan_begin(&draft.writer, plan, choice->blocks, in_place);
+    plan_begin(&draft.writer, plan, choice->blocks, choice->widening, in_place);
     if (!choice->carriers)
         lay_flat(&draft);
     else if (kind_has_blocks(kind))

@@ -13,6 +13,7 @@ struct layout {
     struct spread spread;
     struct host *hosts;     /* those under one switch adjoin */
     int local, local_count; /* this rank's number on its host, and how many are there */
+    const int *local_ranks;
 };
 
 bool layout_init(struct layout *layout, const struct team *team);

@@ -6,11 +6,16 @@ static int ways(enum call_kind kind)
     return kind == CALL_ALLREDUCE ? 2 : 1;
 }
 
+static double way_back(enum call_kind kind)
+{
+    return 1 - 1.0 / ways(kind);
+}
+
 /* Each member deals in all slices but its own, which is the least that can be. */
 static struct shape sliced(enum call_kind kind, int size, int rounds, int messages, int peers)
 {
     double most = 1 - 1.0 / size, load = ways(kind) * most;
-    return (struct shape){size, ways(kind) * rounds, ways(kind) * messages, peers, load, load, most, 1};
+    return (struct shape){size, ways(kind) * rounds, ways(kind) * messages, peers, load, load, most, 1, way_back(kind)};
 }
 
 static struct shape ring(enum call_kind kind, int size)
@@ -38,7 +43,8 @@ static struct shape folded(struct shape core, int size)
     if (!(size & (size - 1)))
         return core;
     return (struct shape){core.slices,   core.rounds + 2, core.messages + 2, core.peers + 1,
-                          core.load + 1, core.path + 2,   core.worked + 1,   1};
+                          core.load + 1, core.path + 2,   core.worked + 1,   1,
+                          core.finished};
 }
 
 static struct shape halving(enum call_kind kind, int size)
@@ -58,15 +64,22 @@ static struct shape doubling(enum call_kind kind, int size)
 static struct shape binomial(enum call_kind kind, int size)
 {
     int depth = ceil_log2(size);
-    return (struct shape){1, ways(kind) * floor_log2(size), ways(kind) * depth, depth, depth, ways(kind) * depth, depth,
-                          1};
+    return (struct shape){1,
+                          ways(kind) * floor_log2(size),
+                          ways(kind) * depth,
+                          depth,
+                          depth,
+                          ways(kind) * depth,
+                          depth,
+                          1,
+                          way_back(kind)};
 }
 
 static struct shape tree(enum call_kind kind, int size)
 {
     int depth = ceil_log2(size), peers = (int)min_size(size - 1, ways(kind) + 1), load = peers < 2 ? peers : 2;
     return (struct shape){1, ways(kind) * depth, ways(kind) * peers, peers, load, ways(kind) * (2 * depth - 1), load,
-                          1};
+                          1, way_back(kind)};
 }
 
 static struct shape chain(enum call_kind kind, int size)
@@ -98,7 +111,8 @@ static struct shape one_shot(enum call_kind kind, int size)
 static struct shape star(enum call_kind kind, int size)
 {
     int others = size - 1;
-    return (struct shape){1, ways(kind), ways(kind) * others, others, others, ways(kind) * others, others, 0};
+    return (struct shape){1,      ways(kind), ways(kind) * others, others, others, ways(kind) * others,
+                          others, 0,          way_back(kind)};
 }
 
 static struct shape pairwise(enum call_kind kind, int size)
@@ -113,7 +127,7 @@ const struct method methods[] = {
     {ALGORITHM_RD, "recursive doubling", SCANS,
      ORDER_RANKS, TRAIT_BY_RANK, doubling, {build_doubling_scan}},
     {ALGORITHM_RING, "ring", KIND(ALLREDUCE) | SLICED,
-     ORDER_ANY, 0, ring, {build_ring}},
+     ORDER_ANY, TRAIT_CHAINED, ring, {build_ring}},
     {ALGORITHM_HD, "halving-doubling", KIND(ALLREDUCE) | SLICED,
      ORDER_ANY, TRAIT_PACKS, halving, {build_halving_doubling}},
     {ALGORITHM_NHR, "nonuniform hierarchical ring", KIND(ALLREDUCE) | SLICED,
@@ -125,9 +139,9 @@ const struct method methods[] = {
     {ALGORITHM_TREE, "binary tree", ROOTED,
      ORDER_ANY, TRAIT_PIPELINED, tree, {build_tree}},
     {ALGORITHM_PIPELINE, "pipelined chain", ROOTED,
-     ORDER_ANY, TRAIT_PIPELINED, chain, {build_pipeline}},
+     ORDER_ANY, TRAIT_PIPELINED | TRAIT_CHAINED, chain, {build_pipeline}},
     {ALGORITHM_PIPELINE, "pipelined chain", SCANS,
-     ORDER_RANKS, TRAIT_BY_RANK | TRAIT_PIPELINED, chain, {build_pipeline_scan}},
+     ORDER_RANKS, TRAIT_BY_RANK | TRAIT_PIPELINED | TRAIT_CHAINED, chain, {build_pipeline_scan}},
     {ALGORITHM_MESH, "mesh", KIND(ALLREDUCE) | KIND(REDUCE) | SLICED | DEALT,
      ORDER_ONE_PASS, 0, mesh, {build_mesh}},
     {ALGORITHM_MESH, "mesh with one owner", KIND(ALLREDUCE) | ROOTED,

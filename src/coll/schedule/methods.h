@@ -28,16 +28,18 @@ enum order {
 struct shape {
     int slices; /* 0 if the method cannot serve that many */
     int rounds, messages, peers;
-    double load;   /* through its link, in the busier direction */
-    double path;   /* through the links of the longest chain of messages, one after another */
-    double worked; /* reduced or copied */
-    double shared; /* the part of the load that each further member on its host adds to the link */
+    double load;     /* through its link, in the busier direction */
+    double path;     /* through the links of the longest chain of messages, one after another */
+    double worked;   /* reduced or copied */
+    double shared;   /* the part of the load that each further member on its host adds to the link */
+    double finished; /* the part of the load and the path that carries finished results */
 };
 
 enum trait {
     TRAIT_PACKS = 1,     /* joins ranks' blocks into one message, so they must be of one size */
     TRAIT_BY_RANK = 2,   /* with no carriers, takes its members in rank order instead of host by host */
     TRAIT_PIPELINED = 4, /* has stages that only further segments keep busy */
+    TRAIT_CHAINED = 8,   /* reduces an element once on each member, and not a logarithmic number of times */
 };
 
 struct method { /* NOLINT(clang-analyzer-optin.performance.Padding): in the order in which a row reads best */

@@ -2,6 +2,7 @@
 
 #include "base/pool.h"
 
+#include <assert.h>
 #include <string.h>
 
 /* How many steps, sends and receives there were, up to the last of each that used a block of memory. */
@@ -39,10 +40,10 @@ void plan_free(struct plan *plan)
     *plan = (struct plan){0};
 }
 
-void plan_begin(struct writer *writer, struct plan *plan, int blocks, bool in_place)
+void plan_begin(struct writer *writer, struct plan *plan, int blocks, int widening, bool in_place)
 {
     plan_free(plan);
-    *writer = (struct writer){.plan = plan, .blocks = blocks, .in_place = in_place};
+    *writer = (struct writer){.plan = plan, .blocks = blocks, .widening = widening, .in_place = in_place};
     extend(writer, &writer->uses, 2 * blocks, sizeof(struct use));
 }
 
@@ -59,12 +60,24 @@ buffer plan_scratch(struct writer *writer, struct span span)
     return writer->plan->slots - span.count - span.block;
 }
 
-/* Where a buffer's block 0 would be among the uses. */
-static int origin(const struct writer *writer, buffer place)
+buffer plan_partial(struct writer *writer, struct span span)
+{
+    int widening = writer->widening;
+    return plan_scratch(writer, (struct span){span.block * widening, span.count * widening}) +
+           (widening > 1 ? WIDE : 0);
+}
+
+buffer plan_shift(const struct writer *writer, buffer scratch, int by)
+{
+    return scratch + by * (buffer_is_wide(scratch) ? writer->widening : 1);
+}
+
+/* Where a buffer's block is among the uses. */
+static int use_of(const struct writer *writer, buffer place, int block)
 {
     if (place == INPUT || place == OUTPUT)
-        return place == INPUT || writer->in_place ? 0 : writer->blocks;
-    return 2 * writer->blocks + place;
+        return block + (place == INPUT || writer->in_place ? 0 : writer->blocks);
+    return 2 * writer->blocks + slot_of(place, block, writer->widening);
 }
 
 static void raise_to(int *value, int least)
@@ -76,7 +89,7 @@ static void raise_to(int *value, int least)
 static void touch(struct writer *writer, struct plan_step *step, struct span span, buffer place, bool writes)
 {
     for (int block = span.block; block < span.block + span.count; block++) {
-        struct use *use = (struct use *)writer->uses.items + (origin(writer, place) + block);
+        struct use *use = (struct use *)writer->uses.items + use_of(writer, place, block);
         if (writes)
             raise_to(&step->after_sends, use->sends);
         if (step->verb == VERB_RECEIVE) {
@@ -118,18 +131,29 @@ void plan_receive(struct writer *writer, struct span span, buffer to, int peer)
         touch(writer, step, span, to, true);
 }
 
-void plan_copy(struct writer *writer, struct span span, buffer to, buffer from)
+static void add_move(struct writer *writer, enum verb verb, struct span span, buffer to, buffer from)
 {
-    if (to == from || (writer->in_place && to == OUTPUT && from == INPUT))
-        return;
-    struct plan_step *step = add(writer, (struct plan_step){VERB_COPY, span, .to = to, .from = from});
+    struct plan_step *step = add(writer, (struct plan_step){verb, span, .to = to, .from = from});
     if (!step)
         return;
     touch(writer, step, span, from, false);
     touch(writer, step, span, to, true);
 }
 
-void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish)
+void plan_copy(struct writer *writer, struct span span, buffer to, buffer from)
+{
+    assert(!buffer_is_wide(to) && !buffer_is_wide(from));
+    if (to != from && !(writer->in_place && to == OUTPUT && from == INPUT))
+        add_move(writer, VERB_COPY, span, to, from);
+}
+
+void plan_open(struct writer *writer, struct span span, buffer to, buffer from)
+{
+    add_move(writer, VERB_OPEN, span, to, from);
+}
+
+static void add_reduction(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count,
+                          bool finish)
 {
     struct array *all = &writer->plan->inputs;
     struct plan_step *step = add(writer, (struct plan_step){finish ? VERB_FINISH : VERB_REDUCE, span, .to = to,
@@ -137,9 +161,19 @@ void plan_reduce(struct writer *writer, struct span span, buffer to, const buffe
     buffer *kept = step ? extend(writer, all, count, sizeof *kept) : NULL;
     if (!kept)
         return;
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+        assert(buffer_is_wide(inputs[i]) == buffer_is_wide(to));
         touch(writer, step, span, kept[i] = inputs[i], false);
+    }
     touch(writer, step, span, to, true);
+}
+
+void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish)
+{
+    buffer result = finish && writer->widening > 1 ? plan_partial(writer, span) : to;
+    add_reduction(writer, span, result, inputs, count, finish);
+    if (result != to)
+        add_move(writer, VERB_NARROW, span, to, result);
 }
 
 void plan_host(struct writer *writer, enum verb verb, struct span span, buffer to, buffer from, int leader)
@@ -150,7 +184,7 @@ void plan_host(struct writer *writer, enum verb verb, struct span span, buffer t
     writer->plan->host_phases++;
     int end = span.block + span.count;
     touch(writer, step, verb == VERB_COLLECT ? (struct span){0, writer->blocks} : span, from, false);
-    touch(writer, step, span, to, verb == VERB_COLLECT || origin(writer, to) != origin(writer, from));
+    touch(writer, step, span, to, verb == VERB_COLLECT || use_of(writer, to, 0) != use_of(writer, from, 0));
     if (verb == VERB_SPREAD) {
         touch(writer, step, (struct span){0, span.block}, to, true);
         touch(writer, step, (struct span){end, writer->blocks - end}, to, true);

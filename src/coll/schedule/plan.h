@@ -7,9 +7,21 @@
 
 #include <limits.h>
 
-/* One of the call's two buffers, or else scratch, which holds block b in slot `buffer + b`. */
+/* One of the call's two buffers, or else scratch, which holds block b in slot `buffer + b`. Wide scratch is for partial
+ * results in float32, where the call's floats are narrower: it holds block b from slot `buffer - WIDE + b * widening`.
+ */
 typedef int buffer;
-enum { INPUT = INT_MIN, OUTPUT };
+enum { INPUT = INT_MIN, OUTPUT, WIDE = 1 << 30 };
+
+static inline bool buffer_is_wide(buffer place)
+{
+    return place > WIDE / 2;
+}
+
+static inline int slot_of(buffer place, int block, int widening)
+{
+    return buffer_is_wide(place) ? place - WIDE + block * widening : place + block;
+}
 
 struct span {
     int block, count;
@@ -19,6 +31,8 @@ enum verb {
     VERB_SEND,
     VERB_RECEIVE,
     VERB_COPY,
+    VERB_OPEN,   /* from input to partial result: widens it, or scales it by this rank's scalar, or both */
+    VERB_NARROW, /* from a finished result in wide scratch */
     VERB_REDUCE,
     VERB_FINISH,  /* the reduction that completes a result, and so divides an average */
     VERB_COLLECT, /* host phase: reduces all blocks, and leaves this rank with those of the span */
@@ -69,19 +83,28 @@ void plan_free(struct plan *plan);
 struct writer {
     struct plan *plan;
     int blocks, sends;
+    int widening;  /* how many times the bytes of its input a partial result has */
     bool in_place; /* each block of INPUT is that block of OUTPUT */
     bool out_of_memory;
     struct array uses;
 };
 
-void plan_begin(struct writer *writer, struct plan *plan, int blocks, bool in_place);
+void plan_begin(struct writer *writer, struct plan *plan, int blocks, int widening, bool in_place);
 bool plan_end(struct writer *writer); /* false if memory ran out */
 
-/* A step on an empty span is left out, unless it is a host phase. */
+/* New scratch: for inputs and finished results, and for partial ones. */
 buffer plan_scratch(struct writer *writer, struct span span);
+buffer plan_partial(struct writer *writer, struct span span);
+
+/* The same scratch, numbered so that block b is where block b + `by` was. */
+buffer plan_shift(const struct writer *writer, buffer scratch, int by);
+
+/* A step on an empty span is left out, unless it is a host phase. A reduction reads and writes partial results, unless
+ * it finishes one. */
 void plan_send(struct writer *writer, struct span span, buffer from, int peer);
 void plan_receive(struct writer *writer, struct span span, buffer to, int peer);
 void plan_copy(struct writer *writer, struct span span, buffer to, buffer from);
+void plan_open(struct writer *writer, struct span span, buffer to, buffer from);
 void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish);
 void plan_host(struct writer *writer, enum verb verb, struct span span, buffer to, buffer from, int leader);
 void plan_share(struct writer *writer, struct span span);

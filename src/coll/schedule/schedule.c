@@ -63,7 +63,8 @@ struct schedule_team {
     size_t host_phases[2]; /* how many segments have had their first, and their second */
     struct call host_call;
     size_t *host_counts, *host_offsets;
-    const void *inputs[]; /* one for each rank */
+    uint64_t *host_scales; /* room for an element for each rank of the host */
+    const void *inputs[];  /* one for each rank */
 };
 
 /* ---- From blocks to bytes ---- */
@@ -86,6 +87,7 @@ static size_t offset_of(const struct schedule_team *run, const struct lane *lane
     return choice->piece * (run->has_blocks ? lane->segment : lane->segment * choice->blocks + block);
 }
 
+/* As the call's own type has them. */
 static size_t bytes_of(const struct schedule_team *run, const struct lane *lane, struct span span, buffer place)
 {
     size_t offset = offset_of(run, lane, span.block), full = span.count * lane->slot_bytes;
@@ -99,15 +101,20 @@ static size_t bytes_of(const struct schedule_team *run, const struct lane *lane,
 static char *address_of(const struct schedule_team *run, const struct lane *lane, int block, buffer place)
 {
     if (place != INPUT && place != OUTPUT)
-        return lane->scratch + (size_t)(place + block) * lane->slot_bytes;
+        return lane->scratch + (size_t)slot_of(place, block, run->recipe->choice.widening) * lane->slot_bytes;
     const struct blocks *side = side_of(run->call, place);
     char *start = run->has_blocks && has_block_for_each(run->call, place) ? block_start(side, block) : side->base;
     return start + offset_of(run, lane, block);
 }
 
+static size_t widening_of(const struct schedule_team *run, buffer place)
+{
+    return buffer_is_wide(place) ? (size_t)run->recipe->choice.widening : 1;
+}
+
 static struct blocks region_of(const struct schedule_team *run, const struct lane *lane, struct span span, buffer place)
 {
-    size_t bytes = bytes_of(run, lane, span, place);
+    size_t bytes = bytes_of(run, lane, span, place) * widening_of(run, place);
     return (struct blocks){bytes ? address_of(run, lane, span.block, place) : NULL, .bytes = bytes};
 }
 
@@ -158,14 +165,37 @@ static void count_complete(struct schedule_team *run, struct queue *queue)
     }
 }
 
-/* The call as far as it concerns partial results: an average is a sum until it is finished. */
-static const struct call *partial_call(const struct call *call, struct call *room)
+/* The call as a step on partial results sees it. An average is a sum until it is finished, and so is a premultiplied
+ * sum once its inputs have been scaled. */
+static const struct call *partial_call(const struct schedule_team *run, bool finishes, struct call *room)
 {
-    if (call->reducer.op != TUTTI_AVG)
-        return call;
-    *room = *call;
-    room->reducer.op = TUTTI_SUM;
+    const struct choice *choice = &run->recipe->choice;
+    int op = run->call->reducer.op;
+    if (op != TUTTI_AVG && !choice->opens_inputs)
+        return run->call;
+    *room = *run->call;
+    if (op == OP_PREMUL_SUM || (op == TUTTI_AVG && !finishes))
+        room->reducer.op = TUTTI_SUM;
+    if (choice->widening > 1) {
+        room->type = TUTTI_FLOAT32;
+        room->reducer.operand_bytes *= (unsigned)choice->widening;
+    }
     return room;
+}
+
+static void move(const struct schedule_team *run, const struct lane *lane, const struct plan_step *step, char *to)
+{
+    const struct call *call = run->call;
+    const void *from = address_of(run, lane, step->span.block, step->from);
+    size_t bytes = bytes_of(run, lane, step->span, step->to);
+    if (step->verb == VERB_COPY)
+        call_copy(call, to, from, bytes);
+    else if (step->verb == VERB_NARROW)
+        call_narrow(call, to, from, bytes);
+    else if (buffer_is_wide(step->to))
+        call_widen(call, to, from, bytes);
+    else
+        call_reduce(call, &(struct kernel_job){&from, 1, .output = to, .scales = &call->reducer.scalar}, bytes);
 }
 
 static void compute(struct schedule_team *run, const struct lane *lane, const struct plan_step *step)
@@ -174,8 +204,8 @@ static void compute(struct schedule_team *run, const struct lane *lane, const st
     struct blocks to = region_of(run, lane, step->span, step->to);
     if (!to.bytes)
         return;
-    if (step->verb == VERB_COPY) {
-        call_copy(call, to.base, address_of(run, lane, step->span.block, step->from), to.bytes);
+    if (step->verb < VERB_REDUCE) {
+        move(run, lane, step, to.base);
         return;
     }
     const buffer *inputs = (const buffer *)lane->plan->inputs.items + step->first_input;
@@ -187,7 +217,16 @@ static void compute(struct schedule_team *run, const struct lane *lane, const st
     if (call->reducer.op == OP_PREMUL_SUM)
         job.scales = call->reducer.scales;
     struct call room;
-    call_reduce(step->verb == VERB_FINISH ? call : partial_call(call, &room), &job, to.bytes);
+    call_reduce(partial_call(run, step->verb == VERB_FINISH, &room), &job, to.bytes);
+}
+
+static const void *gather_host_scales(struct schedule_team *run)
+{
+    size_t size = tutti_type_size(run->call->type);
+    for (int local = 0; local < run->layout.local_count; local++)
+        memcpy((char *)run->host_scales + local * size,
+               (const char *)run->call->reducer.scales + run->layout.local_ranks[local] * size, size);
+    return run->host_scales;
 }
 
 static void start_host_phase(struct schedule_team *run, struct lane *lane, const struct plan_step *step)
@@ -202,9 +241,10 @@ static void start_host_phase(struct schedule_team *run, struct lane *lane, const
         memcpy(call->packers, run->call->packers, sizeof call->packers);
     if (step->leader == ALL_CARRIERS) {
         const struct span *shares = lane->plan->shares.items;
+        size_t widening = widening_of(run, step->to);
         for (int local = 0; local < run->layout.local_count; local++) {
-            run->host_counts[local] = bytes_of(run, lane, shares[local], OUTPUT);
-            run->host_offsets[local] = min_size(shares[local].block * lane->slot_bytes, whole.bytes);
+            run->host_counts[local] = bytes_of(run, lane, shares[local], OUTPUT) * widening;
+            run->host_offsets[local] = min_size(shares[local].block * lane->slot_bytes * widening, whole.bytes);
         }
         whole = (struct blocks){whole.base, 0, run->host_counts, run->host_offsets, 1};
         call->kind = collects ? CALL_REDUCE_SCATTER : CALL_ALLGATHER;
@@ -216,8 +256,14 @@ static void start_host_phase(struct schedule_team *run, struct lane *lane, const
     }
     call->send = collects ? whole : mine;
     call->recv = collects ? mine : whole;
-    if (collects)
-        call->reducer = partial_call(run->call, &room)->reducer;
+    if (collects && run->call->reducer.op == OP_PREMUL_SUM && !buffer_is_wide(step->to)) {
+        call->reducer = run->call->reducer;
+        call->reducer.scales = gather_host_scales(run);
+    } else if (collects) {
+        const struct call *partial = partial_call(run, false, &room);
+        call->type = partial->type;
+        call->reducer = partial->reducer;
+    }
     run->on_host = lane;
     host_start(run->team, call, run->signature);
 }
@@ -375,11 +421,12 @@ static struct schedule_team *create(struct team *team)
         return NULL;
     run->team = team;
     run->recipe = run->recipes;
-    if (!layout_init(&run->layout, team) || !(run->host_counts = calloc(run->layout.local_count, 2 * sizeof(size_t)))) {
+    if (!layout_init(&run->layout, team) || !(run->host_counts = calloc(run->layout.local_count, 3 * sizeof(size_t)))) {
         schedule_team_destroy(run);
         return NULL;
     }
     run->host_offsets = run->host_counts + run->layout.local_count;
+    run->host_scales = run->host_offsets + run->layout.local_count;
     return run;
 }
 
@@ -420,14 +467,17 @@ static void log_choice(struct schedule_team *run, const struct recipe *recipe)
 {
     const struct choice *choice = &recipe->choice;
     struct choice *logged = &run->logged[run->call->kind];
-    if (logged->method == choice->method && logged->carriers == choice->carriers)
+    if (logged->method == choice->method && logged->carriers == choice->carriers &&
+        logged->widening == choice->widening)
         return;
     *logged = *choice;
-    char size[64] = "", form[64] = "";
+    char size[64] = "", form[96] = "";
     if (recipe->problem.longest != SIZE_MAX)
         text_append(size, sizeof size, " of %zu bytes", recipe->problem.bytes);
     if (choice->carriers && recipe->problem.spread.most > 1)
         text_append(form, sizeof form, ", hierarchical with %d of each host's ranks", choice->carriers);
+    if (choice->widening > 1)
+        text_append(form, sizeof form, ", with partial results in float32");
     engine_lock();
     log_line(LOG_INFO, "%s: %s%s on %d hosts: algorithm %s (%s)%s", run->team->name, call_kind_name(run->call->kind),
              size, run->team->host_count, settings_algorithm_names[choice->method->algorithm], choice->method->title,

@@ -13,6 +13,7 @@ static const char usage[] =
     "  --threads=N     N ranks in this process, one a thread\n"
     "  --one-thread=N  N ranks, all driven by one thread\n"
     "  --shared        take most buffers from tutti_mem_alloc()\n"
+    "  --accuracy      in place of all that, compare sums of 8- and 16-bit floats with one host's\n"
     "  --any-order     allow any order of reduction; rank 0 prints a digest of the results that show it\n";
 
 struct options options = {.seed = 1, .max_bytes = 4 * MIB};
@@ -142,17 +143,14 @@ static void drive_all(int ranks)
 int main(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"seed", required_argument, NULL, 's'},
-        {"calls", required_argument, NULL, 'c'},
-        {"from", required_argument, NULL, 'f'},
-        {"max-bytes", required_argument, NULL, 'm'},
-        {"threads", required_argument, NULL, 't'},
-        {"one-thread", required_argument, NULL, 'o'},
-        {"any-order", no_argument, NULL, 'a'},
-        {"shared", no_argument, NULL, 'h'},
-        {0},
+        {"seed", required_argument, NULL, 's'},    {"calls", required_argument, NULL, 'c'},
+        {"from", required_argument, NULL, 'f'},    {"max-bytes", required_argument, NULL, 'm'},
+        {"threads", required_argument, NULL, 't'}, {"one-thread", required_argument, NULL, 'o'},
+        {"any-order", no_argument, NULL, 'a'},     {"shared", no_argument, NULL, 'h'},
+        {"accuracy", no_argument, NULL, 'r'},      {0},
     };
     int threads = 0, together = 0;
+    void (*body)(tutti_comm * world) = drive_one;
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         uint64_t value = optarg ? strtoull(optarg, NULL, 0) : 0;
         switch (option) {
@@ -164,6 +162,7 @@ int main(int argc, char **argv)
         case 'o': together = (int)value; break;
         case 'h': options.shared = true; break;
         case 'a': options.any_order = true; break;
+        case 'r': body = check_accuracy; break;
         default: fputs(usage, stderr); return 2;
         }
     }
@@ -173,6 +172,6 @@ int main(int argc, char **argv)
     if (together)
         drive_all(together);
     else
-        run_ranks(threads, drive_one);
+        run_ranks(threads, body);
     return 0;
 }

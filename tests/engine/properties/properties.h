@@ -73,6 +73,8 @@ struct reduction {
 extern _Thread_local bool in_program_thread;
 
 bool type_is_float(tutti_type type);
+double float_decode(tutti_type type, uint64_t bits);
+uint64_t float_encode(tutti_type type, double value);
 const char *reduction_name(const struct reduction *reduction);
 tutti_op reduction_make_op(struct reduction *reduction, int rank);
 struct pattern reduction_input(const struct reduction *reduction, int rank, size_t length);
@@ -93,8 +95,9 @@ void call_release_op(struct call *call);
 /* Checks and frees it. Returns a digest of the result if the reference cannot give its bits, or else 0. */
 uint64_t call_check_and_free(struct call *call);
 
-/* ---- collectives.c, messages.c, main.c ---- */
+/* ---- accuracy.c, collectives.c, messages.c, main.c ---- */
 
+void check_accuracy(tutti_comm *world);
 void run_collectives(struct driver *driver, uint64_t random, size_t first_number, int calls);
 void run_messages(struct driver *driver, uint64_t random);
 

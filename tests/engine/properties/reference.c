@@ -34,7 +34,7 @@ static uint64_t overflow_bits(tutti_type type)
     return sign_bit(type) - (type == TUTTI_FLOAT8_E4M3 ? 2 : (uint64_t)1 << formats[type].fraction_bits);
 }
 
-static double decode(tutti_type type, uint64_t bits)
+double float_decode(tutti_type type, uint64_t bits)
 {
     int fraction_bits = formats[type].fraction_bits;
     uint64_t magnitude = bits & (sign_bit(type) - 1);
@@ -48,7 +48,7 @@ static double decode(tutti_type type, uint64_t bits)
     return sign * ldexp(steps, least_exponent(type) + (int)binade - fraction_bits);
 }
 
-static uint64_t encode(tutti_type type, double value)
+uint64_t float_encode(tutti_type type, double value)
 {
     if (isnan(value))
         return sign_bit(type) - 1;
@@ -88,15 +88,15 @@ static uint64_t input(const struct reduction *reduction, int rank, size_t index)
         return column % 4 == 0 ? edges[bits % LENGTH(edges)] : bits | (column % 4 == 1);
     }
     if (reduction->exact)
-        return encode(type, exact_input(reduction, rank, column, bits));
+        return float_encode(type, exact_input(reduction, rank, column, bits));
     uint64_t normal = (uint64_t)1 << formats[type].fraction_bits, top = overflow_bits(type);
-    const uint64_t edges[] = {0, 0, 1, normal - 1, normal, encode(type, 1), top - 1, top, top + 1};
+    const uint64_t edges[] = {0, 0, 1, normal - 1, normal, float_encode(type, 1), top - 1, top, top + 1};
     switch (column % 8) {
     case 0: return bits;
     case 1: return (bits & sign) | edges[hash(bits, 0) % (1 + column / 8 % LENGTH(edges))];
     case 2: return bits & (sign | (2 * normal - 1));
     case 3: return (bits & sign) | (top - 1 - hash(bits, 0) % (2 * normal));
-    default: return (bits & sign) | (encode(type, 0.25) + hash(bits, 0) % (4 * normal));
+    default: return (bits & sign) | (float_encode(type, 0.25) + hash(bits, 0) % (4 * normal));
     }
 }
 
@@ -106,7 +106,7 @@ static uint64_t scalar(const struct reduction *reduction, int rank)
     if (!type_is_float(reduction->type))
         return bits;
     double fraction = reduction->exact ? (double)(bits / 2 % 2) : ldexp((double)(bits >> 11), -53);
-    return encode(reduction->type, (bits % 2 ? 1 : -1) * (1 + fraction));
+    return float_encode(reduction->type, (bits % 2 ? 1 : -1) * (1 + fraction));
 }
 
 struct pattern reduction_input(const struct reduction *reduction, int rank, size_t length)
@@ -171,9 +171,9 @@ static uint64_t reduce_floats(const struct reduction *reduction, int ranks, size
     int op = reduction->op;
     double result = 0;
     for (int rank = 0; rank < ranks; rank++) {
-        double next = decode(type, input(reduction, rank, index));
+        double next = float_decode(type, input(reduction, rank, index));
         if (op == OP_PREMUL)
-            next = narrow(type, next * decode(type, scalar(reduction, rank)));
+            next = narrow(type, next * float_decode(type, scalar(reduction, rank)));
         if (rank == 0 || isnan(next))
             result = next;
         else if (op == TUTTI_MIN || op == TUTTI_MAX)
@@ -181,7 +181,7 @@ static uint64_t reduce_floats(const struct reduction *reduction, int ranks, size
         else
             result = narrow(type, op == TUTTI_PROD ? result * next : result + next);
     }
-    return encode(type, op == TUTTI_AVG ? narrow(type, result / ranks) : result);
+    return float_encode(type, op == TUTTI_AVG ? narrow(type, result / ranks) : result);
 }
 
 static uint64_t reduce_integers(const struct reduction *reduction, int ranks, size_t index)
