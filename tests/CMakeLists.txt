@@ -17,9 +17,12 @@ foreach(program properties scenarios)
   add_executable(${program} ${sources})
   target_link_libraries(${program} PRIVATE harness)
 endforeach()
-if(NOT TUTTI_SANITIZE) # sanitizers have allocators of their own
+if(NOT TUTTI_SANITIZE) # sanitizers have allocators and system calls of their own
   add_executable(allocations engine/allocations.c)
   target_link_libraries(allocations PRIVATE harness)
+  add_executable(checkpoint engine/checkpoint.c)
+  target_link_libraries(checkpoint PRIVATE nccl ${CMAKE_DL_LIBS})
+  target_compile_definitions(checkpoint PRIVATE TUTTI_NO_GPU_HEADERS)
   add_executable(instructions engine/instructions.c)
   target_link_libraries(instructions PRIVATE tutti mpi_abi nccl)
 endif()

@@ -69,6 +69,17 @@ def test_survivors_name_a_lost_rank_and_shrink(build, start, tmp_path, ccl):
         assert_passed("".join(rank.finish().stdout for rank in ranks), [0, 2, 3], VERSIONS[ccl])
 
 
+@pytest.mark.parametrize("deadline", ["", 600])
+def test_long_checkpoint_is_a_warning_unless_a_deadline_is_set(build, start, deadline):
+    env = HOST | {"TUTTI_TIMEOUT": deadline, "TUTTI_STALL": 0.2, "NCCL_COMM_ID": "host0:29500"}
+    with Bed(1) as bed:
+        _, waiter = bed.start_ranks(start, build / "tests/checkpoint", per_host=2, env=env)
+        result = waiter.finish(check=not deadline)
+    assert ("no error" in result.stdout) == (not deadline)
+    assert ("has waited 600 s" in result.stderr) == bool(deadline)
+    assert re.search(r"warning: .* has waited .* for rank 0 .* has not made the call", result.stderr)
+
+
 def test_suite_built_for_nvidias_library(build, run, job, start, tmp_path, nvidia_flags):
     """One object file: linked with our library, and linked with NVIDIA's and then swapped."""
     sources = sorted((ROOT / "tests/ccl").glob("*.c"))

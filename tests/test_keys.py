@@ -141,10 +141,18 @@ def test_unsafe_key_is_refused(start_rank, folder, text, mode, owner, cause):
     assert path.read_bytes() == text
 
 
-@pytest.mark.parametrize(("home", "cause"), [("/proc/none", "cannot be made: No such file"), ("", "names no folder")])
-def test_hosts_with_no_home_are_told_what_to_add(start_rank, home, cause):
+@pytest.mark.parametrize(("home", "cause"), [("/proc/none", "cannot be made: No such"), ("", "has no home folder")])
+def test_hosts_with_no_home_are_told_what_to_add(bed, start_rank, home, cause):
+    for host in bed.hosts:
+        bed.shell(host, "mount --bind /dev/null /etc/passwd")
     for rank in [start_rank(rank, rank, HOME=home, TUTTI_TIMEOUT=2) for rank in range(2)]:
         assert cause in (error := failure(rank)) and ADVICE in error
+
+
+def test_home_is_found_without_the_variable(bed, start_rank, folder):
+    (folder / "passwd").write_text(f"root:x:0:0::{folder}/ours:/bin/sh\n")
+    bed.shell(1, f"mount --bind {folder}/passwd /etc/passwd")
+    assert_right([start_rank(0, 0), start_rank(1, 1, HOME="")])
 
 
 # ---- One host ----

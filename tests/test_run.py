@@ -331,9 +331,18 @@ def test_signal_reaches_a_wrapped_program_which_may_take_its_time(launch):
     assert result.returncode == 128 + signal.SIGTERM and result.stdout == "ready\nsaved\n"
 
 
-@pytest.mark.parametrize(("grace", "repeat"), [(1, False), (999, True)])
+def test_checkpoint_on_sigterm_may_take_long_and_a_daemon_is_not_waited_for(launch):
+    script = f"(setsid sleep 60 &); sh -c \"trap 'sleep 11.5; echo saved; exit' TERM; {IDLE}\"; true"
+    process = launch("-n", 1, *sh(script))
+    await_text(process, "ready")
+    process.terminate()
+    result = process.finish(timeout=30, check=False)
+    assert result.stdout == "ready\nsaved\n" and result.stderr.count("rank 0 still runs 10 s after SIGTERM") == 1
+
+
+@pytest.mark.parametrize(("grace", "repeat"), [(["--grace", 1], False), (["--grace", 999], True), ([], True)])
 def test_ranks_that_ignore_a_signal_are_killed(launch, grace, repeat):
-    process = launch("-n", 2, "--grace", grace, *sh("trap '' TERM; " + IDLE))
+    process = launch("-n", 2, *grace, *sh("trap '' TERM; " + IDLE))
     await_text(process, "ready", 2)
     process.terminate()
     if repeat:

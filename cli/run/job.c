@@ -16,6 +16,7 @@
 enum {
     LAST_WORDS_MS = 2000, /* from the first failure to SIGTERM */
     LINGER_MS = 1000,     /* from that SIGTERM, or from the last rank's exit, to SIGKILL for whatever is left */
+    GRACE_MS = 10000,     /* from a signal that ends the job, without --grace */
     SAME_EVENT_MS = 100,  /* two deaths this close may be reported in either order */
     SAME_SIGNAL_MS = 500, /* timeout(1) signals both its child and its group: that is not a second request */
     DRAIN_SECONDS = 2,    /* how long a job that was told to end waits for its reader */
@@ -41,7 +42,8 @@ struct job {
     int rank_count, running;
     bool has_children;
     long long terminate_at, kill_at;
-    int signal; /* the one that asked the job to end, or 0 */
+    bool is_patient; /* at kill_at, a rank that still runs is only named */
+    int signal;      /* the one that asked the job to end, or 0 */
     long long signalled_at;
     int status; /* the first failure's */
     long long failed_at;
@@ -139,10 +141,16 @@ static void start_rank(struct job *job, struct rank *rank)
             close(standard[i]);
 }
 
-/* Signals a rank with what it has started. Once it is reaped, its group's number is ours only while a child has it. */
+/* Once a rank is reaped, its group's number is ours only while a child has it. */
+static bool has_group(const struct rank *rank)
+{
+    return rank->pid && waitid(P_PGID, (id_t)rank->pid, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
+
+/* Signals a rank with what it has started. */
 static void signal_rank(const struct rank *rank, int number)
 {
-    if (rank->pid && waitid(P_PGID, (id_t)rank->pid, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) == 0)
+    if (has_group(rank))
         kill(-rank->pid, number);
     else if (rank->running)
         kill(rank->pid, number);
@@ -168,12 +176,15 @@ static void on_signal(struct job *job, int number, bool typed)
     } else if (!job->signal) {
         job->signal = number;
         job->signalled_at = now;
+        /* SIGTERM is the cue for a last checkpoint, and a scheduler that sends it has a deadline of its own. */
+        job->is_patient = job->kill_at == NEVER && number == SIGTERM && !job->options->grace;
         if (job->kill_at == NEVER)
-            job->kill_at = now + job->options->grace * 1000LL;
+            job->kill_at = now + (job->options->grace ? job->options->grace * 1000LL : GRACE_MS);
         signal_ranks(job, number, typed);
         signal_ranks(job, SIGCONT, false); /* a stopped rank could not act on it */
     } else if (now - job->signalled_at > SAME_SIGNAL_MS) {
         job->kill_at = now;
+        job->is_patient = false;
     }
 }
 
@@ -276,12 +287,29 @@ static bool is_orphaned(const struct job *job)
     return getppid() != job->launcher.pid;
 }
 
+/* Tells whether any rank, or anything in its process group, still runs. The first time, it names one. */
+static bool await_last_rank(struct job *job)
+{
+    const struct rank *rank = job->ranks, *end = rank + job->rank_count;
+    while (rank < end && !rank->running && !has_group(rank))
+        rank++;
+    if (rank < end && job->kill_at == job->signalled_at + GRACE_MS) {
+        char text[128];
+        snprintf(text, sizeof text, "rank %d still runs %d s after SIGTERM; another signal kills it", rank->number,
+                 GRACE_MS / 1000);
+        output_note(text);
+    }
+    return rank < end;
+}
+
 static void supervise(struct job *job)
 {
     while (job->has_children && !is_orphaned(job)) {
         long long now = run_milliseconds();
         if (!job->running && !job->signal && job->kill_at > now + LINGER_MS)
             job->kill_at = now + LINGER_MS; /* a rank's `tee` may still be writing */
+        if (now >= job->kill_at && job->is_patient && await_last_rank(job))
+            job->kill_at = now + LINGER_MS;
         if (now >= job->kill_at)
             break;
         if (now >= job->terminate_at) {

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <tutti.h>
 
-enum { DEFAULT_GRACE = 10, UNSET = -1, HELP_COLUMN = 24 };
+enum { UNSET = -1, HELP_COLUMN = 24 };
 
 enum flag_id { RANKS, BIND, TAG, KEEP_GOING, RESPAWN, GRACE, AS, KEEP_MPI, NNODES, NODE_RANK, MASTER, HOSTFILE, HELP };
 
@@ -20,7 +20,8 @@ static const struct flag {
     [TAG] = {"--tag", NULL, "start each line of output with its rank"},
     [KEEP_GOING] = {"--keep-going", NULL, "leave the other ranks running when one fails"},
     [RESPAWN] = {"--respawn", NULL, "start a failed rank again, at most 10 times a minute"},
-    [GRACE] = {"--grace", "SECONDS", "time that ranks have to exit after a signal such as SIGTERM (default: 10)"},
+    [GRACE] = {"--grace", "SECONDS",
+               "time that ranks have to exit after a signal (default: 10, but any after SIGTERM)"},
     [AS] = {"--as", "nccl|mccl|mpi|mpich|openmpi", "swap Tutti in for that library (MPI: under another launcher)"},
     [KEEP_MPI] = {"--keep-mpi", NULL, "leave a prebuilt program the MPI that it was built with"},
     [NNODES] = {"--nnodes", "N", "number of hosts, each of which runs this command with the same -n"},
@@ -155,7 +156,7 @@ static void check_combination(const struct options *options)
     if (options->hostfile) {
         refuse_with_hostfile(options->keep_going, KEEP_GOING);
         refuse_with_hostfile(options->respawn, RESPAWN);
-        refuse_with_hostfile(options->grace != UNSET, GRACE);
+        refuse_with_hostfile(options->grace, GRACE);
         refuse_with_hostfile(options->nodes > 1, NNODES);
         refuse_with_hostfile(options->node_rank != UNSET, NODE_RANK);
         refuse_with_hostfile(options->master_host, MASTER);
@@ -170,14 +171,12 @@ static void check_combination(const struct options *options)
 
 void options_parse(struct options *options, int argc, char **argv)
 {
-    *options = (struct options){.nodes = 1, .node_rank = UNSET, .grace = UNSET};
+    *options = (struct options){.nodes = 1, .node_rank = UNSET};
     options->programs = cli_allocate((size_t)argc, sizeof *options->programs);
     for (char **words = argv + 1; words;)
         words = parse_program(options, words);
     check_combination(options);
 
-    if (options->grace == UNSET)
-        options->grace = DEFAULT_GRACE;
     if (options->node_rank == UNSET)
         options->node_rank = 0;
     for (int i = 0; i < options->program_count; i++)

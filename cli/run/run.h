@@ -24,7 +24,7 @@ struct options {
     int program_count;
     enum binding binding;
     bool tag, keep_going, respawn, keeps_mpi;
-    int grace;            /* seconds from a signal that ends the job to SIGKILL */
+    int grace;            /* seconds from a signal that ends the job to SIGKILL, or 0 */
     int nodes, node_rank; /* 1 and 0 on one host */
     char *master_host;    /* or NULL */
     int master_port;

@@ -234,7 +234,7 @@ void dial_describe(const struct dial *dial, char *text, size_t capacity)
         [WIRE_REFUSED] = "refused",
         [WIRE_STRANGER] = "another process answers",
         [WIRE_DENIED] = "it has another secret, so it is another job's, or TUTTI_SECRET differs",
-        [WIRE_OTHER_FILE] = "it answers, but the keys differ",
+        [WIRE_OTHER_FILE] = "it answers, but no key is proved",
         [WIRE_OTHER_USER] = "it is another user's process, and the two have no TUTTI_SECRET",
         [WIRE_OTHER_VERSION] = "it runs a version of Tutti that cannot talk to this one",
         [WIRE_DROPPED] = "closed with no answer",

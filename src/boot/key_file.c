@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pwd.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,11 +20,22 @@ static const char *folder_in(const char *variable)
     return folder && *folder == '/' ? folder : NULL;
 }
 
-static tutti_status find_path(char path[PATH_MAX])
+/* A daemon that starts ranks may have cleared HOME. */
+static void find_home(char home[PATH_MAX])
 {
-    const char *config = folder_in("XDG_CONFIG_HOME"), *home = folder_in("HOME");
-    if (!config && !home)
-        return fail(TUTTI_ERR_SETTING, "there is no key file, since HOME names no folder");
+    struct passwd entry, *user = NULL;
+    char room[4096];
+    const char *given = folder_in("HOME");
+    if (!given)
+        getpwuid_r(geteuid(), &entry, room, sizeof room, &user);
+    snprintf(home, PATH_MAX, "%s", given ? given : user ? user->pw_dir : "");
+}
+
+static tutti_status find_path(char path[PATH_MAX], const char *home)
+{
+    const char *config = folder_in("XDG_CONFIG_HOME");
+    if (!config && !*home)
+        return fail(TUTTI_ERR_SETTING, "there is no key file, since user %u has no home folder", geteuid());
     if (snprintf(path, PATH_MAX, config ? "%s/tutti/key" : "%s/.config/tutti/key", config ? config : home) >= PATH_MAX)
         return fail(TUTTI_ERR_SETTING, "there is no key file, since its path would be too long");
     return TUTTI_OK;
@@ -61,14 +73,13 @@ static tutti_status create(const char *path)
 
 /* Root can read a file that another user has planted. The home folder's owner counts too, since that is how NFS shows
  * the files of a user whom it maps to another. */
-static bool is_own(const struct stat *file)
+static bool is_own(const struct stat *file, const char *home)
 {
-    struct stat home;
-    return file->st_uid == geteuid() ||
-           (folder_in("HOME") && stat(folder_in("HOME"), &home) == 0 && home.st_uid == file->st_uid);
+    struct stat folder;
+    return file->st_uid == geteuid() || (stat(home, &folder) == 0 && folder.st_uid == file->st_uid);
 }
 
-static tutti_status digest_text(struct key_file *file, int fd)
+static tutti_status digest_text(struct key_file *file, int fd, const char *home)
 {
     struct stat status;
     unsigned char text[LONGEST_FILE + 1], *start = text;
@@ -80,7 +91,7 @@ static tutti_status digest_text(struct key_file *file, int fd)
                     "the key file %s is refused, since it is open to other users (mode %03o); delete it, and the next "
                     "job makes a new one",
                     file->path, status.st_mode & ACCESSPERMS);
-    if (!is_own(&status))
+    if (!is_own(&status, home))
         return fail(TUTTI_ERR_SETTING, "the key file %s is refused, since it belongs to user %u", file->path,
                     status.st_uid);
 
@@ -100,11 +111,13 @@ static tutti_status digest_text(struct key_file *file, int fd)
 
 static tutti_status load(struct key_file *file)
 {
-    tutti_status status = find_path(file->path);
+    char home[PATH_MAX];
+    find_home(home);
+    tutti_status status = find_path(file->path, home);
     if (status != TUTTI_OK || (access(file->path, F_OK) != 0 && (status = create(file->path)) != TUTTI_OK))
         return status;
     int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hold up the service thread */
-    status = digest_text(file, fd);
+    status = digest_text(file, fd, home);
     if (fd >= 0)
         close(fd);
     return status;

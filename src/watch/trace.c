@@ -161,7 +161,7 @@ tutti_status trace_write(const struct picture *picture, const char *verdict, con
 {
     char draft[PATH_MAX + 8];
     struct stat old;
-    bool is_special = strncmp(path, "/dev/", 5) == 0 && stat(path, &old) == 0 &&
+    bool is_special = strncmp(path, "/dev/", 5) == 0 && strncmp(path, "/dev/shm/", 9) != 0 && stat(path, &old) == 0 &&
                       (!S_ISREG(old.st_mode) || strcmp(path, "/dev/stdout") == 0);
     snprintf(draft, sizeof draft, "%s.XXXXXX", path);
     int fd = is_special ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : mkostemp(draft, O_CLOEXEC);

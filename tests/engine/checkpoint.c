@@ -1,0 +1,79 @@
+/* An NCCL program whose rank 0 takes long over a checkpoint. After a start in real time, the clock of the rank that
+ * waits runs fast, so that the wait lasts over half an hour. */
+#include <dlfcn.h>
+#include <linux/futex.h>
+#include <nccl.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { SPEED = 500, CHECKPOINT_SECONDS = 6, REAL_SECONDS = 2, GIGA = 1000000000 };
+
+static _Atomic int64_t fast_from = INT64_MAX;
+
+static int64_t nanoseconds(const struct timespec *time)
+{
+    return time->tv_sec * GIGA + time->tv_nsec;
+}
+
+static struct timespec timespec_of(int64_t nanoseconds)
+{
+    return (struct timespec){nanoseconds / GIGA, nanoseconds % GIGA};
+}
+
+#define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
+
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+    int result = NEXT(clock_gettime)(clock, time);
+    int64_t real = nanoseconds(time);
+    if (clock == CLOCK_MONOTONIC && real > fast_from)
+        *time = timespec_of(fast_from + (real - fast_from) * SPEED);
+    return result;
+}
+
+/* The library does not count the time of a sleep that ends far too late, so its sleeps are as much shorter. */
+int ppoll(struct pollfd *watched, nfds_t count, const struct timespec *span, const sigset_t *mask)
+{
+    struct timespec shorter = timespec_of(nanoseconds(span) / SPEED);
+    return NEXT(ppoll)(watched, count, &shorter, mask);
+}
+
+long syscall(long number, ...)
+{
+    long words[6];
+    struct timespec shorter;
+    va_list arguments;
+    va_start(arguments, number);
+    for (int i = 0; i < 6; i++)
+        words[i] = va_arg(arguments, long);
+    va_end(arguments);
+    if (number == SYS_futex && (int)words[1] == FUTEX_WAIT && words[3]) {
+        shorter = timespec_of(nanoseconds((const struct timespec *)words[3]) / SPEED);
+        words[3] = (long)&shorter;
+    }
+    return NEXT(syscall)(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+}
+
+int main(void)
+{
+    const char *place = getenv("RANK");
+    int rank = place && *place == '1', one = 1;
+    ncclUniqueId id;
+    ncclComm_t comm;
+    struct timespec now;
+    if (ncclGetUniqueId(&id) || ncclCommInitRank(&comm, 2, id, rank) || clock_gettime(CLOCK_MONOTONIC, &now))
+        return 1;
+    if (rank == 0)
+        sleep(CHECKPOINT_SECONDS);
+    else
+        fast_from = nanoseconds(&now) + (int64_t)REAL_SECONDS * GIGA;
+    printf("%s\n", ncclGetErrorString(ncclAllReduce(&one, &one, 1, ncclInt, ncclSum, comm, NULL)));
+    return ncclCommDestroy(comm) || one != 2;
+}
