@@ -142,6 +142,8 @@ static bool applies(const struct method *method, const struct problem *problem, 
         return false;
     if (method->traits & TRAIT_PACKS && (problem->varied || (!carriers && problem->kind != CALL_ALLTOALL)))
         return false;
+    if (method->traits & TRAIT_FLAT && (carriers || problem->spread.most == 1))
+        return false;
     return method->keeps >= (problem->spread.hosts == 1 ? ORDER_ONE_PASS : problem->order);
 }
 
@@ -152,6 +154,19 @@ static size_t count_held(const struct choice *choice, const struct shape *shape,
         return max_size(choice->blocks, shape->peers);
     bool stages = choice->carriers || choice->method->traits & TRAIT_PACKS;
     return stages || kind == CALL_REDUCE_SCATTER ? choice->blocks : 1;
+}
+
+/* Segments that are in different rounds come from different hosts, and long bursts from several would overflow a
+ * switch's queue. So a segment brings a host one piece's worth in all, or on a fast link enough to hide the messages'
+ * handling. */
+static size_t longest_piece(const struct choice *choice, const struct shape *shape, enum call_kind kind,
+                            const struct settings *with)
+{
+    if (shape->burst < 2 || kind_is(kind, DEALT | KIND(ALLGATHER)))
+        return SIZE_MAX;
+    double efficient = 5 * message_time * with->bandwidth * 1e9 / 8;
+    double piece = larger((double)LONGEST_PIECE / shape->burst, efficient) / larger(1, choice->carriers);
+    return piece > LONGEST_PIECE ? SIZE_MAX : (size_t)larger(SHORTEST_PIECE, piece);
 }
 
 /* Such a choice makes no partial results, and has the bits of one host. */
@@ -185,6 +200,9 @@ static struct choice cut(const struct method *method, int carriers, int widening
             best = choice;
         limit = choice.piece / 2;
     } while (limit >= SHORTEST_PIECE && has_stages);
+    limit = divide_up(longest_piece(&best, &shape, problem->kind, with), (size_t)widening);
+    if (best.piece > limit) /* the time stands, since the link hides the handling of the further messages */
+        best.piece = even_piece(problem, has_blocks ? 1 : best.blocks, limit);
     return best;
 }
 
@@ -195,7 +213,7 @@ struct choice choice_with(const struct method *method, const struct problem *pro
 {
     int carriers = count_carriers(method, problem);
     struct choice best = cut(method, carriers, problem->widening, problem, with);
-    if (problem->widening == 1 || !best.method)
+    if (problem->widening == 1)
         return best;
     bool is_among_hosts = carriers || problem->spread.most == 1;
     if (problem->may_round && is_among_hosts && !(method->traits & TRAIT_CHAINED)) {
@@ -204,7 +222,8 @@ struct choice choice_with(const struct method *method, const struct problem *pro
     }
     if (method->keeps == ORDER_ONE_PASS) {
         struct choice unreduced = cut(method, 0, 1, problem, with);
-        best = unreduced.seconds <= best.seconds || !carriers || problem->spread.most == 1 ? unreduced : best;
+        bool gains_by_hierarchy = best.method && carriers && problem->spread.most > 1;
+        best = gains_by_hierarchy && best.seconds < unreduced.seconds ? best : unreduced;
     }
     return best;
 }

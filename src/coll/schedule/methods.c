@@ -27,7 +27,9 @@ static struct shape ring(enum call_kind kind, int size)
 
 static struct shape nhr(enum call_kind kind, int size)
 {
-    return sliced(kind, size, ceil_log2(size), size - 1, ceil_log2(size));
+    struct shape shape = sliced(kind, size, ceil_log2(size), size - 1, ceil_log2(size));
+    shape.burst = size - 1;
+    return shape;
 }
 
 static struct shape bruck(enum call_kind kind, int size)
@@ -52,7 +54,9 @@ static struct shape halving(enum call_kind kind, int size)
     int depth = floor_log2(size);
     if (kind != CALL_ALLREDUCE && size != 1 << depth)
         return (struct shape){0};
-    return folded(sliced(kind, 1 << depth, depth, depth, depth), size);
+    struct shape shape = folded(sliced(kind, 1 << depth, depth, depth, depth), size);
+    shape.burst = shape.slices / 2;
+    return shape;
 }
 
 static struct shape doubling(enum call_kind kind, int size)
@@ -91,6 +95,7 @@ static struct shape mesh(enum call_kind kind, int size)
 {
     struct shape shape = sliced(kind == CALL_REDUCE ? CALL_ALLREDUCE : kind, size, 1, size - 1, size - 1);
     shape.shared = kind_is(kind, DEALT) ? 0 : kind == CALL_REDUCE ? 0.5 : 1;
+    shape.burst = size - 1;
     return shape;
 }
 
@@ -99,6 +104,7 @@ static struct shape mesh_then_ring(enum call_kind kind, int size)
     struct shape shape = mesh(kind, size);
     shape.rounds = size;
     shape.shared = 0.5;
+    shape.burst = 0; /* short pieces would leave the ring's links idle */
     return shape;
 }
 
@@ -147,7 +153,7 @@ const struct method methods[] = {
     {ALGORITHM_MESH, "mesh with one owner", KIND(ALLREDUCE) | ROOTED,
      ORDER_ONE_PASS, 0, star, {build_mesh}},
     {ALGORITHM_MESH, "mesh, then ring", KIND(ALLREDUCE),
-     ORDER_ONE_PASS, 0, mesh_then_ring, {build_mesh_then_ring}},
+     ORDER_ONE_PASS, TRAIT_FLAT, mesh_then_ring, {build_mesh_then_ring}},
     {ALGORITHM_MESH, "one-shot mesh", KIND(ALLREDUCE) | SCANS,
      ORDER_ONE_PASS, TRAIT_BY_RANK, one_shot, {build_one_shot_mesh}},
     {ALGORITHM_PAIRWISE, "pairwise exchange", KIND(ALLTOALL),

@@ -33,6 +33,7 @@ struct shape {
     double worked;   /* reduced or copied */
     double shared;   /* the part of the load that each further member on its host adds to the link */
     double finished; /* the part of the load and the path that carries finished results */
+    int burst;       /* in a reduction, how many slices may be on their way to it at once; 0 for one */
 };
 
 enum trait {
@@ -40,6 +41,7 @@ enum trait {
     TRAIT_BY_RANK = 2,   /* with no carriers, takes its members in rank order instead of host by host */
     TRAIT_PIPELINED = 4, /* has stages that only further segments keep busy */
     TRAIT_CHAINED = 8,   /* reduces an element once on each member, and not a logarithmic number of times */
+    TRAIT_FLAT = 16,     /* is of use only where several ranks of a host are members */
 };
 
 struct method { /* NOLINT(clang-analyzer-optin.performance.Padding): in the order in which a row reads best */
