@@ -1,10 +1,10 @@
-/* Times collective writes and reads of one file through any MPI, and checks what is read back.
+/* Times writes and reads of one file through any MPI, and checks what is read back.
  *
  *     files OPERATIONS SIZES        each a list with commas; a size is a rank's bytes, of which "fine" takes a 128th
  *
- * An operation is a layout and then _write or _read. The file is in the working folder and is not flushed, so this
- * measures the library and not the disk. It prints the median call in microseconds, from a barrier until all ranks
- * have done. */
+ * An operation is a layout, then _write or _read, and then _alone if the calls are to be independent and not
+ * collective. The file is in the working folder and is not flushed, so this measures the library and not the disk. It
+ * prints the median call in microseconds, from a barrier until all ranks have done. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,14 +53,14 @@ static MPI_Datatype lay_out(const char *operation, int *count)
     return type;
 }
 
-static double time_call(MPI_File file, double *data, int count, int writes)
+static double time_call(MPI_File file, double *data, int count, int writes, int is_alone)
 {
     MPI_Barrier(MPI_COMM_WORLD);
     double seconds = -MPI_Wtime();
     if (writes)
-        MPI_File_write_at_all(file, 0, data, count, MPI_DOUBLE, MPI_STATUS_IGNORE);
+        (is_alone ? MPI_File_write_at : MPI_File_write_at_all)(file, 0, data, count, MPI_DOUBLE, MPI_STATUS_IGNORE);
     else
-        MPI_File_read_at_all(file, 0, data, count, MPI_DOUBLE, MPI_STATUS_IGNORE);
+        (is_alone ? MPI_File_read_at : MPI_File_read_at_all)(file, 0, data, count, MPI_DOUBLE, MPI_STATUS_IGNORE);
     MPI_Barrier(MPI_COMM_WORLD); /* or a rank that starts late would hide that writes take turns in the kernel */
     seconds += MPI_Wtime();
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
@@ -75,6 +75,7 @@ static int by_value(const void *left, const void *right)
 static double measure(const char *operation, long bytes)
 {
     int count = (int)(bytes / (long)sizeof(double)), writes = strstr(operation, "_write") != NULL;
+    int is_alone = strstr(operation, "_alone") != NULL;
     MPI_Datatype type = lay_out(operation, &count);
     double *data = aligned_alloc(PAGE, ((size_t)count * sizeof *data / PAGE + 1) * PAGE), times[MOST_CALLS];
     int calls = 0;
@@ -86,12 +87,12 @@ static double measure(const char *operation, long bytes)
     MPI_File_open(MPI_COMM_WORLD, "files.data", MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE,
                   MPI_INFO_NULL, &file);
     MPI_File_set_view(file, 0, MPI_DOUBLE, type, "native", MPI_INFO_NULL);
-    time_call(file, data, count, 1); /* so that the file has its pages */
+    time_call(file, data, count, 1, is_alone); /* so that the file has its pages */
     for (double spent = 0; calls < FEWEST_CALLS || (calls < MOST_CALLS && spent < enough_seconds);)
-        spent += times[calls++] = time_call(file, data, count, writes);
+        spent += times[calls++] = time_call(file, data, count, writes, is_alone);
     qsort(times, (size_t)calls, sizeof *times, by_value);
     memset(data, 0, (size_t)count * sizeof *data);
-    time_call(file, data, count, 0);
+    time_call(file, data, count, 0, 0);
     for (int i = 0; i < count; i++)
         if (data[i] != (double)i * size + rank)
             quit("wrong data", operation);

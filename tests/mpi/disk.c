@@ -13,6 +13,9 @@ static ssize_t call(long number, int descriptor, uintptr_t buffer, size_t bytes,
     uint32_t draw = mix((uint32_t)disk.calls++, 3);
     if ((long)bytes > disk.largest_call)
         disk.largest_call = (long)bytes;
+    for (size_t i = 0; number == SYS_pwrite64 && disk.owned && i < bytes; i++)
+        if (!disk.owned[(size_t)offset + i])
+            fail("a write of %zu bytes at %ld covers byte %zu, which is in a gap", bytes, offset, (size_t)offset + i);
     if (disk.is_fitful && draw % 4 == 0)
         return errno = EINTR, -1;
     if (disk.is_fitful && draw % 4 == 1 && bytes)
@@ -31,7 +34,9 @@ ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset)
 
 ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset)
 {
-    return call(SYS_pwrite64, fd, (uintptr_t)buf, n, offset);
+    ssize_t result = call(SYS_pwrite64, fd, (uintptr_t)buf, n, offset);
+    CHECK(!disk.is_shrinking || ftruncate(fd, 0) == 0);
+    return result;
 }
 
 int fstatfs(int fildes, struct statfs *buf)
@@ -75,4 +80,13 @@ MPI_File file_open(MPI_Comm comm, const char *const *hints)
     check_error(MPI_File_open(comm, PATH, MPI_MODE_RDWR, info, &file), MPI_SUCCESS, "");
     MPI_Info_free(&info);
     return file;
+}
+
+void set_striped_view(MPI_File file, MPI_Datatype element, int length, int period, const char *representation)
+{
+    MPI_Datatype tile;
+    MPI_Type_create_subarray(1, &period, &length, (int[]){rank * length}, MPI_ORDER_C, element, &tile);
+    MPI_Type_commit(&tile);
+    FINE(MPI_File_set_view(file, 0, element, tile, representation, MPI_INFO_NULL));
+    MPI_Type_free(&tile);
 }

@@ -7,13 +7,17 @@
 #include <stdatomic.h>
 
 extern struct disk {
-    atomic_bool is_fitful; /* calls are cut short, or interrupted */
-    atomic_bool is_remote; /* it claims to be NFS */
-    atomic_long full_from; /* the offset from which writes find no space; 0 for none */
+    atomic_bool is_fitful;     /* calls are cut short, or interrupted */
+    atomic_bool is_remote;     /* it claims to be NFS */
+    atomic_bool is_shrinking;  /* each write is followed by a truncation to nothing */
+    atomic_long full_from;     /* the offset from which writes find no space; 0 for none */
+    const bool *_Atomic owned; /* if set, the job fails when a write covers an offset for which this is false */
     atomic_long calls, largest_call;
 } disk;
 
 #define PATH "checks.data" /* in the working folder */
+#define FINE(call) check_error(call, MPI_SUCCESS, "")
+#define IGNORED MPI_STATUS_IGNORE
 
 /* Each is a collective that bypasses MPI's files. */
 void file_store(const void *bytes, size_t length);
@@ -21,5 +25,8 @@ unsigned char *file_load(size_t *length);
 
 /* Opens PATH for reading and writing, with hints that are keys and values up to a NULL. */
 MPI_File file_open(MPI_Comm comm, const char *const *hints);
+
+/* This rank sees `length` elements of every `period`. */
+void set_striped_view(MPI_File file, MPI_Datatype element, int length, int period, const char *representation);
 
 #endif

@@ -6,19 +6,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#define FINE(call) check_error(call, MPI_SUCCESS, "")
-#define IGNORED MPI_STATUS_IGNORE
-
-/* This rank sees `length` elements of every `period`. */
-static void set_striped_view(MPI_File file, MPI_Datatype element, int length, int period, const char *representation)
-{
-    MPI_Datatype tile;
-    MPI_Type_create_subarray(1, &period, &length, (int[]){rank * length}, MPI_ORDER_C, element, &tile);
-    MPI_Type_commit(&tile);
-    FINE(MPI_File_set_view(file, 0, element, tile, representation, MPI_INFO_NULL));
-    MPI_Type_free(&tile);
-}
-
 void check_file_pointers(void)
 {
     enum { RECORDS = 200 };
@@ -131,6 +118,15 @@ void check_full_disk(void)
     check_error(MPI_File_preallocate(file, 8 * MIB), MPI_ERR_NO_SPACE, PATH);
     FINE(MPI_File_set_size(file, 0));
     FINE(MPI_File_write_at_all(file, 0, data, 1000, MPI_BYTE, IGNORED));
+
+    /* Pieces with gaps go through a mapping, past the end of the file or into its holes. */
+    set_striped_view(file, MPI_BYTE, 64, 128 * size, "native");
+    for (int pass = 0; pass < 4; pass++) {
+        FINE(MPI_File_set_size(file, 0));
+        FINE(MPI_File_set_size(file, pass % 2 ? 64 * MIB : 0));
+        check_error((pass < 2 ? MPI_File_write_at : MPI_File_write_at_all)(file, 0, data, 2 * MIB, MPI_BYTE, IGNORED),
+                    MPI_ERR_NO_SPACE, "'" PATH "': No space");
+    }
     FINE(MPI_File_close(&file));
     free(data);
 }
@@ -156,28 +152,19 @@ void check_file_calls(void)
     FINE(MPI_File_read_at_all(file, 0, data, BYTES, MPI_BYTE, IGNORED));
     CHECK(disk.calls == (rank ? 0 : 2 * sections));
     disk.calls = 0;
-    FINE(MPI_File_write_at(file, 0, data, BYTES, MPI_BYTE, IGNORED));
     FINE(MPI_File_read_at(file, 0, data, BYTES, MPI_BYTE, IGNORED));
-    CHECK(disk.calls == 3 * sections && disk.largest_call <= BUFFER && peak_bytes() - before < BYTES / 2);
+    CHECK(disk.calls == sections);
+    FINE(MPI_File_write_at(file, 0, data, BYTES, MPI_BYTE, IGNORED));
+    CHECK(disk.calls <= sections + BYTES / 4 / 1000); /* a mapping takes a thousand pieces for each pwrite() */
+    FINE(MPI_File_close(&file));
+    file = file_open(WORLD, (const char *[]){"romio_ds_write", "enable", "ind_wr_buffer_size", "262144", NULL});
+    set_striped_view(file, MPI_BYTE, 4, 4 * size, "native");
+    disk.calls = 0;
+    FINE(MPI_File_write_at(file, 0, data, BYTES, MPI_BYTE, IGNORED));
+    CHECK(disk.calls == 2 * sections && disk.largest_call <= BUFFER && peak_bytes() - before < BYTES / 2);
     FINE(MPI_File_close(&file));
 
-    /* Through a handle of its own, rank 0 writes bytes one by one into the gaps that the others rewrite. */
-    file_store("", 0);
-    file = file_open(MPI_COMM_SELF, NULL);
-    memset(data, rank + 1, BYTES);
-    if (rank)
-        set_striped_view(file, MPI_BYTE, 1, size, "native");
-    for (int i = 0; i < 4000; i++)
-        FINE(MPI_File_write_at(file, rank ? 0 : i * size, data, rank ? 4000 : 1, MPI_BYTE, IGNORED));
-    FINE(MPI_File_close(&file));
-    size_t length;
-    unsigned char *found = file_load(&length);
-    CHECK(length == 4000 * (size_t)size);
-    for (size_t i = 0; i < length; i++)
-        CHECK(found[i] == i % (size_t)size + 1);
-    free(found);
-
-    /* The last rank writes with no lock, so even the host that has the disk must leave the gaps alone. */
+    /* The last rank is a client of NFS, so even the host that has the disk maps nothing. */
     disk.is_remote = rank == size - 1;
     file = file_open(WORLD, NULL);
     set_striped_view(file, MPI_BYTE, 1, 2 * size, "native");

@@ -143,19 +143,32 @@ static int run(MPI_File file, const struct access *access, enum way way, bool wr
     return MPI_SUCCESS;
 }
 
+static bool sieves_writes(MPI_File file)
+{
+    char value[16];
+    MPI_Info info;
+    MPI_File_get_info(file, &info);
+    MPI_Info_get_string(info, "romio_ds_write", &(int){sizeof value}, value, &(int){0});
+    MPI_Info_free(&info);
+    return strcmp(value, "enable") == 0;
+}
+
 static void check_write(MPI_File file, bool is_external)
 {
     static unsigned char fresh[LARGEST_FILE], wanted[LARGEST_FILE];
+    static bool owned[LARGEST_FILE];
     struct access *accesses = draw_accesses(true, is_external);
     enum way way = (enum way)draw_common(WAY_COUNT);
     size_t length = model.length, written_end = 0, own_end = 0, found_length;
     uint32_t salt = (uint32_t)draw_common(1000);
     memcpy(wanted, model.bytes, sizeof wanted);
+    memset(owned, 0, sizeof owned);
     for (int owner = 0; owner < size; owner++) {
         for (int i = 0; i < accesses[owner].memory.bytes; i++) {
             /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): an access that was freed has been drawn again */
             size_t offset = (size_t)accesses[owner].offsets[i];
             wanted[offset] = fresh[offset] = (unsigned char)(mix((uint32_t)offset, salt) % UNTOUCHED);
+            owned[offset] = true;
             length = offset < length ? length : offset + 1;
             written_end = offset < written_end ? written_end : offset + 1;
             own_end = owner == rank ? offset + 1 : own_end;
@@ -165,8 +178,10 @@ static void check_write(MPI_File file, bool is_external)
     size_t full_from = draw_common(6) ? 0 : 1 + (size_t)draw_common((int)length + 1);
     fill_memory(&accesses[rank], fresh, LARGEST_FILE, is_external, &bytes);
     disk.full_from = (long)full_from;
+    disk.owned = sieves_writes(file) ? NULL : owned;
     int error = run(file, &accesses[rank], way, true, is_external, &bytes);
     disk.full_from = 0;
+    disk.owned = NULL;
     bool fails = full_from && (way >= AT_ALL ? written_end : own_end) > full_from;
     check_error(error, fails ? MPI_ERR_NO_SPACE : MPI_SUCCESS, fails ? PATH : "");
     CHECK(fails || bytes == accesses[rank].memory.bytes);

@@ -94,12 +94,19 @@ void worker_stop(struct worker *worker); /* once its jobs are done; it can start
 
 /* ---- The file ---- */
 
+enum file_system {
+    FS_OTHER,
+    FS_PAGE_CACHE, /* local, and a mapping is the very memory that read() and write() use */
+    FS_ZFS,        /* local, with a cache of its own */
+};
+
 struct file {
     struct object object;
     tutti_comm *engine;
     struct group *group;
     char *path;
     int amode, descriptor;
+    enum file_system system; /* as this rank sees it */
     bool is_readable;        /* the descriptor is, whatever `amode` */
     bool is_local;           /* on all ranks, so the kernel's own locks bind them */
     pthread_mutex_t locking; /* threads share the descriptor, and so its locks */
@@ -135,16 +142,18 @@ int storage_move(const struct file *file, bool writes, void *buffer, size_t byte
 int storage_read_padded(const struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got);
 
 /* Between the two, no other thread, rank or process has a lock in the way. The second returns `error`. */
-int storage_lock(struct file *file, bool writes, MPI_Offset offset, MPI_Offset end);
+int storage_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end);
 int storage_unlock(struct file *file, int error);
 
-/* Whether a write may read and rewrite the gaps between its pieces, under a lock. */
+bool writes_take_locks(const struct file *file);
+
+/* Whether a write may read and rewrite the gaps between its pieces, under an exclusive lock. */
 bool may_rewrite_gaps(const struct file *file);
 
-/* Writes, under a lock if another write could be rewriting those bytes. */
-int storage_write(struct file *file, void *buffer, size_t bytes, MPI_Offset offset);
+/* Whether a write may go through a shared mapping. */
+bool may_map(const struct file *file);
 
-/* ---- independent.c, two_phase.c ---- */
+/* ---- batch.c, independent.c, two_phase.c ---- */
 
 /* All of the data, from a position on. */
 struct transfer {
@@ -155,6 +164,29 @@ struct transfer {
     bool is_locked; /* all of it is, by the caller */
     size_t moved;   /* the result */
 };
+
+enum { BATCH_PIECES = 1024 }; /* the most that one preadv() takes */
+
+/* Pieces of the file that wait to be read or written. */
+struct batch {
+    const struct transfer *transfer;
+    char *stream;   /* has their bytes end to end, and advances as they move. Set it while the batch is empty */
+    bool is_at_end; /* a read has met the end of the file. After that or an error, nothing more moves */
+    int error;
+    size_t count, bytes;
+    struct piece {
+        MPI_Offset offset;
+        size_t bytes;
+    } pieces[BATCH_PIECES];
+    char *window; /* the mapping, or NULL */
+    MPI_Offset window_offset;
+    int memfd;
+};
+
+void batch_open(struct batch *batch, const struct transfer *transfer);
+void batch_add(struct batch *batch, MPI_Offset offset, size_t bytes); /* which may flush the earlier pieces */
+int batch_flush(struct batch *batch);                                 /* returns the first error of any flush */
+void batch_close(struct batch *batch);
 
 enum { CALL_COST_BYTES = 8 << 10 }; /* copying this much takes about as long as one more system call */
 

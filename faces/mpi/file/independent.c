@@ -1,49 +1,22 @@
-/* One rank's access. Pieces that lie close together are sieved: one call moves them along with the gaps between. */
+/* One rank's access. Pieces that lie close together are sieved: one call moves them along with the gaps between. A
+ * write does that only on request. */
 #include "file.h"
 
 struct alone {
     struct walk walk;
     struct transfer *transfer;
+    struct batch *batch;
     char *buffer; /* or NULL, until it is needed */
     size_t capacity;
-
-    /* While it goes run by run. */
-    char *stream;
-    MPI_Offset offset; /* of the run that waits to see whether the next adjoins it */
-    size_t bytes;
     bool is_at_end;
-    int error;
 };
 
 /* ---- Run by run ---- */
 
-static void move_run(struct alone *alone)
-{
-    struct transfer *transfer = alone->transfer;
-    size_t moved = alone->bytes;
-    if (!alone->bytes || alone->is_at_end || alone->error)
-        return;
-    if (transfer->writes && !transfer->is_locked)
-        alone->error = storage_write(transfer->file, alone->stream, alone->bytes, alone->offset);
-    else
-        alone->error =
-            storage_move(transfer->file, transfer->writes, alone->stream, alone->bytes, alone->offset, &moved);
-    alone->is_at_end = moved < alone->bytes;
-    alone->stream += alone->error ? 0 : moved;
-}
-
 static void move_runs(struct walk *walk, const struct runs *runs)
 {
-    struct alone *alone = (struct alone *)walk;
-    for (MPI_Count i = 0; i < runs->count; i++) {
-        MPI_Offset offset = runs->start + i * runs->stride;
-        if (offset != alone->offset + (MPI_Offset)alone->bytes) {
-            move_run(alone);
-            alone->offset = offset;
-            alone->bytes = 0;
-        }
-        alone->bytes += (size_t)runs->bytes;
-    }
+    for (MPI_Count i = 0; i < runs->count; i++)
+        batch_add(((struct alone *)walk)->batch, runs->start + i * runs->stride, (size_t)runs->bytes);
 }
 
 static int need_buffer(struct alone *alone)
@@ -59,14 +32,14 @@ static int move_each(struct alone *alone, struct slice memory, MPI_Count positio
         TRY(need_buffer(alone));
     if (!memory.start && transfer->writes)
         slice_pack(&memory, alone->buffer);
-    char *start = alone->stream = memory.start ? memory.start : alone->buffer;
-    alone->bytes = 0;
+    char *start = alone->batch->stream = memory.start ? memory.start : alone->buffer;
     datatype_walk(&alone->walk, view->tile, view->displacement, position, (MPI_Count)memory.bytes);
-    move_run(alone);
-    transfer->moved += memory.bytes = (size_t)(alone->stream - start);
+    int error = batch_flush(alone->batch);
+    alone->is_at_end = alone->batch->is_at_end;
+    transfer->moved += memory.bytes = (size_t)(alone->batch->stream - start);
     if (!memory.start && !transfer->writes)
         slice_unpack(&memory, alone->buffer);
-    return alone->error;
+    return error;
 }
 
 /* ---- Sieving ---- */
@@ -127,10 +100,13 @@ static int move_some(struct alone *alone)
 int transfer_alone(struct transfer *transfer)
 {
     size_t capacity = (size_t)transfer->file->hints.sieve_bytes[transfer->writes];
-    struct alone alone = {{move_runs}, transfer, .capacity = capacity};
+    struct batch batch;
+    struct alone alone = {{move_runs}, transfer, &batch, .capacity = capacity};
     int error = MPI_SUCCESS;
+    batch_open(&batch, transfer);
     for (transfer->moved = 0; !error && !alone.is_at_end && transfer->moved < transfer->data.bytes;)
         error = move_some(&alone);
+    batch_close(&batch);
     free(alone.buffer);
     return error;
 }

@@ -39,18 +39,22 @@ int fail_system(const char *action, const char *path)
                 path + length - MIN(length, LONGEST));
 }
 
-static bool is_local(int descriptor)
+static enum file_system file_system_of(int descriptor)
 {
     enum { ZFS_MAGIC = 0x2fc12fc1 };
-    static const uint32_t local[] = {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC,    F2FS_SUPER_MAGIC,
-                                     ZFS_MAGIC,        TMPFS_MAGIC,     OVERLAYFS_SUPER_MAGIC};
     struct statfs system;
     if (fstatfs(descriptor, &system) != 0)
-        return false;
-    for (size_t i = 0; i < COUNT_OF(local); i++)
-        if ((uint32_t)system.f_type == local[i])
-            return true;
-    return false;
+        return FS_OTHER;
+    switch ((uint32_t)system.f_type) {
+    case BTRFS_SUPER_MAGIC:
+    case EXT4_SUPER_MAGIC:
+    case F2FS_SUPER_MAGIC:
+    case OVERLAYFS_SUPER_MAGIC:
+    case TMPFS_MAGIC:
+    case XFS_SUPER_MAGIC: return FS_PAGE_CACHE;
+    case ZFS_MAGIC: return FS_ZFS;
+    default: return FS_OTHER;
+    }
 }
 
 static bool try_open(struct file *file, int flags)
@@ -65,16 +69,17 @@ int storage_open(struct file *file, bool creates)
     int amode = file->amode;
     int flags = creates && amode & MPI_MODE_CREATE ? O_CREAT | (amode & MPI_MODE_EXCL ? O_EXCL : 0) : 0;
     struct stat facts;
-    /* Even a file that is only written is read, if it may be, for the gaps between pieces. */
+    /* Even a file that is only written is opened for reading if it may be: mappings and sieving need that. */
     if (!try_open(file, flags | (amode & MPI_MODE_RDONLY ? O_RDONLY : O_RDWR)) &&
         !(errno == EACCES && amode & MPI_MODE_WRONLY && try_open(file, flags | O_WRONLY)))
         return fail_system("open", file->path);
     if (fstat(file->descriptor, &facts) != 0 || (S_ISDIR(facts.st_mode) && (errno = EISDIR)))
         return fail_system("open", file->path);
     struct flock probe = {.l_type = F_WRLCK};
+    file->system = S_ISREG(facts.st_mode) ? file_system_of(file->descriptor) : FS_OTHER;
     file->is_local =
-        S_ISREG(facts.st_mode) && is_local(file->descriptor) && fcntl(file->descriptor, F_OFD_GETLK, &probe) == 0;
-    file->hints.stripe_bytes = file->is_local ? 0 : facts.st_blksize; /* which on Lustre is the stripe's size */
+        (file->system == FS_PAGE_CACHE || file->system == FS_ZFS) && fcntl(file->descriptor, F_OFD_GETLK, &probe) == 0;
+    file->hints.stripe_bytes = file->is_local ? 0 : facts.st_blksize;
     return MPI_SUCCESS;
 }
 
@@ -139,9 +144,11 @@ int storage_read_padded(const struct file *file, char *buffer, size_t bytes, MPI
 }
 
 /* The lock is the descriptor's, not the process's: it also keeps out this rank's other handles, and outlasts them. */
-int storage_lock(struct file *file, bool writes, MPI_Offset offset, MPI_Offset end)
+int storage_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end)
 {
-    struct flock lock = {.l_type = writes ? F_WRLCK : F_RDLCK, .l_start = offset, .l_len = end - offset};
+    /* A shared lock needs a descriptor that can read. */
+    struct flock lock = {
+        .l_type = is_exclusive || !file->is_readable ? F_WRLCK : F_RDLCK, .l_start = offset, .l_len = end - offset};
     pthread_mutex_lock(&file->locking);
     if (TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLKW, &lock)) == 0)
         return MPI_SUCCESS;
@@ -158,22 +165,20 @@ int storage_unlock(struct file *file, int error)
     return error;
 }
 
-/* Elsewhere a lock may well be granted and yet bind one host alone, so only the user can vouch for it. */
-static bool writes_take_locks(const struct file *file)
+/* The lock keeps out a sieved write, which may come through another handle. Elsewhere than on a local disk, locks may
+ * be slow or missing, so they are taken only if this handle sieves. */
+bool writes_take_locks(const struct file *file)
 {
     return file->is_local || file->hints.sieves[true] == ENABLE;
 }
 
+/* Only on request, since that undoes what a writer with no lock puts in the gaps meanwhile. */
 bool may_rewrite_gaps(const struct file *file)
 {
-    return writes_take_locks(file) && file->is_readable && file->hints.sieves[true] != DISABLE;
+    return file->hints.sieves[true] == ENABLE && file->is_readable;
 }
 
-int storage_write(struct file *file, void *buffer, size_t bytes, MPI_Offset offset)
+bool may_map(const struct file *file)
 {
-    size_t moved;
-    if (!writes_take_locks(file))
-        return storage_move(file, true, buffer, bytes, offset, &moved);
-    TRY(storage_lock(file, true, offset, offset + (MPI_Offset)bytes));
-    return storage_unlock(file, storage_move(file, true, buffer, bytes, offset, &moved));
+    return file->is_local && file->system == FS_PAGE_CACHE && file->is_readable;
 }

@@ -49,6 +49,7 @@ struct phases {
     struct notice *told, *heard;
     struct round rounds[2];
     uint64_t *covered; /* a bit for each byte of a section that is written */
+    struct batch *batch;
     int error;
 };
 
@@ -270,31 +271,29 @@ static int fill_gaps_and_write(struct phases *phases, const struct round *round)
                         round->offset + (MPI_Offset)round->low, &moved);
 }
 
-static bool has_many_gaps(const struct phases *phases, const struct round *round)
+/* Moves the covered bytes together in the buffer, which makes them the batch's stream. */
+static int write_covered(struct phases *phases, const struct round *round)
 {
-    size_t gaps = 0, most = (round->high - round->low) / CALL_COST_BYTES;
-    for (size_t at = round->low; (at = find_bit(phases->covered, false, at, round->high)) < round->high;) {
-        if (gaps++ == most || phases->file->hints.sieves[true] == ENABLE)
-            return true;
-        at = find_bit(phases->covered, true, at, round->high);
+    char *packed = phases->batch->stream = round->buffer + round->low;
+    for (size_t start = round->low, end; start < round->high;) {
+        end = find_bit(phases->covered, false, start, round->high);
+        if (packed != round->buffer + start)
+            memmove(packed, round->buffer + start, end - start);
+        batch_add(phases->batch, round->offset + (MPI_Offset)start, end - start);
+        packed += end - start;
+        start = find_bit(phases->covered, true, end, round->high);
     }
-    return false;
+    return batch_flush(phases->batch);
 }
 
 static int write_section(struct phases *phases, struct round *round)
 {
     struct file *file = phases->file;
     mark_covered(phases, round);
-    if (may_rewrite_gaps(file) && has_many_gaps(phases, round)) {
-        TRY(storage_lock(file, true, round->offset + (MPI_Offset)round->low, round->offset + (MPI_Offset)round->high));
-        return storage_unlock(file, fill_gaps_and_write(phases, round));
-    }
-    for (size_t start = round->low, end; start < round->high;) {
-        end = find_bit(phases->covered, false, start, round->high);
-        TRY(storage_write(file, round->buffer + start, end - start, round->offset + (MPI_Offset)start));
-        start = find_bit(phases->covered, true, end, round->high);
-    }
-    return MPI_SUCCESS;
+    if (!may_rewrite_gaps(file))
+        return write_covered(phases, round);
+    TRY(storage_lock(file, true, round->offset + (MPI_Offset)round->low, round->offset + (MPI_Offset)round->high));
+    return storage_unlock(file, fill_gaps_and_write(phases, round));
 }
 
 /* ---- The rounds ---- */
@@ -314,6 +313,8 @@ static void move_section(struct phases *phases, struct round *round)
 static void write_rounds(struct phases *phases)
 {
     struct round *last = NULL;
+    struct batch batch;
+    batch_open(phases->batch = &batch, phases->transfer);
     for (struct round *round = phases->rounds; plan(phases, round); round = phases->rounds + (last == phases->rounds)) {
         exchange_start(phases, round);
         if (phases->rank % 2)
@@ -326,6 +327,8 @@ static void write_rounds(struct phases *phases)
     }
     if (last)
         move_section(phases, last);
+    batch_close(&batch);
+    phases->batch = NULL;
 }
 
 static void read_rounds(struct phases *phases)
