@@ -169,6 +169,17 @@ def test_a_denied_file(job, program, tmp_path, unshare):
     assert "MPI_File_open: cannot open 'denied': Permission denied" in result.stderr
 
 
+def test_finalize_syncs_a_file_that_is_left_open_and_warns_of_an_error(job, program, tmp_path):
+    executable = program(
+        """
+        MPI_File file;
+        MPI_File_open(ALL, "open", MPI_MODE_WRONLY | MPI_MODE_CREATE, MPI_INFO_NULL, &file);
+        MPI_File_write(file, in, 1, MPI_INT, &status)""",
+        "#include <errno.h>\nint fsync(int descriptor) { return errno = EIO, -1; }",
+    )
+    assert "cannot flush 'open': Input/output error" in job(1, executable, cwd=tmp_path).stderr
+
+
 def test_a_rank_that_dies_with_a_lock_is_named(job, program):
     executable = program("""
         MPI_Win win;

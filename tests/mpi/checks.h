@@ -14,7 +14,7 @@
     X(send_modes) X(completions) X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) \
     X(neighbours) X(addresses) X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions) \
     X(file_pointers) X(file_errors) X(file_calls) X(representations) X(full_disk) X(huge_file) X(locks) X(atomics) \
-    X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings)
+    X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings) X(file_closing)
 /* clang-format on */
 
 #define DECLARE(name) void check_##name(void);

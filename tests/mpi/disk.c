@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 struct disk disk;
+static atomic_int written_descriptor = -1;
 
 static ssize_t call(long number, int descriptor, uintptr_t buffer, size_t bytes, off_t offset)
 {
@@ -34,9 +35,22 @@ ssize_t pread(int fd, void *buf, size_t nbytes, off_t offset)
 
 ssize_t pwrite(int fd, const void *buf, size_t n, off_t offset)
 {
+    written_descriptor = fd;
     ssize_t result = call(SYS_pwrite64, fd, (uintptr_t)buf, n, offset);
     CHECK(!disk.is_shrinking || ftruncate(fd, 0) == 0);
     return result;
+}
+
+int fsync(int fd)
+{
+    disk.syncs++;
+    return disk.sync_error ? (errno = disk.sync_error, -1) : (int)syscall(SYS_fsync, fd);
+}
+
+int close(int fd)
+{
+    int result = (int)syscall(SYS_close, fd);
+    return disk.close_error && fd == written_descriptor ? (errno = disk.close_error, -1) : result;
 }
 
 int fstatfs(int fildes, struct statfs *buf)

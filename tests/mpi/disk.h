@@ -1,4 +1,5 @@
-/* This program has its own pread(), pwrite() and fstatfs(), which the library calls. They count, and can misbehave. */
+/* This program has its own pread(), pwrite(), fsync(), close() and fstatfs(), which the library calls. They count, and
+ * can misbehave. */
 #ifndef DISK_H
 #define DISK_H
 
@@ -12,7 +13,8 @@ extern struct disk {
     atomic_bool is_shrinking;  /* each write is followed by a truncation to nothing */
     atomic_long full_from;     /* the offset from which writes find no space; 0 for none */
     const bool *_Atomic owned; /* if set, the job fails when a write covers an offset for which this is false */
-    atomic_long calls, largest_call;
+    atomic_int sync_error, close_error; /* an errno, or 0; the second is for the file that was written last */
+    atomic_long calls, largest_call, syncs;
 } disk;
 
 #define PATH "checks.data" /* in the working folder */

@@ -1,6 +1,7 @@
 /* That nothing in a file is lost: neither what MPI wrote, nor what others wrote beside it. */
 #include "disk.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -145,4 +146,64 @@ void check_file_mappings(void)
     check_stripes(PIECE, 5000);
     FINE(MPI_File_close(&file));
     free(data);
+}
+
+/* ---- Closing ---- */
+
+static long syncs_in_close(MPI_File *file)
+{
+    disk.syncs = 0;
+    FINE(MPI_File_close(file));
+    return disk.syncs;
+}
+
+static MPI_File open_and_write(const char *path, int amode)
+{
+    MPI_File file;
+    FINE(MPI_File_open(WORLD, path, MPI_MODE_WRONLY | amode, MPI_INFO_NULL, &file));
+    FINE(MPI_File_write_at(file, rank, "x", 1, MPI_BYTE, IGNORED));
+    return file;
+}
+
+static void check_late_error(atomic_int *place, int number, int amode, int wanted, const char *words)
+{
+    MPI_File file = open_and_write(PATH, amode);
+    *place = rank == size - 1 ? number : 0;
+    check_error(MPI_File_close(&file), wanted, words);
+    *place = 0;
+    CHECK(file == MPI_FILE_NULL);
+}
+
+void check_file_closing(void)
+{
+    char data[100] = {0};
+    MPI_File file;
+    file_store("", 0);
+    for (enum way way = 0; way < WAY_COUNT; way++) {
+        file = file_open(WORLD, (const char *[]){"romio_cb_write", "enable", "cb_nodes", "1", NULL});
+        set_striped_view(file, MPI_BYTE, 1, 2 * size, way == CONVERTED ? "external32" : "native");
+        FINE(MPI_File_set_atomicity(file, way == ATOMIC));
+        write_in_way(file, way, data, rank == size - 1 ? sizeof data : 0);
+        CHECK(syncs_in_close(&file) == (rank == (way == TOGETHER ? 0 : size - 1))); /* the aggregator has written */
+    }
+    file = file_open(WORLD, NULL);
+    FINE(MPI_File_set_size(file, 1000));
+    CHECK(syncs_in_close(&file) == (rank == 0));
+
+    file = file_open(WORLD, NULL);
+    FINE(MPI_File_read_all(file, data, sizeof data, MPI_BYTE, IGNORED));
+    CHECK(syncs_in_close(&file) == 0);
+    file = open_and_write(PATH, 0);
+    FINE(MPI_File_sync(file));
+    CHECK(syncs_in_close(&file) == 0);
+    file = open_and_write("/dev/null", 0);
+    FINE(MPI_File_close(&file));
+    file = open_and_write(PATH, MPI_MODE_DELETE_ON_CLOSE);
+    CHECK(syncs_in_close(&file) == 0);
+
+    file_store("", 0);
+    check_late_error(&disk.sync_error, ENOSPC, 0, MPI_ERR_NO_SPACE, "cannot flush '" PATH "'");
+    check_late_error(&disk.sync_error, EIO, 0, MPI_ERR_IO, "cannot flush '" PATH "'");
+    check_late_error(&disk.close_error, EDQUOT, MPI_MODE_DELETE_ON_CLOSE, MPI_ERR_QUOTA, "cannot close '" PATH "'");
+    CHECK(access(PATH, F_OK) != 0);
 }

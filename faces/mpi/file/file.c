@@ -116,7 +116,8 @@ static void file_leave(void *self)
 {
     struct file *file = self;
     file_settle_all(file);
-    storage_close(file);
+    if (storage_close(file)) /* the program has left the file open, so no call can return this */
+        tutti_warn(error_cause());
     buffers_close(file);
     object_release(file->shared);
     tutti_comm_destroy(file->engine);
@@ -169,11 +170,12 @@ int mpi_file_delete(const char *filename, struct info *info)
 static int file_close(struct file *file)
 {
     file_settle_all(file);
-    TRY(error_share(file->engine, storage_close(file))); /* which is when NFS reports a full disk */
+    int error = error_share(file->engine, storage_close(file));
     if (!(file->amode & MPI_MODE_DELETE_ON_CLOSE))
-        return MPI_SUCCESS;
-    return error_share(file->engine,
-                       file->group->rank || unlink(file->path) == 0 ? MPI_SUCCESS : fail_system("delete", file->path));
+        return error;
+    if (file->group->rank == 0 && unlink(file->path) != 0 && !error)
+        error = fail_system("delete", file->path);
+    return error_share(file->engine, error);
 }
 
 /* The file is closed even if that fails, but the error still goes to its handler. */

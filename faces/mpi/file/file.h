@@ -111,6 +111,7 @@ struct file {
     bool is_local;           /* on all ranks, so the kernel's own locks bind them */
     pthread_mutex_t locking; /* threads share the descriptor, and so its locks */
     bool is_atomic;
+    _Atomic bool is_dirty; /* this rank has changed the file since its last fsync() */
     struct hints hints;
     int *aggregators; /* all ranks, in the order in which they are chosen */
     char **buffers;   /* each rank's, if it is an aggregator that this rank can map; NULL until they are needed */
@@ -130,16 +131,16 @@ struct file {
 int fail_system(const char *action, const char *path) __attribute__((cold)); /* with errno */
 
 int storage_open(struct file *file, bool creates);
-int storage_close(struct file *file);
-int storage_sync(const struct file *file);
+int storage_close(struct file *file); /* which syncs what this rank has changed */
+int storage_sync(struct file *file);
 int storage_size(const struct file *file, MPI_Offset *size);
 int storage_resize(struct file *file, MPI_Offset size, bool preallocates);
 
 /* *moved falls short only at the end of the file, or with an error. */
-int storage_move(const struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved);
+int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved);
 
 /* The same, with zeros for what lies past the end. */
-int storage_read_padded(const struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got);
+int storage_read_padded(struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got);
 
 /* Between the two, no other thread, rank or process has a lock in the way. The second returns `error`. */
 int storage_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end);

@@ -85,15 +85,20 @@ int storage_open(struct file *file, bool creates)
 
 int storage_close(struct file *file)
 {
-    int descriptor = file->descriptor;
+    if (file->descriptor < 0)
+        return MPI_SUCCESS;
+    int error = file->is_dirty && !(file->amode & MPI_MODE_DELETE_ON_CLOSE) ? storage_sync(file) : MPI_SUCCESS;
+    if (close(file->descriptor) != 0 && errno != EINTR && !error) /* Linux frees the descriptor even then */
+        error = fail_system("close", file->path);
     file->descriptor = -1;
-    return descriptor < 0 || close(descriptor) == 0 || errno == EINTR ? MPI_SUCCESS : fail_system("close", file->path);
+    return error;
 }
 
-int storage_sync(const struct file *file)
+int storage_sync(struct file *file)
 {
     if (TEMP_FAILURE_RETRY(fsync(file->descriptor)) != 0 && errno != EINVAL) /* a device with nothing to flush */
         return fail_system("flush", file->path);
+    file->is_dirty = false;
     /* A client of a network's file system must also forget what it has cached. */
     if (!file->is_local)
         posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
@@ -109,6 +114,7 @@ int storage_size(const struct file *file, MPI_Offset *size)
 
 int storage_resize(struct file *file, MPI_Offset size, bool preallocates)
 {
+    file->is_dirty = true;
     if (!preallocates)
         return TEMP_FAILURE_RETRY(ftruncate(file->descriptor, size)) ? fail_system("resize", file->path) : MPI_SUCCESS;
     while (size && (errno = posix_fallocate(file->descriptor, 0, size)))
@@ -117,8 +123,10 @@ int storage_resize(struct file *file, MPI_Offset size, bool preallocates)
     return MPI_SUCCESS;
 }
 
-int storage_move(const struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved)
+int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved)
 {
+    if (writes)
+        file->is_dirty = true;
     for (*moved = 0; *moved < bytes;) {
         char *rest = (char *)buffer + *moved;
         size_t piece = MIN(bytes - *moved, LARGEST_CALL);
@@ -136,7 +144,7 @@ int storage_move(const struct file *file, bool writes, void *buffer, size_t byte
     return MPI_SUCCESS;
 }
 
-int storage_read_padded(const struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got)
+int storage_read_padded(struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got)
 {
     TRY(storage_move(file, false, buffer, bytes, offset, got));
     memset(buffer + *got, 0, bytes - *got);
