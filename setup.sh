@@ -15,7 +15,9 @@ test_packages=(
     clang libclang-rt-dev gdb hpcc lammps lammps-examples python3-mpi4py scalapack-mpi-test
 )
 slurm_packages=(munge slurm-client slurmctld slurmd)
-rdma_packages=(qemu-system-x86 busybox-static kmod iproute2 ibverbs-providers libcmocka-dev)
+qemu_packages=(qemu-system-x86 busybox-static kmod iproute2 libcmocka-dev)
+nfs_packages=(nfs-common nfs-kernel-server rpcbind)
+nfs_library_packages=(libevent-core-2.1-7 libsqlite3-0 libtirpc3 libwrap0 netbase)
 lint_packages=(git clang-format clang-tidy shellcheck)
 pack_packages=(file xz-utils)
 wheel_packages=(python3-dev python3-venv)
@@ -34,6 +36,7 @@ usage: ./setup.sh COMMAND
   gpu-kit        fill build-gpu/, whose \`run\` tests and measures a real GPU with no network
   test [--full]  run a sample of the tests, also under sanitizers; --full runs all, and for longer
   test-rdma      run the collectives over real verbs, on soft-RoCE in QEMU
+  test-nfs       run the tests of files on real NFS, in QEMU
   lint [--full]  check format, warnings and types; --full analyzes ten times deeper
 END
 }
@@ -57,18 +60,24 @@ install_missing() {
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# unpack FOLDER PACKAGE...
+unpack() {
+    local package
+    mkdir -p "$1"
+    (cd "$1" && apt-get download -qq -o APT::Sandbox::User=root "${@:2}")
+    for package in "$1"/*.deb; do
+        dpkg-deb --extract "$package" "$1"
+        rm "$package"
+    done
+}
+
 # Installing these would start their daemons for the whole machine. The tests run their own, in namespaces.
 unpack_slurm() {
-    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/slurm version package
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/slurm version
     command -v apt-get >/dev/null || return 0
     version=$(dpkg-query -Wf '${Version}' slurm-wlm-basic-plugins)
     [[ ! -e $folder/$version ]] || return 0
-    mkdir -p "$folder"
-    (cd "$folder" && apt-get download -qq -o APT::Sandbox::User=root "${slurm_packages[@]}")
-    for package in "$folder"/*.deb; do
-        dpkg-deb --extract "$package" "$folder"
-        rm "$package"
-    done
+    unpack "$folder" "${slurm_packages[@]}"
     touch "$folder/$version"
 }
 
@@ -77,10 +86,7 @@ unpack_kernel() {
     local package
     [[ ! -d $1/boot ]] || return 0
     package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
-    mkdir -p "$1"
-    (cd "$1" && apt-get download -qq -o APT::Sandbox::User=root "$package")
-    dpkg-deb --extract "$1"/*.deb "$1"
-    rm "$1"/*.deb
+    unpack "$1" "$package"
     depmod --basedir "$1" "${package#linux-image-}"
 }
 
@@ -238,11 +244,19 @@ test | "test --full")
     run_tests "${@:2}"
     ;;
 test-rdma)
-    install_missing "${build_packages[@]}" "${rdma_packages[@]}"
+    install_missing "${build_packages[@]}" "${qemu_packages[@]}" ibverbs-providers
     kernel=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/kernel
     unpack_kernel "$kernel"
     build default -DBUILD_TESTING=ON
     tests/soft_roce "$kernel" build
+    ;;
+test-nfs)
+    install_missing "${build_packages[@]}" "${qemu_packages[@]}" "${nfs_library_packages[@]}"
+    kernel=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/kernel
+    unpack_kernel "$kernel"
+    [[ -d $kernel/nfs/sbin ]] || unpack "$kernel/nfs" "${nfs_packages[@]}" # installing them would start their daemons
+    build default -DBUILD_TESTING=ON
+    tests/nfs "$kernel" build
     ;;
 lint | "lint --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"

@@ -14,7 +14,8 @@ asan, tsan, slow = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full
 CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
 PROPERTIES = ["datatypes", "matching", "collectives", "files", "windows"]
 AT_SCALE = ["in_pieces", "many_communicators", "file_calls"]
-SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, *AT_SCALE, "full_disk", "huge_file")]
+RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server"]  # here, or by `nfs`
+SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, *AT_SCALE, *RUN_APART)]
 
 PROGRAM = r"""
 #include <assert.h>

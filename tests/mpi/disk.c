@@ -1,6 +1,7 @@
 #include "disk.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
@@ -76,7 +77,8 @@ unsigned char *file_load(size_t *length)
 {
     MPI_Barrier(WORLD);
     FILE *file = fopen(PATH, "r");
-    CHECK(file && fseek(file, 0, SEEK_END) == 0);
+    CHECK(file && posix_fadvise(fileno(file), 0, 0, POSIX_FADV_DONTNEED) == 0); /* for what a server has */
+    CHECK(fseek(file, 0, SEEK_END) == 0);
     *length = (size_t)ftell(file);
     unsigned char *bytes = allocate(*length, 1);
     CHECK(fseek(file, 0, SEEK_SET) == 0 && fread(bytes, 1, *length, file) == *length && fclose(file) == 0);
@@ -103,4 +105,25 @@ void set_striped_view(MPI_File file, MPI_Datatype element, int length, int perio
     MPI_Type_commit(&tile);
     FINE(MPI_File_set_view(file, 0, element, tile, representation, MPI_INFO_NULL));
     MPI_Type_free(&tile);
+}
+
+void check_stripes(int length, int count)
+{
+    size_t found_length;
+    unsigned char *found = file_load(&found_length);
+    CHECK(found_length == (size_t)length * (size_t)count * (size_t)size);
+    for (size_t i = 0; i < found_length; i++)
+        if (found[i] != i / (size_t)length % (size_t)size + 1)
+            fail("in pieces of %d bytes, byte %zu is %d", length, i, found[i]);
+    free(found);
+}
+
+bool sieves_writes(MPI_File file)
+{
+    char value[16];
+    MPI_Info info;
+    MPI_File_get_info(file, &info);
+    MPI_Info_get_string(info, "romio_ds_write", &(int){sizeof value}, value, &(int){0});
+    MPI_Info_free(&info);
+    return strcmp(value, "enable") == 0;
 }

@@ -28,7 +28,12 @@ unsigned char *file_load(size_t *length);
 /* Opens PATH for reading and writing, with hints that are keys and values up to a NULL. */
 MPI_File file_open(MPI_Comm comm, const char *const *hints);
 
+bool sieves_writes(MPI_File file); /* by the hints that it reports */
+
 /* This rank sees `length` elements of every `period`. */
 void set_striped_view(MPI_File file, MPI_Datatype element, int length, int period, const char *representation);
+
+/* Fails unless `count` pieces of each rank take turns in the file, each filled with its rank plus one. */
+void check_stripes(int length, int count);
 
 #endif

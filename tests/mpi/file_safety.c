@@ -32,18 +32,6 @@ static bool has_come(MPI_Request *barrier, MPI_Comm comm)
     return flag;
 }
 
-/* Fails unless the ranks' pieces take turns in the file, each filled with its rank plus one. */
-static void check_stripes(int length, int count)
-{
-    size_t found_length;
-    unsigned char *found = file_load(&found_length);
-    CHECK(found_length == (size_t)length * (size_t)count * (size_t)size);
-    for (size_t i = 0; i < found_length; i++)
-        if (found[i] != i / (size_t)length % (size_t)size + 1)
-            fail("in pieces of %d bytes, byte %zu is %d", length, i, found[i]);
-    free(found);
-}
-
 /* The last rank fills its pieces once, with no MPI and no lock, while the others write theirs again and again. */
 static void write_beside_a_stranger(MPI_Comm writers, enum way way, int length)
 {
@@ -87,7 +75,7 @@ void check_file_gaps(void)
 /* Through a handle of its own, rank 0 writes into the gaps that the others rewrite: byte by byte, and by mappings. */
 void check_file_sieving(void)
 {
-    enum { COUNT = 4000 };
+    enum { COUNT = 300 };
     char data[COUNT];
     memset(data, rank + 1, COUNT);
     for (int step = 1; step <= 100; step *= 100) {

@@ -62,7 +62,8 @@ void check_file_pointers(void)
     FINE(MPI_File_preallocate(file, 9000));
     FINE(MPI_File_get_size(file, &end));
     FINE(MPI_File_close(&file));
-    CHECK(end == 9000 && file == MPI_FILE_NULL && access(PATH, F_OK) != 0);
+    CHECK(end == 9000 && file == MPI_FILE_NULL);
+    check_error(MPI_File_open(MPI_COMM_SELF, PATH, MPI_MODE_RDONLY, MPI_INFO_NULL, &file), MPI_ERR_NO_SUCH_FILE, PATH);
 
     file_store("", 0);
     file_open(WORLD, NULL); /* and MPI_Finalize finds it open */

@@ -143,16 +143,6 @@ static int run(MPI_File file, const struct access *access, enum way way, bool wr
     return MPI_SUCCESS;
 }
 
-static bool sieves_writes(MPI_File file)
-{
-    char value[16];
-    MPI_Info info;
-    MPI_File_get_info(file, &info);
-    MPI_Info_get_string(info, "romio_ds_write", &(int){sizeof value}, value, &(int){0});
-    MPI_Info_free(&info);
-    return strcmp(value, "enable") == 0;
-}
-
 static void check_write(MPI_File file, bool is_external)
 {
     static unsigned char fresh[LARGEST_FILE], wanted[LARGEST_FILE];

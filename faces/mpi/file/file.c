@@ -26,6 +26,28 @@ void file_settle_all(struct file *file)
     worker_stop(&file->workers[false]);
 }
 
+int file_refresh(struct file *file, int error)
+{
+    error = error_share(file->engine, error); /* after which all have done */
+    return error || file->is_local ? error : error_share(file->engine, storage_refresh(file));
+}
+
+/* NFS with `nolock`, Lustre with `localflock` and most of FUSE grant locks that bind one host alone. */
+int file_require_locks(struct file *file)
+{
+    if (file->is_local || file->amode & MPI_MODE_RDONLY)
+        return MPI_SUCCESS;
+    bool holds = file->group->rank == 0;
+    int error = holds ? storage_lock(file, false, SPARE_OFFSET, SPARE_OFFSET + 1) : MPI_SUCCESS;
+    holds &= !error;
+    error = error_share(file->engine, error);
+    if (!error && !holds && !storage_is_locked_out(file, SPARE_OFFSET))
+        error =
+            fail(MPI_ERR_UNSUPPORTED_OPERATION, "locks on '%s' do not bind all hosts, as it is mounted", file->path);
+    error = error_share(file->engine, error);
+    return holds ? storage_unlock(file, error) : error;
+}
+
 /* ---- Opening ---- */
 
 static int check_amode(int amode)
@@ -206,13 +228,15 @@ int mpi_file_resize(struct file *file, MPI_Offset size, int preallocates)
         return fail_negative(MPI_ERR_ARG, "size", size);
     if (file->amode & MPI_MODE_RDONLY)
         return fail(MPI_ERR_READ_ONLY, "'%s' is open with MPI_MODE_RDONLY", file->path);
-    return error_share(file->engine, file->group->rank ? MPI_SUCCESS : storage_resize(file, size, preallocates));
+    return file_refresh(file, file->group->rank ? MPI_SUCCESS : storage_resize(file, size, preallocates));
 }
 
 int mpi_file_set_atomicity(struct file *file, int flag)
 {
     file_settle_all(file);
     TRY(require_same(file, flag != 0, "flag"));
+    if (flag && !file->is_atomic)
+        TRY(file_require_locks(file));
     file->is_atomic = flag;
     return MPI_SUCCESS;
 }

@@ -98,6 +98,7 @@ enum file_system {
     FS_OTHER,
     FS_PAGE_CACHE, /* local, and a mapping is the very memory that read() and write() use */
     FS_ZFS,        /* local, with a cache of its own */
+    FS_NFS,
 };
 
 struct file {
@@ -136,6 +137,9 @@ int storage_sync(struct file *file);
 int storage_size(const struct file *file, MPI_Offset *size);
 int storage_resize(struct file *file, MPI_Offset size, bool preallocates);
 
+/* After this, reads find what other hosts have written, even if this host has cached those bytes or the size. */
+int storage_refresh(struct file *file);
+
 /* *moved falls short only at the end of the file, or with an error. */
 int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved);
 
@@ -145,6 +149,11 @@ int storage_read_padded(struct file *file, char *buffer, size_t bytes, MPI_Offse
 /* Between the two, no other thread, rank or process has a lock in the way. The second returns `error`. */
 int storage_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end);
 int storage_unlock(struct file *file, int error);
+
+/* Whether another descriptor's lock keeps this one from locking that byte. */
+bool storage_is_locked_out(struct file *file, MPI_Offset offset);
+
+#define SPARE_OFFSET (INT64_MAX - 1) /* for locks that are to hold up no access */
 
 bool writes_take_locks(const struct file *file);
 
@@ -204,6 +213,12 @@ void buffers_close(struct file *file);
 /* Waits for this rank's nonblocking collectives, which are ahead of the one that it is about to start. */
 void file_settle(struct file *file);
 void file_settle_all(struct file *file); /* for its independent accesses too */
+
+/* A collective, for after ranks have changed the file on each other's behalf. It shares the error. */
+int file_refresh(struct file *file, int error);
+
+/* A collective that fails unless the ranks' locks keep each other out. */
+int file_require_locks(struct file *file);
 
 /* Applies MPI_SUM or MPI_REPLACE to the shared pointer. */
 int shared_pointer_update(struct file *file, MPI_Op op, MPI_Offset operand, MPI_Offset *old);

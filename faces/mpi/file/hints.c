@@ -51,8 +51,21 @@ static bool parse(const struct hint *hint, const struct info *info, MPI_Count *v
     return true;
 }
 
+/* A collective. With locks that bind one host alone, sieved writes would undo each other. */
+static void confirm_sieving(struct file *file)
+{
+    char warning[512];
+    if (file_require_locks(file) == MPI_SUCCESS)
+        return;
+    file->hints.sieves[true] = DISABLE;
+    snprintf(warning, sizeof warning, "the hint romio_ds_write is passed over: %.400s", error_cause());
+    if (file->group->rank == 0)
+        tutti_warn(warning);
+}
+
 int hints_update(struct file *file, const struct info *info)
 {
+    bool has_sieved = file->hints.sieves[true] == ENABLE;
     for (const struct hint *hint = hints; file->group->rank == 0 && hint < hints + COUNT_OF(hints); hint++) {
         char warning[256];
         if (!info_value(info, hint->key) || parse(hint, info, value_of(file, hint)))
@@ -62,8 +75,11 @@ int hints_update(struct file *file, const struct info *info)
         tutti_warn(warning);
     }
     file->hints.aggregators = MIN(file->hints.aggregators, file->group->size);
-    return engine_result(
-        tutti_broadcast(file->engine, &file->hints, &file->hints, sizeof file->hints, TUTTI_UINT8, 0, NULL));
+    TRY(engine_result(
+        tutti_broadcast(file->engine, &file->hints, &file->hints, sizeof file->hints, TUTTI_UINT8, 0, NULL)));
+    if (file->hints.sieves[true] == ENABLE && !has_sieved)
+        confirm_sieving(file);
+    return MPI_SUCCESS;
 }
 
 int mpi_file_set_info(struct file *file, struct info *info)

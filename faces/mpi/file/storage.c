@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <linux/magic.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -53,8 +54,26 @@ static enum file_system file_system_of(int descriptor)
     case TMPFS_MAGIC:
     case XFS_SUPER_MAGIC: return FS_PAGE_CACHE;
     case ZFS_MAGIC: return FS_ZFS;
+    case NFS_SUPER_MAGIC: return FS_NFS;
     default: return FS_OTHER;
     }
+}
+
+/* A network's client trusts its cached attributes for up to a minute, even in fstat() and lseek(). This makes it ask
+ * the server. If it fails, so does the call that needs the attributes, or else a sandbox has no statx(). */
+static void revalidate(int descriptor, const char *path)
+{
+    struct statx facts;
+    statx(descriptor, path, AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &facts);
+}
+
+/* While a folder seems unchanged, NFS goes by what a name there meant when this host last looked: by then it may have
+ * meant no file, or one that has since been renamed. */
+static void revalidate_folder(const char *path)
+{
+    char *copy = text_duplicate(path);
+    revalidate(AT_FDCWD, dirname(copy));
+    free(copy);
 }
 
 static bool try_open(struct file *file, int flags)
@@ -69,6 +88,7 @@ int storage_open(struct file *file, bool creates)
     int amode = file->amode;
     int flags = creates && amode & MPI_MODE_CREATE ? O_CREAT | (amode & MPI_MODE_EXCL ? O_EXCL : 0) : 0;
     struct stat facts;
+    revalidate_folder(file->path);
     /* Even a file that is only written is opened for reading if it may be: mappings and sieving need that. */
     if (!try_open(file, flags | (amode & MPI_MODE_RDONLY ? O_RDONLY : O_RDWR)) &&
         !(errno == EACCES && amode & MPI_MODE_WRONLY && try_open(file, flags | O_WRONLY)))
@@ -77,8 +97,11 @@ int storage_open(struct file *file, bool creates)
         return fail_system("open", file->path);
     struct flock probe = {.l_type = F_WRLCK};
     file->system = S_ISREG(facts.st_mode) ? file_system_of(file->descriptor) : FS_OTHER;
-    file->is_local =
-        (file->system == FS_PAGE_CACHE || file->system == FS_ZFS) && fcntl(file->descriptor, F_OFD_GETLK, &probe) == 0;
+    file->is_local = file->system == FS_PAGE_CACHE || file->system == FS_ZFS;
+    if (file->is_local && fcntl(file->descriptor, F_OFD_GETLK, &probe) != 0) { /* as in some sandboxes */
+        file->system = FS_OTHER;
+        file->is_local = false;
+    }
     file->hints.stripe_bytes = file->is_local ? 0 : facts.st_blksize;
     return MPI_SUCCESS;
 }
@@ -99,17 +122,41 @@ int storage_sync(struct file *file)
     if (TEMP_FAILURE_RETRY(fsync(file->descriptor)) != 0 && errno != EINVAL) /* a device with nothing to flush */
         return fail_system("flush", file->path);
     file->is_dirty = false;
-    /* A client of a network's file system must also forget what it has cached. */
-    if (!file->is_local)
-        posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
+    if (file->is_local)
+        return MPI_SUCCESS;
+    if (file->system == FS_NFS)
+        return storage_refresh(file);
+    /* The client of another network's file system may also have cached what has changed. */
+    revalidate(file->descriptor, "");
+    posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
     return MPI_SUCCESS;
+}
+
+/* NFS drops a file's cached data and attributes whenever it takes a lock, even one that binds this host alone
+ * (do_setlk() in Linux's fs/nfs/file.c). Revalidating would not do: NFS 3 misses a change within one tick of the
+ * server's clock. */
+int storage_refresh(struct file *file)
+{
+    if (file->system != FS_NFS)
+        return MPI_SUCCESS;
+    TRY(storage_lock(file, false, SPARE_OFFSET, SPARE_OFFSET + 1));
+    return storage_unlock(file, MPI_SUCCESS);
 }
 
 int storage_size(const struct file *file, MPI_Offset *size)
 {
-    /* Unlike fstat(), this makes NFS ask the server. */
-    *size = TEMP_FAILURE_RETRY(lseek(file->descriptor, 0, SEEK_END));
+    if (!file->is_local)
+        revalidate(file->descriptor, "");
+    *size = TEMP_FAILURE_RETRY(lseek(file->descriptor, 0, SEEK_END)); /* which also knows a block device's */
     return *size >= 0 ? MPI_SUCCESS : fail_system("find the size of", file->path);
+}
+
+static int preallocate(const struct file *file, MPI_Offset size)
+{
+    while ((errno = posix_fallocate(file->descriptor, 0, size)))
+        if (errno != EINTR)
+            return fail_system("preallocate", file->path);
+    return MPI_SUCCESS;
 }
 
 int storage_resize(struct file *file, MPI_Offset size, bool preallocates)
@@ -117,10 +164,13 @@ int storage_resize(struct file *file, MPI_Offset size, bool preallocates)
     file->is_dirty = true;
     if (!preallocates)
         return TEMP_FAILURE_RETRY(ftruncate(file->descriptor, size)) ? fail_system("resize", file->path) : MPI_SUCCESS;
-    while (size && (errno = posix_fallocate(file->descriptor, 0, size)))
-        if (errno != EINTR)
-            return fail_system("preallocate", file->path);
-    return MPI_SUCCESS;
+    if (!size)
+        return MPI_SUCCESS;
+    if (!writes_take_locks(file))
+        return preallocate(file, size);
+    /* Where there is no fallocate(), as on NFS 3, the C library writes a zero to each block in which it reads one. */
+    TRY(storage_lock(file, true, 0, size));
+    return storage_unlock(file, preallocate(file, size));
 }
 
 int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved)
@@ -165,19 +215,44 @@ int storage_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Of
     return error;
 }
 
+/* NFS flushes as it unlocks, but hides an error, and then waits for pages that the error has left unsent. fdatasync()
+ * also stops at an error, but drops the pages that failed, so a few calls get through all. */
+static int drain(const struct file *file, int error)
+{
+    enum { MOST_CALLS = 16 };
+    for (int i = 0; i < MOST_CALLS && TEMP_FAILURE_RETRY(fdatasync(file->descriptor)) != 0; i++)
+        error = error ? error : fail_system("write", file->path);
+    return error;
+}
+
 int storage_unlock(struct file *file, int error)
 {
+    if (file->system == FS_NFS && file->is_dirty)
+        error = drain(file, error);
     if (TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK})) != 0 && !error)
         error = fail_system("unlock", file->path);
     pthread_mutex_unlock(&file->locking);
     return error;
 }
 
-/* The lock keeps out a sieved write, which may come through another handle. Elsewhere than on a local disk, locks may
- * be slow or missing, so they are taken only if this handle sieves. */
+/* It tries for the lock, since F_OFD_GETLK over Linux 6.1's NFS 3 does not find another host's. */
+bool storage_is_locked_out(struct file *file, MPI_Offset offset)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_start = offset, .l_len = 1};
+    pthread_mutex_lock(&file->locking);
+    bool is_refused =
+        TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLK, &lock)) != 0 && (errno == EAGAIN || errno == EACCES);
+    storage_unlock(file, MPI_SUCCESS);
+    return is_refused;
+}
+
+/* The lock keeps out a sieved write, which may come through another handle. It also keeps NFS from widening a write to
+ * whole pages, with stale bytes around it (nfs_can_extend_write() in Linux's fs/nfs/write.c). For that, a lock that
+ * binds this host alone will do, but not one on the whole file, which no lock that ends by INT64_MAX is. Elsewhere
+ * locks may be slow or missing, so they are taken only if this handle sieves. */
 bool writes_take_locks(const struct file *file)
 {
-    return file->is_local || file->hints.sieves[true] == ENABLE;
+    return file->system != FS_OTHER || file->hints.sieves[true] == ENABLE;
 }
 
 /* Only on request, since that undoes what a writer with no lock puts in the gaps meanwhile. */

@@ -396,6 +396,8 @@ static int prepare(struct phases *phases)
     if (transfer->writes)
         return own ? buffer_allocate((size_t)phases->section_bytes / 8 + sizeof(uint64_t), &phases->covered)
                    : MPI_SUCCESS;
+    if (!(phases->file->amode & MPI_MODE_RDONLY)) /* a rank on another host may be reading what it has written */
+        TRY(storage_refresh(phases->file));
     TRY(storage_size(phases->file, &size));
     phases->end = view_search(&phases->file->view, size, phases->position, phases->end);
     return MPI_SUCCESS;
@@ -483,5 +485,5 @@ int transfer_together(struct transfer *transfer, int error)
     bool collects = (choice == ENABLE || (choice == AUTOMATIC && all.is_fine)) && !all.is_tangled;
     if (!all.has_failed)
         error = collects ? run_phases(transfer, all.start) : transfer_alone(transfer);
-    return error_share(file->engine, error);
+    return collects && transfer->writes ? file_refresh(file, error) : error_share(file->engine, error);
 }

@@ -1,0 +1,196 @@
+/* What a client's cache of a network's file system could get wrong. These pass anywhere, and bite where the ranks'
+ * working folders are different mounts of one folder. */
+#include "disk.h"
+
+#include <unistd.h>
+
+enum { PIECE = 100, COUNT = 20, MOST_BYTES = PIECE * COUNT * 8 };
+
+static const char zeros[MOST_BYTES];
+
+static void fill_cache(MPI_File file)
+{
+    char data[MOST_BYTES];
+    FINE(MPI_File_read_at(file, 0, data, MOST_BYTES, MPI_BYTE, IGNORED));
+    MPI_Barrier(WORLD);
+}
+
+/* Fails unless a read from the start finds just that many bytes, all with that value. */
+static void check_contents(MPI_File file, bool is_together, int bytes, int value)
+{
+    char data[MOST_BYTES];
+    MPI_Status status;
+    int got;
+    FINE((is_together ? MPI_File_read_at_all : MPI_File_read_at)(file, 0, data, MOST_BYTES, MPI_BYTE, &status));
+    MPI_Get_count(&status, MPI_BYTE, &got);
+    if (got != bytes)
+        fail("a read has found %d bytes, not %d", got, bytes);
+    for (int i = 0; i < bytes; i++)
+        if (data[i] != value)
+            fail("byte %d of a read is %d, not %d", i, data[i], value);
+}
+
+/* The ranks write different bytes of the same pages. */
+void check_file_neighbours(void)
+{
+    enum { CONTIGUOUS, STRIDED, TOGETHER, WAY_COUNT };
+    char data[PIECE * COUNT];
+    memset(data, rank + 1, sizeof data);
+    for (int pass = 0; pass < 2 * WAY_COUNT; pass++) {
+        int way = pass / 2;
+        file_store(zeros, pass % 2 * sizeof data * (size_t)size);
+        MPI_File file = file_open(WORLD, (const char *[]){"cb_nodes", "8", "cb_buffer_size", "1000", NULL});
+        fill_cache(file);
+        set_striped_view(file, MPI_BYTE, PIECE, PIECE * size, "native");
+        for (int i = 0; way == CONTIGUOUS && i < COUNT; i++)
+            FINE(MPI_File_write(file, data, PIECE, MPI_BYTE, IGNORED));
+        if (way != CONTIGUOUS)
+            FINE((way == TOGETHER ? MPI_File_write_all : MPI_File_write)(file, data, sizeof data, MPI_BYTE, IGNORED));
+        FINE(MPI_File_close(&file));
+        check_stripes(PIECE, COUNT);
+    }
+
+    /* Where the file system cannot preallocate, the C library writes a zero wherever it reads one. */
+    file_store(zeros, sizeof data);
+    MPI_File file = file_open(WORLD, NULL);
+    fill_cache(file);
+    FINE(MPI_File_write_at(file, 0, data, rank == 1 % size ? sizeof data : 0, MPI_BYTE, IGNORED));
+    FINE(MPI_File_preallocate(file, sizeof data));
+    FINE(MPI_File_close(&file));
+    file = file_open(WORLD, NULL);
+    check_contents(file, false, sizeof data, 1 % size + 1);
+    FINE(MPI_File_close(&file));
+}
+
+/* After sync, barrier and sync, all see the data and the size that one has written. */
+void check_file_visibility(void)
+{
+    char data[MOST_BYTES];
+    MPI_File reader, appender;
+    MPI_Offset offset;
+    file_store("", 0);
+    MPI_File file = file_open(WORLD, NULL);
+    FINE(MPI_File_open(WORLD, PATH, MPI_MODE_RDONLY, MPI_INFO_NULL, &reader));
+    for (int turn = 0; turn < 4 * size; turn++) {
+        int bytes = (1 + turn / 2) * 1000; /* every other turn leaves the size as it is */
+        MPI_File seeing = turn / size % 2 ? reader : file;
+        fill_cache(seeing);
+        if (rank == turn % size)
+            FINE(MPI_File_write_at(file, 0, memset(data, turn, sizeof data), bytes, MPI_BYTE, IGNORED));
+        FINE(MPI_File_sync(file));
+        MPI_Barrier(WORLD);
+        FINE(MPI_File_sync(seeing));
+        check_contents(seeing, false, bytes, turn);
+        FINE(MPI_File_get_size(seeing, &offset));
+        CHECK(offset == bytes);
+    }
+    FINE(MPI_File_close(&reader));
+
+    /* The size needs only the writer's sync. */
+    for (int turn = 0; turn < 3 * size; turn++) {
+        MPI_Barrier(WORLD);
+        if (rank == turn % size) {
+            appender = file_open(MPI_COMM_SELF, NULL);
+            FINE(MPI_File_write_at(appender, MOST_BYTES + turn, data, 1, MPI_BYTE, IGNORED));
+            FINE(MPI_File_close(&appender));
+        }
+        MPI_Barrier(WORLD);
+        if (turn / size == 0) {
+            FINE(MPI_File_get_size(file, &offset));
+        } else if (turn / size == 1) {
+            FINE(MPI_File_seek(file, 0, MPI_SEEK_END));
+            FINE(MPI_File_get_position(file, &offset));
+        } else {
+            FINE(MPI_File_open(WORLD, PATH, MPI_MODE_WRONLY | MPI_MODE_APPEND, MPI_INFO_NULL, &appender));
+            FINE(MPI_File_get_position(appender, &offset));
+            FINE(MPI_File_close(&appender));
+        }
+        CHECK(offset == MOST_BYTES + turn + 1);
+    }
+    FINE(MPI_File_close(&file));
+}
+
+/* With no sync, a rank reads what it has written, though an aggregator does one of the two for it. */
+void check_file_own_writes(void)
+{
+    char data[PIECE * COUNT];
+    file_store("", 0);
+    MPI_File file = file_open(WORLD, (const char *[]){"cb_nodes", "1", NULL});
+    set_striped_view(file, MPI_BYTE, PIECE, PIECE * size, "native");
+    for (int turn = 1; turn <= 4; turn++) {
+        memset(data, turn, sizeof data);
+        FINE((turn <= 2 ? MPI_File_write_at_all : MPI_File_write_at)(file, 0, data, rank ? sizeof data : 0, MPI_BYTE,
+                                                                     IGNORED));
+        if (rank || turn > 2) /* rank 0 has written nothing that would refresh its cache */
+            check_contents(file, turn > 2, size > 1 ? sizeof data : 0, rank ? turn : 0);
+        MPI_Barrier(WORLD);
+    }
+    FINE(MPI_File_set_view(file, 0, MPI_BYTE, MPI_BYTE, "native", MPI_INFO_NULL));
+    fill_cache(file);
+    FINE(MPI_File_set_size(file, 0));
+    check_contents(file, false, 0, 0);
+    FINE(MPI_File_close(&file));
+}
+
+/* All ranks open the file that has the name now, whatever had it when they last looked. */
+void check_file_names(void)
+{
+    MPI_File file;
+    for (int turn = 0; turn < 2; turn++) {
+        CHECK(access("new", F_OK) == 0 || turn == 0);
+        sleep_for(0.02); /* NFS 3 knows a change by its time, which moves in ticks of up to 10 ms */
+        MPI_Barrier(WORLD);
+        CHECK(rank || turn == 0 || rename("new", "old") == 0);
+        FINE(MPI_File_open(WORLD, "new", MPI_MODE_RDWR | MPI_MODE_CREATE, MPI_INFO_NULL, &file));
+        check_contents(file, false, 0, 0);
+        MPI_Barrier(WORLD);
+        FINE(MPI_File_write_at(file, rank, "x", 1, MPI_BYTE, IGNORED));
+        FINE(MPI_File_close(&file));
+    }
+    CHECK(rank || (unlink("new") == 0 && unlink("old") == 0));
+}
+
+/* No read finds a part of a write, and none needs a sync. */
+void check_file_atomic_mode(void)
+{
+    char data[MOST_BYTES];
+    file_store(zeros, sizeof data);
+    MPI_File file = file_open(WORLD, NULL);
+    FINE(MPI_File_set_atomicity(file, true));
+    for (int turn = 1; turn <= 2 * size; turn++) {
+        if (rank == turn % size)
+            FINE(MPI_File_write_at(file, 0, memset(data, turn, sizeof data), sizeof data, MPI_BYTE, IGNORED));
+        FINE(MPI_File_read_at(file, 0, data, sizeof data, MPI_BYTE, IGNORED));
+        CHECK(memcmp(data, data + 1, sizeof data - 1) == 0);
+        MPI_Barrier(WORLD);
+        check_contents(file, false, sizeof data, turn);
+        MPI_Barrier(WORLD);
+    }
+    FINE(MPI_File_close(&file));
+}
+
+/* Only for mounts whose locks bind one host alone. What needs locks must be refused there. */
+void check_file_split_locks(void)
+{
+    int is_atomic;
+    file_store("", 0);
+    MPI_File file = file_open(WORLD, (const char *[]){"romio_ds_write", "enable", NULL});
+    check_error(MPI_File_set_atomicity(file, true), MPI_ERR_UNSUPPORTED_OPERATION, "locks on '" PATH "'");
+    FINE(MPI_File_get_atomicity(file, &is_atomic));
+    CHECK(!is_atomic && !sieves_writes(file));
+    FINE(MPI_File_close(&file));
+}
+
+/* Only for a server with less than 8 MiB of room. */
+void check_file_full_server(void)
+{
+    char *data = allocate(8 * MIB, 1);
+    file_store("", 0);
+    MPI_File file = file_open(WORLD, NULL);
+    check_error(MPI_File_write_at_all(file, 0, data, rank == 1 ? 8 * MIB : 0, MPI_BYTE, IGNORED), MPI_ERR_NO_SPACE,
+                PATH);
+    FINE(MPI_File_set_size(file, 0));
+    FINE(MPI_File_write_at(file, rank, data, 1, MPI_BYTE, IGNORED));
+    FINE(MPI_File_close(&file));
+    free(data);
+}
