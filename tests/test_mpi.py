@@ -14,7 +14,7 @@ asan, tsan, slow = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full
 CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
 PROPERTIES = ["datatypes", "matching", "collectives", "files", "windows"]
 AT_SCALE = ["in_pieces", "many_communicators", "file_calls"]
-RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server"]  # here, or by `nfs`
+RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server", "file_fuse_cache"]  # here or in nfs
 SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, *AT_SCALE, *RUN_APART)]
 
 PROGRAM = r"""
@@ -113,7 +113,7 @@ def test_over_tcp(check, name):
     check(3, name, env={"TUTTI_TRANSPORTS": "tcp"})
 
 
-@pytest.mark.parametrize("name", ["collectives", "files", "locks", "atomics", "file_pointers"])
+@pytest.mark.parametrize("name", ["collectives", "files", "locks", "atomics", "file_pointers", "file_fuse_cache"])
 def test_on_hosts_of_several_ranks(checks, start, tmp_path, name):
     hosts = [0, 1, 1, 0, 0, 1]
     command = ["env", "-C", tmp_path, *checks(name)]
@@ -133,12 +133,29 @@ def test_one_call_past_2_gib(check):
     check(1, "huge_file")
 
 
+def require_bindfs():
+    if not (shutil.which("bindfs") and os.access("/dev/fuse", os.W_OK)):
+        pytest.skip("needs bindfs and /dev/fuse")
+
+
+@pytest.mark.parametrize("name", ["file_neighbours", "file_visibility", "file_own_writes", "file_split_locks"])
+def test_on_hosts_that_each_cache_a_fuse_mount(checks, start, tmp_path, name):
+    require_bindfs()
+    for folder in ("under", "mounted"):
+        (tmp_path / folder).mkdir()
+    with Bed(2) as bed:
+        for host in bed.hosts:
+            bed.shell(host, f"bindfs -o attr_timeout=60 {tmp_path}/under {tmp_path}/mounted")
+        for rank in bed.start_ranks(start, "env", "-C", tmp_path / "mounted", *checks(name), per_host=2):
+            rank.finish(timeout=600)
+
+
 @pytest.mark.parametrize(
     ("name", "mount"), [("files", "bindfs under mounted"), ("full_disk", "mount -t tmpfs -o size=1m none mounted")]
 )
 def test_on_a_mount(build, checks, run, tmp_path, unshare, name, mount):
-    if "bindfs" in mount and not (shutil.which("bindfs") and os.access("/dev/fuse", os.W_OK)):
-        pytest.skip("needs bindfs and /dev/fuse")
+    if "bindfs" in mount:
+        require_bindfs()
     script = f'mkdir under mounted; {mount}; cd mounted; "$@"'
     namespaces = unshare("--mount", "--pid", "--fork", "--kill-child", "--mount-proc")  # bindfs ends with them
     run(

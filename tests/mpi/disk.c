@@ -18,6 +18,7 @@ static ssize_t call(long number, int descriptor, uintptr_t buffer, size_t bytes,
     for (size_t i = 0; number == SYS_pwrite64 && disk.owned && i < bytes; i++)
         if (!disk.owned[(size_t)offset + i])
             fail("a write of %zu bytes at %ld covers byte %zu, which is in a gap", bytes, offset, (size_t)offset + i);
+    disk.direct_calls += disk.is_fuse && fcntl(descriptor, F_GETFL) & O_DIRECT;
     if (disk.is_fitful && draw % 4 == 0)
         return errno = EINTR, -1;
     if (disk.is_fitful && draw % 4 == 1 && bytes)
@@ -59,6 +60,8 @@ int fstatfs(int fildes, struct statfs *buf)
     int result = (int)syscall(SYS_fstatfs, fildes, buf);
     if (disk.is_remote)
         buf->f_type = NFS_SUPER_MAGIC;
+    if (disk.is_fuse)
+        buf->f_type = 0x65735546; /* FUSE_SUPER_MAGIC, which older headers lack */
     return result;
 }
 

@@ -194,3 +194,16 @@ void check_file_full_server(void)
     FINE(MPI_File_close(&file));
     free(data);
 }
+
+/* Only for several hosts. Writes go past FUSE's cache, even if the disk under this pretended one wants alignment. */
+void check_file_fuse_cache(void)
+{
+    char data[PIECE];
+    file_store("", 0);
+    disk.is_fuse = true;
+    MPI_File file = file_open(WORLD, NULL);
+    FINE(MPI_File_write_at(file, (MPI_Offset)rank * PIECE, memset(data, rank + 1, PIECE), PIECE, MPI_BYTE, IGNORED));
+    CHECK(disk.direct_calls == 1);
+    FINE(MPI_File_close(&file));
+    check_stripes(PIECE, 1);
+}

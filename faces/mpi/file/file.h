@@ -99,6 +99,7 @@ enum file_system {
     FS_PAGE_CACHE, /* local, and a mapping is the very memory that read() and write() use */
     FS_ZFS,        /* local, with a cache of its own */
     FS_NFS,
+    FS_FUSE,
 };
 
 struct file {
@@ -132,7 +133,8 @@ struct file {
 int fail_system(const char *action, const char *path) __attribute__((cold)); /* with errno */
 
 int storage_open(struct file *file, bool creates);
-int storage_close(struct file *file); /* which syncs what this rank has changed */
+void storage_share(const struct file *file); /* for a file that ranks on several hosts have open */
+int storage_close(struct file *file);        /* which syncs what this rank has changed */
 int storage_sync(struct file *file);
 int storage_size(const struct file *file, MPI_Offset *size);
 int storage_resize(struct file *file, MPI_Offset size, bool preallocates);

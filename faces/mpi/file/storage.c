@@ -42,7 +42,7 @@ int fail_system(const char *action, const char *path)
 
 static enum file_system file_system_of(int descriptor)
 {
-    enum { ZFS_MAGIC = 0x2fc12fc1 };
+    enum { FUSE_MAGIC = 0x65735546, ZFS_MAGIC = 0x2fc12fc1 }; /* which older headers lack */
     struct statfs system;
     if (fstatfs(descriptor, &system) != 0)
         return FS_OTHER;
@@ -55,6 +55,7 @@ static enum file_system file_system_of(int descriptor)
     case XFS_SUPER_MAGIC: return FS_PAGE_CACHE;
     case ZFS_MAGIC: return FS_ZFS;
     case NFS_SUPER_MAGIC: return FS_NFS;
+    case FUSE_MAGIC: return FS_FUSE;
     default: return FS_OTHER;
     }
 }
@@ -106,6 +107,20 @@ int storage_open(struct file *file, bool creates)
     return MPI_SUCCESS;
 }
 
+static void set_direct(const struct file *file, bool is_direct)
+{
+    int flags = fcntl(file->descriptor, F_GETFL) & ~O_DIRECT;
+    fcntl(file->descriptor, F_SETFL, is_direct ? flags | O_DIRECT : flags);
+}
+
+/* FUSE's write-back cache writes whole pages, with stale bytes around ours, and no lock stops it. O_DIRECT goes past
+ * that cache, and FUSE itself asks for no alignment. */
+void storage_share(const struct file *file)
+{
+    if (file->system == FS_FUSE && !(file->amode & MPI_MODE_RDONLY))
+        set_direct(file, true);
+}
+
 int storage_close(struct file *file)
 {
     if (file->descriptor < 0)
@@ -117,30 +132,32 @@ int storage_close(struct file *file)
     return error;
 }
 
-int storage_sync(struct file *file)
+/* For the client of a network's file system, which may have cached what other hosts have since changed. */
+static int drop_cache(struct file *file)
 {
-    if (TEMP_FAILURE_RETRY(fsync(file->descriptor)) != 0 && errno != EINVAL) /* a device with nothing to flush */
-        return fail_system("flush", file->path);
-    file->is_dirty = false;
-    if (file->is_local)
-        return MPI_SUCCESS;
-    if (file->system == FS_NFS)
-        return storage_refresh(file);
-    /* The client of another network's file system may also have cached what has changed. */
+    /* NFS drops a file's data and attributes whenever it takes a lock, even one that binds this host alone (do_setlk()
+     * in Linux's fs/nfs/file.c). Revalidating would miss a change within one tick of an NFS 3 server's clock. */
+    if (file->system == FS_NFS) {
+        TRY(storage_lock(file, false, SPARE_OFFSET, SPARE_OFFSET + 1));
+        return storage_unlock(file, MPI_SUCCESS);
+    }
     revalidate(file->descriptor, "");
     posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
     return MPI_SUCCESS;
 }
 
-/* NFS drops a file's cached data and attributes whenever it takes a lock, even one that binds this host alone
- * (do_setlk() in Linux's fs/nfs/file.c). Revalidating would not do: NFS 3 misses a change within one tick of the
- * server's clock. */
+int storage_sync(struct file *file)
+{
+    if (TEMP_FAILURE_RETRY(fsync(file->descriptor)) != 0 && errno != EINVAL) /* a device with nothing to flush */
+        return fail_system("flush", file->path);
+    file->is_dirty = false;
+    return file->is_local ? MPI_SUCCESS : drop_cache(file);
+}
+
+/* The clients of Lustre and its like keep their caches coherent. */
 int storage_refresh(struct file *file)
 {
-    if (file->system != FS_NFS)
-        return MPI_SUCCESS;
-    TRY(storage_lock(file, false, SPARE_OFFSET, SPARE_OFFSET + 1));
-    return storage_unlock(file, MPI_SUCCESS);
+    return file->system == FS_NFS || file->system == FS_FUSE ? drop_cache(file) : MPI_SUCCESS;
 }
 
 int storage_size(const struct file *file, MPI_Offset *size)
@@ -177,12 +194,17 @@ int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI
 {
     if (writes)
         file->is_dirty = true;
+    bool may_be_direct = file->system == FS_FUSE;
     for (*moved = 0; *moved < bytes;) {
         char *rest = (char *)buffer + *moved;
         size_t piece = MIN(bytes - *moved, LARGEST_CALL);
         off_t at = offset + (off_t)*moved;
         ssize_t result = TEMP_FAILURE_RETRY(writes ? pwrite(file->descriptor, rest, piece, at)
                                                    : pread(file->descriptor, rest, piece, at));
+        if (result < 0 && errno == EINVAL && may_be_direct) { /* FUSE has passed O_DIRECT on to a disk */
+            set_direct(file, may_be_direct = false);
+            continue;
+        }
         if (result == 0 && !writes)
             break;
         if (result == 0)
@@ -252,7 +274,7 @@ bool storage_is_locked_out(struct file *file, MPI_Offset offset)
  * locks may be slow or missing, so they are taken only if this handle sieves. */
 bool writes_take_locks(const struct file *file)
 {
-    return file->system != FS_OTHER || file->hints.sieves[true] == ENABLE;
+    return (file->system != FS_OTHER && file->system != FS_FUSE) || file->hints.sieves[true] == ENABLE;
 }
 
 /* Only on request, since that undoes what a writer with no lock puts in the gaps meanwhile. */
