@@ -4,8 +4,8 @@ set(sources
   arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c datatype.c derive.c device.c direct.c error.c
   error_code.c exchange.c external.c generalized.c group.c info.c intercomm.c memory.c message.c object.c op.c pack.c
   predefined.c process.c request.c session.c slice.c status.c tree.c
-  file/access.c file/batch.c file/file.c file/hints.c file/independent.c file/representation.c file/storage.c
-  file/two_phase.c file/view.c file/worker.c
+  file/access.c file/batch.c file/cache.c file/file.c file/hints.c file/independent.c file/lock.c file/representation.c
+  file/storage.c file/system_error.c file/two_phase.c file/view.c file/worker.c
   topology/graph.c topology/grid.c topology/topology.c
   window/dynamic.c window/epoch.c window/operation.c window/order.c window/server.c window/window.c)
 

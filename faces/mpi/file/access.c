@@ -151,11 +151,11 @@ static int run_atomically(struct access *access)
     if (!access->stored_bytes)
         return MPI_SUCCESS;
     MPI_Count last = transfer->position + access->stored_bytes - 1;
-    TRY(storage_lock(transfer->file, transfer->writes, view->is_tangled ? 0 : view_offset(view, transfer->position),
-                     view->is_tangled ? INT64_MAX : view_offset(view, last) + 1));
+    TRY(file_lock(transfer->file, transfer->writes, view->is_tangled ? 0 : view_offset(view, transfer->position),
+                  view->is_tangled ? INT64_MAX : view_offset(view, last) + 1));
     transfer->is_locked = true;
     access->is_together = false;
-    return storage_unlock(transfer->file, run_whole(access, MPI_SUCCESS));
+    return file_unlock(transfer->file, run_whole(access, MPI_SUCCESS));
 }
 
 static int run(struct access *access, int error)

@@ -52,6 +52,11 @@ static MPI_Offset window_of(MPI_Offset offset)
 
 /* ---- Through a mapping ---- */
 
+static bool may_map(const struct file *file)
+{
+    return file->is_local && file->system == FS_PAGE_CACHE && file->is_readable;
+}
+
 static bool is_worth_mapping(const struct batch *batch)
 {
     MPI_Offset pages = 0, next_page = 0;
@@ -129,8 +134,8 @@ static int move_pieces(struct batch *batch)
     if (batch->transfer->is_locked || !writes_take_locks(file))
         return write_pieces(batch);
     /* Writers that leave the gaps alone can share a lock, but a server's locks may be mandatory. */
-    TRY(storage_lock(file, !file->is_local, batch->pieces->offset, end_of(&batch->pieces[batch->count - 1])));
-    return storage_unlock(file, write_pieces(batch));
+    TRY(file_lock(file, !file->is_local, batch->pieces->offset, end_of(&batch->pieces[batch->count - 1])));
+    return file_unlock(file, write_pieces(batch));
 }
 
 int batch_flush(struct batch *batch)

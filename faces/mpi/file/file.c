@@ -26,28 +26,6 @@ void file_settle_all(struct file *file)
     worker_stop(&file->workers[false]);
 }
 
-int file_refresh(struct file *file, int error)
-{
-    error = error_share(file->engine, error); /* after which all have done */
-    return error || file->is_local ? error : error_share(file->engine, storage_refresh(file));
-}
-
-/* NFS with `nolock`, Lustre with `localflock` and most of FUSE grant locks that bind one host alone. */
-int file_require_locks(struct file *file)
-{
-    if (file->is_local || file->amode & MPI_MODE_RDONLY)
-        return MPI_SUCCESS;
-    bool holds = file->group->rank == 0;
-    int error = holds ? storage_lock(file, false, SPARE_OFFSET, SPARE_OFFSET + 1) : MPI_SUCCESS;
-    holds &= !error;
-    error = error_share(file->engine, error);
-    if (!error && !holds && !storage_is_locked_out(file, SPARE_OFFSET))
-        error =
-            fail(MPI_ERR_UNSUPPORTED_OPERATION, "locks on '%s' do not bind all hosts, as it is mounted", file->path);
-    error = error_share(file->engine, error);
-    return holds ? storage_unlock(file, error) : error;
-}
-
 /* ---- Opening ---- */
 
 static int check_amode(int amode)
@@ -127,7 +105,7 @@ static int file_open(struct file *file, struct comm *comm, const struct info *in
         tutti_allreduce(file->engine, &file->is_local, &file->is_local, 1, TUTTI_UINT8, TUTTI_MIN, NULL)));
     int hosts = order_aggregators(file);
     if (hosts > 1)
-        storage_share(file);
+        cache_bypass(file, true);
     file->hints.aggregators = (MPI_Count)hosts * (file->is_local ? LOCAL_AGGREGATORS : 1);
     file->hints.collective_bytes = file->is_local ? 1 << 20 : 16 << 20; /* the first stays in a core's cache */
     file->hints.sieve_bytes[false] = file->is_local ? 512 << 10 : 4 << 20;
@@ -231,7 +209,7 @@ int mpi_file_resize(struct file *file, MPI_Offset size, int preallocates)
         return fail_negative(MPI_ERR_ARG, "size", size);
     if (file->amode & MPI_MODE_RDONLY)
         return fail(MPI_ERR_READ_ONLY, "'%s' is open with MPI_MODE_RDONLY", file->path);
-    return file_refresh(file, file->group->rank ? MPI_SUCCESS : storage_resize(file, size, preallocates));
+    return cache_refresh_all(file, file->group->rank ? MPI_SUCCESS : storage_resize(file, size, preallocates));
 }
 
 int mpi_file_set_atomicity(struct file *file, int flag)

@@ -128,42 +128,54 @@ struct file {
     MPI_Status split_status;
 };
 
-/* ---- storage.c: the system's calls ---- */
+/* ---- system_error.c ---- */
 
 int fail_system(const char *action, const char *path) __attribute__((cold)); /* with errno */
 
-int storage_open(struct file *file, bool creates);
-void storage_share(const struct file *file); /* for a file that ranks on several hosts have open */
-int storage_close(struct file *file);        /* which syncs what this rank has changed */
-int storage_sync(struct file *file);
-int storage_size(const struct file *file, MPI_Offset *size);
-int storage_resize(struct file *file, MPI_Offset size, bool preallocates);
-
-/* After this, reads find what other hosts have written, even if this host has cached those bytes or the size. */
-int storage_refresh(struct file *file);
-
-/* *moved falls short only at the end of the file, or with an error. */
-int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved);
-
-/* The same, with zeros for what lies past the end. */
-int storage_read_padded(struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got);
-
-/* Between the two, no other thread, rank or process has a lock in the way. The second returns `error`. */
-int storage_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end);
-int storage_unlock(struct file *file, int error);
-
-/* Whether another descriptor's lock keeps this one from locking that byte. */
-bool storage_is_locked_out(struct file *file, MPI_Offset offset);
+/* ---- lock.c ---- */
 
 #define SPARE_OFFSET (INT64_MAX - 1) /* for locks that are to hold up no access */
+
+/* Between the two, no other thread, rank or process has a lock in the way. The second returns `error`. */
+int file_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end);
+int file_unlock(struct file *file, int error);
 
 bool writes_take_locks(const struct file *file);
 
 /* Whether a write may read and rewrite the gaps between its pieces, under an exclusive lock. */
 bool may_rewrite_gaps(const struct file *file);
 
-/* Whether a write may go through a shared mapping. */
-bool may_map(const struct file *file);
+/* A collective that fails unless the ranks' locks keep each other out. */
+int file_require_locks(struct file *file);
+
+/* ---- cache.c ---- */
+
+void cache_revalidate_size(const struct file *file);
+void cache_revalidate_folder(const char *path); /* the folder that `path` is in */
+
+/* After either, reads find what other hosts have written. The second spares a cache that is coherent anyway. */
+int cache_drop(struct file *file);
+int cache_refresh(struct file *file);
+
+/* A collective, for after ranks have changed the file on each other's behalf. It shares the error. */
+int cache_refresh_all(struct file *file, int error);
+
+/* For a file that ranks on several hosts have open. */
+void cache_bypass(const struct file *file, bool bypasses);
+
+/* ---- storage.c ---- */
+
+int storage_open(struct file *file, bool creates);
+int storage_close(struct file *file); /* which syncs what this rank has changed */
+int storage_sync(struct file *file);
+int storage_size(const struct file *file, MPI_Offset *size);
+int storage_resize(struct file *file, MPI_Offset size, bool preallocates);
+
+/* *moved falls short only at the end of the file, or with an error. */
+int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI_Offset offset, size_t *moved);
+
+/* The same, with zeros for what lies past the end. */
+int storage_read_padded(struct file *file, char *buffer, size_t bytes, MPI_Offset offset, size_t *got);
 
 /* ---- batch.c, independent.c, two_phase.c ---- */
 
@@ -215,12 +227,6 @@ void buffers_close(struct file *file);
 /* Waits for this rank's nonblocking collectives, which are ahead of the one that it is about to start. */
 void file_settle(struct file *file);
 void file_settle_all(struct file *file); /* for its independent accesses too */
-
-/* A collective, for after ranks have changed the file on each other's behalf. It shares the error. */
-int file_refresh(struct file *file, int error);
-
-/* A collective that fails unless the ranks' locks keep each other out. */
-int file_require_locks(struct file *file);
 
 /* Applies MPI_SUM or MPI_REPLACE to the shared pointer. */
 int shared_pointer_update(struct file *file, MPI_Op op, MPI_Offset operand, MPI_Offset *old);

@@ -69,8 +69,8 @@ static int sieve(struct alone *alone, struct slice memory, MPI_Count position, M
     TRY(need_buffer(alone));
     if (!alone->transfer->writes || alone->transfer->is_locked)
         return sieve_locked(alone, memory, position, start, span);
-    TRY(storage_lock(file, true, start, start + (MPI_Offset)span));
-    return storage_unlock(file, sieve_locked(alone, memory, position, start, span));
+    TRY(file_lock(file, true, start, start + (MPI_Offset)span));
+    return file_unlock(file, sieve_locked(alone, memory, position, start, span));
 }
 
 /* Moves what lies within one buffer's length of the file, or more if no buffer is needed. */

@@ -292,8 +292,8 @@ static int write_section(struct phases *phases, struct round *round)
     mark_covered(phases, round);
     if (!may_rewrite_gaps(file))
         return write_covered(phases, round);
-    TRY(storage_lock(file, true, round->offset + (MPI_Offset)round->low, round->offset + (MPI_Offset)round->high));
-    return storage_unlock(file, fill_gaps_and_write(phases, round));
+    TRY(file_lock(file, true, round->offset + (MPI_Offset)round->low, round->offset + (MPI_Offset)round->high));
+    return file_unlock(file, fill_gaps_and_write(phases, round));
 }
 
 /* ---- The rounds ---- */
@@ -397,7 +397,7 @@ static int prepare(struct phases *phases)
         return own ? buffer_allocate((size_t)phases->section_bytes / 8 + sizeof(uint64_t), &phases->covered)
                    : MPI_SUCCESS;
     if (!(phases->file->amode & MPI_MODE_RDONLY)) /* a rank on another host may be reading what it has written */
-        TRY(storage_refresh(phases->file));
+        TRY(cache_refresh(phases->file));
     TRY(storage_size(phases->file, &size));
     phases->end = view_search(&phases->file->view, size, phases->position, phases->end);
     return MPI_SUCCESS;
@@ -485,5 +485,5 @@ int transfer_together(struct transfer *transfer, int error)
     bool collects = (choice == ENABLE || (choice == AUTOMATIC && all.is_fine)) && !all.is_tangled;
     if (!all.has_failed)
         error = collects ? run_phases(transfer, all.start) : transfer_alone(transfer);
-    return collects && transfer->writes ? file_refresh(file, error) : error_share(file->engine, error);
+    return collects && transfer->writes ? cache_refresh_all(file, error) : error_share(file->engine, error);
 }

@@ -1,0 +1,82 @@
+/* Byte-range locks, and which writes take them. */
+#include "file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+/* The lock is the descriptor's, not the process's: it also keeps out this rank's other handles, and outlasts them. */
+int file_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end)
+{
+    /* A shared lock needs a descriptor that can read. */
+    struct flock lock = {
+        .l_type = is_exclusive || !file->is_readable ? F_WRLCK : F_RDLCK, .l_start = offset, .l_len = end - offset};
+    pthread_mutex_lock(&file->locking);
+    if (TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLKW, &lock)) == 0)
+        return MPI_SUCCESS;
+    int error = fail_system("lock", file->path);
+    pthread_mutex_unlock(&file->locking);
+    return error;
+}
+
+/* NFS flushes as it unlocks, but hides an error, and then waits for pages that the error has left unsent. fdatasync()
+ * also stops at an error, but drops the pages that failed, so a few calls get through all. */
+static int drain(const struct file *file, int error)
+{
+    enum { MOST_CALLS = 16 };
+    for (int i = 0; i < MOST_CALLS && TEMP_FAILURE_RETRY(fdatasync(file->descriptor)) != 0; i++)
+        error = error ? error : fail_system("write", file->path);
+    return error;
+}
+
+int file_unlock(struct file *file, int error)
+{
+    if (file->system == FS_NFS && file->is_dirty)
+        error = drain(file, error);
+    if (TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK})) != 0 && !error)
+        error = fail_system("unlock", file->path);
+    pthread_mutex_unlock(&file->locking);
+    return error;
+}
+
+/* It tries for the lock, since F_OFD_GETLK over Linux 6.1's NFS 3 does not find another host's. */
+static bool is_locked_out(struct file *file, MPI_Offset offset)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_start = offset, .l_len = 1};
+    pthread_mutex_lock(&file->locking);
+    bool is_refused =
+        TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLK, &lock)) != 0 && (errno == EAGAIN || errno == EACCES);
+    file_unlock(file, MPI_SUCCESS);
+    return is_refused;
+}
+
+/* The lock keeps out a sieved write, which may come through another handle. It also keeps NFS from widening a write to
+ * whole pages, with stale bytes around it (nfs_can_extend_write() in Linux's fs/nfs/write.c). For that, a lock that
+ * binds this host alone will do, but not one on the whole file, which no lock that ends by INT64_MAX is. Elsewhere
+ * locks may be slow or missing, so they are taken only if this handle sieves. */
+bool writes_take_locks(const struct file *file)
+{
+    return (file->system != FS_OTHER && file->system != FS_FUSE) || file->hints.sieves[true] == ENABLE;
+}
+
+/* Only on request, since that undoes what a writer with no lock puts in the gaps meanwhile. */
+bool may_rewrite_gaps(const struct file *file)
+{
+    return file->hints.sieves[true] == ENABLE && file->is_readable;
+}
+
+/* NFS with `nolock`, Lustre with `localflock` and most of FUSE grant locks that bind one host alone. */
+int file_require_locks(struct file *file)
+{
+    if (file->is_local || file->amode & MPI_MODE_RDONLY)
+        return MPI_SUCCESS;
+    bool holds = file->group->rank == 0;
+    int error = holds ? file_lock(file, false, SPARE_OFFSET, SPARE_OFFSET + 1) : MPI_SUCCESS;
+    holds &= !error;
+    error = error_share(file->engine, error);
+    if (!error && !holds && !is_locked_out(file, SPARE_OFFSET))
+        error =
+            fail(MPI_ERR_UNSUPPORTED_OPERATION, "locks on '%s' do not bind all hosts, as it is mounted", file->path);
+    error = error_share(file->engine, error);
+    return holds ? file_unlock(file, error) : error;
+}
