@@ -12,8 +12,7 @@ enum {
     PAGE_BYTES = 4 << 10,
     WINDOW_BYTES = 2 << 20,   /* holds whole folios: ext4 would go over all of a folio for each page of a part */
     STAGED_BYTES = 128 << 10, /* stay in a core's cache on their way through the memfd */
-    MAPPING_CALLS = 16,       /* making a mapping takes about as long as this many pwrite() calls */
-    FAULT_CALLS = 2,          /* and so does the fault on each page */
+    FEWEST_MAPPED = 64,       /* making a mapping and a memfd takes about as long as this many pwrite() calls */
 };
 
 void batch_open(struct batch *batch, const struct transfer *transfer)
@@ -57,6 +56,7 @@ static bool may_map(const struct file *file)
     return file->is_local && file->system == FS_PAGE_CACHE && file->is_readable;
 }
 
+/* The fault on each page takes about as long as one and a half pwrite() calls. */
 static bool is_worth_mapping(const struct batch *batch)
 {
     MPI_Offset pages = 0, next_page = 0;
@@ -65,7 +65,7 @@ static bool is_worth_mapping(const struct batch *batch)
         next_page = (end_of(piece) - 1) / PAGE_BYTES + 1;
         pages += next_page - first_page;
     }
-    return (MPI_Offset)batch->count > MAPPING_CALLS + FAULT_CALLS * pages;
+    return batch->count >= FEWEST_MAPPED && 2 * (MPI_Offset)batch->count > 3 * pages;
 }
 
 static bool map(struct batch *batch)

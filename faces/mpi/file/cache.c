@@ -5,8 +5,8 @@
 #include <libgen.h>
 #include <sys/stat.h>
 
-/* A client trusts its cached attributes for up to a minute, even in fstat() and lseek(). This makes it ask
- * the server. If it fails, so does the call that needs the attributes, or else a sandbox has no statx(). */
+/* A client trusts its cached attributes for up to a minute, even in fstat() and lseek(). This makes it ask the server.
+ * If it fails, so does the call that needs the attributes, or else a sandbox has no statx(). */
 static void revalidate(int descriptor, const char *path)
 {
     struct statx facts;
