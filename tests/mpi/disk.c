@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -80,7 +81,9 @@ unsigned char *file_load(size_t *length)
 {
     MPI_Barrier(WORLD);
     FILE *file = fopen(PATH, "r");
-    CHECK(file && posix_fadvise(fileno(file), 0, 0, POSIX_FADV_DONTNEED) == 0); /* for what a server has */
+    /* What counts is what a server has. */
+    CHECK(file && statx(fileno(file), "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &(struct statx){0}) == 0);
+    CHECK(posix_fadvise(fileno(file), 0, 0, POSIX_FADV_DONTNEED) == 0);
     CHECK(fseek(file, 0, SEEK_END) == 0);
     *length = (size_t)ftell(file);
     unsigned char *bytes = allocate(*length, 1);

@@ -87,7 +87,7 @@ void check_file_visibility(void)
     FINE(MPI_File_close(&reader));
 
     /* The size needs only the writer's sync. */
-    for (int turn = 0; turn < 3 * size; turn++) {
+    for (int turn = 0; turn < 4 * size; turn++) {
         MPI_Barrier(WORLD);
         if (rank == turn % size) {
             appender = file_open(MPI_COMM_SELF, NULL);
@@ -100,6 +100,14 @@ void check_file_visibility(void)
         } else if (turn / size == 1) {
             FINE(MPI_File_seek(file, 0, MPI_SEEK_END));
             FINE(MPI_File_get_position(file, &offset));
+        } else if (turn / size == 2) {
+            MPI_Status status;
+            int got;
+            FINE(MPI_File_open(WORLD, PATH, MPI_MODE_RDONLY, MPI_INFO_NULL, &reader));
+            FINE(MPI_File_read_at(reader, MOST_BYTES, data, MOST_BYTES, MPI_BYTE, &status));
+            FINE(MPI_File_close(&reader));
+            MPI_Get_count(&status, MPI_BYTE, &got);
+            offset = MOST_BYTES + got;
         } else {
             FINE(MPI_File_open(WORLD, PATH, MPI_MODE_WRONLY | MPI_MODE_APPEND, MPI_INFO_NULL, &appender));
             FINE(MPI_File_get_position(appender, &offset));
