@@ -14,7 +14,7 @@ asan, tsan, slow = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full
 CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
 PROPERTIES = ["datatypes", "matching", "collectives", "files", "windows"]
 AT_SCALE = ["in_pieces", "many_communicators", "file_calls"]
-RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server", "file_fuse_cache"]  # here or in nfs
+RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server"]  # here, or by `nfs`
 SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, *AT_SCALE, *RUN_APART)]
 
 PROGRAM = r"""
@@ -113,7 +113,7 @@ def test_over_tcp(check, name):
     check(3, name, env={"TUTTI_TRANSPORTS": "tcp"})
 
 
-@pytest.mark.parametrize("name", ["collectives", "files", "locks", "atomics", "file_pointers", "file_fuse_cache"])
+@pytest.mark.parametrize("name", ["collectives", "files", "locks", "atomics", "file_pointers"])
 def test_on_hosts_of_several_ranks(checks, start, tmp_path, name):
     hosts = [0, 1, 1, 0, 0, 1]
     command = ["env", "-C", tmp_path, *checks(name)]

@@ -2,6 +2,7 @@
  * working folders are different mounts of one folder. */
 #include "disk.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 enum { PIECE = 100, COUNT = 20, MOST_BYTES = PIECE * COUNT * 8 };
@@ -203,15 +204,17 @@ void check_file_full_server(void)
     free(data);
 }
 
-/* Only for several hosts. Writes go past FUSE's cache, even if the disk under this pretended one wants alignment. */
+/* Writes go past FUSE's cache, even if the disk under this pretended one wants alignment. */
 void check_file_fuse_cache(void)
 {
     char data[PIECE];
     file_store("", 0);
+    int descriptor = open(PATH, O_RDONLY | O_DIRECT); /* which tmpfs refuses before Linux 6.6 */
+    CHECK(descriptor < 0 || close(descriptor) == 0);
     disk.is_fuse = true;
     MPI_File file = file_open(WORLD, NULL);
     FINE(MPI_File_write_at(file, (MPI_Offset)rank * PIECE, memset(data, rank + 1, PIECE), PIECE, MPI_BYTE, IGNORED));
-    CHECK(disk.direct_calls == 1);
+    CHECK(disk.direct_calls == (descriptor >= 0));
     FINE(MPI_File_close(&file));
     check_stripes(PIECE, 1);
 }

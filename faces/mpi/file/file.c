@@ -103,10 +103,7 @@ static int file_open(struct file *file, struct comm *comm, const struct info *in
     /* A host may have on its own disk what it serves to the others. */
     TRY(engine_result(
         tutti_allreduce(file->engine, &file->is_local, &file->is_local, 1, TUTTI_UINT8, TUTTI_MIN, NULL)));
-    int hosts = order_aggregators(file);
-    if (hosts > 1)
-        cache_bypass(file, true);
-    file->hints.aggregators = (MPI_Count)hosts * (file->is_local ? LOCAL_AGGREGATORS : 1);
+    file->hints.aggregators = (MPI_Count)order_aggregators(file) * (file->is_local ? LOCAL_AGGREGATORS : 1);
     file->hints.collective_bytes = file->is_local ? 1 << 20 : 16 << 20; /* the first stays in a core's cache */
     file->hints.sieve_bytes[false] = file->is_local ? 512 << 10 : 4 << 20;
     file->hints.sieve_bytes[true] = 512 << 10;

@@ -160,7 +160,7 @@ int cache_refresh(struct file *file);
 /* A collective, for after ranks have changed the file on each other's behalf. It shares the error. */
 int cache_refresh_all(struct file *file, int error);
 
-/* For a file that ranks on several hosts have open. */
+/* Only for a cache that would write bytes beside those that it is given. */
 void cache_bypass(const struct file *file, bool bypasses);
 
 /* ---- storage.c ---- */

@@ -58,6 +58,7 @@ int storage_open(struct file *file, bool creates)
     }
     file->hints.stripe_bytes = file->is_local ? 0 : facts.st_blksize;
     cache_revalidate_size(file); /* which FUSE, unlike NFS, does not do as it opens */
+    cache_bypass(file, true);
     return MPI_SUCCESS;
 }
 
