@@ -70,14 +70,20 @@ def test_survivors_name_a_lost_rank_and_shrink(build, start, tmp_path, ccl):
 
 
 @pytest.mark.parametrize("deadline", ["", 600])
-def test_long_checkpoint_is_a_warning_unless_a_deadline_is_set(build, start, deadline):
+def test_long_checkpoint_is_a_warning_unless_a_deadline_is_set(build, start, tmp_path, deadline):
     env = HOST | {"TUTTI_TIMEOUT": deadline, "TUTTI_STALL": 0.2, "NCCL_COMM_ID": "host0:29500"}
     with Bed(1) as bed:
-        _, waiter = bed.start_ranks(start, build / "tests/checkpoint", per_host=2, env=env)
+        _, waiter = bed.start_ranks(start, build / "tests/checkpoint", tmp_path / "saved", per_host=2, env=env)
         result = waiter.finish(check=not deadline)
-    assert ("no error" in result.stdout) == (not deadline)
-    assert ("has waited 600 s" in result.stderr) == bool(deadline)
+    assert result.stdout == ("timeout\n" if deadline else "no error\n")
     assert re.search(r"warning: .* has waited .* for rank 0 .* has not made the call", result.stderr)
+
+
+def test_rank_that_is_kept_out_logs_what_to_add(build, start, tmp_path):
+    with Bed(2) as bed:
+        envs = [HOST | {"RANK": r, "NCCL_COMM_ID": "host0:29500", "XDG_CONFIG_HOME": tmp_path / str(r)} for r in (0, 1)]
+        ranks = [start(*bed.on(env["RANK"]), build / "tests/checkpoint", tmp_path, env=env) for env in envs]
+        assert re.search(r"rank 0 does not admit .* export TUTTI_SECRET=", ranks[1].finish(check=False).stderr)
 
 
 def test_suite_built_for_nvidias_library(build, run, job, start, tmp_path, nvidia_flags):

@@ -231,6 +231,12 @@ def test_recovery(play, links, scene):
     play(4, scene, transports=links).finish()
 
 
+def test_death_in_a_grow_needs_no_deadline(play):
+    job = play(4, "die")
+    until(lambda: len(told(job.output())) == 2)
+    assert all(re.search(r"rank 2 \(.*\) exited", error) for [error] in told(job.output()).values())
+
+
 @pytest.mark.parametrize(
     ("peer", "ending"), [("leaves", "has destroyed|exited"), ("computes", "has not made the call")]
 )

@@ -31,8 +31,7 @@ ncclResult_t refuse(const char *call, ncclResult_t result, const char *format, .
     vsnprintf(text + length, sizeof text - (size_t)length, format, arguments);
     va_end(arguments);
     set_last_error(text);
-    if (result != ncclRemoteError && result != ncclTimeout) /* which the engine has logged */
-        tutti_warn(text);                                   /* most programs print only the result's fixed text */
+    tutti_warn(text); /* most programs print only the result's fixed text */
     if (group.depth && group.error == ncclSuccess)
         group.error = result;
     return result;

@@ -76,7 +76,7 @@ static enum dial_result judge(const struct dial *dial)
         if (vacant && path->trusted && path->fault == WIRE_STRANGER)
             return DIAL_GONE;
         if (path->fault == WIRE_OTHER_USER && dial->target.process)
-            return DIAL_UNREACHABLE; /* the network would hide whose it is */
+            return DIAL_DENIED; /* the network would hide whose it is */
         is_appealing |= !vacant && (dial->appeals <= APPEALS || (path->wire && path->wire->connected));
         all_vacant &= vacant;
         all_failed &= path->failures > 1 && !(path->wire && path->wire->connected && !vacant);
@@ -84,10 +84,10 @@ static enum dial_result judge(const struct dial *dial)
     }
     bool overdue = clock_now() > dial->hopeful_until;
     if (!dial->target.process)
-        return denied && overdue ? DIAL_UNREACHABLE : DIAL_OPEN;
+        return denied && overdue ? DIAL_DENIED : DIAL_OPEN;
     if (all_vacant || (dial->appeals && !is_appealing))
         return DIAL_GONE;
-    return overdue && all_failed ? DIAL_UNREACHABLE : DIAL_OPEN;
+    return !overdue || !all_failed ? DIAL_OPEN : denied ? DIAL_DENIED : DIAL_UNREACHABLE;
 }
 
 static void try_paths(struct timer *timer);

@@ -15,8 +15,9 @@ struct dial_target {
 
 enum dial_result {
     DIAL_OPEN,
-    DIAL_GONE,        /* it has exited */
-    DIAL_UNREACHABLE, /* or will not have us */
+    DIAL_GONE,   /* it has exited */
+    DIAL_DENIED, /* for its key, user or version */
+    DIAL_UNREACHABLE,
 };
 
 struct dial;

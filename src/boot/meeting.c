@@ -630,8 +630,14 @@ static void on_elder_dialled(void *owner, enum dial_result result, struct wire *
 {
     struct neighbour *elder = owner;
     struct meeting *meeting = container_of(elder->node, struct meeting, node);
+    char how[ERROR_BYTES] = "";
+    if (result == DIAL_DENIED && elder == &meeting->root) {
+        dial_describe(meeting->dial, how, sizeof how);
+        node_fail(&meeting->node, fail(TUTTI_ERR_SETTING, "init: %s does not admit this process: %s",
+                                       meeting->id.process ? "the meeting's root" : "rank 0", how));
+        return;
+    }
     if (result != DIAL_OPEN) {
-        char how[ERROR_BYTES] = "";
         text_append(how, sizeof how,
                     result == DIAL_GONE ? "has exited, or is behind a firewall: " : "cannot be reached: ");
         dial_describe(meeting->dial, how, sizeof how);

@@ -1,6 +1,7 @@
-/* An NCCL program whose rank 0 takes long over a checkpoint. After a start in real time, the clock of the rank that
- * waits runs fast, so that the wait lasts over half an hour. */
+/* checkpoint FILE: an NCCL program whose rank 0 is busy until that file is there. After a start in real time, the clock
+ * of rank 1 runs fast, and it makes the file once it has waited for a quarter of an hour. */
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <linux/futex.h>
 #include <nccl.h>
 #include <poll.h>
@@ -13,9 +14,10 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SPEED = 500, CHECKPOINT_SECONDS = 6, REAL_SECONDS = 2, GIGA = 1000000000 };
+enum { SPEED = 500, WAIT_SECONDS = 900, REAL_SECONDS = 2, GIGA = 1000000000 };
 
 static _Atomic int64_t fast_from = INT64_MAX;
+static _Thread_local const char *file; /* in the thread that waits */
 
 static int64_t nanoseconds(const struct timespec *time)
 {
@@ -39,9 +41,21 @@ int clock_gettime(clockid_t clock, struct timespec *time)
 }
 
 /* The library does not count the time of a sleep that ends far too late, so its sleeps are as much shorter. */
+static struct timespec shorten(const struct timespec *span)
+{
+    static int64_t slept;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    if (nanoseconds(&now) < fast_from)
+        return *span;
+    if (file && (slept += nanoseconds(span)) > (int64_t)WAIT_SECONDS * GIGA)
+        close(creat(file, 0600));
+    return timespec_of(nanoseconds(span) / SPEED);
+}
+
 int ppoll(struct pollfd *watched, nfds_t count, const struct timespec *span, const sigset_t *mask)
 {
-    struct timespec shorter = timespec_of(nanoseconds(span) / SPEED);
+    struct timespec shorter = shorten(span);
     return NEXT(ppoll)(watched, count, &shorter, mask);
 }
 
@@ -55,25 +69,28 @@ long syscall(long number, ...)
         words[i] = va_arg(arguments, long);
     va_end(arguments);
     if (number == SYS_futex && (int)words[1] == FUTEX_WAIT && words[3]) {
-        shorter = timespec_of(nanoseconds((const struct timespec *)words[3]) / SPEED);
+        shorter = shorten((const struct timespec *)words[3]);
         words[3] = (long)&shorter;
     }
     return NEXT(syscall)(number, words[0], words[1], words[2], words[3], words[4], words[5]);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     const char *place = getenv("RANK");
     int rank = place && *place == '1', one = 1;
     ncclUniqueId id;
     ncclComm_t comm;
     struct timespec now;
-    if (ncclGetUniqueId(&id) || ncclCommInitRank(&comm, 2, id, rank) || clock_gettime(CLOCK_MONOTONIC, &now))
+    if (argc != 2 || ncclGetUniqueId(&id) || ncclCommInitRank(&comm, 2, id, rank) ||
+        clock_gettime(CLOCK_MONOTONIC, &now))
         return 1;
-    if (rank == 0)
-        sleep(CHECKPOINT_SECONDS);
-    else
+    while (rank == 0 && access(argv[1], F_OK) != 0)
+        usleep(10000);
+    if (rank == 1) {
+        file = argv[1];
         fast_from = nanoseconds(&now) + (int64_t)REAL_SECONDS * GIGA;
+    }
     printf("%s\n", ncclGetErrorString(ncclAllReduce(&one, &one, 1, ncclInt, ncclSum, comm, NULL)));
     return ncclCommDestroy(comm) || one != 2;
 }

@@ -240,6 +240,26 @@ static void shrink_and_grow(void)
     OK(tutti_comm_destroy(smaller));
 }
 
+/* Rank 2 dies in a grow before it has reached the meeting, whose root, rank 3, is stopped. */
+static void die_in_grow(void)
+{
+    tutti_comm *parent, *larger;
+    tutti_request *request;
+    tutti_id id;
+    OK(tutti_comm_split(world, rank == 3, 0, &parent, NULL));
+    if (rank == 3)
+        OK(tutti_id_create(&id));
+    OK(tutti_broadcast(world, &id, &id, sizeof id, TUTTI_UINT8, 3, NULL));
+    if (rank == 3)
+        raise(SIGSTOP);
+    sleep_for(0.3);
+    OK(tutti_comm_grow(parent, &id, size, &larger, &request));
+    if (rank == 2 && tutti_wait_for(request, 0.5) == TUTTI_PENDING)
+        raise(SIGKILL);
+    tell(tutti_wait(request));
+    pause();
+}
+
 int main(int argc, char **argv)
 {
     static const struct {
@@ -260,6 +280,7 @@ int main(int argc, char **argv)
         {"finalize", finalize},
         {"vain", finalize_in_vain},
         {"grow", shrink_and_grow},
+        {"die", die_in_grow},
     };
     size_t scene = 0;
     while (argc > 1 && scene < LENGTH(scenes) && strcmp(argv[1], scenes[scene].name) != 0)
