@@ -221,7 +221,7 @@ tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, in
 tutti_status tutti_comm_init_world(tutti_comm **comm);
 
 /* A TUTTI_SECRET that starts so was made up by a launcher for a job on one host. It guards that world, and no id. */
-#define TUTTI_MADE_UP_SECRET "tutti-run-"
+#define TUTTI_MADE_UP_SECRET "made-by-tutti-run:"
 
 /* All `size` ranks in this process: comms[r] is rank r. */
 tutti_status tutti_comm_init_all(tutti_comm **comms, int size);

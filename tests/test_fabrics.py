@@ -139,6 +139,7 @@ def test_random_faults(build, seed, full, fabric, tmp_path):
         ("tcp", {"FI_TCP_MAX_SAVED": 3}, "(tcp;ofi_rxm)"),
         ("older-ofi", {}, "(net;ofi_rxm)"),
         ("older-ofi", {"FI_PROVIDER": "^ofi_rxm"}, "its provider net can crash"),
+        ("older-ofi", {"FI_PROVIDER": "tcp"}, "its provider tcp;ofi_rxm can crash"),
     ],
     indirect=["fabric"],
 )

@@ -113,6 +113,16 @@ def test_secret_takes_the_place_of_the_file(start_rank, secrets):
     assert_right([start_rank(rank, rank, TUTTI_SECRET=secrets[rank], **NO_HOME) for rank in range(2)])
 
 
+def test_root_is_told_of_a_caller_with_another_secret(start_rank):
+    for rank in [start_rank(rank, rank, TUTTI_SECRET=rank, TUTTI_TIMEOUT=2) for rank in range(2)]:
+        assert "TUTTI_SECRET differs" in failure(rank)
+
+
+def test_key_that_root_makes_in_a_users_home_is_that_users(start_rank, stranger):
+    assert_right([start_rank(rank, rank, "theirs") for rank in range(2)])
+    assert_right([start_rank(rank, rank, "theirs", stranger) for rank in range(2)])
+
+
 def test_key_may_be_copied_by_hand(start_rank, folder):
     write_key(folder / "home0", b"0123456789abcdef")
     write_key(folder / "home1", b"\n  0123456789abcdef \r\n\r\n", 0o400)
@@ -135,7 +145,7 @@ def test_unsafe_key_is_refused(start_rank, folder, text, mode, owner, cause):
     path = write_key(folder / "ours", text, mode)
     if owner:
         pytest.skip("only root can give a file away") if os.geteuid() else os.chown(path, owner, owner)
-    ranks = [start_rank(rank, rank, TUTTI_TIMEOUT=2) for rank in range(2)]
+    ranks = [start_rank(rank, rank, TUTTI_TIMEOUT=0 if mode == 0o644 else 2) for rank in range(2)]
     for rank in ranks:
         assert f"the key file {path} {cause}" in failure(rank)
     assert path.read_bytes() == text
@@ -164,6 +174,11 @@ def test_home_is_found_without_the_variable(bed, start_rank, folder):
 def test_one_host_needs_no_home(start_rank, master, transports):
     env = NO_HOME | {"MASTER_ADDR": master, "TUTTI_TRANSPORTS": transports}
     assert_right([start_rank(rank, 0, size=7, **env) for rank in reversed(range(7))][::-1])
+
+
+def test_one_host_may_spell_its_address_in_several_ways(start_rank):
+    masters = ["0.0.0.0", "host0", "localhost"]
+    assert_right([start_rank(rank, 0, size=3, MASTER_ADDR=master, **NO_HOME) for rank, master in enumerate(masters)])
 
 
 @asan

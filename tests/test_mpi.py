@@ -1,5 +1,6 @@
 """The MPI face, through programs built as a user would build them."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from beds import Bed
+from test_network import wait_until
 
 asan, tsan, slow = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full
 
@@ -429,6 +431,19 @@ def test_unlike_calls_are_reported(job, program):
     assert result.returncode == 40
     assert "sum" in result.stderr
     assert "max" in result.stderr
+
+
+def test_a_write_that_waits_for_a_lock_names_the_file(start, program, tmp_path):
+    path = tmp_path / "held"
+    source = f"""MPI_File file; MPI_File_open(ALL, "{path}", MPI_MODE_RDWR, MPI_INFO_NULL, &file);
+                 MPI_File_write(file, "data", 4, MPI_BYTE, &status); MPI_File_close(&file)"""
+    with path.open("w") as held:
+        fcntl.lockf(held, fcntl.LOCK_EX)
+        process = start(program(source), env={"TUTTI_STALL": 0.1})
+        wait_until(lambda: f"a lock on '{path}' has been held up" in process.output(2))
+        assert path.stat().st_size == 0
+    process.finish()
+    assert path.read_text() == "data"
 
 
 def test_a_nonblocking_collective_that_a_rank_never_joins_names_it(job, program):

@@ -337,7 +337,10 @@ def test_checkpoint_on_sigterm_may_take_long_and_a_daemon_is_not_waited_for(laun
     await_text(process, "ready")
     process.terminate()
     result = process.finish(timeout=30, check=False)
-    assert result.stdout == "ready\nsaved\n" and result.stderr.count("rank 0 still runs 10 s after SIGTERM") == 1
+    assert (
+        result.stdout == "ready\nsaved\n"
+        and result.stderr.count("a child of rank 0 still runs 10 s after SIGTERM") == 1
+    )
 
 
 @pytest.mark.parametrize(("grace", "repeat"), [(["--grace", 1], False), (["--grace", 999], True), ([], True)])

@@ -87,7 +87,7 @@ static int reserve_port(void)
 
 static void invent_secret(void)
 {
-    uint8_t bytes[27]; /* 64 characters in all */
+    uint8_t bytes[23]; /* 64 characters in all */
     char text[sizeof TUTTI_MADE_UP_SECRET + 2 * sizeof bytes] = TUTTI_MADE_UP_SECRET;
     if (getrandom(bytes, sizeof bytes, 0) != sizeof bytes)
         cli_fail("cannot make the job's secret: %m");

@@ -295,8 +295,8 @@ static bool await_last_rank(struct job *job)
         rank++;
     if (rank < end && job->kill_at == job->signalled_at + GRACE_MS) {
         char text[128];
-        snprintf(text, sizeof text, "rank %d still runs %d s after SIGTERM; another signal kills it", rank->number,
-                 GRACE_MS / 1000);
+        snprintf(text, sizeof text, "%srank %d still runs %d s after SIGTERM; another signal kills it",
+                 rank->running ? "" : "a child of ", rank->number, GRACE_MS / 1000);
         output_note(text);
     }
     return rank < end;

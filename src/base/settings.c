@@ -169,7 +169,8 @@ static const char *parse_secret(const struct setting *setting, char *value, void
 {
     if (settings_secret_is_made_up(value))
         return NULL;
-    return parse_text(setting, strcasecmp(value, "none") == 0 ? strcpy(value, "none") : value, field);
+    char none[] = "none";
+    return parse_text(setting, strcasecmp(value, none) == 0 ? none : value, field);
 }
 
 static const char *parse_adapters(const struct setting *setting, char *value, void *field)

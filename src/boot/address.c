@@ -313,11 +313,17 @@ static const struct survey *recent_survey_lock(void)
     return &survey;
 }
 
+/* Linux takes a connection to the unspecified address for one to loopback. */
+static bool leads_here(const struct in6_addr *ip)
+{
+    return is_loopback(ip) || (is_v4(ip) ? ip->s6_addr32[3] == INADDR_ANY : IN6_IS_ADDR_UNSPECIFIED(ip));
+}
+
 struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX])
 {
     const struct survey *survey = recent_survey_lock();
     for (size_t i = 0; i < min_size(addresses->count, ADDRESSES_MAX); i++)
-        nearness[i] = is_loopback(&addresses->ips[i]) ? ADDRESS_OWN : rate(survey, &addresses->ips[i]);
+        nearness[i] = leads_here(&addresses->ips[i]) ? ADDRESS_OWN : rate(survey, &addresses->ips[i]);
     struct in6_addr loopback = find_loopback(survey);
     pthread_mutex_unlock(&recent_lock);
     return loopback;

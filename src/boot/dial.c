@@ -253,6 +253,8 @@ void dial_describe(const struct dial *dial, char *text, size_t capacity)
         else
             text_append(text, capacity, "%s", faults[path->fault]);
     }
+    if (!dial->target.process && !dial->target.addresses.port)
+        text_append(text, capacity, ", as it also would if its user or TUTTI_SECRET differed");
     if (blames_key_file) {
         text_append(text, capacity, ": ");
         key_describe_file(text, capacity);

@@ -77,6 +77,11 @@ void key_describe_file(char *text, size_t capacity)
         "hosts>");
 }
 
+bool key_file_has_failed(void)
+{
+    return *keys.file.error;
+}
+
 void keys_close(void)
 {
     while (keys.all) {

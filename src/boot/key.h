@@ -36,6 +36,9 @@ bool key_prove(const struct key *key, bool is_local, const void *message, size_t
 /* For a proof that has failed on the network with a key that needs the file: appends why, and what to do. */
 void key_describe_file(char *text, size_t capacity);
 
+/* Whether the key file has been wanted, and could not be had. */
+bool key_file_has_failed(void);
+
 void keys_close(void);
 
 #endif

@@ -41,9 +41,17 @@ static tutti_status find_path(char path[PATH_MAX], const char *home)
     return TUTTI_OK;
 }
 
+/* Under sudo, what root makes in a user's home must not lock that user out. */
+static void give_to_owner(const char *path, const char *home)
+{
+    struct stat folder;
+    if (geteuid() == 0 && stat(home, &folder) == 0 && lchown(path, folder.st_uid, folder.st_gid) != 0)
+        log_line(LOG_INFO, "%s stays root's: %m", path);
+}
+
 /* The file gets its name only when it is whole, and link() never replaces another process's: unlike O_EXCL, it is
  * atomic on every NFS. NFS may report EEXIST for a link that it has made, so that is success whoever won. */
-static tutti_status create(const char *path)
+static tutti_status create(const char *path, const char *home)
 {
     char draft[PATH_MAX + sizeof ".XXXXXX"], text[2 * RANDOM_BYTES + 1];
     unsigned char random[RANDOM_BYTES];
@@ -55,10 +63,16 @@ static tutti_status create(const char *path)
     int error = 0;
     for (char *slash = draft; !error && (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        error = access(draft, F_OK) == 0 || mkdir(draft, S_IRWXU) == 0 || errno == EEXIST ? 0 : errno;
+        if (access(draft, F_OK) == 0) /* for which an NFS server might answer mkdir() with EACCES */
+            continue;
+        if (mkdir(draft, S_IRWXU) == 0)
+            give_to_owner(draft, home);
+        else if (errno != EEXIST)
+            error = errno;
     }
     int fd = error ? -1 : mkostemp(draft, O_CLOEXEC);
     if (fd >= 0) {
+        give_to_owner(draft, home);
         errno = ENOSPC; /* what a short write means */
         if (write(fd, text, sizeof text) != sizeof text || fsync(fd) != 0 || link(draft, path) != 0)
             error = errno == EEXIST ? 0 : errno;
@@ -114,7 +128,9 @@ static tutti_status load(struct key_file *file)
     char home[PATH_MAX];
     find_home(home);
     tutti_status status = find_path(file->path, home);
-    if (status != TUTTI_OK || (access(file->path, F_OK) != 0 && (status = create(file->path)) != TUTTI_OK))
+    if (status == TUTTI_OK && access(file->path, F_OK) != 0 && errno == ENOENT)
+        status = create(file->path, home);
+    if (status != TUTTI_OK)
         return status;
     int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hold up the service thread */
     status = digest_text(file, fd, home);

@@ -19,6 +19,8 @@
 
 enum { FAN_OUT = 4, NO_RANK = -1 };
 static const double news_seconds = 0.2;
+static const double keyless_seconds =
+    6; /* that a root with no key file stays, for other hosts to learn why they fail */
 static const double linger_seconds = 60; /* that a failed root goes on telling latecomers why */
 
 /* After a death, the root's own ranks keep their error so long for latecomers, since the process may exit on it. */
@@ -68,8 +70,10 @@ struct root {
     struct guest *table;
     int *arrivals; /* ranks, in order */
     int arrived, placed, announced, listening;
-    bool is_local;           /* its id leads only to its Unix socket */
-    bool has_network_caller; /* among the arrivals */
+    bool is_local;            /* its id leads only to its Unix socket */
+    bool has_network_caller;  /* among the arrivals */
+    unsigned refusals_before; /* wires_count_own_refusals() when it opened */
+    int ticks_without_key;
     int deaf, far; /* 1 + a rank that has no TCP port, and 1 + one that is not on the first arrival's host; or 0 */
     tutti_status status;
 };
@@ -288,6 +292,12 @@ static void announce(struct timer *timer)
 {
     struct root *root = container_of(timer, struct root, timer);
     int size = root->node.size;
+    if (wires_count_own_refusals() != root->refusals_before &&
+        ++root->ticks_without_key * news_seconds > keyless_seconds) {
+        node_fail(&root->node,
+                  fail(TUTTI_ERR_SETTING, "init: the meeting's root was called from %s", wires_last_refusal()));
+        return;
+    }
     const char *odd_caller = wires_last_refusal();
     int facts = root->placed + (odd_caller != NULL);
     bool *missing = malloc((size_t)size);
@@ -533,6 +543,7 @@ static tutti_status root_open(const struct meeting_id *id)
     if (status != TUTTI_OK)
         return status;
     root->is_local = !port;
+    root->refusals_before = wires_count_own_refusals();
     if (id->process)
         return TUTTI_OK;
     /* The Unix socket comes first, so that no rank of this host gets through by TCP in between. */

@@ -73,6 +73,7 @@ static struct {
     int unproven_count;
     char last_refusal[ERROR_BYTES];
     bool has_warned;
+    unsigned own_refusals;
 } wires;
 
 static bool prove(const struct connection *c, enum role role, unsigned char proof[PROOF_BYTES])
@@ -112,7 +113,7 @@ static void note_refusal(const struct connection *c, const char *who)
              c->wire.local ? "its own host" : address_ip_text(&c->wire.ip, ip), who);
 }
 
-/* The job must outlive a stranger's call, so this side can only warn. A rank of this host will be back on the Unix
+/* The job must outlive a stranger's call, so this side only warns. A rank of this host will be back on the Unix
  * socket, which needs no file. */
 static void note_other_key_file(const struct connection *c)
 {
@@ -120,10 +121,12 @@ static void note_other_key_file(const struct connection *c)
     key_describe_file(who, sizeof who);
     note_refusal(c, who);
     struct in6_addr own = wire_own_ip(&c->wire);
-    if (!wires.has_warned && !IN6_ARE_ADDR_EQUAL(&own, &c->wire.ip)) {
+    if (IN6_ARE_ADDR_EQUAL(&own, &c->wire.ip))
+        return;
+    if (!wires.has_warned)
         log_line(LOG_WARN, "this job was called from %s", wires.last_refusal);
-        wires.has_warned = true;
-    }
+    wires.has_warned = true;
+    wires.own_refusals += key_file_has_failed();
 }
 
 static void move_to(struct connection *c, struct list *list)
@@ -238,6 +241,8 @@ static void take_greeting(struct connection *c)
     const struct key *key = key_find(theirs->key);
     if (theirs->version != WIRE_VERSION)
         note_refusal(c, "a version of Tutti that cannot talk to this one");
+    else if (!key && theirs->purpose == WIRE_MEETING)
+        note_refusal(c, "a process with another secret, so it is another job's, or TUTTI_SECRET differs");
     else if (key && theirs->purpose < WIRE_PURPOSES && !is_other_user(c, key))
         c->wire.key = key;
     if (c->wire.key && !prove(c, LISTENER, answer.proof))
@@ -606,6 +611,11 @@ bool wires_are_flushing(void)
 const char *wires_last_refusal(void)
 {
     return *wires.last_refusal ? wires.last_refusal : NULL;
+}
+
+unsigned wires_count_own_refusals(void)
+{
+    return wires.own_refusals;
 }
 
 void wires_close(void)

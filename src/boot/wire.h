@@ -67,9 +67,12 @@ void wires_serve(enum wire_purpose purpose, wire_handler *handler);
 /* Whether some closed wire still has a message to deliver. */
 bool wires_are_flushing(void);
 
-/* The last caller that was refused for its version or its key file, like "10.0.0.2 by a version of ..."; or NULL. It
+/* The last caller that was refused for its version or its key, like "10.0.0.2 by a version of ..."; or NULL. It
  * has proved nothing, so this is only a hint. */
 const char *wires_last_refusal(void);
+
+/* How many callers from other hosts have been refused because this process has no usable key file. */
+unsigned wires_count_own_refusals(void);
 
 struct wire_call {
     const struct sockaddr *address;

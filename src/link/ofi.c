@@ -165,22 +165,26 @@ static struct fi_info *find_provider(struct fi_info *offer, const struct adapter
  * middle of a read, since tcpx_ep_flush_all_queues() ends that twice; its successor was then called net. */
 static struct fi_info *find_best(struct fi_info *offers, const struct adapter *adapter)
 {
-    static const struct {
+    bool is_old = fi.version() < FI_VERSION(1, 18);
+    const struct {
         const char *provider;
-        const char *needs_zero; /* a variable that the user must have set so, for it to be safe */
-    } over_tcp[] = {{"net", "FI_NET_MAX_SAVED"}, {"tcp", "FI_TCP_MAX_SAVED"}, {"net;ofi_rxm"}, {"tcp;ofi_rxm"}};
+        const char *variable, *value; /* without which it is not taken: they make it safe, or else insist on it */
+    } over_tcp[] = {{"net", "FI_NET_MAX_SAVED", "0"},
+                    {"tcp", "FI_TCP_MAX_SAVED", "0"},
+                    {"net;ofi_rxm"},
+                    {"tcp;ofi_rxm", is_old ? "FI_PROVIDER" : NULL, "tcp;ofi_rxm"}};
     struct fi_info *best = find_provider(offers, adapter, NULL);
     const char *chosen = getenv("FI_PROVIDER");
     last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
                    chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
     for (size_t i = 0; i < COUNT_OF(over_tcp) && !adapter->is_rdma; i++) {
         struct fi_info *offer = find_provider(offers, adapter, over_tcp[i].provider);
-        const char *name = over_tcp[i].needs_zero, *value = name ? getenv(name) : NULL;
-        if (offer && (!name || (value && strcmp(value, "0") == 0)))
+        const char *name = over_tcp[i].variable, *value = name ? getenv(name) : NULL;
+        if (offer && (!name || (value && strcmp(value, over_tcp[i].value) == 0)))
             return offer;
         if (offer) {
-            last_error_set("its provider %s can crash, unless it is under ofi_rxm or %s is 0", over_tcp[i].provider,
-                           name);
+            last_error_set("its provider %s can crash, so it is taken only if %s is %s", over_tcp[i].provider, name,
+                           over_tcp[i].value);
             best = NULL;
         }
     }

@@ -31,6 +31,7 @@ static struct timespec timespec_of(int64_t nanoseconds)
 
 #define NEXT(name) (__extension__(__typeof__(name) *) dlsym(RTLD_NEXT, #name))
 
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the C library's are reserved */
 int clock_gettime(clockid_t clock, struct timespec *time)
 {
     int result = NEXT(clock_gettime)(clock, time);
@@ -74,6 +75,7 @@ long syscall(long number, ...)
     }
     return NEXT(syscall)(number, words[0], words[1], words[2], words[3], words[4], words[5]);
 }
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
 int main(int argc, char **argv)
 {

@@ -3,7 +3,39 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <unistd.h>
+
+static int try_lock(const struct file *file, struct flock *lock)
+{
+    return TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLK, lock));
+}
+
+static bool is_contended(int result)
+{
+    return result != 0 && (errno == EAGAIN || errno == EACCES);
+}
+
+/* A blocking call cannot be timed, so this polls until the wait is long enough to be logged, and then blocks. */
+static int await_lock(const struct file *file, struct flock *lock)
+{
+    enum { FIRST_PAUSE_US = 20, LONGEST_PAUSE_US = 5000 };
+    char text[TUTTI_SETTING_BYTES];
+    double stall = tutti_setting("TUTTI_STALL", text) == TUTTI_OK ? strtod(text, NULL) : 0, waited = 0;
+    for (useconds_t pause = FIRST_PAUSE_US; waited < stall; pause = MIN(2 * pause, LONGEST_PAUSE_US)) {
+        usleep(pause);
+        waited += pause * 1e-6;
+        int result = try_lock(file, lock);
+        if (!is_contended(result))
+            return result;
+    }
+    snprintf(text, sizeof text,
+             "a lock on '%.300s' has been held up for %g s by another lock; lslocks lists those of a host", file->path,
+             stall);
+    if (stall)
+        tutti_warn(text);
+    return TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLKW, lock));
+}
 
 /* The lock is the descriptor's, not the process's: it also keeps out this rank's other handles, and outlasts them. */
 int file_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end)
@@ -12,7 +44,8 @@ int file_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offse
     struct flock lock = {
         .l_type = is_exclusive || !file->is_readable ? F_WRLCK : F_RDLCK, .l_start = offset, .l_len = end - offset};
     pthread_mutex_lock(&file->locking);
-    if (TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLKW, &lock)) == 0)
+    int result = try_lock(file, &lock);
+    if ((is_contended(result) ? await_lock(file, &lock) : result) == 0)
         return MPI_SUCCESS;
     int error = fail_system("lock", file->path);
     pthread_mutex_unlock(&file->locking);
@@ -44,8 +77,7 @@ static bool is_locked_out(struct file *file, MPI_Offset offset)
 {
     struct flock lock = {.l_type = F_WRLCK, .l_start = offset, .l_len = 1};
     pthread_mutex_lock(&file->locking);
-    bool is_refused =
-        TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLK, &lock)) != 0 && (errno == EAGAIN || errno == EACCES);
+    bool is_refused = is_contended(try_lock(file, &lock));
     file_unlock(file, MPI_SUCCESS);
     return is_refused;
 }

@@ -110,8 +110,10 @@ static double predict(const struct choice *choice, const struct shape *shape, co
     double next = shape->load * wire + work;
     if (!kind_is(problem->kind, ROOTED | SCANS)) /* a lane is busy until its segment has come back */
         next = larger(next, first / choice->window);
-    return first + (segments - 1) * next +
-           (choice->carriers ? (1 + choice->widening) * host_seconds(problem) / segments : 0);
+    struct problem collected = *problem;
+    collected.bytes *= (size_t)choice->widening;
+    double on_host = choice->carriers ? host_seconds(&collected) + host_seconds(problem) : 0;
+    return first + (segments - 1) * next + on_host / segments;
 }
 
 /* Cuts into pieces of one size, of about `limit` at most. */
