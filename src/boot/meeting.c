@@ -19,8 +19,7 @@
 
 enum { FAN_OUT = 4, NO_RANK = -1 };
 static const double news_seconds = 0.2;
-static const double keyless_seconds =
-    6; /* that a root with no key file stays, for other hosts to learn why they fail */
+static const double keyless_seconds = 6; /* that a root with no key file stays, so that its callers learn why */
 static const double linger_seconds = 60; /* that a failed root goes on telling latecomers why */
 
 /* After a death, the root's own ranks keep their error so long for latecomers, since the process may exit on it. */
@@ -691,7 +690,7 @@ static void on_election(struct wire *wire, void *message, size_t bytes)
 {
     (void)bytes;
     struct meeting *meeting = wire->owner;
-    /* Another version or user would never answer. Go on alone to the root, where a rank that is one shows. */
+    /* Another version's or user's process will never admit this one, so this rank goes on as a host of its own. */
     bool is_decided = message || wire->fault == WIRE_OTHER_VERSION || wire->fault == WIRE_OTHER_USER;
     uint64_t winner = message ? wire->remote : own_card.process;
     wire_close(wire);
