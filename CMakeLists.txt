@@ -6,7 +6,8 @@ list(JOIN version . version)
 project(Tutti VERSION ${version} DESCRIPTION "Collective communication library" LANGUAGES C)
 
 option(BUILD_TESTING "Build the test programs, which need the packages listed in setup.sh" OFF)
-set(TUTTI_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
+option(TUTTI_CHECKED "Build for tests: with assertions, without link-time optimization, and CUDA kernels as PTX only" OFF)
+set(TUTTI_SANITIZE "" CACHE STRING "What to pass to -fsanitize=. It implies TUTTI_CHECKED")
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
@@ -20,6 +21,11 @@ add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototy
 if(TUTTI_SANITIZE)
   add_compile_options(-fsanitize=${TUTTI_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${TUTTI_SANITIZE})
+  set(TUTTI_CHECKED ON)
+endif()
+if(TUTTI_CHECKED)
+  add_compile_options(-UNDEBUG)
+  set(CMAKE_LINK_DEPENDS_NO_SHARED ON) # a change in libtutti relinks only libtutti
 endif()
 
 # The build folder has the layout of an install prefix.

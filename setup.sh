@@ -7,8 +7,9 @@ build_packages=(
     build-essential gfortran cmake ninja-build pkg-config python3
     libhwloc-dev libsodium-dev libjansson-dev libpmix-dev libfabric-dev libucx-dev
 )
+quick_test_packages=(ccache libcmocka-dev python3-pytest python3-pytest-xdist)
 test_packages=(
-    ccache libcmocka-dev python3-dev python3-pytest python3-pytest-xdist python3-venv autoconf
+    "${quick_test_packages[@]}" python3-dev python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     groff-base iproute2 nftables bindfs valgrind python3-h5py-serial
     mpich libmpich-dev openmpi-bin libopenmpi-dev python3-torch slurm-wlm-basic-plugins
@@ -27,17 +28,20 @@ lint_python_packages=(ruff==0.17.8 mypy==2.5.0)
 
 usage() {
     cat <<END
-usage: ./setup.sh COMMAND
+usage: ./setup.sh COMMAND [--seed=N]
 
   demo           build, then measure allreduce with one process a core
   build          fill build/, which has the layout of an install prefix
   wheel          put the Python package in dist/, with the libraries that it needs
   package        put an archive, a Debian package and that wheel in build/dist/
   gpu-kit        fill build-gpu/, whose \`run\` tests and measures a real GPU with no network
-  test [--full]  run a sample of the tests, also under sanitizers; --full runs all, and for longer
+  test --quick   run a little of everything, with assertions, in under a minute once built
+  test [--full]  run a sample of the tests, also with assertions and sanitizers; --full runs all, and for longer
   test-rdma      run the collectives over real verbs, on soft-RoCE in QEMU
   test-nfs       run the tests of files on real NFS, in QEMU
   lint [--full]  check format, warnings and types; --full analyzes ten times deeper
+
+The tests' seed picks the sample and the random cases. It has up to nine digits, and is 1 by default.
 END
 }
 
@@ -149,7 +153,7 @@ build() {
     cmake --build --preset "$1"
 }
 
-# The tests need four builds, which share much with each other and with those of other checkouts.
+# The tests need five builds, which share much with each other and with those of other checkouts.
 cache_compilations() {
     export CC=${CC:-cc} CMAKE_C_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
 }
@@ -158,9 +162,20 @@ build_strictly() {
     build "$1" -DBUILD_TESTING=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 }
 
+run_pytest() {
+    pytest -q --numprocesses=$(($(nproc) + 1)) --seed="$TEST_SEED" "$@" # many tests sleep
+}
+
+run_quick_tests() {
+    build_strictly checked
+    ctest --preset checked --parallel "$(nproc)"
+    run_pytest --build=build-checked -m quick
+}
+
+# run_tests [--full]
 run_tests() {
     local preset
-    for preset in default asan tsan; do
+    for preset in default checked asan tsan; do
         build_strictly "$preset"
     done
     pack
@@ -170,12 +185,13 @@ run_tests() {
         exit 1
     fi
     ctest --preset asan --parallel "$(nproc)"
-    local pytest=(pytest -q --numprocesses=$(($(nproc) + 1))) # many tests sleep
-    local cases=(--sample)
-    [[ ${1-} != --full ]] || cases=()
-    "${pytest[@]}" "${cases[@]}" --build=build-asan -m asan
-    "${pytest[@]}" "${cases[@]}" --build=build-tsan -m tsan
-    "${pytest[@]}" "${cases[@]}" --build=build "$@"
+    # A sample runs the engine's suites with assertions, and repeats only a part of them on the release build.
+    local sanitized=(--sample) release=(--sample -m "not checked or release or quick or asan")
+    [[ ${1-} != --full ]] || sanitized=() release=(--full)
+    run_pytest --build=build-asan -m asan "${sanitized[@]}"
+    run_pytest --build=build-tsan -m tsan "${sanitized[@]}"
+    run_pytest --build=build-checked -m checked --sample
+    run_pytest --build=build "${release[@]}"
 }
 
 # files SUFFIX [INTERPRETER] lists the project's files with that suffix or #! line. Both are regular expressions.
@@ -205,7 +221,19 @@ lint() {
     echo "Lint found nothing."
 }
 
+export TEST_SEED=1
+words=()
+for word; do
+    if [[ $1 == test* && $word =~ ^--seed=(0|[1-9][0-9]{0,8})$ ]]; then
+        TEST_SEED=${BASH_REMATCH[1]}
+    else
+        words+=("$word")
+    fi
+done
+set -- "${words[@]}"
+
 case "$*" in
+test | "test --quick" | "test --full" | test-rdma | test-nfs) echo "The seed is $TEST_SEED." ;;&
 demo)
     install_missing "${build_packages[@]}"
     build default
@@ -232,6 +260,11 @@ gpu-kit)
     rm -rf build-gpu
     tests/device/kit pack build build-gpu
     pip_install --target build-gpu/extra pytest exceptiongroup tomli
+    ;;
+"test --quick")
+    install_missing "${build_packages[@]}" "${quick_test_packages[@]}"
+    cache_compilations
+    run_quick_tests
     ;;
 test | "test --full")
     install_missing "${build_packages[@]}" "${test_packages[@]}" "${pack_packages[@]}"

@@ -7,7 +7,7 @@ pkg_check_modules(ucx ucx)
 add_subdirectory(kernel)
 
 # The small calls cross several files, and every nanosecond of them shows.
-if(NOT TUTTI_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+if(NOT TUTTI_CHECKED AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
 endif()
 add_compile_options(-fno-semantic-interposition -fno-plt -Wno-missing-field-initializers)

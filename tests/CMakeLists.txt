@@ -3,6 +3,11 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
+# A CTest test whose last argument is the seed.
+function(add_seeded_test name)
+  add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/tests/unit/seeded.sh ${ARGN})
+endfunction()
+
 # Each of these registers its own CTest tests.
 file(GLOB units CONFIGURE_DEPENDS unit/*.cmake)
 foreach(unit ${units})

@@ -29,13 +29,16 @@ def pytest_addoption(parser):
     )
     parser.addoption("--gpu", action="store_true", help="run the device tests on real GPUs, not on the stand-in")
     parser.addoption("--python", type=Path, help="an interpreter that has torch and numpy, in place of setup.sh's")
-    parser.addoption("--seed", type=int, default=1, help="the seed of the property tests")
+    parser.addoption("--seed", type=int, default=1, help="the seed of the sample and of all random cases")
     parser.addoption("--record", action="store_true", help="record today's instruction counts and exported names")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
     config.addinivalue_line("markers", "gpu: needs a real GPU, so it may skip in CI")
+    config.addinivalue_line("markers", "quick: part of `./setup.sh test --quick`, which installs few packages")
+    config.addinivalue_line("markers", "checked: a sample runs it on the checked preset's build, which has assertions")
+    config.addinivalue_line("markers", "release: a sample runs it on the release build too, though it is `checked`")
     config.addinivalue_line("markers", "asan: runs on the asan preset's build too")
     config.addinivalue_line("markers", "tsan: runs on the tsan preset's build too")
 
@@ -55,6 +58,18 @@ def pytest_collection_modifyitems(config, items):
         left_out.update(left_out_of_sample([item for item in items if item not in left_out], config.getoption("seed")))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Prints the command that repeats each failure."""
+    reports = terminalreporter.getreports("failed") + terminalreporter.getreports("error")
+    command = [*["CI=true"] * bool(os.environ.get("CI")), "pytest"]
+    command += [
+        f"--{name}={value}" for name in ("build", "seed", "python") if (value := config.getoption(name)) is not None
+    ]
+    command += [f"--{name}" for name in ("full", "gpu") if config.getoption(name)]
+    for test in sorted({config.cwd_relative_nodeid(report.nodeid) for report in reports}):
+        terminalreporter.write_line(f"To repeat: {shlex.join([*command, test])}")
 
 
 def forbid_skip_in_ci(report, node):

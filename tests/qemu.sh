@@ -1,9 +1,11 @@
 # shellcheck shell=bash
 # For scripts that need a kernel of their own: boots Debian's in QEMU, with this machine's files as its root and no
 # network, and runs the script again in there. The script sets `modules` and `checks`, defines `prepare_guest` and a
-# function check_NAME for each check "NAME ARGUMENT...", and ends with `main "$@"`.
+# function check_NAME for each check "NAME ARGUMENT...", and ends with `main "$@"`. TEST_SEED gives
+# the checks their `seed`.
 declare -a modules checks
 verdict="Every check has passed."
+seed=${TEST_SEED:-1}
 
 boot() {
     local version module
@@ -20,7 +22,8 @@ boot() {
             echo "busybox insmod /${module##*/}"
         done
         echo 'busybox mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host'
-        printf 'busybox chroot /host %q --guest %q %q %q\n' "$(realpath "$0")" "$kernel" "$build" "$pattern"
+        printf 'TEST_SEED=%q busybox chroot /host %q --guest %q %q %q\n' \
+            "$seed" "$(realpath "$0")" "$kernel" "$build" "$pattern"
         echo 'busybox poweroff -n -f'
     } >"$folder/initrd/init"
     chmod +x "$folder/initrd/init"
@@ -68,7 +71,11 @@ run_checks() {
         status=$?
         set -e
         echo "$( ((status)) && echo FAILED || echo passed): $check, at $SECONDS s"
-        ((status == 0)) || { failed=1 && grep -v algorithm /run/log | tail -n 60; }
+        if ((status)); then
+            failed=1
+            echo "To repeat: TEST_SEED=$seed $0 $kernel $build '^$check\$'"
+            sed /algorithm/d /run/log | tail -n 60
+        fi
     done
     ((failed)) || echo "$verdict"
 }

@@ -6,6 +6,8 @@ import re
 import pytest
 from beds import SWITCH, Bed
 
+pytestmark = pytest.mark.checked
+
 ALGORITHMS = ["ring", "tree", "rd", "hd", "nhr", "mesh", "binomial", "pipeline", "bruck", "pairwise"]
 KIB, MIB = 1 << 10, 1 << 20
 UNEVEN = [0, 1, 2, 1, 0, 1]  # each rank's host

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from beds import Bed
 
+pytestmark = pytest.mark.checked
+
 ROOT = Path(__file__).parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti"
 VERSIONS = {"nccl": 23007, "mccl": 20300}
@@ -52,6 +54,7 @@ def exports(run, library):
 
 @pytest.mark.asan
 @pytest.mark.tsan
+@pytest.mark.quick
 def test_suite_on_one_host(build, job, tmp_path, ccl):
     assert_passed(job(3, suite_of(build, ccl), tmp_path / "id", env=HOST).stdout, range(3), VERSIONS[ccl])
 
@@ -86,6 +89,7 @@ def test_rank_that_is_kept_out_logs_what_to_add(build, start, tmp_path):
         assert re.search(r"rank 0 does not admit .* export TUTTI_SECRET=", ranks[1].finish(check=False).stderr)
 
 
+@pytest.mark.release
 def test_suite_built_for_nvidias_library(build, run, job, start, tmp_path, nvidia_flags):
     """One object file: linked with our library, and linked with NVIDIA's and then swapped."""
     sources = sorted((ROOT / "tests/ccl").glob("*.c"))
@@ -132,6 +136,7 @@ def test_constants_layouts_and_prototypes_are_nvidias(build, run, tmp_path, nvid
     assert outputs[0] == outputs[1]
 
 
+@pytest.mark.release
 def test_exported_names_are_nvidias(build, run):
     ours = exports(run, build / "lib/tutti/nccl/libnccl.so.2")
     reference, newest = (exports(run, nvidia(version) / "lib/libnccl.so.2") for version in ("2.30.7", "2.32.7"))
@@ -173,6 +178,7 @@ def test_the_manual_lists_the_calls_that_are_not_supported(build, monkeypatch):
         assert any(re.fullmatch(pattern, "nccl" + name) for pattern in patterns), name
 
 
+@pytest.mark.release
 def test_the_engine_leaves_room_for_other_libraries_that_are_loaded_late(build, run):
     (segment,) = re.findall(r"^ *TLS .*", run("readelf", "-lW", build / "lib/libtutti.so").stdout, re.MULTILINE)
     assert int(segment.split()[5], 16) <= 128

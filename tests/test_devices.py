@@ -13,6 +13,8 @@ import tempfile
 import pytest
 from beds import Bed
 
+pytestmark = pytest.mark.checked
+
 KIB = 1 << 10
 EVERY_REDUCTION = 17 * 14 * 14  # operations, types, operators
 APART = {"TUTTI_TRANSPORTS": "tcp"}  # makes each process a host

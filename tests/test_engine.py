@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from beds import Bed
 
+pytestmark = pytest.mark.checked
+
 asan, tsan = pytest.mark.asan, pytest.mark.tsan
 
 
@@ -35,6 +37,7 @@ def unseen(build):
 
 @asan
 @pytest.mark.parametrize("what", ["collectives", "messages", "communicators", "operators", "groups"])
+@pytest.mark.quick
 def test_refusal_names_the_argument_and_has_no_effect(play, what):
     play(2, f"bad_{what}")
 
@@ -44,6 +47,7 @@ INTERFACE = ["barrier", "time_limits", "ids", "sent_before_destroy", "destroy_pe
 
 @asan
 @pytest.mark.parametrize("name", INTERFACE)
+@pytest.mark.quick
 def test_interface(job, scenarios, name):
     assert job(3, scenarios, name).stdout == ""
 
@@ -203,10 +207,12 @@ def test_many_ranks(job, properties, ranks):
 @asan
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("operation", ["barrier", "allreduce", "send", "recv"])
+@pytest.mark.quick
 def test_peer_exit_is_an_error_that_names_it(job, scenarios, ranks, operation):
     job(ranks, scenarios, "peer_exit", operation, timeout=20)
 
 
+@pytest.mark.release
 def test_waiting_takes_under_one_percent_of_a_core(start, unseen, scenarios):
     """Two ranks may spin where four may not, so try both."""
     for process in [start(*unseen, ranks, scenarios, "idle") for ranks in (2, 4)]:
@@ -239,12 +245,14 @@ def test_shared_memory_does_not_grow_with_the_square_of_the_ranks(shared_kib):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.release
 def test_warmed_collectives_allocate_nothing(run, unseen, build, ranks):
     run(*unseen, ranks, build / "tests/allocations")
 
 
 @asan
 @pytest.mark.parametrize("name", ["signals_untouched", "forked_child", "no_leaks"])
+@pytest.mark.release
 def test_leaves_the_process_as_it_was(play, name):
     play(3, name)
 

@@ -15,6 +15,8 @@ from test_faults import draw_runs, perform_all
 from test_network import QUICK, assert_right, counted, failure, filter_packets, wait_until
 from test_rails import MB, Job, broken
 
+pytestmark = pytest.mark.checked
+
 slow = pytest.mark.full
 NEWER = CACHE / "mpi4py/lib"  # conda-forge's MPICH brings both libraries, in releases years newer than Debian's
 FABRICS = {

@@ -14,6 +14,8 @@ import pytest
 from beds import Bed
 from conftest import Process
 
+pytestmark = pytest.mark.checked
+
 LIMIT = 60  # seconds, after which a run counts as hung
 FAULTS = {"kill": 30, "kill twice": 15, "exit": 6, "stop": 9, "pause": 6, "cut": 4, "mislead": 30}  # of 100 runs
 ALGORITHMS = ["auto", "auto", "ring", "tree", "rd", "hd", "nhr", "mesh", "binomial", "pipeline", "bruck", "pairwise"]
@@ -138,5 +140,6 @@ def test_faults_that_leave_a_communicator_half_made(build, tmp_path):
 
 @pytest.mark.asan
 @pytest.mark.tsan
+@pytest.mark.quick
 def test_a_few_faults_of_each_kind(build, seed, tmp_path):
     perform_all([run for run in draw_runs(seed + 1, 1)[::6] if run.fault != "cut"], build, tmp_path)

@@ -10,6 +10,8 @@ import pytest
 from beds import Bed
 from test_network import MEETING_PORT, QUICK, assert_right, failure, listening_ports, wait_until
 
+pytestmark = pytest.mark.checked
+
 asan = pytest.mark.asan
 NOBODY = 65534
 NO_HOME = {"HOME": "/proc/none", "XDG_CONFIG_HOME": ""}

@@ -3,6 +3,10 @@
 import re
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.quick
+
 ROOT = Path(__file__).parents[1]
 # From the top down, as docs/architecture.md lists them.
 LAYERS = re.findall(r"^\| `(src/\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)

@@ -11,7 +11,9 @@ import pytest
 from beds import Bed
 from test_network import wait_until
 
-asan, tsan, slow = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full
+pytestmark = pytest.mark.checked
+
+asan, tsan, slow, quick = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full, pytest.mark.quick
 
 CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
 PROPERTIES = ["datatypes", "matching", "collectives", "files", "windows"]
@@ -97,7 +99,14 @@ def check(checks, job, tmp_path):
 @asan
 @pytest.mark.parametrize("name", PROPERTIES)
 @pytest.mark.parametrize(
-    ("ranks", "abi"), [(1, "mpi"), (2, "mpi_abi"), (3, "mpi"), (4, "openmpi"), pytest.param(5, "mpi_abi", marks=slow)]
+    ("ranks", "abi"),
+    [
+        (1, "mpi"),
+        (2, "mpi_abi"),
+        pytest.param(3, "mpi", marks=quick),
+        (4, "openmpi"),
+        pytest.param(5, "mpi_abi", marks=slow),
+    ],
 )
 def test_property(check, ranks, name, abi):
     check(ranks, name, abi)
@@ -278,6 +287,7 @@ def test_collectives_in_place_and_with_unlike_datatypes(job, program):
         job(ranks, executable)
 
 
+@pytest.mark.quick
 def test_messages(job, program):
     executable = program("""
         if (rank > 0)
@@ -426,6 +436,7 @@ def test_a_call_after_the_end(run, program):
     assert (result.returncode, result.stderr) == (16, "tutti: MPI_Barrier: MPI_Finalize has already been called\n")
 
 
+@pytest.mark.quick
 def test_unlike_calls_are_reported(job, program):
     result = job(2, program("MPI_Allreduce(in, out, 1, MPI_INT, rank ? MPI_SUM : MPI_MAX, ALL)"), check=False)
     assert result.returncode == 40

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from beds import MASTER_PORT, Bed
 
+pytestmark = pytest.mark.checked
+
 asan = pytest.mark.asan
 MEETING_PORT = MASTER_PORT + 1
 QUICK = {"TUTTI_TIMEOUT": 30}

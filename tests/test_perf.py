@@ -58,6 +58,7 @@ def perf(build, run, job):
     return perf
 
 
+@pytest.mark.quick
 def test_the_layout_is_that_of_nccl_tests(perf):
     output = perf("allreduce -g 2 -b 8 -e 1M -f 8").stdout
     assert "# nThread 1 nGpus 2 minBytes 8 maxBytes 1048576 step: 8(factor) warmup iters: 1 iters: 20 " in output

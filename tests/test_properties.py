@@ -7,12 +7,14 @@ import os
 
 import pytest
 
+pytestmark = pytest.mark.checked
+
 EVERY_COMBINATION = 17 * 14 * 14  # operations, types, operators
 KIB, MIB = 1 << 10, 1 << 20
 
 
 def rank_counts(**marked):
-    """1 to 9, where `marked` gives the counts that each sanitizer runs too."""
+    """1 to 9, where `marked` gives the counts that get each marker."""
     marks = {ranks: [getattr(pytest.mark, name) for name in marked if ranks in marked[name]] for ranks in range(1, 10)}
     return pytest.mark.parametrize("ranks", [pytest.param(ranks, marks=marks[ranks]) for ranks in marks])
 
@@ -32,12 +34,12 @@ def check(job, run, properties, full):
     return check
 
 
-@rank_counts(asan=[3])
+@rank_counts(asan=[3], quick=[3])
 def test_every_combination(check, ranks):
     check(ranks, EVERY_COMBINATION, f"--max-bytes={16 * KIB}")
 
 
-@rank_counts(asan=[1, 2, 5])
+@rank_counts(asan=[1, 2, 5], quick=[2])
 def test_every_size(check, ranks):
     check(ranks, 3000 // (ranks + 1), f"--max-bytes={4 * MIB}")
 
@@ -45,6 +47,16 @@ def test_every_size(check, ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_sizes_past_the_cache(check, ranks):
     check(ranks, 200, f"--max-bytes={64 * MIB}")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("per_host", [1, 2])
+def test_over_tcp(job, properties, per_host):
+    """TUTTI_HOSTID makes the hosts here, so unlike test_algorithms.py this needs no namespaces."""
+    on_its_host = ["sh", "-c", f'TUTTI_HOSTID=$((RANK / {per_host})) exec "$@"', "sh"]
+    command = [*on_its_host, *properties, "--calls=400", f"--max-bytes={MIB}", "--any-order"]
+    result = job(per_host + 2, *command, env={"TUTTI_TIMEOUT": 30, "TUTTI_SOCKET_IFNAME": "lo", "TUTTI_DEBUG": "info"})
+    assert "algorithm" in result.stderr  # which only a collective across hosts logs
 
 
 def on_synthetic(topology):
@@ -87,7 +99,7 @@ def test_ranks_in_one_thread(check, ranks):
     check(None, 1000 // ranks, f"--one-thread={ranks}", f"--max-bytes={MIB}")
 
 
-@rank_counts(asan=[3])
+@rank_counts(asan=[3], quick=[2])
 def test_shared_buffers(check, ranks):
     check(ranks, 1000 // (ranks + 1), "--shared", f"--max-bytes={MIB}")
 

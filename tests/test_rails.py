@@ -12,6 +12,8 @@ import pytest
 from beds import Bed
 from test_network import QUICK, assert_right, connections, failure, filter_packets, wait_until
 
+pytestmark = pytest.mark.checked
+
 asan, slow = pytest.mark.asan, pytest.mark.full
 MB = 1_000_000
 FAULT = r".*: warning: the tcp rail from eth{} to 10\.77\.{}\.\d \(host host\d, pid \d+\) has failed: .*\n"

@@ -257,6 +257,7 @@ def test_stalled_reader_delays_neither_verdict_nor_signal(launch):
 # ---- Failure
 
 
+@pytest.mark.quick
 def test_first_failure_ends_the_job(launch):
     others = sh("trap 'echo term >&2' TERM; sleep 0.5; printf 'last words' >&2; while :; do sleep 1; done 2>/dev/null")
     began = time.monotonic()

@@ -16,6 +16,8 @@ from pathlib import Path
 import pytest
 from beds import Bed
 
+pytestmark = pytest.mark.checked
+
 WHO = r"\(host \S+, pid \d+\)"
 HOSTILE = 'a"b\\\x1b[2J\n<é>'
 TAMED = 'a"b\\?[2J?<é>'
@@ -105,6 +107,7 @@ def test_a_mismatch_names_the_odd_rank_and_both_calls(play, links, what, call, o
 
 
 @each_link
+@pytest.mark.quick
 def test_unlike_sizes_of_one_block(play, links):
     lines = told(play(4, "differ", "block", transports=links).finish().stdout)
     assert re.fullmatch(rf"alltoallv #412 .*: rank 2 {WHO} and rank 3 {WHO} .* rank 3 expects 2 float32", lines[3][0])
@@ -154,6 +157,7 @@ def test_a_cycle_is_reported_once(play, links):
     assert not told(job.output())
 
 
+@pytest.mark.quick
 def test_the_deadline_gives_the_chain(play):
     result = play(3, "receive", timeout=1).finish()
     for [error] in told(result.stdout).values():
@@ -227,6 +231,7 @@ def test_a_rank_that_comes_after_the_roots_death(play, memory, wanted):
 @pytest.mark.tsan
 @each_link
 @pytest.mark.parametrize("scene", ["revoke", "finalize", "grow"])
+@pytest.mark.quick
 def test_recovery(play, links, scene):
     play(4, scene, transports=links).finish()
 
@@ -329,6 +334,7 @@ def test_counters_and_a_trace_on_request(play, links, tmp_path):
 
 @pytest.mark.asan
 @pytest.mark.tsan
+@pytest.mark.quick
 def test_status_marks_the_late_rank(play, status, tutti, tmp_path):
     job = play(4, "late", HOSTILE)
     play(2, "late")

@@ -1,7 +1,8 @@
-"""What gets built and installed, and how setup.sh treats packages."""
+"""What gets built and installed, how setup.sh treats packages, and how a seed reaches the tests."""
 
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -65,6 +66,15 @@ def test_exported_names_are_recorded_and_none_has_left(run, build, pytestconfig)
         assert exported - set(record.read_text().split()) == set(), "run: pytest tests/test_workshop.py --record"
 
 
+@pytest.mark.quick
+@pytest.mark.checked
+@pytest.mark.asan
+@pytest.mark.tsan
+def test_only_the_builds_for_tests_have_assertions(run, build):
+    imported = run("nm", "--dynamic", "--undefined-only", build / "lib/libtutti.so").stdout
+    assert ("__assert_fail" in imported) == (build.name in ("build-checked", "build-asan", "build-tsan"))
+
+
 @pytest.mark.full
 def test_an_old_cuda_toolkit_does_not_stop_the_build(run, tmp_path):
     nvcc = tmp_path / "nvcc"
@@ -114,39 +124,85 @@ def test_completion(run, build):
     assert complete("run", "./") == complete("nonsense", "--") == []
 
 
+def write_script(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
 @pytest.fixture
-def setup_build(run, tmp_path):
-    """Runs `setup.sh build` where apt-get and cmake only print their arguments, and the given packages are missing."""
+def setup_sh(run, tmp_path):
+    """Runs setup.sh where the tools only print their arguments, and the given packages are missing."""
 
-    def setup_build(wrapper, missing):
-        scripts = {
-            "dpkg-query": f'case " {missing} " in *" $3 "*) exit 1;; esac; echo installed',
-            "apt-get": 'echo "ran apt-get $*" >&2',
-            "cmake": 'echo "ran cmake $*" >&2',
-        }
-        for name, script in scripts.items():
-            (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-            (tmp_path / name).chmod(0o755)
-        return run(*wrapper, ROOT / "setup.sh", "build", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False)
+    def setup_sh(*words, wrapper=(), missing=""):
+        write_script(tmp_path / "dpkg-query", f'case " {missing} " in *" $3 "*) exit 1;; esac; echo installed')
+        for tool in ("apt-get", "cmake", "pytest"):
+            write_script(tmp_path / tool, f'echo "ran {tool} $*" >&2')
+        write_script(tmp_path / "ctest", f'{ROOT}/tests/unit/seeded.sh echo "ran a unit test with" >&2')
+        return run(*wrapper, ROOT / "setup.sh", *words, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False)
 
-    return setup_build
+    return setup_sh
 
 
-def test_setup_installs_only_what_the_command_lacks(setup_build, unshare):
-    result = setup_build(unshare(), "cmake libhwloc-dev libcmocka-dev")
+def test_setup_installs_only_what_the_command_lacks(setup_sh, unshare):
+    result = setup_sh("build", wrapper=unshare(), missing="cmake libhwloc-dev libcmocka-dev")
     assert (result.returncode, result.stdout) == (0, "Installing cmake libhwloc-dev\n")
     assert re.search(r"^ran apt-get install( -\S+)* cmake libhwloc-dev$", result.stderr, re.MULTILINE)
 
 
-def test_setup_leaves_apt_alone_if_nothing_is_missing(setup_build):
-    result = setup_build([], "")
+def test_setup_leaves_apt_alone_if_nothing_is_missing(setup_sh):
+    result = setup_sh("build")
     assert result.returncode == 0
     assert "ran cmake --build" in result.stderr
     assert "apt-get" not in result.stderr
 
 
-def test_setup_lists_what_is_missing_without_root(setup_build, unshare):
-    result = setup_build([*unshare(), "unshare", "--user"], "libhwloc-dev")
+def test_setup_lists_what_is_missing_without_root(setup_sh, unshare):
+    result = setup_sh("build", wrapper=[*unshare(), "unshare", "--user"], missing="libhwloc-dev")
     assert result.returncode == 1
     assert result.stderr.endswith("apt-get install libhwloc-dev\n")
     assert "ran " not in result.stderr
+
+
+def test_the_quick_tests_need_few_packages_and_get_the_seed(setup_sh):
+    result = setup_sh("test", "--seed=268435455", "--quick", missing="python3-torch mpich slurm-wlm-basic-plugins")
+    assert (result.returncode, result.stdout) == (0, "The seed is 268435455.\n")
+    assert "\nran a unit test with 268435455\n" in result.stderr
+    assert re.search(r"^ran pytest .*--seed=268435455 --build=build-checked -m quick$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("seed", ["", "-1", "010", "abc", "4294967296"])
+def test_setup_refuses_a_seed_that_some_test_would_misread(setup_sh, seed):
+    result = setup_sh("test", "--quick", f"--seed={seed}")
+    assert result.returncode == 2
+    assert result.stderr.startswith("usage:")
+
+
+@pytest.mark.parametrize(("commit", "number"), [("f" * 40, 268435455), ("0000089" + "a" * 33, 137)])
+def test_ci_takes_its_seed_from_the_commit(run, tmp_path, commit, number):
+    shutil.copytree(ROOT / ".ci", tmp_path / ".ci")
+    write_script(tmp_path / "git", f'[ "$*" = "rev-parse HEAD" ] && echo {commit}')
+    write_script(tmp_path / "setup.sh", 'echo "$*"')
+    assert run(tmp_path / ".ci/run", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}).stdout.splitlines() == [
+        f"The seed of commit {commit} is {number}.",
+        "lint",
+        f"test --seed={number}",
+        f"test-nfs --seed={number}",
+    ]
+
+
+FAILS_WITH_ONE_SEED = """
+import pytest
+
+@pytest.mark.parametrize("word", ["good", "it's bad"])
+def test_word(build, seed, full, word):
+    assert (build.name, seed, full, word) != ("other build", 77, True, "it's bad")
+"""
+
+
+def test_a_failure_prints_the_command_that_repeats_it(run, tmp_path):
+    shutil.copy(ROOT / "tests/conftest.py", tmp_path)
+    (tmp_path / "test_words.py").write_text(FAILS_WITH_ONE_SEED)
+    first = run("pytest", "-q", "-n2", "--build=other build", "--seed=77", "--full", cwd=tmp_path, check=False).stdout
+    assert "1 failed, 1 passed in" in first
+    [command] = re.findall(r"^To repeat: (.*)", first, re.MULTILINE)
+    assert " 1 failed in " in run("sh", "-c", command, cwd=tmp_path, check=False).stdout

@@ -33,7 +33,7 @@ endforeach()
 file(STRINGS ${PROJECT_SOURCE_DIR}/include/tutti.h lists REGEX "^ +X\\(TUTTI_")
 string(MD5 lists "${lists}")
 file(CONFIGURE OUTPUT lists.md5 CONTENT ${lists})
-if(TUTTI_SANITIZE)
+if(TUTTI_CHECKED)
   set(codes "")
 endif()
 

@@ -1,6 +1,6 @@
 add_executable(kernel_test unit/kernel_test.c)
 target_compile_options(kernel_test PRIVATE -O2 -ffp-contract=off)
 target_link_libraries(kernel_test PRIVATE tutti_kernel m)
-add_test(NAME kernel COMMAND kernel_test)
-add_test(NAME kernel_neon COMMAND ${CMAKE_CURRENT_LIST_DIR}/kernel_neon.sh $<TARGET_FILE:kernel_test> --sample)
+add_seeded_test(kernel $<TARGET_FILE:kernel_test>)
+add_seeded_test(kernel_neon ${CMAKE_CURRENT_LIST_DIR}/kernel_neon.sh $<TARGET_FILE:kernel_test> --sample)
 set_tests_properties(kernel_neon PROPERTIES SKIP_RETURN_CODE 77)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: kernel_neon.sh NATIVE_KERNEL_TEST [--sample]
+# Usage: kernel_neon.sh NATIVE_KERNEL_TEST [--sample] [SEED]
 # Builds the kernels and their test for AArch64, runs it under QEMU, and requires the native test's digest.
 set -eu
 

@@ -1,5 +1,8 @@
 /* Checks every kernel set against a reference that works on one element at a time, then prints a digest of the results.
- * It uses no test library, so that it can be linked statically for another processor. */
+ * It uses no test library, so that it can be linked statically for another processor.
+ *
+ *   kernel_test [--sample] [SEED]
+ */
 #include "kernel/kernel.h"
 
 #include <inttypes.h>
@@ -19,7 +22,7 @@ static const char *const op_names[] = {TUTTI_OPS(OP_NAME) "premulsum"};
 enum { MAX_SETS = 4, MAX_INPUTS = TUTTI_MAX_HOST_RANKS, ROOM = 1 << 17, GUARD = 64, GUARD_BYTE = 0xa5 };
 
 static const struct kernel_set *sets[MAX_SETS + 1];
-static uint64_t digest;
+static uint64_t digest, random_state;
 
 #define REQUIRE(condition, ...)           \
     do {                                  \
@@ -31,9 +34,8 @@ static uint64_t digest;
 
 static uint64_t random_bits(void)
 {
-    static uint64_t state = 1;
-    state = state * 6364136223846793005U + 1442695040888963407U;
-    uint64_t mixed = (state ^ state >> 32) * 0x9e3779b97f4a7c15U;
+    random_state = random_state * 6364136223846793005U + 1442695040888963407U;
+    uint64_t mixed = (random_state ^ random_state >> 32) * 0x9e3779b97f4a7c15U;
     return mixed ^ mixed >> 32;
 }
 
@@ -486,6 +488,7 @@ static void check_copy(size_t bytes)
 int main(int argc, char **argv)
 {
     bool is_sample = argc > 1 && strcmp(argv[1], "--sample") == 0;
+    random_state = argc > 1 + is_sample ? strtoull(argv[1 + is_sample], NULL, 0) : 1;
     int set_count = 0;
     while (set_count < MAX_SETS && (sets[set_count] = kernel_set_at(set_count)))
         fprintf(stderr, "checking %s\n", sets[set_count++]->name);

@@ -9,4 +9,4 @@ add_executable(schedule_test unit/schedule_test.c ${schedule_sources}
 target_include_directories(schedule_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
 target_compile_options(schedule_test PRIVATE -O2 -Wno-missing-field-initializers)
 target_link_options(schedule_test PRIVATE LINKER:--wrap=choice_best,--wrap=layout_init,--wrap=layout_free)
-add_test(NAME schedule COMMAND schedule_test)
+add_seeded_test(schedule $<TARGET_FILE:schedule_test>)
