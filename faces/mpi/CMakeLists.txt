@@ -1,11 +1,12 @@
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 file(GLOB tables table/*.*)
 set(sources
-  arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c datatype.c derive.c device.c direct.c error.c
-  error_code.c exchange.c external.c generalized.c group.c info.c intercomm.c memory.c message.c object.c op.c pack.c
-  predefined.c process.c request.c session.c slice.c status.c tree.c
-  file/access.c file/batch.c file/cache.c file/file.c file/hints.c file/independent.c file/lock.c file/representation.c
-  file/storage.c file/system_error.c file/two_phase.c file/view.c file/worker.c
+  alloc.c arithmetic.c attribute.c backlog.c collective.c comm.c constructors.c data.c datatype.c derive.c device.c
+  direct.c environment.c errhandler.c error.c error_code.c exchange.c external.c generalized.c group.c info.c init.c
+  intercomm.c memory.c message.c object.c op.c pack.c predefined_attributes.c predefined_datatypes.c process.c
+  request.c session.c slice.c status.c tree.c
+  file/access.c file/batch.c file/cache.c file/file.c file/hints.c file/independent.c file/lock.c file/pointer.c
+  file/representation.c file/storage.c file/system_error.c file/two_phase.c file/view.c file/worker.c
   topology/graph.c topology/grid.c topology/topology.c
   window/dynamic.c window/epoch.c window/operation.c window/order.c window/server.c window/window.c)
 
@@ -36,7 +37,7 @@ endfunction()
 # add_mpi(TARGET ABI FOLDER VERSION [SOURCE...])
 function(add_mpi target abi folder version)
   set(generated ${CMAKE_CURRENT_BINARY_DIR}/${abi})
-  add_library(${target} SHARED ${sources} abi/${abi}.c ${generated}/entries.c ${generated}/handles.c ${ARGN})
+  add_library(${target} SHARED ${sources} ${generated}/entries.c ${generated}/handles.c ${ARGN})
   target_include_directories(${target} PUBLIC ${generated})
   target_compile_options(${target} PRIVATE -fno-semantic-interposition)
   target_link_libraries(${target} PRIVATE tutti Threads::Threads m ${CMAKE_DL_LIBS})
@@ -70,7 +71,7 @@ install(FILES ${headers}/mpi.h DESTINATION include/tutti/mpi)
 
 # Debian's programs ask for this library by the second name.
 generate(mpich)
-add_mpi(mpi mpich mpich 12)
+add_mpi(mpi mpich mpich 12 abi/mpich.c)
 add_custom_command(TARGET mpi POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libmpi.so.12 $<TARGET_FILE_DIR:mpi>/libmpich.so.12)
 install(FILES $<TARGET_FILE_DIR:mpi>/libmpich.so.12 DESTINATION lib/tutti/mpich)
@@ -82,7 +83,7 @@ place(mpich_soname mpich 12)
 
 # Open MPI's own libmpi_mpifh reads its structs, so it cannot stay as its other companions do.
 generate(openmpi fortran_entries.c)
-add_mpi(openmpi openmpi openmpi 40 fortran/predefined.c)
+add_mpi(openmpi openmpi openmpi 40 abi/openmpi.c fortran/predefined.c)
 set_target_properties(openmpi PROPERTIES OUTPUT_NAME mpi)
 add_fortran(mpi_mpifh openmpi openmpi openmpi 40)
 

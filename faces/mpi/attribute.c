@@ -131,7 +131,11 @@ static int call_copy(struct object *object, struct attribute *attribute, int *ke
     if (key->copy_proxy)
         return key->copy_proxy(key->copy, number_of(object), keyval, key->extra_state, attribute->type,
                                attribute->value, &attribute->value, keep);
-    MPI_Comm_copy_attr_function *function = key->copy == MPI_COMM_DUP_FN ? attribute_duplicate : key->copy;
+    MPI_Comm_copy_attr_function *function = key->copy;
+#ifdef MPI_ABI_VERSION /* in the standard ABI, MPI_COMM_DUP_FN is a constant that cannot be called */
+    if (function == MPI_COMM_DUP_FN)
+        function = attribute_duplicate;
+#endif
     void *original = value_in_c(&attribute->value, attribute->type), *copy = original;
     int error = function(handle_of(object), keyval, key->extra_state, original, &copy, keep);
     if (copy != original) {
@@ -166,6 +170,14 @@ int attributes_delete(struct object *object)
     while (object->attributes)
         TRY(drop(object, object->attributes->key));
     return MPI_SUCCESS;
+}
+
+void attributes_destroy(struct object *object)
+{
+    if (object->attributes) {
+        object->references = INT_MAX / 2; /* the delete callbacks may hold and release the object */
+        attributes_delete(object);
+    }
 }
 
 static int copy_one(struct object *from, struct object *to, struct attribute *attribute)
@@ -211,54 +223,16 @@ int mpi_attribute_set(struct object *object, int keyval, void *attribute_val, in
     return error;
 }
 
-/* Tells whether MPI defines the key. Its value is NULL if it is not set. */
-static bool comm_predefines(int keyval, const int **value)
+int attribute_get(struct object *object, int keyval, void *attribute_val, int *flag, int type)
 {
-    static const int tag_limit = TUTTI_PRIVATE_TAGS - 1, any = MPI_ANY_SOURCE, none = MPI_PROC_NULL, no = 0;
-    switch (keyval) {
-    case MPI_TAG_UB: *value = &tag_limit; return true;
-    case MPI_IO: *value = &any; return true;
-    case MPI_HOST: *value = &none; return true;
-    case MPI_WTIME_IS_GLOBAL: *value = &no; return true;
-    case MPI_LASTUSEDCODE: *value = &last_used_error_code; return true;
-    case MPI_UNIVERSE_SIZE: *value = &process.size; return true;
-    case MPI_APPNUM: *value = NULL; return true;
-#ifdef MPI_FT
-    case MPI_FT: *value = &no; return true;
-#endif
-    default: return false;
+    struct keyval *key;
+    TRY(key_find(keyval, object->kind, &key));
+    struct attribute found, *attribute = look_up(object, key, &found);
+    *flag = attribute != NULL;
+    if (attribute) {
+        void *value = type == MPII_ATTR_POINTER && found.type != MPII_ATTR_POINTER ? &attribute->value : found.value;
+        memcpy(attribute_val, &value, sizeof value);
     }
-}
-
-/* C gets a pointer to the value of a predefined attribute, but for a window's base. Fortran gets the value. */
-static void *predefined_in_fortran(int keyval, void *in_c)
-{
-    return keyval == MPI_WIN_BASE ? in_c : (void *)(keyval == MPI_WIN_SIZE ? *(MPI_Aint *)in_c : *(int *)in_c);
-}
-
-int mpi_attribute_get(struct object *object, int keyval, void *attribute_val, int *flag, int type)
-{
-    const int *predefined;
-    void *value;
-    struct attribute *attribute = NULL, found;
-    if (object->kind == KIND_COMM && comm_predefines(keyval, &predefined)) {
-        value = (void *)predefined;
-        *flag = value != NULL;
-    } else if (object->kind == KIND_WIN && win_predefines((struct win *)object, keyval, &value)) {
-        *flag = true;
-    } else {
-        struct keyval *key;
-        TRY(key_find(keyval, object->kind, &key));
-        attribute = look_up(object, key, &found);
-        *flag = attribute != NULL;
-    }
-    if (!*flag)
-        return MPI_SUCCESS;
-    if (attribute)
-        value = type == MPII_ATTR_POINTER && found.type != MPII_ATTR_POINTER ? &attribute->value : found.value;
-    else if (type != MPII_ATTR_POINTER)
-        value = predefined_in_fortran(keyval, value);
-    memcpy(attribute_val, &value, sizeof value);
     return MPI_SUCCESS;
 }
 

@@ -73,11 +73,30 @@ static bool is_due(struct backlog *backlog, size_t cost)
     return due;
 }
 
-void orphan_adopt(struct request *request)
+static void orphan_adopt(struct request *request)
 {
     if (is_due(&orphans, 0))
         orphans_sweep();
     backlog_add(&orphans, request);
+}
+
+int mpi_request_free(struct request **handle)
+{
+    struct request *request = *handle;
+    bool is_complete = request_advance(request, false);
+    if (!is_complete && request->hook_delivers) { /* nothing would look at it in time */
+        error_blame(request->owner);
+        return fail(MPI_ERR_REQUEST, "request receives into an array section that is not contiguous, so it must be "
+                                     "waited for before it is freed");
+    }
+    *handle = NULL;
+    if (!is_complete) {
+        orphan_adopt(request);
+        return MPI_SUCCESS;
+    }
+    int error = request->class->retire ? request->class->retire(request) : MPI_SUCCESS;
+    object_release(request);
+    return error;
 }
 
 void orphans_sweep(void)
@@ -136,7 +155,7 @@ static struct backlog **buffer_of(struct object *owner)
 {
     return !owner                     ? &process_buffer
            : owner->kind == KIND_COMM ? &((struct comm *)owner)->buffer
-                                      : session_buffer((struct session *)owner);
+                                      : &((struct session *)owner)->buffer;
 }
 
 int mpi_buffer_attach(struct object *owner, void *buffer, MPI_Count size)

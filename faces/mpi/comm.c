@@ -25,6 +25,7 @@ static void comm_close(void *any)
 static void comm_destroy(void *any)
 {
     struct comm *comm = any;
+    attributes_destroy(&comm->object);
     comm_close(comm);
     object_release(comm->group);
     object_release(comm->peers);

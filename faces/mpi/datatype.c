@@ -4,6 +4,7 @@
 static void datatype_destroy(void *self)
 {
     struct datatype *type = self;
+    attributes_destroy(&type->object);
     for (MPI_Count i = 0; i < type->recipe.lists[RECIPE_TYPES].count; i++)
         object_release(type->recipe.lists[RECIPE_TYPES].items[i].type);
     for (int list = 0; list < RECIPE_LISTS; list++)
@@ -174,6 +175,16 @@ int mpi_type_commit(struct datatype **datatype)
 {
     if (!(*datatype)->is_committed)
         (*datatype)->is_committed = true;
+    return MPI_SUCCESS;
+}
+
+int mpi_type_free(struct datatype **datatype)
+{
+    struct object *object = &(*datatype)->object;
+    if (!object->predefined && object->references == 1) /* the destructor could not return a callback's error */
+        TRY(attributes_delete(object));
+    TRY(mpi_object_free(&object));
+    *datatype = NULL;
     return MPI_SUCCESS;
 }
 

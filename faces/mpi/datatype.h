@@ -94,13 +94,14 @@ static inline struct datatype *datatype_of(MPI_Datatype handle)
     return object_find(KIND_DATATYPE, (uintptr_t)handle);
 }
 
-/* ---- predefined.c ---- */
+/* ---- predefined_datatypes.c ---- */
 
-extern const bool byte_is_integer; /* in abi/: MPI_BYTE takes all operators, and not only the bitwise ones */
+extern const bool
+    byte_is_integer; /* in table/handles.c.in: MPI_BYTE takes all operators, and not only the bitwise ones */
 
 struct datatype *basic_type_of(unsigned code); /* NULL if this ABI has no such type */
 
-/* ---- pack.c ---- */
+/* ---- data.c ---- */
 
 /* `count` runs of `bytes` each, `stride` apart. */
 struct runs {

@@ -1,28 +1,14 @@
-/* Errors' causes in words, and the handlers that they go to. A call returns a class as its code. */
+/* The cause of each thread's latest error, in words. A call returns an error class as its error code. */
 #include "face.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
-static struct errhandler fatal = {.owner_kind = KIND_COUNT}, aborting = {.owner_kind = KIND_COUNT},
-                         returning = {.owner_kind = KIND_COUNT};
-struct object null_file = {.kind = KIND_FILE, .predefined = true, .errhandler = &returning};
-
 static _Thread_local struct {
     int error;
     const char *function; /* NULL until the error is raised */
-    struct object *blamed;
     char cause[1024];
 } last;
-
-__attribute__((constructor)) static void predefine_handlers(void)
-{
-    object_predefine(&fatal, KIND_ERRHANDLER, (uintptr_t)MPI_ERRORS_ARE_FATAL, NULL);
-    object_predefine(&aborting, KIND_ERRHANDLER, (uintptr_t)MPI_ERRORS_ABORT, NULL);
-    object_predefine(&returning, KIND_ERRHANDLER, (uintptr_t)MPI_ERRORS_RETURN, NULL);
-}
-
-/* ---- Causes ---- */
 
 int fail(int error_class, const char *format, ...)
 {
@@ -31,7 +17,7 @@ int fail(int error_class, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    text_copy(last.cause, sizeof last.cause, cause);
+    memcpy(last.cause, cause, strlen(cause) + 1);
     last.function = NULL;
     return last.error = error_class;
 }
@@ -39,6 +25,11 @@ int fail(int error_class, const char *format, ...)
 const char *error_cause(void)
 {
     return last.cause;
+}
+
+void error_set_function(const char *function)
+{
+    last.function = function;
 }
 
 void error_append_latest(int error_class, char *text, int capacity)
@@ -63,22 +54,6 @@ static int class_of_status(tutti_status status)
 int fail_engine(tutti_status status)
 {
     return fail(class_of_status(status), "%s", tutti_last_error());
-}
-
-int fail_handle(enum kind kind, const char *argument, uintptr_t handle)
-{
-#define KIND_ROW(name, words, error_class) {#name, words, error_class},
-    static const struct {
-        const char *name, *words;
-        int error_class;
-    } kinds[] = {KINDS(KIND_ROW)};
-    if (kind == KIND_COMM && (handle == (uintptr_t)MPI_COMM_WORLD || handle == (uintptr_t)MPI_COMM_SELF))
-        return fail(MPI_ERR_OTHER,
-                    process.phase == FRESH ? "MPI_Init has not been called" : "MPI_Finalize has already been called");
-    if (handle == object_publish(kind, NULL))
-        return fail(kinds[kind].error_class, "%s is MPI_%s_NULL", argument, kinds[kind].name);
-    return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument,
-                number_of_handle(kind, handle), kinds[kind].words);
 }
 
 int fail_negative(int error_class, const char *argument, MPI_Count value)
@@ -106,131 +81,7 @@ int error_share(tutti_comm *engine, int error)
         int error;
         char cause[sizeof last.cause];
     } report = {error};
-    text_copy(report.cause, sizeof report.cause, last.cause);
+    memcpy(report.cause, last.cause, sizeof report.cause);
     TRY(engine_result(tutti_broadcast(engine, &report, &report, sizeof report, TUTTI_UINT8, first, NULL)));
     return error ? error : fail(report.error, "on rank %d, %s", first, report.cause);
-}
-
-/* ---- Handlers ---- */
-
-void errhandler_init(struct object *object, struct errhandler *chosen)
-{
-    object->errhandler = chosen ? object_hold(chosen) : &fatal;
-}
-
-static void errhandler_destroy(void *self)
-{
-    struct errhandler *errhandler = self;
-    if (errhandler->destructor)
-        errhandler->destructor(errhandler->state);
-}
-
-int mpi_errhandler_create_x(MPIX_Comm_errhandler_function_x *function, MPIX_Destructor_function *destructor_fn,
-                            void *extra_state, struct errhandler **errhandler, int kind)
-{
-    struct errhandler *made = *errhandler = object_create(KIND_ERRHANDLER, sizeof *made, errhandler_destroy);
-    made->owner_kind = kind;
-    made->function = function;
-    made->destructor = destructor_fn;
-    made->state = extra_state;
-    return MPI_SUCCESS;
-}
-
-static void call_handler(MPI_Comm owner, int error, void *function)
-{
-    ((MPI_Comm_errhandler_function *)function)(&owner, &error);
-}
-
-/* A file is the only owner whose handle may have another representation. */
-static void call_file_handler(MPI_File owner, int error, void *function)
-{
-    ((MPI_File_errhandler_function *)function)(&owner, &error);
-}
-
-int mpi_errhandler_create(MPI_Comm_errhandler_function *function, struct errhandler **errhandler, int kind)
-{
-    void *call = kind == KIND_FILE ? (void *)call_file_handler : (void *)call_handler;
-    return mpi_errhandler_create_x(call, NULL, function, errhandler, kind);
-}
-
-int mpi_errhandler_set(struct object *object, struct errhandler *errhandler)
-{
-    object = object ? object : &null_file;
-    if (errhandler->owner_kind != KIND_COUNT && errhandler->owner_kind != object->kind)
-        return fail(MPI_ERR_ERRHANDLER, "errhandler was created for another kind of object");
-    face_lock();
-    struct errhandler *old = object->errhandler;
-    object->errhandler = object_hold(errhandler);
-    face_unlock();
-    object_release(old);
-    return MPI_SUCCESS;
-}
-
-int mpi_errhandler_get(struct object *object, struct errhandler **errhandler)
-{
-    face_lock();
-    *errhandler = object_hold((object ? object : &null_file)->errhandler);
-    face_unlock();
-    return MPI_SUCCESS;
-}
-
-static void handler_run(const char *function, struct object *owner, int error)
-{
-    struct errhandler *handler = &fatal;
-    if (owner)
-        mpi_errhandler_get(owner, &handler);
-    if (handler == &fatal || handler == &aborting)
-        process_abort(function, last.cause, error);
-    if (handler->function) {
-        uintptr_t handle = object_publish(owner->kind, owner == &null_file ? NULL : owner);
-        if (owner->kind == KIND_FILE)
-            ((MPIX_File_errhandler_function_x *)(void *)handler->function)((MPI_File)handle, error, handler->state);
-        else
-            handler->function((MPI_Comm)handle, error, handler->state);
-    }
-    object_release(handler);
-}
-
-int mpi_errhandler_call(struct object *object, int errorcode)
-{
-    char text[MPI_MAX_ERROR_STRING] = "";
-    mpi_error_string(errorcode, text, &(int){0});
-    fail(errorcode, "the program raised error %d (%s)", errorcode, text);
-    handler_run("MPI", object ? object : &null_file, errorcode);
-    return MPI_SUCCESS;
-}
-
-void error_blame(void *owner)
-{
-    if (!last.blamed)
-        last.blamed = object_hold(owner);
-}
-
-/* MPI 4 names MPI_COMM_SELF, but older programs set a handler on MPI_COMM_WORLD alone. */
-static struct object *default_owner(void)
-{
-    struct object *self = object_find(KIND_COMM, (uintptr_t)MPI_COMM_SELF);
-    return self && self->errhandler != &fatal ? self : object_find(KIND_COMM, (uintptr_t)MPI_COMM_WORLD);
-}
-
-int error_raise(const char *function, void *owner, int error)
-{
-    struct object *blamed = last.blamed;
-    last.blamed = NULL;
-    last.function = function;
-    if (blamed && (!owner || owner == &null_file))
-        owner = blamed;
-    handler_run(function, owner ? owner : default_owner(), error);
-    object_release(blamed);
-    return error;
-}
-
-int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status)
-{
-    return error_raise(function, object_find(KIND_COMM, (uintptr_t)comm), fail_engine(status));
-}
-
-int mpi_error_raise(const char *function, int errorclass, const char *cause)
-{
-    return error_raise(function, NULL, fail(errorclass, "%s", cause));
 }

@@ -77,7 +77,7 @@ struct object {
  * followed as a pointer, since an argument that MPI ignores may hold anything. */
 enum { SLOT_BITS = 24, PAGE_BITS = 12, PREDEFINED_BITS = 11 };
 enum { FIRST_NUMBER = 1 << SLOT_BITS, NUMBER_LIMIT = 4 << SLOT_BITS };
-extern const uintptr_t handle_base; /* in abi/ */
+extern const uintptr_t handle_base; /* in table/handles.c.in */
 extern struct object **object_pages[1 << (SLOT_BITS - PAGE_BITS)];
 extern struct object *predefined_objects[1 << PREDEFINED_BITS];
 
@@ -123,6 +123,9 @@ void object_withdraw(void *predefined); /* its handle finds nothing from now on 
 /* The object's handle, or the kind's null handle for NULL. */
 uintptr_t object_publish(enum kind kind, void *any);
 
+/* The error for an argument that object_find() did not find. */
+int fail_handle(enum kind kind, const char *argument, uintptr_t handle) __attribute__((cold));
+
 /* Calls `visit` with each object of that kind that was made at run time and has a handle. */
 void objects_visit(enum kind kind, void (*visit)(void *object));
 
@@ -140,16 +143,6 @@ void object_release(void *any);
 void face_lock(void);
 void face_unlock(void);
 
-/* Zeroed memory for bookkeeping, the lack of which ends the job. Room for data comes from buffer_allocate(). */
-void *allocate(size_t count, size_t size) __attribute__((returns_nonnull, malloc));
-void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
-void *duplicate(const void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
-char *text_duplicate(const char *text) __attribute__((returns_nonnull));
-int buffer_allocate(size_t bytes, void *buffer_address);
-
-/* Copies as much as fits, always ends it, and returns the length of the copy. */
-int text_copy(char *to, size_t capacity, const char *from);
-
 /* ---- attribute.c ---- */
 
 /* For the ABIs in which MPI_COMM_DUP_FN is a real function. */
@@ -158,16 +151,24 @@ MPI_Comm_copy_attr_function attribute_duplicate;
 int attributes_copy(struct object *from, struct object *to);
 int attributes_delete(struct object *object);
 
+/* attributes_delete() for the start of a destructor, which cannot return an error. */
+void attributes_destroy(struct object *object);
+
+/* MPI_Comm_get_attr and its like, for a key that the program created. */
+int attribute_get(struct object *object, int keyval, void *attribute_val, int *flag, int type);
+
 /* ---- error.c ---- */
 
 /* Each notes the cause for this thread, and returns the error class. */
 int fail(int error_class, const char *format, ...) __attribute__((cold, format(printf, 2, 3)));
 int fail_engine(tutti_status status) __attribute__((cold));
-int fail_handle(enum kind kind, const char *argument, uintptr_t handle) __attribute__((cold));
 int fail_negative(int error_class, const char *argument, MPI_Count value) __attribute__((cold));
 int fail_null(const char *argument) __attribute__((cold));
 int fail_unsupported(const char *chapter) __attribute__((cold));
 const char *error_cause(void);
+
+/* Records the MPI function that raises the latest error. */
+void error_set_function(const char *function);
 
 /* Writes the call and the cause of the error that this thread raised last, if it is of that class. */
 void error_append_latest(int error_class, char *text, int capacity);
@@ -177,15 +178,17 @@ static inline int engine_result(tutti_status status)
     return status == TUTTI_OK ? MPI_SUCCESS : fail_engine(status);
 }
 
+/* A collective. If any rank has an error, those that have none return the lowest such rank's. */
+int error_share(tutti_comm *engine, int error);
+
+/* ---- errhandler.c ---- */
+
 /* Sends this call's error to that object's handler, where its arguments name no object that has one. */
 void error_blame(void *owner);
 
 /* Runs the owner's handler, or the default one for NULL. */
 int error_raise(const char *function, void *owner, int error) __attribute__((cold));
 int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status) __attribute__((cold));
-
-/* A collective. If any rank has an error, those that have none return the lowest such rank's. */
-int error_share(tutti_comm *engine, int error);
 
 /* Each language has its own `function`, which finds the program's in `state`. For a file it takes an MPI_File. */
 struct errhandler {
@@ -245,11 +248,32 @@ struct process {
 };
 extern struct process process;
 
-/* Joins the job for a session, until the process exits. */
-int process_join_for_good(void);
-
 /* Prints the cause, tells it to the other ranks, and exits. */
 _Noreturn void process_abort(const char *function, const char *cause, int status);
+
+/* ---- alloc.c ---- */
+
+static inline void *require_memory(void *memory)
+{
+    if (!memory)
+        process_abort("MPI", "out of memory", MPI_ERR_NO_MEM);
+    return memory;
+}
+
+/* Zeroed memory for bookkeeping, the lack of which ends the job. Room for data comes from buffer_allocate(). */
+void *allocate(size_t count, size_t size) __attribute__((returns_nonnull, malloc));
+void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
+void *duplicate(const void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
+char *text_duplicate(const char *text) __attribute__((returns_nonnull));
+int buffer_allocate(size_t bytes, void *buffer_address);
+
+/* Copies as much as fits, always ends it, and returns the length of the copy. */
+int text_copy(char *to, size_t capacity, const char *from);
+
+/* ---- init.c ---- */
+
+/* Joins the job for a session, until the process exits. */
+int process_join_for_good(void);
 
 /* ---- What the entry points pass ---- */
 

@@ -2,10 +2,15 @@
 #include "face.h"
 
 #include <pthread.h>
-#include <stdio.h>
 
 struct object **object_pages[1 << (SLOT_BITS - PAGE_BITS)];
 struct object *predefined_objects[1 << PREDEFINED_BITS];
+
+#define KIND_ROW(name, words, error_class) {#name, words, error_class},
+static const struct {
+    const char *name, *words;
+    int error_class;
+} kinds[] = {KINDS(KIND_ROW)};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
@@ -24,54 +29,9 @@ void face_unlock(void)
     pthread_mutex_unlock(&lock);
 }
 
-static void *need(void *memory)
-{
-    if (!memory)
-        process_abort("MPI", "out of memory", MPI_ERR_NO_MEM);
-    return memory;
-}
-
-void *allocate(size_t count, size_t size)
-{
-    return need(calloc(count ? count : 1, size));
-}
-
-void *reallocate(void *memory, size_t count, size_t size)
-{
-    return need(reallocarray(memory, count ? count : 1, size));
-}
-
-void *duplicate(const void *memory, size_t count, size_t size)
-{
-    void *copy = allocate(count, size);
-    return count ? memcpy(copy, memory, count * size) : copy;
-}
-
-char *text_duplicate(const char *text)
-{
-    return need(strdup(text));
-}
-
-int buffer_allocate(size_t bytes, void *buffer_address)
-{
-    void *buffer;
-    if (posix_memalign(&buffer, 64, bytes ? bytes : 1) != 0)
-        return fail(MPI_ERR_NO_MEM, "there is no memory for %zu bytes", bytes);
-    memcpy(buffer_address, &buffer, sizeof buffer);
-    return MPI_SUCCESS;
-}
-
-int text_copy(char *to, size_t capacity, const char *from)
-{
-    size_t length = strnlen(from, capacity - 1);
-    memcpy(to, from, length);
-    to[length] = '\0';
-    return (int)length;
-}
-
 void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self))
 {
-    struct object *object = need(malloc(bytes)); /* calloc() would bypass the thread's cache */
+    struct object *object = require_memory(malloc(bytes)); /* calloc() would bypass the thread's cache */
     *object = (struct object){.kind = kind, .references = 1, .destroy = destroy};
     memset(object + 1, 0, bytes - sizeof *object);
     return object;
@@ -154,6 +114,17 @@ static void handle_give(uintptr_t handle)
         face_unlock();
 }
 
+int fail_handle(enum kind kind, const char *argument, uintptr_t handle)
+{
+    if (kind == KIND_COMM && (handle == (uintptr_t)MPI_COMM_WORLD || handle == (uintptr_t)MPI_COMM_SELF))
+        return fail(MPI_ERR_OTHER,
+                    process.phase == FRESH ? "MPI_Init has not been called" : "MPI_Finalize has already been called");
+    if (handle == object_publish(kind, NULL))
+        return fail(kinds[kind].error_class, "%s is MPI_%s_NULL", argument, kinds[kind].name);
+    return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument,
+                number_of_handle(kind, handle), kinds[kind].words);
+}
+
 void objects_visit(enum kind kind, void (*visit)(void *object))
 {
     for (uint32_t slot = 0; slot < handles.used; slot++) {
@@ -172,10 +143,6 @@ void object_release(void *any)
     if (atomic_load_explicit(&object->references, memory_order_acquire) > 1 &&
         atomic_fetch_sub_explicit(&object->references, 1, memory_order_acq_rel) > 1)
         return;
-    if (object->attributes) {
-        object->references = INT_MAX / 2; /* their callbacks may use the object */
-        attributes_delete(object);
-    }
     if (object->destroy)
         object->destroy(object);
     if (object->handle)
@@ -189,12 +156,9 @@ int mpi_object_free(struct object **object)
 {
     enum kind kind = (*object)->kind;
     if ((*object)->predefined && kind != KIND_ERRHANDLER && kind != KIND_GROUP) {
-#define ERROR_CLASS(name, words, error_class) error_class,
-        static const int classes[] = {KINDS(ERROR_CLASS)};
-        return fail(classes[kind], "%s is predefined, and cannot be freed", (*object)->name ? (*object)->name : "it");
+        return fail(kinds[kind].error_class, "%s is predefined, and cannot be freed",
+                    (*object)->name ? (*object)->name : "it");
     }
-    if ((*object)->references == 1)
-        TRY(attributes_delete(*object));
     object_release(*object);
     *object = NULL;
     return MPI_SUCCESS;

@@ -248,25 +248,6 @@ int mpi_cancel(struct request **handle)
     return error;
 }
 
-int mpi_request_free(struct request **handle)
-{
-    struct request *request = *handle;
-    bool is_complete = request_advance(request, false);
-    if (!is_complete && request->hook_delivers) { /* nothing would look at it in time */
-        error_blame(request->owner);
-        return fail(MPI_ERR_REQUEST, "request receives into an array section that is not contiguous, so it must be "
-                                     "waited for before it is freed");
-    }
-    *handle = NULL;
-    if (!is_complete) {
-        orphan_adopt(request);
-        return MPI_SUCCESS;
-    }
-    int error = request->class->retire ? request->class->retire(request) : MPI_SUCCESS;
-    object_release(request);
-    return error;
-}
-
 /* Only request_advance() completes a request, and nothing has called that on one that has just been made. */
 int mpi_request_set_hook(struct request *request, MPII_Request_hook_function *hook, void *state, int delivers)
 {

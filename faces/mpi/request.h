@@ -80,8 +80,7 @@ void status_set_empty(MPI_Status *status);
 
 /* ---- backlog.c: requests that go on with no handle ---- */
 
-/* One that the program has freed before it was complete. */
-void orphan_adopt(struct request *request);
+/* An orphan is a request that the program has freed before it was complete. */
 void orphans_sweep(void); /* frees those that are complete */
 int orphans_finish_sends(void);
 void orphans_abandon(void);
@@ -93,7 +92,11 @@ int buffer_send(struct comm *comm, const struct part *send);
 int buffer_close(struct backlog **buffer);
 
 extern struct backlog *process_buffer;
-struct backlog **session_buffer(struct session *session);
+
+struct session {
+    struct object object;
+    struct backlog *buffer;
+};
 
 #pragma GCC visibility pop
 

@@ -2,18 +2,8 @@
 #include "comm.h"
 #include "request.h"
 
-struct session {
-    struct object object;
-    struct backlog *buffer;
-};
-
 enum { WORLD, SELF };
 static const char *const process_sets[] = {[WORLD] = "mpi://WORLD", [SELF] = "mpi://SELF"};
-
-struct backlog **session_buffer(struct session *session)
-{
-    return &session->buffer;
-}
 
 int mpi_session_init(struct info *info, struct errhandler *errhandler, struct session **session)
 {

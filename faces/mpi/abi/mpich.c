@@ -2,9 +2,6 @@
  * use, and call these. */
 #include "abi/abi.h"
 
-const uintptr_t handle_base = 0; /* a handle is its own number */
-const bool byte_is_integer = false;
-
 /* ---- Sentinels ---- */
 
 static int unweighted, weights_empty;

@@ -2,13 +2,6 @@
  * stays in use, and reaches into a few of its structs. */
 #include "abi/abi.h"
 
-/* Predefined handles are addresses, so those made at run time point in here, where they can equal none of them. Nothing
- * writes here. The C++ library reads a communicator's flags through its handle, and zeros mean an intracommunicator. */
-static char handle_space[NUMBER_LIMIT - FIRST_NUMBER + sizeof ompi_mpi_comm_world];
-const uintptr_t handle_base = (uintptr_t)handle_space - FIRST_NUMBER;
-
-const bool byte_is_integer = true;
-
 /* ---- The predefined callbacks of attributes ---- */
 
 int OMPI_C_MPI_DUP_FN(MPI_Comm owner, int keyval, void *extra_state, void *in, void *out, int *flag)

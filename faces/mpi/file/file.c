@@ -15,17 +15,6 @@ static const char *path_of(const char *filename)
     return filename;
 }
 
-void file_settle(struct file *file)
-{
-    worker_stop(&file->workers[true]);
-}
-
-void file_settle_all(struct file *file)
-{
-    file_settle(file);
-    worker_stop(&file->workers[false]);
-}
-
 /* ---- Opening ---- */
 
 static int check_amode(int amode)
@@ -191,6 +180,32 @@ int mpi_file_close(struct file **fh)
 }
 
 /* ---- Other collectives, and queries ---- */
+
+static int find_displacement(struct file *file, MPI_Offset *disp)
+{
+    MPI_Offset position;
+    if (!(file->amode & MPI_MODE_SEQUENTIAL))
+        return fail(MPI_ERR_ARG, "disp is MPI_DISPLACEMENT_CURRENT, but the file is not MPI_MODE_SEQUENTIAL");
+    TRY(mpi_file_get_position_shared(file, &position));
+    return mpi_file_get_byte_offset(file, position, disp);
+}
+
+int mpi_file_set_view(struct file *file, MPI_Offset disp, struct datatype *etype, struct datatype *filetype,
+                      const char *datarep, struct info *info)
+{
+    struct view view = {0};
+    TRY(mpi_file_set_info(file, info));
+    int error = disp == MPI_DISPLACEMENT_CURRENT ? find_displacement(file, &disp) : MPI_SUCCESS;
+    if ((error = error_share(file->engine, error ? error : view_make(&view, disp, etype, filetype, datarep)))) {
+        view_release(&view);
+        return error;
+    }
+    view_release(&file->view);
+    file->view = view;
+    file->pointer = 0;
+    return error_share(file->engine,
+                       file->group->rank ? MPI_SUCCESS : shared_pointer_update(file, MPI_REPLACE, 0, &disp));
+}
 
 int mpi_file_sync(struct file *file)
 {

@@ -92,6 +92,10 @@ void worker_init(struct worker *worker);
 int worker_submit(struct worker *worker, struct job *job);
 void worker_stop(struct worker *worker); /* once its jobs are done; it can start again */
 
+/* Waits for this rank's nonblocking collectives, which are ahead of the one that it is about to start. */
+void file_settle(struct file *file);
+void file_settle_all(struct file *file); /* for its independent accesses too */
+
 /* ---- The file ---- */
 
 enum file_system {
@@ -222,14 +226,15 @@ int transfer_together(struct transfer *transfer, int error);
 /* No rank may still be in a collective access. */
 void buffers_close(struct file *file);
 
-/* ---- file.c, access.c ---- */
-
-/* Waits for this rank's nonblocking collectives, which are ahead of the one that it is about to start. */
-void file_settle(struct file *file);
-void file_settle_all(struct file *file); /* for its independent accesses too */
+/* ---- pointer.c ---- */
 
 /* Applies MPI_SUM or MPI_REPLACE to the shared pointer. */
 int shared_pointer_update(struct file *file, MPI_Op op, MPI_Offset operand, MPI_Offset *old);
+
+/* A collective that gives the ranks one stretch after another, from the shared pointer on. */
+int take_in_order(struct file *file, MPI_Offset length, MPI_Offset *offset);
+
+int require_seekable(const struct file *file);
 
 #pragma GCC visibility pop
 

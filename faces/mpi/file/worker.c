@@ -67,3 +67,14 @@ void worker_stop(struct worker *worker)
     pthread_join(worker->thread, NULL);
     worker->is_running = worker->must_stop = false;
 }
+
+void file_settle(struct file *file)
+{
+    worker_stop(&file->workers[true]);
+}
+
+void file_settle_all(struct file *file)
+{
+    file_settle(file);
+    worker_stop(&file->workers[false]);
+}

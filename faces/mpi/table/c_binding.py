@@ -96,7 +96,7 @@ def implementations(functions: list[Function]) -> str:
     return f"/* NOLINTBEGIN{check} */\n{''.join(lines.values())}/* NOLINTEND{check} */\n"
 
 
-def handles(constants: list[Constant]) -> str:
+def handles(abi: str, constants: list[Constant]) -> str:
     """Defines the objects that handles point to, and lists each kind's by their numbers."""
     kinds = []
     for kind in HANDLES:
@@ -104,8 +104,7 @@ def handles(constants: list[Constant]) -> str:
         addresses = ", ".join(f"[{number}] = {name}" for number, name in sorted(numbered.items()))
         row = f"{max(numbered) + 1}, (const void *const[]){{{addresses}}}" if numbered else "0"
         kinds.append(f"    [KIND_{kind.upper()}] = {{{row}}},")
-    lines = ['#include "face.h"', *exported_objects(constants), "const struct numbering numberings[KIND_COUNT] = {"]
-    return "\n".join([*lines, *kinds, "};\n"])
+    return fill("handles.c.in", abi, objects=exported_objects(constants), numberings=kinds)
 
 
 # ---- Entry points
@@ -217,6 +216,6 @@ def files(abi: str, functions: list[Function], constants: list[Constant]) -> dic
         "mpi.h": header("mpi.h.in", abi, [f for f in functions if not f.is_extension()], constants),
         "mpi-ext.h": header("mpi-ext.h.in", abi, [f for f in functions if f.is_extension()], constants),
         "implementations.h": implementations(functions),
-        "handles.c": handles(constants),
+        "handles.c": handles(abi, constants),
         "entries.c": '#include "shortcuts.h"\n\n' + "\n".join(map(entry_point, functions)),
     }

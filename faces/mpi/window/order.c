@@ -12,6 +12,19 @@ struct errand {
     struct order order; /* and the rest of its message */
 };
 
+void win_enter(struct win *win)
+{
+    pthread_mutex_lock(&win->mutex);
+}
+
+int win_leave(struct win *win, int error)
+{
+    pthread_mutex_unlock(&win->mutex);
+    if (win->watchers) /* their steps may have found the mutex taken */
+        tutti_task_wake();
+    return error;
+}
+
 /* Tells whether all its messages are complete. Keeps the first error. */
 static bool errand_advance(struct errand *errand, bool wait, int *error)
 {

@@ -9,19 +9,6 @@ struct card {
     size_t memory_key, control_key;
 };
 
-void win_enter(struct win *win)
-{
-    pthread_mutex_lock(&win->mutex);
-}
-
-int win_leave(struct win *win, int error)
-{
-    pthread_mutex_unlock(&win->mutex);
-    if (win->watchers) /* their steps may have found the mutex taken */
-        tutti_task_wake();
-    return error;
-}
-
 /* ---- Making and freeing ---- */
 
 static void win_close(void *self)
@@ -40,6 +27,7 @@ void windows_close_all(void)
 static void win_destroy(void *self)
 {
     struct win *win = self;
+    attributes_destroy(&win->object);
     win_close(win);
     errands_finish(win, MPI_ANY_SOURCE); /* there are none, unless the communicator has failed */
     mpi_free_mem(win->allocation);

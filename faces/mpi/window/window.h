@@ -64,11 +64,6 @@ struct win {
     int exposure_count;
 };
 
-/* ---- window.c ---- */
-
-void win_enter(struct win *win);
-int win_leave(struct win *win, int error); /* returns `error` */
-
 /* ---- dynamic.c ---- */
 
 /* Whether the runs, which are at addresses, are all in attached memory. */
@@ -82,7 +77,11 @@ int update_in_place(struct win *win, struct control *control, const struct fold 
 int swap_in_place(struct win *win, struct control *control, char *place, const char *new_and_expected, size_t bytes,
                   void *old);
 
-/* ---- order.c: all need the window's mutex ---- */
+/* ---- order.c ---- */
+
+/* Lock and unlock the window's mutex, which the other functions of this file need. */
+void win_enter(struct win *win);
+int win_leave(struct win *win, int error); /* returns `error` */
 
 /* One order: `bytes` of the streams from `offset` on. Either of them may be NULL. */
 int order_send(struct win *win, int rank, struct order order, const struct runs *runs, const struct data *given,

@@ -1,0 +1,129 @@
+/* MPI_Init and MPI_Finalize, and the connection to the job that they share with sessions. */
+#include "comm.h"
+#include "request.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+static pthread_mutex_t joining = PTHREAD_MUTEX_INITIALIZER;
+static pthread_t main_thread;
+static pid_t joined_for_good; /* the process that did, which a forked child is not */
+
+/* ---- The job ---- */
+
+static int join(void)
+{
+    if (process.everyone)
+        return MPI_SUCCESS;
+    TRY(engine_result(tutti_comm_init_world(&process.everyone)));
+    process.may_have_devices = tutti_device_is_possible();
+    process.rank = tutti_comm_rank(process.everyone);
+    process.size = tutti_comm_size(process.everyone);
+    info_describe_environment();
+    return MPI_SUCCESS;
+}
+
+static int leave(void)
+{
+    tutti_comm *everyone = process.everyone;
+    orphans_abandon();
+    files_close_all();
+    windows_close_all();
+    comms_close_all();
+    process.everyone = NULL;
+    return engine_result(tutti_comm_destroy(everyone));
+}
+
+/* Sessions may come and go on each rank in its own time, so only the exit tells that the last has been. */
+__attribute__((destructor)) static void leave_at_exit(void)
+{
+    if (joined_for_good == getpid() && process.phase != RUNNING)
+        leave();
+}
+
+int process_join_for_good(void)
+{
+    pthread_mutex_lock(&joining);
+    int error = join();
+    if (!error) {
+        joined_for_good = getpid();
+        process.serial = false;
+    }
+    pthread_mutex_unlock(&joining);
+    return error;
+}
+
+/* ---- MPI_Init and MPI_Finalize ---- */
+
+static int require_phase(enum phase wanted)
+{
+    static const char *const facts[] = {"MPI_Init has not been called", "MPI_Init has already been called",
+                                        "MPI_Finalize has already been called"};
+    return process.phase == wanted ? MPI_SUCCESS : fail(MPI_ERR_OTHER, "%s", facts[process.phase]);
+}
+
+int mpi_init_thread(int *argc, char ***argv, int required, int *provided)
+{
+    (void)argc, (void)argv;
+    TRY(require_phase(FRESH));
+    if (required != MPI_THREAD_SINGLE && required != MPI_THREAD_FUNNELED && required != MPI_THREAD_SERIALIZED &&
+        required != MPI_THREAD_MULTIPLE)
+        return fail(MPI_ERR_ARG, "required is %d, which is not a level of thread support", required);
+    pthread_mutex_lock(&joining);
+    int error = join();
+    process.serial = !error && required != MPI_THREAD_MULTIPLE && !joined_for_good;
+    pthread_mutex_unlock(&joining);
+    TRY(error);
+    TRY(comms_open_world());
+    main_thread = pthread_self();
+    process.thread_level = required;
+    if (provided)
+        *provided = required;
+    process.phase = RUNNING;
+    return MPI_SUCCESS;
+}
+
+int mpi_finalize(void)
+{
+    TRY(require_phase(RUNNING));
+    struct comm *self = object_find(KIND_COMM, (uintptr_t)MPI_COMM_SELF);
+    struct comm *world = object_find(KIND_COMM, (uintptr_t)MPI_COMM_WORLD);
+    TRY(attributes_delete(&self->object));
+    TRY(attributes_delete(&world->object));
+    TRY(buffer_close(&self->buffer));
+    TRY(buffer_close(&world->buffer));
+    TRY(buffer_close(&process_buffer));
+    TRY(orphans_finish_sends());
+    /* A rank that skipped a collective shows up here as a mismatch, and a rank that only sent learns of one. */
+    TRY(engine_result(tutti_barrier(process.everyone, NULL)));
+    comms_close_world();
+    process.serial = false;
+    process.phase = FINALIZED;
+    return joined_for_good ? MPI_SUCCESS : leave();
+}
+
+int mpi_initialized(int *flag)
+{
+    *flag = process.phase != FRESH;
+    return MPI_SUCCESS;
+}
+
+int mpi_finalized(int *flag)
+{
+    *flag = process.phase == FINALIZED;
+    return MPI_SUCCESS;
+}
+
+int mpi_query_thread(int *provided)
+{
+    TRY(require_phase(RUNNING));
+    *provided = process.thread_level;
+    return MPI_SUCCESS;
+}
+
+int mpi_is_thread_main(int *flag)
+{
+    TRY(require_phase(RUNNING));
+    *flag = pthread_equal(main_thread, pthread_self()) != 0;
+    return MPI_SUCCESS;
+}
