@@ -32,7 +32,6 @@
                index_type index, bool is_better = op == OP_MINLOC ? a->value < b->value : a->value > b->value; \
                if (is_better || (a->value == b->value && a->index < b->index)) *b = *a)
 
-__extension__ typedef __int128 int128;
 __extension__ typedef unsigned __int128 uint128;
 
 static int128 combine_integers(int op, int128 a, int128 b)

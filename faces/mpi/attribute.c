@@ -37,7 +37,7 @@ int attribute_duplicate(MPI_Comm owner, int keyval, void *extra_state, void *in,
 
 static int number_of(struct object *object)
 {
-    return number_of_handle(object->kind, object_publish(object->kind, object));
+    return number_of_handle(object->kind, object_get_handle(object->kind, object));
 }
 
 int mpi_keyval_create(MPI_Comm_copy_attr_function *copy_fn, MPI_Comm_delete_attr_function *delete_fn, int *keyval,
@@ -89,7 +89,7 @@ static struct attribute **link_to(struct object *object, const struct keyval *ke
 }
 
 /* NULL if it is not set. Another thread may replace it once the lock is released, so only *copy can be read. */
-static struct attribute *look_up(struct object *object, const struct keyval *key, struct attribute *copy)
+static struct attribute *attribute_find(struct object *object, const struct keyval *key, struct attribute *copy)
 {
     face_lock();
     struct attribute *attribute = *link_to(object, key);
@@ -99,7 +99,7 @@ static struct attribute *look_up(struct object *object, const struct keyval *key
     return attribute;
 }
 
-static void add(struct object *object, struct keyval *key, void *value, int type)
+static void attribute_add(struct object *object, struct keyval *key, void *value, int type)
 {
     struct attribute *attribute = allocate(1, sizeof *attribute);
     face_lock();
@@ -110,7 +110,7 @@ static void add(struct object *object, struct keyval *key, void *value, int type
 
 static MPI_Comm handle_of(struct object *object)
 {
-    return (MPI_Comm)object_publish(object->kind, object);
+    return (MPI_Comm)object_get_handle(object->kind, object);
 }
 
 static int call_delete(struct object *object, struct attribute attribute)
@@ -146,10 +146,10 @@ static int call_copy(struct object *object, struct attribute *attribute, int *ke
 }
 
 /* The attribute stays if its callback fails. */
-static int drop(struct object *object, struct keyval *key)
+static int attribute_delete(struct object *object, struct keyval *key)
 {
     struct attribute found;
-    if (!look_up(object, key, &found))
+    if (!attribute_find(object, key, &found))
         return MPI_SUCCESS;
     int error = key->delete ? call_delete(object, found) : MPI_SUCCESS;
     if (error)
@@ -168,7 +168,7 @@ static int drop(struct object *object, struct keyval *key)
 int attributes_delete(struct object *object)
 {
     while (object->attributes)
-        TRY(drop(object, object->attributes->key));
+        TRY(attribute_delete(object, object->attributes->key));
     return MPI_SUCCESS;
 }
 
@@ -186,7 +186,7 @@ static int copy_one(struct object *from, struct object *to, struct attribute *at
     if (error)
         return fail(error, "the copy function of an attribute returned %d", error);
     if (keep)
-        add(to, attribute->key, attribute->value, attribute->type);
+        attribute_add(to, attribute->key, attribute->value, attribute->type);
     return MPI_SUCCESS;
 }
 
@@ -216,9 +216,9 @@ int mpi_attribute_set(struct object *object, int keyval, void *attribute_val, in
     struct keyval *key;
     TRY(key_find(keyval, object->kind, &key));
     object_hold(key);
-    int error = drop(object, key);
+    int error = attribute_delete(object, key);
     if (!error)
-        add(object, key, attribute_val, type);
+        attribute_add(object, key, attribute_val, type);
     object_release(key);
     return error;
 }
@@ -227,7 +227,7 @@ int attribute_get(struct object *object, int keyval, void *attribute_val, int *f
 {
     struct keyval *key;
     TRY(key_find(keyval, object->kind, &key));
-    struct attribute found, *attribute = look_up(object, key, &found);
+    struct attribute found, *attribute = attribute_find(object, key, &found);
     *flag = attribute != NULL;
     if (attribute) {
         void *value = type == MPII_ATTR_POINTER && found.type != MPII_ATTR_POINTER ? &attribute->value : found.value;
@@ -240,5 +240,5 @@ int mpi_attribute_delete(struct object *object, int keyval)
 {
     struct keyval *key;
     TRY(key_find(keyval, object->kind, &key));
-    return drop(object, key);
+    return attribute_delete(object, key);
 }

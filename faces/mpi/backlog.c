@@ -84,8 +84,8 @@ int mpi_request_free(struct request **handle)
 {
     struct request *request = *handle;
     bool is_complete = request_advance(request, false);
-    if (!is_complete && request->hook_delivers) { /* nothing would look at it in time */
-        error_blame(request->owner);
+    if (!is_complete && request->hook_copies_back) { /* nothing would look at it in time */
+        error_set_owner(request->owner);
         return fail(MPI_ERR_REQUEST, "request receives into an array section that is not contiguous, so it must be "
                                      "waited for before it is freed");
     }

@@ -43,7 +43,7 @@ static int check_reduction(struct call *call)
     if (call->comm->is_inter && call->kind == REDUCE && call->root == MPI_PROC_NULL)
         return MPI_SUCCESS;
     TRY(data_describe(&(struct data){0}, NULL, 0, call->send.type, call->send.names));
-    TRY(fold_describe(&call->fold, call->op, call->send.type));
+    TRY(reducer_describe(&call->reducer, call->op, call->send.type));
     if (call->op->code == OP_REPLACE || call->op->code == OP_NO_OP)
         return fail(MPI_ERR_OP, "op is %s, which is for one-sided calls only", call->op->object.name);
     return MPI_SUCCESS;
@@ -61,7 +61,7 @@ static int run(struct call *call, int form, struct request **handle)
 
     struct request *request;
     int error;
-    if (reduces && (comm->is_inter || call->fold.operand_bytes > TUTTI_MAX_OPERAND))
+    if (reduces && (comm->is_inter || call->reducer.operand_bytes > TUTTI_MAX_OPERAND))
         error = tree_create(call, &request);
     else if (call->with_neighbors || call->send.has_types || (comm->is_inter && call->kind != BARRIER))
         error = exchange_create(call, &request);

@@ -38,7 +38,7 @@ struct call {
     int root;
     bool with_neighbors;
     struct op *op;
-    struct fold fold; /* of a reduction, once it is checked */
+    struct reducer reducer; /* of a reduction, once it is checked */
 };
 
 static inline MPI_Count side_count(const struct side *side, int block)

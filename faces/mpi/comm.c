@@ -12,12 +12,12 @@ static const char *const assertions[] = {"mpi_assert_no_any_tag", "mpi_assert_no
 static void comm_close(void *any)
 {
     struct comm *comm = any;
-    struct sideline *sideline = &comm->sideline;
-    tutti_comm_destroy(sideline->engine);
-    if (sideline->released == sideline->deferred) /* or else its request keeps the sideline for those that look at it */
-        tutti_wait(sideline->making);
-    sideline->engine = NULL;
-    sideline->making = NULL;
+    struct shadow *shadow = &comm->shadow;
+    tutti_comm_destroy(shadow->engine);
+    if (shadow->released == shadow->deferred) /* or else its request keeps the sideline for those that look at it */
+        tutti_wait(shadow->creation);
+    shadow->engine = NULL;
+    shadow->creation = NULL;
     tutti_comm_destroy(comm->engine);
     comm->engine = NULL;
 }
@@ -68,9 +68,9 @@ struct comm *comm_derive(struct comm *parent, tutti_comm *engine, struct group *
 int comms_open_world(void)
 {
     tutti_comm *alone;
-    TRY(engine_result(tutti_comm_subset(process.everyone, &process.rank, 1, 0, &alone, NULL)));
+    TRY(engine_result(tutti_comm_subset(process.world, &process.rank, 1, 0, &alone, NULL)));
     comm_fill(&self, alone, group_create_range(process.rank, 1), NULL, NULL);
-    comm_fill(&world, process.everyone, group_create_range(0, process.size), NULL, NULL);
+    comm_fill(&world, process.world, group_create_range(0, process.size), NULL, NULL);
     object_predefine(&self, KIND_COMM, (uintptr_t)MPI_COMM_SELF, NULL);
     object_predefine(&world, KIND_COMM, (uintptr_t)MPI_COMM_WORLD, NULL);
     mpi_comm_set_name(&self, "MPI_COMM_SELF");
@@ -79,8 +79,8 @@ int comms_open_world(void)
 
 void comms_close_world(void)
 {
-    object_withdraw(&world);
-    object_withdraw(&self);
+    object_invalidate(&world);
+    object_invalidate(&self);
     comm_close(&self);
     world.engine = NULL; /* which is the process's */
     comm_close(&world);

@@ -45,7 +45,7 @@ struct topology {
 struct topology *topology_copy(const struct topology *topology); /* both take NULL */
 void topology_free(struct topology *topology);
 
-/* ---- comm.c, derive.c ---- */
+/* ---- comm.c, comm_create.c ---- */
 
 /* The tags of the face's own messages. The last two start ranges of TAG_RANGE. */
 enum {
@@ -57,9 +57,9 @@ enum {
 
 /* Where nonblocking collectives run. MPI wants all collectives in one order, but in other libraries a nonblocking one
  * may pass a blocking one, and programs have come to count on it. */
-struct sideline {
+struct shadow {
     tutti_comm *engine; /* NULL until the first of them */
-    tutti_request *making;
+    tutti_request *creation;
     uint64_t deferred;         /* how many were called before it was made, or behind those */
     _Atomic uint64_t released; /* how many of them have started */
 };
@@ -77,7 +77,7 @@ struct comm {
     struct info *hints;          /* or NULL */
     struct backlog *buffer;      /* for buffered sends, or NULL */
     unsigned trees;              /* started so far; see tree.c */
-    struct sideline sideline;
+    struct shadow shadow;
 };
 
 /* Takes over the references to both groups. `remote` is NULL for an intracommunicator. */
@@ -86,8 +86,8 @@ struct comm *comm_create(tutti_comm *engine, struct group *group, struct group *
 /* The same with the parent's error handler. */
 struct comm *comm_derive(struct comm *parent, tutti_comm *engine, struct group *group, struct group *remote);
 
-/* Starts to make the sideline, unless that has been done. It waits for no other rank. */
-int comm_open_sideline(struct comm *comm);
+/* Starts to make the shadow communicator, unless that has been done. It waits for no other rank. */
+int comm_open_shadow(struct comm *comm);
 
 int comm_require_intra(const struct comm *comm, const char *argument);
 int comm_check_rank(const struct comm *comm, int rank, const char *argument);

@@ -5,37 +5,37 @@ static void datatype_destroy(void *self)
 {
     struct datatype *type = self;
     attributes_destroy(&type->object);
-    for (MPI_Count i = 0; i < type->recipe.lists[RECIPE_TYPES].count; i++)
-        object_release(type->recipe.lists[RECIPE_TYPES].items[i].type);
-    for (int list = 0; list < RECIPE_LISTS; list++)
-        free(type->recipe.lists[list].items);
+    for (MPI_Count i = 0; i < type->contents.lists[CONTENTS_TYPES].count; i++)
+        object_release(type->contents.lists[CONTENTS_TYPES].items[i].type);
+    for (int list = 0; list < CONTENTS_LISTS; list++)
+        free(type->contents.lists[list].items);
     object_release(type->shape);
     free(type->blocks);
 }
 
-static union ingredient *recipe_append(struct datatype *type, int list)
+static union contents_item *contents_append(struct datatype *type, int list)
 {
-    MPI_Count count = type->recipe.lists[list].count++;
-    union ingredient **items = &type->recipe.lists[list].items;
+    MPI_Count count = type->contents.lists[list].count++;
+    union contents_item **items = &type->contents.lists[list].items;
     if ((count & (count - 1)) == 0)
         *items = reallocate(*items, 2 * (size_t)count, sizeof **items);
     return &(*items)[count];
 }
 
-void recipe_add(struct datatype *type, int list, MPI_Count number)
+void contents_add(struct datatype *type, int list, MPI_Count number)
 {
-    recipe_append(type, list)->number = number;
+    contents_append(type, list)->number = number;
 }
 
-void recipe_add_type(struct datatype *type, struct datatype *part)
+void contents_add_type(struct datatype *type, struct datatype *part)
 {
-    recipe_append(type, RECIPE_TYPES)->type = object_hold(part);
+    contents_append(type, CONTENTS_TYPES)->type = object_hold(part);
 }
 
 struct datatype *datatype_start(int combiner, MPI_Count most_blocks)
 {
     struct datatype *type = object_create(KIND_DATATYPE, sizeof *type, datatype_destroy);
-    type->recipe.combiner = combiner;
+    type->contents.combiner = combiner;
     type->blocks = allocate((size_t)most_blocks, sizeof *type->blocks);
     return type;
 }
@@ -48,18 +48,18 @@ void datatype_add(struct datatype *type, MPI_Aint displacement, MPI_Count length
 
 /* The least or the greatest of some values, where those set outright prevail over all others. */
 struct bound {
-    wide value;
-    enum { UNSET, IMPLIED, OUTRIGHT } strength;
+    int128 value;
+    enum { NO_BOUND, IMPLIED_BOUND, EXPLICIT_BOUND } strength;
 };
 
-static void bound_widen(struct bound *bound, int direction, wide value, bool outright)
+static void bound_widen(struct bound *bound, int direction, int128 value, bool is_explicit)
 {
-    unsigned strength = outright ? OUTRIGHT : IMPLIED;
+    unsigned strength = is_explicit ? EXPLICIT_BOUND : IMPLIED_BOUND;
     if (strength > bound->strength || (strength == bound->strength && (value - bound->value) * direction > 0))
         *bound = (struct bound){value, strength};
 }
 
-static bool fits(wide value)
+static bool fits(int128 value)
 {
     return value >= INT64_MIN && value <= INT64_MAX;
 }
@@ -67,14 +67,14 @@ static bool fits(wide value)
 static bool find_bounds(struct datatype *type)
 {
     struct bound lb = {0}, ub = {0}, true_lb = {0}, true_ub = {0};
-    wide reach = (wide)(type->repeats - 1) * type->stride;
+    int128 reach = (int128)(type->repeats - 1) * type->stride;
     for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++) {
         const struct datatype *part = block->type;
-        wide span = (wide)(block->length - 1) * part->extent;
+        int128 span = (int128)(block->length - 1) * part->extent;
         if (!fits(span) || !fits(reach))
             return false;
-        wide low = block->displacement + MIN(span, 0) + MIN(reach, 0);
-        wide high = block->displacement + MAX(span, 0) + MAX(reach, 0);
+        int128 low = block->displacement + MIN(span, 0) + MIN(reach, 0);
+        int128 high = block->displacement + MAX(span, 0) + MAX(reach, 0);
         bound_widen(&lb, -1, low + part->lb, part->has_lb);
         bound_widen(&ub, 1, high + part->lb + part->extent, part->has_ub);
         if (part->size) {
@@ -83,10 +83,10 @@ static bool find_bounds(struct datatype *type)
         }
         type->alignment = MAX(type->alignment, part->alignment);
     }
-    type->has_lb = lb.strength == OUTRIGHT;
-    type->has_ub = ub.strength == OUTRIGHT;
-    wide extent = ub.value - lb.value;
-    if (type->recipe.combiner == MPI_COMBINER_STRUCT && !type->has_ub && extent > 0) /* as C pads a struct */
+    type->has_lb = lb.strength == EXPLICIT_BOUND;
+    type->has_ub = ub.strength == EXPLICIT_BOUND;
+    int128 extent = ub.value - lb.value;
+    if (type->contents.combiner == MPI_COMBINER_STRUCT && !type->has_ub && extent > 0) /* as C pads a struct */
         extent += (type->alignment - extent % type->alignment) % type->alignment;
     type->lb = (MPI_Aint)lb.value;
     type->extent = (MPI_Aint)extent;
@@ -99,7 +99,7 @@ static bool find_bounds(struct datatype *type)
 /* Drops the blocks that only gave bounds, and joins those that adjoin. */
 static bool find_sizes(struct datatype *type)
 {
-    wide period = 0, elements = 0, external = 0;
+    int128 period = 0, elements = 0, external = 0;
     MPI_Count kept = 0;
     for (MPI_Count i = 0; i < type->block_count && fits(period); i++) {
         struct block block = type->blocks[i], *last = kept ? &type->blocks[kept - 1] : NULL;
@@ -107,11 +107,11 @@ static bool find_sizes(struct datatype *type)
             continue;
         type->basic = !last || type->basic == block.type->basic ? block.type->basic : NULL;
         block.start = (MPI_Count)period;
-        period += (wide)block.length * block.type->size;
-        elements += (wide)block.length * block.type->elements;
-        external += (wide)block.length * block.type->external_size;
+        period += (int128)block.length * block.type->size;
+        elements += (int128)block.length * block.type->elements;
+        external += (int128)block.length * block.type->external_size;
         if (last && last->type == block.type && fits(period) &&
-            last->displacement + (wide)last->length * block.type->extent == block.displacement)
+            last->displacement + (int128)last->length * block.type->extent == block.displacement)
             last->length += block.length;
         else
             type->blocks[kept++] = block;
@@ -135,13 +135,13 @@ static bool is_dense(const struct datatype *type)
     return type->repeats <= 1 || !type->size || type->stride == type->period;
 }
 
-static bool is_tangled(const struct datatype *type)
+static bool is_nonmonotonic(const struct datatype *type)
 {
     MPI_Aint end = type->true_lb;
     for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++) {
         const struct datatype *part = block->type;
         MPI_Aint start = block->displacement + part->true_lb;
-        if (part->is_tangled || start < end || (block->length > 1 && part->extent < part->true_extent))
+        if (part->is_nonmonotonic || start < end || (block->length > 1 && part->extent < part->true_extent))
             return true;
         end = start + (block->length - 1) * part->extent + part->true_extent;
     }
@@ -158,7 +158,7 @@ int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride)
     if (!find_bounds(type) || !find_sizes(type))
         return fail(MPI_ERR_ARG, "the new datatype's size or bounds do not fit in 64 bits");
     type->is_dense = is_dense(type);
-    type->is_tangled = is_tangled(type);
+    type->is_nonmonotonic = is_nonmonotonic(type);
     type->is_contiguous = type->is_dense && (type->extent == type->size || !type->size);
     return MPI_SUCCESS;
 }
@@ -226,9 +226,9 @@ int mpi_type_get_envelope_c(struct datatype *datatype, MPI_Count *num_integers, 
                             MPI_Count *num_large_counts, MPI_Count *num_datatypes, int *combiner)
 {
     MPI_Count *counts[] = {num_integers, num_addresses, num_large_counts, num_datatypes};
-    for (int list = 0; list < RECIPE_LISTS; list++)
-        *counts[list] = datatype->recipe.lists[list].count;
-    *combiner = datatype->recipe.combiner;
+    for (int list = 0; list < CONTENTS_LISTS; list++)
+        *counts[list] = datatype->contents.lists[list].count;
+    *combiner = datatype->contents.combiner;
     return MPI_SUCCESS;
 }
 
@@ -251,21 +251,21 @@ int mpi_type_get_contents_c(struct datatype *datatype, MPI_Count max_integers, M
 {
     static const char *const names[] = {"max_integers", "max_addresses", "max_large_counts", "max_datatypes"};
     const MPI_Count room[] = {max_integers, max_addresses, max_large_counts, max_datatypes};
-    const struct recipe *recipe = &datatype->recipe;
-    if (recipe->combiner == MPI_COMBINER_NAMED)
+    const struct contents *contents = &datatype->contents;
+    if (contents->combiner == MPI_COMBINER_NAMED)
         return fail(MPI_ERR_TYPE, "datatype is predefined, and has no contents");
-    for (int list = 0; list < RECIPE_LISTS; list++)
-        if (room[list] < recipe->lists[list].count)
+    for (int list = 0; list < CONTENTS_LISTS; list++)
+        if (room[list] < contents->lists[list].count)
             return fail(MPI_ERR_ARG, "%s is %lld, but must be %lld or more", names[list], (long long)room[list],
-                        (long long)recipe->lists[list].count);
-    for (int list = 0; list < RECIPE_LISTS; list++) {
-        for (MPI_Count i = 0; i < recipe->lists[list].count; i++) {
-            union ingredient item = recipe->lists[list].items[i];
+                        (long long)contents->lists[list].count);
+    for (int list = 0; list < CONTENTS_LISTS; list++) {
+        for (MPI_Count i = 0; i < contents->lists[list].count; i++) {
+            union contents_item item = contents->lists[list].items[i];
             switch (list) {
-            case RECIPE_INTEGERS: integers[i] = (int)item.number; break;
-            case RECIPE_ADDRESSES: addresses[i] = item.number; break;
-            case RECIPE_LARGE_COUNTS: large_counts[i] = item.number; break;
-            default: datatypes[i] = (MPI_Datatype)object_publish(KIND_DATATYPE, object_hold(item.type));
+            case CONTENTS_INTEGERS: integers[i] = (int)item.number; break;
+            case CONTENTS_ADDRESSES: addresses[i] = item.number; break;
+            case CONTENTS_LARGE_COUNTS: large_counts[i] = item.number; break;
+            default: datatypes[i] = (MPI_Datatype)object_get_handle(KIND_DATATYPE, object_hold(item.type));
             }
         }
     }

@@ -16,7 +16,7 @@ typedef long double quad;
 typedef __float128 quad;
 #endif
 
-__extension__ typedef __int128 wide; /* holds any product of two counts */
+__extension__ typedef __int128 int128; /* holds any product of two counts */
 
 enum { PIECE_BYTES = 16 << 10 }; /* of the copies that scattered data passes through */
 
@@ -35,30 +35,30 @@ struct block {
 };
 
 /* The arguments that a type was made from. */
-enum { RECIPE_INTEGERS, RECIPE_ADDRESSES, RECIPE_LARGE_COUNTS, RECIPE_TYPES, RECIPE_LISTS };
-struct recipe {
+enum { CONTENTS_INTEGERS, CONTENTS_ADDRESSES, CONTENTS_LARGE_COUNTS, CONTENTS_TYPES, CONTENTS_LISTS };
+struct contents {
     int combiner;
     struct {
         MPI_Count count;
-        union ingredient {
+        union contents_item {
             MPI_Count number;
             struct datatype *type; /* held */
         } * items;
-    } lists[RECIPE_LISTS];
+    } lists[CONTENTS_LISTS];
 };
 
 struct datatype {
     struct object object;
     MPI_Count size;
     bool is_committed;
-    bool is_dense;      /* an element's stream lies in one piece, at true_lb */
-    bool is_contiguous; /* and so does that of any number of elements */
-    bool is_tangled;    /* some byte of an element's stream does not lie past the one before it */
+    bool is_dense;        /* an element's stream lies in one piece, at true_lb */
+    bool is_contiguous;   /* and so does that of any number of elements */
+    bool is_nonmonotonic; /* some byte of an element's stream does not lie past the one before it */
 
     /* Of a predefined type. The two sets have a bit for each operator. */
-    uint32_t ops, engine_ops; /* that MPI defines on it; those that the engine does, on `lanes` of `engine_type` */
+    uint32_t ops, engine_ops; /* that MPI defines on it; those that the engine does, on `components` of `engine_type` */
     tutti_type engine_type;
-    unsigned lanes;
+    unsigned components;
     unsigned code;          /* names it to other ranks, which may have another ABI */
     arithmetic *arithmetic; /* does the others */
     enum encoding { AS_UNSIGNED, AS_SIGNED, AS_LONG_DOUBLE } encoding; /* of each lane, in external32 */
@@ -70,11 +70,11 @@ struct datatype {
     struct datatype *basic; /* the one predefined type that all of it is made of, or NULL */
 
     /* Every constructor comes down to a list of blocks, repeated at a stride. Only a pair, of the predefined types,
-     * has blocks. None is empty, and their types are held through the recipe, or as `shape`. */
+     * has blocks. None is empty, and their types are held through the contents, or as `shape`. */
     struct block *blocks;
     MPI_Count block_count, repeats, period; /* the last is the size of one repeat */
     MPI_Aint stride;
-    struct recipe recipe;
+    struct contents contents;
     struct datatype *shape; /* of a part of an array */
 };
 
@@ -86,8 +86,8 @@ void datatype_add(struct datatype *type, MPI_Aint displacement, MPI_Count length
 int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride);
 
 void datatype_resize(struct datatype *type, MPI_Aint lb, MPI_Aint extent);
-void recipe_add(struct datatype *type, int list, MPI_Count number);
-void recipe_add_type(struct datatype *type, struct datatype *part);
+void contents_add(struct datatype *type, int list, MPI_Count number);
+void contents_add_type(struct datatype *type, struct datatype *part);
 
 static inline struct datatype *datatype_of(MPI_Datatype handle)
 {
@@ -174,9 +174,9 @@ MPI_Count length_convert(const struct datatype *type, MPI_Count length, bool fro
 
 /* ---- device.c; none of these is needed unless process.may_have_devices ---- */
 
-struct twin {
+struct staging {
     tutti_device device;
-    char *original;
+    char *device_address;
     _Alignas(max_align_t) char bytes[];
 };
 
@@ -186,16 +186,16 @@ bool is_on_device(const void *buffer);
 int data_require_host(const struct data *data, const char *argument);
 
 /* If the data is on a device, moves it to a new twin of `extent` bytes, which is to be freed. It copies nothing. */
-int data_make_twin(struct data *data, size_t extent, struct twin **made);
+int data_stage(struct data *data, size_t extent, struct staging **created);
 
 /* From the device, and to it. Both take NULL. */
-int twin_load(struct twin *twin, size_t offset, size_t bytes);
-int twin_store(const struct twin *twin, size_t offset, size_t bytes);
+int staging_load(struct staging *staging, size_t offset, size_t bytes);
+int staging_store(const struct staging *staging, size_t offset, size_t bytes);
 
 /* Copies, and returns true, if either end is on a device. */
 bool device_copy(void *to, const void *from, size_t bytes);
 
-/* ---- external.c ---- */
+/* ---- external32.c ---- */
 
 /* Convert whole predefined elements: `bytes` of the data's stream. Both return the bytes of external32. */
 size_t external_pack(const struct data *data, size_t offset, void *to, size_t bytes);
@@ -217,7 +217,7 @@ struct op {
 struct op *predefined_op(int code);
 
 /* An operator on a datatype. Neither is held. */
-struct fold {
+struct reducer {
     struct op *op;
     struct datatype *type;
     size_t operand_bytes; /* a stream may be cut at multiples of this */
@@ -225,10 +225,10 @@ struct fold {
 };
 
 /* Checks that the operator, which may be NULL, is defined on the type. It allows MPI_REPLACE and MPI_NO_OP. */
-int fold_describe(struct fold *fold, struct op *op, struct datatype *type);
+int reducer_describe(struct reducer *reducer, struct op *op, struct datatype *type);
 
 /* A tutti_combine, whose context is a struct fold: right = left OP right, for `count` operands of two streams. */
-void fold_streams(const void *left, void *right, size_t count, void *context);
+void reduce_streams(const void *left, void *right, size_t count, void *context);
 
 /* ---- arithmetic.c ---- */
 

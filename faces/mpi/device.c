@@ -6,30 +6,32 @@ bool is_on_device(const void *buffer)
     return tutti_device_of(buffer).vendor != TUTTI_HOST;
 }
 
-int data_make_twin(struct data *data, size_t extent, struct twin **made)
+int data_stage(struct data *data, size_t extent, struct staging **created)
 {
     char *start = data->bytes ? data_buffer(data) : NULL;
     tutti_device device = tutti_device_of(start);
     void *room;
     if (device.vendor == TUTTI_HOST)
         return MPI_SUCCESS;
-    TRY(buffer_allocate(sizeof **made + extent, &room));
-    *made = room;
-    **made = (struct twin){device, start};
-    data->origin = (MPI_Aint)(*made)->bytes - data->type->true_lb;
+    TRY(buffer_allocate(sizeof **created + extent, &room));
+    *created = room;
+    **created = (struct staging){device, start};
+    data->origin = (MPI_Aint)(*created)->bytes - data->type->true_lb;
     return MPI_SUCCESS;
 }
 
-int twin_load(struct twin *twin, size_t offset, size_t bytes)
+int staging_load(struct staging *staging, size_t offset, size_t bytes)
 {
-    return twin ? engine_result(tutti_device_copy(twin->device, twin->bytes + offset, twin->original + offset, bytes))
-                : MPI_SUCCESS;
+    return staging ? engine_result(tutti_device_copy(staging->device, staging->bytes + offset,
+                                                     staging->device_address + offset, bytes))
+                   : MPI_SUCCESS;
 }
 
-int twin_store(const struct twin *twin, size_t offset, size_t bytes)
+int staging_store(const struct staging *staging, size_t offset, size_t bytes)
 {
-    return twin ? engine_result(tutti_device_copy(twin->device, twin->original + offset, twin->bytes + offset, bytes))
-                : MPI_SUCCESS;
+    return staging ? engine_result(tutti_device_copy(staging->device, staging->device_address + offset,
+                                                     staging->bytes + offset, bytes))
+                   : MPI_SUCCESS;
 }
 
 bool device_copy(void *to, const void *from, size_t bytes)

@@ -9,14 +9,14 @@ struct direct {
     size_t bytes;                                                    /* of a block, unless that varies */
     struct data send, recv;                                          /* their types are held */
     size_t *send_counts, *send_offsets, *recv_counts, *recv_offsets; /* in bytes; in a reduction, in elements */
-    struct twin *send_twin, *recv_twin;                              /* or NULL */
+    struct staging *send_staging, *recv_staging;                     /* or NULL */
 
     /* Of a reduction. */
-    struct fold fold; /* its operator is held */
+    struct reducer reducer; /* its operator is held */
     tutti_type type;
     struct data result; /* where `recv`, which is then on the heap, goes in the end; or all zero */
 
-    /* Of one that has to wait for the sideline. */
+    /* Of one that has to wait for the shadow communicator. */
     uint64_t turn;
     tutti_request *pending;
 };
@@ -83,24 +83,24 @@ static size_t find_block(const struct direct *call, bool sends, int block, size_
     return bytes;
 }
 
-static int make_twin(struct direct *call, bool sends)
+static int make_staging(struct direct *call, bool sends)
 {
     size_t extent = 0;
     for (int block = 0; block < count_blocks(call, sends); block++) {
         size_t offset, bytes = find_block(call, sends, block, &offset);
         extent = MAX(extent, offset + bytes);
     }
-    return data_make_twin(sends ? &call->send : &call->recv, extent, sends ? &call->send_twin : &call->recv_twin);
+    return data_stage(sends ? &call->send : &call->recv, extent, sends ? &call->send_staging : &call->recv_staging);
 }
 
 /* Block by block, since the gaps are not ours. A broadcast's root only sends, and the others only receive. */
-static int copy_twin(struct direct *call, bool sends)
+static int copy_staging(struct direct *call, bool sends)
 {
     if (call->kind == BCAST && sends != (call->root == call->request.comm->rank))
         return MPI_SUCCESS;
     for (int block = 0; block < count_blocks(call, sends); block++) {
         size_t offset, bytes = find_block(call, sends, block, &offset);
-        TRY(sends ? twin_load(call->send_twin, offset, bytes) : twin_store(call->recv_twin, offset, bytes));
+        TRY(sends ? staging_load(call->send_staging, offset, bytes) : staging_store(call->recv_staging, offset, bytes));
     }
     return MPI_SUCCESS;
 }
@@ -113,13 +113,14 @@ static tutti_status issue(struct direct *call, tutti_request **pending)
     const void *send = data_buffer(in_place ? &call->recv : &call->send);
     void *recv = data_buffer(&call->recv);
     int flags = data_flag(&call->send, TUTTI_PACKED_SEND) | data_flag(&call->recv, TUTTI_PACKED_RECV);
-    struct fold *fold = &call->fold;
-    if (!fold->op)
+    struct reducer *reducer = &call->reducer;
+    if (!reducer->op)
         return start_copy(call, send, recv, flags, pending);
-    if (fold->is_native)
-        return start_reduction(call, send, recv, flags, fold->op->code, pending);
+    if (reducer->is_native)
+        return start_reduction(call, send, recv, flags, reducer->op->code, pending);
     tutti_op op;
-    tutti_status status = tutti_op_create(&op, fold_streams, fold, fold->operand_bytes, fold->op->is_commutative);
+    tutti_status status =
+        tutti_op_create(&op, reduce_streams, reducer, reducer->operand_bytes, reducer->op->is_commutative);
     if (status != TUTTI_OK)
         return status;
     status = start_reduction(call, send, recv, flags, op, pending);
@@ -130,27 +131,27 @@ static tutti_status issue(struct direct *call, tutti_request **pending)
 static tutti_status deferred_step(void *context)
 {
     struct direct *call = context;
-    struct sideline *sideline = &call->request.comm->sideline;
-    if (sideline->released == call->turn && tutti_comm_status(call->request.engine) != TUTTI_PENDING) {
+    struct shadow *shadow = &call->request.comm->shadow;
+    if (shadow->released == call->turn && tutti_comm_status(call->request.engine) != TUTTI_PENDING) {
         tutti_status status = issue(call, &call->pending);
-        sideline->released++;
+        shadow->released++;
         if (status != TUTTI_OK)
             return status;
     }
-    return sideline->released > call->turn && tutti_is_complete(call->pending) ? tutti_wait(call->pending)
-                                                                               : TUTTI_PENDING;
+    return shadow->released > call->turn && tutti_is_complete(call->pending) ? tutti_wait(call->pending)
+                                                                             : TUTTI_PENDING;
 }
 
-static int start_on_sideline(struct direct *call, tutti_request **pending)
+static int start_on_shadow(struct direct *call, tutti_request **pending)
 {
-    struct sideline *sideline = &call->request.comm->sideline;
-    TRY(comm_open_sideline(call->request.comm));
-    call->request.engine = sideline->engine;
-    if (sideline->released == sideline->deferred && tutti_comm_status(sideline->engine) != TUTTI_PENDING)
+    struct shadow *shadow = &call->request.comm->shadow;
+    TRY(comm_open_shadow(call->request.comm));
+    call->request.engine = shadow->engine;
+    if (shadow->released == shadow->deferred && tutti_comm_status(shadow->engine) != TUTTI_PENDING)
         return engine_result(issue(call, pending));
-    call->turn = sideline->deferred;
+    call->turn = shadow->deferred;
     TRY(engine_result(tutti_task_serve(deferred_step, call, pending)));
-    sideline->deferred++;
+    shadow->deferred++;
     return MPI_SUCCESS;
 }
 
@@ -158,11 +159,11 @@ static int direct_start(struct request *request)
 {
     struct direct *call = (struct direct *)request;
     tutti_request **pending = request->is_blocking ? NULL : &request->parts->pending;
-    if (call->send_twin)
-        TRY(copy_twin(call, true));
+    if (call->send_staging)
+        TRY(copy_staging(call, true));
     if (request->is_blocking || request->is_persistent || tutti_comm_size(request->engine) == 1)
         return engine_result(issue(call, pending));
-    return start_on_sideline(call, pending);
+    return start_on_shadow(call, pending);
 }
 
 static int direct_finish(struct request *request)
@@ -170,20 +171,20 @@ static int direct_finish(struct request *request)
     struct direct *call = (struct direct *)request;
     if (call->result.type)
         data_unpack(&call->result, 0, data_buffer(&call->recv), call->result.bytes);
-    return call->recv_twin ? copy_twin(call, false) : MPI_SUCCESS;
+    return call->recv_staging ? copy_staging(call, false) : MPI_SUCCESS;
 }
 
 static void direct_destroy(struct request *request)
 {
     struct direct *call = (struct direct *)request;
-    free(call->send_twin);
-    free(call->recv_twin);
+    free(call->send_staging);
+    free(call->recv_staging);
     if (call->result.type)
         free(data_buffer(&call->recv));
     /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): that buffer is no part of the call */
     object_release(call->send.type);
     object_release(call->recv.type);
-    object_release(call->fold.op);
+    object_release(call->reducer.op);
 }
 
 /* Describes a side that has a block for each rank. A varied one starts at its lowest block. */
@@ -250,9 +251,9 @@ static int describe_alltoall(struct direct *direct, const struct call *call)
 static int describe_reduction(struct direct *direct, const struct call *call)
 {
     size_t offset;
-    direct->fold = call->fold;
+    direct->reducer = call->reducer;
     object_hold(call->op);
-    direct->type = call->fold.is_native ? call->fold.type->basic->engine_type : TUTTI_UINT8;
+    direct->type = call->reducer.is_native ? call->reducer.type->basic->engine_type : TUTTI_UINT8;
     TRY(reduction_describe(call, &direct->send, &direct->recv, &offset));
     direct->bytes = call->kind == REDUCE_SCATTER ? direct->recv.bytes : direct->send.bytes;
     for (int rank = 0; direct->is_varied && rank < call->comm->peer_count; rank++)
@@ -303,8 +304,8 @@ int direct_create(const struct call *call, struct request **request)
     direct->recv_counts = direct->send_offsets + ranks;
     direct->recv_offsets = direct->recv_counts + ranks;
     int error = describe(direct, call);
-    if (!error && process.may_have_devices && !(error = make_twin(direct, true)))
-        error = make_twin(direct, false);
+    if (!error && process.may_have_devices && !(error = make_staging(direct, true)))
+        error = make_staging(direct, false);
     object_hold(direct->send.type);
     object_hold(direct->recv.type);
     return error;

@@ -71,9 +71,9 @@ int mpi_abi_get_fortran_info(struct info **info)
 
 int mpi_abi_get_fortran_booleans(int logical_size, void *logical_true, void *logical_false, int *is_set)
 {
-    if (logical_size < 1 || logical_size > (int)sizeof(wide) || logical_size & (logical_size - 1))
+    if (logical_size < 1 || logical_size > (int)sizeof(int128) || logical_size & (logical_size - 1))
         return fail(MPI_ERR_ARG, "logical_size is %d, which no LOGICAL has", logical_size);
-    memcpy(logical_true, &(wide){1}, (size_t)logical_size);
+    memcpy(logical_true, &(int128){1}, (size_t)logical_size);
     memset(logical_false, 0, (size_t)logical_size);
     *is_set = true;
     return MPI_SUCCESS;

@@ -5,7 +5,7 @@ static struct errhandler fatal = {.owner_kind = KIND_COUNT}, aborting = {.owner_
                          returning = {.owner_kind = KIND_COUNT};
 struct object null_file = {.kind = KIND_FILE, .predefined = true, .errhandler = &returning};
 
-static _Thread_local struct object *next_owner; /* set by error_blame(), for the next error_raise() */
+static _Thread_local struct object *next_owner; /* set by error_set_owner(), for the next error_raise() */
 
 __attribute__((constructor)) static void predefine_handlers(void)
 {
@@ -29,11 +29,11 @@ static void errhandler_destroy(void *self)
 int mpi_errhandler_create_x(MPIX_Comm_errhandler_function_x *function, MPIX_Destructor_function *destructor_fn,
                             void *extra_state, struct errhandler **errhandler, int kind)
 {
-    struct errhandler *made = *errhandler = object_create(KIND_ERRHANDLER, sizeof *made, errhandler_destroy);
-    made->owner_kind = kind;
-    made->function = function;
-    made->destructor = destructor_fn;
-    made->state = extra_state;
+    struct errhandler *created = *errhandler = object_create(KIND_ERRHANDLER, sizeof *created, errhandler_destroy);
+    created->owner_kind = kind;
+    created->function = function;
+    created->destructor = destructor_fn;
+    created->state = extra_state;
     return MPI_SUCCESS;
 }
 
@@ -83,7 +83,7 @@ static void handler_run(const char *function, struct object *owner, int error)
     if (handler == &fatal || handler == &aborting)
         process_abort(function, error_cause(), error);
     if (handler->function) {
-        uintptr_t handle = object_publish(owner->kind, owner == &null_file ? NULL : owner);
+        uintptr_t handle = object_get_handle(owner->kind, owner == &null_file ? NULL : owner);
         if (owner->kind == KIND_FILE)
             ((MPIX_File_errhandler_function_x *)(void *)handler->function)((MPI_File)handle, error, handler->state);
         else
@@ -101,7 +101,7 @@ int mpi_errhandler_call(struct object *object, int errorcode)
     return MPI_SUCCESS;
 }
 
-void error_blame(void *owner)
+void error_set_owner(void *owner)
 {
     if (!next_owner)
         next_owner = object_hold(owner);

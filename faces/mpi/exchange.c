@@ -13,7 +13,7 @@ static int exchange_start(struct request *request)
     const struct exchange *exchange = (struct exchange *)request;
     for (int i = 0; exchange->copy && i < exchange->source_count; i++) {
         const struct data *from = &request->parts[i].data;
-        TRY(twin_load(request->parts[i].twin, 0, from->bytes));
+        TRY(staging_load(request->parts[i].staging, 0, from->bytes));
         data_pack(from, 0, data_buffer(&request->parts[exchange->source_count + i].data), from->bytes);
     }
     return MPI_SUCCESS;

@@ -118,10 +118,10 @@ int number_of_handle(enum kind kind, uintptr_t handle);
 /* Zeroed, with one reference. */
 void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self));
 void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *name);
-void object_withdraw(void *predefined); /* its handle finds nothing from now on */
+void object_invalidate(void *predefined); /* its handle finds nothing from now on */
 
 /* The object's handle, or the kind's null handle for NULL. */
-uintptr_t object_publish(enum kind kind, void *any);
+uintptr_t object_get_handle(enum kind kind, void *any);
 
 /* The error for an argument that object_find() did not find. */
 int fail_handle(enum kind kind, const char *argument, uintptr_t handle) __attribute__((cold));
@@ -184,7 +184,7 @@ int error_share(tutti_comm *engine, int error);
 /* ---- errhandler.c ---- */
 
 /* Sends this call's error to that object's handler, where its arguments name no object that has one. */
-void error_blame(void *owner);
+void error_set_owner(void *owner);
 
 /* Runs the owner's handler, or the default one for NULL. */
 int error_raise(const char *function, void *owner, int error) __attribute__((cold));
@@ -239,11 +239,11 @@ void *mappable_find(tutti_comm *engine, int rank, size_t key, size_t bytes);
 /* ---- process.c ---- */
 
 struct process {
-    tutti_comm *everyone; /* all ranks of the job; NULL unless MPI_Init or a session has started it */
+    tutti_comm *world; /* all ranks of the job; NULL unless MPI_Init or a session has started it */
     int rank, size;
     int thread_level;
-    _Atomic enum phase { FRESH, RUNNING, FINALIZED } phase; /* of MPI_Init and MPI_Finalize */
-    bool serial;                                            /* the program has promised one call at a time */
+    _Atomic enum phase { UNINITIALIZED, RUNNING, FINALIZED } phase; /* of MPI_Init and MPI_Finalize */
+    bool serial;                                                    /* the program has promised one call at a time */
     bool may_have_devices;
 };
 extern struct process process;
@@ -273,7 +273,7 @@ int text_copy(char *to, size_t capacity, const char *from);
 /* ---- init.c ---- */
 
 /* Joins the job for a session, until the process exits. */
-int process_join_for_good(void);
+int process_join_until_exit(void);
 
 /* ---- What the entry points pass ---- */
 
@@ -286,13 +286,13 @@ enum group_operation { GROUP_UNION, GROUP_INTERSECTION, GROUP_DIFFERENCE };
 /* An array of int, or in a large-count form one of MPI_Count or MPI_Aint. */
 struct integers {
     const void *values;
-    bool wide;
+    bool is_large;
 };
 #define INTEGERS(array) ((struct integers){(array), sizeof *(array) > sizeof(int)})
 
 static inline MPI_Count integer_at(struct integers array, MPI_Count index)
 {
-    return array.wide ? ((const MPI_Aint *)array.values)[index] : ((const int *)array.values)[index];
+    return array.is_large ? ((const MPI_Aint *)array.values)[index] : ((const int *)array.values)[index];
 }
 
 static inline int count_narrow(MPI_Count count)

@@ -5,51 +5,51 @@
 #include <pthread.h>
 #include <unistd.h>
 
-static pthread_mutex_t joining = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t join_mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t main_thread;
-static pid_t joined_for_good; /* the process that did, which a forked child is not */
+static pid_t session_pid; /* the process that did, which a forked child is not */
 
 /* ---- The job ---- */
 
 static int join(void)
 {
-    if (process.everyone)
+    if (process.world)
         return MPI_SUCCESS;
-    TRY(engine_result(tutti_comm_init_world(&process.everyone)));
+    TRY(engine_result(tutti_comm_init_world(&process.world)));
     process.may_have_devices = tutti_device_is_possible();
-    process.rank = tutti_comm_rank(process.everyone);
-    process.size = tutti_comm_size(process.everyone);
+    process.rank = tutti_comm_rank(process.world);
+    process.size = tutti_comm_size(process.world);
     info_describe_environment();
     return MPI_SUCCESS;
 }
 
 static int leave(void)
 {
-    tutti_comm *everyone = process.everyone;
+    tutti_comm *world = process.world;
     orphans_abandon();
     files_close_all();
     windows_close_all();
     comms_close_all();
-    process.everyone = NULL;
-    return engine_result(tutti_comm_destroy(everyone));
+    process.world = NULL;
+    return engine_result(tutti_comm_destroy(world));
 }
 
 /* Sessions may come and go on each rank in its own time, so only the exit tells that the last has been. */
 __attribute__((destructor)) static void leave_at_exit(void)
 {
-    if (joined_for_good == getpid() && process.phase != RUNNING)
+    if (session_pid == getpid() && process.phase != RUNNING)
         leave();
 }
 
-int process_join_for_good(void)
+int process_join_until_exit(void)
 {
-    pthread_mutex_lock(&joining);
+    pthread_mutex_lock(&join_mutex);
     int error = join();
     if (!error) {
-        joined_for_good = getpid();
+        session_pid = getpid();
         process.serial = false;
     }
-    pthread_mutex_unlock(&joining);
+    pthread_mutex_unlock(&join_mutex);
     return error;
 }
 
@@ -65,14 +65,14 @@ static int require_phase(enum phase wanted)
 int mpi_init_thread(int *argc, char ***argv, int required, int *provided)
 {
     (void)argc, (void)argv;
-    TRY(require_phase(FRESH));
+    TRY(require_phase(UNINITIALIZED));
     if (required != MPI_THREAD_SINGLE && required != MPI_THREAD_FUNNELED && required != MPI_THREAD_SERIALIZED &&
         required != MPI_THREAD_MULTIPLE)
         return fail(MPI_ERR_ARG, "required is %d, which is not a level of thread support", required);
-    pthread_mutex_lock(&joining);
+    pthread_mutex_lock(&join_mutex);
     int error = join();
-    process.serial = !error && required != MPI_THREAD_MULTIPLE && !joined_for_good;
-    pthread_mutex_unlock(&joining);
+    process.serial = !error && required != MPI_THREAD_MULTIPLE && !session_pid;
+    pthread_mutex_unlock(&join_mutex);
     TRY(error);
     TRY(comms_open_world());
     main_thread = pthread_self();
@@ -95,16 +95,16 @@ int mpi_finalize(void)
     TRY(buffer_close(&process_buffer));
     TRY(orphans_finish_sends());
     /* A rank that skipped a collective shows up here as a mismatch, and a rank that only sent learns of one. */
-    TRY(engine_result(tutti_barrier(process.everyone, NULL)));
+    TRY(engine_result(tutti_barrier(process.world, NULL)));
     comms_close_world();
     process.serial = false;
     process.phase = FINALIZED;
-    return joined_for_good ? MPI_SUCCESS : leave();
+    return session_pid ? MPI_SUCCESS : leave();
 }
 
 int mpi_initialized(int *flag)
 {
-    *flag = process.phase != FRESH;
+    *flag = process.phase != UNINITIALIZED;
     return MPI_SUCCESS;
 }
 

@@ -2,7 +2,7 @@
 #include "comm.h"
 
 /* What a leader tells the other leader, and then its own group about the other. */
-struct introduction {
+struct leader_info {
     int size; /* 0 if the leader has failed */
     int tag;
 };
@@ -13,7 +13,8 @@ struct bridge {
     int peer, tag;
 };
 
-static int swap(const struct bridge *bridge, const void *mine, size_t my_bytes, void *theirs, size_t their_bytes)
+static int leader_sendrecv(const struct bridge *bridge, const void *mine, size_t my_bytes, void *theirs,
+                           size_t their_bytes)
 {
     tutti_group_start();
     tutti_send(bridge->engine, mine, my_bytes, TUTTI_UINT8, bridge->peer, bridge->tag, NULL);
@@ -21,17 +22,19 @@ static int swap(const struct bridge *bridge, const void *mine, size_t my_bytes, 
     return engine_result(tutti_group_end(NULL));
 }
 
-static int meet_leader(const struct bridge *bridge, const struct group *group, struct introduction *other, int *members)
+static int exchange_groups(const struct bridge *bridge, const struct group *group, struct leader_info *other,
+                           int *members)
 {
-    static atomic_uint meetings; /* tells apart those that threads hold at the same time */
-    struct introduction own = {group->size,
-                               tag_of_string("intercomm", meetings++ * (unsigned)process.size + process.rank)};
-    TRY(swap(bridge, &own, sizeof own, other, sizeof *other));
+    static atomic_uint call_count; /* tells apart those that threads hold at the same time */
+    struct leader_info own = {group->size,
+                              tag_of_string("intercomm", call_count++ * (unsigned)process.size + process.rank)};
+    TRY(leader_sendrecv(bridge, &own, sizeof own, other, sizeof *other));
     other->tag = MIN(own.tag, other->tag);
-    return swap(bridge, group->members, (size_t)group->size * sizeof(int), members, (size_t)process.size * sizeof(int));
+    return leader_sendrecv(bridge, group->members, (size_t)group->size * sizeof(int), members,
+                           (size_t)process.size * sizeof(int));
 }
 
-static int unite(struct comm *comm, int tag)
+static int create_engine_comm(struct comm *comm, int tag)
 {
     int size = comm->group->size + comm->peers->size, *in_own = group_invert(comm->group), error = MPI_SUCCESS;
     for (int i = 0; i < comm->peers->size; i++)
@@ -42,17 +45,18 @@ static int unite(struct comm *comm, int tag)
     int *members = allocate((size_t)size, sizeof *members);
     memcpy(members + comm->first_own, comm->group->members, (size_t)comm->group->size * sizeof *members);
     memcpy(members + comm->first_peer, comm->peers->members, (size_t)comm->peers->size * sizeof *members);
-    error = engine_result(tutti_comm_subset(process.everyone, members, size, tag, &comm->engine, NULL));
+    error = engine_result(tutti_comm_subset(process.world, members, size, tag, &comm->engine, NULL));
     free(members);
     return error;
 }
 
 /* `error` is what the leader has met so far, which it must still tell its group. */
-static int join(struct comm *local, int leader, const struct bridge *bridge, int error, struct comm **intercomm)
+static int create_intercomm(struct comm *local, int leader, const struct bridge *bridge, int error,
+                            struct comm **intercomm)
 {
-    struct introduction other = {0};
+    struct leader_info other = {0};
     int *members = allocate((size_t)process.size, sizeof *members);
-    if (local->rank == leader && (error || (error = meet_leader(bridge, local->group, &other, members))))
+    if (local->rank == leader && (error || (error = exchange_groups(bridge, local->group, &other, members))))
         other.size = 0;
     tutti_status status = tutti_broadcast(local->engine, &other, &other, sizeof other, TUTTI_UINT8, leader, NULL);
     if (status == TUTTI_OK)
@@ -62,7 +66,7 @@ static int join(struct comm *local, int leader, const struct bridge *bridge, int
         error = fail(MPI_ERR_OTHER, "the leader, rank %d, did not meet the other group's", leader);
     if (!error) {
         *intercomm = comm_derive(local, NULL, object_hold(local->group), group_create(members, other.size));
-        if ((error = unite(*intercomm, other.tag)))
+        if ((error = create_engine_comm(*intercomm, other.tag)))
             object_release(*intercomm);
     }
     free(members);
@@ -82,7 +86,7 @@ int mpi_intercomm_create(struct comm *local_comm, int local_leader, struct comm 
     else if (local_comm->rank == local_leader && !(error = comm_check_rank(peer_comm, remote_leader, "remote_leader")))
         bridge =
             (struct bridge){peer_comm->engine, peer_comm->first_peer + remote_leader, TAG_LEADERS + tag % TAG_RANGE};
-    return join(local_comm, local_leader, &bridge, error, newintercomm);
+    return create_intercomm(local_comm, local_leader, &bridge, error, newintercomm);
 }
 
 int mpi_intercomm_create_from_groups(struct group *local_group, int local_leader, struct group *remote_group,
@@ -95,7 +99,7 @@ int mpi_intercomm_create_from_groups(struct group *local_group, int local_leader
     TRY(mpi_comm_create_from_group(local_group, stringtag, NULL, errhandler, &local));
     if (!local)
         return MPI_SUCCESS;
-    struct bridge bridge = {process.everyone, 0, TAG_LEADERS + tag_of_string(stringtag, 0) % TAG_RANGE};
+    struct bridge bridge = {process.world, 0, TAG_LEADERS + tag_of_string(stringtag, 0) % TAG_RANGE};
     int error = comm_check_rank(local, local_leader, "local_leader"), at_leader = MPI_SUCCESS;
     if (local->rank == local_leader && !remote_group)
         at_leader = fail(MPI_ERR_GROUP, "remote_group is no group");
@@ -103,7 +107,7 @@ int mpi_intercomm_create_from_groups(struct group *local_group, int local_leader
         at_leader = fail(MPI_ERR_RANK, "remote_leader is %d, but that group has %d", remote_leader, remote_group->size);
     else if (local->rank == local_leader)
         bridge.peer = remote_group->members[remote_leader];
-    error = error ? error : join(local, local_leader, &bridge, at_leader, newintercomm);
+    error = error ? error : create_intercomm(local, local_leader, &bridge, at_leader, newintercomm);
     object_release(local);
     return error ? error : mpi_comm_set_info(*newintercomm, info);
 }

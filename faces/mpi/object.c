@@ -48,7 +48,7 @@ void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *n
 }
 
 /* It stays in its slot, because the search for another handle may have to pass it. */
-void object_withdraw(void *predefined)
+void object_invalidate(void *predefined)
 {
     ((struct object *)predefined)->kind = KIND_COUNT;
 }
@@ -68,7 +68,7 @@ int number_of_handle(enum kind kind, uintptr_t handle)
     return (int)(handle - handle_base);
 }
 
-static uint32_t number_take(void)
+static uint32_t number_alloc(void)
 {
     if (handles.spare_count) {
         uint32_t next = handles.spare[--handles.spare_count] + FIRST_NUMBER;
@@ -83,7 +83,7 @@ static uint32_t number_take(void)
     return FIRST_NUMBER + handles.used++;
 }
 
-uintptr_t object_publish(enum kind kind, void *any)
+uintptr_t object_get_handle(enum kind kind, void *any)
 {
 #define MPI_KEYVAL_NULL MPI_KEYVAL_INVALID
 #define NULL_HANDLE(name, ...) (uintptr_t) MPI_##name##_NULL,
@@ -95,7 +95,7 @@ uintptr_t object_publish(enum kind kind, void *any)
     if (locks)
         face_lock();
     if (!object->handle) {
-        object->handle = handle_base + number_take();
+        object->handle = handle_base + number_alloc();
         *object_slot(object->handle) = object;
     }
     if (locks)
@@ -103,7 +103,7 @@ uintptr_t object_publish(enum kind kind, void *any)
     return object->handle;
 }
 
-static void handle_give(uintptr_t handle)
+static void handle_free(uintptr_t handle)
 {
     bool locks = !process.serial;
     if (locks)
@@ -117,9 +117,9 @@ static void handle_give(uintptr_t handle)
 int fail_handle(enum kind kind, const char *argument, uintptr_t handle)
 {
     if (kind == KIND_COMM && (handle == (uintptr_t)MPI_COMM_WORLD || handle == (uintptr_t)MPI_COMM_SELF))
-        return fail(MPI_ERR_OTHER,
-                    process.phase == FRESH ? "MPI_Init has not been called" : "MPI_Finalize has already been called");
-    if (handle == object_publish(kind, NULL))
+        return fail(MPI_ERR_OTHER, process.phase == UNINITIALIZED ? "MPI_Init has not been called"
+                                                                  : "MPI_Finalize has already been called");
+    if (handle == object_get_handle(kind, NULL))
         return fail(kinds[kind].error_class, "%s is MPI_%s_NULL", argument, kinds[kind].name);
     return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument,
                 number_of_handle(kind, handle), kinds[kind].words);
@@ -146,7 +146,7 @@ void object_release(void *any)
     if (object->destroy)
         object->destroy(object);
     if (object->handle)
-        handle_give(object->handle);
+        handle_free(object->handle);
     object_release(object->errhandler);
     free(object->name);
     free(object);

@@ -37,12 +37,12 @@ static void op_destroy(void *self)
 int mpi_op_create_x(MPIX_User_function_x *user_fn, MPIX_Destructor_function *destructor_fn, int commute,
                     void *extra_state, struct op **op)
 {
-    struct op *made = *op = object_create(KIND_OP, sizeof *made, op_destroy);
-    made->code = OP_USER;
-    made->is_commutative = commute;
-    made->function = user_fn;
-    made->destructor = destructor_fn;
-    made->state = extra_state;
+    struct op *created = *op = object_create(KIND_OP, sizeof *created, op_destroy);
+    created->code = OP_USER;
+    created->is_commutative = commute;
+    created->function = user_fn;
+    created->destructor = destructor_fn;
+    created->state = extra_state;
     return MPI_SUCCESS;
 }
 
@@ -72,7 +72,7 @@ int mpi_op_commutative(struct op *op, int *commute)
     return MPI_SUCCESS;
 }
 
-int fold_describe(struct fold *fold, struct op *op, struct datatype *type)
+int reducer_describe(struct reducer *reducer, struct op *op, struct datatype *type)
 {
     if (!op)
         return fail(MPI_ERR_OP, "op is null, freed or no operator");
@@ -81,26 +81,27 @@ int fold_describe(struct fold *fold, struct op *op, struct datatype *type)
     if (is_arithmetic && !(basic && basic->ops >> op->code & 1))
         return fail(MPI_ERR_OP, "op is %s, which is not defined on %s", op->object.name,
                     basic ? basic->object.name : "a datatype that mixes several");
-    *fold = (struct fold){op, type, 1, is_arithmetic && basic->engine_ops >> op->code & 1};
+    *reducer = (struct reducer){op, type, 1, is_arithmetic && basic->engine_ops >> op->code & 1};
     if (is_arithmetic || op->code == OP_USER)
-        fold->operand_bytes = (size_t)MAX(is_arithmetic ? basic->size : type->size, 1);
+        reducer->operand_bytes = (size_t)MAX(is_arithmetic ? basic->size : type->size, 1);
     return MPI_SUCCESS;
 }
 
 /* Both buffers are laid out as the datatype says. */
-static void call_user(const struct fold *fold, MPI_Aint left, MPI_Aint right, MPI_Count count)
+static void call_user(const struct reducer *reducer, MPI_Aint left, MPI_Aint right, MPI_Count count)
 {
     for (MPI_Count done = 0; done < count; done += INT_MAX) {
-        MPI_Datatype handle = (MPI_Datatype)object_publish(KIND_DATATYPE, fold->type);
+        MPI_Datatype handle = (MPI_Datatype)object_get_handle(KIND_DATATYPE, reducer->type);
         MPI_Count length = MIN(count - done, INT_MAX);
-        void *in = (void *)(left + done * fold->type->extent), *inout = (void *)(right + done * fold->type->extent);
-        fold->op->function(in, inout, length, handle, fold->op->state);
+        void *in = (void *)(left + done * reducer->type->extent),
+             *inout = (void *)(right + done * reducer->type->extent);
+        reducer->op->function(in, inout, length, handle, reducer->op->state);
     }
 }
 
-static void call_user_on_copies(const struct fold *fold, const char *left, char *right, size_t count)
+static void call_user_on_copies(const struct reducer *reducer, const char *left, char *right, size_t count)
 {
-    struct datatype *type = fold->type;
+    struct datatype *type = reducer->type;
     size_t size = (size_t)type->size, step = (size_t)llabs(type->extent);
     size_t most = step < (size_t)type->true_extent ? 1 : MIN(count, PIECE_BYTES / step + 1); /* they may interleave */
     MPI_Aint lowest = type->true_lb + MIN(type->extent, 0) * (MPI_Aint)(most - 1);
@@ -112,53 +113,54 @@ static void call_user_on_copies(const struct fold *fold, const char *left, char 
         size_t length = MIN(most, count - done);
         data_unpack(&in, 0, left + done * size, length * size);
         data_unpack(&inout, 0, right + done * size, length * size);
-        call_user(fold, in.origin, inout.origin, (MPI_Count)length);
+        call_user(reducer, in.origin, inout.origin, (MPI_Count)length);
         data_pack(&inout, 0, right + done * size, length * size);
     }
     free(room);
 }
 
-void fold_streams(const void *left, void *right, size_t count, void *context)
+void reduce_streams(const void *left, void *right, size_t count, void *context)
 {
-    const struct fold *fold = context;
-    const struct datatype *type = fold->type;
-    int code = fold->op->code;
+    const struct reducer *reducer = context;
+    const struct datatype *type = reducer->type;
+    int code = reducer->op->code;
     if (!count || !type->size || code == OP_NO_OP)
         return;
-    if (fold->is_native)
-        tutti_reduce_local(left, right, count * type->basic->lanes, type->basic->engine_type, code);
+    if (reducer->is_native)
+        tutti_reduce_local(left, right, count * type->basic->components, type->basic->engine_type, code);
     else if (code == OP_REPLACE)
         memmove(right, left, count);
     else if (code != OP_USER)
         type->basic->arithmetic(code, left, right, count);
     else if (type->is_contiguous)
-        call_user(fold, (MPI_Aint)left - type->true_lb, (MPI_Aint)right - type->true_lb, (MPI_Count)count);
+        call_user(reducer, (MPI_Aint)left - type->true_lb, (MPI_Aint)right - type->true_lb, (MPI_Count)count);
     else
-        call_user_on_copies(fold, left, right, count);
+        call_user_on_copies(reducer, left, right, count);
 }
 
-static size_t piece_bytes(const struct fold *fold)
+static size_t piece_bytes(const struct reducer *reducer)
 {
     /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): fail() never gives 0 */
-    return MAX(PIECE_BYTES / fold->operand_bytes, 1) * fold->operand_bytes;
+    return MAX(PIECE_BYTES / reducer->operand_bytes, 1) * reducer->operand_bytes;
 }
 
-/* Like fold_streams(), where the right operands are `bytes` of the data's stream. */
-static void fold_into(const struct fold *fold, const void *left, const struct data *right, size_t offset, size_t bytes)
+/* Like reduce_streams(), where the right operands are `bytes` of the data's stream. */
+static void reduce_into(const struct reducer *reducer, const void *left, const struct data *right, size_t offset,
+                        size_t bytes)
 {
     if (!bytes)
         return;
     if (right->is_contiguous) {
         /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): fail() never gives 0 */
-        fold_streams(left, (char *)data_buffer(right) + offset, bytes / fold->operand_bytes, (void *)fold);
+        reduce_streams(left, (char *)data_buffer(right) + offset, bytes / reducer->operand_bytes, (void *)reducer);
         return;
     }
-    size_t most = MIN(bytes, piece_bytes(fold));
+    size_t most = MIN(bytes, piece_bytes(reducer));
     char *copy = reallocate(NULL, most, 1);
     for (size_t done = 0; done < bytes; done += most) {
         size_t piece = MIN(most, bytes - done);
         data_pack(right, offset + done, copy, piece);
-        fold_streams((const char *)left + done, copy, piece / fold->operand_bytes, (void *)fold);
+        reduce_streams((const char *)left + done, copy, piece / reducer->operand_bytes, (void *)reducer);
         data_unpack(right, offset + done, copy, piece);
     }
     free(copy);
@@ -167,21 +169,21 @@ static void fold_into(const struct fold *fold, const void *left, const struct da
 int mpi_reduce_local(const void *inbuf, void *inoutbuf, MPI_Count count, struct datatype *datatype, struct op *op)
 {
     struct data in, inout;
-    struct fold fold;
+    struct reducer reducer;
     TRY(data_describe(&in, inbuf, count, datatype, &(struct data_names){"inbuf", "count", "datatype"}));
     TRY(data_describe(&inout, inoutbuf, count, datatype, &(struct data_names){"inoutbuf", "count", "datatype"}));
-    TRY(fold_describe(&fold, op, datatype));
+    TRY(reducer_describe(&reducer, op, datatype));
     if (process.may_have_devices && in.bytes && (is_on_device(inbuf) || is_on_device(inoutbuf)))
         return fail(MPI_ERR_BUFFER, "inbuf and inoutbuf must be on the host");
     if (op->code == OP_USER) {
-        call_user(&fold, in.origin, inout.origin, count);
+        call_user(&reducer, in.origin, inout.origin, count);
     } else if (in.is_contiguous) {
-        fold_into(&fold, data_buffer(&in), &inout, 0, in.bytes);
+        reduce_into(&reducer, data_buffer(&in), &inout, 0, in.bytes);
     } else {
         char copy[PIECE_BYTES];
         for (size_t done = 0, piece; done < in.bytes; done += piece) {
-            data_pack(&in, done, copy, piece = MIN(piece_bytes(&fold), in.bytes - done));
-            fold_into(&fold, copy, &inout, done, piece);
+            data_pack(&in, done, copy, piece = MIN(piece_bytes(&reducer), in.bytes - done));
+            reduce_into(&reducer, copy, &inout, done, piece);
         }
     }
     return MPI_SUCCESS;

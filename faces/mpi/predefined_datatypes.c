@@ -13,26 +13,26 @@ enum {
 };
 
 /* A row is a handle and then these. */
-#define SHAPE(c_type, lane_count, external)                                                      \
-    .size = (lane_count) * sizeof(c_type), .alignment = _Alignof(c_type), .lanes = (lane_count), \
-    .external_size = (lane_count) * (external)
+#define SHAPE(c_type, component_count, external)                                                                \
+    .size = (component_count) * sizeof(c_type), .alignment = _Alignof(c_type), .components = (component_count), \
+    .external_size = (component_count) * (external)
 #define IS_SIGNED(c_type) ((c_type)-1 < 1)
-#define WHOLE(c_type, allowed, external)                                                                            \
+#define INTEGRAL(c_type, allowed, external)                                                                         \
     SHAPE(c_type, 1, external), .ops = (allowed), .engine_ops = (allowed),                                          \
                                 .engine_type = TUTTI_INT8 + 2 * __builtin_ctz(sizeof(c_type)) + !IS_SIGNED(c_type), \
                                 .encoding = IS_SIGNED(c_type) ? AS_SIGNED : AS_UNSIGNED
-#define INTEGER_OF(c_type) WHOLE(c_type, INTEGER, sizeof(c_type))
-#define LOGICAL_OF(c_type) WHOLE(c_type, LOGICAL, sizeof(c_type))
+#define INTEGER_OF(c_type) INTEGRAL(c_type, INTEGER, sizeof(c_type))
+#define LOGICAL_OF(c_type) INTEGRAL(c_type, LOGICAL, sizeof(c_type))
 #define REAL_OF(c_type, engine) \
     SHAPE(c_type, 1, sizeof(c_type)), .ops = REAL, .engine_ops = REAL, .engine_type = (engine)
 #define COMPLEX_OF(c_type, engine)                                                                         \
     SHAPE(c_type, 2, sizeof(c_type)), .ops = SUMS | PRODUCTS, .engine_ops = SUMS, .engine_type = (engine), \
                                       .arithmetic = c_type##_complex_arithmetic
-#define OWN(c_type, lane_count, allowed, function) \
-    SHAPE(c_type, lane_count, 16), .ops = (allowed), .arithmetic = (function)
+#define WITH_ARITHMETIC(c_type, component_count, allowed, function) \
+    SHAPE(c_type, component_count, 16), .ops = (allowed), .arithmetic = (function)
 #define HALF_COMPLEX SHAPE(uint16_t, 2, 2), .ops = SUMS, .engine_ops = SUMS, .engine_type = TUTTI_FLOAT16
 #define LONG_DOUBLE_COMPLEX \
-    OWN(long double, 2, SUMS | PRODUCTS, long_double_complex_arithmetic), .encoding = AS_LONG_DOUBLE
+    WITH_ARITHMETIC(long double, 2, SUMS | PRODUCTS, long_double_complex_arithmetic), .encoding = AS_LONG_DOUBLE
 #define ROW(name, ...)            \
     {                             \
         MPI_##name, "MPI_" #name, \
@@ -46,8 +46,8 @@ static struct row {
     const char *name;
     struct datatype type;
 } rows[] = {
-    ROW(BYTE, WHOLE(uint8_t, BITWISE, 1)),
-    ROW(PACKED, WHOLE(uint8_t, 0, 1)),
+    ROW(BYTE, INTEGRAL(uint8_t, BITWISE, 1)),
+    ROW(PACKED, INTEGRAL(uint8_t, 0, 1)),
     ROW(CHAR, INTEGER_OF(char)),
     ROW(SIGNED_CHAR, INTEGER_OF(signed char)),
     ROW(UNSIGNED_CHAR, INTEGER_OF(unsigned char)),
@@ -56,8 +56,8 @@ static struct row {
     ROW(UNSIGNED_SHORT, INTEGER_OF(unsigned short)),
     ROW(INT, INTEGER_OF(int)),
     ROW(UNSIGNED, INTEGER_OF(unsigned)),
-    ROW(LONG, WHOLE(long, INTEGER, 4)),
-    ROW(UNSIGNED_LONG, WHOLE(unsigned long, INTEGER, 4)),
+    ROW(LONG, INTEGRAL(long, INTEGER, 4)),
+    ROW(UNSIGNED_LONG, INTEGRAL(unsigned long, INTEGER, 4)),
     ROW(LONG_LONG_INT, INTEGER_OF(long long)),
     ROW(UNSIGNED_LONG_LONG, INTEGER_OF(unsigned long long)),
     ROW(INT8_T, INTEGER_OF(int8_t)),
@@ -75,7 +75,7 @@ static struct row {
     ROW(CXX_BOOL, LOGICAL_OF(uint8_t)),
     ROW(FLOAT, REAL_OF(float, TUTTI_FLOAT32)),
     ROW(DOUBLE, REAL_OF(double, TUTTI_FLOAT64)),
-    ROW(LONG_DOUBLE, OWN(long double, 1, REAL, long_double_arithmetic), .encoding = AS_LONG_DOUBLE),
+    ROW(LONG_DOUBLE, WITH_ARITHMETIC(long double, 1, REAL, long_double_arithmetic), .encoding = AS_LONG_DOUBLE),
     ROW(C_FLOAT_COMPLEX, COMPLEX_OF(float, TUTTI_FLOAT32)),
     ROW(C_DOUBLE_COMPLEX, COMPLEX_OF(double, TUTTI_FLOAT64)),
     ROW(C_LONG_DOUBLE_COMPLEX, LONG_DOUBLE_COMPLEX),
@@ -94,20 +94,20 @@ static struct row {
     ROW(LOGICAL2, LOGICAL_OF(int16_t)),
     ROW(LOGICAL4, LOGICAL_OF(int32_t)),
     ROW(LOGICAL8, LOGICAL_OF(int64_t)),
-    ROW(LOGICAL16, OWN(quad, 1, LOGICAL, int128_arithmetic)),
+    ROW(LOGICAL16, WITH_ARITHMETIC(quad, 1, LOGICAL, int128_arithmetic)),
     ROW(INTEGER1, INTEGER_OF(int8_t)),
     ROW(INTEGER2, INTEGER_OF(int16_t)),
     ROW(INTEGER4, INTEGER_OF(int32_t)),
     ROW(INTEGER8, INTEGER_OF(int64_t)),
-    ROW(INTEGER16, OWN(quad, 1, INTEGER, int128_arithmetic)),
+    ROW(INTEGER16, WITH_ARITHMETIC(quad, 1, INTEGER, int128_arithmetic)),
     ROW(REAL2, REAL_OF(uint16_t, TUTTI_FLOAT16)),
     ROW(REAL4, REAL_OF(float, TUTTI_FLOAT32)),
     ROW(REAL8, REAL_OF(double, TUTTI_FLOAT64)),
-    ROW(REAL16, OWN(quad, 1, REAL, quad_arithmetic)),
+    ROW(REAL16, WITH_ARITHMETIC(quad, 1, REAL, quad_arithmetic)),
     ROW(COMPLEX4, HALF_COMPLEX),
     ROW(COMPLEX8, COMPLEX_OF(float, TUTTI_FLOAT32)),
     ROW(COMPLEX16, COMPLEX_OF(double, TUTTI_FLOAT64)),
-    ROW(COMPLEX32, OWN(quad, 2, SUMS | PRODUCTS, quad_complex_arithmetic)),
+    ROW(COMPLEX32, WITH_ARITHMETIC(quad, 2, SUMS | PRODUCTS, quad_complex_arithmetic)),
 
 /* Those that some ABIs lack come last, so that each of the rest has one code in all. */
 #ifdef MPI_LB
@@ -150,7 +150,7 @@ static const struct pair {
 static void predefine(struct datatype *type, MPI_Datatype handle, const char *name, size_t code)
 {
     type->code = (unsigned)code;
-    type->recipe.combiner = MPI_COMBINER_NAMED;
+    type->contents.combiner = MPI_COMBINER_NAMED;
     type->is_committed = true;
     type->basic = type;
     object_predefine(type, KIND_DATATYPE, (uintptr_t)handle, name);
@@ -196,7 +196,7 @@ int mpi_type_get_value_index(struct datatype *value_type, struct datatype *index
 }
 
 /* Fortran's kinds, by their decimal digits and their range of exponents. */
-static const struct kind_of_number {
+static const struct fortran_kind {
     int combiner, typeclass;
     MPI_Datatype handle;
     int precision, range;
@@ -218,7 +218,7 @@ static const struct kind_of_number {
 
 int mpi_type_match_size(int typeclass, int size, struct datatype **datatype)
 {
-    for (const struct kind_of_number *kind = kinds; kind < kinds + COUNT_OF(kinds); kind++)
+    for (const struct fortran_kind *kind = kinds; kind < kinds + COUNT_OF(kinds); kind++)
         if (kind->typeclass == typeclass && datatype_of(kind->handle)->size == size)
             *datatype = datatype_of(kind->handle);
     return *datatype ? MPI_SUCCESS : fail(MPI_ERR_ARG, "no datatype of typeclass %d has a size of %d", typeclass, size);
@@ -227,30 +227,30 @@ int mpi_type_match_size(int typeclass, int size, struct datatype **datatype)
 /* These count as predefined: they are never freed, and the same arguments give the same one. */
 int mpi_type_create_f90(int p, int r, struct datatype **newtype, int combiner)
 {
-    static struct made {
-        struct made *next;
+    static struct created {
+        struct created *next;
         int p, r;
         struct datatype *type;
     } * all;
-    const struct kind_of_number *kind = kinds;
+    const struct fortran_kind *kind = kinds;
     while (kind < kinds + COUNT_OF(kinds) && (kind->combiner != combiner || kind->precision < p || kind->range < r))
         kind++;
     if (kind == kinds + COUNT_OF(kinds) || (p == MPI_UNDEFINED && r == MPI_UNDEFINED))
         return fail(MPI_ERR_ARG, "no datatype has a precision p of %d and a range r of %d", p, r);
     face_lock();
-    struct made *made = all;
-    while (made && (made->p != p || made->r != r || made->type->recipe.combiner != combiner))
-        made = made->next;
-    if (!made) {
-        made = all = duplicate(&(struct made){all, p, r, datatype_start(combiner, 1)}, 1, sizeof *made);
+    struct created *created = all;
+    while (created && (created->p != p || created->r != r || created->type->contents.combiner != combiner))
+        created = created->next;
+    if (!created) {
+        created = all = duplicate(&(struct created){all, p, r, datatype_start(combiner, 1)}, 1, sizeof *created);
         if (combiner != MPI_COMBINER_F90_INTEGER)
-            recipe_add(made->type, RECIPE_INTEGERS, p);
-        recipe_add(made->type, RECIPE_INTEGERS, r);
-        datatype_add(made->type, 0, 1, datatype_of(kind->handle));
-        datatype_finish(made->type, 1, 0);
-        made->type->is_committed = made->type->object.predefined = true;
+            contents_add(created->type, CONTENTS_INTEGERS, p);
+        contents_add(created->type, CONTENTS_INTEGERS, r);
+        datatype_add(created->type, 0, 1, datatype_of(kind->handle));
+        datatype_finish(created->type, 1, 0);
+        created->type->is_committed = created->type->object.predefined = true;
     }
     face_unlock();
-    *newtype = made->type;
+    *newtype = created->type;
     return MPI_SUCCESS;
 }

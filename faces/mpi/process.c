@@ -34,9 +34,9 @@ void process_abort(const char *function, const char *cause, int status)
     char reason[1200];
     snprintf(reason, sizeof reason, "%s: %s", function, cause);
     flush_files();
-    if (process.everyone) {
+    if (process.world) {
         fprintf(stderr, "tutti: rank %d: %s\n", process.rank, reason);
-        tutti_comm_abort(process.everyone, reason);
+        tutti_comm_abort(process.world, reason);
     } else {
         fprintf(stderr, "tutti: %s\n", reason);
     }

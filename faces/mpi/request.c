@@ -18,7 +18,7 @@ static void request_destroy(void *self)
         request->class->destroy(request);
     for (int i = 0; i < request->part_count; i++) {
         object_release(request->parts[i].data.type);
-        free(request->parts[i].twin);
+        free(request->parts[i].staging);
     }
     if (request->owns_engine)
         tutti_comm_destroy(request->engine);
@@ -48,7 +48,7 @@ void part_set(struct part *part, int kind, const struct data *data, int peer, in
 }
 
 /* A request's outcome is its first error. */
-static void note_error(struct request *request, int error)
+static void record_error(struct request *request, int error)
 {
     if (error && !request->error) {
         request->error = error;
@@ -71,10 +71,10 @@ static tutti_status part_start(tutti_comm *engine, struct part *part)
 static int load_parts(struct request *request)
 {
     for (struct part *part = request->parts; part < request->parts + request->part_count; part++) {
-        if (part->kind != PART_OTHER && !part->twin)
-            TRY(data_make_twin(&part->data, part->data.bytes, &part->twin));
+        if (part->kind != PART_OTHER && !part->staging)
+            TRY(data_stage(&part->data, part->data.bytes, &part->staging));
         if (part->kind != PART_RECV)
-            TRY(twin_load(part->twin, 0, part->data.bytes));
+            TRY(staging_load(part->staging, 0, part->data.bytes));
     }
     return MPI_SUCCESS;
 }
@@ -94,23 +94,23 @@ int request_start(struct request *request)
     request->is_cancelled = false;
     for (struct part *part = request->parts; part < request->parts + request->part_count; part++)
         if (part->kind != PART_OTHER)
-            note_error(request, engine_result(part_start(request->engine, part)));
+            record_error(request, engine_result(part_start(request->engine, part)));
     return MPI_SUCCESS;
 }
 
-static tutti_status word_step(void *request)
+static tutti_status manual_step(void *request)
 {
-    return ((struct request *)request)->is_told ? TUTTI_OK : TUTTI_PENDING;
+    return ((struct request *)request)->is_marked_done ? TUTTI_OK : TUTTI_PENDING;
 }
 
-int request_await_word(struct request *request)
+int request_start_manual(struct request *request)
 {
-    return engine_result(tutti_task_start(word_step, request, &request->parts->pending));
+    return engine_result(tutti_task_start(manual_step, request, &request->parts->pending));
 }
 
-void request_tell(struct request *request)
+void request_mark_done(struct request *request)
 {
-    request->is_told = true;
+    request->is_marked_done = true;
     tutti_task_wake();
 }
 
@@ -138,7 +138,7 @@ bool request_advance(struct request *request, bool wait)
 {
     if (request->state != REQUEST_ACTIVE)
         return true;
-    wait |= request->is_told; /* a mere test would give up if another thread were stepping the tasks */
+    wait |= request->is_marked_done; /* a mere test would give up if another thread were stepping the tasks */
     for (; request->parts_done < request->part_count; request->parts_done++) {
         struct part *part = &request->parts[request->parts_done];
         tutti_status status = part_advance(request, part, wait);
@@ -147,12 +147,12 @@ bool request_advance(struct request *request, bool wait)
         if (status == TUTTI_ERR_CANCELLED)
             request->is_cancelled = true;
         else if (status != TUTTI_OK)
-            note_error(request, fail_engine(status));
-        if (part->twin && part->kind == PART_RECV && (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED))
-            note_error(request, twin_store(part->twin, 0, MIN(part->envelope.bytes, part->data.bytes)));
+            record_error(request, fail_engine(status));
+        if (part->staging && part->kind == PART_RECV && (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED))
+            record_error(request, staging_store(part->staging, 0, MIN(part->envelope.bytes, part->data.bytes)));
     }
     if (request->class->finish && !request->error)
-        note_error(request, request->class->finish(request));
+        record_error(request, request->class->finish(request));
     request->state = REQUEST_COMPLETE;
     call_hook(request, MPII_REQUEST_COMPLETE);
     return true;
@@ -165,7 +165,7 @@ static bool is_active(const struct request *request)
 
 /* Gives the outcome of a request that is complete, inactive or NULL. Unless it is to be kept, a complete one becomes
  * inactive if it is persistent, and else NULL. */
-static int conclude(struct request **handle, MPI_Status *status, bool keep)
+static int return_result(struct request **handle, MPI_Status *status, bool keep)
 {
     struct request *request = *handle;
     if (!is_active(request)) {
@@ -181,7 +181,7 @@ static int conclude(struct request **handle, MPI_Status *status, bool keep)
         error = error ? error : last_error;
     }
     if (error)
-        error_blame(request->owner);
+        error_set_owner(request->owner);
     if (!keep && request->is_persistent) {
         request->state = REQUEST_INACTIVE;
     } else if (!keep) {
@@ -204,7 +204,7 @@ int request_launch(struct request *request, int error, enum form form, MPI_Statu
         return MPI_SUCCESS;
     }
     request_advance(request, true);
-    return conclude(&request, status, false);
+    return return_result(&request, status, false);
 }
 
 /* ---- One request ---- */
@@ -216,7 +216,7 @@ int mpi_start(struct request **handle)
                 : is_active(request)    ? fail(MPI_ERR_REQUEST, "request is active already")
                                         : request_start(request);
     if (error)
-        error_blame(request->owner);
+        error_set_owner(request->owner);
     return error;
 }
 
@@ -225,7 +225,7 @@ static int complete(struct request **request, int *flag, MPI_Status *status, boo
     bool is_complete = !*request || request_advance(*request, !flag);
     if (flag)
         *flag = is_complete;
-    return is_complete ? conclude(request, status, keep) : MPI_SUCCESS;
+    return is_complete ? return_result(request, status, keep) : MPI_SUCCESS;
 }
 
 int mpi_complete_one(struct request **request, int *flag, MPI_Status *status)
@@ -244,7 +244,7 @@ int mpi_cancel(struct request **handle)
     int error = request->class->cancel ? request->class->cancel(request)
                                        : fail(MPI_ERR_REQUEST, "request is of a kind that cannot be cancelled");
     if (error)
-        error_blame(request->owner);
+        error_set_owner(request->owner);
     return error;
 }
 
@@ -254,7 +254,7 @@ int mpi_request_set_hook(struct request *request, MPII_Request_hook_function *ho
     assert(request->state != REQUEST_COMPLETE && !request->hook);
     request->hook = hook;
     request->hook_state = state;
-    request->hook_delivers = delivers;
+    request->hook_copies_back = delivers;
     return MPI_SUCCESS;
 }
 
@@ -273,23 +273,23 @@ static int check_all(int count, const MPI_Request requests[])
     return MPI_SUCCESS;
 }
 
-static int conclude_handle(MPI_Request *handle, MPI_Status *status, bool keep)
+static int return_handle_result(MPI_Request *handle, MPI_Status *status, bool keep)
 {
     struct request *request = request_of(*handle);
-    int error = conclude(&request, status, keep);
+    int error = return_result(&request, status, keep);
     if (!request && !keep)
         *handle = MPI_REQUEST_NULL;
     return error;
 }
 
 /* Concludes requests[indices[i]], or with no indices requests[i], into statuses[i]. */
-static int conclude_several(MPI_Request requests[], int count, const int *indices, MPI_Status statuses[], bool keep)
+static int return_results(MPI_Request requests[], int count, const int *indices, MPI_Status statuses[], bool keep)
 {
     char *first_cause = NULL;
     for (int i = 0; i < count; i++) {
         int index = indices ? indices[i] : i;
         MPI_Status *status = statuses && statuses != MPI_STATUSES_IGNORE ? &statuses[i] : NULL;
-        int error = conclude_handle(&requests[index], status, keep);
+        int error = return_handle_result(&requests[index], status, keep);
         if (status)
             status->MPI_ERROR = error;
         if (error && !first_cause) {
@@ -319,13 +319,13 @@ int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status st
         are_complete = requests[i] == MPI_REQUEST_NULL || request_advance(request_of(requests[i]), !flag);
     if (flag)
         *flag = are_complete;
-    return are_complete ? conclude_several(requests, count, NULL, statuses, keep) : MPI_SUCCESS;
+    return are_complete ? return_results(requests, count, NULL, statuses, keep) : MPI_SUCCESS;
 }
 
 /* Whether the request can move on with no help from the engine. If not, *pending is what it waits for. */
 static bool is_ready(const struct request *request, tutti_request **pending)
 {
-    if (request->state == REQUEST_COMPLETE || request->is_told || request->parts_done == request->part_count)
+    if (request->state == REQUEST_COMPLETE || request->is_marked_done || request->parts_done == request->part_count)
         return true;
     *pending = request->parts[request->parts_done].pending;
     return tutti_is_complete(*pending);
@@ -386,7 +386,7 @@ int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MP
     if (found != 1)
         return MPI_SUCCESS;
     *indx = oldest_complete(count, requests, *indx);
-    return conclude_handle(&requests[*indx], status, keep);
+    return return_handle_result(&requests[*indx], status, keep);
 }
 
 int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status statuses[], int wait,
@@ -394,5 +394,5 @@ int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indi
 {
     TRY(check_all(count, requests));
     *outcount = find_complete(count, requests, wait, count, indices);
-    return conclude_several(requests, *outcount, indices, statuses, keep);
+    return return_results(requests, *outcount, indices, statuses, keep);
 }

@@ -14,7 +14,7 @@ struct part {
     enum { PART_OTHER, PART_SEND, PART_SYNCHRONOUS_SEND, PART_RECV } kind; /* the class itself starts the first */
     int peer, tag;                                                         /* the engine's */
     struct data data;                                                      /* the request holds its type */
-    struct twin *twin;                                                     /* or NULL */
+    struct staging *staging;                                               /* or NULL */
     tutti_envelope envelope;
     tutti_request *pending;
 };
@@ -37,15 +37,15 @@ struct request {
     tutti_comm *engine; /* where the parts run; at first the communicator's */
     bool is_blocking, is_persistent, is_cancelled, owns_engine;
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
-    atomic_bool is_told; /* see request_await_word() */
-    uint64_t number;     /* grows with each start in the process */
+    atomic_bool is_marked_done; /* see request_start_manual() */
+    uint64_t number;            /* grows with each start in the process */
     int error;
     char *cause;
     int part_count, parts_done;
     struct part *parts;
     MPII_Request_hook_function *hook; /* of a language binding, or NULL */
     void *hook_state;
-    bool hook_delivers; /* the program has its data only once the hook has seen the completion */
+    bool hook_copies_back; /* the program has its data only once the hook has seen the completion */
 
     struct request *next; /* in a backlog */
     size_t cost;          /* to that backlog */
@@ -66,8 +66,8 @@ int request_start(struct request *request);
 
 /* A `start` for a request whose one part lasts until any thread calls the second, after which the request may be gone.
  */
-int request_await_word(struct request *request);
-void request_tell(struct request *request);
+int request_start_manual(struct request *request);
+void request_mark_done(struct request *request);
 
 /* Tells whether an active request is complete, after waiting if asked to. */
 bool request_advance(struct request *request, bool wait);

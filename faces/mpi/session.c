@@ -8,14 +8,14 @@ static const char *const process_sets[] = {[WORLD] = "mpi://WORLD", [SELF] = "mp
 int mpi_session_init(struct info *info, struct errhandler *errhandler, struct session **session)
 {
     (void)info; /* it can ask for no more than MPI_THREAD_MULTIPLE, which every session has */
-    struct session *made = object_create(KIND_SESSION, sizeof *made, NULL);
-    errhandler_init(&made->object, errhandler);
-    int error = process_join_for_good();
+    struct session *created = object_create(KIND_SESSION, sizeof *created, NULL);
+    errhandler_init(&created->object, errhandler);
+    int error = process_join_until_exit();
     if (error) {
-        error_blame(made);
-        object_release(made);
+        error_set_owner(created);
+        object_release(created);
     } else {
-        *session = made;
+        *session = created;
     }
     return error;
 }

@@ -2,7 +2,7 @@
  * A binomial tree combines a group's inputs in rank order at its rank 0, and another spreads the result. */
 #include "collective.h"
 
-enum { MOST_STEPS = 2 * 20 + 4 }; /* for TUTTI_MAX_RANKS */
+enum { MAX_STEPS = 2 * 20 + 4 }; /* for TUTTI_MAX_RANKS */
 
 struct step {
     enum verb {
@@ -18,7 +18,7 @@ struct step {
 
 struct tree {
     struct request request;
-    struct fold fold; /* both are held */
+    struct reducer reducer; /* both are held */
     struct data input, output;
     size_t bytes, offset;
     bool takes_other; /* for the output, and not the value */
@@ -26,7 +26,7 @@ struct tree {
     char *value, *other;
 
     int step_count, next;
-    struct step steps[MOST_STEPS];
+    struct step steps[MAX_STEPS];
     tutti_request *pending; /* of the step before the next */
     tutti_envelope envelope;
 };
@@ -43,11 +43,11 @@ static tutti_status step_start(struct tree *tree, struct step step)
 static void step_finish(struct tree *tree, struct step step)
 {
     char *value = tree->value, *other = tree->other;
-    size_t count = tree->bytes / tree->fold.operand_bytes;
+    size_t count = tree->bytes / tree->reducer.operand_bytes;
     if (step.verb == PREPEND)
-        fold_streams(other, value, count, &tree->fold);
+        reduce_streams(other, value, count, &tree->reducer);
     if (step.verb == APPEND)
-        fold_streams(value, other, count, &tree->fold);
+        reduce_streams(value, other, count, &tree->reducer);
     if (step.verb == APPEND || step.verb == TRADE) {
         tree->value = other;
         tree->other = value;
@@ -74,7 +74,7 @@ static int tree_start(struct request *request)
     tree->next = 0;
     tree->pending = NULL;
     tree->envelope.bytes = tree->bytes;
-    if (!tree->fold.op)
+    if (!tree->reducer.op)
         return MPI_SUCCESS;
     data_pack(&tree->input, 0, tree->value, tree->input.bytes);
     return engine_result(tutti_task_start(tree_step, tree, &request->parts->pending));
@@ -95,8 +95,8 @@ static int tree_finish(struct request *request)
 static void tree_destroy(struct request *request)
 {
     struct tree *tree = (struct tree *)request;
-    object_release(tree->fold.op);
-    object_release(tree->fold.type);
+    object_release(tree->reducer.op);
+    object_release(tree->reducer.type);
     free(tree->value);
     free(tree->other);
 }
@@ -161,11 +161,11 @@ int tree_create(const struct call *call, struct request **request)
     *request = &tree->request;
     /* Later steps start in no fixed order, so trees that run at the same time need tags of their own. */
     tree->tag = TAG_TREE + (int)(call->comm->trees++ % TAG_RANGE);
-    if (!call->fold.op) /* a rank beside the root */
+    if (!call->reducer.op) /* a rank beside the root */
         return MPI_SUCCESS;
-    tree->fold = call->fold;
-    object_hold(tree->fold.op);
-    object_hold(tree->fold.type);
+    tree->reducer = call->reducer;
+    object_hold(tree->reducer.op);
+    object_hold(tree->reducer.type);
     TRY(reduction_describe(call, &tree->input, &tree->output, &tree->offset));
     tree->bytes = MAX(tree->input.bytes, tree->output.bytes);
     TRY(buffer_allocate(tree->bytes, &tree->value));

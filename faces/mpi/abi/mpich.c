@@ -59,8 +59,8 @@ int MPIR_Dup_fn(MPI_Comm comm, int keyval, void *extra_state, void *in, void *ou
 /* In Fortran, a predefined key is one more than in C, where each is odd. */
 int mpi_attribute_get_for_mpich(struct object *object, int keyval, void *attribute_val, int *flag, int type)
 {
-    bool is_fortrans = keyval > MPI_TAG_UB && keyval % 2 == 0;
-    return mpi_attribute_get(object, keyval - is_fortrans, attribute_val, flag, type);
+    bool is_fortran_key = keyval > MPI_TAG_UB && keyval % 2 == 0;
+    return mpi_attribute_get(object, keyval - is_fortran_key, attribute_val, flag, type);
 }
 
 /* The C++ library has one proxy of each kind. It first makes the object as if the program's function were in C. */

@@ -38,8 +38,8 @@ CALLBACKS(WIN, Win);
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 
-enum { MOST_CXX_HANDLERS = 1024 };
-_Static_assert(MOST_CXX_HANDLERS <= COUNT_OF(predefined_objects) / 2, "they are found as the predefined objects are");
+enum { MAX_CXX_HANDLERS = 1024 };
+_Static_assert(MAX_CXX_HANDLERS <= COUNT_OF(predefined_objects) / 2, "they are found as the predefined objects are");
 
 /* Open MPI's ompi_errhandler_t. The C++ library writes `comm_function` and the next two, or else `dispatch`. */
 struct cxx_errhandler {
@@ -79,7 +79,7 @@ struct cxx_errhandler *ompi_errhandler_create(int kind, MPI_Comm_errhandler_func
 {
     static atomic_int count;
     (void)kind, (void)language;
-    if (++count > MOST_CXX_HANDLERS)
+    if (++count > MAX_CXX_HANDLERS)
         process_abort("MPI::Create_errhandler", "a process can make 1,024 error handlers in C++", MPI_ERR_NO_MEM);
     struct cxx_errhandler *handler = duplicate(&(struct cxx_errhandler){.comm_function = function}, 1, sizeof *handler);
     predefine_cxx_handler(handler);

@@ -8,7 +8,7 @@ struct access {
     struct job job;
     struct transfer transfer; /* holds its file and its type */
     MPI_Count stored_bytes;   /* that it takes in the file */
-    bool is_together;
+    bool is_collective;
     int error;
     char *cause; /* of that, on its way from one thread to another */
 };
@@ -16,28 +16,26 @@ struct access {
 /* ---- Running ---- */
 
 /* One buffer's worth. *is_last is set if the file has ended. */
-static int run_portion(struct access *access, struct transfer *stored, char *buffer, int error, bool *is_last)
+static int run_chunk(struct access *access, struct transfer *stored, char *buffer, int error, bool *is_last)
 {
     struct transfer *transfer = &access->transfer;
-    const struct representation *representation = transfer->file->view.representation;
+    const struct datarep *datarep = transfer->file->view.datarep;
     size_t rest = error || *is_last ? 0 : transfer->data.bytes - transfer->moved;
-    struct portion portion = {transfer->moved, MIN(rest, CONVERSION_BYTES)};
-    if (rest && !(error = representation_fit(representation, &transfer->data, CONVERSION_BYTES, &portion)) &&
-        !portion.bytes)
+    struct chunk chunk = {transfer->moved, MIN(rest, CONVERSION_BYTES)};
+    if (rest && !(error = datarep_fit(datarep, &transfer->data, CONVERSION_BYTES, &chunk)) && !chunk.bytes)
         error = fail(MPI_ERR_CONVERSION, "one element takes more than %d bytes in the file", CONVERSION_BYTES);
     if (!error && transfer->writes)
-        error = representation_convert(representation, &transfer->data, portion, buffer, true);
-    stored->data = data_of_bytes(buffer, portion.stored_bytes);
-    TRY(access->is_together ? transfer_together(stored, error) : error ? error : transfer_alone(stored));
-    if (stored->moved < portion.stored_bytes) {
+        error = datarep_convert(datarep, &transfer->data, chunk, buffer, true);
+    stored->data = data_of_bytes(buffer, chunk.stored_bytes);
+    TRY(access->is_collective ? transfer_collective(stored, error) : error ? error : transfer_independent(stored));
+    if (stored->moved < chunk.stored_bytes) {
         *is_last = true;
-        TRY(representation_fit(representation, &transfer->data, stored->moved, &portion));
+        TRY(datarep_fit(datarep, &transfer->data, stored->moved, &chunk));
     }
-    stored->position += (MPI_Count)portion.stored_bytes;
-    transfer->moved += portion.bytes;
+    stored->position += (MPI_Count)chunk.stored_bytes;
+    transfer->moved += chunk.bytes;
     *is_last |= transfer->moved == transfer->data.bytes;
-    return transfer->writes ? MPI_SUCCESS
-                            : representation_convert(representation, &transfer->data, portion, buffer, false);
+    return transfer->writes ? MPI_SUCCESS : datarep_convert(datarep, &transfer->data, chunk, buffer, false);
 }
 
 static int run_converting(struct access *access, int error)
@@ -48,21 +46,22 @@ static int run_converting(struct access *access, int error)
     bool is_last = false;
     error = error ? error : buffer_allocate(CONVERSION_BYTES, &buffer);
     for (uint8_t goes_on = true; goes_on;) {
-        error = run_portion(access, &stored, buffer, error, &is_last);
+        error = run_chunk(access, &stored, buffer, error, &is_last);
         goes_on = !error && !is_last;
-        if (access->is_together && tutti_allreduce(engine, &goes_on, &goes_on, 1, TUTTI_UINT8, TUTTI_MAX, NULL))
+        if (access->is_collective && tutti_allreduce(engine, &goes_on, &goes_on, 1, TUTTI_UINT8, TUTTI_MAX, NULL))
             break;
     }
     free(buffer);
-    return access->is_together ? error_share(engine, error) : error;
+    return access->is_collective ? error_share(engine, error) : error;
 }
 
 /* Only a collective can come with an `error`. */
 static int run_whole(struct access *access, int error)
 {
-    if (access->transfer.file->view.representation)
+    if (access->transfer.file->view.datarep)
         return run_converting(access, error);
-    return access->is_together ? transfer_together(&access->transfer, error) : transfer_alone(&access->transfer);
+    return access->is_collective ? transfer_collective(&access->transfer, error)
+                                 : transfer_independent(&access->transfer);
 }
 
 /* Each rank by itself, under one lock, however many portions it converts. */
@@ -73,10 +72,10 @@ static int run_atomically(struct access *access)
     if (!access->stored_bytes)
         return MPI_SUCCESS;
     MPI_Count last = transfer->position + access->stored_bytes - 1;
-    TRY(file_lock(transfer->file, transfer->writes, view->is_tangled ? 0 : view_offset(view, transfer->position),
-                  view->is_tangled ? INT64_MAX : view_offset(view, last) + 1));
+    TRY(file_lock(transfer->file, transfer->writes, view->is_nonmonotonic ? 0 : view_offset(view, transfer->position),
+                  view->is_nonmonotonic ? INT64_MAX : view_offset(view, last) + 1));
     transfer->is_locked = true;
-    access->is_together = false;
+    access->is_collective = false;
     return file_unlock(transfer->file, run_whole(access, MPI_SUCCESS));
 }
 
@@ -85,7 +84,7 @@ static int run(struct access *access, int error)
     struct file *file = access->transfer.file;
     if (!file->is_atomic)
         return run_whole(access, error);
-    if (!access->is_together)
+    if (!access->is_collective)
         return run_atomically(access);
     TRY(error_share(file->engine, error));
     return error_share(file->engine, run_atomically(access));
@@ -108,16 +107,16 @@ static void run_job(struct job *job)
 {
     struct access *access = (struct access *)((char *)job - offsetof(struct access, job));
     keep_error(access, run(access, kept_error(access)));
-    request_tell(&access->request);
+    request_mark_done(&access->request);
 }
 
 static int access_start(struct request *request)
 {
     struct access *access = (struct access *)request;
-    TRY(request_await_word(request));
-    int error = worker_submit(&access->transfer.file->workers[access->is_together], &access->job);
+    TRY(request_start_manual(request));
+    int error = worker_submit(&access->transfer.file->workers[access->is_collective], &access->job);
     if (error) {
-        request_tell(request);
+        request_mark_done(request);
         tutti_wait(request->parts->pending);
     }
     return error;
@@ -149,7 +148,7 @@ static int launch(const struct access *described, int error, struct request **re
     struct access *access = request_create(&class, sizeof *access, NULL, 1);
     access->transfer = described->transfer;
     access->stored_bytes = described->stored_bytes;
-    access->is_together = described->is_together;
+    access->is_collective = described->is_collective;
     access->job.run = run_job;
     access->request.owner = object_hold(access->transfer.file);
     object_hold(access->transfer.data.type);
@@ -174,7 +173,7 @@ static int describe(struct transfer *transfer, int pointer, const void *buf, MPI
         TRY(require_seekable(file));
     TRY(data_describe(&transfer->data, buf, count, datatype, &plain_names));
     TRY(data_require_host(&transfer->data, "buf"));
-    TRY(representation_lay_out(file->view.representation, datatype, &stored));
+    TRY(datarep_lay_out(file->view.datarep, datatype, &stored));
     bool overflows = __builtin_mul_overflow(count, stored->size, &bytes);
     object_release(stored);
     if (overflows || bytes % file->view.unit)
@@ -189,33 +188,33 @@ static int place(struct access *access, MPI_Offset offset, int pointer, MPI_Offs
     struct file *file = access->transfer.file;
     if (pointer == INDIVIDUAL)
         offset = atomic_fetch_add(&file->pointer, length);
-    else if (pointer == SHARED && access->is_together)
-        TRY(take_in_order(file, length, &offset));
+    else if (pointer == SHARED && access->is_collective)
+        TRY(shared_pointer_reserve_ordered(file, length, &offset));
     else if (pointer == SHARED)
         TRY(shared_pointer_update(file, MPI_SUM, length, &offset));
     if (offset < 0)
         return fail_negative(MPI_ERR_ARG, "offset", offset);
     access->stored_bytes = length * file->view.unit;
-    TRY(view_check(&file->view, (wide)offset * file->view.unit, (size_t)access->stored_bytes));
+    TRY(view_check(&file->view, (int128)offset * file->view.unit, (size_t)access->stored_bytes));
     access->transfer.position = length ? offset * file->view.unit : 0;
     return MPI_SUCCESS;
 }
 
 int mpi_file_access(struct file *file, MPI_Offset offset, int pointer, const void *buf, MPI_Count count,
-                    struct datatype *datatype, MPI_Status *status, int writes, int together, int form,
+                    struct datatype *datatype, MPI_Status *status, int writes, int collective, int form,
                     struct request **request)
 {
-    struct access access = {.transfer = {file, writes}, .is_together = together};
+    struct access access = {.transfer = {file, writes}, .is_collective = collective};
     MPI_Offset length = 0;
-    if (together && form == BLOCKING)
-        file_settle(file);
+    if (collective && form == BLOCKING)
+        file_wait_collectives(file);
     /* A rank with a wrong argument still takes part in a collective, so that the others learn of it. */
     int error = describe(&access.transfer, pointer, buf, count, datatype, &length);
-    if (!error || together) {
+    if (!error || collective) {
         int later_error = place(&access, error ? 0 : offset, pointer, length);
         error = error ? error : later_error;
     }
-    if (error && !together)
+    if (error && !collective)
         return error;
     if (form == NONBLOCKING)
         return launch(&access, error, request);

@@ -10,9 +10,9 @@
 
 enum {
     PAGE_BYTES = 4 << 10,
-    WINDOW_BYTES = 2 << 20,   /* holds whole folios: ext4 would go over all of a folio for each page of a part */
+    MAPPING_BYTES = 2 << 20,  /* holds whole folios: ext4 would go over all of a folio for each page of a part */
     STAGED_BYTES = 128 << 10, /* stay in a core's cache on their way through the memfd */
-    FEWEST_MAPPED = 64,       /* making a mapping and a memfd takes about as long as this many pwrite() calls */
+    MIN_MAPPED_PIECES = 64,   /* making a mapping and a memfd takes about as long as this many pwrite() calls */
 };
 
 void batch_open(struct batch *batch, const struct transfer *transfer)
@@ -21,15 +21,15 @@ void batch_open(struct batch *batch, const struct transfer *transfer)
     batch->count = batch->bytes = 0;
     batch->is_at_end = false;
     batch->error = MPI_SUCCESS;
-    batch->window = NULL;
+    batch->mapping = NULL;
     batch->memfd = -1;
 }
 
 static void unmap(struct batch *batch)
 {
-    if (batch->window)
-        munmap(batch->window, WINDOW_BYTES);
-    batch->window = NULL;
+    if (batch->mapping)
+        munmap(batch->mapping, MAPPING_BYTES);
+    batch->mapping = NULL;
 }
 
 void batch_close(struct batch *batch)
@@ -44,9 +44,9 @@ static MPI_Offset end_of(const struct piece *piece)
     return piece->offset + (MPI_Offset)piece->bytes;
 }
 
-static MPI_Offset window_of(MPI_Offset offset)
+static MPI_Offset mapping_of(MPI_Offset offset)
 {
-    return offset & -(MPI_Offset)WINDOW_BYTES;
+    return offset & -(MPI_Offset)MAPPING_BYTES;
 }
 
 /* ---- Through a mapping ---- */
@@ -65,23 +65,23 @@ static bool is_worth_mapping(const struct batch *batch)
         next_page = (end_of(piece) - 1) / PAGE_BYTES + 1;
         pages += next_page - first_page;
     }
-    return batch->count >= FEWEST_MAPPED && 2 * (MPI_Offset)batch->count > 3 * pages;
+    return batch->count >= MIN_MAPPED_PIECES && 2 * (MPI_Offset)batch->count > 3 * pages;
 }
 
 static bool map(struct batch *batch)
 {
-    MPI_Offset offset = window_of(batch->pieces->offset);
-    if (batch->window && batch->window_offset == offset)
+    MPI_Offset offset = mapping_of(batch->pieces->offset);
+    if (batch->mapping && batch->mapping_offset == offset)
         return true;
     unmap(batch);
-    char *window = mmap(NULL, WINDOW_BYTES, PROT_WRITE, MAP_SHARED, batch->transfer->file->descriptor, offset);
-    batch->window = window == MAP_FAILED ? NULL : window;
-    batch->window_offset = offset;
-    return batch->window;
+    char *mapping = mmap(NULL, MAPPING_BYTES, PROT_WRITE, MAP_SHARED, batch->transfer->file->descriptor, offset);
+    batch->mapping = mapping == MAP_FAILED ? NULL : mapping;
+    batch->mapping_offset = offset;
+    return batch->mapping;
 }
 
 /* Tells whether the first `count` pieces, which hold `bytes`, have all been written. */
-static bool copy_into_window(struct batch *batch, size_t count, size_t bytes)
+static bool copy_into_mapping(struct batch *batch, size_t count, size_t bytes)
 {
     struct iovec places[BATCH_PIECES];
     if (batch->memfd < 0)
@@ -90,7 +90,7 @@ static bool copy_into_window(struct batch *batch, size_t count, size_t bytes)
         return false;
     for (size_t i = 0; i < count; i++)
         places[i] =
-            (struct iovec){batch->window + (batch->pieces[i].offset - batch->window_offset), batch->pieces[i].bytes};
+            (struct iovec){batch->mapping + (batch->pieces[i].offset - batch->mapping_offset), batch->pieces[i].bytes};
     return pwritev(batch->memfd, &(struct iovec){batch->stream, bytes}, 1, 0) == (ssize_t)bytes &&
            preadv(batch->memfd, places, (int)count, 0) == (ssize_t)bytes;
 }
@@ -120,7 +120,7 @@ static int write_pieces(struct batch *batch)
     const struct piece *last = &batch->pieces[batch->count - 1];
     size_t bytes = batch->bytes - last->bytes, moved;
     TRY(storage_move(file, true, batch->stream + bytes, last->bytes, last->offset, &moved));
-    if (!copy_into_window(batch, batch->count - 1, bytes))
+    if (!copy_into_mapping(batch, batch->count - 1, bytes))
         return move_each(batch); /* which does without what was lacking, or meets the true error */
     batch->stream += batch->bytes;
     return MPI_SUCCESS;
@@ -149,7 +149,7 @@ int batch_flush(struct batch *batch)
 /* A batch's pieces rise and start in one window, so all but the last lie in it whole. */
 static bool has_room(const struct batch *batch, const struct piece *last, MPI_Offset offset)
 {
-    return batch->count < BATCH_PIECES && offset > end_of(last) && window_of(offset) == window_of(last->offset) &&
+    return batch->count < BATCH_PIECES && offset > end_of(last) && mapping_of(offset) == mapping_of(last->offset) &&
            (batch->bytes < STAGED_BYTES || !may_map(batch->transfer->file));
 }
 

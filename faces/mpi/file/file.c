@@ -96,15 +96,15 @@ static int file_open(struct file *file, struct comm *comm, const struct info *in
     file->hints.collective_bytes = file->is_local ? 1 << 20 : 16 << 20; /* the first stays in a core's cache */
     file->hints.sieve_bytes[false] = file->is_local ? 512 << 10 : 4 << 20;
     file->hints.sieve_bytes[true] = 512 << 10;
-    TRY(view_make(&file->view, 0, datatype_of(MPI_BYTE), datatype_of(MPI_BYTE), "native"));
+    TRY(view_init(&file->view, 0, datatype_of(MPI_BYTE), datatype_of(MPI_BYTE), "native"));
     TRY(open_shared_pointer(file, comm));
     return hints_update(file, info); /* which no rank leaves before rank 0 has set the pointer */
 }
 
-static void file_leave(void *self)
+static void file_teardown(void *self)
 {
     struct file *file = self;
-    file_settle_all(file);
+    file_wait_all(file);
     if (storage_close(file)) /* the program has left the file open, so no call can return this */
         tutti_warn(error_cause());
     buffers_close(file);
@@ -116,13 +116,13 @@ static void file_leave(void *self)
 
 void files_close_all(void)
 {
-    objects_visit(KIND_FILE, file_leave);
+    objects_visit(KIND_FILE, file_teardown);
 }
 
 static void file_destroy(void *self)
 {
     struct file *file = self;
-    file_leave(file);
+    file_teardown(file);
     view_release(&file->view);
     object_release(file->group);
     free(file->aggregators);
@@ -158,7 +158,7 @@ int mpi_file_delete(const char *filename, struct info *info)
 
 static int file_close(struct file *file)
 {
-    file_settle_all(file);
+    file_wait_all(file);
     int error = error_share(file->engine, storage_close(file));
     if (!(file->amode & MPI_MODE_DELETE_ON_CLOSE))
         return error;
@@ -171,9 +171,9 @@ static int file_close(struct file *file)
 int mpi_file_close(struct file **fh)
 {
     int error = file_close(*fh);
-    file_leave(*fh);
+    file_teardown(*fh);
     if (error)
-        error_blame(*fh);
+        error_set_owner(*fh);
     object_release(*fh);
     *fh = NULL;
     return error;
@@ -191,12 +191,12 @@ static int find_displacement(struct file *file, MPI_Offset *disp)
 }
 
 int mpi_file_set_view(struct file *file, MPI_Offset disp, struct datatype *etype, struct datatype *filetype,
-                      const char *datarep, struct info *info)
+                      const char *datarep_name, struct info *info)
 {
     struct view view = {0};
     TRY(mpi_file_set_info(file, info));
     int error = disp == MPI_DISPLACEMENT_CURRENT ? find_displacement(file, &disp) : MPI_SUCCESS;
-    if ((error = error_share(file->engine, error ? error : view_make(&view, disp, etype, filetype, datarep)))) {
+    if ((error = error_share(file->engine, error ? error : view_init(&view, disp, etype, filetype, datarep_name)))) {
         view_release(&view);
         return error;
     }
@@ -209,13 +209,13 @@ int mpi_file_set_view(struct file *file, MPI_Offset disp, struct datatype *etype
 
 int mpi_file_sync(struct file *file)
 {
-    file_settle_all(file);
+    file_wait_all(file);
     return error_share(file->engine, storage_sync(file));
 }
 
 int mpi_file_resize(struct file *file, MPI_Offset size, int preallocates)
 {
-    file_settle_all(file);
+    file_wait_all(file);
     TRY(require_same(file, size, "size")); /* after which all earlier writes are done */
     if (size < 0)
         return fail_negative(MPI_ERR_ARG, "size", size);
@@ -226,7 +226,7 @@ int mpi_file_resize(struct file *file, MPI_Offset size, int preallocates)
 
 int mpi_file_set_atomicity(struct file *file, int flag)
 {
-    file_settle_all(file);
+    file_wait_all(file);
     TRY(require_same(file, flag != 0, "flag"));
     if (flag && !file->is_atomic)
         TRY(file_require_locks(file));

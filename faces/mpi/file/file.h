@@ -15,7 +15,7 @@ enum choice { AUTOMATIC, ENABLE, DISABLE };
 
 /* Each pair is for reading, and then for writing. */
 struct hints {
-    MPI_Count collects[2], sieves[2]; /* each an enum choice */
+    MPI_Count collective_buffering[2], data_sieving[2]; /* each an enum choice */
     MPI_Count sieve_bytes[2];
     MPI_Count collective_bytes, aggregators, stripe_bytes; /* the last is 0 if it is not known */
 };
@@ -23,26 +23,25 @@ struct hints {
 /* A collective, after which all ranks have rank 0's hints. */
 int hints_update(struct file *file, const struct info *info);
 
-/* ---- representation.c ---- */
+/* ---- datarep.c ---- */
 
-struct representation; /* NULL is the native one */
+struct datarep; /* NULL is the native one */
 
-int representation_find(const char *name, const struct representation **found);
+int datarep_find(const char *name, const struct datarep **found);
 
 /* A new reference to a type with the places that `type` has in a file. */
-int representation_lay_out(const struct representation *representation, struct datatype *type, struct datatype **made);
+int datarep_lay_out(const struct datarep *datarep, struct datatype *type, struct datatype **created);
 
 /* Some whole predefined elements of a stream. */
-struct portion {
+struct chunk {
     size_t offset, bytes; /* in the native stream */
     size_t stored_bytes;
 };
 
-/* Cuts the portion to the elements that it has whole, and that take `room` or less in the file. */
-int representation_fit(const struct representation *representation, const struct data *data, size_t room,
-                       struct portion *portion);
-int representation_convert(const struct representation *representation, const struct data *data, struct portion portion,
-                           void *stored, bool writes);
+/* Cuts the chunk to the elements that it has whole, and that take `room` or less in the file. */
+int datarep_fit(const struct datarep *datarep, const struct data *data, size_t room, struct chunk *chunk);
+int datarep_convert(const struct datarep *datarep, const struct data *data, struct chunk chunk, void *stored,
+                    bool writes);
 
 /* ---- view.c ---- */
 
@@ -50,17 +49,17 @@ struct view {
     MPI_Offset displacement;
     struct datatype *etype, *filetype; /* as the program gave them */
     char name[MPI_MAX_DATAREP_STRING];
-    const struct representation *representation;
+    const struct datarep *datarep;
     struct datatype *tile; /* the filetype, as it lies in the file */
     MPI_Count unit;        /* an etype's bytes there */
-    bool is_tangled;       /* offsets do not always rise with positions */
+    bool is_nonmonotonic;  /* offsets do not always rise with positions */
 };
 
-int view_make(struct view *view, MPI_Offset disp, struct datatype *etype, struct datatype *filetype, const char *name);
+int view_init(struct view *view, MPI_Offset disp, struct datatype *etype, struct datatype *filetype, const char *name);
 void view_release(struct view *view);
 
 /* Checks that those positions exist, with offsets that fit in 63 bits. */
-int view_check(const struct view *view, wide position, size_t bytes);
+int view_check(const struct view *view, int128 position, size_t bytes);
 
 MPI_Offset view_offset(const struct view *view, MPI_Count position);
 
@@ -93,8 +92,8 @@ int worker_submit(struct worker *worker, struct job *job);
 void worker_stop(struct worker *worker); /* once its jobs are done; it can start again */
 
 /* Waits for this rank's nonblocking collectives, which are ahead of the one that it is about to start. */
-void file_settle(struct file *file);
-void file_settle_all(struct file *file); /* for its independent accesses too */
+void file_wait_collectives(struct file *file);
+void file_wait_all(struct file *file); /* for its independent accesses too */
 
 /* ---- The file ---- */
 
@@ -206,8 +205,8 @@ struct batch {
         MPI_Offset offset;
         size_t bytes;
     } pieces[BATCH_PIECES];
-    char *window; /* the mapping, or NULL */
-    MPI_Offset window_offset;
+    char *mapping; /* the mapping, or NULL */
+    MPI_Offset mapping_offset;
     int memfd;
 };
 
@@ -218,10 +217,10 @@ void batch_close(struct batch *batch);
 
 enum { CALL_COST_BYTES = 8 << 10 }; /* copying this much takes about as long as one more system call */
 
-int transfer_alone(struct transfer *transfer);
+int transfer_independent(struct transfer *transfer);
 
 /* A collective. It fails on all ranks if it does on one, or if one comes with an `error`. */
-int transfer_together(struct transfer *transfer, int error);
+int transfer_collective(struct transfer *transfer, int error);
 
 /* No rank may still be in a collective access. */
 void buffers_close(struct file *file);
@@ -232,7 +231,7 @@ void buffers_close(struct file *file);
 int shared_pointer_update(struct file *file, MPI_Op op, MPI_Offset operand, MPI_Offset *old);
 
 /* A collective that gives the ranks one stretch after another, from the shared pointer on. */
-int take_in_order(struct file *file, MPI_Offset length, MPI_Offset *offset);
+int shared_pointer_reserve_ordered(struct file *file, MPI_Offset length, MPI_Offset *offset);
 
 int require_seekable(const struct file *file);
 

@@ -4,7 +4,7 @@
 #include <ctype.h>
 #include <stdio.h>
 
-enum { LARGEST_NUMBER = 1 << 30 };
+enum { MAX_HINT_VALUE = 1 << 30 };
 
 static const char *const choices[] = {"automatic", "enable", "disable"};
 
@@ -17,14 +17,10 @@ static const struct hint {
     size_t offset;
     bool is_choice;
 } hints[] = {
-    HINT("cb_buffer_size", collective_bytes, false),
-    HINT("cb_nodes", aggregators, false),
-    HINT("ind_rd_buffer_size", sieve_bytes[0], false),
-    HINT("ind_wr_buffer_size", sieve_bytes[1], false),
-    HINT("romio_cb_read", collects[0], true),
-    HINT("romio_cb_write", collects[1], true),
-    HINT("romio_ds_read", sieves[0], true),
-    HINT("romio_ds_write", sieves[1], true),
+    HINT("cb_buffer_size", collective_bytes, false),      HINT("cb_nodes", aggregators, false),
+    HINT("ind_rd_buffer_size", sieve_bytes[0], false),    HINT("ind_wr_buffer_size", sieve_bytes[1], false),
+    HINT("romio_cb_read", collective_buffering[0], true), HINT("romio_cb_write", collective_buffering[1], true),
+    HINT("romio_ds_read", data_sieving[0], true),         HINT("romio_ds_write", data_sieving[1], true),
     HINT("striping_unit", stripe_bytes, false),
 };
 
@@ -47,7 +43,7 @@ static bool parse(const struct hint *hint, const struct info *info, MPI_Count *v
         end++;
     if (*end || number < 1)
         return false;
-    *value = MIN(number, LARGEST_NUMBER);
+    *value = MIN(number, MAX_HINT_VALUE);
     return true;
 }
 
@@ -57,7 +53,7 @@ static void confirm_sieving(struct file *file)
     char warning[512];
     if (file_require_locks(file) == MPI_SUCCESS)
         return;
-    file->hints.sieves[true] = DISABLE;
+    file->hints.data_sieving[true] = DISABLE;
     snprintf(warning, sizeof warning, "the hint romio_ds_write is passed over: %.400s", error_cause());
     if (file->group->rank == 0)
         tutti_warn(warning);
@@ -65,7 +61,7 @@ static void confirm_sieving(struct file *file)
 
 int hints_update(struct file *file, const struct info *info)
 {
-    bool has_sieved = file->hints.sieves[true] == ENABLE;
+    bool has_sieved = file->hints.data_sieving[true] == ENABLE;
     for (const struct hint *hint = hints; file->group->rank == 0 && hint < hints + COUNT_OF(hints); hint++) {
         char warning[256];
         if (!info_value(info, hint->key) || parse(hint, info, value_of(file, hint)))
@@ -77,14 +73,14 @@ int hints_update(struct file *file, const struct info *info)
     file->hints.aggregators = MIN(file->hints.aggregators, file->group->size);
     TRY(engine_result(
         tutti_broadcast(file->engine, &file->hints, &file->hints, sizeof file->hints, TUTTI_UINT8, 0, NULL)));
-    if (file->hints.sieves[true] == ENABLE && !has_sieved)
+    if (file->hints.data_sieving[true] == ENABLE && !has_sieved)
         confirm_sieving(file);
     return MPI_SUCCESS;
 }
 
 int mpi_file_set_info(struct file *file, struct info *info)
 {
-    file_settle_all(file);
+    file_wait_all(file);
     TRY(engine_result(tutti_barrier(file->engine, NULL))); /* no write is left that takes no lock */
     struct hints old = file->hints;
     TRY(hints_update(file, info));

@@ -56,8 +56,8 @@ int file_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offse
  * also stops at an error, but drops the pages that failed, so a few calls get through all. */
 static int drain(const struct file *file, int error)
 {
-    enum { MOST_CALLS = 16 };
-    for (int i = 0; i < MOST_CALLS && TEMP_FAILURE_RETRY(fdatasync(file->descriptor)) != 0; i++)
+    enum { MAX_CALLS = 16 };
+    for (int i = 0; i < MAX_CALLS && TEMP_FAILURE_RETRY(fdatasync(file->descriptor)) != 0; i++)
         error = error ? error : fail_system("write", file->path);
     return error;
 }
@@ -88,13 +88,13 @@ static bool is_locked_out(struct file *file, MPI_Offset offset)
  * locks may be slow or missing, so they are taken only if this handle sieves. */
 bool writes_take_locks(const struct file *file)
 {
-    return (file->system != FS_OTHER && file->system != FS_FUSE) || file->hints.sieves[true] == ENABLE;
+    return (file->system != FS_OTHER && file->system != FS_FUSE) || file->hints.data_sieving[true] == ENABLE;
 }
 
 /* Only on request, since that undoes what a writer with no lock puts in the gaps meanwhile. */
 bool may_rewrite_gaps(const struct file *file)
 {
-    return file->hints.sieves[true] == ENABLE && file->is_readable;
+    return file->hints.data_sieving[true] == ENABLE && file->is_readable;
 }
 
 /* NFS with `nolock`, Lustre with `localflock` and most of FUSE grant locks that bind one host alone. */

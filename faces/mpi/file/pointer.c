@@ -8,7 +8,7 @@ int shared_pointer_update(struct file *file, MPI_Op op, MPI_Offset operand, MPI_
     return mpi_win_flush(0, file->shared, FLUSH_LOCAL);
 }
 
-int take_in_order(struct file *file, MPI_Offset length, MPI_Offset *offset)
+int shared_pointer_reserve_ordered(struct file *file, MPI_Offset length, MPI_Offset *offset)
 {
     int last = file->group->size - 1;
     struct {
@@ -29,7 +29,7 @@ int require_seekable(const struct file *file)
     return MPI_SUCCESS;
 }
 
-static int find_sought(struct file *file, MPI_Offset current, MPI_Offset offset, int whence, MPI_Offset *sought)
+static int seek_target(struct file *file, MPI_Offset current, MPI_Offset offset, int whence, MPI_Offset *target)
 {
     MPI_Offset from = whence == MPI_SEEK_CUR ? current : 0;
     TRY(require_seekable(file));
@@ -37,7 +37,7 @@ static int find_sought(struct file *file, MPI_Offset current, MPI_Offset offset,
         TRY(view_find_end(file, &from));
     else if (whence != MPI_SEEK_SET && whence != MPI_SEEK_CUR)
         return fail(MPI_ERR_ARG, "whence is %d, which is none of MPI_SEEK_SET, MPI_SEEK_CUR and MPI_SEEK_END", whence);
-    if (__builtin_add_overflow(from, offset, sought) || *sought < 0)
+    if (__builtin_add_overflow(from, offset, target) || *target < 0)
         return fail(MPI_ERR_ARG, "offset is %lld, which from %lld leads out of the view", (long long)offset,
                     (long long)from);
     return MPI_SUCCESS;
@@ -45,7 +45,7 @@ static int find_sought(struct file *file, MPI_Offset current, MPI_Offset offset,
 
 int mpi_file_seek(struct file *file, MPI_Offset offset, int whence)
 {
-    TRY(find_sought(file, file->pointer, offset, whence, &offset));
+    TRY(seek_target(file, file->pointer, offset, whence, &offset));
     file->pointer = offset;
     return MPI_SUCCESS;
 }
@@ -65,13 +65,13 @@ static int seek_shared(struct file *file, MPI_Offset offset, int whence)
 {
     MPI_Offset current;
     TRY(mpi_file_get_position_shared(file, &current));
-    TRY(find_sought(file, current, offset, whence, &offset));
+    TRY(seek_target(file, current, offset, whence, &offset));
     return shared_pointer_update(file, MPI_REPLACE, offset, &current);
 }
 
 int mpi_file_seek_shared(struct file *file, MPI_Offset offset, int whence)
 {
-    file_settle(file);
+    file_wait_collectives(file);
     TRY(engine_result(tutti_barrier(file->engine, NULL))); /* all have made their last use of it */
     return error_share(file->engine, file->group->rank ? MPI_SUCCESS : seek_shared(file, offset, whence));
 }

@@ -8,7 +8,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-enum { LARGEST_CALL = 1 << 30 }; /* Linux would cut one short at 2 GiB, and other systems refuse it */
+enum { MAX_CALL_BYTES = 1 << 30 }; /* Linux would cut one short at 2 GiB, and other systems refuse it */
 
 static enum file_system file_system_of(int descriptor)
 {
@@ -117,7 +117,7 @@ int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI
     bool may_be_direct = file->system == FS_FUSE;
     for (*moved = 0; *moved < bytes;) {
         char *rest = (char *)buffer + *moved;
-        size_t piece = MIN(bytes - *moved, LARGEST_CALL);
+        size_t piece = MIN(bytes - *moved, MAX_CALL_BYTES);
         off_t at = offset + (off_t)*moved;
         ssize_t result = TEMP_FAILURE_RETRY(writes ? pwrite(file->descriptor, rest, piece, at)
                                                    : pread(file->descriptor, rest, piece, at));

@@ -10,21 +10,21 @@ enum { TAG_PATTERN, TAG_DATA };
 enum { SAMPLE_BYTES = 256 << 10 }; /* of an access, from which the length of its pieces is judged */
 
 /* What a rank tells all others at the start. */
-struct outline {
+struct access_range {
     MPI_Offset start, end; /* equal if it has no data */
-    bool is_fine;          /* its pieces are short */
-    bool is_tangled, has_failed;
+    bool has_short_runs;   /* its pieces are short */
+    bool is_nonmonotonic, has_failed;
 };
 
 /* What a rank tells each other one in a round. */
-struct notice {
+struct round_info {
     size_t run_count, bytes;
     size_t is_direct; /* it copies its data itself */
     MPI_Offset next;  /* its first offset past this round; INT64_MAX if there is none, and -1 if it has failed */
 };
 
 /* What this rank has to do with another in a round. Patterns are counted from the start of the section. */
-struct link {
+struct peer {
     struct pattern own, theirs; /* in that rank's section, and that rank's in ours */
     struct slice memory, stored;
     bool is_sent; /* that rank's data comes or goes as a message */
@@ -32,183 +32,184 @@ struct link {
 };
 
 struct round {
-    struct link *links;
+    struct peer *peers;
     size_t half;       /* where this round's buffer starts in an aggregator's memory */
     char *buffer;      /* this rank's; NULL if it is no aggregator */
     MPI_Offset offset; /* of its section */
     size_t low, high;  /* the part of the buffer that is in use */
 };
 
-struct phases {
+struct two_phase {
     struct transfer *transfer;
     struct file *file;
     int rank, size;
     MPI_Offset section_bytes;
     MPI_Count position, end; /* of what is left */
     MPI_Offset next;         /* the least of all ranks' */
-    struct notice *told, *heard;
+    struct round_info *sent, *received;
     struct round rounds[2];
     uint64_t *covered; /* a bit for each byte of a section that is written */
     struct batch *batch;
     int error;
 };
 
-static void note(struct phases *phases, int error)
+static void record_error(struct two_phase *two_phase, int error)
 {
-    phases->error = phases->error ? phases->error : error;
+    two_phase->error = two_phase->error ? two_phase->error : error;
 }
 
-static void note_status(struct phases *phases, tutti_status status)
+static void record_status(struct two_phase *two_phase, tutti_status status)
 {
-    if (status != TUTTI_OK && !phases->error)
-        phases->error = fail_engine(status);
+    if (status != TUTTI_OK && !two_phase->error)
+        two_phase->error = fail_engine(status);
 }
 
-static void finish(struct phases *phases, tutti_request **pending)
+static void finish(struct two_phase *two_phase, tutti_request **pending)
 {
-    note_status(phases, tutti_wait(*pending));
+    record_status(two_phase, tutti_wait(*pending));
     *pending = NULL;
 }
 
 /* ---- Who has which bytes ---- */
 
-struct noting {
+struct collector {
     struct walk walk;
     struct pattern *pattern;
 };
 
-static void note_runs(struct walk *walk, const struct runs *runs)
+static void collect_runs(struct walk *walk, const struct runs *runs)
 {
-    pattern_add(((struct noting *)walk)->pattern, runs);
+    pattern_add(((struct collector *)walk)->pattern, runs);
 }
 
 /* Deals this rank's data out to the round's sections. Section n is always that of aggregator n mod their number, so a
  * stripe keeps its writer. */
-static void deal(struct phases *phases, struct round *round)
+static void assign_sections(struct two_phase *two_phase, struct round *round)
 {
-    const struct view *view = &phases->file->view;
-    MPI_Count count = phases->file->hints.aggregators, first = phases->next / phases->section_bytes;
-    for (int rank = 0; rank < phases->size; rank++)
-        pattern_clear(&round->links[rank].own, 0);
+    const struct view *view = &two_phase->file->view;
+    MPI_Count count = two_phase->file->hints.aggregators, first = two_phase->next / two_phase->section_bytes;
+    for (int rank = 0; rank < two_phase->size; rank++)
+        pattern_clear(&round->peers[rank].own, 0);
     for (MPI_Count section = first; section < first + count; section++) {
-        int rank = phases->file->aggregators[section % count];
-        struct link *link = &round->links[rank];
-        MPI_Offset offset = (MPI_Offset)MIN((wide)section * phases->section_bytes, INT64_MAX);
-        MPI_Offset limit = offset + MIN(phases->section_bytes, INT64_MAX - offset);
-        MPI_Count bytes = view_search(view, limit, phases->position, phases->end) - phases->position;
-        if (rank == phases->rank)
+        int rank = two_phase->file->aggregators[section % count];
+        struct peer *peer = &round->peers[rank];
+        MPI_Offset offset = (MPI_Offset)MIN((int128)section * two_phase->section_bytes, INT64_MAX);
+        MPI_Offset limit = offset + MIN(two_phase->section_bytes, INT64_MAX - offset);
+        MPI_Count bytes = view_search(view, limit, two_phase->position, two_phase->end) - two_phase->position;
+        if (rank == two_phase->rank)
             round->offset = offset;
-        datatype_walk(&(struct noting){{note_runs}, &link->own}.walk, view->tile, view->displacement - offset,
-                      phases->position, bytes);
-        link->memory = slice_of_data(&phases->transfer->data, (size_t)(phases->position - phases->transfer->position),
-                                     (size_t)bytes);
-        phases->position += bytes;
+        datatype_walk(&(struct collector){{collect_runs}, &peer->own}.walk, view->tile, view->displacement - offset,
+                      two_phase->position, bytes);
+        peer->memory = slice_of_data(&two_phase->transfer->data,
+                                     (size_t)(two_phase->position - two_phase->transfer->position), (size_t)bytes);
+        two_phase->position += bytes;
     }
 }
 
 /* Tells whether the round takes place, which is the same on all ranks unless their communicator has failed. */
-static bool trade_notices(struct phases *phases, struct round *round)
+static bool exchange_round_info(struct two_phase *two_phase, struct round *round)
 {
-    MPI_Offset next = phases->error                    ? -1
-                      : phases->position < phases->end ? view_offset(&phases->file->view, phases->position)
-                                                       : INT64_MAX;
-    for (int rank = 0; rank < phases->size; rank++)
-        phases->told[rank] = (struct notice){round->links[rank].own.count, round->links[rank].own.bytes,
-                                             phases->file->buffers[rank] != NULL, next};
-    tutti_status status =
-        tutti_alltoall(phases->file->engine, phases->told, phases->heard, sizeof *phases->told, TUTTI_UINT8, NULL);
-    note_status(phases, status);
-    phases->next = status == TUTTI_OK ? INT64_MAX : -1;
-    for (int rank = 0; rank < phases->size; rank++)
-        phases->next = MIN(phases->next, phases->heard[rank].next);
-    return phases->next >= 0;
+    MPI_Offset next = two_phase->error                       ? -1
+                      : two_phase->position < two_phase->end ? view_offset(&two_phase->file->view, two_phase->position)
+                                                             : INT64_MAX;
+    for (int rank = 0; rank < two_phase->size; rank++)
+        two_phase->sent[rank] = (struct round_info){round->peers[rank].own.count, round->peers[rank].own.bytes,
+                                                    two_phase->file->buffers[rank] != NULL, next};
+    tutti_status status = tutti_alltoall(two_phase->file->engine, two_phase->sent, two_phase->received,
+                                         sizeof *two_phase->sent, TUTTI_UINT8, NULL);
+    record_status(two_phase, status);
+    two_phase->next = status == TUTTI_OK ? INT64_MAX : -1;
+    for (int rank = 0; rank < two_phase->size; rank++)
+        two_phase->next = MIN(two_phase->next, two_phase->received[rank].next);
+    return two_phase->next >= 0;
 }
 
-static struct pattern *pattern_from(struct phases *phases, struct round *round, int rank)
+static struct pattern *pattern_from(struct two_phase *two_phase, struct round *round, int rank)
 {
-    return rank == phases->rank ? &round->links[rank].own : &round->links[rank].theirs;
+    return rank == two_phase->rank ? &round->peers[rank].own : &round->peers[rank].theirs;
 }
 
-static bool trade_patterns(struct phases *phases, struct round *round)
+static bool exchange_patterns(struct two_phase *two_phase, struct round *round)
 {
-    tutti_comm *engine = phases->file->engine;
-    for (int rank = 0; rank < phases->size; rank++) {
-        struct link *link = &round->links[rank];
-        if (rank == phases->rank)
+    tutti_comm *engine = two_phase->file->engine;
+    for (int rank = 0; rank < two_phase->size; rank++) {
+        struct peer *peer = &round->peers[rank];
+        if (rank == two_phase->rank)
             continue;
-        pattern_clear(&link->theirs, phases->heard[rank].run_count);
-        link->theirs.bytes = phases->heard[rank].bytes;
-        link->is_sent = link->theirs.bytes && !phases->heard[rank].is_direct;
-        if ((link->theirs.count = phases->heard[rank].run_count))
-            note_status(phases, tutti_recv(engine, link->theirs.runs, link->theirs.count * sizeof(struct runs),
-                                           TUTTI_UINT8, rank, TAG_PATTERN, NULL, &link->their_pending));
-        if (link->own.count)
-            note_status(phases, tutti_send(engine, link->own.runs, link->own.count * sizeof(struct runs), TUTTI_UINT8,
-                                           rank, TAG_PATTERN, &link->own_pending));
+        pattern_clear(&peer->theirs, two_phase->received[rank].run_count);
+        peer->theirs.bytes = two_phase->received[rank].bytes;
+        peer->is_sent = peer->theirs.bytes && !two_phase->received[rank].is_direct;
+        if ((peer->theirs.count = two_phase->received[rank].run_count))
+            record_status(two_phase, tutti_recv(engine, peer->theirs.runs, peer->theirs.count * sizeof(struct runs),
+                                                TUTTI_UINT8, rank, TAG_PATTERN, NULL, &peer->their_pending));
+        if (peer->own.count)
+            record_status(two_phase, tutti_send(engine, peer->own.runs, peer->own.count * sizeof(struct runs),
+                                                TUTTI_UINT8, rank, TAG_PATTERN, &peer->own_pending));
     }
     round->low = SIZE_MAX;
     round->high = 0;
-    for (int rank = 0; rank < phases->size; rank++) {
-        finish(phases, &round->links[rank].own_pending);
-        finish(phases, &round->links[rank].their_pending);
-        struct pattern *pattern = pattern_from(phases, round, rank);
-        if (phases->error || !pattern->count)
+    for (int rank = 0; rank < two_phase->size; rank++) {
+        finish(two_phase, &round->peers[rank].own_pending);
+        finish(two_phase, &round->peers[rank].their_pending);
+        struct pattern *pattern = pattern_from(two_phase, round, rank);
+        if (two_phase->error || !pattern->count)
             continue;
         const struct runs *last = &pattern->runs[pattern->count - 1];
         round->low = MIN(round->low, (size_t)pattern->runs->start);
         round->high = MAX(round->high, (size_t)(last->start + (last->count - 1) * last->stride + last->bytes));
-        round->links[rank].stored = slice_of_pattern(pattern, (MPI_Aint)round->buffer);
+        round->peers[rank].stored = slice_of_pattern(pattern, (MPI_Aint)round->buffer);
     }
-    return !phases->error;
+    return !two_phase->error;
 }
 
-static bool plan(struct phases *phases, struct round *round)
+static bool plan(struct two_phase *two_phase, struct round *round)
 {
-    if (phases->next == INT64_MAX) {
-        note_status(phases, tutti_barrier(phases->file->engine, NULL)); /* in place of the next round's notices */
+    if (two_phase->next == INT64_MAX) {
+        record_status(two_phase,
+                      tutti_barrier(two_phase->file->engine, NULL)); /* in place of the next round's notices */
         return false;
     }
-    deal(phases, round);
-    return trade_notices(phases, round) && trade_patterns(phases, round);
+    assign_sections(two_phase, round);
+    return exchange_round_info(two_phase, round) && exchange_patterns(two_phase, round);
 }
 
 /* ---- The exchange ---- */
 
-static void exchange_start(struct phases *phases, struct round *round)
+static void exchange_start(struct two_phase *two_phase, struct round *round)
 {
-    bool writes = phases->transfer->writes;
-    tutti_comm *engine = phases->file->engine;
-    for (int step = 1; step < phases->size; step++) {
-        int rank = (phases->rank + step) % phases->size;
-        struct link *link = &round->links[rank];
-        if (link->is_sent)
-            note_status(phases, (writes ? slice_recv : slice_send)(&link->stored, engine, rank, TAG_DATA,
-                                                                   &link->their_pending));
-        if (link->own.count && !phases->file->buffers[rank])
-            note_status(phases,
-                        (writes ? slice_send : slice_recv)(&link->memory, engine, rank, TAG_DATA, &link->own_pending));
+    bool writes = two_phase->transfer->writes;
+    tutti_comm *engine = two_phase->file->engine;
+    for (int step = 1; step < two_phase->size; step++) {
+        int rank = (two_phase->rank + step) % two_phase->size;
+        struct peer *peer = &round->peers[rank];
+        if (peer->is_sent)
+            record_status(two_phase, (writes ? slice_recv : slice_send)(&peer->stored, engine, rank, TAG_DATA,
+                                                                        &peer->their_pending));
+        if (peer->own.count && !two_phase->file->buffers[rank])
+            record_status(two_phase, (writes ? slice_send : slice_recv)(&peer->memory, engine, rank, TAG_DATA,
+                                                                        &peer->own_pending));
     }
 }
 
 /* Each rank starts with another buffer, so that they do not fight for cache lines. */
-static void copy_directly(struct phases *phases, struct round *round)
+static void copy_directly(struct two_phase *two_phase, struct round *round)
 {
-    bool writes = phases->transfer->writes;
-    for (int step = 0; step < phases->size; step++) {
-        int rank = (phases->rank + step) % phases->size;
-        struct link *link = &round->links[rank];
-        if (!link->own.count || !phases->file->buffers[rank])
+    bool writes = two_phase->transfer->writes;
+    for (int step = 0; step < two_phase->size; step++) {
+        int rank = (two_phase->rank + step) % two_phase->size;
+        struct peer *peer = &round->peers[rank];
+        if (!peer->own.count || !two_phase->file->buffers[rank])
             continue;
-        struct slice stored = slice_of_pattern(&link->own, (MPI_Aint)(phases->file->buffers[rank] + round->half));
-        slice_copy(writes ? &stored : &link->memory, writes ? &link->memory : &stored);
+        struct slice stored = slice_of_pattern(&peer->own, (MPI_Aint)(two_phase->file->buffers[rank] + round->half));
+        slice_copy(writes ? &stored : &peer->memory, writes ? &peer->memory : &stored);
     }
 }
 
-static void exchange_finish(struct phases *phases, struct round *round)
+static void exchange_finish(struct two_phase *two_phase, struct round *round)
 {
-    for (int rank = 0; rank < phases->size; rank++) {
-        finish(phases, &round->links[rank].own_pending);
-        finish(phases, &round->links[rank].their_pending);
+    for (int rank = 0; rank < two_phase->size; rank++) {
+        finish(two_phase, &round->peers[rank].own_pending);
+        finish(two_phase, &round->peers[rank].their_pending);
     }
 }
 
@@ -239,111 +240,114 @@ static size_t find_bit(const uint64_t *bits, bool value, size_t first, size_t en
 }
 
 /* Ranks may write the same bytes, so their number alone does not show that there is no gap. */
-static void mark_covered(struct phases *phases, struct round *round)
+static void mark_covered(struct two_phase *two_phase, struct round *round)
 {
-    memset(phases->covered, 0, (round->high + 63) / 64 * sizeof *phases->covered);
-    for (int rank = 0; rank < phases->size; rank++) {
-        const struct pattern *pattern = pattern_from(phases, round, rank);
+    memset(two_phase->covered, 0, (round->high + 63) / 64 * sizeof *two_phase->covered);
+    for (int rank = 0; rank < two_phase->size; rank++) {
+        const struct pattern *pattern = pattern_from(two_phase, round, rank);
         for (size_t i = 0; i < pattern->count; i++) {
             const struct runs runs = pattern->runs[i];
             for (MPI_Aint left = runs.count, start = runs.start; left; left--, start += runs.stride)
-                set_bits(phases->covered, (size_t)start, (size_t)(start + runs.bytes));
+                set_bits(two_phase->covered, (size_t)start, (size_t)(start + runs.bytes));
         }
     }
 }
 
-static int fill_gaps_and_write(struct phases *phases, const struct round *round)
+static int fill_gaps_and_write(struct two_phase *two_phase, const struct round *round)
 {
     char old[PIECE_BYTES];
     size_t moved;
     for (size_t gap = round->low, start = 0, end = 0;
-         (gap = find_bit(phases->covered, false, gap, round->high)) < round->high;) {
+         (gap = find_bit(two_phase->covered, false, gap, round->high)) < round->high;) {
         if (gap >= end) {
             start = gap;
             end = MIN(start + sizeof old, round->high);
-            TRY(storage_read_padded(phases->file, old, end - start, round->offset + (MPI_Offset)start, &moved));
+            TRY(storage_read_padded(two_phase->file, old, end - start, round->offset + (MPI_Offset)start, &moved));
         }
-        size_t bytes = find_bit(phases->covered, true, gap, end) - gap;
+        size_t bytes = find_bit(two_phase->covered, true, gap, end) - gap;
         memcpy(round->buffer + gap, old + (gap - start), bytes);
         gap += bytes;
     }
-    return storage_move(phases->file, true, round->buffer + round->low, round->high - round->low,
+    return storage_move(two_phase->file, true, round->buffer + round->low, round->high - round->low,
                         round->offset + (MPI_Offset)round->low, &moved);
 }
 
 /* Moves the covered bytes together in the buffer, which makes them the batch's stream. */
-static int write_covered(struct phases *phases, const struct round *round)
+static int write_covered(struct two_phase *two_phase, const struct round *round)
 {
-    char *packed = phases->batch->stream = round->buffer + round->low;
+    char *packed = two_phase->batch->stream = round->buffer + round->low;
     for (size_t start = round->low, end; start < round->high;) {
-        end = find_bit(phases->covered, false, start, round->high);
+        end = find_bit(two_phase->covered, false, start, round->high);
         if (packed != round->buffer + start)
             memmove(packed, round->buffer + start, end - start);
-        batch_add(phases->batch, round->offset + (MPI_Offset)start, end - start);
+        batch_add(two_phase->batch, round->offset + (MPI_Offset)start, end - start);
         packed += end - start;
-        start = find_bit(phases->covered, true, end, round->high);
+        start = find_bit(two_phase->covered, true, end, round->high);
     }
-    return batch_flush(phases->batch);
+    return batch_flush(two_phase->batch);
 }
 
-static int write_section(struct phases *phases, struct round *round)
+static int write_section(struct two_phase *two_phase, struct round *round)
 {
-    struct file *file = phases->file;
-    mark_covered(phases, round);
+    struct file *file = two_phase->file;
+    mark_covered(two_phase, round);
     if (!may_rewrite_gaps(file))
-        return write_covered(phases, round);
+        return write_covered(two_phase, round);
     TRY(file_lock(file, true, round->offset + (MPI_Offset)round->low, round->offset + (MPI_Offset)round->high));
-    return file_unlock(file, fill_gaps_and_write(phases, round));
+    return file_unlock(file, fill_gaps_and_write(two_phase, round));
 }
 
 /* ---- The rounds ---- */
 
-static void move_section(struct phases *phases, struct round *round)
+static void move_section(struct two_phase *two_phase, struct round *round)
 {
     size_t got;
-    if (round->low >= round->high || phases->error)
+    if (round->low >= round->high || two_phase->error)
         return;
-    note(phases, phases->transfer->writes
-                     ? write_section(phases, round)
-                     : storage_read_padded(phases->file, round->buffer + round->low, round->high - round->low,
+    record_error(two_phase,
+                 two_phase->transfer->writes
+                     ? write_section(two_phase, round)
+                     : storage_read_padded(two_phase->file, round->buffer + round->low, round->high - round->low,
                                            round->offset + (MPI_Offset)round->low, &got));
 }
 
 /* A host's writes to one file take turns in the kernel, so half of its ranks copy while the others write. */
-static void write_rounds(struct phases *phases)
+static void write_rounds(struct two_phase *two_phase)
 {
     struct round *last = NULL;
     struct batch batch;
-    batch_open(phases->batch = &batch, phases->transfer);
-    for (struct round *round = phases->rounds; plan(phases, round); round = phases->rounds + (last == phases->rounds)) {
-        exchange_start(phases, round);
-        if (phases->rank % 2)
-            copy_directly(phases, round);
+    batch_open(two_phase->batch = &batch, two_phase->transfer);
+    for (struct round *round = two_phase->rounds; plan(two_phase, round);
+         round = two_phase->rounds + (last == two_phase->rounds)) {
+        exchange_start(two_phase, round);
+        if (two_phase->rank % 2)
+            copy_directly(two_phase, round);
         if (last)
-            move_section(phases, last);
-        if (phases->rank % 2 == 0)
-            copy_directly(phases, round);
-        exchange_finish(phases, last = round);
+            move_section(two_phase, last);
+        if (two_phase->rank % 2 == 0)
+            copy_directly(two_phase, round);
+        exchange_finish(two_phase, last = round);
     }
     if (last)
-        move_section(phases, last);
+        move_section(two_phase, last);
     batch_close(&batch);
-    phases->batch = NULL;
+    two_phase->batch = NULL;
 }
 
-static void read_rounds(struct phases *phases)
+static void read_rounds(struct two_phase *two_phase)
 {
-    for (struct round *round = phases->rounds, *last = NULL;; round = phases->rounds + (last == phases->rounds)) {
-        bool goes_on = plan(phases, round);
+    for (struct round *round = two_phase->rounds, *last = NULL;;
+         round = two_phase->rounds + (last == two_phase->rounds)) {
+        bool goes_on = plan(two_phase, round);
         if (last)
-            copy_directly(phases, last);
+            copy_directly(two_phase, last);
         if (goes_on)
-            move_section(phases, round);
+            move_section(two_phase, round);
         if (last)
-            exchange_finish(phases, last);
+            exchange_finish(two_phase, last);
         if (!goes_on)
             return;
-        exchange_start(phases, last = round);
+        exchange_start(two_phase, last = round);
     }
 }
 
@@ -383,107 +387,108 @@ void buffers_close(struct file *file)
     file->buffers = NULL;
 }
 
-static int prepare(struct phases *phases)
+static int prepare(struct two_phase *two_phase)
 {
-    struct transfer *transfer = phases->transfer;
-    char *own = phases->file->buffers[phases->rank];
+    struct transfer *transfer = two_phase->transfer;
+    char *own = two_phase->file->buffers[two_phase->rank];
     MPI_Offset size;
-    phases->told = allocate(2 * (size_t)phases->size, sizeof *phases->told);
-    phases->heard = phases->told + phases->size;
-    for (size_t i = 0, half = 0; i < 2; i++, half += (size_t)phases->section_bytes)
-        phases->rounds[i] =
-            (struct round){allocate((size_t)phases->size, sizeof(struct link)), half, own ? own + half : NULL};
+    two_phase->sent = allocate(2 * (size_t)two_phase->size, sizeof *two_phase->sent);
+    two_phase->received = two_phase->sent + two_phase->size;
+    for (size_t i = 0, half = 0; i < 2; i++, half += (size_t)two_phase->section_bytes)
+        two_phase->rounds[i] =
+            (struct round){allocate((size_t)two_phase->size, sizeof(struct peer)), half, own ? own + half : NULL};
     if (transfer->writes)
-        return own ? buffer_allocate((size_t)phases->section_bytes / 8 + sizeof(uint64_t), &phases->covered)
+        return own ? buffer_allocate((size_t)two_phase->section_bytes / 8 + sizeof(uint64_t), &two_phase->covered)
                    : MPI_SUCCESS;
-    if (!(phases->file->amode & MPI_MODE_RDONLY)) /* a rank on another host may be reading what it has written */
-        TRY(cache_refresh(phases->file));
-    TRY(storage_size(phases->file, &size));
-    phases->end = view_search(&phases->file->view, size, phases->position, phases->end);
+    if (!(two_phase->file->amode & MPI_MODE_RDONLY)) /* a rank on another host may be reading what it has written */
+        TRY(cache_refresh(two_phase->file));
+    TRY(storage_size(two_phase->file, &size));
+    two_phase->end = view_search(&two_phase->file->view, size, two_phase->position, two_phase->end);
     return MPI_SUCCESS;
 }
 
-static int run_phases(struct transfer *transfer, MPI_Offset start)
+static int run_two_phase(struct transfer *transfer, MPI_Offset start)
 {
     struct file *file = transfer->file;
-    struct phases phases = {transfer,
-                            file,
-                            file->group->rank,
-                            file->group->size,
-                            section_bytes(&file->hints),
-                            transfer->position,
-                            transfer->position + (MPI_Count)transfer->data.bytes,
-                            start};
+    struct two_phase two_phase = {transfer,
+                                  file,
+                                  file->group->rank,
+                                  file->group->size,
+                                  section_bytes(&file->hints),
+                                  transfer->position,
+                                  transfer->position + (MPI_Count)transfer->data.bytes,
+                                  start};
     if (!file->buffers)
         TRY(buffers_open(file));
-    phases.error = prepare(&phases);
-    (transfer->writes ? write_rounds : read_rounds)(&phases);
-    transfer->moved = (size_t)(phases.end - transfer->position);
-    for (struct round *round = phases.rounds; round < phases.rounds + 2; free(round++->links)) {
-        for (int rank = 0; rank < phases.size; rank++) {
-            free(round->links[rank].own.runs);
-            free(round->links[rank].theirs.runs);
+    two_phase.error = prepare(&two_phase);
+    (transfer->writes ? write_rounds : read_rounds)(&two_phase);
+    transfer->moved = (size_t)(two_phase.end - transfer->position);
+    for (struct round *round = two_phase.rounds; round < two_phase.rounds + 2; free(round++->peers)) {
+        for (int rank = 0; rank < two_phase.size; rank++) {
+            free(round->peers[rank].own.runs);
+            free(round->peers[rank].theirs.runs);
         }
     }
-    free(phases.covered);
-    free(phases.told);
-    return phases.error;
+    free(two_phase.covered);
+    free(two_phase.sent);
+    return two_phase.error;
 }
 
 /* ---- Choosing ---- */
 
-static struct outline outline_of(const struct transfer *transfer)
+static struct access_range range_of(const struct transfer *transfer)
 {
     const struct file *file = transfer->file;
     MPI_Count bytes = (MPI_Count)transfer->data.bytes, sample = MIN(bytes, SAMPLE_BYTES);
     if (!bytes)
-        return (struct outline){0};
+        return (struct access_range){0};
     /* A call to a server costs far more than one to this kernel. */
-    MPI_Count fine = file->is_local ? CALL_COST_BYTES : SAMPLE_BYTES;
-    return (struct outline){
+    MPI_Count short_bytes = file->is_local ? CALL_COST_BYTES : SAMPLE_BYTES;
+    return (struct access_range){
         view_offset(&file->view, transfer->position), view_offset(&file->view, transfer->position + bytes - 1) + 1,
-        view_count_runs(&file->view, transfer->position, sample) * fine > sample, file->view.is_tangled};
+        view_count_runs(&file->view, transfer->position, sample) * short_bytes > sample, file->view.is_nonmonotonic};
 }
 
 static int by_start(const void *left, const void *right)
 {
-    const struct outline *a = left, *b = right;
+    const struct access_range *a = left, *b = right;
     return (a->start > b->start) - (a->start < b->start);
 }
 
 /* The outline of all ranks' data, which is fine only if their pieces also interleave. */
-static struct outline combine(struct outline *outlines, int count)
+static struct access_range combine(struct access_range *ranges, int count)
 {
-    struct outline all = {.start = INT64_MAX};
+    struct access_range all = {.start = INT64_MAX};
     bool interleaves = false;
-    qsort(outlines, (size_t)count, sizeof *outlines, by_start);
-    for (const struct outline *one = outlines; one < outlines + count; one++) {
+    qsort(ranges, (size_t)count, sizeof *ranges, by_start);
+    for (const struct access_range *one = ranges; one < ranges + count; one++) {
         all.has_failed |= one->has_failed;
-        all.is_tangled |= one->is_tangled;
+        all.is_nonmonotonic |= one->is_nonmonotonic;
         if (one->start == one->end)
             continue;
         interleaves |= one->start < all.end;
         all.start = MIN(all.start, one->start);
         all.end = MAX(all.end, one->end);
-        all.is_fine |= one->is_fine;
+        all.has_short_runs |= one->has_short_runs;
     }
-    all.is_fine &= interleaves;
+    all.has_short_runs &= interleaves;
     return all;
 }
 
-int transfer_together(struct transfer *transfer, int error)
+int transfer_collective(struct transfer *transfer, int error)
 {
     struct file *file = transfer->file;
-    MPI_Count choice = file->hints.collects[transfer->writes];
-    struct outline *outlines = allocate((size_t)file->group->size, sizeof *outlines),
-                   *own = outlines + file->group->rank;
-    *own = error ? (struct outline){.has_failed = true} : outline_of(transfer);
-    tutti_status status = tutti_allgather(file->engine, own, outlines, sizeof *own, TUTTI_UINT8, NULL);
-    struct outline all = combine(outlines, file->group->size);
-    free(outlines);
+    MPI_Count choice = file->hints.collective_buffering[transfer->writes];
+    struct access_range *ranges = allocate((size_t)file->group->size, sizeof *ranges),
+                        *own = ranges + file->group->rank;
+    *own = error ? (struct access_range){.has_failed = true} : range_of(transfer);
+    tutti_status status = tutti_allgather(file->engine, own, ranges, sizeof *own, TUTTI_UINT8, NULL);
+    struct access_range all = combine(ranges, file->group->size);
+    free(ranges);
     TRY(engine_result(status));
-    bool collects = (choice == ENABLE || (choice == AUTOMATIC && all.is_fine)) && !all.is_tangled;
+    bool collective_buffering =
+        (choice == ENABLE || (choice == AUTOMATIC && all.has_short_runs)) && !all.is_nonmonotonic;
     if (!all.has_failed)
-        error = collects ? run_phases(transfer, all.start) : transfer_alone(transfer);
-    return collects && transfer->writes ? cache_refresh_all(file, error) : error_share(file->engine, error);
+        error = collective_buffering ? run_two_phase(transfer, all.start) : transfer_independent(transfer);
+    return collective_buffering && transfer->writes ? cache_refresh_all(file, error) : error_share(file->engine, error);
 }

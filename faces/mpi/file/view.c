@@ -8,7 +8,7 @@ static int check_type(const struct datatype *type, const char *argument)
     return MPI_SUCCESS;
 }
 
-int view_make(struct view *view, MPI_Offset disp, struct datatype *etype, struct datatype *filetype, const char *name)
+int view_init(struct view *view, MPI_Offset disp, struct datatype *etype, struct datatype *filetype, const char *name)
 {
     struct datatype *stored_etype;
     *view = (struct view){disp, object_hold(etype), object_hold(filetype)};
@@ -17,11 +17,11 @@ int view_make(struct view *view, MPI_Offset disp, struct datatype *etype, struct
         return fail_negative(MPI_ERR_ARG, "disp", disp);
     TRY(check_type(etype, "etype"));
     TRY(check_type(filetype, "filetype"));
-    TRY(representation_find(name, &view->representation));
-    TRY(representation_lay_out(view->representation, etype, &stored_etype));
+    TRY(datarep_find(name, &view->datarep));
+    TRY(datarep_lay_out(view->datarep, etype, &stored_etype));
     view->unit = stored_etype->size;
     object_release(stored_etype);
-    TRY(representation_lay_out(view->representation, filetype, &view->tile));
+    TRY(datarep_lay_out(view->datarep, filetype, &view->tile));
     const struct datatype *tile = view->tile;
     if (tile->size && (!view->unit || tile->size % view->unit))
         return fail(MPI_ERR_TYPE, "filetype has %lld bytes, which are no whole number of etypes of %lld",
@@ -29,7 +29,7 @@ int view_make(struct view *view, MPI_Offset disp, struct datatype *etype, struct
     if (tile->size && (tile->true_lb < -disp || tile->extent < 0))
         return fail(MPI_ERR_TYPE, "filetype reaches back past the start of the file");
     view->unit = MAX(view->unit, 1);
-    view->is_tangled = tile->is_tangled || tile->extent < tile->true_extent;
+    view->is_nonmonotonic = tile->is_nonmonotonic || tile->extent < tile->true_extent;
     return MPI_SUCCESS;
 }
 
@@ -40,49 +40,49 @@ void view_release(struct view *view)
     object_release(view->tile);
 }
 
-int view_check(const struct view *view, wide position, size_t bytes)
+int view_check(const struct view *view, int128 position, size_t bytes)
 {
     const struct datatype *tile = view->tile;
-    wide last = position + (wide)bytes - 1;
+    int128 last = position + (int128)bytes - 1;
     if (!tile->size)
         return bytes ? fail(MPI_ERR_TYPE, "the view's filetype is empty") : MPI_SUCCESS;
     if (last >= INT64_MAX ||
-        (wide)view->displacement + tile->true_lb + tile->true_extent + last / tile->size * tile->extent > INT64_MAX)
+        (int128)view->displacement + tile->true_lb + tile->true_extent + last / tile->size * tile->extent > INT64_MAX)
         return fail(MPI_ERR_ARG, "offset and count reach past the largest possible file");
     return MPI_SUCCESS;
 }
 
 /* ---- From positions to offsets, and back ---- */
 
-struct survey {
+struct run_summary {
     struct walk walk;
     MPI_Offset start, end; /* of the last run */
     MPI_Count runs;
 };
 
-static void survey_runs(struct walk *walk, const struct runs *runs)
+static void summarize_runs(struct walk *walk, const struct runs *runs)
 {
-    struct survey *survey = (struct survey *)walk;
-    survey->runs += runs->count - (runs->start == survey->end);
-    survey->start = runs->start + (runs->count - 1) * runs->stride;
-    survey->end = survey->start + runs->bytes;
+    struct run_summary *run_summary = (struct run_summary *)walk;
+    run_summary->runs += runs->count - (runs->start == run_summary->end);
+    run_summary->start = runs->start + (runs->count - 1) * runs->stride;
+    run_summary->end = run_summary->start + runs->bytes;
 }
 
-static struct survey survey_of(const struct view *view, MPI_Count position, MPI_Count bytes)
+static struct run_summary summarize(const struct view *view, MPI_Count position, MPI_Count bytes)
 {
-    struct survey survey = {{survey_runs}, .end = -1};
-    datatype_walk(&survey.walk, view->tile, view->displacement, position, bytes);
-    return survey;
+    struct run_summary run_summary = {{summarize_runs}, .end = -1};
+    datatype_walk(&run_summary.walk, view->tile, view->displacement, position, bytes);
+    return run_summary;
 }
 
 MPI_Offset view_offset(const struct view *view, MPI_Count position)
 {
-    return survey_of(view, position, 1).start;
+    return summarize(view, position, 1).start;
 }
 
 MPI_Count view_count_runs(const struct view *view, MPI_Count position, MPI_Count bytes)
 {
-    return survey_of(view, position, bytes).runs;
+    return summarize(view, position, bytes).runs;
 }
 
 MPI_Count view_search(const struct view *view, MPI_Offset offset, MPI_Count low, MPI_Count high)
@@ -107,8 +107,8 @@ int view_find_end(const struct file *file, MPI_Offset *end)
     const struct datatype *tile = view->tile;
     MPI_Offset size;
     TRY(storage_size(file, &size));
-    wide span = MAX((wide)size - view->displacement - tile->true_lb, 0);
-    wide most = (tile->extent ? span / tile->extent + 1 : 1) * tile->size;
+    int128 span = MAX((int128)size - view->displacement - tile->true_lb, 0);
+    int128 most = (tile->extent ? span / tile->extent + 1 : 1) * tile->size;
     *end = (view_search(view, size, 0, (MPI_Count)MIN(most, INT64_MAX / 2)) + view->unit - 1) / view->unit;
     return MPI_SUCCESS;
 }
@@ -116,19 +116,19 @@ int view_find_end(const struct file *file, MPI_Offset *end)
 /* ---- The calls ---- */
 
 int mpi_file_get_view(struct file *file, MPI_Offset *disp, struct datatype **etype, struct datatype **filetype,
-                      char *datarep)
+                      char *datarep_name)
 {
     *disp = file->view.displacement;
     *etype = object_hold(file->view.etype);
     *filetype = object_hold(file->view.filetype);
-    text_copy(datarep, MPI_MAX_DATAREP_STRING, file->view.name);
+    text_copy(datarep_name, MPI_MAX_DATAREP_STRING, file->view.name);
     return MPI_SUCCESS;
 }
 
 int mpi_file_get_type_extent(struct file *file, struct datatype *datatype, MPI_Count *extent)
 {
     struct datatype *stored;
-    TRY(representation_lay_out(file->view.representation, datatype, &stored));
+    TRY(datarep_lay_out(file->view.datarep, datatype, &stored));
     *extent = stored->extent;
     object_release(stored);
     return MPI_SUCCESS;
@@ -138,7 +138,7 @@ int mpi_file_get_byte_offset(struct file *file, MPI_Offset offset, MPI_Offset *d
 {
     if (offset < 0)
         return fail_negative(MPI_ERR_ARG, "offset", offset);
-    TRY(view_check(&file->view, (wide)offset * file->view.unit, 1));
+    TRY(view_check(&file->view, (int128)offset * file->view.unit, 1));
     *disp = view_offset(&file->view, offset * file->view.unit);
     return MPI_SUCCESS;
 }

@@ -11,7 +11,7 @@ void worker_init(struct worker *worker)
 }
 
 /* NULL once it must stop. */
-static struct job *take_job(struct worker *worker)
+static struct job *dequeue_job(struct worker *worker)
 {
     pthread_mutex_lock(&worker->mutex);
     while (!worker->first && !worker->must_stop)
@@ -26,7 +26,7 @@ static struct job *take_job(struct worker *worker)
 static void *work(void *worker)
 {
     tutti_thread_hide();
-    for (struct job *job; (job = take_job(worker));)
+    for (struct job *job; (job = dequeue_job(worker));)
         job->run(job);
     return NULL;
 }
@@ -68,13 +68,13 @@ void worker_stop(struct worker *worker)
     worker->is_running = worker->must_stop = false;
 }
 
-void file_settle(struct file *file)
+void file_wait_collectives(struct file *file)
 {
     worker_stop(&file->workers[true]);
 }
 
-void file_settle_all(struct file *file)
+void file_wait_all(struct file *file)
 {
-    file_settle(file);
+    file_wait_collectives(file);
     worker_stop(&file->workers[false]);
 }

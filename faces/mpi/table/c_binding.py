@@ -135,7 +135,7 @@ class Body:
             allowed = f" && {handle} != MPI_{p.kind.upper()}_NULL" if p.leniency else ""
             self.check(f"!{local}{allowed}", f'fail_handle({kind}, "{p.name}", (uintptr_t){handle})')
         if p.direction == ">":
-            self.after.append(f"if (!error) *{p.name} = ({c_type(p.kind)})object_publish({kind}, {local});")
+            self.after.append(f"if (!error) *{p.name} = ({c_type(p.kind)})object_get_handle({kind}, {local});")
         elif p.direction:
             self.after.append(f"if ({p.name} && !{local} && had_{local}) *{p.name} = MPI_{p.kind.upper()}_NULL;")
             self.before.append(f"bool had_{local} = {local};")
@@ -197,14 +197,14 @@ class Body:
 
 def entry_point(function: Function) -> str:
     name, statements, text = full_name(function.name), Body(function).statements(), ""
-    if "shortcut" in function.flags:
+    if "fast_path" in function.flags:
         arguments = ", ".join(parameter.name for parameter in function.public())
         text = c_definition(f"static __attribute__((noinline)) {signature(function, 'general_')}", statements)
         buffers = " || ".join(f"is_on_device({p.name})" for p in function.public() if "buf" in p.name)
         on_device = f"(process.may_have_devices && ({buffers})) || " if buffers else ""
         statements = [
             "tutti_status result;",
-            f"if ({on_device}!shortcut_{function.implementation}({arguments}, &result))",
+            f"if ({on_device}!fast_{function.implementation}({arguments}, &result))",
             f"    return general_{name}({arguments});",
             f'return result == TUTTI_OK ? MPI_SUCCESS : error_raise_engine("{name}", comm, result);',
         ]
@@ -217,5 +217,5 @@ def files(abi: str, functions: list[Function], constants: list[Constant]) -> dic
         "mpi-ext.h": header("mpi-ext.h.in", abi, [f for f in functions if f.is_extension()], constants),
         "implementations.h": implementations(functions),
         "handles.c": handles(abi, constants),
-        "entries.c": '#include "shortcuts.h"\n\n' + "\n".join(map(entry_point, functions)),
+        "entries.c": '#include "fast_path.h"\n\n' + "\n".join(map(entry_point, functions)),
     }

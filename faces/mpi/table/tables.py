@@ -116,7 +116,7 @@ def forms(function: Function) -> Iterator[Function]:
     head, letter, tail, hinted = match.groups()
     request = Parameter("request", "request", ">")
     no_status = [replace(p, value="NULL") if p.kind == "status" else p for p in function.parameters]
-    flags = [flag for flag in function.flags if flag != "shortcut"]
+    flags = [flag for flag in function.flags if flag != "fast_path"]
 
     def form(name: str) -> Parameter:
         return Parameter("form", "int", value=name)

@@ -12,35 +12,35 @@ static int check_mode(int mode, int allowed)
 /* ---- Completing ---- */
 
 /* The reply, one byte, says whether the target has turned an order down. */
-static int ask_for_completion(struct win *win, int rank, bool unlocks, char *reply)
+static int send_flush(struct win *win, int rank, bool unlocks, char *reply)
 {
     struct target *target = &win->targets[rank];
-    struct data taken = data_of_bytes(reply, 1);
+    struct data result = data_of_bytes(reply, 1);
     if (!target->is_dirty && !unlocks)
         return MPI_SUCCESS;
     win->dirty_count -= target->is_dirty;
     target->is_dirty = false;
-    struct order order = {unlocks ? UNLOCK : FLUSH, target->is_exclusive, .bytes = 1};
-    return order_send(win, rank, order, NULL, NULL, &taken, 0);
+    struct am_header header = {unlocks ? UNLOCK : FLUSH, target->is_exclusive, .bytes = 1};
+    return am_send(win, rank, header, NULL, NULL, &result, 0);
 }
 
 /* Completes all accesses to the ranks from `first` to before `end`, and gives up the locks that their servers hold. */
 static int complete(struct win *win, int first, int end, enum flushing flushing)
 {
-    bool has_questions = flushing == FLUSH_AND_UNLOCK || (flushing == FLUSH_REMOTE && win->dirty_count);
-    char one = 0, *replies = has_questions && end - first > 1 ? allocate((size_t)(end - first), 1) : &one;
+    bool needs_replies = flushing == FLUSH_AND_UNLOCK || (flushing == FLUSH_REMOTE && win->dirty_count);
+    char one = 0, *replies = needs_replies && end - first > 1 ? allocate((size_t)(end - first), 1) : &one;
     int error = MPI_SUCCESS;
-    for (int rank = first; has_questions && rank < end && !error; rank++) {
+    for (int rank = first; needs_replies && rank < end && !error; rank++) {
         const struct target *target = &win->targets[rank];
         bool unlocks = flushing == FLUSH_AND_UNLOCK && target->lock == HELD && !target->control;
-        error = ask_for_completion(win, rank, unlocks, &replies[rank - first]);
+        error = send_flush(win, rank, unlocks, &replies[rank - first]);
     }
-    int later_error = errands_finish(win, end - first > 1 ? MPI_ANY_SOURCE : first);
+    int later_error = am_wait(win, end - first > 1 ? MPI_ANY_SOURCE : first);
     error = error ? error : later_error;
-    const char *stray = has_questions ? memchr(replies, true, (size_t)(end - first)) : NULL;
-    if (stray && !error)
+    const char *rejected = needs_replies ? memchr(replies, true, (size_t)(end - first)) : NULL;
+    if (rejected && !error)
         error = fail(MPI_ERR_RMA_RANGE, "an access to rank %d was outside the memory that it has attached",
-                     first + (int)(stray - replies));
+                     first + (int)(rejected - replies));
     if (replies != &one)
         free(replies);
     atomic_thread_fence(memory_order_seq_cst); /* pairs with the target's MPI_Win_sync, or with its own completion */
@@ -50,7 +50,7 @@ static int complete(struct win *win, int first, int end, enum flushing flushing)
 int mpi_win_sync(struct win *win)
 {
     if (win->server) /* a program that polls its memory need not wait for the service thread */
-        tutti_probe(win->engine, win->group->rank, TAG_ORDER, 0, NULL);
+        tutti_probe(win->engine, win->group->rank, TAG_AM, 0, NULL);
     atomic_thread_fence(memory_order_seq_cst); /* pairs with complete() */
     return engine_result(tutti_comm_status(win->engine));
 }
@@ -60,14 +60,14 @@ int mpi_win_sync(struct win *win)
 int mpi_win_fence(int mode, struct win *win)
 {
     TRY(check_mode(mode, MPI_MODE_NOSTORE | MPI_MODE_NOPUT | MPI_MODE_NOPRECEDE | MPI_MODE_NOSUCCEED));
-    win_enter(win);
+    win_mutex_lock(win);
     win->is_fenced = !(mode & MPI_MODE_NOSUCCEED);
-    int error = win_leave(win, complete(win, 0, win->group->size, FLUSH_REMOTE));
+    int error = win_mutex_unlock(win, complete(win, 0, win->group->size, FLUSH_REMOTE));
     tutti_status status = tutti_barrier(win->engine, NULL);
     return error ? error : engine_result(status);
 }
 
-static int expose(struct win *win, const int *ranks, int count, bool tells)
+static int expose(struct win *win, const int *ranks, int count, bool notifies)
 {
     if (win->exposure)
         return fail(MPI_ERR_RMA_SYNC, "the window is posted already");
@@ -75,7 +75,7 @@ static int expose(struct win *win, const int *ranks, int count, bool tells)
     win->exposure_count = 2 * count;
     for (int i = 0; i < count; i++) {
         TRY(engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_COMPLETED, NULL, pending++)));
-        if (tells)
+        if (notifies)
             TRY(engine_result(tutti_send(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, pending++)));
     }
     return MPI_SUCCESS;
@@ -120,20 +120,20 @@ int mpi_win_start(struct group *group, int mode, struct win *win)
     int error = group_locate(group, win->group, "the window", &ranks);
     for (int i = 0; i < group->size && !error && !(mode & MPI_MODE_NOCHECK); i++)
         error = engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, NULL, NULL));
-    win_enter(win);
+    win_mutex_lock(win);
     for (int i = 0; i < group->size && !error; i++)
         win->targets[ranks[i]].is_started = true;
     win->is_started = !error;
     win->is_fenced = false;
     free(ranks);
-    return win_leave(win, error);
+    return win_mutex_unlock(win, error);
 }
 
 int mpi_win_complete(struct win *win)
 {
     if (!win->is_started)
         return fail(MPI_ERR_RMA_SYNC, "the window is not started");
-    win_enter(win);
+    win_mutex_lock(win);
     int error = complete(win, 0, win->group->size, FLUSH_REMOTE);
     for (int rank = 0; rank < win->group->size; rank++) {
         if (!win->targets[rank].is_started)
@@ -143,7 +143,7 @@ int mpi_win_complete(struct win *win)
         error = error ? error : engine_result(status);
     }
     win->is_started = false;
-    return win_leave(win, error);
+    return win_mutex_unlock(win, error);
 }
 
 /* ---- Locks ----
@@ -152,49 +152,50 @@ int mpi_win_complete(struct win *win)
 
 bool lock_try(struct control *control, bool is_exclusive, uint32_t queue)
 {
-    uint32_t word = control->lock, hindrances = is_exclusive ? UINT32_MAX : LOCK_IS_EXCLUSIVE | LOCK_HAS_QUEUE;
-    while (!(word & hindrances & ~queue))
+    uint32_t word = control->lock, conflicts = is_exclusive ? UINT32_MAX : LOCK_IS_EXCLUSIVE | LOCK_HAS_QUEUE;
+    while (!(word & conflicts & ~queue))
         if (atomic_compare_exchange_weak(&control->lock, &word, word + (is_exclusive ? LOCK_IS_EXCLUSIVE : 1)))
             return true;
     return false;
 }
 
-bool lock_give(struct control *control, bool is_exclusive)
+bool lock_release(struct control *control, bool is_exclusive)
 {
     return atomic_fetch_sub(&control->lock, is_exclusive ? LOCK_IS_EXCLUSIVE : 1) & LOCK_HAS_QUEUE;
 }
 
 /* Lets go of the mutex while it waits, if asked to: another thread may have to unlock another target meanwhile. */
-static tutti_status await_grant(struct win *win, tutti_request *grant, double seconds, bool lets_go)
+static tutti_status await_grant(struct win *win, tutti_request *grant, double seconds, bool unlocks_mutex)
 {
-    if (lets_go)
-        win_leave(win, MPI_SUCCESS);
+    if (unlocks_mutex)
+        win_mutex_unlock(win, MPI_SUCCESS);
     tutti_status status = tutti_wait_for(grant, seconds);
-    if (lets_go)
-        win_enter(win);
+    if (unlocks_mutex)
+        win_mutex_lock(win);
     return status;
 }
 
 /* A reader queues behind a writer, which would otherwise starve. But not for long: the readers that keep that writer
  * out may be waiting for this one, as two MPI_Win_lock_all on different hosts can. */
-static int acquire(struct win *win, int rank, bool lets_go)
+static int acquire(struct win *win, int rank, bool unlocks_mutex)
 {
-    static const double patience = 0.01; /* in seconds */
+    static const double promote_after = 0.01; /* in seconds */
     struct target *target = &win->targets[rank];
     tutti_request *grant;
     target->lock = HELD;
     if (target->control && lock_try(target->control, target->is_exclusive, 0))
         return MPI_SUCCESS;
     TRY(engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_GRANT, NULL, &grant)));
-    int error = order_send(win, rank, (struct order){LOCK, target->is_exclusive}, NULL, NULL, NULL, 0);
-    tutti_status status = error || target->is_exclusive ? TUTTI_PENDING : await_grant(win, grant, patience, lets_go);
+    int error = am_send(win, rank, (struct am_header){LOCK, target->is_exclusive}, NULL, NULL, NULL, 0);
+    tutti_status status =
+        error || target->is_exclusive ? TUTTI_PENDING : await_grant(win, grant, promote_after, unlocks_mutex);
     if (status != TUTTI_PENDING)
         return engine_result(status);
     if (!error && !target->is_exclusive)
-        error = order_send(win, rank, (struct order){JUMP_QUEUE}, NULL, NULL, NULL, 0);
+        error = am_send(win, rank, (struct am_header){PROMOTE_LOCK}, NULL, NULL, NULL, 0);
     if (error)
         tutti_cancel(grant);
-    status = await_grant(win, grant, INFINITY, lets_go);
+    status = await_grant(win, grant, INFINITY, unlocks_mutex);
     return error ? error : engine_result(status);
 }
 
@@ -202,12 +203,12 @@ static int acquire(struct win *win, int rank, bool lets_go)
 static int release(struct win *win, int rank)
 {
     struct target *target = &win->targets[rank];
-    bool has_queue = target->lock == HELD && target->control && lock_give(target->control, target->is_exclusive);
+    bool has_queue = target->lock == HELD && target->control && lock_release(target->control, target->is_exclusive);
     target->lock = UNLOCKED;
     if (!has_queue)
         return MPI_SUCCESS;
-    TRY(order_send(win, rank, (struct order){RETRY_LOCKS}, NULL, NULL, NULL, 0));
-    return errands_finish(win, rank);
+    TRY(am_send(win, rank, (struct am_header){RETRY_LOCKS}, NULL, NULL, NULL, 0));
+    return am_wait(win, rank);
 }
 
 static int check_lockable(const struct win *win, int mode)
@@ -229,7 +230,7 @@ static int lock_one(struct win *win, int rank, bool is_exclusive, int mode)
     win->lock_count++;
     win->is_fenced = false;
     target->is_exclusive = is_exclusive;
-    target->lock = TRUSTED;
+    target->lock = NOCHECK;
     return mode & MPI_MODE_NOCHECK ? MPI_SUCCESS : acquire(win, rank, true);
 }
 
@@ -240,8 +241,8 @@ int mpi_win_lock(int lock_type, int rank, int mode, struct win *win)
     if (rank == MPI_PROC_NULL)
         return MPI_SUCCESS;
     TRY(group_check_rank(win->group, rank, "rank"));
-    win_enter(win);
-    return win_leave(win, lock_one(win, rank, lock_type == MPI_LOCK_EXCLUSIVE, mode));
+    win_mutex_lock(win);
+    return win_mutex_unlock(win, lock_one(win, rank, lock_type == MPI_LOCK_EXCLUSIVE, mode));
 }
 
 /* A rank of another host is locked when it is first accessed, so a large job sends no message to each. */
@@ -255,7 +256,7 @@ static int lock_all(struct win *win, int mode)
     for (int rank = 0; rank < win->group->size; rank++) {
         struct target *target = &win->targets[rank];
         target->is_exclusive = false;
-        target->lock = mode & MPI_MODE_NOCHECK ? TRUSTED : DEFERRED;
+        target->lock = mode & MPI_MODE_NOCHECK ? NOCHECK : DEFERRED;
         if (target->lock == DEFERRED && target->control)
             TRY(acquire(win, rank, false));
     }
@@ -264,11 +265,11 @@ static int lock_all(struct win *win, int mode)
 
 int mpi_win_lock_all(int mode, struct win *win)
 {
-    win_enter(win);
-    return win_leave(win, lock_all(win, mode));
+    win_mutex_lock(win);
+    return win_mutex_unlock(win, lock_all(win, mode));
 }
 
-int epoch_admit(struct win *win, int rank)
+int epoch_check_access(struct win *win, int rank)
 {
     const struct target *target = &win->targets[rank];
     if (target->lock == DEFERRED)
@@ -293,25 +294,25 @@ int mpi_win_flush(int rank, struct win *win, int flushing)
     if (rank == MPI_PROC_NULL)
         return MPI_SUCCESS;
     TRY(group_check_rank(win->group, rank, "rank"));
-    win_enter(win);
+    win_mutex_lock(win);
     if (win->targets[rank].lock == UNLOCKED || (flushing == FLUSH_AND_UNLOCK && win->is_locked_all))
-        return win_leave(win, fail(MPI_ERR_RMA_SYNC, "MPI_Win_lock has not locked rank %d", rank));
+        return win_mutex_unlock(win, fail(MPI_ERR_RMA_SYNC, "MPI_Win_lock has not locked rank %d", rank));
     win->lock_count -= flushing == FLUSH_AND_UNLOCK;
-    return win_leave(win, flush(win, rank, rank + 1, flushing));
+    return win_mutex_unlock(win, flush(win, rank, rank + 1, flushing));
 }
 
 int mpi_win_flush_all(struct win *win, int flushing)
 {
-    win_enter(win);
+    win_mutex_lock(win);
     if (!win->is_locked_all && (flushing == FLUSH_AND_UNLOCK || !win->lock_count))
-        return win_leave(win, fail(MPI_ERR_RMA_SYNC, "the window is not locked"));
+        return win_mutex_unlock(win, fail(MPI_ERR_RMA_SYNC, "the window is not locked"));
     win->is_locked_all &= flushing != FLUSH_AND_UNLOCK;
-    return win_leave(win, flush(win, 0, win->group->size, flushing));
+    return win_mutex_unlock(win, flush(win, 0, win->group->size, flushing));
 }
 
 /* Like MPI_Win_flush_local_all, in any kind of epoch. */
 int mpi_win_complete_origins(struct win *win)
 {
-    win_enter(win);
-    return win_leave(win, errands_finish(win, MPI_ANY_SOURCE));
+    win_mutex_lock(win);
+    return win_mutex_unlock(win, am_wait(win, MPI_ANY_SOURCE));
 }

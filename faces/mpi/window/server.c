@@ -17,15 +17,15 @@ struct server {
     struct slice place;
     struct waiter *queue; /* for the lock; a rank is in it at most once */
     int queue_length;
-    bool *has_strayed; /* for each rank: an order of its was outside the attached memory */
+    bool *was_out_of_range; /* for each rank: an order of its was outside the attached memory */
     char reply[PIECE_BYTES];
     union {
-        struct order order;
-        char message[MOST_ORDER_BYTES];
+        struct am_header header;
+        char message[MAX_AM_BYTES];
     };
 };
 
-static tutti_status answer(struct server *server, int rank, int tag, size_t bytes)
+static tutti_status send_reply(struct server *server, int rank, int tag, size_t bytes)
 {
     return tutti_send(server->win->engine, server->reply, bytes, TUTTI_UINT8, rank, tag, &server->pending);
 }
@@ -40,12 +40,12 @@ static bool grant(struct server *server, tutti_status *status)
     memmove(server->queue, server->queue + 1, (size_t)--server->queue_length * sizeof *server->queue);
     if (!server->queue_length)
         control->lock &= ~(uint32_t)LOCK_HAS_QUEUE;
-    *status = answer(server, rank, TAG_GRANT, 0);
+    *status = send_reply(server, rank, TAG_GRANT, 0);
     return true;
 }
 
 /* The rank may have been granted the lock meanwhile. */
-static void put_first(struct server *server, int rank)
+static void promote(struct server *server, int rank)
 {
     for (int place = 1; place < server->queue_length; place++) {
         struct waiter waiter = server->queue[place];
@@ -59,69 +59,69 @@ static void put_first(struct server *server, int rank)
 /* The origin has checked the range of any but a dynamic window. */
 static bool find_place(struct server *server)
 {
-    struct runs *runs = (struct runs *)(&server->order + 1);
-    for (size_t i = 0; server->win->flavor == MPI_WIN_FLAVOR_DYNAMIC && i < server->order.run_count; i++)
+    struct runs *runs = (struct runs *)(&server->header + 1);
+    for (size_t i = 0; server->win->flavor == MPI_WIN_FLAVOR_DYNAMIC && i < server->header.run_count; i++)
         if (!win_has_attached(server->win, &runs[i]))
             return false;
-    server->pattern = (struct pattern){.runs = runs, .count = server->order.run_count, .bytes = server->order.bytes};
+    server->pattern = (struct pattern){.runs = runs, .count = server->header.run_count, .bytes = server->header.bytes};
     server->place = slice_of_pattern(&server->pattern, (MPI_Aint)server->win->base);
     return true;
 }
 
 /* Lets the origin's messages complete with no data. It learns why at its next flush. */
-static tutti_status turn_down(struct server *server, int rank)
+static tutti_status reject(struct server *server, int rank)
 {
-    const struct order *order = &server->order;
-    server->has_strayed[rank] = true;
-    if (order->verb == PUT && order->bytes > PIECE_BYTES)
-        return tutti_recv(server->win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_BODY, NULL, &server->pending);
-    return order->verb == PUT || order->verb == UPDATE ? TUTTI_OK : answer(server, rank, TAG_REPLY, 0);
+    const struct am_header *header = &server->header;
+    server->was_out_of_range[rank] = true;
+    if (header->opcode == PUT && header->bytes > PIECE_BYTES)
+        return tutti_recv(server->win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_PAYLOAD, NULL, &server->pending);
+    return header->opcode == PUT || header->opcode == ACCUMULATE ? TUTTI_OK : send_reply(server, rank, TAG_REPLY, 0);
 }
 
 static tutti_status access_memory(struct server *server, int rank)
 {
     struct win *win = server->win;
-    const struct order *order = &server->order;
-    const char *given = (const char *)(order + 1) + order->run_count * sizeof(struct runs);
-    struct fold fold;
+    const struct am_header *header = &server->header;
+    const char *source = (const char *)(header + 1) + header->run_count * sizeof(struct runs);
+    struct reducer reducer;
     int error;
     if (!find_place(server))
-        return turn_down(server, rank);
-    if (order->verb == GET)
+        return reject(server, rank);
+    if (header->opcode == GET)
         return slice_send(&server->place, win->engine, rank, TAG_REPLY, &server->pending);
-    if (order->verb == PUT && order->bytes > PIECE_BYTES)
-        return slice_recv(&server->place, win->engine, rank, TAG_BODY, &server->pending);
-    if (order->verb == PUT) {
-        slice_unpack(&server->place, given);
+    if (header->opcode == PUT && header->bytes > PIECE_BYTES)
+        return slice_recv(&server->place, win->engine, rank, TAG_PAYLOAD, &server->pending);
+    if (header->opcode == PUT) {
+        slice_unpack(&server->place, source);
         return TUTTI_OK;
     }
-    if (order->verb == SWAP_IF_EQUAL)
-        error = swap_in_place(win, win->own->control, server->place.start, given, order->bytes, server->reply);
-    else if (!basic_type_of(order->type))
+    if (header->opcode == COMPARE_AND_SWAP)
+        error = swap_in_place(win, win->own->control, server->place.start, source, header->bytes, server->reply);
+    else if (!basic_type_of(header->type))
         error = MPI_ERR_TYPE;
-    else if (!(error = fold_describe(&fold, predefined_op((int)order->op), basic_type_of(order->type))))
-        error = update_in_place(win, win->own->control, &fold, &server->place, given,
-                                order->verb == UPDATE ? NULL : server->reply);
+    else if (!(error = reducer_describe(&reducer, predefined_op((int)header->op), basic_type_of(header->type))))
+        error = accumulate_in_place(win, win->own->control, &reducer, &server->place, source,
+                                    header->opcode == ACCUMULATE ? NULL : server->reply);
     if (error)
         return TUTTI_ERR_ABORTED;
-    return order->verb == UPDATE ? TUTTI_OK : answer(server, rank, TAG_REPLY, order->bytes);
+    return header->opcode == ACCUMULATE ? TUTTI_OK : send_reply(server, rank, TAG_REPLY, header->bytes);
 }
 
-static tutti_status carry_out(struct server *server, int rank)
+static tutti_status handle_am(struct server *server, int rank)
 {
     struct control *control = server->win->own->control;
-    switch (server->order.verb) {
+    switch (server->header.opcode) {
     case LOCK:
-        server->queue[server->queue_length++] = (struct waiter){rank, server->order.is_exclusive};
+        server->queue[server->queue_length++] = (struct waiter){rank, server->header.is_exclusive};
         control->lock |= LOCK_HAS_QUEUE; /* whoever gives up the lock after this sends RETRY_LOCKS */
         return TUTTI_OK;
-    case JUMP_QUEUE: put_first(server, rank); /* fall through */
+    case PROMOTE_LOCK: promote(server, rank); /* fall through */
     case RETRY_LOCKS: return TUTTI_OK;
-    case UNLOCK: lock_give(control, server->order.is_exclusive); /* fall through */
+    case UNLOCK: lock_release(control, server->header.is_exclusive); /* fall through */
     case FLUSH:
-        server->reply[0] = server->has_strayed[rank];
-        server->has_strayed[rank] = false;
-        return answer(server, rank, TAG_REPLY, 1);
+        server->reply[0] = server->was_out_of_range[rank];
+        server->was_out_of_range[rank] = false;
+        return send_reply(server, rank, TAG_REPLY, 1);
     default: return access_memory(server, rank);
     }
 }
@@ -141,11 +141,11 @@ static tutti_status server_step(void *context)
             break;
         if (server->state == LISTENING) {
             server->state = WORKING;
-            status = carry_out(server, server->envelope.source);
+            status = handle_am(server, server->envelope.source);
         } else if (!grant(server, &status)) {
             server->state = LISTENING;
             status = tutti_recv(server->win->engine, server->message, sizeof server->message, TUTTI_UINT8,
-                                TUTTI_ANY_SOURCE, TAG_ORDER, &server->envelope, &server->pending);
+                                TUTTI_ANY_SOURCE, TAG_AM, &server->envelope, &server->pending);
         }
     }
     if (!server->must_stop && tutti_comm_status(server->win->engine) == TUTTI_OK) /* or the origins would wait on */
@@ -158,7 +158,7 @@ int server_start(struct win *win)
     struct server *server = win->server = allocate(1, sizeof *server);
     server->win = win;
     server->queue = allocate((size_t)win->group->size, sizeof *server->queue);
-    server->has_strayed = allocate((size_t)win->group->size, sizeof *server->has_strayed);
+    server->was_out_of_range = allocate((size_t)win->group->size, sizeof *server->was_out_of_range);
     return engine_result(tutti_task_serve(server_step, server, &server->task));
 }
 
@@ -170,7 +170,7 @@ void server_stop(struct win *win)
     server->must_stop = true;
     tutti_wait(server->task);
     free(server->queue);
-    free(server->has_strayed);
+    free(server->was_out_of_range);
     free(server);
     win->server = NULL;
 }

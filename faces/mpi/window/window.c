@@ -4,7 +4,7 @@
 #include <search.h>
 
 /* What a rank tells the others. A key is 0 for memory that none can map. */
-struct card {
+struct peer_info {
     MPI_Aint size, unit;
     size_t memory_key, control_key;
 };
@@ -29,7 +29,7 @@ static void win_destroy(void *self)
     struct win *win = self;
     attributes_destroy(&win->object);
     win_close(win);
-    errands_finish(win, MPI_ANY_SOURCE); /* there are none, unless the communicator has failed */
+    am_wait(win, MPI_ANY_SOURCE); /* there are none, unless the communicator has failed */
     mpi_free_mem(win->allocation);
     mpi_free_mem(win->own->control);
     tdestroy(win->regions, free);
@@ -65,33 +65,33 @@ static int share_one_block(struct win *win)
     return MPI_SUCCESS;
 }
 
-static int trade_cards(struct win *win)
+static int exchange_peer_info(struct win *win)
 {
-    struct card *cards = allocate((size_t)win->group->size, sizeof *cards), *own = &cards[win->group->rank];
-    *own = (struct card){win->size, win->own->unit, win->size ? tutti_mem_key(win->base, (size_t)win->size) : 0,
-                         tutti_mem_key(win->own->control, sizeof(struct control))};
-    int error = engine_result(tutti_allgather(win->engine, own, cards, sizeof *own, TUTTI_UINT8, NULL));
+    struct peer_info *peers = allocate((size_t)win->group->size, sizeof *peers), *own = &peers[win->group->rank];
+    *own = (struct peer_info){win->size, win->own->unit, win->size ? tutti_mem_key(win->base, (size_t)win->size) : 0,
+                              tutti_mem_key(win->own->control, sizeof(struct control))};
+    int error = engine_result(tutti_allgather(win->engine, own, peers, sizeof *own, TUTTI_UINT8, NULL));
     for (int rank = 0; rank < win->group->size && !error; rank++) {
         struct target *target = &win->targets[rank];
         if (target == win->own)
             continue;
-        *target = (struct target){.size = cards[rank].size, .unit = cards[rank].unit};
-        target->control = mappable_find(win->engine, rank, cards[rank].control_key, sizeof(struct control));
+        *target = (struct target){.size = peers[rank].size, .unit = peers[rank].unit};
+        target->control = mappable_find(win->engine, rank, peers[rank].control_key, sizeof(struct control));
         target->memory =
-            target->control ? mappable_find(win->engine, rank, cards[rank].memory_key, (size_t)target->size) : NULL;
+            target->control ? mappable_find(win->engine, rank, peers[rank].memory_key, (size_t)target->size) : NULL;
     }
-    free(cards);
+    free(peers);
     return error;
 }
 
 static int start_serving(struct win *win)
 {
-    uint8_t has_orders = win->flavor == MPI_WIN_FLAVOR_DYNAMIC;
+    uint8_t needs_am = win->flavor == MPI_WIN_FLAVOR_DYNAMIC;
     for (const struct target *target = win->targets; target < win->targets + win->group->size; target++)
-        has_orders |= target->size && !(target->memory && target->control);
-    TRY(engine_result(tutti_allreduce(win->engine, &has_orders, &has_orders, 1, TUTTI_UINT8, TUTTI_MAX, NULL)));
-    bool gets_orders = has_orders && (win->size || win->flavor == MPI_WIN_FLAVOR_DYNAMIC);
-    return gets_orders || !win->has_no_locks ? server_start(win) : MPI_SUCCESS;
+        needs_am |= target->size && !(target->memory && target->control);
+    TRY(engine_result(tutti_allreduce(win->engine, &needs_am, &needs_am, 1, TUTTI_UINT8, TUTTI_MAX, NULL)));
+    bool receives_am = needs_am && (win->size || win->flavor == MPI_WIN_FLAVOR_DYNAMIC);
+    return receives_am || !win->has_no_locks ? server_start(win) : MPI_SUCCESS;
 }
 
 static int prepare_own_part(struct win *win)
@@ -119,14 +119,14 @@ static int win_open(struct win *win, struct comm *comm)
     TRY(engine_result(tutti_comm_dup(comm->engine, &win->engine, NULL)));
     tutti_comm_set_name(win->engine, "window");
     TRY(error_share(win->engine, prepare_own_part(win)));
-    TRY(trade_cards(win));
+    TRY(exchange_peer_info(win));
     if (win->flavor == MPI_WIN_FLAVOR_SHARED)
         TRY(share_one_block(win));
     return start_serving(win);
 }
 
-static int win_make(int flavor, void *base, MPI_Aint size, MPI_Count unit, const struct info *info, struct comm *comm,
-                    struct win **made)
+static int win_create(int flavor, void *base, MPI_Aint size, MPI_Count unit, const struct info *info, struct comm *comm,
+                      struct win **created)
 {
     struct win *win = object_create(KIND_WIN, sizeof *win, win_destroy);
     errhandler_init(&win->object, NULL);
@@ -145,27 +145,27 @@ static int win_make(int flavor, void *base, MPI_Aint size, MPI_Count unit, const
     if (error)
         object_release(win);
     else
-        *made = win;
+        *created = win;
     return error;
 }
 
 int mpi_win_create(void *base, MPI_Aint size, MPI_Count disp_unit, struct info *info, struct comm *comm,
                    struct win **win)
 {
-    return win_make(MPI_WIN_FLAVOR_CREATE, base, size, disp_unit, info, comm, win);
+    return win_create(MPI_WIN_FLAVOR_CREATE, base, size, disp_unit, info, comm, win);
 }
 
 int mpi_win_allocate(MPI_Aint size, MPI_Count disp_unit, struct info *info, struct comm *comm, void *baseptr,
                      struct win **win, int flavor)
 {
-    TRY(win_make(flavor, NULL, size, disp_unit, info, comm, win));
+    TRY(win_create(flavor, NULL, size, disp_unit, info, comm, win));
     memcpy(baseptr, &(*win)->base, sizeof(void *));
     return MPI_SUCCESS;
 }
 
 int mpi_win_create_dynamic(struct info *info, struct comm *comm, struct win **win)
 {
-    return win_make(MPI_WIN_FLAVOR_DYNAMIC, MPI_BOTTOM, 0, 1, info, comm, win);
+    return win_create(MPI_WIN_FLAVOR_DYNAMIC, MPI_BOTTOM, 0, 1, info, comm, win);
 }
 
 int mpi_win_free(struct win **handle)

@@ -11,12 +11,12 @@
 #pragma GCC visibility push(hidden)
 
 /* On the window's own communicator of the engine. */
-enum { TAG_ORDER, TAG_BODY, TAG_REPLY, TAG_GRANT, TAG_POSTED, TAG_COMPLETED };
+enum { TAG_AM, TAG_PAYLOAD, TAG_REPLY, TAG_GRANT, TAG_POSTED, TAG_COMPLETED };
 
 /* What the ranks of a host share about one rank's part. */
 struct control {
     _Alignas(64) _Atomic uint32_t lock; /* the number of shared holders, and these bits */
-    _Alignas(64) atomic_bool is_updating;
+    _Alignas(64) atomic_bool accumulate_lock;
 };
 enum { LOCK_IS_EXCLUSIVE = 1 << 29, LOCK_HAS_QUEUE = 1 << 30 };
 
@@ -24,20 +24,31 @@ struct target {
     char *memory;            /* NULL if it cannot be mapped */
     struct control *control; /* likewise */
     MPI_Aint size, unit;
-    enum { UNLOCKED, TRUSTED, DEFERRED, HELD } lock; /* by this rank; trusted is with MPI_MODE_NOCHECK */
+    enum { UNLOCKED, NOCHECK, DEFERRED, HELD } lock; /* by this rank; trusted is with MPI_MODE_NOCHECK */
     bool is_exclusive;
     bool is_started; /* in the group of MPI_Win_start */
     bool is_dirty;   /* it may not have carried out all orders */
 };
 
 /* An order's message is this, then its runs, and then its data unless that is a message of its own. */
-struct order {
-    enum verb { PUT, GET, UPDATE, FETCH_AND_UPDATE, SWAP_IF_EQUAL, FLUSH, LOCK, JUMP_QUEUE, UNLOCK, RETRY_LOCKS } verb;
+struct am_header {
+    enum opcode {
+        PUT,
+        GET,
+        ACCUMULATE,
+        GET_ACCUMULATE,
+        COMPARE_AND_SWAP,
+        FLUSH,
+        LOCK,
+        PROMOTE_LOCK,
+        UNLOCK,
+        RETRY_LOCKS
+    } opcode;
     bool is_exclusive; /* of a lock */
     uint32_t op, type; /* the codes of an update's predefined ones */
     size_t run_count, bytes;
 };
-enum { MOST_RUNS = 256, MOST_ORDER_BYTES = sizeof(struct order) + MOST_RUNS * sizeof(struct runs) + PIECE_BYTES };
+enum { MAX_RUNS = 256, MAX_AM_BYTES = sizeof(struct am_header) + MAX_RUNS * sizeof(struct runs) + PIECE_BYTES };
 
 struct win {
     struct object object;
@@ -55,10 +66,10 @@ struct win {
     pthread_mutex_t mutex; /* over what follows, and the targets; the server never takes it */
     bool is_fenced, is_started, is_locked_all;
     int lock_count, dirty_count;
-    struct errand *oldest, *newest;
-    _Atomic uint64_t errands_done;
-    uint64_t errands_started;
-    atomic_int watchers; /* requests that wait for errands */
+    struct am *oldest, *newest;
+    _Atomic uint64_t am_done;
+    uint64_t am_started;
+    atomic_int waiting_requests; /* requests that wait for errands */
 
     tutti_request **exposure; /* between MPI_Win_post and MPI_Win_wait; else NULL */
     int exposure_count;
@@ -72,37 +83,37 @@ bool win_has_attached(struct win *win, const struct runs *runs);
 /* ---- operation.c ---- */
 
 /* Each is atomic against the others. `old` may be NULL in the first, whose slice has at most PIECE_BYTES. */
-int update_in_place(struct win *win, struct control *control, const struct fold *fold, const struct slice *place,
-                    const void *operands, void *old);
+int accumulate_in_place(struct win *win, struct control *control, const struct reducer *reducer,
+                        const struct slice *place, const void *operands, void *old);
 int swap_in_place(struct win *win, struct control *control, char *place, const char *new_and_expected, size_t bytes,
                   void *old);
 
-/* ---- order.c ---- */
+/* ---- am.c ---- */
 
 /* Lock and unlock the window's mutex, which the other functions of this file need. */
-void win_enter(struct win *win);
-int win_leave(struct win *win, int error); /* returns `error` */
+void win_mutex_lock(struct win *win);
+int win_mutex_unlock(struct win *win, int error); /* returns `error` */
 
 /* One order: `bytes` of the streams from `offset` on. Either of them may be NULL. */
-int order_send(struct win *win, int rank, struct order order, const struct runs *runs, const struct data *given,
-               const struct data *taken, size_t offset);
+int am_send(struct win *win, int rank, struct am_header header, const struct runs *runs, const struct data *source,
+            const struct data *result, size_t offset);
 
 /* Waits until the program's buffers are free of all orders to that rank, or to MPI_ANY_SOURCE. */
-int errands_finish(struct win *win, int rank);
+int am_wait(struct win *win, int rank);
 
 /* The request for all orders so far. */
-int errands_watch(struct win *win, struct request **request);
+int am_request_create(struct win *win, struct request **request);
 
 /* ---- epoch.c ---- */
 
 /* Checks that the target is open to access, and takes a lock that was deferred. Needs the window's mutex. */
-int epoch_admit(struct win *win, int rank);
+int epoch_check_access(struct win *win, int rank);
 
 /* Tells whether it took the lock. Only the server's queue passes LOCK_HAS_QUEUE for `queue`. */
 bool lock_try(struct control *control, bool is_exclusive, uint32_t queue);
 
 /* Tells whether others wait for it. */
-bool lock_give(struct control *control, bool is_exclusive);
+bool lock_release(struct control *control, bool is_exclusive);
 
 /* ---- server.c ---- */
 

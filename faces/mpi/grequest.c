@@ -30,7 +30,7 @@ static int generalized_report(struct request *request, MPI_Status *wanted)
 static int generalized_cancel(struct request *request)
 {
     struct generalized *own = (struct generalized *)request;
-    int error = MPI_SUCCESS, is_complete = request->is_told;
+    int error = MPI_SUCCESS, is_complete = request->is_marked_done;
     if (own->is_fortran)
         ((void (*)(void *, int *, int *))(void *)own->cancel)(own->extra_state, &is_complete, &error);
     else if (own->cancel)
@@ -49,7 +49,7 @@ static int generalized_retire(struct request *request)
     return callback_result("free_fn", error);
 }
 
-static const struct request_class generalized_class = {.start = request_await_word,
+static const struct request_class generalized_class = {.start = request_start_manual,
                                                        .report = generalized_report,
                                                        .cancel = generalized_cancel,
                                                        .retire = generalized_retire};
@@ -81,7 +81,7 @@ int mpi_grequest_set_lang_f77(struct request *request)
 int mpi_grequest_complete(struct request *request)
 {
     TRY(require_generalized(request));
-    request_tell(request);
+    request_mark_done(request);
     orphans_sweep(); /* it may be one, and its free_fn is due now */
     return MPI_SUCCESS;
 }

@@ -32,27 +32,27 @@ int mpi_comm_dup(struct comm *comm, struct info *info, struct comm **newcomm, in
     return error;
 }
 
-struct choice {
+struct split_entry {
     int color, key, rank;
 };
 
 static int by_key(const void *left, const void *right)
 {
-    const struct choice *a = left, *b = right;
+    const struct split_entry *a = left, *b = right;
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
 }
 
-/* Those of a group who chose this color, in the order of their keys. Reorders `choices`. */
-static struct group *group_of_color(const struct group *group, struct choice *choices, int color)
+/* Those of a group who chose this color, in the order of their keys. Reorders `entries`. */
+static struct group *group_of_color(const struct group *group, struct split_entry *entries, int color)
 {
     int count = 0;
     for (int rank = 0; rank < group->size; rank++)
-        if (choices[rank].color == color && color != MPI_UNDEFINED)
-            choices[count++] = choices[rank];
-    qsort(choices, (size_t)count, sizeof *choices, by_key);
+        if (entries[rank].color == color && color != MPI_UNDEFINED)
+            entries[count++] = entries[rank];
+    qsort(entries, (size_t)count, sizeof *entries, by_key);
     int *members = allocate((size_t)count, sizeof *members);
     for (int i = 0; i < count; i++)
-        members[i] = group->members[choices[i].rank];
+        members[i] = group->members[entries[i].rank];
     struct group *chosen = group_create(members, count);
     free(members);
     return chosen;
@@ -62,13 +62,13 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
 {
     if (color < 0 && color != MPI_UNDEFINED)
         return fail_negative(MPI_ERR_ARG, "color", color);
-    struct choice *choices = allocate((size_t)tutti_comm_size(comm->engine), sizeof *choices);
+    struct split_entry *entries = allocate((size_t)tutti_comm_size(comm->engine), sizeof *entries);
     struct comm *part = NULL;
-    int error = engine_result(tutti_allgather(comm->engine, &(struct choice){color, key, comm->rank}, choices,
-                                              sizeof *choices, TUTTI_UINT8, NULL));
+    int error = engine_result(tutti_allgather(comm->engine, &(struct split_entry){color, key, comm->rank}, entries,
+                                              sizeof *entries, TUTTI_UINT8, NULL));
     if (!error) {
-        struct group *group = group_of_color(comm->group, choices + comm->first_own, color);
-        struct group *remote = comm->is_inter ? group_of_color(comm->peers, choices + comm->first_peer, color) : NULL;
+        struct group *group = group_of_color(comm->group, entries + comm->first_own, color);
+        struct group *remote = comm->is_inter ? group_of_color(comm->peers, entries + comm->first_peer, color) : NULL;
         if (group->size && (!remote || remote->size)) {
             part = comm_derive(comm, NULL, group, remote);
         } else {
@@ -79,7 +79,7 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
                                                part ? part->first_own + part->rank : 0,
                                                part ? &part->engine : &(tutti_comm *){NULL}, NULL));
     }
-    free(choices);
+    free(entries);
     if (error)
         object_release(part);
     else
@@ -147,14 +147,14 @@ int tag_of_string(const char *text, uint32_t salt)
 }
 
 /* Unlike a dup, a subset has no place in the order of the parent's collectives. */
-int comm_open_sideline(struct comm *comm)
+int comm_open_shadow(struct comm *comm)
 {
-    struct sideline *sideline = &comm->sideline;
-    if (sideline->engine)
+    struct shadow *shadow = &comm->shadow;
+    if (shadow->engine)
         return MPI_SUCCESS;
     struct group *all = group_create_range(0, tutti_comm_size(comm->engine));
-    int error = engine_result(tutti_comm_subset(comm->engine, all->members, all->size, tag_of_string("sideline", 1),
-                                                &sideline->engine, &sideline->making));
+    int error = engine_result(tutti_comm_subset(comm->engine, all->members, all->size, tag_of_string("shadow", 1),
+                                                &shadow->engine, &shadow->creation));
     object_release(all);
     return error;
 }
@@ -168,7 +168,7 @@ int mpi_comm_create_from_group(struct group *group, const char *stringtag, struc
     if (group->rank == MPI_UNDEFINED)
         return MPI_SUCCESS;
     TRY(engine_result(
-        tutti_comm_subset(process.everyone, group->members, group->size, tag_of_string(stringtag, 0), &engine, NULL)));
+        tutti_comm_subset(process.world, group->members, group->size, tag_of_string(stringtag, 0), &engine, NULL)));
     *newcomm = comm_create(engine, object_hold(group), NULL, errhandler);
     return mpi_comm_set_info(*newcomm, info);
 }

@@ -39,7 +39,7 @@ static void convert_runs(struct walk *walk, const struct runs *runs)
 {
     struct conversion *conversion = (struct conversion *)walk;
     const struct datatype *type = runs->type;
-    size_t native = (size_t)type->size / type->lanes, external = (size_t)type->external_size / type->lanes;
+    size_t native = (size_t)type->size / type->components, external = (size_t)type->external_size / type->components;
     for (MPI_Count i = 0; i < runs->count; i++) {
         unsigned char *at = (unsigned char *)(runs->start + i * runs->stride), *end = at + runs->bytes;
         for (; at < end; at += native, conversion->external += external) {

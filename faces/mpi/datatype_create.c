@@ -2,15 +2,15 @@
 #include "datatype.h"
 
 /* A large-count form has all of its counts and displacements in one list. */
-static void note(struct datatype *type, bool large, bool in_bytes, MPI_Count number)
+static void record(struct datatype *type, bool large, bool in_bytes, MPI_Count number)
 {
-    recipe_add(type, large ? RECIPE_LARGE_COUNTS : in_bytes ? RECIPE_ADDRESSES : RECIPE_INTEGERS, number);
+    contents_add(type, large ? CONTENTS_LARGE_COUNTS : in_bytes ? CONTENTS_ADDRESSES : CONTENTS_INTEGERS, number);
 }
 
-static void note_all(struct datatype *type, bool large, bool in_bytes, struct integers numbers, MPI_Count count)
+static void record_all(struct datatype *type, bool large, bool in_bytes, struct integers numbers, MPI_Count count)
 {
     for (MPI_Count i = 0; i < count; i++)
-        note(type, large, in_bytes, integer_at(numbers, i));
+        record(type, large, in_bytes, integer_at(numbers, i));
 }
 
 static int finish(struct datatype *type, int error, MPI_Count repeats, MPI_Aint stride, struct datatype **newtype)
@@ -34,7 +34,7 @@ static int scale(MPI_Count count, MPI_Aint unit, MPI_Aint *bytes)
 static struct datatype *start_with(int combiner, MPI_Count length, struct datatype *oldtype)
 {
     struct datatype *type = datatype_start(combiner, 1);
-    recipe_add_type(type, oldtype);
+    contents_add_type(type, oldtype);
     datatype_add(type, 0, length, oldtype);
     return type;
 }
@@ -42,7 +42,7 @@ static struct datatype *start_with(int combiner, MPI_Count length, struct dataty
 int mpi_type_contiguous(MPI_Count count, struct datatype *oldtype, struct datatype **newtype, int large)
 {
     struct datatype *type = start_with(MPI_COMBINER_CONTIGUOUS, count, oldtype);
-    note(type, large, false, count);
+    record(type, large, false, count);
     return finish(type, MPI_SUCCESS, 1, 0, newtype);
 }
 
@@ -53,9 +53,9 @@ int mpi_type_vector(MPI_Count count, MPI_Count blocklength, MPI_Count stride, st
     MPI_Aint step;
     TRY(scale(stride, in_bytes ? 1 : oldtype->extent, &step));
     struct datatype *type = start_with(combiner, blocklength, oldtype);
-    note(type, large, false, count);
-    note(type, large, false, blocklength);
-    note(type, large, in_bytes, stride);
+    record(type, large, false, count);
+    record(type, large, false, blocklength);
+    record(type, large, in_bytes, stride);
     return finish(type, MPI_SUCCESS, count, step, newtype);
 }
 
@@ -65,8 +65,8 @@ int mpi_type_create_resized(struct datatype *oldtype, MPI_Count lb, MPI_Count ex
     if (__builtin_add_overflow(lb, extent, &(MPI_Aint){0}))
         return fail(MPI_ERR_ARG, "lb + extent does not fit in 64 bits");
     struct datatype *type = start_with(MPI_COMBINER_RESIZED, 1, oldtype);
-    note(type, large, true, lb);
-    note(type, large, true, extent);
+    record(type, large, true, lb);
+    record(type, large, true, extent);
     TRY(finish(type, MPI_SUCCESS, 1, 0, newtype));
     datatype_resize(type, lb, extent);
     return MPI_SUCCESS;
@@ -81,7 +81,7 @@ int mpi_type_dup(struct datatype *oldtype, struct datatype **newtype)
 
 /* ---- Lists of blocks ---- */
 
-struct listing {
+struct block_list {
     int combiner;
     MPI_Count count;
     struct integers lengths, displacements;
@@ -90,59 +90,60 @@ struct listing {
     const MPI_Datatype *types; /* in a struct */
 };
 
-static int add_listed(struct datatype *type, const struct listing *listing, MPI_Count i, bool in_bytes)
+static int add_block(struct datatype *type, const struct block_list *block_list, MPI_Count i, bool in_bytes)
 {
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a listing has one or the other */
-    struct datatype *part = listing->type ? listing->type : datatype_of(listing->types[i]);
-    MPI_Count length = listing->lengths.values ? integer_at(listing->lengths, i) : listing->length;
+    struct datatype *part = block_list->type ? block_list->type : datatype_of(block_list->types[i]);
+    MPI_Count length = block_list->lengths.values ? integer_at(block_list->lengths, i) : block_list->length;
     MPI_Aint displacement;
     if (!part)
         return fail(MPI_ERR_TYPE, "types[%lld] is no datatype", (long long)i);
     if (length < 0)
         return fail(MPI_ERR_COUNT, "blocklengths[%lld] is %lld, which is negative", (long long)i, (long long)length);
-    TRY(scale(integer_at(listing->displacements, i), in_bytes ? 1 : part->extent, &displacement));
-    if (!listing->type)
-        recipe_add_type(type, part);
+    TRY(scale(integer_at(block_list->displacements, i), in_bytes ? 1 : part->extent, &displacement));
+    if (!block_list->type)
+        contents_add_type(type, part);
     datatype_add(type, displacement, length, part);
     return MPI_SUCCESS;
 }
 
-static int make_listed(const struct listing *listing, bool large, struct datatype **newtype)
+static int create_from_blocks(const struct block_list *block_list, bool large, struct datatype **newtype)
 {
-    int combiner = listing->combiner, error = MPI_SUCCESS;
+    int combiner = block_list->combiner, error = MPI_SUCCESS;
     bool in_bytes = combiner != MPI_COMBINER_INDEXED && combiner != MPI_COMBINER_INDEXED_BLOCK;
-    struct datatype *type = datatype_start(combiner, listing->count);
-    note(type, large, false, listing->count);
+    struct datatype *type = datatype_start(combiner, block_list->count);
+    record(type, large, false, block_list->count);
     if (combiner == MPI_COMBINER_INDEXED_BLOCK || combiner == MPI_COMBINER_HINDEXED_BLOCK)
-        note(type, large, false, listing->length);
+        record(type, large, false, block_list->length);
     else
-        note_all(type, large, false, listing->lengths, listing->count);
-    note_all(type, large, in_bytes, listing->displacements, listing->count);
-    if (listing->type)
-        recipe_add_type(type, listing->type);
-    for (MPI_Count i = 0; i < listing->count && !error; i++)
-        error = add_listed(type, listing, i, in_bytes);
+        record_all(type, large, false, block_list->lengths, block_list->count);
+    record_all(type, large, in_bytes, block_list->displacements, block_list->count);
+    if (block_list->type)
+        contents_add_type(type, block_list->type);
+    for (MPI_Count i = 0; i < block_list->count && !error; i++)
+        error = add_block(type, block_list, i, in_bytes);
     return finish(type, error, 1, 0, newtype);
 }
 
 int mpi_type_indexed(MPI_Count count, struct integers blocklengths, struct integers displacements,
                      struct datatype *oldtype, struct datatype **newtype, int large, int combiner)
 {
-    return make_listed(&(struct listing){combiner, count, blocklengths, displacements, .type = oldtype}, large,
-                       newtype);
+    return create_from_blocks(&(struct block_list){combiner, count, blocklengths, displacements, .type = oldtype},
+                              large, newtype);
 }
 
 int mpi_type_create_indexed_block(MPI_Count count, MPI_Count blocklength, struct integers displacements,
                                   struct datatype *oldtype, struct datatype **newtype, int large, int combiner)
 {
-    return make_listed(&(struct listing){combiner, count, {0}, displacements, blocklength, oldtype}, large, newtype);
+    return create_from_blocks(&(struct block_list){combiner, count, {0}, displacements, blocklength, oldtype}, large,
+                              newtype);
 }
 
 int mpi_type_create_struct(MPI_Count count, struct integers blocklengths, struct integers displacements,
                            const MPI_Datatype types[], struct datatype **newtype, int large)
 {
-    return make_listed(&(struct listing){MPI_COMBINER_STRUCT, count, blocklengths, displacements, .types = types},
-                       large, newtype);
+    return create_from_blocks(
+        &(struct block_list){MPI_COMBINER_STRUCT, count, blocklengths, displacements, .types = types}, large, newtype);
 }
 
 int mpi_type_hindexed(int count, int blocklengths[], MPI_Aint displacements[], struct datatype *oldtype,
@@ -174,12 +175,12 @@ static int select_along(struct datatype **type, struct selection chosen)
     MPI_Aint extent;
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): fail() never gives 0 */
     int error = scale(chosen.size, item->extent, &extent);
-    recipe_add_type(row, item);
+    contents_add_type(row, item);
     if (!error && whole == 1)
         datatype_add(row, chosen.first * item->extent, length, item);
     if (!error && whole > 1 &&
         !(error = mpi_type_vector(whole, length, chosen.step, item, &cycles, true, MPI_COMBINER_VECTOR))) {
-        recipe_add_type(row, cycles);
+        contents_add_type(row, cycles);
         datatype_add(row, chosen.first * item->extent, 1, cycles);
     }
     if (!error && whole && chosen.step < rest - (whole - 1) * chosen.step)
@@ -201,7 +202,7 @@ static int finish_array(struct datatype *type, int error, int ndims, struct sele
     for (int i = 0; i < ndims && !error; i++)
         error = select_along(&shape, selections[order == MPI_ORDER_C ? ndims - 1 - i : i]);
     free(selections);
-    recipe_add_type(type, oldtype);
+    contents_add_type(type, oldtype);
     type->shape = shape;
     if (!error)
         datatype_add(type, 0, 1, shape);
@@ -222,11 +223,11 @@ int mpi_type_create_subarray(int ndims, struct integers sizes, struct integers s
                      i, (long long)length, (long long)first, (long long)size);
         selections[i] = (struct selection){size, first, length, size};
     }
-    recipe_add(type, RECIPE_INTEGERS, ndims);
-    note_all(type, large, false, sizes, ndims);
-    note_all(type, large, false, subsizes, ndims);
-    note_all(type, large, false, starts, ndims);
-    recipe_add(type, RECIPE_INTEGERS, order);
+    contents_add(type, CONTENTS_INTEGERS, ndims);
+    record_all(type, large, false, sizes, ndims);
+    record_all(type, large, false, subsizes, ndims);
+    record_all(type, large, false, starts, ndims);
+    contents_add(type, CONTENTS_INTEGERS, order);
     return finish_array(type, error, ndims, selections, order, oldtype, newtype);
 }
 
@@ -269,11 +270,11 @@ int mpi_type_create_darray(int size, int rank, int ndims, struct integers gsizes
             error = distribute(i, integer_at(gsizes, i), distribs[i], dargs[i], psizes[i],
                                rank / (rest /= psizes[i]) % psizes[i], &selections[i]);
     }
-    note_all(type, false, false, INTEGERS(((int[]){size, rank, ndims})), 3);
-    note_all(type, large, false, gsizes, ndims);
-    note_all(type, false, false, INTEGERS(distribs), ndims);
-    note_all(type, false, false, INTEGERS(dargs), ndims);
-    note_all(type, false, false, INTEGERS(psizes), ndims);
-    recipe_add(type, RECIPE_INTEGERS, order);
+    record_all(type, false, false, INTEGERS(((int[]){size, rank, ndims})), 3);
+    record_all(type, large, false, gsizes, ndims);
+    record_all(type, false, false, INTEGERS(distribs), ndims);
+    record_all(type, false, false, INTEGERS(dargs), ndims);
+    record_all(type, false, false, INTEGERS(psizes), ndims);
+    contents_add(type, CONTENTS_INTEGERS, order);
     return finish_array(type, error, ndims, selections, order, oldtype, newtype);
 }

@@ -67,7 +67,7 @@ static int shifted(const struct topology *grid, int rank, int dimension, long lo
     return rank + ((int)((to % length + length) % length) - from) * stride_of(grid, dimension);
 }
 
-static void make_grid(struct comm *comm, int ndims, const int dims[], const int periods[])
+static void set_cart_topology(struct comm *comm, int ndims, const int dims[], const int periods[])
 {
     struct topology *grid = comm->topology = allocate(1, sizeof *grid);
     grid->kind = MPI_CART;
@@ -107,7 +107,7 @@ int mpi_cart_create(struct comm *comm_old, int ndims, const int dims[], const in
     TRY(mpi_cart_map(comm_old, ndims, dims, periods, &rank));
     TRY(mpi_comm_split(comm_old, rank == MPI_UNDEFINED ? MPI_UNDEFINED : 0, rank, comm_cart));
     if (*comm_cart)
-        make_grid(*comm_cart, ndims, dims, periods);
+        set_cart_topology(*comm_cart, ndims, dims, periods);
     return MPI_SUCCESS;
 }
 
@@ -129,7 +129,7 @@ int mpi_cart_sub(struct comm *comm, const int remain_dims[], struct comm **newco
     }
     int error = mpi_comm_split(comm, color, comm->rank, newcomm);
     if (!error)
-        make_grid(*newcomm, kept, dims, periods);
+        set_cart_topology(*newcomm, kept, dims, periods);
     free(dims);
     return error;
 }

@@ -19,18 +19,18 @@ __attribute__((constructor)) static void predefine_message(void)
 }
 
 /* Its first part is the receive, if it has one. A part with MPI_PROC_NULL stays PART_OTHER, and never starts. */
-struct transfer {
+struct pt2pt {
     struct request request;
     bool receives;
     int claimed_tag; /* of the message, if the receive names it by a ticket */
     void *copy;      /* of what is sent, or NULL */
 };
 
-static int transfer_report(struct request *request, MPI_Status *status)
+static int pt2pt_report(struct request *request, MPI_Status *status)
 {
-    const struct transfer *transfer = (struct transfer *)request;
+    const struct pt2pt *pt2pt = (struct pt2pt *)request;
     const struct part *part = request->parts;
-    if (!status || !transfer->receives)
+    if (!status || !pt2pt->receives)
         return MPI_SUCCESS;
     if (request->is_cancelled)
         mpi_status_set_cancelled(status, true);
@@ -38,13 +38,13 @@ static int transfer_report(struct request *request, MPI_Status *status)
         status_set(status, MPI_PROC_NULL, MPI_ANY_TAG, 0);
     else
         status_set(status, part->envelope.source - request->comm->first_peer,
-                   part->tag >= TUTTI_PRIVATE_TAGS ? transfer->claimed_tag : part->envelope.tag,
+                   part->tag >= TUTTI_PRIVATE_TAGS ? pt2pt->claimed_tag : part->envelope.tag,
                    MIN(part->envelope.bytes, part->data.bytes));
     return MPI_SUCCESS;
 }
 
 /* A send is never taken back, which MPI allows. */
-static int transfer_cancel(struct request *request)
+static int pt2pt_cancel(struct request *request)
 {
     face_lock();
     if (request->parts->kind == PART_RECV && request->parts->tag < TUTTI_PRIVATE_TAGS)
@@ -53,9 +53,9 @@ static int transfer_cancel(struct request *request)
     return MPI_SUCCESS;
 }
 
-static void transfer_destroy(struct request *request)
+static void pt2pt_destroy(struct request *request)
 {
-    free(((struct transfer *)request)->copy);
+    free(((struct pt2pt *)request)->copy);
 }
 
 static int buffered_start(struct request *request)
@@ -63,9 +63,9 @@ static int buffered_start(struct request *request)
     return request->parts->data.type ? buffer_send(request->comm, request->parts) : MPI_SUCCESS;
 }
 
-static const struct request_class transfer_class = {
-    .report = transfer_report, .cancel = transfer_cancel, .destroy = transfer_destroy};
-static const struct request_class buffered_class = {.start = buffered_start, .cancel = transfer_cancel};
+static const struct request_class pt2pt_class = {
+    .report = pt2pt_report, .cancel = pt2pt_cancel, .destroy = pt2pt_destroy};
+static const struct request_class buffered_class = {.start = buffered_start, .cancel = pt2pt_cancel};
 
 static int set_send(struct part *part, int kind, const struct comm *comm, const struct data *data, int dest, int tag)
 {
@@ -78,7 +78,7 @@ static int set_send(struct part *part, int kind, const struct comm *comm, const 
 }
 
 /* Turns both into the engine's, unless the source is MPI_PROC_NULL: then it returns *is_null. */
-static int translate_wanted(const struct comm *comm, int *source, int *tag, bool *is_null)
+static int translate_match(const struct comm *comm, int *source, int *tag, bool *is_null)
 {
     if (*tag != MPI_ANY_TAG)
         TRY(check_tag(*tag, "tag"));
@@ -90,13 +90,13 @@ static int translate_wanted(const struct comm *comm, int *source, int *tag, bool
     return MPI_SUCCESS;
 }
 
-static int set_recv(struct transfer *transfer, const struct data *data, int source, int tag)
+static int set_recv(struct pt2pt *pt2pt, const struct data *data, int source, int tag)
 {
     bool is_null = true;
-    TRY(translate_wanted(transfer->request.comm, &source, &tag, &is_null));
-    transfer->receives = true;
+    TRY(translate_match(pt2pt->request.comm, &source, &tag, &is_null));
+    pt2pt->receives = true;
     if (!is_null)
-        part_set(transfer->request.parts, PART_RECV, data, source, tag);
+        part_set(pt2pt->request.parts, PART_RECV, data, source, tag);
     return MPI_SUCCESS;
 }
 
@@ -115,7 +115,7 @@ int mpi_send(const void *buf, MPI_Count count, struct datatype *datatype, int de
     struct data data;
     TRY(describe(&data, buf, count, datatype, dest, &plain_names));
     struct request *send =
-        request_create(mode == SEND_BUFFERED ? &buffered_class : &transfer_class, sizeof(struct transfer), comm, 1);
+        request_create(mode == SEND_BUFFERED ? &buffered_class : &pt2pt_class, sizeof(struct pt2pt), comm, 1);
     return request_launch(send, set_send(send->parts, kinds[mode], comm, &data, dest, tag), form, NULL, request);
 }
 
@@ -124,7 +124,7 @@ int mpi_recv(void *buf, MPI_Count count, struct datatype *datatype, int source, 
 {
     struct data data;
     TRY(describe(&data, buf, count, datatype, source, &plain_names));
-    struct transfer *recv = request_create(&transfer_class, sizeof *recv, comm, 1);
+    struct pt2pt *recv = request_create(&pt2pt_class, sizeof *recv, comm, 1);
     return request_launch(&recv->request, set_recv(recv, &data, source, tag), form, status, request);
 }
 
@@ -133,7 +133,7 @@ static int send_and_receive(const struct data *out, int dest, int sendtag, const
                             int recvtag, struct comm *comm, void *copy, MPI_Status *status, int form,
                             struct request **request)
 {
-    struct transfer *both = request_create(&transfer_class, sizeof *both, comm, 2);
+    struct pt2pt *both = request_create(&pt2pt_class, sizeof *both, comm, 2);
     both->copy = copy;
     int error = set_recv(both, in, source, recvtag);
     error = error ? error : set_send(&both->request.parts[1], PART_SEND, comm, out, dest, sendtag);
@@ -175,7 +175,7 @@ int mpi_probe(int source, int tag, struct comm *comm, int *flag, struct message 
     bool is_null = true;
     tutti_envelope envelope = {MPI_PROC_NULL + comm->first_peer, MPI_ANY_TAG, 0};
     int ticket = 0;
-    TRY(translate_wanted(comm, &source, &tag, &is_null));
+    TRY(translate_match(comm, &source, &tag, &is_null));
     double seconds = flag ? 0 : INFINITY;
     tutti_status found = is_null   ? TUTTI_OK
                          : message ? tutti_claim(comm->engine, source, tag, seconds, &envelope, &ticket)
@@ -203,10 +203,10 @@ int mpi_mrecv(void *buf, MPI_Count count, struct datatype *datatype, struct mess
     struct data data;
     int error = describe(&data, buf, count, datatype, message->comm ? 0 : MPI_PROC_NULL, &plain_names);
     if (error) {
-        error_blame(message->comm);
+        error_set_owner(message->comm);
         return error;
     }
-    struct transfer *recv = request_create(&transfer_class, sizeof *recv, message->comm, 1);
+    struct pt2pt *recv = request_create(&pt2pt_class, sizeof *recv, message->comm, 1);
     recv->receives = true;
     recv->claimed_tag = message->envelope.tag;
     if (message->comm)
