@@ -162,3 +162,8 @@ double cli_now(void)
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
+
+long long cli_now_ms(void)
+{
+    return (long long)(cli_now() * 1000);
+}

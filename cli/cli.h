@@ -36,7 +36,9 @@ void *cli_allocate(size_t count, size_t size); /* zeroed */
 void *cli_reallocate(void *memory, size_t count, size_t size);
 char *cli_format(const char *format, ...) CLI_PRINTF;
 
-double cli_now(void); /* seconds, on the monotonic clock */
+/* The monotonic clock, in seconds and in milliseconds. */
+double cli_now(void);
+long long cli_now_ms(void);
 
 /* JSON must be UTF-8, so in a text that is not, each byte past ASCII becomes '?'. */
 struct json_t *cli_json_string(const char *text);

@@ -9,24 +9,6 @@ enum { FIRST_BYTES = 256 << 10, MOST_BYTES = 128 << 20, TRIALS = 3 };
 static const double trial_seconds = 0.1, least_efficiency = 0.8;
 static const double least_share = 0.01; /* of the traffic, since an idle rail carries probes */
 
-struct summing {
-    json_t *sums;
-    const char *name, *label;
-};
-
-static void add_counter(const tutti_counter *counter, void *context)
-{
-    struct summing *summing = context;
-    if (strcmp(counter->name, summing->name) == 0)
-        cli_json_add(summing->sums, cli_label(counter, summing->label), counter->value);
-}
-
-json_t *sum_counters(json_t *sums, const char *name, const char *label)
-{
-    tutti_counters_each(add_counter, &(struct summing){sums, name, label});
-    return sums;
-}
-
 /* ---- The allreduce ---- */
 
 /* All ranks get the slowest one's time, so that they take the same next step. */

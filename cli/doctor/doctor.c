@@ -2,7 +2,6 @@
 #include "doctor.h"
 
 #include <limits.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -17,41 +16,6 @@ static const char usage[] = "Usage: tutti doctor\n"
 /* A job whose ranks differ in these does not start, and the doctor must. */
 static const char *const terms[] = {"TUTTI_ALGO", "TUTTI_REPRODUCIBLE", "TUTTI_LATENCY", "TUTTI_BANDWIDTH"};
 static const char patience[] = "30";
-
-static int counts[PROBLEM + 1];
-
-void find(json_t *findings, enum level level, const char *topic, const char *advice, const char *format, ...)
-{
-    char text[2048];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    json_array_append_new(findings,
-                          json_pack("[isos]", level, topic, cli_json_string(cli_make_printable(text)), advice));
-}
-
-static void print_finding(json_t *finding, const char *where)
-{
-    static const char *const levels[] = {"ok", "warning", "PROBLEM"};
-    const char *topic, *text, *advice;
-    int level;
-    if (json_unpack(finding, "[isss]", &level, &topic, &text, &advice) != 0 || level < FINE || level > PROBLEM)
-        return;
-    counts[level]++;
-    printf("%-8s %-12s %s%s%s\n", levels[level], topic, where, *where ? ": " : "", text);
-    if (*advice)
-        printf("%22s%s\n", "", advice);
-    fflush(stdout);
-}
-
-/* Empties the array. */
-static void print_findings(json_t *findings)
-{
-    for (size_t i = 0; i < json_array_size(findings); i++)
-        print_finding(json_array_get(findings, i), "");
-    json_array_clear(findings);
-}
 
 /* ---- Putting the ranks together ---- */
 
@@ -146,27 +110,6 @@ static void compare_facts(json_t *findings, const json_t *charts, json_t *own, c
         find(findings, FINE, "ranks", "", "all %zu have the same version and settings", json_array_size(charts));
 }
 
-tutti_status gather_json(tutti_comm *comm, const json_t *own, json_t *all)
-{
-    size_t size = tutti_comm_rank(comm) == 0 ? (size_t)tutti_comm_size(comm) : 0, total = 0;
-    char *text = json_dumps(own, JSON_COMPACT);
-    size_t length = text ? strlen(text) : 0, *lengths = cli_allocate(size, sizeof *lengths);
-    tutti_status status = tutti_gather(comm, &length, lengths, sizeof length, TUTTI_UINT8, 0, NULL);
-    for (size_t rank = 0; rank < size; rank++)
-        total += lengths[rank];
-    char *texts = cli_allocate(total, 1);
-    if (status == TUTTI_OK)
-        status = tutti_gatherv(comm, text, length, texts, lengths, NULL, TUTTI_UINT8, 0, NULL);
-    for (size_t rank = 0, at = 0; rank < size && status == TUTTI_OK; at += lengths[rank++]) {
-        json_t *value = json_loadb(texts + at, lengths[rank], 0, NULL);
-        json_array_append_new(all, value ? value : json_null());
-    }
-    free(texts);
-    free(lengths);
-    free(text);
-    return status;
-}
-
 static tutti_status examine_network(json_t *findings, const json_t *facts, json_t *ports, const char *const *hosts,
                                     tutti_comm *world)
 {
@@ -247,13 +190,13 @@ int doctor_main(int argc, char **argv)
     }
     if (tutti_comm_rank(world) <= 0) {
         print_findings(findings);
-        printf("%d problem%s, %d warning%s\n", counts[PROBLEM], counts[PROBLEM] == 1 ? "" : "s", counts[WARNING],
-               counts[WARNING] == 1 ? "" : "s");
+        int problems = count_printed(PROBLEM), warnings = count_printed(WARNING);
+        printf("%d problem%s, %d warning%s\n", problems, problems == 1 ? "" : "s", warnings, warnings == 1 ? "" : "s");
     }
     tutti_comm_destroy(world);
     json_decref(findings);
     json_decref(facts);
     json_decref(ports);
     cli_flush();
-    return counts[PROBLEM] ? CLI_FAILURE : 0;
+    return count_printed(PROBLEM) ? CLI_FAILURE : 0;
 }

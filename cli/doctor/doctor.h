@@ -9,19 +9,34 @@
 #include <stdint.h>
 #include <tutti.h>
 
+static inline double gbits(double bytes_a_second)
+{
+    return bytes_a_second * 8e-9;
+}
+
+/* ---- findings.c ---- */
+
 enum level { FINE, WARNING, PROBLEM };
 
 /* Appends a finding to the array, as [level, topic, text, advice]. The advice may be "". */
 void find(json_t *findings, enum level level, const char *topic, const char *advice, const char *format, ...)
     __attribute__((format(printf, 5, 6)));
 
+/* `where` names the ranks that the finding is about, or is "". */
+void print_finding(json_t *finding, const char *where);
+void print_findings(json_t *findings); /* and empties the array */
+int count_printed(enum level level);
+
+/* ---- gather.c ---- */
+
 /* A collective, in which rank 0 appends each rank's value to `all`. */
 tutti_status gather_json(tutti_comm *comm, const json_t *own, json_t *all);
 
-static inline double gbits(double bytes_a_second)
-{
-    return bytes_a_second * 8e-9;
-}
+/* The first rank of each host, in an array that the caller frees. */
+int *find_firsts(tutti_comm *world, int *hosts);
+
+/* Adds this process's counters of that name to {the value of their `label`: sum}, and returns that. */
+json_t *sum_counters(json_t *sums, const char *name, const char *label);
 
 /* ---- host.c ---- */
 
@@ -52,9 +67,6 @@ struct reading {
 /* For both ranks of a pair. Rank 0 gets the reading. */
 tutti_status ping_pong(tutti_comm *pair, struct reading *reading);
 
-/* The first rank of each host, in an array that the caller frees. */
-int *find_firsts(tutti_comm *world, int *hosts);
-
 /* A collective. Rank 0 gets the findings and the slowest link's bandwidth, and gives the name of each rank's host. */
 tutti_status examine_links(json_t *findings, const json_t *facts, const char *const *host_names, tutti_comm *world,
                            double *slowest);
@@ -69,9 +81,6 @@ tutti_status examine_transports(json_t *findings, const json_t *facts, const cha
 int player_main(const char *transport);
 
 /* ---- bus.c ---- */
-
-/* Adds this process's counters of that name to {the value of their `label`: sum}, and returns that. */
-json_t *sum_counters(json_t *sums, const char *name, const char *label);
 
 /* A collective. Each host's first rank gets the findings about its ports, and rank 0 the `verdict` on the whole. */
 tutti_status examine_bus(json_t *findings, json_t *verdict, json_t *ports, double slowest, tutti_comm *world);

@@ -73,16 +73,6 @@ tutti_status ping_pong(tutti_comm *pair, struct reading *reading)
     return status;
 }
 
-int *find_firsts(tutti_comm *world, int *hosts)
-{
-    int *firsts = cli_allocate((size_t)tutti_comm_size(world), sizeof *firsts);
-    *hosts = 0;
-    for (int rank = 0; rank < tutti_comm_size(world); rank++)
-        if (tutti_comm_host(world, rank) == *hosts)
-            firsts[(*hosts)++] = rank;
-    return firsts;
-}
-
 /* Both ends have timed the same round trip. */
 static tutti_status agree_on_latency(tutti_comm *world, struct reading *reading)
 {

@@ -41,11 +41,6 @@ static void require_memory(const struct perf_options *options, const struct perf
             needed / (1 << 30), present / (1 << 30));
 }
 
-tutti_device perf_device_of(const struct perf_process *process, int own_rank)
-{
-    return (tutti_device){process->first.vendor, (process->first.index + own_rank) % process->device_count};
-}
-
 /* The first vendor that has devices, and that TUTTI_DEVICE allows. */
 static void choose_vendor(struct perf_process *own)
 {

@@ -149,7 +149,10 @@ struct perf_process {
     int device_count;
 };
 
-tutti_device perf_device_of(const struct perf_process *process, int own_rank);
+static inline tutti_device perf_device_of(const struct perf_process *process, int own_rank)
+{
+    return (tutti_device){process->first.vendor, (process->first.index + own_rank) % process->device_count};
+}
 
 void perf_report_start(const struct perf_options *options, int argc, char **argv, const struct perf_process *processes,
                        int process_count);

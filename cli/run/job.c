@@ -170,7 +170,7 @@ static bool is_ending_signal(int number)
 
 static void on_signal(struct job *job, int number, bool typed)
 {
-    long long now = run_milliseconds();
+    long long now = cli_now_ms();
     if (!is_ending_signal(number)) {
         signal_ranks(job, number, typed);
     } else if (!job->signal) {
@@ -209,7 +209,7 @@ static void note_failure(const struct rank *rank, int status, const char *outcom
 
 static void on_failure(struct job *job, struct rank *rank, int status)
 {
-    long long now = run_milliseconds();
+    long long now = cli_now_ms();
     bool ending = job->kill_at != NEVER, respawn = job->options->respawn && !ending;
     long long *oldest = &rank->respawned_at[rank->respawns % RESPAWN_LIMIT];
     if (respawn && (rank->respawns < RESPAWN_LIMIT || now - *oldest > RESPAWN_WINDOW_MS)) {
@@ -305,7 +305,7 @@ static bool await_last_rank(struct job *job)
 static void supervise(struct job *job)
 {
     while (job->has_children && !is_orphaned(job)) {
-        long long now = run_milliseconds();
+        long long now = cli_now_ms();
         if (!job->running && !job->signal && job->kill_at > now + LINGER_MS)
             job->kill_at = now + LINGER_MS; /* a rank's `tee` may still be writing */
         if (now >= job->kill_at && job->is_patient && await_last_rank(job))

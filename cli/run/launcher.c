@@ -35,15 +35,15 @@ static pid_t kill_children(void)
 
 void launcher_kill_descendants(void)
 {
-    long long deadline = run_milliseconds() + KILL_PATIENCE_MS;
+    long long deadline = cli_now_ms() + KILL_PATIENCE_MS;
     for (pid_t child; (child = kill_children());) {
-        if (run_milliseconds() > deadline) {
+        if (cli_now_ms() > deadline) {
             cli_error("cannot kill process %d: it is stuck in the kernel, or belongs to another user", child);
             return;
         }
         nanosleep(&(struct timespec){.tv_nsec = 2000000}, NULL);
         while (waitpid(-1, NULL, WNOHANG) > 0)
-            deadline = run_milliseconds() + KILL_PATIENCE_MS;
+            deadline = cli_now_ms() + KILL_PATIENCE_MS;
     }
 }
 

@@ -139,7 +139,7 @@ static void hold(struct sink *sink, struct stream *stream, const char *text, siz
     stream->held_length += length;
     stream->urgent |= urgent;
     if (urgent && !sink->show_at)
-        sink->show_at = run_milliseconds() + SHOW_AFTER_MS;
+        sink->show_at = cli_now_ms() + SHOW_AFTER_MS;
 }
 
 static void show_held(struct sink *sink, bool all)
@@ -191,9 +191,9 @@ static bool stream_finish_long_line(struct sink *sink, struct stream *stream)
     long long left = LONG_LINE_MS;
     emit_held(sink, stream);
     while (sink->author == stream && left > 0 && sink->written - before < LONG_LINE_BYTES && !sink->error) {
-        long long start = run_milliseconds();
+        long long start = cli_now_ms();
         int ready = poll(&(struct pollfd){.fd = stream->fd, .events = POLLIN}, 1, (int)left);
-        left -= run_milliseconds() - start;
+        left -= cli_now_ms() - start;
         if (ready > 0 && !stream_read(sink, stream))
             return false;
     }
@@ -224,7 +224,7 @@ static void *sink_thread(void *argument)
         for (int i = 0; i < count; i++)
             stream_serve(sink, events[i].data.ptr);
         bool finished = finishing && count == 0;
-        if (finished || (sink->show_at && run_milliseconds() >= sink->show_at))
+        if (finished || (sink->show_at && cli_now_ms() >= sink->show_at))
             show_held(sink, finished);
         if (finished && tagged)
             sink_end_line(sink);

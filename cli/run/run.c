@@ -5,11 +5,6 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-long long run_milliseconds(void)
-{
-    return (long long)(cli_now() * 1000);
-}
-
 /* If the caller closed one of these, a pipe or socket of ours would take its number. */
 static void fill_standard_descriptors(void)
 {

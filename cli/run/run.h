@@ -110,6 +110,5 @@ _Noreturn void handover_run(const struct options *options);
 /* ---- run.c ---- */
 
 int run_with(struct options *options); /* returns the exit status */
-long long run_milliseconds(void);      /* on the monotonic clock */
 
 #endif

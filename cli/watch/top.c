@@ -12,7 +12,6 @@
 #include <sys/ioctl.h>
 #include <termios.h>
 #include <unistd.h>
-#include <wchar.h>
 
 static const char usage[] = "Usage: tutti top [--interval SECONDS] [--frames N] [PID]\n"
                             "       tutti top --prometheus [PID]\n\n"
@@ -26,31 +25,6 @@ static const char usage[] = "Usage: tutti top [--interval SECONDS] [--frames N] 
 static const char enter_screen[] = "\033[?1049h\033[?25l", leave_screen[] = "\033[?25h\033[?1049l";
 static struct termios first_mode;
 static bool has_keyboard;
-
-/* Returns the bytes of the text's first line that fit in *columns, and lowers that to the columns that they take. */
-static size_t fit(const char *text, int *columns)
-{
-    size_t bytes = 0, end = strcspn(text, "\n");
-    int used = 0;
-    while (bytes < end) {
-        wchar_t character;
-        size_t length = mbrtowc(&character, text + bytes, end - bytes, &(mbstate_t){0});
-        int width = length <= end && wcwidth(character) >= 0 ? wcwidth(character) : 1;
-        if (used + width > *columns)
-            break;
-        used += width;
-        bytes += length <= end ? length : 1;
-    }
-    *columns = used;
-    return bytes;
-}
-
-int watch_text_width(const char *text)
-{
-    int columns = INT_MAX;
-    fit(text, &columns);
-    return columns;
-}
 
 /* ---- The terminal ---- */
 
@@ -110,7 +84,7 @@ static void draw(const char *text)
     fputs("\033[H", stdout);
     for (int row = 0; *text && row < size.ws_row; row++) {
         int columns = size.ws_col - 1;
-        size_t bytes = fit(text, &columns), whole = strcspn(text, "\n");
+        size_t bytes = watch_text_fit(text, &columns), whole = strcspn(text, "\n");
         const char *space = is_verdict && bytes < whole ? memrchr(text, ' ', bytes) : NULL;
         printf("%s%s%.*s\033[m\033[K", row ? "\r\n" : "", is_heading ? "\033[1m" : "",
                (int)(space ? (size_t)(space - text) : bytes), text);

@@ -41,8 +41,10 @@ struct frame {
 
 void frame_add_job(const tutti_job *job, void *context); /* which is the frame */
 
-/* ---- top.c ---- */
+/* ---- text.c ---- */
 
+/* Returns how many bytes of the text's first line fit in *columns, and sets *columns to the width of those bytes. */
+size_t watch_text_fit(const char *text, int *columns);
 int watch_text_width(const char *text); /* in columns of the terminal */
 
 /* ---- prometheus.c ---- */

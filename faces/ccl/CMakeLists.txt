@@ -7,7 +7,7 @@ function(add_ccl ccl gpu Gpu Gp minor patch major_weight declare)
   configure_file(ccl.h.in ${headers}/${ccl}.h @ONLY)
   file(CONFIGURE OUTPUT ${ccl}.map CONTENT "{ global: ${ccl}*; p${ccl}*; local: *; };\n")
 
-  add_library(${ccl} SHARED collective.c comm.c create.c error.c group.c memory.c unsupported.c)
+  add_library(${ccl} SHARED async.c collective.c comm.c create.c destroy.c error.c group.c memory.c unsupported.c)
   target_compile_definitions(${ccl} PRIVATE FACE_IS_${CCL} FACE_VERSION=${code} TUTTI_NO_GPU_HEADERS)
   target_compile_options(${ccl} PRIVATE -fno-plt -fno-semantic-interposition -Wno-unused-parameter)
   target_include_directories(${ccl} PRIVATE ${PROJECT_BINARY_DIR}/include/tutti/nccl INTERFACE ${headers})

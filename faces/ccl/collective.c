@@ -35,14 +35,6 @@ static ALWAYS_INLINE ncclResult_t check_type(const char *call, ncclDataType_t da
 
 /* ---- Premultiplied sums ---- */
 
-struct premul {
-    struct premul *next;
-    ncclRedOp_t handle; /* no other in the process has it, so one from another communicator is noticed */
-    ncclDataType_t datatype;
-    const void *scalar;
-    uint64_t copy;
-};
-
 /* Needs the communicator's lock. Returns the link to it, or the list's last. */
 static struct premul **find_premul(ncclComm_t comm, ncclRedOp_t handle)
 {
@@ -93,12 +85,6 @@ API(ncclResult_t, RedOpDestroy, ncclRedOp_t op, ncclComm_t comm)
         return refuse_op(__func__, op);
     free(premul);
     return ncclSuccess;
-}
-
-void premuls_free(ncclComm_t comm)
-{
-    for (struct premul *premul; (premul = comm->premuls); free(premul))
-        comm->premuls = premul->next;
 }
 
 /* The engine's operator lasts for one call, so that it has the scalar's value of that moment. */

@@ -23,12 +23,22 @@ ncclComm_t comm_allocate(bool is_blocking, tutti_device device)
     return comm;
 }
 
+void registration_remove(struct registration **link)
+{
+    struct registration *registration = *link;
+    *link = registration->next;
+    tutti_deregister(registration->region);
+    free(registration);
+}
+
 void comm_release(ncclComm_t comm)
 {
     if (--comm->references > 0)
         return;
-    premuls_free(comm);
-    registrations_free(comm);
+    for (struct premul *premul; (premul = comm->premuls); free(premul))
+        comm->premuls = premul->next;
+    while (comm->registrations)
+        registration_remove(&comm->registrations);
     free(comm);
 }
 
@@ -69,58 +79,17 @@ ncclResult_t comm_check_open(const char *call, ncclComm_t comm)
     return result || comm->state == COMM_OPEN ? result : refuse_state(call, ncclInvalidUsage, comm->state);
 }
 
-/* ---- Ending ---- */
-
-static ncclResult_t check_not_ending(const char *call, ncclComm_t comm)
+ncclResult_t comm_check_not_ending(const char *call, ncclComm_t comm)
 {
     return comm->state >= COMM_REVOKED ? refuse_state(call, ncclInvalidArgument, comm->state) : ncclSuccess;
 }
 
-API(ncclResult_t, CommFinalize, ncclComm_t comm)
-{
-    ncclResult_t result = ncclSuccess;
-    if (!comm || (result = comm_check(__func__, comm)) || (result = check_not_ending(__func__, comm)))
-        return result;
-    if (comm->state == COMM_HALTED) /* so nothing is left to flush */
-        return ncclSuccess;
-    if ((result = group_enter(__func__)))
-        return result;
-    if (!group_note(__func__, NOTE_BUSY, comm))
-        result = ncclSystemError;
-    else if (!(result = from_engine(__func__, tutti_comm_finalize(comm->engine, NULL))))
-        comm->state = COMM_FINALIZED;
-    return group_leave(__func__, result);
-}
-
-/* The group may have operations on it. */
-static ncclResult_t end_after_group(const char *call, ncclComm_t comm)
-{
-    if (group.depth)
-        return group_note(call, NOTE_DESTROY, comm) ? ncclSuccess : ncclSystemError;
-    comm_end(comm);
-    return ncclSuccess;
-}
-
-API(ncclResult_t, CommDestroy, ncclComm_t comm)
-{
-    ncclResult_t result = comm ? comm_check(__func__, comm) : ncclSuccess;
-    if (result || !comm)
-        return result;
-    comm->finishes_first = comm->device.vendor != TUTTI_HOST;
-    return end_after_group(__func__, comm);
-}
-
-/* Programs also end well with this call, and a slower rank must still be able to finish its last operation. So it
- * leaves the rest to the engine, which fails the other ranks at once only if this one has operations pending. */
-API(ncclResult_t, CommAbort, ncclComm_t comm)
-{
-    return comm ? end_after_group(__func__, comm) : ncclSuccess;
-}
+/* ---- Changes of state ---- */
 
 API(ncclResult_t, CommRevoke, ncclComm_t comm, int revokeFlags)
 {
     ncclResult_t result = ncclSuccess;
-    if (!comm || (result = check_not_ending(__func__, comm)))
+    if (!comm || (result = comm_check_not_ending(__func__, comm)))
         return result;
     if (revokeFlags != NCCL_REVOKE_DEFAULT)
         return refuse(__func__, ncclInvalidArgument, "revokeFlags is %d, but must be 0", revokeFlags);

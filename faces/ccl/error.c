@@ -12,6 +12,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char process_error[ERROR_BYTES];
 static _Thread_local char thread_error[ERROR_BYTES];
 static _Thread_local bool thread_has_failed;
+_Thread_local ncclResult_t first_error;
 
 static void set_last_error(const char *text)
 {
@@ -32,8 +33,8 @@ ncclResult_t refuse(const char *call, ncclResult_t result, const char *format, .
     va_end(arguments);
     set_last_error(text);
     tutti_warn(text); /* most programs print only the result's fixed text */
-    if (group.depth && group.error == ncclSuccess)
-        group.error = result;
+    if (first_error == ncclSuccess)
+        first_error = result;
     return result;
 }
 

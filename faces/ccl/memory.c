@@ -3,11 +3,6 @@
 
 #include <stdlib.h>
 
-struct registration {
-    struct registration *next;
-    tutti_region *region;
-};
-
 API(ncclResult_t, MemAlloc, void **ptr, size_t size)
 {
     tutti_device device;
@@ -43,14 +38,6 @@ API(ncclResult_t, CommRegister, ncclComm_t comm, void *buff, size_t size, void *
     return ncclSuccess;
 }
 
-static void deregister(struct registration **link)
-{
-    struct registration *registration = *link;
-    *link = registration->next;
-    tutti_deregister(registration->region);
-    free(registration);
-}
-
 API(ncclResult_t, CommDeregister, ncclComm_t comm, void *handle)
 {
     if (check_pointer(__func__, comm))
@@ -61,16 +48,10 @@ API(ncclResult_t, CommDeregister, ncclComm_t comm, void *handle)
         link = &(*link)->next;
     bool is_known = *link;
     if (is_known)
-        deregister(link);
+        registration_remove(link);
     pthread_mutex_unlock(&comm->lock);
     return is_known || !handle ? ncclSuccess
                                : refuse(__func__, ncclInvalidUsage, "handle is not registered with this communicator");
-}
-
-void registrations_free(ncclComm_t comm)
-{
-    while (comm->registrations)
-        deregister(&comm->registrations);
 }
 
 API(ncclResult_t, CommWindowRegister, ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags)
