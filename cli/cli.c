@@ -2,10 +2,12 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <time.h>
 #include <tutti.h>
 
@@ -116,9 +118,33 @@ long long cli_parse_integer(const char *what, const char *text, long long min, l
     char *end;
     errno = 0;
     long long value = strtoll(text, &end, 10);
-    if (errno || end == text || end[strspn(end, " \t\r\n")] || value < min || value > max)
+    if (errno || end == text || !cli_is_word(end, "") || value < min || value > max)
         cli_usage_error("%s must be a whole number from %lld to %lld, not '%s'", what, min, max, text);
     return value;
+}
+
+bool cli_is_word(const char *text, const char *word)
+{
+    text += strspn(text, CLI_SPACE);
+    size_t length = strlen(word);
+    return strncasecmp(text, word, length) == 0 && !text[length + strspn(text + length, CLI_SPACE)];
+}
+
+size_t cli_parse_size(const char *what, const char *text)
+{
+    static const char prefixes[] = "kmgt";
+    char *unit;
+    double size = strtod(text, &unit);
+    bool has_number = unit != text;
+    unit += strspn(unit, CLI_SPACE);
+    const char *prefix = *unit ? strchr(prefixes, tolower((unsigned char)*unit)) : NULL;
+    if (prefix) {
+        size = ldexp(size, 10 * (int)(prefix - prefixes + 1));
+        unit += tolower((unsigned char)unit[1]) == 'i' ? 2 : 1;
+    }
+    if (!has_number || !(cli_is_word(unit, "") || cli_is_word(unit, "b")) || !(size >= 0 && size <= 0x1p50))
+        cli_usage_error("%s must be a size such as 8, 64K, 1.5M or 1GiB, from 0 to 1024T, not '%s'", what, text);
+    return (size_t)size;
 }
 
 static void *need_memory(void *memory)
@@ -146,6 +172,13 @@ char *cli_format(const char *format, ...)
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
     return need_memory(length < 0 ? NULL : text);
+}
+
+void cli_words_add(struct cli_words *words, const char *word)
+{
+    words->items = cli_reallocate(words->items, (size_t)words->count + 2, sizeof *words->items);
+    words->items[words->count++] = (char *)word;
+    words->items[words->count] = NULL;
 }
 
 const char *cli_label(const tutti_counter *counter, const char *name)

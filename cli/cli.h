@@ -2,9 +2,11 @@
 #ifndef TUTTI_CLI_H
 #define TUTTI_CLI_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #define CLI_PRINTF __attribute__((format(printf, 1, 2)))
+#define CLI_SPACE " \t\r\n"
 #define CLI_COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum { CLI_FAILURE = 1, CLI_USAGE = 2 }; /* exit statuses */
@@ -28,6 +30,12 @@ _Noreturn void cli_unknown(const char *kind, const char *word, const void *rows,
 /* The decimal number in `text`, or a usage error that names `what` ("-n") and the range. */
 long long cli_parse_integer(const char *what, const char *text, long long min, long long max);
 
+/* Likewise for a size in bytes. K, KB and KiB all mean 1024, as they do to nccl-tests. */
+size_t cli_parse_size(const char *what, const char *text);
+
+/* Whether `text` is `word`, apart from letter case and surrounding space. */
+bool cli_is_word(const char *text, const char *word);
+
 /* Replaces each control character, so that a terminal shows the text and does not obey it. Returns `text`. */
 char *cli_make_printable(char *text);
 
@@ -35,6 +43,14 @@ char *cli_make_printable(char *text);
 void *cli_allocate(size_t count, size_t size); /* zeroed */
 void *cli_reallocate(void *memory, size_t count, size_t size);
 char *cli_format(const char *format, ...) CLI_PRINTF;
+
+/* An argument vector that grows. It does not copy its words. */
+struct cli_words {
+    char **items; /* ends with NULL */
+    int count;
+};
+
+void cli_words_add(struct cli_words *words, const char *word);
 
 /* The monotonic clock, in seconds and in milliseconds. */
 double cli_now(void);

@@ -30,9 +30,6 @@ static const struct unit times[] = {{"", 1}, {"ns", 1e-3}, {"us", 1}, {"µs", 1}
 static const struct unit rates[] = {{"", 1},        {"GB/s", 8},    {"GBps", 8},    {"MB/s", 8e-3},   {"MBps", 8e-3},
                                     {"g", 1},       {"gbit", 1},    {"gbps", 1},    {"gb/s", 1},      {"gbit/s", 1},
                                     {"mbit", 1e-3}, {"mbps", 1e-3}, {"mb/s", 1e-3}, {"mbit/s", 1e-3}, {0}};
-static const struct unit sizes[] = {{"", 1},         {"b", 1},       {"k", 0x1p10},   {"kb", 0x1p10},
-                                    {"kib", 0x1p10}, {"m", 0x1p20},  {"mb", 0x1p20},  {"mib", 0x1p20},
-                                    {"g", 0x1p30},   {"gb", 0x1p30}, {"gib", 0x1p30}, {0}};
 
 static double parse_figure(const char *option, const char *text, const struct unit *units, const char *example)
 {
@@ -46,8 +43,7 @@ static double parse_figure(const char *option, const char *text, const struct un
     for (const struct unit *unit = units; has_number && unit->name; unit++) {
         double figure = number * unit->value;
         int difference = (isupper((unsigned char)*unit->name) ? strncmp : strncasecmp)(name, unit->name, length);
-        if (strlen(unit->name) == length && difference == 0 && figure <= 0x1p50 &&
-            (figure >= 1e-6 || (figure == 0 && units == sizes)))
+        if (strlen(unit->name) == length && difference == 0 && figure >= 1e-6 && figure <= 0x1p50)
             return figure;
     }
     cli_usage_error("%s must be a positive figure such as %s, not '%s'", option, example, text);
@@ -91,7 +87,7 @@ static struct question parse_question(int argc, char **argv)
             break;
         case LATENCY: question.cluster.latency = parse_figure(name, value, times, "25us"); break;
         case BANDWIDTH: question.cluster.bandwidth = parse_figure(name, value, rates, "100Gbit"); break;
-        default: question.bytes = parse_figure(name, value, sizes, "64M");
+        default: question.bytes = (double)cli_parse_size(name, value);
         }
     }
     if (!question.cluster.hosts)

@@ -202,6 +202,7 @@ def test_the_plan_tells_bits_from_bytes(plan, rate):
         (["--host", 2], "did you mean '--hosts'"),
         (["--hosts", 2, "sum"], "must be one of barrier, broadcast"),
         (["--hosts", 2, "--bandwidth", 0], "--bandwidth must be a positive figure"),
+        (["--hosts", 2, "--bytes", "64X"], "--bytes must be a size such as"),
         (["--hosts", 2, "--latency", "nan"], "--latency must be a positive figure"),
         (["--hosts", 1 << 20, "--ranks-per-host", 2], "outside the limits"),
     ],

@@ -2,7 +2,6 @@
 #include "cli.h"
 #include "perf.h"
 
-#include <ctype.h>
 #include <getopt.h>
 #include <limits.h>
 #include <math.h>
@@ -11,7 +10,6 @@
 #include <string.h>
 #include <strings.h>
 
-#define SPACE " \t\r\n"
 #define FIELD(name) offsetof(struct perf_options, name)
 
 enum kind { NUMBER, SIZE, TYPE, OPERATOR, ROOT, PATH, HELP, UNSUPPORTED };
@@ -80,36 +78,10 @@ static _Noreturn void help(void)
     exit(0);
 }
 
-/* Whether the text is that word, apart from letter case and surrounding space. */
-static bool is_word(const char *text, const char *word)
-{
-    text += strspn(text, SPACE);
-    size_t length = strlen(word);
-    return strncasecmp(text, word, length) == 0 && !text[length + strspn(text + length, SPACE)];
-}
-
-/* K, KB and KiB all mean 1024, as they do to nccl-tests. */
-static size_t parse_size(const char *what, const char *text)
-{
-    static const char prefixes[] = "kmgt";
-    char *unit;
-    double size = strtod(text, &unit);
-    bool has_number = unit != text;
-    unit += strspn(unit, SPACE);
-    const char *prefix = *unit ? strchr(prefixes, tolower((unsigned char)*unit)) : NULL;
-    if (prefix) {
-        size = ldexp(size, 10 * (int)(prefix - prefixes + 1));
-        unit += tolower((unsigned char)unit[1]) == 'i' ? 2 : 1;
-    }
-    if (!has_number || !(is_word(unit, "") || is_word(unit, "b")) || !(size >= 0 && size <= 0x1p50))
-        cli_usage_error("%s must be a size such as 8, 64K, 1.5M or 1GiB, from 0 to 1024T, not '%s'", what, text);
-    return (size_t)size;
-}
-
 static int parse_type(const char *text)
 {
     for (int i = 0; i < PERF_TYPES; i++)
-        if (is_word(text, perf_types[i].name) || is_word(text, tutti_type_name(perf_types[i].engine)))
+        if (cli_is_word(text, perf_types[i].name) || cli_is_word(text, tutti_type_name(perf_types[i].engine)))
             return i;
     CLI_UNKNOWN("type", text, perf_types);
 }
@@ -117,7 +89,7 @@ static int parse_type(const char *text)
 static int parse_operator(const char *text)
 {
     for (int i = 0; i < PERF_OPERATORS; i++)
-        if (is_word(text, perf_operators[i].name))
+        if (cli_is_word(text, perf_operators[i].name))
             return i;
     CLI_UNKNOWN("operator", text, perf_operators);
 }
@@ -130,11 +102,11 @@ static void apply_flag(struct perf_options *options, const struct flag *flag, co
     int *number = field;
     switch (flag->kind) {
     case NUMBER: *number = (int)cli_parse_integer(what, text, flag->min, flag->max); break;
-    case SIZE: *(size_t *)field = parse_size(what, text); break;
-    case TYPE: *number = is_word(text, "all") ? PERF_ALL : parse_type(text); break;
-    case OPERATOR: *number = is_word(text, "all") ? PERF_ALL : parse_operator(text); break;
+    case SIZE: *(size_t *)field = cli_parse_size(what, text); break;
+    case TYPE: *number = cli_is_word(text, "all") ? PERF_ALL : parse_type(text); break;
+    case OPERATOR: *number = cli_is_word(text, "all") ? PERF_ALL : parse_operator(text); break;
     case ROOT:
-        *number = is_word(text, "all") ? PERF_ALL : (int)cli_parse_integer(what, text, flag->min, flag->max);
+        *number = cli_is_word(text, "all") ? PERF_ALL : (int)cli_parse_integer(what, text, flag->min, flag->max);
         break;
     case PATH: *(const char **)field = text; break;
     case HELP: help();
@@ -177,7 +149,7 @@ static void parse_flags(struct perf_options *options, int argc, char **argv)
             CLI_UNKNOWN("option", optopt ? ((char[]){'-', (char)optopt, 0}) : strtok(word, "="), flags);
         else if (!options->operation)
             options->operation = perf_operation_find(word);
-        else if (!is_word(word, ""))
+        else if (!cli_is_word(word, ""))
             cli_usage_error("unexpected argument '%s'", word);
     }
     if (optind < argc)
@@ -187,7 +159,7 @@ static void parse_flags(struct perf_options *options, int argc, char **argv)
 static const char *variable(const char *name)
 {
     const char *text = getenv(name);
-    return text && !is_word(text, "") ? text + strspn(text, SPACE) : NULL;
+    return text && !cli_is_word(text, "") ? text + strspn(text, CLI_SPACE) : NULL;
 }
 
 static void parse_split(struct perf_options *options)
@@ -200,7 +172,7 @@ static void parse_split(struct perf_options *options)
     for (size_t i = 0; i < CLI_COUNT(words) && !digits; i++) {
         if (strncasecmp(text, words[i], strlen(words[i])) == 0) {
             options->split = *words[i % 4];
-            digits = text + strlen(words[i]) + strspn(text + strlen(words[i]), SPACE);
+            digits = text + strlen(words[i]) + strspn(text + strlen(words[i]), CLI_SPACE);
         }
     }
     char *end = NULL;
@@ -208,7 +180,7 @@ static void parse_split(struct perf_options *options)
     if (digits)
         operand = strncasecmp(digits, "0b", 2) == 0 ? strtol(digits + 2, &end, 2) : strtol(digits, &end, mask ? 16 : 0);
     bool divides = options->split == '%' || options->split == '/';
-    if (operand < divides || operand > INT_MAX || end == digits || !is_word(end, ""))
+    if (operand < divides || operand > INT_MAX || end == digits || !cli_is_word(end, ""))
         cli_usage_error("NCCL_TESTS_SPLIT%s must be like %s, not '%s'", mask ? "_MASK" : "",
                         mask ? "0x7" : "'AND 0x7', 'OR 7', 'MOD 8' or 'DIV 8'", text);
     options->split_operand = (int)operand;
@@ -219,7 +191,7 @@ static void parse_min_bandwidth(struct perf_options *options)
     const char *text = variable("NCCL_TESTS_MIN_BW");
     char *end;
     options->min_bandwidth = text ? strtod(text, &end) : -1;
-    if (text && (end == text || !is_word(end, "") || !isfinite(options->min_bandwidth)))
+    if (text && (end == text || !cli_is_word(end, "") || !isfinite(options->min_bandwidth)))
         cli_usage_error("NCCL_TESTS_MIN_BW must be a number of GB/s, not '%s'", text);
 }
 

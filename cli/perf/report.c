@@ -183,8 +183,7 @@ bool perf_report_end(int failures)
                                   : slow  ? "false"
                                           : "true"));
     json_finish(NULL);
-    if (fflush(stdout) || ferror(stdout))
-        cli_fail("cannot write the table to standard output");
+    cli_flush();
     if (report.options->plot_path)
         perf_plot_finish(report.options->operation);
     return !failures && !slow;

@@ -12,15 +12,15 @@
 
 enum dialect { HYDRA, OPEN_MPI };
 
-static const char **command; /* lasts until exec */
-static size_t command_length;
+static struct cli_words command; /* lasts until exec */
 
 static void write_setting(FILE *file, const struct host *host, enum key key, const char *name, bool understood)
 {
     if (host->values[key] && understood)
         fprintf(file, " %s=%s", name, host->values[key]);
     else if (host->values[key])
-        cli_error("%s=%s is ignored for %s: %s has no such setting", name, host->values[key], host->name, command[0]);
+        cli_error("%s=%s is ignored for %s: %s has no such setting", name, host->values[key], host->name,
+                  command.items[0]);
 }
 
 /* The file has no name, and lasts as long as the launcher that inherits it. */
@@ -46,17 +46,10 @@ static const char *write_hosts(struct hosts hosts, enum dialect dialect)
     return cli_format("/proc/self/fd/%d", fd);
 }
 
-static void add(const char *word)
-{
-    command = cli_reallocate(command, command_length + 2, sizeof *command);
-    command[command_length++] = word;
-    command[command_length] = NULL;
-}
-
 static void add_pair(const char *flag, const char *value)
 {
-    add(flag);
-    add(value);
+    cli_words_add(&command, flag);
+    cli_words_add(&command, value);
 }
 
 /* Starts the command with the first launcher in PATH. A bare `mpirun` may be anybody's, even ours. */
@@ -76,7 +69,7 @@ static enum dialect add_launcher(void)
         for (size_t i = 0; i < CLI_COUNT(launchers); i++) {
             if (environment_is_program(folder, launchers[i].name) &&
                 environment_is_program(folder, launchers[i].companion)) {
-                add(cli_format("%s/%s", folder, launchers[i].name));
+                cli_words_add(&command, cli_format("%s/%s", folder, launchers[i].name));
                 free(folders);
                 return launchers[i].dialect;
             }
@@ -90,7 +83,7 @@ static enum dialect add_launcher(void)
 static void add_hydra_options(const struct options *options, struct hosts hosts)
 {
     add_pair("-f", write_hosts(hosts, HYDRA));
-    add("-genvall");
+    cli_words_add(&command, "-genvall");
     if (options->tag)
         add_pair("-prepend-pattern", "[%r] ");
     if (options->binding != BIND_SHARE)
@@ -100,10 +93,10 @@ static void add_hydra_options(const struct options *options, struct hosts hosts)
 static void add_open_mpi_options(const struct options *options, struct hosts hosts)
 {
     add_pair("--hostfile", write_hosts(hosts, OPEN_MPI));
-    add("--oversubscribe");
-    add("--allow-run-as-root");
+    cli_words_add(&command, "--oversubscribe");
+    cli_words_add(&command, "--allow-run-as-root");
     if (options->tag)
-        add("--tag-output");
+        cli_words_add(&command, "--tag-output");
     if (options->binding != BIND_SHARE)
         add_pair("--bind-to", options->binding == BIND_CORE ? "core:overload-allowed" : "none");
 }
@@ -139,19 +132,19 @@ void handover_run(const struct options *options)
     (dialect == HYDRA ? add_hydra_options : add_open_mpi_options)(options, hosts);
     for (int i = 0; i < options->program_count; i++) {
         if (i > 0)
-            add(":");
+            cli_words_add(&command, ":");
         if (dialect == OPEN_MPI)
             add_open_mpi_settings(options);
         add_pair("-n", cli_format("%d", options->programs[i].ranks));
         if (options->faces || !options->keeps_mpi) /* in each rank, not in the launcher */
             add_pair(environment_own_path(), "run");
         if (options->faces)
-            add(cli_format("--as=%s", options->faces));
+            cli_words_add(&command, cli_format("--as=%s", options->faces));
         if (!options->keeps_mpi)
-            add("--as=mpi");
+            cli_words_add(&command, "--as=mpi");
         for (char **word = options->programs[i].argv; *word; word++)
-            add(*word);
+            cli_words_add(&command, *word);
     }
-    execv(command[0], (char *const *)command);
-    exit(job_explain_exec_error(command[0], errno));
+    execv(command.items[0], command.items);
+    exit(job_explain_exec_error(command.items[0], errno));
 }

@@ -75,26 +75,14 @@ static const struct flag {
     {"-h", HELP, 0, "", NULL},
 };
 
-struct words {
-    char **items; /* ends with NULL */
-    int count;
-};
-
 /* All of this lasts until the job ends. */
-static struct words command, forwarded;
+static struct cli_words command, forwarded;
 static char *host_list, *hostfile;
 static int per_host;
 
 /* What applies to one program. */
-static struct words settings;
+static struct cli_words settings;
 static char *folder;
-
-static void add(struct words *words, const char *word)
-{
-    words->items = cli_reallocate(words->items, (size_t)words->count + 2, sizeof *words->items);
-    words->items[words->count++] = (char *)word;
-    words->items[words->count] = NULL;
-}
 
 static _Noreturn void print_help(void)
 {
@@ -116,7 +104,7 @@ static void export(char *setting)
     size_t length = strcspn(setting, "=");
     if (!length || (setting[length] && putenv(setting) != 0))
         cli_usage_error("'%s' does not name a variable", setting);
-    add(&forwarded, cli_format("%.*s", (int)length, setting));
+    cli_words_add(&forwarded, cli_format("%.*s", (int)length, setting));
 }
 
 static void choose_interfaces(const char *name, const char *list, bool excludes)
@@ -134,9 +122,9 @@ static bool starts_with(const char *text, const char *word)
 static void choose_binding(const char *what)
 {
     if (starts_with(what, "none"))
-        add(&command, "--bind=none");
+        cli_words_add(&command, "--bind=none");
     else if (starts_with(what, "core") || starts_with(what, "hwthread"))
-        add(&command, "--bind=core");
+        cli_words_add(&command, "--bind=core");
     else if (!starts_with(what, "socket") && !starts_with(what, "package") && !starts_with(what, "numa"))
         cli_usage_error("--bind-to must be none, hwthread, core, socket, package or numa, not '%s'", what);
 }
@@ -153,7 +141,9 @@ static void choose_mapping(const char *policy)
 static void apply(const struct flag *flag, char *value, bool has_second, const char *second)
 {
     switch (flag->action) {
-    case RANKS: add(&command, cli_format("-n=%lld", cli_parse_integer(flag->name, value, 1, TUTTI_MAX_RANKS))); break;
+    case RANKS:
+        cli_words_add(&command, cli_format("-n=%lld", cli_parse_integer(flag->name, value, 1, TUTTI_MAX_RANKS)));
+        break;
     case PER_HOST: per_host = (int)cli_parse_integer(flag->name, value, 1, TUTTI_MAX_HOST_RANKS); break;
     case HOSTS: host_list = host_list ? cli_format("%s,%s", host_list, value) : value; break;
     case HOSTFILE:
@@ -162,7 +152,7 @@ static void apply(const struct flag *flag, char *value, bool has_second, const c
         break;
     case EXPORT: export(value); break;
     case SET_ALL: export(has_second ? cli_format("%s=%s", value, second) : value); break;
-    case SET: add(&settings, has_second ? cli_format("%s=%s", value, second) : value); break;
+    case SET: cli_words_add(&settings, has_second ? cli_format("%s=%s", value, second) : value); break;
     case FOLDER: folder = value; break;
     case BIND: choose_binding(value); break;
     case MAP: choose_mapping(value); break;
@@ -171,9 +161,9 @@ static void apply(const struct flag *flag, char *value, bool has_second, const c
         if (strcmp(value, "btl_tcp_if_include") == 0 || strcmp(value, "btl_tcp_if_exclude") == 0)
             choose_interfaces(value, second, strstr(value, "exclude"));
         break;
-    case TAG: add(&command, "--tag"); break;
-    case AS: add(&command, cli_format("--as=%s", value)); break;
-    case KEEP_MPI: add(&command, "--keep-mpi"); break;
+    case TAG: cli_words_add(&command, "--tag"); break;
+    case AS: cli_words_add(&command, cli_format("--as=%s", value)); break;
+    case KEEP_MPI: cli_words_add(&command, "--keep-mpi"); break;
     case IGNORE: break;
     case VERSION: printf("mpirun (Tutti) %s\n", tutti_version()); exit(0);
     case HELP: print_help();
@@ -213,14 +203,14 @@ static void prepare_program(bool is_alone)
     if (folder && is_alone)
         setenv("PWD", realpath(".", NULL), 1);
     if (!is_alone && (folder || settings.count))
-        add(&command, "env");
+        cli_words_add(&command, "env");
     if (!is_alone && folder)
-        add(&command, cli_format("--chdir=%s", folder));
+        cli_words_add(&command, cli_format("--chdir=%s", folder));
     for (int i = 0; i < settings.count; i++) {
         if (is_alone)
             export(settings.items[i]);
         else
-            add(&command, settings.items[i]);
+            cli_words_add(&command, settings.items[i]);
     }
     settings.count = 0;
     folder = NULL;
@@ -251,11 +241,11 @@ static char **parse_program(char **words, bool is_first)
         end++;
     if (end == words)
         cli_usage_error("no program to run; see 'mpirun --help'");
-    add(&command, "--");
+    cli_words_add(&command, "--");
     prepare_program(is_first && !*end);
-    add(&command, locate(*words));
+    cli_words_add(&command, locate(*words));
     while (++words < end)
-        add(&command, *words);
+        cli_words_add(&command, *words);
     return end;
 }
 
@@ -274,9 +264,9 @@ int mpirun_main(int argc, char **argv)
 {
     static struct options options;
     (void)argc;
-    add(&command, argv[0]);
+    cli_words_add(&command, argv[0]);
     for (char **words = parse_program(argv + 1, true); *words; words = parse_program(words + 1, false))
-        add(&command, ":");
+        cli_words_add(&command, ":");
     if (host_list && hostfile)
         cli_usage_error("-host and -hostfile cannot be used together");
 

@@ -159,7 +159,7 @@ static double parse_interval(const char *text)
 {
     char *end;
     double seconds = strtod(text, &end);
-    if (end[strspn(end, " \t\r\n")] || !(seconds >= 0.1 && seconds <= 3600))
+    if (!cli_is_word(end, "") || !(seconds >= 0.1 && seconds <= 3600))
         cli_usage_error("--interval must be a number of seconds from 0.1 to 3600, not '%s'", text);
     return seconds;
 }
