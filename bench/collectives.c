@@ -36,8 +36,8 @@ static volatile float sink;
 
 static struct {
     double usual_crossing; /* seconds; `compare` reads it */
-    char apart[120];       /* the ball has its cache lines to itself */
-    atomic_long ball;
+    char padding[120];     /* keeps `counter` on cache lines of its own */
+    atomic_long counter;
 } * page;
 
 struct job {
@@ -144,7 +144,7 @@ static void check(const struct job *j, int stride)
                 fail(j, "wrong result", block * j->part + offset);
 }
 
-static void share(double start, double end, double all[][2])
+static void gather_times(double start, double end, double all[][2])
 {
     double mine[2] = {start, end};
     MPI_Allgather(mine, 2, MPI_DOUBLE, all, 2, MPI_DOUBLE, MPI_COMM_WORLD);
@@ -169,7 +169,7 @@ static void verify(struct job *j, int late)
     for (int i = j->op == REDUCE_SCATTER ? j->part : j->n; i < j->n + GUARD; i++)
         if (j->out[i] != poison)
             fail(j, "write past the output", i);
-    share(start, end, all);
+    gather_times(start, end, all);
     if (j->op == BARRIER && end < all[late][0])
         fail(j, "left before the last rank came", late);
 }
@@ -177,7 +177,7 @@ static void verify(struct job *j, int late)
 static double span(double start, double end)
 {
     double all[MAX_RANKS][2];
-    share(start, end, all);
+    gather_times(start, end, all);
     for (int r = 0; r < ranks; r++) {
         start = all[r][0] < start ? all[r][0] : start;
         end = all[r][1] > end ? all[r][1] : end;
@@ -222,18 +222,18 @@ static double crossing(void)
     double best = 1;
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank < 2) {
-        static long hits;
+        static long count;
         cpu_set_t before, one;
         sched_getaffinity(0, sizeof before, &before);
         CPU_ZERO(&one);
         CPU_SET(rank, &one);
         sched_setaffinity(0, sizeof one, &one);
-        for (int rally = 0; rally < 10; rally++) {
+        for (int trial = 0; trial < 10; trial++) {
             double start = now();
-            for (int i = 0; i < 100; i++, hits += 2) {
-                while (page->ball != hits + rank)
+            for (int i = 0; i < 100; i++, count += 2) {
+                while (page->counter != count + rank)
                     ;
-                atomic_store_explicit(&page->ball, hits + rank + 1, memory_order_release);
+                atomic_store_explicit(&page->counter, count + rank + 1, memory_order_release);
             }
             double each = (now() - start) / 200;
             best = each < best ? each : best;
@@ -241,7 +241,7 @@ static double crossing(void)
         sched_setaffinity(0, sizeof before, &before);
     }
     double all[MAX_RANKS][2];
-    share(best, best, all);
+    gather_times(best, best, all);
     return all[0][0];
 }
 
@@ -265,7 +265,7 @@ static void open_page(const char *path)
         quit(2);
     }
     if (rank == 0)
-        page->ball = 0;
+        page->counter = 0;
     if (page->usual_crossing > 0)
         return;
     for (int i = 0; i < 41; i++) {
@@ -276,7 +276,8 @@ static void open_page(const char *path)
     page->usual_crossing = samples[20];
 }
 
-/* Returns whether the cores were in their usual places before and after, which it tries for a few times. */
+/* Returns whether the cores were in their usual placement both before and after the batches. It makes a few
+ * attempts. */
 static int time_batches(struct job *j, int calls, double times[BATCHES])
 {
     int placed = 0;

@@ -1,6 +1,6 @@
-/* The last rank of a job that is busy with allreduce commits a fault, and the others recover: faults FAULT
- * Each prints when it got there, on the machine's clock. It is built on tutti.h, or with -DWITH_MPI on MPI's extensions
- * for fault tolerance. `faults` beside it runs both. */
+/* faults FAULT: the last rank of a job that is busy with allreduce injects a fault, and the others recover. Each rank
+ * prints the time of each event, on the machine's clock. The program uses tutti.h or, with -DWITH_MPI, MPI's extensions
+ * for fault tolerance. The script bench/faults runs both builds. */
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -9,7 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { COUNT = 1024, WARM_UP = 100, MOST_RANKS = 64 };
+enum { COUNT = 1024, WARM_UP = 100, MAX_RANKS = 64 };
 
 static float input[COUNT], output[COUNT];
 static int rank, size;
@@ -22,7 +22,7 @@ static int rank, size;
 
 static MPI_Comm comm;
 
-static void open_world(void)
+static void init_world(void)
 {
     MPI_Init(NULL, NULL);
     MPI_Comm_set_errhandler(comm = MPI_COMM_WORLD, MPI_ERRORS_RETURN);
@@ -35,7 +35,7 @@ static bool sum(int count)
     return MPI_Allreduce(input, output, count, MPI_FLOAT, MPI_SUM, comm) == MPI_SUCCESS;
 }
 
-static void call_off(void)
+static void abort_comm(void)
 {
     MPIX_Comm_revoke(comm);
 }
@@ -51,7 +51,7 @@ static bool shrink(bool excludes_last)
 
 static tutti_comm *comm;
 
-static void open_world(void)
+static void init_world(void)
 {
     if (tutti_comm_init_world(&comm) != TUTTI_OK) {
         fprintf(stderr, "%s\n", tutti_last_error());
@@ -66,20 +66,20 @@ static bool sum(int count)
     return tutti_allreduce(comm, input, output, (size_t)count, TUTTI_FLOAT32, TUTTI_SUM, NULL) == TUTTI_OK;
 }
 
-static void call_off(void)
+static void abort_comm(void)
 {
     tutti_comm_abort(comm, NULL);
 }
 
 static bool shrink(bool excludes_last)
 {
-    int lost[MOST_RANKS + 1] = {size - 1};
-    int count = excludes_last + tutti_comm_lost(comm, lost + excludes_last, MOST_RANKS);
+    int lost[MAX_RANKS + 1] = {size - 1};
+    int count = excludes_last + tutti_comm_lost(comm, lost + excludes_last, MAX_RANKS);
     return tutti_comm_shrink(comm, lost, count, &comm, NULL) == TUTTI_OK;
 }
 #endif
 
-static void stamp(const char *event)
+static void print_event(const char *event)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -94,27 +94,27 @@ int main(int argc, char **argv)
     bool is_abort = strcmp(fault, "abort") == 0, is_mismatch = strcmp(fault, "mismatch") == 0;
     for (int i = 0; i < COUNT; i++)
         input[i] = 1;
-    open_world();
+    init_world();
     bool is_victim = rank == size - 1;
-    if (size > MOST_RANKS)
+    if (size > MAX_RANKS)
         return 1;
     for (int i = 0; i < WARM_UP; i++)
-        sum(COUNT); /* the fault may overtake the last, and then fails the next too */
+        sum(COUNT); /* the fault may fail the last warm-up, and then fails the next call too */
 
     if (is_victim)
-        stamp(is_cut ? "ready" : "fault");
+        print_event(is_cut ? "ready" : "fault");
     if (is_victim && (is_kill || is_stop))
         raise(is_kill ? SIGKILL : SIGSTOP);
     if (is_victim && is_abort)
-        call_off();
+        abort_comm();
     for (int count = is_victim && is_mismatch ? COUNT - 24 : COUNT; sum(count); count = COUNT)
         if (is_mismatch && !is_victim && output[COUNT - 1] != (float)size)
-            stamp("wrong");
+            print_event("wrong");
     if (!is_victim)
-        stamp("error");
+        print_event("error");
 
     float survivors = (float)(size - !(is_abort || is_mismatch));
     if (!(is_victim && is_cut) && shrink(is_stop) && sum(COUNT) && output[0] == survivors && !is_victim)
-        stamp("good");
+        print_event("good");
     pause(); /* until the launcher is ended, so that no rank's exit is the next fault */
 }

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FEWEST_CALLS = 3, MOST_CALLS = 41, EDGE = 256, PAGE = 4096 };
+enum { MIN_CALLS = 3, MAX_CALLS = 41, EDGE = 256, PAGE = 4096 };
 static const double enough_seconds = 0.15; /* for one cell */
 
 static int rank, size;
@@ -61,7 +61,7 @@ static double time_call(MPI_File file, double *data, int count, int writes, int 
         (is_alone ? MPI_File_write_at : MPI_File_write_at_all)(file, 0, data, count, MPI_DOUBLE, MPI_STATUS_IGNORE);
     else
         (is_alone ? MPI_File_read_at : MPI_File_read_at_all)(file, 0, data, count, MPI_DOUBLE, MPI_STATUS_IGNORE);
-    MPI_Barrier(MPI_COMM_WORLD); /* or a rank that starts late would hide that writes take turns in the kernel */
+    MPI_Barrier(MPI_COMM_WORLD); /* else a late rank would hide that the kernel serializes writes */
     seconds += MPI_Wtime();
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return seconds;
@@ -77,7 +77,7 @@ static double measure(const char *operation, long bytes)
     int count = (int)(bytes / (long)sizeof(double)), writes = strstr(operation, "_write") != NULL;
     int is_alone = strstr(operation, "_alone") != NULL;
     MPI_Datatype type = lay_out(operation, &count);
-    double *data = aligned_alloc(PAGE, ((size_t)count * sizeof *data / PAGE + 1) * PAGE), times[MOST_CALLS];
+    double *data = aligned_alloc(PAGE, ((size_t)count * sizeof *data / PAGE + 1) * PAGE), times[MAX_CALLS];
     int calls = 0;
     MPI_File file;
     if (!data)
@@ -88,7 +88,7 @@ static double measure(const char *operation, long bytes)
                   MPI_INFO_NULL, &file);
     MPI_File_set_view(file, 0, MPI_DOUBLE, type, "native", MPI_INFO_NULL);
     time_call(file, data, count, 1, is_alone); /* so that the file has its pages */
-    for (double spent = 0; calls < FEWEST_CALLS || (calls < MOST_CALLS && spent < enough_seconds);)
+    for (double spent = 0; calls < MIN_CALLS || (calls < MAX_CALLS && spent < enough_seconds);)
         spent += times[calls++] = time_call(file, data, count, writes, is_alone);
     qsort(times, (size_t)calls, sizeof *times, by_value);
     memset(data, 0, (size_t)count * sizeof *data);

@@ -5,14 +5,14 @@
  *   tutti run -n RANKS device_bench 0 BYTES */
 #include "../tests/device/gpu.h"
 
-enum { MOST_RANKS = 32, TRIALS = 5 };
+enum { MAX_RANKS = 32, TRIALS = 5 };
 
 static const tutti_device gpu = {TUTTI_CUDA, 0};
 static const double trial_seconds = 0.1;
 
-static tutti_comm *comms[MOST_RANKS], *host;
-static CUstream streams[MOST_RANKS];
-static float *inputs[MOST_RANKS], *outputs[MOST_RANKS];
+static tutti_comm *comms[MAX_RANKS], *host;
+static CUstream streams[MAX_RANKS];
+static float *inputs[MAX_RANKS], *outputs[MAX_RANKS];
 static int own_ranks;
 static size_t bytes;
 
@@ -29,19 +29,19 @@ static void allreduce(void)
     OK(tutti_group_end(NULL));
 }
 
-/* The mean of calls made back to back, on the slowest of `together`, unless that is NULL. */
-static double time_calls(void (*call)(void), int calls, tutti_comm *together)
+/* The mean time of calls made back to back. Unless `comm` is NULL, it is the slowest rank's. */
+static double time_calls(void (*call)(void), int calls, tutti_comm *comm)
 {
-    if (together)
-        OK(tutti_barrier(together, NULL));
+    if (comm)
+        OK(tutti_barrier(comm, NULL));
     double start = now();
     for (int i = 0; i < calls; i++)
         call();
     for (int i = 0; i < own_ranks; i++)
         CUDA(cuStreamSynchronize(streams[i]));
     double seconds = (now() - start) / calls;
-    if (together)
-        OK(tutti_allreduce(together, &seconds, &seconds, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
+    if (comm)
+        OK(tutti_allreduce(comm, &seconds, &seconds, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
     return seconds;
 }
 
@@ -50,20 +50,20 @@ static int compare(const void *left, const void *right)
     return (*(const double *)left > *(const double *)right) - (*(const double *)left < *(const double *)right);
 }
 
-static double median_time(void (*call)(void), tutti_comm *together)
+static double median_time(void (*call)(void), tutti_comm *comm)
 {
     double seconds[TRIALS];
-    time_calls(call, 1, together);
-    int calls = 1 + (int)(trial_seconds / time_calls(call, 2, together));
+    time_calls(call, 1, comm);
+    int calls = 1 + (int)(trial_seconds / time_calls(call, 2, comm));
     for (int trial = 0; trial < TRIALS; trial++)
-        seconds[trial] = time_calls(call, calls, together);
+        seconds[trial] = time_calls(call, calls, comm);
     qsort(seconds, TRIALS, sizeof *seconds, compare);
     return seconds[TRIALS / 2];
 }
 
 static void open_ranks(float *data)
 {
-    tutti_request *requests[MOST_RANKS];
+    tutti_request *requests[MAX_RANKS];
     for (int i = 0; i < own_ranks; i++)
         OK(tutti_comm_attach(comms[i], gpu, &requests[i]));
     for (int i = 0; i < own_ranks; i++) {
@@ -91,9 +91,9 @@ static void check_and_close_ranks(float *data, size_t ranks)
 
 int main(int argc, char **argv)
 {
-    if (argc != 3 || (own_ranks = (int)strtol(argv[1], NULL, 10)) < 0 || own_ranks > MOST_RANKS ||
+    if (argc != 3 || (own_ranks = (int)strtol(argv[1], NULL, 10)) < 0 || own_ranks > MAX_RANKS ||
         !(bytes = strtoull(argv[2], NULL, 10) / sizeof(float) * sizeof(float)))
-        fail("usage: device_bench RANKS BYTES, with up to %d ranks, or 0 under a launcher", MOST_RANKS);
+        fail("usage: device_bench RANKS BYTES, with up to %d ranks, or 0 under a launcher", MAX_RANKS);
     if (own_ranks) {
         OK(tutti_comm_init_all(comms, own_ranks));
     } else {

@@ -2,10 +2,10 @@ pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
 
 add_executable(tutti_cli
   cli.c info.c json.c main.c plan.c
-  doctor/bus.c doctor/doctor.c doctor/findings.c doctor/gather.c doctor/host.c doctor/links.c doctor/ports.c
+  doctor/bus.c doctor/doctor.c doctor/findings.c doctor/gather.c doctor/host.c doctor/links.c doctor/nics.c
   doctor/transports.c
   perf/data.c perf/measure.c perf/operations.c perf/options.c perf/perf.c perf/plot.c perf/report.c
-  run/cores.c run/environment.c run/faces.c run/handover.c run/hostfile.c run/job.c run/launcher.c
+  run/cores.c run/environment.c run/faces.c run/hostfile.c run/job.c run/launcher.c run/mpi_launcher.c
   run/mpirun.c run/options.c run/output.c run/run.c
   watch/jobs.c watch/prometheus.c watch/rails.c watch/rates.c watch/status.c watch/text.c watch/top.c)
 target_include_directories(tutti_cli PRIVATE .)

@@ -12,12 +12,12 @@
 #include <tutti.h>
 
 static const char *program = "tutti";
-static const char *running; /* the subcommand's name, once it is known */
+static const char *subcommand; /* the subcommand's name, once it is known */
 
-void cli_name_errors(const char *name, const char *command)
+void cli_set_error_prefix(const char *name, const char *command)
 {
     program = name;
-    running = command;
+    subcommand = command;
 }
 
 char *cli_make_printable(char *text)
@@ -35,7 +35,8 @@ __attribute__((format(printf, 1, 0))) static void print_error(const char *format
 {
     char message[2048];
     vsnprintf(message, sizeof message, format, arguments);
-    fprintf(stderr, "%s%s%s: %s\n", program, running ? " " : "", running ? running : "", cli_make_printable(message));
+    fprintf(stderr, "%s%s%s: %s\n", program, subcommand ? " " : "", subcommand ? subcommand : "",
+            cli_make_printable(message));
 }
 
 void cli_error(const char *format, ...)
@@ -109,8 +110,8 @@ void cli_unknown(const char *kind, const char *word, const void *rows, size_t co
     }
     if (nearest)
         cli_usage_error("unknown %s '%s'; did you mean '%s'?", kind, word, nearest);
-    cli_usage_error("unknown %s '%s'; see '%s%s%s --help'", kind, word, program, running ? " " : "",
-                    running ? running : "");
+    cli_usage_error("unknown %s '%s'; see '%s%s%s --help'", kind, word, program, subcommand ? " " : "",
+                    subcommand ? subcommand : "");
 }
 
 long long cli_parse_integer(const char *what, const char *text, long long min, long long max)
@@ -147,21 +148,21 @@ size_t cli_parse_size(const char *what, const char *text)
     return (size_t)size;
 }
 
-static void *need_memory(void *memory)
+static void *check_alloc(void *memory)
 {
     if (!memory)
         cli_fail("out of memory");
     return memory;
 }
 
-void *cli_allocate(size_t count, size_t size)
+void *cli_alloc(size_t count, size_t size)
 {
-    return need_memory(calloc(count ? count : 1, size));
+    return check_alloc(calloc(count ? count : 1, size));
 }
 
-void *cli_reallocate(void *memory, size_t count, size_t size)
+void *cli_realloc(void *memory, size_t count, size_t size)
 {
-    return need_memory(reallocarray(memory, count ? count : 1, size));
+    return check_alloc(reallocarray(memory, count ? count : 1, size));
 }
 
 char *cli_format(const char *format, ...)
@@ -171,12 +172,12 @@ char *cli_format(const char *format, ...)
     va_start(arguments, format);
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
-    return need_memory(length < 0 ? NULL : text);
+    return check_alloc(length < 0 ? NULL : text);
 }
 
 void cli_words_add(struct cli_words *words, const char *word)
 {
-    words->items = cli_reallocate(words->items, (size_t)words->count + 2, sizeof *words->items);
+    words->items = cli_realloc(words->items, (size_t)words->count + 2, sizeof *words->items);
     words->items[words->count++] = (char *)word;
     words->items[words->count] = NULL;
 }

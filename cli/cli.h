@@ -11,8 +11,8 @@
 
 enum { CLI_FAILURE = 1, CLI_USAGE = 2 }; /* exit statuses */
 
-/* What errors start with from now on. Both must last, and `command` may be NULL. */
-void cli_name_errors(const char *name, const char *command);
+/* Sets the words that errors start with. Both strings must stay valid, and `command` may be NULL. */
+void cli_set_error_prefix(const char *name, const char *command);
 
 /* Each prints "tutti COMMAND: message" as one line of standard error, with control characters made harmless. */
 void cli_error(const char *format, ...) CLI_PRINTF;
@@ -40,8 +40,8 @@ bool cli_is_word(const char *text, const char *word);
 char *cli_make_printable(char *text);
 
 /* These exit when memory runs out. The caller frees the result. */
-void *cli_allocate(size_t count, size_t size); /* zeroed */
-void *cli_reallocate(void *memory, size_t count, size_t size);
+void *cli_alloc(size_t count, size_t size); /* zeroed */
+void *cli_realloc(void *memory, size_t count, size_t size);
 char *cli_format(const char *format, ...) CLI_PRINTF;
 
 /* An argument vector that grows. It does not copy its words. */
@@ -59,7 +59,7 @@ long long cli_now_ms(void);
 /* JSON must be UTF-8, so in a text that is not, each byte past ASCII becomes '?'. */
 struct json_t *cli_json_string(const char *text);
 
-/* An object's members. One that is missing is created, or counts as 0 or "". */
+/* Access to an object's members. cli_json_member() creates a missing member; for the others it counts as 0 or "". */
 struct json_t *cli_json_member(struct json_t *object, const char *key, struct json_t *(*create)(void));
 double cli_json_number(const struct json_t *object, const char *key);
 const char *cli_json_text(const struct json_t *object, const char *key);

@@ -1,4 +1,4 @@
-/* `tutti info`: what the library says of itself, this host and the settings. */
+/* `tutti info`: prints the components, topology and settings that tutti_describe() reports. */
 #include "cli.h"
 
 #include <jansson.h>
@@ -23,7 +23,7 @@ static void collect(const tutti_fact *fact, void *facts)
         json_pack("{so so}", "value", cli_json_string(fact->value), "note", cli_json_string(fact->note)));
 }
 
-/* Continues a line that has reached `column`, and breaks at spaces back to that column. */
+/* Prints the text from `column` on, and wraps it at spaces onto lines that are indented to `column`. */
 static void print_wrapped(const json_t *string, int column)
 {
     char *text = cli_make_printable(cli_format("%s", json_string_value(string))), *rest = text;

@@ -33,11 +33,11 @@ static int dispatch(const char *name, int argc, char **argv)
 {
     for (size_t i = 0; i < CLI_COUNT(commands); i++) {
         if (strcmp(name, commands[i].name) == 0) {
-            cli_name_errors("tutti", name);
+            cli_set_error_prefix("tutti", name);
             return commands[i].main(argc, argv);
         }
     }
-    cli_name_errors("tutti", NULL);
+    cli_set_error_prefix("tutti", NULL);
     CLI_UNKNOWN("command", name, commands);
 }
 
@@ -52,12 +52,12 @@ static int help_main(int argc, char **argv)
 int main(int argc, char **argv)
 {
     if (strcmp(program_invocation_short_name, "mpirun") == 0 || strcmp(program_invocation_short_name, "mpiexec") == 0) {
-        cli_name_errors(program_invocation_short_name, NULL);
+        cli_set_error_prefix(program_invocation_short_name, NULL);
         return mpirun_main(argc, argv);
     }
     const char *suffix = strrchr(program_invocation_short_name, '_');
     if (suffix && strcmp(suffix, "_perf") == 0) {
-        cli_name_errors(program_invocation_short_name, NULL);
+        cli_set_error_prefix(program_invocation_short_name, NULL);
         return perf_main(argc, argv);
     }
     if (argc < 2) {

@@ -1,4 +1,4 @@
-/* `tutti info --plan`: what the cost model makes of a cluster that it is told of. */
+/* `tutti info --plan`: the cost model's choices and predictions for a cluster that the options describe. */
 #include "cli.h"
 
 #include <ctype.h>
@@ -22,7 +22,7 @@ static const char usage[] = "Usage: tutti info --plan [OPERATION] --hosts N [OPT
                             "  --json\n";
 
 struct unit {
-    const char *name; /* one with capitals must be typed so, since B is a byte and b a bit */
+    const char *name; /* matched in any case, unless it starts with a capital: B is a byte, and b a bit */
     double value;
 };
 
@@ -31,7 +31,7 @@ static const struct unit rates[] = {{"", 1},        {"GB/s", 8},    {"GBps", 8},
                                     {"g", 1},       {"gbit", 1},    {"gbps", 1},    {"gb/s", 1},      {"gbit/s", 1},
                                     {"mbit", 1e-3}, {"mbps", 1e-3}, {"mb/s", 1e-3}, {"mbit/s", 1e-3}, {0}};
 
-static double parse_figure(const char *option, const char *text, const struct unit *units, const char *example)
+static double parse_quantity(const char *option, const char *text, const struct unit *units, const char *example)
 {
     char *name;
     double number = strtod(text, &name);
@@ -49,22 +49,22 @@ static double parse_figure(const char *option, const char *text, const struct un
     cli_usage_error("%s must be a positive figure such as %s, not '%s'", option, example, text);
 }
 
-struct question {
+struct query {
     tutti_cluster cluster;
     const char *operation;
     double bytes; /* NAN for a range of sizes */
     bool as_json;
 };
 
-static struct question parse_question(int argc, char **argv)
+static struct query parse_query(int argc, char **argv)
 {
     enum { PLAN, JSON, HELP, HOSTS, HOST_RANKS, LATENCY, BANDWIDTH, BYTES, OPTIONS };
     static const char *const names[] = {"--plan",           "--json",    "--help",      "--hosts",
                                         "--ranks-per-host", "--latency", "--bandwidth", "--bytes"};
-    struct question question = {{.host_ranks = 1}, .bytes = NAN};
+    struct query query = {{.host_ranks = 1}, .bytes = NAN};
     for (int i = 1; i < argc; i++) {
-        if (argv[i][0] != '-' && !question.operation) {
-            question.operation = argv[i];
+        if (argv[i][0] != '-' && !query.operation) {
+            query.operation = argv[i];
             continue;
         }
         if (strcmp(argv[i], "-h") == 0 || strcmp(argv[i], "--help") == 0)
@@ -78,25 +78,23 @@ static struct question parse_question(int argc, char **argv)
         if (option >= HOSTS && !value && !(value = argv[++i]))
             cli_usage_error("%s needs a value", name);
         switch (option) {
-        case PLAN: question.operation = value ? value : question.operation; break;
-        case JSON: question.as_json = true; break;
+        case PLAN: query.operation = value ? value : query.operation; break;
+        case JSON: query.as_json = true; break;
         case HELP: cli_usage_error("--help takes no value");
-        case HOSTS: question.cluster.hosts = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_RANKS); break;
-        case HOST_RANKS:
-            question.cluster.host_ranks = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_HOST_RANKS);
-            break;
-        case LATENCY: question.cluster.latency = parse_figure(name, value, times, "25us"); break;
-        case BANDWIDTH: question.cluster.bandwidth = parse_figure(name, value, rates, "100Gbit"); break;
-        default: question.bytes = (double)cli_parse_size(name, value);
+        case HOSTS: query.cluster.hosts = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_RANKS); break;
+        case HOST_RANKS: query.cluster.host_ranks = (int)cli_parse_integer(name, value, 1, TUTTI_MAX_HOST_RANKS); break;
+        case LATENCY: query.cluster.latency = parse_quantity(name, value, times, "25us"); break;
+        case BANDWIDTH: query.cluster.bandwidth = parse_quantity(name, value, rates, "100Gbit"); break;
+        default: query.bytes = (double)cli_parse_size(name, value);
         }
     }
-    if (!question.cluster.hosts)
+    if (!query.cluster.hosts)
         cli_usage_error("--plan needs --hosts; see 'tutti info --plan --help'");
-    question.operation = question.operation ? question.operation : "allreduce";
-    return question;
+    query.operation = query.operation ? query.operation : "allreduce";
+    return query;
 }
 
-struct answer {
+struct table {
     json_t *rows;
     size_t bytes;
     bool chosen, wants_all;
@@ -104,19 +102,19 @@ struct answer {
 
 static void add_row(const tutti_plan *plan, void *context)
 {
-    struct answer *answer = context;
-    if (answer->chosen || answer->wants_all)
-        json_array_append_new(answer->rows, json_pack("{sI ss ss si sI sf sb}", "bytes", (json_int_t)answer->bytes,
-                                                      "algorithm", plan->algorithm, "title", plan->title, "carriers",
-                                                      plan->carriers, "segments", (json_int_t)plan->segments, "seconds",
-                                                      plan->seconds, "chosen", answer->chosen));
-    answer->chosen = false;
+    struct table *table = context;
+    if (table->chosen || table->wants_all)
+        json_array_append_new(table->rows,
+                              json_pack("{sI ss ss si sI sf sb}", "bytes", (json_int_t)table->bytes, "algorithm",
+                                        plan->algorithm, "title", plan->title, "carriers", plan->carriers, "segments",
+                                        (json_int_t)plan->segments, "seconds", plan->seconds, "chosen", table->chosen));
+    table->chosen = false;
 }
 
-static void print_table(const struct question *question, const json_t *rows)
+static void print_table(const struct query *query, const json_t *rows)
 {
-    const tutti_cluster *cluster = &question->cluster;
-    printf("%s on %d x %d ranks, with %g us and %g Gbit/s between hosts\n\n", question->operation, cluster->hosts,
+    const tutti_cluster *cluster = &query->cluster;
+    printf("%s on %d x %d ranks, with %g us and %g Gbit/s between hosts\n\n", query->operation, cluster->hosts,
            cluster->host_ranks, cluster->latency, cluster->bandwidth);
     printf("%12s  %-40s%8s%9s%12s\n", "bytes", "algorithm (* chosen)", "carriers", "segments", "time (us)");
     for (size_t i = 0; i < json_array_size(rows); i++) {
@@ -130,26 +128,26 @@ static void print_table(const struct question *question, const json_t *rows)
 
 int plan_main(int argc, char **argv)
 {
-    struct question question = parse_question(argc, argv);
-    tutti_cluster *cluster = &question.cluster;
-    struct answer answer = {json_array(), .wants_all = !isnan(question.bytes)};
-    answer.bytes = answer.wants_all ? (size_t)question.bytes : 8;
+    struct query query = parse_query(argc, argv);
+    tutti_cluster *cluster = &query.cluster;
+    struct table table = {json_array(), .wants_all = !isnan(query.bytes)};
+    table.bytes = table.wants_all ? (size_t)query.bytes : 8;
     do {
-        answer.chosen = true;
-        tutti_status status = tutti_plan_each(cluster, question.operation, answer.bytes, add_row, &answer);
+        table.chosen = true;
+        tutti_status status = tutti_plan_each(cluster, query.operation, table.bytes, add_row, &table);
         if (status != TUTTI_OK)
             (status == TUTTI_ERR_ARGUMENT ? cli_usage_error : cli_fail)("%s", tutti_last_error());
-        answer.bytes *= 8;
-    } while (!answer.wants_all && answer.bytes <= 1 << 30);
+        table.bytes *= 8;
+    } while (!table.wants_all && table.bytes <= 1 << 30);
 
-    json_t *all = json_pack("{ss si si sf sf so}", "operation", question.operation, "hosts", cluster->hosts,
+    json_t *all = json_pack("{ss si si sf sf so}", "operation", query.operation, "hosts", cluster->hosts,
                             "ranks_per_host", cluster->host_ranks, "latency_us", cluster->latency, "bandwidth_gbit",
-                            cluster->bandwidth, "plans", answer.rows);
-    if (question.as_json) {
+                            cluster->bandwidth, "plans", table.rows);
+    if (query.as_json) {
         json_dumpf(all, stdout, JSON_INDENT(2));
         putchar('\n');
     } else {
-        print_table(&question, answer.rows);
+        print_table(&query, table.rows);
     }
     json_decref(all);
     cli_flush();

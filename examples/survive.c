@@ -36,8 +36,8 @@ static void descend(struct model *model, const int64_t gradient[2])
     model->step++;
 }
 
-/* Survivors may disagree on whether the last step finished, and a new rank knows nothing. The furthest one tells all.
- */
+/* Survivors may disagree on whether the last step finished, and a new rank knows nothing. So the rank with the highest
+ * step broadcasts its model. */
 static tutti_status catch_up(tutti_comm *comm, struct model *model)
 {
     int size = tutti_comm_size(comm);
@@ -51,8 +51,8 @@ static tutti_status catch_up(tutti_comm *comm, struct model *model)
     return status;
 }
 
-/* Stands in for a failing machine. The first ranks have one life each, and the last always survives. */
-static void risk_death(int first_rank, int first_size, int64_t step)
+/* Simulates a failing machine. Each original rank but the last kills itself once. */
+static void maybe_die(int first_rank, int first_size, int64_t step)
 {
     if (!getenv("TUTTI_RESPAWNED") && first_rank < first_size - 1 && step == (first_rank + 1L) * STEPS_BETWEEN_DEATHS)
         raise(SIGKILL);
@@ -63,7 +63,7 @@ static tutti_status train(tutti_comm *comm, struct model *model, int first_rank,
     tutti_status status = catch_up(comm, model);
     while (status == TUTTI_OK && model->step < STEPS) {
         int64_t gradient[2] = {0};
-        risk_death(first_rank, first_size, model->step);
+        maybe_die(first_rank, first_size, model->step);
         add_gradient(model, tutti_comm_rank(comm), tutti_comm_size(comm), gradient);
         if ((status = tutti_allreduce(comm, gradient, gradient, 2, TUTTI_INT64, TUTTI_SUM, NULL)) == TUTTI_OK)
             descend(model, gradient);
@@ -71,7 +71,8 @@ static tutti_status train(tutti_comm *comm, struct model *model, int first_rank,
     return status;
 }
 
-/* Ranks that know of different losses are told so, and know more when they try again. */
+/* If the ranks pass different lists of lost ranks, the shrink fails. Each then knows of more losses, and tries
+ * again. */
 static tutti_status shrink(tutti_comm *comm, tutti_comm **smaller)
 {
     int size = tutti_comm_size(comm), *lost = malloc((size_t)size * sizeof *lost);

@@ -4,7 +4,7 @@ set -euo pipefail
 export LC_ALL=C
 unset CDPATH
 
-# In the folder. The manifest lists what was installed: files, and the folders that were made, which end in a slash.
+# Paths within the installation. The manifest lists the installed files, and the created folders with a final slash.
 manifest=share/tutti/manifest
 work=.tutti-install
 
@@ -33,7 +33,7 @@ remove_folders() {
     done
 }
 
-# Takes back what replace() did of its moves. A run that was killed gets this from the next one.
+# Rolls back the moves that replace() has made. If a run was killed, the next run does this for it.
 undo() {
     local path folders=
     if [[ -e $work/moves ]]; then

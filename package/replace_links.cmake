@@ -8,7 +8,7 @@ foreach(path IN LISTS paths)
   if(path MATCHES "\\.so$") # only the linker reads these, and a copy would be a second library
     file(REMOVE "${path}")
     file(WRITE "${path}" "INPUT(${target})\n")
-  elseif(target MATCHES "(^|/)tutti$") # the command looks at its name, and finds the libraries from its place
+  elseif(target MATCHES "(^|/)tutti$") # the command dispatches on its name, and finds the libraries by its path
     file(REMOVE "${path}")
     file(WRITE "${path}" "#!/bin/bash\nexec -a \"$0\" \"$(dirname \"$(readlink -f \"$0\")\")/${target}\" \"$@\"\n")
     file(CHMOD "${path}" PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ

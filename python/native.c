@@ -11,7 +11,7 @@
 #include <tutti.h>
 #include <unistd.h>
 
-static const double slice_seconds = 0.05; /* between looks for a signal */
+static const double slice_seconds = 0.05; /* between checks for a signal */
 
 static PyTypeObject *comm_type, *request_type;
 
@@ -19,16 +19,16 @@ typedef struct {
     PyObject ob_base;
     tutti_comm *engine;
     PyObject *error;  /* the class of its exceptions */
-    int callers;      /* threads that are inside the engine with it */
-    bool is_closed;   /* and is destroyed once there are none */
-    bool is_attached; /* so its operations give no request */
+    int callers;      /* threads that are in a call on `engine` */
+    bool is_closed;   /* `engine` is destroyed once `callers` is 0 */
+    bool is_attached; /* to a device, so its operations give no request */
 } Comm;
 
 /* All that the engine may use until an operation is complete. */
 struct operation {
     struct operation *next_orphan;
     tutti_request *request; /* NULL once it has been waited for */
-    PyObject *kept;
+    PyObject *keepalive;
     tutti_envelope envelope;
     size_t lists[];
 };
@@ -66,11 +66,11 @@ static void free_object(PyObject *self)
 
 /* ---- Requests ---- */
 
-static struct operation *orphans; /* whose Request was dropped while they were pending */
+static struct operation *orphans; /* operations whose Request was dropped while they were pending */
 
 static void operation_free(struct operation *operation)
 {
-    Py_XDECREF(operation->kept);
+    Py_XDECREF(operation->keepalive);
     free(operation);
 }
 
@@ -86,7 +86,8 @@ static void reap_orphans(void)
         orphan->next_orphan = complete;
         complete = orphan;
     }
-    for (struct operation *next; complete; complete = next) { /* apart from the list, since freeing runs any code */
+    for (struct operation *next; complete;
+         complete = next) { /* a second pass: freeing may run code that changes the list */
         next = complete->next_orphan;
         tutti_wait(complete->request);
         operation_free(complete);
@@ -107,7 +108,7 @@ static void request_dealloc(Request *self)
     free_object((PyObject *)self);
 }
 
-static Request *request_new(const Comm *comm, PyObject *kept, size_t list_entries)
+static Request *request_new(const Comm *comm, PyObject *keepalive, size_t list_entries)
 {
     if (orphans)
         reap_orphans();
@@ -117,7 +118,7 @@ static Request *request_new(const Comm *comm, PyObject *kept, size_t list_entrie
         free(operation);
         return NULL;
     }
-    *operation = (struct operation){.kept = Py_XNewRef(kept), .envelope.source = -1};
+    *operation = (struct operation){.keepalive = Py_XNewRef(keepalive), .envelope.source = -1};
     self->operation = operation;
     self->error = Py_NewRef(comm->error);
     self->cause = NULL;
@@ -132,7 +133,8 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-/* One thread at a time waits in the engine, which frees the request. Any other looks again shortly. */
+/* Only one thread may wait in the engine, since completion frees the request. Any other thread sleeps briefly and
+ * returns. */
 static void wait_once(Request *self, double seconds)
 {
     struct operation *operation = self->operation;
@@ -151,7 +153,7 @@ static void wait_once(Request *self, double seconds)
         return;
     self->cause = status == TUTTI_OK ? NULL : last_error();
     operation->request = NULL;
-    Py_CLEAR(operation->kept);
+    Py_CLEAR(operation->keepalive);
 }
 
 static PyObject *request_wait(Request *self, PyObject *const *arguments, Py_ssize_t count)
@@ -203,7 +205,7 @@ static PyThreadState *enter(Comm *self)
     return PyEval_SaveThread();
 }
 
-/* Returns `result`, or drops it and raises. With no `result`, it is None. */
+/* Takes the GIL back. On success returns `result`, or None if that is NULL. On failure drops `result` and raises. */
 static PyObject *leave(Comm *self, PyThreadState *thread, tutti_status status, Request *result)
 {
     PyObject *none = NULL;
@@ -294,10 +296,10 @@ static int read_int(PyObject *number)
     return (int)value;
 }
 
-/* Each of the four is None, or a list with an entry for each rank. */
-static bool read_lists(PyObject *const *lists, Py_ssize_t size, size_t *room, struct call *call)
+/* Each of the LISTS arguments is None, or a list with an entry for each rank. */
+static bool read_lists(PyObject *const *lists, Py_ssize_t size, size_t *storage, struct call *call)
 {
-    for (int i = 0; i < LISTS; i++, room += size) {
+    for (int i = 0; i < LISTS; i++, storage += size) {
         if (lists[i] == Py_None)
             continue;
         if (PyList_Size(lists[i]) != size) {
@@ -305,8 +307,8 @@ static bool read_lists(PyObject *const *lists, Py_ssize_t size, size_t *room, st
             return false;
         }
         for (Py_ssize_t rank = 0; rank < size; rank++)
-            room[rank] = PyLong_AsSize_t(PyList_GetItem(lists[i], rank));
-        call->lists[i] = room;
+            storage[rank] = PyLong_AsSize_t(PyList_GetItem(lists[i], rank));
+        call->lists[i] = storage;
     }
     return !PyErr_Occurred();
 }
@@ -454,7 +456,7 @@ static PyObject *comm_check(Comm *self, PyObject *unused)
     RETURN_CALL(self, tutti_comm_status(self->engine), NULL);
 }
 
-static PyObject *comm_place(Comm *self, void *unused)
+static PyObject *comm_rank_and_size(Comm *self, void *unused)
 {
     return Py_BuildValue("ii", tutti_comm_rank(self->engine), tutti_comm_size(self->engine));
 }
@@ -495,7 +497,7 @@ static PyObject *destroy_op(PyObject *module, PyObject *op)
 
 static PyMethodDef request_methods[] = {METHOD("wait", request_wait, METH_FASTCALL), {NULL}};
 static PyGetSetDef request_getters[] = {{"envelope", (getter)request_envelope}, {NULL}};
-static PyGetSetDef comm_getters[] = {{"place", (getter)comm_place}, {NULL}};
+static PyGetSetDef comm_getters[] = {{"rank_and_size", (getter)comm_rank_and_size}, {NULL}};
 
 static PyMethodDef comm_methods[] = {
     METHOD("start", comm_start, METH_FASTCALL),    METHOD("create_id", comm_create_id, METH_O),

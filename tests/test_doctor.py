@@ -255,7 +255,7 @@ def test_a_transport_that_crashes_is_named(build, start):
         while doctor.poll() is None:
             for pid in doctor.family():
                 with contextlib.suppress(OSError):
-                    if b"--play\0tcp" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    if b"--probe\0tcp" in Path(f"/proc/{pid}/cmdline").read_bytes():
                         os.kill(pid, signal.SIGKILL)
         return doctor.output()
 

@@ -154,8 +154,8 @@ def test_cuda_streams_on_the_stand_in(build, tutti_run):
     assert_passed(tutti_run(2, PROGRAMS / "streams.py", LD_LIBRARY_PATH=build / "tests/driver"), 2)
 
 
-def test_meetings(tutti_run):
-    assert_passed(tutti_run(2, PROGRAMS / "meetings.py"), 2)
+def test_bootstrap(tutti_run):
+    assert_passed(tutti_run(2, PROGRAMS / "bootstrap.py"), 2)
 
 
 JOIN = "import torch.distributed as d; d.init_process_group('tutti'); d.barrier(); print('joined')"

@@ -1,17 +1,17 @@
-/* Times a large allreduce, and holds it against the ports that have carried it. */
+/* Times a large allreduce, and compares its bus bandwidth with the rate of the NICs that carried it. */
 #include "doctor.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { FIRST_BYTES = 256 << 10, MOST_BYTES = 128 << 20, TRIALS = 3 };
-static const double trial_seconds = 0.1, least_efficiency = 0.8;
-static const double least_share = 0.01; /* of the traffic, since an idle rail carries probes */
+enum { FIRST_BYTES = 256 << 10, MAX_BYTES = 128 << 20, TRIALS = 3 };
+static const double trial_seconds = 0.1, min_efficiency = 0.8;
+static const double min_share = 0.01; /* of the traffic, for a NIC to count as used: an idle rail carries probes */
 
 /* ---- The allreduce ---- */
 
-/* All ranks get the slowest one's time, so that they take the same next step. */
+/* All ranks get the slowest rank's time, so that they all leave the loops of measure() together. */
 static tutti_status time_allreduce(tutti_comm *world, float *buffer, size_t bytes, double *seconds)
 {
     tutti_status status = tutti_barrier(world, NULL);
@@ -22,15 +22,15 @@ static tutti_status time_allreduce(tutti_comm *world, float *buffer, size_t byte
     return status == TUTTI_OK ? tutti_allreduce(world, seconds, seconds, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL) : status;
 }
 
-/* Doubles the size until all tries are long enough, and gives the best bytes a second at that size. */
+/* Doubles the size until every trial lasts trial_seconds, and gives the best bytes a second at that size. */
 static tutti_status measure(tutti_comm *world, size_t *bytes, double *bandwidth)
 {
     tutti_status status = TUTTI_OK;
     double best = 0, seconds;
-    for (*bytes = FIRST_BYTES / 2; status == TUTTI_OK && *bytes < MOST_BYTES && best < trial_seconds;) {
-        float *buffer = cli_allocate(*bytes *= 2, 1);
+    for (*bytes = FIRST_BYTES / 2; status == TUTTI_OK && *bytes < MAX_BYTES && best < trial_seconds;) {
+        float *buffer = cli_alloc(*bytes *= 2, 1);
         best = INFINITY;
-        for (int i = 0; status == TUTTI_OK && i < TRIALS && (best >= trial_seconds || *bytes == MOST_BYTES); i++) {
+        for (int i = 0; status == TUTTI_OK && i < TRIALS && (best >= trial_seconds || *bytes == MAX_BYTES); i++) {
             status = time_allreduce(world, buffer, *bytes, &seconds);
             best = fmin(best, seconds);
         }
@@ -40,9 +40,9 @@ static tutti_status measure(tutti_comm *world, size_t *bytes, double *bandwidth)
     return status;
 }
 
-/* ---- The ports ---- */
+/* ---- The NICs ---- */
 
-/* Gives {interface: sum} of a counter of all the host's ranks, on its first. */
+/* Sums a counter over the host's ranks. The node leader gets {interface: sum}. */
 static tutti_status sum_on_host(tutti_comm *host, const char *counter, json_t *sums)
 {
     json_t *own = sum_counters(json_object(), counter, "interface"), *all = json_array();
@@ -57,59 +57,61 @@ static tutti_status sum_on_host(tutti_comm *host, const char *counter, json_t *s
     return status;
 }
 
-/* Marks the ports that have carried the traffic or, with none, those that would. Tells whether those are all known. */
-static bool mark_chosen(json_t *ports, json_t *sent)
+/* Sets "is_chosen" in the NICs that carried traffic or, if there was no traffic, in all usable NICs. Returns false if
+ * traffic took an interface that is not in `nics`. */
+static bool mark_chosen(json_t *nics, json_t *sent)
 {
     bool are_known = true;
     double total = 0;
     for (void *at = json_object_iter(sent); at; at = json_object_iter_next(sent, at))
         total += json_number_value(json_object_iter_value(at));
     for (void *at = json_object_iter(sent); at; at = json_object_iter_next(sent, at)) {
-        if (json_number_value(json_object_iter_value(at)) < least_share * total)
+        if (json_number_value(json_object_iter_value(at)) < min_share * total)
             continue;
-        json_t *port = json_object_get(ports, json_object_iter_key(at));
-        are_known &= port != NULL;
-        json_object_set_new(port, "is_chosen", json_true());
+        json_t *nic = json_object_get(nics, json_object_iter_key(at));
+        are_known &= nic != NULL;
+        json_object_set_new(nic, "is_chosen", json_true());
     }
-    for (void *at = json_object_iter(ports); at && !json_object_size(sent); at = json_object_iter_next(ports, at))
+    for (void *at = json_object_iter(nics); at && !json_object_size(sent); at = json_object_iter_next(nics, at))
         if (!*cli_json_text(json_object_iter_value(at), "refusal"))
             json_object_set_new(json_object_iter_value(at), "is_chosen", json_true());
     return are_known;
 }
 
-/* Returns the Gbit/s of the chosen ports together. An RDMA port is often an interface too, so one that is idle and only
- * as fast as the chosen is worth a word only if it is of their kind. */
-static double judge_choice(json_t *findings, json_t *ports)
+/* Warns of idle NICs that are at least as fast as the chosen ones, and returns the chosen NICs' total Gbit/s. One
+ * adapter often appears both as an RDMA port and as an interface, so at equal speed only a NIC of the chosen kind gets
+ * a warning. */
+static double check_nic_choice(json_t *findings, json_t *nics)
 {
     const char *best = NULL;
     double fastest = 0, total = 0;
-    for (void *at = json_object_iter(ports); at; at = json_object_iter_next(ports, at)) {
-        const json_t *port = json_object_iter_value(at);
-        if (!json_object_get(port, "is_chosen"))
+    for (void *at = json_object_iter(nics); at; at = json_object_iter_next(nics, at)) {
+        const json_t *nic = json_object_iter_value(at);
+        if (!json_object_get(nic, "is_chosen"))
             continue;
-        total += cli_json_number(port, "payload");
-        if (cli_json_number(port, "rate") > fastest)
-            best = json_object_iter_key(at), fastest = cli_json_number(port, "rate");
+        total += cli_json_number(nic, "payload");
+        if (cli_json_number(nic, "rate") > fastest)
+            best = json_object_iter_key(at), fastest = cli_json_number(nic, "rate");
     }
-    for (void *at = json_object_iter(ports); at && best; at = json_object_iter_next(ports, at)) {
-        const json_t *port = json_object_iter_value(at);
-        const char *refusal = cli_json_text(port, "refusal");
-        double rate = cli_json_number(port, "rate");
+    for (void *at = json_object_iter(nics); at && best; at = json_object_iter_next(nics, at)) {
+        const json_t *nic = json_object_iter_value(at);
+        const char *refusal = cli_json_text(nic, "refusal");
+        double rate = cli_json_number(nic, "rate");
         bool is_alike =
-            json_equal(json_object_get(port, "is_rdma"), json_object_get(json_object_get(ports, best), "is_rdma"));
+            json_equal(json_object_get(nic, "is_rdma"), json_object_get(json_object_get(nics, best), "is_rdma"));
         if (rate > fastest)
-            find(findings, WARNING, "slow choice", cli_json_text(port, "advice"),
-                 "%s is chosen, with %g Gbit/s, though %s has %g: %s", best, fastest, json_object_iter_key(at), rate,
-                 *refusal ? refusal : "it has carried nothing");
-        else if (rate == fastest && is_alike && !*refusal && !json_object_get(port, "is_chosen"))
-            find(findings, WARNING, "idle rail", cli_json_text(port, "advice"),
-                 "%s has carried nothing, though it is as fast as %s", json_object_iter_key(at), best);
+            add_finding(findings, LEVEL_WARNING, "slow choice", cli_json_text(nic, "advice"),
+                        "%s is chosen, with %g Gbit/s, though %s has %g: %s", best, fastest, json_object_iter_key(at),
+                        rate, *refusal ? refusal : "it has carried nothing");
+        else if (rate == fastest && is_alike && !*refusal && !json_object_get(nic, "is_chosen"))
+            add_finding(findings, LEVEL_WARNING, "idle rail", cli_json_text(nic, "advice"),
+                        "%s has carried nothing, though it is as fast as %s", json_object_iter_key(at), best);
     }
     return total;
 }
 
-/* Gives the host's Gbit/s on its first rank, where 0 means that it is not known, and infinity on the others. */
-static tutti_status examine_ports(json_t *findings, json_t *ports, tutti_comm *world, double *rate)
+/* A node leader gets its host's Gbit/s in *rate, or 0 if that is unknown. Other ranks get infinity. */
+static tutti_status check_nics(json_t *findings, json_t *nics, tutti_comm *world, double *rate)
 {
     json_t *sent = json_object(), *failures = json_object();
     tutti_comm *host = NULL;
@@ -117,50 +119,51 @@ static tutti_status examine_ports(json_t *findings, json_t *ports, tutti_comm *w
     *rate = INFINITY;
     if (status == TUTTI_OK && !(status = sum_on_host(host, "rail_sent_bytes", sent)) &&
         !(status = sum_on_host(host, "rail_failures", failures)) && tutti_comm_rank(host) == 0)
-        *rate = mark_chosen(ports, sent) ? judge_choice(findings, ports) : 0;
+        *rate = mark_chosen(nics, sent) ? check_nic_choice(findings, nics) : 0;
     for (void *at = json_object_iter(failures); at; at = json_object_iter_next(failures, at))
         if (json_number_value(json_object_iter_value(at)) > 0)
-            find(findings, PROBLEM, "failed rail",
-                 "Check the cables and the switch's ports at both ends, which the warning in the log names.",
-                 "a connection through %s has failed during these tests", json_object_iter_key(at));
+            add_finding(findings, LEVEL_PROBLEM, "failed rail",
+                        "Check the cables and the switch's ports at both ends, which the warning in the log names.",
+                        "a connection through %s has failed during these tests", json_object_iter_key(at));
     tutti_comm_destroy(host);
     json_decref(sent);
     json_decref(failures);
     return status;
 }
 
-/* ---- The verdict ---- */
+/* ---- Bus bandwidth ---- */
 
-static void judge_bus(json_t *verdict, size_t bytes, double bus, double rate, double slowest)
+static void report_bus_bandwidth(json_t *job_findings, size_t bytes, double bus, double rate, double slowest)
 {
-    static const char blame_links[] = "Two ranks alone get no more. Check for shaping (tc qdisc), a narrow PCIe slot "
+    static const char link_advice[] = "Two ranks alone get no more. Check for shaping (tc qdisc), a narrow PCIe slot "
                                       "(lspci -vv), a small MTU and other "
                                       "traffic; TCP may need more ranks on each host to fill a fast port.";
-    static const char blame_crowd[] = "Two ranks alone get more. Give each rank a core of its own, and check for "
-                                      "shared uplinks between the switches; "
-                                      "TUTTI_SWITCH tells the algorithms of those.";
+    static const char contention_advice[] = "Two ranks alone get more. Give each rank a core of its own, and check for "
+                                            "shared uplinks between the switches; "
+                                            "TUTTI_SWITCH tells the algorithms of those.";
     double expected = rate > 0 ? rate : slowest;
-    bool is_low = bus < least_efficiency * expected;
-    find(verdict, is_low ? WARNING : FINE, "bus",
-         !is_low                                 ? ""
-         : slowest < least_efficiency * expected ? blame_links
-                                                 : blame_crowd,
-         "an allreduce of %g MiB has a bus bandwidth of %.3g Gbit/s, %.0f%% of the %.3g %s", (double)bytes / (1 << 20),
-         bus, floor(100 * bus / expected), expected,
-         rate > 0 ? "of the slowest host's ports" : "measured on the slowest link");
+    bool is_low = bus < min_efficiency * expected;
+    add_finding(job_findings, is_low ? LEVEL_WARNING : LEVEL_OK, "bus",
+                !is_low                               ? ""
+                : slowest < min_efficiency * expected ? link_advice
+                                                      : contention_advice,
+                "an allreduce of %g MiB has a bus bandwidth of %.3g Gbit/s, %.0f%% of the %.3g %s",
+                (double)bytes / (1 << 20), bus, floor(100 * bus / expected), expected,
+                rate > 0 ? "of the slowest host's ports" : "measured on the slowest link");
 }
 
-tutti_status examine_bus(json_t *findings, json_t *verdict, json_t *ports, double slowest, tutti_comm *world)
+tutti_status check_bus_bandwidth(json_t *findings, json_t *job_findings, json_t *nics, double slowest,
+                                 tutti_comm *world)
 {
     int hosts;
-    free(find_firsts(world, &hosts));
+    free(find_node_leaders(world, &hosts));
     size_t bytes = 0;
     double bandwidth = 0, rate;
     tutti_status status = hosts > 1 ? measure(world, &bytes, &bandwidth) : TUTTI_OK;
-    if (status != TUTTI_OK || (status = examine_ports(findings, ports, world, &rate)) ||
+    if (status != TUTTI_OK || (status = check_nics(findings, nics, world, &rate)) ||
         (status = tutti_allreduce(world, &rate, &rate, 1, TUTTI_FLOAT64, TUTTI_MIN, NULL)))
         return status;
     if (hosts > 1 && tutti_comm_rank(world) == 0) /* each host must send all but its own part, twice */
-        judge_bus(verdict, bytes, gbits(bandwidth) * 2 * (hosts - 1) / hosts, rate, gbits(slowest));
+        report_bus_bandwidth(job_findings, bytes, gbits(bandwidth) * 2 * (hosts - 1) / hosts, rate, gbits(slowest));
     return TUTTI_OK;
 }

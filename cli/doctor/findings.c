@@ -3,9 +3,9 @@
 
 #include <stdarg.h>
 
-static int counts[PROBLEM + 1];
+static int counts[LEVEL_PROBLEM + 1];
 
-void find(json_t *findings, enum level level, const char *topic, const char *advice, const char *format, ...)
+void add_finding(json_t *findings, enum level level, const char *topic, const char *advice, const char *format, ...)
 {
     char text[2048];
     va_list arguments;
@@ -21,7 +21,8 @@ void print_finding(json_t *finding, const char *where)
     static const char *const levels[] = {"ok", "warning", "PROBLEM"};
     const char *topic, *text, *advice;
     int level;
-    if (json_unpack(finding, "[isss]", &level, &topic, &text, &advice) != 0 || level < FINE || level > PROBLEM)
+    if (json_unpack(finding, "[isss]", &level, &topic, &text, &advice) != 0 || level < LEVEL_OK ||
+        level > LEVEL_PROBLEM)
         return;
     counts[level]++;
     printf("%-8s %-12s %s%s%s\n", levels[level], topic, where, *where ? ": " : "", text);

@@ -1,4 +1,4 @@
-/* What `tutti doctor` can tell from one process. */
+/* The checks of `tutti doctor` that need no other rank. */
 #include "doctor.h"
 
 #include <errno.h>
@@ -17,8 +17,8 @@
 
 enum { SPARE_DESCRIPTORS = 64 };
 
-struct notes {
-    json_t *facts, *remarks;
+struct host_info {
+    json_t *facts, *notes;
     json_t *addresses; /* {interface: the note on its best address} */
 };
 
@@ -29,18 +29,18 @@ static bool starts_with(const char *text, const char *start)
 
 static void collect(const tutti_fact *fact, void *context)
 {
-    static const char *const personal[] = {"TUTTI_HOSTID", "TUTTI_SWITCH", "TUTTI_DEBUG_FILE",
-                                           "TUTTI_TRACE",  "compiler",     "available"};
-    struct notes *notes = context;
+    static const char *const may_differ[] = {"TUTTI_HOSTID", "TUTTI_SWITCH", "TUTTI_DEBUG_FILE",
+                                             "TUTTI_TRACE",  "compiler",     "available"};
+    struct host_info *info = context;
     if (starts_with(fact->name, "address ") &&
-        (starts_with(fact->note, "offered") || !json_object_get(notes->addresses, fact->value)))
-        json_object_set_new(notes->addresses, fact->value, cli_json_string(fact->note));
-    json_object_set_new(notes->remarks, fact->name, cli_json_string(fact->note));
-    for (size_t i = 0; i < CLI_COUNT(personal); i++)
-        if (strcmp(fact->name, personal[i]) == 0)
+        (starts_with(fact->note, "offered") || !json_object_get(info->addresses, fact->value)))
+        json_object_set_new(info->addresses, fact->value, cli_json_string(fact->note));
+    json_object_set_new(info->notes, fact->name, cli_json_string(fact->note));
+    for (size_t i = 0; i < CLI_COUNT(may_differ); i++)
+        if (strcmp(fact->name, may_differ[i]) == 0)
             return;
     if (strcmp(fact->section, "topology") != 0 || strcmp(fact->name, "CPU quota") == 0)
-        json_object_set_new(notes->facts, strcmp(fact->name, "chosen") == 0 ? "kernels" : fact->name,
+        json_object_set_new(info->facts, strcmp(fact->name, "chosen") == 0 ? "kernels" : fact->name,
                             cli_json_string(fact->value));
 }
 
@@ -54,16 +54,18 @@ static void check_memory_limits(json_t *findings)
 {
     glob_t adapters;
     if (glob("/sys/class/infiniband/*", 0, NULL, &adapters) == 0 && limit_of(RLIMIT_MEMLOCK) != INFINITY)
-        find(findings, WARNING, "limits", "Run `ulimit -l unlimited` before the job.",
-             "this host has an RDMA adapter, but a process may lock only %.0f KiB", limit_of(RLIMIT_MEMLOCK) / 1024);
+        add_finding(findings, LEVEL_WARNING, "limits", "Run `ulimit -l unlimited` before the job.",
+                    "this host has an RDMA adapter, but a process may lock only %.0f KiB",
+                    limit_of(RLIMIT_MEMLOCK) / 1024);
     globfree(&adapters);
     if (limit_of(RLIMIT_AS) != INFINITY)
-        find(findings, WARNING, "limits",
-             "Run `ulimit -v unlimited`: each rank maps the memory of all others on its host.",
-             "a process may have only %.0f MiB of address space", limit_of(RLIMIT_AS) / (1 << 20));
+        add_finding(findings, LEVEL_WARNING, "limits",
+                    "Run `ulimit -v unlimited`: each rank maps the memory of all others on its host.",
+                    "a process may have only %.0f MiB of address space", limit_of(RLIMIT_AS) / (1 << 20));
     if (limit_of(RLIMIT_FSIZE) != INFINITY)
-        find(findings, WARNING, "limits", "Run `ulimit -f unlimited`: the kernel counts shared memory as a file.",
-             "a file may have only %.0f MiB", limit_of(RLIMIT_FSIZE) / (1 << 20));
+        add_finding(findings, LEVEL_WARNING, "limits",
+                    "Run `ulimit -f unlimited`: the kernel counts shared memory as a file.",
+                    "a file may have only %.0f MiB", limit_of(RLIMIT_FSIZE) / (1 << 20));
 }
 
 /* Ranks are siblings, which Yama treats more strictly than a parent and its child. Returns an errno, or 0. */
@@ -91,37 +93,39 @@ static void check_single_copy(json_t *findings)
 {
     int error = try_single_copy();
     if (!error)
-        find(findings, FINE, "single copy", "", "ranks may read each other's memory");
+        add_finding(findings, LEVEL_OK, "single copy", "", "ranks may read each other's memory");
     else
-        find(findings, FINE, "single copy",
-             "Tutti copies twice instead, which may slow exchanges of long messages. To allow it, set the sysctl "
-             "kernel.yama.ptrace_scope to 0, or give the container CAP_SYS_PTRACE.",
-             "ranks may not read each other's memory: %s", strerror(error));
+        add_finding(
+            findings, LEVEL_OK, "single copy",
+            "Tutti copies twice instead, which may slow exchanges of long messages. To allow it, set the sysctl "
+            "kernel.yama.ptrace_scope to 0, or give the container CAP_SYS_PTRACE.",
+            "ranks may not read each other's memory: %s", strerror(error));
 }
 
-static void check_interfaces(json_t *findings, struct notes *notes)
+static void check_interfaces(json_t *findings, struct host_info *info)
 {
-    int any = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    for (void *at = json_object_iter(notes->addresses); at; at = json_object_iter_next(notes->addresses, at)) {
+    int socket_fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    for (void *at = json_object_iter(info->addresses); at; at = json_object_iter_next(info->addresses, at)) {
         if (!starts_with(json_string_value(json_object_iter_value(at)), "offered"))
             continue;
         struct ifreq request = {0};
         snprintf(request.ifr_name, sizeof request.ifr_name, "%s", json_object_iter_key(at));
-        ioctl(any, SIOCGIFMTU, &request);
-        find(findings, FINE, "interface", "", "%s is offered to other hosts, with MTU %d", request.ifr_name,
-             request.ifr_mtu);
-        if (!json_object_get(notes->facts, "MTU"))
-            json_object_set_new(notes->facts, "MTU", json_sprintf("%d", request.ifr_mtu));
+        ioctl(socket_fd, SIOCGIFMTU, &request);
+        add_finding(findings, LEVEL_OK, "interface", "", "%s is offered to other hosts, with MTU %d", request.ifr_name,
+                    request.ifr_mtu);
+        if (!json_object_get(info->facts, "MTU"))
+            json_object_set_new(info->facts, "MTU", json_sprintf("%d", request.ifr_mtu));
     }
-    close(any);
-    if (!json_object_get(notes->facts, "MTU"))
-        find(findings, WARNING, "interface",
-             "A job on one host needs none. For more, see TUTTI_SOCKET_IFNAME, and the addresses in `tutti info`.",
-             "no interface can be offered to other hosts");
+    close(socket_fd);
+    if (!json_object_get(info->facts, "MTU"))
+        add_finding(
+            findings, LEVEL_WARNING, "interface",
+            "A job on one host needs none. For more, see TUTTI_SOCKET_IFNAME, and the addresses in `tutti info`.",
+            "no interface can be offered to other hosts");
 }
 
 /* "12.4" is 1204. */
-static long number_of(const char *version)
+static long parse_version(const char *version)
 {
     char *rest;
     long major = strtol(version, &rest, 10);
@@ -129,46 +133,49 @@ static long number_of(const char *version)
 }
 
 /* Machine code runs on any driver of its toolkit's major version, but PTX only on one that is as new. */
-static void check_cuda(json_t *findings, const struct notes *notes)
+static void check_cuda(json_t *findings, const struct host_info *info)
 {
     static const char oldest[] = "12.0";
-    const char *driver = cli_json_text(notes->facts, "cuda driver"),
-               *toolkit = cli_json_text(notes->facts, "cuda toolkit");
+    const char *driver = cli_json_text(info->facts, "cuda driver"),
+               *toolkit = cli_json_text(info->facts, "cuda toolkit");
     if (!*driver)
         return;
-    const char *needed = number_of(toolkit) > number_of(oldest) ? toolkit : oldest;
-    bool is_too_old = number_of(driver) < number_of(oldest);
+    const char *needed = parse_version(toolkit) > parse_version(oldest) ? toolkit : oldest;
+    bool is_too_old = parse_version(driver) < parse_version(oldest);
     char *advice = cli_format("Install a driver for CUDA %s or later%s.", needed,
                               is_too_old ? "" : ", or build Tutti with a toolkit that is no newer than the driver");
     if (is_too_old)
-        find(findings, PROBLEM, "CUDA", advice, "the driver is for CUDA %s, and Tutti needs %s", driver, needed);
-    else if (number_of(driver) < number_of(toolkit))
-        find(findings, number_of(driver) / 100 < number_of(toolkit) / 100 ? PROBLEM : WARNING, "CUDA", advice,
-             "the driver is for CUDA %s, but the kernels were built with %s", driver, toolkit);
-    else if (strcmp(cli_json_text(notes->facts, "cuda"), "on") != 0)
-        find(findings, WARNING, "CUDA", "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set TUTTI_DEVICE=host.",
-             "the driver is for CUDA %s, but no GPU can be used: %s", driver, cli_json_text(notes->remarks, "cuda"));
+        add_finding(findings, LEVEL_PROBLEM, "CUDA", advice, "the driver is for CUDA %s, and Tutti needs %s", driver,
+                    needed);
+    else if (parse_version(driver) < parse_version(toolkit))
+        add_finding(findings,
+                    parse_version(driver) / 100 < parse_version(toolkit) / 100 ? LEVEL_PROBLEM : LEVEL_WARNING, "CUDA",
+                    advice, "the driver is for CUDA %s, but the kernels were built with %s", driver, toolkit);
+    else if (strcmp(cli_json_text(info->facts, "cuda"), "on") != 0)
+        add_finding(
+            findings, LEVEL_WARNING, "CUDA", "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set TUTTI_DEVICE=host.",
+            "the driver is for CUDA %s, but no GPU can be used: %s", driver, cli_json_text(info->notes, "cuda"));
     else
-        find(findings, FINE, "CUDA", "", "the driver is for CUDA %s", driver);
+        add_finding(findings, LEVEL_OK, "CUDA", "", "the driver is for CUDA %s", driver);
     free(advice);
 }
 
-bool examine_host(json_t *findings, json_t *facts, json_t *ports)
+bool check_host(json_t *findings, json_t *facts, json_t *nics)
 {
-    struct notes notes = {facts, json_object(), json_object()};
-    bool is_valid = tutti_describe(collect, &notes) == TUTTI_OK;
+    struct host_info info = {facts, json_object(), json_object()};
+    bool is_valid = tutti_describe(collect, &info) == TUTTI_OK;
     if (is_valid)
-        find(findings, FINE, "settings", "", "all are valid, for Tutti %s", tutti_version());
+        add_finding(findings, LEVEL_OK, "settings", "", "all are valid, for Tutti %s", tutti_version());
     else
-        find(findings, PROBLEM, "settings", "`tutti info` explains each one.", "%s", tutti_last_error());
+        add_finding(findings, LEVEL_PROBLEM, "settings", "`tutti info` explains each one.", "%s", tutti_last_error());
     check_memory_limits(findings);
     check_single_copy(findings);
-    check_interfaces(findings, &notes);
-    list_interfaces(ports, notes.addresses);
-    examine_rdma(findings, facts, ports, notes.remarks);
-    check_cuda(findings, &notes);
-    json_decref(notes.remarks);
-    json_decref(notes.addresses);
+    check_interfaces(findings, &info);
+    list_interfaces(nics, info.addresses);
+    check_rdma(findings, facts, nics, info.notes);
+    check_cuda(findings, &info);
+    json_decref(info.notes);
+    json_decref(info.addresses);
     return is_valid;
 }
 
@@ -177,26 +184,29 @@ static void check_descriptors(json_t *findings, int size)
     int needed = size + SPARE_DESCRIPTORS;
     char *advice = cli_format("Run `ulimit -n %d`, or more, before the job.", needed < 1024 ? 1024 : needed);
     if (limit_of(RLIMIT_NOFILE) < needed)
-        find(findings, WARNING, "limits", advice, "a process may open %.0f files, but a rank of %d may need %d",
-             limit_of(RLIMIT_NOFILE), size, needed);
+        add_finding(findings, LEVEL_WARNING, "limits", advice,
+                    "a process may open %.0f files, but a rank of %d may need %d", limit_of(RLIMIT_NOFILE), size,
+                    needed);
     else
-        find(findings, FINE, "limits", "", "a process may open %.0f files", limit_of(RLIMIT_NOFILE));
+        add_finding(findings, LEVEL_OK, "limits", "", "a process may open %.0f files", limit_of(RLIMIT_NOFILE));
     free(advice);
 }
 
-void examine_place(json_t *findings, const json_t *facts, tutti_comm *world)
+void check_job_resources(json_t *findings, const json_t *facts, tutti_comm *world)
 {
-    int neighbours = 0, own = tutti_comm_host(world, tutti_comm_rank(world));
+    int local_ranks = 0, own = tutti_comm_host(world, tutti_comm_rank(world));
     for (int rank = 0; rank < tutti_comm_size(world); rank++)
-        neighbours += tutti_comm_host(world, rank) == own;
+        local_ranks += tutti_comm_host(world, rank) == own;
     check_descriptors(findings, tutti_comm_size(world));
 
     const char *quota = json_string_value(json_object_get(facts, "CPU quota"));
     double cores = (double)sysconf(_SC_NPROCESSORS_ONLN), allowed = quota ? strtod(quota, NULL) : 0;
-    if (allowed > 0 && neighbours > ceil(allowed))
-        find(findings, WARNING, "cores", "Raise the CPU limit of the container, or start fewer ranks in it.",
-             "%d ranks share a quota of %g cores", neighbours, allowed);
-    else if (neighbours > cores)
-        find(findings, WARNING, "cores", "Start fewer ranks on each host: these take turns, and small calls are slow.",
-             "%d ranks share %g hardware threads", neighbours, cores);
+    if (allowed > 0 && local_ranks > ceil(allowed))
+        add_finding(findings, LEVEL_WARNING, "cores",
+                    "Raise the CPU limit of the container, or start fewer ranks in it.",
+                    "%d ranks share a quota of %g cores", local_ranks, allowed);
+    else if (local_ranks > cores)
+        add_finding(findings, LEVEL_WARNING, "cores",
+                    "Start fewer ranks on each host: these take turns, and small calls are slow.",
+                    "%d ranks share %g hardware threads", local_ranks, cores);
 }

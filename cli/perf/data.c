@@ -36,16 +36,16 @@ static uint64_t scramble(uint64_t x)
     return x ^ x >> 32;
 }
 
-/* A rank's random bits for an element, and its place in a queue of the ranks that starts anew for each element. Where
- * a type is too narrow for all ranks to count, those at the front do. */
-struct draw {
-    uint64_t bits, place;
+/* A rank's random bits for an element, and its position in a rotation of the ranks that differs for each element. If
+ * the type is too narrow for every rank to contribute, only the ranks at the first positions do. */
+struct sample {
+    uint64_t bits, position;
 };
 
-static struct draw draw_for(const struct perf_data *data, int rank, uint64_t element)
+static struct sample sample_for(const struct perf_data *data, int rank, uint64_t element)
 {
-    return (struct draw){scramble(element + (uint64_t)rank + 1),
-                         ((element >> 1) + (uint64_t)rank) % (uint64_t)data->ranks};
+    return (struct sample){scramble(element + (uint64_t)rank + 1),
+                           ((element >> 1) + (uint64_t)rank) % (uint64_t)data->ranks};
 }
 
 static uint64_t element_seed(const struct perf_data *data, int block, size_t index)
@@ -67,17 +67,19 @@ static uint64_t integer_wrap(const struct perf_type *type, uint64_t value)
     return type->is_signed ? (uint64_t)((int64_t)(value << spare) >> spare) : value << spare >> spare;
 }
 
-/* Left to chance, many ranks would make every product and conjunction 0, and every disjunction all ones. */
-static uint64_t integer_input(const struct perf_data *data, struct draw draw)
+/* With purely random inputs and many ranks, every product and AND would be 0 and every OR all ones, which would hide
+ * errors. */
+static uint64_t integer_input(const struct perf_data *data, struct sample sample)
 {
-    uint64_t value = integer_wrap(data->type, draw.bits >> 1 ^ draw.bits << 63), truth = draw.bits & 1 ? value : 0;
-    bool counts = draw.place < 2;
+    uint64_t value = integer_wrap(data->type, sample.bits >> 1 ^ sample.bits << 63),
+             truth = sample.bits & 1 ? value : 0;
+    bool contributes = sample.position < 2;
     switch (data->op) {
     case TUTTI_PROD: return value | 1;
-    case TUTTI_BAND: return counts ? value : UINT64_MAX;
-    case TUTTI_BOR: return counts ? value : 0;
-    case TUTTI_LAND: return counts ? truth : value | 2;
-    case TUTTI_LOR: return counts ? truth : 0;
+    case TUTTI_BAND: return contributes ? value : UINT64_MAX;
+    case TUTTI_BOR: return contributes ? value : 0;
+    case TUTTI_LAND: return contributes ? truth : value | 2;
+    case TUTTI_LOR: return contributes ? truth : 0;
     case TUTTI_LXOR: return truth;
     default: return value;
     }
@@ -104,7 +106,7 @@ static uint64_t integer_result(const struct perf_data *data, struct perf_inputs 
 {
     uint64_t result = 0;
     for (int rank = inputs.first; rank <= inputs.last; rank++) {
-        uint64_t value = integer_input(data, draw_for(data, rank, element));
+        uint64_t value = integer_input(data, sample_for(data, rank, element));
         if (data->op == PERF_MULSUM)
             value *= (uint64_t)scalar_of(rank);
         if (data->op == TUTTI_LAND || data->op == TUTTI_LOR || data->op == TUTTI_LXOR)
@@ -130,17 +132,17 @@ static uint64_t float_encode(const struct perf_type *type, double value)
     return sign | (((uint64_t)(exponent - least) << type->fraction_bits) + significand);
 }
 
-static double float_input(const struct perf_data *data, struct draw draw)
+static double float_input(const struct perf_data *data, struct sample sample)
 {
     uint64_t exact = (uint64_t)2 << data->type->fraction_bits; /* the type holds every whole number up to this */
-    uint64_t bits = draw.bits >> 1, ranks = (uint64_t)data->ranks;
-    double sign = draw.bits & 1 ? -1 : 1;
-    if (data->op == TUTTI_PROD && draw.place > 0) /* 16 times `exact` is in every type's range */
-        return sign * (draw.place > 4 ? 1 : bits & 1 ? 2 : 0.5);
+    uint64_t bits = sample.bits >> 1, ranks = (uint64_t)data->ranks;
+    double sign = sample.bits & 1 ? -1 : 1;
+    if (data->op == TUTTI_PROD && sample.position > 0) /* 16 times `exact` is in every type's range */
+        return sign * (sample.position > 4 ? 1 : bits & 1 ? 2 : 0.5);
     if (data->op != TUTTI_SUM && data->op != TUTTI_AVG && data->op != PERF_MULSUM)
         return sign * (double)(1 + bits % exact);
     uint64_t total = data->op == PERF_MULSUM ? exact / 2 : exact, terms = ranks < total ? ranks : total;
-    return draw.place < terms ? sign * (double)(1 + bits % (total / terms)) : 0;
+    return sample.position < terms ? sign * (double)(1 + bits % (total / terms)) : 0;
 }
 
 static double float_combine(tutti_op op, double a, double b)
@@ -153,7 +155,7 @@ static uint64_t float_result(const struct perf_data *data, struct perf_inputs in
     double result = 0;
     for (int rank = inputs.first; rank <= inputs.last; rank++) {
         double value =
-            float_input(data, draw_for(data, rank, element)) * (data->op == PERF_MULSUM ? scalar_of(rank) : 1);
+            float_input(data, sample_for(data, rank, element)) * (data->op == PERF_MULSUM ? scalar_of(rank) : 1);
         result = rank == inputs.first ? value : float_combine(data->op, result, value);
     }
     if (data->op == TUTTI_AVG)
@@ -172,9 +174,9 @@ void perf_data_fill(const struct perf_data *data, int rank, int block, char *buf
 {
     size_t size = tutti_type_size(data->type->engine);
     for (size_t i = 0; i < count && i < PERIOD; i++) {
-        struct draw draw = draw_for(data, rank, element_seed(data, block, i));
-        uint64_t element =
-            data->type->exponent_bits ? float_encode(data->type, float_input(data, draw)) : integer_input(data, draw);
+        struct sample sample = sample_for(data, rank, element_seed(data, block, i));
+        uint64_t element = data->type->exponent_bits ? float_encode(data->type, float_input(data, sample))
+                                                     : integer_input(data, sample);
         memcpy(buffer + i * size, &element, size);
     }
     for (size_t done = PERIOD; done < count; done += PERIOD)

@@ -9,15 +9,15 @@ enum { PAGE = 4096, POISON = 0xa5 };
 
 struct rank {
     int number;
-    tutti_comm *control; /* on the host, for barriers and figures */
+    tutti_comm *control; /* on the host, for barriers and statistics */
     tutti_device device;
     char *send, *recv;     /* the whole buffers */
-    char *mirror;          /* where a device's data is made and checked */
-    struct perf_call call; /* at their start */
+    char *host_copy;       /* where a device's data is generated and checked; NULL without a device */
+    struct perf_call call; /* points to the start of the buffers */
     union {
         double seconds;
         int64_t wrong;
-    } figure; /* to be combined over all ranks */
+    } stat; /* to be combined over all ranks */
 };
 
 struct run {
@@ -53,7 +53,7 @@ static char *buffer_create(size_t bytes)
 
 static bool is_registered(const struct run *run, const struct rank *rank)
 {
-    return run->options->registered && !rank->mirror;
+    return run->options->registered && !rank->host_copy;
 }
 
 static char *buffer_create_on(const struct run *run, const struct rank *rank)
@@ -65,52 +65,52 @@ static char *buffer_create_on(const struct run *run, const struct rank *rank)
             cli_fail("%s; lower -e", tutti_last_error());
         return memset(buffer, POISON, bytes);
     }
-    if (!rank->mirror)
+    if (!rank->host_copy)
         return buffer_create(bytes);
     if (tutti_device_alloc(rank->device, bytes, &buffer) != TUTTI_OK)
         cli_fail("%s; lower -e", tutti_last_error());
-    perf_need(tutti_device_copy(rank->device, buffer, rank->mirror, bytes));
+    perf_check(tutti_device_copy(rank->device, buffer, rank->host_copy, bytes));
     return buffer;
 }
 
 static void buffer_destroy(const struct run *run, const struct rank *rank, char *buffer)
 {
-    perf_need(is_registered(run, rank) ? tutti_mem_free(buffer) : tutti_device_free(rank->device, buffer));
+    perf_check(is_registered(run, rank) ? tutti_mem_free(buffer) : tutti_device_free(rank->device, buffer));
 }
 
-/* Where the processor can work on the data that is, or will be, at `address`. */
+/* The host memory that stands for `address`: host_copy with a device, or else `address` itself. */
 static char *on_host(const struct rank *rank, char *address)
 {
-    return rank->mirror ? rank->mirror : address;
+    return rank->host_copy ? rank->host_copy : address;
 }
 
 static void upload(const struct rank *rank, char *address, size_t bytes)
 {
-    if (rank->mirror)
-        perf_need(tutti_device_copy(rank->device, address, rank->mirror, bytes));
+    if (rank->host_copy)
+        perf_check(tutti_device_copy(rank->device, address, rank->host_copy, bytes));
 }
 
 static void synchronize(struct run *run)
 {
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
-        if (rank->mirror)
-            perf_need(tutti_comm_synchronize(rank->call.comm));
+        if (rank->host_copy)
+            perf_check(tutti_comm_synchronize(rank->call.comm));
 }
 
 static void barrier(struct run *run)
 {
-    perf_need(tutti_group_start());
+    perf_check(tutti_group_start());
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
-        perf_need(tutti_barrier(rank->control, NULL));
-    perf_need(tutti_group_end(NULL));
+        perf_check(tutti_barrier(rank->control, NULL));
+    perf_check(tutti_group_end(NULL));
 }
 
-static void combine_figures(struct run *run, tutti_type type, tutti_op op)
+static void reduce_stats(struct run *run, tutti_type type, tutti_op op)
 {
-    perf_need(tutti_group_start());
+    perf_check(tutti_group_start());
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
-        perf_need(tutti_allreduce(rank->control, &rank->figure, &rank->figure, 1, type, op, NULL));
-    perf_need(tutti_group_end(NULL));
+        perf_check(tutti_allreduce(rank->control, &rank->stat, &rank->stat, 1, type, op, NULL));
+    perf_check(tutti_group_end(NULL));
 }
 
 static int blocks_of(const struct run *run, enum perf_trait side)
@@ -141,33 +141,32 @@ static void set_buffers(struct run *run, bool in_place)
     }
 }
 
-/* Makes `calls` calls on every rank. As in nccl-tests, each is further along the buffers than the last, so that its
- * data are not those that the last left in the caches. A lone call is not put in a group, as a program's would not be.
- */
+/* Makes `calls` calls on every rank. As in nccl-tests, each call uses the next part of the buffers, so that its data is
+ * not still cached from the previous call. A single call is not put in a group, since a program would not do that. */
 static void iterate(struct run *run, int calls, size_t *offset)
 {
     bool grouped = calls > 1 || run->options->thread_ranks > 1;
     if (grouped)
-        perf_need(tutti_group_start());
+        perf_check(tutti_group_start());
     for (int i = 0; i < calls; i++) {
         for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++) {
             struct perf_call call = rank->call;
             call.send += *offset;
             call.recv += *offset;
             call.spare += *offset;
-            perf_need(run->operation->call(&call));
+            perf_check(run->operation->call(&call));
         }
         if (run->options->blocking == PERF_BARRIER_EACH_CALL)
             barrier(run);
         *offset = *offset + 2 * run->row.bytes <= run->options->max_bytes ? *offset + run->row.bytes : 0;
     }
     if (grouped)
-        perf_need(tutti_group_end(NULL));
+        perf_check(tutti_group_end(NULL));
     if (run->options->blocking)
         synchronize(run);
 }
 
-/* Gives real numbers to all of the buffer that so many calls will read. */
+/* Fills the part of the input buffer that `calls` calls will read with valid elements. */
 static void fill_for_calls(struct run *run, bool in_place, size_t calls)
 {
     size_t slots = run->row.bytes ? run->options->max_bytes / run->row.bytes : 0;
@@ -203,10 +202,10 @@ static double time_calls(struct run *run, bool in_place)
     seconds += cli_now() - start;
     synchronize(run);
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
-        rank->figure.seconds = seconds / (double)calls;
+        rank->stat.seconds = seconds / (double)calls;
     if (options->average)
-        combine_figures(run, TUTTI_FLOAT64, (tutti_op[]){TUTTI_AVG, TUTTI_MIN, TUTTI_MAX}[options->average - 1]);
-    return run->ranks->figure.seconds;
+        reduce_stats(run, TUTTI_FLOAT64, (tutti_op[]){TUTTI_AVG, TUTTI_MIN, TUTTI_MAX}[options->average - 1]);
+    return run->ranks->stat.seconds;
 }
 
 static int64_t count_wrong(const struct run *run, const struct rank *rank, bool in_place)
@@ -219,8 +218,8 @@ static int64_t count_wrong(const struct run *run, const struct rank *rank, bool 
             continue;
         size_t start = (size_t)block * count, first = 0;
         char *output = rank->call.recv + start * run->element_bytes;
-        if (rank->mirror)
-            perf_need(tutti_device_copy(rank->device, rank->mirror, output, count * run->element_bytes));
+        if (rank->host_copy)
+            perf_check(tutti_device_copy(rank->device, rank->host_copy, output, count * run->element_bytes));
         size_t found = perf_data_check(&run->data, inputs, on_host(rank, output), count, &first);
         if (found && !wrong)
             cli_error("rank %d: wrong result, first at element %zu: %s of %zu %s, operator %s, %s", rank->number,
@@ -251,12 +250,12 @@ static int64_t check_call(struct run *run, bool in_place)
     synchronize(run);
     bool failed = false;
     for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++) {
-        rank->figure.wrong = count_wrong(run, rank, in_place);
-        failed |= rank->figure.wrong > 0;
+        rank->stat.wrong = count_wrong(run, rank, in_place);
+        failed |= rank->stat.wrong > 0;
     }
     run->worker->failures += failed;
-    combine_figures(run, TUTTI_INT64, TUTTI_SUM);
-    return run->ranks->figure.wrong;
+    reduce_stats(run, TUTTI_INT64, TUTTI_SUM);
+    return run->ranks->stat.wrong;
 }
 
 static struct perf_outcome measure(struct run *run, bool in_place)
@@ -309,7 +308,7 @@ static void measure_roots(struct run *run, const struct perf_type *type, const s
         rank->call.type = type->engine;
         rank->call.op = operator_->engine;
         if (operator_->engine == PERF_MULSUM)
-            perf_need(tutti_op_create_premul_sum(&rank->call.op, &scalar, type->engine));
+            perf_check(tutti_op_create_premul_sum(&rank->call.op, &scalar, type->engine));
     }
     if (!perf_operation_has_root(run->operation))
         measure_sizes(run);
@@ -319,7 +318,7 @@ static void measure_roots(struct run *run, const struct perf_type *type, const s
                 measure_sizes(run);
     if (operator_->engine == PERF_MULSUM)
         for (struct rank *rank = run->ranks; rank < run->ranks_end; rank++)
-            perf_need(tutti_op_destroy(rank->call.op));
+            perf_check(tutti_op_destroy(rank->call.op));
 }
 
 void perf_measure_all(struct perf_worker *worker)
@@ -327,13 +326,13 @@ void perf_measure_all(struct perf_worker *worker)
     const struct perf_options *options = worker->options;
     struct run run = {.options = options, .operation = options->operation, .worker = worker};
     run.data.ranks = tutti_comm_size(worker->comms[0]);
-    run.ranks = cli_allocate((size_t)options->thread_ranks, sizeof *run.ranks);
+    run.ranks = cli_alloc((size_t)options->thread_ranks, sizeof *run.ranks);
     run.ranks_end = run.ranks + options->thread_ranks;
     for (struct rank *rank = run.ranks; rank < run.ranks_end; rank++) {
         rank->control = worker->comms[rank - run.ranks];
         rank->call.comm = worker->attached[rank - run.ranks];
         rank->device = tutti_comm_device(rank->call.comm);
-        rank->mirror = rank->device.vendor == TUTTI_HOST ? NULL : buffer_create(perf_buffer_bytes(options));
+        rank->host_copy = rank->device.vendor == TUTTI_HOST ? NULL : buffer_create(perf_buffer_bytes(options));
         rank->number = tutti_comm_rank(rank->call.comm);
         rank->send = buffer_create_on(&run, rank);
         rank->recv = buffer_create_on(&run, rank);
@@ -352,7 +351,7 @@ void perf_measure_all(struct perf_worker *worker)
     for (struct rank *rank = run.ranks; rank < run.ranks_end; rank++) {
         buffer_destroy(&run, rank, rank->send);
         buffer_destroy(&run, rank, rank->recv);
-        free(rank->mirror);
+        free(rank->host_copy);
     }
     free(run.ranks);
 }

@@ -28,16 +28,16 @@ static tutti_status call_barrier(const struct perf_call *c)
     return tutti_barrier(c->comm, NULL);
 }
 
-/* Round a ring. A send and a receive cannot share a buffer, so in place the send is from a copy. */
+/* Sends to the next rank of a ring. A send and a receive cannot share a buffer, so in place it sends from a copy. */
 static tutti_status call_sendrecv(const struct perf_call *c)
 {
     int rank = tutti_comm_rank(c->comm), ranks = tutti_comm_size(c->comm);
     const char *send = c->send == c->recv ? c->spare : c->send;
     if (c->send == c->recv && tutti_comm_device(c->comm).vendor == TUTTI_HOST)
         memcpy(c->spare, c->send, c->count * tutti_type_size(c->type));
-    perf_need(tutti_group_start());
-    perf_need(tutti_send(c->comm, send, c->count, c->type, (rank + 1) % ranks, 0, NULL));
-    perf_need(tutti_recv(c->comm, c->recv, c->count, c->type, (rank + ranks - 1) % ranks, 0, NULL, NULL));
+    perf_check(tutti_group_start());
+    perf_check(tutti_send(c->comm, send, c->count, c->type, (rank + 1) % ranks, 0, NULL));
+    perf_check(tutti_recv(c->comm, c->recv, c->count, c->type, (rank + ranks - 1) % ranks, 0, NULL, NULL));
     return tutti_group_end(NULL);
 }
 

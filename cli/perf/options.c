@@ -20,7 +20,7 @@ static const struct flag {
     char letter;
     enum kind kind;
     size_t field;
-    int min, max; /* an unsupported flag may be set to `min` alone, its default */
+    int min, max; /* an unsupported flag accepts only `min`, its default */
     const char *help;
 } flags[] = {
     {"--nthreads", 't', NUMBER, FIELD(threads), 1, TUTTI_MAX_HOST_RANKS, "threads in each process (1)"},
@@ -127,7 +127,8 @@ static const struct flag *flag_of(int letter)
 static void parse_flags(struct perf_options *options, int argc, char **argv)
 {
     struct option longs[CLI_COUNT(flags) + 1] = {0};
-    char shorts[2 * CLI_COUNT(flags) + 3] = "-:", *end = shorts + 2; /* words come as 1, missing values as ':' */
+    char shorts[2 * CLI_COUNT(flags) + 3] = "-:",
+                                       *end = shorts + 2; /* getopt gives 1 for a non-option, ':' for a missing value */
     for (size_t i = 0; i < CLI_COUNT(flags); i++) {
         bool has_value = flags[i].kind != HELP;
         longs[i] =

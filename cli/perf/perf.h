@@ -8,7 +8,7 @@
 
 enum { PERF_ALL = -1 }; /* every type, operator or root */
 
-/* ---- data.c: inputs, and what they must come to ---- */
+/* ---- data.c: inputs and expected results ---- */
 
 struct perf_type {
     const char *name;
@@ -29,7 +29,7 @@ enum { PERF_TYPES = TUTTI_TYPE_COUNT, PERF_OPERATORS = TUTTI_OP_COUNT + 1 };
 extern const struct perf_type perf_types[PERF_TYPES];
 extern const struct perf_operator perf_operators[PERF_OPERATORS], perf_no_operator;
 
-/* Decides every rank's input. */
+/* Determines every rank's input. */
 struct perf_data {
     const struct perf_type *type;
     tutti_op op;
@@ -57,7 +57,7 @@ uint64_t perf_data_scalar(const struct perf_type *type, int rank);
 struct perf_call {
     tutti_comm *comm;
     char *send, *recv;
-    char *spare; /* room for a copy of the input, when in place; on a device, it has that copy */
+    char *spare; /* sendrecv in place sends from here; on a device it already holds the input's copy */
     size_t count;
     tutti_type type;
     tutti_op op;
@@ -75,7 +75,7 @@ struct perf_operation {
     tutti_status (*call)(const struct perf_call *call);
     enum perf_source source;
     unsigned traits;
-    int bus_passes; /* bus bandwidth is size / time, times this many (n - 1) / n unless 0 */
+    int bus_passes; /* bus bandwidth is size / time * bus_passes * (n - 1) / n; or size / time if this is 0 */
 };
 
 /* The operation or program of that name, however it is spelt, or a usage error. */
@@ -83,7 +83,7 @@ const struct perf_operation *perf_operation_find(const char *name);
 void perf_operation_list(void);
 bool perf_operation_has_root(const struct perf_operation *operation);
 
-/* What makes that block of the rank's output. It has none if `last` is less than `first`. */
+/* The inputs that make up that block of the rank's output. If the rank gets no output, `last` is less than `first`. */
 struct perf_inputs perf_operation_inputs(const struct perf_operation *operation, int rank, int ranks, int root,
                                          int block);
 
@@ -126,7 +126,8 @@ struct perf_row {
 struct perf_worker {
     const struct perf_options *options;
     tutti_comm **comms;
-    tutti_comm **attached; /* their twins, or the same if no process has a device */
+    tutti_comm *
+        *attached; /* duplicates of `comms` that are attached to devices, or `comms` itself if no process has one */
     bool reports;
     int failures; /* measurements in which one of these ranks had a wrong result */
 };
@@ -137,7 +138,7 @@ void perf_measure_all(struct perf_worker *worker);
 /* ---- plot.c ---- */
 
 void perf_plot_start(const char *path, const char *host, int ranks); /* fails unless the file can be written */
-void perf_plot_add(const struct perf_row *row); /* in rising sizes; one that comes again keeps its least time */
+void perf_plot_add(const struct perf_row *row); /* sizes must rise; a repeated size keeps its least time */
 void perf_plot_finish(const struct perf_operation *operation);
 
 /* ---- report.c: only the first process reports ---- */
@@ -145,7 +146,7 @@ void perf_plot_finish(const struct perf_operation *operation);
 struct perf_process {
     char host[68];
     int pid, group;
-    tutti_device first; /* its ranks take the devices in turn from this one on */
+    tutti_device first; /* the process's ranks get devices round robin, from this one on */
     int device_count;
 };
 
@@ -160,6 +161,6 @@ void perf_report_row(const struct perf_row *row);
 bool perf_report_end(int failures); /* whether the run passed */
 
 /* In any process and thread: ends the run with the engine's message, unless the status is TUTTI_OK. */
-void perf_need(tutti_status status);
+void perf_check(tutti_status status);
 
 #endif

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WIDTH = 720, HEIGHT = 440, LEFT = 72, RIGHT = 690, TOP = 64, BOTTOM = 384, MOST_SIZE_LABELS = 10 };
+enum { WIDTH = 720, HEIGHT = 440, LEFT = 72, RIGHT = 690, TOP = 64, BOTTOM = 384, MAX_SIZE_LABELS = 10 };
 
 /* From one whole power to another: of 2 for bytes, and of 10 for microseconds. */
 struct axis {
@@ -48,7 +48,7 @@ void perf_plot_add(const struct perf_row *row)
     while (at && plot.rows[at - 1].bytes >= row->bytes)
         at--;
     if (at == plot.count) {
-        plot.rows = cli_reallocate(plot.rows, ++plot.count, sizeof *row);
+        plot.rows = cli_realloc(plot.rows, ++plot.count, sizeof *row);
         plot.rows[at] = *row;
     }
     for (int side = 0; side < 2; side++)
@@ -87,7 +87,7 @@ static double y_of(double power)
     return BOTTOM - (BOTTOM - TOP) * (power - plot.times.first) / (plot.times.last - plot.times.first);
 }
 
-/* Takes a text from cli_format(). A host's name may be any bytes, and XML refuses many, so only ASCII passes. */
+/* Frees `text`. A host's name may have any bytes, and XML forbids many, so only ASCII is written. */
 static void draw_text(FILE *file, double x, double y, const char *anchor, char *text)
 {
     fprintf(file, "<text x='%.1f' y='%.1f' text-anchor='%s'>", x, y, anchor);
@@ -101,7 +101,7 @@ static void draw_axes(FILE *file)
 {
     static const char *const sizes[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"}, *const times[] = {"ns", "us", "ms",
                                                                                                    "s"};
-    int step = (plot.sizes.last - plot.sizes.first) / MOST_SIZE_LABELS + 1;
+    int step = (plot.sizes.last - plot.sizes.first) / MAX_SIZE_LABELS + 1;
     for (int power = plot.sizes.first; power <= plot.sizes.last; power += step) {
         fprintf(file, "<path d='M%.1f %dV%d' stroke='#ddd'/>\n", x_of(power), TOP, BOTTOM);
         draw_text(file, x_of(power), BOTTOM + 20, "middle", cli_format("%d %s", 1 << power % 10, sizes[power / 10]));
@@ -116,7 +116,7 @@ static void draw_axes(FILE *file)
     draw_text(file, LEFT - 8, TOP - 16, "end", cli_format("time"));
 }
 
-static void draw_side(FILE *file, int side)
+static void draw_series(FILE *file, int side)
 {
     const char *color = side ? "#d55e00" : "#0072b2";
     int key = RIGHT - 250 + 140 * side;
@@ -148,8 +148,8 @@ void perf_plot_finish(const struct perf_operation *operation)
                          plot.rows->type, reduces ? ", " : "", reduces ? plot.rows->operator_ : "", plot.ranks,
                          plot.ranks == 1 ? "" : "s"));
     draw_axes(file);
-    draw_side(file, 0);
-    draw_side(file, 1);
+    draw_series(file, 0);
+    draw_series(file, 1);
     fputs("</svg>\n", file);
     if (fflush(file) || ferror(file) || fclose(file))
         cli_fail("cannot write '%s' for --plot: %s", plot.path, strerror(errno));

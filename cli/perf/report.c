@@ -13,7 +13,7 @@
 #define TIME_FORMAT "%Y-%m-%d %H:%M:%S"
 
 static struct {
-    pthread_mutex_t lock; /* a failing thread takes it for good */
+    pthread_mutex_t lock; /* a failing thread holds it until the process exits */
     const struct perf_options *options;
     FILE *file;
     json_t *json; /* NULL without a file; Jansson then drops what is added to it */
@@ -171,17 +171,17 @@ void perf_report_row(const struct perf_row *row)
 bool perf_report_end(int failures)
 {
     double mean = report.bus_bandwidth_sum / report.outcomes, wanted = report.options->min_bandwidth;
-    bool judged = wanted >= 0, slow = mean < 0.9 * wanted; /* nccl-tests' allowance */
+    bool has_minimum = wanted >= 0, slow = mean < 0.9 * wanted; /* nccl-tests' allowance */
     printf("# Out of bounds values : %d %s\n", failures, failures ? "FAILED" : "OK");
-    printf("# Avg bus bandwidth    : %g %s\n", mean, !judged ? "" : slow ? "FAILED" : "OK");
+    printf("# Avg bus bandwidth    : %g %s\n", mean, !has_minimum ? "" : slow ? "FAILED" : "OK");
     printf("#\n# Collective test concluded: %s\n#\n\n", report.options->operation->program);
     json_object_set_new(report.json, "out_of_bounds",
                         json_pack("{si ss}", "count", failures, "okay", failures ? "false" : "true"));
     json_object_set_new(report.json, "average_bus_bandwidth",
                         json_pack("{sf ss}", "bandwidth", mean, "okay",
-                                  !judged ? "unchecked"
-                                  : slow  ? "false"
-                                          : "true"));
+                                  !has_minimum ? "unchecked"
+                                  : slow       ? "false"
+                                               : "true"));
     json_finish(NULL);
     cli_flush();
     if (report.options->plot_path)
@@ -189,7 +189,7 @@ bool perf_report_end(int failures)
     return !failures && !slow;
 }
 
-void perf_need(tutti_status status)
+void perf_check(tutti_status status)
 {
     if (status == TUTTI_OK)
         return;

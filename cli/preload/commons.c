@@ -1,11 +1,11 @@
-/* libtutti-commons.so: the variables that Fortran knows MPI's sentinels by.
+/* libtutti-commons.so: the common blocks whose addresses are Fortran's MPI_IN_PLACE, MPI_BOTTOM and so on.
  *
- * Each Fortran library has its own definitions of these, and all must use the same ones. A face that dlopen.c loads
- * ahead of them would use its own, so this library is first made global. The face is not, since it would hide the stubs
- * that serial libraries have under MPI's names. */
+ * Each Fortran library defines these, and all must resolve to the same definitions. A face that dlopen.c loads before
+ * those libraries would bind to its own, so this library is loaded first, with RTLD_GLOBAL. The face itself stays
+ * local, since it would override the MPI stubs that serial libraries define. */
 
 typedef struct {
-    _Alignas(64) char bytes[64]; /* more than any has */
+    _Alignas(64) char bytes[64]; /* larger than any of the common blocks */
 } block;
 
 /* MPICH's */

@@ -25,7 +25,7 @@ static void load(const char *face, const char *prefix, const char *library, int 
         return;
     char *folder = face_folder(face), *path = format("%s/%s%s", folder, prefix, library);
     if (!next_dlopen()(path, flags))
-        refuse("cannot load Tutti's MPI: %s", dlerror());
+        fatal("cannot load Tutti's MPI: %s", dlerror());
     free(path);
     free(folder);
 }
@@ -33,13 +33,13 @@ static void load(const char *face, const char *prefix, const char *library, int 
 static void load_face(const struct face *face)
 {
     load("mpi", "", "libtutti-commons.so", RTLD_LAZY | RTLD_GLOBAL);
-    for (int i = 0; i < MOST_LIBRARIES && face->libraries[i]; i++)
+    for (int i = 0; i < MAX_LIBRARIES && face->libraries[i]; i++)
         load(face->name, PRELOAD_PREFIX, face->libraries[i], RTLD_LAZY | RTLD_LOCAL);
 }
 
 /* ---- What a dlopen() would load ---- */
 
-/* In the order of the loader's own search, which is by breadth. */
+/* A list entry. The list is in the loader's own search order, which is breadth first. */
 struct library {
     struct library *next;
     const struct library *needed_by;
@@ -53,17 +53,17 @@ struct search {
     struct library *first, **end;
 };
 
-/* Takes over `path`. */
+/* Appends the library at `path` to the search, if it is valid. Takes ownership of `path`. */
 static bool try_path(struct search *search, const struct library *needed_by, char *path)
 {
     struct elf elf;
     struct library *library = malloc(sizeof *library);
-    bool is_sound = library && elf_open(&elf, path);
-    if (is_sound && search->skips_tutti && is_tuttis(&elf)) {
+    bool is_valid = library && elf_open(&elf, path);
+    if (is_valid && search->skips_tutti && is_tutti_library(&elf)) {
         elf_close(&elf);
-        is_sound = false;
+        is_valid = false;
     }
-    if (!is_sound) {
+    if (!is_valid) {
         free(library);
         free(path);
         return false;
@@ -96,8 +96,8 @@ static bool try_run_path(struct search *search, const struct library *needed_by,
     return is_found;
 }
 
-/* Adds the library to the search if it is found. Unlike the loader, this does not read ld.so.cache: what only that
- * leads to has no run path as a rule, and `tutti run` stops an MPI that slips through. */
+/* Adds the library to the search if it is found. Unlike the loader, this does not read ld.so.cache: a library that is
+ * found only there rarely has a run path, and `tutti run` stops any MPI that is missed. */
 static void find(struct search *search, const struct library *needed_by, const char *name)
 {
     for (const struct library *library = search->first; library; library = library->next)
@@ -168,8 +168,9 @@ static void load_needed_faces(struct search *search)
 
 /* ---- What to load instead ---- */
 
-/* The face, if the file that `name` leads to is an MPI's. If it is not, and `loads`, loads those that it needs. */
-static const struct face *look_ahead(const char *name, const void *caller, bool loads, const char **library)
+/* If `name` resolves to an MPI library, returns the matching face. Otherwise, if `loads`, loads the faces of the MPIs
+ * that the library depends on. */
+static const struct face *inspect_library(const char *name, const void *caller, bool loads, const char **library)
 {
     struct search search;
     search_open(&search, name, caller, strcmp(name, UNVERSIONED) == 0);
@@ -188,13 +189,14 @@ __attribute__((noinline)) static const char *redirect(const char *name, int flag
     const char *library = name;
     const struct face *face = mpi_face_of(name, &library);
     if (strcmp(name, UNVERSIONED) == 0) {
-        /* The loader would come upon a face of any ABI in LD_LIBRARY_PATH. The MPI that is loaded decides, or else the
-         * one that the caller would have found. With neither, the call must fail as if there were no such file. */
+        /* Every face in LD_LIBRARY_PATH has a libmpi.so, so the loader could pick the wrong ABI. Use the ABI of the MPI
+         * that is already loaded, or else of the MPI that the caller would find without Tutti. With neither, the call
+         * must fail as if the file did not exist. */
         face = first_mpi(&(const char *){0});
         library = face ? face->libraries[0] : UNVERSIONED ".unknown";
     }
     if (!face)
-        face = look_ahead(name, caller, loads, &library);
+        face = inspect_library(name, caller, loads, &library);
     if (face && loads)
         load_face(face);
     return library;

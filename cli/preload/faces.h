@@ -5,18 +5,18 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* LD_PRELOAD is split at spaces, and has no escape. So each library is also in its folder with this in front, as a name
- * that no other has and that LD_LIBRARY_PATH can lead to. */
+/* LD_PRELOAD is split at spaces, and has no escape. So each library also exists in its folder under this prefix. That
+ * name is unique to Tutti, so it can be preloaded without a path, through LD_LIBRARY_PATH. */
 #define PRELOAD_PREFIX "tutti-"
 
 /* AddressSanitizer refuses to come after any other library, in case that one replaces malloc(). Ours do not. */
-#define ASAN_MAY_FOLLOW "verify_asan_link_order=0"
+#define ASAN_ANY_LINK_ORDER "verify_asan_link_order=0"
 
-enum { MOST_LIBRARIES = 2 };
+enum { MAX_LIBRARIES = 2 };
 
 static const struct face {
-    const char *name;                      /* of its folder in lib/tutti */
-    const char *libraries[MOST_LIBRARIES]; /* by their sonames: the main one, and a companion or NULL */
+    const char *name;                     /* of its folder in lib/tutti */
+    const char *libraries[MAX_LIBRARIES]; /* by their sonames: the main one, and a companion or NULL */
     bool is_mpi;
 } faces[] = {
     {"nccl", {"libnccl.so.2"}, false},

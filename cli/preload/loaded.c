@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-void refuse(const char *format, ...)
+void fatal(const char *format, ...)
 {
     char cause[1024];
     va_list arguments;
@@ -24,7 +24,7 @@ char *format(const char *format, ...)
     va_list arguments;
     va_start(arguments, format);
     if (vasprintf(&text, format, arguments) < 0)
-        refuse("out of memory");
+        fatal("out of memory");
     va_end(arguments);
     return text;
 }
@@ -32,7 +32,7 @@ char *format(const char *format, ...)
 const struct face *mpi_face_of(const char *soname, const char **library)
 {
     each_face(face) {
-        for (int i = 0; face->is_mpi && i < MOST_LIBRARIES && face->libraries[i]; i++) {
+        for (int i = 0; face->is_mpi && i < MAX_LIBRARIES && face->libraries[i]; i++) {
             if (strcmp(soname, face->libraries[i]) != 0)
                 continue;
             if (library)
@@ -49,7 +49,7 @@ const char *file_name(const char *path)
     return slash ? slash + 1 : path;
 }
 
-/* The loader looks for a file that is named as the soname is. */
+/* A library that was loaded as a dependency has its soname as its file name, apart from PRELOAD_PREFIX. */
 static const char *soname_of(const struct dl_phdr_info *library)
 {
     const char *name = file_name(library->dlpi_name);
@@ -67,8 +67,8 @@ bool is_loaded(const char *soname)
     return dl_iterate_phdr(has_soname, (void *)soname);
 }
 
-/* Of any installation, this one or another. */
-bool is_tuttis(const struct elf *elf)
+/* Whether the library needs libtutti, and so is a face of some installation of Tutti. */
+bool is_tutti_library(const struct elf *elf)
 {
     size_t cursor = 0;
     for (const char *needed; (needed = elf_next(elf, DT_NEEDED, &cursor));)
@@ -82,7 +82,7 @@ struct found {
     const char *path;
 };
 
-static int note_mpi(struct dl_phdr_info *library, size_t size, void *result)
+static int match_mpi(struct dl_phdr_info *library, size_t size, void *result)
 {
     (void)size;
     struct found *found = result;
@@ -93,12 +93,12 @@ static int note_mpi(struct dl_phdr_info *library, size_t size, void *result)
 const struct face *first_mpi(const char **path)
 {
     struct found found = {0};
-    dl_iterate_phdr(note_mpi, &found);
+    dl_iterate_phdr(match_mpi, &found);
     *path = found.path;
     return found.face;
 }
 
-/* This library is in the folder of one face, and those of the others are beside that. */
+/* This library is in lib/tutti/mpi, and the other faces' folders are beside that. */
 char *face_folder(const char *face)
 {
     Dl_info own;

@@ -22,7 +22,7 @@ struct elf {
     size_t strings_size;
 };
 
-/* False unless it is a sound library for this machine. */
+/* Returns false unless the file is a valid library for this machine. */
 bool elf_open(struct elf *elf, const char *path);
 void elf_close(struct elf *elf);
 
@@ -32,21 +32,23 @@ const char *elf_first(const struct elf *elf, ElfW(Sxword) tag);
 
 /* ---- loaded.c: what the process has ---- */
 
-/* The face that has an MPI library of that soname, or NULL. *library, if that is not NULL, gets a name that lasts. */
+/* The face that has an MPI library of that soname, or NULL. Unless `library` is NULL, *library gets the soname as a
+ * static string. */
 const struct face *mpi_face_of(const char *soname, const char **library);
 
 const char *file_name(const char *path);
 
 bool is_loaded(const char *soname);
-bool is_tuttis(const struct elf *elf);
+bool is_tutti_library(const struct elf *elf);
 
-/* The face whose MPI was loaded first, or NULL if there is none. *path is that library's, whoever made it. */
+/* The face for the ABI of the first MPI that was loaded, or NULL. *path gets that library's path, whether or not it is
+ * Tutti's. */
 const struct face *first_mpi(const char **path);
 
 char *face_folder(const char *face); /* the caller frees it */
 
 /* Prints the cause, and ends the process. */
-_Noreturn void refuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
+_Noreturn void fatal(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Ends the process if there is no memory. The caller frees the result. */
 char *format(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));

@@ -9,8 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* A restart puts this at the end of the environment, and after it two more lists for the loader, which obeys the last
- * of each name. They are taken off again, so that the program and its children have the environment that they had. */
+/* A restart appends MARKER, LD_LIBRARY_PATH and LD_PRELOAD to the environment; the loader obeys the last entry of each
+ * name. undo_restart() removes all three, so the program and its children see the original environment. */
 #define MARKER "TUTTI_RESTARTED=1"
 enum { ADDED = 3 };
 
@@ -28,7 +28,7 @@ static char *prepend(const char *name, const char *entry)
     return format("%s=%s%s%s", name, entry, rest && *rest ? ":" : "", rest ? rest : "");
 }
 
-/* Tells whether this is the second start, and if so takes off what the first has added. */
+/* Returns whether this process has been restarted, and if so removes the variables that restart() added. */
 static bool undo_restart(void)
 {
     char **marker = environ;
@@ -36,13 +36,13 @@ static bool undo_restart(void)
         marker++;
     if (!marker || count_of(marker) < ADDED)
         return false;
-    size_t later = count_of(marker + ADDED); /* which other constructors have set */
+    size_t later = count_of(marker + ADDED); /* variables that other constructors have added */
     memmove(marker, marker + ADDED, later * sizeof *marker);
     memset(marker + later, 0, ADDED * sizeof *marker);
     return true;
 }
 
-/* As the kernel got them. main()'s lack the first few if the program was started as `ld.so PROGRAM`. */
+/* The arguments of execve(). If the program was started as `ld.so PROGRAM`, main()'s arguments lack the first few. */
 static char **original_arguments(void)
 {
     FILE *file = fopen("/proc/self/cmdline", "re");
@@ -54,10 +54,10 @@ static char **original_arguments(void)
             return words;
         }
     }
-    refuse("cannot read /proc/self/cmdline to start the program on Tutti's MPI: %m");
+    fatal("cannot read /proc/self/cmdline to start the program on Tutti's MPI: %m");
 }
 
-/* The path that was executed, which names the process, unless it was a script's. */
+/* The path that was given to execve(), which keeps the process's name. For a script, its interpreter's path. */
 static const char *own_executable(void)
 {
     const char *path = (const char *)getauxval(AT_EXECFN);
@@ -73,7 +73,7 @@ static _Noreturn void restart(const struct face *face, char **environment)
     size_t count = count_of(environment);
     char **longer = calloc(count + ADDED + 1, sizeof *longer);
     if (!longer)
-        refuse("out of memory");
+        fatal("out of memory");
     const char *companion = face->libraries[1];
     char *libraries = format(PRELOAD_PREFIX "%s%s%s", face->libraries[0], companion ? ":" PRELOAD_PREFIX : "",
                              companion ? companion : "");
@@ -82,7 +82,7 @@ static _Noreturn void restart(const struct face *face, char **environment)
     longer[count + 1] = prepend("LD_LIBRARY_PATH", face_folder(face->name));
     longer[count + 2] = prepend("LD_PRELOAD", libraries);
     execve(own_executable(), original_arguments(), longer);
-    refuse("cannot start the program again, on Tutti's MPI: %m");
+    fatal("cannot start the program again, on Tutti's MPI: %m");
 }
 
 static bool is_foreign(const char *path)
@@ -90,13 +90,14 @@ static bool is_foreign(const char *path)
     struct elf elf;
     if (!elf_open(&elf, path))
         return true;
-    bool is_ours = is_tuttis(&elf);
+    bool is_ours = is_tutti_library(&elf);
     elf_close(&elf);
     return !is_ours;
 }
 
-/* The other libraries' constructors have run by now, and after a restart run again. Coming before them is not safe: a
- * sanitizer's strcmp() crashes until its own has run. `environment` lacks the variables that they have added. */
+/* The other libraries' constructors have run by now, and run again after a restart. Running before them is not safe: a
+ * sanitizer's strcmp() crashes until the sanitizer's constructor has run. `environment` lacks the variables that those
+ * constructors have added. */
 __attribute__((constructor)) static void choose_mpi(int argc, char **argv, char **environment)
 {
     (void)argc;
@@ -106,10 +107,10 @@ __attribute__((constructor)) static void choose_mpi(int argc, char **argv, char 
     if (!face || !is_foreign(path))
         return;
     if (is_restarted)
-        refuse("%s needs %s, and Tutti's could not be preloaded from %s", argv[0], path, face_folder(face->name));
+        fatal("%s needs %s, and Tutti's could not be preloaded from %s", argv[0], path, face_folder(face->name));
     const char *preloaded = getenv("LD_PRELOAD");
     if (preloaded && strstr(preloaded, "vgpreload_core")) /* a restart would leave Valgrind behind */
-        refuse("%s has its own path to %s; under Valgrind, add `--as %s` to replace that", argv[0], path, face->name);
+        fatal("%s has its own path to %s; under Valgrind, add `--as %s` to replace that", argv[0], path, face->name);
     restart(face, environment);
 }
 
@@ -117,5 +118,5 @@ __attribute__((constructor)) static void choose_mpi(int argc, char **argv, char 
 __attribute__((visibility("default"))) const char *__asan_default_options(void);
 const char *__asan_default_options(void)
 {
-    return ASAN_MAY_FOLLOW;
+    return ASAN_ANY_LINK_ORDER;
 }

@@ -1,4 +1,4 @@
-/* Finds the cores that the job may use, and deals them out. */
+/* Finds the cores that the job may use, and assigns them to ranks. */
 #include "run.h"
 
 #include <hwloc.h>
@@ -6,7 +6,8 @@
 
 void cores_find(struct cores *cores)
 {
-    /* hwloc leaves out what the cgroup forbids, and the restriction what the inherited affinity does. */
+    /* hwloc omits the cores that the cgroup forbids. hwloc_topology_restrict() also omits those outside the inherited
+     * affinity. */
     hwloc_topology_t topology;
     hwloc_cpuset_t allowed = hwloc_bitmap_alloc();
     if (!allowed || hwloc_topology_init(&topology) != 0 || hwloc_topology_load(topology) != 0 ||
@@ -16,7 +17,7 @@ void cores_find(struct cores *cores)
 
     int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
     cores->count = (int)hwloc_get_nbobjs_by_depth(topology, depth);
-    cores->masks = cli_allocate((size_t)cores->count, sizeof *cores->masks);
+    cores->masks = cli_alloc((size_t)cores->count, sizeof *cores->masks);
     for (int i = 0; i < cores->count; i++)
         hwloc_cpuset_to_glibc_sched_affinity(topology, hwloc_get_obj_by_depth(topology, depth, (unsigned)i)->cpuset,
                                              cores->masks[i], sizeof *cores->masks);
@@ -26,7 +27,8 @@ void cores_find(struct cores *cores)
 
 bool cores_place(const struct cores *cores, enum binding binding, int rank, int ranks, cpu_set_t *mask)
 {
-    /* Ranks that wait by yielding all look busy, so the kernel spreads them badly. */
+    /* Oversubscribed ranks wait by yielding, so all look busy and the kernel spreads them badly. Bind them if they
+     * divide evenly among the cores. */
     if (binding == BIND_SHARE && ranks > cores->count)
         binding = ranks % cores->count ? BIND_NONE : BIND_CORE;
     if (binding == BIND_NONE)

@@ -85,7 +85,7 @@ static int reserve_port(void)
     return ntohs(address.sin_port);
 }
 
-static void invent_secret(void)
+static void generate_secret(void)
 {
     uint8_t bytes[23]; /* 64 characters in all */
     char text[sizeof TUTTI_MADE_UP_SECRET + 2 * sizeof bytes] = TUTTI_MADE_UP_SECRET;
@@ -96,8 +96,8 @@ static void invent_secret(void)
     environment_set("TUTTI_SECRET", text);
 }
 
-/* The keeper holds two descriptors for each rank, and a rank a few for each peer: both get those on top of the limit.
- */
+/* The keeper holds two descriptors for each rank, and a rank holds a few for each peer. Raise the soft limit by that
+ * much. */
 static void raise_descriptor_limit(int ranks, int world_size)
 {
     struct rlimit limit;
@@ -111,8 +111,9 @@ static void raise_descriptor_limit(int ranks, int world_size)
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/* The library compares these with what it sees, to tell whether a rank has started a launcher of its own. */
-static void note_outer_launcher(void)
+/* Records the PMI variables that this process inherited. If a rank's library sees other values, the rank has started a
+ * launcher of its own. */
+static void record_outer_launcher(void)
 {
     const char *rank = getenv("PMI_RANK"), *size = getenv("PMI_SIZE"), *job = getenv("PMIX_NAMESPACE");
     char *note = cli_format("%s/%s/%s", rank ? rank : "", size ? size : "", job ? job : "");
@@ -125,7 +126,7 @@ void environment_set_job(const struct options *options)
     int ranks = options_total_ranks(options);
     raise_descriptor_limit(ranks, ranks * options->nodes);
     environment_clear_rank();
-    note_outer_launcher();
+    record_outer_launcher();
     environment_set_number("WORLD_SIZE", ranks * options->nodes);
     environment_set_number("LOCAL_WORLD_SIZE", ranks);
     if (options->master_host) {
@@ -139,5 +140,5 @@ void environment_set_job(const struct options *options)
         environment_set_number("TUTTI_MASTER_PORT", reserve_port());
     }
     if (options->nodes == 1 && !is_set("TUTTI_SECRET"))
-        invent_secret();
+        generate_secret();
 }

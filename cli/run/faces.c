@@ -9,7 +9,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { TRAP_FD = 100 }; /* or higher: if a child closes it, no file of that child's is likely to get its number */
+enum {
+    TRAP_FD = 100
+}; /* the least number: if a child closes so high a descriptor, it is unlikely to reuse the number */
 
 static int trap = -1;
 
@@ -24,14 +26,15 @@ static char *folder_of(const char *face)
     return folder;
 }
 
-static void search_first(const char *face)
+static void prepend_library_path(const char *face)
 {
     char *folder = folder_of(face);
     environment_prepend("LD_LIBRARY_PATH", folder);
     free(folder);
 }
 
-/* A program's own DT_RPATH beats LD_LIBRARY_PATH, but not this. `name` is the file's where its path has a space. */
+/* A program's DT_RPATH beats LD_LIBRARY_PATH, but not LD_PRELOAD. LD_PRELOAD cannot hold a path with a space, so for
+ * such a path it gets `name`, which LD_LIBRARY_PATH resolves. */
 static void preload(const char *face, const char *file, const char *name)
 {
     char *folder = folder_of(face), *path = cli_format("%s/%s", folder, file);
@@ -42,18 +45,18 @@ static void preload(const char *face, const char *file, const char *name)
     free(folder);
 }
 
-static void let_sanitizer_follow(void)
+static void allow_asan_after_preload(void)
 {
     const char *options = getenv("ASAN_OPTIONS");
-    if (!options || !strstr(options, ASAN_MAY_FOLLOW))
-        environment_prepend("ASAN_OPTIONS", ASAN_MAY_FOLLOW);
+    if (!options || !strstr(options, ASAN_ANY_LINK_ORDER))
+        environment_prepend("ASAN_OPTIONS", ASAN_ANY_LINK_ORDER);
 }
 
 static void replace_any_mpi(void)
 {
     each_face(face)
         if (face->is_mpi)
-            search_first(face->name);
+            prepend_library_path(face->name);
     preload("mpi", "libtutti-preload.so", "libtutti-preload.so");
 }
 
@@ -62,10 +65,11 @@ static void replace(const char *name)
     each_face(face) {
         if (strcasecmp(name, face->name) != 0)
             continue;
-        search_first(face->name);
-        for (int i = 0; i < MOST_LIBRARIES && face->libraries[i]; i++) {
+        prepend_library_path(face->name);
+        for (int i = 0; i < MAX_LIBRARIES && face->libraries[i]; i++) {
             char *unique = cli_format(PRELOAD_PREFIX "%s", face->libraries[i]);
-            preload(face->name, i ? unique : face->libraries[i], unique); /* only that file has a companion's soname */
+            preload(face->name, i ? unique : face->libraries[i],
+                    unique); /* a companion's soname is only in its prefixed file */
             free(unique);
         }
         return;
@@ -73,9 +77,10 @@ static void replace(const char *name)
     cli_usage_error("--as must be nccl, mccl, mpi, mpich or openmpi, not '%s'", name);
 }
 
-/* Another MPI would find no launcher that it knows, and each rank would be a job of its own. So MPICH and its kin get a
- * file as their launcher, which never answers, and Open MPI a component that does not exist and that file for its
- * errors. `keeps_pmi` leaves them a real launcher's. */
+/* An MPI that Tutti has not replaced would find no launcher, and silently run each rank as a job of its own. Make it
+ * fail instead: MPICH and its derivatives get a file as PMI_FD, which never answers, and Open MPI gets a PML that does
+ * not exist and that file for its errors. Either way the file grows, which faces_other_mpi_started() sees. With
+ * `keeps_pmi`, a real launcher's PMI_FD stays. */
 static void set_trap(bool keeps_pmi)
 {
     int fd = memfd_create("no-launcher", MFD_CLOEXEC);
@@ -89,7 +94,7 @@ static void set_trap(bool keeps_pmi)
     environment_set("OMPI_MCA_pml", "tutti-cannot-replace-this-library");
 }
 
-bool faces_was_another_mpi_started(void)
+bool faces_other_mpi_started(void)
 {
     struct stat status;
     return trap >= 0 && fstat(trap, &status) == 0 && status.st_size > 0;
@@ -110,7 +115,7 @@ void faces_set(const struct options *options, bool is_launcher)
     if (replaces_mpi)
         replace_any_mpi();
     if (replaces_mpi || options->faces)
-        let_sanitizer_follow();
+        allow_asan_after_preload();
     if (replaces_mpi && (!is_launcher || options_total_ranks(options) * options->nodes > 1))
         set_trap(!is_launcher && getenv("PMI_FD"));
     if (trap >= 0 && is_launcher)

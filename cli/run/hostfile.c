@@ -27,7 +27,8 @@ static struct host *hosts;
 static int host_count;
 static char where[512]; /* "FILE:LINE", for messages */
 
-/* Names go on to ssh's command line, and from there to a shell. */
+/* Rejects shell metacharacters and a leading dash, since these words reach the command line of ssh, and from there a
+ * shell. */
 static const char *check_word(const char *what, const char *word, const char *punctuation)
 {
     bool valid = *word && *word != '-' && strlen(word) <= MAX_NAME;
@@ -53,7 +54,7 @@ static void set_value(struct host *host, enum key key, const char *value)
     host->values[key] = value;
 }
 
-/* Cuts the next word off `*rest`. Spaces around '=' and ':' do not part words. */
+/* Cuts the next word off `*rest`. Spaces around '=' and ':' do not separate words. */
 static char *next_word(char **rest)
 {
     char *word = *rest + strspn(*rest, SPACES), *from = word, *to = word;
@@ -167,7 +168,7 @@ static void read_hosts(const struct options *options)
     char line[MAX_LINE + 1];
     bool in_comment = false;
     FILE *file = fopen(path, "re");
-    hosts = cli_allocate(MAX_HOSTS, sizeof *hosts);
+    hosts = cli_alloc(MAX_HOSTS, sizeof *hosts);
     for (int number = 1; file; number++) {
         snprintf(where, sizeof where, "%.400s:%d", path, number);
         if (!read_line(file, line, &in_comment))

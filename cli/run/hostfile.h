@@ -8,7 +8,7 @@ enum key { SLOTS, MAX_SLOTS, USER, PORT, IFHN, BINDING, KEY_COUNT };
 
 struct host {
     const char *name;
-    int slots, max_slots; /* the second is 0 for no limit */
+    int slots, max_slots; /* max_slots is 0 for no limit */
     const char *values[KEY_COUNT];
 };
 

@@ -14,13 +14,13 @@
 #define NEVER LLONG_MAX
 
 enum {
-    LAST_WORDS_MS = 2000, /* from the first failure to SIGTERM */
-    LINGER_MS = 1000,     /* from that SIGTERM, or from the last rank's exit, to SIGKILL for whatever is left */
-    GRACE_MS = 10000,     /* from a signal that ends the job, without --grace */
-    SAME_EVENT_MS = 100,  /* two deaths this close may be reported in either order */
-    SAME_SIGNAL_MS = 500, /* timeout(1) signals both its child and its group: that is not a second request */
-    DRAIN_SECONDS = 2,    /* how long a job that was told to end waits for its reader */
-    RESPAWN_LIMIT = 10,   /* for each rank, in any one window */
+    TERMINATE_DELAY_MS = 2000, /* from the first failure to SIGTERM, so that the other ranks can report it */
+    LINGER_MS = 1000,          /* from that SIGTERM, or from the last rank's exit, to SIGKILL for whatever is left */
+    GRACE_MS = 10000,          /* from a signal that ends the job, without --grace */
+    SAME_EVENT_MS = 100,       /* two deaths this close may be reported in either order */
+    SAME_SIGNAL_MS = 500,      /* timeout(1) signals both its child and its group: that is not a second request */
+    DRAIN_SECONDS = 2,         /* how long a job that was told to end waits for its reader */
+    RESPAWN_LIMIT = 10,        /* for each rank, in any one window */
     RESPAWN_WINDOW_MS = 60000,
 };
 
@@ -31,7 +31,7 @@ struct rank {
     bool running;
     bool at_terminal; /* it stays in the launcher's group, so that it can read the terminal */
     int respawns;
-    long long respawned_at[RESPAWN_LIMIT]; /* a ring */
+    long long respawned_at[RESPAWN_LIMIT]; /* a ring buffer */
 };
 
 struct job {
@@ -42,13 +42,13 @@ struct job {
     int rank_count, running;
     bool has_children;
     long long terminate_at, kill_at;
-    bool is_patient; /* at kill_at, a rank that still runs is only named */
-    int signal;      /* the one that asked the job to end, or 0 */
+    bool waits_for_ranks; /* at kill_at, a rank that still runs is reported instead of killed */
+    int signal;           /* the signal that asked the job to end, or 0 */
     long long signalled_at;
-    int status; /* the first failure's */
+    int status; /* the exit status of the first failure */
     long long failed_at;
-    bool failed_outright;
-    char verdict[512]; /* the line that names it, unless that was printed at once */
+    bool failure_is_kill;
+    char summary[512]; /* describes the first failure, unless --keep-going has already printed it */
 };
 
 static int explain_exec_error(char *text, size_t size, const char *program, int error)
@@ -72,8 +72,8 @@ int job_explain_exec_error(const char *program, int error)
 }
 
 /* Runs in the child of a process with threads, so it only makes system calls. Returns only on failure. */
-static void become_rank(const struct job *job, const struct rank *rank, const int *standard, const cpu_set_t *mask,
-                        pid_t keeper)
+static void exec_rank(const struct job *job, const struct rank *rank, const int *standard, const cpu_set_t *mask,
+                      pid_t keeper)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != keeper)
@@ -83,7 +83,7 @@ static void become_rank(const struct job *job, const struct rank *rank, const in
         dup2(standard[fd], fd);
     if (mask)
         sched_setaffinity(0, sizeof *job->cores->masks, mask); /* where a sandbox forbids it, the rank runs unbound */
-    sigprocmask(SIG_SETMASK, &job->launcher.first_mask, NULL);
+    sigprocmask(SIG_SETMASK, &job->launcher.original_mask, NULL);
     execvp(rank->program->argv[0], rank->program->argv);
 }
 
@@ -97,7 +97,7 @@ static int fork_rank(struct job *job, struct rank *rank, const int *standard)
         return 0;
     pid_t keeper = getpid(), pid = fork();
     if (pid == 0) {
-        become_rank(job, rank, standard, bound ? mask : NULL, keeper);
+        exec_rank(job, rank, standard, bound ? mask : NULL, keeper);
         error = errno;
         _exit(write(report[1], &error, sizeof error) < 0);
     }
@@ -129,10 +129,10 @@ static void start_rank(struct job *job, struct rank *rank)
     };
     int exec_error = standard[0] < 0 || standard[1] < 0 || standard[2] < 0 ? 0 : fork_rank(job, rank, standard);
     if (exec_error) {
-        job->status = explain_exec_error(job->verdict, sizeof job->verdict, rank->program->argv[0], exec_error);
+        job->status = explain_exec_error(job->summary, sizeof job->summary, rank->program->argv[0], exec_error);
     } else if (!rank->running) {
         job->status = CLI_FAILURE;
-        snprintf(job->verdict, sizeof job->verdict, "cannot start rank %d: %m", rank->number);
+        snprintf(job->summary, sizeof job->summary, "cannot start rank %d: %m", rank->number);
     }
     if (exec_error || !rank->running)
         job->kill_at = 0;
@@ -141,13 +141,13 @@ static void start_rank(struct job *job, struct rank *rank)
             close(standard[i]);
 }
 
-/* Once a rank is reaped, its group's number is ours only while a child has it. */
+/* Once a rank is reaped, its process group's id may be reused, unless one of our children is still in that group. */
 static bool has_group(const struct rank *rank)
 {
     return rank->pid && waitid(P_PGID, (id_t)rank->pid, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
-/* Signals a rank with what it has started. */
+/* Signals a rank's process group, or only the rank if it has no group of its own. */
 static void signal_rank(const struct rank *rank, int number)
 {
     if (has_group(rank))
@@ -156,10 +156,10 @@ static void signal_rank(const struct rank *rank, int number)
         kill(rank->pid, number);
 }
 
-static void signal_ranks(const struct job *job, int number, bool typed)
+static void signal_ranks(const struct job *job, int number, bool from_keyboard)
 {
     for (const struct rank *rank = job->ranks; rank < job->ranks + job->rank_count; rank++)
-        if (!(typed && rank->at_terminal))
+        if (!(from_keyboard && rank->at_terminal))
             signal_rank(rank, number);
 }
 
@@ -168,23 +168,23 @@ static bool is_ending_signal(int number)
     return number == SIGHUP || number == SIGINT || number == SIGQUIT || number == SIGTERM;
 }
 
-static void on_signal(struct job *job, int number, bool typed)
+static void on_signal(struct job *job, int number, bool from_keyboard)
 {
     long long now = cli_now_ms();
     if (!is_ending_signal(number)) {
-        signal_ranks(job, number, typed);
+        signal_ranks(job, number, from_keyboard);
     } else if (!job->signal) {
         job->signal = number;
         job->signalled_at = now;
         /* SIGTERM is the cue for a last checkpoint, and a scheduler that sends it has a deadline of its own. */
-        job->is_patient = job->kill_at == NEVER && number == SIGTERM && !job->options->grace;
+        job->waits_for_ranks = job->kill_at == NEVER && number == SIGTERM && !job->options->grace;
         if (job->kill_at == NEVER)
             job->kill_at = now + (job->options->grace ? job->options->grace * 1000LL : GRACE_MS);
-        signal_ranks(job, number, typed);
-        signal_ranks(job, SIGCONT, false); /* a stopped rank could not act on it */
+        signal_ranks(job, number, from_keyboard);
+        signal_ranks(job, SIGCONT, false); /* a stopped rank cannot handle the signal */
     } else if (now - job->signalled_at > SAME_SIGNAL_MS) {
         job->kill_at = now;
-        job->is_patient = false;
+        job->waits_for_ranks = false;
     }
 }
 
@@ -221,13 +221,14 @@ static void on_failure(struct job *job, struct rank *rank, int status)
         return;
     }
 
-    /* A killed rank's sockets close before its parent hears of it, so a peer that gives up can seem to be first. */
-    bool outright = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT && WTERMSIG(status) != SIGPIPE && !job->signal;
-    bool first = !job->status || (outright && !job->failed_outright && now - job->failed_at < SAME_EVENT_MS);
+    /* A killed rank's sockets close before its parent gets SIGCHLD, so a peer that exits because of the kill may be
+     * reaped first. A kill within SAME_EVENT_MS therefore replaces that peer as the first failure. */
+    bool is_kill = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT && WTERMSIG(status) != SIGPIPE && !job->signal;
+    bool first = !job->status || (is_kill && !job->failure_is_kill && now - job->failed_at < SAME_EVENT_MS);
     if (first) {
         job->status = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
         job->failed_at = now;
-        job->failed_outright = outright;
+        job->failure_is_kill = is_kill;
     }
     const char *outcome = respawn ? "; it fails too often to be started again" : "";
     if (job->options->keep_going && !ending) {
@@ -235,14 +236,14 @@ static void on_failure(struct job *job, struct rank *rank, int status)
         return;
     }
     if (first)
-        describe_failure(job->verdict, sizeof job->verdict, rank, status, outcome);
+        describe_failure(job->summary, sizeof job->summary, rank, status, outcome);
     if (!ending) {
-        job->terminate_at = now + LAST_WORDS_MS;
+        job->terminate_at = now + TERMINATE_DELAY_MS;
         job->kill_at = job->terminate_at + LINGER_MS;
     }
 }
 
-/* Takes one change of state of the child `which`, or of any for -1. Returns false if there was none. */
+/* Handles one change of state of the child `which`, or of any child for -1. Returns false if there was none. */
 static bool reap(struct job *job, pid_t which)
 {
     int status;
@@ -267,13 +268,13 @@ static bool reap(struct job *job, pid_t which)
     return pid > 0;
 }
 
-static void await_event(struct job *job, long long milliseconds)
+static void wait_for_event(struct job *job, long long milliseconds)
 {
     siginfo_t info;
     struct timespec timeout = {.tv_sec = milliseconds / 1000, .tv_nsec = milliseconds % 1000 * 1000000};
-    int number = sigtimedwait(&job->launcher.taken, &info, &timeout);
+    int number = sigtimedwait(&job->launcher.handled, &info, &timeout);
     if (number == SIGCHLD) {
-        if (info.si_pid > 0) /* merged signals keep the first one's pid, while waitpid() goes by age */
+        if (info.si_pid > 0) /* the first child to exit; waitpid(-1) would give the oldest first */
             reap(job, info.si_pid);
         while (reap(job, -1))
             continue;
@@ -287,8 +288,8 @@ static bool is_orphaned(const struct job *job)
     return getppid() != job->launcher.pid;
 }
 
-/* Tells whether any rank, or anything in its process group, still runs. The first time, it names one. */
-static bool await_last_rank(struct job *job)
+/* Returns whether any rank, or anything in its process group, still runs. The first call also reports one such rank. */
+static bool any_rank_runs(struct job *job)
 {
     const struct rank *rank = job->ranks, *end = rank + job->rank_count;
     while (rank < end && !rank->running && !has_group(rank))
@@ -308,7 +309,7 @@ static void supervise(struct job *job)
         long long now = cli_now_ms();
         if (!job->running && !job->signal && job->kill_at > now + LINGER_MS)
             job->kill_at = now + LINGER_MS; /* a rank's `tee` may still be writing */
-        if (now >= job->kill_at && job->is_patient && await_last_rank(job))
+        if (now >= job->kill_at && job->waits_for_ranks && any_rank_runs(job))
             job->kill_at = now + LINGER_MS;
         if (now >= job->kill_at)
             break;
@@ -317,14 +318,14 @@ static void supervise(struct job *job)
             signal_ranks(job, SIGTERM, false);
             signal_ranks(job, SIGCONT, false);
         }
-        await_event(job, (job->terminate_at < job->kill_at ? job->terminate_at : job->kill_at) - now);
+        wait_for_event(job, (job->terminate_at < job->kill_at ? job->terminate_at : job->kill_at) - now);
     }
     if (job->running && job->signal && !job->status) {
         const struct rank *rank = job->ranks;
         while (!rank->running)
             rank++;
         job->status = 128 + job->signal;
-        snprintf(job->verdict, sizeof job->verdict, "rank %d was killed, since it did not exit after signal %d (%s)",
+        snprintf(job->summary, sizeof job->summary, "rank %d was killed, since it did not exit after signal %d (%s)",
                  rank->number, job->signal, strsignal(job->signal));
     }
     if (job->has_children) {
@@ -333,35 +334,36 @@ static void supervise(struct job *job)
     }
 }
 
-static volatile sig_atomic_t status_so_far;
+static volatile sig_atomic_t exit_status;
 
 static void abandon_output(int number)
 {
-    _exit(status_so_far ? status_so_far : 128 + number);
+    _exit(exit_status ? exit_status : 128 + number);
 }
 
-/* Only a slow reader can hold the keeper now. It may take as long as it likes, unless the job is told to end. */
+/* The ranks are gone, so only a slow reader of the output can delay the keeper. The reader gets unlimited time, unless
+ * a signal has asked the job to end. */
 static int finish(const struct job *job)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (is_orphaned(job))
         _exit(CLI_FAILURE);
-    status_so_far = job->status || !job->signal ? job->status : 128 + job->signal;
-    sigset_t impatient;
-    sigemptyset(&impatient);
+    exit_status = job->status || !job->signal ? job->status : 128 + job->signal;
+    sigset_t interrupting;
+    sigemptyset(&interrupting);
     for (int number = 1; number < SIGRTMIN; number++) {
-        if (job->signal ? number == SIGALRM : is_ending_signal(number) && sigismember(&job->launcher.taken, number)) {
+        if (job->signal ? number == SIGALRM : is_ending_signal(number) && sigismember(&job->launcher.handled, number)) {
             signal(number, abandon_output);
-            sigaddset(&impatient, number);
+            sigaddset(&interrupting, number);
         }
     }
-    pthread_sigmask(SIG_UNBLOCK, &impatient, NULL);
+    pthread_sigmask(SIG_UNBLOCK, &interrupting, NULL);
     if (job->signal)
         alarm(DRAIN_SECONDS);
-    if (faces_was_another_mpi_started())
+    if (faces_other_mpi_started())
         output_note("a rank started an MPI that Tutti cannot replace: one that is linked statically, or has an unknown "
                     "name. Link the program to a shared MPICH or Open MPI, or build it with tutti-mpicc");
-    bool written = output_finish(job->verdict[0] ? job->verdict : NULL);
+    bool written = output_finish(job->summary[0] ? job->summary : NULL);
     return job->status || written ? job->status : CLI_FAILURE;
 }
 
@@ -372,7 +374,7 @@ int job_run(const struct options *options, const struct cores *cores)
     launcher_start_keeper(&job.launcher);
     output_start(job.rank_count, options->tag);
 
-    struct rank *rank = job.ranks = cli_allocate((size_t)job.rank_count, sizeof *job.ranks);
+    struct rank *rank = job.ranks = cli_alloc((size_t)job.rank_count, sizeof *job.ranks);
     int number = options->node_rank * job.rank_count;
     for (int i = 0; i < options->program_count; i++) {
         for (int copy = 0; copy < options->programs[i].ranks && !job.status && !is_orphaned(&job); copy++, rank++) {

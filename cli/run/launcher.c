@@ -10,12 +10,12 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { KILL_PATIENCE_MS = 10000 };
+enum { KILL_TIMEOUT_MS = 10000 };
 
-static const int passed_on[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT};
+static const int forwarded_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGTSTP, SIGCONT};
 
-/* Returns one of the children, or 0 if it finds none. A child's pid cannot be reused until we reap it, and its own
- * children become ours when it dies, so this never hits a stranger. */
+/* Kills all children, and returns the pid of one, or 0 if there is none. A child's pid cannot be reused until we reap
+ * it, and its own children become ours when it dies, so this never kills an unrelated process. */
 static pid_t kill_children(void)
 {
     pid_t found = 0;
@@ -35,7 +35,7 @@ static pid_t kill_children(void)
 
 void launcher_kill_descendants(void)
 {
-    long long deadline = cli_now_ms() + KILL_PATIENCE_MS;
+    long long deadline = cli_now_ms() + KILL_TIMEOUT_MS;
     for (pid_t child; (child = kill_children());) {
         if (cli_now_ms() > deadline) {
             cli_error("cannot kill process %d: it is stuck in the kernel, or belongs to another user", child);
@@ -43,7 +43,7 @@ void launcher_kill_descendants(void)
         }
         nanosleep(&(struct timespec){.tv_nsec = 2000000}, NULL);
         while (waitpid(-1, NULL, WNOHANG) > 0)
-            deadline = cli_now_ms() + KILL_PATIENCE_MS;
+            deadline = cli_now_ms() + KILL_TIMEOUT_MS;
     }
 }
 
@@ -66,27 +66,28 @@ static _Noreturn void exit_like_keeper(int status, bool interrupted)
         exit(128 + WTERMSIG(status));
     }
     if (interrupted && WEXITSTATUS(status) == 128 + SIGINT)
-        take_default_action(SIGINT); /* a shell leaves its loop only if we die of the key */
+        take_default_action(SIGINT); /* a shell leaves its loop only if we die of SIGINT */
     exit(WEXITSTATUS(status));
 }
 
-/* The value sent with each signal says whether a key made it, since then a rank at the terminal has it already. */
-static _Noreturn void pass_signals_on(pid_t keeper, const sigset_t *taken)
+/* The value sent with each signal says whether it came from the keyboard. If so, a rank at the terminal already has the
+ * signal. */
+static _Noreturn void forward_signals(pid_t keeper, const sigset_t *handled)
 {
     bool interrupted = false;
     for (;;) {
         siginfo_t info;
-        int status, number = sigwaitinfo(taken, &info);
+        int status, number = sigwaitinfo(handled, &info);
         if (number == SIGCHLD && waitpid(keeper, &status, WNOHANG) == keeper)
             exit_like_keeper(status, interrupted);
         if (number == SIGCHLD || number < 0)
             continue;
-        bool typed = info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT || number == SIGTSTP);
-        interrupted |= typed && number == SIGINT;
-        sigqueue(keeper, number, (union sigval){.sival_int = typed});
+        bool from_keyboard = info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT || number == SIGTSTP);
+        interrupted |= from_keyboard && number == SIGINT;
+        sigqueue(keeper, number, (union sigval){.sival_int = from_keyboard});
         if (number == SIGTSTP) {
             take_default_action(SIGTSTP);
-            kill(getpid(), SIGCONT); /* for the ranks, in case we have no shell and so were never stopped */
+            kill(getpid(), SIGCONT); /* without a shell we were not stopped, so resume the ranks */
         }
     }
 }
@@ -95,27 +96,28 @@ void launcher_start_keeper(struct launcher *launcher)
 {
     launcher->pid = getpid();
     launcher->group = getpgrp();
-    signal(SIGCHLD, SIG_DFL); /* if it came ignored, the kernel would discard the statuses */
-    sigemptyset(&launcher->taken);
-    sigaddset(&launcher->taken, SIGCHLD);
-    for (size_t i = 0; i < CLI_COUNT(passed_on); i++) {
+    signal(SIGCHLD, SIG_DFL); /* if SIGCHLD were ignored, the kernel would discard exit statuses */
+    sigemptyset(&launcher->handled);
+    sigaddset(&launcher->handled, SIGCHLD);
+    for (size_t i = 0; i < CLI_COUNT(forwarded_signals); i++) {
         struct sigaction inherited;
-        if (sigaction(passed_on[i], NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN) /* as under nohup */
-            sigaddset(&launcher->taken, passed_on[i]);
+        if (sigaction(forwarded_signals[i], NULL, &inherited) == 0 &&
+            inherited.sa_handler != SIG_IGN) /* as under nohup */
+            sigaddset(&launcher->handled, forwarded_signals[i]);
     }
-    sigset_t blocked = launcher->taken;
+    sigset_t blocked = launcher->handled;
     sigaddset(&blocked, SIGPIPE);
     sigaddset(&blocked, SIGTTOU); /* lets the keeper write to the terminal from its own group */
-    sigprocmask(SIG_BLOCK, &blocked, &launcher->first_mask);
+    sigprocmask(SIG_BLOCK, &blocked, &launcher->original_mask);
 
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     pid_t keeper = fork();
     if (keeper < 0)
         cli_fail("cannot start a process: %m");
     if (keeper > 0)
-        pass_signals_on(keeper, &launcher->taken);
+        forward_signals(keeper, &launcher->handled);
 
-    /* Under another group and name, it is spared when the launcher is killed by either. */
+    /* With its own process group and name, the keeper survives a kill of the launcher by group or by name. */
     setpgid(0, 0);
     prctl(PR_SET_NAME, "job-keeper");
     prctl(PR_SET_CHILD_SUBREAPER, 1);

@@ -98,7 +98,7 @@ static _Noreturn void print_help(void)
     exit(0);
 }
 
-/* Takes NAME=VALUE, or NAME for the value that it has. */
+/* Exports NAME=VALUE, or NAME with its current value, to all ranks. */
 static void export(char *setting)
 {
     size_t length = strcspn(setting, "=");
@@ -175,7 +175,7 @@ static const char *without_dashes(const char *word)
     return word + (word[1] == '-' ? 2 : 1);
 }
 
-/* Takes one option, and returns the words after it. */
+/* Parses one option, and returns the words after it. */
 static char **parse_option(char **words)
 {
     char *value = *words++, *name = strsep(&value, "=");
@@ -195,7 +195,8 @@ static char **parse_option(char **words)
     return words + has_second;
 }
 
-/* A lone program inherits its folder and settings. One of several gets them from env. */
+/* A single program inherits its folder and settings from this process. With several programs, each is wrapped in
+ * env(1). */
 static void prepare_program(bool is_alone)
 {
     if (folder && (is_alone ? chdir(folder) : access(folder, X_OK)) != 0)
@@ -216,7 +217,7 @@ static void prepare_program(bool is_alone)
     folder = NULL;
 }
 
-/* Both MPIs find a program in the current folder too. */
+/* MPICH's and Open MPI's launchers also look for a program in the current folder. */
 static char *locate(char *program)
 {
     if (strchr(program, '/') || !environment_is_program(".", program))
@@ -230,7 +231,7 @@ static char *locate(char *program)
     return in_path ? program : cli_format("./%s", program);
 }
 
-/* Takes one program with its options and arguments, and returns the words after them. */
+/* Parses one program with its options and arguments, and returns the words after them. */
 static char **parse_program(char **words, bool is_first)
 {
     while (*words && (*words)[0] == '-' && strcmp(*words, "--") != 0)

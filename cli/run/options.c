@@ -26,7 +26,7 @@ static const struct flag {
     [KEEP_MPI] = {"--keep-mpi", NULL, "leave a prebuilt program the MPI that it was built with"},
     [NNODES] = {"--nnodes", "N", "number of hosts, each of which runs this command with the same -n"},
     [NODE_RANK] = {"--node-rank", "I", "which of them this is, from 0"},
-    [MASTER] = {"--master", "HOST:PORT", "the address of node 0; the ranks meet on the next port"},
+    [MASTER] = {"--master", "HOST:PORT", "the address of node 0; bootstrap uses the next port"},
     [HOSTFILE] = {"--hostfile", "FILE", "start -n ranks in all on these hosts, through Hydra or Open MPI"},
     [HELP] = {"--help", NULL, "show this help"},
 };
@@ -89,7 +89,7 @@ static void apply(struct options *options, struct program *program, enum flag_id
     }
 }
 
-/* Takes one option, written as `--name value`, `--name=value` or `-n4`, and returns the words after it. */
+/* Parses one option, written as `--name value`, `--name=value` or `-n4`, and returns the words after it. */
 static char **parse_option(struct options *options, struct program *program, char **words)
 {
     char *word = *words++;
@@ -114,7 +114,7 @@ static char **parse_option(struct options *options, struct program *program, cha
     CLI_UNKNOWN("option", word, flags);
 }
 
-/* Takes one program with its options and arguments. Returns the words after its ':', or NULL if it is the last. */
+/* Parses one program with its options and arguments. Returns the words after its ':', or NULL if it is the last. */
 static char **parse_program(struct options *options, char **words)
 {
     struct program *program = &options->programs[options->program_count++];
@@ -172,7 +172,7 @@ static void check_combination(const struct options *options)
 void options_parse(struct options *options, int argc, char **argv)
 {
     *options = (struct options){.nodes = 1, .node_rank = UNSET};
-    options->programs = cli_allocate((size_t)argc, sizeof *options->programs);
+    options->programs = cli_alloc((size_t)argc, sizeof *options->programs);
     for (char **words = argv + 1; words;)
         words = parse_program(options, words);
     check_combination(options);

@@ -18,8 +18,8 @@
 enum {
     CHUNK = 1 << 16,
     HELD_BYTES = 16 << 20,     /* of unfinished lines, shared evenly among the ranks */
-    LONG_LINE_MS = 2000,       /* how long the others wait for the rest of a line that outgrew its share */
-    LONG_LINE_BYTES = 1 << 30, /* and for how much of it */
+    LONG_LINE_MS = 2000,       /* how long other streams wait for the rest of a line that outgrew its share */
+    LONG_LINE_BYTES = 1 << 30, /* the most bytes of that line that they wait for */
     SHOW_AFTER_MS = 100,       /* for a prompt or a progress bar, which will get no newline */
     PROMPT_BYTES = 256,        /* a write this short was flushed on purpose, not because a buffer was full */
 };
@@ -32,7 +32,7 @@ struct stream {
     char *held; /* the start of a line */
     size_t held_length;
     bool urgent;                /* what is held is a prompt or a progress bar */
-    bool cut;                   /* another stream has ended its line for it */
+    bool cut;                   /* its unfinished line was ended, to let another stream write */
     TAILQ_ENTRY(stream) holder; /* linked while it holds something */
 };
 
@@ -40,21 +40,21 @@ struct stream {
 struct sink {
     int fd, epoll;
     bool terminal;
-    int notes; /* the keeper's own pipe to the thread, which finishes when that is closed */
+    int notes; /* the pipe for output_note(); closing it ends the thread */
     struct stream *notes_stream;
     pthread_t thread;
     TAILQ_HEAD(, stream) holders;
-    long long show_at;     /* when to show what is urgent, or 0 */
-    struct stream *author; /* of the unfinished line last written, while that stream is open */
-    char last;             /* the last byte written */
-    int error;             /* of the first write that failed */
+    long long show_at;         /* when to show what is urgent, or 0 */
+    struct stream *line_owner; /* the open stream whose unfinished line was written last, or NULL */
+    char last;                 /* the last byte written */
+    int error;                 /* of the first write that failed */
     size_t pending, written;
     char input[CHUNK], output[CHUNK];
 };
 
 static struct sink sinks[2], *sink_of[STDERR_FILENO + 1];
 static size_t hold_limit;
-static bool tagged, lone_rank;
+static bool tagged, single_rank;
 
 static void sink_flush(struct sink *sink)
 {
@@ -89,12 +89,13 @@ static void sink_end_line(struct sink *sink)
 {
     if (sink->last != '\n')
         sink_put(sink, "\n", 1);
-    if (sink->author)
-        sink->author->cut = true;
-    sink->author = NULL;
+    if (sink->line_owner)
+        sink->line_owner->cut = true;
+    sink->line_owner = NULL;
 }
 
-/* Writes a stream's text, on a line of its own. A carriage return draws over the tag, so it is given again. */
+/* Writes a stream's text, after ending any other stream's unfinished line. The tag is repeated after a carriage return,
+ * since the text that follows overwrites it. */
 static void emit(struct sink *sink, struct stream *stream, const char *text, size_t length)
 {
     const char *end = text + length;
@@ -104,7 +105,7 @@ static void emit(struct sink *sink, struct stream *stream, const char *text, siz
     }
     if (text == end)
         return;
-    if (sink->author != stream)
+    if (sink->line_owner != stream)
         sink_end_line(sink);
     while (text < end) {
         const char *next = stream->tag[0] ? text + 1 : end;
@@ -115,7 +116,7 @@ static void emit(struct sink *sink, struct stream *stream, const char *text, siz
         sink_put(sink, text, (size_t)(next - text));
         text = next;
     }
-    sink->author = sink->last == '\n' ? NULL : stream;
+    sink->line_owner = sink->last == '\n' ? NULL : stream;
 }
 
 static void emit_held(struct sink *sink, struct stream *stream)
@@ -134,7 +135,7 @@ static void hold(struct sink *sink, struct stream *stream, const char *text, siz
 {
     if (!stream->held)
         TAILQ_INSERT_TAIL(&sink->holders, stream, holder);
-    stream->held = cli_reallocate(stream->held, stream->held_length + length, 1);
+    stream->held = cli_realloc(stream->held, stream->held_length + length, 1);
     memcpy(stream->held + stream->held_length, text, length);
     stream->held_length += length;
     stream->urgent |= urgent;
@@ -155,8 +156,8 @@ static void show_held(struct sink *sink, bool all)
 static void stream_close(struct sink *sink, struct stream *stream)
 {
     emit_held(sink, stream);
-    if (sink->author == stream)
-        sink->author = NULL;
+    if (sink->line_owner == stream)
+        sink->line_owner = NULL;
     if (sink->notes_stream == stream)
         sink->notes_stream = NULL;
     epoll_ctl(sink->epoll, EPOLL_CTL_DEL, stream->fd, NULL); /* close() is not enough while a new child has a copy */
@@ -164,14 +165,14 @@ static void stream_close(struct sink *sink, struct stream *stream)
     free(stream);
 }
 
-/* Takes one read's worth. False at the end, which a pseudo-terminal reports as an error. */
+/* Handles one read(). Returns false at end of file, which a pseudo-terminal reports as an error. */
 static bool stream_read(struct sink *sink, struct stream *stream)
 {
     ssize_t length = read(stream->fd, sink->input, CHUNK);
     if (length <= 0)
         return length < 0 && (errno == EAGAIN || errno == EINTR);
     const char *newline = memrchr(sink->input, '\n', (size_t)length);
-    size_t ready = newline ? (size_t)(newline + 1 - sink->input) : sink->author == stream ? (size_t)length : 0;
+    size_t ready = newline ? (size_t)(newline + 1 - sink->input) : sink->line_owner == stream ? (size_t)length : 0;
     size_t rest = (size_t)length - ready;
     if (ready) {
         emit_held(sink, stream);
@@ -183,14 +184,14 @@ static bool stream_read(struct sink *sink, struct stream *stream)
     return true;
 }
 
-/* A line too long to hold is written as it comes, while the others wait. Not for ever: its author may be waiting for
- * one of them. Time spent on a slow reader does not count. */
+/* A line that is too long to buffer is written as it comes, while the other streams wait. The wait is bounded, since
+ * the line's rank may be waiting for a rank whose pipe is full. Time spent on a slow reader does not count. */
 static bool stream_finish_long_line(struct sink *sink, struct stream *stream)
 {
     size_t before = sink->written;
     long long left = LONG_LINE_MS;
     emit_held(sink, stream);
-    while (sink->author == stream && left > 0 && sink->written - before < LONG_LINE_BYTES && !sink->error) {
+    while (sink->line_owner == stream && left > 0 && sink->written - before < LONG_LINE_BYTES && !sink->error) {
         long long start = cli_now_ms();
         int ready = poll(&(struct pollfd){.fd = stream->fd, .events = POLLIN}, 1, (int)left);
         left -= cli_now_ms() - start;
@@ -200,8 +201,9 @@ static bool stream_finish_long_line(struct sink *sink, struct stream *stream)
     return true;
 }
 
-/* Once the sink has failed, closing a rank's pipe shows the rank what it would have seen there itself. */
-static void stream_serve(struct sink *sink, struct stream *stream)
+/* Once writing to the sink has failed, the rank's pipe is closed, so the rank gets the SIGPIPE that it would get from a
+ * closed reader. */
+static void stream_handle(struct sink *sink, struct stream *stream)
 {
     bool open = stream_read(sink, stream);
     if (open && stream->held_length > hold_limit)
@@ -210,7 +212,8 @@ static void stream_serve(struct sink *sink, struct stream *stream)
         stream_close(sink, stream);
 }
 
-/* At the end it takes what is there, and does not wait for a pipe that somebody outside the job was handed. */
+/* At the end, the thread drains the pipes but does not wait for end of file: a process outside the job may hold a pipe
+ * open. */
 static void *sink_thread(void *argument)
 {
     struct sink *sink = argument;
@@ -222,7 +225,7 @@ static void *sink_thread(void *argument)
                                : sink->show_at ? SHOW_AFTER_MS
                                                : -1);
         for (int i = 0; i < count; i++)
-            stream_serve(sink, events[i].data.ptr);
+            stream_handle(sink, events[i].data.ptr);
         bool finished = finishing && count == 0;
         if (finished || (sink->show_at && cli_now_ms() >= sink->show_at))
             show_held(sink, finished);
@@ -268,10 +271,10 @@ static int stream_open(struct sink *sink, struct stream *stream, bool terminal)
 int output_open(int target, int rank, bool may_prompt)
 {
     struct sink *sink = sink_of[target];
-    struct stream *stream = cli_allocate(1, sizeof *stream);
+    struct stream *stream = cli_alloc(1, sizeof *stream);
     if (tagged)
         snprintf(stream->tag, sizeof stream->tag, "[%d] ", rank);
-    stream->may_prompt = may_prompt && (lone_rank || sink->terminal || isatty(STDIN_FILENO));
+    stream->may_prompt = may_prompt && (single_rank || sink->terminal || isatty(STDIN_FILENO));
     return stream_open(sink, stream, sink->terminal);
 }
 
@@ -281,7 +284,7 @@ static struct sink *sink_start(struct sink *sink, int fd)
     sink->terminal = isatty(fd);
     sink->last = '\n';
     TAILQ_INIT(&sink->holders);
-    sink->notes_stream = cli_allocate(1, sizeof *sink->notes_stream);
+    sink->notes_stream = cli_alloc(1, sizeof *sink->notes_stream);
     if ((sink->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (sink->notes = stream_open(sink, sink->notes_stream, false)) < 0 ||
         (errno = pthread_create(&sink->thread, NULL, sink_thread, sink)) != 0)
@@ -297,7 +300,7 @@ void output_start(int ranks, bool tag)
                 out.st_ino == err.st_ino;
     hold_limit = HELD_BYTES / (size_t)ranks;
     tagged = tag;
-    lone_rank = ranks == 1;
+    single_rank = ranks == 1;
     sink_of[STDOUT_FILENO] = sink_start(&sinks[0], STDOUT_FILENO);
     sink_of[STDERR_FILENO] = same ? &sinks[0] : sink_start(&sinks[1], STDERR_FILENO);
 }
@@ -315,18 +318,18 @@ static void sink_finish(struct sink *sink)
     pthread_join(sink->thread, NULL);
 }
 
-bool output_finish(const char *verdict)
+bool output_finish(const char *summary)
 {
     struct sink *out = sink_of[STDOUT_FILENO], *err = sink_of[STDERR_FILENO];
-    sink_finish(err); /* first, so that the verdict is shown even if nobody reads the output */
-    if (verdict) {
+    sink_finish(err); /* first, so that the summary is shown even if nobody reads the output */
+    if (summary) {
         sink_end_line(err);
         sink_flush(err);
-        cli_error("%s", verdict);
+        cli_error("%s", summary);
     }
     if (out != err)
         sink_finish(out);
-    if (!out->error || out->error == EPIPE) /* a reader that left has had all it wanted */
+    if (!out->error || out->error == EPIPE) /* a reader that closes its pipe is no error */
         return true;
     cli_error("cannot write the job's output: %s", strerror(out->error));
     return false;

@@ -5,7 +5,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-/* If the caller closed one of these, a pipe or socket of ours would take its number. */
+/* If the caller closed standard input, output or error, one of our pipes or sockets would get that number. */
 static void fill_standard_descriptors(void)
 {
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
@@ -18,7 +18,7 @@ int run_with(struct options *options)
     static struct cores cores;
     fill_standard_descriptors();
     if (options->hostfile)
-        handover_run(options);
+        mpi_launcher_exec(options);
 
     struct program *first = &options->programs[0];
     if (options->faces && !first->ranks && !options->master_host && environment_has_launcher()) {

@@ -16,7 +16,7 @@ enum binding { BIND_SHARE, BIND_NONE, BIND_CORE };
 
 struct program {
     char **argv;
-    int ranks; /* 0 for the default, which only a lone program has */
+    int ranks; /* 0 for the default; with several programs it is never 0 */
 };
 
 struct options {
@@ -51,9 +51,10 @@ char *environment_own_path(void); /* of this executable; the caller frees it */
 
 /* ---- faces.c: the libraries that Tutti replaces ---- */
 
-/* Those of --as, and where this process `is_launcher` any MPI too. */
+/* Preloads the faces that --as names. If this process `is_launcher`, it also replaces any MPI, unless --keep-mpi is
+ * given. */
 void faces_set(const struct options *options, bool is_launcher);
-bool faces_was_another_mpi_started(void);
+bool faces_other_mpi_started(void);
 
 /* ---- cores.c: placement ---- */
 
@@ -61,10 +62,10 @@ enum { CORES_MASK_SETS = 8 }; /* Linux allows 8,192 processors, and a cpu_set_t 
 
 struct cores {
     int count;
-    cpu_set_t (*masks)[CORES_MASK_SETS]; /* each core's hardware threads, neighbours adjoining */
+    cpu_set_t (*masks)[CORES_MASK_SETS]; /* each core's hardware threads, in topology order */
 };
 
-void cores_find(struct cores *cores); /* those that this process may use */
+void cores_find(struct cores *cores); /* finds the cores that this process may use */
 
 /* Fills in where a rank runs, or returns false if it is not to be bound. */
 bool cores_place(const struct cores *cores, enum binding binding, int rank, int ranks, cpu_set_t *mask);
@@ -72,9 +73,9 @@ bool cores_place(const struct cores *cores, enum binding binding, int rank, int 
 /* ---- launcher.c: the two processes ---- */
 
 struct launcher {
-    pid_t pid, group;    /* the group is 0 if it is outside our PID namespace */
-    sigset_t taken;      /* blocked in both: SIGCHLD and the signals that are passed on */
-    sigset_t first_mask; /* the launcher's at its start, for the ranks */
+    pid_t pid, group;       /* the group is 0 if it is outside our PID namespace */
+    sigset_t handled;       /* blocked in both processes, for sigwaitinfo(): SIGCHLD and the forwarded signals */
+    sigset_t original_mask; /* the launcher's signal mask at its start, which the ranks get */
 };
 
 /* Forks. Returns in the keeper alone; the launcher exits with the keeper's status. */
@@ -86,7 +87,7 @@ void launcher_kill_descendants(void);
 /* ---- job.c: the life of the ranks ---- */
 
 int job_run(const struct options *options, const struct cores *cores); /* returns the exit status */
-int job_explain_exec_error(const char *program, int error);            /* likewise */
+int job_explain_exec_error(const char *program, int error); /* prints the cause, and returns the exit status */
 
 /* ---- output.c: whole lines ---- */
 
@@ -95,17 +96,18 @@ void output_start(int ranks, bool tag);
 /* A descriptor whose text goes to the launcher's `target` (1 or 2), or -1 and errno. */
 int output_open(int target, int rank, bool may_prompt);
 
-/* A line of the keeper's among the ranks' errors. It never blocks. */
+/* Prints a line from the keeper among the ranks' standard error. It never blocks. */
 void output_note(const char *text);
 
-/* Waits until all is written, ending with the line `verdict` unless that is NULL. False if output was lost. */
-bool output_finish(const char *verdict);
+/* Waits until all output is written, and then prints `summary` unless that is NULL. Returns false if output was
+ * lost. */
+bool output_finish(const char *summary);
 
-/* ---- hostfile.c and handover.c: other launchers ---- */
+/* ---- hostfile.c and mpi_launcher.c: jobs that Hydra or Open MPI starts ---- */
 
 /* The hostfile's slots if it names only this host, or else 0. */
 int hostfile_local_slots(const struct options *options);
-_Noreturn void handover_run(const struct options *options);
+_Noreturn void mpi_launcher_exec(const struct options *options);
 
 /* ---- run.c ---- */
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static _Noreturn void refuse_option(const char *word, const struct option *options)
+static _Noreturn void unknown_option(const char *word, const struct option *options)
 {
     char *names[8] = {0};
     for (size_t i = 0; options[i].name && i < CLI_COUNT(names); i++)
@@ -22,7 +22,7 @@ int watch_next_option(int argc, char **argv, const struct option *options, const
     if (option == ':')
         cli_usage_error("%s needs a value", argv[optind - 1]);
     if (option == '?')
-        refuse_option(argv[optind - 1], options);
+        unknown_option(argv[optind - 1], options);
     if (option == -1 && optind + 1 < argc)
         cli_usage_error("only one PID can be given");
     if (option == -1 && optind < argc)

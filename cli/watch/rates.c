@@ -9,57 +9,58 @@
 enum { CALLS, BYTES, WAITING, AWAITED, FIGURES };
 enum { SENT = CALLS, RECEIVED = BYTES };
 enum { OPERATIONS, RANKS, LINKS, RAILS, TABLES };
-enum { MOST_CELLS = 4, LEAST_ROWS = 3 };
+enum { MAX_CELLS = 4, MIN_ROWS = 3 };
 
 struct row {
-    char *cells[MOST_CELLS]; /* of text, which name it */
-    double figures[FIGURES]; /* for each second */
+    char *cells[MAX_CELLS];  /* the text columns, which identify the row */
+    double figures[FIGURES]; /* rates, per second */
     int members;
-    double weight; /* the rows with most stay on a small screen */
-    size_t place;
+    double weight; /* if the screen is small, the rows with the highest weight are shown */
+    size_t order;
 };
 
 struct table {
-    json_t *index; /* {key: place} */
+    json_t *index; /* {key: index in rows} */
     struct row *rows;
     size_t count;
 };
 
-struct tally {
+struct totals {
     struct frame *frame;
     struct table tables[TABLES];
 };
 
-/* No label has a line break, so keys that are joined by one cannot be confused. */
+/* Finds or adds a row. No label contains a newline, so joining labels with newlines gives a unique key. */
 static struct row *find_row(struct table *table, const char *first, const char *second, const char *third)
 {
     char *key = cli_format("%s\n%s\n%s", first, second, third);
-    json_t *place = json_object_get(table->index, key);
-    if (!place) {
+    json_t *order = json_object_get(table->index, key);
+    if (!order) {
         if ((table->count & (table->count - 1)) == 0)
-            table->rows = cli_reallocate(table->rows, 2 * table->count + 1, sizeof *table->rows);
-        table->rows[table->count] = (struct row){.place = table->count};
-        json_object_set_new(table->index, key, place = json_integer((json_int_t)table->count++));
+            table->rows = cli_realloc(table->rows, 2 * table->count + 1, sizeof *table->rows);
+        table->rows[table->count] = (struct row){.order = table->count};
+        json_object_set_new(table->index, key, order = json_integer((json_int_t)table->count++));
     }
     free(key);
-    return &table->rows[json_integer_value(place)];
+    return &table->rows[json_integer_value(order)];
 }
 
-static struct row *name_row(struct row *row, const char *const cells[MOST_CELLS])
+static struct row *name_row(struct row *row, const char *const cells[MAX_CELLS])
 {
-    for (int i = 0; i < MOST_CELLS && cells[i] && !row->cells[i]; i++)
+    for (int i = 0; i < MAX_CELLS && cells[i] && !row->cells[i]; i++)
         row->cells[i] = cli_format("%s", cells[i]);
     return row;
 }
 
-/* A counter that is new has started from 0, unless its process is new too. */
-static double take_rate(struct frame *frame, const tutti_counter *counter)
+/* The counter's gain per second since the last frame. A new counter of a known process started from 0. For a new
+ * process the rate is unknown, and counts as 0. */
+static double counter_rate(struct frame *frame, const tutti_counter *counter)
 {
     char *process = cli_format("%s\n%s", cli_label(counter, "host"), cli_label(counter, "pid"));
     char *key = cli_format("%s", counter->name);
     for (int i = 0; i < counter->label_count; i++) {
         char *shorter = key;
-        if (strcmp(counter->labels[i].name, "comm") == 0) /* which may be renamed */
+        if (strcmp(counter->labels[i].name, "comm") == 0) /* a communicator may be renamed */
             continue;
         key = cli_format("%s\n%s", shorter, counter->labels[i].value);
         free(shorter);
@@ -75,14 +76,14 @@ static double take_rate(struct frame *frame, const tutti_counter *counter)
 
 static void add_counter(const tutti_counter *counter, void *context)
 {
-    struct tally *tally = context;
-    double rate = take_rate(tally->frame, counter);
+    struct totals *totals = context;
+    double rate = counter_rate(totals->frame, counter);
     const char *name = counter->name, *id = cli_label(counter, "comm_id"), *host = cli_label(counter, "host");
     if (rate == 0)
         return;
     if (*cli_label(counter, "interface")) {
         struct row *row =
-            find_row(&tally->tables[RAILS], cli_label(counter, "link"), host, cli_label(counter, "interface"));
+            find_row(&totals->tables[RAILS], cli_label(counter, "link"), host, cli_label(counter, "interface"));
         row->figures[SENT] += strcmp(name, "rail_sent_bytes") == 0 ? rate : 0;
         row->figures[RECEIVED] += strcmp(name, "rail_received_bytes") == 0 ? rate : 0;
         return;
@@ -91,21 +92,21 @@ static void add_counter(const tutti_counter *counter, void *context)
         const char *link = cli_label(counter, "link"),
                    *peer = *cli_label(counter, "peer_host") ? cli_label(counter, "peer_host") : host;
         struct row *row =
-            name_row(find_row(&tally->tables[LINKS], link, host, peer), (const char *[MOST_CELLS]){link, host, peer});
+            name_row(find_row(&totals->tables[LINKS], link, host, peer), (const char *[MAX_CELLS]){link, host, peer});
         row->figures[SENT] += strcmp(name, "link_received_bytes") != 0 ? rate : 0;
         row->figures[RECEIVED] += strcmp(name, "link_sent_bytes") != 0 ? rate : 0;
         row->weight += rate;
         return;
     }
     int figure = strcmp(name, "calls") == 0 ? CALLS : strcmp(name, "bytes") == 0 ? BYTES : WAITING;
-    find_row(&tally->tables[RANKS], id, cli_label(counter, "rank"), "")->figures[figure] += rate;
+    find_row(&totals->tables[RANKS], id, cli_label(counter, "rank"), "")->figures[figure] += rate;
     if (figure == WAITING) {
-        find_row(&tally->tables[RANKS], id, cli_label(counter, "awaited"), "")->figures[AWAITED] += rate;
+        find_row(&totals->tables[RANKS], id, cli_label(counter, "awaited"), "")->figures[AWAITED] += rate;
         return;
     }
     const char *operation = cli_label(counter, "operation");
-    struct row *row = find_row(&tally->tables[OPERATIONS], id, operation, "");
-    name_row(row, (const char *[MOST_CELLS]){cli_label(counter, "comm"), operation})->figures[figure] += rate;
+    struct row *row = find_row(&totals->tables[OPERATIONS], id, operation, "");
+    name_row(row, (const char *[MAX_CELLS]){cli_label(counter, "comm"), operation})->figures[figure] += rate;
     row->members += figure == CALLS;
     row->weight += rate;
 }
@@ -118,11 +119,12 @@ static struct row *find_rank(struct table *ranks, const tutti_rank_state *state)
     snprintf(pid, sizeof pid, "%d", state->pid);
     struct row *row = find_row(ranks, id, rank, "");
     row->members = state->size;
-    return name_row(row, (const char *[MOST_CELLS]){state->comm, rank, state->host, pid});
+    return name_row(row, (const char *[MAX_CELLS]){state->comm, rank, state->host, pid});
 }
 
-/* Where ranks pass data along, each waits for its neighbour; the one to blame is waited for and does not wait. */
-static double blame(const struct row *row)
+/* In a ring, every rank is waited for by its neighbour. The straggler is the rank that is waited for but does not wait
+ * itself. */
+static double straggler_score(const struct row *row)
 {
     return row->figures[AWAITED] - row->figures[WAITING];
 }
@@ -151,36 +153,36 @@ static int by_weight(const void *left, const void *right)
     return (a->weight < b->weight) - (a->weight > b->weight);
 }
 
-static int by_place(const void *left, const void *right)
+static int by_order(const void *left, const void *right)
 {
     const struct row *a = left, *b = right;
-    return (a->place > b->place) - (a->place < b->place);
+    return (a->order > b->order) - (a->order < b->order);
 }
 
 static void print_cells(FILE *stream, const char *const *cells, const int *widths)
 {
-    for (int i = 0; i < MOST_CELLS && cells[i]; i++)
+    for (int i = 0; i < MAX_CELLS && cells[i]; i++)
         fprintf(stream, "%s%s%*s", i ? "  " : "", cells[i], widths[i] - watch_text_width(cells[i]), "");
 }
 
-static void print_table(FILE *stream, struct table *table, int kind, size_t most_rows)
+static void print_table(FILE *stream, struct table *table, int kind, size_t max_rows)
 {
-    static const char *const cells[TABLES][MOST_CELLS] = {{"COMMUNICATOR", "OPERATION"},
-                                                          {"COMMUNICATOR", "RANK", "HOST", "PID"},
-                                                          {"LINK", "HOST", "PEER"},
-                                                          {"LINK", "HOST", "RAIL", "STATE"}};
+    static const char *const cells[TABLES][MAX_CELLS] = {{"COMMUNICATOR", "OPERATION"},
+                                                         {"COMMUNICATOR", "RANK", "HOST", "PID"},
+                                                         {"LINK", "HOST", "PEER"},
+                                                         {"LINK", "HOST", "RAIL", "STATE"}};
     static const char *const figures[TABLES] = {"  CALLS/RANK  DATA/RANK ", "      CALLS       DATA    WAITS  AWAITED",
                                                 "       SENT     RECEIVED", "       SENT     RECEIVED"};
-    int widths[MOST_CELLS] = {0};
+    int widths[MAX_CELLS] = {0};
     size_t count = 0;
     if (!table->count)
         return;
     qsort(table->rows, table->count, sizeof *table->rows, by_weight);
     while (count < table->count && table->rows[count].weight > 0)
         count++;
-    size_t shown = count > most_rows ? most_rows - 1 : count;
-    qsort(table->rows, shown, sizeof *table->rows, by_place);
-    for (int i = 0; i < MOST_CELLS && cells[kind][i]; i++) {
+    size_t shown = count > max_rows ? max_rows - 1 : count;
+    qsort(table->rows, shown, sizeof *table->rows, by_order);
+    for (int i = 0; i < MAX_CELLS && cells[kind][i]; i++) {
         widths[i] = watch_text_width(cells[kind][i]);
         for (struct row *row = table->rows; row < table->rows + shown; row++)
             widths[i] = watch_text_width(row->cells[i]) > widths[i] ? watch_text_width(row->cells[i]) : widths[i];
@@ -205,12 +207,12 @@ static void print_table(FILE *stream, struct table *table, int kind, size_t most
 
 static void weigh_ranks(FILE *stream, struct table *ranks)
 {
-    static const double least_blame = 0.05;
+    static const double min_score = 0.05;
     const struct row *straggler = NULL;
     for (struct row *row = ranks->rows; row < ranks->rows + ranks->count; row++) {
         bool is_active = row->figures[CALLS] + row->figures[WAITING] + row->figures[AWAITED] > 0;
-        row->weight = is_active && row->cells[0] ? exp(fmax(-9, fmin(blame(row), 9))) : 0;
-        if (row->weight > 0 && blame(row) > (straggler ? blame(straggler) : least_blame))
+        row->weight = is_active && row->cells[0] ? exp(fmax(-9, fmin(straggler_score(row), 9))) : 0;
+        if (row->weight > 0 && straggler_score(row) > (straggler ? straggler_score(straggler) : min_score))
             straggler = row;
     }
     if (straggler)
@@ -220,24 +222,24 @@ static void weigh_ranks(FILE *stream, struct table *ranks)
         fputs("most waited for: no rank stands out\n", stream);
 }
 
-/* Those that are down weigh most, and then the busiest. */
+/* Rails that are down get the highest weight, and then the busiest. */
 static void weigh_rails(struct table *table, const json_t *rails)
 {
     for (size_t i = 0; i < json_array_size(rails); i++) {
         const json_t *rail = json_array_get(rails, i);
-        const char *cells[MOST_CELLS] = {cli_json_text(rail, "link"), cli_json_text(rail, "host"),
-                                         cli_json_text(rail, "interface"), cli_json_text(rail, "state")};
+        const char *cells[MAX_CELLS] = {cli_json_text(rail, "link"), cli_json_text(rail, "host"),
+                                        cli_json_text(rail, "interface"), cli_json_text(rail, "state")};
         struct row *row = name_row(find_row(table, cells[0], cells[1], cells[2]), cells);
         double traffic = row->figures[SENT] + row->figures[RECEIVED];
         row->weight = (strcmp(cells[3], "down") == 0) + (1 + traffic) / (2 + traffic);
-        row->place = i;
+        row->order = i;
     }
 }
 
 static void free_table(struct table *table)
 {
-    for (size_t i = 0; i < table->count * MOST_CELLS; i++)
-        free(table->rows[i / MOST_CELLS].cells[i % MOST_CELLS]);
+    for (size_t i = 0; i < table->count * MAX_CELLS; i++)
+        free(table->rows[i / MAX_CELLS].cells[i % MAX_CELLS]);
     free(table->rows);
     json_decref(table->index);
 }
@@ -246,29 +248,29 @@ void frame_add_job(const tutti_job *job, void *context)
 {
     enum { FIXED_LINES = 3 + 2 * RAILS + 1 };
     struct frame *frame = context;
-    struct tally tally = {.frame = frame};
+    struct totals totals = {.frame = frame};
     for (int kind = 0; kind < TABLES; kind++)
-        tally.tables[kind].index = json_object();
+        totals.tables[kind].index = json_object();
     for (size_t i = 0; i < job->rank_count; i++)
-        find_rank(&tally.tables[RANKS], &job->ranks[i]);
-    tutti_job_counters_each(job, add_counter, &tally);
+        find_rank(&totals.tables[RANKS], &job->ranks[i]);
+    tutti_job_counters_each(job, add_counter, &totals);
     json_t *rails = rails_of_job(job);
     bool has_several_rails = json_array_size(rails) > (size_t)watch_count_hosts(job);
 
     fputs(ftell(frame->stream) ? "\n" : "", frame->stream);
     watch_print_heading(frame->stream, job);
     double room = frame->lines_a_job - FIXED_LINES - rails_print_faults(frame->stream, rails, false);
-    weigh_ranks(frame->stream, &tally.tables[RANKS]);
-    if (has_several_rails) /* or else the table of links says it all */
-        weigh_rails(&tally.tables[RAILS], rails);
-    size_t side_rows = (size_t)fmax(LEAST_ROWS, room / (has_several_rails ? 5 : 4));
-    room -= fmin((double)side_rows, (double)tally.tables[OPERATIONS].count) +
-            fmin((double)side_rows, (double)tally.tables[LINKS].count) +
-            (has_several_rails ? 2 + fmin((double)side_rows, (double)tally.tables[RAILS].count) : 0);
+    weigh_ranks(frame->stream, &totals.tables[RANKS]);
+    if (has_several_rails) /* with one rail a host, the table of links shows the same */
+        weigh_rails(&totals.tables[RAILS], rails);
+    size_t side_rows = (size_t)fmax(MIN_ROWS, room / (has_several_rails ? 5 : 4));
+    room -= fmin((double)side_rows, (double)totals.tables[OPERATIONS].count) +
+            fmin((double)side_rows, (double)totals.tables[LINKS].count) +
+            (has_several_rails ? 2 + fmin((double)side_rows, (double)totals.tables[RAILS].count) : 0);
     for (int kind = 0; kind < TABLES; kind++) {
-        print_table(frame->stream, &tally.tables[kind], kind,
-                    kind == RANKS ? (size_t)fmax(LEAST_ROWS, room) : side_rows);
-        free_table(&tally.tables[kind]);
+        print_table(frame->stream, &totals.tables[kind], kind,
+                    kind == RANKS ? (size_t)fmax(MIN_ROWS, room) : side_rows);
+        free_table(&totals.tables[kind]);
     }
     json_decref(rails);
 }

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_ROWS = 16, MOST_QUIET_COMMS = 4 };
+enum { MAX_ROWS = 16, MAX_QUIET_COMMS = 4 };
 
 static const char usage[] = "Usage: tutti status [--all] [--json] [--trace FILE] [PID]\n\n"
                             "Asks this user's jobs on this host, or the one with process PID, what each rank\n"
@@ -69,8 +69,8 @@ static void print_job(const tutti_job *job, bool shows_all)
         bool is_notable = shows_all;
         for (end = first; end < job->ranks + job->rank_count && end->comm_id == first->comm_id; end++)
             is_notable |= end->is_odd || end->waited > 0;
-        if (is_notable || first == job->ranks || (first->size > 1 && ++quiet < MOST_QUIET_COMMS))
-            print_comm(first, end, !shows_all && end - first > MOST_ROWS);
+        if (is_notable || first == job->ranks || (first->size > 1 && ++quiet < MAX_QUIET_COMMS))
+            print_comm(first, end, !shows_all && end - first > MAX_ROWS);
         else
             hidden++;
     }

@@ -1,4 +1,4 @@
-/* `tutti top`: the terminal, and the rhythm of the frames. */
+/* `tutti top`: controls the terminal, and draws a frame at each interval. */
 #include "watch.h"
 
 #include <jansson.h>
@@ -23,7 +23,7 @@ static const char usage[] = "Usage: tutti top [--interval SECONDS] [--frames N] 
                             "  --prometheus        print the counters once, in Prometheus' text format\n";
 
 static const char enter_screen[] = "\033[?1049h\033[?25l", leave_screen[] = "\033[?25h\033[?1049l";
-static struct termios first_mode;
+static struct termios saved_mode;
 static bool has_keyboard;
 
 /* ---- The terminal ---- */
@@ -31,14 +31,14 @@ static bool has_keyboard;
 static void restore_terminal(void)
 {
     if (has_keyboard)
-        tcsetattr(STDIN_FILENO, TCSAFLUSH, &first_mode);
+        tcsetattr(STDIN_FILENO, TCSAFLUSH, &saved_mode);
     if (write(STDOUT_FILENO, leave_screen, sizeof leave_screen - 1) < 0)
         _exit(CLI_FAILURE);
 }
 
-static void take_terminal(void)
+static void set_up_terminal(void)
 {
-    struct termios mode = first_mode;
+    struct termios mode = saved_mode;
     mode.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
     if (has_keyboard)
         tcsetattr(STDIN_FILENO, TCSANOW, &mode);
@@ -46,7 +46,8 @@ static void take_terminal(void)
         _exit(CLI_FAILURE);
 }
 
-/* Only SIGTSTP comes back from the raise. */
+/* Restores the terminal and takes the default action. raise() returns only for SIGTSTP, once the process is
+ * continued. */
 static void on_signal(int number)
 {
     sigset_t set;
@@ -57,17 +58,17 @@ static void on_signal(int number)
     sigprocmask(SIG_UNBLOCK, &set, NULL);
     raise(number);
     signal(number, on_signal);
-    take_terminal();
+    set_up_terminal();
 }
 
 static void open_screen(void)
 {
     static const int signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
-    has_keyboard = tcgetattr(STDIN_FILENO, &first_mode) == 0;
+    has_keyboard = tcgetattr(STDIN_FILENO, &saved_mode) == 0;
     for (size_t i = 0; i < CLI_COUNT(signals); i++)
         signal(signals[i], on_signal);
     atexit(restore_terminal);
-    take_terminal();
+    set_up_terminal();
 }
 
 static struct winsize screen_size(void)
@@ -76,7 +77,8 @@ static struct winsize screen_size(void)
     return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size : (struct winsize){24, 80, 0, 0};
 }
 
-/* A line that follows a blank one heads a table, or a job. The verdict goes on over several lines; others are cut. */
+/* A line after a blank one is the heading of a table or a job, and is bold. The verdict is wrapped, and other long
+ * lines are truncated. */
 static void draw(const char *text)
 {
     struct winsize size = screen_size();
@@ -95,7 +97,7 @@ static void draw(const char *text)
     fputs("\033[J", stdout);
 }
 
-/* Tells whether the user wants more. */
+/* Returns false if the user has quit. */
 static bool pause_until(double deadline)
 {
     for (char key = 0; cli_now() < deadline;) {
@@ -109,8 +111,8 @@ static bool pause_until(double deadline)
 
 /* ---- Frames ---- */
 
-/* Returns the frame's text, and moves it on to be the last one. */
-static char *take_frame(struct frame *frame, int pid, int *jobs)
+/* Returns the frame's text, and keeps the counters' values in frame->before for the next frame. */
+static char *render_frame(struct frame *frame, int pid, int *jobs)
 {
     char *text;
     size_t length;
@@ -132,7 +134,7 @@ static void show_frames(int pid, double interval, long long frames)
     struct frame frame = {.before = json_object(), .seconds = 1};
     double last = cli_now();
     int jobs;
-    free(take_frame(&frame, pid, &jobs));
+    free(render_frame(&frame, pid, &jobs));
     if (pid && !jobs)
         cli_fail("process %d is not a rank of any of this user's jobs", pid);
     if (is_live)
@@ -143,7 +145,7 @@ static void show_frames(int pid, double interval, long long frames)
         frame.seconds = cli_now() - last;
         last += frame.seconds;
         frame.lines_a_job = is_live ? screen_size().ws_row / (jobs ? jobs : 1) : INT_MAX;
-        char *text = take_frame(&frame, pid, &jobs);
+        char *text = render_frame(&frame, pid, &jobs);
         if (is_live)
             draw(text);
         else

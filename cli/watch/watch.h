@@ -26,8 +26,8 @@ int watch_count_hosts(const tutti_job *job);
 /* The job's rails, summed into an array with an object for each interface of each host. It needs the counters. */
 struct json_t *rails_of_job(const tutti_job *job);
 
-/* A line for each that is down or has rejoined; unless `shows_all`, only for the first few that are to blame. Returns
- * how many. */
+/* Prints a line for each rail that is down or has rejoined. Unless `shows_all`, prints only the first few of the rails
+ * that are at fault. Returns the number of lines. */
 int rails_print_faults(FILE *stream, const struct json_t *rails, bool shows_all);
 
 /* ---- rates.c ---- */
@@ -39,7 +39,7 @@ struct frame {
     FILE *stream;
 };
 
-void frame_add_job(const tutti_job *job, void *context); /* which is the frame */
+void frame_add_job(const tutti_job *job, void *context); /* `context` is a struct frame */
 
 /* ---- text.c ---- */
 

@@ -27,11 +27,11 @@ add_ccl(nccl cuda Cuda Cu 30 7 "((major) <= 2 && (minor) <= 8 ? 1000 : 10000)"
         "result nccl##name parameters; result pnccl##name parameters")
 add_ccl(mccl musa Musa Mu 3 0 10000 "result mccl##name parameters")
 
-# Made anew by every build, and rewritten only when it changes.
-add_custom_target(origin
-  COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/origin.cmake
-  BYPRODUCTS origin.h)
-add_executable(mccl_version mccl_version.c origin.h)
+# Every build runs this, but the header is rewritten only when it changes.
+add_custom_target(git_info
+  COMMAND ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/git_info.cmake
+  BYPRODUCTS git_info.h)
+add_executable(mccl_version mccl_version.c git_info.h)
 target_include_directories(mccl_version PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(mccl_version PRIVATE TUTTI_NO_GPU_HEADERS)
 target_link_libraries(mccl_version PRIVATE mccl tutti)

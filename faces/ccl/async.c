@@ -3,80 +3,81 @@
 
 #include <stdlib.h>
 
-/* A nonblocking group that has started. Its communicators are in progress until it is over. */
-struct job {
+/* A nonblocking group that has started. Its communicators are in progress until all its requests are complete. */
+struct async_group {
     int references;
     int pending;
-    tutti_request *requests[]; /* the engine's group, and the attachments of what it makes */
+    tutti_request *requests[]; /* the engine's group, and an attach for each new communicator */
 };
 
-static pthread_mutex_t job_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t async_lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* Needs the jobs' lock. The result is in the state of the communicators themselves. */
-static void job_leave(ncclComm_t comm)
+/* The caller holds async_lock. The requests' results are dropped, since each communicator's status shows them. */
+static void async_leave(ncclComm_t comm)
 {
-    struct job *job = atomic_exchange(&comm->job, NULL);
-    if (job && --job->references == 0) {
-        while (job->pending) /* at once, since all of its communicators have ended */
-            tutti_wait(job->requests[--job->pending]);
-        free(job);
+    struct async_group *async = atomic_exchange(&comm->async, NULL);
+    if (async && --async->references == 0) {
+        while (async->pending) /* returns at once: all its communicators are destroyed */
+            tutti_wait(async->requests[--async->pending]);
+        free(async);
     }
 }
 
-bool job_is_over(ncclComm_t comm)
+bool async_poll(ncclComm_t comm)
 {
-    if (!comm->job)
+    if (!comm->async)
         return true;
-    pthread_mutex_lock(&job_lock);
-    struct job *job = comm->job;
-    while (job && job->pending && tutti_test(job->requests[job->pending - 1]) != TUTTI_PENDING)
-        job->pending--;
-    bool is_over = !job || !job->pending;
-    if (is_over)
-        job_leave(comm);
-    pthread_mutex_unlock(&job_lock);
-    return is_over;
+    pthread_mutex_lock(&async_lock);
+    struct async_group *async = comm->async;
+    while (async && async->pending && tutti_test(async->requests[async->pending - 1]) != TUTTI_PENDING)
+        async->pending--;
+    bool is_complete = !async || !async->pending;
+    if (is_complete)
+        async_leave(comm);
+    pthread_mutex_unlock(&async_lock);
+    return is_complete;
 }
 
-void job_abandon(ncclComm_t comm)
+void async_release(ncclComm_t comm)
 {
-    pthread_mutex_lock(&job_lock);
-    job_leave(comm);
-    pthread_mutex_unlock(&job_lock);
+    pthread_mutex_lock(&async_lock);
+    async_leave(comm);
+    pthread_mutex_unlock(&async_lock);
 }
 
-void start_attachments(struct note *notes)
+void start_attaching(struct task *tasks)
 {
-    for (struct note *note = notes; note; note = note->next)
-        if (note->kind == NOTE_MADE && tutti_comm_attach(note->comm->engine, note->comm->device, &note->attachment))
-            tutti_comm_abort(note->comm->engine, tutti_last_error());
+    for (struct task *task = tasks; task; task = task->next)
+        if (task->kind == TASK_CREATE &&
+            tutti_comm_attach(task->comm->engine, task->comm->device, &task->attach_request))
+            tutti_comm_abort(task->comm->engine, tutti_last_error());
 }
 
-ncclResult_t job_start(const char *call, struct note *notes)
+ncclResult_t async_start(const char *call, struct task *tasks)
 {
     size_t requests = 1;
-    for (const struct note *note = notes; note; note = note->next)
-        requests += note->kind == NOTE_MADE;
-    struct job *job = calloc(1, sizeof *job + requests * sizeof(tutti_request *));
-    if (!job) {
+    for (const struct task *task = tasks; task; task = task->next)
+        requests += task->kind == TASK_CREATE;
+    struct async_group *async = calloc(1, sizeof *async + requests * sizeof(tutti_request *));
+    if (!async) {
         tutti_group_discard(NULL);
-        return refuse(call, ncclSystemError, "out of memory");
+        return fail(call, ncclSystemError, "out of memory");
     }
-    tutti_status status = tutti_group_end(&job->requests[job->pending++]);
+    tutti_status status = tutti_group_end(&async->requests[async->pending++]);
     if (status != TUTTI_OK) {
-        free(job);
+        free(async);
         return engine_error(call, status);
     }
-    start_attachments(notes);
-    pthread_mutex_lock(&job_lock);
-    for (struct note *note = notes; note; note = note->next) {
-        if (note->attachment)
-            job->requests[job->pending++] = note->attachment;
-        if (is_management(note) && !note->comm->job) {
-            job->references++;
-            note->comm->job = job;
+    start_attaching(tasks);
+    pthread_mutex_lock(&async_lock);
+    for (struct task *task = tasks; task; task = task->next) {
+        if (task->attach_request)
+            async->requests[async->pending++] = task->attach_request;
+        if (is_lifecycle_task(task) && !task->comm->async) {
+            async->references++;
+            task->comm->async = async;
         }
     }
-    pthread_mutex_unlock(&job_lock);
+    pthread_mutex_unlock(&async_lock);
     return ncclInProgress;
 }

@@ -29,13 +29,13 @@ static ALWAYS_INLINE ncclResult_t check_type(const char *call, ncclDataType_t da
 {
     if (likely((unsigned)datatype < ncclNumTypes))
         return ncclSuccess;
-    refuse(call, ncclInvalidArgument, "datatype is %d, but must be 0 to %d", datatype, ncclNumTypes - 1);
+    fail(call, ncclInvalidArgument, "datatype is %d, but must be 0 to %d", datatype, ncclNumTypes - 1);
     return ncclInvalidArgument;
 }
 
 /* ---- Premultiplied sums ---- */
 
-/* Needs the communicator's lock. Returns the link to it, or the list's last. */
+/* Returns the link that points to the operator, or the list's final NULL link. The caller holds comm->lock. */
 static struct premul **find_premul(ncclComm_t comm, ncclRedOp_t handle)
 {
     struct premul **link = &comm->premuls;
@@ -44,24 +44,24 @@ static struct premul **find_premul(ncclComm_t comm, ncclRedOp_t handle)
     return link;
 }
 
-static ncclResult_t refuse_op(const char *call, ncclRedOp_t op)
+static ncclResult_t fail_op(const char *call, ncclRedOp_t op)
 {
-    return refuse(call, ncclInvalidArgument, "op %d was not made for this communicator, or has been destroyed", op);
+    return fail(call, ncclInvalidArgument, "op %d was not created for this communicator, or has been destroyed", op);
 }
 
 API(ncclResult_t, RedOpCreatePreMulSum, ncclRedOp_t *op, void *scalar, ncclDataType_t datatype,
     ncclScalarResidence_t residence, ncclComm_t comm)
 {
-    static atomic_uint made;
+    static atomic_uint created;
     if (comm_check(__func__, comm) || check_pointer(__func__, op) || check_pointer(__func__, scalar) ||
         check_type(__func__, datatype))
         return ncclInvalidArgument;
     if ((unsigned)residence > ncclScalarHostImmediate)
-        return refuse(__func__, ncclInvalidArgument, "residence is %d, but must be 0 or 1", residence);
+        return fail(__func__, ncclInvalidArgument, "residence is %d, but must be 0 or 1", residence);
     struct premul *premul = malloc(sizeof *premul);
     if (!premul)
-        return refuse(__func__, ncclSystemError, "out of memory");
-    *op = (ncclRedOp_t)(ncclNumOps + made++ % (ncclMaxRedOp - ncclNumOps));
+        return fail(__func__, ncclSystemError, "out of memory");
+    *op = (ncclRedOp_t)(ncclNumOps + created++ % (ncclMaxRedOp - ncclNumOps));
     *premul = (struct premul){.handle = *op, .datatype = datatype, .scalar = scalar};
     if (residence == ncclScalarHostImmediate)
         premul->scalar = memcpy(&premul->copy, scalar, tutti_type_size(types[datatype]));
@@ -82,27 +82,27 @@ API(ncclResult_t, RedOpDestroy, ncclRedOp_t op, ncclComm_t comm)
         *link = premul->next;
     pthread_mutex_unlock(&comm->lock);
     if (!premul)
-        return refuse_op(__func__, op);
+        return fail_op(__func__, op);
     free(premul);
     return ncclSuccess;
 }
 
 /* The engine's operator lasts for one call, so that it has the scalar's value of that moment. */
 static ncclResult_t make_premul(const char *call, ncclComm_t comm, ncclRedOp_t op, ncclDataType_t datatype,
-                                tutti_op *made)
+                                tutti_op *engine_op)
 {
     pthread_mutex_lock(&comm->lock);
     const struct premul *premul = *find_premul(comm, op);
     ncclResult_t result;
     if (!premul)
-        result = refuse_op(call, op);
+        result = fail_op(call, op);
     else if (premul->datatype != datatype)
-        result = refuse(call, ncclInvalidArgument, "datatype is %s, but the operator's scalar is %s",
-                        tutti_type_name(types[datatype]), tutti_type_name(types[premul->datatype]));
+        result = fail(call, ncclInvalidArgument, "datatype is %s, but the operator's scalar is %s",
+                      tutti_type_name(types[datatype]), tutti_type_name(types[premul->datatype]));
     else if (comm->device.vendor != TUTTI_HOST && premul->scalar != &premul->copy)
-        result = from_engine(call, tutti_op_create_device_premul_sum(made, premul->scalar, types[datatype]));
+        result = from_engine(call, tutti_op_create_device_premul_sum(engine_op, premul->scalar, types[datatype]));
     else
-        result = from_engine(call, tutti_op_create_premul_sum(made, premul->scalar, types[datatype]));
+        result = from_engine(call, tutti_op_create_premul_sum(engine_op, premul->scalar, types[datatype]));
     pthread_mutex_unlock(&comm->lock);
     return result;
 }
@@ -113,7 +113,7 @@ enum collective { ALLREDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALLGATHER, ALLTO
 
 static ALWAYS_INLINE bool is_ready(ncclComm_t comm)
 {
-    return comm && comm->state == COMM_OPEN && !comm->job;
+    return comm && comm->state == COMM_OPEN && !comm->async;
 }
 
 static ALWAYS_INLINE ncclResult_t check_operation(const char *call, ncclComm_t comm, ncclDataType_t datatype,
@@ -129,9 +129,9 @@ static ALWAYS_INLINE ncclResult_t check_operation(const char *call, ncclComm_t c
 static ncclResult_t check_rank(const char *call, ncclComm_t comm, const char *name, int rank)
 {
     int size = tutti_comm_size(comm->engine);
-    if (size < 0 || (rank >= 0 && rank < size)) /* the engine explains the first */
+    if (size < 0 || (rank >= 0 && rank < size)) /* size < 0: the engine reports that comm is not ready */
         return ncclSuccess;
-    return refuse(call, ncclInvalidArgument, "%s is %d, but the ranks are 0 to %d", name, rank, size - 1);
+    return fail(call, ncclInvalidArgument, "%s is %d, but the ranks are 0 to %d", name, rank, size - 1);
 }
 
 static ALWAYS_INLINE tutti_status start(enum collective kind, tutti_comm *comm, const void *send, void *recv,
@@ -149,7 +149,8 @@ static ALWAYS_INLINE tutti_status start(enum collective kind, tutti_comm *comm, 
     }
 }
 
-/* Another thread may abort the communicator during the engine's call, so it is not touched afterward. */
+/* The general path. Another thread may abort the communicator during the engine's call, so `comm` is not touched
+ * afterward. */
 static __attribute__((noinline)) ncclResult_t run_any(const char *call, enum collective kind, const void *send,
                                                       void *recv, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                                                       int root, ncclComm_t comm, cudaStream_t stream)
@@ -167,7 +168,7 @@ static __attribute__((noinline)) ncclResult_t run_any(const char *call, enum col
     return result;
 }
 
-/* The usual call on a host skips the checks and the state that only the others need. */
+/* The fast path, for host memory and a built-in operator. Everything else, errors included, goes to run_any(). */
 static ALWAYS_INLINE ncclResult_t run(const char *call, enum collective kind, const void *send, void *recv,
                                       size_t count, ncclDataType_t datatype, ncclRedOp_t op, int root, ncclComm_t comm,
                                       cudaStream_t stream)
@@ -235,8 +236,8 @@ API(ncclResult_t, Scatter, const void *sendbuff, void *recvbuff, size_t count, n
 
 /* ---- Messages ---- */
 
-/* One that needs checking at its end takes a note, and so a group. */
-static ncclResult_t pass_message(const char *call, bool sends, void *buffer, size_t count, ncclDataType_t datatype,
+/* A receive in a group, and any message to oneself, is checked at the group's end, so it adds a task. */
+static ncclResult_t send_or_recv(const char *call, bool sends, void *buffer, size_t count, ncclDataType_t datatype,
                                  int peer, ncclComm_t comm, cudaStream_t stream)
 {
     ncclResult_t result = check_operation(call, comm, datatype, stream);
@@ -254,24 +255,24 @@ static ncclResult_t pass_message(const char *call, bool sends, void *buffer, siz
     }
     if ((result = group_enter(call)))
         return result;
-    struct note *note = group_note(call, sends ? NOTE_SEND_TO_SELF : NOTE_RECV, comm);
-    if (!note)
+    struct task *task = group_add_task(call, sends ? TASK_SEND_TO_SELF : TASK_RECV, comm);
+    if (!task)
         return group_leave(call, ncclSystemError);
-    note->is_with_self = is_self;
-    note->bytes = bytes;
+    task->is_with_self = is_self;
+    task->bytes = bytes;
     tutti_status status = sends ? tutti_send(comm->engine, buffer, count, type, peer, 0, NULL)
-                                : tutti_recv(comm->engine, buffer, count, type, peer, 0, &note->envelope, NULL);
+                                : tutti_recv(comm->engine, buffer, count, type, peer, 0, &task->envelope, NULL);
     return group_leave(call, from_engine(call, status));
 }
 
 API(ncclResult_t, Send, const void *sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
     cudaStream_t stream)
 {
-    return pass_message(__func__, true, (void *)sendbuff, count, datatype, peer, comm, stream);
+    return send_or_recv(__func__, true, (void *)sendbuff, count, datatype, peer, comm, stream);
 }
 
 API(ncclResult_t, Recv, void *recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
     cudaStream_t stream)
 {
-    return pass_message(__func__, false, recvbuff, count, datatype, peer, comm, stream);
+    return send_or_recv(__func__, false, recvbuff, count, datatype, peer, comm, stream);
 }

@@ -1,4 +1,4 @@
-/* A communicator's life once it is made, and the questions about it. */
+/* The communicator object: its references, its state, and queries. */
 #include "face.h"
 
 #include <stdlib.h>
@@ -14,7 +14,7 @@ ncclResult_t current_device(const char *call, tutti_device *device)
     return result;
 }
 
-ncclComm_t comm_allocate(bool is_blocking, tutti_device device)
+ncclComm_t comm_alloc(bool is_blocking, tutti_device device)
 {
     ncclComm_t comm = malloc(sizeof *comm);
     if (comm)
@@ -42,14 +42,14 @@ void comm_release(ncclComm_t comm)
     free(comm);
 }
 
-void comm_end(ncclComm_t comm)
+void comm_destroy(ncclComm_t comm)
 {
-    if (atomic_exchange(&comm->is_ended, true))
+    if (atomic_exchange(&comm->is_destroyed, true))
         return;
-    if (comm->finishes_first)
+    if (comm->sync_on_destroy)
         tutti_comm_synchronize(comm->engine);
     tutti_comm_destroy(comm->engine);
-    job_abandon(comm);
+    async_release(comm);
     comm_release(comm);
 }
 
@@ -57,31 +57,31 @@ ncclResult_t comm_check(const char *call, ncclComm_t comm)
 {
     if (check_pointer(call, comm))
         return ncclInvalidArgument;
-    if (!job_is_over(comm))
-        return refuse(call, ncclInvalidArgument,
-                      "comm is in progress: poll " PREFIX "CommGetAsyncError until it gives another result");
+    if (!async_poll(comm))
+        return fail(call, ncclInvalidArgument,
+                    "comm is in progress: poll " PREFIX "CommGetAsyncError until it gives another result");
     return ncclSuccess;
 }
 
-static ncclResult_t refuse_state(const char *call, ncclResult_t result, enum comm_state state)
+static ncclResult_t fail_state(const char *call, ncclResult_t result, enum comm_state state)
 {
     static const char *const names[] = {[COMM_OPEN] = "is not suspended",
                                         [COMM_SUSPENDED] = "is suspended",
-                                        [COMM_HALTED] = "was aborted by a shrink",
+                                        [COMM_SHRINK_ABORTED] = "was aborted by a shrink",
                                         [COMM_REVOKED] = "has been revoked",
                                         [COMM_FINALIZED] = "has been finalized"};
-    return refuse(call, result, "comm %s", names[state]);
+    return fail(call, result, "comm %s", names[state]);
 }
 
 ncclResult_t comm_check_open(const char *call, ncclComm_t comm)
 {
     ncclResult_t result = comm_check(call, comm);
-    return result || comm->state == COMM_OPEN ? result : refuse_state(call, ncclInvalidUsage, comm->state);
+    return result || comm->state == COMM_OPEN ? result : fail_state(call, ncclInvalidUsage, comm->state);
 }
 
 ncclResult_t comm_check_not_ending(const char *call, ncclComm_t comm)
 {
-    return comm->state >= COMM_REVOKED ? refuse_state(call, ncclInvalidArgument, comm->state) : ncclSuccess;
+    return comm->state >= COMM_REVOKED ? fail_state(call, ncclInvalidArgument, comm->state) : ncclSuccess;
 }
 
 /* ---- Changes of state ---- */
@@ -92,7 +92,7 @@ API(ncclResult_t, CommRevoke, ncclComm_t comm, int revokeFlags)
     if (!comm || (result = comm_check_not_ending(__func__, comm)))
         return result;
     if (revokeFlags != NCCL_REVOKE_DEFAULT)
-        return refuse(__func__, ncclInvalidArgument, "revokeFlags is %d, but must be 0", revokeFlags);
+        return fail(__func__, ncclInvalidArgument, "revokeFlags is %d, but must be 0", revokeFlags);
     comm->state = COMM_REVOKED;
     return from_engine(__func__, tutti_comm_revoke(comm->engine));
 }
@@ -102,7 +102,7 @@ static ncclResult_t change_state(const char *call, ncclComm_t comm, enum comm_st
     ncclResult_t result = comm_check(call, comm);
     if (result || atomic_compare_exchange_strong(&comm->state, &from, to))
         return result;
-    return refuse_state(call, ncclInvalidUsage, from);
+    return fail_state(call, ncclInvalidUsage, from);
 }
 
 API(ncclResult_t, CommSuspend, ncclComm_t comm, int flags)
@@ -115,40 +115,40 @@ API(ncclResult_t, CommResume, ncclComm_t comm)
     return change_state(__func__, comm, COMM_SUSPENDED, COMM_OPEN);
 }
 
-/* ---- Questions ---- */
+/* ---- Queries ---- */
 
 API(ncclResult_t, CommGetAsyncError, ncclComm_t comm, ncclResult_t *asyncError)
 {
     if (check_pointer(__func__, comm) || check_pointer(__func__, asyncError))
         return ncclInvalidArgument;
-    if (!job_is_over(comm))
+    if (!async_poll(comm))
         *asyncError = ncclInProgress;
-    else if (comm->state == COMM_HALTED || comm->state == COMM_REVOKED) /* which the program asked for */
+    else if (comm->state == COMM_SHRINK_ABORTED || comm->state == COMM_REVOKED) /* the program asked for this */
         *asyncError = ncclSuccess;
     else
-        *asyncError = engine_cause(tutti_comm_status(comm->engine));
+        *asyncError = record_engine_error(tutti_comm_status(comm->engine));
     return ncclSuccess;
 }
 
-static ncclResult_t answer(const char *call, ncclComm_t comm, int *output, int (*ask)(const tutti_comm *))
+static ncclResult_t query(const char *call, ncclComm_t comm, int *output, int (*get)(const tutti_comm *))
 {
     ncclResult_t result = comm_check(call, comm);
     if (result || (result = check_pointer(call, output)))
         return result;
     if (tutti_comm_size(comm->engine) < 0) /* a split that has failed, or is still in its group */
-        return refuse(call, ncclInvalidUsage, "comm has not been made");
-    *output = ask ? ask(comm->engine) : comm->device.index;
+        return fail(call, ncclInvalidUsage, "comm has not been created");
+    *output = get ? get(comm->engine) : comm->device.index;
     return ncclSuccess;
 }
 
 API(ncclResult_t, CommCount, ncclComm_t comm, int *count)
 {
-    return answer(__func__, comm, count, tutti_comm_size);
+    return query(__func__, comm, count, tutti_comm_size);
 }
 
 API(ncclResult_t, CommUserRank, ncclComm_t comm, int *rank)
 {
-    return answer(__func__, comm, rank, tutti_comm_rank);
+    return query(__func__, comm, rank, tutti_comm_rank);
 }
 
 #ifdef FACE_IS_MCCL
@@ -157,7 +157,7 @@ API(ncclResult_t, CommMuDevice, ncclComm_t comm, int *device)
 API(ncclResult_t, CommCuDevice, ncclComm_t comm, int *device)
 #endif
 {
-    return answer(__func__, comm, device, NULL);
+    return query(__func__, comm, device, NULL);
 }
 
 API(ncclResult_t, CommMemStats, ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value)
@@ -166,7 +166,7 @@ API(ncclResult_t, CommMemStats, ncclComm_t comm, ncclCommMemStat_t stat, uint64_
     if (result || (result = check_pointer(__func__, value)))
         return result;
     if ((unsigned)stat > ncclStatGpuMemTotal)
-        return refuse(__func__, ncclInvalidArgument, "stat is %d, but must be 0 to %d", stat, ncclStatGpuMemTotal);
+        return fail(__func__, ncclInvalidArgument, "stat is %d, but must be 0 to %d", stat, ncclStatGpuMemTotal);
     *value = stat == ncclStatGpuMemSuspended && comm->state == COMM_SUSPENDED;
     return ncclSuccess;
 }

@@ -1,4 +1,4 @@
-/* The calls that make communicators. */
+/* The calls that create communicators. */
 #include "face.h"
 
 #include <stdlib.h>
@@ -8,8 +8,8 @@ _Static_assert(sizeof(ncclUniqueId) == sizeof(tutti_id), "one is passed as the o
 
 /* ---- Configs ---- */
 
-/* Newer fields sit in older structs' padding, so the size alone does not tell which a config has. MCCL's versions do
- * not say where it stands among NCCL's. */
+/* How many bytes of the config are valid. Newer fields sit in older structs' padding, so the version counts as well as
+ * the size. MCCL's version numbers do not map to NCCL's, so there only the size counts. */
 static size_t bytes_of_config(const ncclConfig_t *config)
 {
     size_t known = sizeof *config;
@@ -31,14 +31,14 @@ static ncclResult_t check_field(const char *call, const char *name, int value, i
     if (value == NCCL_CONFIG_UNDEF_INT || (value >= least && value <= most))
         return ncclSuccess;
     return most == INT_MAX
-               ? refuse(call, ncclInvalidArgument, "config.%s is %d, but must be %d or more", name, value, least)
-               : refuse(call, ncclInvalidArgument, "config.%s is %d, but must be %d to %d", name, value, least, most);
+               ? fail(call, ncclInvalidArgument, "config.%s is %d, but must be %d or more", name, value, least)
+               : fail(call, ncclInvalidArgument, "config.%s is %d, but must be %d to %d", name, value, least, most);
 }
 
 static ncclResult_t read_config(const char *call, const ncclConfig_t *given, ncclConfig_t *config)
 {
     if (given->size < offsetof(ncclConfig_t, blocking) || given->magic != NCCL_API_MAGIC)
-        return refuse(call, ncclInvalidArgument, "config was not set to " MACRO_PREFIX "_CONFIG_INITIALIZER");
+        return fail(call, ncclInvalidArgument, "config was not set to " MACRO_PREFIX "_CONFIG_INITIALIZER");
     memcpy(config, given, bytes_of_config(given));
     if (config->size < offsetof(ncclConfig_t, collnetEnable))
         config->commName = NULL;
@@ -51,9 +51,9 @@ static ncclResult_t read_config(const char *call, const ncclConfig_t *given, ncc
     return ncclSuccess;
 }
 
-/* ---- What all have in common ---- */
+/* ---- Shared by all calls ---- */
 
-struct making {
+struct creation {
     const char *call;
     ncclComm_t parent; /* or NULL */
     ncclComm_t *output;
@@ -62,54 +62,55 @@ struct making {
     tutti_device device;
 };
 
-/* If it succeeds, the caller asks the engine and calls finish(). */
-static ncclResult_t begin(struct making *making, const char *call, ncclComm_t parent, ncclComm_t *output,
-                          const ncclConfig_t *config)
+/* On success, the caller starts the creation in the engine and then calls creation_finish(). */
+static ncclResult_t creation_begin(struct creation *creation, const char *call, ncclComm_t parent, ncclComm_t *output,
+                                   const ncclConfig_t *config)
 {
-    *making = (struct making){call, parent, output, NCCL_CONFIG_INITIALIZER, .engine = NULL};
+    *creation = (struct creation){call, parent, output, NCCL_CONFIG_INITIALIZER, .engine = NULL};
     if (!output)
-        return refuse(call, ncclInvalidArgument, "the pointer to the new communicator is NULL");
+        return fail(call, ncclInvalidArgument, "the pointer to the new communicator is NULL");
     if (parent && !config)
-        making->config.blocking = parent->is_blocking;
+        creation->config.blocking = parent->is_blocking;
     *output = NULL;
-    ncclResult_t result = config ? read_config(call, config, &making->config) : ncclSuccess;
+    ncclResult_t result = config ? read_config(call, config, &creation->config) : ncclSuccess;
     if (parent)
-        making->device = parent->device;
+        creation->device = parent->device;
     else if (result == ncclSuccess)
-        result = current_device(call, &making->device);
+        result = current_device(call, &creation->device);
     return result ? result : group_enter(call);
 }
 
-static ncclResult_t adopt(const struct making *making)
+static ncclResult_t wrap_engine_comm(const struct creation *creation)
 {
-    ncclComm_t parent = making->parent;
-    if (parent && !group_note(making->call, NOTE_BUSY, parent)) {
-        tutti_comm_destroy(making->engine);
+    ncclComm_t parent = creation->parent;
+    if (parent && !group_add_task(creation->call, TASK_BUSY, parent)) {
+        tutti_comm_destroy(creation->engine);
         return ncclSystemError;
     }
-    if (!making->engine) /* a split's rank with no color */
+    if (!creation->engine) /* a split's rank with no color */
         return ncclSuccess;
-    ncclComm_t comm = comm_allocate(making->config.blocking != 0, making->device);
-    struct note *note = comm ? group_note(making->call, NOTE_MADE, comm) : NULL;
-    if (!note) {
+    ncclComm_t comm = comm_alloc(creation->config.blocking != 0, creation->device);
+    struct task *task = comm ? group_add_task(creation->call, TASK_CREATE, comm) : NULL;
+    if (!task) {
         free(comm);
-        tutti_comm_destroy(making->engine);
-        return refuse(making->call, ncclSystemError, "out of memory");
+        tutti_comm_destroy(creation->engine);
+        return fail(creation->call, ncclSystemError, "out of memory");
     }
-    comm->engine = making->engine;
-    if (making->config.commName)
-        tutti_comm_set_name(comm->engine, making->config.commName);
-    note->is_blocking = parent ? parent->is_blocking : comm->is_blocking;
-    *(note->output = making->output) = comm;
+    comm->engine = creation->engine;
+    if (creation->config.commName)
+        tutti_comm_set_name(comm->engine, creation->config.commName);
+    task->is_blocking = parent ? parent->is_blocking : comm->is_blocking;
+    *(task->output = creation->output) = comm;
     return ncclSuccess;
 }
 
-static ncclResult_t finish(const struct making *making, tutti_status status)
+static ncclResult_t creation_finish(const struct creation *creation, tutti_status status)
 {
-    return group_leave(making->call, status == TUTTI_OK ? adopt(making) : engine_error(making->call, status));
+    return group_leave(creation->call,
+                       status == TUTTI_OK ? wrap_engine_comm(creation) : engine_error(creation->call, status));
 }
 
-/* ---- From nothing ---- */
+/* ---- Without a parent ---- */
 
 API(ncclResult_t, GetUniqueId, ncclUniqueId *uniqueId)
 {
@@ -121,16 +122,18 @@ API(ncclResult_t, GetUniqueId, ncclUniqueId *uniqueId)
         return from_engine(__func__, tutti_id_create((tutti_id *)uniqueId));
     tutti_status status = tutti_id_at((tutti_id *)uniqueId, address);
     return status == TUTTI_ERR_ARGUMENT
-               ? refuse(__func__, ncclInvalidArgument, MACRO_PREFIX "_COMM_ID: %s", tutti_last_error())
+               ? fail(__func__, ncclInvalidArgument, MACRO_PREFIX "_COMM_ID: %s", tutti_last_error())
                : from_engine(__func__, status);
 }
 
 static ncclResult_t init(const char *call, ncclComm_t *comm, int size, const ncclUniqueId *id, int rank,
                          const ncclConfig_t *config)
 {
-    struct making making;
-    ncclResult_t result = begin(&making, call, NULL, comm, config);
-    return result ? result : finish(&making, tutti_comm_init(&making.engine, (const tutti_id *)id, rank, size, NULL));
+    struct creation creation;
+    ncclResult_t result = creation_begin(&creation, call, NULL, comm, config);
+    return result
+               ? result
+               : creation_finish(&creation, tutti_comm_init(&creation.engine, (const tutti_id *)id, rank, size, NULL));
 }
 
 API(ncclResult_t, CommInitRank, ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
@@ -143,14 +146,14 @@ API(ncclResult_t, CommInitRankConfig, ncclComm_t *comm, int nranks, ncclUniqueId
     return init(__func__, comm, nranks, &commId, rank, config);
 }
 
-/* One meeting is enough, since its ranks form a tree. */
+/* Bootstrap uses a tree, so the first id is enough. The others are discarded. */
 API(ncclResult_t, CommInitRankScalable, ncclComm_t *comm, int nranks, int rank, int nId, ncclUniqueId *commIds,
     ncclConfig_t *config)
 {
     if (check_pointer(__func__, commIds))
         return ncclInvalidArgument;
     if (nId < 1 || nId > nranks)
-        return refuse(__func__, ncclInvalidArgument, "nId is %d, but must be 1 to nranks, which is %d", nId, nranks);
+        return fail(__func__, ncclInvalidArgument, "nId is %d, but must be 1 to nranks, which is %d", nId, nranks);
     for (int i = 1; i < nId; i++) {
         tutti_status status =
             memcmp(&commIds[i], commIds, sizeof *commIds) ? tutti_id_discard((tutti_id *)&commIds[i]) : TUTTI_OK;
@@ -160,24 +163,24 @@ API(ncclResult_t, CommInitRankScalable, ncclComm_t *comm, int nranks, int rank, 
     return init(__func__, comm, nranks, commIds, rank, config);
 }
 
-/* Takes over the engine's communicators, whatever the result. */
-static ncclResult_t adopt_all(const char *call, ncclComm_t *comms, tutti_comm **engines, const tutti_device *devices,
-                              int count)
+/* Takes ownership of the engine's communicators, even on failure. */
+static ncclResult_t wrap_engine_comms(const char *call, ncclComm_t *comms, tutti_comm **engines,
+                                      const tutti_device *devices, int count)
 {
-    tutti_request *attachments[TUTTI_MAX_HOST_RANKS] = {0};
+    tutti_request *attach_requests[TUTTI_MAX_HOST_RANKS] = {0};
     ncclResult_t result = ncclSuccess;
     for (int rank = 0; rank < count; rank++) {
-        if ((comms[rank] = comm_allocate(true, devices[rank])))
+        if ((comms[rank] = comm_alloc(true, devices[rank])))
             comms[rank]->engine = engines[rank];
         if (result == ncclSuccess)
             result = comms[rank]
-                         ? from_engine(call, tutti_comm_attach(engines[rank], devices[rank], &attachments[rank]))
-                         : refuse(call, ncclSystemError, "out of memory");
+                         ? from_engine(call, tutti_comm_attach(engines[rank], devices[rank], &attach_requests[rank]))
+                         : fail(call, ncclSystemError, "out of memory");
     }
     for (int rank = 0; rank < count; rank++) {
         if (result != ncclSuccess)
             tutti_comm_revoke(engines[rank]);
-        tutti_status status = tutti_wait(attachments[rank]);
+        tutti_status status = tutti_wait(attach_requests[rank]);
         result = result ? result : from_engine(call, status);
     }
     for (int rank = 0; rank < count && result != ncclSuccess; rank++) {
@@ -196,51 +199,51 @@ API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
     if (result || (result = current_device(__func__, &current)))
         return result;
     if (ndev < 0 || ndev > TUTTI_MAX_HOST_RANKS)
-        return refuse(__func__, ncclInvalidArgument, "ndev is %d, but must be 0 to %d", ndev, TUTTI_MAX_HOST_RANKS);
+        return fail(__func__, ncclInvalidArgument, "ndev is %d, but must be 0 to %d", ndev, TUTTI_MAX_HOST_RANKS);
     int present = current.vendor == TUTTI_HOST ? INT_MAX : tutti_device_count(current.vendor);
     if (!devlist && ndev > present)
-        return refuse(__func__, ncclInvalidArgument, "ndev is %d, but the devices are 0 to %d", ndev, present - 1);
+        return fail(__func__, ncclInvalidArgument, "ndev is %d, but the devices are 0 to %d", ndev, present - 1);
     for (int rank = 0; rank < ndev; rank++) {
         devices[rank] = (tutti_device){current.vendor, devlist ? devlist[rank] : rank};
         comms[rank] = NULL;
         if (devices[rank].index < 0 || devices[rank].index >= present)
-            return refuse(__func__, ncclInvalidArgument, "devlist[%d] is %d, which is no device", rank,
-                          devices[rank].index);
+            return fail(__func__, ncclInvalidArgument, "devlist[%d] is %d, which is no device", rank,
+                        devices[rank].index);
     }
     if (!ndev || (result = from_engine(__func__, tutti_comm_init_all(engines, ndev))))
         return result;
-    return adopt_all(__func__, comms, engines, devices, ndev);
+    return wrap_engine_comms(__func__, comms, engines, devices, ndev);
 }
 
 /* ---- From a parent ---- */
 
 API(ncclResult_t, CommSplit, ncclComm_t comm, int color, int key, ncclComm_t *newcomm, ncclConfig_t *config)
 {
-    struct making making;
+    struct creation creation;
     ncclResult_t result = comm_check(__func__, comm);
     if (result == ncclSuccess && color < NCCL_SPLIT_NOCOLOR)
-        return refuse(__func__, ncclInvalidArgument,
-                      "color is %d, but must be 0 or more, or " MACRO_PREFIX "_SPLIT_NOCOLOR", color);
-    if (result || (result = begin(&making, __func__, comm, newcomm, config)))
+        return fail(__func__, ncclInvalidArgument,
+                    "color is %d, but must be 0 or more, or " MACRO_PREFIX "_SPLIT_NOCOLOR", color);
+    if (result || (result = creation_begin(&creation, __func__, comm, newcomm, config)))
         return result;
-    return finish(&making, tutti_comm_split(comm->engine, color, key, &making.engine, NULL));
+    return creation_finish(&creation, tutti_comm_split(comm->engine, color, key, &creation.engine, NULL));
 }
 
 API(ncclResult_t, CommShrink, ncclComm_t comm, int *excludeRanksList, int excludeRanksCount, ncclComm_t *newcomm,
     ncclConfig_t *config, int shrinkFlags)
 {
-    struct making making;
+    struct creation creation;
     ncclResult_t result = comm_check(__func__, comm);
     if (result == ncclSuccess && shrinkFlags & ~NCCL_SHRINK_ABORT)
-        return refuse(__func__, ncclInvalidArgument, "shrinkFlags is %d, but must be 0 or 1", shrinkFlags);
-    if (result || (result = begin(&making, __func__, comm, newcomm, config)))
+        return fail(__func__, ncclInvalidArgument, "shrinkFlags is %d, but must be 0 or 1", shrinkFlags);
+    if (result || (result = creation_begin(&creation, __func__, comm, newcomm, config)))
         return result;
-    tutti_status status = tutti_comm_shrink(comm->engine, excludeRanksList, excludeRanksCount, &making.engine, NULL);
-    if (status == TUTTI_OK && shrinkFlags == NCCL_SHRINK_ABORT && comm->state < COMM_HALTED) {
-        comm->state = COMM_HALTED;
+    tutti_status status = tutti_comm_shrink(comm->engine, excludeRanksList, excludeRanksCount, &creation.engine, NULL);
+    if (status == TUTTI_OK && shrinkFlags == NCCL_SHRINK_ABORT && comm->state < COMM_SHRINK_ABORTED) {
+        comm->state = COMM_SHRINK_ABORTED;
         tutti_comm_revoke(comm->engine);
     }
-    return finish(&making, status);
+    return creation_finish(&creation, status);
 }
 
 API(ncclResult_t, CommGetUniqueId, ncclComm_t comm, ncclUniqueId *uniqueId)
@@ -256,16 +259,17 @@ API(ncclResult_t, CommGrow, ncclComm_t comm, int nRanks, const ncclUniqueId *uni
 {
     if (!comm)
         return init(__func__, newcomm, nRanks, uniqueId, rank, config);
-    struct making making;
+    struct creation creation;
     ncclResult_t result = comm_check(__func__, comm);
     if (result)
         return result;
     if (rank != -1)
-        return refuse(__func__, ncclInvalidArgument, "rank is %d, but the parent's ranks must pass -1", rank);
+        return fail(__func__, ncclInvalidArgument, "rank is %d, but the parent's ranks must pass -1", rank);
     if (nRanks <= tutti_comm_size(comm->engine))
-        return refuse(__func__, ncclInvalidArgument, "nRanks is %d, but must be more than the parent's %d", nRanks,
-                      tutti_comm_size(comm->engine));
-    if ((result = begin(&making, __func__, comm, newcomm, config)))
+        return fail(__func__, ncclInvalidArgument, "nRanks is %d, but must be more than the parent's %d", nRanks,
+                    tutti_comm_size(comm->engine));
+    if ((result = creation_begin(&creation, __func__, comm, newcomm, config)))
         return result;
-    return finish(&making, tutti_comm_grow(comm->engine, (const tutti_id *)uniqueId, nRanks, &making.engine, NULL));
+    return creation_finish(&creation,
+                           tutti_comm_grow(comm->engine, (const tutti_id *)uniqueId, nRanks, &creation.engine, NULL));
 }

@@ -23,7 +23,7 @@ static void set_last_error(const char *text)
     pthread_mutex_unlock(&lock);
 }
 
-ncclResult_t refuse(const char *call, ncclResult_t result, const char *format, ...)
+ncclResult_t fail(const char *call, ncclResult_t result, const char *format, ...)
 {
     char text[ERROR_BYTES];
     int length = snprintf(text, sizeof text, "%s: ", call + (*call == 'p'));
@@ -38,9 +38,9 @@ ncclResult_t refuse(const char *call, ncclResult_t result, const char *format, .
     return result;
 }
 
-int refuse_call(const char *call, const char *reason)
+int fail_unsupported(const char *call, const char *reason)
 {
-    return refuse(call, ncclInvalidUsage, "Tutti does not support this call: %s", reason);
+    return fail(call, ncclInvalidUsage, "Tutti does not support this call: %s", reason);
 }
 
 static ncclResult_t result_of(tutti_status status)
@@ -66,10 +66,10 @@ static ncclResult_t result_of(tutti_status status)
 
 ncclResult_t engine_error(const char *call, tutti_status status)
 {
-    return refuse(call, result_of(status), "%s", tutti_last_error());
+    return fail(call, result_of(status), "%s", tutti_last_error());
 }
 
-ncclResult_t engine_cause(tutti_status status)
+ncclResult_t record_engine_error(tutti_status status)
 {
     if (status > TUTTI_PENDING)
         set_last_error(tutti_last_error());

@@ -19,6 +19,6 @@
 #endif
 
 /* Returns ncclInvalidUsage, for a call that is not supported. `call` is its __func__. */
-int refuse_call(const char *call, const char *reason);
+int fail_unsupported(const char *call, const char *reason);
 
 #endif

@@ -21,7 +21,7 @@
 
 struct premul {
     struct premul *next;
-    ncclRedOp_t handle; /* no other in the process has it, so one from another communicator is noticed */
+    ncclRedOp_t handle; /* unique in the process, so an operator of another communicator is detected */
     ncclDataType_t datatype;
     const void *scalar;
     uint64_t copy;
@@ -35,7 +35,7 @@ struct registration {
 enum comm_state {
     COMM_OPEN,
     COMM_SUSPENDED,
-    COMM_HALTED, /* by a shrink that aborts */
+    COMM_SHRINK_ABORTED, /* the parent of a shrink with NCCL_SHRINK_ABORT */
     COMM_REVOKED,
     COMM_FINALIZED,
 };
@@ -43,29 +43,30 @@ enum comm_state {
 struct ncclComm {
     tutti_comm *engine;
     _Atomic enum comm_state state;
-    struct job *_Atomic job; /* the nonblocking group that it is still in, or NULL */
+    struct async_group *_Atomic async; /* the nonblocking group that keeps it in progress, or NULL */
     bool is_blocking;
-    tutti_device device;   /* on the host too, its index is the one that the program gave */
-    bool finishes_first;   /* its device's work, when it ends */
-    atomic_int references; /* the program's, and one for each note in a group */
-    atomic_bool is_ended;
+    tutti_device device;   /* even on the host, the index is the one that the program gave */
+    bool sync_on_destroy;  /* wait for the device's work before destroying */
+    atomic_int references; /* the program's, and one for each task in a group */
+    atomic_bool is_destroyed;
 
-    pthread_mutex_t lock; /* of the two lists */
+    pthread_mutex_t lock; /* guards premuls and registrations */
     struct premul *premuls;
     struct registration *registrations;
 };
 
-/* What a group has to see to when it ends. */
-struct note {
-    struct note *next;
-    enum note_kind { NOTE_SEND_TO_SELF, NOTE_RECV, NOTE_MADE, NOTE_BUSY, NOTE_DESTROY } kind;
+/* Work that a group does when it ends: check a message, attach a new communicator to its device, keep a communicator in
+ * progress (TASK_BUSY), or destroy one. */
+struct task {
+    struct task *next;
+    enum task_kind { TASK_SEND_TO_SELF, TASK_RECV, TASK_CREATE, TASK_BUSY, TASK_DESTROY } kind;
     ncclComm_t comm;
-    ncclComm_t *output; /* where the program has one that is made */
-    bool is_blocking;   /* the call that makes it, or keeps it busy */
-    bool is_with_self;  /* a message, as are the rest */
+    ncclComm_t *output; /* TASK_CREATE: the program's variable for the new communicator */
+    bool is_blocking;   /* TASK_CREATE and TASK_BUSY: whether the call blocks */
+    bool is_with_self;  /* this field and the next two are for messages */
     size_t bytes;
     tutti_envelope envelope;
-    tutti_request *attachment; /* of one that is made */
+    tutti_request *attach_request; /* TASK_CREATE: from tutti_comm_attach() */
 };
 
 /* ---- error.c ---- */
@@ -73,13 +74,14 @@ struct note {
 /* This thread's first error since its outermost group started. */
 extern _Thread_local ncclResult_t first_error;
 
-/* Each sets the last error, and spoils this thread's group. `call` is the exported function's __func__. */
-ncclResult_t refuse(const char *call, ncclResult_t result, const char *format, ...)
+/* Both set the last error and first_error, which fails this thread's group. `call` is the exported function's
+ * __func__. */
+ncclResult_t fail(const char *call, ncclResult_t result, const char *format, ...)
     __attribute__((cold, format(printf, 3, 4)));
 ncclResult_t engine_error(const char *call, tutti_status status) __attribute__((cold));
 
-/* Only sets the last error, to the engine's. */
-ncclResult_t engine_cause(tutti_status status);
+/* Sets the last error to the engine's, without logging it or failing the group. */
+ncclResult_t record_engine_error(tutti_status status);
 
 static inline ncclResult_t from_engine(const char *call, tutti_status status)
 {
@@ -88,37 +90,40 @@ static inline ncclResult_t from_engine(const char *call, tutti_status status)
 
 /* `pointer` is one of the parameters of `call`. */
 #define check_pointer(call, pointer) \
-    ((pointer) ? ncclSuccess : (refuse(call, ncclInvalidArgument, #pointer " is NULL"), ncclInvalidArgument))
+    ((pointer) ? ncclSuccess : (fail(call, ncclInvalidArgument, #pointer " is NULL"), ncclInvalidArgument))
 
 /* ---- async.c ---- */
 
-static inline bool is_management(const struct note *note)
+static inline bool is_lifecycle_task(const struct task *task)
 {
-    return note->kind == NOTE_MADE || note->kind == NOTE_BUSY;
+    return task->kind == TASK_CREATE || task->kind == TASK_BUSY;
 }
 
-/* Ranks on the host attach too, since others may have devices. A failure shows in the communicator's state. */
-void start_attachments(struct note *notes);
+/* Starts to attach each new communicator to its device. Attaching is collective, so ranks on the host do it too. A
+ * failure shows in the communicator's status. */
+void start_attaching(struct task *tasks);
 
 /* Starts the engine's group without waiting for it. Returns ncclInProgress, or an error. */
-ncclResult_t job_start(const char *call, struct note *notes);
+ncclResult_t async_start(const char *call, struct task *tasks);
 
-/* Moves a communicator's job on, and tells whether it has none left. */
-bool job_is_over(ncclComm_t comm);
-void job_abandon(ncclComm_t comm);
+/* async_poll() tests the communicator's nonblocking group, and returns true once there is none pending. async_release()
+ * drops the communicator's reference to that group. */
+bool async_poll(ncclComm_t comm);
+void async_release(ncclComm_t comm);
 
 /* ---- comm.c ---- */
 
-/* The calling thread's, or the host if it has none of the face's vendor and TUTTI_DEVICE does not ask for one. */
+/* The calling thread's device. It is the host if the thread has no device of the face's vendor, unless TUTTI_DEVICE
+ * asks for one. */
 ncclResult_t current_device(const char *call, tutti_device *device);
 
-ncclComm_t comm_allocate(bool is_blocking, tutti_device device); /* NULL if there is no memory */
+ncclComm_t comm_alloc(bool is_blocking, tutti_device device); /* NULL if there is no memory */
 void comm_release(ncclComm_t comm);
 
 /* Destroys the engine's communicator and drops the program's reference, unless that has been done. */
-void comm_end(ncclComm_t comm);
+void comm_destroy(ncclComm_t comm);
 
-/* Refuses a communicator that is NULL or in progress. The second also refuses one that takes no operations. */
+/* Both fail if the communicator is NULL or in progress. comm_check_open() also fails unless its state is COMM_OPEN. */
 ncclResult_t comm_check(const char *call, ncclComm_t comm);
 ncclResult_t comm_check_open(const char *call, ncclComm_t comm);
 
@@ -133,15 +138,16 @@ void registration_remove(struct registration **link);
 extern _Thread_local struct group {
     int depth;
     bool has_data; /* a collective or a message */
-    struct note *notes;
+    struct task *tasks;
 } group;
 
-/* A call that needs a note runs between these two, as a group of its own if it is in no other. */
+/* A call that adds a task runs between group_enter() and group_leave(). Outside any group, that makes it a group of its
+ * own. */
 ncclResult_t group_enter(const char *call);
 ncclResult_t group_leave(const char *call, ncclResult_t result);
 
-/* NULL, with the call refused, if there is no memory. */
-struct note *group_note(const char *call, enum note_kind kind, ncclComm_t comm);
+/* If there is no memory, fails the call and returns NULL. */
+struct task *group_add_task(const char *call, enum task_kind kind, ncclComm_t comm);
 
 ncclResult_t check_received(const char *call, const tutti_envelope *envelope, size_t bytes);
 

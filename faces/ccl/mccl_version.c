@@ -1,5 +1,5 @@
 /* The command with which MCCL's users check an installation. */
-#include "origin.h"
+#include "git_info.h"
 
 #include <mccl.h>
 #include <stdio.h>
@@ -14,7 +14,7 @@ int main(void)
     uname(&machine);
     printf("MCCL version: %d.%d.%d\n", version / 10000, version / 100 % 100, version % 100);
     printf("architecture: %s\n", machine.machine);
-    printf("git branch: %s\ngit commit: %s\ncommit time: %s\n", ORIGIN_BRANCH, ORIGIN_COMMIT, ORIGIN_TIME);
+    printf("git branch: %s\ngit commit: %s\ncommit time: %s\n", GIT_BRANCH, GIT_COMMIT, GIT_TIME);
     printf("Tutti version: %s\n", tutti_version());
     return fflush(stdout) != 0;
 }

@@ -25,7 +25,7 @@ API(ncclResult_t, CommRegister, ncclComm_t comm, void *buff, size_t size, void *
         return ncclInvalidArgument;
     struct registration *registration = malloc(sizeof *registration);
     if (!registration)
-        return refuse(__func__, ncclSystemError, "out of memory");
+        return fail(__func__, ncclSystemError, "out of memory");
     tutti_status status = tutti_register(buff, size, &registration->region);
     if (status != TUTTI_OK) {
         free(registration);
@@ -51,7 +51,7 @@ API(ncclResult_t, CommDeregister, ncclComm_t comm, void *handle)
         registration_remove(link);
     pthread_mutex_unlock(&comm->lock);
     return is_known || !handle ? ncclSuccess
-                               : refuse(__func__, ncclInvalidUsage, "handle is not registered with this communicator");
+                               : fail(__func__, ncclInvalidUsage, "handle is not registered with this communicator");
 }
 
 API(ncclResult_t, CommWindowRegister, ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win, int winFlags)
@@ -66,7 +66,7 @@ static ncclResult_t check_window(const char *call, ncclComm_t comm, ncclWindow_t
 {
     if (check_pointer(call, comm))
         return ncclInvalidArgument;
-    return win ? refuse(call, ncclInvalidArgument, "win is not a window of this communicator") : ncclSuccess;
+    return win ? fail(call, ncclInvalidArgument, "win is not a window of this communicator") : ncclSuccess;
 }
 
 API(ncclResult_t, CommWindowDeregister, ncclComm_t comm, ncclWindow_t win)

@@ -6,17 +6,17 @@ typedef struct {
     int size, rank, stride;
 } team;
 
-#define UNSUPPORTED(name, reason)             \
-    API(int, name, void)                      \
-    {                                         \
-        return refuse_call(__func__, reason); \
+#define UNSUPPORTED(name, reason)                  \
+    API(int, name, void)                           \
+    {                                              \
+        return fail_unsupported(__func__, reason); \
     }
 
 /* These have no way to return an error. */
 #define UNSUPPORTED_GIVING(type, value, name, reason) \
     API(type, name, void)                             \
     {                                                 \
-        refuse_call(__func__, reason);                \
+        fail_unsupported(__func__, reason);           \
         return (type){value};                         \
     }
 

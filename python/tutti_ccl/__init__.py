@@ -67,7 +67,7 @@ class Communicator:
     def __init__(self, comm: _native.Comm) -> None:
         """Use world() or split()."""
         self._comm = comm
-        self.rank, self.size = comm.place
+        self.rank, self.size = comm.rank_and_size
 
     def __enter__(self) -> Self:
         return self
@@ -76,7 +76,7 @@ class Communicator:
         self.close()
 
     def close(self) -> None:
-        """Meets no other rank. Operations that are still pending fail."""
+        """Waits for no other rank. Operations that are still pending fail."""
         self._comm.close()
 
     def abort(self, reason: str) -> None:

@@ -19,7 +19,7 @@ def register_backend() -> None:
 
     if dist.is_available():
         dist.Backend.register_backend("tutti", _create_backend, extended_api=True, devices=["cpu", "cuda"])
-        # Tutti keeps its own journal, and torch's flight recorder cannot attach to a group that is written in Python.
+        # Tutti has its own flight recorder, and torch's cannot attach to a group that is written in Python.
         getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("tutti")
 
 
@@ -33,4 +33,4 @@ def _create_backend(options: Any, _backend_options: object) -> object:
     # Torch does not say whether other backends share the group, as in "cpu:tutti,cuda:nccl", but its caller knows.
     config = sys._getframe(1).f_locals.get("backend_config")
     names = config.get_device_backend_map() if config else {"cpu": "tutti", "cuda": "tutti"}
-    return groups.create(options, list(names), is_alone=set(names.values()) == {"tutti"})
+    return groups.create(options, list(names), is_only_backend=set(names.values()) == {"tutti"})

@@ -35,13 +35,13 @@ class Request:
 
 @final
 class Comm:
-    """Empty, until it is made by its own init() or init_world(), or by another's split(). Failures raise `error`."""
+    """Empty until its init() or init_world(), or a parent's split(), creates it. Failures raise `error`."""
 
     def __new__(cls, error: type[Exception], /) -> Comm: ...
     def start(
         self,
         kind: int,
-        kept: object,
+        keepalive: object,
         send: int,
         recv: int,
         count: int,
@@ -51,15 +51,13 @@ class Comm:
         /,
         *lists: list[int] | None,
     ) -> Request:
-        """`kept` stays alive until the operation is complete. For a message, `op` is the tag and `root` the peer.
+        """`keepalive` stays alive until the operation is complete. For a message, `op` is the tag and `root` the peer.
 
         Four lists select the form that ends in v: the counts and offsets of `send`, and then of `recv`.
         """
 
     @property
-    def place(self) -> tuple[int, int]:
-        """Its rank and size."""
-
+    def rank_and_size(self) -> tuple[int, int]: ...
     def create_id(self, is_local: bool, /) -> bytes:
         """A public id, as in tutti.h."""
 

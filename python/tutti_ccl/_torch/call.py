@@ -13,7 +13,7 @@ from .._native import OPS, TYPES, Comm, Request
 from .work import Completer, StreamWork, Work
 
 BYTE = TYPES["uint8"]
-DONE = Work((), [])  # of a call that has waited
+DONE = Work((), [])  # what a blocking call returns
 
 _TORCH_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 _TYPES = {getattr(torch, _TORCH_NAMES.get(name, name)): number for name, number in TYPES.items()}
@@ -38,8 +38,8 @@ def _reductions() -> dict[tuple[torch.dtype, int], tuple[int, int, int]]:
 REDUCTIONS = _reductions()
 
 
-class Side(NamedTuple):
-    """A call's input or output. Its lists, if it has any, place a block for each rank. All are in bytes."""
+class Buffer(NamedTuple):
+    """A call's input or output. `counts` and `offsets`, if given, describe a block for each rank. All are in bytes."""
 
     address: int
     bytes: int
@@ -52,7 +52,7 @@ class Side(NamedTuple):
         return [(self.address + offset, count) for offset, count in zip(self.offsets, self.counts, strict=True)]
 
 
-NOTHING = Side(0, 0)
+NO_BUFFER = Buffer(0, 0)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -60,10 +60,10 @@ def is_plain(tensor: Tensor) -> bool:
     return bool(tensor.is_contiguous()) and not tensor.is_conj() and not tensor.is_neg()
 
 
-def overlap(first: Side, second: Side) -> bool:
+def overlap(first: Buffer, second: Buffer) -> bool:
     if first.address >= second.address + second.bytes or second.address >= first.address + first.bytes:
         return False
-    end = [0, 0]  # of each side's blocks so far
+    end = [0, 0]  # of each buffer's blocks so far
     blocks = ((*block, side) for side, blocks in enumerate((first.blocks(), second.blocks())) for block in blocks)
     for address, count, side in sorted(blocks):
         if count and address < end[1 - side]:
@@ -73,7 +73,7 @@ def overlap(first: Side, second: Side) -> bool:
 
 
 class Call:
-    """On host memory. It may run several operations, whose requests make one Work."""
+    """A call on host memory. It may run several operations, whose requests make one Work."""
 
     def __init__(self, comm: Comm, completer: Completer | None, device: torch.device, is_async: bool) -> None:
         self.comm = comm
@@ -81,8 +81,8 @@ class Call:
         self.device = device
         self.is_async = is_async
         self.requests: list[Request] = []
-        self.kept: list[Tensor] = []
-        self.copies: list[tuple[Tensor, Tensor]] = []  # to an output, from the buffer that stands in for it
+        self.keepalive: list[Tensor] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []  # (an output, the contiguous buffer to copy into it)
 
     def checked(self, tensor: Tensor) -> Tensor:
         if hasattr(tensor, "trigger_wait"):  # the pending result of a functional collective
@@ -98,18 +98,18 @@ class Call:
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
-        self.kept.append(copy)
+        self.keepalive.append(copy)
         return copy
 
-    def source(self, tensor: Tensor, must_copy: bool = False) -> Side:
+    def source(self, tensor: Tensor, must_copy: bool = False) -> Buffer:
         tensor = self.checked(tensor)
         if must_copy or not is_plain(tensor):
             tensor = self.copy_of(tensor)
         else:
-            self.kept.append(tensor)
-        return Side(tensor.data_ptr(), tensor.nbytes)
+            self.keepalive.append(tensor)
+        return Buffer(tensor.data_ptr(), tensor.nbytes)
 
-    def target(self, tensor: Tensor, is_read: bool = False) -> Side:
+    def target(self, tensor: Tensor, is_read: bool = False) -> Buffer:
         tensor = self.checked(tensor)
         if not is_plain(tensor):
             buffer = (
@@ -117,8 +117,8 @@ class Call:
             )
             self.copy_later(tensor, buffer)
             tensor = buffer
-        self.kept.append(tensor)
-        return Side(tensor.data_ptr(), tensor.nbytes)
+        self.keepalive.append(tensor)
+        return Buffer(tensor.data_ptr(), tensor.nbytes)
 
     def copy_later(self, tensor: Tensor, buffer: Tensor) -> None:
         if tensor.numel() and any(
@@ -127,17 +127,17 @@ class Call:
             raise ValueError("an output is expanded, so several of its elements share one place; clone() it")
         self.copies.append((tensor, buffer))
 
-    def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Side:
+    def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Buffer:
         return _joined([self.source(tensor, must_copy) for tensor in tensors])
 
-    def targets(self, tensors: Sequence[Tensor]) -> Side:
+    def targets(self, tensors: Sequence[Tensor]) -> Buffer:
         return _joined([self.target(tensor) for tensor in tensors])
 
     def start(
         self,
         kind: int,
-        send: Side,
-        recv: Side,
+        send: Buffer,
+        recv: Buffer,
         count: int,
         root: int = 0,
         *,
@@ -155,7 +155,7 @@ class Call:
         try:
             self.requests.append(
                 self.comm.start(
-                    kind, self.kept, send.address, recv.address, count // unit, element, op, root, *lists_in_units
+                    kind, self.keepalive, send.address, recv.address, count // unit, element, op, root, *lists_in_units
                 )
             )
         finally:
@@ -163,7 +163,7 @@ class Call:
                 _native.destroy_op(op)
 
     def copy_back(self) -> None:
-        with torch.inference_mode():  # like a write by the engine, it is no concern of autograd's
+        with torch.inference_mode():  # autograd must not see this copy, as it does not see the engine's writes
             for tensor, buffer in self.copies:
                 tensor.data.copy_(buffer)
 
@@ -181,32 +181,32 @@ class Call:
 
 
 class CudaCall(Call):
-    """On the current stream or, to overlap with it, on the group's own."""
+    """A blocking call runs on the current stream, and an asynchronous one on the group's own stream."""
 
     def __init__(self, comm: Comm, own_stream: torch.cuda.Stream, device: torch.device, is_async: bool) -> None:
         super().__init__(comm, None, device, is_async)
         self.current = torch.cuda.current_stream(device)
         self.stream = own_stream if is_async else self.current
 
-    def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Side:
+    def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Buffer:
         side, parts = self._one_allocation(tensors)
         for tensor, part in zip(tensors, parts, strict=True):
             part.copy_(self.checked(tensor).detach())
         return side
 
-    def targets(self, tensors: Sequence[Tensor]) -> Side:
+    def targets(self, tensors: Sequence[Tensor]) -> Buffer:
         side, parts = self._one_allocation(tensors)
         for tensor, part in zip(tensors, parts, strict=True):
-            self.kept.append(tensor := self.checked(tensor))
+            self.keepalive.append(tensor := self.checked(tensor))
             self.copy_later(tensor, part)
         return side
 
-    def _one_allocation(self, tensors: Sequence[Tensor]) -> tuple[Side, list[Tensor]]:
-        """A device's buffer must lie in one."""
+    def _one_allocation(self, tensors: Sequence[Tensor]) -> tuple[Buffer, list[Tensor]]:
+        """On a device, all blocks of a buffer must lie in one allocation."""
         whole = torch.empty(sum(tensor.numel() for tensor in tensors), dtype=tensors[0].dtype, device=self.device)
-        self.kept.append(whole)
+        self.keepalive.append(whole)
         parts = whole.split([tensor.numel() for tensor in tensors])
-        side = back_to_back(Side(whole.data_ptr(), whole.nbytes), [part.nbytes for part in parts])
+        side = with_packed_blocks(Buffer(whole.data_ptr(), whole.nbytes), [part.nbytes for part in parts])
         return side, [part.view(tensor.shape) for tensor, part in zip(tensors, parts, strict=True)]
 
     def start(self, *arguments: Any, **options: Any) -> None:
@@ -223,21 +223,21 @@ class CudaCall(Call):
             self.stream.wait_stream(self.current)
         with torch.cuda.stream(self.stream):
             self.copy_back()
-        for tensor in itertools.chain(self.kept, (tensor for tensor, _ in self.copies)):
+        for tensor in itertools.chain(self.keepalive, (tensor for tensor, _ in self.copies)):
             tensor.record_stream(self.stream)
         return StreamWork(self.comm, self.stream, outputs)
 
 
-def back_to_back(side: Side, counts: list[int]) -> Side:
-    return Side(side.address, side.bytes, counts, list(itertools.accumulate(counts[:-1], initial=0)))
+def with_packed_blocks(side: Buffer, counts: list[int]) -> Buffer:
+    return Buffer(side.address, side.bytes, counts, list(itertools.accumulate(counts[:-1], initial=0)))
 
 
-def _joined(blocks: list[Side]) -> Side:
+def _joined(blocks: list[Buffer]) -> Buffer:
     """Separate tensors, as blocks at offsets from the lowest."""
     start = min((block.address for block in blocks if block.bytes), default=0)
     end = max((block.address + block.bytes for block in blocks if block.bytes), default=0)
     offsets = [block.address - start if block.bytes else 0 for block in blocks]
-    return Side(start, end - start, [block.bytes for block in blocks], offsets)
+    return Buffer(start, end - start, [block.bytes for block in blocks], offsets)
 
 
 def _reduction(dtype: torch.dtype, op: Any) -> tuple[int, int, int]:

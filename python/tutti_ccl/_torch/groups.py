@@ -1,4 +1,4 @@
-"""The two shapes in which torch takes a backend. The names in camel case are those that its C++ looks up."""
+"""Tutti as torch's ProcessGroup and as its Backend. The names in camel case are those that its C++ looks up."""
 
 from datetime import timedelta
 from typing import Any, Self
@@ -85,11 +85,11 @@ def _title(name: str, description: str) -> str:
     return name if description in ("", "undefined") else f"{description} ({name})"
 
 
-def create(options: Any, device_types: list[str], is_alone: bool) -> ProcessGroup | Backend:
-    if not is_alone and torch.__version__ < "2.14":
+def create(options: Any, device_types: list[str], is_only_backend: bool) -> ProcessGroup | Backend:
+    if not is_only_backend and torch.__version__ < "2.14":
         raise ValueError(
             f'before torch 2.14, "tutti" cannot share a group with another backend; this is {torch.__version__}'
         )
     title = _title(options.group_id, getattr(options, "group_desc", ""))
     member = Member(options.store, options.group_rank, options.group_size, title, options.timeout)
-    return ProcessGroup(member, options.store, device_types) if is_alone else Backend(member)
+    return ProcessGroup(member, options.store, device_types) if is_only_backend else Backend(member)

@@ -1,4 +1,4 @@
-"""One rank's part of a process group: its communicators, from the meeting through torch's store to their end."""
+"""One rank's part of a process group: its communicators, from the bootstrap through torch's store to shutdown."""
 
 import atexit
 import contextlib
@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from .._native import BARRIER, Comm
-from .call import NOTHING, Call, CudaCall
+from .call import NO_BUFFER, Call, CudaCall
 from .work import Completer, StreamWork, join_threads
 
 CPU = torch.device("cpu")
 
-_ASKS, _ANSWER, _NONCE_DIGITS = "tutti/asks", "tutti/id/", 16
+_REQUESTS, _REPLY, _NONCE_DIGITS = "tutti/requests", "tutti/id/", 16
 _FLUSH_SECONDS = 5
 
 _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
@@ -32,7 +32,7 @@ def _close_all() -> None:
 
 
 def _is_local(store: dist.Store) -> bool:
-    """Whether the store is that of a launcher which keeps its job on this host. Any other may join several jobs."""
+    """Whether the store is that of a launcher which keeps its job on this host. Other stores may span hosts."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     env = os.environ
@@ -49,37 +49,38 @@ class Member:
         self.completer = Completer()
         self._devices: dict[torch.device, tuple[Comm, torch.cuda.Stream]] = {}
         try:
-            self._meet(store, timeout)
+            self._bootstrap(store, timeout)
         except BaseException:
             self.close()
             raise
         _members.add(self)
         weakref.finalize(self, self.completer.close)
 
-    def _meet(self, store: dist.Store, timeout: timedelta) -> None:
-        """The store may hold the keys of a run before a restart, so each rank asks for the id under a new one."""
+    def _bootstrap(self, store: dist.Store, timeout: timedelta) -> None:
+        """The store may hold the keys of a run before a restart, so each rank asks for the id with a new nonce."""
         nonce = secrets.token_hex(_NONCE_DIGITS // 2)
-        store.append(_ASKS, nonce)
+        store.append(_REQUESTS, nonce)
         if self.rank == 0:
-            meeting = self.comm.create_id(_is_local(store))
+            comm_id = self.comm.create_id(_is_local(store))
         else:
             try:
-                store.wait([_ANSWER + nonce], timeout)
+                store.wait([_REPLY + nonce], timeout)
             except RuntimeError as error:
                 raise dist.DistBackendError(f'rank 0 did not open the group "{self.name}": {error}') from error
-            meeting = store.get(_ANSWER + nonce)
-        joined = self.comm.init(meeting, self.rank, self.size)
+            comm_id = store.get(_REPLY + nonce)
+        joined = self.comm.init(comm_id, self.rank, self.size)
         self.set_name(self.name)
         self.set_timeout(timeout)
         answered, pause = 0, 0.001
         while self.rank == 0 and not joined.wait(pause):
-            asks = store.get(_ASKS).decode()
-            for start in range(answered, len(asks), _NONCE_DIGITS):
-                store.set(_ANSWER + asks[start : start + _NONCE_DIGITS], meeting)
-            answered, pause = len(asks), min(pause * 1.2, 0.05)
+            requests = store.get(_REQUESTS).decode()
+            for start in range(answered, len(requests), _NONCE_DIGITS):
+                store.set(_REPLY + requests[start : start + _NONCE_DIGITS], comm_id)
+            answered, pause = len(requests), min(pause * 1.2, 0.05)
         joined.wait()
-        call = self.call(CPU, is_async=False)  # no rank may ask for its next group while rank 0 still answers for this
-        call.start(BARRIER, NOTHING, NOTHING, 0)
+        # No rank may request the id of its next group while rank 0 still answers requests for this one.
+        call = self.call(CPU, is_async=False)
+        call.start(BARRIER, NO_BUFFER, NO_BUFFER, 0)
         call.finish([])
 
     def _comms(self) -> list[Comm]:
@@ -101,7 +102,7 @@ class Member:
     def call(self, device: torch.device, is_async: bool) -> Call:
         if device == CPU:
             return Call(self.comm, self.completer, device, is_async)
-        if device not in self._devices:  # all ranks meet for the first collective on a device
+        if device not in self._devices:  # the first collective on a device creates its communicator
             self.check_device(device)
             comm = Comm(dist.DistBackendError)
             self.comm.split(comm, 0, 0).wait()
@@ -111,7 +112,7 @@ class Member:
         return CudaCall(*self._devices[device], device, is_async)
 
     def synchronize_devices(self) -> None:
-        """Unlike a stream's own synchronize(), it takes Ctrl-C."""
+        """Unlike a stream's own synchronize(), this can be interrupted by Ctrl-C."""
         for device, (comm, own_stream) in self._devices.items():
             for stream in (own_stream, torch.cuda.current_stream(device)):
                 StreamWork(comm, stream, [])._wait_for(None)

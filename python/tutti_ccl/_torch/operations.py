@@ -24,7 +24,7 @@ from .._native import (
     SCATTER,
     SEND,
 )
-from .call import BYTE, DONE, NOTHING, REDUCTIONS, Call, Side, back_to_back, overlap
+from .call import BYTE, DONE, NO_BUFFER, REDUCTIONS, Buffer, Call, overlap, with_packed_blocks
 from .member import CPU, Member
 from .work import Work, Works, seconds_of
 
@@ -46,7 +46,7 @@ class _ShortOptions:
 
 
 def _options(arguments: Sequence[Any], keywords: dict[str, Any], *names: str) -> Any:
-    """From what follows a call's tensors. `names` are those of its short form's arguments."""
+    """Reads options from the arguments after a call's tensors. `names` are the short form's parameters."""
     opts = arguments[0] if arguments else keywords.get("opts")
     if hasattr(opts, "asyncOp"):
         return opts
@@ -72,7 +72,7 @@ def _check_bytes(name: str, got: int, wanted: int, tensor: Tensor) -> None:
         raise ValueError(f"{name} has {got // tensor.itemsize} elements, but must have {wanted // tensor.itemsize}")
 
 
-def _greets_a_stage(tensor: Tensor) -> bool:
+def _is_pipeline_handshake(tensor: Tensor) -> bool:
     """Torch 2.9's pipelines start by sending an int64 to a receive of one float, which nobody reads."""
     return tensor.dim() == 0 and any(
         frame.f_code.co_name.startswith("_initialize_stage")
@@ -87,15 +87,15 @@ class Operations:
     _member: Member
     _coalesced: list[Work] | None = None
 
-    # ---- What all have in common ----
+    # ---- Shared by all operations ----
 
     def _call(self, tensor: Tensor, opts: Any) -> Call:
         return self._member.call(tensor.device, opts.asyncOp)
 
     def _finish(self, call: Call, outputs: Tensors) -> Work:
-        return self._noted(call.finish(list(outputs)))
+        return self._track(call.finish(list(outputs)))
 
-    def _noted(self, work: Work) -> Work:
+    def _track(self, work: Work) -> Work:
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
@@ -116,14 +116,14 @@ class Operations:
         _check_dtypes(like, tensors)
         return tensors
 
-    def _own_block(self, side: Side) -> tuple[int, int]:
+    def _own_block(self, side: Buffer) -> tuple[int, int]:
         if side.counts is not None:
             return side.blocks()[self._member.rank]
         return side.address + self._member.rank * (count := side.bytes // self._member.size), count
 
     def _gather(self, call: Call, kind: int, output: Tensor | Tensors, tensor: Tensor, root: int = 0) -> None:
         """Into one tensor, or into a list, whose sizes may differ."""
-        send, recv = call.source(tensor), NOTHING
+        send, recv = call.source(tensor), NO_BUFFER
         if kind == ALLGATHER or root == self._member.rank:
             if isinstance(output, Tensor):
                 _check_dtypes(tensor, [output])
@@ -141,18 +141,18 @@ class Operations:
         self, call: Call, kind: int, output: Tensor, data: Tensor | Tensors, root: int = 0, op: Any = None
     ) -> None:
         """From one tensor, or from a list, whose sizes may differ."""
-        send, recv = NOTHING, call.target(output)
+        send, recv = NO_BUFFER, call.target(output)
         if kind == REDUCE_SCATTER or root == self._member.rank:
-            take: Any = call.source if isinstance(data, Tensor) else call.sources
+            as_buffer: Any = call.source if isinstance(data, Tensor) else call.sources
             if isinstance(data, Tensor):
                 _check_dtypes(output, [data])
                 _check_bytes("the input", data.numel() * data.itemsize, recv.bytes * self._member.size, output)
             else:
                 self._check_list(data, output)
-            address, count = self._own_block(send := take(data))
+            address, count = self._own_block(send := as_buffer(data))
             _check_bytes("this rank's tensor in the list", count, recv.bytes, output)
             if overlap(send, recv) and (recv.address != address or send.counts is not None):
-                send = take(data, must_copy=True)
+                send = as_buffer(data, must_copy=True)
         reduces = None if op is None else (output.dtype, op)
         call.start(kind, send, recv, recv.bytes, root, is_varied=not isinstance(data, Tensor), reduces=reduces)
 
@@ -162,14 +162,14 @@ class Operations:
         tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
         opts = rest[0] if rest and type(rest[0]) is dist.AllreduceOptions else _options(rest, named, "op")
 
-        # The commonest call by far, and one whose time is mostly Python's, skips what only the others need.
+        # Fast path for a contiguous CPU tensor. This is by far the commonest call, and most of its time is Python's.
         if type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous():
             unit, element, op = REDUCTIONS.get((tensor.dtype, opts.reduceOp.op.__int__()), (1, 0, -1))
             if op >= 0 and unit == tensor.itemsize and not tensor.is_neg() and (address := tensor.data_ptr()):
                 member = self._member
                 request = member.comm.start(ALLREDUCE, tensor, address, address, tensor.numel(), element, op, 0)
                 if opts.asyncOp:
-                    return self._noted(Work((request,), [tensor], member.completer))
+                    return self._track(Work((request,), [tensor], member.completer))
                 request.wait()
                 return DONE
         return self.allreduce_coalesced([tensor], opts)
@@ -322,7 +322,7 @@ class Operations:
         send, recv = call.source(tensor), call.target(output)
         if overlap(send, recv):
             send = call.source(tensor, must_copy=True)
-        send, recv = back_to_back(send, send_counts), back_to_back(recv, recv_counts)
+        send, recv = with_packed_blocks(send, send_counts), with_packed_blocks(recv, recv_counts)
         call.start(ALLTOALL, send, recv, send_counts[0], is_varied=bool(len(input_rows) or len(output_rows)))
         return self._finish(call, [output])
 
@@ -336,10 +336,10 @@ class Operations:
         work = Work((self._member.comm.start(BARRIER, None, 0, 0, 0, BYTE, 0, 0),), [], self._member.completer)
         if not opts.asyncOp:
             work.wait(opts.timeout)
-        return self._noted(work)
+        return self._track(work)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """Rank 0 hears from all and answers. If some are missing at the deadline, it fails the group and names them."""
+        """Rank 0 receives from all ranks, then replies. At the deadline it aborts, naming the missing ranks."""
         comm, size = self._member.comm, self._member.size
         seconds = seconds_of(getattr(timeout, "timeout", timeout)) or self._member.seconds
         deadline = time.monotonic() + seconds
@@ -368,10 +368,10 @@ class Operations:
 
     def send(self, tensors: Any, destination: int, tag: int = 0) -> Work:
         call, tensor = self._message(tensors, tag)
-        if _IS_TORCH_2_9 and _greets_a_stage(tensor):
+        if _IS_TORCH_2_9 and _is_pipeline_handshake(tensor):
             tensor = tensor.to(torch.get_default_dtype())
         side = call.source(tensor.detach().cpu() if tensor.is_cuda else tensor)
-        call.start(SEND, side, NOTHING, side.bytes, destination, tag=tag)
+        call.start(SEND, side, NO_BUFFER, side.bytes, destination, tag=tag)
         return self._finish(call, [tensor])
 
     def recv(self, tensors: Any, source: int, tag: int = 0) -> Work:
@@ -381,7 +381,7 @@ class Operations:
             call.copy_later(tensor, buffer)
         stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         side = call.target(buffer)
-        call.start(RECV, NOTHING, side, side.bytes, source, tag=tag)
+        call.start(RECV, NO_BUFFER, side, side.bytes, source, tag=tag)
 
         def check_and_copy() -> None:
             sender, _, count = call.requests[0].envelope
@@ -395,14 +395,14 @@ class Operations:
 
         work = Work(call.requests, [tensor])
         work.set_epilogue(check_and_copy, is_awaited=not call.copies)
-        return self._noted(work)
+        return self._track(work)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
         return self.recv(tensors, -1, tag)
 
     recvAnysource = recv_anysource
 
-    # ---- Coalescing. Operations never wait for one another to start, so it only gathers their work. ----
+    # ---- Coalescing. Operations never wait for one another to start, so it only collects their Work. ----
 
     def start_coalescing(self, _device: object = None) -> None:
         self._coalesced = []

@@ -25,30 +25,30 @@ def _start_thread(body: Callable[[], object]) -> None:
 
 
 def join_threads(seconds: float) -> None:
-    """One that is inside torch when the interpreter ends would abort the process. Each may start another."""
+    """A thread that is inside torch when the interpreter exits would abort the process. Threads may start others."""
     deadline = time.monotonic() + seconds
     while (living := [thread for thread in list(_threads) if thread.is_alive()]) and time.monotonic() < deadline:
         living[0].join(deadline - time.monotonic())
 
 
 class Completer:
-    """The threads for one group's collectives, which complete in order. They start with the first that needs them.
+    """The threads for one group's collectives, which complete in order. They are started on demand.
 
-    One at a time waits for a work. It leaves that to another before it runs a future's callbacks, as those may wait
-    for later futures.
+    Only one thread at a time waits for a Work. Before a thread runs a future's callbacks, it makes sure that another
+    is free to wait, since the callbacks may wait for later futures.
     """
 
     def __init__(self) -> None:
         self._works: queue.SimpleQueue[tuple[Work, bool] | None] = queue.SimpleQueue()
-        self._turn, self._lock = threading.Lock(), threading.Lock()
+        self._wait_lock, self._lock = threading.Lock(), threading.Lock()
         self._free_threads = 0
         self._is_closed = False
 
-    def add(self, work: "Work", announces: bool) -> bool:
-        """False once it is closed."""
+    def add(self, work: "Work", has_future: bool) -> bool:
+        """Queues `work`, or returns False if the Completer is closed."""
         with self._lock:
             if not self._is_closed:
-                self._works.put((work, announces))
+                self._works.put((work, has_future))
                 self._keep_one_free()
             return not self._is_closed
 
@@ -68,16 +68,16 @@ class Completer:
         self._works.put(None)  # for the other threads
 
     def _complete_next(self) -> bool:
-        with self._turn:
+        with self._wait_lock:
             if not (entry := self._works.get()):
                 return False
-            work, announces = entry
-            work._settle()
-        if announces:
+            work, has_future = entry
+            work._try_wait()
+        if has_future:
             with self._lock:
                 self._free_threads -= 1
                 self._keep_one_free()
-            work._announce()
+            work._complete_future()
             with self._lock:
                 self._free_threads += 1
         return True
@@ -107,7 +107,7 @@ class Work(dist.Work):
         self._epilogue = epilogue
         self._lock = threading.Lock()
         if not is_awaited:
-            self._complete_later(announces=False)
+            self._complete_later(has_future=False)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self._wait_for(seconds_of(timeout) if timeout else None):
@@ -118,14 +118,14 @@ class Work(dist.Work):
         return self.exception() is not None or self.is_success()
 
     def is_success(self) -> bool:
-        return self._settle(0)
+        return self._try_wait(0)
 
     def exception(self) -> Exception | None:
-        self._settle(0)
+        self._try_wait(0)
         return self._failure
 
     def synchronize(self) -> None:
-        """Only a stream could need it."""
+        """Host memory has no stream to synchronize."""
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs
@@ -138,24 +138,24 @@ class Work(dist.Work):
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         if self._future is not None:
             return self._future
-        # Torch's C++ takes what set_exception() stores for a result, and crashes. A callback's exception is a real one.
+        # Torch's C++ mistakes what set_exception() stores for a result, and crashes. So a failure is raised from a
+        # then() callback, which sets a real error.
         self._ended: torch.futures.Future[Work] = torch.futures.Future()
         future = self._future = self._ended.then(_outputs_of)
         if self.is_completed():
-            self._announce()
+            self._complete_future()
         else:
-            self._complete_later(announces=True)
+            self._complete_later(has_future=True)
         return future
 
-    def _complete_later(self, announces: bool) -> None:
-        if not (self._completer and self._completer.add(self, announces)):
-            _start_thread(self._announce if announces else self._settle)
+    def _complete_later(self, has_future: bool) -> None:
+        if not (self._completer and self._completer.add(self, has_future)):
+            _start_thread(self._complete_future if has_future else self._try_wait)
 
-    def _announce(self) -> None:
-        """Completes its future."""
-        self._settle()
+    def _complete_future(self) -> None:
+        self._try_wait()
         ended = self._ended
-        del self._ended  # which is about to refer to this
+        del self._ended  # avoids a reference cycle, since the future is about to hold self
         ended.set_result(self)
 
     def _wait_for(self, seconds: float | None) -> bool:
@@ -170,8 +170,8 @@ class Work(dist.Work):
                     self._epilogue = None
         return True
 
-    def _settle(self, seconds: float | None = None) -> bool:
-        """Whether it has succeeded by then. It raises nothing."""
+    def _try_wait(self, seconds: float | None = None) -> bool:
+        """Like _wait_for(), but stores a failure instead of raising it."""
         try:
             return self._wait_for(seconds)
         except Exception as failure:
@@ -186,7 +186,7 @@ def _outputs_of(ended: "torch.futures.Future[Work]") -> list[torch.Tensor]:
 
 
 class Works(Work):
-    """All that was started while a group was coalescing."""
+    """All the Work that was started while a group was coalescing."""
 
     def __init__(self, parts: list[Work]) -> None:
         super().__init__((), [output for part in parts for output in part.result()])

@@ -1,4 +1,4 @@
-/* `tutti run --hostfile`: writes the hosts again for Hydra or Open MPI's launcher, whichever is installed, and becomes
+/* `tutti run --hostfile`: rewrites the hostfile for Hydra or Open MPI's launcher, whichever is installed, and execs
  * that launcher. */
 #include "hostfile.h"
 
@@ -14,9 +14,9 @@ enum dialect { HYDRA, OPEN_MPI };
 
 static struct cli_words command; /* lasts until exec */
 
-static void write_setting(FILE *file, const struct host *host, enum key key, const char *name, bool understood)
+static void write_setting(FILE *file, const struct host *host, enum key key, const char *name, bool is_supported)
 {
-    if (host->values[key] && understood)
+    if (host->values[key] && is_supported)
         fprintf(file, " %s=%s", name, host->values[key]);
     else if (host->values[key])
         cli_error("%s=%s is ignored for %s: %s has no such setting", name, host->values[key], host->name,
@@ -52,7 +52,8 @@ static void add_pair(const char *flag, const char *value)
     cli_words_add(&command, value);
 }
 
-/* Starts the command with the first launcher in PATH. A bare `mpirun` may be anybody's, even ours. */
+/* Starts the command with the first launcher in PATH. A bare `mpirun` may belong to any MPI, even to Tutti, so it
+ * counts only with ompi_info beside it. */
 static enum dialect add_launcher(void)
 {
     static const struct {
@@ -113,21 +114,21 @@ static void add_open_mpi_settings(const struct options *options)
                 add_pair("-x", cli_format("%.*s", (int)strcspn(*entry, "="), *entry));
 }
 
-void handover_run(const struct options *options)
+void mpi_launcher_exec(const struct options *options)
 {
     struct hosts hosts = hostfile_read(options);
-    int slots = 0, room = 0;
+    int slots = 0, max_ranks = 0;
     for (const struct host *host = hosts.first; host < hosts.end; host++) {
         slots += host->slots;
-        room += host->max_slots ? host->max_slots : TUTTI_MAX_HOST_RANKS;
+        max_ranks += host->max_slots ? host->max_slots : TUTTI_MAX_HOST_RANKS;
     }
     if (!options->programs[0].ranks)
         options->programs[0].ranks = slots;
-    if (options_total_ranks(options) > room)
+    if (options_total_ranks(options) > max_ranks)
         cli_usage_error("%d ranks are too many for the hosts of %s, which take %d at most",
-                        options_total_ranks(options), options->hostfile, room);
+                        options_total_ranks(options), options->hostfile, max_ranks);
 
-    environment_clear_rank(); /* the library would believe these rather than the launcher */
+    environment_clear_rank(); /* the library would prefer these to the launcher's variables */
     enum dialect dialect = add_launcher();
     (dialect == HYDRA ? add_hydra_options : add_open_mpi_options)(options, hosts);
     for (int i = 0; i < options->program_count; i++) {

@@ -1,4 +1,4 @@
-# Writes origin.h: which commit of the folder SOURCE is being built.
+# Writes git_info.h: which commit of the folder SOURCE is being built.
 function(ask_git variable)
   if(EXISTS ${SOURCE}/.git)
     execute_process(COMMAND git -C ${SOURCE} ${ARGN} OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
@@ -12,8 +12,8 @@ endfunction()
 ask_git(branch rev-parse --abbrev-ref HEAD)
 ask_git(commit rev-parse HEAD)
 ask_git(time log -1 --no-show-signature --format=%ci)
-file(CONFIGURE OUTPUT origin.h ESCAPE_QUOTES CONTENT [[
-#define ORIGIN_BRANCH "@branch@"
-#define ORIGIN_COMMIT "@commit@"
-#define ORIGIN_TIME "@time@"
+file(CONFIGURE OUTPUT git_info.h ESCAPE_QUOTES CONTENT [[
+#define GIT_BRANCH "@branch@"
+#define GIT_COMMIT "@commit@"
+#define GIT_TIME "@time@"
 ]])

@@ -1,5 +1,4 @@
-/* The host's network hardware, from the files that the kernel documents in sysfs-class-net and sysfs-class-infiniband.
- */
+/* The host's NICs, from the files that the kernel documents in sysfs-class-net and sysfs-class-infiniband. */
 #include "doctor.h"
 
 #include <arpa/inet.h>
@@ -48,18 +47,18 @@ static bool has_entry(const char *folder, const char *pattern)
     return has_any;
 }
 
-static void add_port(json_t *ports, const char *name, double rate, double payload, bool is_rdma, const char *refusal,
-                     const char *advice)
+static void add_nic(json_t *nics, const char *name, double rate, double payload, bool is_rdma, const char *refusal,
+                    const char *advice)
 {
     if (rate > 0)
-        json_object_set_new(ports, name,
+        json_object_set_new(nics, name,
                             json_pack("{sf sf sb so ss}", "rate", rate, "payload", payload, "is_rdma", is_rdma,
                                       "refusal", cli_json_string(refusal), "advice", advice));
 }
 
-/* A veth or a tunnel makes up its speed, and has neither a device nor an interface under it. A bond stands for its
- * members. */
-void list_interfaces(json_t *ports, const json_t *addresses)
+/* Skips an interface that has neither a device nor a lower interface: a veth or a tunnel reports a made-up speed. Also
+ * skips the members of a bond, which have an upper interface and no address. */
+void list_interfaces(json_t *nics, const json_t *addresses)
 {
     glob_t found;
     glob(INTERFACES "*", 0, NULL, &found);
@@ -73,8 +72,8 @@ void list_interfaces(json_t *ports, const json_t *addresses)
         bool lacks_address = !*note || strstr(note, "link-local");
         double rate = read_number(folder, "speed") / 1000;
         if (!lacks_address || !has_entry(folder, "upper_*"))
-            add_port(
-                ports, name, rate, rate, false, refusal,
+            add_nic(
+                nics, name, rate, rate, false, refusal,
                 lacks_address ? "Give it an address on each host (ip address add)."
                 : *refusal
                     ? "Name it in TUTTI_SOCKET_IFNAME."
@@ -89,7 +88,8 @@ struct setting {
     const char *name, *value;
 };
 
-/* Under the name that the user gave it. Tutti's own comes first among the facts, with the value that counts. */
+/* Finds a setting such as IB_HCA, under the prefix that the user set it with (TUTTI_, NCCL_ or MCCL_). The TUTTI_ name
+ * comes first in `facts`, and has the value in effect. */
 static struct setting find_setting(json_t *facts, const char *suffix)
 {
     struct setting found = {"", ""};
@@ -102,10 +102,10 @@ static struct setting find_setting(json_t *facts, const char *suffix)
     return found;
 }
 
-static bool is_selected(const json_t *remarks, const char *port)
+static bool is_selected(const json_t *notes, const char *port)
 {
     char *fact = cli_format("RDMA port %s", port);
-    bool is_left_out = strstr(cli_json_text(remarks, fact), "left out");
+    bool is_left_out = strstr(cli_json_text(notes, fact), "left out");
     free(fact);
     return !is_left_out;
 }
@@ -113,7 +113,7 @@ static bool is_selected(const json_t *remarks, const char *port)
 enum gid { GID_ABSENT, GID_EMPTY, GID_VERSION_1, GID_LINK_LOCAL, GID_ROUTABLE };
 
 /* An entry that is not in use has no interface id, though on InfiniBand it may have the subnet's prefix. */
-static enum gid judge_gid(const char *folder, long index)
+static enum gid classify_gid(const char *folder, long index)
 {
     char name[64];
     struct in6_addr gid;
@@ -132,41 +132,43 @@ static long find_best_gid(const char *folder)
 {
     long best = 0;
     enum gid best_kind = GID_EMPTY, kind;
-    for (long index = 0; best_kind != GID_ROUTABLE && (kind = judge_gid(folder, index)) != GID_ABSENT; index++)
+    for (long index = 0; best_kind != GID_ROUTABLE && (kind = classify_gid(folder, index)) != GID_ABSENT; index++)
         if (kind > best_kind)
             best = index, best_kind = kind;
     return best;
 }
 
-/* Tells whether they are in order. InfiniBand's all count as version 1. */
+/* Returns whether the port has a usable GID. classify_gid() gives GID_VERSION_1 for InfiniBand's, which is enough
+ * there. */
 static bool check_gids(json_t *findings, const char *folder, const char *port, bool is_roce, struct setting chosen)
 {
-    static const char *const flaws[] = {"does not exist", "is empty", "is of RoCE v1, which no router passes",
-                                        "is link-local, which no router passes"};
+    static const char *const problems[] = {"does not exist", "is empty", "is of RoCE v1, which no router passes",
+                                           "is link-local, which no router passes"};
     enum gid enough = is_roce ? GID_ROUTABLE : GID_VERSION_1;
     char *end;
     long best = find_best_gid(folder), index = strtol(chosen.value, &end, 10);
-    bool is_chosen = *chosen.value && !*end && index >= 0, has_good_one = judge_gid(folder, best) >= enough;
-    enum gid kind = judge_gid(folder, is_chosen ? index : best);
+    bool is_chosen = *chosen.value && !*end && index >= 0, has_good_one = classify_gid(folder, best) >= enough;
+    enum gid kind = classify_gid(folder, is_chosen ? index : best);
     if (kind >= enough)
         return true;
     char *advice =
         has_good_one ? cli_format("Set %s=%ld, or unset it.", chosen.name, best)
         : is_roce    ? cli_format("Give its interface an IP address (`rdma link` names it), in this network namespace.")
                      : cli_format("Have the subnet manager give the port a GUID.");
-    enum level level = kind <= GID_EMPTY ? PROBLEM : WARNING;
+    enum level level = kind <= GID_EMPTY ? LEVEL_PROBLEM : LEVEL_WARNING;
     if (is_chosen)
-        find(findings, level, "RDMA", advice, "%s is %ld, but that GID of %s %s", chosen.name, index, port,
-             flaws[kind]);
-    else if (level == PROBLEM)
-        find(findings, level, "RDMA", advice, "%s has no GID", port);
+        add_finding(findings, level, "RDMA", advice, "%s is %ld, but that GID of %s %s", chosen.name, index, port,
+                    problems[kind]);
+    else if (level == LEVEL_PROBLEM)
+        add_finding(findings, level, "RDMA", advice, "%s has no GID", port);
     else
-        find(findings, level, "RDMA", advice, "the best GID of %s %s", port, flaws[kind]);
+        add_finding(findings, level, "RDMA", advice, "the best GID of %s %s", port, problems[kind]);
     free(advice);
     return false;
 }
 
-/* Tells whether it is active. Many adapters have a spare port, which is no problem until somebody asks for it. */
+/* Returns whether the port is active. Many adapters have an unused port, so an inactive one is a problem only if the
+ * user named it. */
 static bool check_state(json_t *findings, const char *folder, const char *port, bool is_asked_for)
 {
     int state = (int)read_number(folder, "state");
@@ -178,8 +180,8 @@ static bool check_state(json_t *findings, const char *folder, const char *port, 
         : (int)read_number(folder, "phys_state") == LINK_DISABLED
             ? "Enable it (ip link set DEVICE up, or ibportstate) and check its cable, or leave it out of NCCL_IB_HCA."
             : "Check its cable and the switch's port, or leave it out of NCCL_IB_HCA.";
-    find(findings, is_asked_for ? PROBLEM : WARNING, "RDMA", advice,
-         "%s is not active: its state is \"%s\", and its link's \"%s\"", port, logical.text, physical.text);
+    add_finding(findings, is_asked_for ? LEVEL_PROBLEM : LEVEL_WARNING, "RDMA", advice,
+                "%s is not active: its state is \"%s\", and its link's \"%s\"", port, logical.text, physical.text);
     return false;
 }
 
@@ -190,12 +192,12 @@ static void check_active_port(json_t *findings, const char *folder, const char *
     bool has_gids = (int)read_number(folder, "../../node_type") == CHANNEL_ADAPTER,
          is_ethernet = strcmp(layer.text, "Ethernet") == 0;
     if (!has_gids || check_gids(findings, folder, port, is_ethernet, gid_index))
-        find(findings, FINE, "RDMA", "", "%s is active: %s, %s", port, has_gids && is_ethernet ? "RoCE" : layer.text,
-             read_line(folder, "rate").text);
+        add_finding(findings, LEVEL_OK, "RDMA", "", "%s is active: %s, %s", port,
+                    has_gids && is_ethernet ? "RoCE" : layer.text, read_line(folder, "rate").text);
 }
 
 /* Up to QDR, InfiniBand sends ten bits for eight. */
-static double payload_of(const char *folder)
+static double payload_rate(const char *folder)
 {
     struct line rate = read_line(folder, "rate");
     const char *width = strchr(rate.text, '(');
@@ -204,7 +206,7 @@ static double payload_of(const char *folder)
     return is_infiniband && whole <= 10 * lanes && !strstr(rate.text, "FDR") ? 0.8 * whole : whole;
 }
 
-void examine_rdma(json_t *findings, json_t *facts, json_t *ports, const json_t *remarks)
+void check_rdma(json_t *findings, json_t *facts, json_t *nics, const json_t *notes)
 {
     static const char install[] = "Install libfabric or UCX with verbs, and see that TUTTI_TRANSPORTS allows it.";
     struct setting adapters = find_setting(facts, "IB_HCA"), gid_index = find_setting(facts, "IB_GID_INDEX");
@@ -217,26 +219,27 @@ void examine_rdma(json_t *findings, json_t *facts, json_t *ports, const json_t *
     for (size_t i = 0; i < found.gl_pathc; i++) {
         const char *folder = found.gl_pathv[i], *device = folder + strlen(ADAPTERS);
         snprintf(port, sizeof port, "%.*s:%s", (int)strcspn(device, "/"), device, strrchr(folder, '/') + 1);
-        bool is_wanted = is_selected(remarks, port);
+        bool is_wanted = is_selected(notes, port);
         double rate = read_number(folder, "rate");
         selected += is_wanted;
         if (!is_wanted && (int)read_number(folder, "state") == PORT_ACTIVE)
-            add_port(ports, port, rate, rate, true, left_out, "Allow it in NCCL_IB_HCA, and unset NCCL_IB_DISABLE.");
+            add_nic(nics, port, rate, rate, true, left_out, "Allow it in NCCL_IB_HCA, and unset NCCL_IB_DISABLE.");
         if (!is_wanted || !check_state(findings, folder, port, *adapters.value && !strchr(adapters.value, '^')))
             continue;
         check_active_port(findings, folder, port, gid_index);
-        add_port(ports, port, rate, payload_of(folder), true, has_fabric ? "" : "ofi and ucx are off",
-                 has_fabric ? "Start the job with TUTTI_DEBUG=info, which says why it is not used." : install);
+        add_nic(nics, port, rate, payload_rate(folder), true, has_fabric ? "" : "ofi and ucx are off",
+                has_fabric ? "Start the job with TUTTI_DEBUG=info, which says why it is not used." : install);
         active++;
         total += rate;
     }
     if (*adapters.value && !selected && strcasecmp(adapters.value, "none") != 0)
-        find(findings, WARNING, "RDMA", "Give it names that `rdma link` or ibstat lists, like mlx5_0:1.",
-             "%s is \"%s\", which leaves none of this host's %zu RDMA ports", adapters.name, adapters.value,
-             found.gl_pathc);
+        add_finding(findings, LEVEL_WARNING, "RDMA", "Give it names that `rdma link` or ibstat lists, like mlx5_0:1.",
+                    "%s is \"%s\", which leaves none of this host's %zu RDMA ports", adapters.name, adapters.value,
+                    found.gl_pathc);
     if (active && !has_fabric)
-        find(findings, WARNING, "RDMA", install, "jobs will use TCP, since ofi is off (%s), and so is ucx (%s)",
-             cli_json_text(remarks, "ofi"), cli_json_text(remarks, "ucx"));
+        add_finding(findings, LEVEL_WARNING, "RDMA", install,
+                    "jobs will use TCP, since ofi is off (%s), and so is ucx (%s)", cli_json_text(notes, "ofi"),
+                    cli_json_text(notes, "ucx"));
     json_object_set_new(facts, "RDMA", json_sprintf("%d active, %g Gbit/s", active, total));
     globfree(&found);
     free(left_out);
