@@ -1,14 +1,15 @@
 /* Values that the program caches on communicators, datatypes and windows. */
 #include "face.h"
 
-/* Those three kinds of handle have one representation, so the callbacks of the first serve for all. */
+/* MPI_Comm, MPI_Datatype and MPI_Win have one representation in every ABI, so MPI_Comm's callback types serve all
+ * three. */
 struct keyval {
     struct object object;
     enum kind owner_kind;
     MPI_Comm_copy_attr_function *copy;
     MPI_Comm_delete_attr_function *delete;
     void *extra_state;
-    MPII_Copy_proxy_function *copy_proxy; /* NULL if the two are in C */
+    MPII_Copy_proxy_function *copy_proxy; /* NULL if `copy` and `delete` are C functions */
     MPII_Delete_proxy_function *delete_proxy;
 };
 
@@ -21,7 +22,7 @@ struct attribute {
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the address of a value is also that of an int in it");
 
-/* C sees an integer of Fortran's through a pointer. */
+/* An attribute that Fortran set is an integer, which C gets a pointer to. */
 static void *value_in_c(void **value, int type)
 {
     return type == MPII_ATTR_POINTER ? *value : value;
@@ -79,7 +80,7 @@ int mpi_keyval_free(int *keyval, int kind)
     return MPI_SUCCESS;
 }
 
-/* Needs the lock. */
+/* The list link that points to the key's attribute, or the NULL link at the end. Needs face_lock(). */
 static struct attribute **link_to(struct object *object, const struct keyval *key)
 {
     struct attribute **link = &object->attributes;
@@ -88,7 +89,8 @@ static struct attribute **link_to(struct object *object, const struct keyval *ke
     return link;
 }
 
-/* NULL if it is not set. Another thread may replace it once the lock is released, so only *copy can be read. */
+/* Returns NULL if the key is not set. Another thread may free the attribute once face_lock() is released, so read
+ * *copy, never the result. */
 static struct attribute *attribute_find(struct object *object, const struct keyval *key, struct attribute *copy)
 {
     face_lock();
@@ -123,7 +125,7 @@ static int call_delete(struct object *object, struct attribute attribute)
     return key->delete (handle_of(object), keyval, value_in_c(&attribute.value, attribute.type), key->extra_state);
 }
 
-/* Turns the attribute into its copy. */
+/* Calls the key's copy callback, and replaces the value in *attribute with the one that the callback gives. */
 static int call_copy(struct object *object, struct attribute *attribute, int *keep)
 {
     struct keyval *key = attribute->key;

@@ -1,10 +1,10 @@
-/* Communicators: their life, and what can be asked of them. */
+/* Communicators: the predefined ones, freeing, checks and queries. comm_create.c makes new ones. */
 #include "comm.h"
 #include "request.h"
 
 static struct comm world, self;
 
-/* The hints that are kept. None of them changes what the engine does. */
+/* The info keys that a communicator stores and reports. They do not change what the engine does. */
 static const char *const assertions[] = {"mpi_assert_no_any_tag", "mpi_assert_no_any_source", "mpi_assert_exact_length",
                                          "mpi_assert_allow_overtaking",
                                          "mpi_assert_strict_persistent_collective_ordering"};
@@ -14,7 +14,9 @@ static void comm_close(void *any)
     struct comm *comm = any;
     struct shadow *shadow = &comm->shadow;
     tutti_comm_destroy(shadow->engine);
-    if (shadow->released == shadow->deferred) /* or else its request keeps the sideline for those that look at it */
+    /* If collectives are still deferred, the unfreed `creation` request keeps alive the engine communicator that
+     * they poll. */
+    if (shadow->released == shadow->deferred)
         tutti_wait(shadow->creation);
     shadow->engine = NULL;
     shadow->creation = NULL;
@@ -49,7 +51,7 @@ static void comm_fill(struct comm *comm, tutti_comm *engine, struct group *group
     errhandler_init(&comm->object, errhandler);
 }
 
-struct comm *comm_create(tutti_comm *engine, struct group *group, struct group *remote, struct errhandler *errhandler)
+struct comm *comm_alloc(tutti_comm *engine, struct group *group, struct group *remote, struct errhandler *errhandler)
 {
     struct comm *comm = object_create(KIND_COMM, sizeof *comm, comm_destroy);
     comm_fill(comm, engine, group, remote, errhandler);
@@ -60,7 +62,7 @@ struct comm *comm_derive(struct comm *parent, tutti_comm *engine, struct group *
 {
     struct errhandler *errhandler;
     mpi_errhandler_get(&parent->object, &errhandler);
-    struct comm *comm = comm_create(engine, group, remote, errhandler);
+    struct comm *comm = comm_alloc(engine, group, remote, errhandler);
     object_release(errhandler);
     return comm;
 }
@@ -82,7 +84,7 @@ void comms_close_world(void)
     object_invalidate(&world);
     object_invalidate(&self);
     comm_close(&self);
-    world.engine = NULL; /* which is the process's */
+    world.engine = NULL; /* it is process.world, which init.c destroys */
     comm_close(&world);
 }
 

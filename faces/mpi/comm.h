@@ -8,21 +8,21 @@
 
 /* ---- group.c ---- */
 
-/* Never changed once it is made, so communicators share it. */
+/* Immutable, so communicators share a group by reference. */
 struct group {
     struct object object;
     int size;
     int rank;      /* of this process, or MPI_UNDEFINED */
-    int members[]; /* their ranks in the job */
+    int members[]; /* each member's rank in process.world */
 };
 
 struct group *group_create(const int *members, int size);
 struct group *group_create_range(int first, int size);
 
-/* For each rank of the job, its rank in the group or MPI_UNDEFINED. The caller frees it. */
+/* Maps each rank of process.world to its rank in the group, or to MPI_UNDEFINED. The caller frees the array. */
 int *group_invert(const struct group *group);
 
-/* The ranks in `whole` of a group's members. The caller frees them, even after an error. */
+/* Sets *ranks to the ranks in `whole` of the group's members. The caller frees *ranks, even after an error. */
 int group_locate(const struct group *group, const struct group *whole, const char *whole_name, int **ranks);
 
 int group_check_rank(const struct group *group, int rank, const char *argument);
@@ -42,26 +42,26 @@ struct topology {
     int node_count, *index, *edges;
 };
 
-struct topology *topology_copy(const struct topology *topology); /* both take NULL */
+struct topology *topology_copy(const struct topology *topology); /* topology_copy() and topology_free() accept NULL */
 void topology_free(struct topology *topology);
 
 /* ---- comm.c, comm_create.c ---- */
 
-/* The tags of the face's own messages. The last two start ranges of TAG_RANGE. */
+/* The tags of the face's own messages. TAG_TREE and TAG_LEADERS each start a range of TAG_RANGE tags. */
 enum {
     TAG_RANGE = 1 << 27,
-    TAG_EXCHANGE = TUTTI_PRIVATE_TAGS, /* plus a direction, in a grid */
+    TAG_EXCHANGE = TUTTI_PRIVATE_TAGS, /* a Cartesian neighbor collective adds the direction */
     TAG_TREE = TAG_EXCHANGE + TAG_RANGE,
     TAG_LEADERS = TAG_TREE + TAG_RANGE,
 };
 
-/* Where nonblocking collectives run. MPI wants all collectives in one order, but in other libraries a nonblocking one
- * may pass a blocking one, and programs have come to count on it. */
+/* A second engine communicator, on which nonblocking collectives run. MPI requires one order for all collectives,
+ * but other libraries let a nonblocking collective overtake a blocking one, and programs rely on that. */
 struct shadow {
-    tutti_comm *engine; /* NULL until the first of them */
+    tutti_comm *engine; /* NULL until the first nonblocking collective */
     tutti_request *creation;
-    uint64_t deferred;         /* how many were called before it was made, or behind those */
-    _Atomic uint64_t released; /* how many of them have started */
+    uint64_t deferred; /* collectives that were queued because `engine` was not ready, or earlier ones were queued */
+    _Atomic uint64_t released; /* queued collectives that have started */
 };
 
 /* An intercommunicator is one communicator of the engine with both groups in it, one after the other. */
@@ -70,9 +70,9 @@ struct comm {
     tutti_comm *engine;
     bool is_inter;
     int rank;
-    int peer_count;              /* the ranks that a message can go to: those of `peers` */
-    int first_peer, first_own;   /* where each group starts in the engine's numbering */
-    struct group *group, *peers; /* the same, unless it is an intercommunicator */
+    int peer_count;              /* peers->size: the ranks that a message can go to */
+    int first_peer, first_own;   /* the engine's rank of the first member of `peers`, and of `group` */
+    struct group *group, *peers; /* `peers` is the remote group of an intercommunicator, and otherwise `group` */
     struct topology *topology;   /* or NULL */
     struct info *hints;          /* or NULL */
     struct backlog *buffer;      /* for buffered sends, or NULL */
@@ -81,24 +81,24 @@ struct comm {
 };
 
 /* Takes over the references to both groups. `remote` is NULL for an intracommunicator. */
-struct comm *comm_create(tutti_comm *engine, struct group *group, struct group *remote, struct errhandler *errhandler);
+struct comm *comm_alloc(tutti_comm *engine, struct group *group, struct group *remote, struct errhandler *errhandler);
 
-/* The same with the parent's error handler. */
+/* comm_alloc() with the parent's error handler. */
 struct comm *comm_derive(struct comm *parent, tutti_comm *engine, struct group *group, struct group *remote);
 
-/* Starts to make the shadow communicator, unless that has been done. It waits for no other rank. */
+/* Starts to create comm->shadow on first use. Does not wait for other ranks. */
 int comm_open_shadow(struct comm *comm);
 
 int comm_require_intra(const struct comm *comm, const char *argument);
 int comm_check_rank(const struct comm *comm, int rank, const char *argument);
 int check_tag(int tag, const char *argument);
 
-/* The engine's tag for a communicator that is made from a string. */
+/* Hashes a string into a tag for tutti_comm_subset(). */
 int tag_of_string(const char *text, uint32_t salt);
 
 int comms_open_world(void);
 void comms_close_world(void);
-void comms_close_all(void); /* those that the program has not freed */
+void comms_close_all(void); /* destroys the engine communicators of those not yet freed */
 
 #pragma GCC visibility pop
 

@@ -42,7 +42,7 @@ static int by_key(const void *left, const void *right)
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
 }
 
-/* Those of a group who chose this color, in the order of their keys. Reorders `entries`. */
+/* The members of `group` that chose this color, sorted by key. Overwrites `entries`. */
 static struct group *group_of_color(const struct group *group, struct split_entry *entries, int color)
 {
     int count = 0;
@@ -87,7 +87,7 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
     return error;
 }
 
-/* The one kind of resource that is known is the host. */
+/* The host is the only hardware resource that Tutti splits by. */
 int mpi_comm_split_type(struct comm *comm, int split_type, int key, struct info *info, struct comm **newcomm)
 {
     int host = tutti_comm_host(comm->engine, comm->first_own + comm->rank), color = MPI_UNDEFINED;
@@ -146,7 +146,7 @@ int tag_of_string(const char *text, uint32_t salt)
     return (int)(TUTTI_PRIVATE_TAGS + hash % TUTTI_PRIVATE_TAGS);
 }
 
-/* Unlike a dup, a subset has no place in the order of the parent's collectives. */
+/* Uses tutti_comm_subset() because, unlike tutti_comm_dup(), it is not ordered with the parent's collectives. */
 int comm_open_shadow(struct comm *comm)
 {
     struct shadow *shadow = &comm->shadow;
@@ -169,6 +169,6 @@ int mpi_comm_create_from_group(struct group *group, const char *stringtag, struc
         return MPI_SUCCESS;
     TRY(engine_result(
         tutti_comm_subset(process.world, group->members, group->size, tag_of_string(stringtag, 0), &engine, NULL)));
-    *newcomm = comm_create(engine, object_hold(group), NULL, errhandler);
+    *newcomm = comm_alloc(engine, object_hold(group), NULL, errhandler);
     return mpi_comm_set_info(*newcomm, info);
 }

@@ -7,7 +7,7 @@ const struct data_names recv_names = {"recvbuf", "recvcount", "recvtype"};
 
 /* ---- Walking ---- */
 
-/* Whether `length` elements are one run. */
+/* Whether `length` consecutive elements are one contiguous run. */
 static inline bool is_run(const struct walk *walk, const struct datatype *type, MPI_Count length)
 {
     return (length == 1 ? type->is_dense : type->is_contiguous) &&
@@ -100,7 +100,7 @@ static inline __attribute__((always_inline)) void copy_each(char *to, MPI_Aint t
         memcpy(to + i * to_step, from + i * from_step, bytes);
 }
 
-/* With a constant size, a run takes a load and a store, not a call. */
+/* Switches on common sizes, so that the compiler turns each memcpy() into a load and a store. */
 static inline __attribute__((always_inline)) void copy_runs(char *to, MPI_Aint to_step, const char *from,
                                                             MPI_Aint from_step, const struct runs *runs)
 {
@@ -171,7 +171,7 @@ int data_describe(struct data *data, const void *buffer, MPI_Count count, struct
         return fail(MPI_ERR_COUNT, "%s is %lld, which is more than any buffer holds", names->count, (long long)count);
     if (buffer == MPI_IN_PLACE && bytes)
         return fail(MPI_ERR_BUFFER, "%s cannot be MPI_IN_PLACE here", names->buffer);
-    if (!buffer && bytes && !type->true_lb) /* MPI_BOTTOM goes with a type of addresses */
+    if (!buffer && bytes && !type->true_lb) /* NULL may be MPI_BOTTOM if the type holds addresses */
         return fail(MPI_ERR_BUFFER, "%s is NULL, but must hold %lld bytes", names->buffer, (long long)bytes);
     if (!type->is_contiguous && process.may_have_devices && bytes &&
         is_on_device((void *)((MPI_Aint)buffer + type->true_lb)))

@@ -46,7 +46,8 @@ void datatype_add(struct datatype *type, MPI_Aint displacement, MPI_Count length
         type->blocks[type->block_count++] = (struct block){displacement, length, 0, part};
 }
 
-/* The least or the greatest of some values, where those set outright prevail over all others. */
+/* A lower or upper bound. Explicit bounds (MPI_LB, MPI_UB, MPI_Type_create_resized) override those that the data
+ * implies. */
 struct bound {
     int128 value;
     enum { NO_BOUND, IMPLIED_BOUND, EXPLICIT_BOUND } strength;
@@ -96,7 +97,7 @@ static bool find_bounds(struct datatype *type)
            fits(true_ub.value - true_lb.value);
 }
 
-/* Drops the blocks that only gave bounds, and joins those that adjoin. */
+/* Computes the sizes, drops the blocks that only gave bounds, and merges adjacent blocks. Returns false on overflow. */
 static bool find_sizes(struct datatype *type)
 {
     int128 period = 0, elements = 0, external = 0;

@@ -18,9 +18,9 @@ typedef __float128 quad;
 
 __extension__ typedef __int128 int128; /* holds any product of two counts */
 
-enum { PIECE_BYTES = 16 << 10 }; /* of the copies that scattered data passes through */
+enum { PIECE_BYTES = 16 << 10 }; /* the size of temporary buffers for noncontiguous data */
 
-/* The engine's operators keep their numbers. */
+/* Operator codes: the engine's tutti_op values, followed by those that only MPI has. */
 enum { OP_MINLOC = TUTTI_OP_COUNT, OP_MAXLOC, OP_REPLACE, OP_NO_OP, OP_USER };
 
 /* Sets right[i] = left[i] OP right[i] in two streams. */
@@ -30,11 +30,11 @@ typedef void arithmetic(int op, const void *left, void *right, size_t count);
 struct block {
     MPI_Aint displacement;
     MPI_Count length;
-    MPI_Count start; /* in the stream of one repeat */
+    MPI_Count start; /* byte offset in the stream of one repeat */
     struct datatype *type;
 };
 
-/* The arguments that a type was made from. */
+/* The constructor's arguments, for MPI_Type_get_contents. */
 enum { CONTENTS_INTEGERS, CONTENTS_ADDRESSES, CONTENTS_LARGE_COUNTS, CONTENTS_TYPES, CONTENTS_LISTS };
 struct contents {
     int combiner;
@@ -51,36 +51,39 @@ struct datatype {
     struct object object;
     MPI_Count size;
     bool is_committed;
-    bool is_dense;        /* an element's stream lies in one piece, at true_lb */
-    bool is_contiguous;   /* and so does that of any number of elements */
-    bool is_nonmonotonic; /* some byte of an element's stream does not lie past the one before it */
+    bool is_dense;        /* one element is contiguous in memory, from true_lb on */
+    bool is_contiguous;   /* is_dense, and there is no gap between elements */
+    bool is_nonmonotonic; /* the type map's displacements go backward or overlap somewhere */
 
-    /* Of a predefined type. The two sets have a bit for each operator. */
-    uint32_t ops, engine_ops; /* that MPI defines on it; those that the engine does, on `components` of `engine_type` */
+    /* Of a predefined type. `ops` and `engine_ops` have a bit for each operator code. */
+    /* The operators that MPI defines on the type, and those of them that the engine can apply, treating an element
+     * as `components` values of `engine_type`. */
+    uint32_t ops, engine_ops;
     tutti_type engine_type;
     unsigned components;
-    unsigned code;          /* names it to other ranks, which may have another ABI */
-    arithmetic *arithmetic; /* does the others */
-    enum encoding { AS_UNSIGNED, AS_SIGNED, AS_LONG_DOUBLE } encoding; /* of each lane, in external32 */
+    unsigned code;          /* identifies the type to other ranks, which may use another ABI */
+    arithmetic *arithmetic; /* applies the operators that are not in engine_ops */
+    enum encoding { AS_UNSIGNED, AS_SIGNED, AS_LONG_DOUBLE } encoding; /* of each component, in external32 */
 
     MPI_Aint lb, extent, true_lb, true_extent;
-    bool has_lb, has_ub; /* that bound was set outright, and so prevails in the types made from this */
+    bool has_lb, has_ub; /* the bound is explicit, so derived types inherit it */
     int alignment;
     MPI_Count elements, external_size;
-    struct datatype *basic; /* the one predefined type that all of it is made of, or NULL */
+    struct datatype *basic; /* the predefined type that all elements have, or NULL if they differ */
 
-    /* Every constructor comes down to a list of blocks, repeated at a stride. Only a pair, of the predefined types,
-     * has blocks. None is empty, and their types are held through the contents, or as `shape`. */
+    /* Every derived type is a list of nonempty blocks, repeated `repeats` times at `stride`. Of the predefined
+     * types, only the pairs (MPI_2INT and its like) have blocks. `contents` or `shape` holds the references to the
+     * blocks' types. */
     struct block *blocks;
-    MPI_Count block_count, repeats, period; /* the last is the size of one repeat */
+    MPI_Count block_count, repeats, period; /* `period` is the packed size of one repeat */
     MPI_Aint stride;
     struct contents contents;
-    struct datatype *shape; /* of a part of an array */
+    struct datatype *shape; /* the nested type that implements a subarray or darray */
 };
 
 /* ---- datatype.c ---- */
 
-/* A type is made by these three. The last returns an error if it is too large. */
+/* To build a type, call these three in order. datatype_finish() fails if a size or bound overflows. */
 struct datatype *datatype_start(int combiner, MPI_Count most_blocks);
 void datatype_add(struct datatype *type, MPI_Aint displacement, MPI_Count length, struct datatype *part);
 int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride);
@@ -96,8 +99,7 @@ static inline struct datatype *datatype_of(MPI_Datatype handle)
 
 /* ---- predefined_datatypes.c ---- */
 
-extern const bool
-    byte_is_integer; /* in table/handles.c.in: MPI_BYTE takes all operators, and not only the bitwise ones */
+extern const bool byte_is_integer; /* MPI_BYTE takes all integer operators, as in Open MPI; see table/handles.c.in */
 
 struct datatype *basic_type_of(unsigned code); /* NULL if this ABI has no such type */
 
@@ -107,7 +109,7 @@ struct datatype *basic_type_of(unsigned code); /* NULL if this ABI has no such t
 struct runs {
     MPI_Aint start, stride;
     MPI_Count bytes, count;
-    const struct datatype *type; /* in a typed walk, the predefined one that they consist of */
+    const struct datatype *type; /* the runs' predefined type; valid if walk->is_typed */
 };
 
 struct walk {
@@ -115,11 +117,12 @@ struct walk {
     bool is_typed; /* no run may mix predefined types */
 };
 
-/* Visits, in order, the places of `bytes` of the stream of the elements at `origin`, from `offset` on. Starting costs
- * only a binary search for each level of the type, so a long stream can be walked in pieces. */
+/* Calls walk->visit, in order, with the memory that holds `bytes` of the stream from `offset` on, for elements that
+ * start at `origin`. Seeking to `offset` costs one binary search for each level of the type, so a long stream can be
+ * walked in pieces. */
 void datatype_walk(struct walk *walk, const struct datatype *type, MPI_Aint origin, MPI_Count offset, MPI_Count bytes);
 
-/* The same for endless `runs`. */
+/* datatype_walk() for `runs` repeated without end: runs.count is ignored. */
 void runs_walk(struct walk *walk, struct runs runs, MPI_Count offset, MPI_Count bytes);
 
 /* A walk that copies what it visits to a stream, or from one. */
@@ -130,27 +133,28 @@ struct copying {
 void pack_runs(struct walk *walk, const struct runs *runs);
 void unpack_runs(struct walk *walk, const struct runs *runs);
 
-/* A buffer of the program's. */
+/* A program's buffer: the (buffer, count, datatype) of an MPI call. */
 struct data {
     tutti_packer packer;
     MPI_Aint origin;
     struct datatype *type; /* not held */
-    size_t bytes;          /* of its stream */
+    size_t bytes;          /* packed size */
     bool is_contiguous;
 };
 
-/* The names of three arguments, for errors. */
+/* What the MPI function calls its buffer, count and datatype, for error messages. */
 struct data_names {
     const char *buffer, *count, *type;
 };
 extern const struct data_names plain_names, send_names, recv_names;
 
-/* Checks the arguments, of which `type` may be NULL. */
+/* Checks the arguments and fills *data. A NULL `type` is reported as an invalid datatype. */
 int data_describe(struct data *data, const void *buffer, MPI_Count count, struct datatype *type,
                   const struct data_names *names);
 struct data data_of_bytes(const void *buffer, size_t bytes);
 
-/* What the engine takes for it: its address, or its packer along with `flag` in the type. */
+/* The buffer argument for the engine: the address of contiguous data, or else the packer. data_flag() gives the
+ * TUTTI_PACKED_* flag that must go with a packer. */
 static inline void *data_buffer(const struct data *data)
 {
     return data->is_contiguous ? (void *)(data->origin + data->type->true_lb) : (void *)&data->packer;
@@ -164,12 +168,13 @@ static inline int data_flag(const struct data *data, int flag)
 void data_pack(const struct data *data, size_t offset, void *to, size_t bytes);
 void data_unpack(const struct data *data, size_t offset, const void *from, size_t bytes);
 
-/* The same with no checks, for `bytes` of the stream of any number of elements. */
+/* data_describe() without checks, and with a length in bytes. */
 struct data data_at(MPI_Aint origin, struct datatype *type, size_t bytes);
 
 /* ---- status.c ---- */
 
-/* Turns a length of the type's stream from bytes into predefined elements, or back. -1 if it ends inside one. */
+/* Converts a length of the type's stream from bytes to predefined elements, or back. Returns -1 if the length ends
+ * inside an element. */
 MPI_Count length_convert(const struct datatype *type, MPI_Count length, bool from_bytes);
 
 /* ---- device.c; none of these is needed unless process.may_have_devices ---- */
@@ -185,19 +190,20 @@ bool is_on_device(const void *buffer);
 /* Refuses data that is on a device. */
 int data_require_host(const struct data *data, const char *argument);
 
-/* If the data is on a device, moves it to a new twin of `extent` bytes, which is to be freed. It copies nothing. */
+/* If the data is on a device, allocates a host staging buffer of `extent` bytes and points *data at it. Copies
+ * nothing. The caller frees *created. */
 int data_stage(struct data *data, size_t extent, struct staging **created);
 
-/* From the device, and to it. Both take NULL. */
+/* staging_load() copies from the device, and staging_store() to it. Both accept NULL. */
 int staging_load(struct staging *staging, size_t offset, size_t bytes);
 int staging_store(const struct staging *staging, size_t offset, size_t bytes);
 
-/* Copies, and returns true, if either end is on a device. */
+/* If `to` or `from` is on a device, copies and returns true. Otherwise does nothing. */
 bool device_copy(void *to, const void *from, size_t bytes);
 
 /* ---- external32.c ---- */
 
-/* Convert whole predefined elements: `bytes` of the data's stream. Both return the bytes of external32. */
+/* Convert `bytes` of the data's stream, which must be whole predefined elements. Both return the size in external32. */
 size_t external_pack(const struct data *data, size_t offset, void *to, size_t bytes);
 size_t external_unpack(const struct data *data, size_t offset, const void *from, size_t bytes);
 
@@ -208,7 +214,7 @@ struct op {
     int code;
     bool is_commutative;
 
-    /* Of a user's operator. Each language has its own `function`, which finds the program's in `state`. */
+    /* Of a user-defined operator. `function` is the language binding's adapter, and `state` the program's function. */
     MPIX_User_function_x *function;       /* takes up to INT_MAX elements */
     MPIX_Destructor_function *destructor; /* or NULL */
     void *state;
@@ -216,18 +222,18 @@ struct op {
 
 struct op *predefined_op(int code);
 
-/* An operator on a datatype. Neither is held. */
+/* An operator bound to a datatype. Holds no reference to either. */
 struct reducer {
     struct op *op;
     struct datatype *type;
-    size_t operand_bytes; /* a stream may be cut at multiples of this */
-    bool is_native;       /* the engine has the operator: op->code, on type->basic->engine_type */
+    size_t operand_bytes; /* a stream may be split only at multiples of this */
+    bool is_native;       /* the engine can apply op->code to type->basic->engine_type */
 };
 
-/* Checks that the operator, which may be NULL, is defined on the type. It allows MPI_REPLACE and MPI_NO_OP. */
+/* Checks that `op` is not NULL and is defined on the type, and fills *reducer. Allows MPI_REPLACE and MPI_NO_OP. */
 int reducer_describe(struct reducer *reducer, struct op *op, struct datatype *type);
 
-/* A tutti_combine, whose context is a struct fold: right = left OP right, for `count` operands of two streams. */
+/* Sets right = left OP right for `count` packed operands. It is a tutti_combine whose context is a struct reducer. */
 void reduce_streams(const void *left, void *right, size_t count, void *context);
 
 /* ---- arithmetic.c ---- */

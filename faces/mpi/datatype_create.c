@@ -1,4 +1,4 @@
-/* The ways to make a datatype. Each notes its arguments, in the order that MPI_Type_get_contents gives them. */
+/* The datatype constructors. Each records its arguments in the order that MPI_Type_get_contents returns them. */
 #include "datatype.h"
 
 /* A large-count form has all of its counts and displacements in one list. */
@@ -85,9 +85,9 @@ struct block_list {
     int combiner;
     MPI_Count count;
     struct integers lengths, displacements;
-    MPI_Count length;          /* of all, where there are no `lengths` */
-    struct datatype *type;     /* of all, or NULL */
-    const MPI_Datatype *types; /* in a struct */
+    MPI_Count length;          /* of every block, if `lengths` is absent */
+    struct datatype *type;     /* of every block; NULL for MPI_Type_create_struct */
+    const MPI_Datatype *types; /* of each block, for MPI_Type_create_struct */
 };
 
 static int add_block(struct datatype *type, const struct block_list *block_list, MPI_Count i, bool in_bytes)
@@ -161,12 +161,13 @@ int mpi_type_struct(int count, int blocklengths[], MPI_Aint displacements[], MPI
 
 /* ---- Parts of arrays ---- */
 
-/* The indices that are taken along one dimension: `length` of every `step`, from `first` on. */
+/* The indices selected in a dimension of `size`: blocks of `length`, `step` apart, from `first` on. */
 struct selection {
     MPI_Count size, first, length, step;
 };
 
-/* Replaces *type, which is held, with a row of them. */
+/* Adds a dimension: replaces *type with a type that holds the chosen elements of a row of *type. Releases the old
+ * *type. */
 static int select_along(struct datatype **type, struct selection chosen)
 {
     struct datatype *item = *type, *cycles = NULL, *row = datatype_start(MPI_COMBINER_RESIZED, 2);
@@ -192,7 +193,7 @@ static int select_along(struct datatype **type, struct selection chosen)
     return MPI_SUCCESS;
 }
 
-/* Gives the array's type the shape that the selections make, and frees them. */
+/* Builds type->shape from the selections, one dimension at a time, and frees `selections`. */
 static int finish_array(struct datatype *type, int error, int ndims, struct selection *selections, int order,
                         struct datatype *oldtype, struct datatype **newtype)
 {
@@ -231,7 +232,7 @@ int mpi_type_create_subarray(int ndims, struct integers sizes, struct integers s
     return finish_array(type, error, ndims, selections, order, oldtype, newtype);
 }
 
-/* Every distribution is a cyclic one, with blocks of some length. */
+/* Describes any distribution as a block-cyclic one. */
 static int distribute(int dimension, MPI_Count size, int how, int argument, int processes, int coordinate,
                       struct selection *selection)
 {

@@ -1,4 +1,4 @@
-/* Contiguous buffers in a device's memory. While an operation runs, a twin on the host stands in for each. */
+/* Contiguous buffers in device memory. An operation works on a staging buffer on the host in place of each. */
 #include "datatype.h"
 
 bool is_on_device(const void *buffer)

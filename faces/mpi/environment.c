@@ -50,7 +50,7 @@ int mpi_abi_get_info(struct info **info)
     return MPI_SUCCESS;
 }
 
-/* Fortran's datatypes are fixed in predefined_datatypes.c, so these tell of them, and they cannot be set. */
+/* Fortran's datatypes are fixed in predefined_datatypes.c, so the getters report those and the setters fail. */
 int mpi_abi_get_fortran_info(struct info **info)
 {
     static const char *const types[] = {"logical1", "logical2",  "logical4",  "logical8",      "logical16",
@@ -112,6 +112,6 @@ double mpi_wtick(void)
 
 int mpi_pcontrol(int level)
 {
-    (void)level; /* it is for profilers */
+    (void)level; /* only a profiling library acts on it */
     return MPI_SUCCESS;
 }

@@ -42,7 +42,7 @@ static void call_handler(MPI_Comm owner, int error, void *function)
     ((MPI_Comm_errhandler_function *)function)(&owner, &error);
 }
 
-/* A file is the only owner whose handle may have another representation. */
+/* MPI_File is a pointer even in MPICH's ABI, where other handles are ints, so files need their own adapter. */
 static void call_file_handler(MPI_File owner, int error, void *function)
 {
     ((MPI_File_errhandler_function *)function)(&owner, &error);
@@ -107,7 +107,8 @@ void error_set_owner(void *owner)
         next_owner = object_hold(owner);
 }
 
-/* MPI 4 names MPI_COMM_SELF, but older programs set a handler on MPI_COMM_WORLD alone. */
+/* The owner of an error that concerns no object. MPI 4 says MPI_COMM_SELF, but older programs set a handler only on
+ * MPI_COMM_WORLD. */
 static struct object *default_owner(void)
 {
     struct object *self = object_find(KIND_COMM, (uintptr_t)MPI_COMM_SELF);

@@ -12,7 +12,7 @@ static _Thread_local struct {
 
 int fail(int error_class, const char *format, ...)
 {
-    char cause[sizeof last.cause]; /* the last one may be an argument */
+    char cause[sizeof last.cause]; /* an argument may point into last.cause */
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);

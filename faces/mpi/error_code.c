@@ -89,7 +89,7 @@ static bool is_predefined(int code)
     return code == MPI_ERR_LASTCODE || ((size_t)code < COUNT_OF(class_texts) && class_texts[code]);
 }
 
-/* These two need the lock. */
+/* find_last_class() and added() need face_lock(). */
 static struct added_code *added(int code)
 {
     int index = code > MPI_ERR_LASTCODE ? code - MPI_ERR_LASTCODE - 1 : code_count;
@@ -120,7 +120,7 @@ int mpi_error_class(int errorcode, int *errorclass)
     return MPI_SUCCESS;
 }
 
-/* The text of this thread's latest error ends with its cause. */
+/* If `errorcode` is the class of this thread's latest error, the text ends with that error's cause. */
 int mpi_error_string(int errorcode, char *string, int *resultlen)
 {
     TRY(mpi_error_class(errorcode, &(int){0}));
@@ -137,7 +137,7 @@ int mpi_error_string(int errorcode, char *string, int *resultlen)
     return MPI_SUCCESS;
 }
 
-/* With no class, the code is a class itself. */
+/* Adds a new class if error_class is 0, and otherwise a code in that class. */
 static int add_code(int error_class)
 {
     face_lock();

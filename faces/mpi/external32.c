@@ -9,7 +9,7 @@ struct conversion {
     bool unpacks;
 };
 
-/* A narrower integer keeps the low bytes. */
+/* An integer that is narrower in external32 is truncated to its low bytes. */
 static void encode(unsigned char *to, size_t to_bytes, const unsigned char *from, enum encoding encoding)
 {
     quad value;

@@ -30,7 +30,7 @@
 
 /* ---- object.c ---- */
 
-/* Name, in words, error class. */
+/* Each kind of object: its name in MPI_*_NULL, its name in messages, and the error class of a bad handle. */
 #define KINDS(X)                                       \
     X(COMM, "communicator", MPI_ERR_COMM)              \
     X(DATATYPE, "datatype", MPI_ERR_TYPE)              \
@@ -60,21 +60,23 @@ struct request;
 struct session;
 struct win;
 
-/* The first member of each of those, so the functions below take any of them. */
+/* The first member of every struct above, so the object_*() functions accept a pointer to any of them. */
 struct object {
     uintptr_t handle; /* 0 until the program is given one */
     uint8_t kind;
     bool predefined;
-    atomic_int references;        /* the program's handles, and other objects; not counted if it is predefined */
-    void (*destroy)(void *self);  /* lets go of what it holds, but not of its own memory; may be NULL */
+    atomic_int references;        /* from the program's handles and from other objects; unused if predefined */
+    void (*destroy)(void *self);  /* releases what the object holds, but not its own memory; may be NULL */
     char *name;                   /* or NULL */
     struct attribute *attributes; /* the newest first */
     struct errhandler *errhandler;
 };
 
-/* A handle that is made at run time is `handle_base` plus a number that no ABI has predefined: that of a slot, below
- * two bits that change each time that the slot is reused. Predefined handles are found by hashing. No handle is ever
- * followed as a pointer, since an argument that MPI ignores may hold anything. */
+/* A handle made at run time is handle_base plus a number that no ABI predefines. The number's low SLOT_BITS select a
+ * slot in object_pages. The two bits above them change whenever the slot is reused, which catches most stale
+ * handles. Predefined handles are in the hash table predefined_objects.
+ *
+ * A handle is never dereferenced, since an argument that MPI ignores may hold anything. */
 enum { SLOT_BITS = 24, PAGE_BITS = 12, PREDEFINED_BITS = 11 };
 enum { FIRST_NUMBER = 1 << SLOT_BITS, NUMBER_LIMIT = 4 << SLOT_BITS };
 extern const uintptr_t handle_base; /* in table/handles.c.in */
@@ -86,7 +88,7 @@ static inline bool is_run_time_number(uintptr_t number)
     return number - FIRST_NUMBER < NUMBER_LIMIT - FIRST_NUMBER;
 }
 
-/* NULL if that part of the run-time slots has never been used. */
+/* The table entry for a handle. NULL for a run-time handle whose page was never allocated. */
 static inline struct object **object_slot(uintptr_t handle)
 {
     uintptr_t number = handle - handle_base;
@@ -107,7 +109,8 @@ static inline __attribute__((always_inline)) void *object_find(enum kind kind, u
     return object && object->handle == handle && object->kind == kind ? object : NULL;
 }
 
-/* Fortran has a number for each handle. Where predefined handles are addresses, these list them by their numbers. */
+/* In Fortran a handle is an integer. Where predefined handles are addresses (Open MPI), numberings[kind] lists them
+ * by that integer. */
 extern const struct numbering {
     int count;
     const void *const *handles;
@@ -115,12 +118,12 @@ extern const struct numbering {
 uintptr_t handle_of_number(enum kind kind, int number);
 int number_of_handle(enum kind kind, uintptr_t handle);
 
-/* Zeroed, with one reference. */
+/* Returns a zeroed object with one reference. */
 void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self));
 void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *name);
-void object_invalidate(void *predefined); /* its handle finds nothing from now on */
+void object_invalidate(void *predefined); /* object_find() no longer finds it */
 
-/* The object's handle, or the kind's null handle for NULL. */
+/* Returns the object's handle, which is allocated on first use. For NULL, returns the kind's null handle. */
 uintptr_t object_get_handle(enum kind kind, void *any);
 
 /* The error for an argument that object_find() did not find. */
@@ -129,7 +132,7 @@ int fail_handle(enum kind kind, const char *argument, uintptr_t handle) __attrib
 /* Calls `visit` with each object of that kind that was made at run time and has a handle. */
 void objects_visit(enum kind kind, void (*visit)(void *object));
 
-/* Both take NULL. The first returns its argument. */
+/* object_hold() adds a reference and returns its argument, and object_release() drops one. Both accept NULL. */
 static inline void *object_hold(void *any)
 {
     struct object *object = any;
@@ -139,13 +142,13 @@ static inline void *object_hold(void *any)
 }
 void object_release(void *any);
 
-/* Guards the handles, and whatever else threads share. It is never held while waiting or calling the program. */
+/* Guards the handle table and other state that threads share. Never held while waiting or calling the program. */
 void face_lock(void);
 void face_unlock(void);
 
 /* ---- attribute.c ---- */
 
-/* For the ABIs in which MPI_COMM_DUP_FN is a real function. */
+/* What MPI_COMM_DUP_FN does. */
 MPI_Comm_copy_attr_function attribute_duplicate;
 
 int attributes_copy(struct object *from, struct object *to);
@@ -159,7 +162,7 @@ int attribute_get(struct object *object, int keyval, void *attribute_val, int *f
 
 /* ---- error.c ---- */
 
-/* Each notes the cause for this thread, and returns the error class. */
+/* Each records the cause as this thread's latest error, and returns the error class. */
 int fail(int error_class, const char *format, ...) __attribute__((cold, format(printf, 2, 3)));
 int fail_engine(tutti_status status) __attribute__((cold));
 int fail_negative(int error_class, const char *argument, MPI_Count value) __attribute__((cold));
@@ -170,7 +173,7 @@ const char *error_cause(void);
 /* Records the MPI function that raises the latest error. */
 void error_set_function(const char *function);
 
-/* Writes the call and the cause of the error that this thread raised last, if it is of that class. */
+/* Writes ": FUNCTION: CAUSE" to `text` if this thread's latest raised error has that class. */
 void error_append_latest(int error_class, char *text, int capacity);
 
 static inline int engine_result(tutti_status status)
@@ -178,23 +181,26 @@ static inline int engine_result(tutti_status status)
     return status == TUTTI_OK ? MPI_SUCCESS : fail_engine(status);
 }
 
-/* A collective. If any rank has an error, those that have none return the lowest such rank's. */
+/* A collective that spreads errors. A rank with an error returns its own, and every other rank returns that of the
+ * lowest rank that has one. */
 int error_share(tutti_comm *engine, int error);
 
 /* ---- errhandler.c ---- */
 
-/* Sends this call's error to that object's handler, where its arguments name no object that has one. */
+/* Sends this call's error to the handler of `owner`. For calls such as MPI_Wait, whose arguments include no
+ * communicator, window, file or session. */
 void error_set_owner(void *owner);
 
-/* Runs the owner's handler, or the default one for NULL. */
+/* Runs the error handler of `owner`, or the default handler if `owner` is NULL. */
 int error_raise(const char *function, void *owner, int error) __attribute__((cold));
 int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status) __attribute__((cold));
 
-/* Each language has its own `function`, which finds the program's in `state`. For a file it takes an MPI_File. */
+/* `function` is the language binding's adapter, and `state` the program's function. A file's adapter takes an
+ * MPI_File. */
 struct errhandler {
     struct object object;
-    enum kind owner_kind;                      /* KIND_COUNT if any will do */
-    MPIX_Comm_errhandler_function_x *function; /* NULL in those of the standard */
+    enum kind owner_kind;                      /* KIND_COUNT if it suits any kind of object */
+    MPIX_Comm_errhandler_function_x *function; /* NULL in a predefined handler */
     MPIX_Destructor_function *destructor;      /* or NULL */
     void *state;
 };
@@ -210,30 +216,32 @@ extern int last_used_error_code;
 
 /* ---- info.c ---- */
 
-/* NULL if there is no such key, or no info. It lasts until the key is next changed. */
+/* Returns NULL if `info` is NULL or lacks the key. The string is valid until the key is next changed. */
 const char *info_value(const struct info *info, const char *key);
 struct info *info_create(void);
-struct info *info_copy(const struct info *info); /* of NULL: an empty one */
+struct info *info_copy(const struct info *info); /* a copy of NULL is empty */
 void info_put(struct info *info, const char *key, const char *value);
 void info_put_number(struct info *info, const char *key, long long value);
-bool info_is(const struct info *info, const char *key, const char *word); /* whatever its case and spaces */
+bool info_is(const struct info *info, const char *key, const char *word); /* ignores case and outer spaces */
 void info_describe_environment(void);                                     /* fills MPI_INFO_ENV */
 
 /* ---- file/, window/ ---- */
 
-/* Let go of the engine, for those that the program has not freed. */
+/* For MPI_Finalize: destroy the engine communicators of the files and windows that the program has not freed. */
 void files_close_all(void);
 void windows_close_all(void);
 
-/* Tells whether MPI defines the key. */
+/* Returns whether `keyval` is a predefined key of windows, and if so sets *value. */
 bool win_predefines(struct win *win, int keyval, void **value);
 
 /* ---- memory.c ---- */
 
-/* Memory for mpi_free_mem() that the host's other ranks can map, or if there is none such, any. */
+/* Allocates memory that the host's other ranks can map, or private memory if that fails. Free it with
+ * mpi_free_mem(). */
 int mappable_allocate(size_t bytes, void *address);
 
-/* Another rank's, by its key. NULL if it cannot be mapped, and messages must then do. */
+/* Maps another rank's memory by its tutti_mem_key(). Returns NULL if that is impossible, and the caller must then
+ * use messages. */
 void *mappable_find(tutti_comm *engine, int rank, size_t key, size_t bytes);
 
 /* ---- process.c ---- */
@@ -243,7 +251,7 @@ struct process {
     int rank, size;
     int thread_level;
     _Atomic enum phase { UNINITIALIZED, RUNNING, FINALIZED } phase; /* of MPI_Init and MPI_Finalize */
-    bool serial;                                                    /* the program has promised one call at a time */
+    bool serial; /* below MPI_THREAD_MULTIPLE and with no session, so some locks can be skipped */
     bool may_have_devices;
 };
 extern struct process process;
@@ -260,14 +268,15 @@ static inline void *require_memory(void *memory)
     return memory;
 }
 
-/* Zeroed memory for bookkeeping, the lack of which ends the job. Room for data comes from buffer_allocate(). */
+/* Memory for bookkeeping: if there is none, these abort the job. allocate() zeroes it. Buffers whose size depends on
+ * a message come from buffer_allocate(), which returns an error instead. */
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull, malloc));
 void *reallocate(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
 void *duplicate(const void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
 char *text_duplicate(const char *text) __attribute__((returns_nonnull));
 int buffer_allocate(size_t bytes, void *buffer_address);
 
-/* Copies as much as fits, always ends it, and returns the length of the copy. */
+/* Copies as much as fits, always NUL-terminated, and returns the length of the copy. */
 int text_copy(char *to, size_t capacity, const char *from);
 
 /* ---- init.c ---- */

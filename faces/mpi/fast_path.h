@@ -1,7 +1,8 @@
-/* The usual forms of the calls that can take as little as 100 ns: contiguous data, and an operator of the engine's.
+/* Fast paths for the calls that can take as little as 100 ns: contiguous data, and an operator that the engine has.
  *
- * Each tells whether it made the call. It declines all else, wrong arguments too, and leaves that to the general path.
- * A call that the engine refuses has had no effect, so the engine's checks need not be made twice. */
+ * Each fast_*() returns whether it made the call. It returns false for every other case, including invalid
+ * arguments, and the entry point then takes the general path. A call that the engine refuses with TUTTI_ERR_ARGUMENT
+ * has had no effect, so the checks that the engine makes are not repeated here. */
 #ifndef TUTTI_MPI_FAST_PATH_H
 #define TUTTI_MPI_FAST_PATH_H
 
@@ -26,7 +27,7 @@ FAST_PATH find_bytes(const void *buffer, MPI_Count count, MPI_Datatype datatype,
            buffer != MPI_IN_PLACE && !__builtin_mul_overflow(count, type->size, bytes);
 }
 
-/* The same for two buffers, whose blocks must be of one size. */
+/* find_bytes() for two buffers, which must have the same size. */
 FAST_PATH find_both(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, const void *recvbuf,
                     MPI_Count recvcount, MPI_Datatype recvtype, size_t *bytes)
 {
@@ -95,8 +96,8 @@ FAST_PATH fast_recv(void *buf, MPI_Count count, MPI_Datatype datatype, int sourc
            fill_status(*result, &envelope, bytes, status);
 }
 
-/* The send goes first, as it is the one that a peer waits for. After it there is no way back, so the receive's
- * arguments are checked here. */
+/* Starts the send first, since a peer waits for it. Once it has started, the general path is no longer an option, so
+ * everything that tutti_recv() could refuse is checked beforehand. */
 FAST_PATH fast_sendrecv(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, int dest, int sendtag,
                         void *recvbuf, MPI_Count recvcount, MPI_Datatype recvtype, int source, int recvtag,
                         MPI_Comm handle, MPI_Status *status, tutti_status *result)

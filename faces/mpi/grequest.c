@@ -1,4 +1,4 @@
-/* Requests that the program itself completes. */
+/* Generalized requests, which the program completes itself with MPI_Grequest_complete. */
 #include "request.h"
 
 struct generalized {
@@ -7,7 +7,7 @@ struct generalized {
     MPI_Grequest_free_function *free;
     MPI_Grequest_cancel_function *cancel;
     void *extra_state;
-    bool is_fortran; /* the three are subroutines, which take all by address and their error last */
+    bool is_fortran; /* the callbacks take all arguments by address, and return their error in the last */
 };
 
 static int callback_result(const char *name, int error)
@@ -82,6 +82,6 @@ int mpi_grequest_complete(struct request *request)
 {
     TRY(require_generalized(request));
     request_mark_done(request);
-    orphans_sweep(); /* it may be one, and its free_fn is due now */
+    orphans_sweep(); /* if the program has already freed the request, its free_fn is due now */
     return MPI_SUCCESS;
 }

@@ -166,7 +166,7 @@ int mpi_group_select_ranges(struct group *group, int n, int ranges[][3], struct 
         long long last = ranges[i][1], stride = ranges[i][2];
         if (!stride)
             error = fail(MPI_ERR_ARG, "ranges[%d] has a stride of 0", i);
-        /* One more than the group has is enough to show that some rank is named twice. */
+        /* Stop at size + 1 ranks: by then one is a duplicate, which mpi_group_select() reports. */
         for (long long rank = ranges[i][0]; !error && count <= group->size && (last - rank) * stride >= 0;
              rank += stride)
             error = check_member(group, "ranges", i, ranks[count++] = (int)rank);

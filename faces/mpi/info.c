@@ -36,7 +36,7 @@ struct info *info_create(void)
     return object_create(KIND_INFO, sizeof(struct info), info_destroy);
 }
 
-/* Needs the lock. */
+/* Needs face_lock(). */
 static struct entry *entry_find(const struct info *info, const char *key)
 {
     for (int i = 0; info && i < info->count; i++)

@@ -7,7 +7,7 @@
 
 static pthread_mutex_t join_mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t main_thread;
-static pid_t session_pid; /* the process that did, which a forked child is not */
+static pid_t session_pid; /* the process that opened a session, or 0; a forked child must not leave the job */
 
 /* ---- The job ---- */
 
@@ -34,7 +34,8 @@ static int leave(void)
     return engine_result(tutti_comm_destroy(world));
 }
 
-/* Sessions may come and go on each rank in its own time, so only the exit tells that the last has been. */
+/* Ranks open and close sessions independently, and may open another at any time. So a process that has opened a
+ * session leaves the job only when it exits. */
 __attribute__((destructor)) static void leave_at_exit(void)
 {
     if (session_pid == getpid() && process.phase != RUNNING)
@@ -94,7 +95,8 @@ int mpi_finalize(void)
     TRY(buffer_close(&world->buffer));
     TRY(buffer_close(&process_buffer));
     TRY(orphans_finish_sends());
-    /* A rank that skipped a collective shows up here as a mismatch, and a rank that only sent learns of one. */
+    /* The barrier mismatches any collective that this rank skipped, and reports an earlier mismatch to a rank that
+     * only sent in it. */
     TRY(engine_result(tutti_barrier(process.world, NULL)));
     comms_close_world();
     process.serial = false;

@@ -1,13 +1,13 @@
 /* Joins two groups into an intercommunicator, and merges one. */
 #include "comm.h"
 
-/* What a leader tells the other leader, and then its own group about the other. */
+/* The leaders exchange this, and each then broadcasts the other's to its own group. */
 struct leader_info {
     int size; /* 0 if the leader has failed */
     int tag;
 };
 
-/* The way to the other leader. */
+/* How a leader reaches the remote leader. */
 struct bridge {
     tutti_comm *engine;
     int peer, tag;
@@ -25,7 +25,7 @@ static int leader_sendrecv(const struct bridge *bridge, const void *mine, size_t
 static int exchange_groups(const struct bridge *bridge, const struct group *group, struct leader_info *other,
                            int *members)
 {
-    static atomic_uint call_count; /* tells apart those that threads hold at the same time */
+    static atomic_uint call_count; /* gives concurrent calls from different threads different tags */
     struct leader_info own = {group->size,
                               tag_of_string("intercomm", call_count++ * (unsigned)process.size + process.rank)};
     TRY(leader_sendrecv(bridge, &own, sizeof own, other, sizeof *other));
@@ -50,7 +50,8 @@ static int create_engine_comm(struct comm *comm, int tag)
     return error;
 }
 
-/* `error` is what the leader has met so far, which it must still tell its group. */
+/* `error` is what the leader's argument checks found. A leader that has failed must still broadcast, or its group
+ * would hang. */
 static int create_intercomm(struct comm *local, int leader, const struct bridge *bridge, int error,
                             struct comm **intercomm)
 {
@@ -63,7 +64,7 @@ static int create_intercomm(struct comm *local, int leader, const struct bridge 
         status = tutti_broadcast(local->engine, members, members, (size_t)other.size, TUTTI_INT32, leader, NULL);
     error = error ? error : engine_result(status);
     if (!error && !other.size)
-        error = fail(MPI_ERR_OTHER, "the leader, rank %d, did not meet the other group's", leader);
+        error = fail(MPI_ERR_OTHER, "the leader, rank %d, did not reach the other group's leader", leader);
     if (!error) {
         *intercomm = comm_derive(local, NULL, object_hold(local->group), group_create(members, other.size));
         if ((error = create_engine_comm(*intercomm, other.tag)))

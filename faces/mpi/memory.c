@@ -1,7 +1,7 @@
 /* Memory that the other ranks of the host can map: the program's, and that of windows and files. */
 #include "face.h"
 
-enum { SHARED_FROM = 16 << 10 }; /* bytes, from which collectives gain by reading a peer's buffer directly */
+enum { SHARED_FROM = 16 << 10 }; /* from this size on, collectives gain by reading a peer's buffer directly */
 
 int mpi_alloc_mem(MPI_Aint size, struct info *info, void *baseptr)
 {

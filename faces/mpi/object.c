@@ -14,8 +14,8 @@ static const struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
-    uint32_t used;   /* slots so far */
-    uint32_t *spare; /* the numbers of handles that were freed; there is room for all */
+    uint32_t used;   /* slots handed out so far */
+    uint32_t *spare; /* a stack of freed handle numbers, with room for `used` */
     uint32_t spare_count;
 } handles;
 
@@ -47,7 +47,7 @@ void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *n
     *object_slot(object->handle) = object;
 }
 
-/* It stays in its slot, because the search for another handle may have to pass it. */
+/* The object stays in predefined_objects, since emptying its entry would break the probe sequence of other handles. */
 void object_invalidate(void *predefined)
 {
     ((struct object *)predefined)->kind = KIND_COUNT;
@@ -139,7 +139,8 @@ void object_release(void *any)
     struct object *object = any;
     if (!object || object->predefined)
         return;
-    /* Both pair with the releases of the other holders. The only holder needs no costly exchange. */
+    /* The acquire load and the decrement both pair with the other holders' decrements. The load spares a sole holder
+     * the costly atomic decrement. */
     if (atomic_load_explicit(&object->references, memory_order_acquire) > 1 &&
         atomic_fetch_sub_explicit(&object->references, 1, memory_order_acq_rel) > 1)
         return;

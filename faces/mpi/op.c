@@ -87,7 +87,7 @@ int reducer_describe(struct reducer *reducer, struct op *op, struct datatype *ty
     return MPI_SUCCESS;
 }
 
-/* Both buffers are laid out as the datatype says. */
+/* Calls a user-defined operator on buffers that have the datatype's layout, not packed ones. */
 static void call_user(const struct reducer *reducer, MPI_Aint left, MPI_Aint right, MPI_Count count)
 {
     for (MPI_Count done = 0; done < count; done += INT_MAX) {
@@ -103,7 +103,8 @@ static void call_user_on_copies(const struct reducer *reducer, const char *left,
 {
     struct datatype *type = reducer->type;
     size_t size = (size_t)type->size, step = (size_t)llabs(type->extent);
-    size_t most = step < (size_t)type->true_extent ? 1 : MIN(count, PIECE_BYTES / step + 1); /* they may interleave */
+    /* Elements that interleave go one at a time. */
+    size_t most = step < (size_t)type->true_extent ? 1 : MIN(count, PIECE_BYTES / step + 1);
     MPI_Aint lowest = type->true_lb + MIN(type->extent, 0) * (MPI_Aint)(most - 1);
     size_t span = ((most - 1) * step + (size_t)type->true_extent + 128) / 64 * 64;
     char *room = reallocate(NULL, 2, span);
@@ -144,7 +145,7 @@ static size_t piece_bytes(const struct reducer *reducer)
     return MAX(PIECE_BYTES / reducer->operand_bytes, 1) * reducer->operand_bytes;
 }
 
-/* Like reduce_streams(), where the right operands are `bytes` of the data's stream. */
+/* reduce_streams(), with `bytes` of the stream of `right`, from `offset` on, as the right operands. */
 static void reduce_into(const struct reducer *reducer, const void *left, const struct data *right, size_t offset,
                         size_t bytes)
 {

@@ -1,7 +1,7 @@
 /* MPI_Comm_get_attr and its like, which answer for the predefined keys before they look for a cached value. */
 #include "face.h"
 
-/* Tells whether MPI defines the key. Its value is NULL if it is not set. */
+/* Returns whether `keyval` is a predefined key of communicators. Sets *value to NULL if that attribute is not set. */
 static bool comm_predefines(int keyval, const int **value)
 {
     static const int tag_limit = TUTTI_PRIVATE_TAGS - 1, any = MPI_ANY_SOURCE, none = MPI_PROC_NULL, no = 0;
@@ -20,7 +20,7 @@ static bool comm_predefines(int keyval, const int **value)
     }
 }
 
-/* C gets a pointer to the value of a predefined attribute, but for a window's base. Fortran gets the value. */
+/* C gets a pointer to the value of a predefined attribute, except for MPI_WIN_BASE. Fortran gets the value itself. */
 static void *predefined_in_fortran(int keyval, void *in_c)
 {
     return keyval == MPI_WIN_BASE ? in_c : (void *)(keyval == MPI_WIN_SIZE ? *(MPI_Aint *)in_c : *(int *)in_c);

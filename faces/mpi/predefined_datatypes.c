@@ -12,7 +12,7 @@ enum {
     INTEGER = REAL | BITWISE | LOGICAL,
 };
 
-/* A row is a handle and then these. */
+/* Initializers of struct datatype, for ROW(). */
 #define SHAPE(c_type, component_count, external)                                                                \
     .size = (component_count) * sizeof(c_type), .alignment = _Alignof(c_type), .components = (component_count), \
     .external_size = (component_count) * (external)
@@ -109,7 +109,8 @@ static struct row {
     ROW(COMPLEX16, COMPLEX_OF(double, TUTTI_FLOAT64)),
     ROW(COMPLEX32, WITH_ARITHMETIC(quad, 2, SUMS | PRODUCTS, quad_complex_arithmetic)),
 
-/* Those that some ABIs lack come last, so that each of the rest has one code in all. */
+/* A type's code is its position here. Types that some ABIs lack come last, so that the others have the same code in
+ * every ABI. */
 #ifdef MPI_LB
     ROW(LB, .has_lb = true, .alignment = 1),
     ROW(UB, .has_ub = true, .alignment = 1),
@@ -179,7 +180,7 @@ __attribute__((constructor)) static void predefine_datatypes(void)
     }
 }
 
-/* The pairs come first, and then the rows. */
+/* Codes number `pairs` first, and then `rows`. */
 struct datatype *basic_type_of(unsigned code)
 {
     if (code < COUNT_OF(pairs))
@@ -224,7 +225,7 @@ int mpi_type_match_size(int typeclass, int size, struct datatype **datatype)
     return *datatype ? MPI_SUCCESS : fail(MPI_ERR_ARG, "no datatype of typeclass %d has a size of %d", typeclass, size);
 }
 
-/* These count as predefined: they are never freed, and the same arguments give the same one. */
+/* MPI treats these types as predefined: they are never freed, and the same arguments return the same type. */
 int mpi_type_create_f90(int p, int r, struct datatype **newtype, int combiner)
 {
     static struct created {

@@ -15,8 +15,9 @@ static void *flush_units(void *flush)
     return NULL;
 }
 
-/* The process will end without its exit handlers, which might call MPI. gfortran's FLUSH waits for ever if this thread
- * is inside an output statement, so it gets a thread of its own and a second. */
+/* process_abort() skips the exit handlers, which might call MPI, so C's and Fortran's output is flushed here.
+ * gfortran's FLUSH deadlocks if this thread is inside an output statement, so it runs in another thread, for one
+ * second at most. */
 static void flush_files(void)
 {
     void *flush = dlsym(RTLD_DEFAULT, "_gfortran_flush_i4");
@@ -40,10 +41,11 @@ void process_abort(const char *function, const char *cause, int status)
     } else {
         fprintf(stderr, "tutti: %s\n", reason);
     }
-    /* A launcher reports the first rank to fail, which should be the one at fault. */
+    /* A launcher blames the first rank to exit. This rank only reacts to another's failure, so it lets that one exit
+     * first. */
     if (status == MPI_ERR_PROC_ABORTED)
         nanosleep(&(struct timespec){.tv_nsec = 500000000}, NULL);
-    _exit(status && status % 256 == 0 ? 1 : status); /* a status has 8 bits, and 256 is no success */
+    _exit(status && status % 256 == 0 ? 1 : status); /* an exit status has 8 bits, so 256 would read as success */
 }
 
 /* Ends the whole job, whatever the communicator, as MPI allows. */

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-/* What a matched probe has set aside. */
+/* An MPI_Message: a message that a matched probe has claimed. */
 struct message {
     struct object object;
     struct comm *comm; /* held; NULL in MPI_MESSAGE_NO_PROC */
@@ -18,12 +18,13 @@ __attribute__((constructor)) static void predefine_message(void)
     object_predefine(&no_message, KIND_MESSAGE, (uintptr_t)MPI_MESSAGE_NO_PROC, NULL);
 }
 
-/* Its first part is the receive, if it has one. A part with MPI_PROC_NULL stays PART_OTHER, and never starts. */
+/* A send, a receive or both. The receive, if any, is parts[0]. A part whose peer is MPI_PROC_NULL stays PART_OTHER
+ * and never starts. */
 struct pt2pt {
     struct request request;
     bool receives;
-    int claimed_tag; /* of the message, if the receive names it by a ticket */
-    void *copy;      /* of what is sent, or NULL */
+    int claimed_tag; /* the message's real tag, for MPI_Mrecv, whose part has the ticket as its tag */
+    void *copy;      /* MPI_Sendrecv_replace's copy of the outgoing data, or NULL */
 };
 
 static int pt2pt_report(struct request *request, MPI_Status *status)
@@ -43,7 +44,7 @@ static int pt2pt_report(struct request *request, MPI_Status *status)
     return MPI_SUCCESS;
 }
 
-/* A send is never taken back, which MPI allows. */
+/* Cancels only a receive. MPI allows the cancellation of a send to fail. */
 static int pt2pt_cancel(struct request *request)
 {
     face_lock();
@@ -77,7 +78,7 @@ static int set_send(struct part *part, int kind, const struct comm *comm, const 
     return MPI_SUCCESS;
 }
 
-/* Turns both into the engine's, unless the source is MPI_PROC_NULL: then it returns *is_null. */
+/* Checks *source and *tag, and translates them to the engine's values. Sets *is_null if the source is MPI_PROC_NULL. */
 static int translate_match(const struct comm *comm, int *source, int *tag, bool *is_null)
 {
     if (*tag != MPI_ANY_TAG)
@@ -100,7 +101,7 @@ static int set_recv(struct pt2pt *pt2pt, const struct data *data, int source, in
     return MPI_SUCCESS;
 }
 
-/* Nothing is asked of the buffer that goes with MPI_PROC_NULL. */
+/* data_describe(), except that the buffer and count are ignored if the peer is MPI_PROC_NULL. */
 static int describe(struct data *data, const void *buffer, MPI_Count count, struct datatype *type, int peer,
                     const struct data_names *names)
 {

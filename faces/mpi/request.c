@@ -86,7 +86,7 @@ int request_start(struct request *request)
         TRY(request->class->start(request));
     if (process.may_have_devices)
         TRY(load_parts(request));
-    static _Atomic uint64_t starts; /* threads that race may get one number, and have no order anyway */
+    static _Atomic uint64_t starts; /* racing threads may get the same number, but their starts have no order anyway */
     request->number = atomic_load_explicit(&starts, memory_order_relaxed);
     atomic_store_explicit(&starts, request->number + 1, memory_order_relaxed);
     request->state = REQUEST_ACTIVE;
@@ -119,7 +119,8 @@ static tutti_status part_advance(struct request *request, struct part *part, boo
     tutti_request *pending = part->pending;
     if (!pending)
         return TUTTI_OK;
-    /* Another thread may be cancelling it, so the engine must not free it before it is out of that thread's reach. */
+    /* Another thread may be in MPI_Cancel, which reads part->pending under face_lock(). So clear that pointer before
+     * tutti_wait() frees the engine's request. */
     if (!process.serial && part->kind == PART_RECV && request->object.handle) {
         if (tutti_wait_any(&pending, 1, wait ? INFINITY : 0) == TUTTI_PENDING)
             return TUTTI_PENDING;
@@ -138,7 +139,8 @@ bool request_advance(struct request *request, bool wait)
 {
     if (request->state != REQUEST_ACTIVE)
         return true;
-    wait |= request->is_marked_done; /* a mere test would give up if another thread were stepping the tasks */
+    /* The wait is short, and tutti_test() would report pending while another thread steps the tasks. */
+    wait |= request->is_marked_done;
     for (; request->parts_done < request->part_count; request->parts_done++) {
         struct part *part = &request->parts[request->parts_done];
         tutti_status status = part_advance(request, part, wait);
@@ -163,8 +165,8 @@ static bool is_active(const struct request *request)
     return request && request->state != REQUEST_INACTIVE;
 }
 
-/* Gives the outcome of a request that is complete, inactive or NULL. Unless it is to be kept, a complete one becomes
- * inactive if it is persistent, and else NULL. */
+/* Sets the status and returns the error of a request that is complete, inactive or NULL. Unless `keep` is set, a
+ * persistent request becomes inactive, and any other is released and *handle cleared. */
 static int return_result(struct request **handle, MPI_Status *status, bool keep)
 {
     struct request *request = *handle;
@@ -248,7 +250,7 @@ int mpi_cancel(struct request **handle)
     return error;
 }
 
-/* Only request_advance() completes a request, and nothing has called that on one that has just been made. */
+/* A binding sets the hook on a new request. That cannot be complete yet, since only request_advance() completes one. */
 int mpi_request_set_hook(struct request *request, MPII_Request_hook_function *hook, void *state, int delivers)
 {
     assert(request->state != REQUEST_COMPLETE && !request->hook);
@@ -282,7 +284,7 @@ static int return_handle_result(MPI_Request *handle, MPI_Status *status, bool ke
     return error;
 }
 
-/* Concludes requests[indices[i]], or with no indices requests[i], into statuses[i]. */
+/* return_result() for requests[indices[i]] into statuses[i]. If `indices` is NULL, for requests[i]. */
 static int return_results(MPI_Request requests[], int count, const int *indices, MPI_Status statuses[], bool keep)
 {
     char *first_cause = NULL;
@@ -322,7 +324,7 @@ int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status st
     return are_complete ? return_results(requests, count, NULL, statuses, keep) : MPI_SUCCESS;
 }
 
-/* Whether the request can move on with no help from the engine. If not, *pending is what it waits for. */
+/* Whether request_advance() would make progress at once. If not, *pending is the engine's request that it waits for. */
 static bool is_ready(const struct request *request, tutti_request **pending)
 {
     if (request->state == REQUEST_COMPLETE || request->is_marked_done || request->parts_done == request->part_count)
@@ -357,8 +359,8 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
     return found || waiting ? found : MPI_UNDEFINED;
 }
 
-/* Were it always the first in the array, a program that reposts receives could see a rank's last message before an
- * earlier one, or never get to the later entries. */
+/* Returns the index of the complete request that started first. If MPI_Waitany always chose the lowest index, a
+ * program that reposts receives could see a rank's last message before an earlier one, or starve the later entries. */
 static int oldest_complete(int count, const MPI_Request requests[], int chosen)
 {
     uint64_t least = request_of(requests[chosen])->number;

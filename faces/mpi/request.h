@@ -1,7 +1,7 @@
-/* Requests. Every operation is one, whether it is blocking, nonblocking or persistent.
+/* Requests. Every message and collective off the fast path is one, whether blocking, nonblocking or persistent.
  *
- * A request consists of parts, each an operation of the engine. They all start at once, so the engine alone takes them
- * to their end, whatever the program waits for meanwhile. */
+ * A request consists of parts, each an operation of the engine. All parts start at once, so the engine completes
+ * them without help from this layer, whatever the program waits for meanwhile. */
 #ifndef TUTTI_MPI_REQUEST_H
 #define TUTTI_MPI_REQUEST_H
 
@@ -11,21 +11,23 @@
 #pragma GCC visibility push(hidden)
 
 struct part {
-    enum { PART_OTHER, PART_SEND, PART_SYNCHRONOUS_SEND, PART_RECV } kind; /* the class itself starts the first */
-    int peer, tag;                                                         /* the engine's */
-    struct data data;                                                      /* the request holds its type */
-    struct staging *staging;                                               /* or NULL */
+    /* request_start() skips PART_OTHER, which the class's `start` may start. */
+    enum { PART_OTHER, PART_SEND, PART_SYNCHRONOUS_SEND, PART_RECV } kind;
+    int peer, tag;           /* in the engine's numbering */
+    struct data data;        /* the request holds its type */
+    struct staging *staging; /* or NULL */
     tutti_envelope envelope;
     tutti_request *pending;
 };
 
-/* Any of these may be NULL. */
+/* What differs between kinds of request. Any member may be NULL. */
 struct request_class {
-    int (*start)(struct request *request);                      /* before the sends and receives start */
-    int (*finish)(struct request *request);                     /* once all parts are complete, unless one failed */
-    int (*report)(struct request *request, MPI_Status *status); /* each time that the program is told the outcome */
+    int (*start)(struct request *request);  /* before the sends and receives start */
+    int (*finish)(struct request *request); /* once all parts are complete, unless one failed */
+    /* Fills the status, each time that the program asks for it. */
+    int (*report)(struct request *request, MPI_Status *status);
     int (*cancel)(struct request *request);
-    int (*retire)(struct request *request); /* when the program has learned the outcome for good */
+    int (*retire)(struct request *request); /* once, when the program completes or frees the request */
     void (*destroy)(struct request *request);
 };
 
@@ -33,39 +35,39 @@ struct request {
     struct object object;
     const struct request_class *class;
     struct comm *comm;  /* held; or NULL */
-    void *owner;        /* whose error handler it uses; at first `comm` */
-    tutti_comm *engine; /* where the parts run; at first the communicator's */
+    void *owner;        /* the object whose error handler is used; `comm` by default */
+    tutti_comm *engine; /* where the parts run; comm->engine by default */
     bool is_blocking, is_persistent, is_cancelled, owns_engine;
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
     atomic_bool is_marked_done; /* see request_start_manual() */
-    uint64_t number;            /* grows with each start in the process */
+    uint64_t number;            /* orders the process's requests by when they started */
     int error;
     char *cause;
     int part_count, parts_done;
     struct part *parts;
     MPII_Request_hook_function *hook; /* of a language binding, or NULL */
     void *hook_state;
-    bool hook_copies_back; /* the program has its data only once the hook has seen the completion */
+    bool hook_copies_back; /* the hook copies received data to the program's buffer on completion */
 
     struct request *next; /* in a backlog */
-    size_t cost;          /* to that backlog */
+    size_t cost;          /* bytes that it counts for in that backlog */
 };
 
 /* ---- request.c ---- */
 
-/* `bytes` is the size of a struct that starts with the request. All is zeroed. */
+/* Returns a zeroed request. `bytes` is the size of a struct whose first member is the struct request. */
 void *request_create(const struct request_class *class, size_t bytes, struct comm *comm, int part_count);
 
 void part_set(struct part *part, int kind, const struct data *data, int peer, int tag);
 
-/* Takes over a new request, unless there was an `error` in making it: runs it to its end, or starts it, or keeps it for
- * MPI_Start. In the last two cases it goes to *handle. */
+/* Takes ownership of a new request. If `error` is set, releases the request and returns that. Otherwise runs it to
+ * completion (BLOCKING), starts it (NONBLOCKING) or leaves it inactive (PERSISTENT). The last two forms set *handle. */
 int request_launch(struct request *request, int error, enum form form, MPI_Status *status, struct request **handle);
 
 int request_start(struct request *request);
 
-/* A `start` for a request whose one part lasts until any thread calls the second, after which the request may be gone.
- */
+/* A class's `start` for a request with one part, which stays pending until some thread calls request_mark_done().
+ * The request may be freed as soon as it is marked. */
 int request_start_manual(struct request *request);
 void request_mark_done(struct request *request);
 
@@ -74,7 +76,7 @@ bool request_advance(struct request *request, bool wait);
 
 /* ---- status.c ---- */
 
-/* Both take NULL. The first leaves MPI_ERROR alone. */
+/* Both accept NULL. status_set() leaves MPI_ERROR unchanged. */
 void status_set(MPI_Status *status, int source, int tag, size_t bytes);
 void status_set_empty(MPI_Status *status);
 
@@ -85,10 +87,11 @@ void orphans_sweep(void); /* frees those that are complete */
 int orphans_finish_sends(void);
 void orphans_abandon(void);
 
-/* Sends a copy of the part's data, at the cost of the buffer that serves the communicator. */
+/* MPI_Bsend: sends a copy of the part's data, counted against the communicator's attached buffer or else the
+ * process's. */
 int buffer_send(struct comm *comm, const struct part *send);
 
-/* Waits for the buffer's messages, and detaches it. There may be none. */
+/* Waits for the buffered sends, and detaches the buffer. *buffer may be NULL. */
 int buffer_close(struct backlog **buffer);
 
 extern struct backlog *process_buffer;

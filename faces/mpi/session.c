@@ -7,7 +7,7 @@ static const char *const process_sets[] = {[WORLD] = "mpi://WORLD", [SELF] = "mp
 
 int mpi_session_init(struct info *info, struct errhandler *errhandler, struct session **session)
 {
-    (void)info; /* it can ask for no more than MPI_THREAD_MULTIPLE, which every session has */
+    (void)info; /* the most that it can ask for is MPI_THREAD_MULTIPLE, which every session has */
     struct session *created = object_create(KIND_SESSION, sizeof *created, NULL);
     errhandler_init(&created->object, errhandler);
     int error = process_join_until_exit();

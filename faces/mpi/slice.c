@@ -34,7 +34,7 @@ void pattern_clear(struct pattern *pattern, size_t capacity)
         pattern->runs = reallocate(pattern->runs, pattern->capacity = capacity, sizeof *pattern->runs);
 }
 
-/* Pieces nearly always come in order, so each goes on from the last. */
+/* Offsets nearly always rise from call to call, so the search resumes at pattern->current. */
 static void pattern_walk(struct walk *walk, struct pattern *pattern, size_t offset, size_t bytes)
 {
     if (offset < pattern->current_offset)

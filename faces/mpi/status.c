@@ -1,4 +1,5 @@
-/* What a status tells. Its length and its flag are stored as in MPICH, whose programs may pass statuses around. */
+/* MPI_Status. The byte count and the cancelled flag are encoded as in MPICH, whose programs may pass statuses
+ * around. */
 #include "request.h"
 
 static MPI_Count bytes_of(const MPI_Status *status)

@@ -1,13 +1,13 @@
 /* A random collective, in a random form, on a random communicator. Each rank lays out its buffers in its own way. */
 #include "checks.h"
 
-enum { MOST_RANKS = 16, WIDE = 100, GAP = -1 };
+enum { MAX_RANKS = 16, WIDE = 100, GAP = -1 };
 enum kind { BCAST, GATHER, SCATTER, ALLGATHER, ALLTOALL, REDUCE, ALLREDUCE, SCAN, EXSCAN, REDUCE_SCATTER, KINDS };
 enum shape { EVEN, VARIED, TYPED };
 
 static struct {
     MPI_Comm comm;
-    int rank, size, peers[MOST_RANKS], peer_count;     /* the peers' ranks in the world */
+    int rank, size, peers[MAX_RANKS], peer_count;      /* the peers' ranks in the world */
     bool is_inter, in_place, is_root, has_root_across; /* the root is one of the peers */
     int kind, shape, form, root, length, width;
     uint32_t salt;
@@ -17,8 +17,8 @@ static struct {
 /* Ints, with `stride` - 1 gaps after each. Counts and displacements are in elements of call.width ints. */
 struct buffer {
     int *ints, total, stride;
-    MPI_Datatype type, types[MOST_RANKS];
-    int counts[MOST_RANKS], places[MOST_RANKS], byte_places[MOST_RANKS];
+    MPI_Datatype type, types[MAX_RANKS];
+    int counts[MAX_RANKS], places[MAX_RANKS], byte_places[MAX_RANKS];
 };
 
 /* ---- The model ---- */
@@ -34,7 +34,7 @@ static int block_length(int from, int to)
 static int value(int from, int to, int index)
 {
     to = call.kind == SCATTER || call.kind == ALLTOALL ? to : 0;
-    return (int)(mix(call.salt + (uint32_t)(from * MOST_RANKS + to), (uint32_t)index) >> 8);
+    return (int)(mix(call.salt + (uint32_t)(from * MAX_RANKS + to), (uint32_t)index) >> 8);
 }
 
 /* The user's operator: one map x -> ax + b of bytes after another, which does not commute. */
@@ -274,8 +274,8 @@ static int draw_comm(void)
 
 void check_collectives(void)
 {
-    CHECK(size <= MOST_RANKS);
-    int half = draw_comm(), roots_half = draw_common(2), root = draw_common(MOST_RANKS);
+    CHECK(size <= MAX_RANKS);
+    int half = draw_comm(), roots_half = draw_common(2), root = draw_common(MAX_RANKS);
     call.has_root_across = !call.is_inter || half != roots_half;
     call.root = root % (call.has_root_across ? call.peer_count : call.size);
     call.is_root = (!call.is_inter || half == roots_half) && call.root == call.rank;

@@ -82,7 +82,7 @@ void check_datatypes(void)
     MPI_Type_get_envelope_c(model.type, &unused, &unused, &unused, &unused, &got);
     CHECK(got == model.combiner);
 
-    int most = draw_common(8) ? 3 : (int)(MOST_CELLS * 8 / (8 + bytes + llabs(extent_of(&model))));
+    int most = draw_common(8) ? 3 : (int)(MAX_CELLS * 8 / (8 + bytes + llabs(extent_of(&model))));
     struct sample sample = sample_create(&model, 1 + draw_common(most + 1));
     check_packing(&sample);
     check_transfers(&sample);

@@ -20,9 +20,9 @@ static ssize_t call(long number, int descriptor, uintptr_t buffer, size_t bytes,
         if (!disk.owned[(size_t)offset + i])
             fail("a write of %zu bytes at %ld covers byte %zu, which is in a gap", bytes, offset, (size_t)offset + i);
     disk.direct_calls += disk.is_fuse && fcntl(descriptor, F_GETFL) & O_DIRECT;
-    if (disk.is_fitful && draw % 4 == 0)
+    if (disk.is_flaky && draw % 4 == 0)
         return errno = EINTR, -1;
-    if (disk.is_fitful && draw % 4 == 1 && bytes)
+    if (disk.is_flaky && draw % 4 == 1 && bytes)
         bytes = 1 + draw / 4 % bytes;
     if (number == SYS_pwrite64 && disk.full_from && offset >= disk.full_from)
         return errno = ENOSPC, -1;
@@ -81,7 +81,7 @@ unsigned char *file_load(size_t *length)
 {
     MPI_Barrier(WORLD);
     FILE *file = fopen(PATH, "r");
-    /* What counts is what a server has. */
+    /* Revalidate, so that the server's contents are checked and not this client's cache. */
     CHECK(file && statx(fileno(file), "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &(struct statx){0}) == 0);
     CHECK(posix_fadvise(fileno(file), 0, 0, POSIX_FADV_DONTNEED) == 0);
     CHECK(fseek(file, 0, SEEK_END) == 0);

@@ -8,13 +8,13 @@
 #include <stdatomic.h>
 
 extern struct disk {
-    atomic_bool is_fitful;     /* calls are cut short, or interrupted */
+    atomic_bool is_flaky;      /* calls are cut short, or interrupted */
     atomic_bool is_fuse;       /* it claims to be FUSE */
     atomic_bool is_remote;     /* it claims to be NFS */
     atomic_bool is_shrinking;  /* each write is followed by a truncation to nothing */
     atomic_long full_from;     /* the offset from which writes find no space; 0 for none */
     const bool *_Atomic owned; /* if set, the job fails when a write covers an offset for which this is false */
-    atomic_int sync_error, close_error; /* an errno, or 0; the second is for the file that was written last */
+    atomic_int sync_error, close_error; /* an errno, or 0; close_error is for the file that was written last */
     atomic_long calls, largest_call, syncs;
     atomic_long direct_calls; /* with O_DIRECT, while it claims to be FUSE */
 } disk;

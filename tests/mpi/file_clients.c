@@ -1,28 +1,28 @@
-/* What a client's cache of a network's file system could get wrong. These pass anywhere, and bite where the ranks'
- * working folders are different mounts of one folder. */
+/* What a client's cache of a network's file system could get wrong. These pass anywhere, and can fail only where the
+ * ranks' working folders are different mounts of one folder. */
 #include "disk.h"
 
 #include <fcntl.h>
 #include <unistd.h>
 
-enum { PIECE = 100, COUNT = 20, MOST_BYTES = PIECE * COUNT * 8 };
+enum { PIECE = 100, COUNT = 20, MAX_BYTES = PIECE * COUNT * 8 };
 
-static const char zeros[MOST_BYTES];
+static const char zeros[MAX_BYTES];
 
 static void fill_cache(MPI_File file)
 {
-    char data[MOST_BYTES];
-    FINE(MPI_File_read_at(file, 0, data, MOST_BYTES, MPI_BYTE, IGNORED));
+    char data[MAX_BYTES];
+    FINE(MPI_File_read_at(file, 0, data, MAX_BYTES, MPI_BYTE, IGNORED));
     MPI_Barrier(WORLD);
 }
 
 /* Fails unless a read from the start finds just that many bytes, all with that value. */
-static void check_contents(MPI_File file, bool is_together, int bytes, int value)
+static void check_contents(MPI_File file, bool is_collective, int bytes, int value)
 {
-    char data[MOST_BYTES];
+    char data[MAX_BYTES];
     MPI_Status status;
     int got;
-    FINE((is_together ? MPI_File_read_at_all : MPI_File_read_at)(file, 0, data, MOST_BYTES, MPI_BYTE, &status));
+    FINE((is_collective ? MPI_File_read_at_all : MPI_File_read_at)(file, 0, data, MAX_BYTES, MPI_BYTE, &status));
     MPI_Get_count(&status, MPI_BYTE, &got);
     if (got != bytes)
         fail("a read has found %d bytes, not %d", got, bytes);
@@ -34,7 +34,7 @@ static void check_contents(MPI_File file, bool is_together, int bytes, int value
 /* The ranks write different bytes of the same pages. */
 void check_file_neighbours(void)
 {
-    enum { CONTIGUOUS, STRIDED, TOGETHER, WAY_COUNT };
+    enum { CONTIGUOUS, STRIDED, COLLECTIVE, WAY_COUNT };
     char data[PIECE * COUNT];
     memset(data, rank + 1, sizeof data);
     for (int pass = 0; pass < 2 * WAY_COUNT; pass++) {
@@ -46,7 +46,7 @@ void check_file_neighbours(void)
         for (int i = 0; way == CONTIGUOUS && i < COUNT; i++)
             FINE(MPI_File_write(file, data, PIECE, MPI_BYTE, IGNORED));
         if (way != CONTIGUOUS)
-            FINE((way == TOGETHER ? MPI_File_write_all : MPI_File_write)(file, data, sizeof data, MPI_BYTE, IGNORED));
+            FINE((way == COLLECTIVE ? MPI_File_write_all : MPI_File_write)(file, data, sizeof data, MPI_BYTE, IGNORED));
         FINE(MPI_File_close(&file));
         check_stripes(PIECE, COUNT);
     }
@@ -66,7 +66,7 @@ void check_file_neighbours(void)
 /* After sync, barrier and sync, all see the data and the size that one has written. */
 void check_file_visibility(void)
 {
-    char data[MOST_BYTES];
+    char data[MAX_BYTES];
     MPI_File reader, appender;
     MPI_Offset offset;
     file_store("", 0);
@@ -92,7 +92,7 @@ void check_file_visibility(void)
         MPI_Barrier(WORLD);
         if (rank == turn % size) {
             appender = file_open(MPI_COMM_SELF, NULL);
-            FINE(MPI_File_write_at(appender, MOST_BYTES + turn, data, 1, MPI_BYTE, IGNORED));
+            FINE(MPI_File_write_at(appender, MAX_BYTES + turn, data, 1, MPI_BYTE, IGNORED));
             FINE(MPI_File_close(&appender));
         }
         MPI_Barrier(WORLD);
@@ -105,16 +105,16 @@ void check_file_visibility(void)
             MPI_Status status;
             int got;
             FINE(MPI_File_open(WORLD, PATH, MPI_MODE_RDONLY, MPI_INFO_NULL, &reader));
-            FINE(MPI_File_read_at(reader, MOST_BYTES, data, MOST_BYTES, MPI_BYTE, &status));
+            FINE(MPI_File_read_at(reader, MAX_BYTES, data, MAX_BYTES, MPI_BYTE, &status));
             FINE(MPI_File_close(&reader));
             MPI_Get_count(&status, MPI_BYTE, &got);
-            offset = MOST_BYTES + got;
+            offset = MAX_BYTES + got;
         } else {
             FINE(MPI_File_open(WORLD, PATH, MPI_MODE_WRONLY | MPI_MODE_APPEND, MPI_INFO_NULL, &appender));
             FINE(MPI_File_get_position(appender, &offset));
             FINE(MPI_File_close(&appender));
         }
-        CHECK(offset == MOST_BYTES + turn + 1);
+        CHECK(offset == MAX_BYTES + turn + 1);
     }
     FINE(MPI_File_close(&file));
 }
@@ -162,7 +162,7 @@ void check_file_names(void)
 /* No read finds a part of a write, and none needs a sync. */
 void check_file_atomic_mode(void)
 {
-    char data[MOST_BYTES];
+    char data[MAX_BYTES];
     file_store(zeros, sizeof data);
     MPI_File file = file_open(WORLD, NULL);
     FINE(MPI_File_set_atomicity(file, true));
@@ -204,7 +204,7 @@ void check_file_full_server(void)
     free(data);
 }
 
-/* Writes go past FUSE's cache, even if the disk under this pretended one wants alignment. */
+/* Writes go past FUSE's cache, even if the disk under the simulated FUSE wants alignment. */
 void check_file_fuse_cache(void)
 {
     char data[PIECE];

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum way { ALONE, NONBLOCKING, SHARED, CONVERTED, ATOMIC, TOGETHER, WAY_COUNT };
+enum way { INDEPENDENT, NONBLOCKING, SHARED, CONVERTED, ATOMIC, COLLECTIVE, WAY_COUNT };
 
 static void write_in_way(MPI_File file, enum way way, const char *data, int bytes)
 {
@@ -19,12 +19,12 @@ static void write_in_way(MPI_File file, enum way way, const char *data, int byte
         FINE(MPI_File_seek_shared(file, 0, MPI_SEEK_SET));
         FINE(MPI_File_write_shared(file, data, bytes, MPI_BYTE, IGNORED));
     } else {
-        FINE((way == TOGETHER ? MPI_File_write_at_all : MPI_File_write_at)(file, 0, data, bytes, MPI_BYTE, IGNORED));
+        FINE((way == COLLECTIVE ? MPI_File_write_at_all : MPI_File_write_at)(file, 0, data, bytes, MPI_BYTE, IGNORED));
     }
 }
 
 /* Whether the last rank has come to a barrier that the others have started. It is the same on all of `comm`. */
-static bool has_come(MPI_Request *barrier, MPI_Comm comm)
+static bool has_arrived(MPI_Request *barrier, MPI_Comm comm)
 {
     int flag;
     MPI_Test(barrier, &flag, IGNORED);
@@ -33,7 +33,7 @@ static bool has_come(MPI_Request *barrier, MPI_Comm comm)
 }
 
 /* The last rank fills its pieces once, with no MPI and no lock, while the others write theirs again and again. */
-static void write_beside_a_stranger(MPI_Comm writers, enum way way, int length)
+static void write_beside_posix_writer(MPI_Comm writers, enum way way, int length)
 {
     enum { COUNT = 300 };
     char *data = memset(allocate(COUNT, (size_t)length), rank + 1, COUNT * (size_t)length);
@@ -55,7 +55,7 @@ static void write_beside_a_stranger(MPI_Comm writers, enum way way, int length)
         MPI_Ibarrier(WORLD, &barrier);
         do
             write_in_way(file, way, data, COUNT * length);
-        while (!has_come(&barrier, writers));
+        while (!has_arrived(&barrier, writers));
         FINE(MPI_File_close(&file));
     }
     check_stripes(length, COUNT);
@@ -68,7 +68,7 @@ void check_file_gaps(void)
     MPI_Comm_split(WORLD, rank == size - 1, 0, &writers);
     for (enum way way = 0; way < WAY_COUNT; way++)
         for (int length = 1; length < 5000; length *= 50)
-            write_beside_a_stranger(writers, way, length);
+            write_beside_posix_writer(writers, way, length);
     MPI_Comm_free(&writers);
 }
 
@@ -88,8 +88,8 @@ void check_file_sieving(void)
             FINE(MPI_File_write_at(file, i, data, step, MPI_BYTE, IGNORED));
         MPI_Ibarrier(WORLD, &barrier);
         do
-            write_in_way(file, ALONE, data, rank ? COUNT : 0);
-        while (!has_come(&barrier, MPI_COMM_SELF));
+            write_in_way(file, INDEPENDENT, data, rank ? COUNT : 0);
+        while (!has_arrived(&barrier, MPI_COMM_SELF));
         FINE(MPI_File_close(&file));
         check_stripes(1, COUNT);
     }
@@ -112,24 +112,24 @@ void check_file_mappings(void)
     file_store("", 0);
     MPI_File file = file_open(WORLD, NULL);
     set_striped_view(file, MPI_BYTE, PIECE, PIECE * size, "native");
-    write_in_way(file, ALONE, data, COUNT * PIECE);
+    write_in_way(file, INDEPENDENT, data, COUNT * PIECE);
     check_stripes(PIECE, COUNT);
 
     CHECK(rank || utimensat(AT_FDCWD, PATH, (struct timespec[2]){0}, 0) == 0);
     MPI_Barrier(WORLD);
-    write_in_way(file, ALONE, data, 1000 * PIECE);
+    write_in_way(file, INDEPENDENT, data, 1000 * PIECE);
     CHECK(stat(PATH, &facts) == 0 && facts.st_mtime > 0);
 
     /* The file shrinks under each mapping. A store of the library's own would raise SIGBUS. */
     disk.is_shrinking = true;
-    write_in_way(file, ALONE, data, 5000 * PIECE);
+    write_in_way(file, INDEPENDENT, data, 5000 * PIECE);
     disk.is_shrinking = false;
 
     /* With no descriptor to spare. */
     FINE(MPI_File_set_size(file, 0));
     CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
     CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)lowest_free_descriptor(), limit.rlim_max}) == 0);
-    write_in_way(file, ALONE, data, 5000 * PIECE);
+    write_in_way(file, INDEPENDENT, data, 5000 * PIECE);
     CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
     check_stripes(PIECE, 5000);
     FINE(MPI_File_close(&file));
@@ -172,7 +172,7 @@ void check_file_closing(void)
         set_striped_view(file, MPI_BYTE, 1, 2 * size, way == CONVERTED ? "external32" : "native");
         FINE(MPI_File_set_atomicity(file, way == ATOMIC));
         write_in_way(file, way, data, rank == size - 1 ? sizeof data : 0);
-        CHECK(syncs_in_close(&file) == (rank == (way == TOGETHER ? 0 : size - 1))); /* the aggregator has written */
+        CHECK(syncs_in_close(&file) == (rank == (way == COLLECTIVE ? 0 : size - 1))); /* the aggregator has written */
     }
     file = file_open(WORLD, NULL);
     FINE(MPI_File_set_size(file, 1000));

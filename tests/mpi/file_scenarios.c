@@ -204,14 +204,14 @@ static int one_byte_each(MPI_Datatype type, MPI_Aint *extent, void *state)
     return type != MPI_INT || state != &disk;
 }
 
-static int locked_portions;
+static int locked_chunks;
 
 static int narrow(void *memory, MPI_Datatype type, int count, void *stored, MPI_Offset first, void *state)
 {
     struct flock lock = {.l_type = F_WRLCK};
     int descriptor = open(PATH, O_RDONLY);
     CHECK(fcntl(descriptor, F_OFD_GETLK, &lock) == 0 && close(descriptor) == 0);
-    locked_portions += lock.l_type != F_UNLCK;
+    locked_chunks += lock.l_type != F_UNLCK;
     for (int i = 0; i < count; i++)
         ((char *)stored)[i] = (char)((int *)memory)[first + i];
     return type != MPI_INT || state != &disk;
@@ -272,11 +272,11 @@ void check_representations(void)
     for (int i = 0; i < own_count; i++)
         CHECK(values[i] == (i + rank) % 251 && found[i * size + rank] == values[i]);
 
-    /* In atomic mode, no other access comes between the portions. */
-    locked_portions = 0;
+    /* In atomic mode, no other access comes between the chunks. */
+    locked_chunks = 0;
     FINE(MPI_File_set_atomicity(file, true));
     FINE(MPI_File_write_at_all(file, 0, values, own_count, MPI_INT, IGNORED));
-    CHECK(locked_portions == (rank ? 1 : 2));
+    CHECK(locked_chunks == (rank ? 1 : 2));
     check_error(MPI_File_write_at(file, 0, longs, 1, MPI_LONG, IGNORED), MPI_ERR_CONVERSION, "MPI_LONG");
     FINE(MPI_File_close(&file));
     free(found);

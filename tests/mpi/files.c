@@ -230,7 +230,7 @@ void check_files(void)
     file_store(model.bytes, model.length);
     MPI_File file = file_open(WORLD, hints);
     CHECK(MPI_File_set_atomicity(file, draw_common(8) == 0) == MPI_SUCCESS);
-    disk.is_fitful = draw_common(3) == 0;
+    disk.is_flaky = draw_common(3) == 0;
     check_write(file, draw_common(4) == 0);
     check_read(file, draw_common(4) == 0);
     CHECK(MPI_File_close(&file) == MPI_SUCCESS);

@@ -1,12 +1,12 @@
 /* Random messages in every mode meet random receives and probes. The outcome must obey MPI's rules of matching. */
 #include "checks.h"
 
-enum { MOST_MESSAGES = 40, MOST_RECEIVES = 2 * MOST_MESSAGES, LONGEST = 80000, TAGS = 3 };
+enum { MAX_MESSAGES = 40, MAX_RECEIVES = 2 * MAX_MESSAGES, LONGEST = 80000, TAGS = 3 };
 
 /* Its first int is its place in the list, which all ranks draw alike. */
 struct message {
     int source, destination, tag, comm, length;
-    int taken_by; /* 1 + the receive, which are numbered as they are posted */
+    int matched_by; /* 1 + the index of the receive, in posting order */
     int *data;
 };
 
@@ -17,9 +17,9 @@ struct receive {
 
 static MPI_Comm comms[2];
 static MPI_Datatype types[3]; /* by stride */
-static struct message messages[MOST_MESSAGES];
-static struct receive receives[MOST_RECEIVES];
-static MPI_Request sending[MOST_MESSAGES], receiving[MOST_RECEIVES];
+static struct message messages[MAX_MESSAGES];
+static struct receive receives[MAX_RECEIVES];
+static MPI_Request sending[MAX_MESSAGES], receiving[MAX_RECEIVES];
 static int message_count, receive_count, missing;
 
 static void start_send(int number)
@@ -67,11 +67,11 @@ static void take(int index, const MPI_Status *status)
     CHECK(number >= 0 && number < message_count);
     struct message *message = &messages[number];
     MPI_Get_count(status, MPI_INT, &length);
-    CHECK(fits(message, receive) && !message->taken_by);
+    CHECK(fits(message, receive) && !message->matched_by);
     CHECK(status->MPI_SOURCE == message->source && status->MPI_TAG == message->tag && length == message->length);
     for (int i = 0; i < length * receive->stride; i++)
         CHECK(receive->data[i] == (i % receive->stride ? 0 : number + i / receive->stride));
-    message->taken_by = 1 + index;
+    message->matched_by = 1 + index;
     missing--;
 }
 
@@ -98,8 +98,8 @@ static void probe(void)
 
 static void test_some(void)
 {
-    MPI_Status statuses[MOST_RECEIVES];
-    int indices[MOST_RECEIVES], count;
+    MPI_Status statuses[MAX_RECEIVES];
+    int indices[MAX_RECEIVES], count;
     MPI_Testsome(receive_count, receiving, &count, indices, statuses);
     for (int i = 0; i < count; i++)
         take(indices[i], &statuses[i]);
@@ -107,15 +107,15 @@ static void test_some(void)
 
 static void check_rules(void)
 {
-    bool is_used[MOST_RECEIVES + 1] = {false};
+    bool is_used[MAX_RECEIVES + 1] = {false};
     for (int i = 0; i < message_count; i++)
-        is_used[messages[i].taken_by] = true;
+        is_used[messages[i].matched_by] = true;
     for (const struct message *message = messages; message < messages + message_count; message++) {
-        for (int index = 0; index < message->taken_by - 1; index++) /* it passed by no receive that waited */
+        for (int index = 0; index < message->matched_by - 1; index++) /* it skipped no earlier receive that matches */
             CHECK(is_used[1 + index] || !fits(message, &receives[index]));
-        for (const struct message *earlier = messages; message->taken_by && earlier < message; earlier++)
-            if (earlier->source == message->source && fits(earlier, &receives[message->taken_by - 1]))
-                CHECK(earlier->taken_by < message->taken_by);
+        for (const struct message *earlier = messages; message->matched_by && earlier < message; earlier++)
+            if (earlier->source == message->source && fits(earlier, &receives[message->matched_by - 1]))
+                CHECK(earlier->matched_by < message->matched_by);
     }
 }
 
@@ -152,7 +152,7 @@ void check_matching(void)
     MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &types[2]);
     MPI_Type_commit(&types[2]);
     MPI_Buffer_attach(MPI_BUFFER_AUTOMATIC, 0);
-    message_count = 1 + draw_common(MOST_MESSAGES);
+    message_count = 1 + draw_common(MAX_MESSAGES);
     receive_count = missing = 0;
     for (int i = 0; i < message_count; i++) {
         int source = draw_common(size), destination = draw_common(size), tag = draw_common(TAGS), comm = draw_common(2);

@@ -1,6 +1,6 @@
 #include "model.h"
 
-enum { MOST_BLOCKS = 4 };
+enum { MAX_BLOCKS = 4 };
 
 MPI_Aint extent_of(const struct model *model)
 {
@@ -47,7 +47,7 @@ void model_free(struct model *model)
 
 static void draw_vector(struct model *model, const struct model *part)
 {
-    int count = draw_common(8) ? 1 + draw_common(4) : draw_common(1 + MOST_CELLS / 4 / (part->count + 4));
+    int count = draw_common(8) ? 1 + draw_common(4) : draw_common(1 + MAX_CELLS / 4 / (part->count + 4));
     int length = draw_common(16) ? 1 + draw_common(3) : 0,
         stride = (length + draw_common(3)) * (draw_common(4) ? 1 : -1);
     MPI_Aint step = stride * extent_of(part);
@@ -61,11 +61,11 @@ static void draw_vector(struct model *model, const struct model *part)
 
 static void draw_list(struct model *model, const struct model *part, int depth)
 {
-    int how = model->combiner, count = 1 + draw_common(MOST_BLOCKS), lengths[MOST_BLOCKS], indices[MOST_BLOCKS];
+    int how = model->combiner, count = 1 + draw_common(MAX_BLOCKS), lengths[MAX_BLOCKS], indices[MAX_BLOCKS];
     int length = 1 + draw_common(3), next = draw_common(5) - 2, alignment = 1;
-    MPI_Aint places[MOST_BLOCKS], end = draw_common(16) - 8;
-    MPI_Datatype types[MOST_BLOCKS];
-    struct model members[MOST_BLOCKS];
+    MPI_Aint places[MAX_BLOCKS], end = draw_common(16) - 8;
+    MPI_Datatype types[MAX_BLOCKS];
+    struct model members[MAX_BLOCKS];
     for (int i = 0; i < count; i++) {
         const struct model *its = how == MPI_COMBINER_STRUCT ? (members[i] = draw_model(depth - 1), &members[i]) : part;
         bool in_bytes = how != MPI_COMBINER_INDEXED && how != MPI_COMBINER_INDEXED_BLOCK;
@@ -147,7 +147,7 @@ struct model draw_model(int depth)
     }
     struct model part = draw_model(depth - 1), model = {.combiner = combiners[draw_common(LENGTH(combiners))]};
     int count = 1 + draw_common(4);
-    if (part.count > MOST_CELLS / 125)
+    if (part.count > MAX_CELLS / 125)
         model.combiner = MPI_COMBINER_DUP;
     switch (model.combiner) {
     case MPI_COMBINER_DUP:

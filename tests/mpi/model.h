@@ -4,7 +4,7 @@
 
 #include "checks.h"
 
-enum { MOST_CELLS = 40000, UNTOUCHED = 0xee };
+enum { MAX_CELLS = 40000, UNTOUCHED = 0xee };
 
 struct cell {
     MPI_Aint place;
@@ -16,7 +16,7 @@ struct model { /* NOLINT(clang-analyzer-optin.performance.Padding): there are on
     int combiner, count;
     struct cell *cells;
     MPI_Aint lb, ub;
-    bool is_bounded, is_resized; /* it has bounds at all; they were set outright */
+    bool is_bounded, is_resized; /* it has bounds at all; they were explicit */
     bool is_padded;              /* some struct in it is */
 };
 

@@ -1,4 +1,4 @@
-/* Scenarios about operators, topologies, communicators and what hangs on them. Each runs on any number of ranks. */
+/* Scenarios about operators, topologies, communicators and their attributes. Each runs on any number of ranks. */
 #include "checks.h"
 
 #include <complex.h>

@@ -136,7 +136,7 @@ void check_generalized(void)
     CHECK(calls[0] == 1 && calls[1] == 1 && status.MPI_TAG == 9 && count == 3);
 }
 
-/* mpi4py's tests let go of both buffers at this point. */
+/* mpi4py's tests free both buffers at this point. */
 void check_own_messages(void)
 {
     MPI_Request requests[2];

@@ -1,4 +1,4 @@
-/* What the file of each binary interface uses. */
+/* Helpers for mpich.c and openmpi.c. */
 #ifndef TUTTI_MPI_ABI_H
 #define TUTTI_MPI_ABI_H
 

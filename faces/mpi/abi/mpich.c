@@ -1,5 +1,5 @@
-/* What MPICH's binary interface has beside the tables. Its own libraries for Fortran and C++, and Intel MPI's, stay in
- * use, and call these. */
+/* What MPICH's ABI has beside the tables. Programs keep using MPICH's or Intel MPI's own libraries for Fortran and
+ * C++, which need these symbols. */
 #include "abi/abi.h"
 
 /* ---- Sentinels ---- */
@@ -8,7 +8,7 @@ static int unweighted, weights_empty;
 int *const MPI_UNWEIGHTED = &unweighted, *const MPI_WEIGHTS_EMPTY = &weights_empty;
 struct MPIR_T_pvar_handle_s *const MPI_T_PVAR_ALL_HANDLES = (struct MPIR_T_pvar_handle_s *)&unweighted;
 
-/* The common blocks of mpif.h, and the variables of mpi_f08. A program that has its own hides these. */
+/* The common blocks of mpif.h, and the variables of mpi_f08. A program's own definitions override these. */
 _Alignas(64) struct {
     MPI_Fint bottom, in_place, status_ignore[MPI_F_STATUS_SIZE];
 } mpipriv1_;
@@ -43,7 +43,8 @@ __attribute__((constructor)) static void locate_sentinels(void)
     MPIR_C_MPI_WEIGHTS_EMPTY = MPI_WEIGHTS_EMPTY;
 }
 
-/* Intel's Fortran library calls this. MPICH's has its own, and whichever of the two comes first hides the other. */
+/* Intel's Fortran library calls this. MPICH's Fortran library defines it too, and the loader uses whichever comes
+ * first. */
 void mpirinitf_(void) ALIAS(locate_sentinels);
 
 int MPIR_fortran_true = 1, MPIR_fortran_false = 0;
@@ -56,14 +57,15 @@ int MPIR_Dup_fn(MPI_Comm comm, int keyval, void *extra_state, void *in, void *ou
     return attribute_duplicate(comm, keyval, extra_state, in, out, flag);
 }
 
-/* In Fortran, a predefined key is one more than in C, where each is odd. */
+/* MPICH's predefined keys are odd in C, and each is one higher in Fortran. */
 int mpi_attribute_get_for_mpich(struct object *object, int keyval, void *attribute_val, int *flag, int type)
 {
     bool is_fortran_key = keyval > MPI_TAG_UB && keyval % 2 == 0;
     return mpi_attribute_get(object, keyval - is_fortran_key, attribute_val, flag, type);
 }
 
-/* The C++ library has one proxy of each kind. It first makes the object as if the program's function were in C. */
+/* MPICH's C++ library creates an operator or error handler as if the program's function were in C, and then sets a
+ * proxy that calls the function. The proxy is the same every time, so one variable for each kind suffices. */
 static _Atomic(MPII_Op_proxy_function *) op_proxy;
 static _Atomic(MPII_Errhandler_proxy_function *) errhandler_proxy;
 
@@ -79,7 +81,7 @@ int mpi_op_set_cxx(struct op *op, MPII_Op_proxy_function *proxy)
     return MPI_SUCCESS;
 }
 
-/* An operator of mpi_f08 takes its arguments as one of C does. */
+/* Nothing to do: an mpi_f08 operator takes the same arguments as a C operator. */
 int mpi_op_set_f08(struct op *op)
 {
     (void)op;
@@ -104,7 +106,7 @@ int mpi_errhandler_set_cxx(struct errhandler *errhandler, MPII_Errhandler_proxy_
     return MPI_SUCCESS;
 }
 
-/* The C++ library itself throws, if a call returns an error and this is the handler. */
+/* MPI::ERRORS_THROW_EXCEPTIONS only has to return the error: the C++ library then throws. */
 __attribute__((constructor)) static void predefine_throwing_handler(void)
 {
     static struct errhandler returning = {.owner_kind = KIND_COUNT};
@@ -140,7 +142,7 @@ int MPIR_Err_create_code(int earlier, int is_fatal, const char *function, int li
     return fail(error_class, "%s", cause);
 }
 
-/* `owner` would point into MPICH's own library, so its callers outside that pass NULL. */
+/* `owner` would be an internal object of MPICH's libmpi, so the libraries outside it pass NULL. */
 int MPIR_Err_return_comm(void *owner, const char *function, int error)
 {
     (void)owner;

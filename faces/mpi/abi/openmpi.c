@@ -22,7 +22,8 @@ int OMPI_C_MPI_NULL_DELETE_FN(MPI_Comm owner, int keyval, void *value, void *ext
     return MPI_SUCCESS;
 }
 
-/* Those of each kind differ only in the type of a pointer. */
+/* The callbacks for communicators, datatypes and windows differ only in the handle's pointer type, so they are
+ * aliases. */
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wattribute-alias"
 #endif
@@ -60,7 +61,8 @@ static void call_cxx_handler(MPI_Comm owner, int error, void *state)
         process_abort("MPI::ERRORS_THROW_EXCEPTIONS", error_cause(), error); /* MPI::Init has not set it up */
 }
 
-/* The handle has to be the address of the struct, and such a handle lasts for good. */
+/* libmpi_cxx writes through the handle, so the handle must be the struct's address. Only predefined objects can have
+ * such a handle, so the handler is never freed. */
 static void predefine_cxx_handler(void *theirs)
 {
     struct errhandler *handler;
@@ -92,7 +94,7 @@ int ompi_errhandler_invoke(void *handler, void *owner, int kind, int error, cons
     return mpi_error_raise(function, error, "it failed in the C++ library");
 }
 
-/* The library makes each operator with one and the same function, which takes the program's as a fifth argument. */
+/* libmpi_cxx creates every operator with the same proxy, which takes the program's function as a fifth argument. */
 static void (*_Atomic op_proxy)(void *in, void *inout, int *length, MPI_Datatype *datatype, void *function);
 
 static void call_cxx_op(void *in, void *inout, MPI_Count length, MPI_Datatype datatype, void *function)

@@ -7,15 +7,15 @@ struct access {
     struct request request;
     struct job job;
     struct transfer transfer; /* holds its file and its type */
-    MPI_Count stored_bytes;   /* that it takes in the file */
+    MPI_Count stored_bytes;   /* the access's size in the file, after conversion */
     bool is_collective;
     int error;
-    char *cause; /* of that, on its way from one thread to another */
+    char *cause; /* the text of `error`, passed between the caller's thread and the worker */
 };
 
 /* ---- Running ---- */
 
-/* One buffer's worth. *is_last is set if the file has ended. */
+/* Converts and moves up to CONVERSION_BYTES. Sets *is_last at the end of the data or of the file. */
 static int run_chunk(struct access *access, struct transfer *stored, char *buffer, int error, bool *is_last)
 {
     struct transfer *transfer = &access->transfer;
@@ -55,7 +55,7 @@ static int run_converting(struct access *access, int error)
     return access->is_collective ? error_share(engine, error) : error;
 }
 
-/* Only a collective can come with an `error`. */
+/* `error` is nonzero only in a collective, which a rank with an error must still join. */
 static int run_whole(struct access *access, int error)
 {
     if (access->transfer.file->view.datarep)
@@ -64,7 +64,7 @@ static int run_whole(struct access *access, int error)
                                  : transfer_independent(&access->transfer);
 }
 
-/* Each rank by itself, under one lock, however many portions it converts. */
+/* Atomic mode: the rank does its access independently, under one lock that spans all chunks. */
 static int run_atomically(struct access *access)
 {
     struct transfer *transfer = &access->transfer;

@@ -1,7 +1,8 @@
-/* Moves pieces of a file and leaves the gaps between them alone: by a call for each, or through a mapping.
+/* Reads or writes pieces of a file without touching the gaps between them: by one system call for each piece, or
+ * through a mapping.
  *
- * A store into a mapping raises SIGBUS if the disk is full, or if someone has truncated the file. So the kernel does
- * the stores, in a preadv() from a memfd into the mapping, where such a fault is only EFAULT. */
+ * A store into a mapping raises SIGBUS if the disk is full or the file has been truncated. So the kernel does the
+ * stores, in a preadv() from a memfd into the mapping, which turns such a fault into EFAULT. */
 #include "file.h"
 
 #include <sys/mman.h>
@@ -10,8 +11,9 @@
 
 enum {
     PAGE_BYTES = 4 << 10,
-    MAPPING_BYTES = 2 << 20,  /* holds whole folios: ext4 would go over all of a folio for each page of a part */
-    STAGED_BYTES = 128 << 10, /* stay in a core's cache on their way through the memfd */
+    /* Covers whole folios: if a folio is mapped in part, ext4 goes over all of it for each page. */
+    MAPPING_BYTES = 2 << 20,
+    STAGED_BYTES = 128 << 10, /* small enough to stay in a core's cache while it passes through the memfd */
     MIN_MAPPED_PIECES = 64,   /* making a mapping and a memfd takes about as long as this many pwrite() calls */
 };
 
@@ -115,13 +117,13 @@ static int write_pieces(struct batch *batch)
     struct file *file = batch->transfer->file;
     if (!may_map(file) || !is_worth_mapping(batch))
         return move_each(batch);
-    /* A mapping cannot extend the file, so the last piece goes first, by pwrite(), which also sets the file's times.
-     * ftruncate() could cut off what another writer has just put further on. */
+    /* A mapping cannot extend the file, so write the last piece first with pwrite(), which also updates the file's
+     * times. Extending with ftruncate() could cut off what another writer has just put further on. */
     const struct piece *last = &batch->pieces[batch->count - 1];
     size_t bytes = batch->bytes - last->bytes, moved;
     TRY(storage_move(file, true, batch->stream + bytes, last->bytes, last->offset, &moved));
     if (!copy_into_mapping(batch, batch->count - 1, bytes))
-        return move_each(batch); /* which does without what was lacking, or meets the true error */
+        return move_each(batch); /* needs no mapping or memfd, and reports the real error if there is one */
     batch->stream += batch->bytes;
     return MPI_SUCCESS;
 }
@@ -133,7 +135,8 @@ static int move_pieces(struct batch *batch)
         return move_each(batch);
     if (batch->transfer->is_locked || !writes_take_locks(file))
         return write_pieces(batch);
-    /* Writers that leave the gaps alone can share a lock, but a server's locks may be mandatory. */
+    /* Writers that do not touch the gaps can share a lock. On a remote file system the lock is exclusive, since a
+     * server's locks may be mandatory. */
     TRY(file_lock(file, !file->is_local, batch->pieces->offset, end_of(&batch->pieces[batch->count - 1])));
     return file_unlock(file, write_pieces(batch));
 }
@@ -146,7 +149,7 @@ int batch_flush(struct batch *batch)
     return batch->error;
 }
 
-/* A batch's pieces rise and start in one window, so all but the last lie in it whole. */
+/* A batch's pieces have increasing offsets and all start in one mapping, so only the last can reach beyond it. */
 static bool has_room(const struct batch *batch, const struct piece *last, MPI_Offset offset)
 {
     return batch->count < BATCH_PIECES && offset > end_of(last) && mapping_of(offset) == mapping_of(last->offset) &&

@@ -1,12 +1,12 @@
-/* The client of a network's file system caches data, sizes and names that other hosts may since have changed. */
+/* The client of a network file system caches data, sizes and names, which other hosts may have changed since. */
 #include "file.h"
 
 #include <fcntl.h>
 #include <libgen.h>
 #include <sys/stat.h>
 
-/* A client trusts its cached attributes for up to a minute, even in fstat() and lseek(). This makes it ask the server.
- * If it fails, so does the call that needs the attributes, or else a sandbox has no statx(). */
+/* Makes the client ask the server, since it trusts cached attributes for up to a minute, even in fstat() and
+ * lseek(). A failure is ignored: either the call that needs the attributes fails too, or a sandbox lacks statx(). */
 static void revalidate(int descriptor, const char *path)
 {
     struct statx facts;
@@ -19,8 +19,8 @@ void cache_revalidate_size(const struct file *file)
         revalidate(file->descriptor, "");
 }
 
-/* While a folder seems unchanged, NFS goes by what a name there meant when this host last looked: by then it may have
- * meant no file, or one that has since been renamed. */
+/* NFS caches name lookups for as long as the folder seems unchanged. The cached answer may be "no such file", or a
+ * file that has since been renamed. */
 void cache_revalidate_folder(const char *path)
 {
     char *copy = text_duplicate(path);
@@ -51,7 +51,7 @@ int cache_refresh(struct file *file)
 
 int cache_refresh_all(struct file *file, int error)
 {
-    error = error_share(file->engine, error); /* after which all have done */
+    error = error_share(file->engine, error); /* also a barrier: every rank has finished writing */
     return error || file->is_local ? error : error_share(file->engine, cache_refresh(file));
 }
 

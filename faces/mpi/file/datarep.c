@@ -1,11 +1,12 @@
-/* How data is stored in a file when that is not as in memory: as external32, or as the program's own functions say. */
+/* Data representations other than "native": external32, and those from MPI_Register_datarep. */
 #include "file.h"
 
 struct datarep {
     struct datarep *next;
     const char *name;
-    MPI_Datarep_extent_function *extent;         /* NULL in external32 */
-    MPI_Datarep_conversion_function *convert[2]; /* reading, writing; with neither kind, bytes are copied */
+    MPI_Datarep_extent_function *extent; /* NULL in external32 */
+    /* Indexed by `writes`; if this and convert_large are NULL, bytes are copied. */
+    MPI_Datarep_conversion_function *convert[2];
     MPI_Datarep_conversion_function_c *convert_large[2];
     void *extra_state;
 };
@@ -72,7 +73,7 @@ static void add_part(struct datatype *type, MPI_Aint displacement, MPI_Count len
     object_release(part);
 }
 
-/* Gives the copy of `type` its repeats, and the bounds that were set outright, with distances times `to` / `from`. */
+/* Finishes `copy` with the repeats, stride and explicit bounds of `type`, scaling distances by `to` / `from`. */
 static int finish_like(struct datatype *copy, int error, const struct datatype *type, MPI_Aint to, MPI_Aint from,
                        struct datatype **created)
 {
@@ -86,7 +87,7 @@ static int finish_like(struct datatype *copy, int error, const struct datatype *
     return MPI_SUCCESS;
 }
 
-/* For a type whose distances are all counted in `item`, which `stored` replaces. */
+/* Copies a type whose displacements are all multiples of the extent of `item`, with `stored` in place of `item`. */
 static int rescale(struct datatype *type, const struct datatype *item, struct datatype *stored,
                    struct datatype **created)
 {
@@ -101,12 +102,12 @@ static int rescale(struct datatype *type, const struct datatype *item, struct da
         if (!(error = rescale(block->type, item, stored, &part)))
             add_part(copy, block->displacement / from * stored->extent, block->length, part);
     TRY(finish_like(copy, error, type, stored->extent, from, created));
-    if (!type->size && type->has_lb && type->has_ub) /* it has kept no block to take them from */
+    if (!type->size && type->has_lb && type->has_ub) /* an empty type has no block to inherit its bounds from */
         datatype_resize(copy, type->lb / from * stored->extent, type->extent / from * stored->extent);
     return MPI_SUCCESS;
 }
 
-/* A constructor's numbers in the order of its arguments, for those that have all their addresses last. */
+/* The constructor's numeric argument at `index`. Valid for constructors whose addresses follow all their integers. */
 static MPI_Count argument(const struct contents *contents, MPI_Count index)
 {
     int list = CONTENTS_INTEGERS;
@@ -115,8 +116,8 @@ static MPI_Count argument(const struct contents *contents, MPI_Count index)
     return contents->lists[list].items[index].number;
 }
 
-/* Displacements in bytes stay as they are. They come from the contents, since blocks that adjoin in memory are joined.
- */
+/* For constructors with byte displacements, which are not scaled. Reads them from type->contents, since type->blocks
+ * merges blocks that are adjacent in memory. */
 static int lay_out_list(const struct datarep *datarep, const struct datatype *type, struct datatype **created)
 {
     const struct contents *contents = &type->contents;
@@ -138,7 +139,7 @@ static int lay_out_list(const struct datarep *datarep, const struct datatype *ty
 static int lay_out_predefined(const struct datarep *datarep, struct datatype *type, struct datatype **created)
 {
     MPI_Aint total = 0, size;
-    if (!type->size) { /* a marker of a bound */
+    if (!type->size) { /* MPI_LB or MPI_UB */
         *created = type;
         return MPI_SUCCESS;
     }

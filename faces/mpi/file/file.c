@@ -1,11 +1,11 @@
-/* The life of a file, and the collectives that concern all of it. */
+/* Opening and closing a file, and the collectives that concern the whole file. */
 #include "file.h"
 
 #include <unistd.h>
 
-enum { LOCAL_AGGREGATORS = 8 }; /* of a host, on its own disk; a network's file system gets one a host */
+enum { LOCAL_AGGREGATORS = 8 }; /* for each host on a local file system; a network file system gets one for each host */
 
-/* ROMIO takes the kind of file system from a prefix, which here makes no difference. */
+/* Strips the prefix by which ROMIO selects a file system. Tutti detects the file system itself. */
 static const char *path_of(const char *filename)
 {
     static const char *const prefixes[] = {"ufs:", "nfs:", "lustre:", "gpfs:", "daos:"};
@@ -35,7 +35,7 @@ static int check_amode(int amode)
     return MPI_SUCCESS;
 }
 
-/* A collective. */
+/* A collective that fails unless all ranks pass the same value. */
 static int require_same(const struct file *file, MPI_Offset value, const char *argument)
 {
     MPI_Offset bounds[] = {value, ~value};
@@ -46,7 +46,8 @@ static int require_same(const struct file *file, MPI_Offset value, const char *a
     return MPI_SUCCESS;
 }
 
-/* The first rank of each host, then the second of each, and so on. Returns the number of hosts. */
+/* Fills file->aggregators: the first rank of each host, then the second of each, and so on. Returns the number of
+ * hosts. */
 static int order_aggregators(struct file *file)
 {
     int size = file->group->size, *seen = allocate(3 * (size_t)size + 1, sizeof *seen);
@@ -89,23 +90,23 @@ static int file_open(struct file *file, struct comm *comm, const struct info *in
     int error = comm->rank ? storage_open(file, false) : MPI_SUCCESS;
     TRY(error_share(file->engine, error || !(file->amode & MPI_MODE_APPEND) ? error : storage_size(file, &size)));
     file->pointer = size;
-    /* A host may have on its own disk what it serves to the others. */
+    /* The file is local only if it is local on all ranks: one host may export its own disk to the others. */
     TRY(engine_result(
         tutti_allreduce(file->engine, &file->is_local, &file->is_local, 1, TUTTI_UINT8, TUTTI_MIN, NULL)));
     file->hints.aggregators = (MPI_Count)order_aggregators(file) * (file->is_local ? LOCAL_AGGREGATORS : 1);
-    file->hints.collective_bytes = file->is_local ? 1 << 20 : 16 << 20; /* the first stays in a core's cache */
+    file->hints.collective_bytes = file->is_local ? 1 << 20 : 16 << 20; /* 1 MiB stays in a core's cache */
     file->hints.sieve_bytes[false] = file->is_local ? 512 << 10 : 4 << 20;
     file->hints.sieve_bytes[true] = 512 << 10;
     TRY(view_init(&file->view, 0, datatype_of(MPI_BYTE), datatype_of(MPI_BYTE), "native"));
     TRY(open_shared_pointer(file, comm));
-    return hints_update(file, info); /* which no rank leaves before rank 0 has set the pointer */
+    return hints_update(file, info); /* its broadcast holds the other ranks until rank 0 has set the shared pointer */
 }
 
 static void file_teardown(void *self)
 {
     struct file *file = self;
     file_wait_all(file);
-    if (storage_close(file)) /* the program has left the file open, so no call can return this */
+    if (storage_close(file)) /* the program never closed the file, so no call can return the error */
         tutti_warn(error_cause());
     buffers_close(file);
     object_release(file->shared);
@@ -167,7 +168,7 @@ static int file_close(struct file *file)
     return error_share(file->engine, error);
 }
 
-/* The file is closed even if that fails, but the error still goes to its handler. */
+/* The file is closed even after an error, which must still go to the file's handler. */
 int mpi_file_close(struct file **fh)
 {
     int error = file_close(*fh);
@@ -216,7 +217,7 @@ int mpi_file_sync(struct file *file)
 int mpi_file_resize(struct file *file, MPI_Offset size, int preallocates)
 {
     file_wait_all(file);
-    TRY(require_same(file, size, "size")); /* after which all earlier writes are done */
+    TRY(require_same(file, size, "size")); /* also a barrier: all earlier writes are done */
     if (size < 0)
         return fail_negative(MPI_ERR_ARG, "size", size);
     if (file->amode & MPI_MODE_RDONLY)

@@ -1,4 +1,4 @@
-/* The hints that ROMIO made usual. As MPI asks, a value that makes no sense is passed over; here with a warning. */
+/* ROMIO's hints. An invalid value is ignored, as MPI asks, with a warning. */
 #include "file.h"
 
 #include <ctype.h>
@@ -47,7 +47,8 @@ static bool parse(const struct hint *hint, const struct info *info, MPI_Count *v
     return true;
 }
 
-/* A collective. With locks that bind one host alone, sieved writes would undo each other. */
+/* A collective that turns off sieved writes unless locks work across hosts: without such locks they would overwrite
+ * each other. */
 static void confirm_sieving(struct file *file)
 {
     char warning[512];
@@ -81,7 +82,8 @@ int hints_update(struct file *file, const struct info *info)
 int mpi_file_set_info(struct file *file, struct info *info)
 {
     file_wait_all(file);
-    TRY(engine_result(tutti_barrier(file->engine, NULL))); /* no write is left that takes no lock */
+    /* Unlocked writes must end before sieving can be turned on. */
+    TRY(engine_result(tutti_barrier(file->engine, NULL)));
     struct hints old = file->hints;
     TRY(hints_update(file, info));
     if (memcmp(&old, &file->hints, sizeof old) != 0)

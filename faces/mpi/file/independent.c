@@ -1,5 +1,5 @@
-/* One rank's access. Pieces that lie close together are sieved: one call moves them along with the gaps between. A
- * write does that only on request. */
+/* Independent access. Pieces that lie close together use data sieving: one system call moves them along with the
+ * gaps between them. Writes sieve only if romio_ds_write is "enable". */
 #include "file.h"
 
 struct independent {
@@ -75,7 +75,8 @@ static int sieve(struct independent *independent, struct slice memory, MPI_Count
     return file_unlock(file, sieve_locked(independent, memory, position, start, span));
 }
 
-/* Moves what lies within one buffer's length of the file, or more if no buffer is needed. */
+/* Moves the next part of the transfer: what lies within one buffer's length of the file, or more if no buffer is
+ * needed. */
 static int move_some(struct independent *independent)
 {
     struct transfer *transfer = independent->transfer;

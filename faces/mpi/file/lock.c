@@ -16,7 +16,7 @@ static bool is_contended(int result)
     return result != 0 && (errno == EAGAIN || errno == EACCES);
 }
 
-/* A blocking call cannot be timed, so this polls until the wait is long enough to be logged, and then blocks. */
+/* F_OFD_SETLKW has no timeout. So poll for TUTTI_STALL seconds, then log a warning and block. */
 static int await_lock(const struct file *file, struct flock *lock)
 {
     enum { FIRST_PAUSE_US = 20, LONGEST_PAUSE_US = 5000 };
@@ -37,7 +37,8 @@ static int await_lock(const struct file *file, struct flock *lock)
     return TEMP_FAILURE_RETRY(fcntl(file->descriptor, F_OFD_SETLKW, lock));
 }
 
-/* The lock is the descriptor's, not the process's: it also keeps out this rank's other handles, and outlasts them. */
+/* An OFD lock belongs to the descriptor, not to the process. So it also excludes this rank's other handles of the
+ * file, and closing one of those does not release it. */
 int file_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offset end)
 {
     /* A shared lock needs a descriptor that can read. */
@@ -52,8 +53,9 @@ int file_lock(struct file *file, bool is_exclusive, MPI_Offset offset, MPI_Offse
     return error;
 }
 
-/* NFS flushes as it unlocks, but hides an error, and then waits for pages that the error has left unsent. fdatasync()
- * also stops at an error, but drops the pages that failed, so a few calls get through all. */
+/* Flushes before an unlock. NFS would flush as it unlocks, but it hides an error and then waits for the pages that
+ * the error left unsent. fdatasync() also stops at an error, but drops the failed pages, so a few calls get through
+ * all of them. */
 static int drain(const struct file *file, int error)
 {
     enum { MAX_CALLS = 16 };
@@ -72,7 +74,7 @@ int file_unlock(struct file *file, int error)
     return error;
 }
 
-/* It tries for the lock, since F_OFD_GETLK over Linux 6.1's NFS 3 does not find another host's. */
+/* Tests by trying to lock, since F_OFD_GETLK over Linux 6.1's NFS 3 does not see another host's lock. */
 static bool is_locked_out(struct file *file, MPI_Offset offset)
 {
     struct flock lock = {.l_type = F_WRLCK, .l_start = offset, .l_len = 1};
@@ -82,22 +84,25 @@ static bool is_locked_out(struct file *file, MPI_Offset offset)
     return is_refused;
 }
 
-/* The lock keeps out a sieved write, which may come through another handle. It also keeps NFS from widening a write to
- * whole pages, with stale bytes around it (nfs_can_extend_write() in Linux's fs/nfs/write.c). For that, a lock that
- * binds this host alone will do, but not one on the whole file, which no lock that ends by INT64_MAX is. Elsewhere
- * locks may be slow or missing, so they are taken only if this handle sieves. */
+/* A write locks for two reasons. The lock excludes a sieved write, which may come through another handle. It also
+ * stops NFS from widening the write to whole pages that hold stale bytes (nfs_can_extend_write() in Linux's
+ * fs/nfs/write.c). For that even a host-local lock will do, unless it covers the whole file, which a lock that ends
+ * by INT64_MAX never does.
+ *
+ * On FUSE and unknown file systems locks may be slow or missing, so writes lock only if this handle sieves. */
 bool writes_take_locks(const struct file *file)
 {
     return (file->system != FS_OTHER && file->system != FS_FUSE) || file->hints.data_sieving[true] == ENABLE;
 }
 
-/* Only on request, since that undoes what a writer with no lock puts in the gaps meanwhile. */
+/* Only if the hint asks for it: rewriting a gap loses whatever an unlocked writer puts there meanwhile. */
 bool may_rewrite_gaps(const struct file *file)
 {
     return file->hints.data_sieving[true] == ENABLE && file->is_readable;
 }
 
-/* NFS with `nolock`, Lustre with `localflock` and most of FUSE grant locks that bind one host alone. */
+/* NFS with `nolock`, Lustre with `localflock` and most FUSE file systems grant locks that other hosts do not see. So
+ * rank 0 takes a lock, and the others check that it excludes them. */
 int file_require_locks(struct file *file)
 {
     if (file->is_local || file->amode & MPI_MODE_RDONLY)

@@ -72,6 +72,6 @@ static int seek_shared(struct file *file, MPI_Offset offset, int whence)
 int mpi_file_seek_shared(struct file *file, MPI_Offset offset, int whence)
 {
     file_wait_collectives(file);
-    TRY(engine_result(tutti_barrier(file->engine, NULL))); /* all have made their last use of it */
+    TRY(engine_result(tutti_barrier(file->engine, NULL))); /* every rank has finished using the old pointer */
     return error_share(file->engine, file->group->rank ? MPI_SUCCESS : seek_shared(file, offset, whence));
 }

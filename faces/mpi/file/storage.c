@@ -1,4 +1,4 @@
-/* The system calls that open, size, read, write and sync a file. Each is repeated until it is whole. */
+/* The system calls that open, size, read, write and sync a file. Reads and writes retry until they are complete. */
 #include "file.h"
 
 #include <errno.h>
@@ -43,7 +43,7 @@ int storage_open(struct file *file, bool creates)
     int flags = creates && amode & MPI_MODE_CREATE ? O_CREAT | (amode & MPI_MODE_EXCL ? O_EXCL : 0) : 0;
     struct stat facts;
     cache_revalidate_folder(file->path);
-    /* Even a file that is only written is opened for reading if it may be: mappings and sieving need that. */
+    /* Open a write-only file for reading too if permitted, since mappings and sieving need that. */
     if (!try_open(file, flags | (amode & MPI_MODE_RDONLY ? O_RDONLY : O_RDWR)) &&
         !(errno == EACCES && amode & MPI_MODE_WRONLY && try_open(file, flags | O_WRONLY)))
         return fail_system("open", file->path);
@@ -52,12 +52,12 @@ int storage_open(struct file *file, bool creates)
     struct flock probe = {.l_type = F_WRLCK};
     file->system = S_ISREG(facts.st_mode) ? file_system_of(file->descriptor) : FS_OTHER;
     file->is_local = file->system == FS_PAGE_CACHE || file->system == FS_ZFS;
-    if (file->is_local && fcntl(file->descriptor, F_OFD_GETLK, &probe) != 0) { /* as in some sandboxes */
+    if (file->is_local && fcntl(file->descriptor, F_OFD_GETLK, &probe) != 0) { /* some sandboxes lack OFD locks */
         file->system = FS_OTHER;
         file->is_local = false;
     }
     file->hints.stripe_bytes = file->is_local ? 0 : facts.st_blksize;
-    cache_revalidate_size(file); /* which FUSE, unlike NFS, does not do as it opens */
+    cache_revalidate_size(file); /* NFS revalidates on open, but FUSE does not */
     cache_bypass(file, true);
     return MPI_SUCCESS;
 }
@@ -84,7 +84,7 @@ int storage_sync(struct file *file)
 int storage_size(const struct file *file, MPI_Offset *size)
 {
     cache_revalidate_size(file);
-    *size = TEMP_FAILURE_RETRY(lseek(file->descriptor, 0, SEEK_END)); /* which also knows a block device's */
+    *size = TEMP_FAILURE_RETRY(lseek(file->descriptor, 0, SEEK_END)); /* unlike fstat(), also works on a block device */
     return *size >= 0 ? MPI_SUCCESS : fail_system("find the size of", file->path);
 }
 
@@ -105,7 +105,8 @@ int storage_resize(struct file *file, MPI_Offset size, bool preallocates)
         return MPI_SUCCESS;
     if (!writes_take_locks(file))
         return preallocate(file, size);
-    /* Where there is no fallocate(), as on NFS 3, the C library writes a zero to each block in which it reads one. */
+    /* Without fallocate(), as on NFS 3, the C library reads a byte of each block and writes it back if it is zero.
+     * The lock keeps that from overwriting a concurrent write. */
     TRY(file_lock(file, true, 0, size));
     return file_unlock(file, preallocate(file, size));
 }
@@ -121,7 +122,8 @@ int storage_move(struct file *file, bool writes, void *buffer, size_t bytes, MPI
         off_t at = offset + (off_t)*moved;
         ssize_t result = TEMP_FAILURE_RETRY(writes ? pwrite(file->descriptor, rest, piece, at)
                                                    : pread(file->descriptor, rest, piece, at));
-        if (result < 0 && errno == EINVAL && may_be_direct) { /* FUSE has passed O_DIRECT on to a disk */
+        /* FUSE passed O_DIRECT on to a disk that wants alignment. */
+        if (result < 0 && errno == EINVAL && may_be_direct) {
             may_be_direct = false;
             cache_bypass(file, false);
             continue;

@@ -1,33 +1,34 @@
-/* Collective access. Where the ranks' pieces interleave, they go through aggregators, each of which reads or writes one
- * whole section of the file in a round. An aggregator has two buffers, so one round's exchange runs beside the system
- * call of the round before or after. Each round's patterns are sent anew: memory does not grow with the access.
+/* Collective access by two-phase I/O, as in ROMIO. Where the ranks' pieces interleave, they go through aggregators,
+ * each of which reads or writes one contiguous section of the file in a round. An aggregator has two buffers, so one
+ * round's exchange overlaps the system call of the next or previous round. Patterns are sent for each round, so
+ * memory does not grow with the access.
  *
- * Ranks of the aggregator's host copy straight into its buffers, or out of them. The notices that open a round also say
- * that all have done with the round before, so those copies need no message. */
+ * Ranks on the aggregator's host copy directly to or from its buffers. The alltoall that opens a round also shows
+ * that every rank has finished the previous round, so those copies need no message. */
 #include "file.h"
 
 enum { TAG_PATTERN, TAG_DATA };
-enum { SAMPLE_BYTES = 256 << 10 }; /* of an access, from which the length of its pieces is judged */
+enum { SAMPLE_BYTES = 256 << 10 }; /* how much of an access is sampled to estimate its run length */
 
-/* What a rank tells all others at the start. */
+/* The part of the file that a rank accesses, which is allgathered at the start. */
 struct access_range {
     MPI_Offset start, end; /* equal if it has no data */
-    bool has_short_runs;   /* its pieces are short */
+    bool has_short_runs;
     bool is_nonmonotonic, has_failed;
 };
 
-/* What a rank tells each other one in a round. */
+/* What each rank sends to each other rank at the start of a round. */
 struct round_info {
     size_t run_count, bytes;
-    size_t is_direct; /* it copies its data itself */
-    MPI_Offset next;  /* its first offset past this round; INT64_MAX if there is none, and -1 if it has failed */
+    size_t is_direct; /* the sender maps the aggregator's buffer, and copies its data itself */
+    MPI_Offset next;  /* the sender's first offset after this round; INT64_MAX if none, -1 if it has failed */
 };
 
-/* What this rank has to do with another in a round. Patterns are counted from the start of the section. */
+/* This rank's exchange with one peer in a round. Patterns are relative to the start of the section. */
 struct peer {
-    struct pattern own, theirs; /* in that rank's section, and that rank's in ours */
+    struct pattern own, theirs; /* this rank's runs in the peer's section, and the peer's runs in this rank's */
     struct slice memory, stored;
-    bool is_sent; /* that rank's data comes or goes as a message */
+    bool is_sent; /* the peer's data moves as a message */
     tutti_request *own_pending, *their_pending;
 };
 
@@ -35,7 +36,7 @@ struct round {
     struct peer *peers;
     size_t half;       /* where this round's buffer starts in an aggregator's memory */
     char *buffer;      /* this rank's; NULL if it is no aggregator */
-    MPI_Offset offset; /* of its section */
+    MPI_Offset offset; /* of this rank's section in the file */
     size_t low, high;  /* the part of the buffer that is in use */
 };
 
@@ -44,8 +45,8 @@ struct two_phase {
     struct file *file;
     int rank, size;
     MPI_Offset section_bytes;
-    MPI_Count position, end; /* of what is left */
-    MPI_Offset next;         /* the least of all ranks' */
+    MPI_Count position, end; /* the positions that this rank has yet to move */
+    MPI_Offset next;         /* the lowest offset that any rank has yet to move */
     struct round_info *sent, *received;
     struct round rounds[2];
     uint64_t *covered; /* a bit for each byte of a section that is written */
@@ -82,8 +83,8 @@ static void collect_runs(struct walk *walk, const struct runs *runs)
     pattern_add(((struct collector *)walk)->pattern, runs);
 }
 
-/* Deals this rank's data out to the round's sections. Section n is always that of aggregator n mod their number, so a
- * stripe keeps its writer. */
+/* Splits this rank's next data among the round's sections. Section n always belongs to aggregator n mod
+ * hints.aggregators, so a stripe always has the same writer. */
 static void assign_sections(struct two_phase *two_phase, struct round *round)
 {
     const struct view *view = &two_phase->file->view;
@@ -106,7 +107,7 @@ static void assign_sections(struct two_phase *two_phase, struct round *round)
     }
 }
 
-/* Tells whether the round takes place, which is the same on all ranks unless their communicator has failed. */
+/* Returns whether the round goes ahead. All ranks get the same answer, unless the communicator has failed. */
 static bool exchange_round_info(struct two_phase *two_phase, struct round *round)
 {
     MPI_Offset next = two_phase->error                       ? -1
@@ -166,7 +167,8 @@ static bool plan(struct two_phase *two_phase, struct round *round)
 {
     if (two_phase->next == INT64_MAX) {
         record_status(two_phase,
-                      tutti_barrier(two_phase->file->engine, NULL)); /* in place of the next round's notices */
+                      /* Synchronizes in place of the next round's exchange_round_info(). */
+                      tutti_barrier(two_phase->file->engine, NULL));
         return false;
     }
     assign_sections(two_phase, round);
@@ -191,7 +193,7 @@ static void exchange_start(struct two_phase *two_phase, struct round *round)
     }
 }
 
-/* Each rank starts with another buffer, so that they do not fight for cache lines. */
+/* Each rank starts at a different aggregator, so that ranks do not contend for cache lines. */
 static void copy_directly(struct two_phase *two_phase, struct round *round)
 {
     bool writes = two_phase->transfer->writes;
@@ -228,7 +230,7 @@ static inline void set_bits(uint64_t *bits, size_t first, size_t end)
     bits[last] |= tail;
 }
 
-/* The first from `first` on that has this value; else `end`. */
+/* The index of the first bit in [first, end) that has this value, or `end`. */
 static size_t find_bit(const uint64_t *bits, bool value, size_t first, size_t end)
 {
     for (size_t at = first; at < end; at = (at | 63) + 1) {
@@ -239,7 +241,7 @@ static size_t find_bit(const uint64_t *bits, bool value, size_t first, size_t en
     return end;
 }
 
-/* Ranks may write the same bytes, so their number alone does not show that there is no gap. */
+/* Ranks may write the same bytes, so a byte count cannot show that there is no gap: a bitmap is needed. */
 static void mark_covered(struct two_phase *two_phase, struct round *round)
 {
     memset(two_phase->covered, 0, (round->high + 63) / 64 * sizeof *two_phase->covered);
@@ -272,7 +274,7 @@ static int fill_gaps_and_write(struct two_phase *two_phase, const struct round *
                         round->offset + (MPI_Offset)round->low, &moved);
 }
 
-/* Moves the covered bytes together in the buffer, which makes them the batch's stream. */
+/* Packs the covered bytes in place, and writes them as a batch, which leaves the gaps untouched. */
 static int write_covered(struct two_phase *two_phase, const struct round *round)
 {
     char *packed = two_phase->batch->stream = round->buffer + round->low;
@@ -311,7 +313,7 @@ static void move_section(struct two_phase *two_phase, struct round *round)
                                            round->offset + (MPI_Offset)round->low, &got));
 }
 
-/* A host's writes to one file take turns in the kernel, so half of its ranks copy while the others write. */
+/* The kernel serializes a host's writes to one file, so odd ranks copy before they write and even ranks after. */
 static void write_rounds(struct two_phase *two_phase)
 {
     struct round *last = NULL;
@@ -360,7 +362,8 @@ static MPI_Offset section_bytes(const struct hints *hints)
     return hints->stripe_bytes && hints->stripe_bytes <= bytes ? bytes - bytes % hints->stripe_bytes : bytes;
 }
 
-/* A collective. The buffers last from one access to the next, since fresh pages would cost as much as the copies. */
+/* A collective. The buffers are kept between accesses, since faulting in fresh pages would cost as much as the
+ * copies. */
 static int buffers_open(struct file *file)
 {
     size_t bytes = 2 * (size_t)section_bytes(&file->hints), *keys = allocate((size_t)file->group->size, sizeof *keys);
@@ -400,7 +403,8 @@ static int prepare(struct two_phase *two_phase)
     if (transfer->writes)
         return own ? buffer_allocate((size_t)two_phase->section_bytes / 8 + sizeof(uint64_t), &two_phase->covered)
                    : MPI_SUCCESS;
-    if (!(two_phase->file->amode & MPI_MODE_RDONLY)) /* a rank on another host may be reading what it has written */
+    /* An aggregator may read what a rank on another host has written. */
+    if (!(two_phase->file->amode & MPI_MODE_RDONLY))
         TRY(cache_refresh(two_phase->file));
     TRY(storage_size(two_phase->file, &size));
     two_phase->end = view_search(&two_phase->file->view, size, two_phase->position, two_phase->end);
@@ -442,7 +446,7 @@ static struct access_range range_of(const struct transfer *transfer)
     MPI_Count bytes = (MPI_Count)transfer->data.bytes, sample = MIN(bytes, SAMPLE_BYTES);
     if (!bytes)
         return (struct access_range){0};
-    /* A call to a server costs far more than one to this kernel. */
+    /* A call to a file server costs far more than a local one, so longer runs count as short. */
     MPI_Count short_bytes = file->is_local ? CALL_COST_BYTES : SAMPLE_BYTES;
     return (struct access_range){
         view_offset(&file->view, transfer->position), view_offset(&file->view, transfer->position + bytes - 1) + 1,
@@ -455,7 +459,7 @@ static int by_start(const void *left, const void *right)
     return (a->start > b->start) - (a->start < b->start);
 }
 
-/* The outline of all ranks' data, which is fine only if their pieces also interleave. */
+/* Merges all ranks' ranges. The result has_short_runs only if some rank does and the ranges overlap. */
 static struct access_range combine(struct access_range *ranges, int count)
 {
     struct access_range all = {.start = INT64_MAX};

@@ -10,7 +10,7 @@ void worker_init(struct worker *worker)
     pthread_cond_init(&worker->changed, NULL);
 }
 
-/* NULL once it must stop. */
+/* Waits for a job. Returns NULL once the queue is empty and must_stop is set. */
 static struct job *dequeue_job(struct worker *worker)
 {
     pthread_mutex_lock(&worker->mutex);

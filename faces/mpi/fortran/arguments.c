@@ -36,7 +36,7 @@ int neighbor_count(int comm, bool sends)
     case MPI_DIST_GRAPH:
         PMPI_Dist_graph_neighbors_count(handle, &count, &out_count, &(int){0});
         return sends ? out_count : count;
-    default: return 0; /* the call itself will say what is wrong */
+    default: return 0; /* the MPI call itself reports the error */
     }
 }
 

@@ -44,8 +44,8 @@ ERRHANDLER(win, Win)
 
 /* ---- Attributes ---- */
 
-/* Values have the size of an address, or in MPI 1 that of an int. Each is the low end of the other, so one pair of
- * proxies serves both. */
+/* An attribute value is an address-sized integer, or an int in MPI 1. On a little-endian machine both start at the
+ * same address, so one pair of proxies serves both. */
 static int call_copy(MPI_Comm_copy_attr_function *function, int owner, int keyval, void *state, int type, void *value,
                      void **copy, int *flag)
 {
@@ -89,7 +89,7 @@ KEYVAL(fortran_keyval_create, PMPI_Keyval_create, call_mpi1_copy)
 
 /* ---- Generalized requests ---- */
 
-/* As in MPICH and Open MPI, the callbacks get the program's own variable as their state, and no copy. */
+/* As in MPICH and Open MPI, the callbacks get the program's own extra_state variable, not a copy. */
 int fortran_grequest_start(procedure *query, procedure *release, procedure *cancel, void *state, MPI_Request *request)
 {
     int error = PMPI_Grequest_start((void *)query, (void *)release, (void *)cancel, state, request);
@@ -98,13 +98,13 @@ int fortran_grequest_start(procedure *query, procedure *release, procedure *canc
 
 /* ---- Data representations ---- */
 
-/* It is never freed, since a representation cannot be withdrawn. */
+/* Never freed, since MPI cannot unregister a datarep. */
 struct datarep {
     procedure *read, *write, *extent;
     void *state;
 };
 
-/* A procedure that takes `count` as an int reads its low end. Files convert in pieces, so it fits. */
+/* A procedure that declares `count` as an int reads its low bytes. Data is converted in chunks, so the count fits. */
 static int convert(procedure *function, void *buffer, MPI_Datatype datatype, MPI_Count count, void *stored,
                    MPI_Offset position, void *state)
 {
@@ -137,7 +137,7 @@ static int call_extent(MPI_Datatype datatype, MPI_Aint *extent, void *self)
     return error;
 }
 
-/* The two are one function, but a program that is not position-independent gives each name an address of its own. */
+/* Both names are aliases of one function, but a program that is not position-independent gives each its own address. */
 static bool is_null(procedure *function)
 {
     return function == mpi_conversion_fn_null_ || function == mpi_conversion_fn_null_c_;

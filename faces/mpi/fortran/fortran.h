@@ -1,4 +1,4 @@
-/* What Fortran's generated entry points convert their arguments with. It calls only exported functions. */
+/* Argument conversions for Fortran's generated entry points. This folder calls only exported MPI functions. */
 #ifndef TUTTI_MPI_FORTRAN_H
 #define TUTTI_MPI_FORTRAN_H
 
@@ -7,11 +7,11 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
-typedef void procedure(void); /* any of the program's */
+typedef void procedure(void); /* any Fortran procedure of the program's */
 
 /* ---- predefined.c ---- */
 
-/* The common blocks that hold the sentinels. A program that has its own hides these. */
+/* The common blocks that hold the sentinels. A program's own definitions override these. */
 extern int mpi_fortran_bottom_, mpi_fortran_in_place_, mpi_fortran_buffer_automatic_;
 extern int mpi_fortran_unweighted_, mpi_fortran_weights_empty_;
 extern int mpi_fortran_status_ignore_[MPI_F_STATUS_SIZE], mpi_fortran_statuses_ignore_[MPI_F_STATUS_SIZE];
@@ -35,7 +35,7 @@ static inline int *weights_of(int *weights)
                                                     : weights;
 }
 
-/* Also of an array: C has one value for both sentinels. */
+/* Also converts an array of statuses, since MPI_STATUSES_IGNORE equals MPI_STATUS_IGNORE in C. */
 static inline MPI_Status *status_of(int *status)
 {
     bool is_ignored = status == mpi_fortran_status_ignore_ || status == mpi_fortran_statuses_ignore_;
@@ -48,7 +48,7 @@ static inline void report(int *ierror, int error)
         *ierror = error;
 }
 
-/* `count` may be MPI_UNDEFINED, which is negative. */
+/* Converts C's indices to Fortran's. `count` may be MPI_UNDEFINED, which is negative. */
 static inline void count_from_one(int *positions, int count)
 {
     for (int i = 0; i < count; i++)
@@ -57,13 +57,13 @@ static inline void count_from_one(int *positions, int count)
 
 /* ---- The functions that only Fortran has ---- */
 
-/* A call that the compiler cannot see into is all that is needed. */
+/* MPI_F_sync_reg only has to be a call that the Fortran compiler cannot see into. */
 static inline void fortran_f_sync_reg(const void *buffer)
 {
     (void)buffer;
 }
 
-/* Both styles have the layout of C. */
+/* The mpi module's status array and mpi_f08's type(MPI_Status) both have C's layout. */
 static inline int fortran_status_f2f08(const MPI_Status *from, MPI_Status *to)
 {
     if (from == MPI_STATUS_IGNORE || to == MPI_STATUS_IGNORE)
@@ -75,9 +75,9 @@ static inline int fortran_status_f2f08(const MPI_Status *from, MPI_Status *to)
 
 /* ---- arguments.c ---- */
 
-void *fortran_allocate(size_t count, size_t size) __attribute__((returns_nonnull)); /* or ends the job */
+void *fortran_allocate(size_t count, size_t size) __attribute__((returns_nonnull)); /* aborts the job on failure */
 
-/* Room for an array of C's: `few` if that many fit in there. */
+/* Returns room for a converted array: the caller's `few` if `count` is at most FEW, and otherwise heap memory. */
 enum { FEW = 32 };
 
 static inline void *array_open(void *few, MPI_Count count, size_t size)
@@ -91,7 +91,7 @@ static inline void array_close(void *array, const void *few)
         free(array);
 }
 
-/* How many datatypes MPI_Alltoallw takes on each side, and how many MPI_Neighbor_alltoallw does. */
+/* The length of the datatype arrays of MPI_Alltoallw, and of MPI_Neighbor_alltoallw. */
 int peer_count(int comm);
 int neighbor_count(int comm, bool sends);
 

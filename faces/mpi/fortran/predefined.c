@@ -45,7 +45,8 @@ static void never_called(void)
     abort();
 }
 
-/* Exports `target` in each compiler's spelling. The upper case is a label, since in C that name is a macro. */
+/* Exports `target` in each compiler's spelling. The upper-case name is given as an asm label, since in C it is a
+ * macro. */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is declared */
 #define EXPORT(name, target) extern __typeof__(target) name __attribute__((alias(#target)))
 #define PROCEDURE(name, NAME, target) \

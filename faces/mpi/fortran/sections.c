@@ -11,10 +11,11 @@ struct section {
     char *base;
     int rank;
     CFI_dim_t dimensions[CFI_MAX_RANK];
-    size_t run_bytes, bytes; /* that adjoin, which `dimensions` then leaves out; in all */
+    size_t run_bytes, bytes; /* the size of a contiguous run, whose dimensions `dimensions` omits; the total size */
 
-    /* Only what differs between the two is written back: another operation may have received the rest meanwhile. */
-    char *copy, *original; /* the second is NULL if MPI only reads */
+    /* Only bytes in which `copy` differs from `original` are written back, since another operation may have received
+     * into the rest meanwhile. */
+    char *copy, *original; /* `original` is NULL if MPI only reads the section */
 };
 
 /* Returns the first dimension that has gaps, or the rank if none has. *run_bytes covers those before it. */

@@ -1,7 +1,8 @@
 /* Cartesian topologies. */
 #include "topology.h"
 
-/* Writes the `count` falling factors of `product`, none above `limit`, whose largest ones are the smallest. */
+/* Splits `product` into `count` non-increasing factors of at most `limit`, with the largest as small as possible.
+ * Returns false if there are none. */
 static bool factorize(int product, int count, int limit, int *factors)
 {
     if (product == 1 || count <= 1) {
@@ -9,7 +10,7 @@ static bool factorize(int product, int count, int limit, int *factors)
             factors[i] = i ? 1 : product;
         return product <= (count ? limit : 1);
     }
-    /* The divisors in rising order: those up to the square root, and then their partners. */
+    /* Try the divisors in increasing order: each d up to the square root, and then each product / d. */
     int root = 1;
     while (root + 1 <= product / (root + 1))
         root++;

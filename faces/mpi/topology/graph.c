@@ -1,7 +1,7 @@
 /* Graph topologies, of both kinds. */
 #include "topology.h"
 
-/* ---- Graphs that every rank knows whole ---- */
+/* ---- MPI_GRAPH: every rank knows all edges ---- */
 
 static int check_ranks(const char *argument, const int *ranks, int count, int size)
 {
@@ -13,7 +13,7 @@ static int check_ranks(const char *argument, const int *ranks, int count, int si
     return MPI_SUCCESS;
 }
 
-/* Points into the graph. */
+/* The result points into graph->edges. */
 static struct neighbors neighbors_of(const struct topology *graph, int rank)
 {
     int first = rank ? graph->index[rank - 1] : 0, count = graph->index[rank] - first;
@@ -80,7 +80,7 @@ int mpi_graph_neighbors(struct comm *comm, int rank, int maxneighbors, int neigh
     return MPI_SUCCESS;
 }
 
-/* ---- Graphs of which each rank knows its own edges ---- */
+/* ---- MPI_DIST_GRAPH: each rank knows its own edges ---- */
 
 static int check_weights(const char *argument, const int *weights, int count)
 {
@@ -116,7 +116,7 @@ int mpi_dist_graph_create_adjacent(struct comm *comm_old, int indegree, const in
     return mpi_comm_set_info(*comm_dist_graph, info);
 }
 
-/* An edge as one of its two ranks is told of it. */
+/* One end of an edge, to be sent to `rank`. */
 struct edge_end {
     int rank, other, weight, is_source;
 };
@@ -126,7 +126,7 @@ static int by_rank(const void *left, const void *right)
     return ((const struct edge_end *)left)->rank - ((const struct edge_end *)right)->rank;
 }
 
-/* Replaces the ends that this rank knows with those that are its own. */
+/* Sends each entry of *ends to its rank, and replaces *ends with the entries that this rank receives. */
 static int deliver_ends(const struct comm *comm, struct edge_end **ends, size_t *count)
 {
     size_t size = (size_t)comm->peer_count, *sent = allocate(2 * size, sizeof *sent), *received = sent + size,

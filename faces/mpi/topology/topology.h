@@ -1,4 +1,4 @@
-/* What grids and graphs share. Ranks are never reordered. */
+/* What Cartesian and graph topologies share. Ranks are never reordered. */
 #ifndef TUTTI_MPI_TOPOLOGY_H
 #define TUTTI_MPI_TOPOLOGY_H
 
@@ -6,7 +6,7 @@
 
 #pragma GCC visibility push(hidden)
 
-int *integers_copy(const int *values, int count); /* NULL for NULL */
+int *integers_copy(const int *values, int count); /* returns NULL if `values` is NULL */
 void integers_copy_out(int *to, int capacity, const int *from, int count);
 
 /* Copies both arrays. */

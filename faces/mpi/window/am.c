@@ -1,15 +1,15 @@
-/* The origin's side of orders. An errand is one of them, until its messages have gone and its reply has come. */
+/* The origin's side of active messages. A struct am tracks one until it has been sent and its reply has arrived. */
 #include "window.h"
 
-enum { MAX_PENDING = 128 }; /* which bounds the origin's memory */
+enum { MAX_PENDING = 128 }; /* active messages in flight, which bounds the origin's memory */
 
 struct am {
     struct am *next;
     int rank;
-    tutti_request *pending[3];  /* the order, its body and its reply */
+    tutti_request *pending[3];  /* the header, the payload and the reply */
     struct data source, result; /* their types are held */
     struct slice payload, reply;
-    struct am_header header; /* and the rest of its message */
+    struct am_header header; /* must be last: the runs and any inline data follow it */
 };
 
 void win_mutex_lock(struct win *win)
@@ -20,12 +20,12 @@ void win_mutex_lock(struct win *win)
 int win_mutex_unlock(struct win *win, int error)
 {
     pthread_mutex_unlock(&win->mutex);
-    if (win->waiting_requests) /* their steps may have found the mutex taken */
+    if (win->waiting_requests) /* am_request_step() may have failed to get the mutex */
         tutti_task_wake();
     return error;
 }
 
-/* Tells whether all its messages are complete. Keeps the first error. */
+/* Returns whether all of am->pending are complete. Keeps the first error in *error. */
 static bool am_advance(struct am *am, bool wait, int *error)
 {
     for (size_t i = 0; i < COUNT_OF(am->pending); i++) {
@@ -38,7 +38,7 @@ static bool am_advance(struct am *am, bool wait, int *error)
     return true;
 }
 
-/* Frees the oldest errands as far as they are complete, and waits until no more than `most` are left. */
+/* Frees complete active messages, oldest first, waiting if needed until at most `most` remain. */
 static int am_reap(struct win *win, uint64_t most)
 {
     int error = MPI_SUCCESS;
@@ -89,7 +89,7 @@ int am_send(struct win *win, int rank, struct am_header header, const struct run
         memcpy(after_header, runs, runs_bytes);
     if (source && !has_payload)
         data_pack(source, offset, after_header + runs_bytes, source_bytes);
-    if (result) { /* first, so that the server's reply never waits for this rank */
+    if (result) { /* post the receive first, so that the server's reply never waits for this rank */
         am->reply = hold_slice(&am->result, result, offset, header.bytes);
         TRY(engine_result(slice_recv(&am->reply, win->engine, rank, TAG_REPLY, &am->pending[2])));
     }
@@ -114,7 +114,7 @@ static tutti_status am_request_step(void *context)
     struct am_request *am_request = context;
     struct win *win = am_request->win;
     if (win->am_done < am_request->am_count && pthread_mutex_trylock(&win->mutex) == 0) {
-        am_reap(win, MAX_PENDING); /* an error has failed the communicator */
+        am_reap(win, MAX_PENDING); /* an error also fails the communicator, which is checked below */
         pthread_mutex_unlock(&win->mutex);
     }
     if (win->am_done < am_request->am_count)

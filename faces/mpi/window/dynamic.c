@@ -7,7 +7,7 @@ struct region {
     MPI_Aint start, size;
 };
 
-/* Regions that overlap are equal. An empty one takes up a byte here, so that it can be found. */
+/* Regions that overlap compare equal. An empty region counts as one byte, so that it can be found. */
 static int region_compare(const void *left, const void *right)
 {
     const struct region *a = left, *b = right;
@@ -37,7 +37,7 @@ int mpi_win_attach(struct win *win, void *base, MPI_Aint size)
     return fail(MPI_ERR_RMA_ATTACH, "%lld bytes at %p overlap memory that is attached", (long long)size, base);
 }
 
-/* Needs the face's lock. */
+/* Needs face_lock(). */
 static struct region *region_at(struct win *win, MPI_Aint address)
 {
     struct region **found = address < 0 ? NULL : tfind(&(struct region){address, 1}, &win->regions, region_compare);
@@ -59,7 +59,7 @@ int mpi_win_detach(struct win *win, const void *base)
     return MPI_SUCCESS;
 }
 
-/* The bytes may lie in several regions that adjoin. */
+/* Whether the range is all attached. It may span adjacent regions. */
 static bool covers(struct win *win, MPI_Aint start, MPI_Count bytes)
 {
     MPI_Aint reached = start;

@@ -11,7 +11,8 @@ static int check_mode(int mode, int allowed)
 
 /* ---- Completing ---- */
 
-/* The reply, one byte, says whether the target has turned an order down. */
+/* Sends FLUSH or UNLOCK if one is needed. *reply becomes true if the target has rejected an access since the last
+ * flush. */
 static int send_flush(struct win *win, int rank, bool unlocks, char *reply)
 {
     struct target *target = &win->targets[rank];
@@ -24,7 +25,8 @@ static int send_flush(struct win *win, int rank, bool unlocks, char *reply)
     return am_send(win, rank, header, NULL, NULL, &result, 0);
 }
 
-/* Completes all accesses to the ranks from `first` to before `end`, and gives up the locks that their servers hold. */
+/* Completes all accesses to the ranks in [first, end). FLUSH_AND_UNLOCK also releases the locks of targets whose
+ * control block is not mapped. */
 static int complete(struct win *win, int first, int end, enum flushing flushing)
 {
     bool needs_replies = flushing == FLUSH_AND_UNLOCK || (flushing == FLUSH_REMOTE && win->dirty_count);
@@ -43,19 +45,19 @@ static int complete(struct win *win, int first, int end, enum flushing flushing)
                      first + (int)(rejected - replies));
     if (replies != &one)
         free(replies);
-    atomic_thread_fence(memory_order_seq_cst); /* pairs with the target's MPI_Win_sync, or with its own completion */
+    atomic_thread_fence(memory_order_seq_cst); /* pairs with the fence in the target's mpi_win_sync() or complete() */
     return error;
 }
 
 int mpi_win_sync(struct win *win)
 {
-    if (win->server) /* a program that polls its memory need not wait for the service thread */
+    if (win->server) /* drive progress, so that a program that polls its memory need not wait for the service thread */
         tutti_probe(win->engine, win->group->rank, TAG_AM, 0, NULL);
     atomic_thread_fence(memory_order_seq_cst); /* pairs with complete() */
     return engine_result(tutti_comm_status(win->engine));
 }
 
-/* ---- Active targets ---- */
+/* ---- Active-target synchronization ---- */
 
 int mpi_win_fence(int mode, struct win *win)
 {
@@ -146,9 +148,10 @@ int mpi_win_complete(struct win *win)
     return win_mutex_unlock(win, error);
 }
 
-/* ---- Locks ----
+/* ---- Passive-target locks ----
  *
- * A rank of the target's host takes a free lock by itself. All others, and all who must wait, queue at its server. */
+ * An origin that maps the target's control block takes a free lock with an atomic operation. Any other origin, and
+ * any that must wait, queues at the target's server. */
 
 bool lock_try(struct control *control, bool is_exclusive, uint32_t queue)
 {
@@ -164,7 +167,8 @@ bool lock_release(struct control *control, bool is_exclusive)
     return atomic_fetch_sub(&control->lock, is_exclusive ? LOCK_IS_EXCLUSIVE : 1) & LOCK_HAS_QUEUE;
 }
 
-/* Lets go of the mutex while it waits, if asked to: another thread may have to unlock another target meanwhile. */
+/* If `unlocks_mutex` is set, drops the window's mutex while waiting, since another thread may need it to unlock
+ * another target. */
 static tutti_status await_grant(struct win *win, tutti_request *grant, double seconds, bool unlocks_mutex)
 {
     if (unlocks_mutex)
@@ -175,8 +179,9 @@ static tutti_status await_grant(struct win *win, tutti_request *grant, double se
     return status;
 }
 
-/* A reader queues behind a writer, which would otherwise starve. But not for long: the readers that keep that writer
- * out may be waiting for this one, as two MPI_Win_lock_all on different hosts can. */
+/* A shared lock queues behind an exclusive one, so that writers do not starve. That can deadlock: the readers that
+ * block the writer may be waiting for this reader, as with MPI_Win_lock_all on two hosts. So after promote_after a
+ * reader asks to go to the front of the queue. */
 static int acquire(struct win *win, int rank, bool unlocks_mutex)
 {
     static const double promote_after = 0.01; /* in seconds */
@@ -199,7 +204,7 @@ static int acquire(struct win *win, int rank, bool unlocks_mutex)
     return error ? error : engine_result(status);
 }
 
-/* After complete(), which has given up a lock on another host. */
+/* Releases a lock in a mapped control block. Call complete() first, which releases any other by an UNLOCK message. */
 static int release(struct win *win, int rank)
 {
     struct target *target = &win->targets[rank];
@@ -245,7 +250,8 @@ int mpi_win_lock(int lock_type, int rank, int mode, struct win *win)
     return win_mutex_unlock(win, lock_one(win, rank, lock_type == MPI_LOCK_EXCLUSIVE, mode));
 }
 
-/* A rank of another host is locked when it is first accessed, so a large job sends no message to each. */
+/* Locks on unmapped targets are deferred until the first access, so that a large job does not send a message to
+ * every rank. */
 static int lock_all(struct win *win, int mode)
 {
     TRY(check_lockable(win, mode));

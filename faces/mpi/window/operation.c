@@ -1,4 +1,4 @@
-/* Put, get and the accumulates: in place where the target's memory is mapped, and else cut into orders. */
+/* Put, get and the accumulates: direct if the target's memory is mapped, and otherwise by active messages. */
 #include "window.h"
 
 #include <sched.h>
@@ -10,11 +10,11 @@ struct operation {
     struct win *win;
     int rank;
     enum opcode opcode;
-    const struct data *source, *result; /* either may be NULL */
-    struct data target;                 /* its origin is a displacement in bytes */
-    struct reducer reducer;             /* of an update */
+    const struct data *source, *result; /* the origin's outgoing and incoming data; either may be NULL */
+    struct data target;                 /* target.origin is a byte displacement in the window */
+    struct reducer reducer;             /* of an accumulate */
 
-    /* While it is cut into orders. */
+    /* For splitting the operation into active messages. */
     struct pattern pattern;
     size_t offset;
     int error;
@@ -25,7 +25,8 @@ static const struct data_names result_names = {"result_addr", "result_count", "r
 
 /* ---- In place ---- */
 
-/* The holder only copies one piece, but it may have lost its core, or its life. */
+/* A spin lock. The holder updates at most PIECE_BYTES, but may have been descheduled or have died, so the loop
+ * yields and checks the communicator. */
 static int accumulate_lock(struct win *win, struct control *control)
 {
     for (unsigned tries = 1; atomic_exchange_explicit(&control->accumulate_lock, true, memory_order_acquire);)
@@ -66,7 +67,7 @@ int swap_in_place(struct win *win, struct control *control, char *place, const c
     return accumulate_unlock(control);
 }
 
-/* An update is atomic for each predefined element, so it is cut only between them. */
+/* An accumulate is atomic for each predefined element, so a piece must hold whole elements. */
 static size_t piece_bytes(const struct operation *operation)
 {
     size_t element = (size_t)operation->target.type->basic->size;
@@ -105,7 +106,7 @@ static int run_directly(struct operation *operation, const struct target *target
     return MPI_SUCCESS;
 }
 
-/* ---- By orders ---- */
+/* ---- By active messages ---- */
 
 static void send_pattern(struct operation *operation)
 {
@@ -126,7 +127,8 @@ static void collect_runs(struct walk *walk, const struct runs *runs)
 {
     struct operation *operation = (struct operation *)walk;
     pattern_add(&operation->pattern, runs);
-    /* A pair with a gap in it is two runs, so one entry is kept for the second. */
+    /* Send only whole elements. A padded pair such as MPI_SHORT_INT is two runs, so leave one entry spare for its
+     * second run. */
     if (operation->pattern.count >= MAX_RUNS - 1 &&
         (!operation->reducer.op || operation->pattern.bytes % (size_t)operation->target.type->basic->size == 0))
         send_pattern(operation);
@@ -145,7 +147,8 @@ static int run_by_am(struct operation *operation, struct target *target)
         send_pattern(operation);
     }
     operation->pattern.runs = NULL;
-    /* A reply tells as much as a flush would, unless the target may have turned the order down. */
+    /* A reply shows that all earlier messages are done, so no flush is needed. In a dynamic window only a flush
+     * reports a rejected access. */
     bool is_dirty = !operation->result || operation->win->flavor == MPI_WIN_FLAVOR_DYNAMIC;
     operation->win->dirty_count += is_dirty - target->is_dirty;
     target->is_dirty = is_dirty;
@@ -161,7 +164,7 @@ static int describe_own(struct data *data, const void *buffer, MPI_Count count, 
     return data_require_host(data, names->buffer);
 }
 
-/* As in a message, the side that receives may have room to spare. */
+/* As with a send and a receive, the receiving side may be larger than the data. */
 static int check_lengths(struct operation *operation)
 {
     const struct data *source = operation->source, *result = operation->result;
@@ -181,7 +184,7 @@ static int describe_target(struct operation *operation, MPI_Aint disp, MPI_Count
     static const struct data_names names = {"target_disp", "target_count", "target_datatype"};
     struct win *win = operation->win;
     TRY(group_check_rank(win->group, operation->rank, "target_rank"));
-    TRY(data_describe(&operation->target, win, count, type, &names)); /* any address on the host will do */
+    TRY(data_describe(&operation->target, win, count, type, &names)); /* `win` is a dummy host address */
     if (operation->opcode != COMPARE_AND_SWAP)
         TRY(check_lengths(operation));
     operation->target.origin = disp;
@@ -206,7 +209,7 @@ static int describe_accumulate(struct operation *operation, struct op *op, MPI_C
         return fail(MPI_ERR_OP, "op must be a predefined one");
     if (op->code == OP_NO_OP && operation->opcode == ACCUMULATE)
         return fail(MPI_ERR_OP, "op is MPI_NO_OP, which only calls that fetch can have");
-    if (!count || !type->size) /* any operator is defined on nothing */
+    if (!count || !type->size) /* with no data, any operator is valid */
         return MPI_SUCCESS;
     if (!type->basic)
         return fail(MPI_ERR_TYPE, "target_datatype mixes several predefined ones");
@@ -224,7 +227,7 @@ static int dispatch(struct operation *operation)
     return target->memory && target->control ? run_directly(operation, target) : run_by_am(operation, target);
 }
 
-/* `request` is NULL unless one is wanted. */
+/* `request` is NULL except in MPI_Rput and its like. */
 static int run(struct operation *operation, MPI_Aint disp, MPI_Count count, struct datatype *type,
                struct request **request)
 {

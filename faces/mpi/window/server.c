@@ -1,5 +1,5 @@
-/* The target's side of orders. It has one message pending at a time, so orders take effect in the order of their
- * arrival, and the reply to one says that all before it are done. */
+/* The target's side of active messages. The server has one send or receive pending at a time, so messages take
+ * effect in order of arrival, and a reply implies that all earlier messages are done. */
 #include "window.h"
 
 struct waiter {
@@ -15,9 +15,9 @@ struct server {
     tutti_envelope envelope;
     struct pattern pattern;
     struct slice place;
-    struct waiter *queue; /* for the lock; a rank is in it at most once */
+    struct waiter *queue; /* the ranks that wait for the lock, each at most once */
     int queue_length;
-    bool *was_out_of_range; /* for each rank: an order of its was outside the attached memory */
+    bool *was_out_of_range; /* by origin: an access since its last flush was outside the attached memory */
     char reply[PIECE_BYTES];
     union {
         struct am_header header;
@@ -30,7 +30,7 @@ static tutti_status send_reply(struct server *server, int rank, int tag, size_t 
     return tutti_send(server->win->engine, server->reply, bytes, TUTTI_UINT8, rank, tag, &server->pending);
 }
 
-/* Grants the lock to the first in the queue if it can, and then sets *status. */
+/* Tries to grant the lock to the head of the queue. On success returns true, with the result of the send in *status. */
 static bool grant(struct server *server, tutti_status *status)
 {
     struct control *control = server->win->own->control;
@@ -44,7 +44,7 @@ static bool grant(struct server *server, tutti_status *status)
     return true;
 }
 
-/* The rank may have been granted the lock meanwhile. */
+/* Moves the rank to the head of the queue. The rank is absent if it has been granted the lock meanwhile. */
 static void promote(struct server *server, int rank)
 {
     for (int place = 1; place < server->queue_length; place++) {
@@ -56,7 +56,8 @@ static void promote(struct server *server, int rank)
     }
 }
 
-/* The origin has checked the range of any but a dynamic window. */
+/* Sets server->place, or returns false if the access is out of range. The origin has already checked the range,
+ * unless the window is dynamic. */
 static bool find_place(struct server *server)
 {
     struct runs *runs = (struct runs *)(&server->header + 1);
@@ -68,7 +69,8 @@ static bool find_place(struct server *server)
     return true;
 }
 
-/* Lets the origin's messages complete with no data. It learns why at its next flush. */
+/* Discards the payload or sends an empty reply, so that the origin's requests complete. The origin gets the error at
+ * its next flush. */
 static tutti_status reject(struct server *server, int rank)
 {
     const struct am_header *header = &server->header;
@@ -113,7 +115,7 @@ static tutti_status handle_am(struct server *server, int rank)
     switch (server->header.opcode) {
     case LOCK:
         server->queue[server->queue_length++] = (struct waiter){rank, server->header.is_exclusive};
-        control->lock |= LOCK_HAS_QUEUE; /* whoever gives up the lock after this sends RETRY_LOCKS */
+        control->lock |= LOCK_HAS_QUEUE; /* an origin that now releases the lock sends RETRY_LOCKS */
         return TUTTI_OK;
     case PROMOTE_LOCK: promote(server, rank); /* fall through */
     case RETRY_LOCKS: return TUTTI_OK;
@@ -137,7 +139,7 @@ static tutti_status server_step(void *context)
             return TUTTI_PENDING;
         status = tutti_wait(server->pending);
         server->pending = NULL;
-        if (status != TUTTI_OK && status != TUTTI_ERR_TRUNCATED) /* which a body that was turned down is */
+        if (status != TUTTI_OK && status != TUTTI_ERR_TRUNCATED) /* reject() truncates a payload on purpose */
             break;
         if (server->state == LISTENING) {
             server->state = WORKING;
@@ -148,7 +150,8 @@ static tutti_status server_step(void *context)
                                 TUTTI_ANY_SOURCE, TAG_AM, &server->envelope, &server->pending);
         }
     }
-    if (!server->must_stop && tutti_comm_status(server->win->engine) == TUTTI_OK) /* or the origins would wait on */
+    /* Abort, or the origins would wait forever. */
+    if (!server->must_stop && tutti_comm_status(server->win->engine) == TUTTI_OK)
         tutti_comm_abort(server->win->engine, tutti_status_text(status));
     return status;
 }

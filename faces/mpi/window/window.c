@@ -1,15 +1,15 @@
-/* The life of a window: its memory, who can map it, and what can be asked about it. */
+/* Creating, freeing and querying windows. */
 #include "window.h"
 
 #include <search.h>
 
-/* What a rank tells the others. A key is 0 for memory that none can map. */
+/* What each rank allgathers at creation. A key is 0 if the memory cannot be mapped. */
 struct peer_info {
     MPI_Aint size, unit;
     size_t memory_key, control_key;
 };
 
-/* ---- Making and freeing ---- */
+/* ---- Creating and freeing ---- */
 
 static void win_close(void *self)
 {
@@ -29,7 +29,7 @@ static void win_destroy(void *self)
     struct win *win = self;
     attributes_destroy(&win->object);
     win_close(win);
-    am_wait(win, MPI_ANY_SOURCE); /* there are none, unless the communicator has failed */
+    am_wait(win, MPI_ANY_SOURCE); /* nothing is pending unless the communicator has failed */
     mpi_free_mem(win->allocation);
     mpi_free_mem(win->own->control);
     tdestroy(win->regions, free);
@@ -186,7 +186,7 @@ int mpi_win_shared_query(struct win *win, int rank, MPI_Aint *size, MPI_Count *d
 {
     if (win->flavor == MPI_WIN_FLAVOR_DYNAMIC)
         return fail(MPI_ERR_RMA_FLAVOR, "win is a dynamic one");
-    if (rank == MPI_PROC_NULL) /* the first that has any memory */
+    if (rank == MPI_PROC_NULL) /* which means the first rank with a nonzero size */
         for (rank = 0; rank < win->group->size - 1 && !win->targets[rank].size;)
             rank++;
     TRY(group_check_rank(win->group, rank, "rank"));
@@ -205,7 +205,7 @@ int mpi_win_get_group(struct win *win, struct group **group)
 
 int mpi_win_set_info(struct win *win, struct info *info)
 {
-    (void)win, (void)info; /* the one hint that counts is fixed when the window is made */
+    (void)win, (void)info; /* no_locks, the only hint in use, is fixed at creation */
     return MPI_SUCCESS;
 }
 

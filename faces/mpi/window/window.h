@@ -1,5 +1,6 @@
-/* Windows. An origin that can map a target's memory loads and stores. Any other sends orders, which the target's
- * server carries out one at a time: in whichever thread waits in Tutti, or else in the service thread. */
+/* One-sided communication (RMA). An origin that can map a target's memory loads and stores directly. Any other
+ * origin sends active messages (AMs), which the target's server handles one at a time. The server runs in whichever
+ * thread is waiting in Tutti, or else in the engine's service thread. */
 #ifndef TUTTI_MPI_WINDOW_H
 #define TUTTI_MPI_WINDOW_H
 
@@ -10,27 +11,29 @@
 
 #pragma GCC visibility push(hidden)
 
-/* On the window's own communicator of the engine. */
+/* Tags on win->engine, which is the window's private communicator. */
 enum { TAG_AM, TAG_PAYLOAD, TAG_REPLY, TAG_GRANT, TAG_POSTED, TAG_COMPLETED };
 
-/* What the ranks of a host share about one rank's part. */
+/* The locks of one rank's part of the window, in memory that the ranks of its host map. */
 struct control {
-    _Alignas(64) _Atomic uint32_t lock; /* the number of shared holders, and these bits */
+    _Alignas(64) _Atomic uint32_t lock; /* MPI_Win_lock's: the count of shared holders, plus the LOCK_* bits */
     _Alignas(64) atomic_bool accumulate_lock;
 };
 enum { LOCK_IS_EXCLUSIVE = 1 << 29, LOCK_HAS_QUEUE = 1 << 30 };
 
 struct target {
     char *memory;            /* NULL if it cannot be mapped */
-    struct control *control; /* likewise */
+    struct control *control; /* NULL if it cannot be mapped */
     MPI_Aint size, unit;
-    enum { UNLOCKED, NOCHECK, DEFERRED, HELD } lock; /* by this rank; trusted is with MPI_MODE_NOCHECK */
+    /* This rank's lock on the target; NOCHECK is one that MPI_MODE_NOCHECK made unnecessary. */
+    enum { UNLOCKED, NOCHECK, DEFERRED, HELD } lock;
     bool is_exclusive;
     bool is_started; /* in the group of MPI_Win_start */
-    bool is_dirty;   /* it may not have carried out all orders */
+    bool is_dirty;   /* it may have unfinished active messages from this rank */
 };
 
-/* An order's message is this, then its runs, and then its data unless that is a message of its own. */
+/* An active message is this header, then `run_count` struct runs, then the data. Data above PIECE_BYTES follows
+ * separately, with TAG_PAYLOAD. */
 struct am_header {
     enum opcode {
         PUT,
@@ -44,8 +47,8 @@ struct am_header {
         UNLOCK,
         RETRY_LOCKS
     } opcode;
-    bool is_exclusive; /* of a lock */
-    uint32_t op, type; /* the codes of an update's predefined ones */
+    bool is_exclusive; /* for LOCK and UNLOCK */
+    uint32_t op, type; /* for an accumulate: op->code and the predefined type's `code` */
     size_t run_count, bytes;
 };
 enum { MAX_RUNS = 256, MAX_AM_BYTES = sizeof(struct am_header) + MAX_RUNS * sizeof(struct runs) + PIECE_BYTES };
@@ -57,32 +60,33 @@ struct win {
     int flavor, model, attribute_unit;
     char *base;
     MPI_Aint size;
-    void *allocation; /* that the window owns, or NULL */
+    void *allocation; /* memory that the window must free, or NULL */
     bool has_no_locks;
     struct target *targets, *own;
-    void *regions; /* a tree of what is attached, under the face's lock */
+    void *regions; /* a tsearch() tree of attached memory, under face_lock() */
     struct server *server;
 
-    pthread_mutex_t mutex; /* over what follows, and the targets; the server never takes it */
+    pthread_mutex_t mutex; /* guards the members below and `targets`; the server never takes it */
     bool is_fenced, is_started, is_locked_all;
     int lock_count, dirty_count;
     struct am *oldest, *newest;
     _Atomic uint64_t am_done;
     uint64_t am_started;
-    atomic_int waiting_requests; /* requests that wait for errands */
+    atomic_int waiting_requests; /* MPI requests that wait for am_done to advance */
 
-    tutti_request **exposure; /* between MPI_Win_post and MPI_Win_wait; else NULL */
+    tutti_request **exposure; /* the requests of an exposure epoch (MPI_Win_post to MPI_Win_wait), or NULL */
     int exposure_count;
 };
 
 /* ---- dynamic.c ---- */
 
-/* Whether the runs, which are at addresses, are all in attached memory. */
+/* Whether the runs, whose starts are absolute addresses, all lie in attached memory. */
 bool win_has_attached(struct win *win, const struct runs *runs);
 
 /* ---- operation.c ---- */
 
-/* Each is atomic against the others. `old` may be NULL in the first, whose slice has at most PIECE_BYTES. */
+/* These are atomic with respect to each other. For accumulate_in_place(), `old` may be NULL and `place` has at most
+ * PIECE_BYTES. */
 int accumulate_in_place(struct win *win, struct control *control, const struct reducer *reducer,
                         const struct slice *place, const void *operands, void *old);
 int swap_in_place(struct win *win, struct control *control, char *place, const char *new_and_expected, size_t bytes,
@@ -94,31 +98,33 @@ int swap_in_place(struct win *win, struct control *control, char *place, const c
 void win_mutex_lock(struct win *win);
 int win_mutex_unlock(struct win *win, int error); /* returns `error` */
 
-/* One order: `bytes` of the streams from `offset` on. Either of them may be NULL. */
+/* Sends one active message, which covers header.bytes of the streams of `source` and `result` from `offset` on.
+ * Either of those may be NULL. */
 int am_send(struct win *win, int rank, struct am_header header, const struct runs *runs, const struct data *source,
             const struct data *result, size_t offset);
 
-/* Waits until the program's buffers are free of all orders to that rank, or to MPI_ANY_SOURCE. */
+/* Waits for local completion of all active messages to `rank`, or to every rank if that is MPI_ANY_SOURCE. */
 int am_wait(struct win *win, int rank);
 
-/* The request for all orders so far. */
+/* Creates a request that completes when all active messages sent so far are locally complete. */
 int am_request_create(struct win *win, struct request **request);
 
 /* ---- epoch.c ---- */
 
-/* Checks that the target is open to access, and takes a lock that was deferred. Needs the window's mutex. */
+/* Checks that an access epoch covers the target, and acquires its lock if that was deferred. Needs the window's
+ * mutex. */
 int epoch_check_access(struct win *win, int rank);
 
-/* Tells whether it took the lock. Only the server's queue passes LOCK_HAS_QUEUE for `queue`. */
+/* Returns whether it got the lock. `queue` is 0, except that the server passes LOCK_HAS_QUEUE to ignore that bit. */
 bool lock_try(struct control *control, bool is_exclusive, uint32_t queue);
 
-/* Tells whether others wait for it. */
+/* Returns whether other ranks are queued for the lock. */
 bool lock_release(struct control *control, bool is_exclusive);
 
 /* ---- server.c ---- */
 
 int server_start(struct win *win);
-void server_stop(struct win *win); /* there may be none */
+void server_stop(struct win *win); /* does nothing if there is no server */
 
 #pragma GCC visibility pop
 
