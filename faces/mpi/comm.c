@@ -117,9 +117,9 @@ int comm_require_intra(const struct comm *comm, const char *argument)
     return comm->is_inter ? fail(MPI_ERR_COMM, "%s must not be an intercommunicator", argument) : MPI_SUCCESS;
 }
 
-static int require_inter(const struct comm *comm)
+int comm_require_inter(const struct comm *comm, const char *argument)
 {
-    return comm->is_inter ? MPI_SUCCESS : fail(MPI_ERR_COMM, "comm is not an intercommunicator");
+    return comm->is_inter ? MPI_SUCCESS : fail(MPI_ERR_COMM, "%s is not an intercommunicator", argument);
 }
 
 int comm_check_rank(const struct comm *comm, int rank, const char *argument)
@@ -161,13 +161,13 @@ int mpi_comm_test_inter(struct comm *comm, int *flag)
 
 int mpi_comm_remote_size(struct comm *comm, int *size)
 {
-    TRY(require_inter(comm));
+    TRY(comm_require_inter(comm, "comm"));
     return mpi_group_size(comm->peers, size);
 }
 
 int mpi_comm_remote_group(struct comm *comm, struct group **group)
 {
-    TRY(require_inter(comm));
+    TRY(comm_require_inter(comm, "comm"));
     *group = object_hold(comm->peers);
     return MPI_SUCCESS;
 }

@@ -90,6 +90,7 @@ struct comm *comm_derive(struct comm *parent, tutti_comm *engine, struct group *
 int comm_open_shadow(struct comm *comm);
 
 int comm_require_intra(const struct comm *comm, const char *argument);
+int comm_require_inter(const struct comm *comm, const char *argument);
 int comm_check_rank(const struct comm *comm, int rank, const char *argument);
 int check_tag(int tag, const char *argument);
 

@@ -165,8 +165,7 @@ int data_describe(struct data *data, const void *buffer, MPI_Count count, struct
     MPI_Count bytes;
     if (count < 0)
         return fail_negative(MPI_ERR_COUNT, names->count, count);
-    if (!type || !type->is_committed)
-        return fail(MPI_ERR_TYPE, "%s is %s", names->type, type ? "not committed" : "null, freed or no datatype");
+    TRY(datatype_require_committed(type, names->type));
     if (__builtin_mul_overflow(count, type->size, &bytes))
         return fail(MPI_ERR_COUNT, "%s is %lld, which is more than any buffer holds", names->count, (long long)count);
     if (buffer == MPI_IN_PLACE && bytes)

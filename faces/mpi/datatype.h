@@ -97,6 +97,15 @@ static inline struct datatype *datatype_of(MPI_Datatype handle)
     return object_find(KIND_DATATYPE, (uintptr_t)handle);
 }
 
+/* `type` is NULL if its handle was invalid. */
+static inline int datatype_require_committed(const struct datatype *type, const char *argument)
+{
+    if (type && type->is_committed)
+        return MPI_SUCCESS;
+    fail(MPI_ERR_TYPE, "%s is %s", argument, type ? "not committed" : "null, freed or no datatype");
+    return MPI_ERR_TYPE;
+}
+
 /* ---- predefined_datatypes.c ---- */
 
 extern const bool byte_is_integer; /* MPI_BYTE takes all integer operators, as in Open MPI; see table/handles.c.in */

@@ -56,6 +56,14 @@ int fail_engine(tutti_status status)
     return fail(class_of_status(status), "%s", tutti_last_error());
 }
 
+int require_phase(enum phase wanted)
+{
+    static const char *const facts[] = {[UNINITIALIZED] = "MPI_Init has not been called",
+                                        [RUNNING] = "MPI_Init has already been called",
+                                        [FINALIZED] = "MPI_Finalize has already been called"};
+    return process.phase == wanted ? MPI_SUCCESS : fail(MPI_ERR_OTHER, "%s", facts[process.phase]);
+}
+
 int fail_negative(int error_class, const char *argument, MPI_Count value)
 {
     return fail(error_class, "%s is %lld, which is negative", argument, (long long)value);

@@ -170,6 +170,9 @@ int fail_null(const char *argument) __attribute__((cold));
 int fail_unsupported(const char *chapter) __attribute__((cold));
 const char *error_cause(void);
 
+enum phase { UNINITIALIZED, RUNNING, FINALIZED };
+int require_phase(enum phase wanted);
+
 /* Records the MPI function that raises the latest error. */
 void error_set_function(const char *function);
 
@@ -250,8 +253,8 @@ struct process {
     tutti_comm *world; /* all ranks of the job; NULL unless MPI_Init or a session has started it */
     int rank, size;
     int thread_level;
-    _Atomic enum phase { UNINITIALIZED, RUNNING, FINALIZED } phase; /* of MPI_Init and MPI_Finalize */
-    bool serial; /* below MPI_THREAD_MULTIPLE and with no session, so some locks can be skipped */
+    _Atomic enum phase phase; /* of MPI_Init and MPI_Finalize */
+    bool serial;              /* below MPI_THREAD_MULTIPLE and with no session, so some locks can be skipped */
     bool may_have_devices;
 };
 extern struct process process;

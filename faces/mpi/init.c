@@ -56,13 +56,6 @@ int process_join_until_exit(void)
 
 /* ---- MPI_Init and MPI_Finalize ---- */
 
-static int require_phase(enum phase wanted)
-{
-    static const char *const facts[] = {"MPI_Init has not been called", "MPI_Init has already been called",
-                                        "MPI_Finalize has already been called"};
-    return process.phase == wanted ? MPI_SUCCESS : fail(MPI_ERR_OTHER, "%s", facts[process.phase]);
-}
-
 int mpi_init_thread(int *argc, char ***argv, int required, int *provided)
 {
     (void)argc, (void)argv;

@@ -104,9 +104,8 @@ int mpi_intercomm_create_from_groups(struct group *local_group, int local_leader
     int error = comm_check_rank(local, local_leader, "local_leader"), at_leader = MPI_SUCCESS;
     if (local->rank == local_leader && !remote_group)
         at_leader = fail(MPI_ERR_GROUP, "remote_group is no group");
-    else if (local->rank == local_leader && (remote_leader < 0 || remote_leader >= remote_group->size))
-        at_leader = fail(MPI_ERR_RANK, "remote_leader is %d, but that group has %d", remote_leader, remote_group->size);
-    else if (local->rank == local_leader)
+    else if (local->rank == local_leader &&
+             !(at_leader = group_check_rank(remote_group, remote_leader, "remote_leader")))
         bridge.peer = remote_group->members[remote_leader];
     error = error ? error : create_intercomm(local, local_leader, &bridge, at_leader, newintercomm);
     object_release(local);
@@ -115,8 +114,7 @@ int mpi_intercomm_create_from_groups(struct group *local_group, int local_leader
 
 int mpi_intercomm_merge(struct comm *intercomm, int high, struct comm **newintracomm)
 {
-    if (!intercomm->is_inter)
-        return fail(MPI_ERR_COMM, "intercomm is not an intercommunicator");
+    TRY(comm_require_inter(intercomm, "intercomm"));
     tutti_comm *engine;
     TRY(engine_result(tutti_comm_split(intercomm->engine, 0, high != 0, &engine, NULL)));
     int size = tutti_comm_size(engine), *members = allocate((size_t)size, sizeof *members);

@@ -117,8 +117,7 @@ static void handle_free(uintptr_t handle)
 int fail_handle(enum kind kind, const char *argument, uintptr_t handle)
 {
     if (kind == KIND_COMM && (handle == (uintptr_t)MPI_COMM_WORLD || handle == (uintptr_t)MPI_COMM_SELF))
-        return fail(MPI_ERR_OTHER, process.phase == UNINITIALIZED ? "MPI_Init has not been called"
-                                                                  : "MPI_Finalize has already been called");
+        TRY(require_phase(RUNNING));
     if (handle == object_get_handle(kind, NULL))
         return fail(kinds[kind].error_class, "%s is MPI_%s_NULL", argument, kinds[kind].name);
     return fail(kinds[kind].error_class, "%s (%#x) is no %s, or has been freed", argument,

@@ -165,8 +165,8 @@ static int describe(struct transfer *transfer, int pointer, const void *buf, MPI
     const struct file *file = transfer->file;
     struct datatype *stored;
     MPI_Count bytes;
-    if (transfer->writes && file->amode & MPI_MODE_RDONLY)
-        return fail(MPI_ERR_READ_ONLY, "'%s' is open with MPI_MODE_RDONLY", file->path);
+    if (transfer->writes)
+        TRY(require_writable(file));
     if (!transfer->writes && file->amode & MPI_MODE_WRONLY)
         return fail(MPI_ERR_ACCESS, "'%s' is open with MPI_MODE_WRONLY", file->path);
     if (pointer != SHARED)

@@ -220,8 +220,7 @@ int mpi_file_resize(struct file *file, MPI_Offset size, int preallocates)
     TRY(require_same(file, size, "size")); /* also a barrier: all earlier writes are done */
     if (size < 0)
         return fail_negative(MPI_ERR_ARG, "size", size);
-    if (file->amode & MPI_MODE_RDONLY)
-        return fail(MPI_ERR_READ_ONLY, "'%s' is open with MPI_MODE_RDONLY", file->path);
+    TRY(require_writable(file));
     return cache_refresh_all(file, file->group->rank ? MPI_SUCCESS : storage_resize(file, size, preallocates));
 }
 

@@ -89,7 +89,6 @@ struct worker {
 
 void worker_init(struct worker *worker);
 int worker_submit(struct worker *worker, struct job *job);
-void worker_stop(struct worker *worker);
 
 /* Waits for this rank's nonblocking collectives, which must precede the collective that it is about to start. */
 void file_wait_collectives(struct file *file);
@@ -173,6 +172,7 @@ void cache_bypass(const struct file *file, bool bypasses);
 /* ---- storage.c ---- */
 
 int storage_open(struct file *file, bool creates);
+int require_writable(const struct file *file);
 int storage_close(struct file *file); /* syncs first if this rank has changed the file */
 int storage_sync(struct file *file);
 int storage_size(const struct file *file, MPI_Offset *size);

@@ -62,6 +62,13 @@ int storage_open(struct file *file, bool creates)
     return MPI_SUCCESS;
 }
 
+int require_writable(const struct file *file)
+{
+    if (file->amode & MPI_MODE_RDONLY)
+        return fail(MPI_ERR_READ_ONLY, "'%s' is open with MPI_MODE_RDONLY", file->path);
+    return MPI_SUCCESS;
+}
+
 int storage_close(struct file *file)
 {
     if (file->descriptor < 0)

@@ -1,13 +1,6 @@
 /* Views: which bytes of the file a rank sees. The filetype is never flattened, so its size costs no memory. */
 #include "file.h"
 
-static int check_type(const struct datatype *type, const char *argument)
-{
-    if (!type || !type->is_committed)
-        return fail(MPI_ERR_TYPE, "%s is %s", argument, type ? "not committed" : "null, freed or no datatype");
-    return MPI_SUCCESS;
-}
-
 int view_init(struct view *view, MPI_Offset disp, struct datatype *etype, struct datatype *filetype, const char *name)
 {
     struct datatype *stored_etype;
@@ -15,8 +8,8 @@ int view_init(struct view *view, MPI_Offset disp, struct datatype *etype, struct
     text_copy(view->name, sizeof view->name, name);
     if (disp < 0)
         return fail_negative(MPI_ERR_ARG, "disp", disp);
-    TRY(check_type(etype, "etype"));
-    TRY(check_type(filetype, "filetype"));
+    TRY(datatype_require_committed(etype, "etype"));
+    TRY(datatype_require_committed(filetype, "filetype"));
     TRY(datarep_find(name, &view->datarep));
     TRY(datarep_lay_out(view->datarep, etype, &stored_etype));
     view->unit = stored_etype->size;

@@ -56,7 +56,8 @@ int worker_submit(struct worker *worker, struct job *job)
     return error;
 }
 
-void worker_stop(struct worker *worker)
+/* Waits for the queued jobs and ends the thread. The next worker_submit() starts a new one. */
+static void worker_stop(struct worker *worker)
 {
     if (!worker->is_running)
         return;
