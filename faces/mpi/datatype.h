@@ -55,9 +55,8 @@ struct datatype {
     bool is_contiguous;   /* is_dense, and there is no gap between elements */
     bool is_nonmonotonic; /* the type map's displacements go backward or overlap somewhere */
 
-    /* Of a predefined type. `ops` and `engine_ops` have a bit for each operator code. */
-    /* The operators that MPI defines on the type, and those of them that the engine can apply, treating an element
-     * as `components` values of `engine_type`. */
+    /* Of a predefined type. `ops` has a bit for each operator that MPI defines on the type. `engine_ops` has those that
+     * the engine can apply, treating an element as `components` values of `engine_type`. */
     uint32_t ops, engine_ops;
     tutti_type engine_type;
     unsigned components;
