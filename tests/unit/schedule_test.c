@@ -788,9 +788,9 @@ int main(int argc, char **argv)
         tried += try_all(sample);
     }
     printf("%d schedules of 1 to 130 ranks\n", tried);
-#ifdef __SANITIZE_ADDRESS__
+#ifndef NDEBUG
     if (!full)
-        return 0; /* more ranks take a minute here, and no other path */
+        return 0; /* more ranks take up to a minute and reach no other code, so only the release tries them */
 #endif
     make_world(MANY, full ? 128 : 100 + draw(100)); /* halving-doubling serves some kinds only on a power of two */
     tried = try_each_schedule(full ? ~(SCANS | KIND(ALLTOALL)) : KIND(ALLREDUCE)); /* those two ignore hosts */
