@@ -15,18 +15,18 @@ add_subdirectory(coll/schedule)
 
 add_library(tutti SHARED
   base/aliases.c base/arena.c base/base.c base/heap.c base/lock.c base/loop.c base/pool.c base/settings.c base/wait.c
-  boot/adapter.c boot/address.c boot/card.c boot/dial.c boot/id.c boot/key.c boot/key_file.c boot/launcher.c
-  boot/meeting.c boot/pmi.c boot/pmix.c boot/wire.c
-  link/arrival.c link/fabric.c link/fetch.c link/flow.c link/lane.c link/mailbox.c link/message.c link/ofi.c
-  link/pairing.c link/peer.c link/port.c link/rail.c link/socket.c link/stream.c link/ucx.c
+  boot/adapter.c boot/address.c boot/peer_info.c boot/connector.c boot/id.c boot/key.c boot/key_file.c boot/launcher.c
+  boot/bootstrap.c boot/pmi.c boot/pmix.c boot/conn.c
+  link/net/channel_receive.c link/net/fabric.c link/shm/cma.c link/net/flow.c link/shm/fifo.c link/mailbox.c link/message.c link/net/ofi.c
+  link/net/wireup.c link/peer.c link/net/nic.c link/net/rail.c link/net/tcp.c link/net/channel_send.c link/net/ucx.c
   coll/call.c coll/coll.c
-  coll/host/chain.c coll/host/channel.c coll/host/host.c coll/host/lending.c coll/host/pipeline.c
-  comm/attach.c comm/devices.c comm/relay.c
-  comm/failure.c comm/news.c comm/vigil.c
-  comm/collectives.c comm/comm.c comm/create.c comm/describe.c comm/engine.c comm/making.c
-  comm/memory.c comm/messages.c comm/muster.c comm/operators.c comm/queue.c comm/request.c comm/task.c
-  comm/inquiry/inquest.c comm/inquiry/survey.c comm/inquiry/testimony.c comm/inquiry/visits.c
-  watch/counters.c watch/diagnosis.c watch/jobs.c watch/journal.c watch/monitor.c watch/report.c watch/trace.c)
+  coll/host/chain.c coll/host/block.c coll/host/host.c coll/host/lending.c coll/host/pipeline.c
+  comm/attach.c comm/devices.c comm/proxy.c
+  comm/fault.c comm/events.c comm/watchdog.c
+  comm/collectives.c comm/comm.c comm/constructors.c comm/describe.c comm/engine.c comm/create.c
+  comm/memory.c comm/messages.c comm/agree.c comm/operators.c comm/queue.c comm/request.c comm/task.c
+  comm/inquiry/diagnosis.c comm/inquiry/query.c comm/inquiry/status.c comm/inquiry/visits.c
+  diag/counters.c diag/explain.c diag/jobs.c diag/recorder.c diag/monitor.c diag/report.c diag/trace.c)
 add_subdirectory(device)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS} ${ofi_INCLUDE_DIRS} ${ucx_INCLUDE_DIRS})

@@ -77,7 +77,7 @@ int arena_fd(void)
     return state.file.fd;
 }
 
-void *arena_take(size_t bytes)
+void *arena_alloc(size_t bytes)
 {
     struct spare **spares = &state.spares[__builtin_ctzll(bytes)], *spare = *spares;
     if (spare && (bytes & (bytes - 1)) == 0) {
@@ -93,7 +93,7 @@ void *arena_take(size_t bytes)
     return (char *)own_arena + start;
 }
 
-void arena_give(void *block, size_t bytes)
+void arena_free(void *block, size_t bytes)
 {
     struct spare **spares = &state.spares[__builtin_ctzll(bytes)], *spare = block;
     if (spare) {

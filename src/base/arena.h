@@ -9,8 +9,8 @@ enum { ARENA_BYTES = 1 << 30 };
 
 /* The start of an arena. */
 struct arena {
-    _Alignas(LINE_PAIR) struct bell bell;
-    _Alignas(LINE_PAIR) _Atomic uint32_t lanes_opened; /* toward the owner, by anybody */
+    _Alignas(LINE_PAIR) struct wakeup wakeup;
+    _Alignas(LINE_PAIR) _Atomic uint32_t fifos_opened; /* toward the owner, by anybody */
     uint32_t core_cache_bytes, numa_node;              /* as the owner sees them */
     uint64_t file_bytes;                               /* what lies past the arena is for heap.h */
 };
@@ -26,10 +26,10 @@ struct arena *arena_map(int fd);
 void arena_unmap(struct arena *arena);
 
 /* Zeroed, and aligned to LINE_PAIR. NULL, with a last error, if the arena is full. */
-void *arena_take(size_t bytes);
+void *arena_alloc(size_t bytes);
 
 /* `bytes` is what the block was taken with, and a power of two. No peer may still use it. */
-void arena_give(void *block, size_t bytes);
+void arena_free(void *block, size_t bytes);
 
 static inline uint32_t arena_offset(const void *block)
 {

@@ -67,7 +67,7 @@ static struct buffer *find_room(int order)
     return buffer;
 }
 
-void *heap_take(size_t bytes)
+void *heap_alloc(size_t bytes)
 {
     struct buffer *buffer = bytes < own_arena->file_bytes ? find_room(order_of(bytes)) : NULL;
     if (!buffer) {
@@ -87,7 +87,7 @@ void *heap_take(size_t bytes)
     return NULL;
 }
 
-enum heap_origin heap_give(void *start)
+enum heap_origin heap_free(void *start)
 {
     struct buffer *buffer = find(start);
     if (!buffer || buffer->start != start)

@@ -8,10 +8,10 @@
 extern atomic_size_t heap_buffers; /* how many there are; may be read without the lock */
 
 /* Zeroed. NULL, with a last error, if there is no room. */
-void *heap_take(size_t bytes);
+void *heap_alloc(size_t bytes);
 
 /* A buffer that a forked child has inherited is no longer in its heap, but may still be freed. */
-enum heap_origin { HEAP_UNKNOWN, HEAP_OWN, HEAP_INHERITED } heap_give(void *start);
+enum heap_origin { HEAP_UNKNOWN, HEAP_OWN, HEAP_INHERITED } heap_free(void *start);
 
 /* Where these bytes are in the file, or 0 unless one buffer holds them all. */
 uint64_t heap_offset(const void *start, size_t bytes);

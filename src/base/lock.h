@@ -18,7 +18,7 @@ static inline bool lock_try(struct lock *lock)
     return !load_relaxed(&lock->contenders) && !atomic_exchange_explicit(&lock->is_held, true, memory_order_acquire);
 }
 
-static inline void lock_take(struct lock *lock)
+static inline void lock_acquire(struct lock *lock)
 {
     if (unlikely(!lock_try(lock)))
         lock_contend(lock);

@@ -21,7 +21,7 @@ static struct {
 
 void engine_lock(void)
 {
-    lock_take(&lock);
+    lock_acquire(&lock);
 }
 
 bool engine_try_lock(void)
@@ -137,7 +137,7 @@ void timer_set(struct timer *timer, double seconds, void (*fire)(struct timer *)
     timer->fire = fire;
     if (timer->due < loop.next_due) {
         loop.next_due = timer->due;
-        loop_kick();
+        loop_wake();
     }
 }
 
@@ -170,7 +170,7 @@ int loop_fd(enum loop_set set)
     return loop.sets[set].fd;
 }
 
-void loop_kick(void)
+void loop_wake(void)
 {
     eventfd_write(loop.kick.fd, 1);
 }

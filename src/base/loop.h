@@ -64,6 +64,6 @@ double loop_fire_timers(void);
 int loop_fd(enum loop_set set);
 
 /* Wakes the service thread. */
-void loop_kick(void);
+void loop_wake(void);
 
 #endif

@@ -22,13 +22,13 @@ static int order_of(size_t bytes)
     return bytes <= 1 << SMALLEST_ORDER ? SMALLEST_ORDER : 64 - __builtin_clzll(bytes - 1);
 }
 
-void *pool_take(size_t bytes)
+void *pool_alloc(size_t bytes)
 {
     int order = order_of(bytes);
     void *fresh;
     if (order <= LARGEST_ORDER) {
         bytes = (size_t)1 << order;
-        lock_take(&pool.lock);
+        lock_acquire(&pool.lock);
         struct block *block = pool.kept[order];
         if (block) {
             pool.kept[order] = block->next;
@@ -41,11 +41,11 @@ void *pool_take(size_t bytes)
     return posix_memalign(&fresh, CACHE_LINE, bytes) == 0 ? fresh : NULL;
 }
 
-void pool_give(void *block, size_t bytes)
+void pool_free(void *block, size_t bytes)
 {
     int order = order_of(bytes);
     if (block && order <= LARGEST_ORDER) {
-        lock_take(&pool.lock);
+        lock_acquire(&pool.lock);
         if (pool.kept_bytes < KEPT_LIMIT) {
             ((struct block *)block)->next = pool.kept[order];
             pool.kept[order] = block;
@@ -60,7 +60,7 @@ void pool_give(void *block, size_t bytes)
 
 void pool_drain(void)
 {
-    lock_take(&pool.lock);
+    lock_acquire(&pool.lock);
     for (int order = SMALLEST_ORDER; order <= LARGEST_ORDER; order++) {
         while (pool.kept[order]) {
             struct block *block = pool.kept[order];

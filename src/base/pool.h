@@ -5,10 +5,10 @@
 #include <stddef.h>
 
 /* Aligned to a cache line, and not cleared. NULL if memory has run out. */
-void *pool_take(size_t bytes);
+void *pool_alloc(size_t bytes);
 
 /* `bytes` is what it was taken with. NULL is allowed. */
-void pool_give(void *block, size_t bytes);
+void pool_free(void *block, size_t bytes);
 
 /* Frees all that is kept. */
 void pool_drain(void);

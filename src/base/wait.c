@@ -14,16 +14,16 @@
 #include <unistd.h>
 
 /* Waking from sleep takes tens of microseconds, which is little only beside a wait of milliseconds. */
-static const double spin_seconds = 50e-6, yield_seconds = 4e-3, crowded_yield_seconds = 1e-3;
+static const double spin_seconds = 50e-6, yield_seconds = 4e-3, oversubscribed_yield_seconds = 1e-3;
 static const double longest_sleep = 1;
 
 /* At first the looks follow each other directly: a pause or a reading of the clock takes half as long as a crossing. */
-enum { EAGER_LOOKS = 64, UNTIMED_YIELDS = 16 };
+enum { EAGER_POLLS = 64, UNTIMED_YIELDS = 16 };
 
-struct bell *own_bell;
-atomic_bool wait_is_crowded, wait_has_sockets;
+struct wakeup *own_wakeup;
+atomic_bool wait_is_oversubscribed, wait_has_sockets;
 double (*_Atomic wait_before_sleep)(void);
-static struct descriptor doorbell;
+static struct descriptor wake_socket;
 
 unsigned local_address(uint64_t name, struct sockaddr_un *address)
 {
@@ -32,48 +32,48 @@ unsigned local_address(uint64_t name, struct sockaddr_un *address)
     return (unsigned)offsetof(struct sockaddr_un, sun_path) + 1 + (unsigned)length;
 }
 
-tutti_status bell_open(struct bell *bell, uint64_t name)
+tutti_status wakeup_open(struct wakeup *wakeup, uint64_t name)
 {
     struct sockaddr_un address;
-    own_bell = bell;
-    bell->doorbell = name;
-    wait_is_crowded = wait_has_sockets = false;
+    own_wakeup = wakeup;
+    wakeup->wake_socket = name;
+    wait_is_oversubscribed = wait_has_sockets = false;
     wait_before_sleep = NULL;
-    if (!descriptor_open(&doorbell, socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) ||
-        bind(doorbell.fd, (struct sockaddr *)&address, local_address(name, &address)) != 0)
+    if (!descriptor_open(&wake_socket, socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) ||
+        bind(wake_socket.fd, (struct sockaddr *)&address, local_address(name, &address)) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
     return TUTTI_OK;
 }
 
-void bell_wake(struct bell *bell)
+void wakeup_sleepers(struct wakeup *wakeup)
 {
-    uint32_t state = atomic_load(&bell->state);
-    if (!(state & 1) || !atomic_compare_exchange_strong(&bell->state, &state, state + 1))
+    uint32_t state = atomic_load(&wakeup->state);
+    if (!(state & 1) || !atomic_compare_exchange_strong(&wakeup->state, &state, state + 1))
         return; /* another thread has just done it */
-    syscall(SYS_futex, &bell->state, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-    if (atomic_load(&bell->on_sockets)) {
+    syscall(SYS_futex, &wakeup->state, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    if (atomic_load(&wakeup->on_sockets)) {
         struct sockaddr_un address;
-        sendto(doorbell.fd, "", 1, 0, (struct sockaddr *)&address, local_address(bell->doorbell, &address));
+        sendto(wake_socket.fd, "", 1, 0, (struct sockaddr *)&address, local_address(wakeup->wake_socket, &address));
     }
 }
 
 static void take_sockets(struct waiter *waiter)
 {
     if (!waiter->on_sockets)
-        waiter->on_sockets = !atomic_exchange(&own_bell->on_sockets, true);
+        waiter->on_sockets = !atomic_exchange(&own_wakeup->on_sockets, true);
 }
 
 void waiter_leave_sockets(struct waiter *waiter)
 {
     waiter->on_sockets = false;
-    atomic_store(&own_bell->on_sockets, false);
-    bell_ring(own_bell); /* so that another sleeper takes them */
+    atomic_store(&own_wakeup->on_sockets, false);
+    wakeup_signal(own_wakeup); /* so that another sleeper takes them */
 }
 
 void waiter_arm(struct waiter *waiter)
 {
-    waiter->ticket = atomic_fetch_or(&own_bell->state, 1) | 1;
-    fence(); /* pairs with bell_ring() */
+    waiter->ticket = atomic_fetch_or(&own_wakeup->state, 1) | 1;
+    fence(); /* pairs with wakeup_signal() */
 }
 
 void waiter_sleep(struct waiter *waiter, int fd, double deadline)
@@ -86,21 +86,21 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     if (waiter->ticket && (fd >= 0 || wait_has_sockets))
         take_sockets(waiter);
     if (fd < 0 && !waiter->on_sockets) {
-        syscall(SYS_futex, &own_bell->state, FUTEX_WAIT, waiter->ticket, &span, NULL, 0);
+        syscall(SYS_futex, &own_wakeup->state, FUTEX_WAIT, waiter->ticket, &span, NULL, 0);
         return;
     }
-    struct pollfd watched[] = {{doorbell.fd, POLLIN, 0}, {loop_fd(LOOP_DATA), POLLIN, 0}, {fd, POLLIN, 0}};
+    struct pollfd watched[] = {{wake_socket.fd, POLLIN, 0}, {loop_fd(LOOP_DATA), POLLIN, 0}, {fd, POLLIN, 0}};
     char ring;
     if (!waiter->on_sockets)
         watched[0].fd = -1;
-    else if (atomic_load(&own_bell->state) != waiter->ticket)
+    else if (atomic_load(&own_wakeup->state) != waiter->ticket)
         return; /* it rang before we took the sockets */
 
     /* A thread that holds or awaits the lock may need this core, and until it is done unread sockets end each sleep. */
     if (engine_lock_is_busy())
         sched_yield();
     if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)
-        recv(doorbell.fd, &ring, sizeof ring, 0);
+        recv(wake_socket.fd, &ring, sizeof ring, 0);
 }
 
 void waiter_pause(struct waiter *waiter, double deadline)
@@ -110,18 +110,18 @@ void waiter_pause(struct waiter *waiter, double deadline)
         waiter_arm(waiter);
         return;
     }
-    bool crowded = load_relaxed(&wait_is_crowded);
-    unsigned untimed = crowded ? UNTIMED_YIELDS : EAGER_LOOKS;
+    bool oversubscribed = load_relaxed(&wait_is_oversubscribed);
+    unsigned untimed = oversubscribed ? UNTIMED_YIELDS : EAGER_POLLS;
     double waited = 0;
     if (++waiter->pauses == untimed)
         waiter->since = clock_now();
     else if (waiter->pauses > untimed)
         waited = clock_now() - waiter->since;
 
-    if (waited > (crowded ? crowded_yield_seconds : yield_seconds))
+    if (waited > (oversubscribed ? oversubscribed_yield_seconds : yield_seconds))
         waiter_arm(waiter);
-    else if (crowded || waited > spin_seconds)
+    else if (oversubscribed || waited > spin_seconds)
         sched_yield();
-    else if (waiter->pauses > EAGER_LOOKS)
+    else if (waiter->pauses > EAGER_POLLS)
         cpu_relax();
 }

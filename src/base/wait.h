@@ -1,4 +1,4 @@
-/* The one way to wait: spin, then yield, then sleep until the process's bell rings. */
+/* The one way to wait: spin, then yield, then sleep until the process's wakeup rings. */
 #ifndef BASE_WAIT_H
 #define BASE_WAIT_H
 
@@ -6,18 +6,18 @@
 
 #include <sys/un.h>
 
-/* A process's bell, in memory that its peers share. A thread arms it, looks once more at all that it waits for, and
+/* A process's wakeup, in memory that its peers share. A thread arms it, looks once more at all that it waits for, and
  * sleeps. Whoever changes such a thing rings it afterward, which costs a system call only if it is armed. */
-struct bell {
+struct wakeup {
     _Atomic uint32_t state; /* a futex: odd while armed, and counting up */
     atomic_bool on_sockets; /* one of the sleepers is in poll(), and hears only the doorbell */
-    uint64_t doorbell;      /* the name of a datagram socket */
+    uint64_t wake_socket;   /* the name of a datagram socket */
 };
 
-extern struct bell *own_bell;
+extern struct wakeup *own_wakeup;
 
 /* Set once ranks outnumber their cores: spinning would then take the core from the rank that is waited for. */
-extern atomic_bool wait_is_crowded;
+extern atomic_bool wait_is_oversubscribed;
 
 /* Set once the data set has a socket. */
 extern atomic_bool wait_has_sockets;
@@ -25,12 +25,12 @@ extern atomic_bool wait_has_sockets;
 /* Set where descriptors in that set tell of nothing unless they are armed. Returns how long the sleep may last. */
 extern double (*_Atomic wait_before_sleep)(void);
 
-tutti_status bell_open(struct bell *bell, uint64_t name); /* of its doorbell */
-void bell_wake(struct bell *bell);
+tutti_status wakeup_open(struct wakeup *wakeup, uint64_t name); /* of its doorbell */
+void wakeup_sleepers(struct wakeup *wakeup);
 
-static inline bool bell_is_armed(const struct bell *bell)
+static inline bool wakeup_is_armed(const struct wakeup *wakeup)
 {
-    return load_relaxed(&bell->state) & 1;
+    return load_relaxed(&wakeup->state) & 1;
 }
 
 /* Orders a store before a later load. ThreadSanitizer has no model of fences, and needs none for these. */
@@ -43,17 +43,17 @@ static inline void fence(void)
 #endif
 }
 
-static inline void bell_ring(struct bell *bell)
+static inline void wakeup_signal(struct wakeup *wakeup)
 {
-    fence(); /* pairs with waiter_arm(): either that thread sees our change, or we see the bell armed */
-    if (unlikely(bell_is_armed(bell)))
-        bell_wake(bell);
+    fence(); /* pairs with waiter_arm(): either that thread sees our change, or we see the wakeup armed */
+    if (unlikely(wakeup_is_armed(wakeup)))
+        wakeup_sleepers(wakeup);
 }
 
 /* One thread's wait. It starts all zero, and waiter_reset() follows any progress and ends it. */
 struct waiter {
     unsigned pauses;
-    uint32_t ticket; /* the bell's state when it was armed; 0 while this thread does not mean to sleep */
+    uint32_t ticket; /* the wakeup's state when it was armed; 0 while this thread does not mean to sleep */
     bool on_sockets;
     double since, nap;
 };

@@ -1,6 +1,6 @@
 #include "boot/adapter.h"
 
-#include "boot/card.h"
+#include "boot/peer_info.h"
 
 #include <arpa/inet.h>
 #include <glob.h>

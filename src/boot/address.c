@@ -18,7 +18,7 @@
 enum { FLAG_LOWER_UP = 1 << 16 }; /* only in <linux/if.h>, which clashes with <net/if.h> */
 enum { TIER_INFINIBAND, TIER_ORDINARY, TIER_VIRTUAL = SETTING_TEXT_BYTES };
 
-static const double survey_lasts = 1; /* seconds */
+static const double cache_seconds = 1; /* seconds */
 
 /* What containers, virtual machines, overlays and tunnels call their interfaces. Their kind would not tell: a
  * container's only link is a veth, and a server's may be a bridge. */
@@ -26,7 +26,7 @@ static const char virtual_names[] = "docker,br-,veth,virbr,vnet,vmnet,vboxnet,lx
                                     "kube-,nodelocaldns,weave,vxlan,dummy,tun,tap,wg,tailscale,zt,usb";
 
 /* One address of one interface. */
-struct local {
+struct interface_address {
     char interface[IFNAMSIZ];
     struct in6_addr ip, mask;
     int tier;            /* lower is better */
@@ -35,8 +35,8 @@ struct local {
     bool offered;
 };
 
-struct survey {
-    struct local *locals;
+struct interfaces {
+    struct interface_address *locals;
     size_t count;
     struct addresses offer;
 };
@@ -123,7 +123,7 @@ bool device_is_distant(const char *folder)
     return distant;
 }
 
-static void judge(struct local *local, unsigned flags, const char *list)
+static void classify(struct interface_address *local, unsigned flags, const char *list)
 {
     const struct in6_addr *ip = &local->ip;
     int place = find_name(list, local->interface);
@@ -151,10 +151,11 @@ static void judge(struct local *local, unsigned flags, const char *list)
 
 /* The lowest is offered next. Tiers and families take turns, as do interfaces within each, so that a short offer
  * reaches as many networks as it can. Virtual interfaces get the places that are left. */
-static size_t turn_of(const struct survey *survey, const struct local *local)
+static size_t turn_of(const struct interfaces *interfaces, const struct interface_address *local)
 {
     size_t alike = 0, siblings = 0;
-    for (const struct local *other = survey->locals; other < survey->locals + survey->count; other++) {
+    for (const struct interface_address *other = interfaces->locals; other < interfaces->locals + interfaces->count;
+         other++) {
         if (other->offered && other->tier == local->tier && is_v4(&other->ip) == is_v4(&local->ip)) {
             alike++;
             siblings += strcmp(other->interface, local->interface) == 0;
@@ -164,20 +165,21 @@ static size_t turn_of(const struct survey *survey, const struct local *local)
            (size_t)local->is_distant << 1 | !is_v4(&local->ip);
 }
 
-static void choose_offer(struct survey *survey)
+static void choose_offer(struct interfaces *interfaces)
 {
     for (int place = 0; place < ADDRESSES_MAX; place++) {
-        struct local *best = NULL;
+        struct interface_address *best = NULL;
         size_t best_turn = SIZE_MAX;
-        for (struct local *local = survey->locals; local < survey->locals + survey->count; local++) {
-            size_t turn = local->refusal || local->offered ? SIZE_MAX : turn_of(survey, local);
+        for (struct interface_address *local = interfaces->locals; local < interfaces->locals + interfaces->count;
+             local++) {
+            size_t turn = local->refusal || local->offered ? SIZE_MAX : turn_of(interfaces, local);
             if (turn < best_turn)
                 best = local, best_turn = turn;
         }
         if (!best)
             return;
         best->offered = true;
-        add_once(&survey->offer, &best->ip);
+        add_once(&interfaces->offer, &best->ip);
     }
 }
 
@@ -187,30 +189,30 @@ static bool is_internet(const struct ifaddrs *entry)
 }
 
 /* The caller frees `locals`. A sandbox may refuse the list, and a job on one host does not need it. */
-static struct survey survey_take(const char *list)
+static struct interfaces interfaces_read(const char *list)
 {
-    struct survey survey = {0};
+    struct interfaces interfaces = {0};
     struct ifaddrs *entries;
     if (getifaddrs(&entries) != 0) {
         log_line(LOG_INFO, "cannot list the network interfaces: %m");
-        return survey;
+        return interfaces;
     }
     size_t room = 1;
     for (const struct ifaddrs *entry = entries; entry; entry = entry->ifa_next)
         room += is_internet(entry);
-    survey.locals = calloc(room, sizeof *survey.locals);
-    for (const struct ifaddrs *entry = entries; entry && survey.locals; entry = entry->ifa_next) {
+    interfaces.locals = calloc(room, sizeof *interfaces.locals);
+    for (const struct ifaddrs *entry = entries; entry && interfaces.locals; entry = entry->ifa_next) {
         if (!is_internet(entry))
             continue;
-        struct local *local = &survey.locals[survey.count++];
+        struct interface_address *local = &interfaces.locals[interfaces.count++];
         snprintf(local->interface, sizeof local->interface, "%s", entry->ifa_name);
         local->ip = ip_of(entry->ifa_addr);
         local->mask = ip_of(entry->ifa_netmask);
-        judge(local, entry->ifa_flags, list);
+        classify(local, entry->ifa_flags, list);
     }
     freeifaddrs(entries);
-    choose_offer(&survey);
-    return survey;
+    choose_offer(&interfaces);
+    return interfaces;
 }
 
 tutti_status addresses_of_host(struct addresses *addresses)
@@ -219,19 +221,19 @@ tutti_status addresses_of_host(struct addresses *addresses)
     if (*list != '^' && strchr(list, '^'))
         return fail(TUTTI_ERR_SETTING, "%s is \"%s\", but ^ must come first, and excludes them all", variable, list);
 
-    struct survey survey = survey_take(settings.socket_ifname);
-    memcpy(addresses->ips, survey.offer.ips, sizeof addresses->ips);
-    addresses->count = survey.offer.count;
+    struct interfaces interfaces = interfaces_read(settings.socket_ifname);
+    memcpy(addresses->ips, interfaces.offer.ips, sizeof addresses->ips);
+    addresses->count = interfaces.offer.count;
     bool unmatched = *list && *list != '^' && !addresses->count;
     char present[ERROR_BYTES / 2] = "", text[INET6_ADDRSTRLEN];
-    for (size_t i = 0; unmatched && i < survey.count; i++) {
-        const struct local *local = &survey.locals[i];
+    for (size_t i = 0; unmatched && i < interfaces.count; i++) {
+        const struct interface_address *local = &interfaces.locals[i];
         bool named = find_name(list, local->interface) >= 0;
         if (named || !IN6_IS_ADDR_LINKLOCAL(&local->ip))
             text_append(present, sizeof present, "%s %s (%s)", *present ? "," : "", local->interface,
                         named ? local->refusal : address_ip_text(&local->ip, text));
     }
-    free(survey.locals);
+    free(interfaces.locals);
     if (unmatched)
         return fail(TUTTI_ERR_SETTING, "%s is \"%s\", which matches no usable interface; there are%s", variable, list,
                     *present ? present : " none");
@@ -270,7 +272,7 @@ tutti_status addresses_resolve(struct addresses *addresses, const char *host)
     return TUTTI_OK;
 }
 
-static bool is_on_subnet(const struct local *local, const struct in6_addr *ip)
+static bool is_on_subnet(const struct interface_address *local, const struct in6_addr *ip)
 {
     uint32_t difference = is_v4(ip) != is_v4(&local->ip);
     for (int i = 0; i < 4; i++)
@@ -278,10 +280,11 @@ static bool is_on_subnet(const struct local *local, const struct in6_addr *ip)
     return !difference;
 }
 
-static enum address_nearness rate(const struct survey *survey, const struct in6_addr *ip)
+static enum address_nearness rate(const struct interfaces *interfaces, const struct in6_addr *ip)
 {
     enum address_nearness nearness = ADDRESS_FAR;
-    for (const struct local *local = survey->locals; local < survey->locals + survey->count; local++) {
+    for (const struct interface_address *local = interfaces->locals; local < interfaces->locals + interfaces->count;
+         local++) {
         if (IN6_ARE_ADDR_EQUAL(&local->ip, ip))
             return ADDRESS_OWN;
         if (local->offered && is_on_subnet(local, ip))
@@ -290,27 +293,27 @@ static enum address_nearness rate(const struct survey *survey, const struct in6_
     return nearness;
 }
 
-static struct in6_addr find_loopback(const struct survey *survey)
+static struct in6_addr find_loopback(const struct interfaces *interfaces)
 {
     static const struct in6_addr usual = {.s6_addr = {[10] = 0xff, 0xff, IN_LOOPBACKNET, 0, 0, 1}};
-    bool only_v6 = rate(survey, &usual) != ADDRESS_OWN && rate(survey, &in6addr_loopback) == ADDRESS_OWN;
+    bool only_v6 = rate(interfaces, &usual) != ADDRESS_OWN && rate(interfaces, &in6addr_loopback) == ADDRESS_OWN;
     return only_v6 ? in6addr_loopback : usual;
 }
 
-static pthread_mutex_t recent_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t cache_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Dials come in bursts, and a host of containers has hundreds of interfaces to list, so a burst shares one survey. */
-static const struct survey *recent_survey_lock(void)
+static const struct interfaces *lock_cached_interfaces(void)
 {
-    static struct survey survey;
+    static struct interfaces interfaces;
     static double expires;
-    pthread_mutex_lock(&recent_lock);
+    pthread_mutex_lock(&cache_lock);
     if (clock_now() >= expires) {
-        free(survey.locals);
-        survey = survey_take(settings.socket_ifname);
-        expires = clock_now() + survey_lasts;
+        free(interfaces.locals);
+        interfaces = interfaces_read(settings.socket_ifname);
+        expires = clock_now() + cache_seconds;
     }
-    return &survey;
+    return &interfaces;
 }
 
 /* Linux takes a connection to the unspecified address for one to loopback. */
@@ -321,11 +324,11 @@ static bool leads_here(const struct in6_addr *ip)
 
 struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX])
 {
-    const struct survey *survey = recent_survey_lock();
+    const struct interfaces *interfaces = lock_cached_interfaces();
     for (size_t i = 0; i < min_size(addresses->count, ADDRESSES_MAX); i++)
-        nearness[i] = leads_here(&addresses->ips[i]) ? ADDRESS_OWN : rate(survey, &addresses->ips[i]);
-    struct in6_addr loopback = find_loopback(survey);
-    pthread_mutex_unlock(&recent_lock);
+        nearness[i] = leads_here(&addresses->ips[i]) ? ADDRESS_OWN : rate(interfaces, &addresses->ips[i]);
+    struct in6_addr loopback = find_loopback(interfaces);
+    pthread_mutex_unlock(&cache_lock);
     return loopback;
 }
 
@@ -336,7 +339,7 @@ static bool is_bond(const char *interface)
     return find_name("bond,team", interface) >= 0 || access(path, F_OK) == 0;
 }
 
-static struct route route_from(const struct local *local, const struct in6_addr *far)
+static struct route route_from(const struct interface_address *local, const struct in6_addr *far)
 {
     struct route route = {local->ip, *far, "", !is_on_subnet(local, far) || is_bond(local->interface)};
     memcpy(route.interface, local->interface, sizeof route.interface);
@@ -345,16 +348,18 @@ static struct route route_from(const struct local *local, const struct in6_addr 
 
 struct route route_between(struct in6_addr own, struct in6_addr far)
 {
-    const struct survey *survey = recent_survey_lock();
+    const struct interfaces *interfaces = lock_cached_interfaces();
     struct route route = {own, far, "?", false};
-    for (const struct local *local = survey->locals; local < survey->locals + survey->count; local++)
+    for (const struct interface_address *local = interfaces->locals; local < interfaces->locals + interfaces->count;
+         local++)
         if (IN6_ARE_ADDR_EQUAL(&local->ip, &own))
             route = route_from(local, &far);
-    pthread_mutex_unlock(&recent_lock);
+    pthread_mutex_unlock(&cache_lock);
     return route;
 }
 
-static bool is_free(const struct route *routes, int count, const struct local *local, const struct in6_addr *far)
+static bool is_free(const struct route *routes, int count, const struct interface_address *local,
+                    const struct in6_addr *far)
 {
     for (int i = 0; i < count; i++)
         if (strcmp(routes[i].interface, local->interface) == 0 || IN6_ARE_ADDR_EQUAL(&routes[i].far, far))
@@ -365,49 +370,51 @@ static bool is_free(const struct route *routes, int count, const struct local *l
 /* Addresses on one subnet belong together. Where routers join the hosts, those that are left are paired in order. */
 int routes_find(const struct addresses *theirs, struct route routes[ADDRESSES_MAX])
 {
-    const struct survey *survey = recent_survey_lock();
-    enum address_nearness first = is_loopback(&routes->far) ? ADDRESS_OWN : rate(survey, &routes->far);
+    const struct interfaces *interfaces = lock_cached_interfaces();
+    enum address_nearness first = is_loopback(&routes->far) ? ADDRESS_OWN : rate(interfaces, &routes->far);
     int count = 1, passes = first == ADDRESS_OWN ? 0 : first == ADDRESS_NEAR ? 1 : 2;
     for (int pass = 0; pass < passes; pass++) {
         for (const struct in6_addr *far = theirs->ips; far < theirs->ips + theirs->count; far++) {
-            enum address_nearness nearness = rate(survey, far);
+            enum address_nearness nearness = rate(interfaces, far);
             bool is_routed = nearness == ADDRESS_FAR && is_v4(far) == is_v4(&routes->far);
-            for (const struct local *local = survey->locals; local < survey->locals + survey->count; local++)
+            for (const struct interface_address *local = interfaces->locals;
+                 local < interfaces->locals + interfaces->count; local++)
                 if ((pass ? is_routed && is_v4(far) == is_v4(&local->ip) : is_on_subnet(local, far)) &&
                     nearness != ADDRESS_OWN && count < ADDRESSES_MAX && is_free(routes, count, local, far))
                     routes[count++] = route_from(local, far);
         }
     }
-    pthread_mutex_unlock(&recent_lock);
+    pthread_mutex_unlock(&cache_lock);
     return count;
 }
 
 int interfaces_find(const char *list, struct route routes[ADDRESSES_MAX])
 {
-    struct survey survey = survey_take(list);
+    struct interfaces interfaces = interfaces_read(list);
     int count = 0;
-    for (const struct in6_addr *ip = survey.offer.ips; ip < survey.offer.ips + survey.offer.count; ip++)
-        for (const struct local *local = survey.locals; local < survey.locals + survey.count; local++)
+    for (const struct in6_addr *ip = interfaces.offer.ips; ip < interfaces.offer.ips + interfaces.offer.count; ip++)
+        for (const struct interface_address *local = interfaces.locals; local < interfaces.locals + interfaces.count;
+             local++)
             if (local->offered && IN6_ARE_ADDR_EQUAL(&local->ip, ip) && (!count || is_free(routes, count, local, ip)))
                 routes[count++] = route_from(local, ip);
     if (!count)
-        routes[count++] = (struct route){find_loopback(&survey), .interface = "lo"};
-    free(survey.locals);
+        routes[count++] = (struct route){find_loopback(&interfaces), .interface = "lo"};
+    free(interfaces.locals);
     return count;
 }
 
 void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, void *context), void *context)
 {
-    struct survey survey = survey_take(list);
-    for (size_t i = 0; i < survey.count; i++) {
-        const struct local *local = &survey.locals[i];
+    struct interfaces interfaces = interfaces_read(list);
+    for (size_t i = 0; i < interfaces.count; i++) {
+        const struct interface_address *local = &interfaces.locals[i];
         char ip[INET6_ADDRSTRLEN], name[sizeof "address " + sizeof ip], note[128];
         snprintf(name, sizeof name, "address %s", address_ip_text(&local->ip, ip));
         snprintf(note, sizeof note, "not offered: %s", local->refusal ? local->refusal : "better ones fill the offer");
-        for (int place = 0; local->offered && place < survey.offer.count; place++)
-            if (IN6_ARE_ADDR_EQUAL(&survey.offer.ips[place], &local->ip))
+        for (int place = 0; local->offered && place < interfaces.offer.count; place++)
+            if (IN6_ARE_ADDR_EQUAL(&interfaces.offer.ips[place], &local->ip))
                 snprintf(note, sizeof note, "offered as choice %d", place + 1);
         visit(&(tutti_fact){"topology", name, local->interface, note}, context);
     }
-    free(survey.locals);
+    free(interfaces.locals);
 }

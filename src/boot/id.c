@@ -1,17 +1,17 @@
 #include "boot/id.h"
 
 #include "base/settings.h"
-#include "boot/card.h"
-#include "boot/wire.h"
+#include "boot/conn.h"
+#include "boot/peer_info.h"
 
 #include <sodium.h>
 #include <string.h>
 
-_Static_assert(sizeof(struct meeting_id) == sizeof(tutti_id), "an id has no padding");
+_Static_assert(sizeof(struct bootstrap_id) == sizeof(tutti_id), "an id has no padding");
 
 enum { ID_MAGIC = 0x5475 };
 
-tutti_status meeting_id_read(struct meeting_id *id, const tutti_id *bytes)
+tutti_status bootstrap_id_read(struct bootstrap_id *id, const tutti_id *bytes)
 {
     memcpy(id, bytes, sizeof *id);
     if (id->magic == ID_MAGIC && id->version != WIRE_VERSION)
@@ -21,17 +21,17 @@ tutti_status meeting_id_read(struct meeting_id *id, const tutti_id *bytes)
     return TUTTI_OK;
 }
 
-struct meeting_id meeting_id_new(const struct addresses *addresses, enum seed_kind kind)
+struct bootstrap_id bootstrap_id_new(const struct addresses *addresses, enum seed_kind kind)
 {
-    struct meeting_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, own_card.process, {0}};
+    struct bootstrap_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, own_info.process, {0}};
     randombytes_buf(id.seed, sizeof id.seed);
     return id;
 }
 
-struct meeting_id meeting_id_at(const struct addresses *addresses, const char *job, enum seed_kind kind)
+struct bootstrap_id bootstrap_id_at(const struct addresses *addresses, const char *job, enum seed_kind kind)
 {
     char text[2 * SETTING_TEXT_BYTES] = "";
-    struct meeting_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, 0, {0}};
+    struct bootstrap_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, 0, {0}};
     text_append(text, sizeof text, "%d\n%s", addresses->port, job);
     crypto_generichash(id.seed, sizeof id.seed, (unsigned char *)text, strlen(text), NULL, 0);
     if (!addresses->count)
@@ -41,14 +41,14 @@ struct meeting_id meeting_id_at(const struct addresses *addresses, const char *j
 
 /* An id that was passed on counts whole, so that a copy which points to a stranger has another key. A known address
  * cannot count, since it may resolve differently on each host. */
-const struct key *meeting_id_key(const struct meeting_id *id)
+const struct key *bootstrap_id_key(const struct bootstrap_id *id)
 {
     return id->process ? key_of(id, sizeof *id, id->seed_kind) : key_of(id->seed, sizeof id->seed, id->seed_kind);
 }
 
 /* Two jobs of one user have the same key if they use the same port. A rank that shares a host with the other job's root
  * must not find that root's socket, so an address that is not this host's is part of the name. */
-uint64_t meeting_id_local_name(const struct meeting_id *id, const struct key *key)
+uint64_t bootstrap_id_local_name(const struct bootstrap_id *id, const struct key *key)
 {
     if (id->process)
         return id->process;

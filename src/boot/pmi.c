@@ -2,7 +2,7 @@
 #include "boot/pmi.h"
 
 #include "base/settings.h"
-#include "boot/card.h"
+#include "boot/peer_info.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -140,7 +140,7 @@ static tutti_status compare_networks(int size)
     struct stat network = {0};
     char own[WORD_BYTES], theirs[WORD_BYTES];
     stat("/proc/self/ns/net", &network);
-    snprintf(own, sizeof own, "%jx-%jx", (uintmax_t)own_card.machine, (uintmax_t)network.st_ino);
+    snprintf(own, sizeof own, "%jx-%jx", (uintmax_t)own_info.machine, (uintmax_t)network.st_ino);
     tutti_status status =
         ask("put_result", settings.timeout, "cmd=put kvsname=%s key=tutti-net-%d value=%s\n", pmi.store, pmi.rank, own);
     if (status == TUTTI_OK)

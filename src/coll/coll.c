@@ -52,7 +52,7 @@ static enum step follow_premul(struct team *team, enum step result)
         result = start(team, &premul->sum, call_signature(&premul->sum, team->size));
     }
     if (result == STEP_DONE) {
-        pool_give(premul, premul_bytes(team));
+        pool_free(premul, premul_bytes(team));
         team->premul = NULL;
     }
     return result;
@@ -60,7 +60,7 @@ static enum step follow_premul(struct team *team, enum step result)
 
 static __attribute__((noinline)) enum step start_premul(struct team *team, const struct call *call)
 {
-    struct premul *premul = team->premul = pool_take(premul_bytes(team));
+    struct premul *premul = team->premul = pool_alloc(premul_bytes(team));
     if (!premul)
         return refuse(team, fail(TUTTI_ERR_MEMORY, "no memory for %d scalars", team->size));
     premul->summing = false;
@@ -93,6 +93,6 @@ void coll_stop(struct team *team)
         host_stop(team);
     else
         schedule_stop(team);
-    pool_give(team->premul, premul_bytes(team));
+    pool_free(team->premul, premul_bytes(team));
     team->premul = NULL;
 }

@@ -9,7 +9,7 @@ static const double settling_seconds = 5;
 
 struct attachment {
     tutti_comm *comm;
-    struct relay *relay;
+    struct proxy *proxy;
     enum { OPENING, OFFERED, EXPORTED, CONNECTED } stage;
     tutti_device device;
     tutti_request *exchange;
@@ -41,16 +41,16 @@ static tutti_status exchange_offers(struct attachment *attachment)
 static tutti_status finish(struct attachment *attachment)
 {
     tutti_comm *comm = attachment->comm;
-    struct relay *relay = attachment->relay;
-    const struct station *station = &relay->station;
-    tutti_status status = station_settle(&relay->station, attachment->is_connected);
-    if (status != TUTTI_OK || (station->device.vendor != TUTTI_HOST && (status = relay_start(relay)) != TUTTI_OK))
+    struct proxy *proxy = attachment->proxy;
+    const struct station *station = &proxy->station;
+    tutti_status status = station_settle(&proxy->station, attachment->is_connected);
+    if (status != TUTTI_OK || (station->device.vendor != TUTTI_HOST && (status = proxy_start(proxy)) != TUTTI_OK))
         return status;
     engine_lock();
     if (!comm_has_failed(comm)) {
-        comm->relay = relay;
+        comm->proxy = proxy;
         comm->has_queue = true;
-        attachment->relay = NULL;
+        attachment->proxy = NULL;
         log_line(LOG_INFO, "rank %d of \"%s\" is on %s:%d, and its route is %s", comm->team.rank, comm->name,
                  tutti_vendor_name(station->device.vendor), station->device.index,
                  station->forwards   ? "forward"
@@ -58,7 +58,7 @@ static tutti_status finish(struct attachment *attachment)
                                      : "staged");
     }
     engine_unlock();
-    return attachment->relay ? comm_error(comm) : TUTTI_OK;
+    return attachment->proxy ? comm_error(comm) : TUTTI_OK;
 }
 
 static bool has_devices(const struct attachment *attachment)
@@ -73,7 +73,7 @@ static bool has_devices(const struct attachment *attachment)
 static tutti_status advance(struct attachment *attachment)
 {
     tutti_comm *comm = attachment->comm;
-    struct station *station = &attachment->relay->station;
+    struct station *station = &attachment->proxy->station;
     tutti_status status;
     switch (attachment->stage++) {
     case OPENING:
@@ -97,13 +97,13 @@ static tutti_status advance(struct attachment *attachment)
     }
 }
 
-static void relay_destroy(struct relay *relay)
+static void proxy_destroy(struct proxy *proxy)
 {
-    if (!relay)
+    if (!proxy)
         return;
-    relay_stop(relay);
-    station_close(&relay->station);
-    relay_free(relay);
+    proxy_stop(proxy);
+    station_close(&proxy->station);
+    proxy_free(proxy);
 }
 
 static tutti_status proceed(struct attachment *attachment)
@@ -118,7 +118,7 @@ static tutti_status proceed(struct attachment *attachment)
     } while (status == TUTTI_OK && (status = advance(attachment)) == TUTTI_PENDING);
     if (status != TUTTI_OK && !comm_has_failed(comm))
         device_fail(comm, status, "attach");
-    relay_destroy(attachment->relay);
+    proxy_destroy(attachment->proxy);
     free(attachment->offers);
     free(attachment);
     if (status != TUTTI_OK)
@@ -150,12 +150,12 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
     if ((status = device_check(device)) != TUTTI_OK)
         return status;
     struct attachment *attachment = calloc(1, sizeof *attachment);
-    struct relay *relay = calloc(1, sizeof *relay);
+    struct proxy *proxy = calloc(1, sizeof *proxy);
     status = TUTTI_ERR_MEMORY;
-    if (attachment && relay) {
-        relay->comm = comm;
-        list_init(&relay->works);
-        *attachment = (struct attachment){comm, relay, OPENING, device};
+    if (attachment && proxy) {
+        proxy->comm = comm;
+        list_init(&proxy->works);
+        *attachment = (struct attachment){comm, proxy, OPENING, device};
         int depth = group_depth;
         group_depth = 0;
         comm_hold(comm);
@@ -165,7 +165,7 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
     }
     if (status != TUTTI_OK) {
         free(attachment);
-        free(relay);
+        free(proxy);
         return fail(status, "no memory to attach a communicator");
     }
     comm->is_attached = true;
@@ -179,36 +179,36 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
 
 tutti_device tutti_comm_device(const tutti_comm *comm)
 {
-    return comm && comm->relay ? comm->relay->station.device : (tutti_device){TUTTI_HOST};
+    return comm && comm->proxy ? comm->proxy->station.device : (tutti_device){TUTTI_HOST};
 }
 
 tutti_status tutti_comm_set_stream(tutti_comm *comm, void *stream)
 {
     if (!comm)
         return comm_explain(comm, "comm");
-    if (comm->relay)
-        comm->relay->station.stream = stream;
+    if (comm->proxy)
+        comm->proxy->station.stream = stream;
     return TUTTI_OK;
 }
 
-bool relay_enter(struct relay *relay)
+bool proxy_enter(struct proxy *proxy)
 {
-    relay->callers++;
-    return !relay->is_detached; /* pairs with device_detach(), which does the same the other way round */
+    proxy->callers++;
+    return !proxy->is_detached; /* pairs with device_detach(), which does the same the other way round */
 }
 
-void relay_leave(struct relay *relay)
+void proxy_leave(struct proxy *proxy)
 {
-    relay->callers--;
+    proxy->callers--;
 }
 
 bool device_is_idle(tutti_comm *comm, bool waits)
 {
     bool is_idle = true;
-    if (!comm->relay || comm->is_inherited)
+    if (!comm->proxy || comm->is_inherited)
         return true;
-    tutti_status status = relay_enter(comm->relay) ? station_is_idle(&comm->relay->station, waits, &is_idle) : TUTTI_OK;
-    relay_leave(comm->relay);
+    tutti_status status = proxy_enter(comm->proxy) ? station_is_idle(&comm->proxy->station, waits, &is_idle) : TUTTI_OK;
+    proxy_leave(comm->proxy);
     if (status != TUTTI_OK)
         device_fail(comm, status, "synchronize");
     return is_idle || status != TUTTI_OK;
@@ -249,9 +249,9 @@ static bool host_has_caught_up(tutti_comm *comm)
 /* The host's comparison of the last calls may lag behind the streams. */
 bool device_prepare_detach(tutti_comm *comm)
 {
-    if (!comm->relay || comm->relay->station.device.vendor == TUTTI_HOST)
+    if (!comm->proxy || comm->proxy->station.device.vendor == TUTTI_HOST)
         return false;
-    if (comm->relay->callers || !device_is_idle(comm, false))
+    if (comm->proxy->callers || !device_is_idle(comm, false))
         return true;
     await(host_has_caught_up, comm, settling_seconds);
     return false;
@@ -266,19 +266,19 @@ static bool can_let_go(tutti_comm *comm)
 
 static bool callers_have_left(tutti_comm *comm)
 {
-    return !comm->relay->callers;
+    return !comm->proxy->callers;
 }
 
 void device_detach(tutti_comm *comm)
 {
-    struct relay *relay = comm->relay;
-    if (relay) {
+    struct proxy *proxy = comm->proxy;
+    if (proxy) {
         bool is_idle;
-        relay->is_detached = true;
+        proxy->is_detached = true;
         await(callers_have_left, comm, INFINITY);
-        station_is_idle(&relay->station, true, &is_idle);
-        relay_stop(relay);
-        station_close(&relay->station);
+        station_is_idle(&proxy->station, true, &is_idle);
+        proxy_stop(proxy);
+        station_close(&proxy->station);
     }
     await(can_let_go, comm, comm->ends_in_haste ? lingering_seconds / 10 : lingering_seconds);
     stations_sweep();

@@ -75,7 +75,7 @@ static bool pack_offsets(tutti_request *request, int ranks)
         if (!sides[i]->counts || sides[i]->offsets)
             continue;
         request->extra_bytes = COUNT_OF(sides) * (size_t)ranks * sizeof(size_t);
-        if (!request->extra && !(request->extra = pool_take(request->extra_bytes)))
+        if (!request->extra && !(request->extra = pool_alloc(request->extra_bytes)))
             return false;
         size_t *offsets = (size_t *)request->extra + i * (size_t)ranks, next = 0;
         for (int rank = 0; rank < ranks; next += sides[i]->counts[rank++])
@@ -91,7 +91,7 @@ static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_req
     request.call = *call;
     request.extra = NULL;
     request.extra_bytes = 0;
-    request.is_exchange = request.is_relayed = false;
+    request.is_exchange = request.is_proxied = false;
     request.work = NULL;
     if (call->varied && !pack_offsets(&request, comm->team.size))
         return refuse(fail(TUTTI_ERR_MEMORY, "no memory for %d offsets", comm->team.size));

@@ -2,8 +2,8 @@
 #include "base/settings.h"
 #include "coll/host/host.h"
 #include "coll/schedule/schedule.h"
+#include "comm/create.h"
 #include "comm/devices.h"
-#include "comm/making.h"
 #include "link/peer.h"
 
 #include <stdio.h>
@@ -53,14 +53,14 @@ void comm_release(tutti_comm *comm)
         host_leave(team, comm->seat);
     for (int rank = 0; team->members && rank < team->size; rank++)
         peer_release(team->members[rank].address.peer);
-    makings_review();
+    creations_review();
     engine_unlock();
     schedule_team_destroy(team->schedule);
-    relay_free(comm->relay);
-    for (int rank = 0; comm->standings && rank < team->size; rank++)
-        free(comm->standings[rank].last_words);
+    proxy_free(comm->proxy);
+    for (int rank = 0; comm->members && rank < team->size; rank++)
+        free(comm->members[rank].final_report);
     free(team->members);
-    free(comm->standings);
+    free(comm->members);
     free(comm->loss_text);
     free(comm->refusal);
     free(comm->verdict);
@@ -100,7 +100,7 @@ tutti_status comm_explain(tutti_comm *comm, const char *argument)
 int comm_flush(tutti_comm *comm)
 {
     int unconfirmed = NOBODY;
-    for (int rank = 0; comm->standings && rank < comm->team.size; rank++)
+    for (int rank = 0; comm->members && rank < comm->team.size; rank++)
         unconfirmed = peer_flush(comm->team.members[rank].address.peer) ? unconfirmed : rank;
     return unconfirmed;
 }
@@ -117,7 +117,7 @@ static void end_by(tutti_comm *comm, const char *deed, const char *reason, bool 
     char cause[ERROR_BYTES] = "";
     if (comm->rank >= 0)
         text_append(cause, sizeof cause, "rank %d ", comm->rank);
-    text_append(cause, sizeof cause, "(host %s, pid %d) %s \"%s\"%s%s", own_card.host, own_card.pid, deed, comm->name,
+    text_append(cause, sizeof cause, "(host %s, pid %d) %s \"%s\"%s%s", own_info.host, own_info.pid, deed, comm->name,
                 reason ? ": " : "", reason ? reason : "");
     if (everywhere)
         comm_fail_everywhere(comm, TUTTI_ERR_ABORTED, cause);
@@ -135,11 +135,11 @@ struct parting {
 static void note_parting(struct parting *parting, const struct peer *awaited)
 {
     list_for_each(tutti_comm, other, &all_comms, in_all) {
-        for (int rank = 0; other->is_made && other->standings && rank < other->team.size; rank++) {
+        for (int rank = 0; other->is_made && other->members && rank < other->team.size; rank++) {
             if (other->team.members[rank].address.peer != awaited)
                 continue;
             struct wait wait = {parting->noted - parting->start, .verb = "destroy", .awaited = rank};
-            inquest_note_wait(other, WAIT_MAKING, parting, &wait);
+            diagnosis_note_wait(other, WAIT_CREATION, parting, &wait);
             parting->witness = other->serial;
             return;
         }
@@ -170,7 +170,7 @@ static void part(tutti_comm *comm)
     engine_lock();
     tutti_comm *witness = comm_find(parting.witness);
     if (witness)
-        inquest_forget_wait(witness, WAIT_MAKING, &parting);
+        diagnosis_forget_wait(witness, WAIT_CREATION, &parting);
     engine_unlock();
 }
 
@@ -180,13 +180,13 @@ tutti_status tutti_comm_destroy(tutti_comm *comm)
         return TUTTI_OK;
     bool was_busy = device_prepare_detach(comm);
     engine_lock();
-    was_busy |= comm->making || comm_is_busy(comm);
+    was_busy |= comm->creation || comm_is_busy(comm);
     comm->ends_in_haste = was_busy || comm_has_failed(comm);
     if (!comm->ends_in_haste)
         comm_leave_last_words(comm);
     end_by(comm, "destroyed", was_busy ? "it had operations pending" : NULL, was_busy);
-    musters_close(comm);
-    inquest_close(comm);
+    agreements_close(comm);
+    diagnosis_close(comm);
     mailbox_close(&comm->team.mailbox);
     list_remove(&comm->in_noticed);
     list_remove(&comm->in_all);
@@ -260,8 +260,8 @@ tutti_status tutti_comm_status(tutti_comm *comm)
 {
     if (!comm)
         return comm_explain(comm, "comm");
-    if (comm->relay && !comm_has_failed(comm))
-        relay_check_peers(comm->relay);
+    if (comm->proxy && !comm_has_failed(comm))
+        proxy_check_peers(comm->proxy);
     tutti_status status = load_acquire(&comm->status);
     return status > TUTTI_PENDING ? comm_error(comm) : status;
 }
@@ -270,8 +270,8 @@ int tutti_comm_lost(tutti_comm *comm, int *ranks, int capacity)
 {
     int count = 0;
     engine_lock();
-    for (int rank = 0; comm && comm->standings && rank < comm->team.size; rank++)
-        if (comm->standings[rank].is_lost && count++ < capacity && ranks)
+    for (int rank = 0; comm && comm->members && rank < comm->team.size; rank++)
+        if (comm->members[rank].is_lost && count++ < capacity && ranks)
             ranks[count - 1] = rank;
     engine_unlock();
     return count;

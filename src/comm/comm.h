@@ -3,24 +3,24 @@
 #define COMM_COMM_H
 
 #include "coll/team.h"
-#include "comm/inquiry/inquest.h"
+#include "comm/inquiry/diagnosis.h"
 
 /* What this rank knows of another. */
-struct standing {
+struct member_state {
     uint32_t departure; /* its place among the departures, from 1, once all that it sent has been taken in */
     bool is_lost;       /* by our own evidence or another's word */
     bool is_asked;      /* what it is doing, and has not answered */
     bool is_owed_refusal;
     _Atomic double awaited_seconds;
-    struct report *last_words; /* or NULL */
+    struct report *final_report; /* or NULL */
 };
 
 struct tutti_comm {
     struct team team;
     atomic_bool is_open;    /* to new operations */
     atomic_bool is_claimed; /* by the one thread that may step the team's collectives */
-    atomic_bool has_queue;  /* or a relay: either way, no collective is run in passing */
-    struct relay *relay;    /* NULL unless a rank has a device */
+    atomic_bool has_queue;  /* or a proxy: either way, no collective is run in passing */
+    struct proxy *proxy;    /* NULL unless a rank has a device */
 
     _Atomic tutti_status status; /* TUTTI_PENDING while it is being made; `cause` is fixed once it is an error */
     atomic_bool is_made;         /* and stays so if it fails later */
@@ -33,45 +33,45 @@ struct tutti_comm {
     /* The rest needs the engine's lock. */
     struct list queue; /* collectives that are not complete */
     struct list in_all, in_queued, in_noticed;
-    struct standing *standings; /* NULL until the members are known */
-    uint64_t seat;              /* on this host; 0 if it has none */
-    uint64_t identity;          /* the same on all ranks; 0 until the members are known */
-    uint32_t serial;            /* its number in this process */
-    struct making *making;
+    struct member_state *members; /* NULL until the members are known */
+    uint64_t seat;                /* on this host; 0 if it has none */
+    uint64_t identity;            /* the same on all ranks; 0 until the members are known */
+    uint32_t serial;              /* its number in this process */
+    struct creation *creation;
     double timeout;
     bool is_revoked, is_closed, ends_in_haste;
     uint64_t children; /* to name them by */
 
-    struct list proposals;   /* that wait for this rank to start their muster */
-    struct refusal *refusal; /* of the last muster that failed under this rank's lead */
-    uint64_t whole_musters;
+    struct list proposals;   /* that wait for this rank to start their agreement */
+    struct refusal *refusal; /* of the last agreement that failed under this rank's lead */
+    uint64_t whole_agreements;
     void *verdict; /* of the shrink that made it, until that has been passed on */
 
     double lost_since; /* 0 while no rank is known to be lost */
     int first_lost;
     char *loss_text;
-    struct inquest inquest;
+    struct diagnosis diagnosis;
 
     char name[64];
     char cause[ERROR_BYTES];
 
-    struct journal journal; /* which needs no lock */
+    struct recorder recorder; /* which needs no lock */
 };
 
-enum notice_kind {
-    NOTICE_FAILED = NOTICE_CLOSED + 1,
-    NOTICE_LOST,
-    NOTICE_QUESTION,
-    NOTICE_ANSWER,
-    NOTICE_LAST_WORDS,
-    NOTICE_LOGGED,
-    NOTICE_FINDING,
-    NOTICE_SURVEY,
-    NOTICE_REPORT,
-    NOTICE_PROPOSAL, /* this and the rest are a muster's */
-    NOTICE_REMINDER,
-    NOTICE_VERDICT,
-    NOTICE_REFUSAL,
+enum control_kind {
+    CONTROL_FAILED = CONTROL_CLOSED + 1,
+    CONTROL_LOST,
+    CONTROL_QUESTION,
+    CONTROL_ANSWER,
+    CONTROL_LAST_WORDS,
+    CONTROL_LOGGED,
+    CONTROL_FINDING,
+    CONTROL_QUERY,
+    CONTROL_REPORT,
+    CONTROL_PROPOSAL, /* this and the rest are a agreement's */
+    CONTROL_REMINDER,
+    CONTROL_VERDICT,
+    CONTROL_REFUSAL,
 };
 
 /* Starts the engine if need be. The communicator is TUTTI_PENDING, and has no members. */

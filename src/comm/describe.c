@@ -1,12 +1,12 @@
 /* The facts that `tutti info` prints, gathered from each layer. */
 #include "base/settings.h"
-#include "boot/card.h"
+#include "boot/conn.h"
 #include "boot/launcher.h"
-#include "boot/wire.h"
+#include "boot/peer_info.h"
 #include "comm/engine.h"
 #include "device/vendor.h"
 #include "kernel/kernel.h"
-#include "link/port.h"
+#include "link/net/nic.h"
 
 #include <stdio.h>
 
@@ -14,10 +14,10 @@ typedef void fact_visitor(const tutti_fact *fact, void *context);
 
 static void describe_build(fact_visitor *visit, void *context)
 {
-    char wire[16];
-    snprintf(wire, sizeof wire, "%d", WIRE_VERSION);
+    char conn[16];
+    snprintf(conn, sizeof conn, "%d", WIRE_VERSION);
     visit(&(tutti_fact){"build", "version", tutti_version(), ""}, context);
-    visit(&(tutti_fact){"build", "wire version", wire, ""}, context);
+    visit(&(tutti_fact){"build", "wire version", conn, ""}, context);
     visit(&(tutti_fact){"build", "compiler", __VERSION__, ""}, context);
 }
 
@@ -53,7 +53,7 @@ tutti_status tutti_describe(fact_visitor *visit, void *context)
     describe_build(visit, context);
     describe_link("shm", given.transports & TRANSPORT_SHM, visit, context);
     describe_link("tcp", given.transports & TRANSPORT_TCP, visit, context);
-    ports_describe(&given, visit, context);
+    nics_describe(&given, visit, context);
     launcher_describe(visit, context);
     describe_kernels(chosen, visit, context);
     devices_describe(visit, context);

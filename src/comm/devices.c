@@ -8,14 +8,14 @@
 THREAD_LOCAL struct work *group_works;
 static THREAD_LOCAL struct work *last_in_group;
 
-static struct relay *relay_of(const struct work *work)
+static struct proxy *proxy_of(const struct work *work)
 {
-    return container_of(work->station, struct relay, station);
+    return container_of(work->station, struct proxy, station);
 }
 
 static tutti_comm *comm_of(const struct work *work)
 {
-    return relay_of(work)->comm;
+    return proxy_of(work)->comm;
 }
 
 /* ---- Enqueuing ---- */
@@ -27,15 +27,15 @@ static void hand_to_host(struct work *works)
     for (struct work *work = works; work; work = work->next) {
         tutti_comm *comm = comm_of(work);
         if (!work_is_message(work)) {
-            list_append(&relay_of(work)->works, &work->in_relay);
+            list_append(&proxy_of(work)->works, &work->in_proxy);
             work->holds += 1 + (work->station->forwards && work->capture);
         }
         if (work->station->forwards)
-            relay_expect(relay_of(work), work);
+            proxy_expect(proxy_of(work), work);
         else if (work_is_message(work))
-            journal_message(&comm->journal, work->call.kind, work->call.root, 0, call_largest_block(&work->call, 1));
+            recorder_message(&comm->recorder, work->call.kind, work->call.root, 0, call_largest_block(&work->call, 1));
         else
-            relay_queue(relay_of(work), work);
+            proxy_queue(proxy_of(work), work);
     }
     queues_drive(true);
     if (!queues_are_empty())
@@ -76,7 +76,7 @@ static bool attend_meeting(struct station *station)
         if (status != TUTTI_OK)
             device_fail(comm_of(work), status, call_kind_name(work->call.kind));
         if (load_relaxed(&work->has_met))
-            bell_ring(own_bell);
+            wakeup_signal(own_wakeup);
     } else {
         return false;
     }
@@ -123,7 +123,7 @@ static tutti_status first_failure(const struct work *works)
 static tutti_status enqueue(struct work *works)
 {
     for (struct work *work = works; work; work = work->next)
-        relay_enter(relay_of(work)); /* if it has been detached, it has failed */
+        proxy_enter(proxy_of(work)); /* if it has been detached, it has failed */
     tutti_status status = first_failure(works);
     if (status == TUTTI_OK) {
         struct station *stations = batch_plan(works);
@@ -136,7 +136,7 @@ static tutti_status enqueue(struct work *works)
         status = first_failure(works);
     }
     for (struct work *work = works; work; work = work->next)
-        relay_leave(relay_of(work));
+        proxy_leave(proxy_of(work));
     release_all(works);
     return status;
 }
@@ -185,7 +185,7 @@ tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, st
 static tutti_status submit_pieces(const tutti_request *message, tutti_request **handle)
 {
     struct span whole = {message->transfer.buffer, message->transfer.bytes};
-    size_t most = forward_message_piece(&message->comm->relay->station);
+    size_t most = forward_message_piece(&message->comm->proxy->station);
     tutti_status status = tutti_group_start();
     if (status != TUTTI_OK)
         return status;
@@ -230,8 +230,8 @@ static tutti_status check_work(struct work *work)
         return check_host_buffer(work->call.send.base, "send") || check_host_buffer(work->call.recv.base, "recv")
                    ? TUTTI_ERR_ARGUMENT
                    : TUTTI_OK;
-    tutti_status status = relay_enter(relay_of(work)) ? work_check(work) : comm_error(comm_of(work));
-    relay_leave(relay_of(work));
+    tutti_status status = proxy_enter(proxy_of(work)) ? work_check(work) : comm_error(comm_of(work));
+    proxy_leave(proxy_of(work));
     for (const struct work *other = group_works; other && status == TUTTI_OK; other = other->next) {
         if (other->station != work->station)
             continue;
@@ -266,7 +266,7 @@ static tutti_status submit_to_device(struct work *work)
 
 tutti_status devices_submit(tutti_request *request, tutti_request **handle)
 {
-    struct station *station = &request->comm->relay->station;
+    struct station *station = &request->comm->proxy->station;
     struct call call = call_of(request);
     struct work *work = work_create(station, &call);
     if (!work) {

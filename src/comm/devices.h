@@ -7,7 +7,7 @@
 
 /* A rank's station, and the thread that attends to its streams: it runs the host's side of what they forward, keeps
  * watch over their waits, and ends those after a failure. It never calls the driver. */
-struct relay {
+struct proxy {
     struct station station;
     tutti_comm *comm;
     pthread_t thread;
@@ -22,12 +22,12 @@ struct relay {
 
     /* The thread's own. */
     unsigned spoilings;
-    struct relayed {
+    struct proxied {
         tutti_request *request; /* for a piece of a message */
         size_t piece, pieces;
         struct hitch hitch; /* at the last look */
         double changed;     /* when that last differed from the one before */
-        struct vigil vigil;
+        struct watchdog watchdog;
         struct transfer awaited;
     } tracks[TRACKS];
 };
@@ -52,8 +52,8 @@ tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, st
 
 /* Another thread may destroy a communicator during a call, and waits while the call is between these two. The first
  * is false if the station has gone; the second follows it either way. */
-bool relay_enter(struct relay *relay);
-void relay_leave(struct relay *relay);
+bool proxy_enter(struct proxy *proxy);
+void proxy_leave(struct proxy *proxy);
 
 /* Whether its device has run all operations, if it has one. A driver's error fails the communicator. */
 bool device_is_idle(tutti_comm *comm, bool waits);
@@ -67,21 +67,21 @@ void device_detach(tutti_comm *comm);
 /* Fails the communicator on all ranks with the last error, naming this rank. */
 tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb);
 
-/* ---- relay.c ---- */
+/* ---- proxy.c ---- */
 
-tutti_status relay_start(struct relay *relay);
-void relay_stop(struct relay *relay);
-void relay_free(struct relay *relay); /* NULL is allowed */
+tutti_status proxy_start(struct proxy *proxy);
+void proxy_stop(struct proxy *proxy);
+void proxy_free(struct proxy *proxy); /* NULL is allowed */
 
 /* The streams have been given a work that they will forward. */
-void relay_expect(struct relay *relay, const struct work *work);
+void proxy_expect(struct proxy *proxy, const struct work *work);
 
 /* These need the engine's lock. The first queues the host's side of a collective, and the second follows it. */
-void relay_queue(struct relay *relay, struct work *work);
-void relay_end_errand(tutti_request *request);
+void proxy_queue(struct proxy *proxy, struct work *work);
+void proxy_end_errand(tutti_request *request);
 void work_release(struct work *work);
 
 /* Fails the communicator if a peer's streams have run on after a failure, as its data may then be wrong. */
-void relay_check_peers(struct relay *relay);
+void proxy_check_peers(struct proxy *proxy);
 
 #endif

@@ -3,11 +3,11 @@
 #include "base/aliases.h"
 #include "base/pool.h"
 #include "base/settings.h"
-#include "boot/meeting.h"
+#include "boot/bootstrap.h"
 #include "coll/host/host.h"
-#include "comm/inquiry/survey.h"
+#include "comm/create.h"
+#include "comm/inquiry/query.h"
 #include "comm/inquiry/visits.h"
-#include "comm/making.h"
 #include "device/device.h"
 #include "link/peer.h"
 
@@ -21,7 +21,7 @@
 
 static const double brisk_tick = 1e-3, slow_tick = 25e-3; /* of the service thread, while callers do the work */
 static const double brisk_seconds = 0.1;                  /* that it expects more work after the last */
-static const double longest_sleep = 0.1;                  /* so that vigils are kept */
+static const double longest_sleep = 0.1;                  /* so that watchdogs are kept */
 static const double flush_seconds = 5, hasty_flush_seconds = 0.04;
 
 atomic_bool engine_has_caller;
@@ -68,7 +68,7 @@ static double wake_time(struct waiter *waiter, enum progress progress, double de
 static bool expects_answers(void)
 {
     static const double answer_seconds = 0.05;
-    return clock_now() < link_asked_at + answer_seconds;
+    return clock_now() < link_probed_at + answer_seconds;
 }
 
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline)
@@ -102,7 +102,7 @@ void engine_flush(bool (*is_flushed)(void *context), void *context, bool in_hast
             engine_unlock();
         }
         if (!flushed)
-            engine_pause(&waiter, PROGRESS_CONTENDED, deadline); /* an acknowledgement rings no bell */
+            engine_pause(&waiter, PROGRESS_CONTENDED, deadline); /* an acknowledgement rings no wakeup */
     }
     waiter_reset(&waiter);
 }
@@ -115,7 +115,7 @@ void engine_expect_work(void)
     service.has_new_work = true;
     if (!service.is_brisk) {
         service.is_brisk = true;
-        loop_kick();
+        loop_wake();
     }
 }
 
@@ -149,7 +149,7 @@ static void *serve(void *unused)
         loop_dispatch(LOOP_CONTROL);
         loop_fire_timers();
         news_take();
-        surveys_review();
+        queries_review();
         double due = loop_fire_timers(), now = clock_now();
         if (service.has_new_work)
             last_work = now;
@@ -238,9 +238,9 @@ static void close_parts(void)
     visits_close();
     stations_forget();
     hosts_close();
-    meetings_close();
+    bootstraps_close();
     peers_close();
-    wires_close();
+    conns_close();
     loop_close();
     heap_forget();
     arena_close();
@@ -251,22 +251,23 @@ static tutti_status start(void)
 {
     tutti_status status;
     if ((status = settings_read(&settings)) || (status = kernels_choose(settings.kernels, &kernels)) ||
-        (status = card_open()))
+        (status = peer_info_init()))
         return status;
     if (settings.debug != LOG_WARN)
         log_line(LOG_VERSION, "Tutti %s, with %s kernels", tutti_version(), kernels->name);
     aliases_log();
-    wires_open();
-    meetings_open();
+    conns_open();
+    bootstraps_open();
     peers_open(news_note);
     hosts_open();
     queues_open();
     news_open();
-    makings_open();
-    surveys_open();
+    creations_open();
+    queries_open();
     own_arena = NULL;
-    if (!(status = loop_open()) && !(status = arena_open()) && !(status = bell_open(&own_arena->bell, random_word())) &&
-        !(status = peers_listen()) && !(status = visits_open())) {
+    if (!(status = loop_open()) && !(status = arena_open()) &&
+        !(status = wakeup_open(&own_arena->wakeup, random_word())) && !(status = peers_listen()) &&
+        !(status = visits_open())) {
         own_arena->core_cache_bytes = (uint32_t)own_machine.core_cache_bytes;
         own_arena->numa_node = own_machine.numa_node;
         memset(&service, 0, sizeof service);
@@ -281,16 +282,16 @@ static tutti_status start(void)
 static bool all_is_flushed(void *unused)
 {
     (void)unused;
-    return peers_flush() && !wires_are_flushing();
+    return peers_flush() && !conns_are_flushing();
 }
 
 static void stop(bool in_haste)
 {
     engine_flush(all_is_flushed, NULL, in_haste);
     engine_lock();
-    peers_say_farewell();
+    peers_say_goodbye();
     service.must_stop = true;
-    loop_kick();
+    loop_wake();
     engine_unlock();
     pthread_join(service.thread, NULL);
     is_running = false;
@@ -312,7 +313,7 @@ void engine_leave(bool in_haste)
 {
     pthread_mutex_lock(&life);
     engine_lock();
-    bool is_needed = --users > 0 || meetings_are_open();
+    bool is_needed = --users > 0 || bootstraps_are_open();
     engine_unlock();
     if (!is_needed)
         stop(in_haste);

@@ -1,4 +1,4 @@
-/* The process's one engine. It runs while there is a communicator, or a meeting that this process hosts. */
+/* The process's one engine. It runs while there is a communicator, or a bootstrap that this process hosts. */
 #ifndef COMM_ENGINE_H
 #define COMM_ENGINE_H
 

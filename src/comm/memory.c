@@ -22,7 +22,7 @@ tutti_status tutti_mem_alloc(void **memory, size_t bytes)
     if (!bytes || status != TUTTI_OK)
         return status;
     engine_lock();
-    *memory = heap_take(bytes);
+    *memory = heap_alloc(bytes);
     engine_unlock();
     if (!*memory)
         engine_leave(false);
@@ -32,7 +32,7 @@ tutti_status tutti_mem_alloc(void **memory, size_t bytes)
 tutti_status tutti_mem_free(void *memory)
 {
     engine_lock();
-    enum heap_origin origin = heap_give(memory);
+    enum heap_origin origin = heap_free(memory);
     engine_unlock();
     if (origin == HEAP_OWN)
         engine_leave(false);

@@ -4,14 +4,14 @@
 
 #include <math.h>
 
-enum { LOOKS_AT_ONCE = 128 }; /* of a receive at its lane before it is posted: for a few crossings between cores */
+enum { FAST_RECV_POLLS = 128 }; /* of a receive at its FIFO before it is posted: for a few crossings between cores */
 
 void message_start(tutti_request *request)
 {
     struct team *team = &request->comm->team;
     struct transfer *transfer = &request->transfer;
-    request->number = journal_message(&request->comm->journal, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
-                                      transfer->rank, transfer->tag, transfer->bytes);
+    request->number = recorder_message(&request->comm->recorder, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
+                                       transfer->rank, transfer->tag, transfer->bytes);
     if (request->kind == REQUEST_SEND)
         link_send(&team->mailbox, team->members[transfer->rank].address, transfer);
     else
@@ -70,33 +70,33 @@ static ALWAYS_INLINE void message_init(tutti_request *request, enum request_kind
     request->envelope = envelope;
 }
 
-static ALWAYS_INLINE bool send_at_once(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag)
+static ALWAYS_INLINE bool send_fast(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag)
 {
     if (!engine_try_lock())
         return false;
-    bool is_sent = link_send_at_once(&comm->team.mailbox, comm->team.members[rank].address, tag, data, bytes);
+    bool is_sent = link_send_fast(&comm->team.mailbox, comm->team.members[rank].address, tag, data, bytes);
     if (is_sent)
-        journal_message(&comm->journal, CALL_SEND, rank, tag, bytes);
+        recorder_message(&comm->recorder, CALL_SEND, rank, tag, bytes);
     engine_unlock();
     return is_sent;
 }
 
-static ALWAYS_INLINE bool recv_at_once(tutti_comm *comm, void *buffer, size_t room, int rank, int tag,
-                                       tutti_envelope *envelope)
+static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room, int rank, int tag,
+                                    tutti_envelope *envelope)
 {
     struct team *team = &comm->team;
     tutti_envelope found = {rank, tag, 0};
-    enum at_once result = AT_ONCE_NOT_YET;
-    int looks = load_relaxed(&wait_is_crowded) ? 1 : LOOKS_AT_ONCE;
-    for (; looks && result == AT_ONCE_NOT_YET && engine_try_lock(); looks--) {
-        result = link_recv_at_once(&team->mailbox, team->members[rank].address.peer, buffer, room, &found);
-        if (result == AT_ONCE_DONE)
-            journal_message(&comm->journal, CALL_RECV, rank, tag, room);
+    enum fast_recv result = FAST_RECV_EMPTY;
+    int polls = load_relaxed(&wait_is_oversubscribed) ? 1 : FAST_RECV_POLLS;
+    for (; polls && result == FAST_RECV_EMPTY && engine_try_lock(); polls--) {
+        result = link_recv_fast(&team->mailbox, team->members[rank].address.peer, buffer, room, &found);
+        if (result == FAST_RECV_DONE)
+            recorder_message(&comm->recorder, CALL_RECV, rank, tag, room);
         engine_unlock();
     }
-    if (result == AT_ONCE_DONE && envelope)
+    if (result == FAST_RECV_DONE && envelope)
         *envelope = found;
-    return result == AT_ONCE_DONE;
+    return result == FAST_RECV_DONE;
 }
 
 static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *comm, void *buffer, size_t count,
@@ -113,9 +113,9 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
         (status = check_count(count, type_sizes[type ^ packed], "", &bytes)) ||
         (status = check_buffer(buffer, bytes, kind == REQUEST_SEND ? "send" : "recv")))
         return refuse(status);
-    if (!packed && !group_depth && !comm->relay &&
-        (kind == REQUEST_SEND ? !is_synchronous && send_at_once(comm, buffer, bytes, rank, tag)
-                              : !handle && rank >= 0 && recv_at_once(comm, buffer, bytes, rank, tag, envelope)))
+    if (!packed && !group_depth && !comm->proxy &&
+        (kind == REQUEST_SEND ? !is_synchronous && send_fast(comm, buffer, bytes, rank, tag)
+                              : !handle && rank >= 0 && recv_fast(comm, buffer, bytes, rank, tag, envelope)))
         return TUTTI_OK;
     message_init(&request, kind, comm, rank, tag, envelope);
     request.transfer.buffer = packed ? packed_start(0) : buffer;
@@ -150,7 +150,7 @@ static tutti_status await_message(tutti_comm *comm, int source, int tag, double 
     tutti_status status = check_address(comm, REQUEST_PROBE, source, tag);
     if (status != TUTTI_OK)
         return status;
-    if (comm->relay)
+    if (comm->proxy)
         return fail(TUTTI_ERR_ARGUMENT, "a communicator with devices cannot use probes");
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");

@@ -1,12 +1,12 @@
 /* A communicator's collectives run one at a time and in order, each step by whichever thread holds the claim. */
 #include "base/pool.h"
 #include "coll/coll.h"
+#include "comm/create.h"
 #include "comm/devices.h"
-#include "comm/making.h"
 
 #include <math.h>
 
-enum { LOOKS_ALONE = 64 }; /* of a blocking call at its own flags, before it attends to everything else too */
+enum { POLLS_ALONE = 64 }; /* of a blocking call at its own flags, before it attends to everything else too */
 
 static struct list queued; /* communicators */
 static atomic_int queued_count;
@@ -45,10 +45,10 @@ static __attribute__((cold)) tutti_status await_cause(tutti_comm *comm, const st
 }
 
 /* On a busy core, the time to sleep can come after a few looks. The service thread leaves all work to a sleeper. */
-static enum progress attend_to_others(const tutti_comm *comm, unsigned looks, const struct waiter *waiter)
+static enum progress attend_to_others(const tutti_comm *comm, unsigned polls, const struct waiter *waiter)
 {
     if (comm->team.host_count == 1) /* a rank that is late may be waiting for a task's answer */
-        return looks < LOOKS_ALONE && !waiter->ticket && !load_relaxed(&serving_count) ? PROGRESS_NONE
+        return polls < POLLS_ALONE && !waiter->ticket && !load_relaxed(&serving_count) ? PROGRESS_NONE
                                                                                        : engine_progress();
     engine_note_caller(); /* its own steps poll the links */
     return load_relaxed(&queued_count) || load_relaxed(&task_count) ? engine_progress() : PROGRESS_NONE;
@@ -57,13 +57,13 @@ static enum progress attend_to_others(const tutti_comm *comm, unsigned looks, co
 static __attribute__((noinline)) enum step run_to_end(tutti_comm *comm, const struct call *call, enum step step)
 {
     struct waiter waiter = {0};
-    struct vigil vigil = {0};
-    for (unsigned looks = 0; step < STEP_DONE; step = comm_has_failed(comm) ? STEP_FAILED : coll_step(&comm->team)) {
-        looks = step == STEP_MOVED ? 0 : looks + 1;
-        enum progress progress = attend_to_others(comm, looks, &waiter);
+    struct watchdog watchdog = {0};
+    for (unsigned polls = 0; step < STEP_DONE; step = comm_has_failed(comm) ? STEP_FAILED : coll_step(&comm->team)) {
+        polls = step == STEP_MOVED ? 0 : polls + 1;
+        enum progress progress = attend_to_others(comm, polls, &waiter);
         if (step == STEP_MOVED)
             progress = PROGRESS_MADE;
-        else if (vigil_is_due(&vigil) && vigil_check(&vigil, comm, call->kind, NULL))
+        else if (watchdog_is_due(&watchdog) && watchdog_check(&watchdog, comm, call->kind, NULL))
             continue;
         engine_pause(&waiter, progress, INFINITY);
     }
@@ -78,12 +78,12 @@ SHORT_PATH tutti_status queue_bypass(tutti_comm *comm, const struct call *call)
     tutti_status status = TUTTI_PENDING;
     if (likely(!load_relaxed(&comm->has_queue) && load_relaxed(&comm->is_open))) {
         status = TUTTI_OK;
-        journal_begin(&comm->journal, call, comm->team.size);
+        recorder_begin(&comm->recorder, call, comm->team.size);
         enum step step = coll_start(&comm->team, call);
         if (step != STEP_DONE && unlikely(run_to_end(comm, call, step) == STEP_FAILED))
             status = await_cause(comm, call);
         else
-            journal_end(&comm->journal);
+            recorder_end(&comm->recorder);
     }
     unclaim(comm);
     return status;
@@ -99,7 +99,7 @@ void queue_append(tutti_comm *comm, tutti_request *request)
         store_relaxed(&comm->has_queue, true);
     }
     list_append(&comm->queue, &request->in_queue);
-    bell_ring(own_bell); /* a sleeper has to learn which rank it waits for */
+    wakeup_signal(own_wakeup); /* a sleeper has to learn which rank it waits for */
 }
 
 static void complete(tutti_comm *comm, tutti_request *request, tutti_status status)
@@ -108,27 +108,27 @@ static void complete(tutti_comm *comm, tutti_request *request, tutti_status stat
     if (list_is_empty(&comm->queue)) {
         list_remove(&comm->in_queued);
         store_relaxed(&queued_count, load_relaxed(&queued_count) - 1);
-        store_relaxed(&comm->has_queue, comm->relay != NULL);
+        store_relaxed(&comm->has_queue, comm->proxy != NULL);
     }
     if (request->is_exchange) {
         exchange_end(request, status);
         return;
     }
-    if (request->is_relayed) {
-        relay_end_errand(request);
+    if (request->is_proxied) {
+        proxy_end_errand(request);
         return;
     }
     store_release(&request->status, status); /* pairs with the owner's load, after which the request may be gone */
-    bell_ring(own_bell);
+    wakeup_signal(own_wakeup);
 }
 
 static enum step begin(tutti_comm *comm, tutti_request *request)
 {
     request->is_started = true;
     if (request->is_exchange)
-        journal_begin_split(&comm->journal, request->call.send.bytes);
+        recorder_begin_split(&comm->recorder, request->call.send.bytes);
     else
-        journal_begin(&comm->journal, &request->call, comm->team.size);
+        recorder_begin(&comm->recorder, &request->call, comm->team.size);
     return request->work ? errand_start(request->work) : coll_start(&comm->team, &request->call);
 }
 
@@ -140,11 +140,11 @@ static enum step advance(tutti_comm *comm, tutti_request *request)
                : request->work      ? errand_step(request->work)
                                     : coll_step(&comm->team);
     if (step == STEP_DONE)
-        journal_end(&comm->journal);
+        recorder_end(&comm->recorder);
     if (step == STEP_FAILED && request->is_started && !give_up(comm, &request->call))
         return STEP_IDLE;
-    if (step == STEP_IDLE && vigil_is_due(&request->vigil) &&
-        vigil_check(&request->vigil, comm, request->call.kind, NULL))
+    if (step == STEP_IDLE && watchdog_is_due(&request->watchdog) &&
+        watchdog_check(&request->watchdog, comm, request->call.kind, NULL))
         return STEP_MOVED;
     return step;
 }

@@ -1,8 +1,8 @@
 /* Starting requests, alone or in groups, and waiting for them. */
 #include "base/pool.h"
 #include "coll/schedule/schedule.h"
+#include "comm/create.h"
 #include "comm/devices.h"
-#include "comm/making.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -42,7 +42,7 @@ tutti_status refuse(tutti_status status)
 static void request_free(tutti_request *request, tutti_status status)
 {
     request_end(request, status);
-    pool_give(request, sizeof *request);
+    pool_free(request, sizeof *request);
 }
 
 void request_end(tutti_request *request, tutti_status status)
@@ -63,11 +63,11 @@ void request_end(tutti_request *request, tutti_status status)
     if (request->kind == REQUEST_COLLECTIVE && unlikely(request->work))
         work_destroy(request->work);
     if (request->kind == REQUEST_COLLECTIVE)
-        pool_give(request->extra, request->extra_bytes);
-    else if (unlikely(request->vigil.checked))
-        vigil_end(&request->vigil, request->comm, request->kind == REQUEST_PROBE ? 0 : request->number);
-    if (request->kind == REQUEST_MAKING)
-        making_request_end(request, status);
+        pool_free(request->extra, request->extra_bytes);
+    else if (unlikely(request->watchdog.checked))
+        watchdog_end(&request->watchdog, request->comm, request->kind == REQUEST_PROBE ? 0 : request->number);
+    if (request->kind == REQUEST_CREATION)
+        creation_request_end(request, status);
     comm_release(request->comm);
 }
 
@@ -80,8 +80,8 @@ static void start_one(tutti_request *request)
         queue_append(request->comm, request);
     else if (request->kind == REQUEST_SEND || request->kind == REQUEST_RECV)
         message_start(request);
-    else if (request->kind == REQUEST_MAKING)
-        making_start(request);
+    else if (request->kind == REQUEST_CREATION)
+        creation_start(request);
     else if (request->kind == REQUEST_FINALIZE)
         store_relaxed(&request->comm->is_open, false);
 }
@@ -115,7 +115,7 @@ static tutti_status run(tutti_request *request)
 
 tutti_status request_submit(tutti_request *request, tutti_request **handle)
 {
-    if (unlikely(request->comm->relay) && request->kind <= REQUEST_RECV)
+    if (unlikely(request->comm->proxy) && request->kind <= REQUEST_RECV)
         return devices_submit(request, handle);
     return request_accept(request, handle);
 }
@@ -124,7 +124,7 @@ tutti_status request_accept(tutti_request *request, tutti_request **handle)
 {
     if (!handle && !group_depth)
         return run(request);
-    tutti_request *kept = handle && group_depth ? NULL : pool_take(sizeof *kept);
+    tutti_request *kept = handle && group_depth ? NULL : pool_alloc(sizeof *kept);
     if (!kept) {
         tutti_status status = handle && group_depth ? fail(TUTTI_ERR_ARGUMENT, "request must be NULL inside a group")
                                                     : fail(TUTTI_ERR_MEMORY, "no memory for a request");
@@ -188,7 +188,7 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
         return status == TUTTI_PENDING ? status : message_result(request, status);
     case REQUEST_PROBE: return poll_probe(request);
     case REQUEST_FINALIZE: return poll_finalize(request);
-    case REQUEST_MAKING:
+    case REQUEST_CREATION:
         status = load_acquire(&comm->status); /* first, as it may be made and then fail in between */
         status = status != TUTTI_PENDING && comm->is_made ? TUTTI_OK : status; /* it opens after it is made */
         break;
@@ -198,16 +198,16 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
 }
 
 /* Tells whether to look again before sleeping. Collectives and makings are watched by whoever drives them. */
-static bool keep_vigil(tutti_request *request, bool is_last_look)
+static bool keep_watchdog(tutti_request *request, bool is_last_look)
 {
     if (request->kind < REQUEST_SEND || request->kind > REQUEST_FINALIZE ||
-        !(vigil_is_due(&request->vigil) || is_last_look))
+        !(watchdog_is_due(&request->watchdog) || is_last_look))
         return false;
-    return vigil_check(&request->vigil, request->comm,
-                       request->kind == REQUEST_SEND       ? CALL_SEND
-                       : request->kind == REQUEST_FINALIZE ? ACT_FINALIZE
-                                                           : CALL_RECV,
-                       &request->transfer);
+    return watchdog_check(&request->watchdog, request->comm,
+                          request->kind == REQUEST_SEND       ? CALL_SEND
+                          : request->kind == REQUEST_FINALIZE ? RECORD_FINALIZE
+                                                              : CALL_RECV,
+                          &request->transfer);
 }
 
 /* Its own collective first: where each rank has a thread, each should do its own arithmetic. */
@@ -231,7 +231,7 @@ static tutti_status await_one(tutti_request *request, double deadline)
     for (bool is_late = false; (status = poll_one(request)) == TUTTI_PENDING && !is_late;) {
         enum progress progress = advance(request);
         is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
-        if ((progress == PROGRESS_MADE || !keep_vigil(request, is_late)) && !is_late)
+        if ((progress == PROGRESS_MADE || !keep_watchdog(request, is_late)) && !is_late)
             engine_pause(&waiter, progress, deadline);
     }
     waiter_reset(&waiter);
@@ -321,7 +321,7 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
         bool has_news = false;
         for (size_t i = 0; i < count && progress != PROGRESS_MADE; i++) {
             tutti_request *pending = first_pending(requests[i]);
-            has_news |= !pending || keep_vigil(pending, is_late);
+            has_news |= !pending || keep_watchdog(pending, is_late);
         }
         if (!has_news && !is_late)
             engine_pause(&waiter, progress, deadline);
@@ -335,7 +335,7 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
 tutti_status tutti_group_start(void)
 {
     if (!group_depth) {
-        if (!(open_group = pool_take(sizeof *open_group)))
+        if (!(open_group = pool_alloc(sizeof *open_group)))
             return fail(TUTTI_ERR_MEMORY, "no memory for a group");
         open_group->kind = REQUEST_GROUP;
         open_group->comm = NULL;

@@ -3,7 +3,7 @@
 #define COMM_REQUEST_H
 
 #include "comm/engine.h"
-#include "comm/failure.h"
+#include "comm/fault.h"
 
 enum request_kind {
     REQUEST_COLLECTIVE,
@@ -11,7 +11,7 @@ enum request_kind {
     REQUEST_RECV,
     REQUEST_PROBE,
     REQUEST_FINALIZE,
-    REQUEST_MAKING,
+    REQUEST_CREATION,
     REQUEST_GROUP,
     REQUEST_TASK,
 };
@@ -20,7 +20,7 @@ struct tutti_request {
     enum request_kind kind;
     tutti_comm *comm; /* held, but by an exchange; NULL in a group or a task */
     struct list in_group;
-    struct vigil vigil;
+    struct watchdog watchdog;
     union {
         struct { /* a collective */
             struct call call;
@@ -32,17 +32,17 @@ struct tutti_request {
 
             /* The engine's own call, which frees itself. It is for this making, unless that has ended. */
             bool is_exchange;
-            struct making *making;
+            struct creation *creation;
 
-            /* If a rank has a device, the steps are this work's. A relayed request is the relay's own. */
+            /* If a rank has a device, the steps are this work's. A relayed request is the proxy's own. */
             struct work *work;
-            bool is_relayed;
+            bool is_proxied;
         };
         struct { /* a send, a receive, a probe or a finalize */
             struct transfer transfer;
             tutti_envelope *envelope;
             int *ticket;     /* of a probe that claims its message */
-            uint64_t number; /* in the journal */
+            uint64_t number; /* in the recorder */
         };
         struct {                /* a making */
             tutti_comm *parent; /* held, or NULL */
@@ -74,7 +74,7 @@ static inline void request_init(tutti_request *request, enum request_kind kind, 
 {
     request->kind = kind;
     request->comm = comm;
-    request->vigil = (struct vigil){0};
+    request->watchdog = (struct watchdog){0};
     comm_hold(comm);
 }
 

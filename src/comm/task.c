@@ -18,10 +18,10 @@ static tutti_status start(tutti_status (*step)(void *context), void *context, bo
     *request = NULL;
     if (group_depth)
         return refuse(fail(TUTTI_ERR_USAGE, "a task cannot start inside a group"));
-    tutti_request *made = pool_take(sizeof *made);
+    tutti_request *made = pool_alloc(sizeof *made);
     tutti_status status = made ? engine_enter() : fail(TUTTI_ERR_MEMORY, "no memory for a request");
     if (status != TUTTI_OK) {
-        pool_give(made, sizeof *made);
+        pool_free(made, sizeof *made);
         return status;
     }
     *made = (tutti_request){.kind = REQUEST_TASK, .task = {step, context, serves, .status = TUTTI_PENDING}};
@@ -60,7 +60,7 @@ void tutti_task_wake(void)
 {
     pthread_mutex_lock(&lock);
     if (task_count) /* and so the engine runs */
-        bell_ring(own_bell);
+        wakeup_signal(own_wakeup);
     pthread_mutex_unlock(&lock);
 }
 
@@ -78,7 +78,7 @@ enum progress tasks_drive(bool in_service)
         task_count--;
         serving_count -= task->serves;
         store_release(&task->status, status); /* pairs with task_result(), after which the task may be gone */
-        bell_ring(own_bell);
+        wakeup_signal(own_wakeup);
         progress = PROGRESS_MADE;
     }
     pthread_mutex_unlock(&lock);

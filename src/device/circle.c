@@ -22,7 +22,7 @@ size_t board_bytes(int ranks)
 static struct circle *create(const struct team *team, uint64_t identity, uint32_t offset)
 {
     const struct peer *first = team->members[0].address.peer;
-    struct arena *arena = first->card.process == own_card.process ? own_arena : first->arena;
+    struct arena *arena = first->info.process == own_info.process ? own_arena : first->arena;
     struct board *board = arena ? arena_at(arena, offset, board_bytes(team->size)) : NULL;
     struct circle *circle = board ? malloc(sizeof *circle) : NULL;
     if (!circle) {
@@ -34,7 +34,7 @@ static struct circle *create(const struct team *team, uint64_t identity, uint32_
     for (int rank = 0; rank < team->size; rank++) {
         struct peer *peer = circle->peers[rank] = team->members[rank].address.peer;
         peer->holds++;
-        circle->locals |= (uint32_t)(peer->card.process == own_card.process) << rank;
+        circle->locals |= (uint32_t)(peer->info.process == own_info.process) << rank;
     }
     list_append(&circles, &circle->in_all);
     return circle;
@@ -62,7 +62,7 @@ static void set_states(const struct circle *circle, unsigned state)
 static bool all_are(const struct circle *circle, unsigned state)
 {
     for (int rank = 0; rank < circle->size; rank++)
-        if (circle->board->states[rank] < state && circle->peers[rank]->fate == PEER_PRESENT)
+        if (circle->board->states[rank] < state && circle->peers[rank]->state == PEER_ALIVE)
             return false;
     return true;
 }
@@ -94,7 +94,7 @@ static bool take_unused(tutti_device devices[JOB_RANKS], char *staging[JOB_RANKS
         if (owns_board && !all_are(circle, RANK_GONE))
             continue;
         if (owns_board)
-            arena_give(circle->board, board_bytes(circle->size));
+            arena_free(circle->board, board_bytes(circle->size));
         for (int rank = 0; rank < circle->size; rank++)
             peer_release(circle->peers[rank]);
         list_remove(&circle->in_all);

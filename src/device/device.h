@@ -132,7 +132,7 @@ struct work {
         uint64_t count;
         struct call call;
     } errand;
-    struct list in_relay;
+    struct list in_proxy;
     int holds;
 
     size_t bytes;    /* of this struct */

@@ -64,7 +64,7 @@ tutti_status station_open(struct station *station, struct team *team, tutti_devi
     if (!own->can_stage || team->rank != 0)
         return TUTTI_OK;
     engine_lock();
-    void *board = arena_take(board_bytes(team->size));
+    void *board = arena_alloc(board_bytes(team->size));
     engine_unlock();
     own->board = board ? arena_offset(board) : 0;
     return board ? TUTTI_OK : TUTTI_ERR_MEMORY;
@@ -107,7 +107,7 @@ tutti_status station_stage(struct station *station, uint64_t identity, const str
     }
     if (!all_can_stage && own->board) {
         engine_lock();
-        arena_give((char *)own_arena + own->board, board_bytes(team->size));
+        arena_free((char *)own_arena + own->board, board_bytes(team->size));
         engine_unlock();
     }
     if (!all_can_stage)

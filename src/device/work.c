@@ -18,11 +18,11 @@ struct work *work_create(struct station *station, const struct call *call)
 {
     size_t ranks = (size_t)station->team->size;
     size_t bytes = sizeof(struct work) + (call->varied ? 2 * CALL_ARRAYS * ranks * sizeof(size_t) : 0);
-    struct work *work = pool_take(bytes);
+    struct work *work = pool_alloc(bytes);
     if (!work)
         return NULL;
     *work = (struct work){*call, .station = station, .stream = station->stream, .bytes = bytes};
-    list_init(&work->in_relay);
+    list_init(&work->in_proxy);
     if (call->varied) {
         keep_arrays(&work->call.send, work->arrays, ranks);
         keep_arrays(&work->call.recv, work->arrays + 2 * ranks, ranks);
@@ -35,7 +35,7 @@ struct work *work_create(struct station *station, const struct call *call)
 void work_destroy(struct work *work)
 {
     if (work)
-        pool_give(work, work->bytes);
+        pool_free(work, work->bytes);
 }
 
 static tutti_status check_address(struct work *work, const void *address, const char *name)

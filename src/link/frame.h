@@ -6,37 +6,37 @@
 
 enum frame_kind {
     FRAME_EAGER,  /* an envelope, and the start of a payload that follows unasked */
-    FRAME_OFFER,  /* an envelope, whose payload waits to be accepted; in a lane, it may bring a struct origin */
-    FRAME_ACCEPT, /* of the offer `token`: send it from the offset `signature` up to `bytes` */
+    FRAME_RTS,    /* an envelope, whose payload waits to be accepted; in a FIFO, it may bring a struct origin */
+    FRAME_CTS,    /* of the offer `token`: send it from the offset `signature` up to `bytes` */
     FRAME_DATA,   /* more of the payload of `token`, from the offset `bytes` */
     FRAME_CREDIT, /* nothing but its `credit` */
 
-    /* These travel on a peer's stream even where there is a lane. */
-    FRAME_NOTICE,   /* `tag` is its kind, and `signature` the sender's mailbox */
-    FRAME_PAIRING,  /* about fabric rails; see pairing.c */
-    FRAME_FAREWELL, /* the process has no communicator left, and is going */
+    /* These travel on a peer's channel even where there is a FIFO. */
+    FRAME_CONTROL, /* `tag` is its kind, and `signature` the sender's mailbox */
+    FRAME_WIREUP,  /* about fabric rails; see pairing.c */
+    FRAME_GOODBYE, /* the process has no communicator left, and is going */
 
     /* These have no number, and are never sent again. */
-    FRAME_ACK,    /* nothing but its `taken` */
-    FRAME_PROBE,  /* asks for an answer on the same rail */
-    FRAME_ANSWER, /* shows that the peer is reading; `token` is the probe's */
-    FRAME_CUT,    /* the connection `signature` is given up; `tag` says whether the network is to blame */
+    FRAME_ACK,         /* nothing but its `received_frames` */
+    FRAME_PROBE,       /* asks for an answer on the same rail */
+    FRAME_PROBE_REPLY, /* shows that the peer is reading; `token` is the probe's */
+    FRAME_RAIL_DOWN,   /* the connection `signature` is given up; `tag` says whether the network is to blame */
     FRAME_KINDS
 };
 
 struct frame {
     union {
-        uint64_t position; /* in a lane */
+        uint64_t position; /* in a FIFO */
         struct {
-            uint32_t number; /* in a stream */
-            uint32_t taken;  /* how many the sender has had from the receiver */
+            uint32_t number;          /* in a channel */
+            uint32_t received_frames; /* how many the sender has had from the receiver */
         };
     };
     uint32_t payload; /* bytes that follow */
     uint16_t kind;
     union {
-        uint16_t wants_ack; /* in a stream */
-        uint16_t crate;     /* in a lane: the one that holds the payload, from 1, or 0 */
+        uint16_t wants_ack; /* in a channel */
+        uint16_t bounce;    /* in a FIFO: the one that holds the payload, from 1, or 0 */
     };
     uint32_t token; /* the sender's number for the message */
     int32_t tag;
@@ -76,9 +76,9 @@ struct link {
 };
 
 /* The protocol's state toward one peer. */
-struct exchange {
+struct protocol {
     struct list outgoing;      /* transfers with a frame to send, in order */
-    struct list offered;       /* sends that wait to be accepted */
+    struct list awaiting_cts;  /* sends that wait to be accepted */
     struct list incoming;      /* receives that wait for payload */
     struct transfer *filling;  /* takes the payload that is arriving; NULL to drop it */
     struct list in_backlogged; /* while there is something to send */
@@ -88,10 +88,10 @@ struct exchange {
     uint32_t next_token;
 };
 
-void exchange_init(struct exchange *exchange);
+void protocol_init(struct protocol *protocol);
 
 /* Sends what waits, and tells whether anything went. */
-bool exchange_pump(struct peer *peer);
+bool protocol_progress(struct peer *peer);
 
 /* Takes a frame's header, unless it breaks the protocol. Its payload must follow before the next. */
 bool message_begin(struct peer *peer, const struct frame *frame);
@@ -107,13 +107,13 @@ void message_fill(struct peer *peer, const void *data, size_t bytes);
 
 void message_returned(struct transfer *owner);
 
-/* Takes over a notice that has arrived whole, for the mailbox `id`. */
-void notice_deliver(struct notice *notice, uint64_t id, uint64_t sender);
-struct notice *notice_create(struct peer *from, const struct frame *frame);
+/* Takes over a control message that has arrived whole, for the mailbox `id`. */
+void control_deliver(struct control_message *control, uint64_t id, uint64_t sender);
+struct control_message *control_create(struct peer *from, const struct frame *frame);
 
 void messages_open(void);
 void messages_close(void);
-bool messages_pump(void);
+bool messages_progress(void);
 
 /* ---- mailbox.c, for message.c ---- */
 

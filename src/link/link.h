@@ -19,7 +19,7 @@ struct mailbox {
     struct list posted;     /* receives that no message has matched */
     struct list unexpected; /* messages that no receive has matched */
     struct list moving;     /* all other transfers that are not complete */
-    struct list notices;    /* arrived, and not yet taken by the owner */
+    struct list controls;   /* arrived, and not yet taken by the owner */
 };
 
 struct mailbox_address {
@@ -28,7 +28,7 @@ struct mailbox_address {
 };
 
 /* Addresses in a sender's memory: of its payload, and of its name. */
-struct origin {
+struct cma_source {
     void *buffer, *process;
 };
 
@@ -53,13 +53,13 @@ struct transfer {
     struct mailbox_address remote;
     struct list in_mailbox, in_peer;
     size_t moved, wanted;
-    char *piece; /* of a send with a packer: its data up to `packed`, from the last multiple of PIECE_BYTES */
+    char *fragment; /* of a send with a packer: its data up to `packed`, from the last multiple of PIECE_BYTES */
     size_t packed;
-    struct origin origin; /* of a receive that may fetch its payload */
-    double stopwatch;     /* the seconds that a receive has spent copying, if it has one */
+    struct cma_source origin; /* of a receive that may fetch its payload */
+    double stopwatch;         /* the seconds that a receive has spent copying, if it has one */
     uint32_t token;
     uint8_t phase;
-    bool eager, stand_in, is_fetchable, has_stopwatch;
+    bool eager, is_unexpected, is_fetchable, has_stopwatch;
 };
 
 enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 };
@@ -70,13 +70,13 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
 void link_recv(struct mailbox *mailbox, struct transfer *receive);
 
 /* Sends a short message if it can go whole and now, which takes no transfer. */
-bool link_send_at_once(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes);
+bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes);
 
-/* Receives the next frame of the peer's lane, if that is the whole of a message that fits `envelope`, and nothing else
+/* Receives the next frame of the peer's FIFO, if that is the whole of a message that fits `envelope`, and nothing else
  * is under way. It takes no transfer either. The envelope becomes the message's. */
-enum at_once { AT_ONCE_NOT_YET, AT_ONCE_NEVER, AT_ONCE_DONE };
-enum at_once link_recv_at_once(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,
-                               tutti_envelope *envelope);
+enum fast_recv { FAST_RECV_EMPTY, FAST_RECV_UNFIT, FAST_RECV_DONE };
+enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,
+                              tutti_envelope *envelope);
 
 /* Moves what can be moved on all links without waiting, and tells whether anything did. */
 bool link_poll(void);
@@ -84,7 +84,7 @@ bool link_poll(void);
 bool mailbox_open(struct mailbox *mailbox);
 void mailbox_close(struct mailbox *mailbox);
 
-/* Ends all of the mailbox's transfers, now and later, with `status`. Notices still flow. */
+/* Ends all of the mailbox's transfers, now and later, with `status`. Control messages still flow. */
 void mailbox_fail(struct mailbox *mailbox, tutti_status status);
 
 /* With `ticket`, the message gets a new tag that no other has. */
@@ -97,20 +97,20 @@ void link_cancel(struct transfer *transfer);
 bool link_is_busy(void);
 
 /* A short message about a communicator. It needs no credit and no receive, and reaches a peer that is computing. */
-struct notice {
+struct control_message {
     struct list in_mailbox;
-    struct peer *peer; /* held until notice_free() */
+    struct peer *peer; /* held until control_free() */
     uint64_t sender;   /* the mailbox there */
     int source, kind;  /* the first is -1 if that mailbox is closed */
     size_t bytes;
     _Alignas(16) char data[];
 };
 
-/* A notice to a mailbox that is closed is answered with one of this kind. The owner defines the others. */
-enum { NOTICE_CLOSED = 0, NOTICE_MAX_BYTES = 64 << 20 };
+/* A control message to a mailbox that is closed is answered with one of this kind. The owner defines the others. */
+enum { CONTROL_CLOSED = 0, CONTROL_MAX_BYTES = 64 << 20 };
 
-void link_notify(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
-extern _Atomic double link_asked_at; /* when a notice or a rail's probe was last sent, or a probe answered */
-void notice_free(struct notice *notice);
+void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
+extern _Atomic double link_probed_at; /* when a control message or a rail's probe was last sent, or a probe answered */
+void control_free(struct control_message *control);
 
 #endif

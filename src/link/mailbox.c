@@ -1,4 +1,4 @@
-/* The process's mailboxes by id, and the notices that pass between them. */
+/* The process's mailboxes by id, and the control messages that pass between them. */
 #include "link/peer.h"
 
 #include <stdlib.h>
@@ -42,7 +42,7 @@ bool mailbox_open(struct mailbox *mailbox)
     list_init(&mailbox->posted);
     list_init(&mailbox->unexpected);
     list_init(&mailbox->moving);
-    list_init(&mailbox->notices);
+    list_init(&mailbox->controls);
     table.first_free = entry->next_free;
     entry->mailbox = mailbox;
     return true;
@@ -58,43 +58,44 @@ void mailboxes_close(void)
     free(table.entries);
 }
 
-struct notice *notice_create(struct peer *from, const struct frame *frame)
+struct control_message *control_create(struct peer *from, const struct frame *frame)
 {
-    struct notice *notice = malloc(sizeof *notice + frame->payload);
-    if (notice) {
-        *notice = (struct notice){.peer = from, .source = frame->source, .kind = frame->tag, .bytes = frame->payload};
-        list_init(&notice->in_mailbox);
+    struct control_message *control = malloc(sizeof *control + frame->payload);
+    if (control) {
+        *control = (struct control_message){
+            .peer = from, .source = frame->source, .kind = frame->tag, .bytes = frame->payload};
+        list_init(&control->in_mailbox);
     }
-    return notice;
+    return control;
 }
 
-void notice_free(struct notice *notice)
+void control_free(struct control_message *control)
 {
-    list_remove(&notice->in_mailbox);
-    peer_release(notice->peer);
-    free(notice);
+    list_remove(&control->in_mailbox);
+    peer_release(control->peer);
+    free(control);
 }
 
-static void post_notice(struct peer *peer, const struct frame *frame, const void *data)
+static void send_control(struct peer *peer, const struct frame *frame, const void *data)
 {
-    if (peer->card.process != own_card.process) {
+    if (peer->info.process != own_info.process) {
         peer_connect(peer, false);
-        stream_post(peer, frame, data);
+        channel_send_copy(peer, frame, data);
         return;
     }
-    struct notice *notice = notice_create(peer, frame);
-    if (notice && notice->bytes)
-        memcpy(notice->data, data, notice->bytes);
-    if (notice)
-        notice_deliver(notice, frame->mailbox, frame->signature);
+    struct control_message *control = control_create(peer, frame);
+    if (control && control->bytes)
+        memcpy(control->data, data, control->bytes);
+    if (control)
+        control_deliver(control, frame->mailbox, frame->signature);
 }
 
-static void bounce(const struct notice *notice, uint64_t closed)
+static void reply_closed(const struct control_message *control, uint64_t closed)
 {
     struct frame frame = {
-        .kind = FRAME_NOTICE, .tag = NOTICE_CLOSED, .mailbox = notice->sender, .signature = closed, .source = -1};
-    if (notice->kind != NOTICE_CLOSED)
-        post_notice(notice->peer, &frame, NULL);
+        .kind = FRAME_CONTROL, .tag = CONTROL_CLOSED, .mailbox = control->sender, .signature = closed, .source = -1};
+    if (control->kind != CONTROL_CLOSED)
+        send_control(control->peer, &frame, NULL);
 }
 
 void mailbox_close(struct mailbox *mailbox)
@@ -102,36 +103,36 @@ void mailbox_close(struct mailbox *mailbox)
     mailbox_fail(mailbox, TUTTI_ERR_ABORTED);
     table.entries[mailbox->id & INDEX_MASK] = (struct entry){NULL, table.first_free};
     table.first_free = mailbox->id & INDEX_MASK;
-    list_for_each(struct notice, notice, &mailbox->notices, in_mailbox) {
-        bounce(notice, mailbox->id);
-        notice_free(notice);
+    list_for_each(struct control_message, control, &mailbox->controls, in_mailbox) {
+        reply_closed(control, mailbox->id);
+        control_free(control);
     }
 }
 
-void notice_deliver(struct notice *notice, uint64_t id, uint64_t sender)
+void control_deliver(struct control_message *control, uint64_t id, uint64_t sender)
 {
     struct mailbox *mailbox = mailbox_find(id);
-    notice->sender = sender;
+    control->sender = sender;
     if (mailbox) {
-        notice->peer->holds++;
-        list_append(&mailbox->notices, &notice->in_mailbox);
-        peers_tell_listener(notice->peer, mailbox);
+        control->peer->holds++;
+        list_append(&mailbox->controls, &control->in_mailbox);
+        peers_tell_listener(control->peer, mailbox);
         return;
     }
-    bounce(notice, id);
-    free(notice);
+    reply_closed(control, id);
+    free(control);
 }
 
-_Atomic double link_asked_at;
+_Atomic double link_probed_at;
 
-void link_notify(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
 {
     struct frame frame = {.payload = (uint32_t)bytes,
-                          .kind = FRAME_NOTICE,
+                          .kind = FRAME_CONTROL,
                           .tag = kind,
                           .mailbox = to.id,
                           .signature = from->id,
                           .source = from->rank};
-    link_asked_at = clock_now();
-    post_notice(to.peer, &frame, data);
+    link_probed_at = clock_now();
+    send_control(to.peer, &frame, data);
 }

@@ -3,22 +3,22 @@
  * verdicts the bidder has seen, which tells one that has lost a race from one that replaces a broken connection. */
 #include "link/peer.h"
 
-#include "boot/dial.h"
-#include "boot/meeting.h"
+#include "boot/bootstrap.h"
+#include "boot/connector.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 enum { BUCKETS = 1024, REFUSAL_BYTES = 1 };
-static const double courtesy_seconds = 0.3;  /* that a bidder leaves the first call to the arbiter */
-static const double reprieve_seconds = 0.25; /* for a peer that refuses connections to answer over a fabric */
+static const double connect_delay = 0.3;         /* that a bidder leaves the first call to the arbiter */
+static const double fabric_probe_seconds = 0.25; /* for a peer that refuses connections to answer over a fabric */
 
 /* A bid or a verdict. Over a Unix socket, the sender's arena comes with it. */
-struct introduction {
-    struct card card;
+struct handshake {
+    struct peer_info info;
     uint64_t epoch;
-    uint64_t connection; /* a verdict's name for it */
-    uint64_t lane_post;  /* where in that arena to post a lane */
+    uint64_t connection;   /* a verdict's name for it */
+    uint64_t fifo_control; /* where in that arena to post a FIFO */
 };
 
 static struct {
@@ -33,254 +33,254 @@ void peers_tell_listener(struct peer *peer, struct mailbox *mailbox)
     peers.listener(peer, mailbox);
 }
 
-static bool may_share_memory(const struct card *card)
+static bool may_share_memory(const struct peer_info *info)
 {
-    return own_card.realm && card->realm == own_card.realm;
+    return own_info.shm_domain && info->shm_domain == own_info.shm_domain;
 }
 
 struct peer *peer_find(uint64_t process)
 {
     struct peer *peer = peers.buckets[process % BUCKETS];
-    while (peer && peer->card.process != process)
+    while (peer && peer->info.process != process)
         peer = peer->in_bucket;
     return peer;
 }
 
-struct peer *peer_hold(const struct card *card, const struct key *key)
+struct peer *peer_hold(const struct peer_info *info, const struct key *key)
 {
-    struct peer **bucket = &peers.buckets[card->process % BUCKETS], *peer = peer_find(card->process);
+    struct peer **bucket = &peers.buckets[info->process % BUCKETS], *peer = peer_find(info->process);
     if (!peer) {
         if (!(peer = calloc(1, sizeof *peer)))
             return NULL;
-        peer->card = *card;
+        peer->info = *info;
         peer->in_bucket = *bucket;
         *bucket = peer;
         list_append(&peers.all, &peer->in_all);
-        exchange_init(&peer->exchange);
-        stream_init(&peer->stream);
-        lanes_init(&peer->lanes);
+        protocol_init(&peer->protocol);
+        channel_init(&peer->channel);
+        fifos_init(&peer->fifos);
     }
-    if (key && !peer->link) { /* an earlier meeting may have left it without a port, or without the key file */
-        peer->card = *card;
+    if (key && !peer->link) { /* an earlier bootstrap may have left it without a NIC, or without the key file */
+        peer->info = *info;
         peer->key = key;
     }
     peer->holds++;
     return peer;
 }
 
-static void stop_dialling(struct peer *peer)
+static void stop_connecting(struct peer *peer)
 {
     timer_cancel(&peer->timer);
-    dial_destroy(peer->dial);
-    wire_close(peer->wire);
-    peer->dial = NULL;
-    peer->wire = NULL;
+    connector_destroy(peer->connector);
+    conn_close(peer->conn);
+    peer->connector = NULL;
+    peer->conn = NULL;
 }
 
 static void peer_destroy(struct peer *peer)
 {
-    struct peer **link = &peers.buckets[peer->card.process % BUCKETS];
+    struct peer **link = &peers.buckets[peer->info.process % BUCKETS];
     while (*link != peer)
         link = &(*link)->in_bucket;
     *link = peer->in_bucket;
     list_remove(&peer->in_all);
-    list_remove(&peer->exchange.in_backlogged);
-    stop_dialling(peer);
-    stream_destroy(peer);
-    lanes_destroy(peer);
+    list_remove(&peer->protocol.in_backlogged);
+    stop_connecting(peer);
+    channel_destroy(peer);
+    fifos_destroy(peer);
     heap_view_close(peer->heap);
     if (peer->arena != own_arena)
         arena_unmap(peer->arena);
-    free(peer->fate_detail);
+    free(peer->loss_detail);
     free(peer);
 }
 
 void peers_collect(void)
 {
     list_for_each(struct peer, peer, &peers.all, in_all)
-        if (peer->fate != PEER_PRESENT && peer->holds == 0)
+        if (peer->state != PEER_ALIVE && peer->holds == 0)
             peer_destroy(peer);
 }
 
 void peer_drain(struct peer *peer)
 {
-    while (lane_receive(peer) || stream_receive(peer))
+    while (fifo_receive(peer) || channel_receive(peer))
         continue;
 }
 
-void peer_lose(struct peer *peer, enum peer_fate fate, const char *detail)
+void peer_lose(struct peer *peer, enum peer_state state, const char *detail)
 {
-    if (peer->fate != PEER_PRESENT)
+    if (peer->state != PEER_ALIVE)
         return;
-    peer->fate = fate;
-    peer->fate_detail = detail ? strdup(detail) : NULL;
-    stop_dialling(peer);
+    peer->state = state;
+    peer->loss_detail = detail ? strdup(detail) : NULL;
+    stop_connecting(peer);
     rails_close(peer);
-    while (fate != PEER_UNREACHABLE && lane_receive(peer))
+    while (state != PEER_UNREACHABLE && fifo_receive(peer))
         continue;
     peers_tell_listener(peer, NULL);
 }
 
 /* Tells whether it could, and if not has lost the peer. */
-static bool introduce(struct peer *peer, struct wire *wire, uint64_t connection)
+static bool send_handshake(struct peer *peer, struct conn *conn, uint64_t connection)
 {
-    struct introduction own = {own_card, peer->epoch, connection, wire->local ? lanes_post(peer) : 0};
-    if (wire->local && !own.lane_post) {
+    struct handshake own = {own_info, peer->epoch, connection, conn->local ? fifos_control_offset(peer) : 0};
+    if (conn->local && !own.fifo_control) {
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
         return false;
     }
-    wire_send(wire, &own, sizeof own, NULL, 0, wire->local ? arena_fd() : -1);
+    conn_send(conn, &own, sizeof own, NULL, 0, conn->local ? arena_fd() : -1);
     return true;
 }
 
-static bool map_arena(struct peer *peer, const struct wire *wire, const struct introduction *theirs)
+static bool map_arena(struct peer *peer, const struct conn *conn, const struct handshake *theirs)
 {
-    peer->readable_pid = wire_pid(wire);
-    if (!peer->arena && !(peer->arena = arena_map(descriptor_is_open(&wire->passed) ? wire->passed.fd : -1)))
+    peer->readable_pid = conn_pid(conn);
+    if (!peer->arena && !(peer->arena = arena_map(descriptor_is_open(&conn->passed) ? conn->passed.fd : -1)))
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
-    else if (!lanes_attach(peer, theirs->lane_post))
+    else if (!fifos_attach(peer, theirs->fifo_control))
         peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
-    return peer->fate == PEER_PRESENT;
+    return peer->state == PEER_ALIVE;
 }
 
-static void adopt(struct peer *peer, struct wire *wire, const struct introduction *theirs)
+static void adopt(struct peer *peer, struct conn *conn, const struct handshake *theirs)
 {
     peer->epoch = peer_is_arbiter(peer) ? peer->epoch + 1 : theirs->epoch;
-    uint64_t connection = peer_is_arbiter(peer) ? flows_name(peer, wire) : theirs->connection;
-    stop_dialling(peer);
-    if ((wire->local && !map_arena(peer, wire, theirs)) ||
-        (peer_is_arbiter(peer) && !introduce(peer, wire, connection))) {
-        wire_close(wire);
+    uint64_t connection = peer_is_arbiter(peer) ? flows_name(peer, conn) : theirs->connection;
+    stop_connecting(peer);
+    if ((conn->local && !map_arena(peer, conn, theirs)) ||
+        (peer_is_arbiter(peer) && !send_handshake(peer, conn, connection))) {
+        conn_close(conn);
         return;
     }
     bool is_first = !peer->link;
     if (is_first)
-        log_line(LOG_TRACE, "connected to host %s, pid %d, through %s", peer->card.host, peer->card.pid,
-                 wire->local ? lane_link.name : stream_link.name);
-    peer->link = wire->local ? &lane_link : &stream_link;
-    flows_adopt(peer, wire, connection);
+        log_line(LOG_TRACE, "connected to host %s, pid %d, through %s", peer->info.host, peer->info.pid,
+                 conn->local ? fifo_link.name : net_link.name);
+    peer->link = conn->local ? &fifo_link : &net_link;
+    flows_adopt(peer, conn, connection);
     if (is_first && !peer->arena)
-        pairing_greet(peer);
+        wireup_start(peer);
 }
 
-static void dial_now(struct timer *timer);
+static void connect_now(struct timer *timer);
 
-/* Knowing a key is not enough to be handed the arena: the caller must be in a meeting's table. While one is still on
+/* Knowing a key is not enough to be handed the arena: the caller must be in a bootstrap's table. While one is still on
  * its way here, the caller is left to dial again. */
-static void turn_away(struct wire *wire)
+static void reject(struct conn *conn)
 {
-    if (!meetings_are_joined())
-        wire_send(wire, &(char){0}, REFUSAL_BYTES, NULL, 0, -1);
-    wire_close(wire);
+    if (!bootstraps_are_joined())
+        conn_send(conn, &(char){0}, REFUSAL_BYTES, NULL, 0, -1);
+    conn_close(conn);
 }
 
 /* A wire that is open: dialled by either side, with or without a first message. */
-static void on_wire(struct wire *wire, void *message, size_t bytes)
+static void on_conn(struct conn *conn, void *message, size_t bytes)
 {
-    struct introduction *theirs = message;
-    struct peer *peer = wire->owner;
-    if (peer && peer->wire == wire) {
-        peer->wire = NULL;
-        timer_set(&peer->timer, 0.01, dial_now); /* unless this one or another is adopted first */
+    struct handshake *theirs = message;
+    struct peer *peer = conn->owner;
+    if (peer && peer->conn == conn) {
+        peer->conn = NULL;
+        timer_set(&peer->timer, 0.01, connect_now); /* unless this one or another is adopted first */
         if (bytes == REFUSAL_BYTES)
             peer_lose(peer, PEER_UNREACHABLE, "it has given up on init, or on this process");
     }
-    if (bytes != sizeof *theirs || !card_accept(&theirs->card) || theirs->card.process != wire->remote ||
-        wire->remote == own_card.process || (wire->local && !may_share_memory(&theirs->card))) {
-        wire_close(wire);
+    if (bytes != sizeof *theirs || !peer_info_validate(&theirs->info) || theirs->info.process != conn->remote ||
+        conn->remote == own_info.process || (conn->local && !may_share_memory(&theirs->info))) {
+        conn_close(conn);
         return;
     }
-    if (!(peer = peer_find(wire->remote))) {
-        turn_away(wire);
+    if (!(peer = peer_find(conn->remote))) {
+        reject(conn);
         return;
     }
-    bool fitting = peer->fate == PEER_PRESENT && (!peer->link || wire->local == (peer->link == &lane_link));
+    bool fitting = peer->state == PEER_ALIVE && (!peer->link || conn->local == (peer->link == &fifo_link));
     bool is_call = !peer_is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
-    if (fitting && is_call && introduce(peer, wire, 0))
+    if (fitting && is_call && send_handshake(peer, conn, 0))
         return;
     if (fitting && !is_call &&
         (peer_is_arbiter(peer) ? theirs->epoch == peer->epoch || flows_are_down(peer) : theirs->epoch > peer->epoch))
-        adopt(peer, wire, theirs);
+        adopt(peer, conn, theirs);
     else
-        wire_close(wire);
+        conn_close(conn);
 }
 
-/* A peer that answers over a fabric is dialled again, unless the stream can go no further without a socket. */
-static void end_failed_dial(struct peer *peer, enum peer_fate fate)
+/* A peer that answers over a fabric is dialled again, unless the channel can go no further without a socket. */
+static void end_failed_connect(struct peer *peer, enum peer_state state)
 {
     bool is_alive = rails_have_answered(peer);
     if (is_alive && !rails_need_socket(peer)) {
-        stop_dialling(peer);
-        timer_set(&peer->timer, 0, dial_now);
+        stop_connecting(peer);
+        timer_set(&peer->timer, 0, connect_now);
         return;
     }
     char tried[ERROR_BYTES] = "";
-    dial_describe(peer->dial, tried, sizeof tried);
-    peer_lose(peer, is_alive ? PEER_UNREACHABLE : fate, tried);
+    connector_describe(peer->connector, tried, sizeof tried);
+    peer_lose(peer, is_alive ? PEER_UNREACHABLE : state, tried);
 }
 
-static void end_reprieve(struct timer *timer)
+static void end_fabric_probe(struct timer *timer)
 {
-    end_failed_dial(container_of(timer, struct peer, timer), PEER_EXITED);
+    end_failed_connect(container_of(timer, struct peer, timer), PEER_EXITED);
 }
 
-static void on_dialled(void *owner, enum dial_result result, struct wire *wire)
+static void on_connected(void *owner, enum connect_result result, struct conn *conn)
 {
     struct peer *peer = owner;
-    if (result == DIAL_GONE && peer->stream.flowing) {
-        timer_set(&peer->timer, reprieve_seconds, end_reprieve);
+    if (result == CONNECT_GONE && peer->channel.rails_up) {
+        timer_set(&peer->timer, fabric_probe_seconds, end_fabric_probe);
         rails_probe(peer);
         return;
     }
-    if (result != DIAL_OPEN) {
-        end_failed_dial(peer, result == DIAL_GONE ? PEER_EXITED : PEER_UNREACHABLE);
+    if (result != CONNECT_OPEN) {
+        end_failed_connect(peer, result == CONNECT_GONE ? PEER_EXITED : PEER_UNREACHABLE);
         return;
     }
-    stop_dialling(peer);
-    peer->wire = wire;
-    wire->owner = peer;
-    wire->handler = on_wire;
+    stop_connecting(peer);
+    peer->conn = conn;
+    conn->owner = peer;
+    conn->handler = on_conn;
     if (peer_is_arbiter(peer))
-        wire_send(wire, &(struct introduction){.card = own_card}, sizeof(struct introduction), NULL, 0, -1);
+        conn_send(conn, &(struct handshake){.info = own_info}, sizeof(struct handshake), NULL, 0, -1);
     else
-        introduce(peer, wire, 0);
+        send_handshake(peer, conn, 0);
 }
 
-static void dial_now(struct timer *timer)
+static void connect_now(struct timer *timer)
 {
     struct peer *peer = container_of(timer, struct peer, timer);
-    const struct card *card = &peer->card;
-    bool local = may_share_memory(card) && peer->link != &stream_link;
-    struct dial_target target = {card->process, local ? card->process : 0, card->machine == own_card.machine,
-                                 card->addresses, peer->is_trusted ? &peer->trusted : NULL};
-    if (peer->link == &lane_link || !own_card.addresses.port)
+    const struct peer_info *info = &peer->info;
+    bool local = may_share_memory(info) && peer->link != &net_link;
+    struct connect_target target = {info->process, local ? info->process : 0, info->machine == own_info.machine,
+                                    info->addresses, peer->is_trusted ? &peer->trusted : NULL};
+    if (peer->link == &fifo_link || !own_info.addresses.port)
         target.addresses.port = 0;
     if (!local && !target.addresses.port)
         peer_lose(peer, PEER_UNREACHABLE, "it shares no memory with this process, and TUTTI_TRANSPORTS leaves out tcp");
-    else if (!(peer->dial = dial_start(&target, peer->key, WIRE_LINK, on_dialled, peer)))
+    else if (!(peer->connector = connector_start(&target, peer->key, CONN_LINK, on_connected, peer)))
         peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
 }
 
 void peer_connect(struct peer *peer, bool mutual)
 {
-    if (peer->link || peer->fate != PEER_PRESENT || peer->dial || peer->wire)
+    if (peer->link || peer->state != PEER_ALIVE || peer->connector || peer->conn)
         return;
-    if (peer->card.process != own_card.process) {
-        timer_set(&peer->timer, mutual && !peer_is_arbiter(peer) ? courtesy_seconds : 0, dial_now);
+    if (peer->info.process != own_info.process) {
+        timer_set(&peer->timer, mutual && !peer_is_arbiter(peer) ? connect_delay : 0, connect_now);
         return;
     }
     peer->arena = own_arena;
-    if (lanes_attach(peer, lanes_post(peer)))
-        peer->link = &lane_link;
+    if (fifos_attach(peer, fifos_control_offset(peer)))
+        peer->link = &fifo_link;
     else
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
 }
 
-void peer_describe_dial(const struct peer *peer, char *text, size_t capacity)
+void peer_describe_connect(const struct peer *peer, char *text, size_t capacity)
 {
-    if (peer->dial) {
+    if (peer->connector) {
         text_append(text, capacity, ": ");
-        dial_describe(peer->dial, text, capacity);
+        connector_describe(peer->connector, text, capacity);
     }
 }
 
@@ -290,19 +290,19 @@ void peers_visit(void (*visit)(const struct peer *peer, void *context), void *co
         visit(peer, context);
 }
 
-void peer_redial(struct peer *peer, const struct in6_addr *address)
+void peer_reconnect(struct peer *peer, const struct in6_addr *address)
 {
     if ((peer->is_trusted = address))
         peer->trusted = *address;
-    if (peer->fate == PEER_PRESENT && !peer->dial && !peer->wire)
-        timer_set(&peer->timer, 0, dial_now);
+    if (peer->state == PEER_ALIVE && !peer->connector && !peer->conn)
+        timer_set(&peer->timer, 0, connect_now);
 }
 
 bool link_poll(void)
 {
-    bool moved = messages_pump();
-    moved |= lanes_poll();
-    moved |= unlikely(ports.count) && fabrics_poll();
+    bool moved = messages_progress();
+    moved |= fifos_poll();
+    moved |= unlikely(nics.count) && fabrics_poll();
     return sockets_poll() || moved;
 }
 
@@ -312,24 +312,24 @@ void peers_open(link_listener *listener)
     peers.listener = listener;
     list_init(&peers.all);
     messages_open();
-    lanes_open();
+    fifos_open();
     rails_open();
     sockets_open();
     flows_open();
     fabrics_open();
-    wires_serve(WIRE_LINK, on_wire);
+    conns_serve(CONN_LINK, on_conn);
 }
 
 tutti_status peers_listen(void)
 {
-    if (!listener_open_local(&peers.local, own_card.process))
+    if (!listener_open_local(&peers.local, own_info.process))
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-    return pairings_prepare();
+    return wireup_prepare();
 }
 
 bool peer_flush(struct peer *peer)
 {
-    return peer->fate != PEER_PRESENT || stream_confirm(peer);
+    return peer->state != PEER_ALIVE || channel_confirm(peer);
 }
 
 bool peers_flush(void)
@@ -340,11 +340,11 @@ bool peers_flush(void)
     return is_flushed;
 }
 
-void peers_say_farewell(void)
+void peers_say_goodbye(void)
 {
     list_for_each(struct peer, peer, &peers.all, in_all)
         if (peer->link && peer->arena != own_arena)
-            stream_post(peer, &(struct frame){.kind = FRAME_FAREWELL}, NULL);
+            channel_send_copy(peer, &(struct frame){.kind = FRAME_GOODBYE}, NULL);
 }
 
 void peers_close(void)

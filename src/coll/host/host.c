@@ -5,13 +5,13 @@
 /* ---- Waiting ---- */
 
 /* Finding the bit set would prove nothing: a rank that shares it may have set it after the move that we missed. But
- * whoever clears it rings our bell, so one request lasts for as long as the bell's state does. */
+ * whoever clears it rings our wakeup, so one request lasts for as long as the wakeup's state does. */
 void host_ask_to_be_woken(struct host_team *host, struct neighbour *by)
 {
-    uint32_t state = atomic_load(&own_bell->state);
+    uint32_t state = atomic_load(&own_wakeup->state);
     if (by->asked_at != state) {
         by->asked_at = state;
-        atomic_fetch_or(&by->channel->sleepers, 1ULL << host->rank % 64);
+        atomic_fetch_or(&by->block->sleepers, 1ULL << host->rank % 64);
         fence(); /* pairs with announce_move(): either that rank sees the bit, or our next look sees its move */
         host->must_look_again = true;
     }
@@ -22,7 +22,7 @@ static __attribute__((cold, noinline)) void wake_sleepers(struct host_team *host
     uint64_t sleepers = atomic_exchange(&host->own->sleepers, 0);
     for (int rank = 0; rank < host->size; rank++)
         if (sleepers >> rank % 64 & 1)
-            bell_ring(&host->neighbours[rank].peer->arena->bell);
+            wakeup_signal(&host->neighbours[rank].peer->arena->wakeup);
 }
 
 static ALWAYS_INLINE void announce_move(struct team *team)
@@ -38,7 +38,7 @@ void host_blame_absent(struct team *team, uint64_t sequence)
     struct host_team *host = team->host;
     for (int *rank = &host->run.present; *rank < host->size; ++*rank) {
         const struct neighbour *other = &host->neighbours[*rank];
-        if (*rank != host->rank && load_relaxed(&other->channel->slots[sequence % SLOTS].header.sequence) < sequence) {
+        if (*rank != host->rank && load_relaxed(&other->block->slots[sequence % SLOTS].header.sequence) < sequence) {
             team->culprit = other->team_rank;
             return;
         }
@@ -52,7 +52,7 @@ enum step host_await_finished(struct team *team, uint64_t sequence)
     for (int rank = 0; rank < host->size; rank++) {
         if (rank == host->rank)
             continue;
-        uint64_t theirs = channel_unfinished(host->neighbours[rank].channel, sequence);
+        uint64_t theirs = block_unfinished(host->neighbours[rank].block, sequence);
         if (theirs <= sequence)
             return wait_for(team, rank);
         unfinished = min_size(unfinished, theirs);
@@ -139,7 +139,7 @@ static __attribute__((cold, noinline)) enum step follow_round(struct team *team,
 {
     struct host_team *host = team->host;
     struct call *call = &host->from_leader;
-    if (result == STEP_IDLE && host->run.round == FROM_LEADERS && bell_is_armed(own_bell))
+    if (result == STEP_IDLE && host->run.round == FROM_LEADERS && wakeup_is_armed(own_wakeup))
         host_blame_absent(team, host->sequence - 1);
     if (result != STEP_DONE)
         return result;

@@ -77,7 +77,7 @@ enum step pipeline_await_ring(struct team *team)
     for (int rank = run->readers.first; !run->swaps && rank < run->readers.end; rank++) {
         if (rank == host->rank)
             continue;
-        int64_t theirs = (int64_t)(load_acquire(&host->neighbours[rank].channel->consumed) - (host->sequence << 32));
+        int64_t theirs = (int64_t)(load_acquire(&host->neighbours[rank].block->consumed) - (host->sequence << 32));
         if (theirs + run->ring <= run->staged)
             return wait_for(team, rank);
         freed = theirs < freed ? (uint32_t)theirs : freed;

@@ -2,7 +2,7 @@
 #ifndef COLL_HOST_RUN_H
 #define COLL_HOST_RUN_H
 
-#include "coll/host/channel.h"
+#include "coll/host/block.h"
 
 enum { SHORTEST_CHUNK = 8 << 10, LONGEST_CHUNK = 64 << 10 };
 
@@ -39,7 +39,7 @@ enum step host_await_finished(struct team *team, uint64_t sequence);
 
 static inline struct slot *slot_of(const struct host_team *host, int rank)
 {
-    return &host->neighbours[rank].channel->slots[host->sequence % SLOTS];
+    return &host->neighbours[rank].block->slots[host->sequence % SLOTS];
 }
 
 static inline struct header *header_of(const struct host_team *host, int rank)
@@ -56,7 +56,7 @@ static inline enum step wait_for(struct team *team, int rank)
 {
     struct neighbour *neighbour = &team->host->neighbours[rank];
     team->culprit = neighbour->team_rank;
-    if (unlikely(bell_is_armed(own_bell)))
+    if (unlikely(wakeup_is_armed(own_wakeup)))
         host_ask_to_be_woken(team->host, neighbour);
     return STEP_IDLE;
 }

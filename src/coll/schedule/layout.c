@@ -22,7 +22,7 @@ static int compare_hosts(const void *left, const void *right)
 bool layout_init(struct layout *layout, const struct team *team)
 {
     *layout = (struct layout){.spread = {team->size, team->host_count, team->size, 0, team->machine_cores}};
-    struct host *hosts = layout->hosts = pool_take(layout_bytes(&layout->spread));
+    struct host *hosts = layout->hosts = pool_alloc(layout_bytes(&layout->spread));
     if (!hosts)
         return false;
     memset(hosts, 0, team->host_count * sizeof *hosts);
@@ -52,7 +52,7 @@ bool layout_init(struct layout *layout, const struct team *team)
 
 void layout_free(struct layout *layout)
 {
-    pool_give(layout->hosts, layout_bytes(&layout->spread));
+    pool_free(layout->hosts, layout_bytes(&layout->spread));
 }
 
 /* One plan in the making. */
@@ -301,7 +301,7 @@ bool layout_plan(struct plan *plan, const struct layout *layout, const struct te
                  enum call_kind kind, int root, bool in_place, int odd)
 {
     size_t bytes = team->size * (sizeof(struct member) + sizeof(struct host *) + 2 * sizeof(int));
-    struct member *members = pool_take(bytes);
+    struct member *members = pool_alloc(bytes);
     if (!members)
         return false;
     bool rooted = kind_is(kind, ROOTED | DEALT);
@@ -322,6 +322,6 @@ bool layout_plan(struct plan *plan, const struct layout *layout, const struct te
         lay_blocks(&draft, spare + team->size);
     else
         lay_vector(&draft);
-    pool_give(members, bytes);
+    pool_free(members, bytes);
     return plan_end(&draft.writer);
 }

@@ -16,14 +16,14 @@ static void *extend(struct writer *writer, struct array *array, int count, size_
     size_t used = array->count * item_bytes, added = count * item_bytes;
     if (!array->items || used + added > array->room) {
         size_t room = max_size(2 * array->room, used + added + CACHE_LINE);
-        void *items = pool_take(room);
+        void *items = pool_alloc(room);
         if (!items) {
             writer->out_of_memory = true;
             return NULL;
         }
         if (array->items)
             memcpy(items, array->items, used);
-        pool_give(array->items, array->room);
+        pool_free(array->items, array->room);
         array->items = items;
         array->room = room;
     }
@@ -33,10 +33,10 @@ static void *extend(struct writer *writer, struct array *array, int count, size_
 
 void plan_free(struct plan *plan)
 {
-    pool_give(plan->steps.items, plan->steps.room);
-    pool_give(plan->receives.items, plan->receives.room);
-    pool_give(plan->inputs.items, plan->inputs.room);
-    pool_give(plan->shares.items, plan->shares.room);
+    pool_free(plan->steps.items, plan->steps.room);
+    pool_free(plan->receives.items, plan->receives.room);
+    pool_free(plan->inputs.items, plan->inputs.room);
+    pool_free(plan->shares.items, plan->shares.room);
     *plan = (struct plan){0};
 }
 
@@ -49,7 +49,7 @@ void plan_begin(struct writer *writer, struct plan *plan, int blocks, int wideni
 
 bool plan_end(struct writer *writer)
 {
-    pool_give(writer->uses.items, writer->uses.room);
+    pool_free(writer->uses.items, writer->uses.room);
     return !writer->out_of_memory;
 }
 

@@ -293,7 +293,7 @@ static enum step run_host_phase(struct schedule_team *run, struct lane *lane, co
     return result;
 }
 
-/* ---- Lanes ---- */
+/* ---- lanes ---- */
 
 static void enter_segment(struct schedule_team *run, struct lane *lane, size_t segment)
 {
@@ -556,7 +556,7 @@ tutti_status schedule_start(struct team *team, const struct call *call, uint64_t
     size_t slot_bytes = run->has_blocks ? min_size(recipe->choice.piece, run->longest) : recipe->choice.piece;
     size_t lane_bytes = round_up(recipe->slots * slot_bytes, CACHE_LINE);
     run->scratch_bytes = lanes * lane_bytes;
-    if (!(run->scratch = pool_take(run->scratch_bytes)))
+    if (!(run->scratch = pool_alloc(run->scratch_bytes)))
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes of scratch", run->scratch_bytes);
     for (size_t i = 0; i < lanes; i++) {
         run->lanes[i].scratch = run->scratch + i * lane_bytes;
@@ -573,7 +573,7 @@ void schedule_stop(struct team *team)
         return;
     if (run->on_host)
         host_stop(team);
-    pool_give(run->scratch, run->scratch_bytes);
+    pool_free(run->scratch, run->scratch_bytes);
     run->on_host = NULL;
     run->scratch = NULL;
 }

@@ -1,10 +1,10 @@
 #include "comm/inquiry/visits.h"
 
 #include "comm/engine.h"
-#include "comm/inquiry/survey.h"
-#include "comm/inquiry/testimony.h"
-#include "watch/jobs.h"
-#include "watch/monitor.h"
+#include "comm/inquiry/query.h"
+#include "comm/inquiry/status.h"
+#include "diag/jobs.h"
+#include "diag/monitor.h"
 
 #include <math.h>
 #include <string.h>
@@ -13,33 +13,33 @@
 
 enum { MOST_VISITS = 16 };
 
-/* Those who wait for a survey. */
+/* Those who wait for a status query. */
 static struct visit {
-    struct survey *survey;
+    struct query *query;
     struct monitor_address visitor;
 } visits[MOST_VISITS];
 
-static void end_visit(void *owner, struct picture *picture)
+static void end_visit(void *owner, struct snapshot *snapshot)
 {
     struct visit *visit = owner;
-    visit->survey = NULL;
-    monitor_answer(&visit->visitor, picture);
+    visit->query = NULL;
+    monitor_answer(&visit->visitor, snapshot);
 }
 
 static void on_request(const struct monitor_request *request, struct monitor_address *visitor)
 {
     tutti_comm *comm = comm_find(request->serial);
     struct visit *visit = visits;
-    while (visit < visits + MOST_VISITS && visit->survey)
+    while (visit < visits + MOST_VISITS && visit->query)
         visit++;
-    if (comm && comm->standings && visit < visits + MOST_VISITS) {
+    if (comm && comm->members && visit < visits + MOST_VISITS) {
         visit->visitor = *visitor;
-        visit->survey = survey_start(comm, &request->query, SURVEY_CURIOSITY, fmax(0, fmin(request->patience, 10)),
-                                     end_visit, visit);
+        visit->query = query_start(comm, &request->options, QUERY_CURIOSITY, fmax(0, fmin(request->patience, 10)),
+                                   end_visit, visit);
         return;
     }
-    struct picture own = {0};
-    picture_add(&own, report_create(&request->query));
+    struct snapshot own = {0};
+    snapshot_add(&own, report_create(&request->options));
     monitor_answer(visitor, &own);
 }
 
@@ -52,7 +52,7 @@ tutti_status visits_open(void)
 void visits_close(void)
 {
     for (struct visit *visit = visits; visit < visits + MOST_VISITS; visit++)
-        survey_cancel(visit->survey);
+        query_cancel(visit->query);
     memset(visits, 0, sizeof visits);
     monitor_close();
 }
@@ -60,14 +60,14 @@ void visits_close(void)
 /* ---- From inside ---- */
 
 struct outcome {
-    struct picture picture;
+    struct snapshot snapshot;
     bool has_come;
 };
 
-static void hand_over(void *owner, struct picture *picture)
+static void hand_over(void *owner, struct snapshot *snapshot)
 {
-    *(struct outcome *)owner = (struct outcome){*picture, true};
-    bell_ring(own_bell);
+    *(struct outcome *)owner = (struct outcome){*snapshot, true};
+    wakeup_signal(own_wakeup);
 }
 
 tutti_status tutti_comm_write_trace(tutti_comm *comm, const char *path)
@@ -78,9 +78,9 @@ tutti_status tutti_comm_write_trace(tutti_comm *comm, const char *path)
         return fail(TUTTI_ERR_ARGUMENT, "path is NULL");
     struct outcome outcome = {0};
     struct waiter waiter = {0};
-    struct query query = {.depth = JOURNAL_DEPTH, .most_posts = MOST_POSTS};
+    struct report_options options = {.depth = RECORDER_DEPTH, .max_idle_comms = MAX_IDLE_COMMS};
     engine_lock();
-    bool has_started = survey_start(comm, &query, SURVEY_CURIOSITY, SURVEY_SECONDS, hand_over, &outcome);
+    bool has_started = query_start(comm, &options, QUERY_CURIOSITY, QUERY_SECONDS, hand_over, &outcome);
     while (has_started && !outcome.has_come) {
         engine_unlock();
         engine_pause(&waiter, engine_progress(), INFINITY);
@@ -90,7 +90,7 @@ tutti_status tutti_comm_write_trace(tutti_comm *comm, const char *path)
     waiter_reset(&waiter);
     if (!has_started)
         return fail(TUTTI_ERR_MEMORY, "no memory for %d ranks", comm->team.size);
-    tutti_status status = picture_write_trace(&outcome.picture, path);
-    picture_free(&outcome.picture);
+    tutti_status status = snapshot_write_trace(&outcome.snapshot, path);
+    snapshot_free(&outcome.snapshot);
     return status;
 }

@@ -1,4 +1,4 @@
-/* Surveys that are made on request: for `tutti status` and its like, or for the program itself. */
+/* Status queries that are made on request: for `tutti status` and its like, or for the program itself. */
 #ifndef COMM_INQUIRY_VISITS_H
 #define COMM_INQUIRY_VISITS_H
 

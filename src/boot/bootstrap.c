@@ -1,0 +1,815 @@
+/* Each rank calls on the root and leaves its entry. The root keeps its first few callers as children, and refers each
+ * later one to an earlier one, so the ranks hang in a tree in the order of their arrival and nobody holds more than a
+ * few connections. The table goes down that tree once all hang in it. So does any failure, up and down: a rank that
+ * dies is missed at once by its neighbours.
+ *
+ * Ranks that all came through the root's Unix socket may still not share memory, by their settings. One more round then
+ * comes before the table: the root sends a private seed down for their links, and each opens its TCP port and sends its
+ * peer info up. So a job on one host opens ports only if it must, and never needs the key file. */
+#include "boot/bootstrap.h"
+
+#include "base/wait.h"
+#include "boot/connector.h"
+
+#include <errno.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { FAN_OUT = 4, NO_RANK = -1 };
+static const double report_seconds = 0.2;
+static const double keyless_seconds = 6; /* that a root with no key file stays, so that its callers learn why */
+static const double linger_seconds = 60; /* that a failed root goes on telling latecomers why */
+
+/* After a death, the root's own ranks keep their error so long for latecomers, since the process may exit on it. */
+static const double grace_seconds = 0.5, grace_tick = 0.005;
+
+enum message_kind {
+    MESSAGE_JOIN,     /* rank to root: `entry` */
+    MESSAGE_REDIRECT, /* root to rank: your parent is `rank`, with guest.peer info */
+    MESSAGE_ATTACH,   /* rank to its parent, which is `size` */
+    MESSAGE_ATTACHED, /* the parent's answer, which the rank passes on to the root; or the root's, if it is the parent
+                       */
+    MESSAGE_MISSING,  /* down the tree: text, of who is missing */
+    MESSAGE_TABLE,    /* down the tree */
+    MESSAGE_FAIL,     /* all over it: `size` is the status, and text follows */
+    MESSAGE_CLOSED,   /* to a rank that joins: there is no such bootstrap now */
+    MESSAGE_LISTEN,   /* down the tree: the seed of the links' key follows */
+    MESSAGE_PORT,     /* up the tree: `entry` is the entry of `rank`, now with its port */
+};
+
+/* `rank` and `entry` are the sender's, but as said above. */
+struct message {
+    int32_t kind, rank, size, unused;
+    struct bootstrap_entry entry;
+};
+
+struct neighbour {
+    struct list in_node;
+    struct node *node;
+    struct conn *conn;
+    int rank; /* NO_RANK for the root */
+    struct peer_info info;
+    bool is_redirected; /* it will hang elsewhere */
+};
+
+/* The root, or one rank. */
+struct node {
+    struct list in_all, children;
+    const struct key *key;
+    int rank, size;
+    struct bootstrap_entry own;
+    char report[ERROR_BYTES];
+};
+
+struct root {
+    struct node node;
+    struct listener tcp, local; /* for a bootstrap at a known address */
+    struct timer timer;
+    struct bootstrap_entry *table;
+    int *arrivals; /* ranks, in order */
+    int arrived, attached, announced, listening;
+    bool is_local;            /* its id leads only to its Unix socket */
+    bool has_network_caller;  /* among the arrivals */
+    unsigned refusals_before; /* conns_count_own_refusals() when it opened */
+    int ticks_without_key;
+    int portless, far; /* 1 + a rank that has no TCP port, and 1 + one that is not on the first arrival's host; or 0 */
+    tutti_status status;
+};
+
+struct bootstrap {
+    struct node node;
+    struct bootstrap_id id;
+    const struct key *link_key;
+    struct listener election;
+    struct timer timer;
+    struct conn *election_conn;
+    struct connector *connector;
+    struct neighbour root, parent;
+    double grace_until;
+    bootstrap_root_namer *name_root;
+    bootstrap_handler *handler;
+    void *owner;
+};
+
+static struct list nodes;
+
+static struct root *find_root(const struct key *key)
+{
+    list_for_each(struct node, node, &nodes, in_all)
+        if (node->rank == NO_RANK && node->key == key)
+            return container_of(node, struct root, node);
+    return NULL;
+}
+
+static bool has_known_address(const struct root *root)
+{
+    return descriptor_is_open(&root->local.socket);
+}
+
+static void send_message(const struct neighbour *to, enum message_kind kind, int size, const void *tail,
+                         size_t tail_bytes)
+{
+    struct message message = {kind, to->node->rank, size, 0, to->node->own};
+    if (to->conn)
+        conn_send(to->conn, &message, sizeof message, tail, tail_bytes, -1);
+}
+
+static void send_down(struct node *node, enum message_kind kind, int size, const void *tail, size_t tail_bytes)
+{
+    list_for_each(struct neighbour, child, &node->children, in_node)
+        if (!child->is_redirected || kind == MESSAGE_FAIL)
+            send_message(child, kind, size, tail, tail_bytes);
+}
+
+static void disconnect(struct neighbour *neighbour)
+{
+    conn_close(neighbour->conn);
+    neighbour->conn = NULL;
+}
+
+static void drop_child(struct neighbour *child)
+{
+    disconnect(child);
+    list_remove(&child->in_node);
+    free(child);
+}
+
+static void drop_children(struct node *node)
+{
+    list_for_each(struct neighbour, child, &node->children, in_node)
+        drop_child(child);
+}
+
+static void root_destroy(struct root *root)
+{
+    drop_children(&root->node);
+    list_remove(&root->node.in_all);
+    listener_close(&root->tcp);
+    listener_close(&root->local);
+    timer_cancel(&root->timer);
+    free(root->table);
+    free(root->arrivals);
+    free(root);
+}
+
+static void root_expire(struct timer *timer)
+{
+    root_destroy(container_of(timer, struct root, timer));
+}
+
+static void bootstrap_leave(struct bootstrap *bootstrap)
+{
+    drop_children(&bootstrap->node);
+    list_remove(&bootstrap->node.in_all);
+    listener_close(&bootstrap->election);
+    timer_cancel(&bootstrap->timer);
+    conn_close(bootstrap->election_conn);
+    bootstrap->election_conn = NULL;
+    connector_destroy(bootstrap->connector);
+    bootstrap->connector = NULL;
+    disconnect(&bootstrap->root);
+    disconnect(&bootstrap->parent);
+}
+
+static void leave_in_failure(struct bootstrap *bootstrap, tutti_status status, const char *cause)
+{
+    send_down(&bootstrap->node, MESSAGE_FAIL, status, cause, strlen(cause));
+    send_message(&bootstrap->root, MESSAGE_FAIL, status, cause, strlen(cause));
+    send_message(&bootstrap->parent, MESSAGE_FAIL, status, cause, strlen(cause));
+    bootstrap_leave(bootstrap);
+}
+
+void bootstrap_abandon(struct bootstrap *bootstrap, tutti_status status, const char *cause)
+{
+    leave_in_failure(bootstrap, status, cause);
+    free(bootstrap);
+}
+
+static void end_in_failure(struct bootstrap *bootstrap, tutti_status status)
+{
+    bootstrap_handler *handler = bootstrap->handler;
+    void *owner = bootstrap->owner;
+    fail(status, "%s", bootstrap->node.report);
+    free(bootstrap);
+    handler(owner, status, NULL, NULL);
+}
+
+static void await_latecomers(struct timer *timer)
+{
+    struct bootstrap *bootstrap = container_of(timer, struct bootstrap, timer);
+    const struct root *root = find_root(bootstrap->node.key);
+    if (root && root->arrived < root->node.size && clock_now() < bootstrap->grace_until)
+        timer_set(timer, grace_tick, await_latecomers);
+    else
+        end_in_failure(bootstrap, TUTTI_ERR_LOST);
+}
+
+/* The cause is the last error. */
+static void node_fail(struct node *node, tutti_status status)
+{
+    const char *cause = node->report;
+    snprintf(node->report, sizeof node->report, "%s", tutti_last_error());
+    if (node->rank != NO_RANK) {
+        struct bootstrap *bootstrap = container_of(node, struct bootstrap, node);
+        leave_in_failure(bootstrap, status, cause);
+        bootstrap->grace_until = clock_now() + grace_seconds;
+        if (status == TUTTI_ERR_LOST)
+            await_latecomers(&bootstrap->timer);
+        else
+            end_in_failure(bootstrap, status);
+        return;
+    }
+    struct root *root = container_of(node, struct root, node);
+    send_down(node, MESSAGE_FAIL, status, cause, strlen(cause));
+    drop_children(node);
+    root->status = status;
+    if (!has_known_address(root))
+        timer_set(&root->timer, linger_seconds, root_expire);
+    else if (status == TUTTI_ERR_LOST && root->arrived < node->size)
+        timer_set(&root->timer, grace_seconds, root_expire);
+    else
+        root_destroy(root); /* the next bootstrap at this address is a new start */
+}
+
+static void fail_for_parent(struct timer *timer)
+{
+    struct node *node = &container_of(timer, struct bootstrap, timer)->node;
+    node_fail(node, fail(TUTTI_ERR_LOST, "%s", node->report));
+}
+
+static void lose_neighbour(struct neighbour *neighbour, const char *how)
+{
+    struct bootstrap *bootstrap = container_of(neighbour->node, struct bootstrap, node); /* if the node is a rank */
+    char who[ERROR_BYTES] = "the meeting's root", earlier[ERROR_BYTES] = "";
+    bool is_named = neighbour->rank == NO_RANK && bootstrap->name_root(bootstrap->id.process, who, earlier);
+    if (neighbour->rank != NO_RANK)
+        snprintf(who, sizeof who, "rank %d", neighbour->rank);
+    if (!is_named && neighbour->info.process)
+        text_append(who, sizeof who, " (host %s, pid %d)", neighbour->info.host, neighbour->info.pid);
+    else if (!is_named && neighbour->rank == NO_RANK)
+        snprintf(earlier, sizeof earlier, "; if init had failed before this rank came, the others' errors say why");
+    fail(TUTTI_ERR_LOST, "init: %s %s%s", who, how, earlier);
+
+    /* A parent that does not take us in may have failed through another's fault, which the root is about to tell. */
+    if (neighbour->node->rank != NO_RANK && neighbour == &bootstrap->parent && bootstrap->root.conn) {
+        disconnect(neighbour);
+        snprintf(bootstrap->node.report, sizeof bootstrap->node.report, "%s", tutti_last_error());
+        timer_set(&bootstrap->timer, 2 * report_seconds, fail_for_parent);
+    } else {
+        node_fail(neighbour->node, TUTTI_ERR_LOST);
+    }
+}
+
+/* Returns the note, if it is a sound one that the caller must act on. Otherwise the node has failed. */
+static struct message *read_message(struct neighbour *from, void *data, size_t bytes)
+{
+    struct message *message = data;
+    if (!data)
+        lose_neighbour(from, from->conn->fault == CONN_UNREACHABLE ? "went silent" : "exited");
+    else if (bytes < sizeof *message || !peer_info_validate(&message->entry.info) ||
+             (message->kind == MESSAGE_FAIL && (message->size <= TUTTI_PENDING || message->size > TUTTI_ERR_CANCELLED)))
+        lose_neighbour(from, "sent nonsense");
+    else if (message->kind != MESSAGE_FAIL)
+        return message;
+    else
+        node_fail(from->node,
+                  fail((tutti_status)message->size, "%.*s", (int)(bytes - sizeof *message), (char *)(message + 1)));
+    return NULL;
+}
+
+/* ---- The root ---- */
+
+/* The root's process is better known by a rank that it holds. */
+static int root_rank(const struct root *root)
+{
+    for (int i = 0; i < root->arrived; i++)
+        if (root->table[root->arrivals[i]].info.process == own_info.process)
+            return root->arrivals[i];
+    return NO_RANK;
+}
+
+static void announce(struct timer *timer)
+{
+    struct root *root = container_of(timer, struct root, timer);
+    int size = root->node.size;
+    if (conns_count_own_refusals() != root->refusals_before &&
+        ++root->ticks_without_key * report_seconds > keyless_seconds) {
+        node_fail(&root->node,
+                  fail(TUTTI_ERR_SETTING, "init: the meeting's root was called from %s", conns_last_refusal()));
+        return;
+    }
+    const char *odd_caller = conns_last_refusal();
+    int facts = root->attached + (odd_caller != NULL);
+    bool *missing = malloc((size_t)size);
+    if (missing && root->announced != facts && root->arrived < size) {
+        char text[ERROR_BYTES] = "";
+        for (int rank = 0; rank < size; rank++)
+            missing[rank] = !root->table[rank].info.process;
+        text_append_ranks(text, sizeof text, missing, size);
+        text_append(text, sizeof text, " of %d never came", size);
+        if (odd_caller)
+            text_append(text, sizeof text, "; the meeting's root was called from %s", odd_caller);
+        send_down(&root->node, MESSAGE_MISSING, root_rank(root), text, strlen(text));
+        root->announced = facts;
+    }
+    free(missing);
+    timer_set(timer, report_seconds, announce);
+}
+
+/* Without this, a rank that cannot be called from another host would be taken for dead. */
+static tutti_status check_reach(struct root *root, int rank)
+{
+    const struct bootstrap_entry *table = root->table;
+    int first = root->arrivals[0];
+    root->portless = table[rank].info.addresses.port ? root->portless : rank + 1;
+    root->far = table[rank].host == table[first].host ? root->far : rank + 1;
+    if (!root->portless || !root->far)
+        return TUTTI_OK;
+    int portless = root->portless - 1, other = table[portless].host == table[first].host ? root->far - 1 : first;
+    return fail(TUTTI_ERR_SETTING,
+                "init: rank %d (host %s, pid %d) has no tcp in TUTTI_TRANSPORTS, but cannot share memory with rank %d "
+                "(host %s)",
+                portless, table[portless].info.host, table[portless].info.pid, other, table[other].info.host);
+}
+
+static void send_table(struct root *root)
+{
+    int size = root->node.size;
+    listener_close(&root->tcp); /* first, or a quick rank could bring its next bootstrap here */
+    listener_close(&root->local);
+    send_down(&root->node, MESSAGE_TABLE, size, root->table, (size_t)size * sizeof *root->table);
+    root_destroy(root);
+}
+
+static bool spans_hosts(const struct root *root)
+{
+    for (int rank = 1; rank < root->node.size; rank++)
+        if (root->table[rank].host != root->table[0].host)
+            return true;
+    return false;
+}
+
+static void count_attached(struct root *root)
+{
+    if (++root->attached < root->node.size)
+        return;
+    if (root->has_network_caller || !spans_hosts(root)) {
+        send_table(root);
+        return;
+    }
+    unsigned char seed[SEED_BYTES];
+    randombytes_buf(seed, sizeof seed);
+    send_down(&root->node, MESSAGE_LISTEN, root_rank(root), seed, sizeof seed);
+}
+
+static void handle_port(struct root *root, struct neighbour *from, const struct message *message)
+{
+    if (root->attached < root->node.size || message->rank < 0 || message->rank >= root->node.size ||
+        message->entry.info.process != root->table[message->rank].info.process) {
+        lose_neighbour(from, "sent nonsense");
+        return;
+    }
+    root->table[message->rank].info = message->entry.info;
+    tutti_status status = check_reach(root, message->rank);
+    if (status != TUTTI_OK)
+        node_fail(&root->node, status);
+    else if (++root->listening == root->node.size)
+        send_table(root);
+}
+
+static void send_up(struct bootstrap *bootstrap, const struct message *message)
+{
+    struct conn *conn = bootstrap->parent.info.process ? bootstrap->parent.conn : bootstrap->root.conn;
+    if (conn)
+        conn_send(conn, message, sizeof *message, NULL, 0, -1);
+}
+
+static void on_child(struct conn *conn, void *data, size_t bytes)
+{
+    struct neighbour *child = conn->owner;
+    struct node *node = child->node;
+    const struct message *message = read_message(child, data, bytes);
+    if (!message)
+        return;
+    if (message->kind == MESSAGE_ATTACHED && child->is_redirected) {
+        drop_child(child);
+        count_attached(container_of(node, struct root, node));
+    } else if (message->kind == MESSAGE_PORT && node->rank == NO_RANK) {
+        handle_port(container_of(node, struct root, node), child, message);
+    } else if (message->kind == MESSAGE_PORT) {
+        send_up(container_of(node, struct bootstrap, node), message);
+    } else {
+        lose_neighbour(child, "sent nonsense");
+    }
+}
+
+static struct neighbour *add_child(struct node *node, struct conn *conn, const struct message *message)
+{
+    struct neighbour *child = malloc(sizeof *child);
+    if (!child) {
+        conn_close(conn);
+        node_fail(node, fail(TUTTI_ERR_MEMORY, "init: out of memory"));
+        return NULL;
+    }
+    *child = (struct neighbour){.node = node, .conn = conn, .rank = message->rank, .info = message->entry.info};
+    list_append(&node->children, &child->in_node);
+    conn->owner = child;
+    conn->handler = on_child;
+    return child;
+}
+
+static tutti_status check_arrival(struct root *root, const struct message *message)
+{
+    if (!root->arrived) {
+        root->node.size = message->size;
+        root->table = calloc((size_t)message->size, sizeof *root->table);
+        root->arrivals = calloc((size_t)message->size, sizeof *root->arrivals);
+        timer_set(&root->timer, report_seconds, announce);
+        return root->table && root->arrivals ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "init: the root is out of memory");
+    }
+    const struct peer_info *info = &message->entry.info;
+    int first = root->arrivals[0];
+    if (message->size != root->node.size)
+        return fail(TUTTI_ERR_MISMATCH, "init: rank %d (host %s, pid %d) gave the size %d, but rank %d gave %d",
+                    message->rank, info->host, info->pid, message->size, first, root->node.size);
+    const struct peer_info *twin = &root->table[message->rank].info;
+    if (twin->process)
+        return fail(TUTTI_ERR_MISMATCH, "init: two callers gave the rank %d (host %s, pid %d, and host %s, pid %d)",
+                    message->rank, twin->host, twin->pid, info->host, info->pid);
+    return TUTTI_OK;
+}
+
+static void reject(struct conn *conn, enum message_kind kind, tutti_status status, const char *cause)
+{
+    struct message refusal = {kind, NO_RANK, status, 0, {.info = own_info}};
+    conn_send(conn, &refusal, sizeof refusal, cause, strlen(cause), -1);
+    conn_close(conn);
+}
+
+/* A rank that comes to a known address a second time is after the next bootstrap, where latecomers can join it. */
+static void handle_latecomer(struct root *root, struct conn *conn, const struct message *message)
+{
+    bool is_awaited = root->arrived && message->size == root->node.size && !root->table[message->rank].info.process;
+    if (is_awaited) {
+        root->table[message->rank] = message->entry;
+        root->arrived++;
+    }
+    if (!is_awaited && has_known_address(root)) {
+        root_destroy(root);
+        reject(conn, MESSAGE_CLOSED, TUTTI_OK, "");
+    } else {
+        reject(conn, MESSAGE_FAIL, root->status, root->node.report);
+    }
+}
+
+static void handle_arrival(struct root *root, struct conn *conn, const struct message *message)
+{
+    struct neighbour *child = add_child(&root->node, conn, message);
+    if (!child)
+        return;
+    tutti_status status = check_arrival(root, message);
+    if (status != TUTTI_OK) {
+        node_fail(&root->node, status);
+        return;
+    }
+    int place = root->arrived++;
+    root->arrivals[place] = message->rank;
+    root->table[message->rank] = message->entry;
+    root->has_network_caller |= !conn->local;
+    if (!root->is_local && (status = check_reach(root, message->rank)) != TUTTI_OK) {
+        node_fail(&root->node, status);
+        return;
+    }
+    if (place < FAN_OUT) {
+        send_message(child, MESSAGE_ATTACHED, root_rank(root), NULL, 0);
+        count_attached(root);
+        return;
+    }
+    int parent = root->arrivals[place / FAN_OUT - 1];
+    struct message redirect = {MESSAGE_REDIRECT, parent, 0, 0, root->table[parent]};
+    child->is_redirected = true;
+    conn_send(conn, &redirect, sizeof redirect, NULL, 0, -1);
+}
+
+/* The first message on a wire that has come in. */
+static void on_first_message(struct conn *conn, void *data, size_t bytes)
+{
+    struct message *message = data;
+    if (bytes != sizeof *message || !peer_info_validate(&message->entry.info) || message->rank < 0 ||
+        message->size > TUTTI_MAX_RANKS ||
+        !(message->kind == MESSAGE_JOIN ? message->rank < message->size
+                                        : message->kind == MESSAGE_ATTACH && message->size >= 0)) {
+        conn_close(conn);
+        return;
+    }
+    if (message->kind == MESSAGE_JOIN) {
+        struct root *root = find_root(conn->key);
+        if (root)
+            (root->status ? handle_latecomer : handle_arrival)(root, conn, message);
+        else
+            reject(conn, MESSAGE_CLOSED, TUTTI_OK, "");
+        return;
+    }
+    list_for_each(struct node, node, &nodes, in_all) {
+        if (node->key != conn->key || node->rank != message->size)
+            continue;
+        struct neighbour *child = add_child(node, conn, message);
+        if (child)
+            send_message(child, MESSAGE_ATTACHED, 0, NULL, 0);
+        return;
+    }
+    conn_close(conn);
+}
+
+static tutti_status node_init(struct node *node, const struct bootstrap_id *id, int rank)
+{
+    if (!node || !(node->key = bootstrap_id_key(id))) {
+        free(node);
+        return fail(TUTTI_ERR_MEMORY, "init: out of memory");
+    }
+    node->rank = rank;
+    node->own.info = own_info;
+    list_init(&node->children);
+    list_append(&nodes, &node->in_all);
+    return TUTTI_OK;
+}
+
+static tutti_status root_open(const struct bootstrap_id *id)
+{
+    struct root *root = find_root(bootstrap_id_key(id));
+    if (root && root->status)
+        root_destroy(root);
+    root = calloc(1, sizeof *root);
+    tutti_status status = node_init((struct node *)root, id, NO_RANK);
+    uint16_t port = id->addresses.port;
+    if (status != TUTTI_OK)
+        return status;
+    root->is_local = !port;
+    root->refusals_before = conns_count_own_refusals();
+    if (id->process)
+        return TUTTI_OK;
+    /* The Unix socket comes first, so that no rank of this host gets through by TCP in between. */
+    if (!listener_open_local(&root->local, bootstrap_id_local_name(id, root->node.key)))
+        fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot open the meeting's Unix socket, which another job on the same port "
+                               "may have (TUTTI_MASTER_PORT chooses another): %m");
+    else if (port && !listener_open_tcp(&root->tcp, &port))
+        fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot listen on port %d (TUTTI_MASTER_PORT chooses another): %m", port);
+    else
+        return TUTTI_OK;
+    root_destroy(root);
+    return TUTTI_ERR_SYSTEM;
+}
+
+/* ---- A rank ---- */
+
+static void handle_table(struct bootstrap *bootstrap, struct neighbour *from, struct bootstrap_entry *table,
+                         size_t bytes)
+{
+    struct node *node = &bootstrap->node;
+    bool sound = bytes == (size_t)node->size * sizeof *table && table[node->rank].info.process == own_info.process;
+    for (int rank = 0; sound && rank < node->size; rank++)
+        sound = peer_info_validate(&table[rank].info);
+    if (!sound) {
+        lose_neighbour(from, "sent nonsense");
+        return;
+    }
+    bootstrap_handler *handler = bootstrap->handler;
+    void *owner = bootstrap->owner;
+    const struct key *key = bootstrap->link_key;
+    listener_close(&bootstrap->election);
+    send_down(node, MESSAGE_TABLE, node->size, table, bytes);
+    bootstrap_leave(bootstrap);
+    free(bootstrap);
+    handler(owner, TUTTI_OK, table, key);
+}
+
+static void open_port(struct bootstrap *bootstrap, const void *seed)
+{
+    struct node *node = &bootstrap->node;
+    send_down(node, MESSAGE_LISTEN, 0, seed, SEED_BYTES);
+    bootstrap->link_key =
+        key_of(seed, SEED_BYTES, bootstrap->id.seed_kind == SEED_LAUNCHED ? SEED_LAUNCHED : SEED_PRIVATE);
+    tutti_status status =
+        bootstrap->link_key ? conns_listen_on_network() : fail(TUTTI_ERR_MEMORY, "init: out of memory");
+    node->own.info = own_info;
+    if (status == TUTTI_OK)
+        send_up(bootstrap, &(struct message){MESSAGE_PORT, node->rank, node->size, 0, node->own});
+    else
+        node_fail(node, status);
+}
+
+static void connect_upstream(struct bootstrap *bootstrap, struct connect_target target, struct neighbour *upstream);
+static void connect_to_root(struct bootstrap *bootstrap, uint64_t host);
+
+static void on_upstream(struct conn *conn, void *data, size_t bytes)
+{
+    struct neighbour *upstream = conn->owner;
+    struct bootstrap *bootstrap = container_of(upstream->node, struct bootstrap, node);
+    struct message *message = read_message(upstream, data, bytes);
+    if (!message)
+        return;
+    if (message->kind == MESSAGE_CLOSED && upstream == &bootstrap->root && !bootstrap->parent.info.process) {
+        disconnect(upstream);
+        if (bootstrap->id.process)
+            node_fail(&bootstrap->node,
+                      fail(TUTTI_ERR_USAGE, "init: the meeting is over; an id makes one communicator only"));
+        else
+            connect_to_root(bootstrap, bootstrap->node.own.host);
+        return;
+    }
+    size_t tail_bytes = bytes - sizeof *message;
+    if (message->rank == NO_RANK && message->kind != MESSAGE_TABLE) {
+        upstream->info = message->entry.info;
+        upstream->rank = message->size >= 0 ? message->size : upstream->rank;
+    }
+    if (message->kind == MESSAGE_REDIRECT && upstream == &bootstrap->root && !bootstrap->parent.info.process &&
+        message->rank >= 0) {
+        const struct peer_info *info = memcpy(&bootstrap->parent.info, &message->entry.info, sizeof *info);
+        bootstrap->parent.rank = message->rank;
+        connect_upstream(bootstrap, (struct connect_target){info->process, info->process, true, info->addresses, NULL},
+                         &bootstrap->parent);
+    } else if (message->kind == MESSAGE_ATTACHED && upstream == &bootstrap->parent) {
+        send_message(&bootstrap->root, MESSAGE_ATTACHED, 0, NULL, 0);
+        disconnect(&bootstrap->root);
+    } else if (message->kind == MESSAGE_MISSING) {
+        snprintf(bootstrap->node.report, sizeof bootstrap->node.report, "%.*s", (int)tail_bytes, (char *)(message + 1));
+        send_down(&bootstrap->node, MESSAGE_MISSING, 0, message + 1, tail_bytes);
+    } else if (message->kind == MESSAGE_LISTEN && tail_bytes == SEED_BYTES) {
+        open_port(bootstrap, message + 1);
+    } else if (message->kind == MESSAGE_TABLE) {
+        handle_table(bootstrap, upstream, (struct bootstrap_entry *)(message + 1), tail_bytes);
+    } else if (message->kind != MESSAGE_ATTACHED) {
+        lose_neighbour(upstream, "sent nonsense");
+    }
+}
+
+static void on_upstream_connected(void *owner, enum connect_result result, struct conn *conn)
+{
+    struct neighbour *upstream = owner;
+    struct bootstrap *bootstrap = container_of(upstream->node, struct bootstrap, node);
+    char how[ERROR_BYTES] = "";
+    if (result == CONNECT_DENIED && upstream == &bootstrap->root) {
+        connector_describe(bootstrap->connector, how, sizeof how);
+        node_fail(&bootstrap->node, fail(TUTTI_ERR_SETTING, "init: %s does not admit this process: %s",
+                                         bootstrap->id.process ? "the meeting's root" : "rank 0", how));
+        return;
+    }
+    if (result != CONNECT_OPEN) {
+        text_append(how, sizeof how,
+                    result == CONNECT_GONE ? "has exited, or is behind a firewall: " : "cannot be reached: ");
+        connector_describe(bootstrap->connector, how, sizeof how);
+        lose_neighbour(upstream, how);
+        return;
+    }
+    connector_destroy(bootstrap->connector);
+    bootstrap->connector = NULL;
+    upstream->conn = conn;
+    conn->owner = upstream;
+    conn->handler = on_upstream;
+    conn->message_limit += (size_t)bootstrap->node.size * sizeof(struct bootstrap_entry);
+    if (upstream == &bootstrap->root)
+        send_message(upstream, MESSAGE_JOIN, bootstrap->node.size, NULL, 0);
+    else
+        send_message(upstream, MESSAGE_ATTACH, upstream->rank, NULL, 0);
+}
+
+static void connect_upstream(struct bootstrap *bootstrap, struct connect_target target, struct neighbour *upstream)
+{
+    if (!(bootstrap->connector =
+              connector_start(&target, bootstrap->node.key, CONN_BOOTSTRAP, on_upstream_connected, upstream)))
+        node_fail(&bootstrap->node, fail(TUTTI_ERR_MEMORY, "init: out of memory"));
+}
+
+static void connect_to_root(struct bootstrap *bootstrap, uint64_t host)
+{
+    const struct bootstrap_id *id = &bootstrap->id;
+    bootstrap->node.own.host = host;
+    connect_upstream(bootstrap,
+                     (struct connect_target){id->process, bootstrap_id_local_name(id, bootstrap->node.key), id->process,
+                                             id->addresses, NULL},
+                     &bootstrap->root);
+}
+
+/* Ranks are on one host if they reach the same Unix socket, whatever their host names say. The first to come takes a
+ * name that follows from the key, and the host is known by that rank's process. */
+static void elect_node_leader(struct timer *timer);
+
+static void on_election(struct conn *conn, void *data, size_t bytes)
+{
+    (void)bytes;
+    struct bootstrap *bootstrap = conn->owner;
+    /* Another version's or user's process will never admit this one, so this rank goes on as a host of its own. */
+    bool is_decided = data || conn->fault == CONN_OTHER_VERSION || conn->fault == CONN_OTHER_USER;
+    uint64_t winner = data ? conn->remote : own_info.process;
+    conn_close(conn);
+    bootstrap->election_conn = NULL;
+    if (is_decided)
+        connect_to_root(bootstrap, winner);
+    else
+        timer_set(&bootstrap->timer, 0.01, elect_node_leader);
+}
+
+static void elect_node_leader(struct timer *timer)
+{
+    struct bootstrap *bootstrap = container_of(timer, struct bootstrap, timer);
+    uint64_t name = hash_mix(bootstrap->node.key->local_name, own_info.shm_domain);
+    struct sockaddr_un address;
+    struct conn_params call = {
+        (void *)&address, local_address(name, &address), bootstrap->node.key, CONN_ELECTION, 0, NULL};
+    if (!own_info.shm_domain)
+        connect_to_root(bootstrap, random_word());
+    else if (listener_open_local(&bootstrap->election, name))
+        connect_to_root(bootstrap, own_info.process);
+    else if (errno != EADDRINUSE || !(bootstrap->election_conn = conn_connect(&call, on_election, bootstrap)))
+        node_fail(&bootstrap->node, fail(TUTTI_ERR_SYSTEM, "init: cannot open a Unix socket: %m"));
+}
+
+tutti_status bootstrap_join(struct bootstrap **joined, const struct bootstrap_id *id, int rank, int size,
+                            const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
+                            bootstrap_handler *handler, void *owner)
+{
+    tutti_status status = id->addresses.port ? conns_listen_on_network() : TUTTI_OK;
+    if (status == TUTTI_OK && rank == 0 && !id->process)
+        status = root_open(id);
+    struct bootstrap *bootstrap = status == TUTTI_OK ? calloc(1, sizeof *bootstrap) : NULL;
+    if (status != TUTTI_OK || (status = node_init((struct node *)bootstrap, id, rank)) != TUTTI_OK)
+        return status;
+    bootstrap->node.size = size;
+    bootstrap->node.own = *own;
+    bootstrap->node.own.info = own_info;
+    bootstrap->id = *id;
+    bootstrap->link_key = bootstrap->node.key;
+    bootstrap->root = (struct neighbour){.node = &bootstrap->node, .rank = id->process ? NO_RANK : 0};
+    bootstrap->parent.node = &bootstrap->node;
+    bootstrap->name_root = name_root;
+    bootstrap->handler = handler;
+    bootstrap->owner = owner;
+    timer_set(&bootstrap->timer, 0, elect_node_leader);
+    *joined = bootstrap;
+    return TUTTI_OK;
+}
+
+void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t capacity)
+{
+    const struct neighbour *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;
+    if (*bootstrap->node.report) {
+        text_append(text, capacity, "%s", bootstrap->node.report);
+    } else if (bootstrap->connector) {
+        if (upstream->rank == NO_RANK)
+            text_append(text, capacity, "the meeting's root does not answer: ");
+        else
+            text_append(text, capacity, "rank %d %s: ", upstream->rank,
+                        upstream == &bootstrap->root ? "never came, or cannot be reached" : "does not answer");
+        connector_describe(bootstrap->connector, text, capacity);
+    } else {
+        text_append(text, capacity, "%s",
+                    bootstrap->election_conn ? "the first rank on this host does not answer"
+                                             : "the meeting's root has not said who is missing");
+    }
+}
+
+/* ---- The process's bootstraps ---- */
+
+tutti_status bootstrap_create(struct bootstrap_id *id, enum seed_kind kind, bool is_local)
+{
+    tutti_status status = is_local ? TUTTI_OK : conns_listen_on_network();
+    *id = bootstrap_id_new(is_local ? &(struct addresses){0} : &own_info.addresses, kind);
+    return status == TUTTI_OK ? root_open(id) : status;
+}
+
+void bootstrap_discard(const struct bootstrap_id *id)
+{
+    struct root *root = find_root(bootstrap_id_key(id));
+    if (root)
+        root_destroy(root);
+}
+
+void bootstraps_open(void)
+{
+    list_init(&nodes);
+    conns_serve(CONN_BOOTSTRAP, on_first_message);
+}
+
+bool bootstraps_are_open(void)
+{
+    list_for_each(struct node, node, &nodes, in_all)
+        if (node->rank == NO_RANK && container_of(node, struct root, node)->status == TUTTI_OK)
+            return true;
+    return false;
+}
+
+bool bootstraps_are_joined(void)
+{
+    list_for_each(struct node, node, &nodes, in_all)
+        if (node->rank != NO_RANK)
+            return true;
+    return false;
+}
+
+void bootstraps_close(void)
+{
+    list_for_each(struct node, node, &nodes, in_all) /* only failed roots are left */
+        root_destroy(container_of(node, struct root, node));
+}

@@ -1,0 +1,54 @@
+/* How the ranks of a new communicator learn of each other, given only its id. Needs the engine's lock. */
+#ifndef BOOT_BOOTSTRAP_H
+#define BOOT_BOOTSTRAP_H
+
+#include "boot/conn.h"
+#include "boot/id.h"
+#include "boot/peer_info.h"
+
+/* One rank's entry in the table that all get. */
+struct bootstrap_entry {
+    struct peer_info info;
+    uint64_t host;    /* the same for ranks that can share memory */
+    uint64_t terms;   /* what ranks must agree on */
+    uint64_t seat[2]; /* the communicator's own business */
+};
+
+/* Opens a bootstrap with this process as its root. Unless it `is_local`, other hosts can reach it. */
+tutti_status bootstrap_create(struct bootstrap_id *id, enum seed_kind kind, bool is_local);
+
+/* Closes the bootstrap, if this process is its root. */
+void bootstrap_discard(const struct bootstrap_id *id);
+
+/* `table` has an entry for each rank, and lasts for the call; or is NULL, and there is a last error. The ranks' links
+ * are to prove `key`. */
+typedef void bootstrap_handler(void *owner, tutti_status status, const struct bootstrap_entry *table,
+                               const struct key *key);
+
+/* For errors, since an id does not say whose it is. If the process is known from elsewhere, appends its name to `who`,
+ * and any loss that came before to `earlier`. Each has room for ERROR_BYTES. */
+typedef bool bootstrap_root_namer(uint64_t process, char *who, char *earlier);
+
+struct bootstrap;
+
+/* Fills in own->peer info and own->host itself. The handler is called later, and the bootstrap is gone by then. */
+tutti_status bootstrap_join(struct bootstrap **joined, const struct bootstrap_id *id, int rank, int size,
+                            const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
+                            bootstrap_handler *handler, void *owner);
+
+/* Fails the bootstrap for all, and frees it with no call to the handler. */
+void bootstrap_abandon(struct bootstrap *bootstrap, tutti_status status, const char *cause);
+
+/* Appends what the rank is waiting for, such as "ranks 2-3 have not joined". */
+void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t capacity);
+
+void bootstraps_open(void);
+void bootstraps_close(void);
+
+/* Whether this process is the root of a bootstrap that has not ended. */
+bool bootstraps_are_open(void);
+
+/* Whether a rank of this process is still waiting for its table. */
+bool bootstraps_are_joined(void);
+
+#endif

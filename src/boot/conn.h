@@ -1,0 +1,104 @@
+/* Connections on which both sides have proved that they know a job's key, and that carry whole messages. They serve
+ * start-up; a link takes over the socket for its data. Every call here needs the engine's lock, and only the service
+ * thread calls back. */
+#ifndef BOOT_CONN_H
+#define BOOT_CONN_H
+
+#include "base/loop.h"
+#include "boot/address.h"
+#include "boot/key.h"
+
+enum { WIRE_VERSION = 6 };
+
+enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_PURPOSES };
+
+/* How a wire that was dialled came to nothing. */
+enum conn_error {
+    CONN_UNREACHABLE,   /* see `error` */
+    CONN_REFUSED,       /* nothing listens there */
+    CONN_WRONG_PROCESS, /* something else listens there */
+    CONN_DENIED,        /* it does not know the key */
+    CONN_OTHER_FILE,    /* it does, but has another key file, or one side has none */
+    CONN_OTHER_USER,
+    CONN_OTHER_VERSION,
+    CONN_DROPPED, /* it is there, but busy or on its way out */
+};
+
+struct conn;
+
+/* Called with each message, which is aligned and lasts for the call; or with NULL, after which it must close the wire.
+ */
+typedef void conn_handler(struct conn *conn, void *message, size_t bytes);
+
+struct conn {
+    conn_handler *handler;
+    void *owner;
+    size_t message_limit; /* a longer one ends the wire */
+    const struct key *key;
+    uint64_t remote;          /* the other side's process */
+    bool local;               /* over a Unix socket */
+    struct in6_addr ip;       /* if not */
+    struct descriptor passed; /* the last one that came with a message */
+    bool connected, open;     /* to something; and with the proof checked */
+    enum conn_error fault;
+    int error;
+};
+
+struct listener {
+    struct descriptor socket;
+    struct timer rest;
+};
+
+/* Both leave errno set if they fail. Port 0 asks for any, and is replaced. */
+bool listener_open_local(struct listener *listener, uint64_t name);
+bool listener_open_tcp(struct listener *listener, uint16_t *port);
+void listener_close(struct listener *listener);
+
+void conns_open(void);
+
+/* Opens this process's TCP port, unless it is open or the transports need none, and puts it in own_info. */
+tutti_status conns_listen_on_network(void);
+
+void conns_close(void);
+
+/* Who gets the first message of each wire that comes in for that purpose. */
+void conns_serve(enum conn_purpose purpose, conn_handler *handler);
+
+/* Whether some closed wire still has a message to deliver. */
+bool conns_are_flushing(void);
+
+/* The last caller that was refused for its version or its key, like "10.0.0.2 by a version of ..."; or NULL. It
+ * has proved nothing, so this is only a hint. */
+const char *conns_last_refusal(void);
+
+/* How many callers from other hosts have been refused because this process has no usable key file. */
+unsigned conns_count_own_refusals(void);
+
+struct conn_params {
+    const struct sockaddr *address;
+    socklen_t length;
+    const struct key *key;
+    enum conn_purpose purpose;
+    uint64_t expected;             /* the process there, or 0 for any */
+    const struct in6_addr *source; /* or NULL for the kernel's choice */
+};
+
+/* Starts to connect. The handler gets an empty message once the wire is open. NULL if out of memory. */
+struct conn *conn_connect(const struct conn_params *call, conn_handler *handler, void *owner);
+
+/* This end's address, on the network. */
+struct in6_addr conn_own_ip(const struct conn *conn);
+
+/* The other side of a local wire, or 0 if our PID namespace does not show it. */
+pid_t conn_pid(const struct conn *conn);
+
+/* Sends a message in two parts, with a descriptor unless `fd` is -1. A failure reaches the handler later. */
+void conn_send(struct conn *conn, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd);
+
+/* What was sent is still delivered. NULL is allowed. */
+void conn_close(struct conn *conn);
+
+/* Closes the wire, but for its socket, which is returned; -1 if a message is still to be sent. */
+int conn_detach(struct conn *conn);
+
+#endif

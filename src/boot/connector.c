@@ -1,0 +1,273 @@
+#include "boot/connector.h"
+
+#include "base/wait.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const double head_start = 0.1; /* of each path over the next */
+static const double first_retry = 0.002, slowest_retry = 0.25;
+static const double timeout_seconds = 4.5;      /* with paths that all fail */
+static const double denied_timeout_seconds = 1; /* at a known address, for another path to lead to the right process */
+
+/* Once a trusted path is refused, the others get this many fresh tries. An exit must still be known within a second. */
+enum { RECHECKS = 5 };
+static const double recheck_seconds = 0.1;
+
+struct path {
+    struct connector *connector;
+    struct in6_addr ip;
+    bool local, trusted;
+    struct conn *conn;
+    double due; /* of its next try */
+    int failures;
+    enum conn_error fault;
+    int error;
+};
+
+struct connector {
+    struct connect_target target;
+    const struct key *key;
+    enum conn_purpose purpose;
+    connect_handler *handler;
+    void *owner;
+    struct timer timer, recheck_timer;
+    double deadline;
+    int rechecks; /* begun so far; one more than APPEALS once the last is over */
+    int path_count;
+    struct path paths[ADDRESSES_MAX + 4];
+};
+
+static void stop(struct connector *connector)
+{
+    timer_cancel(&connector->timer);
+    timer_cancel(&connector->recheck_timer);
+    for (struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
+        conn_close(path->conn);
+        path->conn = NULL;
+    }
+}
+
+static void finish(struct connector *connector, enum connect_result result, struct conn *conn)
+{
+    stop(connector);
+    connector->handler(connector->owner, result, conn);
+}
+
+static bool has_no_listener(const struct path *path)
+{
+    return path->failures && (path->fault == CONN_REFUSED || path->fault == CONN_WRONG_PROCESS);
+}
+
+static bool is_denied(const struct path *path)
+{
+    return path->failures && (path->fault == CONN_DENIED || path->fault == CONN_OTHER_FILE ||
+                              path->fault == CONN_OTHER_USER || path->fault == CONN_OTHER_VERSION);
+}
+
+/* CONNECT_OPEN here means that it may yet open. */
+static enum connect_result evaluate(const struct connector *connector)
+{
+    bool none_listens = true, all_failed = true, denied = false, is_rechecking = false;
+    for (const struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
+        bool no_listener = has_no_listener(path);
+        if (no_listener && path->trusted && path->fault == CONN_WRONG_PROCESS)
+            return CONNECT_GONE;
+        if (path->fault == CONN_OTHER_USER && connector->target.process)
+            return CONNECT_DENIED; /* the network would hide whose it is */
+        is_rechecking |= !no_listener && (connector->rechecks <= RECHECKS || (path->conn && path->conn->connected));
+        none_listens &= no_listener;
+        all_failed &= path->failures > 1 && !(path->conn && path->conn->connected && !no_listener);
+        denied |= is_denied(path);
+    }
+    bool overdue = clock_now() > connector->deadline;
+    if (!connector->target.process)
+        return denied && overdue ? CONNECT_DENIED : CONNECT_OPEN;
+    if (none_listens || (connector->rechecks && !is_rechecking))
+        return CONNECT_GONE;
+    return !overdue || !all_failed ? CONNECT_OPEN : denied ? CONNECT_DENIED : CONNECT_UNREACHABLE;
+}
+
+static void try_paths(struct timer *timer);
+
+static void proceed(struct connector *connector)
+{
+    enum connect_result result = evaluate(connector);
+    if (result == CONNECT_OPEN)
+        try_paths(&connector->timer);
+    else
+        finish(connector, result, NULL);
+}
+
+/* The process has exited, unless it is only the trusted path that refuses. Any other that leads to it would show that.
+ * Those may have healed just now, so earlier failures do not count, and the kernel's next SYN would come too late. */
+static void recheck(struct timer *timer)
+{
+    struct connector *connector = container_of(timer, struct connector, recheck_timer);
+    if (++connector->rechecks <= RECHECKS) {
+        for (struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
+            if (path->trusted || path->local || (path->conn && path->conn->connected))
+                continue;
+            conn_close(path->conn);
+            path->conn = NULL;
+            path->due = 0;
+            if (connector->rechecks == 1)
+                path->failures = 0;
+        }
+        timer_set(timer, recheck_seconds, recheck);
+    }
+    proceed(connector);
+}
+
+static void on_conn(struct conn *conn, void *message, size_t bytes)
+{
+    (void)bytes;
+    struct path *path = conn->owner;
+    struct connector *connector = path->connector;
+    path->conn = NULL;
+    if (message) {
+        finish(connector, CONNECT_OPEN, conn);
+        return;
+    }
+    double now = clock_now(), pause = first_retry * (1 << (path->failures < 8 ? path->failures : 8));
+    path->due = now + (pause < slowest_retry ? pause : slowest_retry);
+    if (!connector->target.process && connector->paths[0].local)
+        path->due = connector->paths[0].due; /* a root that opens on this host is then found by its Unix socket */
+    bool was_denied = is_denied(path);
+    path->fault = conn->fault;
+    path->error = conn->error;
+    if (conn->fault == CONN_DROPPED || (!connector->target.process && conn->fault == CONN_REFUSED && !path->failures))
+        connector->deadline = now + timeout_seconds;
+    if (path->failures++ == 0 && path + 1 < connector->paths + connector->path_count && !path[1].failures)
+        path[1].due = now;
+    if (!connector->target.process && is_denied(path) && !was_denied)
+        connector->deadline = fmax(connector->deadline, now + denied_timeout_seconds);
+    conn_close(conn);
+    if (path->trusted && path->fault == CONN_REFUSED && !connector->rechecks)
+        recheck(&connector->recheck_timer);
+    else
+        proceed(connector);
+}
+
+static void try_path(struct connector *connector, struct path *path)
+{
+    union {
+        union socket_address network;
+        struct sockaddr_un local;
+    } address;
+    socklen_t length = path->local ? local_address(connector->target.local_name, &address.local)
+                                   : address_to_socket(&path->ip, connector->target.addresses.port, &address.network);
+    struct conn_params call = {&address.network.any,      length, connector->key, connector->purpose,
+                               connector->target.process, NULL};
+    path->conn = conn_connect(&call, on_conn, path);
+    path->due = clock_now() + slowest_retry;
+}
+
+static void try_paths(struct timer *timer)
+{
+    struct connector *connector = container_of(timer, struct connector, timer);
+    double now = clock_now(), next = now + slowest_retry;
+    for (struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
+        if (!path->conn && path->due <= now)
+            try_path(connector, path);
+        if (!path->conn && path->due < next)
+            next = path->due;
+        bool has_listener = path->conn && path->conn->error != ECONNREFUSED; /* connect() tells at once, locally */
+        if (path->local && (!path->failures || path->fault == CONN_DROPPED || has_listener))
+            break; /* shared memory must not lose a race to the network */
+    }
+    timer_set(timer, next - now, try_paths);
+}
+
+static void add_path(struct connector *connector, const struct in6_addr *ip, bool trusted)
+{
+    for (int i = 0; ip && i < connector->path_count; i++)
+        if (!connector->paths[i].local && memcmp(&connector->paths[i].ip, ip, sizeof *ip) == 0)
+            return;
+    connector->paths[connector->path_count] = (struct path){
+        .connector = connector,
+        .ip = ip ? *ip : in6addr_any,
+        .local = !ip,
+        .trusted = trusted,
+        .due = clock_now() + head_start * connector->path_count,
+    };
+    connector->path_count++;
+}
+
+static void add_network_paths(struct connector *connector, const struct connect_target *target)
+{
+    enum address_nearness nearness[ADDRESSES_MAX];
+    struct in6_addr loopback = addresses_rate(&target->addresses, nearness);
+    if (target->trusted)
+        add_path(connector, target->trusted, true);
+    if (target->loopback || !target->addresses.count)
+        add_path(connector, &loopback, false);
+
+    /* An address of our own leads where loopback does: every host's docker0 has the same. */
+    for (int wanted = target->process ? ADDRESS_NEAR : ADDRESS_OWN; wanted >= ADDRESS_FAR; wanted--)
+        for (int i = 0; i < target->addresses.count; i++)
+            if ((int)nearness[i] == wanted)
+                add_path(connector, &target->addresses.ips[i], false);
+    if (!connector->path_count)
+        add_path(connector, &loopback, false);
+}
+
+struct connector *connector_start(const struct connect_target *target, const struct key *key, enum conn_purpose purpose,
+                                  connect_handler *handler, void *owner)
+{
+    struct connector *connector = malloc(sizeof *connector);
+    if (!connector)
+        return NULL;
+    *connector = (struct connector){*target, key, purpose, handler, owner, .deadline = clock_now() + timeout_seconds};
+    if (target->local_name)
+        add_path(connector, NULL, false);
+    if (target->addresses.port || !target->local_name)
+        add_network_paths(connector, target);
+    try_paths(&connector->timer);
+    return connector;
+}
+
+void connector_describe(const struct connector *connector, char *text, size_t capacity)
+{
+    static const char *const faults[] = {
+        [CONN_REFUSED] = "refused",
+        [CONN_WRONG_PROCESS] = "another process answers",
+        [CONN_DENIED] = "it has another secret, so it is another job's, or TUTTI_SECRET differs",
+        [CONN_OTHER_FILE] = "it answers, but no key is proved",
+        [CONN_OTHER_USER] = "it is another user's process, and the two have no TUTTI_SECRET",
+        [CONN_OTHER_VERSION] = "it runs a version of Tutti that cannot talk to this one",
+        [CONN_DROPPED] = "closed with no answer",
+    };
+    bool blames_key_file = false;
+    for (const struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
+        char address[ADDRESS_TEXT_BYTES];
+        blames_key_file |= path->fault == CONN_OTHER_FILE;
+        text_append(text, capacity, "%s%s: ", path == connector->paths ? "tried " : "; ",
+                    path->local ? "its local socket"
+                                : address_text(&path->ip, connector->target.addresses.port, address));
+        errno = path->error;
+        if (!path->failures)
+            text_append(text, capacity, "%s", path->conn ? "no answer" : "not yet");
+        else if (path->fault == CONN_UNREACHABLE)
+            text_append(text, capacity, "%m");
+        else
+            text_append(text, capacity, "%s", faults[path->fault]);
+    }
+    if (!connector->target.process && !connector->target.addresses.port)
+        text_append(text, capacity, ", as it also would if its user or TUTTI_SECRET differed");
+    if (blames_key_file) {
+        text_append(text, capacity, ": ");
+        key_describe_file(text, capacity);
+    }
+    if (connector->target.process && addresses_are_loopback(&connector->target.addresses))
+        text_append(text, capacity, "; its SOCKET_IFNAME setting names only loopback, which no other host can reach");
+}
+
+void connector_destroy(struct connector *connector)
+{
+    if (connector)
+        stop(connector);
+    free(connector);
+}

@@ -1,0 +1,198 @@
+#include "boot/peer_info.h"
+
+#include "base/settings.h"
+
+#include <hwloc.h>
+#include <limits.h>
+#include <math.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+_Static_assert(sizeof(struct peer_info) == 256, "a card has no padding, and changes only with the wire's version");
+
+struct peer_info own_info;
+struct machine own_machine;
+
+uint64_t random_word(void)
+{
+    uint64_t word = 0;
+    while (!word)
+        randombytes_buf(&word, sizeof word);
+    return word;
+}
+
+const char *read_line(const char *folder, const char *name, char *line, int capacity)
+{
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file || !fgets(line, capacity, file))
+        *line = '\0';
+    if (file)
+        fclose(file);
+    return line;
+}
+
+/* The tightest limit in a cgroup's folder and those above it, in either version's files. */
+static double quota_under(const char *root, const char *group)
+{
+    char folder[PATH_MAX], line[64], *rest;
+    double quota = INFINITY;
+    snprintf(folder, sizeof folder, "%s%s", root, group);
+    for (; strlen(folder) >= strlen(root); *strrchr(folder, '/') = '\0') {
+        long time = strtol(read_line(folder, "cpu.max", line, sizeof line), &rest, 10), period = strtol(rest, NULL, 10);
+        if (time <= 0) {
+            time = strtol(read_line(folder, "cpu.cfs_quota_us", line, sizeof line), NULL, 10);
+            period = strtol(read_line(folder, "cpu.cfs_period_us", line, sizeof line), NULL, 10);
+        }
+        if (time > 0 && period > 0 && (double)time / (double)period < quota)
+            quota = (double)time / (double)period;
+    }
+    return quota;
+}
+
+static double cpu_quota(void)
+{
+    char line[PATH_MAX];
+    double quota = INFINITY;
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    while (groups && fgets(line, sizeof line, groups)) {
+        line[strcspn(line, "\n")] = '\0';
+        const char *group = strchr(line, '/');
+        bool unified = strncmp(line, "0::", 3) == 0;
+        if (group && (unified || strstr(line, ":cpu,") || strstr(line, ":cpu:") || strstr(line, ",cpu:"))) {
+            double found = quota_under(unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu", group);
+            quota = found < quota ? found : quota;
+        }
+    }
+    if (groups)
+        fclose(groups);
+    return quota;
+}
+
+static hwloc_topology_t load_topology(void)
+{
+    hwloc_topology_t topology;
+    if (hwloc_topology_init(&topology) != 0)
+        return NULL;
+    hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    if (hwloc_topology_load(topology) == 0)
+        return topology;
+    hwloc_topology_destroy(topology);
+    return NULL;
+}
+
+static unsigned first_numa_node(hwloc_topology_t topology)
+{
+    hwloc_bitmap_t bound = hwloc_bitmap_alloc();
+    hwloc_obj_t node = bound && hwloc_get_cpubind(topology, bound, HWLOC_CPUBIND_PROCESS) == 0
+                           ? hwloc_get_next_obj_covering_cpuset_by_type(topology, bound, HWLOC_OBJ_NUMANODE, NULL)
+                           : NULL;
+    hwloc_bitmap_free(bound);
+    return node ? node->os_index : 0;
+}
+
+static struct machine measure_machine(hwloc_topology_t topology)
+{
+    struct machine machine = {512 << 10, 16 << 20, cpu_quota()}; /* a sandbox may hide the caches */
+    hwloc_obj_t above = topology ? hwloc_get_obj_by_type(topology, HWLOC_OBJ_PU, 0) : NULL;
+    for (; above; above = above->parent) {
+        if (above->type == HWLOC_OBJ_L2CACHE && above->attr->cache.size)
+            machine.core_cache_bytes = above->attr->cache.size;
+        if (above->type >= HWLOC_OBJ_L2CACHE && above->type <= HWLOC_OBJ_L3CACHE && above->attr->cache.size)
+            machine.shared_cache_bytes = above->attr->cache.size;
+    }
+    machine.numa_node = topology ? first_numa_node(topology) : 0;
+    return machine;
+}
+
+static void read_cpus(hwloc_topology_t topology, uint64_t cpus[CPU_MASK_WORDS])
+{
+    hwloc_bitmap_t bound = hwloc_bitmap_alloc();
+    if (topology && bound && hwloc_get_cpubind(topology, bound, HWLOC_CPUBIND_PROCESS) == 0)
+        for (int word = 0; word < hwloc_bitmap_nr_ulongs(bound); word++)
+            cpus[word % CPU_MASK_WORDS] |= hwloc_bitmap_to_ith_ulong(bound, (unsigned)word);
+    else
+        memset(cpus, 0xff, CPU_MASK_WORDS * sizeof *cpus);
+    hwloc_bitmap_free(bound);
+}
+
+/* Of a path with more levels than a peer info has, the lowest are kept; each hash covers those above it. */
+static void read_switches(uint32_t switches[SWITCH_PATH_LEVELS])
+{
+    char path[SETTING_TEXT_BYTES];
+    const char *slurm = getenv("SLURM_TOPOLOGY_ADDR");
+    if (*settings.switch_path || !slurm || !strchr(slurm, '.'))
+        snprintf(path, sizeof path, "%s", settings.switch_path);
+    else /* Slurm's ends in the host's own name */
+        snprintf(path, sizeof path, "%.*s", (int)(strrchr(slurm, '.') - slurm), slurm);
+
+    uint64_t hash = 0;
+    size_t levels = 0;
+    for (char *rest, *name = strtok_r(path, ". ", &rest); name; name = strtok_r(NULL, ". ", &rest)) {
+        if (levels == SWITCH_PATH_LEVELS)
+            memmove(switches, switches + 1, --levels * sizeof *switches);
+        hash = hash_text(hash_mix(hash, '.'), name);
+        switches[levels++] = (uint32_t)hash | 1;
+    }
+}
+
+tutti_status peer_info_init(void)
+{
+    char boot[64], host[256] = "";
+    if (sodium_init() < 0)
+        return fail(TUTTI_ERR_SYSTEM, "libsodium cannot start");
+    own_info = (struct peer_info){
+        .process = random_word(),
+        .machine = hash_text(0, read_line("/proc/sys/kernel/random", "boot_id", boot, sizeof boot)),
+        .shm_domain = settings.transports & TRANSPORT_SHM ? hash_text(0, settings.host_id) | 1 : 0,
+        .pid = getpid(),
+    };
+    gethostname(host, sizeof host - 1);
+    text_append(own_info.host, sizeof own_info.host, "%s", *settings.host_id ? settings.host_id : host);
+    read_switches(own_info.switches);
+
+    hwloc_topology_t topology = load_topology();
+    own_machine = measure_machine(topology);
+    read_cpus(topology, own_info.cpus);
+    if (topology && *settings.topology_file && hwloc_topology_export_xml(topology, settings.topology_file, 0) != 0)
+        log_line(LOG_WARN, "cannot write the topology to %s: %m", settings.topology_file);
+    if (topology)
+        hwloc_topology_destroy(topology);
+    return addresses_of_host(&own_info.addresses);
+}
+
+bool peer_info_validate(struct peer_info *info)
+{
+    info->host[sizeof info->host - 1] = '\0';
+    text_sanitize(info->host);
+    return info->process != 0 && info->addresses.count <= ADDRESSES_MAX;
+}
+
+void machine_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+{
+    static const struct {
+        const char *name;
+        hwloc_obj_type_t type;
+    } parts[] = {{"packages", HWLOC_OBJ_PACKAGE},
+                 {"NUMA nodes", HWLOC_OBJ_NUMANODE},
+                 {"cores", HWLOC_OBJ_CORE},
+                 {"hardware threads", HWLOC_OBJ_PU}};
+    char value[64];
+    hwloc_topology_t topology = load_topology();
+    for (size_t i = 0; topology && i < COUNT_OF(parts); i++) {
+        snprintf(value, sizeof value, "%d", hwloc_get_nbobjs_by_type(topology, parts[i].type));
+        visit(&(tutti_fact){"topology", parts[i].name, value, ""}, context);
+    }
+    struct machine machine = measure_machine(topology);
+    snprintf(value, sizeof value, "%zu KiB", machine.core_cache_bytes >> 10);
+    visit(&(tutti_fact){"topology", "cache of a core", value, ""}, context);
+    snprintf(value, sizeof value, "%zu KiB", machine.shared_cache_bytes >> 10);
+    visit(&(tutti_fact){"topology", "last-level cache", value, ""}, context);
+    snprintf(value, sizeof value, "%g cores", machine.cpu_quota);
+    visit(&(tutti_fact){"topology", "CPU quota", isinf(machine.cpu_quota) ? "none" : value, ""}, context);
+    if (topology)
+        hwloc_topology_destroy(topology);
+}

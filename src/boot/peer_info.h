@@ -1,0 +1,45 @@
+/* What a process tells its peers about itself, and what it knows of its machine. */
+#ifndef BOOT_PEER_INFO_H
+#define BOOT_PEER_INFO_H
+
+#include "boot/address.h"
+
+enum { CPU_MASK_WORDS = 8, SWITCH_PATH_LEVELS = 3 };
+
+/* It travels as it is. */
+struct peer_info {
+    uint64_t process;              /* random and never 0; also the name of its local socket */
+    uint64_t machine;              /* the same for all processes under one kernel */
+    uint64_t shm_domain;           /* processes share memory only if this is the same, and not 0 */
+    uint64_t cpus[CPU_MASK_WORDS]; /* those it may run on, folded into this many bits */
+    uint32_t switches[SWITCH_PATH_LEVELS];
+    int32_t pid;
+    struct addresses addresses; /* the port is 0 if it does not listen */
+    char host[52];
+};
+
+extern struct peer_info own_info;
+
+struct machine {
+    size_t core_cache_bytes;   /* the largest cache that a core has to itself */
+    size_t shared_cache_bytes; /* the last level */
+    double cpu_quota;          /* cores' worth of time that the cgroup allows; infinity if it sets no limit */
+    unsigned numa_node;        /* the first that this process may run on */
+};
+
+extern struct machine own_machine;
+
+/* Fills in the two above, apart from the port. */
+tutti_status peer_info_init(void);
+
+/* Makes a peer info that came off the wire safe to use, or tells that it is not one. */
+bool peer_info_validate(struct peer_info *info);
+
+uint64_t random_word(void);
+
+/* Reads the first line of a file, or gives "". */
+const char *read_line(const char *folder, const char *name, char *line, int capacity);
+
+void machine_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+
+#endif

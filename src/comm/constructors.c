@@ -1,0 +1,350 @@
+/* The calls that make communicators: each checks its arguments and says what is to be made. */
+#include "base/settings.h"
+#include "boot/launcher.h"
+#include "comm/create.h"
+#include "comm/devices.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+tutti_status tutti_id_create_with(tutti_id *id, unsigned flags)
+{
+    if (!id)
+        return fail(TUTTI_ERR_ARGUMENT, "id is NULL");
+    if (flags & ~(unsigned)(TUTTI_ID_PUBLIC | TUTTI_ID_LOCAL))
+        return fail(TUTTI_ERR_ARGUMENT, "flags is %#x, which has bits that are no flag of an id", flags);
+    struct bootstrap_id created;
+    tutti_status status = engine_enter();
+    if (status != TUTTI_OK)
+        return status;
+    engine_lock();
+    status = bootstrap_create(&created, flags & TUTTI_ID_PUBLIC ? SEED_PUBLIC : SEED_PRIVATE, flags & TUTTI_ID_LOCAL);
+    engine_unlock();
+    engine_leave(false);
+    memcpy(id, &created, sizeof *id);
+    return status;
+}
+
+tutti_status tutti_id_create(tutti_id *id)
+{
+    return tutti_id_create_with(id, 0);
+}
+
+tutti_status tutti_id_check_public(const tutti_id *id)
+{
+    struct bootstrap_id found;
+    tutti_status status = id ? bootstrap_id_read(&found, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL");
+    if (status == TUTTI_OK && found.seed_kind != SEED_PUBLIC)
+        return fail(TUTTI_ERR_ARGUMENT,
+                    "id is not a public one, so a stranger may have put it in the right one's place");
+    return status;
+}
+
+static tutti_status resolve(struct addresses *addresses, const char *address)
+{
+    char host[SETTING_TEXT_BYTES], *end = NULL;
+    const char *colon = strrchr(address, ':');
+    long port = colon ? strtol(colon + 1, &end, 10) : 0;
+    if (port < 1 || port > UINT16_MAX || *end || colon == address || (size_t)(colon - address) >= sizeof host ||
+        (strchr(address, ':') != colon && colon[-1] != ']'))
+        return fail(TUTTI_ERR_ARGUMENT, "the address is \"%.300s\", but must be HOST:PORT or [IPV6]:PORT", address);
+    *(char *)mempcpy(host, address, (size_t)(colon - address)) = '\0';
+    addresses->port = (uint16_t)port;
+    return addresses_resolve(addresses, host) == TUTTI_OK ? TUTTI_OK : TUTTI_ERR_ARGUMENT;
+}
+
+tutti_status tutti_id_at(tutti_id *id, const char *address)
+{
+    if (!id || !address)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", id ? "address" : "id");
+    struct addresses addresses = {0};
+    struct bootstrap_id found;
+    tutti_status status;
+    if ((status = resolve(&addresses, address)) || (status = engine_enter()))
+        return status;
+    found = bootstrap_id_at(&addresses, "", SEED_PUBLIC);
+    engine_leave(false);
+    memcpy(id, &found, sizeof *id);
+    return TUTTI_OK;
+}
+
+tutti_status tutti_id_discard(const tutti_id *id)
+{
+    struct bootstrap_id found;
+    tutti_status status = id ? bootstrap_id_read(&found, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL");
+    if (status != TUTTI_OK || !found.process || (status = engine_enter()))
+        return status;
+    engine_lock();
+    bootstrap_discard(&found);
+    engine_unlock();
+    engine_leave(false);
+    return TUTTI_OK;
+}
+
+/* Takes over plan->members. */
+static tutti_status prepare(const struct creation *plan, tutti_comm **comm)
+{
+    struct creation *creation = malloc(sizeof *creation);
+    tutti_status status = creation ? comm_create(comm, plan->parent) : fail(TUTTI_ERR_MEMORY, "out of memory");
+    if (!creation || status != TUTTI_OK) {
+        free(creation);
+        free(plan->members);
+        return status;
+    }
+    *creation = *plan;
+    creation->comm = *comm;
+    list_init(&creation->in_all);
+    engine_lock();
+    (*comm)->creation = creation;
+    if (plan->kind != CREATION_SPLIT) {
+        (*comm)->rank = plan->rank;
+        (*comm)->size = plan->size;
+    }
+    engine_unlock();
+    return TUTTI_OK;
+}
+
+static tutti_status make(const struct creation *plan, const char *name, tutti_comm **made, tutti_request **handle)
+{
+    tutti_comm *comm;
+    tutti_request request;
+    tutti_status status = prepare(plan, &comm);
+    if (status != TUTTI_OK)
+        return refuse(status);
+    if (name)
+        tutti_comm_set_name(comm, name);
+    request_init(&request, REQUEST_CREATION, comm);
+    if ((request.parent = plan->parent))
+        comm_hold(plan->parent);
+    bool is_hidden = request.is_hidden = plan->kind == CREATION_SPLIT && plan->own.place.color == TUTTI_NO_COLOR;
+    status = request_submit(&request, handle);
+    if (status == TUTTI_OK && !is_hidden)
+        *made = comm;
+    else if (!is_hidden)
+        tutti_comm_destroy(comm);
+    return status;
+}
+
+static tutti_status check_outputs(tutti_comm **comm, tutti_request **request)
+{
+    if (request)
+        *request = NULL;
+    if (!comm)
+        return fail(TUTTI_ERR_ARGUMENT, "comm is NULL");
+    *comm = NULL;
+    return TUTTI_OK;
+}
+
+static tutti_status check_size(int size, int least, int most)
+{
+    return size >= least && size <= most
+               ? TUTTI_OK
+               : fail(TUTTI_ERR_ARGUMENT, "size is %d, but must be %d to %d", size, least, most);
+}
+
+/* ---- From nothing ---- */
+
+static tutti_status init(tutti_comm **comm, const tutti_id *id, int rank, int size, const char *name,
+                         tutti_request **request)
+{
+    struct creation plan = {CREATION_INIT, "init", .rank = rank, .size = size};
+    tutti_status status;
+    if ((status = check_outputs(comm, request)) || (status = check_size(size, 1, TUTTI_MAX_RANKS)) ||
+        (status = id ? bootstrap_id_read(&plan.own.id, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL")))
+        return refuse(status);
+    if (rank < 0 || rank >= size)
+        return refuse(fail(TUTTI_ERR_ARGUMENT, "rank is %d, but must be 0 to %d", rank, size - 1));
+    return make(&plan, name, comm, request);
+}
+
+tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, int size, tutti_request **request)
+{
+    return init(comm, id, rank, size, NULL, request);
+}
+
+tutti_status tutti_comm_init_all(tutti_comm **comms, int size)
+{
+    tutti_status status = comms ? check_size(size, 1, TUTTI_MAX_HOST_RANKS) : fail(TUTTI_ERR_ARGUMENT, "comms is NULL");
+    if (!comms || status != TUTTI_OK)
+        return status;
+    memset(comms, 0, (size_t)size * sizeof(tutti_comm *));
+    for (int rank = 0; rank < size && status == TUTTI_OK; rank++)
+        status = prepare(&(struct creation){CREATION_INIT, "init", .rank = rank, .size = size}, &comms[rank]);
+    if (status == TUTTI_OK) {
+        engine_lock();
+        creations_run_here(comms, size);
+        engine_unlock();
+    }
+    for (int rank = 0; rank < size && status == TUTTI_OK; rank++)
+        status = comm_has_failed(comms[rank]) ? comm_error(comms[rank]) : TUTTI_OK;
+    for (int rank = 0; rank < size && status != TUTTI_OK; rank++) {
+        tutti_comm_destroy(comms[rank]);
+        comms[rank] = NULL;
+    }
+    return status;
+}
+
+/* A scheduler may publish the master's name only some time after its peers have started. */
+static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
+{
+    static const double patience = 10; /* before it says what it is waiting for */
+    struct addresses addresses = {0};
+    tutti_status status = TUTTI_OK;
+    bool has_warned = false;
+    for (double start = clock_now();
+         *launcher->master_host && (status = addresses_resolve(&addresses, launcher->master_host)) == TUTTI_PENDING;) {
+        if (settings.timeout && clock_now() - start >= settings.timeout)
+            return fail(TUTTI_ERR_TIMEOUT, "init: after %g s, MASTER_ADDR: %s", settings.timeout, tutti_last_error());
+        if (clock_now() - start >= patience && !has_warned && (has_warned = true))
+            log_line(LOG_WARN, "init: still waiting for MASTER_ADDR: %s", tutti_last_error());
+        nanosleep(&(struct timespec){0, 200 * 1000 * 1000}, NULL);
+    }
+    if (launcher->is_one_host && addresses_are_loopback(&addresses))
+        addresses = (struct addresses){0};
+    addresses.port = (uint16_t)launcher->master_port;
+    struct bootstrap_id found =
+        bootstrap_id_at(&addresses, launcher->job, launcher->has_secret ? SEED_LAUNCHED : SEED_PUBLIC);
+    memcpy(id, &found, sizeof *id);
+    return status;
+}
+
+static tutti_status init_world(tutti_comm **comm)
+{
+    struct launcher launcher;
+    tutti_id id = {0};
+    tutti_status status = launcher_find(&launcher);
+    if (status != TUTTI_OK)
+        return status;
+    if (launcher.size == 1)
+        return (status = tutti_comm_init_all(comm, 1)) ? status : tutti_comm_set_name(*comm, "world");
+    if (!launcher.share_id)
+        status = find_master(&launcher, &id);
+    else if (launcher.rank > 0 ||
+             (status = tutti_id_create_with(&id, launcher.is_one_host ? TUTTI_ID_LOCAL : 0)) == TUTTI_OK)
+        status = launcher.share_id(&id, settings.timeout);
+    return status != TUTTI_OK ? status : init(comm, &id, launcher.rank, launcher.size, "world", NULL);
+}
+
+tutti_status tutti_comm_init_world(tutti_comm **comm)
+{
+    tutti_status status;
+    if ((status = check_outputs(comm, NULL)) || (status = engine_enter()))
+        return refuse(status);
+    status = init_world(comm);
+    engine_leave(status != TUTTI_OK);
+    return status != TUTTI_OK ? refuse(status) : status;
+}
+
+/* ---- From a parent ---- */
+
+static tutti_status check_parent(tutti_comm *parent, bool may_have_failed)
+{
+    if (!parent || parent->is_inherited || !parent->is_made)
+        return comm_explain(parent, "parent");
+    if (parent->proxy && parent->proxy->station.forwards && !may_have_failed)
+        device_is_idle(parent, true); /* its collectives reach the host's queue late, and this one must follow them */
+    engine_lock();
+    bool is_usable = parent->is_open || parent->is_revoked || may_have_failed;
+    engine_unlock();
+    return is_usable ? TUTTI_OK : comm_explain(parent, "parent");
+}
+
+static tutti_status split(const char *verb, tutti_comm *parent, int color, int key, tutti_comm **comm,
+                          tutti_request **request)
+{
+    tutti_status status;
+    if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)))
+        return refuse(status);
+    if (color < TUTTI_NO_COLOR)
+        return refuse(fail(TUTTI_ERR_ARGUMENT, "color is %d, but must be 0 or more, or TUTTI_NO_COLOR", color));
+    return make(&(struct creation){CREATION_SPLIT, verb, .parent = parent, .own.place = {color, key}}, NULL, comm,
+                request);
+}
+
+tutti_status tutti_comm_split(tutti_comm *parent, int color, int key, tutti_comm **comm, tutti_request **request)
+{
+    return split("split", parent, color, key, comm, request);
+}
+
+tutti_status tutti_comm_dup(tutti_comm *parent, tutti_comm **comm, tutti_request **request)
+{
+    return split("dup", parent, 0, 0, comm, request);
+}
+
+tutti_status tutti_comm_grow(tutti_comm *parent, const tutti_id *id, int size, tutti_comm **comm,
+                             tutti_request **request)
+{
+    struct creation plan = {CREATION_GROW, "grow", .parent = parent, .rank = tutti_comm_rank(parent), .size = size};
+    tutti_status status;
+    memset(&plan.own, 0, sizeof plan.own);
+    if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
+        (status = check_size(size, parent->team.size, TUTTI_MAX_RANKS)) ||
+        (id && (status = bootstrap_id_read(&plan.own.id, id))))
+        return refuse(status);
+    return make(&plan, NULL, comm, request);
+}
+
+/* Sets marks[r] to 1 for each rank in the list. The caller frees *marks, which has an entry for each of the parent's.
+ */
+static tutti_status mark_ranks(const tutti_comm *parent, const int *list, int count, const char *name, bool may_repeat,
+                               int **marks)
+{
+    int size = parent->team.size;
+    if (count && !list)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", name);
+    if (!(*marks = calloc((size_t)size, sizeof **marks)))
+        return fail(TUTTI_ERR_MEMORY, "no memory for %d ranks", size);
+    for (int i = 0; i < count; i++) {
+        if (list[i] < 0 || list[i] >= size)
+            return fail(TUTTI_ERR_ARGUMENT, "%s[%d] is %d, but the ranks are 0 to %d", name, i, list[i], size - 1);
+        if ((*marks)[list[i]] && !may_repeat)
+            return fail(TUTTI_ERR_ARGUMENT, "%s has rank %d twice", name, list[i]);
+        (*marks)[list[i]] = 1;
+    }
+    return TUTTI_OK;
+}
+
+/* Takes over plan->members, and goes on unless `status` is an error. */
+static tutti_status make_from_list(tutti_status status, struct creation *plan, const char *complaint, tutti_comm **comm,
+                                   tutti_request **request)
+{
+    while (status == TUTTI_OK && plan->rank < plan->size && plan->members[plan->rank] != plan->parent->team.rank)
+        plan->rank++;
+    if (status == TUTTI_OK && plan->rank < plan->size)
+        return make(plan, NULL, comm, request);
+    free(plan->members);
+    return refuse(status ? status
+                         : fail(TUTTI_ERR_ARGUMENT, "%s the caller, rank %d", complaint, plan->parent->team.rank));
+}
+
+tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,
+                               tutti_request **request)
+{
+    struct creation plan = {CREATION_SHRINK, "shrink", .parent = parent};
+    tutti_status status;
+    if ((status = check_outputs(comm, request)) || (status = check_parent(parent, true)))
+        return refuse(status);
+    if (excluded_count < 0)
+        return refuse(fail(TUTTI_ERR_ARGUMENT, "excluded_count is %d, but must be 0 or more", excluded_count));
+    status = mark_ranks(parent, excluded, excluded_count, "excluded", true, &plan.members);
+    for (int rank = 0; status == TUTTI_OK && rank < parent->team.size; rank++)
+        if (!plan.members[rank])
+            plan.members[plan.size++] = rank; /* over marks that have been read */
+    return make_from_list(status, &plan, "excluded has", comm, request);
+}
+
+tutti_status tutti_comm_subset(tutti_comm *parent, const int *members, int size, int tag, tutti_comm **comm,
+                               tutti_request **request)
+{
+    struct creation plan = {CREATION_SUBSET, "subset", .parent = parent, .size = size, .tag = (uint64_t)tag};
+    tutti_status status;
+    if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
+        (status = check_size(size, 1, parent->team.size)))
+        return refuse(status);
+    if (tag < 0)
+        return refuse(fail(TUTTI_ERR_ARGUMENT, "tag is %d, but must be 0 or more", tag));
+    if ((status = mark_ranks(parent, members, size, "members", false, &plan.members)) == TUTTI_OK)
+        memcpy(plan.members, members, (size_t)size * sizeof *members);
+    return make_from_list(status, &plan, "members lacks", comm, request);
+}

@@ -1,0 +1,294 @@
+/* The thread that attends to a rank's streams. */
+#include "base/pool.h"
+#include "comm/devices.h"
+
+#include <linux/futex.h>
+#include <math.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* A stream's write wakes nobody, so it is looked for: at once after the last, then ever less often. */
+static const double shortest_nap = 20e-6, longest_nap = 1e-3, nap_share = 0.1;
+static const double watch_seconds = 0.01;  /* between looks, while there are only waits to watch */
+static const double comparing_seconds = 1; /* that the host gets to control message a mismatch which a flag shows */
+
+/* ---- Collectives ---- */
+
+void work_release(struct work *work)
+{
+    if (--work->holds)
+        return;
+    list_remove(&work->in_proxy);
+    work_destroy(work);
+}
+
+void proxy_queue(struct proxy *proxy, struct work *work)
+{
+    tutti_request *request = pool_alloc(sizeof *request);
+    if (!request) {
+        comm_fail_everywhere(proxy->comm, TUTTI_ERR_MEMORY, "no memory for a request");
+        return;
+    }
+    *request = (tutti_request){REQUEST_COLLECTIVE, proxy->comm, .call = work->call, .work = work, .is_proxied = true};
+    queue_append(proxy->comm, request);
+}
+
+void proxy_end_errand(tutti_request *request)
+{
+    struct proxy *proxy = request->comm->proxy;
+    struct work *work = request->work;
+    bool forwards = proxy->station.forwards;
+    if (forwards) {
+        proxy->errand = NULL;
+        proxy->expected--;
+    }
+    if (!forwards || !work->capture)
+        work_release(work);
+    pool_free(request, sizeof *request);
+}
+
+static bool proxy_collective(struct proxy *proxy)
+{
+    if (proxy->errand)
+        return false;
+    /* pairs with the stream's write */
+    struct work *work = (struct work *)load_acquire(forward_slot(&proxy->station, 0, 0).post);
+    if (!work)
+        return false;
+    engine_lock();
+    proxy->errand = work;
+    proxy_queue(proxy, work);
+    engine_unlock();
+    return true;
+}
+
+/* ---- Messages ---- */
+
+static bool proxy_message(struct proxy *proxy, int track)
+{
+    struct proxied *own = &proxy->tracks[track];
+    struct forward_slot slot = forward_slot(&proxy->station, track, own->piece);
+    if (own->request) {
+        tutti_status status = tutti_test(own->request);
+        if (status == TUTTI_PENDING)
+            return false;
+        own->request = NULL;
+        if (status == TUTTI_OK)
+            store_release(slot.done, 1); /* pairs with the stream's wait */
+        own->piece = (own->piece + 1) % own->pieces;
+        proxy->expected -= own->piece == 0;
+        return true;
+    }
+    uint64_t post = load_acquire(slot.post); /* pairs with the stream's write, which follows its copy */
+    if (!post)
+        return false;
+    store_relaxed(slot.post, 0);
+    size_t bytes = post / TUTTI_MAX_RANKS - 1, most = forward_message_piece(&proxy->station);
+    own->pieces = count_pieces(bytes, most);
+    tutti_status status =
+        piece_submit(proxy->comm, track % 2 ? REQUEST_SEND : REQUEST_RECV, (int)(post % TUTTI_MAX_RANKS),
+                     (struct span){slot.memory, min_size(most, bytes - own->piece * most)}, bytes, &own->request);
+    if (status != TUTTI_OK)
+        device_fail(proxy->comm, status, track % 2 ? "send" : "recv");
+    return true;
+}
+
+static enum progress forward(struct proxy *proxy, bool *is_busy)
+{
+    bool moved = proxy_collective(proxy);
+    *is_busy = proxy->errand;
+    for (int track = 1; track < TRACKS; track++) {
+        moved |= proxy_message(proxy, track);
+        *is_busy |= proxy->tracks[track].request != NULL;
+    }
+    enum progress progress = *is_busy ? engine_progress() : PROGRESS_NONE;
+    return moved ? PROGRESS_MADE : progress;
+}
+
+/* ---- Waits for flags ---- */
+
+static void check_board(struct proxy *proxy)
+{
+    const struct board *board = proxy->station.circle ? proxy->station.circle->board : NULL;
+    tutti_status status = board ? load_acquire(&board->status) : TUTTI_OK; /* pairs with spoil() */
+    if (status > TUTTI_PENDING && status <= TUTTI_ERR_CANCELLED) {
+        char cause[ERROR_BYTES] = "";
+        text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, board->cause);
+        engine_lock();
+        comm_fail(proxy->comm, status, cause);
+        engine_unlock();
+    }
+}
+
+void proxy_check_peers(struct proxy *proxy)
+{
+    if (proxy_enter(proxy))
+        check_board(proxy);
+    proxy_leave(proxy);
+}
+
+/* Tells whether the peers can see the failure by now. The first rank gives the cause, unless it dies in doing so. */
+static bool spoil(struct proxy *proxy)
+{
+    struct board *board = proxy->station.circle->board;
+    if (!load_acquire(&board->status) && (!atomic_exchange(&board->is_spoiled, true) || ++proxy->spoilings > 1000)) {
+        board->cause[0] = '\0';
+        text_append(board->cause, sizeof board->cause, "%s", proxy->comm->cause);
+        store_release(&board->status, proxy->comm->status);
+    }
+    return load_acquire(&board->status);
+}
+
+static bool release(struct proxy *proxy)
+{
+    bool moved = false;
+    for (int track = 0; track < TRACKS; track++) {
+        struct hitch hitch;
+        if (track_is_held(&proxy->station, track, &hitch) && (proxy->station.forwards || spoil(proxy))) {
+            track_release(&proxy->station, &hitch);
+            moved = true;
+        }
+    }
+    return moved;
+}
+
+static void report_mismatch(tutti_comm *comm, const struct hitch *hitch, int peer)
+{
+    char cause[ERROR_BYTES] = "";
+    engine_lock();
+    text_append(cause, sizeof cause, "%s on \"%s\": ", call_kind_name(hitch->kind), comm->name);
+    text_append_member(cause, sizeof cause, comm, peer);
+    text_append(cause, sizeof cause, " and ");
+    text_append_member(cause, sizeof cause, comm, comm->team.rank);
+    if (hitch->kind == CALL_RECV)
+        text_append(cause, sizeof cause,
+                    " differ in the size of a message: the first sent %llu bytes, and the second expects %llu",
+                    (unsigned long long)hitch->found - 1, (unsigned long long)hitch->wanted - 1);
+    else
+        text_append(cause, sizeof cause, " differ in the size of a block, or in the graphs that they launched");
+    comm_fail_everywhere(comm, TUTTI_ERR_MISMATCH, cause);
+    engine_unlock();
+}
+
+/* The host knows more of a collective that it is still comparing, so that one is left to it. */
+static void watch(struct proxy *proxy, int track)
+{
+    tutti_comm *comm = proxy->comm;
+    struct proxied *own = &proxy->tracks[track];
+    struct hitch hitch = {0};
+    bool is_held = track_is_held(&proxy->station, track, &hitch);
+    bool is_same = !track_has_moved(&proxy->station, track) && hitch.index == own->hitch.index &&
+                   hitch.wanted == own->hitch.wanted && hitch.found == own->hitch.found;
+    own->hitch = hitch;
+    if (!is_same)
+        own->changed = clock_now();
+    if (is_held && is_same && track == 0) {
+        engine_lock();
+        bool is_overlooked = clock_now() > own->changed + comparing_seconds && comm->diagnosis.status == TUTTI_OK;
+        is_held = list_is_empty(&comm->queue) || (hitch.found && is_overlooked);
+        engine_unlock();
+    }
+    if (!is_held || !is_same) {
+        if (own->watchdog.checked)
+            watchdog_end(&own->watchdog, comm, 0);
+        own->watchdog = (struct watchdog){0};
+        return;
+    }
+    own->awaited = (struct transfer){.bytes = hitch.kind == CALL_RECV ? hitch.wanted - 1 : 0,
+                                     .rank = staged_flag_peer(&proxy->station, hitch.index),
+                                     .status = TUTTI_PENDING};
+    if (hitch.found && hitch.wanted)
+        report_mismatch(comm, &hitch, own->awaited.rank);
+    else
+        watchdog_check(&own->watchdog, comm, hitch.kind, &own->awaited);
+}
+
+/* ---- The thread ---- */
+
+static void nap(struct proxy *proxy, uint32_t expected, double seconds)
+{
+    struct timespec span = {0, (long)(seconds * 1e9)};
+    syscall(SYS_futex, &proxy->expected, FUTEX_WAIT_PRIVATE, expected, &span, NULL, 0);
+}
+
+static void wake(struct proxy *proxy)
+{
+    if (proxy->expected++ == 0)
+        syscall(SYS_futex, &proxy->expected, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+void proxy_expect(struct proxy *proxy, const struct work *work)
+{
+    if (work->capture)
+        proxy->has_graphs = true;
+    wake(proxy);
+}
+
+static void *attend(void *context)
+{
+    struct proxy *proxy = context;
+    struct waiter waiter = {0};
+    is_library_thread = true;
+    for (double moved = clock_now(); !proxy->must_stop;) {
+        uint32_t expected = proxy->expected;
+        bool has_failed = comm_has_failed(proxy->comm), is_busy = false;
+        enum progress progress = PROGRESS_NONE;
+        if (has_failed) {
+            progress = release(proxy) ? PROGRESS_MADE : PROGRESS_NONE;
+        } else if (proxy->station.forwards) {
+            progress = forward(proxy, &is_busy);
+        } else {
+            check_board(proxy);
+            for (int track = 0; track < TRACKS; track++)
+                watch(proxy, track);
+        }
+        double now = clock_now();
+        moved = progress == PROGRESS_MADE ? now : moved;
+        double seconds = fmax(shortest_nap, fmin((now - moved) * nap_share, has_failed ? watch_seconds : longest_nap));
+        if (is_busy || progress == PROGRESS_MADE || (now < moved + 10 * shortest_nap)) {
+            engine_pause(&waiter, progress, now + seconds);
+            continue;
+        }
+        waiter_reset(&waiter);
+        if (!has_failed && !expected && !proxy->has_graphs) {
+            nap(proxy, expected, watch_seconds);
+            moved = proxy->expected ? clock_now() : moved;
+        } else {
+            nap(proxy, expected, seconds);
+        }
+    }
+    waiter_reset(&waiter);
+    return NULL;
+}
+
+tutti_status proxy_start(struct proxy *proxy)
+{
+    tutti_status status = thread_start(&proxy->thread, attend, proxy, "tutti-device");
+    proxy->is_running = status == TUTTI_OK;
+    return status;
+}
+
+void proxy_stop(struct proxy *proxy)
+{
+    if (!proxy->is_running)
+        return;
+    proxy->must_stop = true;
+    wake(proxy);
+    pthread_join(proxy->thread, NULL);
+    proxy->is_running = false;
+    for (int track = 0; track < TRACKS; track++) {
+        tutti_wait(proxy->tracks[track].request);
+        if (proxy->tracks[track].watchdog.checked)
+            watchdog_end(&proxy->tracks[track].watchdog, proxy->comm, 0);
+    }
+}
+
+void proxy_free(struct proxy *proxy)
+{
+    if (!proxy)
+        return;
+    list_for_each(struct work, work, &proxy->works, in_proxy)
+        work_destroy(work);
+    free(proxy);
+}

@@ -1,0 +1,385 @@
+#include "diag/jobs.h"
+
+#include "diag/counters.h"
+#include "diag/explain.h"
+#include "diag/monitor.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_STALLS = 64, CALL_BYTES = 192 };
+static const double local_patience = 0.4;
+static const double stalled_seconds = 1;
+
+struct job {
+    tutti_job outside;
+    struct snapshot snapshot;
+    char verdict[ERROR_BYTES];
+    const struct rank_status *subject, *culprit; /* of the verdict; either may be NULL */
+    struct mismatch mismatch;
+};
+
+/* ---- Gathering ---- */
+
+static bool has_answered(const struct report *report)
+{
+    return !report->rank_count || report->ranks->presence == PRESENT;
+}
+
+static bool has_process(const struct snapshot *snapshot, uint64_t process, bool must_have_answered)
+{
+    for (size_t i = 0; i < snapshot->count; i++)
+        if (snapshot->reports[i]->who.process == process && (!must_have_answered || has_answered(snapshot->reports[i])))
+            return true;
+    return false;
+}
+
+/* Moves over the reports that add something. */
+static void merge(struct snapshot *into, struct snapshot *from)
+{
+    for (size_t i = 0; i < from->count; i++) {
+        struct report *report = from->reports[i];
+        if (report->rank_count && (report->ranks->presence == GONE || !has_process(into, report->who.process, true)))
+            snapshot_add(into, report);
+        else
+            free(report);
+    }
+    from->count = 0;
+    snapshot_free(from);
+}
+
+static bool lacks_ranks(const struct snapshot *snapshot, const struct rank_status *like)
+{
+    int count = 0;
+    snapshot_for_each(rank_status, snapshot) count += rank_status->identity == like->identity;
+    return count < like->size;
+}
+
+/* Asks, of each process's largest communicator, for the ranks that have not answered here. Returns how many. */
+static size_t choose_queries(const struct snapshot *local, struct monitor_call *calls_made)
+{
+    uint64_t *chosen = calloc(local->count + 1, sizeof *chosen);
+    size_t count = 0;
+    for (size_t i = 0; chosen && i < local->count; i++) {
+        const struct report *report = local->reports[i];
+        const struct rank_status *largest = report->ranks;
+        for (const struct rank_status *rank_status = report->ranks; rank_status < report->ranks + report->rank_count;
+             rank_status++)
+            largest = rank_status->identity && (!largest->identity || rank_status->size >= largest->size) ? rank_status
+                                                                                                          : largest;
+        size_t twin = 0;
+        while (twin < count && chosen[twin] != largest->identity)
+            twin++;
+        if (twin == count && largest->identity && lacks_ranks(local, largest)) {
+            chosen[count] = largest->identity;
+            calls_made[count++] = (struct monitor_call){report->who, largest->serial};
+        }
+    }
+    free(chosen);
+    return count;
+}
+
+/* Anybody can make up a socket's name, so a process that says nothing must be seen to be this user's. */
+static void add_silent(struct snapshot *snapshot, const struct process_id *who)
+{
+    struct process process;
+    if (has_process(snapshot, who->process, false) || !process_read(who, &process))
+        return;
+    struct report *report =
+        report_create_absent(who, &(struct rank_status){.rank = -1, .size = -1}, silence_of(who), "");
+    if (report) {
+        report->ranks->bootstrap = (uint64_t)process.parent + 1;
+        memcpy(report->program, process.name, sizeof report->program);
+    }
+    snapshot_add(snapshot, report);
+}
+
+static tutti_status gather(struct snapshot *snapshot, const struct report_options *options)
+{
+    struct monitor_call *processes = NULL;
+    struct snapshot local = {0};
+    size_t count = 0;
+    tutti_status status = monitors_find(&processes, &count);
+    if (status == TUTTI_OK)
+        status = monitors_ask(processes, count, options, local_patience);
+    for (size_t i = 0; i < count; i++)
+        merge(&local, &processes[i].answer);
+
+    struct monitor_call *queries = calloc(count + 1, sizeof *queries);
+    size_t query_count = queries ? choose_queries(&local, queries) : 0;
+    if (status == TUTTI_OK)
+        status = monitors_ask(queries, query_count, options, QUERY_SECONDS);
+    for (size_t i = 0; i < query_count; i++)
+        merge(snapshot, &queries[i].answer);
+    merge(snapshot, &local);
+    for (size_t i = 0; i < count; i++)
+        if (processes[i].is_silent)
+            add_silent(snapshot, &processes[i].who);
+    free(queries);
+    free(processes);
+    return status;
+}
+
+static uint64_t family_of(const struct rank_status *rank_status)
+{
+    return rank_status->identity ? rank_status->identity : rank_status->bootstrap;
+}
+
+static bool are_related(const struct report *a, const struct report *b)
+{
+    for (const struct rank_status *left = a->ranks; left < a->ranks + a->rank_count; left++)
+        for (const struct rank_status *right = b->ranks; right < b->ranks + b->rank_count; right++)
+            if (family_of(left) && family_of(left) == family_of(right))
+                return true;
+    return a->who.process == b->who.process;
+}
+
+static int first_rank(const struct report *report)
+{
+    return report->ranks->rank;
+}
+
+static int by_first_rank(const void *left, const void *right)
+{
+    return first_rank(*(struct report *const *)left) - first_rank(*(struct report *const *)right);
+}
+
+/* Brings the reports of the first one's job to the front, and returns their number. */
+static size_t separate_job(struct report **reports, size_t count)
+{
+    size_t members = 1;
+    for (size_t member = 0; member < members; member++) {
+        for (size_t other = members; other < count; other++) {
+            struct report *report = reports[other];
+            if (are_related(reports[member], report)) {
+                reports[other] = reports[members];
+                reports[members++] = report;
+            }
+        }
+    }
+    qsort(reports, members, sizeof(struct report *), by_first_rank);
+    return members;
+}
+
+/* ---- The verdict ---- */
+
+static bool finds_stall(struct job *job)
+{
+    struct stall worst = {SEVERITY_NONE};
+    int polls = 0;
+    snapshot_for_each(rank_status, &job->snapshot)
+    {
+        const struct wait *wait = status_wait(rank_status);
+        char text[ERROR_BYTES] = "";
+        if (!wait || wait->seconds < stalled_seconds || rank_status->presence != PRESENT || polls++ >= MOST_STALLS)
+            continue;
+        struct mismatch mismatch = {0};
+        if (diagnose_mismatch(&job->snapshot, rank_status, &mismatch, job->verdict)) {
+            job->subject = rank_status;
+            job->mismatch = mismatch;
+            job->outside.health = "mismatched";
+            return true;
+        }
+        struct stall stall = diagnose_stall(&job->snapshot, rank_status, text);
+        if (stall.severity > worst.severity ||
+            (stall.severity == worst.severity && wait->seconds > status_wait(job->subject)->seconds)) {
+            worst = stall;
+            job->subject = rank_status;
+        }
+    }
+    if (job->subject) {
+        job->culprit = diagnose_stall(&job->snapshot, job->subject, job->verdict).culprit;
+        job->outside.health = "stalled";
+    }
+    return job->subject;
+}
+
+/* A process that has made a communicator since has recovered. */
+static bool is_latest(const struct rank_status *rank_status)
+{
+    return rank_status->presence == PRESENT &&
+           rank_status == rank_status->report->ranks + rank_status->report->rank_count - 1;
+}
+
+static bool finds_failure(struct job *job)
+{
+    snapshot_for_each(rank_status, &job->snapshot)
+    {
+        if (!is_latest(rank_status) || rank_status->status <= TUTTI_PENDING || rank_status->is_ended_on_purpose)
+            continue;
+        char unused[ERROR_BYTES] = "";
+        diagnose_mismatch(&job->snapshot, job->subject = rank_status, &job->mismatch, unused);
+        text_append(job->verdict, sizeof job->verdict, "%s", rank_status->note);
+        job->outside.health = "failed";
+        return true;
+    }
+    return false;
+}
+
+static bool is_in_use(const struct snapshot *snapshot, const struct rank_status *like)
+{
+    snapshot_for_each(rank_status, snapshot) if (rank_status->identity == like->identity &&
+                                                 rank_status->presence == PRESENT &&
+                                                 rank_status->status == TUTTI_OK) return true;
+    return !like->identity;
+}
+
+static bool finds_absence(struct job *job)
+{
+    snapshot_for_each(rank_status, &job->snapshot)
+    {
+        if (rank_status->presence == PRESENT ||
+            (rank_status->presence == GONE && !is_in_use(&job->snapshot, rank_status)))
+            continue;
+        if (rank_status->identity)
+            text_append_rank(job->verdict, rank_status->rank, &rank_status->report->who);
+        else
+            text_append(job->verdict, sizeof job->verdict, "pid %d", rank_status->report->who.pid);
+        text_append(job->verdict, sizeof job->verdict, "%s",
+                    rank_status->presence == GONE      ? rank_status->note
+                    : rank_status->presence == STOPPED ? " is stopped"
+                                                       : " does not answer");
+        job->culprit = rank_status;
+        job->outside.health = "incomplete";
+        return true;
+    }
+    return false;
+}
+
+static void judge(struct job *job)
+{
+    if (finds_stall(job) || finds_failure(job) || finds_absence(job))
+        return;
+    job->outside.health = "healthy";
+    text_append(job->verdict, sizeof job->verdict, "all ranks answer, and none has waited for a second");
+}
+
+/* ---- The ranks ---- */
+
+static const char *state_of(const struct rank_status *rank_status)
+{
+    static const char *const absences[] = {[SILENT] = "silent", [STOPPED] = "stopped", [GONE] = "gone"};
+    if (rank_status->presence != PRESENT)
+        return absences[rank_status->presence];
+    if (status_wait(rank_status))
+        return "waiting";
+    if (rank_status->status > TUTTI_PENDING)
+        return rank_status->is_ended_on_purpose ? "revoked" : "failed";
+    return rank_status->status == TUTTI_PENDING || rank_status->started > rank_status->finished ? "calling"
+                                                                                                : "computing";
+}
+
+static void describe_call(char *text, const struct rank_status *rank_status)
+{
+    const struct wait *wait = status_wait(rank_status);
+    const struct call_record *record = wait == &rank_status->waits[WAIT_MESSAGE]
+                                           ? &wait->record
+                                           : status_collective(rank_status, rank_status->started);
+    char arguments[CALL_BYTES] = "";
+    text_append_call(text, CALL_BYTES, rank_status);
+    if (record && wait != &rank_status->waits[WAIT_CREATION])
+        text_append_arguments(arguments, sizeof arguments, record, NULL);
+    if (*arguments)
+        text_append(text, CALL_BYTES, " (%s)", arguments);
+}
+
+static tutti_rank_state describe_rank(const struct job *job, const struct rank_status *rank_status, char *call)
+{
+    const struct wait *wait = status_wait(rank_status);
+    bool differs = job->mismatch.number && rank_status->identity == job->subject->identity &&
+                   mismatch_involves(&job->mismatch, rank_status);
+    describe_call(call, rank_status);
+    return (tutti_rank_state){
+        .comm = rank_status->name,
+        .comm_id = (uint32_t)family_of(rank_status),
+        .rank = rank_status->rank,
+        .size = rank_status->size,
+        .host = rank_status->report->who.host,
+        .pid = rank_status->report->who.pid,
+        .state = state_of(rank_status),
+        .call = call,
+        .note = rank_status->note + (*rank_status->note == ' '),
+        .waited = wait ? wait->seconds : 0,
+        .awaited = wait ? wait->awaited : NOBODY,
+        .is_odd = differs || rank_status == job->culprit || rank_status->presence != PRESENT,
+    };
+}
+
+static int by_comm_and_rank(const void *left, const void *right)
+{
+    const tutti_rank_state *a = left, *b = right;
+    if (a->comm_id == b->comm_id)
+        return a->rank != b->rank ? a->rank - b->rank : a->pid - b->pid;
+    return a->size != b->size ? b->size - a->size : (a->comm_id > b->comm_id) - (a->comm_id < b->comm_id);
+}
+
+static tutti_status visit_job(struct snapshot snapshot, void (*visit)(const tutti_job *, void *), void *context)
+{
+    struct job job = {.snapshot = snapshot, .outside.program = ""};
+    size_t most = 1, count = 0;
+    for (size_t i = snapshot.count; i-- > 0;) {
+        most += snapshot.reports[i]->rank_count;
+        job.outside.program = *snapshot.reports[i]->program ? snapshot.reports[i]->program : job.outside.program;
+    }
+    tutti_rank_state *ranks = calloc(most, sizeof *ranks + CALL_BYTES);
+    if (!ranks)
+        return fail(TUTTI_ERR_MEMORY, "no memory for %zu ranks", most);
+    judge(&job);
+    snapshot_for_each(rank_status, &snapshot)
+    {
+        if (rank_status->presence == PRESENT ||
+            snapshot_find(&snapshot, rank_status, rank_status->rank) == rank_status) {
+            ranks[count] = describe_rank(&job, rank_status, (char *)(ranks + most) + count * CALL_BYTES);
+            count++;
+        }
+    }
+    qsort(ranks, count, sizeof *ranks, by_comm_and_rank);
+    job.outside.verdict = job.verdict;
+    job.outside.ranks = ranks;
+    job.outside.rank_count = count;
+    visit(&job.outside, context);
+    free(ranks);
+    return TUTTI_OK;
+}
+
+tutti_status tutti_jobs_each(unsigned details, void (*visit)(const tutti_job *job, void *context), void *context)
+{
+    if (!visit)
+        return fail(TUTTI_ERR_ARGUMENT, "visit is NULL");
+    struct report_options options = {.depth = details & TUTTI_WITH_CALLS ? RECORDER_DEPTH : 8,
+                                     .max_idle_comms = MAX_IDLE_COMMS,
+                                     .has_counters = (details & TUTTI_WITH_COUNTERS) != 0};
+    struct snapshot all = {0};
+    tutti_status status = gather(&all, &options);
+    for (size_t done = 0, members; done < all.count && status == TUTTI_OK; done += members) {
+        members = separate_job(all.reports + done, all.count - done);
+        status = visit_job((struct snapshot){all.reports + done, members}, visit, context);
+    }
+    snapshot_free(&all);
+    return status;
+}
+
+tutti_status tutti_job_counters_each(const tutti_job *job, counter_visitor *visit, void *context)
+{
+    if (!job || !visit)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", job ? "visit" : "job");
+    const struct snapshot *snapshot = &((const struct job *)job)->snapshot;
+    for (size_t i = 0; i < snapshot->count; i++)
+        counters_visit(snapshot->reports[i], visit, context);
+    return TUTTI_OK;
+}
+
+tutti_status tutti_job_write_trace(const tutti_job *job, const char *path)
+{
+    if (!job || !path)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", job ? "path" : "job");
+    return trace_write(&((const struct job *)job)->snapshot, job->verdict, path);
+}
+
+tutti_status snapshot_write_trace(const struct snapshot *snapshot, const char *path)
+{
+    struct job job = {.snapshot = *snapshot};
+    judge(&job);
+    return trace_write(snapshot, job.verdict, path);
+}

@@ -1,0 +1,245 @@
+#include "diag/monitor.h"
+
+#include "base/loop.h"
+#include "boot/conn.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define NAME_FORMAT "tutti-watch-%u-%d-%" PRIx64 /* user, pid, process */
+
+enum { VERSION = WIRE_VERSION << 16 | sizeof(struct rank_status), ASKED_AT_ONCE = 256 };
+static const double margin_seconds = 0.4;
+
+static struct {
+    struct descriptor socket;
+    monitor_handler *handler;
+} monitor;
+
+static struct monitor_address address_of(const struct process_id *who)
+{
+    struct monitor_address address = {.name.sun_family = AF_UNIX};
+    int length = snprintf(address.name.sun_path + 1, sizeof address.name.sun_path - 1, NAME_FORMAT, getuid(), who->pid,
+                          who->process);
+    address.length = (socklen_t)offsetof(struct sockaddr_un, sun_path) + 1 + (socklen_t)length;
+    return address;
+}
+
+static int open_socket(void)
+{
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd >= 0)
+        setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)); /* without it, nothing is accepted */
+    return fd;
+}
+
+/* Takes a datagram, and tells whether it is of that size and from this user. With NULL, no file is accepted. */
+static bool receive(int fd, void *data, size_t bytes, struct monitor_address *sender, int *file)
+{
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct ucred)) + CMSG_LEN(sizeof(int))];
+    struct msghdr message = {&sender->name,
+                             sizeof sender->name,
+                             &(struct iovec){data, bytes},
+                             1,
+                             control,
+                             file ? sizeof control : CMSG_SPACE(sizeof(struct ucred))};
+    struct ucred user = {.uid = (uid_t)-1};
+    ssize_t received = recvmsg(fd, &message, MSG_CMSG_CLOEXEC | MSG_TRUNC);
+    for (struct cmsghdr *part = CMSG_FIRSTHDR(&message); received >= 0 && part; part = CMSG_NXTHDR(&message, part)) {
+        if (part->cmsg_type == SCM_CREDENTIALS && part->cmsg_len == CMSG_LEN(sizeof user))
+            memcpy(&user, CMSG_DATA(part), sizeof user);
+        else if (part->cmsg_type == SCM_RIGHTS && part->cmsg_len == CMSG_LEN(sizeof *file) && file)
+            memcpy(file, CMSG_DATA(part), sizeof *file);
+    }
+    sender->length = message.msg_namelen;
+    return received == (ssize_t)bytes && user.uid == getuid();
+}
+
+/* ---- Answering ---- */
+
+void monitor_answer(struct monitor_address *visitor, struct snapshot *snapshot)
+{
+    int file = memfd_create("tutti-reports", MFD_CLOEXEC);
+    bool is_whole = file >= 0;
+    for (size_t i = 0; is_whole && i < snapshot->count; i++)
+        is_whole =
+            write(file, snapshot->reports[i], snapshot->reports[i]->bytes) == (ssize_t)snapshot->reports[i]->bytes;
+    snapshot_free(snapshot);
+
+    union {
+        struct cmsghdr header;
+        char room[CMSG_SPACE(sizeof file)];
+    } control = {.room = {0}};
+    control.header = (struct cmsghdr){CMSG_LEN(sizeof file), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(&control.header), &file, sizeof file);
+    struct iovec version = {&(uint32_t){VERSION}, sizeof(uint32_t)};
+    if (is_whole)
+        sendmsg(monitor.socket.fd,
+                &(struct msghdr){&visitor->name, visitor->length, &version, 1, &control, sizeof control}, MSG_NOSIGNAL);
+    if (file >= 0)
+        close(file);
+}
+
+static void on_request(struct descriptor *socket, uint32_t events)
+{
+    (void)events;
+    struct monitor_request request;
+    struct monitor_address visitor;
+    if (receive(socket->fd, &request, sizeof request, &visitor, NULL) && request.version == VERSION)
+        monitor.handler(&request, &visitor);
+}
+
+tutti_status monitor_open(monitor_handler *handler)
+{
+    struct process_id own = process_id_of(&own_info);
+    struct monitor_address address = address_of(&own);
+    memset(&monitor, 0, sizeof monitor); /* a forked child has its parent's */
+    monitor.handler = handler;
+    if (!descriptor_open(&monitor.socket, open_socket()) ||
+        bind(monitor.socket.fd, (struct sockaddr *)&address.name, address.length) != 0)
+        return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
+    descriptor_watch(&monitor.socket, LOOP_CONTROL, EPOLLIN, on_request);
+    return TUTTI_OK;
+}
+
+void monitor_close(void)
+{
+    descriptor_close(&monitor.socket);
+    memset(&monitor, 0, sizeof monitor);
+}
+
+/* ---- Asking ---- */
+
+static bool read_name(const char *line, struct process_id *who)
+{
+    char prefix[32], *end;
+    int length = snprintf(prefix, sizeof prefix, " @tutti-watch-%u-", getuid());
+    const char *name = strstr(line, prefix);
+    if (!name)
+        return false;
+    who->pid = (int32_t)strtol(name + length, &end, 10);
+    who->process = *end == '-' ? strtoull(end + 1, NULL, 16) : 0;
+    who->machine = own_info.machine;
+    gethostname(who->host, sizeof who->host - 1);
+    text_sanitize(who->host);
+    return who->process;
+}
+
+tutti_status monitors_find(struct monitor_call **calls_made, size_t *count)
+{
+    FILE *sockets = fopen("/proc/net/unix", "re");
+    if (!sockets)
+        return fail(TUTTI_ERR_SYSTEM, "cannot list this host's sockets in /proc/net/unix: %m");
+    size_t bytes = 0;
+    FILE *list = open_memstream((char **)calls_made, &bytes);
+    for (char line[512]; list && fgets(line, sizeof line, sockets);) {
+        struct monitor_call found = {0};
+        if (read_name(line, &found.who))
+            fwrite(&found, sizeof found, 1, list);
+    }
+    fclose(sockets);
+    if (!list || fclose(list) != 0)
+        return fail(TUTTI_ERR_MEMORY, "out of memory");
+    *count = bytes / sizeof **calls_made;
+    return TUTTI_OK;
+}
+
+static void read_reports(int file, struct snapshot *snapshot)
+{
+    struct stat facts;
+    size_t size = fstat(file, &facts) == 0 ? (size_t)facts.st_size : 0;
+    char *all = malloc(size + 1);
+    uint64_t bytes;
+    if (!all || pread(file, all, size, 0) != (ssize_t)size)
+        size = 0;
+    for (size_t at = 0; size - at >= sizeof(struct report); at += bytes) {
+        memcpy(&bytes, all + at, sizeof bytes);
+        if (bytes < sizeof(struct report) || bytes > size - at)
+            break;
+        snapshot_add(snapshot, report_accept(all + at, bytes));
+    }
+    free(all);
+}
+
+static void take_answer(int fd, struct snapshot *snapshot)
+{
+    struct monitor_address sender;
+    uint32_t version;
+    int file = -1;
+    if (receive(fd, &version, sizeof version, &sender, &file) && version == VERSION && file >= 0)
+        read_reports(file, snapshot);
+    if (file >= 0)
+        close(file);
+}
+
+static void hang_up(struct pollfd *call)
+{
+    if (call->fd >= 0)
+        close(call->fd);
+    call->fd = -1;
+}
+
+static bool is_listening(const struct process_id *who)
+{
+    struct monitor_address address = address_of(who);
+    struct pollfd call = {open_socket()};
+    bool is_there = connect(call.fd, (struct sockaddr *)&address.name, address.length) == 0;
+    hang_up(&call);
+    return is_there;
+}
+
+/* Each has a socket of its own, since the kernel keeps few datagrams for one that is not connected. */
+static tutti_status ask_some(struct monitor_call *calls_made, size_t count, const struct report_options *options,
+                             double patience)
+{
+    struct pollfd calls[ASKED_AT_ONCE];
+    tutti_status status = TUTTI_OK;
+    size_t waiting = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct monitor_address address = address_of(&calls_made[i].who);
+        struct monitor_request request = {VERSION, calls_made[i].serial, *options, patience};
+        if ((calls[i] = (struct pollfd){open_socket(), POLLIN, 0}).fd < 0)
+            status = fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
+        else if (silence_of(&calls_made[i].who) != STOPPED &&
+                 bind(calls[i].fd, &(struct sockaddr){AF_UNIX}, sizeof(sa_family_t)) == 0 && /* to any name */
+                 connect(calls[i].fd, (struct sockaddr *)&address.name, address.length) == 0 &&
+                 send(calls[i].fd, &request, sizeof request, MSG_NOSIGNAL) == sizeof request)
+            waiting++;
+        else
+            hang_up(&calls[i]);
+    }
+    for (double deadline = clock_now() + patience + margin_seconds; waiting && clock_now() < deadline;) {
+        int ready = poll(calls, count, (int)fmax(0, ceil((deadline - clock_now()) * 1e3)));
+        for (size_t i = 0; ready > 0 && i < count; i++) {
+            if (!calls[i].revents)
+                continue;
+            take_answer(calls[i].fd, &calls_made[i].answer);
+            hang_up(&calls[i]);
+            waiting--;
+        }
+    }
+    for (size_t i = 0; i < count; i++) {
+        hang_up(&calls[i]);
+        calls_made[i].is_silent = !calls_made[i].answer.count && is_listening(&calls_made[i].who);
+    }
+    return status;
+}
+
+tutti_status monitors_ask(struct monitor_call *calls_made, size_t count, const struct report_options *options,
+                          double patience)
+{
+    tutti_status status = TUTTI_OK;
+    for (size_t done = 0; done < count && status == TUTTI_OK; done += ASKED_AT_ONCE)
+        status = ask_some(calls_made + done, min_size(count - done, ASKED_AT_ONCE), options, patience);
+    return status;
+}

@@ -1,0 +1,50 @@
+/* How a process is asked from outside its job, by its own user: a datagram comes to a local socket, and the answer
+ * carries a file in memory with reports, back to back. The kernel vouches for the user at both ends. */
+#ifndef DIAG_MONITOR_H
+#define DIAG_MONITOR_H
+
+#include "diag/report.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+/* ---- Answering. All of it needs the engine's lock. ---- */
+
+struct monitor_request {
+    uint32_t version, serial;
+    struct report_options options;
+    double patience;
+};
+
+struct monitor_address {
+    struct sockaddr_un name;
+    socklen_t length;
+};
+
+/* Called in the service thread. It answers, at once or later. */
+typedef void monitor_handler(const struct monitor_request *request, struct monitor_address *visitor);
+
+tutti_status monitor_open(monitor_handler *handler);
+void monitor_close(void);
+
+/* Frees the snapshot. */
+void monitor_answer(struct monitor_address *visitor, struct snapshot *snapshot);
+
+/* ---- Asking ---- */
+
+/* One question to one process. */
+struct monitor_call {
+    struct process_id who;
+    uint32_t serial; /* of the communicator that it is to status query; 0 for its own report alone */
+    struct snapshot answer;
+    bool is_silent; /* it has not answered, but is still there */
+};
+
+/* Finds this user's processes in this network namespace. The list comes from malloc. */
+tutti_status monitors_find(struct monitor_call **calls_made, size_t *count);
+
+/* Fills in the answers that come. A status query waits for `patience` seconds, and so does this, with a margin. */
+tutti_status monitors_ask(struct monitor_call *calls_made, size_t count, const struct report_options *options,
+                          double patience);
+
+#endif

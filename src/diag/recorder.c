@@ -1,0 +1,204 @@
+#include "diag/recorder.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static const double burst_seconds = 40e-6; /* between timed calls, which keeps the clock's share to a thousandth */
+enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
+
+_Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "the kinds of act have one number each");
+
+void ring_time(struct ring *ring, uint64_t number, double start, double end)
+{
+    struct ring_entry *entry = ring_entry(ring, number);
+    uint64_t form = load_relaxed(&entry->form);
+    if (number + RECORDER_DEPTH <= load_relaxed(&ring->started))
+        return;
+    if (!(form & TIMED))
+        store_release(&entry->start, start);
+    store_release(&entry->end, end);
+    store_release(&entry->form, form | TIMED);
+    ring->is_timing = true;
+}
+
+/* The stride grows only as a burst goes on, so that calls after a pause are soon timed again. */
+void ring_stamp(struct ring *ring, uint64_t number)
+{
+    double now = clock_now();
+    if (now - ring->stamped > 2 * burst_seconds)
+        ring->stride /= 4;
+    else if (now - ring->stamped < burst_seconds && ring->stride < LONGEST_STRIDE)
+        ring->stride += 1 + ring->stride / 8;
+    ring->allowance = ring->stride;
+    ring->stamped = now;
+    ring_time(ring, number, now, 0);
+}
+
+static size_t total_bytes(const struct blocks *side, int ranks)
+{
+    size_t total = side->counts ? 0 : side->bytes;
+    for (int rank = 0; side->counts && rank < ranks; rank++)
+        total += block_bytes(side, rank);
+    return total;
+}
+
+void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks)
+{
+    struct ring *ring = &recorder->collectives;
+    struct call common = *call;
+    common.root = 0; /* which the form has, so that a difference in it is not taken for one in the counts */
+    if (call->reducer.op != OP_USER)
+        common.reducer.op = OP_NONE;
+    else if (!call->varied)
+        common.send.bytes = 0;
+    store_release(&ring_entry(ring, load_relaxed(&ring->started) + 1)->detail, call_signature(&common, ranks));
+    recorder_write(
+        recorder, ring,
+        record_form(call->kind + (call->varied ? RECORD_VARIED : 0), call->type, call->reducer.op, call->root),
+        max_size(total_bytes(&call->send, ranks), total_bytes(&call->recv, ranks)));
+}
+
+void wait_timer_switch(struct wait_timer *wait_timer, _Atomic double *account, double now)
+{
+    if (wait_timer->account) {
+        double sum = load_relaxed(wait_timer->account);
+        while (!atomic_compare_exchange_weak(wait_timer->account, &sum, sum + (now - wait_timer->since)))
+            continue;
+    }
+    *wait_timer = (struct wait_timer){now, account};
+}
+
+void recorder_end_timed(struct recorder *recorder)
+{
+    struct ring *ring = &recorder->collectives;
+    double now = clock_now();
+    store_release(&ring_entry(ring, load_relaxed(&ring->started))->end, now);
+    wait_timer_switch(&recorder->wait_timer, NULL, now);
+    ring->is_timing = false;
+}
+
+static bool is_message(const struct call_record *record)
+{
+    return record->kind == CALL_SEND || record->kind == CALL_RECV;
+}
+
+static struct call_record read_entry(struct ring_entry *entry)
+{
+    uint64_t form = load_acquire(&entry->form);
+    struct call_record record = {(uint8_t)form,       (uint8_t)(form >> 8),  (uint8_t)(form >> 16),
+                                 (form & TIMED) != 0, (int32_t)(form >> 32), load_acquire(&entry->bytes)};
+    if (record.kind >= RECORD_VARIED || record.op == OP_USER || is_message(&record))
+        record.detail = load_acquire(&entry->detail);
+    if (record.is_timed) {
+        record.start = load_acquire(&entry->start);
+        record.end = load_acquire(&entry->end);
+    }
+    return record;
+}
+
+uint32_t ring_read(struct ring *ring, uint64_t *last, uint32_t most, struct call_record *records)
+{
+    *last = min_size(*last, load_acquire(&ring->started));
+    uint64_t count = min_size(min_size(most, RECORDER_DEPTH), *last), first = *last - count + 1;
+    for (uint64_t number = *last; number >= first; number--) /* the newest first, since a writer may lap the ring */
+        records[number - first] = read_entry(ring_entry(ring, number));
+    uint64_t being_written = load_acquire(&ring->started) + 1;
+    uint64_t spoiled = min_size(count, max_size(being_written + 1, first + RECORDER_DEPTH) - (first + RECORDER_DEPTH));
+    memmove(records, records + spoiled, (count - spoiled) * sizeof *records);
+    return (uint32_t)(count - spoiled);
+}
+
+/* ---- Acts ---- */
+
+void record_accept(struct call_record *record)
+{
+    if ((record->kind > RECORD_FINALIZE && record->kind < RECORD_VARIED) ||
+        record->kind > RECORD_VARIED + CALL_ALLTOALL || record->type >= TUTTI_TYPE_COUNT || record->op > OP_NONE)
+        *record = (struct call_record){.op = OP_NONE};
+    if (!(record->start >= 0 && record->start < 1e12 && record->end >= 0 && record->end < 1e12))
+        record->start = record->end = record->is_timed = 0;
+}
+
+const char *record_name(unsigned kind)
+{
+#define VARIED_NAME(kind, name) name "v",
+    static const char *const varied[] = {CALL_KINDS(VARIED_NAME)};
+    if (kind >= RECORD_VARIED)
+        return varied[kind - RECORD_VARIED];
+    return kind == RECORD_SPLIT ? "split" : kind == RECORD_FINALIZE ? "finalize" : call_kind_name(kind);
+}
+
+/* As in call_signature(), a type counts only in a built-in reduction. */
+uint64_t record_digest(const struct call_record *record)
+{
+    uint64_t form = record_form(record->kind, record->op < OP_USER ? record->type : 0, record->op, record->rank);
+    return hash_mix(hash_mix(hash_mix(0, form), record->kind >= RECORD_VARIED ? 0 : record->bytes), record->detail) | 2;
+}
+
+bool record_hears_all(const struct call_record *record, int rank)
+{
+    switch (record->kind) {
+    case CALL_BARRIER:
+    case RECORD_SPLIT: return true;
+    case CALL_REDUCE:
+    case CALL_GATHER: return rank == record->rank;
+    default:
+        return record->kind == CALL_ALLREDUCE ||
+               (record->kind >= CALL_REDUCE_SCATTER && record->kind <= CALL_ALLGATHER) || record->kind == CALL_ALLTOALL;
+    }
+}
+
+uint64_t record_blocks(unsigned kind, int ranks)
+{
+    return kind >= CALL_REDUCE_SCATTER && kind <= CALL_ALLTOALL ? (uint64_t)ranks : 1;
+}
+
+static bool has_root(unsigned kind)
+{
+    kind %= RECORD_VARIED;
+    return kind == CALL_BROADCAST || kind == CALL_REDUCE || kind == CALL_GATHER || kind == CALL_SCATTER;
+}
+
+static void text_append_message(char *text, size_t capacity, const struct call_record *record)
+{
+    text_append(text, capacity, "%" PRIu64 " bytes %s ", record->bytes, record->kind == CALL_SEND ? "to" : "from");
+    if (record->rank == TUTTI_ANY_SOURCE)
+        text_append(text, capacity, "any rank");
+    else
+        text_append(text, capacity, "rank %d", record->rank);
+    if ((int)record->detail == TUTTI_ANY_TAG)
+        text_append(text, capacity, ", any tag");
+    else
+        text_append(text, capacity, ", tag %d", (int)record->detail);
+}
+
+void text_append_arguments(char *text, size_t capacity, const struct call_record *record,
+                           const struct call_record *other)
+{
+    static const char *const made_ops[] = {"premulsum", "a user's operator"};
+    if (is_message(record))
+        text_append_message(text, capacity, record);
+    if (is_message(record) || record->kind == CALL_BARRIER || record->kind == RECORD_SPLIT ||
+        record->kind == RECORD_FINALIZE)
+        return;
+    char list[160] = "";
+    bool is_varied = record->kind >= RECORD_VARIED, detail_differs = other && other->detail != record->detail;
+    if (!other || other->type != record->type || (is_varied ? detail_differs : other->bytes != record->bytes))
+        text_append(list, sizeof list, ", %s%" PRIu64 " %s", is_varied ? "counts that come to " : "",
+                    record->bytes / tutti_type_size(record->type), tutti_type_name(record->type));
+    if (record->op != OP_NONE && (!other || other->op != record->op || (!is_varied && detail_differs)))
+        text_append(list, sizeof list, ", %s",
+                    record->op < TUTTI_OP_COUNT ? tutti_op_name(record->op) : made_ops[record->op - OP_PREMUL_SUM]);
+    if (detail_differs && other->op == record->op && (!is_varied || other->bytes == record->bytes))
+        text_append(list, sizeof list, " (hash %04x)", (unsigned)(record->detail >> 48));
+    if (has_root(record->kind) && (!other || other->rank != record->rank))
+        text_append(list, sizeof list, ", root %d", record->rank);
+    text_append(text, capacity, "%s", *list ? list + 2 : "the same");
+}
+
+void text_append_record(char *text, size_t capacity, const struct call_record *record, uint64_t number)
+{
+    text_append(text, capacity, "%s", record_name(record->kind));
+    if (!is_message(record) && record->kind != RECORD_FINALIZE)
+        text_append(text, capacity, " #%" PRIu64, number);
+}

@@ -1,0 +1,150 @@
+/* What one rank of one communicator has done: its last calls, and how many of each kind there have been. Each ring has
+ * one writer at a time, which is the claimant or, for messages, the holder of the engine's lock. Anybody may read. */
+#ifndef WATCH_RECORDER_H
+#define WATCH_RECORDER_H
+
+#include "coll/call.h"
+
+enum { RECORDER_DEPTH = 128 };
+
+/* After the kinds of call come the collective that makes a communicator, its end, and the forms that end in v. */
+enum { RECORD_SPLIT = CALL_KIND_COUNT, RECORD_FINALIZE, RECORD_VARIED = 16, RECORD_KINDS = 2 * RECORD_VARIED };
+
+/* A call as it is remembered, and as it travels. */
+struct call_record {
+    uint8_t kind, type, op;
+    uint8_t is_timed; /* if not, it came in a burst of short calls, and has neither start nor end */
+    int32_t rank;     /* the root, or the other side of a message */
+    uint64_t bytes;   /* of one block; in a form that ends in v, of the larger buffer */
+    uint64_t detail;  /* a message's tag; the signature of a call with counts or the user's operator */
+    double start, end;
+};
+
+struct ring {
+    _Atomic uint64_t started; /* calls are numbered from 1 */
+    int64_t allowance;        /* of calls before the clock is read again */
+    int64_t stride;
+    double stamped;
+    bool is_timing;
+    struct ring_entry {
+        _Atomic uint64_t form, bytes, detail;
+        _Atomic double start, end;
+    } entries[RECORDER_DEPTH];
+};
+
+struct call_count {
+    _Atomic uint64_t calls, bytes;
+};
+
+/* A wait, and whom to charge for it. */
+struct wait_timer {
+    double since;
+    _Atomic double *account; /* NULL if nobody */
+};
+
+struct recorder {
+    _Atomic uint64_t finished;    /* collectives */
+    struct wait_timer wait_timer; /* the claimant's */
+    struct ring collectives, messages;
+    struct call_count counts[RECORD_KINDS];
+};
+
+static inline uint64_t record_form(unsigned kind, unsigned type, unsigned op, int rank)
+{
+    return kind | type << 8 | op << 16 | (uint64_t)(uint32_t)rank << 32;
+}
+
+static inline struct ring_entry *ring_entry(struct ring *ring, uint64_t number)
+{
+    return &ring->entries[number % RECORDER_DEPTH];
+}
+
+void ring_stamp(struct ring *ring, uint64_t number);
+
+/* Reading the clock would add a tenth to the quickest calls, so in a burst of those only some are timed. The stores
+ * pair with ring_read(), which must not take a half-written entry for the older one that it replaces. */
+static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct ring *ring, uint64_t form,
+                                             uint64_t bytes)
+{
+    uint64_t number = load_relaxed(&ring->started) + 1;
+    struct call_count *count_of_kind = &recorder->counts[form % RECORD_KINDS];
+    store_release(&ring_entry(ring, number)->form, form);
+    store_release(&ring_entry(ring, number)->bytes, bytes);
+    if (unlikely((ring->allowance -= 1 + (int64_t)(bytes >> 12)) < 0))
+        ring_stamp(ring, number);
+    store_release(&ring->started, number);
+    store_relaxed(&count_of_kind->calls, load_relaxed(&count_of_kind->calls) + 1);
+    store_relaxed(&count_of_kind->bytes, load_relaxed(&count_of_kind->bytes) + bytes);
+    return number;
+}
+
+void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks);
+void recorder_end_timed(struct recorder *recorder);
+
+static ALWAYS_INLINE void recorder_begin(struct recorder *recorder, const struct call *call, int ranks)
+{
+    if (unlikely(call->varied || call->reducer.op == OP_USER))
+        recorder_begin_in_detail(recorder, call, ranks);
+    else
+        recorder_write(recorder, &recorder->collectives,
+                       record_form(call->kind, call->type, call->reducer.op, call->root), call->send.bytes);
+}
+
+/* Only for a collective that has succeeded. */
+static ALWAYS_INLINE void recorder_end(struct recorder *recorder)
+{
+    if (unlikely(recorder->collectives.is_timing))
+        recorder_end_timed(recorder);
+    store_release(&recorder->finished, load_relaxed(&recorder->collectives.started));
+}
+
+static inline void recorder_begin_split(struct recorder *recorder, size_t bytes)
+{
+    recorder_write(recorder, &recorder->collectives, record_form(RECORD_SPLIT, TUTTI_UINT8, OP_NONE, 0), bytes);
+}
+
+/* Returns the message's number. */
+static ALWAYS_INLINE uint64_t recorder_message(struct recorder *recorder, enum call_kind kind, int rank, int tag,
+                                               size_t bytes)
+{
+    struct ring *ring = &recorder->messages;
+    store_release(&ring_entry(ring, load_relaxed(&ring->started) + 1)->detail, (uint64_t)(int64_t)tag);
+    return recorder_write(recorder, ring, record_form(kind, TUTTI_UINT8, OP_NONE, rank), bytes);
+}
+
+/* A call that has to wait is timed from then on, if it was not from its start. */
+void ring_time(struct ring *ring, uint64_t number, double start, double end);
+
+/* Charges the time since the last call, and opens the next stretch. */
+void wait_timer_switch(struct wait_timer *wait_timer, _Atomic double *account, double now);
+
+/* Copies the calls up to `*last`, at most `most` of them, and returns how many. Lowers *last to the last that it has.
+ */
+uint32_t ring_read(struct ring *ring, uint64_t *last, uint32_t most, struct call_record *records);
+
+/* ---- Acts ---- */
+
+/* Makes one that came off the wire safe to use. */
+void record_accept(struct call_record *record);
+
+/* Like "allgatherv". */
+const char *record_name(unsigned kind);
+
+/* What tells two ranks' collectives apart; the same for calls that fit together. */
+uint64_t record_digest(const struct call_record *record);
+enum { NOT_MADE = 0, FORGOTTEN = 1 }; /* in place of one */
+
+/* Whether that rank cannot finish the collective before all others have started it. */
+bool record_hears_all(const struct call_record *record, int rank);
+
+/* The factor from an act's bytes to those of its larger buffer. */
+uint64_t record_blocks(unsigned kind, int ranks);
+
+/* Appends the arguments, like "1024 float32, sum, root 0": all, or those in which it differs from `other`. */
+void text_append_arguments(char *text, size_t capacity, const struct call_record *record,
+                           const struct call_record *other);
+
+/* Appends "allreduce #412", or "recv". */
+void text_append_record(char *text, size_t capacity, const struct call_record *record, uint64_t number);
+
+#endif

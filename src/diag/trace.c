@@ -1,0 +1,182 @@
+/* The flight recorder's file: a process for each process, and two tracks for each of its ranks. */
+#include "diag/report.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+struct track {
+    FILE *file;
+    size_t process, thread;
+    double origin; /* what to add to the process's clock */
+};
+
+static void write_string(FILE *file, const char *text)
+{
+    fputc('"', file);
+    for (; *text; text++) {
+        if (*text == '"' || *text == '\\' || (unsigned char)*text < ' ')
+            fprintf(file, "\\u%04x", *text);
+        else
+            fputc(*text, file);
+    }
+    fputc('"', file);
+}
+
+/* With no "%f", whose point follows the program's locale. */
+static void write_microseconds(FILE *file, const char *key, double seconds)
+{
+    long long nanoseconds = llround(fmin(fmax(seconds, 0), 1e9) * 1e9);
+    fprintf(file, ",\"%s\":%lld.%03lld", key, nanoseconds / 1000, nanoseconds % 1000);
+}
+
+static void open_event(const struct track *track, char phase, const char *name)
+{
+    fprintf(track->file, ",\n{\"ph\":\"%c\",\"pid\":%zu,\"tid\":%zu,\"name\":", phase, track->process, track->thread);
+    write_string(track->file, name);
+}
+
+static void close_event(const struct track *track, const char *key, const char *value, const char *more)
+{
+    fprintf(track->file, ",\"args\":{\"%s\":", key);
+    write_string(track->file, value);
+    fprintf(track->file, "%s}}", more);
+}
+
+static void write_name(const struct track *track, const char *what, const char *name)
+{
+    open_event(track, 'M', what);
+    close_event(track, "name", name, "");
+}
+
+static void write_span(const struct track *track, const char *name, double start, double end, const char *key,
+                       const char *value, const char *more)
+{
+    open_event(track, 'X', name);
+    write_microseconds(track->file, "ts", start + track->origin);
+    write_microseconds(track->file, "dur", end - start);
+    close_event(track, key, value, more);
+}
+
+static double first_time(const struct call_record *records, uint32_t count, double otherwise)
+{
+    for (uint32_t i = 0; i < count; i++)
+        if (records[i].is_timed)
+            return records[i].start;
+    return otherwise;
+}
+
+/* A call that was not timed is put right after the one before it. Spans on a track must not overlap. */
+static double write_records(const struct track *track, const struct rank_status *rank_status,
+                            const struct call_record *records, uint32_t count, uint64_t number)
+{
+    static const double sliver = 20e-9;
+    double now = rank_status->report->now, next = first_time(records, count, now) - count * sliver;
+    for (const struct call_record *record = records; record<records + count; record++, number += number> 0) {
+        char arguments[256] = "", more[128] = "";
+        bool is_pending = number > rank_status->finished;
+        double start = record->is_timed ? fmax(next, record->start) : next;
+        next = fmax(start + sliver, is_pending ? now : record->end);
+        text_append_arguments(arguments, sizeof arguments, record, NULL);
+        if (number)
+            text_append(more, sizeof more, ",\"number\":%" PRIu64 ",\"finished\":%s", number,
+                        is_pending ? "false" : "true");
+        text_append(more, sizeof more, ",\"timed\":%s", record->is_timed ? "true" : "false");
+        write_span(track, record_name(record->kind), start, next, "arguments", arguments, more);
+    }
+    return next;
+}
+
+static void name_track(struct track *track, const struct rank_status *rank_status, const char *suffix)
+{
+    char name[2 * NAME_BYTES];
+    snprintf(name, sizeof name, "rank %d of \"%s\"%s", rank_status->rank, rank_status->name, suffix);
+    track->thread++;
+    write_name(track, "thread_name", name);
+}
+
+static void write_status(struct track *track, const struct rank_status *rank_status, double end)
+{
+    name_track(track, rank_status, "");
+    write_records(track, rank_status, rank_status->collectives, rank_status->collective_count,
+                  rank_status->last_collective - rank_status->collective_count + 1);
+    if (rank_status->presence != PRESENT)
+        write_span(track, rank_status->presence == GONE ? "gone" : "silent", end - track->origin,
+                   end - track->origin + 1e-6, "note", rank_status->note, "");
+
+    const struct wait *wait = &rank_status->waits[WAIT_MESSAGE];
+    if (!rank_status->message_count && wait->seconds == 0)
+        return;
+    name_track(track, rank_status, ", messages");
+    double last = write_records(track, rank_status, rank_status->messages, rank_status->message_count, 0),
+           now = rank_status->report->now;
+    char arguments[256] = "";
+    text_append_arguments(arguments, sizeof arguments, &wait->record, NULL);
+    if (wait->seconds > 0)
+        write_span(track, "waiting", fmax(rank_status->message_count ? last : 0, now - wait->seconds), now, "arguments",
+                   arguments, "");
+}
+
+static void write_snapshot(FILE *file, const struct snapshot *snapshot, const char *verdict)
+{
+    double start = INFINITY, end = 0;
+    snapshot_for_each(rank_status, snapshot)
+    {
+        const struct report *report = rank_status->report;
+        if (report->now == 0)
+            continue;
+        double first = fmin(first_time(rank_status->collectives, rank_status->collective_count, report->now),
+                            first_time(rank_status->messages, rank_status->message_count, report->now));
+        start = fmin(start, fmin(first, report->now - rank_status->waits[WAIT_MESSAGE].seconds) + report->epoch - 1e-5);
+        end = fmax(end, report->now + report->epoch);
+    }
+    start = fmin(start, end);
+
+    struct track track = {file, 1, 1};
+    fputs("{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n"
+          "{\"ph\":\"M\",\"pid\":1,\"tid\":1,\"name\":\"process_name\",\"args\":{\"name\":\"verdict\"}}",
+          file);
+    write_span(&track, verdict, 0, end - start, "verdict", verdict, "");
+    for (size_t i = 0; i < snapshot->count; i++) {
+        const struct report *report = snapshot->reports[i];
+        char name[3 * NAME_BYTES] = "";
+        text_append(name, sizeof name, "%s%s(host %s, pid %d)", report->program, *report->program ? " " : "",
+                    report->who.host, report->who.pid);
+        track.process = ++track.thread; /* viewers expect one series of numbers, as in the kernel */
+        track.origin = report->now == 0 ? 0 : report->epoch - start;
+        write_name(&track, "process_name", name);
+        for (uint32_t rank_status = 0; rank_status < report->rank_count; rank_status++)
+            write_status(&track, &report->ranks[rank_status], end - start);
+    }
+    fputs("\n]}\n", file);
+}
+
+/* A plain file is replaced in one step, since ranks may write at once, and a shared folder may hold others' links. */
+tutti_status trace_write(const struct snapshot *snapshot, const char *verdict, const char *path)
+{
+    char draft[PATH_MAX + 8];
+    struct stat old;
+    bool is_special = strncmp(path, "/dev/", 5) == 0 && strncmp(path, "/dev/shm/", 9) != 0 && stat(path, &old) == 0 &&
+                      (!S_ISREG(old.st_mode) || strcmp(path, "/dev/stdout") == 0);
+    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+    int fd = is_special ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : mkostemp(draft, O_CLOEXEC);
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
+    if (file) {
+        write_snapshot(file, snapshot, verdict);
+        if (!(ferror(file) | fclose(file)) && (is_special || rename(draft, path) == 0))
+            return TUTTI_OK;
+    }
+    fail(TUTTI_ERR_SYSTEM, "cannot write the trace %s: %m", path);
+    if (fd >= 0 && !file)
+        close(fd);
+    if (fd >= 0 && !is_special)
+        unlink(draft);
+    return TUTTI_ERR_SYSTEM;
+}

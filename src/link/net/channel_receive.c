@@ -1,0 +1,224 @@
+/* The receiving half of a channel. The frame that is next goes straight to the message protocol. One that comes before
+ * its turn is held until then: in its receive's buffer if that is known already, and otherwise in a copy. */
+#include "base/pool.h"
+#include "link/peer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct early {
+    struct list in_channel;
+    struct frame frame;
+    size_t filled;
+    bool is_in_place;
+    char copy[];
+};
+
+static size_t early_size(const struct frame *frame, bool is_in_place)
+{
+    return sizeof(struct early) + (is_in_place ? 0 : frame->payload);
+}
+
+static void early_destroy(struct early *early)
+{
+    list_remove(&early->in_channel);
+    pool_free(early, early_size(&early->frame, early->is_in_place));
+}
+
+static struct early *early_at(const struct list *node)
+{
+    return container_of(node, struct early, in_channel);
+}
+
+/* The node that such a frame belongs after. New frames come near the end, and those that are replayed at the start. */
+static struct list *find_place(struct channel *channel, uint32_t number)
+{
+    struct list *node = channel->early.previous;
+    if (node != &channel->early && frame_precedes(number, early_at(channel->early.next)->frame.number))
+        return &channel->early;
+    while (node != &channel->early && frame_precedes(number, early_at(node)->frame.number))
+        node = node->previous;
+    return node;
+}
+
+static struct early *find_early(struct channel *channel, uint32_t number)
+{
+    struct list *node = find_place(channel, number);
+    return node != &channel->early && early_at(node)->frame.number == number ? early_at(node) : NULL;
+}
+
+/* NULL if its receive has failed. */
+static char *early_payload(const struct peer *peer, struct early *early)
+{
+    return early->is_in_place ? message_place(peer, &early->frame) : early->copy;
+}
+
+static void hold(struct peer *peer, const struct frame *frame)
+{
+    bool is_in_place = frame->kind == FRAME_DATA && message_place(peer, frame);
+    struct early *early = pool_alloc(early_size(frame, is_in_place));
+    if (!early) {
+        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        return;
+    }
+    *early = (struct early){.frame = *frame, .is_in_place = is_in_place};
+    list_append(find_place(&peer->channel, frame->number)->next, &early->in_channel);
+}
+
+static bool is_taken_whole(const struct frame *frame)
+{
+    return frame->kind == FRAME_CONTROL || frame->kind == FRAME_WIREUP;
+}
+
+static bool begin_next(struct peer *peer, const struct frame *frame)
+{
+    struct channel *channel = &peer->channel;
+    channel->frame = *frame;
+    channel->filled = 0;
+    channel->is_begun = true;
+    if (is_taken_whole(frame) && !(channel->control = control_create(peer, frame)))
+        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+    else if (frame->kind < FRAME_CONTROL && !message_begin(peer, frame))
+        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+    return peer->state == PEER_ALIVE;
+}
+
+static void fill_next(struct peer *peer, const void *data, size_t bytes)
+{
+    struct channel *channel = &peer->channel;
+    if (channel->control && data)
+        memcpy(channel->control->data + channel->filled, data, bytes);
+    else
+        message_fill(peer, data, bytes);
+    channel->filled += bytes;
+}
+
+static void end_next(struct peer *peer)
+{
+    struct channel *channel = &peer->channel;
+    struct control_message *control = channel->control;
+    channel->received_frames++;
+    channel->is_begun = false;
+    channel->control = NULL;
+    channel->owes_ack |= channel->frame.wants_ack != 0;
+    if (channel->frame.kind == FRAME_WIREUP)
+        wireup_receive(&channel->frame, control);
+    else if (control)
+        control_deliver(control, channel->frame.mailbox, channel->frame.signature);
+    if (channel->frame.kind == FRAME_GOODBYE)
+        peer_lose(peer, PEER_LEFT, NULL);
+}
+
+static void advance(struct peer *peer)
+{
+    struct channel *channel = &peer->channel;
+    while (peer->state == PEER_ALIVE) {
+        if (channel->is_begun && channel->filled == channel->frame.payload)
+            end_next(peer);
+        if (channel->is_begun || list_is_empty(&channel->early) || peer->state != PEER_ALIVE)
+            return;
+        struct early *early = early_at(channel->early.next);
+        if (early->frame.number != channel->received_frames || early->filled < early->frame.payload)
+            return;
+        if (begin_next(peer, &early->frame))
+            fill_next(peer, early->is_in_place ? NULL : early->copy, early->filled);
+        early_destroy(early);
+    }
+}
+
+static bool makes_sense(const struct peer *peer, const struct frame *frame)
+{
+    if (frame_precedes(peer->channel.appended, frame->received_frames))
+        return false;
+    if (frame->kind < FRAME_CONTROL)
+        return !peer->arena && frame->payload <= MAX_FRAME_PAYLOAD;
+    return frame->kind < FRAME_KINDS && frame->payload <= (is_taken_whole(frame) ? CONTROL_MAX_BYTES : 0);
+}
+
+/* The header of the frame that has this number, if a copy of it has begun to arrive. */
+static const struct frame *find_unfinished(struct channel *channel, uint32_t number)
+{
+    if (number == channel->received_frames && channel->is_begun)
+        return &channel->frame;
+    const struct early *early = find_early(channel, number);
+    return early ? &early->frame : NULL;
+}
+
+void channel_begin(struct rail *rail, const struct frame *frame)
+{
+    struct peer *peer = rail->peer;
+    struct channel *channel = &peer->channel;
+    if (!makes_sense(peer, frame)) {
+        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+        return;
+    }
+    channel_acknowledge(channel, frame->received_frames);
+    if (unlikely(rail->state == RAIL_CONNECTING))
+        rail_mark_up(rail);
+
+    const struct frame *first = find_unfinished(channel, frame->number);
+    channel->is_repeat = first;
+    if (frame->kind >= FRAME_ACK)
+        rail_handle_signal(rail, frame);
+    else if (frame_precedes(frame->number, channel->received_frames))
+        channel->owes_ack |= frame->wants_ack != 0;
+    else if (first && memcmp(first, frame, sizeof *frame) != 0)
+        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+    else if (first)
+        rails_withdraw(peer, rail); /* or the first copy might land after the second has completed the receive */
+    else if (frame->number != channel->received_frames)
+        hold(peer, frame);
+    else if (begin_next(peer, frame))
+        advance(peer);
+}
+
+void *channel_room(struct peer *peer, const struct frame *frame, size_t offset, bool lasting)
+{
+    struct channel *channel = &peer->channel;
+    if (frame_precedes(frame->number, channel->received_frames) || (lasting && channel->is_repeat))
+        return NULL;
+    struct early *early = find_early(channel, frame->number);
+    if (early ? early->filled != offset : channel->filled != offset || channel->control)
+        return NULL;
+    if (!early && !lasting)
+        return message_room(peer, frame->payload - offset);
+    char *start = early ? early_payload(peer, early) : message_place(peer, frame);
+    return start ? start + offset : NULL;
+}
+
+void channel_fill(struct peer *peer, const struct frame *frame, size_t offset, const void *data, size_t bytes)
+{
+    struct channel *channel = &peer->channel;
+    if (frame_precedes(frame->number, channel->received_frames) || peer->state != PEER_ALIVE)
+        return;
+    struct early *early = find_early(channel, frame->number);
+    size_t known = (early ? early->filled : channel->filled) - offset; /* from another copy of the frame */
+    if (known >= bytes)
+        return;
+    data = data ? (const char *)data + known : NULL;
+    bytes -= known;
+    if (early) {
+        char *start = data ? early_payload(peer, early) : NULL;
+        if (start)
+            memcpy(start + early->filled, data, bytes);
+        early->filled += bytes;
+    } else {
+        fill_next(peer, data, bytes);
+    }
+    advance(peer);
+}
+
+bool channel_receive(struct peer *peer)
+{
+    bool moved = false;
+    list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
+        moved |= rail->state != RAIL_DOWN && rail->transport->receive(rail);
+    return moved;
+}
+
+void channel_drop_arrivals(struct channel *channel)
+{
+    list_for_each(struct early, early, &channel->early, in_channel)
+        early_destroy(early);
+    free(channel->control);
+}

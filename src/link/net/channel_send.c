@@ -1,0 +1,266 @@
+/* The sending half of a channel. */
+#include "base/pool.h"
+#include "link/peer.h"
+
+#include <string.h>
+
+enum {
+    LARGEST_COPIED = 128 << 10, /* a longer message is replayed from its own buffer, so it waits for an ack */
+    COPIED_FIRST = 2 << 10,     /* a longer payload is copied only once it is on its way */
+    ACK_EVERY_COPIED = 256 << 10,
+    ACK_EVERY_BORROWED = 4 << 20, /* bytes; a peer that sends acknowledges them unasked */
+    MOST_KEPT = 32 << 20,         /* which bounds what the peer holds while it waits for a frame that was lost */
+};
+
+static struct fragment *fragment_create(struct peer *peer, const struct frame *frame, size_t copied)
+{
+    struct fragment *fragment = pool_alloc(sizeof *fragment + copied);
+    if (!fragment) {
+        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        return NULL;
+    }
+    *fragment = (struct fragment){.payload = fragment->copy, .size = sizeof *fragment + copied, .frame = *frame};
+    list_init(&fragment->in_channel);
+    list_init(&fragment->in_rail);
+    fragment->frame.received_frames = peer->channel.received_frames;
+    peer->channel.owes_ack = false;
+    return fragment;
+}
+
+static void fragment_destroy(struct fragment *fragment)
+{
+    list_remove(&fragment->in_channel);
+    pool_free(fragment->private_copy, fragment->frame.payload);
+    pool_free(fragment, fragment->size);
+}
+
+static void give(struct rail *rail, struct fragment *fragment)
+{
+    fragment->rail = rail;
+    rail->queued += frame_bytes(&fragment->frame);
+    list_append(&rail->queue, &fragment->in_rail);
+}
+
+static void keep(struct channel *channel, struct fragment *fragment)
+{
+    struct frame *frame = &fragment->frame;
+    frame->number = channel->appended++;
+    channel->kept += frame_bytes(frame);
+    channel->unasked += frame_bytes(frame);
+    frame->wants_ack |= channel->unasked >= (fragment->owner ? ACK_EVERY_BORROWED : ACK_EVERY_COPIED);
+    if (frame->wants_ack)
+        channel->unasked = 0;
+    if (frame->kind != FRAME_CREDIT && frame->kind != FRAME_GOODBYE)
+        channel->must_deliver = channel->appended;
+    list_append(&channel->fragments, &fragment->in_channel);
+}
+
+/* The payload is borrowed from `owner`, or copied if that is NULL. With no rail, it waits for one. */
+static bool append(struct peer *peer, struct rail *rail, const struct frame *frame, const void *payload,
+                   struct transfer *owner)
+{
+    size_t bytes = frame->payload;
+    struct fragment *fragment = fragment_create(peer, frame, owner ? 0 : bytes);
+    if (!fragment)
+        return false;
+    fragment->payload = payload;
+    fragment->owner = owner;
+    fragment->is_last = owner && frame->wants_ack;
+    keep(&peer->channel, fragment);
+    if (rail)
+        give(rail, fragment);
+    if (rail && rail->transport->withdraw) /* even credit, whose loss at an exit would hold up the goodbye */
+        peer->channel.must_deliver = peer->channel.appended;
+
+    bool goes_first = rail && bytes > COPIED_FIRST && !rail->transport->withdraw;
+    if (goes_first)
+        rail->transport->flush(rail);
+    if (!owner)
+        fragment->payload = bytes ? memcpy(fragment->copy, payload, bytes) : fragment->copy;
+    if (rail && !goes_first)
+        rail->transport->flush(rail);
+    rails_watch(peer);
+    return true;
+}
+
+/* Among several rails, a last frame that stayed unacknowledged would have them all probed, which wakes both ends. */
+void channel_send_copy(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    struct frame asking = *frame;
+    asking.wants_ack |= peer->channel.rails_up > 1;
+    if (peer->state == PEER_ALIVE)
+        append(peer, rails_choose_socket(peer, frame->payload), &asking, payload, NULL);
+}
+
+static enum push channel_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
+                              struct transfer *owner)
+{
+    size_t share = min_size(bytes, MAX_FRAME_PAYLOAD);
+    struct rail *rail = rails_choose(peer, &share);
+    if (!rail || rail->queued || peer->channel.kept >= MOST_KEPT)
+        return PUSH_FULL;
+    if (unlikely(peer->needs_fabric) && !rail_is_fabric(rail) && !fabrics_are_retired())
+        return PUSH_FULL;
+    bool borrows = bytes && owner && owner->wanted > LARGEST_COPIED;
+    frame->payload = (uint32_t)share;
+    frame->wants_ack = borrows && share == bytes;
+    if (!append(peer, rail, frame, payload, borrows ? owner : NULL))
+        return PUSH_FULL;
+    return borrows ? PUSH_BORROWED : PUSH_COPIED;
+}
+
+const struct link net_link = {"tcp", LINK_NETWORK_EAGER_BYTES, LINK_NETWORK_CREDIT_BYTES, channel_push};
+
+void channel_signal(struct rail *rail, struct frame frame)
+{
+    struct fragment *fragment = rail->state == RAIL_DOWN ? NULL : fragment_create(rail->peer, &frame, 0);
+    if (fragment) {
+        give(rail, fragment);
+        rail->transport->flush(rail);
+    }
+}
+
+void channel_end_batch(struct peer *peer)
+{
+    struct rail *rail = peer->channel.owes_ack ? rails_choose(peer, &(size_t){0}) : NULL;
+    if (rail)
+        channel_signal(rail, (struct frame){.kind = FRAME_ACK});
+}
+
+/* The first copy of a frame may be acknowledged while a transport is in the middle of the second. */
+static void forget_acknowledged(struct channel *channel)
+{
+    list_for_each(struct fragment, fragment, &channel->fragments, in_channel) {
+        if (!frame_precedes(fragment->frame.number, channel->acknowledged) || !list_is_empty(&fragment->in_rail))
+            break;
+        if (fragment->owner && fragment->is_last)
+            message_returned(fragment->owner);
+        channel->kept -= frame_bytes(&fragment->frame);
+        fragment_destroy(fragment);
+    }
+    channel->unasked = min_size(channel->unasked, channel->kept);
+}
+
+bool channel_awaits_release(const struct channel *channel)
+{
+    return !list_is_empty(&channel->fragments) &&
+           frame_precedes(container_of(channel->fragments.next, struct fragment, in_channel)->frame.number,
+                          channel->acknowledged);
+}
+
+void channel_acknowledge(struct channel *channel, uint32_t received_frames)
+{
+    if (frame_precedes(channel->acknowledged, received_frames)) {
+        channel->acknowledged = received_frames;
+        forget_acknowledged(channel);
+    }
+}
+
+void channel_release(struct peer *peer, struct fragment *fragment)
+{
+    list_remove(&fragment->in_rail);
+    if (list_is_empty(&fragment->in_channel))
+        fragment_destroy(fragment);
+    else if (unlikely(frame_precedes(fragment->frame.number, peer->channel.acknowledged)))
+        forget_acknowledged(&peer->channel);
+}
+
+void channel_reclaim(struct rail *rail)
+{
+    struct list *lists[] = {&rail->sending, &rail->queue};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        while (!list_is_empty(lists[i]))
+            channel_release(rail->peer, container_of(lists[i]->next, struct fragment, in_rail));
+    rail->queued = 0;
+    list_for_each(struct fragment, fragment, &rail->peer->channel.fragments, in_channel)
+        if (fragment->rail == rail)
+            fragment->rail = NULL;
+}
+
+void channel_replay(struct peer *peer)
+{
+    struct channel *channel = &peer->channel;
+    if (!channel->rails_up || peer->state != PEER_ALIVE)
+        return;
+    list_for_each(struct fragment, fragment, &channel->fragments, in_channel) {
+        size_t bytes = fragment->frame.payload;
+        if (fragment->rail || frame_precedes(fragment->frame.number, channel->acknowledged))
+            continue;
+        struct rail *rail =
+            fragment->frame.kind < FRAME_CONTROL ? rails_choose(peer, &bytes) : rails_choose_socket(peer, bytes);
+        if (rail)
+            give(rail, fragment);
+    }
+    list_for_each(struct rail, rail, &channel->rails, in_channel)
+        if (rail->queued)
+            rail->transport->flush(rail);
+    rails_watch(peer);
+}
+
+void channel_disown(struct peer *peer, const struct transfer *owner)
+{
+    bool lacks_memory = false;
+    list_for_each(struct fragment, fragment, &peer->channel.fragments, in_channel) {
+        if (fragment->owner != owner)
+            continue;
+        fragment->owner = NULL;
+        if (peer->state == PEER_ALIVE && (fragment->private_copy = pool_alloc(fragment->frame.payload)))
+            fragment->payload = memcpy(fragment->private_copy, fragment->payload, fragment->frame.payload);
+        else
+            lacks_memory = true;
+    }
+    if (lacks_memory)
+        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+    rails_withdraw(peer, NULL);
+}
+
+/* What is in a Unix socket stays readable whatever becomes of the writer. */
+static bool is_written(const struct channel *channel)
+{
+    if (list_is_empty(&channel->fragments))
+        return true;
+    const struct fragment *last = container_of(channel->fragments.previous, struct fragment, in_channel);
+    return last->rail && list_is_empty(&last->in_rail);
+}
+
+/* The peer's sends wait for our acknowledgements, and one on a fabric may not outlast this process. */
+static void acknowledge_on_socket(struct peer *peer)
+{
+    struct rail *best = rails_choose(peer, &(size_t){0}), *socket = rails_choose_socket(peer, 0);
+    if (socket != best && peer->channel.acked_on_socket != peer->channel.received_frames) {
+        peer->channel.acked_on_socket = peer->channel.received_frames;
+        channel_signal(socket, (struct frame){.kind = FRAME_ACK});
+    }
+}
+
+bool channel_confirm(struct peer *peer)
+{
+    struct channel *channel = &peer->channel;
+    if (unlikely(nics.count))
+        acknowledge_on_socket(peer);
+    if (!frame_precedes(channel->acknowledged, channel->must_deliver))
+        return true;
+    if (peer->arena)
+        return is_written(channel);
+    if (channel->queried != channel->must_deliver) {
+        channel->queried = channel->must_deliver;
+        channel_send_copy(peer, &(struct frame){.kind = FRAME_CREDIT, .wants_ack = true}, NULL);
+    }
+    return false;
+}
+
+void channel_init(struct channel *channel)
+{
+    list_init(&channel->rails);
+    list_init(&channel->fragments);
+    list_init(&channel->early);
+    list_init(&channel->in_watched);
+}
+
+void channel_destroy(struct peer *peer)
+{
+    rails_destroy(peer);
+    list_for_each(struct fragment, fragment, &peer->channel.fragments, in_channel)
+        fragment_destroy(fragment);
+    channel_drop_arrivals(&peer->channel);
+}

@@ -1,0 +1,534 @@
+/* A frame is one message into a slot that the other NIC has posted. A long payload follows as a message of its own,
+ * from and to its own buffer, under a tag that the header implies. Messages may arrive in any order.
+ * On a NIC that reads payloads, the header comes with a window on that buffer, and a receipt with the tag goes back.
+ *
+ * Neither library can take back an operation that is under way. One on our own memory is left to end as an orphan. One
+ * on borrowed memory is ended by closing the NIC, after which all of its pairs connect anew and their channels replay.
+ */
+#include "link/net/fabric.h"
+
+#include "base/wait.h"
+#include "kernel/copy.h"
+#include "link/peer.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    MOST_SENDS = 64, /* under way on one rail */
+    MOST_BACKLOG = 4 << 20,
+    MOST_ORPHANS = 256,
+    MIN_PROBES = 6,
+    MAX_PROBES = 40,
+    BYTES_A_PROBE = 32 << 10,
+    BUCKETS = 1024,
+};
+
+/* The peers of a NIC that is closed may have to close their own. So for this long afterward nothing is borrowed, or
+ * the wave could come round again, for ever. */
+static const double no_borrowing_seconds = 1;
+
+struct header {
+    uint64_t connection;
+    uint32_t serial;
+    uint32_t is_counted; /* what is sent before the rail flows may be lost while the library settles on a connection */
+    struct frame frame;
+};
+
+_Static_assert(sizeof(struct header) + WHOLE_BYTES <= NIC_SLOT_BYTES, "a slot has room for its header");
+
+static struct {
+    struct list buckets[BUCKETS]; /* pairs, by connection */
+    double no_borrowing_until;
+    bool is_retired;
+} fabrics;
+
+static struct endpoint *endpoint_of(struct rail *rail)
+{
+    return container_of(rail, struct endpoint, rail);
+}
+
+static bool fits_slot(const struct frame *frame)
+{
+    return frame->payload <= WHOLE_BYTES;
+}
+
+static uint64_t payload_tag(const struct header *header)
+{
+    return hash_mix(header->connection, header->serial) >> (64 - NIC_TAG_BITS);
+}
+
+/* Of what follows the header in its slot. */
+static size_t trailer_bytes(const struct nic *nic, const struct frame *frame)
+{
+    return fits_slot(frame) ? frame->payload : nic->reads_payloads ? sizeof(struct remote_buffer) : 0;
+}
+
+/* An operation for the payload that follows the header. It is on `place` if that may be borrowed, and an orphan if
+ * there is no pair. */
+static struct operation *take_for_payload(struct nic *nic, struct endpoint *endpoint, const struct header *header,
+                                          void *place)
+{
+    struct operation *operation =
+        operation_alloc(nic, clock_now() < fabrics.no_borrowing_until ? NULL : place, header->frame.payload);
+    if (!operation)
+        return NULL;
+    operation->endpoint = endpoint;
+    operation->tag = payload_tag(header);
+    operation->frame = header->frame;
+    if (endpoint) {
+        endpoint->traffic.payload_bytes += header->frame.payload;
+        endpoint->traffic.borrowed += operation->kind == BUFFER_BORROWED;
+    }
+    nic->orphans += !endpoint;
+    return operation;
+}
+
+/* ---- Sending ---- */
+
+static void line_up(struct endpoint *endpoint, struct operation *send)
+{
+    send->is_send = true;
+    send->endpoint = endpoint;
+    send->remote = endpoint->remote;
+    endpoint->traffic.sends++;
+    endpoint->traffic.backlog += send->bytes;
+    list_append(&endpoint->waiting, &send->in_nic);
+}
+
+/* Turns a fragment into sends, unless memory has run out. */
+static bool prepare(struct endpoint *endpoint, struct fragment *fragment)
+{
+    const struct frame *frame = &fragment->frame;
+    struct operation *slot = slot_alloc(endpoint->nic), *payload = NULL;
+    if (!slot)
+        return false;
+    bool is_counted = endpoint->rail.state == RAIL_UP;
+    struct header *header = (struct header *)(void *)slot->buffer;
+    *header = (struct header){endpoint->connection, endpoint->traffic.begun + 1, is_counted, *frame};
+    if (!fits_slot(frame) &&
+        !(payload = take_for_payload(endpoint->nic, endpoint, header, (void *)fragment->payload))) {
+        operation_free(slot);
+        return false;
+    }
+    slot->tag = endpoint->remote_tag;
+    slot->bytes = sizeof *header + trailer_bytes(endpoint->nic, frame);
+    line_up(endpoint, slot);
+    if (payload)
+        line_up(endpoint, payload);
+    if (payload && endpoint->nic->reads_payloads) {
+        if (operation_expose(payload))
+            memcpy(header + 1, &payload->remote_buffer, sizeof payload->remote_buffer);
+        else
+            operation_free(slot); /* the payload's error is about to break the rail */
+    }
+    endpoint->traffic.begun += is_counted;
+    endpoint->rail.queued -= frame_bytes(frame);
+    endpoint->rail.sent += sizeof *header + frame->payload;
+
+    if (payload && payload->kind == BUFFER_BORROWED) {
+        payload->fragment = fragment;
+        list_remove(&fragment->in_rail);
+        list_append(&endpoint->rail.sending, &fragment->in_rail);
+    } else {
+        copy_bytes(payload ? payload->buffer : (char *)(header + 1), fragment->payload, frame->payload);
+        channel_release(endpoint->rail.peer, fragment);
+    }
+    return true;
+}
+
+static bool flush(struct rail *rail)
+{
+    struct endpoint *endpoint = endpoint_of(rail);
+    bool moved = false;
+    while (endpoint->nic->is_open) { /* it is closed only while its rails are being broken, one by one */
+        if (list_is_empty(&endpoint->waiting)) {
+            if (list_is_empty(&rail->queue) || endpoint->traffic.sends >= MOST_SENDS ||
+                endpoint->traffic.backlog >= MOST_BACKLOG)
+                break;
+            if (!prepare(endpoint, container_of(rail->queue.next, struct fragment, in_rail))) {
+                peer_lose(rail->peer, PEER_UNREACHABLE, "this process is out of memory");
+                break;
+            }
+        }
+        if (!operation_start(container_of(endpoint->waiting.next, struct operation, in_nic)))
+            break;
+        moved = true;
+    }
+    if (list_is_empty(&endpoint->waiting))
+        list_remove(&endpoint->in_blocked);
+    else if (list_is_empty(&endpoint->in_blocked))
+        list_append(&endpoint->nic->blocked, &endpoint->in_blocked);
+    return moved;
+}
+
+static void end_send(struct endpoint *endpoint, struct operation *send)
+{
+    endpoint->traffic.sends--;
+    endpoint->traffic.backlog -= send->bytes;
+    if (send->fragment)
+        channel_release(endpoint->rail.peer, send->fragment);
+    if (endpoint->rail.queued)
+        flush(&endpoint->rail);
+}
+
+/* ---- Receiving. A call on the channel may disconnect the pair, which the operation in hand then shows. ---- */
+
+static struct endpoint *find_endpoint(const struct nic *nic, uint64_t connection)
+{
+    list_for_each(struct endpoint, endpoint, &fabrics.buckets[connection % BUCKETS], in_bucket)
+        if (endpoint->connection == connection && endpoint->nic == nic && endpoint->rail.peer->state == PEER_ALIVE)
+            return endpoint;
+    return NULL;
+}
+
+/* A library may replace a connection unasked, and lose what was on it. Probes and answers then come, 10 to 20 a
+ * second, while a message stays unfinished. They may also overtake a payload on a slow link, so a long one gets more
+ * time. */
+static bool has_lost_message(struct endpoint *endpoint, const struct header *header)
+{
+    if (frame_precedes(endpoint->traffic.highest_seen, header->serial))
+        endpoint->traffic.highest_seen = header->serial;
+    endpoint->traffic.finished += fits_slot(&header->frame);
+    if (endpoint->traffic.finished == endpoint->traffic.highest_seen && !endpoint->traffic.payload_bytes)
+        endpoint->traffic.probes_while_pending = 0;
+    else
+        endpoint->traffic.probes_while_pending +=
+            header->frame.kind == FRAME_PROBE || header->frame.kind == FRAME_PROBE_REPLY;
+    return endpoint->traffic.probes_while_pending >=
+           min_size(MAX_PROBES, MIN_PROBES + endpoint->traffic.payload_bytes / BYTES_A_PROBE);
+}
+
+static void read_payload(struct endpoint *endpoint, struct operation *read, const void *remote_buffer)
+{
+    memcpy(&read->remote_buffer, remote_buffer, sizeof read->remote_buffer);
+    read->remote = endpoint->remote;
+    list_append(&endpoint->waiting, &read->in_nic);
+    flush(&endpoint->rail);
+}
+
+static void send_receipt(struct endpoint *endpoint, uint64_t tag)
+{
+    struct operation *slot = slot_alloc(endpoint->nic);
+    if (!slot) {
+        peer_lose(endpoint->rail.peer, PEER_UNREACHABLE, "this process is out of memory");
+        return;
+    }
+    memcpy(slot->buffer, &tag, sizeof tag);
+    slot->bytes = sizeof tag;
+    slot->tag = endpoint->remote_tag;
+    line_up(endpoint, slot);
+    flush(&endpoint->rail);
+}
+
+static void take_header(struct endpoint *endpoint, struct operation *slot, const struct header *header)
+{
+    struct rail *rail = &endpoint->rail;
+    slot->endpoint = endpoint;
+    if (rail->state == RAIL_DOWN)
+        endpoint_connect(endpoint);
+    if (header->is_counted || rail->state != RAIL_UP) /* a peer that goes on calling has not heard us */
+        rail->received += slot->bytes;
+    endpoint->traffic.is_heard = true;
+    if (slot->endpoint && header->is_counted && has_lost_message(endpoint, header))
+        rail_break(rail, "it has lost a message");
+    if (slot->endpoint)
+        channel_begin(rail, &header->frame);
+    if (slot->endpoint && header->frame.payload && fits_slot(&header->frame))
+        channel_fill(rail->peer, &header->frame, 0, header + 1, header->frame.payload);
+    if (slot->endpoint)
+        channel_end_batch(rail->peer);
+}
+
+/* The payload of a connection that is over is received too, since it could hold up those behind it. */
+static void take_slot(struct nic *nic, struct operation *slot)
+{
+    const struct header *header = (const struct header *)(void *)slot->buffer;
+    const struct frame *frame = &header->frame;
+    if (nic->reads_payloads && slot->bytes == sizeof slot->tag)
+        nic_take_receipt(nic, *(const uint64_t *)(void *)slot->buffer);
+    if (slot->bytes < sizeof *header || frame->payload > MAX_FRAME_PAYLOAD ||
+        slot->bytes != sizeof *header + trailer_bytes(nic, frame))
+        return;
+    struct endpoint *endpoint = find_endpoint(nic, header->connection);
+    if (endpoint)
+        take_header(endpoint, slot, header);
+    if (fits_slot(frame) || !nic->is_open)
+        return;
+    endpoint = slot->endpoint;
+    if (!endpoint && nic->reads_payloads) /* where it holds up nothing */
+        return;
+    struct operation *payload =
+        take_for_payload(nic, endpoint, header, endpoint ? channel_room(endpoint->rail.peer, frame, 0, true) : NULL);
+    if (payload && nic->reads_payloads)
+        read_payload(endpoint, payload, header + 1);
+    else if (payload)
+        operation_receive(payload);
+    else if (endpoint)
+        peer_lose(endpoint->rail.peer, PEER_UNREACHABLE, "this process is out of memory");
+}
+
+static void end_payload(struct endpoint *endpoint, const struct operation *receive)
+{
+    struct peer *peer = endpoint->rail.peer;
+    endpoint->traffic.finished++;
+    endpoint->rail.received += receive->bytes;
+    if (endpoint->nic->reads_payloads)
+        send_receipt(endpoint, receive->tag);
+    if (receive->endpoint)
+        channel_fill(peer, &receive->frame, 0, receive->kind == BUFFER_BORROWED ? NULL : receive->buffer,
+                     receive->bytes);
+    if (receive->endpoint)
+        channel_end_batch(peer);
+}
+
+static void drop_remote(struct endpoint *endpoint)
+{
+    if (endpoint->remote_tag && nics.driver->disconnect)
+        nics.driver->disconnect(endpoint->nic, endpoint->remote);
+    endpoint->remote_tag = 0;
+}
+
+/* A library's connections may fail while both ends make them at once, or just after a NIC has been closed. That is a
+ * fault only if it goes on. */
+static void fail_endpoint(struct endpoint *endpoint, const char *error)
+{
+    static const double pause_excused = 0.1;
+    bool is_unsettled = endpoint->rail.state == RAIL_CONNECTING || clock_now() < fabrics.no_borrowing_until;
+    rail_break(&endpoint->rail, is_unsettled && endpoint->pause < pause_excused ? NULL : error);
+    drop_remote(endpoint); /* an endpoint of UCX's that has failed stays so */
+}
+
+static void take_ended(struct nic *nic, struct operation *operation)
+{
+    struct endpoint *endpoint = operation->endpoint;
+    bool is_slot = operation->kind == BUFFER_SLOT;
+    if (is_slot && !operation->is_send) {
+        if (!operation->error) /* otherwise nothing tells whose it was, and it will be missed */
+            take_slot(nic, operation);
+        return;
+    }
+    if (!endpoint) {
+        nic->orphans--;
+        return;
+    }
+    if (!is_slot) {
+        endpoint->traffic.payload_bytes -= operation->frame.payload;
+        endpoint->traffic.borrowed -= operation->kind == BUFFER_BORROWED;
+        endpoint->traffic.probes_while_pending = 0;
+    }
+    if (operation->error || (!is_slot && operation->bytes != operation->frame.payload))
+        fail_endpoint(endpoint, operation->error ? operation->error : "a message was cut short");
+    else if (operation->is_send)
+        end_send(endpoint, operation);
+    else
+        end_payload(endpoint, operation);
+}
+
+static bool poll_nic(struct nic *nic)
+{
+    if (!nic->is_open || nic->current || list_is_empty(&nic->endpoints))
+        return false;
+    if (list_is_empty(&nic->ended))
+        nic_progress(nic);
+    bool moved = !list_is_empty(&nic->ended);
+    for (int turn = 0; turn < 4 * MOST_SENDS && !list_is_empty(&nic->ended); turn++) {
+        struct operation *operation = nic->current = container_of(nic->ended.next, struct operation, in_nic);
+        list_remove(&operation->in_nic);
+        take_ended(nic, operation);
+        nic->current = NULL;
+        operation->endpoint = NULL;
+        if (nic->is_open && operation->kind == BUFFER_SLOT && !operation->is_send)
+            operation_receive(operation);
+        else
+            operation_free(operation);
+    }
+    struct list due = LIST_EMPTY(due); /* a flush may break other rails */
+    list_append(&nic->blocked, &due);
+    list_remove(&nic->blocked);
+    while (!list_is_empty(&due)) {
+        struct endpoint *endpoint = container_of(due.next, struct endpoint, in_blocked);
+        list_remove(&endpoint->in_blocked);
+        moved |= flush(&endpoint->rail);
+    }
+    return moved;
+}
+
+bool fabrics_poll(void)
+{
+    bool moved = false;
+    for (int i = 0; i < nics.count; i++)
+        moved |= poll_nic(&nics.all[i]);
+    return moved;
+}
+
+static bool receive(struct rail *rail)
+{
+    return poll_nic(endpoint_of(rail)->nic);
+}
+
+static double before_sleep(void)
+{
+    if (!engine_try_lock())
+        return nic_poll_seconds;
+    double seconds = INFINITY;
+    for (int i = 0; i < nics.count; i++)
+        if (nics.all[i].is_open && !list_is_empty(&nics.all[i].endpoints))
+            seconds = fmin(seconds, nic_arm(&nics.all[i]));
+    engine_unlock();
+    return seconds;
+}
+
+/* ---- Connections ---- */
+
+bool endpoint_set_remote(struct endpoint *endpoint, uint64_t connection, uint64_t tag, const void *address,
+                         size_t address_bytes)
+{
+    if (tag != endpoint->remote_tag) {
+        drop_remote(endpoint);
+        if (!nics.driver->connect(endpoint->nic, address, address_bytes, &endpoint->remote))
+            return false;
+    }
+    endpoint->remote_tag = tag;
+    endpoint->connection = connection;
+    list_append(&fabrics.buckets[connection % BUCKETS], &endpoint->in_bucket);
+    return true;
+}
+
+void endpoint_forget_connection(struct endpoint *endpoint)
+{
+    endpoint->connection = 0;
+    list_remove(&endpoint->in_bucket);
+}
+
+void nic_reset(struct nic *nic)
+{
+    if (!nic->is_open)
+        return;
+    log_line(LOG_TRACE, "%s is closed, to end all that is under way on it", nic->adapter.name);
+    list_for_each(struct endpoint, endpoint, &nic->endpoints, in_nic) {
+        list_for_each(struct operation, send, &endpoint->waiting, in_nic)
+            operation_free(send);
+        drop_remote(endpoint);
+    }
+    nic_close(nic);
+    nic->reset_at = clock_now();
+    fabrics.no_borrowing_until = nic->reset_at + no_borrowing_seconds;
+    if (nic->current)
+        nic->current->endpoint = NULL;
+    list_for_each(struct endpoint, endpoint, &nic->endpoints, in_nic) {
+        rail_break(&endpoint->rail, NULL);
+        endpoint_reconnect(&endpoint->rail);
+    }
+}
+
+/* Makes orphans of the pair's operations on a list, and tells whether any was on borrowed memory. */
+static bool abandon(struct endpoint *endpoint, const struct list *operations)
+{
+    bool has_borrowed = false;
+    list_for_each(struct operation, operation, operations, in_nic) {
+        if (operation->endpoint == endpoint) {
+            operation->endpoint = NULL;
+            endpoint->nic->orphans++;
+            has_borrowed |= operation->kind == BUFFER_BORROWED;
+        }
+    }
+    return has_borrowed;
+}
+
+static void disconnect(struct rail *rail, bool discards)
+{
+    (void)discards;
+    struct endpoint *endpoint = endpoint_of(rail);
+    struct nic *nic = endpoint->nic;
+    if (nic->is_open && endpoint->traffic.borrowed)
+        nic_progress(nic); /* they may have ended by now */
+    endpoint_forget_connection(endpoint);
+    list_remove(&endpoint->in_blocked);
+    list_for_each(struct operation, send, &endpoint->waiting, in_nic)
+        operation_free(send);
+    if (nic->current && nic->current->endpoint == endpoint)
+        nic->current->endpoint = NULL;
+    endpoint->has_carried = endpoint->traffic.is_heard;
+    memset(&endpoint->traffic, 0, sizeof endpoint->traffic);
+    abandon(endpoint, &nic->ended);
+    bool holds_memory = abandon(endpoint, &nic->posted);
+    if (abandon(endpoint, &nic->unposted) || holds_memory || nic->orphans > MOST_ORPHANS)
+        nic_reset(nic);
+}
+
+static void withdraw(struct rail *rail)
+{
+    if (endpoint_of(rail)->traffic.borrowed)
+        rail_break(rail, NULL);
+}
+
+static size_t backlog(struct rail *rail)
+{
+    return endpoint_of(rail)->traffic.backlog;
+}
+
+static void destroy(struct rail *rail)
+{
+    struct endpoint *endpoint = endpoint_of(rail);
+    timer_cancel(&endpoint->timer);
+    endpoint_forget_connection(endpoint);
+    drop_remote(endpoint);
+    list_remove(&endpoint->in_nic);
+    if (list_is_empty(&endpoint->nic->endpoints))
+        nic_close(endpoint->nic);
+    free(endpoint->far_address);
+    free(endpoint);
+}
+
+#define TRANSPORT(its_name)                                                                               \
+    {                                                                                                     \
+        .name = (its_name), .flush = flush, .receive = receive, .backlog = backlog, .withdraw = withdraw, \
+        .disconnect = disconnect, .reconnect = endpoint_reconnect, .destroy = destroy                     \
+    }
+
+static const struct transport ofi_transport = TRANSPORT("ofi"), ucx_transport = TRANSPORT("ucx");
+
+struct endpoint *endpoint_create(struct peer *peer, struct nic *nic)
+{
+    struct endpoint *endpoint = calloc(1, sizeof *endpoint);
+    if (!endpoint)
+        return NULL;
+    for (int i = 0; i < BUCKETS && !fabrics.buckets[i].next; i++)
+        list_init(&fabrics.buckets[i]);
+    endpoint->nic = nic;
+    list_init(&endpoint->in_blocked);
+    list_init(&endpoint->in_bucket);
+    list_init(&endpoint->waiting);
+    list_append(&nic->endpoints, &endpoint->in_nic);
+    rail_add(peer, &endpoint->rail, nics.driver == &ofi_driver ? &ofi_transport : &ucx_transport);
+    wait_before_sleep = before_sleep;
+    return endpoint;
+}
+
+void fabrics_retire(void)
+{
+    fabrics.is_retired = true;
+    for (int i = 0; i < nics.count; i++)
+        nic_reset(&nics.all[i]);
+}
+
+bool fabrics_are_retired(void)
+{
+    return fabrics.is_retired;
+}
+
+void fabrics_open(void)
+{
+    if (fabrics.buckets->next)
+        memset(&fabrics, 0, sizeof fabrics);
+    nics_forget();
+}
+
+void fabrics_close(void)
+{
+    for (int i = 0; i < nics.count; i++)
+        nic_close(&nics.all[i]);
+    nics_forget();
+}

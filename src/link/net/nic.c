@@ -1,0 +1,419 @@
+#include "link/net/nic.h"
+
+#include "base/pool.h"
+#include "boot/peer_info.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+enum { SLOTS_POSTED = 64 }; /* what comes while all are full waits for one */
+
+static const struct driver *const drivers[] = {&ofi_driver, &ucx_driver};
+
+struct nics nics;
+static struct list regions = LIST_EMPTY(regions);
+
+/* ---- Registrations ---- */
+
+static struct registration *registration_create(struct nic *nic, void *buffer, size_t bytes, bool is_written)
+{
+    struct registration *registration = pool_alloc(sizeof *registration);
+    void *handle = registration ? nics.driver->register_memory(nic, buffer, bytes, is_written) : NULL;
+    if (!handle) {
+        pool_free(registration, sizeof *registration);
+        return NULL;
+    }
+    *registration = (struct registration){handle, buffer, 1};
+    return registration;
+}
+
+static void registration_release(struct nic *nic, struct registration **held)
+{
+    if (*held && --(*held)->users == 0) {
+        nics.driver->deregister_memory(nic, (*held)->handle);
+        pool_free(*held, sizeof **held);
+    }
+    *held = NULL;
+}
+
+void region_add(struct region *region, void *start, size_t bytes)
+{
+    *region = (struct region){.start = start, .bytes = bytes};
+    list_append(&regions, &region->in_all);
+}
+
+void region_remove(struct region *region)
+{
+    list_remove(&region->in_all);
+    for (int i = 0; i < nics.count; i++)
+        registration_release(&nics.all[i], &region->registrations[i]);
+}
+
+/* Registering waits for the first use, so a device's memory, which never comes here, costs nothing. */
+static struct registration *find_kept(struct nic *nic, const char *buffer, size_t bytes)
+{
+    ptrdiff_t index = nic - nics.all;
+    list_for_each(struct region, region, &regions, in_all) {
+        if (bytes > region->bytes || (uintptr_t)buffer - (uintptr_t)region->start > region->bytes - bytes)
+            continue;
+        struct registration **kept = &region->registrations[index];
+        if (!(region->nics_tried & 1U << index)) {
+            region->nics_tried |= 1U << index;
+            *kept = registration_create(nic, region->start, region->bytes, true);
+            log_line(LOG_TRACE, "%s %s a registration of %zu bytes", nic->adapter.name, *kept ? "keeps" : "has refused",
+                     region->bytes);
+        }
+        if (*kept) {
+            (*kept)->users++;
+            return *kept;
+        }
+    }
+    return NULL;
+}
+
+/* Both libraries cache registrations, so one that is made for a single operation is cheap the next time. Ends an
+ * operation that needs one and can have none. */
+static bool register_buffer(struct operation *operation)
+{
+    struct nic *nic = operation->nic;
+    bool is_slot = operation->kind == BUFFER_SLOT;
+    bool must_register = nic->must_register || (nic->reads_payloads && !is_slot && operation->is_send);
+    if (!operation->registration && operation->kind == BUFFER_BORROWED)
+        operation->registration = find_kept(nic, operation->buffer, operation->bytes);
+    if (!operation->registration && must_register)
+        operation->registration = registration_create(
+            nic, operation->buffer, is_slot ? NIC_SLOT_BYTES : operation->bytes, is_slot || !operation->is_send);
+    if (operation->registration || !must_register)
+        return true;
+    operation_end(operation, "a buffer cannot be registered; see `ulimit -l`");
+    return false;
+}
+
+/* ---- Operations ---- */
+
+static struct operation *operation_create(struct nic *nic, char *buffer, size_t bytes)
+{
+    struct operation *operation = buffer ? pool_alloc(sizeof *operation) : NULL;
+    if (operation) {
+        *operation = (struct operation){.nic = nic, .buffer = buffer, .bytes = bytes};
+        list_init(&operation->in_nic);
+    }
+    return operation;
+}
+
+struct operation *slot_alloc(struct nic *nic)
+{
+    if (!list_is_empty(&nic->spare)) {
+        struct operation *slot = container_of(nic->spare.previous, struct operation, in_nic);
+        list_remove(&slot->in_nic);
+        return slot;
+    }
+    char *buffer = malloc(NIC_SLOT_BYTES);
+    struct operation *slot = operation_create(nic, buffer, NIC_SLOT_BYTES);
+    if (!slot)
+        free(buffer);
+    return slot;
+}
+
+struct operation *operation_alloc(struct nic *nic, void *borrowed, size_t bytes)
+{
+    char *own = borrowed ? NULL : pool_alloc(bytes);
+    struct operation *operation = operation_create(nic, borrowed ? borrowed : own, bytes);
+    if (operation)
+        operation->kind = borrowed ? BUFFER_BORROWED : BUFFER_PRIVATE;
+    else
+        pool_free(own, bytes);
+    return operation;
+}
+
+void operation_free(struct operation *operation)
+{
+    struct nic *nic = operation->nic;
+    list_remove(&operation->in_nic);
+    if (operation->kind == BUFFER_SLOT && nic->is_open) {
+        list_append(&nic->spare, &operation->in_nic);
+        return;
+    }
+    registration_release(nic, &operation->registration);
+    if (operation->kind == BUFFER_SLOT)
+        free(operation->buffer);
+    if (operation->kind == BUFFER_PRIVATE)
+        pool_free(operation->buffer, operation->frame.payload);
+    pool_free(operation, sizeof *operation);
+}
+
+static void move_to(struct list *place, struct operation *operation)
+{
+    list_remove(&operation->in_nic);
+    list_append(place, &operation->in_nic);
+}
+
+void operation_end(struct operation *operation, const char *error)
+{
+    operation->error = error;
+    move_to(&operation->nic->ended, operation);
+}
+
+bool operation_start(struct operation *operation)
+{
+    struct list *place = operation->in_nic.next;
+    move_to(&operation->nic->posted, operation);
+    if (!register_buffer(operation) || nics.driver->post(operation))
+        return true;
+    move_to(place, operation);
+    return false;
+}
+
+bool operation_expose(struct operation *send)
+{
+    move_to(&send->nic->posted, send);
+    if (!register_buffer(send))
+        return false;
+    send->remote_buffer = nics.driver->describe_buffer(send);
+    return true;
+}
+
+void nic_take_receipt(struct nic *nic, uint64_t tag)
+{
+    list_for_each(struct operation, send, &nic->posted, in_nic) {
+        if (send->tag == tag && send->is_send && send->kind != BUFFER_SLOT) {
+            operation_end(send, NULL);
+            return;
+        }
+    }
+}
+
+static void post_receives(struct nic *nic)
+{
+    while (!list_is_empty(&nic->unposted) &&
+           operation_start(container_of(nic->unposted.next, struct operation, in_nic)))
+        continue;
+}
+
+void operation_receive(struct operation *receive)
+{
+    struct nic *nic = receive->nic;
+    receive->is_send = false;
+    if (receive->kind == BUFFER_SLOT) {
+        receive->tag = nic->tag;
+        receive->bytes = NIC_SLOT_BYTES;
+    }
+    move_to(receive->kind == BUFFER_SLOT ? nic->unposted.next : &nic->unposted, receive);
+    post_receives(nic);
+}
+
+void nic_progress(struct nic *nic)
+{
+    post_receives(nic);
+    nics.driver->progress(nic);
+}
+
+/* ---- Sleeping ---- */
+
+/* It stays readable until it is armed again, and would keep those who poll from ever coming to that. */
+static void on_wake(struct descriptor *wake, uint32_t events)
+{
+    (void)events;
+    descriptor_watch(wake, LOOP_DATA, 0, on_wake);
+}
+
+double nic_arm(struct nic *nic)
+{
+    if (!descriptor_is_open(&nic->wake))
+        return list_is_empty(&nic->ended) ? nic_poll_seconds : 0;
+    descriptor_watch(&nic->wake, LOOP_DATA, EPOLLIN, on_wake);
+    if (!nics.driver->arm(nic) || !list_is_empty(&nic->ended))
+        return 0;
+    return list_is_empty(&nic->unposted) && list_is_empty(&nic->blocked) ? INFINITY : nic_poll_seconds;
+}
+
+/* ---- Opening and closing ---- */
+
+static void init_lists(struct nic *nic)
+{
+    struct list *lists[] = {&nic->unposted, &nic->posted, &nic->ended, &nic->spare, &nic->endpoints, &nic->blocked};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_init(lists[i]);
+}
+
+/* The libraries and theirs install handlers for these when they are loaded, and start threads that would take signals.
+ * Signals are the program's. */
+static const int hijacked[] = {SIGHUP, SIGINT, SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGTERM};
+
+/* With a NIC, it opens that too. Returns the library's name, or NULL. */
+static const char *call_library(const struct driver *driver, struct nic *nic)
+{
+    static pid_t loader;
+    if (loader && loader != getpid()) {
+        last_error_set("it was in use when this process was forked");
+        return NULL;
+    }
+    loader = getpid();
+    struct sigaction actions[COUNT_OF(hijacked)];
+    sigset_t all, kept;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &kept);
+    for (size_t i = 0; i < COUNT_OF(hijacked); i++)
+        sigaction(hijacked[i], NULL, &actions[i]);
+    const char *library = driver->load();
+    if (library && nic && !driver->open(nic)) {
+        driver->halt(nic);
+        driver->close(nic);
+        library = NULL;
+    }
+    for (size_t i = 0; i < COUNT_OF(hijacked); i++)
+        sigaction(hijacked[i], &actions[i], NULL);
+    pthread_sigmask(SIG_SETMASK, &kept, NULL);
+    return library;
+}
+
+static bool has_failed_at_once(const struct nic *nic)
+{
+    list_for_each(struct operation, operation, &nic->ended, in_nic)
+        last_error_set("%s", operation->error);
+    return !list_is_empty(&nic->ended);
+}
+
+bool nic_open(struct nic *nic)
+{
+    if (!call_library(nics.driver, nic))
+        return false;
+    nic->is_open = true;
+    nic->tag = random_word() >> (64 - NIC_TAG_BITS);
+    nic->orphans = 0;
+    descriptor_open(&nic->wake, fcntl(nic->fd, F_DUPFD_CLOEXEC, 0));
+    int count = 0;
+    for (struct operation *slot; count < SLOTS_POSTED && (slot = slot_alloc(nic)); count++)
+        operation_receive(slot);
+    if (!count)
+        last_error_set("this process is out of memory");
+    if (!count || has_failed_at_once(nic))
+        nic_close(nic);
+    return nic->is_open;
+}
+
+void nic_close(struct nic *nic)
+{
+    ptrdiff_t index = nic - nics.all;
+    struct list *lists[] = {&nic->unposted, &nic->posted, &nic->ended, &nic->spare};
+    if (!nic->is_open)
+        return;
+    nic->is_open = false;
+    descriptor_close(&nic->wake);
+    nics.driver->halt(nic);
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_for_each(struct operation, operation, lists[i], in_nic)
+            operation_free(operation);
+    if (nic->current)
+        registration_release(nic, &nic->current->registration);
+    list_for_each(struct region, region, &regions, in_all) {
+        registration_release(nic, &region->registrations[index]);
+        region->nics_tried &= ~(1U << index);
+    }
+    nics.driver->close(nic);
+}
+
+/* ---- Choosing ---- */
+
+/* Tries the library on the RDMA NICs, or on ordinary interfaces. Appends what it has opened to `report`, or why
+ * nothing, and returns how many. `try` sets the last error if it fails. */
+static int try_adapters(const struct driver *driver, const struct settings *given, bool on_rdma,
+                        bool (*try)(const struct driver *, struct nic *), struct nic *into, char report[ERROR_BYTES])
+{
+    struct adapter adapters[ADAPTERS_MAX];
+    char opened[ERROR_BYTES] = "", refused[ERROR_BYTES] = "";
+    int count = 0, candidates = on_rdma ? adapters_find(given, adapters) : adapters_from_interfaces(given, adapters);
+    const char *library = candidates ? call_library(driver, NULL) : NULL;
+    if (!library && !strstr(report, tutti_last_error()))
+        text_append(report, ERROR_BYTES, "%s%s", *report ? "; " : "", tutti_last_error());
+    if (!library)
+        return 0;
+    for (int i = 0; i < candidates; i++) {
+        struct nic *nic = &into[count];
+        *nic = (struct nic){.adapter = adapters[i], .reset_at = -INFINITY};
+        init_lists(nic);
+        if (try(driver, nic))
+            text_append(opened, sizeof opened, "%s%s (%s)", count++ ? ", " : " on ", nic->adapter.name, nic->provider);
+        else
+            text_append(refused, sizeof refused, "%s %s: %s", *refused ? "," : " cannot use", nic->adapter.name,
+                        tutti_last_error());
+    }
+    if (count && *report)
+        log_line(LOG_INFO, "%s is taken, since %s", library, report);
+    if (count)
+        *report = '\0';
+    text_append(report, ERROR_BYTES, "%s%s%s%s%s", *report ? "; " : "", library, opened,
+                count && *refused ? ", but" : "", refused);
+    return count;
+}
+
+static bool open_for_use(const struct driver *driver, struct nic *nic)
+{
+    nics.driver = driver;
+    return nic_open(nic);
+}
+
+/* Any library on RDMA hardware is better than one that imitates it. */
+void nics_open(void)
+{
+    bool is_required = fabric_is_required(settings.transports);
+    for (int imitates = 0; imitates <= is_required; imitates++)
+        for (size_t i = 0; i < COUNT_OF(drivers) && !nics.count; i++)
+            if (settings.transports & drivers[i]->transport)
+                nics.count = try_adapters(drivers[i], &settings, !imitates, open_for_use, nics.all, nics.refusal);
+    if (nics.count) {
+        log_line(LOG_INFO, "between hosts, messages go through %s", nics.refusal);
+        *nics.refusal = '\0';
+        return;
+    }
+    nics.driver = NULL;
+    if (!*nics.refusal)
+        snprintf(nics.refusal, sizeof nics.refusal, "TUTTI_TRANSPORTS has neither ofi nor ucx");
+    bool is_wasted =
+        (settings.transports & TRANSPORT_FABRICS) && adapters_find(&settings, (struct adapter[ADAPTERS_MAX]){0});
+    if (!is_required)
+        log_line(is_wasted ? LOG_WARN : LOG_INFO, "between hosts, messages go through TCP: %s", nics.refusal);
+}
+
+/* In a forked child, the regions' registrations are the parent's. */
+void nics_forget(void)
+{
+    nics.driver = NULL;
+    nics.count = 0;
+    *nics.refusal = '\0';
+    list_for_each(struct region, region, &regions, in_all) {
+        memset(region->registrations, 0, sizeof region->registrations);
+        region->nics_tried = 0;
+    }
+}
+
+static bool open_for_show(const struct driver *driver, struct nic *nic)
+{
+    if (!call_library(driver, nic))
+        return false;
+    driver->halt(nic);
+    driver->close(nic);
+    return true;
+}
+
+void nics_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context)
+{
+    for (size_t i = 0; i < COUNT_OF(drivers); i++) {
+        struct nic shown[ADAPTERS_MAX];
+        char note[ERROR_BYTES] = "";
+        bool is_listed = given->transports & drivers[i]->transport, is_on = false;
+        engine_lock();
+        for (int imitates = 0; is_listed && !is_on && imitates <= fabric_is_required(given->transports); imitates++)
+            is_on = try_adapters(drivers[i], given, !imitates, open_for_show, shown, note);
+        engine_unlock();
+        visit(&(tutti_fact){"components", drivers[i]->name, is_on ? "on" : "off",
+                            is_listed ? note : "TUTTI_TRANSPORTS leaves it out"},
+              context);
+    }
+}

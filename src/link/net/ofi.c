@@ -1,0 +1,401 @@
+/* A NIC as one of libfabric's reliable datagram endpoints. Nearly all of its calls are inline, and go through tables
+ * in the objects, so few have to be looked up.
+ *
+ * The RxM layer, which verbs needs, frees a connection before it takes that connection's last completions
+ * (rxm_close_conn). It then crashes on any long message, whose protocol answers on the connection, and on any receive
+ * buffer that goes back to it. So RxM gets only short messages and RMA reads, and shares its buffers among connections.
+ *
+ * The tcp and net providers' own endpoints save a message that no receive awaits, and free it twice if its connection
+ * ends while it is partly read (xnet_complete_rx). The variable that stops this is read once for the whole process, and
+ * an MPI beside Tutti would hang without saved messages. So those providers are used under RxM, where they save none.
+ */
+#include "link/net/nic.h"
+
+#if __has_include(<rdma/fabric.h>)
+
+#include "boot/peer_info.h"
+
+#include <dlfcn.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define CALLS(X) X(getinfo) X(freeinfo) X(dupinfo) X(fabric) X(strerror) X(version)
+#define DECLARE(name) __typeof__(fi_##name) *(name);
+#define LOAD(name) &&(*(void **)&fi.name = dlsym(library, "fi_" #name))
+
+_Static_assert(offsetof(struct operation, scratch) == 0 && sizeof(struct fi_context2) == sizeof(void *[8]),
+               "an operation is its own context");
+
+static struct {
+    CALLS(DECLARE)
+    char name[32];
+    uint64_t keys; /* that have been asked for */
+} fi;
+
+struct nic_state {
+    struct fi_info *offers, *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *av;
+    struct fid_cq *cq;
+    struct fid_ep *ep;
+    char address[256];
+};
+
+static char shared_buffers[] = "FI_OFI_RXM_USE_SRX=1";
+static const char shared_buffers_name[] = "FI_OFI_RXM_USE_SRX";
+
+/* Like putenv(), which could free the list of variables under another thread's getenv(). */
+static bool append_variable(char *assignment)
+{
+    static char **variables;
+    static size_t room;
+    size_t count = 0;
+    while (environ && environ[count])
+        count++;
+    if (!variables || environ != variables || count == room) {
+        if (!(variables = calloc((room = count + 1) + 1, sizeof *variables)))
+            return false;
+        for (size_t i = 0; i < count; i++)
+            variables[i] = environ[i];
+    }
+    /* Both pair with getenv()'s loads through them. */
+    __atomic_store_n(&variables[count], assignment, __ATOMIC_RELEASE);
+    __atomic_store_n(&environ, variables, __ATOMIC_RELEASE);
+    return true;
+}
+
+/* Before Linux 5.12, a fork would leave the peer info writing to the child's copy of a registered page. The cure costs
+ * time for each registration, and must come before the process's first. */
+static void prepare_for_forks(void)
+{
+    enum { FORK_UNNEEDED = 2 }; /* of enum ibv_fork_status */
+    static void *verbs;
+    if (verbs || !(verbs = dlopen("libibverbs.so.1", RTLD_NOW)))
+        return;
+    int (*status)(void), (*initialize)(void);
+    *(void **)&status = dlsym(verbs, "ibv_is_fork_initialized");
+    *(void **)&initialize = dlsym(verbs, "ibv_fork_init");
+    if ((!status || status() != FORK_UNNEEDED) && initialize && initialize() != 0)
+        log_line(LOG_WARN, "another library has registered memory for RDMA already, so on this kernel a fork() may "
+                           "corrupt transfers; set RDMAV_FORK_SAFE=1");
+}
+
+static const char *load(void)
+{
+    void *library = *fi.name ? NULL : dlopen("libfabric.so.1", RTLD_NOW);
+    if (library CALLS(LOAD))
+        snprintf(fi.name, sizeof fi.name, "libfabric %u.%u", FI_MAJOR(fi.version()), FI_MINOR(fi.version()));
+    if (!*fi.name)
+        last_error_set("%s", dlerror());
+    return *fi.name ? fi.name : NULL;
+}
+
+static bool succeeds(const char *call, int result)
+{
+    if (result != 0)
+        last_error_set("%s gave \"%s\"", call, fi.strerror(-result));
+    return result == 0;
+}
+
+/* No order is asked for, since the channel has its own. */
+static bool find_offers(uint64_t abilities, struct fi_info **offers)
+{
+    struct fi_info *hints = fi.dupinfo(NULL);
+    if (!hints)
+        return succeeds("fi_allocinfo", -FI_ENOMEM);
+    hints->caps = abilities;
+    hints->mode = FI_CONTEXT | FI_CONTEXT2;
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->ep_attr->max_msg_size = MAX_FRAME_PAYLOAD;
+    hints->ep_attr->mem_tag_format = ((uint64_t)1 << NIC_TAG_BITS) - 1;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->control_progress = hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+    hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+    int result = fi.getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, offers);
+    fi.freeinfo(hints);
+    return result == -FI_ENODATA || succeeds("fi_getinfo", result);
+}
+
+/* A domain has its device's name, and EFA's has "-rdm" after it. The verbs provider makes an offer for each address. */
+static bool is_on(const struct fi_info *offer, const struct adapter *adapter)
+{
+    const char *domain = offer->domain_attr->name;
+    size_t length = strlen(adapter->device);
+    if (!domain || strncmp(domain, adapter->device, length) != 0 ||
+        (domain[length] && strcmp(domain + length, "-rdm") != 0))
+        return false;
+    if (offer->addr_format != FI_SOCKADDR_IN && offer->addr_format != FI_SOCKADDR_IN6)
+        return offer->addr_format != FI_SOCKADDR_IB || IN6_IS_ADDR_UNSPECIFIED(&adapter->ip);
+    struct in6_addr ip = offer->src_addr ? address_from_socket(offer->src_addr) : in6addr_any;
+    return IN6_IS_ADDR_UNSPECIFIED(&adapter->ip) ? !IN6_IS_ADDR_LINKLOCAL(&ip) : IN6_ARE_ADDR_EQUAL(&ip, &adapter->ip);
+}
+
+static bool open_queue(struct nic *nic, struct nic_state *own)
+{
+    struct fi_cq_attr queue = {.size = own->info->tx_attr->size + own->info->rx_attr->size,
+                               .format = FI_CQ_FORMAT_MSG,
+                               .wait_obj = FI_WAIT_FD};
+    nic->fd = -1;
+    bool can_sleep = strcmp(nic->provider, "net") != 0; /* its fi_trywait() leaves the descriptor readable */
+    if (can_sleep && fi_cq_open(own->domain, &queue, &own->cq, NULL) == 0) {
+        fi_control(&own->cq->fid, FI_GETWAIT, &nic->fd);
+        return true;
+    }
+    queue.wait_obj = FI_WAIT_NONE;
+    return succeeds("fi_cq_open", fi_cq_open(own->domain, &queue, &own->cq, NULL));
+}
+
+static struct fi_info *find_provider(struct fi_info *offer, const struct adapter *adapter, const char *provider)
+{
+    while (offer && !(is_on(offer, adapter) && (!provider || strcmp(offer->fabric_attr->prov_name, provider) == 0)))
+        offer = offer->next;
+    return offer;
+}
+
+/* The best come first, but those over TCP are chosen here. Until 1.18, tcp crashes if a connection is closed in the
+ * middle of a read, since tcpx_ep_flush_all_queues() ends that twice; its successor was then called net. */
+static struct fi_info *find_best(struct fi_info *offers, const struct adapter *adapter)
+{
+    bool is_old = fi.version() < FI_VERSION(1, 18);
+    const struct {
+        const char *provider;
+        const char *variable, *value; /* without which it is not taken: they make it safe, or else insist on it */
+    } over_tcp[] = {{"net", "FI_NET_MAX_SAVED", "0"},
+                    {"tcp", "FI_TCP_MAX_SAVED", "0"},
+                    {"net;ofi_rxm"},
+                    {"tcp;ofi_rxm", is_old ? "FI_PROVIDER" : NULL, "tcp;ofi_rxm"}};
+    struct fi_info *best = find_provider(offers, adapter, NULL);
+    const char *chosen = getenv("FI_PROVIDER");
+    last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
+                   chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
+    for (size_t i = 0; i < COUNT_OF(over_tcp) && !adapter->is_rdma; i++) {
+        struct fi_info *offer = find_provider(offers, adapter, over_tcp[i].provider);
+        const char *name = over_tcp[i].variable, *value = name ? getenv(name) : NULL;
+        if (offer && (!name || (value && strcmp(value, over_tcp[i].value) == 0)))
+            return offer;
+        if (offer) {
+            last_error_set("its provider %s can crash, so it is taken only if %s is %s", over_tcp[i].provider, name,
+                           over_tcp[i].value);
+            best = NULL;
+        }
+    }
+    return best;
+}
+
+static bool choose_offer(struct nic *nic, uint64_t abilities)
+{
+    struct nic_state *own = nic->state;
+    fi.freeinfo(own->offers);
+    own->offers = NULL;
+    if (!find_offers(abilities, &own->offers))
+        return false;
+    if (!(own->info = find_best(own->offers, &nic->adapter)))
+        return false;
+    snprintf(nic->provider, sizeof nic->provider, "%s", own->info->fabric_attr->prov_name);
+    return true;
+}
+
+static bool open_endpoint(struct nic *nic)
+{
+    struct nic_state *own = nic->state = calloc(1, sizeof *own);
+    if (!own)
+        return succeeds("calloc", -FI_ENOMEM);
+    if (!nic->reads_payloads) { /* which a NIC that is opened again may know already */
+        if (!choose_offer(nic, FI_TAGGED))
+            return false;
+        nic->reads_payloads = strstr(nic->provider, "ofi_rxm");
+    }
+    if (nic->reads_payloads && !choose_offer(nic, FI_TAGGED | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ))
+        return false;
+    nic->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;
+    nic->address = own->address;
+    nic->address_bytes = sizeof own->address;
+    return succeeds("fi_fabric", fi.fabric(own->info->fabric_attr, &own->fabric, NULL)) &&
+           succeeds("fi_domain", fi_domain(own->fabric, own->info, &own->domain, NULL)) &&
+           succeeds("fi_av_open", fi_av_open(own->domain, &(struct fi_av_attr){0}, &own->av, NULL)) &&
+           open_queue(nic, own) && succeeds("fi_endpoint", fi_endpoint(own->domain, own->info, &own->ep, NULL)) &&
+           succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->av->fid, 0)) &&
+           succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->cq->fid, FI_TRANSMIT | FI_RECV)) &&
+           succeeds("fi_enable", fi_enable(own->ep)) &&
+           succeeds("fi_getname", fi_getname(&own->ep->fid, own->address, &nic->address_bytes));
+}
+
+/* Only a variable can ask RxM for shared buffers. It reads that whenever it is asked for offers, a domain or an
+ * endpoint, so the variable holds just while a NIC opens, and another user of libfabric keeps its own choice. */
+static bool open_nic(struct nic *nic)
+{
+    if (nic->adapter.is_rdma)
+        prepare_for_forks();
+    const char *theirs = getenv(shared_buffers_name);
+    if (theirs ? putenv(shared_buffers) != 0 : !append_variable(shared_buffers))
+        return succeeds("putenv", -FI_ENOMEM);
+    bool is_open = open_endpoint(nic);
+    if (theirs) /* neither call moves the list */
+        setenv(shared_buffers_name, theirs, true);
+    else
+        unsetenv(shared_buffers_name);
+    return is_open;
+}
+
+static void close_nic(struct nic *nic)
+{
+    struct nic_state *own = nic->state;
+    if (!own)
+        return;
+    void *objects[] = {own->cq, own->av, own->domain, own->fabric}; /* each starts with its fid */
+    for (size_t i = 0; i < COUNT_OF(objects); i++)
+        if (objects[i])
+            fi_close(objects[i]);
+    fi.freeinfo(own->offers);
+    free(own);
+}
+
+/* No address is ever removed, since what that does to operations under way is undefined. */
+static bool connect_to(struct nic *nic, const void *address, size_t bytes, void **remote)
+{
+    struct nic_state *own = nic->state;
+    fi_addr_t entry = FI_ADDR_NOTAVAIL;
+    _Alignas(16) char padded[sizeof own->address] = ""; /* the provider knows only the length of its own */
+    memcpy(padded, address, min_size(bytes, sizeof padded - 1));
+    int result = fi_av_insert(own->av, padded, 1, &entry, 0, NULL);
+    *remote = (void *)(uintptr_t)entry;
+    return result == 1 || succeeds("fi_av_insert", result ? result : -FI_EADDRNOTAVAIL);
+}
+
+static bool post(struct operation *operation)
+{
+    struct nic_state *own = operation->nic->state;
+    void *buffer = operation->buffer;
+    void *descriptor = operation->registration ? fi_mr_desc(operation->registration->handle) : NULL;
+    fi_addr_t to = (uintptr_t)operation->remote;
+    bool is_injected = operation->is_send && operation->bytes <= own->info->tx_attr->inject_size;
+    ssize_t result;
+    if (is_injected) /* it is copied, and has no completion */
+        result = fi_tinject(own->ep, buffer, operation->bytes, to, operation->tag);
+    else if (operation->is_send)
+        result = fi_tsend(own->ep, buffer, operation->bytes, descriptor, to, operation->tag, operation);
+    else if (operation_is_read(operation))
+        result = fi_read(own->ep, buffer, operation->bytes, descriptor, to, operation->remote_buffer.address,
+                         operation->remote_buffer.key, operation);
+    else
+        result = fi_trecv(own->ep, buffer, operation->bytes, descriptor, FI_ADDR_UNSPEC, operation->tag, 0, operation);
+    if (result == -FI_EAGAIN) /* a queue is full, or a connection is being made */
+        return false;
+    if (result != 0 || is_injected)
+        operation_end(operation, result ? fi.strerror((int)-result) : NULL);
+    return true;
+}
+
+/* An error may name no operation, one of the provider's own, or one that it has named before. */
+static void take_error(struct nic *nic)
+{
+    struct nic_state *own = nic->state;
+    struct {
+        struct fi_cq_err_entry entry;
+        uint64_t added_later[8];
+    } error = {0};
+    if (fi_cq_readerr(own->cq, &error.entry, 0) != 1)
+        return;
+    list_for_each(struct operation, operation, &nic->posted, in_nic)
+        if (operation == error.entry.op_context)
+            operation_end(operation, fi.strerror(abs(error.entry.err)));
+}
+
+static void progress(struct nic *nic)
+{
+    struct nic_state *own = nic->state;
+    struct fi_cq_msg_entry entries[128];
+    ssize_t count = fi_cq_read(own->cq, entries, COUNT_OF(entries));
+    if (count == -FI_EAVAIL)
+        take_error(nic);
+    for (ssize_t i = 0; i < count; i++) {
+        struct operation *operation = entries[i].op_context;
+        if (!operation->is_send && !operation_is_read(operation))
+            operation->bytes = entries[i].len;
+        operation_end(operation, NULL);
+    }
+}
+
+/* Closing is the only way to end a send, or a receive that has begun. */
+static void halt(struct nic *nic)
+{
+    struct nic_state *own = nic->state;
+    if (own && own->ep)
+        fi_close(&own->ep->fid);
+}
+
+static bool arm(struct nic *nic)
+{
+    struct nic_state *own = nic->state;
+    return fi_trywait(own->fabric, &(struct fid *){&own->cq->fid}, 1) != -FI_EAGAIN;
+}
+
+static void *register_memory(struct nic *nic, void *buffer, size_t bytes, bool is_written)
+{
+    struct nic_state *own = nic->state;
+    struct fid_mr *region;
+    if (!nic->must_register && (own->info->domain_attr->mr_mode & FI_MR_ENDPOINT))
+        return NULL; /* an endpoint cannot be closed while a region is bound to it */
+    uint64_t access = FI_SEND | (is_written ? FI_RECV : 0), key = ++fi.keys;
+    if (nic->reads_payloads) {
+        access |= FI_REMOTE_READ | (is_written ? FI_READ : 0);
+        key = random_word(); /* whoever knows it may read */
+    }
+    if (fi_mr_reg(own->domain, buffer, bytes, access, 0, key, 0, &region, NULL) != 0)
+        return NULL;
+    if ((own->info->domain_attr->mr_mode & FI_MR_ENDPOINT) &&
+        (fi_mr_bind(region, &own->ep->fid, 0) != 0 || fi_mr_enable(region) != 0)) {
+        fi_close(&region->fid);
+        return NULL;
+    }
+    return region;
+}
+
+static void deregister_memory(struct nic *nic, void *handle)
+{
+    (void)nic;
+    fi_close(handle);
+}
+
+static struct remote_buffer describe_buffer(const struct operation *exposed)
+{
+    const struct nic_state *own = exposed->nic->state;
+    const char *origin = own->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? NULL : exposed->registration->start;
+    return (struct remote_buffer){(uintptr_t)exposed->buffer - (uintptr_t)origin,
+                                  fi_mr_key(exposed->registration->handle)};
+}
+
+const struct driver ofi_driver = {.name = "ofi",
+                                  .transport = TRANSPORT_OFI,
+                                  .load = load,
+                                  .open = open_nic,
+                                  .halt = halt,
+                                  .close = close_nic,
+                                  .connect = connect_to,
+                                  .post = post,
+                                  .progress = progress,
+                                  .arm = arm,
+                                  .register_memory = register_memory,
+                                  .deregister_memory = deregister_memory,
+                                  .describe_buffer = describe_buffer};
+
+#else
+
+static const char *load(void)
+{
+    last_error_set("Tutti was built without libfabric's headers");
+    return NULL;
+}
+
+const struct driver ofi_driver = {.name = "ofi", .transport = TRANSPORT_OFI, .load = load};
+
+#endif

@@ -1,0 +1,259 @@
+#include "base/wait.h"
+#include "link/peer.h"
+
+#include <errno.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+enum {
+    INBOX_BYTES = 16 << 10,
+    WRITES_AT_ONCE = 16,
+    POLLED_DIRECTLY = 2, /* more sockets are quicker to ask through epoll */
+};
+
+static struct {
+    struct list polled;
+    int polled_count;
+    char inbox[INBOX_BYTES];
+} sockets;
+
+static struct flow *flow_of(struct rail *rail)
+{
+    return container_of(rail, struct flow, rail);
+}
+
+static void on_ready(struct descriptor *socket, uint32_t events);
+
+static void watch(struct flow *flow)
+{
+    descriptor_watch(&flow->socket, flow->rail.peer->arena ? LOOP_CONTROL : LOOP_DATA,
+                     flow->rail.queued ? EPOLLIN | EPOLLOUT : EPOLLIN, on_ready);
+}
+
+static int gather(const struct flow *flow, struct iovec parts[2 * WRITES_AT_ONCE])
+{
+    int count = 0;
+    size_t skip = flow->written;
+    list_for_each(struct fragment, fragment, &flow->rail.queue, in_rail) {
+        size_t whole = frame_bytes(&fragment->frame),
+               head = fragment->payload == fragment->copy ? whole : sizeof fragment->frame;
+        if (skip < head)
+            parts[count++] = (struct iovec){(char *)&fragment->frame + skip, head - skip};
+        skip = max_size(skip, head);
+        if (skip < whole)
+            parts[count++] = (struct iovec){(char *)fragment->payload + (skip - head), whole - skip};
+        if (count + 2 > 2 * WRITES_AT_ONCE)
+            break;
+        skip = 0;
+    }
+    return count;
+}
+
+/* A socket that fails here is left to the reading side, which first takes in what the peer had sent. */
+static bool flush(struct rail *rail)
+{
+    struct flow *flow = flow_of(rail);
+    if (!rail->queued)
+        return false;
+    struct iovec parts[2 * WRITES_AT_ONCE];
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = (size_t)gather(flow, parts)};
+    ssize_t result = message.msg_iovlen == 1 ? send(flow->socket.fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
+                                             : sendmsg(flow->socket.fd, &message, MSG_NOSIGNAL);
+    if (result < 0 && errno == EFAULT) {
+        peer_lose(rail->peer, PEER_UNREACHABLE, "a buffer that was sent to it is not readable");
+        return false;
+    }
+    size_t written = result > 0 ? (size_t)result : 0;
+    rail->sent += written;
+    rail->queued -= written;
+    flow->written += written;
+    list_for_each(struct fragment, fragment, &rail->queue, in_rail) {
+        if (flow->written < frame_bytes(&fragment->frame))
+            break;
+        flow->written -= frame_bytes(&fragment->frame);
+        channel_release(rail->peer, fragment);
+    }
+    watch(flow);
+    return written > 0;
+}
+
+static size_t payload_left(const struct flow *flow)
+{
+    return flow->frame_filled < sizeof flow->frame ? 0 : frame_bytes(&flow->frame) - flow->frame_filled;
+}
+
+static void take_payload(struct flow *flow, const char *data, size_t bytes)
+{
+    size_t offset = flow->frame_filled - sizeof flow->frame;
+    flow->frame_filled = bytes == payload_left(flow) ? 0 : flow->frame_filled + bytes;
+    channel_fill(flow->rail.peer, &flow->frame, offset, data, bytes);
+}
+
+static void take_header(struct flow *flow, const char *data, size_t bytes)
+{
+    memcpy((char *)&flow->frame + flow->frame_filled, data, bytes);
+    if ((flow->frame_filled += bytes) < sizeof flow->frame)
+        return;
+    if (flow->frame.payload == 0)
+        flow->frame_filled = 0;
+    channel_begin(&flow->rail, &flow->frame);
+}
+
+static void parse(struct flow *flow, const char *data, size_t bytes)
+{
+    for (size_t part; bytes && flow->rail.state != RAIL_DOWN; data += part, bytes -= part) {
+        size_t left = payload_left(flow);
+        part = min_size(bytes, left ? left : sizeof flow->frame - flow->frame_filled);
+        (left ? take_payload : take_header)(flow, data, part);
+    }
+}
+
+static const char *cause_of_end(const struct flow *flow, int error)
+{
+    if (flow->conn && flow->conn->open)
+        return NULL; /* the peer has moved on to the connection that replaces it */
+    return error == 0 || error == ECONNRESET ? "its connection was reset" : "its packets get no answer";
+}
+
+static bool receive(struct rail *rail)
+{
+    struct flow *flow = flow_of(rail);
+    struct peer *peer = rail->peer;
+    size_t left = payload_left(flow);
+    char *room = left ? channel_room(peer, &flow->frame, flow->frame.payload - left, false) : NULL;
+    ssize_t received;
+    if (room) { /* with just the next header, whose payload can then go straight to its place too */
+        struct iovec parts[] = {{room, left}, {sockets.inbox, sizeof flow->frame}};
+        received = recvmsg(flow->socket.fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
+    } else {
+        received = recv(flow->socket.fd, sockets.inbox, sizeof sockets.inbox, 0);
+    }
+    if (received < 0 && errno == EAGAIN)
+        return false;
+
+    if (received < 0 && errno == EFAULT) {
+        peer_lose(peer, PEER_UNREACHABLE, "the buffer for its message is not writable");
+    } else if (received <= 0) {
+        rail_break(rail, cause_of_end(flow, received ? errno : 0));
+    } else {
+        size_t placed = room ? min_size(left, (size_t)received) : 0;
+        rail->received += (size_t)received;
+        if (placed) {
+            rails_watch(peer); /* it is the arbiter that adds flows, and it may only receive */
+            take_payload(flow, NULL, placed);
+        }
+        parse(flow, sockets.inbox, (size_t)received - placed);
+        channel_end_batch(peer);
+    }
+    return true;
+}
+
+static void on_ready(struct descriptor *socket, uint32_t events)
+{
+    struct rail *rail = &container_of(socket, struct flow, socket)->rail;
+    if ((events & EPOLLOUT) && flush(rail))
+        protocol_progress(rail->peer);
+    if ((events & ~EPOLLOUT) && rail->state != RAIL_DOWN)
+        receive(rail);
+}
+
+bool sockets_poll(void)
+{
+    if (sockets.polled_count > POLLED_DIRECTLY)
+        return loop_dispatch(LOOP_DATA);
+    struct rail *rails[POLLED_DIRECTLY]; /* a frame on one may close another */
+    int count = 0;
+    list_for_each(struct flow, flow, &sockets.polled, in_polled)
+        rails[count++] = &flow->rail;
+    bool moved = false;
+    for (int i = 0; i < count; i++) {
+        moved |= flush(rails[i]);
+        moved |= rails[i]->state != RAIL_DOWN && receive(rails[i]);
+    }
+    return moved;
+}
+
+static size_t backlog(struct rail *rail)
+{
+    int bytes = 0;
+    ioctl(flow_of(rail)->socket.fd, SIOCOUTQ, &bytes);
+    return (size_t)bytes;
+}
+
+/* The kernel asks about a closed window, and the other's may leave one question in a row unanswered, but not two. */
+static struct rail_health examine(struct rail *rail)
+{
+    struct tcp_info info = {0};
+    getsockopt(flow_of(rail)->socket.fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return (struct rail_health){info.tcpi_min_rtt * 0.5e-6, info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2};
+}
+
+static void disconnect(struct rail *rail, bool discards)
+{
+    struct flow *flow = flow_of(rail);
+    if (discards)
+        setsockopt(flow->socket.fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+    descriptor_close(&flow->socket);
+    sockets.polled_count -= !list_is_empty(&flow->in_polled);
+    list_remove(&flow->in_polled);
+}
+
+const struct transport tcp_transport = {.name = "tcp",
+                                        .flush = flush,
+                                        .receive = receive,
+                                        .backlog = backlog,
+                                        .examine = examine,
+                                        .disconnect = disconnect,
+                                        .reconnect = flow_reconnect,
+                                        .destroy = flow_destroy};
+
+/* The wire's time limit would also end a peer that is not reading, so only an idle socket keeps one. Linux 6.15 and
+ * later can be told to go on asking each second, which shortens the pause after a cut. */
+static void leave_silence_to_rails(int fd)
+{
+    enum { RTO_MAX_MS = 44 };
+    setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){0}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){3}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, RTO_MAX_MS, &(int){1000}, sizeof(int));
+}
+
+/* BBR does not slow down for a loss, so its flows together keep overflowing a short queue. Any user may ask for Reno.
+ */
+void socket_avoid_bbr(struct flow *flow)
+{
+    int fd = flow->socket.fd;
+    char name[16] = "";
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name - 1});
+    if (strcmp(name, "bbr") == 0 && setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "cubic", strlen("cubic")) != 0)
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+}
+
+void socket_connect(struct flow *flow, int fd, uint64_t connection)
+{
+    rail_close(&flow->rail);
+    if (!descriptor_open(&flow->socket, fd)) {
+        flow_reconnect(&flow->rail);
+        return;
+    }
+    flow->written = flow->frame_filled = 0;
+    list_init(&flow->in_polled);
+    watch(flow);
+    if (!flow->rail.peer->arena) {
+        leave_silence_to_rails(fd);
+        list_append(&sockets.polled, &flow->in_polled);
+        sockets.polled_count++;
+        wait_has_sockets = true;
+        wakeup_signal(own_wakeup); /* a sleeper may not be watching sockets yet */
+    }
+    rail_connect(&flow->rail, connection);
+}
+
+void sockets_open(void)
+{
+    list_init(&sockets.polled);
+    sockets.polled_count = 0;
+}

@@ -1,0 +1,240 @@
+/* A frame starts on a cache line, and is there once its first word holds its position in the FIFO, so the receiver
+ * polls the very line that brings a short message. Positions are salted, or old payload might pass for one.
+ *
+ * A longer payload goes in a bounce buffer, if the sender has one. Each ring has some behind it, and the receiver keeps
+ * those that it has emptied: their lines are now in its cache, so in an exchange they cross once for each use, not
+ * twice. */
+#include "kernel/copy.h"
+#include "link/peer.h"
+
+#include <string.h>
+
+/* A process's FIFOs share one budget, so a host's memory grows with its ranks, not with their square. */
+enum { BUDGET_BYTES = 2 << 20, LONGEST_FIFO = 256 << 10, SHORTEST_FIFO = 2 << 10, LARGEST_FRAME = 32 << 10 };
+
+enum { BOUNCED_FROM = 2 << 10 };
+
+/* In the receiver's arena. */
+struct fifo_control {
+    _Atomic uint64_t consumed;
+    _Atomic uint32_t offset; /* of the ring in the sender's arena; 0 until there is one */
+    uint32_t bytes;
+    uint64_t salt;
+};
+
+static struct {
+    struct list open, unopened; /* of peers, by their FIFO toward us */
+    uint32_t opened_seen;
+    size_t peer_count;
+} fifos;
+
+static size_t payload_offset(size_t bytes)
+{
+    return sizeof(struct frame) + bytes <= CACHE_LINE ? sizeof(struct frame) : CACHE_LINE;
+}
+
+static size_t footprint(size_t bytes)
+{
+    return round_up(payload_offset(bytes) + bytes, CACHE_LINE);
+}
+
+static _Atomic uint64_t *stamp_at(const struct fifo_end *end)
+{
+    return (void *)(end->ring + (end->position & (end->bytes - 1)));
+}
+
+/* A process numbers the bounce buffers behind its own ring first, so the other's number for a bounce buffer differs in
+ * one bit. */
+static const struct fifo_end *home_of(const struct peer *peer, unsigned bounce)
+{
+    return bounce < FIFO_BOUNCES ? &peer->fifos.out : &peer->fifos.in;
+}
+
+static size_t bounce_bytes(const struct peer *peer, unsigned bounce)
+{
+    return home_of(peer, bounce)->bytes / FIFO_BOUNCES;
+}
+
+static char *bounce_at(const struct peer *peer, unsigned bounce)
+{
+    const struct fifo_end *home = home_of(peer, bounce);
+    return home->ring + home->bytes + bounce % FIFO_BOUNCES * bounce_bytes(peer, bounce);
+}
+
+static bool open_fifo(struct peer *peer)
+{
+    struct fifo_control *post = peer->fifos.peer_control;
+    size_t bytes = LONGEST_FIFO;
+    while (bytes > SHORTEST_FIFO && bytes * fifos.peer_count > BUDGET_BYTES)
+        bytes /= 2;
+    char *ring = arena_alloc(2 * bytes);
+    if (!ring) {
+        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+        return false;
+    }
+    peer->fifos.out = (struct fifo_end){ring, &post->consumed, .salt = random_word() | 1, .bytes = bytes};
+    for (uint8_t bounce = 0; bounce < FIFO_BOUNCES && bytes / FIFO_BOUNCES >= WHOLE_BYTES; bounce++)
+        peer->fifos.bounces[peer->fifos.bounce_count++] = bounce;
+    post->bytes = (uint32_t)bytes;
+    post->salt = peer->fifos.out.salt;
+    store_release(&post->offset, arena_offset(ring)); /* pairs with find_fifo() */
+    atomic_fetch_add(&peer->arena->fifos_opened, 1);
+    return true;
+}
+
+static enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
+                           struct transfer *owner)
+{
+    (void)owner;
+    struct fifo_end *out = &peer->fifos.out;
+    if (unlikely(!out->ring) && !open_fifo(peer))
+        return PUSH_FULL;
+    size_t to_end = out->bytes - (out->position & (out->bytes - 1));
+    bool is_bounced = bytes >= BOUNCED_FROM && peer->fifos.bounce_count;
+    unsigned bounce = is_bounced ? peer->fifos.bounces[peer->fifos.bounce_count - 1] : 0;
+    if (is_bounced)
+        bytes = min_size(bytes, bounce_bytes(peer, bounce));
+    else if (footprint(bytes) > CACHE_LINE)
+        bytes = min_size(bytes, min_size(to_end - CACHE_LINE, min_size(out->bytes / 4, LARGEST_FRAME)));
+    if (unlikely(bytes < frame->payload))
+        return PUSH_FULL;
+    uint64_t end = out->position + (is_bounced ? CACHE_LINE : footprint(bytes));
+    if (end - out->published > out->bytes) {
+        out->published = load_acquire(out->consumed); /* pairs with fifo_pop() */
+        if (end - out->published > out->bytes)
+            return PUSH_FULL;
+    }
+    char *line = (char *)stamp_at(out);
+    frame->payload = (uint32_t)bytes;
+    frame->bounce = is_bounced ? (uint16_t)((bounce ^ FIFO_BOUNCES) + 1) : 0;
+    peer->fifos.bounce_count -= is_bounced;
+    copy_bytes(is_bounced ? bounce_at(peer, bounce) : line + payload_offset(bytes), payload, bytes);
+    memcpy(line + sizeof frame->position, &frame->payload, sizeof *frame - sizeof frame->position);
+    store_release(stamp_at(out), out->position ^ out->salt); /* pairs with fifo_peek() */
+    out->position = end;
+    wakeup_signal(&peer->arena->wakeup);
+    if (peer->fifos.in.ring) /* in an exchange, the peer's message has come meanwhile */
+        __builtin_prefetch(stamp_at(&peer->fifos.in));
+    return PUSH_COPIED;
+}
+
+const struct link fifo_link = {"shm", 256 << 10, 1 << 20, fifo_push};
+
+static bool find_fifo(struct peer *peer)
+{
+    struct fifo_control *post = peer->fifos.own_control;
+    uint32_t offset = post && peer->fifos.peer_control ? load_acquire(&post->offset) : 0;
+    if (!offset)
+        return false;
+    size_t bytes = post->bytes;
+    char *ring = arena_at(peer->arena, offset, 2 * bytes);
+    if (!ring || bytes < SHORTEST_FIFO || (bytes & (bytes - 1)) != 0)
+        return false;
+    peer->fifos.in = (struct fifo_end){ring, &post->consumed, .salt = post->salt, .bytes = bytes};
+    list_remove(&peer->fifos.in_list);
+    list_append(&fifos.open, &peer->fifos.in_list);
+    return true;
+}
+
+SHORT_PATH const void *fifo_peek(struct peer *peer, struct frame *frame)
+{
+    struct fifo_end *in = &peer->fifos.in;
+    if ((unlikely(!in->ring) && !find_fifo(peer)) || load_acquire(stamp_at(in)) != (in->position ^ in->salt) ||
+        unlikely(peer->state == PEER_UNREACHABLE))
+        return NULL;
+    const char *line = (const char *)stamp_at(in);
+    memcpy(frame, line, sizeof *frame);
+    if (likely(!frame->bounce && footprint(frame->payload) <= (size_t)(in->ring + in->bytes - line)))
+        return line + payload_offset(frame->payload);
+    unsigned bounce = frame->bounce - 1U;
+    if (bounce < 2 * FIFO_BOUNCES && peer->fifos.bounce_count < (peer->fifos.out.ring ? 2 : 1) * FIFO_BOUNCES &&
+        bounce_bytes(peer, bounce) >= max_size(frame->payload, WHOLE_BYTES))
+        return bounce_at(peer, bounce);
+    peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+    return NULL;
+}
+
+SHORT_PATH void fifo_pop(struct peer *peer, const struct frame *frame)
+{
+    struct fifo_end *in = &peer->fifos.in;
+    in->position += frame->bounce ? CACHE_LINE : footprint(frame->payload);
+    if (frame->bounce)
+        peer->fifos.bounces[peer->fifos.bounce_count++] = (uint8_t)(frame->bounce - 1);
+
+    /* A sender waits only when more than half of the FIFO is in use. */
+    if (in->position - in->published >= in->bytes / 4) {
+        store_release(in->consumed, in->published = in->position); /* pairs with fifo_push() */
+        wakeup_signal(&peer->arena->wakeup);
+    }
+}
+
+bool fifo_receive(struct peer *peer)
+{
+    struct frame frame;
+    const void *payload = fifo_peek(peer, &frame);
+    if (!payload)
+        return false;
+    if (!message_begin(peer, &frame)) {
+        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+        return false;
+    }
+    message_fill(peer, payload, frame.payload);
+    fifo_pop(peer, &frame);
+    return true;
+}
+
+bool fifos_poll(void)
+{
+    uint32_t opened = load_acquire(&own_arena->fifos_opened);
+    if (unlikely(opened != fifos.opened_seen)) {
+        fifos.opened_seen = opened;
+        list_for_each(struct peer, peer, &fifos.unopened, fifos.in_list)
+            find_fifo(peer);
+    }
+    bool moved = false;
+    list_for_each(struct peer, peer, &fifos.open, fifos.in_list)
+        moved |= fifo_receive(peer);
+    return moved;
+}
+
+uint64_t fifos_control_offset(struct peer *peer)
+{
+    if (!peer->fifos.own_control)
+        peer->fifos.own_control = arena_alloc(LINE_PAIR);
+    return peer->fifos.own_control ? arena_offset(peer->fifos.own_control) : 0;
+}
+
+bool fifos_attach(struct peer *peer, uint64_t post)
+{
+    if (!peer->fifos.peer_control && (peer->fifos.peer_control = arena_at(peer->arena, post, LINE_PAIR))) {
+        fifos.peer_count++;
+        list_append(&fifos.unopened, &peer->fifos.in_list);
+        find_fifo(peer);
+    }
+    return peer->fifos.peer_control;
+}
+
+void fifos_open(void)
+{
+    memset(&fifos, 0, sizeof fifos);
+    list_init(&fifos.open);
+    list_init(&fifos.unopened);
+}
+
+void fifos_init(struct fifos *of_peer)
+{
+    list_init(&of_peer->in_list);
+}
+
+void fifos_destroy(struct peer *peer)
+{
+    list_remove(&peer->fifos.in_list);
+    fifos.peer_count -= peer->fifos.peer_control != NULL;
+
+    /* A peer that is still there may yet use them. */
+    if (peer->state == PEER_EXITED || peer->state == PEER_LEFT) {
+        arena_free(peer->fifos.own_control, LINE_PAIR);
+        if (peer->fifos.out.ring)
+            arena_free(peer->fifos.out.ring, 2 * peer->fifos.out.bytes);
+    }
+}

@@ -1,0 +1,46 @@
+/* The shared-memory link: a ring of frames for each direction between two processes, in the sender's arena. */
+#ifndef LINK_FIFO_H
+#define LINK_FIFO_H
+
+#include "link/frame.h"
+
+enum { FIFO_BOUNCES = 8 }; /* behind a ring, and together as long */
+
+struct fifo_end {
+    char *ring;                 /* NULL until the first frame is sent */
+    _Atomic uint64_t *consumed; /* the receiver's position, as last published */
+    uint64_t position;
+    uint64_t published; /* *consumed, when this end last read or wrote it */
+    uint64_t salt;
+    size_t bytes; /* a power of two */
+};
+
+struct fifos {
+    struct fifo_end in, out;
+    struct fifo_control *own_control, *peer_control;
+    struct list in_list;
+    uint8_t bounces[2 * FIFO_BOUNCES], bounce_count; /* that we may fill; the last is the warmest */
+};
+
+extern const struct link fifo_link;
+
+void fifos_open(void);
+void fifos_init(struct fifos *of_peer);
+void fifos_destroy(struct peer *peer);
+
+/* Where in our arena the peer is to post its FIFO, once it opens one. 0, with a last error, if the arena is full. */
+uint64_t fifos_control_offset(struct peer *peer);
+
+/* Takes the same from the peer, whose arena is mapped. Tells whether it makes sense. */
+bool fifos_attach(struct peer *peer, uint64_t post);
+
+/* Copies the header of the next frame and returns its payload, or NULL if none has come. It stays until it is passed.
+ */
+const void *fifo_peek(struct peer *peer, struct frame *frame);
+void fifo_pop(struct peer *peer, const struct frame *frame);
+
+/* Take one frame from the peer, or from each, and tell whether there was any. */
+bool fifo_receive(struct peer *peer);
+bool fifos_poll(void);
+
+#endif
