@@ -15,8 +15,8 @@
 /* Opens every control message. An entry follows in a proposal, and all of them in a verdict. */
 struct heading {
     uint64_t tag, list;
-    uint64_t attempt; /* the sender's; in a refusal, the receiver's, or 0 if the sender has given up on its own */
-    int64_t rival;    /* in a second proposal: a rank whose list differs from the sender's; else NOBODY */
+    uint64_t attempt;    /* the sender's; in a refusal, the receiver's, or 0 if the sender has given up on its own */
+    int64_t other_query; /* in a second proposal: a rank whose list differs from the sender's; else NOBODY */
 };
 
 struct refusal {
@@ -134,7 +134,7 @@ void agreement_pass_on_verdict(tutti_comm *comm)
     struct call_record record;
     uint64_t last = load_acquire(&comm->recorder.finished);
     bool all_have_it =
-        ring_read(&comm->recorder.collectives, &last, 1, &record) && record_hears_all(&record, team->rank);
+        ring_read(&comm->recorder.collectives, &last, 1, &record) && record_is_synchronizing(&record, team->rank);
     for (int step = 1; comm->verdict && !all_have_it && step < team->size; step *= 2)
         notify(comm, (team->rank + step) % team->size, CONTROL_VERDICT, comm->verdict,
                sizeof(struct heading) + (size_t)team->size * sizeof(struct place));
@@ -186,8 +186,8 @@ static int take_proposals(struct agreement *agreement)
         enter(agreement, control->source, proposal->attempt, proposal + 1);
         if (proposal->list != agreement->heading.list)
             odd = control->source;
-        else if (proposal->rival >= 0 && proposal->rival < agreement->parent->team.size)
-            odd = (int)proposal->rival;
+        else if (proposal->other_query >= 0 && proposal->other_query < agreement->parent->team.size)
+            odd = (int)proposal->other_query;
         control_free(control);
     }
     return odd;
@@ -226,10 +226,10 @@ void agreement_review(struct agreement *agreement)
     }
 }
 
-static void propose(struct agreement *agreement, int rival)
+static void propose(struct agreement *agreement, int other_query)
 {
     size_t bytes = entry_bytes(agreement->creation);
-    agreement->verdict->rival = rival;
+    agreement->verdict->other_query = other_query;
     memcpy(agreement->verdict + 1, &agreement->creation->own, bytes);
     notify(agreement->parent, agreement->leader, CONTROL_PROPOSAL, agreement->verdict,
            sizeof *agreement->verdict + bytes);

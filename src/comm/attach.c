@@ -85,7 +85,7 @@ static tutti_status advance(struct attachment *attachment)
         if (!has_devices(attachment))
             return TUTTI_OK;
         stations_sweep();
-        if ((status = station_stage(station, comm->identity, attachment->offers, &attachment->own)) != TUTTI_OK)
+        if ((status = station_stage(station, comm->comm_id, attachment->offers, &attachment->own)) != TUTTI_OK)
             return status;
         return station->circle ? exchange_offers(attachment) : finish(attachment);
     case EXPORTED:

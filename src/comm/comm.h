@@ -35,7 +35,7 @@ struct tutti_comm {
     struct list in_all, in_queued, in_noticed;
     struct member_state *members; /* NULL until the members are known */
     uint64_t seat;                /* on this host; 0 if it has none */
-    uint64_t identity;            /* the same on all ranks; 0 until the members are known */
+    uint64_t comm_id;             /* the same on all ranks; 0 until the members are known */
     uint32_t serial;              /* its number in this process */
     struct creation *creation;
     double timeout;

@@ -188,7 +188,7 @@ tutti_status tutti_comm_init_all(tutti_comm **comms, int size)
 /* A scheduler may publish the master's name only some time after its peers have started. */
 static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
 {
-    static const double patience = 10; /* before it says what it is waiting for */
+    static const double timeout = 10; /* before it says what it is waiting for */
     struct addresses addresses = {0};
     tutti_status status = TUTTI_OK;
     bool has_warned = false;
@@ -196,7 +196,7 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
          *launcher->master_host && (status = addresses_resolve(&addresses, launcher->master_host)) == TUTTI_PENDING;) {
         if (settings.timeout && clock_now() - start >= settings.timeout)
             return fail(TUTTI_ERR_TIMEOUT, "init: after %g s, MASTER_ADDR: %s", settings.timeout, tutti_last_error());
-        if (clock_now() - start >= patience && !has_warned && (has_warned = true))
+        if (clock_now() - start >= timeout && !has_warned && (has_warned = true))
             log_line(LOG_WARN, "init: still waiting for MASTER_ADDR: %s", tutti_last_error());
         nanosleep(&(struct timespec){0, 200 * 1000 * 1000}, NULL);
     }

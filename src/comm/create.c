@@ -196,7 +196,7 @@ static bool set_members(struct creation *creation, const struct new_member *new_
     comm->rank = team->rank;
     comm->size = team->size;
     if ((comm->members = calloc(size, sizeof *comm->members)))
-        comm->identity = hash_mix(hash_mix(0, new_members->info->process), new_members->seat[0] >> 32) | 1;
+        comm->comm_id = hash_mix(hash_mix(0, new_members->info->process), new_members->seat[0] >> 32) | 1;
     return comm->members;
 }
 
@@ -246,16 +246,16 @@ static void on_met(void *owner, tutti_status status, const struct bootstrap_entr
     connect_to(creation, new_members, key);
 }
 
-static bool name_root(uint64_t process, char *who, char *earlier)
+static bool name_root(uint64_t process, char *id, char *earlier)
 {
     list_for_each(tutti_comm, comm, &all_comms, in_all) {
         for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
             const struct peer *peer = comm->team.members[rank].address.peer;
             if (peer->info.process != process)
                 continue;
-            text_append(who, ERROR_BYTES, ", ");
-            text_append_member(who, ERROR_BYTES, comm, rank);
-            text_append(who, ERROR_BYTES, " of \"%s\",", comm->name);
+            text_append(id, ERROR_BYTES, ", ");
+            text_append_member(id, ERROR_BYTES, comm, rank);
+            text_append(id, ERROR_BYTES, " of \"%s\",", comm->name);
             if (comm->lost_since && comm->team.members[comm->first_lost].address.peer != peer) {
                 text_append(earlier, ERROR_BYTES, "; before that, ");
                 text_append_fate(earlier, ERROR_BYTES, comm, comm->first_lost);

@@ -163,10 +163,10 @@ void comm_leave_last_words(tutti_comm *comm)
     const struct team *team = &comm->team;
     struct call_record record;
     uint64_t last = UINT64_MAX;
-    if (!ring_read(&comm->recorder.collectives, &last, 1, &record) || record_hears_all(&record, team->rank))
+    if (!ring_read(&comm->recorder.collectives, &last, 1, &record) || record_is_synchronizing(&record, team->rank))
         return;
     struct report *report =
-        report_create(&(struct report_options){comm->identity, .depth = 16, .is_subject_alone = true});
+        report_create(&(struct report_options){comm->comm_id, .depth = 16, .is_subject_alone = true});
     for (int i = 1, heirs = 0; report && i < team->size; i++) {
         int rank = (team->rank + i) % team->size;
         if (team->members[rank].address.peer->link && !comm_has_lost_touch(comm, rank) &&
@@ -179,10 +179,10 @@ void comm_leave_last_words(tutti_comm *comm)
 void comm_take_last_words(tutti_comm *comm, const struct control_message *control)
 {
     struct report *report = report_accept(control->data, control->bytes);
-    const struct rank_status *rank_status = report && report->rank_count ? report->ranks : NULL;
-    if (rank_status && rank_status->identity == comm->identity && rank_status->size == comm->team.size &&
-        !comm->members[rank_status->rank].final_report)
-        comm->members[rank_status->rank].final_report = report;
+    const struct rank_status *status = report && report->rank_count ? report->ranks : NULL;
+    if (status && status->comm_id == comm->comm_id && status->size == comm->team.size &&
+        !comm->members[status->rank].final_report)
+        comm->members[status->rank].final_report = report;
     else
         free(report);
 }

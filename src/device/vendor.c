@@ -174,7 +174,7 @@ static int count_loads(struct dl_phdr_info *object, size_t size, void *loads)
 }
 
 /* Finds the drivers that the program has loaded since the last time. */
-static void control_drivers(void)
+static void notice_drivers(void)
 {
     static atomic_ullong noticed;
     unsigned long long loads = 0;
@@ -196,7 +196,7 @@ static bool is_in_use(const struct driver *driver)
 
 tutti_device tutti_device_of(const void *address)
 {
-    control_drivers();
+    notice_drivers();
     for (tutti_vendor id = TUTTI_CUDA; address && id < TUTTI_VENDOR_COUNT; id++) {
         if (!is_in_use(&drivers[id]) || !driver_of(id)->count)
             continue;
@@ -215,7 +215,7 @@ int tutti_device_is_possible(void)
     if (settings_read_device(&wanted) != TUTTI_OK || wanted == TUTTI_HOST)
         return false;
     bool is_possible = wanted > TUTTI_HOST;
-    control_drivers();
+    notice_drivers();
     for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++)
         is_possible |= drivers[id].found || (drivers[id].is_tried && drivers[id].count);
     for (size_t i = 0; i < COUNT_OF(nodes); i++)

@@ -115,13 +115,13 @@ void counters_visit(const struct report *report, counter_visitor *visit, void *c
 #define ROW(kind, name, help) {name, help},
     static const tutti_counter kinds[] = {COUNTERS(ROW)};
     char pid[16], texts[TUTTI_MAX_LABELS][2][NAME_BYTES];
-    snprintf(pid, sizeof pid, "%d", report->who.pid);
+    snprintf(pid, sizeof pid, "%d", report->id.pid);
     const char *at = report->counters, *end = (const char *)report + report->bytes;
     while (end - at > (ptrdiff_t)sizeof(double) && (unsigned char)at[sizeof(double)] < COUNTER_KINDS) {
         tutti_counter counter = kinds[(unsigned char)at[sizeof(double)]];
         memcpy(&counter.value, at, sizeof counter.value);
         at += sizeof(double) + 1;
-        counter.labels[counter.label_count++] = (tutti_label){"host", report->who.host};
+        counter.labels[counter.label_count++] = (tutti_label){"host", report->id.host};
         counter.labels[counter.label_count++] = (tutti_label){"pid", pid};
         for (; at < end && *at; counter.label_count++) {
             int label = counter.label_count;

@@ -10,28 +10,28 @@ static const double settled_seconds = 0.9; /* of each wait in a cycle, since the
 
 #define say(text, ...) text_append(text, ERROR_BYTES, __VA_ARGS__)
 
-void text_append_rank(char *text, int rank, const struct process_id *who)
+void text_append_rank(char *text, int rank, const struct process_id *id)
 {
-    say(text, "rank %d (host %s, pid %d)", rank, who->host, who->pid);
+    say(text, "rank %d (host %s, pid %d)", rank, id->host, id->pid);
 }
 
-static void say_status(char *text, const struct rank_status *rank_status)
+static void say_status(char *text, const struct rank_status *status)
 {
-    text_append_rank(text, rank_status->rank, &rank_status->report->who);
+    text_append_rank(text, status->rank, &status->report->id);
 }
 
-void text_append_call(char *text, size_t capacity, const struct rank_status *rank_status)
+void text_append_call(char *text, size_t capacity, const struct rank_status *status)
 {
-    const struct wait *wait = status_wait(rank_status);
-    const struct call_record *last = status_collective(rank_status, rank_status->started);
-    if (wait == &rank_status->waits[WAIT_CREATION])
+    const struct wait *wait = status_wait(status);
+    const struct call_record *last = status_collective(status, status->started);
+    if (wait == &status->waits[WAIT_CREATION])
         text_append(text, capacity, "%s", wait->verb);
-    else if (wait == &rank_status->waits[WAIT_MESSAGE])
+    else if (wait == &status->waits[WAIT_MESSAGE])
         text_append_record(text, capacity, &wait->record, 0);
     else if (last)
-        text_append_record(text, capacity, last, rank_status->started);
-    else if (rank_status->started)
-        text_append(text, capacity, "collective #%" PRIu64, rank_status->started);
+        text_append_record(text, capacity, last, status->started);
+    else if (status->started)
+        text_append(text, capacity, "collective #%" PRIu64, status->started);
 }
 
 /* A communicator's ranks, and some of them. */
@@ -63,24 +63,23 @@ struct group {
     int count, first;
 };
 
-static uint64_t digest_at(const struct rank_status *rank_status, uint64_t number)
+static uint64_t digest_at(const struct rank_status *status, uint64_t number)
 {
-    const struct call_record *record = rank_status ? status_collective(rank_status, number) : NULL;
-    return record ? record_digest(record) : rank_status && rank_status->started >= number ? FORGOTTEN : NOT_MADE;
+    const struct call_record *record = status ? status_collective(status, number) : NULL;
+    return record ? record_digest(record) : status && status->started >= number ? FORGOTTEN : NOT_MADE;
 }
 
-bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *rank_status)
+bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *status)
 {
-    uint64_t digest = digest_at(rank_status, mismatch->number);
+    uint64_t digest = digest_at(status, mismatch->number);
     return digest > FORGOTTEN && digest != mismatch->usual;
 }
 
-static uint64_t find_difference(const struct rank_table *rank_table, const struct rank_status *rank_status,
-                                uint64_t known)
+static uint64_t find_difference(const struct rank_table *rank_table, const struct rank_status *status, uint64_t known)
 {
-    for (uint64_t number = rank_status->last_collective - rank_status->collective_count + 1;
-         number <= rank_status->last_collective; number++) {
-        uint64_t own = digest_at(rank_status, number);
+    for (uint64_t number = status->last_collective - status->collective_count + 1; number <= status->last_collective;
+         number++) {
+        uint64_t own = digest_at(status, number);
         for (int rank = 0; rank < rank_table->size; rank++) {
             uint64_t theirs = digest_at(rank_table->ranks[rank], number);
             if (theirs != own && (theirs > FORGOTTEN || (theirs == FORGOTTEN && number == known)))
@@ -128,7 +127,7 @@ static void say_group(char *text, struct rank_table *rank_table, uint64_t number
         text_append_ranks(text, ERROR_BYTES, rank_table->chosen, rank_table->size);
 }
 
-static void say_deed(char *text, const struct call_record *record, const struct call_record *other, bool kinds_differ)
+static void say_call(char *text, const struct call_record *record, const struct call_record *other, bool kinds_differ)
 {
     char arguments[ERROR_BYTES] = "";
     if (record)
@@ -141,7 +140,7 @@ static void say_deed(char *text, const struct call_record *record, const struct 
         say(text, " passed %s", *arguments ? arguments : "nothing");
 }
 
-static void say_mismatch(char *text, struct rank_table *rank_table, const struct rank_status *rank_status,
+static void say_mismatch(char *text, struct rank_table *rank_table, const struct rank_status *status,
                          struct mismatch *mismatch)
 {
     struct group groups[MOST_GROUPS];
@@ -157,11 +156,11 @@ static void say_mismatch(char *text, struct rank_table *rank_table, const struct
         return;
     mismatch->usual = groups[last].count > groups[last - 1].count ? groups[last].digest : 0;
     text_append_record(text, ERROR_BYTES, heading, mismatch->number);
-    say(text, " on \"%s\": ", rank_status->name);
+    say(text, " on \"%s\": ", status->name);
     for (int i = 0; i < count; i++) {
         say(text, "%s", i ? ", " : "");
         say_group(text, rank_table, mismatch->number, &groups[i], groups[i].digest != mismatch->usual);
-        say_deed(text, records[i], count == 2 ? records[last - i] : NULL, kinds_differ);
+        say_call(text, records[i], count == 2 ? records[last - i] : NULL, kinds_differ);
     }
     say(text, "%s", has_more ? ", and others differ again" : "");
 
@@ -174,45 +173,45 @@ static void say_mismatch(char *text, struct rank_table *rank_table, const struct
     }
 }
 
-bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status *rank_status,
-                       struct mismatch *mismatch, char *text)
+bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status *status, struct mismatch *mismatch,
+                       char *text)
 {
     struct rank_table rank_table;
-    if (!rank_table_open(&rank_table, snapshot, rank_status))
+    if (!rank_table_open(&rank_table, snapshot, status))
         return false;
-    if ((*mismatch = (struct mismatch){find_difference(&rank_table, rank_status, mismatch->number)}).number)
-        say_mismatch(text, &rank_table, rank_status, mismatch);
+    if ((*mismatch = (struct mismatch){find_difference(&rank_table, status, mismatch->number)}).number)
+        say_mismatch(text, &rank_table, status, mismatch);
     rank_table_close(&rank_table);
     return mismatch->number;
 }
 
 /* ---- Stalls ---- */
 
-static bool wait_is_collective(const struct rank_status *rank_status)
+static bool wait_is_collective(const struct rank_status *status)
 {
-    return status_wait(rank_status) == &rank_status->waits[WAIT_COLLECTIVE];
+    return status_wait(status) == &status->waits[WAIT_COLLECTIVE];
 }
 
-static bool waits_in_collective(const struct rank_status *rank_status, uint64_t number)
+static bool waits_in_collective(const struct rank_status *status, uint64_t number)
 {
-    return rank_status && rank_status->presence == PRESENT && rank_status->started == number &&
-           rank_status->waits[WAIT_COLLECTIVE].seconds > 0;
+    return status && status->presence == PRESENT && status->started == number &&
+           status->waits[WAIT_COLLECTIVE].seconds > 0;
 }
 
 /* Ranks in one collective wait for each other in whatever order its algorithm has, so this goes on to the first that
  * does not. If that one is not to blame either, it looks for any rank that could be. */
-static const struct rank_status *find_holdout(struct rank_table *rank_table, const struct rank_status *rank_status)
+static const struct rank_status *find_late_rank(struct rank_table *rank_table, const struct rank_status *status)
 {
-    const struct rank_status *at = rank_status;
-    for (int steps = 0; steps < rank_table->size && waits_in_collective(at, rank_status->started); steps++) {
+    const struct rank_status *at = status;
+    for (int steps = 0; steps < rank_table->size && waits_in_collective(at, status->started); steps++) {
         int awaited = at->waits[WAIT_COLLECTIVE].awaited;
         at = awaited == NOBODY ? NULL : rank_table->ranks[awaited];
     }
-    if (at && (at->presence != PRESENT || at->started < rank_status->started || at->status != TUTTI_OK))
+    if (at && (at->presence != PRESENT || at->started < status->started || at->result != TUTTI_OK))
         return at;
     for (int rank = 0; rank < rank_table->size; rank++) {
         const struct rank_status *other = rank_table->ranks[rank];
-        if (other && other->started < rank_status->started) /* the silent have started nothing, as far as is known */
+        if (other && other->started < status->started) /* the silent have started nothing, as far as is known */
             return other;
     }
     return at;
@@ -229,116 +228,114 @@ static const struct rank_status *prefer_stopped(const struct rank_table *rank_ta
 }
 
 /* What keeps the awaited rank's process. One that holds several ranks may have a thread for each, or not. */
-static const struct rank_status *find_distraction(const struct rank_status *awaited)
+static const struct rank_status *find_other_wait(const struct rank_status *awaited)
 {
     const struct report *report = awaited->report;
     const struct rank_status *found = NULL;
-    for (const struct rank_status *rank_status = report->ranks; rank_status < report->ranks + report->rank_count;
-         rank_status++) {
-        if (rank_status != awaited && rank_status->identity == awaited->identity)
+    for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++) {
+        if (status != awaited && status->comm_id == awaited->comm_id)
             return status_wait(awaited) ? awaited : NULL;
-        if (status_wait(rank_status) && (!found || status_wait(rank_status)->seconds > status_wait(found)->seconds))
-            found = rank_status;
+        if (status_wait(status) && (!found || status_wait(status)->seconds > status_wait(found)->seconds))
+            found = status;
     }
     return found;
 }
 
-static void say_absence(char *text, const struct rank_status *rank_status)
+static void say_unresponsive(char *text, const struct rank_status *status)
 {
-    if (rank_status->presence == GONE)
-        say(text, ", which%s", rank_status->note);
-    else if (rank_status->presence == STOPPED)
+    if (status->presence == GONE)
+        say(text, ", which%s", status->note);
+    else if (status->presence == STOPPED)
         say(text, ", which is stopped");
     else
         say(text, ", which does not answer: it is stopped or starved, or its host is cut off");
 }
 
-static void say_lateness(char *text, const struct rank_status *rank_status, const struct rank_status *waiter)
+static void say_lateness(char *text, const struct rank_status *status, const struct rank_status *waiter)
 {
     bool is_collective = wait_is_collective(waiter);
-    if (rank_status->status > TUTTI_PENDING && status_wait(waiter) != &waiter->waits[WAIT_CREATION]) {
-        say(text, ", where the communicator has ended: %s", rank_status->note);
-    } else if (is_collective && rank_status->started >= waiter->started) {
+    if (status->result > TUTTI_PENDING && status_wait(waiter) != &waiter->waits[WAIT_CREATION]) {
+        say(text, ", where the communicator has ended: %s", status->note);
+    } else if (is_collective && status->started >= waiter->started) {
         say(text, ", which has made the call, and %s",
-            rank_status->finished < rank_status->started ? "is busy in it" : "gone on");
+            status->finished < status->started ? "is busy in it" : "gone on");
     } else {
         say(text, ", which has not made the call");
-        if (rank_status->started) {
+        if (status->started) {
             say(text, " (its last collective there was ");
-            text_append_call(text, ERROR_BYTES, rank_status);
+            text_append_call(text, ERROR_BYTES, status);
             say(text, ")");
         }
     }
 }
 
-static void say_others_late(char *text, struct rank_table *rank_table, const struct rank_status *rank_status,
+static void say_others_late(char *text, struct rank_table *rank_table, const struct rank_status *status,
                             const struct rank_status *named)
 {
     bool any = false;
     for (int rank = 0; rank < rank_table->size; rank++)
         any |= rank_table->chosen[rank] = rank_table->ranks[rank] && rank_table->ranks[rank] != named &&
-                                          rank_table->ranks[rank]->started < rank_status->started;
+                                          rank_table->ranks[rank]->started < status->started;
     if (any) {
         say(text, "; also missing: ");
         text_append_ranks(text, ERROR_BYTES, rank_table->chosen, rank_table->size);
     }
 }
 
-static void say_opening(char *text, struct rank_table *rank_table, const struct rank_status *rank_status)
+static void say_opening(char *text, struct rank_table *rank_table, const struct rank_status *status)
 {
-    const struct wait *wait = status_wait(rank_status);
+    const struct wait *wait = status_wait(status);
     double longest = wait->seconds;
     int count = 0;
     for (int rank = 0; rank < rank_table->size; rank++) {
         const struct rank_status *other = rank_table->ranks[rank];
-        bool is_fellow =
-            wait == &rank_status->waits[WAIT_COLLECTIVE] && waits_in_collective(other, rank_status->started);
-        count += rank_table->chosen[rank] = is_fellow || rank == rank_status->rank;
-        longest = is_fellow ? fmax(longest, other->waits[WAIT_COLLECTIVE].seconds) : longest;
+        bool is_same_comm = wait == &status->waits[WAIT_COLLECTIVE] && waits_in_collective(other, status->started);
+        count += rank_table->chosen[rank] = is_same_comm || rank == status->rank;
+        longest = is_same_comm ? fmax(longest, other->waits[WAIT_COLLECTIVE].seconds) : longest;
     }
-    text_append_call(text, ERROR_BYTES, rank_status);
-    say(text, " on \"%s\": ", rank_status->name);
+    text_append_call(text, ERROR_BYTES, status);
+    say(text, " on \"%s\": ", status->name);
     text_append_ranks(text, ERROR_BYTES, rank_table->chosen, rank_table->size);
     say(text, " %s waited %d.%d s for ", count == 1 ? "has" : "have", (int)longest, (int)(longest * 10) % 10);
 }
 
-static const struct rank_status *find_awaited(const struct snapshot *snapshot, const struct rank_status *rank_status)
+static const struct rank_status *find_awaited(const struct snapshot *snapshot, const struct rank_status *status)
 {
-    const struct wait *wait = status_wait(rank_status);
+    const struct wait *wait = status_wait(status);
     const struct rank_status *awaited = NULL;
     struct rank_table rank_table;
-    if (wait == &rank_status->waits[WAIT_COLLECTIVE] && rank_table_open(&rank_table, snapshot, rank_status)) {
-        awaited = prefer_stopped(&rank_table, find_holdout(&rank_table, rank_status));
+    if (wait == &status->waits[WAIT_COLLECTIVE] && rank_table_open(&rank_table, snapshot, status)) {
+        awaited = prefer_stopped(&rank_table, find_late_rank(&rank_table, status));
         rank_table_close(&rank_table);
     }
-    return awaited ? awaited : snapshot_find(snapshot, rank_status, wait->awaited);
+    return awaited ? awaited : snapshot_find(snapshot, status, wait->awaited);
 }
 
 /* A process that is absent is in the snapshot as a rank of only one of its communicators. */
-static const struct rank_status *find_absent(const struct snapshot *snapshot, const struct process_id *who)
+static const struct rank_status *find_absent(const struct snapshot *snapshot, const struct process_id *id)
 {
-    snapshot_for_each(rank_status, snapshot) if (rank_status->presence != PRESENT &&
-                                                 rank_status->report->who.process == who->process) return rank_status;
+    snapshot_for_each(status, snapshot) if (status->presence != PRESENT &&
+                                            status->report->id.process == id->process) return status;
     return NULL;
 }
 
 /* Any rank that waits for the same thing may have reported it. */
-static void note_reports(const struct snapshot *snapshot, const struct rank_status *rank_status, struct stall *stall)
+static void note_reports(const struct snapshot *snapshot, const struct rank_status *status, struct stall *stall)
 {
-    const struct wait *wait = status_wait(rank_status);
+    const struct wait *wait = status_wait(status);
     snapshot_for_each(other, snapshot)
     {
-        const struct wait *theirs = &other->waits[wait - rank_status->waits];
-        bool is_alike = wait != &rank_status->waits[WAIT_MESSAGE] || theirs->awaited == wait->awaited;
-        if (other->identity == rank_status->identity && is_alike && theirs->reported > stall->reported)
+        const struct wait *theirs = &other->waits[wait - status->waits];
+        bool is_alike = wait != &status->waits[WAIT_MESSAGE] || theirs->awaited == wait->awaited;
+        if (other->comm_id == status->comm_id && is_alike && theirs->reported > stall->reported)
             stall->reported = theirs->reported;
     }
 }
 
-static bool waits_beside(const struct rank_status *rank_status, const struct rank_status *other)
+static bool waits_beside(const struct rank_status *status, const struct rank_status *other)
 {
-    return rank_status->identity == other->identity && waits_in_collective(rank_status, other->started) &&
-           wait_is_collective(rank_status) && wait_is_collective(other);
+    return status->comm_id == other->comm_id && waits_in_collective(status, other->started) &&
+           wait_is_collective(status) && wait_is_collective(other);
 }
 
 /* The place in the chain that `next` leads back to, or `length` if there is none. */
@@ -358,9 +355,9 @@ static bool has_done_its_part(const struct rank_status *awaited, const struct ra
 }
 
 /* As when its stream has yet to come to the collective. */
-static bool waits_for_itself(const struct rank_status *rank_status)
+static bool waits_for_itself(const struct rank_status *status)
 {
-    return status_wait(rank_status)->awaited == rank_status->rank;
+    return status_wait(status)->awaited == status->rank;
 }
 
 /* A status query need not reach every rank of a communicator other than its own. */
@@ -376,30 +373,29 @@ static void say_no_cycle(char *text, const struct snapshot *snapshot, const stru
 
 /* Returns the first rank on the way. */
 static const struct rank_status *say_chain(char *text, const struct snapshot *snapshot,
-                                           const struct rank_status *rank_status, struct stall *stall)
+                                           const struct rank_status *status, struct stall *stall)
 {
     const struct rank_status *chain[MOST_LINKS], *first = NULL;
     bool is_stuck = true;
     int last_blameless = -1;
     for (int length = 0; length < MOST_LINKS;) {
-        const struct wait *wait = status_wait(chain[length++] = rank_status);
-        const struct rank_status *awaited = stall->culprit = find_awaited(snapshot, rank_status);
+        const struct wait *wait = status_wait(chain[length++] = status);
+        const struct rank_status *awaited = stall->culprit = find_awaited(snapshot, status);
         first = first ? first : awaited;
         if (!awaited && wait->awaited == NOBODY)
-            say(text, rank_status->identity ? "any rank" : "others: %s", rank_status->note);
+            say(text, status->comm_id ? "any rank" : "others: %s", status->note);
         else
-            text_append_rank(text, awaited ? awaited->rank : wait->awaited,
-                             awaited ? &awaited->report->who : &wait->who);
-        if (!awaited && (wait->awaited == NOBODY || !(awaited = stall->culprit = find_absent(snapshot, &wait->who))))
+            text_append_rank(text, awaited ? awaited->rank : wait->awaited, awaited ? &awaited->report->id : &wait->id);
+        if (!awaited && (wait->awaited == NOBODY || !(awaited = stall->culprit = find_absent(snapshot, &wait->id))))
             break;
         if (awaited->presence != PRESENT) {
-            say_absence(text, awaited);
+            say_unresponsive(text, awaited);
             stall->severity = SEVERITY_CERTAIN;
             break;
         }
-        const struct rank_status *next = find_distraction(awaited);
-        if (!next || (waits_beside(rank_status, next) && waits_for_itself(next))) {
-            say_lateness(text, awaited, rank_status);
+        const struct rank_status *next = find_other_wait(awaited);
+        if (!next || (waits_beside(status, next) && waits_for_itself(next))) {
+            say_lateness(text, awaited, status);
             break;
         }
         wait = status_wait(next);
@@ -408,7 +404,7 @@ static const struct rank_status *say_chain(char *text, const struct snapshot *sn
         say(text, ", which waits in ");
         text_append_call(text, ERROR_BYTES, next);
         say(text, " on \"%s\"", next->name);
-        if (has_done_its_part(awaited, next, rank_status))
+        if (has_done_its_part(awaited, next, status))
             last_blameless = length - 1;
         int place = find_return(chain, length, next);
         if (place < length) {
@@ -422,25 +418,25 @@ static const struct rank_status *say_chain(char *text, const struct snapshot *sn
             break;
         }
         say(text, " for %s", length == MOST_LINKS ? "another" : "");
-        rank_status = next;
+        status = next;
     }
     return first;
 }
 
-struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_status *rank_status, char *text)
+struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_status *status, char *text)
 {
     struct stall stall = {SEVERITY_LATE};
     struct rank_table rank_table;
-    if (!rank_table_open(&rank_table, snapshot, rank_status)) {
-        say(text, "%s of \"%s\": after %d s, %s", status_wait(rank_status)->verb, rank_status->name,
-            (int)status_wait(rank_status)->seconds, *rank_status->note ? rank_status->note : "it still waits");
+    if (!rank_table_open(&rank_table, snapshot, status)) {
+        say(text, "%s of \"%s\": after %d s, %s", status_wait(status)->verb, status->name,
+            (int)status_wait(status)->seconds, *status->note ? status->note : "it still waits");
         return stall;
     }
-    say_opening(text, &rank_table, rank_status);
-    note_reports(snapshot, rank_status, &stall);
-    const struct rank_status *first = say_chain(text, snapshot, rank_status, &stall);
-    if (wait_is_collective(rank_status))
-        say_others_late(text, &rank_table, rank_status, first);
+    say_opening(text, &rank_table, status);
+    note_reports(snapshot, status, &stall);
+    const struct rank_status *first = say_chain(text, snapshot, status, &stall);
+    if (wait_is_collective(status))
+        say_others_late(text, &rank_table, status, first);
     rank_table_close(&rank_table);
     return stall;
 }

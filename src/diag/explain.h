@@ -5,10 +5,10 @@
 #include "diag/report.h"
 
 /* Appends "rank 3 (host b, pid 811)". */
-void text_append_rank(char *text, int rank, const struct process_id *who);
+void text_append_rank(char *text, int rank, const struct process_id *id);
 
 /* Appends the call that the rank waits in, or else its last collective, like "allreduce #412"; or nothing. */
-void text_append_call(char *text, size_t capacity, const struct rank_status *rank_status);
+void text_append_call(char *text, size_t capacity, const struct rank_status *status);
 
 struct mismatch {
     uint64_t number;    /* of the collective; set it beforehand if one is known to differ, and else to 0 */
@@ -17,9 +17,9 @@ struct mismatch {
 };
 
 /* Looks for the first of the rank status's collectives in which the ranks differ. */
-bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status *rank_status,
-                       struct mismatch *mismatch, char *text);
-bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *rank_status);
+bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status *status, struct mismatch *mismatch,
+                       char *text);
+bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *status);
 
 struct stall {
     enum severity severity;
@@ -29,6 +29,6 @@ struct stall {
 };
 
 /* Follows the rank status's wait, which it must have, from rank to rank. */
-struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_status *rank_status, char *text);
+struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_status *status, char *text);
 
 #endif

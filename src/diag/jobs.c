@@ -9,7 +9,7 @@
 #include <string.h>
 
 enum { MOST_STALLS = 64, CALL_BYTES = 192 };
-static const double local_patience = 0.4;
+static const double local_timeout = 0.4;
 static const double stalled_seconds = 1;
 
 struct job {
@@ -30,7 +30,7 @@ static bool has_answered(const struct report *report)
 static bool has_process(const struct snapshot *snapshot, uint64_t process, bool must_have_answered)
 {
     for (size_t i = 0; i < snapshot->count; i++)
-        if (snapshot->reports[i]->who.process == process && (!must_have_answered || has_answered(snapshot->reports[i])))
+        if (snapshot->reports[i]->id.process == process && (!must_have_answered || has_answered(snapshot->reports[i])))
             return true;
     return false;
 }
@@ -40,7 +40,7 @@ static void merge(struct snapshot *into, struct snapshot *from)
 {
     for (size_t i = 0; i < from->count; i++) {
         struct report *report = from->reports[i];
-        if (report->rank_count && (report->ranks->presence == GONE || !has_process(into, report->who.process, true)))
+        if (report->rank_count && (report->ranks->presence == GONE || !has_process(into, report->id.process, true)))
             snapshot_add(into, report);
         else
             free(report);
@@ -52,28 +52,26 @@ static void merge(struct snapshot *into, struct snapshot *from)
 static bool lacks_ranks(const struct snapshot *snapshot, const struct rank_status *like)
 {
     int count = 0;
-    snapshot_for_each(rank_status, snapshot) count += rank_status->identity == like->identity;
+    snapshot_for_each(status, snapshot) count += status->comm_id == like->comm_id;
     return count < like->size;
 }
 
 /* Asks, of each process's largest communicator, for the ranks that have not answered here. Returns how many. */
-static size_t choose_queries(const struct snapshot *local, struct monitor_call *calls_made)
+static size_t choose_queries(const struct snapshot *local, struct monitor_call *targets)
 {
     uint64_t *chosen = calloc(local->count + 1, sizeof *chosen);
     size_t count = 0;
     for (size_t i = 0; chosen && i < local->count; i++) {
         const struct report *report = local->reports[i];
         const struct rank_status *largest = report->ranks;
-        for (const struct rank_status *rank_status = report->ranks; rank_status < report->ranks + report->rank_count;
-             rank_status++)
-            largest = rank_status->identity && (!largest->identity || rank_status->size >= largest->size) ? rank_status
-                                                                                                          : largest;
+        for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++)
+            largest = status->comm_id && (!largest->comm_id || status->size >= largest->size) ? status : largest;
         size_t twin = 0;
-        while (twin < count && chosen[twin] != largest->identity)
+        while (twin < count && chosen[twin] != largest->comm_id)
             twin++;
-        if (twin == count && largest->identity && lacks_ranks(local, largest)) {
-            chosen[count] = largest->identity;
-            calls_made[count++] = (struct monitor_call){report->who, largest->serial};
+        if (twin == count && largest->comm_id && lacks_ranks(local, largest)) {
+            chosen[count] = largest->comm_id;
+            targets[count++] = (struct monitor_call){report->id, largest->serial};
         }
     }
     free(chosen);
@@ -81,13 +79,12 @@ static size_t choose_queries(const struct snapshot *local, struct monitor_call *
 }
 
 /* Anybody can make up a socket's name, so a process that says nothing must be seen to be this user's. */
-static void add_silent(struct snapshot *snapshot, const struct process_id *who)
+static void add_silent(struct snapshot *snapshot, const struct process_id *id)
 {
     struct process process;
-    if (has_process(snapshot, who->process, false) || !process_read(who, &process))
+    if (has_process(snapshot, id->process, false) || !process_read(id, &process))
         return;
-    struct report *report =
-        report_create_absent(who, &(struct rank_status){.rank = -1, .size = -1}, silence_of(who), "");
+    struct report *report = report_create_absent(id, &(struct rank_status){.rank = -1, .size = -1}, silence_of(id), "");
     if (report) {
         report->ranks->bootstrap = (uint64_t)process.parent + 1;
         memcpy(report->program, process.name, sizeof report->program);
@@ -102,7 +99,7 @@ static tutti_status gather(struct snapshot *snapshot, const struct report_option
     size_t count = 0;
     tutti_status status = monitors_find(&processes, &count);
     if (status == TUTTI_OK)
-        status = monitors_ask(processes, count, options, local_patience);
+        status = monitors_ask(processes, count, options, local_timeout);
     for (size_t i = 0; i < count; i++)
         merge(&local, &processes[i].answer);
 
@@ -115,15 +112,15 @@ static tutti_status gather(struct snapshot *snapshot, const struct report_option
     merge(snapshot, &local);
     for (size_t i = 0; i < count; i++)
         if (processes[i].is_silent)
-            add_silent(snapshot, &processes[i].who);
+            add_silent(snapshot, &processes[i].id);
     free(queries);
     free(processes);
     return status;
 }
 
-static uint64_t family_of(const struct rank_status *rank_status)
+static uint64_t family_of(const struct rank_status *status)
 {
-    return rank_status->identity ? rank_status->identity : rank_status->bootstrap;
+    return status->comm_id ? status->comm_id : status->bootstrap;
 }
 
 static bool are_related(const struct report *a, const struct report *b)
@@ -132,7 +129,7 @@ static bool are_related(const struct report *a, const struct report *b)
         for (const struct rank_status *right = b->ranks; right < b->ranks + b->rank_count; right++)
             if (family_of(left) && family_of(left) == family_of(right))
                 return true;
-    return a->who.process == b->who.process;
+    return a->id.process == b->id.process;
 }
 
 static int first_rank(const struct report *report)
@@ -168,24 +165,24 @@ static bool finds_stall(struct job *job)
 {
     struct stall worst = {SEVERITY_NONE};
     int polls = 0;
-    snapshot_for_each(rank_status, &job->snapshot)
+    snapshot_for_each(status, &job->snapshot)
     {
-        const struct wait *wait = status_wait(rank_status);
+        const struct wait *wait = status_wait(status);
         char text[ERROR_BYTES] = "";
-        if (!wait || wait->seconds < stalled_seconds || rank_status->presence != PRESENT || polls++ >= MOST_STALLS)
+        if (!wait || wait->seconds < stalled_seconds || status->presence != PRESENT || polls++ >= MOST_STALLS)
             continue;
         struct mismatch mismatch = {0};
-        if (diagnose_mismatch(&job->snapshot, rank_status, &mismatch, job->verdict)) {
-            job->subject = rank_status;
+        if (diagnose_mismatch(&job->snapshot, status, &mismatch, job->verdict)) {
+            job->subject = status;
             job->mismatch = mismatch;
             job->outside.health = "mismatched";
             return true;
         }
-        struct stall stall = diagnose_stall(&job->snapshot, rank_status, text);
+        struct stall stall = diagnose_stall(&job->snapshot, status, text);
         if (stall.severity > worst.severity ||
             (stall.severity == worst.severity && wait->seconds > status_wait(job->subject)->seconds)) {
             worst = stall;
-            job->subject = rank_status;
+            job->subject = status;
         }
     }
     if (job->subject) {
@@ -196,21 +193,20 @@ static bool finds_stall(struct job *job)
 }
 
 /* A process that has made a communicator since has recovered. */
-static bool is_latest(const struct rank_status *rank_status)
+static bool is_latest(const struct rank_status *status)
 {
-    return rank_status->presence == PRESENT &&
-           rank_status == rank_status->report->ranks + rank_status->report->rank_count - 1;
+    return status->presence == PRESENT && status == status->report->ranks + status->report->rank_count - 1;
 }
 
 static bool finds_failure(struct job *job)
 {
-    snapshot_for_each(rank_status, &job->snapshot)
+    snapshot_for_each(status, &job->snapshot)
     {
-        if (!is_latest(rank_status) || rank_status->status <= TUTTI_PENDING || rank_status->is_ended_on_purpose)
+        if (!is_latest(status) || status->result <= TUTTI_PENDING || status->is_ended_on_purpose)
             continue;
         char unused[ERROR_BYTES] = "";
-        diagnose_mismatch(&job->snapshot, job->subject = rank_status, &job->mismatch, unused);
-        text_append(job->verdict, sizeof job->verdict, "%s", rank_status->note);
+        diagnose_mismatch(&job->snapshot, job->subject = status, &job->mismatch, unused);
+        text_append(job->verdict, sizeof job->verdict, "%s", status->note);
         job->outside.health = "failed";
         return true;
     }
@@ -219,28 +215,26 @@ static bool finds_failure(struct job *job)
 
 static bool is_in_use(const struct snapshot *snapshot, const struct rank_status *like)
 {
-    snapshot_for_each(rank_status, snapshot) if (rank_status->identity == like->identity &&
-                                                 rank_status->presence == PRESENT &&
-                                                 rank_status->status == TUTTI_OK) return true;
-    return !like->identity;
+    snapshot_for_each(status, snapshot) if (status->comm_id == like->comm_id && status->presence == PRESENT &&
+                                            status->result == TUTTI_OK) return true;
+    return !like->comm_id;
 }
 
 static bool finds_absence(struct job *job)
 {
-    snapshot_for_each(rank_status, &job->snapshot)
+    snapshot_for_each(status, &job->snapshot)
     {
-        if (rank_status->presence == PRESENT ||
-            (rank_status->presence == GONE && !is_in_use(&job->snapshot, rank_status)))
+        if (status->presence == PRESENT || (status->presence == GONE && !is_in_use(&job->snapshot, status)))
             continue;
-        if (rank_status->identity)
-            text_append_rank(job->verdict, rank_status->rank, &rank_status->report->who);
+        if (status->comm_id)
+            text_append_rank(job->verdict, status->rank, &status->report->id);
         else
-            text_append(job->verdict, sizeof job->verdict, "pid %d", rank_status->report->who.pid);
+            text_append(job->verdict, sizeof job->verdict, "pid %d", status->report->id.pid);
         text_append(job->verdict, sizeof job->verdict, "%s",
-                    rank_status->presence == GONE      ? rank_status->note
-                    : rank_status->presence == STOPPED ? " is stopped"
-                                                       : " does not answer");
-        job->culprit = rank_status;
+                    status->presence == GONE      ? status->note
+                    : status->presence == STOPPED ? " is stopped"
+                                                  : " does not answer");
+        job->culprit = status;
         job->outside.health = "incomplete";
         return true;
     }
@@ -257,52 +251,50 @@ static void judge(struct job *job)
 
 /* ---- The ranks ---- */
 
-static const char *state_of(const struct rank_status *rank_status)
+static const char *state_of(const struct rank_status *status)
 {
     static const char *const absences[] = {[SILENT] = "silent", [STOPPED] = "stopped", [GONE] = "gone"};
-    if (rank_status->presence != PRESENT)
-        return absences[rank_status->presence];
-    if (status_wait(rank_status))
+    if (status->presence != PRESENT)
+        return absences[status->presence];
+    if (status_wait(status))
         return "waiting";
-    if (rank_status->status > TUTTI_PENDING)
-        return rank_status->is_ended_on_purpose ? "revoked" : "failed";
-    return rank_status->status == TUTTI_PENDING || rank_status->started > rank_status->finished ? "calling"
-                                                                                                : "computing";
+    if (status->result > TUTTI_PENDING)
+        return status->is_ended_on_purpose ? "revoked" : "failed";
+    return status->result == TUTTI_PENDING || status->started > status->finished ? "calling" : "computing";
 }
 
-static void describe_call(char *text, const struct rank_status *rank_status)
+static void describe_call(char *text, const struct rank_status *status)
 {
-    const struct wait *wait = status_wait(rank_status);
-    const struct call_record *record = wait == &rank_status->waits[WAIT_MESSAGE]
-                                           ? &wait->record
-                                           : status_collective(rank_status, rank_status->started);
+    const struct wait *wait = status_wait(status);
+    const struct call_record *record =
+        wait == &status->waits[WAIT_MESSAGE] ? &wait->record : status_collective(status, status->started);
     char arguments[CALL_BYTES] = "";
-    text_append_call(text, CALL_BYTES, rank_status);
-    if (record && wait != &rank_status->waits[WAIT_CREATION])
+    text_append_call(text, CALL_BYTES, status);
+    if (record && wait != &status->waits[WAIT_CREATION])
         text_append_arguments(arguments, sizeof arguments, record, NULL);
     if (*arguments)
         text_append(text, CALL_BYTES, " (%s)", arguments);
 }
 
-static tutti_rank_state describe_rank(const struct job *job, const struct rank_status *rank_status, char *call)
+static tutti_rank_state describe_rank(const struct job *job, const struct rank_status *status, char *call)
 {
-    const struct wait *wait = status_wait(rank_status);
-    bool differs = job->mismatch.number && rank_status->identity == job->subject->identity &&
-                   mismatch_involves(&job->mismatch, rank_status);
-    describe_call(call, rank_status);
+    const struct wait *wait = status_wait(status);
+    bool differs =
+        job->mismatch.number && status->comm_id == job->subject->comm_id && mismatch_involves(&job->mismatch, status);
+    describe_call(call, status);
     return (tutti_rank_state){
-        .comm = rank_status->name,
-        .comm_id = (uint32_t)family_of(rank_status),
-        .rank = rank_status->rank,
-        .size = rank_status->size,
-        .host = rank_status->report->who.host,
-        .pid = rank_status->report->who.pid,
-        .state = state_of(rank_status),
+        .comm = status->name,
+        .comm_id = (uint32_t)family_of(status),
+        .rank = status->rank,
+        .size = status->size,
+        .host = status->report->id.host,
+        .pid = status->report->id.pid,
+        .state = state_of(status),
         .call = call,
-        .note = rank_status->note + (*rank_status->note == ' '),
+        .note = status->note + (*status->note == ' '),
         .waited = wait ? wait->seconds : 0,
         .awaited = wait ? wait->awaited : NOBODY,
-        .is_odd = differs || rank_status == job->culprit || rank_status->presence != PRESENT,
+        .is_odd = differs || status == job->culprit || status->presence != PRESENT,
     };
 }
 
@@ -326,11 +318,10 @@ static tutti_status visit_job(struct snapshot snapshot, void (*visit)(const tutt
     if (!ranks)
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu ranks", most);
     judge(&job);
-    snapshot_for_each(rank_status, &snapshot)
+    snapshot_for_each(status, &snapshot)
     {
-        if (rank_status->presence == PRESENT ||
-            snapshot_find(&snapshot, rank_status, rank_status->rank) == rank_status) {
-            ranks[count] = describe_rank(&job, rank_status, (char *)(ranks + most) + count * CALL_BYTES);
+        if (status->presence == PRESENT || snapshot_find(&snapshot, status, status->rank) == status) {
+            ranks[count] = describe_rank(&job, status, (char *)(ranks + most) + count * CALL_BYTES);
             count++;
         }
     }

@@ -26,11 +26,11 @@ static struct {
     monitor_handler *handler;
 } monitor;
 
-static struct monitor_address address_of(const struct process_id *who)
+static struct monitor_address address_of(const struct process_id *id)
 {
     struct monitor_address address = {.name.sun_family = AF_UNIX};
-    int length = snprintf(address.name.sun_path + 1, sizeof address.name.sun_path - 1, NAME_FORMAT, getuid(), who->pid,
-                          who->process);
+    int length = snprintf(address.name.sun_path + 1, sizeof address.name.sun_path - 1, NAME_FORMAT, getuid(), id->pid,
+                          id->process);
     address.length = (socklen_t)offsetof(struct sockaddr_un, sun_path) + 1 + (socklen_t)length;
     return address;
 }
@@ -120,37 +120,37 @@ void monitor_close(void)
 
 /* ---- Asking ---- */
 
-static bool read_name(const char *line, struct process_id *who)
+static bool read_name(const char *line, struct process_id *id)
 {
     char prefix[32], *end;
     int length = snprintf(prefix, sizeof prefix, " @tutti-watch-%u-", getuid());
     const char *name = strstr(line, prefix);
     if (!name)
         return false;
-    who->pid = (int32_t)strtol(name + length, &end, 10);
-    who->process = *end == '-' ? strtoull(end + 1, NULL, 16) : 0;
-    who->machine = own_info.machine;
-    gethostname(who->host, sizeof who->host - 1);
-    text_sanitize(who->host);
-    return who->process;
+    id->pid = (int32_t)strtol(name + length, &end, 10);
+    id->process = *end == '-' ? strtoull(end + 1, NULL, 16) : 0;
+    id->machine = own_info.machine;
+    gethostname(id->host, sizeof id->host - 1);
+    text_sanitize(id->host);
+    return id->process;
 }
 
-tutti_status monitors_find(struct monitor_call **calls_made, size_t *count)
+tutti_status monitors_find(struct monitor_call **targets, size_t *count)
 {
     FILE *sockets = fopen("/proc/net/unix", "re");
     if (!sockets)
         return fail(TUTTI_ERR_SYSTEM, "cannot list this host's sockets in /proc/net/unix: %m");
     size_t bytes = 0;
-    FILE *list = open_memstream((char **)calls_made, &bytes);
+    FILE *list = open_memstream((char **)targets, &bytes);
     for (char line[512]; list && fgets(line, sizeof line, sockets);) {
         struct monitor_call found = {0};
-        if (read_name(line, &found.who))
+        if (read_name(line, &found.id))
             fwrite(&found, sizeof found, 1, list);
     }
     fclose(sockets);
     if (!list || fclose(list) != 0)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
-    *count = bytes / sizeof **calls_made;
+    *count = bytes / sizeof **targets;
     return TUTTI_OK;
 }
 
@@ -189,9 +189,9 @@ static void hang_up(struct pollfd *call)
     call->fd = -1;
 }
 
-static bool is_listening(const struct process_id *who)
+static bool is_listening(const struct process_id *id)
 {
-    struct monitor_address address = address_of(who);
+    struct monitor_address address = address_of(id);
     struct pollfd call = {open_socket()};
     bool is_there = connect(call.fd, (struct sockaddr *)&address.name, address.length) == 0;
     hang_up(&call);
@@ -199,18 +199,18 @@ static bool is_listening(const struct process_id *who)
 }
 
 /* Each has a socket of its own, since the kernel keeps few datagrams for one that is not connected. */
-static tutti_status ask_some(struct monitor_call *calls_made, size_t count, const struct report_options *options,
-                             double patience)
+static tutti_status ask_some(struct monitor_call *targets, size_t count, const struct report_options *options,
+                             double timeout)
 {
     struct pollfd calls[ASKED_AT_ONCE];
     tutti_status status = TUTTI_OK;
     size_t waiting = 0;
     for (size_t i = 0; i < count; i++) {
-        struct monitor_address address = address_of(&calls_made[i].who);
-        struct monitor_request request = {VERSION, calls_made[i].serial, *options, patience};
+        struct monitor_address address = address_of(&targets[i].id);
+        struct monitor_request request = {VERSION, targets[i].serial, *options, timeout};
         if ((calls[i] = (struct pollfd){open_socket(), POLLIN, 0}).fd < 0)
             status = fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-        else if (silence_of(&calls_made[i].who) != STOPPED &&
+        else if (silence_of(&targets[i].id) != STOPPED &&
                  bind(calls[i].fd, &(struct sockaddr){AF_UNIX}, sizeof(sa_family_t)) == 0 && /* to any name */
                  connect(calls[i].fd, (struct sockaddr *)&address.name, address.length) == 0 &&
                  send(calls[i].fd, &request, sizeof request, MSG_NOSIGNAL) == sizeof request)
@@ -218,28 +218,28 @@ static tutti_status ask_some(struct monitor_call *calls_made, size_t count, cons
         else
             hang_up(&calls[i]);
     }
-    for (double deadline = clock_now() + patience + margin_seconds; waiting && clock_now() < deadline;) {
+    for (double deadline = clock_now() + timeout + margin_seconds; waiting && clock_now() < deadline;) {
         int ready = poll(calls, count, (int)fmax(0, ceil((deadline - clock_now()) * 1e3)));
         for (size_t i = 0; ready > 0 && i < count; i++) {
             if (!calls[i].revents)
                 continue;
-            take_answer(calls[i].fd, &calls_made[i].answer);
+            take_answer(calls[i].fd, &targets[i].answer);
             hang_up(&calls[i]);
             waiting--;
         }
     }
     for (size_t i = 0; i < count; i++) {
         hang_up(&calls[i]);
-        calls_made[i].is_silent = !calls_made[i].answer.count && is_listening(&calls_made[i].who);
+        targets[i].is_silent = !targets[i].answer.count && is_listening(&targets[i].id);
     }
     return status;
 }
 
-tutti_status monitors_ask(struct monitor_call *calls_made, size_t count, const struct report_options *options,
-                          double patience)
+tutti_status monitors_ask(struct monitor_call *targets, size_t count, const struct report_options *options,
+                          double timeout)
 {
     tutti_status status = TUTTI_OK;
     for (size_t done = 0; done < count && status == TUTTI_OK; done += ASKED_AT_ONCE)
-        status = ask_some(calls_made + done, min_size(count - done, ASKED_AT_ONCE), options, patience);
+        status = ask_some(targets + done, min_size(count - done, ASKED_AT_ONCE), options, timeout);
     return status;
 }

@@ -13,7 +13,7 @@
 struct monitor_request {
     uint32_t version, serial;
     struct report_options options;
-    double patience;
+    double timeout;
 };
 
 struct monitor_address {
@@ -34,17 +34,17 @@ void monitor_answer(struct monitor_address *visitor, struct snapshot *snapshot);
 
 /* One question to one process. */
 struct monitor_call {
-    struct process_id who;
+    struct process_id id;
     uint32_t serial; /* of the communicator that it is to status query; 0 for its own report alone */
     struct snapshot answer;
     bool is_silent; /* it has not answered, but is still there */
 };
 
 /* Finds this user's processes in this network namespace. The list comes from malloc. */
-tutti_status monitors_find(struct monitor_call **calls_made, size_t *count);
+tutti_status monitors_find(struct monitor_call **targets, size_t *count);
 
-/* Fills in the answers that come. A status query waits for `patience` seconds, and so does this, with a margin. */
-tutti_status monitors_ask(struct monitor_call *calls_made, size_t count, const struct report_options *options,
-                          double patience);
+/* Fills in the answers that come. A status query waits for `timeout` seconds, and so does this, with a margin. */
+tutti_status monitors_ask(struct monitor_call *targets, size_t count, const struct report_options *options,
+                          double timeout);
 
 #endif

@@ -135,7 +135,7 @@ uint64_t record_digest(const struct call_record *record)
     return hash_mix(hash_mix(hash_mix(0, form), record->kind >= RECORD_VARIED ? 0 : record->bytes), record->detail) | 2;
 }
 
-bool record_hears_all(const struct call_record *record, int rank)
+bool record_is_synchronizing(const struct call_record *record, int rank)
 {
     switch (record->kind) {
     case CALL_BARRIER:

@@ -67,14 +67,14 @@ static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct r
                                              uint64_t bytes)
 {
     uint64_t number = load_relaxed(&ring->started) + 1;
-    struct call_count *count_of_kind = &recorder->counts[form % RECORD_KINDS];
+    struct call_count *count = &recorder->counts[form % RECORD_KINDS];
     store_release(&ring_entry(ring, number)->form, form);
     store_release(&ring_entry(ring, number)->bytes, bytes);
     if (unlikely((ring->allowance -= 1 + (int64_t)(bytes >> 12)) < 0))
         ring_stamp(ring, number);
     store_release(&ring->started, number);
-    store_relaxed(&count_of_kind->calls, load_relaxed(&count_of_kind->calls) + 1);
-    store_relaxed(&count_of_kind->bytes, load_relaxed(&count_of_kind->bytes) + bytes);
+    store_relaxed(&count->calls, load_relaxed(&count->calls) + 1);
+    store_relaxed(&count->bytes, load_relaxed(&count->bytes) + bytes);
     return number;
 }
 
@@ -135,7 +135,7 @@ uint64_t record_digest(const struct call_record *record);
 enum { NOT_MADE = 0, FORGOTTEN = 1 }; /* in place of one */
 
 /* Whether that rank cannot finish the collective before all others have started it. */
-bool record_hears_all(const struct call_record *record, int rank);
+bool record_is_synchronizing(const struct call_record *record, int rank);
 
 /* The factor from an act's bytes to those of its larger buffer. */
 uint64_t record_blocks(unsigned kind, int ranks);

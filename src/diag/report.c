@@ -8,17 +8,17 @@
 
 struct process_id process_id_of(const struct peer_info *info)
 {
-    struct process_id who = {info->process, info->machine, info->pid};
-    memcpy(who.host, info->host, sizeof who.host);
-    return who;
+    struct process_id id = {info->process, info->machine, info->pid};
+    memcpy(id.host, info->host, sizeof id.host);
+    return id;
 }
 
-bool process_read(const struct process_id *who, struct process *process)
+bool process_read(const struct process_id *id, struct process *process)
 {
     char path[32], line[256] = "";
     struct stat owner;
-    snprintf(path, sizeof path, "/proc/%d/stat", who->pid);
-    FILE *file = who->machine == own_info.machine ? fopen(path, "re") : NULL;
+    snprintf(path, sizeof path, "/proc/%d/stat", id->pid);
+    FILE *file = id->machine == own_info.machine ? fopen(path, "re") : NULL;
     if (!file)
         return false;
     bool is_own = fread(line, 1, sizeof line - 1, file) && !fstat(fileno(file), &owner) && owner.st_uid == geteuid();
@@ -32,25 +32,24 @@ bool process_read(const struct process_id *who, struct process *process)
     return true;
 }
 
-enum presence silence_of(const struct process_id *who)
+enum presence silence_of(const struct process_id *id)
 {
     struct process process;
-    return process_read(who, &process) && process.is_stopped ? STOPPED : SILENT;
+    return process_read(id, &process) && process.is_stopped ? STOPPED : SILENT;
 }
 
-struct report *report_create_absent(const struct process_id *who, const struct rank_status *like,
-                                    enum presence presence, const char *note)
+struct report *report_create_absent(const struct process_id *id, const struct rank_status *like, enum presence presence,
+                                    const char *note)
 {
     size_t bytes = sizeof(struct report) + sizeof(struct rank_status);
     struct report *report = malloc(bytes);
     if (!report)
         return NULL;
-    *report = (struct report){bytes, *who, .rank_count = 1, .counters = (char *)report + bytes};
-    struct rank_status *rank_status = report->ranks;
-    *rank_status =
-        (struct rank_status){like->identity, 0, 0, like->rank, like->size, .presence = presence, .report = report};
-    memcpy(rank_status->name, like->name, sizeof rank_status->name);
-    text_append(rank_status->note, sizeof rank_status->note, "%s", note);
+    *report = (struct report){bytes, *id, .rank_count = 1, .counters = (char *)report + bytes};
+    struct rank_status *status = report->ranks;
+    *status = (struct rank_status){like->comm_id, 0, 0, like->rank, like->size, .presence = presence, .report = report};
+    memcpy(status->name, like->name, sizeof status->name);
+    text_append(status->note, sizeof status->note, "%s", note);
     return report;
 }
 
@@ -66,29 +65,28 @@ static bool accept_wait(struct wait *wait, int size)
 {
     record_accept(&wait->record);
     accept_text(wait->verb, sizeof wait->verb);
-    accept_text(wait->who.host, sizeof wait->who.host);
+    accept_text(wait->id.host, sizeof wait->id.host);
     return wait->seconds == 0 ||
            (wait->seconds > 0 && wait->seconds < 1e12 && wait->awaited >= NOBODY && wait->awaited < size);
 }
 
-static bool accept_status(struct rank_status *rank_status, const struct report *report, struct call_record **records)
+static bool accept_status(struct rank_status *status, const struct report *report, struct call_record **records)
 {
-    size_t count = (size_t)rank_status->collective_count + rank_status->message_count;
+    size_t count = (size_t)status->collective_count + status->message_count;
     size_t room = (size_t)((const char *)report + report->bytes - (char *)*records) / sizeof **records;
-    bool is_sound = count <= room && rank_status->collective_count <= rank_status->last_collective &&
-                    rank_status->size <= TUTTI_MAX_RANKS && (unsigned)rank_status->presence <= GONE &&
-                    (unsigned)rank_status->status <= TUTTI_ERR_CANCELLED &&
-                    (rank_status->identity ? rank_status->rank >= 0 && rank_status->rank < rank_status->size
-                                           : rank_status->status == TUTTI_PENDING);
+    bool is_sound =
+        count <= room && status->collective_count <= status->last_collective && status->size <= TUTTI_MAX_RANKS &&
+        (unsigned)status->presence <= GONE && (unsigned)status->result <= TUTTI_ERR_CANCELLED &&
+        (status->comm_id ? status->rank >= 0 && status->rank < status->size : status->result == TUTTI_PENDING);
     for (int kind = 0; kind < WAIT_KINDS; kind++)
-        is_sound &= accept_wait(&rank_status->waits[kind], rank_status->size);
+        is_sound &= accept_wait(&status->waits[kind], status->size);
     if (!is_sound)
         return false;
-    accept_text(rank_status->name, sizeof rank_status->name);
-    accept_text(rank_status->note, sizeof rank_status->note);
-    rank_status->report = report;
-    rank_status->collectives = *records;
-    rank_status->messages = *records + rank_status->collective_count;
+    accept_text(status->name, sizeof status->name);
+    accept_text(status->note, sizeof status->note);
+    status->report = report;
+    status->collectives = *records;
+    status->messages = *records + status->collective_count;
     while (count--)
         record_accept((*records)++);
     return true;
@@ -109,25 +107,24 @@ struct report *report_accept(const void *data, size_t bytes)
         free(report);
         return NULL;
     }
-    accept_text(report->who.host, sizeof report->who.host);
+    accept_text(report->id.host, sizeof report->id.host);
     accept_text(report->program, sizeof report->program);
     report->counters = (const char *)records;
     return report;
 }
 
-const struct call_record *status_collective(const struct rank_status *rank_status, uint64_t number)
+const struct call_record *status_collective(const struct rank_status *status, uint64_t number)
 {
-    uint64_t age = rank_status->last_collective - number;
-    return age < rank_status->collective_count ? &rank_status->collectives[rank_status->collective_count - 1 - age]
-                                               : NULL;
+    uint64_t age = status->last_collective - number;
+    return age < status->collective_count ? &status->collectives[status->collective_count - 1 - age] : NULL;
 }
 
 /* A collective may be running behind the program's back, which the other two never are. */
-const struct wait *status_wait(const struct rank_status *rank_status)
+const struct wait *status_wait(const struct rank_status *status)
 {
     for (int kind = WAIT_KINDS - 1; kind >= 0; kind--)
-        if (rank_status->waits[kind].seconds > 0)
-            return &rank_status->waits[kind];
+        if (status->waits[kind].seconds > 0)
+            return &status->waits[kind];
     return NULL;
 }
 
@@ -155,31 +152,28 @@ void snapshot_free(struct snapshot *snapshot)
     snapshot->reports = NULL;
 }
 
-static bool is_fellow(const struct rank_status *rank_status, const struct rank_status *like)
+static bool is_same_comm(const struct rank_status *status, const struct rank_status *like)
 {
-    return rank_status->identity == like->identity && rank_status->size == like->size &&
-           (like->identity || rank_status == like);
+    return status->comm_id == like->comm_id && status->size == like->size && (like->comm_id || status == like);
 }
 
-static bool outranks(const struct rank_status *rank_status, const struct rank_status *rival)
+static bool outranks(const struct rank_status *status, const struct rank_status *other)
 {
-    return !rival ||
-           (rival->presence != PRESENT && (rank_status->presence == PRESENT || rank_status->presence == GONE));
+    return !other || (other->presence != PRESENT && (status->presence == PRESENT || status->presence == GONE));
 }
 
 const struct rank_status *snapshot_find(const struct snapshot *snapshot, const struct rank_status *like, int rank)
 {
     const struct rank_status *found = NULL;
-    snapshot_for_each(rank_status, snapshot) if (is_fellow(rank_status, like) && rank_status->rank == rank &&
-                                                 outranks(rank_status, found)) found = rank_status;
+    snapshot_for_each(status, snapshot) if (is_same_comm(status, like) && status->rank == rank &&
+                                            outranks(status, found)) found = status;
     return found;
 }
 
 const struct rank_status **snapshot_ranks(const struct snapshot *snapshot, const struct rank_status *like)
 {
-    const struct rank_status **ranks = like->identity ? calloc((size_t)like->size, sizeof *ranks) : NULL;
-    snapshot_for_each(rank_status, snapshot) if (ranks && is_fellow(rank_status, like) &&
-                                                 outranks(rank_status, ranks[rank_status->rank]))
-        ranks[rank_status->rank] = rank_status;
+    const struct rank_status **ranks = like->comm_id ? calloc((size_t)like->size, sizeof *ranks) : NULL;
+    snapshot_for_each(status, snapshot) if (ranks && is_same_comm(status, like) &&
+                                            outranks(status, ranks[status->rank])) ranks[status->rank] = status;
     return ranks;
 }

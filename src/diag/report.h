@@ -23,16 +23,16 @@ struct wait {
     struct call_record record; /* of a message */
     char verb[12];             /* of a making */
     int32_t awaited;           /* or NOBODY */
-    struct process_id who;     /* that is */
+    struct process_id id;      /* that is */
     enum severity reported;
 };
 
 /* One rank of one communicator. */
 struct rank_status {
-    uint64_t identity;  /* the communicator's, the same on all its ranks; 0 until it knows them */
+    uint64_t comm_id;   /* the communicator's, the same on all its ranks; 0 until it knows them */
     uint64_t bootstrap; /* until then, the same for ranks that have one id */
     uint32_t serial;    /* its number in this process */
-    int32_t rank, size, status;
+    int32_t rank, size, result;
     enum presence {
         PRESENT,
         SILENT, /* these are said of it by another */
@@ -55,10 +55,11 @@ struct rank_status {
 /* Its rank statuses follow it, then their acts, then its counters. It travels as it is. */
 struct report {
     uint64_t bytes; /* of all that */
-    struct process_id who;
+    struct process_id id;
     char program[NAME_BYTES];
     double now, epoch; /* its clock, and what to add for the time since 1970 */
-    uint64_t rival;    /* a communicator, not the subject, whose status query of a stall may still be under way; or 0 */
+    uint64_t
+        other_query; /* a communicator, not the subject, whose status query of a stall may still be under way; or 0 */
     uint32_t is_blocked; /* one of the program's threads sleeps in a call */
     uint32_t rank_count;
     const char *counters; /* set on arrival */
@@ -83,24 +84,24 @@ struct process {
     char name[NAME_BYTES];
 };
 
-bool process_read(const struct process_id *who, struct process *process);
+bool process_read(const struct process_id *id, struct process *process);
 
 /* SILENT, or STOPPED where the kernel shows that. */
-enum presence silence_of(const struct process_id *who);
+enum presence silence_of(const struct process_id *id);
 
 /* Reports come from malloc, and are NULL if it fails. This one stands in for one that has not come. `like` gives the
  * rank status's communicator and rank. */
-struct report *report_create_absent(const struct process_id *who, const struct rank_status *like,
-                                    enum presence presence, const char *note);
+struct report *report_create_absent(const struct process_id *id, const struct rank_status *like, enum presence presence,
+                                    const char *note);
 
 /* A copy of one that came off the wire, which is safe to use; NULL if it makes no sense. */
 struct report *report_accept(const void *data, size_t bytes);
 
 /* Its collective of that number, or NULL if it is not given. */
-const struct call_record *status_collective(const struct rank_status *rank_status, uint64_t number);
+const struct call_record *status_collective(const struct rank_status *status, uint64_t number);
 
 /* The wait that holds it up, or NULL. */
-const struct wait *status_wait(const struct rank_status *rank_status);
+const struct wait *status_wait(const struct rank_status *status);
 
 /* ---- Snapshots ---- */
 

@@ -74,14 +74,14 @@ static double first_time(const struct call_record *records, uint32_t count, doub
 }
 
 /* A call that was not timed is put right after the one before it. Spans on a track must not overlap. */
-static double write_records(const struct track *track, const struct rank_status *rank_status,
+static double write_records(const struct track *track, const struct rank_status *status,
                             const struct call_record *records, uint32_t count, uint64_t number)
 {
     static const double sliver = 20e-9;
-    double now = rank_status->report->now, next = first_time(records, count, now) - count * sliver;
+    double now = status->report->now, next = first_time(records, count, now) - count * sliver;
     for (const struct call_record *record = records; record<records + count; record++, number += number> 0) {
         char arguments[256] = "", more[128] = "";
-        bool is_pending = number > rank_status->finished;
+        bool is_pending = number > status->finished;
         double start = record->is_timed ? fmax(next, record->start) : next;
         next = fmax(start + sliver, is_pending ? now : record->end);
         text_append_arguments(arguments, sizeof arguments, record, NULL);
@@ -94,47 +94,46 @@ static double write_records(const struct track *track, const struct rank_status 
     return next;
 }
 
-static void name_track(struct track *track, const struct rank_status *rank_status, const char *suffix)
+static void name_track(struct track *track, const struct rank_status *status, const char *suffix)
 {
     char name[2 * NAME_BYTES];
-    snprintf(name, sizeof name, "rank %d of \"%s\"%s", rank_status->rank, rank_status->name, suffix);
+    snprintf(name, sizeof name, "rank %d of \"%s\"%s", status->rank, status->name, suffix);
     track->thread++;
     write_name(track, "thread_name", name);
 }
 
-static void write_status(struct track *track, const struct rank_status *rank_status, double end)
+static void write_status(struct track *track, const struct rank_status *status, double end)
 {
-    name_track(track, rank_status, "");
-    write_records(track, rank_status, rank_status->collectives, rank_status->collective_count,
-                  rank_status->last_collective - rank_status->collective_count + 1);
-    if (rank_status->presence != PRESENT)
-        write_span(track, rank_status->presence == GONE ? "gone" : "silent", end - track->origin,
-                   end - track->origin + 1e-6, "note", rank_status->note, "");
+    name_track(track, status, "");
+    write_records(track, status, status->collectives, status->collective_count,
+                  status->last_collective - status->collective_count + 1);
+    if (status->presence != PRESENT)
+        write_span(track, status->presence == GONE ? "gone" : "silent", end - track->origin, end - track->origin + 1e-6,
+                   "note", status->note, "");
 
-    const struct wait *wait = &rank_status->waits[WAIT_MESSAGE];
-    if (!rank_status->message_count && wait->seconds == 0)
+    const struct wait *wait = &status->waits[WAIT_MESSAGE];
+    if (!status->message_count && wait->seconds == 0)
         return;
-    name_track(track, rank_status, ", messages");
-    double last = write_records(track, rank_status, rank_status->messages, rank_status->message_count, 0),
-           now = rank_status->report->now;
+    name_track(track, status, ", messages");
+    double last = write_records(track, status, status->messages, status->message_count, 0), now = status->report->now;
     char arguments[256] = "";
     text_append_arguments(arguments, sizeof arguments, &wait->record, NULL);
     if (wait->seconds > 0)
-        write_span(track, "waiting", fmax(rank_status->message_count ? last : 0, now - wait->seconds), now, "arguments",
+        write_span(track, "waiting", fmax(status->message_count ? last : 0, now - wait->seconds), now, "arguments",
                    arguments, "");
 }
 
 static void write_snapshot(FILE *file, const struct snapshot *snapshot, const char *verdict)
 {
     double start = INFINITY, end = 0;
-    snapshot_for_each(rank_status, snapshot)
+    snapshot_for_each(status, snapshot)
     {
-        const struct report *report = rank_status->report;
+        const struct report *report = status->report;
         if (report->now == 0)
             continue;
-        double first = fmin(first_time(rank_status->collectives, rank_status->collective_count, report->now),
-                            first_time(rank_status->messages, rank_status->message_count, report->now));
-        start = fmin(start, fmin(first, report->now - rank_status->waits[WAIT_MESSAGE].seconds) + report->epoch - 1e-5);
+        double first = fmin(first_time(status->collectives, status->collective_count, report->now),
+                            first_time(status->messages, status->message_count, report->now));
+        start = fmin(start, fmin(first, report->now - status->waits[WAIT_MESSAGE].seconds) + report->epoch - 1e-5);
         end = fmax(end, report->now + report->epoch);
     }
     start = fmin(start, end);
@@ -148,12 +147,12 @@ static void write_snapshot(FILE *file, const struct snapshot *snapshot, const ch
         const struct report *report = snapshot->reports[i];
         char name[3 * NAME_BYTES] = "";
         text_append(name, sizeof name, "%s%s(host %s, pid %d)", report->program, *report->program ? " " : "",
-                    report->who.host, report->who.pid);
+                    report->id.host, report->id.pid);
         track.process = ++track.thread; /* viewers expect one series of numbers, as in the kernel */
         track.origin = report->now == 0 ? 0 : report->epoch - start;
         write_name(&track, "process_name", name);
-        for (uint32_t rank_status = 0; rank_status < report->rank_count; rank_status++)
-            write_status(&track, &report->ranks[rank_status], end - start);
+        for (uint32_t status = 0; status < report->rank_count; status++)
+            write_status(&track, &report->ranks[status], end - start);
     }
     fputs("\n]}\n", file);
 }

@@ -56,7 +56,7 @@ static void host_destroy(struct host_team *host)
 /* Looks at a few only, in turn: a peer may keep thousands of communicators that this rank has destroyed. */
 static void reclaim(void)
 {
-    for (int polls = 0; polls < 3 && !list_is_empty(&hosts.retired); polls++) {
+    for (int tries = 0; tries < 3 && !list_is_empty(&hosts.retired); tries++) {
         struct host_team *host = container_of(hosts.retired.next, struct host_team, in_retired);
         list_remove(&host->in_retired);
         if (is_deserted(host))

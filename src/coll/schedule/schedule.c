@@ -293,7 +293,7 @@ static enum step run_host_phase(struct schedule_team *run, struct lane *lane, co
     return result;
 }
 
-/* ---- lanes ---- */
+/* ---- Lanes ---- */
 
 static void enter_segment(struct schedule_team *run, struct lane *lane, size_t segment)
 {

@@ -59,7 +59,7 @@ static double turn_of(const tutti_comm *comm)
 
 static const struct rank_status *own_status(const struct snapshot *snapshot, const tutti_comm *comm)
 {
-    return snapshot_find(snapshot, &(struct rank_status){comm->identity, .size = comm->team.size}, comm->team.rank);
+    return snapshot_find(snapshot, &(struct rank_status){comm->comm_id, .size = comm->team.size}, comm->team.rank);
 }
 
 static void cancel_query(struct diagnosis *diagnosis)
@@ -68,15 +68,15 @@ static void cancel_query(struct diagnosis *diagnosis)
     diagnosis->query = NULL;
 }
 
-static void start_query(tutti_comm *comm, enum query_purpose purpose, double patience, query_handler *handler)
+static void start_query(tutti_comm *comm, enum query_purpose purpose, double timeout, query_handler *handler)
 {
     struct diagnosis *diagnosis = &comm->diagnosis;
     struct report_options options = {.around = diagnosis->number, .depth = RECORDER_DEPTH, .max_idle_comms = 8};
     cancel_query(diagnosis);
     diagnosis->surveyed[diagnosis->purpose = purpose] = clock_now();
     if (purpose != QUERY_FAILURE)
-        note_passer(comm->identity);
-    diagnosis->query = query_start(comm, &options, purpose, patience, handler, comm);
+        note_passer(comm->comm_id);
+    diagnosis->query = query_start(comm, &options, purpose, timeout, handler, comm);
 }
 
 /* ---- Failures ---- */
@@ -180,14 +180,14 @@ static void convene(struct timer *timer)
 {
     tutti_comm *comm = container_of(timer, tutti_comm, diagnosis.timer);
     struct diagnosis *diagnosis = &comm->diagnosis;
-    double patience = patience_with(diagnosis->status);
-    double others_time = diagnosis->surveyed[QUERY_FAILURE] + patience + 0.2 - clock_now();
+    double timeout = patience_with(diagnosis->status);
+    double others_time = diagnosis->surveyed[QUERY_FAILURE] + timeout + 0.2 - clock_now();
     if (!diagnosis->is_chair && others_time > 0) {
         timer_set(timer, others_time + turn_of(comm), convene);
         return;
     }
     diagnosis->is_chair = true;
-    start_query(comm, QUERY_FAILURE, patience, on_evidence);
+    start_query(comm, QUERY_FAILURE, timeout, on_evidence);
 }
 
 static void open_about(tutti_comm *comm, tutti_status status, const char *cause, uint64_t number)
@@ -244,7 +244,7 @@ bool diagnosis_read_waits(const tutti_comm *comm, struct wait waits[WAIT_KINDS])
         waits[kind] = held->wait;
         waits[kind].seconds += now - held->noted;
         if (held->wait.awaited != NOBODY)
-            waits[kind].who = process_id_of(&comm->team.members[held->wait.awaited].address.peer->info);
+            waits[kind].id = process_id_of(&comm->team.members[held->wait.awaited].address.peer->info);
         has_any = true;
     }
     return has_any;
@@ -259,11 +259,10 @@ static void mark_logged(tutti_comm *comm, const struct snapshot *snapshot, enum 
 {
     const struct team *team = &comm->team;
     comm->diagnosis.waits[kind].wait.reported = severity;
-    snapshot_for_each(rank_status, snapshot) if (rank_status->identity == comm->identity &&
-                                                 rank_status->size == team->size && rank_status->rank != team->rank &&
-                                                 rank_status->waits[kind].seconds > 0 &&
-                                                 team->members[rank_status->rank].address.peer->link)
-        link_send_control(&team->mailbox, team->members[rank_status->rank].address, CONTROL_LOGGED,
+    snapshot_for_each(status, snapshot) if (status->comm_id == comm->comm_id && status->size == team->size &&
+                                            status->rank != team->rank && status->waits[kind].seconds > 0 &&
+                                            team->members[status->rank].address.peer->link)
+        link_send_control(&team->mailbox, team->members[status->rank].address, CONTROL_LOGGED,
                           &(struct logged){kind, severity}, sizeof(struct logged));
 }
 
@@ -283,8 +282,8 @@ static bool defer_to_rivals(tutti_comm *comm, const struct snapshot *snapshot)
     double now = clock_now();
     int turns = now > diagnosis->surveyed[diagnosis->purpose] + hush_seconds;
     for (size_t i = 0; i < snapshot->count && turns < 2; i++)
-        if (snapshot->reports[i]->rival)
-            turns = snapshot->reports[i]->rival < comm->identity ? 2 : 1; /* each may have learned of the other */
+        if (snapshot->reports[i]->other_query)
+            turns = snapshot->reports[i]->other_query < comm->comm_id ? 2 : 1; /* each may have learned of the other */
     if (!turns || diagnosis->deferrals == MOST_DEFERRALS)
         return false;
     diagnosis->surveyed[diagnosis->purpose] = 0;
@@ -360,8 +359,8 @@ void diagnoses_note_query(uint64_t subject, int asker, enum query_purpose purpos
         note_passer(subject);
     list_for_each(tutti_comm, comm, &all_comms, in_all) {
         struct diagnosis *diagnosis = &comm->diagnosis;
-        bool is_subject = comm->identity == subject, is_failure = purpose == QUERY_FAILURE;
-        bool gives_way = is_subject ? asker < comm->team.rank : subject < comm->identity;
+        bool is_subject = comm->comm_id == subject, is_failure = purpose == QUERY_FAILURE;
+        bool gives_way = is_subject ? asker < comm->team.rank : subject < comm->comm_id;
         if (purpose >= QUERY_CURIOSITY || (is_failure && !is_subject))
             continue;
         if (diagnosis->query && gives_way && is_failure == (diagnosis->purpose == QUERY_FAILURE)) {

@@ -54,7 +54,7 @@ void diagnosis_take_finding(tutti_comm *comm, const struct control_message *cont
 /* Another process's status query of the communicator `subject` has reached this one. */
 void diagnoses_note_query(uint64_t subject, int asker, enum query_purpose purpose);
 
-/* What goes into a report's `rival`. */
+/* What goes into a report's `other_query`. */
 uint64_t diagnoses_find_rival(uint64_t subject);
 
 #endif

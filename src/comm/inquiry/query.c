@@ -37,7 +37,7 @@ struct query_header {
 };
 
 struct target {
-    struct process_id who;
+    struct process_id id;
     struct way_back route; /* empty until it is asked */
     int rank;
     const struct rank_status *named_by; /* a stranger's: the rank status that waits for it */
@@ -141,28 +141,27 @@ static void ask(struct query *query, tutti_comm *comm, struct target *target)
 static int by_process(const void *left, const void *right)
 {
     const struct target *a = left, *b = right;
-    return (a->who.process > b->who.process) - (a->who.process < b->who.process);
+    return (a->id.process > b->id.process) - (a->id.process < b->id.process);
 }
 
-static bool is_target(const struct query *query, const struct process_id *who)
+static bool is_target(const struct query *query, const struct process_id *id)
 {
     for (size_t i = query->members; i < query->count; i++)
-        if (query->targets[i].who.process == who->process)
+        if (query->targets[i].id.process == id->process)
             return true;
-    return bsearch(&(struct target){*who}, query->targets, query->members, sizeof *query->targets, by_process);
+    return bsearch(&(struct target){*id}, query->targets, query->members, sizeof *query->targets, by_process);
 }
 
 static void follow_waits(struct query *query, const struct report *report, const struct way_back *route)
 {
-    for (const struct rank_status *rank_status = report->ranks; rank_status < report->ranks + report->rank_count;
-         rank_status++) {
-        for (const struct wait *wait = rank_status->waits; wait < rank_status->waits + WAIT_KINDS; wait++) {
+    for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++) {
+        for (const struct wait *wait = status->waits; wait < status->waits + WAIT_KINDS; wait++) {
             if (wait->seconds == 0 || wait->awaited == NOBODY || route->length == MOST_HOPS ||
-                query->count == query->members + MOST_STRANGERS || is_target(query, &wait->who))
+                query->count == query->members + MOST_STRANGERS || is_target(query, &wait->id))
                 continue;
             struct target *stranger = &query->targets[query->count++];
-            *stranger = (struct target){wait->who, *route, wait->awaited, rank_status};
-            stranger->route.hops[stranger->route.length++] = (struct hop){rank_status->serial, wait->awaited};
+            *stranger = (struct target){wait->id, *route, wait->awaited, status};
+            stranger->route.hops[stranger->route.length++] = (struct hop){status->serial, wait->awaited};
             ask(query, NULL, stranger);
         }
     }
@@ -182,7 +181,7 @@ static void note_absence(struct query *query, struct target *target, enum presen
 {
     struct rank_status like = target->named_by ? *target->named_by : query->subject;
     like.rank = target->rank;
-    snapshot_add(&query->snapshot, report_create_absent(&target->who, &like, presence, note));
+    snapshot_add(&query->snapshot, report_create_absent(&target->id, &like, presence, note));
     target->is_settled = true;
 }
 
@@ -263,7 +262,7 @@ static void ask_members(struct query *query, tutti_comm *comm)
             (struct target){process_id_of(&comm->team.members[rank].address.peer->info), .rank = rank};
     qsort(query->targets, query->members, sizeof *query->targets, by_process);
     for (struct target *target = query->targets; target < query->targets + query->members; target++) {
-        bool is_own = target->who.process == own_info.process;
+        bool is_own = target->id.process == own_info.process;
         bool is_gone = comm_has_lost_touch(comm, target->rank);
         target->is_twin = target > query->targets && by_process(target - 1, target) == 0 &&
                           !comm_has_lost_touch(comm, target[-1].rank);
@@ -279,27 +278,27 @@ static void ask_members(struct query *query, tutti_comm *comm)
 }
 
 struct query *query_start(tutti_comm *comm, const struct report_options *options, enum query_purpose purpose,
-                          double patience, query_handler *handler, void *owner)
+                          double timeout, query_handler *handler, void *owner)
 {
     size_t members = (size_t)comm->team.size;
     struct query *query = calloc(1, sizeof *query + (members + MOST_STRANGERS) * sizeof *query->targets);
     if (!query)
         return NULL;
     query->errand = (struct query_header){random_word(), *options, .purpose = purpose, .asker = comm->team.rank};
-    query->errand.options.subject = comm->identity;
+    query->errand.options.subject = comm->comm_id;
     query->errand.options.depth = (uint32_t)min_size(options->depth, max_size(MOST_RECORDS / members, 8));
-    query->subject = (struct rank_status){comm->identity, 0, comm->serial, .size = comm->team.size};
+    query->subject = (struct rank_status){comm->comm_id, 0, comm->serial, .size = comm->team.size};
     memcpy(query->subject.name, comm->name, sizeof comm->name);
     text_sanitize(query->subject.name);
     query->start = clock_now();
-    query->deadline = query->start + patience;
+    query->deadline = query->start + timeout;
     query->handler = handler;
     query->owner = owner;
     query->members = query->count = members;
     list_append(&queries, &query->in_all);
     ask_members(query, comm);
     timer_set(&query->timer, tick_seconds / 5, tick);
-    timer_set(&query->alarm, patience, end_in_time);
+    timer_set(&query->alarm, timeout, end_in_time);
     loop_wake();
     return query;
 }
@@ -352,7 +351,7 @@ static void conclude(struct query *query)
 {
     for (struct target *target = query->targets; target < query->targets + query->count; target++)
         if (!target->is_settled && !target->has_answered)
-            note_absence(query, target, silence_of(&target->who), "");
+            note_absence(query, target, silence_of(&target->id), "");
     struct snapshot snapshot = query->snapshot;
     query_handler *handler = query->handler;
     void *owner = query->owner;

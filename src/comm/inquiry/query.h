@@ -10,9 +10,9 @@ struct query;
 /* Called in the service thread, where it may let go of the lock. The snapshot is its to free. */
 typedef void query_handler(void *owner, struct snapshot *snapshot);
 
-/* Those who have not answered after `patience` seconds count as silent. NULL if out of memory. */
+/* Those who have not answered after `timeout` seconds count as silent. NULL if out of memory. */
 struct query *query_start(tutti_comm *comm, const struct report_options *options, enum query_purpose purpose,
-                          double patience, query_handler *handler, void *owner);
+                          double timeout, query_handler *handler, void *owner);
 
 /* With no call to the handler. NULL is allowed. */
 void query_cancel(struct query *query);

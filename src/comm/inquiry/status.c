@@ -22,15 +22,15 @@ static void write_counters(FILE *stream, const tutti_comm *comm)
 {
     if (!comm->members)
         return;
-    char identity[16], own[16], other[16];
-    snprintf(identity, sizeof identity, "%08" PRIx32, (uint32_t)comm->identity);
+    char comm_id[16], own[16], other[16];
+    snprintf(comm_id, sizeof comm_id, "%08" PRIx32, (uint32_t)comm->comm_id);
     snprintf(own, sizeof own, "%d", comm->team.rank);
-    const char *const *owner = LABELS("comm", comm->name, "comm_id", identity, "rank", own);
+    const char *const *owner = LABELS("comm", comm->name, "comm_id", comm_id, "rank", own);
     double collective_bytes = 0;
     for (unsigned kind = 0; kind < RECORD_KINDS; kind++) {
-        const struct call_count *count_of_kind = &comm->recorder.counts[kind];
-        double calls = (double)load_relaxed(&count_of_kind->calls);
-        double bytes = (double)load_relaxed(&count_of_kind->bytes) * (double)record_blocks(kind, comm->team.size);
+        const struct call_count *count = &comm->recorder.counts[kind];
+        double calls = (double)load_relaxed(&count->calls);
+        double bytes = (double)load_relaxed(&count->bytes) * (double)record_blocks(kind, comm->team.size);
         if (calls == 0)
             continue;
         counter_write(stream, COUNTER_CALLS, calls, owner, LABELS("operation", record_name(kind)));
@@ -51,49 +51,48 @@ static void write_counters(FILE *stream, const tutti_comm *comm)
 static bool is_wanted(tutti_comm *comm, const struct report_options *options, uint32_t *others)
 {
     struct wait waits[WAIT_KINDS];
-    if (options->subject && comm->identity == options->subject)
+    if (options->subject && comm->comm_id == options->subject)
         return true;
-    if (options->is_subject_alone || (comm_has_failed(comm) && !comm->identity))
+    if (options->is_subject_alone || (comm_has_failed(comm) && !comm->comm_id))
         return false;
     if (diagnosis_read_waits(comm, waits))
         return true;
-    return (comm->identity || comm->creation) && (*others)++ < options->max_idle_comms;
+    return (comm->comm_id || comm->creation) && (*others)++ < options->max_idle_comms;
 }
 
-static void write_status(struct rank_status *rank_status, tutti_comm *comm, const struct report_options *options,
+static void write_status(struct rank_status *status, tutti_comm *comm, const struct report_options *options,
                          FILE *records_stream)
 {
     struct recorder *recorder = &comm->recorder;
     struct call_record records[RECORDER_DEPTH];
-    *rank_status = (struct rank_status){comm->identity, 0, comm->serial, comm->rank, comm->size, comm->status};
-    rank_status->is_ended_on_purpose = comm->is_revoked || comm->is_closed;
-    rank_status->finished = load_acquire(&recorder->finished);
-    rank_status->started = load_acquire(&recorder->collectives.started);
-    diagnosis_read_waits(comm, rank_status->waits);
-    memcpy(rank_status->name, comm->name, sizeof rank_status->name);
+    *status = (struct rank_status){comm->comm_id, 0, comm->serial, comm->rank, comm->size, comm->status};
+    status->is_ended_on_purpose = comm->is_revoked || comm->is_closed;
+    status->finished = load_acquire(&recorder->finished);
+    status->started = load_acquire(&recorder->collectives.started);
+    diagnosis_read_waits(comm, status->waits);
+    memcpy(status->name, comm->name, sizeof status->name);
     if (comm->creation && comm->creation->bootstrap)
-        rank_status->bootstrap = bootstrap_id_key(&comm->creation->own.id)->id;
+        status->bootstrap = bootstrap_id_key(&comm->creation->own.id)->id;
     if (comm->creation)
-        creation_describe(comm->creation, rank_status->note, sizeof rank_status->note);
+        creation_describe(comm->creation, status->note, sizeof status->note);
     else if (comm_has_failed(comm))
-        text_append(rank_status->note, sizeof rank_status->note, "%s", comm->cause);
+        text_append(status->note, sizeof status->note, "%s", comm->cause);
 
     uint64_t last_message = UINT64_MAX;
-    bool polls_back = options->around && comm->identity == options->subject && options->depth < RECORDER_DEPTH;
-    rank_status->last_collective =
-        polls_back ? min_size(rank_status->started, options->around + options->depth / 2) : rank_status->started;
-    rank_status->collective_count =
-        ring_read(&recorder->collectives, &rank_status->last_collective, options->depth, records);
-    fwrite(records, sizeof *records, rank_status->collective_count, records_stream);
-    rank_status->message_count = ring_read(&recorder->messages, &last_message, options->depth, records);
-    fwrite(records, sizeof *records, rank_status->message_count, records_stream);
+    bool polls_back = options->around && comm->comm_id == options->subject && options->depth < RECORDER_DEPTH;
+    status->last_collective =
+        polls_back ? min_size(status->started, options->around + options->depth / 2) : status->started;
+    status->collective_count = ring_read(&recorder->collectives, &status->last_collective, options->depth, records);
+    fwrite(records, sizeof *records, status->collective_count, records_stream);
+    status->message_count = ring_read(&recorder->messages, &last_message, options->depth, records);
+    fwrite(records, sizeof *records, status->message_count, records_stream);
 }
 
 static void write_heading(struct report *report, uint32_t rank_count)
 {
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
-    *report = (struct report){.who = process_id_of(&own_info), .now = clock_now(), .rank_count = rank_count};
+    *report = (struct report){.id = process_id_of(&own_info), .now = clock_now(), .rank_count = rank_count};
     report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
     report->is_blocked = engine_has_sleeper();
     snprintf(report->program, sizeof report->program, "%s", program_invocation_short_name);
@@ -124,7 +123,7 @@ struct report *report_create(const struct report_options *options)
     struct report *whole = fclose(stream) == 0 ? realloc(draft, head_bytes + tail_bytes) : NULL;
     if (whole) {
         write_heading(draft = whole, count);
-        whole->rival = diagnoses_find_rival(options->subject);
+        whole->other_query = diagnoses_find_rival(options->subject);
         whole->bytes = head_bytes + tail_bytes;
         memcpy((char *)whole + head_bytes, tail, tail_bytes);
         report = report_accept(whole, whole->bytes);

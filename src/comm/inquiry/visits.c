@@ -34,7 +34,7 @@ static void on_request(const struct monitor_request *request, struct monitor_add
         visit++;
     if (comm && comm->members && visit < visits + MOST_VISITS) {
         visit->visitor = *visitor;
-        visit->query = query_start(comm, &request->options, QUERY_CURIOSITY, fmax(0, fmin(request->patience, 10)),
+        visit->query = query_start(comm, &request->options, QUERY_CURIOSITY, fmax(0, fmin(request->timeout, 10)),
                                    end_visit, visit);
         return;
     }
