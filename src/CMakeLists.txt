@@ -13,20 +13,8 @@ endif()
 add_compile_options(-fno-semantic-interposition -fno-plt -Wno-missing-field-initializers)
 add_subdirectory(coll/schedule)
 
-add_library(tutti SHARED
-  base/aliases.c base/arena.c base/base.c base/heap.c base/lock.c base/loop.c base/pool.c base/settings.c base/wait.c
-  boot/adapter.c boot/address.c boot/peer_info.c boot/connector.c boot/id.c boot/key.c boot/key_file.c boot/launcher.c
-  boot/bootstrap.c boot/pmi.c boot/pmix.c boot/conn.c
-  link/net/channel_receive.c link/net/fabric.c link/shm/cma.c link/net/flow.c link/shm/fifo.c link/mailbox.c link/message.c link/net/ofi.c
-  link/net/wireup.c link/peer.c link/net/nic.c link/net/rail.c link/net/tcp.c link/net/channel_send.c link/net/ucx.c
-  coll/call.c coll/coll.c
-  coll/host/chain.c coll/host/block.c coll/host/host.c coll/host/lending.c coll/host/pipeline.c
-  comm/attach.c comm/devices.c comm/proxy.c
-  comm/fault.c comm/events.c comm/watchdog.c
-  comm/collectives.c comm/comm.c comm/constructors.c comm/describe.c comm/engine.c comm/create.c
-  comm/memory.c comm/messages.c comm/agree.c comm/operators.c comm/queue.c comm/request.c comm/task.c
-  comm/inquiry/diagnosis.c comm/inquiry/query.c comm/inquiry/status.c comm/inquiry/visits.c
-  diag/counters.c diag/explain.c diag/jobs.c diag/recorder.c diag/monitor.c diag/report.c diag/trace.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c boot/*.c link/*.c coll/host/*.c diag/*.c comm/*.c)
+add_library(tutti SHARED ${sources} coll/call.c coll/coll.c)
 add_subdirectory(device)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS} ${ofi_INCLUDE_DIRS} ${ucx_INCLUDE_DIRS})

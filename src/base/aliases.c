@@ -13,9 +13,9 @@ static const char not_understood[] = "the value is not one that NCCL knows";
 
 static const char *translate_level(char value[SETTING_TEXT_BYTES])
 {
-    if (settings_find_word((const char *[]){"abort", "error", NULL}, value) >= 0)
+    if (text_find_word((const char *[]){"abort", "error", NULL}, value) >= 0)
         snprintf(value, SETTING_TEXT_BYTES, "warn");
-    return settings_find_word((const char *[]){"none", "version", "warn", "info", "trace", NULL}, value) < 0
+    return text_find_word((const char *[]){"none", "version", "warn", "info", "trace", NULL}, value) < 0
                ? not_understood
                : NULL;
 }
@@ -25,12 +25,14 @@ static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
     /* MCCL's scripts give the place in this list. Tutti has the first two. */
     static const char *const names[] = {"tree",    "ring", "collnetdirect", "collnetchain", "nvls", "nvlstree", "pat",
                                         "collnet", NULL};
+#define NAME(enumerator, name) name,
+    static const char *const own_names[] = {ALGORITHMS(NAME)};
     if (strpbrk(value, ":;"))
         return "Tutti takes one list for all operations";
     bool excludes = *value == '^', is_named[ALGORITHM_COUNT] = {0};
     for (char *rest, *word = strtok_r(value + excludes, SEPARATORS, &rest); word;
          word = strtok_r(NULL, SEPARATORS, &rest)) {
-        int place = *word >= '0' && *word <= '6' && !word[1] ? *word - '0' : settings_find_word(names, word);
+        int place = *word >= '0' && *word <= '6' && !word[1] ? *word - '0' : text_find_word(names, word);
         if (place < 0)
             return not_understood;
         is_named[ALGORITHM_TREE] |= place == 0;
@@ -41,7 +43,7 @@ static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
     *value = '\0';
     for (int i = ALGORITHM_AUTO + 1; i < ALGORITHM_COUNT; i++)
         if (is_named[i] != excludes)
-            text_append(value, SETTING_TEXT_BYTES, "%s%s", *value ? "," : "", settings_algorithm_names[i]);
+            text_append(value, SETTING_TEXT_BYTES, "%s%s", *value ? "," : "", own_names[i]);
     return NULL;
 }
 
@@ -49,7 +51,7 @@ static const char *translate_shm_disable(char value[SETTING_TEXT_BYTES])
 {
     if (strcmp(value, "1") != 0)
         return strcmp(value, "0") == 0 ? "shared memory is on by default" : not_understood;
-    snprintf(value, SETTING_TEXT_BYTES, "%s", settings_default("TUTTI_TRANSPORTS") + strlen("shm,"));
+    snprintf(value, SETTING_TEXT_BYTES, NETWORK_TRANSPORTS);
     return NULL;
 }
 
@@ -98,7 +100,7 @@ size_t aliases_read(const char *setting, char value[SETTING_TEXT_BYTES], const c
         if (!alias->setting || strcmp(alias->setting, setting) != 0)
             continue;
         for (size_t i = 0; i < COUNT_OF(alias->names); i++) {
-            size_t length = settings_variable(alias->names[i], value);
+            size_t length = variable_read(alias->names[i], value);
             if (length && !(alias->translate && alias->translate(value))) {
                 *source = alias->names[i];
                 return length < SETTING_TEXT_BYTES ? strlen(value) : length;
@@ -123,7 +125,7 @@ static bool explain(const char *name, char note[ERROR_BYTES])
     const struct alias *alias = find_alias(name);
     const char *reason = alias ? alias->reason : "Tutti has no such setting";
     char value[SETTING_TEXT_BYTES];
-    settings_variable(name, value);
+    variable_read(name, value);
     if (alias && alias->translate)
         reason = alias->translate(value);
     if (!alias || !alias->setting || reason) {
@@ -131,7 +133,7 @@ static bool explain(const char *name, char note[ERROR_BYTES])
         return reason != not_understood;
     }
     const char *source = alias->setting;
-    if (!settings_variable(source, value))
+    if (!variable_read(source, value))
         aliases_read(source, value, &source);
     if (strcmp(source, name) == 0)
         text_append(note, ERROR_BYTES, "acts as %s=%s", alias->setting, value);
@@ -146,7 +148,7 @@ void aliases_describe(void (*visit)(const tutti_fact *fact, void *context), void
     for (char **variable = environ; *variable; variable++) {
         char name[64], value[SETTING_TEXT_BYTES], note[ERROR_BYTES] = "";
         snprintf(name, sizeof name, "%.*s", (int)strcspn(*variable, "="), *variable);
-        if ((*name != 'N' && *name != 'M') || strncmp(name + 1, "CCL_", 4) != 0 || !settings_variable(name, value))
+        if ((*name != 'N' && *name != 'M') || strncmp(name + 1, "CCL_", 4) != 0 || !variable_read(name, value))
             continue;
         bool is_sound = explain(name, note);
         if (visit)

@@ -1,16 +1,12 @@
 #include "base/base.h"
 
-#include "base/settings.h"
-
-#include <errno.h>
-#include <fcntl.h>
+#include <ctype.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 /* Each thread's last error is on the heap. One THREAD_LOCAL puts all of a library's thread-local variables into the
  * few hundred bytes that are left for libraries loaded late, as Python loads this one. */
@@ -54,31 +50,6 @@ const char *tutti_version(void)
 #define QUOTE(major, minor, patch) #major "." #minor "." #patch
 #define VERSION_TEXT(major, minor, patch) QUOTE(major, minor, patch)
     return VERSION_TEXT(TUTTI_VERSION_MAJOR, TUTTI_VERSION_MINOR, TUTTI_VERSION_PATCH);
-}
-
-void log_line(enum log_level level, const char *format, ...)
-{
-    if ((int)level > settings.debug)
-        return;
-    int saved_errno = errno;
-    char host[256] = "", message[2 * ERROR_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
-    text_sanitize(message);
-    gethostname(host, sizeof host - 1);
-
-    int file = *settings.debug_file ? open(settings.debug_file, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666) : -1;
-    static atomic_bool has_complained;
-    if (file < 0 && *settings.debug_file && !atomic_exchange(&has_complained, true))
-        dprintf(STDERR_FILENO, "tutti %s:%d: warning: cannot write the log to %s: %m\n", host, getpid(),
-                settings.debug_file);
-    dprintf(file < 0 ? STDERR_FILENO : file, "tutti %s:%d: %s%s\n", host, getpid(),
-            level == LOG_WARN ? "warning: " : "", message);
-    if (file >= 0)
-        close(file);
-    errno = saved_errno;
 }
 
 void text_append(char *text, size_t capacity, const char *format, ...)
@@ -139,4 +110,26 @@ double clock_now(void)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+int text_find_word(const char *const *words, const char *word)
+{
+    for (int i = 0; words[i]; i++)
+        if (strcasecmp(words[i], word) == 0)
+            return i;
+    return -1;
+}
+
+size_t variable_read(const char *name, char value[TUTTI_SETTING_BYTES])
+{
+    const char *text = getenv(name);
+    if (!text)
+        text = "";
+    while (isspace((unsigned char)*text))
+        text++;
+    size_t length = strlen(text);
+    while (length && isspace((unsigned char)text[length - 1]))
+        length--;
+    snprintf(value, TUTTI_SETTING_BYTES, "%.*s", (int)min_size(length, TUTTI_SETTING_BYTES), text);
+    return length;
 }

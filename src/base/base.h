@@ -2,6 +2,7 @@
 #ifndef BASE_BASE_H
 #define BASE_BASE_H
 
+#include <assert.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -38,10 +39,32 @@ void last_error_set(const char *format, ...) PRINTF_LIKE(1) __attribute__((cold)
         failure_;                         \
     })
 
+/* For a status that came from a peer. */
+static inline bool is_error(int status)
+{
+    return status > TUTTI_PENDING && status <= TUTTI_ERR_CANCELLED;
+}
+
 enum log_level { LOG_NONE, LOG_VERSION, LOG_WARN, LOG_INFO, LOG_TRACE };
 
-/* Writes one line, if TUTTI_DEBUG asks for its level. Control characters in it become '?'. */
+/* Whether this thread holds an engine's lock. It is kept up only where assertions are on. */
+extern THREAD_LOCAL bool holds_engine_lock;
+
+/* The log is the process's. `path` is "" for standard error. */
+void log_configure(enum log_level level, const char *path);
+
+/* Adds one line to the log, if TUTTI_DEBUG asks for its level. Control characters in it become '?'. No file may be
+ * written under the engine's lock, so log_later() only keeps the line for log_flush(), which the service thread calls
+ * at least once a second. */
 void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
+void log_later(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
+void log_flush(void);
+
+/* The place of a word in a list that ends in NULL, whatever its case; or -1. */
+int text_find_word(const char *const *words, const char *word);
+
+/* Copies a variable of the environment without the spaces around it, and returns its length, or 0 if it is not set. */
+size_t variable_read(const char *name, char value[TUTTI_SETTING_BYTES]);
 
 /* Appends to the string in `text`, and ends it in "..." where it does not fit. */
 void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);

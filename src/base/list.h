@@ -29,6 +29,10 @@ static inline void list_init(struct list *list)
     list->next = list->previous = list;
 }
 
+#define LISTS_INIT(...)                                                               \
+    for (struct list **each_ = (struct list *[]){__VA_ARGS__, NULL}; *each_; each_++) \
+    list_init(*each_)
+
 static inline bool list_is_empty(const struct list *list)
 {
     return list->next == list;
@@ -48,6 +52,12 @@ static inline void list_remove(struct list *node)
     node->previous->next = node->next;
     node->next->previous = node->previous;
     list_init(node);
+}
+
+static inline void list_move(struct list *place, struct list *node)
+{
+    list_remove(node);
+    list_append(place, node);
 }
 
 #endif

@@ -19,18 +19,30 @@ static struct {
     int batch_size;
 } loop;
 
+static bool note_lock(bool holds)
+{
+#ifndef NDEBUG
+    holds_engine_lock = holds;
+#endif
+    return holds;
+}
+
 void engine_lock(void)
 {
+    assert(!holds_engine_lock);
     lock_acquire(&lock);
+    note_lock(true);
 }
 
 bool engine_try_lock(void)
 {
-    return lock_try(&lock);
+    return lock_try(&lock) && note_lock(true);
 }
 
 void engine_unlock(void)
 {
+    assert(holds_engine_lock);
+    note_lock(false);
     lock_release(&lock);
 }
 
@@ -42,6 +54,7 @@ bool engine_lock_is_busy(void)
 void engine_lock_reset(void)
 {
     lock = (struct lock){0};
+    note_lock(false);
 }
 
 static void take_kick(struct descriptor *kick, uint32_t events)
@@ -91,7 +104,7 @@ void descriptor_watch(struct descriptor *descriptor, enum loop_set set, uint32_t
     if (!descriptor->ready || descriptor->events != events) {
         struct epoll_event event = {.events = events, .data.ptr = descriptor};
         if (epoll_ctl(loop_fd(set), descriptor->ready ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, descriptor->fd, &event) != 0)
-            log_line(LOG_WARN, "cannot watch a socket: %m");
+            log_later(LOG_WARN, "cannot watch a socket: %m");
     }
     descriptor->set = set;
     descriptor->events = events;

@@ -24,7 +24,7 @@ struct setting {
     const char *help;
 };
 
-struct settings settings = {.debug = LOG_WARN};
+struct settings settings;
 
 const char *const settings_kernel_names[] = {"auto", "avx512", "avx2", "neon", "plain", NULL};
 #define NAME(enumerator, name) name,
@@ -34,17 +34,9 @@ static const char *const transport_names[] = {"shm", "tcp", "ofi", "ucx", NULL};
 static const char *const level_names[] = {"none", "version", "warn", "info", "trace", NULL};
 static const char *const switch_names[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
 
-int settings_find_word(const char *const *words, const char *word)
-{
-    for (int i = 0; words[i]; i++)
-        if (strcasecmp(words[i], word) == 0)
-            return i;
-    return -1;
-}
-
 static const char *parse_choice(const struct setting *setting, char *value, void *field)
 {
-    int choice = settings_find_word(setting->choices, value);
+    int choice = text_find_word(setting->choices, value);
     if (choice < 0)
         return "one of";
     *(int *)field = choice;
@@ -55,7 +47,7 @@ static const char *parse_choices(const struct setting *setting, char *value, voi
 {
     unsigned chosen = 0;
     for (char *rest, *word = strtok_r(value, ", \t", &rest); word; word = strtok_r(NULL, ", \t", &rest)) {
-        int choice = settings_find_word(setting->choices, word);
+        int choice = text_find_word(setting->choices, word);
         if (choice < 0)
             return "a list of";
         chosen |= 1U << choice;
@@ -69,7 +61,7 @@ static const char *parse_choices(const struct setting *setting, char *value, voi
 static const char *parse_switch(const struct setting *setting, char *value, void *field)
 {
     (void)setting;
-    int choice = settings_find_word(switch_names, value);
+    int choice = text_find_word(switch_names, value);
     if (choice < 0)
         return "0 or 1";
     *(bool *)field = choice % 2;
@@ -232,9 +224,9 @@ static const char *parse_trace(const struct setting *setting, char *value, void 
 #define FIELD(name) offsetof(struct settings, name)
 
 static const struct setting table[] = {
-    {"TUTTI_TRANSPORTS", FIELD(transports), parse_choices, transport_names, "shm,tcp,ofi,ucx",
-     "The links that may be used. Without shm, each rank acts as a host of its own. Without tcp, ofi or ucx is "
-     "forced."},
+    {"TUTTI_TRANSPORTS", FIELD(transports), parse_choices, transport_names, "shm," NETWORK_TRANSPORTS,
+     "The links that may be used. Without shm, each rank acts as a host of its own. If the list leaves out tcp, "
+     "hosts must talk through ofi or ucx, or init fails."},
     {"TUTTI_TIMEOUT", FIELD(timeout), parse_number, NULL, "0",
      "Seconds that an operation may wait with no progress before it fails; 0 means never."},
     {"TUTTI_STALL", FIELD(stall), parse_number, NULL, "10",
@@ -292,24 +284,10 @@ static const struct setting table[] = {
 static const char *const other_names[] = {"TUTTI_RESPAWNED", "TUTTI_OUTER_LAUNCHER", "TUTTI_MPICC",
                                           "TUTTI_MPICXX",    "TUTTI_MPIFORT",        NULL};
 
-size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES])
-{
-    const char *text = getenv(name);
-    if (!text)
-        text = "";
-    while (isspace((unsigned char)*text))
-        text++;
-    size_t length = strlen(text);
-    while (length && isspace((unsigned char)text[length - 1]))
-        length--;
-    snprintf(value, SETTING_TEXT_BYTES, "%.*s", (int)min_size(length, SETTING_TEXT_BYTES), text);
-    return length;
-}
-
 /* The same for a setting. *source is the variable that gave the value: its own, or an alias. */
 static size_t read_value(const struct setting *setting, char value[SETTING_TEXT_BYTES], const char **source)
 {
-    size_t length = settings_variable(*source = setting->name, value);
+    size_t length = variable_read(*source = setting->name, value);
     return length ? length : aliases_read(setting->name, value, source);
 }
 
@@ -360,7 +338,7 @@ static void warn_of_unknown_names(void)
     for (char **variable = environ; *variable; variable++) {
         char name[NAME_BYTES];
         snprintf(name, sizeof name, "%.*s", (int)strcspn(*variable, "="), *variable);
-        if (strncasecmp(name, "TUTTI_", strlen("TUTTI_")) != 0 || settings_find_word(other_names, name) >= 0)
+        if (strncasecmp(name, "TUTTI_", strlen("TUTTI_")) != 0 || text_find_word(other_names, name) >= 0)
             continue;
         const char *nearest = table[0].name;
         for (size_t i = 1; i < COUNT_OF(table); i++)
@@ -379,6 +357,7 @@ tutti_status settings_read(struct settings *into)
     for (size_t i = COUNT_OF(table); i-- > 0;) /* backward, so that the first bad one is reported */
         if (read_setting(&table[i], into) != TUTTI_OK)
             status = TUTTI_ERR_SETTING;
+    log_configure((enum log_level)into->debug, into->debug_file);
     if (!atomic_exchange(&warned, true))
         warn_of_unknown_names();
     return status;
@@ -416,11 +395,6 @@ static const struct setting *find_setting(const char *name)
         if (strcmp(setting->name, name) == 0)
             return setting;
     return NULL;
-}
-
-const char *settings_default(const char *name)
-{
-    return find_setting(name)->fallback;
 }
 
 const char *settings_source(const char *name)

@@ -8,6 +8,8 @@ enum { SETTING_TEXT_BYTES = TUTTI_SETTING_BYTES };
 enum { TRANSPORT_SHM = 1, TRANSPORT_TCP = 2, TRANSPORT_OFI = 4, TRANSPORT_UCX = 8 };
 enum { TRANSPORT_FABRICS = TRANSPORT_OFI | TRANSPORT_UCX };
 
+#define NETWORK_TRANSPORTS "tcp,ofi,ucx"
+
 #define ALGORITHMS(X)                 \
     X(ALGORITHM_AUTO, "auto")         \
     X(ALGORITHM_RING, "ring")         \
@@ -62,19 +64,12 @@ extern const char *const settings_kernel_names[];
 extern const char *const settings_device_names[];
 extern const char *const settings_algorithm_names[];
 
-/* Reads the environment, and warns of unknown names. A bad value leaves the default in place, and fails the call. */
+/* Reads the environment, configures the log, and warns of unknown names. A bad value leaves the default in place, and
+ * fails the call. */
 tutti_status settings_read(struct settings *into);
-
-/* Copies a variable without the spaces around it, and returns its length. Empty is the same as unset. */
-size_t settings_variable(const char *name, char value[SETTING_TEXT_BYTES]);
-
-/* The place of a word in a list that ends in NULL, whatever its case; or -1. */
-int settings_find_word(const char *const *words, const char *word);
 
 /* Whether a value of TUTTI_SECRET is one from `tutti run`, which guards only its own world. */
 bool settings_secret_is_made_up(const char *secret);
-
-const char *settings_default(const char *name);
 
 /* The variable that gives a setting its value: its own name, or an alias. */
 const char *settings_source(const char *name);

@@ -21,6 +21,8 @@ static const double longest_sleep = 1;
 enum { EAGER_POLLS = 64, UNTIMED_YIELDS = 16 };
 
 struct wakeup *own_wakeup;
+atomic_int sleeping_callers;
+_Atomic double last_awakening;
 atomic_bool wait_is_oversubscribed, wait_has_sockets;
 double (*_Atomic wait_before_sleep)(void);
 static struct descriptor wake_socket;
@@ -124,4 +126,9 @@ void waiter_pause(struct waiter *waiter, double deadline)
         sched_yield();
     else if (waiter->pauses > EAGER_POLLS)
         cpu_relax();
+}
+
+bool wait_has_sleeper(void)
+{
+ return sleeping_callers > 0 || clock_now() < last_awakening + 0.05;
 }

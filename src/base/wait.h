@@ -15,6 +15,11 @@ struct wakeup {
 };
 
 extern struct wakeup *own_wakeup;
+extern atomic_int sleeping_callers;
+extern _Atomic double last_awakening;
+
+/* Whether one of the program's threads sleeps in a call, or has just woken to poll. */
+bool wait_has_sleeper(void);
 
 /* Set once ranks outnumber their cores: spinning would then take the core from the rank that is waited for. */
 extern atomic_bool wait_is_oversubscribed;
@@ -55,7 +60,7 @@ struct waiter {
     unsigned pauses;
     uint32_t ticket; /* the wakeup's state when it was armed; 0 while this thread does not mean to sleep */
     bool on_sockets;
-    double since, nap;
+    double since, backoff;
 };
 
 /* Passes some time, but not beyond clock_now() == deadline. Call it only when a look at everything found no progress.

@@ -194,7 +194,7 @@ static struct interfaces interfaces_read(const char *list)
     struct interfaces interfaces = {0};
     struct ifaddrs *entries;
     if (getifaddrs(&entries) != 0) {
-        log_line(LOG_INFO, "cannot list the network interfaces: %m");
+        log_later(LOG_INFO, "cannot list the network interfaces: %m");
         return interfaces;
     }
     size_t room = 1;

@@ -243,7 +243,7 @@ static void lose_neighbour(struct neighbour *neighbour, const char *how)
 {
     struct bootstrap *bootstrap = container_of(neighbour->node, struct bootstrap, node); /* if the node is a rank */
     char who[ERROR_BYTES] = "the meeting's root", earlier[ERROR_BYTES] = "";
-    bool is_named = neighbour->rank == NO_RANK && bootstrap->name_root(bootstrap->id.process, who, earlier);
+    bool is_named = neighbour->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
     if (neighbour->rank != NO_RANK)
         snprintf(who, sizeof who, "rank %d", neighbour->rank);
     if (!is_named && neighbour->info.process)
@@ -269,7 +269,7 @@ static struct message *read_message(struct neighbour *from, void *data, size_t b
     if (!data)
         lose_neighbour(from, from->conn->fault == CONN_UNREACHABLE ? "went silent" : "exited");
     else if (bytes < sizeof *message || !peer_info_validate(&message->entry.info) ||
-             (message->kind == MESSAGE_FAIL && (message->size <= TUTTI_PENDING || message->size > TUTTI_ERR_CANCELLED)))
+             (message->kind == MESSAGE_FAIL && !is_error(message->size)))
         lose_neighbour(from, "sent nonsense");
     else if (message->kind != MESSAGE_FAIL)
         return message;

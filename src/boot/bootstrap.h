@@ -10,8 +10,8 @@
 struct bootstrap_entry {
     struct peer_info info;
     uint64_t host;    /* the same for ranks that can share memory */
-    uint64_t terms;   /* what ranks must agree on */
-    uint64_t seat[2]; /* the communicator's own business */
+    uint64_t settings_hash;   /* what ranks must agree on */
+    uint64_t address[2]; /* the communicator's own business */
 };
 
 /* Opens a bootstrap with this process as its root. Unless it `is_local`, other hosts can reach it. */
@@ -27,7 +27,7 @@ typedef void bootstrap_handler(void *owner, tutti_status status, const struct bo
 
 /* For errors, since an id does not say whose it is. If the process is known from elsewhere, appends its name to `who`,
  * and any loss that came before to `earlier`. Each has room for ERROR_BYTES. */
-typedef bool bootstrap_root_namer(uint64_t process, char *who, char *earlier);
+typedef bool bootstrap_root_namer(void *owner, uint64_t process, char *who, char *earlier);
 
 struct bootstrap;
 

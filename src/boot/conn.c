@@ -124,7 +124,7 @@ static void note_other_key_file(const struct connection *c)
     if (IN6_ARE_ADDR_EQUAL(&own, &c->conn.ip))
         return;
     if (!conns.has_warned)
-        log_line(LOG_WARN, "this job was called from %s", conns.last_refusal);
+        log_later(LOG_WARN, "this job was called from %s", conns.last_refusal);
     conns.has_warned = true;
     conns.own_refusals += key_file_has_failed();
 }
@@ -228,6 +228,16 @@ static struct hello *make_hello(struct connection *c, enum role role, unsigned p
     return hello;
 }
 
+static void resume_handshake(struct timer *timer);
+
+static bool awaits_key_file(struct connection *c, const struct key *key)
+{
+    bool awaits = key && key_awaits_file(key, c->conn.local);
+    if (awaits)
+        timer_set(&c->timer, 0, resume_handshake);
+    return awaits;
+}
+
 /* A caller that is refused still gets an answer, so that it can say why: with a proof of zeros or, if only the key file
  * is lacking here, a false one. */
 static void handle_hello(struct connection *c)
@@ -237,8 +247,10 @@ static void handle_hello(struct connection *c)
         destroy(c);
         return;
     }
-    struct answer answer = {*make_hello(c, SERVER, theirs->purpose, theirs->key), {0}};
     const struct key *key = key_find(theirs->key);
+    if (awaits_key_file(c, key))
+        return;
+    struct answer answer = {*make_hello(c, SERVER, theirs->purpose, theirs->key), {0}};
     if (theirs->version != WIRE_VERSION)
         note_refusal(c, "a version of Tutti that cannot talk to this one");
     else if (!key && theirs->purpose == CONN_BOOTSTRAP)
@@ -264,6 +276,8 @@ static void handle_answer(struct connection *c)
         end(c, CONN_OTHER_VERSION);
     } else if (is_other_user(c, c->conn.key)) {
         end(c, CONN_OTHER_USER);
+    } else if (awaits_key_file(c, c->conn.key)) {
+        return;
     } else if (!is_proven(c, SERVER, c->fixed.answer.proof)) {
         bool blames_file = uses_key_file(c) && !sodium_is_zero(c->fixed.answer.proof, PROOF_BYTES);
         if (blames_file) { /* a false proof in return lets the listener say why, too */
@@ -280,6 +294,14 @@ static void handle_answer(struct connection *c)
         expect(c, AWAIT_LENGTH, sizeof c->fixed.length);
         c->conn.handler(&c->conn, &c->fixed, 0);
     }
+}
+
+static void resume_handshake(struct timer *timer)
+{
+    struct connection *c = container_of(timer, struct connection, timer);
+    if (c->phase == AWAIT_HELLO)
+        timer_set(timer, unproven_seconds, time_out);
+    (c->phase == AWAIT_HELLO ? handle_hello : handle_answer)(c);
 }
 
 static void handle_proof(struct connection *c)
@@ -514,7 +536,7 @@ static void on_accept(struct descriptor *socket, uint32_t events)
             return;
         }
         if (!atomic_exchange(&warned, true))
-            log_line(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
+            log_later(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
         descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
         timer_set(&container_of(socket, struct listener, socket)->rest, 0.1, resume_listening);
     }

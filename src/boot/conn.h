@@ -8,7 +8,7 @@
 #include "boot/address.h"
 #include "boot/key.h"
 
-enum { WIRE_VERSION = 6 };
+enum { WIRE_VERSION = 7 };
 
 enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_PURPOSES };
 

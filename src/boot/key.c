@@ -1,5 +1,6 @@
 #include "boot/key.h"
 
+#include "base/loop.h"
 #include "base/settings.h"
 #include "boot/key_file.h"
 
@@ -13,6 +14,8 @@ _Static_assert(PROOF_BYTES == crypto_auth_BYTES && KEY_BYTES == crypto_auth_KEYB
 static struct {
     struct key *all;
     struct key_file file;
+    struct timer file_timer;
+    bool has_tried_file;
 } keys;
 
 const struct key *key_find(uint64_t id)
@@ -39,6 +42,7 @@ const struct key *key_of(const void *seed, size_t bytes, enum seed_kind kind)
     memcpy(&made.id, digest + sizeof made.bytes, sizeof made.id);
     made.local_name = made.admits_other_users ? made.id : hash_mix(made.id, geteuid());
 
+    keys.has_tried_file &= keys.file.is_read; /* the user may have mended the file since */
     const struct key *known = key_find(made.id);
     struct key *key = known ? NULL : malloc(sizeof *key);
     if (!key)
@@ -47,14 +51,34 @@ const struct key *key_of(const void *seed, size_t bytes, enum seed_kind kind)
     return keys.all = key;
 }
 
-/* Until a connection crosses the network, nothing may show that the job is on several hosts, and a job on one must not
- * need a home folder. So the file is read here, under the engine's lock, though only once. */
+static void read_file(struct timer *timer)
+{
+    struct key_file file = {0};
+    (void)timer;
+    engine_unlock();
+    key_file_read(&file);
+    engine_lock();
+    keys.file = file;
+    keys.has_tried_file = true;
+    sodium_memzero(&file, sizeof file);
+}
+
+/* A job on one host must not need a home folder, and nothing shows that a job is on several before a connection crosses
+ * the network. So the file is read only then. */
+bool key_awaits_file(const struct key *key, bool is_local)
+{
+    bool awaits = key->needs_file && !is_local && !keys.has_tried_file;
+    if (awaits && keys.file_timer.due == 0)
+        timer_set(&keys.file_timer, 0, read_file);
+    return awaits;
+}
+
 bool key_prove(const struct key *key, bool is_local, const void *message, size_t bytes,
                unsigned char proof[PROOF_BYTES])
 {
     unsigned char mixed[KEY_BYTES];
     bool uses_file = key->needs_file && !is_local;
-    if (uses_file && !keys.file.is_read && !key_file_read(&keys.file))
+    if (uses_file && !keys.file.is_read)
         return false;
     if (uses_file)
         crypto_generichash(mixed, sizeof mixed, key->bytes, KEY_BYTES, keys.file.digest, sizeof keys.file.digest);
@@ -84,6 +108,7 @@ bool key_file_has_failed(void)
 
 void keys_close(void)
 {
+    timer_cancel(&keys.file_timer);
     while (keys.all) {
         struct key *key = keys.all;
         keys.all = key->next;

@@ -29,6 +29,9 @@ const struct key *key_of(const void *seed, size_t bytes, enum seed_kind kind);
 
 const struct key *key_find(uint64_t id);
 
+/* Whether a proof must wait for the key file. If so, it is read before any timer that is set after this call fires. */
+bool key_awaits_file(const struct key *key, bool is_local);
+
 /* A MAC of the message. False if that needs the user's key file, which cannot be had. */
 bool key_prove(const struct key *key, bool is_local, const void *message, size_t bytes,
                unsigned char proof[PROOF_BYTES]);

@@ -1,51 +1,55 @@
-/* The first member leads. Each other one sends it a proposal, with its entry and a hash of its list, and gets a verdict
- * with all entries, or a refusal. A leader that fails owes a refusal to those who have not proposed yet, so all fail
- * once and their next tries meet. Reminders find members that have gone, or that follow another leader. A member that
- * has proposed leaves the outcome to its leader, which may have counted it in already.
+/* The first member is the leader. Each other member sends it a request, with its entry and a hash of its list of
+ * members, and gets back a commit with all entries, or an abort. Having sent its request, a member leaves the outcome
+ * to the leader, which may have counted it in already.
  *
- * A leader may die when only some have its verdict. They would go on in the new communicator and the rest in the old,
- * each taking the others for lost. So in a shrink the first pass the verdict on, and the others wait a moment for it.
+ * A leader that fails owes an abort to each member whose request comes later. So all members fail once, and their next
+ * attempts meet. Pings find the members that have gone, or that follow another leader.
+ *
+ * A leader may die when only some members have its commit. Those would go on in the child and the rest in the parent,
+ * each side taking the other for lost. So in a shrink, members forward the commit, and the rest wait a moment for it.
  */
-#include "comm/create.h"
-#include "link/peer.h"
+#include "comm/agree.h"
+
+#include "comm/fault.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* Opens every control message. An entry follows in a proposal, and all of them in a verdict. */
-struct heading {
-    uint64_t tag, list;
-    uint64_t attempt;    /* the sender's; in a refusal, the receiver's, or 0 if the sender has given up on its own */
-    int64_t other_query; /* in a second proposal: a rank whose list differs from the sender's; else NOBODY */
+/* Starts every message. One entry follows in a request, and all entries in a commit. */
+struct header {
+    uint64_t tag, list_hash;
+    uint64_t attempt;  /* the sender's; in an abort, the receiver's, or 0 if a member withdraws its request */
+    int64_t dissenter; /* in a repeated request, a rank whose list differs from the sender's; otherwise NOBODY */
 };
 
-struct refusal {
-    struct heading heading;
-    int32_t status, lost; /* the second is a rank of the parent, or -1 */
+struct agree_abort {
+    struct header header;
+    int32_t status;
+    int32_t lost; /* a rank of the parent, or NOBODY */
     char text[ERROR_BYTES];
 };
 
 struct agreement {
-    struct creation *creation;
+    const struct agree_call *call;
     tutti_comm *parent;
-    struct list in_all;
-    struct heading heading;
-    int leader, count, missing, lost;
-    bool is_settled;         /* the leader knows how it ended */
-    double leader_lost_at;   /* 0 while it is not */
-    struct heading *verdict; /* as it will be sent */
-    struct roll {
-        int place;        /* in the list, from 1; 0 if it is not in it */
-        uint64_t attempt; /* in which it has proposed, or 0 */
-    } rolls[];            /* one for each rank of the parent */
+    struct list in_active; /* until it is committed or aborted */
+    struct header header;
+    int leader, missing, lost;
+    bool is_committed;
+    double leader_lost_at; /* 0 while the leader is not lost */
+    struct header *commit; /* with room for all entries */
+    struct participant {
+        int place;        /* in the list of members, from 1; 0 if it is not a member */
+        uint64_t attempt; /* of its request, or 0 */
+    } participants[];     /* by rank in the parent */
 };
 
-static const double mourning_seconds = 0.35;
-static struct list agreements;
+static const uint64_t NOT_OWED = UINT64_MAX; /* as an attempt: no member has it, so an abort with it is ignored */
+static const double forwarding_seconds = 0.35;
 
 static int member_at(const struct agreement *agreement, int place)
 {
-    return agreement->creation->members ? agreement->creation->members[place] : place;
+    return agreement->call->members ? agreement->call->members[place] : place;
 }
 
 static bool leads(const struct agreement *agreement)
@@ -53,342 +57,373 @@ static bool leads(const struct agreement *agreement)
     return agreement->leader == agreement->parent->team.rank;
 }
 
-static void notify(tutti_comm *parent, int rank, enum control_kind kind, const void *data, size_t bytes)
+/* The leader waits for all members, and any other member only for the leader, whose place is 0. */
+static int awaited_count(const struct agreement *agreement)
 {
-    link_send_control(&parent->team.mailbox, parent->team.members[rank].address, kind, data, bytes);
+    return leads(agreement) ? agreement->call->count : 1;
 }
 
-static void send_refusal(tutti_comm *parent, int rank, struct refusal *refusal, uint64_t attempt)
+static size_t commit_bytes(const struct agree_call *call)
 {
-    refusal->heading.attempt = attempt;
-    notify(parent, rank, CONTROL_REFUSAL, refusal, offsetof(struct refusal, text) + strlen(refusal->text) + 1);
+    return sizeof(struct header) + (size_t)call->count * call->entry_bytes;
 }
 
-static void refuse_all(struct agreement *agreement)
+static char *entry_of(const struct agreement *agreement, const struct header *commit, int rank)
 {
-    tutti_comm *parent = agreement->parent, *comm = agreement->creation->comm;
-    struct refusal refusal = {agreement->heading, comm->status, agreement->lost, ""};
-    text_append(refusal.text, sizeof refusal.text, "%s", comm->cause);
+    assert(agreement->participants[rank].place > 0);
+    return (char *)(commit + 1) + (size_t)(agreement->participants[rank].place - 1) * agreement->call->entry_bytes;
+}
+
+/* ---- Aborting ---- */
+
+static void send_abort(tutti_comm *parent, int rank, struct agree_abort *abort, uint64_t attempt)
+{
+    abort->header.attempt = attempt;
+    comm_send_control(parent, rank, CONTROL_AGREE_ABORT, abort,
+                      offsetof(struct agree_abort, text) + strlen(abort->text) + 1);
+}
+
+/* Tells the other members that the child has failed. */
+static void abort_all(struct agreement *agreement)
+{
+    tutti_comm *parent = agreement->parent, *child = agreement->call->child;
+    struct agree_abort abort = {agreement->header, child->status, agreement->lost, ""};
+    assert(comm_has_failed(child) && !agreement->is_committed);
+    text_append(abort.text, sizeof abort.text, "%s", child->cause);
+    list_remove(&agreement->in_active);
     if (!leads(agreement)) {
-        send_refusal(parent, agreement->leader, &refusal, 0);
+        send_abort(parent, agreement->leader, &abort, 0);
         return;
     }
-    if (parent->refusal || (parent->refusal = malloc(sizeof refusal)))
-        *parent->refusal = refusal;
-    for (int place = 1; place < agreement->count; place++) {
+    if (parent->abort || (parent->abort = malloc(sizeof abort)))
+        *parent->abort = abort;
+    for (int place = 1; place < agreement->call->count; place++) {
         int rank = member_at(agreement, place);
-        if (agreement->rolls[rank].attempt)
-            send_refusal(parent, rank, &refusal, agreement->rolls[rank].attempt);
+        if (agreement->participants[rank].attempt)
+            send_abort(parent, rank, &abort, agreement->participants[rank].attempt);
         else
-            parent->members[rank].is_owed_refusal = parent->refusal;
+            parent->members[rank].is_owed_abort = parent->abort;
     }
 }
 
-void agreement_end(struct agreement *agreement)
+static void fail_agreement(struct agreement *agreement, tutti_status status, const char *detail)
 {
-    if (!agreement->is_settled)
-        refuse_all(agreement);
-    diagnosis_forget_wait(agreement->parent, WAIT_CREATION, agreement->creation);
-    agreement->creation->agreement = NULL;
-    list_remove(&agreement->in_all);
-    free(agreement->verdict);
-    free(agreement);
+    char cause[ERROR_BYTES] = "";
+    text_append(cause, sizeof cause, "%s%s", agreement->call->prefix, detail);
+    comm_fail(agreement->call->child, status, cause);
+    abort_all(agreement);
 }
 
-static void conclude(struct agreement *agreement)
+static void describe_dissent(const struct agreement *agreement, int rank, char text[ERROR_BYTES])
 {
-    struct creation *creation = agreement->creation;
-    struct heading *verdict = agreement->verdict;
-    bool is_kept = creation->kind == CREATION_SHRINK;
-    for (int place = 1; leads(agreement) && place < agreement->count; place++)
-        notify(agreement->parent, member_at(agreement, place), CONTROL_VERDICT, verdict,
-               sizeof *verdict + (size_t)agreement->count * entry_bytes(creation));
-    agreement->is_settled = true;
-    agreement->verdict = NULL;
-    agreement_end(agreement);
-    if (is_kept)
-        creation->comm->verdict = verdict;
-    creation_resume(creation, verdict + 1);
-    if (!is_kept)
-        free(verdict);
-}
-
-/* Tells whether the agreement has ended. */
-static bool take_verdict(struct agreement *agreement, const struct control_message *control)
-{
-    const struct creation *creation = agreement->creation;
-    const char *entries = control->data + sizeof(struct heading);
-    size_t bytes = entry_bytes(creation), own = (size_t)agreement->rolls[agreement->parent->team.rank].place - 1;
-    if (control->bytes != sizeof(struct heading) + (size_t)agreement->count * bytes ||
-        memcmp(entries + own * bytes, &creation->own, bytes) != 0) /* it answers an earlier try */
-        return false;
-    memcpy(agreement->verdict, control->data, control->bytes);
-    conclude(agreement);
-    return true;
-}
-
-/* All ranks have it already if this one has finished a call that takes them all. */
-void agreement_pass_on_verdict(tutti_comm *comm)
-{
-    const struct team *team = &comm->team;
-    struct call_record record;
-    uint64_t last = load_acquire(&comm->recorder.finished);
-    bool all_have_it =
-        ring_read(&comm->recorder.collectives, &last, 1, &record) && record_is_synchronizing(&record, team->rank);
-    for (int step = 1; comm->verdict && !all_have_it && step < team->size; step *= 2)
-        notify(comm, (team->rank + step) % team->size, CONTROL_VERDICT, comm->verdict,
-               sizeof(struct heading) + (size_t)team->size * sizeof(struct place));
-    free(comm->verdict);
-    comm->verdict = NULL;
-}
-
-/* Tells whether the agreement has ended, or must go on although its leader is gone. */
-static bool outlives_leader(struct agreement *agreement)
-{
-    list_for_each(struct control_message, control, &agreement->creation->comm->team.mailbox.controls, in_mailbox)
-        if (control->kind == CONTROL_VERDICT && take_verdict(agreement, control))
-            return true;
-    if (!agreement->leader_lost_at)
-        agreement->leader_lost_at = clock_now();
-    return clock_now() < agreement->leader_lost_at + mourning_seconds;
-}
-
-static void describe_disagreement(const struct agreement *agreement, int rank, char text[ERROR_BYTES])
-{
-    text_append_member(text, ERROR_BYTES, agreement->parent, rank);
+    text_append_member(text, ERROR_BYTES, &agreement->parent->team, rank);
     text_append(text, ERROR_BYTES, " and rank %d gave different lists of ranks", agreement->parent->team.rank);
 }
 
-static void disagree(struct agreement *agreement, int rank)
+static void fail_for_dissent(struct agreement *agreement, int rank)
 {
     char text[ERROR_BYTES] = "";
-    describe_disagreement(agreement, rank, text);
-    creation_fail(agreement->creation, TUTTI_ERR_MISMATCH, "%s", text);
+    describe_dissent(agreement, rank, text);
+    fail_agreement(agreement, TUTTI_ERR_MISMATCH, text);
 }
 
-static void enter(struct agreement *agreement, int rank, uint64_t attempt, const void *entry)
+/* ---- Committing ---- */
+
+static void commit(struct agreement *agreement)
 {
-    size_t bytes = entry_bytes(agreement->creation);
-    agreement->missing -= !agreement->rolls[rank].attempt;
-    agreement->rolls[rank].attempt = attempt;
-    memcpy((char *)(agreement->verdict + 1) + (size_t)(agreement->rolls[rank].place - 1) * bytes, entry, bytes);
+    assert(!leads(agreement) || agreement->missing == 0);
+    for (int place = 1; leads(agreement) && place < agreement->call->count; place++)
+        comm_send_control(agreement->parent, member_at(agreement, place), CONTROL_AGREE_COMMIT, agreement->commit,
+                          commit_bytes(agreement->call));
+    agreement->is_committed = true;
+    list_remove(&agreement->in_active);
 }
 
-/* Takes in the proposals that wait for this agreement. Returns a rank whose list differs, or -1. */
-static int take_proposals(struct agreement *agreement)
+/* An entry names the child's mailbox, so a commit that lacks this rank's entry is that of an earlier attempt. */
+static void handle_commit(struct agreement *agreement, const struct control_message *message)
 {
-    int odd = -1;
-    list_for_each(struct control_message, control, &agreement->parent->proposals, in_mailbox) {
-        const struct heading *proposal = (const void *)control->data;
-        if (proposal->tag != agreement->heading.tag || !agreement->rolls[control->source].place ||
-            control->bytes != sizeof *proposal + entry_bytes(agreement->creation))
+    const struct agree_call *call = agreement->call;
+    if (message->bytes != commit_bytes(call) ||
+        memcmp(entry_of(agreement, (const void *)message->data, call->parent->team.rank), call->entry,
+               call->entry_bytes) != 0)
+        return;
+    memcpy(agreement->commit, message->data, message->bytes);
+    commit(agreement);
+}
+
+/* Every rank has the commit already if this one has finished a synchronizing collective on the child. */
+void agree_forward_commit(tutti_comm *comm)
+{
+    const struct team *team = &comm->team;
+    struct recorder *recorder = &comm->diag.recorder;
+    if (!comm->commit || !comm->members || !comm->members[0].is_lost)
+        return;
+    bool all_have_it = recorder_is_synchronizing(recorder, load_acquire(&recorder->finished), team->rank);
+    for (int step = 1; !all_have_it && step < team->size; step *= 2)
+        comm_send_control(comm, (team->rank + step) % team->size, CONTROL_AGREE_COMMIT, comm->commit,
+                          comm->commit_bytes);
+    free(comm->commit);
+    comm->commit = NULL;
+}
+
+/* A forwarded commit comes to the child's mailbox. Tells whether one has come, or may yet come. */
+static bool awaits_forwarded_commit(struct agreement *agreement)
+{
+    list_for_each(struct control_message, message, &agreement->call->child->team.mailbox.controls, in_mailbox)
+        if (message->kind == CONTROL_AGREE_COMMIT && !agreement->is_committed)
+            handle_commit(agreement, message);
+    if (!agreement->leader_lost_at)
+        agreement->leader_lost_at = clock_now();
+    return agreement->is_committed || clock_now() < agreement->leader_lost_at + forwarding_seconds;
+}
+
+/* ---- Requests ---- */
+
+static void add_entry(struct agreement *agreement, int rank, uint64_t attempt, const void *entry)
+{
+    agreement->missing -= !agreement->participants[rank].attempt;
+    assert(agreement->missing >= 0);
+    agreement->participants[rank].attempt = attempt;
+    memcpy(entry_of(agreement, agreement->commit, rank), entry, agreement->call->entry_bytes);
+}
+
+/* Adds the requests that have come for this agreement. Returns a rank whose list differs, or NOBODY. */
+static int add_requests(struct agreement *agreement)
+{
+    int dissenter = NOBODY;
+    list_for_each(struct control_message, message, &agreement->parent->early_requests, in_mailbox) {
+        const struct header *request = (const void *)message->data;
+        if (request->tag != agreement->header.tag || !agreement->participants[message->source].place ||
+            message->bytes != sizeof *request + agreement->call->entry_bytes)
             continue;
-        enter(agreement, control->source, proposal->attempt, proposal + 1);
-        if (proposal->list != agreement->heading.list)
-            odd = control->source;
-        else if (proposal->other_query >= 0 && proposal->other_query < agreement->parent->team.size)
-            odd = (int)proposal->other_query;
-        control_free(control);
+        add_entry(agreement, message->source, request->attempt, request + 1);
+        if (request->list_hash != agreement->header.list_hash)
+            dissenter = message->source;
+        else if (request->dissenter >= 0 && request->dissenter < agreement->parent->team.size)
+            dissenter = (int)request->dissenter;
+        control_free(message);
     }
-    return odd;
+    return dissenter;
 }
 
-/* The leader answers for all members, and the others only for the leader. */
+/* Until the commit comes, its buffer serves for the request. */
+static void send_request(struct agreement *agreement, int dissenter)
+{
+    struct header *request = agreement->commit;
+    request->dissenter = dissenter;
+    memcpy(request + 1, agreement->call->entry, agreement->call->entry_bytes);
+    comm_send_control(agreement->parent, agreement->leader, CONTROL_AGREE_REQUEST, request,
+                      sizeof *request + agreement->call->entry_bytes);
+}
+
+struct agreement *agree_start(const struct agree_call *call)
+{
+    tutti_comm *parent = call->parent;
+    struct agreement *agreement = calloc(1, sizeof *agreement + (size_t)parent->team.size * sizeof(struct participant));
+    struct header *room = agreement ? malloc(commit_bytes(call)) : NULL;
+    if (!room) {
+        free(agreement);
+        return NULL;
+    }
+    *agreement = (struct agreement){call, parent, .missing = call->count, .lost = NOBODY, .commit = room};
+    uint64_t list_hash = 0;
+    for (int place = 0; place < call->count; place++) {
+        assert(!agreement->participants[member_at(agreement, place)].place);
+        agreement->participants[member_at(agreement, place)].place = place + 1;
+        list_hash = hash_mix(list_hash + 1, (uint64_t)member_at(agreement, place));
+    }
+    /* All shrinks of a parent share a tag, so that ranks with different lists meet and are told of it. */
+    uint64_t instance = call->kind == AGREE_SUBSET ? hash_mix(list_hash, call->tag)
+                        : call->kind == AGREE_ALL  ? hash_mix(++parent->full_agreements, call->entry_bytes)
+                                                   : 0;
+    *room = agreement->header =
+        (struct header){hash_mix(hash_mix(1, call->kind), instance), list_hash, call->child->team.mailbox.id, NOBODY};
+    agreement->leader = member_at(agreement, 0);
+    list_append(&comms.agreements, &agreement->in_active);
+    if (leads(agreement))
+        add_entry(agreement, agreement->leader, agreement->header.attempt, call->entry);
+    else
+        send_request(agreement, NOBODY);
+    return agreement;
+}
+
 static int find_gone(const struct agreement *agreement)
 {
     const tutti_comm *parent = agreement->parent;
-    for (int place = 0; (parent->departures || parent->lost_since) && place < (leads(agreement) ? agreement->count : 1);
+    for (int place = 0; (parent->left_count || parent->first_lost != NOBODY) && place < awaited_count(agreement);
          place++) {
-        const struct member_state *member = &parent->members[member_at(agreement, place)];
-        if (member->departure || member->is_lost)
+        const struct member *member = &parent->members[member_at(agreement, place)];
+        if (member->left_as || member->is_lost)
             return member_at(agreement, place);
     }
-    return -1;
+    return NOBODY;
 }
 
-void agreement_review(struct agreement *agreement)
+static void review(struct agreement *agreement)
 {
     tutti_comm *parent = agreement->parent;
-    int odd = leads(agreement) ? take_proposals(agreement) : -1;
-    if ((agreement->lost = find_gone(agreement)) >= 0) {
-        if (!leads(agreement) && agreement->creation->kind == CREATION_SHRINK && outlives_leader(agreement))
+    int dissenter = leads(agreement) ? add_requests(agreement) : NOBODY;
+    if ((agreement->lost = find_gone(agreement)) != NOBODY) {
+        if (!leads(agreement) && agreement->call->kind == AGREE_SHRINK && awaits_forwarded_commit(agreement))
             return;
-        char state[ERROR_BYTES] = "";
-        text_append_fate(state, sizeof state, parent, agreement->lost);
-        comm_learn_loss(parent, agreement->lost, state, -1);
-        creation_fail(agreement->creation, TUTTI_ERR_LOST, "%s", state);
-    } else if (odd >= 0) {
-        disagree(agreement, odd);
-    } else if (agreement->creation->kind == CREATION_SUBSET && comm_has_failed(parent) && !parent->is_revoked) {
-        creation_fail(agreement->creation, parent->status, "%s", parent->cause);
+        char loss[ERROR_BYTES] = "";
+        text_append_loss(loss, sizeof loss, &parent->diag, agreement->lost);
+        fault_note_lost(parent, agreement->lost, loss, NOBODY);
+        fail_agreement(agreement, TUTTI_ERR_LOST, loss);
+    } else if (dissenter != NOBODY) {
+        fail_for_dissent(agreement, dissenter);
+    } else if (agreement->call->kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
+        fail_agreement(agreement, parent->status, parent->cause);
     } else if (leads(agreement) && !agreement->missing) {
-        conclude(agreement);
+        commit(agreement);
     }
 }
 
-static void propose(struct agreement *agreement, int other_query)
+const void *agree_progress(struct agreement *agreement)
 {
-    size_t bytes = entry_bytes(agreement->creation);
-    agreement->verdict->other_query = other_query;
-    memcpy(agreement->verdict + 1, &agreement->creation->own, bytes);
-    notify(agreement->parent, agreement->leader, CONTROL_PROPOSAL, agreement->verdict,
-           sizeof *agreement->verdict + bytes);
+    if (!list_is_empty(&agreement->in_active))
+        review(agreement);
+    return agreement->is_committed ? agreement->commit + 1 : NULL;
 }
 
-void agreement_start(struct creation *creation)
+void agree_end(struct agreement *agreement)
 {
-    tutti_comm *parent = creation->parent;
-    int count = creation->members ? creation->size : parent->team.size;
-    struct agreement *agreement = calloc(1, sizeof *agreement + (size_t)parent->team.size * sizeof *agreement->rolls);
-    struct heading *verdict = malloc(sizeof *verdict + (size_t)count * entry_bytes(creation));
-    if (!agreement || !verdict) {
-        free(agreement);
-        free(verdict);
-        creation_fail(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", count);
-        return;
+    tutti_comm *child = agreement->call->child;
+    if (!list_is_empty(&agreement->in_active))
+        abort_all(agreement);
+    if (agreement->is_committed && agreement->call->kind == AGREE_SHRINK) {
+        child->commit = agreement->commit;
+        child->commit_bytes = commit_bytes(agreement->call);
+    } else {
+        free(agreement->commit);
     }
-    *agreement = (struct agreement){creation, parent, .count = count, .missing = count, .lost = -1, .verdict = verdict};
-    uint64_t list = 0;
-    for (int place = 0; place < count; place++) {
-        agreement->rolls[member_at(agreement, place)].place = place + 1;
-        list = hash_mix(list + 1, (uint64_t)member_at(agreement, place));
-    }
-    uint64_t instance = creation->kind == CREATION_SUBSET ? hash_mix(list, creation->tag)
-                        : creation->members               ? 0
-                                                          : ++parent->whole_agreements;
-    *verdict = agreement->heading = (struct heading){hash_mix(hash_mix(1, creation->kind), instance), list,
-                                                     creation->comm->team.mailbox.id, NOBODY};
-    agreement->leader = member_at(agreement, 0);
-    creation->agreement = agreement;
-    list_append(&agreements, &agreement->in_all);
-
-    if (leads(agreement))
-        enter(agreement, agreement->leader, agreement->heading.attempt, &creation->own);
-    else
-        propose(agreement, NOBODY);
-    agreement_review(agreement);
+    free(agreement);
 }
 
-void agreement_remind(struct agreement *agreement)
+void agree_ping(struct agreement *agreement)
 {
-    for (int place = 0; place < (leads(agreement) ? agreement->count : 1); place++)
-        if (!agreement->rolls[member_at(agreement, place)].attempt)
-            notify(agreement->parent, member_at(agreement, place), CONTROL_REMINDER, &agreement->heading,
-                   sizeof agreement->heading);
+    for (int place = 0; place < awaited_count(agreement); place++)
+        if (!agreement->participants[member_at(agreement, place)].attempt)
+            comm_send_control(agreement->parent, member_at(agreement, place), CONTROL_AGREE_PING, &agreement->header,
+                              sizeof agreement->header);
 }
 
-int agreement_awaited(const struct agreement *agreement)
+int agree_awaited(const struct agreement *agreement)
 {
-    for (int place = 1; leads(agreement) && place < agreement->count; place++)
-        if (!agreement->rolls[member_at(agreement, place)].attempt)
+    for (int place = 1; place < awaited_count(agreement); place++)
+        if (!agreement->participants[member_at(agreement, place)].attempt)
             return member_at(agreement, place);
     return agreement->leader;
 }
 
-void agreement_describe(const struct agreement *agreement, char *text, size_t capacity)
+void agree_describe(const struct agreement *agreement, char *text, size_t capacity)
 {
     int size = agreement->parent->team.size;
     bool *missing = leads(agreement) ? malloc((size_t)size) : NULL;
     for (int rank = 0; missing && rank < size; rank++)
-        missing[rank] = agreement->rolls[rank].place && !agreement->rolls[rank].attempt;
+        missing[rank] = agreement->participants[rank].place && !agreement->participants[rank].attempt;
     if (missing)
         text_append_ranks(text, capacity, missing, size);
     else
-        text_append_member(text, capacity, agreement->parent, agreement->leader);
+        text_append_member(text, capacity, &agreement->parent->team, agreement->leader);
     text_append(text, capacity, missing ? " never came" : " never came, or waits for another");
     free(missing);
 }
 
-/* ---- Control messages ---- */
+/* ---- Messages ---- */
 
-static void withdraw_proposal(tutti_comm *parent, int rank, uint64_t tag)
+static void drop_request(tutti_comm *parent, int rank, uint64_t tag)
 {
-    list_for_each(struct control_message, control, &parent->proposals, in_mailbox)
-        if (control->source == rank && ((const struct heading *)control->data)->tag == tag)
-            control_free(control);
+    list_for_each(struct control_message, message, &parent->early_requests, in_mailbox)
+        if (message->source == rank && ((const struct header *)message->data)->tag == tag)
+            control_free(message);
 }
 
-static bool take_proposal(tutti_comm *parent, struct control_message *control, int sender)
+/* Tells whether it has kept the message, for the next agree_progress(). */
+static bool handle_request(tutti_comm *parent, struct control_message *message, int sender)
 {
-    const struct heading *proposal = (const void *)control->data;
-    if (parent->members[sender].is_owed_refusal && parent->refusal->heading.tag == proposal->tag) {
-        parent->members[sender].is_owed_refusal = false;
-        send_refusal(parent, sender, parent->refusal, proposal->attempt);
+    const struct header *request = (const void *)message->data;
+    if (parent->members[sender].is_owed_abort && parent->abort->header.tag == request->tag) {
+        parent->members[sender].is_owed_abort = false;
+        send_abort(parent, sender, parent->abort, request->attempt);
         return false;
     }
-    control->source = sender;
-    list_remove(&control->in_mailbox);
-    list_append(&parent->proposals, &control->in_mailbox);
+    message->source = sender;
+    list_move(&parent->early_requests, &message->in_mailbox);
     return true;
 }
 
-static void take_refusal(struct agreement *agreement, struct control_message *control, int sender)
+static void handle_abort(struct agreement *agreement, struct control_message *message, int sender)
 {
-    const struct refusal *refusal = (const void *)control->data;
-    if (control->bytes <= offsetof(struct refusal, text) || refusal->status <= TUTTI_PENDING ||
-        refusal->status > TUTTI_ERR_CANCELLED || refusal->lost >= agreement->parent->team.size)
+    const struct agree_abort *abort = (const void *)message->data;
+    if (message->bytes <= offsetof(struct agree_abort, text) || !is_error(abort->status) ||
+        abort->lost >= agreement->parent->team.size)
         return;
-    control->data[control->bytes - 1] = '\0';
-    if ((agreement->lost = refusal->lost) >= 0)
-        comm_learn_loss(agreement->parent, refusal->lost, refusal->text, sender);
-    agreement->is_settled = sender == agreement->leader;
-    agreement->rolls[sender].attempt = UINT64_MAX; /* it is owed nothing, and will pass over our refusal */
-    comm_fail(agreement->creation->comm, (tutti_status)refusal->status, refusal->text);
+    message->data[message->bytes - 1] = '\0';
+    if ((agreement->lost = abort->lost) >= 0)
+        fault_note_lost(agreement->parent, abort->lost, abort->text, sender);
+    agreement->participants[sender].attempt = NOT_OWED;
+    comm_fail(agreement->call->child, (tutti_status)abort->status, abort->text);
+    if (sender == agreement->leader)
+        list_remove(&agreement->in_active);
+    else
+        abort_all(agreement);
 }
 
-/* The two have different leaders, so the sender would never hear of the difference otherwise. */
-static void take_odd_reminder(struct agreement *agreement, const struct heading *reminder, int sender)
+/* The sender has another list and follows another leader, so only this abort can tell it of the difference. */
+static void handle_dissenting_ping(struct agreement *agreement, const struct header *ping, int sender)
 {
-    tutti_comm *parent = agreement->parent;
-    struct refusal refusal = {*reminder, TUTTI_ERR_MISMATCH, -1, ""};
-    text_append(refusal.text, sizeof refusal.text, "%s of \"%s\": ", agreement->creation->verb, parent->name);
-    describe_disagreement(agreement, sender, refusal.text);
-    withdraw_proposal(parent, sender, reminder->tag);
-    send_refusal(parent, sender, &refusal, reminder->attempt);
+    struct agree_abort abort = {*ping, TUTTI_ERR_MISMATCH, NOBODY, ""};
+    text_append(abort.text, sizeof abort.text, "%s", agreement->call->prefix);
+    describe_dissent(agreement, sender, abort.text);
+    drop_request(agreement->parent, sender, ping->tag);
+    send_abort(agreement->parent, sender, &abort, ping->attempt);
     if (leads(agreement)) {
-        agreement->rolls[sender].attempt = UINT64_MAX;
-        disagree(agreement, sender);
+        agreement->participants[sender].attempt = NOT_OWED;
+        fail_for_dissent(agreement, sender);
     } else {
-        propose(agreement, sender);
+        send_request(agreement, sender);
     }
 }
 
-bool agreement_take_control(tutti_comm *parent, struct control_message *control, int sender)
+bool agree_receive(tutti_comm *parent, struct control_message *message, int sender)
 {
-    const struct heading *heading = (const void *)control->data;
-    if (control->bytes < sizeof *heading)
+    const struct header *header = (const void *)message->data;
+    if (message->bytes < sizeof *header)
         return false;
-    if (control->kind == CONTROL_PROPOSAL)
-        return take_proposal(parent, control, sender); /* for the review that follows all news */
-    if (control->kind == CONTROL_REFUSAL && !heading->attempt)
-        withdraw_proposal(parent, sender, heading->tag);
-    list_for_each(struct agreement, agreement, &agreements, in_all) {
-        if (agreement->parent != parent || agreement->heading.tag != heading->tag || !agreement->rolls[sender].place)
+    if (message->kind == CONTROL_AGREE_REQUEST)
+        return handle_request(parent, message, sender);
+    if (message->kind == CONTROL_AGREE_ABORT && !header->attempt)
+        drop_request(parent, sender, header->tag);
+    list_for_each(struct agreement, agreement, &comms.agreements, in_active) {
+        if (agreement->parent != parent || agreement->header.tag != header->tag ||
+            !agreement->participants[sender].place)
             continue;
-        bool agrees = agreement->heading.list == heading->list;
-        bool is_meant = heading->attempt ? heading->attempt == agreement->heading.attempt : agrees && leads(agreement);
-        if (control->kind == CONTROL_REFUSAL && is_meant)
-            take_refusal(agreement, control, sender);
-        else if (control->kind == CONTROL_REMINDER && !agrees)
-            take_odd_reminder(agreement, heading, sender);
-        else if (control->kind == CONTROL_VERDICT && agrees && sender == agreement->leader)
-            take_verdict(agreement, control);
+        bool has_same_list = agreement->header.list_hash == header->list_hash;
+        bool is_ours =
+            header->attempt ? header->attempt == agreement->header.attempt : has_same_list && leads(agreement);
+        if (message->kind == CONTROL_AGREE_ABORT && is_ours)
+            handle_abort(agreement, message, sender);
+        else if (message->kind == CONTROL_AGREE_PING && !has_same_list)
+            handle_dissenting_ping(agreement, header, sender);
+        else if (message->kind == CONTROL_AGREE_COMMIT && has_same_list && sender == agreement->leader)
+            handle_commit(agreement, message);
         break;
     }
     return false;
 }
 
-void agreements_close(tutti_comm *parent)
+void agree_close(tutti_comm *comm)
 {
-    list_for_each(struct agreement, agreement, &agreements, in_all)
-        if (agreement->parent == parent)
-            creation_fail(agreement->creation, TUTTI_ERR_ABORTED, "rank %d destroyed the parent meanwhile",
-                          parent->team.rank);
-    list_for_each(struct control_message, control, &parent->proposals, in_mailbox)
-        control_free(control);
-}
-
-void agreements_open(void)
-{
-    list_init(&agreements);
+    char detail[64] = "";
+    text_append(detail, sizeof detail, "rank %d destroyed the parent meanwhile", comm->team.rank);
+    list_for_each(struct agreement, agreement, &comms.agreements, in_active)
+        if (agreement->parent == comm)
+            fail_agreement(agreement, TUTTI_ERR_ABORTED, detail);
+    list_for_each(struct control_message, message, &comm->early_requests, in_mailbox)
+        control_free(message);
+    agree_forward_commit(comm);
+    free(comm->commit);
+    free(comm->abort);
+    comm->commit = comm->abort = NULL;
 }

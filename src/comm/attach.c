@@ -17,18 +17,6 @@ struct attachment {
     struct offer own, *offers;
 };
 
-tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb)
-{
-    char cause[ERROR_BYTES] = "";
-    engine_lock();
-    text_append(cause, sizeof cause, "%s on \"%s\": ", verb, comm->name);
-    text_append_member(cause, sizeof cause, comm, comm->team.rank);
-    text_append(cause, sizeof cause, ": %s", tutti_last_error());
-    comm_fail_everywhere(comm, status, cause);
-    engine_unlock();
-    return comm_error(comm);
-}
-
 /* ---- Attaching ---- */
 
 static tutti_status exchange_offers(struct attachment *attachment)
@@ -49,13 +37,13 @@ static tutti_status finish(struct attachment *attachment)
     engine_lock();
     if (!comm_has_failed(comm)) {
         comm->proxy = proxy;
-        comm->has_queue = true;
+        comm->has_queue = comm->diag.has_devices = true;
         attachment->proxy = NULL;
-        log_line(LOG_INFO, "rank %d of \"%s\" is on %s:%d, and its route is %s", comm->team.rank, comm->name,
-                 tutti_vendor_name(station->device.vendor), station->device.index,
-                 station->forwards   ? "forward"
-                 : station->is_whole ? "direct"
-                                     : "staged");
+        log_later(LOG_INFO, "rank %d of \"%s\" is on %s:%d, and its route is %s", comm->team.rank, comm->name,
+                  tutti_vendor_name(station->device.vendor), station->device.index,
+                  station->forwards   ? "forward"
+                  : station->is_whole ? "direct"
+                                      : "staged");
     }
     engine_unlock();
     return attachment->proxy ? comm_error(comm) : TUTTI_OK;
@@ -85,7 +73,7 @@ static tutti_status advance(struct attachment *attachment)
         if (!has_devices(attachment))
             return TUTTI_OK;
         stations_sweep();
-        if ((status = station_stage(station, comm->comm_id, attachment->offers, &attachment->own)) != TUTTI_OK)
+        if ((status = station_stage(station, comm->diag.id, attachment->offers, &attachment->own)) != TUTTI_OK)
             return status;
         return station->circle ? exchange_offers(attachment) : finish(attachment);
     case EXPORTED:
@@ -103,7 +91,7 @@ static void proxy_destroy(struct proxy *proxy)
         return;
     proxy_stop(proxy);
     station_close(&proxy->station);
-    proxy_free(proxy);
+    free(proxy);
 }
 
 static tutti_status proceed(struct attachment *attachment)
@@ -111,7 +99,7 @@ static tutti_status proceed(struct attachment *attachment)
     tutti_comm *comm = attachment->comm;
     tutti_status status;
     do {
-        status = attachment->stage == OPENING ? tutti_comm_status(comm) : tutti_test(attachment->exchange);
+        status = attachment->stage == OPENING ? load_acquire(&comm->status) : tutti_test(attachment->exchange);
         if (status == TUTTI_PENDING)
             return status;
         attachment->exchange = NULL;
@@ -177,11 +165,6 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
 
 /* ---- While it is attached ---- */
 
-tutti_device tutti_comm_device(const tutti_comm *comm)
-{
-    return comm && comm->proxy ? comm->proxy->station.device : (tutti_device){TUTTI_HOST};
-}
-
 tutti_status tutti_comm_set_stream(tutti_comm *comm, void *stream)
 {
     if (!comm)
@@ -191,58 +174,11 @@ tutti_status tutti_comm_set_stream(tutti_comm *comm, void *stream)
     return TUTTI_OK;
 }
 
-bool proxy_enter(struct proxy *proxy)
-{
-    proxy->callers++;
-    return !proxy->is_detached; /* pairs with device_detach(), which does the same the other way round */
-}
-
-void proxy_leave(struct proxy *proxy)
-{
-    proxy->callers--;
-}
-
-bool device_is_idle(tutti_comm *comm, bool waits)
-{
-    bool is_idle = true;
-    if (!comm->proxy || comm->is_inherited)
-        return true;
-    tutti_status status = proxy_enter(comm->proxy) ? station_is_idle(&comm->proxy->station, waits, &is_idle) : TUTTI_OK;
-    proxy_leave(comm->proxy);
-    if (status != TUTTI_OK)
-        device_fail(comm, status, "synchronize");
-    return is_idle || status != TUTTI_OK;
-}
-
-tutti_status tutti_comm_synchronize(tutti_comm *comm)
-{
-    if (!comm)
-        return comm_explain(comm, "comm");
-    comm_hold(comm);
-    device_is_idle(comm, true);
-    tutti_status status = tutti_comm_status(comm);
-    comm_release(comm);
-    return status;
-}
-
 /* ---- Detaching ---- */
 
-static void await(bool (*is_over)(tutti_comm *comm), tutti_comm *comm, double seconds)
+static bool host_has_caught_up(void *context)
 {
-    struct waiter waiter = {0};
-    for (double deadline = clock_now() + seconds; clock_now() < deadline;) {
-        engine_lock();
-        bool ends = is_over(comm);
-        engine_unlock();
-        if (ends)
-            break;
-        engine_pause(&waiter, engine_progress() == PROGRESS_MADE ? PROGRESS_MADE : PROGRESS_CONTENDED, deadline);
-    }
-    waiter_reset(&waiter);
-}
-
-static bool host_has_caught_up(tutti_comm *comm)
-{
+    const tutti_comm *comm = context;
     return !comm_is_busy(comm) || comm_has_failed(comm);
 }
 
@@ -253,19 +189,21 @@ bool device_prepare_detach(tutti_comm *comm)
         return false;
     if (comm->proxy->callers || !device_is_idle(comm, false))
         return true;
-    await(host_has_caught_up, comm, settling_seconds);
+    engine_wait(POLL_ALL, host_has_caught_up, comm, settling_seconds);
     return false;
 }
 
 /* With the last communicator goes the engine, and with it the means to tell when the memory can be freed. */
-static bool can_let_go(tutti_comm *comm)
+static bool can_let_go(void *context)
 {
+    const tutti_comm *comm = context;
     (void)comm;
-    return !list_is_empty(&all_comms) || !circles_linger();
+    return !list_is_empty(&comms.all) || !circles_linger();
 }
 
-static bool callers_have_left(tutti_comm *comm)
+static bool callers_have_left(void *context)
 {
+    const tutti_comm *comm = context;
     return !comm->proxy->callers;
 }
 
@@ -275,11 +213,11 @@ void device_detach(tutti_comm *comm)
     if (proxy) {
         bool is_idle;
         proxy->is_detached = true;
-        await(callers_have_left, comm, INFINITY);
+        engine_wait(POLL_ALL, callers_have_left, comm, INFINITY);
         station_is_idle(&proxy->station, true, &is_idle);
         proxy_stop(proxy);
         station_close(&proxy->station);
     }
-    await(can_let_go, comm, comm->ends_in_haste ? lingering_seconds / 10 : lingering_seconds);
+    engine_wait(POLL_ALL, can_let_go, comm, comm->is_abortive ? lingering_seconds / 10 : lingering_seconds);
     stations_sweep();
 }

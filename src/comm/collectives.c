@@ -1,7 +1,7 @@
 /* The collectives' entry points: each describes its two buffers, and one routine checks them and makes the call. */
 #include "base/pool.h"
 #include "comm/arguments.h"
-#include "comm/request.h"
+#include "comm/devices.h"
 
 /* A buffer as the program gave it. */
 struct side {
@@ -91,12 +91,12 @@ static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_req
     request.call = *call;
     request.extra = NULL;
     request.extra_bytes = 0;
-    request.is_exchange = request.is_proxied = false;
+    request.on_complete = NULL;
     request.work = NULL;
     if (call->varied && !pack_offsets(&request, comm->team.size))
         return refuse(fail(TUTTI_ERR_MEMORY, "no memory for %d offsets", comm->team.size));
     request_init(&request, REQUEST_COLLECTIVE, comm);
-    return request_submit(&request, handle);
+    return operation_submit(&request, handle);
 }
 
 static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, struct side send, struct side recv,
@@ -152,7 +152,7 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, 
     bool lacks_offsets = (send.shape == VARIED && call.send.counts && !send.offsets) ||
                          (recv.shape == VARIED && call.recv.counts && !recv.offsets);
     if (likely(!handle && !group_depth && !lacks_offsets) &&
-        likely((status = queue_bypass(comm, &call)) != TUTTI_PENDING))
+        likely((status = collective_run_directly(comm, &call)) != TUTTI_PENDING))
         return status;
     return enqueue(comm, &call, handle);
 }

@@ -1,92 +1,93 @@
-/* A communicator: one rank's team, with its queue of collectives and what it knows of failures. */
+/* A communicator: one rank's team, its queue of collectives, and what it knows of failures.
+ *
+ * The files of src/comm call each other in one direction, each only those before it: comm, fault, agree, create,
+ * watchdog, events, queue, progress, service, engine, lifetime, request, and then the entry points. */
 #ifndef COMM_COMM_H
 #define COMM_COMM_H
 
-#include "coll/team.h"
-#include "comm/inquiry/diagnosis.h"
+#include "base/wait.h"
+#include "diag/diag.h"
 
 /* What this rank knows of another. */
-struct member_state {
-    uint32_t departure; /* its place among the departures, from 1, once all that it sent has been taken in */
-    bool is_lost;       /* by our own evidence or another's word */
-    bool is_asked;      /* what it is doing, and has not answered */
-    bool is_owed_refusal;
-    _Atomic double awaited_seconds;
-    struct report *final_report; /* or NULL */
+struct member {
+    uint32_t left_as;  /* 0, or its place among those that have left; all that it sent has been received by then */
+    bool is_lost;      /* by this rank's own evidence, or another's report */
+    bool is_probed;    /* by the watchdog, with no reply yet */
+    bool is_owed_abort; /* of an agreement that this rank led, and that it had not joined yet */
 };
 
 struct tutti_comm {
     struct team team;
-    atomic_bool is_open;    /* to new operations */
-    atomic_bool is_claimed; /* by the one thread that may step the team's collectives */
-    atomic_bool has_queue;  /* or a proxy: either way, no collective is run in passing */
-    struct proxy *proxy;    /* NULL unless a rank has a device */
+    atomic_bool is_open;   /* to new operations */
+    atomic_bool is_driven; /* by the one thread that may step the team's collectives */
+    atomic_bool has_queue; /* or a proxy: either way, no collective may bypass the queue */
+    struct proxy *proxy;   /* NULL unless a rank has a device */
 
-    _Atomic tutti_status status; /* TUTTI_PENDING while it is being made; `cause` is fixed once it is an error */
-    atomic_bool is_made;         /* and stays so if it fails later */
+    _Atomic tutti_status status; /* TUTTI_PENDING during creation; `cause` is fixed once this is an error */
+    atomic_bool is_created;      /* and stays so if it fails later */
     atomic_int rank, size;       /* -1 until they are known */
     atomic_int references;       /* the handle's, and one for each request; only the program's threads hold any */
-    _Atomic uint32_t departures;
+    _Atomic uint32_t left_count;
     bool is_attached;
-    bool is_inherited; /* by a forked child, where it is only a husk */
+    bool is_inherited; /* by a forked child, where every call on it fails */
 
     /* The rest needs the engine's lock. */
     struct list queue; /* collectives that are not complete */
-    struct list in_all, in_queued, in_noticed;
-    struct member_state *members; /* NULL until the members are known */
-    uint64_t seat;                /* on this host; 0 if it has none */
-    uint64_t comm_id;             /* the same on all ranks; 0 until the members are known */
-    uint32_t serial;              /* its number in this process */
+    struct list in_all, in_queued, in_events;
+    struct member *members; /* NULL until they are known */
+    uint64_t seat;          /* this rank's place in shared memory; 0 if it has none */
     struct creation *creation;
     double timeout;
-    bool is_revoked, is_closed, ends_in_haste;
-    uint64_t children; /* to name them by */
+    bool is_closed;
+    bool is_abortive;  /* it was destroyed after a failure or with work pending, so its messages need not arrive */
+    uint64_t children; /* so far, for their names */
 
-    struct list proposals;   /* that wait for this rank to start their agreement */
-    struct refusal *refusal; /* of the last agreement that failed under this rank's lead */
-    uint64_t whole_agreements;
-    void *verdict; /* of the shrink that made it, until that has been passed on */
-
+    /* fault.c's own. */
     double lost_since; /* 0 while no rank is known to be lost */
     int first_lost;
     char *loss_text;
-    struct diagnosis diagnosis;
 
-    char name[64];
+    /* agree.c's own. */
+    struct list early_requests; /* for agreements that this rank has yet to start or to review */
+    struct agree_abort *abort;  /* of the last agreement that failed with this rank as its leader */
+    uint64_t full_agreements;   /* so far, among all ranks */
+    void *commit;               /* of the shrink that created this communicator, until it has been forwarded */
+    size_t commit_bytes;
+
+    char name[NAME_BYTES];
     char cause[ERROR_BYTES];
-
-    struct recorder recorder; /* which needs no lock */
+    struct diag_comm diag;
 };
 
 enum control_kind {
-    CONTROL_FAILED = CONTROL_CLOSED + 1,
+    CONTROL_FAILED = CONTROL_DIAG_END, /* fault.c's */
     CONTROL_LOST,
-    CONTROL_QUESTION,
-    CONTROL_ANSWER,
-    CONTROL_LAST_WORDS,
-    CONTROL_LOGGED,
-    CONTROL_FINDING,
-    CONTROL_QUERY,
-    CONTROL_REPORT,
-    CONTROL_PROPOSAL, /* this and the rest are a agreement's */
-    CONTROL_REMINDER,
-    CONTROL_VERDICT,
-    CONTROL_REFUSAL,
+    CONTROL_PROBE, /* watchdog.c's */
+    CONTROL_PROBE_REPLY,
+    CONTROL_AGREE_REQUEST, /* agree.c's */
+    CONTROL_AGREE_PING,
+    CONTROL_AGREE_COMMIT,
+    CONTROL_AGREE_ABORT,
 };
 
-/* Starts the engine if need be. The communicator is TUTTI_PENDING, and has no members. */
-tutti_status comm_create(tutti_comm **created, tutti_comm *parent);
+extern struct comms {
+    struct list all, queued, with_events; /* communicators */
+    struct list creations, agreements;
+    atomic_int queued_count;
+    int queue_drivers;
+    unsigned queue_rounds;
+    bool has_peer_events, has_peer_losses;
+} comms;
+
+static inline struct peer *comm_peer(const tutti_comm *comm, int rank)
+{
+    return comm->team.members[rank].address.peer;
+}
 
 static inline void comm_hold(tutti_comm *comm)
 {
     atomic_fetch_add_explicit(&comm->references, 1, memory_order_relaxed);
 }
-
-/* Without the engine's lock. It leaves the last error as it is. */
-void comm_release(tutti_comm *comm);
-
-/* Why a communicator, which may be NULL, takes no operation. `argument` is its name in the call. */
-tutti_status comm_explain(tutti_comm *comm, const char *argument) __attribute__((cold));
 
 static inline bool comm_has_failed(const tutti_comm *comm)
 {
@@ -100,17 +101,23 @@ static inline tutti_status comm_error(const tutti_comm *comm)
     return fail(status, "%s", comm->cause);
 }
 
-/* A rank that may not have all that was sent to it, or NOBODY. Asks all such to confirm. Needs the engine's lock. */
+/* The error for a call on a communicator that is NULL or not open. `argument` is its name in that call. */
+tutti_status comm_explain(tutti_comm *comm, const char *argument) __attribute__((cold));
+
+/* ---- These need the engine's lock ---- */
+
+void comm_send_control(const tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes);
+
+/* Asks the members to acknowledge all that was sent to them. Returns one that has not yet, or NOBODY. */
 int comm_flush(tutti_comm *comm);
 
-/* Whether it has an operation that is not complete. Needs the engine's lock, as does the list. */
+/* Whether it has an operation that is not complete. */
 bool comm_is_busy(const tutti_comm *comm);
-extern struct list all_comms;
 
-/* NULL if it has been destroyed. Needs the engine's lock. */
-tutti_comm *comm_find(uint32_t serial);
+void comm_enqueue(tutti_comm *comm, tutti_request *collective);
 
-/* In a forked child. */
-void comms_disinherit(void);
+/* Has the service thread call events_handle() for the communicator; or for a peer that has connected or is gone. */
+void comm_post_event(tutti_comm *comm);
+void peer_post_event(struct peer *peer);
 
 #endif

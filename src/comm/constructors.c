@@ -86,7 +86,7 @@ tutti_status tutti_id_discard(const tutti_id *id)
 static tutti_status prepare(const struct creation *plan, tutti_comm **comm)
 {
     struct creation *creation = malloc(sizeof *creation);
-    tutti_status status = creation ? comm_create(comm, plan->parent) : fail(TUTTI_ERR_MEMORY, "out of memory");
+    tutti_status status = creation ? comm_alloc(comm, plan->parent) : fail(TUTTI_ERR_MEMORY, "out of memory");
     if (!creation || status != TUTTI_OK) {
         free(creation);
         free(plan->members);
@@ -94,12 +94,12 @@ static tutti_status prepare(const struct creation *plan, tutti_comm **comm)
     }
     *creation = *plan;
     creation->comm = *comm;
-    list_init(&creation->in_all);
     engine_lock();
+    list_append(&comms.creations, &creation->in_all);
     (*comm)->creation = creation;
-    if (plan->kind != CREATION_SPLIT) {
-        (*comm)->rank = plan->rank;
-        (*comm)->size = plan->size;
+    if (plan->kind != CREATE_SPLIT) {
+        (*comm)->rank = (*comm)->team.rank = plan->rank;
+        (*comm)->size = (*comm)->team.size = plan->size;
     }
     engine_unlock();
     return TUTTI_OK;
@@ -117,7 +117,7 @@ static tutti_status make(const struct creation *plan, const char *name, tutti_co
     request_init(&request, REQUEST_CREATION, comm);
     if ((request.parent = plan->parent))
         comm_hold(plan->parent);
-    bool is_hidden = request.is_hidden = plan->kind == CREATION_SPLIT && plan->own.place.color == TUTTI_NO_COLOR;
+    bool is_hidden = request.is_hidden = plan->kind == CREATE_SPLIT && plan->own.split.color == TUTTI_NO_COLOR;
     status = request_submit(&request, handle);
     if (status == TUTTI_OK && !is_hidden)
         *made = comm;
@@ -148,7 +148,7 @@ static tutti_status check_size(int size, int least, int most)
 static tutti_status init(tutti_comm **comm, const tutti_id *id, int rank, int size, const char *name,
                          tutti_request **request)
 {
-    struct creation plan = {CREATION_INIT, "init", .rank = rank, .size = size};
+    struct creation plan = {CREATE_INIT, "init", .rank = rank, .size = size};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_size(size, 1, TUTTI_MAX_RANKS)) ||
         (status = id ? bootstrap_id_read(&plan.own.id, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL")))
@@ -163,24 +163,24 @@ tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, in
     return init(comm, id, rank, size, NULL, request);
 }
 
-tutti_status tutti_comm_init_all(tutti_comm **comms, int size)
+tutti_status tutti_comm_init_all(tutti_comm **ranks, int size)
 {
-    tutti_status status = comms ? check_size(size, 1, TUTTI_MAX_HOST_RANKS) : fail(TUTTI_ERR_ARGUMENT, "comms is NULL");
-    if (!comms || status != TUTTI_OK)
+    tutti_status status = ranks ? check_size(size, 1, TUTTI_MAX_HOST_RANKS) : fail(TUTTI_ERR_ARGUMENT, "comms is NULL");
+    if (!ranks || status != TUTTI_OK)
         return status;
-    memset(comms, 0, (size_t)size * sizeof(tutti_comm *));
+    memset(ranks, 0, (size_t)size * sizeof(tutti_comm *));
     for (int rank = 0; rank < size && status == TUTTI_OK; rank++)
-        status = prepare(&(struct creation){CREATION_INIT, "init", .rank = rank, .size = size}, &comms[rank]);
+        status = prepare(&(struct creation){CREATE_INIT, "init", .rank = rank, .size = size}, &ranks[rank]);
     if (status == TUTTI_OK) {
         engine_lock();
-        creations_run_here(comms, size);
+        creation_start_all(ranks, size);
         engine_unlock();
     }
     for (int rank = 0; rank < size && status == TUTTI_OK; rank++)
-        status = comm_has_failed(comms[rank]) ? comm_error(comms[rank]) : TUTTI_OK;
+        status = comm_has_failed(ranks[rank]) ? comm_error(ranks[rank]) : TUTTI_OK;
     for (int rank = 0; rank < size && status != TUTTI_OK; rank++) {
-        tutti_comm_destroy(comms[rank]);
-        comms[rank] = NULL;
+        tutti_comm_destroy(ranks[rank]);
+        ranks[rank] = NULL;
     }
     return status;
 }
@@ -240,12 +240,12 @@ tutti_status tutti_comm_init_world(tutti_comm **comm)
 
 static tutti_status check_parent(tutti_comm *parent, bool may_have_failed)
 {
-    if (!parent || parent->is_inherited || !parent->is_made)
+    if (!parent || parent->is_inherited || !parent->is_created)
         return comm_explain(parent, "parent");
     if (parent->proxy && parent->proxy->station.forwards && !may_have_failed)
         device_is_idle(parent, true); /* its collectives reach the host's queue late, and this one must follow them */
     engine_lock();
-    bool is_usable = parent->is_open || parent->is_revoked || may_have_failed;
+    bool is_usable = parent->is_open || parent->diag.is_revoked || may_have_failed;
     engine_unlock();
     return is_usable ? TUTTI_OK : comm_explain(parent, "parent");
 }
@@ -258,7 +258,7 @@ static tutti_status split(const char *verb, tutti_comm *parent, int color, int k
         return refuse(status);
     if (color < TUTTI_NO_COLOR)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "color is %d, but must be 0 or more, or TUTTI_NO_COLOR", color));
-    return make(&(struct creation){CREATION_SPLIT, verb, .parent = parent, .own.place = {color, key}}, NULL, comm,
+    return make(&(struct creation){CREATE_SPLIT, verb, .parent = parent, .own.split = {color, key}}, NULL, comm,
                 request);
 }
 
@@ -275,7 +275,7 @@ tutti_status tutti_comm_dup(tutti_comm *parent, tutti_comm **comm, tutti_request
 tutti_status tutti_comm_grow(tutti_comm *parent, const tutti_id *id, int size, tutti_comm **comm,
                              tutti_request **request)
 {
-    struct creation plan = {CREATION_GROW, "grow", .parent = parent, .rank = tutti_comm_rank(parent), .size = size};
+    struct creation plan = {CREATE_GROW, "grow", .parent = parent, .rank = tutti_comm_rank(parent), .size = size};
     tutti_status status;
     memset(&plan.own, 0, sizeof plan.own);
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
@@ -321,7 +321,7 @@ static tutti_status make_from_list(tutti_status status, struct creation *plan, c
 tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,
                                tutti_request **request)
 {
-    struct creation plan = {CREATION_SHRINK, "shrink", .parent = parent};
+    struct creation plan = {CREATE_SHRINK, "shrink", .parent = parent};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, true)))
         return refuse(status);
@@ -337,7 +337,7 @@ tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excl
 tutti_status tutti_comm_subset(tutti_comm *parent, const int *members, int size, int tag, tutti_comm **comm,
                                tutti_request **request)
 {
-    struct creation plan = {CREATION_SUBSET, "subset", .parent = parent, .size = size, .tag = (uint64_t)tag};
+    struct creation plan = {CREATE_SUBSET, "subset", .parent = parent, .size = size, .tag = (uint64_t)tag};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
         (status = check_size(size, 1, parent->team.size)))

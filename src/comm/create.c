@@ -4,7 +4,8 @@
 #include "base/settings.h"
 #include "coll/host/host.h"
 #include "coll/schedule/schedule.h"
-#include "link/peer.h"
+#include "comm/fault.h"
+#include "comm/request.h"
 
 #include <math.h>
 #include <stdarg.h>
@@ -13,87 +14,100 @@
 #include <string.h>
 
 static const double tick_seconds = 0.2;
-enum { FAN_OUT = 4 }; /* of the tree that joins the hosts from the start, so that news of a failure reaches all */
+enum { FAN_OUT = 4 }; /* of the tree of connections between node leaders, over which a fault reaches every host */
 
 /* One rank of the new communicator. */
 struct new_member {
     const struct peer_info *info;
     uint64_t host; /* the same for ranks of one host */
-    const uint64_t *seat;
+    const uint64_t *address;
     int key, parent_rank;
 };
 
-static struct list creations;
-
-void creation_fail(struct creation *creation, tutti_status status, const char *format, ...)
+/* Control messages and losses that came before the members were known have not been acted on. */
+static void post_missed_events(tutti_comm *comm)
 {
-    char cause[ERROR_BYTES] = "", detail[ERROR_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(detail, sizeof detail, format, arguments);
-    va_end(arguments);
-    text_append(cause, sizeof cause, "%s", creation->verb);
-    if (creation->parent)
-        text_append(cause, sizeof cause, " of \"%s\"", creation->parent->name);
-    text_append(cause, sizeof cause, ": %s", detail);
-    comm_fail_everywhere(creation->comm, status, cause);
+    if (!list_is_empty(&comm->team.mailbox.controls))
+        comm_post_event(comm);
+    for (int rank = 0; comm->members && rank < comm->team.size; rank++)
+        if (peer_state(comm_peer(comm, rank)) != PEER_ALIVE)
+            peer_post_event(comm_peer(comm, rank));
 }
 
-void creation_end(struct creation *creation)
+static void end_creation(struct creation *creation)
 {
     tutti_comm *comm = creation->comm;
     if (creation->bootstrap)
         bootstrap_abandon(creation->bootstrap, comm->status, comm->cause);
-    if (creation->exchange)
-        creation->exchange->creation = NULL;
-    if (creation->agreement)
-        agreement_end(creation->agreement);
-    diagnosis_forget_wait(comm, WAIT_CREATION, creation);
+    if (creation->allgather)
+        creation->allgather->creation = NULL;
+    if (creation->agreement) {
+        agree_end(creation->agreement);
+        diag_forget_wait(&creation->parent->diag, WAIT_CREATION, creation);
+    }
+    diag_forget_wait(&comm->diag, WAIT_CREATION, creation);
     timer_cancel(&creation->timer);
     list_remove(&creation->in_all);
     free(creation->members);
     free(creation->seats);
     free(creation);
     comm->creation = NULL;
-    news_recall(comm);
+    post_missed_events(comm);
 }
 
 static void succeed(struct creation *creation)
 {
     tutti_comm *comm = creation->comm;
-    creation_end(creation);
-    comm->is_made = true;
-    store_release(&comm->is_open, comm->members != NULL); /* pairs with the checks of its operations */
+    assert(comm->status == TUTTI_PENDING);
+    end_creation(creation);
+    diag_note_creation(&comm->diag, "");
+    comm->is_created = comm->diag.is_created = true;
+    store_release(&comm->is_open, comm->members != NULL); /* pairs with each operation's check of is_open */
     store_release(&comm->status, TUTTI_OK);
     wakeup_signal(own_wakeup);
 }
 
+PRINTF_LIKE(3) static void fail_creation(struct creation *creation, tutti_status status, const char *format, ...)
+{
+    char cause[ERROR_BYTES];
+    int length = snprintf(cause, sizeof cause, "%s", creation->prefix);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause + length, sizeof cause - (size_t)length, format, arguments);
+    va_end(arguments);
+    comm_fail_everywhere(creation->comm, status, cause);
+    end_creation(creation);
+}
+
 /* ---- Connecting ---- */
 
-/* Whether the two must be connected from the start. `hosts_seen` counts the hosts of the ranks before `rank`. */
+/* Whether this rank and `rank` must be connected from the start. `hosts_seen` counts the hosts of the ranks before
+ * `rank`. */
 static bool is_neighbour(const struct creation *creation, int rank, int hosts_seen)
 {
     const struct team *team = &creation->comm->team;
     int own = team->members[team->rank].host, theirs = team->members[rank].host;
     if (own == theirs)
         return true;
-    return creation->leads_host && theirs == hosts_seen &&
+    return creation->is_node_leader && theirs == hosts_seen &&
            (theirs > own ? (theirs - 1) / FAN_OUT == own : (own - 1) / FAN_OUT == theirs);
 }
 
-/* Dials the neighbours, and returns the first that is not connected yet, or -1. One that has gone comes first. */
+/* Connects to the neighbours. Returns one that has gone, or else the first that is not connected yet, or NOBODY. A
+ * shrink passes over one that has gone: other ranks may have succeeded already, and it must succeed on all or on none.
+ */
 static int connect_neighbours(struct creation *creation)
 {
     const struct team *team = &creation->comm->team;
-    int awaited = -1;
+    int awaited = NOBODY;
     for (int rank = 0, hosts_seen = 0; rank < team->size; hosts_seen += team->members[rank++].host == hosts_seen) {
         struct peer *peer = team->members[rank].address.peer;
         if (!is_neighbour(creation, rank, hosts_seen))
             continue;
         peer_connect(peer, true);
-        if (peer->state != PEER_ALIVE && !peer->link && creation->kind != CREATION_SHRINK) /* which others have made */
+        if (peer_state(peer) != PEER_ALIVE && !peer_has_link(peer) && creation->kind != CREATE_SHRINK)
             return rank;
-        if (peer->state == PEER_ALIVE && !peer_is_connected(peer) && awaited < 0)
+        if (peer_state(peer) == PEER_ALIVE && !peer_is_connected(peer) && awaited == NOBODY)
             awaited = rank;
     }
     return awaited;
@@ -104,13 +118,13 @@ static void review_connections(struct creation *creation)
     tutti_comm *comm = creation->comm;
     int awaited = connect_neighbours(creation);
     tutti_status status;
-    char state[ERROR_BYTES] = "";
-    if (awaited >= 0 && comm->team.members[awaited].address.peer->state != PEER_ALIVE) {
-        text_append_fate(state, sizeof state, comm, awaited);
-        creation_fail(creation, TUTTI_ERR_LOST, "%s", comm->loss_text ? comm->loss_text : state);
-    } else if (awaited < 0 && (status = host_join(&comm->team, creation->seats)) != TUTTI_OK) {
-        creation_fail(creation, status, "%s", tutti_last_error());
-    } else if (awaited < 0) {
+    char loss[ERROR_BYTES] = "";
+    if (awaited != NOBODY && peer_state(comm_peer(comm, awaited)) != PEER_ALIVE) {
+        text_append_loss(loss, sizeof loss, &comm->diag, awaited);
+        fail_creation(creation, TUTTI_ERR_LOST, "%s", comm->loss_text ? comm->loss_text : loss);
+    } else if (awaited == NOBODY && (status = host_join(&comm->team, creation->seats)) != TUTTI_OK) {
+        fail_creation(creation, status, "%s", tutti_last_error());
+    } else if (awaited == NOBODY) {
         succeed(creation);
     }
 }
@@ -123,11 +137,12 @@ static int count_cores(const uint64_t cpus[CPU_MASK_WORDS])
     return cores;
 }
 
+/* The cores that the ranks may use, or 0 unless all are on one machine. */
 static int count_machine_cores(const struct team *team)
 {
     uint64_t cpus[CPU_MASK_WORDS] = {0};
     for (int rank = 0; rank < team->size; rank++) {
-        const struct peer_info *info = &team->members[rank].address.peer->info;
+        const struct peer_info *info = peer_info(team->members[rank].address.peer);
         if (info->machine != own_info.machine)
             return 0;
         for (int i = 0; i < CPU_MASK_WORDS; i++)
@@ -136,22 +151,23 @@ static int count_machine_cores(const struct team *team)
     return count_cores(cpus);
 }
 
-/* Whether the ranks that may run where this one does outnumber those cores, or the time that they are allowed. */
+/* Whether the ranks that may run on this rank's cores outnumber those cores, or the host's ranks exceed the CPU quota.
+ */
 static bool is_oversubscribed(const struct team *team)
 {
     uint64_t cpus[CPU_MASK_WORDS] = {0};
-    int rivals = 0, on_host = 0;
+    int sharers = 0, on_host = 0;
     for (int rank = 0; rank < team->size; rank++) {
-        const struct peer_info *info = &team->members[rank].address.peer->info;
+        const struct peer_info *info = peer_info(team->members[rank].address.peer);
         uint64_t shared = 0;
         for (int i = 0; info->machine == own_info.machine && i < CPU_MASK_WORDS; i++)
             shared |= info->cpus[i] & own_info.cpus[i];
         for (int i = 0; shared && i < CPU_MASK_WORDS; i++)
             cpus[i] |= info->cpus[i];
-        rivals += shared != 0;
+        sharers += shared != 0;
         on_host += team->members[rank].host == team->members[team->rank].host;
     }
-    return rivals > count_cores(cpus) || on_host > ceil(own_machine.cpu_quota);
+    return sharers > count_cores(cpus) || on_host > ceil(own_machine.cpu_quota);
 }
 
 /* Numbers the hosts in the order of their lowest ranks, with a hash table of those ranks. */
@@ -167,7 +183,7 @@ static bool number_hosts(struct creation *creation, const struct new_member *new
         while (firsts[slot] && new_members[firsts[slot] - 1].host != new_members[rank].host)
             slot = (slot + 1) % slots;
         team->members[rank].host = firsts[slot] ? team->members[firsts[slot] - 1].host : team->host_count++;
-        creation->leads_host |= !firsts[slot] && rank == team->rank;
+        creation->is_node_leader |= !firsts[slot] && rank == team->rank;
         firsts[slot] = firsts[slot] ? firsts[slot] : rank + 1;
     }
     free(firsts);
@@ -181,84 +197,92 @@ static bool set_members(struct creation *creation, const struct new_member *new_
     size_t size = (size_t)creation->size;
     team->rank = team->mailbox.rank = creation->rank;
     team->size = team->mailbox.size = creation->size;
-    /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): this rank is one of them, so size is not 0 */
+    /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): this rank is a member, so size is not 0 */
     if (!new_members || !(team->members = calloc(size, sizeof *team->members)) ||
         !(creation->seats = calloc(size, sizeof *creation->seats)) || !number_hosts(creation, new_members))
         return false;
+    assert(!comm->members && team->rank >= 0 && team->rank < team->size);
     for (size_t rank = 0; rank < size; rank++) {
         struct team_member *member = &team->members[rank];
-        member->address = (struct mailbox_address){peer_hold(new_members[rank].info, key), new_members[rank].seat[0]};
+        member->address =
+            (struct mailbox_address){peer_hold(new_members[rank].info, key), new_members[rank].address[0]};
         memcpy(member->switches, new_members[rank].info->switches, sizeof member->switches);
-        creation->seats[rank] = new_members[rank].seat[1];
+        creation->seats[rank] = new_members[rank].address[1];
         if (!member->address.peer)
             return false;
     }
     comm->rank = team->rank;
     comm->size = team->size;
-    if ((comm->members = calloc(size, sizeof *comm->members)))
-        comm->comm_id = hash_mix(hash_mix(0, new_members->info->process), new_members->seat[0] >> 32) | 1;
+    if ((comm->diag.members = calloc(size, sizeof *comm->diag.members)) &&
+        (comm->members = calloc(size, sizeof *comm->members)))
+        comm->diag.id = hash_mix(hash_mix(0, new_members->info->process), new_members->address[0] >> 32) | 1;
     return comm->members;
 }
 
-/* Frees the recruits, which may be NULL for want of memory. */
-static void connect_to(struct creation *creation, struct new_member *new_members, const struct key *key)
+/* Frees `new_members`, which is NULL if memory has run out. */
+static void start_connecting(struct creation *creation, struct new_member *new_members, const struct key *key)
 {
-    bool enlisted = set_members(creation, new_members, key);
+    tutti_comm *comm = creation->comm;
+    bool has_members = set_members(creation, new_members, key);
     free(new_members);
-    if (!enlisted) {
-        creation_fail(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", creation->size);
+    if (!has_members) {
+        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", creation->size);
         return;
     }
-    creation->comm->team.machine_cores = count_machine_cores(&creation->comm->team);
-    if (is_oversubscribed(&creation->comm->team))
+    comm->team.machine_cores = count_machine_cores(&comm->team);
+    if (is_oversubscribed(&comm->team))
         wait_is_oversubscribed = true;
     creation->ticks = 0;
-    news_recall(creation->comm);
+    post_missed_events(comm);
     review_connections(creation);
 }
 
 /* ---- From an id ---- */
 
-static void on_met(void *owner, tutti_status status, const struct bootstrap_entry *table, const struct key *key)
+static void on_bootstrap(void *owner, tutti_status status, const struct bootstrap_entry *table, const struct key *key)
 {
     struct creation *creation = owner;
+    assert(!comm_has_failed(creation->comm));
     creation->bootstrap = NULL;
+    creation->comm->diag.bootstrap_id = 0;
     if (status != TUTTI_OK) {
         comm_fail(creation->comm, status, tutti_last_error());
+        end_creation(creation);
         return;
     }
-    int odd = 0, far = 0;
+    int differing = 0, remote = 0;
     for (int rank = creation->size - 1; rank > 0; rank--) {
-        odd = table[rank].terms != table->terms ? rank : odd;
-        far = table[rank].host != table->host ? rank : far;
+        differing = table[rank].settings_hash != table->settings_hash ? rank : differing;
+        remote = table[rank].host != table->host ? rank : remote;
     }
-    if (odd && far) {
-        creation_fail(
+    if (differing && remote) {
+        fail_creation(
             creation, TUTTI_ERR_SETTING,
             "rank %d (host %s, pid %d) differs from rank 0 in TUTTI_ALGO, TUTTI_REPRODUCIBLE, TUTTI_LATENCY or "
             "TUTTI_BANDWIDTH, which must be the same on all ranks",
-            odd, table[odd].info.host, table[odd].info.pid);
+            differing, table[differing].info.host, table[differing].info.pid);
         return;
     }
     struct new_member *new_members = calloc((size_t)creation->size, sizeof *new_members);
     for (int rank = 0; new_members && rank < creation->size; rank++)
-        new_members[rank] = (struct new_member){&table[rank].info, table[rank].host, table[rank].seat};
-    connect_to(creation, new_members, key);
+        new_members[rank] = (struct new_member){&table[rank].info, table[rank].host, table[rank].address};
+    start_connecting(creation, new_members, key);
 }
 
-static bool name_root(uint64_t process, char *id, char *earlier)
+static bool name_root(void *owner, uint64_t process, char *who, char *earlier)
 {
-    list_for_each(tutti_comm, comm, &all_comms, in_all) {
+    const struct creation *creation = owner;
+    (void)creation;
+    list_for_each(tutti_comm, comm, &comms.all, in_all) {
         for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
-            const struct peer *peer = comm->team.members[rank].address.peer;
-            if (peer->info.process != process)
+            if (peer_info(comm_peer(comm, rank))->process != process)
                 continue;
-            text_append(id, ERROR_BYTES, ", ");
-            text_append_member(id, ERROR_BYTES, comm, rank);
-            text_append(id, ERROR_BYTES, " of \"%s\",", comm->name);
-            if (comm->lost_since && comm->team.members[comm->first_lost].address.peer != peer) {
+            text_append(who, ERROR_BYTES, ", ");
+            text_append_member(who, ERROR_BYTES, &comm->team, rank);
+            text_append(who, ERROR_BYTES, " of \"%s\",", comm->name);
+            if (comm->first_lost != NOBODY && comm_peer(comm, comm->first_lost) != comm_peer(comm, rank)) {
                 text_append(earlier, ERROR_BYTES, "; before that, ");
-                text_append_fate(earlier, ERROR_BYTES, comm, comm->first_lost);
+                text_append_loss(earlier, ERROR_BYTES, &comm->diag, comm->first_lost);
             }
             return true;
         }
@@ -266,34 +290,37 @@ static bool name_root(uint64_t process, char *id, char *earlier)
     return false;
 }
 
-static void meet(struct creation *creation)
+static void start_bootstrap(struct creation *creation)
 {
-    const tutti_comm *comm = creation->comm;
-    struct bootstrap_entry own = {.terms = schedule_settings_hash(), .seat = {comm->team.mailbox.id, comm->seat}};
+    tutti_comm *comm = creation->comm;
+    struct bootstrap_entry own = {.settings_hash = schedule_settings_hash(),
+                                  .address = {comm->team.mailbox.id, comm->seat}};
     tutti_status status = bootstrap_join(&creation->bootstrap, &creation->own.id, creation->rank, creation->size, &own,
-                                         name_root, on_met, creation);
-    if (status != TUTTI_OK)
-        comm_fail(creation->comm, status, tutti_last_error());
+                                         name_root, on_bootstrap, creation);
+    if (status == TUTTI_OK)
+        comm->diag.bootstrap_id = bootstrap_id_key(&creation->own.id)->id;
+    else
+        on_bootstrap(creation, status, NULL, NULL);
 }
 
 /* ---- From a parent ---- */
 
-static void resume_growing(struct creation *creation, const struct bootstrap_id *ids)
+static void grow_with(struct creation *creation, const struct bootstrap_id *ids)
 {
-    int holder = -1;
+    int holder = NOBODY;
     for (int rank = 0; rank < creation->parent->team.size; rank++) {
-        if (ids[rank].magic && holder >= 0 && memcmp(&ids[rank], &ids[holder], sizeof *ids) != 0) {
-            creation_fail(creation, TUTTI_ERR_MISMATCH, "ranks %d and %d passed different ids", holder, rank);
+        if (ids[rank].magic && holder != NOBODY && memcmp(&ids[rank], &ids[holder], sizeof *ids) != 0) {
+            fail_creation(creation, TUTTI_ERR_MISMATCH, "ranks %d and %d passed different ids", holder, rank);
             return;
         }
         holder = ids[rank].magic ? rank : holder;
     }
-    if (holder < 0)
-        creation_fail(creation, TUTTI_ERR_ARGUMENT, "id is NULL on every rank");
+    if (holder == NOBODY)
+        fail_creation(creation, TUTTI_ERR_ARGUMENT, "id is NULL on every rank");
     else if (bootstrap_id_read(&creation->own.id, (const tutti_id *)&ids[holder]) != TUTTI_OK)
-        creation_fail(creation, TUTTI_ERR_ARGUMENT, "%s", tutti_last_error());
+        fail_creation(creation, TUTTI_ERR_ARGUMENT, "%s", tutti_last_error());
     else
-        meet(creation);
+        start_bootstrap(creation);
 }
 
 static int by_key(const void *left, const void *right)
@@ -302,15 +329,11 @@ static int by_key(const void *left, const void *right)
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->parent_rank - b->parent_rank;
 }
 
-void creation_resume(struct creation *creation, const void *entries)
+/* A subset or a shrink is a split of one color among the listed ranks, ordered by their places in the list. */
+static void split_with(struct creation *creation, const struct split_entry *entries)
 {
     const struct team *parent = &creation->parent->team;
-    const struct place *places = entries;
-    if (creation->kind == CREATION_GROW) {
-        resume_growing(creation, entries);
-        return;
-    }
-    if (creation->own.place.color == TUTTI_NO_COLOR) {
+    if (creation->own.split.color == TUTTI_NO_COLOR) {
         succeed(creation);
         return;
     }
@@ -319,77 +342,129 @@ void creation_resume(struct creation *creation, const void *entries)
     for (int i = 0; new_members && i < count; i++) {
         int rank = creation->members ? creation->members[i] : i;
         const struct team_member *member = &parent->members[rank];
-        if (places[i].color == creation->own.place.color)
-            new_members[size++] = (struct new_member){&member->address.peer->info, (uint64_t)member->host,
-                                                      places[i].seat, creation->members ? i : places[i].key, rank};
+        if (entries[i].color == creation->own.split.color)
+            new_members[size++] = (struct new_member){peer_info(member->address.peer), (uint64_t)member->host,
+                                                      entries[i].address, creation->members ? i : entries[i].key, rank};
     }
     if (new_members)
         qsort(new_members, (size_t)size, sizeof *new_members, by_key);
     for (int rank = 0; rank < size; rank++)
         creation->rank = new_members[rank].parent_rank == parent->rank ? rank : creation->rank;
     creation->size = new_members ? size : count;
-    connect_to(creation, new_members, NULL);
+    start_connecting(creation, new_members, NULL);
 }
 
-/* An allgather, which has memory of its own because it must go on in the parent even if the making ends. */
-static void exchange(struct creation *creation)
+static void use_entries(struct creation *creation, const void *entries)
+{
+    if (creation->kind == CREATE_GROW)
+        grow_with(creation, entries);
+    else
+        split_with(creation, entries);
+}
+
+static size_t entry_bytes(const struct creation *creation)
+{
+    return creation->kind == CREATE_GROW ? sizeof creation->own.id : sizeof creation->own.split;
+}
+
+static void on_allgather(tutti_request *allgather, tutti_status status)
+{
+    struct creation *creation = allgather->creation;
+    if (creation)
+        creation->allgather = NULL;
+    if (creation && status == TUTTI_OK)
+        use_entries(creation, allgather + 1);
+    else if (creation)
+        fail_creation(creation, status, "%s", allgather->comm->cause);
+    pool_free(allgather, sizeof *allgather + allgather->extra_bytes);
+}
+
+/* The request owns its buffers, because the parent must finish the collective even if the creation ends first. */
+static void start_allgather(struct creation *creation)
 {
     tutti_comm *parent = creation->parent;
     size_t bytes = entry_bytes(creation), all_bytes = bytes * (size_t)parent->team.size;
     tutti_request *request = pool_alloc(sizeof *request + all_bytes);
     if (!request) {
-        creation_fail(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", parent->team.size);
+        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", parent->team.size);
         return;
     }
-    char *entries = (char *)(request + 1),
-         *own = memcpy(entries + bytes * (size_t)parent->team.rank, &creation->own, bytes);
-    *request = (tutti_request){REQUEST_COLLECTIVE, parent, .extra_bytes = all_bytes, .is_exchange = true,
+    char *entries = (char *)(request + 1);
+    char *own = memcpy(entries + bytes * (size_t)parent->team.rank, &creation->own, bytes);
+    *request = (tutti_request){REQUEST_COLLECTIVE, parent, .extra_bytes = all_bytes, .on_complete = on_allgather,
                                .creation = creation};
     request->call = (struct call){CALL_ALLGATHER, .send = {own, bytes}, .recv = {entries, bytes},
                                   .reducer = {OP_NONE, 1, .commutative = true}};
-    queue_append(parent, creation->exchange = request);
+    comm_enqueue(parent, creation->allgather = request);
 }
 
-void exchange_end(tutti_request *exchange, tutti_status status)
+static void review_agreement(struct creation *creation)
 {
-    struct creation *creation = exchange->creation;
-    if (creation)
-        creation->exchange = NULL;
-    if (creation && status == TUTTI_OK)
-        creation_resume(creation, exchange + 1);
-    else if (creation)
-        creation_fail(creation, status, "%s", exchange->comm->cause);
-    pool_free(exchange, sizeof *exchange + exchange->extra_bytes);
-}
-
-/* ---- The whole ---- */
-
-void creation_describe(struct creation *creation, char *text, size_t capacity)
-{
-    int rank = creation->seats ? connect_neighbours(creation) : NOBODY;
-    if (creation->bootstrap) {
-        bootstrap_describe(creation->bootstrap, text, capacity);
-    } else if (creation->agreement) {
-        agreement_describe(creation->agreement, text, capacity);
-    } else if (rank != NOBODY) {
-        text_append_member(text, capacity, creation->comm, rank);
-        text_append(text, capacity, " does not answer");
-        peer_describe_connect(creation->comm->team.members[rank].address.peer, text, capacity);
+    const void *entries = agree_progress(creation->agreement);
+    size_t bytes = (size_t)creation->agree_call.count * entry_bytes(creation);
+    void *copy = entries ? malloc(bytes) : NULL;
+    if (copy) {
+        memcpy(copy, entries, bytes);
+        agree_end(creation->agreement);
+        diag_forget_wait(&creation->parent->diag, WAIT_CREATION, creation);
+        creation->agreement = NULL;
+        use_entries(creation, copy);
+        free(copy);
+    } else if (entries) {
+        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", creation->agree_call.count);
+    } else if (comm_has_failed(creation->comm)) {
+        end_creation(creation);
     }
 }
 
-/* A agreement's wait is the parent's, whose ranks can be asked. Ranks that have yet to meet cannot agree on who reports
- * theirs, so the first two do: either may be the one that is missing. */
-static void note_wait(struct creation *creation, double seconds)
+static void start_agreement(struct creation *creation)
 {
-    struct wait wait = {seconds, .awaited = creation->agreement ? agreement_awaited(creation->agreement) : NOBODY};
+    creation->agree_call = (struct agree_call){
+        .kind = !creation->members                ? AGREE_ALL
+                : creation->kind == CREATE_SHRINK ? AGREE_SHRINK
+                                                  : AGREE_SUBSET,
+        .parent = creation->parent,
+        .child = creation->comm,
+        .prefix = creation->prefix,
+        .members = creation->members,
+        .count = creation->members ? creation->size : creation->parent->team.size,
+        .tag = creation->tag,
+        .entry = &creation->own,
+        .entry_bytes = entry_bytes(creation),
+    };
+    if ((creation->agreement = agree_start(&creation->agree_call)))
+        review_agreement(creation);
+    else
+        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", creation->agree_call.count);
+}
+
+/* ---- Starting, and waiting ---- */
+
+static void describe_wait(struct creation *creation, char text[ERROR_BYTES])
+{
+    int rank = creation->seats ? connect_neighbours(creation) : NOBODY;
+    if (creation->bootstrap) {
+        bootstrap_describe(creation->bootstrap, text, ERROR_BYTES);
+    } else if (creation->agreement) {
+        agree_describe(creation->agreement, text, ERROR_BYTES);
+    } else if (rank != NOBODY) {
+        text_append_member(text, ERROR_BYTES, &creation->comm->team, rank);
+        text_append(text, ERROR_BYTES, " does not answer");
+        peer_describe_connect(comm_peer(creation->comm, rank), text, ERROR_BYTES);
+    }
+}
+
+/* An agreement's wait is noted in the parent, whose ranks can be queried. Ranks in a bootstrap cannot choose a
+ * reporter, so ranks 0 and 1 both log its stall: either may be the one that is missing. */
+static void note_wait(struct creation *creation, double seconds, const char *awaited)
+{
+    struct wait wait = {seconds, .awaited = creation->agreement ? agree_awaited(creation->agreement) : NOBODY};
     snprintf(wait.verb, sizeof wait.verb, "%s", creation->verb);
-    diagnosis_note_wait(creation->agreement ? creation->parent : creation->comm, WAIT_CREATION, creation, &wait);
+    diag_note_creation(&creation->comm->diag, awaited);
+    diag_note_wait(&(creation->agreement ? creation->parent : creation->comm)->diag, WAIT_CREATION, creation, &wait);
     if (creation->bootstrap && creation->rank < 2 && settings.stall > 0 && seconds >= settings.stall &&
         !creation->is_reported) {
-        char awaited[ERROR_BYTES] = "";
-        creation_describe(creation, awaited, sizeof awaited);
-        log_line(LOG_WARN, "%s: after %g s, %s", creation->verb, settings.stall, awaited);
+        log_later(LOG_WARN, "%s: after %g s, %s", creation->verb, settings.stall, awaited);
         creation->is_reported = true;
     }
 }
@@ -397,105 +472,88 @@ static void note_wait(struct creation *creation, double seconds)
 static void tick(struct timer *timer)
 {
     struct creation *creation = container_of(timer, struct creation, timer);
-    tutti_comm *comm = creation->comm;
+    tutti_comm *comm = creation->comm, *parent = creation->parent;
     double waited = ++creation->ticks * tick_seconds;
+    char awaited[ERROR_BYTES] = "", loss[ERROR_BYTES] = "";
+    assert(!comm_has_failed(comm));
     timer_set(timer, tick_seconds, tick);
-    if (creation->exchange) /* which the parent's watchdog watches */
+    if (creation->allgather) /* the parent's watchdog watches it */
         return;
-    note_wait(creation, waited);
+    describe_wait(creation, awaited);
+    note_wait(creation, waited, awaited);
     if (creation->agreement && (creation->ticks <= 5 || creation->ticks % 10 == 0))
-        agreement_remind(creation->agreement);
-    if (creation->bootstrap && creation->parent &&
-        creation->parent->lost_since) { /* the root would wait for that rank */
-        char state[ERROR_BYTES] = "";
-        text_append_fate(state, sizeof state, creation->parent, creation->parent->first_lost);
-        creation_fail(creation, TUTTI_ERR_LOST, "%s", state);
+        agree_ping(creation->agreement);
+    if (creation->bootstrap && parent && parent->first_lost != NOBODY) { /* the root would wait for that rank */
+        text_append_loss(loss, sizeof loss, &parent->diag, parent->first_lost);
+        fail_creation(creation, TUTTI_ERR_LOST, "%s", loss);
     } else if (comm->timeout && waited >= comm->timeout) {
-        char awaited[ERROR_BYTES] = "";
-        creation_describe(creation, awaited, sizeof awaited);
-        creation_fail(creation, TUTTI_ERR_TIMEOUT, "after %g s, %s", comm->timeout, awaited);
+        fail_creation(creation, TUTTI_ERR_TIMEOUT, "after %g s, %s", comm->timeout, awaited);
     } else if (creation->agreement) {
-        agreement_review(creation->agreement);
+        review_agreement(creation);
     }
 }
 
-static bool take_seat(struct creation *creation)
+/* Tells whether the creation goes on. */
+static bool begin(struct creation *creation)
 {
-    tutti_comm *comm = creation->comm;
-    list_append(&creations, &creation->in_all);
+    tutti_comm *parent = creation->parent;
+    text_append(creation->prefix, sizeof creation->prefix, parent ? "%s of \"%s\": " : "%s%s: ", creation->verb,
+                parent ? parent->name : "");
     timer_set(&creation->timer, tick_seconds, tick);
-    if (creation->kind == CREATION_SPLIT && creation->own.place.color == TUTTI_NO_COLOR)
+    if ((creation->kind == CREATE_SPLIT && creation->own.split.color == TUTTI_NO_COLOR) ||
+        (creation->comm->seat = host_seat_open()))
         return true;
-    if ((comm->seat = host_seat_open()))
-        return true;
-    creation_fail(creation, TUTTI_ERR_MEMORY, "%s", tutti_last_error());
+    fail_creation(creation, TUTTI_ERR_MEMORY, "%s", tutti_last_error());
     return false;
 }
 
-void creation_start(tutti_request *request)
+void creation_start(tutti_comm *comm)
 {
-    tutti_comm *comm = request->comm, *parent = request->parent;
     struct creation *creation = comm->creation;
-    if (!creation || !take_seat(creation)) /* it may have been aborted since a group noted it */
+    if (!creation || !begin(creation)) /* it may have been aborted while it waited in a group */
         return;
-    if (creation->kind != CREATION_INIT && creation->kind != CREATION_GROW) {
-        creation->own.place.seat[0] = comm->team.mailbox.id;
-        creation->own.place.seat[1] = comm->seat;
+    if (creation->kind != CREATE_INIT && creation->kind != CREATE_GROW) {
+        creation->own.split.address[0] = comm->team.mailbox.id;
+        creation->own.split.address[1] = comm->seat;
     }
-    if (!parent)
-        meet(creation);
-    else if (parent->is_closed)
-        creation_fail(creation, TUTTI_ERR_ABORTED, "%s", parent->cause);
-    else if (creation->members || parent->is_revoked)
-        agreement_start(creation);
+    if (!creation->parent)
+        start_bootstrap(creation);
+    else if (creation->parent->is_closed)
+        fail_creation(creation, TUTTI_ERR_ABORTED, "%s", creation->parent->cause);
+    else if (creation->members || creation->parent->diag.is_revoked)
+        start_agreement(creation);
     else
-        exchange(creation);
+        start_allgather(creation);
 }
 
-void creations_run_here(tutti_comm **comms, int size)
+void creation_start_all(tutti_comm **ranks, int size)
 {
-    uint64_t seats[TUTTI_MAX_HOST_RANKS][2];
+    uint64_t addresses[TUTTI_MAX_HOST_RANKS][2];
     for (int rank = 0; rank < size; rank++) {
-        if (!take_seat(comms[rank]->creation))
+        if (!begin(ranks[rank]->creation))
             return;
-        seats[rank][0] = comms[rank]->team.mailbox.id;
-        seats[rank][1] = comms[rank]->seat;
+        addresses[rank][0] = ranks[rank]->team.mailbox.id;
+        addresses[rank][1] = ranks[rank]->seat;
     }
     for (int own = 0; own < size; own++) {
         struct new_member *new_members = calloc((size_t)size, sizeof *new_members);
         for (int rank = 0; new_members && rank < size; rank++)
-            new_members[rank] = (struct new_member){&own_info, own_info.shm_domain ? 0 : (uint64_t)rank, seats[rank]};
-        connect_to(comms[own]->creation, new_members, NULL);
+            new_members[rank] =
+                (struct new_member){&own_info, own_info.shm_domain ? 0 : (uint64_t)rank, addresses[rank]};
+        start_connecting(ranks[own]->creation, new_members, NULL);
     }
-}
-
-void creation_request_end(tutti_request *request, tutti_status status)
-{
-    if (status != TUTTI_OK && !request->comm->is_inherited) { /* if it never started, it has not failed yet */
-        engine_lock();
-        comm_fail(request->comm, status, tutti_last_error());
-        engine_unlock();
-    }
-    if (request->is_hidden)
-        tutti_comm_destroy(request->comm);
-    if (request->parent)
-        comm_release(request->parent);
 }
 
 void creations_review(void)
 {
-    list_for_each(struct creation, creation, &creations, in_all) {
-        if (creation->seats)
+    list_for_each(struct creation, creation, &comms.creations, in_all) {
+        if (comm_has_failed(creation->comm))
+            end_creation(creation);
+        else if (creation->seats)
             review_connections(creation);
         else if (creation->agreement)
-            agreement_review(creation->agreement);
+            review_agreement(creation);
     }
-    if (list_is_empty(&creations)) /* a making may yet need what a peer that has gone left behind */
+    if (list_is_empty(&comms.creations)) /* a creation may yet need the shared memory of a peer that has gone */
         peers_collect();
-}
-
-void creations_open(void)
-{
-    list_init(&creations);
-    agreements_open();
 }

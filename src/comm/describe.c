@@ -1,12 +1,13 @@
 /* The facts that `tutti info` prints, gathered from each layer. */
 #include "base/settings.h"
+#include "boot/adapter.h"
 #include "boot/conn.h"
 #include "boot/launcher.h"
 #include "boot/peer_info.h"
 #include "comm/engine.h"
 #include "device/vendor.h"
 #include "kernel/kernel.h"
-#include "link/net/nic.h"
+#include "link/link.h"
 
 #include <stdio.h>
 

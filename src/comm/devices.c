@@ -5,8 +5,7 @@
 
 #include <math.h>
 
-THREAD_LOCAL struct work *group_works;
-static THREAD_LOCAL struct work *last_in_group;
+static THREAD_LOCAL struct work *group_works, *last_in_group;
 
 static struct proxy *proxy_of(const struct work *work)
 {
@@ -33,12 +32,12 @@ static void hand_to_host(struct work *works)
         if (work->station->forwards)
             proxy_expect(proxy_of(work), work);
         else if (work_is_message(work))
-            recorder_message(&comm->recorder, work->call.kind, work->call.root, 0, call_largest_block(&work->call, 1));
+            recorder_message(&comm->diag.recorder, work->call.kind, work->call.root, 0, call_largest_block(&work->call, 1));
         else
             proxy_queue(proxy_of(work), work);
     }
     queues_drive(true);
-    if (!queues_are_empty())
+    if (comms.queued_count)
         engine_expect_work();
     engine_unlock();
 }
@@ -141,7 +140,7 @@ static tutti_status enqueue(struct work *works)
     return status;
 }
 
-tutti_status devices_end_group(tutti_status status)
+static tutti_status devices_end_group(tutti_status status)
 {
     struct work *works = group_works;
     group_works = NULL;
@@ -151,7 +150,8 @@ tutti_status devices_end_group(tutti_status status)
     return status;
 }
 
-double devices_predict_group(void)
+/* As if the operations were on the host. */
+static double devices_predict_group(void)
 {
     double longest = 0;
     for (const struct work *first = group_works; first; first = first->next) {
@@ -170,16 +170,25 @@ double devices_predict_group(void)
     return longest;
 }
 
-/* ---- Accepting ---- */
-
-tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
-                          tutti_request **handle)
+tutti_status tutti_group_end(tutti_request **request)
 {
-    tutti_request request = {
-        .transfer = {.buffer = piece.start, .bytes = piece.bytes, .rank = peer, .signature = 1 + whole_bytes}};
-    request_init(&request, kind, comm);
-    return request_accept(&request, handle);
+    return group_end(request, group_works ? devices_end_group : NULL);
 }
+
+tutti_status tutti_group_discard(double *seconds)
+{
+    double longest = 0;
+    if (group_depth == 1) {
+        longest = seconds ? devices_predict_group() : 0;
+        devices_end_group(TUTTI_ERR_CANCELLED);
+        longest = fmax(longest, group_discard(seconds));
+    }
+    if (seconds)
+        *seconds = longest;
+    return tutti_group_end(NULL);
+}
+
+/* ---- Accepting ---- */
 
 /* A rank on the host cuts its messages as the devices do, but needs no slots. */
 static tutti_status submit_pieces(const tutti_request *message, tutti_request **handle)
@@ -286,7 +295,7 @@ tutti_status devices_submit(tutti_request *request, tutti_request **handle)
         status = submit_to_device(work);
     } else if (request->kind == REQUEST_COLLECTIVE) {
         request->work = work;
-        return request_accept(request, handle);
+        return request_submit(request, handle);
     } else {
         work_destroy(work);
         status = submit_pieces(request, handle);

@@ -37,12 +37,11 @@ struct proxy {
 /* Takes over a collective, a send or a receive of an attached communicator, like request_submit(). */
 tutti_status devices_submit(tutti_request *request, tutti_request **handle);
 
-/* Enqueues what this thread's group has for devices, or with any other status than TUTTI_OK discards it. */
-tutti_status devices_end_group(tutti_status status);
-extern THREAD_LOCAL struct work *group_works;
-
-/* The cost model's time for what this thread's group has for devices, as if that were on the host. */
-double devices_predict_group(void);
+/* Like request_submit(), for an operation that runs on the communicator's device if it has one. */
+static inline tutti_status operation_submit(tutti_request *request, tutti_request **handle)
+{
+    return unlikely(request->comm->proxy) ? devices_submit(request, handle) : request_submit(request, handle);
+}
 
 /* Starts a send or a receive of one piece of a message that has `whole_bytes`. */
 tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
@@ -71,14 +70,12 @@ tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb
 
 tutti_status proxy_start(struct proxy *proxy);
 void proxy_stop(struct proxy *proxy);
-void proxy_free(struct proxy *proxy); /* NULL is allowed */
 
 /* The streams have been given a work that they will forward. */
 void proxy_expect(struct proxy *proxy, const struct work *work);
 
-/* These need the engine's lock. The first queues the host's side of a collective, and the second follows it. */
+/* These need the engine's lock. The first queues the host's side of a collective. */
 void proxy_queue(struct proxy *proxy, struct work *work);
-void proxy_end_errand(tutti_request *request);
 void work_release(struct work *work);
 
 /* Fails the communicator if a peer's streams have run on after a failure, as its data may then be wrong. */

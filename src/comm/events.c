@@ -1,127 +1,68 @@
-/* What the links report of peers and of control messages. The service thread hands each piece to the part that it is
- * for. */
+/* What the links report: control messages, and peers that have connected or are gone. They report in any thread, and the
+ * service thread acts on it here. */
 #include "comm/create.h"
+#include "comm/engine.h"
 #include "comm/fault.h"
-#include "comm/inquiry/query.h"
-#include "link/peer.h"
+#include "comm/watchdog.h"
 
-static struct {
-    struct list noticed; /* communicators */
-    bool has_connections, has_departures;
-} news;
-
-void news_note(struct peer *peer, struct mailbox *mailbox)
+/* A CONTROL_CLOSED gives no rank, since the mailbox that knew it is gone. */
+static int sender_of(const tutti_comm *comm, const struct control_message *message)
 {
-    tutti_comm *comm = mailbox ? container_of(mailbox, tutti_comm, team.mailbox) : NULL;
-    if (comm && list_is_empty(&comm->in_noticed))
-        list_append(&news.noticed, &comm->in_noticed);
-    news.has_connections |= !comm;
-    news.has_departures |= !comm && peer->state != PEER_ALIVE;
-    loop_wake();
-}
-
-static void note_departure(tutti_comm *comm, int rank)
-{
-    if (comm->members[rank].departure)
-        return;
-    struct peer *peer = comm->team.members[rank].address.peer;
-    peer_drain(peer);
-    comm->members[rank].departure = ++comm->departures;
-    if (peer->state == PEER_EXITED || peer->state == PEER_UNREACHABLE) {
-        char text[ERROR_BYTES] = "";
-        text_append_fate(text, sizeof text, comm, rank);
-        comm_learn_loss(comm, rank, text, peer->state == PEER_EXITED ? rank : NOBODY);
-    }
-    wakeup_signal(own_wakeup);
-}
-
-static int sender_of(const tutti_comm *comm, const struct control_message *control)
-{
-    bool has_rank = control->source >= 0 && control->source < comm->team.size;
-    for (int rank = has_rank ? control->source : 0; comm->members && rank < comm->team.size; rank++)
-        if (comm->team.members[rank].address.id == control->sender &&
-            comm->team.members[rank].address.peer == control->peer)
+    bool has_rank = message->source >= 0 && message->source < comm->team.size;
+    for (int rank = has_rank ? message->source : 0; comm->members && rank < comm->team.size; rank++)
+        if (comm->team.members[rank].address.id == message->sender && comm_peer(comm, rank) == message->peer)
             return rank;
     return NOBODY;
 }
 
-static void take_control(tutti_comm *comm, struct control_message *control)
+static void handle_message(tutti_comm *comm, struct control_message *message)
 {
-    int sender = sender_of(comm, control);
-    if (control->kind == CONTROL_QUESTION)
-        watchdog_take_question(comm, control);
-    else if (sender != NOBODY && control->kind == CONTROL_ANSWER)
-        watchdog_take_answer(comm, control, sender);
-    else if (sender != NOBODY && control->kind == CONTROL_LOGGED)
-        diagnosis_take_logged(comm, control);
-    else if (sender != NOBODY && control->kind == CONTROL_FINDING)
-        diagnosis_take_finding(comm, control);
-    else if (sender != NOBODY && control->kind == CONTROL_LAST_WORDS)
-        comm_take_last_words(comm, control);
-    else if (sender != NOBODY && (control->kind == CONTROL_QUERY || control->kind == CONTROL_REPORT))
-        query_take_control(comm, control, sender);
-    else if (sender != NOBODY && control->kind == CONTROL_CLOSED)
-        note_departure(comm, sender);
-    else if (sender != NOBODY && control->kind <= CONTROL_LOST)
-        comm_take_failure(comm, control, sender);
-    else if (sender != NOBODY && agreement_take_control(comm, control, sender))
+    int sender = sender_of(comm, message);
+    if (message->kind == CONTROL_PROBE || message->kind == CONTROL_PROBE_REPLY)
+        watchdog_receive(comm, message, sender);
+    else if (sender != NOBODY && message->kind == CONTROL_CLOSED)
+        fault_note_left(comm, sender);
+    else if (sender != NOBODY && message->kind < CONTROL_DIAG_END)
+        diag_receive(&comm->diag, message, sender);
+    else if (sender != NOBODY && message->kind <= CONTROL_LOST)
+        fault_receive(comm, message, sender);
+    else if (sender != NOBODY && agree_receive(comm, message, sender))
         return;
-    control_free(control);
+    control_free(message);
 }
 
-/* They wait while the communicator does not know its members, unless it never will; and until a shrink is complete,
- * which must succeed on all ranks or on none. */
-static void take_notices(tutti_comm *comm)
+/* Messages wait until the members are known, or never will be. They also wait for the end of a shrink, which must succeed
+ * on all ranks or on none. */
+static void handle_messages(tutti_comm *comm)
 {
-    struct list *controls = &comm->team.mailbox.controls;
-    if (comm->creation && comm->creation->kind == CREATION_SHRINK)
-        return;
-    while ((comm->members || comm_has_failed(comm)) && !list_is_empty(controls))
-        take_control(comm, container_of(controls->next, struct control_message, in_mailbox));
+    struct list *messages = &comm->team.mailbox.controls;
+    bool is_shrinking = comm->creation && comm->creation->kind == CREATE_SHRINK;
+    while (!is_shrinking && (comm->members || comm_has_failed(comm)) && !list_is_empty(messages))
+        handle_message(comm, container_of(messages->next, struct control_message, in_mailbox));
+    agree_forward_commit(comm);
 }
 
-static bool take_all_notices(void)
-{
-    bool had_any = !list_is_empty(&news.noticed);
-    while (!list_is_empty(&news.noticed)) {
-        tutti_comm *comm = container_of(news.noticed.next, tutti_comm, in_noticed);
-        list_remove(&comm->in_noticed);
-        take_notices(comm);
-    }
-    return had_any;
-}
-
-static void note_departures(tutti_comm *comm)
+static void handle_losses(tutti_comm *comm)
 {
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        if (comm->team.members[rank].address.peer->state != PEER_ALIVE)
-            note_departure(comm, rank);
+        if (peer_state(comm_peer(comm, rank)) != PEER_ALIVE)
+            fault_note_left(comm, rank);
 }
 
-/* Control messages come first: a rank's last words say more than its going does. */
-void news_take(void)
+/* Messages come before losses: what a rank said before it exited is a better cause than its exit. */
+void events_handle(void)
 {
-    while (take_all_notices() || news.has_connections) {
-        bool has_departures = news.has_departures;
-        news.has_connections = news.has_departures = false;
-        if (has_departures)
-            list_for_each(tutti_comm, comm, &all_comms, in_all)
-                note_departures(comm);
+    while (!list_is_empty(&comms.with_events) || comms.has_peer_events) {
+        while (!list_is_empty(&comms.with_events)) {
+            tutti_comm *comm = container_of(comms.with_events.next, tutti_comm, in_events);
+            list_remove(&comm->in_events);
+            handle_messages(comm);
+        }
+        bool has_losses = comms.has_peer_losses;
+        comms.has_peer_events = comms.has_peer_losses = false;
+        if (has_losses)
+            list_for_each(tutti_comm, comm, &comms.all, in_all)
+                handle_losses(comm);
         creations_review();
     }
-}
-
-void news_recall(tutti_comm *comm)
-{
-    if (!list_is_empty(&comm->team.mailbox.controls))
-        news_note(NULL, &comm->team.mailbox);
-    for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        if (comm->team.members[rank].address.peer->state != PEER_ALIVE)
-            news_note(comm->team.members[rank].address.peer, NULL);
-}
-
-void news_open(void)
-{
-    list_init(&news.noticed);
-    news.has_connections = news.has_departures = false;
 }

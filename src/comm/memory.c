@@ -1,14 +1,9 @@
 /* Buffers that Tutti has allocated, or has been told of. */
 #include "comm/comm.h"
 #include "comm/engine.h"
-#include "link/peer.h"
+#include "link/link.h"
 
 #include <search.h>
-#include <stdlib.h>
-
-struct tutti_region {
-    struct region kept;
-};
 
 static void *registered; /* a tree of regions, under the engine's lock */
 
@@ -60,7 +55,7 @@ tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes,
         return fail(TUTTI_ERR_ARGUMENT, "rank %d is not on this host", rank);
     struct peer *peer = team->members[rank].address.peer;
     engine_lock();
-    tutti_status status = heap_view_at(&peer->heap, peer->arena, key, bytes, (char **)memory);
+    tutti_status status = peer_map(peer, key, bytes, (char **)memory);
     engine_unlock();
     return status;
 }
@@ -74,17 +69,13 @@ tutti_status tutti_register(void *buffer, size_t bytes, tutti_region **region)
 {
     if (!region || (bytes && !buffer))
         return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", region ? "buffer" : "region");
-    tutti_region *added = malloc(sizeof *added);
     engine_lock();
-    *region = added && tsearch(added, &registered, compare) ? added : NULL;
-    if (*region)
-        region_add(&added->kept, buffer, bytes);
-    engine_unlock();
-    if (!*region) {
-        free(added);
-        return fail(TUTTI_ERR_MEMORY, "no memory to keep track of another buffer");
+    if ((*region = region_add(buffer, bytes)) && !tsearch(*region, &registered, compare)) {
+        region_remove(*region);
+        *region = NULL;
     }
-    return TUTTI_OK;
+    engine_unlock();
+    return *region ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory to keep track of another buffer");
 }
 
 tutti_status tutti_deregister(tutti_region *region)
@@ -92,10 +83,9 @@ tutti_status tutti_deregister(tutti_region *region)
     engine_lock();
     bool was_there = tdelete(region, &registered, compare);
     if (was_there)
-        region_remove(&region->kept);
+        region_remove(region);
     engine_unlock();
     if (region && !was_there)
         return fail(TUTTI_ERR_ARGUMENT, "%p is not a region that is registered", (void *)region);
-    free(region);
     return TUTTI_OK;
 }

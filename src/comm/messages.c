@@ -1,47 +1,10 @@
 /* Tagged sends and receives. */
 #include "comm/arguments.h"
-#include "comm/request.h"
+#include "comm/devices.h"
 
 #include <math.h>
 
 enum { FAST_RECV_POLLS = 128 }; /* of a receive at its FIFO before it is posted: for a few crossings between cores */
-
-void message_start(tutti_request *request)
-{
-    struct team *team = &request->comm->team;
-    struct transfer *transfer = &request->transfer;
-    request->number = recorder_message(&request->comm->recorder, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
-                                       transfer->rank, transfer->tag, transfer->bytes);
-    if (request->kind == REQUEST_SEND)
-        link_send(&team->mailbox, team->members[transfer->rank].address, transfer);
-    else
-        link_recv(&team->mailbox, transfer);
-}
-
-tutti_status message_result(tutti_request *request, tutti_status status)
-{
-    const struct transfer *transfer = &request->transfer;
-    if (request->envelope && (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED))
-        *request->envelope = (tutti_envelope){transfer->rank, transfer->tag, transfer->sent_bytes};
-    if (likely(status == TUTTI_OK))
-        return status;
-    if (status == TUTTI_ERR_TRUNCATED)
-        return fail(status, "rank %d sent %zu bytes with tag %d, but the receive has room for %zu", transfer->rank,
-                    transfer->sent_bytes, transfer->tag, transfer->bytes);
-    if (status == TUTTI_ERR_CANCELLED)
-        return fail(status, "the receive was cancelled");
-    engine_lock();
-    if (status == TUTTI_ERR_MISMATCH && transfer->signature) /* which is that of a piece, between devices */
-        fail(status,
-             "%s on \"%s\": ranks %d and %d differ in the size of a message, of which the second has %llu bytes",
-             request->kind == REQUEST_SEND ? "send" : "recv", request->comm->name, transfer->rank,
-             request->comm->team.rank, (unsigned long long)transfer->signature - 1);
-    else
-        fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status));
-    comm_fail_everywhere(request->comm, status, tutti_last_error());
-    engine_unlock();
-    return comm_error(request->comm);
-}
 
 static ALWAYS_INLINE tutti_status check_address(tutti_comm *comm, enum request_kind kind, int rank, int tag)
 {
@@ -76,7 +39,7 @@ static ALWAYS_INLINE bool send_fast(tutti_comm *comm, const void *data, size_t b
         return false;
     bool is_sent = link_send_fast(&comm->team.mailbox, comm->team.members[rank].address, tag, data, bytes);
     if (is_sent)
-        recorder_message(&comm->recorder, CALL_SEND, rank, tag, bytes);
+        recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes);
     engine_unlock();
     return is_sent;
 }
@@ -91,7 +54,7 @@ static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room,
     for (; polls && result == FAST_RECV_EMPTY && engine_try_lock(); polls--) {
         result = link_recv_fast(&team->mailbox, team->members[rank].address.peer, buffer, room, &found);
         if (result == FAST_RECV_DONE)
-            recorder_message(&comm->recorder, CALL_RECV, rank, tag, room);
+            recorder_message(&comm->diag.recorder, CALL_RECV, rank, tag, room);
         engine_unlock();
     }
     if (result == FAST_RECV_DONE && envelope)
@@ -122,7 +85,7 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
     request.transfer.bytes = bytes;
     request.transfer.packer = packed ? buffer : NULL;
     request.transfer.is_synchronous = is_synchronous;
-    return request_submit(&request, handle);
+    return operation_submit(&request, handle);
 }
 
 tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination, int tag,

@@ -23,19 +23,9 @@ void work_release(struct work *work)
     work_destroy(work);
 }
 
-void proxy_queue(struct proxy *proxy, struct work *work)
+static void on_complete(tutti_request *request, tutti_status status)
 {
-    tutti_request *request = pool_alloc(sizeof *request);
-    if (!request) {
-        comm_fail_everywhere(proxy->comm, TUTTI_ERR_MEMORY, "no memory for a request");
-        return;
-    }
-    *request = (tutti_request){REQUEST_COLLECTIVE, proxy->comm, .call = work->call, .work = work, .is_proxied = true};
-    queue_append(proxy->comm, request);
-}
-
-void proxy_end_errand(tutti_request *request)
-{
+ (void)status;
     struct proxy *proxy = request->comm->proxy;
     struct work *work = request->work;
     bool forwards = proxy->station.forwards;
@@ -46,6 +36,17 @@ void proxy_end_errand(tutti_request *request)
     if (!forwards || !work->capture)
         work_release(work);
     pool_free(request, sizeof *request);
+}
+
+void proxy_queue(struct proxy *proxy, struct work *work)
+{
+    tutti_request *request = pool_alloc(sizeof *request);
+    if (!request) {
+        comm_fail_everywhere(proxy->comm, TUTTI_ERR_MEMORY, "no memory for a request");
+        return;
+    }
+    *request = (tutti_request){REQUEST_COLLECTIVE, proxy->comm, .call = work->call, .work = work, .on_complete = on_complete};
+    comm_enqueue(proxy->comm, request);
 }
 
 static bool proxy_collective(struct proxy *proxy)
@@ -64,6 +65,15 @@ static bool proxy_collective(struct proxy *proxy)
 }
 
 /* ---- Messages ---- */
+
+tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
+                          tutti_request **handle)
+{
+    tutti_request request = {
+        .transfer = {.buffer = piece.start, .bytes = piece.bytes, .rank = peer, .signature = 1 + whole_bytes}};
+    request_init(&request, kind, comm);
+    return request_submit(&request, handle);
+}
 
 static bool proxy_message(struct proxy *proxy, int track)
 {
@@ -112,7 +122,7 @@ static void check_board(struct proxy *proxy)
 {
     const struct board *board = proxy->station.circle ? proxy->station.circle->board : NULL;
     tutti_status status = board ? load_acquire(&board->status) : TUTTI_OK; /* pairs with spoil() */
-    if (status > TUTTI_PENDING && status <= TUTTI_ERR_CANCELLED) {
+    if (is_error(status)) {
         char cause[ERROR_BYTES] = "";
         text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, board->cause);
         engine_lock();
@@ -158,9 +168,9 @@ static void report_mismatch(tutti_comm *comm, const struct hitch *hitch, int pee
     char cause[ERROR_BYTES] = "";
     engine_lock();
     text_append(cause, sizeof cause, "%s on \"%s\": ", call_kind_name(hitch->kind), comm->name);
-    text_append_member(cause, sizeof cause, comm, peer);
+    text_append_member(cause, sizeof cause, &comm->team, peer);
     text_append(cause, sizeof cause, " and ");
-    text_append_member(cause, sizeof cause, comm, comm->team.rank);
+    text_append_member(cause, sizeof cause, &comm->team, comm->team.rank);
     if (hitch->kind == CALL_RECV)
         text_append(cause, sizeof cause,
                     " differ in the size of a message: the first sent %llu bytes, and the second expects %llu",
@@ -185,7 +195,7 @@ static void watch(struct proxy *proxy, int track)
         own->changed = clock_now();
     if (is_held && is_same && track == 0) {
         engine_lock();
-        bool is_overlooked = clock_now() > own->changed + comparing_seconds && comm->diagnosis.status == TUTTI_OK;
+        bool is_overlooked = clock_now() > own->changed + comparing_seconds && comm->diag.diagnosis.status == TUTTI_OK;
         is_held = list_is_empty(&comm->queue) || (hitch.found && is_overlooked);
         engine_unlock();
     }
@@ -284,11 +294,3 @@ void proxy_stop(struct proxy *proxy)
     }
 }
 
-void proxy_free(struct proxy *proxy)
-{
-    if (!proxy)
-        return;
-    list_for_each(struct work, work, &proxy->works, in_proxy)
-        work_destroy(work);
-    free(proxy);
-}

@@ -45,6 +45,23 @@ static void request_free(tutti_request *request, tutti_status status)
     pool_free(request, sizeof *request);
 }
 
+static void end_creation(tutti_request *request, tutti_status status)
+{
+    tutti_comm *comm = request->comm;
+    if (status != TUTTI_OK && !comm->is_inherited) { /* a creation that never started has not failed yet */
+        engine_lock();
+        comm_fail(comm, status, tutti_last_error());
+        creations_review();
+        engine_unlock();
+    }
+    if (request->is_hidden && !comm->is_inherited) {
+        comm_close(comm, false);
+        comm_release(comm);
+    }
+    if (request->parent)
+        comm_release(request->parent);
+}
+
 void request_end(tutti_request *request, tutti_status status)
 {
     if (request->kind == REQUEST_GROUP) {
@@ -67,21 +84,58 @@ void request_end(tutti_request *request, tutti_status status)
     else if (unlikely(request->watchdog.checked))
         watchdog_end(&request->watchdog, request->comm, request->kind == REQUEST_PROBE ? 0 : request->number);
     if (request->kind == REQUEST_CREATION)
-        creation_request_end(request, status);
+        end_creation(request, status);
     comm_release(request->comm);
 }
 
 /* ---- Starting ---- */
 
+static void message_start(tutti_request *request)
+{
+    struct team *team = &request->comm->team;
+    struct transfer *transfer = &request->transfer;
+    request->number = recorder_message(&request->comm->diag.recorder, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
+                                       transfer->rank, transfer->tag, transfer->bytes);
+    if (request->kind == REQUEST_SEND)
+        link_send(&team->mailbox, team->members[transfer->rank].address, transfer);
+    else
+        link_recv(&team->mailbox, transfer);
+}
+
+static tutti_status message_result(tutti_request *request, tutti_status status)
+{
+    const struct transfer *transfer = &request->transfer;
+    if (request->envelope && (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED))
+        *request->envelope = (tutti_envelope){transfer->rank, transfer->tag, transfer->sent_bytes};
+    if (likely(status == TUTTI_OK))
+        return status;
+    if (status == TUTTI_ERR_TRUNCATED)
+        return fail(status, "rank %d sent %zu bytes with tag %d, but the receive has room for %zu", transfer->rank,
+                    transfer->sent_bytes, transfer->tag, transfer->bytes);
+    if (status == TUTTI_ERR_CANCELLED)
+        return fail(status, "the receive was cancelled");
+    engine_lock();
+    if (status == TUTTI_ERR_MISMATCH && transfer->signature) /* only a piece of a message between devices has one */
+        fail(status,
+             "%s on \"%s\": ranks %d and %d differ in the size of a message, of which the second has %llu bytes",
+             request->kind == REQUEST_SEND ? "send" : "recv", request->comm->name, transfer->rank,
+             request->comm->team.rank, (unsigned long long)transfer->signature - 1);
+    else
+        fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status));
+    comm_fail_everywhere(request->comm, status, tutti_last_error());
+    engine_unlock();
+    return comm_error(request->comm);
+}
+
 /* Needs the engine's lock. */
 static void start_one(tutti_request *request)
 {
     if (request->kind == REQUEST_COLLECTIVE)
-        queue_append(request->comm, request);
+        comm_enqueue(request->comm, request);
     else if (request->kind == REQUEST_SEND || request->kind == REQUEST_RECV)
         message_start(request);
     else if (request->kind == REQUEST_CREATION)
-        creation_start(request);
+        creation_start(request->comm);
     else if (request->kind == REQUEST_FINALIZE)
         store_relaxed(&request->comm->is_open, false);
 }
@@ -100,7 +154,9 @@ static void start(tutti_request *request, bool is_awaited)
         queue_drive(request->comm, is_library_thread);
     else if (!is_awaited && request->kind == REQUEST_GROUP)
         queues_drive(is_library_thread);
-    if (!is_awaited && (link_is_busy() || !queues_are_empty()))
+    if (!is_awaited)
+ link_finish_copies();
+    if (!is_awaited && (link_is_busy() || comms.queued_count))
         engine_expect_work();
     engine_unlock();
 }
@@ -114,13 +170,6 @@ static tutti_status run(tutti_request *request)
 }
 
 tutti_status request_submit(tutti_request *request, tutti_request **handle)
-{
-    if (unlikely(request->comm->proxy) && request->kind <= REQUEST_RECV)
-        return devices_submit(request, handle);
-    return request_accept(request, handle);
-}
-
-tutti_status request_accept(tutti_request *request, tutti_request **handle)
 {
     if (!handle && !group_depth)
         return run(request);
@@ -142,6 +191,12 @@ tutti_status request_accept(tutti_request *request, tutti_request **handle)
 }
 
 /* ---- Waiting ---- */
+
+static tutti_status task_result(const struct task *task)
+{
+    tutti_status status = load_acquire(&task->status);
+    return status > TUTTI_PENDING ? fail(status, "%s", task->cause ? task->cause : tutti_status_text(status)) : status;
+}
 
 /* Nobody else may be watching the messages that a finalize waits for, so its own transfer stands for one of them. */
 static tutti_status poll_finalize(tutti_request *finalize)
@@ -190,7 +245,7 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
     case REQUEST_FINALIZE: return poll_finalize(request);
     case REQUEST_CREATION:
         status = load_acquire(&comm->status); /* first, as it may be made and then fail in between */
-        status = status != TUTTI_PENDING && comm->is_made ? TUTTI_OK : status; /* it opens after it is made */
+        status = status != TUTTI_PENDING && comm->is_created ? TUTTI_OK : status; /* it opens after it is made */
         break;
     default: status = load_acquire(&request->status);
     }
@@ -198,7 +253,7 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
 }
 
 /* Tells whether to look again before sleeping. Collectives and makings are watched by whoever drives them. */
-static bool keep_watchdog(tutti_request *request, bool is_last_look)
+static bool check_watchdog(tutti_request *request, bool is_last_look)
 {
     if (request->kind < REQUEST_SEND || request->kind > REQUEST_FINALIZE ||
         !(watchdog_is_due(&request->watchdog) || is_last_look))
@@ -231,7 +286,7 @@ static tutti_status await_one(tutti_request *request, double deadline)
     for (bool is_late = false; (status = poll_one(request)) == TUTTI_PENDING && !is_late;) {
         enum progress progress = advance(request);
         is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
-        if ((progress == PROGRESS_MADE || !keep_watchdog(request, is_late)) && !is_late)
+        if ((progress == PROGRESS_MADE || !check_watchdog(request, is_late)) && !is_late)
             engine_pause(&waiter, progress, deadline);
     }
     waiter_reset(&waiter);
@@ -321,7 +376,7 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
         bool has_news = false;
         for (size_t i = 0; i < count && progress != PROGRESS_MADE; i++) {
             tutti_request *pending = first_pending(requests[i]);
-            has_news |= !pending || keep_watchdog(pending, is_late);
+            has_news |= !pending || check_watchdog(pending, is_late);
         }
         if (!has_news && !is_late)
             engine_pause(&waiter, progress, deadline);
@@ -347,14 +402,8 @@ tutti_status tutti_group_start(void)
     return TUTTI_OK;
 }
 
-/* A rank on the host may be what the devices wait for, so it starts first. */
-static void start_with_devices(tutti_request *group)
-{
-    start(group, false);
-    note_result(group, devices_end_group(TUTTI_OK));
-}
-
-tutti_status tutti_group_end(tutti_request **request)
+/* A rank on the host may be what the devices wait for, so its operations start first. */
+tutti_status group_end(tutti_request **request, tutti_status (*end_on_devices)(tutti_status status))
 {
     if (request)
         *request = NULL;
@@ -367,12 +416,11 @@ tutti_status tutti_group_end(tutti_request **request)
     tutti_status status = group_result(group);
     if (status != TUTTI_OK || !first_member(group)) {
         request_free(group, status);
-        return group_works ? devices_end_group(status) : status;
+        return end_on_devices ? end_on_devices(status) : status;
     }
-    if (unlikely(group_works))
-        start_with_devices(group);
-    else
-        start(group, !request);
+    start(group, !request && !end_on_devices);
+ if (unlikely(end_on_devices))
+ note_result(group, end_on_devices(TUTTI_OK));
     if (!request)
         return tutti_wait(group);
     *request = group;
@@ -398,17 +446,11 @@ static double discard_all_of(tutti_request *group, const tutti_comm *comm, bool 
     return seconds[REQUEST_COLLECTIVE] + fmax(seconds[REQUEST_SEND], seconds[REQUEST_RECV]);
 }
 
-tutti_status tutti_group_discard(double *seconds)
+double group_discard(bool predicts)
 {
-    if (seconds)
-        *seconds = 0;
-    if (group_depth != 1)
-        return tutti_group_end(NULL);
-    double longest = seconds ? devices_predict_group() : 0;
-    devices_end_group(TUTTI_ERR_CANCELLED);
+    double longest = 0;
     while (first_member(open_group))
-        longest = fmax(longest, discard_all_of(open_group, first_member(open_group)->comm, seconds));
-    if (seconds)
-        *seconds = longest;
-    return tutti_group_end(NULL);
+        longest = fmax(longest, discard_all_of(open_group, first_member(open_group)->comm, predicts));
+    return longest;
 }
+

@@ -4,6 +4,7 @@
 
 #include "comm/engine.h"
 #include "comm/fault.h"
+#include "comm/watchdog.h"
 
 enum request_kind {
     REQUEST_COLLECTIVE,
@@ -18,7 +19,7 @@ enum request_kind {
 
 struct tutti_request {
     enum request_kind kind;
-    tutti_comm *comm; /* held, but by an exchange; NULL in a group or a task */
+    tutti_comm *comm; /* held, unless on_complete is set; NULL in a group or a task */
     struct list in_group;
     struct watchdog watchdog;
     union {
@@ -30,13 +31,11 @@ struct tutti_request {
             void *extra; /* from the pool, for as long as the request lasts */
             size_t extra_bytes;
 
-            /* The engine's own call, which frees itself. It is for this making, unless that has ended. */
-            bool is_exchange;
-            struct creation *creation;
+            struct work *work;  /* if a rank has a device, the steps are this work's */
 
-            /* If a rank has a device, the steps are this work's. A relayed request is the proxy's own. */
-            struct work *work;
-            bool is_proxied;
+            /* Set in a collective that the engine has started for itself. It frees the request, under the lock. */
+            void (*on_complete)(tutti_request *request, tutti_status status);
+            struct creation *creation; /* that it is for; NULL once that has ended */
         };
         struct { /* a send, a receive, a probe or a finalize */
             struct transfer transfer;
@@ -82,41 +81,19 @@ static inline void request_init(tutti_request *request, enum request_kind kind, 
  * started and put in *handle, or with no handle waited for. */
 tutti_status request_submit(tutti_request *request, tutti_request **handle);
 
-/* The same, but it is run on the host whether or not a rank has a device. */
-tutti_status request_accept(tutti_request *request, tutti_request **handle);
-
 /* Waits for a started request, until clock_now() == deadline. */
 tutti_status request_await(tutti_request *request, double deadline);
 
 /* Lets go of all that a request has, apart from its own memory. `status` is its result, or why it never started. */
 void request_end(tutti_request *request, tutti_status status);
 
-/* ---- queue.c ---- */
+/* The host's part of tutti_group_end(). `end_on_devices` is NULL unless the group has operations on devices too. */
+tutti_status group_end(tutti_request **handle, tutti_status (*end_on_devices)(tutti_status status));
 
-/* Runs a blocking collective, unless others are ahead of it: then it returns TUTTI_PENDING. */
-tutti_status queue_bypass(tutti_comm *comm, const struct call *call);
+/* The cost model's time for this thread's group, whose operations it discards. */
+double group_discard(bool predicts);
 
-/* These need the engine's lock, which the last two let go of meanwhile. The service thread runs no user's operator. */
-void queue_append(tutti_comm *comm, tutti_request *request);
-enum progress queue_drive(tutti_comm *comm, bool in_service);
-enum progress queues_drive(bool in_service);
-
-bool queues_are_empty(void);
-void queues_open(void);
-
-/* Ends the collectives of a communicator that has failed, and waits for any thread that is inside one. */
-void queue_drain(tutti_comm *comm);
-
-/* ---- task.c ---- */
-
-extern atomic_int task_count, serving_count; /* of those that are not complete; of those among them that serve */
-
-enum progress tasks_drive(bool in_service); /* without the engine's lock */
-tutti_status task_result(const struct task *task);
-
-/* ---- messages.c ---- */
-
-void message_start(tutti_request *request); /* needs the engine's lock */
-tutti_status message_result(tutti_request *request, tutti_status status);
+/* In blocking.c. Runs a collective in this thread, or returns TUTTI_PENDING if others are ahead of it. */
+tutti_status collective_run_directly(tutti_comm *comm, const struct call *call);
 
 #endif

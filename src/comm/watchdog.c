@@ -1,143 +1,100 @@
-/* The watch over a wait. A rank that merely leaves says nothing: whoever waits for it asks, and the question comes
- * back. */
+#include "comm/watchdog.h"
+
 #include "comm/fault.h"
 
 #include <math.h>
 
 static const double check_seconds = 0.01;
-static const double first_question = 0.1, question_seconds = 0.4;
-static const double grace_seconds = 0.3; /* after a loss, for calls that the lost rank had done its part in */
-static const double longest_gap = 1;     /* between checks that counts as waiting: this process may have been stopped */
-static const double stranded_seconds = 0.8;
+static const double first_probe_seconds = 0.1, probe_seconds = 0.4;
+static const double grace_seconds = 0.3; /* after a loss, for calls in which the lost rank had done its part */
+static const double longest_gap = 1; /* between checks, that counts as waiting: this process may have been stopped */
 
-/* One of a rank's collectives. The answer tells of the same one of the other rank's. */
-struct question {
+/* A probe names the sender's current collective, and its reply gives the receiver's digest of the same one. A rank that
+ * destroys its communicator tells nobody, so a probe is also how that is found: it is answered with CONTROL_CLOSED. */
+struct probe {
     uint64_t number, digest;
 };
 
-/* The recorder knows a collective better than `kind` does. */
-static void name_call(char text[ERROR_BYTES], tutti_comm *comm, unsigned kind)
-{
-    struct call_record record = {kind};
-    uint64_t number = UINT64_MAX;
-    if (kind < CALL_SEND)
-        ring_read(&comm->recorder.collectives, &number, 1, &record);
-    *text = '\0';
-    text_append_record(text, ERROR_BYTES, &record, number);
-    text_append(text, ERROR_BYTES, " on \"%s\": ", comm->name);
-}
-
-static void suspect(tutti_comm *comm, int rank, const char *difference)
-{
-    char cause[ERROR_BYTES];
-    name_call(cause, comm, CALL_BARRIER);
-    text_append_member(cause, sizeof cause, comm, rank);
-    text_append(cause, sizeof cause, " and ");
-    text_append_member(cause, sizeof cause, comm, comm->team.rank);
-    text_append(cause, sizeof cause, " differ in %s", difference);
-    diagnosis_open(comm, TUTTI_ERR_MISMATCH, cause);
-}
-
-static const char any_difference[] = "the operation, count, type, operator or root, here or in an earlier call";
-
-void comm_fail_call(tutti_comm *comm, const struct call *call)
+void watchdog_fail_call(tutti_comm *comm, const struct call *call)
 {
     const struct team *team = &comm->team;
-    char text[ERROR_BYTES] = "";
-    if (team->failure != TUTTI_ERR_MISMATCH || team->culprit == NOBODY) {
-        name_call(text, comm, call->kind);
-        text_append_member(text, sizeof text, comm, team->rank);
-        text_append(text, sizeof text, ": %s", tutti_last_error());
-        comm_fail_everywhere(comm, team->failure, text);
+    char cause[ERROR_BYTES] = "";
+    if (team->failure == TUTTI_ERR_MISMATCH && team->culprit != NOBODY) {
+        diag_explain_mismatch(&comm->diag, call, team->culprit);
         return;
     }
-    if (call_has_private_sizes(call) && (call->kind != CALL_GATHER || call->root == team->rank))
-        text_append(text, sizeof text, "the size of a block: rank %d expects %zu %s", team->rank,
-                    block_bytes(&call->recv, team->culprit) / tutti_type_size(call->type), tutti_type_name(call->type));
-    suspect(comm, team->culprit, *text ? text : any_difference);
+    text_append_operation(cause, &comm->diag, call->kind);
+    text_append_member(cause, sizeof cause, team, team->rank);
+    text_append(cause, sizeof cause, ": %s", tutti_last_error());
+    comm_fail_everywhere(comm, team->failure, cause);
 }
 
-static void give_up_on(tutti_comm *comm, unsigned kind, tutti_status status, int rank)
+/* A rank that has left may only have learned of a loss sooner than this one, so any loss is the better cause. */
+static void fail_for_loss(tutti_comm *comm, unsigned kind, int rank)
 {
-    char cause[ERROR_BYTES];
-    name_call(cause, comm, kind);
-    if (status == TUTTI_ERR_LOST)
-        comm_borrow_loss(comm);
-    if (status == TUTTI_ERR_TIMEOUT) {
-        text_append(cause, sizeof cause, "rank %d has waited %g s for ", comm->team.rank, comm->timeout);
-        if (rank == NOBODY)
-            text_append(cause, sizeof cause, "any rank");
-        else
-            text_append_member(cause, sizeof cause, comm, rank);
-    } else if (comm->loss_text) { /* a rank that has left may only have learned of the loss sooner */
+    char cause[ERROR_BYTES] = "";
+    fault_import_losses(comm);
+    text_append_operation(cause, &comm->diag, kind);
+    if (comm->loss_text)
         text_append(cause, sizeof cause, "%s", comm->loss_text);
-    } else {
-        text_append_fate(cause, sizeof cause, comm, rank);
-    }
-    diagnosis_open(comm, status, cause);
-}
-
-static struct question question_about(tutti_comm *comm, uint64_t number)
-{
-    struct call_record record;
-    uint64_t last = number;
-    if (!number || !ring_read(&comm->recorder.collectives, &last, 1, &record))
-        return (struct question){number, number <= load_acquire(&comm->recorder.finished) ? FORGOTTEN : NOT_MADE};
-    return last == number ? (struct question){number, record_digest(&record)} : (struct question){number, NOT_MADE};
-}
-
-static void ask(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int rank)
-{
-    if (rank == NOBODY || rank == comm->team.rank || comm->members[rank].is_asked ||
-        watchdog->idle < fmax(first_question, watchdog->next_question))
-        return;
-    watchdog->next_question = watchdog->idle + question_seconds;
-    comm->members[rank].is_asked = true;
-    struct question question = question_about(comm, kind < CALL_SEND ? comm->recorder.collectives.started : 0);
-    link_send_control(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_QUESTION, &question,
-                      sizeof question);
-}
-
-void watchdog_take_question(tutti_comm *comm, const struct control_message *control)
-{
-    if (control->bytes != sizeof(struct question))
-        return;
-    struct mailbox_address back = {control->peer, control->sender};
-    struct question answer = question_about(comm, ((const struct question *)control->data)->number);
-    if (comm_has_failed(comm))
-        comm_tell_failure(comm, back);
     else
-        link_send_control(&comm->team.mailbox, back, CONTROL_ANSWER, &answer, sizeof answer);
+        text_append_loss(cause, sizeof cause, &comm->diag, rank);
+    diag_explain(&comm->diag, TUTTI_ERR_LOST, cause, comm->first_lost != NOBODY);
 }
 
-/* Catches the calls that are so unlike that they exchange no message. A rank that is too far ahead to remember has
- * long sent all that it ever will for this one. */
-void watchdog_take_answer(tutti_comm *comm, const struct control_message *control, int sender)
+static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank)
 {
-    const struct question *answer = (const void *)control->data;
-    if (control->bytes != sizeof *answer)
+    char cause[ERROR_BYTES] = "";
+    text_append_operation(cause, &comm->diag, kind);
+    text_append(cause, sizeof cause, "rank %d has waited %g s for %s", comm->team.rank, comm->timeout, rank == NOBODY ? "any rank" : "");
+    if (rank != NOBODY)
+        text_append_member(cause, sizeof cause, &comm->team, rank);
+    diag_explain(&comm->diag, TUTTI_ERR_TIMEOUT, cause, false);
+}
+
+static void send_probe(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int rank)
+{
+    if (rank == NOBODY || rank == comm->team.rank || comm->members[rank].is_probed ||
+        watchdog->idle < fmax(first_probe_seconds, watchdog->next_probe))
         return;
-    struct wait waits[WAIT_KINDS];
-    struct question own = question_about(comm, answer->number);
-    comm->members[sender].is_asked = false;
-    diagnosis_read_waits(comm, waits);
-    bool is_stranded = waits[WAIT_COLLECTIVE].awaited == sender && waits[WAIT_COLLECTIVE].seconds >= stranded_seconds;
-    if (own.digest > FORGOTTEN && own.number > load_acquire(&comm->recorder.finished) &&
-        (answer->digest == FORGOTTEN ? is_stranded : answer->digest != NOT_MADE && answer->digest != own.digest))
-        suspect(comm, sender, any_difference);
+    struct probe probe = {kind < CALL_SEND ? comm->diag.recorder.collectives.started : 0};
+    watchdog->next_probe = watchdog->idle + probe_seconds;
+    comm->members[rank].is_probed = true;
+    comm_send_control(comm, rank, CONTROL_PROBE, &probe, sizeof probe);
 }
 
-static void judge(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int awaited, double now)
+void watchdog_receive(tutti_comm *comm, const struct control_message *message, int sender)
 {
-    uint32_t departure = awaited == NOBODY ? 0 : comm->members[awaited].departure;
-    if (departure && departure <= watchdog->departures)
-        give_up_on(comm, kind, TUTTI_ERR_LOST, awaited);
-    else if (comm->lost_since && fmin(watchdog->idle, now - comm->lost_since) >= grace_seconds)
-        give_up_on(comm, kind, TUTTI_ERR_LOST, comm->first_lost);
+    const struct probe *probe = (const void *)message->data;
+    struct mailbox_address back = {message->peer, message->sender};
+    if (message->bytes != sizeof *probe)
+        return;
+    if (message->kind == CONTROL_PROBE && comm_has_failed(comm)) {
+        fault_tell(comm, back);
+    } else if (message->kind == CONTROL_PROBE) {
+        struct probe reply = {probe->number, recorder_digest(&comm->diag.recorder, probe->number)};
+        link_send_control(&comm->team.mailbox, back, CONTROL_PROBE_REPLY, &reply, sizeof reply);
+    } else if (sender != NOBODY) {
+        comm->members[sender].is_probed = false;
+        diag_compare(&comm->diag, sender, probe->number, probe->digest);
+    }
+}
+
+/* A rank that has left may have sent its part first. So it counts only if it had left before the last poll, which would
+ * have found that part, and if no data is still being copied out. */
+static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int awaited, double now)
+{
+    uint32_t left_as = awaited == NOBODY ? 0 : comm->members[awaited].left_as;
+    if (mailbox_is_copying(&comm->team.mailbox))
+        return;
+    if (left_as && left_as <= watchdog->left_count)
+        fail_for_loss(comm, kind, awaited);
+    else if (comm->first_lost != NOBODY && fmin(watchdog->idle, now - comm->lost_since) >= grace_seconds)
+        fail_for_loss(comm, kind, comm->first_lost);
     else if (comm->timeout && watchdog->idle >= comm->timeout)
-        give_up_on(comm, kind, TUTTI_ERR_TIMEOUT, awaited);
-    else if (!departure)
-        ask(watchdog, comm, kind, awaited);
+        fail_for_timeout(comm, kind, awaited);
+    else if (!left_as)
+        send_probe(watchdog, comm, kind, awaited);
 }
 
 static void note_wait(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
@@ -146,48 +103,48 @@ static void note_wait(struct watchdog *watchdog, tutti_comm *comm, unsigned kind
     if (transfer)
         wait.record = (struct call_record){
             kind, TUTTI_UINT8, OP_NONE, .rank = transfer->rank, transfer->bytes, (uint64_t)(int64_t)transfer->tag};
-    diagnosis_note_wait(comm, transfer ? WAIT_MESSAGE : WAIT_COLLECTIVE, watchdog, &wait);
+    diag_note_wait(&comm->diag, transfer ? WAIT_MESSAGE : WAIT_COLLECTIVE, watchdog, &wait);
 }
 
 static _Atomic double *account_of(tutti_comm *comm, int rank)
 {
-    return rank == NOBODY ? NULL : &comm->members[rank].awaited_seconds;
+    return rank == NOBODY ? NULL : &comm->diag.members[rank].awaited_seconds;
 }
 
 bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
 {
     double now = clock_now();
     if (!transfer) {
-        ring_time(&comm->recorder.collectives, load_relaxed(&comm->recorder.collectives.started), now, 0);
-        wait_timer_switch(&comm->recorder.wait_timer, account_of(comm, comm->team.culprit), now);
+        ring_time(&comm->diag.recorder.collectives, load_relaxed(&comm->diag.recorder.collectives.started), now, 0);
+        wait_timer_switch(&comm->diag.recorder.wait_timer, account_of(comm, comm->team.culprit), now);
     } else if (!watchdog->checked) {
-        engine_lock(); /* a match may be filling in the rank */
+        engine_lock(); /* a match on another thread may be setting transfer->rank */
         wait_timer_switch(&watchdog->wait_timer, account_of(comm, transfer->rank), now);
         engine_unlock();
     }
     if (!watchdog->checked)
         watchdog->checked = now;
-    if (now < watchdog->checked + check_seconds && !watchdog->has_news &&
-        load_relaxed(&comm->departures) == watchdog->departures)
+    if (now < watchdog->checked + check_seconds && !watchdog->must_recheck &&
+        load_relaxed(&comm->left_count) == watchdog->left_count)
         return false;
 
     engine_lock();
     const struct team *team = &comm->team;
     uint64_t moves = (transfer || team->host_count > 1 ? team->mailbox.moves : 0) + (transfer ? 0 : team->host_moves);
     watchdog->idle = moves == watchdog->moves ? watchdog->idle + fmin(now - watchdog->checked, longest_gap) : 0;
-    watchdog->next_question = fmin(watchdog->next_question, watchdog->idle + question_seconds);
+    watchdog->next_probe = fmin(watchdog->next_probe, watchdog->idle + probe_seconds);
     watchdog->moves = moves;
     watchdog->checked = now;
     if (transfer)
         wait_timer_switch(&watchdog->wait_timer, watchdog->wait_timer.account, now);
     if (!comm_has_failed(comm) && (!transfer || load_relaxed(&transfer->status) == TUTTI_PENDING)) {
         note_wait(watchdog, comm, kind, transfer);
-        judge(watchdog, comm, kind, transfer ? transfer->rank : team->culprit, now);
+        check_awaited(watchdog, comm, kind, transfer ? transfer->rank : team->culprit, now);
     }
-    watchdog->has_news = load_relaxed(&comm->departures) != watchdog->departures;
-    watchdog->departures = load_relaxed(&comm->departures);
+    watchdog->must_recheck = load_relaxed(&comm->left_count) != watchdog->left_count;
+    watchdog->left_count = load_relaxed(&comm->left_count);
     engine_unlock();
-    return watchdog->has_news || comm_has_failed(comm);
+    return watchdog->must_recheck || comm_has_failed(comm);
 }
 
 void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)
@@ -199,8 +156,8 @@ void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)
     if (now < start + check_seconds)
         return;
     engine_lock();
-    diagnosis_forget_wait(comm, WAIT_MESSAGE, watchdog);
+    diag_forget_wait(&comm->diag, WAIT_MESSAGE, watchdog);
     if (number)
-        ring_time(&comm->recorder.messages, number, start, now);
+        ring_time(&comm->diag.recorder.messages, number, start, now);
     engine_unlock();
 }

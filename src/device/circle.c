@@ -1,7 +1,7 @@
 /* The memory that ranks of one host share. Device memory is freed once every other process has closed it or died, and
  * the board once they have all stopped looking at it. */
 #include "device/device.h"
-#include "link/peer.h"
+#include "link/link.h"
 
 #include <stdlib.h>
 
@@ -22,7 +22,7 @@ size_t board_bytes(int ranks)
 static struct circle *create(const struct team *team, uint64_t identity, uint32_t offset)
 {
     const struct peer *first = team->members[0].address.peer;
-    struct arena *arena = first->info.process == own_info.process ? own_arena : first->arena;
+    struct arena *arena = peer_info(first)->process == own_info.process ? own_arena : peer_arena(first);
     struct board *board = arena ? arena_at(arena, offset, board_bytes(team->size)) : NULL;
     struct circle *circle = board ? malloc(sizeof *circle) : NULL;
     if (!circle) {
@@ -33,8 +33,8 @@ static struct circle *create(const struct team *team, uint64_t identity, uint32_
         (struct circle){.identity = identity, .size = team->size, .board = board, .lock = PTHREAD_MUTEX_INITIALIZER};
     for (int rank = 0; rank < team->size; rank++) {
         struct peer *peer = circle->peers[rank] = team->members[rank].address.peer;
-        peer->holds++;
-        circle->locals |= (uint32_t)(peer->info.process == own_info.process) << rank;
+        peer_retain(peer);
+        circle->locals |= (uint32_t)(peer_info(peer)->process == own_info.process) << rank;
     }
     list_append(&circles, &circle->in_all);
     return circle;
@@ -62,7 +62,7 @@ static void set_states(const struct circle *circle, unsigned state)
 static bool all_are(const struct circle *circle, unsigned state)
 {
     for (int rank = 0; rank < circle->size; rank++)
-        if (circle->board->states[rank] < state && circle->peers[rank]->state == PEER_ALIVE)
+        if (circle->board->states[rank] < state && peer_state(circle->peers[rank]) == PEER_ALIVE)
             return false;
     return true;
 }

@@ -1,6 +1,6 @@
 #include "diag/counters.h"
 
-#include "link/peer.h"
+#include "link/link.h"
 
 #include <math.h>
 #include <string.h>
@@ -21,79 +21,22 @@ void counter_write(FILE *stream, enum counter_kind kind, double value, const cha
     fputc('\0', stream);
 }
 
-struct traffic {
-    uint64_t sent, received;
-    unsigned failures;
-    bool is_down;
-};
-
-static bool shares_link(const struct rail *rail, const struct rail *other)
-{
-    return rail->transport == other->transport;
-}
-
-static bool shares_interface(const struct rail *rail, const struct rail *other)
-{
-    return shares_link(rail, other) && strcmp(rail->interface, other->interface) == 0;
-}
-
-/* Sums up the rails that are like this one, if it is the first of them. They are down if all are. */
-static bool sum_up(const struct rail *first, bool (*is_alike)(const struct rail *, const struct rail *),
-                   struct traffic *sum)
-{
-    bool is_reached = false;
-    *sum = (struct traffic){.is_down = true};
-    list_for_each(struct rail, rail, &first->peer->channel.rails, in_channel) {
-        is_reached |= rail == first;
-        if (!is_alike(first, rail))
-            continue;
-        if (!is_reached)
-            return false;
-        sum->sent += rail->sent;
-        sum->received += rail->received;
-        sum->failures = rail->failures > sum->failures ? rail->failures : sum->failures;
-        sum->is_down &= rail->failures != rail->recoveries || !rail->connection;
-    }
-    return sum->sent || sum->received;
-}
-
-static void write_link(FILE *stream, const char *const *of_peer, const char *link, uint64_t sent, uint64_t received)
-{
-    counter_write(stream, COUNTER_SENT, (double)sent, LABELS("link", link), of_peer);
-    counter_write(stream, COUNTER_RECEIVED, (double)received, LABELS("link", link), of_peer);
-}
-
-static void write_rails(FILE *stream, const struct peer *peer, const char *const *of_peer)
-{
-    struct traffic sum;
-    list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {
-        if (sum_up(rail, shares_link, &sum))
-            write_link(stream, of_peer, rail->transport->name, sum.sent, sum.received);
-        if (!sum_up(rail, shares_interface, &sum))
-            continue;
-        const char *const *of_rail =
-            LABELS("link", rail->transport->name, "interface", rail->interface, "far_end", rail->far_end);
-        counter_write(stream, COUNTER_RAIL_SENT, (double)sum.sent, of_rail, of_peer);
-        counter_write(stream, COUNTER_RAIL_RECEIVED, (double)sum.received, of_rail, of_peer);
-        counter_write(stream, COUNTER_FAILURES, sum.failures, of_rail, of_peer);
-        counter_write(stream, COUNTER_RECOVERIES, sum.failures - sum.is_down, of_rail, of_peer);
-    }
-}
-
-static void write_peer(const struct peer *peer, void *stream)
+void counters_write_traffic(const struct traffic *traffic, void *stream)
 {
     char pid[16];
-    snprintf(pid, sizeof pid, "%d", peer->info.pid);
-    const char *const *of_peer = LABELS("peer_host", peer->info.host, "peer_pid", pid);
-    if (!peer->arena)
-        write_rails(stream, peer, of_peer);
-    else if (peer->fifos.out.position || peer->fifos.in.position)
-        write_link(stream, of_peer, fifo_link.name, peer->fifos.out.position, peer->fifos.in.position);
-}
-
-void counters_write_links(FILE *stream)
-{
-    peers_visit(write_peer, stream);
+    snprintf(pid, sizeof pid, "%d", traffic->peer->pid);
+    const char *const *of_peer = LABELS("peer_host", traffic->peer->host, "peer_pid", pid);
+    const char *const *of_rail =
+        LABELS("link", traffic->link, "interface", traffic->interface, "far_end", traffic->far_end);
+    if (!traffic->interface) {
+        counter_write(stream, COUNTER_SENT, (double)traffic->sent, LABELS("link", traffic->link), of_peer);
+        counter_write(stream, COUNTER_RECEIVED, (double)traffic->received, LABELS("link", traffic->link), of_peer);
+        return;
+    }
+    counter_write(stream, COUNTER_RAIL_SENT, (double)traffic->sent, of_rail, of_peer);
+    counter_write(stream, COUNTER_RAIL_RECEIVED, (double)traffic->received, of_rail, of_peer);
+    counter_write(stream, COUNTER_FAILURES, traffic->failures, of_rail, of_peer);
+    counter_write(stream, COUNTER_RECOVERIES, traffic->failures - traffic->is_down, of_rail, of_peer);
 }
 
 /* ---- Reading ---- */

@@ -27,8 +27,9 @@ enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
 void counter_write(FILE *stream, enum counter_kind kind, double value, const char *const *owner,
                    const char *const *labels);
 
-/* Those of all links and rails. Needs the engine's lock. */
-void counters_write_links(FILE *stream);
+/* For links_each_traffic(). */
+struct traffic;
+void counters_write_traffic(const struct traffic *traffic, void *stream);
 
 typedef void counter_visitor(const tutti_counter *counter, void *context);
 void counters_visit(const struct report *report, counter_visitor *visit, void *context);

@@ -1,8 +1,7 @@
-#include "diag/jobs.h"
-
+/* A job as `tutti status` sees it: each process of this host gives its report, and one of them queries the rest. */
 #include "diag/counters.h"
 #include "diag/explain.h"
-#include "diag/monitor.h"
+#include "diag/internal.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -368,9 +367,12 @@ tutti_status tutti_job_write_trace(const tutti_job *job, const char *path)
     return trace_write(&((const struct job *)job)->snapshot, job->verdict, path);
 }
 
-tutti_status snapshot_write_trace(const struct snapshot *snapshot, const char *path)
+tutti_status diag_write_trace(struct trace_query *trace, const char *path)
 {
-    struct job job = {.snapshot = *snapshot};
+    struct job job = {.snapshot = trace->snapshot};
     judge(&job);
-    return trace_write(snapshot, job.verdict, path);
+    tutti_status status = trace_write(&trace->snapshot, job.verdict, path);
+    snapshot_free(&trace->snapshot);
+    return status;
 }
+

@@ -1,7 +1,5 @@
-#include "diag/monitor.h"
-
-#include "base/loop.h"
 #include "boot/conn.h"
+#include "diag/internal.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -21,10 +19,11 @@
 enum { VERSION = WIRE_VERSION << 16 | sizeof(struct rank_status), ASKED_AT_ONCE = 256 };
 static const double margin_seconds = 0.4;
 
-static struct {
-    struct descriptor socket;
-    monitor_handler *handler;
-} monitor;
+struct monitor_request {
+    uint32_t version, serial;
+    struct report_options options;
+    double timeout;
+};
 
 static struct monitor_address address_of(const struct process_id *id)
 {
@@ -67,8 +66,11 @@ static bool receive(int fd, void *data, size_t bytes, struct monitor_address *se
 
 /* ---- Answering ---- */
 
-void monitor_answer(struct monitor_address *visitor, struct snapshot *snapshot)
+static void answer(void *owner, struct snapshot *snapshot)
 {
+    struct monitor_query *pending = owner;
+    struct monitor_address *client = &pending->client;
+    pending->query = NULL;
     int file = memfd_create("tutti-reports", MFD_CLOEXEC);
     bool is_whole = file >= 0;
     for (size_t i = 0; is_whole && i < snapshot->count; i++)
@@ -84,38 +86,50 @@ void monitor_answer(struct monitor_address *visitor, struct snapshot *snapshot)
     memcpy(CMSG_DATA(&control.header), &file, sizeof file);
     struct iovec version = {&(uint32_t){VERSION}, sizeof(uint32_t)};
     if (is_whole)
-        sendmsg(monitor.socket.fd,
-                &(struct msghdr){&visitor->name, visitor->length, &version, 1, &control, sizeof control}, MSG_NOSIGNAL);
+        sendmsg(diag.monitor_socket.fd,
+                &(struct msghdr){&client->name, client->length, &version, 1, &control, sizeof control}, MSG_NOSIGNAL);
     if (file >= 0)
         close(file);
 }
 
+/* A request that names a communicator is answered by a query of all its ranks, unless too many are under way. */
 static void on_request(struct descriptor *socket, uint32_t events)
 {
     (void)events;
     struct monitor_request request;
-    struct monitor_address visitor;
-    if (receive(socket->fd, &request, sizeof request, &visitor, NULL) && request.version == VERSION)
-        monitor.handler(&request, &visitor);
+    struct monitor_query direct;
+    if (!receive(socket->fd, &request, sizeof request, &direct.client, NULL) || request.version != VERSION)
+        return;
+    struct diag_comm *comm = diag_comm_find(request.serial);
+    for (int i = 0; comm && comm->id && i < MAX_MONITOR_QUERIES; i++) {
+        struct monitor_query *pending = &diag.monitor_queries[i];
+        if (pending->query)
+            continue;
+        pending->client = direct.client;
+        pending->query = query_start(comm, &request.options, QUERY_USER, fmax(0, fmin(request.timeout, 10)), answer, pending);
+        return;
+    }
+    struct snapshot own = {0};
+    snapshot_add(&own, report_create(&request.options));
+    answer(&direct, &own);
 }
 
-tutti_status monitor_open(monitor_handler *handler)
+tutti_status monitor_open(void)
 {
     struct process_id own = process_id_of(&own_info);
     struct monitor_address address = address_of(&own);
-    memset(&monitor, 0, sizeof monitor); /* a forked child has its parent's */
-    monitor.handler = handler;
-    if (!descriptor_open(&monitor.socket, open_socket()) ||
-        bind(monitor.socket.fd, (struct sockaddr *)&address.name, address.length) != 0)
+    if (!descriptor_open(&diag.monitor_socket, open_socket()) ||
+        bind(diag.monitor_socket.fd, (struct sockaddr *)&address.name, address.length) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-    descriptor_watch(&monitor.socket, LOOP_CONTROL, EPOLLIN, on_request);
+    descriptor_watch(&diag.monitor_socket, LOOP_CONTROL, EPOLLIN, on_request);
     return TUTTI_OK;
 }
 
 void monitor_close(void)
 {
-    descriptor_close(&monitor.socket);
-    memset(&monitor, 0, sizeof monitor);
+    descriptor_close(&diag.monitor_socket);
+    for (int i = 0; i < MAX_MONITOR_QUERIES; i++)
+        query_cancel(diag.monitor_queries[i].query);
 }
 
 /* ---- Asking ---- */

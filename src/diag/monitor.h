@@ -8,29 +8,10 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-/* ---- Answering. All of it needs the engine's lock. ---- */
-
-struct monitor_request {
-    uint32_t version, serial;
-    struct report_options options;
-    double timeout;
-};
-
 struct monitor_address {
     struct sockaddr_un name;
     socklen_t length;
 };
-
-/* Called in the service thread. It answers, at once or later. */
-typedef void monitor_handler(const struct monitor_request *request, struct monitor_address *visitor);
-
-tutti_status monitor_open(monitor_handler *handler);
-void monitor_close(void);
-
-/* Frees the snapshot. */
-void monitor_answer(struct monitor_address *visitor, struct snapshot *snapshot);
-
-/* ---- Asking ---- */
 
 /* One question to one process. */
 struct monitor_call {

@@ -135,17 +135,24 @@ uint64_t record_digest(const struct call_record *record)
     return hash_mix(hash_mix(hash_mix(0, form), record->kind >= RECORD_VARIED ? 0 : record->bytes), record->detail) | 2;
 }
 
-bool record_is_synchronizing(const struct call_record *record, int rank)
+uint64_t recorder_digest(struct recorder *recorder, uint64_t number)
 {
-    switch (record->kind) {
-    case CALL_BARRIER:
-    case RECORD_SPLIT: return true;
-    case CALL_REDUCE:
-    case CALL_GATHER: return rank == record->rank;
-    default:
-        return record->kind == CALL_ALLREDUCE ||
-               (record->kind >= CALL_REDUCE_SCATTER && record->kind <= CALL_ALLGATHER) || record->kind == CALL_ALLTOALL;
-    }
+    struct call_record record;
+    uint64_t last = number;
+    if (!ring_read(&recorder->collectives, &last, 1, &record))
+        return number <= load_acquire(&recorder->finished) ? FORGOTTEN : NOT_MADE;
+    return last == number ? record_digest(&record) : NOT_MADE;
+}
+
+bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int rank)
+{
+    struct call_record record;
+    if (!ring_read(&recorder->collectives, &number, 1, &record))
+        return false;
+    if (record.kind == CALL_REDUCE || record.kind == CALL_GATHER)
+        return rank == record.rank;
+    return record.kind == CALL_BARRIER || record.kind == RECORD_SPLIT || record.kind == CALL_ALLREDUCE ||
+           record.kind == CALL_REDUCE_SCATTER || record.kind == CALL_ALLGATHER || record.kind == CALL_ALLTOALL;
 }
 
 uint64_t record_blocks(unsigned kind, int ranks)

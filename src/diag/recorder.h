@@ -134,8 +134,12 @@ const char *record_name(unsigned kind);
 uint64_t record_digest(const struct call_record *record);
 enum { NOT_MADE = 0, FORGOTTEN = 1 }; /* in place of one */
 
-/* Whether that rank cannot finish the collective before all others have started it. */
-bool record_is_synchronizing(const struct call_record *record, int rank);
+/* The digest of collective `number`, NOT_MADE or FORGOTTEN. */
+uint64_t recorder_digest(struct recorder *recorder, uint64_t number);
+
+/* Whether `rank` cannot finish collective `number`, or with UINT64_MAX its last, before all others have started it.
+ * False if there is no record of it. */
+bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int rank);
 
 /* The factor from an act's bytes to those of its larger buffer. */
 uint64_t record_blocks(unsigned kind, int ranks);

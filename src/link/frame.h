@@ -67,12 +67,16 @@ struct link {
 
     /* Takes the frame with up to `bytes` of payload, setting frame->payload to how many, unless it has no room now for
      * as many as that field gives on entry, which is at most WHOLE_BYTES. A link that goes on using the payload returns
-     * PUSH_BORROWED, and later calls message_returned(). With no `owner`, it must copy. */
+     * PUSH_BORROWED, and later calls transfer_complete(). With no `owner`, it must copy. */
     enum push {
         PUSH_FULL,
         PUSH_COPIED,
         PUSH_BORROWED
     } (*push)(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner);
+
+    bool (*receive)(struct peer *peer); /* some of what has arrived; tells whether anything had */
+    void (*disown)(struct peer *peer, const struct transfer *owner); /* ends every use of its buffer; may be NULL */
+    void (*close)(struct peer *peer);
 };
 
 /* The protocol's state toward one peer. */
@@ -88,7 +92,7 @@ struct protocol {
     uint32_t next_token;
 };
 
-void protocol_init(struct protocol *protocol);
+/* ---- send.c and match.c ---- */
 
 /* Sends what waits, and tells whether anything went. */
 bool protocol_progress(struct peer *peer);
@@ -105,20 +109,17 @@ void *message_place(const struct peer *peer, const struct frame *frame);
 /* Takes the next `bytes` of payload; `data` is NULL if they were written directly. */
 void message_fill(struct peer *peer, const void *data, size_t bytes);
 
-void message_returned(struct transfer *owner);
+/* Handles the next frame in the peer's FIFO, and tells whether there was one. */
+bool fifo_receive(struct peer *peer);
+
+/* ---- transfer.c, mailbox.c and control.c ---- */
+
+void transfer_complete(struct transfer *transfer, tutti_status status);
+struct mailbox *mailbox_find(uint64_t id);
+void mailbox_remove(const struct mailbox *mailbox);
+struct control_message *control_create(struct peer *from, const struct frame *frame);
 
 /* Takes over a control message that has arrived whole, for the mailbox `id`. */
 void control_deliver(struct control_message *control, uint64_t id, uint64_t sender);
-struct control_message *control_create(struct peer *from, const struct frame *frame);
-
-void messages_open(void);
-void messages_close(void);
-bool messages_progress(void);
-
-/* ---- mailbox.c, for message.c ---- */
-
-struct mailbox *mailbox_find(uint64_t id);
-void mailboxes_open(void);
-void mailboxes_close(void);
 
 #endif

@@ -1,12 +1,15 @@
-/* Messages between ranks, over whichever link reaches the peer. Every call here needs the engine's lock. */
+/* Tagged messages between ranks, over whichever link reaches the peer. This is all that the other folders see of
+ * src/link. Every call needs the engine's lock, unless it says otherwise. */
 #ifndef LINK_LINK_H
 #define LINK_LINK_H
 
-#include "base/base.h"
-#include "base/list.h"
+#include "base/heap.h"
 #include "base/loop.h"
+#include "boot/peer_info.h"
 
 struct peer; /* a process, this one included */
+struct key;
+struct settings;
 
 /* Where one rank of one communicator receives. */
 struct mailbox {
@@ -48,14 +51,16 @@ struct transfer {
     _Atomic tutti_status status;
     size_t sent_bytes; /* the length of the message, which is more than `bytes` after TUTTI_ERR_TRUNCATED */
 
-    /* The link's own. */
+    /* src/link's own. */
     struct mailbox *mailbox;
     struct mailbox_address remote;
-    struct list in_mailbox, in_peer;
-    size_t moved, wanted;
-    char *fragment; /* of a send with a packer: its data up to `packed`, from the last multiple of PIECE_BYTES */
-    size_t packed;
-    struct cma_source origin; /* of a receive that may fetch its payload */
+    struct list in_mailbox, in_peer, in_copies;
+    size_t moved, wanted; /* bytes of the message: that the link has carried, and that it is to carry */
+    char *staging;        /* NULL, or data on its way between the link and `buffer`; see copy.c */
+    size_t staging_bytes;
+    size_t staging_from, staged,
+        copied;               /* offsets in the message: of staging[0], of its end, and of what has left it */
+    struct cma_source origin; /* of a receive that may read its payload from the sender's memory */
     double stopwatch;         /* the seconds that a receive has spent copying, if it has one */
     uint32_t token;
     uint8_t phase;
@@ -78,14 +83,19 @@ enum fast_recv { FAST_RECV_EMPTY, FAST_RECV_UNFIT, FAST_RECV_DONE };
 enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,
                               tutti_envelope *envelope);
 
-/* Moves what can be moved on all links without waiting, and tells whether anything did. */
+/* Moves what can be moved on all links without waiting, and tells whether anything did. Both calls let go of the lock
+ * during a long copy or a packer's call. link_finish_copies() does only those, for transfers that have just started. */
 bool link_poll(void);
+bool link_finish_copies(void);
 
 bool mailbox_open(struct mailbox *mailbox);
 void mailbox_close(struct mailbox *mailbox);
 
 /* Ends all of the mailbox's transfers, now and later, with `status`. Control messages still flow. */
 void mailbox_fail(struct mailbox *mailbox, tutti_status status);
+
+/* Whether one of its transfers is waiting for such a copy, and so not for a peer. */
+bool mailbox_is_copying(const struct mailbox *mailbox);
 
 /* With `ticket`, the message gets a new tag that no other has. */
 bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket);
@@ -112,5 +122,81 @@ enum { CONTROL_CLOSED = 0, CONTROL_MAX_BYTES = 64 << 20 };
 void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
 extern _Atomic double link_probed_at; /* when a control message or a rail's probe was last sent, or a probe answered */
 void control_free(struct control_message *control);
+
+/* ---- Peers ---- */
+
+enum peer_state {
+    PEER_ALIVE,
+    PEER_LEFT,        /* it said goodbye */
+    PEER_EXITED,      /* with no goodbye */
+    PEER_UNREACHABLE, /* or it cannot be worked with */
+};
+
+/* Finds or adds the peer, and holds it. NULL if out of memory. `key` is what its connections must prove. */
+struct peer *peer_hold(const struct peer_info *info, const struct key *key);
+void peer_retain(struct peer *peer);
+void peer_release(struct peer *peer); /* NULL is allowed */
+
+/* Frees the peers that are gone and not held. */
+void peers_collect(void);
+
+const struct peer_info *peer_info(const struct peer *peer);
+enum peer_state peer_state(const struct peer *peer); /* once it is not PEER_ALIVE, all that it sent has been received */
+bool peer_has_link(const struct peer *peer);         /* it has been connected at some time */
+bool peer_is_connected(const struct peer *peer);
+
+/* Makes sure that the peer will be connected, or found to be gone. With `mutual`, the peer is doing the same. */
+void peer_connect(struct peer *peer, bool mutual);
+
+/* Appends the result of the attempts to connect so far, if there are any. */
+void peer_describe_connect(const struct peer *peer, char *text, size_t capacity);
+
+/* If the peer has exited or cannot be reached, appends that, like " exited", and returns true. */
+bool peer_describe_loss(const struct peer *peer, char *text, size_t capacity);
+
+/* Receives all that has arrived from the peer. */
+void peer_drain(struct peer *peer);
+
+/* Whether nothing that was sent to it would be lost if this process exited now. If not, asks for an acknowledgement. */
+bool peer_flush(struct peer *peer);
+
+/* Its arena, or NULL unless it shares memory with this process; and the address of a buffer in its heap. */
+struct arena *peer_arena(const struct peer *peer);
+tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char **address);
+
+/* ---- All links ---- */
+
+/* Called in any thread: with a mailbox that has a control message, or with NULL when the peer has connected or is gone.
+ */
+typedef void link_listener(struct peer *peer, struct mailbox *mailbox);
+
+/* Without the lock. links_close() also follows a links_open() that has failed. */
+tutti_status links_open(link_listener *listener);
+void links_close(void);
+
+bool links_flush(void); /* peer_flush() of all peers */
+void links_say_goodbye(void);
+
+/* At exit: closes the NICs before their libraries' destructors run. False if it must be called again. */
+bool links_retire(void);
+
+/* The bytes to and from a peer, headers included: over one link, or with `interface` over one of its rails. */
+struct traffic {
+    const struct peer_info *peer;
+    const char *link, *interface, *far_end;
+    uint64_t sent, received;
+    unsigned failures;
+    bool is_down;
+};
+
+void links_each_traffic(void (*visit)(const struct traffic *traffic, void *context), void *context);
+
+/* Memory that stays registered with each NIC, from its first use there until it is removed. The engine need not be
+ * running. NULL if out of memory. */
+tutti_region *region_add(void *start, size_t bytes);
+void region_remove(tutti_region *region);
+
+/* Without the lock: visits the "components" facts about libfabric and UCX. */
+void nics_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context);
 
 #endif

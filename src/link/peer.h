@@ -1,106 +1,126 @@
-/* Another process, or this one: how to reach it, and whether it is still there. Needs the engine's lock. */
+/* A peer, and the state that the files of src/link share. All of it needs the engine's lock.
+ *
+ * The files call each other in one direction, each only those before it: peer, mailbox, shm/fifo, transfer, shm/cma,
+ * send, match, copy; then in net/ rail, channel_send, ../control, failover, channel_receive and the transports; then
+ * connect and link. */
 #ifndef LINK_PEER_H
 #define LINK_PEER_H
 
-#include "base/heap.h"
 #include "boot/conn.h"
-#include "boot/peer_info.h"
 #include "link/net/channel.h"
-#include "link/net/fabric.h"
-#include "link/net/flow.h"
+#include "link/net/nic.h"
 #include "link/shm/fifo.h"
-
-enum peer_state {
-    PEER_ALIVE,
-    PEER_LEFT,        /* it said goodbye */
-    PEER_EXITED,      /* with no goodbye that we heard */
-    PEER_UNREACHABLE, /* or cannot be worked with; `loss_detail` says why */
-};
 
 struct peer {
     const struct link *link; /* NULL until it has first been connected */
     struct protocol protocol;
     struct fifos fifos;
-    struct arena *arena; /* if it shares memory with us */
+    struct arena *arena; /* if it shares memory with this process */
     struct heap_view *heap;
-    pid_t readable_pid; /* 0 unless we may be able to read its memory */
+    pid_t readable_pid; /* for process_vm_readv(); 0 once that is known not to work */
     struct channel channel;
 
     struct peer_info info;
-    enum peer_state state; /* once it is not PEER_ALIVE, all that it sent has been taken in */
-    char *loss_detail;
+    enum peer_state state;
+    char *loss_detail; /* may be NULL */
     int holds;
+    bool is_self;
+    bool needs_fabric;                   /* since one side has no tcp in TUTTI_TRANSPORTS */
+    struct control_message *early_hello; /* its wireup hello, until this process has opened its NICs */
+    struct list in_all;
+    struct peer *in_bucket;
 
-    bool needs_fabric; /* since one of the two has no tcp in TUTTI_TRANSPORTS */
+    /* For connecting. */
     const struct key *key;
     uint64_t epoch;             /* counts the connections that have been adopted */
     uint64_t connections_named; /* by the arbiter */
-
-    /* peer.c's own. */
-    struct list in_all;
-    struct peer *in_bucket;
     struct connector *connector;
-    struct conn *conn; /* dialled, and waiting for the peer's verdict */
+    struct conn *conn; /* open, and waiting for the peer's handshake */
     struct timer timer;
-    struct in6_addr trusted;
+    struct in6_addr trusted; /* the address of its last connection */
     bool is_trusted;
 };
 
-/* Called in any thread: when a peer has connected or is gone, with no mailbox, and when a mailbox has a control
- * message. */
-typedef void link_listener(struct peer *peer, struct mailbox *mailbox);
+enum { PEER_BUCKETS = 1024, TCP_INBOX_BYTES = 16 << 10 };
 
-void peers_open(link_listener *listener);
-tutti_status peers_listen(void);
-void peers_tell_listener(struct peer *peer, struct mailbox *mailbox);
+extern struct links {
+    size_t pending;         /* transfers that are not complete, apart from unexpected messages */
+    struct list backlogged; /* peers for which frames wait */
+    struct mailbox_slot {
+        struct mailbox *mailbox;
+        size_t next_free;
+    } * mailboxes;
+    size_t mailbox_count, first_free_mailbox;
 
-/* Whether nothing that was sent to the peer, or to any, would be lost if this process exited now. If something would,
- * they ask for an acknowledgement. */
-bool peer_flush(struct peer *peer);
-bool peers_flush(void);
+    /* copy.c's. */
+    struct list copies, fetchable;
+    size_t fetchable_sends;
+    struct transfer *copying; /* by a thread that has let go of the lock; NULL again if it has failed meanwhile */
+    atomic_bool is_copying;   /* that thread is still at its buffer */
+    bool has_copier;          /* that thread has yet to take the lock back */
 
-void peers_say_goodbye(void);
-void peers_close(void);
+    /* shm/'s. */
+    struct list open_fifos, unopened_fifos; /* peers, by the state of their FIFO toward this process */
+    uint32_t fifos_opened_seen;
+    size_t local_peer_count;
+    struct cma_record {
+        double seconds_a_byte[2];
+        unsigned messages;
+    } cma_records[64]; /* for each power of two of bytes */
 
-/* Finds or makes the peer, and holds it. NULL if out of memory. */
-struct peer *peer_hold(const struct peer_info *info, const struct key *key);
+    /* net/'s. */
+    struct list polled_flows, watched_peers;
+    int polled_flow_count, spare_flow_count;
+    struct timer inspect_timer, nic_timer;
+    struct {
+        uint64_t interface;
+        double until;
+    } rail_warnings[16];
+    struct nics nics;
+    struct list endpoint_buckets[PEER_BUCKETS]; /* by connection */
+    double no_borrowing_until;
+    bool is_retired, has_warned_of_tcp;
+    char tcp_inbox[TCP_INBOX_BYTES];
+
+    struct list peers;
+    struct peer *buckets[PEER_BUCKETS];
+    struct listener local_socket;
+    link_listener *listener;
+
+    /* The three calls that go upward, which link.c fills in. The first two are timers' callbacks. */
+    void (*connect)(struct timer *timer), (*inspect)(struct timer *timer);
+    void (*on_wireup)(const struct frame *frame, struct control_message *payload);
+} links;
+
+/* ---- peer.c ---- */
 
 struct peer *peer_find(uint64_t process);
 
-static inline void peer_release(struct peer *peer)
-{
-    if (peer)
-        peer->holds--;
-}
+/* Whether this process, and not the peer, decides which of their connections are used. */
+bool peer_is_arbiter(const struct peer *peer);
 
-/* Frees the peers that are gone and not held. A communicator that is being made may yet need what they left. */
-void peers_collect(void);
-
-/* Makes sure that the peer will be connected, or found to be gone. With `mutual`, it is doing the same. */
-void peer_connect(struct peer *peer, bool mutual);
-
-static inline bool peer_is_connected(const struct peer *peer)
-{
-    return peer->link && (peer->channel.rails_up || peer->info.process == own_info.process);
-}
-
-/* Whether this process is the one of the two that decides on their connections. */
-static inline bool peer_is_arbiter(const struct peer *peer)
-{
-    return own_info.process < peer->info.process;
-}
-
-/* Appends what has come of dialling it so far, if anything. */
-void peer_describe_connect(const struct peer *peer, char *text, size_t capacity);
-
-void peers_visit(void (*visit)(const struct peer *peer, void *context), void *context);
-
-/* Takes in all that the peer has sent so far. */
-void peer_drain(struct peer *peer);
-
-/* For the links: the last connection has broken, which led to that address if any, and another may help; or nothing
- * will. */
+/* The last connection has broken. `address` is where it led, or NULL on this host. */
 void peer_reconnect(struct peer *peer, const struct in6_addr *address);
+void peer_stop_connecting(struct peer *peer);
+
+/* Every death of a peer ends here: it closes the link, and tells the listener. `detail` may be NULL. */
 void peer_lose(struct peer *peer, enum peer_state state, const char *detail);
+
+static inline void peer_lose_for_memory(struct peer *peer)
+{
+    peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+}
+
+static inline void peer_lose_for_protocol(struct peer *peer)
+{
+    peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+}
+
+/* ---- connect.c ---- */
+
+extern const struct link shm_link, net_link;
+
+void connect_now(struct timer *peer_timer);
+void connect_on_handshake(struct conn *conn, void *message, size_t bytes);
 
 #endif

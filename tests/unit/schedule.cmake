@@ -4,7 +4,7 @@ set(src ${PROJECT_SOURCE_DIR}/src)
 get_target_property(schedule_sources tutti_schedule SOURCES)
 list(TRANSFORM schedule_sources PREPEND ${src}/coll/schedule/)
 add_executable(schedule_test unit/schedule_test.c ${schedule_sources}
-                             ${src}/base/aliases.c ${src}/base/base.c ${src}/base/lock.c
+                             ${src}/base/aliases.c ${src}/base/base.c ${src}/base/lock.c ${src}/base/log.c
                              ${src}/base/pool.c ${src}/base/settings.c)
 target_include_directories(schedule_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
 target_compile_options(schedule_test PRIVATE -O2 -Wno-missing-field-initializers)

@@ -15,7 +15,7 @@ static struct {
 static bool has_left(const struct neighbour *neighbour)
 {
     return load_acquire(&neighbour->block->generation) != neighbour->generation || /* pairs with host_leave() */
-           neighbour->peer->state == PEER_EXITED || neighbour->peer->state == PEER_LEFT;
+           peer_state(neighbour->peer) == PEER_EXITED || peer_state(neighbour->peer) == PEER_LEFT;
 }
 
 /* Whether no other rank will touch the data of that call again. */
@@ -99,7 +99,7 @@ static int count_cpus(const struct host_team *host)
     for (int word = 0; word < CPU_MASK_WORDS; word++) {
         uint64_t cpus = 0;
         for (int rank = 0; rank < host->size; rank++)
-            cpus |= host->neighbours[rank].peer->info.cpus[word];
+            cpus |= peer_info(host->neighbours[rank].peer)->cpus[word];
         count += __builtin_popcountll(cpus);
     }
     return count;
@@ -111,14 +111,14 @@ static void find_leaders(struct host_team *host)
     struct neighbour *all = host->neighbours;
     int nodes = 1;
     for (int rank = 1; rank < host->size; rank++) {
-        bool shares_node = all[rank].peer->arena->numa_node == all[rank - 1].peer->arena->numa_node;
+        bool shares_node = peer_arena(all[rank].peer)->numa_node == peer_arena(all[rank - 1].peer)->numa_node;
         all[rank].node_leader = shares_node ? all[rank - 1].node_leader : rank;
         nodes += !shares_node;
     }
     host->has_sections = host->size > 2 * SECTION_RANKS && host->size <= count_cpus(host);
     if (host->rank == 0 && (nodes > 1 || host->has_sections))
-        log_line(LOG_INFO, "the %d ranks of this host have %d NUMA leaders and %d sections", host->size, nodes,
-                 host->has_sections ? (host->size - 1) / SECTION_RANKS + 1 : 1);
+        log_later(LOG_INFO, "the %d ranks of this host have %d NUMA leaders and %d sections", host->size, nodes,
+                  host->has_sections ? (host->size - 1) / SECTION_RANKS + 1 : 1);
 }
 
 tutti_status host_join(struct team *team, const uint64_t *seats)
@@ -136,19 +136,20 @@ tutti_status host_join(struct team *team, const uint64_t *seats)
         struct peer *peer = team->members[rank].address.peer;
         if (team->members[rank].host != own_host)
             continue;
-        struct shm_block *block = peer->arena ? seat_block(peer->arena, seats[rank]) : NULL;
+        struct shm_block *block = peer_arena(peer) ? seat_block(peer_arena(peer), seats[rank]) : NULL;
         if (!block) {
             free(host);
             return fail(TUTTI_ERR_SYSTEM, "rank %d is on this host, but shares no memory with this rank", rank);
         }
         if (host->size == 0) /* all ranks go by the first one's cache */
-            host->half_bytes = half_bytes_for((size_t)size, peer->arena->core_cache_bytes);
+            host->half_bytes = half_bytes_for((size_t)size, peer_arena(peer)->core_cache_bytes);
         if (rank == team->rank)
             host->rank = host->size;
-        host->neighbours[host->size++] = (struct neighbour){block, peer, (char *)peer->arena, seats[rank] >> 32, rank};
+        host->neighbours[host->size++] =
+            (struct neighbour){block, peer, (char *)peer_arena(peer), seats[rank] >> 32, rank};
     }
     for (int rank = 0; rank < size; rank++)
-        host->neighbours[rank].peer->holds++;
+        peer_retain(host->neighbours[rank].peer);
     find_leaders(host);
     host->own = host->neighbours[host->rank].block;
     host->unfinished = 1;
@@ -214,8 +215,7 @@ struct lease *lease_find(struct host_team *host)
         ((lease = lease_reuse(host->half_bytes)) || (lease = lease_create(host->half_bytes)))) {
         lease->tenant = host;
         lease->last_used[0] = lease->last_used[1] = 0;
-        list_remove(&lease->in_all);
-        list_append(&hosts.leases, &lease->in_all);
+        list_move(&hosts.leases, &lease->in_all);
     }
     engine_unlock();
     return lease;

@@ -3,7 +3,7 @@
 #define COLL_HOST_BLOCK_H
 
 #include "coll/host/host.h"
-#include "link/peer.h"
+#include "link/link.h"
 
 enum { SLOTS = 8, SLOT_BYTES = 1024, SECTION_RANKS = 16 };
 

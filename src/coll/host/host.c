@@ -22,7 +22,7 @@ static __attribute__((cold, noinline)) void wake_sleepers(struct host_team *host
     uint64_t sleepers = atomic_exchange(&host->own->sleepers, 0);
     for (int rank = 0; rank < host->size; rank++)
         if (sleepers >> rank % 64 & 1)
-            wakeup_signal(&host->neighbours[rank].peer->arena->wakeup);
+            wakeup_signal(&peer_arena(host->neighbours[rank].peer)->wakeup);
 }
 
 static ALWAYS_INLINE void announce_move(struct team *team)

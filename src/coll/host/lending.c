@@ -35,8 +35,8 @@ static bool borrow(struct host_team *host, int rank)
     struct offer offer = header_of(host, rank)->offer;
     size_t sent = side_bytes(host, &run->call->send, run->deals);
     lender->stride = run->slice ? run->slice : run->call->send.bytes;
-    return heap_view_at(&peer->heap, peer->arena, offer.send, sent, &lender->cells) == TUTTI_OK &&
-           heap_view_at(&peer->heap, peer->arena, offer.recv, sent, &lender->output) == TUTTI_OK;
+    return peer_map(peer, offer.send, sent, &lender->cells) == TUTTI_OK &&
+           peer_map(peer, offer.recv, sent, &lender->output) == TUTTI_OK;
 }
 
 enum step lending_settle(struct team *team)

@@ -479,9 +479,9 @@ static void log_choice(struct schedule_team *run, const struct recipe *recipe)
     if (choice->widening > 1)
         text_append(form, sizeof form, ", with partial results in float32");
     engine_lock();
-    log_line(LOG_INFO, "%s: %s%s on %d hosts: algorithm %s (%s)%s", run->team->name, call_kind_name(run->call->kind),
-             size, run->team->host_count, settings_algorithm_names[choice->method->algorithm], choice->method->title,
-             form);
+    log_later(LOG_INFO, "%s: %s%s on %d hosts: algorithm %s (%s)%s", run->team->name, call_kind_name(run->call->kind),
+              size, run->team->host_count, settings_algorithm_names[choice->method->algorithm], choice->method->title,
+              form);
     engine_unlock();
 }
 

@@ -36,10 +36,8 @@ struct channel {
     uint32_t breaks;                               /* that may be faults, so far */
 };
 
-extern const struct link net_link;
-
-void channel_init(struct channel *channel);
-void channel_destroy(struct peer *peer);
+enum push channel_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
+                       struct transfer *owner);
 
 /* Sends a copy of a frame, however full the channel is. */
 void channel_send_copy(struct peer *peer, const struct frame *frame, const void *payload);
@@ -59,6 +57,7 @@ bool channel_receive(struct peer *peer);
 bool channel_awaits_release(const struct channel *channel);
 
 void channel_acknowledge(struct channel *channel, uint32_t received_frames);
+void channel_drop_fragments(struct channel *channel);
 void channel_drop_arrivals(struct channel *channel);
 
 /* Sends a frame that has no number, and is lost if this rail is. */

@@ -58,7 +58,7 @@ static void hold(struct peer *peer, const struct frame *frame)
     bool is_in_place = frame->kind == FRAME_DATA && message_place(peer, frame);
     struct early *early = pool_alloc(early_size(frame, is_in_place));
     if (!early) {
-        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        peer_lose_for_memory(peer);
         return;
     }
     *early = (struct early){.frame = *frame, .is_in_place = is_in_place};
@@ -73,13 +73,14 @@ static bool is_taken_whole(const struct frame *frame)
 static bool begin_next(struct peer *peer, const struct frame *frame)
 {
     struct channel *channel = &peer->channel;
+    assert(!channel->is_begun && frame->number == channel->received_frames); /* each frame once, and in order */
     channel->frame = *frame;
     channel->filled = 0;
     channel->is_begun = true;
     if (is_taken_whole(frame) && !(channel->control = control_create(peer, frame)))
-        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        peer_lose_for_memory(peer);
     else if (frame->kind < FRAME_CONTROL && !message_begin(peer, frame))
-        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+        peer_lose_for_protocol(peer);
     return peer->state == PEER_ALIVE;
 }
 
@@ -91,6 +92,7 @@ static void fill_next(struct peer *peer, const void *data, size_t bytes)
     else
         message_fill(peer, data, bytes);
     channel->filled += bytes;
+    assert(channel->filled <= channel->frame.payload);
 }
 
 static void end_next(struct peer *peer)
@@ -102,7 +104,7 @@ static void end_next(struct peer *peer)
     channel->control = NULL;
     channel->owes_ack |= channel->frame.wants_ack != 0;
     if (channel->frame.kind == FRAME_WIREUP)
-        wireup_receive(&channel->frame, control);
+        links.on_wireup(&channel->frame, control);
     else if (control)
         control_deliver(control, channel->frame.mailbox, channel->frame.signature);
     if (channel->frame.kind == FRAME_GOODBYE)
@@ -149,7 +151,7 @@ void channel_begin(struct rail *rail, const struct frame *frame)
     struct peer *peer = rail->peer;
     struct channel *channel = &peer->channel;
     if (!makes_sense(peer, frame)) {
-        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+        peer_lose_for_protocol(peer);
         return;
     }
     channel_acknowledge(channel, frame->received_frames);
@@ -163,7 +165,7 @@ void channel_begin(struct rail *rail, const struct frame *frame)
     else if (frame_precedes(frame->number, channel->received_frames))
         channel->owes_ack |= frame->wants_ack != 0;
     else if (first && memcmp(first, frame, sizeof *frame) != 0)
-        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+        peer_lose_for_protocol(peer);
     else if (first)
         rails_withdraw(peer, rail); /* or the first copy might land after the second has completed the receive */
     else if (frame->number != channel->received_frames)

@@ -16,7 +16,7 @@ static struct fragment *fragment_create(struct peer *peer, const struct frame *f
 {
     struct fragment *fragment = pool_alloc(sizeof *fragment + copied);
     if (!fragment) {
-        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        peer_lose_for_memory(peer);
         return NULL;
     }
     *fragment = (struct fragment){.payload = fragment->copy, .size = sizeof *fragment + copied, .frame = *frame};
@@ -36,6 +36,7 @@ static void fragment_destroy(struct fragment *fragment)
 
 static void give(struct rail *rail, struct fragment *fragment)
 {
+    assert(!fragment->rail && list_is_empty(&fragment->in_rail) && rail->state != RAIL_DOWN);
     fragment->rail = rail;
     rail->queued += frame_bytes(&fragment->frame);
     list_append(&rail->queue, &fragment->in_rail);
@@ -92,14 +93,14 @@ void channel_send_copy(struct peer *peer, const struct frame *frame, const void 
         append(peer, rails_choose_socket(peer, frame->payload), &asking, payload, NULL);
 }
 
-static enum push channel_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
-                              struct transfer *owner)
+enum push channel_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
+                       struct transfer *owner)
 {
     size_t share = min_size(bytes, MAX_FRAME_PAYLOAD);
     struct rail *rail = rails_choose(peer, &share);
     if (!rail || rail->queued || peer->channel.kept >= MOST_KEPT)
         return PUSH_FULL;
-    if (unlikely(peer->needs_fabric) && !rail_is_fabric(rail) && !fabrics_are_retired())
+    if (unlikely(peer->needs_fabric) && !rail_is_fabric(rail) && !links.is_retired)
         return PUSH_FULL;
     bool borrows = bytes && owner && owner->wanted > LARGEST_COPIED;
     frame->payload = (uint32_t)share;
@@ -108,8 +109,6 @@ static enum push channel_push(struct peer *peer, struct frame *frame, const void
         return PUSH_FULL;
     return borrows ? PUSH_BORROWED : PUSH_COPIED;
 }
-
-const struct link net_link = {"tcp", LINK_NETWORK_EAGER_BYTES, LINK_NETWORK_CREDIT_BYTES, channel_push};
 
 void channel_signal(struct rail *rail, struct frame frame)
 {
@@ -134,10 +133,12 @@ static void forget_acknowledged(struct channel *channel)
         if (!frame_precedes(fragment->frame.number, channel->acknowledged) || !list_is_empty(&fragment->in_rail))
             break;
         if (fragment->owner && fragment->is_last)
-            message_returned(fragment->owner);
+            transfer_complete(fragment->owner, TUTTI_OK);
+        assert(channel->kept >= frame_bytes(&fragment->frame));
         channel->kept -= frame_bytes(&fragment->frame);
         fragment_destroy(fragment);
     }
+    assert(list_is_empty(&channel->fragments) == (channel->kept == 0));
     channel->unasked = min_size(channel->unasked, channel->kept);
 }
 
@@ -150,6 +151,7 @@ bool channel_awaits_release(const struct channel *channel)
 
 void channel_acknowledge(struct channel *channel, uint32_t received_frames)
 {
+    assert(!frame_precedes(channel->appended, received_frames));
     if (frame_precedes(channel->acknowledged, received_frames)) {
         channel->acknowledged = received_frames;
         forget_acknowledged(channel);
@@ -210,7 +212,7 @@ void channel_disown(struct peer *peer, const struct transfer *owner)
             lacks_memory = true;
     }
     if (lacks_memory)
-        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        peer_lose_for_memory(peer);
     rails_withdraw(peer, NULL);
 }
 
@@ -236,7 +238,7 @@ static void acknowledge_on_socket(struct peer *peer)
 bool channel_confirm(struct peer *peer)
 {
     struct channel *channel = &peer->channel;
-    if (unlikely(nics.count))
+    if (unlikely(links.nics.count))
         acknowledge_on_socket(peer);
     if (!frame_precedes(channel->acknowledged, channel->must_deliver))
         return true;
@@ -249,18 +251,8 @@ bool channel_confirm(struct peer *peer)
     return false;
 }
 
-void channel_init(struct channel *channel)
+void channel_drop_fragments(struct channel *channel)
 {
-    list_init(&channel->rails);
-    list_init(&channel->fragments);
-    list_init(&channel->early);
-    list_init(&channel->in_watched);
-}
-
-void channel_destroy(struct peer *peer)
-{
-    rails_destroy(peer);
-    list_for_each(struct fragment, fragment, &peer->channel.fragments, in_channel)
+    list_for_each(struct fragment, fragment, &channel->fragments, in_channel)
         fragment_destroy(fragment);
-    channel_drop_arrivals(&peer->channel);
 }

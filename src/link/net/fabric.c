@@ -22,7 +22,6 @@ enum {
     MIN_PROBES = 6,
     MAX_PROBES = 40,
     BYTES_A_PROBE = 32 << 10,
-    BUCKETS = 1024,
 };
 
 /* The peers of a NIC that is closed may have to close their own. So for this long afterward nothing is borrowed, or
@@ -37,12 +36,6 @@ struct header {
 };
 
 _Static_assert(sizeof(struct header) + WHOLE_BYTES <= NIC_SLOT_BYTES, "a slot has room for its header");
-
-static struct {
-    struct list buckets[BUCKETS]; /* pairs, by connection */
-    double no_borrowing_until;
-    bool is_retired;
-} fabrics;
 
 static struct endpoint *endpoint_of(struct rail *rail)
 {
@@ -71,7 +64,7 @@ static struct operation *take_for_payload(struct nic *nic, struct endpoint *endp
                                           void *place)
 {
     struct operation *operation =
-        operation_alloc(nic, clock_now() < fabrics.no_borrowing_until ? NULL : place, header->frame.payload);
+        operation_alloc(nic, clock_now() < links.no_borrowing_until ? NULL : place, header->frame.payload);
     if (!operation)
         return NULL;
     operation->endpoint = endpoint;
@@ -129,8 +122,7 @@ static bool prepare(struct endpoint *endpoint, struct fragment *fragment)
 
     if (payload && payload->kind == BUFFER_BORROWED) {
         payload->fragment = fragment;
-        list_remove(&fragment->in_rail);
-        list_append(&endpoint->rail.sending, &fragment->in_rail);
+        list_move(&endpoint->rail.sending, &fragment->in_rail);
     } else {
         copy_bytes(payload ? payload->buffer : (char *)(header + 1), fragment->payload, frame->payload);
         channel_release(endpoint->rail.peer, fragment);
@@ -138,7 +130,7 @@ static bool prepare(struct endpoint *endpoint, struct fragment *fragment)
     return true;
 }
 
-static bool flush(struct rail *rail)
+bool fabric_flush(struct rail *rail)
 {
     struct endpoint *endpoint = endpoint_of(rail);
     bool moved = false;
@@ -148,7 +140,7 @@ static bool flush(struct rail *rail)
                 endpoint->traffic.backlog >= MOST_BACKLOG)
                 break;
             if (!prepare(endpoint, container_of(rail->queue.next, struct fragment, in_rail))) {
-                peer_lose(rail->peer, PEER_UNREACHABLE, "this process is out of memory");
+                peer_lose_for_memory(rail->peer);
                 break;
             }
         }
@@ -170,14 +162,14 @@ static void end_send(struct endpoint *endpoint, struct operation *send)
     if (send->fragment)
         channel_release(endpoint->rail.peer, send->fragment);
     if (endpoint->rail.queued)
-        flush(&endpoint->rail);
+        fabric_flush(&endpoint->rail);
 }
 
 /* ---- Receiving. A call on the channel may disconnect the pair, which the operation in hand then shows. ---- */
 
 static struct endpoint *find_endpoint(const struct nic *nic, uint64_t connection)
 {
-    list_for_each(struct endpoint, endpoint, &fabrics.buckets[connection % BUCKETS], in_bucket)
+    list_for_each(struct endpoint, endpoint, &links.endpoint_buckets[connection % PEER_BUCKETS], in_bucket)
         if (endpoint->connection == connection && endpoint->nic == nic && endpoint->rail.peer->state == PEER_ALIVE)
             return endpoint;
     return NULL;
@@ -205,21 +197,27 @@ static void read_payload(struct endpoint *endpoint, struct operation *read, cons
     memcpy(&read->remote_buffer, remote_buffer, sizeof read->remote_buffer);
     read->remote = endpoint->remote;
     list_append(&endpoint->waiting, &read->in_nic);
-    flush(&endpoint->rail);
+    fabric_flush(&endpoint->rail);
 }
 
 static void send_receipt(struct endpoint *endpoint, uint64_t tag)
 {
     struct operation *slot = slot_alloc(endpoint->nic);
     if (!slot) {
-        peer_lose(endpoint->rail.peer, PEER_UNREACHABLE, "this process is out of memory");
+        peer_lose_for_memory(endpoint->rail.peer);
         return;
     }
     memcpy(slot->buffer, &tag, sizeof tag);
     slot->bytes = sizeof tag;
     slot->tag = endpoint->remote_tag;
     line_up(endpoint, slot);
-    flush(&endpoint->rail);
+    fabric_flush(&endpoint->rail);
+}
+
+void endpoint_connect(struct endpoint *endpoint)
+{
+    endpoint->connected_at = clock_now();
+    rail_connect(&endpoint->rail, endpoint->connection);
 }
 
 static void take_header(struct endpoint *endpoint, struct operation *slot, const struct header *header)
@@ -266,7 +264,7 @@ static void take_slot(struct nic *nic, struct operation *slot)
     else if (payload)
         operation_receive(payload);
     else if (endpoint)
-        peer_lose(endpoint->rail.peer, PEER_UNREACHABLE, "this process is out of memory");
+        peer_lose_for_memory(endpoint->rail.peer);
 }
 
 static void end_payload(struct endpoint *endpoint, const struct operation *receive)
@@ -285,8 +283,8 @@ static void end_payload(struct endpoint *endpoint, const struct operation *recei
 
 static void drop_remote(struct endpoint *endpoint)
 {
-    if (endpoint->remote_tag && nics.driver->disconnect)
-        nics.driver->disconnect(endpoint->nic, endpoint->remote);
+    if (endpoint->remote_tag && links.nics.driver->disconnect)
+        links.nics.driver->disconnect(endpoint->nic, endpoint->remote);
     endpoint->remote_tag = 0;
 }
 
@@ -295,7 +293,7 @@ static void drop_remote(struct endpoint *endpoint)
 static void fail_endpoint(struct endpoint *endpoint, const char *error)
 {
     static const double pause_excused = 0.1;
-    bool is_unsettled = endpoint->rail.state == RAIL_CONNECTING || clock_now() < fabrics.no_borrowing_until;
+    bool is_unsettled = endpoint->rail.state == RAIL_CONNECTING || clock_now() < links.no_borrowing_until;
     rail_break(&endpoint->rail, is_unsettled && endpoint->pause < pause_excused ? NULL : error);
     drop_remote(endpoint); /* an endpoint of UCX's that has failed stays so */
 }
@@ -350,7 +348,7 @@ static bool poll_nic(struct nic *nic)
     while (!list_is_empty(&due)) {
         struct endpoint *endpoint = container_of(due.next, struct endpoint, in_blocked);
         list_remove(&endpoint->in_blocked);
-        moved |= flush(&endpoint->rail);
+        moved |= fabric_flush(&endpoint->rail);
     }
     return moved;
 }
@@ -358,24 +356,24 @@ static bool poll_nic(struct nic *nic)
 bool fabrics_poll(void)
 {
     bool moved = false;
-    for (int i = 0; i < nics.count; i++)
-        moved |= poll_nic(&nics.all[i]);
+    for (int i = 0; i < links.nics.count; i++)
+        moved |= poll_nic(&links.nics.all[i]);
     return moved;
 }
 
-static bool receive(struct rail *rail)
+bool fabric_receive(struct rail *rail)
 {
     return poll_nic(endpoint_of(rail)->nic);
 }
 
-static double before_sleep(void)
+double fabric_before_sleep(void)
 {
     if (!engine_try_lock())
         return nic_poll_seconds;
     double seconds = INFINITY;
-    for (int i = 0; i < nics.count; i++)
-        if (nics.all[i].is_open && !list_is_empty(&nics.all[i].endpoints))
-            seconds = fmin(seconds, nic_arm(&nics.all[i]));
+    for (int i = 0; i < links.nics.count; i++)
+        if (links.nics.all[i].is_open && !list_is_empty(&links.nics.all[i].endpoints))
+            seconds = fmin(seconds, nic_arm(&links.nics.all[i]));
     engine_unlock();
     return seconds;
 }
@@ -387,12 +385,12 @@ bool endpoint_set_remote(struct endpoint *endpoint, uint64_t connection, uint64_
 {
     if (tag != endpoint->remote_tag) {
         drop_remote(endpoint);
-        if (!nics.driver->connect(endpoint->nic, address, address_bytes, &endpoint->remote))
+        if (!links.nics.driver->connect(endpoint->nic, address, address_bytes, &endpoint->remote))
             return false;
     }
     endpoint->remote_tag = tag;
     endpoint->connection = connection;
-    list_append(&fabrics.buckets[connection % BUCKETS], &endpoint->in_bucket);
+    list_append(&links.endpoint_buckets[connection % PEER_BUCKETS], &endpoint->in_bucket);
     return true;
 }
 
@@ -406,7 +404,7 @@ void nic_reset(struct nic *nic)
 {
     if (!nic->is_open)
         return;
-    log_line(LOG_TRACE, "%s is closed, to end all that is under way on it", nic->adapter.name);
+    log_later(LOG_TRACE, "%s is closed, to end all that is under way on it", nic->adapter.name);
     list_for_each(struct endpoint, endpoint, &nic->endpoints, in_nic) {
         list_for_each(struct operation, send, &endpoint->waiting, in_nic)
             operation_free(send);
@@ -414,12 +412,12 @@ void nic_reset(struct nic *nic)
     }
     nic_close(nic);
     nic->reset_at = clock_now();
-    fabrics.no_borrowing_until = nic->reset_at + no_borrowing_seconds;
+    links.no_borrowing_until = nic->reset_at + no_borrowing_seconds;
     if (nic->current)
         nic->current->endpoint = NULL;
     list_for_each(struct endpoint, endpoint, &nic->endpoints, in_nic) {
         rail_break(&endpoint->rail, NULL);
-        endpoint_reconnect(&endpoint->rail);
+        endpoint->rail.transport->reconnect(&endpoint->rail);
     }
 }
 
@@ -437,7 +435,7 @@ static bool abandon(struct endpoint *endpoint, const struct list *operations)
     return has_borrowed;
 }
 
-static void disconnect(struct rail *rail, bool discards)
+void fabric_disconnect(struct rail *rail, bool discards)
 {
     (void)discards;
     struct endpoint *endpoint = endpoint_of(rail);
@@ -458,18 +456,18 @@ static void disconnect(struct rail *rail, bool discards)
         nic_reset(nic);
 }
 
-static void withdraw(struct rail *rail)
+void fabric_withdraw(struct rail *rail)
 {
     if (endpoint_of(rail)->traffic.borrowed)
         rail_break(rail, NULL);
 }
 
-static size_t backlog(struct rail *rail)
+size_t fabric_backlog(struct rail *rail)
 {
     return endpoint_of(rail)->traffic.backlog;
 }
 
-static void destroy(struct rail *rail)
+void fabric_destroy(struct rail *rail)
 {
     struct endpoint *endpoint = endpoint_of(rail);
     timer_cancel(&endpoint->timer);
@@ -482,53 +480,10 @@ static void destroy(struct rail *rail)
     free(endpoint);
 }
 
-#define TRANSPORT(its_name)                                                                               \
-    {                                                                                                     \
-        .name = (its_name), .flush = flush, .receive = receive, .backlog = backlog, .withdraw = withdraw, \
-        .disconnect = disconnect, .reconnect = endpoint_reconnect, .destroy = destroy                     \
-    }
-
-static const struct transport ofi_transport = TRANSPORT("ofi"), ucx_transport = TRANSPORT("ucx");
-
-struct endpoint *endpoint_create(struct peer *peer, struct nic *nic)
+bool links_retire(void)
 {
-    struct endpoint *endpoint = calloc(1, sizeof *endpoint);
-    if (!endpoint)
-        return NULL;
-    for (int i = 0; i < BUCKETS && !fabrics.buckets[i].next; i++)
-        list_init(&fabrics.buckets[i]);
-    endpoint->nic = nic;
-    list_init(&endpoint->in_blocked);
-    list_init(&endpoint->in_bucket);
-    list_init(&endpoint->waiting);
-    list_append(&nic->endpoints, &endpoint->in_nic);
-    rail_add(peer, &endpoint->rail, nics.driver == &ofi_driver ? &ofi_transport : &ucx_transport);
-    wait_before_sleep = before_sleep;
-    return endpoint;
-}
-
-void fabrics_retire(void)
-{
-    fabrics.is_retired = true;
-    for (int i = 0; i < nics.count; i++)
-        nic_reset(&nics.all[i]);
-}
-
-bool fabrics_are_retired(void)
-{
-    return fabrics.is_retired;
-}
-
-void fabrics_open(void)
-{
-    if (fabrics.buckets->next)
-        memset(&fabrics, 0, sizeof fabrics);
-    nics_forget();
-}
-
-void fabrics_close(void)
-{
-    for (int i = 0; i < nics.count; i++)
-        nic_close(&nics.all[i]);
-    nics_forget();
+    links.is_retired = true;
+    for (int i = 0; i < links.nics.count; i++)
+        nic_reset(&links.nics.all[i]);
+    return !links.nics.opening;
 }

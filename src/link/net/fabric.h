@@ -35,22 +35,23 @@ struct endpoint {
 
 /* ---- fabric.c: frames between two NICs ---- */
 
-void fabrics_open(void);
-void fabrics_close(void);
+bool fabric_flush(struct rail *rail);
+bool fabric_receive(struct rail *rail);
+size_t fabric_backlog(struct rail *rail);
+void fabric_withdraw(struct rail *rail);
+void fabric_disconnect(struct rail *rail, bool discards);
+void fabric_destroy(struct rail *rail);
 
-/* Closes every NIC for good, before the libraries' destructors run. What is still to be sent goes over TCP. */
-void fabrics_retire(void);
-bool fabrics_are_retired(void);
+/* Without the lock: arms the NICs, and returns how long a sleep may last. */
+double fabric_before_sleep(void);
 
 /* Takes in what has come on each NIC, sends what has waited, and tells whether anything moved. */
 bool fabrics_poll(void);
 
-/* NULL if out of memory. */
-struct endpoint *endpoint_create(struct peer *peer, struct nic *nic);
-
 /* From now on it takes the connection's messages, and the first connects its rail. */
 bool endpoint_set_remote(struct endpoint *endpoint, uint64_t connection, uint64_t tag, const void *address,
                          size_t address_bytes);
+void endpoint_connect(struct endpoint *endpoint);
 void endpoint_forget_connection(struct endpoint *endpoint);
 
 /* Closes the NIC, and has each pair on it reconnected. */
@@ -66,8 +67,5 @@ void wireup_start(struct peer *peer);
 
 /* Takes a frame of the kind FRAME_WIREUP, and takes over its payload. */
 void wireup_receive(const struct frame *frame, struct control_message *payload);
-
-void endpoint_connect(struct endpoint *endpoint);
-void endpoint_reconnect(struct rail *rail);
 
 #endif

@@ -1,5 +1,7 @@
 /* peer.c makes sure of one connection. The arbiter alone dials any others, and dials them again when they break. It
  * names each connection by a count and a slot; a new one in a slot replaces the old. */
+#include "link/net/flow.h"
+
 #include "base/settings.h"
 #include "link/peer.h"
 
@@ -24,7 +26,17 @@ struct request {
     uint64_t epoch, connection;
 };
 
-static int spare_count;
+static void flow_reconnect(struct rail *rail), flow_review(struct rail *rail), flow_destroy(struct rail *rail);
+
+static const struct transport tcp_transport = {.name = "tcp",
+                                               .flush = tcp_flush,
+                                               .receive = tcp_receive,
+                                               .backlog = tcp_backlog,
+                                               .examine = tcp_examine,
+                                               .disconnect = tcp_disconnect,
+                                               .reconnect = flow_reconnect,
+                                               .review = flow_review,
+                                               .destroy = flow_destroy};
 
 static struct flow *as_flow(struct rail *rail)
 {
@@ -76,11 +88,11 @@ static void stop_connecting(struct flow *flow)
     flow->conn = NULL;
 }
 
-void flow_destroy(struct rail *rail)
+static void flow_destroy(struct rail *rail)
 {
     struct flow *flow = container_of(rail, struct flow, rail);
     stop_connecting(flow);
-    spare_count -= flow->is_spare;
+    links.spare_flow_count -= flow->is_spare;
     free(flow);
 }
 
@@ -110,7 +122,8 @@ static void take_over(struct flow *flow, struct conn *conn, uint64_t connection)
     set_route(flow, &route);
     timer_cancel(&flow->timer);
     flow->pause = 0;
-    socket_connect(flow, conn_detach(conn), connection);
+    if (!socket_connect(flow, conn_detach(conn), connection))
+        flow_reconnect(&flow->rail);
     if (flows_wanted(flow) > 1 && flow->rail.state != RAIL_DOWN && !flow->rail.peer->arena)
         socket_avoid_bbr(flow);
     flow->connected_at = clock_now();
@@ -282,22 +295,20 @@ static void review_route(struct flow *first, int wanted)
         return;
     if (count > 1 && ++first->rounds % ROUNDS_A_REVIEW == 0)
         move_slowest(first);
-    for (struct flow *spare; count < wanted && spare_count < MOST_SPARES && (spare = add_flow(peer, &first->route));) {
+    for (struct flow *spare;
+         count < wanted && links.spare_flow_count < MOST_SPARES && (spare = add_flow(peer, &first->route));) {
         spare->is_spare = true;
-        spare_count++;
+        links.spare_flow_count++;
         count++;
     }
 }
 
-void flows_review(struct peer *peer)
+/* Adds flows where they may help, and moves those that are slow. */
+static void flow_review(struct rail *rail)
 {
-    if (!peer_is_arbiter(peer))
-        return;
-    for_each_flow(flow, peer)
-    {
-        if (!flow->is_spare && flows_wanted(flow) > 1)
-            review_route(flow, flows_wanted(flow));
-    }
+    struct flow *flow = as_flow(rail);
+    if (peer_is_arbiter(rail->peer) && !flow->is_spare && flows_wanted(flow) > 1)
+        review_route(flow, flows_wanted(flow));
 }
 
 /* ---- Both sides ---- */
@@ -308,15 +319,15 @@ static struct flow *admit(struct peer *peer, const struct conn *conn, unsigned s
     for_each_flow(flow, peer) if (flow->slot == slot) return flow;
     struct route route = route_of(conn);
     bool is_spare = flow_on_interface(peer, route.interface);
-    struct flow *flow = is_spare && spare_count >= MOST_SPARES ? NULL : flow_in_slot(peer, slot);
+    struct flow *flow = is_spare && links.spare_flow_count >= MOST_SPARES ? NULL : flow_in_slot(peer, slot);
     if (flow) {
         flow->is_spare = is_spare;
-        spare_count += is_spare;
+        links.spare_flow_count += is_spare;
     }
     return flow;
 }
 
-static void on_request(struct conn *conn, void *message, size_t bytes)
+void flow_on_request(struct conn *conn, void *message, size_t bytes)
 {
     const struct request *request = message;
     struct peer *peer = bytes == sizeof *request && !conn->local ? peer_find(conn->remote) : NULL;
@@ -346,7 +357,7 @@ void flows_adopt(struct peer *peer, struct conn *conn, uint64_t connection)
     struct flow *flow = flow_in_slot(peer, connection % SLOTS);
     if (!flow) {
         conn_close(conn);
-        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        peer_lose_for_memory(peer);
         return;
     }
     take_over(flow, conn, connection);
@@ -354,7 +365,7 @@ void flows_adopt(struct peer *peer, struct conn *conn, uint64_t connection)
         connect_others(peer, flow);
 }
 
-void flow_reconnect(struct rail *rail)
+static void flow_reconnect(struct rail *rail)
 {
     struct flow *broken = container_of(rail, struct flow, rail);
     struct peer *peer = rail->peer;
@@ -368,10 +379,4 @@ void flow_reconnect(struct rail *rail)
     }
     close_all(peer);
     peer_reconnect(peer, peer->arena ? NULL : &broken->route.far);
-}
-
-void flows_open(void)
-{
-    spare_count = 0;
-    conns_serve(CONN_FLOW, on_request);
 }

@@ -34,12 +34,14 @@ struct flow {
 
 /* ---- socket.c: frames over a connection ---- */
 
-extern const struct transport tcp_transport;
+bool tcp_flush(struct rail *rail);
+bool tcp_receive(struct rail *rail);
+size_t tcp_backlog(struct rail *rail);
+struct rail_health tcp_examine(struct rail *rail);
+void tcp_disconnect(struct rail *rail, bool discards);
 
-void sockets_open(void);
-
-/* Takes over the socket, in place of any other. */
-void socket_connect(struct flow *flow, int fd, uint64_t connection);
+/* Takes over the socket, in place of any other. False if `fd` is -1. */
+bool socket_connect(struct flow *flow, int fd, uint64_t connection);
 
 /* For a flow that may share its path with others of the channel, all of which wait for a packet that one loses. */
 void socket_avoid_bbr(struct flow *flow);
@@ -49,7 +51,8 @@ bool sockets_poll(void);
 
 /* ---- flow.c: which connections there are ---- */
 
-void flows_open(void);
+/* The first message of a CONN_FLOW. */
+void flow_on_request(struct conn *conn, void *message, size_t bytes);
 
 /* The arbiter's name for a wire that it is about to adopt. */
 uint64_t flows_name(struct peer *peer, const struct conn *conn);
@@ -58,11 +61,5 @@ uint64_t flows_name(struct peer *peer, const struct conn *conn);
 void flows_adopt(struct peer *peer, struct conn *conn, uint64_t connection);
 
 bool flows_are_down(const struct peer *peer);
-
-/* Called each round while the peer has traffic: adds flows where they may help, and moves those that are slow. */
-void flows_review(struct peer *peer);
-
-void flow_reconnect(struct rail *rail);
-void flow_destroy(struct rail *rail);
 
 #endif

@@ -1,10 +1,11 @@
 #include "link/net/nic.h"
 
 #include "base/pool.h"
-#include "boot/peer_info.h"
+#include "link/peer.h"
 
 #include <fcntl.h>
 #include <math.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +17,14 @@ enum { SLOTS_POSTED = 64 }; /* what comes while all are full waits for one */
 
 static const struct driver *const drivers[] = {&ofi_driver, &ucx_driver};
 
-struct nics nics;
+struct tutti_region {
+    struct list in_all;
+    char *start;
+    size_t bytes;
+    struct registration *registrations[ADAPTERS_MAX];
+    unsigned nics_tried;
+};
+
 static struct list regions = LIST_EMPTY(regions);
 
 /* ---- Registrations ---- */
@@ -24,7 +32,7 @@ static struct list regions = LIST_EMPTY(regions);
 static struct registration *registration_create(struct nic *nic, void *buffer, size_t bytes, bool is_written)
 {
     struct registration *registration = pool_alloc(sizeof *registration);
-    void *handle = registration ? nics.driver->register_memory(nic, buffer, bytes, is_written) : NULL;
+    void *handle = registration ? links.nics.driver->register_memory(nic, buffer, bytes, is_written) : NULL;
     if (!handle) {
         pool_free(registration, sizeof *registration);
         return NULL;
@@ -36,38 +44,43 @@ static struct registration *registration_create(struct nic *nic, void *buffer, s
 static void registration_release(struct nic *nic, struct registration **held)
 {
     if (*held && --(*held)->users == 0) {
-        nics.driver->deregister_memory(nic, (*held)->handle);
+        links.nics.driver->deregister_memory(nic, (*held)->handle);
         pool_free(*held, sizeof **held);
     }
     *held = NULL;
 }
 
-void region_add(struct region *region, void *start, size_t bytes)
+tutti_region *region_add(void *start, size_t bytes)
 {
-    *region = (struct region){.start = start, .bytes = bytes};
-    list_append(&regions, &region->in_all);
+    tutti_region *region = malloc(sizeof *region);
+    if (region) {
+        *region = (tutti_region){.start = start, .bytes = bytes};
+        list_append(&regions, &region->in_all);
+    }
+    return region;
 }
 
-void region_remove(struct region *region)
+void region_remove(tutti_region *region)
 {
     list_remove(&region->in_all);
-    for (int i = 0; i < nics.count; i++)
-        registration_release(&nics.all[i], &region->registrations[i]);
+    for (int i = 0; i < links.nics.count; i++)
+        registration_release(&links.nics.all[i], &region->registrations[i]);
+    free(region);
 }
 
 /* Registering waits for the first use, so a device's memory, which never comes here, costs nothing. */
 static struct registration *find_kept(struct nic *nic, const char *buffer, size_t bytes)
 {
-    ptrdiff_t index = nic - nics.all;
-    list_for_each(struct region, region, &regions, in_all) {
+    ptrdiff_t index = nic - links.nics.all;
+    list_for_each(tutti_region, region, &regions, in_all) {
         if (bytes > region->bytes || (uintptr_t)buffer - (uintptr_t)region->start > region->bytes - bytes)
             continue;
         struct registration **kept = &region->registrations[index];
         if (!(region->nics_tried & 1U << index)) {
             region->nics_tried |= 1U << index;
             *kept = registration_create(nic, region->start, region->bytes, true);
-            log_line(LOG_TRACE, "%s %s a registration of %zu bytes", nic->adapter.name, *kept ? "keeps" : "has refused",
-                     region->bytes);
+            log_later(LOG_TRACE, "%s %s a registration of %zu bytes", nic->adapter.name,
+                      *kept ? "keeps" : "has refused", region->bytes);
         }
         if (*kept) {
             (*kept)->users++;
@@ -148,34 +161,22 @@ void operation_free(struct operation *operation)
     pool_free(operation, sizeof *operation);
 }
 
-static void move_to(struct list *place, struct operation *operation)
-{
-    list_remove(&operation->in_nic);
-    list_append(place, &operation->in_nic);
-}
-
-void operation_end(struct operation *operation, const char *error)
-{
-    operation->error = error;
-    move_to(&operation->nic->ended, operation);
-}
-
 bool operation_start(struct operation *operation)
 {
     struct list *place = operation->in_nic.next;
-    move_to(&operation->nic->posted, operation);
-    if (!register_buffer(operation) || nics.driver->post(operation))
+    list_move(&operation->nic->posted, &operation->in_nic);
+    if (!register_buffer(operation) || links.nics.driver->post(operation))
         return true;
-    move_to(place, operation);
+    list_move(place, &operation->in_nic);
     return false;
 }
 
 bool operation_expose(struct operation *send)
 {
-    move_to(&send->nic->posted, send);
+    list_move(&send->nic->posted, &send->in_nic);
     if (!register_buffer(send))
         return false;
-    send->remote_buffer = nics.driver->describe_buffer(send);
+    send->remote_buffer = links.nics.driver->describe_buffer(send);
     return true;
 }
 
@@ -204,14 +205,14 @@ void operation_receive(struct operation *receive)
         receive->tag = nic->tag;
         receive->bytes = NIC_SLOT_BYTES;
     }
-    move_to(receive->kind == BUFFER_SLOT ? nic->unposted.next : &nic->unposted, receive);
+    list_move(receive->kind == BUFFER_SLOT ? nic->unposted.next : &nic->unposted, &receive->in_nic);
     post_receives(nic);
 }
 
 void nic_progress(struct nic *nic)
 {
     post_receives(nic);
-    nics.driver->progress(nic);
+    links.nics.driver->progress(nic);
 }
 
 /* ---- Sleeping ---- */
@@ -228,19 +229,12 @@ double nic_arm(struct nic *nic)
     if (!descriptor_is_open(&nic->wake))
         return list_is_empty(&nic->ended) ? nic_poll_seconds : 0;
     descriptor_watch(&nic->wake, LOOP_DATA, EPOLLIN, on_wake);
-    if (!nics.driver->arm(nic) || !list_is_empty(&nic->ended))
+    if (!links.nics.driver->arm(nic) || !list_is_empty(&nic->ended))
         return 0;
     return list_is_empty(&nic->unposted) && list_is_empty(&nic->blocked) ? INFINITY : nic_poll_seconds;
 }
 
 /* ---- Opening and closing ---- */
-
-static void init_lists(struct nic *nic)
-{
-    struct list *lists[] = {&nic->unposted, &nic->posted, &nic->ended, &nic->spare, &nic->endpoints, &nic->blocked};
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_init(lists[i]);
-}
 
 /* The libraries and theirs install handlers for these when they are loaded, and start threads that would take signals.
  * Signals are the program's. */
@@ -249,12 +243,15 @@ static const int hijacked[] = {SIGHUP, SIGINT, SIGILL, SIGABRT, SIGBUS, SIGFPE, 
 /* With a NIC, it opens that too. Returns the library's name, or NULL. */
 static const char *call_library(const struct driver *driver, struct nic *nic)
 {
-    static pid_t loader;
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* signal handlers and variables are the process's */
+    static _Atomic pid_t loader;
+    assert(!holds_engine_lock);
     if (loader && loader != getpid()) {
         last_error_set("it was in use when this process was forked");
         return NULL;
     }
     loader = getpid();
+    pthread_mutex_lock(&lock);
     struct sigaction actions[COUNT_OF(hijacked)];
     sigset_t all, kept;
     sigfillset(&all);
@@ -270,6 +267,7 @@ static const char *call_library(const struct driver *driver, struct nic *nic)
     for (size_t i = 0; i < COUNT_OF(hijacked); i++)
         sigaction(hijacked[i], &actions[i], NULL);
     pthread_sigmask(SIG_SETMASK, &kept, NULL);
+    pthread_mutex_unlock(&lock);
     return library;
 }
 
@@ -282,7 +280,12 @@ static bool has_failed_at_once(const struct nic *nic)
 
 bool nic_open(struct nic *nic)
 {
-    if (!call_library(nics.driver, nic))
+    links.nics.opening++;
+    engine_unlock();
+    bool is_open = call_library(links.nics.driver, nic);
+    engine_lock();
+    links.nics.opening--;
+    if (!is_open)
         return false;
     nic->is_open = true;
     nic->tag = random_word() >> (64 - NIC_TAG_BITS);
@@ -300,23 +303,23 @@ bool nic_open(struct nic *nic)
 
 void nic_close(struct nic *nic)
 {
-    ptrdiff_t index = nic - nics.all;
+    ptrdiff_t index = nic - links.nics.all;
     struct list *lists[] = {&nic->unposted, &nic->posted, &nic->ended, &nic->spare};
     if (!nic->is_open)
         return;
     nic->is_open = false;
     descriptor_close(&nic->wake);
-    nics.driver->halt(nic);
+    links.nics.driver->halt(nic);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_for_each(struct operation, operation, lists[i], in_nic)
             operation_free(operation);
     if (nic->current)
         registration_release(nic, &nic->current->registration);
-    list_for_each(struct region, region, &regions, in_all) {
+    list_for_each(tutti_region, region, &regions, in_all) {
         registration_release(nic, &region->registrations[index]);
         region->nics_tried &= ~(1U << index);
     }
-    nics.driver->close(nic);
+    links.nics.driver->close(nic);
 }
 
 /* ---- Choosing ---- */
@@ -337,7 +340,7 @@ static int try_adapters(const struct driver *driver, const struct settings *give
     for (int i = 0; i < candidates; i++) {
         struct nic *nic = &into[count];
         *nic = (struct nic){.adapter = adapters[i], .reset_at = -INFINITY};
-        init_lists(nic);
+        LISTS_INIT(&nic->unposted, &nic->posted, &nic->ended, &nic->spare, &nic->endpoints, &nic->blocked);
         if (try(driver, nic))
             text_append(opened, sizeof opened, "%s%s (%s)", count++ ? ", " : " on ", nic->adapter.name, nic->provider);
         else
@@ -355,39 +358,42 @@ static int try_adapters(const struct driver *driver, const struct settings *give
 
 static bool open_for_use(const struct driver *driver, struct nic *nic)
 {
-    nics.driver = driver;
-    return nic_open(nic);
+    engine_lock();
+    links.nics.driver = driver;
+    bool is_open = nic_open(nic);
+    engine_unlock();
+    return is_open;
 }
 
 /* Any library on RDMA hardware is better than one that imitates it. */
 void nics_open(void)
 {
     bool is_required = fabric_is_required(settings.transports);
+    char report[ERROR_BYTES] = "";
+    int count = 0;
+    links.nics.opening++;
+    engine_unlock();
     for (int imitates = 0; imitates <= is_required; imitates++)
-        for (size_t i = 0; i < COUNT_OF(drivers) && !nics.count; i++)
+        for (size_t i = 0; i < COUNT_OF(drivers) && !count; i++)
             if (settings.transports & drivers[i]->transport)
-                nics.count = try_adapters(drivers[i], &settings, !imitates, open_for_use, nics.all, nics.refusal);
-    if (nics.count) {
-        log_line(LOG_INFO, "between hosts, messages go through %s", nics.refusal);
-        *nics.refusal = '\0';
-        return;
-    }
-    nics.driver = NULL;
-    if (!*nics.refusal)
-        snprintf(nics.refusal, sizeof nics.refusal, "TUTTI_TRANSPORTS has neither ofi nor ucx");
-    bool is_wasted =
-        (settings.transports & TRANSPORT_FABRICS) && adapters_find(&settings, (struct adapter[ADAPTERS_MAX]){0});
-    if (!is_required)
-        log_line(is_wasted ? LOG_WARN : LOG_INFO, "between hosts, messages go through TCP: %s", nics.refusal);
+                count = try_adapters(drivers[i], &settings, !imitates, open_for_use, links.nics.all, report);
+    if (!*report)
+        text_append(report, sizeof report, "TUTTI_TRANSPORTS has neither ofi nor ucx");
+    bool is_wasted = !count && (settings.transports & TRANSPORT_FABRICS) &&
+                     adapters_find(&settings, (struct adapter[ADAPTERS_MAX]){0});
+    if (count || !is_required)
+        log_line(is_wasted ? LOG_WARN : LOG_INFO, "between hosts, messages go through %s%s",
+                 count ? "" : "TCP: ", report);
+    engine_lock();
+    memcpy(links.nics.refusal, report, sizeof report);
+    links.nics.count = count;
+    links.nics.is_chosen = true;
+    links.nics.opening--;
 }
 
-/* In a forked child, the regions' registrations are the parent's. */
-void nics_forget(void)
+void regions_forget(void)
 {
-    nics.driver = NULL;
-    nics.count = 0;
-    *nics.refusal = '\0';
-    list_for_each(struct region, region, &regions, in_all) {
+    list_for_each(tutti_region, region, &regions, in_all) {
         memset(region->registrations, 0, sizeof region->registrations);
         region->nics_tried = 0;
     }
@@ -408,10 +414,8 @@ void nics_describe(const struct settings *given, void (*visit)(const tutti_fact 
         struct nic shown[ADAPTERS_MAX];
         char note[ERROR_BYTES] = "";
         bool is_listed = given->transports & drivers[i]->transport, is_on = false;
-        engine_lock();
         for (int imitates = 0; is_listed && !is_on && imitates <= fabric_is_required(given->transports); imitates++)
             is_on = try_adapters(drivers[i], given, !imitates, open_for_show, shown, note);
-        engine_unlock();
         visit(&(tutti_fact){"components", drivers[i]->name, is_on ? "on" : "off",
                             is_listed ? note : "TUTTI_TRANSPORTS leaves it out"},
               context);

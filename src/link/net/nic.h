@@ -99,14 +99,20 @@ struct driver {
 extern const struct driver ofi_driver, ucx_driver;
 
 /* For the drivers. `error` must last. */
-void operation_end(struct operation *operation, const char *error);
+static inline void operation_end(struct operation *operation, const char *error)
+{
+    operation->error = error;
+    list_move(&operation->nic->ended, &operation->in_nic);
+}
 
-extern struct nics {
+struct nics {
+    bool is_chosen;              /* nics_open() has ended */
+    int opening;                 /* calls under way that have let go of the lock */
     const struct driver *driver; /* NULL while there are none */
     int count;
     struct nic all[ADAPTERS_MAX]; /* nearest first */
     char refusal[ERROR_BYTES];    /* why there are none */
-} nics;
+};
 
 /* Whether TUTTI_TRANSPORTS leaves messages no other way between hosts. */
 static inline bool fabric_is_required(unsigned transports)
@@ -114,9 +120,8 @@ static inline bool fabric_is_required(unsigned transports)
     return !(transports & TRANSPORT_TCP) && (transports & TRANSPORT_FABRICS);
 }
 
-/* Chooses a library, and opens what NICs it can. */
+/* Chooses a library, and opens what NICs it can. It lets go of the lock meanwhile, as does nic_open(). */
 void nics_open(void);
-void nics_forget(void);
 
 /* Closing drops every operation that is on the NIC's lists. One that is in hand is the caller's to give back. */
 bool nic_open(struct nic *nic);
@@ -150,20 +155,7 @@ void operation_receive(struct operation *receive);
 bool operation_expose(struct operation *send);
 void nic_take_receipt(struct nic *nic, uint64_t tag);
 
-/* Memory that stays registered with each NIC, from its first use there until it is removed. These two may be called
- * while the engine is not running. */
-struct region {
-    struct list in_all;
-    char *start;
-    size_t bytes;
-    struct registration *registrations[ADAPTERS_MAX];
-    unsigned nics_tried;
-};
-
-void region_add(struct region *region, void *start, size_t bytes);
-void region_remove(struct region *region);
-
-/* Takes the engine's lock itself. */
-void nics_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context);
+/* When the engine starts: in a forked child, the regions' registrations are the parent's. */
+void regions_forget(void);
 
 #endif

@@ -5,7 +5,13 @@
 
 #include "link/frame.h"
 
-enum { RAIL_NAME_BYTES = 32 };
+enum {
+    RAIL_NAME_BYTES = 32,
+    BUSY_BYTES = 10 << 10, /* a smaller backlog may be one packet, whose acknowledgement is merely delayed */
+    BULK_BYTES = 256 << 10,
+};
+
+static const double inspect_seconds = 0.1;
 
 /* A frame on its way out. */
 struct fragment {
@@ -29,6 +35,7 @@ struct rail_health {
 /* A kind of rail. It may deliver frames in any order, and hands them to channel_begin() and channel_fill(). */
 struct transport {
     const char *name;
+    bool is_fabric; /* fabrics carry messages in preference to sockets */
 
     /* Sends fragments from the front of `queue`, and tells whether anything went. It calls channel_release() with each
      * once it no longer reads it, and may keep it on `sending` until then. */
@@ -52,6 +59,7 @@ struct transport {
     /* After rail_break(): sees to it that the rail is connected again, or the peer is lost. */
     void (*reconnect)(struct rail *rail);
 
+    void (*review)(struct rail *rail); /* called ten times a second while the peer has traffic; may be NULL */
     void (*destroy)(struct rail *rail);
 };
 
@@ -79,6 +87,11 @@ struct rail {
     uint64_t drained_seen, received_seen; /* at the last inspection */
     int rounds_missed, rounds_silent;
 };
+
+/* Updates the estimates of a rail's rate: from its backlog; as it connects; and of rails that are left idle. */
+void rail_sample_rate(struct rail *rail, double now);
+void rail_reset_rate(struct rail *rail);
+void rails_raise_idle_rates(struct peer *peer);
 
 /* Puts a rail that is all zero among the peer's, where it stays until the peer is destroyed. */
 void rail_add(struct peer *peer, struct rail *rail, const struct transport *transport);
@@ -131,6 +144,7 @@ void rails_withdraw(struct peer *peer, const struct rail *except);
 void rails_close(struct peer *peer);
 void rails_destroy(struct peer *peer);
 
-void rails_open(void);
+/* The callback of links.inspect_timer. */
+void rails_inspect(struct timer *timer);
 
 #endif

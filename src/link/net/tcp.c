@@ -1,4 +1,6 @@
+/* The TCP transport: frames over a socket. flow.c opens the sockets. */
 #include "base/wait.h"
+#include "link/net/flow.h"
 #include "link/peer.h"
 
 #include <errno.h>
@@ -10,16 +12,9 @@
 #include <sys/socket.h>
 
 enum {
-    INBOX_BYTES = 16 << 10,
     WRITES_AT_ONCE = 16,
     POLLED_DIRECTLY = 2, /* more sockets are quicker to ask through epoll */
 };
-
-static struct {
-    struct list polled;
-    int polled_count;
-    char inbox[INBOX_BYTES];
-} sockets;
 
 static struct flow *flow_of(struct rail *rail)
 {
@@ -54,7 +49,7 @@ static int gather(const struct flow *flow, struct iovec parts[2 * WRITES_AT_ONCE
 }
 
 /* A socket that fails here is left to the reading side, which first takes in what the peer had sent. */
-static bool flush(struct rail *rail)
+bool tcp_flush(struct rail *rail)
 {
     struct flow *flow = flow_of(rail);
     if (!rail->queued)
@@ -119,7 +114,7 @@ static const char *cause_of_end(const struct flow *flow, int error)
     return error == 0 || error == ECONNRESET ? "its connection was reset" : "its packets get no answer";
 }
 
-static bool receive(struct rail *rail)
+bool tcp_receive(struct rail *rail)
 {
     struct flow *flow = flow_of(rail);
     struct peer *peer = rail->peer;
@@ -127,10 +122,10 @@ static bool receive(struct rail *rail)
     char *room = left ? channel_room(peer, &flow->frame, flow->frame.payload - left, false) : NULL;
     ssize_t received;
     if (room) { /* with just the next header, whose payload can then go straight to its place too */
-        struct iovec parts[] = {{room, left}, {sockets.inbox, sizeof flow->frame}};
+        struct iovec parts[] = {{room, left}, {links.tcp_inbox, sizeof flow->frame}};
         received = recvmsg(flow->socket.fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
     } else {
-        received = recv(flow->socket.fd, sockets.inbox, sizeof sockets.inbox, 0);
+        received = recv(flow->socket.fd, links.tcp_inbox, sizeof links.tcp_inbox, 0);
     }
     if (received < 0 && errno == EAGAIN)
         return false;
@@ -146,7 +141,7 @@ static bool receive(struct rail *rail)
             rails_watch(peer); /* it is the arbiter that adds flows, and it may only receive */
             take_payload(flow, NULL, placed);
         }
-        parse(flow, sockets.inbox, (size_t)received - placed);
+        parse(flow, links.tcp_inbox, (size_t)received - placed);
         channel_end_batch(peer);
     }
     return true;
@@ -155,29 +150,29 @@ static bool receive(struct rail *rail)
 static void on_ready(struct descriptor *socket, uint32_t events)
 {
     struct rail *rail = &container_of(socket, struct flow, socket)->rail;
-    if ((events & EPOLLOUT) && flush(rail))
+    if ((events & EPOLLOUT) && tcp_flush(rail))
         protocol_progress(rail->peer);
     if ((events & ~EPOLLOUT) && rail->state != RAIL_DOWN)
-        receive(rail);
+        tcp_receive(rail);
 }
 
 bool sockets_poll(void)
 {
-    if (sockets.polled_count > POLLED_DIRECTLY)
+    if (links.polled_flow_count > POLLED_DIRECTLY)
         return loop_dispatch(LOOP_DATA);
     struct rail *rails[POLLED_DIRECTLY]; /* a frame on one may close another */
     int count = 0;
-    list_for_each(struct flow, flow, &sockets.polled, in_polled)
+    list_for_each(struct flow, flow, &links.polled_flows, in_polled)
         rails[count++] = &flow->rail;
     bool moved = false;
     for (int i = 0; i < count; i++) {
-        moved |= flush(rails[i]);
-        moved |= rails[i]->state != RAIL_DOWN && receive(rails[i]);
+        moved |= tcp_flush(rails[i]);
+        moved |= rails[i]->state != RAIL_DOWN && tcp_receive(rails[i]);
     }
     return moved;
 }
 
-static size_t backlog(struct rail *rail)
+size_t tcp_backlog(struct rail *rail)
 {
     int bytes = 0;
     ioctl(flow_of(rail)->socket.fd, SIOCOUTQ, &bytes);
@@ -185,31 +180,22 @@ static size_t backlog(struct rail *rail)
 }
 
 /* The kernel asks about a closed window, and the other's may leave one question in a row unanswered, but not two. */
-static struct rail_health examine(struct rail *rail)
+struct rail_health tcp_examine(struct rail *rail)
 {
     struct tcp_info info = {0};
     getsockopt(flow_of(rail)->socket.fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
     return (struct rail_health){info.tcpi_min_rtt * 0.5e-6, info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2};
 }
 
-static void disconnect(struct rail *rail, bool discards)
+void tcp_disconnect(struct rail *rail, bool discards)
 {
     struct flow *flow = flow_of(rail);
     if (discards)
         setsockopt(flow->socket.fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
     descriptor_close(&flow->socket);
-    sockets.polled_count -= !list_is_empty(&flow->in_polled);
+    links.polled_flow_count -= !list_is_empty(&flow->in_polled);
     list_remove(&flow->in_polled);
 }
-
-const struct transport tcp_transport = {.name = "tcp",
-                                        .flush = flush,
-                                        .receive = receive,
-                                        .backlog = backlog,
-                                        .examine = examine,
-                                        .disconnect = disconnect,
-                                        .reconnect = flow_reconnect,
-                                        .destroy = flow_destroy};
 
 /* The wire's time limit would also end a peer that is not reading, so only an idle socket keeps one. Linux 6.15 and
  * later can be told to go on asking each second, which shortens the pause after a cut. */
@@ -232,28 +218,21 @@ void socket_avoid_bbr(struct flow *flow)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
-void socket_connect(struct flow *flow, int fd, uint64_t connection)
+bool socket_connect(struct flow *flow, int fd, uint64_t connection)
 {
     rail_close(&flow->rail);
-    if (!descriptor_open(&flow->socket, fd)) {
-        flow_reconnect(&flow->rail);
-        return;
-    }
+    if (!descriptor_open(&flow->socket, fd))
+        return false;
     flow->written = flow->frame_filled = 0;
     list_init(&flow->in_polled);
     watch(flow);
     if (!flow->rail.peer->arena) {
         leave_silence_to_rails(fd);
-        list_append(&sockets.polled, &flow->in_polled);
-        sockets.polled_count++;
+        list_append(&links.polled_flows, &flow->in_polled);
+        links.polled_flow_count++;
         wait_has_sockets = true;
         wakeup_signal(own_wakeup); /* a sleeper may not be watching sockets yet */
     }
     rail_connect(&flow->rail, connection);
-}
-
-void sockets_open(void)
-{
-    list_init(&sockets.polled);
-    sockets.polled_count = 0;
+    return true;
 }

@@ -48,7 +48,7 @@ static ucs_log_func_rc_t take_log(const char *file, unsigned line, const char *f
     if (level == UCS_LOG_LEVEL_FATAL)
         return UCS_LOG_FUNC_RC_CONTINUE;
     vsnprintf(text, sizeof text, format, arguments);
-    log_line(LOG_INFO, "UCX says: %s", text);
+    log_later(LOG_INFO, "UCX says: %s", text);
     return UCS_LOG_FUNC_RC_STOP;
 }
 

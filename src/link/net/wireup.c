@@ -3,6 +3,8 @@
  *
  * A pair connects in rounds, which either side may start. In each, both send a call with their NIC's address and a
  * nonce. One that has both calls takes messages for the connection that the nonces name, and says that it is ready. */
+#include "base/wait.h"
+#include "link/net/fabric.h"
 #include "link/peer.h"
 
 #include <math.h>
@@ -52,11 +54,10 @@ static void do_without(struct peer *peer, const char *who, const char *reason)
         text_append(text, sizeof text, "%s TUTTI_TRANSPORTS leaves out tcp, and %s %s",
                     is_required_here() ? "our" : "its", who, reason);
         peer_lose(peer, PEER_UNREACHABLE, text);
-    } else if (nics.count) {
-        static bool has_warned;
-        log_line(has_warned ? LOG_INFO : LOG_WARN, "messages to host %s, pid %d, go through TCP: %s %s",
-                 peer->info.host, peer->info.pid, who, reason);
-        has_warned = true;
+    } else if (links.nics.count) {
+        log_later(links.has_warned_of_tcp ? LOG_INFO : LOG_WARN, "messages to host %s, pid %d, go through TCP: %s %s",
+                  peer->info.host, peer->info.pid, who, reason);
+        links.has_warned_of_tcp = true;
     }
 }
 
@@ -104,10 +105,10 @@ static bool is_at_fault(const struct rail *rail)
     return rail->unreported || rail->failures != rail->recoveries;
 }
 
-void endpoint_reconnect(struct rail *rail)
+static void endpoint_reconnect(struct rail *rail)
 {
     struct endpoint *endpoint = as_endpoint(rail);
-    if (endpoint->timer.due != 0 || rail->peer->state != PEER_ALIVE || fabrics_are_retired())
+    if (endpoint->timer.due != 0 || rail->peer->state != PEER_ALIVE || links.is_retired)
         return;
     double lasted = endpoint->connected_at ? clock_now() - endpoint->connected_at : 0;
     endpoint->has_flowed |= endpoint->has_carried;
@@ -118,12 +119,6 @@ void endpoint_reconnect(struct rail *rail)
     endpoint->connected_at = 0;
     endpoint_forget_connection(endpoint);
     call_later(endpoint, is_futile);
-}
-
-void endpoint_connect(struct endpoint *endpoint)
-{
-    endpoint->connected_at = clock_now();
-    rail_connect(&endpoint->rail, endpoint->connection);
 }
 
 static void answer(struct endpoint *endpoint)
@@ -157,20 +152,25 @@ static void call(struct timer *timer)
 {
     struct endpoint *endpoint = container_of(timer, struct endpoint, timer);
     struct nic *nic = endpoint->nic;
-    if (endpoint->rail.peer->state != PEER_ALIVE || fabrics_are_retired())
+    if (endpoint->rail.peer->state != PEER_ALIVE || links.is_retired)
         return;
     timer_set(timer, 0, call); /* so that the reset takes this pair for reconnected */
     renew_nic(endpoint);
-    timer_cancel(timer);
-    if (!nic->is_open && !nic_open(nic)) {
+    peer_retain(endpoint->rail.peer); /* nic_open() lets go of the lock */
+    bool is_open = nic->is_open || nic_open(nic);
+    peer_release(endpoint->rail.peer);
+    if (endpoint->rail.peer->state != PEER_ALIVE || links.is_retired)
+        return;
+    timer_cancel(timer); /* this round answers whatever has set it meanwhile */
+    if (!is_open) {
         rail_report_fault(&endpoint->rail, tutti_last_error());
         call_later(endpoint, true);
         return;
     }
     endpoint->called = frame_precedes(endpoint->called, endpoint->heard) ? endpoint->heard : endpoint->called + 1;
     endpoint->nonce = random_word();
-    log_line(LOG_TRACE, "%s calls %s of host %s, pid %d, in round %u", endpoint->rail.interface, endpoint->rail.far_end,
-             endpoint->rail.peer->info.host, endpoint->rail.peer->info.pid, endpoint->called);
+    log_later(LOG_TRACE, "%s calls %s of host %s, pid %d, in round %u", endpoint->rail.interface,
+              endpoint->rail.far_end, endpoint->rail.peer->info.host, endpoint->rail.peer->info.pid, endpoint->called);
     struct frame frame = {.tag = WIREUP_CALL,
                           .source = endpoint->index,
                           .token = endpoint->called,
@@ -200,13 +200,39 @@ static void take_call(struct endpoint *endpoint, const struct frame *frame, stru
 
 /* ---- Finding the pairs ---- */
 
+#define TRANSPORT(its_name)                                                                      \
+    {                                                                                            \
+        .name = (its_name), .is_fabric = true, .flush = fabric_flush, .receive = fabric_receive, \
+        .backlog = fabric_backlog, .withdraw = fabric_withdraw, .disconnect = fabric_disconnect, \
+        .reconnect = endpoint_reconnect, .destroy = fabric_destroy                               \
+    }
+
+static const struct transport ofi_transport = TRANSPORT("ofi"), ucx_transport = TRANSPORT("ucx");
+
+/* NULL if out of memory. */
+static struct endpoint *endpoint_create(struct peer *peer, struct nic *nic)
+{
+    struct endpoint *endpoint = calloc(1, sizeof *endpoint);
+    if (!endpoint)
+        return NULL;
+    for (int i = 0; i < PEER_BUCKETS && !links.endpoint_buckets[i].next; i++)
+        list_init(&links.endpoint_buckets[i]);
+    endpoint->nic = nic;
+    list_init(&endpoint->in_blocked);
+    list_init(&endpoint->in_bucket);
+    list_init(&endpoint->waiting);
+    list_append(&nic->endpoints, &endpoint->in_nic);
+    rail_add(peer, &endpoint->rail, links.nics.driver == &ofi_driver ? &ofi_transport : &ucx_transport);
+    return endpoint;
+}
+
 static struct hello own_hello(void)
 {
-    struct hello own = {(uint32_t)nics.count, is_required_here()};
-    for (int i = 0; i < nics.count; i++) {
-        const struct nic *nic = &nics.all[i];
+    struct hello own = {(uint32_t)links.nics.count, is_required_here()};
+    for (int i = 0; i < links.nics.count; i++) {
+        const struct nic *nic = &links.nics.all[i];
         memcpy(own.offers[i].name, nic->adapter.name, sizeof own.offers[i].name);
-        snprintf(own.offers[i].kind, sizeof own.offers[i].kind, "%s (%s)", nics.driver->name, nic->provider);
+        snprintf(own.offers[i].kind, sizeof own.offers[i].kind, "%s (%s)", links.nics.driver->name, nic->provider);
         own.offers[i].is_distant = nic->adapter.is_distant;
     }
     return own;
@@ -234,14 +260,14 @@ static void add_endpoint(struct peer *peer, int index, struct nic *nic, const ch
 {
     struct endpoint *endpoint = endpoint_create(peer, nic);
     if (!endpoint) {
-        peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+        peer_lose_for_memory(peer);
         return;
     }
     endpoint->index = index;
     snprintf(endpoint->rail.interface, sizeof endpoint->rail.interface, "%s", nic->adapter.name);
     snprintf(endpoint->rail.far_end, sizeof endpoint->rail.far_end, "%s", far_end);
-    log_line(LOG_TRACE, "%s is paired with %s of host %s, pid %d", nic->adapter.name, far_end, peer->info.host,
-             peer->info.pid);
+    log_later(LOG_TRACE, "%s is paired with %s of host %s, pid %d", nic->adapter.name, far_end, peer->info.host,
+              peer->info.pid);
     timer_set(&endpoint->timer, 0, call);
 }
 
@@ -260,7 +286,7 @@ static void take_hello(struct peer *peer, const struct hello *theirs)
     }
     for (int i = 0; i < ADAPTERS_MAX; i++)
         if (partners[i] >= 0 && distances[i] == nearest)
-            add_endpoint(peer, i, &nics.all[is_arbiter ? i : partners[i]],
+            add_endpoint(peer, i, &links.nics.all[is_arbiter ? i : partners[i]],
                          theirs->offers[is_arbiter ? partners[i] : i].name);
 
     char reason[ERROR_BYTES / 2];
@@ -298,6 +324,10 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
         take_call(endpoint, frame, payload);
         return;
     }
+    if (frame->tag == WIREUP_HELLO && !links.nics.is_chosen && !peer->early_hello) {
+        peer->early_hello = payload;
+        return;
+    }
     if (frame->tag == WIREUP_READY && endpoint) {
         if (frame->token == endpoint->called && endpoint->connection && endpoint->rail.state == RAIL_DOWN)
             endpoint_connect(endpoint);
@@ -305,30 +335,48 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
         payload->data[payload->bytes - 1] = '\0';
         text_sanitize(payload->data);
         do_without(peer, "it", payload->data);
-    } else if (frame->tag == WIREUP_HELLO && accept_hello(payload)) {
+    } else if (frame->tag == WIREUP_HELLO && links.nics.is_chosen && accept_hello(payload)) {
         const struct hello *theirs = (struct hello *)(void *)payload->data;
         char reason[ERROR_BYTES] = "has no fabric: ";
-        text_append(reason, sizeof reason, "%s", nics.refusal);
+        text_append(reason, sizeof reason, "%s", links.nics.refusal);
         peer->needs_fabric |= theirs->is_required;
-        if (nics.count)
+        if (links.nics.count)
             take_hello(peer, theirs);
         else
             refuse(peer, reason);
     } else {
-        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+        peer_lose_for_protocol(peer);
     }
     free(payload);
 }
 
-/* A process with no fabric says nothing, unless it is greeted. */
+static void open_nics(struct timer *timer)
+{
+    (void)timer;
+    wait_before_sleep = fabric_before_sleep;
+    nics_open();
+    if (!links.nics.count)
+        wait_before_sleep = NULL;
+    list_for_each(struct peer, peer, &links.peers, in_all)
+        if (peer->link && !peer->arena)
+            wireup_start(peer);
+}
+
+/* A process with no NIC sends no hello, and answers one with a refusal. */
 void wireup_start(struct peer *peer)
 {
-    if (!nics.count && !*nics.refusal)
-        nics_open();
+    if (!links.nics.is_chosen) {
+        timer_set(&links.nic_timer, 0, open_nics); /* which, unlike the caller, can let go of the lock */
+        return;
+    }
     struct hello own = own_hello();
+    struct control_message *theirs = peer->early_hello;
     peer->needs_fabric = own.is_required;
+    peer->early_hello = NULL;
     if (own.count)
         post(peer, (struct frame){.tag = WIREUP_HELLO}, &own, sizeof own);
+    if (theirs)
+        wireup_receive(&(struct frame){.tag = WIREUP_HELLO}, theirs);
 }
 
 tutti_status wireup_prepare(void)
@@ -336,9 +384,9 @@ tutti_status wireup_prepare(void)
     if (!is_required_here())
         return TUTTI_OK;
     engine_lock();
-    nics_open();
+    open_nics(&links.nic_timer);
     engine_unlock();
-    return nics.count
-               ? TUTTI_OK
-               : fail(TUTTI_ERR_SETTING, "TUTTI_TRANSPORTS leaves out tcp, but no fabric can be had: %s", nics.refusal);
+    return links.nics.count ? TUTTI_OK
+                            : fail(TUTTI_ERR_SETTING, "TUTTI_TRANSPORTS leaves out tcp, but no fabric can be had: %s",
+                                   links.nics.refusal);
 }

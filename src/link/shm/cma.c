@@ -1,11 +1,8 @@
 /* process_vm_readv() saves a copy, but pins every page. Which costs more depends on the processor, the kernel and the
  * size, so both ways are timed as messages come, and the slower is tried again now and then. */
-#include "link/shm/cma.h"
-
 #include "base/settings.h"
-#include "base/wait.h"
 #include "kernel/copy.h"
-#include "link/peer.h"
+#include "link/transfer.h"
 
 #include <errno.h>
 #include <sys/uio.h>
@@ -13,20 +10,14 @@
 enum way { BY_FETCH, BY_FIFO };
 enum { FIRST_TRIALS = 8, TRIAL_EVERY = 64 };
 
-/* For each power of two of bytes. */
-static struct record {
-    double seconds_a_byte[2];
-    unsigned messages;
-} records[64];
-
-static struct record *record_of(const struct transfer *receive)
+static struct cma_record *record_of(const struct transfer *receive)
 {
-    return &records[63 - __builtin_clzll(receive->wanted)];
+    return &links.cma_records[63 - __builtin_clzll(receive->wanted)];
 }
 
 /* An exchange is slowest when its two sides choose differently, so a near tie always goes the same way. Ranks that
  * share cores take turns, so for them only the sum of the work counts. */
-static enum way choose(struct record *record)
+static enum way choose(struct cma_record *record)
 {
     double tolerance = load_relaxed(&wait_is_oversubscribed) ? 1 : 1.2;
     unsigned number = record->messages++;
@@ -43,42 +34,34 @@ static void note(const struct transfer *receive, enum way way, double seconds)
     *known = *known > 0 && seen > 1.05 * *known ? 1.05 * *known : seen;
 }
 
-struct cma_source cma_source_of(const struct transfer *send)
-{
-    return (struct cma_source){send->buffer, &own_info.process};
-}
-
-/* The peer's name is read along, since a pid may be stale, and gVisor gives a wrong one. */
-static size_t fetch(const struct transfer *receive)
+/* The peer's process id is read along with the payload, since a pid may be stale, and gVisor gives a wrong one. */
+bool cma_try_read(struct transfer *receive)
 {
     struct peer *peer = receive->remote.peer;
-    uint64_t process = 0;
-    size_t bytes = receive->wanted - 1;
-    struct iovec to[] = {{&process, sizeof process}, {receive->buffer, bytes}};
-    struct iovec from[] = {{receive->origin.process, sizeof process}, {receive->origin.buffer, bytes}};
-    ssize_t read = process_vm_readv(peer->readable_pid, to, COUNT_OF(to), from, COUNT_OF(from), 0);
-    if (process == peer->info.process)
-        return (size_t)read - sizeof process;
-    log_line(LOG_INFO, "pid %d cannot be read, so its messages are copied twice: %s", peer->readable_pid,
-             strerror(read < 0 ? errno : ESRCH));
-    peer->readable_pid = 0;
-    return 0;
-}
-
-size_t cma_try_read(struct transfer *receive)
-{
-    if (!receive->remote.peer->readable_pid || !settings.single_copy || receive->packer || !receive->wanted)
-        return 0;
+    pid_t pid = peer->readable_pid;
+    if (!pid || !settings.single_copy || receive->packer || !receive->wanted)
+        return true;
     if (choose(record_of(receive)) == BY_FIFO) {
         receive->stopwatch = 0;
         receive->has_stopwatch = true;
-        return 0;
+        return true;
     }
+    uint64_t process = 0;
+    struct iovec to[] = {{&process, sizeof process}, {receive->buffer, receive->wanted - 1}};
+    struct iovec from[] = {{receive->origin.process, sizeof process}, {receive->origin.buffer, receive->wanted - 1}};
     double start = clock_now();
-    size_t fetched = fetch(receive);
-    if (fetched == receive->wanted - 1)
+    copy_begin(receive);
+    ssize_t read = process_vm_readv(pid, to, COUNT_OF(to), from, COUNT_OF(from), 0);
+    int error = read < 0 ? errno : ESRCH;
+    if (!copy_end())
+        return false;
+    if (process != peer->info.process) {
+        log_later(LOG_INFO, "pid %d cannot be read, so its messages are copied twice: %s", pid, strerror(error));
+        peer->readable_pid = 0;
+    } else if ((receive->moved = (size_t)read - sizeof process) == receive->wanted - 1) {
         note(receive, BY_FETCH, clock_now() - start);
-    return fetched;
+    }
+    return true;
 }
 
 void cma_time_fifo(struct transfer *receive, const void *data, size_t bytes)

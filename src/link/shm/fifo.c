@@ -22,12 +22,6 @@ struct fifo_control {
     uint64_t salt;
 };
 
-static struct {
-    struct list open, unopened; /* of peers, by their FIFO toward us */
-    uint32_t opened_seen;
-    size_t peer_count;
-} fifos;
-
 static size_t payload_offset(size_t bytes)
 {
     return sizeof(struct frame) + bytes <= CACHE_LINE ? sizeof(struct frame) : CACHE_LINE;
@@ -65,7 +59,7 @@ static bool open_fifo(struct peer *peer)
 {
     struct fifo_control *post = peer->fifos.peer_control;
     size_t bytes = LONGEST_FIFO;
-    while (bytes > SHORTEST_FIFO && bytes * fifos.peer_count > BUDGET_BYTES)
+    while (bytes > SHORTEST_FIFO && bytes * links.local_peer_count > BUDGET_BYTES)
         bytes /= 2;
     char *ring = arena_alloc(2 * bytes);
     if (!ring) {
@@ -82,8 +76,7 @@ static bool open_fifo(struct peer *peer)
     return true;
 }
 
-static enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
-                           struct transfer *owner)
+enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner)
 {
     (void)owner;
     struct fifo_end *out = &peer->fifos.out;
@@ -111,14 +104,13 @@ static enum push fifo_push(struct peer *peer, struct frame *frame, const void *p
     copy_bytes(is_bounced ? bounce_at(peer, bounce) : line + payload_offset(bytes), payload, bytes);
     memcpy(line + sizeof frame->position, &frame->payload, sizeof *frame - sizeof frame->position);
     store_release(stamp_at(out), out->position ^ out->salt); /* pairs with fifo_peek() */
+    assert(end - out->published <= out->bytes && peer->fifos.bounce_count <= 2 * FIFO_BOUNCES);
     out->position = end;
     wakeup_signal(&peer->arena->wakeup);
     if (peer->fifos.in.ring) /* in an exchange, the peer's message has come meanwhile */
         __builtin_prefetch(stamp_at(&peer->fifos.in));
     return PUSH_COPIED;
 }
-
-const struct link fifo_link = {"shm", 256 << 10, 1 << 20, fifo_push};
 
 static bool find_fifo(struct peer *peer)
 {
@@ -131,8 +123,7 @@ static bool find_fifo(struct peer *peer)
     if (!ring || bytes < SHORTEST_FIFO || (bytes & (bytes - 1)) != 0)
         return false;
     peer->fifos.in = (struct fifo_end){ring, &post->consumed, .salt = post->salt, .bytes = bytes};
-    list_remove(&peer->fifos.in_list);
-    list_append(&fifos.open, &peer->fifos.in_list);
+    list_move(&links.open_fifos, &peer->fifos.in_list);
     return true;
 }
 
@@ -150,7 +141,7 @@ SHORT_PATH const void *fifo_peek(struct peer *peer, struct frame *frame)
     if (bounce < 2 * FIFO_BOUNCES && peer->fifos.bounce_count < (peer->fifos.out.ring ? 2 : 1) * FIFO_BOUNCES &&
         bounce_bytes(peer, bounce) >= max_size(frame->payload, WHOLE_BYTES))
         return bounce_at(peer, bounce);
-    peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+    peer_lose_for_protocol(peer);
     return NULL;
 }
 
@@ -168,33 +159,14 @@ SHORT_PATH void fifo_pop(struct peer *peer, const struct frame *frame)
     }
 }
 
-bool fifo_receive(struct peer *peer)
+void fifos_find_opened(void)
 {
-    struct frame frame;
-    const void *payload = fifo_peek(peer, &frame);
-    if (!payload)
-        return false;
-    if (!message_begin(peer, &frame)) {
-        peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
-        return false;
-    }
-    message_fill(peer, payload, frame.payload);
-    fifo_pop(peer, &frame);
-    return true;
-}
-
-bool fifos_poll(void)
-{
-    uint32_t opened = load_acquire(&own_arena->fifos_opened);
-    if (unlikely(opened != fifos.opened_seen)) {
-        fifos.opened_seen = opened;
-        list_for_each(struct peer, peer, &fifos.unopened, fifos.in_list)
+    uint32_t opened = load_acquire(&own_arena->fifos_opened); /* pairs with open_fifo() */
+    if (unlikely(opened != links.fifos_opened_seen)) {
+        links.fifos_opened_seen = opened;
+        list_for_each(struct peer, peer, &links.unopened_fifos, fifos.in_list)
             find_fifo(peer);
     }
-    bool moved = false;
-    list_for_each(struct peer, peer, &fifos.open, fifos.in_list)
-        moved |= fifo_receive(peer);
-    return moved;
 }
 
 uint64_t fifos_control_offset(struct peer *peer)
@@ -207,29 +179,17 @@ uint64_t fifos_control_offset(struct peer *peer)
 bool fifos_attach(struct peer *peer, uint64_t post)
 {
     if (!peer->fifos.peer_control && (peer->fifos.peer_control = arena_at(peer->arena, post, LINE_PAIR))) {
-        fifos.peer_count++;
-        list_append(&fifos.unopened, &peer->fifos.in_list);
+        links.local_peer_count++;
+        list_append(&links.unopened_fifos, &peer->fifos.in_list);
         find_fifo(peer);
     }
     return peer->fifos.peer_control;
 }
 
-void fifos_open(void)
-{
-    memset(&fifos, 0, sizeof fifos);
-    list_init(&fifos.open);
-    list_init(&fifos.unopened);
-}
-
-void fifos_init(struct fifos *of_peer)
-{
-    list_init(&of_peer->in_list);
-}
-
 void fifos_destroy(struct peer *peer)
 {
     list_remove(&peer->fifos.in_list);
-    fifos.peer_count -= peer->fifos.peer_control != NULL;
+    links.local_peer_count -= peer->fifos.peer_control != NULL;
 
     /* A peer that is still there may yet use them. */
     if (peer->state == PEER_EXITED || peer->state == PEER_LEFT) {

@@ -22,10 +22,7 @@ struct fifos {
     uint8_t bounces[2 * FIFO_BOUNCES], bounce_count; /* that we may fill; the last is the warmest */
 };
 
-extern const struct link fifo_link;
-
-void fifos_open(void);
-void fifos_init(struct fifos *of_peer);
+enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner);
 void fifos_destroy(struct peer *peer);
 
 /* Where in our arena the peer is to post its FIFO, once it opens one. 0, with a last error, if the arena is full. */
@@ -39,8 +36,7 @@ bool fifos_attach(struct peer *peer, uint64_t post);
 const void *fifo_peek(struct peer *peer, struct frame *frame);
 void fifo_pop(struct peer *peer, const struct frame *frame);
 
-/* Take one frame from the peer, or from each, and tell whether there was any. */
-bool fifo_receive(struct peer *peer);
-bool fifos_poll(void);
+/* Moves the peers that have opened a FIFO toward this process to links.open_fifos. */
+void fifos_find_opened(void);
 
 #endif

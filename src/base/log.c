@@ -1,0 +1,95 @@
+#include "base/base.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { LINE_BYTES = 2 * ERROR_BYTES };
+
+struct kept_line {
+    struct kept_line *next;
+    char text[LINE_BYTES];
+};
+
+THREAD_LOCAL bool holds_engine_lock;
+static _Atomic enum log_level threshold = LOG_WARN;
+static char *_Atomic file_path;        /* NULL for standard error */
+static struct kept_line *_Atomic kept; /* the latest first */
+
+/* A path that is replaced is not freed, since another thread may be writing to it. */
+void log_configure(enum log_level level, const char *path)
+{
+    const char *current = file_path;
+    threshold = level;
+    if (strcmp(current ? current : "", path) != 0)
+        file_path = *path ? strdup(path) : NULL;
+}
+
+static void write_line(const char *text)
+{
+    static atomic_bool has_complained;
+    const char *path = file_path;
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    int file = path ? open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666) : -1;
+    if (file < 0 && path && !atomic_exchange(&has_complained, true))
+        dprintf(STDERR_FILENO, "tutti %s:%d: warning: cannot write the log to %s: %m\n", host, getpid(), path);
+    dprintf(file < 0 ? STDERR_FILENO : file, "tutti %s:%d: %s\n", host, getpid(), text);
+    if (file >= 0)
+        close(file);
+}
+
+void log_flush(void)
+{
+    struct kept_line *earliest = NULL, *next;
+    assert(!holds_engine_lock);
+    for (struct kept_line *line = atomic_exchange(&kept, NULL); line; earliest = line, line = next) {
+        next = line->next;
+        line->next = earliest;
+    }
+    for (; earliest; earliest = next) {
+        next = earliest->next;
+        write_line(earliest->text);
+        free(earliest);
+    }
+}
+
+__attribute__((format(printf, 3, 0))) static void format_line(char text[LINE_BYTES], enum log_level level,
+                                                              const char *format, va_list arguments)
+{
+    char *end = stpcpy(text, level == LOG_WARN ? "warning: " : "");
+    vsnprintf(end, LINE_BYTES - (size_t)(end - text), format, arguments);
+    text_sanitize(text);
+}
+
+void log_line(enum log_level level, const char *format, ...)
+{
+    if (level > threshold)
+        return;
+    char text[LINE_BYTES];
+    int saved_errno = errno;
+    va_list arguments;
+    va_start(arguments, format);
+    format_line(text, level, format, arguments);
+    va_end(arguments);
+    log_flush();
+    write_line(text);
+    errno = saved_errno;
+}
+
+void log_later(enum log_level level, const char *format, ...)
+{
+    struct kept_line *line = level <= threshold ? malloc(sizeof *line) : NULL;
+    if (!line)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    format_line(line->text, level, format, arguments);
+    va_end(arguments);
+    for (line->next = kept; !atomic_compare_exchange_weak(&kept, &line->next, line);)
+        continue;
+}

@@ -1,0 +1,42 @@
+/* An attached rank's device, for threads other than the one that enqueues on it. */
+#include "comm/devices.h"
+
+tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb)
+{
+    char cause[ERROR_BYTES] = "";
+    engine_lock();
+    text_append(cause, sizeof cause, "%s on \"%s\": ", verb, comm->name);
+    text_append_member(cause, sizeof cause, &comm->team, comm->team.rank);
+    text_append(cause, sizeof cause, ": %s", tutti_last_error());
+    comm_fail_everywhere(comm, status, cause);
+    engine_unlock();
+    return comm_error(comm);
+}
+
+bool proxy_enter(struct proxy *proxy)
+{
+    proxy->callers++;
+    return !proxy->is_detached; /* pairs with device_detach(), which does the same the other way round */
+}
+
+void proxy_leave(struct proxy *proxy)
+{
+    proxy->callers--;
+}
+
+bool device_is_idle(tutti_comm *comm, bool waits)
+{
+    bool is_idle = true;
+    if (!comm->proxy || comm->is_inherited)
+        return true;
+    tutti_status status = proxy_enter(comm->proxy) ? station_is_idle(&comm->proxy->station, waits, &is_idle) : TUTTI_OK;
+    proxy_leave(comm->proxy);
+    if (status != TUTTI_OK)
+        device_fail(comm, status, "synchronize");
+    return is_idle || status != TUTTI_OK;
+}
+
+tutti_device tutti_comm_device(const tutti_comm *comm)
+{
+    return comm && comm->proxy ? comm->proxy->station.device : (tutti_device){TUTTI_HOST};
+}

@@ -1,0 +1,153 @@
+/* The entry points that end a communicator, and those that read or set its properties. */
+#include "comm/devices.h"
+
+#include <math.h>
+#include <stdio.h>
+
+tutti_status tutti_comm_destroy(tutti_comm *comm)
+{
+    if (!comm || comm->is_inherited)
+        return TUTTI_OK;
+    comm_close(comm, device_prepare_detach(comm));
+    device_detach(comm);
+    comm_linger(comm);
+    comm_release(comm);
+    return TUTTI_OK;
+}
+
+static tutti_status check_own(tutti_comm *comm)
+{
+    return comm && !comm->is_inherited ? TUTTI_OK : comm_explain(comm, "comm");
+}
+
+tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason)
+{
+    tutti_status status = check_own(comm);
+    if (status != TUTTI_OK)
+        return status;
+    engine_lock();
+    comm_abort(comm, "aborted", reason, true);
+    engine_unlock();
+    return TUTTI_OK;
+}
+
+tutti_status tutti_comm_revoke(tutti_comm *comm)
+{
+    tutti_status status = check_own(comm);
+    if (status != TUTTI_OK)
+        return status;
+    engine_lock();
+    comm->diag.is_revoked = comm->is_created;
+    comm_abort(comm, "revoked", NULL, false);
+    engine_unlock();
+    return TUTTI_OK;
+}
+
+tutti_status tutti_comm_finalize(tutti_comm *comm, tutti_request **request)
+{
+    tutti_request finalize;
+    if (request)
+        *request = NULL;
+    if (!comm || !comm->is_open)
+        return refuse(comm_explain(comm, "comm"));
+    request_init(&finalize, REQUEST_FINALIZE, comm);
+    finalize.number = 0;
+    finalize.transfer = (struct transfer){.rank = NOBODY, .status = TUTTI_OK};
+    return request_submit(&finalize, request);
+}
+
+int tutti_comm_rank(const tutti_comm *comm)
+{
+    return comm ? load_relaxed(&comm->rank) : -1;
+}
+
+int tutti_comm_size(const tutti_comm *comm)
+{
+    return comm ? load_relaxed(&comm->size) : -1;
+}
+
+int tutti_comm_host(const tutti_comm *comm, int rank)
+{
+    bool exists = comm && comm->is_created && rank >= 0 && rank < comm->team.size;
+    return exists ? comm->team.members[rank].host : -1;
+}
+
+tutti_status tutti_comm_status(tutti_comm *comm)
+{
+    if (!comm)
+        return comm_explain(comm, "comm");
+    if (comm->proxy && !comm_has_failed(comm))
+        proxy_check_peers(comm->proxy);
+    tutti_status status = load_acquire(&comm->status);
+    return status > TUTTI_PENDING ? comm_error(comm) : status;
+}
+
+tutti_status tutti_comm_synchronize(tutti_comm *comm)
+{
+    if (!comm)
+        return comm_explain(comm, "comm");
+    comm_hold(comm);
+    device_is_idle(comm, true);
+    tutti_status status = tutti_comm_status(comm);
+    comm_release(comm);
+    return status;
+}
+
+int tutti_comm_lost(tutti_comm *comm, int *ranks, int capacity)
+{
+    int count = 0;
+    engine_lock();
+    for (int rank = 0; comm && comm->members && rank < comm->team.size; rank++)
+        if (comm->members[rank].is_lost && count++ < capacity && ranks)
+            ranks[count - 1] = rank;
+    engine_unlock();
+    return count;
+}
+
+tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name)
+{
+    if (!comm || !name)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", comm ? "name" : "comm");
+    engine_lock();
+    snprintf(comm->name, sizeof comm->name, "%s", name);
+    engine_unlock();
+    return TUTTI_OK;
+}
+
+tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds)
+{
+    if (!comm)
+        return comm_explain(comm, "comm");
+    if (!(seconds >= 0))
+        return fail(TUTTI_ERR_ARGUMENT, "seconds is %g, but must be 0 or more", seconds);
+    engine_lock();
+    comm->timeout = seconds;
+    engine_unlock();
+    return TUTTI_OK;
+}
+
+static bool has_trace(void *trace)
+{
+    return ((struct trace_query *)trace)->is_complete;
+}
+
+tutti_status tutti_comm_write_trace(tutti_comm *comm, const char *path)
+{
+    if (!comm || comm->is_inherited || !comm->is_created)
+        return comm_explain(comm, "comm");
+    if (!path)
+        return fail(TUTTI_ERR_ARGUMENT, "path is NULL");
+    struct trace_query trace = {0};
+    engine_lock();
+    bool has_started = diag_start_trace(&comm->diag, &trace);
+    engine_unlock();
+    if (!has_started)
+        return fail(TUTTI_ERR_MEMORY, "no memory for %d ranks", comm->team.size);
+    engine_wait(POLL_ALL, has_trace, &trace, INFINITY);
+    return diag_write_trace(&trace, path);
+}
+
+tutti_status tutti_counters_each(void (*visit)(const tutti_counter *counter, void *context), void *context)
+{
+    return visit ? diag_counters_each(visit, context) : fail(TUTTI_ERR_ARGUMENT, "visit is NULL");
+}

@@ -1,0 +1,144 @@
+/* Allocating a communicator, and destroying it. */
+#include "base/settings.h"
+#include "coll/host/host.h"
+#include "coll/schedule/schedule.h"
+#include "comm/create.h"
+#include "comm/devices.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static void fail_after_diagnosis(struct diag_comm *diag, tutti_status status, const char *cause)
+{
+    tutti_comm *comm = container_of(diag, tutti_comm, diag);
+    comm_fail_everywhere(comm, status, cause);
+    creations_review();
+}
+
+tutti_status comm_alloc(tutti_comm **allocated, tutti_comm *parent)
+{
+    tutti_status status = engine_enter();
+    if (status != TUTTI_OK)
+        return status;
+    tutti_comm *comm = aligned_alloc(LINE_PAIR, round_up(sizeof *comm, LINE_PAIR));
+    if (comm)
+        *comm = (tutti_comm){.team = {.rank = -1, .size = -1, .name = comm->name},
+                             .status = TUTTI_PENDING,
+                             .rank = -1,
+                             .size = -1,
+                             .references = 1,
+                             .first_lost = NOBODY,
+                             .diag = {&comm->team, fail_after_diagnosis}};
+    engine_lock();
+    if (!comm || !mailbox_open(&comm->team.mailbox)) {
+        engine_unlock();
+        free(comm);
+        engine_leave(true);
+        return fail(TUTTI_ERR_MEMORY, "no memory for another communicator");
+    }
+    LISTS_INIT(&comm->queue, &comm->in_queued, &comm->in_events, &comm->early_requests);
+    list_append(&comms.all, &comm->in_all);
+    diag_comm_open(&comm->diag);
+    comm->timeout = parent ? parent->timeout : settings.timeout;
+    if (parent)
+        text_append(comm->name, sizeof comm->name, "%s.%llu", parent->name, (unsigned long long)++parent->children);
+    else
+        text_append(comm->name, sizeof comm->name, "unnamed");
+    engine_unlock();
+    *allocated = comm;
+    return TUTTI_OK;
+}
+
+void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool everywhere)
+{
+    char cause[ERROR_BYTES] = "";
+    if (comm->rank >= 0)
+        text_append(cause, sizeof cause, "rank %d ", comm->rank);
+    text_append(cause, sizeof cause, "(host %s, pid %d) %s \"%s\"%s%s", own_info.host, own_info.pid, verb, comm->name,
+                reason ? ": " : "", reason ? reason : "");
+    if (everywhere)
+        comm_fail_everywhere(comm, TUTTI_ERR_ABORTED, cause);
+    else
+        comm_fail(comm, TUTTI_ERR_ABORTED, cause);
+    creations_review();
+}
+
+/* The communicator has failed, so one drive ends all of its collectives, once no other thread is inside one. */
+static bool is_drained(void *comm)
+{
+    return queue_drive(comm, false) != PROGRESS_CONTENDED;
+}
+
+void comm_close(tutti_comm *comm, bool device_is_busy)
+{
+    engine_lock();
+    bool was_busy = device_is_busy || comm->creation || comm_is_busy(comm);
+    comm->is_abortive = was_busy || comm_has_failed(comm);
+    if (!comm->is_abortive)
+        diag_send_final_report(&comm->diag);
+    agree_close(comm);
+    comm_abort(comm, "destroyed", was_busy ? "it had operations pending" : NULL, was_busy);
+    diag_comm_close(&comm->diag);
+    mailbox_close(&comm->team.mailbox);
+    list_remove(&comm->in_events);
+    list_remove(&comm->in_all);
+    comm->is_closed = true;
+    engine_unlock();
+    engine_wait(POLL_LINKS, is_drained, comm, INFINITY);
+}
+
+struct flush {
+    tutti_comm *comm;
+    double start, noted;
+};
+
+static bool is_flushed(void *context)
+{
+    static const double note_seconds = 0.1;
+    struct flush *flush = context;
+    tutti_comm *comm = flush->comm;
+    int rank = comm_flush(comm);
+    if (rank != NOBODY && clock_now() > flush->noted + note_seconds) {
+        flush->noted = clock_now();
+        diag_note_destroy(flush, comm_peer(comm, rank), flush->noted - flush->start);
+    }
+    return rank == NOBODY;
+}
+
+void comm_linger(tutti_comm *comm)
+{
+    double now = clock_now();
+    struct flush flush = {comm, now, now};
+    engine_wait(POLL_LINKS, is_flushed, &flush, linger_seconds(comm->is_abortive));
+    engine_lock();
+    if (flush.noted > flush.start)
+        diag_note_destroy(&flush, NULL, 0);
+    engine_unlock();
+}
+
+void comm_release(tutti_comm *comm)
+{
+    if (likely(atomic_fetch_sub_explicit(&comm->references, 1, memory_order_acq_rel) > 1) || comm->is_inherited)
+        return;
+    struct team *team = &comm->team;
+    bool is_abortive = comm->is_abortive;
+    assert(comm->is_closed && !comm->creation && list_is_empty(&comm->queue));
+    engine_lock();
+    if (comm->seat)
+        host_leave(team, comm->seat);
+    for (int rank = 0; team->members && rank < team->size; rank++)
+        peer_release(comm_peer(comm, rank));
+    creations_review();
+    engine_unlock();
+    if (comm->proxy)
+        list_for_each(struct work, work, &comm->proxy->works, in_proxy)
+            work_destroy(work);
+    schedule_team_destroy(team->schedule);
+    diag_comm_free(&comm->diag);
+    free(comm->proxy);
+    free(team->members);
+    free(comm->members);
+    free(comm->loss_text);
+    free(comm);
+    engine_leave(is_abortive);
+}

@@ -1,0 +1,95 @@
+/* The service thread. It accepts connections, fires timers and handles events. It also drives the pending operations,
+ * once no thread of the program has done so for a tick. It never spins: the program may be computing on the same core. */
+#include "comm/engine.h"
+
+#include <errno.h>
+#include <math.h>
+#include <poll.h>
+#include <signal.h>
+
+static const double fast_tick = 1e-3, slow_tick = 25e-3;
+static const double fast_seconds = 0.1; /* the tick stays fast for so long after a nonblocking operation has started */
+
+double service_turn(void)
+{
+    engine_lock();
+    loop_dispatch(LOOP_CONTROL);
+    loop_fire_timers();
+    events_handle();
+    diag_progress();
+    double due = loop_fire_timers();
+    engine_unlock();
+    log_flush();
+    return due;
+}
+
+static void drive_operations(struct waiter *waiter, bool has_work, double deadline)
+{
+    if (has_work)
+        waiter_arm(waiter);
+    else
+        waiter_reset(waiter);
+    enum progress progress = engine_poll();
+    if (progress_state.serving_count) /* a task's step sets the flag too, but is no sign of the program */
+        store_relaxed(&progress_state.has_caller, false);
+    if (progress != PROGRESS_MADE)
+        waiter_sleep(waiter, loop_fd(LOOP_CONTROL), has_work || progress ? engine_wake_time(waiter, progress, deadline) : deadline);
+}
+
+static void *serve(void *context)
+{
+    struct waiter waiter = {0};
+    is_library_thread = true;
+    for (double last_caller = 0, last_work = -fast_seconds;;) {
+        double due = service_turn(), now = clock_now();
+        engine_lock();
+        last_work = progress_state.has_new_work ? now : last_work;
+        progress_state.has_new_work = false;
+        bool is_fast = progress_state.ticks_fast = now < last_work + fast_seconds, must_stop = progress_state.must_stop;
+        bool has_work = link_is_busy() || comms.queued_count || progress_state.serving_count;
+        engine_unlock();
+        if (must_stop)
+            break;
+        if (atomic_exchange(&progress_state.has_caller, false) || sleeping_callers)
+            last_caller = now;
+        if (now >= last_caller + fast_tick) {
+            drive_operations(&waiter, has_work, is_fast ? fmin(due, now + fast_tick) : due);
+            continue;
+        }
+        waiter_reset(&waiter);
+        is_fast |= progress_state.serving_count > 0; /* a request may come just after the program's last call */
+        double seconds = fmin(due - now, is_fast ? fast_tick : has_work || wait_has_sockets ? slow_tick : 1);
+        poll(&(struct pollfd){loop_fd(LOOP_CONTROL), POLLIN, 0}, 1, (int)ceil(fmax(0, seconds) * 1e3));
+    }
+    waiter_reset(&waiter);
+    return context;
+}
+
+tutti_status thread_start(pthread_t *thread, void *(*run)(void *context), void *context, const char *name)
+{
+    sigset_t all, kept;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &kept);
+    errno = pthread_create(thread, NULL, run, context);
+    tutti_status status = errno ? fail(TUTTI_ERR_SYSTEM, "cannot start a thread: %m") : TUTTI_OK;
+    pthread_sigmask(SIG_SETMASK, &kept, NULL);
+    if (status == TUTTI_OK)
+        pthread_setname_np(*thread, name);
+    return status;
+}
+
+
+tutti_status service_start(void)
+{
+    progress_state.must_stop = progress_state.ticks_fast = false;
+    return thread_start(&progress_state.service_thread, serve, NULL, "tutti");
+}
+
+void service_stop(void)
+{
+    engine_lock();
+    progress_state.must_stop = true;
+    loop_wake();
+    engine_unlock();
+    pthread_join(progress_state.service_thread, NULL);
+}

@@ -1,0 +1,40 @@
+/* The watchdog: a thread that waits for an operation checks now and then whether the wait is hopeless, because a rank has
+ * gone, the ranks' calls differ, or the timeout has passed. If so, it has the communicator fail. */
+#ifndef COMM_WATCHDOG_H
+#define COMM_WATCHDOG_H
+
+#include "comm/comm.h"
+
+/* For one operation. It starts all zero. */
+struct watchdog {
+    uint16_t polls;
+    bool must_recheck;   /* a rank has left since the last check */
+    uint32_t left_count; /* the communicator's, before the last poll */
+    uint64_t moves;
+    double checked, idle; /* when it last checked, and for how many seconds nothing had moved by then */
+    double next_probe;
+    struct wait_timer wait_timer; /* a message's; a collective's is in the recorder */
+};
+
+/* A check would slow a spin down, but every sleep must follow one. */
+static inline bool watchdog_is_due(struct watchdog *watchdog)
+{
+    return ++watchdog->polls % 256 == 0 || wakeup_is_armed(own_wakeup);
+}
+
+/* Follows a poll that found no progress in `transfer` or, if that is NULL, in the current collective. `kind` is as in a
+ * call record. Tells whether to poll again before sleeping. */
+bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer);
+
+/* Follows the end of a transfer that was checked. `number` is its number in the recorder, or 0. */
+void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number);
+
+/* ---- These need the engine's lock ---- */
+
+/* A step of the current collective has failed. Fails the communicator, now or once the cause is known. */
+void watchdog_fail_call(tutti_comm *comm, const struct call *call);
+
+/* `sender` may be NOBODY. */
+void watchdog_receive(tutti_comm *comm, const struct control_message *message, int sender);
+
+#endif

@@ -1,0 +1,472 @@
+/* When to query the ranks, and which rank reports the result.
+ *
+ * Many ranks notice one fault at once, but one query is enough. So the low ranks start first, a rank that has been
+ * queried holds back, and where two queries cross, the higher rank cancels its own. */
+#include "base/settings.h"
+#include "diag/explain.h"
+#include "diag/internal.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const double deadlock_seconds = 1.5; /* a wait this long is checked for a cause that cannot end by itself */
+static const double stall_timeout = 0.5, quiet_seconds = 0.6;
+static const double latecomer_seconds = 0.6, retry_seconds = 0.03; /* to tell which rank differs takes all ranks */
+static const double stranded_seconds = 0.8;
+
+enum { MAX_DEFERRALS = 3, MAX_FINAL_REPORTS = 64 };
+
+struct finding {
+    int32_t status;
+    char cause[ERROR_BYTES];
+};
+
+struct stall_logged {
+    uint32_t kind, severity;
+};
+
+/* The low ranks get a head start. */
+static double start_delay(const struct diag_comm *comm)
+{
+    return fmin((comm->team->rank >> 3) * 1e-3, 0.2);
+}
+
+static const struct rank_status *find_own(const struct snapshot *snapshot, const struct diag_comm *comm)
+{
+    return snapshot_find(snapshot, &(struct rank_status){comm->id, .size = comm->team->size}, comm->team->rank);
+}
+
+/* Opens no new connection, and tells whether it has sent. */
+static bool send_if_connected(const struct diag_comm *comm, int rank, int kind, const void *data, size_t bytes)
+{
+    const struct team *team = comm->team;
+    bool sends = rank != team->rank && peer_has_link(team->members[rank].address.peer) && !comm->members[rank].is_gone;
+    if (sends)
+        link_send_control(&team->mailbox, team->members[rank].address, kind, data, bytes);
+    return sends;
+}
+
+static void note_recent_query(struct recent_query recent[2], uint64_t subject, double now)
+{
+    if (recent[0].subject != subject)
+        recent[1] = recent[0];
+    recent[0] = (struct recent_query){subject, now + quiet_seconds};
+}
+
+static void cancel_query(struct diagnosis *diagnosis)
+{
+    query_cancel(diagnosis->query);
+    diagnosis->query = NULL;
+}
+
+static void start_query(struct diag_comm *comm, enum query_purpose purpose, double timeout, query_handler *handler)
+{
+    struct diagnosis *diagnosis = &comm->diagnosis;
+    struct report_options options = {.around = diagnosis->number, .depth = RECORDER_DEPTH, .max_idle_comms = 8};
+    cancel_query(diagnosis);
+    diagnosis->purpose = purpose;
+    diagnosis->queried_at[purpose] = clock_now();
+    if (purpose != QUERY_FAILURE)
+        note_recent_query(diag.recent, comm->id, clock_now());
+    diagnosis->query = query_start(comm, &options, purpose, timeout, handler, comm);
+}
+
+static void set_note(struct diag_comm *comm, const char *text)
+{
+    snprintf(comm->note, sizeof comm->note, "%.*s", ERROR_BYTES - 1, text);
+    text_sanitize(comm->note);
+}
+
+/* ---- Failures ---- */
+
+static double time_allowed(tutti_status status)
+{
+    return status == TUTTI_ERR_LOST ? 0.4 : 1.2;
+}
+
+static void fail_now(struct timer *deadline)
+{
+    struct diag_comm *comm = container_of(deadline, struct diag_comm, diagnosis.deadline);
+    char cause[ERROR_BYTES];
+    comm->fail_everywhere(comm, comm->diagnosis.status, memcpy(cause, comm->note, sizeof cause));
+}
+
+static bool wants_trace(const char *setting)
+{
+    return strcasecmp(setting, "none") != 0;
+}
+
+static void write_trace(const char *setting, const struct snapshot *snapshot, const char *cause)
+{
+    char path[PATH_MAX];
+    const char *folder = secure_getenv("TMPDIR");
+    if (*setting)
+        snprintf(path, sizeof path, "%s", setting);
+    else
+        snprintf(path, sizeof path, "%s/tutti-%u-%s.json", folder && *folder ? folder : "/tmp", geteuid(),
+                 program_invocation_short_name);
+    if (trace_write(snapshot, cause, path) == TUTTI_OK)
+        log_line(LOG_WARN, "a communicator has failed; its ranks' last calls are in %s", path);
+    else
+        log_line(LOG_WARN, "%s", tutti_last_error());
+}
+
+/* The communicator fails only once the trace is written, since ranks that fail may end the job. A slow disk may outlast
+ * their deadlines, so they are sent the cause first. */
+static void conclude(struct diag_comm *comm, const struct snapshot *snapshot)
+{
+    uint32_t serial = comm->serial;
+    struct finding finding = {comm->diagnosis.status, ""};
+    text_append(finding.cause, sizeof finding.cause, "%s", comm->note);
+    if (wants_trace(settings.trace)) {
+        for (int rank = 0; rank < comm->team->size; rank++)
+            send_if_connected(comm, rank, CONTROL_FINDING, &finding, sizeof finding);
+        engine_unlock();
+        write_trace(settings.trace, snapshot, finding.cause);
+        engine_lock();
+    }
+    if (diag_comm_find(serial))
+        fail_now(&comm->diagnosis.deadline);
+}
+
+static void query_failure(struct timer *timer);
+
+static void on_failure_snapshot(void *owner, struct snapshot *snapshot)
+{
+    struct diag_comm *comm = owner;
+    struct diagnosis *diagnosis = &comm->diagnosis;
+    const struct rank_status *own = find_own(snapshot, comm);
+    struct mismatch mismatch = {diagnosis->number};
+    char cause[ERROR_BYTES] = "";
+    diagnosis->query = NULL;
+    if (own && diagnose_mismatch(snapshot, own, &mismatch, cause))
+        diagnosis->status = TUTTI_ERR_MISMATCH;
+    else if (own && diagnosis->status == TUTTI_ERR_TIMEOUT && status_wait(own))
+        diagnose_stall(snapshot, own, cause);
+    if (*cause)
+        set_note(comm, cause);
+    if (mismatch.has_latecomer && clock_now() < diagnosis->started_at + latecomer_seconds)
+        timer_set(&diagnosis->timer, retry_seconds, query_failure);
+    else
+        conclude(comm, snapshot);
+    snapshot_free(snapshot);
+}
+
+/* Becomes the reporter, unless another rank's query of the failure may still be under way. */
+static void query_failure(struct timer *timer)
+{
+    struct diag_comm *comm = container_of(timer, struct diag_comm, diagnosis.timer);
+    struct diagnosis *diagnosis = &comm->diagnosis;
+    double timeout = diagnosis->status == TUTTI_ERR_LOST ? 0.15 : 0.3;
+    double others_time = diagnosis->queried_at[QUERY_FAILURE] + timeout + 0.2 - clock_now();
+    if (!diagnosis->is_reporter && others_time > 0) {
+        timer_set(timer, others_time + start_delay(comm), query_failure);
+        return;
+    }
+    diagnosis->is_reporter = true;
+    start_query(comm, QUERY_FAILURE, timeout, on_failure_snapshot);
+}
+
+/* The deadline runs from the first cause, whatever replaces it. */
+static void set_cause(struct diag_comm *comm, tutti_status status, const char *cause)
+{
+    if (comm->diagnosis.status == TUTTI_OK) {
+        comm->diagnosis.started_at = clock_now();
+        timer_set(&comm->diagnosis.deadline, time_allowed(status), fail_now);
+    }
+    comm->diagnosis.status = status;
+    set_note(comm, cause);
+}
+
+static void explain(struct diag_comm *comm, tutti_status status, const char *cause, uint64_t number)
+{
+    struct diagnosis *diagnosis = &comm->diagnosis;
+    if (comm->failure)
+        return;
+    if (diagnosis->status == TUTTI_OK) {
+        set_cause(comm, status, cause);
+        diagnosis->number = number;
+        timer_set(&diagnosis->timer, start_delay(comm), query_failure);
+    } else if (clock_now() > diagnosis->started_at + time_allowed(diagnosis->status) + 0.1) {
+        fail_now(&diagnosis->deadline); /* the service thread is too late to fire it */
+    }
+}
+
+void diag_explain(struct diag_comm *comm, tutti_status status, const char *cause, bool is_certain)
+{
+    if (is_certain && comm->diagnosis.status == TUTTI_OK && !wants_trace(settings.trace))
+        comm->fail_everywhere(comm, status, cause);
+    else
+        explain(comm, status, cause, 0);
+}
+
+void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int rank)
+{
+    const struct team *team = comm->team;
+    char cause[ERROR_BYTES] = "";
+    text_append_operation(cause, comm, CALL_BARRIER);
+    text_append_member(cause, sizeof cause, team, rank);
+    text_append(cause, sizeof cause, " and ");
+    text_append_member(cause, sizeof cause, team, team->rank);
+    if (call && call_has_private_sizes(call) && (call->kind != CALL_GATHER || call->root == team->rank))
+        text_append(cause, sizeof cause, " differ in the size of a block: rank %d expects %zu %s", team->rank,
+                    block_bytes(&call->recv, rank) / tutti_type_size(call->type), tutti_type_name(call->type));
+    else
+        text_append(cause, sizeof cause,
+                    " differ in the operation, count, type, operator or root, here or in an earlier call");
+    explain(comm, TUTTI_ERR_MISMATCH, cause, comm->recorder.collectives.started);
+}
+
+/* Two calls may be so unlike that they exchange no message, so no signature is ever compared. A rank that is too far
+ * ahead to remember the call has sent all that it ever will for it, so a long wait for that rank is a mismatch too. */
+void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t digest)
+{
+    struct wait waits[WAIT_KINDS];
+    uint64_t own = recorder_digest(&comm->recorder, number);
+    waits_read(comm, waits);
+    bool is_stranded = waits[WAIT_COLLECTIVE].awaited == rank && waits[WAIT_COLLECTIVE].seconds >= stranded_seconds;
+    if (own > FORGOTTEN && number > load_acquire(&comm->recorder.finished) &&
+        (digest == FORGOTTEN ? is_stranded : digest != NOT_MADE && digest != own))
+        diag_explain_mismatch(comm, NULL, rank);
+}
+
+/* A synchronizing call has been compared with every other rank's, and so have all calls before it. Otherwise the root
+ * of the last call is the rank most likely to need the report. */
+void diag_send_final_report(struct diag_comm *comm)
+{
+    const struct team *team = comm->team;
+    if (!comm->recorder.collectives.started || recorder_is_synchronizing(&comm->recorder, UINT64_MAX, team->rank))
+        return;
+    struct report *report = report_create(&(struct report_options){comm->id, .depth = 16, .is_subject_alone = true});
+    const struct call_record *last = report ? status_collective(report->ranks, report->ranks->started) : NULL;
+    for (int i = 1, sent = 0; last && i < team->size; i++) {
+        int rank = (team->rank + i) % team->size;
+        if (sent < MAX_FINAL_REPORTS || rank == last->rank)
+            sent += send_if_connected(comm, rank, CONTROL_FINAL_REPORT, report, report->bytes);
+    }
+    free(report);
+}
+
+/* ---- Stalls ---- */
+
+/* Tells the other ranks that wait, since a query of another communicator may reach them and not this rank. */
+static void mark_logged(struct diag_comm *comm, const struct snapshot *snapshot, enum wait_kind kind,
+                        enum severity severity)
+{
+    struct stall_logged logged = {kind, severity};
+    comm->waits[kind].wait.reported = severity;
+    snapshot_for_each(other, snapshot) if (other->comm_id == comm->id && other->size == comm->team->size &&
+                                           other->waits[kind].seconds > 0)
+        send_if_connected(comm, other->rank, CONTROL_STALL_LOGGED, &logged, sizeof logged);
+}
+
+/* Queries of two communicators can find the same stall without reaching each other's process. Both reach the ranks in
+ * the stall, though, whose reports tell the later query of the earlier. The later one then logs nothing, and runs again
+ * once the earlier has had its time. So does a query that took longer than the others' quiet period. */
+static bool defer_to_other_queries(struct diag_comm *comm, const struct snapshot *snapshot)
+{
+    struct diagnosis *diagnosis = &comm->diagnosis;
+    double now = clock_now();
+    int turns = now > diagnosis->queried_at[diagnosis->purpose] + quiet_seconds;
+    for (size_t i = 0; i < snapshot->count && turns < 2; i++)
+        if (snapshot->reports[i]->other_query) /* each may have learned of the other, so the ids break the tie */
+            turns = snapshot->reports[i]->other_query < comm->id ? 2 : 1;
+    if (!turns || diagnosis->deferrals == MAX_DEFERRALS)
+        return false;
+    diagnosis->queried_at[diagnosis->purpose] = 0;
+    diagnosis->quiet_until = now + turns * quiet_seconds;
+    return true;
+}
+
+static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
+{
+    struct diag_comm *comm = owner;
+    struct diagnosis *diagnosis = &comm->diagnosis;
+    const struct rank_status *own = find_own(snapshot, comm);
+    struct mismatch mismatch = {0};
+    char text[ERROR_BYTES] = "";
+    bool defers = false;
+    diagnosis->query = NULL;
+    if (own && !comm->failure && diagnose_mismatch(snapshot, own, &mismatch, text)) {
+        explain(comm, TUTTI_ERR_MISMATCH, text, mismatch.number);
+    } else if (own && status_wait(own) && settings.stall > 0) {
+        enum wait_kind kind = (enum wait_kind)(status_wait(own) - own->waits);
+        struct stall stall = diagnose_stall(snapshot, own, text);
+        /* With devices no cycle is certain: the call that ends it may still be queued on a stream. */
+        bool is_due = diagnosis->purpose == QUERY_STALL || (stall.severity == SEVERITY_CERTAIN && !comm->has_devices);
+        if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, clock_now()) &&
+            !(defers = defer_to_other_queries(comm, snapshot))) {
+            log_later(LOG_WARN, "%s", text);
+            /* A cycle has the same text once it is certain, so it is not logged again then. */
+            mark_logged(comm, snapshot, kind, stall.is_cycle ? SEVERITY_CERTAIN : stall.severity);
+        }
+    }
+    diagnosis->deferrals = defers ? diagnosis->deferrals + 1 : 0;
+    snapshot_free(snapshot);
+}
+
+/* Each wait gets one query of each purpose. A query in the wait's first second does not count: no deadlock is certain
+ * that early. */
+static void consider_query(struct diag_comm *comm, const struct wait *wait, double now)
+{
+    struct diagnosis *diagnosis = &comm->diagnosis;
+    double seconds = wait->seconds - start_delay(comm), start = now - wait->seconds;
+    if (diagnosis->query || (diagnosis->status != TUTTI_OK && !comm->failure) || now < diagnosis->quiet_until)
+        return;
+    if (settings.stall > 0 && seconds >= settings.stall && diagnosis->queried_at[QUERY_STALL] < start)
+        start_query(comm, QUERY_STALL, stall_timeout, on_stall_snapshot);
+    else if (seconds >= deadlock_seconds && diagnosis->queried_at[QUERY_DEADLOCK] < start + 1)
+        start_query(comm, QUERY_DEADLOCK, stall_timeout, on_stall_snapshot);
+}
+
+void diag_note_wait(struct diag_comm *comm, enum wait_kind kind, const void *waiter, const struct wait *wait)
+{
+    struct current_wait *current = &comm->waits[kind];
+    double now = clock_now();
+    bool has_one = wait_is_current(comm, kind, now);
+    if (has_one && current->waiter != waiter && current->wait.seconds >= wait->seconds)
+        return;
+    enum severity reported = has_one && wait->seconds >= current->wait.seconds ? current->wait.reported : SEVERITY_NONE;
+    *current = (struct current_wait){*wait, wait->seconds > 0 ? waiter : NULL, comm->recorder.collectives.started, now};
+    current->wait.reported = reported;
+    if (comm->is_created && comm->id)
+        consider_query(comm, wait, now);
+}
+
+void diag_forget_wait(struct diag_comm *comm, enum wait_kind kind, const void *waiter)
+{
+    if (comm->waits[kind].waiter == waiter)
+        comm->waits[kind].waiter = NULL;
+}
+
+void diag_note_destroy(const void *waiter, const struct peer *peer, double seconds)
+{
+    list_for_each(struct diag_comm, comm, &diag.comms, in_all) {
+        if (!peer)
+            diag_forget_wait(comm, WAIT_CREATION, waiter);
+        for (int rank = 0; peer && comm->is_created && comm->id && rank < comm->team->size; rank++) {
+            if (comm->team->members[rank].address.peer == peer) {
+                diag_note_wait(comm, WAIT_CREATION, waiter,
+                               &(struct wait){seconds, .verb = "destroy", .awaited = rank});
+                return;
+            }
+        }
+    }
+}
+
+/* ---- Control messages ---- */
+
+/* A stall may run through several communicators, so a query of a stall also quiets the others in this process. */
+static void yield_to(const struct query_origin *origin)
+{
+    double now = clock_now();
+    bool is_failure = origin->purpose == QUERY_FAILURE;
+    if (!is_failure)
+        note_recent_query(diag.recent, origin->subject, now);
+    list_for_each(struct diag_comm, comm, &diag.comms, in_all) {
+        struct diagnosis *diagnosis = &comm->diagnosis;
+        bool is_subject = comm->id == origin->subject;
+        bool yields = is_subject ? origin->rank < comm->team->rank : origin->subject < comm->id;
+        if (is_failure && !is_subject)
+            continue;
+        if (diagnosis->query && yields && is_failure == (diagnosis->purpose == QUERY_FAILURE)) {
+            cancel_query(diagnosis);
+            diagnosis->queried_at[diagnosis->purpose] = 0;
+        }
+        if (is_failure && yields)
+            diagnosis->is_reporter = false;
+        if (!is_failure)
+            diagnosis->quiet_until = fmax(diagnosis->quiet_until, now + quiet_seconds);
+        if (is_subject)
+            diagnosis->queried_at[origin->purpose] = now;
+    }
+}
+
+static void keep_final_report(struct diag_comm *comm, struct report *report)
+{
+    const struct rank_status *status = report && report->rank_count ? report->ranks : NULL;
+    if (status && status->comm_id == comm->id && status->size == comm->team->size &&
+        !comm->members[status->rank].final_report)
+        comm->members[status->rank].final_report = report;
+    else
+        free(report);
+}
+
+void diag_receive(struct diag_comm *comm, const struct control_message *message, int sender)
+{
+    const struct finding *finding = (const void *)message->data;
+    const struct stall_logged *logged = (const void *)message->data;
+    struct query_origin origin;
+    if (message->kind == CONTROL_FINAL_REPORT) {
+        keep_final_report(comm, report_accept(message->data, message->bytes));
+    } else if (message->kind == CONTROL_STALL_LOGGED) {
+        if (message->bytes == sizeof *logged && logged->kind < WAIT_KINDS && logged->severity <= SEVERITY_CERTAIN)
+            comm->waits[logged->kind].wait.reported = (enum severity)logged->severity;
+    } else if (message->kind == CONTROL_FINDING) {
+        if (message->bytes != sizeof *finding || !is_error(finding->status) || comm->failure)
+            return;
+        cancel_query(&comm->diagnosis);
+        timer_cancel(&comm->diagnosis.timer);
+        set_cause(comm, (tutti_status)finding->status, finding->cause);
+    } else if (query_receive(comm, message, sender, &origin) && (unsigned)origin.purpose < QUERY_USER) {
+        yield_to(&origin);
+    }
+}
+
+/* ---- A communicator's life ---- */
+
+void diag_comm_open(struct diag_comm *comm)
+{
+    list_append(&diag.comms, &comm->in_all);
+    comm->serial = diag.last_serial = diag.last_serial % UINT32_MAX + 1;
+}
+
+void diag_note_creation(struct diag_comm *comm, const char *awaited)
+{
+    if (comm->diagnosis.status == TUTTI_OK)
+        set_note(comm, awaited);
+}
+
+static void stop(struct diagnosis *diagnosis)
+{
+    cancel_query(diagnosis);
+    timer_cancel(&diagnosis->timer);
+    timer_cancel(&diagnosis->deadline);
+}
+
+void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *cause)
+{
+    stop(&comm->diagnosis);
+    set_note(comm, cause);
+    comm->failure = status;
+    comm->waits[WAIT_COLLECTIVE].waiter = comm->waits[WAIT_MESSAGE].waiter = NULL;
+}
+
+void diag_comm_close(struct diag_comm *comm)
+{
+    stop(&comm->diagnosis);
+    list_remove(&comm->in_all);
+}
+
+void diag_comm_free(struct diag_comm *comm)
+{
+    for (int rank = 0; comm->members && rank < comm->team->size; rank++)
+        free(comm->members[rank].final_report);
+    free(comm->members);
+}
+
+tutti_status diag_open(void)
+{
+    diag = (struct diag){LIST_EMPTY(diag.comms), LIST_EMPTY(diag.queries)};
+    return monitor_open();
+}
+
+void diag_close(void)
+{
+    monitor_close();
+}

@@ -1,0 +1,380 @@
+/* Status queries. Service threads answer them, so a rank that computes or hangs answers too.
+ *
+ * A query follows a route of hops, each within one communicator, and its report retraces them. The processes on the way
+ * keep no state. Routes reach processes that the asker does not know, and spare it a connection to every rank. */
+#include "base/wait.h"
+#include "diag/internal.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    MOST_HOPS = 16,
+    MAX_NEW_CONNECTIONS = 64, /* new connections that a status query opens itself */
+    MAX_OUTSIDERS = 64,       /* processes outside the communicator */
+    MOST_RECORDS = 1 << 15,   /* of one communicator, from all of its ranks together */
+};
+static const double tick_seconds = 0.05;
+
+struct hop {
+    uint32_t serial; /* of a communicator in the process that the hop leaves; 0 for the one that the query came on */
+    int32_t rank;
+};
+
+struct hops {
+    uint32_t length;
+    struct hop hops[MOST_HOPS];
+};
+
+/* Opens a question and its answer. In the second, a report follows, or the text of what became of the target. */
+struct query_header {
+    uint64_t query;
+    struct report_options options;
+    struct query_origin origin;
+    uint32_t target, is_gone;
+    struct hops out, back;
+};
+
+struct target {
+    struct process_id id;
+    struct hops route; /* empty until it is asked */
+    int rank;
+    const struct rank_status *named_by; /* a outsider's: the rank status that waits for it */
+    bool is_duplicate;                  /* its process is the target's before it */
+    bool is_settled, has_answered;
+};
+
+struct query {
+    struct list in_all;
+    struct timer timer;
+    struct query_header header;
+    struct rank_status subject; /* names the communicator, which may be destroyed meanwhile */
+    double start, deadline;
+    query_handler *handler;
+    void *owner;
+    struct snapshot snapshot;
+    size_t members, count;
+    struct target targets[]; /* the members in the order of their processes, and then the outsiders */
+};
+
+/* ---- Routing ---- */
+
+static void send_hop(struct diag_comm *comm, int rank, int kind, const struct query_header *header, const void *tail,
+                     size_t tail_bytes)
+{
+    size_t bytes = sizeof *header + tail_bytes;
+    struct query_header *whole = bytes <= CONTROL_MAX_BYTES ? malloc(bytes) : NULL;
+    if (!whole)
+        return;
+    *whole = *header;
+    if (tail_bytes)
+        memcpy(whole + 1, tail, tail_bytes);
+    link_send_control(&comm->team->mailbox, comm->team->members[rank].address, kind, whole, bytes);
+    free(whole);
+}
+
+/* The communicator that a hop is made on, or NULL if there can be no such hop. */
+static struct diag_comm *comm_of(struct hop hop, struct diag_comm *arrived_on)
+{
+    struct diag_comm *comm = hop.serial ? diag_comm_find(hop.serial) : arrived_on;
+    return comm && comm->members && hop.rank >= 0 && hop.rank < comm->team->size ? comm : NULL;
+}
+
+static void send_back(struct query_header *header, const void *tail, size_t tail_bytes)
+{
+    struct hop hop = header->back.hops[--header->back.length];
+    struct diag_comm *comm = comm_of(hop, NULL);
+    if (comm)
+        send_hop(comm, hop.rank, CONTROL_REPORT, header, tail, tail_bytes);
+}
+
+/* The asker may never have been connected to the ranks that have left. */
+static void forward_final_reports(struct diag_comm *comm, int asker)
+{
+    for (int rank = 0; rank < comm->team->size; rank++) {
+        const struct report *report = comm->members[rank].final_report;
+        if (report)
+            link_send_control(&comm->team->mailbox, comm->team->members[asker].address, CONTROL_FINAL_REPORT, report,
+                              report->bytes);
+    }
+}
+
+static void handle_query(struct diag_comm *comm, struct query_header header, int sender)
+{
+    header.back.hops[header.back.length++] = (struct hop){comm->serial, sender};
+    if (header.back.length == header.out.length) {
+        struct report *report = report_create(&header.options);
+        if (header.origin.purpose == QUERY_FAILURE && header.out.length == 1)
+            forward_final_reports(comm, sender);
+        if (report)
+            send_back(&header, report, report->bytes);
+        free(report);
+        return;
+    }
+    struct hop next = header.out.hops[header.back.length];
+    char ending[ERROR_BYTES] = "";
+    if (!(comm = comm_of(next, comm)))
+        return;
+    if (comm->members[next.rank].is_gone) {
+        header.is_gone = true;
+        text_append_ending(ending, sizeof ending, comm, next.rank);
+        send_back(&header, ending, strlen(ending));
+    } else {
+        send_hop(comm, next.rank, CONTROL_QUERY, &header, NULL, 0);
+    }
+}
+
+/* ---- Asking ---- */
+
+static void ask(struct query *query, struct diag_comm *comm, struct target *target)
+{
+    query->header.target = (uint32_t)(target - query->targets);
+    query->header.out = target->route;
+    if ((comm = comm_of(target->route.hops[0], comm)))
+        send_hop(comm, target->route.hops[0].rank, CONTROL_QUERY, &query->header, NULL, 0);
+}
+
+static int by_process(const void *left, const void *right)
+{
+    const struct target *a = left, *b = right;
+    return (a->id.process > b->id.process) - (a->id.process < b->id.process);
+}
+
+static bool is_target(const struct query *query, const struct process_id *id)
+{
+    for (size_t i = query->members; i < query->count; i++)
+        if (query->targets[i].id.process == id->process)
+            return true;
+    return bsearch(&(struct target){*id}, query->targets, query->members, sizeof *query->targets, by_process);
+}
+
+static void follow_waits(struct query *query, const struct report *report, const struct hops *route)
+{
+    for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++) {
+        for (const struct wait *wait = status->waits; wait < status->waits + WAIT_KINDS; wait++) {
+            if (wait->seconds == 0 || wait->awaited == NOBODY || route->length == MOST_HOPS ||
+                query->count == query->members + MAX_OUTSIDERS || is_target(query, &wait->id))
+                continue;
+            struct target *outsider = &query->targets[query->count++];
+            *outsider = (struct target){wait->id, *route, wait->awaited, status};
+            outsider->route.hops[outsider->route.length++] = (struct hop){status->serial, wait->awaited};
+            ask(query, NULL, outsider);
+        }
+    }
+}
+
+static void add_report(struct query *query, struct target *target, struct report *report)
+{
+    size_t count = query->snapshot.count;
+    snapshot_add(&query->snapshot, report);
+    if (query->snapshot.count == count)
+        return;
+    target->is_settled = target->has_answered = true;
+    follow_waits(query, report, &target->route);
+}
+
+static void note_absence(struct query *query, struct target *target, enum presence presence, const char *note)
+{
+    struct rank_status like = target->named_by ? *target->named_by : query->subject;
+    like.rank = target->rank;
+    snapshot_add(&query->snapshot, report_create_absent(&target->id, &like, presence, note));
+    target->is_settled = true;
+}
+
+static void handle_reply(const struct query_header *header, const char *tail, size_t tail_bytes)
+{
+    list_for_each(struct query, query, &diag.queries, in_all) {
+        if (query->header.query != header->query || header->target >= query->count ||
+            query->targets[header->target].is_settled)
+            continue;
+        char ending[ERROR_BYTES] = "";
+        if (header->is_gone) {
+            text_append(ending, sizeof ending, "%.*s", (int)min_size(tail_bytes, sizeof ending), tail);
+            note_absence(query, &query->targets[header->target], GONE, ending);
+        } else {
+            add_report(query, &query->targets[header->target], report_accept(tail, tail_bytes));
+        }
+    }
+}
+
+bool query_receive(struct diag_comm *comm, const struct control_message *message, int sender,
+                   struct query_origin *origin)
+{
+    struct query_header header;
+    if (message->bytes < sizeof header)
+        return false;
+    memcpy(&header, message->data, sizeof header);
+    const char *tail = message->data + sizeof header;
+    if (header.out.length > MOST_HOPS || header.back.length >= header.out.length)
+        return false;
+    if (message->kind == CONTROL_QUERY)
+        handle_query(comm, header, sender);
+    else if (header.back.length)
+        send_back(&header, tail, message->bytes - sizeof header);
+    else
+        handle_reply(&header, tail, message->bytes - sizeof header);
+    *origin = header.origin;
+    return message->kind == CONTROL_QUERY && header.back.length + 1 == header.out.length;
+}
+
+/* The next member that has answered a direct question, going round from `*turn`; NULL if none has. */
+static const struct target *next_relay(const struct query *query, size_t *turn)
+{
+    for (size_t polls = 0; polls < query->members; polls++) {
+        const struct target *relay = &query->targets[(*turn)++ % query->members];
+        if (relay->has_answered && relay->route.length == 1)
+            return relay;
+    }
+    return NULL;
+}
+
+/* Asks the far members through those that have answered, and repeats what a relay may since have learned more of. */
+static void tick(struct timer *timer)
+{
+    struct query *query = container_of(timer, struct query, timer);
+    struct diag_comm *comm = diag_comm_find(query->subject.serial);
+    size_t turn = 0;
+    double now = clock_now(), pause = now < query->start + 2 * tick_seconds ? tick_seconds : 3 * tick_seconds;
+    timer_set(timer, fmin(pause, fmax(query->deadline - now, tick_seconds / 5)), tick);
+    for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
+        if (target->is_settled || target->is_duplicate)
+            continue;
+        const struct target *relay = target->route.length ? NULL : next_relay(query, &turn);
+        if (relay)
+            target->route = (struct hops){2, {{0, relay->rank}, {0, target->rank}}};
+        if (relay || target->route.length > 1)
+            ask(query, comm, target);
+    }
+    loop_wake(); /* for diag_progress() */
+}
+
+static void ask_members(struct query *query, struct diag_comm *comm)
+{
+    int calls = 0;
+    for (int rank = 0; rank < comm->team->size; rank++)
+        query->targets[rank] =
+            (struct target){process_id_of(peer_info(comm->team->members[rank].address.peer)), .rank = rank};
+    qsort(query->targets, query->members, sizeof *query->targets, by_process);
+    for (struct target *target = query->targets; target < query->targets + query->members; target++) {
+        bool is_own = target->id.process == own_info.process;
+        bool is_gone = comm->members[target->rank].is_gone;
+        target->is_duplicate =
+            target > query->targets && by_process(target - 1, target) == 0 && !comm->members[target[-1].rank].is_gone;
+        if (target->is_duplicate || is_gone)
+            continue;
+        if (is_own) {
+            add_report(query, target, report_create(&query->header.options));
+        } else if (peer_has_link(comm->team->members[target->rank].address.peer) || calls++ < MAX_NEW_CONNECTIONS) {
+            target->route = (struct hops){1, {{0, target->rank}}};
+            ask(query, comm, target);
+        }
+    }
+}
+
+struct query *query_start(struct diag_comm *comm, const struct report_options *options, enum query_purpose purpose,
+                          double timeout, query_handler *handler, void *owner)
+{
+    size_t members = (size_t)comm->team->size;
+    struct query *query = calloc(1, sizeof *query + (members + MAX_OUTSIDERS) * sizeof *query->targets);
+    if (!query)
+        return NULL;
+    query->header = (struct query_header){random_word(), *options, {comm->id, comm->team->rank, purpose}};
+    query->header.options.subject = comm->id;
+    query->header.options.depth = (uint32_t)min_size(options->depth, max_size(MOST_RECORDS / members, 8));
+    query->subject = (struct rank_status){comm->id, 0, comm->serial, .size = comm->team->size};
+    memcpy(query->subject.name, comm->team->name, NAME_BYTES);
+    text_sanitize(query->subject.name);
+    query->start = clock_now();
+    query->deadline = query->start + timeout;
+    query->handler = handler;
+    query->owner = owner;
+    query->members = query->count = members;
+    list_append(&diag.queries, &query->in_all);
+    ask_members(query, comm);
+    timer_set(&query->timer, tick_seconds / 5, tick);
+    loop_wake();
+    return query;
+}
+
+/* ---- Ending ---- */
+
+static void note_gone(struct query *query, const struct diag_comm *comm, struct target *target)
+{
+    const struct report *final_report = comm->members[target->rank].final_report;
+    struct report *copy = final_report ? report_accept(final_report, final_report->bytes) : NULL;
+    char ending[ERROR_BYTES] = "";
+    text_append_ending(ending, sizeof ending, comm, target->rank);
+    if (!copy) {
+        note_absence(query, target, GONE, ending);
+        return;
+    }
+    copy->ranks->presence = GONE;
+    *copy->ranks->note = '\0';
+    text_append(copy->ranks->note, sizeof copy->ranks->note, "%s", ending);
+    snapshot_add(&query->snapshot, copy);
+    target->is_settled = true;
+}
+
+static bool is_complete(struct query *query)
+{
+    const struct diag_comm *comm = diag_comm_find(query->subject.serial);
+    bool lacks_any = false;
+    for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
+        if (target->is_duplicate && target[-1].has_answered)
+            target->has_answered = true;
+        if (!target->is_settled && !target->named_by && comm->members[target->rank].is_gone)
+            note_gone(query, comm, target);
+        lacks_any |= !target->is_settled && !target->is_duplicate;
+    }
+    return !lacks_any || clock_now() >= query->deadline;
+}
+
+void query_cancel(struct query *query)
+{
+    if (!query)
+        return;
+    list_remove(&query->in_all);
+    timer_cancel(&query->timer);
+    snapshot_free(&query->snapshot);
+    free(query);
+}
+
+static void complete(struct query *query)
+{
+    for (struct target *target = query->targets; target < query->targets + query->count; target++)
+        if (!target->is_settled && !target->has_answered)
+            note_absence(query, target, silence_of(&target->id), "");
+    struct snapshot snapshot = query->snapshot;
+    query_handler *handler = query->handler;
+    void *owner = query->owner;
+    query->snapshot = (struct snapshot){0};
+    query_cancel(query);
+    handler(owner, &snapshot);
+}
+
+static struct query *find_complete(void)
+{
+    list_for_each(struct query, query, &diag.queries, in_all)
+        if (is_complete(query))
+            return query;
+    return NULL;
+}
+
+void diag_progress(void)
+{
+    for (struct query *query; (query = find_complete());)
+        complete(query);
+}
+
+static void complete_trace(void *owner, struct snapshot *snapshot)
+{
+    *(struct trace_query *)owner = (struct trace_query){*snapshot, true};
+    wakeup_signal(own_wakeup);
+}
+
+bool diag_start_trace(struct diag_comm *comm, struct trace_query *trace)
+{
+    struct report_options options = {.depth = RECORDER_DEPTH, .max_idle_comms = MAX_IDLE_COMMS};
+    return query_start(comm, &options, QUERY_USER, QUERY_SECONDS, complete_trace, trace);
+}

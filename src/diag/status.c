@@ -1,0 +1,209 @@
+/* What this process says of its ranks when it is queried. */
+#include "diag/counters.h"
+#include "diag/internal.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static const double stale_seconds = 1; /* a wait that nobody has noted for so long is over */
+
+struct diag diag;
+
+struct diag_comm *diag_comm_find(uint32_t serial)
+{
+    list_for_each(struct diag_comm, comm, &diag.comms, in_all)
+        if (comm->serial == serial)
+            return comm;
+    return NULL;
+}
+
+void text_append_member(char *text, size_t capacity, const struct team *team, int rank)
+{
+    const struct peer_info *info = peer_info(team->members[rank].address.peer);
+    text_append(text, capacity, "rank %d (host %s, pid %d)", rank, info->host, info->pid);
+}
+
+void text_append_ending(char *text, size_t capacity, const struct diag_comm *comm, int rank)
+{
+    if (!peer_describe_loss(comm->team->members[rank].address.peer, text, capacity))
+        text_append(text, capacity, comm->members[rank].has_left ? " has destroyed its communicator" : " is lost");
+}
+
+void text_append_loss(char *text, size_t capacity, const struct diag_comm *comm, int rank)
+{
+    text_append_member(text, capacity, comm->team, rank);
+    text_append_ending(text, capacity, comm, rank);
+}
+
+void text_append_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned kind)
+{
+    struct call_record record = {kind};
+    uint64_t number = UINT64_MAX;
+    if (kind < CALL_SEND)
+        ring_read(&comm->recorder.collectives, &number, 1, &record);
+    text_append_record(text, ERROR_BYTES, &record, number);
+    text_append(text, ERROR_BYTES, " on \"%s\": ", comm->team->name);
+}
+
+bool wait_is_current(const struct diag_comm *comm, enum wait_kind kind, double now)
+{
+    const struct current_wait *current = &comm->waits[kind];
+    return current->waiter && now < current->noted_at + stale_seconds &&
+           (kind != WAIT_COLLECTIVE || current->number > load_acquire(&comm->recorder.finished));
+}
+
+bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS])
+{
+    double now = clock_now();
+    bool has_any = false;
+    memset(waits, 0, WAIT_KINDS * sizeof *waits);
+    for (int kind = 0; kind < WAIT_KINDS; kind++) {
+        if (!wait_is_current(comm, (enum wait_kind)kind, now))
+            continue;
+        waits[kind] = comm->waits[kind].wait;
+        waits[kind].seconds += now - comm->waits[kind].noted_at;
+        if (waits[kind].awaited != NOBODY)
+            waits[kind].id = process_id_of(peer_info(comm->team->members[waits[kind].awaited].address.peer));
+        has_any = true;
+    }
+    return has_any;
+}
+
+/* ---- Reports ---- */
+
+static bool shares_memory(const struct team *team)
+{
+    for (int rank = 0; rank < team->size; rank++)
+        if (rank != team->rank && team->members[rank].host == team->members[team->rank].host)
+            return true;
+    return false;
+}
+
+static void write_counters(FILE *stream, const struct diag_comm *comm)
+{
+    if (!comm->members)
+        return;
+    char comm_id[16], own[16], other[16];
+    snprintf(comm_id, sizeof comm_id, "%08" PRIx32, (uint32_t)comm->id);
+    snprintf(own, sizeof own, "%d", comm->team->rank);
+    const char *const *owner = LABELS("comm", comm->team->name, "comm_id", comm_id, "rank", own);
+    double collective_bytes = 0;
+    for (unsigned kind = 0; kind < RECORD_KINDS; kind++) {
+        const struct call_count *count = &comm->recorder.counts[kind];
+        double calls = (double)load_relaxed(&count->calls);
+        double bytes = (double)load_relaxed(&count->bytes) * (double)record_blocks(kind, comm->team->size);
+        if (calls == 0)
+            continue;
+        counter_write(stream, COUNTER_CALLS, calls, owner, LABELS("operation", record_name(kind)));
+        counter_write(stream, COUNTER_BYTES, bytes, owner, LABELS("operation", record_name(kind)));
+        collective_bytes += kind == CALL_SEND || kind == CALL_RECV ? 0 : bytes;
+    }
+    if (collective_bytes > 0 && shares_memory(comm->team))
+        counter_write(stream, COUNTER_SHARED, collective_bytes, owner, LABELS("link", "shm"));
+    for (int rank = 0; rank < comm->team->size; rank++) {
+        double seconds = load_relaxed(&comm->members[rank].awaited_seconds);
+        if (seconds == 0)
+            continue;
+        snprintf(other, sizeof other, "%d", rank);
+        counter_write(stream, COUNTER_WAITED, seconds, owner, LABELS("awaited", other));
+    }
+}
+
+static bool is_wanted(struct diag_comm *comm, const struct report_options *options, uint32_t *others)
+{
+    struct wait waits[WAIT_KINDS];
+    if (options->subject && comm->id == options->subject)
+        return true;
+    if (options->is_subject_alone || (comm->failure && !comm->id))
+        return false;
+    if (waits_read(comm, waits))
+        return true;
+    return (comm->id || !comm->is_created) && (*others)++ < options->max_idle_comms;
+}
+
+static void write_status(struct rank_status *status, struct diag_comm *comm, const struct report_options *options,
+                         FILE *records_stream)
+{
+    struct recorder *recorder = &comm->recorder;
+    struct call_record records[RECORDER_DEPTH];
+    *status = (struct rank_status){comm->id,         comm->bootstrap_id,
+                                   comm->serial,     comm->team->rank,
+                                   comm->team->size, comm->failure || comm->is_created ? comm->failure : TUTTI_PENDING};
+    status->is_ended_on_purpose = comm->is_revoked;
+    status->finished = load_acquire(&recorder->finished);
+    status->started = load_acquire(&recorder->collectives.started);
+    waits_read(comm, status->waits);
+    memcpy(status->name, comm->team->name, sizeof status->name);
+    if (status->result != TUTTI_OK)
+        text_append(status->note, sizeof status->note, "%s", comm->note);
+
+    uint64_t last_message = UINT64_MAX;
+    bool polls_back = options->around && comm->id == options->subject && options->depth < RECORDER_DEPTH;
+    status->last_collective =
+        polls_back ? min_size(status->started, options->around + options->depth / 2) : status->started;
+    status->collective_count = ring_read(&recorder->collectives, &status->last_collective, options->depth, records);
+    fwrite(records, sizeof *records, status->collective_count, records_stream);
+    status->message_count = ring_read(&recorder->messages, &last_message, options->depth, records);
+    fwrite(records, sizeof *records, status->message_count, records_stream);
+}
+
+static void write_heading(struct report *report, uint32_t rank_count)
+{
+    struct timespec wall;
+    clock_gettime(CLOCK_REALTIME, &wall);
+    *report = (struct report){.id = process_id_of(&own_info), .now = clock_now(), .rank_count = rank_count};
+    report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
+    report->is_blocked = wait_has_sleeper();
+    snprintf(report->program, sizeof report->program, "%s", program_invocation_short_name);
+}
+
+struct report *report_create(const struct report_options *options)
+{
+    size_t most = 0, tail_bytes = 0;
+    uint32_t count = 0, others = 0;
+    char *tail = NULL;
+    list_for_each(struct diag_comm, comm, &diag.comms, in_all)
+        most++;
+    struct report *draft = malloc(sizeof *draft + most * sizeof *draft->ranks), *report = NULL;
+    FILE *stream = draft ? open_memstream(&tail, &tail_bytes) : NULL;
+    if (!stream) {
+        free(draft);
+        return NULL;
+    }
+    list_for_each(struct diag_comm, comm, &diag.comms, in_all)
+        if (is_wanted(comm, options, &others))
+            write_status(&draft->ranks[count++], comm, options, stream);
+    if (options->has_counters) {
+        list_for_each(struct diag_comm, comm, &diag.comms, in_all)
+            write_counters(stream, comm);
+        links_each_traffic(counters_write_traffic, stream);
+    }
+    size_t head_bytes = sizeof *draft + count * sizeof *draft->ranks;
+    struct report *whole = fclose(stream) == 0 ? realloc(draft, head_bytes + tail_bytes) : NULL;
+    if (whole) {
+        write_heading(draft = whole, count);
+        const struct recent_query *other = &diag.recent[diag.recent->subject == options->subject];
+        whole->other_query = clock_now() < other->until ? other->subject : 0;
+        whole->bytes = head_bytes + tail_bytes;
+        memcpy((char *)whole + head_bytes, tail, tail_bytes);
+        report = report_accept(whole, whole->bytes);
+    }
+    free(draft);
+    free(tail);
+    return report;
+}
+
+tutti_status diag_counters_each(counter_visitor *visit, void *context)
+{
+    engine_lock();
+    bool has_any = diag.comms.next && !list_is_empty(&diag.comms);
+    struct report *report = has_any ? report_create(&(struct report_options){.has_counters = true}) : NULL;
+    engine_unlock();
+    if (report)
+        counters_visit(report, visit, context);
+    free(report);
+    return report || !has_any ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory for the counters");
+}

@@ -1,0 +1,175 @@
+/* Either of two peers may dial, at first and after a break, so both may at once. The one with the lower process id is
+ * the arbiter: the other bids with each new connection, and the arbiter's verdict adopts one. A bid says how many
+ * verdicts the bidder has seen, which tells one that has lost a race from one that replaces a broken connection. */
+#include "boot/bootstrap.h"
+#include "boot/connector.h"
+#include "link/net/fabric.h"
+#include "link/net/flow.h"
+#include "link/peer.h"
+
+enum { REFUSAL_BYTES = 1 };
+static const double fabric_probe_seconds = 0.25; /* for a peer that refuses connections to answer over a fabric */
+
+/* A bid or a verdict. Over a Unix socket, the sender's arena comes with it. */
+struct handshake {
+    struct peer_info info;
+    uint64_t epoch;
+    uint64_t connection;   /* a verdict's name for it */
+    uint64_t fifo_control; /* where in that arena to post a FIFO */
+};
+
+/* A FIFO outlives its sender, so what it holds is still received. */
+static void close_shm(struct peer *peer)
+{
+    rails_close(peer);
+    while (peer->state != PEER_UNREACHABLE && fifo_receive(peer))
+        continue;
+}
+
+const struct link shm_link = {"shm", 256 << 10, 1 << 20, fifo_push, fifo_receive, NULL, close_shm};
+const struct link net_link = {"tcp",        LINK_NETWORK_EAGER_BYTES, LINK_NETWORK_CREDIT_BYTES,
+                              channel_push, channel_receive,          channel_disown,
+                              rails_close};
+
+static bool may_share_memory(const struct peer_info *info)
+{
+    return own_info.shm_domain && info->shm_domain == own_info.shm_domain;
+}
+
+/* Tells whether it could, and if not has lost the peer. */
+static bool send_handshake(struct peer *peer, struct conn *conn, uint64_t connection)
+{
+    struct handshake own = {own_info, peer->epoch, connection, conn->local ? fifos_control_offset(peer) : 0};
+    if (conn->local && !own.fifo_control) {
+        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+        return false;
+    }
+    conn_send(conn, &own, sizeof own, NULL, 0, conn->local ? arena_fd() : -1);
+    return true;
+}
+
+static bool map_arena(struct peer *peer, const struct conn *conn, const struct handshake *theirs)
+{
+    peer->readable_pid = conn_pid(conn);
+    if (!peer->arena && !(peer->arena = arena_map(descriptor_is_open(&conn->passed) ? conn->passed.fd : -1)))
+        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+    else if (!fifos_attach(peer, theirs->fifo_control))
+        peer_lose_for_protocol(peer);
+    return peer->state == PEER_ALIVE;
+}
+
+static void adopt(struct peer *peer, struct conn *conn, const struct handshake *theirs)
+{
+    peer->epoch = peer_is_arbiter(peer) ? peer->epoch + 1 : theirs->epoch;
+    uint64_t connection = peer_is_arbiter(peer) ? flows_name(peer, conn) : theirs->connection;
+    peer_stop_connecting(peer);
+    if ((conn->local && !map_arena(peer, conn, theirs)) ||
+        (peer_is_arbiter(peer) && !send_handshake(peer, conn, connection))) {
+        conn_close(conn);
+        return;
+    }
+    bool is_first = !peer->link;
+    if (is_first)
+        log_later(LOG_TRACE, "connected to host %s, pid %d, through %s", peer->info.host, peer->info.pid,
+                  conn->local ? shm_link.name : net_link.name);
+    peer->link = conn->local ? &shm_link : &net_link;
+    flows_adopt(peer, conn, connection);
+    if (is_first && !peer->arena)
+        wireup_start(peer);
+}
+
+/* Knowing a key is not enough to be handed the arena: the caller must be in a bootstrap's table. While one is still on
+ * its way here, the caller is left to dial again. */
+static void reject(struct conn *conn)
+{
+    if (!bootstraps_are_joined())
+        conn_send(conn, &(char){0}, REFUSAL_BYTES, NULL, 0, -1);
+    conn_close(conn);
+}
+
+/* A wire that is open: dialled by either side, with or without a first message. */
+void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
+{
+    struct handshake *theirs = message;
+    struct peer *peer = conn->owner;
+    if (peer && peer->conn == conn) {
+        peer->conn = NULL;
+        timer_set(&peer->timer, 0.01, connect_now); /* unless this one or another is adopted first */
+        if (bytes == REFUSAL_BYTES)
+            peer_lose(peer, PEER_UNREACHABLE, "it has given up on init, or on this process");
+    }
+    if (bytes != sizeof *theirs || !peer_info_validate(&theirs->info) || theirs->info.process != conn->remote ||
+        conn->remote == own_info.process || (conn->local && !may_share_memory(&theirs->info))) {
+        conn_close(conn);
+        return;
+    }
+    if (!(peer = peer_find(conn->remote))) {
+        reject(conn);
+        return;
+    }
+    bool fitting = peer->state == PEER_ALIVE && (!peer->link || conn->local == (peer->link == &shm_link));
+    bool is_call = !peer_is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
+    if (fitting && is_call && send_handshake(peer, conn, 0))
+        return;
+    if (fitting && !is_call &&
+        (peer_is_arbiter(peer) ? theirs->epoch == peer->epoch || flows_are_down(peer) : theirs->epoch > peer->epoch))
+        adopt(peer, conn, theirs);
+    else
+        conn_close(conn);
+}
+
+/* A peer that answers over a fabric is dialled again, unless the channel can go no further without a socket. */
+static void end_failed_connect(struct peer *peer, enum peer_state state)
+{
+    bool is_alive = rails_have_answered(peer);
+    if (is_alive && !rails_need_socket(peer)) {
+        peer_stop_connecting(peer);
+        timer_set(&peer->timer, 0, connect_now);
+        return;
+    }
+    char tried[ERROR_BYTES] = "";
+    connector_describe(peer->connector, tried, sizeof tried);
+    peer_lose(peer, is_alive ? PEER_UNREACHABLE : state, tried);
+}
+
+static void end_fabric_probe(struct timer *timer)
+{
+    end_failed_connect(container_of(timer, struct peer, timer), PEER_EXITED);
+}
+
+static void on_connected(void *owner, enum connect_result result, struct conn *conn)
+{
+    struct peer *peer = owner;
+    if (result == CONNECT_GONE && peer->channel.rails_up) {
+        timer_set(&peer->timer, fabric_probe_seconds, end_fabric_probe);
+        rails_probe(peer);
+        return;
+    }
+    if (result != CONNECT_OPEN) {
+        end_failed_connect(peer, result == CONNECT_GONE ? PEER_EXITED : PEER_UNREACHABLE);
+        return;
+    }
+    peer_stop_connecting(peer);
+    peer->conn = conn;
+    conn->owner = peer;
+    conn->handler = connect_on_handshake;
+    if (peer_is_arbiter(peer))
+        conn_send(conn, &(struct handshake){.info = own_info}, sizeof(struct handshake), NULL, 0, -1);
+    else
+        send_handshake(peer, conn, 0);
+}
+
+void connect_now(struct timer *timer)
+{
+    struct peer *peer = container_of(timer, struct peer, timer);
+    const struct peer_info *info = &peer->info;
+    bool local = may_share_memory(info) && peer->link != &net_link;
+    struct connect_target target = {info->process, local ? info->process : 0, info->machine == own_info.machine,
+                                    info->addresses, peer->is_trusted ? &peer->trusted : NULL};
+    if (peer->link == &shm_link || !own_info.addresses.port)
+        target.addresses.port = 0;
+    if (!local && !target.addresses.port)
+        peer_lose(peer, PEER_UNREACHABLE, "it shares no memory with this process, and TUTTI_TRANSPORTS leaves out tcp");
+    else if (!(peer->connector = connector_start(&target, peer->key, CONN_LINK, on_connected, peer)))
+        peer_lose_for_memory(peer);
+}

@@ -1,0 +1,84 @@
+/* Control messages. They go over the peer's reliable channel even on one host, where its socket wakes the service
+ * thread. */
+#include "link/peer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+_Atomic double link_probed_at;
+
+struct control_message *control_create(struct peer *from, const struct frame *frame)
+{
+    struct control_message *control = malloc(sizeof *control + frame->payload);
+    if (control) {
+        *control = (struct control_message){
+            .peer = from, .source = frame->source, .kind = frame->tag, .bytes = frame->payload};
+        list_init(&control->in_mailbox);
+    }
+    return control;
+}
+
+void control_free(struct control_message *control)
+{
+    list_remove(&control->in_mailbox);
+    peer_release(control->peer);
+    free(control);
+}
+
+static void send_control(struct peer *peer, const struct frame *frame, const void *data)
+{
+    if (!peer->is_self) {
+        peer_connect(peer, false);
+        channel_send_copy(peer, frame, data);
+        return;
+    }
+    struct control_message *control = control_create(peer, frame);
+    if (control && control->bytes)
+        memcpy(control->data, data, control->bytes);
+    if (control)
+        control_deliver(control, frame->mailbox, frame->signature);
+}
+
+static void reply_closed(const struct control_message *control, uint64_t closed)
+{
+    struct frame frame = {
+        .kind = FRAME_CONTROL, .tag = CONTROL_CLOSED, .mailbox = control->sender, .signature = closed, .source = -1};
+    if (control->kind != CONTROL_CLOSED)
+        send_control(control->peer, &frame, NULL);
+}
+
+void mailbox_close(struct mailbox *mailbox)
+{
+    mailbox_fail(mailbox, TUTTI_ERR_ABORTED);
+    mailbox_remove(mailbox);
+    list_for_each(struct control_message, control, &mailbox->controls, in_mailbox) {
+        reply_closed(control, mailbox->id);
+        control_free(control);
+    }
+}
+
+void control_deliver(struct control_message *control, uint64_t id, uint64_t sender)
+{
+    struct mailbox *mailbox = mailbox_find(id);
+    control->sender = sender;
+    if (mailbox) {
+        control->peer->holds++;
+        list_append(&mailbox->controls, &control->in_mailbox);
+        links.listener(control->peer, mailbox);
+        return;
+    }
+    reply_closed(control, id);
+    free(control);
+}
+
+void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+{
+    struct frame frame = {.payload = (uint32_t)bytes,
+                          .kind = FRAME_CONTROL,
+                          .tag = kind,
+                          .mailbox = to.id,
+                          .signature = from->id,
+                          .source = from->rank};
+    link_probed_at = clock_now();
+    send_control(to.peer, &frame, data);
+}

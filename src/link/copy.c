@@ -1,0 +1,68 @@
+/* The slow work of a transfer: a packer's calls, the copy of a long unexpected message, and a read of the sender's
+ * memory. It is queued where it arises, and done here by one thread at a time, without the engine's lock. */
+#include "link/transfer.h"
+
+#include <string.h>
+
+enum { COPIES_A_POLL = 16 }; /* a packer may be slower than its link, which must still get to read acknowledgements */
+
+static void pack(struct transfer *send)
+{
+    size_t bytes = min_size(send->wanted - send->staged, PACKED_BYTES),
+           offset = packed_offset(send->buffer) + send->staged;
+    assert(send->moved == send->staged && bytes);
+    copy_begin(send);
+    send->packer->pack(send->packer, offset, send->staging, bytes);
+    if (!copy_end())
+        return;
+    list_remove(&send->in_copies);
+    send->staging_from = send->staged;
+    send->staged += bytes;
+    protocol_progress(send->remote.peer);
+}
+
+/* More may be staged meanwhile. Once staging is empty it starts over, so that it stays in the cache. */
+static void copy_out(struct transfer *receive)
+{
+    const char *data = receive->staging + (receive->copied - receive->staging_from);
+    size_t offset = receive->copied, bytes = receive->staged - offset;
+    copy_begin(receive);
+    if (!receive->packer)
+        memcpy((char *)receive->buffer + offset, data, bytes);
+    else if (bytes)
+        receive->packer->unpack(receive->packer, packed_offset(receive->buffer) + offset, data, bytes);
+    if (!copy_end())
+        return;
+    receive->copied += bytes;
+    receive->mailbox->moves++;
+    list_remove(&receive->in_copies);
+    if (receive->copied < receive->staged)
+        queue_copy(receive);
+    else
+        receive->staging_from = receive->copied;
+    complete_if_whole(receive);
+}
+
+bool link_finish_copies(void)
+{
+    int done = 0;
+    for (; !list_is_empty(&links.copies) && !links.has_copier && done < COPIES_A_POLL; done++) {
+        struct transfer *transfer = container_of(links.copies.next, struct transfer, in_copies);
+        (transfer->phase < RECV_POSTED ? pack : copy_out)(transfer);
+    }
+    return done;
+}
+
+/* A FIFO's two copies run side by side, so one copy wins only if this process has a long message of its own to send.
+ * The choice waits for a poll, by when the caller has started its sends too. */
+bool link_fetch(void)
+{
+    if (list_is_empty(&links.fetchable) || links.has_copier)
+        return false;
+    struct transfer *receive = container_of(links.fetchable.next, struct transfer, in_peer);
+    if (!links.fetchable_sends || cma_try_read(receive)) {
+        receive->mailbox->moves++;
+        queue_cts(receive);
+    }
+    return true;
+}

@@ -1,0 +1,168 @@
+/* The links as a whole: their peers, their poll, and their start and end. */
+#include "link/net/fabric.h"
+#include "link/net/flow.h"
+#include "link/transfer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static struct peer *peer_create(const struct peer_info *info)
+{
+    struct peer **bucket = &links.buckets[info->process % PEER_BUCKETS], *peer = malloc(sizeof *peer);
+    if (!peer)
+        return NULL;
+    *peer = (struct peer){.info = *info, .is_self = info->process == own_info.process, .in_bucket = *bucket};
+    *bucket = peer;
+    list_append(&links.peers, &peer->in_all);
+    LISTS_INIT(&peer->protocol.outgoing, &peer->protocol.awaiting_cts, &peer->protocol.incoming,
+               &peer->protocol.in_backlogged, &peer->channel.rails, &peer->channel.fragments, &peer->channel.early,
+               &peer->channel.in_watched, &peer->fifos.in_list);
+    if (peer->is_self) {
+        peer->arena = own_arena;
+        if (fifos_attach(peer, fifos_control_offset(peer)))
+            peer->link = &shm_link;
+        else
+            peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+    }
+    return peer;
+}
+
+struct peer *peer_hold(const struct peer_info *info, const struct key *key)
+{
+    struct peer *peer = peer_find(info->process);
+    if (!peer && !(peer = peer_create(info)))
+        return NULL;
+    if (key && !peer->link) { /* an earlier bootstrap may have given no TCP port, or a key that needs the key file */
+        peer->info = *info;
+        peer->key = key;
+    }
+    peer->holds++;
+    return peer;
+}
+
+static void peer_destroy(struct peer *peer)
+{
+    struct peer **link = &links.buckets[peer->info.process % PEER_BUCKETS];
+    while (*link != peer)
+        link = &(*link)->in_bucket;
+    *link = peer->in_bucket;
+    list_remove(&peer->in_all);
+    list_remove(&peer->protocol.in_backlogged);
+    peer_stop_connecting(peer);
+    rails_destroy(peer);
+    channel_drop_fragments(&peer->channel);
+    channel_drop_arrivals(&peer->channel);
+    fifos_destroy(peer);
+    heap_view_close(peer->heap);
+    if (!peer->is_self)
+        arena_unmap(peer->arena);
+    free(peer->early_hello);
+    free(peer->loss_detail);
+    free(peer);
+}
+
+void peers_collect(void)
+{
+    list_for_each(struct peer, peer, &links.peers, in_all)
+        if (peer->state != PEER_ALIVE && peer->holds == 0)
+            peer_destroy(peer);
+}
+
+bool peer_flush(struct peer *peer)
+{
+    return peer->state != PEER_ALIVE || channel_confirm(peer);
+}
+
+bool links_flush(void)
+{
+    bool is_flushed = true;
+    list_for_each(struct peer, peer, &links.peers, in_all)
+        is_flushed &= peer_flush(peer);
+    return is_flushed;
+}
+
+void links_say_goodbye(void)
+{
+    list_for_each(struct peer, peer, &links.peers, in_all)
+        if (peer->link && !peer->is_self)
+            channel_send_copy(peer, &(struct frame){.kind = FRAME_GOODBYE}, NULL);
+}
+
+void peer_drain(struct peer *peer)
+{
+    while (fifo_receive(peer) || channel_receive(peer))
+        continue;
+}
+
+bool link_poll(void)
+{
+    bool moved = link_fetch();
+    moved |= unlikely(!list_is_empty(&links.copies)) && link_finish_copies();
+    list_for_each(struct peer, peer, &links.backlogged, protocol.in_backlogged)
+        moved |= protocol_progress(peer);
+    fifos_find_opened();
+    list_for_each(struct peer, peer, &links.open_fifos, fifos.in_list)
+        moved |= fifo_receive(peer);
+    moved |= unlikely(links.nics.count) && fabrics_poll();
+    return sockets_poll() || moved;
+}
+
+/* Visits the sum over the rails of `first`'s transport, or of its interface too, unless an earlier rail is among them.
+ */
+static void visit_rails(const struct rail *first, bool by_interface, void (*visit)(const struct traffic *, void *),
+                        void *context)
+{
+    struct traffic sum = {&first->peer->info, first->transport->name, by_interface ? first->interface : NULL,
+                          first->far_end, .is_down = true};
+    bool is_reached = false;
+    list_for_each(struct rail, rail, &first->peer->channel.rails, in_channel) {
+        is_reached |= rail == first;
+        if (rail->transport != first->transport || (by_interface && strcmp(rail->interface, first->interface) != 0))
+            continue;
+        if (!is_reached)
+            return;
+        sum.sent += rail->sent;
+        sum.received += rail->received;
+        sum.failures = rail->failures > sum.failures ? rail->failures : sum.failures;
+        sum.is_down &= rail->failures != rail->recoveries || !rail->connection;
+    }
+    if (sum.sent || sum.received)
+        visit(&sum, context);
+}
+
+void links_each_traffic(void (*visit)(const struct traffic *traffic, void *context), void *context)
+{
+    list_for_each(struct peer, peer, &links.peers, in_all) {
+        if (peer->fifos.out.position || peer->fifos.in.position)
+            visit(&(struct traffic){&peer->info, shm_link.name, .sent = peer->fifos.out.position,
+                                    peer->fifos.in.position},
+                  context);
+        list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
+            for (int by_interface = 0; !peer->arena && by_interface <= 1; by_interface++)
+                visit_rails(rail, by_interface, visit, context);
+    }
+}
+
+tutti_status links_open(link_listener *listener)
+{
+    links = (struct links){
+        .listener = listener, .connect = connect_now, .inspect = rails_inspect, .on_wireup = wireup_receive};
+    LISTS_INIT(&links.peers, &links.backlogged, &links.copies, &links.fetchable, &links.open_fifos,
+               &links.unopened_fifos, &links.polled_flows, &links.watched_peers);
+    regions_forget();
+    conns_serve(CONN_LINK, connect_on_handshake);
+    conns_serve(CONN_FLOW, flow_on_request);
+    if (!listener_open_local(&links.local_socket, own_info.process))
+        return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
+    return wireup_prepare();
+}
+
+void links_close(void)
+{
+    list_for_each(struct peer, peer, &links.peers, in_all)
+        peer_destroy(peer);
+    for (; links.nics.count; links.nics.count--)
+        nic_close(&links.nics.all[links.nics.count - 1]);
+    listener_close(&links.local_socket);
+    free(links.mailboxes);
+}

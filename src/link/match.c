@@ -1,0 +1,309 @@
+/* Matching, and the receiving half of the message protocol. It is the same over every link.
+ *
+ * An arriving envelope, FRAME_EAGER or FRAME_RTS, takes the earliest posted receive that it fits, or else becomes an
+ * unexpected message. A new receive takes the earliest unexpected message that fits, or else is posted. */
+#include "base/pool.h"
+#include "kernel/copy.h"
+#include "link/transfer.h"
+
+#include <limits.h>
+#include <string.h>
+
+enum { LONGEST_LOCKED_COPY = 64 << 10 };
+
+static bool fits(const struct mailbox *mailbox, int source, int tag, int wanted_source, int wanted_tag)
+{
+    return (wanted_source == source || (wanted_source == TUTTI_ANY_SOURCE && source < mailbox->size)) &&
+           (wanted_tag == tag || (wanted_tag == TUTTI_ANY_TAG && (unsigned)tag < TUTTI_PRIVATE_TAGS));
+}
+
+static struct transfer *find_unexpected(const struct mailbox *mailbox, int source, int tag)
+{
+    list_for_each(struct transfer, unexpected, &mailbox->unexpected, in_mailbox)
+        if (fits(mailbox, unexpected->rank, unexpected->tag, source, tag))
+            return unexpected;
+    return NULL;
+}
+
+/* Joins a receive to a message. Tells whether the payload of the envelope's frame is now to be passed to it. */
+static bool match(struct transfer *receive, struct peer *peer, const struct frame *envelope)
+{
+    assert(receive->is_unexpected ||
+           (receive->phase == RECV_POSTED &&
+            fits(receive->mailbox, envelope->source, envelope->tag, receive->rank, receive->tag)));
+    receive->remote.peer = peer;
+    receive->rank = envelope->source;
+    receive->tag = envelope->tag;
+    receive->token = envelope->token;
+    receive->sent_bytes = envelope->bytes;
+    receive->eager = envelope->kind == FRAME_EAGER;
+    receive->wanted = receive->eager ? envelope->bytes : min_size(envelope->bytes, receive->bytes);
+    move_to(receive, &peer->protocol.incoming, RECV_MOVING);
+    if (receive->is_unexpected) {
+        if (!receive->eager)
+            move_to(receive, NULL, RECV_UNEXPECTED_RTS);
+        return receive->eager || envelope->payload;
+    }
+    list_move(&receive->mailbox->moving, &receive->in_mailbox);
+    if (receive->signature != envelope->signature) {
+        transfer_complete(receive, TUTTI_ERR_MISMATCH);
+        return false;
+    }
+    if (unlikely(receive->packer) && !receive->staging &&
+        !staging_alloc(receive, min_size(receive->wanted, receive->bytes)))
+        return false;
+    if (!receive->eager && envelope->payload)
+        move_to(receive, &links.fetchable, RECV_FETCHABLE);
+    else if (!receive->eager)
+        queue_cts(receive);
+    return receive->eager || envelope->payload;
+}
+
+static struct transfer *unexpected_create(struct mailbox *mailbox, struct peer *peer, const struct frame *envelope)
+{
+    size_t bytes = envelope->kind == FRAME_EAGER ? envelope->bytes : 0;
+    struct transfer *unexpected = pool_alloc(sizeof *unexpected + bytes);
+    if (!unexpected) {
+        mailbox_fail(mailbox, TUTTI_ERR_MEMORY);
+        return NULL;
+    }
+    *unexpected = (struct transfer){unexpected + 1, bytes, .signature = envelope->signature, .mailbox = mailbox,
+                                    .is_unexpected = true};
+    list_init(&unexpected->in_peer);
+    list_append(&mailbox->unexpected, &unexpected->in_mailbox);
+    peer->holds++;
+    wakeup_signal(own_wakeup); /* for a probe */
+    return unexpected;
+}
+
+static struct transfer *find_receive(struct peer *peer, const struct frame *envelope)
+{
+    struct mailbox *mailbox = mailbox_find(envelope->mailbox);
+    if (!mailbox || mailbox->status != TUTTI_OK)
+        return NULL;
+    list_for_each(struct transfer, receive, &mailbox->posted, in_mailbox)
+        if (fits(mailbox, envelope->source, envelope->tag, receive->rank, receive->tag))
+            return receive;
+    return unexpected_create(mailbox, peer, envelope);
+}
+
+static bool handle_envelope(struct peer *peer, const struct frame *envelope)
+{
+    struct protocol *protocol = &peer->protocol;
+    bool eager = envelope->kind == FRAME_EAGER;
+    bool brings_origin = !eager && peer->arena && envelope->payload == sizeof(struct cma_source);
+    if (envelope->source < 0 || envelope->tag == TUTTI_ANY_TAG ||
+        (envelope->payload > (eager ? envelope->bytes : 0) && !brings_origin) ||
+        (eager && (envelope->bytes > peer->link->eager_bytes ||
+                   (protocol->lent += envelope->bytes + ENVELOPE_COST) > peer->link->credit_bytes)))
+        return false;
+    struct transfer *receive = find_receive(peer, envelope);
+    if (!receive && eager)
+        return_credit(peer, envelope->bytes);
+    if (receive && match(receive, peer, envelope)) {
+        protocol->filling = receive;
+        if (eager)
+            complete_if_whole(receive); /* if it is empty */
+    }
+    return true;
+}
+
+static struct transfer *find_token(const struct list *list, uint32_t token)
+{
+    list_for_each(struct transfer, transfer, list, in_peer)
+        if (transfer->token == token)
+            return transfer;
+    return NULL; /* its mailbox has failed */
+}
+
+static bool handle_cts(struct peer *peer, const struct frame *cts)
+{
+    struct transfer *send = find_token(&peer->protocol.awaiting_cts, cts->token);
+    if (!send)
+        return true;
+    if (cts->bytes > send->bytes || cts->signature > (send->is_fetchable ? cts->bytes : 0))
+        return false;
+    send->wanted = cts->bytes;
+    send->moved = cts->signature;
+    move_to(send, &peer->protocol.outgoing, SEND_MOVING);
+    mark_backlogged(&peer->protocol);
+    return true;
+}
+
+bool message_begin(struct peer *peer, const struct frame *frame)
+{
+    struct protocol *protocol = &peer->protocol;
+    protocol->filling = NULL;
+    if (frame->credit > protocol->spent)
+        return false;
+    protocol->spent -= frame->credit;
+    switch (frame->kind) {
+    case FRAME_EAGER:
+    case FRAME_RTS: return handle_envelope(peer, frame);
+    case FRAME_DATA:
+        protocol->filling = find_token(&protocol->incoming, frame->token);
+        return !protocol->filling || frame->payload <= protocol->filling->wanted - protocol->filling->moved;
+    case FRAME_CTS: return handle_cts(peer, frame);
+    case FRAME_CREDIT: return true;
+    default: return false;
+    }
+}
+
+void *message_room(const struct peer *peer, size_t bytes)
+{
+    const struct transfer *receive = peer->protocol.filling;
+    if (!receive || receive->moved + bytes > receive->bytes)
+        return NULL;
+    return receive->packer ? receive->staging + (receive->moved - receive->staging_from)
+                           : (char *)receive->buffer + receive->moved;
+}
+
+void *message_place(const struct peer *peer, const struct frame *frame)
+{
+    const struct transfer *receive = find_token(&peer->protocol.incoming, frame->token);
+    size_t offset = frame->kind == FRAME_DATA ? frame->bytes : 0;
+    if (!receive || receive->is_unexpected || receive->packer || offset > receive->bytes ||
+        frame->payload > receive->bytes - offset)
+        return NULL;
+    return (char *)receive->buffer + offset;
+}
+
+static void fill(struct transfer *receive, const void *data, size_t bytes)
+{
+    assert(receive->phase == RECV_MOVING && bytes <= receive->wanted - receive->moved);
+    if (receive->moved < receive->bytes) {
+        size_t fitting = min_size(bytes, receive->bytes - receive->moved);
+        if (unlikely(receive->packer)) {
+            if (data)
+                memcpy(receive->staging + (receive->moved - receive->staging_from), data, fitting);
+            receive->staged += fitting;
+            queue_copy(receive);
+        } else if (data && unlikely(receive->has_stopwatch)) {
+            cma_time_fifo(receive, data, fitting);
+        } else if (data && unlikely(outgrows_cache(receive->wanted))) {
+            kernels->copy_streaming((char *)receive->buffer + receive->moved, data, fitting);
+        } else if (data) {
+            copy_bytes((char *)receive->buffer + receive->moved, data, fitting);
+        }
+    }
+    receive->moved += bytes;
+    receive->mailbox->moves++;
+    complete_if_whole(receive);
+}
+
+void message_fill(struct peer *peer, const void *data, size_t bytes)
+{
+    struct transfer *receive = peer->protocol.filling;
+    if (!receive || !bytes)
+        return;
+    if (likely(receive->phase == RECV_MOVING))
+        fill(receive, data, bytes);
+    else
+        memcpy(&receive->origin, data, sizeof receive->origin);
+}
+
+bool fifo_receive(struct peer *peer)
+{
+    struct frame frame;
+    const void *payload = fifo_peek(peer, &frame);
+    if (!payload)
+        return false;
+    if (!message_begin(peer, &frame)) {
+        peer_lose_for_protocol(peer);
+        return false;
+    }
+    message_fill(peer, payload, frame.payload);
+    fifo_pop(peer, &frame);
+    return true;
+}
+
+/* A short message from this very process waits for nobody, so both its ends are complete once it is matched. */
+static void finish_own(struct peer *self, const struct transfer *receive)
+{
+    while (load_relaxed(&receive->status) == TUTTI_PENDING && (fifo_receive(self) || protocol_progress(self)))
+        continue;
+}
+
+/* The receive takes over the unexpected message's memory if it has to be copied out without the lock. */
+static void match_unexpected(struct transfer *receive, struct transfer *unexpected)
+{
+    struct peer *peer = unexpected->remote.peer;
+    size_t arrived = unexpected->moved;
+    bool is_arriving = peer->protocol.filling == unexpected, eager = unexpected->eager;
+    bool is_staged = eager && receive->bytes && (receive->packer || arrived > LONGEST_LOCKED_COPY);
+    struct frame envelope = {.payload = unexpected->origin.buffer ? sizeof unexpected->origin : 0,
+                             .kind = eager ? FRAME_EAGER : FRAME_RTS,
+                             .token = unexpected->token,
+                             .tag = unexpected->tag,
+                             .bytes = unexpected->sent_bytes,
+                             .signature = unexpected->signature,
+                             .source = unexpected->rank};
+    receive->origin = unexpected->origin;
+    transfer_unlist(unexpected);
+    peer->holds--;
+    if (is_staged)
+        staging_adopt(receive, unexpected);
+    if (envelope.payload)
+        wakeup_signal(own_wakeup); /* only a poll goes on with a fetchable receive */
+    if (match(receive, peer, &envelope) && eager) {
+        if (is_arriving)
+            peer->protocol.filling = receive;
+        if (is_staged && !receive->packer) {
+            receive->staged = min_size(arrived, receive->bytes);
+            queue_copy(receive);
+        }
+        fill(receive, is_staged ? NULL : unexpected->buffer, arrived);
+    }
+    if (!is_staged)
+        pool_free(unexpected, sizeof *unexpected + unexpected->bytes);
+    if (!list_is_empty(&peer->protocol.in_backlogged))
+        protocol_progress(peer);
+    if (unlikely(peer->is_self) && envelope.bytes <= peer->link->eager_bytes)
+        finish_own(peer, receive);
+}
+
+void link_recv(struct mailbox *mailbox, struct transfer *receive)
+{
+    receive->remote.peer = NULL;
+    receive->sent_bytes = 0;
+    transfer_begin(receive, mailbox, &mailbox->posted, RECV_POSTED);
+    struct transfer *unexpected = find_unexpected(mailbox, receive->rank, receive->tag);
+    if (unlikely(mailbox->status != TUTTI_OK))
+        transfer_complete(receive, mailbox->status);
+    else if (unexpected)
+        match_unexpected(receive, unexpected);
+}
+
+SHORT_PATH enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,
+                                         tutti_envelope *envelope)
+{
+    struct frame frame;
+    if (!peer->arena || links.pending || mailbox->status != TUTTI_OK || !list_is_empty(&mailbox->unexpected))
+        return FAST_RECV_UNFIT;
+    const void *payload = fifo_peek(peer, &frame);
+    if (!payload)
+        return FAST_RECV_EMPTY;
+    if (frame.kind != FRAME_EAGER || frame.mailbox != mailbox->id || frame.payload != frame.bytes ||
+        frame.bytes > room || frame.signature || frame.credit ||
+        !fits(mailbox, frame.source, frame.tag, envelope->source, envelope->tag))
+        return FAST_RECV_UNFIT;
+    copy_bytes(buffer, payload, frame.bytes);
+    *envelope = (tutti_envelope){frame.source, frame.tag, frame.bytes};
+    fifo_pop(peer, &frame);
+    mailbox->moves++;
+    peer->protocol.lent += frame.bytes + ENVELOPE_COST;
+    return_credit(peer, frame.bytes);
+    if (unlikely(!list_is_empty(&peer->protocol.in_backlogged)))
+        protocol_progress(peer);
+    return FAST_RECV_DONE;
+}
+
+bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket)
+{
+    struct transfer *unexpected = find_unexpected(mailbox, source, tag);
+    if (unexpected && envelope)
+        *envelope = (tutti_envelope){unexpected->rank, unexpected->tag, unexpected->sent_bytes};
+    if (unexpected && ticket)
+        *ticket = unexpected->tag = TUTTI_TICKETS + (int)(mailbox->claims++ % (1U + INT_MAX - TUTTI_TICKETS));
+    return unexpected;
+}

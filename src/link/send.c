@@ -1,0 +1,167 @@
+/* The sending half of the message protocol: it cuts transfers into frames for the peer's link. */
+#include "link/transfer.h"
+
+static bool has_credit(const struct peer *peer, size_t bytes)
+{
+    return peer->protocol.spent + bytes + ENVELOPE_COST <= peer->link->credit_bytes;
+}
+
+static void credit_returned(struct protocol *protocol)
+{
+    assert(protocol->owed <= protocol->lent);
+    protocol->lent -= protocol->owed;
+    protocol->owed = 0;
+}
+
+static bool push_cts(struct peer *peer, struct transfer *receive)
+{
+    struct frame cts = {
+        .kind = FRAME_CTS, .token = receive->token, .bytes = receive->wanted, .signature = receive->moved};
+    if (peer->link->push(peer, &cts, NULL, 0, NULL) == PUSH_FULL)
+        return false;
+    move_to(receive, &peer->protocol.incoming, RECV_MOVING);
+    complete_if_whole(receive);
+    return true;
+}
+
+/* Packed data is kept until all of it has gone, so a full link does not have it packed again. */
+static enum push push_packed(struct peer *peer, struct frame *frame, struct transfer *send)
+{
+    if (send->moved < send->staged)
+        return peer->link->push(peer, frame, send->staging + (send->moved - send->staging_from),
+                                min_size(send->staged, send->wanted) - send->moved, NULL);
+    if (list_is_empty(&send->in_copies))
+        queue_copy(send);
+    return PUSH_FULL;
+}
+
+/* A second copy costs little while the buffers stay in a core's cache, which takes a core of one's own, or if they miss
+ * every cache. */
+static bool is_worth_fetching(const struct peer *peer, const struct transfer *send)
+{
+    size_t least = load_relaxed(&wait_is_oversubscribed) ? peer->link->eager_bytes : own_machine.core_cache_bytes / 2;
+    return peer->arena && !send->packer && send->bytes > least && !outgrows_cache(send->bytes);
+}
+
+/* It needs two lines, so it may not fit before the end of a FIFO, however long it waits. */
+static bool push_origin(struct peer *peer, struct frame rts, struct transfer *send)
+{
+    struct cma_source origin = {send->buffer, &own_info.process};
+    rts.payload = sizeof origin;
+    if (peer->link->push(peer, &rts, &origin, sizeof origin, NULL) == PUSH_FULL)
+        return false;
+    credit_returned(&peer->protocol);
+    send->mailbox->moves++;
+    send->is_fetchable = true;
+    links.fetchable_sends++;
+    move_to(send, &peer->protocol.awaiting_cts, SEND_AWAITING_CTS);
+    return true;
+}
+
+static bool push_send(struct peer *peer, struct transfer *send)
+{
+    struct frame frame = {.kind = FRAME_DATA,
+                          .token = send->token,
+                          .tag = send->tag,
+                          .mailbox = send->remote.id,
+                          .bytes = send->phase == SEND_QUEUED ? send->bytes : send->moved,
+                          .signature = send->signature,
+                          .source = send->mailbox->rank,
+                          .credit = (uint32_t)peer->protocol.owed};
+    if (send->phase == SEND_QUEUED) {
+        send->eager = !send->is_synchronous && send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
+        send->wanted = send->eager ? send->bytes : 0;
+        frame.kind = send->eager ? FRAME_EAGER : FRAME_RTS;
+        if (!send->eager && is_worth_fetching(peer, send) && push_origin(peer, frame, send))
+            return true;
+    }
+    size_t left = send->wanted - send->moved;
+    enum push push = unlikely(send->packer) && left
+                         ? push_packed(peer, &frame, send)
+                         : peer->link->push(peer, &frame, left ? (char *)send->buffer + send->moved : NULL, left, send);
+    if (push == PUSH_FULL)
+        return false;
+    credit_returned(&peer->protocol);
+    send->phase = SEND_MOVING;
+    send->moved += frame.payload;
+    send->mailbox->moves++;
+    if (frame.kind == FRAME_EAGER)
+        peer->protocol.spent += send->bytes + ENVELOPE_COST;
+    assert(send->moved <= send->wanted && peer->protocol.spent <= peer->link->credit_bytes);
+    if (frame.kind == FRAME_RTS)
+        move_to(send, &peer->protocol.awaiting_cts, SEND_AWAITING_CTS);
+    else if (send->moved == send->wanted && push == PUSH_BORROWED)
+        move_to(send, NULL, SEND_BORROWED);
+    else if (send->moved == send->wanted)
+        transfer_complete(send, TUTTI_OK);
+    return true;
+}
+
+bool protocol_progress(struct peer *peer)
+{
+    struct protocol *protocol = &peer->protocol;
+    bool moved = false;
+    while (peer->link && peer->state == PEER_ALIVE) {
+        if (protocol->owed >= peer->link->credit_bytes / 4) {
+            struct frame credit = {.kind = FRAME_CREDIT, .credit = (uint32_t)protocol->owed};
+            if (peer->link->push(peer, &credit, NULL, 0, NULL) == PUSH_FULL)
+                break;
+            credit_returned(protocol);
+        }
+        if (list_is_empty(&protocol->outgoing)) {
+            list_remove(&protocol->in_backlogged);
+            return moved;
+        }
+        struct transfer *first = container_of(protocol->outgoing.next, struct transfer, in_peer);
+        /* In a long exchange the two directions take turns, so that what passes stays in the caches. */
+        if (moved && first->phase == SEND_MOVING && !list_is_empty(&protocol->incoming))
+            break;
+        if (!(first->phase == RECV_SENDING_CTS ? push_cts : push_send)(peer, first))
+            break;
+        moved = true;
+    }
+    mark_backlogged(protocol);
+    return moved;
+}
+
+void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send)
+{
+    struct peer *peer = to.peer;
+    if (unlikely(!peer->link))
+        peer_connect(peer, false);
+    else if (unlikely(!has_credit(peer, min_size(send->bytes, peer->link->eager_bytes))))
+        while (peer->link->receive(peer))
+            continue; /* a rank that only sends has no other reason to read its credit */
+    send->remote = to;
+    send->sent_bytes = send->bytes;
+    send->token = peer->protocol.next_token++;
+    transfer_begin(send, from, &from->moving, SEND_QUEUED);
+    if (unlikely(from->status != TUTTI_OK)) {
+        transfer_complete(send, from->status);
+        return;
+    }
+    if (unlikely(send->packer) && !staging_alloc(send, min_size(send->bytes, PACKED_BYTES)))
+        return;
+    list_append(&peer->protocol.outgoing, &send->in_peer);
+    protocol_progress(peer);
+}
+
+bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes)
+{
+    struct peer *peer = to.peer;
+    if (bytes > WHOLE_BYTES || from->status != TUTTI_OK || !peer->link || peer->state != PEER_ALIVE ||
+        !list_is_empty(&peer->protocol.in_backlogged) || !has_credit(peer, bytes))
+        return false;
+    struct frame frame = {.payload = (uint32_t)bytes,
+                          .kind = FRAME_EAGER,
+                          .token = peer->protocol.next_token++,
+                          .tag = tag,
+                          .mailbox = to.id,
+                          .bytes = bytes,
+                          .source = from->rank};
+    if (peer->link->push(peer, &frame, data, bytes, NULL) == PUSH_FULL)
+        return false;
+    peer->protocol.spent += bytes + ENVELOPE_COST;
+    from->moves++;
+    return true;
+}

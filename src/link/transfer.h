@@ -1,0 +1,106 @@
+/* A transfer's life, for the files of the message protocol.
+ *
+ * A message goes eagerly, payload and all, if it is short and the sender has credit for it. The receiver returns that
+ * credit once a receive has the payload, so unexpected messages take bounded memory. Any other message goes by
+ * rendezvous: the sender's RTS carries only the envelope, the matching receive answers with a CTS, and the payload
+ * follows. */
+#ifndef LINK_TRANSFER_H
+#define LINK_TRANSFER_H
+
+#include "base/wait.h"
+#include "link/peer.h"
+
+enum phase {
+    SEND_QUEUED,       /* in `outgoing`, with its envelope to send */
+    SEND_AWAITING_CTS, /* in `awaiting_cts` */
+    SEND_MOVING,       /* in `outgoing`, with payload to send */
+    SEND_BORROWED,     /* the link has it all, and still uses the buffer */
+    RECV_POSTED,
+    RECV_UNEXPECTED_RTS,   /* a stand-in for an offer */
+    RECV_FETCHABLE,        /* in `fetchable` */
+    RECV_SENDING_CTS,      /* in `outgoing` */
+    RECV_MOVING,           /* in `incoming` */
+    RECV_UNEXPECTED_WHOLE, /* a stand-in that has all of its payload */
+};
+
+enum { ENVELOPE_COST = 256 };     /* of an eager message's credit, so that empty ones are bounded too */
+enum { PACKED_BYTES = 64 << 10 }; /* that a packer is asked for at a time */
+
+static inline void mark_backlogged(struct protocol *protocol)
+{
+    if (list_is_empty(&protocol->in_backlogged))
+        list_append(&links.backlogged, &protocol->in_backlogged);
+}
+
+static inline void return_credit(struct peer *peer, size_t payload)
+{
+    peer->protocol.owed += payload + ENVELOPE_COST;
+    assert(peer->protocol.owed <= peer->protocol.lent);
+    if (peer->protocol.owed >= peer->link->credit_bytes / 4)
+        mark_backlogged(&peer->protocol);
+}
+
+static inline void move_to(struct transfer *transfer, struct list *place, enum phase phase)
+{
+    list_remove(&transfer->in_peer);
+    if (place)
+        list_append(place, &transfer->in_peer);
+    transfer->phase = phase;
+}
+
+/* Whether the two buffers of such a message would take half of the shared cache. */
+static inline bool outgrows_cache(size_t bytes)
+{
+    return bytes > own_machine.shared_cache_bytes / 4;
+}
+
+static inline void transfer_begin(struct transfer *transfer, struct mailbox *mailbox, struct list *list,
+                                  enum phase phase)
+{
+    assert(holds_engine_lock);
+    transfer->mailbox = mailbox;
+    transfer->phase = phase;
+    transfer->moved = transfer->staged = transfer->copied = 0;
+    transfer->staging = NULL;
+    transfer->is_unexpected = transfer->eager = transfer->is_fetchable = transfer->has_stopwatch = false;
+    store_relaxed(&transfer->status, TUTTI_PENDING);
+    list_init(&transfer->in_peer);
+    list_append(list, &transfer->in_mailbox);
+    links.pending++;
+}
+
+/* ---- transfer.c ---- */
+
+void transfer_unlist(struct transfer *transfer);
+void complete_if_whole(struct transfer *receive);
+void queue_cts(struct transfer *receive);
+
+/* If there is no memory for it, it completes the transfer and returns false. */
+bool staging_alloc(struct transfer *transfer, size_t bytes);
+
+/* Staging has the layout of an unexpected message, so a receive can take one over with no copy. */
+void staging_adopt(struct transfer *transfer, struct transfer *unexpected);
+
+/* Has the next poll pack, unpack or copy out the transfer's staging. */
+void queue_copy(struct transfer *transfer);
+
+/* Between these two the lock is let go, and the transfer's buffer may be used. copy_end() is false if the transfer has
+ * failed meanwhile, and so may be gone. */
+void copy_begin(struct transfer *transfer);
+bool copy_end(void);
+
+/* ---- copy.c ---- */
+
+/* Goes on with one receive that may read the sender's memory, and tells whether there was one. */
+bool link_fetch(void);
+
+/* ---- shm/cma.c: a long message on one host, read from the sender's memory where that is quicker than the FIFO ---- */
+
+/* Sets receive->moved to what it has read, and is false if the transfer has failed meanwhile. It never reads the last
+ * byte: the frame that brings that byte shows that the sender still held its buffer. */
+bool cma_try_read(struct transfer *receive);
+
+/* Copies the next payload of a receive that has a stopwatch. */
+void cma_time_fifo(struct transfer *receive, const void *data, size_t bytes);
+
+#endif
