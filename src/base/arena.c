@@ -1,6 +1,4 @@
-#include "base/arena.h"
-
-#include "base/loop.h"
+#include "base/engine.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -11,18 +9,6 @@
 
 enum { SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL, PAGE_BYTES = 4096 };
 static const uint64_t heap_bytes = 16ULL << 40;
-
-struct spare {
-    struct spare *next;
-};
-
-struct arena *own_arena;
-
-static struct {
-    struct descriptor file;
-    size_t used;
-    struct spare *spares[31]; /* blocks of 2^index bytes */
-} state;
 
 struct arena *arena_map(int fd)
 {
@@ -47,55 +33,49 @@ void arena_unmap(struct arena *arena)
         munmap(arena, ARENA_BYTES);
 }
 
-tutti_status arena_open(void)
+tutti_status arena_open(struct engine *engine)
 {
-    memset(&state, 0, sizeof state);
-    state.used = sizeof *own_arena;
-    own_arena = NULL;
+    engine->allocator = (struct arena_allocator){.used = sizeof(struct arena)};
     struct rlimit limit = {RLIM_INFINITY};
     getrlimit(RLIMIT_FSIZE, &limit);
     uint64_t file_bytes = min_size(limit.rlim_cur, ARENA_BYTES + heap_bytes);
     if (file_bytes < ARENA_BYTES) /* the kernel's answer would be SIGXFSZ */
         return fail(TUTTI_ERR_SYSTEM, "ulimit -f must allow 1 GiB, the size of the sparse file that ranks share");
-    if (!descriptor_open(&state.file, memfd_create("tutti", MFD_CLOEXEC | MFD_ALLOW_SEALING)) ||
-        ftruncate(state.file.fd, (off_t)file_bytes) != 0 || fcntl(state.file.fd, F_ADD_SEALS, SEALS) != 0)
+    if (!descriptor_open(engine, &engine->allocator.file, memfd_create("tutti", MFD_CLOEXEC | MFD_ALLOW_SEALING)) ||
+        ftruncate(engine->allocator.file.fd, (off_t)file_bytes) != 0 ||
+        fcntl(engine->allocator.file.fd, F_ADD_SEALS, SEALS) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot create shared memory: %m");
-    if (!(own_arena = arena_map(state.file.fd)))
+    if (!(engine->arena = arena_map(engine->allocator.file.fd)))
         return TUTTI_ERR_MEMORY;
-    own_arena->file_bytes = file_bytes;
+    engine->arena->file_bytes = file_bytes;
     return TUTTI_OK;
 }
 
-void arena_close(void)
+void arena_close(struct engine *engine)
 {
-    arena_unmap(own_arena);
-    own_arena = NULL;
+    arena_unmap(engine->arena);
+    engine->arena = NULL;
 }
 
-int arena_fd(void)
+void *arena_alloc(struct engine *engine, size_t bytes)
 {
-    return state.file.fd;
-}
-
-void *arena_alloc(size_t bytes)
-{
-    struct spare **spares = &state.spares[__builtin_ctzll(bytes)], *spare = *spares;
+    struct arena_spare **spares = &engine->allocator.spares[__builtin_ctzll(bytes)], *spare = *spares;
     if (spare && (bytes & (bytes - 1)) == 0) {
         *spares = spare->next;
         return memset(spare, 0, bytes);
     }
-    size_t start = round_up(state.used, bytes % PAGE_BYTES ? LINE_PAIR : PAGE_BYTES);
+    size_t start = round_up(engine->allocator.used, bytes % PAGE_BYTES ? LINE_PAIR : PAGE_BYTES);
     if (bytes > ARENA_BYTES - start) {
         fail(TUTTI_ERR_MEMORY, "the process's 1 GiB of shared memory is full: it has too many communicators in use");
         return NULL;
     }
-    state.used = start + bytes;
-    return (char *)own_arena + start;
+    engine->allocator.used = start + bytes;
+    return (char *)engine->arena + start;
 }
 
-void arena_free(void *block, size_t bytes)
+void arena_free(struct engine *engine, void *block, size_t bytes)
 {
-    struct spare **spares = &state.spares[__builtin_ctzll(bytes)], *spare = block;
+    struct arena_spare **spares = &engine->allocator.spares[__builtin_ctzll(bytes)], *spare = block;
     if (spare) {
         spare->next = *spares;
         *spares = spare;

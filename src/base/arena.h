@@ -3,6 +3,7 @@
 #ifndef BASE_ARENA_H
 #define BASE_ARENA_H
 
+#include "base/loop.h"
 #include "base/wait.h"
 
 enum { ARENA_BYTES = 1 << 30 };
@@ -15,25 +16,30 @@ struct arena {
     uint64_t file_bytes;                               /* what lies past the arena is for heap.h */
 };
 
-extern struct arena *own_arena;
+struct arena_allocator {
+    struct descriptor file;
+    size_t used;
+    struct arena_spare {
+        struct arena_spare *next;
+    } * spares[31]; /* blocks of 2^index bytes */
+};
 
-tutti_status arena_open(void);
-void arena_close(void);
-int arena_fd(void);
+tutti_status arena_open(struct engine *engine);
+void arena_close(struct engine *engine);
 
 /* Maps a peer's arena. NULL, with a last error, if `fd` is not one. */
 struct arena *arena_map(int fd);
 void arena_unmap(struct arena *arena);
 
 /* Zeroed, and aligned to LINE_PAIR. NULL, with a last error, if the arena is full. */
-void *arena_alloc(size_t bytes);
+void *arena_alloc(struct engine *engine, size_t bytes);
 
 /* `bytes` is what the block was taken with, and a power of two. No peer may still use it. */
-void arena_free(void *block, size_t bytes);
+void arena_free(struct engine *engine, void *block, size_t bytes);
 
-static inline uint32_t arena_offset(const void *block)
+static inline uint32_t arena_offset(const struct arena *arena, const void *block)
 {
-    return (uint32_t)((const char *)block - (const char *)own_arena);
+    return (uint32_t)((const char *)block - (const char *)arena);
 }
 
 /* The block that a peer has named by its offset, or NULL if there can be no such block. */

@@ -1,5 +1,5 @@
 /* The file is sparse, so each buffer can have a power of two of it, and a freed one leaves only a hole. */
-#include "base/heap.h"
+#include "base/engine.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -8,12 +8,12 @@
 
 enum { SMALLEST_ORDER = 16 }; /* no page is larger */
 
-struct buffer {
+struct heap_buffer {
     char *start;
     size_t bytes;
     uint64_t offset;
     unsigned epoch;
-    struct buffer *next_spare;
+    struct heap_buffer *next_spare;
 };
 
 struct heap_view {
@@ -22,15 +22,6 @@ struct heap_view {
     struct heap_view *smaller;
 };
 
-atomic_size_t heap_buffers;
-
-static struct {
-    void *tree; /* of buffers, by address */
-    unsigned epoch;
-    uint64_t used;
-    struct buffer *spares[64]; /* with 2^index bytes of the file */
-} heap;
-
 static int order_of(size_t bytes)
 {
     return bytes <= 1 << SMALLEST_ORDER ? SMALLEST_ORDER : 64 - __builtin_clzll(bytes - 1);
@@ -38,92 +29,96 @@ static int order_of(size_t bytes)
 
 static int compare(const void *left, const void *right)
 {
-    const struct buffer *a = left, *b = right;
+    const struct heap_buffer *a = left, *b = right;
     return ((uintptr_t)a->start >= (uintptr_t)b->start + b->bytes) -
            ((uintptr_t)b->start >= (uintptr_t)a->start + a->bytes);
 }
 
-static struct buffer *find(const void *address)
+static struct heap_buffer *find(struct engine *engine, const void *address)
 {
-    struct buffer **node = tfind(&(struct buffer){(char *)address, 1}, &heap.tree, compare);
+    struct heap_buffer **node = tfind(&(struct heap_buffer){(char *)address, 1}, &engine->heap.tree, compare);
     return node ? *node : NULL;
 }
 
-static void make_spare(struct buffer *buffer)
+static void make_spare(struct engine *engine, struct heap_buffer *buffer)
 {
-    buffer->next_spare = heap.spares[order_of(buffer->bytes)];
-    heap.spares[order_of(buffer->bytes)] = buffer;
+    buffer->next_spare = engine->heap.spares[order_of(buffer->bytes)];
+    engine->heap.spares[order_of(buffer->bytes)] = buffer;
 }
 
-static struct buffer *find_room(int order)
+static struct heap_buffer *find_room(struct engine *engine, int order)
 {
-    struct buffer *buffer = heap.spares[order];
+    struct heap_buffer *buffer = engine->heap.spares[order];
     if (buffer) {
-        heap.spares[order] = buffer->next_spare;
-    } else if (1ULL << order <= own_arena->file_bytes - ARENA_BYTES - heap.used && (buffer = malloc(sizeof *buffer))) {
-        *buffer = (struct buffer){.offset = ARENA_BYTES + heap.used, .epoch = heap.epoch};
-        heap.used += 1ULL << order;
+        engine->heap.spares[order] = buffer->next_spare;
+    } else if (1ULL << order <= engine->arena->file_bytes - ARENA_BYTES - engine->heap.used &&
+               (buffer = malloc(sizeof *buffer))) {
+        *buffer = (struct heap_buffer){.offset = ARENA_BYTES + engine->heap.used, .epoch = engine->heap.epoch};
+        engine->heap.used += 1ULL << order;
     }
     return buffer;
 }
 
-void *heap_alloc(size_t bytes)
+void *heap_alloc(struct engine *engine, size_t bytes)
 {
-    struct buffer *buffer = bytes < own_arena->file_bytes ? find_room(order_of(bytes)) : NULL;
+    struct heap_buffer *buffer = bytes < engine->arena->file_bytes ? find_room(engine, order_of(bytes)) : NULL;
     if (!buffer) {
         fail(TUTTI_ERR_MEMORY, "cannot allocate %zu bytes: that is past 16 TiB in all, or past ulimit -f", bytes);
         return NULL;
     }
     buffer->bytes = bytes;
-    buffer->start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, arena_fd(), (off_t)buffer->offset);
-    if (buffer->start != MAP_FAILED && tsearch(buffer, &heap.tree, compare)) {
-        heap_buffers++;
+    buffer->start =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, engine->allocator.file.fd, (off_t)buffer->offset);
+    if (buffer->start != MAP_FAILED && tsearch(buffer, &engine->heap.tree, compare)) {
+        engine->heap.buffers++;
         return buffer->start;
     }
     fail(TUTTI_ERR_MEMORY, "cannot allocate %zu bytes: %m", bytes);
     if (buffer->start != MAP_FAILED)
         munmap(buffer->start, bytes);
-    make_spare(buffer);
+    make_spare(engine, buffer);
     return NULL;
 }
 
-enum heap_origin heap_free(void *start)
+enum heap_origin heap_free(struct engine *engine, void *start)
 {
-    struct buffer *buffer = find(start);
+    struct heap_buffer *buffer = find(engine, start);
     if (!buffer || buffer->start != start)
         return HEAP_UNKNOWN;
-    bool is_own = buffer->epoch == heap.epoch;
-    tdelete(buffer, &heap.tree, compare);
+    bool is_own = buffer->epoch == engine->heap.epoch;
+    tdelete(buffer, &engine->heap.tree, compare);
+    engine_unlock(engine);
     if (is_own && madvise(start, buffer->bytes, MADV_REMOVE) != 0)
         memset(start, 0, buffer->bytes); /* it is locked in memory */
     munmap(start, buffer->bytes);
+    engine_lock(engine);
     if (!is_own) {
         free(buffer);
         return HEAP_INHERITED;
     }
-    heap_buffers--;
-    make_spare(buffer);
+    engine->heap.buffers--;
+    make_spare(engine, buffer);
     return HEAP_OWN;
 }
 
-uint64_t heap_offset(const void *start, size_t bytes)
+uint64_t heap_offset(struct engine *engine, const void *start, size_t bytes)
 {
-    const struct buffer *buffer = find(start);
-    if (!buffer || buffer->epoch != heap.epoch)
+    const struct heap_buffer *buffer = find(engine, start);
+    if (!buffer || buffer->epoch != engine->heap.epoch)
         return 0;
     size_t skip = (size_t)((const char *)start - buffer->start);
     return bytes <= buffer->bytes - skip ? buffer->offset + skip : 0;
 }
 
-void heap_forget(void)
+void heap_forget(struct engine *engine)
 {
-    for (size_t order = 0; order < COUNT_OF(heap.spares); order++) {
-        for (struct buffer *spare; (spare = heap.spares[order]); free(spare))
-            heap.spares[order] = spare->next_spare;
+    for (size_t order = 0; order < COUNT_OF(engine->heap.spares); order++) {
+        for (struct heap_buffer *spare; (spare = engine->heap.spares[order]); free(spare))
+            engine->heap.spares[order] = spare->next_spare;
     }
-    heap.epoch++;
-    heap.used = 0;
-    heap_buffers = 0;
+    engine->heap.epoch++;
+    engine->heap.used = 0;
+    engine->heap.buffers = 0;
 }
 
 /* With an old size of 0, mremap() maps more of the arena's file, so no descriptor has to be kept for each peer. */

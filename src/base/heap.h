@@ -5,19 +5,27 @@
 
 #include "base/arena.h"
 
-extern atomic_size_t heap_buffers; /* how many there are; may be read without the lock */
+struct heap {
+    atomic_size_t buffers; /* how many there are; may be read without the lock */
+    void *tree;            /* of buffers, by address */
+    unsigned epoch;
+    uint64_t used;
+    struct heap_buffer *spares[64]; /* with 2^index bytes of the file */
+};
 
 /* Zeroed. NULL, with a last error, if there is no room. */
-void *heap_alloc(size_t bytes);
+void *heap_alloc(struct engine *engine, size_t bytes);
 
-/* A buffer that a forked child has inherited is no longer in its heap, but may still be freed. */
-enum heap_origin { HEAP_UNKNOWN, HEAP_OWN, HEAP_INHERITED } heap_free(void *start);
+/* A buffer that a forked child has inherited is no longer in its heap, but may still be freed. The lock is let go
+ * while the memory is unmapped. */
+enum heap_origin { HEAP_UNKNOWN, HEAP_OWN, HEAP_INHERITED };
+enum heap_origin heap_free(struct engine *engine, void *start);
 
 /* Where these bytes are in the file, or 0 unless one buffer holds them all. */
-uint64_t heap_offset(const void *start, size_t bytes);
+uint64_t heap_offset(struct engine *engine, const void *start, size_t bytes);
 
 /* When the arena closes, and in a forked child. */
-void heap_forget(void);
+void heap_forget(struct engine *engine);
 
 /* A process's file as another sees it. It starts as NULL, and what it has given out stays valid until it is closed. */
 struct heap_view;

@@ -24,8 +24,6 @@ struct setting {
     const char *help;
 };
 
-struct settings settings;
-
 const char *const settings_kernel_names[] = {"auto", "avx512", "avx2", "neon", "plain", NULL};
 #define NAME(enumerator, name) name,
 const char *const settings_algorithm_names[] = {ALGORITHMS(NAME) NULL};

@@ -58,8 +58,6 @@ struct settings {
     int nccl_version;
 };
 
-/* Read when the process makes its first communicator, and constant while it has any. */
-extern struct settings settings;
 extern const char *const settings_kernel_names[];
 extern const char *const settings_device_names[];
 extern const char *const settings_algorithm_names[];

@@ -1,6 +1,4 @@
-#include "base/wait.h"
-
-#include "base/loop.h"
+#include "base/engine.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -20,13 +18,6 @@ static const double longest_sleep = 1;
 /* At first the looks follow each other directly: a pause or a reading of the clock takes half as long as a crossing. */
 enum { EAGER_POLLS = 64, UNTIMED_YIELDS = 16 };
 
-struct wakeup *own_wakeup;
-atomic_int sleeping_callers;
-_Atomic double last_awakening;
-atomic_bool wait_is_oversubscribed, wait_has_sockets;
-double (*_Atomic wait_before_sleep)(void);
-static struct descriptor wake_socket;
-
 unsigned local_address(uint64_t name, struct sockaddr_un *address)
 {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
@@ -34,20 +25,19 @@ unsigned local_address(uint64_t name, struct sockaddr_un *address)
     return (unsigned)offsetof(struct sockaddr_un, sun_path) + 1 + (unsigned)length;
 }
 
-tutti_status wakeup_open(struct wakeup *wakeup, uint64_t name)
+tutti_status wakeup_open(struct engine *engine, uint64_t name)
 {
     struct sockaddr_un address;
-    own_wakeup = wakeup;
-    wakeup->wake_socket = name;
-    wait_is_oversubscribed = wait_has_sockets = false;
-    wait_before_sleep = NULL;
-    if (!descriptor_open(&wake_socket, socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) ||
-        bind(wake_socket.fd, (struct sockaddr *)&address, local_address(name, &address)) != 0)
+    engine->arena->wakeup.wake_socket = name;
+    engine->is_oversubscribed = engine->has_sockets = false;
+    engine->before_sleep = NULL;
+    if (!descriptor_open(engine, &engine->wake_socket, socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) ||
+        bind(engine->wake_socket.fd, (struct sockaddr *)&address, local_address(name, &address)) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
     return TUTTI_OK;
 }
 
-void wakeup_sleepers(struct wakeup *wakeup)
+void wakeup_sleepers(struct engine *engine, struct wakeup *wakeup)
 {
     uint32_t state = atomic_load(&wakeup->state);
     if (!(state & 1) || !atomic_compare_exchange_strong(&wakeup->state, &state, state + 1))
@@ -55,70 +45,77 @@ void wakeup_sleepers(struct wakeup *wakeup)
     syscall(SYS_futex, &wakeup->state, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
     if (atomic_load(&wakeup->on_sockets)) {
         struct sockaddr_un address;
-        sendto(wake_socket.fd, "", 1, 0, (struct sockaddr *)&address, local_address(wakeup->wake_socket, &address));
+        sendto(engine->wake_socket.fd, "", 1, 0, (struct sockaddr *)&address,
+               local_address(wakeup->wake_socket, &address));
     }
 }
 
 static void take_sockets(struct waiter *waiter)
 {
     if (!waiter->on_sockets)
-        waiter->on_sockets = !atomic_exchange(&own_wakeup->on_sockets, true);
+        waiter->on_sockets = !atomic_exchange(&waiter->engine->arena->wakeup.on_sockets, true);
 }
 
 void waiter_leave_sockets(struct waiter *waiter)
 {
     waiter->on_sockets = false;
-    atomic_store(&own_wakeup->on_sockets, false);
-    wakeup_signal(own_wakeup); /* so that another sleeper takes them */
+    atomic_store(&waiter->engine->arena->wakeup.on_sockets, false);
+    engine_wake(waiter->engine); /* so that another sleeper takes them */
 }
 
 void waiter_arm(struct waiter *waiter)
 {
-    waiter->ticket = atomic_fetch_or(&own_wakeup->state, 1) | 1;
+    waiter->ticket = atomic_fetch_or(&waiter->engine->arena->wakeup.state, 1) | 1;
     fence(); /* pairs with wakeup_signal() */
 }
 
 void waiter_sleep(struct waiter *waiter, int fd, double deadline)
 {
-    double (*before_sleep)(void) = wait_before_sleep;
-    double seconds = fmin(deadline - clock_now(), before_sleep ? before_sleep() : INFINITY);
+    struct engine *engine = waiter->engine;
+    double (*before_sleep)(struct engine *) = engine->before_sleep;
+    double seconds = fmin(deadline - engine_now(engine), before_sleep ? before_sleep(engine) : INFINITY);
     seconds = seconds < 0 ? 0 : seconds > longest_sleep ? longest_sleep : seconds;
     struct timespec span = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
 
-    if (waiter->ticket && (fd >= 0 || wait_has_sockets))
+    if (waiter->ticket && (fd >= 0 || engine->has_sockets))
         take_sockets(waiter);
     if (fd < 0 && !waiter->on_sockets) {
-        syscall(SYS_futex, &own_wakeup->state, FUTEX_WAIT, waiter->ticket, &span, NULL, 0);
+        syscall(SYS_futex, &engine->arena->wakeup.state, FUTEX_WAIT, waiter->ticket, &span, NULL, 0);
         return;
     }
-    struct pollfd watched[] = {{wake_socket.fd, POLLIN, 0}, {loop_fd(LOOP_DATA), POLLIN, 0}, {fd, POLLIN, 0}};
+    struct pollfd watched[] = {
+        {engine->wake_socket.fd, POLLIN, 0}, {loop_fd(engine, LOOP_DATA), POLLIN, 0}, {fd, POLLIN, 0}};
     char ring;
     if (!waiter->on_sockets)
         watched[0].fd = -1;
-    else if (atomic_load(&own_wakeup->state) != waiter->ticket)
+    else if (atomic_load(&engine->arena->wakeup.state) != waiter->ticket)
         return; /* it rang before we took the sockets */
 
     /* A thread that holds or awaits the lock may need this core, and until it is done unread sockets end each sleep. */
-    if (engine_lock_is_busy())
+    if (load_relaxed(&engine->lock.is_held) || load_relaxed(&engine->lock.contenders))
         sched_yield();
     if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)
-        recv(wake_socket.fd, &ring, sizeof ring, 0);
+        recv(engine->wake_socket.fd, &ring, sizeof ring, 0);
 }
 
 void waiter_pause(struct waiter *waiter, double deadline)
 {
+    if (unlikely(waiter->engine->simulator)) {
+        waiter->engine->simulator->wait();
+        return;
+    }
     if (waiter->ticket) {
         waiter_sleep(waiter, -1, deadline);
         waiter_arm(waiter);
         return;
     }
-    bool oversubscribed = load_relaxed(&wait_is_oversubscribed);
+    bool oversubscribed = load_relaxed(&waiter->engine->is_oversubscribed);
     unsigned untimed = oversubscribed ? UNTIMED_YIELDS : EAGER_POLLS;
     double waited = 0;
     if (++waiter->pauses == untimed)
-        waiter->since = clock_now();
+        waiter->since = engine_now(waiter->engine);
     else if (waiter->pauses > untimed)
-        waited = clock_now() - waiter->since;
+        waited = engine_now(waiter->engine) - waiter->since;
 
     if (waited > (oversubscribed ? oversubscribed_yield_seconds : yield_seconds))
         waiter_arm(waiter);
@@ -126,9 +123,4 @@ void waiter_pause(struct waiter *waiter, double deadline)
         sched_yield();
     else if (waiter->pauses > EAGER_POLLS)
         cpu_relax();
-}
-
-bool wait_has_sleeper(void)
-{
- return sleeping_callers > 0 || clock_now() < last_awakening + 0.05;
 }

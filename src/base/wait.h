@@ -14,24 +14,10 @@ struct wakeup {
     uint64_t wake_socket;   /* the name of a datagram socket */
 };
 
-extern struct wakeup *own_wakeup;
-extern atomic_int sleeping_callers;
-extern _Atomic double last_awakening;
+struct engine;
 
-/* Whether one of the program's threads sleeps in a call, or has just woken to poll. */
-bool wait_has_sleeper(void);
-
-/* Set once ranks outnumber their cores: spinning would then take the core from the rank that is waited for. */
-extern atomic_bool wait_is_oversubscribed;
-
-/* Set once the data set has a socket. */
-extern atomic_bool wait_has_sockets;
-
-/* Set where descriptors in that set tell of nothing unless they are armed. Returns how long the sleep may last. */
-extern double (*_Atomic wait_before_sleep)(void);
-
-tutti_status wakeup_open(struct wakeup *wakeup, uint64_t name); /* of its doorbell */
-void wakeup_sleepers(struct wakeup *wakeup);
+tutti_status wakeup_open(struct engine *engine, uint64_t socket_name);
+void wakeup_sleepers(struct engine *engine, struct wakeup *wakeup);
 
 static inline bool wakeup_is_armed(const struct wakeup *wakeup)
 {
@@ -48,15 +34,9 @@ static inline void fence(void)
 #endif
 }
 
-static inline void wakeup_signal(struct wakeup *wakeup)
-{
-    fence(); /* pairs with waiter_arm(): either that thread sees our change, or we see the wakeup armed */
-    if (unlikely(wakeup_is_armed(wakeup)))
-        wakeup_sleepers(wakeup);
-}
-
-/* One thread's wait. It starts all zero, and waiter_reset() follows any progress and ends it. */
+/* One thread's wait. It starts with only `engine` set, and waiter_reset() follows any progress and ends it. */
 struct waiter {
+    struct engine *engine;
     unsigned pauses;
     uint32_t ticket; /* the wakeup's state when it was armed; 0 while this thread does not mean to sleep */
     bool on_sockets;

@@ -1,6 +1,6 @@
 #include "boot/address.h"
 
-#include "base/settings.h"
+#include "boot/boot.h"
 
 #include <arpa/inet.h>
 #include <hwloc.h>
@@ -8,7 +8,6 @@
 #include <ifaddrs.h>
 #include <limits.h>
 #include <netdb.h>
-#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,12 +32,6 @@ struct interface_address {
     const char *refusal; /* why it cannot be offered, or NULL */
     bool is_distant;     /* from the cores that this process may run on */
     bool offered;
-};
-
-struct interfaces {
-    struct interface_address *locals;
-    size_t count;
-    struct addresses offer;
 };
 
 static bool is_v4(const struct in6_addr *ip)
@@ -215,13 +208,13 @@ static struct interfaces interfaces_read(const char *list)
     return interfaces;
 }
 
-tutti_status addresses_of_host(struct addresses *addresses)
+tutti_status addresses_of_host(struct engine *engine, struct addresses *addresses)
 {
-    const char *list = settings.socket_ifname, *variable = settings_source("TUTTI_SOCKET_IFNAME");
+    const char *list = engine->settings.socket_ifname, *variable = settings_source("TUTTI_SOCKET_IFNAME");
     if (*list != '^' && strchr(list, '^'))
         return fail(TUTTI_ERR_SETTING, "%s is \"%s\", but ^ must come first, and excludes them all", variable, list);
 
-    struct interfaces interfaces = interfaces_read(settings.socket_ifname);
+    struct interfaces interfaces = interfaces_read(engine->settings.socket_ifname);
     memcpy(addresses->ips, interfaces.offer.ips, sizeof addresses->ips);
     addresses->count = interfaces.offer.count;
     bool unmatched = *list && *list != '^' && !addresses->count;
@@ -300,20 +293,17 @@ static struct in6_addr find_loopback(const struct interfaces *interfaces)
     return only_v6 ? in6addr_loopback : usual;
 }
 
-static pthread_mutex_t cache_lock = PTHREAD_MUTEX_INITIALIZER;
-
-/* Dials come in bursts, and a host of containers has hundreds of interfaces to list, so a burst shares one survey. */
-static const struct interfaces *lock_cached_interfaces(void)
+/* Connections come in bursts, and a host of containers has hundreds of interfaces, so a burst shares one list of them.
+ */
+static const struct interfaces *cached_interfaces(struct engine *engine)
 {
-    static struct interfaces interfaces;
-    static double expires;
-    pthread_mutex_lock(&cache_lock);
-    if (clock_now() >= expires) {
-        free(interfaces.locals);
-        interfaces = interfaces_read(settings.socket_ifname);
-        expires = clock_now() + cache_seconds;
+    struct boot *boot = engine->boot;
+    if (engine_now(engine) >= boot->interfaces_expire) {
+        free(boot->interfaces.locals);
+        boot->interfaces = interfaces_read(engine->settings.socket_ifname);
+        boot->interfaces_expire = engine_now(engine) + cache_seconds;
     }
-    return &interfaces;
+    return &boot->interfaces;
 }
 
 /* Linux takes a connection to the unspecified address for one to loopback. */
@@ -322,14 +312,13 @@ static bool leads_here(const struct in6_addr *ip)
     return is_loopback(ip) || (is_v4(ip) ? ip->s6_addr32[3] == INADDR_ANY : IN6_IS_ADDR_UNSPECIFIED(ip));
 }
 
-struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX])
+struct in6_addr addresses_rate(struct engine *engine, const struct addresses *addresses,
+                               enum address_nearness nearness[ADDRESSES_MAX])
 {
-    const struct interfaces *interfaces = lock_cached_interfaces();
+    const struct interfaces *interfaces = cached_interfaces(engine);
     for (size_t i = 0; i < min_size(addresses->count, ADDRESSES_MAX); i++)
         nearness[i] = leads_here(&addresses->ips[i]) ? ADDRESS_OWN : rate(interfaces, &addresses->ips[i]);
-    struct in6_addr loopback = find_loopback(interfaces);
-    pthread_mutex_unlock(&cache_lock);
-    return loopback;
+    return find_loopback(interfaces);
 }
 
 static bool is_bond(const char *interface)
@@ -346,15 +335,14 @@ static struct route route_from(const struct interface_address *local, const stru
     return route;
 }
 
-struct route route_between(struct in6_addr own, struct in6_addr far)
+struct route route_between(struct engine *engine, struct in6_addr own, struct in6_addr far)
 {
-    const struct interfaces *interfaces = lock_cached_interfaces();
+    const struct interfaces *interfaces = cached_interfaces(engine);
     struct route route = {own, far, "?", false};
     for (const struct interface_address *local = interfaces->locals; local < interfaces->locals + interfaces->count;
          local++)
         if (IN6_ARE_ADDR_EQUAL(&local->ip, &own))
             route = route_from(local, &far);
-    pthread_mutex_unlock(&cache_lock);
     return route;
 }
 
@@ -368,9 +356,9 @@ static bool is_free(const struct route *routes, int count, const struct interfac
 }
 
 /* Addresses on one subnet belong together. Where routers join the hosts, those that are left are paired in order. */
-int routes_find(const struct addresses *theirs, struct route routes[ADDRESSES_MAX])
+int routes_find(struct engine *engine, const struct addresses *theirs, struct route routes[ADDRESSES_MAX])
 {
-    const struct interfaces *interfaces = lock_cached_interfaces();
+    const struct interfaces *interfaces = cached_interfaces(engine);
     enum address_nearness first = is_loopback(&routes->far) ? ADDRESS_OWN : rate(interfaces, &routes->far);
     int count = 1, passes = first == ADDRESS_OWN ? 0 : first == ADDRESS_NEAR ? 1 : 2;
     for (int pass = 0; pass < passes; pass++) {
@@ -384,7 +372,6 @@ int routes_find(const struct addresses *theirs, struct route routes[ADDRESSES_MA
                     routes[count++] = route_from(local, far);
         }
     }
-    pthread_mutex_unlock(&cache_lock);
     return count;
 }
 

@@ -2,7 +2,7 @@
 #ifndef BOOT_ADDRESS_H
 #define BOOT_ADDRESS_H
 
-#include "base/base.h"
+#include "base/engine.h"
 
 #include <net/if.h>
 #include <netinet/in.h>
@@ -18,7 +18,7 @@ struct addresses {
 
 /* Fills in the addresses that other hosts may reach this one by, following TUTTI_SOCKET_IFNAME; loopback's only if
  * that asks for them. None is no error, unless the setting matches no interface. */
-tutti_status addresses_of_host(struct addresses *addresses);
+tutti_status addresses_of_host(struct engine *engine, struct addresses *addresses);
 
 /* Fills in what a host name or a literal resolves to. TUTTI_PENDING means that it does not resolve now, and has a
  * last error too. */
@@ -31,7 +31,8 @@ enum address_nearness { ADDRESS_FAR, ADDRESS_NEAR, ADDRESS_OWN };
 
 /* Whether each address is one of this host's, or on the subnet of one that it offers. Returns this host's
  * loopback address, which is IPv6's only if there is no other. */
-struct in6_addr addresses_rate(const struct addresses *addresses, enum address_nearness nearness[ADDRESSES_MAX]);
+struct in6_addr addresses_rate(struct engine *engine, const struct addresses *addresses,
+                               enum address_nearness nearness[ADDRESSES_MAX]);
 
 /* A way from one of this host's interfaces to an address of another host. */
 struct route {
@@ -40,11 +41,11 @@ struct route {
     bool may_hash; /* a bond or routers are on it, which may give its flows different paths */
 };
 
-struct route route_between(struct in6_addr own, struct in6_addr far);
+struct route route_between(struct engine *engine, struct in6_addr own, struct in6_addr far);
 
 /* Given the first, adds a route for each other interface that has an address of theirs to itself. Returns how many
  * there are. */
-int routes_find(const struct addresses *theirs, struct route routes[ADDRESSES_MAX]);
+int routes_find(struct engine *engine, const struct addresses *theirs, struct route routes[ADDRESSES_MAX]);
 
 union socket_address {
     struct sockaddr any;

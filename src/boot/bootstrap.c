@@ -8,7 +8,7 @@
  * peer info up. So a job on one host opens ports only if it must, and never needs the key file. */
 #include "boot/bootstrap.h"
 
-#include "base/wait.h"
+#include "boot/boot.h"
 #include "boot/connector.h"
 
 #include <errno.h>
@@ -56,6 +56,7 @@ struct neighbour {
 
 /* The root, or one rank. */
 struct node {
+    struct engine *engine;
     struct list in_all, children;
     const struct key *key;
     int rank, size;
@@ -93,11 +94,9 @@ struct bootstrap {
     void *owner;
 };
 
-static struct list nodes;
-
-static struct root *find_root(const struct key *key)
+static struct root *find_root(struct engine *engine, const struct key *key)
 {
-    list_for_each(struct node, node, &nodes, in_all)
+    list_for_each(struct node, node, &engine->boot->nodes, in_all)
         if (node->rank == NO_RANK && node->key == key)
             return container_of(node, struct root, node);
     return NULL;
@@ -199,9 +198,9 @@ static void end_in_failure(struct bootstrap *bootstrap, tutti_status status)
 static void await_latecomers(struct timer *timer)
 {
     struct bootstrap *bootstrap = container_of(timer, struct bootstrap, timer);
-    const struct root *root = find_root(bootstrap->node.key);
-    if (root && root->arrived < root->node.size && clock_now() < bootstrap->grace_until)
-        timer_set(timer, grace_tick, await_latecomers);
+    const struct root *root = find_root(timer->engine, bootstrap->node.key);
+    if (root && root->arrived < root->node.size && engine_now(timer->engine) < bootstrap->grace_until)
+        timer_set(timer->engine, timer, grace_tick, await_latecomers);
     else
         end_in_failure(bootstrap, TUTTI_ERR_LOST);
 }
@@ -214,7 +213,7 @@ static void node_fail(struct node *node, tutti_status status)
     if (node->rank != NO_RANK) {
         struct bootstrap *bootstrap = container_of(node, struct bootstrap, node);
         leave_in_failure(bootstrap, status, cause);
-        bootstrap->grace_until = clock_now() + grace_seconds;
+        bootstrap->grace_until = engine_now(node->engine) + grace_seconds;
         if (status == TUTTI_ERR_LOST)
             await_latecomers(&bootstrap->timer);
         else
@@ -226,9 +225,9 @@ static void node_fail(struct node *node, tutti_status status)
     drop_children(node);
     root->status = status;
     if (!has_known_address(root))
-        timer_set(&root->timer, linger_seconds, root_expire);
+        timer_set(node->engine, &root->timer, linger_seconds, root_expire);
     else if (status == TUTTI_ERR_LOST && root->arrived < node->size)
-        timer_set(&root->timer, grace_seconds, root_expire);
+        timer_set(node->engine, &root->timer, grace_seconds, root_expire);
     else
         root_destroy(root); /* the next bootstrap at this address is a new start */
 }
@@ -243,7 +242,8 @@ static void lose_neighbour(struct neighbour *neighbour, const char *how)
 {
     struct bootstrap *bootstrap = container_of(neighbour->node, struct bootstrap, node); /* if the node is a rank */
     char who[ERROR_BYTES] = "the meeting's root", earlier[ERROR_BYTES] = "";
-    bool is_named = neighbour->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
+    bool is_named =
+        neighbour->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
     if (neighbour->rank != NO_RANK)
         snprintf(who, sizeof who, "rank %d", neighbour->rank);
     if (!is_named && neighbour->info.process)
@@ -256,7 +256,7 @@ static void lose_neighbour(struct neighbour *neighbour, const char *how)
     if (neighbour->node->rank != NO_RANK && neighbour == &bootstrap->parent && bootstrap->root.conn) {
         disconnect(neighbour);
         snprintf(bootstrap->node.report, sizeof bootstrap->node.report, "%s", tutti_last_error());
-        timer_set(&bootstrap->timer, 2 * report_seconds, fail_for_parent);
+        timer_set(bootstrap->node.engine, &bootstrap->timer, 2 * report_seconds, fail_for_parent);
     } else {
         node_fail(neighbour->node, TUTTI_ERR_LOST);
     }
@@ -285,7 +285,7 @@ static struct message *read_message(struct neighbour *from, void *data, size_t b
 static int root_rank(const struct root *root)
 {
     for (int i = 0; i < root->arrived; i++)
-        if (root->table[root->arrivals[i]].info.process == own_info.process)
+        if (root->table[root->arrivals[i]].info.process == root->node.engine->self->process)
             return root->arrivals[i];
     return NO_RANK;
 }
@@ -294,13 +294,13 @@ static void announce(struct timer *timer)
 {
     struct root *root = container_of(timer, struct root, timer);
     int size = root->node.size;
-    if (conns_count_own_refusals() != root->refusals_before &&
+    if (conns_count_own_refusals(timer->engine) != root->refusals_before &&
         ++root->ticks_without_key * report_seconds > keyless_seconds) {
-        node_fail(&root->node,
-                  fail(TUTTI_ERR_SETTING, "init: the meeting's root was called from %s", conns_last_refusal()));
+        node_fail(&root->node, fail(TUTTI_ERR_SETTING, "init: the meeting's root was called from %s",
+                                    conns_last_refusal(timer->engine)));
         return;
     }
-    const char *odd_caller = conns_last_refusal();
+    const char *odd_caller = conns_last_refusal(timer->engine);
     int facts = root->attached + (odd_caller != NULL);
     bool *missing = malloc((size_t)size);
     if (missing && root->announced != facts && root->arrived < size) {
@@ -315,7 +315,7 @@ static void announce(struct timer *timer)
         root->announced = facts;
     }
     free(missing);
-    timer_set(timer, report_seconds, announce);
+    timer_set(timer->engine, timer, report_seconds, announce);
 }
 
 /* Without this, a rank that cannot be called from another host would be taken for dead. */
@@ -426,7 +426,7 @@ static tutti_status check_arrival(struct root *root, const struct message *messa
         root->node.size = message->size;
         root->table = calloc((size_t)message->size, sizeof *root->table);
         root->arrivals = calloc((size_t)message->size, sizeof *root->arrivals);
-        timer_set(&root->timer, report_seconds, announce);
+        timer_set(root->node.engine, &root->timer, report_seconds, announce);
         return root->table && root->arrivals ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "init: the root is out of memory");
     }
     const struct peer_info *info = &message->entry.info;
@@ -443,7 +443,7 @@ static tutti_status check_arrival(struct root *root, const struct message *messa
 
 static void reject(struct conn *conn, enum message_kind kind, tutti_status status, const char *cause)
 {
-    struct message refusal = {kind, NO_RANK, status, 0, {.info = own_info}};
+    struct message refusal = {kind, NO_RANK, status, 0, {.info = *conn->engine->self}};
     conn_send(conn, &refusal, sizeof refusal, cause, strlen(cause), -1);
     conn_close(conn);
 }
@@ -505,14 +505,14 @@ static void on_first_message(struct conn *conn, void *data, size_t bytes)
         return;
     }
     if (message->kind == MESSAGE_JOIN) {
-        struct root *root = find_root(conn->key);
+        struct root *root = find_root(conn->engine, conn->key);
         if (root)
             (root->status ? handle_latecomer : handle_arrival)(root, conn, message);
         else
             reject(conn, MESSAGE_CLOSED, TUTTI_OK, "");
         return;
     }
-    list_for_each(struct node, node, &nodes, in_all) {
+    list_for_each(struct node, node, &conn->engine->boot->nodes, in_all) {
         if (node->key != conn->key || node->rank != message->size)
             continue;
         struct neighbour *child = add_child(node, conn, message);
@@ -523,38 +523,39 @@ static void on_first_message(struct conn *conn, void *data, size_t bytes)
     conn_close(conn);
 }
 
-static tutti_status node_init(struct node *node, const struct bootstrap_id *id, int rank)
+static tutti_status node_init(struct engine *engine, struct node *node, const struct bootstrap_id *id, int rank)
 {
-    if (!node || !(node->key = bootstrap_id_key(id))) {
+    if (!node || !(node->key = bootstrap_id_key(engine, id))) {
         free(node);
         return fail(TUTTI_ERR_MEMORY, "init: out of memory");
     }
+    node->engine = engine;
     node->rank = rank;
-    node->own.info = own_info;
+    node->own.info = *engine->self;
     list_init(&node->children);
-    list_append(&nodes, &node->in_all);
+    list_append(&engine->boot->nodes, &node->in_all);
     return TUTTI_OK;
 }
 
-static tutti_status root_open(const struct bootstrap_id *id)
+static tutti_status root_open(struct engine *engine, const struct bootstrap_id *id)
 {
-    struct root *root = find_root(bootstrap_id_key(id));
+    struct root *root = find_root(engine, bootstrap_id_key(engine, id));
     if (root && root->status)
         root_destroy(root);
     root = calloc(1, sizeof *root);
-    tutti_status status = node_init((struct node *)root, id, NO_RANK);
+    tutti_status status = node_init(engine, (struct node *)root, id, NO_RANK);
     uint16_t port = id->addresses.port;
     if (status != TUTTI_OK)
         return status;
     root->is_local = !port;
-    root->refusals_before = conns_count_own_refusals();
+    root->refusals_before = conns_count_own_refusals(engine);
     if (id->process)
         return TUTTI_OK;
     /* The Unix socket comes first, so that no rank of this host gets through by TCP in between. */
-    if (!listener_open_local(&root->local, bootstrap_id_local_name(id, root->node.key)))
+    if (!listener_open_local(engine, &root->local, bootstrap_id_local_name(engine, id, root->node.key)))
         fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot open the meeting's Unix socket, which another job on the same port "
                                "may have (TUTTI_MASTER_PORT chooses another): %m");
-    else if (port && !listener_open_tcp(&root->tcp, &port))
+    else if (port && !listener_open_tcp(engine, &root->tcp, &port))
         fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot listen on port %d (TUTTI_MASTER_PORT chooses another): %m", port);
     else
         return TUTTI_OK;
@@ -568,7 +569,8 @@ static void handle_table(struct bootstrap *bootstrap, struct neighbour *from, st
                          size_t bytes)
 {
     struct node *node = &bootstrap->node;
-    bool sound = bytes == (size_t)node->size * sizeof *table && table[node->rank].info.process == own_info.process;
+    bool sound =
+        bytes == (size_t)node->size * sizeof *table && table[node->rank].info.process == node->engine->self->process;
     for (int rank = 0; sound && rank < node->size; rank++)
         sound = peer_info_validate(&table[rank].info);
     if (!sound) {
@@ -590,10 +592,10 @@ static void open_port(struct bootstrap *bootstrap, const void *seed)
     struct node *node = &bootstrap->node;
     send_down(node, MESSAGE_LISTEN, 0, seed, SEED_BYTES);
     bootstrap->link_key =
-        key_of(seed, SEED_BYTES, bootstrap->id.seed_kind == SEED_LAUNCHED ? SEED_LAUNCHED : SEED_PRIVATE);
+        key_of(node->engine, seed, SEED_BYTES, bootstrap->id.seed_kind == SEED_LAUNCHED ? SEED_LAUNCHED : SEED_PRIVATE);
     tutti_status status =
-        bootstrap->link_key ? conns_listen_on_network() : fail(TUTTI_ERR_MEMORY, "init: out of memory");
-    node->own.info = own_info;
+        bootstrap->link_key ? conns_listen_on_network(node->engine) : fail(TUTTI_ERR_MEMORY, "init: out of memory");
+    node->own.info = *node->engine->self;
     if (status == TUTTI_OK)
         send_up(bootstrap, &(struct message){MESSAGE_PORT, node->rank, node->size, 0, node->own});
     else
@@ -677,8 +679,8 @@ static void on_upstream_connected(void *owner, enum connect_result result, struc
 
 static void connect_upstream(struct bootstrap *bootstrap, struct connect_target target, struct neighbour *upstream)
 {
-    if (!(bootstrap->connector =
-              connector_start(&target, bootstrap->node.key, CONN_BOOTSTRAP, on_upstream_connected, upstream)))
+    if (!(bootstrap->connector = connector_start(bootstrap->node.engine, &target, bootstrap->node.key, CONN_BOOTSTRAP,
+                                                 on_upstream_connected, upstream)))
         node_fail(&bootstrap->node, fail(TUTTI_ERR_MEMORY, "init: out of memory"));
 }
 
@@ -687,8 +689,9 @@ static void connect_to_root(struct bootstrap *bootstrap, uint64_t host)
     const struct bootstrap_id *id = &bootstrap->id;
     bootstrap->node.own.host = host;
     connect_upstream(bootstrap,
-                     (struct connect_target){id->process, bootstrap_id_local_name(id, bootstrap->node.key), id->process,
-                                             id->addresses, NULL},
+                     (struct connect_target){id->process,
+                                             bootstrap_id_local_name(bootstrap->node.engine, id, bootstrap->node.key),
+                                             id->process, id->addresses, NULL},
                      &bootstrap->root);
 }
 
@@ -698,47 +701,49 @@ static void elect_node_leader(struct timer *timer);
 
 static void on_election(struct conn *conn, void *data, size_t bytes)
 {
+    struct engine *engine = conn->engine;
     (void)bytes;
     struct bootstrap *bootstrap = conn->owner;
     /* Another version's or user's process will never admit this one, so this rank goes on as a host of its own. */
     bool is_decided = data || conn->fault == CONN_OTHER_VERSION || conn->fault == CONN_OTHER_USER;
-    uint64_t winner = data ? conn->remote : own_info.process;
+    uint64_t winner = data ? conn->remote : engine->self->process;
     conn_close(conn);
     bootstrap->election_conn = NULL;
     if (is_decided)
         connect_to_root(bootstrap, winner);
     else
-        timer_set(&bootstrap->timer, 0.01, elect_node_leader);
+        timer_set(engine, &bootstrap->timer, 0.01, elect_node_leader);
 }
 
 static void elect_node_leader(struct timer *timer)
 {
+    struct engine *engine = timer->engine;
     struct bootstrap *bootstrap = container_of(timer, struct bootstrap, timer);
-    uint64_t name = hash_mix(bootstrap->node.key->local_name, own_info.shm_domain);
+    uint64_t name = hash_mix(bootstrap->node.key->local_name, engine->self->shm_domain);
     struct sockaddr_un address;
     struct conn_params call = {
         (void *)&address, local_address(name, &address), bootstrap->node.key, CONN_ELECTION, 0, NULL};
-    if (!own_info.shm_domain)
+    if (!engine->self->shm_domain)
         connect_to_root(bootstrap, random_word());
-    else if (listener_open_local(&bootstrap->election, name))
-        connect_to_root(bootstrap, own_info.process);
-    else if (errno != EADDRINUSE || !(bootstrap->election_conn = conn_connect(&call, on_election, bootstrap)))
+    else if (listener_open_local(engine, &bootstrap->election, name))
+        connect_to_root(bootstrap, engine->self->process);
+    else if (errno != EADDRINUSE || !(bootstrap->election_conn = conn_connect(engine, &call, on_election, bootstrap)))
         node_fail(&bootstrap->node, fail(TUTTI_ERR_SYSTEM, "init: cannot open a Unix socket: %m"));
 }
 
-tutti_status bootstrap_join(struct bootstrap **joined, const struct bootstrap_id *id, int rank, int size,
-                            const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
+tutti_status bootstrap_join(struct engine *engine, struct bootstrap **joined, const struct bootstrap_id *id, int rank,
+                            int size, const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
                             bootstrap_handler *handler, void *owner)
 {
-    tutti_status status = id->addresses.port ? conns_listen_on_network() : TUTTI_OK;
+    tutti_status status = id->addresses.port ? conns_listen_on_network(engine) : TUTTI_OK;
     if (status == TUTTI_OK && rank == 0 && !id->process)
-        status = root_open(id);
+        status = root_open(engine, id);
     struct bootstrap *bootstrap = status == TUTTI_OK ? calloc(1, sizeof *bootstrap) : NULL;
-    if (status != TUTTI_OK || (status = node_init((struct node *)bootstrap, id, rank)) != TUTTI_OK)
+    if (status != TUTTI_OK || (status = node_init(engine, (struct node *)bootstrap, id, rank)) != TUTTI_OK)
         return status;
     bootstrap->node.size = size;
     bootstrap->node.own = *own;
-    bootstrap->node.own.info = own_info;
+    bootstrap->node.own.info = *engine->self;
     bootstrap->id = *id;
     bootstrap->link_key = bootstrap->node.key;
     bootstrap->root = (struct neighbour){.node = &bootstrap->node, .rank = id->process ? NO_RANK : 0};
@@ -746,7 +751,7 @@ tutti_status bootstrap_join(struct bootstrap **joined, const struct bootstrap_id
     bootstrap->name_root = name_root;
     bootstrap->handler = handler;
     bootstrap->owner = owner;
-    timer_set(&bootstrap->timer, 0, elect_node_leader);
+    timer_set(engine, &bootstrap->timer, 0, elect_node_leader);
     *joined = bootstrap;
     return TUTTI_OK;
 }
@@ -772,44 +777,53 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
 
 /* ---- The process's bootstraps ---- */
 
-tutti_status bootstrap_create(struct bootstrap_id *id, enum seed_kind kind, bool is_local)
+tutti_status bootstrap_create(struct engine *engine, struct bootstrap_id *id, enum seed_kind kind, bool is_local)
 {
-    tutti_status status = is_local ? TUTTI_OK : conns_listen_on_network();
-    *id = bootstrap_id_new(is_local ? &(struct addresses){0} : &own_info.addresses, kind);
-    return status == TUTTI_OK ? root_open(id) : status;
+    tutti_status status = is_local ? TUTTI_OK : conns_listen_on_network(engine);
+    *id = bootstrap_id_new(engine, is_local ? &(struct addresses){0} : &engine->self->addresses, kind);
+    return status == TUTTI_OK ? root_open(engine, id) : status;
 }
 
-void bootstrap_discard(const struct bootstrap_id *id)
+void bootstrap_discard(struct engine *engine, const struct bootstrap_id *id)
 {
-    struct root *root = find_root(bootstrap_id_key(id));
+    struct root *root = find_root(engine, bootstrap_id_key(engine, id));
     if (root)
         root_destroy(root);
 }
 
-void bootstraps_open(void)
+tutti_status boot_open(struct engine *engine)
 {
-    list_init(&nodes);
-    conns_serve(CONN_BOOTSTRAP, on_first_message);
+    struct boot *boot = engine->boot = calloc(1, sizeof *boot);
+    if (!boot)
+        return fail(TUTTI_ERR_MEMORY, "out of memory");
+    engine->self = &boot->self;
+    LISTS_INIT(&boot->nodes, &boot->conns.unproven, &boot->conns.flushing, &boot->conns.others);
+    conns_serve(engine, CONN_BOOTSTRAP, on_first_message);
+    return peer_info_init(engine);
 }
 
-bool bootstraps_are_open(void)
+bool bootstraps_are_open(struct engine *engine)
 {
-    list_for_each(struct node, node, &nodes, in_all)
+    list_for_each(struct node, node, &engine->boot->nodes, in_all)
         if (node->rank == NO_RANK && container_of(node, struct root, node)->status == TUTTI_OK)
             return true;
     return false;
 }
 
-bool bootstraps_are_joined(void)
+bool bootstraps_are_joined(struct engine *engine)
 {
-    list_for_each(struct node, node, &nodes, in_all)
+    list_for_each(struct node, node, &engine->boot->nodes, in_all)
         if (node->rank != NO_RANK)
             return true;
     return false;
 }
 
-void bootstraps_close(void)
+void boot_close(struct engine *engine)
 {
-    list_for_each(struct node, node, &nodes, in_all) /* only failed roots are left */
+    list_for_each(struct node, node, &engine->boot->nodes, in_all) /* only failed roots are left */
         root_destroy(container_of(node, struct root, node));
+    conns_close(engine);
+    keys_close(engine);
+    free(engine->boot->interfaces.locals);
+    free(engine->boot);
 }

@@ -9,16 +9,16 @@
 /* One rank's entry in the table that all get. */
 struct bootstrap_entry {
     struct peer_info info;
-    uint64_t host;    /* the same for ranks that can share memory */
-    uint64_t settings_hash;   /* what ranks must agree on */
-    uint64_t address[2]; /* the communicator's own business */
+    uint64_t host;          /* the same for ranks that can share memory */
+    uint64_t settings_hash; /* what ranks must agree on */
+    uint64_t address[2];    /* the communicator's own business */
 };
 
 /* Opens a bootstrap with this process as its root. Unless it `is_local`, other hosts can reach it. */
-tutti_status bootstrap_create(struct bootstrap_id *id, enum seed_kind kind, bool is_local);
+tutti_status bootstrap_create(struct engine *engine, struct bootstrap_id *id, enum seed_kind kind, bool is_local);
 
 /* Closes the bootstrap, if this process is its root. */
-void bootstrap_discard(const struct bootstrap_id *id);
+void bootstrap_discard(struct engine *engine, const struct bootstrap_id *id);
 
 /* `table` has an entry for each rank, and lasts for the call; or is NULL, and there is a last error. The ranks' links
  * are to prove `key`. */
@@ -32,8 +32,8 @@ typedef bool bootstrap_root_namer(void *owner, uint64_t process, char *who, char
 struct bootstrap;
 
 /* Fills in own->peer info and own->host itself. The handler is called later, and the bootstrap is gone by then. */
-tutti_status bootstrap_join(struct bootstrap **joined, const struct bootstrap_id *id, int rank, int size,
-                            const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
+tutti_status bootstrap_join(struct engine *engine, struct bootstrap **joined, const struct bootstrap_id *id, int rank,
+                            int size, const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
                             bootstrap_handler *handler, void *owner);
 
 /* Fails the bootstrap for all, and frees it with no call to the handler. */
@@ -42,13 +42,14 @@ void bootstrap_abandon(struct bootstrap *bootstrap, tutti_status status, const c
 /* Appends what the rank is waiting for, such as "ranks 2-3 have not joined". */
 void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t capacity);
 
-void bootstraps_open(void);
-void bootstraps_close(void);
+/* Without the lock, for all of src/boot. boot_close() follows unless engine->boot is NULL. */
+tutti_status boot_open(struct engine *engine);
+void boot_close(struct engine *engine);
 
 /* Whether this process is the root of a bootstrap that has not ended. */
-bool bootstraps_are_open(void);
+bool bootstraps_are_open(struct engine *engine);
 
 /* Whether a rank of this process is still waiting for its table. */
-bool bootstraps_are_joined(void);
+bool bootstraps_are_joined(struct engine *engine);
 
 #endif

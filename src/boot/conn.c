@@ -3,9 +3,7 @@
  * On a Unix socket, the kernel also says whose the other process is. */
 #include "boot/conn.h"
 
-#include "base/settings.h"
-#include "base/wait.h"
-#include "boot/peer_info.h"
+#include "boot/boot.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>
@@ -66,21 +64,11 @@ struct connection {
     int output_fd;
 };
 
-static struct {
-    struct listener tcp;
-    conn_handler *servers[CONN_PURPOSES];
-    struct list unproven, flushing, others;
-    int unproven_count;
-    char last_refusal[ERROR_BYTES];
-    bool has_warned;
-    unsigned own_refusals;
-} conns;
-
 static bool prove(const struct connection *c, enum role role, unsigned char proof[PROOF_BYTES])
 {
     unsigned char transcript[sizeof c->hellos + 1] = {(unsigned char)role};
     memcpy(transcript + 1, c->hellos, sizeof c->hellos);
-    return key_prove(c->conn.key, c->conn.local, transcript, sizeof transcript, proof);
+    return key_prove(c->conn.engine, c->conn.key, c->conn.local, transcript, sizeof transcript, proof);
 }
 
 static bool is_proven(const struct connection *c, enum role role, const unsigned char proof[PROOF_BYTES])
@@ -109,7 +97,7 @@ static bool uses_key_file(const struct connection *c)
 static void note_refusal(const struct connection *c, const char *who)
 {
     char ip[INET6_ADDRSTRLEN];
-    snprintf(conns.last_refusal, sizeof conns.last_refusal, "%s by %s",
+    snprintf(c->conn.engine->boot->conns.last_refusal, sizeof c->conn.engine->boot->conns.last_refusal, "%s by %s",
              c->conn.local ? "its own host" : address_ip_text(&c->conn.ip, ip), who);
 }
 
@@ -117,22 +105,23 @@ static void note_refusal(const struct connection *c, const char *who)
  * socket, which needs no file. */
 static void note_other_key_file(const struct connection *c)
 {
+    struct engine *engine = c->conn.engine;
     char who[ERROR_BYTES / 4 * 3] = "a process that was refused: ";
-    key_describe_file(who, sizeof who);
+    key_describe_file(engine, who, sizeof who);
     note_refusal(c, who);
     struct in6_addr own = conn_own_ip(&c->conn);
     if (IN6_ARE_ADDR_EQUAL(&own, &c->conn.ip))
         return;
-    if (!conns.has_warned)
-        log_later(LOG_WARN, "this job was called from %s", conns.last_refusal);
-    conns.has_warned = true;
-    conns.own_refusals += key_file_has_failed();
+    if (!engine->boot->conns.has_warned)
+        log_later(LOG_WARN, "this job was called from %s", engine->boot->conns.last_refusal);
+    engine->boot->conns.has_warned = true;
+    engine->boot->conns.own_refusals += key_file_has_failed(engine);
 }
 
 static void move_to(struct connection *c, struct list *list)
 {
     if (!c->conn.open && !c->conn.handler && !list_is_empty(&c->in_list))
-        conns.unproven_count--;
+        c->conn.engine->boot->conns.unproven_count--;
     list_remove(&c->in_list);
     if (list)
         list_append(list, &c->in_list);
@@ -223,7 +212,7 @@ static void expect(struct connection *c, enum phase phase, size_t bytes)
 static struct hello *make_hello(struct connection *c, enum role role, unsigned purpose, uint64_t key)
 {
     struct hello *hello = &c->hellos[role];
-    *hello = (struct hello){MAGIC, WIRE_VERSION, (uint16_t)purpose, key, own_info.process, {0}};
+    *hello = (struct hello){MAGIC, WIRE_VERSION, (uint16_t)purpose, key, c->conn.engine->self->process, {0}};
     randombytes_buf(hello->nonce, sizeof hello->nonce);
     return hello;
 }
@@ -232,9 +221,9 @@ static void resume_handshake(struct timer *timer);
 
 static bool awaits_key_file(struct connection *c, const struct key *key)
 {
-    bool awaits = key && key_awaits_file(key, c->conn.local);
+    bool awaits = key && key_awaits_file(c->conn.engine, key, c->conn.local);
     if (awaits)
-        timer_set(&c->timer, 0, resume_handshake);
+        timer_set(c->conn.engine, &c->timer, 0, resume_handshake);
     return awaits;
 }
 
@@ -247,7 +236,7 @@ static void handle_hello(struct connection *c)
         destroy(c);
         return;
     }
-    const struct key *key = key_find(theirs->key);
+    const struct key *key = key_find(c->conn.engine, theirs->key);
     if (awaits_key_file(c, key))
         return;
     struct answer answer = {*make_hello(c, SERVER, theirs->purpose, theirs->key), {0}};
@@ -300,20 +289,20 @@ static void resume_handshake(struct timer *timer)
 {
     struct connection *c = container_of(timer, struct connection, timer);
     if (c->phase == AWAIT_HELLO)
-        timer_set(timer, unproven_seconds, time_out);
+        timer_set(timer->engine, timer, unproven_seconds, time_out);
     (c->phase == AWAIT_HELLO ? handle_hello : handle_answer)(c);
 }
 
 static void handle_proof(struct connection *c)
 {
-    conn_handler *server = conns.servers[c->hellos[CLIENT].purpose];
+    conn_handler *server = c->conn.engine->boot->conns.servers[c->hellos[CLIENT].purpose];
     if (!server || !is_proven(c, CLIENT, c->fixed.proof)) {
         if (server && uses_key_file(c))
             note_other_key_file(c);
         destroy(c);
         return;
     }
-    move_to(c, &conns.others);
+    move_to(c, &c->conn.engine->boot->conns.others);
     timer_cancel(&c->timer);
     c->conn.handler = server;
     c->conn.remote = c->hellos[CLIENT].process;
@@ -362,7 +351,7 @@ static void receive(struct connection *c)
         int fd;
         memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
         descriptor_close(&c->conn.passed);
-        descriptor_open(&c->conn.passed, fd);
+        descriptor_open(c->conn.engine, &c->conn.passed, fd);
     }
     static void (*const handle[])(struct connection *) = {
         [AWAIT_HELLO] = handle_hello,   [AWAIT_ANSWER] = handle_answer,   [AWAIT_PROOF] = handle_proof,
@@ -409,7 +398,7 @@ static void set_option(int fd, int level, int name, int value)
     setsockopt(fd, level, name, &value, sizeof value);
 }
 
-static struct connection *create(int fd, const union socket_address *address)
+static struct connection *create(struct engine *engine, int fd, const union socket_address *address)
 {
     int error = errno;
     struct connection *c = calloc(1, sizeof *c);
@@ -419,9 +408,10 @@ static struct connection *create(int fd, const union socket_address *address)
     }
     list_init(&c->in_list);
     c->output_fd = -1;
+    c->conn.engine = engine;
     c->conn.message_limit = DEFAULT_MESSAGE_LIMIT;
     c->conn.local = address->any.sa_family == AF_UNIX;
-    if (!descriptor_open(&c->socket, fd)) {
+    if (!descriptor_open(engine, &c->socket, fd)) {
         c->conn.error = error;
     } else if (!c->conn.local) {
         c->conn.ip = address_from_socket(address);
@@ -442,15 +432,16 @@ static bool bind_source(int fd, const struct in6_addr *source)
     return bind(fd, &address.any, address_to_socket(source, 0, &address)) == 0;
 }
 
-struct conn *conn_connect(const struct conn_params *call, conn_handler *handler, void *owner)
+struct conn *conn_connect(struct engine *engine, const struct conn_params *call, conn_handler *handler, void *owner)
 {
     static const double connect_seconds = 2.5; /* time for the kernel to send its SYN twice */
     union socket_address copy;
     memcpy(&copy, call->address, min_size(call->length, sizeof copy));
-    struct connection *c = create(socket(copy.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), &copy);
+    struct connection *c =
+        create(engine, socket(copy.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), &copy);
     if (!c)
         return NULL;
-    list_append(&conns.others, &c->in_list);
+    list_append(&engine->boot->conns.others, &c->in_list);
     c->conn.key = call->key;
     c->conn.remote = call->expected;
     c->conn.handler = handler;
@@ -460,7 +451,7 @@ struct conn *conn_connect(const struct conn_params *call, conn_handler *handler,
         c->conn.error = errno;
     if (!c->conn.error && connect(c->socket.fd, call->address, call->length) != 0 && errno != EINPROGRESS)
         c->conn.error = errno;
-    timer_set(&c->timer, c->conn.error ? 0 : connect_seconds, time_out);
+    timer_set(engine, &c->timer, c->conn.error ? 0 : connect_seconds, time_out);
     if (!c->conn.error) {
         c->conn.error = ETIMEDOUT;
         descriptor_watch(&c->socket, LOOP_CONTROL, EPOLLOUT, on_ready);
@@ -501,7 +492,7 @@ void conn_close(struct conn *conn)
         return;
     }
     c->phase = FLUSHING;
-    move_to(c, &conns.flushing);
+    move_to(c, &conn->engine->boot->conns.flushing);
 }
 
 int conn_detach(struct conn *conn)
@@ -512,9 +503,9 @@ int conn_detach(struct conn *conn)
     return fd;
 }
 
-static void drop_oldest_unproven(void)
+static void drop_oldest_unproven(struct engine *engine)
 {
-    destroy(container_of(conns.unproven.next, struct connection, in_list));
+    destroy(container_of(engine->boot->conns.unproven.next, struct connection, in_list));
 }
 
 static void on_accept(struct descriptor *socket, uint32_t events);
@@ -526,35 +517,36 @@ static void resume_listening(struct timer *rest)
 
 static void on_accept(struct descriptor *socket, uint32_t events)
 {
+    struct engine *engine = socket->engine;
     static atomic_bool warned;
     (void)events;
     union socket_address address = {0};
     int fd = accept4(socket->fd, &address.any, &(socklen_t){sizeof address}, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
-        if (conns.unproven_count > 0) {
-            drop_oldest_unproven();
+        if (engine->boot->conns.unproven_count > 0) {
+            drop_oldest_unproven(engine);
             return;
         }
         if (!atomic_exchange(&warned, true))
             log_later(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
         descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
-        timer_set(&container_of(socket, struct listener, socket)->rest, 0.1, resume_listening);
+        timer_set(engine, &container_of(socket, struct listener, socket)->rest, 0.1, resume_listening);
     }
-    struct connection *c = fd < 0 ? NULL : create(fd, &address);
+    struct connection *c = fd < 0 ? NULL : create(engine, fd, &address);
     if (!c)
         return;
-    list_append(&conns.unproven, &c->in_list);
+    list_append(&engine->boot->conns.unproven, &c->in_list);
     expect(c, AWAIT_HELLO, sizeof c->fixed.hello);
     descriptor_watch(&c->socket, LOOP_CONTROL, EPOLLIN, on_ready);
-    timer_set(&c->timer, unproven_seconds, time_out);
-    if (++conns.unproven_count > UNPROVEN_LIMIT)
-        drop_oldest_unproven();
+    timer_set(engine, &c->timer, unproven_seconds, time_out);
+    if (++engine->boot->conns.unproven_count > UNPROVEN_LIMIT)
+        drop_oldest_unproven(engine);
 }
 
-static bool listener_open(struct listener *listener, struct sockaddr *address, socklen_t length)
+static bool listener_open(struct engine *engine, struct listener *listener, struct sockaddr *address, socklen_t length)
 {
     int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (!descriptor_open(&listener->socket, fd))
+    if (!descriptor_open(engine, &listener->socket, fd))
         return false;
     set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
     if (address->sa_family == AF_INET6)
@@ -569,19 +561,19 @@ static bool listener_open(struct listener *listener, struct sockaddr *address, s
     return true;
 }
 
-bool listener_open_local(struct listener *listener, uint64_t name)
+bool listener_open_local(struct engine *engine, struct listener *listener, uint64_t name)
 {
     struct sockaddr_un address;
-    return listener_open(listener, (struct sockaddr *)&address, local_address(name, &address));
+    return listener_open(engine, listener, (struct sockaddr *)&address, local_address(name, &address));
 }
 
-bool listener_open_tcp(struct listener *listener, uint16_t *port)
+bool listener_open_tcp(struct engine *engine, struct listener *listener, uint16_t *port)
 {
     union socket_address both = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(*port)}};
     union socket_address v4_only = {.v4 = {.sin_family = AF_INET, .sin_port = htons(*port)}};
-    if (listener_open(listener, &both.any, sizeof both.v6))
+    if (listener_open(engine, listener, &both.any, sizeof both.v6))
         *port = ntohs(both.v6.sin6_port);
-    else if (errno != EADDRINUSE && listener_open(listener, &v4_only.any, sizeof v4_only.v4))
+    else if (errno != EADDRINUSE && listener_open(engine, listener, &v4_only.any, sizeof v4_only.v4))
         *port = ntohs(v4_only.v4.sin_port);
     return descriptor_is_open(&listener->socket);
 }
@@ -592,24 +584,16 @@ void listener_close(struct listener *listener)
     timer_cancel(&listener->rest);
 }
 
-void conns_open(void)
+tutti_status conns_listen_on_network(struct engine *engine)
 {
-    memset(&conns, 0, sizeof conns);
-    list_init(&conns.unproven);
-    list_init(&conns.flushing);
-    list_init(&conns.others);
-}
-
-tutti_status conns_listen_on_network(void)
-{
-    if (own_info.addresses.port || settings.transports == TRANSPORT_SHM)
+    if (engine->self->addresses.port || engine->settings.transports == TRANSPORT_SHM)
         return TUTTI_OK;
-    struct port_range range = settings.port_range;
+    struct port_range range = engine->settings.port_range;
     uint64_t count = (uint64_t)(range.last - range.first) + 1;
     for (uint64_t i = 0; i < count; i++) {
-        uint16_t port = (uint16_t)((uint64_t)range.first + (own_info.process % count + i) % count);
-        if (listener_open_tcp(&conns.tcp, &port)) {
-            own_info.addresses.port = port;
+        uint16_t port = (uint16_t)((uint64_t)range.first + (engine->self->process % count + i) % count);
+        if (listener_open_tcp(engine, &engine->boot->conns.tcp, &port)) {
+            engine->self->addresses.port = port;
             return TUTTI_OK;
         }
     }
@@ -620,32 +604,31 @@ tutti_status conns_listen_on_network(void)
                 range.last);
 }
 
-void conns_serve(enum conn_purpose purpose, conn_handler *handler)
+void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler *handler)
 {
-    conns.servers[purpose] = handler;
+    engine->boot->conns.servers[purpose] = handler;
 }
 
-bool conns_are_flushing(void)
+bool conns_are_flushing(struct engine *engine)
 {
-    return !list_is_empty(&conns.flushing);
+    return !list_is_empty(&engine->boot->conns.flushing);
 }
 
-const char *conns_last_refusal(void)
+const char *conns_last_refusal(struct engine *engine)
 {
-    return *conns.last_refusal ? conns.last_refusal : NULL;
+    return *engine->boot->conns.last_refusal ? engine->boot->conns.last_refusal : NULL;
 }
 
-unsigned conns_count_own_refusals(void)
+unsigned conns_count_own_refusals(struct engine *engine)
 {
-    return conns.own_refusals;
+    return engine->boot->conns.own_refusals;
 }
 
-void conns_close(void)
+void conns_close(struct engine *engine)
 {
-    struct list *lists[] = {&conns.unproven, &conns.flushing, &conns.others};
+    struct list *lists[] = {&engine->boot->conns.unproven, &engine->boot->conns.flushing, &engine->boot->conns.others};
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_for_each(struct connection, c, lists[i], in_list)
             destroy(c);
-    listener_close(&conns.tcp);
-    keys_close();
+    listener_close(&engine->boot->conns.tcp);
 }

@@ -4,7 +4,6 @@
 #ifndef BOOT_CONN_H
 #define BOOT_CONN_H
 
-#include "base/loop.h"
 #include "boot/address.h"
 #include "boot/key.h"
 
@@ -31,6 +30,7 @@ struct conn;
 typedef void conn_handler(struct conn *conn, void *message, size_t bytes);
 
 struct conn {
+    struct engine *engine;
     conn_handler *handler;
     void *owner;
     size_t message_limit; /* a longer one ends the wire */
@@ -50,29 +50,27 @@ struct listener {
 };
 
 /* Both leave errno set if they fail. Port 0 asks for any, and is replaced. */
-bool listener_open_local(struct listener *listener, uint64_t name);
-bool listener_open_tcp(struct listener *listener, uint16_t *port);
+bool listener_open_local(struct engine *engine, struct listener *listener, uint64_t name);
+bool listener_open_tcp(struct engine *engine, struct listener *listener, uint16_t *port);
 void listener_close(struct listener *listener);
 
-void conns_open(void);
-
 /* Opens this process's TCP port, unless it is open or the transports need none, and puts it in own_info. */
-tutti_status conns_listen_on_network(void);
+tutti_status conns_listen_on_network(struct engine *engine);
 
-void conns_close(void);
+void conns_close(struct engine *engine);
 
 /* Who gets the first message of each wire that comes in for that purpose. */
-void conns_serve(enum conn_purpose purpose, conn_handler *handler);
+void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler *handler);
 
 /* Whether some closed wire still has a message to deliver. */
-bool conns_are_flushing(void);
+bool conns_are_flushing(struct engine *engine);
 
 /* The last caller that was refused for its version or its key, like "10.0.0.2 by a version of ..."; or NULL. It
  * has proved nothing, so this is only a hint. */
-const char *conns_last_refusal(void);
+const char *conns_last_refusal(struct engine *engine);
 
 /* How many callers from other hosts have been refused because this process has no usable key file. */
-unsigned conns_count_own_refusals(void);
+unsigned conns_count_own_refusals(struct engine *engine);
 
 struct conn_params {
     const struct sockaddr *address;
@@ -84,7 +82,7 @@ struct conn_params {
 };
 
 /* Starts to connect. The handler gets an empty message once the wire is open. NULL if out of memory. */
-struct conn *conn_connect(const struct conn_params *call, conn_handler *handler, void *owner);
+struct conn *conn_connect(struct engine *engine, const struct conn_params *call, conn_handler *handler, void *owner);
 
 /* This end's address, on the network. */
 struct in6_addr conn_own_ip(const struct conn *conn);

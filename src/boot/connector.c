@@ -1,7 +1,5 @@
 #include "boot/connector.h"
 
-#include "base/wait.h"
-
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
@@ -28,6 +26,7 @@ struct path {
 };
 
 struct connector {
+    struct engine *engine;
     struct connect_target target;
     const struct key *key;
     enum conn_purpose purpose;
@@ -82,7 +81,7 @@ static enum connect_result evaluate(const struct connector *connector)
         all_failed &= path->failures > 1 && !(path->conn && path->conn->connected && !no_listener);
         denied |= is_denied(path);
     }
-    bool overdue = clock_now() > connector->deadline;
+    bool overdue = engine_now(connector->engine) > connector->deadline;
     if (!connector->target.process)
         return denied && overdue ? CONNECT_DENIED : CONNECT_OPEN;
     if (none_listens || (connector->rechecks && !is_rechecking))
@@ -116,7 +115,7 @@ static void recheck(struct timer *timer)
             if (connector->rechecks == 1)
                 path->failures = 0;
         }
-        timer_set(timer, recheck_seconds, recheck);
+        timer_set(connector->engine, timer, recheck_seconds, recheck);
     }
     proceed(connector);
 }
@@ -131,7 +130,7 @@ static void on_conn(struct conn *conn, void *message, size_t bytes)
         finish(connector, CONNECT_OPEN, conn);
         return;
     }
-    double now = clock_now(), pause = first_retry * (1 << (path->failures < 8 ? path->failures : 8));
+    double now = engine_now(conn->engine), pause = first_retry * (1 << (path->failures < 8 ? path->failures : 8));
     path->due = now + (pause < slowest_retry ? pause : slowest_retry);
     if (!connector->target.process && connector->paths[0].local)
         path->due = connector->paths[0].due; /* a root that opens on this host is then found by its Unix socket */
@@ -161,14 +160,14 @@ static void try_path(struct connector *connector, struct path *path)
                                    : address_to_socket(&path->ip, connector->target.addresses.port, &address.network);
     struct conn_params call = {&address.network.any,      length, connector->key, connector->purpose,
                                connector->target.process, NULL};
-    path->conn = conn_connect(&call, on_conn, path);
-    path->due = clock_now() + slowest_retry;
+    path->conn = conn_connect(connector->engine, &call, on_conn, path);
+    path->due = engine_now(connector->engine) + slowest_retry;
 }
 
 static void try_paths(struct timer *timer)
 {
     struct connector *connector = container_of(timer, struct connector, timer);
-    double now = clock_now(), next = now + slowest_retry;
+    double now = engine_now(connector->engine), next = now + slowest_retry;
     for (struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
         if (!path->conn && path->due <= now)
             try_path(connector, path);
@@ -178,7 +177,7 @@ static void try_paths(struct timer *timer)
         if (path->local && (!path->failures || path->fault == CONN_DROPPED || has_listener))
             break; /* shared memory must not lose a race to the network */
     }
-    timer_set(timer, next - now, try_paths);
+    timer_set(connector->engine, timer, next - now, try_paths);
 }
 
 static void add_path(struct connector *connector, const struct in6_addr *ip, bool trusted)
@@ -191,7 +190,7 @@ static void add_path(struct connector *connector, const struct in6_addr *ip, boo
         .ip = ip ? *ip : in6addr_any,
         .local = !ip,
         .trusted = trusted,
-        .due = clock_now() + head_start * connector->path_count,
+        .due = engine_now(connector->engine) + head_start * connector->path_count,
     };
     connector->path_count++;
 }
@@ -199,7 +198,7 @@ static void add_path(struct connector *connector, const struct in6_addr *ip, boo
 static void add_network_paths(struct connector *connector, const struct connect_target *target)
 {
     enum address_nearness nearness[ADDRESSES_MAX];
-    struct in6_addr loopback = addresses_rate(&target->addresses, nearness);
+    struct in6_addr loopback = addresses_rate(connector->engine, &target->addresses, nearness);
     if (target->trusted)
         add_path(connector, target->trusted, true);
     if (target->loopback || !target->addresses.count)
@@ -214,13 +213,14 @@ static void add_network_paths(struct connector *connector, const struct connect_
         add_path(connector, &loopback, false);
 }
 
-struct connector *connector_start(const struct connect_target *target, const struct key *key, enum conn_purpose purpose,
-                                  connect_handler *handler, void *owner)
+struct connector *connector_start(struct engine *engine, const struct connect_target *target, const struct key *key,
+                                  enum conn_purpose purpose, connect_handler *handler, void *owner)
 {
     struct connector *connector = malloc(sizeof *connector);
     if (!connector)
         return NULL;
-    *connector = (struct connector){*target, key, purpose, handler, owner, .deadline = clock_now() + timeout_seconds};
+    *connector = (struct connector){
+        engine, *target, key, purpose, handler, owner, .deadline = engine_now(engine) + timeout_seconds};
     if (target->local_name)
         add_path(connector, NULL, false);
     if (target->addresses.port || !target->local_name)
@@ -259,7 +259,7 @@ void connector_describe(const struct connector *connector, char *text, size_t ca
         text_append(text, capacity, ", as it also would if its user or TUTTI_SECRET differed");
     if (blames_key_file) {
         text_append(text, capacity, ": ");
-        key_describe_file(text, capacity);
+        key_describe_file(connector->engine, text, capacity);
     }
     if (connector->target.process && addresses_are_loopback(&connector->target.addresses))
         text_append(text, capacity, "; its SOCKET_IFNAME setting names only loopback, which no other host can reach");

@@ -26,8 +26,8 @@ struct connector;
 typedef void connect_handler(void *owner, enum connect_result result, struct conn *conn);
 
 /* A process that is there but does not answer is waited for without end. NULL if out of memory. */
-struct connector *connector_start(const struct connect_target *target, const struct key *key, enum conn_purpose purpose,
-                                  connect_handler *handler, void *owner);
+struct connector *connector_start(struct engine *engine, const struct connect_target *target, const struct key *key,
+                                  enum conn_purpose purpose, connect_handler *handler, void *owner);
 
 /* Appends each address and what came of it. */
 void connector_describe(const struct connector *connector, char *text, size_t capacity);

@@ -21,9 +21,9 @@ tutti_status bootstrap_id_read(struct bootstrap_id *id, const tutti_id *bytes)
     return TUTTI_OK;
 }
 
-struct bootstrap_id bootstrap_id_new(const struct addresses *addresses, enum seed_kind kind)
+struct bootstrap_id bootstrap_id_new(struct engine *engine, const struct addresses *addresses, enum seed_kind kind)
 {
-    struct bootstrap_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, own_info.process, {0}};
+    struct bootstrap_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, engine->self->process, {0}};
     randombytes_buf(id.seed, sizeof id.seed);
     return id;
 }
@@ -41,19 +41,20 @@ struct bootstrap_id bootstrap_id_at(const struct addresses *addresses, const cha
 
 /* An id that was passed on counts whole, so that a copy which points to a stranger has another key. A known address
  * cannot count, since it may resolve differently on each host. */
-const struct key *bootstrap_id_key(const struct bootstrap_id *id)
+const struct key *bootstrap_id_key(struct engine *engine, const struct bootstrap_id *id)
 {
-    return id->process ? key_of(id, sizeof *id, id->seed_kind) : key_of(id->seed, sizeof id->seed, id->seed_kind);
+    return id->process ? key_of(engine, id, sizeof *id, id->seed_kind)
+                       : key_of(engine, id->seed, sizeof id->seed, id->seed_kind);
 }
 
 /* Two jobs of one user have the same key if they use the same port. A rank that shares a host with the other job's root
  * must not find that root's socket, so an address that is not this host's is part of the name. */
-uint64_t bootstrap_id_local_name(const struct bootstrap_id *id, const struct key *key)
+uint64_t bootstrap_id_local_name(struct engine *engine, const struct bootstrap_id *id, const struct key *key)
 {
     if (id->process)
         return id->process;
     enum address_nearness nearness[ADDRESSES_MAX];
-    addresses_rate(&id->addresses, nearness);
+    addresses_rate(engine, &id->addresses, nearness);
     uint64_t name = key->local_name;
     for (int i = 0; i < id->addresses.count; i++) {
         uint64_t halves[2];

@@ -19,16 +19,16 @@ struct bootstrap_id {
 tutti_status bootstrap_id_read(struct bootstrap_id *id, const tutti_id *bytes);
 
 /* An id with this process as its root, and a random seed. */
-struct bootstrap_id bootstrap_id_new(const struct addresses *addresses, enum seed_kind kind);
+struct bootstrap_id bootstrap_id_new(struct engine *engine, const struct addresses *addresses, enum seed_kind kind);
 
 /* An id that all ranks can work out, from a known address and the text `job`. With no address, the port only tells the
  * bootstrap from others on this host. */
 struct bootstrap_id bootstrap_id_at(const struct addresses *addresses, const char *job, enum seed_kind kind);
 
 /* These two need the engine's lock. NULL if out of memory. */
-const struct key *bootstrap_id_key(const struct bootstrap_id *id);
+const struct key *bootstrap_id_key(struct engine *engine, const struct bootstrap_id *id);
 
 /* The name of the root's Unix socket. */
-uint64_t bootstrap_id_local_name(const struct bootstrap_id *id, const struct key *key);
+uint64_t bootstrap_id_local_name(struct engine *engine, const struct bootstrap_id *id, const struct key *key);
 
 #endif

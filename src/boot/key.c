@@ -1,8 +1,6 @@
 #include "boot/key.h"
 
-#include "base/loop.h"
-#include "base/settings.h"
-#include "boot/key_file.h"
+#include "boot/boot.h"
 
 #include <sodium.h>
 #include <stdlib.h>
@@ -11,109 +9,103 @@
 
 _Static_assert(PROOF_BYTES == crypto_auth_BYTES && KEY_BYTES == crypto_auth_KEYBYTES, "a proof is crypto_auth's");
 
-static struct {
-    struct key *all;
-    struct key_file file;
-    struct timer file_timer;
-    bool has_tried_file;
-} keys;
-
-const struct key *key_find(uint64_t id)
+const struct key *key_find(struct engine *engine, uint64_t id)
 {
-    const struct key *key = keys.all;
+    const struct key *key = engine->boot->keys.all;
     while (key && key->id != id)
         key = key->next;
     return key;
 }
 
-const struct key *key_of(const void *seed, size_t bytes, enum seed_kind kind)
+const struct key *key_of(struct engine *engine, const void *seed, size_t bytes, enum seed_kind kind)
 {
-    bool has_secret = *settings.secret;
-    struct key made = {keys.all, .admits_other_users = has_secret || kind == SEED_LAUNCHED,
+    bool has_secret = *engine->settings.secret;
+    struct key made = {engine->boot->keys.all, .admits_other_users = has_secret || kind == SEED_LAUNCHED,
                        .needs_file = !has_secret && kind == SEED_PUBLIC};
     unsigned char digest[sizeof made.bytes + sizeof made.id];
     crypto_generichash_state state;
     crypto_generichash_init(&state, NULL, 0, sizeof digest);
     crypto_generichash_update(&state, &(unsigned char){kind}, 1);
-    crypto_generichash_update(&state, (const unsigned char *)settings.secret, strlen(settings.secret) + 1);
+    crypto_generichash_update(&state, (const unsigned char *)engine->settings.secret,
+                              strlen(engine->settings.secret) + 1);
     crypto_generichash_update(&state, seed, bytes);
     crypto_generichash_final(&state, digest, sizeof digest);
     memcpy(made.bytes, digest, sizeof made.bytes);
     memcpy(&made.id, digest + sizeof made.bytes, sizeof made.id);
     made.local_name = made.admits_other_users ? made.id : hash_mix(made.id, geteuid());
 
-    keys.has_tried_file &= keys.file.is_read; /* the user may have mended the file since */
-    const struct key *known = key_find(made.id);
+    engine->boot->keys.has_tried_file &= engine->boot->keys.file.is_read; /* the user may have mended the file since */
+    const struct key *known = key_find(engine, made.id);
     struct key *key = known ? NULL : malloc(sizeof *key);
     if (!key)
         return known;
     *key = made;
-    return keys.all = key;
+    return engine->boot->keys.all = key;
 }
 
 static void read_file(struct timer *timer)
 {
     struct key_file file = {0};
-    (void)timer;
-    engine_unlock();
+    engine_unlock(timer->engine);
     key_file_read(&file);
-    engine_lock();
-    keys.file = file;
-    keys.has_tried_file = true;
+    engine_lock(timer->engine);
+    timer->engine->boot->keys.file = file;
+    timer->engine->boot->keys.has_tried_file = true;
     sodium_memzero(&file, sizeof file);
 }
 
 /* A job on one host must not need a home folder, and nothing shows that a job is on several before a connection crosses
  * the network. So the file is read only then. */
-bool key_awaits_file(const struct key *key, bool is_local)
+bool key_awaits_file(struct engine *engine, const struct key *key, bool is_local)
 {
-    bool awaits = key->needs_file && !is_local && !keys.has_tried_file;
-    if (awaits && keys.file_timer.due == 0)
-        timer_set(&keys.file_timer, 0, read_file);
+    bool awaits = key->needs_file && !is_local && !engine->boot->keys.has_tried_file;
+    if (awaits && engine->boot->keys.file_timer.due == 0)
+        timer_set(engine, &engine->boot->keys.file_timer, 0, read_file);
     return awaits;
 }
 
-bool key_prove(const struct key *key, bool is_local, const void *message, size_t bytes,
+bool key_prove(struct engine *engine, const struct key *key, bool is_local, const void *message, size_t bytes,
                unsigned char proof[PROOF_BYTES])
 {
     unsigned char mixed[KEY_BYTES];
     bool uses_file = key->needs_file && !is_local;
-    if (uses_file && !keys.file.is_read)
+    if (uses_file && !engine->boot->keys.file.is_read)
         return false;
     if (uses_file)
-        crypto_generichash(mixed, sizeof mixed, key->bytes, KEY_BYTES, keys.file.digest, sizeof keys.file.digest);
+        crypto_generichash(mixed, sizeof mixed, key->bytes, KEY_BYTES, engine->boot->keys.file.digest,
+                           sizeof engine->boot->keys.file.digest);
     crypto_auth(proof, message, bytes, uses_file ? mixed : key->bytes);
     return true;
 }
 
-void key_describe_file(char *text, size_t capacity)
+void key_describe_file(struct engine *engine, char *text, size_t capacity)
 {
-    if (keys.file.is_read)
+    if (engine->boot->keys.file.is_read)
         text_append(text, capacity,
                     "its key file is not the same as %s here, so it is another user's, or the hosts share no home "
                     "folder",
-                    keys.file.path);
+                    engine->boot->keys.file.path);
     else
-        text_append(text, capacity, "%s", keys.file.error);
+        text_append(text, capacity, "%s", engine->boot->keys.file.error);
     text_append(
         text, capacity,
         ". To run with no key file, add this line to the job: export TUTTI_SECRET=<random text, the same on all "
         "hosts>");
 }
 
-bool key_file_has_failed(void)
+bool key_file_has_failed(struct engine *engine)
 {
-    return *keys.file.error;
+    return *engine->boot->keys.file.error;
 }
 
-void keys_close(void)
+void keys_close(struct engine *engine)
 {
-    timer_cancel(&keys.file_timer);
-    while (keys.all) {
-        struct key *key = keys.all;
-        keys.all = key->next;
+    timer_cancel(&engine->boot->keys.file_timer);
+    while (engine->boot->keys.all) {
+        struct key *key = engine->boot->keys.all;
+        engine->boot->keys.all = key->next;
         sodium_memzero(key, sizeof *key);
         free(key);
     }
-    sodium_memzero(&keys, sizeof keys);
+    sodium_memzero(&engine->boot->keys.file, sizeof engine->boot->keys.file);
 }

@@ -1,7 +1,6 @@
 /* Launchers nest, and each leaves its variables behind. The choice among them uses only what all ranks see alike. */
 #include "boot/launcher.h"
 
-#include "base/settings.h"
 #include "boot/pmi.h"
 
 #include <limits.h>
@@ -72,7 +71,7 @@ static tutti_status read_master(struct launcher *launcher)
                     "MASTER_ADDR is \"%.300s\", but must be one host's name or address, with no port", host);
     memcpy(launcher->master_host, host, length);
 
-    launcher->master_port = settings.master_port;
+    launcher->master_port = launcher->settings->master_port;
     if (launcher->master_port)
         return TUTTI_OK;
     tutti_status status = read_number("MASTER_PORT", "MASTER_ADDR", 1, UINT16_MAX - 1, &launcher->master_port);
@@ -137,9 +136,9 @@ static bool variables_prevail(int started, bool can_talk)
     return prevail;
 }
 
-tutti_status launcher_find(struct launcher *launcher)
+tutti_status launcher_find(struct launcher *launcher, const struct settings *settings)
 {
-    *launcher = (struct launcher){.name = "no launcher", .size = 1};
+    *launcher = (struct launcher){settings, "no launcher", .size = 1};
     bool has_pmi = is_set("PMI_FD"), has_pmix = is_set("PMIX_RANK") || is_set("PMIX_NAMESPACE");
     const struct counter *counter = counters;
     while (counter < counters + COUNT_OF(counters) - 1 && !is_set(counter->variable))

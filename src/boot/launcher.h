@@ -2,9 +2,10 @@
 #ifndef BOOT_LAUNCHER_H
 #define BOOT_LAUNCHER_H
 
-#include "base/base.h"
+#include "base/settings.h"
 
 struct launcher {
+    const struct settings *settings;
     const char *name; /* for messages */
     int rank, size;   /* 0 and 1 with no launcher */
     bool is_one_host; /* it has started all ranks on this host */
@@ -19,8 +20,8 @@ struct launcher {
     bool has_secret; /* in `job`, which `tutti run` made up */
 };
 
-/* Fails, naming the launcher, if there is one that Tutti cannot talk to. The settings must have been read. */
-tutti_status launcher_find(struct launcher *launcher);
+/* Fails, naming the launcher, if there is one that Tutti cannot talk to. */
+tutti_status launcher_find(struct launcher *launcher, const struct settings *settings);
 
 /* Visits the "components" facts about launchers' protocols. */
 void launcher_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);

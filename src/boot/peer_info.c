@@ -1,7 +1,5 @@
 #include "boot/peer_info.h"
 
-#include "base/settings.h"
-
 #include <hwloc.h>
 #include <limits.h>
 #include <math.h>
@@ -11,9 +9,6 @@
 #include <unistd.h>
 
 _Static_assert(sizeof(struct peer_info) == 256, "a card has no padding, and changes only with the wire's version");
-
-struct peer_info own_info;
-struct machine own_machine;
 
 uint64_t random_word(void)
 {
@@ -33,6 +28,12 @@ const char *read_line(const char *folder, const char *name, char *line, int capa
     if (file)
         fclose(file);
     return line;
+}
+
+uint64_t machine_id(void)
+{
+    char line[64];
+    return hash_text(0, read_line("/proc/sys/kernel/random", "boot_id", line, sizeof line));
 }
 
 /* The tightest limit in a cgroup's folder and those above it, in either version's files. */
@@ -120,12 +121,12 @@ static void read_cpus(hwloc_topology_t topology, uint64_t cpus[CPU_MASK_WORDS])
 }
 
 /* Of a path with more levels than a peer info has, the lowest are kept; each hash covers those above it. */
-static void read_switches(uint32_t switches[SWITCH_PATH_LEVELS])
+static void read_switches(struct engine *engine, uint32_t switches[SWITCH_PATH_LEVELS])
 {
     char path[SETTING_TEXT_BYTES];
     const char *slurm = getenv("SLURM_TOPOLOGY_ADDR");
-    if (*settings.switch_path || !slurm || !strchr(slurm, '.'))
-        snprintf(path, sizeof path, "%s", settings.switch_path);
+    if (*engine->settings.switch_path || !slurm || !strchr(slurm, '.'))
+        snprintf(path, sizeof path, "%s", engine->settings.switch_path);
     else /* Slurm's ends in the host's own name */
         snprintf(path, sizeof path, "%.*s", (int)(strrchr(slurm, '.') - slurm), slurm);
 
@@ -139,29 +140,31 @@ static void read_switches(uint32_t switches[SWITCH_PATH_LEVELS])
     }
 }
 
-tutti_status peer_info_init(void)
+tutti_status peer_info_init(struct engine *engine)
 {
-    char boot[64], host[256] = "";
+    char host[256] = "";
     if (sodium_init() < 0)
         return fail(TUTTI_ERR_SYSTEM, "libsodium cannot start");
-    own_info = (struct peer_info){
+    *engine->self = (struct peer_info){
         .process = random_word(),
-        .machine = hash_text(0, read_line("/proc/sys/kernel/random", "boot_id", boot, sizeof boot)),
-        .shm_domain = settings.transports & TRANSPORT_SHM ? hash_text(0, settings.host_id) | 1 : 0,
+        .machine = machine_id(),
+        .shm_domain = engine->settings.transports & TRANSPORT_SHM ? hash_text(0, engine->settings.host_id) | 1 : 0,
         .pid = getpid(),
     };
     gethostname(host, sizeof host - 1);
-    text_append(own_info.host, sizeof own_info.host, "%s", *settings.host_id ? settings.host_id : host);
-    read_switches(own_info.switches);
+    text_append(engine->self->host, sizeof engine->self->host, "%s",
+                *engine->settings.host_id ? engine->settings.host_id : host);
+    read_switches(engine, engine->self->switches);
 
     hwloc_topology_t topology = load_topology();
-    own_machine = measure_machine(topology);
-    read_cpus(topology, own_info.cpus);
-    if (topology && *settings.topology_file && hwloc_topology_export_xml(topology, settings.topology_file, 0) != 0)
-        log_line(LOG_WARN, "cannot write the topology to %s: %m", settings.topology_file);
+    engine->machine = measure_machine(topology);
+    read_cpus(topology, engine->self->cpus);
+    if (topology && *engine->settings.topology_file &&
+        hwloc_topology_export_xml(topology, engine->settings.topology_file, 0) != 0)
+        log_line(LOG_WARN, "cannot write the topology to %s: %m", engine->settings.topology_file);
     if (topology)
         hwloc_topology_destroy(topology);
-    return addresses_of_host(&own_info.addresses);
+    return addresses_of_host(engine, &engine->self->addresses);
 }
 
 bool peer_info_validate(struct peer_info *info)

@@ -18,24 +18,14 @@ struct peer_info {
     char host[52];
 };
 
-extern struct peer_info own_info;
-
-struct machine {
-    size_t core_cache_bytes;   /* the largest cache that a core has to itself */
-    size_t shared_cache_bytes; /* the last level */
-    double cpu_quota;          /* cores' worth of time that the cgroup allows; infinity if it sets no limit */
-    unsigned numa_node;        /* the first that this process may run on */
-};
-
-extern struct machine own_machine;
-
-/* Fills in the two above, apart from the port. */
-tutti_status peer_info_init(void);
+/* Fills in engine->machine and *engine->self, apart from its port. */
+tutti_status peer_info_init(struct engine *engine);
 
 /* Makes a peer info that came off the wire safe to use, or tells that it is not one. */
 bool peer_info_validate(struct peer_info *info);
 
 uint64_t random_word(void);
+uint64_t machine_id(void);
 
 /* Reads the first line of a file, or gives "". */
 const char *read_line(const char *folder, const char *name, char *line, int capacity);

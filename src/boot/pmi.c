@@ -1,7 +1,6 @@
 /* PMI-1: each request is a line of KEY=VALUE words on an inherited socket, and so is its reply. */
 #include "boot/pmi.h"
 
-#include "base/settings.h"
 #include "boot/peer_info.h"
 
 #include <errno.h>
@@ -24,6 +23,7 @@ static const double sign_off_seconds = 5;
 static struct {
     pid_t owner; /* 0 until it is open */
     int fd, rank;
+    double stall, timeout; /* the settings */
     bool is_one_host;
     unsigned round;
     atomic_bool reply_due; /* it stays set after a failure, when replies no longer pair with requests */
@@ -43,12 +43,12 @@ static bool find_value(const char *key, char value[WORD_BYTES])
     return false;
 }
 
-void pmi_note_wait(int rank, double start, bool *has_warned)
+void pmi_note_wait(int rank, double stall, double start, bool *has_warned)
 {
-    if (rank >= 2 || !settings.stall || clock_now() - start < settings.stall || *has_warned)
+    if (rank >= 2 || !stall || clock_now() - start < stall || *has_warned)
         return;
     log_line(LOG_WARN, "init: after %g s, not every rank has started Tutti, and the launcher does not say which",
-             settings.stall);
+             stall);
     *has_warned = true;
 }
 
@@ -60,7 +60,7 @@ static tutti_status read_reply(double seconds)
         double left = deadline - clock_now();
         if (left <= 0)
             return fail(TUTTI_ERR_TIMEOUT, "none came within %g s", seconds);
-        pmi_note_wait(pmi.rank, start, &has_warned);
+        pmi_note_wait(pmi.rank, pmi.stall, start, &has_warned);
         poll(&(struct pollfd){pmi.fd, POLLIN, 0}, 1, left < 1 ? (int)(left * 1000) + 1 : 1000);
         ssize_t got = recv(pmi.fd, pmi.reply + used, sizeof pmi.reply - used, MSG_DONTWAIT);
         if (got < 0 && (errno == EAGAIN || errno == EINTR))
@@ -140,14 +140,14 @@ static tutti_status compare_networks(int size)
     struct stat network = {0};
     char own[WORD_BYTES], theirs[WORD_BYTES];
     stat("/proc/self/ns/net", &network);
-    snprintf(own, sizeof own, "%jx-%jx", (uintmax_t)own_info.machine, (uintmax_t)network.st_ino);
+    snprintf(own, sizeof own, "%jx-%jx", (uintmax_t)machine_id(), (uintmax_t)network.st_ino);
     tutti_status status =
-        ask("put_result", settings.timeout, "cmd=put kvsname=%s key=tutti-net-%d value=%s\n", pmi.store, pmi.rank, own);
+        ask("put_result", pmi.timeout, "cmd=put kvsname=%s key=tutti-net-%d value=%s\n", pmi.store, pmi.rank, own);
     if (status == TUTTI_OK)
-        status = barrier(settings.timeout);
+        status = barrier(pmi.timeout);
     pmi.is_one_host = pmi.rank == 0;
     for (int rank = 1; status == TUTTI_OK && pmi.is_one_host && rank < size; rank++) {
-        status = ask("get_result", settings.timeout, "cmd=get kvsname=%s key=tutti-net-%d\n", pmi.store, rank);
+        status = ask("get_result", pmi.timeout, "cmd=get kvsname=%s key=tutti-net-%d\n", pmi.store, rank);
         pmi.is_one_host = find_value("value=", theirs) && strcmp(own, theirs) == 0;
     }
     return status;
@@ -171,9 +171,9 @@ static tutti_status connect_on(int fd)
                     "descriptor on",
                     fd);
 
-    tutti_status status = ask("response_to_init", settings.timeout, "cmd=init pmi_version=1 pmi_subversion=1\n");
+    tutti_status status = ask("response_to_init", pmi.timeout, "cmd=init pmi_version=1 pmi_subversion=1\n");
     if (status == TUTTI_OK)
-        status = ask("my_kvsname", settings.timeout, "cmd=get_my_kvsname\n");
+        status = ask("my_kvsname", pmi.timeout, "cmd=get_my_kvsname\n");
     if (status == TUTTI_OK && !find_value("kvsname=", pmi.store))
         status = fail(TUTTI_ERR_SYSTEM, "the launcher did not name its PMI store: \"%.40s\"", pmi.reply);
     if (status != TUTTI_OK) {
@@ -188,6 +188,8 @@ static tutti_status connect_on(int fd)
 tutti_status pmi_open(struct launcher *launcher, int fd)
 {
     pmi.rank = launcher->rank;
+    pmi.stall = launcher->settings->stall;
+    pmi.timeout = launcher->settings->timeout;
     launcher->share_id = share_id;
     if (pmi.owner && pmi.owner != getpid())
         return fail(TUTTI_ERR_USAGE, "this process was forked from a rank, and is not one of the launcher's");

@@ -11,7 +11,7 @@ tutti_status pmi_open(struct launcher *launcher, int fd);
 tutti_status pmix_open(struct launcher *launcher);
 
 /* Warns once of a wait for the launcher that began at `start`. The first two ranks do, since either may be late. */
-void pmi_note_wait(int rank, double start, bool *has_warned);
+void pmi_note_wait(int rank, double stall, double start, bool *has_warned);
 
 /* The library's version, or NULL with the reason as the last error. */
 const char *pmix_version(void);

@@ -22,6 +22,7 @@ static struct {
     pid_t owner; /* 0 until it is open */
     pmix_proc_t self;
     int size;
+    double stall; /* the setting */
     bool is_one_host;
     unsigned round;
     atomic_bool in_fence; /* it stays set after a timeout, when the ranks' fences no longer pair */
@@ -80,7 +81,7 @@ static tutti_status fence(double seconds)
         double start = clock_now();
         bool has_warned = false;
         while (sem_timedwait(&pmix.fence_ended, &(struct timespec){.tv_sec = time(NULL) + 1}) != 0) {
-            pmi_note_wait((int)pmix.self.rank, start, &has_warned);
+            pmi_note_wait((int)pmix.self.rank, pmix.stall, start, &has_warned);
             if (seconds && clock_now() > start + seconds)
                 return fail(TUTTI_ERR_TIMEOUT, "not every rank has started Tutti: PMIx's fence did not end within %g s",
                             seconds);
@@ -140,6 +141,7 @@ tutti_status pmix_open(struct launcher *launcher)
         return fail(TUTTI_ERR_USAGE, "this process was forked from a rank, and is not one of the launcher's");
     tutti_status status = pmix.owner ? TUTTI_OK : connect_to_server();
     launcher->rank = (int)pmix.self.rank;
+    pmix.stall = launcher->settings->stall;
     launcher->size = pmix.size;
     launcher->is_one_host = pmix.is_one_host;
     launcher->share_id = share_id;

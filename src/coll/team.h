@@ -14,6 +14,7 @@ struct team_member {
 };
 
 struct team {
+    struct engine *engine;
     int rank, size;
     int host_count;
     int machine_cores; /* that the ranks may use, if all hosts are on one machine, as containers can be; else 0 */

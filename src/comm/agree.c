@@ -169,12 +169,13 @@ void agree_forward_commit(tutti_comm *comm)
 /* A forwarded commit comes to the child's mailbox. Tells whether one has come, or may yet come. */
 static bool awaits_forwarded_commit(struct agreement *agreement)
 {
+    struct engine *engine = agreement->parent->engine;
     list_for_each(struct control_message, message, &agreement->call->child->team.mailbox.controls, in_mailbox)
         if (message->kind == CONTROL_AGREE_COMMIT && !agreement->is_committed)
             handle_commit(agreement, message);
     if (!agreement->leader_lost_at)
-        agreement->leader_lost_at = clock_now();
-    return agreement->is_committed || clock_now() < agreement->leader_lost_at + forwarding_seconds;
+        agreement->leader_lost_at = engine_now(engine);
+    return agreement->is_committed || engine_now(engine) < agreement->leader_lost_at + forwarding_seconds;
 }
 
 /* ---- Requests ---- */
@@ -239,7 +240,7 @@ struct agreement *agree_start(const struct agree_call *call)
     *room = agreement->header =
         (struct header){hash_mix(hash_mix(1, call->kind), instance), list_hash, call->child->team.mailbox.id, NOBODY};
     agreement->leader = member_at(agreement, 0);
-    list_append(&comms.agreements, &agreement->in_active);
+    list_append(&parent->engine->agreements, &agreement->in_active);
     if (leads(agreement))
         add_entry(agreement, agreement->leader, agreement->header.attempt, call->entry);
     else
@@ -395,7 +396,7 @@ bool agree_receive(tutti_comm *parent, struct control_message *message, int send
         return handle_request(parent, message, sender);
     if (message->kind == CONTROL_AGREE_ABORT && !header->attempt)
         drop_request(parent, sender, header->tag);
-    list_for_each(struct agreement, agreement, &comms.agreements, in_active) {
+    list_for_each(struct agreement, agreement, &parent->engine->agreements, in_active) {
         if (agreement->parent != parent || agreement->header.tag != header->tag ||
             !agreement->participants[sender].place)
             continue;
@@ -417,7 +418,7 @@ void agree_close(tutti_comm *comm)
 {
     char detail[64] = "";
     text_append(detail, sizeof detail, "rank %d destroyed the parent meanwhile", comm->team.rank);
-    list_for_each(struct agreement, agreement, &comms.agreements, in_active)
+    list_for_each(struct agreement, agreement, &comm->engine->agreements, in_active)
         if (agreement->parent == comm)
             fail_agreement(agreement, TUTTI_ERR_ABORTED, detail);
     list_for_each(struct control_message, message, &comm->early_requests, in_mailbox)

@@ -34,7 +34,7 @@ static tutti_status finish(struct attachment *attachment)
     tutti_status status = station_settle(&proxy->station, attachment->is_connected);
     if (status != TUTTI_OK || (station->device.vendor != TUTTI_HOST && (status = proxy_start(proxy)) != TUTTI_OK))
         return status;
-    engine_lock();
+    engine_lock(comm->engine);
     if (!comm_has_failed(comm)) {
         comm->proxy = proxy;
         comm->has_queue = comm->diag.has_devices = true;
@@ -45,7 +45,7 @@ static tutti_status finish(struct attachment *attachment)
                   : station->is_whole ? "direct"
                                       : "staged");
     }
-    engine_unlock();
+    engine_unlock(comm->engine);
     return attachment->proxy ? comm_error(comm) : TUTTI_OK;
 }
 
@@ -72,7 +72,7 @@ static tutti_status advance(struct attachment *attachment)
     case OFFERED:
         if (!has_devices(attachment))
             return TUTTI_OK;
-        stations_sweep();
+        stations_sweep(comm->engine);
         if ((status = station_stage(station, comm->diag.id, attachment->offers, &attachment->own)) != TUTTI_OK)
             return status;
         return station->circle ? exchange_offers(attachment) : finish(attachment);
@@ -189,7 +189,7 @@ bool device_prepare_detach(tutti_comm *comm)
         return false;
     if (comm->proxy->callers || !device_is_idle(comm, false))
         return true;
-    engine_wait(POLL_ALL, host_has_caught_up, comm, settling_seconds);
+    engine_wait(comm->engine, POLL_ALL, host_has_caught_up, comm, settling_seconds);
     return false;
 }
 
@@ -198,7 +198,7 @@ static bool can_let_go(void *context)
 {
     const tutti_comm *comm = context;
     (void)comm;
-    return !list_is_empty(&comms.all) || !circles_linger();
+    return !list_is_empty(&comm->engine->comms) || !circles_linger(comm->engine);
 }
 
 static bool callers_have_left(void *context)
@@ -209,15 +209,16 @@ static bool callers_have_left(void *context)
 
 void device_detach(tutti_comm *comm)
 {
+    struct engine *engine = comm->engine;
     struct proxy *proxy = comm->proxy;
     if (proxy) {
         bool is_idle;
         proxy->is_detached = true;
-        engine_wait(POLL_ALL, callers_have_left, comm, INFINITY);
+        engine_wait(engine, POLL_ALL, callers_have_left, comm, INFINITY);
         station_is_idle(&proxy->station, true, &is_idle);
         proxy_stop(proxy);
         station_close(&proxy->station);
     }
-    engine_wait(POLL_ALL, can_let_go, comm, comm->is_abortive ? lingering_seconds / 10 : lingering_seconds);
-    stations_sweep();
+    engine_wait(engine, POLL_ALL, can_let_go, comm, comm->is_abortive ? lingering_seconds / 10 : lingering_seconds);
+    stations_sweep(engine);
 }

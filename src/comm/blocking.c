@@ -8,34 +8,37 @@ enum { POLLS_ALONE = 64 }; /* of the call's own flags, before it drives everythi
 
 static __attribute__((cold)) tutti_status await_cause(tutti_comm *comm, const struct call *call)
 {
-    struct waiter waiter = {0};
+    struct waiter waiter = {comm->engine};
     while (!queue_stop_call(comm, call))
-        engine_pause(&waiter, engine_progress(), INFINITY);
+        engine_pause(&waiter, engine_progress(comm->engine), INFINITY);
     waiter_reset(&waiter);
     return comm_error(comm);
 }
 
-/* Drives the other operations while a blocking collective waits. A thread that is about to sleep always does, however few
- * its polls: the service thread leaves all progress to a sleeping caller.  */
+/* Drives the other operations while a blocking collective waits. A thread that is about to sleep always does, however
+ * few its polls: the service thread leaves all progress to a sleeping caller.  */
 static enum progress progress_others(const tutti_comm *comm, unsigned polls, const struct waiter *waiter)
 {
+    struct engine *engine = comm->engine;
     if (comm->team.host_count == 1) /* a rank that is late may be waiting for a task's answer */
-        return polls < POLLS_ALONE && !waiter->ticket && !load_relaxed(&progress_state.serving_count) ? PROGRESS_NONE
-                                                                                       : engine_progress();
-    engine_note_caller(); /* its own steps poll the links */
-    return load_relaxed(&comms.queued_count) || load_relaxed(&progress_state.task_count) ? engine_progress() : PROGRESS_NONE;
+        return polls < POLLS_ALONE && !waiter->ticket && !load_relaxed(&engine->serving_count)
+                   ? PROGRESS_NONE
+                   : engine_progress(engine);
+    engine_note_caller(engine); /* its own steps poll the links */
+    return load_relaxed(&engine->queued_count) || load_relaxed(&engine->task_count) ? engine_progress(engine)
+                                                                                    : PROGRESS_NONE;
 }
 
 static __attribute__((noinline)) enum step run_to_end(tutti_comm *comm, const struct call *call, enum step step)
 {
-    struct waiter waiter = {0};
+    struct waiter waiter = {comm->engine};
     struct watchdog watchdog = {0};
     for (unsigned polls = 0; step < STEP_DONE; step = comm_has_failed(comm) ? STEP_FAILED : coll_step(&comm->team)) {
         polls = step == STEP_MOVED ? 0 : polls + 1;
         enum progress progress = progress_others(comm, polls, &waiter);
         if (step == STEP_MOVED)
             progress = PROGRESS_MADE;
-        else if (watchdog_is_due(&watchdog) && watchdog_check(&watchdog, comm, call->kind, NULL))
+        else if (watchdog_is_due(comm->engine, &watchdog) && watchdog_check(&watchdog, comm, call->kind, NULL))
             continue;
         engine_pause(&waiter, progress, INFINITY);
     }

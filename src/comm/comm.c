@@ -1,7 +1,5 @@
 #include "comm/request.h"
 
-struct comms comms;
-
 tutti_status comm_explain(tutti_comm *comm, const char *argument)
 {
     if (!comm)
@@ -25,7 +23,6 @@ bool comm_is_busy(const tutti_comm *comm)
            !list_is_empty(&comm->team.mailbox.posted) || !list_is_empty(&comm->team.mailbox.moving);
 }
 
-
 void comm_send_control(const tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes)
 {
     assert(comm->members && rank >= 0 && rank < comm->team.size);
@@ -37,25 +34,25 @@ void comm_enqueue(tutti_comm *comm, tutti_request *collective)
     collective->is_started = false;
     store_relaxed(&collective->status, TUTTI_PENDING);
     if (list_is_empty(&comm->queue)) {
-        list_append(&comms.queued, &comm->in_queued);
-        store_relaxed(&comms.queued_count, load_relaxed(&comms.queued_count) + 1);
+        list_append(&comm->engine->queued, &comm->in_queued);
+        store_relaxed(&comm->engine->queued_count, load_relaxed(&comm->engine->queued_count) + 1);
         store_relaxed(&comm->has_queue, true);
     }
     list_append(&comm->queue, &collective->in_queue);
-    wakeup_signal(own_wakeup); /* a sleeper must step it once, to learn which rank to be woken by */
+    engine_wake(comm->engine); /* a sleeper must step it once, to learn which rank to be woken by */
 }
 
 void comm_post_event(tutti_comm *comm)
 {
     assert(!comm->is_closed);
     if (list_is_empty(&comm->in_events))
-        list_append(&comms.with_events, &comm->in_events);
-    loop_wake();
+        list_append(&comm->engine->with_events, &comm->in_events);
+    loop_wake(comm->engine);
 }
 
-void peer_post_event(struct peer *peer)
+void peer_post_event(struct engine *engine, struct peer *peer)
 {
-    comms.has_peer_events = true;
-    comms.has_peer_losses |= peer_state(peer) != PEER_ALIVE;
-    loop_wake();
+    engine->has_peer_events = true;
+    engine->has_peer_losses |= peer_state(peer) != PEER_ALIVE;
+    loop_wake(engine);
 }

@@ -5,18 +5,18 @@
 #ifndef COMM_COMM_H
 #define COMM_COMM_H
 
-#include "base/wait.h"
 #include "diag/diag.h"
 
 /* What this rank knows of another. */
 struct member {
-    uint32_t left_as;  /* 0, or its place among those that have left; all that it sent has been received by then */
-    bool is_lost;      /* by this rank's own evidence, or another's report */
-    bool is_probed;    /* by the watchdog, with no reply yet */
+    uint32_t left_as;   /* 0, or its place among those that have left; all that it sent has been received by then */
+    bool is_lost;       /* by this rank's own evidence, or another's report */
+    bool is_probed;     /* by the watchdog, with no reply yet */
     bool is_owed_abort; /* of an agreement that this rank led, and that it had not joined yet */
 };
 
 struct tutti_comm {
+    struct engine *engine;
     struct team team;
     atomic_bool is_open;   /* to new operations */
     atomic_bool is_driven; /* by the one thread that may step the team's collectives */
@@ -70,15 +70,6 @@ enum control_kind {
     CONTROL_AGREE_ABORT,
 };
 
-extern struct comms {
-    struct list all, queued, with_events; /* communicators */
-    struct list creations, agreements;
-    atomic_int queued_count;
-    int queue_drivers;
-    unsigned queue_rounds;
-    bool has_peer_events, has_peer_losses;
-} comms;
-
 static inline struct peer *comm_peer(const tutti_comm *comm, int rank)
 {
     return comm->team.members[rank].address.peer;
@@ -118,6 +109,6 @@ void comm_enqueue(tutti_comm *comm, tutti_request *collective);
 
 /* Has the service thread call events_handle() for the communicator; or for a peer that has connected or is gone. */
 void comm_post_event(tutti_comm *comm);
-void peer_post_event(struct peer *peer);
+void peer_post_event(struct engine *engine, struct peer *peer);
 
 #endif

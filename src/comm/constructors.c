@@ -8,22 +8,28 @@
 #include <string.h>
 #include <time.h>
 
-tutti_status tutti_id_create_with(tutti_id *id, unsigned flags)
+tutti_status id_create(struct engine *engine, tutti_id *id, unsigned flags)
 {
     if (!id)
         return fail(TUTTI_ERR_ARGUMENT, "id is NULL");
     if (flags & ~(unsigned)(TUTTI_ID_PUBLIC | TUTTI_ID_LOCAL))
         return fail(TUTTI_ERR_ARGUMENT, "flags is %#x, which has bits that are no flag of an id", flags);
     struct bootstrap_id created;
-    tutti_status status = engine_enter();
+    tutti_status status = engine_enter(engine);
     if (status != TUTTI_OK)
         return status;
-    engine_lock();
-    status = bootstrap_create(&created, flags & TUTTI_ID_PUBLIC ? SEED_PUBLIC : SEED_PRIVATE, flags & TUTTI_ID_LOCAL);
-    engine_unlock();
-    engine_leave(false);
+    engine_lock(engine);
+    status = bootstrap_create(engine, &created, flags & TUTTI_ID_PUBLIC ? SEED_PUBLIC : SEED_PRIVATE,
+                              flags & TUTTI_ID_LOCAL);
+    engine_unlock(engine);
+    engine_leave(engine, false);
     memcpy(id, &created, sizeof *id);
     return status;
+}
+
+tutti_status tutti_id_create_with(tutti_id *id, unsigned flags)
+{
+    return id_create(&process_engine, id, flags);
 }
 
 tutti_status tutti_id_create(tutti_id *id)
@@ -59,12 +65,10 @@ tutti_status tutti_id_at(tutti_id *id, const char *address)
     if (!id || !address)
         return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", id ? "address" : "id");
     struct addresses addresses = {0};
-    struct bootstrap_id found;
-    tutti_status status;
-    if ((status = resolve(&addresses, address)) || (status = engine_enter()))
+    tutti_status status = resolve(&addresses, address);
+    if (status != TUTTI_OK)
         return status;
-    found = bootstrap_id_at(&addresses, "", SEED_PUBLIC);
-    engine_leave(false);
+    struct bootstrap_id found = bootstrap_id_at(&addresses, "", SEED_PUBLIC);
     memcpy(id, &found, sizeof *id);
     return TUTTI_OK;
 }
@@ -73,20 +77,20 @@ tutti_status tutti_id_discard(const tutti_id *id)
 {
     struct bootstrap_id found;
     tutti_status status = id ? bootstrap_id_read(&found, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL");
-    if (status != TUTTI_OK || !found.process || (status = engine_enter()))
+    if (status != TUTTI_OK || !found.process || (status = engine_enter(&process_engine)))
         return status;
-    engine_lock();
-    bootstrap_discard(&found);
-    engine_unlock();
-    engine_leave(false);
+    engine_lock(&process_engine);
+    bootstrap_discard(&process_engine, &found);
+    engine_unlock(&process_engine);
+    engine_leave(&process_engine, false);
     return TUTTI_OK;
 }
 
 /* Takes over plan->members. */
-static tutti_status prepare(const struct creation *plan, tutti_comm **comm)
+static tutti_status prepare(struct engine *engine, const struct creation *plan, tutti_comm **comm)
 {
     struct creation *creation = malloc(sizeof *creation);
-    tutti_status status = creation ? comm_alloc(comm, plan->parent) : fail(TUTTI_ERR_MEMORY, "out of memory");
+    tutti_status status = creation ? comm_alloc(engine, comm, plan->parent) : fail(TUTTI_ERR_MEMORY, "out of memory");
     if (!creation || status != TUTTI_OK) {
         free(creation);
         free(plan->members);
@@ -94,22 +98,23 @@ static tutti_status prepare(const struct creation *plan, tutti_comm **comm)
     }
     *creation = *plan;
     creation->comm = *comm;
-    engine_lock();
-    list_append(&comms.creations, &creation->in_all);
+    engine_lock(engine);
+    list_append(&engine->creations, &creation->in_all);
     (*comm)->creation = creation;
     if (plan->kind != CREATE_SPLIT) {
         (*comm)->rank = (*comm)->team.rank = plan->rank;
         (*comm)->size = (*comm)->team.size = plan->size;
     }
-    engine_unlock();
+    engine_unlock(engine);
     return TUTTI_OK;
 }
 
-static tutti_status make(const struct creation *plan, const char *name, tutti_comm **made, tutti_request **handle)
+static tutti_status make(struct engine *engine, const struct creation *plan, const char *name, tutti_comm **made,
+                         tutti_request **handle)
 {
     tutti_comm *comm;
     tutti_request request;
-    tutti_status status = prepare(plan, &comm);
+    tutti_status status = prepare(engine, plan, &comm);
     if (status != TUTTI_OK)
         return refuse(status);
     if (name)
@@ -145,8 +150,8 @@ static tutti_status check_size(int size, int least, int most)
 
 /* ---- From nothing ---- */
 
-static tutti_status init(tutti_comm **comm, const tutti_id *id, int rank, int size, const char *name,
-                         tutti_request **request)
+tutti_status comm_init(struct engine *engine, tutti_comm **comm, const tutti_id *id, int rank, int size,
+                       const char *name, tutti_request **request)
 {
     struct creation plan = {CREATE_INIT, "init", .rank = rank, .size = size};
     tutti_status status;
@@ -155,34 +160,37 @@ static tutti_status init(tutti_comm **comm, const tutti_id *id, int rank, int si
         return refuse(status);
     if (rank < 0 || rank >= size)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "rank is %d, but must be 0 to %d", rank, size - 1));
-    return make(&plan, name, comm, request);
+    return make(engine, &plan, name, comm, request);
 }
 
 tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, int size, tutti_request **request)
 {
-    return init(comm, id, rank, size, NULL, request);
+    return comm_init(&process_engine, comm, id, rank, size, NULL, request);
 }
 
-tutti_status tutti_comm_init_all(tutti_comm **ranks, int size)
+tutti_status comm_init_all(struct engine *const *engines, tutti_comm **comms, int size)
 {
-    tutti_status status = ranks ? check_size(size, 1, TUTTI_MAX_HOST_RANKS) : fail(TUTTI_ERR_ARGUMENT, "comms is NULL");
-    if (!ranks || status != TUTTI_OK)
+    tutti_status status = comms ? check_size(size, 1, TUTTI_MAX_HOST_RANKS) : fail(TUTTI_ERR_ARGUMENT, "comms is NULL");
+    if (!comms || status != TUTTI_OK)
         return status;
-    memset(ranks, 0, (size_t)size * sizeof(tutti_comm *));
+    memset(comms, 0, (size_t)size * sizeof(tutti_comm *));
     for (int rank = 0; rank < size && status == TUTTI_OK; rank++)
-        status = prepare(&(struct creation){CREATE_INIT, "init", .rank = rank, .size = size}, &ranks[rank]);
-    if (status == TUTTI_OK) {
-        engine_lock();
-        creation_start_all(ranks, size);
-        engine_unlock();
-    }
+        status = prepare(engines ? engines[rank] : &process_engine,
+                         &(struct creation){CREATE_INIT, "init", .rank = rank, .size = size}, &comms[rank]);
+    if (status == TUTTI_OK)
+        creation_start_all(comms, size);
     for (int rank = 0; rank < size && status == TUTTI_OK; rank++)
-        status = comm_has_failed(ranks[rank]) ? comm_error(ranks[rank]) : TUTTI_OK;
+        status = comm_has_failed(comms[rank]) ? comm_error(comms[rank]) : TUTTI_OK;
     for (int rank = 0; rank < size && status != TUTTI_OK; rank++) {
-        tutti_comm_destroy(ranks[rank]);
-        ranks[rank] = NULL;
+        tutti_comm_destroy(comms[rank]);
+        comms[rank] = NULL;
     }
     return status;
+}
+
+tutti_status tutti_comm_init_all(tutti_comm **comms, int size)
+{
+    return comm_init_all(NULL, comms, size);
 }
 
 /* A scheduler may publish the master's name only some time after its peers have started. */
@@ -194,8 +202,9 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
     bool has_warned = false;
     for (double start = clock_now();
          *launcher->master_host && (status = addresses_resolve(&addresses, launcher->master_host)) == TUTTI_PENDING;) {
-        if (settings.timeout && clock_now() - start >= settings.timeout)
-            return fail(TUTTI_ERR_TIMEOUT, "init: after %g s, MASTER_ADDR: %s", settings.timeout, tutti_last_error());
+        if (launcher->settings->timeout && clock_now() - start >= launcher->settings->timeout)
+            return fail(TUTTI_ERR_TIMEOUT, "init: after %g s, MASTER_ADDR: %s", launcher->settings->timeout,
+                        tutti_last_error());
         if (clock_now() - start >= timeout && !has_warned && (has_warned = true))
             log_line(LOG_WARN, "init: still waiting for MASTER_ADDR: %s", tutti_last_error());
         nanosleep(&(struct timespec){0, 200 * 1000 * 1000}, NULL);
@@ -209,11 +218,11 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
     return status;
 }
 
-static tutti_status init_world(tutti_comm **comm)
+static tutti_status init_world(struct engine *engine, tutti_comm **comm)
 {
     struct launcher launcher;
     tutti_id id = {0};
-    tutti_status status = launcher_find(&launcher);
+    tutti_status status = launcher_find(&launcher, &engine->settings);
     if (status != TUTTI_OK)
         return status;
     if (launcher.size == 1)
@@ -221,18 +230,18 @@ static tutti_status init_world(tutti_comm **comm)
     if (!launcher.share_id)
         status = find_master(&launcher, &id);
     else if (launcher.rank > 0 ||
-             (status = tutti_id_create_with(&id, launcher.is_one_host ? TUTTI_ID_LOCAL : 0)) == TUTTI_OK)
-        status = launcher.share_id(&id, settings.timeout);
-    return status != TUTTI_OK ? status : init(comm, &id, launcher.rank, launcher.size, "world", NULL);
+             (status = id_create(engine, &id, launcher.is_one_host ? TUTTI_ID_LOCAL : 0)) == TUTTI_OK)
+        status = launcher.share_id(&id, engine->settings.timeout);
+    return status != TUTTI_OK ? status : comm_init(engine, comm, &id, launcher.rank, launcher.size, "world", NULL);
 }
 
 tutti_status tutti_comm_init_world(tutti_comm **comm)
 {
     tutti_status status;
-    if ((status = check_outputs(comm, NULL)) || (status = engine_enter()))
+    if ((status = check_outputs(comm, NULL)) || (status = engine_enter(&process_engine)))
         return refuse(status);
-    status = init_world(comm);
-    engine_leave(status != TUTTI_OK);
+    status = init_world(&process_engine, comm);
+    engine_leave(&process_engine, status != TUTTI_OK);
     return status != TUTTI_OK ? refuse(status) : status;
 }
 
@@ -244,9 +253,9 @@ static tutti_status check_parent(tutti_comm *parent, bool may_have_failed)
         return comm_explain(parent, "parent");
     if (parent->proxy && parent->proxy->station.forwards && !may_have_failed)
         device_is_idle(parent, true); /* its collectives reach the host's queue late, and this one must follow them */
-    engine_lock();
+    engine_lock(parent->engine);
     bool is_usable = parent->is_open || parent->diag.is_revoked || may_have_failed;
-    engine_unlock();
+    engine_unlock(parent->engine);
     return is_usable ? TUTTI_OK : comm_explain(parent, "parent");
 }
 
@@ -258,8 +267,8 @@ static tutti_status split(const char *verb, tutti_comm *parent, int color, int k
         return refuse(status);
     if (color < TUTTI_NO_COLOR)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "color is %d, but must be 0 or more, or TUTTI_NO_COLOR", color));
-    return make(&(struct creation){CREATE_SPLIT, verb, .parent = parent, .own.split = {color, key}}, NULL, comm,
-                request);
+    return make(parent->engine, &(struct creation){CREATE_SPLIT, verb, .parent = parent, .own.split = {color, key}},
+                NULL, comm, request);
 }
 
 tutti_status tutti_comm_split(tutti_comm *parent, int color, int key, tutti_comm **comm, tutti_request **request)
@@ -282,7 +291,7 @@ tutti_status tutti_comm_grow(tutti_comm *parent, const tutti_id *id, int size, t
         (status = check_size(size, parent->team.size, TUTTI_MAX_RANKS)) ||
         (id && (status = bootstrap_id_read(&plan.own.id, id))))
         return refuse(status);
-    return make(&plan, NULL, comm, request);
+    return make(parent->engine, &plan, NULL, comm, request);
 }
 
 /* Sets marks[r] to 1 for each rank in the list. The caller frees *marks, which has an entry for each of the parent's.
@@ -312,7 +321,7 @@ static tutti_status make_from_list(tutti_status status, struct creation *plan, c
     while (status == TUTTI_OK && plan->rank < plan->size && plan->members[plan->rank] != plan->parent->team.rank)
         plan->rank++;
     if (status == TUTTI_OK && plan->rank < plan->size)
-        return make(plan, NULL, comm, request);
+        return make(plan->parent->engine, plan, NULL, comm, request);
     free(plan->members);
     return refuse(status ? status
                          : fail(TUTTI_ERR_ARGUMENT, "%s the caller, rank %d", complaint, plan->parent->team.rank));

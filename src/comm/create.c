@@ -31,7 +31,7 @@ static void post_missed_events(tutti_comm *comm)
         comm_post_event(comm);
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
         if (peer_state(comm_peer(comm, rank)) != PEER_ALIVE)
-            peer_post_event(comm_peer(comm, rank));
+            peer_post_event(comm->engine, comm_peer(comm, rank));
 }
 
 static void end_creation(struct creation *creation)
@@ -64,7 +64,7 @@ static void succeed(struct creation *creation)
     comm->is_created = comm->diag.is_created = true;
     store_release(&comm->is_open, comm->members != NULL); /* pairs with each operation's check of is_open */
     store_release(&comm->status, TUTTI_OK);
-    wakeup_signal(own_wakeup);
+    engine_wake(comm->engine);
 }
 
 PRINTF_LIKE(3) static void fail_creation(struct creation *creation, tutti_status status, const char *format, ...)
@@ -143,7 +143,7 @@ static int count_machine_cores(const struct team *team)
     uint64_t cpus[CPU_MASK_WORDS] = {0};
     for (int rank = 0; rank < team->size; rank++) {
         const struct peer_info *info = peer_info(team->members[rank].address.peer);
-        if (info->machine != own_info.machine)
+        if (info->machine != team->engine->self->machine)
             return 0;
         for (int i = 0; i < CPU_MASK_WORDS; i++)
             cpus[i] |= info->cpus[i];
@@ -160,14 +160,14 @@ static bool is_oversubscribed(const struct team *team)
     for (int rank = 0; rank < team->size; rank++) {
         const struct peer_info *info = peer_info(team->members[rank].address.peer);
         uint64_t shared = 0;
-        for (int i = 0; info->machine == own_info.machine && i < CPU_MASK_WORDS; i++)
-            shared |= info->cpus[i] & own_info.cpus[i];
+        for (int i = 0; info->machine == team->engine->self->machine && i < CPU_MASK_WORDS; i++)
+            shared |= info->cpus[i] & team->engine->self->cpus[i];
         for (int i = 0; shared && i < CPU_MASK_WORDS; i++)
             cpus[i] |= info->cpus[i];
         sharers += shared != 0;
         on_host += team->members[rank].host == team->members[team->rank].host;
     }
-    return sharers > count_cores(cpus) || on_host > ceil(own_machine.cpu_quota);
+    return sharers > count_cores(cpus) || on_host > ceil(team->engine->machine.cpu_quota);
 }
 
 /* Numbers the hosts in the order of their lowest ranks, with a hash table of those ranks. */
@@ -204,8 +204,8 @@ static bool set_members(struct creation *creation, const struct new_member *new_
     assert(!comm->members && team->rank >= 0 && team->rank < team->size);
     for (size_t rank = 0; rank < size; rank++) {
         struct team_member *member = &team->members[rank];
-        member->address =
-            (struct mailbox_address){peer_hold(new_members[rank].info, key), new_members[rank].address[0]};
+        member->address = (struct mailbox_address){peer_hold(comm->engine, new_members[rank].info, key),
+                                                   new_members[rank].address[0]};
         memcpy(member->switches, new_members[rank].info->switches, sizeof member->switches);
         creation->seats[rank] = new_members[rank].address[1];
         if (!member->address.peer)
@@ -231,7 +231,7 @@ static void start_connecting(struct creation *creation, struct new_member *new_m
     }
     comm->team.machine_cores = count_machine_cores(&comm->team);
     if (is_oversubscribed(&comm->team))
-        wait_is_oversubscribed = true;
+        comm->engine->is_oversubscribed = true;
     creation->ticks = 0;
     post_missed_events(comm);
     review_connections(creation);
@@ -272,8 +272,7 @@ static void on_bootstrap(void *owner, tutti_status status, const struct bootstra
 static bool name_root(void *owner, uint64_t process, char *who, char *earlier)
 {
     const struct creation *creation = owner;
-    (void)creation;
-    list_for_each(tutti_comm, comm, &comms.all, in_all) {
+    list_for_each(tutti_comm, comm, &creation->comm->engine->comms, in_all) {
         for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
             if (peer_info(comm_peer(comm, rank))->process != process)
                 continue;
@@ -293,12 +292,12 @@ static bool name_root(void *owner, uint64_t process, char *who, char *earlier)
 static void start_bootstrap(struct creation *creation)
 {
     tutti_comm *comm = creation->comm;
-    struct bootstrap_entry own = {.settings_hash = schedule_settings_hash(),
+    struct bootstrap_entry own = {.settings_hash = schedule_settings_hash(&comm->engine->settings),
                                   .address = {comm->team.mailbox.id, comm->seat}};
-    tutti_status status = bootstrap_join(&creation->bootstrap, &creation->own.id, creation->rank, creation->size, &own,
-                                         name_root, on_bootstrap, creation);
+    tutti_status status = bootstrap_join(comm->engine, &creation->bootstrap, &creation->own.id, creation->rank,
+                                         creation->size, &own, name_root, on_bootstrap, creation);
     if (status == TUTTI_OK)
-        comm->diag.bootstrap_id = bootstrap_id_key(&creation->own.id)->id;
+        comm->diag.bootstrap_id = bootstrap_id_key(comm->engine, &creation->own.id)->id;
     else
         on_bootstrap(creation, status, NULL, NULL);
 }
@@ -462,9 +461,9 @@ static void note_wait(struct creation *creation, double seconds, const char *awa
     snprintf(wait.verb, sizeof wait.verb, "%s", creation->verb);
     diag_note_creation(&creation->comm->diag, awaited);
     diag_note_wait(&(creation->agreement ? creation->parent : creation->comm)->diag, WAIT_CREATION, creation, &wait);
-    if (creation->bootstrap && creation->rank < 2 && settings.stall > 0 && seconds >= settings.stall &&
-        !creation->is_reported) {
-        log_later(LOG_WARN, "%s: after %g s, %s", creation->verb, settings.stall, awaited);
+    if (creation->bootstrap && creation->rank < 2 && creation->comm->engine->settings.stall > 0 &&
+        seconds >= creation->comm->engine->settings.stall && !creation->is_reported) {
+        log_later(LOG_WARN, "%s: after %g s, %s", creation->verb, creation->comm->engine->settings.stall, awaited);
         creation->is_reported = true;
     }
 }
@@ -476,7 +475,7 @@ static void tick(struct timer *timer)
     double waited = ++creation->ticks * tick_seconds;
     char awaited[ERROR_BYTES] = "", loss[ERROR_BYTES] = "";
     assert(!comm_has_failed(comm));
-    timer_set(timer, tick_seconds, tick);
+    timer_set(comm->engine, timer, tick_seconds, tick);
     if (creation->allgather) /* the parent's watchdog watches it */
         return;
     describe_wait(creation, awaited);
@@ -499,9 +498,9 @@ static bool begin(struct creation *creation)
     tutti_comm *parent = creation->parent;
     text_append(creation->prefix, sizeof creation->prefix, parent ? "%s of \"%s\": " : "%s%s: ", creation->verb,
                 parent ? parent->name : "");
-    timer_set(&creation->timer, tick_seconds, tick);
+    timer_set(creation->comm->engine, &creation->timer, tick_seconds, tick);
     if ((creation->kind == CREATE_SPLIT && creation->own.split.color == TUTTI_NO_COLOR) ||
-        (creation->comm->seat = host_seat_open()))
+        (creation->comm->seat = host_seat_open(creation->comm->engine)))
         return true;
     fail_creation(creation, TUTTI_ERR_MEMORY, "%s", tutti_last_error());
     return false;
@@ -530,23 +529,32 @@ void creation_start_all(tutti_comm **ranks, int size)
 {
     uint64_t addresses[TUTTI_MAX_HOST_RANKS][2];
     for (int rank = 0; rank < size; rank++) {
-        if (!begin(ranks[rank]->creation))
+        engine_lock(ranks[rank]->engine);
+        bool goes_on = begin(ranks[rank]->creation);
+        engine_unlock(ranks[rank]->engine);
+        if (!goes_on)
             return;
         addresses[rank][0] = ranks[rank]->team.mailbox.id;
         addresses[rank][1] = ranks[rank]->seat;
     }
     for (int own = 0; own < size; own++) {
         struct new_member *new_members = calloc((size_t)size, sizeof *new_members);
-        for (int rank = 0; new_members && rank < size; rank++)
-            new_members[rank] =
-                (struct new_member){&own_info, own_info.shm_domain ? 0 : (uint64_t)rank, addresses[rank]};
-        start_connecting(ranks[own]->creation, new_members, NULL);
+        engine_lock(ranks[own]->engine);
+        for (int rank = 0; new_members && rank < size; rank++) {
+            const struct peer_info *info = ranks[rank]->engine->self;
+            new_members[rank] = (struct new_member){info, info->shm_domain ? 0 : (uint64_t)rank, addresses[rank]};
+        }
+        if (ranks[own]->creation) /* or it has timed out */
+            start_connecting(ranks[own]->creation, new_members, NULL);
+        else
+            free(new_members);
+        engine_unlock(ranks[own]->engine);
     }
 }
 
-void creations_review(void)
+void creations_review(struct engine *engine)
 {
-    list_for_each(struct creation, creation, &comms.creations, in_all) {
+    list_for_each(struct creation, creation, &engine->creations, in_all) {
         if (comm_has_failed(creation->comm))
             end_creation(creation);
         else if (creation->seats)
@@ -554,6 +562,6 @@ void creations_review(void)
         else if (creation->agreement)
             review_agreement(creation);
     }
-    if (list_is_empty(&comms.creations)) /* a creation may yet need the shared memory of a peer that has gone */
-        peers_collect();
+    if (list_is_empty(&engine->creations)) /* a creation may yet need the shared memory of a peer that has gone */
+        peers_collect(engine);
 }

@@ -42,10 +42,10 @@ struct creation {
 /* Starts comm->creation, which frees itself once the communicator is created or has failed. */
 void creation_start(tutti_comm *comm);
 
-/* The same for all ranks of one communicator, which need no bootstrap as they are in one process. */
+/* The same for all ranks of one communicator, which need no bootstrap as they are in one process. Without the lock. */
 void creation_start_all(tutti_comm **ranks, int size);
 
 /* Lets each creation see what has changed: connections, agreements, and failures. */
-void creations_review(void);
+void creations_review(struct engine *engine);
 
 #endif

@@ -4,7 +4,7 @@
 #include "boot/conn.h"
 #include "boot/launcher.h"
 #include "boot/peer_info.h"
-#include "comm/engine.h"
+#include "comm/progress.h"
 #include "device/vendor.h"
 #include "kernel/kernel.h"
 #include "link/link.h"

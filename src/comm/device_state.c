@@ -4,12 +4,12 @@
 tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb)
 {
     char cause[ERROR_BYTES] = "";
-    engine_lock();
+    engine_lock(comm->engine);
     text_append(cause, sizeof cause, "%s on \"%s\": ", verb, comm->name);
     text_append_member(cause, sizeof cause, &comm->team, comm->team.rank);
     text_append(cause, sizeof cause, ": %s", tutti_last_error());
     comm_fail_everywhere(comm, status, cause);
-    engine_unlock();
+    engine_unlock(comm->engine);
     return comm_error(comm);
 }
 

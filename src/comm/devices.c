@@ -22,7 +22,8 @@ static tutti_comm *comm_of(const struct work *work)
 /* Where the host moves none of a collective's data, it still compares the ranks' calls and keeps watch, at once. */
 static void hand_to_host(struct work *works)
 {
-    engine_lock();
+    struct engine *engine = works->station->team->engine;
+    engine_lock(engine);
     for (struct work *work = works; work; work = work->next) {
         tutti_comm *comm = comm_of(work);
         if (!work_is_message(work)) {
@@ -32,14 +33,15 @@ static void hand_to_host(struct work *works)
         if (work->station->forwards)
             proxy_expect(proxy_of(work), work);
         else if (work_is_message(work))
-            recorder_message(&comm->diag.recorder, work->call.kind, work->call.root, 0, call_largest_block(&work->call, 1));
+            recorder_message(&comm->diag.recorder, work->call.kind, work->call.root, 0,
+                             call_largest_block(&work->call, 1));
         else
             proxy_queue(proxy_of(work), work);
     }
-    queues_drive(true);
-    if (comms.queued_count)
-        engine_expect_work();
-    engine_unlock();
+    queues_drive(engine, true);
+    if (engine->queued_count)
+        engine_expect_work(engine);
+    engine_unlock(engine);
 }
 
 static void fail_all(struct work *works, tutti_status status)
@@ -75,7 +77,7 @@ static bool attend_meeting(struct station *station)
         if (status != TUTTI_OK)
             device_fail(comm_of(work), status, call_kind_name(work->call.kind));
         if (load_relaxed(&work->has_met))
-            wakeup_signal(own_wakeup);
+            engine_wake(station->team->engine);
     } else {
         return false;
     }
@@ -84,7 +86,7 @@ static bool attend_meeting(struct station *station)
 
 static void meet(struct station *stations)
 {
-    struct waiter waiter = {0};
+    struct waiter waiter = {stations->team->engine};
     for (struct station *station = stations; station; station = station->part.next)
         station->part.meeting = next_meeting(station->part.first, station);
     for (bool waits = true; waits;) {
@@ -94,7 +96,7 @@ static void meet(struct station *stations)
             waits |= station->part.meeting != NULL;
         }
         if (waits)
-            engine_pause(&waiter, moved ? PROGRESS_MADE : engine_progress(), INFINITY);
+            engine_pause(&waiter, moved ? PROGRESS_MADE : engine_progress(stations->team->engine), INFINITY);
     }
     waiter_reset(&waiter);
 }
@@ -104,9 +106,9 @@ static void release_all(struct work *works)
     for (struct work *work = works, *next; work; work = next) {
         tutti_comm *comm = comm_of(work);
         next = work->next;
-        engine_lock();
+        engine_lock(comm->engine);
         work_release(work);
-        engine_unlock();
+        engine_unlock(comm->engine);
         comm_release(comm);
     }
 }

@@ -1,8 +1,7 @@
 /* Starting and stopping the engine, and what a fork or an exit does to it. */
-#include "comm/engine.h"
+#include "comm/progress.h"
 
 #include "base/aliases.h"
-#include "base/heap.h"
 #include "base/pool.h"
 #include "boot/bootstrap.h"
 #include "coll/host/host.h"
@@ -20,104 +19,123 @@ tutti_status kernels_choose(int setting, const struct kernel_set **chosen)
     return fail(TUTTI_ERR_SETTING, "TUTTI_KERNELS is \"%s\", which this processor cannot run", name);
 }
 
+struct engine process_engine = ENGINE_INITIALIZER(process_engine, NULL);
 
-static void on_link_event(struct peer *peer, struct mailbox *mailbox)
+static void on_link_event(struct engine *engine, struct peer *peer, struct mailbox *mailbox)
 {
     if (mailbox)
         comm_post_event(container_of(mailbox, tutti_comm, team.mailbox));
     else
-        peer_post_event(peer);
+        peer_post_event(engine, peer);
 }
 
-static void close_layers(void)
+static void forget_layers(struct engine *engine)
 {
-    diag_close();
-    stations_forget();
-    hosts_close();
-    bootstraps_close();
-    links_close();
-    conns_close();
-    loop_close();
-    heap_forget();
-    arena_close();
+    engine->diag = NULL;
+    engine->links = NULL;
+    engine->boot = NULL;
+}
+
+static void close_layers(struct engine *engine)
+{
+    if (engine->diag)
+        diag_close(engine);
+    stations_forget(engine);
+    hosts_close(engine);
+    if (engine->links)
+        links_close(engine);
+    if (engine->boot)
+        boot_close(engine);
+    forget_layers(engine);
+    loop_close(engine);
+    heap_forget(engine);
+    arena_close(engine);
     log_flush();
     pool_drain();
 }
 
-static tutti_status start(void)
+static tutti_status start(struct engine *engine)
 {
     tutti_status status;
-    if ((status = settings_read(&settings)) || (status = kernels_choose(settings.kernels, &kernels)) || (status = peer_info_init()))
+    if ((status = settings_read(&engine->settings)) || (status = kernels_choose(engine->settings.kernels, &kernels)))
         return status;
-    if (settings.debug != LOG_WARN)
+    if (engine->settings.debug != LOG_WARN)
         log_line(LOG_VERSION, "Tutti %s, with %s kernels", tutti_version(), kernels->name);
     aliases_log();
-    comms = (struct comms){LIST_EMPTY(comms.all), LIST_EMPTY(comms.queued), LIST_EMPTY(comms.with_events), LIST_EMPTY(comms.creations), LIST_EMPTY(comms.agreements)};
-    conns_open();
-    bootstraps_open();
-    hosts_open();
-    own_arena = NULL;
-    if (!(status = loop_open()) && !(status = arena_open()) && !(status = wakeup_open(&own_arena->wakeup, random_word())) &&
-        !(status = links_open(on_link_event)) && !(status = diag_open())) {
-        own_arena->core_cache_bytes = (uint32_t)own_machine.core_cache_bytes;
-        own_arena->numa_node = own_machine.numa_node;
-        status = service_start();
+    LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations, &engine->agreements, &engine->circles);
+    engine->queued_count = engine->queue_drivers = 0;
+    hosts_open(engine);
+    engine->arena = NULL;
+    if (!(status = loop_open(engine)) && !(status = boot_open(engine)) && !(status = arena_open(engine)) &&
+        !(status = wakeup_open(engine, random_word())) && !(status = links_open(engine, on_link_event)) &&
+        !(status = diag_open(engine))) {
+        engine->arena->core_cache_bytes = (uint32_t)engine->machine.core_cache_bytes;
+        engine->arena->numa_node = engine->machine.numa_node;
+        status = engine->simulator ? TUTTI_OK : service_start(engine);
     }
     if (status != TUTTI_OK)
-        close_layers();
-    progress_state.is_running = status == TUTTI_OK;
+        close_layers(engine);
+    engine->is_running = status == TUTTI_OK;
     return status;
 }
 
-static bool is_flushed(void *unused)
+static bool is_flushed(void *context)
 {
-    (void)unused;
-    return links_flush() && !conns_are_flushing();
+    struct engine *engine = context;
+    return links_flush(engine) && !conns_are_flushing(engine);
 }
 
-static void stop(bool is_abortive)
+static void stop(struct engine *engine, bool is_abortive)
 {
-    engine_wait(POLL_LINKS, is_flushed, NULL, linger_seconds(is_abortive));
-    engine_lock();
-    links_say_goodbye();
-    engine_unlock();
-    service_stop();
-    progress_state.is_running = false;
-    close_layers();
+    engine_wait(engine, POLL_LINKS, is_flushed, engine, linger_seconds(is_abortive));
+    engine_lock(engine);
+    links_say_goodbye(engine);
+    engine_unlock(engine);
+    if (!engine->simulator)
+        service_stop(engine);
+    engine->is_running = false;
+    close_layers(engine);
 }
 
 static void before_fork(void)
 {
-    pthread_mutex_lock(&progress_state.life_lock);
-    engine_lock();
+    struct engine *engine = &process_engine;
+    pthread_mutex_lock(&engine->life_lock);
+    engine_lock(engine);
 }
 
 static void after_fork(void)
 {
-    engine_unlock();
-    pthread_mutex_unlock(&progress_state.life_lock);
+    struct engine *engine = &process_engine;
+    engine_unlock(engine);
+    pthread_mutex_unlock(&engine->life_lock);
 }
 
 /* The child has no service thread and no arena. It may start the engine anew. */
 static void in_forked_child(void)
 {
-    if (progress_state.is_running) {
-        loop_close();
-        stations_forget();
-        list_for_each(tutti_comm, comm, &comms.all, in_all) {
-            snprintf(comm->cause, sizeof comm->cause, "\"%s\" belongs to the process that this one was forked from", comm->name);
+    struct engine *engine = &process_engine;
+    if (engine->is_running) {
+        loop_close(engine);
+        stations_forget(engine);
+        list_for_each(tutti_comm, comm, &engine->comms, in_all) {
+            snprintf(comm->cause, sizeof comm->cause, "\"%s\" belongs to the process that this one was forked from",
+                     comm->name);
             comm->status = TUTTI_ERR_USAGE;
             comm->is_open = false;
             comm->is_inherited = true;
         }
     }
+    list_init(&engine->comms);
     pool_inherit();
-    heap_forget();
-    progress_state.is_running = false;
-    progress_state.users = 0;
-    sleeping_callers = 0;
-    engine_lock_reset();
-    pthread_mutex_unlock(&progress_state.life_lock);
+    heap_forget(engine);
+    engine->is_running = false;
+    engine->users = 0;
+    engine->sleeping_callers = 0;
+    engine->lock = (struct lock){0}; /* the child has none of its contenders */
+    note_lock(false);
+    forget_layers(engine);
+    pthread_mutex_unlock(&engine->life_lock);
 }
 
 static void watch_forks(void)
@@ -125,54 +143,56 @@ static void watch_forks(void)
     pthread_atfork(before_fork, after_fork, in_forked_child);
 }
 
-tutti_status engine_enter(void)
+tutti_status engine_enter(struct engine *engine)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    pthread_mutex_lock(&progress_state.life_lock);
-    tutti_status status = progress_state.is_running ? TUTTI_OK : start();
-    progress_state.users += status == TUTTI_OK;
-    pthread_mutex_unlock(&progress_state.life_lock);
+    pthread_mutex_lock(&engine->life_lock);
+    tutti_status status = engine->is_running ? TUTTI_OK : start(engine);
+    engine->users += status == TUTTI_OK;
+    pthread_mutex_unlock(&engine->life_lock);
     return status;
 }
 
-void engine_leave(bool is_abortive)
+void engine_leave(struct engine *engine, bool is_abortive)
 {
-    pthread_mutex_lock(&progress_state.life_lock);
-    engine_lock();
-    bool is_needed = --progress_state.users > 0 || bootstraps_are_open();
-    engine_unlock();
+    pthread_mutex_lock(&engine->life_lock);
+    engine_lock(engine);
+    bool is_needed = --engine->users > 0 || bootstraps_are_open(engine);
+    engine_unlock(engine);
     if (!is_needed)
-        stop(is_abortive);
-    pthread_mutex_unlock(&progress_state.life_lock);
+        stop(engine, is_abortive);
+    pthread_mutex_unlock(&engine->life_lock);
 }
 
 void tutti_warn(const char *text)
 {
     char cause[ERROR_BYTES];
     snprintf(cause, sizeof cause, "%s", tutti_last_error());
-    pthread_mutex_lock(&progress_state.life_lock);
-    if (!progress_state.is_running && settings_read(&settings) != TUTTI_OK) /* the settings say where the log goes */
+    pthread_mutex_lock(&process_engine.life_lock);
+    if (!process_engine.is_running &&
+        settings_read(&process_engine.settings) != TUTTI_OK) /* the settings say where the log goes */
         last_error_set("%s", cause);
     log_line(LOG_WARN, "%s", text ? text : "");
-    pthread_mutex_unlock(&progress_state.life_lock);
+    pthread_mutex_unlock(&process_engine.life_lock);
 }
 
-static bool retire_links(void *unused)
+static bool retire_links(void *context)
 {
-    (void)unused;
-    return links_retire();
+    struct engine *engine = context;
+    return links_retire(engine);
 }
 
 /* A send that was complete must arrive, even if the program exits with no further call. */
 static __attribute__((destructor)) void flush_at_exit(void)
 {
-    if (pthread_mutex_trylock(&progress_state.life_lock) != 0)
+    struct engine *engine = &process_engine;
+    if (pthread_mutex_trylock(&engine->life_lock) != 0)
         return;
-    if (progress_state.is_running)
-        engine_wait(POLL_LINKS, is_flushed, NULL, linger_seconds(false));
-    if (progress_state.is_running && wait_before_sleep)
-        engine_wait(POLL_LINKS, retire_links, NULL, linger_seconds(false));
+    if (engine->is_running)
+        engine_wait(engine, POLL_LINKS, is_flushed, engine, linger_seconds(false));
+    if (engine->is_running && engine->before_sleep)
+        engine_wait(engine, POLL_LINKS, retire_links, engine, linger_seconds(false));
     log_flush();
-    pthread_mutex_unlock(&progress_state.life_lock);
+    pthread_mutex_unlock(&engine->life_lock);
 }

@@ -1,8 +1,8 @@
-/* What the links report: control messages, and peers that have connected or are gone. They report in any thread, and the
- * service thread acts on it here. */
+/* What the links report: control messages, and peers that have connected or are gone. They report in any thread, and
+ * the service thread acts on it here. */
 #include "comm/create.h"
-#include "comm/engine.h"
 #include "comm/fault.h"
+#include "comm/progress.h"
 #include "comm/watchdog.h"
 
 /* A CONTROL_CLOSED gives no rank, since the mailbox that knew it is gone. */
@@ -31,8 +31,8 @@ static void handle_message(tutti_comm *comm, struct control_message *message)
     control_free(message);
 }
 
-/* Messages wait until the members are known, or never will be. They also wait for the end of a shrink, which must succeed
- * on all ranks or on none. */
+/* Messages wait until the members are known, or never will be. They also wait for the end of a shrink, which must
+ * succeed on all ranks or on none. */
 static void handle_messages(tutti_comm *comm)
 {
     struct list *messages = &comm->team.mailbox.controls;
@@ -50,19 +50,19 @@ static void handle_losses(tutti_comm *comm)
 }
 
 /* Messages come before losses: what a rank said before it exited is a better cause than its exit. */
-void events_handle(void)
+void events_handle(struct engine *engine)
 {
-    while (!list_is_empty(&comms.with_events) || comms.has_peer_events) {
-        while (!list_is_empty(&comms.with_events)) {
-            tutti_comm *comm = container_of(comms.with_events.next, tutti_comm, in_events);
+    while (!list_is_empty(&engine->with_events) || engine->has_peer_events) {
+        while (!list_is_empty(&engine->with_events)) {
+            tutti_comm *comm = container_of(engine->with_events.next, tutti_comm, in_events);
             list_remove(&comm->in_events);
             handle_messages(comm);
         }
-        bool has_losses = comms.has_peer_losses;
-        comms.has_peer_events = comms.has_peer_losses = false;
+        bool has_losses = engine->has_peer_losses;
+        engine->has_peer_events = engine->has_peer_losses = false;
         if (has_losses)
-            list_for_each(tutti_comm, comm, &comms.all, in_all)
+            list_for_each(tutti_comm, comm, &engine->comms, in_all)
                 handle_losses(comm);
-        creations_review();
+        creations_review(engine);
     }
 }

@@ -14,7 +14,8 @@ static void tell(tutti_comm *comm, struct mailbox_address to, enum control_kind 
 {
     struct fault_message fault = {load_relaxed(&comm->status), lost, ""};
     text_append(fault.text, sizeof fault.text, "%s", text);
-    link_send_control(&comm->team.mailbox, to, kind, &fault, offsetof(struct fault_message, text) + strlen(fault.text) + 1);
+    link_send_control(&comm->team.mailbox, to, kind, &fault,
+                      offsetof(struct fault_message, text) + strlen(fault.text) + 1);
 }
 
 /* A host's ranks are all connected to each other, so an informant on this host has told them itself. */
@@ -41,7 +42,7 @@ bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause)
     store_release(&comm->is_open, false);
     mailbox_fail(&comm->team.mailbox, status);
     diag_note_failure(&comm->diag, status, comm->cause);
-    wakeup_signal(own_wakeup);
+    engine_wake(comm->engine);
     return true;
 }
 
@@ -66,7 +67,7 @@ static bool mark_lost(tutti_comm *comm, int rank, const char *text)
     if (comm->commit) /* which may now have to be forwarded */
         comm_post_event(comm);
     if (comm->first_lost == NOBODY) {
-        comm->lost_since = clock_now();
+        comm->lost_since = engine_now(comm->engine);
         comm->first_lost = rank;
         comm->loss_text = strdup(text);
     }
@@ -98,12 +99,12 @@ void fault_note_left(tutti_comm *comm, int rank)
     comm->diag.members[rank].has_left = comm->diag.members[rank].is_gone = true;
     if (state == PEER_EXITED || state == PEER_UNREACHABLE)
         note_own_evidence(comm, rank, state == PEER_EXITED ? rank : NOBODY);
-    wakeup_signal(own_wakeup);
+    engine_wake(comm->engine);
 }
 
 void fault_import_losses(tutti_comm *comm)
 {
-    list_for_each(tutti_comm, other, &comms.all, in_all)
+    list_for_each(tutti_comm, other, &comm->engine->comms, in_all)
         for (int rank = 0; other->first_lost != NOBODY && comm->first_lost == NOBODY && rank < comm->team.size; rank++)
             if (comm_peer(comm, rank) == comm_peer(other, other->first_lost))
                 note_own_evidence(comm, rank, NOBODY);
@@ -112,7 +113,8 @@ void fault_import_losses(tutti_comm *comm)
 void fault_receive(tutti_comm *comm, struct control_message *message, int sender)
 {
     const struct fault_message *fault = (const void *)message->data;
-    if (message->bytes <= offsetof(struct fault_message, text) || fault->lost < NOBODY || fault->lost >= comm->team.size)
+    if (message->bytes <= offsetof(struct fault_message, text) || fault->lost < NOBODY ||
+        fault->lost >= comm->team.size)
         return;
     message->data[message->bytes - 1] = '\0';
     if (message->kind == CONTROL_LOST && fault->lost != NOBODY)

@@ -25,9 +25,9 @@ tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason)
     tutti_status status = check_own(comm);
     if (status != TUTTI_OK)
         return status;
-    engine_lock();
+    engine_lock(comm->engine);
     comm_abort(comm, "aborted", reason, true);
-    engine_unlock();
+    engine_unlock(comm->engine);
     return TUTTI_OK;
 }
 
@@ -36,10 +36,10 @@ tutti_status tutti_comm_revoke(tutti_comm *comm)
     tutti_status status = check_own(comm);
     if (status != TUTTI_OK)
         return status;
-    engine_lock();
+    engine_lock(comm->engine);
     comm->diag.is_revoked = comm->is_created;
     comm_abort(comm, "revoked", NULL, false);
-    engine_unlock();
+    engine_unlock(comm->engine);
     return TUTTI_OK;
 }
 
@@ -96,11 +96,13 @@ tutti_status tutti_comm_synchronize(tutti_comm *comm)
 int tutti_comm_lost(tutti_comm *comm, int *ranks, int capacity)
 {
     int count = 0;
-    engine_lock();
-    for (int rank = 0; comm && comm->members && rank < comm->team.size; rank++)
+    if (!comm)
+        return 0;
+    engine_lock(comm->engine);
+    for (int rank = 0; comm->members && rank < comm->team.size; rank++)
         if (comm->members[rank].is_lost && count++ < capacity && ranks)
             ranks[count - 1] = rank;
-    engine_unlock();
+    engine_unlock(comm->engine);
     return count;
 }
 
@@ -108,9 +110,9 @@ tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name)
 {
     if (!comm || !name)
         return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", comm ? "name" : "comm");
-    engine_lock();
+    engine_lock(comm->engine);
     snprintf(comm->name, sizeof comm->name, "%s", name);
-    engine_unlock();
+    engine_unlock(comm->engine);
     return TUTTI_OK;
 }
 
@@ -120,9 +122,9 @@ tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds)
         return comm_explain(comm, "comm");
     if (!(seconds >= 0))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is %g, but must be 0 or more", seconds);
-    engine_lock();
+    engine_lock(comm->engine);
     comm->timeout = seconds;
-    engine_unlock();
+    engine_unlock(comm->engine);
     return TUTTI_OK;
 }
 
@@ -138,16 +140,16 @@ tutti_status tutti_comm_write_trace(tutti_comm *comm, const char *path)
     if (!path)
         return fail(TUTTI_ERR_ARGUMENT, "path is NULL");
     struct trace_query trace = {0};
-    engine_lock();
+    engine_lock(comm->engine);
     bool has_started = diag_start_trace(&comm->diag, &trace);
-    engine_unlock();
+    engine_unlock(comm->engine);
     if (!has_started)
         return fail(TUTTI_ERR_MEMORY, "no memory for %d ranks", comm->team.size);
-    engine_wait(POLL_ALL, has_trace, &trace, INFINITY);
+    engine_wait(comm->engine, POLL_ALL, has_trace, &trace, INFINITY);
     return diag_write_trace(&trace, path);
 }
 
 tutti_status tutti_counters_each(void (*visit)(const tutti_counter *counter, void *context), void *context)
 {
-    return visit ? diag_counters_each(visit, context) : fail(TUTTI_ERR_ARGUMENT, "visit is NULL");
+    return visit ? diag_counters_each(&process_engine, visit, context) : fail(TUTTI_ERR_ARGUMENT, "visit is NULL");
 }

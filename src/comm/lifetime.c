@@ -12,39 +12,40 @@ static void fail_after_diagnosis(struct diag_comm *diag, tutti_status status, co
 {
     tutti_comm *comm = container_of(diag, tutti_comm, diag);
     comm_fail_everywhere(comm, status, cause);
-    creations_review();
+    creations_review(comm->engine);
 }
 
-tutti_status comm_alloc(tutti_comm **allocated, tutti_comm *parent)
+tutti_status comm_alloc(struct engine *engine, tutti_comm **allocated, tutti_comm *parent)
 {
-    tutti_status status = engine_enter();
+    tutti_status status = engine_enter(engine);
     if (status != TUTTI_OK)
         return status;
     tutti_comm *comm = aligned_alloc(LINE_PAIR, round_up(sizeof *comm, LINE_PAIR));
     if (comm)
-        *comm = (tutti_comm){.team = {.rank = -1, .size = -1, .name = comm->name},
+        *comm = (tutti_comm){engine,
+                             .team = {engine, .rank = -1, .size = -1, .name = comm->name},
                              .status = TUTTI_PENDING,
                              .rank = -1,
                              .size = -1,
                              .references = 1,
                              .first_lost = NOBODY,
                              .diag = {&comm->team, fail_after_diagnosis}};
-    engine_lock();
-    if (!comm || !mailbox_open(&comm->team.mailbox)) {
-        engine_unlock();
+    engine_lock(engine);
+    if (!comm || !mailbox_open(engine, &comm->team.mailbox)) {
+        engine_unlock(engine);
         free(comm);
-        engine_leave(true);
+        engine_leave(engine, true);
         return fail(TUTTI_ERR_MEMORY, "no memory for another communicator");
     }
     LISTS_INIT(&comm->queue, &comm->in_queued, &comm->in_events, &comm->early_requests);
-    list_append(&comms.all, &comm->in_all);
+    list_append(&engine->comms, &comm->in_all);
     diag_comm_open(&comm->diag);
-    comm->timeout = parent ? parent->timeout : settings.timeout;
+    comm->timeout = parent ? parent->timeout : engine->settings.timeout;
     if (parent)
         text_append(comm->name, sizeof comm->name, "%s.%llu", parent->name, (unsigned long long)++parent->children);
     else
         text_append(comm->name, sizeof comm->name, "unnamed");
-    engine_unlock();
+    engine_unlock(engine);
     *allocated = comm;
     return TUTTI_OK;
 }
@@ -54,13 +55,13 @@ void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool eve
     char cause[ERROR_BYTES] = "";
     if (comm->rank >= 0)
         text_append(cause, sizeof cause, "rank %d ", comm->rank);
-    text_append(cause, sizeof cause, "(host %s, pid %d) %s \"%s\"%s%s", own_info.host, own_info.pid, verb, comm->name,
-                reason ? ": " : "", reason ? reason : "");
+    text_append(cause, sizeof cause, "(host %s, pid %d) %s \"%s\"%s%s", comm->engine->self->host,
+                comm->engine->self->pid, verb, comm->name, reason ? ": " : "", reason ? reason : "");
     if (everywhere)
         comm_fail_everywhere(comm, TUTTI_ERR_ABORTED, cause);
     else
         comm_fail(comm, TUTTI_ERR_ABORTED, cause);
-    creations_review();
+    creations_review(comm->engine);
 }
 
 /* The communicator has failed, so one drive ends all of its collectives, once no other thread is inside one. */
@@ -71,7 +72,7 @@ static bool is_drained(void *comm)
 
 void comm_close(tutti_comm *comm, bool device_is_busy)
 {
-    engine_lock();
+    engine_lock(comm->engine);
     bool was_busy = device_is_busy || comm->creation || comm_is_busy(comm);
     comm->is_abortive = was_busy || comm_has_failed(comm);
     if (!comm->is_abortive)
@@ -83,8 +84,8 @@ void comm_close(tutti_comm *comm, bool device_is_busy)
     list_remove(&comm->in_events);
     list_remove(&comm->in_all);
     comm->is_closed = true;
-    engine_unlock();
-    engine_wait(POLL_LINKS, is_drained, comm, INFINITY);
+    engine_unlock(comm->engine);
+    engine_wait(comm->engine, POLL_LINKS, is_drained, comm, INFINITY);
 }
 
 struct flush {
@@ -98,38 +99,39 @@ static bool is_flushed(void *context)
     struct flush *flush = context;
     tutti_comm *comm = flush->comm;
     int rank = comm_flush(comm);
-    if (rank != NOBODY && clock_now() > flush->noted + note_seconds) {
-        flush->noted = clock_now();
-        diag_note_destroy(flush, comm_peer(comm, rank), flush->noted - flush->start);
+    if (rank != NOBODY && engine_now(comm->engine) > flush->noted + note_seconds) {
+        flush->noted = engine_now(comm->engine);
+        diag_note_destroy(comm->engine, flush, comm_peer(comm, rank), flush->noted - flush->start);
     }
     return rank == NOBODY;
 }
 
 void comm_linger(tutti_comm *comm)
 {
-    double now = clock_now();
+    double now = engine_now(comm->engine);
     struct flush flush = {comm, now, now};
-    engine_wait(POLL_LINKS, is_flushed, &flush, linger_seconds(comm->is_abortive));
-    engine_lock();
+    engine_wait(comm->engine, POLL_LINKS, is_flushed, &flush, linger_seconds(comm->is_abortive));
+    engine_lock(comm->engine);
     if (flush.noted > flush.start)
-        diag_note_destroy(&flush, NULL, 0);
-    engine_unlock();
+        diag_note_destroy(comm->engine, &flush, NULL, 0);
+    engine_unlock(comm->engine);
 }
 
 void comm_release(tutti_comm *comm)
 {
     if (likely(atomic_fetch_sub_explicit(&comm->references, 1, memory_order_acq_rel) > 1) || comm->is_inherited)
         return;
+    struct engine *engine = comm->engine;
     struct team *team = &comm->team;
     bool is_abortive = comm->is_abortive;
     assert(comm->is_closed && !comm->creation && list_is_empty(&comm->queue));
-    engine_lock();
+    engine_lock(engine);
     if (comm->seat)
         host_leave(team, comm->seat);
     for (int rank = 0; team->members && rank < team->size; rank++)
         peer_release(comm_peer(comm, rank));
-    creations_review();
-    engine_unlock();
+    creations_review(engine);
+    engine_unlock(engine);
     if (comm->proxy)
         list_for_each(struct work, work, &comm->proxy->works, in_proxy)
             work_destroy(work);
@@ -140,5 +142,5 @@ void comm_release(tutti_comm *comm)
     free(comm->members);
     free(comm->loss_text);
     free(comm);
-    engine_leave(is_abortive);
+    engine_leave(engine, is_abortive);
 }

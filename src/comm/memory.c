@@ -1,6 +1,6 @@
 /* Buffers that Tutti has allocated, or has been told of. */
 #include "comm/comm.h"
-#include "comm/engine.h"
+#include "comm/progress.h"
 #include "link/link.h"
 
 #include <search.h>
@@ -13,24 +13,24 @@ tutti_status tutti_mem_alloc(void **memory, size_t bytes)
     if (!memory)
         return fail(TUTTI_ERR_ARGUMENT, "memory is NULL");
     *memory = NULL;
-    tutti_status status = bytes ? engine_enter() : TUTTI_OK;
+    tutti_status status = bytes ? engine_enter(&process_engine) : TUTTI_OK;
     if (!bytes || status != TUTTI_OK)
         return status;
-    engine_lock();
-    *memory = heap_alloc(bytes);
-    engine_unlock();
+    engine_lock(&process_engine);
+    *memory = heap_alloc(&process_engine, bytes);
+    engine_unlock(&process_engine);
     if (!*memory)
-        engine_leave(false);
+        engine_leave(&process_engine, false);
     return *memory ? TUTTI_OK : TUTTI_ERR_MEMORY;
 }
 
 tutti_status tutti_mem_free(void *memory)
 {
-    engine_lock();
-    enum heap_origin origin = heap_free(memory);
-    engine_unlock();
+    engine_lock(&process_engine);
+    enum heap_origin origin = heap_free(&process_engine, memory);
+    engine_unlock(&process_engine);
     if (origin == HEAP_OWN)
-        engine_leave(false);
+        engine_leave(&process_engine, false);
     if (memory && origin == HEAP_UNKNOWN)
         return fail(TUTTI_ERR_ARGUMENT, "%p is not memory that Tutti allocated, or has been freed", memory);
     return TUTTI_OK;
@@ -38,9 +38,9 @@ tutti_status tutti_mem_free(void *memory)
 
 size_t tutti_mem_key(const void *memory, size_t bytes)
 {
-    engine_lock();
-    size_t key = heap_offset(memory, bytes);
-    engine_unlock();
+    engine_lock(&process_engine);
+    size_t key = heap_offset(&process_engine, memory, bytes);
+    engine_unlock(&process_engine);
     return key;
 }
 
@@ -54,9 +54,9 @@ tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes,
     if (tutti_comm_host(comm, rank) != team->members[team->rank].host)
         return fail(TUTTI_ERR_ARGUMENT, "rank %d is not on this host", rank);
     struct peer *peer = team->members[rank].address.peer;
-    engine_lock();
+    engine_lock(comm->engine);
     tutti_status status = peer_map(peer, key, bytes, (char **)memory);
-    engine_unlock();
+    engine_unlock(comm->engine);
     return status;
 }
 
@@ -65,26 +65,39 @@ static int compare(const void *left, const void *right)
     return ((uintptr_t)left > (uintptr_t)right) - ((uintptr_t)left < (uintptr_t)right);
 }
 
+/* The engine need not be running, but must not start or stop meanwhile. */
+static void lock_regions(void)
+{
+    pthread_mutex_lock(&process_engine.life_lock);
+    engine_lock(&process_engine);
+}
+
+static void unlock_regions(void)
+{
+    engine_unlock(&process_engine);
+    pthread_mutex_unlock(&process_engine.life_lock);
+}
+
 tutti_status tutti_register(void *buffer, size_t bytes, tutti_region **region)
 {
     if (!region || (bytes && !buffer))
         return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", region ? "buffer" : "region");
-    engine_lock();
-    if ((*region = region_add(buffer, bytes)) && !tsearch(*region, &registered, compare)) {
-        region_remove(*region);
+    lock_regions();
+    if ((*region = region_add(&process_engine, buffer, bytes)) && !tsearch(*region, &registered, compare)) {
+        region_remove(&process_engine, *region);
         *region = NULL;
     }
-    engine_unlock();
+    unlock_regions();
     return *region ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory to keep track of another buffer");
 }
 
 tutti_status tutti_deregister(tutti_region *region)
 {
-    engine_lock();
+    lock_regions();
     bool was_there = tdelete(region, &registered, compare);
     if (was_there)
-        region_remove(region);
-    engine_unlock();
+        region_remove(&process_engine, region);
+    unlock_regions();
     if (region && !was_there)
         return fail(TUTTI_ERR_ARGUMENT, "%p is not a region that is registered", (void *)region);
     return TUTTI_OK;

@@ -35,12 +35,12 @@ static ALWAYS_INLINE void message_init(tutti_request *request, enum request_kind
 
 static ALWAYS_INLINE bool send_fast(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag)
 {
-    if (!engine_try_lock())
+    if (!engine_try_lock(comm->engine))
         return false;
     bool is_sent = link_send_fast(&comm->team.mailbox, comm->team.members[rank].address, tag, data, bytes);
     if (is_sent)
         recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes);
-    engine_unlock();
+    engine_unlock(comm->engine);
     return is_sent;
 }
 
@@ -50,12 +50,12 @@ static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room,
     struct team *team = &comm->team;
     tutti_envelope found = {rank, tag, 0};
     enum fast_recv result = FAST_RECV_EMPTY;
-    int polls = load_relaxed(&wait_is_oversubscribed) ? 1 : FAST_RECV_POLLS;
-    for (; polls && result == FAST_RECV_EMPTY && engine_try_lock(); polls--) {
+    int polls = load_relaxed(&comm->engine->is_oversubscribed) ? 1 : FAST_RECV_POLLS;
+    for (; polls && result == FAST_RECV_EMPTY && engine_try_lock(comm->engine); polls--) {
         result = link_recv_fast(&team->mailbox, team->members[rank].address.peer, buffer, room, &found);
         if (result == FAST_RECV_DONE)
             recorder_message(&comm->diag.recorder, CALL_RECV, rank, tag, room);
-        engine_unlock();
+        engine_unlock(comm->engine);
     }
     if (result == FAST_RECV_DONE && envelope)
         *envelope = found;
@@ -120,7 +120,7 @@ static tutti_status await_message(tutti_comm *comm, int source, int tag, double 
     message_init(&probe, REQUEST_PROBE, comm, source, tag, envelope);
     probe.ticket = ticket;
     store_relaxed(&probe.transfer.status, TUTTI_PENDING);
-    status = request_await(&probe, seconds > 0 ? clock_now() + seconds : 0);
+    status = request_await(&probe, seconds > 0 ? engine_now(comm->engine) + seconds : 0);
     request_end(&probe, status);
     return status;
 }
@@ -139,9 +139,9 @@ tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, 
 tutti_status tutti_cancel(tutti_request *request)
 {
     if (request && request->kind == REQUEST_RECV && !request->comm->is_inherited) {
-        engine_lock();
+        engine_lock(request->comm->engine);
         link_cancel(&request->transfer);
-        engine_unlock();
+        engine_unlock(request->comm->engine);
     }
     return TUTTI_OK;
 }

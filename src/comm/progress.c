@@ -8,98 +8,99 @@ static const double shortest_backoff = 1e-3;
 static const double longest_sleep = 0.1; /* so that the watchdog gets its turns */
 static const double reply_seconds = 0.05;
 
-struct progress_state progress_state = {.task_lock = PTHREAD_MUTEX_INITIALIZER, .tasks = LIST_EMPTY(progress_state.tasks), .life_lock = PTHREAD_MUTEX_INITIALIZER};
 THREAD_LOCAL bool is_library_thread;
 
-static enum progress tasks_drive(void)
+static enum progress tasks_drive(struct engine *engine)
 {
-    if (pthread_mutex_trylock(&progress_state.task_lock) != 0)
+    if (pthread_mutex_trylock(&engine->task_lock) != 0)
         return PROGRESS_CONTENDED;
     enum progress progress = PROGRESS_NONE;
-    list_for_each(struct task, task, &progress_state.tasks, in_tasks) {
+    list_for_each(struct task, task, &engine->tasks, in_tasks) {
         tutti_status status = is_library_thread && !task->serves ? TUTTI_PENDING : task->step(task->context);
         if (status == TUTTI_PENDING)
             continue;
         task->cause = status == TUTTI_OK ? NULL : strdup(tutti_last_error());
         list_remove(&task->in_tasks);
-        progress_state.task_count--;
-        progress_state.serving_count -= task->serves;
+        engine->task_count--;
+        engine->serving_count -= task->serves;
         store_release(&task->status, status); /* pairs with task_result(), after which the task may be gone */
-        wakeup_signal(own_wakeup);
+        engine_wake(engine);
         progress = PROGRESS_MADE;
     }
-    pthread_mutex_unlock(&progress_state.task_lock);
+    pthread_mutex_unlock(&engine->task_lock);
     return progress;
 }
 
-
-enum progress engine_poll(void)
+enum progress engine_poll(struct engine *engine)
 {
-    if (!engine_try_lock())
+    if (!engine_try_lock(engine))
         return PROGRESS_CONTENDED;
-    bool moved = link_poll();
-    enum progress progress = queues_drive(is_library_thread);
-    engine_unlock();
-    enum progress of_tasks = unlikely(load_relaxed(&progress_state.task_count)) ? tasks_drive() : PROGRESS_NONE;
+    bool moved = link_poll(engine);
+    enum progress progress = queues_drive(engine, is_library_thread);
+    engine_unlock(engine);
+    enum progress of_tasks = unlikely(load_relaxed(&engine->task_count)) ? tasks_drive(engine) : PROGRESS_NONE;
     return moved ? PROGRESS_MADE : of_tasks > progress ? of_tasks : progress;
 }
 
-enum progress engine_progress(void)
+enum progress engine_progress(struct engine *engine)
 {
-    engine_note_caller();
-    return engine_poll();
+    engine_note_caller(engine);
+    return engine_poll(engine);
 }
 
-/* After a contended poll, nothing will signal when to try again. The pause grows, since the thread that is in the way may
- * be waiting for this core. */
+/* After a contended poll, nothing will signal when to try again. The pause grows, since the thread that is in the way
+ * may be waiting for this core. */
 double engine_wake_time(struct waiter *waiter, enum progress progress, double deadline)
 {
     waiter->backoff = progress == PROGRESS_CONTENDED ? fmax(shortest_backoff, 1.5 * waiter->backoff) : 0;
-    return fmin(deadline, clock_now() + (waiter->backoff ? fmin(waiter->backoff, longest_sleep) : longest_sleep));
+    return fmin(deadline,
+                engine_now(waiter->engine) + (waiter->backoff ? fmin(waiter->backoff, longest_sleep) : longest_sleep));
 }
 
 /* Progress restarts the spin, unless it is likely to be only the reply to a probe. A rank that waits long sends probes,
  * and a spin after each reply would take 1% of a core. */
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline)
 {
+    struct engine *engine = waiter->engine;
     if (progress == PROGRESS_MADE) {
-        if (!waiter->ticket || clock_now() >= link_probed_at + reply_seconds)
+        if (!waiter->ticket || engine_now(engine) >= engine->probed_at + reply_seconds)
             waiter_reset(waiter);
     } else if (!waiter->ticket) {
         waiter_pause(waiter, deadline);
     } else {
-        sleeping_callers++;
+        engine->sleeping_callers++;
         waiter_pause(waiter, engine_wake_time(waiter, progress, deadline));
-        last_awakening = clock_now();
-        sleeping_callers--;
+        engine->last_awakening = engine_now(engine);
+        engine->sleeping_callers--;
     }
 }
 
 /* What `is_done` reads may change with no wakeup, so an idle poll counts as contended. The lock is only tried, since
  * exit() may come here from a signal handler that has interrupted its holder. */
-void engine_wait(enum poll_scope scope, bool (*is_done)(void *context), void *context, double seconds)
+void engine_wait(struct engine *engine, enum poll_scope scope, bool (*is_done)(void *context), void *context,
+                 double seconds)
 {
-    struct waiter waiter = {0};
-    for (double deadline = clock_now() + seconds; clock_now() < deadline;) {
-        if (engine_try_lock()) {
-            link_poll();
+    struct waiter waiter = {engine};
+    for (double deadline = engine_now(engine) + seconds; engine_now(engine) < deadline;) {
+        if (engine_try_lock(engine)) {
+            link_poll(engine);
             bool ends = is_done(context);
-            engine_unlock();
+            engine_unlock(engine);
             if (ends)
                 break;
         }
-        bool moved = scope == POLL_ALL && engine_progress() == PROGRESS_MADE;
+        bool moved = scope == POLL_ALL && engine_progress(engine) == PROGRESS_MADE;
         engine_pause(&waiter, moved ? PROGRESS_MADE : PROGRESS_CONTENDED, deadline);
     }
     waiter_reset(&waiter);
 }
 
-void engine_expect_work(void)
+void engine_expect_work(struct engine *engine)
 {
-    engine_note_caller();
-    progress_state.has_new_work = true;
-    if (!progress_state.ticks_fast) {
-        progress_state.ticks_fast = true;
-        loop_wake();
+    engine_note_caller(engine);
+    engine->has_new_work = true;
+    if (!engine->ticks_fast) {
+        engine->ticks_fast = true;
+        loop_wake(engine);
     }
 }

@@ -25,7 +25,7 @@ void work_release(struct work *work)
 
 static void on_complete(tutti_request *request, tutti_status status)
 {
- (void)status;
+    (void)status;
     struct proxy *proxy = request->comm->proxy;
     struct work *work = request->work;
     bool forwards = proxy->station.forwards;
@@ -45,7 +45,8 @@ void proxy_queue(struct proxy *proxy, struct work *work)
         comm_fail_everywhere(proxy->comm, TUTTI_ERR_MEMORY, "no memory for a request");
         return;
     }
-    *request = (tutti_request){REQUEST_COLLECTIVE, proxy->comm, .call = work->call, .work = work, .on_complete = on_complete};
+    *request =
+        (tutti_request){REQUEST_COLLECTIVE, proxy->comm, .call = work->call, .work = work, .on_complete = on_complete};
     comm_enqueue(proxy->comm, request);
 }
 
@@ -57,10 +58,10 @@ static bool proxy_collective(struct proxy *proxy)
     struct work *work = (struct work *)load_acquire(forward_slot(&proxy->station, 0, 0).post);
     if (!work)
         return false;
-    engine_lock();
+    engine_lock(proxy->comm->engine);
     proxy->errand = work;
     proxy_queue(proxy, work);
-    engine_unlock();
+    engine_unlock(proxy->comm->engine);
     return true;
 }
 
@@ -112,7 +113,7 @@ static enum progress forward(struct proxy *proxy, bool *is_busy)
         moved |= proxy_message(proxy, track);
         *is_busy |= proxy->tracks[track].request != NULL;
     }
-    enum progress progress = *is_busy ? engine_progress() : PROGRESS_NONE;
+    enum progress progress = *is_busy ? engine_progress(proxy->comm->engine) : PROGRESS_NONE;
     return moved ? PROGRESS_MADE : progress;
 }
 
@@ -125,9 +126,9 @@ static void check_board(struct proxy *proxy)
     if (is_error(status)) {
         char cause[ERROR_BYTES] = "";
         text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, board->cause);
-        engine_lock();
+        engine_lock(proxy->comm->engine);
         comm_fail(proxy->comm, status, cause);
-        engine_unlock();
+        engine_unlock(proxy->comm->engine);
     }
 }
 
@@ -166,7 +167,7 @@ static bool release(struct proxy *proxy)
 static void report_mismatch(tutti_comm *comm, const struct hitch *hitch, int peer)
 {
     char cause[ERROR_BYTES] = "";
-    engine_lock();
+    engine_lock(comm->engine);
     text_append(cause, sizeof cause, "%s on \"%s\": ", call_kind_name(hitch->kind), comm->name);
     text_append_member(cause, sizeof cause, &comm->team, peer);
     text_append(cause, sizeof cause, " and ");
@@ -178,7 +179,7 @@ static void report_mismatch(tutti_comm *comm, const struct hitch *hitch, int pee
     else
         text_append(cause, sizeof cause, " differ in the size of a block, or in the graphs that they launched");
     comm_fail_everywhere(comm, TUTTI_ERR_MISMATCH, cause);
-    engine_unlock();
+    engine_unlock(comm->engine);
 }
 
 /* The host knows more of a collective that it is still comparing, so that one is left to it. */
@@ -192,12 +193,13 @@ static void watch(struct proxy *proxy, int track)
                    hitch.wanted == own->hitch.wanted && hitch.found == own->hitch.found;
     own->hitch = hitch;
     if (!is_same)
-        own->changed = clock_now();
+        own->changed = engine_now(comm->engine);
     if (is_held && is_same && track == 0) {
-        engine_lock();
-        bool is_overlooked = clock_now() > own->changed + comparing_seconds && comm->diag.diagnosis.status == TUTTI_OK;
+        engine_lock(comm->engine);
+        bool is_overlooked =
+            engine_now(comm->engine) > own->changed + comparing_seconds && comm->diag.diagnosis.status == TUTTI_OK;
         is_held = list_is_empty(&comm->queue) || (hitch.found && is_overlooked);
-        engine_unlock();
+        engine_unlock(comm->engine);
     }
     if (!is_held || !is_same) {
         if (own->watchdog.checked)
@@ -238,9 +240,10 @@ void proxy_expect(struct proxy *proxy, const struct work *work)
 static void *attend(void *context)
 {
     struct proxy *proxy = context;
-    struct waiter waiter = {0};
+    struct engine *engine = proxy->comm->engine;
+    struct waiter waiter = {engine};
     is_library_thread = true;
-    for (double moved = clock_now(); !proxy->must_stop;) {
+    for (double moved = engine_now(engine); !proxy->must_stop;) {
         uint32_t expected = proxy->expected;
         bool has_failed = comm_has_failed(proxy->comm), is_busy = false;
         enum progress progress = PROGRESS_NONE;
@@ -253,7 +256,7 @@ static void *attend(void *context)
             for (int track = 0; track < TRACKS; track++)
                 watch(proxy, track);
         }
-        double now = clock_now();
+        double now = engine_now(engine);
         moved = progress == PROGRESS_MADE ? now : moved;
         double seconds = fmax(shortest_nap, fmin((now - moved) * nap_share, has_failed ? watch_seconds : longest_nap));
         if (is_busy || progress == PROGRESS_MADE || (now < moved + 10 * shortest_nap)) {
@@ -263,7 +266,7 @@ static void *attend(void *context)
         waiter_reset(&waiter);
         if (!has_failed && !expected && !proxy->has_graphs) {
             nap(proxy, expected, watch_seconds);
-            moved = proxy->expected ? clock_now() : moved;
+            moved = proxy->expected ? engine_now(engine) : moved;
         } else {
             nap(proxy, expected, seconds);
         }
@@ -293,4 +296,3 @@ void proxy_stop(struct proxy *proxy)
             watchdog_end(&proxy->tracks[track].watchdog, proxy->comm, 0);
     }
 }
-

@@ -5,11 +5,11 @@
 
 bool queue_stop_call(tutti_comm *comm, const struct call *call)
 {
-    engine_lock(); /* also waits out a comm_fail() that is still taking the transfers off the links */
+    engine_lock(comm->engine); /* also waits out a comm_fail() that is still taking the transfers off the links */
     if (!comm_has_failed(comm))
         watchdog_fail_call(comm, call);
     bool has_failed = comm_has_failed(comm);
-    engine_unlock();
+    engine_unlock(comm->engine);
     if (has_failed)
         coll_stop(&comm->team);
     return has_failed;
@@ -20,7 +20,7 @@ static void complete(tutti_comm *comm, tutti_request *request, tutti_status stat
     list_remove(&request->in_queue);
     if (list_is_empty(&comm->queue)) {
         list_remove(&comm->in_queued);
-        store_relaxed(&comms.queued_count, load_relaxed(&comms.queued_count) - 1);
+        store_relaxed(&comm->engine->queued_count, load_relaxed(&comm->engine->queued_count) - 1);
         store_relaxed(&comm->has_queue, comm->proxy != NULL);
     }
     if (request->on_complete) {
@@ -28,7 +28,7 @@ static void complete(tutti_comm *comm, tutti_request *request, tutti_status stat
         return;
     }
     store_release(&request->status, status); /* pairs with the owner's load, after which the request may be gone */
-    wakeup_signal(own_wakeup);
+    engine_wake(comm->engine);
 }
 
 static enum step begin(tutti_comm *comm, tutti_request *request)
@@ -52,7 +52,7 @@ static enum step advance(tutti_comm *comm, tutti_request *request)
         recorder_end(&comm->diag.recorder);
     if (step == STEP_FAILED && request->is_started && !queue_stop_call(comm, &request->call))
         return STEP_IDLE;
-    if (step == STEP_IDLE && watchdog_is_due(&request->watchdog) &&
+    if (step == STEP_IDLE && watchdog_is_due(comm->engine, &request->watchdog) &&
         watchdog_check(&request->watchdog, comm, request->call.kind, NULL))
         return STEP_MOVED;
     return step;
@@ -67,9 +67,9 @@ enum progress queue_drive(tutti_comm *comm, bool in_library_thread)
         tutti_request *request = container_of(comm->queue.next, tutti_request, in_queue);
         if (in_library_thread && request->call.reducer.op == OP_USER && !comm_has_failed(comm))
             break;
-        engine_unlock();
+        engine_unlock(comm->engine);
         step = advance(comm, request);
-        engine_lock();
+        engine_lock(comm->engine);
         if (step != STEP_IDLE)
             progress = PROGRESS_MADE;
         if (step >= STEP_DONE)
@@ -79,21 +79,21 @@ enum progress queue_drive(tutti_comm *comm, bool in_library_thread)
     return progress;
 }
 
-enum progress queues_drive(bool in_library_thread)
+enum progress queues_drive(struct engine *engine, bool in_library_thread)
 {
     /* The list changes while the lock is let go, so each turn moves its first entry to the end and drives that. Two
      * threads that do so at once may each miss some, so neither reports PROGRESS_NONE. */
-    int turns = load_relaxed(&comms.queued_count);
+    int turns = load_relaxed(&engine->queued_count);
     if (!turns)
         return PROGRESS_NONE;
-    unsigned round = ++comms.queue_rounds;
-    enum progress progress = comms.queue_drivers++ ? PROGRESS_CONTENDED : PROGRESS_NONE;
-    for (; turns > 0 && !list_is_empty(&comms.queued); turns--) {
-        tutti_comm *comm = container_of(comms.queued.next, tutti_comm, in_queued);
-        list_move(&comms.queued, &comm->in_queued);
+    unsigned round = ++engine->queue_rounds;
+    enum progress progress = engine->queue_drivers++ ? PROGRESS_CONTENDED : PROGRESS_NONE;
+    for (; turns > 0 && !list_is_empty(&engine->queued); turns--) {
+        tutti_comm *comm = container_of(engine->queued.next, tutti_comm, in_queued);
+        list_move(&engine->queued, &comm->in_queued);
         enum progress driven = queue_drive(comm, in_library_thread);
         progress = driven > progress ? driven : progress;
     }
-    comms.queue_drivers--;
-    return progress == PROGRESS_NONE && round != comms.queue_rounds ? PROGRESS_CONTENDED : progress;
+    engine->queue_drivers--;
+    return progress == PROGRESS_NONE && round != engine->queue_rounds ? PROGRESS_CONTENDED : progress;
 }

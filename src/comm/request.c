@@ -16,6 +16,14 @@ static tutti_request *first_member(const tutti_request *group)
     return list_is_empty(&group->members) ? NULL : container_of(group->members.next, tutti_request, in_group);
 }
 
+/* A group's operations are all on one engine. NULL is allowed. */
+static inline struct engine *engine_of(const tutti_request *request)
+{
+    if (request && request->kind == REQUEST_GROUP)
+        request = first_member(request);
+    return request && request->comm ? request->comm->engine : &process_engine;
+}
+
 /* A group's result is its first error. */
 static void note_result(tutti_request *group, tutti_status status)
 {
@@ -49,10 +57,10 @@ static void end_creation(tutti_request *request, tutti_status status)
 {
     tutti_comm *comm = request->comm;
     if (status != TUTTI_OK && !comm->is_inherited) { /* a creation that never started has not failed yet */
-        engine_lock();
+        engine_lock(comm->engine);
         comm_fail(comm, status, tutti_last_error());
-        creations_review();
-        engine_unlock();
+        creations_review(comm->engine);
+        engine_unlock(comm->engine);
     }
     if (request->is_hidden && !comm->is_inherited) {
         comm_close(comm, false);
@@ -74,7 +82,7 @@ void request_end(tutti_request *request, tutti_status status)
     }
     if (request->kind == REQUEST_TASK) {
         free(request->task.cause);
-        engine_leave(false);
+        engine_leave(&process_engine, false);
         return;
     }
     if (request->kind == REQUEST_COLLECTIVE && unlikely(request->work))
@@ -94,8 +102,9 @@ static void message_start(tutti_request *request)
 {
     struct team *team = &request->comm->team;
     struct transfer *transfer = &request->transfer;
-    request->number = recorder_message(&request->comm->diag.recorder, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
-                                       transfer->rank, transfer->tag, transfer->bytes);
+    request->number =
+        recorder_message(&request->comm->diag.recorder, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
+                         transfer->rank, transfer->tag, transfer->bytes);
     if (request->kind == REQUEST_SEND)
         link_send(&team->mailbox, team->members[transfer->rank].address, transfer);
     else
@@ -114,7 +123,7 @@ static tutti_status message_result(tutti_request *request, tutti_status status)
                     transfer->sent_bytes, transfer->tag, transfer->bytes);
     if (status == TUTTI_ERR_CANCELLED)
         return fail(status, "the receive was cancelled");
-    engine_lock();
+    engine_lock(transfer->mailbox->engine);
     if (status == TUTTI_ERR_MISMATCH && transfer->signature) /* only a piece of a message between devices has one */
         fail(status,
              "%s on \"%s\": ranks %d and %d differ in the size of a message, of which the second has %llu bytes",
@@ -123,7 +132,7 @@ static tutti_status message_result(tutti_request *request, tutti_status status)
     else
         fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status));
     comm_fail_everywhere(request->comm, status, tutti_last_error());
-    engine_unlock();
+    engine_unlock(transfer->mailbox->engine);
     return comm_error(request->comm);
 }
 
@@ -142,7 +151,8 @@ static void start_one(tutti_request *request)
 
 static void start(tutti_request *request, bool is_awaited)
 {
-    engine_lock();
+    struct engine *engine = engine_of(request);
+    engine_lock(engine);
     if (request->kind != REQUEST_GROUP)
         start_one(request);
     else
@@ -153,12 +163,12 @@ static void start(tutti_request *request, bool is_awaited)
     if (!is_awaited && request->kind == REQUEST_COLLECTIVE)
         queue_drive(request->comm, is_library_thread);
     else if (!is_awaited && request->kind == REQUEST_GROUP)
-        queues_drive(is_library_thread);
+        queues_drive(engine, is_library_thread);
     if (!is_awaited)
- link_finish_copies();
-    if (!is_awaited && (link_is_busy() || comms.queued_count))
-        engine_expect_work();
-    engine_unlock();
+        link_finish_copies(engine);
+    if (!is_awaited && (link_is_busy(engine) || engine->queued_count))
+        engine_expect_work(engine);
+    engine_unlock(engine);
 }
 
 static tutti_status run(tutti_request *request)
@@ -206,7 +216,7 @@ static tutti_status poll_finalize(tutti_request *finalize)
     struct transfer *own = &finalize->transfer;
     if (!device_is_idle(comm, false))
         return TUTTI_PENDING;
-    engine_lock();
+    engine_lock(comm->engine);
     struct list *pending = list_is_empty(&mailbox->posted) ? &mailbox->moving : &mailbox->posted;
     bool is_idle = !comm_is_busy(comm) && !comm_has_failed(comm);
     *own = (struct transfer){.rank = is_idle ? comm_flush(comm) : NOBODY, .tag = TUTTI_ANY_TAG};
@@ -214,16 +224,16 @@ static tutti_status poll_finalize(tutti_request *finalize)
     if (!list_is_empty(pending))
         own->rank = container_of(pending->next, struct transfer, in_mailbox)->rank;
     own->status = is_idle || !list_is_empty(pending) ? TUTTI_PENDING : TUTTI_OK;
-    engine_unlock();
+    engine_unlock(comm->engine);
     return is_done ? TUTTI_OK : comm_has_failed(comm) ? comm_error(comm) : TUTTI_PENDING;
 }
 
 static tutti_status poll_probe(tutti_request *probe)
 {
-    engine_lock();
+    engine_lock(probe->comm->engine);
     bool found = mailbox_probe(&probe->comm->team.mailbox, probe->transfer.rank, probe->transfer.tag, probe->envelope,
                                probe->ticket);
-    engine_unlock();
+    engine_unlock(probe->comm->engine);
     return found ? TUTTI_OK : comm_has_failed(probe->comm) ? comm_error(probe->comm) : TUTTI_PENDING;
 }
 
@@ -256,7 +266,7 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
 static bool check_watchdog(tutti_request *request, bool is_last_look)
 {
     if (request->kind < REQUEST_SEND || request->kind > REQUEST_FINALIZE ||
-        !(watchdog_is_due(&request->watchdog) || is_last_look))
+        !(watchdog_is_due(request->comm->engine, &request->watchdog) || is_last_look))
         return false;
     return watchdog_check(&request->watchdog, request->comm,
                           request->kind == REQUEST_SEND       ? CALL_SEND
@@ -268,24 +278,26 @@ static bool check_watchdog(tutti_request *request, bool is_last_look)
 /* Its own collective first: where each rank has a thread, each should do its own arithmetic. */
 static enum progress advance(tutti_request *request)
 {
-    if (request->kind == REQUEST_COLLECTIVE && engine_try_lock()) {
-        engine_note_caller();
+    struct engine *engine = engine_of(request);
+    if (request->kind == REQUEST_COLLECTIVE && engine_try_lock(engine)) {
+        engine_note_caller(engine);
         enum progress progress = queue_drive(request->comm, false);
-        engine_unlock();
+        engine_unlock(engine);
         if (progress == PROGRESS_MADE)
             return progress;
     }
-    enum progress progress = engine_progress();
+    enum progress progress = engine_progress(engine);
     return request->kind == REQUEST_FINALIZE && progress == PROGRESS_NONE ? PROGRESS_CONTENDED : progress;
 }
 
 static tutti_status await_one(tutti_request *request, double deadline)
 {
-    struct waiter waiter = {0};
+    struct engine *engine = engine_of(request);
+    struct waiter waiter = {engine};
     tutti_status status;
     for (bool is_late = false; (status = poll_one(request)) == TUTTI_PENDING && !is_late;) {
         enum progress progress = advance(request);
-        is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
+        is_late = deadline != INFINITY && (deadline == 0 || engine_now(engine) >= deadline);
         if ((progress == PROGRESS_MADE || !check_watchdog(request, is_late)) && !is_late)
             engine_pause(&waiter, progress, deadline);
     }
@@ -325,7 +337,7 @@ tutti_status tutti_wait_for(tutti_request *request, double seconds)
 {
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
-    return wait_until(request, seconds > 0 ? clock_now() + seconds : 0);
+    return wait_until(request, seconds > 0 ? engine_now(engine_of(request)) + seconds : 0);
 }
 
 tutti_status tutti_test(tutti_request *request)
@@ -367,12 +379,13 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
         return fail(TUTTI_ERR_ARGUMENT, "requests is empty");
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
-    double deadline = seconds == INFINITY ? seconds : seconds > 0 ? clock_now() + seconds : 0;
-    struct waiter waiter = {0};
+    struct engine *engine = engine_of(*requests);
+    double deadline = seconds == INFINITY ? seconds : seconds > 0 ? engine_now(engine) + seconds : 0;
+    struct waiter waiter = {engine};
     bool found;
     for (bool is_late = false; !(found = any_is_complete(requests, count)) && !is_late;) {
-        enum progress progress = engine_progress();
-        is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
+        enum progress progress = engine_progress(engine);
+        is_late = deadline != INFINITY && (deadline == 0 || engine_now(engine) >= deadline);
         bool has_news = false;
         for (size_t i = 0; i < count && progress != PROGRESS_MADE; i++) {
             tutti_request *pending = first_pending(requests[i]);
@@ -419,8 +432,8 @@ tutti_status group_end(tutti_request **request, tutti_status (*end_on_devices)(t
         return end_on_devices ? end_on_devices(status) : status;
     }
     start(group, !request && !end_on_devices);
- if (unlikely(end_on_devices))
- note_result(group, end_on_devices(TUTTI_OK));
+    if (unlikely(end_on_devices))
+        note_result(group, end_on_devices(TUTTI_OK));
     if (!request)
         return tutti_wait(group);
     *request = group;
@@ -453,4 +466,3 @@ double group_discard(bool predicts)
         longest = fmax(longest, discard_all_of(open_group, first_member(open_group)->comm, predicts));
     return longest;
 }
-

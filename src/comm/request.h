@@ -2,8 +2,8 @@
 #ifndef COMM_REQUEST_H
 #define COMM_REQUEST_H
 
-#include "comm/engine.h"
 #include "comm/fault.h"
+#include "comm/progress.h"
 #include "comm/watchdog.h"
 
 enum request_kind {
@@ -31,7 +31,7 @@ struct tutti_request {
             void *extra; /* from the pool, for as long as the request lasts */
             size_t extra_bytes;
 
-            struct work *work;  /* if a rank has a device, the steps are this work's */
+            struct work *work; /* if a rank has a device, the steps are this work's */
 
             /* Set in a collective that the engine has started for itself. It frees the request, under the lock. */
             void (*on_complete)(tutti_request *request, tutti_status status);

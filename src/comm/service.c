@@ -1,6 +1,7 @@
 /* The service thread. It accepts connections, fires timers and handles events. It also drives the pending operations,
- * once no thread of the program has done so for a tick. It never spins: the program may be computing on the same core. */
-#include "comm/engine.h"
+ * once no thread of the program has done so for a tick. It never spins: the program may be computing on the same core.
+ */
+#include "comm/progress.h"
 
 #include <errno.h>
 #include <math.h>
@@ -10,15 +11,15 @@
 static const double fast_tick = 1e-3, slow_tick = 25e-3;
 static const double fast_seconds = 0.1; /* the tick stays fast for so long after a nonblocking operation has started */
 
-double service_turn(void)
+double service_turn(struct engine *engine)
 {
-    engine_lock();
-    loop_dispatch(LOOP_CONTROL);
-    loop_fire_timers();
-    events_handle();
-    diag_progress();
-    double due = loop_fire_timers();
-    engine_unlock();
+    engine_lock(engine);
+    loop_dispatch(engine, LOOP_CONTROL);
+    loop_fire_timers(engine);
+    events_handle(engine);
+    diag_progress(engine);
+    double due = loop_fire_timers(engine);
+    engine_unlock(engine);
     log_flush();
     return due;
 }
@@ -29,37 +30,39 @@ static void drive_operations(struct waiter *waiter, bool has_work, double deadli
         waiter_arm(waiter);
     else
         waiter_reset(waiter);
-    enum progress progress = engine_poll();
-    if (progress_state.serving_count) /* a task's step sets the flag too, but is no sign of the program */
-        store_relaxed(&progress_state.has_caller, false);
+    enum progress progress = engine_poll(waiter->engine);
+    if (waiter->engine->serving_count) /* a task's step sets the flag too, but is no sign of the program */
+        store_relaxed(&waiter->engine->has_caller, false);
     if (progress != PROGRESS_MADE)
-        waiter_sleep(waiter, loop_fd(LOOP_CONTROL), has_work || progress ? engine_wake_time(waiter, progress, deadline) : deadline);
+        waiter_sleep(waiter, loop_fd(waiter->engine, LOOP_CONTROL),
+                     has_work || progress ? engine_wake_time(waiter, progress, deadline) : deadline);
 }
 
 static void *serve(void *context)
 {
-    struct waiter waiter = {0};
+    struct engine *engine = context;
+    struct waiter waiter = {engine};
     is_library_thread = true;
     for (double last_caller = 0, last_work = -fast_seconds;;) {
-        double due = service_turn(), now = clock_now();
-        engine_lock();
-        last_work = progress_state.has_new_work ? now : last_work;
-        progress_state.has_new_work = false;
-        bool is_fast = progress_state.ticks_fast = now < last_work + fast_seconds, must_stop = progress_state.must_stop;
-        bool has_work = link_is_busy() || comms.queued_count || progress_state.serving_count;
-        engine_unlock();
+        double due = service_turn(engine), now = engine_now(engine);
+        engine_lock(engine);
+        last_work = engine->has_new_work ? now : last_work;
+        engine->has_new_work = false;
+        bool is_fast = engine->ticks_fast = now < last_work + fast_seconds, must_stop = engine->must_stop;
+        bool has_work = link_is_busy(engine) || engine->queued_count || engine->serving_count;
+        engine_unlock(engine);
         if (must_stop)
             break;
-        if (atomic_exchange(&progress_state.has_caller, false) || sleeping_callers)
+        if (atomic_exchange(&engine->has_caller, false) || engine->sleeping_callers)
             last_caller = now;
         if (now >= last_caller + fast_tick) {
             drive_operations(&waiter, has_work, is_fast ? fmin(due, now + fast_tick) : due);
             continue;
         }
         waiter_reset(&waiter);
-        is_fast |= progress_state.serving_count > 0; /* a request may come just after the program's last call */
-        double seconds = fmin(due - now, is_fast ? fast_tick : has_work || wait_has_sockets ? slow_tick : 1);
-        poll(&(struct pollfd){loop_fd(LOOP_CONTROL), POLLIN, 0}, 1, (int)ceil(fmax(0, seconds) * 1e3));
+        is_fast |= engine->serving_count > 0; /* a request may come just after the program's last call */
+        double seconds = fmin(due - now, is_fast ? fast_tick : has_work || engine->has_sockets ? slow_tick : 1);
+        poll(&(struct pollfd){loop_fd(engine, LOOP_CONTROL), POLLIN, 0}, 1, (int)ceil(fmax(0, seconds) * 1e3));
     }
     waiter_reset(&waiter);
     return context;
@@ -78,18 +81,17 @@ tutti_status thread_start(pthread_t *thread, void *(*run)(void *context), void *
     return status;
 }
 
-
-tutti_status service_start(void)
+tutti_status service_start(struct engine *engine)
 {
-    progress_state.must_stop = progress_state.ticks_fast = false;
-    return thread_start(&progress_state.service_thread, serve, NULL, "tutti");
+    engine->must_stop = engine->ticks_fast = false;
+    return thread_start(&engine->service_thread, serve, engine, "tutti");
 }
 
-void service_stop(void)
+void service_stop(struct engine *engine)
 {
-    engine_lock();
-    progress_state.must_stop = true;
-    loop_wake();
-    engine_unlock();
-    pthread_join(progress_state.service_thread, NULL);
+    engine_lock(engine);
+    engine->must_stop = true;
+    loop_wake(engine);
+    engine_unlock(engine);
+    pthread_join(engine->service_thread, NULL);
 }

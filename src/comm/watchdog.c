@@ -46,7 +46,8 @@ static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank)
 {
     char cause[ERROR_BYTES] = "";
     text_append_operation(cause, &comm->diag, kind);
-    text_append(cause, sizeof cause, "rank %d has waited %g s for %s", comm->team.rank, comm->timeout, rank == NOBODY ? "any rank" : "");
+    text_append(cause, sizeof cause, "rank %d has waited %g s for %s", comm->team.rank, comm->timeout,
+                rank == NOBODY ? "any rank" : "");
     if (rank != NOBODY)
         text_append_member(cause, sizeof cause, &comm->team, rank);
     diag_explain(&comm->diag, TUTTI_ERR_TIMEOUT, cause, false);
@@ -113,14 +114,14 @@ static _Atomic double *account_of(tutti_comm *comm, int rank)
 
 bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
 {
-    double now = clock_now();
+    double now = engine_now(comm->engine);
     if (!transfer) {
         ring_time(&comm->diag.recorder.collectives, load_relaxed(&comm->diag.recorder.collectives.started), now, 0);
         wait_timer_switch(&comm->diag.recorder.wait_timer, account_of(comm, comm->team.culprit), now);
     } else if (!watchdog->checked) {
-        engine_lock(); /* a match on another thread may be setting transfer->rank */
+        engine_lock(comm->engine); /* a match on another thread may be setting transfer->rank */
         wait_timer_switch(&watchdog->wait_timer, account_of(comm, transfer->rank), now);
-        engine_unlock();
+        engine_unlock(comm->engine);
     }
     if (!watchdog->checked)
         watchdog->checked = now;
@@ -128,7 +129,7 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
         load_relaxed(&comm->left_count) == watchdog->left_count)
         return false;
 
-    engine_lock();
+    engine_lock(comm->engine);
     const struct team *team = &comm->team;
     uint64_t moves = (transfer || team->host_count > 1 ? team->mailbox.moves : 0) + (transfer ? 0 : team->host_moves);
     watchdog->idle = moves == watchdog->moves ? watchdog->idle + fmin(now - watchdog->checked, longest_gap) : 0;
@@ -143,7 +144,7 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
     }
     watchdog->must_recheck = load_relaxed(&comm->left_count) != watchdog->left_count;
     watchdog->left_count = load_relaxed(&comm->left_count);
-    engine_unlock();
+    engine_unlock(comm->engine);
     return watchdog->must_recheck || comm_has_failed(comm);
 }
 
@@ -151,13 +152,13 @@ void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)
 {
     if (comm->is_inherited)
         return;
-    double now = clock_now(), start = watchdog->wait_timer.since - watchdog->idle;
+    double now = engine_now(comm->engine), start = watchdog->wait_timer.since - watchdog->idle;
     wait_timer_switch(&watchdog->wait_timer, NULL, now);
     if (now < start + check_seconds)
         return;
-    engine_lock();
+    engine_lock(comm->engine);
     diag_forget_wait(&comm->diag, WAIT_MESSAGE, watchdog);
     if (number)
         ring_time(&comm->diag.recorder.messages, number, start, now);
-    engine_unlock();
+    engine_unlock(comm->engine);
 }

@@ -1,5 +1,5 @@
-/* The watchdog: a thread that waits for an operation checks now and then whether the wait is hopeless, because a rank has
- * gone, the ranks' calls differ, or the timeout has passed. If so, it has the communicator fail. */
+/* The watchdog: a thread that waits for an operation checks now and then whether the wait is hopeless, because a rank
+ * has gone, the ranks' calls differ, or the timeout has passed. If so, it has the communicator fail. */
 #ifndef COMM_WATCHDOG_H
 #define COMM_WATCHDOG_H
 
@@ -17,9 +17,9 @@ struct watchdog {
 };
 
 /* A check would slow a spin down, but every sleep must follow one. */
-static inline bool watchdog_is_due(struct watchdog *watchdog)
+static inline bool watchdog_is_due(struct engine *engine, struct watchdog *watchdog)
 {
-    return ++watchdog->polls % 256 == 0 || wakeup_is_armed(own_wakeup);
+    return ++watchdog->polls % 256 == 0 || wakeup_is_armed(&engine->arena->wakeup);
 }
 
 /* Follows a poll that found no progress in `transfer` or, if that is NULL, in the current collective. `kind` is as in a

@@ -44,6 +44,7 @@ struct board {
 /* What a process's ranks of one communicator share, if all ranks have devices on this host. It outlives them until no
  * other process uses their memory. */
 struct circle {
+    struct engine *engine;
     struct list in_all;
     uint64_t identity;
     int size, stations;
@@ -207,11 +208,11 @@ void station_close(struct station *station);
 
 /* A driver frees memory only once all streams have drained, and one of them may be waiting for the caller's next call.
  * So this frees nothing unless all stations are idle, and keeps new batches from starting meanwhile. */
-void stations_sweep(void);
+void stations_sweep(struct engine *engine);
 void stations_count_batch(int change);
 
 /* In a forked child, and when the engine stops. */
-void stations_forget(void);
+void stations_forget(struct engine *engine);
 
 void *station_stream(struct station *station, bool is_capturing, int track);
 
@@ -227,11 +228,11 @@ struct circle *circle_join(const struct team *team, uint64_t identity, uint32_t 
 void circle_leave(struct circle *circle);
 
 /* A part of stations_sweep(): frees the memory that no peer uses any more. */
-void circles_sweep(void);
+void circles_sweep(struct engine *engine);
 
 /* Whether a later sweep would free some. */
-bool circles_linger(void);
-void circles_forget(void);
+bool circles_linger(struct engine *engine);
+void circles_forget(struct engine *engine);
 
 /* ---- flags.c: how streams wait for what the driver cannot see ---- */
 

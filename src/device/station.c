@@ -45,8 +45,8 @@ tutti_status station_open(struct station *station, struct team *team, tutti_devi
 {
     *station = (struct station){team, device, .forwards = true};
     list_init(&station->in_all);
-    *own =
-        (struct offer){device, .staging_bytes = round_up((size_t)(settings.device_staging * (1 << 20)), STAGING_UNIT)};
+    *own = (struct offer){
+        device, .staging_bytes = round_up((size_t)(team->engine->settings.device_staging * (1 << 20)), STAGING_UNIT)};
     if (is_on_host(station))
         return TUTTI_OK;
     device_select(device);
@@ -63,10 +63,10 @@ tutti_status station_open(struct station *station, struct team *team, tutti_devi
     pthread_mutex_unlock(&lock);
     if (!own->can_stage || team->rank != 0)
         return TUTTI_OK;
-    engine_lock();
-    void *board = arena_alloc(board_bytes(team->size));
-    engine_unlock();
-    own->board = board ? arena_offset(board) : 0;
+    engine_lock(team->engine);
+    void *board = arena_alloc(team->engine, board_bytes(team->size));
+    engine_unlock(team->engine);
+    own->board = board ? arena_offset(team->engine->arena, board) : 0;
     return board ? TUTTI_OK : TUTTI_ERR_MEMORY;
 }
 
@@ -106,9 +106,9 @@ tutti_status station_stage(struct station *station, uint64_t identity, const str
         station->staging_bytes = min_size(station->staging_bytes, offers[rank].staging_bytes);
     }
     if (!all_can_stage && own->board) {
-        engine_lock();
-        arena_free((char *)own_arena + own->board, board_bytes(team->size));
-        engine_unlock();
+        engine_lock(team->engine);
+        arena_free(team->engine, (char *)team->engine->arena + own->board, board_bytes(team->size));
+        engine_unlock(team->engine);
     }
     if (!all_can_stage)
         return TUTTI_OK;
@@ -190,7 +190,7 @@ static void abandon_memory(struct station *station)
     station->pinned = (struct pinned){0};
 }
 
-void stations_sweep(void)
+void stations_sweep(struct engine *engine)
 {
     pthread_mutex_lock(&lock);
     bool are_idle = !batches;
@@ -204,7 +204,7 @@ void stations_sweep(void)
             free(station);
         }
         list_init(&closed_stations);
-        circles_sweep();
+        circles_sweep(engine);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -216,7 +216,7 @@ void stations_count_batch(int change)
     pthread_mutex_unlock(&lock);
 }
 
-void stations_forget(void)
+void stations_forget(struct engine *engine)
 {
     list_for_each(struct station, station, &closed_stations, in_all)
         free(station);
@@ -224,7 +224,7 @@ void stations_forget(void)
     list_init(&open_stations);
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     batches = 0;
-    circles_forget();
+    circles_forget(engine);
 }
 
 tutti_status station_settle(struct station *station, bool all_connected)
@@ -238,7 +238,7 @@ tutti_status station_settle(struct station *station, bool all_connected)
         return TUTTI_OK;
     }
     abandon_memory(station);
-    stations_sweep();
+    stations_sweep(team->engine);
     size_t bytes = forward_memory_bytes(station);
     char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
@@ -262,7 +262,7 @@ void station_close(struct station *station)
     list_remove(&station->in_all);
     pthread_mutex_unlock(&lock);
     abandon_memory(station);
-    stations_sweep();
+    stations_sweep(station->team->engine);
     for (int i = 0; i < 2 * TRACKS; i++)
         if (station->streams[i / TRACKS][i % TRACKS])
             CLEANING(vendor->stream_destroy(station->streams[i / TRACKS][i % TRACKS]));

@@ -63,12 +63,12 @@ struct diag_comm {
     struct recorder recorder; /* needs no lock */
 };
 
-/* Without the lock, when the engine starts and stops. */
-tutti_status diag_open(void);
-void diag_close(void);
+/* Without the lock, when the engine starts and stops. diag_close() follows unless engine->diag is NULL. */
+tutti_status diag_open(struct engine *engine);
+void diag_close(struct engine *engine);
 
 /* For each turn of the service thread. It lets go of the lock while it writes a trace. */
-void diag_progress(void);
+void diag_progress(struct engine *engine);
 
 /* ---- Events ---- */
 
@@ -88,7 +88,7 @@ void diag_forget_wait(struct diag_comm *comm, enum wait_kind kind, const void *w
 
 /* A destroy has waited `seconds` for `peer`, or with NULL has ended. The destroyed communicator answers no query, so
  * the wait is shown in another one: a rank that waits there for this process must not blame it. */
-void diag_note_destroy(const void *waiter, const struct peer *peer, double seconds);
+void diag_note_destroy(struct engine *engine, const void *waiter, const struct peer *peer, double seconds);
 
 /* Before a destroy: sends this rank's last calls to the others, if a mismatch in them may still be found. */
 void diag_send_final_report(struct diag_comm *comm);
@@ -117,10 +117,12 @@ void text_append_loss(char *text, size_t capacity, const struct diag_comm *comm,
 /* ---- For the program ---- */
 
 /* Without the lock. */
-tutti_status diag_counters_each(void (*visit)(const tutti_counter *counter, void *context), void *context);
+tutti_status diag_counters_each(struct engine *engine, void (*visit)(const tutti_counter *counter, void *context),
+                                void *context);
 
 /* Queries all ranks for their last calls. `is_complete` is set, under the lock, within about a second. */
 struct trace_query {
+    struct engine *engine;
     struct snapshot snapshot;
     bool is_complete;
 };

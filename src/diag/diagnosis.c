@@ -70,9 +70,9 @@ static void start_query(struct diag_comm *comm, enum query_purpose purpose, doub
     struct report_options options = {.around = diagnosis->number, .depth = RECORDER_DEPTH, .max_idle_comms = 8};
     cancel_query(diagnosis);
     diagnosis->purpose = purpose;
-    diagnosis->queried_at[purpose] = clock_now();
+    diagnosis->queried_at[purpose] = engine_now(comm->team->engine);
     if (purpose != QUERY_FAILURE)
-        note_recent_query(diag.recent, comm->id, clock_now());
+        note_recent_query(comm->team->engine->diag->recent, comm->id, engine_now(comm->team->engine));
     diagnosis->query = query_start(comm, &options, purpose, timeout, handler, comm);
 }
 
@@ -120,17 +120,18 @@ static void write_trace(const char *setting, const struct snapshot *snapshot, co
  * their deadlines, so they are sent the cause first. */
 static void conclude(struct diag_comm *comm, const struct snapshot *snapshot)
 {
+    struct engine *engine = comm->team->engine;
     uint32_t serial = comm->serial;
     struct finding finding = {comm->diagnosis.status, ""};
     text_append(finding.cause, sizeof finding.cause, "%s", comm->note);
-    if (wants_trace(settings.trace)) {
+    if (wants_trace(engine->settings.trace)) {
         for (int rank = 0; rank < comm->team->size; rank++)
             send_if_connected(comm, rank, CONTROL_FINDING, &finding, sizeof finding);
-        engine_unlock();
-        write_trace(settings.trace, snapshot, finding.cause);
-        engine_lock();
+        engine_unlock(engine);
+        write_trace(engine->settings.trace, snapshot, finding.cause);
+        engine_lock(engine);
     }
-    if (diag_comm_find(serial))
+    if (diag_comm_find(engine, serial))
         fail_now(&comm->diagnosis.deadline);
 }
 
@@ -150,8 +151,8 @@ static void on_failure_snapshot(void *owner, struct snapshot *snapshot)
         diagnose_stall(snapshot, own, cause);
     if (*cause)
         set_note(comm, cause);
-    if (mismatch.has_latecomer && clock_now() < diagnosis->started_at + latecomer_seconds)
-        timer_set(&diagnosis->timer, retry_seconds, query_failure);
+    if (mismatch.has_latecomer && engine_now(comm->team->engine) < diagnosis->started_at + latecomer_seconds)
+        timer_set(comm->team->engine, &diagnosis->timer, retry_seconds, query_failure);
     else
         conclude(comm, snapshot);
     snapshot_free(snapshot);
@@ -163,9 +164,9 @@ static void query_failure(struct timer *timer)
     struct diag_comm *comm = container_of(timer, struct diag_comm, diagnosis.timer);
     struct diagnosis *diagnosis = &comm->diagnosis;
     double timeout = diagnosis->status == TUTTI_ERR_LOST ? 0.15 : 0.3;
-    double others_time = diagnosis->queried_at[QUERY_FAILURE] + timeout + 0.2 - clock_now();
+    double others_time = diagnosis->queried_at[QUERY_FAILURE] + timeout + 0.2 - engine_now(timer->engine);
     if (!diagnosis->is_reporter && others_time > 0) {
-        timer_set(timer, others_time + start_delay(comm), query_failure);
+        timer_set(timer->engine, timer, others_time + start_delay(comm), query_failure);
         return;
     }
     diagnosis->is_reporter = true;
@@ -176,8 +177,8 @@ static void query_failure(struct timer *timer)
 static void set_cause(struct diag_comm *comm, tutti_status status, const char *cause)
 {
     if (comm->diagnosis.status == TUTTI_OK) {
-        comm->diagnosis.started_at = clock_now();
-        timer_set(&comm->diagnosis.deadline, time_allowed(status), fail_now);
+        comm->diagnosis.started_at = engine_now(comm->team->engine);
+        timer_set(comm->team->engine, &comm->diagnosis.deadline, time_allowed(status), fail_now);
     }
     comm->diagnosis.status = status;
     set_note(comm, cause);
@@ -191,15 +192,15 @@ static void explain(struct diag_comm *comm, tutti_status status, const char *cau
     if (diagnosis->status == TUTTI_OK) {
         set_cause(comm, status, cause);
         diagnosis->number = number;
-        timer_set(&diagnosis->timer, start_delay(comm), query_failure);
-    } else if (clock_now() > diagnosis->started_at + time_allowed(diagnosis->status) + 0.1) {
+        timer_set(comm->team->engine, &diagnosis->timer, start_delay(comm), query_failure);
+    } else if (engine_now(comm->team->engine) > diagnosis->started_at + time_allowed(diagnosis->status) + 0.1) {
         fail_now(&diagnosis->deadline); /* the service thread is too late to fire it */
     }
 }
 
 void diag_explain(struct diag_comm *comm, tutti_status status, const char *cause, bool is_certain)
 {
-    if (is_certain && comm->diagnosis.status == TUTTI_OK && !wants_trace(settings.trace))
+    if (is_certain && comm->diagnosis.status == TUTTI_OK && !wants_trace(comm->team->engine->settings.trace))
         comm->fail_everywhere(comm, status, cause);
     else
         explain(comm, status, cause, 0);
@@ -242,7 +243,8 @@ void diag_send_final_report(struct diag_comm *comm)
     const struct team *team = comm->team;
     if (!comm->recorder.collectives.started || recorder_is_synchronizing(&comm->recorder, UINT64_MAX, team->rank))
         return;
-    struct report *report = report_create(&(struct report_options){comm->id, .depth = 16, .is_subject_alone = true});
+    struct report *report =
+        report_create(team->engine, &(struct report_options){comm->id, .depth = 16, .is_subject_alone = true});
     const struct call_record *last = report ? status_collective(report->ranks, report->ranks->started) : NULL;
     for (int i = 1, sent = 0; last && i < team->size; i++) {
         int rank = (team->rank + i) % team->size;
@@ -271,7 +273,7 @@ static void mark_logged(struct diag_comm *comm, const struct snapshot *snapshot,
 static bool defer_to_other_queries(struct diag_comm *comm, const struct snapshot *snapshot)
 {
     struct diagnosis *diagnosis = &comm->diagnosis;
-    double now = clock_now();
+    double now = engine_now(comm->team->engine);
     int turns = now > diagnosis->queried_at[diagnosis->purpose] + quiet_seconds;
     for (size_t i = 0; i < snapshot->count && turns < 2; i++)
         if (snapshot->reports[i]->other_query) /* each may have learned of the other, so the ids break the tie */
@@ -294,12 +296,12 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
     diagnosis->query = NULL;
     if (own && !comm->failure && diagnose_mismatch(snapshot, own, &mismatch, text)) {
         explain(comm, TUTTI_ERR_MISMATCH, text, mismatch.number);
-    } else if (own && status_wait(own) && settings.stall > 0) {
+    } else if (own && status_wait(own) && comm->team->engine->settings.stall > 0) {
         enum wait_kind kind = (enum wait_kind)(status_wait(own) - own->waits);
         struct stall stall = diagnose_stall(snapshot, own, text);
         /* With devices no cycle is certain: the call that ends it may still be queued on a stream. */
         bool is_due = diagnosis->purpose == QUERY_STALL || (stall.severity == SEVERITY_CERTAIN && !comm->has_devices);
-        if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, clock_now()) &&
+        if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, engine_now(comm->team->engine)) &&
             !(defers = defer_to_other_queries(comm, snapshot))) {
             log_later(LOG_WARN, "%s", text);
             /* A cycle has the same text once it is certain, so it is not logged again then. */
@@ -314,11 +316,12 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
  * that early. */
 static void consider_query(struct diag_comm *comm, const struct wait *wait, double now)
 {
+    struct engine *engine = comm->team->engine;
     struct diagnosis *diagnosis = &comm->diagnosis;
     double seconds = wait->seconds - start_delay(comm), start = now - wait->seconds;
     if (diagnosis->query || (diagnosis->status != TUTTI_OK && !comm->failure) || now < diagnosis->quiet_until)
         return;
-    if (settings.stall > 0 && seconds >= settings.stall && diagnosis->queried_at[QUERY_STALL] < start)
+    if (engine->settings.stall > 0 && seconds >= engine->settings.stall && diagnosis->queried_at[QUERY_STALL] < start)
         start_query(comm, QUERY_STALL, stall_timeout, on_stall_snapshot);
     else if (seconds >= deadlock_seconds && diagnosis->queried_at[QUERY_DEADLOCK] < start + 1)
         start_query(comm, QUERY_DEADLOCK, stall_timeout, on_stall_snapshot);
@@ -327,7 +330,7 @@ static void consider_query(struct diag_comm *comm, const struct wait *wait, doub
 void diag_note_wait(struct diag_comm *comm, enum wait_kind kind, const void *waiter, const struct wait *wait)
 {
     struct current_wait *current = &comm->waits[kind];
-    double now = clock_now();
+    double now = engine_now(comm->team->engine);
     bool has_one = wait_is_current(comm, kind, now);
     if (has_one && current->waiter != waiter && current->wait.seconds >= wait->seconds)
         return;
@@ -344,9 +347,9 @@ void diag_forget_wait(struct diag_comm *comm, enum wait_kind kind, const void *w
         comm->waits[kind].waiter = NULL;
 }
 
-void diag_note_destroy(const void *waiter, const struct peer *peer, double seconds)
+void diag_note_destroy(struct engine *engine, const void *waiter, const struct peer *peer, double seconds)
 {
-    list_for_each(struct diag_comm, comm, &diag.comms, in_all) {
+    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all) {
         if (!peer)
             diag_forget_wait(comm, WAIT_CREATION, waiter);
         for (int rank = 0; peer && comm->is_created && comm->id && rank < comm->team->size; rank++) {
@@ -362,13 +365,13 @@ void diag_note_destroy(const void *waiter, const struct peer *peer, double secon
 /* ---- Control messages ---- */
 
 /* A stall may run through several communicators, so a query of a stall also quiets the others in this process. */
-static void yield_to(const struct query_origin *origin)
+static void yield_to(struct engine *engine, const struct query_origin *origin)
 {
-    double now = clock_now();
+    double now = engine_now(engine);
     bool is_failure = origin->purpose == QUERY_FAILURE;
     if (!is_failure)
-        note_recent_query(diag.recent, origin->subject, now);
-    list_for_each(struct diag_comm, comm, &diag.comms, in_all) {
+        note_recent_query(engine->diag->recent, origin->subject, now);
+    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all) {
         struct diagnosis *diagnosis = &comm->diagnosis;
         bool is_subject = comm->id == origin->subject;
         bool yields = is_subject ? origin->rank < comm->team->rank : origin->subject < comm->id;
@@ -414,7 +417,7 @@ void diag_receive(struct diag_comm *comm, const struct control_message *message,
         timer_cancel(&comm->diagnosis.timer);
         set_cause(comm, (tutti_status)finding->status, finding->cause);
     } else if (query_receive(comm, message, sender, &origin) && (unsigned)origin.purpose < QUERY_USER) {
-        yield_to(&origin);
+        yield_to(comm->team->engine, &origin);
     }
 }
 
@@ -422,8 +425,8 @@ void diag_receive(struct diag_comm *comm, const struct control_message *message,
 
 void diag_comm_open(struct diag_comm *comm)
 {
-    list_append(&diag.comms, &comm->in_all);
-    comm->serial = diag.last_serial = diag.last_serial % UINT32_MAX + 1;
+    list_append(&comm->team->engine->diag->comms, &comm->in_all);
+    comm->serial = comm->team->engine->diag->last_serial = comm->team->engine->diag->last_serial % UINT32_MAX + 1;
 }
 
 void diag_note_creation(struct diag_comm *comm, const char *awaited)
@@ -460,13 +463,16 @@ void diag_comm_free(struct diag_comm *comm)
     free(comm->members);
 }
 
-tutti_status diag_open(void)
+tutti_status diag_open(struct engine *engine)
 {
-    diag = (struct diag){LIST_EMPTY(diag.comms), LIST_EMPTY(diag.queries)};
-    return monitor_open();
+    if (!(engine->diag = calloc(1, sizeof(struct diag))))
+        return fail(TUTTI_ERR_MEMORY, "out of memory");
+    LISTS_INIT(&engine->diag->comms, &engine->diag->queries);
+    return engine->simulator ? TUTTI_OK : monitor_open(engine);
 }
 
-void diag_close(void)
+void diag_close(struct engine *engine)
 {
-    monitor_close();
+    monitor_close(engine);
+    free(engine->diag);
 }

@@ -22,17 +22,16 @@ struct diag {
 
     struct descriptor monitor_socket;
     struct monitor_query {
+        struct engine *engine;
         struct query *query;
         struct monitor_address client;
     } monitor_queries[MAX_MONITOR_QUERIES];
 };
 
-extern struct diag diag;
-
 /* ---- status.c: what this process says of its ranks ---- */
 
 /* NULL if it has been destroyed. */
-struct diag_comm *diag_comm_find(uint32_t serial);
+struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial);
 
 bool wait_is_current(const struct diag_comm *comm, enum wait_kind kind, double now);
 
@@ -43,7 +42,7 @@ bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS]);
 void text_append_ending(char *text, size_t capacity, const struct diag_comm *comm, int rank);
 
 /* From malloc, and NULL if that fails. */
-struct report *report_create(const struct report_options *options);
+struct report *report_create(struct engine *engine, const struct report_options *options);
 
 /* ---- query.c: a report from each process of a communicator, and from each process that those wait for ---- */
 
@@ -70,7 +69,7 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
 
 /* ---- monitor.c ---- */
 
-tutti_status monitor_open(void);
-void monitor_close(void);
+tutti_status monitor_open(struct engine *engine);
+void monitor_close(struct engine *engine);
 
 #endif

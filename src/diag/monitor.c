@@ -70,6 +70,7 @@ static void answer(void *owner, struct snapshot *snapshot)
 {
     struct monitor_query *pending = owner;
     struct monitor_address *client = &pending->client;
+    struct engine *engine = pending->engine;
     pending->query = NULL;
     int file = memfd_create("tutti-reports", MFD_CLOEXEC);
     bool is_whole = file >= 0;
@@ -86,7 +87,7 @@ static void answer(void *owner, struct snapshot *snapshot)
     memcpy(CMSG_DATA(&control.header), &file, sizeof file);
     struct iovec version = {&(uint32_t){VERSION}, sizeof(uint32_t)};
     if (is_whole)
-        sendmsg(diag.monitor_socket.fd,
+        sendmsg(engine->diag->monitor_socket.fd,
                 &(struct msghdr){&client->name, client->length, &version, 1, &control, sizeof control}, MSG_NOSIGNAL);
     if (file >= 0)
         close(file);
@@ -97,39 +98,40 @@ static void on_request(struct descriptor *socket, uint32_t events)
 {
     (void)events;
     struct monitor_request request;
-    struct monitor_query direct;
+    struct monitor_query direct = {socket->engine};
     if (!receive(socket->fd, &request, sizeof request, &direct.client, NULL) || request.version != VERSION)
         return;
-    struct diag_comm *comm = diag_comm_find(request.serial);
+    struct diag_comm *comm = diag_comm_find(socket->engine, request.serial);
     for (int i = 0; comm && comm->id && i < MAX_MONITOR_QUERIES; i++) {
-        struct monitor_query *pending = &diag.monitor_queries[i];
+        struct monitor_query *pending = &socket->engine->diag->monitor_queries[i];
         if (pending->query)
             continue;
-        pending->client = direct.client;
-        pending->query = query_start(comm, &request.options, QUERY_USER, fmax(0, fmin(request.timeout, 10)), answer, pending);
+        *pending = direct;
+        pending->query =
+            query_start(comm, &request.options, QUERY_USER, fmax(0, fmin(request.timeout, 10)), answer, pending);
         return;
     }
     struct snapshot own = {0};
-    snapshot_add(&own, report_create(&request.options));
+    snapshot_add(&own, report_create(socket->engine, &request.options));
     answer(&direct, &own);
 }
 
-tutti_status monitor_open(void)
+tutti_status monitor_open(struct engine *engine)
 {
-    struct process_id own = process_id_of(&own_info);
+    struct process_id own = process_id_of(engine->self);
     struct monitor_address address = address_of(&own);
-    if (!descriptor_open(&diag.monitor_socket, open_socket()) ||
-        bind(diag.monitor_socket.fd, (struct sockaddr *)&address.name, address.length) != 0)
+    if (!descriptor_open(engine, &engine->diag->monitor_socket, open_socket()) ||
+        bind(engine->diag->monitor_socket.fd, (struct sockaddr *)&address.name, address.length) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-    descriptor_watch(&diag.monitor_socket, LOOP_CONTROL, EPOLLIN, on_request);
+    descriptor_watch(&engine->diag->monitor_socket, LOOP_CONTROL, EPOLLIN, on_request);
     return TUTTI_OK;
 }
 
-void monitor_close(void)
+void monitor_close(struct engine *engine)
 {
-    descriptor_close(&diag.monitor_socket);
+    descriptor_close(&engine->diag->monitor_socket);
     for (int i = 0; i < MAX_MONITOR_QUERIES; i++)
-        query_cancel(diag.monitor_queries[i].query);
+        query_cancel(engine->diag->monitor_queries[i].query);
 }
 
 /* ---- Asking ---- */
@@ -143,7 +145,7 @@ static bool read_name(const char *line, struct process_id *id)
         return false;
     id->pid = (int32_t)strtol(name + length, &end, 10);
     id->process = *end == '-' ? strtoull(end + 1, NULL, 16) : 0;
-    id->machine = own_info.machine;
+    id->machine = machine_id();
     gethostname(id->host, sizeof id->host - 1);
     text_sanitize(id->host);
     return id->process;

@@ -2,7 +2,6 @@
  *
  * A query follows a route of hops, each within one communicator, and its report retraces them. The processes on the way
  * keep no state. Routes reach processes that the asker does not know, and spare it a connection to every rank. */
-#include "base/wait.h"
 #include "diag/internal.h"
 
 #include <math.h>
@@ -46,6 +45,7 @@ struct target {
 };
 
 struct query {
+    struct engine *engine;
     struct list in_all;
     struct timer timer;
     struct query_header header;
@@ -75,16 +75,16 @@ static void send_hop(struct diag_comm *comm, int rank, int kind, const struct qu
 }
 
 /* The communicator that a hop is made on, or NULL if there can be no such hop. */
-static struct diag_comm *comm_of(struct hop hop, struct diag_comm *arrived_on)
+static struct diag_comm *comm_of(struct engine *engine, struct hop hop, struct diag_comm *arrived_on)
 {
-    struct diag_comm *comm = hop.serial ? diag_comm_find(hop.serial) : arrived_on;
+    struct diag_comm *comm = hop.serial ? diag_comm_find(engine, hop.serial) : arrived_on;
     return comm && comm->members && hop.rank >= 0 && hop.rank < comm->team->size ? comm : NULL;
 }
 
-static void send_back(struct query_header *header, const void *tail, size_t tail_bytes)
+static void send_back(struct engine *engine, struct query_header *header, const void *tail, size_t tail_bytes)
 {
     struct hop hop = header->back.hops[--header->back.length];
-    struct diag_comm *comm = comm_of(hop, NULL);
+    struct diag_comm *comm = comm_of(engine, hop, NULL);
     if (comm)
         send_hop(comm, hop.rank, CONTROL_REPORT, header, tail, tail_bytes);
 }
@@ -104,22 +104,22 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
 {
     header.back.hops[header.back.length++] = (struct hop){comm->serial, sender};
     if (header.back.length == header.out.length) {
-        struct report *report = report_create(&header.options);
+        struct report *report = report_create(comm->team->engine, &header.options);
         if (header.origin.purpose == QUERY_FAILURE && header.out.length == 1)
             forward_final_reports(comm, sender);
         if (report)
-            send_back(&header, report, report->bytes);
+            send_back(comm->team->engine, &header, report, report->bytes);
         free(report);
         return;
     }
     struct hop next = header.out.hops[header.back.length];
     char ending[ERROR_BYTES] = "";
-    if (!(comm = comm_of(next, comm)))
+    if (!(comm = comm_of(comm->team->engine, next, comm)))
         return;
     if (comm->members[next.rank].is_gone) {
         header.is_gone = true;
         text_append_ending(ending, sizeof ending, comm, next.rank);
-        send_back(&header, ending, strlen(ending));
+        send_back(comm->team->engine, &header, ending, strlen(ending));
     } else {
         send_hop(comm, next.rank, CONTROL_QUERY, &header, NULL, 0);
     }
@@ -131,7 +131,7 @@ static void ask(struct query *query, struct diag_comm *comm, struct target *targ
 {
     query->header.target = (uint32_t)(target - query->targets);
     query->header.out = target->route;
-    if ((comm = comm_of(target->route.hops[0], comm)))
+    if ((comm = comm_of(query->engine, target->route.hops[0], comm)))
         send_hop(comm, target->route.hops[0].rank, CONTROL_QUERY, &query->header, NULL, 0);
 }
 
@@ -182,9 +182,9 @@ static void note_absence(struct query *query, struct target *target, enum presen
     target->is_settled = true;
 }
 
-static void handle_reply(const struct query_header *header, const char *tail, size_t tail_bytes)
+static void handle_reply(struct engine *engine, const struct query_header *header, const char *tail, size_t tail_bytes)
 {
-    list_for_each(struct query, query, &diag.queries, in_all) {
+    list_for_each(struct query, query, &engine->diag->queries, in_all) {
         if (query->header.query != header->query || header->target >= query->count ||
             query->targets[header->target].is_settled)
             continue;
@@ -211,9 +211,9 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
     if (message->kind == CONTROL_QUERY)
         handle_query(comm, header, sender);
     else if (header.back.length)
-        send_back(&header, tail, message->bytes - sizeof header);
+        send_back(comm->team->engine, &header, tail, message->bytes - sizeof header);
     else
-        handle_reply(&header, tail, message->bytes - sizeof header);
+        handle_reply(comm->team->engine, &header, tail, message->bytes - sizeof header);
     *origin = header.origin;
     return message->kind == CONTROL_QUERY && header.back.length + 1 == header.out.length;
 }
@@ -233,10 +233,11 @@ static const struct target *next_relay(const struct query *query, size_t *turn)
 static void tick(struct timer *timer)
 {
     struct query *query = container_of(timer, struct query, timer);
-    struct diag_comm *comm = diag_comm_find(query->subject.serial);
+    struct engine *engine = query->engine;
+    struct diag_comm *comm = diag_comm_find(engine, query->subject.serial);
     size_t turn = 0;
-    double now = clock_now(), pause = now < query->start + 2 * tick_seconds ? tick_seconds : 3 * tick_seconds;
-    timer_set(timer, fmin(pause, fmax(query->deadline - now, tick_seconds / 5)), tick);
+    double now = engine_now(engine), pause = now < query->start + 2 * tick_seconds ? tick_seconds : 3 * tick_seconds;
+    timer_set(engine, timer, fmin(pause, fmax(query->deadline - now, tick_seconds / 5)), tick);
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
         if (target->is_settled || target->is_duplicate)
             continue;
@@ -246,7 +247,7 @@ static void tick(struct timer *timer)
         if (relay || target->route.length > 1)
             ask(query, comm, target);
     }
-    loop_wake(); /* for diag_progress() */
+    loop_wake(engine); /* for diag_progress() */
 }
 
 static void ask_members(struct query *query, struct diag_comm *comm)
@@ -257,14 +258,14 @@ static void ask_members(struct query *query, struct diag_comm *comm)
             (struct target){process_id_of(peer_info(comm->team->members[rank].address.peer)), .rank = rank};
     qsort(query->targets, query->members, sizeof *query->targets, by_process);
     for (struct target *target = query->targets; target < query->targets + query->members; target++) {
-        bool is_own = target->id.process == own_info.process;
+        bool is_own = target->id.process == query->engine->self->process;
         bool is_gone = comm->members[target->rank].is_gone;
         target->is_duplicate =
             target > query->targets && by_process(target - 1, target) == 0 && !comm->members[target[-1].rank].is_gone;
         if (target->is_duplicate || is_gone)
             continue;
         if (is_own) {
-            add_report(query, target, report_create(&query->header.options));
+            add_report(query, target, report_create(query->engine, &query->header.options));
         } else if (peer_has_link(comm->team->members[target->rank].address.peer) || calls++ < MAX_NEW_CONNECTIONS) {
             target->route = (struct hops){1, {{0, target->rank}}};
             ask(query, comm, target);
@@ -275,6 +276,7 @@ static void ask_members(struct query *query, struct diag_comm *comm)
 struct query *query_start(struct diag_comm *comm, const struct report_options *options, enum query_purpose purpose,
                           double timeout, query_handler *handler, void *owner)
 {
+    struct engine *engine = comm->team->engine;
     size_t members = (size_t)comm->team->size;
     struct query *query = calloc(1, sizeof *query + (members + MAX_OUTSIDERS) * sizeof *query->targets);
     if (!query)
@@ -285,15 +287,16 @@ struct query *query_start(struct diag_comm *comm, const struct report_options *o
     query->subject = (struct rank_status){comm->id, 0, comm->serial, .size = comm->team->size};
     memcpy(query->subject.name, comm->team->name, NAME_BYTES);
     text_sanitize(query->subject.name);
-    query->start = clock_now();
+    query->start = engine_now(engine);
     query->deadline = query->start + timeout;
     query->handler = handler;
+    query->engine = engine;
     query->owner = owner;
     query->members = query->count = members;
-    list_append(&diag.queries, &query->in_all);
+    list_append(&engine->diag->queries, &query->in_all);
     ask_members(query, comm);
-    timer_set(&query->timer, tick_seconds / 5, tick);
-    loop_wake();
+    timer_set(engine, &query->timer, tick_seconds / 5, tick);
+    loop_wake(engine);
     return query;
 }
 
@@ -318,7 +321,7 @@ static void note_gone(struct query *query, const struct diag_comm *comm, struct 
 
 static bool is_complete(struct query *query)
 {
-    const struct diag_comm *comm = diag_comm_find(query->subject.serial);
+    const struct diag_comm *comm = diag_comm_find(query->engine, query->subject.serial);
     bool lacks_any = false;
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
         if (target->is_duplicate && target[-1].has_answered)
@@ -327,7 +330,7 @@ static bool is_complete(struct query *query)
             note_gone(query, comm, target);
         lacks_any |= !target->is_settled && !target->is_duplicate;
     }
-    return !lacks_any || clock_now() >= query->deadline;
+    return !lacks_any || engine_now(query->engine) >= query->deadline;
 }
 
 void query_cancel(struct query *query)
@@ -353,28 +356,31 @@ static void complete(struct query *query)
     handler(owner, &snapshot);
 }
 
-static struct query *find_complete(void)
+static struct query *find_complete(struct engine *engine)
 {
-    list_for_each(struct query, query, &diag.queries, in_all)
+    list_for_each(struct query, query, &engine->diag->queries, in_all)
         if (is_complete(query))
             return query;
     return NULL;
 }
 
-void diag_progress(void)
+void diag_progress(struct engine *engine)
 {
-    for (struct query *query; (query = find_complete());)
+    for (struct query *query; (query = find_complete(engine));)
         complete(query);
 }
 
 static void complete_trace(void *owner, struct snapshot *snapshot)
 {
-    *(struct trace_query *)owner = (struct trace_query){*snapshot, true};
-    wakeup_signal(own_wakeup);
+    struct trace_query *trace = owner;
+    trace->snapshot = *snapshot;
+    trace->is_complete = true;
+    engine_wake(trace->engine);
 }
 
 bool diag_start_trace(struct diag_comm *comm, struct trace_query *trace)
 {
     struct report_options options = {.depth = RECORDER_DEPTH, .max_idle_comms = MAX_IDLE_COMMS};
+    *trace = (struct trace_query){comm->team->engine};
     return query_start(comm, &options, QUERY_USER, QUERY_SECONDS, complete_trace, trace);
 }

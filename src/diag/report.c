@@ -18,7 +18,7 @@ bool process_read(const struct process_id *id, struct process *process)
     char path[32], line[256] = "";
     struct stat owner;
     snprintf(path, sizeof path, "/proc/%d/stat", id->pid);
-    FILE *file = id->machine == own_info.machine ? fopen(path, "re") : NULL;
+    FILE *file = id->machine == machine_id() ? fopen(path, "re") : NULL;
     if (!file)
         return false;
     bool is_own = fread(line, 1, sizeof line - 1, file) && !fstat(fileno(file), &owner) && owner.st_uid == geteuid();

@@ -10,7 +10,7 @@ enum { NAME_BYTES = 64, NOBODY = -1 };
 struct process_id {
     uint64_t process, machine;
     int32_t pid;
-    char host[sizeof own_info.host];
+    char host[sizeof((struct peer_info *)0)->host];
 };
 
 enum wait_kind { WAIT_COLLECTIVE, WAIT_MESSAGE, WAIT_CREATION, WAIT_KINDS };

@@ -10,11 +10,9 @@
 
 static const double stale_seconds = 1; /* a wait that nobody has noted for so long is over */
 
-struct diag diag;
-
-struct diag_comm *diag_comm_find(uint32_t serial)
+struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial)
 {
-    list_for_each(struct diag_comm, comm, &diag.comms, in_all)
+    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
         if (comm->serial == serial)
             return comm;
     return NULL;
@@ -57,7 +55,7 @@ bool wait_is_current(const struct diag_comm *comm, enum wait_kind kind, double n
 
 bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS])
 {
-    double now = clock_now();
+    double now = engine_now(comm->team->engine);
     bool has_any = false;
     memset(waits, 0, WAIT_KINDS * sizeof *waits);
     for (int kind = 0; kind < WAIT_KINDS; kind++) {
@@ -150,22 +148,23 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
     fwrite(records, sizeof *records, status->message_count, records_stream);
 }
 
-static void write_heading(struct report *report, uint32_t rank_count)
+static void write_heading(struct engine *engine, struct report *report, uint32_t rank_count)
 {
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
-    *report = (struct report){.id = process_id_of(&own_info), .now = clock_now(), .rank_count = rank_count};
+    *report = (struct report){.id = process_id_of(engine->self), .now = engine_now(engine), .rank_count = rank_count};
     report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
-    report->is_blocked = wait_has_sleeper();
+    report->is_blocked =
+        engine->sleeping_callers > 0 || report->now < engine->last_awakening + 0.05 /* it has only woken to poll */;
     snprintf(report->program, sizeof report->program, "%s", program_invocation_short_name);
 }
 
-struct report *report_create(const struct report_options *options)
+struct report *report_create(struct engine *engine, const struct report_options *options)
 {
     size_t most = 0, tail_bytes = 0;
     uint32_t count = 0, others = 0;
     char *tail = NULL;
-    list_for_each(struct diag_comm, comm, &diag.comms, in_all)
+    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
         most++;
     struct report *draft = malloc(sizeof *draft + most * sizeof *draft->ranks), *report = NULL;
     FILE *stream = draft ? open_memstream(&tail, &tail_bytes) : NULL;
@@ -173,20 +172,20 @@ struct report *report_create(const struct report_options *options)
         free(draft);
         return NULL;
     }
-    list_for_each(struct diag_comm, comm, &diag.comms, in_all)
+    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
         if (is_wanted(comm, options, &others))
             write_status(&draft->ranks[count++], comm, options, stream);
     if (options->has_counters) {
-        list_for_each(struct diag_comm, comm, &diag.comms, in_all)
+        list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
             write_counters(stream, comm);
-        links_each_traffic(counters_write_traffic, stream);
+        links_each_traffic(engine, counters_write_traffic, stream);
     }
     size_t head_bytes = sizeof *draft + count * sizeof *draft->ranks;
     struct report *whole = fclose(stream) == 0 ? realloc(draft, head_bytes + tail_bytes) : NULL;
     if (whole) {
-        write_heading(draft = whole, count);
-        const struct recent_query *other = &diag.recent[diag.recent->subject == options->subject];
-        whole->other_query = clock_now() < other->until ? other->subject : 0;
+        write_heading(engine, draft = whole, count);
+        const struct recent_query *other = &engine->diag->recent[engine->diag->recent->subject == options->subject];
+        whole->other_query = engine_now(engine) < other->until ? other->subject : 0;
         whole->bytes = head_bytes + tail_bytes;
         memcpy((char *)whole + head_bytes, tail, tail_bytes);
         report = report_accept(whole, whole->bytes);
@@ -196,12 +195,12 @@ struct report *report_create(const struct report_options *options)
     return report;
 }
 
-tutti_status diag_counters_each(counter_visitor *visit, void *context)
+tutti_status diag_counters_each(struct engine *engine, counter_visitor *visit, void *context)
 {
-    engine_lock();
-    bool has_any = diag.comms.next && !list_is_empty(&diag.comms);
-    struct report *report = has_any ? report_create(&(struct report_options){.has_counters = true}) : NULL;
-    engine_unlock();
+    engine_lock(engine);
+    bool has_any = !list_is_empty(&engine->comms) /* and so the engine runs */;
+    struct report *report = has_any ? report_create(engine, &(struct report_options){.has_counters = true}) : NULL;
+    engine_unlock(engine);
     if (report)
         counters_visit(report, visit, context);
     free(report);

@@ -31,20 +31,20 @@ const struct link net_link = {"tcp",        LINK_NETWORK_EAGER_BYTES, LINK_NETWO
                               channel_push, channel_receive,          channel_disown,
                               rails_close};
 
-static bool may_share_memory(const struct peer_info *info)
+static bool may_share_memory(struct engine *engine, const struct peer_info *info)
 {
-    return own_info.shm_domain && info->shm_domain == own_info.shm_domain;
+    return engine->self->shm_domain && info->shm_domain == engine->self->shm_domain;
 }
 
 /* Tells whether it could, and if not has lost the peer. */
 static bool send_handshake(struct peer *peer, struct conn *conn, uint64_t connection)
 {
-    struct handshake own = {own_info, peer->epoch, connection, conn->local ? fifos_control_offset(peer) : 0};
+    struct handshake own = {*peer->engine->self, peer->epoch, connection, conn->local ? fifos_control_offset(peer) : 0};
     if (conn->local && !own.fifo_control) {
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
         return false;
     }
-    conn_send(conn, &own, sizeof own, NULL, 0, conn->local ? arena_fd() : -1);
+    conn_send(conn, &own, sizeof own, NULL, 0, conn->local ? peer->engine->allocator.file.fd : -1);
     return true;
 }
 
@@ -82,7 +82,7 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
  * its way here, the caller is left to dial again. */
 static void reject(struct conn *conn)
 {
-    if (!bootstraps_are_joined())
+    if (!bootstraps_are_joined(conn->engine))
         conn_send(conn, &(char){0}, REFUSAL_BYTES, NULL, 0, -1);
     conn_close(conn);
 }
@@ -90,20 +90,21 @@ static void reject(struct conn *conn)
 /* A wire that is open: dialled by either side, with or without a first message. */
 void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
 {
+    struct engine *engine = conn->engine;
     struct handshake *theirs = message;
     struct peer *peer = conn->owner;
     if (peer && peer->conn == conn) {
         peer->conn = NULL;
-        timer_set(&peer->timer, 0.01, connect_now); /* unless this one or another is adopted first */
+        timer_set(engine, &peer->timer, 0.01, connect_now); /* unless this one or another is adopted first */
         if (bytes == REFUSAL_BYTES)
             peer_lose(peer, PEER_UNREACHABLE, "it has given up on init, or on this process");
     }
     if (bytes != sizeof *theirs || !peer_info_validate(&theirs->info) || theirs->info.process != conn->remote ||
-        conn->remote == own_info.process || (conn->local && !may_share_memory(&theirs->info))) {
+        conn->remote == engine->self->process || (conn->local && !may_share_memory(engine, &theirs->info))) {
         conn_close(conn);
         return;
     }
-    if (!(peer = peer_find(conn->remote))) {
+    if (!(peer = peer_find(engine, conn->remote))) {
         reject(conn);
         return;
     }
@@ -124,7 +125,7 @@ static void end_failed_connect(struct peer *peer, enum peer_state state)
     bool is_alive = rails_have_answered(peer);
     if (is_alive && !rails_need_socket(peer)) {
         peer_stop_connecting(peer);
-        timer_set(&peer->timer, 0, connect_now);
+        timer_set(peer->engine, &peer->timer, 0, connect_now);
         return;
     }
     char tried[ERROR_BYTES] = "";
@@ -141,7 +142,7 @@ static void on_connected(void *owner, enum connect_result result, struct conn *c
 {
     struct peer *peer = owner;
     if (result == CONNECT_GONE && peer->channel.rails_up) {
-        timer_set(&peer->timer, fabric_probe_seconds, end_fabric_probe);
+        timer_set(peer->engine, &peer->timer, fabric_probe_seconds, end_fabric_probe);
         rails_probe(peer);
         return;
     }
@@ -154,7 +155,7 @@ static void on_connected(void *owner, enum connect_result result, struct conn *c
     conn->owner = peer;
     conn->handler = connect_on_handshake;
     if (peer_is_arbiter(peer))
-        conn_send(conn, &(struct handshake){.info = own_info}, sizeof(struct handshake), NULL, 0, -1);
+        conn_send(conn, &(struct handshake){.info = *peer->engine->self}, sizeof(struct handshake), NULL, 0, -1);
     else
         send_handshake(peer, conn, 0);
 }
@@ -162,14 +163,17 @@ static void on_connected(void *owner, enum connect_result result, struct conn *c
 void connect_now(struct timer *timer)
 {
     struct peer *peer = container_of(timer, struct peer, timer);
+    struct engine *engine = peer->engine;
     const struct peer_info *info = &peer->info;
-    bool local = may_share_memory(info) && peer->link != &net_link;
-    struct connect_target target = {info->process, local ? info->process : 0, info->machine == own_info.machine,
+    bool local = may_share_memory(engine, info) && peer->link != &net_link;
+    struct connect_target target = {info->process, local ? info->process : 0, info->machine == engine->self->machine,
                                     info->addresses, peer->is_trusted ? &peer->trusted : NULL};
-    if (peer->link == &shm_link || !own_info.addresses.port)
+    if (peer->link == &shm_link || !engine->self->addresses.port)
         target.addresses.port = 0;
-    if (!local && !target.addresses.port)
+    if (engine->simulator)
+        engine->simulator->connect(peer);
+    else if (!local && !target.addresses.port)
         peer_lose(peer, PEER_UNREACHABLE, "it shares no memory with this process, and TUTTI_TRANSPORTS leaves out tcp");
-    else if (!(peer->connector = connector_start(&target, peer->key, CONN_LINK, on_connected, peer)))
+    else if (!(peer->connector = connector_start(engine, &target, peer->key, CONN_LINK, on_connected, peer)))
         peer_lose_for_memory(peer);
 }

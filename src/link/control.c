@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-_Atomic double link_probed_at;
-
 struct control_message *control_create(struct peer *from, const struct frame *frame)
 {
     struct control_message *control = malloc(sizeof *control + frame->payload);
@@ -36,7 +34,7 @@ static void send_control(struct peer *peer, const struct frame *frame, const voi
     if (control && control->bytes)
         memcpy(control->data, data, control->bytes);
     if (control)
-        control_deliver(control, frame->mailbox, frame->signature);
+        control_deliver(peer->engine, control, frame->mailbox, frame->signature);
 }
 
 static void reply_closed(const struct control_message *control, uint64_t closed)
@@ -57,14 +55,14 @@ void mailbox_close(struct mailbox *mailbox)
     }
 }
 
-void control_deliver(struct control_message *control, uint64_t id, uint64_t sender)
+void control_deliver(struct engine *engine, struct control_message *control, uint64_t id, uint64_t sender)
 {
-    struct mailbox *mailbox = mailbox_find(id);
+    struct mailbox *mailbox = mailbox_find(engine, id);
     control->sender = sender;
     if (mailbox) {
         control->peer->holds++;
         list_append(&mailbox->controls, &control->in_mailbox);
-        links.listener(control->peer, mailbox);
+        engine->links->listener(control->peer->engine, control->peer, mailbox);
         return;
     }
     reply_closed(control, id);
@@ -79,6 +77,6 @@ void link_send_control(const struct mailbox *from, struct mailbox_address to, in
                           .mailbox = to.id,
                           .signature = from->id,
                           .source = from->rank};
-    link_probed_at = clock_now();
+    from->engine->probed_at = engine_now(from->engine);
     send_control(to.peer, &frame, data);
 }

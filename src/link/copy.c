@@ -13,7 +13,7 @@ static void pack(struct transfer *send)
     assert(send->moved == send->staged && bytes);
     copy_begin(send);
     send->packer->pack(send->packer, offset, send->staging, bytes);
-    if (!copy_end())
+    if (!copy_end(send->mailbox->engine))
         return;
     list_remove(&send->in_copies);
     send->staging_from = send->staged;
@@ -31,7 +31,7 @@ static void copy_out(struct transfer *receive)
         memcpy((char *)receive->buffer + offset, data, bytes);
     else if (bytes)
         receive->packer->unpack(receive->packer, packed_offset(receive->buffer) + offset, data, bytes);
-    if (!copy_end())
+    if (!copy_end(receive->mailbox->engine))
         return;
     receive->copied += bytes;
     receive->mailbox->moves++;
@@ -43,11 +43,11 @@ static void copy_out(struct transfer *receive)
     complete_if_whole(receive);
 }
 
-bool link_finish_copies(void)
+bool link_finish_copies(struct engine *engine)
 {
     int done = 0;
-    for (; !list_is_empty(&links.copies) && !links.has_copier && done < COPIES_A_POLL; done++) {
-        struct transfer *transfer = container_of(links.copies.next, struct transfer, in_copies);
+    for (; !list_is_empty(&engine->links->copies) && !engine->links->has_copier && done < COPIES_A_POLL; done++) {
+        struct transfer *transfer = container_of(engine->links->copies.next, struct transfer, in_copies);
         (transfer->phase < RECV_POSTED ? pack : copy_out)(transfer);
     }
     return done;
@@ -55,12 +55,13 @@ bool link_finish_copies(void)
 
 /* A FIFO's two copies run side by side, so one copy wins only if this process has a long message of its own to send.
  * The choice waits for a poll, by when the caller has started its sends too. */
-bool link_fetch(void)
+bool link_fetch(struct engine *engine)
 {
-    if (list_is_empty(&links.fetchable) || links.has_copier)
+    struct links *links = engine->links;
+    if (list_is_empty(&links->fetchable) || links->has_copier)
         return false;
-    struct transfer *receive = container_of(links.fetchable.next, struct transfer, in_peer);
-    if (!links.fetchable_sends || cma_try_read(receive)) {
+    struct transfer *receive = container_of(links->fetchable.next, struct transfer, in_peer);
+    if (!links->fetchable_sends || cma_try_read(receive)) {
         receive->mailbox->moves++;
         queue_cts(receive);
     }

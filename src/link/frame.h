@@ -115,11 +115,11 @@ bool fifo_receive(struct peer *peer);
 /* ---- transfer.c, mailbox.c and control.c ---- */
 
 void transfer_complete(struct transfer *transfer, tutti_status status);
-struct mailbox *mailbox_find(uint64_t id);
+struct mailbox *mailbox_find(struct engine *engine, uint64_t id);
 void mailbox_remove(const struct mailbox *mailbox);
 struct control_message *control_create(struct peer *from, const struct frame *frame);
 
 /* Takes over a control message that has arrived whole, for the mailbox `id`. */
-void control_deliver(struct control_message *control, uint64_t id, uint64_t sender);
+void control_deliver(struct engine *engine, struct control_message *control, uint64_t id, uint64_t sender);
 
 #endif

@@ -6,19 +6,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-static struct peer *peer_create(const struct peer_info *info)
+static struct peer *peer_create(struct engine *engine, const struct peer_info *info)
 {
-    struct peer **bucket = &links.buckets[info->process % PEER_BUCKETS], *peer = malloc(sizeof *peer);
+    struct peer **bucket = &engine->links->buckets[info->process % PEER_BUCKETS], *peer = malloc(sizeof *peer);
     if (!peer)
         return NULL;
-    *peer = (struct peer){.info = *info, .is_self = info->process == own_info.process, .in_bucket = *bucket};
+    *peer =
+        (struct peer){engine, .info = *info, .is_self = info->process == engine->self->process, .in_bucket = *bucket};
     *bucket = peer;
-    list_append(&links.peers, &peer->in_all);
+    list_append(&engine->links->peers, &peer->in_all);
     LISTS_INIT(&peer->protocol.outgoing, &peer->protocol.awaiting_cts, &peer->protocol.incoming,
                &peer->protocol.in_backlogged, &peer->channel.rails, &peer->channel.fragments, &peer->channel.early,
                &peer->channel.in_watched, &peer->fifos.in_list);
     if (peer->is_self) {
-        peer->arena = own_arena;
+        peer->arena = engine->arena;
         if (fifos_attach(peer, fifos_control_offset(peer)))
             peer->link = &shm_link;
         else
@@ -27,10 +28,10 @@ static struct peer *peer_create(const struct peer_info *info)
     return peer;
 }
 
-struct peer *peer_hold(const struct peer_info *info, const struct key *key)
+struct peer *peer_hold(struct engine *engine, const struct peer_info *info, const struct key *key)
 {
-    struct peer *peer = peer_find(info->process);
-    if (!peer && !(peer = peer_create(info)))
+    struct peer *peer = peer_find(engine, info->process);
+    if (!peer && !(peer = peer_create(engine, info)))
         return NULL;
     if (key && !peer->link) { /* an earlier bootstrap may have given no TCP port, or a key that needs the key file */
         peer->info = *info;
@@ -42,7 +43,7 @@ struct peer *peer_hold(const struct peer_info *info, const struct key *key)
 
 static void peer_destroy(struct peer *peer)
 {
-    struct peer **link = &links.buckets[peer->info.process % PEER_BUCKETS];
+    struct peer **link = &peer->engine->links->buckets[peer->info.process % PEER_BUCKETS];
     while (*link != peer)
         link = &(*link)->in_bucket;
     *link = peer->in_bucket;
@@ -61,9 +62,9 @@ static void peer_destroy(struct peer *peer)
     free(peer);
 }
 
-void peers_collect(void)
+void peers_collect(struct engine *engine)
 {
-    list_for_each(struct peer, peer, &links.peers, in_all)
+    list_for_each(struct peer, peer, &engine->links->peers, in_all)
         if (peer->state != PEER_ALIVE && peer->holds == 0)
             peer_destroy(peer);
 }
@@ -73,17 +74,17 @@ bool peer_flush(struct peer *peer)
     return peer->state != PEER_ALIVE || channel_confirm(peer);
 }
 
-bool links_flush(void)
+bool links_flush(struct engine *engine)
 {
     bool is_flushed = true;
-    list_for_each(struct peer, peer, &links.peers, in_all)
+    list_for_each(struct peer, peer, &engine->links->peers, in_all)
         is_flushed &= peer_flush(peer);
     return is_flushed;
 }
 
-void links_say_goodbye(void)
+void links_say_goodbye(struct engine *engine)
 {
-    list_for_each(struct peer, peer, &links.peers, in_all)
+    list_for_each(struct peer, peer, &engine->links->peers, in_all)
         if (peer->link && !peer->is_self)
             channel_send_copy(peer, &(struct frame){.kind = FRAME_GOODBYE}, NULL);
 }
@@ -94,17 +95,18 @@ void peer_drain(struct peer *peer)
         continue;
 }
 
-bool link_poll(void)
+bool link_poll(struct engine *engine)
 {
-    bool moved = link_fetch();
-    moved |= unlikely(!list_is_empty(&links.copies)) && link_finish_copies();
-    list_for_each(struct peer, peer, &links.backlogged, protocol.in_backlogged)
+    struct links *links = engine->links;
+    bool moved = link_fetch(engine);
+    moved |= unlikely(!list_is_empty(&links->copies)) && link_finish_copies(engine);
+    list_for_each(struct peer, peer, &links->backlogged, protocol.in_backlogged)
         moved |= protocol_progress(peer);
-    fifos_find_opened();
-    list_for_each(struct peer, peer, &links.open_fifos, fifos.in_list)
+    fifos_find_opened(engine);
+    list_for_each(struct peer, peer, &links->open_fifos, fifos.in_list)
         moved |= fifo_receive(peer);
-    moved |= unlikely(links.nics.count) && fabrics_poll();
-    return sockets_poll() || moved;
+    moved |= unlikely(links->nics.count) && fabrics_poll(engine);
+    return sockets_poll(engine) || moved;
 }
 
 /* Visits the sum over the rails of `first`'s transport, or of its interface too, unless an earlier rail is among them.
@@ -130,9 +132,10 @@ static void visit_rails(const struct rail *first, bool by_interface, void (*visi
         visit(&sum, context);
 }
 
-void links_each_traffic(void (*visit)(const struct traffic *traffic, void *context), void *context)
+void links_each_traffic(struct engine *engine, void (*visit)(const struct traffic *traffic, void *context),
+                        void *context)
 {
-    list_for_each(struct peer, peer, &links.peers, in_all) {
+    list_for_each(struct peer, peer, &engine->links->peers, in_all) {
         if (peer->fifos.out.position || peer->fifos.in.position)
             visit(&(struct traffic){&peer->info, shm_link.name, .sent = peer->fifos.out.position,
                                     peer->fifos.in.position},
@@ -143,26 +146,32 @@ void links_each_traffic(void (*visit)(const struct traffic *traffic, void *conte
     }
 }
 
-tutti_status links_open(link_listener *listener)
+tutti_status links_open(struct engine *engine, link_listener *listener)
 {
-    links = (struct links){
+    if (!(engine->links = malloc(sizeof(struct links))))
+        return fail(TUTTI_ERR_MEMORY, "out of memory");
+    *engine->links = (struct links){
         .listener = listener, .connect = connect_now, .inspect = rails_inspect, .on_wireup = wireup_receive};
-    LISTS_INIT(&links.peers, &links.backlogged, &links.copies, &links.fetchable, &links.open_fifos,
-               &links.unopened_fifos, &links.polled_flows, &links.watched_peers);
-    regions_forget();
-    conns_serve(CONN_LINK, connect_on_handshake);
-    conns_serve(CONN_FLOW, flow_on_request);
-    if (!listener_open_local(&links.local_socket, own_info.process))
+    LISTS_INIT(&engine->links->peers, &engine->links->backlogged, &engine->links->copies, &engine->links->fetchable,
+               &engine->links->open_fifos, &engine->links->unopened_fifos, &engine->links->polled_flows,
+               &engine->links->watched_peers);
+    regions_forget(engine);
+    conns_serve(engine, CONN_LINK, connect_on_handshake);
+    conns_serve(engine, CONN_FLOW, flow_on_request);
+    if (!engine->simulator && !listener_open_local(engine, &engine->links->local_socket, engine->self->process))
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-    return wireup_prepare();
+    return wireup_prepare(engine);
 }
 
-void links_close(void)
+void links_close(struct engine *engine)
 {
-    list_for_each(struct peer, peer, &links.peers, in_all)
+    list_for_each(struct peer, peer, &engine->links->peers, in_all)
         peer_destroy(peer);
-    for (; links.nics.count; links.nics.count--)
-        nic_close(&links.nics.all[links.nics.count - 1]);
-    listener_close(&links.local_socket);
-    free(links.mailboxes);
+    for (; engine->links->nics.count; engine->links->nics.count--)
+        nic_close(&engine->links->nics.all[engine->links->nics.count - 1]);
+    listener_close(&engine->links->local_socket);
+    timer_cancel(&engine->links->inspect_timer);
+    timer_cancel(&engine->links->nic_timer);
+    free(engine->links->mailboxes);
+    free(engine->links);
 }

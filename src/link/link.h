@@ -3,16 +3,14 @@
 #ifndef LINK_LINK_H
 #define LINK_LINK_H
 
-#include "base/heap.h"
-#include "base/loop.h"
 #include "boot/peer_info.h"
 
 struct peer; /* a process, this one included */
 struct key;
-struct settings;
 
 /* Where one rank of one communicator receives. */
 struct mailbox {
+    struct engine *engine;
     uint64_t id;            /* partly random, so that only those who were told it can send here */
     int rank;               /* the source of what is sent from here */
     int size;               /* no wildcard matches a source of this or more */
@@ -85,10 +83,10 @@ enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *peer, void *
 
 /* Moves what can be moved on all links without waiting, and tells whether anything did. Both calls let go of the lock
  * during a long copy or a packer's call. link_finish_copies() does only those, for transfers that have just started. */
-bool link_poll(void);
-bool link_finish_copies(void);
+bool link_poll(struct engine *engine);
+bool link_finish_copies(struct engine *engine);
 
-bool mailbox_open(struct mailbox *mailbox);
+bool mailbox_open(struct engine *engine, struct mailbox *mailbox);
 void mailbox_close(struct mailbox *mailbox);
 
 /* Ends all of the mailbox's transfers, now and later, with `status`. Control messages still flow. */
@@ -104,7 +102,7 @@ bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope 
 void link_cancel(struct transfer *transfer);
 
 /* Whether any transfer of the process is not complete. */
-bool link_is_busy(void);
+bool link_is_busy(struct engine *engine);
 
 /* A short message about a communicator. It needs no credit and no receive, and reaches a peer that is computing. */
 struct control_message {
@@ -120,7 +118,6 @@ struct control_message {
 enum { CONTROL_CLOSED = 0, CONTROL_MAX_BYTES = 64 << 20 };
 
 void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
-extern _Atomic double link_probed_at; /* when a control message or a rail's probe was last sent, or a probe answered */
 void control_free(struct control_message *control);
 
 /* ---- Peers ---- */
@@ -133,12 +130,12 @@ enum peer_state {
 };
 
 /* Finds or adds the peer, and holds it. NULL if out of memory. `key` is what its connections must prove. */
-struct peer *peer_hold(const struct peer_info *info, const struct key *key);
+struct peer *peer_hold(struct engine *engine, const struct peer_info *info, const struct key *key);
 void peer_retain(struct peer *peer);
 void peer_release(struct peer *peer); /* NULL is allowed */
 
 /* Frees the peers that are gone and not held. */
-void peers_collect(void);
+void peers_collect(struct engine *engine);
 
 const struct peer_info *peer_info(const struct peer *peer);
 enum peer_state peer_state(const struct peer *peer); /* once it is not PEER_ALIVE, all that it sent has been received */
@@ -168,17 +165,17 @@ tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char *
 
 /* Called in any thread: with a mailbox that has a control message, or with NULL when the peer has connected or is gone.
  */
-typedef void link_listener(struct peer *peer, struct mailbox *mailbox);
+typedef void link_listener(struct engine *engine, struct peer *peer, struct mailbox *mailbox);
 
-/* Without the lock. links_close() also follows a links_open() that has failed. */
-tutti_status links_open(link_listener *listener);
-void links_close(void);
+/* Without the lock. links_close() follows unless engine->links is NULL. */
+tutti_status links_open(struct engine *engine, link_listener *listener);
+void links_close(struct engine *engine);
 
-bool links_flush(void); /* peer_flush() of all peers */
-void links_say_goodbye(void);
+bool links_flush(struct engine *engine); /* peer_flush() of all peers */
+void links_say_goodbye(struct engine *engine);
 
 /* At exit: closes the NICs before their libraries' destructors run. False if it must be called again. */
-bool links_retire(void);
+bool links_retire(struct engine *engine);
 
 /* The bytes to and from a peer, headers included: over one link, or with `interface` over one of its rails. */
 struct traffic {
@@ -189,12 +186,13 @@ struct traffic {
     bool is_down;
 };
 
-void links_each_traffic(void (*visit)(const struct traffic *traffic, void *context), void *context);
+void links_each_traffic(struct engine *engine, void (*visit)(const struct traffic *traffic, void *context),
+                        void *context);
 
 /* Memory that stays registered with each NIC, from its first use there until it is removed. The engine need not be
  * running. NULL if out of memory. */
-tutti_region *region_add(void *start, size_t bytes);
-void region_remove(tutti_region *region);
+tutti_region *region_add(struct engine *engine, void *start, size_t bytes);
+void region_remove(struct engine *engine, tutti_region *region);
 
 /* Without the lock: visits the "components" facts about libfabric and UCX. */
 void nics_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context);

@@ -53,7 +53,7 @@ static bool match(struct transfer *receive, struct peer *peer, const struct fram
         !staging_alloc(receive, min_size(receive->wanted, receive->bytes)))
         return false;
     if (!receive->eager && envelope->payload)
-        move_to(receive, &links.fetchable, RECV_FETCHABLE);
+        move_to(receive, &peer->engine->links->fetchable, RECV_FETCHABLE);
     else if (!receive->eager)
         queue_cts(receive);
     return receive->eager || envelope->payload;
@@ -72,13 +72,13 @@ static struct transfer *unexpected_create(struct mailbox *mailbox, struct peer *
     list_init(&unexpected->in_peer);
     list_append(&mailbox->unexpected, &unexpected->in_mailbox);
     peer->holds++;
-    wakeup_signal(own_wakeup); /* for a probe */
+    engine_wake(peer->engine); /* for a probe */
     return unexpected;
 }
 
 static struct transfer *find_receive(struct peer *peer, const struct frame *envelope)
 {
-    struct mailbox *mailbox = mailbox_find(envelope->mailbox);
+    struct mailbox *mailbox = mailbox_find(peer->engine, envelope->mailbox);
     if (!mailbox || mailbox->status != TUTTI_OK)
         return NULL;
     list_for_each(struct transfer, receive, &mailbox->posted, in_mailbox)
@@ -126,7 +126,7 @@ static bool handle_cts(struct peer *peer, const struct frame *cts)
     send->wanted = cts->bytes;
     send->moved = cts->signature;
     move_to(send, &peer->protocol.outgoing, SEND_MOVING);
-    mark_backlogged(&peer->protocol);
+    mark_backlogged(peer->engine, &peer->protocol);
     return true;
 }
 
@@ -180,7 +180,7 @@ static void fill(struct transfer *receive, const void *data, size_t bytes)
             queue_copy(receive);
         } else if (data && unlikely(receive->has_stopwatch)) {
             cma_time_fifo(receive, data, fitting);
-        } else if (data && unlikely(outgrows_cache(receive->wanted))) {
+        } else if (data && unlikely(outgrows_cache(receive->mailbox->engine, receive->wanted))) {
             kernels->copy_streaming((char *)receive->buffer + receive->moved, data, fitting);
         } else if (data) {
             copy_bytes((char *)receive->buffer + receive->moved, data, fitting);
@@ -244,7 +244,7 @@ static void match_unexpected(struct transfer *receive, struct transfer *unexpect
     if (is_staged)
         staging_adopt(receive, unexpected);
     if (envelope.payload)
-        wakeup_signal(own_wakeup); /* only a poll goes on with a fetchable receive */
+        engine_wake(peer->engine); /* only a poll goes on with a fetchable receive */
     if (match(receive, peer, &envelope) && eager) {
         if (is_arriving)
             peer->protocol.filling = receive;
@@ -278,7 +278,8 @@ SHORT_PATH enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *p
                                          tutti_envelope *envelope)
 {
     struct frame frame;
-    if (!peer->arena || links.pending || mailbox->status != TUTTI_OK || !list_is_empty(&mailbox->unexpected))
+    if (!peer->arena || peer->engine->links->pending || mailbox->status != TUTTI_OK ||
+        !list_is_empty(&mailbox->unexpected))
         return FAST_RECV_UNFIT;
     const void *payload = fifo_peek(peer, &frame);
     if (!payload)

@@ -6,11 +6,9 @@
 
 static const double connect_delay = 0.3; /* where both sides want a connection, the arbiter gets this long to open it */
 
-struct links links;
-
-struct peer *peer_find(uint64_t process)
+struct peer *peer_find(struct engine *engine, uint64_t process)
 {
-    struct peer *peer = links.buckets[process % PEER_BUCKETS];
+    struct peer *peer = engine->links->buckets[process % PEER_BUCKETS];
     while (peer && peer->info.process != process)
         peer = peer->in_bucket;
     return peer;
@@ -29,7 +27,7 @@ bool peer_has_link(const struct peer *peer)
 bool peer_describe_loss(const struct peer *peer, char *text, size_t capacity)
 {
     if (peer->state == PEER_UNREACHABLE)
-        text_append(text, capacity, " cannot be reached from host %s: %s", own_info.host,
+        text_append(text, capacity, " cannot be reached from host %s: %s", peer->engine->self->host,
                     peer->loss_detail ? peer->loss_detail : "no memory");
     else if (peer->state == PEER_EXITED && !peer->link && peer->loss_detail)
         text_append(text, capacity, " exited, or is behind a firewall: %s", peer->loss_detail);
@@ -60,7 +58,7 @@ void peer_reconnect(struct peer *peer, const struct in6_addr *address)
     if ((peer->is_trusted = address))
         peer->trusted = *address;
     if (peer->state == PEER_ALIVE && !peer->connector && !peer->conn)
-        timer_set(&peer->timer, 0, links.connect);
+        timer_set(peer->engine, &peer->timer, 0, peer->engine->links->connect);
 }
 
 /* A repeated call may bring the attempt forward, but never puts it off. */
@@ -69,7 +67,7 @@ void peer_connect(struct peer *peer, bool mutual)
     bool defers = mutual && !peer_is_arbiter(peer);
     if (!peer->link && peer->state == PEER_ALIVE && !peer->connector && !peer->conn &&
         !(defers && peer->timer.due != 0))
-        timer_set(&peer->timer, defers ? connect_delay : 0, links.connect);
+        timer_set(peer->engine, &peer->timer, defers ? connect_delay : 0, peer->engine->links->connect);
 }
 
 void peer_lose(struct peer *peer, enum peer_state state, const char *detail)
@@ -82,7 +80,7 @@ void peer_lose(struct peer *peer, enum peer_state state, const char *detail)
     peer_stop_connecting(peer);
     if (peer->link)
         peer->link->close(peer);
-    links.listener(peer, NULL);
+    peer->engine->links->listener(peer->engine, peer, NULL);
 }
 
 void peer_retain(struct peer *peer)
@@ -109,7 +107,7 @@ bool peer_is_connected(const struct peer *peer)
 
 bool peer_is_arbiter(const struct peer *peer)
 {
-    return own_info.process < peer->info.process;
+    return peer->engine->self->process < peer->info.process;
 }
 
 struct arena *peer_arena(const struct peer *peer)

@@ -12,6 +12,7 @@
 #include "link/shm/fifo.h"
 
 struct peer {
+    struct engine *engine;
     const struct link *link; /* NULL until it has first been connected */
     struct protocol protocol;
     struct fifos fifos;
@@ -43,7 +44,7 @@ struct peer {
 
 enum { PEER_BUCKETS = 1024, TCP_INBOX_BYTES = 16 << 10 };
 
-extern struct links {
+struct links {
     size_t pending;         /* transfers that are not complete, apart from unexpected messages */
     struct list backlogged; /* peers for which frames wait */
     struct mailbox_slot {
@@ -90,11 +91,11 @@ extern struct links {
     /* The three calls that go upward, which link.c fills in. The first two are timers' callbacks. */
     void (*connect)(struct timer *timer), (*inspect)(struct timer *timer);
     void (*on_wireup)(const struct frame *frame, struct control_message *payload);
-} links;
+};
 
 /* ---- peer.c ---- */
 
-struct peer *peer_find(uint64_t process);
+struct peer *peer_find(struct engine *engine, uint64_t process);
 
 /* Whether this process, and not the peer, decides which of their connections are used. */
 bool peer_is_arbiter(const struct peer *peer);

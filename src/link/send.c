@@ -39,21 +39,22 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
  * every cache. */
 static bool is_worth_fetching(const struct peer *peer, const struct transfer *send)
 {
-    size_t least = load_relaxed(&wait_is_oversubscribed) ? peer->link->eager_bytes : own_machine.core_cache_bytes / 2;
-    return peer->arena && !send->packer && send->bytes > least && !outgrows_cache(send->bytes);
+    size_t least = load_relaxed(&peer->engine->is_oversubscribed) ? peer->link->eager_bytes
+                                                                  : peer->engine->machine.core_cache_bytes / 2;
+    return peer->arena && !send->packer && send->bytes > least && !outgrows_cache(peer->engine, send->bytes);
 }
 
 /* It needs two lines, so it may not fit before the end of a FIFO, however long it waits. */
 static bool push_origin(struct peer *peer, struct frame rts, struct transfer *send)
 {
-    struct cma_source origin = {send->buffer, &own_info.process};
+    struct cma_source origin = {send->buffer, &peer->engine->self->process};
     rts.payload = sizeof origin;
     if (peer->link->push(peer, &rts, &origin, sizeof origin, NULL) == PUSH_FULL)
         return false;
     credit_returned(&peer->protocol);
     send->mailbox->moves++;
     send->is_fetchable = true;
-    links.fetchable_sends++;
+    peer->engine->links->fetchable_sends++;
     move_to(send, &peer->protocol.awaiting_cts, SEND_AWAITING_CTS);
     return true;
 }
@@ -120,7 +121,7 @@ bool protocol_progress(struct peer *peer)
             break;
         moved = true;
     }
-    mark_backlogged(protocol);
+    mark_backlogged(peer->engine, protocol);
     return moved;
 }
 

@@ -14,8 +14,9 @@ void transfer_unlist(struct transfer *transfer)
 
 void transfer_complete(struct transfer *transfer, tutti_status status)
 {
-    assert(transfer != links.copying &&
-           (transfer->is_unexpected || (transfer->status == TUTTI_PENDING && links.pending)));
+    struct engine *engine = transfer->mailbox->engine;
+    assert(transfer != engine->links->copying &&
+           (transfer->is_unexpected || (transfer->status == TUTTI_PENDING && engine->links->pending)));
     transfer_unlist(transfer);
     if (transfer->phase > RECV_POSTED && transfer->eager)
         return_credit(transfer->remote.peer, transfer->sent_bytes);
@@ -28,11 +29,11 @@ void transfer_complete(struct transfer *transfer, tutti_status status)
         list_remove(&transfer->in_copies);
         pool_free(transfer->staging - sizeof *transfer, sizeof *transfer + transfer->staging_bytes);
     }
-    links.pending--;
-    links.fetchable_sends -= transfer->is_fetchable;
+    engine->links->pending--;
+    engine->links->fetchable_sends -= transfer->is_fetchable;
     transfer->mailbox->moves++;
     store_release(&transfer->status, status); /* pairs with the owner's load, after which the transfer may be gone */
-    wakeup_signal(own_wakeup);
+    engine_wake(engine);
 }
 
 void complete_if_whole(struct transfer *receive)
@@ -49,7 +50,7 @@ void queue_cts(struct transfer *receive)
 {
     struct protocol *protocol = &receive->remote.peer->protocol;
     move_to(receive, protocol->outgoing.next, RECV_SENDING_CTS); /* ahead of any long payload */
-    mark_backlogged(protocol);
+    mark_backlogged(receive->mailbox->engine, protocol);
 }
 
 void link_cancel(struct transfer *transfer)
@@ -63,10 +64,10 @@ void mailbox_fail(struct mailbox *mailbox, tutti_status status)
 {
     struct list *lists[] = {&mailbox->posted, &mailbox->unexpected, &mailbox->moving};
     mailbox->status = status;
-    if (links.copying && links.copying->mailbox == mailbox) {
-        while (load_acquire(&links.is_copying)) /* pairs with copy_end() */
+    if (mailbox->engine->links->copying && mailbox->engine->links->copying->mailbox == mailbox) {
+        while (load_acquire(&mailbox->engine->links->is_copying)) /* pairs with copy_end() */
             sched_yield();
-        links.copying = NULL;
+        mailbox->engine->links->copying = NULL;
     }
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         while (!list_is_empty(lists[i])) {
@@ -80,9 +81,9 @@ void mailbox_fail(struct mailbox *mailbox, tutti_status status)
     }
 }
 
-bool link_is_busy(void)
+bool link_is_busy(struct engine *engine)
 {
-    return links.pending > 0;
+    return engine->links->pending > 0;
 }
 
 /* ---- Copies without the lock ---- */
@@ -110,13 +111,13 @@ bool staging_alloc(struct transfer *transfer, size_t bytes)
 void queue_copy(struct transfer *transfer)
 {
     if (list_is_empty(&transfer->in_copies))
-        list_append(&links.copies, &transfer->in_copies);
-    wakeup_signal(own_wakeup);
+        list_append(&transfer->mailbox->engine->links->copies, &transfer->in_copies);
+    engine_wake(transfer->mailbox->engine);
 }
 
 bool mailbox_is_copying(const struct mailbox *mailbox)
 {
-    list_for_each(struct transfer, transfer, &links.copies, in_copies)
+    list_for_each(struct transfer, transfer, &mailbox->engine->links->copies, in_copies)
         if (transfer->mailbox == mailbox)
             return true;
     return false;
@@ -124,20 +125,22 @@ bool mailbox_is_copying(const struct mailbox *mailbox)
 
 void copy_begin(struct transfer *transfer)
 {
-    assert(!links.has_copier);
-    links.copying = transfer;
-    links.has_copier = true;
-    store_relaxed(&links.is_copying, true);
-    engine_unlock();
+    struct engine *engine = transfer->mailbox->engine;
+    assert(!engine->links->has_copier);
+    engine->links->copying = transfer;
+    engine->links->has_copier = true;
+    store_relaxed(&engine->links->is_copying, true);
+    engine_unlock(engine);
 }
 
-bool copy_end(void)
+bool copy_end(struct engine *engine)
 {
-    store_release(&links.is_copying, false); /* pairs with mailbox_fail() */
-    engine_lock();
-    bool is_alive = links.copying;
-    links.copying = NULL;
-    links.has_copier = false;
-    wakeup_signal(own_wakeup); /* a thread that has found the copier busy may be asleep */
+    struct links *links = engine->links;
+    store_release(&links->is_copying, false); /* pairs with mailbox_fail() */
+    engine_lock(engine);
+    bool is_alive = links->copying;
+    links->copying = NULL;
+    links->has_copier = false;
+    engine_wake(engine); /* a thread that has found the copier busy may be asleep */
     return is_alive;
 }

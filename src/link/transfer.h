@@ -26,10 +26,10 @@ enum phase {
 enum { ENVELOPE_COST = 256 };     /* of an eager message's credit, so that empty ones are bounded too */
 enum { PACKED_BYTES = 64 << 10 }; /* that a packer is asked for at a time */
 
-static inline void mark_backlogged(struct protocol *protocol)
+static inline void mark_backlogged(struct engine *engine, struct protocol *protocol)
 {
     if (list_is_empty(&protocol->in_backlogged))
-        list_append(&links.backlogged, &protocol->in_backlogged);
+        list_append(&engine->links->backlogged, &protocol->in_backlogged);
 }
 
 static inline void return_credit(struct peer *peer, size_t payload)
@@ -37,7 +37,7 @@ static inline void return_credit(struct peer *peer, size_t payload)
     peer->protocol.owed += payload + ENVELOPE_COST;
     assert(peer->protocol.owed <= peer->protocol.lent);
     if (peer->protocol.owed >= peer->link->credit_bytes / 4)
-        mark_backlogged(&peer->protocol);
+        mark_backlogged(peer->engine, &peer->protocol);
 }
 
 static inline void move_to(struct transfer *transfer, struct list *place, enum phase phase)
@@ -49,9 +49,9 @@ static inline void move_to(struct transfer *transfer, struct list *place, enum p
 }
 
 /* Whether the two buffers of such a message would take half of the shared cache. */
-static inline bool outgrows_cache(size_t bytes)
+static inline bool outgrows_cache(struct engine *engine, size_t bytes)
 {
-    return bytes > own_machine.shared_cache_bytes / 4;
+    return bytes > engine->machine.shared_cache_bytes / 4;
 }
 
 static inline void transfer_begin(struct transfer *transfer, struct mailbox *mailbox, struct list *list,
@@ -66,7 +66,7 @@ static inline void transfer_begin(struct transfer *transfer, struct mailbox *mai
     store_relaxed(&transfer->status, TUTTI_PENDING);
     list_init(&transfer->in_peer);
     list_append(list, &transfer->in_mailbox);
-    links.pending++;
+    mailbox->engine->links->pending++;
 }
 
 /* ---- transfer.c ---- */
@@ -87,12 +87,12 @@ void queue_copy(struct transfer *transfer);
 /* Between these two the lock is let go, and the transfer's buffer may be used. copy_end() is false if the transfer has
  * failed meanwhile, and so may be gone. */
 void copy_begin(struct transfer *transfer);
-bool copy_end(void);
+bool copy_end(struct engine *engine);
 
 /* ---- copy.c ---- */
 
 /* Goes on with one receive that may read the sender's memory, and tells whether there was one. */
-bool link_fetch(void);
+bool link_fetch(struct engine *engine);
 
 /* ---- shm/cma.c: a long message on one host, read from the sender's memory where that is quicker than the FIFO ---- */
 

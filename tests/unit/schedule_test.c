@@ -200,16 +200,11 @@ void call_narrow(const struct call *call, void *to, const void *from, size_t byt
 
 /* ---- Stand-ins: the network ---- */
 
-void engine_lock(void)
-{
-}
+static struct engine engine;
 
-void engine_unlock(void)
+bool link_poll(struct engine *polled)
 {
-}
-
-bool link_poll(void)
-{
+    (void)polled;
     return false;
 }
 
@@ -528,7 +523,7 @@ static struct call describe_call(void)
 static void prepare(int number)
 {
     struct rank *rank = &world.ranks[number];
-    *rank = (struct rank){{number, world.size, world.hosts, .members = world.members, .mailbox.rank = number},
+    *rank = (struct rank){{&engine, number, world.size, world.hosts, .members = world.members, .mailbox.rank = number},
                           .call = describe_call()};
     for (int lane = 0; lane < MAX_WINDOW; lane++)
         world.offers[lane][number][0].count = world.offers[lane][number][1].count = 0;
@@ -706,13 +701,13 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
     trial = (struct trial){draw(1 << 30), kind, method, need, varied, rooted ? draw(world.size) : 0, .count = 1};
     static const tutti_type types[] = {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_FLOAT16, TUTTI_FLOAT8_E4M3};
     trial.type = types[draw(world.size == MANY && world.hosts == MANY ? 1 : COUNT_OF(types))];
-    settings.reproducible = need == NEED_ONE_PASS;
+    engine.settings.reproducible = need == NEED_ONE_PASS;
     struct call call = describe_call();
     lay_out(&call.send, arrays, 0, true);
     lay_out(&call.recv, arrays, 0, false);
-    struct problem problem = problem_of(&call, world.spread, &settings);
+    struct problem problem = problem_of(&call, world.spread, &engine.settings);
     problem.bytes = kind == CALL_BARRIER ? 0 : (size_t)1 << draw(27);
-    trial.choice = method ? choice_with(method, &problem, &settings) : (struct choice){.blocks = 1};
+    trial.choice = method ? choice_with(method, &problem, &engine.settings) : (struct choice){.blocks = 1};
     if (method && !trial.choice.method)
         return false;
     int piece = world.size == MANY ? 1 : 1 + draw(2), segments = draw_segments(method);
@@ -774,8 +769,8 @@ int main(int argc, char **argv)
 {
     bool full = argc > 1 && strcmp(argv[1], "--full") == 0;
     random_state = hash(argc > 1 + full ? strtoull(argv[1 + full], NULL, 0) : 1, 0);
-    settings.latency = 25;
-    settings.bandwidth = 10;
+    engine.settings.latency = 25;
+    engine.settings.bandwidth = 10;
     if (full)
         prepare_heap();
     list_init(&world.ready);

@@ -6,12 +6,6 @@
 
 enum { LEASES_BEFORE_SHARING = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 << 20 };
 
-static struct {
-    struct list retired, leases;
-    int lease_count;
-    uint32_t first_spare; /* block, by its offset */
-} hosts;
-
 static bool has_left(const struct neighbour *neighbour)
 {
     return load_acquire(&neighbour->block->generation) != neighbour->generation || /* pairs with host_leave() */
@@ -35,10 +29,10 @@ static bool is_deserted(const struct host_team *host)
     return true;
 }
 
-static void make_spare(struct shm_block *block)
+static void make_spare(struct engine *engine, struct shm_block *block)
 {
-    block->next_spare = hosts.first_spare;
-    hosts.first_spare = arena_offset(block);
+    block->next_spare = engine->shm.first_spare;
+    engine->shm.first_spare = arena_offset(engine->arena, block);
 }
 
 static void host_destroy(struct host_team *host)
@@ -48,21 +42,21 @@ static void host_destroy(struct host_team *host)
         lease->tenant = NULL;
     for (int rank = 0; rank < host->size; rank++)
         peer_release(host->neighbours[rank].peer);
-    make_spare(host->own);
+    make_spare(host->engine, host->own);
     list_remove(&host->in_retired);
     free(host);
 }
 
 /* Looks at a few only, in turn: a peer may keep thousands of communicators that this rank has destroyed. */
-static void reclaim(void)
+static void reclaim(struct engine *engine)
 {
-    for (int tries = 0; tries < 3 && !list_is_empty(&hosts.retired); tries++) {
-        struct host_team *host = container_of(hosts.retired.next, struct host_team, in_retired);
+    for (int tries = 0; tries < 3 && !list_is_empty(&engine->shm.retired); tries++) {
+        struct host_team *host = container_of(engine->shm.retired.next, struct host_team, in_retired);
         list_remove(&host->in_retired);
         if (is_deserted(host))
             host_destroy(host);
         else
-            list_append(&hosts.retired, &host->in_retired);
+            list_append(&engine->shm.retired, &host->in_retired);
     }
 }
 
@@ -71,17 +65,17 @@ static struct shm_block *seat_block(struct arena *arena, uint64_t seat)
     return arena_at(arena, (uint32_t)seat, sizeof(struct shm_block));
 }
 
-uint64_t host_seat_open(void)
+uint64_t host_seat_open(struct engine *engine)
 {
-    reclaim();
-    struct shm_block *block = seat_block(own_arena, hosts.first_spare);
+    reclaim(engine);
+    struct shm_block *block = seat_block(engine->arena, engine->shm.first_spare);
     if (!block)
-        return (block = arena_alloc(sizeof *block)) ? arena_offset(block) : 0;
-    hosts.first_spare = block->next_spare;
+        return (block = arena_alloc(engine, sizeof *block)) ? arena_offset(engine->arena, block) : 0;
+    engine->shm.first_spare = block->next_spare;
     store_relaxed(&block->consumed, 0);
     for (int i = 0; i < SLOTS; i++)
         store_relaxed(&block->slots[i].header.sequence, 0);
-    return (uint64_t)load_relaxed(&block->generation) << 32 | arena_offset(block);
+    return (uint64_t)load_relaxed(&block->generation) << 32 | arena_offset(engine->arena, block);
 }
 
 /* Two ranks do best with staging that stays in their own caches. More need more, or the cells get short. */
@@ -132,6 +126,7 @@ tutti_status host_join(struct team *team, const uint64_t *seats)
     if (!host)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
 
+    host->engine = team->engine;
     for (int rank = 0; rank < team->size; rank++) {
         struct peer *peer = team->members[rank].address.peer;
         if (team->members[rank].host != own_host)
@@ -160,12 +155,12 @@ tutti_status host_join(struct team *team, const uint64_t *seats)
 
 void host_leave(struct team *team, uint64_t seat)
 {
-    struct shm_block *block = seat_block(own_arena, seat);
+    struct shm_block *block = seat_block(team->engine->arena, seat);
     atomic_fetch_add(&block->generation, 1);
     if (team->host) /* if not, others may have joined all the same, and there is no telling when they leave */
-        list_append(hosts.retired.next, &team->host->in_retired);
+        list_append(team->engine->shm.retired.next, &team->host->in_retired);
     team->host = NULL;
-    reclaim();
+    reclaim(team->engine);
 }
 
 static bool take_from_tenant(struct lease *lease)
@@ -179,59 +174,60 @@ static bool take_from_tenant(struct lease *lease)
     return false;
 }
 
-static struct lease *lease_create(size_t half_bytes)
+static struct lease *lease_create(struct engine *engine, size_t half_bytes)
 {
-    char *start = arena_alloc(2 * half_bytes);
+    char *start = arena_alloc(engine, 2 * half_bytes);
     struct lease *lease = start ? malloc(sizeof *lease) : NULL;
     if (!lease) {
         if (start)
             fail(TUTTI_ERR_MEMORY, "out of memory");
-        arena_free(start, 2 * half_bytes);
+        arena_free(engine, start, 2 * half_bytes);
         return NULL;
     }
     *lease = (struct lease){.start = start, .half_bytes = half_bytes};
     list_init(&lease->in_all);
-    hosts.lease_count++;
+    engine->shm.lease_count++;
     return lease;
 }
 
-static struct lease *lease_reuse(size_t half_bytes)
+static struct lease *lease_reuse(struct engine *engine, size_t half_bytes)
 {
-    reclaim();
-    list_for_each(struct lease, lease, &hosts.leases, in_all)
+    reclaim(engine);
+    list_for_each(struct lease, lease, &engine->shm.leases, in_all)
         if (lease->half_bytes == half_bytes &&
-            (!lease->tenant || (hosts.lease_count >= LEASES_BEFORE_SHARING && take_from_tenant(lease))))
+            (!lease->tenant || (engine->shm.lease_count >= LEASES_BEFORE_SHARING && take_from_tenant(lease))))
             return lease;
     return NULL;
 }
 
 struct lease *lease_find(struct host_team *host)
 {
+    struct engine *engine = host->engine;
     struct lease *lease = atomic_exchange_explicit(&host->idle_lease, NULL, memory_order_acquire);
     if (likely(lease))
         return lease;
-    engine_lock();
+    engine_lock(engine);
     if (!(lease = atomic_exchange(&host->idle_lease, NULL)) && /* another team may only have looked at it */
-        ((lease = lease_reuse(host->half_bytes)) || (lease = lease_create(host->half_bytes)))) {
+        ((lease = lease_reuse(engine, host->half_bytes)) || (lease = lease_create(engine, host->half_bytes)))) {
         lease->tenant = host;
         lease->last_used[0] = lease->last_used[1] = 0;
-        list_move(&hosts.leases, &lease->in_all);
+        list_move(&engine->shm.leases, &lease->in_all);
     }
-    engine_unlock();
+    engine_unlock(engine);
     return lease;
 }
 
-void hosts_open(void)
+void hosts_open(struct engine *engine)
 {
-    list_init(&hosts.retired);
-    list_init(&hosts.leases);
-    hosts.lease_count = hosts.first_spare = 0;
+    list_init(&engine->shm.retired);
+    list_init(&engine->shm.leases);
+    engine->shm.lease_count = engine->shm.first_spare = 0;
 }
 
-void hosts_close(void)
+void hosts_close(struct engine *engine)
 {
-    list_for_each(struct host_team, host, &hosts.retired, in_retired)
+    list_for_each(struct host_team, host, &engine->shm.retired, in_retired)
         host_destroy(host);
-    list_for_each(struct lease, lease, &hosts.leases, in_all)
+    list_for_each(struct lease, lease, &engine->shm.leases, in_all)
         free(lease);
 }

@@ -101,6 +101,7 @@ struct host_run {
 };
 
 struct host_team {
+    struct engine *engine;
     int rank, size;
     struct shm_block *own;
     uint64_t sequence;   /* of the current call, from 1 */

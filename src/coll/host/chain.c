@@ -91,7 +91,7 @@ static enum step open_call(struct team *team)
         enum step room = pipeline_lease(team, &ring);
         if (room != STEP_DONE)
             return room;
-        header->cells = arena_offset(ring);
+        header->cells = arena_offset(team->engine->arena, ring);
     }
     store_relaxed(&header->staged, 1); /* no offer */
     store_relaxed(&header->reduced, 0);

@@ -8,7 +8,7 @@
  * whoever clears it rings our wakeup, so one request lasts for as long as the wakeup's state does. */
 void host_ask_to_be_woken(struct host_team *host, struct neighbour *by)
 {
-    uint32_t state = atomic_load(&own_wakeup->state);
+    uint32_t state = atomic_load(&host->engine->arena->wakeup.state);
     if (by->asked_at != state) {
         by->asked_at = state;
         atomic_fetch_or(&by->block->sleepers, 1ULL << host->rank % 64);
@@ -22,7 +22,7 @@ static __attribute__((cold, noinline)) void wake_sleepers(struct host_team *host
     uint64_t sleepers = atomic_exchange(&host->own->sleepers, 0);
     for (int rank = 0; rank < host->size; rank++)
         if (sleepers >> rank % 64 & 1)
-            wakeup_signal(&peer_arena(host->neighbours[rank].peer)->wakeup);
+            wakeup_signal(host->engine, &peer_arena(host->neighbours[rank].peer)->wakeup);
 }
 
 static ALWAYS_INLINE void announce_move(struct team *team)
@@ -139,7 +139,7 @@ static __attribute__((cold, noinline)) enum step follow_round(struct team *team,
 {
     struct host_team *host = team->host;
     struct call *call = &host->from_leader;
-    if (result == STEP_IDLE && host->run.round == FROM_LEADERS && wakeup_is_armed(own_wakeup))
+    if (result == STEP_IDLE && host->run.round == FROM_LEADERS && wakeup_is_armed(&team->engine->arena->wakeup))
         host_blame_absent(team, host->sequence - 1);
     if (result != STEP_DONE)
         return result;

@@ -6,7 +6,7 @@
 
 /* A rank's place in shared memory is opened first, and the other ranks of its host are told this word. 0, with a last
  * error, if the arena is full. These calls need the engine's lock. */
-uint64_t host_seat_open(void);
+uint64_t host_seat_open(struct engine *engine);
 
 /* Makes team->host from the seats of all the team's ranks. Those on this host must be connected. */
 tutti_status host_join(struct team *team, const uint64_t *seats);
@@ -14,8 +14,8 @@ tutti_status host_join(struct team *team, const uint64_t *seats);
 /* Closes a seat, and ends team->host if there is one. */
 void host_leave(struct team *team, uint64_t seat);
 
-void hosts_open(void);
-void hosts_close(void);
+void hosts_open(struct engine *engine);
+void hosts_close(struct engine *engine);
 
 /* Starts any collective on team->host, whose ranks are numbered from 0 in the call's root and blocks. All of them start
  * the same calls in the same order, with the same signature. The call lasts until it is done or host_stop(). */

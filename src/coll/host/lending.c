@@ -17,13 +17,13 @@ bool lending_prepare(struct host_team *host)
     size_t sent = side_bytes(host, &call->send, run->deals), received = side_bytes(host, &call->recv, run->gathers);
     bool overwrites_input = !run->slice && call->send.base == call->recv.base &&
                             (call->kind == CALL_ALLREDUCE || call->kind == CALL_ALLTOALL);
-    if (!load_relaxed(&heap_buffers) || call->varied || call->is_packed || call->kind == CALL_REDUCE ||
+    if (!load_relaxed(&host->engine->heap.buffers) || call->varied || call->is_packed || call->kind == CALL_REDUCE ||
         host->size == 1 || max_size(sent, received) < LENT_FROM || overwrites_input)
         return false;
-    engine_lock();
-    run->offer.send = heap_offset(call->send.base, sent);
-    run->offer.recv = run->slice ? heap_offset(call->recv.base, received) : run->offer.send;
-    engine_unlock();
+    engine_lock(host->engine);
+    run->offer.send = heap_offset(host->engine, call->send.base, sent);
+    run->offer.recv = run->slice ? heap_offset(host->engine, call->recv.base, received) : run->offer.send;
+    engine_unlock(host->engine);
     return run->offer.send && run->offer.recv;
 }
 
@@ -59,10 +59,10 @@ enum step lending_settle(struct team *team)
     }
 
     bool is_mapped = true;
-    engine_lock();
+    engine_lock(team->engine);
     for (int rank = 0; rank < host->size && is_mapped; rank++)
         is_mapped = rank == host->rank || borrow(host, rank);
-    engine_unlock();
+    engine_unlock(team->engine);
     if (!is_mapped) {
         team->failure = TUTTI_ERR_MEMORY;
         return STEP_FAILED;

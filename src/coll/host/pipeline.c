@@ -135,7 +135,7 @@ static ALWAYS_INLINE enum step place_cells(struct team *team)
 static void open_header(struct host_team *host)
 {
     struct header *header = header_of(host, host->rank);
-    header->cells = arena_offset(host->neighbours[host->rank].cells);
+    header->cells = arena_offset(host->engine->arena, host->neighbours[host->rank].cells);
     header->stride = (uint32_t)host->neighbours[host->rank].stride;
     store_relaxed(&header->reduced, 0);
     publish_header(host, header);
@@ -373,8 +373,8 @@ void pipeline_start(struct host_team *host)
     size_t output = run->slice ? call->recv.bytes : run->gathers ? received * ranks : received;
     size_t writers =
         call->kind == CALL_REDUCE || call->kind == CALL_GATHER ? 1 : ranks - (call->kind == CALL_BROADCAST);
-    run->streams =
-        !call->is_packed && call->send.base != call->recv.base && output * writers > own_machine.shared_cache_bytes / 2;
+    run->streams = !call->is_packed && call->send.base != call->recv.base &&
+                   output * writers > host->engine->machine.shared_cache_bytes / 2;
     run->lending = is_exchange && lending_prepare(host) ? LENDING_DUE : NOT_LENDING;
     run->chain_chunk = ranks > 2 ? chain_chunk(host, unit) : 0;
     if (run->chain_chunk && run->lending == NOT_LENDING)

@@ -56,7 +56,7 @@ static inline enum step wait_for(struct team *team, int rank)
 {
     struct neighbour *neighbour = &team->host->neighbours[rank];
     team->culprit = neighbour->team_rank;
-    if (unlikely(wakeup_is_armed(own_wakeup)))
+    if (unlikely(wakeup_is_armed(&team->engine->arena->wakeup)))
         host_ask_to_be_woken(team->host, neighbour);
     return STEP_IDLE;
 }

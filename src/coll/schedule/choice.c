@@ -248,11 +248,11 @@ struct choice choice_best(const struct problem *problem, const struct settings *
     return best[best[1].method != NULL];
 }
 
-uint64_t schedule_settings_hash(void)
+uint64_t schedule_settings_hash(const struct settings *with)
 {
     uint64_t latency, bandwidth;
-    memcpy(&latency, &settings.latency, sizeof latency);
-    memcpy(&bandwidth, &settings.bandwidth, sizeof bandwidth);
-    uint64_t algorithms = settings.algorithms & ~(1U << ALGORITHM_AUTO);
-    return hash_mix(hash_mix(hash_mix(algorithms, settings.reproducible), latency), bandwidth);
+    memcpy(&latency, &with->latency, sizeof latency);
+    memcpy(&bandwidth, &with->bandwidth, sizeof bandwidth);
+    uint64_t algorithms = with->algorithms & ~(1U << ALGORITHM_AUTO);
+    return hash_mix(hash_mix(hash_mix(algorithms, with->reproducible), latency), bandwidth);
 }

@@ -10,9 +10,9 @@ double schedule_predict(struct team *team, const struct call *call)
     struct layout layout;
     if (!layout_init(&layout, team))
         return NAN;
-    struct problem problem = problem_of(call, layout.spread, &settings);
+    struct problem problem = problem_of(call, layout.spread, &team->engine->settings);
     layout_free(&layout);
-    return team->host_count == 1 ? host_seconds(&problem) : choice_best(&problem, &settings).seconds;
+    return team->host_count == 1 ? host_seconds(&problem) : choice_best(&problem, &team->engine->settings).seconds;
 }
 
 /* A message is a broadcast between two ranks. */
@@ -22,8 +22,8 @@ double schedule_predict_message(const struct team *team, int peer, size_t bytes)
     struct spread pair = {2, is_near ? 1 : 2, is_near ? 2 : 1, is_near ? 2 : 1, team->machine_cores};
     struct call call = {.kind = CALL_BROADCAST, .type = TUTTI_UINT8, .reducer = {OP_NONE, 1, .commutative = true}};
     call.send.bytes = call.recv.bytes = bytes;
-    struct problem problem = problem_of(&call, pair, &settings);
-    return is_near ? host_seconds(&problem) : choice_best(&problem, &settings).seconds;
+    struct problem problem = problem_of(&call, pair, &team->engine->settings);
+    return is_near ? host_seconds(&problem) : choice_best(&problem, &team->engine->settings).seconds;
 }
 
 static tutti_status find_kind(const char *operation, enum call_kind *kind)

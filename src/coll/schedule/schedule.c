@@ -141,12 +141,12 @@ static void start_transfer(struct schedule_team *run, struct lane *lane, const s
     transfer->signature = run->signature;
     if (run->call->varied)
         transfer->signature = hash_mix(run->signature, block_bytes(side_of(run->call, place), step->span.block));
-    engine_lock();
+    engine_lock(run->team->engine);
     if (sends)
         link_send(&run->team->mailbox, run->team->members[step->peer].address, transfer);
     else
         link_recv(&run->team->mailbox, transfer);
-    engine_unlock();
+    engine_unlock(run->team->engine);
 }
 
 static void count_complete(struct schedule_team *run, struct queue *queue)
@@ -396,9 +396,9 @@ enum step schedule_step(struct team *team)
     struct schedule_team *run = team->schedule;
     bool moved = advance(run);
     if (!run->failed && run->oldest < run->segments) {
-        engine_lock();
-        bool arrived = link_poll();
-        engine_unlock();
+        engine_lock(team->engine);
+        bool arrived = link_poll(team->engine);
+        engine_unlock(team->engine);
         if (arrived)
             advance(run);
         moved |= arrived;
@@ -478,11 +478,11 @@ static void log_choice(struct schedule_team *run, const struct recipe *recipe)
         text_append(form, sizeof form, ", hierarchical with %d of each host's ranks", choice->carriers);
     if (choice->widening > 1)
         text_append(form, sizeof form, ", with partial results in float32");
-    engine_lock();
+    engine_lock(run->team->engine);
     log_later(LOG_INFO, "%s: %s%s on %d hosts: algorithm %s (%s)%s", run->team->name, call_kind_name(run->call->kind),
               size, run->team->host_count, settings_algorithm_names[choice->method->algorithm], choice->method->title,
               form);
-    engine_unlock();
+    engine_unlock(run->team->engine);
 }
 
 static struct recipe *find_recipe(struct schedule_team *run, const struct key *key)
@@ -495,8 +495,8 @@ static struct recipe *find_recipe(struct schedule_team *run, const struct key *k
 
     struct recipe *recipe = &run->recipes[run->evicted = (run->evicted + 1) % CACHED];
     recipe->key = *key;
-    recipe->problem = problem_of(run->call, run->layout.spread, &settings);
-    recipe->choice = choice_best(&recipe->problem, &settings);
+    recipe->problem = problem_of(run->call, run->layout.spread, &run->team->engine->settings);
+    recipe->choice = choice_best(&recipe->problem, &run->team->engine->settings);
     recipe->segments = choice_segments(&recipe->choice, &recipe->problem);
     recipe->plan_count = recipe->choice.method->builders[1] && recipe->segments > 1 ? 2 : 1;
     recipe->slots = 0;
@@ -539,7 +539,7 @@ tutti_status schedule_start(struct team *team, const struct call *call, uint64_t
                                                            reducer->commutative, is_in_place(call, team->rank)});
     if (!recipe)
         return fail(TUTTI_ERR_MEMORY, "no memory for the plan of %s", call_kind_name(call->kind));
-    if (settings.debug >= LOG_INFO && team->rank == 0)
+    if (team->engine->settings.debug >= LOG_INFO && team->rank == 0)
         log_choice(run, recipe);
 
     run->recipe = recipe;

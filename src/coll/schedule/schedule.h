@@ -20,6 +20,6 @@ double schedule_predict(struct team *team, const struct call *call);
 double schedule_predict_message(const struct team *team, int peer, size_t bytes);
 
 /* Of the settings that pick algorithms, on which all ranks must agree. */
-uint64_t schedule_settings_hash(void);
+uint64_t schedule_settings_hash(const struct settings *with);
 
 #endif

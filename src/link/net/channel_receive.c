@@ -104,9 +104,9 @@ static void end_next(struct peer *peer)
     channel->control = NULL;
     channel->owes_ack |= channel->frame.wants_ack != 0;
     if (channel->frame.kind == FRAME_WIREUP)
-        links.on_wireup(&channel->frame, control);
+        peer->engine->links->on_wireup(&channel->frame, control);
     else if (control)
-        control_deliver(control, channel->frame.mailbox, channel->frame.signature);
+        control_deliver(peer->engine, control, channel->frame.mailbox, channel->frame.signature);
     if (channel->frame.kind == FRAME_GOODBYE)
         peer_lose(peer, PEER_LEFT, NULL);
 }

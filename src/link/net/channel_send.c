@@ -100,7 +100,7 @@ enum push channel_push(struct peer *peer, struct frame *frame, const void *paylo
     struct rail *rail = rails_choose(peer, &share);
     if (!rail || rail->queued || peer->channel.kept >= MOST_KEPT)
         return PUSH_FULL;
-    if (unlikely(peer->needs_fabric) && !rail_is_fabric(rail) && !links.is_retired)
+    if (unlikely(peer->needs_fabric) && !rail_is_fabric(rail) && !peer->engine->links->is_retired)
         return PUSH_FULL;
     bool borrows = bytes && owner && owner->wanted > LARGEST_COPIED;
     frame->payload = (uint32_t)share;
@@ -238,7 +238,7 @@ static void acknowledge_on_socket(struct peer *peer)
 bool channel_confirm(struct peer *peer)
 {
     struct channel *channel = &peer->channel;
-    if (unlikely(links.nics.count))
+    if (unlikely(peer->engine->links->nics.count))
         acknowledge_on_socket(peer);
     if (!frame_precedes(channel->acknowledged, channel->must_deliver))
         return true;

@@ -63,8 +63,8 @@ static size_t trailer_bytes(const struct nic *nic, const struct frame *frame)
 static struct operation *take_for_payload(struct nic *nic, struct endpoint *endpoint, const struct header *header,
                                           void *place)
 {
-    struct operation *operation =
-        operation_alloc(nic, clock_now() < links.no_borrowing_until ? NULL : place, header->frame.payload);
+    struct operation *operation = operation_alloc(
+        nic, engine_now(nic->engine) < nic->engine->links->no_borrowing_until ? NULL : place, header->frame.payload);
     if (!operation)
         return NULL;
     operation->endpoint = endpoint;
@@ -169,7 +169,8 @@ static void end_send(struct endpoint *endpoint, struct operation *send)
 
 static struct endpoint *find_endpoint(const struct nic *nic, uint64_t connection)
 {
-    list_for_each(struct endpoint, endpoint, &links.endpoint_buckets[connection % PEER_BUCKETS], in_bucket)
+    list_for_each(struct endpoint, endpoint, &nic->engine->links->endpoint_buckets[connection % PEER_BUCKETS],
+                  in_bucket)
         if (endpoint->connection == connection && endpoint->nic == nic && endpoint->rail.peer->state == PEER_ALIVE)
             return endpoint;
     return NULL;
@@ -216,7 +217,7 @@ static void send_receipt(struct endpoint *endpoint, uint64_t tag)
 
 void endpoint_connect(struct endpoint *endpoint)
 {
-    endpoint->connected_at = clock_now();
+    endpoint->connected_at = engine_now(endpoint->nic->engine);
     rail_connect(&endpoint->rail, endpoint->connection);
 }
 
@@ -283,8 +284,8 @@ static void end_payload(struct endpoint *endpoint, const struct operation *recei
 
 static void drop_remote(struct endpoint *endpoint)
 {
-    if (endpoint->remote_tag && links.nics.driver->disconnect)
-        links.nics.driver->disconnect(endpoint->nic, endpoint->remote);
+    if (endpoint->remote_tag && endpoint->nic->engine->links->nics.driver->disconnect)
+        endpoint->nic->engine->links->nics.driver->disconnect(endpoint->nic, endpoint->remote);
     endpoint->remote_tag = 0;
 }
 
@@ -293,7 +294,8 @@ static void drop_remote(struct endpoint *endpoint)
 static void fail_endpoint(struct endpoint *endpoint, const char *error)
 {
     static const double pause_excused = 0.1;
-    bool is_unsettled = endpoint->rail.state == RAIL_CONNECTING || clock_now() < links.no_borrowing_until;
+    bool is_unsettled = endpoint->rail.state == RAIL_CONNECTING ||
+                        engine_now(endpoint->nic->engine) < endpoint->nic->engine->links->no_borrowing_until;
     rail_break(&endpoint->rail, is_unsettled && endpoint->pause < pause_excused ? NULL : error);
     drop_remote(endpoint); /* an endpoint of UCX's that has failed stays so */
 }
@@ -353,11 +355,11 @@ static bool poll_nic(struct nic *nic)
     return moved;
 }
 
-bool fabrics_poll(void)
+bool fabrics_poll(struct engine *engine)
 {
     bool moved = false;
-    for (int i = 0; i < links.nics.count; i++)
-        moved |= poll_nic(&links.nics.all[i]);
+    for (int i = 0; i < engine->links->nics.count; i++)
+        moved |= poll_nic(&engine->links->nics.all[i]);
     return moved;
 }
 
@@ -366,15 +368,16 @@ bool fabric_receive(struct rail *rail)
     return poll_nic(endpoint_of(rail)->nic);
 }
 
-double fabric_before_sleep(void)
+double fabric_before_sleep(struct engine *engine)
 {
-    if (!engine_try_lock())
+    struct links *links = engine->links;
+    if (!engine_try_lock(engine))
         return nic_poll_seconds;
     double seconds = INFINITY;
-    for (int i = 0; i < links.nics.count; i++)
-        if (links.nics.all[i].is_open && !list_is_empty(&links.nics.all[i].endpoints))
-            seconds = fmin(seconds, nic_arm(&links.nics.all[i]));
-    engine_unlock();
+    for (int i = 0; i < links->nics.count; i++)
+        if (links->nics.all[i].is_open && !list_is_empty(&links->nics.all[i].endpoints))
+            seconds = fmin(seconds, nic_arm(&links->nics.all[i]));
+    engine_unlock(engine);
     return seconds;
 }
 
@@ -383,14 +386,15 @@ double fabric_before_sleep(void)
 bool endpoint_set_remote(struct endpoint *endpoint, uint64_t connection, uint64_t tag, const void *address,
                          size_t address_bytes)
 {
+    struct links *links = endpoint->nic->engine->links;
     if (tag != endpoint->remote_tag) {
         drop_remote(endpoint);
-        if (!links.nics.driver->connect(endpoint->nic, address, address_bytes, &endpoint->remote))
+        if (!links->nics.driver->connect(endpoint->nic, address, address_bytes, &endpoint->remote))
             return false;
     }
     endpoint->remote_tag = tag;
     endpoint->connection = connection;
-    list_append(&links.endpoint_buckets[connection % PEER_BUCKETS], &endpoint->in_bucket);
+    list_append(&links->endpoint_buckets[connection % PEER_BUCKETS], &endpoint->in_bucket);
     return true;
 }
 
@@ -411,8 +415,8 @@ void nic_reset(struct nic *nic)
         drop_remote(endpoint);
     }
     nic_close(nic);
-    nic->reset_at = clock_now();
-    links.no_borrowing_until = nic->reset_at + no_borrowing_seconds;
+    nic->reset_at = engine_now(nic->engine);
+    nic->engine->links->no_borrowing_until = nic->reset_at + no_borrowing_seconds;
     if (nic->current)
         nic->current->endpoint = NULL;
     list_for_each(struct endpoint, endpoint, &nic->endpoints, in_nic) {
@@ -480,10 +484,11 @@ void fabric_destroy(struct rail *rail)
     free(endpoint);
 }
 
-bool links_retire(void)
+bool links_retire(struct engine *engine)
 {
-    links.is_retired = true;
-    for (int i = 0; i < links.nics.count; i++)
-        nic_reset(&links.nics.all[i]);
-    return !links.nics.opening;
+    struct links *links = engine->links;
+    links->is_retired = true;
+    for (int i = 0; i < links->nics.count; i++)
+        nic_reset(&links->nics.all[i]);
+    return !links->nics.opening;
 }

@@ -43,10 +43,10 @@ void fabric_disconnect(struct rail *rail, bool discards);
 void fabric_destroy(struct rail *rail);
 
 /* Without the lock: arms the NICs, and returns how long a sleep may last. */
-double fabric_before_sleep(void);
+double fabric_before_sleep(struct engine *engine);
 
 /* Takes in what has come on each NIC, sends what has waited, and tells whether anything moved. */
-bool fabrics_poll(void);
+bool fabrics_poll(struct engine *engine);
 
 /* From now on it takes the connection's messages, and the first connects its rail. */
 bool endpoint_set_remote(struct endpoint *endpoint, uint64_t connection, uint64_t tag, const void *address,
@@ -60,7 +60,7 @@ void nic_reset(struct nic *nic);
 /* ---- pairing.c: which pairs there are, and their connections ---- */
 
 /* Opens the NICs now if TUTTI_TRANSPORTS leaves no other way. Otherwise that waits for a peer on another host. */
-tutti_status wireup_prepare(void);
+tutti_status wireup_prepare(struct engine *engine);
 
 /* Once, when a peer on another host has been connected. */
 void wireup_start(struct peer *peer);

@@ -10,16 +10,19 @@ static const double warning_lasts = 60; /* one interface's fault is that of its 
 
 static bool should_warn(const struct rail *rail)
 {
+    struct engine *engine = rail->peer->engine;
     uint64_t interface = hash_text(0, rail->interface);
     size_t place = 0;
-    for (size_t i = 1; i < COUNT_OF(links.rail_warnings) && links.rail_warnings[place].interface != interface; i++)
-        if (links.rail_warnings[i].interface == interface ||
-            links.rail_warnings[i].until < links.rail_warnings[place].until)
+    for (size_t i = 1;
+         i < COUNT_OF(engine->links->rail_warnings) && engine->links->rail_warnings[place].interface != interface; i++)
+        if (engine->links->rail_warnings[i].interface == interface ||
+            engine->links->rail_warnings[i].until < engine->links->rail_warnings[place].until)
             place = i;
-    if (links.rail_warnings[place].interface == interface && clock_now() < links.rail_warnings[place].until)
+    if (engine->links->rail_warnings[place].interface == interface &&
+        engine_now(engine) < engine->links->rail_warnings[place].until)
         return false;
-    links.rail_warnings[place].interface = interface;
-    links.rail_warnings[place].until = clock_now() + warning_lasts;
+    engine->links->rail_warnings[place].interface = interface;
+    engine->links->rail_warnings[place].until = engine_now(engine) + warning_lasts;
     return true;
 }
 
@@ -28,7 +31,7 @@ void rail_report_fault(struct rail *rail, const char *cause)
     if (rail->failures != rail->recoveries)
         return;
     rail->failures++;
-    loop_wake(); /* to write the line */
+    loop_wake(rail->peer->engine); /* to write the line */
     log_later(
         should_warn(rail) ? LOG_WARN : LOG_INFO,
         "the %s rail from %s to %s (host %s, pid %d) has failed: %s. What was on it is sent again, and it rejoins "
@@ -54,7 +57,7 @@ static void probe(struct rail *rail)
 {
     if (!rail->is_probed) {
         rail->is_probed = true;
-        link_probed_at = clock_now();
+        rail->peer->engine->probed_at = engine_now(rail->peer->engine);
         channel_signal(rail, (struct frame){.kind = FRAME_PROBE, .token = rail->peer->channel.breaks});
     }
 }
@@ -110,7 +113,7 @@ void rail_mark_up(struct rail *rail)
     channel_replay(peer);
     protocol_progress(peer);
     if (peer->channel.rails_up == 1)
-        links.listener(peer, NULL);
+        peer->engine->links->listener(peer->engine, peer, NULL);
 }
 
 static void take_down(struct rail *rail, bool discards)
@@ -163,7 +166,7 @@ void rail_handle_signal(struct rail *rail, const struct frame *frame)
 {
     struct channel *channel = &rail->peer->channel;
     if (frame->kind == FRAME_PROBE) {
-        link_probed_at = clock_now();
+        rail->peer->engine->probed_at = engine_now(rail->peer->engine);
         channel_signal(rail, (struct frame){.kind = FRAME_PROBE_REPLY, .token = frame->token});
     } else if (frame->kind == FRAME_PROBE_REPLY) {
         rail->is_probed = false;
@@ -254,14 +257,13 @@ static bool inspect(struct peer *peer, double now)
 
 void rails_inspect(struct timer *timer)
 {
-    (void)timer;
     struct list due = LIST_EMPTY(due); /* an inspection may touch other peers, through a fabric that they share */
-    list_append(&links.watched_peers, &due);
-    list_remove(&links.watched_peers);
+    list_append(&timer->engine->links->watched_peers, &due);
+    list_remove(&timer->engine->links->watched_peers);
     while (!list_is_empty(&due)) {
         struct peer *peer = container_of(due.next, struct peer, channel.in_watched);
         list_remove(&peer->channel.in_watched);
-        if (peer->state == PEER_ALIVE && inspect(peer, clock_now()))
+        if (peer->state == PEER_ALIVE && inspect(peer, engine_now(timer->engine)))
             rails_watch(peer);
     }
 }

@@ -92,7 +92,7 @@ static void flow_destroy(struct rail *rail)
 {
     struct flow *flow = container_of(rail, struct flow, rail);
     stop_connecting(flow);
-    links.spare_flow_count -= flow->is_spare;
+    rail->peer->engine->links->spare_flow_count -= flow->is_spare;
     free(flow);
 }
 
@@ -103,7 +103,7 @@ static uint64_t name_connection(struct peer *peer, unsigned slot)
 
 static struct route route_of(const struct conn *conn)
 {
-    return conn->local ? (struct route){0} : route_between(conn_own_ip(conn), conn->ip);
+    return conn->local ? (struct route){0} : route_between(conn->engine, conn_own_ip(conn), conn->ip);
 }
 
 static uint64_t carried(const struct flow *flow)
@@ -113,7 +113,8 @@ static uint64_t carried(const struct flow *flow)
 
 static int flows_wanted(const struct flow *flow)
 {
-    return settings.flows ? settings.flows : flow->route.may_hash ? FLOWS_WHERE_HASHED : 1;
+    struct engine *engine = flow->rail.peer->engine;
+    return engine->settings.flows ? engine->settings.flows : flow->route.may_hash ? FLOWS_WHERE_HASHED : 1;
 }
 
 static void take_over(struct flow *flow, struct conn *conn, uint64_t connection)
@@ -126,7 +127,7 @@ static void take_over(struct flow *flow, struct conn *conn, uint64_t connection)
         flow_reconnect(&flow->rail);
     if (flows_wanted(flow) > 1 && flow->rail.state != RAIL_DOWN && !flow->rail.peer->arena)
         socket_avoid_bbr(flow);
-    flow->connected_at = clock_now();
+    flow->connected_at = engine_now(flow->rail.peer->engine);
     flow->carried_before = carried(flow);
 }
 
@@ -148,7 +149,7 @@ static void connect_flow(struct timer *timer);
 
 static void connect_later(struct flow *flow)
 {
-    timer_set(&flow->timer, flow->pause, connect_flow);
+    timer_set(flow->rail.peer->engine, &flow->timer, flow->pause, connect_flow);
     flow->pause = fmin(flow->rail.connection ? longest_pause : longest_pause_in_vain, first_pause + 2 * flow->pause);
 }
 
@@ -163,7 +164,7 @@ static bool is_beside_fabric(const struct flow *flow)
 
 static void connect_again(struct flow *broken)
 {
-    double lasted = clock_now() - broken->connected_at;
+    double lasted = engine_now(broken->rail.peer->engine) - broken->connected_at;
     if (carried(broken) - broken->carried_before >= BULK_A_ROUND || lasted >= settled_after ||
         is_beside_fabric(broken)) {
         broken->rest = 0;
@@ -203,7 +204,7 @@ static void connect_flow(struct timer *timer)
     union socket_address far;
     socklen_t length = address_to_socket(&flow->route.far, peer->info.addresses.port, &far);
     struct conn_params call = {&far.any, length, peer->key, CONN_FLOW, peer->info.process, &flow->route.own};
-    if (!(flow->conn = conn_connect(&call, on_connected, flow)))
+    if (!(flow->conn = conn_connect(peer->engine, &call, on_connected, flow)))
         connect_later(flow);
 }
 
@@ -221,7 +222,7 @@ static struct flow *add_flow(struct peer *peer, const struct route *route)
 static void connect_others(struct peer *peer, const struct flow *first)
 {
     struct route routes[ADDRESSES_MAX] = {first->route};
-    int count = routes_find(&peer->info.addresses, routes);
+    int count = routes_find(peer->engine, &peer->info.addresses, routes);
     for_each_flow(flow, peer)
     {
         flow->pause = 0;
@@ -295,10 +296,10 @@ static void review_route(struct flow *first, int wanted)
         return;
     if (count > 1 && ++first->rounds % ROUNDS_A_REVIEW == 0)
         move_slowest(first);
-    for (struct flow *spare;
-         count < wanted && links.spare_flow_count < MOST_SPARES && (spare = add_flow(peer, &first->route));) {
+    for (struct flow *spare; count < wanted && peer->engine->links->spare_flow_count < MOST_SPARES &&
+                             (spare = add_flow(peer, &first->route));) {
         spare->is_spare = true;
-        links.spare_flow_count++;
+        peer->engine->links->spare_flow_count++;
         count++;
     }
 }
@@ -316,13 +317,14 @@ static void flow_review(struct rail *rail)
 /* A process that many peers dial has the same limit as one that dials. */
 static struct flow *admit(struct peer *peer, const struct conn *conn, unsigned slot)
 {
+    struct links *links = peer->engine->links;
     for_each_flow(flow, peer) if (flow->slot == slot) return flow;
     struct route route = route_of(conn);
     bool is_spare = flow_on_interface(peer, route.interface);
-    struct flow *flow = is_spare && links.spare_flow_count >= MOST_SPARES ? NULL : flow_in_slot(peer, slot);
+    struct flow *flow = is_spare && links->spare_flow_count >= MOST_SPARES ? NULL : flow_in_slot(peer, slot);
     if (flow) {
         flow->is_spare = is_spare;
-        links.spare_flow_count += is_spare;
+        links->spare_flow_count += is_spare;
     }
     return flow;
 }
@@ -330,7 +332,7 @@ static struct flow *admit(struct peer *peer, const struct conn *conn, unsigned s
 void flow_on_request(struct conn *conn, void *message, size_t bytes)
 {
     const struct request *request = message;
-    struct peer *peer = bytes == sizeof *request && !conn->local ? peer_find(conn->remote) : NULL;
+    struct peer *peer = bytes == sizeof *request && !conn->local ? peer_find(conn->engine, conn->remote) : NULL;
     struct flow *flow = peer && !peer_is_arbiter(peer) && may_add(peer, request->epoch)
                             ? admit(peer, conn, request->connection % SLOTS)
                             : NULL;

@@ -47,7 +47,7 @@ bool socket_connect(struct flow *flow, int fd, uint64_t connection);
 void socket_avoid_bbr(struct flow *flow);
 
 /* Reads once from each socket on the network that has something, and tells whether anything came. */
-bool sockets_poll(void);
+bool sockets_poll(struct engine *engine);
 
 /* ---- flow.c: which connections there are ---- */
 

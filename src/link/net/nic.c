@@ -25,14 +25,13 @@ struct tutti_region {
     unsigned nics_tried;
 };
 
-static struct list regions = LIST_EMPTY(regions);
-
 /* ---- Registrations ---- */
 
 static struct registration *registration_create(struct nic *nic, void *buffer, size_t bytes, bool is_written)
 {
     struct registration *registration = pool_alloc(sizeof *registration);
-    void *handle = registration ? links.nics.driver->register_memory(nic, buffer, bytes, is_written) : NULL;
+    void *handle =
+        registration ? nic->engine->links->nics.driver->register_memory(nic, buffer, bytes, is_written) : NULL;
     if (!handle) {
         pool_free(registration, sizeof *registration);
         return NULL;
@@ -44,35 +43,35 @@ static struct registration *registration_create(struct nic *nic, void *buffer, s
 static void registration_release(struct nic *nic, struct registration **held)
 {
     if (*held && --(*held)->users == 0) {
-        links.nics.driver->deregister_memory(nic, (*held)->handle);
+        nic->engine->links->nics.driver->deregister_memory(nic, (*held)->handle);
         pool_free(*held, sizeof **held);
     }
     *held = NULL;
 }
 
-tutti_region *region_add(void *start, size_t bytes)
+tutti_region *region_add(struct engine *engine, void *start, size_t bytes)
 {
     tutti_region *region = malloc(sizeof *region);
     if (region) {
         *region = (tutti_region){.start = start, .bytes = bytes};
-        list_append(&regions, &region->in_all);
+        list_append(&engine->regions, &region->in_all);
     }
     return region;
 }
 
-void region_remove(tutti_region *region)
+void region_remove(struct engine *engine, tutti_region *region)
 {
     list_remove(&region->in_all);
-    for (int i = 0; i < links.nics.count; i++)
-        registration_release(&links.nics.all[i], &region->registrations[i]);
+    for (int i = 0; engine->links && i < engine->links->nics.count; i++)
+        registration_release(&engine->links->nics.all[i], &region->registrations[i]);
     free(region);
 }
 
 /* Registering waits for the first use, so a device's memory, which never comes here, costs nothing. */
 static struct registration *find_kept(struct nic *nic, const char *buffer, size_t bytes)
 {
-    ptrdiff_t index = nic - links.nics.all;
-    list_for_each(tutti_region, region, &regions, in_all) {
+    ptrdiff_t index = nic - nic->engine->links->nics.all;
+    list_for_each(tutti_region, region, &nic->engine->regions, in_all) {
         if (bytes > region->bytes || (uintptr_t)buffer - (uintptr_t)region->start > region->bytes - bytes)
             continue;
         struct registration **kept = &region->registrations[index];
@@ -165,7 +164,7 @@ bool operation_start(struct operation *operation)
 {
     struct list *place = operation->in_nic.next;
     list_move(&operation->nic->posted, &operation->in_nic);
-    if (!register_buffer(operation) || links.nics.driver->post(operation))
+    if (!register_buffer(operation) || operation->nic->engine->links->nics.driver->post(operation))
         return true;
     list_move(place, &operation->in_nic);
     return false;
@@ -176,7 +175,7 @@ bool operation_expose(struct operation *send)
     list_move(&send->nic->posted, &send->in_nic);
     if (!register_buffer(send))
         return false;
-    send->remote_buffer = links.nics.driver->describe_buffer(send);
+    send->remote_buffer = send->nic->engine->links->nics.driver->describe_buffer(send);
     return true;
 }
 
@@ -212,7 +211,7 @@ void operation_receive(struct operation *receive)
 void nic_progress(struct nic *nic)
 {
     post_receives(nic);
-    links.nics.driver->progress(nic);
+    nic->engine->links->nics.driver->progress(nic);
 }
 
 /* ---- Sleeping ---- */
@@ -229,7 +228,7 @@ double nic_arm(struct nic *nic)
     if (!descriptor_is_open(&nic->wake))
         return list_is_empty(&nic->ended) ? nic_poll_seconds : 0;
     descriptor_watch(&nic->wake, LOOP_DATA, EPOLLIN, on_wake);
-    if (!links.nics.driver->arm(nic) || !list_is_empty(&nic->ended))
+    if (!nic->engine->links->nics.driver->arm(nic) || !list_is_empty(&nic->ended))
         return 0;
     return list_is_empty(&nic->unposted) && list_is_empty(&nic->blocked) ? INFINITY : nic_poll_seconds;
 }
@@ -280,17 +279,18 @@ static bool has_failed_at_once(const struct nic *nic)
 
 bool nic_open(struct nic *nic)
 {
-    links.nics.opening++;
-    engine_unlock();
-    bool is_open = call_library(links.nics.driver, nic);
-    engine_lock();
-    links.nics.opening--;
+    struct engine *engine = nic->engine;
+    engine->links->nics.opening++;
+    engine_unlock(engine);
+    bool is_open = call_library(engine->links->nics.driver, nic);
+    engine_lock(engine);
+    engine->links->nics.opening--;
     if (!is_open)
         return false;
     nic->is_open = true;
     nic->tag = random_word() >> (64 - NIC_TAG_BITS);
     nic->orphans = 0;
-    descriptor_open(&nic->wake, fcntl(nic->fd, F_DUPFD_CLOEXEC, 0));
+    descriptor_open(engine, &nic->wake, fcntl(nic->fd, F_DUPFD_CLOEXEC, 0));
     int count = 0;
     for (struct operation *slot; count < SLOTS_POSTED && (slot = slot_alloc(nic)); count++)
         operation_receive(slot);
@@ -303,31 +303,47 @@ bool nic_open(struct nic *nic)
 
 void nic_close(struct nic *nic)
 {
-    ptrdiff_t index = nic - links.nics.all;
+    ptrdiff_t index = nic - nic->engine->links->nics.all;
     struct list *lists[] = {&nic->unposted, &nic->posted, &nic->ended, &nic->spare};
     if (!nic->is_open)
         return;
     nic->is_open = false;
     descriptor_close(&nic->wake);
-    links.nics.driver->halt(nic);
+    nic->engine->links->nics.driver->halt(nic);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_for_each(struct operation, operation, lists[i], in_nic)
             operation_free(operation);
     if (nic->current)
         registration_release(nic, &nic->current->registration);
-    list_for_each(tutti_region, region, &regions, in_all) {
+    list_for_each(tutti_region, region, &nic->engine->regions, in_all) {
         registration_release(nic, &region->registrations[index]);
         region->nics_tried &= ~(1U << index);
     }
-    links.nics.driver->close(nic);
+    nic->engine->links->nics.driver->close(nic);
 }
 
 /* ---- Choosing ---- */
 
+/* With no engine, it only tries whether the NIC can be opened. */
+static bool try_nic(const struct driver *driver, struct nic *nic)
+{
+    bool is_open;
+    if (nic->engine) {
+        engine_lock(nic->engine);
+        nic->engine->links->nics.driver = driver;
+        is_open = nic_open(nic);
+        engine_unlock(nic->engine);
+    } else if ((is_open = call_library(driver, nic))) {
+        driver->halt(nic);
+        driver->close(nic);
+    }
+    return is_open;
+}
+
 /* Tries the library on the RDMA NICs, or on ordinary interfaces. Appends what it has opened to `report`, or why
- * nothing, and returns how many. `try` sets the last error if it fails. */
-static int try_adapters(const struct driver *driver, const struct settings *given, bool on_rdma,
-                        bool (*try)(const struct driver *, struct nic *), struct nic *into, char report[ERROR_BYTES])
+ * nothing, and returns how many. */
+static int try_adapters(const struct driver *driver, const struct settings *given, bool on_rdma, struct engine *engine,
+                        struct nic *into, char report[ERROR_BYTES])
 {
     struct adapter adapters[ADAPTERS_MAX];
     char opened[ERROR_BYTES] = "", refused[ERROR_BYTES] = "";
@@ -339,9 +355,9 @@ static int try_adapters(const struct driver *driver, const struct settings *give
         return 0;
     for (int i = 0; i < candidates; i++) {
         struct nic *nic = &into[count];
-        *nic = (struct nic){.adapter = adapters[i], .reset_at = -INFINITY};
+        *nic = (struct nic){engine, .adapter = adapters[i], .reset_at = -INFINITY};
         LISTS_INIT(&nic->unposted, &nic->posted, &nic->ended, &nic->spare, &nic->endpoints, &nic->blocked);
-        if (try(driver, nic))
+        if (try_nic(driver, nic))
             text_append(opened, sizeof opened, "%s%s (%s)", count++ ? ", " : " on ", nic->adapter.name, nic->provider);
         else
             text_append(refused, sizeof refused, "%s %s: %s", *refused ? "," : " cannot use", nic->adapter.name,
@@ -356,56 +372,39 @@ static int try_adapters(const struct driver *driver, const struct settings *give
     return count;
 }
 
-static bool open_for_use(const struct driver *driver, struct nic *nic)
-{
-    engine_lock();
-    links.nics.driver = driver;
-    bool is_open = nic_open(nic);
-    engine_unlock();
-    return is_open;
-}
-
 /* Any library on RDMA hardware is better than one that imitates it. */
-void nics_open(void)
+void nics_open(struct engine *engine)
 {
-    bool is_required = fabric_is_required(settings.transports);
+    struct links *links = engine->links;
+    bool is_required = fabric_is_required(engine->settings.transports);
     char report[ERROR_BYTES] = "";
     int count = 0;
-    links.nics.opening++;
-    engine_unlock();
+    links->nics.opening++;
+    engine_unlock(engine);
     for (int imitates = 0; imitates <= is_required; imitates++)
         for (size_t i = 0; i < COUNT_OF(drivers) && !count; i++)
-            if (settings.transports & drivers[i]->transport)
-                count = try_adapters(drivers[i], &settings, !imitates, open_for_use, links.nics.all, report);
+            if (engine->settings.transports & drivers[i]->transport)
+                count = try_adapters(drivers[i], &engine->settings, !imitates, engine, links->nics.all, report);
     if (!*report)
         text_append(report, sizeof report, "TUTTI_TRANSPORTS has neither ofi nor ucx");
-    bool is_wasted = !count && (settings.transports & TRANSPORT_FABRICS) &&
-                     adapters_find(&settings, (struct adapter[ADAPTERS_MAX]){0});
+    bool is_wasted = !count && (engine->settings.transports & TRANSPORT_FABRICS) &&
+                     adapters_find(&engine->settings, (struct adapter[ADAPTERS_MAX]){0});
     if (count || !is_required)
         log_line(is_wasted ? LOG_WARN : LOG_INFO, "between hosts, messages go through %s%s",
                  count ? "" : "TCP: ", report);
-    engine_lock();
-    memcpy(links.nics.refusal, report, sizeof report);
-    links.nics.count = count;
-    links.nics.is_chosen = true;
-    links.nics.opening--;
+    engine_lock(engine);
+    memcpy(links->nics.refusal, report, sizeof report);
+    links->nics.count = count;
+    links->nics.is_chosen = true;
+    links->nics.opening--;
 }
 
-void regions_forget(void)
+void regions_forget(struct engine *engine)
 {
-    list_for_each(tutti_region, region, &regions, in_all) {
+    list_for_each(tutti_region, region, &engine->regions, in_all) {
         memset(region->registrations, 0, sizeof region->registrations);
         region->nics_tried = 0;
     }
-}
-
-static bool open_for_show(const struct driver *driver, struct nic *nic)
-{
-    if (!call_library(driver, nic))
-        return false;
-    driver->halt(nic);
-    driver->close(nic);
-    return true;
 }
 
 void nics_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context)
@@ -415,7 +414,7 @@ void nics_describe(const struct settings *given, void (*visit)(const tutti_fact 
         char note[ERROR_BYTES] = "";
         bool is_listed = given->transports & drivers[i]->transport, is_on = false;
         for (int imitates = 0; is_listed && !is_on && imitates <= fabric_is_required(given->transports); imitates++)
-            is_on = try_adapters(drivers[i], given, !imitates, open_for_show, shown, note);
+            is_on = try_adapters(drivers[i], given, !imitates, NULL, shown, note);
         visit(&(tutti_fact){"components", drivers[i]->name, is_on ? "on" : "off",
                             is_listed ? note : "TUTTI_TRANSPORTS leaves it out"},
               context);

@@ -44,6 +44,7 @@ struct registration {
 };
 
 struct nic {
+    struct engine *engine; /* NULL in one that is opened only to be described */
     struct adapter adapter;
     uint64_t tag; /* random, and new at each opening: only those who are told it can send here */
     bool is_open;
@@ -121,7 +122,7 @@ static inline bool fabric_is_required(unsigned transports)
 }
 
 /* Chooses a library, and opens what NICs it can. It lets go of the lock meanwhile, as does nic_open(). */
-void nics_open(void);
+void nics_open(struct engine *engine);
 
 /* Closing drops every operation that is on the NIC's lists. One that is in hand is the caller's to give back. */
 bool nic_open(struct nic *nic);
@@ -156,6 +157,6 @@ bool operation_expose(struct operation *send);
 void nic_take_receipt(struct nic *nic, uint64_t tag);
 
 /* When the engine starts: in a forked child, the regions' registrations are the parent's. */
-void regions_forget(void);
+void regions_forget(struct engine *engine);
 
 #endif

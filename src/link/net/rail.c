@@ -59,11 +59,11 @@ bool rail_is_fabric(const struct rail *rail)
     return rail->transport->is_fabric;
 }
 
-static struct rail *choose_among(struct channel *channel, bool fabrics, size_t *bytes)
+static struct rail *choose_among(struct engine *engine, struct channel *channel, bool fabrics, size_t *bytes)
 {
     struct rail *best = NULL;
     bool is_large = *bytes >= SMALLEST_SHARE;
-    double now = clock_now(), to_beat = INFINITY;
+    double now = engine_now(engine), to_beat = INFINITY;
     list_for_each(struct rail, rail, &channel->rails, in_channel) {
         if (rail->state != RAIL_UP || rail_is_fabric(rail) != fabrics)
             continue;
@@ -91,13 +91,14 @@ struct rail *rails_choose(struct peer *peer, size_t *bytes)
             first = rail, alike = 0;
         alike += rail->state == RAIL_UP && rail_is_fabric(rail) == rail_is_fabric(first);
     }
-    return alike > 1 ? choose_among(&peer->channel, rail_is_fabric(first), bytes) : first;
+    return alike > 1 ? choose_among(peer->engine, &peer->channel, rail_is_fabric(first), bytes) : first;
 }
 
 struct rail *rails_choose_socket(struct peer *peer, size_t bytes)
 {
     struct rail *rail = rails_choose(peer, &(size_t){bytes});
-    struct rail *socket = rail && rail_is_fabric(rail) ? choose_among(&peer->channel, false, &(size_t){bytes}) : rail;
+    struct rail *socket =
+        rail && rail_is_fabric(rail) ? choose_among(peer->engine, &peer->channel, false, &(size_t){bytes}) : rail;
     return socket || bytes > MAX_FRAME_PAYLOAD ? socket : rail;
 }
 
@@ -139,9 +140,9 @@ void rails_watch(struct peer *peer)
 {
     if (!list_is_empty(&peer->channel.in_watched) || peer->arena)
         return;
-    list_append(&links.watched_peers, &peer->channel.in_watched);
-    if (links.inspect_timer.due == 0)
-        timer_set(&links.inspect_timer, inspect_seconds, links.inspect);
+    list_append(&peer->engine->links->watched_peers, &peer->channel.in_watched);
+    if (peer->engine->links->inspect_timer.due == 0)
+        timer_set(peer->engine, &peer->engine->links->inspect_timer, inspect_seconds, peer->engine->links->inspect);
 }
 
 void rails_withdraw(struct peer *peer, const struct rail *except)

@@ -122,10 +122,10 @@ bool tcp_receive(struct rail *rail)
     char *room = left ? channel_room(peer, &flow->frame, flow->frame.payload - left, false) : NULL;
     ssize_t received;
     if (room) { /* with just the next header, whose payload can then go straight to its place too */
-        struct iovec parts[] = {{room, left}, {links.tcp_inbox, sizeof flow->frame}};
+        struct iovec parts[] = {{room, left}, {peer->engine->links->tcp_inbox, sizeof flow->frame}};
         received = recvmsg(flow->socket.fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
     } else {
-        received = recv(flow->socket.fd, links.tcp_inbox, sizeof links.tcp_inbox, 0);
+        received = recv(flow->socket.fd, peer->engine->links->tcp_inbox, sizeof peer->engine->links->tcp_inbox, 0);
     }
     if (received < 0 && errno == EAGAIN)
         return false;
@@ -141,7 +141,7 @@ bool tcp_receive(struct rail *rail)
             rails_watch(peer); /* it is the arbiter that adds flows, and it may only receive */
             take_payload(flow, NULL, placed);
         }
-        parse(flow, links.tcp_inbox, (size_t)received - placed);
+        parse(flow, peer->engine->links->tcp_inbox, (size_t)received - placed);
         channel_end_batch(peer);
     }
     return true;
@@ -156,13 +156,13 @@ static void on_ready(struct descriptor *socket, uint32_t events)
         tcp_receive(rail);
 }
 
-bool sockets_poll(void)
+bool sockets_poll(struct engine *engine)
 {
-    if (links.polled_flow_count > POLLED_DIRECTLY)
-        return loop_dispatch(LOOP_DATA);
+    if (engine->links->polled_flow_count > POLLED_DIRECTLY)
+        return loop_dispatch(engine, LOOP_DATA);
     struct rail *rails[POLLED_DIRECTLY]; /* a frame on one may close another */
     int count = 0;
-    list_for_each(struct flow, flow, &links.polled_flows, in_polled)
+    list_for_each(struct flow, flow, &engine->links->polled_flows, in_polled)
         rails[count++] = &flow->rail;
     bool moved = false;
     for (int i = 0; i < count; i++) {
@@ -193,7 +193,7 @@ void tcp_disconnect(struct rail *rail, bool discards)
     if (discards)
         setsockopt(flow->socket.fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
     descriptor_close(&flow->socket);
-    links.polled_flow_count -= !list_is_empty(&flow->in_polled);
+    rail->peer->engine->links->polled_flow_count -= !list_is_empty(&flow->in_polled);
     list_remove(&flow->in_polled);
 }
 
@@ -220,18 +220,19 @@ void socket_avoid_bbr(struct flow *flow)
 
 bool socket_connect(struct flow *flow, int fd, uint64_t connection)
 {
+    struct engine *engine = flow->rail.peer->engine;
     rail_close(&flow->rail);
-    if (!descriptor_open(&flow->socket, fd))
+    if (!descriptor_open(engine, &flow->socket, fd))
         return false;
     flow->written = flow->frame_filled = 0;
     list_init(&flow->in_polled);
     watch(flow);
     if (!flow->rail.peer->arena) {
         leave_silence_to_rails(fd);
-        list_append(&links.polled_flows, &flow->in_polled);
-        links.polled_flow_count++;
-        wait_has_sockets = true;
-        wakeup_signal(own_wakeup); /* a sleeper may not be watching sockets yet */
+        list_append(&engine->links->polled_flows, &flow->in_polled);
+        engine->links->polled_flow_count++;
+        engine->has_sockets = true;
+        engine_wake(engine); /* a sleeper may not be watching sockets yet */
     }
     rail_connect(&flow->rail, connection);
     return true;

@@ -41,9 +41,9 @@ static void post(struct peer *peer, struct frame frame, const void *payload, siz
     channel_send_copy(peer, &frame, payload);
 }
 
-static bool is_required_here(void)
+static bool is_required_here(struct engine *engine)
 {
-    return fabric_is_required(settings.transports);
+    return fabric_is_required(engine->settings.transports);
 }
 
 /* `reason` follows "it" or "this process". */
@@ -52,12 +52,12 @@ static void do_without(struct peer *peer, const char *who, const char *reason)
     char text[ERROR_BYTES] = "";
     if (peer->needs_fabric) {
         text_append(text, sizeof text, "%s TUTTI_TRANSPORTS leaves out tcp, and %s %s",
-                    is_required_here() ? "our" : "its", who, reason);
+                    is_required_here(peer->engine) ? "our" : "its", who, reason);
         peer_lose(peer, PEER_UNREACHABLE, text);
-    } else if (links.nics.count) {
-        log_later(links.has_warned_of_tcp ? LOG_INFO : LOG_WARN, "messages to host %s, pid %d, go through TCP: %s %s",
-                  peer->info.host, peer->info.pid, who, reason);
-        links.has_warned_of_tcp = true;
+    } else if (peer->engine->links->nics.count) {
+        log_later(peer->engine->links->has_warned_of_tcp ? LOG_INFO : LOG_WARN,
+                  "messages to host %s, pid %d, go through TCP: %s %s", peer->info.host, peer->info.pid, who, reason);
+        peer->engine->links->has_warned_of_tcp = true;
     }
 }
 
@@ -91,7 +91,7 @@ static void call_later(struct endpoint *endpoint, bool is_futile)
     endpoint->pause =
         is_futile ? fmin(may_rest ? longest_pause_in_vain : longest_pause, first_pause + 2 * endpoint->pause) : 0;
     endpoint->futile_seconds += endpoint->pause;
-    timer_set(&endpoint->timer, endpoint->pause, call);
+    timer_set(peer->engine, &endpoint->timer, endpoint->pause, call);
     if (peer->needs_fabric && is_hopeless(peer)) {
         char reason[ERROR_BYTES / 2];
         snprintf(reason, sizeof reason, "has had no %s connection from %s to %s for %g s",
@@ -108,9 +108,9 @@ static bool is_at_fault(const struct rail *rail)
 static void endpoint_reconnect(struct rail *rail)
 {
     struct endpoint *endpoint = as_endpoint(rail);
-    if (endpoint->timer.due != 0 || rail->peer->state != PEER_ALIVE || links.is_retired)
+    if (endpoint->timer.due != 0 || rail->peer->state != PEER_ALIVE || rail->peer->engine->links->is_retired)
         return;
-    double lasted = endpoint->connected_at ? clock_now() - endpoint->connected_at : 0;
+    double lasted = endpoint->connected_at ? engine_now(rail->peer->engine) - endpoint->connected_at : 0;
     endpoint->has_flowed |= endpoint->has_carried;
     endpoint->futile_seconds = endpoint->has_carried ? 0 : endpoint->futile_seconds + fmin(lasted, longest_round);
     endpoint->pause = endpoint->has_carried && lasted > settled_after ? 0 : endpoint->pause;
@@ -144,7 +144,7 @@ static void renew_nic(const struct endpoint *endpoint)
         if (other->rail.state == RAIL_UP)
             spacing = endpoint->futile_seconds < longest_round / 2 ? INFINITY : 2 * longest_round;
     if (endpoint->has_flowed && endpoint->rail.failures != endpoint->rail.recoveries &&
-        clock_now() - endpoint->nic->reset_at > spacing)
+        engine_now(endpoint->nic->engine) - endpoint->nic->reset_at > spacing)
         nic_reset(endpoint->nic);
 }
 
@@ -152,14 +152,14 @@ static void call(struct timer *timer)
 {
     struct endpoint *endpoint = container_of(timer, struct endpoint, timer);
     struct nic *nic = endpoint->nic;
-    if (endpoint->rail.peer->state != PEER_ALIVE || links.is_retired)
+    if (endpoint->rail.peer->state != PEER_ALIVE || nic->engine->links->is_retired)
         return;
-    timer_set(timer, 0, call); /* so that the reset takes this pair for reconnected */
+    timer_set(nic->engine, timer, 0, call); /* so that the reset takes this pair for reconnected */
     renew_nic(endpoint);
     peer_retain(endpoint->rail.peer); /* nic_open() lets go of the lock */
     bool is_open = nic->is_open || nic_open(nic);
     peer_release(endpoint->rail.peer);
-    if (endpoint->rail.peer->state != PEER_ALIVE || links.is_retired)
+    if (endpoint->rail.peer->state != PEER_ALIVE || nic->engine->links->is_retired)
         return;
     timer_cancel(timer); /* this round answers whatever has set it meanwhile */
     if (!is_open) {
@@ -215,24 +215,25 @@ static struct endpoint *endpoint_create(struct peer *peer, struct nic *nic)
     struct endpoint *endpoint = calloc(1, sizeof *endpoint);
     if (!endpoint)
         return NULL;
-    for (int i = 0; i < PEER_BUCKETS && !links.endpoint_buckets[i].next; i++)
-        list_init(&links.endpoint_buckets[i]);
+    for (int i = 0; i < PEER_BUCKETS && !peer->engine->links->endpoint_buckets[i].next; i++)
+        list_init(&peer->engine->links->endpoint_buckets[i]);
     endpoint->nic = nic;
     list_init(&endpoint->in_blocked);
     list_init(&endpoint->in_bucket);
     list_init(&endpoint->waiting);
     list_append(&nic->endpoints, &endpoint->in_nic);
-    rail_add(peer, &endpoint->rail, links.nics.driver == &ofi_driver ? &ofi_transport : &ucx_transport);
+    rail_add(peer, &endpoint->rail, peer->engine->links->nics.driver == &ofi_driver ? &ofi_transport : &ucx_transport);
     return endpoint;
 }
 
-static struct hello own_hello(void)
+static struct hello own_hello(struct engine *engine)
 {
-    struct hello own = {(uint32_t)links.nics.count, is_required_here()};
-    for (int i = 0; i < links.nics.count; i++) {
-        const struct nic *nic = &links.nics.all[i];
+    struct links *links = engine->links;
+    struct hello own = {(uint32_t)links->nics.count, is_required_here(engine)};
+    for (int i = 0; i < links->nics.count; i++) {
+        const struct nic *nic = &links->nics.all[i];
         memcpy(own.offers[i].name, nic->adapter.name, sizeof own.offers[i].name);
-        snprintf(own.offers[i].kind, sizeof own.offers[i].kind, "%s (%s)", links.nics.driver->name, nic->provider);
+        snprintf(own.offers[i].kind, sizeof own.offers[i].kind, "%s (%s)", links->nics.driver->name, nic->provider);
         own.offers[i].is_distant = nic->adapter.is_distant;
     }
     return own;
@@ -268,13 +269,13 @@ static void add_endpoint(struct peer *peer, int index, struct nic *nic, const ch
     snprintf(endpoint->rail.far_end, sizeof endpoint->rail.far_end, "%s", far_end);
     log_later(LOG_TRACE, "%s is paired with %s of host %s, pid %d", nic->adapter.name, far_end, peer->info.host,
               peer->info.pid);
-    timer_set(&endpoint->timer, 0, call);
+    timer_set(peer->engine, &endpoint->timer, 0, call);
 }
 
 /* Only the nearest pairs are used: the others are near other ranks, and their traffic would cross between sockets. */
 static void take_hello(struct peer *peer, const struct hello *theirs)
 {
-    struct hello own = own_hello();
+    struct hello own = own_hello(peer->engine);
     bool is_arbiter = peer_is_arbiter(peer);
     const struct hello *arbiter = is_arbiter ? &own : theirs, *other = is_arbiter ? theirs : &own;
     int partners[ADAPTERS_MAX], distances[ADAPTERS_MAX], nearest = INT32_MAX;
@@ -286,7 +287,7 @@ static void take_hello(struct peer *peer, const struct hello *theirs)
     }
     for (int i = 0; i < ADAPTERS_MAX; i++)
         if (partners[i] >= 0 && distances[i] == nearest)
-            add_endpoint(peer, i, &links.nics.all[is_arbiter ? i : partners[i]],
+            add_endpoint(peer, i, &peer->engine->links->nics.all[is_arbiter ? i : partners[i]],
                          theirs->offers[is_arbiter ? partners[i] : i].name);
 
     char reason[ERROR_BYTES / 2];
@@ -324,7 +325,7 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
         take_call(endpoint, frame, payload);
         return;
     }
-    if (frame->tag == WIREUP_HELLO && !links.nics.is_chosen && !peer->early_hello) {
+    if (frame->tag == WIREUP_HELLO && !peer->engine->links->nics.is_chosen && !peer->early_hello) {
         peer->early_hello = payload;
         return;
     }
@@ -335,12 +336,12 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
         payload->data[payload->bytes - 1] = '\0';
         text_sanitize(payload->data);
         do_without(peer, "it", payload->data);
-    } else if (frame->tag == WIREUP_HELLO && links.nics.is_chosen && accept_hello(payload)) {
+    } else if (frame->tag == WIREUP_HELLO && peer->engine->links->nics.is_chosen && accept_hello(payload)) {
         const struct hello *theirs = (struct hello *)(void *)payload->data;
         char reason[ERROR_BYTES] = "has no fabric: ";
-        text_append(reason, sizeof reason, "%s", links.nics.refusal);
+        text_append(reason, sizeof reason, "%s", peer->engine->links->nics.refusal);
         peer->needs_fabric |= theirs->is_required;
-        if (links.nics.count)
+        if (peer->engine->links->nics.count)
             take_hello(peer, theirs);
         else
             refuse(peer, reason);
@@ -350,26 +351,31 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
     free(payload);
 }
 
-static void open_nics(struct timer *timer)
+static void open_nics(struct engine *engine)
 {
-    (void)timer;
-    wait_before_sleep = fabric_before_sleep;
-    nics_open();
-    if (!links.nics.count)
-        wait_before_sleep = NULL;
-    list_for_each(struct peer, peer, &links.peers, in_all)
+    engine->before_sleep = fabric_before_sleep;
+    nics_open(engine);
+    if (!engine->links->nics.count)
+        engine->before_sleep = NULL;
+    list_for_each(struct peer, peer, &engine->links->peers, in_all)
         if (peer->link && !peer->arena)
             wireup_start(peer);
+}
+
+static void on_nic_timer(struct timer *timer)
+{
+    open_nics(timer->engine);
 }
 
 /* A process with no NIC sends no hello, and answers one with a refusal. */
 void wireup_start(struct peer *peer)
 {
-    if (!links.nics.is_chosen) {
-        timer_set(&links.nic_timer, 0, open_nics); /* which, unlike the caller, can let go of the lock */
+    if (!peer->engine->links->nics.is_chosen) {
+        timer_set(peer->engine, &peer->engine->links->nic_timer, 0,
+                  on_nic_timer); /* which, unlike the caller, can let go of the lock */
         return;
     }
-    struct hello own = own_hello();
+    struct hello own = own_hello(peer->engine);
     struct control_message *theirs = peer->early_hello;
     peer->needs_fabric = own.is_required;
     peer->early_hello = NULL;
@@ -379,14 +385,15 @@ void wireup_start(struct peer *peer)
         wireup_receive(&(struct frame){.tag = WIREUP_HELLO}, theirs);
 }
 
-tutti_status wireup_prepare(void)
+tutti_status wireup_prepare(struct engine *engine)
 {
-    if (!is_required_here())
+    if (!is_required_here(engine))
         return TUTTI_OK;
-    engine_lock();
-    open_nics(&links.nic_timer);
-    engine_unlock();
-    return links.nics.count ? TUTTI_OK
-                            : fail(TUTTI_ERR_SETTING, "TUTTI_TRANSPORTS leaves out tcp, but no fabric can be had: %s",
-                                   links.nics.refusal);
+    engine_lock(engine);
+    open_nics(engine);
+    engine_unlock(engine);
+    return engine->links->nics.count
+               ? TUTTI_OK
+               : fail(TUTTI_ERR_SETTING, "TUTTI_TRANSPORTS leaves out tcp, but no fabric can be had: %s",
+                      engine->links->nics.refusal);
 }

@@ -12,14 +12,14 @@ enum { FIRST_TRIALS = 8, TRIAL_EVERY = 64 };
 
 static struct cma_record *record_of(const struct transfer *receive)
 {
-    return &links.cma_records[63 - __builtin_clzll(receive->wanted)];
+    return &receive->mailbox->engine->links->cma_records[63 - __builtin_clzll(receive->wanted)];
 }
 
 /* An exchange is slowest when its two sides choose differently, so a near tie always goes the same way. Ranks that
  * share cores take turns, so for them only the sum of the work counts. */
-static enum way choose(struct cma_record *record)
+static enum way choose(struct engine *engine, struct cma_record *record)
 {
-    double tolerance = load_relaxed(&wait_is_oversubscribed) ? 1 : 1.2;
+    double tolerance = load_relaxed(&engine->is_oversubscribed) ? 1 : 1.2;
     unsigned number = record->messages++;
     if (number < FIRST_TRIALS)
         return number % 2 ? BY_FIFO : BY_FETCH;
@@ -39,9 +39,9 @@ bool cma_try_read(struct transfer *receive)
 {
     struct peer *peer = receive->remote.peer;
     pid_t pid = peer->readable_pid;
-    if (!pid || !settings.single_copy || receive->packer || !receive->wanted)
+    if (!pid || !peer->engine->settings.single_copy || receive->packer || !receive->wanted)
         return true;
-    if (choose(record_of(receive)) == BY_FIFO) {
+    if (choose(peer->engine, record_of(receive)) == BY_FIFO) {
         receive->stopwatch = 0;
         receive->has_stopwatch = true;
         return true;
@@ -49,28 +49,29 @@ bool cma_try_read(struct transfer *receive)
     uint64_t process = 0;
     struct iovec to[] = {{&process, sizeof process}, {receive->buffer, receive->wanted - 1}};
     struct iovec from[] = {{receive->origin.process, sizeof process}, {receive->origin.buffer, receive->wanted - 1}};
-    double start = clock_now();
+    double start = engine_now(peer->engine);
     copy_begin(receive);
     ssize_t read = process_vm_readv(pid, to, COUNT_OF(to), from, COUNT_OF(from), 0);
     int error = read < 0 ? errno : ESRCH;
-    if (!copy_end())
+    if (!copy_end(peer->engine))
         return false;
     if (process != peer->info.process) {
         log_later(LOG_INFO, "pid %d cannot be read, so its messages are copied twice: %s", pid, strerror(error));
         peer->readable_pid = 0;
     } else if ((receive->moved = (size_t)read - sizeof process) == receive->wanted - 1) {
-        note(receive, BY_FETCH, clock_now() - start);
+        note(receive, BY_FETCH, engine_now(peer->engine) - start);
     }
     return true;
 }
 
 void cma_time_fifo(struct transfer *receive, const void *data, size_t bytes)
 {
-    double start = clock_now();
+    double start = engine_now(receive->mailbox->engine);
     copy_bytes((char *)receive->buffer + receive->moved, data, bytes);
-    receive->stopwatch += clock_now() - start;
-    double both_copies =
-        load_relaxed(&wait_is_oversubscribed) ? 2 : 1.5; /* the sender's is cheaper into bounce buffers that are warm */
+    receive->stopwatch += engine_now(receive->mailbox->engine) - start;
+    double both_copies = load_relaxed(&receive->mailbox->engine->is_oversubscribed)
+                             ? 2
+                             : 1.5; /* the sender's is cheaper into bounce buffers that are warm */
     if (receive->moved + bytes == receive->wanted)
         note(receive, BY_FIFO, both_copies * receive->stopwatch);
 }

@@ -59,9 +59,9 @@ static bool open_fifo(struct peer *peer)
 {
     struct fifo_control *post = peer->fifos.peer_control;
     size_t bytes = LONGEST_FIFO;
-    while (bytes > SHORTEST_FIFO && bytes * links.local_peer_count > BUDGET_BYTES)
+    while (bytes > SHORTEST_FIFO && bytes * peer->engine->links->local_peer_count > BUDGET_BYTES)
         bytes /= 2;
-    char *ring = arena_alloc(2 * bytes);
+    char *ring = arena_alloc(peer->engine, 2 * bytes);
     if (!ring) {
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
         return false;
@@ -71,7 +71,7 @@ static bool open_fifo(struct peer *peer)
         peer->fifos.bounces[peer->fifos.bounce_count++] = bounce;
     post->bytes = (uint32_t)bytes;
     post->salt = peer->fifos.out.salt;
-    store_release(&post->offset, arena_offset(ring)); /* pairs with find_fifo() */
+    store_release(&post->offset, arena_offset(peer->engine->arena, ring)); /* pairs with find_fifo() */
     atomic_fetch_add(&peer->arena->fifos_opened, 1);
     return true;
 }
@@ -106,7 +106,7 @@ enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload,
     store_release(stamp_at(out), out->position ^ out->salt); /* pairs with fifo_peek() */
     assert(end - out->published <= out->bytes && peer->fifos.bounce_count <= 2 * FIFO_BOUNCES);
     out->position = end;
-    wakeup_signal(&peer->arena->wakeup);
+    wakeup_signal(peer->engine, &peer->arena->wakeup);
     if (peer->fifos.in.ring) /* in an exchange, the peer's message has come meanwhile */
         __builtin_prefetch(stamp_at(&peer->fifos.in));
     return PUSH_COPIED;
@@ -123,7 +123,7 @@ static bool find_fifo(struct peer *peer)
     if (!ring || bytes < SHORTEST_FIFO || (bytes & (bytes - 1)) != 0)
         return false;
     peer->fifos.in = (struct fifo_end){ring, &post->consumed, .salt = post->salt, .bytes = bytes};
-    list_move(&links.open_fifos, &peer->fifos.in_list);
+    list_move(&peer->engine->links->open_fifos, &peer->fifos.in_list);
     return true;
 }
 
@@ -155,16 +155,16 @@ SHORT_PATH void fifo_pop(struct peer *peer, const struct frame *frame)
     /* A sender waits only when more than half of the FIFO is in use. */
     if (in->position - in->published >= in->bytes / 4) {
         store_release(in->consumed, in->published = in->position); /* pairs with fifo_push() */
-        wakeup_signal(&peer->arena->wakeup);
+        wakeup_signal(peer->engine, &peer->arena->wakeup);
     }
 }
 
-void fifos_find_opened(void)
+void fifos_find_opened(struct engine *engine)
 {
-    uint32_t opened = load_acquire(&own_arena->fifos_opened); /* pairs with open_fifo() */
-    if (unlikely(opened != links.fifos_opened_seen)) {
-        links.fifos_opened_seen = opened;
-        list_for_each(struct peer, peer, &links.unopened_fifos, fifos.in_list)
+    uint32_t opened = load_acquire(&engine->arena->fifos_opened); /* pairs with open_fifo() */
+    if (unlikely(opened != engine->links->fifos_opened_seen)) {
+        engine->links->fifos_opened_seen = opened;
+        list_for_each(struct peer, peer, &engine->links->unopened_fifos, fifos.in_list)
             find_fifo(peer);
     }
 }
@@ -172,15 +172,15 @@ void fifos_find_opened(void)
 uint64_t fifos_control_offset(struct peer *peer)
 {
     if (!peer->fifos.own_control)
-        peer->fifos.own_control = arena_alloc(LINE_PAIR);
-    return peer->fifos.own_control ? arena_offset(peer->fifos.own_control) : 0;
+        peer->fifos.own_control = arena_alloc(peer->engine, LINE_PAIR);
+    return peer->fifos.own_control ? arena_offset(peer->engine->arena, peer->fifos.own_control) : 0;
 }
 
 bool fifos_attach(struct peer *peer, uint64_t post)
 {
     if (!peer->fifos.peer_control && (peer->fifos.peer_control = arena_at(peer->arena, post, LINE_PAIR))) {
-        links.local_peer_count++;
-        list_append(&links.unopened_fifos, &peer->fifos.in_list);
+        peer->engine->links->local_peer_count++;
+        list_append(&peer->engine->links->unopened_fifos, &peer->fifos.in_list);
         find_fifo(peer);
     }
     return peer->fifos.peer_control;
@@ -189,12 +189,12 @@ bool fifos_attach(struct peer *peer, uint64_t post)
 void fifos_destroy(struct peer *peer)
 {
     list_remove(&peer->fifos.in_list);
-    links.local_peer_count -= peer->fifos.peer_control != NULL;
+    peer->engine->links->local_peer_count -= peer->fifos.peer_control != NULL;
 
     /* A peer that is still there may yet use them. */
     if (peer->state == PEER_EXITED || peer->state == PEER_LEFT) {
-        arena_free(peer->fifos.own_control, LINE_PAIR);
+        arena_free(peer->engine, peer->fifos.own_control, LINE_PAIR);
         if (peer->fifos.out.ring)
-            arena_free(peer->fifos.out.ring, 2 * peer->fifos.out.bytes);
+            arena_free(peer->engine, peer->fifos.out.ring, 2 * peer->fifos.out.bytes);
     }
 }

@@ -37,6 +37,6 @@ const void *fifo_peek(struct peer *peer, struct frame *frame);
 void fifo_pop(struct peer *peer, const struct frame *frame);
 
 /* Moves the peers that have opened a FIFO toward this process to links.open_fifos. */
-void fifos_find_opened(void);
+void fifos_find_opened(struct engine *engine);
 
 #endif

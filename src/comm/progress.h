@@ -1,15 +1,13 @@
 /* The engine's threads and its life. It runs while it has a communicator, or is the root of a bootstrap. */
-#ifndef COMM_ENGINE_H
-#define COMM_ENGINE_H
+#ifndef COMM_PROGRESS_H
+#define COMM_PROGRESS_H
 
 #include "comm/comm.h"
-
-#include <pthread.h>
 
 /* ---- events.c ---- */
 
 /* Hands each control message and each loss of a peer to the part that it is for. Needs the engine's lock. */
-void events_handle(void);
+void events_handle(struct engine *engine);
 
 /* ---- queue.c ---- */
 
@@ -35,34 +33,22 @@ bool queue_stop_call(tutti_comm *comm, const struct call *call) __attribute__((c
 
 /* These need the engine's lock, and let go of it during each step. A library thread runs no user's operator. */
 enum progress queue_drive(tutti_comm *comm, bool in_library_thread);
-enum progress queues_drive(bool in_library_thread);
+enum progress queues_drive(struct engine *engine, bool in_library_thread);
 
 /* ---- progress.c ---- */
-
-extern struct progress_state {
-    atomic_bool has_caller; /* while the program's threads keep setting it, the service thread leaves progress to them */
-    bool has_new_work, ticks_fast, must_stop;
-    pthread_t service_thread;
-    pthread_mutex_t task_lock; /* held during steps, so that a step's own tests start no other step */
-    struct list tasks;
-    atomic_int task_count, serving_count; /* the tasks that are not complete; and those of them that serve */
-    pthread_mutex_t life_lock; /* for starting and stopping; taken before the engine's lock */
-    int users;
-    bool is_running;
-} progress_state;
 
 /* Set by a thread of Tutti's that waits as the program's do, but must run none of the program's code. */
 extern THREAD_LOCAL bool is_library_thread;
 
-static inline void engine_note_caller(void)
+static inline void engine_note_caller(struct engine *engine)
 {
-    if (!load_relaxed(&progress_state.has_caller))
-        store_relaxed(&progress_state.has_caller, true);
+    if (!load_relaxed(&engine->has_caller))
+        store_relaxed(&engine->has_caller, true);
 }
 
 /* Moves all operations as far as they go without waiting. engine_progress() also notes a caller. */
-enum progress engine_poll(void);
-enum progress engine_progress(void);
+enum progress engine_poll(struct engine *engine);
+enum progress engine_progress(struct engine *engine);
 
 /* The one step of every wait in the program's threads. It follows a poll that found `progress`. */
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline);
@@ -70,29 +56,34 @@ void engine_pause(struct waiter *waiter, enum progress progress, double deadline
 /* When a sleep that follows such a poll must end. */
 double engine_wake_time(struct waiter *waiter, enum progress progress, double deadline);
 
-/* Polls until `is_done`, which is called under the lock, or for `seconds`. POLL_LINKS steps no collective and no task. */
+/* Polls until `is_done`, which is called under the lock, or for `seconds`. POLL_LINKS steps no collective and no task.
+ */
 enum poll_scope { POLL_LINKS, POLL_ALL };
-void engine_wait(enum poll_scope scope, bool (*is_done)(void *context), void *context, double seconds);
+void engine_wait(struct engine *engine, enum poll_scope scope, bool (*is_done)(void *context), void *context,
+                 double seconds);
 
 /* An operation has started that no thread may wait for. Needs the engine's lock. */
-void engine_expect_work(void);
+void engine_expect_work(struct engine *engine);
 
 /* ---- service.c ---- */
 
 /* One turn of the service thread's own work: sockets, timers, events and the log. Returns when the next is due. */
-double service_turn(void);
+double service_turn(struct engine *engine);
 
-tutti_status service_start(void);
-void service_stop(void);
+tutti_status service_start(struct engine *engine);
+void service_stop(struct engine *engine);
 
 /* Starts a thread that takes none of the program's signals. */
 tutti_status thread_start(pthread_t *thread, void *(*run)(void *context), void *context, const char *name);
 
 /* ---- engine.c; none of these is called with the engine's lock, or in the service thread ---- */
 
+/* The one that tutti.h's calls use. */
+extern struct engine process_engine;
+
 /* The first user starts the engine, and the last stops it. */
-tutti_status engine_enter(void);
-void engine_leave(bool is_abortive);
+tutti_status engine_enter(struct engine *engine);
+void engine_leave(struct engine *engine, bool is_abortive);
 
 /* How long a destroy or an exit waits for what it has sent to arrive. */
 static inline double linger_seconds(bool is_abortive)
@@ -106,7 +97,7 @@ tutti_status kernels_choose(int setting, const struct kernel_set **chosen);
 /* ---- lifetime.c; only comm_abort() is called with the engine's lock ---- */
 
 /* A communicator that is TUTTI_PENDING, and has no members yet. */
-tutti_status comm_alloc(tutti_comm **allocated, tutti_comm *parent);
+tutti_status comm_alloc(struct engine *engine, tutti_comm **allocated, tutti_comm *parent);
 
 /* Fails it with TUTTI_ERR_ABORTED, saying that this rank has `verb` it. `reason` may be NULL. */
 void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool everywhere);
@@ -116,5 +107,14 @@ void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool eve
 void comm_close(tutti_comm *comm, bool device_is_busy);
 void comm_linger(tutti_comm *comm);
 void comm_release(tutti_comm *comm);
+
+/* ---- constructors.c: tutti.h's calls, on any engine ---- */
+
+tutti_status id_create(struct engine *engine, tutti_id *id, unsigned flags);
+tutti_status comm_init(struct engine *engine, tutti_comm **comm, const tutti_id *id, int rank, int size,
+                       const char *name, tutti_request **request);
+
+/* Starts to create a communicator whose rank r is on engines[r]. With NULL, all are on process_engine. */
+tutti_status comm_init_all(struct engine *const *engines, tutti_comm **comms, int size);
 
 #endif

@@ -1,0 +1,138 @@
+/* An engine is one process's end of all communication, and owns all of its state. A program has one, process_engine. A
+ * test may run many in one process, where each is a process of its own to the others. */
+#ifndef BASE_ENGINE_H
+#define BASE_ENGINE_H
+
+#include "base/heap.h"
+#include "base/lock.h"
+#include "base/loop.h"
+#include "base/settings.h"
+
+#include <pthread.h>
+
+struct peer;
+
+/* What a test puts in place of the real clock and network. An engine that has one starts no thread and accepts no
+ * connection: the test calls service_turn() and engine_poll() for it. */
+struct simulator {
+    double (*now)(void);
+    void (*wait)(void);                 /* in place of each pause of a blocking call: runs the other engines */
+    void (*connect)(struct peer *peer); /* gives the peer a rail of the test's own transport; see link/net/rail.h */
+};
+
+struct machine {
+    size_t core_cache_bytes;   /* the largest cache that a core has to itself */
+    size_t shared_cache_bytes; /* the last level */
+    double cpu_quota;          /* cores' worth of time that the cgroup allows; infinity if it sets no limit */
+    unsigned numa_node;        /* the first that this process may run on */
+};
+
+struct engine {
+    /* It guards the whole engine, unless a field says otherwise. Nothing slow runs under it: no wait, reduction, long
+     * copy, user's callback, dlopen() or write to a file. */
+    struct lock lock;
+
+    /* Constant while the engine runs. */
+    struct arena *arena;
+    struct peer_info *self;
+    const struct simulator *simulator; /* NULL but in tests */
+    struct machine machine;
+
+    /* The state of the layers above, which only they can see into. */
+    struct boot *boot;
+    struct links *links;
+    struct diag *diag;
+
+    /* How threads wait; see wait.h. These need no lock. */
+    atomic_bool is_oversubscribed; /* ranks outnumber their cores, so a spin would take the awaited rank's core */
+    atomic_bool has_sockets;       /* in the set LOOP_DATA */
+    atomic_bool
+        has_caller; /* while the program's threads keep setting it, the service thread leaves progress to them */
+    atomic_int sleeping_callers;
+    _Atomic double last_awakening; /* of one of those */
+    _Atomic double probed_at;      /* when a control message, a rail's probe or its reply was last sent */
+    double (*_Atomic before_sleep)(struct engine *engine); /* arms the NICs, and returns how long the sleep may last */
+    struct descriptor wake_socket;
+
+    /* src/comm's. */
+    struct list comms, queued, with_events; /* communicators: all, those with collectives, and those with events */
+    struct list creations, agreements;
+    atomic_int queued_count;
+    int queue_drivers;
+    unsigned queue_rounds;
+    bool has_peer_events, has_peer_losses;
+    pthread_t service_thread;
+    bool has_new_work, ticks_fast, must_stop;
+    pthread_mutex_t task_lock; /* guards `tasks`; held during steps, so that a step's own tests start no other step */
+    struct list tasks;
+    atomic_int task_count, serving_count; /* the tasks that are not complete; and those of them that serve */
+    pthread_mutex_t life_lock;            /* guards the next two; taken before `lock` */
+    int users;
+    bool is_running;
+
+    struct { /* src/coll/host's */
+        struct list retired, leases;
+        int lease_count;
+        uint32_t first_spare; /* block, by its offset */
+    } shm;
+    struct list circles; /* src/device's */
+    struct list regions; /* from tutti_register(); they outlast a stop, as do the heap's buffers a fork */
+    struct heap heap;
+    struct arena_allocator allocator;
+    struct loop loop;
+    struct settings settings; /* read at each start */
+};
+
+#define ENGINE_INITIALIZER(name, its_simulator)                                                                  \
+    {                                                                                                            \
+        .simulator = (its_simulator), .task_lock = PTHREAD_MUTEX_INITIALIZER, .tasks = LIST_EMPTY((name).tasks), \
+        .life_lock = PTHREAD_MUTEX_INITIALIZER, .comms = LIST_EMPTY((name).comms),                               \
+        .regions = LIST_EMPTY((name).regions)                                                                    \
+    }
+
+static inline bool note_lock(bool holds)
+{
+#ifndef NDEBUG
+    holds_engine_lock = holds;
+#endif
+    return holds;
+}
+
+static inline void engine_lock(struct engine *engine)
+{
+    assert(!holds_engine_lock);
+    lock_acquire(&engine->lock);
+    note_lock(true);
+}
+
+static inline bool engine_try_lock(struct engine *engine)
+{
+    return lock_try(&engine->lock) && note_lock(true);
+}
+
+static inline void engine_unlock(struct engine *engine)
+{
+    assert(holds_engine_lock);
+    note_lock(false);
+    lock_release(&engine->lock);
+}
+
+static inline double engine_now(const struct engine *engine)
+{
+    return unlikely(engine->simulator) ? engine->simulator->now() : clock_now();
+}
+
+/* Wakes the threads that sleep on a process's wakeup. It follows each change of something that they may wait for. */
+static inline void wakeup_signal(struct engine *engine, struct wakeup *wakeup)
+{
+    fence(); /* pairs with waiter_arm(): either that thread sees the change, or this one sees the wakeup armed */
+    if (unlikely(wakeup_is_armed(wakeup)))
+        wakeup_sleepers(engine, wakeup);
+}
+
+static inline void engine_wake(struct engine *engine)
+{
+    wakeup_signal(engine, &engine->arena->wakeup);
+}
+
+#endif

@@ -1,0 +1,35 @@
+/* The engine's state for start-up, which the files of src/boot share. */
+#ifndef BOOT_BOOT_H
+#define BOOT_BOOT_H
+
+#include "boot/conn.h"
+#include "boot/key_file.h"
+#include "boot/peer_info.h"
+
+struct boot {
+    struct peer_info self;
+    struct list nodes; /* of bootstraps: their roots, and their ranks */
+    struct interfaces {
+        struct interface_address *locals;
+        size_t count;
+        struct addresses offer;
+    } interfaces;
+    double interfaces_expire;
+    struct {
+        struct listener tcp;
+        conn_handler *servers[CONN_PURPOSES];
+        struct list unproven, flushing, others;
+        int unproven_count;
+        char last_refusal[ERROR_BYTES];
+        bool has_warned;
+        unsigned own_refusals;
+    } conns;
+    struct {
+        struct key *all;
+        struct key_file file;
+        struct timer file_timer;
+        bool has_tried_file;
+    } keys;
+};
+
+#endif
