@@ -11,14 +11,14 @@ if(NOT TUTTI_CHECKED AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
 endif()
 add_compile_options(-fno-semantic-interposition -fno-plt -Wno-missing-field-initializers)
-add_subdirectory(coll/schedule)
+add_subdirectory(coll/plan)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c boot/*.c link/*.c coll/host/*.c diag/*.c comm/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c boot/*.c link/*.c coll/shm/*.c diag/*.c comm/*.c)
 add_library(tutti SHARED ${sources} coll/call.c coll/coll.c)
 add_subdirectory(device)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_include_directories(tutti SYSTEM PRIVATE ${pmix_INCLUDE_DIRS} ${ofi_INCLUDE_DIRS} ${ucx_INCLUDE_DIRS})
-target_link_libraries(tutti PRIVATE tutti_kernel tutti_schedule PkgConfig::hwloc PkgConfig::sodium Threads::Threads
+target_link_libraries(tutti PRIVATE tutti_kernel tutti_plan PkgConfig::hwloc PkgConfig::sodium Threads::Threads
                                     ${CMAKE_DL_LIBS} m)
 # The service thread and the fork handlers outlive a dlclose().
 target_link_options(tutti PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)

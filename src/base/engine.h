@@ -70,10 +70,10 @@ struct engine {
     int users;
     bool is_running;
 
-    struct { /* src/coll/host's */
-        struct list retired, leases;
-        int lease_count;
-        uint32_t first_spare; /* block, by its offset */
+    struct { /* src/coll/shm's */
+        struct list retired, scratch_buffers;
+        int scratch_count;
+        uint32_t first_free_ctrl; /* an offset in the arena */
     } shm;
     struct list circles; /* src/device's */
     struct list regions; /* from tutti_register(); they outlast a stop, as do the heap's buffers a fork */

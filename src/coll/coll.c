@@ -1,8 +1,6 @@
 #include "coll/coll.h"
 
 #include "base/pool.h"
-#include "coll/host/host.h"
-#include "coll/schedule/schedule.h"
 
 /* A premultiplied sum is two calls: the first gathers every rank's scalar. */
 struct premul {
@@ -19,10 +17,10 @@ static size_t premul_bytes(const struct team *team)
 static ALWAYS_INLINE enum step step(struct team *team)
 {
     if (team->host_count == 1)
-        return host_step(team);
-    enum step result = schedule_step(team);
+        return shm_coll_step(team);
+    enum step result = executor_step(team);
     if (result == STEP_DONE)
-        schedule_stop(team);
+        executor_stop(team);
     return result;
 }
 
@@ -37,9 +35,9 @@ static ALWAYS_INLINE enum step start(struct team *team, const struct call *call,
 {
     tutti_status status = TUTTI_OK;
     if (team->host_count == 1)
-        host_start(team, call, signature + team->history);
+        shm_coll_start(team, call, signature + team->history);
     else
-        status = schedule_start(team, call, signature);
+        status = executor_start(team, call, signature);
     team->history = hash_mix(team->history, signature);
     return status == TUTTI_OK ? step(team) : refuse(team, status);
 }
@@ -90,9 +88,9 @@ SHORT_PATH enum step coll_step(struct team *team)
 void coll_stop(struct team *team)
 {
     if (team->host_count == 1)
-        host_stop(team);
+        shm_coll_stop(team);
     else
-        schedule_stop(team);
+        executor_stop(team);
     pool_free(team->premul, premul_bytes(team));
     team->premul = NULL;
 }

@@ -2,7 +2,8 @@
 #ifndef COLL_COLL_H
 #define COLL_COLL_H
 
-#include "coll/team.h"
+#include "coll/plan/executor.h"
+#include "coll/shm/shm.h"
 
 /* Starts a call, which lasts until a step ends it or coll_stop(), and takes its first step. */
 enum step coll_start(struct team *team, const struct call *call);

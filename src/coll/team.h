@@ -20,9 +20,9 @@ struct team {
     int machine_cores; /* that the ranks may use, if all hosts are on one machine, as containers can be; else 0 */
     struct team_member *members;
     struct mailbox mailbox;
-    struct host_team *host;         /* the ranks on this rank's host, in rank order, even if it is alone */
-    struct schedule_team *schedule; /* NULL until the first collective across hosts */
-    const char *name;               /* the communicator's, for the log; read it under the engine's lock */
+    struct shm_team *shm;      /* the ranks on this rank's host, in rank order, even if it is alone */
+    struct executor *executor; /* NULL until the first collective across hosts */
+    const char *name;          /* the communicator's, for the log; read it under the engine's lock */
 
     /* After STEP_IDLE, a rank that this one waits for. After STEP_FAILED, the rank that it disagrees with, or -1. */
     int culprit;
@@ -32,7 +32,7 @@ struct team {
      * ranks that have differed unnoticed do not get past their next meeting. */
     uint64_t history;
 
-    uint64_t host_moves; /* counts the steps in shared memory that got somewhere */
+    uint64_t shm_moves; /* counts the steps in shared memory that got somewhere */
 
     /* coll.c's own. */
     struct premul *premul;

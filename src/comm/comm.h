@@ -35,7 +35,7 @@ struct tutti_comm {
     struct list queue; /* collectives that are not complete */
     struct list in_all, in_queued, in_events;
     struct member *members; /* NULL until they are known */
-    uint64_t seat;          /* this rank's place in shared memory; 0 if it has none */
+    uint64_t shm_handle;    /* from shm_ctrl_alloc(), or 0 */
     struct creation *creation;
     double timeout;
     bool is_closed;

@@ -2,8 +2,7 @@
 
 #include "base/pool.h"
 #include "base/settings.h"
-#include "coll/host/host.h"
-#include "coll/schedule/schedule.h"
+#include "coll/coll.h"
 #include "comm/fault.h"
 #include "comm/request.h"
 
@@ -49,7 +48,7 @@ static void end_creation(struct creation *creation)
     timer_cancel(&creation->timer);
     list_remove(&creation->in_all);
     free(creation->members);
-    free(creation->seats);
+    free(creation->shm_handles);
     free(creation);
     comm->creation = NULL;
     post_missed_events(comm);
@@ -122,7 +121,7 @@ static void review_connections(struct creation *creation)
     if (awaited != NOBODY && peer_state(comm_peer(comm, awaited)) != PEER_ALIVE) {
         text_append_loss(loss, sizeof loss, &comm->diag, awaited);
         fail_creation(creation, TUTTI_ERR_LOST, "%s", comm->loss_text ? comm->loss_text : loss);
-    } else if (awaited == NOBODY && (status = host_join(&comm->team, creation->seats)) != TUTTI_OK) {
+    } else if (awaited == NOBODY && (status = shm_team_create(&comm->team, creation->shm_handles)) != TUTTI_OK) {
         fail_creation(creation, status, "%s", tutti_last_error());
     } else if (awaited == NOBODY) {
         succeed(creation);
@@ -199,7 +198,7 @@ static bool set_members(struct creation *creation, const struct new_member *new_
     team->size = team->mailbox.size = creation->size;
     /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): this rank is a member, so size is not 0 */
     if (!new_members || !(team->members = calloc(size, sizeof *team->members)) ||
-        !(creation->seats = calloc(size, sizeof *creation->seats)) || !number_hosts(creation, new_members))
+        !(creation->shm_handles = calloc(size, sizeof *creation->shm_handles)) || !number_hosts(creation, new_members))
         return false;
     assert(!comm->members && team->rank >= 0 && team->rank < team->size);
     for (size_t rank = 0; rank < size; rank++) {
@@ -207,7 +206,7 @@ static bool set_members(struct creation *creation, const struct new_member *new_
         member->address = (struct mailbox_address){peer_hold(comm->engine, new_members[rank].info, key),
                                                    new_members[rank].address[0]};
         memcpy(member->switches, new_members[rank].info->switches, sizeof member->switches);
-        creation->seats[rank] = new_members[rank].address[1];
+        creation->shm_handles[rank] = new_members[rank].address[1];
         if (!member->address.peer)
             return false;
     }
@@ -292,8 +291,8 @@ static bool name_root(void *owner, uint64_t process, char *who, char *earlier)
 static void start_bootstrap(struct creation *creation)
 {
     tutti_comm *comm = creation->comm;
-    struct bootstrap_entry own = {.settings_hash = schedule_settings_hash(&comm->engine->settings),
-                                  .address = {comm->team.mailbox.id, comm->seat}};
+    struct bootstrap_entry own = {.settings_hash = coll_settings_hash(&comm->engine->settings),
+                                  .address = {comm->team.mailbox.id, comm->shm_handle}};
     tutti_status status = bootstrap_join(comm->engine, &creation->bootstrap, &creation->own.id, creation->rank,
                                          creation->size, &own, name_root, on_bootstrap, creation);
     if (status == TUTTI_OK)
@@ -441,7 +440,7 @@ static void start_agreement(struct creation *creation)
 
 static void describe_wait(struct creation *creation, char text[ERROR_BYTES])
 {
-    int rank = creation->seats ? connect_neighbours(creation) : NOBODY;
+    int rank = creation->shm_handles ? connect_neighbours(creation) : NOBODY;
     if (creation->bootstrap) {
         bootstrap_describe(creation->bootstrap, text, ERROR_BYTES);
     } else if (creation->agreement) {
@@ -500,7 +499,7 @@ static bool begin(struct creation *creation)
                 parent ? parent->name : "");
     timer_set(creation->comm->engine, &creation->timer, tick_seconds, tick);
     if ((creation->kind == CREATE_SPLIT && creation->own.split.color == TUTTI_NO_COLOR) ||
-        (creation->comm->seat = host_seat_open(creation->comm->engine)))
+        (creation->comm->shm_handle = shm_ctrl_alloc(creation->comm->engine)))
         return true;
     fail_creation(creation, TUTTI_ERR_MEMORY, "%s", tutti_last_error());
     return false;
@@ -513,7 +512,7 @@ void creation_start(tutti_comm *comm)
         return;
     if (creation->kind != CREATE_INIT && creation->kind != CREATE_GROW) {
         creation->own.split.address[0] = comm->team.mailbox.id;
-        creation->own.split.address[1] = comm->seat;
+        creation->own.split.address[1] = comm->shm_handle;
     }
     if (!creation->parent)
         start_bootstrap(creation);
@@ -535,7 +534,7 @@ void creation_start_all(tutti_comm **ranks, int size)
         if (!goes_on)
             return;
         addresses[rank][0] = ranks[rank]->team.mailbox.id;
-        addresses[rank][1] = ranks[rank]->seat;
+        addresses[rank][1] = ranks[rank]->shm_handle;
     }
     for (int own = 0; own < size; own++) {
         struct new_member *new_members = calloc((size_t)size, sizeof *new_members);
@@ -557,7 +556,7 @@ void creations_review(struct engine *engine)
     list_for_each(struct creation, creation, &engine->creations, in_all) {
         if (comm_has_failed(creation->comm))
             end_creation(creation);
-        else if (creation->seats)
+        else if (creation->shm_handles)
             review_connections(creation);
         else if (creation->agreement)
             review_agreement(creation);

@@ -10,7 +10,7 @@
 union creation_entry {
     struct split_entry {
         int32_t color, key;
-        uint64_t address[2]; /* its mailbox, and its seat in shared memory */
+        uint64_t address[2]; /* its mailbox, and its shm_handle */
     } split;
     struct bootstrap_id id; /* in a grow; all zero if this rank was given none */
 };
@@ -29,7 +29,7 @@ struct creation {
     struct bootstrap *bootstrap;
     tutti_request *allgather;
     struct agreement *agreement;
-    uint64_t *seats; /* of all ranks, while it connects */
+    uint64_t *shm_handles; /* of all ranks, while it connects */
 
     struct agree_call agree_call;
     char prefix[NAME_BYTES + 24]; /* of errors */

@@ -1,7 +1,7 @@
 /* The operations of attached communicators. */
 #include "comm/devices.h"
 
-#include "coll/schedule/schedule.h"
+#include "coll/coll.h"
 
 #include <math.h>
 
@@ -163,9 +163,9 @@ static double devices_predict_group(void)
             struct team *team = work->station->team;
             if (work->station == first->station && work_is_message(work))
                 messages[call->kind == CALL_RECV] +=
-                    schedule_predict_message(team, call->root, call_largest_block(call, 1));
+                    coll_predict_message(team, call->root, call_largest_block(call, 1));
             else if (work->station == first->station)
-                collectives += schedule_predict(team, call);
+                collectives += coll_predict(team, call);
         }
         longest = fmax(longest, collectives + fmax(messages[0], messages[1]));
     }

@@ -4,7 +4,7 @@
 #include "base/aliases.h"
 #include "base/pool.h"
 #include "boot/bootstrap.h"
-#include "coll/host/host.h"
+#include "coll/coll.h"
 #include "device/device.h"
 
 #include <stdio.h>
@@ -41,7 +41,7 @@ static void close_layers(struct engine *engine)
     if (engine->diag)
         diag_close(engine);
     stations_forget(engine);
-    hosts_close(engine);
+    shm_coll_cleanup(engine);
     if (engine->links)
         links_close(engine);
     if (engine->boot)
@@ -64,7 +64,7 @@ static tutti_status start(struct engine *engine)
     aliases_log();
     LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations, &engine->agreements, &engine->circles);
     engine->queued_count = engine->queue_drivers = 0;
-    hosts_open(engine);
+    shm_coll_init(engine);
     engine->arena = NULL;
     if (!(status = loop_open(engine)) && !(status = boot_open(engine)) && !(status = arena_open(engine)) &&
         !(status = wakeup_open(engine, random_word())) && !(status = links_open(engine, on_link_event)) &&

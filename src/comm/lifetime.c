@@ -1,7 +1,6 @@
 /* Allocating a communicator, and destroying it. */
 #include "base/settings.h"
-#include "coll/host/host.h"
-#include "coll/schedule/schedule.h"
+#include "coll/coll.h"
 #include "comm/create.h"
 #include "comm/devices.h"
 
@@ -126,8 +125,8 @@ void comm_release(tutti_comm *comm)
     bool is_abortive = comm->is_abortive;
     assert(comm->is_closed && !comm->creation && list_is_empty(&comm->queue));
     engine_lock(engine);
-    if (comm->seat)
-        host_leave(team, comm->seat);
+    if (comm->shm_handle)
+        shm_team_leave(team, comm->shm_handle);
     for (int rank = 0; team->members && rank < team->size; rank++)
         peer_release(comm_peer(comm, rank));
     creations_review(engine);
@@ -135,7 +134,7 @@ void comm_release(tutti_comm *comm)
     if (comm->proxy)
         list_for_each(struct work, work, &comm->proxy->works, in_proxy)
             work_destroy(work);
-    schedule_team_destroy(team->schedule);
+    executor_destroy(team->executor);
     diag_comm_free(&comm->diag);
     free(comm->proxy);
     free(team->members);

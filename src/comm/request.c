@@ -1,6 +1,6 @@
 /* Starting requests, alone or in groups, and waiting for them. */
 #include "base/pool.h"
-#include "coll/schedule/schedule.h"
+#include "coll/coll.h"
 #include "comm/create.h"
 #include "comm/devices.h"
 
@@ -450,9 +450,9 @@ static double discard_all_of(tutti_request *group, const tutti_comm *comm, bool 
             continue;
         struct team *team = &member->comm->team;
         if (predicts && member->kind == REQUEST_COLLECTIVE)
-            seconds[member->kind] += schedule_predict(team, &member->call);
+            seconds[member->kind] += coll_predict(team, &member->call);
         else if (predicts && member->kind <= REQUEST_RECV)
-            seconds[member->kind] += schedule_predict_message(team, member->transfer.rank, member->transfer.bytes);
+            seconds[member->kind] += coll_predict_message(team, member->transfer.rank, member->transfer.bytes);
         list_remove(&member->in_group);
         request_free(member, TUTTI_ERR_CANCELLED);
     }

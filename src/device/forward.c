@@ -180,7 +180,7 @@ static enum step follow(struct work *work, enum step step)
         errand->piece++;
     }
     errand->is_counting = errand->is_running = false;
-    team->host_moves++;
+    team->shm_moves++;
     return errand->piece == errand->pieces ? STEP_DONE : STEP_MOVED;
 }
 

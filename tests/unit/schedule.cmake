@@ -1,9 +1,9 @@
 # The simulator stands in for the links, the host collectives and the arithmetic. It takes the rest as sources, since
 # link-time optimization would see through --wrap.
 set(src ${PROJECT_SOURCE_DIR}/src)
-get_target_property(schedule_sources tutti_schedule SOURCES)
-list(TRANSFORM schedule_sources PREPEND ${src}/coll/schedule/)
-add_executable(schedule_test unit/schedule_test.c ${schedule_sources}
+get_target_property(plan_sources tutti_plan SOURCES)
+list(TRANSFORM plan_sources PREPEND ${src}/coll/plan/)
+add_executable(schedule_test unit/schedule_test.c ${plan_sources}
                              ${src}/base/aliases.c ${src}/base/base.c ${src}/base/lock.c ${src}/base/log.c
                              ${src}/base/pool.c ${src}/base/settings.c)
 target_include_directories(schedule_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})

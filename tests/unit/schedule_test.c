@@ -4,10 +4,10 @@
  *
  *   schedule_test [--full] [SEED]
  */
-#include "coll/host/host.h"
-#include "coll/schedule/choice.h"
-#include "coll/schedule/layout.h"
-#include "coll/schedule/schedule.h"
+#include "coll/plan/cost.h"
+#include "coll/plan/executor.h"
+#include "coll/plan/layout.h"
+#include "coll/shm/shm.h"
 
 #include <limits.h>
 #include <malloc.h>
@@ -345,7 +345,7 @@ static void run_host_call(const struct call **calls, int count)
     }
 }
 
-void host_start(struct team *team, const struct call *call, uint64_t signature)
+void shm_coll_start(struct team *team, const struct call *call, uint64_t signature)
 {
     static const struct call *calls[MANY];
     int first = world.first_on_host[team->members[team->rank].host], count = 0;
@@ -361,15 +361,15 @@ void host_start(struct team *team, const struct call *call, uint64_t signature)
     }
 }
 
-enum step host_step(struct team *team)
+enum step shm_coll_step(struct team *team)
 {
     if (!world.ranks[team->rank].host_done)
         return STEP_IDLE;
-    host_stop(team);
+    shm_coll_stop(team);
     return STEP_DONE;
 }
 
-void host_stop(struct team *team)
+void shm_coll_stop(struct team *team)
 {
     world.ranks[team->rank].host_done = false;
     world.ranks[team->rank].host_call = NULL;
@@ -624,7 +624,7 @@ static void run_until_stuck(void)
             take_events();
         struct rank *rank = &world.ranks[world.ready.next - world.turns];
         list_remove(world.ready.next);
-        while (!rank->ended && (rank->result = schedule_step(&rank->team)) != STEP_IDLE)
+        while (!rank->ended && (rank->result = executor_step(&rank->team)) != STEP_IDLE)
             rank->ended = rank->result != STEP_MOVED;
     }
 }
@@ -651,7 +651,7 @@ static void run_trial(void)
     if (trial.varied && trial.kind >= CALL_GATHER && world.size > 1 && trial.seed % 4 == 0)
         victim = spoil_a_size(&peer);
     for (int rank = 0; rank < world.size; rank++) {
-        REQUIRE(schedule_start(&world.ranks[rank].team, &world.ranks[rank].call, trial.seed) == TUTTI_OK);
+        REQUIRE(executor_start(&world.ranks[rank].team, &world.ranks[rank].call, trial.seed) == TUTTI_OK);
         if (rank != late)
             wake(rank, true);
     }
@@ -677,8 +677,8 @@ static void run_trial(void)
             check_crossings();
     }
     for (struct rank *rank = world.ranks; rank < world.ranks + world.size; rank++) {
-        schedule_stop(&rank->team);
-        schedule_team_destroy(rank->team.schedule);
+        executor_stop(&rank->team);
+        executor_destroy(rank->team.executor);
         free(rank->memory[0]);
         free(rank->memory[1]);
         free(rank->arrays);

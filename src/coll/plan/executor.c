@@ -1,9 +1,9 @@
 /* The executor. It runs a plan once for each segment of a call, with a few segments under way at a time. */
-#include "coll/schedule/schedule.h"
+#include "coll/plan/executor.h"
 
 #include "base/pool.h"
-#include "coll/host/host.h"
-#include "coll/schedule/layout.h"
+#include "coll/plan/layout.h"
+#include "coll/shm/shm.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -43,7 +43,7 @@ struct lane {
     struct queue sends, receives;
 };
 
-struct schedule_team {
+struct executor {
     struct layout layout;
     struct recipe recipes[CACHED], *recipe;
     int evicted;
@@ -81,14 +81,14 @@ static const struct blocks *side_of(const struct call *call, buffer place)
     return place == INPUT || (place != OUTPUT && call->kind == CALL_REDUCE_SCATTER) ? &call->send : &call->recv;
 }
 
-static size_t offset_of(const struct schedule_team *run, const struct lane *lane, int block)
+static size_t offset_of(const struct executor *run, const struct lane *lane, int block)
 {
     const struct choice *choice = &run->recipe->choice;
     return choice->piece * (run->has_blocks ? lane->segment : lane->segment * choice->blocks + block);
 }
 
 /* As the call's own type has them. */
-static size_t bytes_of(const struct schedule_team *run, const struct lane *lane, struct span span, buffer place)
+static size_t bytes_of(const struct executor *run, const struct lane *lane, struct span span, buffer place)
 {
     size_t offset = offset_of(run, lane, span.block), full = span.count * lane->slot_bytes;
     if (run->has_blocks && !run->call->varied)
@@ -98,7 +98,7 @@ static size_t bytes_of(const struct schedule_team *run, const struct lane *lane,
 }
 
 /* Only for blocks that have bytes, as a buffer without any may be NULL. */
-static char *address_of(const struct schedule_team *run, const struct lane *lane, int block, buffer place)
+static char *address_of(const struct executor *run, const struct lane *lane, int block, buffer place)
 {
     if (place != INPUT && place != OUTPUT)
         return lane->scratch + (size_t)slot_of(place, block, run->recipe->choice.widening) * lane->slot_bytes;
@@ -107,12 +107,12 @@ static char *address_of(const struct schedule_team *run, const struct lane *lane
     return start + offset_of(run, lane, block);
 }
 
-static size_t widening_of(const struct schedule_team *run, buffer place)
+static size_t widening_of(const struct executor *run, buffer place)
 {
     return buffer_is_wide(place) ? (size_t)run->recipe->choice.widening : 1;
 }
 
-static struct blocks region_of(const struct schedule_team *run, const struct lane *lane, struct span span, buffer place)
+static struct blocks region_of(const struct executor *run, const struct lane *lane, struct span span, buffer place)
 {
     size_t bytes = bytes_of(run, lane, span, place) * widening_of(run, place);
     return (struct blocks){bytes ? address_of(run, lane, span.block, place) : NULL, .bytes = bytes};
@@ -120,7 +120,7 @@ static struct blocks region_of(const struct schedule_team *run, const struct lan
 
 /* ---- Steps ---- */
 
-static void start_transfer(struct schedule_team *run, struct lane *lane, const struct plan_step *step)
+static void start_transfer(struct executor *run, struct lane *lane, const struct plan_step *step)
 {
     bool sends = step->verb == VERB_SEND;
     struct queue *queue = sends ? &lane->sends : &lane->receives;
@@ -149,7 +149,7 @@ static void start_transfer(struct schedule_team *run, struct lane *lane, const s
     engine_unlock(run->team->engine);
 }
 
-static void count_complete(struct schedule_team *run, struct queue *queue)
+static void count_complete(struct executor *run, struct queue *queue)
 {
     for (int i = queue->complete; i < queue->started && !run->failed; i++) {
         const struct transfer *transfer = &queue->transfers[i % QUEUE_DEPTH];
@@ -167,7 +167,7 @@ static void count_complete(struct schedule_team *run, struct queue *queue)
 
 /* The call as a step on partial results sees it. An average is a sum until it is finished, and so is a premultiplied
  * sum once its inputs have been scaled. */
-static const struct call *partial_call(const struct schedule_team *run, bool finishes, struct call *room)
+static const struct call *partial_call(const struct executor *run, bool finishes, struct call *room)
 {
     const struct choice *choice = &run->recipe->choice;
     int op = run->call->reducer.op;
@@ -183,7 +183,7 @@ static const struct call *partial_call(const struct schedule_team *run, bool fin
     return room;
 }
 
-static void move(const struct schedule_team *run, const struct lane *lane, const struct plan_step *step, char *to)
+static void move(const struct executor *run, const struct lane *lane, const struct plan_step *step, char *to)
 {
     const struct call *call = run->call;
     const void *from = address_of(run, lane, step->span.block, step->from);
@@ -198,7 +198,7 @@ static void move(const struct schedule_team *run, const struct lane *lane, const
         call_reduce(call, &(struct kernel_job){&from, 1, .output = to, .scales = &call->reducer.scalar}, bytes);
 }
 
-static void compute(struct schedule_team *run, const struct lane *lane, const struct plan_step *step)
+static void compute(struct executor *run, const struct lane *lane, const struct plan_step *step)
 {
     const struct call *call = run->call;
     struct blocks to = region_of(run, lane, step->span, step->to);
@@ -220,7 +220,7 @@ static void compute(struct schedule_team *run, const struct lane *lane, const st
     call_reduce(partial_call(run, step->verb == VERB_FINISH, &room), &job, to.bytes);
 }
 
-static const void *gather_host_scales(struct schedule_team *run)
+static const void *gather_host_scales(struct executor *run)
 {
     size_t size = tutti_type_size(run->call->type);
     for (int local = 0; local < run->layout.local_count; local++)
@@ -229,7 +229,7 @@ static const void *gather_host_scales(struct schedule_team *run)
     return run->host_scales;
 }
 
-static void start_host_phase(struct schedule_team *run, struct lane *lane, const struct plan_step *step)
+static void start_host_phase(struct executor *run, struct lane *lane, const struct plan_step *step)
 {
     bool collects = step->verb == VERB_COLLECT;
     struct span all = {0, run->recipe->choice.blocks};
@@ -265,26 +265,26 @@ static void start_host_phase(struct schedule_team *run, struct lane *lane, const
         call->reducer = partial->reducer;
     }
     run->on_host = lane;
-    host_start(run->team, call, run->signature);
+    shm_coll_start(run->team, call, run->signature);
 }
 
 /* The ranks of a host must take its phases in one order, whatever their timing: first phases by segment, and each
  * second phase after the first ones of the whole window. */
-static bool is_hosts_turn(const struct schedule_team *run, const struct lane *lane)
+static bool is_hosts_turn(const struct executor *run, const struct lane *lane)
 {
     if (run->on_host || run->host_phases[lane->host_phase] != lane->segment)
         return false;
     return !lane->host_phase || run->host_phases[0] == min_size(lane->segment + run->window, run->segments);
 }
 
-static enum step run_host_phase(struct schedule_team *run, struct lane *lane, const struct plan_step *step)
+static enum step run_host_phase(struct executor *run, struct lane *lane, const struct plan_step *step)
 {
     bool starts = is_hosts_turn(run, lane);
     if (starts)
         start_host_phase(run, lane, step);
     if (run->on_host != lane)
         return STEP_IDLE;
-    enum step result = host_step(run->team);
+    enum step result = shm_coll_step(run->team);
     run->failed = result == STEP_FAILED;
     if (result == STEP_DONE) {
         run->on_host = NULL;
@@ -295,7 +295,7 @@ static enum step run_host_phase(struct schedule_team *run, struct lane *lane, co
 
 /* ---- Lanes ---- */
 
-static void enter_segment(struct schedule_team *run, struct lane *lane, size_t segment)
+static void enter_segment(struct executor *run, struct lane *lane, size_t segment)
 {
     size_t piece = run->recipe->choice.piece;
     lane->segment = segment;
@@ -310,7 +310,7 @@ static bool has_room(const struct queue *queue)
     return queue->started - queue->complete < QUEUE_DEPTH;
 }
 
-static bool post_receive(struct schedule_team *run, struct lane *lane)
+static bool post_receive(struct executor *run, struct lane *lane)
 {
     if (lane->receives.started == lane->plan->receives.count || !has_room(&lane->receives))
         return false;
@@ -321,7 +321,7 @@ static bool post_receive(struct schedule_team *run, struct lane *lane)
     return true;
 }
 
-static enum step run_step(struct schedule_team *run, struct lane *lane)
+static enum step run_step(struct executor *run, struct lane *lane)
 {
     if (lane->step == lane->plan->steps.count)
         return STEP_IDLE;
@@ -340,7 +340,7 @@ static enum step run_step(struct schedule_team *run, struct lane *lane)
 }
 
 /* Takes the lane's segment as far as it goes, and tells whether it moved. */
-static bool advance_lane(struct schedule_team *run, struct lane *lane)
+static bool advance_lane(struct executor *run, struct lane *lane)
 {
     for (bool moved = false;; moved = true) {
         count_complete(run, &lane->receives);
@@ -362,13 +362,13 @@ static bool lane_is_done(const struct lane *lane)
            lane->sends.complete == lane->sends.started;
 }
 
-static struct lane *lane_of(struct schedule_team *run, size_t segment)
+static struct lane *lane_of(struct executor *run, size_t segment)
 {
     return &run->lanes[segment & (run->window - 1)];
 }
 
 /* Gives each lane a turn, the oldest first. */
-static bool advance(struct schedule_team *run)
+static bool advance(struct executor *run)
 {
     bool moved = false;
     size_t end = min_size(run->oldest + run->window, run->segments);
@@ -384,16 +384,16 @@ static bool advance(struct schedule_team *run)
     return moved;
 }
 
-static int awaited_rank(struct schedule_team *run)
+static int awaited_rank(struct executor *run)
 {
     const struct lane *lane = lane_of(run, run->oldest);
     const struct queue *queue = lane->receives.complete < lane->receives.started ? &lane->receives : &lane->sends;
     return queue->complete < queue->started ? queue->peers[queue->complete % QUEUE_DEPTH] : -1;
 }
 
-enum step schedule_step(struct team *team)
+enum step executor_step(struct team *team)
 {
-    struct schedule_team *run = team->schedule;
+    struct executor *run = team->executor;
     bool moved = advance(run);
     if (!run->failed && run->oldest < run->segments) {
         engine_lock(team->engine);
@@ -414,15 +414,15 @@ enum step schedule_step(struct team *team)
 
 /* ---- Starting and stopping ---- */
 
-static struct schedule_team *create(struct team *team)
+static struct executor *create(struct team *team)
 {
-    struct schedule_team *run = calloc(1, sizeof *run + team->size * sizeof *run->inputs);
+    struct executor *run = calloc(1, sizeof *run + team->size * sizeof *run->inputs);
     if (!run)
         return NULL;
     run->team = team;
     run->recipe = run->recipes;
     if (!layout_init(&run->layout, team) || !(run->host_counts = calloc(run->layout.local_count, 3 * sizeof(size_t)))) {
-        schedule_team_destroy(run);
+        executor_destroy(run);
         return NULL;
     }
     run->host_offsets = run->host_counts + run->layout.local_count;
@@ -430,7 +430,7 @@ static struct schedule_team *create(struct team *team)
     return run;
 }
 
-void schedule_team_destroy(struct schedule_team *schedule)
+void executor_destroy(struct executor *schedule)
 {
     if (!schedule)
         return;
@@ -463,7 +463,7 @@ static bool recipe_fits(const struct recipe *recipe, const struct key *key)
            recipe->key.in_place == key->in_place && recipe->choice.method;
 }
 
-static void log_choice(struct schedule_team *run, const struct recipe *recipe)
+static void log_choice(struct executor *run, const struct recipe *recipe)
 {
     const struct choice *choice = &recipe->choice;
     struct choice *logged = &run->logged[run->call->kind];
@@ -485,7 +485,7 @@ static void log_choice(struct schedule_team *run, const struct recipe *recipe)
     engine_unlock(run->team->engine);
 }
 
-static struct recipe *find_recipe(struct schedule_team *run, const struct key *key)
+static struct recipe *find_recipe(struct executor *run, const struct key *key)
 {
     if (recipe_fits(run->recipe, key))
         return run->recipe;
@@ -512,7 +512,7 @@ static struct recipe *find_recipe(struct schedule_team *run, const struct key *k
 }
 
 /* For the calls in which a rank knows only the blocks that it sends or receives. */
-static tutti_status measure_own_blocks(struct schedule_team *run)
+static tutti_status measure_own_blocks(struct executor *run)
 {
     const struct call *call = run->call;
     int rank = run->team->rank;
@@ -527,11 +527,11 @@ static tutti_status measure_own_blocks(struct schedule_team *run)
     return TUTTI_OK;
 }
 
-tutti_status schedule_start(struct team *team, const struct call *call, uint64_t signature)
+tutti_status executor_start(struct team *team, const struct call *call, uint64_t signature)
 {
-    if (!team->schedule && !(team->schedule = create(team)))
+    if (!team->executor && !(team->executor = create(team)))
         return fail(TUTTI_ERR_MEMORY, "no memory for the layout of %d ranks", team->size);
-    struct schedule_team *run = team->schedule;
+    struct executor *run = team->executor;
     const struct reducer *reducer = &call->reducer;
     run->call = call;
     run->signature = signature + team->history;
@@ -566,13 +566,13 @@ tutti_status schedule_start(struct team *team, const struct call *call, uint64_t
     return TUTTI_OK;
 }
 
-void schedule_stop(struct team *team)
+void executor_stop(struct team *team)
 {
-    struct schedule_team *run = team->schedule;
+    struct executor *run = team->executor;
     if (!run)
         return;
     if (run->on_host)
-        host_stop(team);
+        shm_coll_stop(team);
     pool_free(run->scratch, run->scratch_bytes);
     run->on_host = NULL;
     run->scratch = NULL;

@@ -1,4 +1,4 @@
-#include "coll/schedule/plan.h"
+#include "coll/plan/plan.h"
 
 #include "base/pool.h"
 

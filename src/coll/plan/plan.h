@@ -1,7 +1,7 @@
 /* Schedules as data. A call is cut into segments, and a segment into blocks. A plan lists one rank's steps for any one
  * segment, in blocks, so it does not depend on the size of the call. */
-#ifndef COLL_SCHEDULE_PLAN_H
-#define COLL_SCHEDULE_PLAN_H
+#ifndef COLL_PLAN_PLAN_H
+#define COLL_PLAN_PLAN_H
 
 #include "coll/team.h"
 

@@ -1,6 +1,6 @@
 /* A rank leaves without meeting the others, who may go on reading what it wrote. So its block rests until they have
  * left too, and is only ever reused as a block: its generation stays readable. */
-#include "coll/host/block.h"
+#include "coll/shm/team.h"
 
 #include <stdlib.h>
 
@@ -8,12 +8,12 @@ enum { LEASES_BEFORE_SHARING = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 <
 
 static bool has_left(const struct neighbour *neighbour)
 {
-    return load_acquire(&neighbour->block->generation) != neighbour->generation || /* pairs with host_leave() */
+    return load_acquire(&neighbour->block->generation) != neighbour->generation || /* pairs with shm_team_leave() */
            peer_state(neighbour->peer) == PEER_EXITED || peer_state(neighbour->peer) == PEER_LEFT;
 }
 
 /* Whether no other rank will touch the data of that call again. */
-static bool is_finished(const struct host_team *host, uint64_t sequence)
+static bool is_finished(const struct shm_team *host, uint64_t sequence)
 {
     for (const struct neighbour *other = host->neighbours; other < host->neighbours + host->size; other++)
         if (other->block != host->own && block_unfinished(other->block, sequence) <= sequence && !has_left(other))
@@ -21,7 +21,7 @@ static bool is_finished(const struct host_team *host, uint64_t sequence)
     return true;
 }
 
-static bool is_deserted(const struct host_team *host)
+static bool is_deserted(const struct shm_team *host)
 {
     for (int rank = 0; rank < host->size; rank++)
         if (!has_left(&host->neighbours[rank]))
@@ -31,11 +31,11 @@ static bool is_deserted(const struct host_team *host)
 
 static void make_spare(struct engine *engine, struct shm_block *block)
 {
-    block->next_spare = engine->shm.first_spare;
-    engine->shm.first_spare = arena_offset(engine->arena, block);
+    block->next_spare = engine->shm.first_free_ctrl;
+    engine->shm.first_free_ctrl = arena_offset(engine->arena, block);
 }
 
-static void host_destroy(struct host_team *host)
+static void host_destroy(struct shm_team *host)
 {
     struct lease *lease = load_relaxed(&host->idle_lease);
     if (lease)
@@ -51,7 +51,7 @@ static void host_destroy(struct host_team *host)
 static void reclaim(struct engine *engine)
 {
     for (int tries = 0; tries < 3 && !list_is_empty(&engine->shm.retired); tries++) {
-        struct host_team *host = container_of(engine->shm.retired.next, struct host_team, in_retired);
+        struct shm_team *host = container_of(engine->shm.retired.next, struct shm_team, in_retired);
         list_remove(&host->in_retired);
         if (is_deserted(host))
             host_destroy(host);
@@ -65,13 +65,13 @@ static struct shm_block *seat_block(struct arena *arena, uint64_t seat)
     return arena_at(arena, (uint32_t)seat, sizeof(struct shm_block));
 }
 
-uint64_t host_seat_open(struct engine *engine)
+uint64_t shm_ctrl_alloc(struct engine *engine)
 {
     reclaim(engine);
-    struct shm_block *block = seat_block(engine->arena, engine->shm.first_spare);
+    struct shm_block *block = seat_block(engine->arena, engine->shm.first_free_ctrl);
     if (!block)
         return (block = arena_alloc(engine, sizeof *block)) ? arena_offset(engine->arena, block) : 0;
-    engine->shm.first_spare = block->next_spare;
+    engine->shm.first_free_ctrl = block->next_spare;
     store_relaxed(&block->consumed, 0);
     for (int i = 0; i < SLOTS; i++)
         store_relaxed(&block->slots[i].header.sequence, 0);
@@ -87,7 +87,7 @@ static size_t half_bytes_for(size_t ranks, size_t cache)
     return ranks > 256 ? LARGEST_HALF : bytes;
 }
 
-static int count_cpus(const struct host_team *host)
+static int count_cpus(const struct shm_team *host)
 {
     int count = 0;
     for (int word = 0; word < CPU_MASK_WORDS; word++) {
@@ -100,7 +100,7 @@ static int count_cpus(const struct host_team *host)
 }
 
 /* Sections add a round, which ranks that wait for a processor would pay for dearly. */
-static void find_leaders(struct host_team *host)
+static void find_leaders(struct shm_team *host)
 {
     struct neighbour *all = host->neighbours;
     int nodes = 1;
@@ -115,14 +115,14 @@ static void find_leaders(struct host_team *host)
                   host->has_sections ? (host->size - 1) / SECTION_RANKS + 1 : 1);
 }
 
-tutti_status host_join(struct team *team, const uint64_t *seats)
+tutti_status shm_team_create(struct team *team, const uint64_t *seats)
 {
     int own_host = team->members[team->rank].host, size = 0;
     for (int rank = 0; rank < team->size; rank++)
         size += team->members[rank].host == own_host;
     if (size > TUTTI_MAX_HOST_RANKS)
         return fail(TUTTI_ERR_ARGUMENT, "%d ranks are on this host, and the limit is %d", size, TUTTI_MAX_HOST_RANKS);
-    struct host_team *host = calloc(1, sizeof *host + (size_t)size * (sizeof *host->neighbours + sizeof *host->inputs));
+    struct shm_team *host = calloc(1, sizeof *host + (size_t)size * (sizeof *host->neighbours + sizeof *host->inputs));
     if (!host)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
 
@@ -149,17 +149,17 @@ tutti_status host_join(struct team *team, const uint64_t *seats)
     host->own = host->neighbours[host->rank].block;
     host->unfinished = 1;
     host->inputs = (const void **)(host->neighbours + size);
-    team->host = host;
+    team->shm = host;
     return TUTTI_OK;
 }
 
-void host_leave(struct team *team, uint64_t seat)
+void shm_team_leave(struct team *team, uint64_t seat)
 {
     struct shm_block *block = seat_block(team->engine->arena, seat);
     atomic_fetch_add(&block->generation, 1);
-    if (team->host) /* if not, others may have joined all the same, and there is no telling when they leave */
-        list_append(team->engine->shm.retired.next, &team->host->in_retired);
-    team->host = NULL;
+    if (team->shm) /* if not, others may have joined all the same, and there is no telling when they leave */
+        list_append(team->engine->shm.retired.next, &team->shm->in_retired);
+    team->shm = NULL;
     reclaim(team->engine);
 }
 
@@ -186,21 +186,21 @@ static struct lease *lease_create(struct engine *engine, size_t half_bytes)
     }
     *lease = (struct lease){.start = start, .half_bytes = half_bytes};
     list_init(&lease->in_all);
-    engine->shm.lease_count++;
+    engine->shm.scratch_count++;
     return lease;
 }
 
 static struct lease *lease_reuse(struct engine *engine, size_t half_bytes)
 {
     reclaim(engine);
-    list_for_each(struct lease, lease, &engine->shm.leases, in_all)
+    list_for_each(struct lease, lease, &engine->shm.scratch_buffers, in_all)
         if (lease->half_bytes == half_bytes &&
-            (!lease->tenant || (engine->shm.lease_count >= LEASES_BEFORE_SHARING && take_from_tenant(lease))))
+            (!lease->tenant || (engine->shm.scratch_count >= LEASES_BEFORE_SHARING && take_from_tenant(lease))))
             return lease;
     return NULL;
 }
 
-struct lease *lease_find(struct host_team *host)
+struct lease *lease_find(struct shm_team *host)
 {
     struct engine *engine = host->engine;
     struct lease *lease = atomic_exchange_explicit(&host->idle_lease, NULL, memory_order_acquire);
@@ -211,23 +211,23 @@ struct lease *lease_find(struct host_team *host)
         ((lease = lease_reuse(engine, host->half_bytes)) || (lease = lease_create(engine, host->half_bytes)))) {
         lease->tenant = host;
         lease->last_used[0] = lease->last_used[1] = 0;
-        list_move(&engine->shm.leases, &lease->in_all);
+        list_move(&engine->shm.scratch_buffers, &lease->in_all);
     }
     engine_unlock(engine);
     return lease;
 }
 
-void hosts_open(struct engine *engine)
+void shm_coll_init(struct engine *engine)
 {
     list_init(&engine->shm.retired);
-    list_init(&engine->shm.leases);
-    engine->shm.lease_count = engine->shm.first_spare = 0;
+    list_init(&engine->shm.scratch_buffers);
+    engine->shm.scratch_count = engine->shm.first_free_ctrl = 0;
 }
 
-void hosts_close(struct engine *engine)
+void shm_coll_cleanup(struct engine *engine)
 {
-    list_for_each(struct host_team, host, &engine->shm.retired, in_retired)
+    list_for_each(struct shm_team, host, &engine->shm.retired, in_retired)
         host_destroy(host);
-    list_for_each(struct lease, lease, &engine->shm.leases, in_all)
+    list_for_each(struct lease, lease, &engine->shm.scratch_buffers, in_all)
         free(lease);
 }

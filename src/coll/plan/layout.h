@@ -1,8 +1,8 @@
 /* Where a team's ranks are, and how an algorithm is laid over them. */
-#ifndef COLL_SCHEDULE_LAYOUT_H
-#define COLL_SCHEDULE_LAYOUT_H
+#ifndef COLL_PLAN_LAYOUT_H
+#define COLL_PLAN_LAYOUT_H
 
-#include "coll/schedule/choice.h"
+#include "coll/plan/cost.h"
 
 struct host {
     const uint32_t *switches;

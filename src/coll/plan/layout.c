@@ -1,4 +1,4 @@
-#include "coll/schedule/layout.h"
+#include "coll/plan/layout.h"
 
 #include "base/pool.h"
 

@@ -1,6 +1,6 @@
 /* A rank stages its input chunk by chunk, and takes each chunk from its sources. A large reduction takes two shots:
  * each rank reduces one slice, and then collects the others. */
-#include "coll/host/run.h"
+#include "coll/shm/run.h"
 
 #include <string.h>
 
@@ -36,13 +36,13 @@ static size_t prefix_bytes(const struct call *call)
     return call_has_private_sizes(call) ? sizeof(size_t) : 0;
 }
 
-static char *cell_of(const struct host_team *host, int rank, int cell)
+static char *cell_of(const struct shm_team *host, int rank, int cell)
 {
     return host->neighbours[rank].cells + (size_t)cell * host->neighbours[rank].stride;
 }
 
 /* Lines that a rank has just read are cheaper for it to write than those that the other has, hence the swap. */
-static char *chunk_of(const struct host_team *host, int rank, int cell, uint32_t chunk)
+static char *chunk_of(const struct shm_team *host, int rank, int cell, uint32_t chunk)
 {
     const struct host_run *run = &host->run;
     bool is_swapped = run->swaps && (chunk & run->ring);
@@ -52,14 +52,14 @@ static char *chunk_of(const struct host_team *host, int rank, int cell, uint32_t
 
 /* A reduced slice replaces one of its inputs, whose lines the reducer has just pulled into its cache. They then cross
  * between cores once each way, where a buffer of the reducer's own would cross twice. */
-static char *reduced_chunk_of(const struct host_team *host, int rank, uint32_t chunk)
+static char *reduced_chunk_of(const struct shm_team *host, int rank, uint32_t chunk)
 {
     if (unlikely(host->run.lending == LENDING_AGREED))
         return host->neighbours[rank].output + (size_t)rank * host->run.slice + chunk * host->run.chunk;
     return chunk_of(host, rank + 1 == host->size ? 0 : rank + 1, rank, chunk);
 }
 
-static size_t longest_block(const struct host_team *host, const struct blocks *side)
+static size_t longest_block(const struct shm_team *host, const struct blocks *side)
 {
     size_t longest = side->counts ? 0 : host->run.slice ? host->run.slice : side->bytes;
     for (int rank = 0; side->counts && rank < host->size; rank++)
@@ -71,7 +71,7 @@ static size_t longest_block(const struct host_team *host, const struct blocks *s
 
 enum step pipeline_await_ring(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     uint32_t freed = run->swaps ? run->taken : run->to_collect ? run->collected : run->staged;
     for (int rank = run->readers.first; !run->swaps && rank < run->readers.end; rank++) {
@@ -89,7 +89,7 @@ enum step pipeline_await_ring(struct team *team)
 /* The half that was used last is still in the caches, so it serves again if it is known to be free. */
 SHORT_PATH enum step pipeline_lease(struct team *team, char **start)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     if (!run->lease && !(run->lease = lease_find(host))) {
         team->failure = TUTTI_ERR_MEMORY;
@@ -109,7 +109,7 @@ SHORT_PATH enum step pipeline_lease(struct team *team, char **start)
 /* Finds room for this rank's cells: beside the header, in the slot, or in a lease. */
 static ALWAYS_INLINE enum step place_cells(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     struct neighbour *own = &host->neighbours[host->rank];
     struct slot *slot = slot_of(host, host->rank);
@@ -132,7 +132,7 @@ static ALWAYS_INLINE enum step place_cells(struct team *team)
     return STEP_DONE;
 }
 
-static void open_header(struct host_team *host)
+static void open_header(struct shm_team *host)
 {
     struct header *header = header_of(host, host->rank);
     header->cells = arena_offset(host->engine->arena, host->neighbours[host->rank].cells);
@@ -144,7 +144,7 @@ static void open_header(struct host_team *host)
 /* It has cells all the same, in case another rank has nothing to offer. */
 static enum step offer(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct header *header = header_of(host, host->rank);
     enum step room = place_cells(team);
     if (room != STEP_DONE)
@@ -159,7 +159,7 @@ static enum step offer(struct team *team)
 
 static ALWAYS_INLINE enum step stage(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     const struct call *call = run->call;
     uint32_t chunk = run->staged;
@@ -190,7 +190,7 @@ static ALWAYS_INLINE enum step stage(struct team *team)
 
 static ALWAYS_INLINE enum step read_header(struct team *team, int rank)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     const struct host_run *run = &host->run;
     const struct call *call = run->call;
     size_t sent;
@@ -213,7 +213,7 @@ static ALWAYS_INLINE enum step read_header(struct team *team, int rank)
     return sent == block_bytes(&call->recv, rank) ? STEP_DONE : disagree(team, rank);
 }
 
-static ALWAYS_INLINE void reduce(struct host_team *host, uint32_t chunk, size_t bytes)
+static ALWAYS_INLINE void reduce(struct shm_team *host, uint32_t chunk, size_t bytes)
 {
     const struct host_run *run = &host->run;
     const struct call *call = run->call;
@@ -230,7 +230,7 @@ static ALWAYS_INLINE void reduce(struct host_team *host, uint32_t chunk, size_t 
 
 static ALWAYS_INLINE enum step take(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     const struct call *call = run->call;
     uint32_t chunk = run->taken;
@@ -273,7 +273,7 @@ static ALWAYS_INLINE enum step take(struct team *team)
 
 static enum step collect(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     for (; run->collected_from < host->size - 1; run->collected_from++) {
         int rank = (host->rank + 1 + run->collected_from) % host->size;
@@ -296,7 +296,7 @@ static enum step collect(struct team *team)
  * A chunk is staged before its output is written, which may be in the same place. */
 static ALWAYS_INLINE enum step advance(struct team *team)
 {
-    struct host_run *run = &team->host->run;
+    struct host_run *run = &team->shm->run;
     bool stages = run->staged < run->to_stage;
     bool is_ahead = run->staged > run->taken + 1;
     enum step result = stages && !is_ahead ? stage(team) : STEP_IDLE;
@@ -319,7 +319,7 @@ static bool is_through(const struct host_run *run)
 
 enum step pipeline_step(struct team *team)
 {
-    struct host_run *run = &team->host->run;
+    struct host_run *run = &team->shm->run;
     for (int chunks = 0; chunks < CHUNKS_A_STEP; chunks++) {
         enum step step = run->lending == LENDING_DUE       ? offer(team)
                          : run->lending == LENDING_OFFERED ? lending_settle(team)
@@ -328,7 +328,7 @@ enum step pipeline_step(struct team *team)
                                                            : advance(team);
         if (step == STEP_DONE || (step == STEP_MOVED && run->lending < LENDING_AGREED && is_through(run))) {
             run->lending = NOT_LENDING;
-            host_stop(team);
+            shm_coll_stop(team);
             return STEP_DONE;
         }
         if (step != STEP_MOVED)
@@ -338,7 +338,7 @@ enum step pipeline_step(struct team *team)
 }
 
 /* The cut uses only what all ranks know. */
-void pipeline_start(struct host_team *host)
+void pipeline_start(struct shm_team *host)
 {
     struct host_run *run = &host->run;
     run->slice = run->to_collect = run->staged = run->taken = run->collected = run->freed = 0;

@@ -1,11 +1,11 @@
 /* The cost model's answers for those who only ask. */
-#include "coll/schedule/layout.h"
-#include "coll/schedule/schedule.h"
+#include "coll/plan/executor.h"
+#include "coll/plan/layout.h"
 
 #include <math.h>
 #include <string.h>
 
-double schedule_predict(struct team *team, const struct call *call)
+double coll_predict(struct team *team, const struct call *call)
 {
     struct layout layout;
     if (!layout_init(&layout, team))
@@ -16,7 +16,7 @@ double schedule_predict(struct team *team, const struct call *call)
 }
 
 /* A message is a broadcast between two ranks. */
-double schedule_predict_message(const struct team *team, int peer, size_t bytes)
+double coll_predict_message(const struct team *team, int peer, size_t bytes)
 {
     bool is_near = peer < 0 ? team->host_count == 1 : team->members[peer].host == team->members[team->rank].host;
     struct spread pair = {2, is_near ? 1 : 2, is_near ? 2 : 1, is_near ? 2 : 1, team->machine_cores};

@@ -1,12 +1,12 @@
 /* In every collective on a host, a rank stages its input for its readers, and takes that of its sources, copying or
  * reducing it in rank order. A call that fits a slot is done here, in one go; any other is a pipeline. */
-#include "coll/host/run.h"
+#include "coll/shm/run.h"
 
 /* ---- Waiting ---- */
 
 /* Finding the bit set would prove nothing: a rank that shares it may have set it after the move that we missed. But
  * whoever clears it rings our wakeup, so one request lasts for as long as the wakeup's state does. */
-void host_ask_to_be_woken(struct host_team *host, struct neighbour *by)
+void host_ask_to_be_woken(struct shm_team *host, struct neighbour *by)
 {
     uint32_t state = atomic_load(&host->engine->arena->wakeup.state);
     if (by->asked_at != state) {
@@ -17,7 +17,7 @@ void host_ask_to_be_woken(struct host_team *host, struct neighbour *by)
     }
 }
 
-static __attribute__((cold, noinline)) void wake_sleepers(struct host_team *host)
+static __attribute__((cold, noinline)) void wake_sleepers(struct shm_team *host)
 {
     uint64_t sleepers = atomic_exchange(&host->own->sleepers, 0);
     for (int rank = 0; rank < host->size; rank++)
@@ -27,15 +27,15 @@ static __attribute__((cold, noinline)) void wake_sleepers(struct host_team *host
 
 static ALWAYS_INLINE void announce_move(struct team *team)
 {
-    team->host_moves++;
+    team->shm_moves++;
     fence(); /* pairs with host_ask_to_be_woken() */
-    if (unlikely(load_relaxed(&team->host->own->sleepers)))
-        wake_sleepers(team->host);
+    if (unlikely(load_relaxed(&team->shm->own->sleepers)))
+        wake_sleepers(team->shm);
 }
 
 void host_blame_absent(struct team *team, uint64_t sequence)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     for (int *rank = &host->run.present; *rank < host->size; ++*rank) {
         const struct neighbour *other = &host->neighbours[*rank];
         if (*rank != host->rank && load_relaxed(&other->block->slots[sequence % SLOTS].header.sequence) < sequence) {
@@ -47,7 +47,7 @@ void host_blame_absent(struct team *team, uint64_t sequence)
 
 enum step host_await_finished(struct team *team, uint64_t sequence)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     uint64_t unfinished = host->sequence;
     for (int rank = 0; rank < host->size; rank++) {
         if (rank == host->rank)
@@ -63,7 +63,7 @@ enum step host_await_finished(struct team *team, uint64_t sequence)
 
 /* ---- Calls that fit a slot ---- */
 
-static ALWAYS_INLINE void fill_slot(struct host_team *host)
+static ALWAYS_INLINE void fill_slot(struct shm_team *host)
 {
     struct host_run *run = &host->run;
     struct slot *slot = slot_of(host, host->rank);
@@ -73,7 +73,7 @@ static ALWAYS_INLINE void fill_slot(struct host_team *host)
 
 static ALWAYS_INLINE enum step take_slots(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     const struct call *call = run->call;
     size_t bytes = call->send.bytes, skip = run->deals ? (size_t)host->rank * bytes : 0;
@@ -109,12 +109,12 @@ static ALWAYS_INLINE enum step take_slots(struct team *team)
 
 static ALWAYS_INLINE enum step slots_step(struct team *team)
 {
-    struct host_run *run = &team->host->run;
+    struct host_run *run = &team->shm->run;
     if (!run->slot_is_due)
         return take_slots(team);
     if (!slot_is_free(team))
         return STEP_IDLE;
-    fill_slot(team->host);
+    fill_slot(team->shm);
     run->slot_is_due = false;
     enum step taken = take_slots(team);
     return taken == STEP_IDLE ? STEP_MOVED : taken;
@@ -125,7 +125,7 @@ static ALWAYS_INLINE enum step slots_step(struct team *team)
  * Among very many ranks, only the first of each section reads all slots, and then broadcasts to its section. So no line
  * has more than a few readers. */
 
-static __attribute__((cold, noinline)) void start_rounds(struct host_team *host)
+static __attribute__((cold, noinline)) void start_rounds(struct shm_team *host)
 {
     if (host->run.call->kind != CALL_BARRIER && host->run.call->kind != CALL_ALLREDUCE)
         return;
@@ -137,7 +137,7 @@ static __attribute__((cold, noinline)) void start_rounds(struct host_team *host)
 
 static __attribute__((cold, noinline)) enum step follow_round(struct team *team, enum step result)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct call *call = &host->from_leader;
     if (result == STEP_IDLE && host->run.round == FROM_LEADERS && wakeup_is_armed(&team->engine->arena->wakeup))
         host_blame_absent(team, host->sequence - 1);
@@ -153,14 +153,14 @@ static __attribute__((cold, noinline)) enum step follow_round(struct team *team,
     call->root = host->rank - host->rank % SECTION_RANKS;
     call->send = call->recv;
     call->reducer.op = OP_NONE;
-    host_start(team, call, host->run.signature);
+    shm_coll_start(team, call, host->run.signature);
     host->run.round = FROM_LEADERS;
     return STEP_MOVED;
 }
 
 /* ---- Any call ---- */
 
-static ALWAYS_INLINE void assign_roles(const struct host_team *host, struct host_run *run)
+static ALWAYS_INLINE void assign_roles(const struct shm_team *host, struct host_run *run)
 {
     enum call_kind kind = run->call->kind;
     int rank = host->rank, root = run->call->root;
@@ -182,9 +182,9 @@ static ALWAYS_INLINE void assign_roles(const struct host_team *host, struct host
         run->readers = none;
 }
 
-SHORT_PATH void host_start(struct team *team, const struct call *call, uint64_t signature)
+SHORT_PATH void shm_coll_start(struct team *team, const struct call *call, uint64_t signature)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     host->sequence++;
     run->call = call;
@@ -199,9 +199,9 @@ SHORT_PATH void host_start(struct team *team, const struct call *call, uint64_t 
         start_rounds(host);
 }
 
-SHORT_PATH enum step host_step(struct team *team)
+SHORT_PATH enum step shm_coll_step(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     enum step result;
     do {
         host->must_look_again = false;
@@ -214,9 +214,9 @@ SHORT_PATH enum step host_step(struct team *team)
     return result;
 }
 
-void host_stop(struct team *team)
+void shm_coll_stop(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     if (host->run.lending > LENDING_DUE)
         lending_withdraw(host);
     host->run.lending = NOT_LENDING;

@@ -1,11 +1,11 @@
 /* A long reduction among several ranks passes down a chain. The first rank stages a chunk, each next one combines its
  * own input with it in place, and those that want the result copy it out. Each NUMA node has one ring for that, so data
  * enters a node once as a partial result, and once as the whole. A broadcast between nodes is the second half alone. */
-#include "coll/host/run.h"
+#include "coll/shm/run.h"
 
 enum { CHUNKS_A_RANK = 4 }; /* with fewer, too much of the time goes into filling the chain */
 
-static size_t input_bytes(const struct host_team *host)
+static size_t input_bytes(const struct shm_team *host)
 {
     const struct call *call = host->run.call;
     return call->send.bytes * (call->kind == CALL_REDUCE_SCATTER ? (size_t)host->size : 1);
@@ -18,7 +18,7 @@ static bool combines_in_steps(const struct call *call)
     return call->reducer.op == OP_USER || (call->reducer.op < OP_PREMUL_SUM && !is_widened);
 }
 
-static bool suits(const struct host_team *host)
+static bool suits(const struct shm_team *host)
 {
     const struct call *call = host->run.call;
     if (call->kind == CALL_BROADCAST)
@@ -27,7 +27,7 @@ static bool suits(const struct host_team *host)
            !call->varied && combines_in_steps(call);
 }
 
-size_t chain_chunk(const struct host_team *host, size_t unit)
+size_t chain_chunk(const struct shm_team *host, size_t unit)
 {
     size_t ranks = (size_t)host->size;
     if (!suits(host))
@@ -36,7 +36,7 @@ size_t chain_chunk(const struct host_team *host, size_t unit)
     return chunk < SHORTEST_CHUNK ? 0 : min_size(chunk, LONGEST_CHUNK) / unit * unit;
 }
 
-void chain_start(struct host_team *host)
+void chain_start(struct shm_team *host)
 {
     struct host_run *run = &host->run;
     run->chunk = run->chain_chunk;
@@ -51,13 +51,13 @@ void chain_start(struct host_team *host)
 }
 
 /* The rank after which a chunk is whole. */
-static int last_of(const struct host_team *host)
+static int last_of(const struct shm_team *host)
 {
     return host->run.call->kind == CALL_BROADCAST ? host->run.call->root : host->size - 1;
 }
 
 /* The rank whose lease holds the ring of `rank`'s node. */
-static int keeper_of(const struct host_team *host, int rank)
+static int keeper_of(const struct shm_team *host, int rank)
 {
     const struct call *call = host->run.call;
     int leader = host->neighbours[rank].node_leader;
@@ -65,14 +65,14 @@ static int keeper_of(const struct host_team *host, int rank)
 }
 
 /* Once `rank` has passed on a chunk, its keeper's header is there, and has been compared. */
-static char *chunk_at(const struct host_team *host, int rank, uint32_t chunk)
+static char *chunk_at(const struct shm_team *host, int rank, uint32_t chunk)
 {
     int keeper = keeper_of(host, rank);
     char *ring = host->neighbours[keeper].arena + header_of(host, keeper)->cells;
     return ring + (chunk & (host->run.ring - 1)) * host->run.chunk;
 }
 
-static size_t chunk_bytes(const struct host_team *host, uint32_t chunk)
+static size_t chunk_bytes(const struct shm_team *host, uint32_t chunk)
 {
     return min_size(input_bytes(host) - chunk * host->run.chunk, host->run.chunk);
 }
@@ -80,7 +80,7 @@ static size_t chunk_bytes(const struct host_team *host, uint32_t chunk)
 /* A rank that offered its buffers in vain has opened the call already. */
 static enum step open_call(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct header *header = header_of(host, host->rank);
     if (load_relaxed(&header->sequence) == host->sequence)
         return STEP_DONE;
@@ -109,10 +109,10 @@ static enum step await_count(struct team *team, int rank, const _Atomic uint32_t
 
 static enum step await_chunk(struct team *team, int rank, uint32_t chunk)
 {
-    return await_count(team, rank, &header_of(team->host, rank)->reduced, chunk);
+    return await_count(team, rank, &header_of(team->shm, rank)->reduced, chunk);
 }
 
-static enum step pass_on(struct host_team *host, uint32_t chunks)
+static enum step pass_on(struct shm_team *host, uint32_t chunks)
 {
     store_release(&header_of(host, host->rank)->reduced, chunks); /* pairs with await_count() */
     return STEP_MOVED;
@@ -120,7 +120,7 @@ static enum step pass_on(struct host_team *host, uint32_t chunks)
 
 static enum step stage(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     uint32_t chunk = run->staged;
     enum step room = chunk - run->freed < run->ring ? STEP_DONE : pipeline_await_ring(team);
@@ -133,7 +133,7 @@ static enum step stage(struct team *team)
 
 static enum step combine(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     uint32_t chunk = run->taken;
     enum step arrival = await_chunk(team, host->rank - 1, chunk);
@@ -150,7 +150,7 @@ static enum step combine(struct team *team)
  * `staged`, from 1. */
 static enum step await_whole(struct team *team, const char **whole)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     const struct host_run *run = &host->run;
     int last = last_of(host), keeper = keeper_of(host, host->rank);
     uint32_t chunk = run->collected;
@@ -172,7 +172,7 @@ static enum step await_whole(struct team *team, const char **whole)
 
 static enum step collect(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     const struct call *call = run->call;
     size_t first = call->kind == CALL_REDUCE_SCATTER ? (size_t)host->rank * call->send.bytes : 0;
@@ -198,7 +198,7 @@ static enum step collect(struct team *team)
 /* Passing chunks on goes first, since the later ranks wait for it. */
 enum step chain_advance(struct team *team)
 {
-    struct host_run *run = &team->host->run;
+    struct host_run *run = &team->shm->run;
     uint32_t passed = run->staged + run->taken;
     enum step result = run->collected ? STEP_DONE : open_call(team);
     if (result != STEP_DONE)
@@ -207,6 +207,6 @@ enum step chain_advance(struct team *team)
     enum step collected =
         result != STEP_FAILED && run->collected < run->staged + run->taken ? collect(team) : STEP_IDLE;
     if (collected == STEP_IDLE && result == STEP_IDLE)
-        host_blame_absent(team, team->host->sequence);
+        host_blame_absent(team, team->shm->sequence);
     return collected == STEP_IDLE ? result : collected;
 }

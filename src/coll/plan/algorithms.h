@@ -1,8 +1,8 @@
 /* The algorithms. Each is a pure function from a group of ranks to one member's steps. */
-#ifndef COLL_SCHEDULE_ALGORITHMS_H
-#define COLL_SCHEDULE_ALGORITHMS_H
+#ifndef COLL_PLAN_ALGORITHMS_H
+#define COLL_PLAN_ALGORITHMS_H
 
-#include "coll/schedule/plan.h"
+#include "coll/plan/plan.h"
 
 struct member {
     int rank;

@@ -1,9 +1,9 @@
 /* What each algorithm serves, keeps and costs. */
-#ifndef COLL_SCHEDULE_METHODS_H
-#define COLL_SCHEDULE_METHODS_H
+#ifndef COLL_PLAN_METHODS_H
+#define COLL_PLAN_METHODS_H
 
 #include "base/settings.h"
-#include "coll/schedule/algorithms.h"
+#include "coll/plan/algorithms.h"
 
 /* Sets of kinds of call. */
 #define KIND(name) (1U << CALL_##name)

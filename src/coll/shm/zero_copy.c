@@ -1,16 +1,16 @@
 /* Buffers from Tutti's allocator need no staging. A rank that has them offers them in its header, and waits for the
  * other headers. If all offer, they read each other's buffers in place of cells; if not, it stages after all. */
 #include "base/heap.h"
-#include "coll/host/run.h"
+#include "coll/shm/run.h"
 
 enum { LENT_FROM = 16 << 10 }; /* bytes of the larger buffer; less is quicker to stage than to wait for its readers */
 
-static size_t side_bytes(const struct host_team *host, const struct blocks *side, bool has_blocks)
+static size_t side_bytes(const struct shm_team *host, const struct blocks *side, bool has_blocks)
 {
     return side->bytes * (has_blocks && !host->run.slice ? (size_t)host->size : 1);
 }
 
-bool lending_prepare(struct host_team *host)
+bool lending_prepare(struct shm_team *host)
 {
     struct host_run *run = &host->run;
     const struct call *call = run->call;
@@ -27,7 +27,7 @@ bool lending_prepare(struct host_team *host)
     return run->offer.send && run->offer.recv;
 }
 
-static bool borrow(struct host_team *host, int rank)
+static bool borrow(struct shm_team *host, int rank)
 {
     const struct host_run *run = &host->run;
     struct neighbour *lender = &host->neighbours[rank];
@@ -41,7 +41,7 @@ static bool borrow(struct host_team *host, int rank)
 
 enum step lending_settle(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     for (; run->taken_from < host->size; run->taken_from++) {
         enum step header = await_header(team, run->taken_from);
@@ -74,7 +74,7 @@ enum step lending_settle(struct team *team)
 
 enum step lending_end(struct team *team)
 {
-    struct host_team *host = team->host;
+    struct shm_team *host = team->shm;
     struct host_run *run = &host->run;
     if (run->lending == LENDING_READ)
         return host_await_finished(team, host->sequence);
@@ -88,7 +88,7 @@ enum step lending_end(struct team *team)
     return STEP_MOVED;
 }
 
-void lending_withdraw(struct host_team *host)
+void lending_withdraw(struct shm_team *host)
 {
     store_relaxed(&header_of(host, host->rank)->is_withdrawn, true);
     fence();

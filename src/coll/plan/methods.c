@@ -1,4 +1,4 @@
-#include "coll/schedule/methods.h"
+#include "coll/plan/methods.h"
 
 /* An allreduce goes there and back. */
 static int ways(enum call_kind kind)

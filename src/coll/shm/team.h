@@ -1,8 +1,8 @@
 /* The shared memory behind a communicator's collectives on one host, and who may still be using it. */
-#ifndef COLL_HOST_BLOCK_H
-#define COLL_HOST_BLOCK_H
+#ifndef COLL_SHM_TEAM_H
+#define COLL_SHM_TEAM_H
 
-#include "coll/host/host.h"
+#include "coll/shm/shm.h"
 #include "link/link.h"
 
 enum { SLOTS = 8, SLOT_BYTES = 1024, SECTION_RANKS = 16 };
@@ -47,7 +47,7 @@ struct shm_block {
 /* Room to stage more than a slot holds. A call takes one half, while the other may still be read. */
 struct lease {
     struct list in_all;
-    struct host_team *tenant; /* the last to use it, or NULL */
+    struct shm_team *tenant; /* the last to use it, or NULL */
     char *start;
     size_t half_bytes;
     uint64_t last_used[2]; /* by the call of this number */
@@ -100,7 +100,7 @@ struct host_run {
     struct offer offer;
 };
 
-struct host_team {
+struct shm_team {
     struct engine *engine;
     int rank, size;
     struct shm_block *own;
@@ -125,6 +125,6 @@ static inline uint64_t block_unfinished(const struct shm_block *block, uint64_t 
 }
 
 /* Never waits for a peer. NULL, with a last error, if the arena is full. Give it back through host->idle_lease. */
-struct lease *lease_find(struct host_team *host);
+struct lease *lease_find(struct shm_team *host);
 
 #endif

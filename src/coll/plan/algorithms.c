@@ -1,4 +1,4 @@
-#include "coll/schedule/algorithms.h"
+#include "coll/plan/algorithms.h"
 
 /* Members are counted around a circle. */
 static int wrap(const struct group *group, int member)

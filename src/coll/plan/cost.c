@@ -1,6 +1,6 @@
-#include "coll/schedule/choice.h"
+#include "coll/plan/cost.h"
 
-#include "coll/schedule/schedule.h"
+#include "coll/plan/executor.h"
 
 #include <string.h>
 
@@ -248,7 +248,7 @@ struct choice choice_best(const struct problem *problem, const struct settings *
     return best[best[1].method != NULL];
 }
 
-uint64_t schedule_settings_hash(const struct settings *with)
+uint64_t coll_settings_hash(const struct settings *with)
 {
     uint64_t latency, bandwidth;
     memcpy(&latency, &with->latency, sizeof latency);

@@ -1,8 +1,8 @@
 /* The cost model. It sees only facts that all ranks share, so all choose alike. */
-#ifndef COLL_SCHEDULE_CHOICE_H
-#define COLL_SCHEDULE_CHOICE_H
+#ifndef COLL_PLAN_COST_H
+#define COLL_PLAN_COST_H
 
-#include "coll/schedule/methods.h"
+#include "coll/plan/methods.h"
 
 enum { MAX_WINDOW = 4 };
 
