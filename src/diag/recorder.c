@@ -22,7 +22,7 @@ void ring_time(struct ring *ring, uint64_t number, double start, double end)
 }
 
 /* The stride grows only as a burst goes on, so that calls after a pause are soon timed again. */
-void ring_stamp(struct ring *ring, uint64_t number)
+void ring_stamp(struct ring *ring, struct ring_entry *entry, uint64_t form)
 {
     double now = clock_now();
     if (now - ring->stamped > 2 * burst_seconds)
@@ -31,7 +31,10 @@ void ring_stamp(struct ring *ring, uint64_t number)
         ring->stride += 1 + ring->stride / 8;
     ring->allowance = ring->stride;
     ring->stamped = now;
-    ring_time(ring, number, now, 0);
+    ring->is_timing = true;
+    store_release(&entry->start, now);
+    store_release(&entry->end, 0);
+    store_release(&entry->form, form | TIMED);
 }
 
 static size_t total_bytes(const struct blocks *side, int ranks)

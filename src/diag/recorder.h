@@ -59,7 +59,7 @@ static inline struct ring_entry *ring_entry(struct ring *ring, uint64_t number)
     return &ring->entries[number % RECORDER_DEPTH];
 }
 
-void ring_stamp(struct ring *ring, uint64_t number);
+void ring_stamp(struct ring *ring, struct ring_entry *entry, uint64_t form);
 
 /* Reading the clock would add a tenth to the quickest calls, so in a burst of those only some are timed. The stores
  * pair with ring_read(), which must not take a half-written entry for the older one that it replaces. */
@@ -68,10 +68,11 @@ static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct r
 {
     uint64_t number = load_relaxed(&ring->started) + 1;
     struct call_count *count = &recorder->counts[form % RECORD_KINDS];
-    store_release(&ring_entry(ring, number)->form, form);
-    store_release(&ring_entry(ring, number)->bytes, bytes);
+    struct ring_entry *entry = ring_entry(ring, number);
+    store_release(&entry->form, form);
+    store_release(&entry->bytes, bytes);
     if (unlikely((ring->allowance -= 1 + (int64_t)(bytes >> 12)) < 0))
-        ring_stamp(ring, number);
+        ring_stamp(ring, entry, form);
     store_release(&ring->started, number);
     store_relaxed(&count->calls, load_relaxed(&count->calls) + 1);
     store_relaxed(&count->bytes, load_relaxed(&count->bytes) + bytes);
