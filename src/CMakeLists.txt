@@ -13,7 +13,7 @@ endif()
 add_compile_options(-fno-semantic-interposition -fno-plt -Wno-missing-field-initializers)
 add_subdirectory(coll/plan)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c boot/*.c link/*.c coll/shm/*.c diag/*.c comm/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.c boot/*.c link/*.c coll/shm/*.c diag/*.c device/*.c comm/*.c)
 add_library(tutti SHARED ${sources} coll/call.c coll/coll.c)
 add_subdirectory(device)
 target_include_directories(tutti PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)

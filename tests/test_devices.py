@@ -65,21 +65,21 @@ def check(build, run, job, driver, real, seed, full):
 
 
 @pytest.fixture
-def tell(build, run, job, driver):
-    """Runs a story of device/scenarios.c on three ranks, and returns the (status, cause) that each has printed."""
+def run_scenario(build, run, job, driver):
+    """Runs a scenario of device/scenarios.c on three ranks, and returns the (status, cause) that each has printed."""
 
-    def tell(story, route, devices="cuda:0,cuda:0,cuda:1", env=None, prefix=()):
-        command = [*prefix, build / "tests/device_scenarios", story]
+    def run_scenario(scenario, route, devices="cuda:0,cuda:0,cuda:1", env=None, prefix=()):
+        command = [*prefix, build / "tests/device_scenarios", scenario]
         env = driver | (APART if route == "forward" else {}) | (env or {})
         if route == "direct":
             result = run(*command, 3, devices, env=env | {"STANDIN_TIDY": 1})
         else:
-            result = job(3, "--keep-going", *command, 0, devices, env=env, check=not story.startswith("killed"))
+            result = job(3, "--keep-going", *command, 0, devices, env=env, check=not scenario.startswith("killed"))
         assert not re.search("FAILED|forbids|Sanitizer", result.stderr), result.stderr
         lines = [line.split("|", 2) for line in result.stdout.splitlines()]
         return {int(rank): (status, cause) for rank, status, cause in lines}
 
-    return tell
+    return run_scenario
 
 
 # ---- The stand-in ----
@@ -186,17 +186,19 @@ def test_vendors_and_hosts_in_one_job(build, start, standin, seed, full):
         assert all(bed.sent(host) > 100 * KIB for host in bed.hosts)
 
 
-# ---- Stories ----
+# ---- Scenarios ----
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("story", ["order", "default_streams", "scalar", "destroy_beside_wait", "finalize", "refusals"])
-def test_story(tell, story, route):
-    assert tell(story, route) == {}
+@pytest.mark.parametrize(
+    "scenario", ["order", "default_streams", "scalar", "destroy_beside_wait", "finalize", "refusals"]
+)
+def test_scenario(run_scenario, scenario, route):
+    assert run_scenario(scenario, route) == {}
 
 
-def test_kernel_has_the_bits_of_the_host(tell):
-    assert tell("same_bits", "direct") == {}
+def test_kernel_has_the_bits_of_the_host(run_scenario):
+    assert run_scenario("same_bits", "direct") == {}
 
 
 FAULTS = {
@@ -215,9 +217,9 @@ FAULTS = {
 }
 
 
-def can_happen(story, route):
+def can_happen(scenario, route):
     """Threads die together, and their streams wait for each other by events, as for any other work."""
-    return route != "direct" or story not in ("killed", "killed_in_graph", "stuck_stream")
+    return route != "direct" or scenario not in ("killed", "killed_in_graph", "stuck_stream")
 
 
 SANITIZED = {
@@ -228,17 +230,17 @@ SANITIZED = {
 
 
 @pytest.mark.parametrize(
-    ("story", "route"),
+    ("scenario", "route"),
     [
-        pytest.param(story, route, marks=SANITIZED.get(story, []))
-        for story in FAULTS
+        pytest.param(scenario, route, marks=SANITIZED.get(scenario, []))
+        for scenario in FAULTS
         for route in ROUTES
-        if can_happen(story, route)
+        if can_happen(scenario, route)
     ],
 )
-def test_fault_is_named_and_streams_drain(tell, story, route):
-    status, ranks, words = FAULTS[story]
-    reports = tell(story, route)
+def test_fault_is_named_and_streams_drain(run_scenario, scenario, route):
+    status, ranks, words = FAULTS[scenario]
+    reports = run_scenario(scenario, route)
     assert sorted(reports) == ranks
     for its_status, cause in reports.values():
         assert its_status == status, cause
@@ -246,11 +248,11 @@ def test_fault_is_named_and_streams_drain(tell, story, route):
 
 
 @pytest.mark.full
-def test_a_slow_disk_does_not_blur_a_mismatch(tell, start):
+def test_a_slow_disk_does_not_blur_a_mismatch(run_scenario, start):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # only under /dev is a pipe written in place
         os.mkfifo(pipe := f"{folder}/trace")
         start("sh", "-c", 'sleep 3; while cat "$0"; do :; done', pipe)
-        reports = tell("other_operator", "staged", env={"TUTTI_TRACE": pipe})
+        reports = run_scenario("other_operator", "staged", env={"TUTTI_TRACE": pipe})
     assert ["passed max" in cause for _, cause in reports.values()] == [True] * 3, reports
 
 
@@ -262,8 +264,8 @@ def on_rank_1(setting):
 @pytest.mark.parametrize(
     "failure", ["cuEventCreate:2", "cuMemHostRegister:3", "cuMemcpyAsync:2", "cuStreamBatchMemOp:3"]
 )
-def test_driver_fails_on_one_rank(standin, tell, route, failure):
-    reports = tell("plain", route, prefix=on_rank_1(f"STANDIN_FAIL={failure}"))
+def test_driver_fails_on_one_rank(standin, run_scenario, route, failure):
+    reports = run_scenario("plain", route, prefix=on_rank_1(f"STANDIN_FAIL={failure}"))
     assert sorted(reports) == [0, 1, 2]
     for status, cause in reports.values():
         assert status == "a device's driver failed"
@@ -277,8 +279,8 @@ def test_a_device_that_cannot_load_the_kernels_forwards(build, job, standin):
     assert len(re.findall("warning: cuda:0 cannot load Tutti's kernels.*cuModuleLoadData", log)) == 1
 
 
-def test_no_room_for_staging(standin, tell):
-    reports = tell("plain", "staged", env={"TUTTI_DEVICE_STAGING": 1}, prefix=on_rank_1("STANDIN_MEMORY=2"))
+def test_no_room_for_staging(standin, run_scenario):
+    reports = run_scenario("plain", "staged", env={"TUTTI_DEVICE_STAGING": 1}, prefix=on_rank_1("STANDIN_MEMORY=2"))
     assert sorted(reports) == [0, 1, 2]
     for status, cause in reports.values():
         assert status == "out of memory"
@@ -289,12 +291,12 @@ def test_no_room_for_staging(standin, tell):
 
 
 @pytest.mark.asan
-@pytest.mark.parametrize("story", ["each", "all", "nonblocking", "split", "abort"])
+@pytest.mark.parametrize("scenario", ["each", "all", "nonblocking", "split", "abort"])
 @pytest.mark.parametrize("face", ["nccl", "mccl"])
-def test_face(build, run, driver, real, face, story):
+def test_face(build, run, driver, real, face, scenario):
     if real and face == "mccl":
         pytest.skip("needs the stand-in")
-    run(build / f"tests/device_{face}", story, 3, env=driver | {"STANDIN_TIDY": 1})
+    run(build / f"tests/device_{face}", scenario, 3, env=driver | {"STANDIN_TIDY": 1})
 
 
 @pytest.mark.parametrize(("setting", "words"), [("cuda", "cuda is off: "), ("gpu", "TUTTI_DEVICE")])

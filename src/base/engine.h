@@ -75,8 +75,8 @@ struct engine {
         int scratch_count;
         uint32_t first_free_ctrl; /* an offset in the arena */
     } shm;
-    struct list circles; /* src/device's */
-    struct list regions; /* from tutti_register(); they outlast a stop, as do the heap's buffers a fork */
+    struct list ipc_groups; /* src/device's */
+    struct list regions;    /* from tutti_register(); they outlast a stop, as do the heap's buffers a fork */
     struct heap heap;
     struct arena_allocator allocator;
     struct loop loop;

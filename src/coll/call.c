@@ -26,32 +26,32 @@ SHORT_PATH uint64_t call_signature(const struct call *call, int ranks)
 }
 
 /* The user's function overwrites its right operand and may count on alignment, so it only sees copies. */
-static void fold(const struct reducer *reducer, const struct kernel_job *job, size_t bytes)
+static void fold(const struct reducer *reducer, const struct kernel_args *args, size_t bytes)
 {
     _Alignas(CACHE_LINE) char buffers[2][4096];
     size_t most = sizeof *buffers / reducer->operand_bytes * reducer->operand_bytes;
     for (size_t done = 0; done < bytes; done += most) {
         size_t part = min_size(most, bytes - done);
-        const char *result = memcpy(buffers[0], (const char *)job->inputs[0] + done, part);
-        for (int i = 1; i < job->input_count; i++) {
-            char *right = memcpy(buffers[i % 2], (const char *)job->inputs[i] + done, part);
+        const char *result = memcpy(buffers[0], (const char *)args->inputs[0] + done, part);
+        for (int i = 1; i < args->input_count; i++) {
+            char *right = memcpy(buffers[i % 2], (const char *)args->inputs[i] + done, part);
             reducer->combine(result, right, part / reducer->operand_bytes, reducer->context);
             result = right;
         }
-        memcpy((char *)job->output + done, result, part);
-        if (job->second_output)
-            memcpy((char *)job->second_output + done, result, part);
+        memcpy((char *)args->output + done, result, part);
+        if (args->second_output)
+            memcpy((char *)args->second_output + done, result, part);
     }
 }
 
-static ALWAYS_INLINE void reduce_in_memory(const struct call *call, struct kernel_job *job, size_t bytes)
+static ALWAYS_INLINE void reduce_in_memory(const struct call *call, struct kernel_args *args, size_t bytes)
 {
     if (unlikely(call->reducer.op == OP_USER)) {
-        fold(&call->reducer, job, bytes);
+        fold(&call->reducer, args, bytes);
         return;
     }
-    job->count = bytes >> __builtin_ctz(call->reducer.operand_bytes);
-    kernels->reduce[call->type][call->reducer.op](job);
+    args->count = bytes >> __builtin_ctz(call->reducer.operand_bytes);
+    kernels->reduce[call->type][call->reducer.op](args);
 }
 
 enum { PIECE_BYTES = 8 << 10 }; /* of the copies that packed data passes through */
@@ -75,12 +75,13 @@ void call_copy_packed(const struct call *call, void *to, const void *from, size_
 }
 
 /* Two of the inputs can be packed: one from each side. */
-static __attribute__((noinline)) void reduce_packed(const struct call *call, const struct kernel_job *job, size_t bytes)
+static __attribute__((noinline)) void reduce_packed(const struct call *call, const struct kernel_args *args,
+                                                    size_t bytes)
 {
     _Alignas(CACHE_LINE) char result[PIECE_BYTES], copies[2][PIECE_BYTES];
-    const void **inputs = (const void **)job->inputs;
+    const void **inputs = (const void **)args->inputs;
     const char *origins[2] = {NULL, NULL};
-    for (int i = 0, found = 0; i < job->input_count && found < 2; i++) {
+    for (int i = 0, found = 0; i < args->input_count && found < 2; i++) {
         if (call_packer(call, inputs[i])) {
             origins[found] = inputs[i];
             inputs[i] = copies[found++];
@@ -91,24 +92,24 @@ static __attribute__((noinline)) void reduce_packed(const struct call *call, con
         size_t part = min_size(most, bytes - done);
         for (int i = 0; i < 2 && origins[i]; i++)
             call_copy_packed(call, copies[i], origins[i] + done, part);
-        struct kernel_job piece = {inputs, job->input_count, .output = result, .divisor = job->divisor,
-                                   .scales = job->scales};
+        struct kernel_args piece = {inputs, args->input_count, .output = result, .divisor = args->divisor,
+                                    .scales = args->scales};
         reduce_in_memory(call, &piece, part);
-        call_copy_packed(call, (char *)job->output + done, result, part);
-        if (job->second_output)
-            call_copy_packed(call, (char *)job->second_output + done, result, part);
-        for (int i = 0; i < job->input_count; i++)
+        call_copy_packed(call, (char *)args->output + done, result, part);
+        if (args->second_output)
+            call_copy_packed(call, (char *)args->second_output + done, result, part);
+        for (int i = 0; i < args->input_count; i++)
             if (inputs[i] != copies[0] && inputs[i] != copies[1])
                 inputs[i] = (const char *)inputs[i] + part;
     }
 }
 
-SHORT_PATH void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
+SHORT_PATH void call_reduce(const struct call *call, struct kernel_args *args, size_t bytes)
 {
     if (unlikely(call->is_packed))
-        reduce_packed(call, job, bytes);
+        reduce_packed(call, args, bytes);
     else
-        reduce_in_memory(call, job, bytes);
+        reduce_in_memory(call, args, bytes);
 }
 
 void call_widen(const struct call *call, void *to, const void *from, size_t bytes)
@@ -123,8 +124,8 @@ void call_widen(const struct call *call, void *to, const void *from, size_t byte
             input = piece;
         }
         kernels->widen[call->type](
-            &(struct kernel_job){&input, 1, part / size, (float *)to + done / size,
-                                 .scales = call->reducer.op == OP_PREMUL_SUM ? &call->reducer.scalar : NULL});
+            &(struct kernel_args){&input, 1, part / size, (float *)to + done / size,
+                                  .scales = call->reducer.op == OP_PREMUL_SUM ? &call->reducer.scalar : NULL});
     }
 }
 
@@ -136,7 +137,7 @@ void call_narrow(const struct call *call, void *to, const void *from, size_t byt
         size_t part = min_size(most, bytes - done);
         const void *input = (const float *)from + done / size;
         char *output = call_packer(call, to) ? piece : (char *)to + done;
-        kernels->narrow[call->type](&(struct kernel_job){&input, 1, part / size, output});
+        kernels->narrow[call->type](&(struct kernel_args){&input, 1, part / size, output});
         if (output == piece)
             call_copy_packed(call, (char *)to + done, piece, part);
     }

@@ -100,10 +100,10 @@ const char *call_kind_name(enum call_kind kind);
 /* What all ranks' calls must have in common. */
 uint64_t call_signature(const struct call *call, int ranks);
 
-/* Combines `bytes` of the job's inputs with the call's operator, setting job->count itself. An average is divided by
- * job->divisor, and input i of a premultiplied sum is scaled by element i of job->scales. In a packed call, it uses
+/* Combines `bytes` of the inputs with the call's operator, setting args->count itself. An average is divided by
+ * args->divisor, and input i of a premultiplied sum is scaled by element i of args->scales. In a packed call, it uses
  * up the array of inputs. */
-void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes);
+void call_reduce(const struct call *call, struct kernel_args *args, size_t bytes);
 
 /* From `bytes` of the call's 8- or 16-bit floats to float32, times this rank's scalar in a premultiplied sum; and back
  * to that many. Only the narrow side may be packed. */

@@ -1,7 +1,7 @@
 /* The collectives' entry points: each describes its two buffers, and one routine checks them and makes the call. */
 #include "base/pool.h"
 #include "comm/arguments.h"
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 /* A buffer as the program gave it. */
 struct side {

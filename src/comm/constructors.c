@@ -2,7 +2,7 @@
 #include "base/settings.h"
 #include "boot/launcher.h"
 #include "comm/create.h"
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -251,7 +251,7 @@ static tutti_status check_parent(tutti_comm *parent, bool may_have_failed)
 {
     if (!parent || parent->is_inherited || !parent->is_created)
         return comm_explain(parent, "parent");
-    if (parent->proxy && parent->proxy->station.forwards && !may_have_failed)
+    if (parent->proxy && parent->proxy->context.forwards && !may_have_failed)
         device_is_idle(parent, true); /* its collectives reach the host's queue late, and this one must follow them */
     engine_lock(parent->engine);
     bool is_usable = parent->is_open || parent->diag.is_revoked || may_have_failed;

@@ -40,7 +40,7 @@ static void close_layers(struct engine *engine)
 {
     if (engine->diag)
         diag_close(engine);
-    stations_forget(engine);
+    contexts_forget(engine);
     shm_coll_cleanup(engine);
     if (engine->links)
         links_close(engine);
@@ -62,7 +62,7 @@ static tutti_status start(struct engine *engine)
     if (engine->settings.debug != LOG_WARN)
         log_line(LOG_VERSION, "Tutti %s, with %s kernels", tutti_version(), kernels->name);
     aliases_log();
-    LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations, &engine->agreements, &engine->circles);
+    LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations, &engine->agreements, &engine->ipc_groups);
     engine->queued_count = engine->queue_drivers = 0;
     shm_coll_init(engine);
     engine->arena = NULL;
@@ -117,7 +117,7 @@ static void in_forked_child(void)
     struct engine *engine = &process_engine;
     if (engine->is_running) {
         loop_close(engine);
-        stations_forget(engine);
+        contexts_forget(engine);
         list_for_each(tutti_comm, comm, &engine->comms, in_all) {
             snprintf(comm->cause, sizeof comm->cause, "\"%s\" belongs to the process that this one was forked from",
                      comm->name);

@@ -1,5 +1,5 @@
 /* The entry points that end a communicator, and those that read or set its properties. */
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 /* Tagged sends and receives. */
 #include "comm/arguments.h"
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 #include <math.h>
 

@@ -81,7 +81,7 @@ tutti_status tutti_reduce_local(const void *left, void *right, size_t count, tut
     kernel_reduce *reduce = (kernels ? kernels : kernel_set_at(0))->reduce[type][op];
     if (!reduce)
         return reducer_find(&(struct reducer){0}, op, type);
-    reduce(&(struct kernel_job){(const void *[]){left, right}, 2, count, right, .divisor = 2});
+    reduce(&(struct kernel_args){(const void *[]){left, right}, 2, count, right, .divisor = 2});
     return TUTTI_OK;
 }
 

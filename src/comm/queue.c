@@ -38,7 +38,7 @@ static enum step begin(tutti_comm *comm, tutti_request *request)
         recorder_begin_split(&comm->diag.recorder, request->call.send.bytes);
     else
         recorder_begin(&comm->diag.recorder, &request->call, comm->team.size);
-    return request->work ? errand_start(request->work) : coll_start(&comm->team, &request->call);
+    return request->work ? host_op_start(request->work) : coll_start(&comm->team, &request->call);
 }
 
 static enum step advance(tutti_comm *comm, tutti_request *request)
@@ -46,7 +46,7 @@ static enum step advance(tutti_comm *comm, tutti_request *request)
     enum step step = STEP_FAILED;
     if (!comm_has_failed(comm) && comm->team.failure == TUTTI_OK)
         step = !request->is_started ? begin(comm, request)
-               : request->work      ? errand_step(request->work)
+               : request->work      ? host_op_step(request->work)
                                     : coll_step(&comm->team);
     if (step == STEP_DONE)
         recorder_end(&comm->diag.recorder);

@@ -2,7 +2,7 @@
 #include "base/pool.h"
 #include "coll/coll.h"
 #include "comm/create.h"
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,3 @@
-target_sources(tutti PRIVATE batch.c circle.c cuda.c direct.c flags.c forward.c memory.c mirror.c staged.c station.c
-  vendor.c work.c)
-
 # Without nvcc, CUDA's memory is still served, by forwarding through the host.
 find_program(TUTTI_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin
              DOC "The compiler of the CUDA kernels, or OFF")
@@ -42,7 +39,7 @@ add_custom_command(OUTPUT ${image}
   COMMAND ${TUTTI_NVCC} --fatbin ${codes} -gencode=arch=compute_${newest},code=compute_${newest} --threads=0
           --fmad=false -Wno-deprecated-gpu-targets -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
           -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/reduce.cu
-  DEPENDS reduce.cu reduce.h job.h ${CMAKE_CURRENT_BINARY_DIR}/lists.md5)
+  DEPENDS reduce.cu reduce.h reduce_args.h ${CMAKE_CURRENT_BINARY_DIR}/lists.md5)
 add_custom_target(tutti_cuda_kernels DEPENDS ${image})
 add_dependencies(tutti tutti_cuda_kernels)
 # Link-time optimization would part the embedded image from its label.

@@ -5,176 +5,178 @@
 #define PER_THREAD_STREAM ((void *)2) /* means another stream in each thread, so no other can enqueue on it */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): their first arguments are names */
-#define each_station(station, stations) \
-    for (struct station *station = (stations); station; station = station->part.next)
+#define each_context(context, contexts) \
+    for (struct device_context *context = (contexts); context; context = context->batch.next)
 #define each_work(work, works) for (struct work *work = (works); work; work = work->next)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* ---- Planning ---- */
 
 /* Ranks that capture separate graphs cannot share events, and need not capture at the same time. */
-static bool is_direct(const struct work *work, struct station *stations)
+static bool is_direct(const struct work *work, struct device_context *contexts)
 {
-    const struct station *own = work->station;
+    const struct device_context *own = work->context;
     int capturing = 0;
-    if (own->forwards || !own->is_whole || !work->capture)
-        return !own->forwards && own->is_whole;
-    each_station(station, stations)
-        capturing += station->circle == own->circle && station->part.first->capture == work->capture;
+    if (own->forwards || !own->is_one_process || !work->capture)
+        return !own->forwards && own->is_one_process;
+    each_context(context, contexts)
+        capturing += context->ipc == own->ipc && context->batch.first->capture == work->capture;
     return capturing == own->team->size;
 }
 
 static int distance_of(const struct work *work)
 {
-    const struct team *team = work->station->team;
+    const struct team *team = work->context->team;
     int ahead = work->call.root - team->rank;
     return work_is_message(work) ? ((work->call.kind == CALL_SEND ? ahead : -ahead) + team->size) % team->size : 0;
 }
 
 /* Messages that share a track go by distance: the nearest that is pending is then first in line at both its ends. */
-static void queue_on_track(struct work *work)
+static void queue_on_substream(struct work *work)
 {
     int distance = distance_of(work);
-    work->track = work_is_message(work) ? 1 + 2 * (distance % LANES) + (work->call.kind == CALL_RECV) : 0;
-    struct work **place = &work->station->part.queues[work->track];
+    work->substream =
+        work_is_message(work) ? 1 + 2 * (distance % MESSAGE_SUBSTREAMS) + (work->call.kind == CALL_RECV) : 0;
+    struct work **place = &work->context->batch.queues[work->substream];
     while (*place && distance_of(*place) <= distance)
-        place = &(*place)->next_on_track;
-    work->next_on_track = *place;
+        place = &(*place)->next_in_queue;
+    work->next_in_queue = *place;
     *place = work;
-    work->station->part.tracks |= 1U << work->track;
+    work->context->batch.substreams |= 1U << work->substream;
 }
 
-struct station *batch_plan(struct work *works)
+struct device_context *batch_plan(struct work *works)
 {
-    struct station *stations = NULL, **last = &stations;
+    struct device_context *contexts = NULL, **last = &contexts;
     each_work(work, works)
-        work->station->part.first = NULL;
+        work->context->batch.first = NULL;
     each_work(work, works) {
-        struct part *part = &work->station->part;
-        if (part->first)
+        struct batch_state *batch = &work->context->batch;
+        if (batch->first)
             continue;
-        *part = (struct part){.first = work};
-        *last = work->station;
-        last = &part->next;
+        *batch = (struct batch_state){.first = work};
+        *last = work->context;
+        last = &batch->next;
     }
     direct_pair(works);
     each_work(work, works) {
-        struct part *part = &work->station->part;
+        struct batch_state *batch = &work->context->batch;
         if (!work_is_message(work))
-            work->is_direct = is_direct(work, stations);
+            work->is_direct = is_direct(work, contexts);
         if (!work->is_direct)
-            queue_on_track(work);
-        part->is_forked |= work->stream != part->first->stream ||
-                           (work->is_direct ? work->stream == PER_THREAD_STREAM : works->next != NULL);
+            queue_on_substream(work);
+        batch->is_forked |= work->stream != batch->first->stream ||
+                            (work->is_direct ? work->stream == PER_THREAD_STREAM : works->next != NULL);
     }
-    return stations;
+    return contexts;
 }
 
 /* ---- Enqueuing ---- */
 
-static void station_hop(struct station *station, void *stream, void *waiter)
+static void stream_wait_stream(struct device_context *context, void *stream, void *waiter)
 {
     if (stream == waiter)
         return;
-    vendor->record(stream, station->hop, false);
-    vendor->await(waiter, station->hop, false);
+    vendor->record(stream, context->sync_event, false);
+    vendor->wait_event(waiter, context->sync_event, false);
 }
 
-static void *stream_of(struct station *station, int track)
+static void *stream_of(struct device_context *context, int substream)
 {
-    const struct part *part = &station->part;
-    return part->is_forked ? station_stream(station, part->first->capture, track) : part->first->stream;
+    const struct batch_state *batch = &context->batch;
+    return batch->is_forked ? context_stream(context, batch->first->capture, substream) : batch->first->stream;
 }
 
 /* These link the lead with the caller's streams, and with the tracks, in the one direction or the other. */
-static void link_streams(struct station *station, struct work *works, bool forks)
+static void link_streams(struct device_context *context, struct work *works, bool forks)
 {
-    void *lead = station->part.lead, *last = lead;
+    void *main_stream = context->batch.main_stream, *last = main_stream;
     each_work(work, works) {
-        if (work->station == station && work->stream != last)
-            station_hop(station, forks ? work->stream : lead, forks ? lead : work->stream);
-        last = work->station == station ? work->stream : last;
+        if (work->context == context && work->stream != last)
+            stream_wait_stream(context, forks ? work->stream : main_stream, forks ? main_stream : work->stream);
+        last = work->context == context ? work->stream : last;
     }
 }
 
-static void link_tracks(struct station *station, bool forks)
+static void link_substreams(struct device_context *context, bool forks)
 {
-    void *lead = station->part.lead;
-    for (int track = 1; track < TRACKS; track++)
-        if (station->part.tracks >> track & 1)
-            station_hop(station, forks ? lead : stream_of(station, track), forks ? stream_of(station, track) : lead);
+    void *main_stream = context->batch.main_stream;
+    for (int substream = 1; substream < SUBSTREAMS; substream++)
+        if (context->batch.substreams >> substream & 1)
+            stream_wait_stream(context, forks ? main_stream : stream_of(context, substream),
+                               forks ? stream_of(context, substream) : main_stream);
 }
 
 /* In a graph, the wait for the last operation is a node, which sees the one before each launch. */
-static void await_last_operation(struct station *station)
+static void await_last_operation(struct device_context *context)
 {
-    uint64_t capture = station->part.first->capture;
-    if (capture && capture == station->last_capture)
-        vendor->await(station->part.lead, station->order_in_capture, false);
+    uint64_t capture = context->batch.first->capture;
+    if (capture && capture == context->last_capture)
+        vendor->wait_event(context->batch.main_stream, context->last_op_in_capture, false);
     else
-        vendor->await(station->part.lead, station->order, capture);
+        vendor->wait_event(context->batch.main_stream, context->last_op, capture);
 }
 
-static void record_last_operation(struct station *station)
+static void record_last_operation(struct device_context *context)
 {
-    uint64_t capture = station->part.first->capture;
-    vendor->record(station->part.lead, station->order, capture);
+    uint64_t capture = context->batch.first->capture;
+    vendor->record(context->batch.main_stream, context->last_op, capture);
     if (capture) {
-        vendor->record(station->part.lead, station->order_in_capture, false);
-        station->last_capture = capture;
+        vendor->record(context->batch.main_stream, context->last_op_in_capture, false);
+        context->last_capture = capture;
     }
 }
 
 /* Tells whether that was the work's last. */
-static bool take_turn(struct station *station, int track)
+static bool enqueue_step(struct device_context *context, int substream)
 {
-    struct work **queue = &station->part.queues[track];
-    device_select(station->device);
-    bool is_last = (station->forwards ? forward_turn : staged_turn)(*queue, stream_of(station, track));
-    *queue = is_last ? (*queue)->next_on_track : *queue;
+    struct work **queue = &context->batch.queues[substream];
+    device_select(context->device);
+    bool is_last = (context->forwards ? forward_step : staged_step)(*queue, stream_of(context, substream));
+    *queue = is_last ? (*queue)->next_in_queue : *queue;
     return is_last;
 }
 
-static bool can_only_end(const struct station *station)
+static bool can_only_end(const struct device_context *context)
 {
-    return station->forwards && forward_is_ending(station->part.queues[0]);
+    return context->forwards && forward_is_ending(context->batch.queues[0]);
 }
 
 /* Ranks may differ in the number of a collective's turns, so those of two are never mixed. All ranks take their
  * communicators in one order. Tells whether there was a collective left. */
-static bool enqueue_collective(struct station *stations)
+static bool enqueue_collective(struct device_context *contexts)
 {
-    const struct station *first = NULL;
-    each_station(station, stations)
-        if (station->part.queues[0] && (!first || station->identity < first->identity))
-            first = station;
+    const struct device_context *first = NULL;
+    each_context(context, contexts)
+        if (context->batch.queues[0] && (!first || context->comm_id < first->comm_id))
+            first = context;
     if (!first)
         return false;
-    each_station(station, stations)
-        station->part.is_due = station->part.queues[0] && station->identity == first->identity;
+    each_context(context, contexts)
+        context->batch.is_due = context->batch.queues[0] && context->comm_id == first->comm_id;
     for (bool has_more = true; has_more && vendor_status == TUTTI_OK;) {
         has_more = false;
-        each_station(station, stations) {
-            if (station->part.is_due && !can_only_end(station)) {
-                station->part.is_due = !take_turn(station, 0);
+        each_context(context, contexts) {
+            if (context->batch.is_due && !can_only_end(context)) {
+                context->batch.is_due = !enqueue_step(context, 0);
                 has_more = true;
             }
         }
     }
-    each_station(station, stations)
-        if (station->part.is_due)
-            take_turn(station, 0);
+    each_context(context, contexts)
+        if (context->batch.is_due)
+            enqueue_step(context, 0);
     return true;
 }
 
 /* One turn on each track. Tells whether there was any to take. */
-static bool enqueue_messages(struct station *stations)
+static bool enqueue_messages(struct device_context *contexts)
 {
     bool has_any = false;
-    each_station(station, stations) {
-        for (int track = 1; station->part.tracks >> track; track++) {
-            if (station->part.queues[track]) {
-                take_turn(station, track);
+    each_context(context, contexts) {
+        for (int substream = 1; context->batch.substreams >> substream; substream++) {
+            if (context->batch.queues[substream]) {
+                enqueue_step(context, substream);
                 has_any = true;
             }
         }
@@ -182,28 +184,28 @@ static bool enqueue_messages(struct station *stations)
     return has_any;
 }
 
-void batch_begin(struct station *stations, struct work *works)
+void batch_begin(struct device_context *contexts, struct work *works)
 {
-    stations_count_batch(1);
-    each_station(station, stations) {
-        device_select(station->device);
-        station->part.lead = stream_of(station, 0);
-        link_streams(station, works, true);
-        await_last_operation(station);
-        link_tracks(station, true);
+    contexts_count_batch(1);
+    each_context(context, contexts) {
+        device_select(context->device);
+        context->batch.main_stream = stream_of(context, 0);
+        link_streams(context, works, true);
+        await_last_operation(context);
+        link_substreams(context, true);
     }
-    while (vendor_status == TUTTI_OK && (enqueue_collective(stations) || enqueue_messages(stations)))
+    while (vendor_status == TUTTI_OK && (enqueue_collective(contexts) || enqueue_messages(contexts)))
         continue;
     direct_copy_pairs(works);
 }
 
-void batch_end(struct station *stations, struct work *works)
+void batch_end(struct device_context *contexts, struct work *works)
 {
-    each_station(station, stations) {
-        device_select(station->device);
-        link_tracks(station, false);
-        record_last_operation(station);
-        link_streams(station, works, false);
+    each_context(context, contexts) {
+        device_select(context->device);
+        link_substreams(context, false);
+        record_last_operation(context);
+        link_streams(context, works, false);
     }
-    stations_count_batch(-1);
+    contexts_count_batch(-1);
 }

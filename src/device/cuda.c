@@ -30,7 +30,7 @@ struct handle {
     char bytes[HANDLE_BYTES];
 };
 
-struct mem_op {
+struct batch_mem_op {
     int operation, padding;
     void *address;
     uint64_t value;
@@ -67,7 +67,7 @@ struct mem_op {
     X(cuStreamDestroy, "_v2", void *)                                                                           \
     X(cuStreamSynchronize, "", void *)                                                                          \
     X(cuStreamGetCaptureInfo, "_v2", void *, int *, uint64_t *, void *, void *, void *)                         \
-    X(cuStreamBatchMemOp, "_v2", void *, unsigned, struct mem_op *, unsigned)                                   \
+    X(cuStreamBatchMemOp, "_v2", void *, unsigned, struct batch_mem_op *, unsigned)                             \
     X(cuStreamWaitEvent, "", void *, void *, unsigned)                                                          \
     X(cuEventCreate, "", void **, unsigned)                                                                     \
     X(cuEventDestroy, "_v2", void *)                                                                            \
@@ -87,7 +87,7 @@ static struct gpu {
     int handle;
     void *_Atomic context;
     void *kernels[TUTTI_TYPE_COUNT];
-} gpus[MOST_DEVICES];
+} gpus[MAX_DEVICES];
 
 static THREAD_LOCAL struct gpu *selected;
 static THREAD_LOCAL int saved_capture_mode;
@@ -116,12 +116,12 @@ static int open_driver(void *library)
     int count = 0, has_mem_ops = 1;
     CALL(cuInit, 0);
     CALL(cuDeviceGetCount, &count);
-    for (int i = 0; i < count && i < MOST_DEVICES && has_mem_ops; i++) {
+    for (int i = 0; i < count && i < MAX_DEVICES && has_mem_ops; i++) {
         CALL(cuDeviceGet, &gpus[i].handle, i);
         CALL(cuDeviceGetAttribute, &has_mem_ops, ATTRIBUTE_64_BIT_STREAM_MEM_OPS, gpus[i].handle);
     }
     if (!has_mem_ops)
-        vendor_lack("64-bit stream memory operations");
+        vendor_unsupported("64-bit stream memory operations");
     return count;
 }
 
@@ -152,7 +152,7 @@ static int current(void)
     CALL(cuCtxGetCurrent, &context);
     if (context)
         CALL(cuCtxGetDevice, &handle);
-    while (index < MOST_DEVICES - 1 && gpus[index].handle != handle)
+    while (index < MAX_DEVICES - 1 && gpus[index].handle != handle)
         index++;
     return index;
 }
@@ -191,15 +191,15 @@ static void select_device(int index)
 
 /* ---- Memory ---- */
 
-static struct whereabouts locate(const void *address)
+static struct pointer_info locate(const void *address)
 {
     int attributes[] = {POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_DEVICE_ORDINAL, POINTER_IS_LEGACY_IPC_CAPABLE};
     int type = 0, is_managed = 0, index = 0, is_plain = 0;
     void *values[] = {&type, &is_managed, &index, &is_plain};
     if (cuPointerGetAttributes(COUNT_OF(attributes), attributes, values, address) || !type)
-        return (struct whereabouts){MEMORY_PAGEABLE};
-    return (struct whereabouts){type == MEMORY_TYPE_DEVICE && !is_managed ? MEMORY_DEVICE : MEMORY_SHARED, index,
-                                is_plain};
+        return (struct pointer_info){MEMORY_PAGEABLE};
+    return (struct pointer_info){type == MEMORY_TYPE_DEVICE && !is_managed ? MEMORY_DEVICE : MEMORY_SHARED, index,
+                                 is_plain};
 }
 
 static void *alloc(size_t bytes)
@@ -260,12 +260,12 @@ static void copy_now(void *to, const void *from, size_t bytes)
     CALL(cuStreamSynchronize, NULL);
 }
 
-static void send_signals(void *stream, const struct signal *signals, int count)
+static void enqueue_mem_ops(void *stream, const struct mem_op *ops, int count)
 {
-    struct mem_op batch[MOST_SIGNALS];
+    struct batch_mem_op batch[MAX_MEM_OPS];
     for (int i = 0; i < count; i++)
-        batch[i] = (struct mem_op){signals[i].waits ? MEM_OP_WAIT_64 : MEM_OP_WRITE_64, .address = signals[i].address,
-                                   .value = signals[i].value, .flags = signals[i].waits ? WAIT_EQUAL : 0};
+        batch[i] = (struct batch_mem_op){ops[i].waits ? MEM_OP_WAIT_64 : MEM_OP_WRITE_64, .address = ops[i].address,
+                                         .value = ops[i].value, .flags = ops[i].waits ? WAIT_EQUAL : 0};
     CALL(cuStreamBatchMemOp, stream, (unsigned)count, batch, 0);
 }
 
@@ -286,12 +286,12 @@ static void record(void *stream, void *event, bool is_external)
     CALL(cuEventRecordWithFlags, event, stream, is_external);
 }
 
-static void await(void *stream, void *event, bool is_external)
+static void wait_event(void *stream, void *event, bool is_external)
 {
     CALL(cuStreamWaitEvent, stream, event, is_external);
 }
 
-static bool has_happened(void *event, bool waits)
+static bool event_is_complete(void *event, bool waits)
 {
     return waits ? TRY(0, cuEventSynchronize, event) : !TRY(NOT_READY, cuEventQuery, event);
 }
@@ -316,12 +316,12 @@ static void load_kernels(void)
     pthread_mutex_unlock(&lock);
 }
 
-static void reduce(void *stream, tutti_type type, const struct device_job *job)
+static void reduce(void *stream, tutti_type type, const struct reduce_args *args)
 {
-    size_t block_bytes = JOB_THREADS * JOB_LINE;
-    unsigned blocks = (unsigned)min_size(round_up(job->bytes, block_bytes) / block_bytes, INT32_MAX);
-    CALL(cuLaunchKernel, selected->kernels[type], blocks, 1, 1, JOB_THREADS, 1, 1, 0, stream, (void *[]){(void *)job},
-         NULL);
+    size_t block_bytes = BLOCK_THREADS * PACK_BYTES;
+    unsigned blocks = (unsigned)min_size(round_up(args->bytes, block_bytes) / block_bytes, INT32_MAX);
+    CALL(cuLaunchKernel, selected->kernels[type], blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream,
+         (void *[]){(void *)args}, NULL);
 }
 
 static bool export(void *memory, char handle[HANDLE_BYTES])
@@ -340,7 +340,7 @@ static void close_import(void *memory)
     CALL(cuIpcCloseMemHandle, memory);
 }
 
-static bool reach(int index)
+static bool enable_peer(int index)
 {
     int can = 0, result;
     return !cuDeviceCanAccessPeer(&can, selected->handle, gpus[index].handle) && can &&
@@ -368,12 +368,12 @@ const struct vendor cuda_vendor = {
     .stream_destroy = stream_destroy,
     .capture = capture,
     .copy = copy,
-    .signal = send_signals,
+    .mem_ops = enqueue_mem_ops,
     .event_create = event_create,
     .event_destroy = event_destroy,
     .record = record,
-    .await = await,
-    .has_happened = has_happened,
+    .wait_event = wait_event,
+    .event_is_complete = event_is_complete,
 #ifdef KERNELS_FILE
     .toolkit = KERNELS_TOOLKIT,
     .load_kernels = load_kernels,
@@ -381,6 +381,6 @@ const struct vendor cuda_vendor = {
     .export = export,
     .close_import = close_import,
     .import = import,
-    .reach = reach,
+    .enable_peer = enable_peer,
 #endif
 };

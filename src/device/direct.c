@@ -3,10 +3,10 @@
  * its share on one of its ranks' streams. */
 #include "device/device.h"
 
-struct crew {
-    struct station *stations[JOB_RANKS]; /* by rank */
-    uint32_t members, workers;           /* a bit for each rank; the workers are one for each device */
-    int hub;
+struct clique {
+    struct device_context *contexts[MAX_IPC_RANKS]; /* by rank */
+    uint32_t members, workers;                      /* a bit for each rank; the workers are one for each device */
+    int leader;
 };
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): its first argument is a name */
@@ -15,75 +15,75 @@ struct crew {
          rank##_rest &= rank##_rest - 1)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-static void *select_rank(const struct crew *crew, unsigned rank)
+static void *select_rank(const struct clique *clique, unsigned rank)
 {
-    device_select(crew->stations[rank]->device);
-    return crew->stations[rank]->part.lead;
+    device_select(clique->contexts[rank]->device);
+    return clique->contexts[rank]->batch.main_stream;
 }
 
-static bool share_device(const struct crew *crew, unsigned a, unsigned b)
+static bool share_device(const struct clique *clique, unsigned a, unsigned b)
 {
-    return crew->stations[a]->device.index == crew->stations[b]->device.index;
+    return clique->contexts[a]->device.index == clique->contexts[b]->device.index;
 }
 
-static uint32_t apart_from_hub(const struct crew *crew, uint32_t set)
+static uint32_t without_leader(const struct clique *clique, uint32_t set)
 {
     each_rank(rank, set)
-        if (share_device(crew, rank, crew->hub) &&
-            crew->stations[rank]->part.lead == crew->stations[crew->hub]->part.lead)
+        if (share_device(clique, rank, clique->leader) &&
+            clique->contexts[rank]->batch.main_stream == clique->contexts[clique->leader]->batch.main_stream)
             set &= ~(1U << rank);
     return set;
 }
 
-static void collect(const struct crew *crew, uint32_t set)
+static void fan_in(const struct clique *clique, uint32_t set)
 {
-    each_rank(rank, apart_from_hub(crew, set)) {
-        void *stream = select_rank(crew, rank);
-        vendor->record(stream, crew->stations[rank]->hop, false);
-        stream = select_rank(crew, crew->hub);
-        vendor->await(stream, crew->stations[rank]->hop, false);
+    each_rank(rank, without_leader(clique, set)) {
+        void *stream = select_rank(clique, rank);
+        vendor->record(stream, clique->contexts[rank]->sync_event, false);
+        stream = select_rank(clique, clique->leader);
+        vendor->wait_event(stream, clique->contexts[rank]->sync_event, false);
     }
 }
 
-static void spread(const struct crew *crew, uint32_t set)
+static void fan_out(const struct clique *clique, uint32_t set)
 {
-    void *stream = select_rank(crew, crew->hub), *event = crew->stations[crew->hub]->hop;
-    if ((set = apart_from_hub(crew, set)))
+    void *stream = select_rank(clique, clique->leader), *event = clique->contexts[clique->leader]->sync_event;
+    if ((set = without_leader(clique, set)))
         vendor->record(stream, event, false);
     each_rank(rank, set) {
-        stream = select_rank(crew, rank);
-        vendor->await(stream, event, false);
+        stream = select_rank(clique, rank);
+        vendor->wait_event(stream, event, false);
     }
 }
 
-static int worker_for(const struct crew *crew, unsigned rank)
+static int worker_for(const struct clique *clique, unsigned rank)
 {
-    each_rank(worker, crew->workers)
-        if (share_device(crew, worker, rank))
+    each_rank(worker, clique->workers)
+        if (share_device(clique, worker, rank))
             return (int)worker;
     return -1;
 }
 
-static void crew_begin(struct crew *crew)
+static void clique_begin(struct clique *clique)
 {
-    crew->workers = 1U << crew->hub;
-    each_rank(rank, crew->members)
-        crew->workers |= (uint32_t)(worker_for(crew, rank) < 0) << rank;
-    collect(crew, crew->members);
-    spread(crew, crew->workers);
+    clique->workers = 1U << clique->leader;
+    each_rank(rank, clique->members)
+        clique->workers |= (uint32_t)(worker_for(clique, rank) < 0) << rank;
+    fan_in(clique, clique->members);
+    fan_out(clique, clique->workers);
 }
 
-static void crew_end(const struct crew *crew)
+static void clique_end(const struct clique *clique)
 {
-    collect(crew, crew->workers);
-    spread(crew, crew->members);
+    fan_in(clique, clique->workers);
+    fan_out(clique, clique->members);
 }
 
-static void copy_between(const struct crew *crew, const struct work *sender, const struct work *receiver)
+static void copy_between(const struct clique *clique, const struct work *sender, const struct work *receiver)
 {
-    int from = sender->station->team->rank, to = receiver->station->team->rank;
+    int from = sender->context->team->rank, to = receiver->context->team->rank;
     struct span source = call_outgoing(&sender->call, to);
-    void *stream = select_rank(crew, worker_for(crew, to));
+    void *stream = select_rank(clique, worker_for(clique, to));
     stream_copy(stream, call_incoming(&receiver->call, from).start, source.start, source.bytes);
 }
 
@@ -93,85 +93,85 @@ static void copy_between(const struct crew *crew, const struct work *sender, con
 static void reduce_for(struct work *const *works, int ranks, int to, size_t start, size_t bytes, void *stream)
 {
     const struct call *call = &works[to]->call;
-    struct device_job job = {bytes};
+    struct reduce_args args = {bytes};
     for (int rank = 0; bytes && rank < ranks && call_connects(call, rank, to); rank++) {
-        job.scales[job.input_count] = works[to]->station->staging[rank];
-        job.inputs[job.input_count++] = call_outgoing(&works[rank]->call, to).start + start;
+        args.scales[args.input_count] = works[to]->context->staging[rank];
+        args.inputs[args.input_count++] = call_outgoing(&works[rank]->call, to).start + start;
         if (call->kind == CALL_ALLREDUCE)
-            job.outputs[job.output_count++] = call_incoming(&works[rank]->call, 0).start + start;
+            args.outputs[args.output_count++] = call_incoming(&works[rank]->call, 0).start + start;
     }
-    if (job.input_count && call->kind != CALL_ALLREDUCE)
-        job.outputs[job.output_count++] = call_incoming(call, 0).start + start;
-    stream_reduce(stream, call, &job);
+    if (args.input_count && call->kind != CALL_ALLREDUCE)
+        args.outputs[args.output_count++] = call_incoming(call, 0).start + start;
+    stream_reduce(stream, call, &args);
 }
 
 /* A scan goes from the last rank down, since one in place overwrites an input that the higher ranks need. */
-static void reduce(const struct crew *crew, struct work *const *works, int ranks)
+static void reduce(const struct clique *clique, struct work *const *works, int ranks)
 {
-    enum { LEAST_SHARE = 64 << 10 };
+    enum { MIN_SHARE = 64 << 10 };
     const struct call *call = &works[0]->call;
-    if (call_deals(call)) {
-        each_rank(to, crew->members)
+    if (call_scatters(call)) {
+        each_rank(to, clique->members)
             reduce_for(works, ranks, (int)to, 0, call_outgoing(call, (int)to).bytes,
-                       select_rank(crew, worker_for(crew, to)));
+                       select_rank(clique, worker_for(clique, to)));
         return;
     }
     size_t bytes = call->send.bytes, start = 0;
-    size_t share = round_up(count_pieces(bytes, (size_t)__builtin_popcount(crew->workers)), LEAST_SHARE);
-    each_rank(worker, crew->workers) {
-        size_t part = min_size(share, bytes - start);
+    size_t share = round_up(count_pieces(bytes, (size_t)__builtin_popcount(clique->workers)), MIN_SHARE);
+    each_rank(worker, clique->workers) {
+        size_t length = min_size(share, bytes - start);
         for (int to = call->kind == CALL_ALLREDUCE ? 0 : ranks - 1; to >= 0; to--)
-            reduce_for(works, ranks, to, start, part, select_rank(crew, worker));
-        start += part;
+            reduce_for(works, ranks, to, start, length, select_rank(clique, worker));
+        start += length;
     }
 }
 
-static bool needs_staging(const struct crew *crew, struct work *const *works)
+static bool needs_staging(const struct clique *clique, struct work *const *works)
 {
-    each_rank(rank, crew->members) {
+    each_rank(rank, clique->members) {
         const struct call *call = &works[rank]->call;
         if (call->kind == CALL_ALLTOALL && call->send.base && call->send.base == call->recv.base)
             return true;
-        each_rank(other, crew->members)
-            if (!works[rank]->is_open_to_peers && !share_device(crew, rank, other))
+        each_rank(other, clique->members)
+            if (!works[rank]->is_peer_accessible && !share_device(clique, rank, other))
                 return true;
     }
     return false;
 }
 
-static void run_staged(const struct crew *crew, struct work *const *works)
+static void run_staged(const struct clique *clique, struct work *const *works)
 {
-    for (uint32_t busy = crew->members; busy;) {
+    for (uint32_t busy = clique->members; busy;) {
         each_rank(rank, busy)
-            busy &= ~((uint32_t)staged_turn(works[rank], select_rank(crew, rank)) << rank);
-        collect(crew, crew->members);
-        spread(crew, crew->members);
+            busy &= ~((uint32_t)staged_step(works[rank], select_rank(clique, rank)) << rank);
+        fan_in(clique, clique->members);
+        fan_out(clique, clique->members);
     }
 }
 
-static void run(struct work *const *works, int ranks, int hub)
+static void run(struct work *const *works, int ranks, int leader)
 {
-    struct crew crew = {.members = UINT32_MAX >> (32 - ranks), .hub = hub};
-    each_rank(rank, crew.members)
-        crew.stations[rank] = works[rank]->station;
-    if (needs_staging(&crew, works)) {
-        run_staged(&crew, works);
+    struct clique clique = {.members = UINT32_MAX >> (32 - ranks), .leader = leader};
+    each_rank(rank, clique.members)
+        clique.contexts[rank] = works[rank]->context;
+    if (needs_staging(&clique, works)) {
+        run_staged(&clique, works);
         return;
     }
-    each_rank(rank, works[hub]->call.reducer.op == OP_PREMUL_SUM ? crew.members : 0)
-        stream_put_scalar(select_rank(&crew, rank), &works[rank]->call, crew.stations[rank]->staging[rank]);
-    crew_begin(&crew);
-    if (work_reduces(works[hub]))
-        reduce(&crew, works, ranks);
-    for (int distance = 0; distance < ranks && !work_reduces(works[hub]); distance++)
+    each_rank(rank, works[leader]->call.reducer.op == OP_PREMUL_SUM ? clique.members : 0)
+        stream_put_scalar(select_rank(&clique, rank), &works[rank]->call, clique.contexts[rank]->staging[rank]);
+    clique_begin(&clique);
+    if (work_reduces(works[leader]))
+        reduce(&clique, works, ranks);
+    for (int distance = 0; distance < ranks && !work_reduces(works[leader]); distance++)
         for (int to = 0; to < ranks; to++)
-            if (call_connects(&works[hub]->call, (to + distance) % ranks, to))
-                copy_between(&crew, works[(to + distance) % ranks], works[to]);
-    crew_end(&crew);
+            if (call_connects(&works[leader]->call, (to + distance) % ranks, to))
+                copy_between(&clique, works[(to + distance) % ranks], works[to]);
+    clique_end(&clique);
 }
 
 /* Signatures that differ are left to the host's comparison, which finds the odd one out. */
-static bool calls_fit(struct work *const *works, int ranks)
+static bool calls_match(struct work *const *works, int ranks)
 {
     for (int rank = 1; rank < ranks; rank++)
         if (works[rank]->signature != works[0]->signature)
@@ -192,95 +192,95 @@ static bool calls_fit(struct work *const *works, int ranks)
 
 void direct_arrive(struct work *work)
 {
-    struct circle *circle = work->station->circle;
-    int own = work->station->team->rank;
-    pthread_mutex_lock(&circle->lock);
-    circle->seats[own] = work;
-    if (++circle->seated == circle->size && calls_fit(circle->seats, circle->size)) {
-        run(circle->seats, circle->size, own);
-        for (; vendor_status == TUTTI_OK && circle->seated; circle->seats[circle->seated] = NULL)
-            store_release(&circle->seats[--circle->seated]->has_met, true); /* pairs with its thread's wait */
+    struct ipc_group *ipc = work->context->ipc;
+    int own = work->context->team->rank;
+    pthread_mutex_lock(&ipc->lock);
+    ipc->arrivals[own] = work;
+    if (++ipc->arrival_count == ipc->size && calls_match(ipc->arrivals, ipc->size)) {
+        run(ipc->arrivals, ipc->size, own);
+        for (; vendor_status == TUTTI_OK && ipc->arrival_count; ipc->arrivals[ipc->arrival_count] = NULL)
+            store_release(&ipc->arrivals[--ipc->arrival_count]->is_enqueued, true); /* pairs with its thread's wait */
     }
-    pthread_mutex_unlock(&circle->lock);
+    pthread_mutex_unlock(&ipc->lock);
 }
 
 void direct_withdraw(struct work *work)
 {
-    struct circle *circle = work->station->circle;
-    struct work **seat = &circle->seats[work->station->team->rank];
-    pthread_mutex_lock(&circle->lock);
-    if (*seat == work) {
-        *seat = NULL;
-        circle->seated--;
+    struct ipc_group *ipc = work->context->ipc;
+    struct work **arrival = &ipc->arrivals[work->context->team->rank];
+    pthread_mutex_lock(&ipc->lock);
+    if (*arrival == work) {
+        *arrival = NULL;
+        ipc->arrival_count--;
     }
-    pthread_mutex_unlock(&circle->lock);
+    pthread_mutex_unlock(&ipc->lock);
 }
 
 /* ---- Messages ---- */
 
-static bool is_message_of(const struct work *work, const struct circle *circle)
+static bool is_message_of(const struct work *work, const struct ipc_group *ipc)
 {
-    return work_is_message(work) && work->station->circle == circle;
+    return work_is_message(work) && work->context->ipc == ipc;
 }
 
 /* The receive that the send is for, if it is in this batch and the two can do without staging. */
 static struct work *find_partner(struct work *works, const struct work *send)
 {
-    const struct station *sender = send->station;
+    const struct device_context *sender = send->context;
     int from = sender->team->rank, to = send->call.root;
     struct work *recv = works;
-    while (recv && !(is_message_of(recv, sender->circle) && recv->call.kind == CALL_RECV && !recv->partner &&
-                     recv->station->team->rank == to && recv->call.root == from))
+    while (recv && !(is_message_of(recv, sender->ipc) && recv->call.kind == CALL_RECV && !recv->partner &&
+                     recv->context->team->rank == to && recv->call.root == from))
         recv = recv->next;
     bool fits =
-        recv && sender->sent[to] == recv->station->received[from] && send->call.send.bytes == recv->call.recv.bytes &&
-        (sender->device.index == recv->station->device.index || (send->is_open_to_peers && recv->is_open_to_peers));
+        recv && sender->sent[to] == recv->context->received[from] && send->call.send.bytes == recv->call.recv.bytes &&
+        (sender->device.index == recv->context->device.index || (send->is_peer_accessible && recv->is_peer_accessible));
     return fits ? recv : NULL;
 }
 
-static void pair_circle(struct work *first)
+static void pair_messages(struct work *first)
 {
-    const struct circle *circle = first->station->circle;
+    const struct ipc_group *ipc = first->context->ipc;
     bool all_pair = true;
     for (struct work *work = first; work && all_pair; work = work->next)
-        if (is_message_of(work, circle) && work->call.kind == CALL_SEND &&
+        if (is_message_of(work, ipc) && work->call.kind == CALL_SEND &&
             (all_pair = (work->partner = find_partner(first, work))))
             work->partner->partner = work;
     for (struct work *work = first; work; work = work->next)
-        all_pair &= !is_message_of(work, circle) || (work->partner && work->capture == first->capture);
+        all_pair &= !is_message_of(work, ipc) || (work->partner && work->capture == first->capture);
     for (struct work *work = first; work; work = work->next) {
-        if (!is_message_of(work, circle))
+        if (!is_message_of(work, ipc))
             continue;
         work->is_direct = all_pair;
         work->partner = all_pair ? work->partner : work;
-        (work->call.kind == CALL_SEND ? work->station->sent : work->station->received)[work->call.root]++;
+        (work->call.kind == CALL_SEND ? work->context->sent : work->context->received)[work->call.root]++;
     }
 }
 
 void direct_pair(struct work *works)
 {
     for (struct work *work = works; work; work = work->next)
-        if (work_is_message(work) && !work->station->forwards && !work->partner)
-            pair_circle(work);
+        if (work_is_message(work) && !work->context->forwards && !work->partner)
+            pair_messages(work);
 }
 
 void direct_copy_pairs(struct work *works)
 {
     for (struct work *first = works; first; first = first->next) {
-        if (!work_is_message(first) || !first->is_direct || first->has_met)
+        if (!work_is_message(first) || !first->is_direct || first->is_enqueued)
             continue;
-        struct crew crew = {.hub = first->station->team->rank};
+        struct clique clique = {.leader = first->context->team->rank};
         for (struct work *work = first; work; work = work->next) {
-            if (is_message_of(work, first->station->circle)) {
-                crew.stations[work->station->team->rank] = work->station;
-                crew.members |= 1U << work->station->team->rank;
-                work->has_met = true;
+            if (is_message_of(work, first->context->ipc)) {
+                clique.contexts[work->context->team->rank] = work->context;
+                clique.members |= 1U << work->context->team->rank;
+                work->is_enqueued = true;
             }
         }
-        crew_begin(&crew);
+        clique_begin(&clique);
         for (struct work *work = first; work; work = work->next)
-            if (is_message_of(work, first->station->circle) && work->call.kind == CALL_SEND)
-                copy_between(&crew, work, work->partner);
-        crew_end(&crew);
+            if (is_message_of(work, first->context->ipc) && work->call.kind == CALL_SEND)
+                copy_between(&clique, work, work->partner);
+        clique_end(&clique);
     }
 }

@@ -6,87 +6,86 @@
 /* A note is the value, the kind of call, and 1 + the flag's index. */
 enum { INDEX_BITS = 20, KIND_BITS = 64 - FLAG_VALUE_BITS - INDEX_BITS };
 
-static void flush(struct signals *signals)
+static void flush(struct mem_ops *ops)
 {
-    if (signals->count)
-        vendor->signal(signals->stream, signals->list, signals->count);
-    signals->count = 0;
+    if (ops->count)
+        vendor->mem_ops(ops->stream, ops->list, ops->count);
+    ops->count = 0;
 }
 
-static void add(struct signals *signals, bool waits, flag *target, uint64_t value)
+static void add(struct mem_ops *ops, bool waits, flag *target, uint64_t value)
 {
-    const struct pinned *pinned = &signals->work->station->pinned;
-    if (signals->count == MOST_SIGNALS)
-        flush(signals);
-    signals->list[signals->count++] = (struct signal){waits, pinned->device + ((char *)target - pinned->host), value};
+    const struct pinned *pinned = &ops->work->context->pinned;
+    if (ops->count == MAX_MEM_OPS)
+        flush(ops);
+    ops->list[ops->count++] = (struct mem_op){waits, pinned->device + ((char *)target - pinned->host), value};
 }
 
-static struct note *note_of(const struct signals *signals)
+static struct wait_record *record_of(const struct mem_ops *ops)
 {
-    return &signals->work->station->notes[signals->work->track];
+    return &ops->work->context->records[ops->work->substream];
 }
 
-void signals_start(struct signals *signals, const struct work *work, void *stream)
+void mem_ops_start(struct mem_ops *ops, const struct work *work, void *stream)
 {
-    signals->work = work;
-    signals->stream = stream;
-    signals->count = 0;
-    signals->waits = false;
+    ops->work = work;
+    ops->stream = stream;
+    ops->count = 0;
+    ops->waits = false;
 }
 
-static void end_waits(struct signals *signals)
+static void end_waits(struct mem_ops *ops)
 {
-    if (!signals->waits)
+    if (!ops->waits)
         return;
-    add(signals, false, &note_of(signals)->wait, 0);
-    add(signals, false, &note_of(signals)->pulse, 1);
-    signals->waits = false;
+    add(ops, false, &record_of(ops)->wait, 0);
+    add(ops, false, &record_of(ops)->has_moved, 1);
+    ops->waits = false;
 }
 
-void signals_set(struct signals *signals, flag *target, uint64_t value)
+void mem_ops_write(struct mem_ops *ops, flag *target, uint64_t value)
 {
-    end_waits(signals);
-    add(signals, false, target, value);
+    end_waits(ops);
+    add(ops, false, target, value);
 }
 
-void signals_await(struct signals *signals, flag *target, uint64_t value)
+void mem_ops_wait(struct mem_ops *ops, flag *target, uint64_t value)
 {
-    uint64_t index = (uint64_t)(target - signals->work->station->flags);
-    add(signals, false, &note_of(signals)->wait,
-        (value << KIND_BITS | signals->work->call.kind) << INDEX_BITS | (1 + index));
-    add(signals, true, target, value);
-    signals->waits = true;
+    uint64_t index = (uint64_t)(target - ops->work->context->flags);
+    add(ops, false, &record_of(ops)->wait, (value << KIND_BITS | ops->work->call.kind) << INDEX_BITS | (1 + index));
+    add(ops, true, target, value);
+    ops->waits = true;
 }
 
-void signals_send(struct signals *signals)
+void mem_ops_flush(struct mem_ops *ops)
 {
-    end_waits(signals);
-    flush(signals);
+    end_waits(ops);
+    flush(ops);
 }
 
-bool track_is_held(const struct station *station, int track, struct hitch *hitch)
+bool substream_is_blocked(const struct device_context *context, int substream, struct stream_wait *wait)
 {
-    flag *note = &station->notes[track].wait;
-    uint64_t wait = atomic_load(note);
-    if (!wait)
+    flag *word = &context->records[substream].wait;
+    uint64_t encoded = atomic_load(word);
+    if (!encoded)
         return false;
-    hitch->index = wait % (1 << INDEX_BITS) - 1;
-    hitch->kind = (wait >> INDEX_BITS) % (1 << KIND_BITS);
-    hitch->wanted = wait >> (INDEX_BITS + KIND_BITS);
-    hitch->found = atomic_load(&station->flags[hitch->index]);
-    return hitch->found != hitch->wanted && atomic_load(note) == wait;
+    wait->index = encoded % (1 << INDEX_BITS) - 1;
+    wait->kind = (encoded >> INDEX_BITS) % (1 << KIND_BITS);
+    wait->wanted = encoded >> (INDEX_BITS + KIND_BITS);
+    wait->found = atomic_load(&context->flags[wait->index]);
+    return wait->found != wait->wanted && atomic_load(word) == encoded;
 }
 
-bool track_has_moved(const struct station *station, int track)
+bool substream_has_moved(const struct device_context *context, int substream)
 {
-    flag *pulse = &station->notes[track].pulse;
-    bool has_moved = atomic_load(pulse);
+    flag *word = &context->records[substream].has_moved;
+    bool has_moved = atomic_load(word);
     if (has_moved)
-        atomic_store(pulse, 0);
+        atomic_store(word, 0);
     return has_moved;
 }
 
-void track_release(const struct station *station, const struct hitch *hitch)
+void substream_release(const struct device_context *context, const struct stream_wait *wait)
 {
-    atomic_store(&station->flags[hitch->index], hitch->wanted);
+    atomic_store(&context->flags[wait->index], wait->wanted);
 }

@@ -3,7 +3,7 @@
 #ifndef DEVICE_REDUCE_H
 #define DEVICE_REDUCE_H
 
-#include "device/job.h"
+#include "device/reduce_args.h"
 
 #include <stdint.h>
 #include <string.h>
@@ -18,8 +18,8 @@
 
 /* One 128-bit access. */
 typedef struct {
-    uint32_t words[JOB_LINE / 4];
-} __attribute__((aligned(JOB_LINE), may_alias)) line;
+    uint32_t words[PACK_BYTES / 4];
+} __attribute__((aligned(PACK_BYTES), may_alias)) pack;
 
 /* An element while it is being combined: narrow floats are float32, and narrow integers have 32 bits. */
 typedef union {
@@ -84,24 +84,24 @@ INLINE uint32_t narrow(float value, int width, int fraction, uint32_t largest)
 
 /* ---- Elements ---- */
 
-INLINE term term_open(tutti_type type, uint64_t element)
+INLINE term to_term(tutti_type type, uint64_t element)
 {
-    term opened;
+    term result;
     uint32_t bits = (uint32_t)element;
-    opened.u64 = 0;
+    result.u64 = 0;
     switch (type) {
-    case TUTTI_INT8: opened.u32 = (uint32_t)(int8_t)bits; break;
-    case TUTTI_INT16: opened.u32 = (uint32_t)(int16_t)bits; break;
-    case TUTTI_FLOAT8_E4M3: opened.f32 = widen(bits, 8, 3, 0x7f); break;
-    case TUTTI_FLOAT8_E5M2: opened.f32 = widen(bits, 8, 2, 0x7c); break;
-    case TUTTI_FLOAT16: opened.f32 = widen(bits, 16, 10, 0x7c00); break;
-    case TUTTI_BFLOAT16: opened.u32 = bits << 16; break;
-    default: opened.u64 = element;
+    case TUTTI_INT8: result.u32 = (uint32_t)(int8_t)bits; break;
+    case TUTTI_INT16: result.u32 = (uint32_t)(int16_t)bits; break;
+    case TUTTI_FLOAT8_E4M3: result.f32 = widen(bits, 8, 3, 0x7f); break;
+    case TUTTI_FLOAT8_E5M2: result.f32 = widen(bits, 8, 2, 0x7c); break;
+    case TUTTI_FLOAT16: result.f32 = widen(bits, 16, 10, 0x7c00); break;
+    case TUTTI_BFLOAT16: result.u32 = bits << 16; break;
+    default: result.u64 = element;
     }
-    return opened;
+    return result;
 }
 
-INLINE uint64_t term_close(tutti_type type, term total)
+INLINE uint64_t from_term(tutti_type type, term total)
 {
     uint32_t bits = total.u32;
     bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
@@ -147,7 +147,7 @@ INLINE term extreme(tutti_type type, bool is_max, term a, term b)
 INLINE term divide(tutti_type type, term total, int divisor)
 {
     if (!type_is_float(type))
-        total = term_open(type, term_close(type, total));
+        total = to_term(type, from_term(type, total));
     if (type == TUTTI_FLOAT64)
         total.f64 /= divisor;
     else if (type_is_float(type))
@@ -159,11 +159,11 @@ INLINE term divide(tutti_type type, term total, int divisor)
     return total;
 }
 
-/* ---- Lines ---- */
+/* ---- Packs ---- */
 
-#define EACH_LANE UNROLLED for (int lane = 0; lane < JOB_LINE / type_size(type); lane++)
+#define EACH_LANE UNROLLED for (int lane = 0; lane < PACK_BYTES / type_size(type); lane++)
 
-INLINE uint64_t line_get(tutti_type type, const line *from, int lane)
+INLINE uint64_t pack_get(tutti_type type, const pack *from, int lane)
 {
     int bits = 8 * type_size(type), word = lane * bits / 32;
     if (bits == 64)
@@ -171,7 +171,7 @@ INLINE uint64_t line_get(tutti_type type, const line *from, int lane)
     return from->words[word] >> lane * bits % 32 & UINT32_MAX >> (32 - bits);
 }
 
-INLINE void line_put(tutti_type type, line *to, int lane, uint64_t element)
+INLINE void pack_put(tutti_type type, pack *to, int lane, uint64_t element)
 {
     int bits = 8 * type_size(type), word = lane * bits / 32;
     to->words[word] |= (uint32_t)element << lane * bits % 32;
@@ -179,33 +179,33 @@ INLINE void line_put(tutti_type type, line *to, int lane, uint64_t element)
         to->words[word + 1] = (uint32_t)(element >> 32);
 }
 
-/* The last line of a buffer may be short, and a buffer needs no alignment at all. */
-INLINE line line_load(const char *from, size_t bytes)
+/* The last pack of a buffer may be short, and a buffer needs no alignment at all. */
+INLINE pack pack_load(const char *from, size_t bytes)
 {
-    if (bytes >= JOB_LINE && (uintptr_t)from % JOB_LINE == 0)
-        return *(const line *)from;
-    line loaded = {{0}};
-    UNROLLED for (unsigned i = 0; i < JOB_LINE; i++) loaded.words[i / 4] |=
+    if (bytes >= PACK_BYTES && (uintptr_t)from % PACK_BYTES == 0)
+        return *(const pack *)from;
+    pack loaded = {{0}};
+    UNROLLED for (unsigned i = 0; i < PACK_BYTES; i++) loaded.words[i / 4] |=
         i < bytes ? (uint32_t)(unsigned char)from[i] << i % 4 * 8 : 0;
     return loaded;
 }
 
-INLINE void line_store(char *to, size_t bytes, line stored)
+INLINE void pack_store(char *to, size_t bytes, pack stored)
 {
-    if (bytes >= JOB_LINE && (uintptr_t)to % JOB_LINE == 0) {
-        *(line *)to = stored;
+    if (bytes >= PACK_BYTES && (uintptr_t)to % PACK_BYTES == 0) {
+        *(pack *)to = stored;
         return;
     }
-    UNROLLED for (unsigned i = 0; i < JOB_LINE; i++) if (i < bytes) to[i] = (char)(stored.words[i / 4] >> i % 4 * 8);
+    UNROLLED for (unsigned i = 0; i < PACK_BYTES; i++) if (i < bytes) to[i] = (char)(stored.words[i / 4] >> i % 4 * 8);
 }
 
-INLINE void terms_open(tutti_type type, const struct device_job *job, int input, line loaded, term *terms)
+INLINE void to_terms(tutti_type type, const struct reduce_args *args, int input, pack loaded, term *terms)
 {
-    EACH_LANE terms[lane] = term_open(type, line_get(type, &loaded, lane));
-    if (job->op == JOB_PREMUL_SUM) {
-        term scale = term_open(type, line_get(type, (const line *)job->scales[input], 0));
+    EACH_LANE terms[lane] = to_term(type, pack_get(type, &loaded, lane));
+    if (args->op == REDUCE_PREMUL_SUM) {
+        term scale = to_term(type, pack_get(type, (const pack *)args->scales[input], 0));
         EACH_LANE APPLY(type, terms[lane], *=, scale);
-    } else if (!type_is_float(type) && job->op >= TUTTI_LAND) {
+    } else if (!type_is_float(type) && args->op >= TUTTI_LAND) {
         EACH_LANE terms[lane].u64 = terms[lane].u64 != 0;
     }
 }
@@ -216,7 +216,7 @@ INLINE void terms_combine(tutti_type type, int op, term *totals, const term *ter
         EACH_LANE APPLY(type, totals[lane], *=, terms[lane]);
     else if (op == TUTTI_MIN || op == TUTTI_MAX)
         EACH_LANE totals[lane] = extreme(type, op == TUTTI_MAX, totals[lane], terms[lane]);
-    else if (type_is_float(type) || op < TUTTI_BAND || op == JOB_PREMUL_SUM)
+    else if (type_is_float(type) || op < TUTTI_BAND || op == REDUCE_PREMUL_SUM)
         EACH_LANE APPLY(type, totals[lane], +=, terms[lane]);
     else if (op == TUTTI_BAND || op == TUTTI_LAND)
         EACH_LANE totals[lane].u64 &= terms[lane].u64;
@@ -226,33 +226,33 @@ INLINE void terms_combine(tutti_type type, int op, term *totals, const term *ter
         EACH_LANE totals[lane].u64 ^= terms[lane].u64;
 }
 
-/* Reduces line `index` of all inputs into all outputs. Each load is under way while the one before it is combined. */
-INLINE void reduce_line(tutti_type type, const struct device_job *job, size_t index)
+/* Reduces pack `index` of all inputs into all outputs. Each load is under way while the one before it is combined. */
+INLINE void reduce_pack(tutti_type type, const struct reduce_args *args, size_t index)
 {
-    size_t offset = index * JOB_LINE, left = job->bytes - offset;
-    term totals[JOB_LINE] = {{0}}, terms[JOB_LINE] = {{0}};
-    line first = line_load(job->inputs[0] + offset, left), next = first, result = {{0}};
-    if (job->input_count > 1)
-        next = line_load(job->inputs[1] + offset, left);
-    terms_open(type, job, 0, first, totals);
-    for (int input = 1; input < job->input_count; input++) {
-        line loaded = next;
-        if (input + 1 < job->input_count)
-            next = line_load(job->inputs[input + 1] + offset, left);
-        terms_open(type, job, input, loaded, terms);
-        terms_combine(type, job->op, totals, terms);
+    size_t offset = index * PACK_BYTES, left = args->bytes - offset;
+    term totals[PACK_BYTES] = {{0}}, terms[PACK_BYTES] = {{0}};
+    pack first = pack_load(args->inputs[0] + offset, left), next = first, result = {{0}};
+    if (args->input_count > 1)
+        next = pack_load(args->inputs[1] + offset, left);
+    to_terms(type, args, 0, first, totals);
+    for (int input = 1; input < args->input_count; input++) {
+        pack loaded = next;
+        if (input + 1 < args->input_count)
+            next = pack_load(args->inputs[input + 1] + offset, left);
+        to_terms(type, args, input, loaded, terms);
+        terms_combine(type, args->op, totals, terms);
     }
-    if (job->op == TUTTI_AVG)
-        EACH_LANE totals[lane] = divide(type, totals[lane], job->input_count);
-    EACH_LANE line_put(type, &result, lane, term_close(type, totals[lane]));
-    for (int output = 0; output < job->output_count; output++)
-        line_store(job->outputs[output] + offset, left, result);
+    if (args->op == TUTTI_AVG)
+        EACH_LANE totals[lane] = divide(type, totals[lane], args->input_count);
+    EACH_LANE pack_put(type, &result, lane, from_term(type, totals[lane]));
+    for (int output = 0; output < args->output_count; output++)
+        pack_store(args->outputs[output] + offset, left, result);
 }
 
-INLINE void reduce_thread(tutti_type type, const struct device_job *job, size_t thread, size_t threads)
+INLINE void reduce_thread(tutti_type type, const struct reduce_args *args, size_t thread, size_t threads)
 {
-    for (size_t index = thread; index * JOB_LINE < job->bytes; index += threads)
-        reduce_line(type, job, index);
+    for (size_t index = thread; index * PACK_BYTES < args->bytes; index += threads)
+        reduce_pack(type, args, index);
 }
 
 #endif

@@ -12,12 +12,12 @@ enum region { INPUT, RESULT, MESSAGES, REGIONS };
 
 /* From each rank to each other, there is a flag for each meeting of a round, and for each slot. A rank that has passed
  * one meeting knows that all have reset the flags of the other. */
-enum meeting { STAGED, TAKEN, MEETINGS };
-enum { PAIR_FLAGS = MEETINGS + SLOTS };
+enum barrier { STAGED, CONSUMED, BARRIERS };
+enum { PAIR_FLAGS = BARRIERS + SLOTS };
 
-size_t staged_memory_bytes(const struct station *station)
+size_t staged_memory_bytes(const struct device_context *context)
 {
-    return SCALAR_BYTES + REGIONS * station->staging_bytes;
+    return SCALAR_BYTES + REGIONS * context->staging_bytes;
 }
 
 size_t staged_flag_count(int ranks)
@@ -25,51 +25,51 @@ size_t staged_flag_count(int ranks)
     return (size_t)ranks * (size_t)ranks * PAIR_FLAGS;
 }
 
-static flag *flag_of(const struct station *station, int from, int to, size_t which)
+static flag *flag_of(const struct device_context *context, int from, int to, size_t which)
 {
-    return &station->flags[(size_t)(to * station->team->size + from) * PAIR_FLAGS + which];
+    return &context->flags[(size_t)(to * context->team->size + from) * PAIR_FLAGS + which];
 }
 
-int staged_flag_peer(const struct station *station, size_t index)
+int staged_flag_peer(const struct device_context *context, size_t index)
 {
-    int pair = (int)(index / PAIR_FLAGS), to = pair / station->team->size;
-    return to == station->team->rank ? pair % station->team->size : to;
+    int pair = (int)(index / PAIR_FLAGS), to = pair / context->team->size;
+    return to == context->team->rank ? pair % context->team->size : to;
 }
 
-static char *region_of(const struct station *station, int rank, enum region region)
+static char *region_of(const struct device_context *context, int rank, enum region region)
 {
-    return station->staging[rank] + SCALAR_BYTES + region * station->staging_bytes;
+    return context->staging[rank] + SCALAR_BYTES + region * context->staging_bytes;
 }
 
-static size_t share_of(const struct station *station, int shares)
+static size_t share_of(const struct device_context *context, int shares)
 {
-    return station->staging_bytes / (size_t)shares / ALIGNMENT * ALIGNMENT;
+    return context->staging_bytes / (size_t)shares / ALIGNMENT * ALIGNMENT;
 }
 
 /* ---- Messages ---- */
 
 /* A slot's flag is 0 while it is free, and else 1 + the size of the whole message. */
-static bool message_turn(struct work *work, void *stream)
+static bool message_step(struct work *work, void *stream)
 {
-    const struct station *station = work->station;
+    const struct device_context *context = work->context;
     bool sends = work->call.kind == CALL_SEND;
-    int own = station->team->rank, from = sends ? own : work->call.root, to = sends ? work->call.root : own;
+    int own = context->team->rank, from = sends ? own : work->call.root, to = sends ? work->call.root : own;
     struct span whole = sends ? call_outgoing(&work->call, to) : call_incoming(&work->call, from);
-    size_t slot_bytes = share_of(station, station->team->size * SLOTS), pieces = count_pieces(whole.bytes, slot_bytes);
-    size_t turn = work->turn++, index = sends ? turn : turn - 1;
+    size_t slot_bytes = share_of(context, context->team->size * SLOTS), pieces = count_pieces(whole.bytes, slot_bytes);
+    size_t step = work->step++, index = sends ? step : step - 1;
     if (index < pieces) {
         struct span piece = span_piece(whole, index, slot_bytes);
-        char *slot = region_of(station, to, MESSAGES) + ((size_t)from * SLOTS + index % SLOTS) * slot_bytes;
-        flag *state = flag_of(station, from, to, MEETINGS + index % SLOTS);
-        struct signals signals;
-        signals_start(&signals, work, stream);
-        signals_await(&signals, state, sends ? 0 : 1 + whole.bytes);
-        signals_send(&signals);
+        char *slot = region_of(context, to, MESSAGES) + ((size_t)from * SLOTS + index % SLOTS) * slot_bytes;
+        flag *state = flag_of(context, from, to, BARRIERS + index % SLOTS);
+        struct mem_ops ops;
+        mem_ops_start(&ops, work, stream);
+        mem_ops_wait(&ops, state, sends ? 0 : 1 + whole.bytes);
+        mem_ops_flush(&ops);
         stream_copy(stream, sends ? slot : piece.start, sends ? piece.start : slot, piece.bytes);
-        signals_set(&signals, state, sends ? 1 + whole.bytes : 0);
-        signals_send(&signals);
+        mem_ops_write(&ops, state, sends ? 1 + whole.bytes : 0);
+        mem_ops_flush(&ops);
     }
-    return turn == pieces;
+    return step == pieces;
 }
 
 /* ---- Collectives ---- */
@@ -77,7 +77,7 @@ static bool message_turn(struct work *work, void *stream)
 struct round {
     const struct work *work;
     const struct call *call;
-    const struct station *station;
+    const struct device_context *context;
     void *stream;
     int own, ranks;
     size_t index, piece_bytes;
@@ -98,7 +98,7 @@ static struct span incoming(const struct round *round, int from)
 }
 
 /* Where only a pair knows the size of its blocks, it meets for as many rounds as those take. */
-static bool meets(const struct round *round, int peer)
+static bool syncs_with(const struct round *round, int peer)
 {
     return peer != round->own && (!call_has_private_sizes(round->call) || round->index == 0 ||
                                   outgoing(round, peer).bytes || incoming(round, peer).bytes);
@@ -115,36 +115,36 @@ static uint64_t flag_value(const struct round *round, int from, int to)
 }
 
 /* In a direct collective, events take the place of these two. */
-static void announce(const struct round *round, enum meeting meeting)
+static void barrier_arrive(const struct round *round, enum barrier barrier)
 {
-    struct signals signals;
-    signals_start(&signals, round->work, round->stream);
+    struct mem_ops ops;
+    mem_ops_start(&ops, round->work, round->stream);
     for (int peer = 0; peer < round->ranks && !round->work->is_direct; peer++)
-        if (meets(round, peer))
-            signals_set(&signals, flag_of(round->station, round->own, peer, meeting),
-                        flag_value(round, round->own, peer));
-    signals_send(&signals);
+        if (syncs_with(round, peer))
+            mem_ops_write(&ops, flag_of(round->context, round->own, peer, barrier),
+                          flag_value(round, round->own, peer));
+    mem_ops_flush(&ops);
 }
 
-static void await(const struct round *round, enum meeting meeting)
+static void barrier_wait(const struct round *round, enum barrier barrier)
 {
-    struct signals signals;
-    signals_start(&signals, round->work, round->stream);
+    struct mem_ops ops;
+    mem_ops_start(&ops, round->work, round->stream);
     for (int pass = 0; pass < 2 && !round->work->is_direct; pass++) {
         for (int peer = 0; peer < round->ranks; peer++) {
-            flag *theirs = flag_of(round->station, peer, round->own, meeting);
-            if (meets(round, peer) && pass == 0)
-                signals_await(&signals, theirs, flag_value(round, peer, round->own));
-            else if (meets(round, peer))
-                signals_set(&signals, theirs, 0);
+            flag *theirs = flag_of(round->context, peer, round->own, barrier);
+            if (syncs_with(round, peer) && pass == 0)
+                mem_ops_wait(&ops, theirs, flag_value(round, peer, round->own));
+            else if (syncs_with(round, peer))
+                mem_ops_write(&ops, theirs, 0);
         }
     }
-    signals_send(&signals);
+    mem_ops_flush(&ops);
 }
 
 static char *staged_for(const struct round *round, int from, int to)
 {
-    return region_of(round->station, from, INPUT) + (call_deals(round->call) ? (size_t)to * round->piece_bytes : 0);
+    return region_of(round->context, from, INPUT) + (call_scatters(round->call) ? (size_t)to * round->piece_bytes : 0);
 }
 
 /* The part of a round's data that this rank reduces for all, as offsets. */
@@ -167,7 +167,7 @@ static void copy_other_slices(const struct round *round, char *to, const char *f
 static void stage(const struct round *round)
 {
     if (round->index == 0)
-        stream_put_scalar(round->stream, round->call, round->station->staging[round->own]);
+        stream_put_scalar(round->stream, round->call, round->context->staging[round->own]);
     if (round->has_two_shots) {
         copy_other_slices(round, staged_for(round, round->own, 0), outgoing(round, 0).start);
         return;
@@ -177,7 +177,7 @@ static void stage(const struct round *round)
         if (peer == round->own || !piece.bytes)
             continue;
         stream_copy(round->stream, staged_for(round, round->own, peer), piece.start, piece.bytes);
-        if (!call_deals(round->call))
+        if (!call_scatters(round->call))
             break;
     }
 }
@@ -187,7 +187,7 @@ static const char *input_from(const struct round *round, int rank)
     return rank == round->own ? outgoing(round, rank).start : staged_for(round, rank, round->own);
 }
 
-static void take_reduction(const struct round *round)
+static void reduce_inputs(const struct round *round)
 {
     struct span output = incoming(round, 0);
     size_t start = 0, end = output.bytes;
@@ -195,18 +195,18 @@ static void take_reduction(const struct round *round)
         own_slice(round, &start, &end);
     if (start == end)
         return;
-    struct device_job job = {end - start, .output_count = 1, .outputs = {output.start + start}};
+    struct reduce_args args = {end - start, .output_count = 1, .outputs = {output.start + start}};
     for (int rank = 0; rank < round->ranks && call_connects(round->call, rank, round->own); rank++) {
-        job.scales[job.input_count] = round->station->staging[rank];
-        job.inputs[job.input_count++] = input_from(round, rank) + start;
+        args.scales[args.input_count] = round->context->staging[rank];
+        args.inputs[args.input_count++] = input_from(round, rank) + start;
         if (round->has_two_shots && rank != round->own)
-            job.outputs[job.output_count++] = region_of(round->station, rank, RESULT) + start;
+            args.outputs[args.output_count++] = region_of(round->context, rank, RESULT) + start;
     }
-    stream_reduce(round->stream, round->call, &job);
+    stream_reduce(round->stream, round->call, &args);
 }
 
 /* Each rank starts with another peer, so that they do not all use one link. */
-static void take_copies(const struct round *round)
+static void copy_inputs(const struct round *round)
 {
     for (int distance = 0; distance < round->ranks; distance++) {
         int rank = (round->own + distance) % round->ranks;
@@ -215,43 +215,43 @@ static void take_copies(const struct round *round)
     }
 }
 
-static bool collective_turn(struct work *work, void *stream)
+static bool collective_step(struct work *work, void *stream)
 {
-    const struct station *station = work->station;
+    const struct device_context *context = work->context;
     const struct call *call = &work->call;
-    int ranks = station->team->size;
-    size_t turn = work->turn++, largest = call_largest_block(call, ranks);
+    int ranks = context->team->size;
+    size_t step = work->step++, largest = call_largest_block(call, ranks);
     struct round round = {work,
                           call,
-                          station,
+                          context,
                           stream,
-                          station->team->rank,
+                          context->team->rank,
                           ranks,
-                          turn / 2,
-                          share_of(station, call_deals(call) ? ranks : 1)};
+                          step / 2,
+                          share_of(context, call_scatters(call) ? ranks : 1)};
     round.has_two_shots =
         call->kind == CALL_ALLREDUCE && ranks > 2 && largest >= min_size(TWO_SHOT_BYTES, round.piece_bytes);
-    if (turn % 2) {
-        await(&round, STAGED);
-        (work_reduces(work) ? take_reduction : take_copies)(&round);
-        announce(&round, TAKEN);
+    if (step % 2) {
+        barrier_wait(&round, STAGED);
+        (work_reduces(work) ? reduce_inputs : copy_inputs)(&round);
+        barrier_arrive(&round, CONSUMED);
         return false;
     }
-    if (turn) {
+    if (step) {
         struct round last = round;
         last.index--;
-        await(&last, TAKEN);
+        barrier_wait(&last, CONSUMED);
         if (last.has_two_shots)
-            copy_other_slices(&last, incoming(&last, 0).start, region_of(station, last.own, RESULT));
+            copy_other_slices(&last, incoming(&last, 0).start, region_of(context, last.own, RESULT));
     }
     if (round.index == count_pieces(largest, round.piece_bytes))
         return true;
     stage(&round);
-    announce(&round, STAGED);
+    barrier_arrive(&round, STAGED);
     return false;
 }
 
-bool staged_turn(struct work *work, void *stream)
+bool staged_step(struct work *work, void *stream)
 {
-    return work_is_message(work) ? message_turn(work, stream) : collective_turn(work, stream);
+    return work_is_message(work) ? message_step(work, stream) : collective_step(work, stream);
 }

@@ -27,7 +27,7 @@ static struct driver {
     void *_Atomic found;  /* its library, if the program has loaded that */
     atomic_bool is_tried; /* the rest is fixed from then on */
     int count, version;
-    char why_none[256];
+    char off_reason[256];
 } drivers[] = {[TUTTI_CUDA] = {&cuda_vendor}, [TUTTI_MUSA] = {&musa_vendor}, [TUTTI_HIP] = {&hip_vendor}};
 
 const char *tutti_vendor_name(tutti_vendor id)
@@ -42,7 +42,7 @@ void vendor_fail(const char *function, int code, const char *text)
                              text ? text : "unknown error", code);
 }
 
-void vendor_lack(const char *what)
+void vendor_unsupported(const char *what)
 {
     if (vendor_status != TUTTI_OK)
         return;
@@ -54,7 +54,7 @@ void *vendor_find(void *library, const char *name)
 {
     void *function = dlsym(library, name);
     if (!function)
-        vendor_lack(name);
+        vendor_unsupported(name);
     return function;
 }
 
@@ -86,11 +86,11 @@ static void load(tutti_vendor id)
         vendor = driver->vendor;
         driver->version = vendor->version ? vendor->version(library) : 0;
         int count = vendor->open(library);
-        if (device_leave() == TUTTI_OK && !(driver->count = count < MOST_DEVICES ? count : MOST_DEVICES))
+        if (device_leave() == TUTTI_OK && !(driver->count = count < MAX_DEVICES ? count : MAX_DEVICES))
             fail(TUTTI_ERR_DEVICE, "the driver shows no device");
     }
     if (!driver->count)
-        text_append(driver->why_none, sizeof driver->why_none, "%s", tutti_last_error());
+        text_append(driver->off_reason, sizeof driver->off_reason, "%s", tutti_last_error());
 }
 
 static const struct driver *driver_of(tutti_vendor id)
@@ -113,7 +113,7 @@ int tutti_device_count(tutti_vendor id)
         return 1;
     const struct driver *driver = driver_of(id);
     if (!driver->count)
-        fail(TUTTI_ERR_DEVICE, "%s is off: %s", tutti_vendor_name(id), driver->why_none);
+        fail(TUTTI_ERR_DEVICE, "%s is off: %s", tutti_vendor_name(id), driver->off_reason);
     return driver->count;
 }
 
@@ -174,17 +174,17 @@ static int count_loads(struct dl_phdr_info *object, size_t size, void *loads)
 }
 
 /* Finds the drivers that the program has loaded since the last time. */
-static void notice_drivers(void)
+static void find_loaded_drivers(void)
 {
-    static atomic_ullong noticed;
+    static atomic_ullong seen_loads;
     unsigned long long loads = 0;
     dl_iterate_phdr(count_loads, &loads);
-    if (loads == load_acquire(&noticed)) /* pairs with the store below */
+    if (loads == load_acquire(&seen_loads)) /* pairs with the store below */
         return;
     for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++)
         if (!drivers[id].is_tried && !drivers[id].found)
             drivers[id].found = find_library(drivers[id].vendor, false);
-    store_release(&noticed, loads);
+    store_release(&seen_loads, loads);
 }
 
 /* Starting a driver would fix the devices that the program can see, and keep its children from using them. */
@@ -196,12 +196,12 @@ static bool is_in_use(const struct driver *driver)
 
 tutti_device tutti_device_of(const void *address)
 {
-    notice_drivers();
+    find_loaded_drivers();
     for (tutti_vendor id = TUTTI_CUDA; address && id < TUTTI_VENDOR_COUNT; id++) {
         if (!is_in_use(&drivers[id]) || !driver_of(id)->count)
             continue;
         vendor = drivers[id].vendor;
-        struct whereabouts found = vendor->locate(address);
+        struct pointer_info found = vendor->locate(address);
         if (found.kind == MEMORY_DEVICE)
             return (tutti_device){id, found.index};
     }
@@ -215,7 +215,7 @@ int tutti_device_is_possible(void)
     if (settings_read_device(&wanted) != TUTTI_OK || wanted == TUTTI_HOST)
         return false;
     bool is_possible = wanted > TUTTI_HOST;
-    notice_drivers();
+    find_loaded_drivers();
     for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++)
         is_possible |= drivers[id].found || (drivers[id].is_tried && drivers[id].count);
     for (size_t i = 0; i < COUNT_OF(nodes); i++)
@@ -244,7 +244,7 @@ void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void
                           : id == TUTTI_CUDA     ? "forwards through the host, as Tutti was built without nvcc"
                                                  : "forwards through the host";
         visit(&(tutti_fact){"devices", tutti_vendor_name(id), driver->count ? "on" : "off",
-                            driver->count ? how : driver->why_none},
+                            driver->count ? how : driver->off_reason},
               context);
         if (driver->version)
             describe_versions(id, visit, context);

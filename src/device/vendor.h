@@ -4,21 +4,21 @@
 #define DEVICE_VENDOR_H
 
 #include "base/base.h"
-#include "device/job.h"
+#include "device/reduce_args.h"
 
-enum { MOST_DEVICES = 64, MOST_SIGNALS = 255, HANDLE_BYTES = 64 };
+enum { MAX_DEVICES = 64, MAX_MEM_OPS = 255, HANDLE_BYTES = 64 };
 
 /* A stream's write of a word, or its wait until the word has that value. */
-struct signal {
+struct mem_op {
     bool waits;
     void *address; /* as the device knows it */
     uint64_t value;
 };
 
-struct whereabouts {
+struct pointer_info {
     enum { MEMORY_PAGEABLE, MEMORY_SHARED, MEMORY_DEVICE } kind; /* the second is pinned or managed */
     int index;
-    bool is_open_to_peers; /* other devices reach it once peer access is on, unlike memory from pools and mappings */
+    bool is_peer_accessible; /* other devices reach it once peer access is on, unlike memory from pools and mappings */
 };
 
 struct vendor {
@@ -31,7 +31,7 @@ struct vendor {
     void *(*save)(void); /* what the calling thread has selected */
     void (*restore)(void *saved);
     void (*select)(int index);
-    struct whereabouts (*locate)(const void *address);
+    struct pointer_info (*locate)(const void *address);
 
     void *(*alloc)(size_t bytes);
     void (*free)(void *memory);
@@ -43,22 +43,22 @@ struct vendor {
     void (*stream_destroy)(void *stream);
     uint64_t (*capture)(void *stream); /* that the stream is part of, or 0 */
     void (*copy)(void *stream, void *to, const void *from, size_t bytes);
-    void (*signal)(void *stream, const struct signal *signals, int count);
+    void (*mem_ops)(void *stream, const struct mem_op *ops, int count);
 
     /* With `is_external`, a capture makes these nodes of its graph, which order it with work outside. */
     void *(*event_create)(void);
     void (*event_destroy)(void *event);
     void (*record)(void *stream, void *event, bool is_external);
-    void (*await)(void *stream, void *event, bool is_external);
-    bool (*has_happened)(void *event, bool waits);
+    void (*wait_event)(void *stream, void *event, bool is_external);
+    bool (*event_is_complete)(void *event, bool waits);
 
     /* A vendor without these forwards through the host. The last two fail quietly. */
     void (*load_kernels)(void);
-    void (*reduce)(void *stream, tutti_type type, const struct device_job *job);
+    void (*reduce)(void *stream, tutti_type type, const struct reduce_args *args);
     bool (*export)(void *memory, char handle[HANDLE_BYTES]);
     void (*close_import)(void *memory);
     void *(*import)(const char handle[HANDLE_BYTES]);
-    bool (*reach)(int index);
+    bool (*enable_peer)(int index);
 
     /* Whether the program has started the driver. Without this, loading it counts as that. */
     bool (*is_started)(void *library);
@@ -84,7 +84,7 @@ tutti_status device_leave(void);
 tutti_status device_check(tutti_device device);
 
 /* For a vendor's open(). The first fails with a warning, since the program may go on to pass us device memory. */
-void vendor_lack(const char *what);
+void vendor_unsupported(const char *what);
 void *vendor_find(void *library, const char *name);
 
 /* For a vendor: records a failure, unless there is one already. */

@@ -14,14 +14,14 @@ static void keep_arrays(struct blocks *blocks, size_t *kept, size_t ranks)
     blocks->offsets = memcpy(kept + ranks, blocks->offsets, ranks * sizeof *kept);
 }
 
-struct work *work_create(struct station *station, const struct call *call)
+struct work *work_create(struct device_context *context, const struct call *call)
 {
-    size_t ranks = (size_t)station->team->size;
+    size_t ranks = (size_t)context->team->size;
     size_t bytes = sizeof(struct work) + (call->varied ? 2 * CALL_ARRAYS * ranks * sizeof(size_t) : 0);
     struct work *work = pool_alloc(bytes);
     if (!work)
         return NULL;
-    *work = (struct work){*call, .station = station, .stream = station->stream, .bytes = bytes};
+    *work = (struct work){*call, .context = context, .stream = context->stream, .bytes = bytes};
     list_init(&work->in_proxy);
     if (call->varied) {
         keep_arrays(&work->call.send, work->arrays, ranks);
@@ -40,10 +40,10 @@ void work_destroy(struct work *work)
 
 static tutti_status check_address(struct work *work, const void *address, const char *name)
 {
-    tutti_device own = work->station->device;
+    tutti_device own = work->context->device;
     const char *maker = tutti_vendor_name(own.vendor);
-    struct whereabouts found = vendor->locate(address);
-    work->is_open_to_peers &= found.is_open_to_peers;
+    struct pointer_info found = vendor->locate(address);
+    work->is_peer_accessible &= found.is_peer_accessible;
     if (found.kind == MEMORY_PAGEABLE)
         return fail(TUTTI_ERR_ARGUMENT, "%s (%p) is not device memory, but the communicator is on %s:%d", name, address,
                     maker, own.index);
@@ -55,7 +55,7 @@ static tutti_status check_address(struct work *work, const void *address, const 
 
 static tutti_status check_blocks(struct work *work, const struct blocks *blocks, const char *name)
 {
-    for (int rank = 0; blocks->base && rank < (blocks->counts ? work->station->team->size : 1); rank++)
+    for (int rank = 0; blocks->base && rank < (blocks->counts ? work->context->team->size : 1); rank++)
         if (block_bytes(blocks, rank))
             return check_address(work, block_start(blocks, rank), name);
     return TUTTI_OK;
@@ -63,11 +63,11 @@ static tutti_status check_blocks(struct work *work, const struct blocks *blocks,
 
 tutti_status work_check(struct work *work)
 {
-    struct station *station = work->station;
+    struct device_context *context = work->context;
     const struct reducer *reducer = &work->call.reducer;
     tutti_status status;
-    work->is_open_to_peers = true;
-    device_select(station->device);
+    work->is_peer_accessible = true;
+    device_select(context->device);
     if ((status = check_blocks(work, &work->call.send, "send")) ||
         (status = check_blocks(work, &work->call.recv, "recv")) ||
         (reducer->is_on_device && (status = check_address(work, (void *)reducer->scalar, "the operator's scalar")))) {
@@ -75,16 +75,16 @@ tutti_status work_check(struct work *work)
         return status;
     }
     work->capture = vendor->capture(work->stream);
-    if (work->stream != station->checked_stream) /* the driver refuses to record an event on another device's stream */
-        vendor->record(work->stream, station->hop, false);
+    if (work->stream != context->checked_stream) /* the driver refuses to record an event on another device's stream */
+        vendor->record(work->stream, context->sync_event, false);
     if (device_leave() != TUTTI_OK)
         return fail(TUTTI_ERR_ARGUMENT, "stream %p cannot be used on %s:%d: %s", work->stream,
-                    tutti_vendor_name(station->device.vendor), station->device.index, tutti_last_error());
-    station->checked_stream = work->stream;
+                    tutti_vendor_name(context->device.vendor), context->device.index, tutti_last_error());
+    context->checked_stream = work->stream;
     return TUTTI_OK;
 }
 
-bool call_deals(const struct call *call)
+bool call_scatters(const struct call *call)
 {
     return call->kind == CALL_REDUCE_SCATTER || call->kind == CALL_SCATTER || call->kind == CALL_ALLTOALL;
 }
@@ -116,7 +116,7 @@ static struct span block_of(const struct blocks *blocks, int rank)
 
 struct span call_outgoing(const struct call *call, int to)
 {
-    return block_of(&call->send, call_deals(call) ? to : 0);
+    return block_of(&call->send, call_scatters(call) ? to : 0);
 }
 
 struct span call_incoming(const struct call *call, int from)
@@ -138,12 +138,12 @@ void stream_copy(void *stream, void *to, const void *from, size_t bytes)
         vendor->copy(stream, to, from, bytes);
 }
 
-void stream_reduce(void *stream, const struct call *call, struct device_job *job)
+void stream_reduce(void *stream, const struct call *call, struct reduce_args *args)
 {
-    _Static_assert((int)JOB_PREMUL_SUM == (int)OP_PREMUL_SUM, "the kernel numbers its operators as calls do");
-    job->op = call->reducer.op;
-    if (job->bytes && job->input_count && job->output_count)
-        vendor->reduce(stream, call->type, job);
+    _Static_assert((int)REDUCE_PREMUL_SUM == (int)OP_PREMUL_SUM, "the kernel numbers its operators as calls do");
+    args->op = call->reducer.op;
+    if (args->bytes && args->input_count && args->output_count)
+        vendor->reduce(stream, call->type, args);
 }
 
 void stream_put_scalar(void *stream, const struct call *call, void *to)
@@ -151,5 +151,5 @@ void stream_put_scalar(void *stream, const struct call *call, void *to)
     if (call->reducer.op == OP_PREMUL_SUM && call->reducer.is_on_device)
         vendor->copy(stream, to, (void *)call->reducer.scalar, call->reducer.operand_bytes);
     else if (call->reducer.op == OP_PREMUL_SUM)
-        vendor->signal(stream, &(struct signal){false, to, call->reducer.scalar}, 1);
+        vendor->mem_ops(stream, &(struct mem_op){false, to, call->reducer.scalar}, 1);
 }

@@ -120,7 +120,7 @@ INLINE vector term_scale(tutti_type type, const char *scales, int index)
     return term_rescale(type, term_widen(type, (vector)((vector_u64){0} + repeated), 0), 256);
 }
 
-INLINE vector term_open(tutti_type type, tutti_op op, vector input, int part, vector scale)
+INLINE vector to_term(tutti_type type, tutti_op op, vector input, int part, vector scale)
 {
     vector term = term_widen(type, input, part), zero = {0};
     if (op == KERNEL_PREMUL_SUM)
@@ -185,11 +185,11 @@ INLINE vector term_divide(tutti_type type, vector total, int divisor)
                                  : (vector)((vector_f32)total / (float)divisor);
 }
 
-INLINE vector term_finish(tutti_type type, tutti_op op, vector total, const struct kernel_job *job)
+INLINE vector term_finish(tutti_type type, tutti_op op, vector total, const struct kernel_args *args)
 {
     vector zero = {0};
     if (op == TUTTI_AVG)
-        total = term_divide(type, total, job->divisor);
+        total = term_divide(type, total, args->divisor);
     if (!type_is_float(type))
         return op_is_logical(op) ? INTEGERS(u, type, zero, -, total) : total;
     if (op == TUTTI_MIN || op == TUTTI_MAX)
@@ -197,12 +197,12 @@ INLINE vector term_finish(tutti_type type, tutti_op op, vector total, const stru
     if (op == TUTTI_PROD)
         total = term_rescale(type, total, 0x1p-8F);
     /* 8-bit floats go by way of float16. It has over twice their digits, so a single addition can be rounded twice. */
-    bool single_addition = op == TUTTI_SUM && job->input_count == 2;
+    bool single_addition = op == TUTTI_SUM && args->input_count == 2;
     return type_size(type) == 1 && !single_addition ? float_round_to_odd(total) : total;
 }
 
 /* Rounds finished totals to the type, and makes every NaN the canonical one. */
-INLINE vector terms_close(tutti_type type, const vector totals[MAX_PARTS])
+INLINE vector from_terms(tutti_type type, const vector totals[MAX_PARTS])
 {
     switch (type) {
     case TUTTI_FLOAT8_E4M3:

@@ -8,7 +8,7 @@
 
 /* Combines `count` elements of each input, first to last, in one pass. Nothing needs alignment, and an output may be
  * exactly one of the inputs. */
-struct kernel_job {
+struct kernel_args {
     const void *const *inputs;
     int input_count; /* 1 or more */
     size_t count;
@@ -19,7 +19,7 @@ struct kernel_job {
     const void *scales;  /* KERNEL_PREMUL_SUM: one element for each input */
 };
 
-typedef void kernel_reduce(const struct kernel_job *job);
+typedef void kernel_reduce(const struct kernel_args *args);
 
 enum { KERNEL_PREMUL_SUM = TUTTI_OP_COUNT, KERNEL_OP_COUNT };
 enum { KERNEL_LONG_COPY = 2048 };

@@ -43,96 +43,96 @@ INLINE void span_store(struct span span, char *buffer, int v, vector value, bool
 }
 
 /* Combines one input with the totals, or starts them. */
-INLINE void accumulate(tutti_type type, tutti_op op, const struct kernel_job *job, struct span span, int index,
+INLINE void accumulate(tutti_type type, tutti_op op, const struct kernel_args *args, struct span span, int index,
                        bool first, vector totals[MAX_STEP][MAX_PARTS])
 {
-    vector scale = op == KERNEL_PREMUL_SUM ? term_scale(type, job->scales, index) : (vector){0};
+    vector scale = op == KERNEL_PREMUL_SUM ? term_scale(type, args->scales, index) : (vector){0};
     int parts = type_parts(type);
     UNROLLED
     for (int v = 0; v < span.vectors; v++) {
-        vector input = span_load(span, job->inputs[index], v);
+        vector input = span_load(span, args->inputs[index], v);
         UNROLLED
         for (int part = 0; part < parts; part++) {
-            vector term = term_open(type, op, input, part, scale);
+            vector term = to_term(type, op, input, part, scale);
             totals[v][part] = first ? term : term_combine(type, op, totals[v][part], term);
         }
     }
 }
 
 /* All inputs are read before anything is written, which is what lets an output be one of them. */
-INLINE void reduce_span(tutti_type type, tutti_op op, const struct kernel_job *job, struct span span)
+INLINE void reduce_span(tutti_type type, tutti_op op, const struct kernel_args *args, struct span span)
 {
     vector totals[MAX_STEP][MAX_PARTS], results[MAX_STEP];
-    accumulate(type, op, job, span, 0, true, totals);
-    for (int index = 1; index < job->input_count; index++)
-        accumulate(type, op, job, span, index, false, totals);
+    accumulate(type, op, args, span, 0, true, totals);
+    for (int index = 1; index < args->input_count; index++)
+        accumulate(type, op, args, span, index, false, totals);
 
     int parts = type_parts(type);
     UNROLLED
     for (int v = 0; v < span.vectors; v++) {
         UNROLLED
         for (int part = 0; part < parts; part++)
-            totals[v][part] = term_finish(type, op, totals[v][part], job);
-        results[v] = terms_close(type, totals[v]);
+            totals[v][part] = term_finish(type, op, totals[v][part], args);
+        results[v] = from_terms(type, totals[v]);
     }
     UNROLLED
     for (int v = 0; v < span.vectors; v++) {
-        span_store(span, job->output, v, results[v], job->stream);
-        if (job->second_output)
-            span_store(span, job->second_output, v, results[v], false);
+        span_store(span, args->output, v, results[v], args->stream);
+        if (args->second_output)
+            span_store(span, args->second_output, v, results[v], false);
     }
 }
 
-INLINE void reduce_pieces(tutti_type type, tutti_op op, const struct kernel_job *job, size_t at, size_t bytes,
+INLINE void reduce_pieces(tutti_type type, tutti_op op, const struct kernel_args *args, size_t at, size_t bytes,
                           size_t piece)
 {
     if (piece >= type_size(type) || !piece)
-        reduce_span(type, op, job, (struct span){at, 1, bytes, piece});
+        reduce_span(type, op, args, (struct span){at, 1, bytes, piece});
 }
 
 /* Takes 1 to VECTOR_BYTES bytes. */
-INLINE void reduce_short(tutti_type type, tutti_op op, const struct kernel_job *job, size_t at, size_t bytes)
+INLINE void reduce_short(tutti_type type, tutti_op op, const struct kernel_args *args, size_t at, size_t bytes)
 {
     if (op == TUTTI_SUM && type_size(type) > 1)
-        WITH_PIECE(bytes, reduce_pieces, type, op, job, at, bytes);
+        WITH_PIECE(bytes, reduce_pieces, type, op, args, at, bytes);
     else
-        reduce_pieces(type, op, job, at, bytes, 0);
+        reduce_pieces(type, op, args, at, bytes, 0);
     vector_clear_upper_halves();
 }
 
 /* Takes as many whole steps of `vectors` as fit from `at` on, and returns where they end. */
-INLINE size_t reduce_steps(tutti_type type, tutti_op op, const struct kernel_job *job, size_t at, int vectors)
+INLINE size_t reduce_steps(tutti_type type, tutti_op op, const struct kernel_args *args, size_t at, int vectors)
 {
-    for (size_t step = (size_t)vectors * VECTOR_BYTES; at + step <= job->count * type_size(type); at += step)
-        reduce_span(type, op, job, (struct span){at, vectors, 0, VECTOR_BYTES});
+    for (size_t step = (size_t)vectors * VECTOR_BYTES; at + step <= args->count * type_size(type); at += step)
+        reduce_span(type, op, args, (struct span){at, vectors, 0, VECTOR_BYTES});
     return at;
 }
 
-typedef void reduce_edge(const struct kernel_job *job, size_t at, size_t bytes);
+typedef void reduce_edge(const struct kernel_args *args, size_t at, size_t bytes);
 
-INLINE void reduce_long(tutti_type type, tutti_op op, const struct kernel_job *given, reduce_edge *edge)
+INLINE void reduce_long(tutti_type type, tutti_op op, const struct kernel_args *given, reduce_edge *edge)
 {
-    struct kernel_job job = *given; /* a copy that no store can alias stays in registers */
-    size_t bytes = job.count * type_size(type), at = 0;
-    size_t head = -(uintptr_t)job.output % VECTOR_BYTES;
+    struct kernel_args args = *given; /* a copy that no store can alias stays in registers */
+    size_t bytes = args.count * type_size(type), at = 0;
+    size_t head = -(uintptr_t)args.output % VECTOR_BYTES;
     if (head % type_size(type))
-        job.stream = false; /* no element starts on a vector's boundary */
-    if (job.stream && head) {
+        args.stream = false; /* no element starts on a vector's boundary */
+    if (args.stream && head) {
         edge(given, 0, head);
         at = head;
     }
-    if (op == TUTTI_SUM && job.input_count == 2) {
-        struct kernel_job pair = job;
-        pair.inputs = (const void *[]){job.inputs[0], job.inputs[1]};
+    if (op == TUTTI_SUM && args.input_count == 2) {
+        struct kernel_args pair = args;
+        pair.inputs = (const void *[]){args.inputs[0], args.inputs[1]};
         pair.input_count = 2;
         at = reduce_steps(type, op, &pair, at, MAX_STEP);
     } else if (op == TUTTI_SUM) {
-        at = reduce_steps(type, op, &job, at, MAX_STEP);
+        at = reduce_steps(type, op, &args, at, MAX_STEP);
     }
-    at = reduce_steps(type, op, &job, at, 1);
+    at = reduce_steps(type, op, &args, at, 1);
     if (at < bytes)
         edge(given, at, bytes - at);
-    if (job.stream)
+    if (args.stream)
         vector_stream_fence();
     vector_clear_upper_halves();
 }
@@ -142,40 +142,41 @@ INLINE bool is_in_standard_mode(void)
     return (float_mode_get() & ~(unsigned)FLOAT_MODE_STICKY_FLAGS) == FLOAT_MODE_STANDARD;
 }
 
-static __attribute__((noinline, cold)) void reduce_in_standard_mode(kernel_reduce *kernel, const struct kernel_job *job)
+static __attribute__((noinline, cold)) void reduce_in_standard_mode(kernel_reduce *kernel,
+                                                                    const struct kernel_args *args)
 {
     unsigned mode = float_mode_get();
     float_mode_set(FLOAT_MODE_STANDARD);
-    kernel(job);
+    kernel(args);
     float_mode_set(mode);
 }
 
 /* The entry only chooses, so that a short job does not pay for saving the registers of a long one. */
-INLINE void reduce(tutti_type type, tutti_op op, const struct kernel_job *job, kernel_reduce *self, reduce_edge *edge,
+INLINE void reduce(tutti_type type, tutti_op op, const struct kernel_args *args, kernel_reduce *self, reduce_edge *edge,
                    kernel_reduce *loop)
 {
-    size_t bytes = job->count * type_size(type);
+    size_t bytes = args->count * type_size(type);
     bool uses_floats = type_is_float(type) || op == TUTTI_AVG;
     if (uses_floats && !is_in_standard_mode())
-        reduce_in_standard_mode(self, job);
+        reduce_in_standard_mode(self, args);
     else if (bytes > VECTOR_BYTES)
-        loop(job);
+        loop(args);
     else if (bytes)
-        edge(job, 0, bytes);
+        edge(args, 0, bytes);
 }
 
-#define DEFINE(type, op)                                                                                            \
-    static __attribute__((noinline)) void edge_##type##_##op(const struct kernel_job *job, size_t at, size_t bytes) \
-    {                                                                                                               \
-        reduce_short(TUTTI_##type, op, job, at, bytes);                                                             \
-    }                                                                                                               \
-    static __attribute__((noinline)) void loop_##type##_##op(const struct kernel_job *job)                          \
-    {                                                                                                               \
-        reduce_long(TUTTI_##type, op, job, edge_##type##_##op);                                                     \
-    }                                                                                                               \
-    static void reduce_##type##_##op(const struct kernel_job *job)                                                  \
-    {                                                                                                               \
-        reduce(TUTTI_##type, op, job, reduce_##type##_##op, edge_##type##_##op, loop_##type##_##op);                \
+#define DEFINE(type, op)                                                                                              \
+    static __attribute__((noinline)) void edge_##type##_##op(const struct kernel_args *args, size_t at, size_t bytes) \
+    {                                                                                                                 \
+        reduce_short(TUTTI_##type, op, args, at, bytes);                                                              \
+    }                                                                                                                 \
+    static __attribute__((noinline)) void loop_##type##_##op(const struct kernel_args *args)                          \
+    {                                                                                                                 \
+        reduce_long(TUTTI_##type, op, args, edge_##type##_##op);                                                      \
+    }                                                                                                                 \
+    static void reduce_##type##_##op(const struct kernel_args *args)                                                  \
+    {                                                                                                                 \
+        reduce(TUTTI_##type, op, args, reduce_##type##_##op, edge_##type##_##op, loop_##type##_##op);                 \
     }
 
 #define ORDER_OPS(X, type) X(type, TUTTI_MIN) X(type, TUTTI_MAX) X(type, TUTTI_AVG)
@@ -212,7 +213,7 @@ INLINE void widen_step(tutti_type type, char *to, const char *from, size_t count
         memcpy(&halves, from, 2 * count);
     }
     vector input = type == TUTTI_BFLOAT16 ? __builtin_convertvector(halves, vector) : vector_from_first_part(halves);
-    vector floats = FLOATS(type, term_open(type, TUTTI_PROD, input, 0, scale), *, scale);
+    vector floats = FLOATS(type, to_term(type, TUTTI_PROD, input, 0, scale), *, scale);
     memcpy(to, &floats, count * sizeof(float));
 }
 
@@ -220,10 +221,10 @@ INLINE void narrow_step(tutti_type type, char *to, const char *from, size_t coun
 {
     vector floats = {0};
     memcpy(&floats, from, count * sizeof(float));
-    floats = term_finish(type, TUTTI_PROD, floats, &(struct kernel_job){0});
-    vector closed = terms_close(type, (vector[MAX_PARTS]){floats});
+    floats = term_finish(type, TUTTI_PROD, floats, &(struct kernel_args){0});
+    vector rounded = from_terms(type, (vector[MAX_PARTS]){floats});
     half_vector halves =
-        type == TUTTI_BFLOAT16 ? __builtin_convertvector(closed, half_vector) : vector_first_part(closed);
+        type == TUTTI_BFLOAT16 ? __builtin_convertvector(rounded, half_vector) : vector_first_part(rounded);
     quarter_vector bytes = __builtin_convertvector(halves, quarter_vector);
     if (type_size(type) == 1)
         memcpy(to, &bytes, count);
@@ -231,16 +232,16 @@ INLINE void narrow_step(tutti_type type, char *to, const char *from, size_t coun
         memcpy(to, &halves, 2 * count);
 }
 
-INLINE void convert(tutti_type type, bool widens, const struct kernel_job *job, kernel_reduce *self)
+INLINE void convert(tutti_type type, bool widens, const struct kernel_args *args, kernel_reduce *self)
 {
     if (!is_in_standard_mode()) {
-        reduce_in_standard_mode(self, job);
+        reduce_in_standard_mode(self, args);
         return;
     }
-    vector scale = widens && job->scales ? term_scale(type, job->scales, 0) : (vector)((vector_f32){0} + 1);
-    const char *from = job->inputs[0];
-    char *to = job->output;
-    size_t left = job->count;
+    vector scale = widens && args->scales ? term_scale(type, args->scales, 0) : (vector)((vector_f32){0} + 1);
+    const char *from = args->inputs[0];
+    char *to = args->output;
+    size_t left = args->count;
     for (; left >= FLOAT_LANES; left -= FLOAT_LANES) {
         widens ? widen_step(type, to, from, FLOAT_LANES, scale) : narrow_step(type, to, from, FLOAT_LANES);
         from += widens ? FLOAT_LANES * type_size(type) : VECTOR_BYTES;
@@ -251,14 +252,14 @@ INLINE void convert(tutti_type type, bool widens, const struct kernel_job *job, 
     vector_clear_upper_halves();
 }
 
-#define DEFINE_CONVERSIONS(type)                            \
-    static void widen_##type(const struct kernel_job *job)  \
-    {                                                       \
-        convert(TUTTI_##type, true, job, widen_##type);     \
-    }                                                       \
-    static void narrow_##type(const struct kernel_job *job) \
-    {                                                       \
-        convert(TUTTI_##type, false, job, narrow_##type);   \
+#define DEFINE_CONVERSIONS(type)                              \
+    static void widen_##type(const struct kernel_args *args)  \
+    {                                                         \
+        convert(TUTTI_##type, true, args, widen_##type);      \
+    }                                                         \
+    static void narrow_##type(const struct kernel_args *args) \
+    {                                                         \
+        convert(TUTTI_##type, false, args, narrow_##type);    \
     }
 EACH_NARROW_FLOAT(DEFINE_CONVERSIONS)
 

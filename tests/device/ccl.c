@@ -1,4 +1,4 @@
-/* The NCCL or the MCCL face on devices, as their own examples use them: device_ccl STORY RANKS. */
+/* The NCCL or the MCCL face on devices, as their own examples use them: device_ccl SCENARIO RANKS. */
 #include "gpu.h"
 
 #ifdef FACE_IS_MCCL

@@ -1,5 +1,5 @@
-/* device_scenarios NAME THREADS [DEVICES] runs one story on three or more ranks, all on CUDA. With 0 threads, a rank is
- * a process. After a fault, each rank that lives prints its status and cause, once its streams have drained. */
+/* device_scenarios NAME THREADS [DEVICES] runs one scenario on three or more ranks, all on CUDA. With 0 threads, a rank
+ * is a process. After a fault, each rank that lives prints its status and cause, once its streams have drained. */
 #include "gpu.h"
 
 #include <pthread.h>
@@ -17,7 +17,7 @@ struct rank {
 };
 
 static const char *devices = "cuda";
-static void (*story)(struct rank *self);
+static void (*scenario)(struct rank *self);
 
 #define REFUSED(call, status, words)                                           \
     do {                                                                       \
@@ -420,11 +420,11 @@ static void tell(tutti_comm *world)
     self.spare = self.data + COUNT;
     OK(tutti_comm_dup(world, &self.comm, NULL));
     OK(tutti_comm_set_name(self.comm, "devices"));
-    if (tutti_comm_attach(self.comm, self.device, NULL) != TUTTI_OK && story != plain)
+    if (tutti_comm_attach(self.comm, self.device, NULL) != TUTTI_OK && scenario != plain)
         fail("%s", tutti_last_error());
     OK(tutti_comm_set_stream(self.comm, self.stream));
-    OK(tutti_barrier(world, NULL)); /* or the story's fault would end a slower rank's attach */
-    story(&self);
+    OK(tutti_barrier(world, NULL)); /* or the scenario's fault would end a slower rank's attach */
+    scenario(&self);
     OK(tutti_comm_destroy(self.comm));
     OK(tutti_device_free(self.device, self.data));
     gpu_unpin(self.pinned);
@@ -442,9 +442,9 @@ static void tell(tutti_comm *world)
 
 int main(int argc, char **argv)
 {
-#define CHOOSE(name) story = argc > 2 && !strcmp(argv[1], #name) ? (name) : story;
+#define CHOOSE(name) scenario = argc > 2 && !strcmp(argv[1], #name) ? (name) : scenario;
     STORIES(CHOOSE)
-    if (!story)
+    if (!scenario)
         fail("usage: device_scenarios NAME THREADS [DEVICES]");
     devices = argc > 3 ? argv[3] : devices;
     run_ranks((int)strtol(argv[2], NULL, 10), tell);

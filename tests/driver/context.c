@@ -11,10 +11,10 @@ struct CUmod_st {
 };
 
 struct config config;
-struct CUctx_st contexts[MOST_DEVICES];
+struct CUctx_st contexts[MAX_DEVICES];
 _Thread_local CUcontext current;
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-int holdings;
+int live_resources;
 
 static pid_t owner; /* a forked child cannot use the driver */
 static CUmodule modules;
@@ -74,17 +74,17 @@ static void start(void)
         snprintf(failing, sizeof failing, "%.*s", (int)(colon - failure), failure);
         calls_to_failure = strtol(colon + 1, NULL, 10);
     }
-    for (int index = 0; index < MOST_DEVICES; index++) {
+    for (int index = 0; index < MAX_DEVICES; index++) {
         contexts[index].index = index;
         contexts[index].legacy = stream_create(&contexts[index]);
     }
-    owner = config.devices > 0 && config.devices <= MOST_DEVICES ? getpid() : 0;
+    owner = config.devices > 0 && config.devices <= MAX_DEVICES ? getpid() : 0;
 }
 
 static __attribute__((destructor)) void check_tidiness(void)
 {
-    if (holdings && owner == getpid() && setting("STANDIN_TIDY", 0))
-        forbid("%d allocations, imports, pins, streams or events are left at exit", holdings);
+    if (live_resources && owner == getpid() && setting("STANDIN_TIDY", 0))
+        forbid("%d allocations, imports, pins, streams or events are left at exit", live_resources);
 }
 
 CUresult cuInit(unsigned Flags)

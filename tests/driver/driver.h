@@ -13,7 +13,7 @@
 #ifndef DRIVER_H
 #define DRIVER_H
 
-#include "device/job.h"
+#include "device/reduce_args.h"
 
 #include <cuda.h>
 #include <pthread.h>
@@ -21,7 +21,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_DEVICES = 8, MOST_LANES = 256 };
+enum { MAX_DEVICES = 8, MAX_BRANCHES = 256 };
 
 /* A device, and its primary context. */
 struct CUctx_st {
@@ -46,19 +46,19 @@ struct operation {
     struct operation *next;
     enum { OP_COPY, OP_KERNEL, OP_WRITE, OP_WAIT, OP_FOLLOW, OP_RECORD_EXTERNAL, OP_WAIT_EXTERNAL } kind;
     uint64_t ticket; /* in the order of the calls */
-    CUstream stream; /* in a graph, its lane */
+    CUstream stream; /* in a graph, its branch */
     CUdeviceptr to, from;
     uint64_t value; /* the bytes of a copy, or the threads of a kernel */
     uint64_t done;  /* of those */
     struct mark mark;
     CUevent event;
     tutti_type type;
-    struct device_job *job;
+    struct reduce_args *args;
 };
 
-/* How many of each lane's operations come before a point in a capture. */
+/* How many of each branch's operations come before a point in a capture. */
 struct clock {
-    uint32_t counts[MOST_LANES];
+    uint32_t counts[MAX_BRANCHES];
 };
 
 struct CUstream_st {
@@ -69,7 +69,7 @@ struct CUstream_st {
     uint64_t enqueued, finished;
     unsigned priority;
     CUgraph capture;
-    int lane;
+    int branch;
     struct clock clock;
 };
 
@@ -77,11 +77,11 @@ struct CUevent_st {
     CUevent next;
     CUcontext context;
     struct mark mark;
-    CUgraph capture; /* if that is where it was last recorded; then its mark is on a lane */
+    CUgraph capture; /* if that is where it was last recorded; then its mark is on a branch */
     struct clock clock;
 };
 
-/* A stream that joins a capture gets a lane: a stream of the graph's own, on which each launch repeats its part. */
+/* A stream that joins a capture gets a branch: a stream of the graph's own, on which each launch repeats its part. */
 struct CUgraph_st {
     CUgraph next;
     cuuint64_t id;
@@ -89,8 +89,8 @@ struct CUgraph_st {
     CUstreamCaptureMode mode;
     pthread_t thread;
     struct operation *first, *last;
-    int lane_count;
-    CUstream lanes[MOST_LANES];
+    int branch_count;
+    CUstream branches[MAX_BRANCHES];
     struct clock clock;
 };
 
@@ -103,10 +103,10 @@ extern struct config {
     uint64_t seed;
 } config;
 
-extern struct CUctx_st contexts[MOST_DEVICES];
+extern struct CUctx_st contexts[MAX_DEVICES];
 extern _Thread_local CUcontext current;
 extern pthread_mutex_t lock; /* of everything */
-extern int holdings;         /* allocations, imports, pins, streams and events */
+extern int live_resources;   /* allocations, imports, pins, streams and events */
 
 CUresult enter(const char *function, bool needs_context);
 void leave(const CUresult *entered);
@@ -161,7 +161,7 @@ static inline bool has_passed(struct mark mark)
 
 CUresult capture_add(CUstream stream, struct operation operation);
 CUresult capture_follow(CUstream stream, CUevent event);
-CUresult capture_spoil(CUgraph capture, CUresult error);
+CUresult capture_invalidate(CUgraph capture, CUresult error);
 
 /* For a call that may synchronize, which captures under way can forbid. */
 CUresult captures_allow(void);
@@ -180,6 +180,6 @@ struct operation *operation_copy(struct operation operation);
 
 /* ---- kernels.c ---- */
 
-void kernel_run(tutti_type type, const struct device_job *job, size_t first, size_t count, size_t threads);
+void kernel_run(tutti_type type, const struct reduce_args *args, size_t first, size_t count, size_t threads);
 
 #endif

@@ -4,7 +4,7 @@
 static CUgraph graphs;
 static _Thread_local CUstreamCaptureMode thread_mode;
 
-CUresult capture_spoil(CUgraph capture, CUresult error)
+CUresult capture_invalidate(CUgraph capture, CUresult error)
 {
     if (capture->status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
         capture->status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
@@ -18,32 +18,32 @@ CUresult captures_allow(void)
                            ? graph->mode != CU_STREAM_CAPTURE_MODE_RELAXED
                            : graph->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == graph->mode;
         if (graph->status != CU_STREAM_CAPTURE_STATUS_NONE && forbids)
-            return capture_spoil(graph, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+            return capture_invalidate(graph, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     }
     return CUDA_SUCCESS;
 }
 
 static void join(CUstream stream, CUgraph graph)
 {
-    if (graph->lane_count == MOST_LANES)
-        forbid("the stand-in captures at most %d streams", MOST_LANES);
+    if (graph->branch_count == MAX_BRANCHES)
+        forbid("the stand-in captures at most %d streams", MAX_BRANCHES);
     stream->capture = graph;
     stream->clock = (struct clock){0};
-    stream->lane = graph->lane_count++;
-    (graph->lanes[stream->lane] = stream_create(stream->context))->lane = stream->lane;
+    stream->branch = graph->branch_count++;
+    (graph->branches[stream->branch] = stream_create(stream->context))->branch = stream->branch;
 }
 
 CUresult capture_add(CUstream stream, struct operation operation)
 {
     CUgraph graph = stream->capture;
     NEED(graph->status == CU_STREAM_CAPTURE_STATUS_ACTIVE, STREAM_CAPTURE_INVALIDATED);
-    operation.stream = graph->lanes[stream->lane];
+    operation.stream = graph->branches[stream->branch];
     struct operation *kept = operation_copy(operation);
     *(graph->first ? &graph->last->next : &graph->first) = kept;
     graph->last = kept;
-    stream->clock.counts[stream->lane]++;
+    stream->clock.counts[stream->branch]++;
     if (operation.kind != OP_FOLLOW) /* which is an edge, and no node */
-        graph->clock.counts[stream->lane] = stream->clock.counts[stream->lane];
+        graph->clock.counts[stream->branch] = stream->clock.counts[stream->branch];
     return CUDA_SUCCESS;
 }
 
@@ -51,14 +51,14 @@ CUresult capture_follow(CUstream stream, CUevent event)
 {
     NEED(event->capture->status != CU_STREAM_CAPTURE_STATUS_NONE, INVALID_VALUE);
     if (stream == stream->context->legacy)
-        return capture_spoil(event->capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+        return capture_invalidate(event->capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     if (!stream->capture)
         join(stream, event->capture);
     if (stream->capture != event->capture)
-        return capture_spoil(stream->capture, capture_spoil(event->capture, CUDA_ERROR_STREAM_CAPTURE_MERGE));
-    for (int lane = 0; lane < MOST_LANES; lane++)
-        if (stream->clock.counts[lane] < event->clock.counts[lane])
-            stream->clock.counts[lane] = event->clock.counts[lane];
+        return capture_invalidate(stream->capture, capture_invalidate(event->capture, CUDA_ERROR_STREAM_CAPTURE_MERGE));
+    for (int branch = 0; branch < MAX_BRANCHES; branch++)
+        if (stream->clock.counts[branch] < event->clock.counts[branch])
+            stream->clock.counts[branch] = event->clock.counts[branch];
     return capture_add(stream, (struct operation){.kind = OP_FOLLOW, .mark = event->mark});
 }
 
@@ -90,14 +90,14 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
     TRY(stream_find(&hStream));
     CUgraph graph = hStream->capture;
     NEED(graph, ILLEGAL_STATE);
-    NEED(hStream->lane == 0, STREAM_CAPTURE_UNMATCHED);
+    NEED(hStream->branch == 0, STREAM_CAPTURE_UNMATCHED);
     bool is_valid = graph->status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
     graph->status = CU_STREAM_CAPTURE_STATUS_NONE;
     for (CUstream stream = all_streams; stream; stream = stream->next)
         stream->capture = stream->capture == graph ? NULL : stream->capture;
     NEED(is_valid, STREAM_CAPTURE_INVALIDATED);
-    for (int lane = 0; lane < graph->lane_count; lane++)
-        NEED(hStream->clock.counts[lane] >= graph->clock.counts[lane], STREAM_CAPTURE_UNJOINED);
+    for (int branch = 0; branch < graph->branch_count; branch++)
+        NEED(hStream->clock.counts[branch] >= graph->clock.counts[branch], STREAM_CAPTURE_UNJOINED);
     *phGraph = graph;
     return CUDA_SUCCESS;
 }
@@ -135,19 +135,19 @@ CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
 {
     CUgraph graph = (CUgraph)hGraphExec;
-    uint64_t starts[MOST_LANES];
+    uint64_t starts[MAX_BRANCHES];
     ENTER(false);
     TRY(stream_find(&hStream));
     NEED(!hStream->capture, STREAM_CAPTURE_UNSUPPORTED);
-    TRY(stream_submit(hStream, (struct operation){.kind = OP_FOLLOW, .mark = end_of(graph->lanes[0])}));
-    for (int lane = 0; lane < graph->lane_count; lane++) {
-        stream_follow(graph->lanes[lane], end_of(hStream));
-        starts[lane] = graph->lanes[lane]->enqueued;
+    TRY(stream_submit(hStream, (struct operation){.kind = OP_FOLLOW, .mark = end_of(graph->branches[0])}));
+    for (int branch = 0; branch < graph->branch_count; branch++) {
+        stream_follow(graph->branches[branch], end_of(hStream));
+        starts[branch] = graph->branches[branch]->enqueued;
     }
     for (const struct operation *next = graph->first; next; next = next->next) {
         struct operation operation = *next;
         if (next->kind == OP_FOLLOW)
-            operation.mark.count += starts[next->mark.stream->lane];
+            operation.mark.count += starts[next->mark.stream->branch];
         CUevent event = next->event;
         if (event && (!event_exists(event) || event->capture))
             forbid("a graph is launched whose event has been destroyed, or captured");
@@ -159,6 +159,6 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
         if (event && next->kind == OP_RECORD_EXTERNAL)
             event->mark = end_of(next->stream);
     }
-    stream_follow(hStream, end_of(graph->lanes[0]));
+    stream_follow(hStream, end_of(graph->branches[0]));
     return CUDA_SUCCESS;
 }

@@ -4,18 +4,18 @@
 
 #include <fenv.h>
 
-#define KERNEL(type, ...)                                                                            \
-    static void run_##type(const struct device_job *job, size_t first, size_t count, size_t threads) \
-    {                                                                                                \
-        for (size_t thread = first; thread < first + count; thread++)                                \
-            reduce_thread(type, job, thread, threads);                                               \
+#define KERNEL(type, ...)                                                                              \
+    static void run_##type(const struct reduce_args *args, size_t first, size_t count, size_t threads) \
+    {                                                                                                  \
+        for (size_t thread = first; thread < first + count; thread++)                                  \
+            reduce_thread(type, args, thread, threads);                                                \
     }
 TUTTI_TYPES(KERNEL)
 
-void kernel_run(tutti_type type, const struct device_job *job, size_t first, size_t count, size_t threads)
+void kernel_run(tutti_type type, const struct reduce_args *args, size_t first, size_t count, size_t threads)
 {
 #define KERNEL_NAME(type, ...) run_##type,
-    static void (*const kernels[])(const struct device_job *, size_t, size_t, size_t) = {TUTTI_TYPES(KERNEL_NAME)};
+    static void (*const kernels[])(const struct reduce_args *, size_t, size_t, size_t) = {TUTTI_TYPES(KERNEL_NAME)};
     fesetenv(FE_DFL_ENV); /* a device does not inherit the program's rounding */
-    kernels[type](job, first, count, threads);
+    kernels[type](args, first, count, threads);
 }

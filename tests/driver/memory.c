@@ -79,7 +79,7 @@ static struct region *add(struct region fields)
         region->start = (uintptr_t)start;
         region->identity = identity_of(region->file);
     }
-    holdings++;
+    live_resources++;
     return regions = region;
 }
 
@@ -106,7 +106,7 @@ static CUresult take_away(CUdeviceptr start, unsigned kinds)
         munmap(region->backing, region->bytes);
         close(region->file);
     }
-    holdings--;
+    live_resources--;
     free(region);
     return CUDA_SUCCESS;
 }

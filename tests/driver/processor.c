@@ -43,16 +43,16 @@ static uint64_t take_step(struct operation *operation, uint64_t most)
 
 static void step_kernel(CUcontext context, struct operation *operation)
 {
-    struct device_job job = *operation->job;
-    for (int i = 0; i < job.input_count; i++) {
-        job.inputs[i] = resolve(context, (uintptr_t)job.inputs[i], job.bytes, false);
-        if (job.op == JOB_PREMUL_SUM)
-            job.scales[i] = resolve(context, (uintptr_t)job.scales[i], JOB_LINE, false);
+    struct reduce_args args = *operation->args;
+    for (int i = 0; i < args.input_count; i++) {
+        args.inputs[i] = resolve(context, (uintptr_t)args.inputs[i], args.bytes, false);
+        if (args.op == REDUCE_PREMUL_SUM)
+            args.scales[i] = resolve(context, (uintptr_t)args.scales[i], PACK_BYTES, false);
     }
-    for (int i = 0; i < job.output_count; i++)
-        job.outputs[i] = resolve(context, (uintptr_t)job.outputs[i], job.bytes, false);
-    uint64_t threads = take_step(operation, STEP_BYTES / JOB_LINE);
-    kernel_run(operation->type, &job, operation->value - operation->done, threads, operation->value);
+    for (int i = 0; i < args.output_count; i++)
+        args.outputs[i] = resolve(context, (uintptr_t)args.outputs[i], args.bytes, false);
+    uint64_t threads = take_step(operation, STEP_BYTES / PACK_BYTES);
+    kernel_run(operation->type, &args, operation->value - operation->done, threads, operation->value);
 }
 
 /* Tells whether the operation is complete. */
@@ -113,11 +113,11 @@ static void *process(void *unused)
 
 struct operation *operation_copy(struct operation operation)
 {
-    struct operation *copy = zeroed(sizeof *copy + (operation.job ? sizeof *operation.job : 0));
+    struct operation *copy = zeroed(sizeof *copy + (operation.args ? sizeof *operation.args : 0));
     *copy = operation;
     copy->next = NULL;
-    if (operation.job)
-        copy->job = memcpy(copy + 1, operation.job, sizeof *operation.job);
+    if (operation.args)
+        copy->args = memcpy(copy + 1, operation.args, sizeof *operation.args);
     return copy;
 }
 

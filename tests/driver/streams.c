@@ -15,7 +15,7 @@ CUstream stream_create(CUcontext context)
 
 CUresult stream_find(CUstream *stream)
 {
-    static _Thread_local CUstream per_thread[MOST_DEVICES];
+    static _Thread_local CUstream per_thread[MAX_DEVICES];
     if (*stream == CU_STREAM_PER_THREAD) {
         NEED(current, INVALID_CONTEXT);
         if (!per_thread[current->index])
@@ -26,7 +26,7 @@ CUresult stream_find(CUstream *stream)
         *stream = current->legacy;
         for (CUstream other = all_streams; other; other = other->next)
             if (other->is_blocking && other->capture && other->context == current)
-                return capture_spoil(other->capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+                return capture_invalidate(other->capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
     }
     CUstream known = all_streams;
     while (known && known != *stream)
@@ -75,7 +75,7 @@ CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
     ENTER(true);
     NEED(Flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE);
     (*phStream = stream_create(current))->is_blocking = !Flags;
-    holdings++;
+    live_resources++;
     return CUDA_SUCCESS;
 }
 
@@ -85,14 +85,14 @@ CUresult cuStreamDestroy(CUstream hStream)
     NEED((uintptr_t)hStream > (uintptr_t)CU_STREAM_PER_THREAD, INVALID_HANDLE);
     TRY(stream_find(&hStream));
     hStream->is_destroyed = true;
-    holdings--;
+    live_resources--;
     return CUDA_SUCCESS;
 }
 
 static CUresult look_at(CUgraph capture, struct mark mark, bool waits)
 {
     if (capture)
-        return capture_spoil(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        return capture_invalidate(capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     TRY(captures_allow());
     if (waits)
         processor_await(mark);
@@ -161,11 +161,11 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
     TRY(stream_find(&hStream));
     NEED(f && f->context == current && hStream->context == current, INVALID_HANDLE);
     NEED(gridDimX > 0 && gridDimX <= INT32_MAX && gridDimY == 1 && gridDimZ == 1, INVALID_VALUE);
-    NEED(blockDimX == JOB_THREADS && blockDimY == 1 && blockDimZ == 1 && !sharedMemBytes && !extra, INVALID_VALUE);
+    NEED(blockDimX == BLOCK_THREADS && blockDimY == 1 && blockDimZ == 1 && !sharedMemBytes && !extra, INVALID_VALUE);
     return stream_submit(hStream, (struct operation){.kind = OP_KERNEL,
                                                      .value = (uint64_t)gridDimX * blockDimX,
                                                      .type = f->type,
-                                                     .job = kernelParams[0]});
+                                                     .args = kernelParams[0]});
 }
 
 /* ---- Events ---- */
@@ -191,7 +191,7 @@ CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
     event->context = current;
     event->next = events;
     *phEvent = events = event;
-    holdings++;
+    live_resources++;
     return CUDA_SUCCESS;
 }
 
@@ -201,7 +201,7 @@ CUresult cuEventDestroy(CUevent hEvent)
     NEED(event_exists(hEvent), INVALID_HANDLE);
     *event_link(hEvent) = hEvent->next;
     free(hEvent);
-    holdings--;
+    live_resources--;
     return CUDA_SUCCESS;
 }
 
@@ -216,7 +216,8 @@ CUresult cuEventRecordWithFlags(CUevent hEvent, CUstream hStream, unsigned flags
     }
     if ((hEvent->capture = hStream->capture)) {
         hEvent->clock = hStream->clock;
-        hEvent->mark = (struct mark){hStream->capture->lanes[hStream->lane], hStream->clock.counts[hStream->lane]};
+        hEvent->mark =
+            (struct mark){hStream->capture->branches[hStream->branch], hStream->clock.counts[hStream->branch]};
     } else {
         follow_implicitly(hStream);
         hEvent->mark = end_of(hStream);
@@ -236,7 +237,7 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags)
     if (hEvent->capture)
         return capture_follow(hStream, hEvent);
     if (hStream->capture)
-        return capture_spoil(hStream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+        return capture_invalidate(hStream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
     return stream_submit(hStream, (struct operation){.kind = OP_FOLLOW, .mark = hEvent->mark});
 }
 

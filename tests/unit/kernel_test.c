@@ -122,16 +122,16 @@ static double float_combine(tutti_op op, double a, double b)
     return less == (op == TUTTI_MIN) ? a : b;
 }
 
-static uint64_t float_reference(tutti_type type, tutti_op op, const struct kernel_job *job, size_t index)
+static uint64_t float_reference(tutti_type type, tutti_op op, const struct kernel_args *args, size_t index)
 {
     double total = 0;
-    for (int i = 0; i < job->input_count; i++) {
-        double term = float_decode(type, element_get(type, job->inputs[i], index));
+    for (int i = 0; i < args->input_count; i++) {
+        double term = float_decode(type, element_get(type, args->inputs[i], index));
         if (op == KERNEL_PREMUL_SUM)
-            term = working_precision(type, term * float_decode(type, element_get(type, job->scales, (size_t)i)));
+            term = working_precision(type, term * float_decode(type, element_get(type, args->scales, (size_t)i)));
         total = i ? working_precision(type, float_combine(op, total, term)) : term;
     }
-    return float_encode(type, op == TUTTI_AVG ? working_precision(type, total / job->divisor) : total);
+    return float_encode(type, op == TUTTI_AVG ? working_precision(type, total / args->divisor) : total);
 }
 
 /* Flipping the bit `sign`, 0 for unsigned types, puts integers in unsigned order. */
@@ -151,17 +151,17 @@ static uint64_t integer_combine(tutti_op op, uint64_t a, uint64_t b, uint64_t si
     }
 }
 
-static uint64_t integer_reference(tutti_type type, tutti_op op, const struct kernel_job *job, size_t index)
+static uint64_t integer_reference(tutti_type type, tutti_op op, const struct kernel_args *args, size_t index)
 {
     uint64_t total = 0, mask = 2 * sign_bit(type) - 1, sign = type_names[type][0] == 'i' ? sign_bit(type) : 0;
-    for (int i = 0; i < job->input_count; i++) {
-        uint64_t term = element_get(type, job->inputs[i], index);
+    for (int i = 0; i < args->input_count; i++) {
+        uint64_t term = element_get(type, args->inputs[i], index);
         if (op == KERNEL_PREMUL_SUM)
-            term *= element_get(type, job->scales, (size_t)i);
+            term *= element_get(type, args->scales, (size_t)i);
         total = (i ? integer_combine(op, total, term, sign) : term) & mask;
     }
     if (op == TUTTI_AVG)
-        return total & sign ? -((-total & mask) / (uint64_t)job->divisor) : total / (uint64_t)job->divisor;
+        return total & sign ? -((-total & mask) / (uint64_t)args->divisor) : total / (uint64_t)args->divisor;
     return op == TUTTI_LAND || op == TUTTI_LOR || op == TUTTI_LXOR ? total != 0 : total;
 }
 
@@ -309,18 +309,18 @@ static void check_reduce(tutti_type type, tutti_op op, int input_count, size_t c
         outputs[which] = aliased;
     memcpy(saved, aliased, bytes);
     int output_count = 1 + (int)random_below(2);
-    struct kernel_job job = {.inputs = (const void *const *)inputs,
-                             .input_count = input_count,
-                             .count = count,
-                             .output = outputs[0],
-                             .second_output = output_count == 2 ? outputs[1] : NULL,
-                             .stream = random_below(2),
-                             .scales = op == KERNEL_PREMUL_SUM ? scales : NULL};
+    struct kernel_args args = {.inputs = (const void *const *)inputs,
+                               .input_count = input_count,
+                               .count = count,
+                               .output = outputs[0],
+                               .second_output = output_count == 2 ? outputs[1] : NULL,
+                               .stream = random_below(2),
+                               .scales = op == KERNEL_PREMUL_SUM ? scales : NULL};
     if (op == TUTTI_AVG)
-        job.divisor = random_below(2) ? input_count : 1 + (int)random_below((size_t)1 << random_below(21));
+        args.divisor = random_below(2) ? input_count : 1 + (int)random_below((size_t)1 << random_below(21));
     for (size_t index = 0; index < count; index++)
         element_put(type, expected, index,
-                    (is_float(type) ? float_reference : integer_reference)(type, op, &job, index));
+                    (is_float(type) ? float_reference : integer_reference)(type, op, &args, index));
 
     unsigned standard = mode_swap(hostile_modes[0]);
     mode_swap(standard);
@@ -332,7 +332,7 @@ static void check_reduce(tutti_type type, tutti_op op, int input_count, size_t c
         }
         memcpy(aliased, saved, bytes);
         mode_swap(mode);
-        (*set)->reduce[type][op](&job);
+        (*set)->reduce[type][op](&args);
         REQUIRE_CLEAN_REGISTERS(*set);
         bool mode_kept = mode_swap(standard) == mode;
 
@@ -402,9 +402,9 @@ static void test_reference(void)
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         const void *inputs[] = {&cases[i].inputs[0], &cases[i].inputs[1], &cases[i].inputs[2]};
-        struct kernel_job job = {.inputs = inputs, .input_count = 3, .divisor = 3};
+        struct kernel_args args = {.inputs = inputs, .input_count = 3, .divisor = 3};
         tutti_type type = cases[i].type;
-        uint64_t result = (is_float(type) ? float_reference : integer_reference)(type, cases[i].op, &job, 0);
+        uint64_t result = (is_float(type) ? float_reference : integer_reference)(type, cases[i].op, &args, 0);
         REQUIRE(element_get(type, &result, 0) == cases[i].result, "the reference gets case %zu wrong\n", i);
     }
 }
@@ -422,7 +422,7 @@ static void check_conversion(tutti_type type, bool widens, const void *from, siz
         if (random_below(2))
             mode_swap(standard);
         (widens ? (*set)->widen : (*set)->narrow)[type](
-            &(struct kernel_job){.inputs = &from, .input_count = 1, .count = count, .output = to, .scales = scale});
+            &(struct kernel_args){.inputs = &from, .input_count = 1, .count = count, .output = to, .scales = scale});
         REQUIRE_CLEAN_REGISTERS(*set);
         mode_swap(standard);
         REQUIRE(buffer_guard(to, bytes, false), "%s %s: a conversion wrote outside\n", (*set)->name, type_names[type]);

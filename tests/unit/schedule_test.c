@@ -149,14 +149,14 @@ static uint64_t scale_of(const struct call *call)
 }
 
 /* A wide element is a symbol with room after it. */
-void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
+void call_reduce(const struct call *call, struct kernel_args *args, size_t bytes)
 {
     size_t stride = call->reducer.operand_bytes / sizeof(struct symbol);
     REQUIRE(bytes % call->reducer.operand_bytes == 0 && (stride > 1) == (call->type != trial.type));
     for (size_t i = 0; i < bytes / sizeof(struct symbol); i += stride) {
-        struct symbol sum = ((const struct symbol *)job->inputs[0])[i];
-        for (int input = 1; input < job->input_count; input++) {
-            struct symbol next = ((const struct symbol *)job->inputs[input])[i];
+        struct symbol sum = ((const struct symbol *)args->inputs[0])[i];
+        for (int input = 1; input < args->input_count; input++) {
+            struct symbol next = ((const struct symbol *)args->inputs[input])[i];
             sum.terms += next.terms;
             sum.last = sum.last + 1 == next.first ? next.last : DISORDERED;
             sum.bracketing = (uint16_t)hash(sum.bracketing, next.bracketing);
@@ -167,9 +167,9 @@ void call_reduce(const struct call *call, struct kernel_job *job, size_t bytes)
         REQUIRE(!sum.divisor);
         sum.terms *= scale_of(call);
         sum.passes = sum.passes ? 2 : 1;
-        sum.divisor = call->reducer.op == TUTTI_AVG ? job->divisor : 0;
+        sum.divisor = call->reducer.op == TUTTI_AVG ? args->divisor : 0;
         sum.roundings = min_size(sum.roundings + (stride == 1), 127);
-        ((struct symbol *)job->output)[i] = sum;
+        ((struct symbol *)args->output)[i] = sum;
     }
 }
 
@@ -333,7 +333,7 @@ static void run_host_call(const struct call **calls, int count)
                 REQUIRE(block_bytes(&calls[other]->send, local) == call->recv.bytes);
                 inputs[other] = block_start(&calls[other]->send, scatters ? local : 0);
             }
-            call_reduce(call, &(struct kernel_job){inputs, count, .output = call->recv.base}, call->recv.bytes);
+            call_reduce(call, &(struct kernel_args){inputs, count, .output = call->recv.base}, call->recv.bytes);
         }
         if (call->kind == CALL_BROADCAST && call->recv.bytes)
             memmove(call->recv.base, calls[call->root]->send.base, call->recv.bytes);

@@ -195,7 +195,7 @@ static void move(const struct executor *run, const struct lane *lane, const stru
     else if (buffer_is_wide(step->to))
         call_widen(call, to, from, bytes);
     else
-        call_reduce(call, &(struct kernel_job){&from, 1, .output = to, .scales = &call->reducer.scalar}, bytes);
+        call_reduce(call, &(struct kernel_args){&from, 1, .output = to, .scales = &call->reducer.scalar}, bytes);
 }
 
 static void compute(struct executor *run, const struct lane *lane, const struct plan_step *step)
@@ -211,13 +211,13 @@ static void compute(struct executor *run, const struct lane *lane, const struct 
     const buffer *inputs = (const buffer *)lane->plan->inputs.items + step->first_input;
     for (int i = 0; i < step->input_count; i++)
         run->inputs[i] = address_of(run, lane, step->span.block, inputs[i]);
-    struct kernel_job job = {run->inputs, step->input_count, .output = to.base, .divisor = run->team->size};
+    struct kernel_args args = {run->inputs, step->input_count, .output = to.base, .divisor = run->team->size};
     if (call->kind == CALL_SCAN || call->kind == CALL_EXSCAN)
-        job.divisor = run->team->rank + (call->kind == CALL_SCAN);
+        args.divisor = run->team->rank + (call->kind == CALL_SCAN);
     if (call->reducer.op == OP_PREMUL_SUM)
-        job.scales = call->reducer.scales;
+        args.scales = call->reducer.scales;
     struct call room;
-    call_reduce(partial_call(run, step->verb == VERB_FINISH, &room), &job, to.bytes);
+    call_reduce(partial_call(run, step->verb == VERB_FINISH, &room), &args, to.bytes);
 }
 
 static const void *gather_host_scales(struct executor *run)

@@ -140,9 +140,9 @@ static enum step combine(struct team *team)
     if (arrival != STEP_DONE)
         return arrival;
     const void *inputs[] = {chunk_at(host, host->rank - 1, chunk), run->call->send.base + chunk * run->chunk};
-    struct kernel_job job = {inputs, 2, .output = chunk_at(host, host->rank, chunk),
-                             .divisor = host->rank + 1 == host->size ? host->size : 1};
-    call_reduce(run->call, &job, chunk_bytes(host, chunk));
+    struct kernel_args args = {inputs, 2, .output = chunk_at(host, host->rank, chunk),
+                               .divisor = host->rank + 1 == host->size ? host->size : 1};
+    call_reduce(run->call, &args, chunk_bytes(host, chunk));
     return pass_on(host, ++run->taken);
 }
 

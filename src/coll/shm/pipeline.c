@@ -217,15 +217,15 @@ static ALWAYS_INLINE void reduce(struct shm_team *host, uint32_t chunk, size_t b
 {
     const struct host_run *run = &host->run;
     const struct call *call = run->call;
-    struct kernel_job job = {host->inputs, run->sources.end, .stream = run->streams, .divisor = run->sources.end,
-                             .scales = call->reducer.scales};
+    struct kernel_args args = {host->inputs, run->sources.end, .stream = run->streams, .divisor = run->sources.end,
+                               .scales = call->reducer.scales};
     if (!run->slice || run->to_collect)
-        job.output = portion_of(run, &call->recv, run->slice ? host->rank : 0, chunk).start;
+        args.output = portion_of(run, &call->recv, run->slice ? host->rank : 0, chunk).start;
     if (run->slice && !run->to_collect)
-        job.output = reduced_chunk_of(host, host->rank, chunk);
+        args.output = reduced_chunk_of(host, host->rank, chunk);
     else if (run->slice && call->kind == CALL_ALLREDUCE && run->lending != LENDING_AGREED)
-        job.second_output = reduced_chunk_of(host, host->rank, chunk);
-    call_reduce(call, &job, bytes);
+        args.second_output = reduced_chunk_of(host, host->rank, chunk);
+    call_reduce(call, &args, bytes);
 }
 
 static ALWAYS_INLINE enum step take(struct team *team)

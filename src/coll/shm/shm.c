@@ -98,9 +98,9 @@ static ALWAYS_INLINE enum step take_slots(struct team *team)
             call_copy(call, to, from + skip, bytes);
     }
     if (reduces && count && bytes) {
-        struct kernel_job job = {host->inputs, count, .output = call->recv.base, .divisor = count,
-                                 .scales = call->reducer.scales};
-        call_reduce(call, &job, bytes);
+        struct kernel_args args = {host->inputs, count, .output = call->recv.base, .divisor = count,
+                                   .scales = call->reducer.scales};
+        call_reduce(call, &args, bytes);
     }
     note_sources_seen(host);
     mark_consumed(host, 0, 0);

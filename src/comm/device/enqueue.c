@@ -1,5 +1,5 @@
 /* The operations of attached communicators. */
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 #include "coll/coll.h"
 
@@ -9,7 +9,7 @@ static THREAD_LOCAL struct work *group_works, *last_in_group;
 
 static struct proxy *proxy_of(const struct work *work)
 {
-    return container_of(work->station, struct proxy, station);
+    return container_of(work->context, struct proxy, context);
 }
 
 static tutti_comm *comm_of(const struct work *work)
@@ -20,17 +20,17 @@ static tutti_comm *comm_of(const struct work *work)
 /* ---- Enqueuing ---- */
 
 /* Where the host moves none of a collective's data, it still compares the ranks' calls and keeps watch, at once. */
-static void hand_to_host(struct work *works)
+static void post_host_ops(struct work *works)
 {
-    struct engine *engine = works->station->team->engine;
+    struct engine *engine = works->context->team->engine;
     engine_lock(engine);
     for (struct work *work = works; work; work = work->next) {
         tutti_comm *comm = comm_of(work);
         if (!work_is_message(work)) {
             list_append(&proxy_of(work)->works, &work->in_proxy);
-            work->holds += 1 + (work->station->forwards && work->capture);
+            work->references += 1 + (work->context->forwards && work->capture);
         }
-        if (work->station->forwards)
+        if (work->context->forwards)
             proxy_expect(proxy_of(work), work);
         else if (work_is_message(work))
             recorder_message(&comm->diag.recorder, work->call.kind, work->call.root, 0,
@@ -52,51 +52,51 @@ static void fail_all(struct work *works, tutti_status status)
         device_fail(comm_of(work), fail(status, "%s", cause), call_kind_name(work->call.kind));
 }
 
-static struct work *next_meeting(struct work *work, const struct station *station)
+static struct work *next_direct(struct work *work, const struct device_context *context)
 {
-    while (work && (work->station != station || !work->is_direct || work_is_message(work)))
+    while (work && (work->context != context || !work->is_direct || work_is_message(work)))
         work = work->next;
     return work;
 }
 
 /* Tells whether the station has got any further. */
-static bool attend_meeting(struct station *station)
+static bool poll_barrier(struct device_context *context)
 {
-    struct part *part = &station->part;
-    struct work *work = part->meeting;
-    if (load_acquire(&work->has_met)) { /* pairs with direct_arrive() */
-        part->meeting = next_meeting(work->next, station);
-        part->is_seated = false;
+    struct batch_state *batch = &context->batch;
+    struct work *work = batch->next_direct;
+    if (load_acquire(&work->is_enqueued)) { /* pairs with direct_arrive() */
+        batch->next_direct = next_direct(work->next, context);
+        batch->has_arrived = false;
     } else if (comm_has_failed(comm_of(work))) {
         direct_withdraw(work);
-        part->meeting = NULL;
-    } else if (!part->is_seated) {
+        batch->next_direct = NULL;
+    } else if (!batch->has_arrived) {
         direct_arrive(work);
-        part->is_seated = true;
+        batch->has_arrived = true;
         tutti_status status = device_leave();
         if (status != TUTTI_OK)
             device_fail(comm_of(work), status, call_kind_name(work->call.kind));
-        if (load_relaxed(&work->has_met))
-            engine_wake(station->team->engine);
+        if (load_relaxed(&work->is_enqueued))
+            engine_wake(context->team->engine);
     } else {
         return false;
     }
     return true;
 }
 
-static void meet(struct station *stations)
+static void run_barriers(struct device_context *contexts)
 {
-    struct waiter waiter = {stations->team->engine};
-    for (struct station *station = stations; station; station = station->part.next)
-        station->part.meeting = next_meeting(station->part.first, station);
+    struct waiter waiter = {contexts->team->engine};
+    for (struct device_context *context = contexts; context; context = context->batch.next)
+        context->batch.next_direct = next_direct(context->batch.first, context);
     for (bool waits = true; waits;) {
         bool moved = waits = false;
-        for (struct station *station = stations; station; station = station->part.next) {
-            moved |= station->part.meeting && attend_meeting(station);
-            waits |= station->part.meeting != NULL;
+        for (struct device_context *context = contexts; context; context = context->batch.next) {
+            moved |= context->batch.next_direct && poll_barrier(context);
+            waits |= context->batch.next_direct != NULL;
         }
         if (waits)
-            engine_pause(&waiter, moved ? PROGRESS_MADE : engine_progress(stations->team->engine), INFINITY);
+            engine_pause(&waiter, moved ? PROGRESS_MADE : engine_progress(contexts->team->engine), INFINITY);
     }
     waiter_reset(&waiter);
 }
@@ -127,12 +127,12 @@ static tutti_status enqueue(struct work *works)
         proxy_enter(proxy_of(work)); /* if it has been detached, it has failed */
     tutti_status status = first_failure(works);
     if (status == TUTTI_OK) {
-        struct station *stations = batch_plan(works);
-        hand_to_host(works);
-        batch_begin(stations, works);
+        struct device_context *contexts = batch_plan(works);
+        post_host_ops(works);
+        batch_begin(contexts, works);
         fail_all(works, device_leave());
-        meet(stations);
-        batch_end(stations, works);
+        run_barriers(contexts);
+        batch_end(contexts, works);
         fail_all(works, device_leave());
         status = first_failure(works);
     }
@@ -160,11 +160,11 @@ static double devices_predict_group(void)
         double collectives = 0, messages[2] = {0};
         for (const struct work *work = first; work; work = work->next) {
             const struct call *call = &work->call;
-            struct team *team = work->station->team;
-            if (work->station == first->station && work_is_message(work))
+            struct team *team = work->context->team;
+            if (work->context == first->context && work_is_message(work))
                 messages[call->kind == CALL_RECV] +=
                     coll_predict_message(team, call->root, call_largest_block(call, 1));
-            else if (work->station == first->station)
+            else if (work->context == first->context)
                 collectives += coll_predict(team, call);
         }
         longest = fmax(longest, collectives + fmax(messages[0], messages[1]));
@@ -196,7 +196,7 @@ tutti_status tutti_group_discard(double *seconds)
 static tutti_status submit_pieces(const tutti_request *message, tutti_request **handle)
 {
     struct span whole = {message->transfer.buffer, message->transfer.bytes};
-    size_t most = forward_message_piece(&message->comm->proxy->station);
+    size_t most = forward_message_piece(&message->comm->proxy->context);
     tutti_status status = tutti_group_start();
     if (status != TUTTI_OK)
         return status;
@@ -210,20 +210,20 @@ static tutti_status check_request(const tutti_request *request, tutti_request **
 {
     const struct transfer *transfer = &request->transfer;
     bool is_message = request->kind != REQUEST_COLLECTIVE;
-    const char *misfit = NULL;
+    const char *unsupported = NULL;
     if (handle && group_depth)
         return fail(TUTTI_ERR_ARGUMENT, "request must be NULL inside a group");
     if (is_message ? transfer->packer != NULL : request->call.is_packed)
-        misfit = "packers";
+        unsupported = "packers";
     else if (!is_message && request->call.reducer.op == OP_USER)
-        misfit = "the user's own operators";
+        unsupported = "the user's own operators";
     else if (is_message && (transfer->rank < 0 || transfer->tag != 0))
-        misfit = "wildcards, or tags other than 0";
+        unsupported = "wildcards, or tags other than 0";
     else if (is_message && transfer->is_synchronous)
-        misfit = "synchronous sends";
+        unsupported = "synchronous sends";
     else if (is_message && transfer->bytes + 1 >= (uint64_t)1 << FLAG_VALUE_BITS)
-        misfit = "messages of a terabyte";
-    return misfit ? fail(TUTTI_ERR_ARGUMENT, "a communicator with devices cannot use %s", misfit) : TUTTI_OK;
+        unsupported = "messages of a terabyte";
+    return unsupported ? fail(TUTTI_ERR_ARGUMENT, "a communicator with devices cannot use %s", unsupported) : TUTTI_OK;
 }
 
 static tutti_status check_host_buffer(const void *buffer, const char *name)
@@ -237,14 +237,14 @@ static tutti_status check_host_buffer(const void *buffer, const char *name)
 
 static tutti_status check_work(struct work *work)
 {
-    if (work->station->device.vendor == TUTTI_HOST)
+    if (work->context->device.vendor == TUTTI_HOST)
         return check_host_buffer(work->call.send.base, "send") || check_host_buffer(work->call.recv.base, "recv")
                    ? TUTTI_ERR_ARGUMENT
                    : TUTTI_OK;
     tutti_status status = proxy_enter(proxy_of(work)) ? work_check(work) : comm_error(comm_of(work));
     proxy_leave(proxy_of(work));
     for (const struct work *other = group_works; other && status == TUTTI_OK; other = other->next) {
-        if (other->station != work->station)
+        if (other->context != work->context)
             continue;
         if (other->capture != work->capture)
             return fail(TUTTI_ERR_USAGE, "in a group, all of a rank's streams must be in the same capture, or in none");
@@ -267,7 +267,7 @@ static struct call call_of(const tutti_request *request)
 static tutti_status submit_to_device(struct work *work)
 {
     comm_hold(comm_of(work));
-    work->holds = 1;
+    work->references = 1;
     if (!group_depth)
         return enqueue(work);
     *(group_works ? &last_in_group->next : &group_works) = work;
@@ -277,9 +277,9 @@ static tutti_status submit_to_device(struct work *work)
 
 tutti_status devices_submit(tutti_request *request, tutti_request **handle)
 {
-    struct station *station = &request->comm->proxy->station;
+    struct device_context *context = &request->comm->proxy->context;
     struct call call = call_of(request);
-    struct work *work = work_create(station, &call);
+    struct work *work = work_create(context, &call);
     if (!work) {
         request_end(request, TUTTI_ERR_MEMORY);
         return refuse(fail(TUTTI_ERR_MEMORY, "no memory for a request"));
@@ -293,7 +293,7 @@ tutti_status devices_submit(tutti_request *request, tutti_request **handle)
     if (status != TUTTI_OK) {
         work_destroy(work);
         refuse(status);
-    } else if (station->device.vendor != TUTTI_HOST) {
+    } else if (context->device.vendor != TUTTI_HOST) {
         status = submit_to_device(work);
     } else if (request->kind == REQUEST_COLLECTIVE) {
         request->work = work;

@@ -1,5 +1,5 @@
 /* An attached rank's device, for threads other than the one that enqueues on it. */
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb)
 {
@@ -29,7 +29,7 @@ bool device_is_idle(tutti_comm *comm, bool waits)
     bool is_idle = true;
     if (!comm->proxy || comm->is_inherited)
         return true;
-    tutti_status status = proxy_enter(comm->proxy) ? station_is_idle(&comm->proxy->station, waits, &is_idle) : TUTTI_OK;
+    tutti_status status = proxy_enter(comm->proxy) ? context_is_idle(&comm->proxy->context, waits, &is_idle) : TUTTI_OK;
     proxy_leave(comm->proxy);
     if (status != TUTTI_OK)
         device_fail(comm, status, "synchronize");
@@ -38,5 +38,5 @@ bool device_is_idle(tutti_comm *comm, bool waits)
 
 tutti_device tutti_comm_device(const tutti_comm *comm)
 {
-    return comm && comm->proxy ? comm->proxy->station.device : (tutti_device){TUTTI_HOST};
+    return comm && comm->proxy ? comm->proxy->context.device : (tutti_device){TUTTI_HOST};
 }

@@ -1,28 +1,28 @@
 /* Attaching a communicator to a device, and parting them again. */
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-static const double lingering_seconds = 1; /* that the last communicator waits for its peers to close its memory */
-static const double settling_seconds = 5;
+static const double ipc_close_seconds = 1; /* that the last communicator waits for its peers to close its memory */
+static const double drain_seconds = 5;
 
 struct attachment {
     tutti_comm *comm;
     struct proxy *proxy;
-    enum { OPENING, OFFERED, EXPORTED, CONNECTED } stage;
+    enum { OPENING, OPENED, EXPORTED, CONNECTED } stage;
     tutti_device device;
     tutti_request *exchange;
     uint8_t is_connected;
-    struct offer own, *offers;
+    struct device_info own, *infos;
 };
 
 /* ---- Attaching ---- */
 
-static tutti_status exchange_offers(struct attachment *attachment)
+static tutti_status exchange_infos(struct attachment *attachment)
 {
-    tutti_status status = tutti_allgather(attachment->comm, &attachment->own, attachment->offers,
-                                          sizeof attachment->own, TUTTI_UINT8, &attachment->exchange);
+    tutti_status status = tutti_allgather(attachment->comm, &attachment->own, attachment->infos, sizeof attachment->own,
+                                          TUTTI_UINT8, &attachment->exchange);
     return status == TUTTI_OK ? TUTTI_PENDING : status;
 }
 
@@ -30,9 +30,9 @@ static tutti_status finish(struct attachment *attachment)
 {
     tutti_comm *comm = attachment->comm;
     struct proxy *proxy = attachment->proxy;
-    const struct station *station = &proxy->station;
-    tutti_status status = station_settle(&proxy->station, attachment->is_connected);
-    if (status != TUTTI_OK || (station->device.vendor != TUTTI_HOST && (status = proxy_start(proxy)) != TUTTI_OK))
+    const struct device_context *context = &proxy->context;
+    tutti_status status = context_set_route(&proxy->context, attachment->is_connected);
+    if (status != TUTTI_OK || (context->device.vendor != TUTTI_HOST && (status = proxy_start(proxy)) != TUTTI_OK))
         return status;
     engine_lock(comm->engine);
     if (!comm_has_failed(comm)) {
@@ -40,10 +40,10 @@ static tutti_status finish(struct attachment *attachment)
         comm->has_queue = comm->diag.has_devices = true;
         attachment->proxy = NULL;
         log_later(LOG_INFO, "rank %d of \"%s\" is on %s:%d, and its route is %s", comm->team.rank, comm->name,
-                  tutti_vendor_name(station->device.vendor), station->device.index,
-                  station->forwards   ? "forward"
-                  : station->is_whole ? "direct"
-                                      : "staged");
+                  tutti_vendor_name(context->device.vendor), context->device.index,
+                  context->forwards         ? "forward"
+                  : context->is_one_process ? "direct"
+                                            : "staged");
     }
     engine_unlock(comm->engine);
     return attachment->proxy ? comm_error(comm) : TUTTI_OK;
@@ -52,7 +52,7 @@ static tutti_status finish(struct attachment *attachment)
 static bool has_devices(const struct attachment *attachment)
 {
     for (int rank = 0; rank < attachment->comm->team.size; rank++)
-        if (attachment->offers[rank].device.vendor != TUTTI_HOST)
+        if (attachment->infos[rank].device.vendor != TUTTI_HOST)
             return true;
     return false;
 }
@@ -61,23 +61,23 @@ static bool has_devices(const struct attachment *attachment)
 static tutti_status advance(struct attachment *attachment)
 {
     tutti_comm *comm = attachment->comm;
-    struct station *station = &attachment->proxy->station;
+    struct device_context *context = &attachment->proxy->context;
     tutti_status status;
     switch (attachment->stage++) {
     case OPENING:
-        if (!(attachment->offers = calloc((size_t)comm->team.size, sizeof attachment->own)))
+        if (!(attachment->infos = calloc((size_t)comm->team.size, sizeof attachment->own)))
             return fail(TUTTI_ERR_MEMORY, "no memory to attach %d ranks", comm->team.size);
-        status = station_open(station, &comm->team, attachment->device, &attachment->own);
-        return status == TUTTI_OK ? exchange_offers(attachment) : status;
-    case OFFERED:
+        status = context_open(context, &comm->team, attachment->device, &attachment->own);
+        return status == TUTTI_OK ? exchange_infos(attachment) : status;
+    case OPENED:
         if (!has_devices(attachment))
             return TUTTI_OK;
-        stations_sweep(comm->engine);
-        if ((status = station_stage(station, comm->diag.id, attachment->offers, &attachment->own)) != TUTTI_OK)
+        contexts_reclaim(comm->engine);
+        if ((status = context_alloc_staging(context, comm->diag.id, attachment->infos, &attachment->own)) != TUTTI_OK)
             return status;
-        return station->circle ? exchange_offers(attachment) : finish(attachment);
+        return context->ipc ? exchange_infos(attachment) : finish(attachment);
     case EXPORTED:
-        attachment->is_connected = station_connect(station, attachment->offers);
+        attachment->is_connected = context_connect(context, attachment->infos);
         status = tutti_allreduce(comm, &attachment->is_connected, &attachment->is_connected, 1, TUTTI_UINT8, TUTTI_MIN,
                                  &attachment->exchange);
         return status == TUTTI_OK ? TUTTI_PENDING : status;
@@ -90,7 +90,7 @@ static void proxy_destroy(struct proxy *proxy)
     if (!proxy)
         return;
     proxy_stop(proxy);
-    station_close(&proxy->station);
+    context_close(&proxy->context);
     free(proxy);
 }
 
@@ -107,7 +107,7 @@ static tutti_status proceed(struct attachment *attachment)
     if (status != TUTTI_OK && !comm_has_failed(comm))
         device_fail(comm, status, "attach");
     proxy_destroy(attachment->proxy);
-    free(attachment->offers);
+    free(attachment->infos);
     free(attachment);
     if (status != TUTTI_OK)
         status = comm_error(comm);
@@ -170,40 +170,40 @@ tutti_status tutti_comm_set_stream(tutti_comm *comm, void *stream)
     if (!comm)
         return comm_explain(comm, "comm");
     if (comm->proxy)
-        comm->proxy->station.stream = stream;
+        comm->proxy->context.stream = stream;
     return TUTTI_OK;
 }
 
 /* ---- Detaching ---- */
 
-static bool host_has_caught_up(void *context)
+static bool host_has_caught_up(void *argument)
 {
-    const tutti_comm *comm = context;
+    const tutti_comm *comm = argument;
     return !comm_is_busy(comm) || comm_has_failed(comm);
 }
 
 /* The host's comparison of the last calls may lag behind the streams. */
 bool device_prepare_detach(tutti_comm *comm)
 {
-    if (!comm->proxy || comm->proxy->station.device.vendor == TUTTI_HOST)
+    if (!comm->proxy || comm->proxy->context.device.vendor == TUTTI_HOST)
         return false;
     if (comm->proxy->callers || !device_is_idle(comm, false))
         return true;
-    engine_wait(comm->engine, POLL_ALL, host_has_caught_up, comm, settling_seconds);
+    engine_wait(comm->engine, POLL_ALL, host_has_caught_up, comm, drain_seconds);
     return false;
 }
 
 /* With the last communicator goes the engine, and with it the means to tell when the memory can be freed. */
-static bool can_let_go(void *context)
+static bool can_stop_engine(void *argument)
 {
-    const tutti_comm *comm = context;
+    const tutti_comm *comm = argument;
     (void)comm;
-    return !list_is_empty(&comm->engine->comms) || !circles_linger(comm->engine);
+    return !list_is_empty(&comm->engine->comms) || !ipc_groups_await_peers(comm->engine);
 }
 
-static bool callers_have_left(void *context)
+static bool callers_have_left(void *argument)
 {
-    const tutti_comm *comm = context;
+    const tutti_comm *comm = argument;
     return !comm->proxy->callers;
 }
 
@@ -215,10 +215,11 @@ void device_detach(tutti_comm *comm)
         bool is_idle;
         proxy->is_detached = true;
         engine_wait(engine, POLL_ALL, callers_have_left, comm, INFINITY);
-        station_is_idle(&proxy->station, true, &is_idle);
+        context_is_idle(&proxy->context, true, &is_idle);
         proxy_stop(proxy);
-        station_close(&proxy->station);
+        context_close(&proxy->context);
     }
-    engine_wait(engine, POLL_ALL, can_let_go, comm, comm->is_abortive ? lingering_seconds / 10 : lingering_seconds);
-    stations_sweep(engine);
+    engine_wait(engine, POLL_ALL, can_stop_engine, comm,
+                comm->is_abortive ? ipc_close_seconds / 10 : ipc_close_seconds);
+    contexts_reclaim(engine);
 }

@@ -131,17 +131,17 @@ static void restore(void *saved)
 }
 
 /* Older runtimes fail for pageable memory. */
-static struct whereabouts locate(const void *address)
+static struct pointer_info locate(const void *address)
 {
     struct attributes found = {0};
     if (runtime()->PointerGetAttributes(&found, address)) {
         runtime()->GetLastError();
         found.type = 0;
     }
-    return (struct whereabouts){!found.type                        ? MEMORY_PAGEABLE
-                                : found.type == MEMORY_TYPE_DEVICE ? MEMORY_DEVICE
-                                                                   : MEMORY_SHARED,
-                                found.device};
+    return (struct pointer_info){!found.type                        ? MEMORY_PAGEABLE
+                                 : found.type == MEMORY_TYPE_DEVICE ? MEMORY_DEVICE
+                                                                    : MEMORY_SHARED,
+                                 found.device};
 }
 
 static void *alloc(size_t bytes)
@@ -200,9 +200,9 @@ static void copy_now(void *to, const void *from, size_t bytes)
     CALL(StreamSynchronize, NULL);
 }
 
-static void send_signals(void *stream, const struct signal *signals, int count)
+static void enqueue_mem_ops(void *stream, const struct mem_op *ops, int count)
 {
-    for (const struct signal *next = signals; next < signals + count; next++) {
+    for (const struct mem_op *next = ops; next < ops + count; next++) {
         if (next->waits)
             CALL(StreamWaitValue64, stream, next->address, next->value, WAIT_EQUAL, UINT64_MAX);
         else
@@ -228,28 +228,28 @@ static void record(void *stream, void *event, bool is_external)
     CALL(EventRecord, event, stream);
 }
 
-static void await(void *stream, void *event, bool is_external)
+static void wait_event(void *stream, void *event, bool is_external)
 {
     (void)is_external;
     CALL(StreamWaitEvent, stream, event, 0);
 }
 
-static bool has_happened(void *event, bool waits)
+static bool event_is_complete(void *event, bool waits)
 {
     return waits ? TRY(0, EventSynchronize, event) : !TRY(NOT_READY, EventQuery, event);
 }
 
-#define MIRROR(...)                                                                                              \
-    {                                                                                                            \
-        .libraries = (const char *const[]){__VA_ARGS__, NULL}, .open = open_runtime, .name_device = name_device, \
-        .current = current, .save = save, .restore = restore, .select = select_device, .locate = locate,         \
-        .alloc = alloc, .free = release, .pin = pin, .unpin = unpin, .copy_now = copy_now,                       \
-        .stream_create = stream_create, .stream_destroy = stream_destroy, .capture = capture, .copy = copy,      \
-        .signal = send_signals, .event_create = event_create, .event_destroy = event_destroy, .record = record,  \
-        .await = await, .has_happened = has_happened                                                             \
+#define RUNTIME_VENDOR(...)                                                                                         \
+    {                                                                                                               \
+        .libraries = (const char *const[]){__VA_ARGS__, NULL}, .open = open_runtime, .name_device = name_device,    \
+        .current = current, .save = save, .restore = restore, .select = select_device, .locate = locate,            \
+        .alloc = alloc, .free = release, .pin = pin, .unpin = unpin, .copy_now = copy_now,                          \
+        .stream_create = stream_create, .stream_destroy = stream_destroy, .capture = capture, .copy = copy,         \
+        .mem_ops = enqueue_mem_ops, .event_create = event_create, .event_destroy = event_destroy, .record = record, \
+        .wait_event = wait_event, .event_is_complete = event_is_complete                                            \
     }
 
 const struct vendor musa_vendor =
-    MIRROR("libmusart.so.5", "libmusart.so.4", "libmusart.so.1.5", "libmusart.so.1.0", "libmusart.so");
+    RUNTIME_VENDOR("libmusart.so.5", "libmusart.so.4", "libmusart.so.1.5", "libmusart.so.1.0", "libmusart.so");
 const struct vendor hip_vendor =
-    MIRROR("libamdhip64.so.7", "libamdhip64.so.6"); /* 5 numbered its kinds of memory differently */
+    RUNTIME_VENDOR("libamdhip64.so.7", "libamdhip64.so.6"); /* 5 numbered its kinds of memory differently */

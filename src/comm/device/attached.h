@@ -1,6 +1,6 @@
 /* Communicators that have a rank on a device. */
-#ifndef COMM_DEVICES_H
-#define COMM_DEVICES_H
+#ifndef COMM_DEVICE_ATTACHED_H
+#define COMM_DEVICE_ATTACHED_H
 
 #include "comm/request.h"
 #include "device/device.h"
@@ -8,7 +8,7 @@
 /* A rank's station, and the thread that attends to its streams: it runs the host's side of what they forward, keeps
  * watch over their waits, and ends those after a failure. It never calls the driver. */
 struct proxy {
-    struct station station;
+    struct device_context context;
     tutti_comm *comm;
     pthread_t thread;
     bool is_running;
@@ -17,19 +17,19 @@ struct proxy {
     _Atomic uint32_t expected; /* a futex: forwarded works that the streams have yet to get through */
 
     /* Under the engine's lock. */
-    struct list works;           /* that the host still has a part in, or that a graph may repeat */
-    struct work *_Atomic errand; /* the forwarded collective that is in the communicator's queue */
+    struct list works;            /* that the host still has a part in, or that a graph may repeat */
+    struct work *_Atomic host_op; /* the forwarded collective that is in the communicator's queue */
 
     /* The thread's own. */
-    unsigned spoilings;
-    struct proxied {
+    unsigned publish_attempts;
+    struct proxy_substream {
         tutti_request *request; /* for a piece of a message */
         size_t piece, pieces;
-        struct hitch hitch; /* at the last look */
-        double changed;     /* when that last differed from the one before */
+        struct stream_wait wait; /* at the last look */
+        double changed;          /* when that last differed from the one before */
         struct watchdog watchdog;
         struct transfer awaited;
-    } tracks[TRACKS];
+    } substreams[SUBSTREAMS];
 };
 
 /* ---- devices.c ---- */

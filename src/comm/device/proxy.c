@@ -1,6 +1,6 @@
 /* The thread that attends to a rank's streams. */
 #include "base/pool.h"
-#include "comm/devices.h"
+#include "comm/device/attached.h"
 
 #include <linux/futex.h>
 #include <math.h>
@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 /* A stream's write wakes nobody, so it is looked for: at once after the last, then ever less often. */
-static const double shortest_nap = 20e-6, longest_nap = 1e-3, nap_share = 0.1;
+static const double min_sleep = 20e-6, max_sleep = 1e-3, sleep_share = 0.1;
 static const double watch_seconds = 0.01;  /* between looks, while there are only waits to watch */
 static const double comparing_seconds = 1; /* that the host gets to control message a mismatch which a flag shows */
 
@@ -17,7 +17,7 @@ static const double comparing_seconds = 1; /* that the host gets to control mess
 
 void work_release(struct work *work)
 {
-    if (--work->holds)
+    if (--work->references)
         return;
     list_remove(&work->in_proxy);
     work_destroy(work);
@@ -28,9 +28,9 @@ static void on_complete(tutti_request *request, tutti_status status)
     (void)status;
     struct proxy *proxy = request->comm->proxy;
     struct work *work = request->work;
-    bool forwards = proxy->station.forwards;
+    bool forwards = proxy->context.forwards;
     if (forwards) {
-        proxy->errand = NULL;
+        proxy->host_op = NULL;
         proxy->expected--;
     }
     if (!forwards || !work->capture)
@@ -52,14 +52,14 @@ void proxy_queue(struct proxy *proxy, struct work *work)
 
 static bool proxy_collective(struct proxy *proxy)
 {
-    if (proxy->errand)
+    if (proxy->host_op)
         return false;
     /* pairs with the stream's write */
-    struct work *work = (struct work *)load_acquire(forward_slot(&proxy->station, 0, 0).post);
+    struct work *work = (struct work *)load_acquire(forward_slot(&proxy->context, 0, 0).post);
     if (!work)
         return false;
     engine_lock(proxy->comm->engine);
-    proxy->errand = work;
+    proxy->host_op = work;
     proxy_queue(proxy, work);
     engine_unlock(proxy->comm->engine);
     return true;
@@ -76,10 +76,10 @@ tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, st
     return request_submit(&request, handle);
 }
 
-static bool proxy_message(struct proxy *proxy, int track)
+static bool proxy_message(struct proxy *proxy, int substream)
 {
-    struct proxied *own = &proxy->tracks[track];
-    struct forward_slot slot = forward_slot(&proxy->station, track, own->piece);
+    struct proxy_substream *own = &proxy->substreams[substream];
+    struct forward_slot slot = forward_slot(&proxy->context, substream, own->piece);
     if (own->request) {
         tutti_status status = tutti_test(own->request);
         if (status == TUTTI_PENDING)
@@ -95,23 +95,23 @@ static bool proxy_message(struct proxy *proxy, int track)
     if (!post)
         return false;
     store_relaxed(slot.post, 0);
-    size_t bytes = post / TUTTI_MAX_RANKS - 1, most = forward_message_piece(&proxy->station);
+    size_t bytes = post / TUTTI_MAX_RANKS - 1, most = forward_message_piece(&proxy->context);
     own->pieces = count_pieces(bytes, most);
     tutti_status status =
-        piece_submit(proxy->comm, track % 2 ? REQUEST_SEND : REQUEST_RECV, (int)(post % TUTTI_MAX_RANKS),
+        piece_submit(proxy->comm, substream % 2 ? REQUEST_SEND : REQUEST_RECV, (int)(post % TUTTI_MAX_RANKS),
                      (struct span){slot.memory, min_size(most, bytes - own->piece * most)}, bytes, &own->request);
     if (status != TUTTI_OK)
-        device_fail(proxy->comm, status, track % 2 ? "send" : "recv");
+        device_fail(proxy->comm, status, substream % 2 ? "send" : "recv");
     return true;
 }
 
 static enum progress forward(struct proxy *proxy, bool *is_busy)
 {
     bool moved = proxy_collective(proxy);
-    *is_busy = proxy->errand;
-    for (int track = 1; track < TRACKS; track++) {
-        moved |= proxy_message(proxy, track);
-        *is_busy |= proxy->tracks[track].request != NULL;
+    *is_busy = proxy->host_op;
+    for (int substream = 1; substream < SUBSTREAMS; substream++) {
+        moved |= proxy_message(proxy, substream);
+        *is_busy |= proxy->substreams[substream].request != NULL;
     }
     enum progress progress = *is_busy ? engine_progress(proxy->comm->engine) : PROGRESS_NONE;
     return moved ? PROGRESS_MADE : progress;
@@ -119,13 +119,13 @@ static enum progress forward(struct proxy *proxy, bool *is_busy)
 
 /* ---- Waits for flags ---- */
 
-static void check_board(struct proxy *proxy)
+static void check_shm_status(struct proxy *proxy)
 {
-    const struct board *board = proxy->station.circle ? proxy->station.circle->board : NULL;
-    tutti_status status = board ? load_acquire(&board->status) : TUTTI_OK; /* pairs with spoil() */
+    const struct ipc_shm *shm = proxy->context.ipc ? proxy->context.ipc->shm : NULL;
+    tutti_status status = shm ? load_acquire(&shm->status) : TUTTI_OK; /* pairs with spoil() */
     if (is_error(status)) {
         char cause[ERROR_BYTES] = "";
-        text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, board->cause);
+        text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, shm->cause);
         engine_lock(proxy->comm->engine);
         comm_fail(proxy->comm, status, cause);
         engine_unlock(proxy->comm->engine);
@@ -135,47 +135,49 @@ static void check_board(struct proxy *proxy)
 void proxy_check_peers(struct proxy *proxy)
 {
     if (proxy_enter(proxy))
-        check_board(proxy);
+        check_shm_status(proxy);
     proxy_leave(proxy);
 }
 
 /* Tells whether the peers can see the failure by now. The first rank gives the cause, unless it dies in doing so. */
-static bool spoil(struct proxy *proxy)
+static bool publish_failure(struct proxy *proxy)
 {
-    struct board *board = proxy->station.circle->board;
-    if (!load_acquire(&board->status) && (!atomic_exchange(&board->is_spoiled, true) || ++proxy->spoilings > 1000)) {
-        board->cause[0] = '\0';
-        text_append(board->cause, sizeof board->cause, "%s", proxy->comm->cause);
-        store_release(&board->status, proxy->comm->status);
+    struct ipc_shm *shm = proxy->context.ipc->shm;
+    if (!load_acquire(&shm->status) &&
+        (!atomic_exchange(&shm->is_cause_claimed, true) || ++proxy->publish_attempts > 1000)) {
+        shm->cause[0] = '\0';
+        text_append(shm->cause, sizeof shm->cause, "%s", proxy->comm->cause);
+        store_release(&shm->status, proxy->comm->status);
     }
-    return load_acquire(&board->status);
+    return load_acquire(&shm->status);
 }
 
-static bool release(struct proxy *proxy)
+static bool release_waits(struct proxy *proxy)
 {
     bool moved = false;
-    for (int track = 0; track < TRACKS; track++) {
-        struct hitch hitch;
-        if (track_is_held(&proxy->station, track, &hitch) && (proxy->station.forwards || spoil(proxy))) {
-            track_release(&proxy->station, &hitch);
+    for (int substream = 0; substream < SUBSTREAMS; substream++) {
+        struct stream_wait wait;
+        if (substream_is_blocked(&proxy->context, substream, &wait) &&
+            (proxy->context.forwards || publish_failure(proxy))) {
+            substream_release(&proxy->context, &wait);
             moved = true;
         }
     }
     return moved;
 }
 
-static void report_mismatch(tutti_comm *comm, const struct hitch *hitch, int peer)
+static void report_mismatch(tutti_comm *comm, const struct stream_wait *wait, int peer)
 {
     char cause[ERROR_BYTES] = "";
     engine_lock(comm->engine);
-    text_append(cause, sizeof cause, "%s on \"%s\": ", call_kind_name(hitch->kind), comm->name);
+    text_append(cause, sizeof cause, "%s on \"%s\": ", call_kind_name(wait->kind), comm->name);
     text_append_member(cause, sizeof cause, &comm->team, peer);
     text_append(cause, sizeof cause, " and ");
     text_append_member(cause, sizeof cause, &comm->team, comm->team.rank);
-    if (hitch->kind == CALL_RECV)
+    if (wait->kind == CALL_RECV)
         text_append(cause, sizeof cause,
                     " differ in the size of a message: the first sent %llu bytes, and the second expects %llu",
-                    (unsigned long long)hitch->found - 1, (unsigned long long)hitch->wanted - 1);
+                    (unsigned long long)wait->found - 1, (unsigned long long)wait->wanted - 1);
     else
         text_append(cause, sizeof cause, " differ in the size of a block, or in the graphs that they launched");
     comm_fail_everywhere(comm, TUTTI_ERR_MISMATCH, cause);
@@ -183,42 +185,42 @@ static void report_mismatch(tutti_comm *comm, const struct hitch *hitch, int pee
 }
 
 /* The host knows more of a collective that it is still comparing, so that one is left to it. */
-static void watch(struct proxy *proxy, int track)
+static void watch_wait(struct proxy *proxy, int substream)
 {
     tutti_comm *comm = proxy->comm;
-    struct proxied *own = &proxy->tracks[track];
-    struct hitch hitch = {0};
-    bool is_held = track_is_held(&proxy->station, track, &hitch);
-    bool is_same = !track_has_moved(&proxy->station, track) && hitch.index == own->hitch.index &&
-                   hitch.wanted == own->hitch.wanted && hitch.found == own->hitch.found;
-    own->hitch = hitch;
+    struct proxy_substream *own = &proxy->substreams[substream];
+    struct stream_wait wait = {0};
+    bool is_blocked = substream_is_blocked(&proxy->context, substream, &wait);
+    bool is_same = !substream_has_moved(&proxy->context, substream) && wait.index == own->wait.index &&
+                   wait.wanted == own->wait.wanted && wait.found == own->wait.found;
+    own->wait = wait;
     if (!is_same)
         own->changed = engine_now(comm->engine);
-    if (is_held && is_same && track == 0) {
+    if (is_blocked && is_same && substream == 0) {
         engine_lock(comm->engine);
-        bool is_overlooked =
+        bool is_undiagnosed =
             engine_now(comm->engine) > own->changed + comparing_seconds && comm->diag.diagnosis.status == TUTTI_OK;
-        is_held = list_is_empty(&comm->queue) || (hitch.found && is_overlooked);
+        is_blocked = list_is_empty(&comm->queue) || (wait.found && is_undiagnosed);
         engine_unlock(comm->engine);
     }
-    if (!is_held || !is_same) {
+    if (!is_blocked || !is_same) {
         if (own->watchdog.checked)
             watchdog_end(&own->watchdog, comm, 0);
         own->watchdog = (struct watchdog){0};
         return;
     }
-    own->awaited = (struct transfer){.bytes = hitch.kind == CALL_RECV ? hitch.wanted - 1 : 0,
-                                     .rank = staged_flag_peer(&proxy->station, hitch.index),
+    own->awaited = (struct transfer){.bytes = wait.kind == CALL_RECV ? wait.wanted - 1 : 0,
+                                     .rank = staged_flag_peer(&proxy->context, wait.index),
                                      .status = TUTTI_PENDING};
-    if (hitch.found && hitch.wanted)
-        report_mismatch(comm, &hitch, own->awaited.rank);
+    if (wait.found && wait.wanted)
+        report_mismatch(comm, &wait, own->awaited.rank);
     else
-        watchdog_check(&own->watchdog, comm, hitch.kind, &own->awaited);
+        watchdog_check(&own->watchdog, comm, wait.kind, &own->awaited);
 }
 
 /* ---- The thread ---- */
 
-static void nap(struct proxy *proxy, uint32_t expected, double seconds)
+static void sleep_on_futex(struct proxy *proxy, uint32_t expected, double seconds)
 {
     struct timespec span = {0, (long)(seconds * 1e9)};
     syscall(SYS_futex, &proxy->expected, FUTEX_WAIT_PRIVATE, expected, &span, NULL, 0);
@@ -237,9 +239,9 @@ void proxy_expect(struct proxy *proxy, const struct work *work)
     wake(proxy);
 }
 
-static void *attend(void *context)
+static void *proxy_main(void *argument)
 {
-    struct proxy *proxy = context;
+    struct proxy *proxy = argument;
     struct engine *engine = proxy->comm->engine;
     struct waiter waiter = {engine};
     is_library_thread = true;
@@ -248,27 +250,27 @@ static void *attend(void *context)
         bool has_failed = comm_has_failed(proxy->comm), is_busy = false;
         enum progress progress = PROGRESS_NONE;
         if (has_failed) {
-            progress = release(proxy) ? PROGRESS_MADE : PROGRESS_NONE;
-        } else if (proxy->station.forwards) {
+            progress = release_waits(proxy) ? PROGRESS_MADE : PROGRESS_NONE;
+        } else if (proxy->context.forwards) {
             progress = forward(proxy, &is_busy);
         } else {
-            check_board(proxy);
-            for (int track = 0; track < TRACKS; track++)
-                watch(proxy, track);
+            check_shm_status(proxy);
+            for (int substream = 0; substream < SUBSTREAMS; substream++)
+                watch_wait(proxy, substream);
         }
         double now = engine_now(engine);
         moved = progress == PROGRESS_MADE ? now : moved;
-        double seconds = fmax(shortest_nap, fmin((now - moved) * nap_share, has_failed ? watch_seconds : longest_nap));
-        if (is_busy || progress == PROGRESS_MADE || (now < moved + 10 * shortest_nap)) {
+        double seconds = fmax(min_sleep, fmin((now - moved) * sleep_share, has_failed ? watch_seconds : max_sleep));
+        if (is_busy || progress == PROGRESS_MADE || (now < moved + 10 * min_sleep)) {
             engine_pause(&waiter, progress, now + seconds);
             continue;
         }
         waiter_reset(&waiter);
         if (!has_failed && !expected && !proxy->has_graphs) {
-            nap(proxy, expected, watch_seconds);
+            sleep_on_futex(proxy, expected, watch_seconds);
             moved = proxy->expected ? engine_now(engine) : moved;
         } else {
-            nap(proxy, expected, seconds);
+            sleep_on_futex(proxy, expected, seconds);
         }
     }
     waiter_reset(&waiter);
@@ -277,7 +279,7 @@ static void *attend(void *context)
 
 tutti_status proxy_start(struct proxy *proxy)
 {
-    tutti_status status = thread_start(&proxy->thread, attend, proxy, "tutti-device");
+    tutti_status status = thread_start(&proxy->thread, proxy_main, proxy, "tutti-device");
     proxy->is_running = status == TUTTI_OK;
     return status;
 }
@@ -290,9 +292,9 @@ void proxy_stop(struct proxy *proxy)
     wake(proxy);
     pthread_join(proxy->thread, NULL);
     proxy->is_running = false;
-    for (int track = 0; track < TRACKS; track++) {
-        tutti_wait(proxy->tracks[track].request);
-        if (proxy->tracks[track].watchdog.checked)
-            watchdog_end(&proxy->tracks[track].watchdog, proxy->comm, 0);
+    for (int substream = 0; substream < SUBSTREAMS; substream++) {
+        tutti_wait(proxy->substreams[substream].request);
+        if (proxy->substreams[substream].watchdog.checked)
+            watchdog_end(&proxy->substreams[substream].watchdog, proxy->comm, 0);
     }
 }

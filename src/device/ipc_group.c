@@ -1,0 +1,131 @@
+/* The memory that ranks of one host share. Device memory is freed once every other process has closed it or died, and
+ * the board once they have all stopped looking at it. */
+#include "device/device.h"
+#include "link/link.h"
+
+#include <stdlib.h>
+
+enum { PAGE_BYTES = 4096 };
+
+size_t ipc_shm_bytes(int ranks)
+{
+    size_t needed = sizeof(struct ipc_shm) + (size_t)ranks * SUBSTREAMS * sizeof(struct wait_record) +
+                    staged_flag_count(ranks) * sizeof(flag);
+    size_t bytes = PAGE_BYTES;
+    while (bytes < needed)
+        bytes *= 2;
+    return bytes;
+}
+
+static struct ipc_group *create(const struct team *team, uint64_t comm_id, uint32_t offset)
+{
+    struct engine *engine = team->engine;
+    const struct peer *first = team->members[0].address.peer;
+    struct arena *arena = peer_info(first)->process == engine->self->process ? engine->arena : peer_arena(first);
+    struct ipc_shm *shm = arena ? arena_at(arena, offset, ipc_shm_bytes(team->size)) : NULL;
+    struct ipc_group *ipc = shm ? malloc(sizeof *ipc) : NULL;
+    if (!ipc) {
+        fail(TUTTI_ERR_MEMORY, shm ? "no memory for a device's peers" : "rank 0's shared memory is out of reach");
+        return NULL;
+    }
+    *ipc = (struct ipc_group){engine, .comm_id = comm_id, .size = team->size, .shm = shm,
+                              .lock = PTHREAD_MUTEX_INITIALIZER};
+    for (int rank = 0; rank < team->size; rank++) {
+        struct peer *peer = ipc->peers[rank] = team->members[rank].address.peer;
+        peer_retain(peer);
+        ipc->locals |= (uint32_t)(peer_info(peer)->process == engine->self->process) << rank;
+    }
+    list_append(&engine->ipc_groups, &ipc->in_all);
+    return ipc;
+}
+
+struct ipc_group *ipc_group_join(const struct team *team, uint64_t comm_id, uint32_t shm)
+{
+    struct ipc_group *found = NULL;
+    engine_lock(team->engine);
+    list_for_each(struct ipc_group, ipc, &team->engine->ipc_groups, in_all)
+        found = ipc->comm_id == comm_id && !ipc->has_freed ? ipc : found;
+    if (found || (found = create(team, comm_id, shm)))
+        found->context_count++;
+    engine_unlock(team->engine);
+    return found;
+}
+
+static void set_states(const struct ipc_group *ipc, unsigned state)
+{
+    for (int rank = 0; rank < ipc->size; rank++)
+        if (ipc->locals >> rank & 1)
+            ipc->shm->states[rank] = state;
+}
+
+static bool all_are(const struct ipc_group *ipc, unsigned state)
+{
+    for (int rank = 0; rank < ipc->size; rank++)
+        if (ipc->shm->states[rank] < state && peer_state(ipc->peers[rank]) == PEER_ALIVE)
+            return false;
+    return true;
+}
+
+void ipc_group_leave(struct ipc_group *ipc)
+{
+    engine_lock(ipc->engine);
+    if (--ipc->context_count == 0)
+        set_states(ipc, RANK_CLOSED);
+    engine_unlock(ipc->engine);
+}
+
+/* Needs the engine's lock. Takes the device memory of one circle that is done with it, and tells whether there was one.
+ */
+static bool claim_unused(struct engine *engine, tutti_device devices[MAX_IPC_RANKS], char *staging[MAX_IPC_RANKS])
+{
+    list_for_each(struct ipc_group, ipc, &engine->ipc_groups, in_all) {
+        bool owns_shm = ipc->locals & 1;
+        if (ipc->context_count || (!ipc->has_freed && !all_are(ipc, RANK_CLOSED)))
+            continue;
+        if (!ipc->has_freed) {
+            for (int rank = 0; rank < MAX_IPC_RANKS; rank++) {
+                devices[rank] = ipc->devices[rank];
+                staging[rank] = ipc->staging[rank];
+            }
+            set_states(ipc, RANK_GONE);
+            return ipc->has_freed = true;
+        }
+        if (owns_shm && !all_are(ipc, RANK_GONE))
+            continue;
+        if (owns_shm)
+            arena_free(engine, ipc->shm, ipc_shm_bytes(ipc->size));
+        for (int rank = 0; rank < ipc->size; rank++)
+            peer_release(ipc->peers[rank]);
+        list_remove(&ipc->in_all);
+        free(ipc);
+    }
+    return false;
+}
+
+void ipc_groups_reclaim(struct engine *engine)
+{
+    for (bool found = true; found;) {
+        tutti_device devices[MAX_IPC_RANKS];
+        char *staging[MAX_IPC_RANKS];
+        engine_lock(engine);
+        found = claim_unused(engine, devices, staging);
+        engine_unlock(engine);
+        for (int rank = 0; found && rank < MAX_IPC_RANKS; rank++)
+            if (staging[rank])
+                tutti_device_free(devices[rank], staging[rank]);
+    }
+}
+
+bool ipc_groups_await_peers(struct engine *engine)
+{
+    list_for_each(struct ipc_group, ipc, &engine->ipc_groups, in_all)
+        if (!ipc->context_count && !ipc->has_freed && !all_are(ipc, RANK_CLOSED))
+            return true;
+    return false;
+}
+
+void ipc_groups_forget(struct engine *engine)
+{
+    list_for_each(struct ipc_group, ipc, &engine->ipc_groups, in_all)
+        free(ipc);
+}
