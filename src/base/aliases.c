@@ -32,11 +32,11 @@ static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
     bool excludes = *value == '^', is_named[ALGORITHM_COUNT] = {0};
     for (char *rest, *word = strtok_r(value + excludes, SEPARATORS, &rest); word;
          word = strtok_r(NULL, SEPARATORS, &rest)) {
-        int place = *word >= '0' && *word <= '6' && !word[1] ? *word - '0' : text_find_word(names, word);
-        if (place < 0)
+        int index = *word >= '0' && *word <= '6' && !word[1] ? *word - '0' : text_find_word(names, word);
+        if (index < 0)
             return not_understood;
-        is_named[ALGORITHM_TREE] |= place == 0;
-        is_named[ALGORITHM_RING] |= place == 1;
+        is_named[ALGORITHM_TREE] |= index == 0;
+        is_named[ALGORITHM_RING] |= index == 1;
     }
     if (!is_named[ALGORITHM_TREE] && !is_named[ALGORITHM_RING])
         return "of NCCL's algorithms, Tutti has Ring and Tree";
@@ -120,7 +120,7 @@ static const struct alias *find_alias(const char *name)
 }
 
 /* Appends what a variable that is set does. Returns false if its value looks like a mistake. */
-static bool explain(const char *name, char note[ERROR_BYTES])
+static bool describe_variable(const char *name, char note[ERROR_BYTES])
 {
     const struct alias *alias = find_alias(name);
     const char *reason = alias ? alias->reason : "Tutti has no such setting";
@@ -150,11 +150,11 @@ void aliases_describe(void (*visit)(const tutti_fact *fact, void *context), void
         snprintf(name, sizeof name, "%.*s", (int)strcspn(*variable, "="), *variable);
         if ((*name != 'N' && *name != 'M') || strncmp(name + 1, "CCL_", 4) != 0 || !variable_read(name, value))
             continue;
-        bool is_sound = explain(name, note);
+        bool is_valid = describe_variable(name, note);
         if (visit)
             visit(&(tutti_fact){"aliases", name, value, note}, context);
         else
-            log_line(is_sound ? LOG_INFO : LOG_WARN, "%s=%s %s", name, value, note);
+            log_line(is_valid ? LOG_INFO : LOG_WARN, "%s=%s %s", name, value, note);
     }
 }
 

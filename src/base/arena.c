@@ -59,10 +59,10 @@ void arena_close(struct engine *engine)
 
 void *arena_alloc(struct engine *engine, size_t bytes)
 {
-    struct arena_spare **spares = &engine->allocator.spares[__builtin_ctzll(bytes)], *spare = *spares;
-    if (spare && (bytes & (bytes - 1)) == 0) {
-        *spares = spare->next;
-        return memset(spare, 0, bytes);
+    struct free_block **free_lists = &engine->allocator.free_lists[__builtin_ctzll(bytes)], *head = *free_lists;
+    if (head && (bytes & (bytes - 1)) == 0) {
+        *free_lists = head->next;
+        return memset(head, 0, bytes);
     }
     size_t start = round_up(engine->allocator.used, bytes % PAGE_BYTES ? LINE_PAIR : PAGE_BYTES);
     if (bytes > ARENA_BYTES - start) {
@@ -75,9 +75,9 @@ void *arena_alloc(struct engine *engine, size_t bytes)
 
 void arena_free(struct engine *engine, void *block, size_t bytes)
 {
-    struct arena_spare **spares = &engine->allocator.spares[__builtin_ctzll(bytes)], *spare = block;
-    if (spare) {
-        spare->next = *spares;
-        *spares = spare;
+    struct free_block **free_lists = &engine->allocator.free_lists[__builtin_ctzll(bytes)], *head = block;
+    if (head) {
+        head->next = *free_lists;
+        *free_lists = head;
     }
 }

@@ -19,9 +19,9 @@ struct arena {
 struct arena_allocator {
     struct descriptor file;
     size_t used;
-    struct arena_spare {
-        struct arena_spare *next;
-    } * spares[31]; /* blocks of 2^index bytes */
+    struct free_block {
+        struct free_block *next;
+    } * free_lists[31]; /* blocks of 2^index bytes */
 };
 
 tutti_status arena_open(struct engine *engine);

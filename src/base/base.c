@@ -25,17 +25,17 @@ void last_error_set(const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     text_sanitize(text);
-    char *kept = pthread_getspecific(last_error);
-    if (!kept && (kept = malloc(sizeof text)))
-        pthread_setspecific(last_error, kept);
-    if (kept)
-        memcpy(kept, text, sizeof text);
+    char *buffer = pthread_getspecific(last_error);
+    if (!buffer && (buffer = malloc(sizeof text)))
+        pthread_setspecific(last_error, buffer);
+    if (buffer)
+        memcpy(buffer, text, sizeof text);
 }
 
 const char *tutti_last_error(void)
 {
-    const char *kept = pthread_getspecific(last_error);
-    return kept ? kept : "";
+    const char *buffer = pthread_getspecific(last_error);
+    return buffer ? buffer : "";
 }
 
 const char *tutti_status_text(tutti_status status)

@@ -13,7 +13,7 @@ struct heap_buffer {
     size_t bytes;
     uint64_t offset;
     unsigned epoch;
-    struct heap_buffer *next_spare;
+    struct heap_buffer *next_free;
 };
 
 struct heap_view {
@@ -40,17 +40,17 @@ static struct heap_buffer *find(struct engine *engine, const void *address)
     return node ? *node : NULL;
 }
 
-static void make_spare(struct engine *engine, struct heap_buffer *buffer)
+static void add_to_free_list(struct engine *engine, struct heap_buffer *buffer)
 {
-    buffer->next_spare = engine->heap.spares[order_of(buffer->bytes)];
-    engine->heap.spares[order_of(buffer->bytes)] = buffer;
+    buffer->next_free = engine->heap.free_lists[order_of(buffer->bytes)];
+    engine->heap.free_lists[order_of(buffer->bytes)] = buffer;
 }
 
-static struct heap_buffer *find_room(struct engine *engine, int order)
+static struct heap_buffer *reserve(struct engine *engine, int order)
 {
-    struct heap_buffer *buffer = engine->heap.spares[order];
+    struct heap_buffer *buffer = engine->heap.free_lists[order];
     if (buffer) {
-        engine->heap.spares[order] = buffer->next_spare;
+        engine->heap.free_lists[order] = buffer->next_free;
     } else if (1ULL << order <= engine->arena->file_bytes - ARENA_BYTES - engine->heap.used &&
                (buffer = malloc(sizeof *buffer))) {
         *buffer = (struct heap_buffer){.offset = ARENA_BYTES + engine->heap.used, .epoch = engine->heap.epoch};
@@ -61,7 +61,7 @@ static struct heap_buffer *find_room(struct engine *engine, int order)
 
 void *heap_alloc(struct engine *engine, size_t bytes)
 {
-    struct heap_buffer *buffer = bytes < engine->arena->file_bytes ? find_room(engine, order_of(bytes)) : NULL;
+    struct heap_buffer *buffer = bytes < engine->arena->file_bytes ? reserve(engine, order_of(bytes)) : NULL;
     if (!buffer) {
         fail(TUTTI_ERR_MEMORY, "cannot allocate %zu bytes: that is past 16 TiB in all, or past ulimit -f", bytes);
         return NULL;
@@ -76,7 +76,7 @@ void *heap_alloc(struct engine *engine, size_t bytes)
     fail(TUTTI_ERR_MEMORY, "cannot allocate %zu bytes: %m", bytes);
     if (buffer->start != MAP_FAILED)
         munmap(buffer->start, bytes);
-    make_spare(engine, buffer);
+    add_to_free_list(engine, buffer);
     return NULL;
 }
 
@@ -97,7 +97,7 @@ enum heap_origin heap_free(struct engine *engine, void *start)
         return HEAP_INHERITED;
     }
     engine->heap.buffers--;
-    make_spare(engine, buffer);
+    add_to_free_list(engine, buffer);
     return HEAP_OWN;
 }
 
@@ -112,9 +112,9 @@ uint64_t heap_offset(struct engine *engine, const void *start, size_t bytes)
 
 void heap_forget(struct engine *engine)
 {
-    for (size_t order = 0; order < COUNT_OF(engine->heap.spares); order++) {
-        for (struct heap_buffer *spare; (spare = engine->heap.spares[order]); free(spare))
-            engine->heap.spares[order] = spare->next_spare;
+    for (size_t order = 0; order < COUNT_OF(engine->heap.free_lists); order++) {
+        for (struct heap_buffer *head; (head = engine->heap.free_lists[order]); free(head))
+            engine->heap.free_lists[order] = head->next_free;
     }
     engine->heap.epoch++;
     engine->heap.used = 0;

@@ -10,7 +10,7 @@ struct heap {
     void *tree;            /* of buffers, by address */
     unsigned epoch;
     uint64_t used;
-    struct heap_buffer *spares[64]; /* with 2^index bytes of the file */
+    struct heap_buffer *free_lists[64]; /* with 2^index bytes of the file */
 };
 
 /* Zeroed. NULL, with a last error, if there is no room. */

@@ -10,15 +10,15 @@
 
 enum { LINE_BYTES = 2 * ERROR_BYTES };
 
-struct kept_line {
-    struct kept_line *next;
+struct pending_line {
+    struct pending_line *next;
     char text[LINE_BYTES];
 };
 
 THREAD_LOCAL bool holds_engine_lock;
 static _Atomic enum log_level threshold = LOG_WARN;
-static char *_Atomic file_path;        /* NULL for standard error */
-static struct kept_line *_Atomic kept; /* the latest first */
+static char *_Atomic file_path;              /* NULL for standard error */
+static struct pending_line *_Atomic pending; /* the latest first */
 
 /* A path that is replaced is not freed, since another thread may be writing to it. */
 void log_configure(enum log_level level, const char *path)
@@ -45,9 +45,9 @@ static void write_line(const char *text)
 
 void log_flush(void)
 {
-    struct kept_line *earliest = NULL, *next;
+    struct pending_line *earliest = NULL, *next;
     assert(!holds_engine_lock);
-    for (struct kept_line *line = atomic_exchange(&kept, NULL); line; earliest = line, line = next) {
+    for (struct pending_line *line = atomic_exchange(&pending, NULL); line; earliest = line, line = next) {
         next = line->next;
         line->next = earliest;
     }
@@ -83,13 +83,13 @@ void log_line(enum log_level level, const char *format, ...)
 
 void log_later(enum log_level level, const char *format, ...)
 {
-    struct kept_line *line = level <= threshold ? malloc(sizeof *line) : NULL;
+    struct pending_line *line = level <= threshold ? malloc(sizeof *line) : NULL;
     if (!line)
         return;
     va_list arguments;
     va_start(arguments, format);
     format_line(line->text, level, format, arguments);
     va_end(arguments);
-    for (line->next = kept; !atomic_compare_exchange_weak(&kept, &line->next, line);)
+    for (line->next = pending; !atomic_compare_exchange_weak(&pending, &line->next, line);)
         continue;
 }

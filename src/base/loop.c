@@ -4,11 +4,11 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-static void take_kick(struct descriptor *kick, uint32_t events)
+static void drain_wake_fd(struct descriptor *wake_fd, uint32_t events)
 {
     (void)events;
     eventfd_t count;
-    eventfd_read(kick->fd, &count);
+    eventfd_read(wake_fd->fd, &count);
 }
 
 tutti_status loop_open(struct engine *engine)
@@ -18,9 +18,9 @@ tutti_status loop_open(struct engine *engine)
     engine->loop.next_due = 0;
     if (!descriptor_open(engine, &engine->loop.sets[LOOP_CONTROL], epoll_create1(EPOLL_CLOEXEC)) ||
         !descriptor_open(engine, &engine->loop.sets[LOOP_DATA], epoll_create1(EPOLL_CLOEXEC)) ||
-        !descriptor_open(engine, &engine->loop.kick, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)))
+        !descriptor_open(engine, &engine->loop.wake_fd, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)))
         return fail(TUTTI_ERR_SYSTEM, "cannot open the engine's descriptors: %m");
-    descriptor_watch(&engine->loop.kick, LOOP_CONTROL, EPOLLIN, take_kick);
+    descriptor_watch(&engine->loop.wake_fd, LOOP_CONTROL, EPOLLIN, drain_wake_fd);
     return TUTTI_OK;
 }
 
@@ -135,5 +135,5 @@ int loop_fd(struct engine *engine, enum loop_set set)
 
 void loop_wake(struct engine *engine)
 {
-    eventfd_write(engine->loop.kick.fd, 1);
+    eventfd_write(engine->loop.wake_fd.fd, 1);
 }

@@ -30,7 +30,7 @@ struct timer {
 };
 
 struct loop {
-    struct descriptor sets[LOOP_SETS], kick;
+    struct descriptor sets[LOOP_SETS], wake_fd;
     struct list descriptors, timers;
     double next_due;              /* when the service thread will next look at the timers */
     struct epoll_event batch[16]; /* being dispatched */

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SMALLEST_ORDER = 6, LARGEST_ORDER = 26, KEPT_LIMIT = 128 << 20 };
+enum { SMALLEST_ORDER = 6, LARGEST_ORDER = 26, CACHE_LIMIT = 128 << 20 };
 
 struct block {
     struct block *next;
@@ -13,8 +13,8 @@ struct block {
 
 static struct {
     struct lock lock;
-    size_t kept_bytes;
-    struct block *kept[LARGEST_ORDER + 1]; /* blocks of 2^index bytes */
+    size_t cached_bytes;
+    struct block *free_lists[LARGEST_ORDER + 1]; /* blocks of 2^index bytes */
 } pool;
 
 static int order_of(size_t bytes)
@@ -29,10 +29,10 @@ void *pool_alloc(size_t bytes)
     if (order <= LARGEST_ORDER) {
         bytes = (size_t)1 << order;
         lock_acquire(&pool.lock);
-        struct block *block = pool.kept[order];
+        struct block *block = pool.free_lists[order];
         if (block) {
-            pool.kept[order] = block->next;
-            pool.kept_bytes -= bytes;
+            pool.free_lists[order] = block->next;
+            pool.cached_bytes -= bytes;
         }
         lock_release(&pool.lock);
         if (block)
@@ -46,10 +46,10 @@ void pool_free(void *block, size_t bytes)
     int order = order_of(bytes);
     if (block && order <= LARGEST_ORDER) {
         lock_acquire(&pool.lock);
-        if (pool.kept_bytes < KEPT_LIMIT) {
-            ((struct block *)block)->next = pool.kept[order];
-            pool.kept[order] = block;
-            pool.kept_bytes += (size_t)1 << order;
+        if (pool.cached_bytes < CACHE_LIMIT) {
+            ((struct block *)block)->next = pool.free_lists[order];
+            pool.free_lists[order] = block;
+            pool.cached_bytes += (size_t)1 << order;
             block = NULL;
         }
         lock_release(&pool.lock);
@@ -62,13 +62,13 @@ void pool_drain(void)
 {
     lock_acquire(&pool.lock);
     for (int order = SMALLEST_ORDER; order <= LARGEST_ORDER; order++) {
-        while (pool.kept[order]) {
-            struct block *block = pool.kept[order];
-            pool.kept[order] = block->next;
+        while (pool.free_lists[order]) {
+            struct block *block = pool.free_lists[order];
+            pool.free_lists[order] = block->next;
             free(block);
         }
     }
-    pool.kept_bytes = 0;
+    pool.cached_bytes = 0;
     lock_release(&pool.lock);
 }
 

@@ -20,7 +20,7 @@ struct setting {
     size_t field;
     setting_parser *parse;
     const char *const *choices; /* ends in NULL */
-    const char *fallback;
+    const char *default_value;
     const char *help;
 };
 
@@ -165,10 +165,10 @@ static const char *parse_secret(const struct setting *setting, char *value, void
 
 static const char *parse_adapters(const struct setting *setting, char *value, void *field)
 {
-    bool is_sound = !strchr(value + 1, '^');
+    bool is_valid = !strchr(value + 1, '^');
     for (const char *colon = value; (colon = strchr(colon + 1, ':'));)
-        is_sound &= isdigit((unsigned char)colon[1]) != 0;
-    return is_sound ? parse_text(setting, value, field) : "a list like mlx5_0:1,mlx5_1, with any ^ at its start";
+        is_valid &= isdigit((unsigned char)colon[1]) != 0;
+    return is_valid ? parse_text(setting, value, field) : "a list like mlx5_0:1,mlx5_1, with any ^ at its start";
 }
 
 static const char *parse_gid_index(const struct setting *setting, char *value, void *field)
@@ -299,7 +299,7 @@ static tutti_status read_setting(const struct setting *setting, struct settings 
 {
     char value[SETTING_TEXT_BYTES], scratch[SETTING_TEXT_BYTES], choices[SETTING_TEXT_BYTES] = "";
     void *field = (char *)into + setting->field;
-    if (snprintf(scratch, sizeof scratch, "%s", setting->fallback) > 0)
+    if (snprintf(scratch, sizeof scratch, "%s", setting->default_value) > 0)
         setting->parse(setting, scratch, field);
 
     const char *source;
@@ -376,7 +376,7 @@ void settings_describe(void (*visit)(const tutti_fact *fact, void *context), voi
 {
     for (const struct setting *setting = table; setting < table + COUNT_OF(table); setting++) {
         char value[SETTING_TEXT_BYTES], help[ERROR_BYTES] = "";
-        tutti_fact fact = {"settings", setting->name, setting->fallback, help};
+        tutti_fact fact = {"settings", setting->name, setting->default_value, help};
         const char *source;
         if (read_value(setting, value, &source))
             fact.value = setting->field == FIELD(secret) ? "(hidden)" : value;
@@ -410,6 +410,6 @@ tutti_status tutti_setting(const char *name, char value[TUTTI_SETTING_BYTES])
         return fail(TUTTI_ERR_ARGUMENT, "%.64s is not a setting", name);
     const char *source;
     if (!read_value(setting, value, &source))
-        snprintf(value, TUTTI_SETTING_BYTES, "%s", setting->fallback);
+        snprintf(value, TUTTI_SETTING_BYTES, "%s", setting->default_value);
     return read_setting(setting, &(struct settings){0});
 }

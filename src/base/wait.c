@@ -18,7 +18,7 @@ static const double longest_sleep = 1;
 /* At first the looks follow each other directly: a pause or a reading of the clock takes half as long as a crossing. */
 enum { EAGER_POLLS = 64, UNTIMED_YIELDS = 16 };
 
-unsigned local_address(uint64_t name, struct sockaddr_un *address)
+unsigned unix_address(uint64_t name, struct sockaddr_un *address)
 {
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
     int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "tutti-%016" PRIx64, name);
@@ -32,7 +32,7 @@ tutti_status wakeup_open(struct engine *engine, uint64_t name)
     engine->is_oversubscribed = engine->has_sockets = false;
     engine->before_sleep = NULL;
     if (!descriptor_open(engine, &engine->wake_socket, socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) ||
-        bind(engine->wake_socket.fd, (struct sockaddr *)&address, local_address(name, &address)) != 0)
+        bind(engine->wake_socket.fd, (struct sockaddr *)&address, unix_address(name, &address)) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
     return TUTTI_OK;
 }
@@ -46,11 +46,11 @@ void wakeup_sleepers(struct engine *engine, struct wakeup *wakeup)
     if (atomic_load(&wakeup->on_sockets)) {
         struct sockaddr_un address;
         sendto(engine->wake_socket.fd, "", 1, 0, (struct sockaddr *)&address,
-               local_address(wakeup->wake_socket, &address));
+               unix_address(wakeup->wake_socket, &address));
     }
 }
 
-static void take_sockets(struct waiter *waiter)
+static void claim_sockets(struct waiter *waiter)
 {
     if (!waiter->on_sockets)
         waiter->on_sockets = !atomic_exchange(&waiter->engine->arena->wakeup.on_sockets, true);
@@ -65,7 +65,7 @@ void waiter_leave_sockets(struct waiter *waiter)
 
 void waiter_arm(struct waiter *waiter)
 {
-    waiter->ticket = atomic_fetch_or(&waiter->engine->arena->wakeup.state, 1) | 1;
+    waiter->armed_state = atomic_fetch_or(&waiter->engine->arena->wakeup.state, 1) | 1;
     fence(); /* pairs with wakeup_signal() */
 }
 
@@ -77,25 +77,25 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     seconds = seconds < 0 ? 0 : seconds > longest_sleep ? longest_sleep : seconds;
     struct timespec span = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
 
-    if (waiter->ticket && (fd >= 0 || engine->has_sockets))
-        take_sockets(waiter);
+    if (waiter->armed_state && (fd >= 0 || engine->has_sockets))
+        claim_sockets(waiter);
     if (fd < 0 && !waiter->on_sockets) {
-        syscall(SYS_futex, &engine->arena->wakeup.state, FUTEX_WAIT, waiter->ticket, &span, NULL, 0);
+        syscall(SYS_futex, &engine->arena->wakeup.state, FUTEX_WAIT, waiter->armed_state, &span, NULL, 0);
         return;
     }
     struct pollfd watched[] = {
         {engine->wake_socket.fd, POLLIN, 0}, {loop_fd(engine, LOOP_DATA), POLLIN, 0}, {fd, POLLIN, 0}};
-    char ring;
+    char byte;
     if (!waiter->on_sockets)
         watched[0].fd = -1;
-    else if (atomic_load(&engine->arena->wakeup.state) != waiter->ticket)
+    else if (atomic_load(&engine->arena->wakeup.state) != waiter->armed_state)
         return; /* it rang before we took the sockets */
 
     /* A thread that holds or awaits the lock may need this core, and until it is done unread sockets end each sleep. */
     if (load_relaxed(&engine->lock.is_held) || load_relaxed(&engine->lock.contenders))
         sched_yield();
     if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)
-        recv(engine->wake_socket.fd, &ring, sizeof ring, 0);
+        recv(engine->wake_socket.fd, &byte, sizeof byte, 0);
 }
 
 void waiter_pause(struct waiter *waiter, double deadline)
@@ -104,7 +104,7 @@ void waiter_pause(struct waiter *waiter, double deadline)
         waiter->engine->simulator->wait();
         return;
     }
-    if (waiter->ticket) {
+    if (waiter->armed_state) {
         waiter_sleep(waiter, -1, deadline);
         waiter_arm(waiter);
         return;

@@ -38,7 +38,7 @@ static inline void fence(void)
 struct waiter {
     struct engine *engine;
     unsigned pauses;
-    uint32_t ticket; /* the wakeup's state when it was armed; 0 while this thread does not mean to sleep */
+    uint32_t armed_state; /* the wakeup's state when it was armed; 0 while this thread does not mean to sleep */
     bool on_sockets;
     double since, backoff;
 };
@@ -58,7 +58,7 @@ static inline void waiter_reset(struct waiter *waiter)
 {
     if (unlikely(waiter->on_sockets))
         waiter_leave_sockets(waiter);
-    waiter->pauses = waiter->ticket = 0;
+    waiter->pauses = waiter->armed_state = 0;
 }
 
 static inline void cpu_relax(void)
@@ -71,6 +71,6 @@ static inline void cpu_relax(void)
 }
 
 /* The address of an abstract Unix socket, which only processes in this network namespace reach. Returns its length. */
-unsigned local_address(uint64_t name, struct sockaddr_un *address);
+unsigned unix_address(uint64_t name, struct sockaddr_un *address);
 
 #endif

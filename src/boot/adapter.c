@@ -55,13 +55,13 @@ static struct in6_addr source_address(const char *folder, int gid_index)
 
 /* Fills in the port whose folder that is, and returns NULL or why it cannot be used. Slingshot's devices have neither
  * ports nor GIDs. */
-static const char *read_port(const char *folder, const struct settings *given, struct adapter *adapter)
+static const char *read_port(const char *folder, const struct settings *settings, struct adapter *adapter)
 {
-    const char *device = strchr(folder + strlen("/sys/class/"), '/') + 1, *list = given->ib_hca;
+    const char *device = strchr(folder + strlen("/sys/class/"), '/') + 1, *list = settings->ib_hca;
     const char *after = strchrnul(device, '/');
     long port = *after ? strtol(strrchr(folder, '/') + 1, NULL, 10) : 1;
     char text[PATH_MAX];
-    *adapter = (struct adapter){.is_rdma = true, .gid_index = given->ib_gid_index};
+    *adapter = (struct adapter){.is_rdma = true, .gid_index = settings->ib_gid_index};
     text_append(adapter->device, sizeof adapter->device, "%.*s", (int)(after - device), device);
     text_append(adapter->name, sizeof adapter->name, "%s:%ld", adapter->device, port);
     snprintf(text, sizeof text, "%.*s", (int)(after - folder), folder);
@@ -87,35 +87,36 @@ static glob_t list_ports(void)
     return ports;
 }
 
-int adapters_find(const struct settings *given, struct adapter adapters[ADAPTERS_MAX])
+int adapters_find(const struct settings *settings, struct adapter adapters[ADAPTERS_MAX])
 {
-    char refusals[ERROR_BYTES / 2] = "";
+    char skipped[ERROR_BYTES / 2] = "";
     int count = 0;
     glob_t ports = list_ports();
     for (int distance = 0; distance <= 1; distance++) {
         for (size_t i = 0; i < ports.gl_pathc && count < ADAPTERS_MAX; i++) {
-            const char *refusal = read_port(ports.gl_pathv[i], given, &adapters[count]);
-            if (refusal && distance == 0)
-                text_append(refusals, sizeof refusals, "%s%s %s", *refusals ? ", " : "", adapters[count].name, refusal);
-            count += !refusal && adapters[count].is_distant == distance;
+            const char *skip_reason = read_port(ports.gl_pathv[i], settings, &adapters[count]);
+            if (skip_reason && distance == 0)
+                text_append(skipped, sizeof skipped, "%s%s %s", *skipped ? ", " : "", adapters[count].name,
+                            skip_reason);
+            count += !skip_reason && adapters[count].is_distant == distance;
         }
     }
     globfree(&ports);
 
-    if (*refusals && *given->ib_hca)
-        text_append(refusals, sizeof refusals, "; %s allows \"%s\"", settings_source("TUTTI_IB_HCA"), given->ib_hca);
-    if (*refusals && given->ib_gid_index >= 0)
-        text_append(refusals, sizeof refusals, "; %s is %d", settings_source("TUTTI_IB_GID_INDEX"),
-                    given->ib_gid_index);
+    if (*skipped && *settings->ib_hca)
+        text_append(skipped, sizeof skipped, "; %s allows \"%s\"", settings_source("TUTTI_IB_HCA"), settings->ib_hca);
+    if (*skipped && settings->ib_gid_index >= 0)
+        text_append(skipped, sizeof skipped, "; %s is %d", settings_source("TUTTI_IB_GID_INDEX"),
+                    settings->ib_gid_index);
     if (!count)
-        last_error_set(*refusals ? "no RDMA port can be used: %s" : "this host has no RDMA port%s", refusals);
+        last_error_set(*skipped ? "no RDMA port can be used: %s" : "this host has no RDMA port%s", skipped);
     return count;
 }
 
-int adapters_from_interfaces(const struct settings *given, struct adapter adapters[ADAPTERS_MAX])
+int adapters_from_interfaces(const struct settings *settings, struct adapter adapters[ADAPTERS_MAX])
 {
     struct route routes[ADDRESSES_MAX];
-    int count = interfaces_find(given->socket_ifname, routes);
+    int count = interfaces_find(settings->socket_ifname, routes);
     for (int i = 0; i < count; i++) {
         adapters[i] = (struct adapter){.gid_index = -1, .ip = routes[i].own};
         memcpy(adapters[i].name, routes[i].interface, sizeof routes[i].interface);
@@ -124,17 +125,17 @@ int adapters_from_interfaces(const struct settings *given, struct adapter adapte
     return count;
 }
 
-void adapters_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context),
+void adapters_describe(const struct settings *settings, void (*visit)(const tutti_fact *fact, void *context),
                        void *context)
 {
     glob_t ports = list_ports();
     for (size_t i = 0; i < ports.gl_pathc; i++) {
         struct adapter adapter;
         char name[sizeof "RDMA port " + sizeof adapter.name], note[64] = "";
-        const char *refusal = read_port(ports.gl_pathv[i], given, &adapter);
+        const char *skip_reason = read_port(ports.gl_pathv[i], settings, &adapter);
         snprintf(name, sizeof name, "RDMA port %s", adapter.name);
-        if (refusal)
-            snprintf(note, sizeof note, "not offered: it %s", refusal);
+        if (skip_reason)
+            snprintf(note, sizeof note, "not offered: it %s", skip_reason);
         visit(&(tutti_fact){"topology", name, adapter.is_distant ? "distant" : "near", note}, context);
     }
     globfree(&ports);

@@ -18,12 +18,12 @@ struct adapter {
 
 /* Fills in the RDMA ports that are active and that the settings allow, nearest first, and returns how many. If none,
  * the last error says why. */
-int adapters_find(const struct settings *given, struct adapter adapters[ADAPTERS_MAX]);
+int adapters_find(const struct settings *settings, struct adapter adapters[ADAPTERS_MAX]);
 
 /* The same for the ordinary interfaces, on which a library imitates a fabric. There is always one. */
-int adapters_from_interfaces(const struct settings *given, struct adapter adapters[ADAPTERS_MAX]);
+int adapters_from_interfaces(const struct settings *settings, struct adapter adapters[ADAPTERS_MAX]);
 
-void adapters_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context),
+void adapters_describe(const struct settings *settings, void (*visit)(const tutti_fact *fact, void *context),
                        void *context);
 
 #endif

@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum { FLAG_LOWER_UP = 1 << 16 }; /* only in <linux/if.h>, which clashes with <net/if.h> */
-enum { TIER_INFINIBAND, TIER_ORDINARY, TIER_VIRTUAL = SETTING_TEXT_BYTES };
+enum { PRIORITY_INFINIBAND, PRIORITY_DEFAULT, PRIORITY_VIRTUAL = SETTING_TEXT_BYTES };
 
 static const double cache_seconds = 1; /* seconds */
 
@@ -28,10 +28,10 @@ static const char virtual_names[] = "docker,br-,veth,virbr,vnet,vmnet,vboxnet,lx
 struct interface_address {
     char interface[IFNAMSIZ];
     struct in6_addr ip, mask;
-    int tier;            /* lower is better */
-    const char *refusal; /* why it cannot be offered, or NULL */
-    bool is_distant;     /* from the cores that this process may run on */
-    bool offered;
+    int priority;            /* lower is better */
+    const char *skip_reason; /* why it cannot be offered, or NULL */
+    bool is_distant;         /* from the cores that this process may run on */
+    bool is_advertised;
 };
 
 static bool is_v4(const struct in6_addr *ip)
@@ -92,11 +92,11 @@ static void add_once(struct addresses *addresses, const struct in6_addr *ip)
 static int find_name(const char *list, const char *interface)
 {
     bool exact = false;
-    for (int place = 0; *list; place++) {
+    for (int index = 0; *list; index++) {
         size_t marks = strspn(list, "^=, \t"), length = strcspn(list + marks, ", \t");
         exact |= memchr(list, '=', marks) != NULL;
         if (length && strncasecmp(interface, list + marks, length) == 0 && !(exact && interface[length]))
-            return place;
+            return index;
         list += marks + length;
     }
     return -1;
@@ -116,95 +116,96 @@ bool device_is_distant(const char *folder)
     return distant;
 }
 
-static void classify(struct interface_address *local, unsigned flags, const char *list)
+static void classify(struct interface_address *entry, unsigned flags, const char *list)
 {
-    const struct in6_addr *ip = &local->ip;
-    int place = find_name(list, local->interface);
-    bool includes = *list && *list != '^', asked = includes && place >= 0;
+    const struct in6_addr *ip = &entry->ip;
+    int index = find_name(list, entry->interface);
+    bool includes = *list && *list != '^', is_requested = includes && index >= 0;
 
-    if (includes != (place >= 0))
-        local->refusal = "left out by TUTTI_SOCKET_IFNAME";
+    if (includes != (index >= 0))
+        entry->skip_reason = "left out by TUTTI_SOCKET_IFNAME";
     else if (!(flags & IFF_UP) || !(flags & (IFF_RUNNING | FLAG_LOWER_UP))) /* the first lags by up to a second */
-        local->refusal = "the link is down";
-    else if (IN6_IS_ADDR_LINKLOCAL(ip) || (!asked && is_v4(ip) && ip->s6_addr[12] == 169 && ip->s6_addr[13] == 254))
-        local->refusal = "link-local";
-    else if (!asked && is_loopback(ip))
-        local->refusal = "loopback";
+        entry->skip_reason = "the link is down";
+    else if (IN6_IS_ADDR_LINKLOCAL(ip) ||
+             (!is_requested && is_v4(ip) && ip->s6_addr[12] == 169 && ip->s6_addr[13] == 254))
+        entry->skip_reason = "link-local";
+    else if (!is_requested && is_loopback(ip))
+        entry->skip_reason = "loopback";
 
-    if (asked)
-        local->tier = place;
-    else if (flags & IFF_LOOPBACK || find_name(virtual_names, local->interface) >= 0)
-        local->tier = TIER_VIRTUAL;
+    if (is_requested)
+        entry->priority = index;
+    else if (flags & IFF_LOOPBACK || find_name(virtual_names, entry->interface) >= 0)
+        entry->priority = PRIORITY_VIRTUAL;
     else
-        local->tier = find_name("ib", local->interface) >= 0 ? TIER_INFINIBAND : TIER_ORDINARY;
+        entry->priority = find_name("ib", entry->interface) >= 0 ? PRIORITY_INFINIBAND : PRIORITY_DEFAULT;
     char folder[64];
-    snprintf(folder, sizeof folder, "/sys/class/net/%s", local->interface);
-    local->is_distant = !local->refusal && local->tier != TIER_VIRTUAL && device_is_distant(folder);
+    snprintf(folder, sizeof folder, "/sys/class/net/%s", entry->interface);
+    entry->is_distant = !entry->skip_reason && entry->priority != PRIORITY_VIRTUAL && device_is_distant(folder);
 }
 
 /* The lowest is offered next. Tiers and families take turns, as do interfaces within each, so that a short offer
  * reaches as many networks as it can. Virtual interfaces get the places that are left. */
-static size_t turn_of(const struct interfaces *interfaces, const struct interface_address *local)
+static size_t sort_key(const struct interfaces *interfaces, const struct interface_address *entry)
 {
     size_t alike = 0, siblings = 0;
-    for (const struct interface_address *other = interfaces->locals; other < interfaces->locals + interfaces->count;
+    for (const struct interface_address *other = interfaces->entries; other < interfaces->entries + interfaces->count;
          other++) {
-        if (other->offered && other->tier == local->tier && is_v4(&other->ip) == is_v4(&local->ip)) {
+        if (other->is_advertised && other->priority == entry->priority && is_v4(&other->ip) == is_v4(&entry->ip)) {
             alike++;
-            siblings += strcmp(other->interface, local->interface) == 0;
+            siblings += strcmp(other->interface, entry->interface) == 0;
         }
     }
-    return (size_t)(local->tier == TIER_VIRTUAL) << 28 | siblings << 20 | alike << 12 | (size_t)local->tier << 2 |
-           (size_t)local->is_distant << 1 | !is_v4(&local->ip);
+    return (size_t)(entry->priority == PRIORITY_VIRTUAL) << 28 | siblings << 20 | alike << 12 |
+           (size_t)entry->priority << 2 | (size_t)entry->is_distant << 1 | !is_v4(&entry->ip);
 }
 
-static void choose_offer(struct interfaces *interfaces)
+static void choose_advertised(struct interfaces *interfaces)
 {
-    for (int place = 0; place < ADDRESSES_MAX; place++) {
+    for (int index = 0; index < ADDRESSES_MAX; index++) {
         struct interface_address *best = NULL;
-        size_t best_turn = SIZE_MAX;
-        for (struct interface_address *local = interfaces->locals; local < interfaces->locals + interfaces->count;
-             local++) {
-            size_t turn = local->refusal || local->offered ? SIZE_MAX : turn_of(interfaces, local);
-            if (turn < best_turn)
-                best = local, best_turn = turn;
+        size_t best_key = SIZE_MAX;
+        for (struct interface_address *entry = interfaces->entries; entry < interfaces->entries + interfaces->count;
+             entry++) {
+            size_t key = entry->skip_reason || entry->is_advertised ? SIZE_MAX : sort_key(interfaces, entry);
+            if (key < best_key)
+                best = entry, best_key = key;
         }
         if (!best)
             return;
-        best->offered = true;
-        add_once(&interfaces->offer, &best->ip);
+        best->is_advertised = true;
+        add_once(&interfaces->advertised, &best->ip);
     }
 }
 
-static bool is_internet(const struct ifaddrs *entry)
+static bool is_internet(const struct ifaddrs *ifa)
 {
-    return entry->ifa_addr && (entry->ifa_addr->sa_family == AF_INET || entry->ifa_addr->sa_family == AF_INET6);
+    return ifa->ifa_addr && (ifa->ifa_addr->sa_family == AF_INET || ifa->ifa_addr->sa_family == AF_INET6);
 }
 
-/* The caller frees `locals`. A sandbox may refuse the list, and a job on one host does not need it. */
+/* The caller frees `entries`. A sandbox may refuse the list, and a job on one host does not need it. */
 static struct interfaces interfaces_read(const char *list)
 {
     struct interfaces interfaces = {0};
-    struct ifaddrs *entries;
-    if (getifaddrs(&entries) != 0) {
+    struct ifaddrs *ifas;
+    if (getifaddrs(&ifas) != 0) {
         log_later(LOG_INFO, "cannot list the network interfaces: %m");
         return interfaces;
     }
     size_t room = 1;
-    for (const struct ifaddrs *entry = entries; entry; entry = entry->ifa_next)
-        room += is_internet(entry);
-    interfaces.locals = calloc(room, sizeof *interfaces.locals);
-    for (const struct ifaddrs *entry = entries; entry && interfaces.locals; entry = entry->ifa_next) {
-        if (!is_internet(entry))
+    for (const struct ifaddrs *ifa = ifas; ifa; ifa = ifa->ifa_next)
+        room += is_internet(ifa);
+    interfaces.entries = calloc(room, sizeof *interfaces.entries);
+    for (const struct ifaddrs *ifa = ifas; ifa && interfaces.entries; ifa = ifa->ifa_next) {
+        if (!is_internet(ifa))
             continue;
-        struct interface_address *local = &interfaces.locals[interfaces.count++];
-        snprintf(local->interface, sizeof local->interface, "%s", entry->ifa_name);
-        local->ip = ip_of(entry->ifa_addr);
-        local->mask = ip_of(entry->ifa_netmask);
-        classify(local, entry->ifa_flags, list);
+        struct interface_address *entry = &interfaces.entries[interfaces.count++];
+        snprintf(entry->interface, sizeof entry->interface, "%s", ifa->ifa_name);
+        entry->ip = ip_of(ifa->ifa_addr);
+        entry->mask = ip_of(ifa->ifa_netmask);
+        classify(entry, ifa->ifa_flags, list);
     }
-    freeifaddrs(entries);
-    choose_offer(&interfaces);
+    freeifaddrs(ifas);
+    choose_advertised(&interfaces);
     return interfaces;
 }
 
@@ -215,18 +216,18 @@ tutti_status addresses_of_host(struct engine *engine, struct addresses *addresse
         return fail(TUTTI_ERR_SETTING, "%s is \"%s\", but ^ must come first, and excludes them all", variable, list);
 
     struct interfaces interfaces = interfaces_read(engine->settings.socket_ifname);
-    memcpy(addresses->ips, interfaces.offer.ips, sizeof addresses->ips);
-    addresses->count = interfaces.offer.count;
+    memcpy(addresses->ips, interfaces.advertised.ips, sizeof addresses->ips);
+    addresses->count = interfaces.advertised.count;
     bool unmatched = *list && *list != '^' && !addresses->count;
     char present[ERROR_BYTES / 2] = "", text[INET6_ADDRSTRLEN];
     for (size_t i = 0; unmatched && i < interfaces.count; i++) {
-        const struct interface_address *local = &interfaces.locals[i];
-        bool named = find_name(list, local->interface) >= 0;
-        if (named || !IN6_IS_ADDR_LINKLOCAL(&local->ip))
-            text_append(present, sizeof present, "%s %s (%s)", *present ? "," : "", local->interface,
-                        named ? local->refusal : address_ip_text(&local->ip, text));
+        const struct interface_address *entry = &interfaces.entries[i];
+        bool named = find_name(list, entry->interface) >= 0;
+        if (named || !IN6_IS_ADDR_LINKLOCAL(&entry->ip))
+            text_append(present, sizeof present, "%s %s (%s)", *present ? "," : "", entry->interface,
+                        named ? entry->skip_reason : address_ip_text(&entry->ip, text));
     }
-    free(interfaces.locals);
+    free(interfaces.entries);
     if (unmatched)
         return fail(TUTTI_ERR_SETTING, "%s is \"%s\", which matches no usable interface; there are%s", variable, list,
                     *present ? present : " none");
@@ -265,31 +266,32 @@ tutti_status addresses_resolve(struct addresses *addresses, const char *host)
     return TUTTI_OK;
 }
 
-static bool is_on_subnet(const struct interface_address *local, const struct in6_addr *ip)
+static bool is_on_subnet(const struct interface_address *entry, const struct in6_addr *ip)
 {
-    uint32_t difference = is_v4(ip) != is_v4(&local->ip);
+    uint32_t difference = is_v4(ip) != is_v4(&entry->ip);
     for (int i = 0; i < 4; i++)
-        difference |= (ip->s6_addr32[i] ^ local->ip.s6_addr32[i]) & local->mask.s6_addr32[i];
+        difference |= (ip->s6_addr32[i] ^ entry->ip.s6_addr32[i]) & entry->mask.s6_addr32[i];
     return !difference;
 }
 
-static enum address_nearness rate(const struct interfaces *interfaces, const struct in6_addr *ip)
+static enum address_locality locality_of(const struct interfaces *interfaces, const struct in6_addr *ip)
 {
-    enum address_nearness nearness = ADDRESS_FAR;
-    for (const struct interface_address *local = interfaces->locals; local < interfaces->locals + interfaces->count;
-         local++) {
-        if (IN6_ARE_ADDR_EQUAL(&local->ip, ip))
+    enum address_locality locality = ADDRESS_ROUTED;
+    for (const struct interface_address *entry = interfaces->entries; entry < interfaces->entries + interfaces->count;
+         entry++) {
+        if (IN6_ARE_ADDR_EQUAL(&entry->ip, ip))
             return ADDRESS_OWN;
-        if (local->offered && is_on_subnet(local, ip))
-            nearness = ADDRESS_NEAR;
+        if (entry->is_advertised && is_on_subnet(entry, ip))
+            locality = ADDRESS_ON_SUBNET;
     }
-    return nearness;
+    return locality;
 }
 
 static struct in6_addr find_loopback(const struct interfaces *interfaces)
 {
     static const struct in6_addr usual = {.s6_addr = {[10] = 0xff, 0xff, IN_LOOPBACKNET, 0, 0, 1}};
-    bool only_v6 = rate(interfaces, &usual) != ADDRESS_OWN && rate(interfaces, &in6addr_loopback) == ADDRESS_OWN;
+    bool only_v6 =
+        locality_of(interfaces, &usual) != ADDRESS_OWN && locality_of(interfaces, &in6addr_loopback) == ADDRESS_OWN;
     return only_v6 ? in6addr_loopback : usual;
 }
 
@@ -299,7 +301,7 @@ static const struct interfaces *cached_interfaces(struct engine *engine)
 {
     struct boot *boot = engine->boot;
     if (engine_now(engine) >= boot->interfaces_expire) {
-        free(boot->interfaces.locals);
+        free(boot->interfaces.entries);
         boot->interfaces = interfaces_read(engine->settings.socket_ifname);
         boot->interfaces_expire = engine_now(engine) + cache_seconds;
     }
@@ -307,17 +309,18 @@ static const struct interfaces *cached_interfaces(struct engine *engine)
 }
 
 /* Linux takes a connection to the unspecified address for one to loopback. */
-static bool leads_here(const struct in6_addr *ip)
+static bool is_loopback_or_any(const struct in6_addr *ip)
 {
     return is_loopback(ip) || (is_v4(ip) ? ip->s6_addr32[3] == INADDR_ANY : IN6_IS_ADDR_UNSPECIFIED(ip));
 }
 
-struct in6_addr addresses_rate(struct engine *engine, const struct addresses *addresses,
-                               enum address_nearness nearness[ADDRESSES_MAX])
+struct in6_addr addresses_locality(struct engine *engine, const struct addresses *addresses,
+                                   enum address_locality locality[ADDRESSES_MAX])
 {
     const struct interfaces *interfaces = cached_interfaces(engine);
     for (size_t i = 0; i < min_size(addresses->count, ADDRESSES_MAX); i++)
-        nearness[i] = leads_here(&addresses->ips[i]) ? ADDRESS_OWN : rate(interfaces, &addresses->ips[i]);
+        locality[i] =
+            is_loopback_or_any(&addresses->ips[i]) ? ADDRESS_OWN : locality_of(interfaces, &addresses->ips[i]);
     return find_loopback(interfaces);
 }
 
@@ -328,10 +331,10 @@ static bool is_bond(const char *interface)
     return find_name("bond,team", interface) >= 0 || access(path, F_OK) == 0;
 }
 
-static struct route route_from(const struct interface_address *local, const struct in6_addr *far)
+static struct route route_from(const struct interface_address *entry, const struct in6_addr *far)
 {
-    struct route route = {local->ip, *far, "", !is_on_subnet(local, far) || is_bond(local->interface)};
-    memcpy(route.interface, local->interface, sizeof route.interface);
+    struct route route = {entry->ip, *far, "", !is_on_subnet(entry, far) || is_bond(entry->interface)};
+    memcpy(route.interface, entry->interface, sizeof route.interface);
     return route;
 }
 
@@ -339,37 +342,37 @@ struct route route_between(struct engine *engine, struct in6_addr own, struct in
 {
     const struct interfaces *interfaces = cached_interfaces(engine);
     struct route route = {own, far, "?", false};
-    for (const struct interface_address *local = interfaces->locals; local < interfaces->locals + interfaces->count;
-         local++)
-        if (IN6_ARE_ADDR_EQUAL(&local->ip, &own))
-            route = route_from(local, &far);
+    for (const struct interface_address *entry = interfaces->entries; entry < interfaces->entries + interfaces->count;
+         entry++)
+        if (IN6_ARE_ADDR_EQUAL(&entry->ip, &own))
+            route = route_from(entry, &far);
     return route;
 }
 
-static bool is_free(const struct route *routes, int count, const struct interface_address *local,
-                    const struct in6_addr *far)
+static bool can_add_route(const struct route *routes, int count, const struct interface_address *entry,
+                          const struct in6_addr *far)
 {
     for (int i = 0; i < count; i++)
-        if (strcmp(routes[i].interface, local->interface) == 0 || IN6_ARE_ADDR_EQUAL(&routes[i].far, far))
+        if (strcmp(routes[i].interface, entry->interface) == 0 || IN6_ARE_ADDR_EQUAL(&routes[i].far, far))
             return false;
-    return !local->refusal && local->tier != TIER_VIRTUAL;
+    return !entry->skip_reason && entry->priority != PRIORITY_VIRTUAL;
 }
 
 /* Addresses on one subnet belong together. Where routers join the hosts, those that are left are paired in order. */
 int routes_find(struct engine *engine, const struct addresses *theirs, struct route routes[ADDRESSES_MAX])
 {
     const struct interfaces *interfaces = cached_interfaces(engine);
-    enum address_nearness first = is_loopback(&routes->far) ? ADDRESS_OWN : rate(interfaces, &routes->far);
-    int count = 1, passes = first == ADDRESS_OWN ? 0 : first == ADDRESS_NEAR ? 1 : 2;
+    enum address_locality first = is_loopback(&routes->far) ? ADDRESS_OWN : locality_of(interfaces, &routes->far);
+    int count = 1, passes = first == ADDRESS_OWN ? 0 : first == ADDRESS_ON_SUBNET ? 1 : 2;
     for (int pass = 0; pass < passes; pass++) {
         for (const struct in6_addr *far = theirs->ips; far < theirs->ips + theirs->count; far++) {
-            enum address_nearness nearness = rate(interfaces, far);
-            bool is_routed = nearness == ADDRESS_FAR && is_v4(far) == is_v4(&routes->far);
-            for (const struct interface_address *local = interfaces->locals;
-                 local < interfaces->locals + interfaces->count; local++)
-                if ((pass ? is_routed && is_v4(far) == is_v4(&local->ip) : is_on_subnet(local, far)) &&
-                    nearness != ADDRESS_OWN && count < ADDRESSES_MAX && is_free(routes, count, local, far))
-                    routes[count++] = route_from(local, far);
+            enum address_locality locality = locality_of(interfaces, far);
+            bool is_routed = locality == ADDRESS_ROUTED && is_v4(far) == is_v4(&routes->far);
+            for (const struct interface_address *entry = interfaces->entries;
+                 entry < interfaces->entries + interfaces->count; entry++)
+                if ((pass ? is_routed && is_v4(far) == is_v4(&entry->ip) : is_on_subnet(entry, far)) &&
+                    locality != ADDRESS_OWN && count < ADDRESSES_MAX && can_add_route(routes, count, entry, far))
+                    routes[count++] = route_from(entry, far);
         }
     }
     return count;
@@ -379,14 +382,16 @@ int interfaces_find(const char *list, struct route routes[ADDRESSES_MAX])
 {
     struct interfaces interfaces = interfaces_read(list);
     int count = 0;
-    for (const struct in6_addr *ip = interfaces.offer.ips; ip < interfaces.offer.ips + interfaces.offer.count; ip++)
-        for (const struct interface_address *local = interfaces.locals; local < interfaces.locals + interfaces.count;
-             local++)
-            if (local->offered && IN6_ARE_ADDR_EQUAL(&local->ip, ip) && (!count || is_free(routes, count, local, ip)))
-                routes[count++] = route_from(local, ip);
+    for (const struct in6_addr *ip = interfaces.advertised.ips;
+         ip < interfaces.advertised.ips + interfaces.advertised.count; ip++)
+        for (const struct interface_address *entry = interfaces.entries; entry < interfaces.entries + interfaces.count;
+             entry++)
+            if (entry->is_advertised && IN6_ARE_ADDR_EQUAL(&entry->ip, ip) &&
+                (!count || can_add_route(routes, count, entry, ip)))
+                routes[count++] = route_from(entry, ip);
     if (!count)
         routes[count++] = (struct route){find_loopback(&interfaces), .interface = "lo"};
-    free(interfaces.locals);
+    free(interfaces.entries);
     return count;
 }
 
@@ -394,14 +399,15 @@ void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, 
 {
     struct interfaces interfaces = interfaces_read(list);
     for (size_t i = 0; i < interfaces.count; i++) {
-        const struct interface_address *local = &interfaces.locals[i];
+        const struct interface_address *entry = &interfaces.entries[i];
         char ip[INET6_ADDRSTRLEN], name[sizeof "address " + sizeof ip], note[128];
-        snprintf(name, sizeof name, "address %s", address_ip_text(&local->ip, ip));
-        snprintf(note, sizeof note, "not offered: %s", local->refusal ? local->refusal : "better ones fill the offer");
-        for (int place = 0; local->offered && place < interfaces.offer.count; place++)
-            if (IN6_ARE_ADDR_EQUAL(&interfaces.offer.ips[place], &local->ip))
-                snprintf(note, sizeof note, "offered as choice %d", place + 1);
-        visit(&(tutti_fact){"topology", name, local->interface, note}, context);
+        snprintf(name, sizeof name, "address %s", address_ip_text(&entry->ip, ip));
+        snprintf(note, sizeof note, "not offered: %s",
+                 entry->skip_reason ? entry->skip_reason : "better ones fill the offer");
+        for (int index = 0; entry->is_advertised && index < interfaces.advertised.count; index++)
+            if (IN6_ARE_ADDR_EQUAL(&interfaces.advertised.ips[index], &entry->ip))
+                snprintf(note, sizeof note, "offered as choice %d", index + 1);
+        visit(&(tutti_fact){"topology", name, entry->interface, note}, context);
     }
-    free(interfaces.locals);
+    free(interfaces.entries);
 }

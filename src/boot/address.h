@@ -27,12 +27,12 @@ tutti_status addresses_resolve(struct addresses *addresses, const char *host);
 /* Whether there are some, and none of them leads here from another host. */
 bool addresses_are_loopback(const struct addresses *addresses);
 
-enum address_nearness { ADDRESS_FAR, ADDRESS_NEAR, ADDRESS_OWN };
+enum address_locality { ADDRESS_ROUTED, ADDRESS_ON_SUBNET, ADDRESS_OWN };
 
 /* Whether each address is one of this host's, or on the subnet of one that it offers. Returns this host's
  * loopback address, which is IPv6's only if there is no other. */
-struct in6_addr addresses_rate(struct engine *engine, const struct addresses *addresses,
-                               enum address_nearness nearness[ADDRESSES_MAX]);
+struct in6_addr addresses_locality(struct engine *engine, const struct addresses *addresses,
+                                   enum address_locality locality[ADDRESSES_MAX]);
 
 /* A way from one of this host's interfaces to an address of another host. */
 struct route {

@@ -10,9 +10,9 @@ struct boot {
     struct peer_info self;
     struct list nodes; /* of bootstraps: their roots, and their ranks */
     struct interfaces {
-        struct interface_address *locals;
+        struct interface_address *entries;
         size_t count;
-        struct addresses offer;
+        struct addresses advertised;
     } interfaces;
     double interfaces_expire;
     struct {
@@ -22,7 +22,7 @@ struct boot {
         int unproven_count;
         char last_refusal[ERROR_BYTES];
         bool has_warned;
-        unsigned own_refusals;
+        unsigned key_file_refusals;
     } conns;
     struct {
         struct key *all;

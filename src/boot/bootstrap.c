@@ -45,7 +45,7 @@ struct message {
     struct bootstrap_entry entry;
 };
 
-struct neighbour {
+struct edge {
     struct list in_node;
     struct node *node;
     struct conn *conn;
@@ -61,7 +61,7 @@ struct node {
     const struct key *key;
     int rank, size;
     struct bootstrap_entry own;
-    char report[ERROR_BYTES];
+    char text[ERROR_BYTES];
 };
 
 struct root {
@@ -69,13 +69,14 @@ struct root {
     struct listener tcp, local; /* for a bootstrap at a known address */
     struct timer timer;
     struct bootstrap_entry *table;
-    int *arrivals; /* ranks, in order */
-    int arrived, attached, announced, listening;
+    int *join_order; /* ranks, in order */
+    int joined, attached, reported_state, listening;
     bool is_local;            /* its id leads only to its Unix socket */
-    bool has_network_caller;  /* among the arrivals */
+    bool has_tcp_rank;        /* among the arrivals */
     unsigned refusals_before; /* conns_count_own_refusals() when it opened */
     int ticks_without_key;
-    int portless, far; /* 1 + a rank that has no TCP port, and 1 + one that is not on the first arrival's host; or 0 */
+    int portless,
+        remote; /* 1 + a rank that has no TCP port, and 1 + one that is not on the first arrival's host; or 0 */
     tutti_status status;
 };
 
@@ -87,7 +88,7 @@ struct bootstrap {
     struct timer timer;
     struct conn *election_conn;
     struct connector *connector;
-    struct neighbour root, parent;
+    struct edge root, parent;
     double grace_until;
     bootstrap_root_namer *name_root;
     bootstrap_handler *handler;
@@ -107,8 +108,7 @@ static bool has_known_address(const struct root *root)
     return descriptor_is_open(&root->local.socket);
 }
 
-static void send_message(const struct neighbour *to, enum message_kind kind, int size, const void *tail,
-                         size_t tail_bytes)
+static void send_message(const struct edge *to, enum message_kind kind, int size, const void *tail, size_t tail_bytes)
 {
     struct message message = {kind, to->node->rank, size, 0, to->node->own};
     if (to->conn)
@@ -117,18 +117,18 @@ static void send_message(const struct neighbour *to, enum message_kind kind, int
 
 static void send_down(struct node *node, enum message_kind kind, int size, const void *tail, size_t tail_bytes)
 {
-    list_for_each(struct neighbour, child, &node->children, in_node)
+    list_for_each(struct edge, child, &node->children, in_node)
         if (!child->is_redirected || kind == MESSAGE_FAIL)
             send_message(child, kind, size, tail, tail_bytes);
 }
 
-static void disconnect(struct neighbour *neighbour)
+static void disconnect(struct edge *edge)
 {
-    conn_close(neighbour->conn);
-    neighbour->conn = NULL;
+    conn_close(edge->conn);
+    edge->conn = NULL;
 }
 
-static void drop_child(struct neighbour *child)
+static void drop_child(struct edge *child)
 {
     disconnect(child);
     list_remove(&child->in_node);
@@ -137,7 +137,7 @@ static void drop_child(struct neighbour *child)
 
 static void drop_children(struct node *node)
 {
-    list_for_each(struct neighbour, child, &node->children, in_node)
+    list_for_each(struct edge, child, &node->children, in_node)
         drop_child(child);
 }
 
@@ -149,7 +149,7 @@ static void root_destroy(struct root *root)
     listener_close(&root->local);
     timer_cancel(&root->timer);
     free(root->table);
-    free(root->arrivals);
+    free(root->join_order);
     free(root);
 }
 
@@ -190,17 +190,17 @@ static void end_in_failure(struct bootstrap *bootstrap, tutti_status status)
 {
     bootstrap_handler *handler = bootstrap->handler;
     void *owner = bootstrap->owner;
-    fail(status, "%s", bootstrap->node.report);
+    fail(status, "%s", bootstrap->node.text);
     free(bootstrap);
     handler(owner, status, NULL, NULL);
 }
 
-static void await_latecomers(struct timer *timer)
+static void await_late_joins(struct timer *timer)
 {
     struct bootstrap *bootstrap = container_of(timer, struct bootstrap, timer);
     const struct root *root = find_root(timer->engine, bootstrap->node.key);
-    if (root && root->arrived < root->node.size && engine_now(timer->engine) < bootstrap->grace_until)
-        timer_set(timer->engine, timer, grace_tick, await_latecomers);
+    if (root && root->joined < root->node.size && engine_now(timer->engine) < bootstrap->grace_until)
+        timer_set(timer->engine, timer, grace_tick, await_late_joins);
     else
         end_in_failure(bootstrap, TUTTI_ERR_LOST);
 }
@@ -208,14 +208,14 @@ static void await_latecomers(struct timer *timer)
 /* The cause is the last error. */
 static void node_fail(struct node *node, tutti_status status)
 {
-    const char *cause = node->report;
-    snprintf(node->report, sizeof node->report, "%s", tutti_last_error());
+    const char *cause = node->text;
+    snprintf(node->text, sizeof node->text, "%s", tutti_last_error());
     if (node->rank != NO_RANK) {
         struct bootstrap *bootstrap = container_of(node, struct bootstrap, node);
         leave_in_failure(bootstrap, status, cause);
         bootstrap->grace_until = engine_now(node->engine) + grace_seconds;
         if (status == TUTTI_ERR_LOST)
-            await_latecomers(&bootstrap->timer);
+            await_late_joins(&bootstrap->timer);
         else
             end_in_failure(bootstrap, status);
         return;
@@ -226,7 +226,7 @@ static void node_fail(struct node *node, tutti_status status)
     root->status = status;
     if (!has_known_address(root))
         timer_set(node->engine, &root->timer, linger_seconds, root_expire);
-    else if (status == TUTTI_ERR_LOST && root->arrived < node->size)
+    else if (status == TUTTI_ERR_LOST && root->joined < node->size)
         timer_set(node->engine, &root->timer, grace_seconds, root_expire);
     else
         root_destroy(root); /* the next bootstrap at this address is a new start */
@@ -235,42 +235,42 @@ static void node_fail(struct node *node, tutti_status status)
 static void fail_for_parent(struct timer *timer)
 {
     struct node *node = &container_of(timer, struct bootstrap, timer)->node;
-    node_fail(node, fail(TUTTI_ERR_LOST, "%s", node->report));
+    node_fail(node, fail(TUTTI_ERR_LOST, "%s", node->text));
 }
 
-static void lose_neighbour(struct neighbour *neighbour, const char *how)
+static void fail_edge(struct edge *edge, const char *reason)
 {
-    struct bootstrap *bootstrap = container_of(neighbour->node, struct bootstrap, node); /* if the node is a rank */
+    struct bootstrap *bootstrap = container_of(edge->node, struct bootstrap, node); /* if the node is a rank */
     char who[ERROR_BYTES] = "the meeting's root", earlier[ERROR_BYTES] = "";
     bool is_named =
-        neighbour->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
-    if (neighbour->rank != NO_RANK)
-        snprintf(who, sizeof who, "rank %d", neighbour->rank);
-    if (!is_named && neighbour->info.process)
-        text_append(who, sizeof who, " (host %s, pid %d)", neighbour->info.host, neighbour->info.pid);
-    else if (!is_named && neighbour->rank == NO_RANK)
+        edge->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
+    if (edge->rank != NO_RANK)
+        snprintf(who, sizeof who, "rank %d", edge->rank);
+    if (!is_named && edge->info.process)
+        text_append(who, sizeof who, " (host %s, pid %d)", edge->info.host, edge->info.pid);
+    else if (!is_named && edge->rank == NO_RANK)
         snprintf(earlier, sizeof earlier, "; if init had failed before this rank came, the others' errors say why");
-    fail(TUTTI_ERR_LOST, "init: %s %s%s", who, how, earlier);
+    fail(TUTTI_ERR_LOST, "init: %s %s%s", who, reason, earlier);
 
     /* A parent that does not take us in may have failed through another's fault, which the root is about to tell. */
-    if (neighbour->node->rank != NO_RANK && neighbour == &bootstrap->parent && bootstrap->root.conn) {
-        disconnect(neighbour);
-        snprintf(bootstrap->node.report, sizeof bootstrap->node.report, "%s", tutti_last_error());
+    if (edge->node->rank != NO_RANK && edge == &bootstrap->parent && bootstrap->root.conn) {
+        disconnect(edge);
+        snprintf(bootstrap->node.text, sizeof bootstrap->node.text, "%s", tutti_last_error());
         timer_set(bootstrap->node.engine, &bootstrap->timer, 2 * report_seconds, fail_for_parent);
     } else {
-        node_fail(neighbour->node, TUTTI_ERR_LOST);
+        node_fail(edge->node, TUTTI_ERR_LOST);
     }
 }
 
 /* Returns the note, if it is a sound one that the caller must act on. Otherwise the node has failed. */
-static struct message *read_message(struct neighbour *from, void *data, size_t bytes)
+static struct message *read_message(struct edge *from, void *data, size_t bytes)
 {
     struct message *message = data;
     if (!data)
-        lose_neighbour(from, from->conn->fault == CONN_UNREACHABLE ? "went silent" : "exited");
+        fail_edge(from, from->conn->reason == CONN_UNREACHABLE ? "went silent" : "exited");
     else if (bytes < sizeof *message || !peer_info_validate(&message->entry.info) ||
              (message->kind == MESSAGE_FAIL && !is_error(message->size)))
-        lose_neighbour(from, "sent nonsense");
+        fail_edge(from, "sent nonsense");
     else if (message->kind != MESSAGE_FAIL)
         return message;
     else
@@ -284,13 +284,13 @@ static struct message *read_message(struct neighbour *from, void *data, size_t b
 /* The root's process is better known by a rank that it holds. */
 static int root_rank(const struct root *root)
 {
-    for (int i = 0; i < root->arrived; i++)
-        if (root->table[root->arrivals[i]].info.process == root->node.engine->self->process)
-            return root->arrivals[i];
+    for (int i = 0; i < root->joined; i++)
+        if (root->table[root->join_order[i]].info.process == root->node.engine->self->process)
+            return root->join_order[i];
     return NO_RANK;
 }
 
-static void announce(struct timer *timer)
+static void report_missing(struct timer *timer)
 {
     struct root *root = container_of(timer, struct root, timer);
     int size = root->node.size;
@@ -300,34 +300,34 @@ static void announce(struct timer *timer)
                                     conns_last_refusal(timer->engine)));
         return;
     }
-    const char *odd_caller = conns_last_refusal(timer->engine);
-    int facts = root->attached + (odd_caller != NULL);
+    const char *refusal = conns_last_refusal(timer->engine);
+    int state = root->attached + (refusal != NULL);
     bool *missing = malloc((size_t)size);
-    if (missing && root->announced != facts && root->arrived < size) {
+    if (missing && root->reported_state != state && root->joined < size) {
         char text[ERROR_BYTES] = "";
         for (int rank = 0; rank < size; rank++)
             missing[rank] = !root->table[rank].info.process;
         text_append_ranks(text, sizeof text, missing, size);
         text_append(text, sizeof text, " of %d never came", size);
-        if (odd_caller)
-            text_append(text, sizeof text, "; the meeting's root was called from %s", odd_caller);
+        if (refusal)
+            text_append(text, sizeof text, "; the meeting's root was called from %s", refusal);
         send_down(&root->node, MESSAGE_MISSING, root_rank(root), text, strlen(text));
-        root->announced = facts;
+        root->reported_state = state;
     }
     free(missing);
-    timer_set(timer->engine, timer, report_seconds, announce);
+    timer_set(timer->engine, timer, report_seconds, report_missing);
 }
 
 /* Without this, a rank that cannot be called from another host would be taken for dead. */
-static tutti_status check_reach(struct root *root, int rank)
+static tutti_status check_reachable(struct root *root, int rank)
 {
     const struct bootstrap_entry *table = root->table;
-    int first = root->arrivals[0];
+    int first = root->join_order[0];
     root->portless = table[rank].info.addresses.port ? root->portless : rank + 1;
-    root->far = table[rank].host == table[first].host ? root->far : rank + 1;
-    if (!root->portless || !root->far)
+    root->remote = table[rank].host == table[first].host ? root->remote : rank + 1;
+    if (!root->portless || !root->remote)
         return TUTTI_OK;
-    int portless = root->portless - 1, other = table[portless].host == table[first].host ? root->far - 1 : first;
+    int portless = root->portless - 1, other = table[portless].host == table[first].host ? root->remote - 1 : first;
     return fail(TUTTI_ERR_SETTING,
                 "init: rank %d (host %s, pid %d) has no tcp in TUTTI_TRANSPORTS, but cannot share memory with rank %d "
                 "(host %s)",
@@ -355,7 +355,7 @@ static void count_attached(struct root *root)
 {
     if (++root->attached < root->node.size)
         return;
-    if (root->has_network_caller || !spans_hosts(root)) {
+    if (root->has_tcp_rank || !spans_hosts(root)) {
         send_table(root);
         return;
     }
@@ -364,15 +364,15 @@ static void count_attached(struct root *root)
     send_down(&root->node, MESSAGE_LISTEN, root_rank(root), seed, sizeof seed);
 }
 
-static void handle_port(struct root *root, struct neighbour *from, const struct message *message)
+static void handle_port(struct root *root, struct edge *from, const struct message *message)
 {
     if (root->attached < root->node.size || message->rank < 0 || message->rank >= root->node.size ||
         message->entry.info.process != root->table[message->rank].info.process) {
-        lose_neighbour(from, "sent nonsense");
+        fail_edge(from, "sent nonsense");
         return;
     }
     root->table[message->rank].info = message->entry.info;
-    tutti_status status = check_reach(root, message->rank);
+    tutti_status status = check_reachable(root, message->rank);
     if (status != TUTTI_OK)
         node_fail(&root->node, status);
     else if (++root->listening == root->node.size)
@@ -388,7 +388,7 @@ static void send_up(struct bootstrap *bootstrap, const struct message *message)
 
 static void on_child(struct conn *conn, void *data, size_t bytes)
 {
-    struct neighbour *child = conn->owner;
+    struct edge *child = conn->owner;
     struct node *node = child->node;
     const struct message *message = read_message(child, data, bytes);
     if (!message)
@@ -401,43 +401,43 @@ static void on_child(struct conn *conn, void *data, size_t bytes)
     } else if (message->kind == MESSAGE_PORT) {
         send_up(container_of(node, struct bootstrap, node), message);
     } else {
-        lose_neighbour(child, "sent nonsense");
+        fail_edge(child, "sent nonsense");
     }
 }
 
-static struct neighbour *add_child(struct node *node, struct conn *conn, const struct message *message)
+static struct edge *add_child(struct node *node, struct conn *conn, const struct message *message)
 {
-    struct neighbour *child = malloc(sizeof *child);
+    struct edge *child = malloc(sizeof *child);
     if (!child) {
         conn_close(conn);
         node_fail(node, fail(TUTTI_ERR_MEMORY, "init: out of memory"));
         return NULL;
     }
-    *child = (struct neighbour){.node = node, .conn = conn, .rank = message->rank, .info = message->entry.info};
+    *child = (struct edge){.node = node, .conn = conn, .rank = message->rank, .info = message->entry.info};
     list_append(&node->children, &child->in_node);
     conn->owner = child;
     conn->handler = on_child;
     return child;
 }
 
-static tutti_status check_arrival(struct root *root, const struct message *message)
+static tutti_status check_join(struct root *root, const struct message *message)
 {
-    if (!root->arrived) {
+    if (!root->joined) {
         root->node.size = message->size;
         root->table = calloc((size_t)message->size, sizeof *root->table);
-        root->arrivals = calloc((size_t)message->size, sizeof *root->arrivals);
-        timer_set(root->node.engine, &root->timer, report_seconds, announce);
-        return root->table && root->arrivals ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "init: the root is out of memory");
+        root->join_order = calloc((size_t)message->size, sizeof *root->join_order);
+        timer_set(root->node.engine, &root->timer, report_seconds, report_missing);
+        return root->table && root->join_order ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "init: the root is out of memory");
     }
     const struct peer_info *info = &message->entry.info;
-    int first = root->arrivals[0];
+    int first = root->join_order[0];
     if (message->size != root->node.size)
         return fail(TUTTI_ERR_MISMATCH, "init: rank %d (host %s, pid %d) gave the size %d, but rank %d gave %d",
                     message->rank, info->host, info->pid, message->size, first, root->node.size);
-    const struct peer_info *twin = &root->table[message->rank].info;
-    if (twin->process)
+    const struct peer_info *duplicate = &root->table[message->rank].info;
+    if (duplicate->process)
         return fail(TUTTI_ERR_MISMATCH, "init: two callers gave the rank %d (host %s, pid %d, and host %s, pid %d)",
-                    message->rank, twin->host, twin->pid, info->host, info->pid);
+                    message->rank, duplicate->host, duplicate->pid, info->host, info->pid);
     return TUTTI_OK;
 }
 
@@ -449,45 +449,45 @@ static void reject(struct conn *conn, enum message_kind kind, tutti_status statu
 }
 
 /* A rank that comes to a known address a second time is after the next bootstrap, where latecomers can join it. */
-static void handle_latecomer(struct root *root, struct conn *conn, const struct message *message)
+static void handle_late_join(struct root *root, struct conn *conn, const struct message *message)
 {
-    bool is_awaited = root->arrived && message->size == root->node.size && !root->table[message->rank].info.process;
+    bool is_awaited = root->joined && message->size == root->node.size && !root->table[message->rank].info.process;
     if (is_awaited) {
         root->table[message->rank] = message->entry;
-        root->arrived++;
+        root->joined++;
     }
     if (!is_awaited && has_known_address(root)) {
         root_destroy(root);
         reject(conn, MESSAGE_CLOSED, TUTTI_OK, "");
     } else {
-        reject(conn, MESSAGE_FAIL, root->status, root->node.report);
+        reject(conn, MESSAGE_FAIL, root->status, root->node.text);
     }
 }
 
-static void handle_arrival(struct root *root, struct conn *conn, const struct message *message)
+static void handle_join(struct root *root, struct conn *conn, const struct message *message)
 {
-    struct neighbour *child = add_child(&root->node, conn, message);
+    struct edge *child = add_child(&root->node, conn, message);
     if (!child)
         return;
-    tutti_status status = check_arrival(root, message);
+    tutti_status status = check_join(root, message);
     if (status != TUTTI_OK) {
         node_fail(&root->node, status);
         return;
     }
-    int place = root->arrived++;
-    root->arrivals[place] = message->rank;
+    int position = root->joined++;
+    root->join_order[position] = message->rank;
     root->table[message->rank] = message->entry;
-    root->has_network_caller |= !conn->local;
-    if (!root->is_local && (status = check_reach(root, message->rank)) != TUTTI_OK) {
+    root->has_tcp_rank |= !conn->local;
+    if (!root->is_local && (status = check_reachable(root, message->rank)) != TUTTI_OK) {
         node_fail(&root->node, status);
         return;
     }
-    if (place < FAN_OUT) {
+    if (position < FAN_OUT) {
         send_message(child, MESSAGE_ATTACHED, root_rank(root), NULL, 0);
         count_attached(root);
         return;
     }
-    int parent = root->arrivals[place / FAN_OUT - 1];
+    int parent = root->join_order[position / FAN_OUT - 1];
     struct message redirect = {MESSAGE_REDIRECT, parent, 0, 0, root->table[parent]};
     child->is_redirected = true;
     conn_send(conn, &redirect, sizeof redirect, NULL, 0, -1);
@@ -507,7 +507,7 @@ static void on_first_message(struct conn *conn, void *data, size_t bytes)
     if (message->kind == MESSAGE_JOIN) {
         struct root *root = find_root(conn->engine, conn->key);
         if (root)
-            (root->status ? handle_latecomer : handle_arrival)(root, conn, message);
+            (root->status ? handle_late_join : handle_join)(root, conn, message);
         else
             reject(conn, MESSAGE_CLOSED, TUTTI_OK, "");
         return;
@@ -515,7 +515,7 @@ static void on_first_message(struct conn *conn, void *data, size_t bytes)
     list_for_each(struct node, node, &conn->engine->boot->nodes, in_all) {
         if (node->key != conn->key || node->rank != message->size)
             continue;
-        struct neighbour *child = add_child(node, conn, message);
+        struct edge *child = add_child(node, conn, message);
         if (child)
             send_message(child, MESSAGE_ATTACHED, 0, NULL, 0);
         return;
@@ -565,16 +565,15 @@ static tutti_status root_open(struct engine *engine, const struct bootstrap_id *
 
 /* ---- A rank ---- */
 
-static void handle_table(struct bootstrap *bootstrap, struct neighbour *from, struct bootstrap_entry *table,
-                         size_t bytes)
+static void handle_table(struct bootstrap *bootstrap, struct edge *from, struct bootstrap_entry *table, size_t bytes)
 {
     struct node *node = &bootstrap->node;
-    bool sound =
+    bool is_valid =
         bytes == (size_t)node->size * sizeof *table && table[node->rank].info.process == node->engine->self->process;
-    for (int rank = 0; sound && rank < node->size; rank++)
-        sound = peer_info_validate(&table[rank].info);
-    if (!sound) {
-        lose_neighbour(from, "sent nonsense");
+    for (int rank = 0; is_valid && rank < node->size; rank++)
+        is_valid = peer_info_validate(&table[rank].info);
+    if (!is_valid) {
+        fail_edge(from, "sent nonsense");
         return;
     }
     bootstrap_handler *handler = bootstrap->handler;
@@ -602,12 +601,12 @@ static void open_port(struct bootstrap *bootstrap, const void *seed)
         node_fail(node, status);
 }
 
-static void connect_upstream(struct bootstrap *bootstrap, struct connect_target target, struct neighbour *upstream);
+static void connect_upstream(struct bootstrap *bootstrap, struct connect_target target, struct edge *upstream);
 static void connect_to_root(struct bootstrap *bootstrap, uint64_t host);
 
 static void on_upstream(struct conn *conn, void *data, size_t bytes)
 {
-    struct neighbour *upstream = conn->owner;
+    struct edge *upstream = conn->owner;
     struct bootstrap *bootstrap = container_of(upstream->node, struct bootstrap, node);
     struct message *message = read_message(upstream, data, bytes);
     if (!message)
@@ -636,33 +635,33 @@ static void on_upstream(struct conn *conn, void *data, size_t bytes)
         send_message(&bootstrap->root, MESSAGE_ATTACHED, 0, NULL, 0);
         disconnect(&bootstrap->root);
     } else if (message->kind == MESSAGE_MISSING) {
-        snprintf(bootstrap->node.report, sizeof bootstrap->node.report, "%.*s", (int)tail_bytes, (char *)(message + 1));
+        snprintf(bootstrap->node.text, sizeof bootstrap->node.text, "%.*s", (int)tail_bytes, (char *)(message + 1));
         send_down(&bootstrap->node, MESSAGE_MISSING, 0, message + 1, tail_bytes);
     } else if (message->kind == MESSAGE_LISTEN && tail_bytes == SEED_BYTES) {
         open_port(bootstrap, message + 1);
     } else if (message->kind == MESSAGE_TABLE) {
         handle_table(bootstrap, upstream, (struct bootstrap_entry *)(message + 1), tail_bytes);
     } else if (message->kind != MESSAGE_ATTACHED) {
-        lose_neighbour(upstream, "sent nonsense");
+        fail_edge(upstream, "sent nonsense");
     }
 }
 
 static void on_upstream_connected(void *owner, enum connect_result result, struct conn *conn)
 {
-    struct neighbour *upstream = owner;
+    struct edge *upstream = owner;
     struct bootstrap *bootstrap = container_of(upstream->node, struct bootstrap, node);
-    char how[ERROR_BYTES] = "";
+    char reason[ERROR_BYTES] = "";
     if (result == CONNECT_DENIED && upstream == &bootstrap->root) {
-        connector_describe(bootstrap->connector, how, sizeof how);
+        connector_describe(bootstrap->connector, reason, sizeof reason);
         node_fail(&bootstrap->node, fail(TUTTI_ERR_SETTING, "init: %s does not admit this process: %s",
-                                         bootstrap->id.process ? "the meeting's root" : "rank 0", how));
+                                         bootstrap->id.process ? "the meeting's root" : "rank 0", reason));
         return;
     }
     if (result != CONNECT_OPEN) {
-        text_append(how, sizeof how,
+        text_append(reason, sizeof reason,
                     result == CONNECT_GONE ? "has exited, or is behind a firewall: " : "cannot be reached: ");
-        connector_describe(bootstrap->connector, how, sizeof how);
-        lose_neighbour(upstream, how);
+        connector_describe(bootstrap->connector, reason, sizeof reason);
+        fail_edge(upstream, reason);
         return;
     }
     connector_destroy(bootstrap->connector);
@@ -677,7 +676,7 @@ static void on_upstream_connected(void *owner, enum connect_result result, struc
         send_message(upstream, MESSAGE_ATTACH, upstream->rank, NULL, 0);
 }
 
-static void connect_upstream(struct bootstrap *bootstrap, struct connect_target target, struct neighbour *upstream)
+static void connect_upstream(struct bootstrap *bootstrap, struct connect_target target, struct edge *upstream)
 {
     if (!(bootstrap->connector = connector_start(bootstrap->node.engine, &target, bootstrap->node.key, CONN_BOOTSTRAP,
                                                  on_upstream_connected, upstream)))
@@ -705,7 +704,7 @@ static void on_election(struct conn *conn, void *data, size_t bytes)
     (void)bytes;
     struct bootstrap *bootstrap = conn->owner;
     /* Another version's or user's process will never admit this one, so this rank goes on as a host of its own. */
-    bool is_decided = data || conn->fault == CONN_OTHER_VERSION || conn->fault == CONN_OTHER_USER;
+    bool is_decided = data || conn->reason == CONN_OTHER_VERSION || conn->reason == CONN_OTHER_USER;
     uint64_t winner = data ? conn->remote : engine->self->process;
     conn_close(conn);
     bootstrap->election_conn = NULL;
@@ -721,17 +720,17 @@ static void elect_node_leader(struct timer *timer)
     struct bootstrap *bootstrap = container_of(timer, struct bootstrap, timer);
     uint64_t name = hash_mix(bootstrap->node.key->local_name, engine->self->shm_domain);
     struct sockaddr_un address;
-    struct conn_params call = {
-        (void *)&address, local_address(name, &address), bootstrap->node.key, CONN_ELECTION, 0, NULL};
+    struct conn_params params = {
+        (void *)&address, unix_address(name, &address), bootstrap->node.key, CONN_ELECTION, 0, NULL};
     if (!engine->self->shm_domain)
         connect_to_root(bootstrap, random_word());
     else if (listener_open_local(engine, &bootstrap->election, name))
         connect_to_root(bootstrap, engine->self->process);
-    else if (errno != EADDRINUSE || !(bootstrap->election_conn = conn_connect(engine, &call, on_election, bootstrap)))
+    else if (errno != EADDRINUSE || !(bootstrap->election_conn = conn_connect(engine, &params, on_election, bootstrap)))
         node_fail(&bootstrap->node, fail(TUTTI_ERR_SYSTEM, "init: cannot open a Unix socket: %m"));
 }
 
-tutti_status bootstrap_join(struct engine *engine, struct bootstrap **joined, const struct bootstrap_id *id, int rank,
+tutti_status bootstrap_join(struct engine *engine, struct bootstrap **result, const struct bootstrap_id *id, int rank,
                             int size, const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
                             bootstrap_handler *handler, void *owner)
 {
@@ -746,21 +745,21 @@ tutti_status bootstrap_join(struct engine *engine, struct bootstrap **joined, co
     bootstrap->node.own.info = *engine->self;
     bootstrap->id = *id;
     bootstrap->link_key = bootstrap->node.key;
-    bootstrap->root = (struct neighbour){.node = &bootstrap->node, .rank = id->process ? NO_RANK : 0};
+    bootstrap->root = (struct edge){.node = &bootstrap->node, .rank = id->process ? NO_RANK : 0};
     bootstrap->parent.node = &bootstrap->node;
     bootstrap->name_root = name_root;
     bootstrap->handler = handler;
     bootstrap->owner = owner;
     timer_set(engine, &bootstrap->timer, 0, elect_node_leader);
-    *joined = bootstrap;
+    *result = bootstrap;
     return TUTTI_OK;
 }
 
 void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t capacity)
 {
-    const struct neighbour *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;
-    if (*bootstrap->node.report) {
-        text_append(text, capacity, "%s", bootstrap->node.report);
+    const struct edge *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;
+    if (*bootstrap->node.text) {
+        text_append(text, capacity, "%s", bootstrap->node.text);
     } else if (bootstrap->connector) {
         if (upstream->rank == NO_RANK)
             text_append(text, capacity, "the meeting's root does not answer: ");
@@ -824,6 +823,6 @@ void boot_close(struct engine *engine)
         root_destroy(container_of(node, struct root, node));
     conns_close(engine);
     keys_close(engine);
-    free(engine->boot->interfaces.locals);
+    free(engine->boot->interfaces.entries);
     free(engine->boot);
 }

@@ -17,8 +17,8 @@
 
 /* A connection that has not proved itself is dropped after this long, or to make room for a newer one. A member that
  * is dropped dials again. */
-static const double unproven_seconds = 10;
-enum { UNPROVEN_LIMIT = 256 };
+static const double handshake_seconds = 10;
+enum { MAX_HANDSHAKES = 256 };
 
 /* A path that answers nothing for this long is broken. */
 enum { KEEPALIVE_IDLE_SECONDS = 2, SILENCE_MILLISECONDS = 4500 };
@@ -73,8 +73,8 @@ static bool prove(const struct connection *c, enum role role, unsigned char proo
 
 static bool is_proven(const struct connection *c, enum role role, const unsigned char proof[PROOF_BYTES])
 {
-    unsigned char right[PROOF_BYTES];
-    return prove(c, role, right) && crypto_verify_32(proof, right) == 0;
+    unsigned char expected[PROOF_BYTES];
+    return prove(c, role, expected) && crypto_verify_32(proof, expected) == 0;
 }
 
 static struct ucred credentials_of(const struct connection *c)
@@ -115,7 +115,7 @@ static void note_other_key_file(const struct connection *c)
     if (!engine->boot->conns.has_warned)
         log_later(LOG_WARN, "this job was called from %s", engine->boot->conns.last_refusal);
     engine->boot->conns.has_warned = true;
-    engine->boot->conns.own_refusals += key_file_has_failed(engine);
+    engine->boot->conns.key_file_refusals += key_file_has_failed(engine);
 }
 
 static void move_to(struct connection *c, struct list *list)
@@ -138,9 +138,9 @@ static void destroy(struct connection *c)
     free(c);
 }
 
-static void end(struct connection *c, enum conn_error fault)
+static void end(struct connection *c, enum conn_error reason)
 {
-    c->conn.fault = fault;
+    c->conn.reason = reason;
     if (c->conn.handler && c->phase != FLUSHING)
         c->conn.handler(&c->conn, NULL, 0);
     else
@@ -289,7 +289,7 @@ static void resume_handshake(struct timer *timer)
 {
     struct connection *c = container_of(timer, struct connection, timer);
     if (c->phase == AWAIT_HELLO)
-        timer_set(timer->engine, timer, unproven_seconds, time_out);
+        timer_set(timer->engine, timer, handshake_seconds, time_out);
     (c->phase == AWAIT_HELLO ? handle_hello : handle_answer)(c);
 }
 
@@ -432,24 +432,24 @@ static bool bind_source(int fd, const struct in6_addr *source)
     return bind(fd, &address.any, address_to_socket(source, 0, &address)) == 0;
 }
 
-struct conn *conn_connect(struct engine *engine, const struct conn_params *call, conn_handler *handler, void *owner)
+struct conn *conn_connect(struct engine *engine, const struct conn_params *params, conn_handler *handler, void *owner)
 {
     static const double connect_seconds = 2.5; /* time for the kernel to send its SYN twice */
     union socket_address copy;
-    memcpy(&copy, call->address, min_size(call->length, sizeof copy));
+    memcpy(&copy, params->address, min_size(params->length, sizeof copy));
     struct connection *c =
         create(engine, socket(copy.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), &copy);
     if (!c)
         return NULL;
     list_append(&engine->boot->conns.others, &c->in_list);
-    c->conn.key = call->key;
-    c->conn.remote = call->expected;
+    c->conn.key = params->key;
+    c->conn.remote = params->expected;
     c->conn.handler = handler;
     c->conn.owner = owner;
-    make_hello(c, CLIENT, call->purpose, call->key->id);
-    if (!c->conn.error && call->source && !bind_source(c->socket.fd, call->source))
+    make_hello(c, CLIENT, params->purpose, params->key->id);
+    if (!c->conn.error && params->source && !bind_source(c->socket.fd, params->source))
         c->conn.error = errno;
-    if (!c->conn.error && connect(c->socket.fd, call->address, call->length) != 0 && errno != EINPROGRESS)
+    if (!c->conn.error && connect(c->socket.fd, params->address, params->length) != 0 && errno != EINPROGRESS)
         c->conn.error = errno;
     timer_set(engine, &c->timer, c->conn.error ? 0 : connect_seconds, time_out);
     if (!c->conn.error) {
@@ -510,9 +510,9 @@ static void drop_oldest_unproven(struct engine *engine)
 
 static void on_accept(struct descriptor *socket, uint32_t events);
 
-static void resume_listening(struct timer *rest)
+static void resume_listening(struct timer *backoff)
 {
-    descriptor_watch(&container_of(rest, struct listener, rest)->socket, LOOP_CONTROL, EPOLLIN, on_accept);
+    descriptor_watch(&container_of(backoff, struct listener, backoff)->socket, LOOP_CONTROL, EPOLLIN, on_accept);
 }
 
 static void on_accept(struct descriptor *socket, uint32_t events)
@@ -530,7 +530,7 @@ static void on_accept(struct descriptor *socket, uint32_t events)
         if (!atomic_exchange(&warned, true))
             log_later(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
         descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
-        timer_set(engine, &container_of(socket, struct listener, socket)->rest, 0.1, resume_listening);
+        timer_set(engine, &container_of(socket, struct listener, socket)->backoff, 0.1, resume_listening);
     }
     struct connection *c = fd < 0 ? NULL : create(engine, fd, &address);
     if (!c)
@@ -538,8 +538,8 @@ static void on_accept(struct descriptor *socket, uint32_t events)
     list_append(&engine->boot->conns.unproven, &c->in_list);
     expect(c, AWAIT_HELLO, sizeof c->fixed.hello);
     descriptor_watch(&c->socket, LOOP_CONTROL, EPOLLIN, on_ready);
-    timer_set(engine, &c->timer, unproven_seconds, time_out);
-    if (++engine->boot->conns.unproven_count > UNPROVEN_LIMIT)
+    timer_set(engine, &c->timer, handshake_seconds, time_out);
+    if (++engine->boot->conns.unproven_count > MAX_HANDSHAKES)
         drop_oldest_unproven(engine);
 }
 
@@ -557,14 +557,14 @@ static bool listener_open(struct engine *engine, struct listener *listener, stru
         errno = error;
         return false;
     }
-    resume_listening(&listener->rest);
+    resume_listening(&listener->backoff);
     return true;
 }
 
 bool listener_open_local(struct engine *engine, struct listener *listener, uint64_t name)
 {
     struct sockaddr_un address;
-    return listener_open(engine, listener, (struct sockaddr *)&address, local_address(name, &address));
+    return listener_open(engine, listener, (struct sockaddr *)&address, unix_address(name, &address));
 }
 
 bool listener_open_tcp(struct engine *engine, struct listener *listener, uint16_t *port)
@@ -581,7 +581,7 @@ bool listener_open_tcp(struct engine *engine, struct listener *listener, uint16_
 void listener_close(struct listener *listener)
 {
     descriptor_close(&listener->socket);
-    timer_cancel(&listener->rest);
+    timer_cancel(&listener->backoff);
 }
 
 tutti_status conns_listen_on_network(struct engine *engine)
@@ -621,7 +621,7 @@ const char *conns_last_refusal(struct engine *engine)
 
 unsigned conns_count_own_refusals(struct engine *engine)
 {
-    return engine->boot->conns.own_refusals;
+    return engine->boot->conns.key_file_refusals;
 }
 
 void conns_close(struct engine *engine)

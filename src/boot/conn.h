@@ -40,13 +40,13 @@ struct conn {
     struct in6_addr ip;       /* if not */
     struct descriptor passed; /* the last one that came with a message */
     bool connected, open;     /* to something; and with the proof checked */
-    enum conn_error fault;
+    enum conn_error reason;
     int error;
 };
 
 struct listener {
     struct descriptor socket;
-    struct timer rest;
+    struct timer backoff;
 };
 
 /* Both leave errno set if they fail. Port 0 asks for any, and is replaced. */
@@ -82,7 +82,7 @@ struct conn_params {
 };
 
 /* Starts to connect. The handler gets an empty message once the wire is open. NULL if out of memory. */
-struct conn *conn_connect(struct engine *engine, const struct conn_params *call, conn_handler *handler, void *owner);
+struct conn *conn_connect(struct engine *engine, const struct conn_params *params, conn_handler *handler, void *owner);
 
 /* This end's address, on the network. */
 struct in6_addr conn_own_ip(const struct conn *conn);

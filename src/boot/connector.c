@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const double head_start = 0.1; /* of each path over the next */
+static const double stagger_seconds = 0.1; /* of each path over the next */
 static const double first_retry = 0.002, slowest_retry = 0.25;
 static const double timeout_seconds = 4.5;      /* with paths that all fail */
 static const double denied_timeout_seconds = 1; /* at a known address, for another path to lead to the right process */
@@ -21,7 +21,7 @@ struct path {
     struct conn *conn;
     double due; /* of its next try */
     int failures;
-    enum conn_error fault;
+    enum conn_error reason;
     int error;
 };
 
@@ -57,13 +57,13 @@ static void finish(struct connector *connector, enum connect_result result, stru
 
 static bool has_no_listener(const struct path *path)
 {
-    return path->failures && (path->fault == CONN_REFUSED || path->fault == CONN_WRONG_PROCESS);
+    return path->failures && (path->reason == CONN_REFUSED || path->reason == CONN_WRONG_PROCESS);
 }
 
 static bool is_denied(const struct path *path)
 {
-    return path->failures && (path->fault == CONN_DENIED || path->fault == CONN_OTHER_FILE ||
-                              path->fault == CONN_OTHER_USER || path->fault == CONN_OTHER_VERSION);
+    return path->failures && (path->reason == CONN_DENIED || path->reason == CONN_OTHER_FILE ||
+                              path->reason == CONN_OTHER_USER || path->reason == CONN_OTHER_VERSION);
 }
 
 /* CONNECT_OPEN here means that it may yet open. */
@@ -72,9 +72,9 @@ static enum connect_result evaluate(const struct connector *connector)
     bool none_listens = true, all_failed = true, denied = false, is_rechecking = false;
     for (const struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
         bool no_listener = has_no_listener(path);
-        if (no_listener && path->trusted && path->fault == CONN_WRONG_PROCESS)
+        if (no_listener && path->trusted && path->reason == CONN_WRONG_PROCESS)
             return CONNECT_GONE;
-        if (path->fault == CONN_OTHER_USER && connector->target.process)
+        if (path->reason == CONN_OTHER_USER && connector->target.process)
             return CONNECT_DENIED; /* the network would hide whose it is */
         is_rechecking |= !no_listener && (connector->rechecks <= RECHECKS || (path->conn && path->conn->connected));
         none_listens &= no_listener;
@@ -135,16 +135,16 @@ static void on_conn(struct conn *conn, void *message, size_t bytes)
     if (!connector->target.process && connector->paths[0].local)
         path->due = connector->paths[0].due; /* a root that opens on this host is then found by its Unix socket */
     bool was_denied = is_denied(path);
-    path->fault = conn->fault;
+    path->reason = conn->reason;
     path->error = conn->error;
-    if (conn->fault == CONN_DROPPED || (!connector->target.process && conn->fault == CONN_REFUSED && !path->failures))
+    if (conn->reason == CONN_DROPPED || (!connector->target.process && conn->reason == CONN_REFUSED && !path->failures))
         connector->deadline = now + timeout_seconds;
     if (path->failures++ == 0 && path + 1 < connector->paths + connector->path_count && !path[1].failures)
         path[1].due = now;
     if (!connector->target.process && is_denied(path) && !was_denied)
         connector->deadline = fmax(connector->deadline, now + denied_timeout_seconds);
     conn_close(conn);
-    if (path->trusted && path->fault == CONN_REFUSED && !connector->rechecks)
+    if (path->trusted && path->reason == CONN_REFUSED && !connector->rechecks)
         recheck(&connector->recheck_timer);
     else
         proceed(connector);
@@ -156,11 +156,11 @@ static void try_path(struct connector *connector, struct path *path)
         union socket_address network;
         struct sockaddr_un local;
     } address;
-    socklen_t length = path->local ? local_address(connector->target.local_name, &address.local)
+    socklen_t length = path->local ? unix_address(connector->target.local_name, &address.local)
                                    : address_to_socket(&path->ip, connector->target.addresses.port, &address.network);
-    struct conn_params call = {&address.network.any,      length, connector->key, connector->purpose,
-                               connector->target.process, NULL};
-    path->conn = conn_connect(connector->engine, &call, on_conn, path);
+    struct conn_params params = {&address.network.any,      length, connector->key, connector->purpose,
+                                 connector->target.process, NULL};
+    path->conn = conn_connect(connector->engine, &params, on_conn, path);
     path->due = engine_now(connector->engine) + slowest_retry;
 }
 
@@ -174,7 +174,7 @@ static void try_paths(struct timer *timer)
         if (!path->conn && path->due < next)
             next = path->due;
         bool has_listener = path->conn && path->conn->error != ECONNREFUSED; /* connect() tells at once, locally */
-        if (path->local && (!path->failures || path->fault == CONN_DROPPED || has_listener))
+        if (path->local && (!path->failures || path->reason == CONN_DROPPED || has_listener))
             break; /* shared memory must not lose a race to the network */
     }
     timer_set(connector->engine, timer, next - now, try_paths);
@@ -190,24 +190,24 @@ static void add_path(struct connector *connector, const struct in6_addr *ip, boo
         .ip = ip ? *ip : in6addr_any,
         .local = !ip,
         .trusted = trusted,
-        .due = engine_now(connector->engine) + head_start * connector->path_count,
+        .due = engine_now(connector->engine) + stagger_seconds * connector->path_count,
     };
     connector->path_count++;
 }
 
 static void add_network_paths(struct connector *connector, const struct connect_target *target)
 {
-    enum address_nearness nearness[ADDRESSES_MAX];
-    struct in6_addr loopback = addresses_rate(connector->engine, &target->addresses, nearness);
+    enum address_locality locality[ADDRESSES_MAX];
+    struct in6_addr loopback = addresses_locality(connector->engine, &target->addresses, locality);
     if (target->trusted)
         add_path(connector, target->trusted, true);
     if (target->loopback || !target->addresses.count)
         add_path(connector, &loopback, false);
 
     /* An address of our own leads where loopback does: every host's docker0 has the same. */
-    for (int wanted = target->process ? ADDRESS_NEAR : ADDRESS_OWN; wanted >= ADDRESS_FAR; wanted--)
+    for (int wanted = target->process ? ADDRESS_ON_SUBNET : ADDRESS_OWN; wanted >= ADDRESS_ROUTED; wanted--)
         for (int i = 0; i < target->addresses.count; i++)
-            if ((int)nearness[i] == wanted)
+            if ((int)locality[i] == wanted)
                 add_path(connector, &target->addresses.ips[i], false);
     if (!connector->path_count)
         add_path(connector, &loopback, false);
@@ -231,7 +231,7 @@ struct connector *connector_start(struct engine *engine, const struct connect_ta
 
 void connector_describe(const struct connector *connector, char *text, size_t capacity)
 {
-    static const char *const faults[] = {
+    static const char *const reasons[] = {
         [CONN_REFUSED] = "refused",
         [CONN_WRONG_PROCESS] = "another process answers",
         [CONN_DENIED] = "it has another secret, so it is another job's, or TUTTI_SECRET differs",
@@ -243,17 +243,17 @@ void connector_describe(const struct connector *connector, char *text, size_t ca
     bool blames_key_file = false;
     for (const struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
         char address[ADDRESS_TEXT_BYTES];
-        blames_key_file |= path->fault == CONN_OTHER_FILE;
+        blames_key_file |= path->reason == CONN_OTHER_FILE;
         text_append(text, capacity, "%s%s: ", path == connector->paths ? "tried " : "; ",
                     path->local ? "its local socket"
                                 : address_text(&path->ip, connector->target.addresses.port, address));
         errno = path->error;
         if (!path->failures)
             text_append(text, capacity, "%s", path->conn ? "no answer" : "not yet");
-        else if (path->fault == CONN_UNREACHABLE)
+        else if (path->reason == CONN_UNREACHABLE)
             text_append(text, capacity, "%m");
         else
-            text_append(text, capacity, "%s", faults[path->fault]);
+            text_append(text, capacity, "%s", reasons[path->reason]);
     }
     if (!connector->target.process && !connector->target.addresses.port)
         text_append(text, capacity, ", as it also would if its user or TUTTI_SECRET differed");

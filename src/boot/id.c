@@ -53,12 +53,12 @@ uint64_t bootstrap_id_local_name(struct engine *engine, const struct bootstrap_i
 {
     if (id->process)
         return id->process;
-    enum address_nearness nearness[ADDRESSES_MAX];
-    addresses_rate(engine, &id->addresses, nearness);
+    enum address_locality locality[ADDRESSES_MAX];
+    addresses_locality(engine, &id->addresses, locality);
     uint64_t name = key->local_name;
     for (int i = 0; i < id->addresses.count; i++) {
         uint64_t halves[2];
-        if (nearness[i] == ADDRESS_OWN)
+        if (locality[i] == ADDRESS_OWN)
             return key->local_name;
         memcpy(halves, &id->addresses.ips[i], sizeof halves);
         name += hash_mix(hash_mix(0, halves[0]), halves[1]); /* a sum, since a name server may shuffle them */

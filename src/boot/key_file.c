@@ -24,10 +24,10 @@ static const char *folder_in(const char *variable)
 static void find_home(char home[PATH_MAX])
 {
     struct passwd entry, *user = NULL;
-    char room[4096];
+    char buffer[4096];
     const char *given = folder_in("HOME");
     if (!given)
-        getpwuid_r(geteuid(), &entry, room, sizeof room, &user);
+        getpwuid_r(geteuid(), &entry, buffer, sizeof buffer, &user);
     snprintf(home, PATH_MAX, "%s", given ? given : user ? user->pw_dir : "");
 }
 
@@ -42,7 +42,7 @@ static tutti_status find_path(char path[PATH_MAX], const char *home)
 }
 
 /* Under sudo, what root makes in a user's home must not lock that user out. */
-static void give_to_owner(const char *path, const char *home)
+static void chown_to_home_owner(const char *path, const char *home)
 {
     struct stat folder;
     if (geteuid() == 0 && stat(home, &folder) == 0 && lchown(path, folder.st_uid, folder.st_gid) != 0)
@@ -53,31 +53,31 @@ static void give_to_owner(const char *path, const char *home)
  * atomic on every NFS. NFS may report EEXIST for a link that it has made, so that is success whoever won. */
 static tutti_status create(const char *path, const char *home)
 {
-    char draft[PATH_MAX + sizeof ".XXXXXX"], text[2 * RANDOM_BYTES + 1];
+    char temporary[PATH_MAX + sizeof ".XXXXXX"], text[2 * RANDOM_BYTES + 1];
     unsigned char random[RANDOM_BYTES];
     randombytes_buf(random, sizeof random);
     sodium_bin2hex(text, sizeof text, random, sizeof random);
     text[sizeof text - 1] = '\n';
 
-    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
+    snprintf(temporary, sizeof temporary, "%s.XXXXXX", path);
     int error = 0;
-    for (char *slash = draft; !error && (slash = strchr(slash + 1, '/')); *slash = '/') {
+    for (char *slash = temporary; !error && (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        if (access(draft, F_OK) == 0) /* for which an NFS server might answer mkdir() with EACCES */
+        if (access(temporary, F_OK) == 0) /* for which an NFS server might answer mkdir() with EACCES */
             continue;
-        if (mkdir(draft, S_IRWXU) == 0)
-            give_to_owner(draft, home);
+        if (mkdir(temporary, S_IRWXU) == 0)
+            chown_to_home_owner(temporary, home);
         else if (errno != EEXIST)
             error = errno;
     }
-    int fd = error ? -1 : mkostemp(draft, O_CLOEXEC);
+    int fd = error ? -1 : mkostemp(temporary, O_CLOEXEC);
     if (fd >= 0) {
-        give_to_owner(draft, home);
+        chown_to_home_owner(temporary, home);
         errno = ENOSPC; /* what a short write means */
-        if (write(fd, text, sizeof text) != sizeof text || fsync(fd) != 0 || link(draft, path) != 0)
+        if (write(fd, text, sizeof text) != sizeof text || fsync(fd) != 0 || link(temporary, path) != 0)
             error = errno == EEXIST ? 0 : errno;
         close(fd); /* first, or NFS would keep the draft under a hidden name */
-        unlink(draft);
+        unlink(temporary);
     } else if (!error) {
         error = errno;
     }

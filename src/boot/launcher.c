@@ -12,9 +12,9 @@
 
 /* Where launchers say how many processes they started. Slurm's comes last, since the others start their daemons with
  * srun; a batch script and salloc's shell have only SLURM_NTASKS. */
-static const struct counter {
+static const struct size_variable {
     const char *variable, *advice;
-} counters[] = {
+} size_variables[] = {
     {"OMPI_COMM_WORLD_SIZE", "Open MPI's launcher did not set PMIX_RANK; use its version 3 or later"},
     {"PMI_SIZE", "PMI_FD is not set; use Hydra's mpiexec, or srun with --mpi=pmi2 or --mpi=pmix"},
     {"MV2_COMM_WORLD_SIZE", "mpirun_rsh is not supported; use Hydra's mpiexec"},
@@ -52,7 +52,8 @@ static tutti_status read_number(const char *name, const char *reason, int least,
     return TUTTI_OK;
 }
 
-static tutti_status read_place(struct launcher *launcher, const char *rank, const char *size, const char *reason)
+static tutti_status read_rank_and_size(struct launcher *launcher, const char *rank, const char *size,
+                                       const char *reason)
 {
     tutti_status status = read_number(size, reason, 1, TUTTI_MAX_RANKS, &launcher->size);
     return status != TUTTI_OK ? status : read_number(rank, size, 0, launcher->size - 1, &launcher->rank);
@@ -79,7 +80,7 @@ static tutti_status read_master(struct launcher *launcher)
     return status;
 }
 
-static tutti_status follow_variables(struct launcher *launcher)
+static tutti_status use_variables(struct launcher *launcher)
 {
     launcher->name = is_set("TORCHELASTIC_RUN_ID") ? "torchrun" : "RANK and WORLD_SIZE";
     /* Each of torchrun's agents counts only the restarts that its own ranks caused, so several may disagree. */
@@ -87,7 +88,7 @@ static tutti_status follow_variables(struct launcher *launcher)
     if (is_set("TORCHELASTIC_RUN_ID"))
         snprintf(launcher->job, sizeof launcher->job, "%s/%s", one_agent ? variable("TORCHELASTIC_RESTART_COUNT") : "",
                  variable("TORCHELASTIC_RUN_ID"));
-    tutti_status status = read_place(launcher, "RANK", "WORLD_SIZE", "RANK");
+    tutti_status status = read_rank_and_size(launcher, "RANK", "WORLD_SIZE", "RANK");
     if (status == TUTTI_OK && launcher->size > 1)
         status = read_master(launcher);
     if (one_agent) /* its ranks need no port, and the next one may well be another job's */
@@ -99,11 +100,11 @@ static tutti_status follow_variables(struct launcher *launcher)
     return status;
 }
 
-static tutti_status follow_pmi(struct launcher *launcher)
+static tutti_status use_pmi(struct launcher *launcher)
 {
     int fd = -1;
     launcher->name = "PMI-1";
-    tutti_status status = read_place(launcher, "PMI_RANK", "PMI_SIZE", "PMI_FD");
+    tutti_status status = read_rank_and_size(launcher, "PMI_RANK", "PMI_SIZE", "PMI_FD");
     if (status == TUTTI_OK)
         status = read_number("PMI_FD", "PMI_SIZE", 0, INT_MAX, &fd);
     launcher->is_one_host = is_set("MPI_LOCALNRANKS") ? is_number("MPI_LOCALNRANKS", launcher->size) /* Hydra */
@@ -123,49 +124,49 @@ static bool has_inner_launcher(void)
 
 /* Whether RANK and WORLD_SIZE come from inside a launcher that started `started` processes, like torchrun under srun,
  * and are not left over from outside it. Only what starts ranks itself sets LOCAL_WORLD_SIZE. */
-static bool variables_prevail(int started, bool can_talk)
+static bool prefers_variables(int started, bool has_pmi)
 {
-    if (!is_set("RANK") || !is_set("WORLD_SIZE") || (can_talk && has_inner_launcher()))
+    if (!is_set("RANK") || !is_set("WORLD_SIZE") || (has_pmi && has_inner_launcher()))
         return false;
     long size = strtol(variable("WORLD_SIZE"), NULL, 10);
-    bool prevail = is_set("LOCAL_WORLD_SIZE") || size > started || (size == started && !can_talk);
-    if (size < started && (size == 1 || !prevail))
+    bool prefers = is_set("LOCAL_WORLD_SIZE") || size > started || (size == started && !has_pmi);
+    if (size < started && (size == 1 || !prefers))
         log_line(LOG_WARN, "WORLD_SIZE is %ld, but a launcher started %d processes; %s", size, started,
-                 prevail ? "each is a job of its own, since LOCAL_WORLD_SIZE is set too"
+                 prefers ? "each is a job of its own, since LOCAL_WORLD_SIZE is set too"
                          : "it is ignored, since LOCAL_WORLD_SIZE is not set");
-    return prevail;
+    return prefers;
 }
 
 tutti_status launcher_find(struct launcher *launcher, const struct settings *settings)
 {
     *launcher = (struct launcher){settings, "no launcher", .size = 1};
     bool has_pmi = is_set("PMI_FD"), has_pmix = is_set("PMIX_RANK") || is_set("PMIX_NAMESPACE");
-    const struct counter *counter = counters;
-    while (counter < counters + COUNT_OF(counters) - 1 && !is_set(counter->variable))
-        counter++;
+    const struct size_variable *source = size_variables;
+    while (source < size_variables + COUNT_OF(size_variables) - 1 && !is_set(source->variable))
+        source++;
     int started = has_pmix; /* at least */
-    if (is_set(counter->variable) && read_number(counter->variable, "", 1, INT_MAX, &started) != TUTTI_OK)
+    if (is_set(source->variable) && read_number(source->variable, "", 1, INT_MAX, &started) != TUTTI_OK)
         return TUTTI_ERR_SETTING;
 
-    if (variables_prevail(started, has_pmi || has_pmix))
-        return follow_variables(launcher);
+    if (prefers_variables(started, has_pmi || has_pmix))
+        return use_variables(launcher);
     /* With both protocols, the outer one is srun's. A PMI_FD with no PMI_SIZE is only `tutti run`'s, for other MPIs. */
     if (has_pmix && (!has_pmi || !is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE"))) {
         launcher->name = "PMIx";
         return pmix_open(launcher);
     }
     if (has_pmi)
-        return follow_pmi(launcher);
+        return use_pmi(launcher);
 
     if (is_set("PMI_PORT"))
         return fail(TUTTI_ERR_SETTING, "the launcher offers PMI on a port (PMI_PORT), but Tutti needs PMI_FD; use "
                                        "Hydra's mpiexec without -pmi-port");
     if (started > 1)
         return fail(TUTTI_ERR_SETTING, "this is one of %d processes (%s), but cannot find the others: %s", started,
-                    counter->variable, counter->advice);
+                    source->variable, source->advice);
     if (is_set("PMI_RANK") && !is_set("PMI_SIZE"))
         return fail(TUTTI_ERR_SETTING, "PMI_RANK is set, but PMI_FD and PMI_SIZE are not");
-    return is_set("RANK") || is_set("WORLD_SIZE") ? follow_variables(launcher) : TUTTI_OK;
+    return is_set("RANK") || is_set("WORLD_SIZE") ? use_variables(launcher) : TUTTI_OK;
 }
 
 void launcher_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)

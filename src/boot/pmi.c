@@ -18,7 +18,7 @@
 
 enum { LINE_BYTES = 1024 /* all that Slurm reads */, WORD_BYTES = 2 * sizeof(tutti_id) + 1 };
 
-static const double sign_off_seconds = 5;
+static const double finalize_seconds = 5;
 
 static struct {
     pid_t owner; /* 0 until it is open */
@@ -27,7 +27,7 @@ static struct {
     bool is_one_host;
     unsigned round;
     atomic_bool reply_due; /* it stays set after a failure, when replies no longer pair with requests */
-    char store[WORD_BYTES];
+    char kvsname[WORD_BYTES];
     char reply[LINE_BYTES];
 } pmi;
 
@@ -77,7 +77,7 @@ static tutti_status read_reply(double seconds)
 }
 
 /* Sends a request, and checks that the reply is the `expected` one. Errors never quote a line that has the secret. */
-PRINTF_LIKE(3) static tutti_status ask(const char *expected, double seconds, const char *format, ...)
+PRINTF_LIKE(3) static tutti_status request(const char *expected, double seconds, const char *format, ...)
 {
     char line[LINE_BYTES], value[WORD_BYTES];
     va_list arguments;
@@ -106,7 +106,7 @@ PRINTF_LIKE(3) static tutti_status ask(const char *expected, double seconds, con
 
 static tutti_status barrier(double seconds)
 {
-    tutti_status status = ask("barrier_out", seconds, "cmd=barrier_in\n");
+    tutti_status status = request("barrier_out", seconds, "cmd=barrier_in\n");
     return status == TUTTI_ERR_TIMEOUT ? fail(status, "not every rank has started Tutti: %s", tutti_last_error())
                                        : status;
 }
@@ -117,15 +117,15 @@ static tutti_status share_id(tutti_id *id, double seconds)
     unsigned round = pmi.round++; /* a key cannot be written twice */
     tutti_status status = TUTTI_OK;
     if (pmi.rank == 0)
-        status = ask("put_result", seconds, "cmd=put kvsname=%s key=tutti-%u value=%s\n", pmi.store, round,
-                     sodium_bin2hex(hex, sizeof hex, (const unsigned char *)id->bytes, sizeof *id));
+        status = request("put_result", seconds, "cmd=put kvsname=%s key=tutti-%u value=%s\n", pmi.kvsname, round,
+                         sodium_bin2hex(hex, sizeof hex, (const unsigned char *)id->bytes, sizeof *id));
     if (status == TUTTI_OK)
         status = barrier(seconds);
     if (status != TUTTI_OK || pmi.rank == 0)
         return status;
 
     size_t bytes = 0;
-    status = ask("get_result", seconds, "cmd=get kvsname=%s key=tutti-%u\n", pmi.store, round);
+    status = request("get_result", seconds, "cmd=get kvsname=%s key=tutti-%u\n", pmi.kvsname, round);
     if (status == TUTTI_OK && find_value("value=", hex))
         sodium_hex2bin((unsigned char *)id->bytes, sizeof *id, hex, strlen(hex), NULL, &bytes, NULL);
     if (status == TUTTI_OK && bytes != sizeof *id)
@@ -141,23 +141,23 @@ static tutti_status compare_networks(int size)
     char own[WORD_BYTES], theirs[WORD_BYTES];
     stat("/proc/self/ns/net", &network);
     snprintf(own, sizeof own, "%jx-%jx", (uintmax_t)machine_id(), (uintmax_t)network.st_ino);
-    tutti_status status =
-        ask("put_result", pmi.timeout, "cmd=put kvsname=%s key=tutti-net-%d value=%s\n", pmi.store, pmi.rank, own);
+    tutti_status status = request("put_result", pmi.timeout, "cmd=put kvsname=%s key=tutti-net-%d value=%s\n",
+                                  pmi.kvsname, pmi.rank, own);
     if (status == TUTTI_OK)
         status = barrier(pmi.timeout);
     pmi.is_one_host = pmi.rank == 0;
     for (int rank = 1; status == TUTTI_OK && pmi.is_one_host && rank < size; rank++) {
-        status = ask("get_result", pmi.timeout, "cmd=get kvsname=%s key=tutti-net-%d\n", pmi.store, rank);
+        status = request("get_result", pmi.timeout, "cmd=get kvsname=%s key=tutti-net-%d\n", pmi.kvsname, rank);
         pmi.is_one_host = find_value("value=", theirs) && strcmp(own, theirs) == 0;
     }
     return status;
 }
 
-static void sign_off(int exit_status, void *unused)
+static void finalize(int exit_status, void *unused)
 {
     (void)unused;
     if (exit_status == 0 && pmi.owner == getpid())
-        ask("finalize_ack", sign_off_seconds, "cmd=finalize\n");
+        request("finalize_ack", finalize_seconds, "cmd=finalize\n");
 }
 
 static tutti_status connect_on(int fd)
@@ -171,17 +171,17 @@ static tutti_status connect_on(int fd)
                     "descriptor on",
                     fd);
 
-    tutti_status status = ask("response_to_init", pmi.timeout, "cmd=init pmi_version=1 pmi_subversion=1\n");
+    tutti_status status = request("response_to_init", pmi.timeout, "cmd=init pmi_version=1 pmi_subversion=1\n");
     if (status == TUTTI_OK)
-        status = ask("my_kvsname", pmi.timeout, "cmd=get_my_kvsname\n");
-    if (status == TUTTI_OK && !find_value("kvsname=", pmi.store))
+        status = request("my_kvsname", pmi.timeout, "cmd=get_my_kvsname\n");
+    if (status == TUTTI_OK && !find_value("kvsname=", pmi.kvsname))
         status = fail(TUTTI_ERR_SYSTEM, "the launcher did not name its PMI store: \"%.40s\"", pmi.reply);
     if (status != TUTTI_OK) {
         close(pmi.fd);
         return status;
     }
     pmi.owner = getpid();
-    on_exit(sign_off, NULL);
+    on_exit(finalize, NULL);
     return TUTTI_OK;
 }
 

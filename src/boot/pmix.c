@@ -104,7 +104,7 @@ static tutti_status share_id(tutti_id *id, double seconds)
     return status != TUTTI_OK || pmix.self.rank == 0 ? status : get(0, key, PMIX_BYTE_OBJECT, id, sizeof *id);
 }
 
-static void sign_off(int exit_status, void *unused)
+static void finalize(int exit_status, void *unused)
 {
     (void)unused;
     if (exit_status == 0 && pmix.owner == getpid() && !atomic_load(&pmix.in_fence))
@@ -131,7 +131,7 @@ static tutti_status connect_to_server(void)
         get(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE, PMIX_UINT32, &here, sizeof here) == TUTTI_OK && here == size;
     pmix.owner = getpid();
     sem_init(&pmix.fence_ended, 0, 0);
-    on_exit(sign_off, NULL);
+    on_exit(finalize, NULL);
     return TUTTI_OK;
 }
 

@@ -21,7 +21,7 @@ static enum progress progress_others(const tutti_comm *comm, unsigned polls, con
 {
     struct engine *engine = comm->engine;
     if (comm->team.host_count == 1) /* a rank that is late may be waiting for a task's answer */
-        return polls < POLLS_ALONE && !waiter->ticket && !load_relaxed(&engine->serving_count)
+        return polls < POLLS_ALONE && !waiter->armed_state && !load_relaxed(&engine->serving_count)
                    ? PROGRESS_NONE
                    : engine_progress(engine);
     engine_note_caller(engine); /* its own steps poll the links */

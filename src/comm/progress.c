@@ -63,9 +63,9 @@ void engine_pause(struct waiter *waiter, enum progress progress, double deadline
 {
     struct engine *engine = waiter->engine;
     if (progress == PROGRESS_MADE) {
-        if (!waiter->ticket || engine_now(engine) >= engine->probed_at + reply_seconds)
+        if (!waiter->armed_state || engine_now(engine) >= engine->probed_at + reply_seconds)
             waiter_reset(waiter);
-    } else if (!waiter->ticket) {
+    } else if (!waiter->armed_state) {
         waiter_pause(waiter, deadline);
     } else {
         engine->sleeping_callers++;

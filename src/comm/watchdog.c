@@ -73,7 +73,7 @@ void watchdog_receive(tutti_comm *comm, const struct control_message *message, i
     if (message->kind == CONTROL_PROBE && comm_has_failed(comm)) {
         fault_tell(comm, back);
     } else if (message->kind == CONTROL_PROBE) {
-        struct probe reply = {probe->number, recorder_digest(&comm->diag.recorder, probe->number)};
+        struct probe reply = {probe->number, recorder_hash(&comm->diag.recorder, probe->number)};
         link_send_control(&comm->team.mailbox, back, CONTROL_PROBE_REPLY, &reply, sizeof reply);
     } else if (sender != NOBODY) {
         comm->members[sender].is_probed = false;
@@ -116,7 +116,8 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
 {
     double now = engine_now(comm->engine);
     if (!transfer) {
-        ring_time(&comm->diag.recorder.collectives, load_relaxed(&comm->diag.recorder.collectives.started), now, 0);
+        history_set_time(&comm->diag.recorder.collectives, load_relaxed(&comm->diag.recorder.collectives.started), now,
+                         0);
         wait_timer_switch(&comm->diag.recorder.wait_timer, account_of(comm, comm->team.culprit), now);
     } else if (!watchdog->checked) {
         engine_lock(comm->engine); /* a match on another thread may be setting transfer->rank */
@@ -159,6 +160,6 @@ void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)
     engine_lock(comm->engine);
     diag_forget_wait(&comm->diag, WAIT_MESSAGE, watchdog);
     if (number)
-        ring_time(&comm->diag.recorder.messages, number, start, now);
+        history_set_time(&comm->diag.recorder.messages, number, start, now);
     engine_unlock(comm->engine);
 }

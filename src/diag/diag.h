@@ -10,7 +10,7 @@
 enum diag_control_kind {
     CONTROL_FINAL_REPORT = CONTROL_CLOSED + 1,
     CONTROL_STALL_LOGGED,
-    CONTROL_FINDING,
+    CONTROL_CAUSE,
     CONTROL_QUERY,
     CONTROL_REPORT,
     CONTROL_DIAG_END /* the owner numbers its own kinds from here */
@@ -102,8 +102,8 @@ void diag_explain(struct diag_comm *comm, tutti_status status, const char *cause
 /* The current collective does not fit that of `rank`. `call` may be NULL. */
 void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int rank);
 
-/* Explains a mismatch if `rank`'s recorder_digest() of collective `number` shows one. */
-void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t digest);
+/* Explains a mismatch if `rank`'s recorder_hash() of collective `number` shows one. */
+void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t hash);
 
 /* ---- Text ---- */
 

@@ -16,12 +16,12 @@
 
 static const double deadlock_seconds = 1.5; /* a wait this long is checked for a cause that cannot end by itself */
 static const double stall_timeout = 0.5, quiet_seconds = 0.6;
-static const double latecomer_seconds = 0.6, retry_seconds = 0.03; /* to tell which rank differs takes all ranks */
-static const double stranded_seconds = 0.8;
+static const double missing_rank_seconds = 0.6, retry_seconds = 0.03; /* to tell which rank differs takes all ranks */
+static const double overrun_seconds = 0.8;
 
 enum { MAX_DEFERRALS = 3, MAX_FINAL_REPORTS = 64 };
 
-struct finding {
+struct cause_message {
     int32_t status;
     char cause[ERROR_BYTES];
 };
@@ -118,17 +118,17 @@ static void write_trace(const char *setting, const struct snapshot *snapshot, co
 
 /* The communicator fails only once the trace is written, since ranks that fail may end the job. A slow disk may outlast
  * their deadlines, so they are sent the cause first. */
-static void conclude(struct diag_comm *comm, const struct snapshot *snapshot)
+static void report_failure(struct diag_comm *comm, const struct snapshot *snapshot)
 {
     struct engine *engine = comm->team->engine;
     uint32_t serial = comm->serial;
-    struct finding finding = {comm->diagnosis.status, ""};
-    text_append(finding.cause, sizeof finding.cause, "%s", comm->note);
+    struct cause_message diagnosed = {comm->diagnosis.status, ""};
+    text_append(diagnosed.cause, sizeof diagnosed.cause, "%s", comm->note);
     if (wants_trace(engine->settings.trace)) {
         for (int rank = 0; rank < comm->team->size; rank++)
-            send_if_connected(comm, rank, CONTROL_FINDING, &finding, sizeof finding);
+            send_if_connected(comm, rank, CONTROL_CAUSE, &diagnosed, sizeof diagnosed);
         engine_unlock(engine);
-        write_trace(engine->settings.trace, snapshot, finding.cause);
+        write_trace(engine->settings.trace, snapshot, diagnosed.cause);
         engine_lock(engine);
     }
     if (diag_comm_find(engine, serial))
@@ -151,10 +151,10 @@ static void on_failure_snapshot(void *owner, struct snapshot *snapshot)
         diagnose_stall(snapshot, own, cause);
     if (*cause)
         set_note(comm, cause);
-    if (mismatch.has_latecomer && engine_now(comm->team->engine) < diagnosis->started_at + latecomer_seconds)
+    if (mismatch.has_missing_rank && engine_now(comm->team->engine) < diagnosis->started_at + missing_rank_seconds)
         timer_set(comm->team->engine, &diagnosis->timer, retry_seconds, query_failure);
     else
-        conclude(comm, snapshot);
+        report_failure(comm, snapshot);
     snapshot_free(snapshot);
 }
 
@@ -225,14 +225,14 @@ void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int 
 
 /* Two calls may be so unlike that they exchange no message, so no signature is ever compared. A rank that is too far
  * ahead to remember the call has sent all that it ever will for it, so a long wait for that rank is a mismatch too. */
-void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t digest)
+void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t hash)
 {
     struct wait waits[WAIT_KINDS];
-    uint64_t own = recorder_digest(&comm->recorder, number);
+    uint64_t own = recorder_hash(&comm->recorder, number);
     waits_read(comm, waits);
-    bool is_stranded = waits[WAIT_COLLECTIVE].awaited == rank && waits[WAIT_COLLECTIVE].seconds >= stranded_seconds;
-    if (own > FORGOTTEN && number > load_acquire(&comm->recorder.finished) &&
-        (digest == FORGOTTEN ? is_stranded : digest != NOT_MADE && digest != own))
+    bool is_overrun = waits[WAIT_COLLECTIVE].awaited == rank && waits[WAIT_COLLECTIVE].seconds >= overrun_seconds;
+    if (own > HASH_OVERWRITTEN && number > load_acquire(&comm->recorder.finished) &&
+        (hash == HASH_OVERWRITTEN ? is_overrun : hash != HASH_NOT_CALLED && hash != own))
         diag_explain_mismatch(comm, NULL, rank);
 }
 
@@ -402,20 +402,20 @@ static void keep_final_report(struct diag_comm *comm, struct report *report)
 
 void diag_receive(struct diag_comm *comm, const struct control_message *message, int sender)
 {
-    const struct finding *finding = (const void *)message->data;
+    const struct cause_message *diagnosed = (const void *)message->data;
     const struct stall_logged *logged = (const void *)message->data;
     struct query_origin origin;
     if (message->kind == CONTROL_FINAL_REPORT) {
-        keep_final_report(comm, report_accept(message->data, message->bytes));
+        keep_final_report(comm, report_parse(message->data, message->bytes));
     } else if (message->kind == CONTROL_STALL_LOGGED) {
         if (message->bytes == sizeof *logged && logged->kind < WAIT_KINDS && logged->severity <= SEVERITY_CERTAIN)
             comm->waits[logged->kind].wait.reported = (enum severity)logged->severity;
-    } else if (message->kind == CONTROL_FINDING) {
-        if (message->bytes != sizeof *finding || !is_error(finding->status) || comm->failure)
+    } else if (message->kind == CONTROL_CAUSE) {
+        if (message->bytes != sizeof *diagnosed || !is_error(diagnosed->status) || comm->failure)
             return;
         cancel_query(&comm->diagnosis);
         timer_cancel(&comm->diagnosis.timer);
-        set_cause(comm, (tutti_status)finding->status, finding->cause);
+        set_cause(comm, (tutti_status)diagnosed->status, diagnosed->cause);
     } else if (query_receive(comm, message, sender, &origin) && (unsigned)origin.purpose < QUERY_USER) {
         yield_to(comm->team->engine, &origin);
     }

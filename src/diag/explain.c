@@ -5,17 +5,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_GROUPS = 4, MOST_LINKS = 16 };
-static const double settled_seconds = 0.9; /* of each wait in a cycle, since the reports are not of one moment */
+enum { MAX_GROUPS = 4, MAX_CHAIN = 16 };
+static const double cycle_seconds = 0.9; /* of each wait in a cycle, since the reports are not of one moment */
 
-#define say(text, ...) text_append(text, ERROR_BYTES, __VA_ARGS__)
+#define append(text, ...) text_append(text, ERROR_BYTES, __VA_ARGS__)
 
 void text_append_rank(char *text, int rank, const struct process_id *id)
 {
-    say(text, "rank %d (host %s, pid %d)", rank, id->host, id->pid);
+    append(text, "rank %d (host %s, pid %d)", rank, id->host, id->pid);
 }
 
-static void say_status(char *text, const struct rank_status *status)
+static void append_rank(char *text, const struct rank_status *status)
 {
     text_append_rank(text, status->rank, &status->report->id);
 }
@@ -41,48 +41,47 @@ struct rank_table {
     bool *chosen;
 };
 
-static bool rank_table_open(struct rank_table *rank_table, const struct snapshot *snapshot,
-                            const struct rank_status *like)
+static bool rank_table_open(struct rank_table *table, const struct snapshot *snapshot, const struct rank_status *like)
 {
-    *rank_table = (struct rank_table){like->size, snapshot_ranks(snapshot, like)};
-    if (rank_table->ranks && !(rank_table->chosen = calloc((size_t)like->size, sizeof *rank_table->chosen)))
-        free(rank_table->ranks);
-    return rank_table->chosen;
+    *table = (struct rank_table){like->size, snapshot_ranks(snapshot, like)};
+    if (table->ranks && !(table->chosen = calloc((size_t)like->size, sizeof *table->chosen)))
+        free(table->ranks);
+    return table->chosen;
 }
 
-static void rank_table_close(struct rank_table *rank_table)
+static void rank_table_close(struct rank_table *table)
 {
-    free(rank_table->ranks);
-    free(rank_table->chosen);
+    free(table->ranks);
+    free(table->chosen);
 }
 
 /* ---- Mismatches ---- */
 
 struct group {
-    uint64_t digest;
+    uint64_t hash;
     int count, first;
 };
 
-static uint64_t digest_at(const struct rank_status *status, uint64_t number)
+static uint64_t hash_at(const struct rank_status *status, uint64_t number)
 {
     const struct call_record *record = status ? status_collective(status, number) : NULL;
-    return record ? record_digest(record) : status && status->started >= number ? FORGOTTEN : NOT_MADE;
+    return record ? record_hash(record) : status && status->started >= number ? HASH_OVERWRITTEN : HASH_NOT_CALLED;
 }
 
 bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *status)
 {
-    uint64_t digest = digest_at(status, mismatch->number);
-    return digest > FORGOTTEN && digest != mismatch->usual;
+    uint64_t hash = hash_at(status, mismatch->number);
+    return hash > HASH_OVERWRITTEN && hash != mismatch->majority_hash;
 }
 
-static uint64_t find_difference(const struct rank_table *rank_table, const struct rank_status *status, uint64_t known)
+static uint64_t find_difference(const struct rank_table *table, const struct rank_status *status, uint64_t known)
 {
     for (uint64_t number = status->last_collective - status->collective_count + 1; number <= status->last_collective;
          number++) {
-        uint64_t own = digest_at(status, number);
-        for (int rank = 0; rank < rank_table->size; rank++) {
-            uint64_t theirs = digest_at(rank_table->ranks[rank], number);
-            if (theirs != own && (theirs > FORGOTTEN || (theirs == FORGOTTEN && number == known)))
+        uint64_t own = hash_at(status, number);
+        for (int rank = 0; rank < table->size; rank++) {
+            uint64_t theirs = hash_at(table->ranks[rank], number);
+            if (theirs != own && (theirs > HASH_OVERWRITTEN || (theirs == HASH_OVERWRITTEN && number == known)))
                 return number;
         }
     }
@@ -96,92 +95,91 @@ static int by_count(const void *left, const void *right)
 }
 
 /* Sorts the ranks by their calls, the smallest group first. Returns the number of groups. */
-static int find_groups(const struct rank_table *rank_table, uint64_t number, struct group groups[MOST_GROUPS],
-                       bool *has_more)
+static int find_groups(const struct rank_table *table, uint64_t number, struct group groups[MAX_GROUPS], bool *has_more)
 {
     int count = 0;
-    for (int rank = 0; rank < rank_table->size; rank++) {
-        uint64_t digest = digest_at(rank_table->ranks[rank], number);
+    for (int rank = 0; rank < table->size; rank++) {
+        uint64_t hash = hash_at(table->ranks[rank], number);
         struct group *group = groups;
-        while (group < groups + count && group->digest != digest)
+        while (group < groups + count && group->hash != hash)
             group++;
-        *has_more |= digest != NOT_MADE && group == groups + MOST_GROUPS;
-        if (digest == NOT_MADE || group == groups + MOST_GROUPS)
+        *has_more |= hash != HASH_NOT_CALLED && group == groups + MAX_GROUPS;
+        if (hash == HASH_NOT_CALLED || group == groups + MAX_GROUPS)
             continue;
         if (group == groups + count)
-            groups[count++] = (struct group){digest, 0, rank};
+            groups[count++] = (struct group){hash, 0, rank};
         group->count++;
     }
     qsort(groups, (size_t)count, sizeof *groups, by_count);
     return count;
 }
 
-static void say_group(char *text, struct rank_table *rank_table, uint64_t number, const struct group *group,
-                      bool is_odd)
+static void append_group(char *text, struct rank_table *table, uint64_t number, const struct group *group, bool is_odd)
 {
-    for (int rank = 0; rank < rank_table->size; rank++)
-        rank_table->chosen[rank] = digest_at(rank_table->ranks[rank], number) == group->digest;
+    for (int rank = 0; rank < table->size; rank++)
+        table->chosen[rank] = hash_at(table->ranks[rank], number) == group->hash;
     if (group->count == 1 && is_odd)
-        say_status(text, rank_table->ranks[group->first]);
+        append_rank(text, table->ranks[group->first]);
     else
-        text_append_ranks(text, ERROR_BYTES, rank_table->chosen, rank_table->size);
+        text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
 }
 
-static void say_call(char *text, const struct call_record *record, const struct call_record *other, bool kinds_differ)
+static void append_call(char *text, const struct call_record *record, const struct call_record *other,
+                        bool kinds_differ)
 {
     char arguments[ERROR_BYTES] = "";
     if (record)
         text_append_arguments(arguments, sizeof arguments, record, kinds_differ ? NULL : other);
     if (!record)
-        say(text, " made another call, too long ago to be remembered");
+        append(text, " made another call, too long ago to be remembered");
     else if (kinds_differ)
-        say(text, *arguments ? " called %s (%s)" : " called %s%s", record_name(record->kind), arguments);
+        append(text, *arguments ? " called %s (%s)" : " called %s%s", record_name(record->kind), arguments);
     else
-        say(text, " passed %s", *arguments ? arguments : "nothing");
+        append(text, " passed %s", *arguments ? arguments : "nothing");
 }
 
-static void say_mismatch(char *text, struct rank_table *rank_table, const struct rank_status *status,
-                         struct mismatch *mismatch)
+static void append_mismatch(char *text, struct rank_table *table, const struct rank_status *status,
+                            struct mismatch *mismatch)
 {
-    struct group groups[MOST_GROUPS];
-    const struct call_record *records[MOST_GROUPS], *heading = NULL;
+    struct group groups[MAX_GROUPS];
+    const struct call_record *records[MAX_GROUPS], *heading = NULL;
     bool has_more = false, kinds_differ = false;
-    int count = find_groups(rank_table, mismatch->number, groups, &has_more), last = count - 1;
+    int count = find_groups(table, mismatch->number, groups, &has_more), last = count - 1;
     for (int i = 0; i < count; i++) {
-        records[i] = status_collective(rank_table->ranks[groups[i].first], mismatch->number);
+        records[i] = status_collective(table->ranks[groups[i].first], mismatch->number);
         kinds_differ |= heading && records[i] && records[i]->kind != heading->kind;
         heading = records[i] ? records[i] : heading;
     }
     if (count < 2 || !heading)
         return;
-    mismatch->usual = groups[last].count > groups[last - 1].count ? groups[last].digest : 0;
+    mismatch->majority_hash = groups[last].count > groups[last - 1].count ? groups[last].hash : 0;
     text_append_record(text, ERROR_BYTES, heading, mismatch->number);
-    say(text, " on \"%s\": ", status->name);
+    append(text, " on \"%s\": ", status->name);
     for (int i = 0; i < count; i++) {
-        say(text, "%s", i ? ", " : "");
-        say_group(text, rank_table, mismatch->number, &groups[i], groups[i].digest != mismatch->usual);
-        say_call(text, records[i], count == 2 ? records[last - i] : NULL, kinds_differ);
+        append(text, "%s", i ? ", " : "");
+        append_group(text, table, mismatch->number, &groups[i], groups[i].hash != mismatch->majority_hash);
+        append_call(text, records[i], count == 2 ? records[last - i] : NULL, kinds_differ);
     }
-    say(text, "%s", has_more ? ", and others differ again" : "");
+    append(text, "%s", has_more ? ", and others differ again" : "");
 
-    for (int rank = 0; rank < rank_table->size; rank++)
-        mismatch->has_latecomer |= rank_table->chosen[rank] =
-            digest_at(rank_table->ranks[rank], mismatch->number) == NOT_MADE;
-    if (mismatch->has_latecomer) {
-        say(text, "; no call yet from ");
-        text_append_ranks(text, ERROR_BYTES, rank_table->chosen, rank_table->size);
+    for (int rank = 0; rank < table->size; rank++)
+        mismatch->has_missing_rank |= table->chosen[rank] =
+            hash_at(table->ranks[rank], mismatch->number) == HASH_NOT_CALLED;
+    if (mismatch->has_missing_rank) {
+        append(text, "; no call yet from ");
+        text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
     }
 }
 
 bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status *status, struct mismatch *mismatch,
                        char *text)
 {
-    struct rank_table rank_table;
-    if (!rank_table_open(&rank_table, snapshot, status))
+    struct rank_table table;
+    if (!rank_table_open(&table, snapshot, status))
         return false;
-    if ((*mismatch = (struct mismatch){find_difference(&rank_table, status, mismatch->number)}).number)
-        say_mismatch(text, &rank_table, status, mismatch);
-    rank_table_close(&rank_table);
+    if ((*mismatch = (struct mismatch){find_difference(&table, status, mismatch->number)}).number)
+        append_mismatch(text, &table, status, mismatch);
+    rank_table_close(&table);
     return mismatch->number;
 }
 
@@ -200,17 +198,17 @@ static bool waits_in_collective(const struct rank_status *status, uint64_t numbe
 
 /* Ranks in one collective wait for each other in whatever order its algorithm has, so this goes on to the first that
  * does not. If that one is not to blame either, it looks for any rank that could be. */
-static const struct rank_status *find_late_rank(struct rank_table *rank_table, const struct rank_status *status)
+static const struct rank_status *find_late_rank(struct rank_table *table, const struct rank_status *status)
 {
     const struct rank_status *at = status;
-    for (int steps = 0; steps < rank_table->size && waits_in_collective(at, status->started); steps++) {
+    for (int steps = 0; steps < table->size && waits_in_collective(at, status->started); steps++) {
         int awaited = at->waits[WAIT_COLLECTIVE].awaited;
-        at = awaited == NOBODY ? NULL : rank_table->ranks[awaited];
+        at = awaited == NOBODY ? NULL : table->ranks[awaited];
     }
     if (at && (at->presence != PRESENT || at->started < status->started || at->result != TUTTI_OK))
         return at;
-    for (int rank = 0; rank < rank_table->size; rank++) {
-        const struct rank_status *other = rank_table->ranks[rank];
+    for (int rank = 0; rank < table->size; rank++) {
+        const struct rank_status *other = table->ranks[rank];
         if (other && other->started < status->started) /* the silent have started nothing, as far as is known */
             return other;
     }
@@ -218,13 +216,13 @@ static const struct rank_status *find_late_rank(struct rank_table *rank_table, c
 }
 
 /* A rank that a stopped one keeps from making the communicator is silent in it, and gone once it gives up. */
-static const struct rank_status *prefer_stopped(const struct rank_table *rank_table, const struct rank_status *holdout)
+static const struct rank_status *prefer_stopped(const struct rank_table *table, const struct rank_status *late)
 {
-    bool is_in_doubt = holdout && (holdout->presence == SILENT || holdout->presence == GONE);
-    for (int rank = 0; is_in_doubt && rank < rank_table->size; rank++)
-        if (rank_table->ranks[rank] && rank_table->ranks[rank]->presence == STOPPED)
-            return rank_table->ranks[rank];
-    return holdout;
+    bool is_in_doubt = late && (late->presence == SILENT || late->presence == GONE);
+    for (int rank = 0; is_in_doubt && rank < table->size; rank++)
+        if (table->ranks[rank] && table->ranks[rank]->presence == STOPPED)
+            return table->ranks[rank];
+    return late;
 }
 
 /* What keeps the awaited rank's process. One that holds several ranks may have a thread for each, or not. */
@@ -241,72 +239,72 @@ static const struct rank_status *find_other_wait(const struct rank_status *await
     return found;
 }
 
-static void say_unresponsive(char *text, const struct rank_status *status)
+static void append_unresponsive(char *text, const struct rank_status *status)
 {
     if (status->presence == GONE)
-        say(text, ", which%s", status->note);
+        append(text, ", which%s", status->note);
     else if (status->presence == STOPPED)
-        say(text, ", which is stopped");
+        append(text, ", which is stopped");
     else
-        say(text, ", which does not answer: it is stopped or starved, or its host is cut off");
+        append(text, ", which does not answer: it is stopped or starved, or its host is cut off");
 }
 
-static void say_lateness(char *text, const struct rank_status *status, const struct rank_status *waiter)
+static void append_lateness(char *text, const struct rank_status *status, const struct rank_status *waiter)
 {
     bool is_collective = wait_is_collective(waiter);
     if (status->result > TUTTI_PENDING && status_wait(waiter) != &waiter->waits[WAIT_CREATION]) {
-        say(text, ", where the communicator has ended: %s", status->note);
+        append(text, ", where the communicator has ended: %s", status->note);
     } else if (is_collective && status->started >= waiter->started) {
-        say(text, ", which has made the call, and %s",
-            status->finished < status->started ? "is busy in it" : "gone on");
+        append(text, ", which has made the call, and %s",
+               status->finished < status->started ? "is busy in it" : "gone on");
     } else {
-        say(text, ", which has not made the call");
+        append(text, ", which has not made the call");
         if (status->started) {
-            say(text, " (its last collective there was ");
+            append(text, " (its last collective there was ");
             text_append_call(text, ERROR_BYTES, status);
-            say(text, ")");
+            append(text, ")");
         }
     }
 }
 
-static void say_others_late(char *text, struct rank_table *rank_table, const struct rank_status *status,
-                            const struct rank_status *named)
+static void append_others_late(char *text, struct rank_table *table, const struct rank_status *status,
+                               const struct rank_status *named)
 {
     bool any = false;
-    for (int rank = 0; rank < rank_table->size; rank++)
-        any |= rank_table->chosen[rank] = rank_table->ranks[rank] && rank_table->ranks[rank] != named &&
-                                          rank_table->ranks[rank]->started < status->started;
+    for (int rank = 0; rank < table->size; rank++)
+        any |= table->chosen[rank] =
+            table->ranks[rank] && table->ranks[rank] != named && table->ranks[rank]->started < status->started;
     if (any) {
-        say(text, "; also missing: ");
-        text_append_ranks(text, ERROR_BYTES, rank_table->chosen, rank_table->size);
+        append(text, "; also missing: ");
+        text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
     }
 }
 
-static void say_opening(char *text, struct rank_table *rank_table, const struct rank_status *status)
+static void append_waiters(char *text, struct rank_table *table, const struct rank_status *status)
 {
     const struct wait *wait = status_wait(status);
     double longest = wait->seconds;
     int count = 0;
-    for (int rank = 0; rank < rank_table->size; rank++) {
-        const struct rank_status *other = rank_table->ranks[rank];
+    for (int rank = 0; rank < table->size; rank++) {
+        const struct rank_status *other = table->ranks[rank];
         bool is_same_comm = wait == &status->waits[WAIT_COLLECTIVE] && waits_in_collective(other, status->started);
-        count += rank_table->chosen[rank] = is_same_comm || rank == status->rank;
+        count += table->chosen[rank] = is_same_comm || rank == status->rank;
         longest = is_same_comm ? fmax(longest, other->waits[WAIT_COLLECTIVE].seconds) : longest;
     }
     text_append_call(text, ERROR_BYTES, status);
-    say(text, " on \"%s\": ", status->name);
-    text_append_ranks(text, ERROR_BYTES, rank_table->chosen, rank_table->size);
-    say(text, " %s waited %d.%d s for ", count == 1 ? "has" : "have", (int)longest, (int)(longest * 10) % 10);
+    append(text, " on \"%s\": ", status->name);
+    text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
+    append(text, " %s waited %d.%d s for ", count == 1 ? "has" : "have", (int)longest, (int)(longest * 10) % 10);
 }
 
 static const struct rank_status *find_awaited(const struct snapshot *snapshot, const struct rank_status *status)
 {
     const struct wait *wait = status_wait(status);
     const struct rank_status *awaited = NULL;
-    struct rank_table rank_table;
-    if (wait == &status->waits[WAIT_COLLECTIVE] && rank_table_open(&rank_table, snapshot, status)) {
-        awaited = prefer_stopped(&rank_table, find_late_rank(&rank_table, status));
-        rank_table_close(&rank_table);
+    struct rank_table table;
+    if (wait == &status->waits[WAIT_COLLECTIVE] && rank_table_open(&table, snapshot, status)) {
+        awaited = prefer_stopped(&table, find_late_rank(&table, status));
+        rank_table_close(&table);
     }
     return awaited ? awaited : snapshot_find(snapshot, status, wait->awaited);
 }
@@ -320,7 +318,7 @@ static const struct rank_status *find_absent(const struct snapshot *snapshot, co
 }
 
 /* Any rank that waits for the same thing may have reported it. */
-static void note_reports(const struct snapshot *snapshot, const struct rank_status *status, struct stall *stall)
+static void note_logged(const struct snapshot *snapshot, const struct rank_status *status, struct stall *stall)
 {
     const struct wait *wait = status_wait(status);
     snapshot_for_each(other, snapshot)
@@ -332,17 +330,17 @@ static void note_reports(const struct snapshot *snapshot, const struct rank_stat
     }
 }
 
-static bool waits_beside(const struct rank_status *status, const struct rank_status *other)
+static bool wait_in_same_collective(const struct rank_status *status, const struct rank_status *other)
 {
     return status->comm_id == other->comm_id && waits_in_collective(status, other->started) &&
            wait_is_collective(status) && wait_is_collective(other);
 }
 
 /* The place in the chain that `next` leads back to, or `length` if there is none. */
-static int find_return(const struct rank_status *const *chain, int length, const struct rank_status *next)
+static int find_in_chain(const struct rank_status *const *chain, int length, const struct rank_status *next)
 {
     int place = 0;
-    while (place < length && chain[place] != next && !waits_beside(chain[place], next))
+    while (place < length && chain[place] != next && !wait_in_same_collective(chain[place], next))
         place++;
     return place;
 }
@@ -351,7 +349,8 @@ static int find_return(const struct rank_status *const *chain, int length, const
 static bool has_done_its_part(const struct rank_status *awaited, const struct rank_status *next,
                               const struct rank_status *waiter)
 {
-    return waits_beside(waiter, next) || (wait_is_collective(waiter) && awaited->finished >= waiter->started);
+    return wait_in_same_collective(waiter, next) ||
+           (wait_is_collective(waiter) && awaited->finished >= waiter->started);
 }
 
 /* As when its stream has yet to come to the collective. */
@@ -361,63 +360,63 @@ static bool waits_for_itself(const struct rank_status *status)
 }
 
 /* A status query need not reach every rank of a communicator other than its own. */
-static void say_no_cycle(char *text, const struct snapshot *snapshot, const struct rank_status *waiter)
+static void append_no_cycle(char *text, const struct snapshot *snapshot, const struct rank_status *waiter)
 {
     const struct rank_status **ranks = snapshot_ranks(snapshot, waiter);
     bool is_whole = ranks;
     for (int rank = 0; is_whole && rank < waiter->size; rank++)
         is_whole = ranks[rank];
     free(ranks);
-    say(text, is_whole ? ": messages are held up on the way" : ": a rank there that has not reported may be late");
+    append(text, is_whole ? ": messages are held up on the way" : ": a rank there that has not reported may be late");
 }
 
 /* Returns the first rank on the way. */
-static const struct rank_status *say_chain(char *text, const struct snapshot *snapshot,
-                                           const struct rank_status *status, struct stall *stall)
+static const struct rank_status *append_chain(char *text, const struct snapshot *snapshot,
+                                              const struct rank_status *status, struct stall *stall)
 {
-    const struct rank_status *chain[MOST_LINKS], *first = NULL;
+    const struct rank_status *chain[MAX_CHAIN], *first = NULL;
     bool is_stuck = true;
     int last_blameless = -1;
-    for (int length = 0; length < MOST_LINKS;) {
+    for (int length = 0; length < MAX_CHAIN;) {
         const struct wait *wait = status_wait(chain[length++] = status);
         const struct rank_status *awaited = stall->culprit = find_awaited(snapshot, status);
         first = first ? first : awaited;
         if (!awaited && wait->awaited == NOBODY)
-            say(text, status->comm_id ? "any rank" : "others: %s", status->note);
+            append(text, status->comm_id ? "any rank" : "others: %s", status->note);
         else
             text_append_rank(text, awaited ? awaited->rank : wait->awaited, awaited ? &awaited->report->id : &wait->id);
         if (!awaited && (wait->awaited == NOBODY || !(awaited = stall->culprit = find_absent(snapshot, &wait->id))))
             break;
         if (awaited->presence != PRESENT) {
-            say_unresponsive(text, awaited);
+            append_unresponsive(text, awaited);
             stall->severity = SEVERITY_CERTAIN;
             break;
         }
         const struct rank_status *next = find_other_wait(awaited);
-        if (!next || (waits_beside(status, next) && waits_for_itself(next))) {
-            say_lateness(text, awaited, status);
+        if (!next || (wait_in_same_collective(status, next) && waits_for_itself(next))) {
+            append_lateness(text, awaited, status);
             break;
         }
         wait = status_wait(next);
-        note_reports(snapshot, next, stall);
-        is_stuck &= next->report->is_blocked && wait->seconds >= settled_seconds;
-        say(text, ", which waits in ");
+        note_logged(snapshot, next, stall);
+        is_stuck &= next->report->is_blocked && wait->seconds >= cycle_seconds;
+        append(text, ", which waits in ");
         text_append_call(text, ERROR_BYTES, next);
-        say(text, " on \"%s\"", next->name);
+        append(text, " on \"%s\"", next->name);
         if (has_done_its_part(awaited, next, status))
             last_blameless = length - 1;
-        int place = find_return(chain, length, next);
+        int place = find_in_chain(chain, length, next);
         if (place < length) {
             stall->is_cycle = place > last_blameless;
             if (stall->is_cycle)
-                say(text, ": a cycle");
+                append(text, ": a cycle");
             else
-                say_no_cycle(text, snapshot, chain[last_blameless]);
+                append_no_cycle(text, snapshot, chain[last_blameless]);
             stall->culprit = NULL;
             stall->severity = stall->is_cycle && is_stuck ? SEVERITY_CERTAIN : SEVERITY_LATE;
             break;
         }
-        say(text, " for %s", length == MOST_LINKS ? "another" : "");
+        append(text, " for %s", length == MAX_CHAIN ? "another" : "");
         status = next;
     }
     return first;
@@ -426,17 +425,17 @@ static const struct rank_status *say_chain(char *text, const struct snapshot *sn
 struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_status *status, char *text)
 {
     struct stall stall = {SEVERITY_LATE};
-    struct rank_table rank_table;
-    if (!rank_table_open(&rank_table, snapshot, status)) {
-        say(text, "%s of \"%s\": after %d s, %s", status_wait(status)->verb, status->name,
-            (int)status_wait(status)->seconds, *status->note ? status->note : "it still waits");
+    struct rank_table table;
+    if (!rank_table_open(&table, snapshot, status)) {
+        append(text, "%s of \"%s\": after %d s, %s", status_wait(status)->verb, status->name,
+               (int)status_wait(status)->seconds, *status->note ? status->note : "it still waits");
         return stall;
     }
-    say_opening(text, &rank_table, status);
-    note_reports(snapshot, status, &stall);
-    const struct rank_status *first = say_chain(text, snapshot, status, &stall);
+    append_waiters(text, &table, status);
+    note_logged(snapshot, status, &stall);
+    const struct rank_status *first = append_chain(text, snapshot, status, &stall);
     if (wait_is_collective(status))
-        say_others_late(text, &rank_table, status, first);
-    rank_table_close(&rank_table);
+        append_others_late(text, &table, status, first);
+    rank_table_close(&table);
     return stall;
 }

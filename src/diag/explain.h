@@ -11,9 +11,9 @@ void text_append_rank(char *text, int rank, const struct process_id *id);
 void text_append_call(char *text, size_t capacity, const struct rank_status *status);
 
 struct mismatch {
-    uint64_t number;    /* of the collective; set it beforehand if one is known to differ, and else to 0 */
-    uint64_t usual;     /* the digest that more ranks have than any other, or 0 */
-    bool has_latecomer; /* a rank has yet to make that call, or to answer */
+    uint64_t number;        /* of the collective; set it beforehand if one is known to differ, and else to 0 */
+    uint64_t majority_hash; /* the digest that more ranks have than any other, or 0 */
+    bool has_missing_rank;  /* a rank has yet to make that call, or to answer */
 };
 
 /* Looks for the first of the rank status's collectives in which the ranks differ. */

@@ -7,12 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_STALLS = 64, CALL_BYTES = 192 };
+enum { MAX_STALLS = 64, CALL_BYTES = 192 };
 static const double local_timeout = 0.4;
 static const double stalled_seconds = 1;
 
 struct job {
-    tutti_job outside;
+    tutti_job public_part;
     struct snapshot snapshot;
     char verdict[ERROR_BYTES];
     const struct rank_status *subject, *culprit; /* of the verdict; either may be NULL */
@@ -56,7 +56,7 @@ static bool lacks_ranks(const struct snapshot *snapshot, const struct rank_statu
 }
 
 /* Asks, of each process's largest communicator, for the ranks that have not answered here. Returns how many. */
-static size_t choose_queries(const struct snapshot *local, struct monitor_call *targets)
+static size_t choose_queries(const struct snapshot *local, struct monitor_target *targets)
 {
     uint64_t *chosen = calloc(local->count + 1, sizeof *chosen);
     size_t count = 0;
@@ -70,7 +70,7 @@ static size_t choose_queries(const struct snapshot *local, struct monitor_call *
             twin++;
         if (twin == count && largest->comm_id && lacks_ranks(local, largest)) {
             chosen[count] = largest->comm_id;
-            targets[count++] = (struct monitor_call){report->id, largest->serial};
+            targets[count++] = (struct monitor_target){report->id, largest->serial};
         }
     }
     free(chosen);
@@ -83,7 +83,8 @@ static void add_silent(struct snapshot *snapshot, const struct process_id *id)
     struct process process;
     if (has_process(snapshot, id->process, false) || !process_read(id, &process))
         return;
-    struct report *report = report_create_absent(id, &(struct rank_status){.rank = -1, .size = -1}, silence_of(id), "");
+    struct report *report =
+        report_create_absent(id, &(struct rank_status){.rank = -1, .size = -1}, presence_of_silent(id), "");
     if (report) {
         report->ranks->bootstrap = (uint64_t)process.parent + 1;
         memcpy(report->program, process.name, sizeof report->program);
@@ -93,19 +94,19 @@ static void add_silent(struct snapshot *snapshot, const struct process_id *id)
 
 static tutti_status gather(struct snapshot *snapshot, const struct report_options *options)
 {
-    struct monitor_call *processes = NULL;
+    struct monitor_target *processes = NULL;
     struct snapshot local = {0};
     size_t count = 0;
     tutti_status status = monitors_find(&processes, &count);
     if (status == TUTTI_OK)
-        status = monitors_ask(processes, count, options, local_timeout);
+        status = monitors_query(processes, count, options, local_timeout);
     for (size_t i = 0; i < count; i++)
         merge(&local, &processes[i].answer);
 
-    struct monitor_call *queries = calloc(count + 1, sizeof *queries);
+    struct monitor_target *queries = calloc(count + 1, sizeof *queries);
     size_t query_count = queries ? choose_queries(&local, queries) : 0;
     if (status == TUTTI_OK)
-        status = monitors_ask(queries, query_count, options, QUERY_SECONDS);
+        status = monitors_query(queries, query_count, options, QUERY_SECONDS);
     for (size_t i = 0; i < query_count; i++)
         merge(snapshot, &queries[i].answer);
     merge(snapshot, &local);
@@ -117,7 +118,7 @@ static tutti_status gather(struct snapshot *snapshot, const struct report_option
     return status;
 }
 
-static uint64_t family_of(const struct rank_status *status)
+static uint64_t comm_key(const struct rank_status *status)
 {
     return status->comm_id ? status->comm_id : status->bootstrap;
 }
@@ -126,7 +127,7 @@ static bool are_related(const struct report *a, const struct report *b)
 {
     for (const struct rank_status *left = a->ranks; left < a->ranks + a->rank_count; left++)
         for (const struct rank_status *right = b->ranks; right < b->ranks + b->rank_count; right++)
-            if (family_of(left) && family_of(left) == family_of(right))
+            if (comm_key(left) && comm_key(left) == comm_key(right))
                 return true;
     return a->id.process == b->id.process;
 }
@@ -163,18 +164,18 @@ static size_t separate_job(struct report **reports, size_t count)
 static bool finds_stall(struct job *job)
 {
     struct stall worst = {SEVERITY_NONE};
-    int polls = 0;
+    int tries = 0;
     snapshot_for_each(status, &job->snapshot)
     {
         const struct wait *wait = status_wait(status);
         char text[ERROR_BYTES] = "";
-        if (!wait || wait->seconds < stalled_seconds || status->presence != PRESENT || polls++ >= MOST_STALLS)
+        if (!wait || wait->seconds < stalled_seconds || status->presence != PRESENT || tries++ >= MAX_STALLS)
             continue;
         struct mismatch mismatch = {0};
         if (diagnose_mismatch(&job->snapshot, status, &mismatch, job->verdict)) {
             job->subject = status;
             job->mismatch = mismatch;
-            job->outside.health = "mismatched";
+            job->public_part.health = "mismatched";
             return true;
         }
         struct stall stall = diagnose_stall(&job->snapshot, status, text);
@@ -186,7 +187,7 @@ static bool finds_stall(struct job *job)
     }
     if (job->subject) {
         job->culprit = diagnose_stall(&job->snapshot, job->subject, job->verdict).culprit;
-        job->outside.health = "stalled";
+        job->public_part.health = "stalled";
     }
     return job->subject;
 }
@@ -206,7 +207,7 @@ static bool finds_failure(struct job *job)
         char unused[ERROR_BYTES] = "";
         diagnose_mismatch(&job->snapshot, job->subject = status, &job->mismatch, unused);
         text_append(job->verdict, sizeof job->verdict, "%s", status->note);
-        job->outside.health = "failed";
+        job->public_part.health = "failed";
         return true;
     }
     return false;
@@ -234,17 +235,17 @@ static bool finds_absence(struct job *job)
                     : status->presence == STOPPED ? " is stopped"
                                                   : " does not answer");
         job->culprit = status;
-        job->outside.health = "incomplete";
+        job->public_part.health = "incomplete";
         return true;
     }
     return false;
 }
 
-static void judge(struct job *job)
+static void diagnose_job(struct job *job)
 {
     if (finds_stall(job) || finds_failure(job) || finds_absence(job))
         return;
-    job->outside.health = "healthy";
+    job->public_part.health = "healthy";
     text_append(job->verdict, sizeof job->verdict, "all ranks answer, and none has waited for a second");
 }
 
@@ -283,7 +284,7 @@ static tutti_rank_state describe_rank(const struct job *job, const struct rank_s
     describe_call(call, status);
     return (tutti_rank_state){
         .comm = status->name,
-        .comm_id = (uint32_t)family_of(status),
+        .comm_id = (uint32_t)comm_key(status),
         .rank = status->rank,
         .size = status->size,
         .host = status->report->id.host,
@@ -307,16 +308,17 @@ static int by_comm_and_rank(const void *left, const void *right)
 
 static tutti_status visit_job(struct snapshot snapshot, void (*visit)(const tutti_job *, void *), void *context)
 {
-    struct job job = {.snapshot = snapshot, .outside.program = ""};
+    struct job job = {.snapshot = snapshot, .public_part.program = ""};
     size_t most = 1, count = 0;
     for (size_t i = snapshot.count; i-- > 0;) {
         most += snapshot.reports[i]->rank_count;
-        job.outside.program = *snapshot.reports[i]->program ? snapshot.reports[i]->program : job.outside.program;
+        job.public_part.program =
+            *snapshot.reports[i]->program ? snapshot.reports[i]->program : job.public_part.program;
     }
     tutti_rank_state *ranks = calloc(most, sizeof *ranks + CALL_BYTES);
     if (!ranks)
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu ranks", most);
-    judge(&job);
+    diagnose_job(&job);
     snapshot_for_each(status, &snapshot)
     {
         if (status->presence == PRESENT || snapshot_find(&snapshot, status, status->rank) == status) {
@@ -325,10 +327,10 @@ static tutti_status visit_job(struct snapshot snapshot, void (*visit)(const tutt
         }
     }
     qsort(ranks, count, sizeof *ranks, by_comm_and_rank);
-    job.outside.verdict = job.verdict;
-    job.outside.ranks = ranks;
-    job.outside.rank_count = count;
-    visit(&job.outside, context);
+    job.public_part.verdict = job.verdict;
+    job.public_part.ranks = ranks;
+    job.public_part.rank_count = count;
+    visit(&job.public_part, context);
     free(ranks);
     return TUTTI_OK;
 }
@@ -370,9 +372,8 @@ tutti_status tutti_job_write_trace(const tutti_job *job, const char *path)
 tutti_status diag_write_trace(struct trace_query *trace, const char *path)
 {
     struct job job = {.snapshot = trace->snapshot};
-    judge(&job);
+    diagnose_job(&job);
     tutti_status status = trace_write(&trace->snapshot, job.verdict, path);
     snapshot_free(&trace->snapshot);
     return status;
 }
-

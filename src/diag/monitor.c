@@ -16,7 +16,7 @@
 
 #define NAME_FORMAT "tutti-watch-%u-%d-%" PRIx64 /* user, pid, process */
 
-enum { VERSION = WIRE_VERSION << 16 | sizeof(struct rank_status), ASKED_AT_ONCE = 256 };
+enum { VERSION = WIRE_VERSION << 16 | sizeof(struct rank_status), BATCH_SIZE = 256 };
 static const double margin_seconds = 0.4;
 
 struct monitor_request {
@@ -151,7 +151,7 @@ static bool read_name(const char *line, struct process_id *id)
     return id->process;
 }
 
-tutti_status monitors_find(struct monitor_call **targets, size_t *count)
+tutti_status monitors_find(struct monitor_target **targets, size_t *count)
 {
     FILE *sockets = fopen("/proc/net/unix", "re");
     if (!sockets)
@@ -159,7 +159,7 @@ tutti_status monitors_find(struct monitor_call **targets, size_t *count)
     size_t bytes = 0;
     FILE *list = open_memstream((char **)targets, &bytes);
     for (char line[512]; list && fgets(line, sizeof line, sockets);) {
-        struct monitor_call found = {0};
+        struct monitor_target found = {0};
         if (read_name(line, &found.id))
             fwrite(&found, sizeof found, 1, list);
     }
@@ -182,12 +182,12 @@ static void read_reports(int file, struct snapshot *snapshot)
         memcpy(&bytes, all + at, sizeof bytes);
         if (bytes < sizeof(struct report) || bytes > size - at)
             break;
-        snapshot_add(snapshot, report_accept(all + at, bytes));
+        snapshot_add(snapshot, report_parse(all + at, bytes));
     }
     free(all);
 }
 
-static void take_answer(int fd, struct snapshot *snapshot)
+static void receive_answer(int fd, struct snapshot *snapshot)
 {
     struct monitor_address sender;
     uint32_t version;
@@ -198,7 +198,7 @@ static void take_answer(int fd, struct snapshot *snapshot)
         close(file);
 }
 
-static void hang_up(struct pollfd *call)
+static void close_client(struct pollfd *call)
 {
     if (call->fd >= 0)
         close(call->fd);
@@ -210,15 +210,15 @@ static bool is_listening(const struct process_id *id)
     struct monitor_address address = address_of(id);
     struct pollfd call = {open_socket()};
     bool is_there = connect(call.fd, (struct sockaddr *)&address.name, address.length) == 0;
-    hang_up(&call);
+    close_client(&call);
     return is_there;
 }
 
 /* Each has a socket of its own, since the kernel keeps few datagrams for one that is not connected. */
-static tutti_status ask_some(struct monitor_call *targets, size_t count, const struct report_options *options,
-                             double timeout)
+static tutti_status query_batch(struct monitor_target *targets, size_t count, const struct report_options *options,
+                                double timeout)
 {
-    struct pollfd calls[ASKED_AT_ONCE];
+    struct pollfd calls[BATCH_SIZE];
     tutti_status status = TUTTI_OK;
     size_t waiting = 0;
     for (size_t i = 0; i < count; i++) {
@@ -226,36 +226,36 @@ static tutti_status ask_some(struct monitor_call *targets, size_t count, const s
         struct monitor_request request = {VERSION, targets[i].serial, *options, timeout};
         if ((calls[i] = (struct pollfd){open_socket(), POLLIN, 0}).fd < 0)
             status = fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-        else if (silence_of(&targets[i].id) != STOPPED &&
+        else if (presence_of_silent(&targets[i].id) != STOPPED &&
                  bind(calls[i].fd, &(struct sockaddr){AF_UNIX}, sizeof(sa_family_t)) == 0 && /* to any name */
                  connect(calls[i].fd, (struct sockaddr *)&address.name, address.length) == 0 &&
                  send(calls[i].fd, &request, sizeof request, MSG_NOSIGNAL) == sizeof request)
             waiting++;
         else
-            hang_up(&calls[i]);
+            close_client(&calls[i]);
     }
     for (double deadline = clock_now() + timeout + margin_seconds; waiting && clock_now() < deadline;) {
         int ready = poll(calls, count, (int)fmax(0, ceil((deadline - clock_now()) * 1e3)));
         for (size_t i = 0; ready > 0 && i < count; i++) {
             if (!calls[i].revents)
                 continue;
-            take_answer(calls[i].fd, &targets[i].answer);
-            hang_up(&calls[i]);
+            receive_answer(calls[i].fd, &targets[i].answer);
+            close_client(&calls[i]);
             waiting--;
         }
     }
     for (size_t i = 0; i < count; i++) {
-        hang_up(&calls[i]);
+        close_client(&calls[i]);
         targets[i].is_silent = !targets[i].answer.count && is_listening(&targets[i].id);
     }
     return status;
 }
 
-tutti_status monitors_ask(struct monitor_call *targets, size_t count, const struct report_options *options,
-                          double timeout)
+tutti_status monitors_query(struct monitor_target *targets, size_t count, const struct report_options *options,
+                            double timeout)
 {
     tutti_status status = TUTTI_OK;
-    for (size_t done = 0; done < count && status == TUTTI_OK; done += ASKED_AT_ONCE)
-        status = ask_some(targets + done, min_size(count - done, ASKED_AT_ONCE), options, timeout);
+    for (size_t done = 0; done < count && status == TUTTI_OK; done += BATCH_SIZE)
+        status = query_batch(targets + done, min_size(count - done, BATCH_SIZE), options, timeout);
     return status;
 }

@@ -14,7 +14,7 @@ struct monitor_address {
 };
 
 /* One question to one process. */
-struct monitor_call {
+struct monitor_target {
     struct process_id id;
     uint32_t serial; /* of the communicator that it is to status query; 0 for its own report alone */
     struct snapshot answer;
@@ -22,10 +22,10 @@ struct monitor_call {
 };
 
 /* Finds this user's processes in this network namespace. The list comes from malloc. */
-tutti_status monitors_find(struct monitor_call **targets, size_t *count);
+tutti_status monitors_find(struct monitor_target **targets, size_t *count);
 
 /* Fills in the answers that come. A status query waits for `timeout` seconds, and so does this, with a margin. */
-tutti_status monitors_ask(struct monitor_call *targets, size_t count, const struct report_options *options,
-                          double timeout);
+tutti_status monitors_query(struct monitor_target *targets, size_t count, const struct report_options *options,
+                            double timeout);
 
 #endif

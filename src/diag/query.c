@@ -9,10 +9,10 @@
 #include <string.h>
 
 enum {
-    MOST_HOPS = 16,
+    MAX_HOPS = 16,
     MAX_NEW_CONNECTIONS = 64, /* new connections that a status query opens itself */
     MAX_OUTSIDERS = 64,       /* processes outside the communicator */
-    MOST_RECORDS = 1 << 15,   /* of one communicator, from all of its ranks together */
+    MAX_RECORDS = 1 << 15,    /* of one communicator, from all of its ranks together */
 };
 static const double tick_seconds = 0.05;
 
@@ -23,7 +23,7 @@ struct hop {
 
 struct hops {
     uint32_t length;
-    struct hop hops[MOST_HOPS];
+    struct hop hops[MAX_HOPS];
 };
 
 /* Opens a question and its answer. In the second, a report follows, or the text of what became of the target. */
@@ -39,9 +39,9 @@ struct target {
     struct process_id id;
     struct hops route; /* empty until it is asked */
     int rank;
-    const struct rank_status *named_by; /* a outsider's: the rank status that waits for it */
-    bool is_duplicate;                  /* its process is the target's before it */
-    bool is_settled, has_answered;
+    const struct rank_status *waiter; /* a outsider's: the rank status that waits for it */
+    bool is_duplicate;                /* its process is the target's before it */
+    bool is_done, has_answered;
 };
 
 struct query {
@@ -90,13 +90,13 @@ static void send_back(struct engine *engine, struct query_header *header, const 
 }
 
 /* The asker may never have been connected to the ranks that have left. */
-static void forward_final_reports(struct diag_comm *comm, int asker)
+static void forward_final_reports(struct diag_comm *comm, int origin_rank)
 {
     for (int rank = 0; rank < comm->team->size; rank++) {
         const struct report *report = comm->members[rank].final_report;
         if (report)
-            link_send_control(&comm->team->mailbox, comm->team->members[asker].address, CONTROL_FINAL_REPORT, report,
-                              report->bytes);
+            link_send_control(&comm->team->mailbox, comm->team->members[origin_rank].address, CONTROL_FINAL_REPORT,
+                              report, report->bytes);
     }
 }
 
@@ -127,7 +127,7 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
 
 /* ---- Asking ---- */
 
-static void ask(struct query *query, struct diag_comm *comm, struct target *target)
+static void send_query(struct query *query, struct diag_comm *comm, struct target *target)
 {
     query->header.target = (uint32_t)(target - query->targets);
     query->header.out = target->route;
@@ -153,13 +153,13 @@ static void follow_waits(struct query *query, const struct report *report, const
 {
     for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++) {
         for (const struct wait *wait = status->waits; wait < status->waits + WAIT_KINDS; wait++) {
-            if (wait->seconds == 0 || wait->awaited == NOBODY || route->length == MOST_HOPS ||
+            if (wait->seconds == 0 || wait->awaited == NOBODY || route->length == MAX_HOPS ||
                 query->count == query->members + MAX_OUTSIDERS || is_target(query, &wait->id))
                 continue;
             struct target *outsider = &query->targets[query->count++];
             *outsider = (struct target){wait->id, *route, wait->awaited, status};
             outsider->route.hops[outsider->route.length++] = (struct hop){status->serial, wait->awaited};
-            ask(query, NULL, outsider);
+            send_query(query, NULL, outsider);
         }
     }
 }
@@ -170,30 +170,30 @@ static void add_report(struct query *query, struct target *target, struct report
     snapshot_add(&query->snapshot, report);
     if (query->snapshot.count == count)
         return;
-    target->is_settled = target->has_answered = true;
+    target->is_done = target->has_answered = true;
     follow_waits(query, report, &target->route);
 }
 
 static void note_absence(struct query *query, struct target *target, enum presence presence, const char *note)
 {
-    struct rank_status like = target->named_by ? *target->named_by : query->subject;
+    struct rank_status like = target->waiter ? *target->waiter : query->subject;
     like.rank = target->rank;
     snapshot_add(&query->snapshot, report_create_absent(&target->id, &like, presence, note));
-    target->is_settled = true;
+    target->is_done = true;
 }
 
 static void handle_reply(struct engine *engine, const struct query_header *header, const char *tail, size_t tail_bytes)
 {
     list_for_each(struct query, query, &engine->diag->queries, in_all) {
         if (query->header.query != header->query || header->target >= query->count ||
-            query->targets[header->target].is_settled)
+            query->targets[header->target].is_done)
             continue;
         char ending[ERROR_BYTES] = "";
         if (header->is_gone) {
             text_append(ending, sizeof ending, "%.*s", (int)min_size(tail_bytes, sizeof ending), tail);
             note_absence(query, &query->targets[header->target], GONE, ending);
         } else {
-            add_report(query, &query->targets[header->target], report_accept(tail, tail_bytes));
+            add_report(query, &query->targets[header->target], report_parse(tail, tail_bytes));
         }
     }
 }
@@ -206,7 +206,7 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
         return false;
     memcpy(&header, message->data, sizeof header);
     const char *tail = message->data + sizeof header;
-    if (header.out.length > MOST_HOPS || header.back.length >= header.out.length)
+    if (header.out.length > MAX_HOPS || header.back.length >= header.out.length)
         return false;
     if (message->kind == CONTROL_QUERY)
         handle_query(comm, header, sender);
@@ -219,12 +219,12 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
 }
 
 /* The next member that has answered a direct question, going round from `*turn`; NULL if none has. */
-static const struct target *next_relay(const struct query *query, size_t *turn)
+static const struct target *next_forwarder(const struct query *query, size_t *turn)
 {
-    for (size_t polls = 0; polls < query->members; polls++) {
-        const struct target *relay = &query->targets[(*turn)++ % query->members];
-        if (relay->has_answered && relay->route.length == 1)
-            return relay;
+    for (size_t tries = 0; tries < query->members; tries++) {
+        const struct target *forwarder = &query->targets[(*turn)++ % query->members];
+        if (forwarder->has_answered && forwarder->route.length == 1)
+            return forwarder;
     }
     return NULL;
 }
@@ -239,18 +239,18 @@ static void tick(struct timer *timer)
     double now = engine_now(engine), pause = now < query->start + 2 * tick_seconds ? tick_seconds : 3 * tick_seconds;
     timer_set(engine, timer, fmin(pause, fmax(query->deadline - now, tick_seconds / 5)), tick);
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
-        if (target->is_settled || target->is_duplicate)
+        if (target->is_done || target->is_duplicate)
             continue;
-        const struct target *relay = target->route.length ? NULL : next_relay(query, &turn);
-        if (relay)
-            target->route = (struct hops){2, {{0, relay->rank}, {0, target->rank}}};
-        if (relay || target->route.length > 1)
-            ask(query, comm, target);
+        const struct target *forwarder = target->route.length ? NULL : next_forwarder(query, &turn);
+        if (forwarder)
+            target->route = (struct hops){2, {{0, forwarder->rank}, {0, target->rank}}};
+        if (forwarder || target->route.length > 1)
+            send_query(query, comm, target);
     }
     loop_wake(engine); /* for diag_progress() */
 }
 
-static void ask_members(struct query *query, struct diag_comm *comm)
+static void query_members(struct query *query, struct diag_comm *comm)
 {
     int calls = 0;
     for (int rank = 0; rank < comm->team->size; rank++)
@@ -268,7 +268,7 @@ static void ask_members(struct query *query, struct diag_comm *comm)
             add_report(query, target, report_create(query->engine, &query->header.options));
         } else if (peer_has_link(comm->team->members[target->rank].address.peer) || calls++ < MAX_NEW_CONNECTIONS) {
             target->route = (struct hops){1, {{0, target->rank}}};
-            ask(query, comm, target);
+            send_query(query, comm, target);
         }
     }
 }
@@ -283,7 +283,7 @@ struct query *query_start(struct diag_comm *comm, const struct report_options *o
         return NULL;
     query->header = (struct query_header){random_word(), *options, {comm->id, comm->team->rank, purpose}};
     query->header.options.subject = comm->id;
-    query->header.options.depth = (uint32_t)min_size(options->depth, max_size(MOST_RECORDS / members, 8));
+    query->header.options.depth = (uint32_t)min_size(options->depth, max_size(MAX_RECORDS / members, 8));
     query->subject = (struct rank_status){comm->id, 0, comm->serial, .size = comm->team->size};
     memcpy(query->subject.name, comm->team->name, NAME_BYTES);
     text_sanitize(query->subject.name);
@@ -294,7 +294,7 @@ struct query *query_start(struct diag_comm *comm, const struct report_options *o
     query->owner = owner;
     query->members = query->count = members;
     list_append(&engine->diag->queries, &query->in_all);
-    ask_members(query, comm);
+    query_members(query, comm);
     timer_set(engine, &query->timer, tick_seconds / 5, tick);
     loop_wake(engine);
     return query;
@@ -305,7 +305,7 @@ struct query *query_start(struct diag_comm *comm, const struct report_options *o
 static void note_gone(struct query *query, const struct diag_comm *comm, struct target *target)
 {
     const struct report *final_report = comm->members[target->rank].final_report;
-    struct report *copy = final_report ? report_accept(final_report, final_report->bytes) : NULL;
+    struct report *copy = final_report ? report_parse(final_report, final_report->bytes) : NULL;
     char ending[ERROR_BYTES] = "";
     text_append_ending(ending, sizeof ending, comm, target->rank);
     if (!copy) {
@@ -316,7 +316,7 @@ static void note_gone(struct query *query, const struct diag_comm *comm, struct 
     *copy->ranks->note = '\0';
     text_append(copy->ranks->note, sizeof copy->ranks->note, "%s", ending);
     snapshot_add(&query->snapshot, copy);
-    target->is_settled = true;
+    target->is_done = true;
 }
 
 static bool is_complete(struct query *query)
@@ -326,9 +326,9 @@ static bool is_complete(struct query *query)
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
         if (target->is_duplicate && target[-1].has_answered)
             target->has_answered = true;
-        if (!target->is_settled && !target->named_by && comm->members[target->rank].is_gone)
+        if (!target->is_done && !target->waiter && comm->members[target->rank].is_gone)
             note_gone(query, comm, target);
-        lacks_any |= !target->is_settled && !target->is_duplicate;
+        lacks_any |= !target->is_done && !target->is_duplicate;
     }
     return !lacks_any || engine_now(query->engine) >= query->deadline;
 }
@@ -346,8 +346,8 @@ void query_cancel(struct query *query)
 static void complete(struct query *query)
 {
     for (struct target *target = query->targets; target < query->targets + query->count; target++)
-        if (!target->is_settled && !target->has_answered)
-            note_absence(query, target, silence_of(&target->id), "");
+        if (!target->is_done && !target->has_answered)
+            note_absence(query, target, presence_of_silent(&target->id), "");
     struct snapshot snapshot = query->snapshot;
     query_handler *handler = query->handler;
     void *owner = query->owner;

@@ -8,33 +8,33 @@ enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
 _Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "the kinds of act have one number each");
 
-void ring_time(struct ring *ring, uint64_t number, double start, double end)
+void history_set_time(struct history *history, uint64_t number, double start, double end)
 {
-    struct ring_entry *entry = ring_entry(ring, number);
-    uint64_t form = load_relaxed(&entry->form);
-    if (number + RECORDER_DEPTH <= load_relaxed(&ring->started))
+    struct history_entry *entry = history_entry(history, number);
+    uint64_t packed = load_relaxed(&entry->packed);
+    if (number + RECORDER_DEPTH <= load_relaxed(&history->started))
         return;
-    if (!(form & TIMED))
+    if (!(packed & TIMED))
         store_release(&entry->start, start);
     store_release(&entry->end, end);
-    store_release(&entry->form, form | TIMED);
-    ring->is_timing = true;
+    store_release(&entry->packed, packed | TIMED);
+    history->is_timing = true;
 }
 
 /* The stride grows only as a burst goes on, so that calls after a pause are soon timed again. */
-void ring_stamp(struct ring *ring, struct ring_entry *entry, uint64_t form)
+void history_read_clock(struct history *history, struct history_entry *entry, uint64_t packed)
 {
     double now = clock_now();
-    if (now - ring->stamped > 2 * burst_seconds)
-        ring->stride /= 4;
-    else if (now - ring->stamped < burst_seconds && ring->stride < LONGEST_STRIDE)
-        ring->stride += 1 + ring->stride / 8;
-    ring->allowance = ring->stride;
-    ring->stamped = now;
-    ring->is_timing = true;
+    if (now - history->clock_read_at > 2 * burst_seconds)
+        history->stride /= 4;
+    else if (now - history->clock_read_at < burst_seconds && history->stride < LONGEST_STRIDE)
+        history->stride += 1 + history->stride / 8;
+    history->untimed_left = history->stride;
+    history->clock_read_at = now;
+    history->is_timing = true;
     store_release(&entry->start, now);
     store_release(&entry->end, 0);
-    store_release(&entry->form, form | TIMED);
+    store_release(&entry->packed, packed | TIMED);
 }
 
 static size_t total_bytes(const struct blocks *side, int ranks)
@@ -47,17 +47,17 @@ static size_t total_bytes(const struct blocks *side, int ranks)
 
 void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks)
 {
-    struct ring *ring = &recorder->collectives;
+    struct history *history = &recorder->collectives;
     struct call common = *call;
     common.root = 0; /* which the form has, so that a difference in it is not taken for one in the counts */
     if (call->reducer.op != OP_USER)
         common.reducer.op = OP_NONE;
     else if (!call->varied)
         common.send.bytes = 0;
-    store_release(&ring_entry(ring, load_relaxed(&ring->started) + 1)->detail, call_signature(&common, ranks));
+    store_release(&history_entry(history, load_relaxed(&history->started) + 1)->detail, call_signature(&common, ranks));
     recorder_write(
-        recorder, ring,
-        record_form(call->kind + (call->varied ? RECORD_VARIED : 0), call->type, call->reducer.op, call->root),
+        recorder, history,
+        record_pack(call->kind + (call->varied ? RECORD_VARIED : 0), call->type, call->reducer.op, call->root),
         max_size(total_bytes(&call->send, ranks), total_bytes(&call->recv, ranks)));
 }
 
@@ -73,11 +73,11 @@ void wait_timer_switch(struct wait_timer *wait_timer, _Atomic double *account, d
 
 void recorder_end_timed(struct recorder *recorder)
 {
-    struct ring *ring = &recorder->collectives;
+    struct history *history = &recorder->collectives;
     double now = clock_now();
-    store_release(&ring_entry(ring, load_relaxed(&ring->started))->end, now);
+    store_release(&history_entry(history, load_relaxed(&history->started))->end, now);
     wait_timer_switch(&recorder->wait_timer, NULL, now);
-    ring->is_timing = false;
+    history->is_timing = false;
 }
 
 static bool is_message(const struct call_record *record)
@@ -85,11 +85,11 @@ static bool is_message(const struct call_record *record)
     return record->kind == CALL_SEND || record->kind == CALL_RECV;
 }
 
-static struct call_record read_entry(struct ring_entry *entry)
+static struct call_record read_entry(struct history_entry *entry)
 {
-    uint64_t form = load_acquire(&entry->form);
-    struct call_record record = {(uint8_t)form,       (uint8_t)(form >> 8),  (uint8_t)(form >> 16),
-                                 (form & TIMED) != 0, (int32_t)(form >> 32), load_acquire(&entry->bytes)};
+    uint64_t packed = load_acquire(&entry->packed);
+    struct call_record record = {(uint8_t)packed,       (uint8_t)(packed >> 8),  (uint8_t)(packed >> 16),
+                                 (packed & TIMED) != 0, (int32_t)(packed >> 32), load_acquire(&entry->bytes)};
     if (record.kind >= RECORD_VARIED || record.op == OP_USER || is_message(&record))
         record.detail = load_acquire(&entry->detail);
     if (record.is_timed) {
@@ -99,21 +99,22 @@ static struct call_record read_entry(struct ring_entry *entry)
     return record;
 }
 
-uint32_t ring_read(struct ring *ring, uint64_t *last, uint32_t most, struct call_record *records)
+uint32_t history_read(struct history *history, uint64_t *last, uint32_t most, struct call_record *records)
 {
-    *last = min_size(*last, load_acquire(&ring->started));
+    *last = min_size(*last, load_acquire(&history->started));
     uint64_t count = min_size(min_size(most, RECORDER_DEPTH), *last), first = *last - count + 1;
     for (uint64_t number = *last; number >= first; number--) /* the newest first, since a writer may lap the ring */
-        records[number - first] = read_entry(ring_entry(ring, number));
-    uint64_t being_written = load_acquire(&ring->started) + 1;
-    uint64_t spoiled = min_size(count, max_size(being_written + 1, first + RECORDER_DEPTH) - (first + RECORDER_DEPTH));
-    memmove(records, records + spoiled, (count - spoiled) * sizeof *records);
-    return (uint32_t)(count - spoiled);
+        records[number - first] = read_entry(history_entry(history, number));
+    uint64_t being_written = load_acquire(&history->started) + 1;
+    uint64_t overwritten =
+        min_size(count, max_size(being_written + 1, first + RECORDER_DEPTH) - (first + RECORDER_DEPTH));
+    memmove(records, records + overwritten, (count - overwritten) * sizeof *records);
+    return (uint32_t)(count - overwritten);
 }
 
 /* ---- Acts ---- */
 
-void record_accept(struct call_record *record)
+void record_sanitize(struct call_record *record)
 {
     if ((record->kind > RECORD_FINALIZE && record->kind < RECORD_VARIED) ||
         record->kind > RECORD_VARIED + CALL_ALLTOALL || record->type >= TUTTI_TYPE_COUNT || record->op > OP_NONE)
@@ -132,25 +133,26 @@ const char *record_name(unsigned kind)
 }
 
 /* As in call_signature(), a type counts only in a built-in reduction. */
-uint64_t record_digest(const struct call_record *record)
+uint64_t record_hash(const struct call_record *record)
 {
-    uint64_t form = record_form(record->kind, record->op < OP_USER ? record->type : 0, record->op, record->rank);
-    return hash_mix(hash_mix(hash_mix(0, form), record->kind >= RECORD_VARIED ? 0 : record->bytes), record->detail) | 2;
+    uint64_t packed = record_pack(record->kind, record->op < OP_USER ? record->type : 0, record->op, record->rank);
+    return hash_mix(hash_mix(hash_mix(0, packed), record->kind >= RECORD_VARIED ? 0 : record->bytes), record->detail) |
+           2;
 }
 
-uint64_t recorder_digest(struct recorder *recorder, uint64_t number)
+uint64_t recorder_hash(struct recorder *recorder, uint64_t number)
 {
     struct call_record record;
     uint64_t last = number;
-    if (!ring_read(&recorder->collectives, &last, 1, &record))
-        return number <= load_acquire(&recorder->finished) ? FORGOTTEN : NOT_MADE;
-    return last == number ? record_digest(&record) : NOT_MADE;
+    if (!history_read(&recorder->collectives, &last, 1, &record))
+        return number <= load_acquire(&recorder->finished) ? HASH_OVERWRITTEN : HASH_NOT_CALLED;
+    return last == number ? record_hash(&record) : HASH_NOT_CALLED;
 }
 
 bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int rank)
 {
     struct call_record record;
-    if (!ring_read(&recorder->collectives, &number, 1, &record))
+    if (!history_read(&recorder->collectives, &number, 1, &record))
         return false;
     if (record.kind == CALL_REDUCE || record.kind == CALL_GATHER)
         return rank == record.rank;

@@ -20,14 +20,14 @@ struct call_record {
     double start, end;
 };
 
-struct ring {
+struct history {
     _Atomic uint64_t started; /* calls are numbered from 1 */
-    int64_t allowance;        /* of calls before the clock is read again */
+    int64_t untimed_left;     /* of calls before the clock is read again */
     int64_t stride;
-    double stamped;
+    double clock_read_at;
     bool is_timing;
-    struct ring_entry {
-        _Atomic uint64_t form, bytes, detail;
+    struct history_entry {
+        _Atomic uint64_t packed, bytes, detail;
         _Atomic double start, end;
     } entries[RECORDER_DEPTH];
 };
@@ -45,35 +45,35 @@ struct wait_timer {
 struct recorder {
     _Atomic uint64_t finished;    /* collectives */
     struct wait_timer wait_timer; /* the claimant's */
-    struct ring collectives, messages;
+    struct history collectives, messages;
     struct call_count counts[RECORD_KINDS];
 };
 
-static inline uint64_t record_form(unsigned kind, unsigned type, unsigned op, int rank)
+static inline uint64_t record_pack(unsigned kind, unsigned type, unsigned op, int rank)
 {
     return kind | type << 8 | op << 16 | (uint64_t)(uint32_t)rank << 32;
 }
 
-static inline struct ring_entry *ring_entry(struct ring *ring, uint64_t number)
+static inline struct history_entry *history_entry(struct history *history, uint64_t number)
 {
-    return &ring->entries[number % RECORDER_DEPTH];
+    return &history->entries[number % RECORDER_DEPTH];
 }
 
-void ring_stamp(struct ring *ring, struct ring_entry *entry, uint64_t form);
+void history_read_clock(struct history *history, struct history_entry *entry, uint64_t packed);
 
 /* Reading the clock would add a tenth to the quickest calls, so in a burst of those only some are timed. The stores
- * pair with ring_read(), which must not take a half-written entry for the older one that it replaces. */
-static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct ring *ring, uint64_t form,
+ * pair with history_read(), which must not take a half-written entry for the older one that it replaces. */
+static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct history *history, uint64_t packed,
                                              uint64_t bytes)
 {
-    uint64_t number = load_relaxed(&ring->started) + 1;
-    struct call_count *count = &recorder->counts[form % RECORD_KINDS];
-    struct ring_entry *entry = ring_entry(ring, number);
-    store_release(&entry->form, form);
+    uint64_t number = load_relaxed(&history->started) + 1;
+    struct call_count *count = &recorder->counts[packed % RECORD_KINDS];
+    struct history_entry *entry = history_entry(history, number);
+    store_release(&entry->packed, packed);
     store_release(&entry->bytes, bytes);
-    if (unlikely((ring->allowance -= 1 + (int64_t)(bytes >> 12)) < 0))
-        ring_stamp(ring, entry, form);
-    store_release(&ring->started, number);
+    if (unlikely((history->untimed_left -= 1 + (int64_t)(bytes >> 12)) < 0))
+        history_read_clock(history, entry, packed);
+    store_release(&history->started, number);
     store_relaxed(&count->calls, load_relaxed(&count->calls) + 1);
     store_relaxed(&count->bytes, load_relaxed(&count->bytes) + bytes);
     return number;
@@ -88,7 +88,7 @@ static ALWAYS_INLINE void recorder_begin(struct recorder *recorder, const struct
         recorder_begin_in_detail(recorder, call, ranks);
     else
         recorder_write(recorder, &recorder->collectives,
-                       record_form(call->kind, call->type, call->reducer.op, call->root), call->send.bytes);
+                       record_pack(call->kind, call->type, call->reducer.op, call->root), call->send.bytes);
 }
 
 /* Only for a collective that has succeeded. */
@@ -101,42 +101,42 @@ static ALWAYS_INLINE void recorder_end(struct recorder *recorder)
 
 static inline void recorder_begin_split(struct recorder *recorder, size_t bytes)
 {
-    recorder_write(recorder, &recorder->collectives, record_form(RECORD_SPLIT, TUTTI_UINT8, OP_NONE, 0), bytes);
+    recorder_write(recorder, &recorder->collectives, record_pack(RECORD_SPLIT, TUTTI_UINT8, OP_NONE, 0), bytes);
 }
 
 /* Returns the message's number. */
 static ALWAYS_INLINE uint64_t recorder_message(struct recorder *recorder, enum call_kind kind, int rank, int tag,
                                                size_t bytes)
 {
-    struct ring *ring = &recorder->messages;
-    store_release(&ring_entry(ring, load_relaxed(&ring->started) + 1)->detail, (uint64_t)(int64_t)tag);
-    return recorder_write(recorder, ring, record_form(kind, TUTTI_UINT8, OP_NONE, rank), bytes);
+    struct history *history = &recorder->messages;
+    store_release(&history_entry(history, load_relaxed(&history->started) + 1)->detail, (uint64_t)(int64_t)tag);
+    return recorder_write(recorder, history, record_pack(kind, TUTTI_UINT8, OP_NONE, rank), bytes);
 }
 
 /* A call that has to wait is timed from then on, if it was not from its start. */
-void ring_time(struct ring *ring, uint64_t number, double start, double end);
+void history_set_time(struct history *history, uint64_t number, double start, double end);
 
 /* Charges the time since the last call, and opens the next stretch. */
 void wait_timer_switch(struct wait_timer *wait_timer, _Atomic double *account, double now);
 
 /* Copies the calls up to `*last`, at most `most` of them, and returns how many. Lowers *last to the last that it has.
  */
-uint32_t ring_read(struct ring *ring, uint64_t *last, uint32_t most, struct call_record *records);
+uint32_t history_read(struct history *history, uint64_t *last, uint32_t most, struct call_record *records);
 
 /* ---- Acts ---- */
 
 /* Makes one that came off the wire safe to use. */
-void record_accept(struct call_record *record);
+void record_sanitize(struct call_record *record);
 
 /* Like "allgatherv". */
 const char *record_name(unsigned kind);
 
 /* What tells two ranks' collectives apart; the same for calls that fit together. */
-uint64_t record_digest(const struct call_record *record);
-enum { NOT_MADE = 0, FORGOTTEN = 1 }; /* in place of one */
+uint64_t record_hash(const struct call_record *record);
+enum { HASH_NOT_CALLED = 0, HASH_OVERWRITTEN = 1 }; /* in place of one */
 
-/* The digest of collective `number`, NOT_MADE or FORGOTTEN. */
-uint64_t recorder_digest(struct recorder *recorder, uint64_t number);
+/* The digest of collective `number`, HASH_NOT_CALLED or FORGOTTEN. */
+uint64_t recorder_hash(struct recorder *recorder, uint64_t number);
 
 /* Whether `rank` cannot finish collective `number`, or with UINT64_MAX its last, before all others have started it.
  * False if there is no record of it. */

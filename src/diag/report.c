@@ -32,7 +32,7 @@ bool process_read(const struct process_id *id, struct process *process)
     return true;
 }
 
-enum presence silence_of(const struct process_id *id)
+enum presence presence_of_silent(const struct process_id *id)
 {
     struct process process;
     return process_read(id, &process) && process.is_stopped ? STOPPED : SILENT;
@@ -55,60 +55,60 @@ struct report *report_create_absent(const struct process_id *id, const struct ra
 
 /* ---- Reading ---- */
 
-static void accept_text(char *text, size_t capacity)
+static void sanitize_field(char *text, size_t capacity)
 {
     text[capacity - 1] = '\0';
     text_sanitize(text);
 }
 
-static bool accept_wait(struct wait *wait, int size)
+static bool validate_wait(struct wait *wait, int size)
 {
-    record_accept(&wait->record);
-    accept_text(wait->verb, sizeof wait->verb);
-    accept_text(wait->id.host, sizeof wait->id.host);
+    record_sanitize(&wait->record);
+    sanitize_field(wait->verb, sizeof wait->verb);
+    sanitize_field(wait->id.host, sizeof wait->id.host);
     return wait->seconds == 0 ||
            (wait->seconds > 0 && wait->seconds < 1e12 && wait->awaited >= NOBODY && wait->awaited < size);
 }
 
-static bool accept_status(struct rank_status *status, const struct report *report, struct call_record **records)
+static bool validate_status(struct rank_status *status, const struct report *report, struct call_record **records)
 {
     size_t count = (size_t)status->collective_count + status->message_count;
     size_t room = (size_t)((const char *)report + report->bytes - (char *)*records) / sizeof **records;
-    bool is_sound =
+    bool is_valid =
         count <= room && status->collective_count <= status->last_collective && status->size <= TUTTI_MAX_RANKS &&
         (unsigned)status->presence <= GONE && (unsigned)status->result <= TUTTI_ERR_CANCELLED &&
         (status->comm_id ? status->rank >= 0 && status->rank < status->size : status->result == TUTTI_PENDING);
     for (int kind = 0; kind < WAIT_KINDS; kind++)
-        is_sound &= accept_wait(&status->waits[kind], status->size);
-    if (!is_sound)
+        is_valid &= validate_wait(&status->waits[kind], status->size);
+    if (!is_valid)
         return false;
-    accept_text(status->name, sizeof status->name);
-    accept_text(status->note, sizeof status->note);
+    sanitize_field(status->name, sizeof status->name);
+    sanitize_field(status->note, sizeof status->note);
     status->report = report;
     status->collectives = *records;
     status->messages = *records + status->collective_count;
     while (count--)
-        record_accept((*records)++);
+        record_sanitize((*records)++);
     return true;
 }
 
-struct report *report_accept(const void *data, size_t bytes)
+struct report *report_parse(const void *data, size_t bytes)
 {
     struct report *report = bytes >= sizeof *report ? malloc(bytes) : NULL;
     if (!report)
         return NULL;
     memcpy(report, data, bytes);
-    bool is_sound = report->bytes == bytes && report->rank_count <= (bytes - sizeof *report) / sizeof *report->ranks &&
+    bool is_valid = report->bytes == bytes && report->rank_count <= (bytes - sizeof *report) / sizeof *report->ranks &&
                     report->now >= 0 && report->now < 1e12 && report->epoch > -1e12 && report->epoch < 1e12;
-    struct call_record *records = (struct call_record *)(report->ranks + (is_sound ? report->rank_count : 0));
-    for (uint32_t i = 0; is_sound && i < report->rank_count; i++)
-        is_sound = accept_status(&report->ranks[i], report, &records);
-    if (!is_sound) {
+    struct call_record *records = (struct call_record *)(report->ranks + (is_valid ? report->rank_count : 0));
+    for (uint32_t i = 0; is_valid && i < report->rank_count; i++)
+        is_valid = validate_status(&report->ranks[i], report, &records);
+    if (!is_valid) {
         free(report);
         return NULL;
     }
-    accept_text(report->id.host, sizeof report->id.host);
-    accept_text(report->program, sizeof report->program);
+    sanitize_field(report->id.host, sizeof report->id.host);
+    sanitize_field(report->program, sizeof report->program);
     report->counters = (const char *)records;
     return report;
 }
@@ -157,7 +157,7 @@ static bool is_same_comm(const struct rank_status *status, const struct rank_sta
     return status->comm_id == like->comm_id && status->size == like->size && (like->comm_id || status == like);
 }
 
-static bool outranks(const struct rank_status *status, const struct rank_status *other)
+static bool is_better_source(const struct rank_status *status, const struct rank_status *other)
 {
     return !other || (other->presence != PRESENT && (status->presence == PRESENT || status->presence == GONE));
 }
@@ -166,7 +166,7 @@ const struct rank_status *snapshot_find(const struct snapshot *snapshot, const s
 {
     const struct rank_status *found = NULL;
     snapshot_for_each(status, snapshot) if (is_same_comm(status, like) && status->rank == rank &&
-                                            outranks(status, found)) found = status;
+                                            is_better_source(status, found)) found = status;
     return found;
 }
 
@@ -174,6 +174,6 @@ const struct rank_status **snapshot_ranks(const struct snapshot *snapshot, const
 {
     const struct rank_status **ranks = like->comm_id ? calloc((size_t)like->size, sizeof *ranks) : NULL;
     snapshot_for_each(status, snapshot) if (ranks && is_same_comm(status, like) &&
-                                            outranks(status, ranks[status->rank])) ranks[status->rank] = status;
+                                            is_better_source(status, ranks[status->rank])) ranks[status->rank] = status;
     return ranks;
 }

@@ -87,7 +87,7 @@ struct process {
 bool process_read(const struct process_id *id, struct process *process);
 
 /* SILENT, or STOPPED where the kernel shows that. */
-enum presence silence_of(const struct process_id *id);
+enum presence presence_of_silent(const struct process_id *id);
 
 /* Reports come from malloc, and are NULL if it fails. This one stands in for one that has not come. `like` gives the
  * rank status's communicator and rank. */
@@ -95,7 +95,7 @@ struct report *report_create_absent(const struct process_id *id, const struct ra
                                     const char *note);
 
 /* A copy of one that came off the wire, which is safe to use; NULL if it makes no sense. */
-struct report *report_accept(const void *data, size_t bytes);
+struct report *report_parse(const void *data, size_t bytes);
 
 /* Its collective of that number, or NULL if it is not given. */
 const struct call_record *status_collective(const struct rank_status *status, uint64_t number);

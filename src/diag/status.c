@@ -41,7 +41,7 @@ void text_append_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsig
     struct call_record record = {kind};
     uint64_t number = UINT64_MAX;
     if (kind < CALL_SEND)
-        ring_read(&comm->recorder.collectives, &number, 1, &record);
+        history_read(&comm->recorder.collectives, &number, 1, &record);
     text_append_record(text, ERROR_BYTES, &record, number);
     text_append(text, ERROR_BYTES, " on \"%s\": ", comm->team->name);
 }
@@ -139,12 +139,12 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
         text_append(status->note, sizeof status->note, "%s", comm->note);
 
     uint64_t last_message = UINT64_MAX;
-    bool polls_back = options->around && comm->id == options->subject && options->depth < RECORDER_DEPTH;
+    bool looks_back = options->around && comm->id == options->subject && options->depth < RECORDER_DEPTH;
     status->last_collective =
-        polls_back ? min_size(status->started, options->around + options->depth / 2) : status->started;
-    status->collective_count = ring_read(&recorder->collectives, &status->last_collective, options->depth, records);
+        looks_back ? min_size(status->started, options->around + options->depth / 2) : status->started;
+    status->collective_count = history_read(&recorder->collectives, &status->last_collective, options->depth, records);
     fwrite(records, sizeof *records, status->collective_count, records_stream);
-    status->message_count = ring_read(&recorder->messages, &last_message, options->depth, records);
+    status->message_count = history_read(&recorder->messages, &last_message, options->depth, records);
     fwrite(records, sizeof *records, status->message_count, records_stream);
 }
 
@@ -166,31 +166,31 @@ struct report *report_create(struct engine *engine, const struct report_options 
     char *tail = NULL;
     list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
         most++;
-    struct report *draft = malloc(sizeof *draft + most * sizeof *draft->ranks), *report = NULL;
-    FILE *stream = draft ? open_memstream(&tail, &tail_bytes) : NULL;
+    struct report *partial = malloc(sizeof *partial + most * sizeof *partial->ranks), *report = NULL;
+    FILE *stream = partial ? open_memstream(&tail, &tail_bytes) : NULL;
     if (!stream) {
-        free(draft);
+        free(partial);
         return NULL;
     }
     list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
         if (is_wanted(comm, options, &others))
-            write_status(&draft->ranks[count++], comm, options, stream);
+            write_status(&partial->ranks[count++], comm, options, stream);
     if (options->has_counters) {
         list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
             write_counters(stream, comm);
         links_each_traffic(engine, counters_write_traffic, stream);
     }
-    size_t head_bytes = sizeof *draft + count * sizeof *draft->ranks;
-    struct report *whole = fclose(stream) == 0 ? realloc(draft, head_bytes + tail_bytes) : NULL;
+    size_t head_bytes = sizeof *partial + count * sizeof *partial->ranks;
+    struct report *whole = fclose(stream) == 0 ? realloc(partial, head_bytes + tail_bytes) : NULL;
     if (whole) {
-        write_heading(engine, draft = whole, count);
+        write_heading(engine, partial = whole, count);
         const struct recent_query *other = &engine->diag->recent[engine->diag->recent->subject == options->subject];
         whole->other_query = engine_now(engine) < other->until ? other->subject : 0;
         whole->bytes = head_bytes + tail_bytes;
         memcpy((char *)whole + head_bytes, tail, tail_bytes);
-        report = report_accept(whole, whole->bytes);
+        report = report_parse(whole, whole->bytes);
     }
-    free(draft);
+    free(partial);
     free(tail);
     return report;
 }

@@ -77,13 +77,13 @@ static double first_time(const struct call_record *records, uint32_t count, doub
 static double write_records(const struct track *track, const struct rank_status *status,
                             const struct call_record *records, uint32_t count, uint64_t number)
 {
-    static const double sliver = 20e-9;
-    double now = status->report->now, next = first_time(records, count, now) - count * sliver;
+    static const double min_duration = 20e-9;
+    double now = status->report->now, next = first_time(records, count, now) - count * min_duration;
     for (const struct call_record *record = records; record<records + count; record++, number += number> 0) {
         char arguments[256] = "", more[128] = "";
         bool is_pending = number > status->finished;
         double start = record->is_timed ? fmax(next, record->start) : next;
-        next = fmax(start + sliver, is_pending ? now : record->end);
+        next = fmax(start + min_duration, is_pending ? now : record->end);
         text_append_arguments(arguments, sizeof arguments, record, NULL);
         if (number)
             text_append(more, sizeof more, ",\"number\":%" PRIu64 ",\"finished\":%s", number,
@@ -160,22 +160,22 @@ static void write_snapshot(FILE *file, const struct snapshot *snapshot, const ch
 /* A plain file is replaced in one step, since ranks may write at once, and a shared folder may hold others' links. */
 tutti_status trace_write(const struct snapshot *snapshot, const char *verdict, const char *path)
 {
-    char draft[PATH_MAX + 8];
+    char temporary[PATH_MAX + 8];
     struct stat old;
     bool is_special = strncmp(path, "/dev/", 5) == 0 && strncmp(path, "/dev/shm/", 9) != 0 && stat(path, &old) == 0 &&
                       (!S_ISREG(old.st_mode) || strcmp(path, "/dev/stdout") == 0);
-    snprintf(draft, sizeof draft, "%s.XXXXXX", path);
-    int fd = is_special ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : mkostemp(draft, O_CLOEXEC);
+    snprintf(temporary, sizeof temporary, "%s.XXXXXX", path);
+    int fd = is_special ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : mkostemp(temporary, O_CLOEXEC);
     FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
     if (file) {
         write_snapshot(file, snapshot, verdict);
-        if (!(ferror(file) | fclose(file)) && (is_special || rename(draft, path) == 0))
+        if (!(ferror(file) | fclose(file)) && (is_special || rename(temporary, path) == 0))
             return TUTTI_OK;
     }
     fail(TUTTI_ERR_SYSTEM, "cannot write the trace %s: %m", path);
     if (fd >= 0 && !file)
         close(fd);
     if (fd >= 0 && !is_special)
-        unlink(draft);
+        unlink(temporary);
     return TUTTI_ERR_SYSTEM;
 }
