@@ -75,8 +75,12 @@ struct engine {
         int scratch_count;
         uint32_t first_free_ctrl; /* an offset in the arena */
     } shm;
-    struct list ipc_groups; /* src/device's */
-    struct list regions;    /* from tutti_register(); they outlast a stop, as do the heap's buffers a fork */
+    struct {                  /* src/device's */
+        pthread_mutex_t lock; /* guards all but `ipc_groups`; taken before an IPC group's lock and the engine's */
+        struct list contexts, retired, ipc_groups;
+        int batches; /* that are being enqueued */
+    } devices;
+    struct list regions; /* from tutti_register(); they outlast a stop, as do the heap's buffers a fork */
     struct heap heap;
     struct arena_allocator allocator;
     struct loop loop;

@@ -39,7 +39,7 @@ add_custom_command(OUTPUT ${image}
   COMMAND ${TUTTI_NVCC} --fatbin ${codes} -gencode=arch=compute_${newest},code=compute_${newest} --threads=0
           --fmad=false -Wno-deprecated-gpu-targets -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
           -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/reduce.cu
-  DEPENDS reduce.cu reduce.h reduce_args.h ${CMAKE_CURRENT_BINARY_DIR}/lists.md5)
+  DEPENDS reduce.cu reduce.h reduce_args.h ../kernel/types.h ${CMAKE_CURRENT_BINARY_DIR}/lists.md5)
 add_custom_target(tutti_cuda_kernels DEPENDS ${image})
 add_dependencies(tutti tutti_cuda_kernels)
 # Link-time optimization would part the embedded image from its label.

@@ -4,11 +4,7 @@
 
 #define PER_THREAD_STREAM ((void *)2) /* means another stream in each thread, so no other can enqueue on it */
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): their first arguments are names */
-#define each_context(context, contexts) \
-    for (struct device_context *context = (contexts); context; context = context->batch.next)
-#define each_work(work, works) for (struct work *work = (works); work; work = work->next)
-/* NOLINTEND(bugprone-macro-parentheses) */
+enum { EVENT_WAIT_EXTERNAL = 1 };
 
 /* ---- Planning ---- */
 
@@ -73,12 +69,14 @@ struct device_context *batch_plan(struct work *works)
 
 /* ---- Enqueuing ---- */
 
-static void stream_wait_stream(struct device_context *context, void *stream, void *waiter)
+/* Makes the main stream wait for `other`, or `other` for the main stream. */
+static void link_with_main(struct device_context *context, void *other, bool main_waits)
 {
-    if (stream == waiter)
+    void *main_stream = context->batch.main_stream;
+    if (other == main_stream)
         return;
-    vendor->record(stream, context->sync_event, false);
-    vendor->wait_event(waiter, context->sync_event, false);
+    vendor->record(main_waits ? other : main_stream, context->sync_event, false);
+    VENDOR_CALL(StreamWaitEvent, main_waits ? main_stream : other, context->sync_event, 0);
 }
 
 static void *stream_of(struct device_context *context, int substream)
@@ -87,37 +85,32 @@ static void *stream_of(struct device_context *context, int substream)
     return batch->is_forked ? context_stream(context, batch->first->capture, substream) : batch->first->stream;
 }
 
-/* These link the lead with the caller's streams, and with the tracks, in the one direction or the other. */
-static void link_streams(struct device_context *context, struct work *works, bool forks)
+static void link_caller_streams(struct device_context *context, struct work *works, bool forks)
 {
-    void *main_stream = context->batch.main_stream, *last = main_stream;
-    each_work(work, works) {
+    void *last = context->batch.main_stream;
+    each_work(work, works)
         if (work->context == context && work->stream != last)
-            stream_wait_stream(context, forks ? work->stream : main_stream, forks ? main_stream : work->stream);
-        last = work->context == context ? work->stream : last;
-    }
+            link_with_main(context, last = work->stream, forks);
 }
 
 static void link_substreams(struct device_context *context, bool forks)
 {
-    void *main_stream = context->batch.main_stream;
     for (int substream = 1; substream < SUBSTREAMS; substream++)
         if (context->batch.substreams >> substream & 1)
-            stream_wait_stream(context, forks ? main_stream : stream_of(context, substream),
-                               forks ? stream_of(context, substream) : main_stream);
+            link_with_main(context, stream_of(context, substream), !forks);
 }
 
 /* In a graph, the wait for the last operation is a node, which sees the one before each launch. */
-static void await_last_operation(struct device_context *context)
+static void wait_last_op(struct device_context *context)
 {
     uint64_t capture = context->batch.first->capture;
     if (capture && capture == context->last_capture)
-        vendor->wait_event(context->batch.main_stream, context->last_op_in_capture, false);
+        VENDOR_CALL(StreamWaitEvent, context->batch.main_stream, context->last_op_in_capture, 0);
     else
-        vendor->wait_event(context->batch.main_stream, context->last_op, capture);
+        VENDOR_CALL(StreamWaitEvent, context->batch.main_stream, context->last_op, capture ? EVENT_WAIT_EXTERNAL : 0);
 }
 
-static void record_last_operation(struct device_context *context)
+static void record_last_op(struct device_context *context)
 {
     uint64_t capture = context->batch.first->capture;
     vendor->record(context->batch.main_stream, context->last_op, capture);
@@ -137,11 +130,6 @@ static bool enqueue_step(struct device_context *context, int substream)
     return is_last;
 }
 
-static bool can_only_end(const struct device_context *context)
-{
-    return context->forwards && forward_is_ending(context->batch.queues[0]);
-}
-
 /* Ranks may differ in the number of a collective's turns, so those of two are never mixed. All ranks take their
  * communicators in one order. Tells whether there was a collective left. */
 static bool enqueue_collective(struct device_context *contexts)
@@ -157,7 +145,7 @@ static bool enqueue_collective(struct device_context *contexts)
     for (bool has_more = true; has_more && vendor_status == TUTTI_OK;) {
         has_more = false;
         each_context(context, contexts) {
-            if (context->batch.is_due && !can_only_end(context)) {
+            if (context->batch.is_due && !forward_is_ending(context->batch.queues[0])) {
                 context->batch.is_due = !enqueue_step(context, 0);
                 has_more = true;
             }
@@ -186,12 +174,12 @@ static bool enqueue_messages(struct device_context *contexts)
 
 void batch_begin(struct device_context *contexts, struct work *works)
 {
-    contexts_count_batch(1);
+    contexts_count_batch(contexts->team->engine, 1);
     each_context(context, contexts) {
         device_select(context->device);
         context->batch.main_stream = stream_of(context, 0);
-        link_streams(context, works, true);
-        await_last_operation(context);
+        link_caller_streams(context, works, true);
+        wait_last_op(context);
         link_substreams(context, true);
     }
     while (vendor_status == TUTTI_OK && (enqueue_collective(contexts) || enqueue_messages(contexts)))
@@ -204,8 +192,8 @@ void batch_end(struct device_context *contexts, struct work *works)
     each_context(context, contexts) {
         device_select(context->device);
         link_substreams(context, false);
-        record_last_operation(context);
-        link_streams(context, works, false);
+        record_last_op(context);
+        link_caller_streams(context, works, false);
     }
-    contexts_count_batch(-1);
+    contexts_count_batch(contexts->team->engine, -1);
 }

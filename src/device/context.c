@@ -1,17 +1,11 @@
 /* What a rank holds on its device. All of it is made when the rank attaches: an allocation or a load may wait for the
  * device's streams, and later one of those could be waiting for it. */
-#include "base/arena.h"
-#include "base/settings.h"
 #include "device/device.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
 
 enum { STAGING_UNIT = 16 << 10, EXPORT_UNIT = 2 << 20 };
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken before a circle's and the engine's */
-static struct list open_contexts = LIST_EMPTY(open_contexts), retired_contexts = LIST_EMPTY(retired_contexts);
-static int batches; /* that are being enqueued */
 
 static bool is_on_host(const struct device_context *context)
 {
@@ -26,7 +20,9 @@ static bool is_local(const struct device_context *context, int rank)
 void *context_stream(struct device_context *context, bool is_capturing, int substream)
 {
     void **stream = &context->streams[is_capturing][substream];
-    return *stream ? *stream : (*stream = vendor->stream_create());
+    if (!*stream)
+        VENDOR_CALL(StreamCreateWithFlags, stream, STREAM_NON_BLOCKING);
+    return *stream;
 }
 
 /* They may be too new for the driver or the chip, which can still forward. */
@@ -44,56 +40,32 @@ static bool load_kernels(const struct device_context *context)
 tutti_status context_open(struct device_context *context, struct team *team, tutti_device device,
                           struct device_info *own)
 {
+    struct engine *engine = team->engine;
     *context = (struct device_context){team, device, .forwards = true};
     list_init(&context->in_all);
     *own = (struct device_info){
-        device, .staging_bytes = round_up((size_t)(team->engine->settings.device_staging * (1 << 20)), STAGING_UNIT)};
+        device, .staging_bytes = round_up((size_t)(engine->settings.device_staging * (1 << 20)), STAGING_UNIT)};
     if (is_on_host(context))
         return TUTTI_OK;
     device_select(device);
     context->stream = context->checked_stream = context_stream(context, false, 0);
-    context->sync_event = vendor->event_create();
-    context->last_op = vendor->event_create();
-    context->last_op_in_capture = vendor->event_create();
+    VENDOR_CALL(EventCreateWithFlags, &context->sync_event, EVENT_DISABLE_TIMING);
+    VENDOR_CALL(EventCreateWithFlags, &context->last_op, EVENT_DISABLE_TIMING);
+    VENDOR_CALL(EventCreateWithFlags, &context->last_op_in_capture, EVENT_DISABLE_TIMING);
     tutti_status status = device_leave();
     if (status != TUTTI_OK)
         return status;
     own->can_stage = vendor->reduce && team->host_count == 1 && team->size <= MAX_IPC_RANKS && load_kernels(context);
-    pthread_mutex_lock(&lock);
-    list_append(&open_contexts, &context->in_all);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_lock(&engine->devices.lock);
+    list_append(&engine->devices.contexts, &context->in_all);
+    pthread_mutex_unlock(&engine->devices.lock);
     if (!own->can_stage || team->rank != 0)
         return TUTTI_OK;
-    engine_lock(team->engine);
-    void *shm = arena_alloc(team->engine, ipc_shm_bytes(team->size));
-    engine_unlock(team->engine);
-    own->shm = shm ? arena_offset(team->engine->arena, shm) : 0;
+    engine_lock(engine);
+    void *shm = arena_alloc(engine, ipc_shm_bytes(team->size));
+    engine_unlock(engine);
+    own->shm = shm ? arena_offset(engine->arena, shm) : 0;
     return shm ? TUTTI_OK : TUTTI_ERR_MEMORY;
-}
-
-/* A process can pin the board only once. */
-static void pin_shm(struct device_context *context)
-{
-    struct ipc_group *ipc = context->ipc;
-    size_t bytes = ipc_shm_bytes(ipc->size);
-    if (!ipc->pins)
-        ipc->pinned = (struct pinned){(char *)ipc->shm, vendor->pin(ipc->shm, bytes), bytes};
-    if (vendor_status == TUTTI_OK) {
-        context->pinned = ipc->pinned;
-        ipc->pins++;
-    }
-}
-
-static void unpin_shm(struct device_context *context)
-{
-    struct ipc_group *ipc = context->ipc;
-    pthread_mutex_lock(&ipc->lock);
-    if (context->pinned.host == (char *)ipc->shm) {
-        if (--ipc->pins == 0)
-            vendor->unpin(ipc->shm);
-        context->pinned = (struct pinned){0};
-    }
-    pthread_mutex_unlock(&ipc->lock);
 }
 
 tutti_status context_alloc_staging(struct device_context *context, uint64_t comm_id, const struct device_info *infos,
@@ -123,9 +95,14 @@ tutti_status context_alloc_staging(struct device_context *context, uint64_t comm
     size_t bytes = round_up(staged_memory_bytes(context), context->is_one_process ? 1 : EXPORT_UNIT);
     device_select(context->device);
     pthread_mutex_lock(&ipc->lock);
-    pin_shm(context);
+    if (!ipc->pins) /* a process can pin a page only once */
+        ipc->pinned = vendor_pin(ipc->shm, ipc_shm_bytes(ipc->size));
+    if (vendor_status == TUTTI_OK) {
+        context->pinned = ipc->pinned;
+        ipc->pins++;
+    }
     ipc->devices[team->rank] = context->device;
-    char *staging = ipc->staging[team->rank] = vendor->alloc(bytes);
+    char *staging = ipc->staging[team->rank] = vendor_alloc(bytes);
     pthread_mutex_unlock(&ipc->lock);
     own->can_stage = context->is_one_process || vendor->export(staging, own->handle);
     tutti_status status = device_leave();
@@ -156,77 +133,80 @@ bool context_connect(struct device_context *context, const struct device_info *i
 /* Each step is tried, whatever came of the last. */
 #define CLEAN_UP(call) (device_select(context->device), (call), (void)device_leave())
 
-static void leave_ipc_group(struct device_context *context)
-{
-    if (!context->ipc)
-        return;
-    for (int rank = 0; rank < context->ipc->size; rank++)
-        if (context->staging[rank] && !is_local(context, rank))
-            CLEAN_UP(vendor->close_import(context->staging[rank]));
-    CLEAN_UP(unpin_shm(context));
-    ipc_group_leave(context->ipc);
-}
-
 static void release(struct device_context *context)
 {
-    leave_ipc_group(context);
-    if (context->pinned.device)
-        CLEAN_UP(vendor->unpin(context->pinned.host));
-    if (context->pinned.host)
-        munmap(context->pinned.host, context->pinned.bytes);
+    struct ipc_group *ipc = context->ipc;
+    if (!ipc) {
+        if (context->pinned.device)
+            CLEAN_UP(VENDOR_CALL(HostUnregister, context->pinned.host));
+        if (context->pinned.host)
+            munmap(context->pinned.host, context->pinned.bytes);
+        return;
+    }
+    for (int rank = 0; rank < ipc->size; rank++)
+        if (context->staging[rank] && !is_local(context, rank))
+            CLEAN_UP(vendor->close_import(context->staging[rank]));
+    pthread_mutex_lock(&ipc->lock);
+    if (context->pinned.host && --ipc->pins == 0)
+        CLEAN_UP(VENDOR_CALL(HostUnregister, ipc->shm));
+    pthread_mutex_unlock(&ipc->lock);
+    ipc_group_leave(ipc);
 }
 
-/* Hands the station's memory to the next sweep. */
+/* Moves the context's memory to a copy of it, which contexts_reclaim() frees now or later. */
 static void retire_memory(struct device_context *context)
 {
+    struct engine *engine = context->team->engine;
     struct device_context *retired = malloc(sizeof *retired);
     if (retired) {
         *retired = *context;
-        pthread_mutex_lock(&lock);
-        list_append(&retired_contexts, &retired->in_all);
-        pthread_mutex_unlock(&lock);
+        pthread_mutex_lock(&engine->devices.lock);
+        list_append(&engine->devices.retired, &retired->in_all);
+        pthread_mutex_unlock(&engine->devices.lock);
     } else {
         release(context);
     }
     context->ipc = NULL;
     context->pinned = (struct pinned){0};
+    contexts_reclaim(engine);
 }
 
 void contexts_reclaim(struct engine *engine)
 {
-    pthread_mutex_lock(&lock);
-    bool are_idle = !batches;
-    list_for_each(struct device_context, context, &open_contexts, in_all) {
-        bool is_idle;
-        are_idle = are_idle && (context_is_idle(context, false, &is_idle) != TUTTI_OK || is_idle);
-    }
+    pthread_mutex_lock(&engine->devices.lock);
+    bool are_idle = !engine->devices.batches;
+    list_for_each(struct device_context, context, &engine->devices.contexts, in_all)
+        are_idle = are_idle && context_query(context, false) != TUTTI_PENDING;
     if (are_idle) {
-        list_for_each(struct device_context, context, &retired_contexts, in_all) {
+        list_for_each(struct device_context, context, &engine->devices.retired, in_all) {
             release(context);
             free(context);
         }
-        list_init(&retired_contexts);
+        list_init(&engine->devices.retired);
         ipc_groups_reclaim(engine);
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&engine->devices.lock);
 }
 
-void contexts_count_batch(int change)
+void contexts_count_batch(struct engine *engine, int change)
 {
-    pthread_mutex_lock(&lock);
-    batches += change;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_lock(&engine->devices.lock);
+    engine->devices.batches += change;
+    pthread_mutex_unlock(&engine->devices.lock);
+}
+
+void contexts_init(struct engine *engine)
+{
+    engine->devices = (__typeof__(engine->devices)){PTHREAD_MUTEX_INITIALIZER};
+    LISTS_INIT(&engine->devices.contexts, &engine->devices.retired, &engine->devices.ipc_groups);
 }
 
 void contexts_forget(struct engine *engine)
 {
-    list_for_each(struct device_context, context, &retired_contexts, in_all)
+    list_for_each(struct device_context, context, &engine->devices.retired, in_all)
         free(context);
-    list_init(&retired_contexts);
-    list_init(&open_contexts);
-    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    batches = 0;
-    ipc_groups_forget(engine);
+    list_for_each(struct ipc_group, ipc, &engine->devices.ipc_groups, in_all)
+        free(ipc);
 }
 
 tutti_status context_set_route(struct device_context *context, bool all_connected)
@@ -240,7 +220,6 @@ tutti_status context_set_route(struct device_context *context, bool all_connecte
         return TUTTI_OK;
     }
     retire_memory(context);
-    contexts_reclaim(team->engine);
     size_t bytes = forward_memory_bytes(context);
     char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
@@ -252,34 +231,34 @@ tutti_status context_set_route(struct device_context *context, bool all_connecte
     if (is_on_host(context))
         return TUTTI_OK;
     device_select(context->device);
-    context->pinned.device = vendor->pin(memory, bytes);
+    context->pinned = vendor_pin(memory, bytes);
     return device_leave();
 }
 
 void context_close(struct device_context *context)
 {
-    if (!context->team) /* it was never opened */
-        return;
-    pthread_mutex_lock(&lock);
+    struct engine *engine = context->team->engine;
+    pthread_mutex_lock(&engine->devices.lock);
     list_remove(&context->in_all);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&engine->devices.lock);
     retire_memory(context);
-    contexts_reclaim(context->team->engine);
     for (int i = 0; i < 2 * SUBSTREAMS; i++)
         if (context->streams[i / SUBSTREAMS][i % SUBSTREAMS])
-            CLEAN_UP(vendor->stream_destroy(context->streams[i / SUBSTREAMS][i % SUBSTREAMS]));
+            CLEAN_UP(VENDOR_CALL(StreamDestroy, context->streams[i / SUBSTREAMS][i % SUBSTREAMS]));
     void *events[] = {context->sync_event, context->last_op, context->last_op_in_capture};
     for (size_t i = 0; i < COUNT_OF(events); i++)
         if (events[i])
-            CLEAN_UP(vendor->event_destroy(events[i]));
+            CLEAN_UP(VENDOR_CALL(EventDestroy, events[i]));
 }
 
-tutti_status context_is_idle(struct device_context *context, bool waits, bool *is_idle)
+tutti_status context_query(const struct device_context *context, bool waits)
 {
-    *is_idle = true;
     if (is_on_host(context))
         return TUTTI_OK;
     device_select(context->device);
-    *is_idle = vendor->event_is_complete(context->last_op, waits);
-    return device_leave();
+    if (waits)
+        VENDOR_CALL(EventSynchronize, context->last_op);
+    bool is_busy = !waits && VENDOR_TRY(NOT_READY, EventQuery, context->last_op);
+    tutti_status status = device_leave();
+    return is_busy ? TUTTI_PENDING : status;
 }

@@ -8,21 +8,15 @@
 enum {
     NOT_INITIALIZED = 3,
     STUB_LIBRARY = 34,
-    NOT_READY = 600,
     PEER_ACCESS_ALREADY_ENABLED = 704,
     ATTRIBUTE_64_BIT_STREAM_MEM_OPS = 122,
     POINTER_MEMORY_TYPE = 2,
     POINTER_IS_MANAGED = 8,
     POINTER_DEVICE_ORDINAL = 9,
     POINTER_IS_LEGACY_IPC_CAPABLE = 10,
-    MEMORY_TYPE_DEVICE = 2,
-    REGISTER_PORTABLE_AND_MAPPED = 3,
-    STREAM_NON_BLOCKING = 1,
     CAPTURE_MODE_RELAXED = 2,
-    EVENT_DISABLE_TIMING = 2,
     MEM_OP_WAIT_64 = 4,
     MEM_OP_WRITE_64 = 5,
-    WAIT_EQUAL = 1,
     IPC_LAZY_ENABLE_PEER_ACCESS = 1,
 };
 
@@ -42,7 +36,6 @@ struct batch_mem_op {
 #define FUNCTIONS(X)                                                                                            \
     X(cuInit, "", unsigned)                                                                                     \
     X(cuGetErrorString, "", int, const char **)                                                                 \
-    X(cuDeviceGetCount, "", int *)                                                                              \
     X(cuDeviceGet, "", int *, int)                                                                              \
     X(cuDeviceGetName, "", char *, int, int)                                                                    \
     X(cuDeviceGetAttribute, "", int *, int, int)                                                                \
@@ -54,26 +47,13 @@ struct batch_mem_op {
     X(cuCtxEnablePeerAccess, "", void *, unsigned)                                                              \
     X(cuThreadExchangeStreamCaptureMode, "", int *)                                                             \
     X(cuPointerGetAttributes, "", unsigned, int *, void **, const void *)                                       \
-    X(cuMemAlloc, "_v2", void **, size_t)                                                                       \
-    X(cuMemFree, "_v2", void *)                                                                                 \
-    X(cuMemHostRegister, "_v2", void *, size_t, unsigned)                                                       \
-    X(cuMemHostGetDevicePointer, "_v2", void **, void *, unsigned)                                              \
-    X(cuMemHostUnregister, "", void *)                                                                          \
     X(cuMemcpyAsync, "", void *, const void *, size_t, void *)                                                  \
     X(cuIpcGetMemHandle, "", struct handle *, void *)                                                           \
     X(cuIpcOpenMemHandle, "_v2", void **, struct handle, unsigned)                                              \
     X(cuIpcCloseMemHandle, "", void *)                                                                          \
-    X(cuStreamCreate, "", void **, unsigned)                                                                    \
-    X(cuStreamDestroy, "_v2", void *)                                                                           \
-    X(cuStreamSynchronize, "", void *)                                                                          \
     X(cuStreamGetCaptureInfo, "_v2", void *, int *, uint64_t *, void *, void *, void *)                         \
     X(cuStreamBatchMemOp, "_v2", void *, unsigned, struct batch_mem_op *, unsigned)                             \
-    X(cuStreamWaitEvent, "", void *, void *, unsigned)                                                          \
-    X(cuEventCreate, "", void **, unsigned)                                                                     \
-    X(cuEventDestroy, "_v2", void *)                                                                            \
     X(cuEventRecordWithFlags, "", void *, void *, unsigned)                                                     \
-    X(cuEventQuery, "", void *)                                                                                 \
-    X(cuEventSynchronize, "", void *)                                                                           \
     X(cuModuleLoadData, "", void **, const void *)                                                              \
     X(cuModuleGetFunction, "", void **, void *, const char *)                                                   \
     X(cuLaunchKernel, "", void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, \
@@ -92,20 +72,15 @@ static struct gpu {
 static THREAD_LOCAL struct gpu *selected;
 static THREAD_LOCAL int saved_capture_mode;
 
-/* Tells whether the result is `tolerated`. */
-static bool check(const char *function, int result, int tolerated)
+static const char *consume_error(int result)
 {
     const char *text = NULL;
-    if (unlikely(result && result != tolerated)) {
-        cuGetErrorString(result, &text);
-        vendor_fail(function, result,
-                    result == STUB_LIBRARY ? "the library path has the toolkit's stub before the driver" : text);
-    }
-    return result == tolerated;
+    cuGetErrorString(result, &text);
+    return result == STUB_LIBRARY ? "the library path has the toolkit's stub before the driver" : text;
 }
 
-#define TRY(tolerated, name, ...) (vendor_status == TUTTI_OK && check(#name, name(__VA_ARGS__), tolerated))
-#define CALL(name, ...) ((void)TRY(0, name, __VA_ARGS__))
+#define TRY(name, ...) TRY_CALL(0, #name, name(__VA_ARGS__))
+#define CALL(name, ...) ((void)TRY(name, __VA_ARGS__))
 
 /* ---- Devices ---- */
 
@@ -113,9 +88,13 @@ static int open_driver(void *library)
 {
 #define FIND(name, suffix, ...) *(void **)&(name) = vendor_find(library, #name suffix);
     FUNCTIONS(FIND)
+#define FIND_COMMON(name, cuda_name, suffix, ...)                          \
+    *(void **)&vendor->api->name = vendor_find(library, cuda_name suffix); \
+    vendor->api->name##_name = cuda_name;
+    COMMON_FUNCTIONS(FIND_COMMON)
     int count = 0, has_mem_ops = 1;
     CALL(cuInit, 0);
-    CALL(cuDeviceGetCount, &count);
+    VENDOR_CALL(GetDeviceCount, &count);
     for (int i = 0; i < count && i < MAX_DEVICES && has_mem_ops; i++) {
         CALL(cuDeviceGet, &gpus[i].handle, i);
         CALL(cuDeviceGetAttribute, &has_mem_ops, ATTRIBUTE_64_BIT_STREAM_MEM_OPS, gpus[i].handle);
@@ -176,7 +155,7 @@ static void restore(void *context)
 static void *context_of(struct gpu *gpu)
 {
     void *context = gpu->context;
-    if (!context && TRY(0, cuDevicePrimaryCtxRetain, &context, gpu->handle))
+    if (!context && TRY(cuDevicePrimaryCtxRetain, &context, gpu->handle))
         gpu->context = context;
     return context;
 }
@@ -186,10 +165,8 @@ static void select_device(int index)
     selected = &gpus[index];
     void *context = context_of(selected);
     if (context)
-        check("cuCtxSetCurrent", cuCtxSetCurrent(context), 0);
+        vendor_check("cuCtxSetCurrent", cuCtxSetCurrent(context), 0);
 }
-
-/* ---- Memory ---- */
 
 static struct pointer_info locate(const void *address)
 {
@@ -202,43 +179,7 @@ static struct pointer_info locate(const void *address)
                                  is_plain};
 }
 
-static void *alloc(size_t bytes)
-{
-    void *memory = NULL;
-    return TRY(0, cuMemAlloc, &memory, bytes) ? memory : NULL;
-}
-
-static void release(void *memory)
-{
-    CALL(cuMemFree, memory);
-}
-
-static void *pin(void *memory, size_t bytes)
-{
-    void *mapped = NULL;
-    CALL(cuMemHostRegister, memory, bytes, REGISTER_PORTABLE_AND_MAPPED);
-    CALL(cuMemHostGetDevicePointer, &mapped, memory, 0);
-    return mapped;
-}
-
-static void unpin(void *memory)
-{
-    CALL(cuMemHostUnregister, memory);
-}
-
-/* ---- Streams and events ---- */
-
-static void *stream_create(void)
-{
-    void *stream = NULL;
-    CALL(cuStreamCreate, &stream, STREAM_NON_BLOCKING);
-    return stream;
-}
-
-static void stream_destroy(void *stream)
-{
-    CALL(cuStreamDestroy, stream);
-}
+/* ---- Streams ---- */
 
 static uint64_t capture(void *stream)
 {
@@ -253,13 +194,6 @@ static void copy(void *stream, void *to, const void *from, size_t bytes)
     CALL(cuMemcpyAsync, to, from, bytes, stream);
 }
 
-/* On the default stream, like cudaMemcpy(); but that one may return before the data has arrived. */
-static void copy_now(void *to, const void *from, size_t bytes)
-{
-    copy(NULL, to, from, bytes);
-    CALL(cuStreamSynchronize, NULL);
-}
-
 static void enqueue_mem_ops(void *stream, const struct mem_op *ops, int count)
 {
     struct batch_mem_op batch[MAX_MEM_OPS];
@@ -269,31 +203,9 @@ static void enqueue_mem_ops(void *stream, const struct mem_op *ops, int count)
     CALL(cuStreamBatchMemOp, stream, (unsigned)count, batch, 0);
 }
 
-static void *event_create(void)
-{
-    void *event = NULL;
-    CALL(cuEventCreate, &event, EVENT_DISABLE_TIMING);
-    return event;
-}
-
-static void event_destroy(void *event)
-{
-    CALL(cuEventDestroy, event);
-}
-
 static void record(void *stream, void *event, bool is_external)
 {
     CALL(cuEventRecordWithFlags, event, stream, is_external);
-}
-
-static void wait_event(void *stream, void *event, bool is_external)
-{
-    CALL(cuStreamWaitEvent, stream, event, is_external);
-}
-
-static bool event_is_complete(void *event, bool waits)
-{
-    return waits ? TRY(0, cuEventSynchronize, event) : !TRY(NOT_READY, cuEventQuery, event);
 }
 
 /* ---- Kernels and peers ---- */
@@ -310,7 +222,7 @@ static void load_kernels(void)
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     void *module = NULL;
     pthread_mutex_lock(&lock);
-    if (!selected->kernels[TUTTI_TYPE_COUNT - 1] && TRY(0, cuModuleLoadData, &module, kernels_image))
+    if (!selected->kernels[TUTTI_TYPE_COUNT - 1] && TRY(cuModuleLoadData, &module, kernels_image))
         for (int type = 0; type < TUTTI_TYPE_COUNT; type++)
             CALL(cuModuleGetFunction, &selected->kernels[type], module, names[type]);
     pthread_mutex_unlock(&lock);
@@ -350,6 +262,8 @@ static bool enable_peer(int index)
 
 const struct vendor cuda_vendor = {
     .libraries = (const char *const[]){"libcuda.so.1", NULL},
+    .prefix = "",
+    .api = &(struct common_api){0},
     .open = open_driver,
     .is_started = is_started,
     .version = driver_version,
@@ -359,21 +273,11 @@ const struct vendor cuda_vendor = {
     .restore = restore,
     .select = select_device,
     .locate = locate,
-    .alloc = alloc,
-    .free = release,
-    .pin = pin,
-    .unpin = unpin,
-    .copy_now = copy_now,
-    .stream_create = stream_create,
-    .stream_destroy = stream_destroy,
+    .consume_error = consume_error,
     .capture = capture,
     .copy = copy,
     .mem_ops = enqueue_mem_ops,
-    .event_create = event_create,
-    .event_destroy = event_destroy,
     .record = record,
-    .wait_event = wait_event,
-    .event_is_complete = event_is_complete,
 #ifdef KERNELS_FILE
     .toolkit = KERNELS_TOOLKIT,
     .load_kernels = load_kernels,

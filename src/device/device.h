@@ -25,12 +25,6 @@ struct wait_record {
     flag has_moved; /* set whenever it has got past a wait */
 };
 
-/* Pinned memory, as the processor and the devices see it. */
-struct pinned {
-    char *host, *device;
-    size_t bytes;
-};
-
 /* The ranks of one host share this, in the arena of the first. */
 struct ipc_shm {
     uint64_t spare; /* the arena's */
@@ -75,7 +69,7 @@ struct device_context {
     struct team *team;
     tutti_device device;
     struct list in_all;
-    uint64_t comm_id;     /* its communicator's */
+    uint64_t comm_id;
     size_t staging_bytes; /* the same on all ranks */
 
     struct ipc_group *ipc; /* or NULL */
@@ -130,7 +124,6 @@ struct work {
     struct host_op {
         size_t piece, pieces;
         bool is_running, is_counting;
-        uint64_t count;
         struct call call;
     } host_op;
     struct list in_proxy;
@@ -139,6 +132,15 @@ struct work {
     size_t bytes;    /* of this struct */
     size_t arrays[]; /* the call's counts and offsets, then the errand's */
 };
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): their first arguments are names */
+#define each_context(context, contexts) \
+    for (struct device_context *context = (contexts); context; context = context->batch.next)
+#define each_work(item, works) for (struct work *item = (works); item; item = item->next)
+#define each_rank(rank, set)                                                                           \
+    for (uint32_t rank##_rest = (set), rank; rank##_rest && (rank = __builtin_ctz(rank##_rest), true); \
+         rank##_rest &= rank##_rest - 1)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* ---- work.c: which bytes go where ---- */
 
@@ -211,15 +213,16 @@ void context_close(struct device_context *context);
 /* A driver frees memory only once all streams have drained, and one of them may be waiting for the caller's next call.
  * So this frees nothing unless all stations are idle, and keeps new batches from starting meanwhile. */
 void contexts_reclaim(struct engine *engine);
-void contexts_count_batch(int change);
+void contexts_count_batch(struct engine *engine, int change);
 
-/* In a forked child, and when the engine stops. */
+/* At the start of the engine; and at its stop, or in a forked child. */
+void contexts_init(struct engine *engine);
 void contexts_forget(struct engine *engine);
 
 void *context_stream(struct device_context *context, bool is_capturing, int substream);
 
 /* Whether the device has run all of its operations. It leaves the device. */
-tutti_status context_is_idle(struct device_context *context, bool waits, bool *is_idle);
+tutti_status context_query(const struct device_context *context, bool waits);
 
 /* ---- circle.c; none of these is called with the engine's lock, but the last two ---- */
 
@@ -234,7 +237,6 @@ void ipc_groups_reclaim(struct engine *engine);
 
 /* Whether a later sweep would free some. */
 bool ipc_groups_await_peers(struct engine *engine);
-void ipc_groups_forget(struct engine *engine);
 
 /* ---- flags.c: how streams wait for what the driver cannot see ---- */
 
@@ -264,7 +266,6 @@ struct stream_wait {
 /* For the host. The first tells whether the track waits for a flag that does not have its value. */
 bool substream_is_blocked(const struct device_context *context, int substream, struct stream_wait *wait);
 bool substream_has_moved(const struct device_context *context, int substream);
-void substream_release(const struct device_context *context, const struct stream_wait *wait);
 
 /* ---- The routes ----
  *

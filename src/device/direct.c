@@ -9,12 +9,6 @@ struct clique {
     int leader;
 };
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): its first argument is a name */
-#define each_rank(rank, set)                                                                           \
-    for (uint32_t rank##_rest = (set), rank; rank##_rest && (rank = __builtin_ctz(rank##_rest), true); \
-         rank##_rest &= rank##_rest - 1)
-/* NOLINTEND(bugprone-macro-parentheses) */
-
 static void *select_rank(const struct clique *clique, unsigned rank)
 {
     device_select(clique->contexts[rank]->device);
@@ -41,7 +35,7 @@ static void fan_in(const struct clique *clique, uint32_t set)
         void *stream = select_rank(clique, rank);
         vendor->record(stream, clique->contexts[rank]->sync_event, false);
         stream = select_rank(clique, clique->leader);
-        vendor->wait_event(stream, clique->contexts[rank]->sync_event, false);
+        VENDOR_CALL(StreamWaitEvent, stream, clique->contexts[rank]->sync_event, 0);
     }
 }
 
@@ -52,7 +46,7 @@ static void fan_out(const struct clique *clique, uint32_t set)
         vendor->record(stream, event, false);
     each_rank(rank, set) {
         stream = select_rank(clique, rank);
-        vendor->wait_event(stream, event, false);
+        VENDOR_CALL(StreamWaitEvent, stream, event, 0);
     }
 }
 
@@ -246,9 +240,9 @@ static void pair_messages(struct work *first)
         if (is_message_of(work, ipc) && work->call.kind == CALL_SEND &&
             (all_pair = (work->partner = find_partner(first, work))))
             work->partner->partner = work;
-    for (struct work *work = first; work; work = work->next)
+    each_work(work, first)
         all_pair &= !is_message_of(work, ipc) || (work->partner && work->capture == first->capture);
-    for (struct work *work = first; work; work = work->next) {
+    each_work(work, first) {
         if (!is_message_of(work, ipc))
             continue;
         work->is_direct = all_pair;
@@ -259,18 +253,18 @@ static void pair_messages(struct work *first)
 
 void direct_pair(struct work *works)
 {
-    for (struct work *work = works; work; work = work->next)
+    each_work(work, works)
         if (work_is_message(work) && !work->context->forwards && !work->partner)
             pair_messages(work);
 }
 
 void direct_copy_pairs(struct work *works)
 {
-    for (struct work *first = works; first; first = first->next) {
+    each_work(first, works) {
         if (!work_is_message(first) || !first->is_direct || first->is_enqueued)
             continue;
         struct clique clique = {.leader = first->context->team->rank};
-        for (struct work *work = first; work; work = work->next) {
+        each_work(work, first) {
             if (is_message_of(work, first->context->ipc)) {
                 clique.contexts[work->context->team->rank] = work->context;
                 clique.members |= 1U << work->context->team->rank;
@@ -278,7 +272,7 @@ void direct_copy_pairs(struct work *works)
             }
         }
         clique_begin(&clique);
-        for (struct work *work = first; work; work = work->next)
+        each_work(work, first)
             if (is_message_of(work, first->context->ipc) && work->call.kind == CALL_SEND)
                 copy_between(&clique, work, work->partner);
         clique_end(&clique);

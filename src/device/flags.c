@@ -84,8 +84,3 @@ bool substream_has_moved(const struct device_context *context, int substream)
         atomic_store(word, 0);
     return has_moved;
 }
-
-void substream_release(const struct device_context *context, const struct stream_wait *wait)
-{
-    atomic_store(&context->flags[wait->index], wait->wanted);
-}

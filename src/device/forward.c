@@ -56,11 +56,6 @@ static size_t own_pieces(const struct work *work)
     return count_pieces(call_largest_block(&work->call, work->context->team->size), piece_bytes(work));
 }
 
-static int count_blocks(const struct work *work, enum side side)
-{
-    return (side == SEND ? call_scatters : call_gathers)(&work->call) ? work->context->team->size : 1;
-}
-
 static char *half_of(const struct work *work, size_t piece, enum side side)
 {
     return forward_slot(work->context, work->substream, piece).memory +
@@ -72,7 +67,8 @@ static void move_piece(const struct work *work, size_t piece, enum side side, vo
 {
     char *slot = half_of(work, piece, side);
     size_t most = piece_bytes(work);
-    for (int rank = 0; rank < count_blocks(work, side); rank++) {
+    int blocks = (side == SEND ? call_scatters : call_gathers)(&work->call) ? work->context->team->size : 1;
+    for (int rank = 0; rank < blocks; rank++) {
         struct span block = span_piece((side == SEND ? call_outgoing : call_incoming)(&work->call, rank), piece, most);
         char *to = side == SEND ? slot : block.start, *from = side == SEND ? block.start : slot;
         if (work->context->device.vendor != TUTTI_HOST)
@@ -87,7 +83,7 @@ static void move_piece(const struct work *work, size_t piece, enum side side, vo
 
 bool forward_is_ending(const struct work *work)
 {
-    return work->step + 1 == own_pieces(work) + SLOTS;
+    return work->context->forwards && work->step + 1 == own_pieces(work) + SLOTS;
 }
 
 bool forward_step(struct work *work, void *stream)
@@ -173,9 +169,7 @@ static enum step after_step(struct work *work, enum step step)
     struct team *team = work->context->team;
     if (step != STEP_DONE || !work->context->forwards)
         return step;
-    if (host_op->is_counting) {
-        host_op->pieces = host_op->count;
-    } else {
+    if (!host_op->is_counting) {
         complete_piece(work);
         host_op->piece++;
     }
@@ -203,12 +197,12 @@ enum step host_op_start(struct work *work)
     *host_op =
         (struct host_op){.call = {CALL_BARRIER, .type = TUTTI_UINT8, .reducer = {OP_NONE, 1, .commutative = true}}};
     if (work->context->forwards) {
-        host_op->pieces = host_op->count = own_pieces(work);
+        host_op->pieces = own_pieces(work);
         if (!call_has_private_sizes(&work->call))
             return host_op_step(work);
-        struct blocks count = {(char *)&host_op->count, sizeof host_op->count};
+        struct blocks count = {(char *)&host_op->pieces, sizeof host_op->pieces};
         host_op->call = (struct call){CALL_ALLREDUCE, .type = TUTTI_UINT64, .send = count, .recv = count,
-                                      .reducer = {TUTTI_MAX, sizeof host_op->count, .commutative = true}};
+                                      .reducer = {TUTTI_MAX, sizeof host_op->pieces, .commutative = true}};
         host_op->is_counting = true;
     }
     host_op->is_running = true;

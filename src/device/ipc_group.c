@@ -35,7 +35,7 @@ static struct ipc_group *create(const struct team *team, uint64_t comm_id, uint3
         peer_retain(peer);
         ipc->locals |= (uint32_t)(peer_info(peer)->process == engine->self->process) << rank;
     }
-    list_append(&engine->ipc_groups, &ipc->in_all);
+    list_append(&engine->devices.ipc_groups, &ipc->in_all);
     return ipc;
 }
 
@@ -43,7 +43,7 @@ struct ipc_group *ipc_group_join(const struct team *team, uint64_t comm_id, uint
 {
     struct ipc_group *found = NULL;
     engine_lock(team->engine);
-    list_for_each(struct ipc_group, ipc, &team->engine->ipc_groups, in_all)
+    list_for_each(struct ipc_group, ipc, &team->engine->devices.ipc_groups, in_all)
         found = ipc->comm_id == comm_id && !ipc->has_freed ? ipc : found;
     if (found || (found = create(team, comm_id, shm)))
         found->context_count++;
@@ -53,9 +53,8 @@ struct ipc_group *ipc_group_join(const struct team *team, uint64_t comm_id, uint
 
 static void set_states(const struct ipc_group *ipc, unsigned state)
 {
-    for (int rank = 0; rank < ipc->size; rank++)
-        if (ipc->locals >> rank & 1)
-            ipc->shm->states[rank] = state;
+    each_rank(rank, ipc->locals)
+        ipc->shm->states[rank] = state;
 }
 
 static bool all_are(const struct ipc_group *ipc, unsigned state)
@@ -74,23 +73,21 @@ void ipc_group_leave(struct ipc_group *ipc)
     engine_unlock(ipc->engine);
 }
 
-/* Needs the engine's lock. Takes the device memory of one circle that is done with it, and tells whether there was one.
- */
-static bool claim_unused(struct engine *engine, tutti_device devices[MAX_IPC_RANKS], char *staging[MAX_IPC_RANKS])
+/* Only this function removes groups, and its caller holds devices.lock, so the loop survives the unlock. */
+void ipc_groups_reclaim(struct engine *engine)
 {
-    list_for_each(struct ipc_group, ipc, &engine->ipc_groups, in_all) {
-        bool owns_shm = ipc->locals & 1;
-        if (ipc->context_count || (!ipc->has_freed && !all_are(ipc, RANK_CLOSED)))
-            continue;
-        if (!ipc->has_freed) {
-            for (int rank = 0; rank < MAX_IPC_RANKS; rank++) {
-                devices[rank] = ipc->devices[rank];
-                staging[rank] = ipc->staging[rank];
-            }
+    engine_lock(engine);
+    list_for_each(struct ipc_group, ipc, &engine->devices.ipc_groups, in_all) {
+        if (!ipc->context_count && !ipc->has_freed && all_are(ipc, RANK_CLOSED)) {
+            ipc->has_freed = true;
             set_states(ipc, RANK_GONE);
-            return ipc->has_freed = true;
+            engine_unlock(engine);
+            each_rank(rank, ipc->locals)
+                tutti_device_free(ipc->devices[rank], ipc->staging[rank]);
+            engine_lock(engine);
         }
-        if (owns_shm && !all_are(ipc, RANK_GONE))
+        bool owns_shm = ipc->locals & 1;
+        if (!ipc->has_freed || (owns_shm && !all_are(ipc, RANK_GONE)))
             continue;
         if (owns_shm)
             arena_free(engine, ipc->shm, ipc_shm_bytes(ipc->size));
@@ -99,33 +96,13 @@ static bool claim_unused(struct engine *engine, tutti_device devices[MAX_IPC_RAN
         list_remove(&ipc->in_all);
         free(ipc);
     }
-    return false;
-}
-
-void ipc_groups_reclaim(struct engine *engine)
-{
-    for (bool found = true; found;) {
-        tutti_device devices[MAX_IPC_RANKS];
-        char *staging[MAX_IPC_RANKS];
-        engine_lock(engine);
-        found = claim_unused(engine, devices, staging);
-        engine_unlock(engine);
-        for (int rank = 0; found && rank < MAX_IPC_RANKS; rank++)
-            if (staging[rank])
-                tutti_device_free(devices[rank], staging[rank]);
-    }
+    engine_unlock(engine);
 }
 
 bool ipc_groups_await_peers(struct engine *engine)
 {
-    list_for_each(struct ipc_group, ipc, &engine->ipc_groups, in_all)
+    list_for_each(struct ipc_group, ipc, &engine->devices.ipc_groups, in_all)
         if (!ipc->context_count && !ipc->has_freed && !all_are(ipc, RANK_CLOSED))
             return true;
     return false;
-}
-
-void ipc_groups_forget(struct engine *engine)
-{
-    list_for_each(struct ipc_group, ipc, &engine->ipc_groups, in_all)
-        free(ipc);
 }

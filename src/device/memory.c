@@ -15,7 +15,7 @@ tutti_status tutti_device_alloc(tutti_device device, size_t bytes, void **memory
     if (device.vendor == TUTTI_HOST)
         return (*memory = malloc(bytes)) ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes", bytes);
     device_select(device);
-    *memory = vendor->alloc(bytes);
+    *memory = vendor_alloc(bytes);
     if ((status = device_leave()) != TUTTI_OK)
         fail(status, "cannot allocate %zu bytes on %s:%d: %s", bytes, tutti_vendor_name(device.vendor), device.index,
              tutti_last_error());
@@ -32,7 +32,7 @@ tutti_status tutti_device_free(tutti_device device, void *memory)
         return TUTTI_OK;
     }
     device_select(device);
-    vendor->free(memory);
+    VENDOR_CALL(Free, memory);
     return device_leave();
 }
 
@@ -48,6 +48,7 @@ tutti_status tutti_device_copy(tutti_device device, void *to, const void *from, 
         return TUTTI_OK;
     }
     device_select(device);
-    vendor->copy_now(to, from, bytes);
+    vendor->copy(NULL, to, from, bytes);
+    VENDOR_CALL(StreamSynchronize, NULL); /* cudaMemcpy() may return before the data has arrived */
     return device_leave();
 }

@@ -4,15 +4,11 @@
 #define DEVICE_REDUCE_H
 
 #include "device/reduce_args.h"
-
-#include <stdint.h>
-#include <string.h>
+#include "kernel/types.h"
 
 #ifdef __CUDACC__
-#define INLINE static __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
 #else
-#define INLINE static inline __attribute__((always_inline))
 #define UNROLLED
 #endif
 
@@ -28,22 +24,6 @@ typedef union {
     uint32_t u32;
     uint64_t u64;
 } term;
-
-INLINE int type_size(tutti_type type)
-{
-#define SIZE_IF(enumerator, name, bytes) type == (enumerator) ? (bytes):
-    return TUTTI_TYPES(SIZE_IF) 0;
-}
-
-INLINE bool type_is_signed(tutti_type type)
-{
-    return type == TUTTI_INT8 || type == TUTTI_INT16 || type == TUTTI_INT32 || type == TUTTI_INT64;
-}
-
-INLINE bool type_is_float(tutti_type type)
-{
-    return type >= TUTTI_FLOAT8_E4M3;
-}
 
 /* ---- Narrow floats ---- */
 
@@ -161,11 +141,11 @@ INLINE term divide(tutti_type type, term total, int divisor)
 
 /* ---- Packs ---- */
 
-#define EACH_LANE UNROLLED for (int lane = 0; lane < PACK_BYTES / type_size(type); lane++)
+#define EACH_LANE UNROLLED for (int lane = 0; lane < PACK_BYTES / (int)type_size(type); lane++)
 
 INLINE uint64_t pack_get(tutti_type type, const pack *from, int lane)
 {
-    int bits = 8 * type_size(type), word = lane * bits / 32;
+    int bits = 8 * (int)type_size(type), word = lane * bits / 32;
     if (bits == 64)
         return from->words[word] | (uint64_t)from->words[word + 1] << 32;
     return from->words[word] >> lane * bits % 32 & UINT32_MAX >> (32 - bits);
@@ -173,7 +153,7 @@ INLINE uint64_t pack_get(tutti_type type, const pack *from, int lane)
 
 INLINE void pack_put(tutti_type type, pack *to, int lane, uint64_t element)
 {
-    int bits = 8 * type_size(type), word = lane * bits / 32;
+    int bits = 8 * (int)type_size(type), word = lane * bits / 32;
     to->words[word] |= (uint32_t)element << lane * bits % 32;
     if (bits == 64)
         to->words[word + 1] = (uint32_t)(element >> 32);

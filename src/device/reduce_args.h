@@ -2,7 +2,6 @@
 #ifndef DEVICE_REDUCE_ARGS_H
 #define DEVICE_REDUCE_ARGS_H
 
-#include <stdbool.h>
 #include <tutti.h>
 
 enum { MAX_IPC_RANKS = 32, PACK_BYTES = 16, BLOCK_THREADS = 256, REDUCE_PREMUL_SUM = TUTTI_OP_COUNT };

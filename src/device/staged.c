@@ -221,14 +221,8 @@ static bool collective_step(struct work *work, void *stream)
     const struct call *call = &work->call;
     int ranks = context->team->size;
     size_t step = work->step++, largest = call_largest_block(call, ranks);
-    struct round round = {work,
-                          call,
-                          context,
-                          stream,
-                          context->team->rank,
-                          ranks,
-                          step / 2,
-                          share_of(context, call_scatters(call) ? ranks : 1)};
+    struct round round = {work, call, context, stream, context->team->rank, ranks, .index = step / 2};
+    round.piece_bytes = share_of(context, call_scatters(call) ? ranks : 1);
     round.has_two_shots =
         call->kind == CALL_ALLREDUCE && ranks > 2 && largest >= min_size(TWO_SHOT_BYTES, round.piece_bytes);
     if (step % 2) {

@@ -1,45 +1,20 @@
-/* Loading drivers, and finding and selecting their devices. */
+/* What the vendors' files share: the thread's sticky error, and the calls that are the same for all. */
 #include "device/vendor.h"
 
-#include "base/settings.h"
-
 #include <dlfcn.h>
-#include <link.h>
-#include <pthread.h>
-#include <stdio.h>
-#include <unistd.h>
 
-enum { OUT_OF_MEMORY = 2 }; /* with all vendors */
+enum { OUT_OF_MEMORY = 2, REGISTER_PORTABLE_AND_MAPPED = 3 };
 
 THREAD_LOCAL const struct vendor *vendor;
 THREAD_LOCAL tutti_status vendor_status;
 
-static THREAD_LOCAL struct {
-    unsigned vendors; /* a bit for each that is in `saved` */
-    tutti_device device;
-    void *saved[TUTTI_VENDOR_COUNT];
-} selection;
-
-static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
-
-static struct driver {
-    const struct vendor *vendor;
-    void *_Atomic found;  /* its library, if the program has loaded that */
-    atomic_bool is_tried; /* the rest is fixed from then on */
-    int count, version;
-    char off_reason[256];
-} drivers[] = {[TUTTI_CUDA] = {&cuda_vendor}, [TUTTI_MUSA] = {&musa_vendor}, [TUTTI_HIP] = {&hip_vendor}};
-
-const char *tutti_vendor_name(tutti_vendor id)
+bool vendor_check(const char *function, int result, int tolerated)
 {
-    return (unsigned)id < TUTTI_VENDOR_COUNT ? settings_device_names[1 + id] : NULL;
-}
-
-void vendor_fail(const char *function, int code, const char *text)
-{
-    if (vendor_status == TUTTI_OK)
-        vendor_status = fail(code == OUT_OF_MEMORY ? TUTTI_ERR_MEMORY : TUTTI_ERR_DEVICE, "%s: %s (error %d)", function,
-                             text ? text : "unknown error", code);
+    const char *text = unlikely(result) ? vendor->consume_error(result) : NULL;
+    if (result && result != tolerated && vendor_status == TUTTI_OK)
+        vendor_status = fail(result == OUT_OF_MEMORY ? TUTTI_ERR_MEMORY : TUTTI_ERR_DEVICE, "%s%s: %s (error %d)",
+                             vendor->prefix, function, text ? text : "unknown error", result);
+    return result == tolerated;
 }
 
 void vendor_unsupported(const char *what)
@@ -58,203 +33,16 @@ void *vendor_find(void *library, const char *name)
     return function;
 }
 
-/* ---- Loading ---- */
-
-/* A version that the program has loaded comes before any other. */
-static void *find_library(const struct vendor *wanted, bool may_load)
+void *vendor_alloc(size_t bytes)
 {
-    void *library = NULL;
-    for (const char *const *name = wanted->libraries; *name && !library; name++)
-        library = dlopen(*name, RTLD_LAZY | RTLD_NOLOAD);
-    for (const char *const *name = wanted->libraries; *name && !library && may_load; name++)
-        library = dlopen(*name, RTLD_LAZY);
-    return library;
+    void *memory = NULL;
+    return VENDOR_TRY(0, Malloc, &memory, bytes) ? memory : NULL;
 }
 
-static void load(tutti_vendor id)
+struct pinned vendor_pin(void *memory, size_t bytes)
 {
-    struct driver *driver = &drivers[id];
-    int wanted = TUTTI_HOST;
-    void *library = NULL;
-    if (settings_read_device(&wanted) != TUTTI_OK) {
-        /* the last error says why */
-    } else if (wanted >= 0 && wanted != (int)id) {
-        fail(TUTTI_ERR_SETTING, "TUTTI_DEVICE is %s", tutti_vendor_name((tutti_vendor)wanted));
-    } else if (!(library = find_library(driver->vendor, true))) {
-        fail(TUTTI_ERR_DEVICE, "%s", dlerror());
-    } else {
-        vendor = driver->vendor;
-        driver->version = vendor->version ? vendor->version(library) : 0;
-        int count = vendor->open(library);
-        if (device_leave() == TUTTI_OK && !(driver->count = count < MAX_DEVICES ? count : MAX_DEVICES))
-            fail(TUTTI_ERR_DEVICE, "the driver shows no device");
-    }
-    if (!driver->count)
-        text_append(driver->off_reason, sizeof driver->off_reason, "%s", tutti_last_error());
-}
-
-static const struct driver *driver_of(tutti_vendor id)
-{
-    if (!load_acquire(&drivers[id].is_tried)) { /* pairs with the store below */
-        pthread_mutex_lock(&loading);
-        if (!drivers[id].is_tried)
-            load(id);
-        store_release(&drivers[id].is_tried, true);
-        pthread_mutex_unlock(&loading);
-    }
-    return &drivers[id];
-}
-
-int tutti_device_count(tutti_vendor id)
-{
-    if (!tutti_vendor_name(id))
-        return fail(TUTTI_ERR_ARGUMENT, "vendor %d is not one of Tutti's", (int)id), 0;
-    if (id == TUTTI_HOST)
-        return 1;
-    const struct driver *driver = driver_of(id);
-    if (!driver->count)
-        fail(TUTTI_ERR_DEVICE, "%s is off: %s", tutti_vendor_name(id), driver->off_reason);
-    return driver->count;
-}
-
-tutti_status device_check(tutti_device device)
-{
-    int count = tutti_device_count(device.vendor);
-    if (!count)
-        return tutti_vendor_name(device.vendor) ? TUTTI_ERR_DEVICE : TUTTI_ERR_ARGUMENT;
-    if (device.vendor != TUTTI_HOST && (device.index < 0 || device.index >= count))
-        return fail(TUTTI_ERR_ARGUMENT, "device is %s:%d, but the devices are 0 to %d",
-                    tutti_vendor_name(device.vendor), device.index, count - 1);
-    return TUTTI_OK;
-}
-
-/* ---- Selecting ---- */
-
-void device_select(tutti_device device)
-{
-    if (selection.device.vendor == device.vendor && selection.device.index == device.index)
-        return;
-    vendor = drivers[device.vendor].vendor;
-    if (!(selection.vendors >> device.vendor & 1))
-        selection.saved[device.vendor] = vendor->save();
-    selection.vendors |= 1U << device.vendor;
-    selection.device = device;
-    vendor->select(device.index);
-}
-
-tutti_status device_leave(void)
-{
-    for (; selection.vendors; selection.vendors &= selection.vendors - 1) {
-        int id = __builtin_ctz(selection.vendors);
-        vendor = drivers[id].vendor;
-        vendor->restore(selection.saved[id]);
-    }
-    tutti_status status = vendor_status;
-    selection.device.vendor = TUTTI_HOST;
-    vendor_status = TUTTI_OK;
-    return status;
-}
-
-tutti_device tutti_device_current(tutti_vendor id)
-{
-    if (id == TUTTI_HOST || !tutti_device_count(id))
-        return (tutti_device){TUTTI_HOST};
-    vendor = drivers[id].vendor;
-    int index = vendor->current();
-    return device_leave() == TUTTI_OK ? (tutti_device){id, index} : (tutti_device){TUTTI_HOST};
-}
-
-/* ---- Whose memory it is ---- */
-
-static int count_loads(struct dl_phdr_info *object, size_t size, void *loads)
-{
-    (void)size;
-    *(unsigned long long *)loads = object->dlpi_adds;
-    return 1;
-}
-
-/* Finds the drivers that the program has loaded since the last time. */
-static void find_loaded_drivers(void)
-{
-    static atomic_ullong seen_loads;
-    unsigned long long loads = 0;
-    dl_iterate_phdr(count_loads, &loads);
-    if (loads == load_acquire(&seen_loads)) /* pairs with the store below */
-        return;
-    for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++)
-        if (!drivers[id].is_tried && !drivers[id].found)
-            drivers[id].found = find_library(drivers[id].vendor, false);
-    store_release(&seen_loads, loads);
-}
-
-/* Starting a driver would fix the devices that the program can see, and keep its children from using them. */
-static bool is_in_use(const struct driver *driver)
-{
-    void *library = driver->found;
-    return driver->is_tried || (library && (!driver->vendor->is_started || driver->vendor->is_started(library)));
-}
-
-tutti_device tutti_device_of(const void *address)
-{
-    find_loaded_drivers();
-    for (tutti_vendor id = TUTTI_CUDA; address && id < TUTTI_VENDOR_COUNT; id++) {
-        if (!is_in_use(&drivers[id]) || !driver_of(id)->count)
-            continue;
-        vendor = drivers[id].vendor;
-        struct pointer_info found = vendor->locate(address);
-        if (found.kind == MEMORY_DEVICE)
-            return (tutti_device){id, found.index};
-    }
-    return (tutti_device){TUTTI_HOST};
-}
-
-int tutti_device_is_possible(void)
-{
-    static const char *const nodes[] = {"/dev/nvidiactl", "/dev/dxg", "/dev/mtgpu.0", "/dev/kfd"};
-    int wanted = TUTTI_HOST;
-    if (settings_read_device(&wanted) != TUTTI_OK || wanted == TUTTI_HOST)
-        return false;
-    bool is_possible = wanted > TUTTI_HOST;
-    find_loaded_drivers();
-    for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++)
-        is_possible |= drivers[id].found || (drivers[id].is_tried && drivers[id].count);
-    for (size_t i = 0; i < COUNT_OF(nodes); i++)
-        is_possible |= access(nodes[i], F_OK) == 0;
-    return is_possible;
-}
-
-/* ---- For `tutti info` ---- */
-
-static void describe_versions(tutti_vendor id, void (*visit)(const tutti_fact *fact, void *context), void *context)
-{
-    char name[32], version[32];
-    snprintf(name, sizeof name, "%s driver", tutti_vendor_name(id));
-    snprintf(version, sizeof version, "%d.%d", drivers[id].version / 1000, drivers[id].version % 1000 / 10);
-    visit(&(tutti_fact){"devices", name, version, ""}, context);
-    snprintf(name, sizeof name, "%s toolkit", tutti_vendor_name(id));
-    if (drivers[id].vendor->toolkit)
-        visit(&(tutti_fact){"devices", name, drivers[id].vendor->toolkit, "which built the kernels"}, context);
-}
-
-void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
-{
-    for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++) {
-        const struct driver *driver = driver_of(id);
-        const char *how = driver->vendor->reduce ? ""
-                          : id == TUTTI_CUDA     ? "forwards through the host, as Tutti was built without nvcc"
-                                                 : "forwards through the host";
-        visit(&(tutti_fact){"devices", tutti_vendor_name(id), driver->count ? "on" : "off",
-                            driver->count ? how : driver->off_reason},
-              context);
-        if (driver->version)
-            describe_versions(id, visit, context);
-        for (int index = 0; index < driver->count; index++) {
-            char name[16], model[128] = "";
-            snprintf(name, sizeof name, "%s:%d", tutti_vendor_name(id), index);
-            vendor = driver->vendor;
-            vendor->name_device(index, model, sizeof model - 1);
-            text_sanitize(model);
-            visit(&(tutti_fact){"devices", name, model, device_leave() == TUTTI_OK ? "" : tutti_last_error()}, context);
-        }
-    }
+    void *mapped = NULL;
+    VENDOR_CALL(HostRegister, memory, bytes, REGISTER_PORTABLE_AND_MAPPED);
+    VENDOR_CALL(HostGetDevicePointer, &mapped, memory, 0);
+    return (struct pinned){memory, mapped, bytes};
 }

@@ -21,8 +21,43 @@ struct pointer_info {
     bool is_peer_accessible; /* other devices reach it once peer access is on, unlike memory from pools and mappings */
 };
 
+/* Pinned memory, with its address on the host and on all devices. */
+struct pinned {
+    char *host, *device;
+    size_t bytes;
+};
+
+/* The functions whose parameters and constants are the same for all vendors: the name in a runtime, after its prefix;
+ * the name in CUDA's driver, and the suffix of its version in CUDA 12.0; and the parameters. */
+#define COMMON_FUNCTIONS(X)                                                                \
+    X(GetDeviceCount, "cuDeviceGetCount", "", int *)                                       \
+    X(Malloc, "cuMemAlloc", "_v2", void **, size_t)                                        \
+    X(Free, "cuMemFree", "_v2", void *)                                                    \
+    X(HostRegister, "cuMemHostRegister", "_v2", void *, size_t, unsigned)                  \
+    X(HostGetDevicePointer, "cuMemHostGetDevicePointer", "_v2", void **, void *, unsigned) \
+    X(HostUnregister, "cuMemHostUnregister", "", void *)                                   \
+    X(StreamCreateWithFlags, "cuStreamCreate", "", void **, unsigned)                      \
+    X(StreamDestroy, "cuStreamDestroy", "_v2", void *)                                     \
+    X(StreamSynchronize, "cuStreamSynchronize", "", void *)                                \
+    X(StreamWaitEvent, "cuStreamWaitEvent", "", void *, void *, unsigned)                  \
+    X(EventCreateWithFlags, "cuEventCreate", "", void **, unsigned)                        \
+    X(EventDestroy, "cuEventDestroy", "_v2", void *)                                       \
+    X(EventQuery, "cuEventQuery", "", void *)                                              \
+    X(EventSynchronize, "cuEventSynchronize", "", void *)
+
+enum { NOT_READY = 600, STREAM_NON_BLOCKING = 1, EVENT_DISABLE_TIMING = 2, MEMORY_TYPE_DEVICE = 2, WAIT_EQUAL = 1 };
+
+struct common_api {
+#define COMMON_FIELD(name, cuda_name, suffix, ...) \
+    int (*(name))(__VA_ARGS__);                    \
+    const char *name##_name;
+    COMMON_FUNCTIONS(COMMON_FIELD)
+};
+
 struct vendor {
     const char *const *libraries; /* the names that its driver may have, ending in NULL */
+    const char *prefix;           /* of the function names given to vendor_check() */
+    struct common_api *api;       /* filled by open() */
 
     /* Takes its functions from the driver, and returns the number of devices. */
     int (*open)(void *library);
@@ -32,25 +67,12 @@ struct vendor {
     void (*restore)(void *saved);
     void (*select)(int index);
     struct pointer_info (*locate)(const void *address);
+    const char *(*consume_error)(int result); /* clears the thread's last error, and returns the text of `result` */
 
-    void *(*alloc)(size_t bytes);
-    void (*free)(void *memory);
-    void *(*pin)(void *memory, size_t bytes); /* returns its address on all devices */
-    void (*unpin)(void *memory);
-    void (*copy_now)(void *to, const void *from, size_t bytes);
-
-    void *(*stream_create)(void); /* which does not wait for the default stream */
-    void (*stream_destroy)(void *stream);
     uint64_t (*capture)(void *stream); /* that the stream is part of, or 0 */
     void (*copy)(void *stream, void *to, const void *from, size_t bytes);
     void (*mem_ops)(void *stream, const struct mem_op *ops, int count);
-
-    /* With `is_external`, a capture makes these nodes of its graph, which order it with work outside. */
-    void *(*event_create)(void);
-    void (*event_destroy)(void *event);
-    void (*record)(void *stream, void *event, bool is_external);
-    void (*wait_event)(void *stream, void *event, bool is_external);
-    bool (*event_is_complete)(void *event, bool waits);
+    void (*record)(void *stream, void *event, bool is_external); /* as with CU_EVENT_RECORD_EXTERNAL */
 
     /* A vendor without these forwards through the host. The last two fail quietly. */
     void (*load_kernels)(void);
@@ -71,8 +93,26 @@ struct vendor {
 
 extern const struct vendor cuda_vendor, musa_vendor, hip_vendor;
 
+/* ---- vendor.c ---- */
+
 extern THREAD_LOCAL const struct vendor *vendor;
 extern THREAD_LOCAL tutti_status vendor_status;
+
+/* For a vendor's open(). The first fails with a warning, since the program may go on to pass us device memory. */
+void vendor_unsupported(const char *what);
+void *vendor_find(void *library, const char *name);
+
+/* Records a failure in vendor_status, unless `result` is 0 or `tolerated`. Returns whether it is `tolerated`. */
+bool vendor_check(const char *function, int result, int tolerated);
+
+#define TRY_CALL(tolerated, name, call) (vendor_status == TUTTI_OK && vendor_check(name, call, tolerated))
+#define VENDOR_TRY(tolerated, name, ...) TRY_CALL(tolerated, vendor->api->name##_name, vendor->api->name(__VA_ARGS__))
+#define VENDOR_CALL(name, ...) ((void)VENDOR_TRY(0, name, __VA_ARGS__))
+
+void *vendor_alloc(size_t bytes);
+struct pinned vendor_pin(void *memory, size_t bytes);
+
+/* ---- driver.c ---- */
 
 /* The device must have passed device_check(). */
 void device_select(tutti_device device);
@@ -82,13 +122,6 @@ tutti_status device_leave(void);
 
 /* Loads the vendor's driver if need be. */
 tutti_status device_check(tutti_device device);
-
-/* For a vendor's open(). The first fails with a warning, since the program may go on to pass us device memory. */
-void vendor_unsupported(const char *what);
-void *vendor_find(void *library, const char *name);
-
-/* For a vendor: records a failure, unless there is one already. */
-void vendor_fail(const char *function, int code, const char *text);
 
 void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
 

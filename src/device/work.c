@@ -34,8 +34,7 @@ struct work *work_create(struct device_context *context, const struct call *call
 
 void work_destroy(struct work *work)
 {
-    if (work)
-        pool_free(work, work->bytes);
+    pool_free(work, work->bytes);
 }
 
 static tutti_status check_address(struct work *work, const void *address, const char *name)

@@ -8,23 +8,6 @@
 
 enum { MAX_PARTS = 4 };
 
-INLINE size_t type_size(tutti_type type)
-{
-#define TYPE_SIZE(enumerator, name, bytes) bytes,
-    static const unsigned char sizes[] = {TUTTI_TYPES(TYPE_SIZE)};
-    return sizes[type];
-}
-
-INLINE bool type_is_float(tutti_type type)
-{
-    return type >= TUTTI_FLOAT8_E4M3;
-}
-
-INLINE bool type_is_signed(tutti_type type)
-{
-    return type == TUTTI_INT8 || type == TUTTI_INT16 || type == TUTTI_INT32 || type == TUTTI_INT64;
-}
-
 /* How many vectors of terms one vector of the type opens into: narrow floats become float32. */
 INLINE int type_parts(tutti_type type)
 {

@@ -3,25 +3,13 @@
 #ifndef KERNEL_VECTOR_H
 #define KERNEL_VECTOR_H
 
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
+#include "kernel/types.h"
 
 #if defined(KERNEL_AVX512)
-#define KERNEL_SET kernel_avx512
-#define KERNEL_NAME "avx512"
 #define VECTOR_BYTES 64
 #elif defined(KERNEL_AVX2)
-#define KERNEL_SET kernel_avx2
-#define KERNEL_NAME "avx2"
 #define VECTOR_BYTES 32
-#elif defined(KERNEL_NEON)
-#define KERNEL_SET kernel_neon
-#define KERNEL_NAME "neon"
-#define VECTOR_BYTES 16
 #else
-#define KERNEL_SET kernel_plain
-#define KERNEL_NAME "plain"
 #define VECTOR_BYTES 16
 #endif
 
@@ -33,8 +21,6 @@
 #error "Tutti runs on x86-64 and AArch64"
 #endif
 
-/* Such functions take the type and the operator as constants, so that all but one branch folds away. */
-#define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
 #define UNROLLED /* it needs no telling, and would unroll before it knew the count */
 #else

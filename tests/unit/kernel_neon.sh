@@ -18,8 +18,11 @@ compile() {
     ${CMAKE_C_COMPILER_LAUNCHER-} aarch64-linux-gnu-gcc -std=c11 -D_GNU_SOURCE -O2 -ffp-contract=off -Wall -Wextra -Werror \
         -I"$root/include" -I"$root/src" "$@"
 }
-compile -DKERNEL_NEON -c "$root/src/kernel/loops.c" -o "$work/neon.o"
-for source in tests/unit/kernel_test src/kernel/kernel src/kernel/loops; do
+for set in neon plain; do
+    compile "-DKERNEL_$(echo $set | tr '[:lower:]' '[:upper:]')" -DKERNEL_SET=kernel_$set -DKERNEL_NAME=\"$set\" \
+        -c "$root/src/kernel/loops.c" -o "$work/$set.o"
+done
+for source in tests/unit/kernel_test src/kernel/kernel; do
     compile -c "$root/$source.c" -o "$work/${source##*/}.o"
 done
 compile -static "$work"/*.o -lm -o "$work/kernel_test"

@@ -11,7 +11,6 @@ struct attachment {
     tutti_comm *comm;
     struct proxy *proxy;
     enum { OPENING, OPENED, EXPORTED, CONNECTED } stage;
-    tutti_device device;
     tutti_request *exchange;
     uint8_t is_connected;
     struct device_info own, *infos;
@@ -57,7 +56,7 @@ static bool has_devices(const struct attachment *attachment)
     return false;
 }
 
-/* Takes the next stage, and returns TUTTI_PENDING if it has started another exchange. */
+/* Runs the next stage. Returns TUTTI_PENDING if that has started another exchange. */
 static tutti_status advance(struct attachment *attachment)
 {
     tutti_comm *comm = attachment->comm;
@@ -67,7 +66,7 @@ static tutti_status advance(struct attachment *attachment)
     case OPENING:
         if (!(attachment->infos = calloc((size_t)comm->team.size, sizeof attachment->own)))
             return fail(TUTTI_ERR_MEMORY, "no memory to attach %d ranks", comm->team.size);
-        status = context_open(context, &comm->team, attachment->device, &attachment->own);
+        status = context_open(context, &comm->team, attachment->own.device, &attachment->own);
         return status == TUTTI_OK ? exchange_infos(attachment) : status;
     case OPENED:
         if (!has_devices(attachment))
@@ -85,43 +84,30 @@ static tutti_status advance(struct attachment *attachment)
     }
 }
 
-static void proxy_destroy(struct proxy *proxy)
+static tutti_status step(void *argument)
 {
-    if (!proxy)
-        return;
-    proxy_stop(proxy);
-    context_close(&proxy->context);
-    free(proxy);
-}
-
-static tutti_status proceed(struct attachment *attachment)
-{
+    struct attachment *attachment = argument;
     tutti_comm *comm = attachment->comm;
     tutti_status status;
     do {
         status = attachment->stage == OPENING ? load_acquire(&comm->status) : tutti_test(attachment->exchange);
         if (status == TUTTI_PENDING)
             return status;
-        attachment->exchange = NULL;
-    } while (status == TUTTI_OK && (status = advance(attachment)) == TUTTI_PENDING);
+        int depth = group_depth;
+        group_depth = 0; /* an exchange must start now, even if the thread has a group open */
+        status = status == TUTTI_OK ? advance(attachment) : status;
+        group_depth = depth;
+    } while (status == TUTTI_PENDING);
     if (status != TUTTI_OK && !comm_has_failed(comm))
         device_fail(comm, status, "attach");
-    proxy_destroy(attachment->proxy);
+    if (attachment->proxy && attachment->proxy->context.team) /* it was opened, but is not needed */
+        proxy_close(attachment->proxy);
+    free(attachment->proxy);
     free(attachment->infos);
     free(attachment);
     if (status != TUTTI_OK)
         status = comm_error(comm);
     comm_release(comm);
-    return status;
-}
-
-/* The exchanges are no part of a group that the thread has open. */
-static tutti_status step(void *attachment)
-{
-    int depth = group_depth;
-    group_depth = 0;
-    tutti_status status = proceed(attachment);
-    group_depth = depth;
     return status;
 }
 
@@ -143,7 +129,7 @@ tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_requ
     if (attachment && proxy) {
         proxy->comm = comm;
         list_init(&proxy->works);
-        *attachment = (struct attachment){comm, proxy, OPENING, device};
+        *attachment = (struct attachment){comm, proxy, OPENING, .own = {device}};
         int depth = group_depth;
         group_depth = 0;
         comm_hold(comm);
@@ -176,9 +162,8 @@ tutti_status tutti_comm_set_stream(tutti_comm *comm, void *stream)
 
 /* ---- Detaching ---- */
 
-static bool host_has_caught_up(void *argument)
+static bool host_has_caught_up(void *comm)
 {
-    const tutti_comm *comm = argument;
     return !comm_is_busy(comm) || comm_has_failed(comm);
 }
 
@@ -193,18 +178,16 @@ bool device_prepare_detach(tutti_comm *comm)
     return false;
 }
 
-/* With the last communicator goes the engine, and with it the means to tell when the memory can be freed. */
+/* The engine stops with the last communicator, and cannot then learn when peers have closed its staging memory. */
 static bool can_stop_engine(void *argument)
 {
-    const tutti_comm *comm = argument;
-    (void)comm;
-    return !list_is_empty(&comm->engine->comms) || !ipc_groups_await_peers(comm->engine);
+    struct engine *engine = argument;
+    return !list_is_empty(&engine->comms) || !ipc_groups_await_peers(engine);
 }
 
-static bool callers_have_left(void *argument)
+static bool callers_have_left(void *proxy)
 {
-    const tutti_comm *comm = argument;
-    return !comm->proxy->callers;
+    return !((struct proxy *)proxy)->callers;
 }
 
 void device_detach(tutti_comm *comm)
@@ -212,14 +195,12 @@ void device_detach(tutti_comm *comm)
     struct engine *engine = comm->engine;
     struct proxy *proxy = comm->proxy;
     if (proxy) {
-        bool is_idle;
         proxy->is_detached = true;
-        engine_wait(engine, POLL_ALL, callers_have_left, comm, INFINITY);
-        context_is_idle(&proxy->context, true, &is_idle);
-        proxy_stop(proxy);
-        context_close(&proxy->context);
+        engine_wait(engine, POLL_ALL, callers_have_left, proxy, INFINITY);
+        context_query(&proxy->context, true);
+        proxy_close(proxy);
     }
-    engine_wait(engine, POLL_ALL, can_stop_engine, comm,
+    engine_wait(engine, POLL_ALL, can_stop_engine, engine,
                 comm->is_abortive ? ipc_close_seconds / 10 : ipc_close_seconds);
     contexts_reclaim(engine);
 }

@@ -69,10 +69,10 @@ tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb
 /* ---- proxy.c ---- */
 
 tutti_status proxy_start(struct proxy *proxy);
-void proxy_stop(struct proxy *proxy);
+void proxy_close(struct proxy *proxy); /* stops the thread, and closes the context */
 
 /* The streams have been given a work that they will forward. */
-void proxy_expect(struct proxy *proxy, const struct work *work);
+void proxy_expect(struct proxy *proxy);
 
 /* These need the engine's lock. The first queues the host's side of a collective. */
 void proxy_queue(struct proxy *proxy, struct work *work);

@@ -24,19 +24,21 @@ static void post_host_ops(struct work *works)
 {
     struct engine *engine = works->context->team->engine;
     engine_lock(engine);
-    for (struct work *work = works; work; work = work->next) {
-        tutti_comm *comm = comm_of(work);
+    each_work(work, works) {
+        struct proxy *proxy = proxy_of(work);
+        if (work->context->forwards && work->capture)
+            proxy->has_graphs = true;
         if (!work_is_message(work)) {
-            list_append(&proxy_of(work)->works, &work->in_proxy);
+            list_append(&proxy->works, &work->in_proxy);
             work->references += 1 + (work->context->forwards && work->capture);
         }
         if (work->context->forwards)
-            proxy_expect(proxy_of(work), work);
+            proxy_expect(proxy);
         else if (work_is_message(work))
-            recorder_message(&comm->diag.recorder, work->call.kind, work->call.root, 0,
+            recorder_message(&proxy->comm->diag.recorder, work->call.kind, work->call.root, 0,
                              call_largest_block(&work->call, 1));
         else
-            proxy_queue(proxy_of(work), work);
+            proxy_queue(proxy, work);
     }
     queues_drive(engine, true);
     if (engine->queued_count)
@@ -87,11 +89,11 @@ static bool poll_barrier(struct device_context *context)
 static void run_barriers(struct device_context *contexts)
 {
     struct waiter waiter = {contexts->team->engine};
-    for (struct device_context *context = contexts; context; context = context->batch.next)
+    each_context(context, contexts)
         context->batch.next_direct = next_direct(context->batch.first, context);
     for (bool waits = true; waits;) {
         bool moved = waits = false;
-        for (struct device_context *context = contexts; context; context = context->batch.next) {
+        each_context(context, contexts) {
             moved |= context->batch.next_direct && poll_barrier(context);
             waits |= context->batch.next_direct != NULL;
         }
@@ -113,9 +115,9 @@ static void release_all(struct work *works)
     }
 }
 
-static tutti_status first_failure(const struct work *works)
+static tutti_status first_failure(struct work *works)
 {
-    for (const struct work *work = works; work; work = work->next)
+    each_work(work, works)
         if (comm_has_failed(comm_of(work)))
             return comm_error(comm_of(work));
     return TUTTI_OK;
@@ -123,7 +125,7 @@ static tutti_status first_failure(const struct work *works)
 
 static tutti_status enqueue(struct work *works)
 {
-    for (struct work *work = works; work; work = work->next)
+    each_work(work, works)
         proxy_enter(proxy_of(work)); /* if it has been detached, it has failed */
     tutti_status status = first_failure(works);
     if (status == TUTTI_OK) {
@@ -136,7 +138,7 @@ static tutti_status enqueue(struct work *works)
         fail_all(works, device_leave());
         status = first_failure(works);
     }
-    for (struct work *work = works; work; work = work->next)
+    each_work(work, works)
         proxy_leave(proxy_of(work));
     release_all(works);
     return status;
@@ -156,9 +158,9 @@ static tutti_status devices_end_group(tutti_status status)
 static double devices_predict_group(void)
 {
     double longest = 0;
-    for (const struct work *first = group_works; first; first = first->next) {
+    each_work(first, group_works) {
         double collectives = 0, messages[2] = {0};
-        for (const struct work *work = first; work; work = work->next) {
+        each_work(work, first) {
             const struct call *call = &work->call;
             struct team *team = work->context->team;
             if (work->context == first->context && work_is_message(work))
@@ -243,13 +245,11 @@ static tutti_status check_work(struct work *work)
                    : TUTTI_OK;
     tutti_status status = proxy_enter(proxy_of(work)) ? work_check(work) : comm_error(comm_of(work));
     proxy_leave(proxy_of(work));
-    for (const struct work *other = group_works; other && status == TUTTI_OK; other = other->next) {
-        if (other->context != work->context)
-            continue;
-        if (other->capture != work->capture)
-            return fail(TUTTI_ERR_USAGE, "in a group, all of a rank's streams must be in the same capture, or in none");
-        break;
-    }
+    const struct work *other = group_works;
+    while (other && other->context != work->context)
+        other = other->next;
+    if (status == TUTTI_OK && other && other->capture != work->capture)
+        return fail(TUTTI_ERR_USAGE, "in a group, all of a rank's streams must be in the same capture, or in none");
     return status;
 }
 

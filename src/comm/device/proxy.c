@@ -4,7 +4,6 @@
 
 #include <linux/futex.h>
 #include <math.h>
-#include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -28,12 +27,11 @@ static void on_complete(tutti_request *request, tutti_status status)
     (void)status;
     struct proxy *proxy = request->comm->proxy;
     struct work *work = request->work;
-    bool forwards = proxy->context.forwards;
-    if (forwards) {
+    if (proxy->context.forwards) {
         proxy->host_op = NULL;
         proxy->expected--;
     }
-    if (!forwards || !work->capture)
+    if (!proxy->context.forwards || !work->capture)
         work_release(work);
     pool_free(request, sizeof *request);
 }
@@ -159,7 +157,7 @@ static bool release_waits(struct proxy *proxy)
         struct stream_wait wait;
         if (substream_is_blocked(&proxy->context, substream, &wait) &&
             (proxy->context.forwards || publish_failure(proxy))) {
-            substream_release(&proxy->context, &wait);
+            atomic_store(&proxy->context.flags[wait.index], wait.wanted);
             moved = true;
         }
     }
@@ -220,23 +218,10 @@ static void watch_wait(struct proxy *proxy, int substream)
 
 /* ---- The thread ---- */
 
-static void sleep_on_futex(struct proxy *proxy, uint32_t expected, double seconds)
-{
-    struct timespec span = {0, (long)(seconds * 1e9)};
-    syscall(SYS_futex, &proxy->expected, FUTEX_WAIT_PRIVATE, expected, &span, NULL, 0);
-}
-
-static void wake(struct proxy *proxy)
+void proxy_expect(struct proxy *proxy)
 {
     if (proxy->expected++ == 0)
         syscall(SYS_futex, &proxy->expected, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
-}
-
-void proxy_expect(struct proxy *proxy, const struct work *work)
-{
-    if (work->capture)
-        proxy->has_graphs = true;
-    wake(proxy);
 }
 
 static void *proxy_main(void *argument)
@@ -266,12 +251,10 @@ static void *proxy_main(void *argument)
             continue;
         }
         waiter_reset(&waiter);
-        if (!has_failed && !expected && !proxy->has_graphs) {
-            sleep_on_futex(proxy, expected, watch_seconds);
-            moved = proxy->expected ? engine_now(engine) : moved;
-        } else {
-            sleep_on_futex(proxy, expected, seconds);
-        }
+        bool is_idle = !has_failed && !expected && !proxy->has_graphs;
+        struct timespec timeout = {0, (long)((is_idle ? watch_seconds : seconds) * 1e9)};
+        syscall(SYS_futex, &proxy->expected, FUTEX_WAIT_PRIVATE, expected, &timeout, NULL, 0);
+        moved = is_idle && proxy->expected ? engine_now(engine) : moved;
     }
     waiter_reset(&waiter);
     return NULL;
@@ -284,17 +267,17 @@ tutti_status proxy_start(struct proxy *proxy)
     return status;
 }
 
-void proxy_stop(struct proxy *proxy)
+void proxy_close(struct proxy *proxy)
 {
-    if (!proxy->is_running)
-        return;
-    proxy->must_stop = true;
-    wake(proxy);
-    pthread_join(proxy->thread, NULL);
-    proxy->is_running = false;
-    for (int substream = 0; substream < SUBSTREAMS; substream++) {
-        tutti_wait(proxy->substreams[substream].request);
-        if (proxy->substreams[substream].watchdog.checked)
-            watchdog_end(&proxy->substreams[substream].watchdog, proxy->comm, 0);
+    if (proxy->is_running) {
+        proxy->must_stop = true;
+        proxy_expect(proxy);
+        pthread_join(proxy->thread, NULL);
     }
+    for (struct proxy_substream *own = proxy->substreams; own < proxy->substreams + SUBSTREAMS; own++) {
+        tutti_wait(own->request);
+        if (own->watchdog.checked)
+            watchdog_end(&own->watchdog, proxy->comm, 0);
+    }
+    context_close(&proxy->context);
 }

@@ -26,14 +26,13 @@ void proxy_leave(struct proxy *proxy)
 
 bool device_is_idle(tutti_comm *comm, bool waits)
 {
-    bool is_idle = true;
     if (!comm->proxy || comm->is_inherited)
         return true;
-    tutti_status status = proxy_enter(comm->proxy) ? context_is_idle(&comm->proxy->context, waits, &is_idle) : TUTTI_OK;
+    tutti_status status = proxy_enter(comm->proxy) ? context_query(&comm->proxy->context, waits) : TUTTI_OK;
     proxy_leave(comm->proxy);
-    if (status != TUTTI_OK)
+    if (is_error(status))
         device_fail(comm, status, "synchronize");
-    return is_idle || status != TUTTI_OK;
+    return status != TUTTI_PENDING;
 }
 
 tutti_device tutti_comm_device(const tutti_comm *comm)
