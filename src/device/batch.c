@@ -1,14 +1,15 @@
-/* Enqueues the works of a call or a group. A lone work goes on the caller's stream. Several fork from there onto their
- * tracks and join again, so that none waits behind another, even if ranks were given the same stream. */
+/* Enqueues the works of a call or a group. A single work goes on the caller's stream. Several fork from there onto
+ * substreams and join again, so that none waits behind another, even if ranks were given the same stream. */
 #include "device/device.h"
 
-#define PER_THREAD_STREAM ((void *)2) /* means another stream in each thread, so no other can enqueue on it */
+#define PER_THREAD_STREAM ((void *)2) /* cudaStreamPerThread, which no other thread can enqueue on */
 
 enum { EVENT_WAIT_EXTERNAL = 1 };
 
 /* ---- Planning ---- */
 
-/* Ranks that capture separate graphs cannot share events, and need not capture at the same time. */
+/* Ranks that capture separate graphs cannot share events, so a captured collective is direct only if this batch has
+ * all of its ranks in one capture. */
 static bool is_direct(const struct work *work, struct device_context *contexts)
 {
     const struct device_context *own = work->context;
@@ -27,7 +28,7 @@ static int distance_of(const struct work *work)
     return work_is_message(work) ? ((work->call.kind == CALL_SEND ? ahead : -ahead) + team->size) % team->size : 0;
 }
 
-/* Messages that share a track go by distance: the nearest that is pending is then first in line at both its ends. */
+/* Messages that share a substream are sorted by distance, so the nearest pending one is first at both of its ends. */
 static void queue_on_substream(struct work *work)
 {
     int distance = distance_of(work);
@@ -100,7 +101,8 @@ static void link_substreams(struct device_context *context, bool forks)
             link_with_main(context, stream_of(context, substream), !forks);
 }
 
-/* In a graph, the wait for the last operation is a node, which sees the one before each launch. */
+/* Orders this batch after the last, whatever their streams. The first batch of a capture waits through an external
+ * event node, so that each launch of the graph follows the operation before it. */
 static void wait_last_op(struct device_context *context)
 {
     uint64_t capture = context->batch.first->capture;
@@ -120,7 +122,7 @@ static void record_last_op(struct device_context *context)
     }
 }
 
-/* Tells whether that was the work's last. */
+/* Returns whether the step was the last of its work. */
 static bool enqueue_step(struct device_context *context, int substream)
 {
     struct work **queue = &context->batch.queues[substream];
@@ -130,8 +132,9 @@ static bool enqueue_step(struct device_context *context, int substream)
     return is_last;
 }
 
-/* Ranks may differ in the number of a collective's turns, so those of two are never mixed. All ranks take their
- * communicators in one order. Tells whether there was a collective left. */
+/* Enqueues the first collective of the communicator with the lowest id, so that all processes pick the same order.
+ * Ranks may need different numbers of steps, so two collectives are never interleaved. Returns false if none is left.
+ */
 static bool enqueue_collective(struct device_context *contexts)
 {
     const struct device_context *first = NULL;
@@ -157,7 +160,7 @@ static bool enqueue_collective(struct device_context *contexts)
     return true;
 }
 
-/* One turn on each track. Tells whether there was any to take. */
+/* Enqueues one step on each message substream. Returns false if none is left. */
 static bool enqueue_messages(struct device_context *contexts)
 {
     bool has_any = false;

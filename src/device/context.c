@@ -1,5 +1,5 @@
-/* What a rank holds on its device. All of it is made when the rank attaches: an allocation or a load may wait for the
- * device's streams, and later one of those could be waiting for it. */
+/* A rank's device context: its streams, events and staging memory. Memory is allocated and kernels are loaded at
+ * attach, because either may wait for the device's streams, and later a stream could be waiting for this rank. */
 #include "device/device.h"
 
 #include <stdlib.h>
@@ -25,7 +25,7 @@ void *context_stream(struct device_context *context, bool is_capturing, int subs
     return *stream;
 }
 
-/* They may be too new for the driver or the chip, which can still forward. */
+/* The kernels may be too new for the driver or the chip. The forward route needs none. */
 static bool load_kernels(const struct device_context *context)
 {
     device_select(context->device);
@@ -91,7 +91,7 @@ tutti_status context_alloc_staging(struct device_context *context, uint64_t comm
         return TUTTI_ERR_MEMORY;
     context->is_one_process = ipc->locals == UINT32_MAX >> (32 - team->size);
 
-    /* CUDA exports whole blocks, and would put the program's own data in the rest of one. */
+    /* CUDA IPC exports whole 2 MiB blocks, so a smaller allocation would expose the program's data beside it. */
     size_t bytes = round_up(staged_memory_bytes(context), context->is_one_process ? 1 : EXPORT_UNIT);
     device_select(context->device);
     pthread_mutex_lock(&ipc->lock);
@@ -130,7 +130,7 @@ bool context_connect(struct device_context *context, const struct device_info *i
     return device_leave() == TUTTI_OK && is_connected;
 }
 
-/* Each step is tried, whatever came of the last. */
+/* device_leave() clears the sticky error, so a failed call does not skip the next. */
 #define CLEAN_UP(call) (device_select(context->device), (call), (void)device_leave())
 
 static void release(struct device_context *context)
@@ -224,7 +224,7 @@ tutti_status context_set_route(struct device_context *context, bool all_connecte
     char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes of staging: %m", bytes);
-    madvise(memory, bytes, MADV_DONTFORK); /* a copy on write would part it from the pages that the device has */
+    madvise(memory, bytes, MADV_DONTFORK); /* copy-on-write would move it off the pages that the device has mapped */
     context->pinned = (struct pinned){memory, NULL, bytes};
     context->records = (struct wait_record *)memory;
     context->flags = (flag *)(context->records + SUBSTREAMS);

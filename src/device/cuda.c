@@ -1,5 +1,5 @@
-/* CUDA, through its driver. The few declarations that this takes are repeated here, so that it builds with no toolkit;
- * the stand-in driver of the tests is compiled against cuda.h, and holds them to it. */
+/* CUDA, through the driver API. The declarations are repeated here so that Tutti builds with no toolkit. The tests
+ * check them against a stand-in driver that is compiled with cuda.h. */
 #include "device/vendor.h"
 
 #include <dlfcn.h>
@@ -62,7 +62,7 @@ struct batch_mem_op {
 #define DECLARE(name, suffix, ...) static int (*(name))(__VA_ARGS__);
 FUNCTIONS(DECLARE)
 
-/* Each keeps its primary context, which the runtime uses too, for as long as the process lives. */
+/* The primary context, which the CUDA runtime uses too, is retained for the life of the process. */
 static struct gpu {
     int handle;
     void *_Atomic context;
@@ -136,7 +136,7 @@ static int current(void)
     return index;
 }
 
-/* In the relaxed mode, our allocations and queries do not spoil the captures that the program has under way. */
+/* In the relaxed capture mode, Tutti's allocations and queries do not invalidate the program's graph captures. */
 static void *save(void)
 {
     void *context = NULL;
@@ -214,7 +214,7 @@ static void record(void *stream, void *event, bool is_external)
 __asm__(".pushsection .rodata\n.balign 64\nkernels_image: .incbin \"" KERNELS_FILE "\"\n.popsection");
 extern const char kernels_image[] __attribute__((visibility("hidden")));
 
-/* Looking a function up loads it. Left to its first launch, that could wait for a stream that waits for the launch. */
+/* Loads all kernels now. A lazy load at the first launch could wait for a stream that is waiting for that launch. */
 static void load_kernels(void)
 {
 #define KERNEL_NAME(type, ...) "reduce_" #type,

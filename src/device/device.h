@@ -1,10 +1,10 @@
-/* Operations on device memory. A rank's station turns each into copies, kernels, events and flags on streams.
+/* Operations on device memory, as copies, kernels, events and flags on streams. A communicator takes one route:
  *
- *   direct    ranks of one process meet on the host, and the last enqueues the work on all their buffers
- *   staged    ranks of one host pass data through each other's device memory, and wait for flags
- *   forward   all others pass it through pinned memory to the host's own collectives and messages
+ *   direct    ranks of one process pass a process barrier, and the last to arrive enqueues for all, on their buffers
+ *   staged    ranks of one host copy through each other's staging memory (CUDA IPC), and streams wait for flags
+ *   forward   all others copy through pinned memory, and the proxy thread runs the host's collective or message
  *
- * Unless a function says otherwise, it selects devices, and its caller follows it with device_leave(). */
+ * A function that enqueues may select devices, and its caller must then call device_leave(). */
 #ifndef DEVICE_DEVICE_H
 #define DEVICE_DEVICE_H
 
@@ -13,30 +13,30 @@
 
 #include <pthread.h>
 
-/* A track is a stream, so that a group's messages do not wait for each other. Collectives have the first; then come
- * those for sends and those for receives, by the distance to the peer. Each moves data through two slots in turn. */
+/* Substreams are like NCCL's channels: they keep a group's messages from waiting for each other. Collectives use
+ * substream 0, sends the odd ones and receives the even ones, by the distance to the peer. Each has two data slots. */
 enum { MESSAGE_SUBSTREAMS = 8, SUBSTREAMS = 1 + 2 * MESSAGE_SUBSTREAMS, SLOTS = 2 };
 
 typedef _Atomic uint64_t flag;
 
-/* What a track's stream tells the host. */
+/* A substream writes this for the proxy thread; see flags.c. */
 struct wait_record {
-    flag wait;      /* what it is waiting for, or 0 */
-    flag has_moved; /* set whenever it has got past a wait */
+    flag wait;      /* the encoded stream_wait that it is in, or 0 */
+    flag has_moved; /* set after each wait */
 };
 
-/* The ranks of one host share this, in the arena of the first. */
+/* Host memory that all ranks of an IPC group map. It is in rank 0's arena. */
 struct ipc_shm {
-    uint64_t spare; /* the arena's */
+    uint64_t spare; /* the arena's allocator uses this word */
     _Atomic enum { RANK_PRESENT, RANK_CLOSED, RANK_GONE } states[MAX_IPC_RANKS];
-    atomic_bool is_cause_claimed; /* a rank has let its streams run on after a failure, which is this: */
+    atomic_bool is_cause_claimed; /* by the first rank to publish a failure; see publish_failure() */
     _Atomic tutti_status status;
     char cause[ERROR_BYTES];
-    _Alignas(LINE_PAIR) char words[]; /* each rank's notes, then the flags */
+    _Alignas(LINE_PAIR) char words[]; /* each rank's wait records, then the flags */
 };
 
-/* What a process's ranks of one communicator share, if all ranks have devices on this host. It outlives them until no
- * other process uses their memory. */
+/* Shared by a process's ranks of one communicator, if all its ranks have CUDA devices on this host. It outlives the
+ * communicator until every other process has closed this one's staging memory. */
 struct ipc_group {
     struct engine *engine;
     struct list in_all;
@@ -47,16 +47,16 @@ struct ipc_group {
     struct peer *peers[MAX_IPC_RANKS];
     struct ipc_shm *shm;
 
-    pthread_mutex_t lock; /* for the rest */
-    struct pinned pinned; /* the board */
+    pthread_mutex_t lock; /* guards the fields below; the engine's lock guards those above */
+    struct pinned pinned; /* `shm`, while `pins` is not 0 */
     int pins;
     tutti_device devices[MAX_IPC_RANKS];
     char *staging[MAX_IPC_RANKS];
-    struct work *arrivals[MAX_IPC_RANKS]; /* at the next meeting */
+    struct work *arrivals[MAX_IPC_RANKS]; /* at the process barrier of the direct route */
     int arrival_count;
 };
 
-/* What each rank tells the others when it attaches. */
+/* What the ranks allgather when they attach. */
 struct device_info {
     tutti_device device;
     uint32_t can_stage;
@@ -74,43 +74,43 @@ struct device_context {
 
     struct ipc_group *ipc; /* or NULL */
     bool forwards;
-    bool is_one_process;          /* all ranks are in this process */
-    char *staging[MAX_IPC_RANKS]; /* every rank's, as this device sees it */
-    struct pinned pinned;         /* the circle's board, or the slots that it forwards through */
-    struct wait_record *records;  /* in there */
-    flag *flags;                  /* likewise */
-    uint64_t sent[MAX_IPC_RANKS], received[MAX_IPC_RANKS]; /* messages */
+    bool is_one_process;                                   /* all ranks are in this process */
+    char *staging[MAX_IPC_RANKS];                          /* every rank's, as this device sees it */
+    struct pinned pinned;                                  /* the IPC group's shm, or the slots of the forward route */
+    struct wait_record *records;                           /* in `pinned` */
+    flag *flags;                                           /* in `pinned` */
+    uint64_t sent[MAX_IPC_RANKS], received[MAX_IPC_RANKS]; /* messages so far */
 
     void *stream;                 /* the caller's */
-    void *checked_stream;         /* the last that was found to be on the device */
+    void *checked_stream;         /* the last that work_check() has accepted */
     void *streams[2][SUBSTREAMS]; /* made on first use; the second set is for captures */
-    void *sync_event;             /* an event that is recorded and awaited at once */
-    void *last_op;                /* an event after the last operation */
+    void *sync_event;             /* recorded and waited for at once, to order two streams */
+    void *last_op;                /* an event, recorded after each batch */
     void *last_op_in_capture;     /* the same, in the capture `last_capture` */
     uint64_t last_capture;
 
-    /* Its part in the batch that is being enqueued. */
+    /* This rank's share of the batch that is being enqueued. */
     struct batch_state {
         struct device_context *next;
         struct work *first;
         struct work *queues[SUBSTREAMS];
-        uint32_t substreams;      /* a bit for each whose stream is in use */
-        bool is_forked;           /* if not, it is all on the caller's stream */
-        void *main_stream;        /* the stream of track 0 */
-        struct work *next_direct; /* the next direct collective */
+        uint32_t substreams;      /* a bit for each substream in use */
+        bool is_forked;           /* if not, the caller's stream stands for all substreams */
+        void *main_stream;        /* of substream 0 */
+        struct work *next_direct; /* the next collective for the process barrier */
         bool has_arrived;
-        bool is_due; /* its first collective is being enqueued */
+        bool is_due; /* queues[0] has steps left in enqueue_collective() */
     } batch;
 };
 
-/* One operation. A message has its peer as its root. */
+/* One collective, send or receive. For a message, call.root is the peer. */
 struct work {
     struct call call;
     uint64_t signature;
     struct device_context *context;
     void *stream; /* the caller's */
     uint64_t capture;
-    bool is_peer_accessible; /* its buffers are */
+    bool is_peer_accessible; /* its buffers are; see struct pointer_info */
     bool is_direct;
 
     /* While it is being enqueued. */
@@ -120,7 +120,7 @@ struct work {
     size_t step;
     atomic_bool is_enqueued;
 
-    /* While the host runs its side of a collective. */
+    /* The host's side of a collective, one piece at a time. */
     struct host_op {
         size_t piece, pieces;
         bool is_running, is_counting;
@@ -130,7 +130,7 @@ struct work {
     int references;
 
     size_t bytes;    /* of this struct */
-    size_t arrays[]; /* the call's counts and offsets, then the errand's */
+    size_t arrays[]; /* the counts and offsets of `call`, then those of host_op.call */
 };
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): their first arguments are names */
@@ -149,11 +149,11 @@ struct span {
     size_t bytes;
 };
 
-/* Copies the call. NULL if memory has run out. */
+/* Copies the call and its arrays. Returns NULL if memory has run out. */
 struct work *work_create(struct device_context *context, const struct call *call);
 void work_destroy(struct work *work);
 
-/* Refuses buffers and streams that the station's device cannot use, and notes what it finds. It leaves the device. */
+/* Refuses buffers and streams that the device cannot use, and sets `capture` and `is_peer_accessible`. */
 tutti_status work_check(struct work *work);
 
 static inline bool work_is_message(const struct work *work)
@@ -166,11 +166,11 @@ static inline bool work_reduces(const struct work *work)
     return work->call.reducer.op != OP_NONE;
 }
 
-/* Whether the call's send buffer has a block for each rank, and whether its recv buffer has. */
+/* Whether the send buffer has a block for each rank; and the same for the recv buffer. */
 bool call_scatters(const struct call *call);
 bool call_gathers(const struct call *call);
 
-/* Whether data goes from the one rank to the other; and where it is on this rank, if that is `from`, and `to`. */
+/* Whether rank `from` sends data to rank `to`; and this rank's block for `to`, and from `from`. */
 bool call_connects(const struct call *call, int from, int to);
 struct span call_outgoing(const struct call *call, int to);
 struct span call_incoming(const struct call *call, int from);
@@ -184,22 +184,22 @@ static inline struct span span_piece(struct span whole, size_t piece, size_t pie
     return (struct span){start ? whole.start + start : whole.start, min_size(whole.bytes - start, piece_bytes)};
 }
 
-/* There is always one. */
+/* An empty buffer is one piece. */
 static inline size_t count_pieces(size_t bytes, size_t piece_bytes)
 {
     return bytes ? (bytes - 1) / piece_bytes + 1 : 1;
 }
 
-/* These two do nothing where there is nothing to do. */
+/* These enqueue nothing for an empty range, or for a copy in place. */
 void stream_copy(void *stream, void *to, const void *from, size_t bytes);
 void stream_reduce(void *stream, const struct call *call, struct reduce_args *args);
 
-/* Has the stream put a premultiplied sum's scalar at `to`. */
+/* Enqueues a write of the scalar to `to`, if the operator is a premultiplied sum. */
 void stream_put_scalar(void *stream, const struct call *call, void *to);
 
-/* ---- station.c ---- */
+/* ---- context.c; these call device_leave() themselves, except context_stream() ---- */
 
-/* A station opens in steps, between which its ranks exchange offers. They leave the device. */
+/* The stages of an attach. The ranks allgather `own` after the first two, and allreduce the result of the third. */
 tutti_status context_open(struct device_context *context, struct team *team, tutti_device device,
                           struct device_info *own);
 tutti_status context_alloc_staging(struct device_context *context, uint64_t comm_id, const struct device_info *infos,
@@ -207,11 +207,11 @@ tutti_status context_alloc_staging(struct device_context *context, uint64_t comm
 bool context_connect(struct device_context *context, const struct device_info *infos);
 tutti_status context_set_route(struct device_context *context, bool all_connected);
 
-/* Its streams must have drained. What it holds is given back by a sweep. */
+/* The context's streams must have drained. contexts_reclaim() frees its memory, now or later. */
 void context_close(struct device_context *context);
 
-/* A driver frees memory only once all streams have drained, and one of them may be waiting for the caller's next call.
- * So this frees nothing unless all stations are idle, and keeps new batches from starting meanwhile. */
+/* cuMemFree() waits for all streams of the device, and a stream may be waiting for this thread's next call. So this
+ * frees retired memory only if all contexts are idle and no batch is being enqueued, and holds off new batches. */
 void contexts_reclaim(struct engine *engine);
 void contexts_count_batch(struct engine *engine, int change);
 
@@ -221,26 +221,26 @@ void contexts_forget(struct engine *engine);
 
 void *context_stream(struct device_context *context, bool is_capturing, int substream);
 
-/* Whether the device has run all of its operations. It leaves the device. */
+/* TUTTI_OK if the device has run all of the context's operations, TUTTI_PENDING if not, or the driver's error. */
 tutti_status context_query(const struct device_context *context, bool waits);
 
-/* ---- circle.c; none of these is called with the engine's lock, but the last two ---- */
+/* ---- ipc_group.c ---- */
 
 size_t ipc_shm_bytes(int ranks);
 
-/* NULL, with a last error, if that fails. */
+/* Finds or creates the group. `shm` is an offset in rank 0's arena. Returns NULL, with a last error, on failure. */
 struct ipc_group *ipc_group_join(const struct team *team, uint64_t comm_id, uint32_t shm);
 void ipc_group_leave(struct ipc_group *ipc);
 
-/* A part of contexts_reclaim(): frees the memory that no peer uses any more. */
+/* For contexts_reclaim(): frees the memory that no peer uses any more. */
 void ipc_groups_reclaim(struct engine *engine);
 
-/* Whether a later sweep would free some. */
+/* Whether a live peer has yet to close the staging memory of an unused group. Needs the engine's lock. */
 bool ipc_groups_await_peers(struct engine *engine);
 
 /* ---- flags.c: how streams wait for what the driver cannot see ---- */
 
-/* Signals for a stream, which go to it together. */
+/* Collects a stream's writes of flags and waits for them, for one cuStreamBatchMemOp(). */
 struct mem_ops {
     const struct work *work;
     void *stream;
@@ -256,26 +256,27 @@ void mem_ops_flush(struct mem_ops *ops);
 
 enum { FLAG_VALUE_BITS = 40 }; /* of a value that is waited for */
 
-/* A wait that a stream is in. */
+/* A stream's wait for a flag, as the proxy thread reads it. */
 struct stream_wait {
     enum call_kind kind;
     size_t index; /* of the flag */
     uint64_t wanted, found;
 };
 
-/* For the host. The first tells whether the track waits for a flag that does not have its value. */
+/* Whether the substream waits for a flag with another value; and whether it has passed a wait since the last call. */
 bool substream_is_blocked(const struct device_context *context, int substream, struct stream_wait *wait);
 bool substream_has_moved(const struct device_context *context, int substream);
 
 /* ---- The routes ----
  *
- * A work is enqueued in turns, each of which tells whether it was the last. A turn waits only for what peers signal in
- * earlier turns, so ranks whose turns alternate cannot deadlock even where the driver runs their streams as one. */
+ * A work is enqueued in steps; each returns whether it was the last. A step waits only for what peers write in earlier
+ * steps, so ranks whose steps alternate cannot deadlock even if the driver puts their streams in one hardware queue. */
 
 bool staged_step(struct work *work, void *stream);
 bool forward_step(struct work *work, void *stream);
 
-/* Whether the next turn is the last. A collective's is the exception: it waits for all of its peers' other turns. */
+/* Whether the work is forwarded and its next step is the last. For a collective, that step breaks the rule above: it
+ * waits for all but the last step of every peer. */
 bool forward_is_ending(const struct work *work);
 
 /* staged.c */
@@ -295,31 +296,31 @@ struct forward_slot {
 
 struct forward_slot forward_slot(const struct device_context *context, int substream, size_t piece);
 
-/* A collective's post is the address of its work. */
+/* The value of `post` for a message. For a collective, it is the address of the work. */
 static inline uint64_t message_post(size_t bytes, int peer)
 {
     return (bytes + 1) * TUTTI_MAX_RANKS + (uint64_t)peer;
 }
 
-/* The host's side of a collective, in place of coll_start() and coll_step(). On a route that the host has no part in,
- * it only compares the ranks' calls. */
+/* The host's side of a collective, in place of coll_start() and coll_step(). On the direct and staged routes it is a
+ * barrier, which only compares the ranks' calls. */
 enum step host_op_start(struct work *work);
 enum step host_op_step(struct work *work);
 
-/* direct.c. The last to arrive enqueues the collective for all, and sets `is_enqueued`, unless their calls differ. */
+/* direct.c: the process barrier. If the calls match, the last to arrive enqueues for all, and sets is_enqueued. */
 void direct_arrive(struct work *work);
 void direct_withdraw(struct work *work);
 
-/* Pairs the batch's messages where none has its other end outside, and enqueues those. */
+/* Marks an IPC group's messages as direct if both ends of each are in the batch; and enqueues those copies. */
 void direct_pair(struct work *works);
 void direct_copy_pairs(struct work *works);
 
 /* ---- batch.c: the works of a call or a group, linked by `next` ---- */
 
-/* Decides their routes, and returns the first of their stations. It calls no vendor. */
+/* Decides the works' routes, and returns their contexts, linked by batch.next. It calls no driver. */
 struct device_context *batch_plan(struct work *works);
 
-/* Between these two come the meetings of the direct collectives. */
+/* Between these, the caller takes each direct collective through direct_arrive(). */
 void batch_begin(struct device_context *contexts, struct work *works);
 void batch_end(struct device_context *contexts, struct work *works);
 

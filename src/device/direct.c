@@ -1,11 +1,10 @@
-/* Ranks of one process, whose devices read and write each other's buffers. One thread enqueues the work of all, and
- * orders it with events: every rank's stream leads into a hub, and follows from it. Between the two, each device does
- * its share on one of its ranks' streams. */
+/* The direct route: ranks of one process, whose devices access each other's buffers. One thread enqueues for all.
+ * Events join every rank's stream into the leader's, fork to one worker stream on each device, join, and fork back. */
 #include "device/device.h"
 
 struct clique {
     struct device_context *contexts[MAX_IPC_RANKS]; /* by rank */
-    uint32_t members, workers;                      /* a bit for each rank; the workers are one for each device */
+    uint32_t members, workers;                      /* bit masks of ranks; each device has one worker */
     int leader;
 };
 
@@ -20,6 +19,7 @@ static bool share_device(const struct clique *clique, unsigned a, unsigned b)
     return clique->contexts[a]->device.index == clique->contexts[b]->device.index;
 }
 
+/* Drops the ranks that are on the leader's stream, which need no event. */
 static uint32_t without_leader(const struct clique *clique, uint32_t set)
 {
     each_rank(rank, set)
@@ -83,7 +83,7 @@ static void copy_between(const struct clique *clique, const struct work *sender,
 
 /* ---- Collectives ---- */
 
-/* Reduces the bytes from `start` on of what goes to rank `to`, into its buffer or, in an allreduce, into all. */
+/* Reduces a range of the blocks for rank `to` into its recv buffer or, in an allreduce, into every rank's. */
 static void reduce_for(struct work *const *works, int ranks, int to, size_t start, size_t bytes, void *stream)
 {
     const struct call *call = &works[to]->call;
@@ -99,7 +99,7 @@ static void reduce_for(struct work *const *works, int ranks, int to, size_t star
     stream_reduce(stream, call, &args);
 }
 
-/* A scan goes from the last rank down, since one in place overwrites an input that the higher ranks need. */
+/* A scan starts at the last rank, since an in-place result overwrites an input that higher ranks need. */
 static void reduce(const struct clique *clique, struct work *const *works, int ranks)
 {
     enum { MIN_SHARE = 64 << 10 };
@@ -164,7 +164,7 @@ static void run(struct work *const *works, int ranks, int leader)
     clique_end(&clique);
 }
 
-/* Signatures that differ are left to the host's comparison, which finds the odd one out. */
+/* Different signatures set no error here: the host's barrier compares them too, and names the rank that differs. */
 static bool calls_match(struct work *const *works, int ranks)
 {
     for (int rank = 1; rank < ranks; rank++)
@@ -193,7 +193,7 @@ void direct_arrive(struct work *work)
     if (++ipc->arrival_count == ipc->size && calls_match(ipc->arrivals, ipc->size)) {
         run(ipc->arrivals, ipc->size, own);
         for (; vendor_status == TUTTI_OK && ipc->arrival_count; ipc->arrivals[ipc->arrival_count] = NULL)
-            store_release(&ipc->arrivals[--ipc->arrival_count]->is_enqueued, true); /* pairs with its thread's wait */
+            store_release(&ipc->arrivals[--ipc->arrival_count]->is_enqueued, true); /* pairs with poll_barrier() */
     }
     pthread_mutex_unlock(&ipc->lock);
 }
@@ -217,7 +217,7 @@ static bool is_message_of(const struct work *work, const struct ipc_group *ipc)
     return work_is_message(work) && work->context->ipc == ipc;
 }
 
-/* The receive that the send is for, if it is in this batch and the two can do without staging. */
+/* The receive that matches `send`, if it is in this batch and a plain copy can serve the two. */
 static struct work *find_partner(struct work *works, const struct work *send)
 {
     const struct device_context *sender = send->context;
@@ -232,6 +232,7 @@ static struct work *find_partner(struct work *works, const struct work *send)
     return fits ? recv : NULL;
 }
 
+/* Pairs all of an IPC group's messages in the batch, or none. A staged message becomes its own partner, as a mark. */
 static void pair_messages(struct work *first)
 {
     const struct ipc_group *ipc = first->context->ipc;

@@ -20,7 +20,7 @@ static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static struct driver {
     const struct vendor *vendor;
     void *_Atomic found;  /* its library, if the program has loaded that */
-    atomic_bool is_tried; /* the rest is fixed from then on */
+    atomic_bool is_tried; /* the fields below are constant once this is set */
     int count, version;
     char off_reason[256];
 } drivers[] = {[TUTTI_CUDA] = {&cuda_vendor}, [TUTTI_MUSA] = {&musa_vendor}, [TUTTI_HIP] = {&hip_vendor}};
@@ -39,7 +39,7 @@ static void use_vendor(tutti_vendor id)
 
 /* ---- Loading ---- */
 
-/* A version that the program has loaded comes before any other. */
+/* Prefers a version that the program has loaded already. */
 static void *find_library(tutti_vendor id, bool may_load)
 {
     void *library = NULL;
@@ -166,7 +166,7 @@ static void find_loaded_drivers(void)
     store_release(&seen_loads, loads);
 }
 
-/* Starting a driver would fix the devices that the program can see, and keep its children from using them. */
+/* Initializing a driver here would freeze CUDA_VISIBLE_DEVICES, and keep the program's forked children off the GPU. */
 static bool is_in_use(tutti_vendor id)
 {
     void *library = drivers[id].found;

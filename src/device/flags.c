@@ -1,9 +1,9 @@
-/* Streams of different processes or graphs, and the host, order their work by words in pinned memory. A graph repeats
- * the values that it was captured with, so a flag is set, awaited and reset. Before each wait a stream notes what it
- * waits for: the host can then name the culprit, or let the stream go, with no call to the driver. */
+/* Flags are words in pinned memory that order streams of different processes or graphs, and the host. A graph replays
+ * the values that it was captured with, so a flag is set, waited for and reset, never counted up. Before each wait a
+ * stream writes its wait_record, so the proxy thread can name the late rank, or end the wait, with no driver call. */
 #include "device/device.h"
 
-/* A note is the value, the kind of call, and 1 + the flag's index. */
+/* From its high bits down, wait_record.wait holds the awaited value, the kind of call, and 1 + the flag's index. */
 enum { INDEX_BITS = 20, KIND_BITS = 64 - FLAG_VALUE_BITS - INDEX_BITS };
 
 static void flush(struct mem_ops *ops)

@@ -1,12 +1,13 @@
-/* Forwarding through the host. An operation is cut into pieces. The stream copies each into a pinned slot, the host
- * runs an ordinary operation on it, and the stream copies the result back; meanwhile the other slot is filled or
- * emptied. A rank whose buffers are on the host cuts its collectives alike, and makes the copies itself. */
+/* The forward route. An operation is cut into pieces. The stream copies a piece into a pinned slot, the host runs an
+ * ordinary operation on the slot, and the stream copies the result back; meanwhile the other slot is filled or emptied.
+ * A rank that is attached to the host cuts its collectives in the same way, and uses memcpy(). */
 #include "coll/coll.h"
 #include "device/device.h"
 
 #include <string.h>
 
-/* The memory has the notes, the flags and a scalar; then two slots for each track. A collective's has two halves. */
+/* The pinned memory starts with the wait records, the flags and a scalar. Then each substream has two slots. A slot for
+ * collectives has a send half and a recv half. */
 enum { HEAD_BYTES = 4096, SCALAR_OFFSET = HEAD_BYTES - PACK_BYTES, SLOT_FLAGS = 2, DONE = 1 };
 enum side { SEND, RECV, SIDES };
 
@@ -20,7 +21,7 @@ size_t forward_message_piece(const struct device_context *context)
     return context->staging_bytes / 64;
 }
 
-/* Tracks for sends and for receives alternate, so a small communicator needs only the first few. */
+/* Send and receive substreams alternate, so a small communicator needs memory only for the first few. */
 static size_t substream_offset(const struct device_context *context, size_t substream)
 {
     return HEAD_BYTES +
@@ -41,7 +42,7 @@ struct forward_slot forward_slot(const struct device_context *context, int subst
                                  context->pinned.host + substream_offset(context, (size_t)substream) + slot * bytes};
 }
 
-/* The most that a piece has of each block. */
+/* How much of each block one piece holds. */
 static size_t piece_bytes(const struct work *work)
 {
     const struct device_context *context = work->context;
@@ -130,7 +131,7 @@ static void slice_blocks(struct work *work, enum side side, struct blocks *block
     blocks->offsets = offsets;
 }
 
-/* Tells whether the next piece is in its slot, and if so makes the call for it. */
+/* Sets host_op.call to the call for the next piece. Returns false if the stream has yet to post that piece. */
 static bool prepare_piece(struct work *work)
 {
     const struct device_context *context = work->context;
@@ -152,7 +153,7 @@ static bool prepare_piece(struct work *work)
     return true;
 }
 
-/* The stream's last piece is held back until the whole call has succeeded. */
+/* With private sizes, peers may have more pieces. This rank's last is held back until the whole call has succeeded. */
 static void complete_piece(struct work *work)
 {
     const struct host_op *host_op = &work->host_op;
@@ -192,8 +193,8 @@ enum step host_op_start(struct work *work)
 {
     struct host_op *host_op = &work->host_op;
     struct team *team = work->context->team;
-    team->history =
-        hash_mix(team->history, work->signature + work->is_direct); /* so that no piece passes for another call's */
+    /* The history is compared among ranks, so pieces of different calls never match, even if they look alike. */
+    team->history = hash_mix(team->history, work->signature + work->is_direct);
     *host_op =
         (struct host_op){.call = {CALL_BARRIER, .type = TUTTI_UINT8, .reducer = {OP_NONE, 1, .commutative = true}}};
     if (work->context->forwards) {
@@ -203,7 +204,7 @@ enum step host_op_start(struct work *work)
         struct blocks count = {(char *)&host_op->pieces, sizeof host_op->pieces};
         host_op->call = (struct call){CALL_ALLREDUCE, .type = TUTTI_UINT64, .send = count, .recv = count,
                                       .reducer = {TUTTI_MAX, sizeof host_op->pieces, .commutative = true}};
-        host_op->is_counting = true;
+        host_op->is_counting = true; /* the ranks first agree on the number of pieces */
     }
     host_op->is_running = true;
     return after_step(work, coll_start(team, &host_op->call));

@@ -1,5 +1,5 @@
-/* The memory that ranks of one host share. Device memory is freed once every other process has closed it or died, and
- * the board once they have all stopped looking at it. */
+/* The lifetime of memory that the ranks of one host share. A process sets its ranks to RANK_CLOSED when it has closed
+ * its imports. Once all are closed or dead, each frees its staging memory and sets RANK_GONE; then rank 0 frees shm. */
 #include "device/device.h"
 #include "link/link.h"
 
@@ -57,6 +57,7 @@ static void set_states(const struct ipc_group *ipc, unsigned state)
         ipc->shm->states[rank] = state;
 }
 
+/* Whether every live rank has reached `state`. */
 static bool all_are(const struct ipc_group *ipc, unsigned state)
 {
     for (int rank = 0; rank < ipc->size; rank++)
@@ -68,6 +69,7 @@ static bool all_are(const struct ipc_group *ipc, unsigned state)
 void ipc_group_leave(struct ipc_group *ipc)
 {
     engine_lock(ipc->engine);
+    assert(ipc->context_count > 0 && !ipc->has_freed);
     if (--ipc->context_count == 0)
         set_states(ipc, RANK_CLOSED);
     engine_unlock(ipc->engine);

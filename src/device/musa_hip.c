@@ -1,4 +1,4 @@
-/* MUSA and HIP, whose runtimes repeat CUDA's calls and values under another prefix. They only copy and wait. */
+/* MUSA and HIP, whose runtimes repeat CUDA's under another prefix. Tutti has no kernels for them, so they forward. */
 #include "device/vendor.h"
 
 #include <dlfcn.h>
@@ -6,7 +6,7 @@
 
 enum { COPY_ANY_DIRECTION = 4 };
 
-/* How both vendors' structs start. */
+/* The start of musaPointerAttributes and of hipPointerAttribute_t. */
 struct attributes {
     int type, device;
     void *rest[31];
@@ -25,7 +25,7 @@ struct attributes {
 #define DECLARE(name, ...) int (*(name))(__VA_ARGS__);
 
 static struct runtime {
-    const char *driver_prefix, *driver; /* of the last three, and their library if it is another */
+    const char *driver_prefix, *driver; /* of the last three functions; NULL if the runtime has them */
     FUNCTIONS(DECLARE)
     const char *(*GetErrorString)(int);
     int (*DeviceGetName)(char *, int, int);

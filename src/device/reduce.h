@@ -1,5 +1,5 @@
-/* What one thread of the reduce kernel does. It is plain C, so that a processor can run it too, and gives the bits of
- * kernel/arithmetic.h. The type is a constant wherever these are inlined. */
+/* One thread of the reduce kernel, in plain C so that the tests' stand-in driver can run it. It must give the same bits
+ * as the vector code in kernel/arithmetic.h. */
 #ifndef DEVICE_REDUCE_H
 #define DEVICE_REDUCE_H
 
@@ -12,7 +12,7 @@
 #define UNROLLED
 #endif
 
-/* One 128-bit access. */
+/* The bytes of one 128-bit load or store. */
 typedef struct {
     uint32_t words[PACK_BYTES / 4];
 } __attribute__((aligned(PACK_BYTES), may_alias)) pack;
@@ -41,8 +41,8 @@ INLINE uint32_t bits_of(float value)
     return bits;
 }
 
-/* Of a float with `width` bits, `fraction` of them after the point. Magnitudes from `special` on are not finite. The
- * product moves the exponent, and makes subnormals normal. */
+/* Converts a float of `width` bits, `fraction` of them in the mantissa. Magnitudes from `special` on are not finite.
+ * The multiplication rebiases the exponent, and normalizes subnormals. */
 INLINE float widen(uint32_t bits, int width, int fraction, uint32_t special)
 {
     uint32_t sign = bits >> (width - 1) << 31, magnitude = bits & ((1U << (width - 1)) - 1);
@@ -111,7 +111,7 @@ INLINE bool is_less(tutti_type type, term a, term b)
     return type == TUTTI_UINT64 ? a.u64 < b.u64 : a.u32 < b.u32;
 }
 
-/* Where neither is less, joining their bits keeps a NaN, and the sign is that of the zero that wins. */
+/* Min or max. If neither is less, ORing the bits keeps a NaN, and picks -0 for min; `sign` picks +0 for max. */
 INLINE term extreme(tutti_type type, bool is_max, term a, term b)
 {
     uint64_t sign = !is_max || !type_is_float(type) ? 0 : type == TUTTI_FLOAT64 ? UINT64_C(1) << 63 : 1U << 31;
@@ -206,7 +206,7 @@ INLINE void terms_combine(tutti_type type, int op, term *totals, const term *ter
         EACH_LANE totals[lane].u64 ^= terms[lane].u64;
 }
 
-/* Reduces pack `index` of all inputs into all outputs. Each load is under way while the one before it is combined. */
+/* Reduces pack `index` of all inputs into all outputs. Each load overlaps the arithmetic on the input before it. */
 INLINE void reduce_pack(tutti_type type, const struct reduce_args *args, size_t index)
 {
     size_t offset = index * PACK_BYTES, left = args->bytes - offset;

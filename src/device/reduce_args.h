@@ -13,7 +13,7 @@ struct reduce_args {
     int op, input_count, output_count;
     const char *inputs[MAX_IPC_RANKS];
     char *outputs[MAX_IPC_RANKS];
-    const char *scales[MAX_IPC_RANKS]; /* of a premultiplied sum: for each input, a line that starts with its scalar */
+    const char *scales[MAX_IPC_RANKS]; /* of a premultiplied sum: a pack that starts with each input's scalar */
 };
 
 #endif

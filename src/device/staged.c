@@ -1,17 +1,18 @@
-/* Ranks on one host whose devices reach each other. A collective goes in rounds: each rank stages its input, all meet,
- * each takes what it needs from the others' memory, and all meet again. A message is put into the receiver's memory.
- * So once a rank's stream has passed an operation, no peer needs that rank for it. */
+/* The staged route: ranks on one host, with peer access or IPC. In each round of a collective, a rank copies a piece of
+ * its input to its staging memory, passes a barrier of flags, reads its peers' pieces, and passes a second barrier. A
+ * message is written to the receiver's memory. So once a rank's stream has passed an operation, no peer needs the rank.
+ */
 #include "device/device.h"
 
 enum {
     SCALAR_BYTES = 256,         /* staging memory starts with this rank's scalar; then come three equal regions */
-    TWO_SHOT_BYTES = 256 << 10, /* from which an allreduce is worth splitting among the ranks */
+    TWO_SHOT_BYTES = 256 << 10, /* from this size, an allreduce is a reduce-scatter and an allgather */
     ALIGNMENT = 128,
 };
 enum region { INPUT, RESULT, MESSAGES, REGIONS };
 
-/* From each rank to each other, there is a flag for each meeting of a round, and for each slot. A rank that has passed
- * one meeting knows that all have reset the flags of the other. */
+/* Each ordered pair of ranks has a flag for each barrier and each message slot. A rank that has passed one barrier
+ * knows that its peers have reset the flags of the other. */
 enum barrier { STAGED, CONSUMED, BARRIERS };
 enum { PAIR_FLAGS = BARRIERS + SLOTS };
 
@@ -48,7 +49,7 @@ static size_t share_of(const struct device_context *context, int shares)
 
 /* ---- Messages ---- */
 
-/* A slot's flag is 0 while it is free, and else 1 + the size of the whole message. */
+/* A slot's flag is 0 while the slot is free, and otherwise 1 + the size of the whole message. */
 static bool message_step(struct work *work, void *stream)
 {
     const struct device_context *context = work->context;
@@ -97,14 +98,14 @@ static struct span incoming(const struct round *round, int from)
     return span_piece(whole, round->index, round->piece_bytes);
 }
 
-/* Where only a pair knows the size of its blocks, it meets for as many rounds as those take. */
+/* In gatherv, scatterv and alltoallv only a pair knows its block's size, so each pair has its own number of rounds. */
 static bool syncs_with(const struct round *round, int peer)
 {
     return peer != round->own && (!call_has_private_sizes(round->call) || round->index == 0 ||
                                   outgoing(round, peer).bytes || incoming(round, peer).bytes);
 }
 
-/* Ranks whose calls differ wait for different values, so neither takes the other's data. */
+/* A hash of the call, so that ranks whose calls differ block instead of reading each other's data. */
 static uint64_t flag_value(const struct round *round, int from, int to)
 {
     const struct call *call = round->call;
@@ -114,7 +115,7 @@ static uint64_t flag_value(const struct round *round, int from, int to)
     return hash_mix(round->work->signature, bytes) >> (64 - FLAG_VALUE_BITS) | 1;
 }
 
-/* In a direct collective, events take the place of these two. */
+/* These do nothing for a direct work, whose steps run_staged() orders with events. */
 static void barrier_arrive(const struct round *round, enum barrier barrier)
 {
     struct mem_ops ops;
@@ -147,7 +148,7 @@ static char *staged_for(const struct round *round, int from, int to)
     return region_of(round->context, from, INPUT) + (call_scatters(round->call) ? (size_t)to * round->piece_bytes : 0);
 }
 
-/* The part of a round's data that this rank reduces for all, as offsets. */
+/* The offsets of the slice that this rank reduces for all in a two-shot round. */
 static void own_slice(const struct round *round, size_t *start, size_t *end)
 {
     size_t bytes = outgoing(round, round->own).bytes;
@@ -205,7 +206,7 @@ static void reduce_inputs(const struct round *round)
     stream_reduce(round->stream, round->call, &args);
 }
 
-/* Each rank starts with another peer, so that they do not all use one link. */
+/* Each rank starts at a different peer, to spread the load over the links. */
 static void copy_inputs(const struct round *round)
 {
     for (int distance = 0; distance < round->ranks; distance++) {

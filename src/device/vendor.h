@@ -1,5 +1,5 @@
-/* All that Tutti asks of a device's driver. A thread selects a device, makes calls through `vendor`, and leaves. After
- * the first call that fails the rest do nothing, so no peer is told of data that was never copied. */
+/* All that Tutti asks of a GPU driver. A thread calls device_select(), then the driver, then device_leave(). Errors are
+ * sticky: after a failed call the rest are skipped, so no peer sees a flag for data that was never copied. */
 #ifndef DEVICE_VENDOR_H
 #define DEVICE_VENDOR_H
 
@@ -8,15 +8,15 @@
 
 enum { MAX_DEVICES = 64, MAX_MEM_OPS = 255, HANDLE_BYTES = 64 };
 
-/* A stream's write of a word, or its wait until the word has that value. */
+/* A stream memory operation: a write of a word, or a wait until the word has `value`. */
 struct mem_op {
     bool waits;
-    void *address; /* as the device knows it */
+    void *address; /* a device address */
     uint64_t value;
 };
 
 struct pointer_info {
-    enum { MEMORY_PAGEABLE, MEMORY_SHARED, MEMORY_DEVICE } kind; /* the second is pinned or managed */
+    enum { MEMORY_PAGEABLE, MEMORY_SHARED, MEMORY_DEVICE } kind; /* shared: pinned or managed */
     int index;
     bool is_peer_accessible; /* other devices reach it once peer access is on, unlike memory from pools and mappings */
 };
@@ -59,22 +59,22 @@ struct vendor {
     const char *prefix;           /* of the function names given to vendor_check() */
     struct common_api *api;       /* filled by open() */
 
-    /* Takes its functions from the driver, and returns the number of devices. */
+    /* Looks up the driver's functions, and returns the number of devices. */
     int (*open)(void *library);
     void (*name_device)(int index, char *name, int capacity);
     int (*current)(void);
-    void *(*save)(void); /* what the calling thread has selected */
+    void *(*save)(void); /* the thread's current context or device */
     void (*restore)(void *saved);
     void (*select)(int index);
     struct pointer_info (*locate)(const void *address);
     const char *(*consume_error)(int result); /* clears the thread's last error, and returns the text of `result` */
 
-    uint64_t (*capture)(void *stream); /* that the stream is part of, or 0 */
+    uint64_t (*capture)(void *stream); /* an id of the stream's graph capture, or 0 */
     void (*copy)(void *stream, void *to, const void *from, size_t bytes);
     void (*mem_ops)(void *stream, const struct mem_op *ops, int count);
     void (*record)(void *stream, void *event, bool is_external); /* as with CU_EVENT_RECORD_EXTERNAL */
 
-    /* A vendor without these forwards through the host. The last two fail quietly. */
+    /* A vendor without these uses the forward route. export(), import() and enable_peer() fail without an error. */
     void (*load_kernels)(void);
     void (*reduce)(void *stream, tutti_type type, const struct reduce_args *args);
     bool (*export)(void *memory, char handle[HANDLE_BYTES]);
@@ -82,13 +82,12 @@ struct vendor {
     void *(*import)(const char handle[HANDLE_BYTES]);
     bool (*enable_peer)(int index);
 
-    /* Whether the program has started the driver. Without this, loading it counts as that. */
+    /* Whether the program has initialized the driver. If NULL, a loaded library counts as initialized. */
     bool (*is_started)(void *library);
 
-    /* The driver's version, as 1000 * major + 10 * minor, and that of the toolkit that built the kernels, as text. The
-     * first works before open(), even with a driver that is too old for that. Either may be NULL. */
+    /* The driver's version, as 1000 * major + 10 * minor. It works before open(). Either of these may be NULL. */
     int (*version)(void *library);
-    const char *toolkit;
+    const char *toolkit; /* the version that built the kernels */
 };
 
 extern const struct vendor cuda_vendor, musa_vendor, hip_vendor;
@@ -98,7 +97,7 @@ extern const struct vendor cuda_vendor, musa_vendor, hip_vendor;
 extern THREAD_LOCAL const struct vendor *vendor;
 extern THREAD_LOCAL tutti_status vendor_status;
 
-/* For a vendor's open(). The first fails with a warning, since the program may go on to pass us device memory. */
+/* For open(). A missing feature logs a warning too, since Tutti would take this vendor's buffers for host memory. */
 void vendor_unsupported(const char *what);
 void *vendor_find(void *library, const char *name);
 
@@ -117,10 +116,10 @@ struct pinned vendor_pin(void *memory, size_t bytes);
 /* The device must have passed device_check(). */
 void device_select(tutti_device device);
 
-/* Gives the thread back what it had selected, and returns the first failure since the last time. */
+/* Restores what the thread had selected, and returns and clears vendor_status. */
 tutti_status device_leave(void);
 
-/* Loads the vendor's driver if need be. */
+/* Checks that the device exists, loading its driver if need be. */
 tutti_status device_check(tutti_device device);
 
 void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);

@@ -74,7 +74,7 @@ tutti_status work_check(struct work *work)
         return status;
     }
     work->capture = vendor->capture(work->stream);
-    if (work->stream != context->checked_stream) /* the driver refuses to record an event on another device's stream */
+    if (work->stream != context->checked_stream) /* fails if the stream is on another device */
         vendor->record(work->stream, context->sync_event, false);
     if (device_leave() != TUTTI_OK)
         return fail(TUTTI_ERR_ARGUMENT, "stream %p cannot be used on %s:%d: %s", work->stream,

@@ -1,5 +1,5 @@
-/* What each operator does to a vector of each type. An input is opened into terms, the terms are combined with the
- * running totals, and the totals are closed into a vector of the type again. */
+/* What each operator does to a vector of each type. An input is converted to terms (float32 for narrow floats), the
+ * terms are combined with the running totals, and the totals are rounded to the type again. */
 #ifndef KERNEL_ARITHMETIC_H
 #define KERNEL_ARITHMETIC_H
 
@@ -8,7 +8,7 @@
 
 enum { MAX_PARTS = 4 };
 
-/* How many vectors of terms one vector of the type opens into: narrow floats become float32. */
+/* How many vectors of terms one input vector becomes. */
 INLINE int type_parts(tutti_type type)
 {
     return type_is_float(type) && type_size(type) < 4 ? 4 / (int)type_size(type) : 1;
@@ -31,7 +31,7 @@ INLINE bool op_is_logical(tutti_op op)
 
 /* ---- Narrow floats ----
  *
- * e5m2 is the upper byte of a float16. So is a 256th of e4m3, subnormals included, but for one exponent bit. */
+ * e5m2 is the upper byte of a float16. e4m3, shifted right by one bit, is a float16 of a 256th of its value. */
 
 INLINE vector_f32 float8_widen(tutti_type type, vector bytes, int part)
 {
@@ -43,8 +43,8 @@ INLINE vector_f32 float8_widen(tutti_type type, vector bytes, int part)
     return vector_from_float16((vector)halves, part % 2);
 }
 
-/* Cuts to 7 significant bits, the last set if any was lost. float16 holds that exactly, unless the 8-bit float will be
- * zero or overflow, and rounding it gives the same as rounding the original. */
+/* Cuts to 7 significant bits, and sets the last if any was lost. float16 holds that exactly, unless the 8-bit float
+ * will be zero or overflow, so going through float16 rounds only once. */
 INLINE vector float_round_to_odd(vector bits)
 {
     return (bits | ((bits & 0x1ffff) + 0x1ffff)) & ~0x1ffffU;
@@ -82,7 +82,7 @@ INLINE vector term_widen(tutti_type type, vector input, int part)
     }
 }
 
-/* Sums and comparisons of e4m3 come out the same at a 256th of the size. Only factors have to be scaled. */
+/* e4m3 terms are a 256th of their value. That cancels in sums and comparisons, but a factor must be scaled back. */
 INLINE vector term_rescale(tutti_type type, vector term, float factor)
 {
     return type == TUTTI_FLOAT8_E4M3 ? (vector)((vector_f32)term * factor) : term;
@@ -121,7 +121,7 @@ INLINE vector term_combine(tutti_type type, tutti_op op, vector total, vector te
     case TUTTI_PROD: return NUMBERS(type, total, *, term);
     case TUTTI_MIN:
     case TUTTI_MAX: {
-        /* Where neither float is greater, joining their bits keeps a NaN and prefers -0. */
+        /* If neither float is greater, ORing their bits keeps a NaN and prefers -0. */
         if (type_is_float(type))
             return (total & ~FLOATS(type, total, >, term)) | (term & ~FLOATS(type, term, >, total));
         vector less = type_is_signed(type) ? INTEGERS(i, type, total, <, term) : INTEGERS(u, type, total, <, term);
@@ -137,7 +137,7 @@ INLINE vector term_combine(tutti_type type, tutti_op op, vector total, vector te
     }
 }
 
-/* A double quotient of 32-bit integers is never rounded as far as the next integer, and unlike theirs it vectorizes. */
+/* Up to 32 bits, division in double truncates to the same integer, and unlike integer division it vectorizes. */
 static __attribute__((noinline)) vector integers_divide(tutti_type type, vector sums, int divisor)
 {
 #define DIVIDE(lane, quotient)                                         \
@@ -179,7 +179,7 @@ INLINE vector term_finish(tutti_type type, tutti_op op, vector total, const stru
         return op == TUTTI_MAX ? total ^ term_sign_bits(type) : total;
     if (op == TUTTI_PROD)
         total = term_rescale(type, total, 0x1p-8F);
-    /* 8-bit floats go by way of float16. It has over twice their digits, so a single addition can be rounded twice. */
+    /* 8-bit floats are rounded through float16. With over twice their digits, that is exact enough for one addition. */
     bool single_addition = op == TUTTI_SUM && args->input_count == 2;
     return type_size(type) == 1 && !single_addition ? float_round_to_odd(total) : total;
 }

@@ -1,11 +1,11 @@
 /* The loops of one kernel set. This file is compiled once for each instruction set. */
 #include "kernel/arithmetic.h"
 
-enum { MAX_STEP = 2 }; /* vectors in one turn of an unrolled loop */
+enum { MAX_STEP = 2 }; /* vectors in one iteration of an unrolled loop */
 
 /* ---- Reduce ----
  *
- * Only sums are worth the code for unrolled loops, for a loop of their own for two inputs, and for inlined edges. */
+ * To limit code size, only sums get an unrolled loop, a loop for two inputs, and inlined edges. */
 
 /* The part of every buffer that one step works on: whole vectors, or a few bytes at an edge. */
 struct span {
@@ -90,7 +90,7 @@ INLINE void reduce_pieces(tutti_type type, tutti_op op, const struct kernel_args
         reduce_span(type, op, args, (struct span){at, 1, bytes, piece});
 }
 
-/* Takes 1 to VECTOR_BYTES bytes. */
+/* Reduces 1 to VECTOR_BYTES bytes. */
 INLINE void reduce_short(tutti_type type, tutti_op op, const struct kernel_args *args, size_t at, size_t bytes)
 {
     if (op == TUTTI_SUM && type_size(type) > 1)
@@ -100,7 +100,7 @@ INLINE void reduce_short(tutti_type type, tutti_op op, const struct kernel_args 
     vector_clear_upper_halves();
 }
 
-/* Takes as many whole steps of `vectors` as fit from `at` on, and returns where they end. */
+/* Reduces as many whole steps of `vectors` as fit from `at` on, and returns where they end. */
 INLINE size_t reduce_steps(tutti_type type, tutti_op op, const struct kernel_args *args, size_t at, int vectors)
 {
     for (size_t step = (size_t)vectors * VECTOR_BYTES; at + step <= args->count * type_size(type); at += step)
@@ -151,7 +151,7 @@ static __attribute__((noinline, cold)) void reduce_in_standard_mode(kernel_reduc
     float_mode_set(mode);
 }
 
-/* The entry only chooses, so that a short job does not pay for saving the registers of a long one. */
+/* The entry point only dispatches, so that a short reduction does not pay for saving a long one's registers. */
 INLINE void reduce(tutti_type type, tutti_op op, const struct kernel_args *args, kernel_reduce *self, reduce_edge *edge,
                    kernel_reduce *loop)
 {
@@ -197,8 +197,8 @@ EACH_FLOAT(DEFINE_FLOAT)
 
 /* ---- Between narrow floats and float32 ----
  *
- * Other hosts read these floats, so unlike a reduction's terms they stay in order, and have their true size, as the
- * factors of a product do. A step takes one vector of them. */
+ * These floats go to other hosts, so unlike terms they keep their order and their true value. The conversions use
+ * TUTTI_PROD because its e4m3 terms are scaled to the true value. */
 
 enum { FLOAT_LANES = VECTOR_BYTES / sizeof(float) };
 
@@ -267,7 +267,7 @@ EACH_NARROW_FLOAT(DEFINE_CONVERSIONS)
 
 enum { LINE_BYTES = 64, BLOCK_VECTORS = 4, BLOCK_BYTES = BLOCK_VECTORS * VECTOR_BYTES };
 
-/* About the bytes that pass while one line comes from memory, and from another core. */
+/* Prefetch distances: about the bytes copied while one line arrives from memory, and from another core. */
 enum { LOOKAHEAD = 2048, WRITE_AHEAD = 1024 };
 
 INLINE void copy_block(char *to, const char *from)
@@ -281,8 +281,8 @@ INLINE void copy_block(char *to, const char *from)
         vector_store(to + v * VECTOR_BYTES, values[v]);
 }
 
-/* On x86, memcpy() takes `rep movsb` for such sizes, which at some alignments is three times slower on AMD's chips, and
- * does not ask early for lines that another core holds. */
+/* On x86, memcpy() uses `rep movsb` for such sizes, which at some alignments is three times slower on AMD's chips, and
+ * does not prefetch lines that another core holds. */
 static void copy(void *destination, const void *source, size_t bytes)
 {
     char *to = destination;

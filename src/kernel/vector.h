@@ -22,7 +22,7 @@
 #endif
 
 #ifdef __clang__
-#define UNROLLED /* it needs no telling, and would unroll before it knew the count */
+#define UNROLLED /* clang unrolls by itself; a pragma would act before the count is known */
 #else
 #define UNROLLED _Pragma("GCC unroll 4")
 #endif
@@ -39,7 +39,7 @@ typedef VECTOR_OF(uint64_t) vector_u64;
 typedef VECTOR_OF(float) vector_f32;
 typedef VECTOR_OF(double) vector_f64;
 typedef uint16_t half_vector __attribute__((vector_size(VECTOR_BYTES / 2)));   /* as many lanes as vector_f32 */
-typedef uint8_t quarter_vector __attribute__((vector_size(VECTOR_BYTES / 4))); /* likewise */
+typedef uint8_t quarter_vector __attribute__((vector_size(VECTOR_BYTES / 4))); /* as many lanes as vector_f32 */
 typedef vector_u32 vector;                                                     /* lanes of any type */
 
 /* A comparison sets all bits of the lanes where it holds. */
@@ -91,8 +91,8 @@ INLINE void vector_clear_upper_halves(void)
 #endif
 }
 
-/* Up to VECTOR_BYTES bytes travel as a first and a last `piece`, a power of two, which may overlap. Masked moves would
- * be shorter to write, but they reach into the next cache line and get no data forwarded from a recent store. */
+/* Up to VECTOR_BYTES bytes are moved as a first and a last `piece`, a power of two, which may overlap. Masked moves
+ * would touch the next cache line, and defeat store-to-load forwarding. */
 #define WITH_PIECE(bytes, function, ...)                             \
     (VECTOR_BYTES > 32 && (bytes) > 32   ? function(__VA_ARGS__, 32) \
      : VECTOR_BYTES > 16 && (bytes) > 16 ? function(__VA_ARGS__, 16) \
@@ -142,7 +142,7 @@ INLINE void vector_store_pieces(char *to, vector value, size_t bytes, size_t pie
 
 /* ---- float16 ---- */
 
-/* Part 0 or 1 of the lanes. Which lanes those are matters only to the functions of this section. */
+/* Converts half of the lanes. Which half is `part` 0 varies by instruction set; the functions below agree on it. */
 INLINE vector_f32 vector_from_float16(vector halves, int part)
 {
 #if defined(KERNEL_AVX512)
@@ -162,7 +162,7 @@ INLINE vector_f32 vector_from_float16(vector halves, int part)
 #endif
 }
 
-/* Rounds to nearest even. A NaN stays one. */
+/* Rounds to nearest even. A NaN stays a NaN. */
 INLINE vector vector_to_float16(vector_f32 first, vector_f32 second)
 {
 #if defined(KERNEL_AVX512)

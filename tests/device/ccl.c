@@ -90,7 +90,7 @@ static void init_all(void)
         rank->comm = comms[rank->number];
 }
 
-/* With no group, and polling one after the other. */
+/* Starts the ranks outside a group, and polls them in turn. */
 static void init_nonblocking(void)
 {
     ccl(UniqueId) id;
@@ -109,7 +109,7 @@ static void init_nonblocking(void)
     }
 }
 
-/* A child is on its parent's device, whichever the thread has. */
+/* A split communicator is on its parent's device, whatever the thread's current device. */
 static void init_split(void)
 {
     ccl(Comm_t) parents[MOST_RANKS];

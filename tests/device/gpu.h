@@ -19,7 +19,7 @@ void gpu_unpin(void *memory);
 void gpu_copy(CUstream stream, void *to, const void *from, size_t bytes);
 CUgraphExec gpu_end_capture(CUstream stream);
 
-/* The stream stands still until the pinned word is 1. */
+/* Blocks the stream until the pinned word is 1. */
 void gpu_hold(CUstream stream, _Atomic uint64_t *word);
 
 #endif

@@ -1,5 +1,5 @@
-/* The engine's property test, with the buffers on devices. Nothing but the streams orders the copies that fill and read
- * those with the calls. */
+/* The engine's property test, with the buffers on devices. Only stream order separates the collectives from the
+ * copies that fill and read their buffers. */
 #include "../engine/properties/properties.h"
 #include "gpu.h"
 
@@ -23,7 +23,7 @@ struct rank {
     tutti_device device;
     struct team teams[2]; /* the world, and a half of it */
     CUstream streams[STREAMS];
-    char *memory, *pinned; /* twins */
+    char *memory, *pinned; /* the device buffers, and their copy on the host */
     size_t used;
     CUgraphExec graph;
     struct part {

@@ -1,5 +1,5 @@
-/* The rules that the stand-in keeps. With no argument, those whose breach gives an error, so a real driver can confirm
- * them. With one, a breach that is undefined, for which the stand-in must end the process. */
+/* Checks the rules that the stand-in enforces. With no argument, it breaks those for which CUDA returns an error, so a
+ * real driver can confirm them. An argument names an undefined use, for which the stand-in must end the process. */
 #include "gpu.h"
 
 #define GIVES(call, error) CHECK((call) == CUDA_ERROR_##error)

@@ -8,7 +8,7 @@
 enum { COUNT = 20000, VICTIM = 1 };
 
 struct rank {
-    tutti_comm *comm, *host; /* the second is never attached */
+    tutti_comm *comm, *host; /* `host` is never attached */
     int rank, size;
     tutti_device device;
     CUstream stream, other_stream;
@@ -85,7 +85,7 @@ static void order(struct rank *self)
 static void default_streams(struct rank *self)
 {
     check_one_sum(self, CU_STREAM_PER_THREAD);
-    if (!getenv("RANK")) /* threads would share the others, and forwarded calls wait for each other there */
+    if (!getenv("RANK")) /* ranks in threads would share the legacy stream, where forwarded calls deadlock */
         return;
     check_one_sum(self, NULL);
     check_one_sum(self, CU_STREAM_LEGACY);
@@ -330,7 +330,7 @@ static void absent_sender(struct rank *self)
     OK(tutti_barrier(self->host, NULL));
 }
 
-/* It has made the call, but its stream never gets there. */
+/* The victim has made the call, but its stream never reaches it. */
 static void stuck_stream(struct rank *self)
 {
     OK(tutti_comm_set_timeout(self->comm, 0.5));
@@ -434,7 +434,7 @@ static void tell(tutti_comm *world)
 }
 
 /* clang-format off */
-#define STORIES(X) \
+#define SCENARIOS(X) \
     X(order) X(default_streams) X(scalar) X(destroy_beside_wait) X(finalize) X(same_bits) X(refusals) X(other_count) \
     X(other_operator) X(other_graph) X(other_message) X(other_block) X(aborted) X(absent) X(absent_sender) \
     X(stuck_stream) X(destroyed) X(killed) X(killed_in_graph) X(plain)
@@ -443,7 +443,7 @@ static void tell(tutti_comm *world)
 int main(int argc, char **argv)
 {
 #define CHOOSE(name) scenario = argc > 2 && !strcmp(argv[1], #name) ? (name) : scenario;
-    STORIES(CHOOSE)
+    SCENARIOS(CHOOSE)
     if (!scenario)
         fail("usage: device_scenarios NAME THREADS [DEVICES]");
     devices = argc > 3 ? argv[3] : devices;

@@ -37,7 +37,7 @@ struct CUfunc_st {
     tutti_type type;
 };
 
-/* The point after a stream's first `count` operations. With no stream it has passed. */
+/* The point after a stream's first `count` operations. A mark with no stream counts as passed. */
 struct mark {
     CUstream stream;
     uint64_t count;
@@ -50,7 +50,7 @@ struct operation {
     CUstream stream; /* in a graph, its branch */
     CUdeviceptr to, from;
     uint64_t value; /* the bytes of a copy, or the threads of a kernel */
-    uint64_t done;  /* of those */
+    uint64_t done;  /* how much of `value` has run */
     struct mark mark;
     CUevent event;
     tutti_type type;
@@ -78,11 +78,11 @@ struct CUevent_st {
     CUevent next;
     CUcontext context;
     struct mark mark;
-    CUgraph capture; /* if that is where it was last recorded; then its mark is on a branch */
+    CUgraph capture; /* in which it was last recorded, if any; `mark` is then on a branch */
     struct clock clock;
 };
 
-/* A stream that joins a capture gets a branch: a stream of the graph's own, on which each launch repeats its part. */
+/* A stream that joins a capture gets a branch: a stream of the graph's own, on which each launch replays its work. */
 struct CUgraph_st {
     CUgraph next;
     cuuint64_t id;
@@ -134,8 +134,8 @@ void *zeroed(size_t bytes);
 
 /* ---- memory.c ---- */
 
-/* Where the bytes really are. A copy engine reaches all memory that the driver knows, and the others only what the
- * context has been given. */
+/* Translates a device address to the mapping that the streams use. A copy may reach all memory that the driver knows; a
+ * kernel or a memory operation only what the context has access to. */
 char *resolve(CUcontext context, CUdeviceptr address, size_t bytes, bool is_copy);
 bool is_known(CUdeviceptr address);
 
@@ -164,7 +164,7 @@ CUresult capture_add(CUstream stream, struct operation operation);
 CUresult capture_follow(CUstream stream, CUevent event);
 CUresult capture_invalidate(CUgraph capture, CUresult error);
 
-/* For a call that may synchronize, which captures under way can forbid. */
+/* Precedes a call that may synchronize, which is an error during some captures. */
 CUresult captures_allow(void);
 
 /* Drivers keep the versions that later headers have dropped. */

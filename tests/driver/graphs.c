@@ -42,7 +42,7 @@ CUresult capture_add(CUstream stream, struct operation operation)
     *(graph->first ? &graph->last->next : &graph->first) = kept;
     graph->last = kept;
     stream->clock.counts[stream->branch]++;
-    if (operation.kind != OP_FOLLOW) /* which is an edge, and no node */
+    if (operation.kind != OP_FOLLOW) /* OP_FOLLOW is an edge of the graph, not a node */
         graph->clock.counts[stream->branch] = stream->clock.counts[stream->branch];
     return CUDA_SUCCESS;
 }
@@ -114,7 +114,7 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *statu
     return CUDA_SUCCESS;
 }
 
-/* A graph is its own instance, and lasts as long as the process. */
+/* A graph is also its own CUgraphExec, and is never freed. */
 CUresult cuGraphInstantiate(CUgraphExec *phGraphExec, CUgraph hGraph, unsigned long long flags)
 {
     NEED(hGraph && !flags, INVALID_VALUE);

@@ -1,5 +1,4 @@
-/* MUSA's and HIP's runtimes, each over a private copy of the stand-in. Built with RUNTIME and DRIVER as the prefixes.
- */
+/* The MUSA or HIP runtime, over a private copy of the stand-in. RUNTIME and DRIVER are the functions' prefixes. */
 #include "driver.h"
 
 #define JOIN(prefix, name) prefix##name

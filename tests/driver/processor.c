@@ -1,5 +1,5 @@
-/* The thread that runs the streams. Each has a random priority for a while, and long operations go in steps, so that
- * whatever nothing holds in order gets out of it. */
+/* The thread that runs the streams. Each stream has a random priority for a while, and long operations run in steps,
+ * so that a missing dependency shows as a wrong order. */
 #include "driver.h"
 
 #include <time.h>
@@ -9,7 +9,7 @@ enum { STEP_BYTES = 8 << 10 };
 CUstream all_streams;
 
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER, has_moved = PTHREAD_COND_INITIALIZER;
-static CUstream *busy; /* those with operations */
+static CUstream *busy; /* the streams that have operations */
 static size_t busy_count, busy_capacity;
 static uint64_t tickets;
 
@@ -33,7 +33,7 @@ static bool is_ready(CUstream stream)
     return next->kind == OP_WAIT ? *word_of(stream) == next->value : has_passed(next->mark);
 }
 
-/* From the end, so that a reader that is early does not find the data by luck. */
+/* Copies from the end, so that a reader that starts too early does not find the data by luck. */
 static uint64_t take_step(struct operation *operation, uint64_t most)
 {
     uint64_t left = operation->value - operation->done, step = left < most ? left : most;

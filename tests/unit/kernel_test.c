@@ -286,7 +286,7 @@ static bool are_upper_halves_in_use(void)
 #define REQUIRE_CLEAN_REGISTERS(set) \
     REQUIRE(!are_upper_halves_in_use(), "%s: no vzeroupper, line %d\n", (set)->name, __LINE__)
 
-/* Runs one job on every set. Placement, aliasing, streaming and the floating-point mode are drawn at random. */
+/* Runs one reduction on every set. Placement, aliasing, streaming and the floating-point mode are drawn at random. */
 static void check_reduce(tutti_type type, tutti_op op, int input_count, size_t count, generator *generate)
 {
     static char expected[ROOM], saved[ROOM];

@@ -1,10 +1,10 @@
-/* Attaching a communicator to a device, and parting them again. */
+/* Attaching a communicator to a device, as a task that exchanges device_info among the ranks; and detaching it. */
 #include "comm/device/attached.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-static const double ipc_close_seconds = 1; /* that the last communicator waits for its peers to close its memory */
+static const double ipc_close_seconds = 1; /* how long the last destroy waits for peers to close its memory */
 static const double drain_seconds = 5;
 
 struct attachment {
@@ -100,7 +100,7 @@ static tutti_status step(void *argument)
     } while (status == TUTTI_PENDING);
     if (status != TUTTI_OK && !comm_has_failed(comm))
         device_fail(comm, status, "attach");
-    if (attachment->proxy && attachment->proxy->context.team) /* it was opened, but is not needed */
+    if (attachment->proxy && attachment->proxy->context.team) /* opened, but failed or not needed */
         proxy_close(attachment->proxy);
     free(attachment->proxy);
     free(attachment->infos);
@@ -167,7 +167,7 @@ static bool host_has_caught_up(void *comm)
     return !comm_is_busy(comm) || comm_has_failed(comm);
 }
 
-/* The host's comparison of the last calls may lag behind the streams. */
+/* Waits for the host's barriers, which compare the ranks' last calls and may lag behind the streams. */
 bool device_prepare_detach(tutti_comm *comm)
 {
     if (!comm->proxy || comm->proxy->context.device.vendor == TUTTI_HOST)

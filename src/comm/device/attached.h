@@ -1,23 +1,23 @@
-/* Communicators that have a rank on a device. */
+/* Communicators that have a rank on a device. Calls run one way: attach.c and enqueue.c, proxy.c, status.c. */
 #ifndef COMM_DEVICE_ATTACHED_H
 #define COMM_DEVICE_ATTACHED_H
 
 #include "comm/request.h"
 #include "device/device.h"
 
-/* A rank's station, and the thread that attends to its streams: it runs the host's side of what they forward, keeps
- * watch over their waits, and ends those after a failure. It never calls the driver. */
+/* A rank's device context and its proxy thread. The thread runs the host's side of the forward route, runs the watchdog
+ * on stream waits, and ends those waits after a failure. It never calls the driver. */
 struct proxy {
     struct device_context context;
     tutti_comm *comm;
     pthread_t thread;
     bool is_running;
     atomic_bool must_stop, has_graphs, is_detached;
-    atomic_int callers;        /* the program's threads that are using the station */
-    _Atomic uint32_t expected; /* a futex: forwarded works that the streams have yet to get through */
+    atomic_int callers;        /* the program's threads between proxy_enter() and proxy_leave() */
+    _Atomic uint32_t expected; /* a futex: the forwarded works that are enqueued and not complete */
 
     /* Under the engine's lock. */
-    struct list works;            /* that the host still has a part in, or that a graph may repeat */
+    struct list works;            /* collectives whose host_op is pending, or that a graph may replay */
     struct work *_Atomic host_op; /* the forwarded collective that is in the communicator's queue */
 
     /* The thread's own. */
@@ -25,14 +25,14 @@ struct proxy {
     struct proxy_substream {
         tutti_request *request; /* for a piece of a message */
         size_t piece, pieces;
-        struct stream_wait wait; /* at the last look */
-        double changed;          /* when that last differed from the one before */
+        struct stream_wait wait; /* at the last poll */
+        double changed;          /* when `wait` last changed */
         struct watchdog watchdog;
         struct transfer awaited;
     } substreams[SUBSTREAMS];
 };
 
-/* ---- devices.c ---- */
+/* ---- enqueue.c ---- */
 
 /* Takes over a collective, a send or a receive of an attached communicator, like request_submit(). */
 tutti_status devices_submit(tutti_request *request, tutti_request **handle);
@@ -43,24 +43,20 @@ static inline tutti_status operation_submit(tutti_request *request, tutti_reques
     return unlikely(request->comm->proxy) ? devices_submit(request, handle) : request_submit(request, handle);
 }
 
-/* Starts a send or a receive of one piece of a message that has `whole_bytes`. */
-tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
-                          tutti_request **handle);
+/* ---- status.c and attach.c; call these without the engine's lock ---- */
 
-/* ---- attach.c; none of these is called with the engine's lock ---- */
-
-/* Another thread may destroy a communicator during a call, and waits while the call is between these two. The first
- * is false if the station has gone; the second follows it either way. */
+/* These bracket a use of the context, and a destroy in another thread waits for proxy_leave(). proxy_enter() returns
+ * false if the context is closed; call proxy_leave() even then. */
 bool proxy_enter(struct proxy *proxy);
 void proxy_leave(struct proxy *proxy);
 
-/* Whether its device has run all operations, if it has one. A driver's error fails the communicator. */
+/* Whether the communicator's device, if any, has run all operations. A driver's error fails the communicator. */
 bool device_is_idle(tutti_comm *comm, bool waits);
 
-/* Before it is destroyed: tells whether its device still has work. */
+/* Precedes comm_close(). Returns whether the device still has work. */
 bool device_prepare_detach(tutti_comm *comm);
 
-/* Once it has failed, and its queue is drained. */
+/* Follows comm_close(). */
 void device_detach(tutti_comm *comm);
 
 /* Fails the communicator on all ranks with the last error, naming this rank. */
@@ -71,14 +67,18 @@ tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb
 tutti_status proxy_start(struct proxy *proxy);
 void proxy_close(struct proxy *proxy); /* stops the thread, and closes the context */
 
-/* The streams have been given a work that they will forward. */
+/* Starts a send or a receive of one piece of a message that has `whole_bytes`. */
+tutti_status piece_submit(tutti_comm *comm, enum request_kind kind, int peer, struct span piece, size_t whole_bytes,
+                          tutti_request **handle);
+
+/* Counts a forwarded work in `expected`, and wakes the thread. */
 void proxy_expect(struct proxy *proxy);
 
-/* These need the engine's lock. The first queues the host's side of a collective. */
+/* These need the engine's lock. proxy_queue() puts a collective's host_op in the communicator's queue. */
 void proxy_queue(struct proxy *proxy, struct work *work);
 void work_release(struct work *work);
 
-/* Fails the communicator if a peer's streams have run on after a failure, as its data may then be wrong. */
+/* Fails the communicator if a peer has released its stream waits after a failure, as its data may then be wrong. */
 void proxy_check_peers(struct proxy *proxy);
 
 #endif

@@ -1,4 +1,4 @@
-/* The operations of attached communicators. */
+/* Turns the requests of attached communicators into works, and enqueues a call's or a group's works as one batch. */
 #include "comm/device/attached.h"
 
 #include "coll/coll.h"
@@ -19,7 +19,8 @@ static tutti_comm *comm_of(const struct work *work)
 
 /* ---- Enqueuing ---- */
 
-/* Where the host moves none of a collective's data, it still compares the ranks' calls and keeps watch, at once. */
+/* Starts the host's side. A forwarded work only wakes the proxy thread, which waits for the stream to post a piece. Any
+ * other collective queues its barrier at once, which compares the ranks' calls and has the watchdog. */
 static void post_host_ops(struct work *works)
 {
     struct engine *engine = works->context->team->engine;
@@ -61,7 +62,7 @@ static struct work *next_direct(struct work *work, const struct device_context *
     return work;
 }
 
-/* Tells whether the station has got any further. */
+/* Takes the context's next direct collective through the process barrier. Returns whether it made progress. */
 static bool poll_barrier(struct device_context *context)
 {
     struct batch_state *batch = &context->batch;
@@ -126,7 +127,7 @@ static tutti_status first_failure(struct work *works)
 static tutti_status enqueue(struct work *works)
 {
     each_work(work, works)
-        proxy_enter(proxy_of(work)); /* if it has been detached, it has failed */
+        proxy_enter(proxy_of(work)); /* if it is detached, first_failure() finds an error */
     tutti_status status = first_failure(works);
     if (status == TUTTI_OK) {
         struct device_context *contexts = batch_plan(works);
@@ -154,7 +155,7 @@ static tutti_status devices_end_group(tutti_status status)
     return status;
 }
 
-/* As if the operations were on the host. */
+/* There is no cost model for devices, so this uses the host's. */
 static double devices_predict_group(void)
 {
     double longest = 0;
@@ -192,9 +193,9 @@ tutti_status tutti_group_discard(double *seconds)
     return tutti_group_end(NULL);
 }
 
-/* ---- Accepting ---- */
+/* ---- Checking and submitting ---- */
 
-/* A rank on the host cuts its messages as the devices do, but needs no slots. */
+/* A rank that is attached to the host must cut a message into the same pieces as a device, but needs no slots. */
 static tutti_status submit_pieces(const tutti_request *message, tutti_request **handle)
 {
     struct span whole = {message->transfer.buffer, message->transfer.bytes};

@@ -1,4 +1,4 @@
-/* The thread that attends to a rank's streams. */
+/* The proxy thread of an attached rank. */
 #include "base/pool.h"
 #include "comm/device/attached.h"
 
@@ -7,15 +7,16 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A stream's write wakes nobody, so it is looked for: at once after the last, then ever less often. */
+/* A stream's write wakes no thread, so the proxy polls. It sleeps for a share of the time since the last progress. */
 static const double min_sleep = 20e-6, max_sleep = 1e-3, sleep_share = 0.1;
-static const double watch_seconds = 0.01;  /* between looks, while there are only waits to watch */
-static const double comparing_seconds = 1; /* that the host gets to control message a mismatch which a flag shows */
+static const double watch_seconds = 0.01;  /* between polls, with nothing to forward */
+static const double comparing_seconds = 1; /* for the host's barrier to explain a mismatch that a flag shows */
 
 /* ---- Collectives ---- */
 
 void work_release(struct work *work)
 {
+    assert(holds_engine_lock && work->references > 0);
     if (--work->references)
         return;
     list_remove(&work->in_proxy);
@@ -115,12 +116,12 @@ static enum progress forward(struct proxy *proxy, bool *is_busy)
     return moved ? PROGRESS_MADE : progress;
 }
 
-/* ---- Waits for flags ---- */
+/* ---- Stream waits ---- */
 
 static void check_shm_status(struct proxy *proxy)
 {
     const struct ipc_shm *shm = proxy->context.ipc ? proxy->context.ipc->shm : NULL;
-    tutti_status status = shm ? load_acquire(&shm->status) : TUTTI_OK; /* pairs with spoil() */
+    tutti_status status = shm ? load_acquire(&shm->status) : TUTTI_OK; /* pairs with publish_failure() */
     if (is_error(status)) {
         char cause[ERROR_BYTES] = "";
         text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, shm->cause);
@@ -137,7 +138,8 @@ void proxy_check_peers(struct proxy *proxy)
     proxy_leave(proxy);
 }
 
-/* Tells whether the peers can see the failure by now. The first rank gives the cause, unless it dies in doing so. */
+/* Peers must see the failure before this rank's released stream writes flags for bad data. One rank writes the cause;
+ * after 1000 attempts another takes it to have died. Returns whether the failure is visible. */
 static bool publish_failure(struct proxy *proxy)
 {
     struct ipc_shm *shm = proxy->context.ipc->shm;
@@ -182,7 +184,8 @@ static void report_mismatch(tutti_comm *comm, const struct stream_wait *wait, in
     engine_unlock(comm->engine);
 }
 
-/* The host knows more of a collective that it is still comparing, so that one is left to it. */
+/* Runs the watchdog on a stream wait that has not changed since the last poll. While a collective is still in the
+ * host's queue, its own watchdog gives the better diagnosis, so substream 0 is left alone. */
 static void watch_wait(struct proxy *proxy, int substream)
 {
     tutti_comm *comm = proxy->comm;

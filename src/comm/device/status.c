@@ -1,4 +1,4 @@
-/* An attached rank's device, for threads other than the one that enqueues on it. */
+/* Querying an attached rank's device, and reporting its errors. Any thread may call these. */
 #include "comm/device/attached.h"
 
 tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb)
@@ -16,7 +16,7 @@ tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb
 bool proxy_enter(struct proxy *proxy)
 {
     proxy->callers++;
-    return !proxy->is_detached; /* pairs with device_detach(), which does the same the other way round */
+    return !proxy->is_detached; /* pairs with device_detach(), which sets is_detached and then reads callers */
 }
 
 void proxy_leave(struct proxy *proxy)
