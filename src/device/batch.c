@@ -133,8 +133,7 @@ static bool enqueue_step(struct device_context *context, int substream)
 }
 
 /* Enqueues the first collective of the communicator with the lowest id, so that all processes pick the same order.
- * Ranks may need different numbers of steps, so two collectives are never interleaved. Returns false if none is left.
- */
+ * Ranks may need different numbers of steps, so two collectives are never interleaved. False if none is left. */
 static bool enqueue_collective(struct device_context *contexts)
 {
     const struct device_context *first = NULL;

@@ -170,8 +170,10 @@ static void find_loaded_drivers(void)
 static bool is_in_use(tutti_vendor id)
 {
     void *library = drivers[id].found;
+    if (drivers[id].is_tried || !library)
+        return drivers[id].is_tried;
     use_vendor(id);
-    return drivers[id].is_tried || (library && (!vendor->is_started || vendor->is_started(library)));
+    return !vendor->is_started || vendor->is_started(library);
 }
 
 tutti_device tutti_device_of(const void *address)
@@ -180,6 +182,7 @@ tutti_device tutti_device_of(const void *address)
     for (tutti_vendor id = TUTTI_CUDA; address && id < TUTTI_VENDOR_COUNT; id++) {
         if (!is_in_use(id) || !driver_of(id)->count)
             continue;
+        use_vendor(id);
         struct pointer_info found = vendor->locate(address);
         if (found.kind == MEMORY_DEVICE)
             return (tutti_device){id, found.index};

@@ -25,7 +25,7 @@ struct attributes {
 #define DECLARE(name, ...) int (*(name))(__VA_ARGS__);
 
 static struct runtime {
-    const char *driver_prefix, *driver; /* of the last three functions; NULL if the runtime has them */
+    const char *driver_prefix, *driver; /* of the last three functions, and their library unless it is the runtime */
     FUNCTIONS(DECLARE)
     const char *(*GetErrorString)(int);
     int (*DeviceGetName)(char *, int, int);
@@ -159,4 +159,4 @@ static void record(void *stream, void *event, bool is_external)
 const struct vendor musa_vendor =
     RUNTIME_VENDOR("musa", "libmusart.so.5", "libmusart.so.4", "libmusart.so.1.5", "libmusart.so.1.0", "libmusart.so");
 const struct vendor hip_vendor =
-    RUNTIME_VENDOR("hip", "libamdhip64.so.7", "libamdhip64.so.6"); /* 5 numbered its kinds of memory differently */
+    RUNTIME_VENDOR("hip", "libamdhip64.so.7", "libamdhip64.so.6"); /* version 5 numbers its memory types differently */

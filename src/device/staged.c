@@ -1,7 +1,6 @@
 /* The staged route: ranks on one host, with peer access or IPC. In each round of a collective, a rank copies a piece of
  * its input to its staging memory, passes a barrier of flags, reads its peers' pieces, and passes a second barrier. A
- * message is written to the receiver's memory. So once a rank's stream has passed an operation, no peer needs the rank.
- */
+ * message is written to the receiver's memory. So once a rank's stream has passed an operation, no peer needs it. */
 #include "device/device.h"
 
 enum {
