@@ -185,6 +185,7 @@ run_tests() {
         exit 1
     fi
     ctest --preset asan --parallel "$(nproc)"
+    ctest --test-dir build-tsan --tests-regex engines --output-on-failure --no-tests=error
     # A sample runs the engine's suites with assertions, and repeats only a part of them on the release build.
     local sanitized=(--sample) release=(--sample -m "not checked or release or quick or asan")
     [[ ${1-} != --full ]] || sanitized=() release=(--full)

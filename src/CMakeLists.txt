@@ -1,4 +1,4 @@
-pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
+pkg_check_modules(sodium REQUIRED IMPORTED_TARGET GLOBAL libsodium)
 # Their headers only: the libraries are loaded at run time.
 pkg_check_modules(pmix pmix)
 pkg_check_modules(ofi libfabric)

@@ -56,9 +56,12 @@ static void close_layers(struct engine *engine)
 
 static tutti_status start(struct engine *engine)
 {
+    const struct kernel_set *chosen;
     tutti_status status;
-    if ((status = settings_read(&engine->settings)) || (status = kernels_choose(engine->settings.kernels, &kernels)))
+    if ((status = settings_read(&engine->settings)) || (status = kernels_choose(engine->settings.kernels, &chosen)))
         return status;
+    if (kernels != chosen) /* they are the process's, and another engine may be using them */
+        kernels = chosen;
     if (engine->settings.debug != LOG_WARN)
         log_line(LOG_VERSION, "Tutti %s, with %s kernels", tutti_version(), kernels->name);
     aliases_log();
