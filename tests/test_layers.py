@@ -53,19 +53,22 @@ def test_only_one_header_of_the_links_is_seen_from_outside():
 @pytest.fixture(scope="module")
 def uses(build):
     """{file: {other file: why}}, for each header that it includes and each file whose symbols its object needs."""
-    defined, needed = {}, {}
+    sources = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         file = str(Path(entry["file"]).resolve()).removeprefix(f"{ROOT}/")
         part = next((part for part in LAYERS + USERS if file.startswith(f"{part}/")), None)
         words = shlex.split(entry["command"])
         object_file = Path(entry["directory"], words[words.index("-o") + 1])
         if part and "tests" not in object_file.relative_to(build).parts:
-            listing = subprocess.run(["nm", "-gP", object_file], capture_output=True, text=True, check=True).stdout
-            for name, kind, *_ in map(str.split, listing.splitlines()):
-                if kind == "U":
-                    needed.setdefault((part, file), set()).add(name)
-                else:
-                    defined.setdefault((part, name), set()).add(file)
+            sources[str(object_file)] = part, file
+    listing = subprocess.run(["nm", "-gPA", *sources], capture_output=True, text=True, check=True).stdout
+    defined, needed = {}, {}
+    for object_file, name, kind in re.findall(r"^(.*): (\S+) (\S)", listing, re.MULTILINE):
+        part, file = sources[object_file]
+        if kind == "U":
+            needed.setdefault((part, file), set()).add(name)
+        else:
+            defined.setdefault((part, name), set()).add(file)
     graph = {}
     for (part, file), names in needed.items():
         for name in sorted(names):

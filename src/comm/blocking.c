@@ -6,6 +6,7 @@
 
 enum { POLLS_ALONE = 64 }; /* of the call's own flags, before it drives everything else too */
 
+/* Waits for diagnosis to fail the communicator. */
 static __attribute__((cold)) tutti_status await_cause(tutti_comm *comm, const struct call *call)
 {
     struct waiter waiter = {comm->engine};
@@ -16,15 +17,16 @@ static __attribute__((cold)) tutti_status await_cause(tutti_comm *comm, const st
 }
 
 /* Drives the other operations while a blocking collective waits. A thread that is about to sleep always does, however
- * few its polls: the service thread leaves all progress to a sleeping caller.  */
+ * few its polls: the service thread leaves all progress to a sleeping caller. */
 static enum progress progress_others(const tutti_comm *comm, unsigned polls, const struct waiter *waiter)
 {
     struct engine *engine = comm->engine;
-    if (comm->team.host_count == 1) /* a rank that is late may be waiting for a task's answer */
+    /* A serving task is stepped at once, since the late rank may be waiting for its answer. */
+    if (comm->team.host_count == 1)
         return polls < POLLS_ALONE && !waiter->armed_state && !load_relaxed(&engine->serving_count)
                    ? PROGRESS_NONE
                    : engine_progress(engine);
-    engine_note_caller(engine); /* its own steps poll the links */
+    engine_note_caller(engine); /* the call's own steps poll the links */
     return load_relaxed(&engine->queued_count) || load_relaxed(&engine->task_count) ? engine_progress(engine)
                                                                                     : PROGRESS_NONE;
 }

@@ -1,4 +1,4 @@
-/* The calls that make communicators: each checks its arguments and says what is to be made. */
+/* The entry points that create communicators. Each checks its arguments, and describes a creation for create.c. */
 #include "base/settings.h"
 #include "boot/launcher.h"
 #include "comm/create.h"
@@ -86,46 +86,46 @@ tutti_status tutti_id_discard(const tutti_id *id)
     return TUTTI_OK;
 }
 
-/* Takes over plan->members. */
-static tutti_status prepare(struct engine *engine, const struct creation *plan, tutti_comm **comm)
+/* Allocates the communicator and its creation, which takes over spec->members. */
+static tutti_status prepare(struct engine *engine, const struct creation *spec, tutti_comm **comm)
 {
     struct creation *creation = malloc(sizeof *creation);
-    tutti_status status = creation ? comm_alloc(engine, comm, plan->parent) : fail(TUTTI_ERR_MEMORY, "out of memory");
+    tutti_status status = creation ? comm_alloc(engine, comm, spec->parent) : fail(TUTTI_ERR_MEMORY, "out of memory");
     if (!creation || status != TUTTI_OK) {
         free(creation);
-        free(plan->members);
+        free(spec->members);
         return status;
     }
-    *creation = *plan;
+    *creation = *spec;
     creation->comm = *comm;
     engine_lock(engine);
     list_append(&engine->creations, &creation->in_all);
     (*comm)->creation = creation;
-    if (plan->kind != CREATE_SPLIT) {
-        (*comm)->rank = (*comm)->team.rank = plan->rank;
-        (*comm)->size = (*comm)->team.size = plan->size;
+    if (spec->kind != CREATE_SPLIT) {
+        (*comm)->rank = (*comm)->team.rank = spec->rank;
+        (*comm)->size = (*comm)->team.size = spec->size;
     }
     engine_unlock(engine);
     return TUTTI_OK;
 }
 
-static tutti_status make(struct engine *engine, const struct creation *plan, const char *name, tutti_comm **made,
-                         tutti_request **handle)
+static tutti_status submit(struct engine *engine, const struct creation *spec, const char *name, tutti_comm **created,
+                           tutti_request **handle)
 {
     tutti_comm *comm;
     tutti_request request;
-    tutti_status status = prepare(engine, plan, &comm);
+    tutti_status status = prepare(engine, spec, &comm);
     if (status != TUTTI_OK)
         return refuse(status);
     if (name)
         tutti_comm_set_name(comm, name);
     request_init(&request, REQUEST_CREATION, comm);
-    if ((request.parent = plan->parent))
-        comm_hold(plan->parent);
-    bool is_hidden = request.is_hidden = plan->kind == CREATE_SPLIT && plan->own.split.color == TUTTI_NO_COLOR;
+    if ((request.parent = spec->parent))
+        comm_hold(spec->parent);
+    bool is_hidden = request.is_hidden = spec->kind == CREATE_SPLIT && spec->own.split.color == TUTTI_NO_COLOR;
     status = request_submit(&request, handle);
     if (status == TUTTI_OK && !is_hidden)
-        *made = comm;
+        *created = comm;
     else if (!is_hidden)
         tutti_comm_destroy(comm);
     return status;
@@ -148,19 +148,19 @@ static tutti_status check_size(int size, int least, int most)
                : fail(TUTTI_ERR_ARGUMENT, "size is %d, but must be %d to %d", size, least, most);
 }
 
-/* ---- From nothing ---- */
+/* ---- With no parent ---- */
 
 tutti_status comm_init(struct engine *engine, tutti_comm **comm, const tutti_id *id, int rank, int size,
                        const char *name, tutti_request **request)
 {
-    struct creation plan = {CREATE_INIT, "init", .rank = rank, .size = size};
+    struct creation spec = {CREATE_INIT, "init", .rank = rank, .size = size};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_size(size, 1, TUTTI_MAX_RANKS)) ||
-        (status = id ? bootstrap_id_read(&plan.own.id, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL")))
+        (status = id ? bootstrap_id_read(&spec.own.id, id) : fail(TUTTI_ERR_ARGUMENT, "id is NULL")))
         return refuse(status);
     if (rank < 0 || rank >= size)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "rank is %d, but must be 0 to %d", rank, size - 1));
-    return make(engine, &plan, name, comm, request);
+    return submit(engine, &spec, name, comm, request);
 }
 
 tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, int size, tutti_request **request)
@@ -193,10 +193,11 @@ tutti_status tutti_comm_init_all(tutti_comm **comms, int size)
     return comm_init_all(NULL, comms, size);
 }
 
-/* A scheduler may publish the master's name only some time after its peers have started. */
+/* Waits for MASTER_ADDR to resolve: a scheduler such as Kubernetes may publish the name after the ranks have started.
+ */
 static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
 {
-    static const double timeout = 10; /* before it says what it is waiting for */
+    static const double warning_seconds = 10;
     struct addresses addresses = {0};
     tutti_status status = TUTTI_OK;
     bool has_warned = false;
@@ -205,7 +206,7 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
         if (launcher->settings->timeout && clock_now() - start >= launcher->settings->timeout)
             return fail(TUTTI_ERR_TIMEOUT, "init: after %g s, MASTER_ADDR: %s", launcher->settings->timeout,
                         tutti_last_error());
-        if (clock_now() - start >= timeout && !has_warned && (has_warned = true))
+        if (clock_now() - start >= warning_seconds && !has_warned && (has_warned = true))
             log_line(LOG_WARN, "init: still waiting for MASTER_ADDR: %s", tutti_last_error());
         nanosleep(&(struct timespec){0, 200 * 1000 * 1000}, NULL);
     }
@@ -251,8 +252,9 @@ static tutti_status check_parent(tutti_comm *parent, bool may_have_failed)
 {
     if (!parent || parent->is_inherited || !parent->is_created)
         return comm_explain(parent, "parent");
+    /* Forwarded collectives reach the host's queue only as the stream runs, and the creation must come after them. */
     if (parent->proxy && parent->proxy->context.forwards && !may_have_failed)
-        device_is_idle(parent, true); /* its collectives reach the host's queue late, and this one must follow them */
+        device_is_idle(parent, true);
     engine_lock(parent->engine);
     bool is_usable = parent->is_open || parent->diag.is_revoked || may_have_failed;
     engine_unlock(parent->engine);
@@ -267,8 +269,8 @@ static tutti_status split(const char *verb, tutti_comm *parent, int color, int k
         return refuse(status);
     if (color < TUTTI_NO_COLOR)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "color is %d, but must be 0 or more, or TUTTI_NO_COLOR", color));
-    return make(parent->engine, &(struct creation){CREATE_SPLIT, verb, .parent = parent, .own.split = {color, key}},
-                NULL, comm, request);
+    return submit(parent->engine, &(struct creation){CREATE_SPLIT, verb, .parent = parent, .own.split = {color, key}},
+                  NULL, comm, request);
 }
 
 tutti_status tutti_comm_split(tutti_comm *parent, int color, int key, tutti_comm **comm, tutti_request **request)
@@ -284,18 +286,17 @@ tutti_status tutti_comm_dup(tutti_comm *parent, tutti_comm **comm, tutti_request
 tutti_status tutti_comm_grow(tutti_comm *parent, const tutti_id *id, int size, tutti_comm **comm,
                              tutti_request **request)
 {
-    struct creation plan = {CREATE_GROW, "grow", .parent = parent, .rank = tutti_comm_rank(parent), .size = size};
+    struct creation spec = {CREATE_GROW, "grow", .parent = parent, .rank = tutti_comm_rank(parent), .size = size};
     tutti_status status;
-    memset(&plan.own, 0, sizeof plan.own);
+    memset(&spec.own, 0, sizeof spec.own);
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
         (status = check_size(size, parent->team.size, TUTTI_MAX_RANKS)) ||
-        (id && (status = bootstrap_id_read(&plan.own.id, id))))
+        (id && (status = bootstrap_id_read(&spec.own.id, id))))
         return refuse(status);
-    return make(parent->engine, &plan, NULL, comm, request);
+    return submit(parent->engine, &spec, NULL, comm, request);
 }
 
-/* Sets marks[r] to 1 for each rank in the list. The caller frees *marks, which has an entry for each of the parent's.
- */
+/* Sets (*marks)[r] to 1 for each rank r in the list. The caller frees *marks, also after an error. */
 static tutti_status mark_ranks(const tutti_comm *parent, const int *list, int count, const char *name, bool may_repeat,
                                int **marks)
 {
@@ -314,46 +315,46 @@ static tutti_status mark_ranks(const tutti_comm *parent, const int *list, int co
     return TUTTI_OK;
 }
 
-/* Takes over plan->members, and goes on unless `status` is an error. */
-static tutti_status make_from_list(tutti_status status, struct creation *plan, const char *complaint, tutti_comm **comm,
-                                   tutti_request **request)
+/* Takes over spec->members. Unless `status` is an error, finds this rank among them and starts the creation. */
+static tutti_status submit_list(tutti_status status, struct creation *spec, const char *complaint, tutti_comm **comm,
+                                tutti_request **request)
 {
-    while (status == TUTTI_OK && plan->rank < plan->size && plan->members[plan->rank] != plan->parent->team.rank)
-        plan->rank++;
-    if (status == TUTTI_OK && plan->rank < plan->size)
-        return make(plan->parent->engine, plan, NULL, comm, request);
-    free(plan->members);
+    while (status == TUTTI_OK && spec->rank < spec->size && spec->members[spec->rank] != spec->parent->team.rank)
+        spec->rank++;
+    if (status == TUTTI_OK && spec->rank < spec->size)
+        return submit(spec->parent->engine, spec, NULL, comm, request);
+    free(spec->members);
     return refuse(status ? status
-                         : fail(TUTTI_ERR_ARGUMENT, "%s the caller, rank %d", complaint, plan->parent->team.rank));
+                         : fail(TUTTI_ERR_ARGUMENT, "%s the caller, rank %d", complaint, spec->parent->team.rank));
 }
 
 tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,
                                tutti_request **request)
 {
-    struct creation plan = {CREATE_SHRINK, "shrink", .parent = parent};
+    struct creation spec = {CREATE_SHRINK, "shrink", .parent = parent};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, true)))
         return refuse(status);
     if (excluded_count < 0)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "excluded_count is %d, but must be 0 or more", excluded_count));
-    status = mark_ranks(parent, excluded, excluded_count, "excluded", true, &plan.members);
+    status = mark_ranks(parent, excluded, excluded_count, "excluded", true, &spec.members);
     for (int rank = 0; status == TUTTI_OK && rank < parent->team.size; rank++)
-        if (!plan.members[rank])
-            plan.members[plan.size++] = rank; /* over marks that have been read */
-    return make_from_list(status, &plan, "excluded has", comm, request);
+        if (!spec.members[rank])
+            spec.members[spec.size++] = rank; /* in place: it overwrites only marks that have been read */
+    return submit_list(status, &spec, "excluded has", comm, request);
 }
 
 tutti_status tutti_comm_subset(tutti_comm *parent, const int *members, int size, int tag, tutti_comm **comm,
                                tutti_request **request)
 {
-    struct creation plan = {CREATE_SUBSET, "subset", .parent = parent, .size = size, .tag = (uint64_t)tag};
+    struct creation spec = {CREATE_SUBSET, "subset", .parent = parent, .size = size, .tag = (uint64_t)tag};
     tutti_status status;
     if ((status = check_outputs(comm, request)) || (status = check_parent(parent, false)) ||
         (status = check_size(size, 1, parent->team.size)))
         return refuse(status);
     if (tag < 0)
         return refuse(fail(TUTTI_ERR_ARGUMENT, "tag is %d, but must be 0 or more", tag));
-    if ((status = mark_ranks(parent, members, size, "members", false, &plan.members)) == TUTTI_OK)
-        memcpy(plan.members, members, (size_t)size * sizeof *members);
-    return make_from_list(status, &plan, "members lacks", comm, request);
+    if ((status = mark_ranks(parent, members, size, "members", false, &spec.members)) == TUTTI_OK)
+        memcpy(spec.members, members, (size_t)size * sizeof *members);
+    return submit_list(status, &spec, "members lacks", comm, request);
 }

@@ -15,10 +15,10 @@ typedef void fact_visitor(const tutti_fact *fact, void *context);
 
 static void describe_build(fact_visitor *visit, void *context)
 {
-    char conn[16];
-    snprintf(conn, sizeof conn, "%d", WIRE_VERSION);
+    char wire[16];
+    snprintf(wire, sizeof wire, "%d", WIRE_VERSION);
     visit(&(tutti_fact){"build", "version", tutti_version(), ""}, context);
-    visit(&(tutti_fact){"build", "wire version", conn, ""}, context);
+    visit(&(tutti_fact){"build", "wire version", wire, ""}, context);
     visit(&(tutti_fact){"build", "compiler", __VERSION__, ""}, context);
 }
 

@@ -83,9 +83,8 @@ static tutti_status start(struct engine *engine)
     return status;
 }
 
-static bool is_flushed(void *context)
+static bool is_flushed(void *engine)
 {
-    struct engine *engine = context;
     return links_flush(engine) && !conns_are_flushing(engine);
 }
 
@@ -103,16 +102,15 @@ static void stop(struct engine *engine, bool is_abortive)
 
 static void before_fork(void)
 {
-    struct engine *engine = &process_engine;
-    pthread_mutex_lock(&engine->life_lock);
-    engine_lock(engine);
+    log_flush(); /* or the child would write those lines again */
+    pthread_mutex_lock(&process_engine.life_lock);
+    engine_lock(&process_engine);
 }
 
 static void after_fork(void)
 {
-    struct engine *engine = &process_engine;
-    engine_unlock(engine);
-    pthread_mutex_unlock(&engine->life_lock);
+    engine_unlock(&process_engine);
+    pthread_mutex_unlock(&process_engine.life_lock);
 }
 
 /* The child has no service thread and no arena. It may start the engine anew. */
@@ -174,16 +172,14 @@ void tutti_warn(const char *text)
     char cause[ERROR_BYTES];
     snprintf(cause, sizeof cause, "%s", tutti_last_error());
     pthread_mutex_lock(&process_engine.life_lock);
-    if (!process_engine.is_running &&
-        settings_read(&process_engine.settings) != TUTTI_OK) /* the settings say where the log goes */
+    if (!process_engine.is_running && settings_read(&(struct settings){0}) != TUTTI_OK) /* it configures the log */
         last_error_set("%s", cause);
     log_line(LOG_WARN, "%s", text ? text : "");
     pthread_mutex_unlock(&process_engine.life_lock);
 }
 
-static bool retire_links(void *context)
+static bool retire_links(void *engine)
 {
-    struct engine *engine = context;
     return links_retire(engine);
 }
 

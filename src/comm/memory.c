@@ -1,4 +1,4 @@
-/* Buffers that Tutti has allocated, or has been told of. */
+/* The entry points for shared and registered memory. */
 #include "comm/comm.h"
 #include "comm/progress.h"
 #include "link/link.h"
@@ -7,7 +7,7 @@
 
 static void *registered; /* a tree of regions, under the engine's lock */
 
-/* Each buffer keeps the engine running, since it is a part of the engine's file. */
+/* Each buffer keeps the engine running, since it lies in the arena's file. */
 tutti_status tutti_mem_alloc(void **memory, size_t bytes)
 {
     if (!memory)

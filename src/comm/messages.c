@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { FAST_RECV_POLLS = 128 }; /* of a receive at its FIFO before it is posted: for a few crossings between cores */
+enum { FAST_RECV_POLLS = 128 }; /* of the FIFO, before a receive is posted: long enough for a reply from another core */
 
 static ALWAYS_INLINE tutti_status check_address(tutti_comm *comm, enum request_kind kind, int rank, int tag)
 {

@@ -2,7 +2,6 @@
 #include "comm/request.h"
 
 #include <math.h>
-#include <string.h>
 
 static const double shortest_backoff = 1e-3;
 static const double longest_sleep = 0.1; /* so that the watchdog gets its turns */
@@ -19,11 +18,10 @@ static enum progress tasks_drive(struct engine *engine)
         tutti_status status = is_library_thread && !task->serves ? TUTTI_PENDING : task->step(task->context);
         if (status == TUTTI_PENDING)
             continue;
-        task->cause = status == TUTTI_OK ? NULL : strdup(tutti_last_error());
         list_remove(&task->in_tasks);
         engine->task_count--;
         engine->serving_count -= task->serves;
-        store_release(&task->status, status); /* pairs with task_result(), after which the task may be gone */
+        outcome_set(&task->outcome, status);
         engine_wake(engine);
         progress = PROGRESS_MADE;
     }

@@ -1,4 +1,4 @@
-/* The engine's threads and its life. It runs while it has a communicator, or is the root of a bootstrap. */
+/* Progress, the service thread, and the lives of the engine and of a communicator. */
 #ifndef COMM_PROGRESS_H
 #define COMM_PROGRESS_H
 
@@ -56,9 +56,9 @@ void engine_pause(struct waiter *waiter, enum progress progress, double deadline
 /* When a sleep that follows such a poll must end. */
 double engine_wake_time(struct waiter *waiter, enum progress progress, double deadline);
 
-/* Polls until `is_done`, which is called under the lock, or for `seconds`. POLL_LINKS steps no collective and no task.
- */
-enum poll_scope { POLL_LINKS, POLL_ALL };
+enum poll_scope { POLL_LINKS, POLL_ALL /* collectives and tasks too */ };
+
+/* Polls until `is_done`, which is called under the lock, or for `seconds`. */
 void engine_wait(struct engine *engine, enum poll_scope scope, bool (*is_done)(void *context), void *context,
                  double seconds);
 
@@ -81,7 +81,7 @@ tutti_status thread_start(pthread_t *thread, void *(*run)(void *context), void *
 /* The one that tutti.h's calls use. */
 extern struct engine process_engine;
 
-/* The first user starts the engine, and the last stops it. */
+/* The first user starts the engine. The last stops it, unless it is still the root of a bootstrap. */
 tutti_status engine_enter(struct engine *engine);
 void engine_leave(struct engine *engine, bool is_abortive);
 

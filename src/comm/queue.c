@@ -5,7 +5,7 @@
 
 bool queue_stop_call(tutti_comm *comm, const struct call *call)
 {
-    engine_lock(comm->engine); /* also waits out a comm_fail() that is still taking the transfers off the links */
+    engine_lock(comm->engine); /* a comm_fail() on another thread may still be ending the call's transfers */
     if (!comm_has_failed(comm))
         watchdog_fail_call(comm, call);
     bool has_failed = comm_has_failed(comm);

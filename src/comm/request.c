@@ -6,7 +6,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 THREAD_LOCAL int group_depth;
 static THREAD_LOCAL tutti_request *open_group;
@@ -24,20 +23,16 @@ static inline struct engine *engine_of(const tutti_request *request)
     return request && request->comm ? request->comm->engine : &process_engine;
 }
 
-/* A group's result is its first error. */
 static void note_result(tutti_request *group, tutti_status status)
 {
-    if (status != TUTTI_OK && group->result == TUTTI_OK) {
-        group->result = status;
-        group->cause = strdup(tutti_last_error());
-    }
+    if (status != TUTTI_OK && group->first_error.status == TUTTI_OK)
+        outcome_set(&group->first_error, status);
 }
 
-static tutti_status group_result(const tutti_request *group)
+static tutti_status outcome_get(const struct outcome *outcome)
 {
-    if (group->result == TUTTI_OK)
-        return TUTTI_OK;
-    return fail(group->result, "%s", group->cause ? group->cause : tutti_status_text(group->result));
+    tutti_status status = load_acquire(&outcome->status); /* pairs with outcome_set() */
+    return is_error(status) ? fail(status, "%s", outcome->cause ? outcome->cause : tutti_status_text(status)) : status;
 }
 
 tutti_status refuse(tutti_status status)
@@ -77,11 +72,11 @@ void request_end(tutti_request *request, tutti_status status)
             list_remove(&member->in_group);
             request_free(member, status);
         }
-        free(request->cause);
+        free(request->first_error.cause);
         return;
     }
     if (request->kind == REQUEST_TASK) {
-        free(request->task.cause);
+        free(request->task.outcome.cause);
         engine_leave(&process_engine, false);
         return;
     }
@@ -123,7 +118,7 @@ static tutti_status message_result(tutti_request *request, tutti_status status)
                     transfer->sent_bytes, transfer->tag, transfer->bytes);
     if (status == TUTTI_ERR_CANCELLED)
         return fail(status, "the receive was cancelled");
-    engine_lock(transfer->mailbox->engine);
+    engine_lock(request->comm->engine);
     if (status == TUTTI_ERR_MISMATCH && transfer->signature) /* only a piece of a message between devices has one */
         fail(status,
              "%s on \"%s\": ranks %d and %d differ in the size of a message, of which the second has %llu bytes",
@@ -132,7 +127,7 @@ static tutti_status message_result(tutti_request *request, tutti_status status)
     else
         fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status));
     comm_fail_everywhere(request->comm, status, tutti_last_error());
-    engine_unlock(transfer->mailbox->engine);
+    engine_unlock(request->comm->engine);
     return comm_error(request->comm);
 }
 
@@ -159,15 +154,16 @@ static void start(tutti_request *request, bool is_awaited)
         list_for_each(tutti_request, member, &request->members, in_group)
             start_one(member);
 
-    /* Peers need not wait for this rank's next call to get its part. */
-    if (!is_awaited && request->kind == REQUEST_COLLECTIVE)
-        queue_drive(request->comm, is_library_thread);
-    else if (!is_awaited && request->kind == REQUEST_GROUP)
-        queues_drive(engine, is_library_thread);
-    if (!is_awaited)
+    /* Takes the first steps now, so that peers get this rank's data before its next call. */
+    if (!is_awaited) {
+        if (request->kind == REQUEST_COLLECTIVE)
+            queue_drive(request->comm, is_library_thread);
+        else if (request->kind == REQUEST_GROUP)
+            queues_drive(engine, is_library_thread);
         link_finish_copies(engine);
-    if (!is_awaited && (link_is_busy(engine) || engine->queued_count))
-        engine_expect_work(engine);
+        if (link_is_busy(engine) || engine->queued_count)
+            engine_expect_work(engine);
+    }
     engine_unlock(engine);
 }
 
@@ -202,13 +198,8 @@ tutti_status request_submit(tutti_request *request, tutti_request **handle)
 
 /* ---- Waiting ---- */
 
-static tutti_status task_result(const struct task *task)
-{
-    tutti_status status = load_acquire(&task->status);
-    return status > TUTTI_PENDING ? fail(status, "%s", task->cause ? task->cause : tutti_status_text(status)) : status;
-}
-
-/* Nobody else may be watching the messages that a finalize waits for, so its own transfer stands for one of them. */
+/* The program may not be waiting for the messages that hold up a finalize, and then they have no watchdog. So the
+ * finalize's own transfer copies the peer of one of them, for its watchdog to check. */
 static tutti_status poll_finalize(tutti_request *finalize)
 {
     tutti_comm *comm = finalize->comm;
@@ -237,13 +228,13 @@ static tutti_status poll_probe(tutti_request *probe)
     return found ? TUTTI_OK : comm_has_failed(probe->comm) ? comm_error(probe->comm) : TUTTI_PENDING;
 }
 
-/* The result so far of any but a group, with its last error. */
+/* The status of a request that is not a group. An error comes with a last error. */
 static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
 {
     tutti_comm *comm = request->comm;
     tutti_status status;
     if (unlikely(request->kind == REQUEST_TASK))
-        return task_result(&request->task);
+        return outcome_get(&request->task.outcome);
     if (unlikely(comm->is_inherited))
         return comm_error(comm);
     switch (request->kind) {
@@ -254,19 +245,21 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
     case REQUEST_PROBE: return poll_probe(request);
     case REQUEST_FINALIZE: return poll_finalize(request);
     case REQUEST_CREATION:
-        status = load_acquire(&comm->status); /* first, as it may be made and then fail in between */
-        status = status != TUTTI_PENDING && comm->is_created ? TUTTI_OK : status; /* it opens after it is made */
+        /* A communicator that was created and has failed since is a success here. succeed() sets is_created first. */
+        status = load_acquire(&comm->status);
+        status = status != TUTTI_PENDING && comm->is_created ? TUTTI_OK : status;
         break;
     default: status = load_acquire(&request->status);
     }
     return status > TUTTI_PENDING ? comm_error(comm) : status;
 }
 
-/* Tells whether to look again before sleeping. Collectives and makings are watched by whoever drives them. */
-static bool check_watchdog(tutti_request *request, bool is_last_look)
+/* Tells whether to poll again before sleeping. A collective is checked by the thread that steps it, and a creation by
+ * its timer. */
+static bool check_watchdog(tutti_request *request, bool is_last_poll)
 {
     if (request->kind < REQUEST_SEND || request->kind > REQUEST_FINALIZE ||
-        !(watchdog_is_due(request->comm->engine, &request->watchdog) || is_last_look))
+        !(watchdog_is_due(request->comm->engine, &request->watchdog) || is_last_poll))
         return false;
     return watchdog_check(&request->watchdog, request->comm,
                           request->kind == REQUEST_SEND       ? CALL_SEND
@@ -275,7 +268,8 @@ static bool check_watchdog(tutti_request *request, bool is_last_look)
                           &request->transfer);
 }
 
-/* Its own collective first: where each rank has a thread, each should do its own arithmetic. */
+/* A thread steps its own communicator first, so that ranks with a thread each reduce in parallel. A finalize waits for
+ * acknowledgements, which wake nobody, so its idle polls count as contended. */
 static enum progress advance(tutti_request *request)
 {
     struct engine *engine = engine_of(request);
@@ -317,7 +311,7 @@ tutti_status request_await(tutti_request *request, double deadline)
         list_remove(&member->in_group);
         request_free(member, status);
     }
-    return group_result(request);
+    return outcome_get(&request->first_error);
 }
 
 static tutti_status wait_until(tutti_request *request, double deadline)
@@ -345,7 +339,7 @@ tutti_status tutti_test(tutti_request *request)
     return wait_until(request, 0);
 }
 
-/* The first of a request's operations that is not complete, or NULL. */
+/* The request itself or, of a group, its first member that is not complete; NULL if all is complete. */
 static tutti_request *first_pending(tutti_request *request)
 {
     if (!request || request->kind != REQUEST_GROUP) {
@@ -386,12 +380,12 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
     for (bool is_late = false; !(found = any_is_complete(requests, count)) && !is_late;) {
         enum progress progress = engine_progress(engine);
         is_late = deadline != INFINITY && (deadline == 0 || engine_now(engine) >= deadline);
-        bool has_news = false;
+        bool must_poll = false;
         for (size_t i = 0; i < count && progress != PROGRESS_MADE; i++) {
             tutti_request *pending = first_pending(requests[i]);
-            has_news |= !pending || check_watchdog(pending, is_late);
+            must_poll |= !pending || check_watchdog(pending, is_late);
         }
-        if (!has_news && !is_late)
+        if (!must_poll && !is_late)
             engine_pause(&waiter, progress, deadline);
     }
     waiter_reset(&waiter);
@@ -407,8 +401,7 @@ tutti_status tutti_group_start(void)
             return fail(TUTTI_ERR_MEMORY, "no memory for a group");
         open_group->kind = REQUEST_GROUP;
         open_group->comm = NULL;
-        open_group->result = TUTTI_OK;
-        open_group->cause = NULL;
+        open_group->first_error = (struct outcome){TUTTI_OK};
         list_init(&open_group->members);
     }
     group_depth++;
@@ -426,7 +419,7 @@ tutti_status group_end(tutti_request **request, tutti_status (*end_on_devices)(t
         return TUTTI_OK;
     tutti_request *group = open_group;
     open_group = NULL;
-    tutti_status status = group_result(group);
+    tutti_status status = outcome_get(&group->first_error);
     if (status != TUTTI_OK || !first_member(group)) {
         request_free(group, status);
         return end_on_devices ? end_on_devices(status) : status;

@@ -1,10 +1,12 @@
-/* An operation that has been accepted, from its start until its result is handed over. */
+/* A request: an operation whose arguments have been checked, from its start until the program has its result. */
 #ifndef COMM_REQUEST_H
 #define COMM_REQUEST_H
 
 #include "comm/fault.h"
 #include "comm/progress.h"
 #include "comm/watchdog.h"
+
+#include <string.h>
 
 enum request_kind {
     REQUEST_COLLECTIVE,
@@ -15,6 +17,12 @@ enum request_kind {
     REQUEST_CREATION,
     REQUEST_GROUP,
     REQUEST_TASK,
+};
+
+/* A result, with a copy of its last error for whichever thread reads it. */
+struct outcome {
+    _Atomic tutti_status status;
+    char *cause;
 };
 
 struct tutti_request {
@@ -35,7 +43,7 @@ struct tutti_request {
 
             /* Set in a collective that the engine has started for itself. It frees the request, under the lock. */
             void (*on_complete)(tutti_request *request, tutti_status status);
-            struct creation *creation; /* that it is for; NULL once that has ended */
+            struct creation *creation; /* that this allgather is for; NULL once that has ended */
         };
         struct { /* a send, a receive, a probe or a finalize */
             struct transfer transfer;
@@ -43,29 +51,33 @@ struct tutti_request {
             int *ticket;     /* of a probe that claims its message */
             uint64_t number; /* in the recorder */
         };
-        struct {                /* a making */
+        struct {                /* a creation */
             tutti_comm *parent; /* held, or NULL */
-            bool is_hidden;     /* the program never sees the communicator */
+            bool is_hidden;     /* with TUTTI_NO_COLOR: the program never sees `comm`, so the request destroys it */
         };
         struct {                 /* a group */
             struct list members; /* that are not complete */
-            tutti_status result;
-            char *cause;
+            struct outcome first_error;
         };
         struct task {
             tutti_status (*step)(void *context);
             void *context;
             bool serves; /* the library's threads step it too */
             struct list in_tasks;
-            _Atomic tutti_status status;
-            char *cause;
+            struct outcome outcome;
         } task;
     };
 };
 
+static inline void outcome_set(struct outcome *outcome, tutti_status status)
+{
+    outcome->cause = status == TUTTI_OK ? NULL : strdup(tutti_last_error());
+    store_release(&outcome->status, status); /* pairs with outcome_get(), after which the request may be gone */
+}
+
 extern THREAD_LOCAL int group_depth;
 
-/* Every operation returns its refusal through this, so that a group can remember it. */
+/* Returns `status`. An operation's error in its arguments passes through here, so that an open group fails too. */
 tutti_status refuse(tutti_status status) __attribute__((cold));
 
 /* Fills in what all kinds have, and holds the communicator. */
@@ -77,14 +89,14 @@ static inline void request_init(tutti_request *request, enum request_kind kind, 
     comm_hold(comm);
 }
 
-/* Takes over a request that is not started, and which may be on the stack. It is noted in this thread's group, or
- * started and put in *handle, or with no handle waited for. */
+/* Takes over a request that has not started, and which may be on the stack. Inside a group, it only adds it to the
+ * group. Otherwise it starts it, and puts it in *handle or, with no handle, waits for it. */
 tutti_status request_submit(tutti_request *request, tutti_request **handle);
 
-/* Waits for a started request, until clock_now() == deadline. */
+/* Waits for a started request, until engine_now() reaches `deadline`. */
 tutti_status request_await(tutti_request *request, double deadline);
 
-/* Lets go of all that a request has, apart from its own memory. `status` is its result, or why it never started. */
+/* Releases all that a request holds, apart from its own memory. `status` is its result, or why it never started. */
 void request_end(tutti_request *request, tutti_status status);
 
 /* The host's part of tutti_group_end(). `end_on_devices` is NULL unless the group has operations on devices too. */

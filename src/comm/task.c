@@ -1,9 +1,6 @@
-/* Operations of the program's own, which its threads step whatever they wait for. */
+/* Tasks: operations that the program defines with a step function. progress.c steps them during every wait. */
 #include "base/pool.h"
 #include "comm/request.h"
-
-#include <pthread.h>
-#include <string.h>
 
 static tutti_status start(struct engine *engine, tutti_status (*step)(void *context), void *context, bool serves,
                           tutti_request **request)
@@ -13,19 +10,19 @@ static tutti_status start(struct engine *engine, tutti_status (*step)(void *cont
     *request = NULL;
     if (group_depth)
         return refuse(fail(TUTTI_ERR_USAGE, "a task cannot start inside a group"));
-    tutti_request *made = pool_alloc(sizeof *made);
-    tutti_status status = made ? engine_enter(engine) : fail(TUTTI_ERR_MEMORY, "no memory for a request");
+    tutti_request *task = pool_alloc(sizeof *task);
+    tutti_status status = task ? engine_enter(engine) : fail(TUTTI_ERR_MEMORY, "no memory for a request");
     if (status != TUTTI_OK) {
-        pool_free(made, sizeof *made);
+        pool_free(task, sizeof *task);
         return status;
     }
-    *made = (tutti_request){.kind = REQUEST_TASK, .task = {step, context, serves, .status = TUTTI_PENDING}};
+    *task = (tutti_request){.kind = REQUEST_TASK, .task = {step, context, serves, .outcome = {TUTTI_PENDING}}};
     pthread_mutex_lock(&engine->task_lock);
-    list_append(&engine->tasks, &made->task.in_tasks);
+    list_append(&engine->tasks, &task->task.in_tasks);
     engine->task_count++;
     engine->serving_count += serves;
     pthread_mutex_unlock(&engine->task_lock);
-    *request = made;
+    *request = task;
     tutti_task_wake();
     return TUTTI_OK;
 }
@@ -54,7 +51,7 @@ void tutti_thread_hide(void)
 void tutti_task_wake(void)
 {
     pthread_mutex_lock(&process_engine.task_lock);
-    if (process_engine.task_count) /* and so the engine runs */
+    if (process_engine.task_count) /* each task keeps the engine running */
         engine_wake(&process_engine);
     pthread_mutex_unlock(&process_engine.task_lock);
 }
