@@ -286,6 +286,35 @@ static void the_survivors_of_a_death_name_it_and_shrink(void **state)
     }
 }
 
+/* The leader dies one step later each time, so at some step only a few members have its commit. */
+static void a_shrink_that_loses_its_leader_succeeds_on_all_or_none(void **state)
+{
+    (void)state;
+    int trials_with[RANKS] = {0}; /* by the number of ranks that have succeeded */
+    for (int steps = 0; trials_with[RANKS - 1] < 12; steps++) {
+        tutti_comm *comms[RANKS], *children[RANKS];
+        tutti_request *requests[RANKS];
+        int successes = 0;
+        open_simulated(comms, seed);
+        for (int rank = 0; rank < RANKS; rank++)
+            assert_ok(tutti_comm_shrink(comms[rank], NULL, 0, &children[rank], &requests[rank]));
+        for (int step = 0; step < steps; step++)
+            network_step();
+        network_kill(0);
+        for (int rank = 1; rank < RANKS; rank++)
+            successes += tutti_wait(requests[rank]) == TUTTI_OK;
+        if (successes != 0 && successes != RANKS - 1)
+            fail_msg("after %d steps, %d of the survivors have succeeded", steps, successes);
+        trials_with[successes]++;
+        tutti_comm_abort(children[0], NULL);
+        tutti_wait(requests[0]);
+        destroy_all(children, RANKS);
+        destroy_all(comms, RANKS);
+        network_close();
+    }
+    assert_int_not_equal(trials_with[0], 0);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -294,6 +323,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(a_sum_survives_reordering_and_breaks_and_a_seed_repeats_it),
         cmocka_unit_test(a_timeout_runs_on_the_simulated_clock),
         cmocka_unit_test(the_survivors_of_a_death_name_it_and_shrink),
+        cmocka_unit_test(a_shrink_that_loses_its_leader_succeeds_on_all_or_none),
     };
     if (argc > 1)
         seed = strtoull(argv[1], NULL, 0);
