@@ -1,13 +1,10 @@
-#include "base/aliases.h"
+#include "base/settings.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 #define SEPARATORS ", \t"
-
-/* Turns an alias's value into its setting's. Returns NULL, or why it has no effect. */
-typedef const char *translator(char value[SETTING_TEXT_BYTES]);
 
 static const char not_understood[] = "the value is not one that NCCL knows";
 
@@ -47,52 +44,45 @@ static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
     return NULL;
 }
 
-static const char *translate_shm_disable(char value[SETTING_TEXT_BYTES])
-{
-    if (strcmp(value, "1") != 0)
-        return strcmp(value, "0") == 0 ? "shared memory is on by default" : not_understood;
-    snprintf(value, SETTING_TEXT_BYTES, NETWORK_TRANSPORTS);
-    return NULL;
-}
+#define NAMES(suffix) "MCCL_" suffix, "NCCL_" suffix
 
-static const char *translate_ib_disable(char value[SETTING_TEXT_BYTES])
-{
-    if (strcmp(value, "1") != 0)
-        return strcmp(value, "0") == 0 ? "RDMA is on by default" : not_understood;
-    snprintf(value, SETTING_TEXT_BYTES, "none");
-    return NULL;
-}
-
-/* MCCL's name counts before NCCL's, and an earlier row before a later one. */
-#define NAMES(suffix)                  \
-    {                                  \
-        "MCCL_" suffix, "NCCL_" suffix \
-    }
-
+/* An MCCL_ name takes precedence over its NCCL_ name, and an earlier row over a later row. */
 static const struct alias {
     const char *names[2];
-    const char *setting;   /* NULL if there is none, for the reason below */
-    translator *translate; /* NULL if the value is the same */
-    const char *reason;
+    const char *setting;                                      /* NULL if there is none, for the reason below */
+    const char *(*translate)(char value[SETTING_TEXT_BYTES]); /* NULL if the value is the same */
+    const char *reason; /* why the alias has no effect; with `if_set`, why 0 has none */
+    const char *if_set; /* for an alias that is 0 or 1: the setting's value for 1 */
 } table[] = {
-    {NAMES("DEBUG"), "TUTTI_DEBUG", translate_level},
-    {NAMES("DEBUG_FILE"), "TUTTI_DEBUG_FILE"},
-    {NAMES("SOCKET_IFNAME"), "TUTTI_SOCKET_IFNAME"},
-    {NAMES("COMM_ID"), "TUTTI_COMM_ID"},
-    {NAMES("HOSTID"), "TUTTI_HOSTID"},
-    {NAMES("ALGO"), "TUTTI_ALGO", translate_algorithms},
-    {NAMES("ALGOS"), "TUTTI_ALGO", translate_algorithms},
-    {NAMES("SHM_DISABLE"), "TUTTI_TRANSPORTS", translate_shm_disable},
-    {NAMES("IB_DISABLE"), "TUTTI_IB_HCA", translate_ib_disable},
-    {NAMES("IB_HCA"), "TUTTI_IB_HCA"},
-    {NAMES("IB_GID_INDEX"), "TUTTI_IB_GID_INDEX"},
-    {NAMES("TOPO_DUMP_FILE"), "TUTTI_TOPO_DUMP_FILE"},
-    {NAMES("PROTO"), .reason = "Tutti has no LL or LL128, and picks its method by size"},
-    {NAMES("PROTOS"), .reason = "Tutti has no LL or LL128, and picks its method by size"},
-    {NAMES("P2P_DISABLE"), .reason = "GPUs use peer access wherever their driver allows it"},
-    {NAMES("NET_SHARED_BUFFERS"), .reason = "all communicators always share a process's connections and buffers"},
-    {NAMES("NET_GDR_LEVEL"), .reason = "Tutti does not use GPUDirect RDMA"},
+    {{NAMES("DEBUG")}, "TUTTI_DEBUG", translate_level},
+    {{NAMES("DEBUG_FILE")}, "TUTTI_DEBUG_FILE"},
+    {{NAMES("SOCKET_IFNAME")}, "TUTTI_SOCKET_IFNAME"},
+    {{NAMES("COMM_ID")}, "TUTTI_COMM_ID"},
+    {{NAMES("HOSTID")}, "TUTTI_HOSTID"},
+    {{NAMES("ALGO")}, "TUTTI_ALGO", translate_algorithms},
+    {{NAMES("ALGOS")}, "TUTTI_ALGO", translate_algorithms},
+    {{NAMES("SHM_DISABLE")}, "TUTTI_TRANSPORTS", NULL, "shared memory is on by default", NETWORK_TRANSPORTS},
+    {{NAMES("IB_DISABLE")}, "TUTTI_IB_HCA", NULL, "RDMA is on by default", "none"},
+    {{NAMES("IB_HCA")}, "TUTTI_IB_HCA"},
+    {{NAMES("IB_GID_INDEX")}, "TUTTI_IB_GID_INDEX"},
+    {{NAMES("TOPO_DUMP_FILE")}, "TUTTI_TOPO_DUMP_FILE"},
+    {{NAMES("PROTO")}, .reason = "Tutti has no LL or LL128, and picks its method by size"},
+    {{NAMES("PROTOS")}, .reason = "Tutti has no LL or LL128, and picks its method by size"},
+    {{NAMES("P2P_DISABLE")}, .reason = "GPUs use peer access wherever their driver allows it"},
+    {{NAMES("NET_SHARED_BUFFERS")}, .reason = "all communicators always share a process's connections and buffers"},
+    {{NAMES("NET_GDR_LEVEL")}, .reason = "Tutti does not use GPUDirect RDMA"},
 };
+
+/* Turns an alias's value into its setting's. Returns NULL, or why it has no effect. */
+static const char *translate(const struct alias *alias, char value[SETTING_TEXT_BYTES])
+{
+    if (!alias->if_set)
+        return alias->translate ? alias->translate(value) : alias->reason;
+    if (strcmp(value, "1") != 0)
+        return strcmp(value, "0") == 0 ? alias->reason : not_understood;
+    snprintf(value, SETTING_TEXT_BYTES, "%s", alias->if_set);
+    return NULL;
+}
 
 size_t aliases_read(const char *setting, char value[SETTING_TEXT_BYTES], const char **source)
 {
@@ -101,7 +91,7 @@ size_t aliases_read(const char *setting, char value[SETTING_TEXT_BYTES], const c
             continue;
         for (size_t i = 0; i < COUNT_OF(alias->names); i++) {
             size_t length = variable_read(alias->names[i], value);
-            if (length && !(alias->translate && alias->translate(value))) {
+            if (length && !translate(alias, value)) {
                 *source = alias->names[i];
                 return length < SETTING_TEXT_BYTES ? strlen(value) : length;
             }
@@ -123,12 +113,10 @@ static const struct alias *find_alias(const char *name)
 static bool describe_variable(const char *name, char note[ERROR_BYTES])
 {
     const struct alias *alias = find_alias(name);
-    const char *reason = alias ? alias->reason : "Tutti has no such setting";
     char value[SETTING_TEXT_BYTES];
     variable_read(name, value);
-    if (alias && alias->translate)
-        reason = alias->translate(value);
-    if (!alias || !alias->setting || reason) {
+    const char *reason = alias ? translate(alias, value) : "Tutti has no such setting";
+    if (reason) {
         text_append(note, ERROR_BYTES, "has no effect: %s", reason);
         return reason != not_understood;
     }
@@ -143,7 +131,7 @@ static bool describe_variable(const char *name, char note[ERROR_BYTES])
 }
 
 /* With no visitor, the facts go to the log. */
-void aliases_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+void aliases_describe(fact_visitor *visit, void *context)
 {
     for (char **variable = environ; *variable; variable++) {
         char name[64], value[SETTING_TEXT_BYTES], note[ERROR_BYTES] = "";

@@ -35,17 +35,17 @@ void arena_unmap(struct arena *arena)
 
 tutti_status arena_open(struct engine *engine)
 {
+    struct descriptor *file = &engine->allocator.file;
     engine->allocator = (struct arena_allocator){.used = sizeof(struct arena)};
     struct rlimit limit = {RLIM_INFINITY};
     getrlimit(RLIMIT_FSIZE, &limit);
     uint64_t file_bytes = min_size(limit.rlim_cur, ARENA_BYTES + heap_bytes);
     if (file_bytes < ARENA_BYTES) /* the kernel's answer would be SIGXFSZ */
         return fail(TUTTI_ERR_SYSTEM, "ulimit -f must allow 1 GiB, the size of the sparse file that ranks share");
-    if (!descriptor_open(engine, &engine->allocator.file, memfd_create("tutti", MFD_CLOEXEC | MFD_ALLOW_SEALING)) ||
-        ftruncate(engine->allocator.file.fd, (off_t)file_bytes) != 0 ||
-        fcntl(engine->allocator.file.fd, F_ADD_SEALS, SEALS) != 0)
+    if (!descriptor_open(engine, file, memfd_create("tutti", MFD_CLOEXEC | MFD_ALLOW_SEALING)) ||
+        ftruncate(file->fd, (off_t)file_bytes) != 0 || fcntl(file->fd, F_ADD_SEALS, SEALS) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot create shared memory: %m");
-    if (!(engine->arena = arena_map(engine->allocator.file.fd)))
+    if (!(engine->arena = arena_map(file->fd)))
         return TUTTI_ERR_MEMORY;
     engine->arena->file_bytes = file_bytes;
     return TUTTI_OK;

@@ -45,6 +45,8 @@ static inline bool is_error(int status)
     return status > TUTTI_PENDING && status <= TUTTI_ERR_CANCELLED;
 }
 
+typedef void fact_visitor(const tutti_fact *fact, void *context);
+
 enum log_level { LOG_NONE, LOG_VERSION, LOG_WARN, LOG_INFO, LOG_TRACE };
 
 /* Whether this thread holds an engine's lock. It is kept up only where assertions are on. */
@@ -56,8 +58,9 @@ void log_configure(enum log_level level, const char *path);
 /* Adds one line to the log, if TUTTI_DEBUG asks for its level. Control characters in it become '?'. No file may be
  * written under the engine's lock, so log_later() only keeps the line for log_flush(), which the service thread calls
  * at least once a second. */
-void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
-void log_later(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
+#define log_line(...) log_message(false, __VA_ARGS__)
+#define log_later(...) log_message(true, __VA_ARGS__)
+void log_message(bool is_deferred, enum log_level level, const char *format, ...) PRINTF_LIKE(3);
 void log_flush(void);
 
 /* The place of a word in a list that ends in NULL, whatever its case; or -1. */
@@ -86,6 +89,12 @@ static inline size_t min_size(size_t a, size_t b)
 static inline size_t max_size(size_t a, size_t b)
 {
     return a > b ? a : b;
+}
+
+/* The least `order` for which 2^order holds `bytes`, but at least `min_order`. */
+static inline int size_order(size_t bytes, int min_order)
+{
+    return bytes <= (size_t)1 << min_order ? min_order : 64 - __builtin_clzll(bytes - 1);
 }
 
 static inline size_t round_up(size_t value, size_t unit)

@@ -22,11 +22,6 @@ struct heap_view {
     struct heap_view *smaller;
 };
 
-static int order_of(size_t bytes)
-{
-    return bytes <= 1 << SMALLEST_ORDER ? SMALLEST_ORDER : 64 - __builtin_clzll(bytes - 1);
-}
-
 static int compare(const void *left, const void *right)
 {
     const struct heap_buffer *a = left, *b = right;
@@ -40,28 +35,30 @@ static struct heap_buffer *find(struct engine *engine, const void *address)
     return node ? *node : NULL;
 }
 
-static void add_to_free_list(struct engine *engine, struct heap_buffer *buffer)
+static void add_to_free_list(struct heap *heap, struct heap_buffer *buffer)
 {
-    buffer->next_free = engine->heap.free_lists[order_of(buffer->bytes)];
-    engine->heap.free_lists[order_of(buffer->bytes)] = buffer;
+    struct heap_buffer **list = &heap->free_lists[size_order(buffer->bytes, SMALLEST_ORDER)];
+    buffer->next_free = *list;
+    *list = buffer;
 }
 
-static struct heap_buffer *reserve(struct engine *engine, int order)
+static struct heap_buffer *reserve(struct heap *heap, size_t bytes, uint64_t file_bytes)
 {
-    struct heap_buffer *buffer = engine->heap.free_lists[order];
+    int order = size_order(bytes, SMALLEST_ORDER);
+    struct heap_buffer *buffer = heap->free_lists[order];
     if (buffer) {
-        engine->heap.free_lists[order] = buffer->next_free;
-    } else if (1ULL << order <= engine->arena->file_bytes - ARENA_BYTES - engine->heap.used &&
-               (buffer = malloc(sizeof *buffer))) {
-        *buffer = (struct heap_buffer){.offset = ARENA_BYTES + engine->heap.used, .epoch = engine->heap.epoch};
-        engine->heap.used += 1ULL << order;
+        heap->free_lists[order] = buffer->next_free;
+    } else if (1ULL << order <= file_bytes - ARENA_BYTES - heap->used && (buffer = malloc(sizeof *buffer))) {
+        *buffer = (struct heap_buffer){.offset = ARENA_BYTES + heap->used, .epoch = heap->epoch};
+        heap->used += 1ULL << order;
     }
     return buffer;
 }
 
 void *heap_alloc(struct engine *engine, size_t bytes)
 {
-    struct heap_buffer *buffer = bytes < engine->arena->file_bytes ? reserve(engine, order_of(bytes)) : NULL;
+    uint64_t file_bytes = engine->arena->file_bytes;
+    struct heap_buffer *buffer = bytes < file_bytes ? reserve(&engine->heap, bytes, file_bytes) : NULL;
     if (!buffer) {
         fail(TUTTI_ERR_MEMORY, "cannot allocate %zu bytes: that is past 16 TiB in all, or past ulimit -f", bytes);
         return NULL;
@@ -76,7 +73,7 @@ void *heap_alloc(struct engine *engine, size_t bytes)
     fail(TUTTI_ERR_MEMORY, "cannot allocate %zu bytes: %m", bytes);
     if (buffer->start != MAP_FAILED)
         munmap(buffer->start, bytes);
-    add_to_free_list(engine, buffer);
+    add_to_free_list(&engine->heap, buffer);
     return NULL;
 }
 
@@ -97,7 +94,7 @@ enum heap_origin heap_free(struct engine *engine, void *start)
         return HEAP_INHERITED;
     }
     engine->heap.buffers--;
-    add_to_free_list(engine, buffer);
+    add_to_free_list(&engine->heap, buffer);
     return HEAP_OWN;
 }
 
@@ -127,7 +124,7 @@ tutti_status heap_view_at(struct heap_view **view, struct arena *arena, uint64_t
     if (offset < ARENA_BYTES || offset >= arena->file_bytes || bytes > arena->file_bytes - offset)
         return fail(TUTTI_ERR_ARGUMENT, "key is not that of any memory");
     if (!*view || (*view)->bytes < offset + bytes) {
-        size_t size = (size_t)1 << order_of(offset + bytes);
+        size_t size = (size_t)1 << size_order(offset + bytes, SMALLEST_ORDER);
         struct heap_view *larger = malloc(sizeof *larger);
         char *start = larger ? mremap(arena, 0, size, MREMAP_MAYMOVE) : MAP_FAILED;
         if (start == MAP_FAILED) {

@@ -58,38 +58,25 @@ void log_flush(void)
     }
 }
 
-__attribute__((format(printf, 3, 0))) static void format_line(char text[LINE_BYTES], enum log_level level,
-                                                              const char *format, va_list arguments)
-{
-    char *end = stpcpy(text, level == LOG_WARN ? "warning: " : "");
-    vsnprintf(end, LINE_BYTES - (size_t)(end - text), format, arguments);
-    text_sanitize(text);
-}
-
-void log_line(enum log_level level, const char *format, ...)
+void log_message(bool is_deferred, enum log_level level, const char *format, ...)
 {
     if (level > threshold)
         return;
-    char text[LINE_BYTES];
+    char text[LINE_BYTES], *end = stpcpy(text, level == LOG_WARN ? "warning: " : "");
     int saved_errno = errno;
     va_list arguments;
     va_start(arguments, format);
-    format_line(text, level, format, arguments);
+    vsnprintf(end, LINE_BYTES - (size_t)(end - text), format, arguments);
     va_end(arguments);
-    log_flush();
-    write_line(text);
+    text_sanitize(text);
+    struct pending_line *line;
+    if (!is_deferred) {
+        log_flush();
+        write_line(text);
+    } else if ((line = malloc(sizeof *line))) {
+        memcpy(line->text, text, sizeof text);
+        for (line->next = pending; !atomic_compare_exchange_weak(&pending, &line->next, line);)
+            continue;
+    }
     errno = saved_errno;
-}
-
-void log_later(enum log_level level, const char *format, ...)
-{
-    struct pending_line *line = level <= threshold ? malloc(sizeof *line) : NULL;
-    if (!line)
-        return;
-    va_list arguments;
-    va_start(arguments, format);
-    format_line(line->text, level, format, arguments);
-    va_end(arguments);
-    for (line->next = pending; !atomic_compare_exchange_weak(&pending, &line->next, line);)
-        continue;
 }

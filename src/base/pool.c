@@ -17,14 +17,9 @@ static struct {
     struct block *free_lists[LARGEST_ORDER + 1]; /* blocks of 2^index bytes */
 } pool;
 
-static int order_of(size_t bytes)
-{
-    return bytes <= 1 << SMALLEST_ORDER ? SMALLEST_ORDER : 64 - __builtin_clzll(bytes - 1);
-}
-
 void *pool_alloc(size_t bytes)
 {
-    int order = order_of(bytes);
+    int order = size_order(bytes, SMALLEST_ORDER);
     void *fresh;
     if (order <= LARGEST_ORDER) {
         bytes = (size_t)1 << order;
@@ -43,7 +38,7 @@ void *pool_alloc(size_t bytes)
 
 void pool_free(void *block, size_t bytes)
 {
-    int order = order_of(bytes);
+    int order = size_order(bytes, SMALLEST_ORDER);
     if (block && order <= LARGEST_ORDER) {
         lock_acquire(&pool.lock);
         if (pool.cached_bytes < CACHE_LIMIT) {

@@ -1,24 +1,37 @@
 #include "base/settings.h"
 
-#include "base/aliases.h"
-
 #include <ctype.h>
+#include <float.h>
 #include <locale.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-struct setting;
-
-/* Stores the value, which is trimmed and may be changed. Returns NULL, or what a value must be. */
-typedef const char *setting_parser(const struct setting *setting, char *value, void *field);
+/* How a value is written, which also gives the type of its field: see parse(). */
+enum syntax {
+    CHOICE,
+    CHOICES,
+    SWITCH,
+    NUMBER,
+    POSITIVE,
+    STAGING,
+    PORT,
+    PORT_RANGE,
+    FLOWS,
+    GID_INDEX,
+    VERSION,
+    TEXT,
+    SECRET,
+    ADAPTERS,
+    PATH,
+    TRACE
+};
 
 struct setting {
     const char *name;
     size_t field;
-    setting_parser *parse;
+    enum syntax syntax;
     const char *const *choices; /* ends in NULL */
     const char *default_value;
     const char *help;
@@ -32,173 +45,67 @@ static const char *const transport_names[] = {"shm", "tcp", "ofi", "ucx", NULL};
 static const char *const level_names[] = {"none", "version", "warn", "info", "trace", NULL};
 static const char *const switch_names[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
 
-static const char *parse_choice(const struct setting *setting, char *value, void *field)
-{
-    int choice = text_find_word(setting->choices, value);
-    if (choice < 0)
-        return "one of";
-    *(int *)field = choice;
-    return NULL;
-}
-
-static const char *parse_choices(const struct setting *setting, char *value, void *field)
+static bool parse_choices(const char *const *choices, char *value, unsigned *field)
 {
     unsigned chosen = 0;
     for (char *rest, *word = strtok_r(value, ", \t", &rest); word; word = strtok_r(NULL, ", \t", &rest)) {
-        int choice = text_find_word(setting->choices, word);
+        int choice = text_find_word(choices, word);
         if (choice < 0)
-            return "a list of";
+            return false;
         chosen |= 1U << choice;
     }
-    if (!chosen)
-        return "a list of";
-    *(unsigned *)field = chosen;
-    return NULL;
+    if (chosen)
+        *field = chosen;
+    return chosen;
 }
 
-static const char *parse_switch(const struct setting *setting, char *value, void *field)
+static bool parse_real(const char *value, double min, double max, double *field)
 {
-    (void)setting;
-    int choice = text_find_word(switch_names, value);
-    if (choice < 0)
-        return "0 or 1";
-    *(bool *)field = choice % 2;
-    return NULL;
-}
-
-static const char *parse_number(const struct setting *setting, char *value, void *field)
-{
-    (void)setting;
     char *end;
     locale_t plain = newlocale(LC_NUMERIC_MASK, "C", NULL); /* the program's locale may have a decimal comma */
     double number = strtod_l(value, &end, plain);
     freelocale(plain);
-    if (*end || !isfinite(number) || number < 0)
-        return "a number, 0 or more, with no unit";
-    *(double *)field = number;
-    return NULL;
+    bool is_valid = !*end && number >= min && number <= max;
+    if (is_valid)
+        *field = number;
+    return is_valid;
 }
 
-static const char *parse_positive(const struct setting *setting, char *value, void *field)
+static bool parse_int(const char *value, int min, int max, int *field)
 {
-    double number = 0;
-    parse_number(setting, value, &number);
-    if (number == 0)
-        return "a number above 0, with no unit";
-    *(double *)field = number;
-    return NULL;
+    char *end;
+    long number = strtol(value, &end, 10);
+    bool is_valid = !end[strspn(end, " \t")] && number >= min && number <= max;
+    if (is_valid)
+        *field = (int)number;
+    return is_valid;
 }
 
-static const char *parse_staging(const struct setting *setting, char *value, void *field)
+static bool parse_port_range(char *value, struct port_range *field)
 {
-    double number = 0;
-    parse_number(setting, value, &number);
-    if (number < 0.01 || number > 4096)
-        return "a number of MiB, from 0.01 to 4096";
-    *(double *)field = number;
-    return NULL;
-}
-
-static int read_port(char **text)
-{
-    long port = strtol(*text, text, 10);
-    *text += strspn(*text, " \t");
-    return port >= 1 && port <= UINT16_MAX ? (int)port : 0;
-}
-
-static const char *parse_port(const struct setting *setting, char *value, void *field)
-{
-    (void)setting;
-    int port = read_port(&value);
-    if (!port || *value)
-        return "a port, from 1 to 65535";
-    *(int *)field = port;
-    return NULL;
-}
-
-static const char *parse_port_range(const struct setting *setting, char *value, void *field)
-{
-    (void)setting;
     struct port_range range;
-    range.first = range.last = read_port(&value);
-    if (*value == '-' || *value == ':') {
-        value++;
-        range.last = read_port(&value);
-    }
-    if (!range.first || range.last < range.first || *value)
-        return "a range of ports, like 50000-50100";
-    *(struct port_range *)field = range;
-    return NULL;
+    const char *first = strsep(&value, "-:"), *last = value ? value : first;
+    bool is_valid =
+        parse_int(first, 1, UINT16_MAX, &range.first) && parse_int(last, range.first, UINT16_MAX, &range.last);
+    if (is_valid)
+        *field = range;
+    return is_valid;
 }
 
-static const char *parse_flows(const struct setting *setting, char *value, void *field)
+static bool is_adapter_list(const char *value)
 {
-    (void)setting;
-    bool is_auto = strcasecmp(value, "auto") == 0;
-    long flows = strtol(value, &value, 10);
-    if (!is_auto && (*value || flows < 1 || flows > 32))
-        return "auto, or a number from 1 to 32";
-    *(int *)field = (int)flows;
-    return NULL;
-}
-
-static const char *parse_text(const struct setting *setting, char *value, void *field)
-{
-    (void)setting;
-    snprintf(field, SETTING_TEXT_BYTES, "%s", value);
-    return NULL;
-}
-
-bool settings_secret_is_made_up(const char *secret)
-{
-    return strncmp(secret, TUTTI_MADE_UP_SECRET, strlen(TUTTI_MADE_UP_SECRET)) == 0;
-}
-
-/* "none" is a secret like any other, which everybody knows. */
-static const char *parse_secret(const struct setting *setting, char *value, void *field)
-{
-    if (settings_secret_is_made_up(value))
-        return NULL;
-    char none[] = "none";
-    return parse_text(setting, strcasecmp(value, none) == 0 ? none : value, field);
-}
-
-static const char *parse_adapters(const struct setting *setting, char *value, void *field)
-{
-    bool is_valid = !strchr(value + 1, '^');
     for (const char *colon = value; (colon = strchr(colon + 1, ':'));)
-        is_valid &= isdigit((unsigned char)colon[1]) != 0;
-    return is_valid ? parse_text(setting, value, field) : "a list like mlx5_0:1,mlx5_1, with any ^ at its start";
+        if (!isdigit((unsigned char)colon[1]))
+            return false;
+    return !strchr(value + 1, '^');
 }
 
-static const char *parse_gid_index(const struct setting *setting, char *value, void *field)
+/* %h becomes the host's name and %p the process id. */
+static void expand_path(const char *value, char field[SETTING_TEXT_BYTES])
 {
-    (void)setting;
-    bool is_auto = strcasecmp(value, "auto") == 0;
-    long index = is_auto ? -1 : strtol(value, &value, 10);
-    if (!is_auto && (*value || index < -1 || index > 255)) /* -1 is NCCL's word for auto */
-        return "auto, or a number from 0 to 255";
-    *(int *)field = (int)index;
-    return NULL;
-}
-
-static const char *parse_version(const struct setting *setting, char *value, void *field)
-{
-    (void)setting;
-    long code = strtol(value, &value, 10);
-    if (*value || code < 2000 || code > 999999)
-        return "a version as one number, like 23007 for 2.30.7";
-    *(int *)field = (int)code;
-    return NULL;
-}
-
-/* Like text, but %h becomes the host's name and %p the process id. */
-static const char *parse_path(const struct setting *setting, char *value, void *field)
-{
-    (void)setting;
     char host[256] = "";
     gethostname(host, sizeof host - 1);
-    for (*(char *)field = '\0'; *value; value++) {
+    for (*field = '\0'; *value; value++) {
         if (value[0] == '%' && value[1] == 'h')
             text_append(field, SETTING_TEXT_BYTES, "%s", host), value++;
         else if (value[0] == '%' && value[1] == 'p')
@@ -206,81 +113,129 @@ static const char *parse_path(const struct setting *setting, char *value, void *
         else
             text_append(field, SETTING_TEXT_BYTES, "%c", *value);
     }
+}
+
+bool settings_secret_is_made_up(const char *secret)
+{
+    return strncmp(secret, TUTTI_MADE_UP_SECRET, strlen(TUTTI_MADE_UP_SECRET)) == 0;
+}
+
+static const char *store_text(const char *text, char field[SETTING_TEXT_BYTES])
+{
+    snprintf(field, SETTING_TEXT_BYTES, "%s", text);
     return NULL;
 }
 
-/* A path, where words like "off" and "1" are not taken for the names of files. */
-static const char *parse_trace(const struct setting *setting, char *value, void *field)
+/* Stores `value`, which it may overwrite, and returns NULL. Or leaves `field` alone, and returns what a value must be.
+ */
+static const char *parse(const struct setting *setting, char *value, void *field)
 {
-    bool is_on;
-    if (parse_switch(setting, value, &is_on))
-        return parse_path(setting, value, field);
-    snprintf(field, SETTING_TEXT_BYTES, "%s", is_on ? "" : "none");
-    return NULL;
+    int choice = text_find_word(setting->choices ? setting->choices : switch_names, value);
+    bool is_auto = strcasecmp(value, "auto") == 0;
+    switch (setting->syntax) {
+    case CHOICE:
+        if (choice >= 0)
+            *(int *)field = choice;
+        return choice >= 0 ? NULL : "one of";
+    case CHOICES: return parse_choices(setting->choices, value, field) ? NULL : "a list of";
+    case SWITCH:
+        if (choice >= 0)
+            *(bool *)field = choice % 2;
+        return choice >= 0 ? NULL : "0 or 1";
+    case NUMBER: return parse_real(value, 0, DBL_MAX, field) ? NULL : "a number, 0 or more, with no unit";
+    case POSITIVE: return parse_real(value, DBL_MIN, DBL_MAX, field) ? NULL : "a number above 0, with no unit";
+    case STAGING: return parse_real(value, 0.01, 4096, field) ? NULL : "a number of MiB, from 0.01 to 4096";
+    case PORT: return parse_int(value, 1, UINT16_MAX, field) ? NULL : "a port, from 1 to 65535";
+    case PORT_RANGE: return parse_port_range(value, field) ? NULL : "a range of ports, like 50000-50100";
+    case FLOWS: /* auto leaves the field 0 */
+        return is_auto || parse_int(value, 1, 32, field) ? NULL : "auto, or a number from 1 to 32";
+    case GID_INDEX: /* -1 is NCCL's word for auto */
+        return parse_int(is_auto ? "-1" : value, -1, 255, field) ? NULL : "auto, or a number from 0 to 255";
+    case VERSION:
+        return parse_int(value, 2000, 999999, field) ? NULL : "a version as one number, like 23007 for 2.30.7";
+    case SECRET: /* "none", in any case, is a secret that everybody knows */
+        return settings_secret_is_made_up(value) ? NULL : store_text(strcasecmp(value, "none") ? value : "none", field);
+    case ADAPTERS:
+        return is_adapter_list(value) ? store_text(value, field)
+                                      : "a list like mlx5_0:1,mlx5_1, with any ^ at its start";
+    case TRACE: /* a path, but words like "off" and "1" are not taken for file names */
+    case PATH:
+        expand_path(setting->syntax == PATH || choice < 0 ? value : choice % 2 ? "" : "none", field);
+        return NULL;
+    default: return store_text(value, field);
+    }
 }
 
 #define FIELD(name) offsetof(struct settings, name)
 
 static const struct setting table[] = {
-    {"TUTTI_TRANSPORTS", FIELD(transports), parse_choices, transport_names, "shm," NETWORK_TRANSPORTS,
+    {"TUTTI_TRANSPORTS", FIELD(transports), CHOICES, transport_names, "shm," NETWORK_TRANSPORTS,
      "The links that may be used. Without shm, each rank acts as a host of its own. If the list leaves out tcp, "
      "hosts must talk through ofi or ucx, or init fails."},
-    {"TUTTI_TIMEOUT", FIELD(timeout), parse_number, NULL, "0",
+    {"TUTTI_TIMEOUT", FIELD(timeout), NUMBER, NULL, "0",
      "Seconds that an operation may wait with no progress before it fails; 0 means never."},
-    {"TUTTI_STALL", FIELD(stall), parse_number, NULL, "10",
+    {"TUTTI_STALL", FIELD(stall), NUMBER, NULL, "10",
      "Seconds after which a wait for a late rank is logged; 0 logs no stall at all."},
-    {"TUTTI_TRACE", FIELD(trace), parse_trace, NULL, "",
+    {"TUTTI_TRACE", FIELD(trace), TRACE, NULL, "",
      "The file for the ranks' last calls after a failure, or none. By default tutti-UID-PROGRAM.json in TMPDIR."},
-    {"TUTTI_SINGLE_COPY", FIELD(single_copy), parse_switch, NULL, "1",
+    {"TUTTI_SINGLE_COPY", FIELD(single_copy), SWITCH, NULL, "1",
      "0 keeps a rank from calling process_vm_readv, for a sandbox that would kill it for that."},
-    {"TUTTI_REPRODUCIBLE", FIELD(reproducible), parse_switch, NULL, "0",
+    {"TUTTI_REPRODUCIBLE", FIELD(reproducible), SWITCH, NULL, "0",
      "1 makes reductions across hosts give the same bits as on one host."},
-    {"TUTTI_ALGO", FIELD(algorithms), parse_choices, settings_algorithm_names, "auto",
+    {"TUTTI_ALGO", FIELD(algorithms), CHOICES, settings_algorithm_names, "auto",
      "The algorithms to use across hosts, in the calls that one of them can serve."},
-    {"TUTTI_LATENCY", FIELD(latency), parse_positive, NULL, "",
+    {"TUTTI_LATENCY", FIELD(latency), POSITIVE, NULL, "",
      "Microseconds between hosts, for the choice of algorithm. 20 by default, or 6 if they are on one machine."},
-    {"TUTTI_BANDWIDTH", FIELD(bandwidth), parse_positive, NULL, "10",
+    {"TUTTI_BANDWIDTH", FIELD(bandwidth), POSITIVE, NULL, "10",
      "Gbit/s that a host can send, and receive at the same time, for the choice of algorithm."},
-    {"TUTTI_KERNELS", FIELD(kernels), parse_choice, settings_kernel_names, "auto",
+    {"TUTTI_KERNELS", FIELD(kernels), CHOICE, settings_kernel_names, "auto",
      "The instruction set of the reduce and copy loops. All give the same bits."},
-    {"TUTTI_DEVICE", FIELD(device), parse_choice, settings_device_names, "auto",
+    {"TUTTI_DEVICE", FIELD(device), CHOICE, settings_device_names, "auto",
      "The only kind of device that may be used. With host, no driver is loaded."},
-    {"TUTTI_DEVICE_STAGING", FIELD(device_staging), parse_staging, NULL, "32",
+    {"TUTTI_DEVICE_STAGING", FIELD(device_staging), STAGING, NULL, "32",
      "MiB that a rank on a device moves at a time. It takes three times as much device memory, or as much pinned "
      "memory."},
-    {"TUTTI_SOCKET_IFNAME", FIELD(socket_ifname), parse_text, NULL, "",
+    {"TUTTI_SOCKET_IFNAME", FIELD(socket_ifname), TEXT, NULL, "",
      "Prefixes of the network interfaces to use, like eth,ib. A leading ^ excludes them; = asks for exact names."},
-    {"TUTTI_FLOWS", FIELD(flows), parse_flows, NULL, "auto",
+    {"TUTTI_FLOWS", FIELD(flows), FLOWS, NULL, "auto",
      "TCP connections on each rail that carries bulk data. By default 8 on a bond or through routers, and else 1."},
-    {"TUTTI_IB_HCA", FIELD(ib_hca), parse_adapters, NULL, "",
+    {"TUTTI_IB_HCA", FIELD(ib_hca), ADAPTERS, NULL, "",
      "Prefixes of the RDMA devices to use, with or without ports, like mlx5_0:1,mlx5_1; or none. ^ and = as above."},
-    {"TUTTI_IB_GID_INDEX", FIELD(ib_gid_index), parse_gid_index, NULL, "auto",
+    {"TUTTI_IB_GID_INDEX", FIELD(ib_gid_index), GID_INDEX, NULL, "auto",
      "The entry of each RDMA port's GID table to send from."},
-    {"TUTTI_PORT_RANGE", FIELD(port_range), parse_port_range, NULL, "",
+    {"TUTTI_PORT_RANGE", FIELD(port_range), PORT_RANGE, NULL, "",
      "The ports that processes may listen on, one each, like 50000-50100. Any free port by default."},
-    {"TUTTI_MASTER_PORT", FIELD(master_port), parse_port, NULL, "",
+    {"TUTTI_MASTER_PORT", FIELD(master_port), PORT, NULL, "",
      "The port on MASTER_ADDR where the world's ranks meet. The one after MASTER_PORT by default."},
-    {"TUTTI_SECRET", FIELD(secret), parse_secret, NULL, "",
+    {"TUTTI_SECRET", FIELD(secret), SECRET, NULL, "",
      "Random text that all ranks share, and that keeps others out in place of the key file. With none, anybody may "
      "join."},
-    {"TUTTI_HOSTID", FIELD(host_id), parse_text, NULL, "",
+    {"TUTTI_HOSTID", FIELD(host_id), TEXT, NULL, "",
      "Processes that differ in this act as separate hosts, even where they could share memory."},
-    {"TUTTI_SWITCH", FIELD(switch_path), parse_text, NULL, "",
+    {"TUTTI_SWITCH", FIELD(switch_path), TEXT, NULL, "",
      "The switches above this host, from the top, like spine1.leaf3. Taken from SLURM_TOPOLOGY_ADDR by default."},
-    {"TUTTI_TOPO_DUMP_FILE", FIELD(topology_file), parse_path, NULL, "",
+    {"TUTTI_TOPO_DUMP_FILE", FIELD(topology_file), PATH, NULL, "",
      "A file for this host's topology, in hwloc's XML. %h is the host's name, and %p the process id."},
-    {"TUTTI_COMM_ID", FIELD(comm_id), parse_text, NULL, "",
+    {"TUTTI_COMM_ID", FIELD(comm_id), TEXT, NULL, "",
      "HOST:PORT of rank 0. The NCCL and MCCL faces then give each rank the same id, which need not be passed on."},
-    {"TUTTI_NCCL_VERSION", FIELD(nccl_version), parse_version, NULL, "23007",
+    {"TUTTI_NCCL_VERSION", FIELD(nccl_version), VERSION, NULL, "23007",
      "What ncclGetVersion reports. Frameworks switch features on by this number."},
-    {"TUTTI_DEBUG", FIELD(debug), parse_choice, level_names, "warn", "How much is logged."},
-    {"TUTTI_DEBUG_FILE", FIELD(debug_file), parse_path, NULL, "",
+    {"TUTTI_DEBUG", FIELD(debug), CHOICE, level_names, "warn", "How much is logged."},
+    {"TUTTI_DEBUG_FILE", FIELD(debug_file), PATH, NULL, "",
      "A file for the log, in place of standard error. %h is the host's name, and %p the process id."},
 };
 
 /* Variables that `tutti run` sets, or that the compiler wrappers read. */
 static const char *const other_names[] = {"TUTTI_RESPAWNED", "TUTTI_OUTER_LAUNCHER", "TUTTI_MPICC",
                                           "TUTTI_MPICXX",    "TUTTI_MPIFORT",        NULL};
+
+static const struct setting *find_setting(const char *name)
+{
+    for (const struct setting *setting = table; setting < table + COUNT_OF(table); setting++)
+        if (strcmp(setting->name, name) == 0)
+            return setting;
+    return NULL;
+}
 
 /* The same for a setting. *source is the variable that gave the value: its own, or an alias. */
 static size_t read_value(const struct setting *setting, char value[SETTING_TEXT_BYTES], const char **source)
@@ -300,13 +255,13 @@ static tutti_status read_setting(const struct setting *setting, struct settings 
     char value[SETTING_TEXT_BYTES], scratch[SETTING_TEXT_BYTES], choices[SETTING_TEXT_BYTES] = "";
     void *field = (char *)into + setting->field;
     if (snprintf(scratch, sizeof scratch, "%s", setting->default_value) > 0)
-        setting->parse(setting, scratch, field);
+        parse(setting, scratch, field);
 
     const char *source;
     size_t length = read_value(setting, value, &source);
     if (length >= sizeof value)
         return fail(TUTTI_ERR_SETTING, "%s is longer than %zu bytes", source, sizeof value - 1);
-    const char *expected = length ? setting->parse(setting, memcpy(scratch, value, sizeof value), field) : NULL;
+    const char *expected = length ? parse(setting, memcpy(scratch, value, sizeof value), field) : NULL;
     if (!expected)
         return TUTTI_OK;
     append_choices(choices, sizeof choices, setting);
@@ -364,15 +319,12 @@ tutti_status settings_read(struct settings *into)
 tutti_status settings_read_device(int *only)
 {
     struct settings given = {0};
-    const struct setting *setting = table;
-    while (setting->field != FIELD(device))
-        setting++;
-    tutti_status status = read_setting(setting, &given);
+    tutti_status status = read_setting(find_setting("TUTTI_DEVICE"), &given);
     *only = given.device - 1;
     return status;
 }
 
-void settings_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+void settings_describe(fact_visitor *visit, void *context)
 {
     for (const struct setting *setting = table; setting < table + COUNT_OF(table); setting++) {
         char value[SETTING_TEXT_BYTES], help[ERROR_BYTES] = "";
@@ -385,14 +337,6 @@ void settings_describe(void (*visit)(const tutti_fact *fact, void *context), voi
         visit(&fact, context);
     }
     aliases_describe(visit, context);
-}
-
-static const struct setting *find_setting(const char *name)
-{
-    for (const struct setting *setting = table; setting < table + COUNT_OF(table); setting++)
-        if (strcmp(setting->name, name) == 0)
-            return setting;
-    return NULL;
 }
 
 const char *settings_source(const char *name)

@@ -75,6 +75,15 @@ const char *settings_source(const char *name);
 /* Reads TUTTI_DEVICE alone: a vendor, or -1 for any. */
 tutti_status settings_read_device(int *only);
 
-void settings_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+void settings_describe(fact_visitor *visit, void *context);
+
+/* ---- aliases.c: the NCCL_ and MCCL_ variables of existing job scripts, as other names of settings ---- */
+
+/* Copies what an alias makes of a setting, puts the alias's name in *source, and returns the length; or returns 0. */
+size_t aliases_read(const char *setting, char value[SETTING_TEXT_BYTES], const char **source);
+
+/* Each tells of every such variable that is set: what it does, or why it does nothing. */
+void aliases_describe(fact_visitor *visit, void *context);
+void aliases_log(void);
 
 #endif

@@ -50,12 +50,6 @@ void wakeup_sleepers(struct engine *engine, struct wakeup *wakeup)
     }
 }
 
-static void claim_sockets(struct waiter *waiter)
-{
-    if (!waiter->on_sockets)
-        waiter->on_sockets = !atomic_exchange(&waiter->engine->arena->wakeup.on_sockets, true);
-}
-
 void waiter_leave_sockets(struct waiter *waiter)
 {
     waiter->on_sockets = false;
@@ -77,8 +71,8 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     seconds = seconds < 0 ? 0 : seconds > longest_sleep ? longest_sleep : seconds;
     struct timespec span = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
 
-    if (waiter->armed_state && (fd >= 0 || engine->has_sockets))
-        claim_sockets(waiter);
+    if (waiter->armed_state && !waiter->on_sockets && (fd >= 0 || engine->has_sockets))
+        waiter->on_sockets = !atomic_exchange(&engine->arena->wakeup.on_sockets, true);
     if (fd < 0 && !waiter->on_sockets) {
         syscall(SYS_futex, &engine->arena->wakeup.state, FUTEX_WAIT, waiter->armed_state, &span, NULL, 0);
         return;

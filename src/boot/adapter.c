@@ -9,22 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Whether a list like "mlx5_0:1,mlx5_1" has the port. Its names are prefixes, but whole after a '='. */
-static bool is_listed(const char *list, const char *device, long port)
-{
-    bool exact = false;
-    while (*list) {
-        size_t marks = strspn(list, "^=, \t"), length = strcspn(list + marks, ":, \t");
-        const char *name = list + marks;
-        exact |= memchr(list, '=', marks) != NULL;
-        if (length && strncasecmp(device, name, length) == 0 && !(exact && device[length]) &&
-            (name[length] != ':' || strtol(name + length + 1, NULL, 10) == port))
-            return true;
-        list = name + strcspn(name, ", \t");
-    }
-    return false;
-}
-
 /* All zero if the entry is not in use. */
 static struct in6_addr read_gid(const char *folder, int index)
 {
@@ -67,7 +51,7 @@ static const char *read_port(const char *folder, const struct settings *settings
     snprintf(text, sizeof text, "%.*s", (int)(after - folder), folder);
     adapter->is_distant = device_is_distant(text);
 
-    if (*list && (*list == '^') == is_listed(list, adapter->device, port))
+    if (*list && (*list == '^') == (name_list_find(list, adapter->device, port) >= 0))
         return "is left out";
     if (!*after)
         return NULL;
@@ -125,8 +109,7 @@ int adapters_from_interfaces(const struct settings *settings, struct adapter ada
     return count;
 }
 
-void adapters_describe(const struct settings *settings, void (*visit)(const tutti_fact *fact, void *context),
-                       void *context)
+void adapters_describe(const struct settings *settings, fact_visitor *visit, void *context)
 {
     glob_t ports = list_ports();
     for (size_t i = 0; i < ports.gl_pathc; i++) {

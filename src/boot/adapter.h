@@ -2,7 +2,6 @@
 #ifndef BOOT_ADAPTER_H
 #define BOOT_ADAPTER_H
 
-#include "base/settings.h"
 #include "boot/address.h"
 
 enum { ADAPTERS_MAX = 8, ADAPTER_NAME_BYTES = 32 };
@@ -23,7 +22,6 @@ int adapters_find(const struct settings *settings, struct adapter adapters[ADAPT
 /* The same for the ordinary interfaces, on which a library imitates a fabric. There is always one. */
 int adapters_from_interfaces(const struct settings *settings, struct adapter adapters[ADAPTERS_MAX]);
 
-void adapters_describe(const struct settings *settings, void (*visit)(const tutti_fact *fact, void *context),
-                       void *context);
+void adapters_describe(const struct settings *settings, fact_visitor *visit, void *context);
 
 #endif

@@ -54,16 +54,11 @@ socklen_t address_to_socket(const struct in6_addr *ip, int port, union socket_ad
     return sizeof socket->v4;
 }
 
-static struct in6_addr ip_of(const void *socket)
+struct in6_addr address_from_socket(const void *socket)
 {
     if (((const struct sockaddr *)socket)->sa_family == AF_INET6)
         return ((const struct sockaddr_in6 *)socket)->sin6_addr;
     return (struct in6_addr){.s6_addr32 = {0, 0, htonl(0xffff), ((const struct sockaddr_in *)socket)->sin_addr.s_addr}};
-}
-
-struct in6_addr address_from_socket(const union socket_address *socket)
-{
-    return ip_of(socket);
 }
 
 const char *address_ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN])
@@ -88,16 +83,17 @@ static void add_once(struct addresses *addresses, const struct in6_addr *ip)
         addresses->ips[addresses->count++] = *ip;
 }
 
-/* The place in `list` of the first prefix of `interface`, or -1. Names after a '=' must match whole. */
-static int find_name(const char *list, const char *interface)
+int name_list_find(const char *list, const char *name, long port)
 {
     bool exact = false;
     for (int index = 0; *list; index++) {
-        size_t marks = strspn(list, "^=, \t"), length = strcspn(list + marks, ", \t");
+        size_t marks = strspn(list, "^=, \t"), length = strcspn(list + marks, port ? ":, \t" : ", \t");
+        const char *item = list + marks;
         exact |= memchr(list, '=', marks) != NULL;
-        if (length && strncasecmp(interface, list + marks, length) == 0 && !(exact && interface[length]))
+        if (length && strncasecmp(name, item, length) == 0 && !(exact && name[length]) &&
+            (item[length] != ':' || strtol(item + length + 1, NULL, 10) == port))
             return index;
-        list += marks + length;
+        list = item + strcspn(item, ", \t");
     }
     return -1;
 }
@@ -119,7 +115,7 @@ bool device_is_distant(const char *folder)
 static void classify(struct interface_address *entry, unsigned flags, const char *list)
 {
     const struct in6_addr *ip = &entry->ip;
-    int index = find_name(list, entry->interface);
+    int index = name_list_find(list, entry->interface, 0);
     bool includes = *list && *list != '^', is_requested = includes && index >= 0;
 
     if (includes != (index >= 0))
@@ -134,10 +130,10 @@ static void classify(struct interface_address *entry, unsigned flags, const char
 
     if (is_requested)
         entry->priority = index;
-    else if (flags & IFF_LOOPBACK || find_name(virtual_names, entry->interface) >= 0)
+    else if (flags & IFF_LOOPBACK || name_list_find(virtual_names, entry->interface, 0) >= 0)
         entry->priority = PRIORITY_VIRTUAL;
     else
-        entry->priority = find_name("ib", entry->interface) >= 0 ? PRIORITY_INFINIBAND : PRIORITY_DEFAULT;
+        entry->priority = name_list_find("ib", entry->interface, 0) >= 0 ? PRIORITY_INFINIBAND : PRIORITY_DEFAULT;
     char folder[64];
     snprintf(folder, sizeof folder, "/sys/class/net/%s", entry->interface);
     entry->is_distant = !entry->skip_reason && entry->priority != PRIORITY_VIRTUAL && device_is_distant(folder);
@@ -148,8 +144,7 @@ static void classify(struct interface_address *entry, unsigned flags, const char
 static size_t sort_key(const struct interfaces *interfaces, const struct interface_address *entry)
 {
     size_t alike = 0, siblings = 0;
-    for (const struct interface_address *other = interfaces->entries; other < interfaces->entries + interfaces->count;
-         other++) {
+    for (const struct interface_address *other = interfaces->entries; other < interfaces->end; other++) {
         if (other->is_advertised && other->priority == entry->priority && is_v4(&other->ip) == is_v4(&entry->ip)) {
             alike++;
             siblings += strcmp(other->interface, entry->interface) == 0;
@@ -164,8 +159,7 @@ static void choose_advertised(struct interfaces *interfaces)
     for (int index = 0; index < ADDRESSES_MAX; index++) {
         struct interface_address *best = NULL;
         size_t best_key = SIZE_MAX;
-        for (struct interface_address *entry = interfaces->entries; entry < interfaces->entries + interfaces->count;
-             entry++) {
+        for (struct interface_address *entry = interfaces->entries; entry < interfaces->end; entry++) {
             size_t key = entry->skip_reason || entry->is_advertised ? SIZE_MAX : sort_key(interfaces, entry);
             if (key < best_key)
                 best = entry, best_key = key;
@@ -175,11 +169,6 @@ static void choose_advertised(struct interfaces *interfaces)
         best->is_advertised = true;
         add_once(&interfaces->advertised, &best->ip);
     }
-}
-
-static bool is_internet(const struct ifaddrs *ifa)
-{
-    return ifa->ifa_addr && (ifa->ifa_addr->sa_family == AF_INET || ifa->ifa_addr->sa_family == AF_INET6);
 }
 
 /* The caller frees `entries`. A sandbox may refuse the list, and a job on one host does not need it. */
@@ -193,15 +182,15 @@ static struct interfaces interfaces_read(const char *list)
     }
     size_t room = 1;
     for (const struct ifaddrs *ifa = ifas; ifa; ifa = ifa->ifa_next)
-        room += is_internet(ifa);
-    interfaces.entries = calloc(room, sizeof *interfaces.entries);
+        room++;
+    interfaces.entries = interfaces.end = calloc(room, sizeof *interfaces.entries);
     for (const struct ifaddrs *ifa = ifas; ifa && interfaces.entries; ifa = ifa->ifa_next) {
-        if (!is_internet(ifa))
+        if (!ifa->ifa_addr || (ifa->ifa_addr->sa_family != AF_INET && ifa->ifa_addr->sa_family != AF_INET6))
             continue;
-        struct interface_address *entry = &interfaces.entries[interfaces.count++];
+        struct interface_address *entry = interfaces.end++;
         snprintf(entry->interface, sizeof entry->interface, "%s", ifa->ifa_name);
-        entry->ip = ip_of(ifa->ifa_addr);
-        entry->mask = ip_of(ifa->ifa_netmask);
+        entry->ip = address_from_socket(ifa->ifa_addr);
+        entry->mask = address_from_socket(ifa->ifa_netmask);
         classify(entry, ifa->ifa_flags, list);
     }
     freeifaddrs(ifas);
@@ -220,9 +209,8 @@ tutti_status addresses_of_host(struct engine *engine, struct addresses *addresse
     addresses->count = interfaces.advertised.count;
     bool unmatched = *list && *list != '^' && !addresses->count;
     char present[ERROR_BYTES / 2] = "", text[INET6_ADDRSTRLEN];
-    for (size_t i = 0; unmatched && i < interfaces.count; i++) {
-        const struct interface_address *entry = &interfaces.entries[i];
-        bool named = find_name(list, entry->interface) >= 0;
+    for (const struct interface_address *entry = interfaces.entries; unmatched && entry < interfaces.end; entry++) {
+        bool named = name_list_find(list, entry->interface, 0) >= 0;
         if (named || !IN6_IS_ADDR_LINKLOCAL(&entry->ip))
             text_append(present, sizeof present, "%s %s (%s)", *present ? "," : "", entry->interface,
                         named ? entry->skip_reason : address_ip_text(&entry->ip, text));
@@ -256,7 +244,7 @@ tutti_status addresses_resolve(struct addresses *addresses, const char *host)
     if (error)
         return fail(TUTTI_PENDING, "cannot resolve \"%s\": %s", host, gai_strerror(error));
     for (const struct addrinfo *result = results; result; result = result->ai_next) {
-        struct in6_addr ip = ip_of(result->ai_addr);
+        struct in6_addr ip = address_from_socket(result->ai_addr);
         if (!IN6_IS_ADDR_LINKLOCAL(&ip))
             add_once(addresses, &ip);
     }
@@ -277,8 +265,7 @@ static bool is_on_subnet(const struct interface_address *entry, const struct in6
 static enum address_locality locality_of(const struct interfaces *interfaces, const struct in6_addr *ip)
 {
     enum address_locality locality = ADDRESS_ROUTED;
-    for (const struct interface_address *entry = interfaces->entries; entry < interfaces->entries + interfaces->count;
-         entry++) {
+    for (const struct interface_address *entry = interfaces->entries; entry < interfaces->end; entry++) {
         if (IN6_ARE_ADDR_EQUAL(&entry->ip, ip))
             return ADDRESS_OWN;
         if (entry->is_advertised && is_on_subnet(entry, ip))
@@ -328,7 +315,7 @@ static bool is_bond(const char *interface)
 {
     char path[64];
     snprintf(path, sizeof path, "/sys/class/net/%s/bonding", interface);
-    return find_name("bond,team", interface) >= 0 || access(path, F_OK) == 0;
+    return name_list_find("bond,team", interface, 0) >= 0 || access(path, F_OK) == 0;
 }
 
 static struct route route_from(const struct interface_address *entry, const struct in6_addr *far)
@@ -342,8 +329,7 @@ struct route route_between(struct engine *engine, struct in6_addr own, struct in
 {
     const struct interfaces *interfaces = cached_interfaces(engine);
     struct route route = {own, far, "?", false};
-    for (const struct interface_address *entry = interfaces->entries; entry < interfaces->entries + interfaces->count;
-         entry++)
+    for (const struct interface_address *entry = interfaces->entries; entry < interfaces->end; entry++)
         if (IN6_ARE_ADDR_EQUAL(&entry->ip, &own))
             route = route_from(entry, &far);
     return route;
@@ -368,8 +354,7 @@ int routes_find(struct engine *engine, const struct addresses *theirs, struct ro
         for (const struct in6_addr *far = theirs->ips; far < theirs->ips + theirs->count; far++) {
             enum address_locality locality = locality_of(interfaces, far);
             bool is_routed = locality == ADDRESS_ROUTED && is_v4(far) == is_v4(&routes->far);
-            for (const struct interface_address *entry = interfaces->entries;
-                 entry < interfaces->entries + interfaces->count; entry++)
+            for (const struct interface_address *entry = interfaces->entries; entry < interfaces->end; entry++)
                 if ((pass ? is_routed && is_v4(far) == is_v4(&entry->ip) : is_on_subnet(entry, far)) &&
                     locality != ADDRESS_OWN && count < ADDRESSES_MAX && can_add_route(routes, count, entry, far))
                     routes[count++] = route_from(entry, far);
@@ -384,8 +369,7 @@ int interfaces_find(const char *list, struct route routes[ADDRESSES_MAX])
     int count = 0;
     for (const struct in6_addr *ip = interfaces.advertised.ips;
          ip < interfaces.advertised.ips + interfaces.advertised.count; ip++)
-        for (const struct interface_address *entry = interfaces.entries; entry < interfaces.entries + interfaces.count;
-             entry++)
+        for (const struct interface_address *entry = interfaces.entries; entry < interfaces.end; entry++)
             if (entry->is_advertised && IN6_ARE_ADDR_EQUAL(&entry->ip, ip) &&
                 (!count || can_add_route(routes, count, entry, ip)))
                 routes[count++] = route_from(entry, ip);
@@ -395,11 +379,10 @@ int interfaces_find(const char *list, struct route routes[ADDRESSES_MAX])
     return count;
 }
 
-void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, void *context), void *context)
+void addresses_describe(const char *list, fact_visitor *visit, void *context)
 {
     struct interfaces interfaces = interfaces_read(list);
-    for (size_t i = 0; i < interfaces.count; i++) {
-        const struct interface_address *entry = &interfaces.entries[i];
+    for (const struct interface_address *entry = interfaces.entries; entry < interfaces.end; entry++) {
         char ip[INET6_ADDRSTRLEN], name[sizeof "address " + sizeof ip], note[128];
         snprintf(name, sizeof name, "address %s", address_ip_text(&entry->ip, ip));
         snprintf(note, sizeof note, "not offered: %s",

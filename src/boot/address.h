@@ -51,15 +51,20 @@ union socket_address {
     struct sockaddr any;
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
+    struct sockaddr_un local;
 };
 
 /* Gives an IPv4 address its own family, since a kernel may lack IPv6. Returns the length. */
 socklen_t address_to_socket(const struct in6_addr *ip, int port, union socket_address *socket);
-struct in6_addr address_from_socket(const union socket_address *socket);
+struct in6_addr address_from_socket(const void *socket);
 
 /* One address for each interface that is offered if TUTTI_SOCKET_IFNAME is `list`, best first, as routes to itself. A
  * virtual interface or loopback counts only where there is no other. Returns how many there are. */
 int interfaces_find(const char *list, struct route routes[ADDRESSES_MAX]);
+
+/* The index of the first item of `list` that is a prefix of `name`, or -1. Items after a '=' must match whole. Unless
+ * `port` is 0, an item like "mlx5_0:1" matches only that port. */
+int name_list_find(const char *list, const char *name, long port);
 
 /* Whether the device with that folder in /sys/class is far from every core that this process may run on. */
 bool device_is_distant(const char *folder);
@@ -71,6 +76,6 @@ const char *address_text(const struct in6_addr *ip, int port, char text[ADDRESS_
 
 /* Visits the "topology" facts about interfaces: each address, and whether it is offered or why not, if
  * TUTTI_SOCKET_IFNAME is `list`. */
-void addresses_describe(const char *list, void (*visit)(const tutti_fact *fact, void *context), void *context);
+void addresses_describe(const char *list, fact_visitor *visit, void *context);
 
 #endif

@@ -3,28 +3,25 @@
 #define BOOT_BOOT_H
 
 #include "boot/conn.h"
-#include "boot/key_file.h"
 #include "boot/peer_info.h"
 
 struct boot {
     struct peer_info self;
     struct list nodes; /* of bootstraps: their roots, and their ranks */
     struct interfaces {
-        struct interface_address *entries;
-        size_t count;
+        struct interface_address *entries, *end;
         struct addresses advertised;
     } interfaces;
     double interfaces_expire;
-    struct {
+    struct conns {
         struct listener tcp;
         conn_handler *servers[CONN_PURPOSES];
-        struct list unproven, flushing, others;
-        int unproven_count;
+        struct list all;
         char last_refusal[ERROR_BYTES];
         bool has_warned;
         unsigned key_file_refusals;
     } conns;
-    struct {
+    struct keys {
         struct key *all;
         struct key_file file;
         struct timer file_timer;

@@ -73,7 +73,7 @@ struct root {
     int joined, attached, reported_state, listening;
     bool is_local;            /* its id leads only to its Unix socket */
     bool has_tcp_rank;        /* among the arrivals */
-    unsigned refusals_before; /* conns_count_own_refusals() when it opened */
+    unsigned refusals_before; /* conns.key_file_refusals when it opened */
     int ticks_without_key;
     int portless,
         remote; /* 1 + a rank that has no TCP port, and 1 + one that is not on the first arrival's host; or 0 */
@@ -188,11 +188,8 @@ void bootstrap_abandon(struct bootstrap *bootstrap, tutti_status status, const c
 
 static void end_in_failure(struct bootstrap *bootstrap, tutti_status status)
 {
-    bootstrap_handler *handler = bootstrap->handler;
-    void *owner = bootstrap->owner;
-    fail(status, "%s", bootstrap->node.text);
+    bootstrap->handler(bootstrap->owner, fail(status, "%s", bootstrap->node.text), NULL, NULL);
     free(bootstrap);
-    handler(owner, status, NULL, NULL);
 }
 
 static void await_late_joins(struct timer *timer)
@@ -293,15 +290,15 @@ static int root_rank(const struct root *root)
 static void report_missing(struct timer *timer)
 {
     struct root *root = container_of(timer, struct root, timer);
+    const struct conns *conns = &timer->engine->boot->conns;
     int size = root->node.size;
-    if (conns_count_own_refusals(timer->engine) != root->refusals_before &&
+    if (conns->key_file_refusals != root->refusals_before &&
         ++root->ticks_without_key * report_seconds > keyless_seconds) {
-        node_fail(&root->node, fail(TUTTI_ERR_SETTING, "init: the meeting's root was called from %s",
-                                    conns_last_refusal(timer->engine)));
+        node_fail(&root->node,
+                  fail(TUTTI_ERR_SETTING, "init: the meeting's root was called from %s", conns->last_refusal));
         return;
     }
-    const char *refusal = conns_last_refusal(timer->engine);
-    int state = root->attached + (refusal != NULL);
+    int state = root->attached + (*conns->last_refusal != '\0');
     bool *missing = malloc((size_t)size);
     if (missing && root->reported_state != state && root->joined < size) {
         char text[ERROR_BYTES] = "";
@@ -309,8 +306,8 @@ static void report_missing(struct timer *timer)
             missing[rank] = !root->table[rank].info.process;
         text_append_ranks(text, sizeof text, missing, size);
         text_append(text, sizeof text, " of %d never came", size);
-        if (refusal)
-            text_append(text, sizeof text, "; the meeting's root was called from %s", refusal);
+        if (*conns->last_refusal)
+            text_append(text, sizeof text, "; the meeting's root was called from %s", conns->last_refusal);
         send_down(&root->node, MESSAGE_MISSING, root_rank(root), text, strlen(text));
         root->reported_state = state;
     }
@@ -324,7 +321,6 @@ static tutti_status check_reachable(struct root *root, int rank)
     const struct bootstrap_entry *table = root->table;
     int first = root->join_order[0];
     root->portless = table[rank].info.addresses.port ? root->portless : rank + 1;
-    root->remote = table[rank].host == table[first].host ? root->remote : rank + 1;
     if (!root->portless || !root->remote)
         return TUTTI_OK;
     int portless = root->portless - 1, other = table[portless].host == table[first].host ? root->remote - 1 : first;
@@ -343,19 +339,11 @@ static void send_table(struct root *root)
     root_destroy(root);
 }
 
-static bool spans_hosts(const struct root *root)
-{
-    for (int rank = 1; rank < root->node.size; rank++)
-        if (root->table[rank].host != root->table[0].host)
-            return true;
-    return false;
-}
-
 static void count_attached(struct root *root)
 {
     if (++root->attached < root->node.size)
         return;
-    if (root->has_tcp_rank || !spans_hosts(root)) {
+    if (root->has_tcp_rank || !root->remote) {
         send_table(root);
         return;
     }
@@ -420,25 +408,28 @@ static struct edge *add_child(struct node *node, struct conn *conn, const struct
     return child;
 }
 
-static tutti_status check_join(struct root *root, const struct message *message)
+static tutti_status add_to_table(struct root *root, const struct message *join)
 {
     if (!root->joined) {
-        root->node.size = message->size;
-        root->table = calloc((size_t)message->size, sizeof *root->table);
-        root->join_order = calloc((size_t)message->size, sizeof *root->join_order);
+        root->node.size = join->size;
+        root->table = calloc((size_t)join->size, sizeof *root->table);
+        root->join_order = calloc((size_t)join->size, sizeof *root->join_order);
         timer_set(root->node.engine, &root->timer, report_seconds, report_missing);
-        return root->table && root->join_order ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "init: the root is out of memory");
     }
-    const struct peer_info *info = &message->entry.info;
-    int first = root->join_order[0];
-    if (message->size != root->node.size)
+    if (!root->table || !root->join_order)
+        return fail(TUTTI_ERR_MEMORY, "init: the root is out of memory");
+    const struct peer_info *info = &join->entry.info;
+    if (join->size != root->node.size)
         return fail(TUTTI_ERR_MISMATCH, "init: rank %d (host %s, pid %d) gave the size %d, but rank %d gave %d",
-                    message->rank, info->host, info->pid, message->size, first, root->node.size);
-    const struct peer_info *duplicate = &root->table[message->rank].info;
+                    join->rank, info->host, info->pid, join->size, root->join_order[0], root->node.size);
+    const struct peer_info *duplicate = &root->table[join->rank].info;
     if (duplicate->process)
         return fail(TUTTI_ERR_MISMATCH, "init: two callers gave the rank %d (host %s, pid %d, and host %s, pid %d)",
-                    message->rank, duplicate->host, duplicate->pid, info->host, info->pid);
-    return TUTTI_OK;
+                    join->rank, duplicate->host, duplicate->pid, info->host, info->pid);
+    root->join_order[root->joined++] = join->rank;
+    root->table[join->rank] = join->entry;
+    root->remote = join->entry.host == root->table[root->join_order[0]].host ? root->remote : join->rank + 1;
+    return root->is_local ? TUTTI_OK : check_reachable(root, join->rank);
 }
 
 static void reject(struct conn *conn, enum message_kind kind, tutti_status status, const char *cause)
@@ -469,19 +460,13 @@ static void handle_join(struct root *root, struct conn *conn, const struct messa
     struct edge *child = add_child(&root->node, conn, message);
     if (!child)
         return;
-    tutti_status status = check_join(root, message);
+    tutti_status status = add_to_table(root, message);
     if (status != TUTTI_OK) {
         node_fail(&root->node, status);
         return;
     }
-    int position = root->joined++;
-    root->join_order[position] = message->rank;
-    root->table[message->rank] = message->entry;
+    int position = root->joined - 1;
     root->has_tcp_rank |= !conn->local;
-    if (!root->is_local && (status = check_reachable(root, message->rank)) != TUTTI_OK) {
-        node_fail(&root->node, status);
-        return;
-    }
     if (position < FAN_OUT) {
         send_message(child, MESSAGE_ATTACHED, root_rank(root), NULL, 0);
         count_attached(root);
@@ -548,7 +533,7 @@ static tutti_status root_open(struct engine *engine, const struct bootstrap_id *
     if (status != TUTTI_OK)
         return status;
     root->is_local = !port;
-    root->refusals_before = conns_count_own_refusals(engine);
+    root->refusals_before = engine->boot->conns.key_file_refusals;
     if (id->process)
         return TUTTI_OK;
     /* The Unix socket comes first, so that no rank of this host gets through by TCP in between. */
@@ -576,14 +561,11 @@ static void handle_table(struct bootstrap *bootstrap, struct edge *from, struct 
         fail_edge(from, "sent nonsense");
         return;
     }
-    bootstrap_handler *handler = bootstrap->handler;
-    void *owner = bootstrap->owner;
-    const struct key *key = bootstrap->link_key;
     listener_close(&bootstrap->election);
     send_down(node, MESSAGE_TABLE, node->size, table, bytes);
     bootstrap_leave(bootstrap);
+    bootstrap->handler(bootstrap->owner, TUTTI_OK, table, bootstrap->link_key);
     free(bootstrap);
-    handler(owner, TUTTI_OK, table, key);
 }
 
 static void open_port(struct bootstrap *bootstrap, const void *seed)
@@ -796,7 +778,7 @@ tutti_status boot_open(struct engine *engine)
     if (!boot)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
     engine->self = &boot->self;
-    LISTS_INIT(&boot->nodes, &boot->conns.unproven, &boot->conns.flushing, &boot->conns.others);
+    LISTS_INIT(&boot->nodes, &boot->conns.all);
     conns_serve(engine, CONN_BOOTSTRAP, on_first_message);
     return peer_info_init(engine);
 }

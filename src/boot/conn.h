@@ -23,6 +23,20 @@ enum conn_error {
     CONN_DROPPED, /* it is there, but busy or on its way out */
 };
 
+struct conn_hello {
+    uint32_t magic;
+    uint16_t version; /* these two stay as they are in every version */
+    uint16_t purpose;
+    uint64_t key;
+    uint64_t process;
+    unsigned char nonce[16];
+};
+
+struct conn_answer {
+    struct conn_hello hello;
+    unsigned char proof[PROOF_BYTES];
+};
+
 struct conn;
 
 /* Called with each message, which is aligned and lasts for the call; or with NULL, after which it must close the wire.
@@ -42,6 +56,30 @@ struct conn {
     bool connected, open;     /* to something; and with the proof checked */
     enum conn_error reason;
     int error;
+
+    /* The rest is private to conn.c. */
+    struct descriptor socket;
+    struct timer timer;
+    struct list in_all;
+    enum conn_phase {
+        CONN_CONNECTING,
+        CONN_AWAIT_HELLO,
+        CONN_AWAIT_ANSWER,
+        CONN_AWAIT_PROOF,
+        CONN_AWAIT_LENGTH,
+        CONN_AWAIT_MESSAGE,
+        CONN_FLUSHING
+    } phase;
+    struct conn_hello hellos[2]; /* the client's and the server's */
+    union {                      /* what is being received, unless that is `message` */
+        struct conn_hello hello;
+        struct conn_answer answer;
+        unsigned char proof[PROOF_BYTES];
+        uint32_t length;
+    } fixed;
+    char *message, *output;
+    size_t expected, received, output_bytes, written;
+    int output_fd;
 };
 
 struct listener {
@@ -64,13 +102,6 @@ void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler 
 
 /* Whether some closed wire still has a message to deliver. */
 bool conns_are_flushing(struct engine *engine);
-
-/* The last caller that was refused for its version or its key, like "10.0.0.2 by a version of ..."; or NULL. It
- * has proved nothing, so this is only a hint. */
-const char *conns_last_refusal(struct engine *engine);
-
-/* How many callers from other hosts have been refused because this process has no usable key file. */
-unsigned conns_count_own_refusals(struct engine *engine);
 
 struct conn_params {
     const struct sockaddr *address;
@@ -98,5 +129,16 @@ void conn_close(struct conn *conn);
 
 /* Closes the wire, but for its socket, which is returned; -1 if a message is still to be sent. */
 int conn_detach(struct conn *conn);
+
+/* The other end of a datagram on a Unix socket that has SO_PASSCRED. */
+struct datagram_peer {
+    struct sockaddr_un name;
+    socklen_t length;
+    uid_t uid;
+};
+
+/* send() and recv() with one descriptor, unless `fd` is -1 or NULL. `to` and `from` are NULL on a connected socket. */
+ssize_t send_with_fd(int socket, const void *data, size_t bytes, int fd, struct datagram_peer *to);
+ssize_t recv_with_fd(int socket, void *data, size_t bytes, int *fd, struct datagram_peer *from);
 
 #endif

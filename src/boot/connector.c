@@ -130,8 +130,8 @@ static void on_conn(struct conn *conn, void *message, size_t bytes)
         finish(connector, CONNECT_OPEN, conn);
         return;
     }
-    double now = engine_now(conn->engine), pause = first_retry * (1 << (path->failures < 8 ? path->failures : 8));
-    path->due = now + (pause < slowest_retry ? pause : slowest_retry);
+    double now = engine_now(conn->engine);
+    path->due = now + fmin(ldexp(first_retry, path->failures), slowest_retry);
     if (!connector->target.process && connector->paths[0].local)
         path->due = connector->paths[0].due; /* a root that opens on this host is then found by its Unix socket */
     bool was_denied = is_denied(path);
@@ -152,14 +152,11 @@ static void on_conn(struct conn *conn, void *message, size_t bytes)
 
 static void try_path(struct connector *connector, struct path *path)
 {
-    union {
-        union socket_address network;
-        struct sockaddr_un local;
-    } address;
+    union socket_address address;
     socklen_t length = path->local ? unix_address(connector->target.local_name, &address.local)
-                                   : address_to_socket(&path->ip, connector->target.addresses.port, &address.network);
-    struct conn_params params = {&address.network.any,      length, connector->key, connector->purpose,
-                                 connector->target.process, NULL};
+                                   : address_to_socket(&path->ip, connector->target.addresses.port, &address);
+    struct conn_params params = {&address.any, length, connector->key, connector->purpose, connector->target.process,
+                                 NULL};
     path->conn = conn_connect(connector->engine, &params, on_conn, path);
     path->due = engine_now(connector->engine) + slowest_retry;
 }

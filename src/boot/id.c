@@ -1,8 +1,4 @@
-#include "boot/id.h"
-
-#include "base/settings.h"
-#include "boot/conn.h"
-#include "boot/peer_info.h"
+#include "boot/bootstrap.h"
 
 #include <sodium.h>
 #include <string.h>

@@ -3,6 +3,7 @@
 #include "boot/boot.h"
 
 #include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -47,7 +48,8 @@ static void read_file(struct timer *timer)
 {
     struct key_file file = {0};
     engine_unlock(timer->engine);
-    key_file_read(&file);
+    file.is_read = key_file_read(&file) == TUTTI_OK;
+    snprintf(file.error, sizeof file.error, "%s", file.is_read ? "" : tutti_last_error());
     engine_lock(timer->engine);
     timer->engine->boot->keys.file = file;
     timer->engine->boot->keys.has_tried_file = true;
@@ -67,45 +69,35 @@ bool key_awaits_file(struct engine *engine, const struct key *key, bool is_local
 bool key_prove(struct engine *engine, const struct key *key, bool is_local, const void *message, size_t bytes,
                unsigned char proof[PROOF_BYTES])
 {
+    const struct key_file *file = &engine->boot->keys.file;
     unsigned char mixed[KEY_BYTES];
     bool uses_file = key->needs_file && !is_local;
-    if (uses_file && !engine->boot->keys.file.is_read)
+    if (uses_file && !file->is_read)
         return false;
     if (uses_file)
-        crypto_generichash(mixed, sizeof mixed, key->bytes, KEY_BYTES, engine->boot->keys.file.digest,
-                           sizeof engine->boot->keys.file.digest);
+        crypto_generichash(mixed, sizeof mixed, key->bytes, KEY_BYTES, file->digest, sizeof file->digest);
     crypto_auth(proof, message, bytes, uses_file ? mixed : key->bytes);
     return true;
 }
 
 void key_describe_file(struct engine *engine, char *text, size_t capacity)
 {
-    if (engine->boot->keys.file.is_read)
-        text_append(text, capacity,
-                    "its key file is not the same as %s here, so it is another user's, or the hosts share no home "
-                    "folder",
-                    engine->boot->keys.file.path);
-    else
-        text_append(text, capacity, "%s", engine->boot->keys.file.error);
-    text_append(
-        text, capacity,
-        ". To run with no key file, add this line to the job: export TUTTI_SECRET=<random text, the same on all "
-        "hosts>");
-}
-
-bool key_file_has_failed(struct engine *engine)
-{
-    return *engine->boot->keys.file.error;
+    static const char differs[] =
+        "its key file is not the same as %s here, so it is another user's, or the hosts share no home folder";
+    const struct key_file *file = &engine->boot->keys.file;
+    text_append(text, capacity, file->is_read ? differs : "%s", file->is_read ? file->path : file->error);
+    text_append(text, capacity,
+                ". To run with no key file, add this line to the job: export TUTTI_SECRET=<random text, the same on "
+                "all hosts>");
 }
 
 void keys_close(struct engine *engine)
 {
-    timer_cancel(&engine->boot->keys.file_timer);
-    while (engine->boot->keys.all) {
-        struct key *key = engine->boot->keys.all;
-        engine->boot->keys.all = key->next;
+    struct keys *keys = &engine->boot->keys;
+    timer_cancel(&keys->file_timer);
+    for (struct key *key; (key = keys->all); free(key)) {
+        keys->all = key->next;
         sodium_memzero(key, sizeof *key);
-        free(key);
     }
-    sodium_memzero(&engine->boot->keys.file, sizeof engine->boot->keys.file);
+    sodium_memzero(&keys->file, sizeof keys->file);
 }

@@ -4,6 +4,8 @@
 
 #include "base/engine.h"
 
+#include <limits.h>
+
 enum { KEY_BYTES = 32, PROOF_BYTES = 32 };
 
 /* Who can know the bytes that a key is made from. It travels in ids. */
@@ -39,9 +41,18 @@ bool key_prove(struct engine *engine, const struct key *key, bool is_local, cons
 /* For a proof that has failed on the network with a key that needs the file: appends why, and what to do. */
 void key_describe_file(struct engine *engine, char *text, size_t capacity);
 
-/* Whether the key file has been wanted, and could not be had. */
-bool key_file_has_failed(struct engine *engine);
-
 void keys_close(struct engine *engine);
+
+/* ---- key_file.c: random text that is made on first use, so hosts with one home folder share it ---- */
+
+struct key_file {
+    bool is_read;
+    unsigned char digest[32]; /* of its text */
+    char path[PATH_MAX];
+    char error[ERROR_BYTES]; /* why it could not be read */
+};
+
+/* Makes the file if there is none. Any number of processes may do so at once, on any hosts. */
+tutti_status key_file_read(struct key_file *file);
 
 #endif

@@ -1,4 +1,4 @@
-#include "boot/key_file.h"
+#include "boot/key.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -123,7 +123,7 @@ static tutti_status digest_text(struct key_file *file, int fd, const char *home)
     return TUTTI_OK;
 }
 
-static tutti_status load(struct key_file *file)
+tutti_status key_file_read(struct key_file *file)
 {
     char home[PATH_MAX];
     find_home(home);
@@ -137,11 +137,4 @@ static tutti_status load(struct key_file *file)
     if (fd >= 0)
         close(fd);
     return status;
-}
-
-bool key_file_read(struct key_file *file)
-{
-    file->is_read = load(file) == TUTTI_OK;
-    snprintf(file->error, sizeof file->error, "%s", file->is_read ? "" : tutti_last_error());
-    return file->is_read;
 }

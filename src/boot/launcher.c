@@ -1,8 +1,6 @@
 /* Launchers nest, and each leaves its variables behind. The choice among them uses only what all ranks see alike. */
 #include "boot/launcher.h"
 
-#include "boot/pmi.h"
-
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -169,7 +167,7 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
     return is_set("RANK") || is_set("WORLD_SIZE") ? use_variables(launcher) : TUTTI_OK;
 }
 
-void launcher_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+void launcher_describe(fact_visitor *visit, void *context)
 {
     visit(&(tutti_fact){"components", "pmi", "on", ""}, context);
     char note[ERROR_BYTES];

@@ -24,6 +24,20 @@ struct launcher {
 tutti_status launcher_find(struct launcher *launcher, const struct settings *settings);
 
 /* Visits the "components" facts about launchers' protocols. */
-void launcher_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+void launcher_describe(fact_visitor *visit, void *context);
+
+/* ---- pmi.c and pmix.c, for launcher.c ---- */
+
+/* PMI-1 on `fd`. The rank, the size and the launcher's word on `is_one_host` must be filled in already. */
+tutti_status pmi_open(struct launcher *launcher, int fd);
+
+tutti_status pmix_open(struct launcher *launcher);
+
+/* Waits until `fd` is readable. False after `seconds`, unless that is 0. Ranks 0 and 1 both log a wait longer than
+ * `stall`, since either may be the late rank. */
+bool pmi_wait(int fd, double seconds, int rank, double stall);
+
+/* The library's version, or NULL with the reason as the last error. */
+const char *pmix_version(void);
 
 #endif

@@ -48,8 +48,8 @@ static double quota_under(const char *root, const char *group)
             time = strtol(read_line(folder, "cpu.cfs_quota_us", line, sizeof line), NULL, 10);
             period = strtol(read_line(folder, "cpu.cfs_period_us", line, sizeof line), NULL, 10);
         }
-        if (time > 0 && period > 0 && (double)time / (double)period < quota)
-            quota = (double)time / (double)period;
+        if (time > 0 && period > 0)
+            quota = fmin(quota, (double)time / (double)period);
     }
     return quota;
 }
@@ -63,10 +63,8 @@ static double cpu_quota(void)
         line[strcspn(line, "\n")] = '\0';
         const char *group = strchr(line, '/');
         bool unified = strncmp(line, "0::", 3) == 0;
-        if (group && (unified || strstr(line, ":cpu,") || strstr(line, ":cpu:") || strstr(line, ",cpu:"))) {
-            double found = quota_under(unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu", group);
-            quota = found < quota ? found : quota;
-        }
+        if (group && (unified || strstr(line, ":cpu,") || strstr(line, ":cpu:") || strstr(line, ",cpu:")))
+            quota = fmin(quota, quota_under(unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu", group));
     }
     if (groups)
         fclose(groups);
@@ -85,16 +83,6 @@ static hwloc_topology_t load_topology(void)
     return NULL;
 }
 
-static unsigned first_numa_node(hwloc_topology_t topology)
-{
-    hwloc_bitmap_t bound = hwloc_bitmap_alloc();
-    hwloc_obj_t node = bound && hwloc_get_cpubind(topology, bound, HWLOC_CPUBIND_PROCESS) == 0
-                           ? hwloc_get_next_obj_covering_cpuset_by_type(topology, bound, HWLOC_OBJ_NUMANODE, NULL)
-                           : NULL;
-    hwloc_bitmap_free(bound);
-    return node ? node->os_index : 0;
-}
-
 static struct machine measure_machine(hwloc_topology_t topology)
 {
     struct machine machine = {512 << 10, 16 << 20, cpu_quota()}; /* a sandbox may hide the caches */
@@ -105,19 +93,23 @@ static struct machine measure_machine(hwloc_topology_t topology)
         if (above->type >= HWLOC_OBJ_L2CACHE && above->type <= HWLOC_OBJ_L3CACHE && above->attr->cache.size)
             machine.shared_cache_bytes = above->attr->cache.size;
     }
-    machine.numa_node = topology ? first_numa_node(topology) : 0;
     return machine;
 }
 
-static void read_cpus(hwloc_topology_t topology, uint64_t cpus[CPU_MASK_WORDS])
+/* Fills in the CPUs that this process may run on, and returns the first NUMA node that has any of them. */
+static unsigned read_binding(hwloc_topology_t topology, uint64_t cpus[CPU_MASK_WORDS])
 {
     hwloc_bitmap_t bound = hwloc_bitmap_alloc();
-    if (topology && bound && hwloc_get_cpubind(topology, bound, HWLOC_CPUBIND_PROCESS) == 0)
+    hwloc_obj_t node = NULL;
+    if (topology && bound && hwloc_get_cpubind(topology, bound, HWLOC_CPUBIND_PROCESS) == 0) {
         for (int word = 0; word < hwloc_bitmap_nr_ulongs(bound); word++)
             cpus[word % CPU_MASK_WORDS] |= hwloc_bitmap_to_ith_ulong(bound, (unsigned)word);
-    else
+        node = hwloc_get_next_obj_covering_cpuset_by_type(topology, bound, HWLOC_OBJ_NUMANODE, NULL);
+    } else {
         memset(cpus, 0xff, CPU_MASK_WORDS * sizeof *cpus);
+    }
     hwloc_bitmap_free(bound);
+    return node ? node->os_index : 0;
 }
 
 /* Of a path with more levels than a peer info has, the lowest are kept; each hash covers those above it. */
@@ -158,7 +150,7 @@ tutti_status peer_info_init(struct engine *engine)
 
     hwloc_topology_t topology = load_topology();
     engine->machine = measure_machine(topology);
-    read_cpus(topology, engine->self->cpus);
+    engine->machine.numa_node = read_binding(topology, engine->self->cpus);
     if (topology && *engine->settings.topology_file &&
         hwloc_topology_export_xml(topology, engine->settings.topology_file, 0) != 0)
         log_line(LOG_WARN, "cannot write the topology to %s: %m", engine->settings.topology_file);
@@ -174,7 +166,7 @@ bool peer_info_validate(struct peer_info *info)
     return info->process != 0 && info->addresses.count <= ADDRESSES_MAX;
 }
 
-void machine_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+void machine_describe(fact_visitor *visit, void *context)
 {
     static const struct {
         const char *name;

@@ -30,6 +30,6 @@ uint64_t machine_id(void);
 /* Reads the first line of a file, or gives "". */
 const char *read_line(const char *folder, const char *name, char *line, int capacity);
 
-void machine_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+void machine_describe(fact_visitor *visit, void *context);
 
 #endif

@@ -1,5 +1,5 @@
 /* PMI-1: each request is a line of KEY=VALUE words on an inherited socket, and so is its reply. */
-#include "boot/pmi.h"
+#include "boot/launcher.h"
 
 #include "boot/peer_info.h"
 
@@ -43,25 +43,26 @@ static bool find_value(const char *key, char value[WORD_BYTES])
     return false;
 }
 
-void pmi_note_wait(int rank, double stall, double start, bool *has_warned)
+bool pmi_wait(int fd, double seconds, int rank, double stall)
 {
-    if (rank >= 2 || !stall || clock_now() - start < stall || *has_warned)
-        return;
-    log_line(LOG_WARN, "init: after %g s, not every rank has started Tutti, and the launcher does not say which",
-             stall);
-    *has_warned = true;
+    double start = clock_now(), deadline = seconds ? start + seconds : INFINITY, left;
+    for (bool must_warn = rank < 2 && stall; (left = deadline - clock_now()) > 0;) {
+        if (poll(&(struct pollfd){fd, POLLIN, 0}, 1, (int)ceil(fmin(left, 1) * 1e3)) > 0)
+            return true;
+        if (must_warn && clock_now() - start >= stall) {
+            log_line(LOG_WARN,
+                     "init: after %g s, not every rank has started Tutti, and the launcher does not say which", stall);
+            must_warn = false;
+        }
+    }
+    return false;
 }
 
 static tutti_status read_reply(double seconds)
 {
-    double start = clock_now(), deadline = seconds ? start + seconds : INFINITY;
-    bool has_warned = false;
     for (size_t used = 0; used < sizeof pmi.reply;) {
-        double left = deadline - clock_now();
-        if (left <= 0)
+        if (!pmi_wait(pmi.fd, seconds, pmi.rank, pmi.stall))
             return fail(TUTTI_ERR_TIMEOUT, "none came within %g s", seconds);
-        pmi_note_wait(pmi.rank, pmi.stall, start, &has_warned);
-        poll(&(struct pollfd){pmi.fd, POLLIN, 0}, 1, left < 1 ? (int)(left * 1000) + 1 : 1000);
         ssize_t got = recv(pmi.fd, pmi.reply + used, sizeof pmi.reply - used, MSG_DONTWAIT);
         if (got < 0 && (errno == EAGAIN || errno == EINTR))
             continue;

@@ -1,16 +1,15 @@
 /* PMIx, through its library, which is loaded only under a launcher that speaks it. The header's macros are avoided:
  * they call functions that differ between releases, while the structures and the calls here do not. */
-#include "boot/pmi.h"
+#include "boot/launcher.h"
 
 #if __has_include(<pmix.h>)
 
 #include <dlfcn.h>
 #include <pmix.h>
-#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #define CALLS(X) X(Init) X(Finalize) X(Put) X(Commit) X(Fence_nb) X(Get) X(Error_string) X(Get_version)
@@ -26,8 +25,8 @@ static struct {
     bool is_one_host;
     unsigned round;
     atomic_bool in_fence; /* it stays set after a timeout, when the ranks' fences no longer pair */
-    sem_t fence_ended;
-    pmix_status_t fence_result;
+    int fence_ended;      /* an eventfd */
+    _Atomic pmix_status_t fence_result;
 } pmix;
 
 const char *pmix_version(void)
@@ -67,7 +66,7 @@ static void end_fence(pmix_status_t result, void *unused)
 {
     (void)unused;
     pmix.fence_result = result;
-    sem_post(&pmix.fence_ended);
+    eventfd_write(pmix.fence_ended, 1);
 }
 
 /* The time is kept here, since servers may ignore PMIX_TIMEOUT. */
@@ -78,14 +77,10 @@ static tutti_status fence(double seconds)
         return fail(TUTTI_ERR_USAGE, "an earlier PMIx fence has not ended");
     pmix_status_t result = pmix.Fence_nb(NULL, 0, &collect, 1, end_fence, NULL);
     if (result == PMIX_SUCCESS) {
-        double start = clock_now();
-        bool has_warned = false;
-        while (sem_timedwait(&pmix.fence_ended, &(struct timespec){.tv_sec = time(NULL) + 1}) != 0) {
-            pmi_note_wait((int)pmix.self.rank, pmix.stall, start, &has_warned);
-            if (seconds && clock_now() > start + seconds)
-                return fail(TUTTI_ERR_TIMEOUT, "not every rank has started Tutti: PMIx's fence did not end within %g s",
-                            seconds);
-        }
+        if (!pmi_wait(pmix.fence_ended, seconds, (int)pmix.self.rank, pmix.stall))
+            return fail(TUTTI_ERR_TIMEOUT, "not every rank has started Tutti: PMIx's fence did not end within %g s",
+                        seconds);
+        eventfd_read(pmix.fence_ended, &(eventfd_t){0});
         result = pmix.fence_result;
     }
     atomic_store(&pmix.in_fence, false);
@@ -129,8 +124,9 @@ static tutti_status connect_to_server(void)
     uint32_t here = 0; /* they reach the launcher over loopback, so they share its network namespace */
     pmix.is_one_host =
         get(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE, PMIX_UINT32, &here, sizeof here) == TUTTI_OK && here == size;
+    if ((pmix.fence_ended = eventfd(0, EFD_CLOEXEC)) < 0)
+        return fail(TUTTI_ERR_SYSTEM, "cannot open an eventfd: %m");
     pmix.owner = getpid();
-    sem_init(&pmix.fence_ended, 0, 0);
     on_exit(finalize, NULL);
     return TUTTI_OK;
 }

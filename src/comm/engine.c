@@ -1,8 +1,8 @@
 /* Starting and stopping the engine, and what a fork or an exit does to it. */
 #include "comm/progress.h"
 
-#include "base/aliases.h"
 #include "base/pool.h"
+#include "base/settings.h"
 #include "boot/bootstrap.h"
 #include "coll/coll.h"
 #include "device/device.h"

@@ -1,4 +1,4 @@
-#include "diag/counters.h"
+#include "diag/internal.h"
 
 #include "link/link.h"
 

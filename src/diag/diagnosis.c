@@ -2,8 +2,6 @@
  *
  * Many ranks notice one fault at once, but one query is enough. So the low ranks start first, a rank that has been
  * queried holds back, and where two queries cross, the higher rank cancels its own. */
-#include "base/settings.h"
-#include "diag/explain.h"
 #include "diag/internal.h"
 
 #include <errno.h>

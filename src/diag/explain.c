@@ -1,24 +1,13 @@
-#include "diag/explain.h"
+#include "diag/internal.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { MAX_GROUPS = 4, MAX_CHAIN = 16 };
 static const double cycle_seconds = 0.9; /* of each wait in a cycle, since the reports are not of one moment */
 
 #define append(text, ...) text_append(text, ERROR_BYTES, __VA_ARGS__)
-
-void text_append_rank(char *text, int rank, const struct process_id *id)
-{
-    append(text, "rank %d (host %s, pid %d)", rank, id->host, id->pid);
-}
-
-static void append_rank(char *text, const struct rank_status *status)
-{
-    text_append_rank(text, status->rank, &status->report->id);
-}
 
 void text_append_call(char *text, size_t capacity, const struct rank_status *status)
 {
@@ -32,27 +21,6 @@ void text_append_call(char *text, size_t capacity, const struct rank_status *sta
         text_append_record(text, capacity, last, status->started);
     else if (status->started)
         text_append(text, capacity, "collective #%" PRIu64, status->started);
-}
-
-/* A communicator's ranks, and some of them. */
-struct rank_table {
-    int size;
-    const struct rank_status **ranks;
-    bool *chosen;
-};
-
-static bool rank_table_open(struct rank_table *table, const struct snapshot *snapshot, const struct rank_status *like)
-{
-    *table = (struct rank_table){like->size, snapshot_ranks(snapshot, like)};
-    if (table->ranks && !(table->chosen = calloc((size_t)like->size, sizeof *table->chosen)))
-        free(table->ranks);
-    return table->chosen;
-}
-
-static void rank_table_close(struct rank_table *table)
-{
-    free(table->ranks);
-    free(table->chosen);
 }
 
 /* ---- Mismatches ---- */
@@ -119,7 +87,7 @@ static void append_group(char *text, struct rank_table *table, uint64_t number, 
     for (int rank = 0; rank < table->size; rank++)
         table->chosen[rank] = hash_at(table->ranks[rank], number) == group->hash;
     if (group->count == 1 && is_odd)
-        append_rank(text, table->ranks[group->first]);
+        append(text, RANK_TEXT(group->first, &table->ranks[group->first]->report->id));
     else
         text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
 }
@@ -174,12 +142,12 @@ static void append_mismatch(char *text, struct rank_table *table, const struct r
 bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status *status, struct mismatch *mismatch,
                        char *text)
 {
-    struct rank_table table;
-    if (!rank_table_open(&table, snapshot, status))
+    struct rank_table *table = snapshot_ranks(snapshot, status);
+    if (!table)
         return false;
-    if ((*mismatch = (struct mismatch){find_difference(&table, status, mismatch->number)}).number)
-        append_mismatch(text, &table, status, mismatch);
-    rank_table_close(&table);
+    if ((*mismatch = (struct mismatch){find_difference(table, status, mismatch->number)}).number)
+        append_mismatch(text, table, status, mismatch);
+    free(table);
     return mismatch->number;
 }
 
@@ -299,14 +267,10 @@ static void append_waiters(char *text, struct rank_table *table, const struct ra
 
 static const struct rank_status *find_awaited(const struct snapshot *snapshot, const struct rank_status *status)
 {
-    const struct wait *wait = status_wait(status);
-    const struct rank_status *awaited = NULL;
-    struct rank_table table;
-    if (wait == &status->waits[WAIT_COLLECTIVE] && rank_table_open(&table, snapshot, status)) {
-        awaited = prefer_stopped(&table, find_late_rank(&table, status));
-        rank_table_close(&table);
-    }
-    return awaited ? awaited : snapshot_find(snapshot, status, wait->awaited);
+    struct rank_table *table = wait_is_collective(status) ? snapshot_ranks(snapshot, status) : NULL;
+    const struct rank_status *awaited = table ? prefer_stopped(table, find_late_rank(table, status)) : NULL;
+    free(table);
+    return awaited ? awaited : snapshot_find(snapshot, status, status_wait(status)->awaited);
 }
 
 /* A process that is absent is in the snapshot as a rank of only one of its communicators. */
@@ -362,11 +326,11 @@ static bool waits_for_itself(const struct rank_status *status)
 /* A status query need not reach every rank of a communicator other than its own. */
 static void append_no_cycle(char *text, const struct snapshot *snapshot, const struct rank_status *waiter)
 {
-    const struct rank_status **ranks = snapshot_ranks(snapshot, waiter);
-    bool is_whole = ranks;
+    struct rank_table *table = snapshot_ranks(snapshot, waiter);
+    bool is_whole = table;
     for (int rank = 0; is_whole && rank < waiter->size; rank++)
-        is_whole = ranks[rank];
-    free(ranks);
+        is_whole = table->ranks[rank];
+    free(table);
     append(text, is_whole ? ": messages are held up on the way" : ": a rank there that has not reported may be late");
 }
 
@@ -384,7 +348,8 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
         if (!awaited && wait->awaited == NOBODY)
             append(text, status->comm_id ? "any rank" : "others: %s", status->note);
         else
-            text_append_rank(text, awaited ? awaited->rank : wait->awaited, awaited ? &awaited->report->id : &wait->id);
+            append(text,
+                   RANK_TEXT(awaited ? awaited->rank : wait->awaited, awaited ? &awaited->report->id : &wait->id));
         if (!awaited && (wait->awaited == NOBODY || !(awaited = stall->culprit = find_absent(snapshot, &wait->id))))
             break;
         if (awaited->presence != PRESENT) {
@@ -425,17 +390,17 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
 struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_status *status, char *text)
 {
     struct stall stall = {SEVERITY_LATE};
-    struct rank_table table;
-    if (!rank_table_open(&table, snapshot, status)) {
+    struct rank_table *table = snapshot_ranks(snapshot, status);
+    if (!table) {
         append(text, "%s of \"%s\": after %d s, %s", status_wait(status)->verb, status->name,
                (int)status_wait(status)->seconds, *status->note ? status->note : "it still waits");
         return stall;
     }
-    append_waiters(text, &table, status);
+    append_waiters(text, table, status);
     note_logged(snapshot, status, &stall);
     const struct rank_status *first = append_chain(text, snapshot, status, &stall);
     if (wait_is_collective(status))
-        append_others_late(text, &table, status, first);
-    rank_table_close(&table);
+        append_others_late(text, table, status, first);
+    free(table);
     return stall;
 }

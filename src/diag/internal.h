@@ -2,8 +2,10 @@
 #ifndef DIAG_INTERNAL_H
 #define DIAG_INTERNAL_H
 
+#include "boot/conn.h"
 #include "diag/diag.h"
-#include "diag/monitor.h"
+
+#include <stdio.h>
 
 enum { MAX_MONITOR_QUERIES = 16 };
 
@@ -24,9 +26,67 @@ struct diag {
     struct monitor_query {
         struct engine *engine;
         struct query *query;
-        struct monitor_address client;
+        struct datagram_peer client;
     } monitor_queries[MAX_MONITOR_QUERIES];
 };
+
+/* ---- explain.c: whom a snapshot blames. Each `text` has room for ERROR_BYTES, and is appended to ---- */
+
+/* "rank 3 (host b, pid 811)", from a struct process_id or a struct peer_info. */
+#define RANK_TEXT(rank, process) "rank %d (host %s, pid %d)", rank, (process)->host, (process)->pid
+
+/* Appends the call that the rank waits in, or else its last collective, like "allreduce #412"; or nothing. */
+void text_append_call(char *text, size_t capacity, const struct rank_status *status);
+
+struct mismatch {
+    uint64_t number;        /* of the collective; set it beforehand if one is known to differ, and else to 0 */
+    uint64_t majority_hash; /* the digest that more ranks have than any other, or 0 */
+    bool has_missing_rank;  /* a rank has yet to make that call, or to answer */
+};
+
+/* Looks for the first of the rank status's collectives in which the ranks differ. */
+bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status *status, struct mismatch *mismatch,
+                       char *text);
+bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *status);
+
+struct stall {
+    enum severity severity;
+    enum severity reported; /* the worst that has been logged of any wait on the way */
+    bool is_cycle;
+    const struct rank_status *culprit; /* NULL if the chain leads back to itself, or any rank could end the wait */
+};
+
+/* Follows the rank status's wait, which it must have, from rank to rank. */
+struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_status *status, char *text);
+
+/* ---- counters.c ---- */
+
+#define COUNTERS(X)                                                                                                  \
+    X(COUNTER_CALLS, "calls", "Operations that the rank has started.")                                               \
+    X(COUNTER_BYTES, "bytes", "Bytes in the larger buffer of those operations.")                                     \
+    X(COUNTER_WAITED, "waited_seconds", "Time that the rank has waited for the rank in the label awaited.")          \
+    X(COUNTER_SENT, "link_sent_bytes", "Bytes that the process has sent to a peer, headers included.")               \
+    X(COUNTER_RECEIVED, "link_received_bytes", "Bytes that the process has received from a peer, likewise.")         \
+    X(COUNTER_RAIL_SENT, "rail_sent_bytes", "Bytes that the process has sent on a rail, with all of its flows.")     \
+    X(COUNTER_RAIL_RECEIVED, "rail_received_bytes", "Bytes that the process has received on a rail, likewise.")      \
+    X(COUNTER_FAILURES, "rail_failures", "Times that the rail has failed. It is down while they exceed recoveries.") \
+    X(COUNTER_RECOVERIES, "rail_recoveries", "Times that the rail has rejoined.")                                    \
+    X(COUNTER_SHARED, "link_shared_bytes", "Bytes of the rank's collectives that went through shared memory.")
+
+enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
+
+#define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+/* Its labels are those of `owner`, and then `labels`. */
+void counter_write(FILE *stream, enum counter_kind kind, double value, const char *const *owner,
+                   const char *const *labels);
+
+/* For links_each_traffic(). */
+struct traffic;
+void counters_write_traffic(const struct traffic *traffic, void *stream);
+
+typedef void counter_visitor(const tutti_counter *counter, void *context);
+void counters_visit(const struct report *report, counter_visitor *visit, void *context);
 
 /* ---- status.c: what this process says of its ranks ---- */
 
@@ -68,6 +128,21 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
                    struct query_origin *origin);
 
 /* ---- monitor.c ---- */
+
+/* One question to one process. */
+struct monitor_target {
+    struct process_id id;
+    uint32_t serial; /* of the communicator that it is to status query; 0 for its own report alone */
+    struct snapshot answer;
+    bool is_silent; /* it has not answered, but is still there */
+};
+
+/* Finds this user's processes in this network namespace. The list comes from malloc. */
+tutti_status monitors_find(struct monitor_target **targets, size_t *count);
+
+/* Fills in the answers that come. A status query waits for `timeout` seconds, and so does this, with a margin. */
+tutti_status monitors_query(struct monitor_target *targets, size_t count, const struct report_options *options,
+                            double timeout);
 
 tutti_status monitor_open(struct engine *engine);
 void monitor_close(struct engine *engine);

@@ -1,9 +1,6 @@
 /* A job as `tutti status` sees it: each process of this host gives its report, and one of them queries the rest. */
-#include "diag/counters.h"
-#include "diag/explain.h"
 #include "diag/internal.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -132,14 +129,9 @@ static bool are_related(const struct report *a, const struct report *b)
     return a->id.process == b->id.process;
 }
 
-static int first_rank(const struct report *report)
-{
-    return report->ranks->rank;
-}
-
 static int by_first_rank(const void *left, const void *right)
 {
-    return first_rank(*(struct report *const *)left) - first_rank(*(struct report *const *)right);
+    return (*(struct report *const *)left)->ranks->rank - (*(struct report *const *)right)->ranks->rank;
 }
 
 /* Brings the reports of the first one's job to the front, and returns their number. */
@@ -227,7 +219,7 @@ static bool finds_absence(struct job *job)
         if (status->presence == PRESENT || (status->presence == GONE && !is_in_use(&job->snapshot, status)))
             continue;
         if (status->comm_id)
-            text_append_rank(job->verdict, status->rank, &status->report->id);
+            text_append(job->verdict, sizeof job->verdict, RANK_TEXT(status->rank, &status->report->id));
         else
             text_append(job->verdict, sizeof job->verdict, "pid %d", status->report->id.pid);
         text_append(job->verdict, sizeof job->verdict, "%s",

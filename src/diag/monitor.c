@@ -1,4 +1,3 @@
-#include "boot/conn.h"
 #include "diag/internal.h"
 
 #include <errno.h>
@@ -25,9 +24,9 @@ struct monitor_request {
     double timeout;
 };
 
-static struct monitor_address address_of(const struct process_id *id)
+static struct datagram_peer address_of(const struct process_id *id)
 {
-    struct monitor_address address = {.name.sun_family = AF_UNIX};
+    struct datagram_peer address = {.name.sun_family = AF_UNIX};
     int length = snprintf(address.name.sun_path + 1, sizeof address.name.sun_path - 1, NAME_FORMAT, getuid(), id->pid,
                           id->process);
     address.length = (socklen_t)offsetof(struct sockaddr_un, sun_path) + 1 + (socklen_t)length;
@@ -42,26 +41,10 @@ static int open_socket(void)
     return fd;
 }
 
-/* Takes a datagram, and tells whether it is of that size and from this user. With NULL, no file is accepted. */
-static bool receive(int fd, void *data, size_t bytes, struct monitor_address *sender, int *file)
+/* Whether a datagram of exactly `bytes` has come from this user. */
+static bool receive(int fd, void *data, size_t bytes, struct datagram_peer *sender, int *file)
 {
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct ucred)) + CMSG_LEN(sizeof(int))];
-    struct msghdr message = {&sender->name,
-                             sizeof sender->name,
-                             &(struct iovec){data, bytes},
-                             1,
-                             control,
-                             file ? sizeof control : CMSG_SPACE(sizeof(struct ucred))};
-    struct ucred user = {.uid = (uid_t)-1};
-    ssize_t received = recvmsg(fd, &message, MSG_CMSG_CLOEXEC | MSG_TRUNC);
-    for (struct cmsghdr *part = CMSG_FIRSTHDR(&message); received >= 0 && part; part = CMSG_NXTHDR(&message, part)) {
-        if (part->cmsg_type == SCM_CREDENTIALS && part->cmsg_len == CMSG_LEN(sizeof user))
-            memcpy(&user, CMSG_DATA(part), sizeof user);
-        else if (part->cmsg_type == SCM_RIGHTS && part->cmsg_len == CMSG_LEN(sizeof *file) && file)
-            memcpy(file, CMSG_DATA(part), sizeof *file);
-    }
-    sender->length = message.msg_namelen;
-    return received == (ssize_t)bytes && user.uid == getuid();
+    return recv_with_fd(fd, data, bytes, file, sender) == (ssize_t)bytes && sender->uid == getuid();
 }
 
 /* ---- Answering ---- */
@@ -69,8 +52,6 @@ static bool receive(int fd, void *data, size_t bytes, struct monitor_address *se
 static void answer(void *owner, struct snapshot *snapshot)
 {
     struct monitor_query *pending = owner;
-    struct monitor_address *client = &pending->client;
-    struct engine *engine = pending->engine;
     pending->query = NULL;
     int file = memfd_create("tutti-reports", MFD_CLOEXEC);
     bool is_whole = file >= 0;
@@ -78,17 +59,9 @@ static void answer(void *owner, struct snapshot *snapshot)
         is_whole =
             write(file, snapshot->reports[i], snapshot->reports[i]->bytes) == (ssize_t)snapshot->reports[i]->bytes;
     snapshot_free(snapshot);
-
-    union {
-        struct cmsghdr header;
-        char room[CMSG_SPACE(sizeof file)];
-    } control = {.room = {0}};
-    control.header = (struct cmsghdr){CMSG_LEN(sizeof file), SOL_SOCKET, SCM_RIGHTS};
-    memcpy(CMSG_DATA(&control.header), &file, sizeof file);
-    struct iovec version = {&(uint32_t){VERSION}, sizeof(uint32_t)};
     if (is_whole)
-        sendmsg(engine->diag->monitor_socket.fd,
-                &(struct msghdr){&client->name, client->length, &version, 1, &control, sizeof control}, MSG_NOSIGNAL);
+        send_with_fd(pending->engine->diag->monitor_socket.fd, &(uint32_t){VERSION}, sizeof(uint32_t), file,
+                     &pending->client);
     if (file >= 0)
         close(file);
 }
@@ -119,7 +92,7 @@ static void on_request(struct descriptor *socket, uint32_t events)
 tutti_status monitor_open(struct engine *engine)
 {
     struct process_id own = process_id_of(engine->self);
-    struct monitor_address address = address_of(&own);
+    struct datagram_peer address = address_of(&own);
     if (!descriptor_open(engine, &engine->diag->monitor_socket, open_socket()) ||
         bind(engine->diag->monitor_socket.fd, (struct sockaddr *)&address.name, address.length) != 0)
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
@@ -189,7 +162,7 @@ static void read_reports(int file, struct snapshot *snapshot)
 
 static void receive_answer(int fd, struct snapshot *snapshot)
 {
-    struct monitor_address sender;
+    struct datagram_peer sender = {0};
     uint32_t version;
     int file = -1;
     if (receive(fd, &version, sizeof version, &sender, &file) && version == VERSION && file >= 0)
@@ -207,7 +180,7 @@ static void close_client(struct pollfd *call)
 
 static bool is_listening(const struct process_id *id)
 {
-    struct monitor_address address = address_of(id);
+    struct datagram_peer address = address_of(id);
     struct pollfd call = {open_socket()};
     bool is_there = connect(call.fd, (struct sockaddr *)&address.name, address.length) == 0;
     close_client(&call);
@@ -222,7 +195,7 @@ static tutti_status query_batch(struct monitor_target *targets, size_t count, co
     tutti_status status = TUTTI_OK;
     size_t waiting = 0;
     for (size_t i = 0; i < count; i++) {
-        struct monitor_address address = address_of(&targets[i].id);
+        struct datagram_peer address = address_of(&targets[i].id);
         struct monitor_request request = {VERSION, targets[i].serial, *options, timeout};
         if ((calls[i] = (struct pollfd){open_socket(), POLLIN, 0}).fd < 0)
             status = fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");

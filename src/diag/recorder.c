@@ -160,11 +160,6 @@ bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int r
            record.kind == CALL_REDUCE_SCATTER || record.kind == CALL_ALLGATHER || record.kind == CALL_ALLTOALL;
 }
 
-uint64_t record_blocks(unsigned kind, int ranks)
-{
-    return kind >= CALL_REDUCE_SCATTER && kind <= CALL_ALLTOALL ? (uint64_t)ranks : 1;
-}
-
 static bool has_root(unsigned kind)
 {
     kind %= RECORD_VARIED;

@@ -142,9 +142,6 @@ uint64_t recorder_hash(struct recorder *recorder, uint64_t number);
  * False if there is no record of it. */
 bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int rank);
 
-/* The factor from an act's bytes to those of its larger buffer. */
-uint64_t record_blocks(unsigned kind, int ranks);
-
 /* Appends the arguments, like "1024 float32, sum, root 0": all, or those in which it differs from `other`. */
 void text_append_arguments(char *text, size_t capacity, const struct call_record *record,
                            const struct call_record *other);

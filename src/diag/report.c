@@ -170,10 +170,17 @@ const struct rank_status *snapshot_find(const struct snapshot *snapshot, const s
     return found;
 }
 
-const struct rank_status **snapshot_ranks(const struct snapshot *snapshot, const struct rank_status *like)
+struct rank_table *snapshot_ranks(const struct snapshot *snapshot, const struct rank_status *like)
 {
-    const struct rank_status **ranks = like->comm_id ? calloc((size_t)like->size, sizeof *ranks) : NULL;
-    snapshot_for_each(status, snapshot) if (ranks && is_same_comm(status, like) &&
-                                            is_better_source(status, ranks[status->rank])) ranks[status->rank] = status;
-    return ranks;
+    size_t size = (size_t)like->size;
+    struct rank_table *table = like->comm_id ? calloc(1, sizeof *table + size * (sizeof(void *) + sizeof(bool))) : NULL;
+    if (!table)
+        return NULL;
+    *table = (struct rank_table){like->size, (bool *)(table->ranks + size)};
+    snapshot_for_each(status, snapshot)
+    {
+        if (is_same_comm(status, like) && is_better_source(status, table->ranks[status->rank]))
+            table->ranks[status->rank] = status;
+    }
+    return table;
 }

@@ -126,8 +126,15 @@ void snapshot_free(struct snapshot *snapshot);
 /* The rank status of that rank in the communicator of `like`, or NULL. A rank's own word comes before another's. */
 const struct rank_status *snapshot_find(const struct snapshot *snapshot, const struct rank_status *like, int rank);
 
-/* The same for each of its ranks, from malloc. */
-const struct rank_status **snapshot_ranks(const struct snapshot *snapshot, const struct rank_status *like);
+/* snapshot_find() for each rank of a communicator. From malloc; NULL if that fails, or the members are not known yet.
+ */
+struct rank_table {
+    int size;
+    bool *chosen; /* scratch space for text_append_ranks() */
+    const struct rank_status *ranks[];
+};
+
+struct rank_table *snapshot_ranks(const struct snapshot *snapshot, const struct rank_status *like);
 
 /* ---- trace.c ---- */
 

@@ -1,5 +1,4 @@
 /* What this process says of its ranks when it is queried. */
-#include "diag/counters.h"
 #include "diag/internal.h"
 
 #include <errno.h>
@@ -20,8 +19,7 @@ struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial)
 
 void text_append_member(char *text, size_t capacity, const struct team *team, int rank)
 {
-    const struct peer_info *info = peer_info(team->members[rank].address.peer);
-    text_append(text, capacity, "rank %d (host %s, pid %d)", rank, info->host, info->pid);
+    text_append(text, capacity, RANK_TEXT(rank, peer_info(team->members[rank].address.peer)));
 }
 
 void text_append_ending(char *text, size_t capacity, const struct diag_comm *comm, int rank)
@@ -92,7 +90,8 @@ static void write_counters(FILE *stream, const struct diag_comm *comm)
     for (unsigned kind = 0; kind < RECORD_KINDS; kind++) {
         const struct call_count *count = &comm->recorder.counts[kind];
         double calls = (double)load_relaxed(&count->calls);
-        double bytes = (double)load_relaxed(&count->bytes) * (double)record_blocks(kind, comm->team->size);
+        bool is_per_rank = kind >= CALL_REDUCE_SCATTER && kind <= CALL_ALLTOALL; /* the recorder counts one block */
+        double bytes = (double)load_relaxed(&count->bytes) * (is_per_rank ? comm->team->size : 1);
         if (calls == 0)
             continue;
         counter_write(stream, COUNTER_CALLS, calls, owner, LABELS("operation", record_name(kind)));

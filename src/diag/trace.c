@@ -1,7 +1,6 @@
 /* The flight recorder's file: a process for each process, and two tracks for each of its ranks. */
 #include "diag/report.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
