@@ -19,7 +19,7 @@ static const char *translate_level(char value[SETTING_TEXT_BYTES])
 
 static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
 {
-    /* MCCL's scripts give the place in this list. Tutti has the first two. */
+    /* MCCL's scripts name an algorithm by its index in this list. Tutti has only tree and ring. */
     static const char *const names[] = {"tree",    "ring", "collnetdirect", "collnetchain", "nvls", "nvlstree", "pat",
                                         "collnet", NULL};
 #define NAME(enumerator, name) name,
@@ -49,8 +49,8 @@ static const char *translate_algorithms(char value[SETTING_TEXT_BYTES])
 /* An MCCL_ name takes precedence over its NCCL_ name, and an earlier row over a later row. */
 static const struct alias {
     const char *names[2];
-    const char *setting;                                      /* NULL if there is none, for the reason below */
-    const char *(*translate)(char value[SETTING_TEXT_BYTES]); /* NULL if the value is the same */
+    const char *setting;                                      /* NULL if Tutti has no equivalent */
+    const char *(*translate)(char value[SETTING_TEXT_BYTES]); /* NULL if the value needs no change */
     const char *reason; /* why the alias has no effect; with `if_set`, why 0 has none */
     const char *if_set; /* for an alias that is 0 or 1: the setting's value for 1 */
 } table[] = {
@@ -109,7 +109,7 @@ static const struct alias *find_alias(const char *name)
     return NULL;
 }
 
-/* Appends what a variable that is set does. Returns false if its value looks like a mistake. */
+/* Appends the effect of the variable `name`, which is set. Returns false if its value looks like a mistake. */
 static bool describe_variable(const char *name, char note[ERROR_BYTES])
 {
     const struct alias *alias = find_alias(name);
@@ -130,7 +130,7 @@ static bool describe_variable(const char *name, char note[ERROR_BYTES])
     return true;
 }
 
-/* With no visitor, the facts go to the log. */
+/* With a NULL `visit`, each fact is logged instead. */
 void aliases_describe(fact_visitor *visit, void *context)
 {
     for (char **variable = environ; *variable; variable++) {

@@ -23,7 +23,7 @@ struct arena *arena_map(int fd)
         return NULL;
     }
     madvise(arena, ARENA_BYTES, MADV_DONTFORK);
-    madvise(arena, ARENA_BYTES, MADV_DONTDUMP); /* a dump would fill in its holes */
+    madvise(arena, ARENA_BYTES, MADV_DONTDUMP); /* a core dump would allocate every page of the sparse file */
     return arena;
 }
 
@@ -40,7 +40,7 @@ tutti_status arena_open(struct engine *engine)
     struct rlimit limit = {RLIM_INFINITY};
     getrlimit(RLIMIT_FSIZE, &limit);
     uint64_t file_bytes = min_size(limit.rlim_cur, ARENA_BYTES + heap_bytes);
-    if (file_bytes < ARENA_BYTES) /* the kernel's answer would be SIGXFSZ */
+    if (file_bytes < ARENA_BYTES) /* ftruncate() would raise SIGXFSZ */
         return fail(TUTTI_ERR_SYSTEM, "ulimit -f must allow 1 GiB, the size of the sparse file that ranks share");
     if (!descriptor_open(engine, file, memfd_create("tutti", MFD_CLOEXEC | MFD_ALLOW_SEALING)) ||
         ftruncate(file->fd, (off_t)file_bytes) != 0 || fcntl(file->fd, F_ADD_SEALS, SEALS) != 0)

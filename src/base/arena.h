@@ -1,5 +1,5 @@
-/* The memory that a process shares with the others on its host: one sparse, sealed memfd that each of them maps once.
- * Every call here needs the engine's lock. */
+/* The arena is the memory that a process shares with its peers on the host: one sparse, sealed memfd, which each peer
+ * maps once. Every call here needs the engine's lock. */
 #ifndef BASE_ARENA_H
 #define BASE_ARENA_H
 
@@ -8,12 +8,12 @@
 
 enum { ARENA_BYTES = 1 << 30 };
 
-/* The start of an arena. */
+/* The header at offset 0. */
 struct arena {
     _Alignas(LINE_PAIR) struct wakeup wakeup;
-    _Alignas(LINE_PAIR) _Atomic uint32_t fifos_opened; /* toward the owner, by anybody */
-    uint32_t core_cache_bytes, numa_node;              /* as the owner sees them */
-    uint64_t file_bytes;                               /* what lies past the arena is for heap.h */
+    _Alignas(LINE_PAIR) _Atomic uint32_t fifos_opened; /* FIFOs that peers have opened to the owner */
+    uint32_t core_cache_bytes, numa_node;              /* from the owner's struct machine */
+    uint64_t file_bytes;                               /* of the memfd; past ARENA_BYTES is the heap */
 };
 
 struct arena_allocator {
@@ -27,14 +27,14 @@ struct arena_allocator {
 tutti_status arena_open(struct engine *engine);
 void arena_close(struct engine *engine);
 
-/* Maps a peer's arena. NULL, with a last error, if `fd` is not one. */
+/* Maps a peer's arena. NULL, with a last error, if `fd` is not a sealed file of the right size. */
 struct arena *arena_map(int fd);
 void arena_unmap(struct arena *arena);
 
 /* Zeroed, and aligned to LINE_PAIR. NULL, with a last error, if the arena is full. */
 void *arena_alloc(struct engine *engine, size_t bytes);
 
-/* `bytes` is what the block was taken with, and a power of two. No peer may still use it. */
+/* `bytes` is the size that was allocated, and a power of two. No peer may still use the block. */
 void arena_free(struct engine *engine, void *block, size_t bytes);
 
 static inline uint32_t arena_offset(const struct arena *arena, const void *block)
@@ -42,7 +42,7 @@ static inline uint32_t arena_offset(const struct arena *arena, const void *block
     return (uint32_t)((const char *)block - (const char *)arena);
 }
 
-/* The block that a peer has named by its offset, or NULL if there can be no such block. */
+/* The block at an `offset` that a peer has sent, or NULL if that is misaligned or out of bounds. */
 static inline void *arena_at(struct arena *arena, uint64_t offset, uint64_t bytes)
 {
     bool fits =

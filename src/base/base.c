@@ -8,8 +8,8 @@
 #include <string.h>
 #include <time.h>
 
-/* Each thread's last error is on the heap. One THREAD_LOCAL puts all of a library's thread-local variables into the
- * few hundred bytes that are left for libraries loaded late, as Python loads this one. */
+/* The last error is on the heap to keep thread-local storage small. With any THREAD_LOCAL variable, all of that storage
+ * must fit the few hundred bytes that glibc reserves for libraries loaded by dlopen(), as Python loads Tutti. */
 static pthread_key_t last_error;
 
 static __attribute__((constructor)) void create_last_error(void)
@@ -82,7 +82,7 @@ void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size
 /* The length of the character at `c`; 0 if it is a control character or not UTF-8. */
 static int printable_length(const unsigned char *c)
 {
-    static const unsigned least[] = {0, 0, 0xa0, 0x800, 0x10000}; /* UTF-8 has a second set of controls below 0xa0 */
+    static const unsigned least[] = {0, 0, 0xa0, 0x800, 0x10000}; /* 0x80 to 0x9f are control characters too */
     if (*c < 0xc0 || *c >= 0xf8)
         return *c >= ' ' && *c < 0x7f;
     int length = *c < 0xe0 ? 2 : *c < 0xf0 ? 3 : 4;

@@ -11,7 +11,7 @@
 
 #define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))
 #define ALWAYS_INLINE inline __attribute__((always_inline))
-#define SHORT_PATH ALWAYS_INLINE /* of a function that the linker is to inline into the entry points of other files */
+#define SHORT_PATH ALWAYS_INLINE /* link-time optimization inlines it into callers in other files */
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
@@ -24,14 +24,14 @@
 
 enum {
     CACHE_LINE = 64,
-    LINE_PAIR = 128, /* processors fetch lines in pairs, so words with different writers stay this far apart */
+    LINE_PAIR = 128, /* CPUs prefetch cache lines in pairs, so words with different writers stay this far apart */
     ERROR_BYTES = 1024,
 };
 
 /* Sets this thread's tutti_last_error(). The format may have %m, and the last error itself may be an argument. */
 void last_error_set(const char *format, ...) PRINTF_LIKE(1) __attribute__((cold));
 
-/* The same, with `status` as its value. It is a macro so that the compiler and the analyzer can follow that value. */
+/* last_error_set() that evaluates to `status`. A macro, so that the compiler and the analyzer can see that value. */
 #define fail(status, ...)                 \
     __extension__({                       \
         tutti_status failure_ = (status); \
@@ -39,7 +39,7 @@ void last_error_set(const char *format, ...) PRINTF_LIKE(1) __attribute__((cold)
         failure_;                         \
     })
 
-/* For a status that came from a peer. */
+/* Validates a status that a peer has sent. */
 static inline bool is_error(int status)
 {
     return status > TUTTI_PENDING && status <= TUTTI_ERR_CANCELLED;
@@ -49,24 +49,23 @@ typedef void fact_visitor(const tutti_fact *fact, void *context);
 
 enum log_level { LOG_NONE, LOG_VERSION, LOG_WARN, LOG_INFO, LOG_TRACE };
 
-/* Whether this thread holds an engine's lock. It is kept up only where assertions are on. */
+/* Whether this thread holds an engine's lock. Maintained only in builds with assertions. */
 extern THREAD_LOCAL bool holds_engine_lock;
 
-/* The log is the process's. `path` is "" for standard error. */
+/* All engines of a process share the log. `path` is "" for standard error. */
 void log_configure(enum log_level level, const char *path);
 
-/* Adds one line to the log, if TUTTI_DEBUG asks for its level. Control characters in it become '?'. No file may be
- * written under the engine's lock, so log_later() only keeps the line for log_flush(), which the service thread calls
- * at least once a second. */
+/* Logs one line, if TUTTI_DEBUG asks for its level. No file may be written under the engine's lock, so code that holds
+ * it uses log_later(), which queues the line. The service thread calls log_flush() at least once a second. */
 #define log_line(...) log_message(false, __VA_ARGS__)
 #define log_later(...) log_message(true, __VA_ARGS__)
 void log_message(bool is_deferred, enum log_level level, const char *format, ...) PRINTF_LIKE(3);
 void log_flush(void);
 
-/* The place of a word in a list that ends in NULL, whatever its case; or -1. */
+/* The index of `word` in a NULL-terminated list, ignoring case; or -1. */
 int text_find_word(const char *const *words, const char *word);
 
-/* Copies a variable of the environment without the spaces around it, and returns its length, or 0 if it is not set. */
+/* Copies an environment variable, trimmed. Returns its full length, which is 0 if it is not set. */
 size_t variable_read(const char *name, char value[TUTTI_SETTING_BYTES]);
 
 /* Appends to the string in `text`, and ends it in "..." where it does not fit. */
@@ -75,10 +74,10 @@ void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LI
 /* Appends the ranks below `size` for which `chosen` is set, like "rank 3" or "ranks 0-2,4-7". */
 void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size);
 
-/* Replaces control characters, and bytes that are not UTF-8, with '?': text from users and peers must stay text. */
+/* Replaces control characters and invalid UTF-8 with '?', so that text from users and peers is safe to print. */
 void text_sanitize(char *text);
 
-/* Seconds since some moment in the past, the same for all processes of a host. */
+/* Monotonic seconds. All processes of a host share this clock. */
 double clock_now(void);
 
 static inline size_t min_size(size_t a, size_t b)
@@ -116,8 +115,8 @@ static inline uint64_t hash_text(uint64_t hash, const char *text)
     return hash;
 }
 
-/* Data that comes from a packer has addresses that no memory has, so that it can be cut up like any other. Each tells
- * which of an operation's two packers it belongs to, and an offset. */
+/* A buffer that a tutti_packer supplies gets fake addresses, so that algorithms can slice it like real memory. The top
+ * bits of such an address select the operation's packer, 0 or 1, and the rest is the byte offset. */
 enum { PACKED_OFFSET_BITS = 61 };
 
 static inline char *packed_start(int which)

@@ -12,7 +12,7 @@
 
 struct peer;
 
-/* What a test puts in place of the real clock and network. An engine that has one starts no thread and accepts no
+/* A test's replacement for the clock and the network. An engine with a simulator starts no thread and accepts no
  * connection: the test calls service_turn() and engine_poll() for it. */
 struct simulator {
     double (*now)(void);
@@ -22,39 +22,38 @@ struct simulator {
 
 struct machine {
     size_t core_cache_bytes;   /* the largest cache that a core has to itself */
-    size_t shared_cache_bytes; /* the last level */
+    size_t shared_cache_bytes; /* the last-level cache */
     double cpu_quota;          /* cores' worth of time that the cgroup allows; infinity if it sets no limit */
-    unsigned numa_node;        /* the first that this process may run on */
+    unsigned numa_node;        /* the first NUMA node that this process may run on */
 };
 
 struct engine {
-    /* It guards the whole engine, unless a field says otherwise. Nothing slow runs under it: no wait, reduction, long
+    /* Guards the whole engine, unless a field says otherwise. Nothing slow runs under it: no wait, reduction, long
      * copy, user's callback, dlopen() or write to a file. */
     struct lock lock;
 
     /* Constant while the engine runs. */
     struct arena *arena;
     struct peer_info *self;
-    const struct simulator *simulator; /* NULL but in tests */
+    const struct simulator *simulator; /* NULL except in tests */
     struct machine machine;
 
-    /* The state of the layers above, which only they can see into. */
+    /* The state of the layers above, each opaque outside its folder. */
     struct boot *boot;
     struct links *links;
     struct diag *diag;
 
     /* How threads wait; see wait.h. These need no lock. */
     atomic_bool is_oversubscribed; /* ranks outnumber their cores, so a spin would take the awaited rank's core */
-    atomic_bool has_sockets;       /* in the set LOOP_DATA */
-    atomic_bool
-        has_caller; /* while the program's threads keep setting it, the service thread leaves progress to them */
+    atomic_bool has_sockets;       /* LOOP_DATA has sockets to poll */
+    atomic_bool has_caller;        /* set by callers as they poll, so that the service thread does not */
     atomic_int sleeping_callers;
-    _Atomic double last_awakening; /* of one of those */
+    _Atomic double last_awakening; /* when a sleeping caller last woke */
     _Atomic double probed_at;      /* when a control message, a rail's probe or its reply was last sent */
     double (*_Atomic before_sleep)(struct engine *engine); /* arms the NICs, and returns how long the sleep may last */
     struct descriptor wake_socket;
 
-    /* src/comm's. */
+    /* Owned by src/comm. */
     struct list comms, queued, with_events; /* communicators: all, those with collectives, and those with events */
     struct list creations, agreements;
     atomic_int queued_count;
@@ -65,22 +64,22 @@ struct engine {
     bool has_new_work, ticks_fast, must_stop;
     pthread_mutex_t task_lock; /* guards `tasks`; held during steps, so that a step's own tests start no other step */
     struct list tasks;
-    atomic_int task_count, serving_count; /* the tasks that are not complete; and those of them that serve */
-    pthread_mutex_t life_lock;            /* guards the next two; taken before `lock` */
+    atomic_int task_count, serving_count; /* incomplete tasks; and those from tutti_task_serve() */
+    pthread_mutex_t life_lock;            /* guards `users` and `is_running`; taken before `lock` */
     int users;
     bool is_running;
 
-    struct { /* src/coll/shm's */
+    struct { /* owned by src/coll/shm */
         struct list retired, scratch_buffers;
         int scratch_count;
         uint32_t first_free_ctrl; /* an offset in the arena */
     } shm;
-    struct {                  /* src/device's */
+    struct {                  /* owned by src/device */
         pthread_mutex_t lock; /* guards all but `ipc_groups`; taken before an IPC group's lock and the engine's */
         struct list contexts, retired, ipc_groups;
-        int batches; /* that are being enqueued */
+        int batches; /* batches that are being enqueued */
     } devices;
-    struct list regions; /* from tutti_register(); they outlast a stop, as do the heap's buffers a fork */
+    struct list regions; /* from tutti_register(); they survive a restart of the engine */
     struct heap heap;
     struct arena_allocator allocator;
     struct loop loop;
@@ -126,10 +125,10 @@ static inline double engine_now(const struct engine *engine)
     return unlikely(engine->simulator) ? engine->simulator->now() : clock_now();
 }
 
-/* Wakes the threads that sleep on a process's wakeup. It follows each change of something that they may wait for. */
+/* Wakes the threads that sleep on `wakeup`. Call it after changing anything that they may wait for. */
 static inline void wakeup_signal(struct engine *engine, struct wakeup *wakeup)
 {
-    fence(); /* pairs with waiter_arm(): either that thread sees the change, or this one sees the wakeup armed */
+    fence(); /* pairs with waiter_arm(): either the sleeper sees the change, or this thread sees the wakeup armed */
     if (unlikely(wakeup_is_armed(wakeup)))
         wakeup_sleepers(engine, wakeup);
 }

@@ -1,4 +1,4 @@
-/* The file is sparse, so each buffer can have a power of two of it, and a freed one leaves only a hole. */
+/* The file is sparse, so rounding each buffer's range up to a power of two costs no memory. */
 #include "base/engine.h"
 
 #include <search.h>
@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { SMALLEST_ORDER = 16 }; /* no page is larger */
+enum { SMALLEST_ORDER = 16 }; /* 64 KiB, the largest page size */
 
 struct heap_buffer {
     char *start;
@@ -86,7 +86,7 @@ enum heap_origin heap_free(struct engine *engine, void *start)
     tdelete(buffer, &engine->heap.tree, compare);
     engine_unlock(engine);
     if (is_own && madvise(start, buffer->bytes, MADV_REMOVE) != 0)
-        memset(start, 0, buffer->bytes); /* it is locked in memory */
+        memset(start, 0, buffer->bytes); /* MADV_REMOVE fails on pages under mlock() */
     munmap(start, buffer->bytes);
     engine_lock(engine);
     if (!is_own) {
@@ -118,7 +118,7 @@ void heap_forget(struct engine *engine)
     engine->heap.buffers = 0;
 }
 
-/* With an old size of 0, mremap() maps more of the arena's file, so no descriptor has to be kept for each peer. */
+/* With an old size of 0, mremap() maps the arena's file anew, so the peer's descriptor need not be kept. */
 tutti_status heap_view_at(struct heap_view **view, struct arena *arena, uint64_t offset, uint64_t bytes, char **at)
 {
     if (offset < ARENA_BYTES || offset >= arena->file_bytes || bytes > arena->file_bytes - offset)

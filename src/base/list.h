@@ -38,7 +38,7 @@ static inline bool list_is_empty(const struct list *list)
     return list->next == list;
 }
 
-/* Puts `node` just before `place`: at the end, if that is the list's head. */
+/* Inserts `node` before `place`. If `place` is the list's head, that is at the end. */
 static inline void list_append(struct list *place, struct list *node)
 {
     node->next = place;

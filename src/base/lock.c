@@ -15,7 +15,7 @@ void lock_contend(struct lock *lock)
             cpu_relax();
         else if (tries < SPINS + YIELDS)
             sched_yield();
-        else /* the holder has a lower priority, or a long wait for a core */
+        else /* the holder is not running: it has a lower priority, or waits for a core */
             nanosleep(
                 &(struct timespec){.tv_nsec = NAP_NANOSECONDS * (long)min_size(tries - SPINS - YIELDS + 1, MOST_NAPS)},
                 NULL);

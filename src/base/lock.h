@@ -1,5 +1,5 @@
-/* A lock for stretches that never wait. It takes one atomic operation where a mutex takes two, which is a tenth of a
- * short message's time. All zero is a free lock. */
+/* A spinlock, for critical sections that never wait. It costs one atomic operation where a mutex costs two, and the
+ * second would be a tenth of a short message's latency. All zero is unlocked. */
 #ifndef BASE_LOCK_H
 #define BASE_LOCK_H
 
@@ -12,7 +12,7 @@ struct lock {
 
 void lock_contend(struct lock *lock) __attribute__((cold));
 
-/* Gives way to contenders, or a thread that polls in a loop would keep them out. */
+/* Fails while other threads contend, or a thread that polls in a loop would starve them. */
 static inline bool lock_try(struct lock *lock)
 {
     return !load_relaxed(&lock->contenders) && !atomic_exchange_explicit(&lock->is_held, true, memory_order_acquire);

@@ -18,9 +18,9 @@ struct pending_line {
 THREAD_LOCAL bool holds_engine_lock;
 static _Atomic enum log_level threshold = LOG_WARN;
 static char *_Atomic file_path;              /* NULL for standard error */
-static struct pending_line *_Atomic pending; /* the latest first */
+static struct pending_line *_Atomic pending; /* from log_later(), newest first */
 
-/* A path that is replaced is not freed, since another thread may be writing to it. */
+/* The old path is leaked, since another thread may be using it. */
 void log_configure(enum log_level level, const char *path)
 {
     const char *current = file_path;

@@ -26,7 +26,7 @@ tutti_status loop_open(struct engine *engine)
 
 void loop_close(struct engine *engine)
 {
-    /* No epoll_ctl here: a forked child shares its parent's sets. */
+    /* No epoll_ctl() here: a forked child shares its epoll sets with the parent, and must not change them. */
     list_for_each(struct descriptor, descriptor, &engine->loop.descriptors, in_loop) {
         close(descriptor->fd);
         *descriptor = (struct descriptor){0};
@@ -117,7 +117,7 @@ double loop_fire_timers(struct engine *engine)
     double now = engine_now(engine);
     if (now < engine->loop.next_due)
         return engine->loop.next_due;
-    for (engine->loop.next_due = 0;;) { /* a callback may set or cancel any timer, so each search starts afresh */
+    for (engine->loop.next_due = 0;;) { /* a callback may set or cancel any timer, so each search starts over */
         struct timer *first = NULL;
         list_for_each(struct timer, timer, &engine->loop.timers, in_loop)
             if (!first || timer->due < first->due)

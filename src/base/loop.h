@@ -1,4 +1,4 @@
-/* The descriptors and timers that the service thread attends to. Every call needs the engine's lock. */
+/* The service thread's event loop: descriptors and timers. Every call needs the engine's lock. */
 #ifndef BASE_LOOP_H
 #define BASE_LOOP_H
 
@@ -9,10 +9,10 @@
 
 struct engine;
 
-/* The service thread always attends to the first set. Callers that wait poll the second themselves. */
+/* Two epoll sets. Only the service thread polls LOOP_CONTROL. Callers that wait also poll LOOP_DATA. */
 enum loop_set { LOOP_CONTROL, LOOP_DATA, LOOP_SETS };
 
-/* An open descriptor, or none (all zero). A forked child closes them all. */
+/* An open descriptor, or none (all zero). The loop lists them so that a forked child can close them all. */
 struct descriptor {
     struct engine *engine;
     int fd;
@@ -32,8 +32,8 @@ struct timer {
 struct loop {
     struct descriptor sets[LOOP_SETS], wake_fd;
     struct list descriptors, timers;
-    double next_due;              /* when the service thread will next look at the timers */
-    struct epoll_event batch[16]; /* being dispatched */
+    double next_due;              /* when the service thread will next check the timers */
+    struct epoll_event batch[16]; /* the events that loop_dispatch() is handling */
     int batch_size;
 };
 
@@ -47,30 +47,30 @@ static inline bool descriptor_is_open(const struct descriptor *descriptor)
     return descriptor->in_loop.next;
 }
 
-/* Takes over `fd`, and tells whether it is one: it may be the result of a call that failed. */
+/* Takes ownership of `fd`. Returns false if it is negative, so the result of socket() can be passed unchecked. */
 bool descriptor_open(struct engine *engine, struct descriptor *descriptor, int fd);
 
-/* Has `ready` called while any of epoll's `events` holds. The set is fixed until the descriptor is released. */
+/* Calls `ready` while any of epoll's `events` holds. `set` cannot change until the descriptor is released. */
 void descriptor_watch(struct descriptor *descriptor, enum loop_set set, uint32_t events,
                       void (*ready)(struct descriptor *, uint32_t));
 
-/* Gives the fd back, still open. */
+/* Removes the descriptor from the loop, and returns its fd, still open. */
 int descriptor_release(struct descriptor *descriptor);
 void descriptor_close(struct descriptor *descriptor);
 
 void timer_set(struct engine *engine, struct timer *timer, double seconds, void (*fire)(struct timer *));
 void timer_cancel(struct timer *timer);
 
-/* Calls back for some of the set's ready descriptors, and tells whether there were any. */
+/* Handles one batch of the set's ready descriptors. Returns false if none was ready. */
 bool loop_dispatch(struct engine *engine, enum loop_set set);
 
-/* Fires the timers that are due, and returns when the next one is. */
+/* Fires the timers that are due, and returns the time at which the next is due. */
 double loop_fire_timers(struct engine *engine);
 
-/* Readable while the set has a descriptor that is ready. These two need no lock. */
+/* The set's epoll descriptor. Needs no lock. */
 int loop_fd(struct engine *engine, enum loop_set set);
 
-/* Wakes the service thread. */
+/* Wakes the service thread. Needs no lock. */
 void loop_wake(struct engine *engine);
 
 #endif

@@ -69,7 +69,7 @@ void pool_drain(void)
 
 void pool_inherit(void)
 {
-    if (load_relaxed(&pool.lock.is_held)) /* by a thread that the child lacks, in the middle of a change */
+    if (load_relaxed(&pool.lock.is_held)) /* another thread was changing the lists at the fork */
         memset(&pool, 0, sizeof pool);
     pool.lock = (struct lock){0};
 }

@@ -1,4 +1,4 @@
-/* Private memory that is kept for reuse, so that a warmed operation allocates nothing. Safe in any thread. */
+/* A cache of private memory, so that a warmed operation never calls malloc(). Safe in any thread. */
 #ifndef BASE_POOL_H
 #define BASE_POOL_H
 
@@ -7,13 +7,13 @@
 /* Aligned to a cache line, and not cleared. NULL if memory has run out. */
 void *pool_alloc(size_t bytes);
 
-/* `bytes` is what it was taken with. NULL is allowed. */
+/* `bytes` is the size that was allocated. NULL is allowed. */
 void pool_free(void *block, size_t bytes);
 
-/* Frees all that is kept. */
+/* Frees all cached blocks. */
 void pool_drain(void);
 
-/* In a forked child. */
+/* Resets the pool's lock in a forked child. */
 void pool_inherit(void);
 
 #endif

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* How a value is written, which also gives the type of its field: see parse(). */
+/* How a value is written, which also fixes the type of its field: see parse(). */
 enum syntax {
     CHOICE,
     CHOICES,
@@ -237,7 +237,7 @@ static const struct setting *find_setting(const char *name)
     return NULL;
 }
 
-/* The same for a setting. *source is the variable that gave the value: its own, or an alias. */
+/* variable_read() that falls back on the setting's aliases. *source is the variable that gave the value. */
 static size_t read_value(const struct setting *setting, char value[SETTING_TEXT_BYTES], const char **source)
 {
     size_t length = variable_read(*source = setting->name, value);
@@ -307,7 +307,7 @@ tutti_status settings_read(struct settings *into)
     static atomic_bool warned;
     tutti_status status = TUTTI_OK;
     *into = (struct settings){0};
-    for (size_t i = COUNT_OF(table); i-- > 0;) /* backward, so that the first bad one is reported */
+    for (size_t i = COUNT_OF(table); i-- > 0;) /* backward, so that the last error names the first bad setting */
         if (read_setting(&table[i], into) != TUTTI_OK)
             status = TUTTI_ERR_SETTING;
     log_configure((enum log_level)into->debug, into->debug_file);

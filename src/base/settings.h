@@ -40,17 +40,17 @@ struct settings {
     double latency;      /* microseconds; 0 if it is not set */
     double bandwidth;    /* Gbit/s */
     double timeout;      /* seconds; 0 for never */
-    double stall;        /* likewise */
+    double stall;        /* seconds; 0 for never */
     char trace[SETTING_TEXT_BYTES];
     int debug; /* an enum log_level */
     char debug_file[SETTING_TEXT_BYTES];
     char socket_ifname[SETTING_TEXT_BYTES];
     int flows; /* 0 to let each route decide */
     char ib_hca[SETTING_TEXT_BYTES];
-    int ib_gid_index; /* -1 to leave it to the library */
+    int ib_gid_index; /* -1 leaves the choice to libfabric or UCX */
     struct port_range port_range;
     int master_port;                 /* 0 if not set */
-    char secret[SETTING_TEXT_BYTES]; /* the user's: "" for one that `tutti run` made up */
+    char secret[SETTING_TEXT_BYTES]; /* "" if `tutti run` made it up */
     char host_id[SETTING_TEXT_BYTES];
     char switch_path[SETTING_TEXT_BYTES];
     char topology_file[SETTING_TEXT_BYTES];
@@ -66,23 +66,23 @@ extern const char *const settings_algorithm_names[];
  * fails the call. */
 tutti_status settings_read(struct settings *into);
 
-/* Whether a value of TUTTI_SECRET is one from `tutti run`, which guards only its own world. */
+/* Whether `tutti run` generated this value of TUTTI_SECRET. Such a secret guards only that run's world. */
 bool settings_secret_is_made_up(const char *secret);
 
 /* The variable that gives a setting its value: its own name, or an alias. */
 const char *settings_source(const char *name);
 
-/* Reads TUTTI_DEVICE alone: a vendor, or -1 for any. */
+/* Reads only TUTTI_DEVICE. *only becomes a tutti_vendor, or -1 for any. */
 tutti_status settings_read_device(int *only);
 
 void settings_describe(fact_visitor *visit, void *context);
 
-/* ---- aliases.c: the NCCL_ and MCCL_ variables of existing job scripts, as other names of settings ---- */
+/* ---- aliases.c: NCCL_ and MCCL_ variables as other names of settings ---- */
 
-/* Copies what an alias makes of a setting, puts the alias's name in *source, and returns the length; or returns 0. */
+/* Copies the value that an alias gives `setting`, sets *source to the alias, and returns the length; or returns 0. */
 size_t aliases_read(const char *setting, char value[SETTING_TEXT_BYTES], const char **source);
 
-/* Each tells of every such variable that is set: what it does, or why it does nothing. */
+/* Both report each NCCL_ or MCCL_ variable that is set: its effect, or why it has none. aliases_log() does so once. */
 void aliases_describe(fact_visitor *visit, void *context);
 void aliases_log(void);
 

@@ -11,11 +11,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Waking from sleep takes tens of microseconds, which is little only beside a wait of milliseconds. */
+/* Waking from sleep takes tens of microseconds, so a thread sleeps only once it has waited for milliseconds. */
 static const double spin_seconds = 50e-6, yield_seconds = 4e-3, oversubscribed_yield_seconds = 1e-3;
 static const double longest_sleep = 1;
 
-/* At first the looks follow each other directly: a pause or a reading of the clock takes half as long as a crossing. */
+/* The first polls skip cpu_relax() and the clock: each costs half as much as moving a cache line between cores. */
 enum { EAGER_POLLS = 64, UNTIMED_YIELDS = 16 };
 
 unsigned unix_address(uint64_t name, struct sockaddr_un *address)
@@ -41,7 +41,7 @@ void wakeup_sleepers(struct engine *engine, struct wakeup *wakeup)
 {
     uint32_t state = atomic_load(&wakeup->state);
     if (!(state & 1) || !atomic_compare_exchange_strong(&wakeup->state, &state, state + 1))
-        return; /* another thread has just done it */
+        return; /* not armed, or another thread is waking the sleepers */
     syscall(SYS_futex, &wakeup->state, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
     if (atomic_load(&wakeup->on_sockets)) {
         struct sockaddr_un address;
@@ -54,7 +54,7 @@ void waiter_leave_sockets(struct waiter *waiter)
 {
     waiter->on_sockets = false;
     atomic_store(&waiter->engine->arena->wakeup.on_sockets, false);
-    engine_wake(waiter->engine); /* so that another sleeper takes them */
+    engine_wake(waiter->engine); /* so that another sleeper takes over polling the sockets */
 }
 
 void waiter_arm(struct waiter *waiter)
@@ -83,9 +83,9 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     if (!waiter->on_sockets)
         watched[0].fd = -1;
     else if (atomic_load(&engine->arena->wakeup.state) != waiter->armed_state)
-        return; /* it rang before we took the sockets */
+        return; /* signalled before on_sockets was set, so no datagram will come */
 
-    /* A thread that holds or awaits the lock may need this core, and until it is done unread sockets end each sleep. */
+    /* Unread sockets end ppoll() at once, and only the lock's holder can read them. That thread may need this core. */
     if (load_relaxed(&engine->lock.is_held) || load_relaxed(&engine->lock.contenders))
         sched_yield();
     if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)

@@ -1,4 +1,4 @@
-/* The one way to wait: spin, then yield, then sleep until the process's wakeup rings. */
+/* The one way to wait: spin, then yield, then sleep until the process's wakeup is signalled. */
 #ifndef BASE_WAIT_H
 #define BASE_WAIT_H
 
@@ -6,12 +6,12 @@
 
 #include <sys/un.h>
 
-/* A process's wakeup, in memory that its peers share. A thread arms it, looks once more at all that it waits for, and
- * sleeps. Whoever changes such a thing rings it afterward, which costs a system call only if it is armed. */
+/* A process's wakeup, in memory that its peers share. A thread arms it, polls once more, and sleeps. Whoever changes
+ * something that may be awaited then calls wakeup_signal(), which costs a system call only if the wakeup is armed. */
 struct wakeup {
-    _Atomic uint32_t state; /* a futex: odd while armed, and counting up */
-    atomic_bool on_sockets; /* one of the sleepers is in poll(), and hears only the doorbell */
-    uint64_t wake_socket;   /* the name of a datagram socket */
+    _Atomic uint32_t state; /* a futex: odd while armed, and incremented by each wake */
+    atomic_bool on_sockets; /* one sleeper is in ppoll(), where a futex cannot wake it */
+    uint64_t wake_socket;   /* names the datagram socket that wakes that sleeper */
 };
 
 struct engine;
@@ -24,7 +24,7 @@ static inline bool wakeup_is_armed(const struct wakeup *wakeup)
     return load_relaxed(&wakeup->state) & 1;
 }
 
-/* Orders a store before a later load. ThreadSanitizer has no model of fences, and needs none for these. */
+/* Orders a store before a later load. ThreadSanitizer does not support atomic_thread_fence(). */
 static inline void fence(void)
 {
 #ifdef __SANITIZE_THREAD__
@@ -34,21 +34,19 @@ static inline void fence(void)
 #endif
 }
 
-/* One thread's wait. It starts with only `engine` set, and waiter_reset() follows any progress and ends it. */
+/* One thread's wait. Initialize only `engine`. Call waiter_reset() after any progress, and when the wait ends. */
 struct waiter {
     struct engine *engine;
     unsigned pauses;
-    uint32_t armed_state; /* the wakeup's state when it was armed; 0 while this thread does not mean to sleep */
+    uint32_t armed_state; /* wakeup.state when this thread armed it; 0 until it is about to sleep */
     bool on_sockets;
     double since, backoff;
 };
 
-/* Passes some time, but not beyond clock_now() == deadline. Call it only when a look at everything found no progress.
- */
+/* Spins, yields or sleeps once, but not past `deadline`. Call it only after a poll of everything made no progress. */
 void waiter_pause(struct waiter *waiter, double deadline);
 
-/* The two halves of a sleep, for a thread that never spins. The sleep also ends when `fd` is readable, unless it is -1.
- */
+/* For a thread that never spins: arm, poll, then sleep. The sleep also ends when `fd` is readable, unless it is -1. */
 void waiter_arm(struct waiter *waiter);
 void waiter_sleep(struct waiter *waiter, int fd, double deadline);
 
@@ -70,7 +68,7 @@ static inline void cpu_relax(void)
 #endif
 }
 
-/* The address of an abstract Unix socket, which only processes in this network namespace reach. Returns its length. */
+/* Fills in the address of an abstract Unix socket, which is private to a network namespace. Returns its length. */
 unsigned unix_address(uint64_t name, struct sockaddr_un *address);
 
 #endif

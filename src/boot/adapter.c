@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* All zero if the entry is not in use. */
+/* All zero if that entry of the GID table is not in use. */
 static struct in6_addr read_gid(const char *folder, int index)
 {
     char name[32], line[64];
@@ -20,7 +20,7 @@ static struct in6_addr read_gid(const char *folder, int index)
     return gid.s6_addr32[2] || gid.s6_addr32[3] ? gid : in6addr_any;
 }
 
-/* Under RoCE a GID is an IP address, which is how a library that connects by address is told the port and the GID. */
+/* Under RoCE a GID is an IP address. A library that connects by address selects the port and the GID by its source. */
 static struct in6_addr source_address(const char *folder, int gid_index)
 {
     enum { GIDS_SEARCHED = 32 };
@@ -37,8 +37,8 @@ static struct in6_addr source_address(const char *folder, int gid_index)
     return in6addr_any;
 }
 
-/* Fills in the port whose folder that is, and returns NULL or why it cannot be used. Slingshot's devices have neither
- * ports nor GIDs. */
+/* Fills in `adapter` from a port's folder in sysfs. Returns NULL, or why the port cannot be used. Slingshot's devices
+ * have neither ports nor GIDs. */
 static const char *read_port(const char *folder, const struct settings *settings, struct adapter *adapter)
 {
     const char *device = strchr(folder + strlen("/sys/class/"), '/') + 1, *list = settings->ib_hca;

@@ -17,20 +17,19 @@
 enum { FLAG_LOWER_UP = 1 << 16 }; /* only in <linux/if.h>, which clashes with <net/if.h> */
 enum { PRIORITY_INFINIBAND, PRIORITY_DEFAULT, PRIORITY_VIRTUAL = SETTING_TEXT_BYTES };
 
-static const double cache_seconds = 1; /* seconds */
+static const double cache_seconds = 1;
 
-/* What containers, virtual machines, overlays and tunnels call their interfaces. Their kind would not tell: a
- * container's only link is a veth, and a server's may be a bridge. */
+/* Prefixes of the interfaces of containers, virtual machines, overlays and tunnels. The link type cannot identify
+ * these: a container's only real link is a veth, and a server's may be a bridge. */
 static const char virtual_names[] = "docker,br-,veth,virbr,vnet,vmnet,vboxnet,lxc,lxd,podman,cni,flannel,cali,cilium,"
                                     "kube-,nodelocaldns,weave,vxlan,dummy,tun,tap,wg,tailscale,zt,usb";
 
-/* One address of one interface. */
 struct interface_address {
     char interface[IFNAMSIZ];
     struct in6_addr ip, mask;
     int priority;            /* lower is better */
-    const char *skip_reason; /* why it cannot be offered, or NULL */
-    bool is_distant;         /* from the cores that this process may run on */
+    const char *skip_reason; /* why the address cannot be advertised, or NULL */
+    bool is_distant;         /* see device_is_distant() */
     bool is_advertised;
 };
 
@@ -120,7 +119,7 @@ static void classify(struct interface_address *entry, unsigned flags, const char
 
     if (includes != (index >= 0))
         entry->skip_reason = "left out by TUTTI_SOCKET_IFNAME";
-    else if (!(flags & IFF_UP) || !(flags & (IFF_RUNNING | FLAG_LOWER_UP))) /* the first lags by up to a second */
+    else if (!(flags & IFF_UP) || !(flags & (IFF_RUNNING | FLAG_LOWER_UP))) /* IFF_RUNNING can lag by a second */
         entry->skip_reason = "the link is down";
     else if (IN6_IS_ADDR_LINKLOCAL(ip) ||
              (!is_requested && is_v4(ip) && ip->s6_addr[12] == 169 && ip->s6_addr[13] == 254))
@@ -139,8 +138,8 @@ static void classify(struct interface_address *entry, unsigned flags, const char
     entry->is_distant = !entry->skip_reason && entry->priority != PRIORITY_VIRTUAL && device_is_distant(folder);
 }
 
-/* The lowest is offered next. Tiers and families take turns, as do interfaces within each, so that a short offer
- * reaches as many networks as it can. Virtual interfaces get the places that are left. */
+/* The address with the lowest key is advertised next. Few addresses fit, and they should cover many networks, so
+ * priorities and IP families take turns, as do the interfaces within each. Virtual interfaces come last. */
 static size_t sort_key(const struct interfaces *interfaces, const struct interface_address *entry)
 {
     size_t alike = 0, siblings = 0;
@@ -171,7 +170,7 @@ static void choose_advertised(struct interfaces *interfaces)
     }
 }
 
-/* The caller frees `entries`. A sandbox may refuse the list, and a job on one host does not need it. */
+/* The caller frees `entries`. Failure is no error: a sandbox may refuse getifaddrs(), and one host needs no address. */
 static struct interfaces interfaces_read(const char *list)
 {
     struct interfaces interfaces = {0};
@@ -282,8 +281,7 @@ static struct in6_addr find_loopback(const struct interfaces *interfaces)
     return only_v6 ? in6addr_loopback : usual;
 }
 
-/* Connections come in bursts, and a host of containers has hundreds of interfaces, so a burst shares one list of them.
- */
+/* Connections come in bursts, and a host of containers has hundreds of interfaces, so the list is cached briefly. */
 static const struct interfaces *cached_interfaces(struct engine *engine)
 {
     struct boot *boot = engine->boot;
@@ -295,7 +293,7 @@ static const struct interfaces *cached_interfaces(struct engine *engine)
     return &boot->interfaces;
 }
 
-/* Linux takes a connection to the unspecified address for one to loopback. */
+/* Linux treats a connection to 0.0.0.0 or :: as one to loopback. */
 static bool is_loopback_or_any(const struct in6_addr *ip)
 {
     return is_loopback(ip) || (is_v4(ip) ? ip->s6_addr32[3] == INADDR_ANY : IN6_IS_ADDR_UNSPECIFIED(ip));
@@ -344,7 +342,7 @@ static bool can_add_route(const struct route *routes, int count, const struct in
     return !entry->skip_reason && entry->priority != PRIORITY_VIRTUAL;
 }
 
-/* Addresses on one subnet belong together. Where routers join the hosts, those that are left are paired in order. */
+/* Pass 0 pairs addresses on the same subnet. If the first route crosses routers, pass 1 pairs the rest in order. */
 int routes_find(struct engine *engine, const struct addresses *theirs, struct route routes[ADDRESSES_MAX])
 {
     const struct interfaces *interfaces = cached_interfaces(engine);

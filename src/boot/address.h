@@ -1,4 +1,4 @@
-/* Network addresses, and which of this host's to offer to peers. */
+/* IP addresses, and the choice of those that this host advertises to peers. */
 #ifndef BOOT_ADDRESS_H
 #define BOOT_ADDRESS_H
 
@@ -9,42 +9,41 @@
 
 enum { ADDRESSES_MAX = 6, ADDRESS_TEXT_BYTES = 64 };
 
-/* Where a process listens. IPv4 addresses are mapped into IPv6's (::ffff:a.b.c.d). It travels as it is. */
+/* Where a process listens. IPv4 addresses are mapped into IPv6 (::ffff:a.b.c.d). Sent to peers as it is. */
 struct addresses {
     struct in6_addr ips[ADDRESSES_MAX]; /* best first */
     uint16_t count;
     uint16_t port;
 };
 
-/* Fills in the addresses that other hosts may reach this one by, following TUTTI_SOCKET_IFNAME; loopback's only if
- * that asks for them. None is no error, unless the setting matches no interface. */
+/* Fills in the addresses to advertise, following TUTTI_SOCKET_IFNAME. Loopback is included only if that names it.
+ * Finding none is an error only if the setting names interfaces. */
 tutti_status addresses_of_host(struct engine *engine, struct addresses *addresses);
 
-/* Fills in what a host name or a literal resolves to. TUTTI_PENDING means that it does not resolve now, and has a
- * last error too. */
+/* Resolves a host name or a literal. TUTTI_PENDING, with a last error, means that the name does not resolve yet. */
 tutti_status addresses_resolve(struct addresses *addresses, const char *host);
 
-/* Whether there are some, and none of them leads here from another host. */
+/* Whether there is at least one address, and all are loopback. */
 bool addresses_are_loopback(const struct addresses *addresses);
 
 enum address_locality { ADDRESS_ROUTED, ADDRESS_ON_SUBNET, ADDRESS_OWN };
 
-/* Whether each address is one of this host's, or on the subnet of one that it offers. Returns this host's
- * loopback address, which is IPv6's only if there is no other. */
+/* Classifies each address as this host's own, on the subnet of an advertised one, or neither. Returns this host's
+ * loopback address: 127.0.0.1, or ::1 if there is only that. */
 struct in6_addr addresses_locality(struct engine *engine, const struct addresses *addresses,
                                    enum address_locality locality[ADDRESSES_MAX]);
 
-/* A way from one of this host's interfaces to an address of another host. */
+/* A pair of addresses for a rail: one on an interface of this host, and one of the peer's. */
 struct route {
     struct in6_addr own, far;
     char interface[IFNAMSIZ];
-    bool may_hash; /* a bond or routers are on it, which may give its flows different paths */
+    bool may_hash; /* it crosses a bond or routers, which may hash flows onto different paths */
 };
 
 struct route route_between(struct engine *engine, struct in6_addr own, struct in6_addr far);
 
-/* Given the first, adds a route for each other interface that has an address of theirs to itself. Returns how many
- * there are. */
+/* Given routes[0], adds a route for each other interface that can be paired with an unused address in `theirs`. Returns
+ * the number of routes. */
 int routes_find(struct engine *engine, const struct addresses *theirs, struct route routes[ADDRESSES_MAX]);
 
 union socket_address {
@@ -54,19 +53,19 @@ union socket_address {
     struct sockaddr_un local;
 };
 
-/* Gives an IPv4 address its own family, since a kernel may lack IPv6. Returns the length. */
+/* An IPv4 address gets AF_INET, since the kernel may lack IPv6. Returns the length. */
 socklen_t address_to_socket(const struct in6_addr *ip, int port, union socket_address *socket);
 struct in6_addr address_from_socket(const void *socket);
 
-/* One address for each interface that is offered if TUTTI_SOCKET_IFNAME is `list`, best first, as routes to itself. A
- * virtual interface or loopback counts only where there is no other. Returns how many there are. */
+/* One address for each interface that is advertised if TUTTI_SOCKET_IFNAME is `list`, best first, in routes[].own. A
+ * virtual interface or loopback is used only if there is no other. Returns the number of routes. */
 int interfaces_find(const char *list, struct route routes[ADDRESSES_MAX]);
 
 /* The index of the first item of `list` that is a prefix of `name`, or -1. Items after a '=' must match whole. Unless
  * `port` is 0, an item like "mlx5_0:1" matches only that port. */
 int name_list_find(const char *list, const char *name, long port);
 
-/* Whether the device with that folder in /sys/class is far from every core that this process may run on. */
+/* Whether the device at `folder` in /sys/class is NUMA-local to none of the cores that this process may run on. */
 bool device_is_distant(const char *folder);
 
 const char *address_ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLEN]);
@@ -74,8 +73,7 @@ const char *address_ip_text(const struct in6_addr *ip, char text[INET6_ADDRSTRLE
 /* Writes "10.0.0.1:80" or "[fd00::1]:80", and returns `text`. */
 const char *address_text(const struct in6_addr *ip, int port, char text[ADDRESS_TEXT_BYTES]);
 
-/* Visits the "topology" facts about interfaces: each address, and whether it is offered or why not, if
- * TUTTI_SOCKET_IFNAME is `list`. */
+/* For `tutti info`: each address, and whether it is advertised or why not, if TUTTI_SOCKET_IFNAME is `list`. */
 void addresses_describe(const char *list, fact_visitor *visit, void *context);
 
 #endif

@@ -1,4 +1,4 @@
-/* The engine's state for start-up, which the files of src/boot share. */
+/* The part of the engine's state that is private to src/boot. */
 #ifndef BOOT_BOOT_H
 #define BOOT_BOOT_H
 
@@ -7,7 +7,7 @@
 
 struct boot {
     struct peer_info self;
-    struct list nodes; /* of bootstraps: their roots, and their ranks */
+    struct list nodes; /* the roots and ranks of the bootstraps in this process */
     struct interfaces {
         struct interface_address *entries, *end;
         struct addresses advertised;

@@ -1,11 +1,11 @@
-/* Each rank calls on the root and leaves its entry. The root keeps its first few callers as children, and refers each
- * later one to an earlier one, so the ranks hang in a tree in the order of their arrival and nobody holds more than a
- * few connections. The table goes down that tree once all hang in it. So does any failure, up and down: a rank that
- * dies is missed at once by its neighbours.
+/* Each rank connects to the root and sends its entry. The root keeps the first FAN_OUT ranks as its children, and
+ * redirects each later rank to an earlier one. So the ranks form a tree in the order of joining, and no process keeps
+ * more than a few connections. Once all ranks are attached, the table of entries goes down the tree. A failure goes
+ * both up and down, and a rank that dies is noticed at once by its parent and children.
  *
- * Ranks that all came through the root's Unix socket may still not share memory, by their settings. One more round then
- * comes before the table: the root sends a private seed down for their links, and each opens its TCP port and sends its
- * peer info up. So a job on one host opens ports only if it must, and never needs the key file. */
+ * Ranks that all joined through the root's Unix socket may still be barred from sharing memory by their settings. One
+ * more round then precedes the table: the root sends down a random seed for the links' key, and each rank opens its TCP
+ * port and sends up its new peer info. So a job on one host opens ports only if it must, and needs no key file. */
 #include "boot/bootstrap.h"
 
 #include "boot/boot.h"
@@ -19,27 +19,27 @@
 
 enum { FAN_OUT = 4, NO_RANK = -1 };
 static const double report_seconds = 0.2;
-static const double keyless_seconds = 6; /* that a root with no key file stays, so that its callers learn why */
-static const double linger_seconds = 60; /* that a failed root goes on telling latecomers why */
+static const double keyless_seconds = 6; /* a root with no key file stays this long to tell ranks why */
+static const double linger_seconds = 60; /* a failed root gives ranks that join late its error for this long */
 
-/* After a death, the root's own ranks keep their error so long for latecomers, since the process may exit on it. */
+/* After a loss, ranks in the root's process delay their error this long. The program may exit on that error, and ranks
+ * that join late would then not learn the cause. */
 static const double grace_seconds = 0.5, grace_tick = 0.005;
 
 enum message_kind {
-    MESSAGE_JOIN,     /* rank to root: `entry` */
-    MESSAGE_REDIRECT, /* root to rank: your parent is `rank`, with guest.peer info */
-    MESSAGE_ATTACH,   /* rank to its parent, which is `size` */
-    MESSAGE_ATTACHED, /* the parent's answer, which the rank passes on to the root; or the root's, if it is the parent
-                       */
-    MESSAGE_MISSING,  /* down the tree: text, of who is missing */
-    MESSAGE_TABLE,    /* down the tree */
-    MESSAGE_FAIL,     /* all over it: `size` is the status, and text follows */
-    MESSAGE_CLOSED,   /* to a rank that joins: there is no such bootstrap now */
-    MESSAGE_LISTEN,   /* down the tree: the seed of the links' key follows */
+    MESSAGE_JOIN,     /* rank to root */
+    MESSAGE_REDIRECT, /* root to rank: attach to the parent that `rank` and `entry` describe */
+    MESSAGE_ATTACH,   /* rank to parent; `size` is the parent's rank */
+    MESSAGE_ATTACHED, /* parent to rank, which passes it on to the root unless the root is the parent */
+    MESSAGE_MISSING,  /* down the tree: text follows that lists the ranks that have not joined */
+    MESSAGE_TABLE,    /* down the tree: the table follows */
+    MESSAGE_FAIL,     /* up and down the tree: `size` is the status, and the cause follows */
+    MESSAGE_CLOSED,   /* root to a joining rank: no bootstrap with this key is open */
+    MESSAGE_LISTEN,   /* down the tree: open your TCP port; the seed of the links' key follows */
     MESSAGE_PORT,     /* up the tree: `entry` is the entry of `rank`, now with its port */
 };
 
-/* `rank` and `entry` are the sender's, but as said above. */
+/* `rank` and `entry` are the sender's, unless the kind says otherwise. A root puts root_rank() in a spare `size`. */
 struct message {
     int32_t kind, rank, size, unused;
     struct bootstrap_entry entry;
@@ -49,12 +49,12 @@ struct edge {
     struct list in_node;
     struct node *node;
     struct conn *conn;
-    int rank; /* NO_RANK for the root */
+    int rank; /* at the other end; NO_RANK for a root whose rank is not known */
     struct peer_info info;
-    bool is_redirected; /* it will hang elsewhere */
+    bool is_redirected; /* a child of the root only until it has attached to its parent */
 };
 
-/* The root, or one rank. */
+/* A node of the tree: the root, or one rank. `text` is the cause of its failure, or else which ranks are missing. */
 struct node {
     struct engine *engine;
     struct list in_all, children;
@@ -66,17 +66,16 @@ struct node {
 
 struct root {
     struct node node;
-    struct listener tcp, local; /* for a bootstrap at a known address */
+    struct listener tcp, local; /* open only for a bootstrap at a known address */
     struct timer timer;
     struct bootstrap_entry *table;
-    int *join_order; /* ranks, in order */
+    int *join_order; /* ranks */
     int joined, attached, reported_state, listening;
-    bool is_local;            /* its id leads only to its Unix socket */
-    bool has_tcp_rank;        /* among the arrivals */
-    unsigned refusals_before; /* conns.key_file_refusals when it opened */
+    bool is_local;            /* its id has no TCP port */
+    bool has_tcp_rank;        /* some rank has joined over TCP */
+    unsigned refusals_before; /* conns.key_file_refusals when the root opened */
     int ticks_without_key;
-    int portless,
-        remote; /* 1 + a rank that has no TCP port, and 1 + one that is not on the first arrival's host; or 0 */
+    int portless, remote; /* 1 + a rank with no TCP port; 1 + a rank off join_order[0]'s host; or 0 */
     tutti_status status;
 };
 
@@ -202,7 +201,7 @@ static void await_late_joins(struct timer *timer)
         end_in_failure(bootstrap, TUTTI_ERR_LOST);
 }
 
-/* The cause is the last error. */
+/* Fails the root or a rank, with the last error as the cause. */
 static void node_fail(struct node *node, tutti_status status)
 {
     const char *cause = node->text;
@@ -226,7 +225,7 @@ static void node_fail(struct node *node, tutti_status status)
     else if (status == TUTTI_ERR_LOST && root->joined < node->size)
         timer_set(node->engine, &root->timer, grace_seconds, root_expire);
     else
-        root_destroy(root); /* the next bootstrap at this address is a new start */
+        root_destroy(root); /* frees the address for the next bootstrap */
 }
 
 static void fail_for_parent(struct timer *timer)
@@ -237,7 +236,7 @@ static void fail_for_parent(struct timer *timer)
 
 static void fail_edge(struct edge *edge, const char *reason)
 {
-    struct bootstrap *bootstrap = container_of(edge->node, struct bootstrap, node); /* if the node is a rank */
+    struct bootstrap *bootstrap = container_of(edge->node, struct bootstrap, node); /* only if the node is a rank */
     char who[ERROR_BYTES] = "the meeting's root", earlier[ERROR_BYTES] = "";
     bool is_named =
         edge->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
@@ -249,7 +248,7 @@ static void fail_edge(struct edge *edge, const char *reason)
         snprintf(earlier, sizeof earlier, "; if init had failed before this rank came, the others' errors say why");
     fail(TUTTI_ERR_LOST, "init: %s %s%s", who, reason, earlier);
 
-    /* A parent that does not take us in may have failed through another's fault, which the root is about to tell. */
+    /* The parent may have failed because of another rank. If the root is connected, wait for it to send the cause. */
     if (edge->node->rank != NO_RANK && edge == &bootstrap->parent && bootstrap->root.conn) {
         disconnect(edge);
         snprintf(bootstrap->node.text, sizeof bootstrap->node.text, "%s", tutti_last_error());
@@ -259,7 +258,7 @@ static void fail_edge(struct edge *edge, const char *reason)
     }
 }
 
-/* Returns the note, if it is a sound one that the caller must act on. Otherwise the node has failed. */
+/* Returns the message if the caller must handle it. Otherwise the node has failed, and may have been freed. */
 static struct message *read_message(struct edge *from, void *data, size_t bytes)
 {
     struct message *message = data;
@@ -278,7 +277,7 @@ static struct message *read_message(struct edge *from, void *data, size_t bytes)
 
 /* ---- The root ---- */
 
-/* The root's process is better known by a rank that it holds. */
+/* A rank in the root's process, by which errors can name the root; or NO_RANK. */
 static int root_rank(const struct root *root)
 {
     for (int i = 0; i < root->joined; i++)
@@ -315,7 +314,7 @@ static void report_missing(struct timer *timer)
     timer_set(timer->engine, timer, report_seconds, report_missing);
 }
 
-/* Without this, a rank that cannot be called from another host would be taken for dead. */
+/* Fails if ranks span hosts and one has no TCP port. Its peers would otherwise report that rank as dead. */
 static tutti_status check_reachable(struct root *root, int rank)
 {
     const struct bootstrap_entry *table = root->table;
@@ -333,7 +332,7 @@ static tutti_status check_reachable(struct root *root, int rank)
 static void send_table(struct root *root)
 {
     int size = root->node.size;
-    listener_close(&root->tcp); /* first, or a quick rank could bring its next bootstrap here */
+    listener_close(&root->tcp); /* before the table, or a quick rank's next bootstrap could connect here */
     listener_close(&root->local);
     send_down(&root->node, MESSAGE_TABLE, size, root->table, (size_t)size * sizeof *root->table);
     root_destroy(root);
@@ -439,7 +438,8 @@ static void reject(struct conn *conn, enum message_kind kind, tutti_status statu
     conn_close(conn);
 }
 
-/* A rank that comes to a known address a second time is after the next bootstrap, where latecomers can join it. */
+/* A rank joins a failed root, and gets the cause. At a known address, a rank that joins a second time is starting the
+ * next bootstrap, so the failed root closes to make way. */
 static void handle_late_join(struct root *root, struct conn *conn, const struct message *message)
 {
     bool is_awaited = root->joined && message->size == root->node.size && !root->table[message->rank].info.process;
@@ -478,7 +478,7 @@ static void handle_join(struct root *root, struct conn *conn, const struct messa
     conn_send(conn, &redirect, sizeof redirect, NULL, 0, -1);
 }
 
-/* The first message on a wire that has come in. */
+/* Handles the first message on an incoming conn, which is MESSAGE_JOIN or MESSAGE_ATTACH. */
 static void on_first_message(struct conn *conn, void *data, size_t bytes)
 {
     struct message *message = data;
@@ -536,7 +536,7 @@ static tutti_status root_open(struct engine *engine, const struct bootstrap_id *
     root->refusals_before = engine->boot->conns.key_file_refusals;
     if (id->process)
         return TUTTI_OK;
-    /* The Unix socket comes first, so that no rank of this host gets through by TCP in between. */
+    /* The Unix socket opens first, so that no rank of this host joins over TCP in between. */
     if (!listener_open_local(engine, &root->local, bootstrap_id_local_name(engine, id, root->node.key)))
         fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot open the meeting's Unix socket, which another job on the same port "
                                "may have (TUTTI_MASTER_PORT chooses another): %m");
@@ -676,8 +676,8 @@ static void connect_to_root(struct bootstrap *bootstrap, uint64_t host)
                      &bootstrap->root);
 }
 
-/* Ranks are on one host if they reach the same Unix socket, whatever their host names say. The first to come takes a
- * name that follows from the key, and the host is known by that rank's process. */
+/* Ranks are on one host if they can reach the same Unix socket, whatever their host names. Each tries to bind a name
+ * derived from the key. The winner is the node leader, and its process id becomes bootstrap_entry.host for all. */
 static void elect_node_leader(struct timer *timer);
 
 static void on_election(struct conn *conn, void *data, size_t bytes)
@@ -685,7 +685,7 @@ static void on_election(struct conn *conn, void *data, size_t bytes)
     struct engine *engine = conn->engine;
     (void)bytes;
     struct bootstrap *bootstrap = conn->owner;
-    /* Another version's or user's process will never admit this one, so this rank goes on as a host of its own. */
+    /* A leader of another version or user will never admit this process, so this rank acts as a host of its own. */
     bool is_decided = data || conn->reason == CONN_OTHER_VERSION || conn->reason == CONN_OTHER_USER;
     uint64_t winner = data ? conn->remote : engine->self->process;
     conn_close(conn);

@@ -1,4 +1,4 @@
-/* How the ranks of a new communicator learn of each other, given only its id. Needs the engine's lock. */
+/* Bootstrap: how the ranks of a new communicator exchange peer info, given only its id. Needs the engine's lock. */
 #ifndef BOOT_BOOTSTRAP_H
 #define BOOT_BOOTSTRAP_H
 
@@ -8,11 +8,11 @@
 enum { SEED_BYTES = 16 };
 
 struct bootstrap_id {
-    uint8_t version; /* this and `magic` stay where they are in every version */
+    uint8_t version; /* `version` and `magic` keep their offsets in every version */
     uint8_t seed_kind;
     uint16_t magic;
-    struct addresses addresses; /* with no port, only the root's Unix socket leads to the bootstrap */
-    uint64_t process; /* the root's; 0 if only its address is known, and rank 0 will open the bootstrap there */
+    struct addresses addresses; /* the root's; with no port, only its Unix socket can be reached */
+    uint64_t process;           /* the root's; 0 for a known address, at which rank 0 will open the root */
     unsigned char seed[SEED_BYTES];
 };
 
@@ -21,53 +21,53 @@ tutti_status bootstrap_id_read(struct bootstrap_id *id, const tutti_id *bytes);
 /* An id with this process as its root, and a random seed. */
 struct bootstrap_id bootstrap_id_new(struct engine *engine, const struct addresses *addresses, enum seed_kind kind);
 
-/* An id that all ranks can work out, from a known address and the text `job`. With no address, the port only tells the
- * bootstrap from others on this host. */
+/* An id that each rank can compute, from a known address and the text `job`. With no address, the port only
+ * distinguishes the bootstrap from others on this host. */
 struct bootstrap_id bootstrap_id_at(const struct addresses *addresses, const char *job, enum seed_kind kind);
 
-/* These two need the engine's lock. NULL if out of memory. */
+/* NULL if out of memory. */
 const struct key *bootstrap_id_key(struct engine *engine, const struct bootstrap_id *id);
 
 /* The name of the root's Unix socket. */
 uint64_t bootstrap_id_local_name(struct engine *engine, const struct bootstrap_id *id, const struct key *key);
 
-/* One rank's entry in the table that all get. */
+/* One rank's entry in the table that the bootstrap gives to all ranks. */
 struct bootstrap_entry {
     struct peer_info info;
     uint64_t host;          /* the same for ranks that can share memory */
-    uint64_t settings_hash; /* what ranks must agree on */
-    uint64_t address[2];    /* the communicator's own business */
+    uint64_t settings_hash; /* of the settings that ranks must agree on */
+    uint64_t address[2];    /* opaque here: src/comm's mailbox and shared-memory handle */
 };
 
-/* Opens a bootstrap with this process as its root. Unless it `is_local`, other hosts can reach it. */
+/* Opens a bootstrap with this process as its root. With `is_local`, it opens no TCP port. */
 tutti_status bootstrap_create(struct engine *engine, struct bootstrap_id *id, enum seed_kind kind, bool is_local);
 
 /* Closes the bootstrap, if this process is its root. */
 void bootstrap_discard(struct engine *engine, const struct bootstrap_id *id);
 
-/* `table` has an entry for each rank, and lasts for the call; or is NULL, and there is a last error. The ranks' links
- * are to prove `key`. */
+/* `table` has an entry for each rank, and is valid during the call. On failure it is NULL, and there is a last error.
+ * The ranks' links authenticate with `key`. */
 typedef void bootstrap_handler(void *owner, tutti_status status, const struct bootstrap_entry *table,
                                const struct key *key);
 
-/* For errors, since an id does not say whose it is. If the process is known from elsewhere, appends its name to `who`,
- * and any loss that came before to `earlier`. Each has room for ERROR_BYTES. */
+/* Names the root in errors, since an id has only its process id. If the owner knows `process` from another
+ * communicator, appends its name to `who` and any earlier loss to `earlier`. Each has room for ERROR_BYTES. */
 typedef bool bootstrap_root_namer(void *owner, uint64_t process, char *who, char *earlier);
 
 struct bootstrap;
 
-/* Fills in own->peer info and own->host itself. The handler is called later, and the bootstrap is gone by then. */
+/* Ignores own->info and own->host, which it finds itself. The bootstrap is freed when it calls `handler`, later. */
 tutti_status bootstrap_join(struct engine *engine, struct bootstrap **joined, const struct bootstrap_id *id, int rank,
                             int size, const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
                             bootstrap_handler *handler, void *owner);
 
-/* Fails the bootstrap for all, and frees it with no call to the handler. */
+/* Fails the bootstrap on all ranks, and frees it. The handler is not called. */
 void bootstrap_abandon(struct bootstrap *bootstrap, tutti_status status, const char *cause);
 
-/* Appends what the rank is waiting for, such as "ranks 2-3 have not joined". */
+/* Appends what the rank is waiting for, such as "ranks 2-3 of 4 never came". */
 void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t capacity);
 
-/* Without the lock, for all of src/boot. boot_close() follows unless engine->boot is NULL. */
+/* Start and stop all of src/boot, without the lock. boot_close() must follow unless engine->boot is NULL. */
 tutti_status boot_open(struct engine *engine);
 void boot_close(struct engine *engine);
 

@@ -1,6 +1,6 @@
-/* The handshake is three messages of fixed size: the dialler's greeting, the listener's greeting with its proof, and
- * the dialler's proof. A proof is a MAC of both greetings, each of which has a fresh nonce, and of the prover's role.
- * On a Unix socket, the kernel also says whose the other process is. */
+/* The handshake is three messages of fixed size: the client's hello, the server's hello with its proof, and the
+ * client's proof. A proof is a MAC of the prover's role and of both hellos, each of which has a fresh nonce. On a Unix
+ * socket, SO_PEERCRED also gives the other side's user. */
 #include "boot/conn.h"
 
 #include "boot/boot.h"
@@ -15,12 +15,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* A connection that has not proved itself is dropped after this long, or to make room for a newer one. A member that
- * is dropped dials again. */
+/* An incoming conn is dropped if its handshake takes this long, or to make room for another. A real peer retries. */
 static const double handshake_seconds = 10;
 enum { MAX_HANDSHAKES = 256 };
 
-/* A path that answers nothing for this long is broken. */
+/* TCP gives up on a peer that acknowledges nothing for SILENCE_MILLISECONDS. */
 enum { KEEPALIVE_IDLE_SECONDS = 2, SILENCE_MILLISECONDS = 4500 };
 
 enum { MAGIC = 0x54555454, DEFAULT_MESSAGE_LIMIT = 4096 };
@@ -69,8 +68,8 @@ static void note_refusal(const struct conn *conn, const char *who)
              conn->local ? "its own host" : address_ip_text(&conn->ip, ip), who);
 }
 
-/* The job must outlive a stranger's call, so this side only warns. A rank of this host will be back on the Unix
- * socket, which needs no file. */
+/* Anybody can connect with a wrong key file, so the server only warns and the job goes on. A client on this host gets
+ * no warning: it will retry on the Unix socket, which needs no key file. */
 static void note_other_key_file(const struct conn *conn)
 {
     struct engine *engine = conn->engine;
@@ -115,7 +114,7 @@ static void time_out(struct timer *timer)
     union socket_address peer;
     if (error == ETIMEDOUT && conn->phase == CONN_CONNECTING &&
         !getpeername(conn->socket.fd, &peer.any, &(socklen_t){sizeof peer}))
-        on_ready(&conn->socket, EPOLLOUT); /* it was this process that was stopped or starved */
+        on_ready(&conn->socket, EPOLLOUT); /* connected after all: this process was stopped or starved */
     else
         end(conn, error == ECONNREFUSED ? CONN_REFUSED : error == EAGAIN ? CONN_DROPPED : CONN_UNREACHABLE);
 }
@@ -160,7 +159,7 @@ static void flush(struct conn *conn)
         conn->output_fd = -1;
     } else if (errno != EAGAIN) {
         conn->written = conn->output_bytes;
-        shutdown(conn->socket.fd, SHUT_RDWR); /* the reading side reports it, after what has already come */
+        shutdown(conn->socket.fd, SHUT_RDWR); /* receive() then reports the error, after any data that has arrived */
     }
     if (conn->written == conn->output_bytes)
         conn->written = conn->output_bytes = 0;
@@ -204,8 +203,8 @@ static bool awaits_key_file(struct conn *conn, const struct key *key)
     return awaits;
 }
 
-/* A caller that is refused still gets an answer, so that it can say why: with a proof of zeros or, if only the key file
- * is lacking here, a false one. */
+/* A refused client still gets an answer, so that its error can say why. The proof is all zeros if the server rejects
+ * the key, and all ones if the server only lacks its key file. */
 static void handle_hello(struct conn *conn)
 {
     const struct conn_hello *theirs = memcpy(&conn->hellos[CLIENT], &conn->fixed, sizeof *theirs);
@@ -246,7 +245,7 @@ static void handle_answer(struct conn *conn)
         return;
     } else if (!is_proven(conn, SERVER, conn->fixed.answer.proof)) {
         bool blames_file = uses_key_file(conn) && !sodium_is_zero(conn->fixed.answer.proof, PROOF_BYTES);
-        if (blames_file) { /* a false proof in return lets the listener say why, too */
+        if (blames_file) { /* send a wrong proof, so that the server can log the cause too */
             enqueue(conn, (unsigned char[PROOF_BYTES]){0}, PROOF_BYTES);
             flush(conn);
         }
@@ -305,7 +304,7 @@ static void handle_message(struct conn *conn)
     free(message);
 }
 
-/* Reads no further than the piece that it expects, since a link may take over what follows. */
+/* Never reads past the expected bytes: after conn_detach(), the rest of the stream belongs to a link. */
 static void receive(struct conn *conn)
 {
     char *into = (conn->message ? conn->message : (char *)&conn->fixed) + conn->received;
@@ -338,7 +337,7 @@ static void finish_connecting(struct conn *conn)
         time_out(&conn->timer);
         return;
     }
-    timer_cancel(&conn->timer); /* the other side may be stopped, and answer in an hour */
+    timer_cancel(&conn->timer); /* no timeout for the answer: the server may be stopped for an hour */
     conn->connected = true;
     enqueue(conn, &conn->hellos[CLIENT], sizeof(struct conn_hello));
     flush(conn);
@@ -393,7 +392,7 @@ static struct conn *create(struct engine *engine, int fd, const struct sockaddr 
     return conn;
 }
 
-/* The port is left to connect(), which can use one for many destinations. */
+/* Leaves the choice of port to connect(), which can share one port among many destinations. */
 static bool bind_source(int fd, const struct in6_addr *source)
 {
     union socket_address address;

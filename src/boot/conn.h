@@ -1,6 +1,6 @@
-/* Connections on which both sides have proved that they know a job's key, and that carry whole messages. They serve
- * start-up; a link takes over the socket for its data. Every call here needs the engine's lock, and only the service
- * thread calls back. */
+/* A conn is a connection on which both sides have proved that they know a job's key. It carries whole messages during
+ * start-up, and a link may then take over its socket for data. Every call here needs the engine's lock, and callbacks
+ * run only in the service thread. */
 #ifndef BOOT_CONN_H
 #define BOOT_CONN_H
 
@@ -11,21 +11,21 @@ enum { WIRE_VERSION = 7 };
 
 enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_PURPOSES };
 
-/* How a wire that was dialled came to nothing. */
+/* Why a conn failed. */
 enum conn_error {
-    CONN_UNREACHABLE,   /* see `error` */
+    CONN_UNREACHABLE,   /* conn.error has the errno */
     CONN_REFUSED,       /* nothing listens there */
     CONN_WRONG_PROCESS, /* something else listens there */
-    CONN_DENIED,        /* it does not know the key */
-    CONN_OTHER_FILE,    /* it does, but has another key file, or one side has none */
+    CONN_DENIED,        /* the server does not know the key */
+    CONN_OTHER_FILE,    /* the key files differ, or one side has none */
     CONN_OTHER_USER,
     CONN_OTHER_VERSION,
-    CONN_DROPPED, /* it is there, but busy or on its way out */
+    CONN_DROPPED, /* the other side closed the connection: it is busy, or exiting */
 };
 
 struct conn_hello {
     uint32_t magic;
-    uint16_t version; /* these two stay as they are in every version */
+    uint16_t version; /* `magic` and `version` keep their offsets in every version */
     uint16_t purpose;
     uint64_t key;
     uint64_t process;
@@ -39,21 +39,20 @@ struct conn_answer {
 
 struct conn;
 
-/* Called with each message, which is aligned and lasts for the call; or with NULL, after which it must close the wire.
- */
+/* `message` is aligned, and valid during the call. If it is NULL, the conn has failed and must be closed. */
 typedef void conn_handler(struct conn *conn, void *message, size_t bytes);
 
 struct conn {
     struct engine *engine;
     conn_handler *handler;
     void *owner;
-    size_t message_limit; /* a longer one ends the wire */
+    size_t message_limit; /* a longer message fails the conn */
     const struct key *key;
-    uint64_t remote;          /* the other side's process */
+    uint64_t remote;          /* the other side's peer_info.process */
     bool local;               /* over a Unix socket */
-    struct in6_addr ip;       /* if not */
-    struct descriptor passed; /* the last one that came with a message */
-    bool connected, open;     /* to something; and with the proof checked */
+    struct in6_addr ip;       /* the other side's, unless `local` */
+    struct descriptor passed; /* the last descriptor that came with a message */
+    bool connected, open;     /* connect() has succeeded; the handshake has succeeded */
     enum conn_error reason;
     int error;
 
@@ -71,7 +70,7 @@ struct conn {
         CONN_FLUSHING
     } phase;
     struct conn_hello hellos[2]; /* the client's and the server's */
-    union {                      /* what is being received, unless that is `message` */
+    union {                      /* the receive buffer for all but `message` */
         struct conn_hello hello;
         struct conn_answer answer;
         unsigned char proof[PROOF_BYTES];
@@ -87,20 +86,20 @@ struct listener {
     struct timer backoff;
 };
 
-/* Both leave errno set if they fail. Port 0 asks for any, and is replaced. */
+/* Both set errno if they fail. A *port of 0 asks for any, and is replaced. */
 bool listener_open_local(struct engine *engine, struct listener *listener, uint64_t name);
 bool listener_open_tcp(struct engine *engine, struct listener *listener, uint16_t *port);
 void listener_close(struct listener *listener);
 
-/* Opens this process's TCP port, unless it is open or the transports need none, and puts it in own_info. */
+/* Opens this process's TCP port, unless it is open or the transports need none, and puts it in engine->self. */
 tutti_status conns_listen_on_network(struct engine *engine);
 
 void conns_close(struct engine *engine);
 
-/* Who gets the first message of each wire that comes in for that purpose. */
+/* Sets the handler for the first message of each incoming conn with that purpose. */
 void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler *handler);
 
-/* Whether some closed wire still has a message to deliver. */
+/* Whether a closed conn still has output to send. */
 bool conns_are_flushing(struct engine *engine);
 
 struct conn_params {
@@ -108,26 +107,26 @@ struct conn_params {
     socklen_t length;
     const struct key *key;
     enum conn_purpose purpose;
-    uint64_t expected;             /* the process there, or 0 for any */
+    uint64_t expected;             /* the server's peer_info.process, or 0 for any */
     const struct in6_addr *source; /* or NULL for the kernel's choice */
 };
 
-/* Starts to connect. The handler gets an empty message once the wire is open. NULL if out of memory. */
+/* Starts to connect. The handler gets an empty message once the conn is open. NULL if out of memory. */
 struct conn *conn_connect(struct engine *engine, const struct conn_params *params, conn_handler *handler, void *owner);
 
-/* This end's address, on the network. */
+/* This side's IP address. */
 struct in6_addr conn_own_ip(const struct conn *conn);
 
-/* The other side of a local wire, or 0 if our PID namespace does not show it. */
+/* The other side's pid on a Unix socket, or 0 if it is outside this PID namespace. */
 pid_t conn_pid(const struct conn *conn);
 
-/* Sends a message in two parts, with a descriptor unless `fd` is -1. A failure reaches the handler later. */
+/* Sends `head` and `tail` as one message, with a descriptor unless `fd` is -1. A failure reaches the handler later. */
 void conn_send(struct conn *conn, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd);
 
-/* What was sent is still delivered. NULL is allowed. */
+/* Output that is queued is still sent. NULL is allowed. */
 void conn_close(struct conn *conn);
 
-/* Closes the wire, but for its socket, which is returned; -1 if a message is still to be sent. */
+/* Frees the conn and returns its socket. If output is still queued, closes the socket and returns -1. */
 int conn_detach(struct conn *conn);
 
 /* The other end of a datagram on a Unix socket that has SO_PASSCRED. */

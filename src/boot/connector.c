@@ -5,12 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const double stagger_seconds = 0.1; /* of each path over the next */
+static const double stagger_seconds = 0.1; /* between the first tries of successive paths */
 static const double first_retry = 0.002, slowest_retry = 0.25;
-static const double timeout_seconds = 4.5;      /* with paths that all fail */
-static const double denied_timeout_seconds = 1; /* at a known address, for another path to lead to the right process */
+static const double timeout_seconds = 4.5;      /* before a target whose paths all fail is unreachable */
+static const double denied_timeout_seconds = 1; /* for another path to reach the right root, after a denial */
 
-/* Once a trusted path is refused, the others get this many fresh tries. An exit must still be known within a second. */
+/* After the trusted path is refused, the others get this many tries. An exit must be known within a second. */
 enum { RECHECKS = 5 };
 static const double recheck_seconds = 0.1;
 
@@ -19,7 +19,7 @@ struct path {
     struct in6_addr ip;
     bool local, trusted;
     struct conn *conn;
-    double due; /* of its next try */
+    double due; /* the time of the next try */
     int failures;
     enum conn_error reason;
     int error;
@@ -34,7 +34,7 @@ struct connector {
     void *owner;
     struct timer timer, recheck_timer;
     double deadline;
-    int rechecks; /* begun so far; one more than APPEALS once the last is over */
+    int rechecks; /* begun so far; RECHECKS + 1 once the last is over */
     int path_count;
     struct path paths[ADDRESSES_MAX + 4];
 };
@@ -66,7 +66,7 @@ static bool is_denied(const struct path *path)
                               path->reason == CONN_OTHER_USER || path->reason == CONN_OTHER_VERSION);
 }
 
-/* CONNECT_OPEN here means that it may yet open. */
+/* Here CONNECT_OPEN means: keep trying. */
 static enum connect_result evaluate(const struct connector *connector)
 {
     bool none_listens = true, all_failed = true, denied = false, is_rechecking = false;
@@ -75,7 +75,7 @@ static enum connect_result evaluate(const struct connector *connector)
         if (no_listener && path->trusted && path->reason == CONN_WRONG_PROCESS)
             return CONNECT_GONE;
         if (path->reason == CONN_OTHER_USER && connector->target.process)
-            return CONNECT_DENIED; /* the network would hide whose it is */
+            return CONNECT_DENIED; /* do not fall back on TCP, which cannot check the user */
         is_rechecking |= !no_listener && (connector->rechecks <= RECHECKS || (path->conn && path->conn->connected));
         none_listens &= no_listener;
         all_failed &= path->failures > 1 && !(path->conn && path->conn->connected && !no_listener);
@@ -100,8 +100,8 @@ static void proceed(struct connector *connector)
         finish(connector, result, NULL);
 }
 
-/* The process has exited, unless it is only the trusted path that refuses. Any other that leads to it would show that.
- * Those may have healed just now, so earlier failures do not count, and the kernel's next SYN would come too late. */
+/* A refusal on the trusted path means that the process has exited, unless another path still reaches it. Those paths
+ * may just have healed, so forget their failures, and reconnect rather than wait for the kernel's next SYN. */
 static void recheck(struct timer *timer)
 {
     struct connector *connector = container_of(timer, struct connector, recheck_timer);
@@ -133,7 +133,7 @@ static void on_conn(struct conn *conn, void *message, size_t bytes)
     double now = engine_now(conn->engine);
     path->due = now + fmin(ldexp(first_retry, path->failures), slowest_retry);
     if (!connector->target.process && connector->paths[0].local)
-        path->due = connector->paths[0].due; /* a root that opens on this host is then found by its Unix socket */
+        path->due = connector->paths[0].due; /* so a root on this host is found by its Unix socket first */
     bool was_denied = is_denied(path);
     path->reason = conn->reason;
     path->error = conn->error;
@@ -170,9 +170,9 @@ static void try_paths(struct timer *timer)
             try_path(connector, path);
         if (!path->conn && path->due < next)
             next = path->due;
-        bool has_listener = path->conn && path->conn->error != ECONNREFUSED; /* connect() tells at once, locally */
+        bool has_listener = path->conn && path->conn->error != ECONNREFUSED; /* AF_UNIX fails at once */
         if (path->local && (!path->failures || path->reason == CONN_DROPPED || has_listener))
-            break; /* shared memory must not lose a race to the network */
+            break; /* no TCP while the Unix socket may work, or the peer would not get shared memory */
     }
     timer_set(connector->engine, timer, next - now, try_paths);
 }
@@ -201,7 +201,7 @@ static void add_network_paths(struct connector *connector, const struct connect_
     if (target->loopback || !target->addresses.count)
         add_path(connector, &loopback, false);
 
-    /* An address of our own leads where loopback does: every host's docker0 has the same. */
+    /* For a known process, skip this host's own addresses, like docker0's: they lead where loopback does. */
     for (int wanted = target->process ? ADDRESS_ON_SUBNET : ADDRESS_OWN; wanted >= ADDRESS_ROUTED; wanted--)
         for (int i = 0; i < target->addresses.count; i++)
             if ((int)locality[i] == wanted)

@@ -35,16 +35,16 @@ struct bootstrap_id bootstrap_id_at(const struct addresses *addresses, const cha
     return id;
 }
 
-/* An id that was passed on counts whole, so that a copy which points to a stranger has another key. A known address
- * cannot count, since it may resolve differently on each host. */
+/* The key of a generated id covers all of its bytes, so a copy with a changed address has another key. The key of a
+ * known address covers only the seed, since the name may resolve differently on each host. */
 const struct key *bootstrap_id_key(struct engine *engine, const struct bootstrap_id *id)
 {
     return id->process ? key_of(engine, id, sizeof *id, id->seed_kind)
                        : key_of(engine, id->seed, sizeof id->seed, id->seed_kind);
 }
 
-/* Two jobs of one user have the same key if they use the same port. A rank that shares a host with the other job's root
- * must not find that root's socket, so an address that is not this host's is part of the name. */
+/* Two jobs of one user have the same key if they use the same port. A rank on the host of the other job's root must not
+ * find that root's socket, so the name includes the root's addresses unless one of them is this host's. */
 uint64_t bootstrap_id_local_name(struct engine *engine, const struct bootstrap_id *id, const struct key *key)
 {
     if (id->process)
@@ -57,7 +57,7 @@ uint64_t bootstrap_id_local_name(struct engine *engine, const struct bootstrap_i
         if (locality[i] == ADDRESS_OWN)
             return key->local_name;
         memcpy(halves, &id->addresses.ips[i], sizeof halves);
-        name += hash_mix(hash_mix(0, halves[0]), halves[1]); /* a sum, since a name server may shuffle them */
+        name += hash_mix(hash_mix(0, halves[0]), halves[1]); /* a sum, since DNS may return them in any order */
     }
     return name;
 }

@@ -35,7 +35,7 @@ const struct key *key_of(struct engine *engine, const void *seed, size_t bytes, 
     memcpy(&made.id, digest + sizeof made.bytes, sizeof made.id);
     made.local_name = made.admits_other_users ? made.id : hash_mix(made.id, geteuid());
 
-    engine->boot->keys.has_tried_file &= engine->boot->keys.file.is_read; /* the user may have mended the file since */
+    engine->boot->keys.has_tried_file &= engine->boot->keys.file.is_read; /* retry: the user may have fixed the file */
     const struct key *known = key_find(engine, made.id);
     struct key *key = known ? NULL : malloc(sizeof *key);
     if (!key)
@@ -56,8 +56,7 @@ static void read_file(struct timer *timer)
     sodium_memzero(&file, sizeof file);
 }
 
-/* A job on one host must not need a home folder, and nothing shows that a job is on several before a connection crosses
- * the network. So the file is read only then. */
+/* A job on one host must not need a home folder, so the key file is read only for the first TCP connection. */
 bool key_awaits_file(struct engine *engine, const struct key *key, bool is_local)
 {
     bool awaits = key->needs_file && !is_local && !engine->boot->keys.has_tried_file;

@@ -1,4 +1,4 @@
-/* The keys that connections prove, and so who may join a job. Needs the engine's lock. */
+/* The keys that conns authenticate with, and so who may join a job. Needs the engine's lock. */
 #ifndef BOOT_KEY_H
 #define BOOT_KEY_H
 
@@ -8,42 +8,42 @@
 
 enum { KEY_BYTES = 32, PROOF_BYTES = 32 };
 
-/* Who can know the bytes that a key is made from. It travels in ids. */
+/* Who can know the seed that a key is derived from. It is part of an id. */
 enum seed_kind {
-    SEED_PRIVATE,  /* those whom the program or PMI has told */
+    SEED_PRIVATE,  /* only those to whom the program or PMI has passed the id */
     SEED_PUBLIC,   /* anybody */
-    SEED_LAUNCHED, /* the ranks of one `tutti run`, which may be of several users */
+    SEED_LAUNCHED, /* the ranks of one `tutti run`, which may belong to several users */
     SEED_KINDS
 };
 
 struct key {
     struct key *next;
-    uint64_t id;         /* public */
-    uint64_t local_name; /* for Unix sockets, which users who do not admit each other must not take from each other */
+    uint64_t id;             /* sent in the clear, to select the key */
+    uint64_t local_name;     /* names Unix sockets; differs by user, unless admits_other_users */
     bool admits_other_users; /* on a Unix socket */
-    bool needs_file;         /* on the network, where nothing else keeps strangers out */
+    bool needs_file;         /* over TCP, also prove the key file: the seed is public, with no secret */
     unsigned char bytes[KEY_BYTES];
 };
 
-/* The key of a seed and TUTTI_SECRET. The process admits all who prove it from now until the engine stops. NULL if out
- * of memory. */
+/* Derives a key from a seed and TUTTI_SECRET. Until the engine stops, the process then admits anybody who proves that
+ * key. NULL if out of memory. */
 const struct key *key_of(struct engine *engine, const void *seed, size_t bytes, enum seed_kind kind);
 
 const struct key *key_find(struct engine *engine, uint64_t id);
 
-/* Whether a proof must wait for the key file. If so, it is read before any timer that is set after this call fires. */
+/* Whether the key file must be read before key_prove(). If so, a timer that is set next fires after that read. */
 bool key_awaits_file(struct engine *engine, const struct key *key, bool is_local);
 
-/* A MAC of the message. False if that needs the user's key file, which cannot be had. */
+/* Computes a MAC of the message. False if that needs the key file, and the file could not be read. */
 bool key_prove(struct engine *engine, const struct key *key, bool is_local, const void *message, size_t bytes,
                unsigned char proof[PROOF_BYTES]);
 
-/* For a proof that has failed on the network with a key that needs the file: appends why, and what to do. */
+/* Appends why the proof of the key file has failed, and what the user can do. */
 void key_describe_file(struct engine *engine, char *text, size_t capacity);
 
 void keys_close(struct engine *engine);
 
-/* ---- key_file.c: random text that is made on first use, so hosts with one home folder share it ---- */
+/* ---- key_file.c: random text that is created on first use, so hosts with one home folder share it ---- */
 
 struct key_file {
     bool is_read;
@@ -52,7 +52,7 @@ struct key_file {
     char error[ERROR_BYTES]; /* why it could not be read */
 };
 
-/* Makes the file if there is none. Any number of processes may do so at once, on any hosts. */
+/* Creates the file if there is none. Any number of processes, on any hosts, may do so at once. */
 tutti_status key_file_read(struct key_file *file);
 
 #endif

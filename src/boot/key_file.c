@@ -41,7 +41,7 @@ static tutti_status find_path(char path[PATH_MAX], const char *home)
     return TUTTI_OK;
 }
 
-/* Under sudo, what root makes in a user's home must not lock that user out. */
+/* Under sudo, files that root creates in a user's home folder must stay usable by that user. */
 static void chown_to_home_owner(const char *path, const char *home)
 {
     struct stat folder;
@@ -49,8 +49,9 @@ static void chown_to_home_owner(const char *path, const char *home)
         log_line(LOG_INFO, "%s stays root's: %m", path);
 }
 
-/* The file gets its name only when it is whole, and link() never replaces another process's: unlike O_EXCL, it is
- * atomic on every NFS. NFS may report EEXIST for a link that it has made, so that is success whoever won. */
+/* Writes a temporary file and link()s it into place, so that no process reads half a file. link() never replaces
+ * another process's file and, unlike O_EXCL, is atomic on every NFS. EEXIST is success: either another process won, or
+ * NFS has retransmitted this link(). */
 static tutti_status create(const char *path, const char *home)
 {
     char temporary[PATH_MAX + sizeof ".XXXXXX"], text[2 * RANDOM_BYTES + 1];
@@ -63,7 +64,7 @@ static tutti_status create(const char *path, const char *home)
     int error = 0;
     for (char *slash = temporary; !error && (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        if (access(temporary, F_OK) == 0) /* for which an NFS server might answer mkdir() with EACCES */
+        if (access(temporary, F_OK) == 0) /* on NFS, mkdir() of an existing folder may give EACCES */
             continue;
         if (mkdir(temporary, S_IRWXU) == 0)
             chown_to_home_owner(temporary, home);
@@ -73,10 +74,10 @@ static tutti_status create(const char *path, const char *home)
     int fd = error ? -1 : mkostemp(temporary, O_CLOEXEC);
     if (fd >= 0) {
         chown_to_home_owner(temporary, home);
-        errno = ENOSPC; /* what a short write means */
+        errno = ENOSPC; /* for a short write, which sets no errno */
         if (write(fd, text, sizeof text) != sizeof text || fsync(fd) != 0 || link(temporary, path) != 0)
             error = errno == EEXIST ? 0 : errno;
-        close(fd); /* first, or NFS would keep the draft under a hidden name */
+        close(fd); /* before unlink(), or NFS would keep the file under a hidden name */
         unlink(temporary);
     } else if (!error) {
         error = errno;
@@ -85,8 +86,8 @@ static tutti_status create(const char *path, const char *home)
     return error ? fail(TUTTI_ERR_SYSTEM, "the key file %s cannot be made: %m", path) : TUTTI_OK;
 }
 
-/* Root can read a file that another user has planted. The home folder's owner counts too, since that is how NFS shows
- * the files of a user whom it maps to another. */
+/* Checks the owner, since root could read a file that another user has planted. The home folder's owner is accepted
+ * too, since NFS may map this user to another uid. */
 static bool is_own(const struct stat *file, const char *home)
 {
     struct stat folder;
@@ -132,7 +133,7 @@ tutti_status key_file_read(struct key_file *file)
         status = create(file->path, home);
     if (status != TUTTI_OK)
         return status;
-    int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hold up the service thread */
+    int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a named pipe must not block the service thread */
     status = digest_text(file, fd, home);
     if (fd >= 0)
         close(fd);

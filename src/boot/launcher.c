@@ -1,4 +1,5 @@
-/* Launchers nest, and each leaves its variables behind. The choice among them uses only what all ranks see alike. */
+/* Launchers nest, and each leaves its variables behind. All ranks must pick the same launcher, so the choice uses only
+ * variables that are the same on all of them. */
 #include "boot/launcher.h"
 
 #include <limits.h>
@@ -8,8 +9,8 @@
 
 #define SPACES " \t\r\n"
 
-/* Where launchers say how many processes they started. Slurm's comes last, since the others start their daemons with
- * srun; a batch script and salloc's shell have only SLURM_NTASKS. */
+/* The variables in which launchers give the number of processes. Slurm's is last, since the other launchers start their
+ * daemons with srun. SLURM_NTASKS is left out: a batch script and salloc's shell have it too. */
 static const struct size_variable {
     const char *variable, *advice;
 } size_variables[] = {
@@ -19,7 +20,7 @@ static const struct size_variable {
     {"SLURM_STEP_NUM_TASKS", "srun offers no PMI; add --mpi=pmix or --mpi=pmi2"},
 };
 
-/* Without leading spaces. Empty is the same as unset. */
+/* The variable's value without leading spaces; "" if it is not set. */
 static const char *variable(const char *name)
 {
     const char *value = getenv(name);
@@ -36,7 +37,7 @@ static bool is_number(const char *name, int number)
     return strtol(variable(name), NULL, 10) == number;
 }
 
-/* `reason` is the variable that makes this one necessary. */
+/* `reason` is the variable whose presence requires `name`, for the error. */
 static tutti_status read_number(const char *name, const char *reason, int least, int most, int *number)
 {
     if (!is_set(name))
@@ -74,14 +75,14 @@ static tutti_status read_master(struct launcher *launcher)
     if (launcher->master_port)
         return TUTTI_OK;
     tutti_status status = read_number("MASTER_PORT", "MASTER_ADDR", 1, UINT16_MAX - 1, &launcher->master_port);
-    launcher->master_port++; /* that one is torch's */
+    launcher->master_port++; /* torch's store listens on MASTER_PORT itself */
     return status;
 }
 
 static tutti_status use_variables(struct launcher *launcher)
 {
     launcher->name = is_set("TORCHELASTIC_RUN_ID") ? "torchrun" : "RANK and WORLD_SIZE";
-    /* Each of torchrun's agents counts only the restarts that its own ranks caused, so several may disagree. */
+    /* A torchrun agent counts only the restarts that its own ranks caused, so several agents may disagree. */
     bool one_agent = is_set("TORCHELASTIC_RUN_ID") && strcmp(variable("GROUP_WORLD_SIZE"), "1") == 0;
     if (is_set("TORCHELASTIC_RUN_ID"))
         snprintf(launcher->job, sizeof launcher->job, "%s/%s", one_agent ? variable("TORCHELASTIC_RESTART_COUNT") : "",
@@ -89,7 +90,7 @@ static tutti_status use_variables(struct launcher *launcher)
     tutti_status status = read_rank_and_size(launcher, "RANK", "WORLD_SIZE", "RANK");
     if (status == TUTTI_OK && launcher->size > 1)
         status = read_master(launcher);
-    if (one_agent) /* its ranks need no port, and the next one may well be another job's */
+    if (one_agent) /* one host needs no TCP port, and MASTER_PORT + 1 may be another job's */
         *launcher->master_host = '\0';
     launcher->is_one_host = one_agent || is_number("LOCAL_WORLD_SIZE", launcher->size);
     launcher->has_secret = launcher->is_one_host && settings_secret_is_made_up(variable("TUTTI_SECRET"));
@@ -107,11 +108,12 @@ static tutti_status use_pmi(struct launcher *launcher)
         status = read_number("PMI_FD", "PMI_SIZE", 0, INT_MAX, &fd);
     launcher->is_one_host = is_set("MPI_LOCALNRANKS") ? is_number("MPI_LOCALNRANKS", launcher->size) /* Hydra */
                                                       : is_number("SLURM_STEP_NUM_NODES", 1);
-    /* A shell under `srun --pty` runs many programs, and its connection would serve only the first. */
+    /* One rank skips PMI: a shell under `srun --pty` runs many programs, and PMI_FD would serve only the first. */
     return status != TUTTI_OK || launcher->size == 1 ? status : pmi_open(launcher, fd);
 }
 
-/* Whether a launcher has come between `tutti run`, which notes the one around itself, and this process. */
+/* Whether a PMI launcher runs between `tutti run` and this process. `tutti run` saves the PMI variables that it saw in
+ * TUTTI_OUTER_LAUNCHER, so any change is from an inner launcher. */
 static bool has_inner_launcher(void)
 {
     char now[1024];
@@ -120,8 +122,8 @@ static bool has_inner_launcher(void)
            strcmp(now, variable("TUTTI_OUTER_LAUNCHER")) != 0 && !is_set("TORCHELASTIC_RUN_ID");
 }
 
-/* Whether RANK and WORLD_SIZE come from inside a launcher that started `started` processes, like torchrun under srun,
- * and are not left over from outside it. Only what starts ranks itself sets LOCAL_WORLD_SIZE. */
+/* Whether RANK and WORLD_SIZE were set inside the launcher that started `started` processes, as by torchrun under srun,
+ * rather than inherited from outside it. Only a program that starts ranks itself sets LOCAL_WORLD_SIZE. */
 static bool prefers_variables(int started, bool has_pmi)
 {
     if (!is_set("RANK") || !is_set("WORLD_SIZE") || (has_pmi && has_inner_launcher()))
@@ -142,13 +144,14 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
     const struct size_variable *source = size_variables;
     while (source < size_variables + COUNT_OF(size_variables) - 1 && !is_set(source->variable))
         source++;
-    int started = has_pmix; /* at least */
+    int started = has_pmix; /* a lower bound */
     if (is_set(source->variable) && read_number(source->variable, "", 1, INT_MAX, &started) != TUTTI_OK)
         return TUTTI_ERR_SETTING;
 
     if (prefers_variables(started, has_pmi || has_pmix))
         return use_variables(launcher);
-    /* With both protocols, the outer one is srun's. A PMI_FD with no PMI_SIZE is only `tutti run`'s, for other MPIs. */
+    /* If both protocols are offered, prefer the inner launcher's to srun's. A PMI_FD without PMI_SIZE comes from `tutti
+     * run`, and is meant for other MPI libraries. */
     if (has_pmix && (!has_pmi || !is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE"))) {
         launcher->name = "PMIx";
         return pmix_open(launcher);

@@ -8,27 +8,27 @@ struct launcher {
     const struct settings *settings;
     const char *name; /* for messages */
     int rank, size;   /* 0 and 1 with no launcher */
-    bool is_one_host; /* it has started all ranks on this host */
+    bool is_one_host; /* the launcher has started all ranks on this host */
 
-    /* A collective of the job's processes, which may be repeated: all get rank 0's id. It fails after `seconds`,
-     * unless that is 0. NULL where the launcher carries nothing, and the ranks meet as below. */
+    /* Broadcasts rank 0's id to all ranks, and may be repeated. Fails after `seconds`, unless that is 0. NULL if the
+     * launcher has no PMI: the ranks then bootstrap at master_host and master_port. */
     tutti_status (*share_id)(tutti_id *id, double seconds);
 
     char master_host[256]; /* rank 0's; "" if all ranks are on this host */
     int master_port;
-    char job[512];   /* tells this job, and this restart of it, from others that use the same port; may be "" */
-    bool has_secret; /* in `job`, which `tutti run` made up */
+    char job[512];   /* distinguishes this job and restart from others on the same port; may be "" */
+    bool has_secret; /* `job` includes a secret that `tutti run` made up */
 };
 
 /* Fails, naming the launcher, if there is one that Tutti cannot talk to. */
 tutti_status launcher_find(struct launcher *launcher, const struct settings *settings);
 
-/* Visits the "components" facts about launchers' protocols. */
+/* For `tutti info`: which launcher protocols are available. */
 void launcher_describe(fact_visitor *visit, void *context);
 
-/* ---- pmi.c and pmix.c, for launcher.c ---- */
+/* ---- pmi.c and pmix.c. Each connects once, and finalizes only at exit(0), so the launcher sees failures ---- */
 
-/* PMI-1 on `fd`. The rank, the size and the launcher's word on `is_one_host` must be filled in already. */
+/* PMI-1 on `fd`. `rank`, `size` and the launcher's claim of `is_one_host` must be set already. */
 tutti_status pmi_open(struct launcher *launcher, int fd);
 
 tutti_status pmix_open(struct launcher *launcher);

@@ -36,7 +36,7 @@ uint64_t machine_id(void)
     return hash_text(0, read_line("/proc/sys/kernel/random", "boot_id", line, sizeof line));
 }
 
-/* The tightest limit in a cgroup's folder and those above it, in either version's files. */
+/* The lowest CPU quota of a cgroup and its ancestors, in cores, under cgroup v1 or v2. */
 static double quota_under(const char *root, const char *group)
 {
     char folder[PATH_MAX], line[64], *rest;
@@ -85,7 +85,7 @@ static hwloc_topology_t load_topology(void)
 
 static struct machine measure_machine(hwloc_topology_t topology)
 {
-    struct machine machine = {512 << 10, 16 << 20, cpu_quota()}; /* a sandbox may hide the caches */
+    struct machine machine = {512 << 10, 16 << 20, cpu_quota()}; /* defaults: a sandbox may hide the caches */
     hwloc_obj_t above = topology ? hwloc_get_obj_by_type(topology, HWLOC_OBJ_PU, 0) : NULL;
     for (; above; above = above->parent) {
         if (above->type == HWLOC_OBJ_L2CACHE && above->attr->cache.size)
@@ -112,14 +112,14 @@ static unsigned read_binding(hwloc_topology_t topology, uint64_t cpus[CPU_MASK_W
     return node ? node->os_index : 0;
 }
 
-/* Of a path with more levels than a peer info has, the lowest are kept; each hash covers those above it. */
+/* Hashes each prefix of the switch path. If the path is too long, the levels nearest to the host are kept. */
 static void read_switches(struct engine *engine, uint32_t switches[SWITCH_PATH_LEVELS])
 {
     char path[SETTING_TEXT_BYTES];
     const char *slurm = getenv("SLURM_TOPOLOGY_ADDR");
     if (*engine->settings.switch_path || !slurm || !strchr(slurm, '.'))
         snprintf(path, sizeof path, "%s", engine->settings.switch_path);
-    else /* Slurm's ends in the host's own name */
+    else /* Slurm's path ends in the host's own name */
         snprintf(path, sizeof path, "%.*s", (int)(strrchr(slurm, '.') - slurm), slurm);
 
     uint64_t hash = 0;

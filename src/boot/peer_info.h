@@ -6,12 +6,12 @@
 
 enum { CPU_MASK_WORDS = 8, SWITCH_PATH_LEVELS = 3 };
 
-/* It travels as it is. */
+/* Sent to peers as it is. */
 struct peer_info {
-    uint64_t process;              /* random and never 0; also the name of its local socket */
+    uint64_t process;              /* a random id, never 0; also names the process's Unix socket */
     uint64_t machine;              /* the same for all processes under one kernel */
-    uint64_t shm_domain;           /* processes share memory only if this is the same, and not 0 */
-    uint64_t cpus[CPU_MASK_WORDS]; /* those it may run on, folded into this many bits */
+    uint64_t shm_domain;           /* processes share memory only if this is equal, and not 0 */
+    uint64_t cpus[CPU_MASK_WORDS]; /* the affinity mask, folded into this many bits */
     uint32_t switches[SWITCH_PATH_LEVELS];
     int32_t pid;
     struct addresses addresses; /* the port is 0 if it does not listen */
@@ -21,7 +21,7 @@ struct peer_info {
 /* Fills in engine->machine and *engine->self, apart from its port. */
 tutti_status peer_info_init(struct engine *engine);
 
-/* Makes a peer info that came off the wire safe to use, or tells that it is not one. */
+/* Makes peer info from the network safe to use. False if it is malformed. */
 bool peer_info_validate(struct peer_info *info);
 
 uint64_t random_word(void);

@@ -16,17 +16,17 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { LINE_BYTES = 1024 /* all that Slurm reads */, WORD_BYTES = 2 * sizeof(tutti_id) + 1 };
+enum { LINE_BYTES = 1024 /* Slurm's limit */, WORD_BYTES = 2 * sizeof(tutti_id) + 1 };
 
 static const double finalize_seconds = 5;
 
 static struct {
-    pid_t owner; /* 0 until it is open */
+    pid_t owner; /* the process that connected; 0 before that */
     int fd, rank;
-    double stall, timeout; /* the settings */
+    double stall, timeout; /* from the settings */
     bool is_one_host;
     unsigned round;
-    atomic_bool reply_due; /* it stays set after a failure, when replies no longer pair with requests */
+    atomic_bool reply_due; /* stays set after a failure, when replies no longer pair with requests */
     char kvsname[WORD_BYTES];
     char reply[LINE_BYTES];
 } pmi;
@@ -77,7 +77,8 @@ static tutti_status read_reply(double seconds)
     return fail(TUTTI_ERR_SYSTEM, "it sent a line of more than %d bytes", LINE_BYTES);
 }
 
-/* Sends a request, and checks that the reply is the `expected` one. Errors never quote a line that has the secret. */
+/* Sends a request, and checks that the reply's cmd is `expected`. Errors quote only the request's first word, since the
+ * rest may hold the id's key. */
 PRINTF_LIKE(3) static tutti_status request(const char *expected, double seconds, const char *format, ...)
 {
     char line[LINE_BYTES], value[WORD_BYTES];
@@ -100,7 +101,7 @@ PRINTF_LIKE(3) static tutti_status request(const char *expected, double seconds,
     if (!find_value("cmd=", value) || strcmp(value, expected) != 0)
         return fail(TUTTI_ERR_SYSTEM, "the launcher answered PMI's %s with \"%.40s\"", line, pmi.reply);
     atomic_store(&pmi.reply_due, false);
-    if (find_value("rc=", value) && strcmp(value, "0") != 0) /* many replies have none */
+    if (find_value("rc=", value) && strcmp(value, "0") != 0) /* many replies have no rc */
         return fail(TUTTI_ERR_SYSTEM, "the launcher refused PMI's %s with rc=%s", line, value);
     return TUTTI_OK;
 }
@@ -134,8 +135,8 @@ static tutti_status share_id(tutti_id *id, double seconds)
     return status;
 }
 
-/* A wrapper may have moved each rank into a container's network, where PMI's descriptor still works. Such ranks cannot
- * reach each other's Unix sockets, though the launcher takes them for one host's. Only rank 0 learns the answer. */
+/* A wrapper may have put each rank in its own network namespace, where PMI_FD still works. Such ranks cannot reach each
+ * other's Unix sockets, though the launcher says that they share a host. Only rank 0 learns the result. */
 static tutti_status compare_networks(int size)
 {
     struct stat network = {0};
@@ -163,8 +164,7 @@ static void finalize(int exit_status, void *unused)
 
 static tutti_status connect_on(int fd)
 {
-    /* A copy is safe from an MPI library that closes the original. A program that this one starts must not speak on
-     * either. */
+    /* Use a duplicate, since another MPI library may close `fd`. Child programs must inherit neither descriptor. */
     if (getsockopt(fd, SOL_SOCKET, SO_TYPE, &(int){0}, &(socklen_t){sizeof(int)}) != 0 ||
         fcntl(fd, F_SETFD, FD_CLOEXEC) != 0 || (pmi.fd = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)) < 0)
         return fail(TUTTI_ERR_SETTING,

@@ -18,13 +18,13 @@
 
 static struct {
     CALLS(DECLARE)
-    pid_t owner; /* 0 until it is open */
+    pid_t owner; /* the process that connected; 0 before that */
     pmix_proc_t self;
     int size;
-    double stall; /* the setting */
+    double stall; /* from the settings */
     bool is_one_host;
     unsigned round;
-    atomic_bool in_fence; /* it stays set after a timeout, when the ranks' fences no longer pair */
+    atomic_bool in_fence; /* stays set after a timeout, when the ranks' fences no longer pair */
     int fence_ended;      /* an eventfd */
     _Atomic pmix_status_t fence_result;
 } pmix;
@@ -69,7 +69,7 @@ static void end_fence(pmix_status_t result, void *unused)
     eventfd_write(pmix.fence_ended, 1);
 }
 
-/* The time is kept here, since servers may ignore PMIX_TIMEOUT. */
+/* Keeps its own deadline, since servers may ignore PMIX_TIMEOUT. */
 static tutti_status fence(double seconds)
 {
     static pmix_info_t collect = {.key = PMIX_COLLECT_DATA, .value = {.type = PMIX_BOOL, .data.flag = true}};
@@ -90,7 +90,7 @@ static tutti_status fence(double seconds)
 static tutti_status share_id(tutti_id *id, double seconds)
 {
     pmix_key_t key;
-    snprintf(key, sizeof key, "tutti-%u", pmix.round++); /* a key's first value may stay in caches */
+    snprintf(key, sizeof key, "tutti-%u", pmix.round++); /* a fresh key, since caches may keep an old value */
     pmix_value_t value = {.type = PMIX_BYTE_OBJECT, .data.bo = {id->bytes, sizeof *id}};
     pmix_status_t result = pmix.self.rank == 0 ? pmix.Put(PMIX_GLOBAL, key, &value) : PMIX_SUCCESS;
     if (result != PMIX_SUCCESS || (result = pmix.Commit()) != PMIX_SUCCESS)
@@ -121,7 +121,7 @@ static tutti_status connect_to_server(void)
         return fail(TUTTI_ERR_SETTING, "PMIx gave rank %u of %u, and the limit is %d ranks", pmix.self.rank, size,
                     TUTTI_MAX_RANKS);
     pmix.size = (int)size;
-    uint32_t here = 0; /* they reach the launcher over loopback, so they share its network namespace */
+    uint32_t here = 0; /* local ranks reach the launcher over loopback, so they share one network namespace */
     pmix.is_one_host =
         get(PMIX_RANK_WILDCARD, PMIX_LOCAL_SIZE, PMIX_UINT32, &here, sizeof here) == TUTTI_OK && here == size;
     if ((pmix.fence_ended = eventfd(0, EFD_CLOEXEC)) < 0)

@@ -41,7 +41,7 @@ void counters_write_traffic(const struct traffic *traffic, void *stream)
 
 /* ---- Reading ---- */
 
-/* Copies the next text, and tells whether there is a whole one. */
+/* Copies the string at *at and advances past it. False if it has no terminator before `end`. */
 static bool read_text(const char **at, const char *end, char text[NAME_BYTES])
 {
     const char *zero = memchr(*at, '\0', (size_t)(end - *at));

@@ -1,6 +1,6 @@
-/* Diagnosis: the flight recorder, status queries, and the text that names a culprit. It is best effort, and knows a
- * communicator only as a team and the events that its owner reports here. Every call needs the engine's lock, unless it
- * says otherwise. */
+/* Diagnosis: the flight recorder, status queries, and the text that names a culprit. It is best effort. It knows a
+ * communicator only as a team, and through the events that the owner (src/comm) reports here. Every call needs the
+ * engine's lock, unless it says otherwise. */
 #ifndef DIAG_DIAG_H
 #define DIAG_DIAG_H
 
@@ -16,34 +16,34 @@ enum diag_control_kind {
     CONTROL_DIAG_END /* the owner numbers its own kinds from here */
 };
 
-/* Why a status query is made. A rank that is queried need not start its own query for the same purpose. */
+/* Why a status query is made. A rank that answers a query skips its own for the same purpose. */
 enum query_purpose { QUERY_DEADLOCK, QUERY_STALL, QUERY_FAILURE, QUERY_USER };
 
 /* One rank of one communicator. */
 struct diag_comm {
     const struct team *team;
-    void (*fail_everywhere)(struct diag_comm *comm, tutti_status status, const char *cause); /* on all ranks */
+    void (*fail_everywhere)(struct diag_comm *comm, tutti_status status, const char *cause);
 
     /* The owner keeps these up to date. */
-    uint64_t id;           /* the same on all ranks; 0 until the members are known */
-    uint64_t bootstrap_id; /* until then, the same on all ranks that were given one tutti_id */
+    uint64_t id;           /* the communicator's, the same on all ranks; 0 until the members are known */
+    uint64_t bootstrap_id; /* stands for `id` until then; the same on ranks that share a tutti_id */
     bool is_created, is_revoked, has_devices;
     struct diag_member {
         bool has_left; /* it has destroyed the communicator, or its process has ended */
-        bool is_gone;  /* it has left or is lost, and so answers no query */
+        bool is_gone;  /* it has left or is lost, so it cannot answer a query */
         _Atomic double awaited_seconds;
         struct report *final_report;
     } * members;
 
-    /* The rest is src/diag's own. */
+    /* The rest is private to src/diag. */
     struct list in_all;
-    uint32_t serial;        /* its number in this process */
+    uint32_t serial;        /* numbers the communicators of this process, from 1 */
     tutti_status failure;   /* TUTTI_OK until the communicator has failed */
-    char note[ERROR_BYTES]; /* why it has failed or is about to, or what its creation waits for */
+    char note[ERROR_BYTES]; /* the cause of the failure, or what the creation is waiting for */
     struct current_wait {
         struct wait wait;
-        const void *waiter; /* NULL if there is no such wait */
-        uint64_t number;    /* of a collective */
+        const void *waiter; /* identifies the wait; NULL if there is none */
+        uint64_t number;    /* the last collective that had started */
         double noted_at;
     } waits[WAIT_KINDS]; /* the longest of each kind */
     struct diagnosis {
@@ -51,11 +51,11 @@ struct diag_comm {
         enum query_purpose purpose;
         double queried_at[QUERY_USER]; /* when any rank last started a query, by purpose */
         double quiet_until;            /* no query of a stall starts before then */
-        int deferrals;                 /* of a stall's report, in a row */
+        int deferrals;                 /* how often in a row a stall's warning was put off */
 
         /* The failure that is being explained. */
-        tutti_status status; /* TUTTI_OK if there is none */
-        uint64_t number;     /* of a collective that is known to differ, or 0 */
+        tutti_status status; /* TUTTI_OK if no failure is being explained */
+        uint64_t number;     /* a collective whose arguments are known to differ, or 0 */
         double started_at;
         bool is_reporter;
         struct timer timer, deadline;
@@ -63,17 +63,17 @@ struct diag_comm {
     struct recorder recorder; /* needs no lock */
 };
 
-/* Without the lock, when the engine starts and stops. diag_close() follows unless engine->diag is NULL. */
+/* Called without the lock when the engine starts and stops. diag_close() must follow unless engine->diag is NULL. */
 tutti_status diag_open(struct engine *engine);
 void diag_close(struct engine *engine);
 
-/* For each turn of the service thread. It lets go of the lock while it writes a trace. */
+/* Completes queries, on each turn of the service thread. Releases the lock while it writes a trace. */
 void diag_progress(struct engine *engine);
 
 /* ---- Events ---- */
 
-/* `team` and `fail_everywhere` are set, and the rest is zero. The owner allocates `members`, and diag_comm_free() frees
- * them. */
+/* Before diag_comm_open(), set `team` and `fail_everywhere` and zero the rest. The owner allocates `members`, and
+ * diag_comm_free() frees them. */
 void diag_comm_open(struct diag_comm *comm);
 void diag_comm_close(struct diag_comm *comm);
 void diag_comm_free(struct diag_comm *comm); /* needs no lock */
@@ -82,27 +82,26 @@ void diag_note_creation(struct diag_comm *comm, const char *awaited);
 void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *cause);
 void diag_receive(struct diag_comm *comm, const struct control_message *message, int sender);
 
-/* A wait goes on, and may be long enough to report. `waiter` tells it from other waits of its kind. */
+/* Called regularly during a long wait, and may start a query. `waiter` is any pointer that identifies the wait. */
 void diag_note_wait(struct diag_comm *comm, enum wait_kind kind, const void *waiter, const struct wait *wait);
 void diag_forget_wait(struct diag_comm *comm, enum wait_kind kind, const void *waiter);
 
-/* A destroy has waited `seconds` for `peer`, or with NULL has ended. The destroyed communicator answers no query, so
- * the wait is shown in another one: a rank that waits there for this process must not blame it. */
+/* A destroy has waited `seconds` for `peer`; NULL ends the wait. A destroyed communicator answers no query, so the wait
+ * is shown in another communicator that has `peer`. Otherwise a rank that waits there would blame this process. */
 void diag_note_destroy(struct engine *engine, const void *waiter, const struct peer *peer, double seconds);
 
-/* Before a destroy: sends this rank's last calls to the others, if a mismatch in them may still be found. */
+/* Before a destroy: sends this rank's last calls to its peers, which may yet find a mismatch in them. */
 void diag_send_final_report(struct diag_comm *comm);
 
-/* ---- Failures. Each call leads to comm->fail_everywhere() within about a second, with the best cause found by then.
- * ---- */
+/* ---- Failures. Within about a second, each call leads to fail_everywhere() with the best cause found ---- */
 
-/* `cause` is the fallback. With `is_certain`, the ranks are queried only for the trace file. */
+/* `cause` is used unless a better one is found. With `is_certain`, the ranks are queried only for the trace file. */
 void diag_explain(struct diag_comm *comm, tutti_status status, const char *cause, bool is_certain);
 
-/* The current collective does not fit that of `rank`. `call` may be NULL. */
+/* This rank's current collective, `call`, does not match that of `rank`. `call` may be NULL. */
 void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int rank);
 
-/* Explains a mismatch if `rank`'s recorder_hash() of collective `number` shows one. */
+/* `hash` is `rank`'s recorder_hash() of collective `number`. Explains a mismatch if it differs from this rank's. */
 void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t hash);
 
 /* ---- Text ---- */
@@ -120,7 +119,7 @@ void text_append_loss(char *text, size_t capacity, const struct diag_comm *comm,
 tutti_status diag_counters_each(struct engine *engine, void (*visit)(const tutti_counter *counter, void *context),
                                 void *context);
 
-/* Queries all ranks for their last calls. `is_complete` is set, under the lock, within about a second. */
+/* A query of all ranks for their last calls. `is_complete` is set, under the lock, within about a second. */
 struct trace_query {
     struct engine *engine;
     struct snapshot snapshot;
@@ -129,7 +128,7 @@ struct trace_query {
 
 bool diag_start_trace(struct diag_comm *comm, struct trace_query *trace);
 
-/* Without the lock: writes the calls under the verdict that `tutti status` would give, and frees the snapshot. */
+/* Without the lock: writes the calls, with the verdict that `tutti status` would give, and frees the snapshot. */
 tutti_status diag_write_trace(struct trace_query *trace, const char *path);
 
 #endif

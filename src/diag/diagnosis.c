@@ -1,7 +1,7 @@
 /* When to query the ranks, and which rank reports the result.
  *
- * Many ranks notice one fault at once, but one query is enough. So the low ranks start first, a rank that has been
- * queried holds back, and where two queries cross, the higher rank cancels its own. */
+ * Many ranks notice a fault at once, but one query is enough. So low ranks start first, a rank that has been queried
+ * delays its own query, and where two queries overlap, the higher rank cancels. */
 #include "diag/internal.h"
 
 #include <errno.h>
@@ -12,9 +12,9 @@
 #include <string.h>
 #include <unistd.h>
 
-static const double deadlock_seconds = 1.5; /* a wait this long is checked for a cause that cannot end by itself */
+static const double deadlock_seconds = 1.5; /* a wait this long is checked for a deadlock */
 static const double stall_timeout = 0.5, quiet_seconds = 0.6;
-static const double missing_rank_seconds = 0.6, retry_seconds = 0.03; /* to tell which rank differs takes all ranks */
+static const double missing_rank_seconds = 0.6, retry_seconds = 0.03; /* to await ranks that lack the call */
 static const double overrun_seconds = 0.8;
 
 enum { MAX_DEFERRALS = 3, MAX_FINAL_REPORTS = 64 };
@@ -28,7 +28,7 @@ struct stall_logged {
     uint32_t kind, severity;
 };
 
-/* The low ranks get a head start. */
+/* Low ranks start their queries first. */
 static double start_delay(const struct diag_comm *comm)
 {
     return fmin((comm->team->rank >> 3) * 1e-3, 0.2);
@@ -39,7 +39,7 @@ static const struct rank_status *find_own(const struct snapshot *snapshot, const
     return snapshot_find(snapshot, &(struct rank_status){comm->id, .size = comm->team->size}, comm->team->rank);
 }
 
-/* Opens no new connection, and tells whether it has sent. */
+/* Opens no new connection. Returns whether it sent. */
 static bool send_if_connected(const struct diag_comm *comm, int rank, int kind, const void *data, size_t bytes)
 {
     const struct team *team = comm->team;
@@ -114,8 +114,8 @@ static void write_trace(const char *setting, const struct snapshot *snapshot, co
         log_line(LOG_WARN, "%s", tutti_last_error());
 }
 
-/* The communicator fails only once the trace is written, since ranks that fail may end the job. A slow disk may outlast
- * their deadlines, so they are sent the cause first. */
+/* A rank that fails may end the job, so the communicator fails only once the trace is written. A slow disk may make the
+ * other ranks' deadlines fire first, so they are sent the cause before the write. */
 static void report_failure(struct diag_comm *comm, const struct snapshot *snapshot)
 {
     struct engine *engine = comm->team->engine;
@@ -156,7 +156,7 @@ static void on_failure_snapshot(void *owner, struct snapshot *snapshot)
     snapshot_free(snapshot);
 }
 
-/* Becomes the reporter, unless another rank's query of the failure may still be under way. */
+/* Starts the query that explains a failure, unless another rank's query may still be under way. */
 static void query_failure(struct timer *timer)
 {
     struct diag_comm *comm = container_of(timer, struct diag_comm, diagnosis.timer);
@@ -171,7 +171,7 @@ static void query_failure(struct timer *timer)
     start_query(comm, QUERY_FAILURE, timeout, on_failure_snapshot);
 }
 
-/* The deadline runs from the first cause, whatever replaces it. */
+/* A better cause replaces the text, but does not restart the deadline. */
 static void set_cause(struct diag_comm *comm, tutti_status status, const char *cause)
 {
     if (comm->diagnosis.status == TUTTI_OK) {
@@ -192,7 +192,7 @@ static void explain(struct diag_comm *comm, tutti_status status, const char *cau
         diagnosis->number = number;
         timer_set(comm->team->engine, &diagnosis->timer, start_delay(comm), query_failure);
     } else if (engine_now(comm->team->engine) > diagnosis->started_at + time_allowed(diagnosis->status) + 0.1) {
-        fail_now(&diagnosis->deadline); /* the service thread is too late to fire it */
+        fail_now(&diagnosis->deadline); /* the service thread has missed the deadline */
     }
 }
 
@@ -221,8 +221,8 @@ void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int 
     explain(comm, TUTTI_ERR_MISMATCH, cause, comm->recorder.collectives.started);
 }
 
-/* Two calls may be so unlike that they exchange no message, so no signature is ever compared. A rank that is too far
- * ahead to remember the call has sent all that it ever will for it, so a long wait for that rank is a mismatch too. */
+/* Two mismatched calls may exchange no message, so their signatures are never compared. If `rank` is so far ahead that
+ * it has overwritten the record, it has sent all its data for the call, so a long wait for it is a mismatch too. */
 void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t hash)
 {
     struct wait waits[WAIT_KINDS];
@@ -234,8 +234,8 @@ void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t ha
         diag_explain_mismatch(comm, NULL, rank);
 }
 
-/* A synchronizing call has been compared with every other rank's, and so have all calls before it. Otherwise the root
- * of the last call is the rank most likely to need the report. */
+/* No report is needed after a synchronizing collective, which has checked all calls so far against every rank. Of the
+ * other ranks, the root of the last call is the likeliest to need the report, so it is exempt from the limit. */
 void diag_send_final_report(struct diag_comm *comm)
 {
     const struct team *team = comm->team;
@@ -254,7 +254,7 @@ void diag_send_final_report(struct diag_comm *comm)
 
 /* ---- Stalls ---- */
 
-/* Tells the other ranks that wait, since a query of another communicator may reach them and not this rank. */
+/* Tells the other waiting ranks that the stall is logged. A later query may reach them without reaching this rank. */
 static void mark_logged(struct diag_comm *comm, const struct snapshot *snapshot, enum wait_kind kind,
                         enum severity severity)
 {
@@ -265,16 +265,17 @@ static void mark_logged(struct diag_comm *comm, const struct snapshot *snapshot,
         send_if_connected(comm, other->rank, CONTROL_STALL_LOGGED, &logged, sizeof logged);
 }
 
-/* Queries of two communicators can find the same stall without reaching each other's process. Both reach the ranks in
- * the stall, though, whose reports tell the later query of the earlier. The later one then logs nothing, and runs again
- * once the earlier has had its time. So does a query that took longer than the others' quiet period. */
+/* Keeps one stall from being logged twice. Queries of two communicators can find the same stall without reaching each
+ * other's process, but both reach the stalled ranks, whose reports name the other query. This query then logs nothing,
+ * and is repeated once the other has had time to log. The same goes for a query that outlasted quiet_seconds, since
+ * other ranks may have started theirs. */
 static bool defer_to_other_queries(struct diag_comm *comm, const struct snapshot *snapshot)
 {
     struct diagnosis *diagnosis = &comm->diagnosis;
     double now = engine_now(comm->team->engine);
     int turns = now > diagnosis->queried_at[diagnosis->purpose] + quiet_seconds;
     for (size_t i = 0; i < snapshot->count && turns < 2; i++)
-        if (snapshot->reports[i]->other_query) /* each may have learned of the other, so the ids break the tie */
+        if (snapshot->reports[i]->other_query) /* both queries may defer, so the lower id retries first */
             turns = snapshot->reports[i]->other_query < comm->id ? 2 : 1;
     if (!turns || diagnosis->deferrals == MAX_DEFERRALS)
         return false;
@@ -297,12 +298,12 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
     } else if (own && status_wait(own) && comm->team->engine->settings.stall > 0) {
         enum wait_kind kind = (enum wait_kind)(status_wait(own) - own->waits);
         struct stall stall = diagnose_stall(snapshot, own, text);
-        /* With devices no cycle is certain: the call that ends it may still be queued on a stream. */
+        /* With devices no cycle is certain: the call that would end it may still be queued on a stream. */
         bool is_due = diagnosis->purpose == QUERY_STALL || (stall.severity == SEVERITY_CERTAIN && !comm->has_devices);
         if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, engine_now(comm->team->engine)) &&
             !(defers = defer_to_other_queries(comm, snapshot))) {
             log_later(LOG_WARN, "%s", text);
-            /* A cycle has the same text once it is certain, so it is not logged again then. */
+            /* A cycle's text does not change when it becomes certain, so it is logged only once. */
             mark_logged(comm, snapshot, kind, stall.is_cycle ? SEVERITY_CERTAIN : stall.severity);
         }
     }
@@ -310,8 +311,8 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
     snapshot_free(snapshot);
 }
 
-/* Each wait gets one query of each purpose. A query in the wait's first second does not count: no deadlock is certain
- * that early. */
+/* Each wait gets one query for a deadlock and one for a stall. A query from the wait's first second does not count,
+ * since a cycle is certain only after cycle_seconds. */
 static void consider_query(struct diag_comm *comm, const struct wait *wait, double now)
 {
     struct engine *engine = comm->team->engine;
@@ -362,7 +363,7 @@ void diag_note_destroy(struct engine *engine, const void *waiter, const struct p
 
 /* ---- Control messages ---- */
 
-/* A stall may run through several communicators, so a query of a stall also quiets the others in this process. */
+/* Another rank's query has arrived. A stall may span communicators, so a stall query delays those of all of them. */
 static void yield_to(struct engine *engine, const struct query_origin *origin)
 {
     double now = engine_now(engine);

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum { MAX_GROUPS = 4, MAX_CHAIN = 16 };
-static const double cycle_seconds = 0.9; /* of each wait in a cycle, since the reports are not of one moment */
+static const double cycle_seconds = 0.9; /* reports are not simultaneous, so shorter waits prove no cycle */
 
 #define append(text, ...) text_append(text, ERROR_BYTES, __VA_ARGS__)
 
@@ -62,7 +62,7 @@ static int by_count(const void *left, const void *right)
     return a->count != b->count ? a->count - b->count : a->first - b->first;
 }
 
-/* Sorts the ranks by their calls, the smallest group first. Returns the number of groups. */
+/* Groups the ranks by their collective `number`, the smallest group first. Returns the number of groups. */
 static int find_groups(const struct rank_table *table, uint64_t number, struct group groups[MAX_GROUPS], bool *has_more)
 {
     int count = 0;
@@ -164,8 +164,8 @@ static bool waits_in_collective(const struct rank_status *status, uint64_t numbe
            status->waits[WAIT_COLLECTIVE].seconds > 0;
 }
 
-/* Ranks in one collective wait for each other in whatever order its algorithm has, so this goes on to the first that
- * does not. If that one is not to blame either, it looks for any rank that could be. */
+/* Ranks inside a collective wait for each other in the algorithm's order, so follow those waits to the first rank that
+ * is not waiting in it. If that rank has made the call and is healthy, blame any rank that has not made it. */
 static const struct rank_status *find_late_rank(struct rank_table *table, const struct rank_status *status)
 {
     const struct rank_status *at = status;
@@ -177,13 +177,13 @@ static const struct rank_status *find_late_rank(struct rank_table *table, const 
         return at;
     for (int rank = 0; rank < table->size; rank++) {
         const struct rank_status *other = table->ranks[rank];
-        if (other && other->started < status->started) /* the silent have started nothing, as far as is known */
+        if (other && other->started < status->started) /* `started` is 0 for a rank that has not answered */
             return other;
     }
     return at;
 }
 
-/* A rank that a stopped one keeps from making the communicator is silent in it, and gone once it gives up. */
+/* Blame a stopped rank before a silent or gone one, which may only have been waiting for it in init. */
 static const struct rank_status *prefer_stopped(const struct rank_table *table, const struct rank_status *late)
 {
     bool is_in_doubt = late && (late->presence == SILENT || late->presence == GONE);
@@ -193,7 +193,8 @@ static const struct rank_status *prefer_stopped(const struct rank_table *table, 
     return late;
 }
 
-/* What keeps the awaited rank's process. One that holds several ranks may have a thread for each, or not. */
+/* The rank status whose wait keeps `awaited` from making its call: the longest wait in its process. If the process has
+ * several ranks of this communicator, each may have its own thread, so only the wait of `awaited` itself counts. */
 static const struct rank_status *find_other_wait(const struct rank_status *awaited)
 {
     const struct report *report = awaited->report;
@@ -273,7 +274,7 @@ static const struct rank_status *find_awaited(const struct snapshot *snapshot, c
     return awaited ? awaited : snapshot_find(snapshot, status, status_wait(status)->awaited);
 }
 
-/* A process that is absent is in the snapshot as a rank of only one of its communicators. */
+/* A process that has not answered is listed under only one of its communicators, so search by process. */
 static const struct rank_status *find_absent(const struct snapshot *snapshot, const struct process_id *id)
 {
     snapshot_for_each(status, snapshot) if (status->presence != PRESENT &&
@@ -281,7 +282,7 @@ static const struct rank_status *find_absent(const struct snapshot *snapshot, co
     return NULL;
 }
 
-/* Any rank that waits for the same thing may have reported it. */
+/* Any rank with the same wait may have logged this stall already. */
 static void note_logged(const struct snapshot *snapshot, const struct rank_status *status, struct stall *stall)
 {
     const struct wait *wait = status_wait(status);
@@ -300,7 +301,7 @@ static bool wait_in_same_collective(const struct rank_status *status, const stru
            wait_is_collective(status) && wait_is_collective(other);
 }
 
-/* The place in the chain that `next` leads back to, or `length` if there is none. */
+/* The index in `chain` at which `next` closes a cycle, or `length` if it closes none. */
 static int find_in_chain(const struct rank_status *const *chain, int length, const struct rank_status *next)
 {
     int place = 0;
@@ -309,7 +310,7 @@ static int find_in_chain(const struct rank_status *const *chain, int length, con
     return place;
 }
 
-/* Whether the awaited rank is through the waiter's collective, or waits in it too. */
+/* Whether `awaited` has finished the waiter's collective, or its process is waiting in that same collective. */
 static bool has_done_its_part(const struct rank_status *awaited, const struct rank_status *next,
                               const struct rank_status *waiter)
 {
@@ -317,13 +318,13 @@ static bool has_done_its_part(const struct rank_status *awaited, const struct ra
            (wait_is_collective(waiter) && awaited->finished >= waiter->started);
 }
 
-/* As when its stream has yet to come to the collective. */
+/* A rank waits for itself while its stream has yet to reach the collective. */
 static bool waits_for_itself(const struct rank_status *status)
 {
     return status_wait(status)->awaited == status->rank;
 }
 
-/* A status query need not reach every rank of a communicator other than its own. */
+/* The waits form a loop but no rank is at fault. A query may miss ranks of communicators other than its subject. */
 static void append_no_cycle(char *text, const struct snapshot *snapshot, const struct rank_status *waiter)
 {
     struct rank_table *table = snapshot_ranks(snapshot, waiter);
@@ -334,7 +335,7 @@ static void append_no_cycle(char *text, const struct snapshot *snapshot, const s
     append(text, is_whole ? ": messages are held up on the way" : ": a rank there that has not reported may be late");
 }
 
-/* Returns the first rank on the way. */
+/* Appends who waits for whom, starting at `status`, and fills in `stall`. Returns the first awaited rank. */
 static const struct rank_status *append_chain(char *text, const struct snapshot *snapshot,
                                               const struct rank_status *status, struct stall *stall)
 {

@@ -9,14 +9,14 @@
 
 enum { MAX_MONITOR_QUERIES = 16 };
 
-/* For a query of a whole job: how many idle communicators a process reports, and how long a silent rank is awaited. */
+/* For a query of a whole job: the most idle communicators that a process reports, and the timeout. */
 enum { MAX_IDLE_COMMS = 256, QUERY_SECONDS = 1 };
 
 struct diag {
     struct list comms, queries;
     uint32_t last_serial;
 
-    /* The last two communicators whose queries of a stall have started here or passed through, the later first. */
+    /* The last two communicators whose stall queries this process has started or answered, newest first. */
     struct recent_query {
         uint64_t subject;
         double until;
@@ -30,33 +30,33 @@ struct diag {
     } monitor_queries[MAX_MONITOR_QUERIES];
 };
 
-/* ---- explain.c: whom a snapshot blames. Each `text` has room for ERROR_BYTES, and is appended to ---- */
+/* ---- explain.c: finds the culprit in a snapshot. Each `text` has room for ERROR_BYTES, and is appended to ---- */
 
-/* "rank 3 (host b, pid 811)", from a struct process_id or a struct peer_info. */
+/* printf() arguments for "rank 3 (host b, pid 811)", from a struct process_id or a struct peer_info. */
 #define RANK_TEXT(rank, process) "rank %d (host %s, pid %d)", rank, (process)->host, (process)->pid
 
 /* Appends the call that the rank waits in, or else its last collective, like "allreduce #412"; or nothing. */
 void text_append_call(char *text, size_t capacity, const struct rank_status *status);
 
 struct mismatch {
-    uint64_t number;        /* of the collective; set it beforehand if one is known to differ, and else to 0 */
-    uint64_t majority_hash; /* the digest that more ranks have than any other, or 0 */
-    bool has_missing_rank;  /* a rank has yet to make that call, or to answer */
+    uint64_t number;        /* of the collective; on input, one that is known to differ, or 0 */
+    uint64_t majority_hash; /* the record_hash() that most ranks have, or 0 in a tie */
+    bool has_missing_rank;  /* some rank has not made that call yet, or has not answered */
 };
 
-/* Looks for the first of the rank status's collectives in which the ranks differ. */
+/* Finds the first collective in `status` on which the ranks differ. Returns false if there is none. */
 bool diagnose_mismatch(const struct snapshot *snapshot, const struct rank_status *status, struct mismatch *mismatch,
                        char *text);
 bool mismatch_involves(const struct mismatch *mismatch, const struct rank_status *status);
 
 struct stall {
     enum severity severity;
-    enum severity reported; /* the worst that has been logged of any wait on the way */
+    enum severity reported; /* the worst that has been logged for any wait in the chain */
     bool is_cycle;
-    const struct rank_status *culprit; /* NULL if the chain leads back to itself, or any rank could end the wait */
+    const struct rank_status *culprit; /* NULL for a cycle, or if any rank could end the wait */
 };
 
-/* Follows the rank status's wait, which it must have, from rank to rank. */
+/* Follows the chain of waits from `status`, which must be waiting. */
 struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_status *status, char *text);
 
 /* ---- counters.c ---- */
@@ -77,7 +77,8 @@ enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
 
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
-/* Its labels are those of `owner`, and then `labels`. */
+/* Serializes a counter for a report: its value, its kind in one byte, the labels of `owner` and then `labels` as
+ * strings (name, value, name, ...), and an empty string. */
 void counter_write(FILE *stream, enum counter_kind kind, double value, const char *const *owner,
                    const char *const *labels);
 
@@ -88,14 +89,14 @@ void counters_write_traffic(const struct traffic *traffic, void *stream);
 typedef void counter_visitor(const tutti_counter *counter, void *context);
 void counters_visit(const struct report *report, counter_visitor *visit, void *context);
 
-/* ---- status.c: what this process says of its ranks ---- */
+/* ---- status.c: this process's own report ---- */
 
-/* NULL if it has been destroyed. */
+/* NULL if the communicator has been destroyed. */
 struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial);
 
 bool wait_is_current(const struct diag_comm *comm, enum wait_kind kind, double now);
 
-/* Fills in the waits that still go on, and tells whether there are any. */
+/* Fills in the waits that are still current. Returns false if there are none. */
 bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS]);
 
 /* Appends what became of a rank that is gone, like " exited". */
@@ -106,14 +107,14 @@ struct report *report_create(struct engine *engine, const struct report_options 
 
 /* ---- query.c: a report from each process of a communicator, and from each process that those wait for ---- */
 
-/* Called in the service thread, and may let go of the lock. It frees the snapshot. */
+/* Called in the service thread. It must free the snapshot, and may release the lock. */
 typedef void query_handler(void *owner, struct snapshot *snapshot);
 
 /* A process that has not answered after `timeout` seconds counts as silent. NULL if out of memory. */
 struct query *query_start(struct diag_comm *comm, const struct report_options *options, enum query_purpose purpose,
                           double timeout, query_handler *handler, void *owner);
 
-/* With no call to the handler. NULL is allowed. */
+/* The handler is not called. NULL is allowed. */
 void query_cancel(struct query *query);
 
 /* Who started a query, and why. */
@@ -123,24 +124,25 @@ struct query_origin {
     enum query_purpose purpose;
 };
 
-/* Forwards or handles a query or a report. Returns true, and sets *origin, if this process has answered a query. */
+/* Forwards or handles a query or a reply. Returns true, and sets *origin, if this process has answered a query. */
 bool query_receive(struct diag_comm *comm, const struct control_message *message, int sender,
                    struct query_origin *origin);
 
-/* ---- monitor.c ---- */
+/* ---- monitor.c: queries from outside the job, as by `tutti status` ---- */
 
-/* One question to one process. */
+/* A process to query. The request is a datagram to its Unix socket, and the reply carries a memfd of reports. Each side
+ * checks through the kernel that the other is the same user. */
 struct monitor_target {
     struct process_id id;
-    uint32_t serial; /* of the communicator that it is to status query; 0 for its own report alone */
+    uint32_t serial; /* the communicator whose ranks it is to query; 0 for only its own report */
     struct snapshot answer;
-    bool is_silent; /* it has not answered, but is still there */
+    bool is_silent; /* it has not answered, but its socket is still open */
 };
 
 /* Finds this user's processes in this network namespace. The list comes from malloc. */
 tutti_status monitors_find(struct monitor_target **targets, size_t *count);
 
-/* Fills in the answers that come. A status query waits for `timeout` seconds, and so does this, with a margin. */
+/* Fills in each target's `answer`. Waits for `timeout` seconds, plus a margin for the targets' own queries. */
 tutti_status monitors_query(struct monitor_target *targets, size_t count, const struct report_options *options,
                             double timeout);
 

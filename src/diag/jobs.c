@@ -1,4 +1,4 @@
-/* A job as `tutti status` sees it: each process of this host gives its report, and one of them queries the rest. */
+/* Jobs as `tutti status` sees them: each process on this host reports, and one of each job queries the rest. */
 #include "diag/internal.h"
 
 #include <stdlib.h>
@@ -12,7 +12,7 @@ struct job {
     tutti_job public_part;
     struct snapshot snapshot;
     char verdict[ERROR_BYTES];
-    const struct rank_status *subject, *culprit; /* of the verdict; either may be NULL */
+    const struct rank_status *subject, *culprit; /* the verdict's waiting or failed rank, and whom it blames; or NULL */
     struct mismatch mismatch;
 };
 
@@ -31,7 +31,7 @@ static bool has_process(const struct snapshot *snapshot, uint64_t process, bool 
     return false;
 }
 
-/* Moves over the reports that add something. */
+/* Moves the reports to `into`, except those of processes that have already answered there. */
 static void merge(struct snapshot *into, struct snapshot *from)
 {
     for (size_t i = 0; i < from->count; i++) {
@@ -52,7 +52,8 @@ static bool lacks_ranks(const struct snapshot *snapshot, const struct rank_statu
     return count < like->size;
 }
 
-/* Asks, of each process's largest communicator, for the ranks that have not answered here. Returns how many. */
+/* Takes each process's largest communicator. Where some of its ranks have not answered on this host, picks one process
+ * to query them. Returns the number of `targets`. */
 static size_t choose_queries(const struct snapshot *local, struct monitor_target *targets)
 {
     uint64_t *chosen = calloc(local->count + 1, sizeof *chosen);
@@ -74,7 +75,7 @@ static size_t choose_queries(const struct snapshot *local, struct monitor_target
     return count;
 }
 
-/* Anybody can make up a socket's name, so a process that says nothing must be seen to be this user's. */
+/* Anybody can bind a monitor's name, so list a silent process only if /proc shows that it is this user's. */
 static void add_silent(struct snapshot *snapshot, const struct process_id *id)
 {
     struct process process;
@@ -134,7 +135,7 @@ static int by_first_rank(const void *left, const void *right)
     return (*(struct report *const *)left)->ranks->rank - (*(struct report *const *)right)->ranks->rank;
 }
 
-/* Brings the reports of the first one's job to the front, and returns their number. */
+/* Gathers the reports of reports[0]'s job at the front, and returns their number. */
 static size_t separate_job(struct report **reports, size_t count)
 {
     size_t members = 1;
@@ -184,7 +185,7 @@ static bool finds_stall(struct job *job)
     return job->subject;
 }
 
-/* A process that has made a communicator since has recovered. */
+/* Only a process's newest communicator counts: if it has created another since a failure, it has recovered. */
 static bool is_latest(const struct rank_status *status)
 {
     return status->presence == PRESENT && status == status->report->ranks + status->report->rank_count - 1;

@@ -37,7 +37,7 @@ static int open_socket(void)
 {
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd >= 0)
-        setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)); /* without it, nothing is accepted */
+        setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)); /* receive() needs the sender's uid */
     return fd;
 }
 
@@ -66,7 +66,7 @@ static void answer(void *owner, struct snapshot *snapshot)
         close(file);
 }
 
-/* A request that names a communicator is answered by a query of all its ranks, unless too many are under way. */
+/* A request that names a communicator starts a query of its ranks. It is dropped if too many are under way. */
 static void on_request(struct descriptor *socket, uint32_t events)
 {
     (void)events;
@@ -107,7 +107,7 @@ void monitor_close(struct engine *engine)
         query_cancel(engine->diag->monitor_queries[i].query);
 }
 
-/* ---- Asking ---- */
+/* ---- Querying ---- */
 
 static bool read_name(const char *line, struct process_id *id)
 {
@@ -187,7 +187,7 @@ static bool is_listening(const struct process_id *id)
     return is_there;
 }
 
-/* Each has a socket of its own, since the kernel keeps few datagrams for one that is not connected. */
+/* Each target gets its own socket, since the kernel queues only a few datagrams for an unconnected socket. */
 static tutti_status query_batch(struct monitor_target *targets, size_t count, const struct report_options *options,
                                 double timeout)
 {
@@ -200,7 +200,7 @@ static tutti_status query_batch(struct monitor_target *targets, size_t count, co
         if ((calls[i] = (struct pollfd){open_socket(), POLLIN, 0}).fd < 0)
             status = fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
         else if (presence_of_silent(&targets[i].id) != STOPPED &&
-                 bind(calls[i].fd, &(struct sockaddr){AF_UNIX}, sizeof(sa_family_t)) == 0 && /* to any name */
+                 bind(calls[i].fd, &(struct sockaddr){AF_UNIX}, sizeof(sa_family_t)) == 0 && /* autobind */
                  connect(calls[i].fd, (struct sockaddr *)&address.name, address.length) == 0 &&
                  send(calls[i].fd, &request, sizeof request, MSG_NOSIGNAL) == sizeof request)
             waiting++;

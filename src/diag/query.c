@@ -1,7 +1,7 @@
 /* Status queries. Service threads answer them, so a rank that computes or hangs answers too.
  *
- * A query follows a route of hops, each within one communicator, and its report retraces them. The processes on the way
- * keep no state. Routes reach processes that the asker does not know, and spare it a connection to every rank. */
+ * A query is source-routed: each hop is within one communicator, the reply retraces the hops, and the processes between
+ * keep no state. So a query reaches processes that its origin does not know, and needs no connection to every rank. */
 #include "diag/internal.h"
 
 #include <math.h>
@@ -10,14 +10,14 @@
 
 enum {
     MAX_HOPS = 16,
-    MAX_NEW_CONNECTIONS = 64, /* new connections that a status query opens itself */
-    MAX_OUTSIDERS = 64,       /* processes outside the communicator */
-    MAX_RECORDS = 1 << 15,    /* of one communicator, from all of its ranks together */
+    MAX_NEW_CONNECTIONS = 64, /* other members are reached through those that have answered */
+    MAX_OUTSIDERS = 64,       /* processes outside the communicator that waits lead to */
+    MAX_RECORDS = 1 << 15,    /* for all ranks of the communicator together */
 };
 static const double tick_seconds = 0.05;
 
 struct hop {
-    uint32_t serial; /* of a communicator in the process that the hop leaves; 0 for the one that the query came on */
+    uint32_t serial; /* the sender's communicator to send on; 0 for the one that the query arrived on */
     int32_t rank;
 };
 
@@ -26,7 +26,7 @@ struct hops {
     struct hop hops[MAX_HOPS];
 };
 
-/* Opens a question and its answer. In the second, a report follows, or the text of what became of the target. */
+/* Starts each query and each reply. In a reply a report follows or, with `is_gone`, what became of the target. */
 struct query_header {
     uint64_t query;
     struct report_options options;
@@ -37,10 +37,10 @@ struct query_header {
 
 struct target {
     struct process_id id;
-    struct hops route; /* empty until it is asked */
+    struct hops route; /* empty until the query is sent */
     int rank;
-    const struct rank_status *waiter; /* a outsider's: the rank status that waits for it */
-    bool is_duplicate;                /* its process is the target's before it */
+    const struct rank_status *waiter; /* for an outsider: the rank that waits for it */
+    bool is_duplicate;                /* the previous target is in the same process */
     bool is_done, has_answered;
 };
 
@@ -49,13 +49,13 @@ struct query {
     struct list in_all;
     struct timer timer;
     struct query_header header;
-    struct rank_status subject; /* names the communicator, which may be destroyed meanwhile */
+    struct rank_status subject; /* a copy, since the communicator may be destroyed meanwhile */
     double start, deadline;
     query_handler *handler;
     void *owner;
     struct snapshot snapshot;
     size_t members, count;
-    struct target targets[]; /* the members in the order of their processes, and then the outsiders */
+    struct target targets[]; /* the members, sorted by process; then the outsiders */
 };
 
 /* ---- Routing ---- */
@@ -74,7 +74,7 @@ static void send_hop(struct diag_comm *comm, int rank, int kind, const struct qu
     free(whole);
 }
 
-/* The communicator that a hop is made on, or NULL if there can be no such hop. */
+/* The communicator to send `hop` on, or NULL if the hop is invalid. */
 static struct diag_comm *comm_of(struct engine *engine, struct hop hop, struct diag_comm *arrived_on)
 {
     struct diag_comm *comm = hop.serial ? diag_comm_find(engine, hop.serial) : arrived_on;
@@ -89,7 +89,7 @@ static void send_back(struct engine *engine, struct query_header *header, const 
         send_hop(comm, hop.rank, CONTROL_REPORT, header, tail, tail_bytes);
 }
 
-/* The asker may never have been connected to the ranks that have left. */
+/* Ranks that have left sent their final reports only to connected peers, which may not include the query's origin. */
 static void forward_final_reports(struct diag_comm *comm, int origin_rank)
 {
     for (int rank = 0; rank < comm->team->size; rank++) {
@@ -125,7 +125,7 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
     }
 }
 
-/* ---- Asking ---- */
+/* ---- Querying ---- */
 
 static void send_query(struct query *query, struct diag_comm *comm, struct target *target)
 {
@@ -218,7 +218,7 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
     return message->kind == CONTROL_QUERY && header.back.length + 1 == header.out.length;
 }
 
-/* The next member that has answered a direct question, going round from `*turn`; NULL if none has. */
+/* The next member, round-robin from `*turn`, that has answered a direct query; NULL if none has. */
 static const struct target *next_forwarder(const struct query *query, size_t *turn)
 {
     for (size_t tries = 0; tries < query->members; tries++) {
@@ -229,7 +229,8 @@ static const struct target *next_forwarder(const struct query *query, size_t *tu
     return NULL;
 }
 
-/* Asks the far members through those that have answered, and repeats what a relay may since have learned more of. */
+/* Routes queries to unconnected members through those that have answered. Forwarded queries are repeated, since the
+ * forwarder may have learned meanwhile that the target is gone. */
 static void tick(struct timer *timer)
 {
     struct query *query = container_of(timer, struct query, timer);

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-static const double burst_seconds = 40e-6; /* between timed calls, which keeps the clock's share to a thousandth */
+static const double burst_seconds = 40e-6; /* the aim between timed calls: the clock then costs 0.1% */
 enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
 _Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "the kinds of act have one number each");
@@ -21,7 +21,7 @@ void history_set_time(struct history *history, uint64_t number, double start, do
     history->is_timing = true;
 }
 
-/* The stride grows only as a burst goes on, so that calls after a pause are soon timed again. */
+/* `stride` is the number of calls left untimed. It grows slowly during a burst and shrinks quickly after a pause. */
 void history_read_clock(struct history *history, struct history_entry *entry, uint64_t packed)
 {
     double now = clock_now();
@@ -49,7 +49,7 @@ void recorder_begin_in_detail(struct recorder *recorder, const struct call *call
 {
     struct history *history = &recorder->collectives;
     struct call common = *call;
-    common.root = 0; /* which the form has, so that a difference in it is not taken for one in the counts */
+    common.root = 0; /* the record has the root already; a different root must not look like different counts */
     if (call->reducer.op != OP_USER)
         common.reducer.op = OP_NONE;
     else if (!call->varied)
@@ -103,7 +103,7 @@ uint32_t history_read(struct history *history, uint64_t *last, uint32_t most, st
 {
     *last = min_size(*last, load_acquire(&history->started));
     uint64_t count = min_size(min_size(most, RECORDER_DEPTH), *last), first = *last - count + 1;
-    for (uint64_t number = *last; number >= first; number--) /* the newest first, since a writer may lap the ring */
+    for (uint64_t number = *last; number >= first; number--) /* newest first: a writer may overwrite the oldest */
         records[number - first] = read_entry(history_entry(history, number));
     uint64_t being_written = load_acquire(&history->started) + 1;
     uint64_t overwritten =
@@ -112,7 +112,7 @@ uint32_t history_read(struct history *history, uint64_t *last, uint32_t most, st
     return (uint32_t)(count - overwritten);
 }
 
-/* ---- Acts ---- */
+/* ---- Records ---- */
 
 void record_sanitize(struct call_record *record)
 {
@@ -132,7 +132,7 @@ const char *record_name(unsigned kind)
     return kind == RECORD_SPLIT ? "split" : kind == RECORD_FINALIZE ? "finalize" : call_kind_name(kind);
 }
 
-/* As in call_signature(), a type counts only in a built-in reduction. */
+/* As in call_signature(), the type counts only in a built-in reduction. The `| 2` avoids the HASH_ constants. */
 uint64_t record_hash(const struct call_record *record)
 {
     uint64_t packed = record_pack(record->kind, record->op < OP_USER ? record->type : 0, record->op, record->rank);

@@ -1,5 +1,5 @@
-/* What one rank of one communicator has done: its last calls, and how many of each kind there have been. Each ring has
- * one writer at a time, which is the claimant or, for messages, the holder of the engine's lock. Anybody may read. */
+/* The flight recorder of one rank of one communicator: its last calls, and a count of each kind. Anybody may read it.
+ * Collectives are written by the thread that has claimed the communicator, and messages under the engine's lock. */
 #ifndef WATCH_RECORDER_H
 #define WATCH_RECORDER_H
 
@@ -7,22 +7,22 @@
 
 enum { RECORDER_DEPTH = 128 };
 
-/* After the kinds of call come the collective that makes a communicator, its end, and the forms that end in v. */
+/* A record's kind is an enum call_kind or one of these. RECORD_VARIED is added for the v-forms, like allgatherv. */
 enum { RECORD_SPLIT = CALL_KIND_COUNT, RECORD_FINALIZE, RECORD_VARIED = 16, RECORD_KINDS = 2 * RECORD_VARIED };
 
-/* A call as it is remembered, and as it travels. */
+/* One call, as read from a history and as sent in a report. */
 struct call_record {
     uint8_t kind, type, op;
-    uint8_t is_timed; /* if not, it came in a burst of short calls, and has neither start nor end */
-    int32_t rank;     /* the root, or the other side of a message */
-    uint64_t bytes;   /* of one block; in a form that ends in v, of the larger buffer */
-    uint64_t detail;  /* a message's tag; the signature of a call with counts or the user's operator */
+    uint8_t is_timed; /* if not, `start` and `end` are 0: see recorder_write() */
+    int32_t rank;     /* the root, or a message's source or destination */
+    uint64_t bytes;   /* of one block; in a v-form, of the larger buffer */
+    uint64_t detail;  /* a message's tag; call_signature() for a v-form or a user's operator */
     double start, end;
 };
 
 struct history {
-    _Atomic uint64_t started; /* calls are numbered from 1 */
-    int64_t untimed_left;     /* of calls before the clock is read again */
+    _Atomic uint64_t started; /* the number of the last call; the first is 1 */
+    int64_t untimed_left;     /* calls until the clock is read again; each 4 KiB counts as one more */
     int64_t stride;
     double clock_read_at;
     bool is_timing;
@@ -36,15 +36,15 @@ struct call_count {
     _Atomic uint64_t calls, bytes;
 };
 
-/* A wait, and whom to charge for it. */
+/* Charges waiting time to the rank that is awaited. */
 struct wait_timer {
     double since;
-    _Atomic double *account; /* NULL if nobody */
+    _Atomic double *account; /* that rank's awaited_seconds, or NULL */
 };
 
 struct recorder {
-    _Atomic uint64_t finished;    /* collectives */
-    struct wait_timer wait_timer; /* the claimant's */
+    _Atomic uint64_t finished;    /* the number of the last collective that succeeded */
+    struct wait_timer wait_timer; /* for the current collective */
     struct history collectives, messages;
     struct call_count counts[RECORD_KINDS];
 };
@@ -61,8 +61,8 @@ static inline struct history_entry *history_entry(struct history *history, uint6
 
 void history_read_clock(struct history *history, struct history_entry *entry, uint64_t packed);
 
-/* Reading the clock would add a tenth to the quickest calls, so in a burst of those only some are timed. The stores
- * pair with history_read(), which must not take a half-written entry for the older one that it replaces. */
+/* Reading the clock would add a tenth to the quickest calls, so in a burst only some are timed. The release stores pair
+ * with history_read(), which must not mistake a half-written entry for the older entry that it replaces. */
 static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct history *history, uint64_t packed,
                                              uint64_t bytes)
 {
@@ -113,36 +113,35 @@ static ALWAYS_INLINE uint64_t recorder_message(struct recorder *recorder, enum c
     return recorder_write(recorder, history, record_pack(kind, TUTTI_UINT8, OP_NONE, rank), bytes);
 }
 
-/* A call that has to wait is timed from then on, if it was not from its start. */
+/* Times a call that turns out to wait. A call that is timed already keeps its start. */
 void history_set_time(struct history *history, uint64_t number, double start, double end);
 
-/* Charges the time since the last call, and opens the next stretch. */
+/* Adds the time since the last switch to the old account, and starts charging `account`. */
 void wait_timer_switch(struct wait_timer *wait_timer, _Atomic double *account, double now);
 
-/* Copies the calls up to `*last`, at most `most` of them, and returns how many. Lowers *last to the last that it has.
- */
+/* Copies at most `most` calls that end with number *last, which is lowered to the newest call. Returns how many. */
 uint32_t history_read(struct history *history, uint64_t *last, uint32_t most, struct call_record *records);
 
-/* ---- Acts ---- */
+/* ---- Records ---- */
 
-/* Makes one that came off the wire safe to use. */
+/* Makes a record from a peer safe to use. */
 void record_sanitize(struct call_record *record);
 
 /* Like "allgatherv". */
 const char *record_name(unsigned kind);
 
-/* What tells two ranks' collectives apart; the same for calls that fit together. */
+/* Equal for collectives that match across ranks, and never one of the HASH_ constants. */
 uint64_t record_hash(const struct call_record *record);
-enum { HASH_NOT_CALLED = 0, HASH_OVERWRITTEN = 1 }; /* in place of one */
+enum { HASH_NOT_CALLED = 0, HASH_OVERWRITTEN = 1 };
 
-/* The digest of collective `number`, HASH_NOT_CALLED or FORGOTTEN. */
+/* The record_hash() of collective `number`, or a HASH_ constant if the recorder does not have it. */
 uint64_t recorder_hash(struct recorder *recorder, uint64_t number);
 
-/* Whether `rank` cannot finish collective `number`, or with UINT64_MAX its last, before all others have started it.
+/* Whether `rank` can finish collective `number` (UINT64_MAX for the last) only after all other ranks have started it.
  * False if there is no record of it. */
 bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int rank);
 
-/* Appends the arguments, like "1024 float32, sum, root 0": all, or those in which it differs from `other`. */
+/* Appends the arguments, like "1024 float32, sum, root 0". With `other`, only those that differ. */
 void text_append_arguments(char *text, size_t capacity, const struct call_record *record,
                            const struct call_record *other);
 

@@ -119,7 +119,7 @@ const struct call_record *status_collective(const struct rank_status *status, ui
     return age < status->collective_count ? &status->collectives[status->collective_count - 1 - age] : NULL;
 }
 
-/* A collective may be running behind the program's back, which the other two never are. */
+/* A collective may be running in the background, so prefer a creation or a message, which the program does wait for. */
 const struct wait *status_wait(const struct rank_status *status)
 {
     for (int kind = WAIT_KINDS - 1; kind >= 0; kind--)

@@ -1,4 +1,4 @@
-/* What this process says of its ranks when it is queried. */
+/* Builds this process's report for a status query. */
 #include "diag/internal.h"
 
 #include <errno.h>
@@ -7,7 +7,7 @@
 #include <string.h>
 #include <time.h>
 
-static const double stale_seconds = 1; /* a wait that nobody has noted for so long is over */
+static const double stale_seconds = 1; /* a wait is over once diag_note_wait() has not renewed it for this long */
 
 struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial)
 {
@@ -154,7 +154,7 @@ static void write_heading(struct engine *engine, struct report *report, uint32_t
     *report = (struct report){.id = process_id_of(engine->self), .now = engine_now(engine), .rank_count = rank_count};
     report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
     report->is_blocked =
-        engine->sleeping_callers > 0 || report->now < engine->last_awakening + 0.05 /* it has only woken to poll */;
+        engine->sleeping_callers > 0 || report->now < engine->last_awakening + 0.05 /* it woke only to poll */;
     snprintf(report->program, sizeof report->program, "%s", program_invocation_short_name);
 }
 
@@ -197,7 +197,7 @@ struct report *report_create(struct engine *engine, const struct report_options 
 tutti_status diag_counters_each(struct engine *engine, counter_visitor *visit, void *context)
 {
     engine_lock(engine);
-    bool has_any = !list_is_empty(&engine->comms) /* and so the engine runs */;
+    bool has_any = !list_is_empty(&engine->comms) /* so the engine is running */;
     struct report *report = has_any ? report_create(engine, &(struct report_options){.has_counters = true}) : NULL;
     engine_unlock(engine);
     if (report)

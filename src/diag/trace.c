@@ -1,4 +1,4 @@
-/* The flight recorder's file: a process for each process, and two tracks for each of its ranks. */
+/* Writes a snapshot as a Chrome trace. Each rank has one track for its collectives and one for its messages. */
 #include "diag/report.h"
 
 #include <fcntl.h>
@@ -14,7 +14,7 @@
 struct track {
     FILE *file;
     size_t process, thread;
-    double origin; /* what to add to the process's clock */
+    double origin; /* added to the process's clock to give the trace's */
 };
 
 static void write_string(FILE *file, const char *text)
@@ -29,7 +29,7 @@ static void write_string(FILE *file, const char *text)
     fputc('"', file);
 }
 
-/* With no "%f", whose point follows the program's locale. */
+/* Avoids "%f", whose decimal point depends on the program's locale. */
 static void write_microseconds(FILE *file, const char *key, double seconds)
 {
     long long nanoseconds = llround(fmin(fmax(seconds, 0), 1e9) * 1e9);
@@ -72,7 +72,7 @@ static double first_time(const struct call_record *records, uint32_t count, doub
     return otherwise;
 }
 
-/* A call that was not timed is put right after the one before it. Spans on a track must not overlap. */
+/* An untimed call is drawn right after the previous call, and spans on a track must not overlap. Returns their end. */
 static double write_records(const struct track *track, const struct rank_status *status,
                             const struct call_record *records, uint32_t count, uint64_t number)
 {
@@ -147,7 +147,7 @@ static void write_snapshot(FILE *file, const struct snapshot *snapshot, const ch
         char name[3 * NAME_BYTES] = "";
         text_append(name, sizeof name, "%s%s(host %s, pid %d)", report->program, *report->program ? " " : "",
                     report->id.host, report->id.pid);
-        track.process = ++track.thread; /* viewers expect one series of numbers, as in the kernel */
+        track.process = ++track.thread; /* viewers expect pids and tids from one series, as in Linux */
         track.origin = report->now == 0 ? 0 : report->epoch - start;
         write_name(&track, "process_name", name);
         for (uint32_t status = 0; status < report->rank_count; status++)
@@ -156,7 +156,8 @@ static void write_snapshot(FILE *file, const struct snapshot *snapshot, const ch
     fputs("\n]}\n", file);
 }
 
-/* A plain file is replaced in one step, since ranks may write at once, and a shared folder may hold others' links. */
+/* A regular file is replaced by rename(): ranks may write at once, and in a shared folder `path` may be another user's
+ * symbolic link. A device is written directly. */
 tutti_status trace_write(const struct snapshot *snapshot, const char *verdict, const char *path)
 {
     char temporary[PATH_MAX + 8];
