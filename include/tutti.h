@@ -149,8 +149,8 @@ tutti_status tutti_wait(tutti_request *request);
 tutti_status tutti_wait_for(tutti_request *request, double seconds);
 tutti_status tutti_test(tutti_request *request);
 
-/* Neither frees a request. The first only looks; the second gives TUTTI_OK once any one is complete, or TUTTI_PENDING
- * after `seconds`. */
+/* Neither frees a request. tutti_is_complete() makes no progress. tutti_wait_any() gives TUTTI_OK once any request is
+ * complete, or TUTTI_PENDING after `seconds`. */
 int tutti_is_complete(tutti_request *request);
 tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double seconds);
 
@@ -174,8 +174,8 @@ void tutti_thread_hide(void);
 tutti_status tutti_group_start(void);
 tutti_status tutti_group_end(tutti_request **request);
 
-/* Ends the group like the above, but the outermost end starts nothing. *seconds, unless NULL, is how long the cost
- * model expects its collectives and messages to take. */
+/* Ends the group like tutti_group_end(), but the outermost end starts nothing. *seconds, unless NULL, is how long the
+ * cost model expects its collectives and messages to take. */
 tutti_status tutti_group_discard(double *seconds);
 
 /* ---- Communicators ---- */
@@ -184,31 +184,30 @@ typedef struct tutti_comm tutti_comm;
 
 enum { TUTTI_MAX_RANKS = 1 << 20, TUTTI_MAX_HOST_RANKS = 1024 };
 
-/* Where one communicator's ranks meet, and a random key. Copy its bytes to them by means that strangers cannot read.
- * TUTTI_SECRET, if it is set, must be the same on all. If not, a process of another user on the same host is refused.
- */
+/* The address of one communicator's bootstrap, and a random key. Pass it to the ranks by a private channel.
+ * TUTTI_SECRET, if it is set, must be the same on all. Without it, another user's process on this host is refused. */
 typedef struct tutti_id {
     char bytes[128];
 } tutti_id;
 
-/* The calling process hosts the meeting, so it must live until all ranks have joined. It need not be one of them. */
+/* The calling process is the bootstrap root, so it must live until all ranks have joined. It need not be a rank. */
 tutti_status tutti_id_create(tutti_id *id);
 
 enum {
-    TUTTI_ID_PUBLIC = 1, /* strangers may read it, so hosts must also prove TUTTI_SECRET, or else the user's key file */
-    TUTTI_ID_LOCAL = 2,  /* all ranks are in this network namespace, so no port is opened for the meeting */
+    TUTTI_ID_PUBLIC = 1, /* anybody may read it, so hosts must also prove TUTTI_SECRET, or else the user's key file */
+    TUTTI_ID_LOCAL = 2,  /* all ranks are in this network namespace, so no port is opened for the bootstrap */
 };
 
 tutti_status tutti_id_create_with(tutti_id *id, unsigned flags);
 
-/* Fails unless the id is a public one. Check each id that comes from where strangers may also write. */
+/* Fails unless the id is public. Check each id that comes from a store that outsiders can write to. */
 tutti_status tutti_id_check_public(const tutti_id *id);
 
-/* An id that each rank can make for itself: rank 0 will host the meeting at `address`, "HOST:PORT" or "[IPV6]:PORT".
- * It is a public one, and serves one communicator after another. */
+/* An id that each rank can compute: rank 0 will be the bootstrap root at `address`, "HOST:PORT" or "[IPV6]:PORT".
+ * It is public, and serves one communicator after another. */
 tutti_status tutti_id_at(tutti_id *id, const char *address);
 
-/* Closes the meeting of an id that will not be used, if this process hosts it. */
+/* Closes the bootstrap of an id that will not be used, if this process is its root. */
 tutti_status tutti_id_discard(const tutti_id *id);
 
 /* The calls that make a communicator are operations like any other. One that blocks sets *comm to NULL if it fails.
@@ -220,7 +219,7 @@ tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, in
  * Calling it again on all ranks makes a new world, which takes in the ranks that the launcher has replaced. */
 tutti_status tutti_comm_init_world(tutti_comm **comm);
 
-/* A TUTTI_SECRET that starts so was made up by a launcher for a job on one host. It guards that world, and no id. */
+/* A TUTTI_SECRET with this prefix was made up by a launcher for a job on one host. It guards that world, and no id. */
 #define TUTTI_MADE_UP_SECRET "made-by-tutti-run:"
 
 /* All `size` ranks in this process: comms[r] is rank r. */
@@ -233,7 +232,7 @@ enum { TUTTI_NO_COLOR = -1 };
 tutti_status tutti_comm_split(tutti_comm *parent, int color, int key, tutti_comm **comm, tutti_request **request);
 tutti_status tutti_comm_dup(tutti_comm *parent, tutti_comm **comm, tutti_request **request);
 
-/* Frees this rank's communicator; NULL is allowed. It meets no other rank, but lets what this rank has sent arrive.
+/* Frees this rank's communicator; NULL is allowed. It waits for no other rank, but lets what this rank has sent arrive.
  * Operations still pending end with TUTTI_ERR_ABORTED, as after tutti_comm_abort(). A process that exits without
  * this call counts as lost. */
 tutti_status tutti_comm_destroy(tutti_comm *comm);
@@ -281,7 +280,7 @@ tutti_status tutti_comm_subset(tutti_comm *parent, const int *members, int size,
                                tutti_request **request);
 
 /* A collective of `parent` that makes a communicator of `size` ranks, in which the parent's keep their numbers. Each
- * newcomer calls tutti_comm_init() with the same id. At least one of the parent's ranks passes it, others NULL. */
+ * new rank calls tutti_comm_init() with the same id. At least one of the parent's ranks passes it, others NULL. */
 tutti_status tutti_comm_grow(tutti_comm *parent, const tutti_id *id, int size, tutti_comm **comm,
                              tutti_request **request);
 
@@ -352,8 +351,8 @@ tutti_status tutti_alltoallv(tutti_comm *comm, const void *send, const size_t *s
 
 enum { TUTTI_ANY_SOURCE = -1, TUTTI_ANY_TAG = -1 };
 
-/* TUTTI_ANY_TAG fits no tag from the first of these on, so a library can keep its messages from the program's. Those
- * from the second on are given out by tutti_claim(), and cannot be sent. */
+/* TUTTI_ANY_TAG fits no tag from TUTTI_PRIVATE_TAGS on, so a library can keep its messages from the program's. Tags
+ * from TUTTI_TICKETS on are given out by tutti_claim(), and cannot be sent. */
 enum { TUTTI_PRIVATE_TAGS = 1 << 30, TUTTI_TICKETS = 3 << 29 };
 
 typedef struct tutti_envelope {
@@ -375,7 +374,7 @@ tutti_status tutti_send_synchronous(tutti_comm *comm, const void *send, size_t c
 tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type type, int source, int tag,
                         tutti_envelope *envelope, tutti_request **request);
 
-/* Tells which message such a receive would take, or returns TUTTI_PENDING if none came within `seconds`. */
+/* Tells which message such a receive would take, or returns TUTTI_PENDING if none arrives within `seconds`. */
 tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope);
 
 /* The same, but sets the message aside: it then fits only a receive whose tag is *ticket. */
@@ -390,8 +389,8 @@ tutti_status tutti_cancel(tutti_request *request);
  * A communicator that is attached to a device enqueues its operations on a stream. A call returns once it has, with no
  * request, and the buffers belong to Tutti until the stream has passed it. Operations run in the order of their calls,
  * or of their graphs' launches, whatever their streams. A failure never leaves a stream stuck: it runs on, its outputs
- * are undefined, and tutti_comm_status() has the cause. Ranks that are all in one process meet in each collective, so a
- * thread that drives several uses a group. One thread at a time calls a rank's operations.
+ * are undefined, and tutti_comm_status() has the cause. Ranks that are all in one process synchronize in each
+ * collective, so a thread that drives several uses a group. One thread at a time calls a rank's operations.
  *
  * If any rank has a device, no rank can use packers, the user's own operators, probes, wildcards or synchronous
  * sends; messages have tag 0, and exactly the size of their receive. */
@@ -420,7 +419,7 @@ tutti_device tutti_device_current(tutti_vendor id);
 /* The device whose memory this is; the host for all that the processor can touch. It starts no driver. */
 tutti_device tutti_device_of(const void *address);
 
-/* 0 if the above need never be asked: this host shows no sign of a device, or TUTTI_DEVICE is host. */
+/* 0 if tutti_device_of() need never be called: this host shows no sign of a device, or TUTTI_DEVICE is host. */
 int tutti_device_is_possible(void);
 
 /* For programs that are not linked with the vendor's runtime. A copy has either end on the device or on the host, and
@@ -430,8 +429,8 @@ tutti_status tutti_device_free(tutti_device device, void *memory);
 tutti_status tutti_device_copy(tutti_device device, void *to, const void *from, size_t bytes);
 
 /* A collective, called at most once and with no operation pending, by which each rank says where its buffers are. Any
- * may name the host, and ranks may share a device. It is never part of a group. The communicator may still be in the
- * making; those made from it do not inherit. */
+ * may name the host, and ranks may share a device. It is never part of a group. The communicator's creation may
+ * still be pending. Communicators that are made from it are not attached. */
 tutti_status tutti_comm_attach(tutti_comm *comm, tutti_device device, tutti_request **request);
 
 tutti_device tutti_comm_device(const tutti_comm *comm); /* the host, unless it is attached to another */
@@ -522,7 +521,8 @@ typedef struct tutti_job {
 enum { TUTTI_WITH_COUNTERS = 1, TUTTI_WITH_CALLS = 2 };
 
 /* Calls `visit` with each of this user's jobs that has a process on this host, within 3 seconds whatever state it is
- * in. The job lasts for that call, in which the next two work as far as `details` has asked for what they need. */
+ * in. The job lasts for that call, in which tutti_job_counters_each() needs TUTTI_WITH_COUNTERS in `details`, and
+ * tutti_job_write_trace() needs TUTTI_WITH_CALLS for more than the last few calls. */
 tutti_status tutti_jobs_each(unsigned details, void (*visit)(const tutti_job *job, void *context), void *context);
 tutti_status tutti_job_counters_each(const tutti_job *job, void (*visit)(const tutti_counter *counter, void *context),
                                      void *context);
@@ -539,7 +539,7 @@ typedef struct tutti_cluster {
 typedef struct tutti_plan {
     const char *algorithm; /* as in TUTTI_ALGO; "shm" on one host */
     const char *title;     /* in words */
-    int carriers;          /* how many ranks of each host use the network */
+    int carriers;          /* node leaders: how many ranks of each host use the network */
     size_t segments;       /* the data is pipelined in this many parts */
     double seconds;
 } tutti_plan;

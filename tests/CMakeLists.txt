@@ -31,7 +31,7 @@ if(NOT TUTTI_SANITIZE) # sanitizers have allocators and system calls of their ow
   add_executable(instructions engine/instructions.c)
   target_link_libraries(instructions PRIVATE tutti mpi_abi nccl)
 endif()
-foreach(program faults patient)
+foreach(program faults symptoms)
   add_executable(${program} engine/${program}.c)
   target_link_libraries(${program} PRIVATE harness)
 endforeach()

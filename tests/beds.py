@@ -45,7 +45,7 @@ class Bed(contextlib.ExitStack):
                     self._connect(host, rail)
                     if rate:
                         self.shape(host, rate, rail)
-            self.callback(self._kill_guests)
+            self.callback(self._kill_processes)
         except BaseException:
             self.close()
             raise
@@ -164,7 +164,7 @@ class Bed(contextlib.ExitStack):
         bucket = "burst 8k limit 270k" if steady else "burst 256k latency 5ms"
         self.shell(where, f"tc qdisc replace dev {link} root tbf rate {rate} {bucket}")
 
-    def _kill_guests(self) -> None:
+    def _kill_processes(self) -> None:
         """Launchers' daemons leave their sessions, but not their hosts."""
         ours = {os.readlink(f"/proc/{self.holders[host]}/ns/net") for host in (SWITCH, *self.hosts)}
         for folder in Path("/proc").glob("[0-9]*"):
@@ -215,7 +215,7 @@ class Bed(contextlib.ExitStack):
         )
 
     def _connect(self, host: int, rail: int) -> None:
-        # A veth whose ends have one index gets its carrier a second late.
+        # A veth whose ends have one index reports its link up a second late.
         self._ip(
             SWITCH,
             f"link add {self._port(host, rail)} index {1000 * (rail + 1) + host} up master {self._bridge(host, rail)} "

@@ -1,10 +1,10 @@
-"""A peer that feeds damaged input to the handshake, the meeting and the links of engine/echo.c.
+"""A peer that feeds damaged input to the handshake, the bootstrap and the links of engine/echo.c.
 
     fuzz.py ECHO PART SEED CASES
 
-It knows the secret, and speaks the wire's protocol by itself. The target must neither crash nor hang, and must still
-serve a sound exchange afterward, which also shows that this file has kept up with the protocol. Run it only in a
-network namespace of its own: the target dials the addresses that it is told.
+It knows the secret, and speaks the wire protocol by itself. The target must neither crash nor hang, and must still
+serve a valid exchange afterward, which also shows that this file has kept up with the protocol. Run it only in a
+network namespace of its own: the target connects to the addresses that it is told.
 """
 
 import contextlib
@@ -19,18 +19,18 @@ import subprocess
 import sys
 import time
 
-MEETING_PORT, LINK_PORT, CLOSED_PORT = 30000, 30001, 30002
+BOOTSTRAP_PORT, LINK_PORT, CLOSED_PORT = 30000, 30001, 30002
 MAGIC, VERSION = 0x54555454, 7
-ELECTION, MEETING, LINK = range(3)
-JOIN, REFER, ADOPT, PLACED, NEWS, TABLE, FAIL, OVER, LISTEN, PORT = range(10)
+ELECTION, BOOTSTRAP, LINK = range(3)
+JOIN, REDIRECT, ATTACH, ATTACHED, MISSING, TABLE, FAIL, CLOSED, LISTEN, PORT = range(10)
 SEED_PUBLIC = 1
-EAGER, OFFER, ACCEPT, DATA, CREDIT, NOTICE, PAIRING, FAREWELL, ACK, PROBE, ANSWER, CUT = range(12)
-GREETING, NOTE, FRAME = struct.Struct("<IHHQQ16s"), struct.Struct("<iii4x"), struct.Struct("<QIHHIiQQQi4x")
-GREETING_FRAME = FRAME.pack(0, 0, ACK, 0, 0, 0, 0, 0, 0, 0)
-CARD_BYTES, GUEST_BYTES, ARENA_BYTES, LANE_BYTES = 256, 288, 1 << 30, 1 << 18
+EAGER, RTS, CTS, DATA, CREDIT, CONTROL, WIREUP, GOODBYE, ACK, PROBE, PROBE_REPLY, RAIL_DOWN = range(12)
+HELLO, MESSAGE, FRAME = struct.Struct("<IHHQQ16s"), struct.Struct("<iii4x"), struct.Struct("<QIHHIiQQQi4x")
+FIRST_FRAME = FRAME.pack(0, 0, ACK, 0, 0, 0, 0, 0, 0, 0)
+PEER_INFO_BYTES, ENTRY_BYTES, ARENA_BYTES, FIFO_BYTES = 256, 288, 1 << 30, 1 << 18
 EDGES = [0, 1, 2, 3, 7, 8, 100, 101, 4096, 1 << 18, 1 << 20, 2 << 20, 64 << 20, (1 << 31) - 1, 1 << 31, 1 << 63, -2, -1]
 
-seed = hashlib.blake2b(f"{MEETING_PORT}\n".encode(), digest_size=16).digest()
+seed = hashlib.blake2b(f"{BOOTSTRAP_PORT}\n".encode(), digest_size=16).digest()
 KEY, KEY_ID = struct.unpack("<32sQ", hashlib.blake2b(bytes([SEED_PUBLIC]) + b"fuzz\0" + seed, digest_size=40).digest())
 rng = random.Random()
 
@@ -49,80 +49,80 @@ def damage(data, chance=1.0):
     return bytes(data)
 
 
-def read(wire, count):
+def read(conn, count):
     data = b""
     while len(data) < count:
-        if not (more := wire.recv(count - len(data))):
+        if not (more := conn.recv(count - len(data))):
             raise ConnectionResetError
         data += more
     return data
 
 
-def send(wire, message, fds=()):
-    socket.send_fds(wire, [struct.pack("<I", len(message)) + message], fds) if fds else wire.sendall(
+def send(conn, message, fds=()):
+    socket.send_fds(conn, [struct.pack("<I", len(message)) + message], fds) if fds else conn.sendall(
         struct.pack("<I", len(message)) + message
     )
 
 
-def receive(wire):
-    return read(wire, *struct.unpack("<I", read(wire, 4)))
+def receive(conn):
+    return read(conn, *struct.unpack("<I", read(conn, 4)))
 
 
-def hang_up(wire):
+def drain_and_close(conn):
     """Returns once the target has taken in all that was sent, or has given up on it."""
     with contextlib.suppress(ConnectionError):
-        wire.shutdown(socket.SHUT_WR)
-        while wire.recv(1 << 20):
+        conn.shutdown(socket.SHUT_WR)
+        while conn.recv(1 << 20):
             pass
 
 
-def proof(role, greetings):
-    return hmac.digest(KEY, bytes([role]) + greetings, "sha512")[:32]
+def proof(role, hellos):
+    return hmac.digest(KEY, bytes([role]) + hellos, "sha512")[:32]
 
 
-def greeting(purpose, process):
-    return GREETING.pack(MAGIC, VERSION, purpose, KEY_ID, process, rng.randbytes(16))
+def hello(purpose, process):
+    return HELLO.pack(MAGIC, VERSION, purpose, KEY_ID, process, rng.randbytes(16))
 
 
 def connect(place):
-    """To a port, or to the local socket of that name. The meeting's port is closed between two worlds."""
+    """To a port, or to the local socket of that name. The bootstrap's port is closed between two worlds."""
     while True:
-        wire = socket.socket(socket.AF_INET if place < 65536 else socket.AF_UNIX)
-        if wire.connect_ex(("127.0.0.1", place) if place < 65536 else f"\0tutti-{place:016x}") == 0:
-            return prepare(wire)
-        wire.close()
+        conn = socket.socket(socket.AF_INET if place < 65536 else socket.AF_UNIX)
+        if conn.connect_ex(("127.0.0.1", place) if place < 65536 else f"\0tutti-{place:016x}") == 0:
+            return prepare(conn)
+        conn.close()
         check_target()
         time.sleep(0.001)
 
 
-def prepare(wire):
-    wire.settimeout(10)
-    if wire.family != socket.AF_UNIX:
-        wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return wire
+def prepare(conn):
+    conn.settimeout(10)
+    if conn.family != socket.AF_UNIX:
+        conn.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return conn
 
 
-def dial(place, purpose, process):
-    wire, ours = connect(place), greeting(purpose, process)
-    wire.sendall(ours)
-    theirs = read(wire, GREETING.size)
-    assert read(wire, 32) == proof(1, ours + theirs)
-    wire.sendall(proof(0, ours + theirs))
-    return wire
+def open_conn(place, purpose, process):
+    conn, ours = connect(place), hello(purpose, process)
+    conn.sendall(ours)
+    theirs = read(conn, HELLO.size)
+    assert read(conn, 32) == proof(1, ours + theirs)
+    conn.sendall(proof(0, ours + theirs))
+    return conn
 
 
-def answer(listener, process, chance=0.0):
-    wire = prepare(listener.accept()[0])
-    greetings = read(wire, GREETING.size) + (ours := greeting(MEETING, process))
-    sound = ours + proof(1, greetings)
-    wire.sendall(sent := damage(sound, chance))
-    if not sent.startswith(sound):
-        wire.shutdown(socket.SHUT_WR)
+def accept_conn(listener, process, chance=0.0):
+    conn = prepare(listener.accept()[0])
+    hellos = read(conn, HELLO.size) + (ours := hello(BOOTSTRAP, process))
+    valid = ours + proof(1, hellos)
+    conn.sendall(sent := damage(valid, chance))
+    if not sent.startswith(valid):
+        conn.shutdown(socket.SHUT_WR)
         with contextlib.suppress(ConnectionError):
-            assert wire.recv(1) == b"", "the target believed a false proof"
+            assert conn.recv(1) == b"", "the target believed a false proof"
         raise ConnectionResetError
-    assert read(wire, 32) == proof(0, greetings)
-    return wire
+    assert read(conn, 32) == proof(0, hellos)
+    return conn
 
 
 def new_process():
@@ -130,87 +130,94 @@ def new_process():
     return rng.randrange(1 << 16, 1 << 40)
 
 
-def guest_like(guest, process, local=False):
+def entry_like(original, process, local=False):
     """The target's own entry, as that of another process, which has one address where nothing listens."""
-    entry = bytearray(guest)
+    entry = bytearray(original)
     struct.pack_into("<Q", entry, 0, process)
     struct.pack_into("<HH", entry, 200, 0, CLOSED_PORT)
     if not local:
-        struct.pack_into("<Q", entry, 16, process)  # its realm
-    struct.pack_into("<Q", entry, CARD_BYTES, process)  # its host
+        struct.pack_into("<Q", entry, 16, process)  # its shm_domain
+    struct.pack_into("<Q", entry, PEER_INFO_BYTES, process)  # its host
     return bytes(entry)
 
 
 # ---- The target is rank 0 of 6, and the root ----
 
 
-def stranger(chance):
-    with connect(rng.choice([MEETING_PORT, LINK_PORT, KEY_ID])) as wire:
-        wire.sendall(ours := damage(greeting(rng.randrange(3), new_process()), chance / 2))
-        if len(ours) == GREETING.size and chance:
-            greetings, their_proof = ours + read(wire, GREETING.size), read(wire, 32)
-            wire.sendall(rng.choice([their_proof, bytes(32), rng.randbytes(32), proof(0, greetings)[:31]]))
-            send(wire, NOTE.pack(JOIN, 1, 6) + guest_like(bytes(GUEST_BYTES), 1))
-            wire.shutdown(socket.SHUT_WR)
-            assert wire.recv(1) == b"", "the target answered a stranger"
-    return chance or guests(0)
+def handshake(chance):
+    with connect(rng.choice([BOOTSTRAP_PORT, LINK_PORT, KEY_ID])) as conn:
+        conn.sendall(ours := damage(hello(rng.randrange(3), new_process()), chance / 2))
+        if len(ours) == HELLO.size and chance:
+            hellos, their_proof = ours + read(conn, HELLO.size), read(conn, 32)
+            conn.sendall(rng.choice([their_proof, bytes(32), rng.randbytes(32), proof(0, hellos)[:31]]))
+            send(conn, MESSAGE.pack(JOIN, 1, 6) + entry_like(bytes(ENTRY_BYTES), 1))
+            conn.shutdown(socket.SHUT_WR)
+            assert conn.recv(1) == b"", "the target answered a process with no key"
+    return chance or joins(0)
 
 
-def guests(chance):
+def joins(chance):
     with contextlib.ExitStack() as stack:
-        wires = []
+        conns = []
         for rank in range(1, 6):
-            entry = guest_like(bytes(GUEST_BYTES), process := new_process())
-            kind = OVER
-            while kind == OVER:  # the last case's meeting was still waiting for latecomers
-                wire = stack.enter_context(dial(MEETING_PORT, MEETING, process))
-                send(wire, damage(NOTE.pack(JOIN, rank, 6) + entry, chance / 5))
-                kind = NOTE.unpack_from(receive(wire))[0]
-            wires.append(wire)
-            if kind == REFER:
-                send(wire, damage(NOTE.pack(PLACED, rank, 0) + entry, chance / 5))
+            entry = entry_like(bytes(ENTRY_BYTES), process := new_process())
+            kind = CLOSED
+            while kind == CLOSED:  # the last case's root was still waiting for late ranks
+                conn = stack.enter_context(open_conn(BOOTSTRAP_PORT, BOOTSTRAP, process))
+                send(conn, damage(MESSAGE.pack(JOIN, rank, 6) + entry, chance / 5))
+                kind = MESSAGE.unpack_from(receive(conn))[0]
+            conns.append(conn)
+            if kind == REDIRECT:
+                send(conn, damage(MESSAGE.pack(ATTACHED, rank, 0) + entry, chance / 5))
             if rng.random() < chance / 4:
-                other = rng.choice([wire, stack.enter_context(dial(LINK_PORT, MEETING, process))])
-                send(other, damage(NOTE.pack(rng.randrange(PORT + 1), rank, rng.randrange(13)) + entry, 0.5))
+                other = rng.choice([conn, stack.enter_context(open_conn(LINK_PORT, BOOTSTRAP, process))])
+                send(other, damage(MESSAGE.pack(rng.randrange(PORT + 1), rank, rng.randrange(13)) + entry, 0.5))
             if kind == FAIL:
                 return False
-        while not chance and (kind := NOTE.unpack_from(note := receive(wires[0]))[0]) == NEWS:
+        while not chance and (kind := MESSAGE.unpack_from(message := receive(conns[0]))[0]) == MISSING:
             pass
-        return chance or (kind == TABLE and len(note) == NOTE.size + 7 * GUEST_BYTES)
+        return chance or (kind == TABLE and len(message) == MESSAGE.size + 7 * ENTRY_BYTES)
 
 
 # ---- The target is rank 1 of 2 ----
 
 
-def elder(chance):
-    with answer(root, process := new_process(), chance / 4) as wire:
-        theirs = receive(wire)[NOTE.size :]
-        ours = guest_like(theirs, process)
+def bad_root(chance):
+    with accept_conn(root, process := new_process(), chance / 4) as conn:
+        theirs = receive(conn)[MESSAGE.size :]
+        ours = entry_like(theirs, process)
         for _ in range(rng.randrange(4) if chance else 0):
-            note = NOTE.pack(rng.randrange(PORT + 1), rng.randrange(-1, 3), rng.randrange(-1, 13)) + ours
-            send(wire, damage(note + rng.randbytes(rng.choice([0, 10, 16, 2000])), 0.5))
+            message = MESSAGE.pack(rng.randrange(PORT + 1), rng.randrange(-1, 3), rng.randrange(-1, 13)) + ours
+            send(conn, damage(message + rng.randbytes(rng.choice([0, 10, 16, 2000])), 0.5))
         if chance:
-            send(wire, damage(NOTE.pack(TABLE, -1, 2) + ours, 0.2) + damage(ours + theirs))
+            send(conn, damage(MESSAGE.pack(TABLE, -1, 2) + ours, 0.2) + damage(ours + theirs))
         if rng.random() < chance / 4:
-            wire.sendall(damage(bytes(8)))
-        hang_up(wire)
-    return chance or stream(0)
+            conn.sendall(damage(bytes(8)))
+        drain_and_close(conn)
+    return chance or channel(0)
 
 
 @contextlib.contextmanager
 def linked(chance, local):
-    """Gives a link on which the target has bid, the start of a verdict, the bid's arena and post, and the mailbox."""
-    with answer(root, process := new_process()) as wire:
-        theirs = receive(wire)[NOTE.size :]
-        ours = guest_like(theirs, process, local)
-        send(wire, NOTE.pack(TABLE, -1, 2) + ours + ours + theirs)
-        hang_up(wire)  # only a process that is in a table may connect
-        with dial(struct.unpack_from("<Q", theirs)[0] if local else LINK_PORT, LINK, process) as link:
-            send(link, ours[:CARD_BYTES] + bytes(24))
+    """Gives a link on which the target has sent its handshake, the start of a reply, the target's arena and
+    FIFO control block, and its mailbox."""
+    with accept_conn(root, process := new_process()) as conn:
+        theirs = receive(conn)[MESSAGE.size :]
+        ours = entry_like(theirs, process, local)
+        send(conn, MESSAGE.pack(TABLE, -1, 2) + ours + ours + theirs)
+        drain_and_close(conn)  # only a process that is in a table may connect
+        with open_conn(struct.unpack_from("<Q", theirs)[0] if local else LINK_PORT, LINK, process) as link:
+            send(link, ours[:PEER_INFO_BYTES] + bytes(24))
             length, fds, _, _ = socket.recv_fds(link, 4, 1)
             with open(fds[0], "r+b") if fds else contextlib.nullcontext() as arena:
-                post = struct.unpack("<Q", read(link, int.from_bytes(length, "little"))[-8:])[0]
-                yield link, ours[:CARD_BYTES] + struct.pack("<QQ", 1, 256), arena, post, theirs[CARD_BYTES + 16 :][:8]
+                control = struct.unpack("<Q", read(link, int.from_bytes(length, "little"))[-8:])[0]
+                yield (
+                    link,
+                    ours[:PEER_INFO_BYTES] + struct.pack("<QQ", 1, 256),
+                    arena,
+                    control,
+                    theirs[PEER_INFO_BYTES + 16 :][:8],
+                )
 
 
 def frames(chance, mailbox):
@@ -221,16 +228,16 @@ def frames(chance, mailbox):
     owed, number = {}, 0
     for token in range(rng.randrange(30) if chance else 0):
         kind = rng.choice(
-            [EAGER] * 4 + [OFFER] * 2 + [DATA] * 4 + [ACCEPT, NOTICE, NOTICE, rng.choice([PAIRING, ACK, PROBE, CUT])]
+            [EAGER] * 4 + [RTS] * 2 + [DATA] * 4 + [CTS, CONTROL, CONTROL, rng.choice([WIREUP, ACK, PROBE, RAIL_DOWN])]
         )
         length = rng.choice([0, 1, 8, 100, 101, 1000, 5000, 20000])
-        payload = rng.choice([length, length, length // 2]) if kind in (EAGER, NOTICE, PAIRING) else 0
+        payload = rng.choice([length, length, length // 2]) if kind in (EAGER, CONTROL, WIREUP) else 0
         tag, about = rng.choice([0, 1, 2, 3, 4, 5, -2, -3]), token
         if kind == DATA and owed:
             about, payload = owed.popitem()
-        elif kind in (EAGER, OFFER):
+        elif kind in (EAGER, RTS):
             owed[token] = length - payload
-        elif kind == ACCEPT:
+        elif kind == CTS:
             about = rng.randrange(3)
         extent = length * rng.randrange(2) if kind == DATA else length
         header = FRAME.pack(number, payload, kind, rng.randrange(2), about, tag, mailbox, extent, 0, 0)
@@ -241,10 +248,10 @@ def frames(chance, mailbox):
         )
 
 
-def stream(chance):
-    with linked(chance, local=False) as (link, verdict, _, _, mailbox):
-        send(link, damage(verdict + bytes(8), chance / 20))
-        link.sendall(GREETING_FRAME)
+def channel(chance):
+    with linked(chance, local=False) as (link, reply, _, _, mailbox):
+        send(link, damage(reply + bytes(8), chance / 20))
+        link.sendall(FIRST_FRAME)
         sent = [b"".join(frame) for frame in frames(chance, mailbox)]
         while sent and rng.random() < chance / 2:  # as several rails and a replay would
             sent.insert(rng.randrange(len(sent)), rng.choice(sent))
@@ -256,48 +263,48 @@ def stream(chance):
         while not chance and b"hello" not in heard:
             heard += read(link, 1)
         time.sleep(0.002)  # for it to match what has come, before it hears of the end
-        hang_up(link)
+        drain_and_close(link)
     return True
 
 
-def lane(chance):
-    with linked(chance, local=True) as (link, verdict, arena, post, mailbox):
+def fifo(chance):
+    with linked(chance, local=True) as (link, reply, arena, control, mailbox):
         ring, salt = b"", rng.getrandbits(64) | 1
-        start = ARENA_BYTES - 2 * LANE_BYTES  # the crates then end where the arena does
+        start = ARENA_BYTES - 2 * FIFO_BYTES  # the bounce buffers then end where the arena does
         for header, payload in frames(chance, mailbox):
-            if struct.unpack_from("<H", header, 12)[0] < NOTICE:
-                crate = rng.randrange(18) if chance and rng.random() < 0.1 else 0
-                line = struct.pack("<Q", len(ring) ^ salt) + header[8:14] + struct.pack("<H", crate) + header[16:]
-                line += b"" if crate else bytes(8 * (len(payload) > 8)) + payload
+            if struct.unpack_from("<H", header, 12)[0] < CONTROL:
+                bounce = rng.randrange(18) if chance and rng.random() < 0.1 else 0
+                line = struct.pack("<Q", len(ring) ^ salt) + header[8:14] + struct.pack("<H", bounce) + header[16:]
+                line += b"" if bounce else bytes(8 * (len(payload) > 8)) + payload
                 ring += line + bytes(-len(line) % 64)
         with open(os.memfd_create("arena", os.MFD_ALLOW_SEALING), "r+b") as ours:
-            ours.truncate(ARENA_BYTES if rng.random() >= chance / 20 else LANE_BYTES)
-            os.pwrite(ours.fileno(), ring[:LANE_BYTES], start)
+            ours.truncate(ARENA_BYTES if rng.random() >= chance / 20 else FIFO_BYTES)
+            os.pwrite(ours.fileno(), ring[:FIFO_BYTES], start)
             if rng.random() >= chance / 20:
                 fcntl.fcntl(ours, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-            place = struct.pack("<IIQ", start, LANE_BYTES, salt)
-            os.pwrite(arena.fileno(), damage(place, chance / 10)[: len(place)], post + 8)
-            send(link, verdict + damage(struct.pack("<Q", 1 << 20), chance / 10), [ours.fileno()])
-            link.sendall(GREETING_FRAME)
+            place = struct.pack("<IIQ", start, FIFO_BYTES, salt)
+            os.pwrite(arena.fileno(), damage(place, chance / 10)[: len(place)], control + 8)
+            send(link, reply + damage(struct.pack("<Q", 1 << 20), chance / 10), [ours.fileno()])
+            link.sendall(FIRST_FRAME)
             read(link, FRAME.size)
             time.sleep(0.003 if chance else 0.3)
             offset, length = struct.unpack("<II", os.pread(ours.fileno(), 8, (1 << 20) + 8))
             echoed = b"hello" in os.pread(arena.fileno(), length, offset)
-        hang_up(link)
+        drain_and_close(link)
     return chance or echoed
 
 
 def outsider(_chance):
-    """Has the key and the target's socket, but is in no table: during a meeting, and after it."""
-    with answer(root, process := new_process()) as wire:
-        theirs = receive(wire)[NOTE.size :]
-        ours = guest_like(theirs, process, local=True)
-        for table in (b"", NOTE.pack(TABLE, -1, 2) + ours + ours + theirs):
+    """Has the key and the target's socket, but is in no table: during a bootstrap, and after it."""
+    with accept_conn(root, process := new_process()) as conn:
+        theirs = receive(conn)[MESSAGE.size :]
+        ours = entry_like(theirs, process, local=True)
+        for table in (b"", MESSAGE.pack(TABLE, -1, 2) + ours + ours + theirs):
             if table:
-                send(wire, table)
-                hang_up(wire)
-            with dial(struct.unpack_from("<Q", theirs)[0], LINK, other := new_process()) as link:
-                send(link, guest_like(theirs, other, local=True)[:CARD_BYTES] + bytes(24))
+                send(conn, table)
+                drain_and_close(conn)
+            with open_conn(struct.unpack_from("<Q", theirs)[0], LINK, other := new_process()) as link:
+                send(link, entry_like(theirs, other, local=True)[:PEER_INFO_BYTES] + bytes(24))
                 assert not socket.recv_fds(link, 4, 1)[1], "the target handed its memory to an outsider"
     return True
 
@@ -322,17 +329,17 @@ def attempt(part, chance):
 
 if __name__ == "__main__":
     program, name, seed, cases = sys.argv[1:]
-    part = {part.__name__: part for part in (stranger, guests, elder, stream, lane, outsider)}[name]
-    rank, size = (0, 6) if part in (stranger, guests) else (1, 2)
+    part = {part.__name__: part for part in (handshake, joins, bad_root, channel, fifo, outsider)}[name]
+    rank, size = (0, 6) if part in (handshake, joins) else (1, 2)
     if rank:
-        root = socket.create_server(("127.0.0.1", MEETING_PORT))
+        root = socket.create_server(("127.0.0.1", BOOTSTRAP_PORT))
         root.settimeout(10)
-    env = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "TUTTI_MASTER_PORT": MEETING_PORT}
+    env = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "TUTTI_MASTER_PORT": BOOTSTRAP_PORT}
     env |= {"TUTTI_SECRET": "fuzz", "TUTTI_PORT_RANGE": LINK_PORT, "TUTTI_TIMEOUT": 1, "TUTTI_DEBUG": "none"}
     target = subprocess.Popen(program, env=os.environ | {k: str(v) for k, v in env.items()}, stdin=subprocess.PIPE)
     for case in range(int(cases)):
         rng.seed(f"{seed} {case}")
         attempt(part, 1)
-    assert any(attempt(part, 0) for _ in range(10)), "the target no longer serves a sound exchange"
+    assert any(attempt(part, 0) for _ in range(10)), "the target no longer serves a valid exchange"
     target.stdin.close()
     sys.exit(target.wait(20))

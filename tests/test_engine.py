@@ -145,7 +145,7 @@ def test_log_file_that_cannot_be_written(job, scenarios, tmp_path):
 # ---- Hard places ----
 
 
-def test_a_long_message_at_any_place_in_a_lane(job, scenarios):
+def test_a_long_message_at_any_place_in_a_fifo(job, scenarios):
     job(2, scenarios, "long_at_any_place", env=SHM_ONLY | {"TUTTI_TIMEOUT": 20})
 
 
@@ -220,7 +220,7 @@ def test_waiting_takes_under_one_percent_of_a_core(start, unseen, scenarios):
 
 
 @pytest.mark.parametrize("transports", ["shm", "tcp"])
-def test_blocking_call_attends_to_other_work_before_it_sleeps(run, unseen, scenarios, transports):
+def test_blocking_call_does_other_work_before_it_sleeps(run, unseen, scenarios, transports):
     one_core = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
     run(*one_core, *unseen, 2, scenarios, "busy_core", env={"TUTTI_TRANSPORTS": transports, "TUTTI_TIMEOUT": 20})
 

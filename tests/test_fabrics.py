@@ -351,9 +351,9 @@ def test_settings_choose_the_ports(run, build):
         topology = info(NCCL_IB_HCA="^mlx5_10:2")["topology"]
         assert {name: fact["note"] for name, fact in topology.items() if name.startswith("RDMA")} == {
             "RDMA port mlx5_0:1": "",
-            "RDMA port mlx5_1:1": "not offered: it is not active",
+            "RDMA port mlx5_1:1": "not used: it is not active",
             "RDMA port mlx5_10:1": "",
-            "RDMA port mlx5_10:2": "not offered: it is left out",
+            "RDMA port mlx5_10:2": "not used: it is left out",
         }
         assert tried(MCCL_IB_GID_INDEX=3) == ["mlx5_0:1", "mlx5_10:1", "mlx5_10:2"]
         assert tried(NCCL_IB_HCA="mlx5_0:1,mlx5_1:2") == ["mlx5_0:1", "mlx5_10:2"]

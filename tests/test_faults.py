@@ -88,12 +88,12 @@ class Run:
                 assert blamed(error) <= {self.victim, self.second_victim}
 
     def judge_error(self, status, error):
-        error, relays = re.subn(r'.*rank \d+ \(host \S+, pid \d+\) aborted "\S+": ', "", error)
+        error, forwards = re.subn(r'.*rank \d+ \(host \S+, pid \d+\) aborted "\S+": ', "", error)
         if absent := re.search(r"ranks? ([-,\d]+) of \d+ never came", error):  # others may have given up on the way
             spans = [[int(end) for end in span.split("-")] for span in absent[1].split(",")]
             assert any(span[0] <= self.victim <= span[-1] for span in spans)
             return
-        assert relays or status == STATUSES.get(self.fault, STATUSES["kill"])
+        assert forwards or status == STATUSES.get(self.fault, STATUSES["kill"])
         if self.fault != "pause":
             assert self.victim in blamed(error) or blamed(error) == {self.second_victim}
             assert blamed(error) <= {self.victim, self.second_victim}

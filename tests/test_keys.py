@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from beds import Bed
-from test_network import MEETING_PORT, QUICK, assert_right, failure, listening_ports, wait_until
+from test_network import BOOTSTRAP_PORT, QUICK, assert_right, failure, listening_ports, wait_until
 
 pytestmark = pytest.mark.checked
 
@@ -16,7 +16,7 @@ asan = pytest.mark.asan
 NOBODY = 65534
 NO_HOME = {"HOME": "/proc/none", "XDG_CONFIG_HOME": ""}
 ADVICE = "add this line to the job: export TUTTI_SECRET="
-REFUSED = rf"(.*warning: this job was called from 10\.77\.0\.\d by a process that was refused: .*{ADVICE}.*\n)"
+REFUSED = rf"(.*warning: this job was contacted from 10\.77\.0\.\d by a process that was refused: .*{ADVICE}.*\n)"
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def member(build):
 
 
 @pytest.fixture
-def stranger(build, folder):
+def other_user(build, folder):
     """The same program, as another user, whose home is the folder "theirs"."""
     if os.geteuid():
         pytest.skip("only root can act as another user")
@@ -88,15 +88,15 @@ def test_key_follows_the_config_folder(start_rank, folder):
 
 
 @pytest.mark.parametrize("host", [0, 2])
-def test_another_user_is_kept_out(bed, start_rank, stranger, host):
+def test_another_user_is_kept_out(bed, start_rank, other_user, host):
     root = start_rank(0, 0)
-    wait_until(lambda: MEETING_PORT in listening_ports(bed, 0))
-    assert "another user's" in failure(start_rank(1, host, "theirs", stranger, TUTTI_TIMEOUT=1))
+    wait_until(lambda: BOOTSTRAP_PORT in listening_ports(bed, 0))
+    assert "another user's" in failure(start_rank(1, host, "theirs", other_user, TUTTI_TIMEOUT=1))
     assert_right([root, start_rank(1, 1)], REFUSED + "?")
 
 
-def test_another_user_who_comes_first_holds_nobody_up(bed, start_rank, stranger):
-    early = start_rank(1, 0, "theirs", stranger)
+def test_another_user_who_comes_first_holds_nobody_up(bed, start_rank, other_user):
+    early = start_rank(1, 0, "theirs", other_user)
     wait_until(lambda: listening_ports(bed, 0))
     assert_right([start_rank(0, 0), start_rank(1, 0)])
     assert early.output() == ""
@@ -115,14 +115,14 @@ def test_secret_takes_the_place_of_the_file(start_rank, secrets):
     assert_right([start_rank(rank, rank, TUTTI_SECRET=secrets[rank], **NO_HOME) for rank in range(2)])
 
 
-def test_root_is_told_of_a_caller_with_another_secret(start_rank):
+def test_root_is_told_of_a_process_with_another_secret(start_rank):
     for rank in [start_rank(rank, rank, TUTTI_SECRET=rank, TUTTI_TIMEOUT=2) for rank in range(2)]:
         assert "TUTTI_SECRET differs" in failure(rank)
 
 
-def test_key_that_root_makes_in_a_users_home_is_that_users(start_rank, stranger):
+def test_key_that_root_makes_in_a_users_home_is_that_users(start_rank, other_user):
     assert_right([start_rank(rank, rank, "theirs") for rank in range(2)])
-    assert_right([start_rank(rank, rank, "theirs", stranger) for rank in range(2)])
+    assert_right([start_rank(rank, rank, "theirs", other_user) for rank in range(2)])
 
 
 def test_key_may_be_copied_by_hand(start_rank, folder):
@@ -189,14 +189,14 @@ def test_ranks_of_one_launcher_open_ports_when_they_share_no_memory(job, member)
     assert job(7, "sh", "-c", script, *member, env=NO_HOME).stdout.count("right") == 14
 
 
-def test_users_who_share_a_secret_share_a_host(bed, start_rank, stranger):
-    assert_right([start_rank(0, 0, TUTTI_SECRET="both"), start_rank(1, 0, "theirs", stranger, TUTTI_SECRET="both")])
+def test_users_who_share_a_secret_share_a_host(bed, start_rank, other_user):
+    assert_right([start_rank(0, 0, TUTTI_SECRET="both"), start_rank(1, 0, "theirs", other_user, TUTTI_SECRET="both")])
 
 
 def test_jobs_of_one_user_with_one_port_and_different_masters(bed, start_rank):
     """Host 1 has the first job's rank 1, and the second job's root."""
     second = start_rank(0, 1, MASTER_ADDR="host1")
-    wait_until(lambda: MEETING_PORT in listening_ports(bed, 1))
+    wait_until(lambda: BOOTSTRAP_PORT in listening_ports(bed, 1))
     assert_right([start_rank(0, 0), start_rank(1, 1)])
     assert_right([second, start_rank(1, 2, MASTER_ADDR="host1")])
 
@@ -217,22 +217,22 @@ def pair(bed, start, member, folder):
 
 
 @pytest.mark.parametrize("host", [0, 1])
-def test_two_runs_meet_through_an_id(pair, build, host):
+def test_two_runs_connect_through_an_id(pair, build, host):
     for process in pair(host, prefix=[build / "bin/tutti", "run", "-n", 1]):
         assert "paired" in process.finish().stdout
 
 
 @pytest.mark.parametrize("theirs", ["other", ""])
 def test_secret_is_part_of_an_ids_key(pair, theirs):
-    _, visitor = pair(1, envs=({"TUTTI_SECRET": "ours"}, {"TUTTI_SECRET": theirs, "TUTTI_TIMEOUT": 1}))
-    assert "TUTTI_SECRET differs" in failure(visitor)
+    _, joiner = pair(1, envs=({"TUTTI_SECRET": "ours"}, {"TUTTI_SECRET": theirs, "TUTTI_TIMEOUT": 1}))
+    assert "TUTTI_SECRET differs" in failure(joiner)
 
 
-def test_id_does_not_admit_another_user_of_the_host(pair, stranger):
-    _, visitor = pair(0, stranger)
-    assert "it is another user's process" in failure(visitor)
+def test_id_does_not_admit_another_user_of_the_host(pair, other_user):
+    _, joiner = pair(0, other_user)
+    assert "it is another user's process" in failure(joiner)
 
 
-def test_id_and_secret_admit_another_user_of_the_host(pair, stranger):
-    for process in pair(0, stranger, envs=[{"TUTTI_SECRET": "both"}] * 2):
+def test_id_and_secret_admit_another_user_of_the_host(pair, other_user):
+    for process in pair(0, other_user, envs=[{"TUTTI_SECRET": "both"}] * 2):
         assert "paired" in process.finish().stdout

@@ -259,7 +259,7 @@ def test_torchrun_restarts_a_job(bed, run, member, tmp_path):
 def test_torchrun_jobs_on_neighboring_ports(bed, start, member, tmp_path):
     def start_job(port, *steps):
         command = torchrun("--nproc_per_node=2", f"--master_port={port}", f"--log_dir={tmp_path}")
-        return start(*bed.on(0), *command, member, *steps, env=QUICK | {"PYTHONUNBUFFERED": 1})  # it relays "joined"
+        return start(*bed.on(0), *command, member, *steps, env=QUICK | {"PYTHONUNBUFFERED": 1})  # it forwards "joined"
 
     first = start_job(29501, "say=joined", f"await={tmp_path}/go", "sum")
     deadline = time.monotonic() + 120
@@ -358,7 +358,7 @@ def test_pmix_with_no_library(run, build, member, tmp_path):
     assert re.search(r"pmix +off", run(build / "bin/tutti", "info", env={"LD_LIBRARY_PATH": tmp_path}).stdout)
 
 
-GREETING = ["cmd=response_to_init rc=0\n", "cmd=my_kvsname kvsname=store\n"]
+INIT_REPLIES = ["cmd=response_to_init rc=0\n", "cmd=my_kvsname kvsname=store\n"]
 
 
 @pytest.mark.asan
@@ -369,8 +369,8 @@ GREETING = ["cmd=response_to_init rc=0\n", "cmd=my_kvsname kvsname=store\n"]
         (["cmd=response_to_init rc=-1\n"], "refused PMI's cmd=init with rc=-1"),
         (["HTTP/1.1 400\n"], "answered PMI's cmd=init with"),
         (["x" * 5000], "a line of more than 1024 bytes"),
-        ([GREETING[0], f"cmd=my_kvsname kvsname={'x' * 900}\n"], "did not name its PMI store"),
-        ([*GREETING, "cmd=barrier_out\n", "cmd=get_result rc=0 value=abc\n"], "a damaged copy"),
+        ([INIT_REPLIES[0], f"cmd=my_kvsname kvsname={'x' * 900}\n"], "did not name its PMI store"),
+        ([*INIT_REPLIES, "cmd=barrier_out\n", "cmd=get_result rc=0 value=abc\n"], "a damaged copy"),
     ],
 )
 def test_pmi_server_that_misbehaves(start, member, replies, message):

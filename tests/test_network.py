@@ -14,7 +14,7 @@ from beds import MASTER_PORT, Bed
 pytestmark = pytest.mark.checked
 
 asan = pytest.mark.asan
-MEETING_PORT = MASTER_PORT + 1
+BOOTSTRAP_PORT = MASTER_PORT + 1
 QUICK = {"TUTTI_TIMEOUT": 30}
 
 
@@ -111,7 +111,7 @@ def test_32_hosts_start_with_few_connections(make_bed, start_rank, tmp_path):
     bed = make_bed(32)
     steps = ["say=joined", f"await={tmp_path}/go", "sum"]
     ranks = [start_rank(bed, rank, 32, *steps) for rank in range(31)]
-    # While the last is awaited, the others hang in a tree. The root's own rank comes over a Unix socket.
+    # While the last is awaited, the others wait in a tree. The root's own rank comes over a Unix socket.
     wait_until(lambda: sum(counts := [connections(bed, host) for host in range(31)]) >= 2 * 30 and max(counts) <= 10)
     ranks.append(start_rank(bed, 31, 32, *steps))
     wait_until(lambda: all("joined" in rank.output() for rank in ranks))
@@ -179,7 +179,7 @@ def test_job_on_one_host_sends_nothing_to_the_network(make_bed, check, transport
     bed.shell(0, "ip route add default via 10.77.0.254")
     check(bed, per_host=6, TUTTI_TRANSPORTS=transports)
     assert bed.sent(0) == 0
-    assert transports == "tcp" or bed.sent(0, "lo") < 10000  # knocks on a root that is not there yet
+    assert transports == "tcp" or bed.sent(0, "lo") < 10000  # tries to connect to a root that is not there yet
 
 
 # ---- A late root ----
@@ -188,7 +188,7 @@ def test_job_on_one_host_sends_nothing_to_the_network(make_bed, check, transport
 @asan
 def test_root_starts_late(make_bed, start_rank):
     bed = make_bed(3)
-    filter_packets(bed, 0, f"tcp dport {MEETING_PORT} counter")
+    filter_packets(bed, 0, f"tcp dport {BOOTSTRAP_PORT} counter")
     others = [start_rank(bed, rank, 3) for rank in (1, 2)]
     wait_until(lambda: counted(bed, 0) > 10)
     assert_right([start_rank(bed, 0, 3), *others])
@@ -223,15 +223,15 @@ def test_root_never_resolves(make_bed, start_rank):
 def test_root_never_comes(make_bed, start_rank):
     message = failure(start_rank(make_bed(2, ipv6=True), 1, 2, TUTTI_TIMEOUT=1))
     assert "rank 0" in message
-    assert f"10.77.0.1:{MEETING_PORT}: refused" in message
-    assert f"[fd77::1]:{MEETING_PORT}: refused" in message
+    assert f"10.77.0.1:{BOOTSTRAP_PORT}: refused" in message
+    assert f"[fd77::1]:{BOOTSTRAP_PORT}: refused" in message
 
 
 # ---- Settings ----
 
 
 @pytest.fixture(scope="module")
-def crowded_host():
+def many_interfaces():
     with Bed(1, ipv6=True) as bed:
         add_interface(bed, 0, "docker0", "172.17.0.1/16")
         add_interface(bed, 0, "eth1", "10.1.0.1/24", "10.1.0.2/24", "10.1.0.3/24")
@@ -245,7 +245,7 @@ def crowded_host():
 
 @asan
 @pytest.mark.parametrize(
-    ("setting", "offer"),
+    ("setting", "advertised"),
     [
         ("", "10.2.0.1 10.77.0.1 fd77::1 10.1.0.1 10.10.0.1 10.1.0.2"),
         ("eth1", "10.1.0.1 10.10.0.1 10.1.0.2 10.1.0.3"),
@@ -258,24 +258,26 @@ def crowded_host():
         ("bmc", "169.254.3.1"),
     ],
 )
-def test_offered_addresses(crowded_host, run, build, setting, offer):
-    info = run(*crowded_host.on(0), build / "bin/tutti", "info", env={"TUTTI_SOCKET_IFNAME": setting}).stdout
-    choices = sorted((place, ip) for ip, place in re.findall(r"address (\S+)\s+\S+\s+\W*offered as choice (\d)", info))
-    assert [ip for _, ip in choices] == offer.split()
+def test_advertised_addresses(many_interfaces, run, build, setting, advertised):
+    info = run(*many_interfaces.on(0), build / "bin/tutti", "info", env={"TUTTI_SOCKET_IFNAME": setting}).stdout
+    choices = sorted(
+        (place, ip) for ip, place in re.findall(r"address (\S+)\s+\S+\s+\W*advertised as choice (\d)", info)
+    )
+    assert [ip for _, ip in choices] == advertised.split()
 
 
 @pytest.mark.parametrize(
     ("setting", "message"),
     [("=eth", "eth0 (10.77.0.1)"), ("eth2", "eth2 (the link is down)"), ("eth,^docker", "^ must come first")],
 )
-def test_bad_interface_names(crowded_host, start_rank, setting, message):
-    error = failure(start_rank(crowded_host, 0, 2, TUTTI_SOCKET_IFNAME=setting))
+def test_bad_interface_names(many_interfaces, start_rank, setting, message):
+    error = failure(start_rank(many_interfaces, 0, 2, TUTTI_SOCKET_IFNAME=setting))
     assert f'TUTTI_SOCKET_IFNAME is "{setting}"' in error
     assert message in error
 
 
-def test_bad_interface_name_is_blamed_on_the_alias_that_gave_it(crowded_host, start_rank):
-    assert 'NCCL_SOCKET_IFNAME is "none"' in failure(start_rank(crowded_host, 0, 2, NCCL_SOCKET_IFNAME="none"))
+def test_bad_interface_name_is_blamed_on_the_alias_that_gave_it(many_interfaces, start_rank):
+    assert 'NCCL_SOCKET_IFNAME is "none"' in failure(start_rank(many_interfaces, 0, 2, NCCL_SOCKET_IFNAME="none"))
 
 
 @pytest.mark.parametrize("deaf", [0, 1])
@@ -287,7 +289,7 @@ def test_hosts_without_tcp_blame_the_setting(make_bed, start_rank, deaf):
         assert f"{cause}memory with rank {1 - deaf} (host host{1 - deaf})" in failure(rank)
 
 
-def test_hosts_that_offer_only_loopback_blame_the_setting(make_bed, start_rank):
+def test_hosts_that_advertise_only_loopback_blame_the_setting(make_bed, start_rank):
     bed = make_bed(2)
     for rank in [start_rank(bed, rank, 2, NCCL_SOCKET_IFNAME="lo") for rank in bed.hosts]:
         assert "SOCKET_IFNAME setting names only loopback" in failure(rank)
@@ -305,7 +307,7 @@ def test_data_takes_the_named_interface(make_bed, check):
 def test_port_range_behind_a_firewall(make_bed, check):
     bed = make_bed(3)
     for host in bed.hosts:
-        allowed = f"tcp dport {{ {MEETING_PORT}, 50000-50001 }} accept"
+        allowed = f"tcp dport {{ {BOOTSTRAP_PORT}, 50000-50001 }} accept"
         filter_packets(bed, host, allowed, "iifname eth0 tcp flags syn / syn,ack counter drop")
     check(bed, TUTTI_PORT_RANGE="50000-50001")
     assert [counted(bed, host) for host in bed.hosts] == [0, 0, 0]
@@ -415,22 +417,22 @@ def test_rank_of_another_job_is_kept_out(make_bed, start_rank, other):
     bed = make_bed(2)
     ours = {"TUTTI_SECRET": "ours", "TORCHELASTIC_RUN_ID": "ours"}
     root = start_rank(bed, 0, 2, **ours)
-    wait_until(lambda: MEETING_PORT in listening_ports(bed, 0))
+    wait_until(lambda: BOOTSTRAP_PORT in listening_ports(bed, 0))
     assert "another secret" in failure(start_rank(bed, 1, 2, TUTTI_TIMEOUT=1, **ours | other))
     assert_right([root, start_rank(bed, 1, 2, **ours)])
 
 
-def test_meeting_port_is_taken(make_bed, start_rank):
+def test_bootstrap_port_is_taken(make_bed, start_rank):
     bed = make_bed(2)
     root = start_rank(bed, 0, 2)
-    wait_until(lambda: MEETING_PORT in listening_ports(bed, 0))
+    wait_until(lambda: BOOTSTRAP_PORT in listening_ports(bed, 0))
     assert "TUTTI_MASTER_PORT" in failure(start_rank(bed, 0, 2, TUTTI_SECRET="theirs"))
     assert_right([root, start_rank(bed, 1, 2)])
 
 
 @asan
-@pytest.mark.parametrize("part", ["stranger", "guests", "elder", "stream", "lane", "outsider"])
+@pytest.mark.parametrize("part", ["handshake", "joins", "bad_root", "channel", "fifo", "outsider"])
 def test_fuzz(make_bed, run, build, seed, full, part):
     command = [sys.executable, Path(__file__).with_name("fuzz.py"), build / "tests/echo", part, seed]
-    cases = 3 if part == "outsider" else 2000 if full else 300 if part in ("stranger", "guests") else 50
+    cases = 3 if part == "outsider" else 2000 if full else 300 if part in ("handshake", "joins") else 50
     assert run(*make_bed(1).on(0), *command, cases, timeout=600 if full else 60).stderr == ""

@@ -148,8 +148,8 @@ CANNOT_TALK = "a version of Tutti that cannot talk to this one"
 
 
 def rank_of_two(rank, port, timeout):
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "TUTTI_MASTER_PORT": port}
-    return meeting | {"RANK": rank, "WORLD_SIZE": 2, "TUTTI_SECRET": os.getpid(), "TUTTI_TIMEOUT": timeout}
+    master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "TUTTI_MASTER_PORT": port}
+    return master | {"RANK": rank, "WORLD_SIZE": 2, "TUTTI_SECRET": os.getpid(), "TUTTI_TIMEOUT": timeout}
 
 
 def answer_as_another_version(rank, *servers):
@@ -210,7 +210,7 @@ def test_rank_0_says_that_another_version_has_called(build, start):
                 connection.recv(72)
             time.sleep(0.05)
     assert rank.returncode == 1
-    assert f"1 of 2 never came; the meeting's root was called from 127.0.0.1 by {CANNOT_TALK}" in rank.output(2)
+    assert f"1 of 2 never came; the bootstrap root was contacted from 127.0.0.1 by {CANNOT_TALK}" in rank.output(2)
 
 
 # ---- install.sh ----

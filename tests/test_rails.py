@@ -132,7 +132,7 @@ def test_interfaces_near_the_rank_come_first(run, build, core):
             folder = f"/sys/class/net/eth{rail}/device"
             bed.shell(0, f"mkdir -p {folder}; echo {mask} >{folder}/local_cpus")
         info = run(*bed.on(0), "taskset", "-c", cores[core], build / "bin/tutti", "info").stdout
-    assert re.search(rf"eth{core}\W+offered as choice 1", info)
+    assert re.search(rf"eth{core}\W+advertised as choice 1", info)
 
 
 # ---- Failover ----

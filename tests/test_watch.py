@@ -51,11 +51,11 @@ def tutti(build, run):
 
 @pytest.fixture
 def play(build, start, tmp_path):
-    """play(ranks, scene, ...) starts engine/patient.c, and gives the job once all ranks are up, with their `pids`."""
+    """play(ranks, scene, ...) starts engine/symptoms.c, and gives the job once all ranks are up, with their `pids`."""
 
     def play(ranks, *scene, **settings):
         env = {"TMPDIR": tmp_path} | {f"TUTTI_{name.upper()}": value for name, value in settings.items()}
-        job = start(build / "bin/tutti", "run", "-n", ranks, "--keep-going", build / "tests/patient", *scene, env=env)
+        job = start(build / "bin/tutti", "run", "-n", ranks, "--keep-going", build / "tests/symptoms", *scene, env=env)
         until(lambda: job.output().count("ready") == ranks, lambda: job.output(2))
         job.pids = {int(rank): int(pid) for rank, pid in re.findall(r"ready (\d+) (\d+)", job.output())}
         return job
@@ -177,7 +177,7 @@ def test_a_slow_disk_does_not_hide_the_chain(play):
 def test_init_names_the_ranks_that_never_came(build, start, status):
     env = {"WORLD_SIZE": 4, "MASTER_ADDR": "host0", "MASTER_PORT": 29500, "TUTTI_STALL": 0.5}
     with Bed(1) as bed:
-        ranks = [start(*bed.on(0), build / "tests/patient", "late", env=env | {"RANK": rank}) for rank in (0, 2)]
+        ranks = [start(*bed.on(0), build / "tests/symptoms", "late", env=env | {"RANK": rank}) for rank in (0, 2)]
         until(lambda: "init: after 0.5 s, ranks 1,3 of 4 never came" in ranks[0].output(2))
         job = status(ranks[1].pid, "stalled", lambda *words: start(*bed.on(0), build / "bin/tutti", *words).finish())
         assert "ranks 1,3 of 4 never came" in job["verdict"]
@@ -195,13 +195,13 @@ def test_a_rank_that_comes_just_after_a_death_in_init_is_told_of_it(build, start
         root, victim = join(0), join(2)
         status = [*bed.on(0), build / "bin/tutti", "status"]
         until(lambda: "rank 1 of 3 never came" in start(*status, root.pid).finish(check=False).stdout)
-        root.send_signal(signal.SIGSTOP)  # so that it finds the death and the latecomer's call together
+        root.send_signal(signal.SIGSTOP)  # so that it finds the death and the late rank's connection together
         victim.kill()
         victim.wait()
-        latecomer = join(1)
+        late = join(1)
         until(lambda: bed.shell(1, "ss -Htn state established"))
         root.send_signal(signal.SIGCONT)
-        for survivor in root, latecomer:
+        for survivor in root, late:
             assert f"init: rank 2 (host host2, pid {victim.pid}) exited" in survivor.finish(check=False).stderr
 
 
@@ -215,13 +215,13 @@ def test_a_rank_that_comes_just_after_a_death_in_init_is_told_of_it(build, start
     ids=["known", "unknown"],
 )
 def test_a_rank_that_comes_after_the_roots_death(play, memory, wanted):
-    job = play(3, "latecomer", memory, socket_ifname="lo")
+    job = play(3, "late-join", memory, socket_ifname="lo")
     for lines, victim in enumerate([2, 0], 1):
         until(lambda lines=lines: [len(told(job.output()).get(rank, [])) for rank in (0, 1)] == [lines] * 2)
         os.kill(job.pids[victim], signal.SIGKILL)
     until(lambda: not os.path.exists(f"/proc/{job.pids[0]}"))
     os.kill(job.pids[1], signal.SIGUSR1)
-    assert re.fullmatch(f"init: the meeting's root{wanted}", told(job.finish(check=False).stdout)[1][2])
+    assert re.fullmatch(f"init: the bootstrap root{wanted}", told(job.finish(check=False).stdout)[1][2])
 
 
 # ---- Recovery ----
@@ -366,7 +366,7 @@ def test_status_and_top_reach_other_hosts(build, start, status):
         def there(*words):
             return start(*bed.on(0), build / "bin/tutti", *words).finish()
 
-        ranks = bed.start_ranks(start, build / "tests/patient", "work", per_host=2)
+        ranks = bed.start_ranks(start, build / "tests/symptoms", "work", per_host=2)
         until(lambda: all("ready" in rank.output() for rank in ranks))
         answer = status(ranks[0].pid, "healthy", there)
         assert [rank["host"] for rank in answer["ranks"]] == [f"host{rank // 2}" for rank in range(6)]
@@ -406,7 +406,7 @@ def test_a_rail_that_is_down_and_then_rejoins(build, start):
         def faults(*words):
             return re.findall(r"^rail (\w+): (\w+ of \w+) \(tcp\), to (?:host\d(?:, )?)+", there(*words), re.M)
 
-        ranks = bed.start_ranks(start, build / "tests/patient", "work", per_host=2)
+        ranks = bed.start_ranks(start, build / "tests/symptoms", "work", per_host=2)
         until(lambda: all("ready" in rank.output() for rank in ranks))
         until(lambda: len(heard_on_eth1()) == 6, heard_on_eth1)  # a rail that has yet to connect cannot fail
         await_peers(None)
@@ -437,12 +437,12 @@ def test_other_users_get_nothing(build, play, start):
         start(build / "bin/tutti", "status", job.pids[0])
         question = decoy.recv(4096)
 
-    def is_answered(user, patience):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as caller:
-            caller.bind("")
+    def is_answered(user, timeout):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as client:
+            client.bind("")
             credentials = (socket.SOL_SOCKET, socket.SCM_CREDENTIALS, struct.pack("iII", os.getpid(), user, user))
-            caller.sendmsg([question], [credentials], 0, "\0" + name)
-            return bool(select.select([caller], [], [], patience)[0])
+            client.sendmsg([question], [credentials], 0, "\0" + name)
+            return bool(select.select([client], [], [], timeout)[0])
 
     assert is_answered(0, 30)
     assert not is_answered(12345, 0.5)
@@ -492,8 +492,8 @@ def test_prometheus_text(play, tutti):
 
 @pytest.mark.parametrize(("ranks", "count"), [(7, 100000), (33, 1)], ids=["chain", "sections"])
 def test_top_sees_past_the_ranks_in_between(build, start, tutti, ranks, count):
-    patient = ["env", "HWLOC_SYNTHETIC=core:64 pu:1", build / "tests/patient", "lag", count]
-    job = start(build / "bin/tutti", "run", "-n", ranks, *patient)
+    symptoms = ["env", "HWLOC_SYNTHETIC=core:64 pu:1", build / "tests/symptoms", "lag", count]
+    job = start(build / "bin/tutti", "run", "-n", ranks, *symptoms)
     until(lambda: job.output().count("ready") == ranks, lambda: job.output(2))
     pid = re.search(r"ready 0 (\d+)", job.output())[1]
     until(lambda: re.search(r"most waited for: rank 2\b", tutti("top", "--frames", 1, pid).stdout))

@@ -33,7 +33,7 @@ static void collect(const tutti_fact *fact, void *context)
                                              "TUTTI_TRACE",  "compiler",     "available"};
     struct host_info *info = context;
     if (starts_with(fact->name, "address ") &&
-        (starts_with(fact->note, "offered") || !json_object_get(info->addresses, fact->value)))
+        (starts_with(fact->note, "advertised") || !json_object_get(info->addresses, fact->value)))
         json_object_set_new(info->addresses, fact->value, cli_json_string(fact->note));
     json_object_set_new(info->notes, fact->name, cli_json_string(fact->note));
     for (size_t i = 0; i < CLI_COUNT(may_differ); i++)
@@ -106,13 +106,13 @@ static void check_interfaces(json_t *findings, struct host_info *info)
 {
     int socket_fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     for (void *at = json_object_iter(info->addresses); at; at = json_object_iter_next(info->addresses, at)) {
-        if (!starts_with(json_string_value(json_object_iter_value(at)), "offered"))
+        if (!starts_with(json_string_value(json_object_iter_value(at)), "advertised"))
             continue;
         struct ifreq request = {0};
         snprintf(request.ifr_name, sizeof request.ifr_name, "%s", json_object_iter_key(at));
         ioctl(socket_fd, SIOCGIFMTU, &request);
-        add_finding(findings, LEVEL_OK, "interface", "", "%s is offered to other hosts, with MTU %d", request.ifr_name,
-                    request.ifr_mtu);
+        add_finding(findings, LEVEL_OK, "interface", "", "%s is advertised to other hosts, with MTU %d",
+                    request.ifr_name, request.ifr_mtu);
         if (!json_object_get(info->facts, "MTU"))
             json_object_set_new(info->facts, "MTU", json_sprintf("%d", request.ifr_mtu));
     }
@@ -121,7 +121,7 @@ static void check_interfaces(json_t *findings, struct host_info *info)
         add_finding(
             findings, LEVEL_WARNING, "interface",
             "A job on one host needs none. For more, see TUTTI_SOCKET_IFNAME, and the addresses in `tutti info`.",
-            "no interface can be offered to other hosts");
+            "no interface can be advertised to other hosts");
 }
 
 /* "12.4" is 1204. */

@@ -206,7 +206,7 @@ static const struct setting table[] = {
     {"TUTTI_PORT_RANGE", FIELD(port_range), PORT_RANGE, NULL, "",
      "The ports that processes may listen on, one each, like 50000-50100. Any free port by default."},
     {"TUTTI_MASTER_PORT", FIELD(master_port), PORT, NULL, "",
-     "The port on MASTER_ADDR where the world's ranks meet. The one after MASTER_PORT by default."},
+     "The port on MASTER_ADDR for the world's bootstrap. The one after MASTER_PORT by default."},
     {"TUTTI_SECRET", FIELD(secret), SECRET, NULL, "",
      "Random text that all ranks share, and that keeps others out in place of the key file. With none, anybody may "
      "join."},

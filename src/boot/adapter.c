@@ -118,7 +118,7 @@ void adapters_describe(const struct settings *settings, fact_visitor *visit, voi
         const char *skip_reason = read_port(ports.gl_pathv[i], settings, &adapter);
         snprintf(name, sizeof name, "RDMA port %s", adapter.name);
         if (skip_reason)
-            snprintf(note, sizeof note, "not offered: it %s", skip_reason);
+            snprintf(note, sizeof note, "not used: it %s", skip_reason);
         visit(&(tutti_fact){"topology", name, adapter.is_distant ? "distant" : "near", note}, context);
     }
     globfree(&ports);

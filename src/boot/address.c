@@ -383,11 +383,11 @@ void addresses_describe(const char *list, fact_visitor *visit, void *context)
     for (const struct interface_address *entry = interfaces.entries; entry < interfaces.end; entry++) {
         char ip[INET6_ADDRSTRLEN], name[sizeof "address " + sizeof ip], note[128];
         snprintf(name, sizeof name, "address %s", address_ip_text(&entry->ip, ip));
-        snprintf(note, sizeof note, "not offered: %s",
-                 entry->skip_reason ? entry->skip_reason : "better ones fill the offer");
+        snprintf(note, sizeof note, "not advertised: %s",
+                 entry->skip_reason ? entry->skip_reason : "better ones fill the list");
         for (int index = 0; entry->is_advertised && index < interfaces.advertised.count; index++)
             if (IN6_ARE_ADDR_EQUAL(&interfaces.advertised.ips[index], &entry->ip))
-                snprintf(note, sizeof note, "offered as choice %d", index + 1);
+                snprintf(note, sizeof note, "advertised as choice %d", index + 1);
         visit(&(tutti_fact){"topology", name, entry->interface, note}, context);
     }
     free(interfaces.entries);

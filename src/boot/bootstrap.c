@@ -237,7 +237,7 @@ static void fail_for_parent(struct timer *timer)
 static void fail_edge(struct edge *edge, const char *reason)
 {
     struct bootstrap *bootstrap = container_of(edge->node, struct bootstrap, node); /* only if the node is a rank */
-    char who[ERROR_BYTES] = "the meeting's root", earlier[ERROR_BYTES] = "";
+    char who[ERROR_BYTES] = "the bootstrap root", earlier[ERROR_BYTES] = "";
     bool is_named =
         edge->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
     if (edge->rank != NO_RANK)
@@ -266,7 +266,7 @@ static struct message *read_message(struct edge *from, void *data, size_t bytes)
         fail_edge(from, from->conn->reason == CONN_UNREACHABLE ? "went silent" : "exited");
     else if (bytes < sizeof *message || !peer_info_validate(&message->entry.info) ||
              (message->kind == MESSAGE_FAIL && !is_error(message->size)))
-        fail_edge(from, "sent nonsense");
+        fail_edge(from, "sent an invalid message");
     else if (message->kind != MESSAGE_FAIL)
         return message;
     else
@@ -294,7 +294,7 @@ static void report_missing(struct timer *timer)
     if (conns->key_file_refusals != root->refusals_before &&
         ++root->ticks_without_key * report_seconds > keyless_seconds) {
         node_fail(&root->node,
-                  fail(TUTTI_ERR_SETTING, "init: the meeting's root was called from %s", conns->last_refusal));
+                  fail(TUTTI_ERR_SETTING, "init: the bootstrap root was contacted from %s", conns->last_refusal));
         return;
     }
     int state = root->attached + (*conns->last_refusal != '\0');
@@ -306,7 +306,7 @@ static void report_missing(struct timer *timer)
         text_append_ranks(text, sizeof text, missing, size);
         text_append(text, sizeof text, " of %d never came", size);
         if (*conns->last_refusal)
-            text_append(text, sizeof text, "; the meeting's root was called from %s", conns->last_refusal);
+            text_append(text, sizeof text, "; the bootstrap root was contacted from %s", conns->last_refusal);
         send_down(&root->node, MESSAGE_MISSING, root_rank(root), text, strlen(text));
         root->reported_state = state;
     }
@@ -355,7 +355,7 @@ static void handle_port(struct root *root, struct edge *from, const struct messa
 {
     if (root->attached < root->node.size || message->rank < 0 || message->rank >= root->node.size ||
         message->entry.info.process != root->table[message->rank].info.process) {
-        fail_edge(from, "sent nonsense");
+        fail_edge(from, "sent an invalid message");
         return;
     }
     root->table[message->rank].info = message->entry.info;
@@ -388,7 +388,7 @@ static void on_child(struct conn *conn, void *data, size_t bytes)
     } else if (message->kind == MESSAGE_PORT) {
         send_up(container_of(node, struct bootstrap, node), message);
     } else {
-        fail_edge(child, "sent nonsense");
+        fail_edge(child, "sent an invalid message");
     }
 }
 
@@ -423,7 +423,7 @@ static tutti_status add_to_table(struct root *root, const struct message *join)
                     join->rank, info->host, info->pid, join->size, root->join_order[0], root->node.size);
     const struct peer_info *duplicate = &root->table[join->rank].info;
     if (duplicate->process)
-        return fail(TUTTI_ERR_MISMATCH, "init: two callers gave the rank %d (host %s, pid %d, and host %s, pid %d)",
+        return fail(TUTTI_ERR_MISMATCH, "init: two processes gave the rank %d (host %s, pid %d, and host %s, pid %d)",
                     join->rank, duplicate->host, duplicate->pid, info->host, info->pid);
     root->join_order[root->joined++] = join->rank;
     root->table[join->rank] = join->entry;
@@ -538,8 +538,9 @@ static tutti_status root_open(struct engine *engine, const struct bootstrap_id *
         return TUTTI_OK;
     /* The Unix socket opens first, so that no rank of this host joins over TCP in between. */
     if (!listener_open_local(engine, &root->local, bootstrap_id_local_name(engine, id, root->node.key)))
-        fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot open the meeting's Unix socket, which another job on the same port "
-                               "may have (TUTTI_MASTER_PORT chooses another): %m");
+        fail(TUTTI_ERR_SYSTEM,
+             "init: rank 0 cannot open the bootstrap's Unix socket, which another job on the same port "
+             "may have (TUTTI_MASTER_PORT chooses another): %m");
     else if (port && !listener_open_tcp(engine, &root->tcp, &port))
         fail(TUTTI_ERR_SYSTEM, "init: rank 0 cannot listen on port %d (TUTTI_MASTER_PORT chooses another): %m", port);
     else
@@ -558,7 +559,7 @@ static void handle_table(struct bootstrap *bootstrap, struct edge *from, struct 
     for (int rank = 0; is_valid && rank < node->size; rank++)
         is_valid = peer_info_validate(&table[rank].info);
     if (!is_valid) {
-        fail_edge(from, "sent nonsense");
+        fail_edge(from, "sent an invalid message");
         return;
     }
     listener_close(&bootstrap->election);
@@ -597,7 +598,7 @@ static void on_upstream(struct conn *conn, void *data, size_t bytes)
         disconnect(upstream);
         if (bootstrap->id.process)
             node_fail(&bootstrap->node,
-                      fail(TUTTI_ERR_USAGE, "init: the meeting is over; an id makes one communicator only"));
+                      fail(TUTTI_ERR_USAGE, "init: the bootstrap is over; an id makes one communicator only"));
         else
             connect_to_root(bootstrap, bootstrap->node.own.host);
         return;
@@ -624,7 +625,7 @@ static void on_upstream(struct conn *conn, void *data, size_t bytes)
     } else if (message->kind == MESSAGE_TABLE) {
         handle_table(bootstrap, upstream, (struct bootstrap_entry *)(message + 1), tail_bytes);
     } else if (message->kind != MESSAGE_ATTACHED) {
-        fail_edge(upstream, "sent nonsense");
+        fail_edge(upstream, "sent an invalid message");
     }
 }
 
@@ -636,7 +637,7 @@ static void on_upstream_connected(void *owner, enum connect_result result, struc
     if (result == CONNECT_DENIED && upstream == &bootstrap->root) {
         connector_describe(bootstrap->connector, reason, sizeof reason);
         node_fail(&bootstrap->node, fail(TUTTI_ERR_SETTING, "init: %s does not admit this process: %s",
-                                         bootstrap->id.process ? "the meeting's root" : "rank 0", reason));
+                                         bootstrap->id.process ? "the bootstrap root" : "rank 0", reason));
         return;
     }
     if (result != CONNECT_OPEN) {
@@ -744,7 +745,7 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
         text_append(text, capacity, "%s", bootstrap->node.text);
     } else if (bootstrap->connector) {
         if (upstream->rank == NO_RANK)
-            text_append(text, capacity, "the meeting's root does not answer: ");
+            text_append(text, capacity, "the bootstrap root does not answer: ");
         else
             text_append(text, capacity, "rank %d %s: ", upstream->rank,
                         upstream == &bootstrap->root ? "never came, or cannot be reached" : "does not answer");
@@ -752,7 +753,7 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
     } else {
         text_append(text, capacity, "%s",
                     bootstrap->election_conn ? "the first rank on this host does not answer"
-                                             : "the meeting's root has not said who is missing");
+                                             : "the bootstrap root has not said who is missing");
     }
 }
 

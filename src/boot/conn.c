@@ -80,7 +80,7 @@ static void note_other_key_file(const struct conn *conn)
     if (IN6_ARE_ADDR_EQUAL(&own, &conn->ip))
         return;
     if (!engine->boot->conns.has_warned)
-        log_later(LOG_WARN, "this job was called from %s", engine->boot->conns.last_refusal);
+        log_later(LOG_WARN, "this job was contacted from %s", engine->boot->conns.last_refusal);
     engine->boot->conns.has_warned = true;
     engine->boot->conns.key_file_refusals += *engine->boot->keys.file.error != '\0';
 }

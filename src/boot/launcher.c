@@ -150,7 +150,7 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
 
     if (prefers_variables(started, has_pmi || has_pmix))
         return use_variables(launcher);
-    /* If both protocols are offered, prefer the inner launcher's to srun's. A PMI_FD without PMI_SIZE comes from `tutti
+    /* If both protocols are present, prefer the inner launcher's to srun's. A PMI_FD without PMI_SIZE comes from `tutti
      * run`, and is meant for other MPI libraries. */
     if (has_pmix && (!has_pmi || !is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE"))) {
         launcher->name = "PMIx";

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-_Static_assert(sizeof(struct peer_info) == 256, "a card has no padding, and changes only with the wire's version");
+_Static_assert(sizeof(struct peer_info) == 256, "peer info has no padding, and changes only with WIRE_VERSION");
 
 uint64_t random_word(void)
 {

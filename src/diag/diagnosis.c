@@ -64,13 +64,14 @@ static void cancel_query(struct diagnosis *diagnosis)
 
 static void start_query(struct diag_comm *comm, enum query_purpose purpose, double timeout, query_handler *handler)
 {
+    struct engine *engine = comm->team->engine;
     struct diagnosis *diagnosis = &comm->diagnosis;
     struct report_options options = {.around = diagnosis->number, .depth = RECORDER_DEPTH, .max_idle_comms = 8};
     cancel_query(diagnosis);
     diagnosis->purpose = purpose;
-    diagnosis->queried_at[purpose] = engine_now(comm->team->engine);
+    diagnosis->queried_at[purpose] = engine_now(engine);
     if (purpose != QUERY_FAILURE)
-        note_recent_query(comm->team->engine->diag->recent, comm->id, engine_now(comm->team->engine));
+        note_recent_query(engine->diag->recent, comm->id, engine_now(engine));
     diagnosis->query = query_start(comm, &options, purpose, timeout, handler, comm);
 }
 
@@ -424,8 +425,9 @@ void diag_receive(struct diag_comm *comm, const struct control_message *message,
 
 void diag_comm_open(struct diag_comm *comm)
 {
-    list_append(&comm->team->engine->diag->comms, &comm->in_all);
-    comm->serial = comm->team->engine->diag->last_serial = comm->team->engine->diag->last_serial % UINT32_MAX + 1;
+    struct diag *diag = comm->team->engine->diag;
+    list_append(&diag->comms, &comm->in_all);
+    comm->serial = diag->last_serial = diag->last_serial % UINT32_MAX + 1;
 }
 
 void diag_note_creation(struct diag_comm *comm, const char *awaited)

@@ -18,16 +18,13 @@ struct job {
 
 /* ---- Gathering ---- */
 
-static bool has_answered(const struct report *report)
-{
-    return !report->rank_count || report->ranks->presence == PRESENT;
-}
-
 static bool has_process(const struct snapshot *snapshot, uint64_t process, bool must_have_answered)
 {
-    for (size_t i = 0; i < snapshot->count; i++)
-        if (snapshot->reports[i]->id.process == process && (!must_have_answered || has_answered(snapshot->reports[i])))
+    snapshot_for_each(status, snapshot)
+    {
+        if (status->report->id.process == process && (!must_have_answered || status->presence == PRESENT))
             return true;
+    }
     return false;
 }
 

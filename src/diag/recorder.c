@@ -6,7 +6,7 @@
 static const double burst_seconds = 40e-6; /* the aim between timed calls: the clock then costs 0.1% */
 enum { LONGEST_STRIDE = 96, TIMED = 1 << 24 };
 
-_Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "the kinds of act have one number each");
+_Static_assert((int)RECORD_FINALIZE < (int)RECORD_VARIED, "record kinds must not overlap");
 
 void history_set_time(struct history *history, uint64_t number, double start, double end)
 {

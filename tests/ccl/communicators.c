@@ -137,7 +137,7 @@ void test_nonblocking(void)
         OK(settle(comms[i]));
     use_and_destroy_together(comms, EACH * size);
 
-    OK(ncclGetUniqueId(&id)); /* for a meeting to which nobody else comes */
+    OK(ncclGetUniqueId(&id)); /* for a bootstrap that no other rank joins */
     CHECK(ncclCommInitRankConfig(&comm, 2, id, 0, &config) == ncclInProgress);
     OK(ncclCommAbort(comm));
 }
@@ -151,7 +151,7 @@ void test_scalable(void)
     OK(ncclCommInitRankScalable(&comm, size, rank, 2, ids, NULL));
     check_comm(comm, rank, size);
     OK(ncclCommDestroy(comm));
-    FAILS(ncclCommInitRank(&comm, 2, ids[1], rank % 2), ncclInvalidUsage, "the meeting is over");
+    FAILS(ncclCommInitRank(&comm, 2, ids[1], rank % 2), ncclInvalidUsage, "the bootstrap is over");
     barrier();
 }
 

@@ -87,7 +87,7 @@ static bool may_be_inquiring(void)
     return before < inquiry_ends;
 }
 
-/* Tells whether it has allocated nothing. Only a long wait on some rank excuses anything else. */
+/* Whether the call allocated nothing. An allocation is excused only if some rank had a long wait. */
 static bool try_size(tutti_comm *world, uint32_t *send, uint32_t *recv, size_t count)
 {
     enum { ROUNDS = 5 };

@@ -1,7 +1,7 @@
 /* One run of the fault test: faults SEED FAULT HOSTS VICTIM SECOND_VICTIM
  *
  * The ranks make random calls and check every result, until the victim's fault ends that. Each prints the errors that
- * it gets, for test_faults.py to judge. The survivors then shrink, check a sum, and check that nothing has leaked. */
+ * it gets, for test_faults.py to check. The survivors then shrink, check a sum, and check that nothing has leaked. */
 #include "harness.h"
 
 #include <dirent.h>
@@ -15,7 +15,7 @@ enum { MOST_RANKS = 16, MOST_COUNT = 1 << 16, MOST_CALLS_BEFORE = 40, CALLS_AFTE
 enum fault { KILL, EXIT, STOP, PAUSE, CUT, MISLEAD, FAULTS };
 static const char *const fault_names[] = {"kill", "exit", "stop", "pause", "cut", "mislead"};
 
-/* The rooted ones and the reductions each adjoin. */
+/* The rooted calls are contiguous, and so are the reductions. */
 enum kind {
     BARRIER,
     BROADCAST,
@@ -98,7 +98,7 @@ static void distort(struct call *call, int size, uint64_t how)
 
 /* ---- Calls and their results ---- */
 
-/* It depends on all arguments, so that no data from an unlike call can pass for the right result. */
+/* The input depends on all arguments, so that data from a mismatched call cannot pass for the right result. */
 static uint32_t input(const struct call *call, int rank, size_t index)
 {
     uint64_t form = call->kind + 16 * (call->type + 16 * (call->op + 16 * ((uint64_t)call->root + 16 * call->count)));
@@ -145,8 +145,8 @@ static tutti_status pass_along(tutti_comm *comm, size_t count, tutti_request **r
     return tutti_group_end(request);
 }
 
-/* Nothing tells the others of a rank that dies before it has come, so they need a deadline. */
-static tutti_status meet_again(tutti_comm *comm, tutti_comm **made)
+/* Nothing tells the others of a rank that dies before it has joined, so they need a deadline. */
+static tutti_status init_again(tutti_comm *comm, tutti_comm **made)
 {
     int rank = tutti_comm_rank(comm), size = tutti_comm_size(comm), root = (run.victim + 1) % size;
     tutti_request *request;
@@ -154,7 +154,7 @@ static tutti_status meet_again(tutti_comm *comm, tutti_comm **made)
     if (rank == root)
         OK(tutti_id_create(&own));
     tutti_status status = tutti_allreduce(comm, &own, &id, sizeof id, TUTTI_UINT8, TUTTI_BOR, NULL);
-    if (status != TUTTI_OK && rank != root) /* a meeting that nobody attends would keep the root's engine running */
+    if (status != TUTTI_OK && rank != root) /* a bootstrap that nobody joins would keep the root's engine running */
         return status;
     OK(tutti_comm_init(made, rank == root ? &own : &id, rank, size, &request));
     OK(tutti_comm_set_timeout(*made, run.fault == PAUSE ? 0 : 3));
@@ -165,7 +165,7 @@ static tutti_status meet_again(tutti_comm *comm, tutti_comm **made)
 static tutti_status sum_in_new_comm(tutti_comm *comm, const struct call *call)
 {
     tutti_comm *made = NULL;
-    tutti_status status = call->kind == DUP ? tutti_comm_dup(comm, &made, NULL) : meet_again(comm, &made);
+    tutti_status status = call->kind == DUP ? tutti_comm_dup(comm, &made, NULL) : init_again(comm, &made);
     if (status == TUTTI_OK)
         status = tutti_allreduce(made, run.send, run.recv, call->count, call->type, call->op, NULL);
     if (status != TUTTI_OK)

@@ -63,7 +63,7 @@ static void visit(const char *path)
     pair_up(&id, 1);
 }
 
-/* Small, eager and offered messages in turn, until rank 0 sees the file. */
+/* Small, eager and rendezvous messages in turn, until rank 0 sees the file. */
 static void sum_until(const char *path)
 {
     for (uint8_t done = 0; !done;) {

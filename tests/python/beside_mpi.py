@@ -15,9 +15,9 @@ def fabric_variables():
 
 def use_tutti():
     if not comm:
-        before, meeting = fabric_variables(), ctypes.create_string_buffer(128)
-        assert tutti.tutti_id_at(meeting, b"127.0.0.1:29500") == 0
-        assert tutti.tutti_comm_init(ctypes.byref(comm), meeting, rank, 2, None) == 0
+        before, comm_id = fabric_variables(), ctypes.create_string_buffer(128)
+        assert tutti.tutti_id_at(comm_id, b"127.0.0.1:29500") == 0
+        assert tutti.tutti_comm_init(ctypes.byref(comm), comm_id, rank, 2, None) == 0
         assert fabric_variables() == before
     assert tutti.tutti_barrier(comm, None) == 0
 

@@ -106,7 +106,7 @@ void scenario_ids(tutti_comm *world)
     OK(tutti_comm_init(&comm, &id, mirrored, size, NULL));
     check_and_destroy(comm, mirrored, size);
 
-    /* The host of the meeting is not a member. */
+    /* The bootstrap root is not a member. */
     if (size > 1)
         id = share_id(world, size - 1);
     if (rank < size - 1) {
@@ -116,7 +116,7 @@ void scenario_ids(tutti_comm *world)
         check_and_destroy(comm, rank, size - 1);
     }
 
-    /* Each thread drives two ranks, which are not neighbours. */
+    /* Each thread drives two ranks, which are not adjacent. */
     id = share_id(world, 0);
     int32_t sums[] = {rank, rank + size};
     OK(tutti_group_start());

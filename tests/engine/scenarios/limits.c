@@ -39,7 +39,7 @@ void scenario_far_offsets(tutti_comm *world)
     CHECK(!munmap(send, span) && !munmap(recv, span));
 }
 
-/* Each round takes an odd number of a lane's lines, so that an offer comes to start on every one of them. */
+/* Each round takes an odd number of a FIFO's cache lines, so that an RTS starts on each line in turn. */
 void scenario_long_at_any_place(tutti_comm *world)
 {
     char *data = reserve(MIB);
@@ -183,7 +183,7 @@ static void message_every_rank(tutti_comm *world, const uint8_t *send, uint8_t *
 }
 
 /* Rank 0 prints the job's shared memory in KiB, after every pair has talked with buffers of the given MiB. Short
- * messages go round each lane first, since how much of one the long ones touch depends on timing. */
+ * messages go round each FIFO first, since how much of it the long ones touch depends on timing. */
 void scenario_shared_memory(tutti_comm *world)
 {
     size_t size = tutti_comm_size(world), most = strtoul(scenario_argument, NULL, 10) * MIB;
@@ -220,7 +220,7 @@ static long sleeps_so_far(void)
     return usage.ru_nvcsw;
 }
 
-struct errand {
+struct release {
     tutti_comm *world;
     tutti_request *send;
     long sleeps;
@@ -228,13 +228,13 @@ struct errand {
 
 static tutti_status release_others(void *context)
 {
-    struct errand *errand = context;
-    errand->sleeps = sleeps_so_far() - errand->sleeps;
-    return tutti_send(errand->world, NULL, 0, TUTTI_UINT8, 1, 0, &errand->send);
+    struct release *release = context;
+    release->sleeps = sleeps_so_far() - release->sleeps;
+    return tutti_send(release->world, NULL, 0, TUTTI_UINT8, 1, 0, &release->send);
 }
 
 /* Beside a thread that computes, one yield uses up all the time that a wait has before it sleeps. Rank 1 comes to the
- * barrier only once rank 0, which is already in it, has attended to its other work. */
+ * barrier only once rank 0, which is already in it, has done its other work. */
 void scenario_busy_core(tutti_comm *world)
 {
     if (tutti_comm_rank(world) > 0) {
@@ -245,16 +245,16 @@ void scenario_busy_core(tutti_comm *world)
     }
     pthread_t thread;
     tutti_request *task;
-    struct errand errand = {.world = world};
+    struct release release = {.world = world};
     keeps_core_busy = true;
     CHECK(!pthread_create(&thread, NULL, compute, NULL));
-    OK(tutti_task_start(release_others, &errand, &task));
-    errand.sleeps = sleeps_so_far();
+    OK(tutti_task_start(release_others, &release, &task));
+    release.sleeps = sleeps_so_far();
     OK(tutti_barrier(world, NULL));
     keeps_core_busy = false;
     CHECK(!pthread_join(thread, NULL));
     OK(tutti_wait(task));
-    OK(tutti_wait(errand.send));
-    set_context("after %ld sleeps", errand.sleeps);
-    CHECK(errand.sleeps < 4); /* a page fault can be one */
+    OK(tutti_wait(release.send));
+    set_context("after %ld sleeps", release.sleeps);
+    CHECK(release.sleeps < 4); /* a page fault can be one */
 }

@@ -1,4 +1,4 @@
-/* The library as a guest in somebody's process: signals, forks, and what it leaves behind. */
+/* How the library treats the program's process: signals, forks, and what it leaves behind. */
 #include "scenarios.h"
 
 #include <dirent.h>

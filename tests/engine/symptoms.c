@@ -1,4 +1,4 @@
-/* Jobs with one known complaint each, for test_watch.py: patient SCENE [ARGUMENT]
+/* Jobs with one known fault each, for test_watch.py: symptoms SCENE [ARGUMENT]
  * A rank prints "ready RANK PID" when its world is made, and "RANK: error" for each error that is part of the scene. */
 #include "harness.h"
 
@@ -78,7 +78,7 @@ static void be_late(void)
     tell(sum(world, 1024));
 }
 
-/* Rank 1 is missed in the world, since it waits elsewhere for rank 2; and that one is late, or closes the cycle. */
+/* The world waits for rank 1, which waits in another communicator for rank 2. Rank 2 is late, or closes the cycle. */
 static void wait_elsewhere(void)
 {
     tutti_comm *pair;
@@ -139,8 +139,8 @@ static void keep_records(void)
     OK(tutti_barrier(world, NULL));
 }
 
-/* Rank 1 comes to rank 0's meeting when it is told to, and by then may have forgotten the others. */
-static void come_to_a_gone_root(void)
+/* Rank 1 joins rank 0's bootstrap only when it is told to, and by then may have destroyed the world. */
+static void join_a_gone_root(void)
 {
     tutti_id id;
     tutti_comm *made;
@@ -240,7 +240,7 @@ static void shrink_and_grow(void)
     OK(tutti_comm_destroy(smaller));
 }
 
-/* Rank 2 dies in a grow before it has reached the meeting, whose root, rank 3, is stopped. */
+/* Rank 2 dies in a grow before it has joined the bootstrap, whose root, rank 3, is stopped. */
 static void die_in_grow(void)
 {
     tutti_comm *parent, *larger;
@@ -274,7 +274,7 @@ int main(int argc, char **argv)
         {"work", work},
         {"lag", lag},
         {"records", keep_records},
-        {"latecomer", come_to_a_gone_root},
+        {"late-join", join_a_gone_root},
         {"abort", abort_from_thread},
         {"revoke", revoke_and_split},
         {"finalize", finalize},
