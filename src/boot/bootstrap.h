@@ -57,7 +57,7 @@ typedef bool bootstrap_root_namer(void *owner, uint64_t process, char *who, char
 struct bootstrap;
 
 /* Ignores own->info and own->host, which it finds itself. The bootstrap is freed when it calls `handler`, later. */
-tutti_status bootstrap_join(struct engine *engine, struct bootstrap **joined, const struct bootstrap_id *id, int rank,
+tutti_status bootstrap_join(struct engine *engine, struct bootstrap **result, const struct bootstrap_id *id, int rank,
                             int size, const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
                             bootstrap_handler *handler, void *owner);
 

@@ -349,10 +349,12 @@ static void complete(struct query *query)
     for (struct target *target = query->targets; target < query->targets + query->count; target++)
         if (!target->is_done && !target->has_answered)
             note_absence(query, target, presence_of_silent(&target->id), "");
-    list_remove(&query->in_all);
-    timer_cancel(&query->timer);
-    query->handler(query->owner, &query->snapshot);
-    free(query);
+    struct snapshot snapshot = query->snapshot;
+    query_handler *handler = query->handler;
+    void *owner = query->owner;
+    query->snapshot = (struct snapshot){0};
+    query_cancel(query);
+    handler(owner, &snapshot);
 }
 
 static struct query *find_complete(struct engine *engine)
