@@ -153,6 +153,15 @@ def test_unsafe_key_is_refused(start_rank, folder, text, mode, owner, cause):
     assert path.read_bytes() == text
 
 
+def test_key_file_is_still_blamed_once_the_root_has_given_up(start_rank, folder):
+    path = write_key(folder / "ours", b"short\n", 0o600)
+    root = start_rank(0, 0, TUTTI_TIMEOUT=0)
+    late = start_rank(1, 1, TUTTI_TIMEOUT=3)
+    wait_until(lambda: "was contacted from" in root.output(2))
+    root.kill()
+    assert f"the key file {path} must hold" in failure(late)
+
+
 @pytest.mark.parametrize(("home", "cause"), [("/proc/none", "cannot be made: No such"), ("", "has no home folder")])
 def test_hosts_with_no_home_are_told_what_to_add(bed, start_rank, home, cause):
     for host in bed.hosts:

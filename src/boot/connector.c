@@ -34,7 +34,8 @@ struct connector {
     void *owner;
     struct timer timer, recheck_timer;
     double deadline;
-    int rechecks; /* begun so far; RECHECKS + 1 once the last is over */
+    int rechecks;         /* begun so far; RECHECKS + 1 once the last is over */
+    bool blames_key_file; /* stays set, since the target may give up and then only refuse */
     int path_count;
     struct path paths[ADDRESSES_MAX + 4];
 };
@@ -137,6 +138,7 @@ static void on_conn(struct conn *conn, void *message, size_t bytes)
     bool was_denied = is_denied(path);
     path->reason = conn->reason;
     path->error = conn->error;
+    connector->blames_key_file |= conn->reason == CONN_OTHER_FILE;
     if (conn->reason == CONN_DROPPED || (!connector->target.process && conn->reason == CONN_REFUSED && !path->failures))
         connector->deadline = now + timeout_seconds;
     if (path->failures++ == 0 && path + 1 < connector->paths + connector->path_count && !path[1].failures)
@@ -237,10 +239,8 @@ void connector_describe(const struct connector *connector, char *text, size_t ca
         [CONN_OTHER_VERSION] = "it runs a version of Tutti that cannot talk to this one",
         [CONN_DROPPED] = "closed with no answer",
     };
-    bool blames_key_file = false;
     for (const struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
         char address[ADDRESS_TEXT_BYTES];
-        blames_key_file |= path->reason == CONN_OTHER_FILE;
         text_append(text, capacity, "%s%s: ", path == connector->paths ? "tried " : "; ",
                     path->local ? "its local socket"
                                 : address_text(&path->ip, connector->target.addresses.port, address));
@@ -254,7 +254,7 @@ void connector_describe(const struct connector *connector, char *text, size_t ca
     }
     if (!connector->target.process && !connector->target.addresses.port)
         text_append(text, capacity, ", as it also would if its user or TUTTI_SECRET differed");
-    if (blames_key_file) {
+    if (connector->blames_key_file) {
         text_append(text, capacity, ": ");
         key_describe_file(connector->engine, text, capacity);
     }
