@@ -359,6 +359,7 @@ static void complete(struct query *query)
 
 static struct query *find_complete(struct engine *engine)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): complete() takes a query off this list before it frees it */
     list_for_each(struct query, query, &engine->diag->queries, in_all)
         if (is_complete(query))
             return query;
