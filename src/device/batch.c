@@ -55,11 +55,12 @@ struct device_context *batch_plan(struct work *works)
         *last = work->context;
         last = &batch->next;
     }
-    direct_pair(works);
     each_work(work, works) {
         struct batch_state *batch = &work->context->batch;
         if (!work_is_message(work))
             work->is_direct = is_direct(work, contexts);
+        else if (!work->context->forwards && !work->partner)
+            direct_pair(work);
         if (!work->is_direct)
             queue_on_substream(work);
         batch->is_forked |= work->stream != batch->first->stream ||
@@ -127,7 +128,8 @@ static bool enqueue_step(struct device_context *context, int substream)
 {
     struct work **queue = &context->batch.queues[substream];
     device_select(context->device);
-    bool is_last = (context->forwards ? forward_step : staged_step)(*queue, stream_of(context, substream));
+    (*queue)->step_stream = stream_of(context, substream);
+    bool is_last = context->forwards ? forward_step(*queue) : staged_step(*queue);
     *queue = is_last ? (*queue)->next_in_queue : *queue;
     return is_last;
 }

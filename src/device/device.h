@@ -101,6 +101,10 @@ struct device_context {
         bool has_arrived;
         bool is_due; /* queues[0] has steps left in enqueue_collective() */
     } batch;
+
+    struct mem_op ops[MAX_MEM_OPS]; /* for the next flags_flush() */
+    int op_count;
+    bool ops_end_in_wait;
 };
 
 /* One collective, send or receive. For a message, call.root is the peer. */
@@ -118,6 +122,7 @@ struct work {
     struct work *partner; /* the other end of a direct message */
     int substream;
     size_t step;
+    void *step_stream; /* that the next step is enqueued on */
     atomic_bool is_enqueued;
 
     /* The host's side of a collective, one piece at a time. */
@@ -240,19 +245,10 @@ bool ipc_groups_await_peers(struct engine *engine);
 
 /* ---- flags.c: how streams wait for what the driver cannot see ---- */
 
-/* Collects a stream's writes of flags and waits for them, for one cuStreamBatchMemOp(). */
-struct mem_ops {
-    const struct work *work;
-    void *stream;
-    int count;
-    bool waits;
-    struct mem_op list[MAX_MEM_OPS];
-};
-
-void mem_ops_start(struct mem_ops *ops, const struct work *work, void *stream);
-void mem_ops_write(struct mem_ops *ops, flag *target, uint64_t value);
-void mem_ops_wait(struct mem_ops *ops, flag *target, uint64_t value);
-void mem_ops_flush(struct mem_ops *ops);
+/* Writes and waits collect in the context, until flags_flush() enqueues them with one cuStreamBatchMemOp(). */
+void flag_write(const struct work *work, flag *target, uint64_t value);
+void flag_wait(const struct work *work, flag *target, uint64_t value);
+void flags_flush(const struct work *work);
 
 enum { FLAG_VALUE_BITS = 40 }; /* of a value that is waited for */
 
@@ -272,8 +268,8 @@ bool substream_has_moved(const struct device_context *context, int substream);
  * A work is enqueued in steps; each returns whether it was the last. A step waits only for what peers write in earlier
  * steps, so ranks whose steps alternate cannot deadlock even if the driver puts their streams in one hardware queue. */
 
-bool staged_step(struct work *work, void *stream);
-bool forward_step(struct work *work, void *stream);
+bool staged_step(struct work *work);
+bool forward_step(struct work *work);
 
 /* Whether the work is forwarded and its next step is the last. For a collective, that step breaks the rule above: it
  * waits for all but the last step of every peer. */
@@ -311,8 +307,8 @@ enum step host_op_step(struct work *work);
 void direct_arrive(struct work *work);
 void direct_withdraw(struct work *work);
 
-/* Marks an IPC group's messages as direct if both ends of each are in the batch; and enqueues those copies. */
-void direct_pair(struct work *works);
+/* Marks the messages of `first`'s IPC group as direct if both ends of each are in the batch; and enqueues those. */
+void direct_pair(struct work *first);
 void direct_copy_pairs(struct work *works);
 
 /* ---- batch.c: the works of a call or a group, linked by `next` ---- */

@@ -136,8 +136,10 @@ static bool needs_staging(const struct clique *clique, struct work *const *works
 static void run_staged(const struct clique *clique, struct work *const *works)
 {
     for (uint32_t busy = clique->members; busy;) {
-        each_rank(rank, busy)
-            busy &= ~((uint32_t)staged_step(works[rank], select_rank(clique, rank)) << rank);
+        each_rank(rank, busy) {
+            works[rank]->step_stream = select_rank(clique, rank);
+            busy &= ~((uint32_t)staged_step(works[rank]) << rank);
+        }
         fan_in(clique, clique->members);
         fan_out(clique, clique->members);
     }
@@ -232,8 +234,8 @@ static struct work *find_partner(struct work *works, const struct work *send)
     return fits ? recv : NULL;
 }
 
-/* Pairs all of an IPC group's messages in the batch, or none. A staged message becomes its own partner, as a mark. */
-static void pair_messages(struct work *first)
+/* Pairs all or none. A message that must be staged becomes its own partner, which marks it as decided. */
+void direct_pair(struct work *first)
 {
     const struct ipc_group *ipc = first->context->ipc;
     bool all_pair = true;
@@ -250,13 +252,6 @@ static void pair_messages(struct work *first)
         work->partner = all_pair ? work->partner : work;
         (work->call.kind == CALL_SEND ? work->context->sent : work->context->received)[work->call.root]++;
     }
-}
-
-void direct_pair(struct work *works)
-{
-    each_work(work, works)
-        if (work_is_message(work) && !work->context->forwards && !work->partner)
-            pair_messages(work);
 }
 
 void direct_copy_pairs(struct work *works)

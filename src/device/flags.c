@@ -6,61 +6,50 @@
 /* From its high bits down, wait_record.wait holds the awaited value, the kind of call, and 1 + the flag's index. */
 enum { INDEX_BITS = 20, KIND_BITS = 64 - FLAG_VALUE_BITS - INDEX_BITS };
 
-static void flush(struct mem_ops *ops)
+static void submit(const struct work *work)
 {
-    if (ops->count)
-        vendor->mem_ops(ops->stream, ops->list, ops->count);
-    ops->count = 0;
+    struct device_context *context = work->context;
+    if (context->op_count)
+        vendor->mem_ops(work->step_stream, context->ops, context->op_count);
+    context->op_count = 0;
 }
 
-static void add(struct mem_ops *ops, bool waits, flag *target, uint64_t value)
+static void add(const struct work *work, bool waits, flag *target, uint64_t value)
 {
-    const struct pinned *pinned = &ops->work->context->pinned;
-    if (ops->count == MAX_MEM_OPS)
-        flush(ops);
-    ops->list[ops->count++] = (struct mem_op){waits, pinned->device + ((char *)target - pinned->host), value};
+    struct device_context *context = work->context;
+    if (context->op_count == MAX_MEM_OPS)
+        submit(work);
+    char *address = context->pinned.device + ((char *)target - context->pinned.host);
+    context->ops[context->op_count++] = (struct mem_op){waits, address, value};
+    context->ops_end_in_wait = waits;
 }
 
-static struct wait_record *record_of(const struct mem_ops *ops)
+static void end_waits(const struct work *work)
 {
-    return &ops->work->context->records[ops->work->substream];
-}
-
-void mem_ops_start(struct mem_ops *ops, const struct work *work, void *stream)
-{
-    ops->work = work;
-    ops->stream = stream;
-    ops->count = 0;
-    ops->waits = false;
-}
-
-static void end_waits(struct mem_ops *ops)
-{
-    if (!ops->waits)
+    if (!work->context->ops_end_in_wait)
         return;
-    add(ops, false, &record_of(ops)->wait, 0);
-    add(ops, false, &record_of(ops)->has_moved, 1);
-    ops->waits = false;
+    add(work, false, &work->context->records[work->substream].wait, 0);
+    add(work, false, &work->context->records[work->substream].has_moved, 1);
 }
 
-void mem_ops_write(struct mem_ops *ops, flag *target, uint64_t value)
+void flag_write(const struct work *work, flag *target, uint64_t value)
 {
-    end_waits(ops);
-    add(ops, false, target, value);
+    end_waits(work);
+    add(work, false, target, value);
 }
 
-void mem_ops_wait(struct mem_ops *ops, flag *target, uint64_t value)
+void flag_wait(const struct work *work, flag *target, uint64_t value)
 {
-    uint64_t index = (uint64_t)(target - ops->work->context->flags);
-    add(ops, false, &record_of(ops)->wait, (value << KIND_BITS | ops->work->call.kind) << INDEX_BITS | (1 + index));
-    add(ops, true, target, value);
-    ops->waits = true;
+    uint64_t index = (uint64_t)(target - work->context->flags);
+    uint64_t encoded = (value << KIND_BITS | work->call.kind) << INDEX_BITS | (1 + index);
+    add(work, false, &work->context->records[work->substream].wait, encoded);
+    add(work, true, target, value);
 }
 
-void mem_ops_flush(struct mem_ops *ops)
+void flags_flush(const struct work *work)
 {
-    end_waits(ops);
-    flush(ops);
+    end_waits(work);
+    submit(work);
 }
 
 bool substream_is_blocked(const struct device_context *context, int substream, struct stream_wait *wait)

@@ -64,7 +64,7 @@ static char *half_of(const struct work *work, size_t piece, enum side side)
 }
 
 /* In a slot, the blocks of a piece lie back to back. */
-static void move_piece(const struct work *work, size_t piece, enum side side, void *stream)
+static void move_piece(const struct work *work, size_t piece, enum side side)
 {
     char *slot = half_of(work, piece, side);
     size_t most = piece_bytes(work);
@@ -73,7 +73,7 @@ static void move_piece(const struct work *work, size_t piece, enum side side, vo
         struct span block = span_piece((side == SEND ? call_outgoing : call_incoming)(&work->call, rank), piece, most);
         char *to = side == SEND ? slot : block.start, *from = side == SEND ? block.start : slot;
         if (work->context->device.vendor != TUTTI_HOST)
-            stream_copy(stream, to, from, block.bytes);
+            stream_copy(work->step_stream, to, from, block.bytes);
         else if (block.bytes)
             memcpy(to, from, block.bytes);
         slot += block.bytes;
@@ -87,28 +87,26 @@ bool forward_is_ending(const struct work *work)
     return work->context->forwards && work->step + 1 == own_pieces(work) + SLOTS;
 }
 
-bool forward_step(struct work *work, void *stream)
+bool forward_step(struct work *work)
 {
     const struct device_context *context = work->context;
     const struct call *call = &work->call;
     bool is_last = forward_is_ending(work);
     size_t step = work->step++, pieces = own_pieces(work);
     struct forward_slot slot = forward_slot(context, work->substream, step);
-    struct mem_ops ops;
-    mem_ops_start(&ops, work, stream);
     if (step >= SLOTS) {
-        mem_ops_wait(&ops, slot.done, DONE);
-        mem_ops_write(&ops, slot.done, 0);
-        mem_ops_flush(&ops);
-        move_piece(work, step - SLOTS, RECV, stream);
+        flag_wait(work, slot.done, DONE);
+        flag_write(work, slot.done, 0);
+        flags_flush(work);
+        move_piece(work, step - SLOTS, RECV);
     }
     if (step == 0 && call->reducer.is_on_device)
-        stream_put_scalar(stream, call, context->pinned.host + SCALAR_OFFSET);
+        stream_put_scalar(work->step_stream, call, context->pinned.host + SCALAR_OFFSET);
     if (step < pieces) {
-        move_piece(work, step, SEND, stream);
-        mem_ops_write(&ops, slot.post,
-                      work_is_message(work) ? message_post(call_largest_block(call, 1), call->root) : (uintptr_t)work);
-        mem_ops_flush(&ops);
+        move_piece(work, step, SEND);
+        flag_write(work, slot.post,
+                   work_is_message(work) ? message_post(call_largest_block(call, 1), call->root) : (uintptr_t)work);
+        flags_flush(work);
     }
     return is_last;
 }
@@ -138,7 +136,7 @@ static bool prepare_piece(struct work *work)
     struct host_op *host_op = &work->host_op;
     flag *post = forward_slot(context, 0, host_op->piece).post;
     if (context->device.vendor == TUTTI_HOST) {
-        move_piece(work, host_op->piece, SEND, NULL);
+        move_piece(work, host_op->piece, SEND);
     } else if (host_op->piece < own_pieces(work)) {
         if (!load_acquire(post)) /* pairs with the stream's write, which follows its copies */
             return false;
@@ -159,7 +157,7 @@ static void complete_piece(struct work *work)
     const struct host_op *host_op = &work->host_op;
     size_t last = own_pieces(work) - 1;
     if (work->context->device.vendor == TUTTI_HOST)
-        move_piece(work, host_op->piece, RECV, NULL);
+        move_piece(work, host_op->piece, RECV);
     else if (host_op->piece < last || host_op->piece + 1 == host_op->pieces) /* pairs with the stream's wait */
         store_release(forward_slot(work->context, 0, min_size(host_op->piece, last)).done, DONE);
 }

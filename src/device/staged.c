@@ -49,7 +49,7 @@ static size_t share_of(const struct device_context *context, int shares)
 /* ---- Messages ---- */
 
 /* A slot's flag is 0 while the slot is free, and otherwise 1 + the size of the whole message. */
-static bool message_step(struct work *work, void *stream)
+static bool message_step(struct work *work)
 {
     const struct device_context *context = work->context;
     bool sends = work->call.kind == CALL_SEND;
@@ -61,13 +61,11 @@ static bool message_step(struct work *work, void *stream)
         struct span piece = span_piece(whole, index, slot_bytes);
         char *slot = region_of(context, to, MESSAGES) + ((size_t)from * SLOTS + index % SLOTS) * slot_bytes;
         flag *state = flag_of(context, from, to, BARRIERS + index % SLOTS);
-        struct mem_ops ops;
-        mem_ops_start(&ops, work, stream);
-        mem_ops_wait(&ops, state, sends ? 0 : 1 + whole.bytes);
-        mem_ops_flush(&ops);
-        stream_copy(stream, sends ? slot : piece.start, sends ? piece.start : slot, piece.bytes);
-        mem_ops_write(&ops, state, sends ? 1 + whole.bytes : 0);
-        mem_ops_flush(&ops);
+        flag_wait(work, state, sends ? 0 : 1 + whole.bytes);
+        flags_flush(work);
+        stream_copy(work->step_stream, sends ? slot : piece.start, sends ? piece.start : slot, piece.bytes);
+        flag_write(work, state, sends ? 1 + whole.bytes : 0);
+        flags_flush(work);
     }
     return step == pieces;
 }
@@ -97,11 +95,13 @@ static struct span incoming(const struct round *round, int from)
     return span_piece(whole, round->index, round->piece_bytes);
 }
 
-/* In gatherv, scatterv and alltoallv only a pair knows its block's size, so each pair has its own number of rounds. */
+/* Whether the round's barriers include `peer`. In gatherv, scatterv and alltoallv only a pair knows its block's size,
+ * so each pair has its own number of rounds. A direct work needs no flags: run_staged() orders it with events. */
 static bool syncs_with(const struct round *round, int peer)
 {
-    return peer != round->own && (!call_has_private_sizes(round->call) || round->index == 0 ||
-                                  outgoing(round, peer).bytes || incoming(round, peer).bytes);
+    return peer != round->own && !round->work->is_direct &&
+           (!call_has_private_sizes(round->call) || round->index == 0 || outgoing(round, peer).bytes ||
+            incoming(round, peer).bytes);
 }
 
 /* A hash of the call, so that ranks whose calls differ block instead of reading each other's data. */
@@ -114,32 +114,25 @@ static uint64_t flag_value(const struct round *round, int from, int to)
     return hash_mix(round->work->signature, bytes) >> (64 - FLAG_VALUE_BITS) | 1;
 }
 
-/* These do nothing for a direct work, whose steps run_staged() orders with events. */
 static void barrier_arrive(const struct round *round, enum barrier barrier)
 {
-    struct mem_ops ops;
-    mem_ops_start(&ops, round->work, round->stream);
-    for (int peer = 0; peer < round->ranks && !round->work->is_direct; peer++)
+    int own = round->own;
+    for (int peer = 0; peer < round->ranks; peer++)
         if (syncs_with(round, peer))
-            mem_ops_write(&ops, flag_of(round->context, round->own, peer, barrier),
-                          flag_value(round, round->own, peer));
-    mem_ops_flush(&ops);
+            flag_write(round->work, flag_of(round->context, own, peer, barrier), flag_value(round, own, peer));
+    flags_flush(round->work);
 }
 
 static void barrier_wait(const struct round *round, enum barrier barrier)
 {
-    struct mem_ops ops;
-    mem_ops_start(&ops, round->work, round->stream);
-    for (int pass = 0; pass < 2 && !round->work->is_direct; pass++) {
-        for (int peer = 0; peer < round->ranks; peer++) {
-            flag *theirs = flag_of(round->context, peer, round->own, barrier);
-            if (syncs_with(round, peer) && pass == 0)
-                mem_ops_wait(&ops, theirs, flag_value(round, peer, round->own));
-            else if (syncs_with(round, peer))
-                mem_ops_write(&ops, theirs, 0);
-        }
-    }
-    mem_ops_flush(&ops);
+    int own = round->own;
+    for (int peer = 0; peer < round->ranks; peer++)
+        if (syncs_with(round, peer))
+            flag_wait(round->work, flag_of(round->context, peer, own, barrier), flag_value(round, peer, own));
+    for (int peer = 0; peer < round->ranks; peer++)
+        if (syncs_with(round, peer))
+            flag_write(round->work, flag_of(round->context, peer, own, barrier), 0);
+    flags_flush(round->work);
 }
 
 static char *staged_for(const struct round *round, int from, int to)
@@ -215,13 +208,15 @@ static void copy_inputs(const struct round *round)
     }
 }
 
-static bool collective_step(struct work *work, void *stream)
+bool staged_step(struct work *work)
 {
+    if (work_is_message(work))
+        return message_step(work);
     const struct device_context *context = work->context;
     const struct call *call = &work->call;
     int ranks = context->team->size;
     size_t step = work->step++, largest = call_largest_block(call, ranks);
-    struct round round = {work, call, context, stream, context->team->rank, ranks, .index = step / 2};
+    struct round round = {work, call, context, work->step_stream, context->team->rank, ranks, .index = step / 2};
     round.piece_bytes = share_of(context, call_scatters(call) ? ranks : 1);
     round.has_two_shots =
         call->kind == CALL_ALLREDUCE && ranks > 2 && largest >= min_size(TWO_SHOT_BYTES, round.piece_bytes);
@@ -243,9 +238,4 @@ static bool collective_step(struct work *work, void *stream)
     stage(&round);
     barrier_arrive(&round, STAGED);
     return false;
-}
-
-bool staged_step(struct work *work, void *stream)
-{
-    return work_is_message(work) ? message_step(work, stream) : collective_step(work, stream);
 }
