@@ -321,7 +321,8 @@ def test_libraries_are_loaded_only_for_rdma_between_hosts(start, member, tmp_pat
         for host in bed.hosts if has_rdma else ():
             pretend_rdma(bed, host)
         steps = ["sum", f"await={tmp_path / 'go'}"]
-        ranks = bed.start_ranks(start, member, *steps, per_host=2 // hosts, env=QUICK | {"TUTTI_DEBUG": "info"})
+        env = QUICK | {"TUTTI_DEBUG": "trace", "TUTTI_TRACE": "none"}
+        ranks = bed.start_ranks(start, member, *steps, per_host=2 // hosts, env=env)
         wait_until(lambda: ranks[0].output() or ranks[0].poll() is not None)
         assert loaded(ranks[0]) == ({"libfabric", "libucp"} if hosts == 2 and has_rdma else set())
         (tmp_path / "go").touch()
@@ -330,6 +331,8 @@ def test_libraries_are_loaded_only_for_rdma_between_hosts(start, member, tmp_pat
         "warning: .* TCP: libfabric .* cannot use mlx5_0:1.*; UCX .* cannot use" if has_rdma else "TCP: .* no RDMA port"
     )
     assert bool(re.search(why, log)) == (hosts == 2)
+    if hosts == 2:  # or a call could return, and set a signal handler, while a library still loads
+        assert log.index("between hosts, messages go through") < log.index("connected to host")
 
 
 def test_settings_choose_the_ports(run, build):

@@ -80,6 +80,7 @@ struct engine {
         int batches; /* batches that are being enqueued */
     } devices;
     struct list regions; /* from tutti_register(); they survive a restart of the engine */
+    int opening_nics;    /* calls that are loading or opening a fabric library, and have released the lock */
     struct heap heap;
     struct arena_allocator allocator;
     struct loop loop;

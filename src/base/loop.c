@@ -61,13 +61,13 @@ void descriptor_watch(struct descriptor *descriptor, enum loop_set set, uint32_t
 
 int descriptor_release(struct descriptor *descriptor)
 {
-    struct loop *loop = &descriptor->engine->loop;
     int fd = descriptor->fd;
     if (descriptor->ready)
         epoll_ctl(loop_fd(descriptor->engine, descriptor->set), EPOLL_CTL_DEL, fd, NULL);
-    for (int i = 0; i < loop->batch_size; i++)
-        if (loop->batch[i].data.ptr == descriptor)
-            loop->batch[i].data.ptr = NULL;
+    struct batch *batch = &descriptor->engine->loop.batches[descriptor->set];
+    for (int i = 0; i < batch->count; i++)
+        if (batch->events[i].data.ptr == descriptor)
+            batch->events[i].data.ptr = NULL;
     list_remove(&descriptor->in_loop);
     *descriptor = (struct descriptor){0};
     return fd;
@@ -81,14 +81,14 @@ void descriptor_close(struct descriptor *descriptor)
 
 bool loop_dispatch(struct engine *engine, enum loop_set set)
 {
-    struct loop *loop = &engine->loop;
-    int count = loop->batch_size = epoll_wait(loop_fd(engine, set), loop->batch, COUNT_OF(loop->batch), 0);
+    struct batch *batch = &engine->loop.batches[set];
+    int count = batch->count = epoll_wait(loop_fd(engine, set), batch->events, COUNT_OF(batch->events), 0);
     for (int i = 0; i < count; i++) {
-        struct descriptor *descriptor = loop->batch[i].data.ptr;
+        struct descriptor *descriptor = batch->events[i].data.ptr;
         if (descriptor)
-            descriptor->ready(descriptor, loop->batch[i].events);
+            descriptor->ready(descriptor, batch->events[i].events);
     }
-    loop->batch_size = 0;
+    batch->count = 0;
     return count > 0;
 }
 

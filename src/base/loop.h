@@ -32,9 +32,11 @@ struct timer {
 struct loop {
     struct descriptor sets[LOOP_SETS], wake_fd;
     struct list descriptors, timers;
-    double next_due;              /* when the service thread will next check the timers */
-    struct epoll_event batch[16]; /* the events that loop_dispatch() is handling */
-    int batch_size;
+    double next_due; /* when the service thread will next check the timers */
+    struct batch {   /* in loop_dispatch(); one for each set, since a LOOP_CONTROL callback may release the lock */
+        struct epoll_event events[16];
+        int count;
+    } batches[LOOP_SETS];
 };
 
 tutti_status loop_open(struct engine *engine);

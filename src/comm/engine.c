@@ -9,6 +9,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 tutti_status kernels_choose(int setting, const struct kernel_set **chosen)
 {
@@ -100,11 +101,16 @@ static void stop(struct engine *engine, bool is_abortive)
     close_layers(engine);
 }
 
+/* While a NIC opens, the signal handlers and the environment are its library's, and a child must not inherit those. */
 static void before_fork(void)
 {
+    struct engine *engine = &process_engine;
     log_flush(); /* or the child would write those lines again */
-    pthread_mutex_lock(&process_engine.life_lock);
-    engine_lock(&process_engine);
+    pthread_mutex_lock(&engine->life_lock);
+    for (engine_lock(engine); engine->opening_nics; engine_lock(engine)) {
+        engine_unlock(engine);
+        usleep(1000);
+    }
 }
 
 static void after_fork(void)

@@ -104,6 +104,8 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         conn_close(conn);
         return;
     }
+    if (!conn->local)
+        nics_open(engine);
     if (!(peer = peer_find(engine, conn->remote))) {
         reject(conn);
         return;
@@ -158,6 +160,8 @@ static void on_connected(void *owner, enum connect_result result, struct conn *c
         conn_send(conn, &(struct handshake){.info = *peer->engine->self}, sizeof(struct handshake), NULL, 0, -1);
     else
         send_handshake(peer, conn, 0);
+    if (!conn->local)
+        nics_open(peer->engine); /* while the peer opens its own */
 }
 
 void connect_now(struct timer *timer)

@@ -57,7 +57,6 @@ static void peer_destroy(struct peer *peer)
     heap_view_close(peer->heap);
     if (!peer->is_self)
         arena_unmap(peer->arena);
-    free(peer->early_hello);
     free(peer->loss_detail);
     free(peer);
 }
@@ -171,7 +170,6 @@ void links_close(struct engine *engine)
         nic_close(&engine->links->nics.all[engine->links->nics.count - 1]);
     listener_close(&engine->links->local_socket);
     timer_cancel(&engine->links->inspect_timer);
-    timer_cancel(&engine->links->nic_timer);
     free(engine->links->mailboxes);
     free(engine->links);
 }

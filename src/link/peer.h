@@ -26,8 +26,7 @@ struct peer {
     char *loss_detail; /* may be NULL */
     int holds;
     bool is_self;
-    bool needs_fabric;                   /* since one side has no tcp in TUTTI_TRANSPORTS */
-    struct control_message *early_hello; /* its wireup hello, until this process has opened its NICs */
+    bool needs_fabric; /* since one side has no tcp in TUTTI_TRANSPORTS */
     struct list in_all;
     struct peer *in_bucket;
 
@@ -72,7 +71,7 @@ struct links {
     /* net/'s. */
     struct list polled_flows, watched_peers;
     int polled_flow_count, spare_flow_count;
-    struct timer inspect_timer, nic_timer;
+    struct timer inspect_timer;
     struct {
         uint64_t interface;
         double until;

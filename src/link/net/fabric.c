@@ -11,7 +11,6 @@
 #include "kernel/copy.h"
 #include "link/peer.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -368,19 +367,6 @@ bool fabric_receive(struct rail *rail)
     return poll_nic(endpoint_of(rail)->nic);
 }
 
-double fabric_before_sleep(struct engine *engine)
-{
-    struct links *links = engine->links;
-    if (!engine_try_lock(engine))
-        return nic_poll_seconds;
-    double seconds = INFINITY;
-    for (int i = 0; i < links->nics.count; i++)
-        if (links->nics.all[i].is_open && !list_is_empty(&links->nics.all[i].endpoints))
-            seconds = fmin(seconds, nic_arm(&links->nics.all[i]));
-    engine_unlock(engine);
-    return seconds;
-}
-
 /* ---- Connections ---- */
 
 bool endpoint_set_remote(struct endpoint *endpoint, uint64_t connection, uint64_t tag, const void *address,
@@ -490,5 +476,5 @@ bool links_retire(struct engine *engine)
     links->is_retired = true;
     for (int i = 0; i < links->nics.count; i++)
         nic_reset(&links->nics.all[i]);
-    return !links->nics.opening;
+    return !engine->opening_nics;
 }

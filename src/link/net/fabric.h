@@ -42,9 +42,6 @@ void fabric_withdraw(struct rail *rail);
 void fabric_disconnect(struct rail *rail, bool discards);
 void fabric_destroy(struct rail *rail);
 
-/* Without the lock: arms the NICs, and returns how long a sleep may last. */
-double fabric_before_sleep(struct engine *engine);
-
 /* Takes in what has come on each NIC, sends what has waited, and tells whether anything moved. */
 bool fabrics_poll(struct engine *engine);
 

@@ -15,6 +15,9 @@
 
 enum { SLOTS_POSTED = 64 }; /* what comes while all are full waits for one */
 
+/* The longest sleep, in seconds, where nothing would say that it is time to look again. */
+static const double nic_poll_seconds = 1e-3;
+
 static const struct driver *const drivers[] = {&ofi_driver, &ucx_driver};
 
 struct tutti_region {
@@ -223,7 +226,7 @@ static void on_wake(struct descriptor *wake, uint32_t events)
     descriptor_watch(wake, LOOP_DATA, 0, on_wake);
 }
 
-double nic_arm(struct nic *nic)
+static double nic_arm(struct nic *nic)
 {
     if (!descriptor_is_open(&nic->wake))
         return list_is_empty(&nic->ended) ? nic_poll_seconds : 0;
@@ -231,6 +234,20 @@ double nic_arm(struct nic *nic)
     if (!nic->engine->links->nics.driver->arm(nic) || !list_is_empty(&nic->ended))
         return 0;
     return list_is_empty(&nic->unposted) && list_is_empty(&nic->blocked) ? INFINITY : nic_poll_seconds;
+}
+
+/* Without the lock: arms the NICs, and returns how long a sleep may last. */
+static double arm_nics(struct engine *engine)
+{
+    struct links *links = engine->links;
+    if (!engine_try_lock(engine))
+        return nic_poll_seconds;
+    double seconds = INFINITY;
+    for (int i = 0; i < links->nics.count; i++)
+        if (links->nics.all[i].is_open && !list_is_empty(&links->nics.all[i].endpoints))
+            seconds = fmin(seconds, nic_arm(&links->nics.all[i]));
+    engine_unlock(engine);
+    return seconds;
 }
 
 /* ---- Opening and closing ---- */
@@ -280,11 +297,11 @@ static bool has_failed_at_once(const struct nic *nic)
 bool nic_open(struct nic *nic)
 {
     struct engine *engine = nic->engine;
-    engine->links->nics.opening++;
+    engine->opening_nics++;
     engine_unlock(engine);
     bool is_open = call_library(engine->links->nics.driver, nic);
     engine_lock(engine);
-    engine->links->nics.opening--;
+    engine->opening_nics--;
     if (!is_open)
         return false;
     nic->is_open = true;
@@ -379,7 +396,11 @@ void nics_open(struct engine *engine)
     bool is_required = fabric_is_required(engine->settings.transports);
     char report[ERROR_BYTES] = "";
     int count = 0;
-    links->nics.opening++;
+    if (links->nics.is_chosen)
+        return;
+    links->nics.is_chosen = true;
+    engine->before_sleep = arm_nics;
+    engine->opening_nics++;
     engine_unlock(engine);
     for (int imitates = 0; imitates <= is_required; imitates++)
         for (size_t i = 0; i < COUNT_OF(drivers) && !count; i++)
@@ -394,9 +415,12 @@ void nics_open(struct engine *engine)
                  count ? "" : "TCP: ", report);
     engine_lock(engine);
     memcpy(links->nics.refusal, report, sizeof report);
+    for (struct nic *nic = links->nics.all; nic < links->nics.all + count; nic++)
+        snprintf(nic->kind, sizeof nic->kind, "%s (%s)", links->nics.driver->name, nic->provider);
     links->nics.count = count;
-    links->nics.is_chosen = true;
-    links->nics.opening--;
+    engine->opening_nics--;
+    if (!count)
+        engine->before_sleep = NULL;
 }
 
 void regions_forget(struct engine *engine)

@@ -6,10 +6,7 @@
 #include "boot/adapter.h"
 #include "link/net/channel.h"
 
-enum { NIC_TAG_BITS = 48 /* all that some fabrics have */ };
-
-/* The longest sleep, in seconds, where nothing would say that it is time to look again. */
-static const double nic_poll_seconds = 1e-3;
+enum { NIC_TAG_BITS = 48 /* all that some fabrics have */, NIC_KIND_BYTES = 63 };
 
 /* Where a peer may read a buffer. */
 struct remote_buffer {
@@ -48,6 +45,7 @@ struct nic {
     struct adapter adapter;
     uint64_t tag; /* random, and new at each opening: only those who are told it can send here */
     bool is_open;
+    char kind[NIC_KIND_BYTES]; /* like "ofi (verbs)". Unlike `provider`, it is not written at a reopening. */
 
     /* The driver sets these when it opens. */
     bool must_register;  /* every buffer */
@@ -107,8 +105,7 @@ static inline void operation_end(struct operation *operation, const char *error)
 }
 
 struct nics {
-    bool is_chosen;              /* nics_open() has ended */
-    int opening;                 /* calls under way that have let go of the lock */
+    bool is_chosen;              /* nics_open() has been called */
     const struct driver *driver; /* NULL while there are none */
     int count;
     struct nic all[ADAPTERS_MAX]; /* nearest first */
@@ -130,9 +127,6 @@ void nic_close(struct nic *nic);
 
 /* Moves operations to `ended`, and calls nothing above. */
 void nic_progress(struct nic *nic);
-
-/* Makes ready for a sleep on LOOP_DATA, and returns how many seconds it may last. */
-double nic_arm(struct nic *nic);
 
 /* The buffer of a slot, which is kept for reuse with its registration. NULL if out of memory. */
 enum { NIC_SLOT_BYTES = WHOLE_BYTES + 128 };

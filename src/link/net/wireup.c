@@ -24,7 +24,7 @@ struct hello {
     uint32_t count, is_required;
     struct offer {
         char name[ADAPTER_NAME_BYTES];
-        char kind[63]; /* the library and its provider */
+        char kind[NIC_KIND_BYTES]; /* the library and its provider */
         uint8_t is_distant;
     } offers[ADAPTERS_MAX];
 };
@@ -233,7 +233,7 @@ static struct hello own_hello(struct engine *engine)
     for (int i = 0; i < links->nics.count; i++) {
         const struct nic *nic = &links->nics.all[i];
         memcpy(own.offers[i].name, nic->adapter.name, sizeof own.offers[i].name);
-        snprintf(own.offers[i].kind, sizeof own.offers[i].kind, "%s (%s)", links->nics.driver->name, nic->provider);
+        memcpy(own.offers[i].kind, nic->kind, sizeof nic->kind);
         own.offers[i].is_distant = nic->adapter.is_distant;
     }
     return own;
@@ -325,10 +325,6 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
         take_call(endpoint, frame, payload);
         return;
     }
-    if (frame->tag == WIREUP_HELLO && !peer->engine->links->nics.is_chosen && !peer->early_hello) {
-        peer->early_hello = payload;
-        return;
-    }
     if (frame->tag == WIREUP_READY && endpoint) {
         if (frame->token == endpoint->called && endpoint->connection && endpoint->rail.state == RAIL_DOWN)
             endpoint_connect(endpoint);
@@ -336,7 +332,7 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
         payload->data[payload->bytes - 1] = '\0';
         text_sanitize(payload->data);
         do_without(peer, "it", payload->data);
-    } else if (frame->tag == WIREUP_HELLO && peer->engine->links->nics.is_chosen && accept_hello(payload)) {
+    } else if (frame->tag == WIREUP_HELLO && accept_hello(payload)) {
         const struct hello *theirs = (struct hello *)(void *)payload->data;
         char reason[ERROR_BYTES] = "has no fabric: ";
         text_append(reason, sizeof reason, "%s", peer->engine->links->nics.refusal);
@@ -351,38 +347,13 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
     free(payload);
 }
 
-static void open_nics(struct engine *engine)
-{
-    engine->before_sleep = fabric_before_sleep;
-    nics_open(engine);
-    if (!engine->links->nics.count)
-        engine->before_sleep = NULL;
-    list_for_each(struct peer, peer, &engine->links->peers, in_all)
-        if (peer->link && !peer->arena)
-            wireup_start(peer);
-}
-
-static void on_nic_timer(struct timer *timer)
-{
-    open_nics(timer->engine);
-}
-
 /* A process with no NIC sends no hello, and answers one with a refusal. */
 void wireup_start(struct peer *peer)
 {
-    if (!peer->engine->links->nics.is_chosen) {
-        timer_set(peer->engine, &peer->engine->links->nic_timer, 0,
-                  on_nic_timer); /* which, unlike the caller, can let go of the lock */
-        return;
-    }
     struct hello own = own_hello(peer->engine);
-    struct control_message *theirs = peer->early_hello;
     peer->needs_fabric = own.is_required;
-    peer->early_hello = NULL;
     if (own.count)
         post(peer, (struct frame){.tag = WIREUP_HELLO}, &own, sizeof own);
-    if (theirs)
-        wireup_receive(&(struct frame){.tag = WIREUP_HELLO}, theirs);
 }
 
 tutti_status wireup_prepare(struct engine *engine)
@@ -390,7 +361,7 @@ tutti_status wireup_prepare(struct engine *engine)
     if (!is_required_here(engine))
         return TUTTI_OK;
     engine_lock(engine);
-    open_nics(engine);
+    nics_open(engine);
     engine_unlock(engine);
     return engine->links->nics.count
                ? TUTTI_OK
