@@ -43,7 +43,7 @@ def on(*sample, full=("tcp", "tcp;ofi_rxm", "older-ofi", "ucx", "newer-ucx")):
 
 @pytest.fixture
 def fabric(request):
-    """Its settings."""
+    """The environment that selects the fabric."""
     if "LD_LIBRARY_PATH" in FABRICS[request.param] and not NEWER.exists():
         pytest.skip("needs the newer libraries from conda-forge, which ./setup.sh test installs")
     return FABRICS[request.param]
@@ -55,7 +55,7 @@ def member(build):
 
 
 def bytes_on_own_sockets(bed, host):
-    """Of the connections to or from Tutti's own port."""
+    """The bytes sent on the connections to or from Tutti's own port."""
     table = bed.shell(host, "ss -Htin '( sport = :50000 or dport = :50000 )'")
     return sum(map(int, re.findall(r"bytes_sent:(\d+)", table)))
 
@@ -92,7 +92,7 @@ def test_messages_keep_off_tutti_s_own_sockets(start, member, fabric, tmp_path):
 
 
 @on("tcp", "ucx")
-def test_registration_is_kept_and_abort_lets_go_of_buffers(start, member, fabric):
+def test_registration_is_kept_and_abort_releases_buffers(start, member, fabric):
     with Bed(3, rate="1gbit") as bed:
         env = QUICK | fabric | {"TUTTI_DEBUG": "trace", "TUTTI_TRACE": "none"}
         for rank in bed.start_ranks(start, member, "register", "withdraw", "fork", "sum", env=env):
@@ -119,7 +119,7 @@ def test_waiting_takes_under_one_percent_of_a_core(start, scenarios, fabric):
 
 
 @on("tcp")
-def test_exit_with_no_farewell(start, member, fabric):
+def test_exit_with_no_goodbye(start, member, fabric):
     with Bed(2) as bed:
         assert_right(bed.start_ranks(start, member, "sum", "exit=0", env=QUICK | fabric))
 
@@ -146,7 +146,7 @@ def test_random_faults(build, seed, full, fabric, tmp_path):
     indirect=["fabric"],
 )
 def test_libfabric_saves_no_messages(run, build, fabric, env, note):
-    """It frees one twice if its connection ends, which random cuts bring about only once in some 60 jobs."""
+    """libfabric frees a saved message twice if its connection ends, which random cuts bring about only once in some 60 jobs."""
     with Bed(1) as bed:
         facts = json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json", env=fabric | env).stdout)
     assert note in facts["components"]["ofi"]["note"]
@@ -178,7 +178,7 @@ FABRIC_MESSAGES = "tcp dport != { 29501, 50000 } tcp sport != { 29501, 50000 } m
 
 @on("tcp", full=["older-ofi"])
 def test_first_probes_that_are_lost_are_no_fault(start, member, fabric):
-    """libfabric loses them by itself now and then, if both ends connect at once."""
+    """libfabric itself loses the first probes now and then, if both ends connect at once."""
     with Bed(2) as bed:
         for host in bed.hosts:
             filter_packets(bed, host, f"{FABRIC_MESSAGES} numgen inc mod 1000000 0 counter reject with tcp reset")
@@ -234,16 +234,16 @@ def test_peer_that_refuses_tcp_lives_while_its_fabric_answers(start, member, fab
 
 
 @on(full=["tcp"])
-def test_socket_beside_a_fabric_is_not_rested(start, member, fabric, tmp_path):
+def test_socket_does_not_back_off_while_a_fabric_is_up(start, member, fabric, tmp_path):
     with Bed(2, rails=2, rate="200mbit") as bed:
         job = Job(bed, start, member, tmp_path / "stop", fabric | {"TUTTI_PORT_RANGE": 50000})
 
         def sockets():
             return bed.shell(0, "ss -Htn state established '( sport = :50000 or dport = :50000 )'").count("\n")
 
-        for _ in range(4):  # after which a rest would be 13 s
+        for _ in range(4):  # after which the back-off would be 13 s
             job.wait(lambda: sockets() == 2)
-            time.sleep(0.5)  # so that its end could be a stall
+            time.sleep(0.5)  # long enough for the break to count as a stall
             with resetting_own_sockets(bed, "eth1"):
                 job.wait(lambda: sockets() == 1)
         wait_until(lambda: sockets() == 2, 8)
@@ -287,11 +287,11 @@ def test_peer_without_the_fabric_is_an_error(start, member, other, cause):
         assert re.search(f"TUTTI_TRANSPORTS leaves out tcp, and .*{cause}", failure(ranks[0]))
 
 
-def test_forced_fabric_that_cannot_be_had(start, member):
+def test_forced_fabric_that_is_not_available(start, member):
     with Bed(1) as bed:
         [rank] = bed.start_ranks(start, member, env={"TUTTI_TRANSPORTS": "ofi", "FI_PROVIDER": "verbs"})
         assert re.search(
-            r"no fabric can be had: this host has no RDMA port; libfabric .* FI_PROVIDER is verbs", failure(rank)
+            r"no fabric is available: this host has no RDMA port; libfabric .* FI_PROVIDER is verbs", failure(rank)
         )
 
 

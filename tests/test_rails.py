@@ -153,7 +153,7 @@ def test_each_rail_fails_in_turn_and_rejoins(busy, way, first):
         for rail in (first, 1 - first):
             job.carry(MB, 0, f"eth{rail}")
             with broken(bed, 1, rail, way):
-                job.carry(40 * MB, 0, f"eth{1 - rail}")  # more than a stream keeps
+                job.carry(40 * MB, 0, f"eth{1 - rail}")  # more than may be unacknowledged
             job.carry(MB, 0, f"eth{rail}")
         job.finish(FAULT.format(first, first) + FAULT.format(1 - first, 1 - first))
 
@@ -201,8 +201,8 @@ def test_rail_that_refuses_is_not_an_exit(busy, loses_syns):
 
 
 @slow
-def test_rail_that_drops_large_packets_is_rested(busy):
-    """As behind a switch port with too small an MTU, it connects each time, and then stalls the stream."""
+def test_rail_that_drops_large_packets_backs_off(busy):
+    """As behind a switch port with too small an MTU, it connects each time, and then stalls the channel."""
     with Bed(2, rails=2, rate="1gbit") as bed:
         for host in bed.hosts:
             filter_packets(bed, host, "iifname eth1 meta length gt 1000 drop")
@@ -262,15 +262,15 @@ def test_exit_is_not_blamed_on_a_rail(busy, is_cut):
 
 
 @slow
-def test_last_answers_of_a_killed_peer_condemn_no_rail(busy):
+def test_last_probe_replies_of_a_killed_peer_blame_no_rail(busy):
     with Bed(2, rails=2, rate="200mbit") as bed:
         job = busy(bed, TUTTI_FLOWS=8)
         job.wait(lambda: connections(bed, 0) == 16)
         job.carry(MB, 0, "eth1")
         survivor, victim = job.ranks
-        for rank, order in [(victim, signal.SIGSTOP), (survivor, signal.SIGSTOP), (victim, signal.SIGCONT)]:
-            rank.send_signal(order)
-            time.sleep(0.5)  # to send probes, or to answer them
+        for rank, number in [(victim, signal.SIGSTOP), (survivor, signal.SIGSTOP), (victim, signal.SIGCONT)]:
+            rank.send_signal(number)
+            time.sleep(0.5)  # to send probes, or to reply to them
         victim.kill()
         victim.wait()
         survivor.send_signal(signal.SIGCONT)
@@ -293,7 +293,7 @@ def test_peer_is_lost_with_its_last_rail(busy):
 
 
 def ports(bed):
-    """Of each connection, at both ends."""
+    """The two ports of each connection."""
     return {
         tuple(re.findall(r":(\d+)\s", line + " ")) for line in bed.shell(0, "ss -Htn state established").splitlines()
     }

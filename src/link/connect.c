@@ -61,7 +61,7 @@ static bool map_arena(struct peer *peer, const struct conn *conn, const struct h
 static void adopt(struct peer *peer, struct conn *conn, const struct handshake *theirs)
 {
     peer->epoch = peer_is_arbiter(peer) ? peer->epoch + 1 : theirs->epoch;
-    uint64_t connection = peer_is_arbiter(peer) ? flows_name(peer, conn) : theirs->connection;
+    uint64_t connection = peer_is_arbiter(peer) ? flows_new_connection_id(peer, conn) : theirs->connection;
     peer_stop_connecting(peer);
     if ((conn->local && !map_arena(peer, conn, theirs)) ||
         (peer_is_arbiter(peer) && !send_handshake(peer, conn, connection))) {
@@ -110,11 +110,11 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         reject(conn);
         return;
     }
-    bool fitting = peer->state == PEER_ALIVE && (!peer->link || conn->local == (peer->link == &shm_link));
-    bool is_call = !peer_is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
-    if (fitting && is_call && send_handshake(peer, conn, 0))
+    bool is_acceptable = peer->state == PEER_ALIVE && (!peer->link || conn->local == (peer->link == &shm_link));
+    bool is_invitation = !peer_is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
+    if (is_acceptable && is_invitation && send_handshake(peer, conn, 0))
         return;
-    if (fitting && !is_call &&
+    if (is_acceptable && !is_invitation &&
         (peer_is_arbiter(peer) ? theirs->epoch == peer->epoch || flows_are_down(peer) : theirs->epoch > peer->epoch))
         adopt(peer, conn, theirs);
     else
@@ -124,7 +124,7 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
 /* A peer that answers over a fabric is dialled again, unless the channel can go no further without a socket. */
 static void end_failed_connect(struct peer *peer, enum peer_state state)
 {
-    bool is_alive = rails_have_answered(peer);
+    bool is_alive = rails_have_replied(peer);
     if (is_alive && !rails_need_socket(peer)) {
         peer_stop_connecting(peer);
         timer_set(peer->engine, &peer->timer, 0, connect_now);

@@ -70,7 +70,7 @@ void peers_collect(struct engine *engine)
 
 bool peer_flush(struct peer *peer)
 {
-    return peer->state != PEER_ALIVE || channel_confirm(peer);
+    return peer->state != PEER_ALIVE || channel_flush(peer);
 }
 
 bool links_flush(struct engine *engine)
@@ -105,7 +105,7 @@ bool link_poll(struct engine *engine)
     list_for_each(struct peer, peer, &links->open_fifos, fifos.in_list)
         moved |= fifo_receive(peer);
     moved |= unlikely(links->nics.count) && fabrics_poll(engine);
-    return sockets_poll(engine) || moved;
+    return tcp_poll(engine) || moved;
 }
 
 /* Visits the sum over the rails of `first`'s transport, or of its interface too, unless an earlier rail is among them.
@@ -149,8 +149,8 @@ tutti_status links_open(struct engine *engine, link_listener *listener)
 {
     if (!(engine->links = malloc(sizeof(struct links))))
         return fail(TUTTI_ERR_MEMORY, "out of memory");
-    *engine->links = (struct links){
-        .listener = listener, .connect = connect_now, .inspect = rails_inspect, .on_wireup = wireup_receive};
+    *engine->links =
+        (struct links){.listener = listener, .connect = connect_now, .check = rails_check, .on_wireup = wireup_receive};
     LISTS_INIT(&engine->links->peers, &engine->links->backlogged, &engine->links->copies, &engine->links->fetchable,
                &engine->links->open_fifos, &engine->links->unopened_fifos, &engine->links->polled_flows,
                &engine->links->watched_peers);
@@ -169,7 +169,7 @@ void links_close(struct engine *engine)
     for (; engine->links->nics.count; engine->links->nics.count--)
         nic_close(&engine->links->nics.all[engine->links->nics.count - 1]);
     listener_close(&engine->links->local_socket);
-    timer_cancel(&engine->links->inspect_timer);
+    timer_cancel(&engine->links->check_timer);
     free(engine->links->mailboxes);
     free(engine->links);
 }

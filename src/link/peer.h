@@ -32,8 +32,8 @@ struct peer {
 
     /* For connecting. */
     const struct key *key;
-    uint64_t epoch;             /* counts the connections that have been adopted */
-    uint64_t connections_named; /* by the arbiter */
+    uint64_t epoch;            /* counts the connections that have been adopted */
+    uint64_t connection_count; /* by the arbiter */
     struct connector *connector;
     struct conn *conn; /* open, and waiting for the peer's handshake */
     struct timer timer;
@@ -70,8 +70,8 @@ struct links {
 
     /* net/'s. */
     struct list polled_flows, watched_peers;
-    int polled_flow_count, spare_flow_count;
-    struct timer inspect_timer;
+    int polled_flow_count, extra_flow_count;
+    struct timer check_timer;
     struct {
         uint64_t interface;
         double until;
@@ -88,7 +88,7 @@ struct links {
     link_listener *listener;
 
     /* The three calls that go upward, which link.c fills in. The first two are timers' callbacks. */
-    void (*connect)(struct timer *timer), (*inspect)(struct timer *timer);
+    void (*connect)(struct timer *timer), (*check)(struct timer *timer);
     void (*on_wireup)(const struct frame *frame, struct control_message *payload);
 };
 

@@ -15,15 +15,15 @@ struct channel {
     /* Each of the numbers is one past a frame's. */
     struct list fragments; /* frames that are not acknowledged, in order */
     uint32_t appended, acknowledged;
-    uint32_t must_deliver; /* the last frame that the peer would miss */
-    uint32_t queried;      /* what that was, when the peer was last asked to confirm */
-    size_t kept;           /* bytes of `fragments` */
-    size_t unasked;        /* bytes since the last frame that wants an acknowledgement */
+    uint32_t must_deliver;          /* the last frame that the peer would miss */
+    uint32_t flush_requested;       /* what that was, when the peer was last asked to confirm */
+    size_t unacked_bytes;           /* bytes of `fragments` */
+    size_t bytes_since_ack_request; /* bytes since the last frame that wants an acknowledgement */
 
     uint32_t received_frames; /* also the number of the frame that is next */
     uint32_t acked_on_socket; /* what that was when it was last sent on a socket, ahead of an exit */
     bool is_begun, owes_ack;
-    bool is_repeat;                  /* the last header was of a frame that another rail may yet complete */
+    bool is_duplicate;               /* the last header was of a frame that another rail may yet complete */
     struct frame frame;              /* the next, once it is begun */
     size_t filled;                   /* of its payload */
     struct control_message *control; /* that it is */
@@ -32,7 +32,7 @@ struct channel {
     /* rail.c's own. */
     struct list in_watched;
     uint32_t acknowledged_seen, must_deliver_seen; /* at the last inspection */
-    bool has_answered;                             /* since then */
+    bool has_probe_reply;                          /* since then */
     uint32_t breaks;                               /* that may be faults, so far */
 };
 
@@ -46,7 +46,7 @@ void channel_send_copy(struct peer *peer, const struct frame *frame, const void 
 void channel_disown(struct peer *peer, const struct transfer *owner);
 
 /* Whether the peer has all that it would miss; if not, asks it to say when. */
-bool channel_confirm(struct peer *peer);
+bool channel_flush(struct peer *peer);
 
 /* Reads once from each rail, and tells whether anything came. */
 bool channel_receive(struct peer *peer);
@@ -61,7 +61,7 @@ void channel_drop_fragments(struct channel *channel);
 void channel_drop_arrivals(struct channel *channel);
 
 /* Sends a frame that has no number, and is lost if this rail is. */
-void channel_signal(struct rail *rail, struct frame frame);
+void channel_send_unnumbered(struct rail *rail, struct frame frame);
 
 /* Takes back the frames that were given to a rail that is down; and gives a rail to each that has none. */
 void channel_reclaim(struct rail *rail);
@@ -76,7 +76,7 @@ void channel_begin(struct rail *rail, const struct frame *frame);
 
 /* Where the payload from `offset` on may be written directly, or NULL. The room is good until the next call on the
  * channel; one that is `lasting` is good until it is filled, or the transport is asked to withdraw. */
-void *channel_room(struct peer *peer, const struct frame *frame, size_t offset, bool lasting);
+void *channel_buffer(struct peer *peer, const struct frame *frame, size_t offset, bool is_for_nic);
 
 /* Takes `bytes` of the payload from `offset` on; `data` is NULL if they were written directly. */
 void channel_fill(struct peer *peer, const struct frame *frame, size_t offset, const void *data, size_t bytes);

@@ -53,7 +53,7 @@ static char *early_payload(const struct peer *peer, struct early *early)
     return early->is_in_place ? message_place(peer, &early->frame) : early->copy;
 }
 
-static void hold(struct peer *peer, const struct frame *frame)
+static void store_early(struct peer *peer, const struct frame *frame)
 {
     bool is_in_place = frame->kind == FRAME_DATA && message_place(peer, frame);
     struct early *early = pool_alloc(early_size(frame, is_in_place));
@@ -65,7 +65,7 @@ static void hold(struct peer *peer, const struct frame *frame)
     list_append(find_place(&peer->channel, frame->number)->next, &early->in_channel);
 }
 
-static bool is_taken_whole(const struct frame *frame)
+static bool is_control(const struct frame *frame)
 {
     return frame->kind == FRAME_CONTROL || frame->kind == FRAME_WIREUP;
 }
@@ -77,7 +77,7 @@ static bool begin_next(struct peer *peer, const struct frame *frame)
     channel->frame = *frame;
     channel->filled = 0;
     channel->is_begun = true;
-    if (is_taken_whole(frame) && !(channel->control = control_create(peer, frame)))
+    if (is_control(frame) && !(channel->control = control_create(peer, frame)))
         peer_lose_for_memory(peer);
     else if (frame->kind < FRAME_CONTROL && !message_begin(peer, frame))
         peer_lose_for_protocol(peer);
@@ -128,13 +128,13 @@ static void advance(struct peer *peer)
     }
 }
 
-static bool makes_sense(const struct peer *peer, const struct frame *frame)
+static bool is_valid(const struct peer *peer, const struct frame *frame)
 {
     if (frame_precedes(peer->channel.appended, frame->received_frames))
         return false;
     if (frame->kind < FRAME_CONTROL)
         return !peer->arena && frame->payload <= MAX_FRAME_PAYLOAD;
-    return frame->kind < FRAME_KINDS && frame->payload <= (is_taken_whole(frame) ? CONTROL_MAX_BYTES : 0);
+    return frame->kind < FRAME_KINDS && frame->payload <= (is_control(frame) ? CONTROL_MAX_BYTES : 0);
 }
 
 /* The header of the frame that has this number, if a copy of it has begun to arrive. */
@@ -150,7 +150,7 @@ void channel_begin(struct rail *rail, const struct frame *frame)
 {
     struct peer *peer = rail->peer;
     struct channel *channel = &peer->channel;
-    if (!makes_sense(peer, frame)) {
+    if (!is_valid(peer, frame)) {
         peer_lose_for_protocol(peer);
         return;
     }
@@ -159,30 +159,30 @@ void channel_begin(struct rail *rail, const struct frame *frame)
         rail_mark_up(rail);
 
     const struct frame *first = find_unfinished(channel, frame->number);
-    channel->is_repeat = first;
+    channel->is_duplicate = first;
     if (frame->kind >= FRAME_ACK)
-        rail_handle_signal(rail, frame);
+        rail_handle_unnumbered(rail, frame);
     else if (frame_precedes(frame->number, channel->received_frames))
         channel->owes_ack |= frame->wants_ack != 0;
     else if (first && memcmp(first, frame, sizeof *frame) != 0)
         peer_lose_for_protocol(peer);
     else if (first)
-        rails_withdraw(peer, rail); /* or the first copy might land after the second has completed the receive */
+        rails_cancel(peer, rail); /* or the first copy might land after the second has completed the receive */
     else if (frame->number != channel->received_frames)
-        hold(peer, frame);
+        store_early(peer, frame);
     else if (begin_next(peer, frame))
         advance(peer);
 }
 
-void *channel_room(struct peer *peer, const struct frame *frame, size_t offset, bool lasting)
+void *channel_buffer(struct peer *peer, const struct frame *frame, size_t offset, bool is_for_nic)
 {
     struct channel *channel = &peer->channel;
-    if (frame_precedes(frame->number, channel->received_frames) || (lasting && channel->is_repeat))
+    if (frame_precedes(frame->number, channel->received_frames) || (is_for_nic && channel->is_duplicate))
         return NULL;
     struct early *early = find_early(channel, frame->number);
     if (early ? early->filled != offset : channel->filled != offset || channel->control)
         return NULL;
-    if (!early && !lasting)
+    if (!early && !is_for_nic)
         return message_room(peer, frame->payload - offset);
     char *start = early ? early_payload(peer, early) : message_place(peer, frame);
     return start ? start + offset : NULL;

@@ -5,11 +5,11 @@
 #include <string.h>
 
 enum {
-    LARGEST_COPIED = 128 << 10, /* a longer message is replayed from its own buffer, so it waits for an ack */
-    COPIED_FIRST = 2 << 10,     /* a longer payload is copied only once it is on its way */
+    MAX_COPIED_MESSAGE = 128 << 10, /* a longer message is replayed from its own buffer, so it waits for an ack */
+    MAX_COPY_BEFORE_SEND = 2 << 10, /* a longer payload is copied only once it is on its way */
     ACK_EVERY_COPIED = 256 << 10,
     ACK_EVERY_BORROWED = 4 << 20, /* bytes; a peer that sends acknowledges them unasked */
-    MOST_KEPT = 32 << 20,         /* which bounds what the peer holds while it waits for a frame that was lost */
+    MAX_UNACKED_BYTES = 32 << 20, /* which bounds what the peer holds while it waits for a frame that was lost */
 };
 
 static struct fragment *fragment_create(struct peer *peer, const struct frame *frame, size_t copied)
@@ -34,7 +34,7 @@ static void fragment_destroy(struct fragment *fragment)
     pool_free(fragment, fragment->size);
 }
 
-static void give(struct rail *rail, struct fragment *fragment)
+static void assign(struct rail *rail, struct fragment *fragment)
 {
     assert(!fragment->rail && list_is_empty(&fragment->in_rail) && rail->state != RAIL_DOWN);
     fragment->rail = rail;
@@ -42,15 +42,15 @@ static void give(struct rail *rail, struct fragment *fragment)
     list_append(&rail->queue, &fragment->in_rail);
 }
 
-static void keep(struct channel *channel, struct fragment *fragment)
+static void append_numbered(struct channel *channel, struct fragment *fragment)
 {
     struct frame *frame = &fragment->frame;
     frame->number = channel->appended++;
-    channel->kept += frame_bytes(frame);
-    channel->unasked += frame_bytes(frame);
-    frame->wants_ack |= channel->unasked >= (fragment->owner ? ACK_EVERY_BORROWED : ACK_EVERY_COPIED);
+    channel->unacked_bytes += frame_bytes(frame);
+    channel->bytes_since_ack_request += frame_bytes(frame);
+    frame->wants_ack |= channel->bytes_since_ack_request >= (fragment->owner ? ACK_EVERY_BORROWED : ACK_EVERY_COPIED);
     if (frame->wants_ack)
-        channel->unasked = 0;
+        channel->bytes_since_ack_request = 0;
     if (frame->kind != FRAME_CREDIT && frame->kind != FRAME_GOODBYE)
         channel->must_deliver = channel->appended;
     list_append(&channel->fragments, &fragment->in_channel);
@@ -67,13 +67,13 @@ static bool append(struct peer *peer, struct rail *rail, const struct frame *fra
     fragment->payload = payload;
     fragment->owner = owner;
     fragment->is_last = owner && frame->wants_ack;
-    keep(&peer->channel, fragment);
+    append_numbered(&peer->channel, fragment);
     if (rail)
-        give(rail, fragment);
-    if (rail && rail->transport->withdraw) /* even credit, whose loss at an exit would hold up the goodbye */
+        assign(rail, fragment);
+    if (rail && rail->transport->cancel) /* even credit, whose loss at an exit would hold up the goodbye */
         peer->channel.must_deliver = peer->channel.appended;
 
-    bool goes_first = rail && bytes > COPIED_FIRST && !rail->transport->withdraw;
+    bool goes_first = rail && bytes > MAX_COPY_BEFORE_SEND && !rail->transport->cancel;
     if (goes_first)
         rail->transport->flush(rail);
     if (!owner)
@@ -98,11 +98,11 @@ enum push channel_push(struct peer *peer, struct frame *frame, const void *paylo
 {
     size_t share = min_size(bytes, MAX_FRAME_PAYLOAD);
     struct rail *rail = rails_choose(peer, &share);
-    if (!rail || rail->queued || peer->channel.kept >= MOST_KEPT)
+    if (!rail || rail->queued || peer->channel.unacked_bytes >= MAX_UNACKED_BYTES)
         return PUSH_FULL;
     if (unlikely(peer->needs_fabric) && !rail_is_fabric(rail) && !peer->engine->links->is_retired)
         return PUSH_FULL;
-    bool borrows = bytes && owner && owner->wanted > LARGEST_COPIED;
+    bool borrows = bytes && owner && owner->wanted > MAX_COPIED_MESSAGE;
     frame->payload = (uint32_t)share;
     frame->wants_ack = borrows && share == bytes;
     if (!append(peer, rail, frame, payload, borrows ? owner : NULL))
@@ -110,11 +110,11 @@ enum push channel_push(struct peer *peer, struct frame *frame, const void *paylo
     return borrows ? PUSH_BORROWED : PUSH_COPIED;
 }
 
-void channel_signal(struct rail *rail, struct frame frame)
+void channel_send_unnumbered(struct rail *rail, struct frame frame)
 {
     struct fragment *fragment = rail->state == RAIL_DOWN ? NULL : fragment_create(rail->peer, &frame, 0);
     if (fragment) {
-        give(rail, fragment);
+        assign(rail, fragment);
         rail->transport->flush(rail);
     }
 }
@@ -123,23 +123,23 @@ void channel_end_batch(struct peer *peer)
 {
     struct rail *rail = peer->channel.owes_ack ? rails_choose(peer, &(size_t){0}) : NULL;
     if (rail)
-        channel_signal(rail, (struct frame){.kind = FRAME_ACK});
+        channel_send_unnumbered(rail, (struct frame){.kind = FRAME_ACK});
 }
 
 /* The first copy of a frame may be acknowledged while a transport is in the middle of the second. */
-static void forget_acknowledged(struct channel *channel)
+static void free_acknowledged(struct channel *channel)
 {
     list_for_each(struct fragment, fragment, &channel->fragments, in_channel) {
         if (!frame_precedes(fragment->frame.number, channel->acknowledged) || !list_is_empty(&fragment->in_rail))
             break;
         if (fragment->owner && fragment->is_last)
             transfer_complete(fragment->owner, TUTTI_OK);
-        assert(channel->kept >= frame_bytes(&fragment->frame));
-        channel->kept -= frame_bytes(&fragment->frame);
+        assert(channel->unacked_bytes >= frame_bytes(&fragment->frame));
+        channel->unacked_bytes -= frame_bytes(&fragment->frame);
         fragment_destroy(fragment);
     }
-    assert(list_is_empty(&channel->fragments) == (channel->kept == 0));
-    channel->unasked = min_size(channel->unasked, channel->kept);
+    assert(list_is_empty(&channel->fragments) == (channel->unacked_bytes == 0));
+    channel->bytes_since_ack_request = min_size(channel->bytes_since_ack_request, channel->unacked_bytes);
 }
 
 bool channel_awaits_release(const struct channel *channel)
@@ -154,7 +154,7 @@ void channel_acknowledge(struct channel *channel, uint32_t received_frames)
     assert(!frame_precedes(channel->appended, received_frames));
     if (frame_precedes(channel->acknowledged, received_frames)) {
         channel->acknowledged = received_frames;
-        forget_acknowledged(channel);
+        free_acknowledged(channel);
     }
 }
 
@@ -164,7 +164,7 @@ void channel_release(struct peer *peer, struct fragment *fragment)
     if (list_is_empty(&fragment->in_channel))
         fragment_destroy(fragment);
     else if (unlikely(frame_precedes(fragment->frame.number, peer->channel.acknowledged)))
-        forget_acknowledged(&peer->channel);
+        free_acknowledged(&peer->channel);
 }
 
 void channel_reclaim(struct rail *rail)
@@ -191,7 +191,7 @@ void channel_replay(struct peer *peer)
         struct rail *rail =
             fragment->frame.kind < FRAME_CONTROL ? rails_choose(peer, &bytes) : rails_choose_socket(peer, bytes);
         if (rail)
-            give(rail, fragment);
+            assign(rail, fragment);
     }
     list_for_each(struct rail, rail, &channel->rails, in_channel)
         if (rail->queued)
@@ -213,7 +213,7 @@ void channel_disown(struct peer *peer, const struct transfer *owner)
     }
     if (lacks_memory)
         peer_lose_for_memory(peer);
-    rails_withdraw(peer, NULL);
+    rails_cancel(peer, NULL);
 }
 
 /* What is in a Unix socket stays readable whatever becomes of the writer. */
@@ -231,11 +231,11 @@ static void acknowledge_on_socket(struct peer *peer)
     struct rail *best = rails_choose(peer, &(size_t){0}), *socket = rails_choose_socket(peer, 0);
     if (socket != best && peer->channel.acked_on_socket != peer->channel.received_frames) {
         peer->channel.acked_on_socket = peer->channel.received_frames;
-        channel_signal(socket, (struct frame){.kind = FRAME_ACK});
+        channel_send_unnumbered(socket, (struct frame){.kind = FRAME_ACK});
     }
 }
 
-bool channel_confirm(struct peer *peer)
+bool channel_flush(struct peer *peer)
 {
     struct channel *channel = &peer->channel;
     if (unlikely(peer->engine->links->nics.count))
@@ -244,8 +244,8 @@ bool channel_confirm(struct peer *peer)
         return true;
     if (peer->arena)
         return is_written(channel);
-    if (channel->queried != channel->must_deliver) {
-        channel->queried = channel->must_deliver;
+    if (channel->flush_requested != channel->must_deliver) {
+        channel->flush_requested = channel->must_deliver;
         channel_send_copy(peer, &(struct frame){.kind = FRAME_CREDIT, .wants_ack = true}, NULL);
     }
     return false;

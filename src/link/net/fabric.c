@@ -15,12 +15,12 @@
 #include <string.h>
 
 enum {
-    MOST_SENDS = 64, /* under way on one rail */
-    MOST_BACKLOG = 4 << 20,
-    MOST_ORPHANS = 256,
+    MAX_SENDS = 64, /* under way on one rail */
+    MAX_BACKLOG = 4 << 20,
+    MAX_ORPHANS = 256,
     MIN_PROBES = 6,
     MAX_PROBES = 40,
-    BYTES_A_PROBE = 32 << 10,
+    BYTES_PER_PROBE = 32 << 10,
 };
 
 /* The peers of a NIC that is closed may have to close their own. So for this long afterward nothing is borrowed, or
@@ -59,8 +59,8 @@ static size_t trailer_bytes(const struct nic *nic, const struct frame *frame)
 
 /* An operation for the payload that follows the header. It is on `place` if that may be borrowed, and an orphan if
  * there is no pair. */
-static struct operation *take_for_payload(struct nic *nic, struct endpoint *endpoint, const struct header *header,
-                                          void *place)
+static struct operation *payload_alloc(struct nic *nic, struct endpoint *endpoint, const struct header *header,
+                                       void *place)
 {
     struct operation *operation = operation_alloc(
         nic, engine_now(nic->engine) < nic->engine->links->no_borrowing_until ? NULL : place, header->frame.payload);
@@ -79,7 +79,7 @@ static struct operation *take_for_payload(struct nic *nic, struct endpoint *endp
 
 /* ---- Sending ---- */
 
-static void line_up(struct endpoint *endpoint, struct operation *send)
+static void queue_send(struct endpoint *endpoint, struct operation *send)
 {
     send->is_send = true;
     send->endpoint = endpoint;
@@ -98,24 +98,23 @@ static bool prepare(struct endpoint *endpoint, struct fragment *fragment)
         return false;
     bool is_counted = endpoint->rail.state == RAIL_UP;
     struct header *header = (struct header *)(void *)slot->buffer;
-    *header = (struct header){endpoint->connection, endpoint->traffic.begun + 1, is_counted, *frame};
-    if (!fits_slot(frame) &&
-        !(payload = take_for_payload(endpoint->nic, endpoint, header, (void *)fragment->payload))) {
+    *header = (struct header){endpoint->connection, endpoint->traffic.started + 1, is_counted, *frame};
+    if (!fits_slot(frame) && !(payload = payload_alloc(endpoint->nic, endpoint, header, (void *)fragment->payload))) {
         operation_free(slot);
         return false;
     }
     slot->tag = endpoint->remote_tag;
     slot->bytes = sizeof *header + trailer_bytes(endpoint->nic, frame);
-    line_up(endpoint, slot);
+    queue_send(endpoint, slot);
     if (payload)
-        line_up(endpoint, payload);
+        queue_send(endpoint, payload);
     if (payload && endpoint->nic->reads_payloads) {
         if (operation_expose(payload))
             memcpy(header + 1, &payload->remote_buffer, sizeof payload->remote_buffer);
         else
             operation_free(slot); /* the payload's error is about to break the rail */
     }
-    endpoint->traffic.begun += is_counted;
+    endpoint->traffic.started += is_counted;
     endpoint->rail.queued -= frame_bytes(frame);
     endpoint->rail.sent += sizeof *header + frame->payload;
 
@@ -135,8 +134,8 @@ bool fabric_flush(struct rail *rail)
     bool moved = false;
     while (endpoint->nic->is_open) { /* it is closed only while its rails are being broken, one by one */
         if (list_is_empty(&endpoint->waiting)) {
-            if (list_is_empty(&rail->queue) || endpoint->traffic.sends >= MOST_SENDS ||
-                endpoint->traffic.backlog >= MOST_BACKLOG)
+            if (list_is_empty(&rail->queue) || endpoint->traffic.sends >= MAX_SENDS ||
+                endpoint->traffic.backlog >= MAX_BACKLOG)
                 break;
             if (!prepare(endpoint, container_of(rail->queue.next, struct fragment, in_rail))) {
                 peer_lose_for_memory(rail->peer);
@@ -154,7 +153,7 @@ bool fabric_flush(struct rail *rail)
     return moved;
 }
 
-static void end_send(struct endpoint *endpoint, struct operation *send)
+static void complete_send(struct endpoint *endpoint, struct operation *send)
 {
     endpoint->traffic.sends--;
     endpoint->traffic.backlog -= send->bytes;
@@ -189,7 +188,7 @@ static bool has_lost_message(struct endpoint *endpoint, const struct header *hea
         endpoint->traffic.probes_while_pending +=
             header->frame.kind == FRAME_PROBE || header->frame.kind == FRAME_PROBE_REPLY;
     return endpoint->traffic.probes_while_pending >=
-           min_size(MAX_PROBES, MIN_PROBES + endpoint->traffic.payload_bytes / BYTES_A_PROBE);
+           min_size(MAX_PROBES, MIN_PROBES + endpoint->traffic.payload_bytes / BYTES_PER_PROBE);
 }
 
 static void read_payload(struct endpoint *endpoint, struct operation *read, const void *remote_buffer)
@@ -200,7 +199,7 @@ static void read_payload(struct endpoint *endpoint, struct operation *read, cons
     fabric_flush(&endpoint->rail);
 }
 
-static void send_receipt(struct endpoint *endpoint, uint64_t tag)
+static void send_read_ack(struct endpoint *endpoint, uint64_t tag)
 {
     struct operation *slot = slot_alloc(endpoint->nic);
     if (!slot) {
@@ -210,7 +209,7 @@ static void send_receipt(struct endpoint *endpoint, uint64_t tag)
     memcpy(slot->buffer, &tag, sizeof tag);
     slot->bytes = sizeof tag;
     slot->tag = endpoint->remote_tag;
-    line_up(endpoint, slot);
+    queue_send(endpoint, slot);
     fabric_flush(&endpoint->rail);
 }
 
@@ -220,7 +219,7 @@ void endpoint_connect(struct endpoint *endpoint)
     rail_connect(&endpoint->rail, endpoint->connection);
 }
 
-static void take_header(struct endpoint *endpoint, struct operation *slot, const struct header *header)
+static void handle_header(struct endpoint *endpoint, struct operation *slot, const struct header *header)
 {
     struct rail *rail = &endpoint->rail;
     slot->endpoint = endpoint;
@@ -228,7 +227,7 @@ static void take_header(struct endpoint *endpoint, struct operation *slot, const
         endpoint_connect(endpoint);
     if (header->is_counted || rail->state != RAIL_UP) /* a peer that goes on calling has not heard us */
         rail->received += slot->bytes;
-    endpoint->traffic.is_heard = true;
+    endpoint->traffic.has_received = true;
     if (slot->endpoint && header->is_counted && has_lost_message(endpoint, header))
         rail_break(rail, "it has lost a message");
     if (slot->endpoint)
@@ -240,25 +239,25 @@ static void take_header(struct endpoint *endpoint, struct operation *slot, const
 }
 
 /* The payload of a connection that is over is received too, since it could hold up those behind it. */
-static void take_slot(struct nic *nic, struct operation *slot)
+static void handle_slot(struct nic *nic, struct operation *slot)
 {
     const struct header *header = (const struct header *)(void *)slot->buffer;
     const struct frame *frame = &header->frame;
     if (nic->reads_payloads && slot->bytes == sizeof slot->tag)
-        nic_take_receipt(nic, *(const uint64_t *)(void *)slot->buffer);
+        nic_handle_read_ack(nic, *(const uint64_t *)(void *)slot->buffer);
     if (slot->bytes < sizeof *header || frame->payload > MAX_FRAME_PAYLOAD ||
         slot->bytes != sizeof *header + trailer_bytes(nic, frame))
         return;
     struct endpoint *endpoint = find_endpoint(nic, header->connection);
     if (endpoint)
-        take_header(endpoint, slot, header);
+        handle_header(endpoint, slot, header);
     if (fits_slot(frame) || !nic->is_open)
         return;
     endpoint = slot->endpoint;
     if (!endpoint && nic->reads_payloads) /* where it holds up nothing */
         return;
     struct operation *payload =
-        take_for_payload(nic, endpoint, header, endpoint ? channel_room(endpoint->rail.peer, frame, 0, true) : NULL);
+        payload_alloc(nic, endpoint, header, endpoint ? channel_buffer(endpoint->rail.peer, frame, 0, true) : NULL);
     if (payload && nic->reads_payloads)
         read_payload(endpoint, payload, header + 1);
     else if (payload)
@@ -267,13 +266,13 @@ static void take_slot(struct nic *nic, struct operation *slot)
         peer_lose_for_memory(endpoint->rail.peer);
 }
 
-static void end_payload(struct endpoint *endpoint, const struct operation *receive)
+static void complete_payload(struct endpoint *endpoint, const struct operation *receive)
 {
     struct peer *peer = endpoint->rail.peer;
     endpoint->traffic.finished++;
     endpoint->rail.received += receive->bytes;
     if (endpoint->nic->reads_payloads)
-        send_receipt(endpoint, receive->tag);
+        send_read_ack(endpoint, receive->tag);
     if (receive->endpoint)
         channel_fill(peer, &receive->frame, 0, receive->kind == BUFFER_BORROWED ? NULL : receive->buffer,
                      receive->bytes);
@@ -292,20 +291,20 @@ static void drop_remote(struct endpoint *endpoint)
  * fault only if it goes on. */
 static void fail_endpoint(struct endpoint *endpoint, const char *error)
 {
-    static const double pause_excused = 0.1;
-    bool is_unsettled = endpoint->rail.state == RAIL_CONNECTING ||
+    static const double max_excused_delay = 0.1;
+    bool is_transient = endpoint->rail.state == RAIL_CONNECTING ||
                         engine_now(endpoint->nic->engine) < endpoint->nic->engine->links->no_borrowing_until;
-    rail_break(&endpoint->rail, is_unsettled && endpoint->pause < pause_excused ? NULL : error);
+    rail_break(&endpoint->rail, is_transient && endpoint->delay < max_excused_delay ? NULL : error);
     drop_remote(endpoint); /* an endpoint of UCX's that has failed stays so */
 }
 
-static void take_ended(struct nic *nic, struct operation *operation)
+static void handle_completion(struct nic *nic, struct operation *operation)
 {
     struct endpoint *endpoint = operation->endpoint;
     bool is_slot = operation->kind == BUFFER_SLOT;
     if (is_slot && !operation->is_send) {
         if (!operation->error) /* otherwise nothing tells whose it was, and it will be missed */
-            take_slot(nic, operation);
+            handle_slot(nic, operation);
         return;
     }
     if (!endpoint) {
@@ -320,22 +319,22 @@ static void take_ended(struct nic *nic, struct operation *operation)
     if (operation->error || (!is_slot && operation->bytes != operation->frame.payload))
         fail_endpoint(endpoint, operation->error ? operation->error : "a message was cut short");
     else if (operation->is_send)
-        end_send(endpoint, operation);
+        complete_send(endpoint, operation);
     else
-        end_payload(endpoint, operation);
+        complete_payload(endpoint, operation);
 }
 
 static bool poll_nic(struct nic *nic)
 {
     if (!nic->is_open || nic->current || list_is_empty(&nic->endpoints))
         return false;
-    if (list_is_empty(&nic->ended))
+    if (list_is_empty(&nic->completed))
         nic_progress(nic);
-    bool moved = !list_is_empty(&nic->ended);
-    for (int turn = 0; turn < 4 * MOST_SENDS && !list_is_empty(&nic->ended); turn++) {
-        struct operation *operation = nic->current = container_of(nic->ended.next, struct operation, in_nic);
+    bool moved = !list_is_empty(&nic->completed);
+    for (int turn = 0; turn < 4 * MAX_SENDS && !list_is_empty(&nic->completed); turn++) {
+        struct operation *operation = nic->current = container_of(nic->completed.next, struct operation, in_nic);
         list_remove(&operation->in_nic);
-        take_ended(nic, operation);
+        handle_completion(nic, operation);
         nic->current = NULL;
         operation->endpoint = NULL;
         if (nic->is_open && operation->kind == BUFFER_SLOT && !operation->is_send)
@@ -412,7 +411,7 @@ void nic_reset(struct nic *nic)
 }
 
 /* Makes orphans of the pair's operations on a list, and tells whether any was on borrowed memory. */
-static bool abandon(struct endpoint *endpoint, const struct list *operations)
+static bool orphan_operations(struct endpoint *endpoint, const struct list *operations)
 {
     bool has_borrowed = false;
     list_for_each(struct operation, operation, operations, in_nic) {
@@ -438,15 +437,15 @@ void fabric_disconnect(struct rail *rail, bool discards)
         operation_free(send);
     if (nic->current && nic->current->endpoint == endpoint)
         nic->current->endpoint = NULL;
-    endpoint->has_carried = endpoint->traffic.is_heard;
+    endpoint->has_received = endpoint->traffic.has_received;
     memset(&endpoint->traffic, 0, sizeof endpoint->traffic);
-    abandon(endpoint, &nic->ended);
-    bool holds_memory = abandon(endpoint, &nic->posted);
-    if (abandon(endpoint, &nic->unposted) || holds_memory || nic->orphans > MOST_ORPHANS)
+    orphan_operations(endpoint, &nic->completed);
+    bool holds_memory = orphan_operations(endpoint, &nic->posted);
+    if (orphan_operations(endpoint, &nic->unposted) || holds_memory || nic->orphans > MAX_ORPHANS)
         nic_reset(nic);
 }
 
-void fabric_withdraw(struct rail *rail)
+void fabric_cancel(struct rail *rail)
 {
     if (endpoint_of(rail)->traffic.borrowed)
         rail_break(rail, NULL);

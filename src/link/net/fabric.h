@@ -15,22 +15,22 @@ struct endpoint {
     uint64_t remote_tag; /* of the NIC that `remote` leads to; 0 if there is none */
     struct list waiting; /* sends and reads for which the NIC has had no room */
     struct {
-        uint32_t begun, highest_seen, finished; /* counts of messages: the first of ours, the others of theirs */
-        int sends, borrowed;                    /* operations that have not been given back */
-        size_t backlog, payload_bytes;          /* of those sends, and of the payloads either way */
+        uint32_t started, highest_seen, finished; /* counts of messages: the first of ours, the others of theirs */
+        int sends, borrowed;                      /* operations that have not been given back */
+        size_t backlog, payload_bytes;            /* of those sends, and of the payloads either way */
         unsigned probes_while_pending;
-        bool is_heard;
+        bool has_received;
     } traffic;
-    bool has_carried; /* in the connection that has just ended */
+    bool has_received; /* in the connection that has just ended */
 
     /* pairing.c's own. */
-    int index;              /* the same at both ends */
-    uint32_t called, heard; /* the last round of each side */
+    int index;                         /* the same at both ends */
+    uint32_t own_attempt, far_attempt; /* the last round of each side */
     uint64_t nonce, far_nonce, far_tag;
     struct control_message *far_address;
     struct timer timer;
-    double pause, connected_at, futile_seconds;
-    bool has_flowed;
+    double delay, connected_at, failing_seconds;
+    bool was_ever_up;
 };
 
 /* ---- fabric.c: frames between two NICs ---- */
@@ -38,7 +38,7 @@ struct endpoint {
 bool fabric_flush(struct rail *rail);
 bool fabric_receive(struct rail *rail);
 size_t fabric_backlog(struct rail *rail);
-void fabric_withdraw(struct rail *rail);
+void fabric_cancel(struct rail *rail);
 void fabric_disconnect(struct rail *rail, bool discards);
 void fabric_destroy(struct rail *rail);
 

@@ -4,9 +4,9 @@
 
 /* A channel whose acknowledgements have stopped for a round sends a probe on each rail, and again each round. A rail is
  * cut if it carries nothing while the peer answers on another, so a peer that is not reading condemns none. */
-enum { ROUNDS_MISSED = 5, ROUNDS_SILENT = 2, ROUNDS_HOPED = 40 };
+enum { MAX_MISSED_PROBES = 5, SILENT_CHECKS = 2, MAX_CHECKS = 40 };
 
-static const double warning_lasts = 60; /* one interface's fault is that of its rails to all peers */
+static const double warning_interval = 60; /* one interface's fault is that of its rails to all peers */
 
 static bool should_warn(const struct rail *rail)
 {
@@ -22,7 +22,7 @@ static bool should_warn(const struct rail *rail)
         engine_now(engine) < engine->links->rail_warnings[place].until)
         return false;
     engine->links->rail_warnings[place].interface = interface;
-    engine->links->rail_warnings[place].until = engine_now(engine) + warning_lasts;
+    engine->links->rail_warnings[place].until = engine_now(engine) + warning_interval;
     return true;
 }
 
@@ -50,15 +50,15 @@ static void report_recovery(struct rail *rail)
 
 bool rail_is_silent(const struct rail *rail)
 {
-    return rail->rounds_silent >= ROUNDS_SILENT;
+    return rail->silent_checks >= SILENT_CHECKS;
 }
 
 static void probe(struct rail *rail)
 {
-    if (!rail->is_probed) {
-        rail->is_probed = true;
+    if (!rail->awaits_reply) {
+        rail->awaits_reply = true;
         rail->peer->engine->probed_at = engine_now(rail->peer->engine);
-        channel_signal(rail, (struct frame){.kind = FRAME_PROBE, .token = rail->peer->channel.breaks});
+        channel_send_unnumbered(rail, (struct frame){.kind = FRAME_PROBE, .token = rail->peer->channel.breaks});
     }
 }
 
@@ -69,20 +69,20 @@ void rails_probe(struct peer *peer)
             probe(rail);
 }
 
-bool rails_have_answered(struct peer *peer)
+bool rails_have_replied(struct peer *peer)
 {
-    bool has_answered = false;
+    bool has_probe_reply = false;
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        has_answered |= rail->state == RAIL_UP && !rail->is_probed;
+        has_probe_reply |= rail->state == RAIL_UP && !rail->awaits_reply;
     rails_probe(peer);
-    return has_answered;
+    return has_probe_reply;
 }
 
-static void examine(struct rail *rail)
+static void update_health(struct rail *rail)
 {
-    struct rail_health health = rail->transport->examine ? rail->transport->examine(rail) : (struct rail_health){0};
+    struct rail_health health = rail->transport->health ? rail->transport->health(rail) : (struct rail_health){0};
     rail->latency = health.latency;
-    rail->rounds_silent = health.is_silent ? rail->rounds_silent + 1 : 0;
+    rail->silent_checks = health.is_silent ? rail->silent_checks + 1 : 0;
 }
 
 void rail_connect(struct rail *rail, uint64_t connection)
@@ -92,10 +92,10 @@ void rail_connect(struct rail *rail, uint64_t connection)
     rail->connection = connection;
     rail->drained = rail->drained_seen = rail->sent;
     rail_reset_rate(rail);
-    rail->was_busy = rail->is_probed = false;
+    rail->was_busy = rail->awaits_reply = false;
     rails_watch(rail->peer);
     if (rail->peer->arena)
-        channel_signal(rail, (struct frame){.kind = FRAME_ACK});
+        channel_send_unnumbered(rail, (struct frame){.kind = FRAME_ACK});
     else
         probe(rail);
 }
@@ -105,10 +105,10 @@ void rail_mark_up(struct rail *rail)
     struct peer *peer = rail->peer;
     assert(rail->state == RAIL_CONNECTING);
     rail->state = RAIL_UP;
-    rail->is_probed &= !rail_is_fabric(rail); /* whose first probe may be lost */
+    rail->awaits_reply &= !rail_is_fabric(rail); /* whose first probe may be lost */
     peer->channel.rails_up++;
     if (!peer->arena)
-        examine(rail);
+        update_health(rail);
     report_recovery(rail);
     channel_replay(peer);
     protocol_progress(peer);
@@ -116,20 +116,20 @@ void rail_mark_up(struct rail *rail)
         peer->engine->links->listener(peer->engine, peer, NULL);
 }
 
-static void take_down(struct rail *rail, bool discards)
+static void disconnect(struct rail *rail, bool discards)
 {
     if (rail->state == RAIL_DOWN)
         return;
     rail->peer->channel.rails_up -= rail->state == RAIL_UP;
     rail->state = RAIL_DOWN;
-    rail->rounds_missed = rail->rounds_silent = 0;
+    rail->missed_probes = rail->silent_checks = 0;
     rail->transport->disconnect(rail, discards);
     channel_reclaim(rail);
 }
 
 void rail_close(struct rail *rail)
 {
-    take_down(rail, true);
+    disconnect(rail, true);
     channel_replay(rail->peer);
 }
 
@@ -138,14 +138,14 @@ void rail_break(struct rail *rail, const char *cause)
     struct peer *peer = rail->peer;
     if (rail->state == RAIL_DOWN)
         return;
-    take_down(rail, true);
+    disconnect(rail, true);
     if (cause && !peer->arena && rail->failures == rail->recoveries) {
-        rail->unreported = cause;
+        rail->suspected_cause = cause;
         peer->channel.breaks++;
     }
     list_for_each(struct rail, other, &peer->channel.rails, in_channel) {
-        channel_signal(other,
-                       (struct frame){.kind = FRAME_RAIL_DOWN, .tag = cause != NULL, .signature = rail->connection});
+        channel_send_unnumbered(
+            other, (struct frame){.kind = FRAME_RAIL_DOWN, .tag = cause != NULL, .signature = rail->connection});
         if (cause)
             probe(other);
     }
@@ -155,84 +155,85 @@ void rail_break(struct rail *rail, const char *cause)
 }
 
 /* This end may have seen the connection fail before it hears that the peer has closed it on purpose. */
-static void take_cut(struct rail *rail, bool is_fault)
+static void handle_rail_down(struct rail *rail, bool is_fault)
 {
     if (!is_fault)
-        rail->unreported = NULL;
+        rail->suspected_cause = NULL;
     rail_break(rail, is_fault ? "the other end has lost it" : NULL);
 }
 
-void rail_handle_signal(struct rail *rail, const struct frame *frame)
+void rail_handle_unnumbered(struct rail *rail, const struct frame *frame)
 {
     struct channel *channel = &rail->peer->channel;
     if (frame->kind == FRAME_PROBE) {
         rail->peer->engine->probed_at = engine_now(rail->peer->engine);
-        channel_signal(rail, (struct frame){.kind = FRAME_PROBE_REPLY, .token = frame->token});
+        channel_send_unnumbered(rail, (struct frame){.kind = FRAME_PROBE_REPLY, .token = frame->token});
     } else if (frame->kind == FRAME_PROBE_REPLY) {
-        rail->is_probed = false;
-        channel->has_answered = true;
+        rail->awaits_reply = false;
+        channel->has_probe_reply = true;
         if (frame->token != channel->breaks) { /* it is older than a break, which may have been the peer's exit */
             probe(rail);
             return;
         }
         list_for_each(struct rail, broken, &channel->rails, in_channel) {
-            if (broken->unreported) {
-                rail_report_fault(broken, broken->unreported);
+            if (broken->suspected_cause) {
+                rail_report_fault(broken, broken->suspected_cause);
                 report_recovery(broken);
             }
-            broken->unreported = NULL;
+            broken->suspected_cause = NULL;
         }
     } else if (frame->kind == FRAME_RAIL_DOWN) {
         list_for_each(struct rail, named, &channel->rails, in_channel)
             if (named->connection == frame->signature)
-                take_cut(named, frame->tag);
+                handle_rail_down(named, frame->tag);
     }
 }
 
-static bool has_sound_sibling(const struct rail *rail)
+static bool has_healthy_sibling(const struct rail *rail)
 {
     list_for_each(struct rail, other, &rail->peer->channel.rails, in_channel)
-        if (other != rail && other->state == RAIL_UP && !other->rounds_silent && !other->rounds_missed)
+        if (other != rail && other->state == RAIL_UP && !other->silent_checks && !other->missed_probes)
             return true;
     return false;
 }
 
 /* The last rail is kept through a silence, since its connection may yet go on sooner than a new one could.
  * If both ends connect at once, libfabric may drop both connections, and the first probes with them. */
-static void check_health(struct rail *rail, bool has_answered)
+static void check_health(struct rail *rail, bool has_probe_reply)
 {
-    bool has_carried = rail->received != rail->received_seen || rail->drained - rail->drained_seen >= BUSY_BYTES;
+    bool has_received = rail->received != rail->received_seen || rail->drained - rail->drained_seen >= BUSY_BYTES;
     rail->received_seen = rail->received;
     rail->drained_seen = rail->drained;
-    rail->rounds_missed = has_carried ? 0 : rail->rounds_missed + (has_answered && rail->is_probed);
+    rail->missed_probes = has_received ? 0 : rail->missed_probes + (has_probe_reply && rail->awaits_reply);
     if (rail_is_silent(rail))
         rail_report_fault(rail, "its packets get no answer");
     report_recovery(rail);
     bool is_connecting = rail->state == RAIL_CONNECTING && rail_is_fabric(rail); /* which takes its library a while */
-    if (rail->rounds_missed >= (is_connecting ? ROUNDS_HOPED : ROUNDS_MISSED) || rail->rounds_silent >= ROUNDS_HOPED ||
-        (rail_is_silent(rail) && has_sound_sibling(rail)))
+    if (rail->missed_probes >= (is_connecting ? MAX_CHECKS : MAX_MISSED_PROBES) || rail->silent_checks >= MAX_CHECKS ||
+        (rail_is_silent(rail) && has_healthy_sibling(rail)))
         rail_break(rail, "its packets get no answer");
-    else if (is_connecting && has_answered && rail->rounds_missed % ROUNDS_MISSED == 0 && rail->drained == rail->sent)
-        rail->is_probed = false; /* so that it is probed again */
+    else if (is_connecting && has_probe_reply && rail->missed_probes % MAX_MISSED_PROBES == 0 &&
+             rail->drained == rail->sent)
+        rail->awaits_reply = false; /* so that it is probed again */
 }
 
 /* Tells whether the peer needs another round. */
-static bool inspect(struct peer *peer, double now)
+static bool check_peer(struct peer *peer, double now)
 {
     struct channel *channel = &peer->channel;
-    bool is_in_doubt = channel->acknowledged == channel->acknowledged_seen &&
-                       frame_precedes(channel->acknowledged, channel->must_deliver_seen);
-    is_in_doubt |= channel->acknowledged == channel->acknowledged_seen && channel_awaits_release(channel);
-    bool has_answered = channel->has_answered, is_active = false;
+    bool is_stalled = channel->acknowledged == channel->acknowledged_seen &&
+                      frame_precedes(channel->acknowledged, channel->must_deliver_seen);
+    is_stalled |= channel->acknowledged == channel->acknowledged_seen && channel_awaits_release(channel);
+    bool has_probe_reply = channel->has_probe_reply, is_active = false;
     int connected = 0;
     channel->acknowledged_seen = channel->acknowledged;
     channel->must_deliver_seen = channel->must_deliver;
-    channel->has_answered = false;
+    channel->has_probe_reply = false;
 
     list_for_each(struct rail, rail, &channel->rails, in_channel) {
         if (rail->state != RAIL_DOWN) {
             rail_sample_rate(rail, now);
-            examine(rail);
+            update_health(rail);
         }
     }
     rails_raise_idle_rates(peer);
@@ -240,22 +241,22 @@ static bool inspect(struct peer *peer, double now)
         if (rail->state == RAIL_DOWN)
             continue;
         is_active |= rail->drained != rail->sent || rail->queued || rail->received - rail->received_seen >= BULK_BYTES;
-        check_health(rail, has_answered);
-        is_in_doubt |= rail->state == RAIL_CONNECTING || rail->rounds_missed;
+        check_health(rail, has_probe_reply);
+        is_stalled |= rail->state == RAIL_CONNECTING || rail->missed_probes;
         connected += rail->state != RAIL_DOWN;
     }
     list_for_each(struct rail, rail, &channel->rails, in_channel)
-        if (rail->transport->review)
-            rail->transport->review(rail);
+        if (rail->transport->rebalance)
+            rail->transport->rebalance(rail);
     if (connected < 2)
         return is_active;
-    if (is_in_doubt)
+    if (is_stalled)
         list_for_each(struct rail, rail, &channel->rails, in_channel)
             probe(rail);
-    return is_active || is_in_doubt || frame_precedes(channel->acknowledged, channel->must_deliver);
+    return is_active || is_stalled || frame_precedes(channel->acknowledged, channel->must_deliver);
 }
 
-void rails_inspect(struct timer *timer)
+void rails_check(struct timer *timer)
 {
     struct list due = LIST_EMPTY(due); /* an inspection may touch other peers, through a fabric that they share */
     list_append(&timer->engine->links->watched_peers, &due);
@@ -263,7 +264,7 @@ void rails_inspect(struct timer *timer)
     while (!list_is_empty(&due)) {
         struct peer *peer = container_of(due.next, struct peer, channel.in_watched);
         list_remove(&peer->channel.in_watched);
-        if (peer->state == PEER_ALIVE && inspect(peer, engine_now(timer->engine)))
+        if (peer->state == PEER_ALIVE && check_peer(peer, engine_now(timer->engine)))
             rails_watch(peer);
     }
 }
@@ -271,7 +272,7 @@ void rails_inspect(struct timer *timer)
 void rails_close(struct peer *peer)
 {
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        take_down(rail, false);
+        disconnect(rail, false);
 }
 
 void rails_destroy(struct peer *peer)

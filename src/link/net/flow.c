@@ -11,31 +11,31 @@
 #include <string.h>
 
 enum { SLOTS = 256 };
-enum { FLOWS_WHERE_HASHED = 8, MOST_SPARES = 256 }; /* on one route; and in the process, beyond the first */
-enum { BULK_A_ROUND = 512 << 10, ROUNDS_A_REVIEW = 3 };
+enum { FLOWS_PER_HASHED_ROUTE = 8, MAX_EXTRA_FLOWS = 256 }; /* on one route; and in the process, beyond the first */
+enum { BUSY_ROUTE_BYTES = 512 << 10, CHECKS_PER_REBALANCE = 3 };
 
-static const double first_pause = 0.01, longest_pause = 0.25;
-static const double longest_pause_in_vain = 60; /* for a route that has never worked */
+static const double first_delay = 0.01, max_delay = 0.25;
+static const double max_delay_never_up = 60; /* for a route that has never worked */
 
 /* A path that drops only large packets takes each new connection, and then holds up the channel. */
-static const double shortest_stall = 0.4, longest_rest = 30;
-static const double settled_after = 10; /* seconds of a connection, after which earlier stalls are forgotten */
+static const double min_stall_seconds = 0.4, max_stall_delay = 30;
+static const double stable_seconds = 10; /* seconds of a connection, after which earlier stalls are forgotten */
 
 /* The arbiter's first message on a wire, which the other side sends back. */
 struct request {
     uint64_t epoch, connection;
 };
 
-static void flow_reconnect(struct rail *rail), flow_review(struct rail *rail), flow_destroy(struct rail *rail);
+static void flow_reconnect(struct rail *rail), flow_rebalance(struct rail *rail), flow_destroy(struct rail *rail);
 
 static const struct transport tcp_transport = {.name = "tcp",
                                                .flush = tcp_flush,
                                                .receive = tcp_receive,
                                                .backlog = tcp_backlog,
-                                               .examine = tcp_examine,
+                                               .health = tcp_health,
                                                .disconnect = tcp_disconnect,
                                                .reconnect = flow_reconnect,
-                                               .review = flow_review,
+                                               .rebalance = flow_rebalance,
                                                .destroy = flow_destroy};
 
 static struct flow *as_flow(struct rail *rail)
@@ -92,13 +92,13 @@ static void flow_destroy(struct rail *rail)
 {
     struct flow *flow = container_of(rail, struct flow, rail);
     stop_connecting(flow);
-    rail->peer->engine->links->spare_flow_count -= flow->is_spare;
+    rail->peer->engine->links->extra_flow_count -= flow->is_extra;
     free(flow);
 }
 
-static uint64_t name_connection(struct peer *peer, unsigned slot)
+static uint64_t new_connection_id(struct peer *peer, unsigned slot)
 {
-    return ++peer->connections_named * SLOTS + slot;
+    return ++peer->connection_count * SLOTS + slot;
 }
 
 static struct route route_of(const struct conn *conn)
@@ -114,19 +114,19 @@ static uint64_t carried(const struct flow *flow)
 static int flows_wanted(const struct flow *flow)
 {
     struct engine *engine = flow->rail.peer->engine;
-    return engine->settings.flows ? engine->settings.flows : flow->route.may_hash ? FLOWS_WHERE_HASHED : 1;
+    return engine->settings.flows ? engine->settings.flows : flow->route.may_hash ? FLOWS_PER_HASHED_ROUTE : 1;
 }
 
-static void take_over(struct flow *flow, struct conn *conn, uint64_t connection)
+static void adopt_conn(struct flow *flow, struct conn *conn, uint64_t connection)
 {
     struct route route = route_of(conn);
     set_route(flow, &route);
     timer_cancel(&flow->timer);
-    flow->pause = 0;
-    if (!socket_connect(flow, conn_detach(conn), connection))
+    flow->delay = 0;
+    if (!tcp_attach(flow, conn_detach(conn), connection))
         flow_reconnect(&flow->rail);
     if (flows_wanted(flow) > 1 && flow->rail.state != RAIL_DOWN && !flow->rail.peer->arena)
-        socket_avoid_bbr(flow);
+        tcp_avoid_bbr(flow);
     flow->connected_at = engine_now(flow->rail.peer->engine);
     flow->carried_before = carried(flow);
 }
@@ -149,8 +149,8 @@ static void connect_flow(struct timer *timer);
 
 static void connect_later(struct flow *flow)
 {
-    timer_set(flow->rail.peer->engine, &flow->timer, flow->pause, connect_flow);
-    flow->pause = fmin(flow->rail.connection ? longest_pause : longest_pause_in_vain, first_pause + 2 * flow->pause);
+    timer_set(flow->rail.peer->engine, &flow->timer, flow->delay, connect_flow);
+    flow->delay = fmin(flow->rail.connection ? max_delay : max_delay_never_up, first_delay + 2 * flow->delay);
 }
 
 /* Beside a fabric, a socket carries too little either to prove itself or to hold up much. */
@@ -165,12 +165,12 @@ static bool is_beside_fabric(const struct flow *flow)
 static void connect_again(struct flow *broken)
 {
     double lasted = engine_now(broken->rail.peer->engine) - broken->connected_at;
-    if (carried(broken) - broken->carried_before >= BULK_A_ROUND || lasted >= settled_after ||
+    if (carried(broken) - broken->carried_before >= BUSY_ROUTE_BYTES || lasted >= stable_seconds ||
         is_beside_fabric(broken)) {
-        broken->rest = 0;
-    } else if (lasted >= shortest_stall) {
-        broken->pause = broken->rest;
-        broken->rest = fmin(longest_rest, 1 + 3 * broken->rest);
+        broken->stall_delay = 0;
+    } else if (lasted >= min_stall_seconds) {
+        broken->delay = broken->stall_delay;
+        broken->stall_delay = fmin(max_stall_delay, 1 + 3 * broken->stall_delay);
     }
     connect_later(broken);
 }
@@ -181,13 +181,13 @@ static void on_connected(struct conn *conn, void *message, size_t bytes)
     struct peer *peer = flow->rail.peer;
     const struct request *reply = message;
     if (message && !bytes) {
-        struct request request = {peer->epoch, name_connection(peer, flow->slot)};
+        struct request request = {peer->epoch, new_connection_id(peer, flow->slot)};
         conn_send(conn, &request, sizeof request, NULL, 0, -1);
         return;
     }
     flow->conn = NULL;
     if (reply && bytes == sizeof *reply && may_add(peer, reply->epoch)) {
-        take_over(flow, conn, reply->connection);
+        adopt_conn(flow, conn, reply->connection);
         return;
     }
     conn_close(conn);
@@ -203,8 +203,8 @@ static void connect_flow(struct timer *timer)
         return;
     union socket_address far;
     socklen_t length = address_to_socket(&flow->route.far, peer->info.addresses.port, &far);
-    struct conn_params call = {&far.any, length, peer->key, CONN_FLOW, peer->info.process, &flow->route.own};
-    if (!(flow->conn = conn_connect(peer->engine, &call, on_connected, flow)))
+    struct conn_params params = {&far.any, length, peer->key, CONN_FLOW, peer->info.process, &flow->route.own};
+    if (!(flow->conn = conn_connect(peer->engine, &params, on_connected, flow)))
         connect_later(flow);
 }
 
@@ -225,7 +225,7 @@ static void connect_others(struct peer *peer, const struct flow *first)
     int count = routes_find(peer->engine, &peer->info.addresses, routes);
     for_each_flow(flow, peer)
     {
-        flow->pause = 0;
+        flow->delay = 0;
         if (flow != first)
             connect_later(flow);
     }
@@ -234,11 +234,11 @@ static void connect_others(struct peer *peer, const struct flow *first)
             add_flow(peer, &routes[i]);
 }
 
-uint64_t flows_name(struct peer *peer, const struct conn *conn)
+uint64_t flows_new_connection_id(struct peer *peer, const struct conn *conn)
 {
     struct route route = route_of(conn);
     const struct flow *flow = flow_on_interface(peer, route.interface);
-    return name_connection(peer, flow ? flow->slot : count_flows(peer) % SLOTS);
+    return new_connection_id(peer, flow ? flow->slot : count_flows(peer) % SLOTS);
 }
 
 static bool shares_route(const struct flow *flow, const struct flow *first)
@@ -267,18 +267,18 @@ static void move_slowest(struct flow *first)
     for_each_flow(flow, first->rail.peer)
     {
         if (shares_route(flow, first)) {
-            flow->reviews_slow = moved_lately(flow) < most / 4 ? flow->reviews_slow + 1 : 0;
+            flow->slow_rebalances = moved_lately(flow) < most / 4 ? flow->slow_rebalances + 1 : 0;
             flow->moved_seen += moved_lately(flow);
         }
     }
-    first->reviews++;
-    if (slowest && (slowest->reviews_slow >= 2 || (first->reviews & (first->reviews - 1)) == 0)) {
-        slowest->reviews_slow = 0;
+    first->rebalances++;
+    if (slowest && (slowest->slow_rebalances >= 2 || (first->rebalances & (first->rebalances - 1)) == 0)) {
+        slowest->slow_rebalances = 0;
         connect_flow(&slowest->timer);
     }
 }
 
-static void review_route(struct flow *first, int wanted)
+static void rebalance_route(struct flow *first, int wanted)
 {
     struct peer *peer = first->rail.peer;
     uint64_t moved = 0;
@@ -290,26 +290,26 @@ static void review_route(struct flow *first, int wanted)
             count++;
         }
     }
-    bool is_bulk = moved - first->route_moved >= BULK_A_ROUND;
+    bool is_bulk = moved - first->route_moved >= BUSY_ROUTE_BYTES;
     first->route_moved = moved;
     if (!is_bulk)
         return;
-    if (count > 1 && ++first->rounds % ROUNDS_A_REVIEW == 0)
+    if (count > 1 && ++first->busy_checks % CHECKS_PER_REBALANCE == 0)
         move_slowest(first);
-    for (struct flow *spare; count < wanted && peer->engine->links->spare_flow_count < MOST_SPARES &&
+    for (struct flow *spare; count < wanted && peer->engine->links->extra_flow_count < MAX_EXTRA_FLOWS &&
                              (spare = add_flow(peer, &first->route));) {
-        spare->is_spare = true;
-        peer->engine->links->spare_flow_count++;
+        spare->is_extra = true;
+        peer->engine->links->extra_flow_count++;
         count++;
     }
 }
 
 /* Adds flows where they may help, and moves those that are slow. */
-static void flow_review(struct rail *rail)
+static void flow_rebalance(struct rail *rail)
 {
     struct flow *flow = as_flow(rail);
-    if (peer_is_arbiter(rail->peer) && !flow->is_spare && flows_wanted(flow) > 1)
-        review_route(flow, flows_wanted(flow));
+    if (peer_is_arbiter(rail->peer) && !flow->is_extra && flows_wanted(flow) > 1)
+        rebalance_route(flow, flows_wanted(flow));
 }
 
 /* ---- Both sides ---- */
@@ -320,11 +320,11 @@ static struct flow *admit(struct peer *peer, const struct conn *conn, unsigned s
     struct links *links = peer->engine->links;
     for_each_flow(flow, peer) if (flow->slot == slot) return flow;
     struct route route = route_of(conn);
-    bool is_spare = flow_on_interface(peer, route.interface);
-    struct flow *flow = is_spare && links->spare_flow_count >= MOST_SPARES ? NULL : flow_in_slot(peer, slot);
+    bool is_extra = flow_on_interface(peer, route.interface);
+    struct flow *flow = is_extra && links->extra_flow_count >= MAX_EXTRA_FLOWS ? NULL : flow_in_slot(peer, slot);
     if (flow) {
-        flow->is_spare = is_spare;
-        links->spare_flow_count += is_spare;
+        flow->is_extra = is_extra;
+        links->extra_flow_count += is_extra;
     }
     return flow;
 }
@@ -341,7 +341,7 @@ void flow_on_request(struct conn *conn, void *message, size_t bytes)
         return;
     }
     conn_send(conn, request, sizeof *request, NULL, 0, -1);
-    take_over(flow, conn, request->connection);
+    adopt_conn(flow, conn, request->connection);
 }
 
 static void close_all(struct peer *peer)
@@ -362,7 +362,7 @@ void flows_adopt(struct peer *peer, struct conn *conn, uint64_t connection)
         peer_lose_for_memory(peer);
         return;
     }
-    take_over(flow, conn, connection);
+    adopt_conn(flow, conn, connection);
     if (peer_is_arbiter(peer) && !peer->arena)
         connect_others(peer, flow);
 }

@@ -21,15 +21,15 @@ struct flow {
     struct route route;
     struct conn *conn; /* dialled, to be its next connection */
     struct timer timer;
-    double pause; /* before the next try */
-    double rest;  /* before the first try after the next break in vain */
+    double delay;       /* before the next try */
+    double stall_delay; /* before the first try after the next break in vain */
     double connected_at;
-    uint64_t carried_before;  /* that time */
-    uint64_t moved_seen;      /* at the last review */
-    unsigned reviews_slow;    /* in a row */
-    uint64_t route_moved;     /* at the last round */
-    unsigned rounds, reviews; /* with bulk traffic. A route's first flow keeps these three. */
-    bool is_spare;            /* not that first one */
+    uint64_t carried_before;          /* that time */
+    uint64_t moved_seen;              /* at the last review */
+    unsigned slow_rebalances;         /* in a row */
+    uint64_t route_moved;             /* at the last round */
+    unsigned busy_checks, rebalances; /* with bulk traffic. A route's first flow keeps these three. */
+    bool is_extra;                    /* not that first one */
 };
 
 /* ---- socket.c: frames over a connection ---- */
@@ -37,17 +37,17 @@ struct flow {
 bool tcp_flush(struct rail *rail);
 bool tcp_receive(struct rail *rail);
 size_t tcp_backlog(struct rail *rail);
-struct rail_health tcp_examine(struct rail *rail);
+struct rail_health tcp_health(struct rail *rail);
 void tcp_disconnect(struct rail *rail, bool discards);
 
 /* Takes over the socket, in place of any other. False if `fd` is -1. */
-bool socket_connect(struct flow *flow, int fd, uint64_t connection);
+bool tcp_attach(struct flow *flow, int fd, uint64_t connection);
 
 /* For a flow that may share its path with others of the channel, all of which wait for a packet that one loses. */
-void socket_avoid_bbr(struct flow *flow);
+void tcp_avoid_bbr(struct flow *flow);
 
 /* Reads once from each socket on the network that has something, and tells whether anything came. */
-bool sockets_poll(struct engine *engine);
+bool tcp_poll(struct engine *engine);
 
 /* ---- flow.c: which connections there are ---- */
 
@@ -55,7 +55,7 @@ bool sockets_poll(struct engine *engine);
 void flow_on_request(struct conn *conn, void *message, size_t bytes);
 
 /* The arbiter's name for a wire that it is about to adopt. */
-uint64_t flows_name(struct peer *peer, const struct conn *conn);
+uint64_t flows_new_connection_id(struct peer *peer, const struct conn *conn);
 
 /* Takes over a wire in place of all of the peer's sockets. The arbiter then dials the others. */
 void flows_adopt(struct peer *peer, struct conn *conn, uint64_t connection);

@@ -71,7 +71,7 @@ void region_remove(struct engine *engine, tutti_region *region)
 }
 
 /* Registering waits for the first use, so a device's memory, which never comes here, costs nothing. */
-static struct registration *find_kept(struct nic *nic, const char *buffer, size_t bytes)
+static struct registration *find_region_registration(struct nic *nic, const char *buffer, size_t bytes)
 {
     ptrdiff_t index = nic - nic->engine->links->nics.all;
     list_for_each(tutti_region, region, &nic->engine->regions, in_all) {
@@ -100,13 +100,13 @@ static bool register_buffer(struct operation *operation)
     bool is_slot = operation->kind == BUFFER_SLOT;
     bool must_register = nic->must_register || (nic->reads_payloads && !is_slot && operation->is_send);
     if (!operation->registration && operation->kind == BUFFER_BORROWED)
-        operation->registration = find_kept(nic, operation->buffer, operation->bytes);
+        operation->registration = find_region_registration(nic, operation->buffer, operation->bytes);
     if (!operation->registration && must_register)
         operation->registration = registration_create(
             nic, operation->buffer, is_slot ? NIC_SLOT_BYTES : operation->bytes, is_slot || !operation->is_send);
     if (operation->registration || !must_register)
         return true;
-    operation_end(operation, "a buffer cannot be registered; see `ulimit -l`");
+    operation_complete(operation, "a buffer cannot be registered; see `ulimit -l`");
     return false;
 }
 
@@ -124,8 +124,8 @@ static struct operation *operation_create(struct nic *nic, char *buffer, size_t 
 
 struct operation *slot_alloc(struct nic *nic)
 {
-    if (!list_is_empty(&nic->spare)) {
-        struct operation *slot = container_of(nic->spare.previous, struct operation, in_nic);
+    if (!list_is_empty(&nic->free_slots)) {
+        struct operation *slot = container_of(nic->free_slots.previous, struct operation, in_nic);
         list_remove(&slot->in_nic);
         return slot;
     }
@@ -152,7 +152,7 @@ void operation_free(struct operation *operation)
     struct nic *nic = operation->nic;
     list_remove(&operation->in_nic);
     if (operation->kind == BUFFER_SLOT && nic->is_open) {
-        list_append(&nic->spare, &operation->in_nic);
+        list_append(&nic->free_slots, &operation->in_nic);
         return;
     }
     registration_release(nic, &operation->registration);
@@ -182,11 +182,11 @@ bool operation_expose(struct operation *send)
     return true;
 }
 
-void nic_take_receipt(struct nic *nic, uint64_t tag)
+void nic_handle_read_ack(struct nic *nic, uint64_t tag)
 {
     list_for_each(struct operation, send, &nic->posted, in_nic) {
         if (send->tag == tag && send->is_send && send->kind != BUFFER_SLOT) {
-            operation_end(send, NULL);
+            operation_complete(send, NULL);
             return;
         }
     }
@@ -229,9 +229,9 @@ static void on_wake(struct descriptor *wake, uint32_t events)
 static double nic_arm(struct nic *nic)
 {
     if (!descriptor_is_open(&nic->wake))
-        return list_is_empty(&nic->ended) ? nic_poll_seconds : 0;
+        return list_is_empty(&nic->completed) ? nic_poll_seconds : 0;
     descriptor_watch(&nic->wake, LOOP_DATA, EPOLLIN, on_wake);
-    if (!nic->engine->links->nics.driver->arm(nic) || !list_is_empty(&nic->ended))
+    if (!nic->engine->links->nics.driver->arm(nic) || !list_is_empty(&nic->completed))
         return 0;
     return list_is_empty(&nic->unposted) && list_is_empty(&nic->blocked) ? INFINITY : nic_poll_seconds;
 }
@@ -289,9 +289,9 @@ static const char *call_library(const struct driver *driver, struct nic *nic)
 
 static bool has_failed_at_once(const struct nic *nic)
 {
-    list_for_each(struct operation, operation, &nic->ended, in_nic)
+    list_for_each(struct operation, operation, &nic->completed, in_nic)
         last_error_set("%s", operation->error);
-    return !list_is_empty(&nic->ended);
+    return !list_is_empty(&nic->completed);
 }
 
 bool nic_open(struct nic *nic)
@@ -321,7 +321,7 @@ bool nic_open(struct nic *nic)
 void nic_close(struct nic *nic)
 {
     ptrdiff_t index = nic - nic->engine->links->nics.all;
-    struct list *lists[] = {&nic->unposted, &nic->posted, &nic->ended, &nic->spare};
+    struct list *lists[] = {&nic->unposted, &nic->posted, &nic->completed, &nic->free_slots};
     if (!nic->is_open)
         return;
     nic->is_open = false;
@@ -373,7 +373,7 @@ static int try_adapters(const struct driver *driver, const struct settings *give
     for (int i = 0; i < candidates; i++) {
         struct nic *nic = &into[count];
         *nic = (struct nic){engine, .adapter = adapters[i], .reset_at = -INFINITY};
-        LISTS_INIT(&nic->unposted, &nic->posted, &nic->ended, &nic->spare, &nic->endpoints, &nic->blocked);
+        LISTS_INIT(&nic->unposted, &nic->posted, &nic->completed, &nic->free_slots, &nic->endpoints, &nic->blocked);
         if (try_nic(driver, nic))
             text_append(opened, sizeof opened, "%s%s (%s)", count++ ? ", " : " on ", nic->adapter.name, nic->provider);
         else
@@ -381,7 +381,7 @@ static int try_adapters(const struct driver *driver, const struct settings *give
                         tutti_last_error());
     }
     if (count && *report)
-        log_line(LOG_INFO, "%s is taken, since %s", library, report);
+        log_line(LOG_INFO, "%s is used, since %s", library, report);
     if (count)
         *report = '\0';
     text_append(report, ERROR_BYTES, "%s%s%s%s%s", *report ? "; " : "", library, opened,
@@ -402,10 +402,10 @@ void nics_open(struct engine *engine)
     engine->before_sleep = arm_nics;
     engine->opening_nics++;
     engine_unlock(engine);
-    for (int imitates = 0; imitates <= is_required; imitates++)
+    for (int over_tcp = 0; over_tcp <= is_required; over_tcp++)
         for (size_t i = 0; i < COUNT_OF(drivers) && !count; i++)
             if (engine->settings.transports & drivers[i]->transport)
-                count = try_adapters(drivers[i], &engine->settings, !imitates, engine, links->nics.all, report);
+                count = try_adapters(drivers[i], &engine->settings, !over_tcp, engine, links->nics.all, report);
     if (!*report)
         text_append(report, sizeof report, "TUTTI_TRANSPORTS has neither ofi nor ucx");
     bool is_wasted = !count && (engine->settings.transports & TRANSPORT_FABRICS) &&
@@ -437,8 +437,8 @@ void nics_describe(const struct settings *given, void (*visit)(const tutti_fact 
         struct nic shown[ADAPTERS_MAX];
         char note[ERROR_BYTES] = "";
         bool is_listed = given->transports & drivers[i]->transport, is_on = false;
-        for (int imitates = 0; is_listed && !is_on && imitates <= fabric_is_required(given->transports); imitates++)
-            is_on = try_adapters(drivers[i], given, !imitates, NULL, shown, note);
+        for (int over_tcp = 0; is_listed && !is_on && over_tcp <= fabric_is_required(given->transports); over_tcp++)
+            is_on = try_adapters(drivers[i], given, !over_tcp, NULL, shown, note);
         visit(&(tutti_fact){"components", drivers[i]->name, is_on ? "on" : "off",
                             is_listed ? note : "TUTTI_TRANSPORTS leaves it out"},
               context);

@@ -56,9 +56,9 @@ struct nic {
     const void *address;
     size_t address_bytes;
 
-    struct list unposted, posted, ended; /* operations; the first are receives for which there was no room yet */
-    struct list spare;                   /* slots that are not in use */
-    struct operation *current;           /* taken from `ended`, and not yet given back */
+    struct list unposted, posted, completed; /* operations; the first are receives for which there was no room yet */
+    struct list free_slots;                  /* slots that are not in use */
+    struct operation *current;               /* taken from `ended`, and not yet given back */
     struct descriptor wake;
 
     /* fabric.c's own. */
@@ -98,10 +98,10 @@ struct driver {
 extern const struct driver ofi_driver, ucx_driver;
 
 /* For the drivers. `error` must last. */
-static inline void operation_end(struct operation *operation, const char *error)
+static inline void operation_complete(struct operation *operation, const char *error)
 {
     operation->error = error;
-    list_move(&operation->nic->ended, &operation->in_nic);
+    list_move(&operation->nic->completed, &operation->in_nic);
 }
 
 struct nics {
@@ -148,7 +148,7 @@ void operation_receive(struct operation *receive);
 
 /* Gives a send its window, or ends it. It then lasts until the reader's receipt for its tag comes. */
 bool operation_expose(struct operation *send);
-void nic_take_receipt(struct nic *nic, uint64_t tag);
+void nic_handle_read_ack(struct nic *nic, uint64_t tag);
 
 /* When the engine starts: in a forked child, the regions' registrations are the parent's. */
 void regions_forget(struct engine *engine);

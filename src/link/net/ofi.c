@@ -40,7 +40,7 @@ static struct {
 } fi;
 
 struct nic_state {
-    struct fi_info *offers, *info;
+    struct fi_info *infos, *info;
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_av *av;
@@ -106,12 +106,12 @@ static bool succeeds(const char *call, int result)
 }
 
 /* No order is asked for, since the channel has its own. */
-static bool find_offers(uint64_t abilities, struct fi_info **offers)
+static bool get_infos(uint64_t capabilities, struct fi_info **infos)
 {
     struct fi_info *hints = fi.dupinfo(NULL);
     if (!hints)
         return succeeds("fi_allocinfo", -FI_ENOMEM);
-    hints->caps = abilities;
+    hints->caps = capabilities;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
     hints->ep_attr->max_msg_size = MAX_FRAME_PAYLOAD;
@@ -120,22 +120,22 @@ static bool find_offers(uint64_t abilities, struct fi_info **offers)
     hints->domain_attr->control_progress = hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
-    int result = fi.getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, offers);
+    int result = fi.getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, infos);
     fi.freeinfo(hints);
     return result == -FI_ENODATA || succeeds("fi_getinfo", result);
 }
 
 /* A domain has its device's name, and EFA's has "-rdm" after it. The verbs provider makes an offer for each address. */
-static bool is_on(const struct fi_info *offer, const struct adapter *adapter)
+static bool is_on(const struct fi_info *info, const struct adapter *adapter)
 {
-    const char *domain = offer->domain_attr->name;
+    const char *domain = info->domain_attr->name;
     size_t length = strlen(adapter->device);
     if (!domain || strncmp(domain, adapter->device, length) != 0 ||
         (domain[length] && strcmp(domain + length, "-rdm") != 0))
         return false;
-    if (offer->addr_format != FI_SOCKADDR_IN && offer->addr_format != FI_SOCKADDR_IN6)
-        return offer->addr_format != FI_SOCKADDR_IB || IN6_IS_ADDR_UNSPECIFIED(&adapter->ip);
-    struct in6_addr ip = offer->src_addr ? address_from_socket(offer->src_addr) : in6addr_any;
+    if (info->addr_format != FI_SOCKADDR_IN && info->addr_format != FI_SOCKADDR_IN6)
+        return info->addr_format != FI_SOCKADDR_IB || IN6_IS_ADDR_UNSPECIFIED(&adapter->ip);
+    struct in6_addr ip = info->src_addr ? address_from_socket(info->src_addr) : in6addr_any;
     return IN6_IS_ADDR_UNSPECIFIED(&adapter->ip) ? !IN6_IS_ADDR_LINKLOCAL(&ip) : IN6_ARE_ADDR_EQUAL(&ip, &adapter->ip);
 }
 
@@ -154,16 +154,16 @@ static bool open_queue(struct nic *nic, struct nic_state *own)
     return succeeds("fi_cq_open", fi_cq_open(own->domain, &queue, &own->cq, NULL));
 }
 
-static struct fi_info *find_provider(struct fi_info *offer, const struct adapter *adapter, const char *provider)
+static struct fi_info *find_provider(struct fi_info *info, const struct adapter *adapter, const char *provider)
 {
-    while (offer && !(is_on(offer, adapter) && (!provider || strcmp(offer->fabric_attr->prov_name, provider) == 0)))
-        offer = offer->next;
-    return offer;
+    while (info && !(is_on(info, adapter) && (!provider || strcmp(info->fabric_attr->prov_name, provider) == 0)))
+        info = info->next;
+    return info;
 }
 
 /* The best come first, but those over TCP are chosen here. Until 1.18, tcp crashes if a connection is closed in the
  * middle of a read, since tcpx_ep_flush_all_queues() ends that twice; its successor was then called net. */
-static struct fi_info *find_best(struct fi_info *offers, const struct adapter *adapter)
+static struct fi_info *find_best(struct fi_info *infos, const struct adapter *adapter)
 {
     bool is_old = fi.version() < FI_VERSION(1, 18);
     const struct {
@@ -173,17 +173,17 @@ static struct fi_info *find_best(struct fi_info *offers, const struct adapter *a
                     {"tcp", "FI_TCP_MAX_SAVED", "0"},
                     {"net;ofi_rxm"},
                     {"tcp;ofi_rxm", is_old ? "FI_PROVIDER" : NULL, "tcp;ofi_rxm"}};
-    struct fi_info *best = find_provider(offers, adapter, NULL);
+    struct fi_info *best = find_provider(infos, adapter, NULL);
     const char *chosen = getenv("FI_PROVIDER");
     last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
                    chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
     for (size_t i = 0; i < COUNT_OF(over_tcp) && !adapter->is_rdma; i++) {
-        struct fi_info *offer = find_provider(offers, adapter, over_tcp[i].provider);
+        struct fi_info *info = find_provider(infos, adapter, over_tcp[i].provider);
         const char *name = over_tcp[i].variable, *value = name ? getenv(name) : NULL;
-        if (offer && (!name || (value && strcmp(value, over_tcp[i].value) == 0)))
-            return offer;
-        if (offer) {
-            last_error_set("its provider %s can crash, so it is taken only if %s is %s", over_tcp[i].provider, name,
+        if (info && (!name || (value && strcmp(value, over_tcp[i].value) == 0)))
+            return info;
+        if (info) {
+            last_error_set("its provider %s can crash, so it is used only if %s is %s", over_tcp[i].provider, name,
                            over_tcp[i].value);
             best = NULL;
         }
@@ -191,14 +191,14 @@ static struct fi_info *find_best(struct fi_info *offers, const struct adapter *a
     return best;
 }
 
-static bool choose_offer(struct nic *nic, uint64_t abilities)
+static bool choose_info(struct nic *nic, uint64_t capabilities)
 {
     struct nic_state *own = nic->state;
-    fi.freeinfo(own->offers);
-    own->offers = NULL;
-    if (!find_offers(abilities, &own->offers))
+    fi.freeinfo(own->infos);
+    own->infos = NULL;
+    if (!get_infos(capabilities, &own->infos))
         return false;
-    if (!(own->info = find_best(own->offers, &nic->adapter)))
+    if (!(own->info = find_best(own->infos, &nic->adapter)))
         return false;
     snprintf(nic->provider, sizeof nic->provider, "%s", own->info->fabric_attr->prov_name);
     return true;
@@ -210,11 +210,11 @@ static bool open_endpoint(struct nic *nic)
     if (!own)
         return succeeds("calloc", -FI_ENOMEM);
     if (!nic->reads_payloads) { /* which a NIC that is opened again may know already */
-        if (!choose_offer(nic, FI_TAGGED))
+        if (!choose_info(nic, FI_TAGGED))
             return false;
         nic->reads_payloads = strstr(nic->provider, "ofi_rxm");
     }
-    if (nic->reads_payloads && !choose_offer(nic, FI_TAGGED | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ))
+    if (nic->reads_payloads && !choose_info(nic, FI_TAGGED | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ))
         return false;
     nic->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;
     nic->address = own->address;
@@ -255,7 +255,7 @@ static void close_nic(struct nic *nic)
     for (size_t i = 0; i < COUNT_OF(objects); i++)
         if (objects[i])
             fi_close(objects[i]);
-    fi.freeinfo(own->offers);
+    fi.freeinfo(own->infos);
     free(own);
 }
 
@@ -291,12 +291,12 @@ static bool post(struct operation *operation)
     if (result == -FI_EAGAIN) /* a queue is full, or a connection is being made */
         return false;
     if (result != 0 || is_injected)
-        operation_end(operation, result ? fi.strerror((int)-result) : NULL);
+        operation_complete(operation, result ? fi.strerror((int)-result) : NULL);
     return true;
 }
 
 /* An error may name no operation, one of the provider's own, or one that it has named before. */
-static void take_error(struct nic *nic)
+static void read_error(struct nic *nic)
 {
     struct nic_state *own = nic->state;
     struct {
@@ -307,7 +307,7 @@ static void take_error(struct nic *nic)
         return;
     list_for_each(struct operation, operation, &nic->posted, in_nic)
         if (operation == error.entry.op_context)
-            operation_end(operation, fi.strerror(abs(error.entry.err)));
+            operation_complete(operation, fi.strerror(abs(error.entry.err)));
 }
 
 static void progress(struct nic *nic)
@@ -316,12 +316,12 @@ static void progress(struct nic *nic)
     struct fi_cq_msg_entry entries[128];
     ssize_t count = fi_cq_read(own->cq, entries, COUNT_OF(entries));
     if (count == -FI_EAVAIL)
-        take_error(nic);
+        read_error(nic);
     for (ssize_t i = 0; i < count; i++) {
         struct operation *operation = entries[i].op_context;
         if (!operation->is_send && !operation_is_read(operation))
             operation->bytes = entries[i].len;
-        operation_end(operation, NULL);
+        operation_complete(operation, NULL);
     }
 }
 

@@ -3,13 +3,13 @@
 
 #include <math.h>
 
-enum { SMALLEST_SHARE = 16 << 10 };
+enum { MIN_SHARE = 16 << 10 };
 
 static const double share_seconds = 0.5e-3; /* of a rail's time, for one frame */
 static const double sample_seconds = 100e-6;
 static const double rate_memory = 0.05; /* seconds of a rail's being busy */
 static const double first_rate = 1e9, first_weight = 1e-4, lowest_rate = 1e6;
-static const double clear_lead = 0.75; /* without which noise would have the two ends take different rails */
+static const double latency_margin = 0.75; /* without which noise would have the two ends take different rails */
 
 static double rate_of(const struct rail *rail)
 {
@@ -44,7 +44,7 @@ void rail_reset_rate(struct rail *rail)
 
 static size_t share_of(const struct rail *rail, size_t bytes)
 {
-    return min_size(bytes, max_size(SMALLEST_SHARE, (size_t)(rate_of(rail) * share_seconds) / 4096 * 4096));
+    return min_size(bytes, max_size(MIN_SHARE, (size_t)(rate_of(rail) * share_seconds) / 4096 * 4096));
 }
 
 static double seconds_to_deliver(const struct rail *rail, size_t bytes, double now)
@@ -62,7 +62,7 @@ bool rail_is_fabric(const struct rail *rail)
 static struct rail *choose_among(struct engine *engine, struct channel *channel, bool fabrics, size_t *bytes)
 {
     struct rail *best = NULL;
-    bool is_large = *bytes >= SMALLEST_SHARE;
+    bool is_large = *bytes >= MIN_SHARE;
     double now = engine_now(engine), to_beat = INFINITY;
     list_for_each(struct rail, rail, &channel->rails, in_channel) {
         if (rail->state != RAIL_UP || rail_is_fabric(rail) != fabrics)
@@ -72,7 +72,7 @@ static struct rail *choose_among(struct engine *engine, struct channel *channel,
         double seconds = seconds_to_deliver(rail, share_of(rail, *bytes), now);
         if (!best || seconds < to_beat) {
             best = rail;
-            to_beat = is_large ? seconds : clear_lead * seconds;
+            to_beat = is_large ? seconds : latency_margin * seconds;
         }
     }
     if (best) {
@@ -141,13 +141,13 @@ void rails_watch(struct peer *peer)
     if (!list_is_empty(&peer->channel.in_watched) || peer->arena)
         return;
     list_append(&peer->engine->links->watched_peers, &peer->channel.in_watched);
-    if (peer->engine->links->inspect_timer.due == 0)
-        timer_set(peer->engine, &peer->engine->links->inspect_timer, inspect_seconds, peer->engine->links->inspect);
+    if (peer->engine->links->check_timer.due == 0)
+        timer_set(peer->engine, &peer->engine->links->check_timer, check_seconds, peer->engine->links->check);
 }
 
-void rails_withdraw(struct peer *peer, const struct rail *except)
+void rails_cancel(struct peer *peer, const struct rail *except)
 {
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        if (rail != except && rail->state != RAIL_DOWN && rail->transport->withdraw)
-            rail->transport->withdraw(rail);
+        if (rail != except && rail->state != RAIL_DOWN && rail->transport->cancel)
+            rail->transport->cancel(rail);
 }

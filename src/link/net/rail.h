@@ -11,7 +11,7 @@ enum {
     BULK_BYTES = 256 << 10,
 };
 
-static const double inspect_seconds = 0.1;
+static const double check_seconds = 0.1;
 
 /* A frame on its way out. */
 struct fragment {
@@ -47,11 +47,11 @@ struct transport {
     /* How many of the bytes counted in `sent` are not known to have reached the other host. */
     size_t (*backlog)(struct rail *rail);
 
-    struct rail_health (*examine)(struct rail *rail); /* may be NULL */
+    struct rail_health (*health)(struct rail *rail); /* may be NULL */
 
     /* Ends every use of borrowed payloads and of lasting rooms, with rail_break() if there is any. NULL for a transport
      * that touches memory only during its own calls. */
-    void (*withdraw)(struct rail *rail);
+    void (*cancel)(struct rail *rail);
 
     /* After this it touches no fragment and no room. With `discards`, what is still unsent had better stay so. */
     void (*disconnect)(struct rail *rail, bool discards);
@@ -59,7 +59,7 @@ struct transport {
     /* After rail_break(): sees to it that the rail is connected again, or the peer is lost. */
     void (*reconnect)(struct rail *rail);
 
-    void (*review)(struct rail *rail); /* called ten times a second while the peer has traffic; may be NULL */
+    void (*rebalance)(struct rail *rail); /* called ten times a second while the peer has traffic; may be NULL */
     void (*destroy)(struct rail *rail);
 };
 
@@ -79,13 +79,13 @@ struct rail {
     unsigned failures, recoveries; /* it is at fault while they differ */
 
     /* rail.c's own. */
-    const char *unreported; /* the cause of a break, which is a fault only if the peer outlives it */
+    const char *suspected_cause; /* the cause of a break, which is a fault only if the peer outlives it */
     double latency, sampled_at;
     double busy_bytes, busy_seconds; /* sums that decay, whose ratio is its rate */
     uint64_t drained;                /* when it was last gauged */
-    bool was_busy, is_probed;
+    bool was_busy, awaits_reply;
     uint64_t drained_seen, received_seen; /* at the last inspection */
-    int rounds_missed, rounds_silent;
+    int missed_probes, silent_checks;
 };
 
 /* Updates the estimates of a rail's rate: from its backlog; as it connects; and of rails that are left idle. */
@@ -125,11 +125,11 @@ void rail_report_fault(struct rail *rail, const char *cause);
 void rails_probe(struct peer *peer);
 
 /* Whether a rail flows that has answered its last probe. It probes them anew. */
-bool rails_have_answered(struct peer *peer);
+bool rails_have_replied(struct peer *peer);
 
 /* For the channel: a frame has come on the rail; and it was a probe, an answer or word of a cut. */
 void rail_mark_up(struct rail *rail);
-void rail_handle_signal(struct rail *rail, const struct frame *frame);
+void rail_handle_unnumbered(struct rail *rail, const struct frame *frame);
 
 /* Has the peer's rails inspected until they have nothing under way. */
 void rails_watch(struct peer *peer);
@@ -138,13 +138,13 @@ void rails_watch(struct peer *peer);
 bool rail_is_silent(const struct rail *rail);
 
 /* Has each of the peer's rails withdraw, but for that one. */
-void rails_withdraw(struct peer *peer, const struct rail *except);
+void rails_cancel(struct peer *peer, const struct rail *except);
 
 /* Disconnects them for good. What a socket has taken is still delivered. */
 void rails_close(struct peer *peer);
 void rails_destroy(struct peer *peer);
 
 /* The callback of links.inspect_timer. */
-void rails_inspect(struct timer *timer);
+void rails_check(struct timer *timer);
 
 #endif

@@ -81,14 +81,14 @@ static size_t payload_left(const struct flow *flow)
     return flow->frame_filled < sizeof flow->frame ? 0 : frame_bytes(&flow->frame) - flow->frame_filled;
 }
 
-static void take_payload(struct flow *flow, const char *data, size_t bytes)
+static void parse_payload(struct flow *flow, const char *data, size_t bytes)
 {
     size_t offset = flow->frame_filled - sizeof flow->frame;
     flow->frame_filled = bytes == payload_left(flow) ? 0 : flow->frame_filled + bytes;
     channel_fill(flow->rail.peer, &flow->frame, offset, data, bytes);
 }
 
-static void take_header(struct flow *flow, const char *data, size_t bytes)
+static void parse_header(struct flow *flow, const char *data, size_t bytes)
 {
     memcpy((char *)&flow->frame + flow->frame_filled, data, bytes);
     if ((flow->frame_filled += bytes) < sizeof flow->frame)
@@ -103,7 +103,7 @@ static void parse(struct flow *flow, const char *data, size_t bytes)
     for (size_t part; bytes && flow->rail.state != RAIL_DOWN; data += part, bytes -= part) {
         size_t left = payload_left(flow);
         part = min_size(bytes, left ? left : sizeof flow->frame - flow->frame_filled);
-        (left ? take_payload : take_header)(flow, data, part);
+        (left ? parse_payload : parse_header)(flow, data, part);
     }
 }
 
@@ -119,10 +119,10 @@ bool tcp_receive(struct rail *rail)
     struct flow *flow = flow_of(rail);
     struct peer *peer = rail->peer;
     size_t left = payload_left(flow);
-    char *room = left ? channel_room(peer, &flow->frame, flow->frame.payload - left, false) : NULL;
+    char *buffer = left ? channel_buffer(peer, &flow->frame, flow->frame.payload - left, false) : NULL;
     ssize_t received;
-    if (room) { /* with just the next header, whose payload can then go straight to its place too */
-        struct iovec parts[] = {{room, left}, {peer->engine->links->tcp_inbox, sizeof flow->frame}};
+    if (buffer) { /* with just the next header, whose payload can then go straight to its place too */
+        struct iovec parts[] = {{buffer, left}, {peer->engine->links->tcp_inbox, sizeof flow->frame}};
         received = recvmsg(flow->socket.fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
     } else {
         received = recv(flow->socket.fd, peer->engine->links->tcp_inbox, sizeof peer->engine->links->tcp_inbox, 0);
@@ -135,11 +135,11 @@ bool tcp_receive(struct rail *rail)
     } else if (received <= 0) {
         rail_break(rail, cause_of_end(flow, received ? errno : 0));
     } else {
-        size_t placed = room ? min_size(left, (size_t)received) : 0;
+        size_t placed = buffer ? min_size(left, (size_t)received) : 0;
         rail->received += (size_t)received;
         if (placed) {
             rails_watch(peer); /* it is the arbiter that adds flows, and it may only receive */
-            take_payload(flow, NULL, placed);
+            parse_payload(flow, NULL, placed);
         }
         parse(flow, peer->engine->links->tcp_inbox, (size_t)received - placed);
         channel_end_batch(peer);
@@ -156,7 +156,7 @@ static void on_ready(struct descriptor *socket, uint32_t events)
         tcp_receive(rail);
 }
 
-bool sockets_poll(struct engine *engine)
+bool tcp_poll(struct engine *engine)
 {
     if (engine->links->polled_flow_count > POLLED_DIRECTLY)
         return loop_dispatch(engine, LOOP_DATA);
@@ -180,7 +180,7 @@ size_t tcp_backlog(struct rail *rail)
 }
 
 /* The kernel asks about a closed window, and the other's may leave one question in a row unanswered, but not two. */
-struct rail_health tcp_examine(struct rail *rail)
+struct rail_health tcp_health(struct rail *rail)
 {
     struct tcp_info info = {0};
     getsockopt(flow_of(rail)->socket.fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
@@ -199,7 +199,7 @@ void tcp_disconnect(struct rail *rail, bool discards)
 
 /* The wire's time limit would also end a peer that is not reading, so only an idle socket keeps one. Linux 6.15 and
  * later can be told to go on asking each second, which shortens the pause after a cut. */
-static void leave_silence_to_rails(int fd)
+static void set_timeouts(int fd)
 {
     enum { RTO_MAX_MS = 44 };
     setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){0}, sizeof(int));
@@ -209,7 +209,7 @@ static void leave_silence_to_rails(int fd)
 
 /* BBR does not slow down for a loss, so its flows together keep overflowing a short queue. Any user may ask for Reno.
  */
-void socket_avoid_bbr(struct flow *flow)
+void tcp_avoid_bbr(struct flow *flow)
 {
     int fd = flow->socket.fd;
     char name[16] = "";
@@ -218,7 +218,7 @@ void socket_avoid_bbr(struct flow *flow)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
-bool socket_connect(struct flow *flow, int fd, uint64_t connection)
+bool tcp_attach(struct flow *flow, int fd, uint64_t connection)
 {
     struct engine *engine = flow->rail.peer->engine;
     rail_close(&flow->rail);
@@ -228,7 +228,7 @@ bool socket_connect(struct flow *flow, int fd, uint64_t connection)
     list_init(&flow->in_polled);
     watch(flow);
     if (!flow->rail.peer->arena) {
-        leave_silence_to_rails(fd);
+        set_timeouts(fd);
         list_append(&engine->links->polled_flows, &flow->in_polled);
         engine->links->polled_flow_count++;
         engine->has_sockets = true;

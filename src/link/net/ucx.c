@@ -36,12 +36,12 @@ struct nic_state {
 };
 
 /* UCX would write to standard output, which is the program's, and about faults that the rails report or expect. */
-static ucs_log_func_rc_t take_log(const char *file, unsigned line, const char *function, ucs_log_level_t level,
-                                  const ucs_log_component_config_t *component, const char *format, va_list arguments)
+static ucs_log_func_rc_t on_log(const char *file, unsigned line, const char *function, ucs_log_level_t level,
+                                const ucs_log_component_config_t *component, const char *format, va_list arguments)
     __attribute__((format(printf, 6, 0)));
 
-static ucs_log_func_rc_t take_log(const char *file, unsigned line, const char *function, ucs_log_level_t level,
-                                  const ucs_log_component_config_t *component, const char *format, va_list arguments)
+static ucs_log_func_rc_t on_log(const char *file, unsigned line, const char *function, ucs_log_level_t level,
+                                const ucs_log_component_config_t *component, const char *format, va_list arguments)
 {
     (void)file, (void)line, (void)function, (void)component;
     char text[ERROR_BYTES];
@@ -69,7 +69,7 @@ static const char *load(void)
         return NULL;
     }
     if (!is_shared && !getenv("UCX_LOG_LEVEL") && !getenv("UCX_LOG_FILE"))
-        ucx.ucs_log_push_handler(take_log);
+        ucx.ucs_log_push_handler(on_log);
     snprintf(ucx.name, sizeof ucx.name, "UCX %u.%u", major, minor);
     return ucx.name;
 }
@@ -202,7 +202,7 @@ static void disconnect(struct nic *nic, void *remote)
 
 static void on_sent(void *request, ucs_status_t status, void *operation)
 {
-    operation_end(operation, status == UCS_OK ? NULL : ucx.ucs_status_string(status));
+    operation_complete(operation, status == UCS_OK ? NULL : ucx.ucs_status_string(status));
     ucx.ucp_request_free(request);
 }
 
@@ -237,7 +237,7 @@ static bool post(struct operation *operation)
     }
     operation->scratch[0] = request;
     if (!UCS_PTR_IS_PTR(request))
-        operation_end(operation, request ? ucx.ucs_status_string(UCS_PTR_STATUS(request)) : NULL);
+        operation_complete(operation, request ? ucx.ucs_status_string(UCS_PTR_STATUS(request)) : NULL);
     return true;
 }
 

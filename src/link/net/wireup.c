@@ -16,25 +16,25 @@
 enum {
     WIREUP_HELLO,
     WIREUP_REFUSAL, /* with the reason */
-    WIREUP_CALL,    /* with the address; `mailbox` is the NIC's tag, and `signature` the nonce */
+    WIREUP_REQUEST, /* with the address; `mailbox` is the NIC's tag, and `signature` the nonce */
     WIREUP_READY,
 };
 
 struct hello {
     uint32_t count, is_required;
-    struct offer {
+    struct nic_info {
         char name[ADAPTER_NAME_BYTES];
         char kind[NIC_KIND_BYTES]; /* the library and its provider */
         uint8_t is_distant;
-    } offers[ADAPTERS_MAX];
+    } nics[ADAPTERS_MAX];
 };
 
-static const double first_pause = 0.01, longest_pause = 1, longest_pause_in_vain = 60;
-static const double longest_round = 5;  /* that counts; a longer one had a peer that was not reading */
-static const double patience = 20;      /* where there is no other way, and the peer answers over TCP */
-static const double settled_after = 10; /* seconds of a connection, after which earlier faults are forgotten */
+static const double first_delay = 0.01, max_delay = 1, max_delay_never_up = 60;
+static const double max_attempt_seconds = 5; /* that counts; a longer one had a peer that was not reading */
+static const double give_up_seconds = 20;    /* where there is no other way, and the peer answers over TCP */
+static const double stable_seconds = 10;     /* seconds of a connection, after which earlier faults are forgotten */
 
-static void post(struct peer *peer, struct frame frame, const void *payload, size_t bytes)
+static void send_wireup(struct peer *peer, struct frame frame, const void *payload, size_t bytes)
 {
     frame.kind = FRAME_WIREUP;
     frame.payload = (uint32_t)bytes;
@@ -47,7 +47,7 @@ static bool is_required_here(struct engine *engine)
 }
 
 /* `reason` follows "it" or "this process". */
-static void do_without(struct peer *peer, const char *who, const char *reason)
+static void fall_back_to_tcp(struct peer *peer, const char *who, const char *reason)
 {
     char text[ERROR_BYTES] = "";
     if (peer->needs_fabric) {
@@ -63,8 +63,8 @@ static void do_without(struct peer *peer, const char *who, const char *reason)
 
 static void refuse(struct peer *peer, const char *reason)
 {
-    post(peer, (struct frame){.tag = WIREUP_REFUSAL}, reason, strlen(reason) + 1);
-    do_without(peer, "this process", reason);
+    send_wireup(peer, (struct frame){.tag = WIREUP_REFUSAL}, reason, strlen(reason) + 1);
+    fall_back_to_tcp(peer, "this process", reason);
 }
 
 /* ---- Connecting a pair ---- */
@@ -74,35 +74,35 @@ static struct endpoint *as_endpoint(struct rail *rail)
     return rail_is_fabric(rail) ? container_of(rail, struct endpoint, rail) : NULL;
 }
 
-static bool is_hopeless(const struct peer *peer)
+static bool have_all_timed_out(const struct peer *peer)
 {
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        if (as_endpoint(rail) && (rail->state == RAIL_UP || as_endpoint(rail)->futile_seconds < patience))
+        if (as_endpoint(rail) && (rail->state == RAIL_UP || as_endpoint(rail)->failing_seconds < give_up_seconds))
             return false;
     return true;
 }
 
-static void call(struct timer *timer);
+static void send_request(struct timer *timer);
 
-static void call_later(struct endpoint *endpoint, bool is_futile)
+static void request_later(struct endpoint *endpoint, bool has_failed)
 {
     struct peer *peer = endpoint->rail.peer;
-    bool may_rest = !endpoint->has_flowed && !peer->needs_fabric;
-    endpoint->pause =
-        is_futile ? fmin(may_rest ? longest_pause_in_vain : longest_pause, first_pause + 2 * endpoint->pause) : 0;
-    endpoint->futile_seconds += endpoint->pause;
-    timer_set(peer->engine, &endpoint->timer, endpoint->pause, call);
-    if (peer->needs_fabric && is_hopeless(peer)) {
+    bool is_optional = !endpoint->was_ever_up && !peer->needs_fabric;
+    endpoint->delay =
+        has_failed ? fmin(is_optional ? max_delay_never_up : max_delay, first_delay + 2 * endpoint->delay) : 0;
+    endpoint->failing_seconds += endpoint->delay;
+    timer_set(peer->engine, &endpoint->timer, endpoint->delay, send_request);
+    if (peer->needs_fabric && have_all_timed_out(peer)) {
         char reason[ERROR_BYTES / 2];
         snprintf(reason, sizeof reason, "has had no %s connection from %s to %s for %g s",
-                 endpoint->rail.transport->name, endpoint->rail.interface, endpoint->rail.far_end, patience);
+                 endpoint->rail.transport->name, endpoint->rail.interface, endpoint->rail.far_end, give_up_seconds);
         refuse(peer, reason);
     }
 }
 
 static bool is_at_fault(const struct rail *rail)
 {
-    return rail->unreported || rail->failures != rail->recoveries;
+    return rail->suspected_cause || rail->failures != rail->recoveries;
 }
 
 static void endpoint_reconnect(struct rail *rail)
@@ -111,51 +111,53 @@ static void endpoint_reconnect(struct rail *rail)
     if (endpoint->timer.due != 0 || rail->peer->state != PEER_ALIVE || rail->peer->engine->links->is_retired)
         return;
     double lasted = endpoint->connected_at ? engine_now(rail->peer->engine) - endpoint->connected_at : 0;
-    endpoint->has_flowed |= endpoint->has_carried;
-    endpoint->futile_seconds = endpoint->has_carried ? 0 : endpoint->futile_seconds + fmin(lasted, longest_round);
-    endpoint->pause = endpoint->has_carried && lasted > settled_after ? 0 : endpoint->pause;
-    bool is_futile = !endpoint->has_carried || is_at_fault(rail);
-    endpoint->has_carried = false;
+    endpoint->was_ever_up |= endpoint->has_received;
+    endpoint->failing_seconds =
+        endpoint->has_received ? 0 : endpoint->failing_seconds + fmin(lasted, max_attempt_seconds);
+    endpoint->delay = endpoint->has_received && lasted > stable_seconds ? 0 : endpoint->delay;
+    bool has_failed = !endpoint->has_received || is_at_fault(rail);
+    endpoint->has_received = false;
     endpoint->connected_at = 0;
     endpoint_forget_connection(endpoint);
-    call_later(endpoint, is_futile);
+    request_later(endpoint, has_failed);
 }
 
-static void answer(struct endpoint *endpoint)
+static void send_ready(struct endpoint *endpoint)
 {
     const struct control_message *theirs = endpoint->far_address;
     uint64_t connection = (endpoint->nonce ^ endpoint->far_nonce) | (uint64_t)1 << 63; /* above any that a socket has */
     if (endpoint_set_remote(endpoint, connection, endpoint->far_tag, theirs->data, theirs->bytes)) {
-        post(endpoint->rail.peer,
-             (struct frame){.tag = WIREUP_READY, .source = endpoint->index, .token = endpoint->called}, NULL, 0);
+        send_wireup(endpoint->rail.peer,
+                    (struct frame){.tag = WIREUP_READY, .source = endpoint->index, .token = endpoint->own_attempt},
+                    NULL, 0);
         return;
     }
-    if (endpoint->pause >= longest_pause) /* before then, the NIC may merely have been closed since the call */
+    if (endpoint->delay >= max_delay) /* before then, the NIC may merely have been closed since the call */
         rail_report_fault(&endpoint->rail, tutti_last_error());
-    call_later(endpoint, true);
+    request_later(endpoint, true);
 }
 
 /* The library's own connection may be what has failed, and a new NIC is the one sure way to another. That holds up the
  * NIC's other rails, so it is rare while any of them flows. */
-static void renew_nic(const struct endpoint *endpoint)
+static void reset_nic_if_stuck(const struct endpoint *endpoint)
 {
-    double spacing = longest_round / 2;
+    double spacing = max_attempt_seconds / 2;
     list_for_each(struct endpoint, other, &endpoint->nic->endpoints, in_nic)
         if (other->rail.state == RAIL_UP)
-            spacing = endpoint->futile_seconds < longest_round / 2 ? INFINITY : 2 * longest_round;
-    if (endpoint->has_flowed && endpoint->rail.failures != endpoint->rail.recoveries &&
+            spacing = endpoint->failing_seconds < max_attempt_seconds / 2 ? INFINITY : 2 * max_attempt_seconds;
+    if (endpoint->was_ever_up && endpoint->rail.failures != endpoint->rail.recoveries &&
         engine_now(endpoint->nic->engine) - endpoint->nic->reset_at > spacing)
         nic_reset(endpoint->nic);
 }
 
-static void call(struct timer *timer)
+static void send_request(struct timer *timer)
 {
     struct endpoint *endpoint = container_of(timer, struct endpoint, timer);
     struct nic *nic = endpoint->nic;
     if (endpoint->rail.peer->state != PEER_ALIVE || nic->engine->links->is_retired)
         return;
-    timer_set(nic->engine, timer, 0, call); /* so that the reset takes this pair for reconnected */
-    renew_nic(endpoint);
+    timer_set(nic->engine, timer, 0, send_request); /* so that the reset takes this pair for reconnected */
+    reset_nic_if_stuck(endpoint);
     peer_retain(endpoint->rail.peer); /* nic_open() lets go of the lock */
     bool is_open = nic->is_open || nic_open(nic);
     peer_release(endpoint->rail.peer);
@@ -164,37 +166,39 @@ static void call(struct timer *timer)
     timer_cancel(timer); /* this round answers whatever has set it meanwhile */
     if (!is_open) {
         rail_report_fault(&endpoint->rail, tutti_last_error());
-        call_later(endpoint, true);
+        request_later(endpoint, true);
         return;
     }
-    endpoint->called = frame_precedes(endpoint->called, endpoint->heard) ? endpoint->heard : endpoint->called + 1;
+    endpoint->own_attempt = frame_precedes(endpoint->own_attempt, endpoint->far_attempt) ? endpoint->far_attempt
+                                                                                         : endpoint->own_attempt + 1;
     endpoint->nonce = random_word();
-    log_later(LOG_TRACE, "%s calls %s of host %s, pid %d, in round %u", endpoint->rail.interface,
-              endpoint->rail.far_end, endpoint->rail.peer->info.host, endpoint->rail.peer->info.pid, endpoint->called);
-    struct frame frame = {.tag = WIREUP_CALL,
+    log_later(LOG_TRACE, "%s connects to %s of host %s, pid %d, attempt %u", endpoint->rail.interface,
+              endpoint->rail.far_end, endpoint->rail.peer->info.host, endpoint->rail.peer->info.pid,
+              endpoint->own_attempt);
+    struct frame frame = {.tag = WIREUP_REQUEST,
                           .source = endpoint->index,
-                          .token = endpoint->called,
+                          .token = endpoint->own_attempt,
                           .mailbox = nic->tag,
                           .signature = endpoint->nonce};
-    post(endpoint->rail.peer, frame, nic->address, nic->address_bytes);
-    if (endpoint->heard == endpoint->called)
-        answer(endpoint);
+    send_wireup(endpoint->rail.peer, frame, nic->address, nic->address_bytes);
+    if (endpoint->far_attempt == endpoint->own_attempt)
+        send_ready(endpoint);
 }
 
 /* While the timer is set, our last call is out of date. */
-static void take_call(struct endpoint *endpoint, const struct frame *frame, struct control_message *address)
+static void handle_request(struct endpoint *endpoint, const struct frame *frame, struct control_message *address)
 {
     free(endpoint->far_address);
     endpoint->far_address = address;
     endpoint->far_tag = frame->mailbox;
     endpoint->far_nonce = frame->signature;
-    endpoint->heard = frame->token;
-    if (frame_precedes(endpoint->called, endpoint->heard)) {
+    endpoint->far_attempt = frame->token;
+    if (frame_precedes(endpoint->own_attempt, endpoint->far_attempt)) {
         rail_close(&endpoint->rail);
         endpoint_reconnect(&endpoint->rail);
-    } else if (endpoint->heard == endpoint->called && endpoint->timer.due == 0 && endpoint->nic->is_open &&
+    } else if (endpoint->far_attempt == endpoint->own_attempt && endpoint->timer.due == 0 && endpoint->nic->is_open &&
                !endpoint->connection) {
-        answer(endpoint);
+        send_ready(endpoint);
     }
 }
 
@@ -203,7 +207,7 @@ static void take_call(struct endpoint *endpoint, const struct frame *frame, stru
 #define TRANSPORT(its_name)                                                                      \
     {                                                                                            \
         .name = (its_name), .is_fabric = true, .flush = fabric_flush, .receive = fabric_receive, \
-        .backlog = fabric_backlog, .withdraw = fabric_withdraw, .disconnect = fabric_disconnect, \
+        .backlog = fabric_backlog, .cancel = fabric_cancel, .disconnect = fabric_disconnect,     \
         .reconnect = endpoint_reconnect, .destroy = fabric_destroy                               \
     }
 
@@ -232,9 +236,9 @@ static struct hello own_hello(struct engine *engine)
     struct hello own = {(uint32_t)links->nics.count, is_required_here(engine)};
     for (int i = 0; i < links->nics.count; i++) {
         const struct nic *nic = &links->nics.all[i];
-        memcpy(own.offers[i].name, nic->adapter.name, sizeof own.offers[i].name);
-        memcpy(own.offers[i].kind, nic->kind, sizeof nic->kind);
-        own.offers[i].is_distant = nic->adapter.is_distant;
+        memcpy(own.nics[i].name, nic->adapter.name, sizeof own.nics[i].name);
+        memcpy(own.nics[i].kind, nic->kind, sizeof nic->kind);
+        own.nics[i].is_distant = nic->adapter.is_distant;
     }
     return own;
 }
@@ -248,7 +252,7 @@ static void match(const struct hello *arbiter, const struct hello *other, int pa
     for (int by_name = 1; by_name >= 0; by_name--) {
         for (uint32_t i = 0; i < arbiter->count; i++) {
             for (uint32_t j = 0; j < other->count && partners[i] < 0; j++) {
-                const struct offer *one = &arbiter->offers[i], *another = &other->offers[j];
+                const struct nic_info *one = &arbiter->nics[i], *another = &other->nics[j];
                 if (!is_taken[j] && strcmp(one->kind, another->kind) == 0 &&
                     (!by_name || strcmp(one->name, another->name) == 0))
                     is_taken[partners[i] = (int)j] = true;
@@ -269,11 +273,11 @@ static void add_endpoint(struct peer *peer, int index, struct nic *nic, const ch
     snprintf(endpoint->rail.far_end, sizeof endpoint->rail.far_end, "%s", far_end);
     log_later(LOG_TRACE, "%s is paired with %s of host %s, pid %d", nic->adapter.name, far_end, peer->info.host,
               peer->info.pid);
-    timer_set(peer->engine, &endpoint->timer, 0, call);
+    timer_set(peer->engine, &endpoint->timer, 0, send_request);
 }
 
 /* Only the nearest pairs are used: the others are near other ranks, and their traffic would cross between sockets. */
-static void take_hello(struct peer *peer, const struct hello *theirs)
+static void handle_hello(struct peer *peer, const struct hello *theirs)
 {
     struct hello own = own_hello(peer->engine);
     bool is_arbiter = peer_is_arbiter(peer);
@@ -281,30 +285,29 @@ static void take_hello(struct peer *peer, const struct hello *theirs)
     int partners[ADAPTERS_MAX], distances[ADAPTERS_MAX], nearest = INT32_MAX;
     match(arbiter, other, partners);
     for (int i = 0; i < ADAPTERS_MAX; i++) {
-        distances[i] =
-            partners[i] < 0 ? INT32_MAX : arbiter->offers[i].is_distant + other->offers[partners[i]].is_distant;
+        distances[i] = partners[i] < 0 ? INT32_MAX : arbiter->nics[i].is_distant + other->nics[partners[i]].is_distant;
         nearest = distances[i] < nearest ? distances[i] : nearest;
     }
     for (int i = 0; i < ADAPTERS_MAX; i++)
         if (partners[i] >= 0 && distances[i] == nearest)
             add_endpoint(peer, i, &peer->engine->links->nics.all[is_arbiter ? i : partners[i]],
-                         theirs->offers[is_arbiter ? partners[i] : i].name);
+                         theirs->nics[is_arbiter ? partners[i] : i].name);
 
     char reason[ERROR_BYTES / 2];
-    snprintf(reason, sizeof reason, "has %s, where this process has %s", theirs->offers->kind, own.offers->kind);
+    snprintf(reason, sizeof reason, "has %s, where this process has %s", theirs->nics->kind, own.nics->kind);
     if (nearest == INT32_MAX)
-        do_without(peer, "it", reason);
+        fall_back_to_tcp(peer, "it", reason);
 }
 
-static bool accept_hello(struct control_message *payload)
+static bool validate_hello(struct control_message *payload)
 {
     struct hello *theirs = (struct hello *)(void *)payload->data;
     if (payload->bytes != sizeof *theirs || theirs->count > ADAPTERS_MAX)
         return false;
-    for (struct offer *offer = theirs->offers; offer < theirs->offers + ADAPTERS_MAX; offer++) {
-        offer->name[sizeof offer->name - 1] = offer->kind[sizeof offer->kind - 1] = '\0';
-        text_sanitize(offer->name);
-        text_sanitize(offer->kind);
+    for (struct nic_info *info = theirs->nics; info < theirs->nics + ADAPTERS_MAX; info++) {
+        info->name[sizeof info->name - 1] = info->kind[sizeof info->kind - 1] = '\0';
+        text_sanitize(info->name);
+        text_sanitize(info->kind);
     }
     return true;
 }
@@ -321,24 +324,24 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
 {
     struct peer *peer = payload->peer;
     struct endpoint *endpoint = find_endpoint(peer, frame->source);
-    if (frame->tag == WIREUP_CALL && endpoint && frame->mailbox && payload->bytes) {
-        take_call(endpoint, frame, payload);
+    if (frame->tag == WIREUP_REQUEST && endpoint && frame->mailbox && payload->bytes) {
+        handle_request(endpoint, frame, payload);
         return;
     }
     if (frame->tag == WIREUP_READY && endpoint) {
-        if (frame->token == endpoint->called && endpoint->connection && endpoint->rail.state == RAIL_DOWN)
+        if (frame->token == endpoint->own_attempt && endpoint->connection && endpoint->rail.state == RAIL_DOWN)
             endpoint_connect(endpoint);
     } else if (frame->tag == WIREUP_REFUSAL && payload->bytes) {
         payload->data[payload->bytes - 1] = '\0';
         text_sanitize(payload->data);
-        do_without(peer, "it", payload->data);
-    } else if (frame->tag == WIREUP_HELLO && accept_hello(payload)) {
+        fall_back_to_tcp(peer, "it", payload->data);
+    } else if (frame->tag == WIREUP_HELLO && validate_hello(payload)) {
         const struct hello *theirs = (struct hello *)(void *)payload->data;
         char reason[ERROR_BYTES] = "has no fabric: ";
         text_append(reason, sizeof reason, "%s", peer->engine->links->nics.refusal);
         peer->needs_fabric |= theirs->is_required;
         if (peer->engine->links->nics.count)
-            take_hello(peer, theirs);
+            handle_hello(peer, theirs);
         else
             refuse(peer, reason);
     } else {
@@ -353,7 +356,7 @@ void wireup_start(struct peer *peer)
     struct hello own = own_hello(peer->engine);
     peer->needs_fabric = own.is_required;
     if (own.count)
-        post(peer, (struct frame){.tag = WIREUP_HELLO}, &own, sizeof own);
+        send_wireup(peer, (struct frame){.tag = WIREUP_HELLO}, &own, sizeof own);
 }
 
 tutti_status wireup_prepare(struct engine *engine)
@@ -365,6 +368,6 @@ tutti_status wireup_prepare(struct engine *engine)
     engine_unlock(engine);
     return engine->links->nics.count
                ? TUTTI_OK
-               : fail(TUTTI_ERR_SETTING, "TUTTI_TRANSPORTS leaves out tcp, but no fabric can be had: %s",
+               : fail(TUTTI_ERR_SETTING, "TUTTI_TRANSPORTS leaves out tcp, but no fabric is available: %s",
                       engine->links->nics.refusal);
 }
