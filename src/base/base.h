@@ -101,6 +101,12 @@ static inline size_t round_up(size_t value, size_t unit)
     return (value + unit - 1) / unit * unit;
 }
 
+/* Exponential back-off: the delay that follows `delay`, which is 0 before the first retry. */
+static inline double backoff_next(double delay, double first, double longest)
+{
+    return first + 2 * delay < longest ? first + 2 * delay : longest;
+}
+
 /* Folds a value into a hash. It catches mistakes, not attacks. */
 static inline uint64_t hash_mix(uint64_t hash, uint64_t value)
 {

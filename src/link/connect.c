@@ -1,21 +1,21 @@
-/* Either of two peers may dial, at first and after a break, so both may at once. The one with the lower process id is
- * the arbiter: the other bids with each new connection, and the arbiter's verdict adopts one. A bid says how many
- * verdicts the bidder has seen, which tells one that has lost a race from one that replaces a broken connection. */
+/* Connecting to a peer. Either side may connect, at first and after a break, so both may at once. The one with the
+ * lower process id is the arbiter. The other sends a request on each new conn, and the arbiter accepts one of them. If
+ * it is the arbiter that opened the conn, it first sends an invitation, which has epoch 0. A request carries the epoch
+ * that its sender last saw accepted, so one that has lost a race differs from one that replaces a broken connection. */
 #include "boot/bootstrap.h"
 #include "boot/connector.h"
 #include "link/net/fabric.h"
-#include "link/net/flow.h"
 #include "link/peer.h"
 
 enum { REFUSAL_BYTES = 1 };
-static const double fabric_probe_seconds = 0.25; /* for a peer that refuses connections to answer over a fabric */
+static const double fabric_probe_seconds = 0.25; /* for a peer that refuses TCP to reply over a fabric */
 
-/* A bid or a verdict. Over a Unix socket, the sender's arena comes with it. */
+/* An invitation, a request or an acceptance. Over a Unix socket, the sender's arena comes with it. */
 struct handshake {
     struct peer_info info;
     uint64_t epoch;
-    uint64_t connection;   /* a verdict's name for it */
-    uint64_t fifo_control; /* where in that arena to post a FIFO */
+    uint64_t connection;   /* its id, in an acceptance */
+    uint64_t fifo_control; /* the offset in that arena of the struct fifo_control that the receiver fills in */
 };
 
 /* A FIFO outlives its sender, so what it holds is still received. */
@@ -36,7 +36,7 @@ static bool may_share_memory(struct engine *engine, const struct peer_info *info
     return engine->self->shm_domain && info->shm_domain == engine->self->shm_domain;
 }
 
-/* Tells whether it could, and if not has lost the peer. */
+/* On failure it loses the peer, and returns false. */
 static bool send_handshake(struct peer *peer, struct conn *conn, uint64_t connection)
 {
     struct handshake own = {*peer->engine->self, peer->epoch, connection, conn->local ? fifos_control_offset(peer) : 0};
@@ -78,8 +78,8 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
         wireup_start(peer);
 }
 
-/* Knowing a key is not enough to be handed the arena: the caller must be in a bootstrap's table. While one is still on
- * its way here, the caller is left to dial again. */
+/* Knowing a key is not enough to be handed the arena: the sender must be in a bootstrap's table. If a table is still on
+ * its way here, no refusal is sent, and so the sender connects again. */
 static void reject(struct conn *conn)
 {
     if (!bootstraps_are_joined(conn->engine))
@@ -87,7 +87,7 @@ static void reject(struct conn *conn)
     conn_close(conn);
 }
 
-/* A wire that is open: dialled by either side, with or without a first message. */
+/* The first message on a conn that either side has opened, or its end. */
 void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
 {
     struct engine *engine = conn->engine;
@@ -95,7 +95,7 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
     struct peer *peer = conn->owner;
     if (peer && peer->conn == conn) {
         peer->conn = NULL;
-        timer_set(engine, &peer->timer, 0.01, connect_now); /* unless this one or another is adopted first */
+        timer_set(engine, &peer->timer, 0.01, connect_now); /* adopt() cancels it */
         if (bytes == REFUSAL_BYTES)
             peer_lose(peer, PEER_UNREACHABLE, "it has given up on init, or on this process");
     }
@@ -104,14 +104,14 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         conn_close(conn);
         return;
     }
-    if (!conn->local)
+    if (!conn->local) /* before the connection is used, so that no call returns while a library loads */
         nics_open(engine);
     if (!(peer = peer_find(engine, conn->remote))) {
         reject(conn);
         return;
     }
     bool is_acceptable = peer->state == PEER_ALIVE && (!peer->link || conn->local == (peer->link == &shm_link));
-    bool is_invitation = !peer_is_arbiter(peer) && theirs->epoch == 0; /* the arbiter has dialled, and asks for a bid */
+    bool is_invitation = !peer_is_arbiter(peer) && theirs->epoch == 0;
     if (is_acceptable && is_invitation && send_handshake(peer, conn, 0))
         return;
     if (is_acceptable && !is_invitation &&
@@ -121,13 +121,23 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         conn_close(conn);
 }
 
-/* A peer that answers over a fabric is dialled again, unless the channel can go no further without a socket. */
+/* Whether a frame that is too long for a fabric waits for a rail, and so blocks all frames behind it. */
+static bool needs_socket(const struct channel *channel)
+{
+    list_for_each(struct fragment, fragment, &channel->fragments, in_channel)
+        if (!fragment->rail && fragment->frame.payload > MAX_FRAME_PAYLOAD &&
+            !frame_precedes(fragment->frame.number, channel->acknowledged))
+            return true;
+    return false;
+}
+
+/* A peer that replies over a fabric is alive, so connect again, unless the channel is stuck without a socket. */
 static void end_failed_connect(struct peer *peer, enum peer_state state)
 {
-    bool is_alive = rails_have_replied(peer);
-    if (is_alive && !rails_need_socket(peer)) {
+    bool is_alive = rails_probe(peer);
+    if (is_alive && !needs_socket(&peer->channel)) {
         peer_stop_connecting(peer);
-        timer_set(peer->engine, &peer->timer, 0, connect_now);
+        peer_schedule_connect(peer, 0);
         return;
     }
     char tried[ERROR_BYTES] = "";
@@ -171,7 +181,8 @@ void connect_now(struct timer *timer)
     const struct peer_info *info = &peer->info;
     bool local = may_share_memory(engine, info) && peer->link != &net_link;
     struct connect_target target = {info->process, local ? info->process : 0, info->machine == engine->self->machine,
-                                    info->addresses, peer->is_trusted ? &peer->trusted : NULL};
+                                    info->addresses,
+                                    IN6_IS_ADDR_UNSPECIFIED(&peer->last_address) ? NULL : &peer->last_address};
     if (peer->link == &shm_link || !engine->self->addresses.port)
         target.addresses.port = 0;
     if (engine->simulator)

@@ -1,5 +1,4 @@
-/* Control messages. They go over the peer's reliable channel even on one host, where its socket wakes the service
- * thread. */
+/* Control messages. Even on one host they use the reliable channel, whose socket wakes the service thread. */
 #include "link/peer.h"
 
 #include <stdlib.h>
@@ -9,8 +8,11 @@ struct control_message *control_create(struct peer *from, const struct frame *fr
 {
     struct control_message *control = malloc(sizeof *control + frame->payload);
     if (control) {
-        *control = (struct control_message){
-            .peer = from, .source = frame->source, .kind = frame->tag, .bytes = frame->payload};
+        *control = (struct control_message){.peer = from,
+                                            .sender = frame->signature,
+                                            .source = frame->source,
+                                            .kind = frame->tag,
+                                            .bytes = frame->payload};
         list_init(&control->in_mailbox);
     }
     return control;
@@ -34,7 +36,7 @@ static void send_control(struct peer *peer, const struct frame *frame, const voi
     if (control && control->bytes)
         memcpy(control->data, data, control->bytes);
     if (control)
-        control_deliver(peer->engine, control, frame->mailbox, frame->signature);
+        control_deliver(control, frame->mailbox);
 }
 
 static void reply_closed(const struct control_message *control, uint64_t closed)
@@ -55,18 +57,18 @@ void mailbox_close(struct mailbox *mailbox)
     }
 }
 
-void control_deliver(struct engine *engine, struct control_message *control, uint64_t id, uint64_t sender)
+void control_deliver(struct control_message *control, uint64_t id)
 {
+    struct engine *engine = control->peer->engine;
     struct mailbox *mailbox = mailbox_find(engine, id);
-    control->sender = sender;
     if (mailbox) {
-        control->peer->holds++;
+        peer_retain(control->peer);
         list_append(&mailbox->controls, &control->in_mailbox);
-        engine->links->listener(control->peer->engine, control->peer, mailbox);
-        return;
+        engine->links->listener(engine, control->peer, mailbox);
+    } else {
+        reply_closed(control, id);
+        free(control);
     }
-    reply_closed(control, id);
-    free(control);
 }
 
 void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)

@@ -120,6 +120,6 @@ void mailbox_remove(const struct mailbox *mailbox);
 struct control_message *control_create(struct peer *from, const struct frame *frame);
 
 /* Takes over a control message that has arrived whole, for the mailbox `id`. */
-void control_deliver(struct engine *engine, struct control_message *control, uint64_t id, uint64_t sender);
+void control_deliver(struct control_message *control, uint64_t id);
 
 #endif

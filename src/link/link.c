@@ -1,6 +1,5 @@
 /* The links as a whole: their peers, their poll, and their start and end. */
 #include "link/net/fabric.h"
-#include "link/net/flow.h"
 #include "link/transfer.h"
 
 #include <stdlib.h>
@@ -17,7 +16,7 @@ static struct peer *peer_create(struct engine *engine, const struct peer_info *i
     list_append(&engine->links->peers, &peer->in_all);
     LISTS_INIT(&peer->protocol.outgoing, &peer->protocol.awaiting_cts, &peer->protocol.incoming,
                &peer->protocol.in_backlogged, &peer->channel.rails, &peer->channel.fragments, &peer->channel.early,
-               &peer->channel.in_watched, &peer->fifos.in_list);
+               &peer->channel.in_watched, &peer->flows, &peer->fifos.in_list);
     if (peer->is_self) {
         peer->arena = engine->arena;
         if (fifos_attach(peer, fifos_control_offset(peer)))
@@ -50,7 +49,12 @@ static void peer_destroy(struct peer *peer)
     list_remove(&peer->in_all);
     list_remove(&peer->protocol.in_backlogged);
     peer_stop_connecting(peer);
-    rails_destroy(peer);
+    rails_close(peer);
+    list_remove(&peer->channel.in_watched);
+    list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {
+        list_remove(&rail->in_channel);
+        rail->transport->destroy(rail);
+    }
     channel_drop_fragments(&peer->channel);
     channel_drop_arrivals(&peer->channel);
     fifos_destroy(peer);
@@ -66,11 +70,6 @@ void peers_collect(struct engine *engine)
     list_for_each(struct peer, peer, &engine->links->peers, in_all)
         if (peer->state != PEER_ALIVE && peer->holds == 0)
             peer_destroy(peer);
-}
-
-bool peer_flush(struct peer *peer)
-{
-    return peer->state != PEER_ALIVE || channel_flush(peer);
 }
 
 bool links_flush(struct engine *engine)
@@ -108,8 +107,8 @@ bool link_poll(struct engine *engine)
     return tcp_poll(engine) || moved;
 }
 
-/* Visits the sum over the rails of `first`'s transport, or of its interface too, unless an earlier rail is among them.
- */
+/* Visits the sum of the rails that share `first`'s transport and, with `by_interface`, its interface. Only the first
+ * rail of such a group does so. */
 static void visit_rails(const struct rail *first, bool by_interface, void (*visit)(const struct traffic *, void *),
                         void *context)
 {
@@ -125,7 +124,7 @@ static void visit_rails(const struct rail *first, bool by_interface, void (*visi
         sum.sent += rail->sent;
         sum.received += rail->received;
         sum.failures = rail->failures > sum.failures ? rail->failures : sum.failures;
-        sum.is_down &= rail->failures != rail->recoveries || !rail->connection;
+        sum.is_down &= rail->is_faulty || !rail->connection;
     }
     if (sum.sent || sum.received)
         visit(&sum, context);
@@ -147,27 +146,34 @@ void links_each_traffic(struct engine *engine, void (*visit)(const struct traffi
 
 tutti_status links_open(struct engine *engine, link_listener *listener)
 {
-    if (!(engine->links = malloc(sizeof(struct links))))
+    struct links *links = engine->links = malloc(sizeof *links);
+    if (!links)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
-    *engine->links =
+    *links =
         (struct links){.listener = listener, .connect = connect_now, .check = rails_check, .on_wireup = wireup_receive};
-    LISTS_INIT(&engine->links->peers, &engine->links->backlogged, &engine->links->copies, &engine->links->fetchable,
-               &engine->links->open_fifos, &engine->links->unopened_fifos, &engine->links->polled_flows,
-               &engine->links->watched_peers);
-    regions_forget(engine);
+    LISTS_INIT(&links->peers, &links->backlogged, &links->copies, &links->fetchable, &links->open_fifos,
+               &links->unopened_fifos, &links->flows.polled, &links->watched_peers);
     conns_serve(engine, CONN_LINK, connect_on_handshake);
     conns_serve(engine, CONN_FLOW, flow_on_request);
-    if (!engine->simulator && !listener_open_local(engine, &engine->links->local_socket, engine->self->process))
+    if (!engine->simulator && !listener_open_local(engine, &links->local_socket, engine->self->process))
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-    return wireup_prepare(engine);
+    if (!fabric_is_required(&engine->settings))
+        return TUTTI_OK; /* the NICs wait for the first peer on another host */
+    engine_lock(engine);
+    nics_open(engine);
+    engine_unlock(engine);
+    if (!links->nics.count)
+        return fail(TUTTI_ERR_SETTING, "TUTTI_TRANSPORTS leaves out tcp, but no fabric is available: %s",
+                    links->nics.report);
+    return TUTTI_OK;
 }
 
 void links_close(struct engine *engine)
 {
     list_for_each(struct peer, peer, &engine->links->peers, in_all)
         peer_destroy(peer);
-    for (; engine->links->nics.count; engine->links->nics.count--)
-        nic_close(&engine->links->nics.all[engine->links->nics.count - 1]);
+    for (int i = 0; i < engine->links->nics.count; i++)
+        nic_close(&engine->links->nics.all[i]);
     listener_close(&engine->links->local_socket);
     timer_cancel(&engine->links->check_timer);
     free(engine->links->mailboxes);

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { INDEX_BITS = 20, INDEX_MASK = (1 << INDEX_BITS) - 1 }; /* the rest of an id is random */
+enum { INDEX_BITS = 20, INDEX_MASK = (1 << INDEX_BITS) - 1 }; /* an id is an index under random bits */
 
 struct mailbox *mailbox_find(struct engine *engine, uint64_t id)
 {
@@ -12,9 +12,8 @@ struct mailbox *mailbox_find(struct engine *engine, uint64_t id)
     return mailbox && mailbox->id == id ? mailbox : NULL;
 }
 
-static bool grow_table(struct engine *engine)
+static bool grow_table(struct links *links)
 {
-    struct links *links = engine->links;
     size_t count = max_size(2 * links->mailbox_count, 16);
     struct mailbox_slot *entries = count <= INDEX_MASK + 1 ? realloc(links->mailboxes, count * sizeof *entries) : NULL;
     if (!entries)
@@ -27,7 +26,7 @@ static bool grow_table(struct engine *engine)
 bool mailbox_open(struct engine *engine, struct mailbox *mailbox)
 {
     struct links *links = engine->links;
-    if (links->first_free_mailbox == links->mailbox_count && !grow_table(engine))
+    if (links->first_free_mailbox == links->mailbox_count && !grow_table(links))
         return false;
     struct mailbox_slot *entry = &links->mailboxes[links->first_free_mailbox];
     *mailbox =
@@ -40,8 +39,8 @@ bool mailbox_open(struct engine *engine, struct mailbox *mailbox)
 
 void mailbox_remove(const struct mailbox *mailbox)
 {
-    struct engine *engine = mailbox->engine;
-    assert(mailbox_find(engine, mailbox->id) == mailbox);
-    engine->links->mailboxes[mailbox->id & INDEX_MASK] = (struct mailbox_slot){NULL, engine->links->first_free_mailbox};
-    engine->links->first_free_mailbox = mailbox->id & INDEX_MASK;
+    struct links *links = mailbox->engine->links;
+    assert(mailbox_find(mailbox->engine, mailbox->id) == mailbox);
+    links->mailboxes[mailbox->id & INDEX_MASK] = (struct mailbox_slot){NULL, links->first_free_mailbox};
+    links->first_free_mailbox = mailbox->id & INDEX_MASK;
 }

@@ -1,10 +1,11 @@
+/* A peer's state: connected, connecting or lost. */
 #include "link/peer.h"
 
 #include "boot/connector.h"
 
 #include <string.h>
 
-static const double connect_delay = 0.3; /* where both sides want a connection, the arbiter gets this long to open it */
+static const double connect_delay = 0.3; /* if both sides want a connection, the arbiter gets a head start */
 
 struct peer *peer_find(struct engine *engine, uint64_t process)
 {
@@ -53,21 +54,18 @@ void peer_stop_connecting(struct peer *peer)
     peer->conn = NULL;
 }
 
-void peer_reconnect(struct peer *peer, const struct in6_addr *address)
+void peer_schedule_connect(struct peer *peer, double delay)
 {
-    if ((peer->is_trusted = address))
-        peer->trusted = *address;
     if (peer->state == PEER_ALIVE && !peer->connector && !peer->conn)
-        timer_set(peer->engine, &peer->timer, 0, peer->engine->links->connect);
+        timer_set(peer->engine, &peer->timer, delay, peer->engine->links->connect);
 }
 
 /* A repeated call may bring the attempt forward, but never puts it off. */
 void peer_connect(struct peer *peer, bool mutual)
 {
     bool defers = mutual && !peer_is_arbiter(peer);
-    if (!peer->link && peer->state == PEER_ALIVE && !peer->connector && !peer->conn &&
-        !(defers && peer->timer.due != 0))
-        timer_set(peer->engine, &peer->timer, defers ? connect_delay : 0, peer->engine->links->connect);
+    if (!peer->link && !(defers && peer->timer.due != 0))
+        peer_schedule_connect(peer, defers ? connect_delay : 0);
 }
 
 void peer_lose(struct peer *peer, enum peer_state state, const char *detail)

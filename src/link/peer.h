@@ -1,13 +1,11 @@
 /* A peer, and the state that the files of src/link share. All of it needs the engine's lock.
  *
- * The files call each other in one direction, each only those before it: peer, mailbox, shm/fifo, transfer, shm/cma,
- * send, match, copy; then in net/ rail, channel_send, ../control, failover, channel_receive and the transports; then
- * connect and link. */
+ * Each file calls only those before it: peer, mailbox, shm/fifo, transfer, shm/cma, send, match, copy; in net/, rail,
+ * channel_send, ../control, failover, channel_receive and the transports; then connect and link. */
 #ifndef LINK_PEER_H
 #define LINK_PEER_H
 
-#include "boot/conn.h"
-#include "link/net/channel.h"
+#include "link/net/flow.h"
 #include "link/net/nic.h"
 #include "link/shm/fifo.h"
 
@@ -20,28 +18,28 @@ struct peer {
     struct heap_view *heap;
     pid_t readable_pid; /* for process_vm_readv(); 0 once that is known not to work */
     struct channel channel;
+    struct list flows;
+    struct endpoint *endpoints[ADAPTERS_MAX]; /* by the number of the arbiter's NIC; NULL where that is not paired */
 
     struct peer_info info;
     enum peer_state state;
     char *loss_detail; /* may be NULL */
     int holds;
-    bool is_self;
-    bool needs_fabric; /* since one side has no tcp in TUTTI_TRANSPORTS */
+    bool is_self, needs_fabric; /* the latter if either side has no tcp in TUTTI_TRANSPORTS */
     struct list in_all;
     struct peer *in_bucket;
 
-    /* For connecting. */
+    /* connect.c's. */
     const struct key *key;
-    uint64_t epoch;            /* counts the connections that have been adopted */
-    uint64_t connection_count; /* by the arbiter */
+    uint64_t epoch;            /* how many connections the arbiter has accepted */
+    uint64_t connection_count; /* in the arbiter: how many ids it has given out */
     struct connector *connector;
     struct conn *conn; /* open, and waiting for the peer's handshake */
     struct timer timer;
-    struct in6_addr trusted; /* the address of its last connection */
-    bool is_trusted;
+    struct in6_addr last_address; /* of its last connection over the network, or all zero */
 };
 
-enum { PEER_BUCKETS = 1024, TCP_INBOX_BYTES = 16 << 10 };
+enum { PEER_BUCKETS = 1024 };
 
 struct links {
     size_t pending;         /* transfers that are not complete, apart from unexpected messages */
@@ -69,25 +67,21 @@ struct links {
     } cma_records[64]; /* for each power of two of bytes */
 
     /* net/'s. */
-    struct list polled_flows, watched_peers;
-    int polled_flow_count, extra_flow_count;
+    struct list watched_peers; /* that the next rails_check() visits */
     struct timer check_timer;
-    struct {
-        uint64_t interface;
+    struct rail_warning {
+        uint64_t interface; /* a hash of its name */
         double until;
     } rail_warnings[16];
+    struct flows flows;
     struct nics nics;
-    struct list endpoint_buckets[PEER_BUCKETS]; /* by connection */
-    double no_borrowing_until;
-    bool is_retired, has_warned_of_tcp;
-    char tcp_inbox[TCP_INBOX_BYTES];
 
     struct list peers;
     struct peer *buckets[PEER_BUCKETS];
     struct listener local_socket;
     link_listener *listener;
 
-    /* The three calls that go upward, which link.c fills in. The first two are timers' callbacks. */
+    /* The only calls from a lower file to a higher one: connect_now(), rails_check() and wireup_receive(). */
     void (*connect)(struct timer *timer), (*check)(struct timer *timer);
     void (*on_wireup)(const struct frame *frame, struct control_message *payload);
 };
@@ -96,14 +90,14 @@ struct links {
 
 struct peer *peer_find(struct engine *engine, uint64_t process);
 
-/* Whether this process, and not the peer, decides which of their connections are used. */
+/* Whether this process, and not the peer, decides which connections between the two are used. */
 bool peer_is_arbiter(const struct peer *peer);
 
-/* The last connection has broken. `address` is where it led, or NULL on this host. */
-void peer_reconnect(struct peer *peer, const struct in6_addr *address);
+/* Has connect_now() called after `delay`, unless the peer is lost or an attempt is under way. */
+void peer_schedule_connect(struct peer *peer, double delay);
 void peer_stop_connecting(struct peer *peer);
 
-/* Every death of a peer ends here: it closes the link, and tells the listener. `detail` may be NULL. */
+/* Every loss of a peer ends here. It closes the link, and tells the listener. `detail` may be NULL. */
 void peer_lose(struct peer *peer, enum peer_state state, const char *detail);
 
 static inline void peer_lose_for_memory(struct peer *peer)
@@ -121,6 +115,6 @@ static inline void peer_lose_for_protocol(struct peer *peer)
 extern const struct link shm_link, net_link;
 
 void connect_now(struct timer *peer_timer);
-void connect_on_handshake(struct conn *conn, void *message, size_t bytes);
+void connect_on_handshake(struct conn *conn, void *message, size_t bytes); /* the handler of CONN_LINK */
 
 #endif

@@ -1,5 +1,5 @@
-/* The receiving half of a channel. The frame that is next goes straight to the message protocol. One that comes before
- * its turn is held until then: in its receive's buffer if that is known already, and otherwise in a copy. */
+/* The receiving half of the reliable channel. The next frame in order goes straight to match.c. An early frame is
+ * stored until its turn: in the buffer of its receive if that is matched, and otherwise in a copy. */
 #include "base/pool.h"
 #include "link/peer.h"
 
@@ -30,7 +30,7 @@ static struct early *early_at(const struct list *node)
     return container_of(node, struct early, in_channel);
 }
 
-/* The node that such a frame belongs after. New frames come near the end, and those that are replayed at the start. */
+/* The node that frame `number` belongs after. New frames come near the end, and replayed ones at the start. */
 static struct list *find_place(struct channel *channel, uint32_t number)
 {
     struct list *node = channel->early.previous;
@@ -47,7 +47,7 @@ static struct early *find_early(struct channel *channel, uint32_t number)
     return node != &channel->early && early_at(node)->frame.number == number ? early_at(node) : NULL;
 }
 
-/* NULL if its receive has failed. */
+/* NULL if the payload was in place, and its receive has failed. */
 static char *early_payload(const struct peer *peer, struct early *early)
 {
     return early->is_in_place ? message_place(peer, &early->frame) : early->copy;
@@ -106,11 +106,12 @@ static void end_next(struct peer *peer)
     if (channel->frame.kind == FRAME_WIREUP)
         peer->engine->links->on_wireup(&channel->frame, control);
     else if (control)
-        control_deliver(peer->engine, control, channel->frame.mailbox, channel->frame.signature);
+        control_deliver(control, channel->frame.mailbox);
     if (channel->frame.kind == FRAME_GOODBYE)
         peer_lose(peer, PEER_LEFT, NULL);
 }
 
+/* Ends the next frame if it is whole, and then delivers the early frames that follow it. */
 static void advance(struct peer *peer)
 {
     struct channel *channel = &peer->channel;
@@ -137,7 +138,7 @@ static bool is_valid(const struct peer *peer, const struct frame *frame)
     return frame->kind < FRAME_KINDS && frame->payload <= (is_control(frame) ? CONTROL_MAX_BYTES : 0);
 }
 
-/* The header of the frame that has this number, if a copy of it has begun to arrive. */
+/* The header of frame `number`, if it has begun to arrive and is not delivered yet. */
 static const struct frame *find_unfinished(struct channel *channel, uint32_t number)
 {
     if (number == channel->received_frames && channel->is_begun)
@@ -167,7 +168,7 @@ void channel_begin(struct rail *rail, const struct frame *frame)
     else if (first && memcmp(first, frame, sizeof *frame) != 0)
         peer_lose_for_protocol(peer);
     else if (first)
-        rails_cancel(peer, rail); /* or the first copy might land after the second has completed the receive */
+        rails_cancel(peer, rail); /* or a NIC might write the original after the duplicate has completed its receive */
     else if (frame->number != channel->received_frames)
         store_early(peer, frame);
     else if (begin_next(peer, frame))
@@ -194,7 +195,7 @@ void channel_fill(struct peer *peer, const struct frame *frame, size_t offset, c
     if (frame_precedes(frame->number, channel->received_frames) || peer->state != PEER_ALIVE)
         return;
     struct early *early = find_early(channel, frame->number);
-    size_t known = (early ? early->filled : channel->filled) - offset; /* from another copy of the frame */
+    size_t known = (early ? early->filled : channel->filled) - offset; /* bytes that a duplicate has brought already */
     if (known >= bytes)
         return;
     data = data ? (const char *)data + known : NULL;

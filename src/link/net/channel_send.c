@@ -1,4 +1,4 @@
-/* The sending half of a channel. */
+/* The sending half of the reliable channel. */
 #include "base/pool.h"
 #include "link/peer.h"
 
@@ -6,10 +6,10 @@
 
 enum {
     MAX_COPIED_MESSAGE = 128 << 10, /* a longer message is replayed from its own buffer, so it waits for an ack */
-    MAX_COPY_BEFORE_SEND = 2 << 10, /* a longer payload is copied only once it is on its way */
-    ACK_EVERY_COPIED = 256 << 10,
-    ACK_EVERY_BORROWED = 4 << 20, /* bytes; a peer that sends acknowledges them unasked */
-    MAX_UNACKED_BYTES = 32 << 20, /* which bounds what the peer holds while it waits for a frame that was lost */
+    MAX_COPY_BEFORE_SEND = 2 << 10, /* a longer payload goes to the socket first, and is then copied for replay */
+    ACK_EVERY_COPIED = 256 << 10,   /* bytes between requests for an ack */
+    ACK_EVERY_BORROWED = 4 << 20,
+    MAX_UNACKED_BYTES = 32 << 20, /* also bounds the early frames that the peer stores behind a lost one */
 };
 
 static struct fragment *fragment_create(struct peer *peer, const struct frame *frame, size_t copied)
@@ -56,7 +56,7 @@ static void append_numbered(struct channel *channel, struct fragment *fragment)
     list_append(&channel->fragments, &fragment->in_channel);
 }
 
-/* The payload is borrowed from `owner`, or copied if that is NULL. With no rail, it waits for one. */
+/* The payload is borrowed from `owner`, or copied if that is NULL. With no `rail`, it waits for channel_replay(). */
 static bool append(struct peer *peer, struct rail *rail, const struct frame *frame, const void *payload,
                    struct transfer *owner)
 {
@@ -70,7 +70,8 @@ static bool append(struct peer *peer, struct rail *rail, const struct frame *fra
     append_numbered(&peer->channel, fragment);
     if (rail)
         assign(rail, fragment);
-    if (rail && rail->transport->cancel) /* even credit, whose loss at an exit would hold up the goodbye */
+    /* A NIC drops its frames at exit, and even a lost FRAME_CREDIT would block the goodbye. */
+    if (rail && rail->transport->cancel)
         peer->channel.must_deliver = peer->channel.appended;
 
     bool goes_first = rail && bytes > MAX_COPY_BEFORE_SEND && !rail->transport->cancel;
@@ -84,13 +85,13 @@ static bool append(struct peer *peer, struct rail *rail, const struct frame *fra
     return true;
 }
 
-/* Among several rails, a last frame that stayed unacknowledged would have them all probed, which wakes both ends. */
+/* With several rails it asks for an ack. Otherwise rails_check() would see a stall and probe, which wakes both ends. */
 void channel_send_copy(struct peer *peer, const struct frame *frame, const void *payload)
 {
-    struct frame asking = *frame;
-    asking.wants_ack |= peer->channel.rails_up > 1;
+    struct frame copy = *frame;
+    copy.wants_ack |= peer->channel.rails_up > 1;
     if (peer->state == PEER_ALIVE)
-        append(peer, rails_choose_socket(peer, frame->payload), &asking, payload, NULL);
+        append(peer, rails_choose_socket(peer, frame->payload), &copy, payload, NULL);
 }
 
 enum push channel_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
@@ -100,7 +101,7 @@ enum push channel_push(struct peer *peer, struct frame *frame, const void *paylo
     struct rail *rail = rails_choose(peer, &share);
     if (!rail || rail->queued || peer->channel.unacked_bytes >= MAX_UNACKED_BYTES)
         return PUSH_FULL;
-    if (unlikely(peer->needs_fabric) && !rail_is_fabric(rail) && !peer->engine->links->is_retired)
+    if (unlikely(peer->needs_fabric) && !rail->transport->is_fabric && !peer->engine->links->nics.is_retired)
         return PUSH_FULL;
     bool borrows = bytes && owner && owner->wanted > MAX_COPIED_MESSAGE;
     frame->payload = (uint32_t)share;
@@ -126,7 +127,7 @@ void channel_end_batch(struct peer *peer)
         channel_send_unnumbered(rail, (struct frame){.kind = FRAME_ACK});
 }
 
-/* The first copy of a frame may be acknowledged while a transport is in the middle of the second. */
+/* A frame may be acknowledged while a transport is still replaying it, and is then freed by channel_release(). */
 static void free_acknowledged(struct channel *channel)
 {
     list_for_each(struct fragment, fragment, &channel->fragments, in_channel) {
@@ -140,13 +141,6 @@ static void free_acknowledged(struct channel *channel)
     }
     assert(list_is_empty(&channel->fragments) == (channel->unacked_bytes == 0));
     channel->bytes_since_ack_request = min_size(channel->bytes_since_ack_request, channel->unacked_bytes);
-}
-
-bool channel_awaits_release(const struct channel *channel)
-{
-    return !list_is_empty(&channel->fragments) &&
-           frame_precedes(container_of(channel->fragments.next, struct fragment, in_channel)->frame.number,
-                          channel->acknowledged);
 }
 
 void channel_acknowledge(struct channel *channel, uint32_t received_frames)
@@ -199,6 +193,7 @@ void channel_replay(struct peer *peer)
     rails_watch(peer);
 }
 
+/* Frames of `owner` that are unacknowledged continue from private copies. */
 void channel_disown(struct peer *peer, const struct transfer *owner)
 {
     bool lacks_memory = false;
@@ -216,34 +211,25 @@ void channel_disown(struct peer *peer, const struct transfer *owner)
     rails_cancel(peer, NULL);
 }
 
-/* What is in a Unix socket stays readable whatever becomes of the writer. */
-static bool is_written(const struct channel *channel)
-{
-    if (list_is_empty(&channel->fragments))
-        return true;
-    const struct fragment *last = container_of(channel->fragments.previous, struct fragment, in_channel);
-    return last->rail && list_is_empty(&last->in_rail);
-}
-
-/* The peer's sends wait for our acknowledgements, and one on a fabric may not outlast this process. */
-static void acknowledge_on_socket(struct peer *peer)
-{
-    struct rail *best = rails_choose(peer, &(size_t){0}), *socket = rails_choose_socket(peer, 0);
-    if (socket != best && peer->channel.acked_on_socket != peer->channel.received_frames) {
-        peer->channel.acked_on_socket = peer->channel.received_frames;
-        channel_send_unnumbered(socket, (struct frame){.kind = FRAME_ACK});
-    }
-}
-
-bool channel_flush(struct peer *peer)
+bool peer_flush(struct peer *peer)
 {
     struct channel *channel = &peer->channel;
-    if (unlikely(peer->engine->links->nics.count))
-        acknowledge_on_socket(peer);
+    if (peer->state != PEER_ALIVE)
+        return true;
+    /* The peer's sends wait for our acks, and an ack on a fabric may be lost when this process exits. */
+    if (unlikely(peer->engine->links->nics.count) && channel->acked_on_socket != channel->received_frames) {
+        struct rail *socket = rails_choose_socket(peer, 0);
+        if (socket != rails_choose(peer, &(size_t){0})) {
+            channel->acked_on_socket = channel->received_frames;
+            channel_send_unnumbered(socket, (struct frame){.kind = FRAME_ACK});
+        }
+    }
     if (!frame_precedes(channel->acknowledged, channel->must_deliver))
         return true;
-    if (peer->arena)
-        return is_written(channel);
+    if (peer->arena) { /* what is written to a Unix socket stays readable after the writer has exited */
+        const struct fragment *last = container_of(channel->fragments.previous, struct fragment, in_channel);
+        return last->rail && list_is_empty(&last->in_rail);
+    }
     if (channel->flush_requested != channel->must_deliver) {
         channel->flush_requested = channel->must_deliver;
         channel_send_copy(peer, &(struct frame){.kind = FRAME_CREDIT, .wants_ack = true}, NULL);

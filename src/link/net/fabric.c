@@ -1,36 +1,25 @@
-/* A frame is one message into a slot that the other NIC has posted. A long payload follows as a message of its own,
- * from and to its own buffer, under a tag that the header implies. Messages may arrive in any order.
- * On a NIC that reads payloads, the header comes with a window on that buffer, and a receipt with the tag goes back.
+/* Frames over a fabric. A header is one message into a slot that the peer's NIC has posted, and a short payload goes
+ * with it. A long payload follows as a message of its own, with no copy, under a tag that is derived from the header.
+ * With nic.reads_payloads the header brings a struct remote_buffer instead: the receiver reads the payload, and sends
+ * the tag back as a read ack. Messages may arrive in any order.
  *
- * Neither library can take back an operation that is under way. One on our own memory is left to end as an orphan. One
- * on borrowed memory is ended by closing the NIC, after which all of its pairs connect anew and their channels replay.
- */
+ * Neither library can cancel an operation that has begun. One on our own memory is left to complete as an orphan. One
+ * on borrowed memory is stopped by closing the NIC, after which all of its endpoints reconnect and replay. */
 #include "link/net/fabric.h"
 
-#include "base/wait.h"
 #include "kernel/copy.h"
 #include "link/peer.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    MAX_SENDS = 64, /* under way on one rail */
-    MAX_BACKLOG = 4 << 20,
-    MAX_ORPHANS = 256,
-    MIN_PROBES = 6,
-    MAX_PROBES = 40,
-    BYTES_PER_PROBE = 32 << 10,
-};
-
-/* The peers of a NIC that is closed may have to close their own. So for this long afterward nothing is borrowed, or
- * the wave could come round again, for ever. */
-static const double no_borrowing_seconds = 1;
+enum { MAX_SENDS = 64, MAX_BACKLOG = 4 << 20, MAX_ORPHANS = 256 };    /* pending on a rail; and the last on a NIC */
+enum { MIN_PROBES = 6, MAX_PROBES = 40, BYTES_PER_PROBE = 32 << 10 }; /* see has_lost_message() */
 
 struct header {
     uint64_t connection;
     uint32_t serial;
-    uint32_t is_counted; /* what is sent before the rail flows may be lost while the library settles on a connection */
+    uint32_t is_counted; /* 0 until the rail is up, since the library may lose messages while it connects */
     struct frame frame;
 };
 
@@ -39,6 +28,11 @@ _Static_assert(sizeof(struct header) + WHOLE_BYTES <= NIC_SLOT_BYTES, "a slot ha
 static struct endpoint *endpoint_of(struct rail *rail)
 {
     return container_of(rail, struct endpoint, rail);
+}
+
+static bool may_borrow(const struct nic *nic)
+{
+    return engine_now(nic->engine) >= nic->engine->links->nics.no_borrowing_until;
 }
 
 static bool fits_slot(const struct frame *frame)
@@ -51,19 +45,17 @@ static uint64_t payload_tag(const struct header *header)
     return hash_mix(header->connection, header->serial) >> (64 - NIC_TAG_BITS);
 }
 
-/* Of what follows the header in its slot. */
+/* The length of what follows the header in its slot. */
 static size_t trailer_bytes(const struct nic *nic, const struct frame *frame)
 {
     return fits_slot(frame) ? frame->payload : nic->reads_payloads ? sizeof(struct remote_buffer) : 0;
 }
 
-/* An operation for the payload that follows the header. It is on `place` if that may be borrowed, and an orphan if
- * there is no pair. */
+/* An operation for a long payload, on `place` if that may be borrowed. With no `endpoint` it is an orphan. */
 static struct operation *payload_alloc(struct nic *nic, struct endpoint *endpoint, const struct header *header,
                                        void *place)
 {
-    struct operation *operation = operation_alloc(
-        nic, engine_now(nic->engine) < nic->engine->links->no_borrowing_until ? NULL : place, header->frame.payload);
+    struct operation *operation = operation_alloc(nic, may_borrow(nic) ? place : NULL, header->frame.payload);
     if (!operation)
         return NULL;
     operation->endpoint = endpoint;
@@ -89,7 +81,7 @@ static void queue_send(struct endpoint *endpoint, struct operation *send)
     list_append(&endpoint->waiting, &send->in_nic);
 }
 
-/* Turns a fragment into sends, unless memory has run out. */
+/* Turns a fragment into sends. False if out of memory. */
 static bool prepare(struct endpoint *endpoint, struct fragment *fragment)
 {
     const struct frame *frame = &fragment->frame;
@@ -132,7 +124,7 @@ bool fabric_flush(struct rail *rail)
 {
     struct endpoint *endpoint = endpoint_of(rail);
     bool moved = false;
-    while (endpoint->nic->is_open) { /* it is closed only while its rails are being broken, one by one */
+    while (endpoint->nic->is_open) { /* nic_reset() closes it before it breaks the rails */
         if (list_is_empty(&endpoint->waiting)) {
             if (list_is_empty(&rail->queue) || endpoint->traffic.sends >= MAX_SENDS ||
                 endpoint->traffic.backlog >= MAX_BACKLOG)
@@ -163,20 +155,20 @@ static void complete_send(struct endpoint *endpoint, struct operation *send)
         fabric_flush(&endpoint->rail);
 }
 
-/* ---- Receiving. A call on the channel may disconnect the pair, which the operation in hand then shows. ---- */
+/* ---- Receiving. A call on the channel may disconnect the endpoint, which clears nic.current->endpoint. ---- */
 
 static struct endpoint *find_endpoint(const struct nic *nic, uint64_t connection)
 {
-    list_for_each(struct endpoint, endpoint, &nic->engine->links->endpoint_buckets[connection % PEER_BUCKETS],
+    list_for_each(struct endpoint, endpoint, &nic->engine->links->nics.endpoints[connection % ENDPOINT_BUCKETS],
                   in_bucket)
         if (endpoint->connection == connection && endpoint->nic == nic && endpoint->rail.peer->state == PEER_ALIVE)
             return endpoint;
     return NULL;
 }
 
-/* A library may replace a connection unasked, and lose what was on it. Probes and answers then come, 10 to 20 a
- * second, while a message stays unfinished. They may also overtake a payload on a slow link, so a long one gets more
- * time. */
+/* A library may silently replace a connection, and lose what was on it. The channel then stalls, so probes and replies
+ * arrive, 10 to 20 a second, while a message stays unfinished. On a slow link they may also overtake a payload, so more
+ * of them are allowed for a long one. */
 static bool has_lost_message(struct endpoint *endpoint, const struct header *header)
 {
     if (frame_precedes(endpoint->traffic.highest_seen, header->serial))
@@ -189,14 +181,6 @@ static bool has_lost_message(struct endpoint *endpoint, const struct header *hea
             header->frame.kind == FRAME_PROBE || header->frame.kind == FRAME_PROBE_REPLY;
     return endpoint->traffic.probes_while_pending >=
            min_size(MAX_PROBES, MIN_PROBES + endpoint->traffic.payload_bytes / BYTES_PER_PROBE);
-}
-
-static void read_payload(struct endpoint *endpoint, struct operation *read, const void *remote_buffer)
-{
-    memcpy(&read->remote_buffer, remote_buffer, sizeof read->remote_buffer);
-    read->remote = endpoint->remote;
-    list_append(&endpoint->waiting, &read->in_nic);
-    fabric_flush(&endpoint->rail);
 }
 
 static void send_read_ack(struct endpoint *endpoint, uint64_t tag)
@@ -225,9 +209,10 @@ static void handle_header(struct endpoint *endpoint, struct operation *slot, con
     slot->endpoint = endpoint;
     if (rail->state == RAIL_DOWN)
         endpoint_connect(endpoint);
-    if (header->is_counted || rail->state != RAIL_UP) /* a peer that goes on calling has not heard us */
+    /* A peer that still sends uncounted probes receives nothing from us, so those are no sign of health. */
+    if (header->is_counted || rail->state != RAIL_UP)
         rail->received += slot->bytes;
-    endpoint->traffic.has_received = true;
+    endpoint->has_received = true;
     if (slot->endpoint && header->is_counted && has_lost_message(endpoint, header))
         rail_break(rail, "it has lost a message");
     if (slot->endpoint)
@@ -238,13 +223,23 @@ static void handle_header(struct endpoint *endpoint, struct operation *slot, con
         channel_end_batch(rail->peer);
 }
 
-/* The payload of a connection that is over is received too, since it could hold up those behind it. */
+static void handle_read_ack(struct nic *nic, uint64_t tag)
+{
+    list_for_each(struct operation, send, &nic->posted, in_nic) {
+        if (send->tag == tag && send->is_send && send->kind != BUFFER_SLOT) {
+            operation_complete(send, NULL);
+            return;
+        }
+    }
+}
+
+/* The payload of a closed connection is received too, as an orphan, since it could block the messages behind it. */
 static void handle_slot(struct nic *nic, struct operation *slot)
 {
     const struct header *header = (const struct header *)(void *)slot->buffer;
     const struct frame *frame = &header->frame;
     if (nic->reads_payloads && slot->bytes == sizeof slot->tag)
-        nic_handle_read_ack(nic, *(const uint64_t *)(void *)slot->buffer);
+        handle_read_ack(nic, *(const uint64_t *)(void *)slot->buffer);
     if (slot->bytes < sizeof *header || frame->payload > MAX_FRAME_PAYLOAD ||
         slot->bytes != sizeof *header + trailer_bytes(nic, frame))
         return;
@@ -254,16 +249,20 @@ static void handle_slot(struct nic *nic, struct operation *slot)
     if (fits_slot(frame) || !nic->is_open)
         return;
     endpoint = slot->endpoint;
-    if (!endpoint && nic->reads_payloads) /* where it holds up nothing */
+    if (!endpoint && nic->reads_payloads) /* a payload that is never read blocks nothing */
         return;
     struct operation *payload =
         payload_alloc(nic, endpoint, header, endpoint ? channel_buffer(endpoint->rail.peer, frame, 0, true) : NULL);
-    if (payload && nic->reads_payloads)
-        read_payload(endpoint, payload, header + 1);
-    else if (payload)
+    if (payload && nic->reads_payloads) {
+        memcpy(&payload->remote_buffer, header + 1, sizeof payload->remote_buffer);
+        payload->remote = endpoint->remote;
+        list_append(&endpoint->waiting, &payload->in_nic);
+        fabric_flush(&endpoint->rail);
+    } else if (payload) {
         operation_receive(payload);
-    else if (endpoint)
+    } else if (endpoint) {
         peer_lose_for_memory(endpoint->rail.peer);
+    }
 }
 
 static void complete_payload(struct endpoint *endpoint, const struct operation *receive)
@@ -282,20 +281,19 @@ static void complete_payload(struct endpoint *endpoint, const struct operation *
 
 static void drop_remote(struct endpoint *endpoint)
 {
-    if (endpoint->remote_tag && endpoint->nic->engine->links->nics.driver->disconnect)
-        endpoint->nic->engine->links->nics.driver->disconnect(endpoint->nic, endpoint->remote);
+    if (endpoint->remote_tag && endpoint->nic->driver->disconnect)
+        endpoint->nic->driver->disconnect(endpoint->remote);
     endpoint->remote_tag = 0;
 }
 
-/* A library's connections may fail while both ends make them at once, or just after a NIC has been closed. That is a
- * fault only if it goes on. */
+/* A library's connection may fail while both ends open it at once, or just after a NIC was reset. The network is blamed
+ * only if that repeats. */
 static void fail_endpoint(struct endpoint *endpoint, const char *error)
 {
     static const double max_excused_delay = 0.1;
-    bool is_transient = endpoint->rail.state == RAIL_CONNECTING ||
-                        engine_now(endpoint->nic->engine) < endpoint->nic->engine->links->no_borrowing_until;
+    bool is_transient = endpoint->rail.state == RAIL_CONNECTING || !may_borrow(endpoint->nic);
     rail_break(&endpoint->rail, is_transient && endpoint->delay < max_excused_delay ? NULL : error);
-    drop_remote(endpoint); /* an endpoint of UCX's that has failed stays so */
+    drop_remote(endpoint); /* a ucp_ep that has failed never recovers */
 }
 
 static void handle_completion(struct nic *nic, struct operation *operation)
@@ -303,7 +301,7 @@ static void handle_completion(struct nic *nic, struct operation *operation)
     struct endpoint *endpoint = operation->endpoint;
     bool is_slot = operation->kind == BUFFER_SLOT;
     if (is_slot && !operation->is_send) {
-        if (!operation->error) /* otherwise nothing tells whose it was, and it will be missed */
+        if (!operation->error) /* a failed receive has no sender; has_lost_message() will notice */
             handle_slot(nic, operation);
         return;
     }
@@ -368,18 +366,17 @@ bool fabric_receive(struct rail *rail)
 
 /* ---- Connections ---- */
 
-bool endpoint_set_remote(struct endpoint *endpoint, uint64_t connection, uint64_t tag, const void *address,
-                         size_t address_bytes)
+bool endpoint_accept(struct endpoint *endpoint, uint64_t connection)
 {
-    struct links *links = endpoint->nic->engine->links;
-    if (tag != endpoint->remote_tag) {
+    struct nic *nic = endpoint->nic;
+    if (endpoint->far_tag != endpoint->remote_tag) {
         drop_remote(endpoint);
-        if (!links->nics.driver->connect(endpoint->nic, address, address_bytes, &endpoint->remote))
+        if (!nic->driver->connect(nic, endpoint->far_address->data, endpoint->far_address->bytes, &endpoint->remote))
             return false;
     }
-    endpoint->remote_tag = tag;
+    endpoint->remote_tag = endpoint->far_tag;
     endpoint->connection = connection;
-    list_append(&links->endpoint_buckets[connection % PEER_BUCKETS], &endpoint->in_bucket);
+    list_append(&nic->engine->links->nics.endpoints[connection % ENDPOINT_BUCKETS], &endpoint->in_bucket);
     return true;
 }
 
@@ -389,6 +386,8 @@ void endpoint_forget_connection(struct endpoint *endpoint)
     list_remove(&endpoint->in_bucket);
 }
 
+/* The peers may have to reset their own NICs in turn. Nothing is borrowed for a second afterward, or they could make
+ * each other reset for ever. */
 void nic_reset(struct nic *nic)
 {
     if (!nic->is_open)
@@ -401,7 +400,7 @@ void nic_reset(struct nic *nic)
     }
     nic_close(nic);
     nic->reset_at = engine_now(nic->engine);
-    nic->engine->links->no_borrowing_until = nic->reset_at + no_borrowing_seconds;
+    nic->engine->links->nics.no_borrowing_until = nic->reset_at + 1;
     if (nic->current)
         nic->current->endpoint = NULL;
     list_for_each(struct endpoint, endpoint, &nic->endpoints, in_nic) {
@@ -410,7 +409,7 @@ void nic_reset(struct nic *nic)
     }
 }
 
-/* Makes orphans of the pair's operations on a list, and tells whether any was on borrowed memory. */
+/* Makes orphans of the endpoint's operations in a list. Returns whether any was on borrowed memory. */
 static bool orphan_operations(struct endpoint *endpoint, const struct list *operations)
 {
     bool has_borrowed = false;
@@ -430,14 +429,13 @@ void fabric_disconnect(struct rail *rail, bool discards)
     struct endpoint *endpoint = endpoint_of(rail);
     struct nic *nic = endpoint->nic;
     if (nic->is_open && endpoint->traffic.borrowed)
-        nic_progress(nic); /* they may have ended by now */
+        nic_progress(nic); /* if those operations have completed, no reset is needed */
     endpoint_forget_connection(endpoint);
     list_remove(&endpoint->in_blocked);
     list_for_each(struct operation, send, &endpoint->waiting, in_nic)
         operation_free(send);
     if (nic->current && nic->current->endpoint == endpoint)
         nic->current->endpoint = NULL;
-    endpoint->has_received = endpoint->traffic.has_received;
     memset(&endpoint->traffic, 0, sizeof endpoint->traffic);
     orphan_operations(endpoint, &nic->completed);
     bool holds_memory = orphan_operations(endpoint, &nic->posted);
@@ -471,9 +469,9 @@ void fabric_destroy(struct rail *rail)
 
 bool links_retire(struct engine *engine)
 {
-    struct links *links = engine->links;
-    links->is_retired = true;
-    for (int i = 0; i < links->nics.count; i++)
-        nic_reset(&links->nics.all[i]);
+    struct nics *nics = &engine->links->nics;
+    nics->is_retired = true;
+    for (int i = 0; i < nics->count; i++)
+        nic_reset(&nics->all[i]);
     return !engine->opening_nics;
 }

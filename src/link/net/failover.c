@@ -1,39 +1,35 @@
-/* A rail's life: it connects, is inspected while it has traffic, and if it breaks its frames go to the other rails. */
-#include "base/wait.h"
+/* Rail failover. A peer's rails are checked ten times a second while it has traffic. If no ack has come for a whole
+ * check, each rail is probed. A rail is broken if it carries nothing while the peer replies on another rail, so a peer
+ * that is merely not reading breaks none. The frames of a broken rail are replayed on the others. */
 #include "link/peer.h"
 
-/* A channel whose acknowledgements have stopped for a round sends a probe on each rail, and again each round. A rail is
- * cut if it carries nothing while the peer answers on another, so a peer that is not reading condemns none. */
 enum { MAX_MISSED_PROBES = 5, SILENT_CHECKS = 2, MAX_CHECKS = 40 };
 
-static const double warning_interval = 60; /* one interface's fault is that of its rails to all peers */
+static const double warning_interval = 60;
 
-static bool should_warn(const struct rail *rail)
+/* A fault of one interface breaks its rails to all peers, and is worth one warning. */
+static bool should_warn(struct engine *engine, uint64_t interface)
 {
-    struct engine *engine = rail->peer->engine;
-    uint64_t interface = hash_text(0, rail->interface);
-    size_t place = 0;
-    for (size_t i = 1;
-         i < COUNT_OF(engine->links->rail_warnings) && engine->links->rail_warnings[place].interface != interface; i++)
-        if (engine->links->rail_warnings[i].interface == interface ||
-            engine->links->rail_warnings[i].until < engine->links->rail_warnings[place].until)
-            place = i;
-    if (engine->links->rail_warnings[place].interface == interface &&
-        engine_now(engine) < engine->links->rail_warnings[place].until)
-        return false;
-    engine->links->rail_warnings[place].interface = interface;
-    engine->links->rail_warnings[place].until = engine_now(engine) + warning_interval;
+    struct rail_warning *warnings = engine->links->rail_warnings, *oldest = warnings;
+    for (struct rail_warning *warning = warnings; warning < warnings + COUNT_OF(engine->links->rail_warnings);
+         warning++) {
+        if (warning->interface == interface && engine_now(engine) < warning->until)
+            return false;
+        oldest = warning->until < oldest->until ? warning : oldest;
+    }
+    *oldest = (struct rail_warning){interface, engine_now(engine) + warning_interval};
     return true;
 }
 
 void rail_report_fault(struct rail *rail, const char *cause)
 {
-    if (rail->failures != rail->recoveries)
+    if (rail->is_faulty)
         return;
+    rail->is_faulty = true;
     rail->failures++;
-    loop_wake(rail->peer->engine); /* to write the line */
+    loop_wake(rail->peer->engine); /* the service thread writes the log */
     log_later(
-        should_warn(rail) ? LOG_WARN : LOG_INFO,
+        should_warn(rail->peer->engine, hash_text(0, rail->interface)) ? LOG_WARN : LOG_INFO,
         "the %s rail from %s to %s (host %s, pid %d) has failed: %s. What was on it is sent again, and it rejoins "
         "when it heals",
         rail->transport->name, rail->interface, rail->far_end, rail->peer->info.host, rail->peer->info.pid, cause);
@@ -41,9 +37,9 @@ void rail_report_fault(struct rail *rail, const char *cause)
 
 static void report_recovery(struct rail *rail)
 {
-    if (rail->failures == rail->recoveries || rail->state != RAIL_UP || rail_is_silent(rail))
+    if (!rail->is_faulty || rail->state != RAIL_UP || rail_is_silent(rail))
         return;
-    rail->recoveries++;
+    rail->is_faulty = false;
     log_later(LOG_INFO, "the %s rail from %s to %s (host %s, pid %d) has rejoined", rail->transport->name,
               rail->interface, rail->far_end, rail->peer->info.host, rail->peer->info.pid);
 }
@@ -62,20 +58,16 @@ static void probe(struct rail *rail)
     }
 }
 
-void rails_probe(struct peer *peer)
+bool rails_probe(struct peer *peer)
 {
-    list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        if (rail->state == RAIL_UP)
+    bool has_reply = false;
+    list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {
+        if (rail->state == RAIL_UP) {
+            has_reply |= !rail->awaits_reply;
             probe(rail);
-}
-
-bool rails_have_replied(struct peer *peer)
-{
-    bool has_probe_reply = false;
-    list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        has_probe_reply |= rail->state == RAIL_UP && !rail->awaits_reply;
-    rails_probe(peer);
-    return has_probe_reply;
+        }
+    }
+    return has_reply;
 }
 
 static void update_health(struct rail *rail)
@@ -105,7 +97,7 @@ void rail_mark_up(struct rail *rail)
     struct peer *peer = rail->peer;
     assert(rail->state == RAIL_CONNECTING);
     rail->state = RAIL_UP;
-    rail->awaits_reply &= !rail_is_fabric(rail); /* whose first probe may be lost */
+    rail->awaits_reply &= !rail->transport->is_fabric; /* a fabric may have lost the first probe */
     peer->channel.rails_up++;
     if (!peer->arena)
         update_health(rail);
@@ -139,7 +131,7 @@ void rail_break(struct rail *rail, const char *cause)
     if (rail->state == RAIL_DOWN)
         return;
     disconnect(rail, true);
-    if (cause && !peer->arena && rail->failures == rail->recoveries) {
+    if (cause && !peer->arena && !rail->is_faulty) {
         rail->suspected_cause = cause;
         peer->channel.breaks++;
     }
@@ -154,14 +146,6 @@ void rail_break(struct rail *rail, const char *cause)
         rail->transport->reconnect(rail);
 }
 
-/* This end may have seen the connection fail before it hears that the peer has closed it on purpose. */
-static void handle_rail_down(struct rail *rail, bool is_fault)
-{
-    if (!is_fault)
-        rail->suspected_cause = NULL;
-    rail_break(rail, is_fault ? "the other end has lost it" : NULL);
-}
-
 void rail_handle_unnumbered(struct rail *rail, const struct frame *frame)
 {
     struct channel *channel = &rail->peer->channel;
@@ -171,7 +155,7 @@ void rail_handle_unnumbered(struct rail *rail, const struct frame *frame)
     } else if (frame->kind == FRAME_PROBE_REPLY) {
         rail->awaits_reply = false;
         channel->has_probe_reply = true;
-        if (frame->token != channel->breaks) { /* it is older than a break, which may have been the peer's exit */
+        if (frame->token != channel->breaks) { /* sent before a break, which may be the peer's exit */
             probe(rail);
             return;
         }
@@ -183,9 +167,13 @@ void rail_handle_unnumbered(struct rail *rail, const struct frame *frame)
             broken->suspected_cause = NULL;
         }
     } else if (frame->kind == FRAME_RAIL_DOWN) {
-        list_for_each(struct rail, named, &channel->rails, in_channel)
-            if (named->connection == frame->signature)
-                handle_rail_down(named, frame->tag);
+        list_for_each(struct rail, named, &channel->rails, in_channel) {
+            if (named->connection != frame->signature)
+                continue;
+            if (!frame->tag) /* the peer has closed it on purpose, which this end may have seen as a failure */
+                named->suspected_cause = NULL;
+            rail_break(named, frame->tag ? "the other end has lost it" : NULL);
+        }
     }
 }
 
@@ -197,8 +185,9 @@ static bool has_healthy_sibling(const struct rail *rail)
     return false;
 }
 
-/* The last rail is kept through a silence, since its connection may yet go on sooner than a new one could.
- * If both ends connect at once, libfabric may drop both connections, and the first probes with them. */
+/* A silent rail with no healthy sibling gets MAX_CHECKS, since its connection may resume sooner than a new one could
+ * open. So does a fabric rail that is connecting, which takes its library a while. That rail is also probed again: if
+ * both ends connect at once, libfabric may drop both connections, and the first probes with them. */
 static void check_health(struct rail *rail, bool has_probe_reply)
 {
     bool has_received = rail->received != rail->received_seen || rail->drained - rail->drained_seen >= BUSY_BYTES;
@@ -208,7 +197,7 @@ static void check_health(struct rail *rail, bool has_probe_reply)
     if (rail_is_silent(rail))
         rail_report_fault(rail, "its packets get no answer");
     report_recovery(rail);
-    bool is_connecting = rail->state == RAIL_CONNECTING && rail_is_fabric(rail); /* which takes its library a while */
+    bool is_connecting = rail->state == RAIL_CONNECTING && rail->transport->is_fabric;
     if (rail->missed_probes >= (is_connecting ? MAX_CHECKS : MAX_MISSED_PROBES) || rail->silent_checks >= MAX_CHECKS ||
         (rail_is_silent(rail) && has_healthy_sibling(rail)))
         rail_break(rail, "its packets get no answer");
@@ -217,13 +206,16 @@ static void check_health(struct rail *rail, bool has_probe_reply)
         rail->awaits_reply = false; /* so that it is probed again */
 }
 
-/* Tells whether the peer needs another round. */
+/* Returns whether the peer needs another check. */
 static bool check_peer(struct peer *peer, double now)
 {
     struct channel *channel = &peer->channel;
-    bool is_stalled = channel->acknowledged == channel->acknowledged_seen &&
-                      frame_precedes(channel->acknowledged, channel->must_deliver_seen);
-    is_stalled |= channel->acknowledged == channel->acknowledged_seen && channel_awaits_release(channel);
+    /* A frame that is acknowledged but still listed is stuck in a transport. */
+    const struct fragment *oldest = container_of(channel->fragments.next, struct fragment, in_channel);
+    bool is_stalled =
+        channel->acknowledged == channel->acknowledged_seen &&
+        (frame_precedes(channel->acknowledged, channel->must_deliver_seen) ||
+         (!list_is_empty(&channel->fragments) && frame_precedes(oldest->frame.number, channel->acknowledged)));
     bool has_probe_reply = channel->has_probe_reply, is_active = false;
     int connected = 0;
     channel->acknowledged_seen = channel->acknowledged;
@@ -258,7 +250,7 @@ static bool check_peer(struct peer *peer, double now)
 
 void rails_check(struct timer *timer)
 {
-    struct list due = LIST_EMPTY(due); /* an inspection may touch other peers, through a fabric that they share */
+    struct list due = LIST_EMPTY(due); /* a check may touch other peers, through a NIC that they share */
     list_append(&timer->engine->links->watched_peers, &due);
     list_remove(&timer->engine->links->watched_peers);
     while (!list_is_empty(&due)) {
@@ -273,14 +265,4 @@ void rails_close(struct peer *peer)
 {
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
         disconnect(rail, false);
-}
-
-void rails_destroy(struct peer *peer)
-{
-    rails_close(peer);
-    list_remove(&peer->channel.in_watched);
-    list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {
-        list_remove(&rail->in_channel);
-        rail->transport->destroy(rail);
-    }
 }

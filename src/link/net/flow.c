@@ -1,8 +1,5 @@
-/* peer.c makes sure of one connection. The arbiter alone dials any others, and dials them again when they break. It
- * names each connection by a count and a slot; a new one in a slot replaces the old. */
-#include "link/net/flow.h"
-
-#include "base/settings.h"
+/* connect.c provides a peer's first connection. The arbiter alone opens the other flows, and reconnects them when they
+ * break. A connection's id holds a count and its flow's slot, and a new connection in a slot replaces the old one. */
 #include "link/peer.h"
 
 #include <math.h>
@@ -10,18 +7,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SLOTS = 256 };
-enum { FLOWS_PER_HASHED_ROUTE = 8, MAX_EXTRA_FLOWS = 256 }; /* on one route; and in the process, beyond the first */
+enum { SLOTS = 256, FLOWS_PER_HASHED_ROUTE = 8, MAX_EXTRA_FLOWS = 256 }; /* the last is for the whole engine */
 enum { BUSY_ROUTE_BYTES = 512 << 10, CHECKS_PER_REBALANCE = 3 };
 
-static const double first_delay = 0.01, max_delay = 0.25;
-static const double max_delay_never_up = 60; /* for a route that has never worked */
+static const double first_delay = 0.01, max_delay = 0.25, max_delay_never_up = 60;
+static const double min_stall_seconds = 0.4, max_stall_delay = 30, stable_seconds = 10;
 
-/* A path that drops only large packets takes each new connection, and then holds up the channel. */
-static const double min_stall_seconds = 0.4, max_stall_delay = 30;
-static const double stable_seconds = 10; /* seconds of a connection, after which earlier stalls are forgotten */
-
-/* The arbiter's first message on a wire, which the other side sends back. */
+/* The arbiter's first message on a CONN_FLOW. The other side accepts it by sending it back. */
 struct request {
     uint64_t epoch, connection;
 };
@@ -32,53 +24,58 @@ static const struct transport tcp_transport = {.name = "tcp",
                                                .flush = tcp_flush,
                                                .receive = tcp_receive,
                                                .backlog = tcp_backlog,
-                                               .health = tcp_health,
                                                .disconnect = tcp_disconnect,
                                                .reconnect = flow_reconnect,
-                                               .rebalance = flow_rebalance,
-                                               .destroy = flow_destroy};
+                                               .destroy = flow_destroy,
+                                               .health = tcp_health,
+                                               .rebalance = flow_rebalance};
 
-static struct flow *as_flow(struct rail *rail)
+static void set_route(struct flow *flow, struct route route)
 {
-    return rail->transport == &tcp_transport ? container_of(rail, struct flow, rail) : NULL;
+    flow->route = route;
+    snprintf(flow->rail.interface, sizeof flow->rail.interface, "%s", route.interface);
+    address_ip_text(&route.far, flow->rail.far_end);
 }
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): its first argument is a name */
-#define for_each_flow(flow, peer)                                               \
-    list_for_each(struct rail, flow##_rail, &(peer)->channel.rails, in_channel) \
-        for (struct flow *flow = as_flow(flow##_rail); flow; flow = NULL)
-/* NOLINTEND(bugprone-macro-parentheses) */
-
-static void set_route(struct flow *flow, const struct route *route)
+static struct route route_of(const struct conn *conn)
 {
-    flow->route = *route;
-    snprintf(flow->rail.interface, sizeof flow->rail.interface, "%s", route->interface);
-    address_ip_text(&route->far, flow->rail.far_end);
+    return conn->local ? (struct route){0} : route_between(conn->engine, conn_own_ip(conn), conn->ip);
 }
 
-static unsigned count_flows(const struct peer *peer)
+static bool is_on_route(const struct flow *flow, struct route route)
 {
-    unsigned count = 0;
-    for_each_flow(flow, peer) count++;
-    return count;
+    return strcmp(flow->route.interface, route.interface) == 0;
 }
 
-/* NULL if out of memory. */
-static struct flow *flow_in_slot(struct peer *peer, unsigned slot)
+static struct flow *first_on_route(const struct peer *peer, struct route route)
 {
-    for_each_flow(flow, peer) if (flow->slot == slot) return flow;
-    struct flow *flow = calloc(1, sizeof *flow);
+    list_for_each(struct flow, flow, &peer->flows, in_peer)
+        if (is_on_route(flow, route))
+            return flow;
+    return NULL;
+}
+
+/* The arbiter fills the slots in order. */
+static unsigned next_slot(const struct peer *peer)
+{
+    return list_is_empty(&peer->flows) ? 0 : container_of(peer->flows.previous, struct flow, in_peer)->slot + 1;
+}
+
+/* Finds or creates the flow. NULL if out of memory, or if a new one would exceed a limit. */
+static struct flow *flow_in_slot(struct peer *peer, unsigned slot, bool is_extra)
+{
+    list_for_each(struct flow, flow, &peer->flows, in_peer)
+        if (flow->slot == slot)
+            return flow;
+    int *extra_count = &peer->engine->links->flows.extra_count;
+    struct flow *flow = slot < SLOTS && *extra_count + is_extra <= MAX_EXTRA_FLOWS ? malloc(sizeof *flow) : NULL;
     if (flow) {
-        flow->slot = slot;
+        *flow = (struct flow){.slot = slot, .is_extra = is_extra};
+        *extra_count += is_extra;
+        list_append(&peer->flows, &flow->in_peer);
         rail_add(peer, &flow->rail, &tcp_transport);
     }
     return flow;
-}
-
-static struct flow *flow_on_interface(const struct peer *peer, const char *interface)
-{
-    for_each_flow(flow, peer) if (strcmp(flow->route.interface, interface) == 0) return flow;
-    return NULL;
 }
 
 static void stop_connecting(struct flow *flow)
@@ -92,23 +89,9 @@ static void flow_destroy(struct rail *rail)
 {
     struct flow *flow = container_of(rail, struct flow, rail);
     stop_connecting(flow);
-    rail->peer->engine->links->extra_flow_count -= flow->is_extra;
+    list_remove(&flow->in_peer);
+    rail->peer->engine->links->flows.extra_count -= flow->is_extra;
     free(flow);
-}
-
-static uint64_t new_connection_id(struct peer *peer, unsigned slot)
-{
-    return ++peer->connection_count * SLOTS + slot;
-}
-
-static struct route route_of(const struct conn *conn)
-{
-    return conn->local ? (struct route){0} : route_between(conn->engine, conn_own_ip(conn), conn->ip);
-}
-
-static uint64_t carried(const struct flow *flow)
-{
-    return flow->rail.drained + flow->rail.received;
 }
 
 static int flows_wanted(const struct flow *flow)
@@ -119,25 +102,24 @@ static int flows_wanted(const struct flow *flow)
 
 static void adopt_conn(struct flow *flow, struct conn *conn, uint64_t connection)
 {
-    struct route route = route_of(conn);
-    set_route(flow, &route);
+    set_route(flow, route_of(conn));
     timer_cancel(&flow->timer);
     flow->delay = 0;
-    if (!tcp_attach(flow, conn_detach(conn), connection))
+    if (!tcp_attach(flow, conn_detach(conn), connection, flows_wanted(flow) > 1))
         flow_reconnect(&flow->rail);
-    if (flows_wanted(flow) > 1 && flow->rail.state != RAIL_DOWN && !flow->rail.peer->arena)
-        tcp_avoid_bbr(flow);
     flow->connected_at = engine_now(flow->rail.peer->engine);
-    flow->carried_before = carried(flow);
+    flow->carried_before = flow->rail.drained + flow->rail.received;
 }
 
 bool flows_are_down(const struct peer *peer)
 {
-    for_each_flow(flow, peer) if (flow->rail.state != RAIL_DOWN) return false;
+    list_for_each(struct flow, flow, &peer->flows, in_peer)
+        if (flow->rail.state != RAIL_DOWN)
+            return false;
     return true;
 }
 
-/* A peer that has no connection is peer.c's to dial, and whatever it adopts will replace all others. */
+/* With all flows down, connect.c reconnects the peer in a new epoch, and that connection replaces all others. */
 static bool may_add(const struct peer *peer, uint64_t epoch)
 {
     return peer->state == PEER_ALIVE && epoch == peer->epoch && !peer->arena && !flows_are_down(peer);
@@ -150,23 +132,18 @@ static void connect_flow(struct timer *timer);
 static void connect_later(struct flow *flow)
 {
     timer_set(flow->rail.peer->engine, &flow->timer, flow->delay, connect_flow);
-    flow->delay = fmin(flow->rail.connection ? max_delay : max_delay_never_up, first_delay + 2 * flow->delay);
+    flow->delay = backoff_next(flow->delay, first_delay, flow->rail.connection ? max_delay : max_delay_never_up);
 }
 
-/* Beside a fabric, a socket carries too little either to prove itself or to hold up much. */
-static bool is_beside_fabric(const struct flow *flow)
-{
-    list_for_each(struct rail, rail, &flow->rail.peer->channel.rails, in_channel)
-        if (rail->state == RAIL_UP && rail_is_fabric(rail))
-            return true;
-    return false;
-}
-
+/* A path that drops only large packets accepts each new connection, and then stalls the channel. So back off after a
+ * connection that carried little. Skip the back-off while a fabric rail is up, since a socket then never carries
+ * much. */
 static void connect_again(struct flow *broken)
 {
-    double lasted = engine_now(broken->rail.peer->engine) - broken->connected_at;
-    if (carried(broken) - broken->carried_before >= BUSY_ROUTE_BYTES || lasted >= stable_seconds ||
-        is_beside_fabric(broken)) {
+    struct rail *rail = &broken->rail, *best = rails_choose(rail->peer, &(size_t){0});
+    double lasted = engine_now(rail->peer->engine) - broken->connected_at;
+    if (rail->drained + rail->received - broken->carried_before >= BUSY_ROUTE_BYTES || lasted >= stable_seconds ||
+        (best && best->transport->is_fabric)) {
         broken->stall_delay = 0;
     } else if (lasted >= min_stall_seconds) {
         broken->delay = broken->stall_delay;
@@ -181,7 +158,7 @@ static void on_connected(struct conn *conn, void *message, size_t bytes)
     struct peer *peer = flow->rail.peer;
     const struct request *reply = message;
     if (message && !bytes) {
-        struct request request = {peer->epoch, new_connection_id(peer, flow->slot)};
+        struct request request = {peer->epoch, ++peer->connection_count * SLOTS + flow->slot};
         conn_send(conn, &request, sizeof request, NULL, 0, -1);
         return;
     }
@@ -208,10 +185,9 @@ static void connect_flow(struct timer *timer)
         connect_later(flow);
 }
 
-static struct flow *add_flow(struct peer *peer, const struct route *route)
+static bool add_flow(struct peer *peer, struct route route, bool is_extra)
 {
-    unsigned slot = count_flows(peer);
-    struct flow *flow = slot < SLOTS ? flow_in_slot(peer, slot) : NULL;
+    struct flow *flow = flow_in_slot(peer, next_slot(peer), is_extra);
     if (flow) {
         set_route(flow, route);
         connect_later(flow);
@@ -223,27 +199,20 @@ static void connect_others(struct peer *peer, const struct flow *first)
 {
     struct route routes[ADDRESSES_MAX] = {first->route};
     int count = routes_find(peer->engine, &peer->info.addresses, routes);
-    for_each_flow(flow, peer)
-    {
+    list_for_each(struct flow, flow, &peer->flows, in_peer) {
         flow->delay = 0;
         if (flow != first)
             connect_later(flow);
     }
     for (int i = 1; i < count; i++)
-        if (!flow_on_interface(peer, routes[i].interface))
-            add_flow(peer, &routes[i]);
+        if (!first_on_route(peer, routes[i]))
+            add_flow(peer, routes[i], false);
 }
 
 uint64_t flows_new_connection_id(struct peer *peer, const struct conn *conn)
 {
-    struct route route = route_of(conn);
-    const struct flow *flow = flow_on_interface(peer, route.interface);
-    return new_connection_id(peer, flow ? flow->slot : count_flows(peer) % SLOTS);
-}
-
-static bool shares_route(const struct flow *flow, const struct flow *first)
-{
-    return strcmp(flow->route.interface, first->route.interface) == 0;
+    const struct flow *flow = first_on_route(peer, route_of(conn));
+    return ++peer->connection_count * SLOTS + (flow ? flow->slot : next_slot(peer) % SLOTS);
 }
 
 static uint64_t moved_lately(const struct flow *flow)
@@ -251,22 +220,21 @@ static uint64_t moved_lately(const struct flow *flow)
     return flow->rail.sent + flow->rail.received - flow->moved_seen;
 }
 
-/* A new source NIC hashes to a new path. Flows that have all hashed to one are equally slow, so one is also moved now
- * and then, ever more rarely. The slowest shares its path, and leaves none empty. */
+/* Reconnects the route's slowest flow if it lags, since a new source port hashes to a new path. Flows that all hash to
+ * one path are equally slow, so it also does that at rebalancings 1, 2, 4, 8 and so on. The slowest flow is likely to
+ * share its path, so moving it leaves no path unused. */
 static void move_slowest(struct flow *first)
 {
     struct flow *slowest = NULL;
     uint64_t most = 0;
-    for_each_flow(flow, first->rail.peer)
-    {
-        if (shares_route(flow, first) && flow->rail.state == RAIL_UP) {
+    list_for_each(struct flow, flow, &first->rail.peer->flows, in_peer) {
+        if (is_on_route(flow, first->route) && flow->rail.state == RAIL_UP) {
             most = max_size(most, moved_lately(flow));
             slowest = !slowest || moved_lately(flow) < moved_lately(slowest) ? flow : slowest;
         }
     }
-    for_each_flow(flow, first->rail.peer)
-    {
-        if (shares_route(flow, first)) {
+    list_for_each(struct flow, flow, &first->rail.peer->flows, in_peer) {
+        if (is_on_route(flow, first->route)) {
             flow->slow_rebalances = moved_lately(flow) < most / 4 ? flow->slow_rebalances + 1 : 0;
             flow->moved_seen += moved_lately(flow);
         }
@@ -278,64 +246,37 @@ static void move_slowest(struct flow *first)
     }
 }
 
-static void rebalance_route(struct flow *first, int wanted)
+/* A route's first flow adds the extra flows once the route is busy, and moves those that are slow. */
+static void flow_rebalance(struct rail *rail)
 {
-    struct peer *peer = first->rail.peer;
+    struct flow *first = container_of(rail, struct flow, rail);
+    if (!peer_is_arbiter(rail->peer) || first->is_extra || flows_wanted(first) == 1)
+        return;
     uint64_t moved = 0;
     int count = 0;
-    for_each_flow(flow, peer)
-    {
-        if (shares_route(flow, first)) {
+    list_for_each(struct flow, flow, &rail->peer->flows, in_peer) {
+        if (is_on_route(flow, first->route)) {
             moved += flow->rail.sent + flow->rail.received;
             count++;
         }
     }
-    bool is_bulk = moved - first->route_moved >= BUSY_ROUTE_BYTES;
+    bool is_busy = moved - first->route_moved >= BUSY_ROUTE_BYTES;
     first->route_moved = moved;
-    if (!is_bulk)
-        return;
-    if (count > 1 && ++first->busy_checks % CHECKS_PER_REBALANCE == 0)
+    if (is_busy && count > 1 && ++first->busy_checks % CHECKS_PER_REBALANCE == 0)
         move_slowest(first);
-    for (struct flow *spare; count < wanted && peer->engine->links->extra_flow_count < MAX_EXTRA_FLOWS &&
-                             (spare = add_flow(peer, &first->route));) {
-        spare->is_extra = true;
-        peer->engine->links->extra_flow_count++;
+    while (is_busy && count < flows_wanted(first) && add_flow(rail->peer, first->route, true))
         count++;
-    }
-}
-
-/* Adds flows where they may help, and moves those that are slow. */
-static void flow_rebalance(struct rail *rail)
-{
-    struct flow *flow = as_flow(rail);
-    if (peer_is_arbiter(rail->peer) && !flow->is_extra && flows_wanted(flow) > 1)
-        rebalance_route(flow, flows_wanted(flow));
 }
 
 /* ---- Both sides ---- */
-
-/* A process that many peers dial has the same limit as one that dials. */
-static struct flow *admit(struct peer *peer, const struct conn *conn, unsigned slot)
-{
-    struct links *links = peer->engine->links;
-    for_each_flow(flow, peer) if (flow->slot == slot) return flow;
-    struct route route = route_of(conn);
-    bool is_extra = flow_on_interface(peer, route.interface);
-    struct flow *flow = is_extra && links->extra_flow_count >= MAX_EXTRA_FLOWS ? NULL : flow_in_slot(peer, slot);
-    if (flow) {
-        flow->is_extra = is_extra;
-        links->extra_flow_count += is_extra;
-    }
-    return flow;
-}
 
 void flow_on_request(struct conn *conn, void *message, size_t bytes)
 {
     const struct request *request = message;
     struct peer *peer = bytes == sizeof *request && !conn->local ? peer_find(conn->engine, conn->remote) : NULL;
-    struct flow *flow = peer && !peer_is_arbiter(peer) && may_add(peer, request->epoch)
-                            ? admit(peer, conn, request->connection % SLOTS)
-                            : NULL;
+    struct flow *flow = NULL;
+    if (peer && !peer_is_arbiter(peer) && may_add(peer, request->epoch))
+        flow = flow_in_slot(peer, request->connection % SLOTS, first_on_route(peer, route_of(conn)));
     if (!flow || request->connection <= flow->rail.connection) {
         conn_close(conn);
         return;
@@ -346,8 +287,7 @@ void flow_on_request(struct conn *conn, void *message, size_t bytes)
 
 static void close_all(struct peer *peer)
 {
-    for_each_flow(flow, peer)
-    {
+    list_for_each(struct flow, flow, &peer->flows, in_peer) {
         stop_connecting(flow);
         rail_close(&flow->rail);
     }
@@ -356,7 +296,7 @@ static void close_all(struct peer *peer)
 void flows_adopt(struct peer *peer, struct conn *conn, uint64_t connection)
 {
     close_all(peer);
-    struct flow *flow = flow_in_slot(peer, connection % SLOTS);
+    struct flow *flow = flow_in_slot(peer, connection % SLOTS, false);
     if (!flow) {
         conn_close(conn);
         peer_lose_for_memory(peer);
@@ -367,12 +307,12 @@ void flows_adopt(struct peer *peer, struct conn *conn, uint64_t connection)
         connect_others(peer, flow);
 }
 
+/* With no working flow left, the connector finds out whether the peer has exited. */
 static void flow_reconnect(struct rail *rail)
 {
     struct flow *broken = container_of(rail, struct flow, rail);
     struct peer *peer = rail->peer;
-    for_each_flow(flow, peer)
-    {
+    list_for_each(struct flow, flow, &peer->flows, in_peer) {
         if (flow->rail.state != RAIL_DOWN && !rail_is_silent(&flow->rail)) {
             if (peer_is_arbiter(peer))
                 connect_again(broken);
@@ -380,5 +320,6 @@ static void flow_reconnect(struct rail *rail)
         }
     }
     close_all(peer);
-    peer_reconnect(peer, peer->arena ? NULL : &broken->route.far);
+    peer->last_address = broken->route.far;
+    peer_schedule_connect(peer, 0);
 }

@@ -1,22 +1,18 @@
-#include "link/net/nic.h"
-
+/* What the fabric libraries have in common: registrations, operations, sleeping, and the choice of a library. */
 #include "base/pool.h"
 #include "link/peer.h"
 
 #include <fcntl.h>
 #include <math.h>
-#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <unistd.h>
 
-enum { SLOTS_POSTED = 64 }; /* what comes while all are full waits for one */
+enum { SLOTS_POSTED = 64 }; /* a message that finds no free slot waits in the library */
 
-/* The longest sleep, in seconds, where nothing would say that it is time to look again. */
-static const double nic_poll_seconds = 1e-3;
+static const double nic_poll_seconds = 1e-3; /* the longest sleep while no descriptor would end it */
 
 static const struct driver *const drivers[] = {&ofi_driver, &ucx_driver};
 
@@ -25,7 +21,7 @@ struct tutti_region {
     char *start;
     size_t bytes;
     struct registration *registrations[ADAPTERS_MAX];
-    unsigned nics_tried;
+    unsigned nics_tried; /* a bit for each NIC that has registered it, or has failed to */
 };
 
 /* ---- Registrations ---- */
@@ -33,8 +29,7 @@ struct tutti_region {
 static struct registration *registration_create(struct nic *nic, void *buffer, size_t bytes, bool is_written)
 {
     struct registration *registration = pool_alloc(sizeof *registration);
-    void *handle =
-        registration ? nic->engine->links->nics.driver->register_memory(nic, buffer, bytes, is_written) : NULL;
+    void *handle = registration ? nic->driver->register_memory(nic, buffer, bytes, is_written) : NULL;
     if (!handle) {
         pool_free(registration, sizeof *registration);
         return NULL;
@@ -46,7 +41,7 @@ static struct registration *registration_create(struct nic *nic, void *buffer, s
 static void registration_release(struct nic *nic, struct registration **held)
 {
     if (*held && --(*held)->users == 0) {
-        nic->engine->links->nics.driver->deregister_memory(nic, (*held)->handle);
+        nic->driver->deregister_memory(nic, (*held)->handle);
         pool_free(*held, sizeof **held);
     }
     *held = NULL;
@@ -70,7 +65,7 @@ void region_remove(struct engine *engine, tutti_region *region)
     free(region);
 }
 
-/* Registering waits for the first use, so a device's memory, which never comes here, costs nothing. */
+/* A region is registered at its first use, so one in device memory, which no NIC is given, costs nothing. */
 static struct registration *find_region_registration(struct nic *nic, const char *buffer, size_t bytes)
 {
     ptrdiff_t index = nic - nic->engine->links->nics.all;
@@ -92,8 +87,8 @@ static struct registration *find_region_registration(struct nic *nic, const char
     return NULL;
 }
 
-/* Both libraries cache registrations, so one that is made for a single operation is cheap the next time. Ends an
- * operation that needs one and can have none. */
+/* Both libraries cache registrations, so one that is made for a single operation is cheap the next time. On failure the
+ * operation completes with an error. */
 static bool register_buffer(struct operation *operation)
 {
     struct nic *nic = operation->nic;
@@ -102,8 +97,8 @@ static bool register_buffer(struct operation *operation)
     if (!operation->registration && operation->kind == BUFFER_BORROWED)
         operation->registration = find_region_registration(nic, operation->buffer, operation->bytes);
     if (!operation->registration && must_register)
-        operation->registration = registration_create(
-            nic, operation->buffer, is_slot ? NIC_SLOT_BYTES : operation->bytes, is_slot || !operation->is_send);
+        operation->registration =
+            registration_create(nic, operation->buffer, operation->capacity, is_slot || !operation->is_send);
     if (operation->registration || !must_register)
         return true;
     operation_complete(operation, "a buffer cannot be registered; see `ulimit -l`");
@@ -112,39 +107,33 @@ static bool register_buffer(struct operation *operation)
 
 /* ---- Operations ---- */
 
-static struct operation *operation_create(struct nic *nic, char *buffer, size_t bytes)
+struct operation *operation_alloc(struct nic *nic, void *borrowed, size_t bytes)
 {
-    struct operation *operation = buffer ? pool_alloc(sizeof *operation) : NULL;
-    if (operation) {
-        *operation = (struct operation){.nic = nic, .buffer = buffer, .bytes = bytes};
-        list_init(&operation->in_nic);
+    struct operation *operation = pool_alloc(sizeof *operation);
+    char *buffer = borrowed || !operation ? borrowed : pool_alloc(bytes);
+    if (!operation || !buffer) {
+        pool_free(operation, sizeof *operation);
+        return NULL;
     }
+    *operation = (struct operation){.nic = nic,
+                                    .kind = borrowed ? BUFFER_BORROWED : BUFFER_PRIVATE,
+                                    .buffer = buffer,
+                                    .capacity = bytes,
+                                    .bytes = bytes};
+    list_init(&operation->in_nic);
     return operation;
 }
 
 struct operation *slot_alloc(struct nic *nic)
 {
-    if (!list_is_empty(&nic->free_slots)) {
-        struct operation *slot = container_of(nic->free_slots.previous, struct operation, in_nic);
+    struct operation *slot = list_is_empty(&nic->free_slots)
+                                 ? operation_alloc(nic, NULL, NIC_SLOT_BYTES)
+                                 : container_of(nic->free_slots.previous, struct operation, in_nic);
+    if (slot) {
+        slot->kind = BUFFER_SLOT;
         list_remove(&slot->in_nic);
-        return slot;
     }
-    char *buffer = malloc(NIC_SLOT_BYTES);
-    struct operation *slot = operation_create(nic, buffer, NIC_SLOT_BYTES);
-    if (!slot)
-        free(buffer);
     return slot;
-}
-
-struct operation *operation_alloc(struct nic *nic, void *borrowed, size_t bytes)
-{
-    char *own = borrowed ? NULL : pool_alloc(bytes);
-    struct operation *operation = operation_create(nic, borrowed ? borrowed : own, bytes);
-    if (operation)
-        operation->kind = borrowed ? BUFFER_BORROWED : BUFFER_PRIVATE;
-    else
-        pool_free(own, bytes);
-    return operation;
 }
 
 void operation_free(struct operation *operation)
@@ -156,10 +145,8 @@ void operation_free(struct operation *operation)
         return;
     }
     registration_release(nic, &operation->registration);
-    if (operation->kind == BUFFER_SLOT)
-        free(operation->buffer);
-    if (operation->kind == BUFFER_PRIVATE)
-        pool_free(operation->buffer, operation->frame.payload);
+    if (operation->kind != BUFFER_BORROWED)
+        pool_free(operation->buffer, operation->capacity);
     pool_free(operation, sizeof *operation);
 }
 
@@ -167,7 +154,7 @@ bool operation_start(struct operation *operation)
 {
     struct list *place = operation->in_nic.next;
     list_move(&operation->nic->posted, &operation->in_nic);
-    if (!register_buffer(operation) || operation->nic->engine->links->nics.driver->post(operation))
+    if (!register_buffer(operation) || operation->nic->driver->post(operation))
         return true;
     list_move(place, &operation->in_nic);
     return false;
@@ -178,18 +165,8 @@ bool operation_expose(struct operation *send)
     list_move(&send->nic->posted, &send->in_nic);
     if (!register_buffer(send))
         return false;
-    send->remote_buffer = send->nic->engine->links->nics.driver->describe_buffer(send);
+    send->remote_buffer = send->nic->driver->describe_buffer(send);
     return true;
-}
-
-void nic_handle_read_ack(struct nic *nic, uint64_t tag)
-{
-    list_for_each(struct operation, send, &nic->posted, in_nic) {
-        if (send->tag == tag && send->is_send && send->kind != BUFFER_SLOT) {
-            operation_complete(send, NULL);
-            return;
-        }
-    }
 }
 
 static void post_receives(struct nic *nic)
@@ -214,56 +191,57 @@ void operation_receive(struct operation *receive)
 void nic_progress(struct nic *nic)
 {
     post_receives(nic);
-    nic->engine->links->nics.driver->progress(nic);
+    nic->driver->progress(nic);
 }
 
 /* ---- Sleeping ---- */
 
-/* It stays readable until it is armed again, and would keep those who poll from ever coming to that. */
+/* nic.fd stays readable until the NIC is armed again. If it stayed watched, each poll would seem to make progress, and
+ * no thread would sleep and arm it. */
 static void on_wake(struct descriptor *wake, uint32_t events)
 {
     (void)events;
     descriptor_watch(wake, LOOP_DATA, 0, on_wake);
 }
 
+/* Prepares a sleep on LOOP_DATA, and returns how many seconds it may last. */
 static double nic_arm(struct nic *nic)
 {
     if (!descriptor_is_open(&nic->wake))
         return list_is_empty(&nic->completed) ? nic_poll_seconds : 0;
     descriptor_watch(&nic->wake, LOOP_DATA, EPOLLIN, on_wake);
-    if (!nic->engine->links->nics.driver->arm(nic) || !list_is_empty(&nic->completed))
+    if (!nic->driver->arm(nic) || !list_is_empty(&nic->completed))
         return 0;
     return list_is_empty(&nic->unposted) && list_is_empty(&nic->blocked) ? INFINITY : nic_poll_seconds;
 }
 
-/* Without the lock: arms the NICs, and returns how long a sleep may last. */
+/* engine.before_sleep, which is called without the lock. */
 static double arm_nics(struct engine *engine)
 {
-    struct links *links = engine->links;
     if (!engine_try_lock(engine))
         return nic_poll_seconds;
     double seconds = INFINITY;
-    for (int i = 0; i < links->nics.count; i++)
-        if (links->nics.all[i].is_open && !list_is_empty(&links->nics.all[i].endpoints))
-            seconds = fmin(seconds, nic_arm(&links->nics.all[i]));
+    for (struct nic *nic = engine->links->nics.all; nic < engine->links->nics.all + engine->links->nics.count; nic++)
+        if (nic->is_open && !list_is_empty(&nic->endpoints))
+            seconds = fmin(seconds, nic_arm(nic));
     engine_unlock(engine);
     return seconds;
 }
 
 /* ---- Opening and closing ---- */
 
-/* The libraries and theirs install handlers for these when they are loaded, and start threads that would take signals.
- * Signals are the program's. */
-static const int hijacked[] = {SIGHUP, SIGINT, SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGTERM};
-
-/* With a NIC, it opens that too. Returns the library's name, or NULL. */
+/* Loads the library, and opens `nic` unless that is NULL. Returns the library's name, or NULL on failure.
+ *
+ * The libraries and their dependencies install signal handlers, and start threads that would receive signals. Signals
+ * belong to the program, so all are blocked meanwhile, and the handlers are restored. */
 static const char *call_library(const struct driver *driver, struct nic *nic)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* signal handlers and variables are the process's */
+    static const int hijacked[] = {SIGHUP, SIGINT, SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGTERM};
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* engines share the handlers and the environment */
     static _Atomic pid_t loader;
     assert(!holds_engine_lock);
-    if (loader && loader != getpid()) {
-        last_error_set("it was in use when this process was forked");
+    if (driver->missing || (loader && loader != getpid())) {
+        last_error_set("%s", driver->missing ? driver->missing : "it was in use when this process was forked");
         return NULL;
     }
     loader = getpid();
@@ -275,23 +253,16 @@ static const char *call_library(const struct driver *driver, struct nic *nic)
     for (size_t i = 0; i < COUNT_OF(hijacked); i++)
         sigaction(hijacked[i], NULL, &actions[i]);
     const char *library = driver->load();
-    if (library && nic && !driver->open(nic)) {
+    bool has_failed = library && nic && !driver->open(nic);
+    if (has_failed || (library && nic && !nic->engine)) {
         driver->halt(nic);
         driver->close(nic);
-        library = NULL;
     }
     for (size_t i = 0; i < COUNT_OF(hijacked); i++)
         sigaction(hijacked[i], &actions[i], NULL);
     pthread_sigmask(SIG_SETMASK, &kept, NULL);
     pthread_mutex_unlock(&lock);
-    return library;
-}
-
-static bool has_failed_at_once(const struct nic *nic)
-{
-    list_for_each(struct operation, operation, &nic->completed, in_nic)
-        last_error_set("%s", operation->error);
-    return !list_is_empty(&nic->completed);
+    return has_failed ? NULL : library;
 }
 
 bool nic_open(struct nic *nic)
@@ -299,7 +270,7 @@ bool nic_open(struct nic *nic)
     struct engine *engine = nic->engine;
     engine->opening_nics++;
     engine_unlock(engine);
-    bool is_open = call_library(engine->links->nics.driver, nic);
+    bool is_open = call_library(nic->driver, nic);
     engine_lock(engine);
     engine->opening_nics--;
     if (!is_open)
@@ -313,7 +284,9 @@ bool nic_open(struct nic *nic)
         operation_receive(slot);
     if (!count)
         last_error_set("this process is out of memory");
-    if (!count || has_failed_at_once(nic))
+    list_for_each(struct operation, failed, &nic->completed, in_nic)
+        last_error_set("%s", failed->error);
+    if (!count || !list_is_empty(&nic->completed))
         nic_close(nic);
     return nic->is_open;
 }
@@ -326,7 +299,7 @@ void nic_close(struct nic *nic)
         return;
     nic->is_open = false;
     descriptor_close(&nic->wake);
-    nic->engine->links->nics.driver->halt(nic);
+    nic->driver->halt(nic);
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_for_each(struct operation, operation, lists[i], in_nic)
             operation_free(operation);
@@ -336,29 +309,23 @@ void nic_close(struct nic *nic)
         registration_release(nic, &region->registrations[index]);
         region->nics_tried &= ~(1U << index);
     }
-    nic->engine->links->nics.driver->close(nic);
+    nic->driver->close(nic);
 }
 
-/* ---- Choosing ---- */
+/* ---- Choosing a library ---- */
 
-/* With no engine, it only tries whether the NIC can be opened. */
-static bool try_nic(const struct driver *driver, struct nic *nic)
+/* Without the lock. A NIC with no engine is closed again at once. */
+static bool try_nic(struct nic *nic)
 {
-    bool is_open;
-    if (nic->engine) {
-        engine_lock(nic->engine);
-        nic->engine->links->nics.driver = driver;
-        is_open = nic_open(nic);
-        engine_unlock(nic->engine);
-    } else if ((is_open = call_library(driver, nic))) {
-        driver->halt(nic);
-        driver->close(nic);
-    }
+    if (!nic->engine)
+        return call_library(nic->driver, nic);
+    engine_lock(nic->engine);
+    bool is_open = nic_open(nic);
+    engine_unlock(nic->engine);
     return is_open;
 }
 
-/* Tries the library on the RDMA NICs, or on ordinary interfaces. Appends what it has opened to `report`, or why
- * nothing, and returns how many. */
+/* Opens the RDMA ports, or else the ordinary interfaces, and returns how many. Appends the result to `report`. */
 static int try_adapters(const struct driver *driver, const struct settings *given, bool on_rdma, struct engine *engine,
                         struct nic *into, char report[ERROR_BYTES])
 {
@@ -372,9 +339,9 @@ static int try_adapters(const struct driver *driver, const struct settings *give
         return 0;
     for (int i = 0; i < candidates; i++) {
         struct nic *nic = &into[count];
-        *nic = (struct nic){engine, .adapter = adapters[i], .reset_at = -INFINITY};
+        *nic = (struct nic){engine, driver, .adapter = adapters[i], .reset_at = -INFINITY};
         LISTS_INIT(&nic->unposted, &nic->posted, &nic->completed, &nic->free_slots, &nic->endpoints, &nic->blocked);
-        if (try_nic(driver, nic))
+        if (try_nic(nic))
             text_append(opened, sizeof opened, "%s%s (%s)", count++ ? ", " : " on ", nic->adapter.name, nic->provider);
         else
             text_append(refused, sizeof refused, "%s %s: %s", *refused ? "," : " cannot use", nic->adapter.name,
@@ -389,46 +356,37 @@ static int try_adapters(const struct driver *driver, const struct settings *give
     return count;
 }
 
-/* Any library on RDMA hardware is better than one that imitates it. */
+/* Either library on an RDMA port is better than one on its TCP provider, which is tried only if tcp is left out. */
 void nics_open(struct engine *engine)
 {
-    struct links *links = engine->links;
-    bool is_required = fabric_is_required(engine->settings.transports);
-    char report[ERROR_BYTES] = "";
-    int count = 0;
-    if (links->nics.is_chosen)
+    struct nics *nics = &engine->links->nics;
+    const struct settings *settings = &engine->settings;
+    if (nics->is_chosen)
         return;
-    links->nics.is_chosen = true;
+    nics->is_chosen = true;
     engine->before_sleep = arm_nics;
     engine->opening_nics++;
     engine_unlock(engine);
-    for (int over_tcp = 0; over_tcp <= is_required; over_tcp++)
+    int count = 0;
+    for (int over_tcp = 0; over_tcp <= fabric_is_required(settings); over_tcp++)
         for (size_t i = 0; i < COUNT_OF(drivers) && !count; i++)
-            if (engine->settings.transports & drivers[i]->transport)
-                count = try_adapters(drivers[i], &engine->settings, !over_tcp, engine, links->nics.all, report);
-    if (!*report)
-        text_append(report, sizeof report, "TUTTI_TRANSPORTS has neither ofi nor ucx");
-    bool is_wasted = !count && (engine->settings.transports & TRANSPORT_FABRICS) &&
-                     adapters_find(&engine->settings, (struct adapter[ADAPTERS_MAX]){0});
-    if (count || !is_required)
-        log_line(is_wasted ? LOG_WARN : LOG_INFO, "between hosts, messages go through %s%s",
-                 count ? "" : "TCP: ", report);
+            if (settings->transports & drivers[i]->transport)
+                count = try_adapters(drivers[i], settings, !over_tcp, engine, nics->all, nics->report);
+    if (!*nics->report)
+        text_append(nics->report, sizeof nics->report, "TUTTI_TRANSPORTS has neither ofi nor ucx");
+    bool has_unused_port = !count && (settings->transports & TRANSPORT_FABRICS) &&
+                           adapters_find(settings, (struct adapter[ADAPTERS_MAX]){0});
+    if (count || !fabric_is_required(settings))
+        log_line(has_unused_port ? LOG_WARN : LOG_INFO, "between hosts, messages go through %s%s",
+                 count ? "" : "TCP: ", nics->report);
+    for (struct nic *nic = nics->all; nic < nics->all + count; nic++)
+        text_append(nic->kind, sizeof nic->kind, "%s (%s)", nic->driver->name, nic->provider);
+    for (int i = 0; count && i < ENDPOINT_BUCKETS; i++)
+        list_init(&nics->endpoints[i]);
     engine_lock(engine);
-    memcpy(links->nics.refusal, report, sizeof report);
-    for (struct nic *nic = links->nics.all; nic < links->nics.all + count; nic++)
-        snprintf(nic->kind, sizeof nic->kind, "%s (%s)", links->nics.driver->name, nic->provider);
-    links->nics.count = count;
+    nics->count = count;
+    engine->before_sleep = count ? arm_nics : NULL;
     engine->opening_nics--;
-    if (!count)
-        engine->before_sleep = NULL;
-}
-
-void regions_forget(struct engine *engine)
-{
-    list_for_each(tutti_region, region, &engine->regions, in_all) {
-        memset(region->registrations, 0, sizeof region->registrations);
-        region->nics_tried = 0;
-    }
 }
 
 void nics_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context)
@@ -437,7 +395,7 @@ void nics_describe(const struct settings *given, void (*visit)(const tutti_fact 
         struct nic shown[ADAPTERS_MAX];
         char note[ERROR_BYTES] = "";
         bool is_listed = given->transports & drivers[i]->transport, is_on = false;
-        for (int over_tcp = 0; is_listed && !is_on && over_tcp <= fabric_is_required(given->transports); over_tcp++)
+        for (int over_tcp = 0; is_listed && !is_on && over_tcp <= fabric_is_required(given); over_tcp++)
             is_on = try_adapters(drivers[i], given, !over_tcp, NULL, shown, note);
         visit(&(tutti_fact){"components", drivers[i]->name, is_on ? "on" : "off",
                             is_listed ? note : "TUTTI_TRANSPORTS leaves it out"},

@@ -1,37 +1,42 @@
-/* A NIC is this process's endpoint on one adapter, through libfabric or UCX. All peers share it. It sends and receives
- * tagged messages reliably, in any order. Needs the engine's lock. */
-#ifndef LINK_NIC_H
-#define LINK_NIC_H
+/* A NIC is one adapter, opened through libfabric or UCX. All peers share it. It sends and receives tagged messages
+ * reliably, in any order. nic.c defines the functions here, and they need the engine's lock. */
+#ifndef LINK_NET_NIC_H
+#define LINK_NET_NIC_H
 
 #include "boot/adapter.h"
 #include "link/net/channel.h"
 
-enum { NIC_TAG_BITS = 48 /* all that some fabrics have */, NIC_KIND_BYTES = 63 };
+enum {
+    NIC_TAG_BITS = 48, /* some fabrics have no more */
+    NIC_KIND_BYTES = 63,
+    NIC_SLOT_BYTES = WHOLE_BYTES + 128, /* a slot is a reusable, registered buffer for a header and a short payload */
+    ENDPOINT_BUCKETS = 1024,
+};
 
-/* Where a peer may read a buffer. */
+/* What an RDMA read needs to know of its source. */
 struct remote_buffer {
     uint64_t address, key;
 };
 
-/* One send or one receive. Where payloads are read, the send of one only exposes it, and the receive reads it. */
+/* One send or one receive. With nic.reads_payloads, a payload's send only exposes it, and its receive reads it. */
 struct operation {
     void *scratch[8]; /* the driver's */
     struct list in_nic;
     struct nic *nic;
     bool is_send;
-    void *remote;                       /* where a send or a read goes */
-    struct remote_buffer remote_buffer; /* of either end of a read */
+    enum { BUFFER_SLOT, BUFFER_PRIVATE, BUFFER_BORROWED } kind;
+    void *remote;                       /* the target of a send or a read */
+    struct remote_buffer remote_buffer; /* set at both ends of a read */
     uint64_t tag;
     char *buffer;
-    size_t bytes; /* once a receive has ended, how many came */
+    size_t capacity, bytes; /* a receive's completion sets `bytes` to how many came */
     struct registration *registration;
-    const char *error; /* once it has ended; NULL if all went well */
+    const char *error; /* set at completion; NULL on success */
 
-    /* fabric.c's own. */
-    enum { BUFFER_SLOT, BUFFER_PRIVATE, BUFFER_BORROWED } kind;
-    struct endpoint *endpoint; /* NULL once nobody cares what comes of it */
-    struct fragment *fragment; /* that a send borrows */
-    struct frame frame;        /* whose payload a receive takes */
+    /* fabric.c's. */
+    struct endpoint *endpoint; /* NULL in an orphan, whose result is ignored */
+    struct fragment *fragment; /* whose payload a send borrows */
+    struct frame frame;        /* that the payload belongs to */
 };
 
 struct registration {
@@ -41,116 +46,110 @@ struct registration {
 };
 
 struct nic {
-    struct engine *engine; /* NULL in one that is opened only to be described */
+    struct engine *engine; /* NULL in a NIC that nics_describe() only tries */
+    const struct driver *driver;
     struct adapter adapter;
-    uint64_t tag; /* random, and new at each opening: only those who are told it can send here */
+    char kind[NIC_KIND_BYTES]; /* the driver and provider, like "ofi (verbs)"; two NICs can talk if it is the same */
+    uint64_t tag; /* of its slots. It is random and new at each opening, so only those who are told it can send here. */
     bool is_open;
-    char kind[NIC_KIND_BYTES]; /* like "ofi (verbs)". Unlike `provider`, it is not written at a reopening. */
 
-    /* The driver sets these when it opens. */
+    /* driver.open sets these without the lock, so only an open NIC's may be read. */
     bool must_register;  /* every buffer */
-    bool reads_payloads; /* only slots are sent as messages */
-    int fd;              /* readable when there is news, if armed; -1 if there is none */
-    void *state;
-    char provider[48]; /* two NICs can talk only if it is the same */
+    bool reads_payloads; /* long payloads move by RDMA read, and only slots as messages */
+    int fd;              /* readable on a completion after driver.arm; or -1 */
+    struct nic_state *state;
+    char provider[48];
     const void *address;
     size_t address_bytes;
 
-    struct list unposted, posted, completed; /* operations; the first are receives for which there was no room yet */
-    struct list free_slots;                  /* slots that are not in use */
-    struct operation *current;               /* taken from `ended`, and not yet given back */
+    struct list unposted, posted, completed; /* operations; `unposted` are receives for which there is no room yet */
+    struct list free_slots;
+    struct operation *current; /* whose completion is being handled; it is on no list */
     struct descriptor wake;
 
-    /* fabric.c's own. */
-    struct list endpoints, blocked;
-    int orphans; /* operations of pairs that have been disconnected */
+    /* fabric.c's. */
+    struct list endpoints, blocked; /* all of its endpoints; and those with operations in `waiting` */
+    int orphans;                    /* pending operations of disconnected endpoints */
     double reset_at;
 };
 
-/* A library. Calls that fail say why in the last error. */
+/* A fabric library. A call that fails sets the last error. */
 struct driver {
     const char *name;
-    unsigned transport;
+    unsigned transport;  /* its bit in TUTTI_TRANSPORTS */
+    const char *missing; /* why it is not built in, in which case it has no functions; or NULL */
 
-    const char *(*load)(void); /* gives its name and version, or NULL */
+    const char *(*load)(void); /* returns the library's name and version, or NULL */
     bool (*open)(struct nic *nic);
 
-    /* After this it touches no buffer, and has ended or forgotten each operation. `close` follows, also where `open`
-     * has failed. */
+    /* After `halt` the library touches no buffer, and has completed or dropped each operation. Memory is deregistered
+     * between the two. Both are called after a failed `open` too. */
     void (*halt)(struct nic *nic);
     void (*close)(struct nic *nic);
 
     bool (*connect)(struct nic *nic, const void *address, size_t bytes, void **remote);
-    void (*disconnect)(struct nic *nic, void *remote); /* may be NULL */
+    void (*disconnect)(void *remote); /* may be NULL */
 
-    /* Starts it, unless there is no room for it now. It calls operation_end() once, perhaps before it returns. */
+    /* False if there is no room now. Otherwise it calls operation_complete() once, perhaps before it returns. */
     bool (*post)(struct operation *operation);
     void (*progress)(struct nic *nic);
+    bool (*arm)(struct nic *nic); /* false if completions are pending, so that a sleep on `fd` might miss them */
 
-    /* Whether all news has been taken, and `fd` will tell of more. */
-    bool (*arm)(struct nic *nic);
-
-    void *(*register_memory)(struct nic *nic, void *buffer, size_t bytes, bool is_written); /* NULL if it cannot */
+    void *(*register_memory)(struct nic *nic, void *buffer, size_t bytes, bool is_written); /* NULL on failure */
     void (*deregister_memory)(struct nic *nic, void *handle);
-    struct remote_buffer (*describe_buffer)(const struct operation *exposed); /* only where payloads are read */
+    struct remote_buffer (*describe_buffer)(const struct operation *exposed); /* only with nic.reads_payloads */
 };
 
 extern const struct driver ofi_driver, ucx_driver;
 
-/* For the drivers. `error` must last. */
+/* For the drivers. `error` is a static string, or NULL. */
 static inline void operation_complete(struct operation *operation, const char *error)
 {
     operation->error = error;
     list_move(&operation->nic->completed, &operation->in_nic);
 }
 
+/* An engine's NICs. All have the same driver. */
 struct nics {
-    bool is_chosen;              /* nics_open() has been called */
-    const struct driver *driver; /* NULL while there are none */
+    bool is_chosen;  /* nics_open() has been called */
+    bool is_retired; /* the process is exiting, so the NICs stay closed */
+    bool has_warned_of_tcp;
     int count;
-    struct nic all[ADAPTERS_MAX]; /* nearest first */
-    char refusal[ERROR_BYTES];    /* why there are none */
+    struct nic all[ADAPTERS_MAX];            /* nearest first */
+    char report[ERROR_BYTES];                /* what was opened, or why nothing was */
+    double no_borrowing_until;               /* see nic_reset() */
+    struct list endpoints[ENDPOINT_BUCKETS]; /* by connection id */
 };
 
-/* Whether TUTTI_TRANSPORTS leaves messages no other way between hosts. */
-static inline bool fabric_is_required(unsigned transports)
+/* Whether TUTTI_TRANSPORTS leaves out tcp, so that hosts must talk through ofi or ucx. */
+static inline bool fabric_is_required(const struct settings *settings)
 {
-    return !(transports & TRANSPORT_TCP) && (transports & TRANSPORT_FABRICS);
+    return !(settings->transports & TRANSPORT_TCP) && (settings->transports & TRANSPORT_FABRICS);
 }
 
-/* Chooses a library, and opens what NICs it can. It lets go of the lock meanwhile, as does nic_open(). */
+/* The first call of nics_open() chooses a library, and opens all the NICs that it can. Both functions release the lock
+ * meanwhile, so once the engine runs only the service thread may call them. */
 void nics_open(struct engine *engine);
-
-/* Closing drops every operation that is on the NIC's lists. One that is in hand is the caller's to give back. */
 bool nic_open(struct nic *nic);
+
+/* Frees every operation but nic.current. */
 void nic_close(struct nic *nic);
 
-/* Moves operations to `ended`, and calls nothing above. */
+/* Moves finished operations to nic.completed. It calls no handler. */
 void nic_progress(struct nic *nic);
 
-/* The buffer of a slot, which is kept for reuse with its registration. NULL if out of memory. */
-enum { NIC_SLOT_BYTES = WHOLE_BYTES + 128 };
-struct operation *slot_alloc(struct nic *nic);
-
-/* An operation on `borrowed`, or on a private buffer if that is NULL. NULL if out of memory. */
+/* NULL if out of memory. An operation is on the buffer `borrowed`, or on a private one if that is NULL. */
 struct operation *operation_alloc(struct nic *nic, void *borrowed, size_t bytes);
-
+struct operation *slot_alloc(struct nic *nic);
 void operation_free(struct operation *operation);
 
-static inline bool operation_is_read(const struct operation *operation)
-{
-    return operation->nic->reads_payloads && operation->kind != BUFFER_SLOT && !operation->is_send;
-}
-
-/* A send or a read that finds no room stays where it is. A receive waits its turn on `unposted`. */
+/* Posts a send or a read. False if there is no room, and it then stays on its list. */
 bool operation_start(struct operation *operation);
+
+/* Posts a receive, or queues it on nic.unposted. */
 void operation_receive(struct operation *receive);
 
-/* Gives a send its window, or ends it. It then lasts until the reader's receipt for its tag comes. */
+/* Registers a payload for the peer to read, and sets its remote_buffer. On failure it completes with an error. */
 bool operation_expose(struct operation *send);
-void nic_handle_read_ack(struct nic *nic, uint64_t tag);
-
-/* When the engine starts: in a forked child, the regions' registrations are the parent's. */
-void regions_forget(struct engine *engine);
 
 #endif

@@ -1,19 +1,17 @@
-/* A NIC as one of libfabric's reliable datagram endpoints. Nearly all of its calls are inline, and go through tables
- * in the objects, so few have to be looked up.
+/* The libfabric driver. A NIC is a reliable datagram endpoint. Nearly all of libfabric's calls are inline and go
+ * through tables in its objects, so few need dlsym().
  *
- * The RxM layer, which verbs needs, frees a connection before it takes that connection's last completions
- * (rxm_close_conn). It then crashes on any long message, whose protocol answers on the connection, and on any receive
- * buffer that goes back to it. So RxM gets only short messages and RMA reads, and shares its buffers among connections.
+ * The RxM layer, which verbs needs, frees a connection before it handles that connection's last completions
+ * (rxm_close_conn). It then crashes on any long message, whose protocol replies on the connection, and on any receive
+ * buffer that returns to it. So RxM gets only short messages and RMA reads, and shares its buffers among connections.
  *
  * The tcp and net providers' own endpoints save a message that no receive awaits, and free it twice if its connection
  * ends while it is partly read (xnet_complete_rx). The variable that stops this is read once for the whole process, and
- * an MPI beside Tutti would hang without saved messages. So those providers are used under RxM, where they save none.
- */
+ * an MPI beside Tutti would hang without saved messages. So those providers are used under RxM, where they save
+ * none. */
 #include "link/net/nic.h"
 
 #if __has_include(<rdma/fabric.h>)
-
-#include "boot/peer_info.h"
 
 #include <dlfcn.h>
 #include <rdma/fi_cm.h>
@@ -36,7 +34,7 @@ _Static_assert(offsetof(struct operation, scratch) == 0 && sizeof(struct fi_cont
 static struct {
     CALLS(DECLARE)
     char name[32];
-    uint64_t keys; /* that have been asked for */
+    uint64_t keys; /* the last registration key that was requested */
 } fi;
 
 struct nic_state {
@@ -52,7 +50,7 @@ struct nic_state {
 static char shared_buffers[] = "FI_OFI_RXM_USE_SRX=1";
 static const char shared_buffers_name[] = "FI_OFI_RXM_USE_SRX";
 
-/* Like putenv(), which could free the list of variables under another thread's getenv(). */
+/* Replaces putenv(), which could free `environ` while another thread's getenv() reads it. */
 static bool append_variable(char *assignment)
 {
     static char **variables;
@@ -66,14 +64,14 @@ static bool append_variable(char *assignment)
         for (size_t i = 0; i < count; i++)
             variables[i] = environ[i];
     }
-    /* Both pair with getenv()'s loads through them. */
+    /* Both stores pair with the dependent loads in getenv(). */
     __atomic_store_n(&variables[count], assignment, __ATOMIC_RELEASE);
     __atomic_store_n(&environ, variables, __ATOMIC_RELEASE);
     return true;
 }
 
-/* Before Linux 5.12, a fork would leave the peer info writing to the child's copy of a registered page. The cure costs
- * time for each registration, and must come before the process's first. */
+/* Before Linux 5.12, a fork could leave the NIC writing to the child's copy of a registered page. ibv_fork_init()
+ * prevents that, but slows each registration, and must precede the process's first. */
 static void prepare_for_forks(void)
 {
     enum { FORK_UNNEEDED = 2 }; /* of enum ibv_fork_status */
@@ -105,7 +103,7 @@ static bool succeeds(const char *call, int result)
     return result == 0;
 }
 
-/* No order is asked for, since the channel has its own. */
+/* It asks for no ordering, since the channel reorders frames itself. */
 static bool get_infos(uint64_t capabilities, struct fi_info **infos)
 {
     struct fi_info *hints = fi.dupinfo(NULL);
@@ -125,7 +123,7 @@ static bool get_infos(uint64_t capabilities, struct fi_info **infos)
     return result == -FI_ENODATA || succeeds("fi_getinfo", result);
 }
 
-/* A domain has its device's name, and EFA's has "-rdm" after it. The verbs provider makes an offer for each address. */
+/* A domain has its device's name, to which EFA adds "-rdm". The verbs provider has an fi_info for each address. */
 static bool is_on(const struct fi_info *info, const struct adapter *adapter)
 {
     const char *domain = info->domain_attr->name;
@@ -145,7 +143,7 @@ static bool open_queue(struct nic *nic, struct nic_state *own)
                                .format = FI_CQ_FORMAT_MSG,
                                .wait_obj = FI_WAIT_FD};
     nic->fd = -1;
-    bool can_sleep = strcmp(nic->provider, "net") != 0; /* its fi_trywait() leaves the descriptor readable */
+    bool can_sleep = strcmp(nic->provider, "net") != 0; /* whose fi_trywait() leaves the descriptor readable */
     if (can_sleep && fi_cq_open(own->domain, &queue, &own->cq, NULL) == 0) {
         fi_control(&own->cq->fid, FI_GETWAIT, &nic->fd);
         return true;
@@ -161,14 +159,15 @@ static struct fi_info *find_provider(struct fi_info *info, const struct adapter 
     return info;
 }
 
-/* The best come first, but those over TCP are chosen here. Until 1.18, tcp crashes if a connection is closed in the
- * middle of a read, since tcpx_ep_flush_all_queues() ends that twice; its successor was then called net. */
+/* fi_getinfo() lists the best provider first, but among those over TCP only a safe one will do. Before 1.18, tcp
+ * crashes if a connection is closed in the middle of a read, which tcpx_ep_flush_all_queues() completes twice. Its
+ * successor was then called net. */
 static struct fi_info *find_best(struct fi_info *infos, const struct adapter *adapter)
 {
     bool is_old = fi.version() < FI_VERSION(1, 18);
     const struct {
         const char *provider;
-        const char *variable, *value; /* without which it is not taken: they make it safe, or else insist on it */
+        const char *variable, *value; /* a setting that it needs, to be safe or to show that the user insists */
     } over_tcp[] = {{"net", "FI_NET_MAX_SAVED", "0"},
                     {"tcp", "FI_TCP_MAX_SAVED", "0"},
                     {"net;ofi_rxm"},
@@ -196,9 +195,7 @@ static bool choose_info(struct nic *nic, uint64_t capabilities)
     struct nic_state *own = nic->state;
     fi.freeinfo(own->infos);
     own->infos = NULL;
-    if (!get_infos(capabilities, &own->infos))
-        return false;
-    if (!(own->info = find_best(own->infos, &nic->adapter)))
+    if (!get_infos(capabilities, &own->infos) || !(own->info = find_best(own->infos, &nic->adapter)))
         return false;
     snprintf(nic->provider, sizeof nic->provider, "%s", own->info->fabric_attr->prov_name);
     return true;
@@ -209,7 +206,7 @@ static bool open_endpoint(struct nic *nic)
     struct nic_state *own = nic->state = calloc(1, sizeof *own);
     if (!own)
         return succeeds("calloc", -FI_ENOMEM);
-    if (!nic->reads_payloads) { /* which a NIC that is opened again may know already */
+    if (!nic->reads_payloads) { /* it is known already if the NIC is being reopened */
         if (!choose_info(nic, FI_TAGGED))
             return false;
         nic->reads_payloads = strstr(nic->provider, "ofi_rxm");
@@ -229,8 +226,8 @@ static bool open_endpoint(struct nic *nic)
            succeeds("fi_getname", fi_getname(&own->ep->fid, own->address, &nic->address_bytes));
 }
 
-/* Only a variable can ask RxM for shared buffers. It reads that whenever it is asked for offers, a domain or an
- * endpoint, so the variable holds just while a NIC opens, and another user of libfabric keeps its own choice. */
+/* Only FI_OFI_RXM_USE_SRX makes RxM share its buffers. RxM reads it in each fi_getinfo(), fi_domain() and
+ * fi_endpoint(), so it is set only while a NIC opens, and another user of libfabric keeps its own choice. */
 static bool open_nic(struct nic *nic)
 {
     if (nic->adapter.is_rdma)
@@ -239,7 +236,7 @@ static bool open_nic(struct nic *nic)
     if (theirs ? putenv(shared_buffers) != 0 : !append_variable(shared_buffers))
         return succeeds("putenv", -FI_ENOMEM);
     bool is_open = open_endpoint(nic);
-    if (theirs) /* neither call moves the list */
+    if (theirs) /* neither call reallocates `environ` */
         setenv(shared_buffers_name, theirs, true);
     else
         unsetenv(shared_buffers_name);
@@ -264,11 +261,16 @@ static bool connect_to(struct nic *nic, const void *address, size_t bytes, void 
 {
     struct nic_state *own = nic->state;
     fi_addr_t entry = FI_ADDR_NOTAVAIL;
-    _Alignas(16) char padded[sizeof own->address] = ""; /* the provider knows only the length of its own */
+    _Alignas(16) char padded[sizeof own->address] = ""; /* the provider reads as many bytes as its own address has */
     memcpy(padded, address, min_size(bytes, sizeof padded - 1));
     int result = fi_av_insert(own->av, padded, 1, &entry, 0, NULL);
     *remote = (void *)(uintptr_t)entry;
     return result == 1 || succeeds("fi_av_insert", result ? result : -FI_EADDRNOTAVAIL);
+}
+
+static bool is_read(const struct operation *operation)
+{
+    return operation->nic->reads_payloads && operation->kind != BUFFER_SLOT && !operation->is_send;
 }
 
 static bool post(struct operation *operation)
@@ -283,7 +285,7 @@ static bool post(struct operation *operation)
         result = fi_tinject(own->ep, buffer, operation->bytes, to, operation->tag);
     else if (operation->is_send)
         result = fi_tsend(own->ep, buffer, operation->bytes, descriptor, to, operation->tag, operation);
-    else if (operation_is_read(operation))
+    else if (is_read(operation))
         result = fi_read(own->ep, buffer, operation->bytes, descriptor, to, operation->remote_buffer.address,
                          operation->remote_buffer.key, operation);
     else
@@ -295,15 +297,14 @@ static bool post(struct operation *operation)
     return true;
 }
 
-/* An error may name no operation, one of the provider's own, or one that it has named before. */
+/* An error's context may be NULL, an operation of the provider's own, or one that has failed already. */
 static void read_error(struct nic *nic)
 {
-    struct nic_state *own = nic->state;
     struct {
         struct fi_cq_err_entry entry;
-        uint64_t added_later[8];
+        uint64_t added_later[8]; /* a newer library writes a longer entry */
     } error = {0};
-    if (fi_cq_readerr(own->cq, &error.entry, 0) != 1)
+    if (fi_cq_readerr(nic->state->cq, &error.entry, 0) != 1)
         return;
     list_for_each(struct operation, operation, &nic->posted, in_nic)
         if (operation == error.entry.op_context)
@@ -312,20 +313,19 @@ static void read_error(struct nic *nic)
 
 static void progress(struct nic *nic)
 {
-    struct nic_state *own = nic->state;
     struct fi_cq_msg_entry entries[128];
-    ssize_t count = fi_cq_read(own->cq, entries, COUNT_OF(entries));
+    ssize_t count = fi_cq_read(nic->state->cq, entries, COUNT_OF(entries));
     if (count == -FI_EAVAIL)
         read_error(nic);
     for (ssize_t i = 0; i < count; i++) {
         struct operation *operation = entries[i].op_context;
-        if (!operation->is_send && !operation_is_read(operation))
+        if (!operation->is_send && !is_read(operation))
             operation->bytes = entries[i].len;
         operation_complete(operation, NULL);
     }
 }
 
-/* Closing is the only way to end a send, or a receive that has begun. */
+/* Closing the endpoint is the only way to stop a send, or a receive that has begun. */
 static void halt(struct nic *nic)
 {
     struct nic_state *own = nic->state;
@@ -335,8 +335,7 @@ static void halt(struct nic *nic)
 
 static bool arm(struct nic *nic)
 {
-    struct nic_state *own = nic->state;
-    return fi_trywait(own->fabric, &(struct fid *){&own->cq->fid}, 1) != -FI_EAGAIN;
+    return fi_trywait(nic->state->fabric, &(struct fid *){&nic->state->cq->fid}, 1) != -FI_EAGAIN;
 }
 
 static void *register_memory(struct nic *nic, void *buffer, size_t bytes, bool is_written)
@@ -348,7 +347,7 @@ static void *register_memory(struct nic *nic, void *buffer, size_t bytes, bool i
     uint64_t access = FI_SEND | (is_written ? FI_RECV : 0), key = ++fi.keys;
     if (nic->reads_payloads) {
         access |= FI_REMOTE_READ | (is_written ? FI_READ : 0);
-        key = random_word(); /* whoever knows it may read */
+        key = random_word(); /* whoever knows the key may read the buffer */
     }
     if (fi_mr_reg(own->domain, buffer, bytes, access, 0, key, 0, &region, NULL) != 0)
         return NULL;
@@ -368,8 +367,8 @@ static void deregister_memory(struct nic *nic, void *handle)
 
 static struct remote_buffer describe_buffer(const struct operation *exposed)
 {
-    const struct nic_state *own = exposed->nic->state;
-    const char *origin = own->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? NULL : exposed->registration->start;
+    const char *origin =
+        exposed->nic->state->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? NULL : exposed->registration->start;
     return (struct remote_buffer){(uintptr_t)exposed->buffer - (uintptr_t)origin,
                                   fi_mr_key(exposed->registration->handle)};
 }
@@ -390,12 +389,6 @@ const struct driver ofi_driver = {.name = "ofi",
 
 #else
 
-static const char *load(void)
-{
-    last_error_set("Tutti was built without libfabric's headers");
-    return NULL;
-}
-
-const struct driver ofi_driver = {.name = "ofi", .transport = TRANSPORT_OFI, .load = load};
+const struct driver ofi_driver = {"ofi", TRANSPORT_OFI, .missing = "Tutti was built without libfabric's headers"};
 
 #endif

@@ -5,18 +5,25 @@
 
 enum { MIN_SHARE = 16 << 10 };
 
-static const double share_seconds = 0.5e-3; /* of a rail's time, for one frame */
-static const double sample_seconds = 100e-6;
-static const double rate_memory = 0.05; /* seconds of a rail's being busy */
+static const double share_seconds = 0.5e-3; /* a frame is cut to what its rail carries in this time */
+static const double sample_seconds = 100e-6, check_seconds = 0.1;
+static const double rate_memory = 0.05; /* the rate is averaged over this many seconds of being busy */
 static const double first_rate = 1e9, first_weight = 1e-4, lowest_rate = 1e6;
-static const double latency_margin = 0.75; /* without which noise would have the two ends take different rails */
+static const double latency_margin = 0.75; /* keeps noise from sending the two ends' small frames on different rails */
 
 static double rate_of(const struct rail *rail)
 {
     return fmax(lowest_rate, rail->busy_bytes / rail->busy_seconds);
 }
 
-/* A rail that has run dry since the last look shows only that it is at least so fast. */
+/* The guess has little weight, so the next samples replace it. */
+static void guess_rate(struct rail *rail, double rate)
+{
+    rail->busy_bytes = rate * first_weight;
+    rail->busy_seconds = first_weight;
+}
+
+/* If the backlog has run out since the last sample, the bytes drained give only a lower bound of the rate. */
 void rail_sample_rate(struct rail *rail, double now)
 {
     size_t backlog = min_size(rail->transport->backlog(rail), rail->sent - rail->drained);
@@ -31,15 +38,14 @@ void rail_sample_rate(struct rail *rail, double now)
     rail->sampled_at = now;
 }
 
-/* A new connection starts slowly, and all frames wait for those that it holds. So it must earn its share. */
+/* A new connection is in slow start, and its frames block all later ones. So it begins with a small share. */
 void rail_reset_rate(struct rail *rail)
 {
     double rate = first_rate;
     list_for_each(struct rail, other, &rail->peer->channel.rails, in_channel)
         if (other->state == RAIL_UP && other->transport == rail->transport)
             rate = fmin(rate, rate_of(other) / 2);
-    rail->busy_bytes = rate * first_weight;
-    rail->busy_seconds = first_weight;
+    guess_rate(rail, rate);
 }
 
 static size_t share_of(const struct rail *rail, size_t bytes)
@@ -54,18 +60,13 @@ static double seconds_to_deliver(const struct rail *rail, size_t bytes, double n
     return fmax(0, free_at - now) + (double)bytes / rate + rail->latency;
 }
 
-bool rail_is_fabric(const struct rail *rail)
-{
-    return rail->transport->is_fabric;
-}
-
-static struct rail *choose_among(struct engine *engine, struct channel *channel, bool fabrics, size_t *bytes)
+static struct rail *choose_among(struct peer *peer, bool fabrics, size_t *bytes)
 {
     struct rail *best = NULL;
     bool is_large = *bytes >= MIN_SHARE;
-    double now = engine_now(engine), to_beat = INFINITY;
-    list_for_each(struct rail, rail, &channel->rails, in_channel) {
-        if (rail->state != RAIL_UP || rail_is_fabric(rail) != fabrics)
+    double now = engine_now(peer->engine), to_beat = INFINITY;
+    list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {
+        if (rail->state != RAIL_UP || rail->transport->is_fabric != fabrics)
             continue;
         if (is_large && now > rail->sampled_at + sample_seconds)
             rail_sample_rate(rail, now);
@@ -87,31 +88,21 @@ struct rail *rails_choose(struct peer *peer, size_t *bytes)
     struct rail *first = NULL;
     int alike = 0;
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {
-        if (rail->state == RAIL_UP && (!first || rail_is_fabric(rail) > rail_is_fabric(first)))
+        if (rail->state == RAIL_UP && (!first || rail->transport->is_fabric > first->transport->is_fabric))
             first = rail, alike = 0;
-        alike += rail->state == RAIL_UP && rail_is_fabric(rail) == rail_is_fabric(first);
+        alike += rail->state == RAIL_UP && rail->transport->is_fabric == first->transport->is_fabric;
     }
-    return alike > 1 ? choose_among(peer->engine, &peer->channel, rail_is_fabric(first), bytes) : first;
+    return alike > 1 ? choose_among(peer, first->transport->is_fabric, bytes) : first;
 }
 
 struct rail *rails_choose_socket(struct peer *peer, size_t bytes)
 {
     struct rail *rail = rails_choose(peer, &(size_t){bytes});
-    struct rail *socket =
-        rail && rail_is_fabric(rail) ? choose_among(peer->engine, &peer->channel, false, &(size_t){bytes}) : rail;
+    struct rail *socket = rail && rail->transport->is_fabric ? choose_among(peer, false, &(size_t){bytes}) : rail;
     return socket || bytes > MAX_FRAME_PAYLOAD ? socket : rail;
 }
 
-bool rails_need_socket(const struct peer *peer)
-{
-    list_for_each(struct fragment, fragment, &peer->channel.fragments, in_channel)
-        if (!fragment->rail && fragment->frame.payload > MAX_FRAME_PAYLOAD &&
-            !frame_precedes(fragment->frame.number, peer->channel.acknowledged))
-            return true;
-    return false;
-}
-
-/* A rail that seems slow gets nothing, and so could never show that it has become faster. */
+/* A rail that seems slow gets no frames, and so would never be measured again. Double its rate instead. */
 void rails_raise_idle_rates(struct peer *peer)
 {
     struct channel *channel = &peer->channel;
@@ -119,12 +110,9 @@ void rails_raise_idle_rates(struct peer *peer)
     list_for_each(struct rail, rail, &channel->rails, in_channel)
         if (rail->drained - rail->drained_seen >= BULK_BYTES)
             best_rate = fmax(best_rate, rate_of(rail));
-    list_for_each(struct rail, rail, &channel->rails, in_channel) {
-        if (rail->sent - rail->drained_seen < BUSY_BYTES && rate_of(rail) < best_rate) {
-            rail->busy_bytes = fmin(best_rate, 2 * rate_of(rail)) * first_weight;
-            rail->busy_seconds = first_weight;
-        }
-    }
+    list_for_each(struct rail, rail, &channel->rails, in_channel)
+        if (rail->sent - rail->drained_seen < BUSY_BYTES && rate_of(rail) < best_rate)
+            guess_rate(rail, fmin(best_rate, 2 * rate_of(rail)));
 }
 
 void rail_add(struct peer *peer, struct rail *rail, const struct transport *transport)

@@ -1,150 +1,151 @@
-/* A rail is one connection that carries frames of a peer's channel: a TCP flow, or a pair of fabric endpoints. This
- * file chooses among a peer's rails, and finds those that have failed. Needs the engine's lock. */
+/* A rail is one connection that carries frames of a peer's reliable channel: a TCP flow, or a pair of fabric endpoints.
+ * A transport is a kind of rail. Every call here needs the engine's lock.
+ *
+ * The channel numbers, acknowledges, reorders and replays frames. So a transport may deliver frames in any order, and
+ * may lose them when its connection breaks. To add a transport (tests/unit/network.c is the shortest example):
+ * 1. Embed a struct rail in the state of a connection, and fill in a struct transport.
+ * 2. Once the peer has a link, call rail_add() at both ends, and rail_connect() whenever the connection opens. adopt()
+ *    in connect.c is where the others begin. wireup.c shows how to exchange addresses over the channel.
+ * 3. Poll for arrivals from link_poll(). Watch a descriptor in LOOP_DATA too, so that a sleeping thread wakes.
+ * 4. For each frame that arrives, add its size to rail.received, and call channel_begin() with its header and
+ *    channel_fill() with its payload. Call channel_end_batch() after the last frame. All three are in channel.h.
+ * 5. Call rail_break() when the connection fails. Any call on the channel may do so too, so test rail.state after
+ *    each. */
 #ifndef LINK_NET_RAIL_H
 #define LINK_NET_RAIL_H
 
 #include "link/frame.h"
 
 enum {
-    RAIL_NAME_BYTES = 32,
-    BUSY_BYTES = 10 << 10, /* a smaller backlog may be one packet, whose acknowledgement is merely delayed */
-    BULK_BYTES = 256 << 10,
+    BUSY_BYTES = 10 << 10,  /* a smaller backlog may be one packet, whose acknowledgement is merely delayed */
+    BULK_BYTES = 256 << 10, /* a rail that moves this much between two checks carries bulk data */
 };
 
-static const double check_seconds = 0.1;
-
-/* A frame on its way out. */
+/* A frame that is queued, in flight or unacknowledged. */
 struct fragment {
-    struct list in_channel;
-    struct list in_rail; /* while a transport has yet to finish with it */
-    struct rail *rail;   /* that it was given to; NULL while it needs one */
+    struct list in_channel; /* unless the frame is unnumbered */
+    struct list in_rail;    /* until the transport calls channel_release() */
+    struct rail *rail;      /* NULL while it waits for a rail */
     const char *payload;
-    struct transfer *owner; /* of a payload that is borrowed */
-    bool is_last;           /* of the owner's */
-    char *private_copy;
-    size_t size; /* of this allocation */
+    struct transfer *owner; /* whose buffer `payload` borrows, or NULL */
+    bool is_last;           /* its acknowledgement completes `owner` */
+    char *private_copy;     /* of the payload, made when `owner` failed */
+    size_t size;            /* of this allocation */
     struct frame frame;
-    char copy[];
+    char copy[]; /* the payload, unless it is borrowed */
 };
 
 struct rail_health {
     double latency; /* one way, in seconds; 0 if it is not known */
-    bool is_silent; /* the other host acknowledges nothing. A peer that does not read is not that. */
+    bool is_silent; /* the other host's kernel acknowledges nothing; not set for a peer that merely does not read */
 };
 
-/* A kind of rail. It may deliver frames in any order, and hands them to channel_begin() and channel_fill(). */
 struct transport {
     const char *name;
-    bool is_fabric; /* fabrics carry messages in preference to sockets */
+    bool is_fabric; /* while such a rail is up, sockets carry only control messages */
 
-    /* Sends fragments from the front of `queue`, and tells whether anything went. It calls channel_release() with each
-     * once it no longer reads it, and may keep it on `sending` until then. */
+    /* Sends fragments from the front of rail.queue without blocking, and moves their bytes from rail.queued to
+     * rail.sent. Calls channel_release() for each once it no longer reads it, and may keep it on rail.sending until
+     * then. The transport must itself retry what did not fit. Returns whether anything was sent. */
     bool (*flush)(struct rail *rail);
 
-    /* Takes in some of what has come, and tells whether anything had. */
+    /* Passes some of what has arrived to the channel without blocking. Returns whether anything had arrived. */
     bool (*receive)(struct rail *rail);
 
-    /* How many of the bytes counted in `sent` are not known to have reached the other host. */
+    /* How many bytes of rail.sent are not known to have reached the other host. The rail's rate is derived from it. */
     size_t (*backlog)(struct rail *rail);
 
-    struct rail_health (*health)(struct rail *rail); /* may be NULL */
-
-    /* Ends every use of borrowed payloads and of lasting rooms, with rail_break() if there is any. NULL for a transport
-     * that touches memory only during its own calls. */
-    void (*cancel)(struct rail *rail);
-
-    /* After this it touches no fragment and no room. With `discards`, what is still unsent had better stay so. */
+    /* Closes the connection, and touches no fragment or receive buffer afterward. With `discards`, unsent data will be
+     * replayed and may be dropped. Otherwise it should still be delivered. */
     void (*disconnect)(struct rail *rail, bool discards);
 
-    /* After rail_break(): sees to it that the rail is connected again, or the peer is lost. */
+    /* Follows rail_break(). It must lead to rail_connect() or peer_lose() in time. */
     void (*reconnect)(struct rail *rail);
 
-    void (*rebalance)(struct rail *rail); /* called ten times a second while the peer has traffic; may be NULL */
+    /* Frees a disconnected rail, when its peer is destroyed. */
     void (*destroy)(struct rail *rail);
+
+    /* Only for a transport that uses memory between its calls, as a NIC does. Stops every use of borrowed payloads and
+     * of buffers from channel_buffer(), by rail_break() if need be. */
+    void (*cancel)(struct rail *rail);
+
+    /* Both are optional, and are called at each check: ten times a second while the peer has traffic. */
+    struct rail_health (*health)(struct rail *rail);
+    void (*rebalance)(struct rail *rail); /* may open more rails, or move slow ones */
 };
 
 struct rail {
     const struct transport *transport;
     struct peer *peer;
     struct list in_channel;
-    enum { RAIL_DOWN, RAIL_CONNECTING, RAIL_UP } state; /* it flows once the peer has been heard on it */
-    uint64_t connection;             /* both ends know it by this, and no other of theirs has had the same */
-    char interface[RAIL_NAME_BYTES]; /* this end's, like "eth1" or "mlx5_0:1" */
-    char far_end[64];                /* an address, for people */
+    enum { RAIL_DOWN, RAIL_CONNECTING, RAIL_UP } state; /* RAIL_UP from the first frame that arrives on it */
+    uint64_t connection;             /* an id that is the same at both ends, and unique between the two processes */
+    char interface[32], far_end[64]; /* the transport sets these for the log, like "eth1" and "10.0.0.2" */
+    struct list queue, sending;      /* fragments */
+    uint64_t queued, sent, received; /* bytes, headers included */
 
-    struct list queue, sending; /* fragments */
-    size_t queued;              /* bytes of `queue` that are not yet counted in `sent` */
-    uint64_t sent, received;    /* the transport keeps these three, headers included */
-
-    unsigned failures, recoveries; /* it is at fault while they differ */
-
-    /* rail.c's own. */
-    const char *suspected_cause; /* the cause of a break, which is a fault only if the peer outlives it */
+    /* rail.c's. */
     double latency, sampled_at;
-    double busy_bytes, busy_seconds; /* sums that decay, whose ratio is its rate */
-    uint64_t drained;                /* when it was last gauged */
-    bool was_busy, awaits_reply;
-    uint64_t drained_seen, received_seen; /* at the last inspection */
-    int missed_probes, silent_checks;
+    double busy_bytes, busy_seconds; /* sums that decay, whose ratio is the rate */
+    uint64_t drained;                /* `sent` less the backlog, at `sampled_at` */
+    bool was_busy;
+
+    /* failover.c's. */
+    const char *suspected_cause;          /* of a break, which is reported only once the peer proves to be alive */
+    unsigned failures;                    /* reported so far */
+    bool is_faulty, awaits_reply;         /* a failure is reported, and has not healed; a probe is outstanding */
+    uint64_t drained_seen, received_seen; /* at the last check */
+    int missed_probes, silent_checks;     /* in a row */
 };
 
-/* Updates the estimates of a rail's rate: from its backlog; as it connects; and of rails that are left idle. */
+/* ---- rail.c: choosing among a peer's rails ---- */
+
+/* Adds a zeroed rail to the peer, which keeps it until the peer is destroyed. */
+void rail_add(struct peer *peer, struct rail *rail, const struct transport *transport);
+
+/* The rail that would deliver *bytes first, or NULL if none is up. It may lower *bytes to that rail's share. */
+struct rail *rails_choose(struct peer *peer, size_t *bytes);
+
+/* The same for a control frame, which prefers a socket: the frame may be about a fabric, and a fabric delivers nothing
+ * once the sender has exited. */
+struct rail *rails_choose_socket(struct peer *peer, size_t bytes);
+
 void rail_sample_rate(struct rail *rail, double now);
 void rail_reset_rate(struct rail *rail);
 void rails_raise_idle_rates(struct peer *peer);
 
-/* Puts a rail that is all zero among the peer's, where it stays until the peer is destroyed. */
-void rail_add(struct peer *peer, struct rail *rail, const struct transport *transport);
+/* Has rails_check() visit the peer until its rails are idle. */
+void rails_watch(struct peer *peer);
+
+/* Calls transport.cancel for each of the peer's rails but `except`. */
+void rails_cancel(struct peer *peer, const struct rail *except);
+
+/* ---- failover.c: a rail's states, and finding rails that have failed ---- */
 
 /* The transport is ready to send on a rail that was down. */
 void rail_connect(struct rail *rail, uint64_t connection);
 
-/* Disconnects the rail, and gives its frames to the others. */
+/* Disconnects the rail, and replays its frames on the other rails. rail_break() also tells the peer, and calls
+ * transport.reconnect. `cause` is a static string, or NULL if the network is not to blame. */
 void rail_close(struct rail *rail);
-
-/* The same, tells the peer, and has it reconnected. `cause` must last, and is NULL if the network is not to blame. */
 void rail_break(struct rail *rail, const char *cause);
 
-/* The rail that would deliver that many bytes first, or NULL if none flows. It may lower *bytes to that rail's share. A
- * fabric's rails are preferred to sockets. */
-struct rail *rails_choose(struct peer *peer, size_t *bytes);
-
-/* The same for a frame that is no part of a message. A socket is preferred: a fabric may be what the frame is about,
- * and delivers nothing once its process has gone. */
-struct rail *rails_choose_socket(struct peer *peer, size_t bytes);
-
-/* Whether a frame that is too long for a fabric waits for a rail, and so holds up all behind it. */
-bool rails_need_socket(const struct peer *peer);
-
-bool rail_is_fabric(const struct rail *rail);
-
-/* Warns of it, unless it is at fault already. */
+/* Logs a warning, unless the rail is faulty already. */
 void rail_report_fault(struct rail *rail, const char *cause);
 
-/* Probes each rail that flows, unless it owes an answer already. */
-void rails_probe(struct peer *peer);
+/* Whether transport.health has called the rail silent several times in a row. */
+bool rail_is_silent(const struct rail *rail);
 
-/* Whether a rail flows that has answered its last probe. It probes them anew. */
-bool rails_have_replied(struct peer *peer);
+/* Probes each rail that is up and has no probe outstanding. Returns whether there was such a rail. */
+bool rails_probe(struct peer *peer);
 
-/* For the channel: a frame has come on the rail; and it was a probe, an answer or word of a cut. */
+/* For channel_begin(): the first frame has arrived; and a frame of the kind FRAME_ACK or later has. */
 void rail_mark_up(struct rail *rail);
 void rail_handle_unnumbered(struct rail *rail, const struct frame *frame);
 
-/* Has the peer's rails inspected until they have nothing under way. */
-void rails_watch(struct peer *peer);
-
-/* Whether its transport has found it silent for a while. It is still connected. */
-bool rail_is_silent(const struct rail *rail);
-
-/* Has each of the peer's rails withdraw, but for that one. */
-void rails_cancel(struct peer *peer, const struct rail *except);
-
-/* Disconnects them for good. What a socket has taken is still delivered. */
+/* Disconnects the peer's rails for good. What a socket has accepted is still delivered. */
 void rails_close(struct peer *peer);
-void rails_destroy(struct peer *peer);
 
-/* The callback of links.inspect_timer. */
-void rails_check(struct timer *timer);
+void rails_check(struct timer *check_timer);
 
 #endif

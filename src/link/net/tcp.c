@@ -1,6 +1,4 @@
 /* The TCP transport: frames over a socket. flow.c opens the sockets. */
-#include "base/wait.h"
-#include "link/net/flow.h"
 #include "link/peer.h"
 
 #include <errno.h>
@@ -11,10 +9,7 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-enum {
-    WRITES_AT_ONCE = 16,
-    POLLED_DIRECTLY = 2, /* more sockets are quicker to ask through epoll */
-};
+enum { WRITES_AT_ONCE = 16, POLLED_DIRECTLY = 2 }; /* with more sockets, epoll is quicker than a recv() on each */
 
 static struct flow *flow_of(struct rail *rail)
 {
@@ -48,7 +43,7 @@ static int gather(const struct flow *flow, struct iovec parts[2 * WRITES_AT_ONCE
     return count;
 }
 
-/* A socket that fails here is left to the reading side, which first takes in what the peer had sent. */
+/* A socket's error is left to tcp_receive(), which first reads what the peer had sent. */
 bool tcp_flush(struct rail *rail)
 {
     struct flow *flow = flow_of(rail);
@@ -110,7 +105,7 @@ static void parse(struct flow *flow, const char *data, size_t bytes)
 static const char *cause_of_end(const struct flow *flow, int error)
 {
     if (flow->conn && flow->conn->open)
-        return NULL; /* the peer has moved on to the connection that replaces it */
+        return NULL; /* the peer has switched to the connection that replaces this one */
     return error == 0 || error == ECONNRESET ? "its connection was reset" : "its packets get no answer";
 }
 
@@ -118,14 +113,15 @@ bool tcp_receive(struct rail *rail)
 {
     struct flow *flow = flow_of(rail);
     struct peer *peer = rail->peer;
+    struct flows *flows = &peer->engine->links->flows;
     size_t left = payload_left(flow);
     char *buffer = left ? channel_buffer(peer, &flow->frame, flow->frame.payload - left, false) : NULL;
     ssize_t received;
-    if (buffer) { /* with just the next header, whose payload can then go straight to its place too */
-        struct iovec parts[] = {{buffer, left}, {peer->engine->links->tcp_inbox, sizeof flow->frame}};
+    if (buffer) { /* read no further than the next header, so that its payload can go in place too */
+        struct iovec parts[] = {{buffer, left}, {flows->inbox, sizeof flow->frame}};
         received = recvmsg(flow->socket.fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
     } else {
-        received = recv(flow->socket.fd, peer->engine->links->tcp_inbox, sizeof peer->engine->links->tcp_inbox, 0);
+        received = recv(flow->socket.fd, flows->inbox, sizeof flows->inbox, 0);
     }
     if (received < 0 && errno == EAGAIN)
         return false;
@@ -138,10 +134,10 @@ bool tcp_receive(struct rail *rail)
         size_t placed = buffer ? min_size(left, (size_t)received) : 0;
         rail->received += (size_t)received;
         if (placed) {
-            rails_watch(peer); /* it is the arbiter that adds flows, and it may only receive */
+            rails_watch(peer); /* the arbiter adds flows at its checks, even if it only receives */
             parse_payload(flow, NULL, placed);
         }
-        parse(flow, peer->engine->links->tcp_inbox, (size_t)received - placed);
+        parse(flow, flows->inbox, (size_t)received - placed);
         channel_end_batch(peer);
     }
     return true;
@@ -158,11 +154,11 @@ static void on_ready(struct descriptor *socket, uint32_t events)
 
 bool tcp_poll(struct engine *engine)
 {
-    if (engine->links->polled_flow_count > POLLED_DIRECTLY)
+    if (engine->links->flows.polled_count > POLLED_DIRECTLY)
         return loop_dispatch(engine, LOOP_DATA);
-    struct rail *rails[POLLED_DIRECTLY]; /* a frame on one may close another */
+    struct rail *rails[POLLED_DIRECTLY]; /* a copy, since a frame on one flow may close another */
     int count = 0;
-    list_for_each(struct flow, flow, &engine->links->polled_flows, in_polled)
+    list_for_each(struct flow, flow, &engine->links->flows.polled, in_polled)
         rails[count++] = &flow->rail;
     bool moved = false;
     for (int i = 0; i < count; i++) {
@@ -179,7 +175,7 @@ size_t tcp_backlog(struct rail *rail)
     return (size_t)bytes;
 }
 
-/* The kernel asks about a closed window, and the other's may leave one question in a row unanswered, but not two. */
+/* tcpi_probes counts unanswered zero-window probes. A live kernel may skip one of those, but not two in a row. */
 struct rail_health tcp_health(struct rail *rail)
 {
     struct tcp_info info = {0};
@@ -193,12 +189,12 @@ void tcp_disconnect(struct rail *rail, bool discards)
     if (discards)
         setsockopt(flow->socket.fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
     descriptor_close(&flow->socket);
-    rail->peer->engine->links->polled_flow_count -= !list_is_empty(&flow->in_polled);
+    rail->peer->engine->links->flows.polled_count -= !list_is_empty(&flow->in_polled);
     list_remove(&flow->in_polled);
 }
 
-/* The wire's time limit would also end a peer that is not reading, so only an idle socket keeps one. Linux 6.15 and
- * later can be told to go on asking each second, which shortens the pause after a cut. */
+/* A conn's TCP_USER_TIMEOUT would also drop a peer that is merely not reading, so only keepalive is left on. From Linux
+ * 6.15, TCP_RTO_MAX_MS makes the kernel retransmit each second, which shortens the pause after a link heals. */
 static void set_timeouts(int fd)
 {
     enum { RTO_MAX_MS = 44 };
@@ -207,18 +203,17 @@ static void set_timeouts(int fd)
     setsockopt(fd, IPPROTO_TCP, RTO_MAX_MS, &(int){1000}, sizeof(int));
 }
 
-/* BBR does not slow down for a loss, so its flows together keep overflowing a short queue. Any user may ask for Reno.
- */
-void tcp_avoid_bbr(struct flow *flow)
+/* BBR does not slow down for a loss, so several flows on one path keep overflowing a short queue, and the whole channel
+ * waits for each lost packet. CUBIC may be restricted, but any user may choose Reno. */
+static void avoid_bbr(int fd)
 {
-    int fd = flow->socket.fd;
     char name[16] = "";
     getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name - 1});
     if (strcmp(name, "bbr") == 0 && setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "cubic", strlen("cubic")) != 0)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
-bool tcp_attach(struct flow *flow, int fd, uint64_t connection)
+bool tcp_attach(struct flow *flow, int fd, uint64_t connection, bool shares_path)
 {
     struct engine *engine = flow->rail.peer->engine;
     rail_close(&flow->rail);
@@ -229,8 +224,10 @@ bool tcp_attach(struct flow *flow, int fd, uint64_t connection)
     watch(flow);
     if (!flow->rail.peer->arena) {
         set_timeouts(fd);
-        list_append(&engine->links->polled_flows, &flow->in_polled);
-        engine->links->polled_flow_count++;
+        if (shares_path)
+            avoid_bbr(fd);
+        list_append(&engine->links->flows.polled, &flow->in_polled);
+        engine->links->flows.polled_count++;
         engine->has_sockets = true;
         engine_wake(engine); /* a sleeper may not be watching sockets yet */
     }

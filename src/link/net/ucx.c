@@ -1,4 +1,4 @@
-/* A NIC as a UCX worker, in a context of its own that has that one device. */
+/* The UCX driver. A NIC is a worker, in a context of its own that has only that device. */
 #include "link/net/nic.h"
 
 #if __has_include(<ucp/api/ucp.h>)
@@ -35,13 +35,11 @@ struct nic_state {
     ucp_address_t *address;
 };
 
-/* UCX would write to standard output, which is the program's, and about faults that the rails report or expect. */
-static ucs_log_func_rc_t on_log(const char *file, unsigned line, const char *function, ucs_log_level_t level,
-                                const ucs_log_component_config_t *component, const char *format, va_list arguments)
-    __attribute__((format(printf, 6, 0)));
-
-static ucs_log_func_rc_t on_log(const char *file, unsigned line, const char *function, ucs_log_level_t level,
-                                const ucs_log_component_config_t *component, const char *format, va_list arguments)
+/* UCX would log to the program's standard output, and mostly about faults that the rails report or expect. */
+__attribute__((format(printf, 6, 0))) static ucs_log_func_rc_t on_log(const char *file, unsigned line,
+                                                                      const char *function, ucs_log_level_t level,
+                                                                      const ucs_log_component_config_t *component,
+                                                                      const char *format, va_list arguments)
 {
     (void)file, (void)line, (void)function, (void)component;
     char text[ERROR_BYTES];
@@ -81,15 +79,14 @@ static bool succeeds(const char *call, ucs_status_t status)
     return status == UCS_OK;
 }
 
-/* Releases differ in whether a transport's key has its prefix here. One that is unknown does no harm. */
+/* UCX releases differ in whether this key needs its transport's prefix, so set both. An unknown key is harmless. */
 static void set_for_transport(ucp_config_t *config, const char *key, const char *value)
 {
     ucx.ucp_config_modify(config, key, value);
     ucx.ucp_config_modify(config, strchr(key, '_') + 1, value);
 }
 
-/* With no other kind of device, a context that cannot have the adapter fails, and does not make do with shared memory.
- */
+/* All other devices are disabled, so that ucp_init() fails without the adapter instead of using shared memory. */
 static void configure(ucp_config_t *config, const struct adapter *adapter)
 {
     char index[16];
@@ -101,12 +98,12 @@ static void configure(ucp_config_t *config, const struct adapter *adapter)
     if (adapter->gid_index >= 0)
         set_for_transport(config, "IB_GID_INDEX", index);
     if (adapter->is_rdma) {
-        /* Rails have their own probes. UCX's add a UD FIFO, on which 1.13 aborts if it is closed while it connects. */
+        /* Rails have their own probes. Keepalives add a UD lane, and 1.13 aborts if that closes while it connects. */
         ucx.ucp_config_modify(config, "KEEPALIVE_INTERVAL", "inf");
     } else {
-        set_for_transport(config, "TCP_CONN_NB", "y");  /* or a call over a cut link would block for minutes */
+        set_for_transport(config, "TCP_CONN_NB", "y");  /* or connect() over a cut link would block for minutes */
         set_for_transport(config, "TCP_MAX_POLL", "1"); /* 1.13 aborts if one event closes the socket of the next */
-        ucx.ucp_config_modify(config, "RNDV_THRESH", "inf");  /* and if a worker is closed in mid-rendezvous */
+        ucx.ucp_config_modify(config, "RNDV_THRESH", "inf");  /* 1.13 aborts if a worker is closed in mid-rendezvous */
         ucx.ucp_config_modify(config, "ZCOPY_THRESH", "inf"); /* a zero-copy send that meets a reset completes twice */
     }
 }
@@ -143,12 +140,12 @@ static bool open_nic(struct nic *nic)
 
 static void progress(struct nic *nic)
 {
-    struct nic_state *own = nic->state;
-    ucx.ucp_worker_progress(own->worker);
+    ucx.ucp_worker_progress(nic->state->worker);
 }
 
-/* Only a receive that has not begun can be cancelled. The rest end with the worker. TCP gets no turns: if both ends
- * have closed with output left, UCX frees the endpoint on reading the other's goodbye, and then writes from it. */
+/* Only a receive that has not begun can be cancelled. The other operations end with the worker. Over TCP the worker is
+ * not progressed first: if both ends have closed with output left, UCX frees the endpoint on reading the other's
+ * goodbye, and then writes from it. */
 static void halt(struct nic *nic)
 {
     enum { TURNS_TO_CLOSE = 100 };
@@ -173,7 +170,7 @@ static void close_nic(struct nic *nic)
     free(own);
 }
 
-/* Its sends fail too, and the rail is broken by that. */
+/* The endpoint's sends fail too, and that breaks the rail. */
 static void ignore_failure(void *unused, ucp_ep_h endpoint, ucs_status_t status)
 {
     (void)unused, (void)endpoint, (void)status;
@@ -182,18 +179,16 @@ static void ignore_failure(void *unused, ucp_ep_h endpoint, ucs_status_t status)
 static bool connect_to(struct nic *nic, const void *address, size_t bytes, void **remote)
 {
     (void)bytes;
-    struct nic_state *own = nic->state;
     ucp_ep_params_t wanted = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
                               .address = address,
                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                               .err_handler = {ignore_failure}};
-    return succeeds("ucp_ep_create", ucx.ucp_ep_create(own->worker, &wanted, (ucp_ep_h *)remote));
+    return succeeds("ucp_ep_create", ucx.ucp_ep_create(nic->state->worker, &wanted, (ucp_ep_h *)remote));
 }
 
-static void disconnect(struct nic *nic, void *remote)
+static void disconnect(void *remote)
 {
-    (void)nic;
     ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
     void *request = ucx.ucp_ep_close_nbx(remote, &how);
     if (UCS_PTR_IS_PTR(request))
@@ -213,10 +208,9 @@ static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_i
     on_sent(request, status, operation);
 }
 
-/* UCX queues what it has no room for. A receive always ends in its callback, which alone is sure to give the length. */
+/* UCX queues what it has no room for. Only a receive's callback is sure to give its length, hence NO_IMM_CMPL. */
 static bool post(struct operation *operation)
 {
-    struct nic_state *own = operation->nic->state;
     ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                                                UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                                .user_data = operation,
@@ -232,8 +226,8 @@ static bool post(struct operation *operation)
     } else {
         how.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
         how.cb.recv = on_received;
-        request =
-            ucx.ucp_tag_recv_nbx(own->worker, operation->buffer, operation->bytes, operation->tag, UINT64_MAX, &how);
+        request = ucx.ucp_tag_recv_nbx(operation->nic->state->worker, operation->buffer, operation->bytes,
+                                       operation->tag, UINT64_MAX, &how);
     }
     operation->scratch[0] = request;
     if (!UCS_PTR_IS_PTR(request))
@@ -243,25 +237,22 @@ static bool post(struct operation *operation)
 
 static bool arm(struct nic *nic)
 {
-    struct nic_state *own = nic->state;
-    return ucx.ucp_worker_progress(own->worker) == 0 && ucx.ucp_worker_arm(own->worker) != UCS_ERR_BUSY;
+    return ucx.ucp_worker_progress(nic->state->worker) == 0 && ucx.ucp_worker_arm(nic->state->worker) != UCS_ERR_BUSY;
 }
 
 static void *register_memory(struct nic *nic, void *buffer, size_t bytes, bool is_written)
 {
     (void)is_written;
-    struct nic_state *own = nic->state;
     ucp_mem_map_params_t wanted = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
                                    .address = buffer,
                                    .length = bytes};
     ucp_mem_h handle;
-    return ucx.ucp_mem_map(own->context, &wanted, &handle) == UCS_OK ? handle : NULL;
+    return ucx.ucp_mem_map(nic->state->context, &wanted, &handle) == UCS_OK ? handle : NULL;
 }
 
 static void deregister_memory(struct nic *nic, void *handle)
 {
-    struct nic_state *own = nic->state;
-    ucx.ucp_mem_unmap(own->context, handle);
+    ucx.ucp_mem_unmap(nic->state->context, handle);
 }
 
 const struct driver ucx_driver = {.name = "ucx",
@@ -280,12 +271,7 @@ const struct driver ucx_driver = {.name = "ucx",
 
 #else
 
-static const char *load(void)
-{
-    last_error_set("Tutti was built without the headers of UCX 1.13 or later");
-    return NULL;
-}
-
-const struct driver ucx_driver = {.name = "ucx", .transport = TRANSPORT_UCX, .load = load};
+const struct driver ucx_driver = {"ucx", TRANSPORT_UCX,
+                                  .missing = "Tutti was built without the headers of UCX 1.13 or later"};
 
 #endif

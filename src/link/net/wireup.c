@@ -1,9 +1,9 @@
-/* Two processes agree on their fabric rails in frames of their channel, which TCP carries at first. Each greets the
- * other with its NICs, and both work out the same pairs.
+/* Wireup: two processes set up their fabric rails through frames of their channel, which TCP carries at first. Each
+ * sends a hello that lists its NICs, and both derive the same pairs from the two lists.
  *
- * A pair connects in rounds, which either side may start. In each, both send a call with their NIC's address and a
- * nonce. One that has both calls takes messages for the connection that the nonces name, and says that it is ready. */
-#include "base/wait.h"
+ * A pair connects in numbered attempts, which either side may start. In each, both send a request with their NIC's
+ * address and a nonce. A side that has both requests derives the connection's id from the nonces, starts to accept its
+ * messages, and sends WIREUP_READY. */
 #include "link/net/fabric.h"
 #include "link/peer.h"
 
@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A frame's `tag`. Of the last two, `source` is the pair and `token` the round. */
+/* The `tag` of a FRAME_WIREUP. In the last two, `source` is the endpoint's index and `token` the attempt. */
 enum {
     WIREUP_HELLO,
     WIREUP_REFUSAL, /* with the reason */
@@ -24,15 +24,15 @@ struct hello {
     uint32_t count, is_required;
     struct nic_info {
         char name[ADAPTER_NAME_BYTES];
-        char kind[NIC_KIND_BYTES]; /* the library and its provider */
+        char kind[NIC_KIND_BYTES];
         uint8_t is_distant;
     } nics[ADAPTERS_MAX];
 };
 
 static const double first_delay = 0.01, max_delay = 1, max_delay_never_up = 60;
-static const double max_attempt_seconds = 5; /* that counts; a longer one had a peer that was not reading */
-static const double give_up_seconds = 20;    /* where there is no other way, and the peer answers over TCP */
-static const double stable_seconds = 10;     /* seconds of a connection, after which earlier faults are forgotten */
+static const double max_attempt_seconds = 5; /* an attempt counts for no more, since the peer may have been stopped */
+static const double give_up_seconds = 20;    /* of failed attempts, after which a peer that needs a fabric is lost */
+static const double stable_seconds = 10;     /* a connection that lasts so long resets the back-off */
 
 static void send_wireup(struct peer *peer, struct frame frame, const void *payload, size_t bytes)
 {
@@ -41,23 +41,19 @@ static void send_wireup(struct peer *peer, struct frame frame, const void *paylo
     channel_send_copy(peer, &frame, payload);
 }
 
-static bool is_required_here(struct engine *engine)
-{
-    return fabric_is_required(engine->settings.transports);
-}
-
-/* `reason` follows "it" or "this process". */
+/* Loses the peer if TCP is not allowed. `who` is "it" or "this process", and `reason` continues that sentence. */
 static void fall_back_to_tcp(struct peer *peer, const char *who, const char *reason)
 {
+    struct nics *nics = &peer->engine->links->nics;
     char text[ERROR_BYTES] = "";
     if (peer->needs_fabric) {
         text_append(text, sizeof text, "%s TUTTI_TRANSPORTS leaves out tcp, and %s %s",
-                    is_required_here(peer->engine) ? "our" : "its", who, reason);
+                    fabric_is_required(&peer->engine->settings) ? "our" : "its", who, reason);
         peer_lose(peer, PEER_UNREACHABLE, text);
-    } else if (peer->engine->links->nics.count) {
-        log_later(peer->engine->links->has_warned_of_tcp ? LOG_INFO : LOG_WARN,
-                  "messages to host %s, pid %d, go through TCP: %s %s", peer->info.host, peer->info.pid, who, reason);
-        peer->engine->links->has_warned_of_tcp = true;
+    } else if (nics->count) {
+        log_later(nics->has_warned_of_tcp ? LOG_INFO : LOG_WARN, "messages to host %s, pid %d, go through TCP: %s %s",
+                  peer->info.host, peer->info.pid, who, reason);
+        nics->has_warned_of_tcp = true;
     }
 }
 
@@ -69,17 +65,17 @@ static void refuse(struct peer *peer, const char *reason)
 
 /* ---- Connecting a pair ---- */
 
-static struct endpoint *as_endpoint(struct rail *rail)
-{
-    return rail_is_fabric(rail) ? container_of(rail, struct endpoint, rail) : NULL;
-}
-
 static bool have_all_timed_out(const struct peer *peer)
 {
-    list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        if (as_endpoint(rail) && (rail->state == RAIL_UP || as_endpoint(rail)->failing_seconds < give_up_seconds))
+    for (struct endpoint *const *each = peer->endpoints; each < peer->endpoints + ADAPTERS_MAX; each++)
+        if (*each && ((*each)->rail.state == RAIL_UP || (*each)->failing_seconds < give_up_seconds))
             return false;
     return true;
+}
+
+static bool may_connect(const struct endpoint *endpoint)
+{
+    return endpoint->rail.peer->state == PEER_ALIVE && !endpoint->nic->engine->links->nics.is_retired;
 }
 
 static void send_request(struct timer *timer);
@@ -87,9 +83,8 @@ static void send_request(struct timer *timer);
 static void request_later(struct endpoint *endpoint, bool has_failed)
 {
     struct peer *peer = endpoint->rail.peer;
-    bool is_optional = !endpoint->was_ever_up && !peer->needs_fabric;
-    endpoint->delay =
-        has_failed ? fmin(is_optional ? max_delay_never_up : max_delay, first_delay + 2 * endpoint->delay) : 0;
+    double longest = endpoint->was_ever_up || peer->needs_fabric ? max_delay : max_delay_never_up;
+    endpoint->delay = has_failed ? backoff_next(endpoint->delay, first_delay, longest) : 0;
     endpoint->failing_seconds += endpoint->delay;
     timer_set(peer->engine, &endpoint->timer, endpoint->delay, send_request);
     if (peer->needs_fabric && have_all_timed_out(peer)) {
@@ -100,22 +95,17 @@ static void request_later(struct endpoint *endpoint, bool has_failed)
     }
 }
 
-static bool is_at_fault(const struct rail *rail)
-{
-    return rail->suspected_cause || rail->failures != rail->recoveries;
-}
-
 static void endpoint_reconnect(struct rail *rail)
 {
-    struct endpoint *endpoint = as_endpoint(rail);
-    if (endpoint->timer.due != 0 || rail->peer->state != PEER_ALIVE || rail->peer->engine->links->is_retired)
+    struct endpoint *endpoint = container_of(rail, struct endpoint, rail);
+    if (endpoint->timer.due != 0 || !may_connect(endpoint))
         return;
     double lasted = endpoint->connected_at ? engine_now(rail->peer->engine) - endpoint->connected_at : 0;
     endpoint->was_ever_up |= endpoint->has_received;
     endpoint->failing_seconds =
         endpoint->has_received ? 0 : endpoint->failing_seconds + fmin(lasted, max_attempt_seconds);
     endpoint->delay = endpoint->has_received && lasted > stable_seconds ? 0 : endpoint->delay;
-    bool has_failed = !endpoint->has_received || is_at_fault(rail);
+    bool has_failed = !endpoint->has_received || rail->suspected_cause || rail->is_faulty;
     endpoint->has_received = false;
     endpoint->connected_at = 0;
     endpoint_forget_connection(endpoint);
@@ -124,28 +114,27 @@ static void endpoint_reconnect(struct rail *rail)
 
 static void send_ready(struct endpoint *endpoint)
 {
-    const struct control_message *theirs = endpoint->far_address;
-    uint64_t connection = (endpoint->nonce ^ endpoint->far_nonce) | (uint64_t)1 << 63; /* above any that a socket has */
-    if (endpoint_set_remote(endpoint, connection, endpoint->far_tag, theirs->data, theirs->bytes)) {
+    uint64_t connection = (endpoint->nonce ^ endpoint->far_nonce) | (uint64_t)1 << 63; /* unlike any flow's id */
+    if (endpoint_accept(endpoint, connection)) {
         send_wireup(endpoint->rail.peer,
                     (struct frame){.tag = WIREUP_READY, .source = endpoint->index, .token = endpoint->own_attempt},
                     NULL, 0);
         return;
     }
-    if (endpoint->delay >= max_delay) /* before then, the NIC may merely have been closed since the call */
+    if (endpoint->delay >= max_delay) /* at first, the peer may merely have reset its NIC since its request */
         rail_report_fault(&endpoint->rail, tutti_last_error());
     request_later(endpoint, true);
 }
 
-/* The library's own connection may be what has failed, and a new NIC is the one sure way to another. That holds up the
- * NIC's other rails, so it is rare while any of them flows. */
+/* The library's own connection may be what has failed, and only a reset of the NIC is sure to replace it. A reset
+ * interrupts the NIC's other rails, so it is rarer while any of them is up. */
 static void reset_nic_if_stuck(const struct endpoint *endpoint)
 {
     double spacing = max_attempt_seconds / 2;
     list_for_each(struct endpoint, other, &endpoint->nic->endpoints, in_nic)
         if (other->rail.state == RAIL_UP)
             spacing = endpoint->failing_seconds < max_attempt_seconds / 2 ? INFINITY : 2 * max_attempt_seconds;
-    if (endpoint->was_ever_up && endpoint->rail.failures != endpoint->rail.recoveries &&
+    if (endpoint->was_ever_up && endpoint->rail.is_faulty &&
         engine_now(endpoint->nic->engine) - endpoint->nic->reset_at > spacing)
         nic_reset(endpoint->nic);
 }
@@ -154,16 +143,16 @@ static void send_request(struct timer *timer)
 {
     struct endpoint *endpoint = container_of(timer, struct endpoint, timer);
     struct nic *nic = endpoint->nic;
-    if (endpoint->rail.peer->state != PEER_ALIVE || nic->engine->links->is_retired)
+    if (!may_connect(endpoint))
         return;
-    timer_set(nic->engine, timer, 0, send_request); /* so that the reset takes this pair for reconnected */
+    timer_set(nic->engine, timer, 0, send_request); /* so that endpoint_reconnect() does nothing meanwhile */
     reset_nic_if_stuck(endpoint);
-    peer_retain(endpoint->rail.peer); /* nic_open() lets go of the lock */
+    peer_retain(endpoint->rail.peer); /* nic_open() releases the lock */
     bool is_open = nic->is_open || nic_open(nic);
     peer_release(endpoint->rail.peer);
-    if (endpoint->rail.peer->state != PEER_ALIVE || nic->engine->links->is_retired)
+    if (!may_connect(endpoint))
         return;
-    timer_cancel(timer); /* this round answers whatever has set it meanwhile */
+    timer_cancel(timer); /* this attempt also serves any request that has come meanwhile */
     if (!is_open) {
         rail_report_fault(&endpoint->rail, tutti_last_error());
         request_later(endpoint, true);
@@ -185,7 +174,7 @@ static void send_request(struct timer *timer)
         send_ready(endpoint);
 }
 
-/* While the timer is set, our last call is out of date. */
+/* While the timer is set, our last request is out of date, and send_request() will reply instead. */
 static void handle_request(struct endpoint *endpoint, const struct frame *frame, struct control_message *address)
 {
     free(endpoint->far_address);
@@ -213,38 +202,20 @@ static void handle_request(struct endpoint *endpoint, const struct frame *frame,
 
 static const struct transport ofi_transport = TRANSPORT("ofi"), ucx_transport = TRANSPORT("ucx");
 
-/* NULL if out of memory. */
-static struct endpoint *endpoint_create(struct peer *peer, struct nic *nic)
-{
-    struct endpoint *endpoint = calloc(1, sizeof *endpoint);
-    if (!endpoint)
-        return NULL;
-    for (int i = 0; i < PEER_BUCKETS && !peer->engine->links->endpoint_buckets[i].next; i++)
-        list_init(&peer->engine->links->endpoint_buckets[i]);
-    endpoint->nic = nic;
-    list_init(&endpoint->in_blocked);
-    list_init(&endpoint->in_bucket);
-    list_init(&endpoint->waiting);
-    list_append(&nic->endpoints, &endpoint->in_nic);
-    rail_add(peer, &endpoint->rail, peer->engine->links->nics.driver == &ofi_driver ? &ofi_transport : &ucx_transport);
-    return endpoint;
-}
-
 static struct hello own_hello(struct engine *engine)
 {
-    struct links *links = engine->links;
-    struct hello own = {(uint32_t)links->nics.count, is_required_here(engine)};
-    for (int i = 0; i < links->nics.count; i++) {
-        const struct nic *nic = &links->nics.all[i];
-        memcpy(own.nics[i].name, nic->adapter.name, sizeof own.nics[i].name);
+    struct hello own = {(uint32_t)engine->links->nics.count, fabric_is_required(&engine->settings)};
+    for (uint32_t i = 0; i < own.count; i++) {
+        const struct nic *nic = &engine->links->nics.all[i];
+        memcpy(own.nics[i].name, nic->adapter.name, sizeof nic->adapter.name);
         memcpy(own.nics[i].kind, nic->kind, sizeof nic->kind);
         own.nics[i].is_distant = nic->adapter.is_distant;
     }
     return own;
 }
 
-/* Gives each of the arbiter's NICs a partner, or -1. NICs of one name are on one network, in a cluster that has
- * several. The rest are paired in order. */
+/* Gives each of the arbiter's NICs a partner, or -1. NICs of the same name are paired first, since in a cluster with
+ * several networks they are on the same one. The rest are paired in order. */
 static void match(const struct hello *arbiter, const struct hello *other, int partners[ADAPTERS_MAX])
 {
     bool is_taken[ADAPTERS_MAX] = {0};
@@ -263,12 +234,15 @@ static void match(const struct hello *arbiter, const struct hello *other, int pa
 
 static void add_endpoint(struct peer *peer, int index, struct nic *nic, const char *far_end)
 {
-    struct endpoint *endpoint = endpoint_create(peer, nic);
+    struct endpoint *endpoint = peer->endpoints[index] = malloc(sizeof *endpoint);
     if (!endpoint) {
         peer_lose_for_memory(peer);
         return;
     }
-    endpoint->index = index;
+    *endpoint = (struct endpoint){.nic = nic, .index = index};
+    LISTS_INIT(&endpoint->in_blocked, &endpoint->in_bucket, &endpoint->waiting);
+    list_append(&nic->endpoints, &endpoint->in_nic);
+    rail_add(peer, &endpoint->rail, nic->driver == &ofi_driver ? &ofi_transport : &ucx_transport);
     snprintf(endpoint->rail.interface, sizeof endpoint->rail.interface, "%s", nic->adapter.name);
     snprintf(endpoint->rail.far_end, sizeof endpoint->rail.far_end, "%s", far_end);
     log_later(LOG_TRACE, "%s is paired with %s of host %s, pid %d", nic->adapter.name, far_end, peer->info.host,
@@ -276,10 +250,17 @@ static void add_endpoint(struct peer *peer, int index, struct nic *nic, const ch
     timer_set(peer->engine, &endpoint->timer, 0, send_request);
 }
 
-/* Only the nearest pairs are used: the others are near other ranks, and their traffic would cross between sockets. */
+/* Only the nearest pairs become rails. Other NICs are near other ranks, and using them would cross NUMA nodes. */
 static void handle_hello(struct peer *peer, const struct hello *theirs)
 {
     struct hello own = own_hello(peer->engine);
+    char reason[ERROR_BYTES] = "";
+    peer->needs_fabric |= theirs->is_required;
+    if (!own.count) {
+        text_append(reason, sizeof reason, "has no fabric: %s", peer->engine->links->nics.report);
+        refuse(peer, reason);
+        return;
+    }
     bool is_arbiter = peer_is_arbiter(peer);
     const struct hello *arbiter = is_arbiter ? &own : theirs, *other = is_arbiter ? theirs : &own;
     int partners[ADAPTERS_MAX], distances[ADAPTERS_MAX], nearest = INT32_MAX;
@@ -292,9 +273,7 @@ static void handle_hello(struct peer *peer, const struct hello *theirs)
         if (partners[i] >= 0 && distances[i] == nearest)
             add_endpoint(peer, i, &peer->engine->links->nics.all[is_arbiter ? i : partners[i]],
                          theirs->nics[is_arbiter ? partners[i] : i].name);
-
-    char reason[ERROR_BYTES / 2];
-    snprintf(reason, sizeof reason, "has %s, where this process has %s", theirs->nics->kind, own.nics->kind);
+    text_append(reason, sizeof reason, "has %s, where this process has %s", theirs->nics->kind, own.nics->kind);
     if (nearest == INT32_MAX)
         fall_back_to_tcp(peer, "it", reason);
 }
@@ -312,18 +291,10 @@ static bool validate_hello(struct control_message *payload)
     return true;
 }
 
-static struct endpoint *find_endpoint(const struct peer *peer, int index)
-{
-    list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        if (as_endpoint(rail) && as_endpoint(rail)->index == index)
-            return as_endpoint(rail);
-    return NULL;
-}
-
 void wireup_receive(const struct frame *frame, struct control_message *payload)
 {
     struct peer *peer = payload->peer;
-    struct endpoint *endpoint = find_endpoint(peer, frame->source);
+    struct endpoint *endpoint = (uint32_t)frame->source < ADAPTERS_MAX ? peer->endpoints[frame->source] : NULL;
     if (frame->tag == WIREUP_REQUEST && endpoint && frame->mailbox && payload->bytes) {
         handle_request(endpoint, frame, payload);
         return;
@@ -336,38 +307,18 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
         text_sanitize(payload->data);
         fall_back_to_tcp(peer, "it", payload->data);
     } else if (frame->tag == WIREUP_HELLO && validate_hello(payload)) {
-        const struct hello *theirs = (struct hello *)(void *)payload->data;
-        char reason[ERROR_BYTES] = "has no fabric: ";
-        text_append(reason, sizeof reason, "%s", peer->engine->links->nics.refusal);
-        peer->needs_fabric |= theirs->is_required;
-        if (peer->engine->links->nics.count)
-            handle_hello(peer, theirs);
-        else
-            refuse(peer, reason);
+        handle_hello(peer, (struct hello *)(void *)payload->data);
     } else {
         peer_lose_for_protocol(peer);
     }
     free(payload);
 }
 
-/* A process with no NIC sends no hello, and answers one with a refusal. */
+/* A process with no NIC sends no hello, and replies to one with a refusal. */
 void wireup_start(struct peer *peer)
 {
     struct hello own = own_hello(peer->engine);
     peer->needs_fabric = own.is_required;
     if (own.count)
         send_wireup(peer, (struct frame){.tag = WIREUP_HELLO}, &own, sizeof own);
-}
-
-tutti_status wireup_prepare(struct engine *engine)
-{
-    if (!is_required_here(engine))
-        return TUTTI_OK;
-    engine_lock(engine);
-    nics_open(engine);
-    engine_unlock(engine);
-    return engine->links->nics.count
-               ? TUTTI_OK
-               : fail(TUTTI_ERR_SETTING, "TUTTI_TRANSPORTS leaves out tcp, but no fabric is available: %s",
-                      engine->links->nics.refusal);
 }
