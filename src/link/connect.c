@@ -78,15 +78,6 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
         wireup_start(peer);
 }
 
-/* Knowing a key is not enough to be handed the arena: the sender must be in a bootstrap's table. If a table is still on
- * its way here, no refusal is sent, and so the sender connects again. */
-static void reject(struct conn *conn)
-{
-    if (!bootstraps_are_joined(conn->engine))
-        conn_send(conn, &(char){0}, REFUSAL_BYTES, NULL, 0, -1);
-    conn_close(conn);
-}
-
 /* The first message on a conn that either side has opened, or its end. */
 void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
 {
@@ -106,8 +97,12 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
     }
     if (!conn->local) /* before the connection is used, so that no call returns while a library loads */
         nics_open(engine);
+    /* A key is not enough to be handed the arena: the sender must be in a bootstrap's table. If a table is still on its
+     * way here, no refusal is sent, and so the sender connects again. */
     if (!(peer = peer_find(engine, conn->remote))) {
-        reject(conn);
+        if (!bootstraps_are_joined(engine))
+            conn_send(conn, &(char){0}, REFUSAL_BYTES, NULL, 0, -1);
+        conn_close(conn);
         return;
     }
     bool is_acceptable = peer->state == PEER_ALIVE && (!peer->link || conn->local == (peer->link == &shm_link));

@@ -60,6 +60,8 @@ static inline bool frame_precedes(uint32_t number, uint32_t other)
 
 enum { WHOLE_BYTES = 8 << 10 };
 
+enum push { PUSH_FULL, PUSH_COPIED, PUSH_BORROWED };
+
 /* A way to carry frames in order, each once. */
 struct link {
     const char *name;
@@ -68,11 +70,8 @@ struct link {
     /* Takes the frame with up to `bytes` of payload, setting frame->payload to how many, unless it has no room now for
      * as many as that field gives on entry, which is at most WHOLE_BYTES. A link that goes on using the payload returns
      * PUSH_BORROWED, and later calls transfer_complete(). With no `owner`, it must copy. */
-    enum push {
-        PUSH_FULL,
-        PUSH_COPIED,
-        PUSH_BORROWED
-    } (*push)(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner);
+    enum push (*push)(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
+                      struct transfer *owner);
 
     bool (*receive)(struct peer *peer); /* some of what has arrived; tells whether anything had */
     void (*disown)(struct peer *peer, const struct transfer *owner); /* ends every use of its buffer; may be NULL */

@@ -7,7 +7,6 @@
 #ifndef LINK_TRANSFER_H
 #define LINK_TRANSFER_H
 
-#include "base/wait.h"
 #include "link/peer.h"
 
 enum phase {

@@ -14,15 +14,10 @@ struct early {
     char copy[];
 };
 
-static size_t early_size(const struct frame *frame, bool is_in_place)
-{
-    return sizeof(struct early) + (is_in_place ? 0 : frame->payload);
-}
-
 static void early_destroy(struct early *early)
 {
     list_remove(&early->in_channel);
-    pool_free(early, early_size(&early->frame, early->is_in_place));
+    pool_free(early, sizeof *early + (early->is_in_place ? 0 : early->frame.payload));
 }
 
 static struct early *early_at(const struct list *node)
@@ -56,7 +51,7 @@ static char *early_payload(const struct peer *peer, struct early *early)
 static void store_early(struct peer *peer, const struct frame *frame)
 {
     bool is_in_place = frame->kind == FRAME_DATA && message_place(peer, frame);
-    struct early *early = pool_alloc(early_size(frame, is_in_place));
+    struct early *early = pool_alloc(sizeof *early + (is_in_place ? 0 : frame->payload));
     if (!early) {
         peer_lose_for_memory(peer);
         return;

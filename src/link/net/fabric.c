@@ -197,18 +197,12 @@ static void send_read_ack(struct endpoint *endpoint, uint64_t tag)
     fabric_flush(&endpoint->rail);
 }
 
-void endpoint_connect(struct endpoint *endpoint)
-{
-    endpoint->connected_at = engine_now(endpoint->nic->engine);
-    rail_connect(&endpoint->rail, endpoint->connection);
-}
-
 static void handle_header(struct endpoint *endpoint, struct operation *slot, const struct header *header)
 {
     struct rail *rail = &endpoint->rail;
     slot->endpoint = endpoint;
     if (rail->state == RAIL_DOWN)
-        endpoint_connect(endpoint);
+        rail_connect(rail, endpoint->connection);
     /* A peer that still sends uncounted probes receives nothing from us, so those are no sign of health. */
     if (header->is_counted || rail->state != RAIL_UP)
         rail->received += slot->bytes;

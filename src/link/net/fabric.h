@@ -28,7 +28,7 @@ struct endpoint {
     uint64_t nonce, far_nonce, far_tag;
     struct control_message *far_address;
     struct timer timer;
-    double delay, connected_at, failing_seconds;
+    double delay, failing_seconds;
     bool has_received, was_ever_up; /* a message has arrived: since the last reconnect; and before it */
 };
 
@@ -46,7 +46,6 @@ bool fabrics_poll(struct engine *engine);
 
 /* Accepts the messages of `connection` from the NIC in far_address. The first of them connects the rail. */
 bool endpoint_accept(struct endpoint *endpoint, uint64_t connection);
-void endpoint_connect(struct endpoint *endpoint);
 void endpoint_forget_connection(struct endpoint *endpoint);
 
 /* Closes the NIC, and has each of its endpoints reconnect, which opens it again. */

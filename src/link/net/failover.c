@@ -37,16 +37,11 @@ void rail_report_fault(struct rail *rail, const char *cause)
 
 static void report_recovery(struct rail *rail)
 {
-    if (!rail->is_faulty || rail->state != RAIL_UP || rail_is_silent(rail))
+    if (!rail->is_faulty || rail->state != RAIL_UP || rail->is_silent)
         return;
     rail->is_faulty = false;
     log_later(LOG_INFO, "the %s rail from %s to %s (host %s, pid %d) has rejoined", rail->transport->name,
               rail->interface, rail->far_end, rail->peer->info.host, rail->peer->info.pid);
-}
-
-bool rail_is_silent(const struct rail *rail)
-{
-    return rail->silent_checks >= SILENT_CHECKS;
 }
 
 static void probe(struct rail *rail)
@@ -75,6 +70,7 @@ static void update_health(struct rail *rail)
     struct rail_health health = rail->transport->health ? rail->transport->health(rail) : (struct rail_health){0};
     rail->latency = health.latency;
     rail->silent_checks = health.is_silent ? rail->silent_checks + 1 : 0;
+    rail->is_silent = rail->silent_checks >= SILENT_CHECKS;
 }
 
 void rail_connect(struct rail *rail, uint64_t connection)
@@ -82,6 +78,7 @@ void rail_connect(struct rail *rail, uint64_t connection)
     assert(rail->state == RAIL_DOWN && list_is_empty(&rail->queue) && list_is_empty(&rail->sending));
     rail->state = RAIL_CONNECTING;
     rail->connection = connection;
+    rail->connected_at = engine_now(rail->peer->engine);
     rail->drained = rail->drained_seen = rail->sent;
     rail_reset_rate(rail);
     rail->was_busy = rail->awaits_reply = false;
@@ -115,6 +112,7 @@ static void disconnect(struct rail *rail, bool discards)
     rail->peer->channel.rails_up -= rail->state == RAIL_UP;
     rail->state = RAIL_DOWN;
     rail->missed_probes = rail->silent_checks = 0;
+    rail->is_silent = false;
     rail->transport->disconnect(rail, discards);
     channel_reclaim(rail);
 }
@@ -194,12 +192,12 @@ static void check_health(struct rail *rail, bool has_probe_reply)
     rail->received_seen = rail->received;
     rail->drained_seen = rail->drained;
     rail->missed_probes = has_received ? 0 : rail->missed_probes + (has_probe_reply && rail->awaits_reply);
-    if (rail_is_silent(rail))
+    if (rail->is_silent)
         rail_report_fault(rail, "its packets get no answer");
     report_recovery(rail);
     bool is_connecting = rail->state == RAIL_CONNECTING && rail->transport->is_fabric;
     if (rail->missed_probes >= (is_connecting ? MAX_CHECKS : MAX_MISSED_PROBES) || rail->silent_checks >= MAX_CHECKS ||
-        (rail_is_silent(rail) && has_healthy_sibling(rail)))
+        (rail->is_silent && has_healthy_sibling(rail)))
         rail_break(rail, "its packets get no answer");
     else if (is_connecting && has_probe_reply && rail->missed_probes % MAX_MISSED_PROBES == 0 &&
              rail->drained == rail->sent)

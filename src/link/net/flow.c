@@ -107,7 +107,6 @@ static void adopt_conn(struct flow *flow, struct conn *conn, uint64_t connection
     flow->delay = 0;
     if (!tcp_attach(flow, conn_detach(conn), connection, flows_wanted(flow) > 1))
         flow_reconnect(&flow->rail);
-    flow->connected_at = engine_now(flow->rail.peer->engine);
     flow->carried_before = flow->rail.drained + flow->rail.received;
 }
 
@@ -141,7 +140,7 @@ static void connect_later(struct flow *flow)
 static void connect_again(struct flow *broken)
 {
     struct rail *rail = &broken->rail, *best = rails_choose(rail->peer, &(size_t){0});
-    double lasted = engine_now(rail->peer->engine) - broken->connected_at;
+    double lasted = engine_now(rail->peer->engine) - rail->connected_at;
     if (rail->drained + rail->received - broken->carried_before >= BUSY_ROUTE_BYTES || lasted >= stable_seconds ||
         (best && best->transport->is_fabric)) {
         broken->stall_delay = 0;
@@ -313,7 +312,7 @@ static void flow_reconnect(struct rail *rail)
     struct flow *broken = container_of(rail, struct flow, rail);
     struct peer *peer = rail->peer;
     list_for_each(struct flow, flow, &peer->flows, in_peer) {
-        if (flow->rail.state != RAIL_DOWN && !rail_is_silent(&flow->rail)) {
+        if (flow->rail.state != RAIL_DOWN && !flow->rail.is_silent) {
             if (peer_is_arbiter(peer))
                 connect_again(broken);
             return;

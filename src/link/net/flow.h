@@ -25,11 +25,10 @@ struct flow {
     struct conn *conn; /* its next connection, while that opens */
     struct timer timer;
     double delay, stall_delay; /* before the next attempt to connect; and before the first one after a stall */
-    double connected_at;
-    uint64_t carried_before;  /* bytes, at `connected_at` */
-    uint64_t moved_seen;      /* bytes, at the last rebalancing */
-    unsigned slow_rebalances; /* in a row */
-    uint64_t route_moved;     /* bytes, at the last check. A route's first flow keeps this and the next two. */
+    uint64_t carried_before;   /* bytes, at rail.connected_at */
+    uint64_t moved_seen;       /* bytes, at the last rebalancing */
+    unsigned slow_rebalances;  /* in a row */
+    uint64_t route_moved;      /* bytes, at the last check. A route's first flow keeps this and the next two. */
     unsigned busy_checks, rebalances;
 };
 

@@ -91,11 +91,13 @@ struct rail {
     bool was_busy;
 
     /* failover.c's. */
+    double connected_at;
     const char *suspected_cause;          /* of a break, which is reported only once the peer proves to be alive */
     unsigned failures;                    /* reported so far */
     bool is_faulty, awaits_reply;         /* a failure is reported, and has not healed; a probe is outstanding */
     uint64_t drained_seen, received_seen; /* at the last check */
     int missed_probes, silent_checks;     /* in a row */
+    bool is_silent;                       /* by transport.health, for SILENT_CHECKS in a row */
 };
 
 /* ---- rail.c: choosing among a peer's rails ---- */
@@ -132,9 +134,6 @@ void rail_break(struct rail *rail, const char *cause);
 
 /* Logs a warning, unless the rail is faulty already. */
 void rail_report_fault(struct rail *rail, const char *cause);
-
-/* Whether transport.health has called the rail silent several times in a row. */
-bool rail_is_silent(const struct rail *rail);
 
 /* Probes each rail that is up and has no probe outstanding. Returns whether there was such a rail. */
 bool rails_probe(struct peer *peer);

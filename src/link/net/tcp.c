@@ -102,13 +102,6 @@ static void parse(struct flow *flow, const char *data, size_t bytes)
     }
 }
 
-static const char *cause_of_end(const struct flow *flow, int error)
-{
-    if (flow->conn && flow->conn->open)
-        return NULL; /* the peer has switched to the connection that replaces this one */
-    return error == 0 || error == ECONNRESET ? "its connection was reset" : "its packets get no answer";
-}
-
 bool tcp_receive(struct rail *rail)
 {
     struct flow *flow = flow_of(rail);
@@ -129,7 +122,9 @@ bool tcp_receive(struct rail *rail)
     if (received < 0 && errno == EFAULT) {
         peer_lose(peer, PEER_UNREACHABLE, "the buffer for its message is not writable");
     } else if (received <= 0) {
-        rail_break(rail, cause_of_end(flow, received ? errno : 0));
+        const char *cause = !received || errno == ECONNRESET ? "its connection was reset" : "its packets get no answer";
+        bool is_replaced = flow->conn && flow->conn->open; /* the peer has switched to the flow's next connection */
+        rail_break(rail, is_replaced ? NULL : cause);
     } else {
         size_t placed = buffer ? min_size(left, (size_t)received) : 0;
         rail->received += (size_t)received;

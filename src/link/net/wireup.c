@@ -100,14 +100,14 @@ static void endpoint_reconnect(struct rail *rail)
     struct endpoint *endpoint = container_of(rail, struct endpoint, rail);
     if (endpoint->timer.due != 0 || !may_connect(endpoint))
         return;
-    double lasted = endpoint->connected_at ? engine_now(rail->peer->engine) - endpoint->connected_at : 0;
+    double lasted = rail->connected_at ? engine_now(rail->peer->engine) - rail->connected_at : 0;
     endpoint->was_ever_up |= endpoint->has_received;
     endpoint->failing_seconds =
         endpoint->has_received ? 0 : endpoint->failing_seconds + fmin(lasted, max_attempt_seconds);
     endpoint->delay = endpoint->has_received && lasted > stable_seconds ? 0 : endpoint->delay;
     bool has_failed = !endpoint->has_received || rail->suspected_cause || rail->is_faulty;
     endpoint->has_received = false;
-    endpoint->connected_at = 0;
+    rail->connected_at = 0;
     endpoint_forget_connection(endpoint);
     request_later(endpoint, has_failed);
 }
@@ -301,7 +301,7 @@ void wireup_receive(const struct frame *frame, struct control_message *payload)
     }
     if (frame->tag == WIREUP_READY && endpoint) {
         if (frame->token == endpoint->own_attempt && endpoint->connection && endpoint->rail.state == RAIL_DOWN)
-            endpoint_connect(endpoint);
+            rail_connect(&endpoint->rail, endpoint->connection);
     } else if (frame->tag == WIREUP_REFUSAL && payload->bytes) {
         payload->data[payload->bytes - 1] = '\0';
         text_sanitize(payload->data);

@@ -1,6 +1,5 @@
 /* process_vm_readv() saves a copy, but pins every page. Which costs more depends on the processor, the kernel and the
  * size, so both ways are timed as messages come, and the slower is tried again now and then. */
-#include "base/settings.h"
 #include "kernel/copy.h"
 #include "link/transfer.h"
 
@@ -64,14 +63,13 @@ bool cma_try_read(struct transfer *receive)
     return true;
 }
 
+/* The sender's copy counts for half of the receiver's, as its bounce buffers are warm, unless the cores are shared. */
 void cma_time_fifo(struct transfer *receive, const void *data, size_t bytes)
 {
-    double start = engine_now(receive->mailbox->engine);
+    struct engine *engine = receive->mailbox->engine;
+    double start = engine_now(engine);
     copy_bytes((char *)receive->buffer + receive->moved, data, bytes);
-    receive->stopwatch += engine_now(receive->mailbox->engine) - start;
-    double both_copies = load_relaxed(&receive->mailbox->engine->is_oversubscribed)
-                             ? 2
-                             : 1.5; /* the sender's is cheaper into bounce buffers that are warm */
+    receive->stopwatch += engine_now(engine) - start;
     if (receive->moved + bytes == receive->wanted)
-        note(receive, BY_FIFO, both_copies * receive->stopwatch);
+        note(receive, BY_FIFO, (load_relaxed(&engine->is_oversubscribed) ? 2 : 1.5) * receive->stopwatch);
 }
