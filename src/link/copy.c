@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { COPIES_A_POLL = 16 }; /* a packer may be slower than its link, which must still get to read acknowledgements */
+enum { COPIES_PER_POLL = 16 }; /* a packer may be slower than its link, which must still get to read acknowledgements */
 
 static void pack(struct transfer *send)
 {
@@ -46,7 +46,7 @@ static void copy_out(struct transfer *receive)
 bool link_finish_copies(struct engine *engine)
 {
     int done = 0;
-    for (; !list_is_empty(&engine->links->copies) && !engine->links->has_copier && done < COPIES_A_POLL; done++) {
+    for (; !list_is_empty(&engine->links->copies) && !engine->links->has_copier && done < COPIES_PER_POLL; done++) {
         struct transfer *transfer = container_of(engine->links->copies.next, struct transfer, in_copies);
         (transfer->phase < RECV_POSTED ? pack : copy_out)(transfer);
     }
@@ -55,13 +55,13 @@ bool link_finish_copies(struct engine *engine)
 
 /* A FIFO's two copies run side by side, so one copy wins only if this process has a long message of its own to send.
  * The choice waits for a poll, by when the caller has started its sends too. */
-bool link_fetch(struct engine *engine)
+bool link_poll_cma(struct engine *engine)
 {
     struct links *links = engine->links;
-    if (list_is_empty(&links->fetchable) || links->has_copier)
+    if (list_is_empty(&links->cma_receives) || links->has_copier)
         return false;
-    struct transfer *receive = container_of(links->fetchable.next, struct transfer, in_peer);
-    if (!links->fetchable_sends || cma_try_read(receive)) {
+    struct transfer *receive = container_of(links->cma_receives.next, struct transfer, in_peer);
+    if (!links->cma_sends || cma_try_read(receive)) {
         receive->mailbox->moves++;
         queue_cts(receive);
     }

@@ -58,7 +58,7 @@ static inline bool frame_precedes(uint32_t number, uint32_t other)
     return (int32_t)(number - other) < 0;
 }
 
-enum { WHOLE_BYTES = 8 << 10 };
+enum { SHORT_PAYLOAD_BYTES = 8 << 10 };
 
 enum push { PUSH_FULL, PUSH_COPIED, PUSH_BORROWED };
 
@@ -74,7 +74,7 @@ struct link {
                       struct transfer *owner);
 
     bool (*receive)(struct peer *peer); /* some of what has arrived; tells whether anything had */
-    void (*disown)(struct peer *peer, const struct transfer *owner); /* ends every use of its buffer; may be NULL */
+    void (*detach)(struct peer *peer, const struct transfer *owner); /* ends every use of its buffer; may be NULL */
     void (*close)(struct peer *peer);
 };
 
@@ -100,10 +100,10 @@ bool protocol_progress(struct peer *peer);
 bool message_begin(struct peer *peer, const struct frame *frame);
 
 /* Where the next `bytes` of payload may be written directly, or NULL. */
-void *message_room(const struct peer *peer, size_t bytes);
+void *message_buffer(const struct peer *peer, size_t bytes);
 
 /* Where a frame's payload belongs, if that is the buffer of a receive that is matched; even before the frame's turn. */
-void *message_place(const struct peer *peer, const struct frame *frame);
+void *message_destination(const struct peer *peer, const struct frame *frame);
 
 /* Takes the next `bytes` of payload; `data` is NULL if they were written directly. */
 void message_fill(struct peer *peer, const void *data, size_t bytes);

@@ -96,7 +96,7 @@ void peer_drain(struct peer *peer)
 bool link_poll(struct engine *engine)
 {
     struct links *links = engine->links;
-    bool moved = link_fetch(engine);
+    bool moved = link_poll_cma(engine);
     moved |= unlikely(!list_is_empty(&links->copies)) && link_finish_copies(engine);
     list_for_each(struct peer, peer, &links->backlogged, protocol.in_backlogged)
         moved |= protocol_progress(peer);
@@ -151,7 +151,7 @@ tutti_status links_open(struct engine *engine, link_listener *listener)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
     *links =
         (struct links){.listener = listener, .connect = connect_now, .check = rails_check, .on_wireup = wireup_receive};
-    LISTS_INIT(&links->peers, &links->backlogged, &links->copies, &links->fetchable, &links->open_fifos,
+    LISTS_INIT(&links->peers, &links->backlogged, &links->copies, &links->cma_receives, &links->open_fifos,
                &links->unopened_fifos, &links->flows.polled, &links->watched_peers);
     conns_serve(engine, CONN_LINK, connect_on_handshake);
     conns_serve(engine, CONN_FLOW, flow_on_request);

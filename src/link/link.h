@@ -59,10 +59,10 @@ struct transfer {
     size_t staging_from, staged,
         copied;               /* offsets in the message: of staging[0], of its end, and of what has left it */
     struct cma_source origin; /* of a receive that may read its payload from the sender's memory */
-    double stopwatch;         /* the seconds that a receive has spent copying, if it has one */
+    double fifo_seconds;      /* the seconds that a receive has spent copying, if it has one */
     uint32_t token;
     uint8_t phase;
-    bool eager, is_unexpected, is_fetchable, has_stopwatch;
+    bool eager, is_unexpected, offers_cma, is_timed;
 };
 
 enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 };

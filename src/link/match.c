@@ -53,7 +53,7 @@ static bool match(struct transfer *receive, struct peer *peer, const struct fram
         !staging_alloc(receive, min_size(receive->wanted, receive->bytes)))
         return false;
     if (!receive->eager && envelope->payload)
-        move_to(receive, &peer->engine->links->fetchable, RECV_FETCHABLE);
+        move_to(receive, &peer->engine->links->cma_receives, RECV_AWAITING_CMA);
     else if (!receive->eager)
         queue_cts(receive);
     return receive->eager || envelope->payload;
@@ -91,9 +91,9 @@ static bool handle_envelope(struct peer *peer, const struct frame *envelope)
 {
     struct protocol *protocol = &peer->protocol;
     bool eager = envelope->kind == FRAME_EAGER;
-    bool brings_origin = !eager && peer->arena && envelope->payload == sizeof(struct cma_source);
+    bool has_cma_source = !eager && peer->arena && envelope->payload == sizeof(struct cma_source);
     if (envelope->source < 0 || envelope->tag == TUTTI_ANY_TAG ||
-        (envelope->payload > (eager ? envelope->bytes : 0) && !brings_origin) ||
+        (envelope->payload > (eager ? envelope->bytes : 0) && !has_cma_source) ||
         (eager && (envelope->bytes > peer->link->eager_bytes ||
                    (protocol->lent += envelope->bytes + ENVELOPE_COST) > peer->link->credit_bytes)))
         return false;
@@ -121,7 +121,7 @@ static bool handle_cts(struct peer *peer, const struct frame *cts)
     struct transfer *send = find_token(&peer->protocol.awaiting_cts, cts->token);
     if (!send)
         return true;
-    if (cts->bytes > send->bytes || cts->signature > (send->is_fetchable ? cts->bytes : 0))
+    if (cts->bytes > send->bytes || cts->signature > (send->offers_cma ? cts->bytes : 0))
         return false;
     send->wanted = cts->bytes;
     send->moved = cts->signature;
@@ -149,7 +149,7 @@ bool message_begin(struct peer *peer, const struct frame *frame)
     }
 }
 
-void *message_room(const struct peer *peer, size_t bytes)
+void *message_buffer(const struct peer *peer, size_t bytes)
 {
     const struct transfer *receive = peer->protocol.filling;
     if (!receive || receive->moved + bytes > receive->bytes)
@@ -158,7 +158,7 @@ void *message_room(const struct peer *peer, size_t bytes)
                            : (char *)receive->buffer + receive->moved;
 }
 
-void *message_place(const struct peer *peer, const struct frame *frame)
+void *message_destination(const struct peer *peer, const struct frame *frame)
 {
     const struct transfer *receive = find_token(&peer->protocol.incoming, frame->token);
     size_t offset = frame->kind == FRAME_DATA ? frame->bytes : 0;
@@ -178,7 +178,7 @@ static void fill(struct transfer *receive, const void *data, size_t bytes)
                 memcpy(receive->staging + (receive->moved - receive->staging_from), data, fitting);
             receive->staged += fitting;
             queue_copy(receive);
-        } else if (data && unlikely(receive->has_stopwatch)) {
+        } else if (data && unlikely(receive->is_timed)) {
             cma_time_fifo(receive, data, fitting);
         } else if (data && unlikely(outgrows_cache(receive->mailbox->engine, receive->wanted))) {
             kernels->copy_streaming((char *)receive->buffer + receive->moved, data, fitting);
@@ -218,7 +218,7 @@ bool fifo_receive(struct peer *peer)
 }
 
 /* A short message from this very process waits for nobody, so both its ends are complete once it is matched. */
-static void finish_own(struct peer *self, const struct transfer *receive)
+static void finish_self_message(struct peer *self, const struct transfer *receive)
 {
     while (load_relaxed(&receive->status) == TUTTI_PENDING && (fifo_receive(self) || protocol_progress(self)))
         continue;
@@ -259,7 +259,7 @@ static void match_unexpected(struct transfer *receive, struct transfer *unexpect
     if (!list_is_empty(&peer->protocol.in_backlogged))
         protocol_progress(peer);
     if (unlikely(peer->is_self) && envelope.bytes <= peer->link->eager_bytes)
-        finish_own(peer, receive);
+        finish_self_message(peer, receive);
 }
 
 void link_recv(struct mailbox *mailbox, struct transfer *receive)

@@ -51,8 +51,8 @@ struct links {
     size_t mailbox_count, first_free_mailbox;
 
     /* copy.c's. */
-    struct list copies, fetchable;
-    size_t fetchable_sends;
+    struct list copies, cma_receives;
+    size_t cma_sends;
     struct transfer *copying; /* by a thread that has let go of the lock; NULL again if it has failed meanwhile */
     atomic_bool is_copying;   /* that thread is still at its buffer */
     bool has_copier;          /* that thread has yet to take the lock back */
@@ -62,7 +62,7 @@ struct links {
     uint32_t fifos_opened_seen;
     size_t local_peer_count;
     struct cma_record {
-        double seconds_a_byte[2];
+        double seconds_per_byte[2];
         unsigned messages;
     } cma_records[64]; /* for each power of two of bytes */
 

@@ -6,7 +6,7 @@ static bool has_credit(const struct peer *peer, size_t bytes)
     return peer->protocol.spent + bytes + ENVELOPE_COST <= peer->link->credit_bytes;
 }
 
-static void credit_returned(struct protocol *protocol)
+static void mark_credit_returned(struct protocol *protocol)
 {
     assert(protocol->owed <= protocol->lent);
     protocol->lent -= protocol->owed;
@@ -37,7 +37,7 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
 
 /* A second copy costs little while the buffers stay in a core's cache, which takes a core of one's own, or if they miss
  * every cache. */
-static bool is_worth_fetching(const struct peer *peer, const struct transfer *send)
+static bool is_worth_cma(const struct peer *peer, const struct transfer *send)
 {
     size_t least = load_relaxed(&peer->engine->is_oversubscribed) ? peer->link->eager_bytes
                                                                   : peer->engine->machine.core_cache_bytes / 2;
@@ -45,16 +45,16 @@ static bool is_worth_fetching(const struct peer *peer, const struct transfer *se
 }
 
 /* It needs two lines, so it may not fit before the end of a FIFO, however long it waits. */
-static bool push_origin(struct peer *peer, struct frame rts, struct transfer *send)
+static bool push_cma_rts(struct peer *peer, struct frame rts, struct transfer *send)
 {
     struct cma_source origin = {send->buffer, &peer->engine->self->process};
     rts.payload = sizeof origin;
     if (peer->link->push(peer, &rts, &origin, sizeof origin, NULL) == PUSH_FULL)
         return false;
-    credit_returned(&peer->protocol);
+    mark_credit_returned(&peer->protocol);
     send->mailbox->moves++;
-    send->is_fetchable = true;
-    peer->engine->links->fetchable_sends++;
+    send->offers_cma = true;
+    peer->engine->links->cma_sends++;
     move_to(send, &peer->protocol.awaiting_cts, SEND_AWAITING_CTS);
     return true;
 }
@@ -73,7 +73,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
         send->eager = !send->is_synchronous && send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
         send->wanted = send->eager ? send->bytes : 0;
         frame.kind = send->eager ? FRAME_EAGER : FRAME_RTS;
-        if (!send->eager && is_worth_fetching(peer, send) && push_origin(peer, frame, send))
+        if (!send->eager && is_worth_cma(peer, send) && push_cma_rts(peer, frame, send))
             return true;
     }
     size_t left = send->wanted - send->moved;
@@ -82,7 +82,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
                          : peer->link->push(peer, &frame, left ? (char *)send->buffer + send->moved : NULL, left, send);
     if (push == PUSH_FULL)
         return false;
-    credit_returned(&peer->protocol);
+    mark_credit_returned(&peer->protocol);
     send->phase = SEND_MOVING;
     send->moved += frame.payload;
     send->mailbox->moves++;
@@ -107,7 +107,7 @@ bool protocol_progress(struct peer *peer)
             struct frame credit = {.kind = FRAME_CREDIT, .credit = (uint32_t)protocol->owed};
             if (peer->link->push(peer, &credit, NULL, 0, NULL) == PUSH_FULL)
                 break;
-            credit_returned(protocol);
+            mark_credit_returned(protocol);
         }
         if (list_is_empty(&protocol->outgoing)) {
             list_remove(&protocol->in_backlogged);
@@ -150,7 +150,7 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
 bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes)
 {
     struct peer *peer = to.peer;
-    if (bytes > WHOLE_BYTES || from->status != TUTTI_OK || !peer->link || peer->state != PEER_ALIVE ||
+    if (bytes > SHORT_PAYLOAD_BYTES || from->status != TUTTI_OK || !peer->link || peer->state != PEER_ALIVE ||
         !list_is_empty(&peer->protocol.in_backlogged) || !has_credit(peer, bytes))
         return false;
     struct frame frame = {.payload = (uint32_t)bytes,

@@ -30,7 +30,7 @@ void transfer_complete(struct transfer *transfer, tutti_status status)
         pool_free(transfer->staging - sizeof *transfer, sizeof *transfer + transfer->staging_bytes);
     }
     engine->links->pending--;
-    engine->links->fetchable_sends -= transfer->is_fetchable;
+    engine->links->cma_sends -= transfer->offers_cma;
     transfer->mailbox->moves++;
     store_release(&transfer->status, status); /* pairs with the owner's load, after which the transfer may be gone */
     engine_wake(engine);
@@ -72,10 +72,10 @@ void mailbox_fail(struct mailbox *mailbox, tutti_status status)
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         while (!list_is_empty(lists[i])) {
             struct transfer *transfer = container_of(lists[i]->next, struct transfer, in_mailbox);
-            bool is_lent =
+            bool is_in_link =
                 transfer->phase == SEND_MOVING || transfer->phase == SEND_BORROWED || transfer->phase == RECV_MOVING;
-            if (is_lent && transfer->remote.peer->link->disown)
-                transfer->remote.peer->link->disown(transfer->remote.peer, transfer);
+            if (is_in_link && transfer->remote.peer->link->detach)
+                transfer->remote.peer->link->detach(transfer->remote.peer, transfer);
             transfer_complete(transfer, status);
         }
     }

@@ -16,7 +16,7 @@ enum phase {
     SEND_BORROWED,     /* the link has it all, and still uses the buffer */
     RECV_POSTED,
     RECV_UNEXPECTED_RTS,   /* a stand-in for an offer */
-    RECV_FETCHABLE,        /* in `fetchable` */
+    RECV_AWAITING_CMA,     /* in `fetchable` */
     RECV_SENDING_CTS,      /* in `outgoing` */
     RECV_MOVING,           /* in `incoming` */
     RECV_UNEXPECTED_WHOLE, /* a stand-in that has all of its payload */
@@ -61,7 +61,7 @@ static inline void transfer_begin(struct transfer *transfer, struct mailbox *mai
     transfer->phase = phase;
     transfer->moved = transfer->staged = transfer->copied = 0;
     transfer->staging = NULL;
-    transfer->is_unexpected = transfer->eager = transfer->is_fetchable = transfer->has_stopwatch = false;
+    transfer->is_unexpected = transfer->eager = transfer->offers_cma = transfer->is_timed = false;
     store_relaxed(&transfer->status, TUTTI_PENDING);
     list_init(&transfer->in_peer);
     list_append(list, &transfer->in_mailbox);
@@ -91,7 +91,7 @@ bool copy_end(struct engine *engine);
 /* ---- copy.c ---- */
 
 /* Goes on with one receive that may read the sender's memory, and tells whether there was one. */
-bool link_fetch(struct engine *engine);
+bool link_poll_cma(struct engine *engine);
 
 /* ---- shm/cma.c: a long message on one host, read from the sender's memory where that is quicker than the FIFO ---- */
 

@@ -45,12 +45,12 @@ static struct early *find_early(struct channel *channel, uint32_t number)
 /* NULL if the payload was in place, and its receive has failed. */
 static char *early_payload(const struct peer *peer, struct early *early)
 {
-    return early->is_in_place ? message_place(peer, &early->frame) : early->copy;
+    return early->is_in_place ? message_destination(peer, &early->frame) : early->copy;
 }
 
 static void store_early(struct peer *peer, const struct frame *frame)
 {
-    bool is_in_place = frame->kind == FRAME_DATA && message_place(peer, frame);
+    bool is_in_place = frame->kind == FRAME_DATA && message_destination(peer, frame);
     struct early *early = pool_alloc(sizeof *early + (is_in_place ? 0 : frame->payload));
     if (!early) {
         peer_lose_for_memory(peer);
@@ -179,8 +179,8 @@ void *channel_buffer(struct peer *peer, const struct frame *frame, size_t offset
     if (early ? early->filled != offset : channel->filled != offset || channel->control)
         return NULL;
     if (!early && !is_for_nic)
-        return message_room(peer, frame->payload - offset);
-    char *start = early ? early_payload(peer, early) : message_place(peer, frame);
+        return message_buffer(peer, frame->payload - offset);
+    char *start = early ? early_payload(peer, early) : message_destination(peer, frame);
     return start ? start + offset : NULL;
 }
 

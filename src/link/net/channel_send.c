@@ -194,7 +194,7 @@ void channel_replay(struct peer *peer)
 }
 
 /* Frames of `owner` that are unacknowledged continue from private copies. */
-void channel_disown(struct peer *peer, const struct transfer *owner)
+void channel_detach(struct peer *peer, const struct transfer *owner)
 {
     bool lacks_memory = false;
     list_for_each(struct fragment, fragment, &peer->channel.fragments, in_channel) {

@@ -23,7 +23,7 @@ struct header {
     struct frame frame;
 };
 
-_Static_assert(sizeof(struct header) + WHOLE_BYTES <= NIC_SLOT_BYTES, "a slot has room for its header");
+_Static_assert(sizeof(struct header) + SHORT_PAYLOAD_BYTES <= NIC_SLOT_BYTES, "a slot has room for its header");
 
 static struct endpoint *endpoint_of(struct rail *rail)
 {
@@ -37,7 +37,7 @@ static bool may_borrow(const struct nic *nic)
 
 static bool fits_slot(const struct frame *frame)
 {
-    return frame->payload <= WHOLE_BYTES;
+    return frame->payload <= SHORT_PAYLOAD_BYTES;
 }
 
 static uint64_t payload_tag(const struct header *header)

@@ -9,7 +9,8 @@
 enum {
     NIC_TAG_BITS = 48, /* some fabrics have no more */
     NIC_KIND_BYTES = 63,
-    NIC_SLOT_BYTES = WHOLE_BYTES + 128, /* a slot is a reusable, registered buffer for a header and a short payload */
+    NIC_SLOT_BYTES =
+        SHORT_PAYLOAD_BYTES + 128, /* a slot is a reusable, registered buffer for a header and a short payload */
     ENDPOINT_BUCKETS = 1024,
 };
 

@@ -6,7 +6,7 @@
 #include <errno.h>
 #include <sys/uio.h>
 
-enum way { BY_FETCH, BY_FIFO };
+enum way { BY_CMA, BY_FIFO };
 enum { FIRST_TRIALS = 8, TRIAL_EVERY = 64 };
 
 static struct cma_record *record_of(const struct transfer *receive)
@@ -21,15 +21,15 @@ static enum way choose(struct engine *engine, struct cma_record *record)
     double tolerance = load_relaxed(&engine->is_oversubscribed) ? 1 : 1.2;
     unsigned number = record->messages++;
     if (number < FIRST_TRIALS)
-        return number % 2 ? BY_FIFO : BY_FETCH;
-    bool prefers_fetch = record->seconds_a_byte[BY_FETCH] < tolerance * record->seconds_a_byte[BY_FIFO];
-    return prefers_fetch == (number % TRIAL_EVERY != 0) ? BY_FETCH : BY_FIFO;
+        return number % 2 ? BY_FIFO : BY_CMA;
+    bool prefers_cma = record->seconds_per_byte[BY_CMA] < tolerance * record->seconds_per_byte[BY_FIFO];
+    return prefers_cma == (number % TRIAL_EVERY != 0) ? BY_CMA : BY_FIFO;
 }
 
 /* A page fault or an interruption only ever adds time, so a figure falls at once and rises slowly. */
-static void note(const struct transfer *receive, enum way way, double seconds)
+static void record_time(const struct transfer *receive, enum way way, double seconds)
 {
-    double *known = &record_of(receive)->seconds_a_byte[way], seen = seconds / (double)receive->wanted;
+    double *known = &record_of(receive)->seconds_per_byte[way], seen = seconds / (double)receive->wanted;
     *known = *known > 0 && seen > 1.05 * *known ? 1.05 * *known : seen;
 }
 
@@ -41,8 +41,8 @@ bool cma_try_read(struct transfer *receive)
     if (!pid || !peer->engine->settings.single_copy || receive->packer || !receive->wanted)
         return true;
     if (choose(peer->engine, record_of(receive)) == BY_FIFO) {
-        receive->stopwatch = 0;
-        receive->has_stopwatch = true;
+        receive->fifo_seconds = 0;
+        receive->is_timed = true;
         return true;
     }
     uint64_t process = 0;
@@ -58,7 +58,7 @@ bool cma_try_read(struct transfer *receive)
         log_later(LOG_INFO, "pid %d cannot be read, so its messages are copied twice: %s", pid, strerror(error));
         peer->readable_pid = 0;
     } else if ((receive->moved = (size_t)read - sizeof process) == receive->wanted - 1) {
-        note(receive, BY_FETCH, engine_now(peer->engine) - start);
+        record_time(receive, BY_CMA, engine_now(peer->engine) - start);
     }
     return true;
 }
@@ -69,7 +69,7 @@ void cma_time_fifo(struct transfer *receive, const void *data, size_t bytes)
     struct engine *engine = receive->mailbox->engine;
     double start = engine_now(engine);
     copy_bytes((char *)receive->buffer + receive->moved, data, bytes);
-    receive->stopwatch += engine_now(engine) - start;
+    receive->fifo_seconds += engine_now(engine) - start;
     if (receive->moved + bytes == receive->wanted)
-        note(receive, BY_FIFO, (load_relaxed(&engine->is_oversubscribed) ? 2 : 1.5) * receive->stopwatch);
+        record_time(receive, BY_FIFO, (load_relaxed(&engine->is_oversubscribed) ? 2 : 1.5) * receive->fifo_seconds);
 }

@@ -39,25 +39,25 @@ static _Atomic uint64_t *stamp_at(const struct fifo_end *end)
 
 /* A process numbers the bounce buffers behind its own ring first, so the other's number for a bounce buffer differs in
  * one bit. */
-static const struct fifo_end *home_of(const struct peer *peer, unsigned bounce)
+static const struct fifo_end *ring_of(const struct peer *peer, unsigned bounce)
 {
     return bounce < FIFO_BOUNCES ? &peer->fifos.out : &peer->fifos.in;
 }
 
 static size_t bounce_bytes(const struct peer *peer, unsigned bounce)
 {
-    return home_of(peer, bounce)->bytes / FIFO_BOUNCES;
+    return ring_of(peer, bounce)->bytes / FIFO_BOUNCES;
 }
 
 static char *bounce_at(const struct peer *peer, unsigned bounce)
 {
-    const struct fifo_end *home = home_of(peer, bounce);
-    return home->ring + home->bytes + bounce % FIFO_BOUNCES * bounce_bytes(peer, bounce);
+    const struct fifo_end *end = ring_of(peer, bounce);
+    return end->ring + end->bytes + bounce % FIFO_BOUNCES * bounce_bytes(peer, bounce);
 }
 
 static bool open_fifo(struct peer *peer)
 {
-    struct fifo_control *post = peer->fifos.peer_control;
+    struct fifo_control *control = peer->fifos.peer_control;
     size_t bytes = LONGEST_FIFO;
     while (bytes > SHORTEST_FIFO && bytes * peer->engine->links->local_peer_count > BUDGET_BYTES)
         bytes /= 2;
@@ -66,12 +66,12 @@ static bool open_fifo(struct peer *peer)
         peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
         return false;
     }
-    peer->fifos.out = (struct fifo_end){ring, &post->consumed, .salt = random_word() | 1, .bytes = bytes};
-    for (uint8_t bounce = 0; bounce < FIFO_BOUNCES && bytes / FIFO_BOUNCES >= WHOLE_BYTES; bounce++)
+    peer->fifos.out = (struct fifo_end){ring, &control->consumed, .salt = random_word() | 1, .bytes = bytes};
+    for (uint8_t bounce = 0; bounce < FIFO_BOUNCES && bytes / FIFO_BOUNCES >= SHORT_PAYLOAD_BYTES; bounce++)
         peer->fifos.bounces[peer->fifos.bounce_count++] = bounce;
-    post->bytes = (uint32_t)bytes;
-    post->salt = peer->fifos.out.salt;
-    store_release(&post->offset, arena_offset(peer->engine->arena, ring)); /* pairs with find_fifo() */
+    control->bytes = (uint32_t)bytes;
+    control->salt = peer->fifos.out.salt;
+    store_release(&control->offset, arena_offset(peer->engine->arena, ring)); /* pairs with find_fifo() */
     atomic_fetch_add(&peer->arena->fifos_opened, 1);
     return true;
 }
@@ -114,15 +114,15 @@ enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload,
 
 static bool find_fifo(struct peer *peer)
 {
-    struct fifo_control *post = peer->fifos.own_control;
-    uint32_t offset = post && peer->fifos.peer_control ? load_acquire(&post->offset) : 0;
+    struct fifo_control *control = peer->fifos.own_control;
+    uint32_t offset = control && peer->fifos.peer_control ? load_acquire(&control->offset) : 0;
     if (!offset)
         return false;
-    size_t bytes = post->bytes;
+    size_t bytes = control->bytes;
     char *ring = arena_at(peer->arena, offset, 2 * bytes);
     if (!ring || bytes < SHORTEST_FIFO || (bytes & (bytes - 1)) != 0)
         return false;
-    peer->fifos.in = (struct fifo_end){ring, &post->consumed, .salt = post->salt, .bytes = bytes};
+    peer->fifos.in = (struct fifo_end){ring, &control->consumed, .salt = control->salt, .bytes = bytes};
     list_move(&peer->engine->links->open_fifos, &peer->fifos.in_list);
     return true;
 }
@@ -139,7 +139,7 @@ SHORT_PATH const void *fifo_peek(struct peer *peer, struct frame *frame)
         return line + payload_offset(frame->payload);
     unsigned bounce = frame->bounce - 1U;
     if (bounce < 2 * FIFO_BOUNCES && peer->fifos.bounce_count < (peer->fifos.out.ring ? 2 : 1) * FIFO_BOUNCES &&
-        bounce_bytes(peer, bounce) >= max_size(frame->payload, WHOLE_BYTES))
+        bounce_bytes(peer, bounce) >= max_size(frame->payload, SHORT_PAYLOAD_BYTES))
         return bounce_at(peer, bounce);
     peer_lose_for_protocol(peer);
     return NULL;
@@ -176,9 +176,9 @@ uint64_t fifos_control_offset(struct peer *peer)
     return peer->fifos.own_control ? arena_offset(peer->engine->arena, peer->fifos.own_control) : 0;
 }
 
-bool fifos_attach(struct peer *peer, uint64_t post)
+bool fifos_attach(struct peer *peer, uint64_t control)
 {
-    if (!peer->fifos.peer_control && (peer->fifos.peer_control = arena_at(peer->arena, post, LINE_PAIR))) {
+    if (!peer->fifos.peer_control && (peer->fifos.peer_control = arena_at(peer->arena, control, LINE_PAIR))) {
         peer->engine->links->local_peer_count++;
         list_append(&peer->engine->links->unopened_fifos, &peer->fifos.in_list);
         find_fifo(peer);

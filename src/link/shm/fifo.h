@@ -29,7 +29,7 @@ void fifos_destroy(struct peer *peer);
 uint64_t fifos_control_offset(struct peer *peer);
 
 /* Takes the same from the peer, whose arena is mapped. Tells whether it makes sense. */
-bool fifos_attach(struct peer *peer, uint64_t post);
+bool fifos_attach(struct peer *peer, uint64_t control);
 
 /* Copies the header of the next frame and returns its payload, or NULL if none has come. It stays until it is passed.
  */
