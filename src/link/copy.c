@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { COPIES_PER_POLL = 16 }; /* a packer may be slower than its link, which must still get to read acknowledgements */
+enum { COPIES_PER_POLL = 16 }; /* so that the links still get polled while a slow packer has work */
 
 static void pack(struct transfer *send)
 {
@@ -53,8 +53,8 @@ bool link_finish_copies(struct engine *engine)
     return done;
 }
 
-/* A FIFO's two copies run side by side, so one copy wins only if this process has a long message of its own to send.
- * The choice waits for a poll, by when the caller has started its sends too. */
+/* A FIFO's two copies run in parallel, so CMA's one copy wins only if this process is also sending a long message. The
+ * choice is made in a poll, since by then the caller has started its sends too. */
 bool link_poll_cma(struct engine *engine)
 {
     struct links *links = engine->links;

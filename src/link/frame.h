@@ -5,22 +5,22 @@
 #include "link/link.h"
 
 enum frame_kind {
-    FRAME_EAGER,  /* an envelope, and the start of a payload that follows unasked */
-    FRAME_RTS,    /* an envelope, whose payload waits to be accepted; in a FIFO, it may bring a struct origin */
-    FRAME_CTS,    /* of the offer `token`: send it from the offset `signature` up to `bytes` */
+    FRAME_EAGER,  /* an envelope, and the start of a payload that needs no CTS */
+    FRAME_RTS,    /* an envelope whose payload waits for a CTS; in a FIFO, it may bring a struct cma_source */
+    FRAME_CTS,    /* replies to the RTS `token`: send from the offset `signature` up to `bytes` */
     FRAME_DATA,   /* more of the payload of `token`, from the offset `bytes` */
     FRAME_CREDIT, /* nothing but its `credit` */
 
     /* These travel on a peer's channel even where there is a FIFO. */
     FRAME_CONTROL, /* `tag` is its kind, and `signature` the sender's mailbox */
-    FRAME_WIREUP,  /* about fabric rails; see pairing.c */
+    FRAME_WIREUP,  /* about fabric rails; see net/wireup.c */
     FRAME_GOODBYE, /* the process has no communicator left, and is going */
 
     /* These have no number, and are never sent again. */
     FRAME_ACK,         /* nothing but its `received_frames` */
-    FRAME_PROBE,       /* asks for an answer on the same rail */
+    FRAME_PROBE,       /* asks for a reply on the same rail */
     FRAME_PROBE_REPLY, /* shows that the peer is reading; `token` is the probe's */
-    FRAME_RAIL_DOWN,   /* the connection `signature` is given up; `tag` says whether the network is to blame */
+    FRAME_RAIL_DOWN,   /* the connection `signature` is closed; `tag` says whether the network is to blame */
     FRAME_KINDS
 };
 
@@ -29,14 +29,14 @@ struct frame {
         uint64_t position; /* in a FIFO */
         struct {
             uint32_t number;          /* in a channel */
-            uint32_t received_frames; /* how many the sender has had from the receiver */
+            uint32_t received_frames; /* a cumulative acknowledgement */
         };
     };
     uint32_t payload; /* bytes that follow */
     uint16_t kind;
     union {
         uint16_t wants_ack; /* in a channel */
-        uint16_t bounce;    /* in a FIFO: the one that holds the payload, from 1, or 0 */
+        uint16_t bounce;    /* in a FIFO: the bounce buffer that holds the payload, from 1; or 0 */
     };
     uint32_t token; /* the sender's number for the message */
     int32_t tag;
@@ -44,7 +44,7 @@ struct frame {
     uint64_t bytes;
     uint64_t signature;
     int32_t source;
-    uint32_t credit; /* for eager payload that has been used up */
+    uint32_t credit; /* returned for eager messages that have been received */
 };
 
 static inline size_t frame_bytes(const struct frame *frame)
@@ -58,7 +58,7 @@ static inline bool frame_precedes(uint32_t number, uint32_t other)
     return (int32_t)(number - other) < 0;
 }
 
-enum { SHORT_PAYLOAD_BYTES = 8 << 10 };
+enum { SHORT_PAYLOAD_BYTES = 8 << 10 }; /* the most that a link can be asked to send in one piece */
 
 enum push { PUSH_FULL, PUSH_COPIED, PUSH_BORROWED };
 
@@ -67,23 +67,23 @@ struct link {
     const char *name;
     size_t eager_bytes, credit_bytes;
 
-    /* Takes the frame with up to `bytes` of payload, setting frame->payload to how many, unless it has no room now for
-     * as many as that field gives on entry, which is at most WHOLE_BYTES. A link that goes on using the payload returns
-     * PUSH_BORROWED, and later calls transfer_complete(). With no `owner`, it must copy. */
+    /* Sends the frame with up to `bytes` of payload, and sets frame->payload to how many. On entry, that field is the
+     * least that it may send. PUSH_BORROWED means that the link still uses the payload, and will complete `owner`. With
+     * no `owner`, it must copy. */
     enum push (*push)(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
                       struct transfer *owner);
 
-    bool (*receive)(struct peer *peer); /* some of what has arrived; tells whether anything had */
-    void (*detach)(struct peer *peer, const struct transfer *owner); /* ends every use of its buffer; may be NULL */
+    bool (*receive)(struct peer *peer); /* without waiting; returns whether anything had arrived */
+    void (*detach)(struct peer *peer, const struct transfer *owner); /* stops using its buffer; may be NULL */
     void (*close)(struct peer *peer);
 };
 
 /* The protocol's state toward one peer. */
 struct protocol {
     struct list outgoing;      /* transfers with a frame to send, in order */
-    struct list awaiting_cts;  /* sends that wait to be accepted */
+    struct list awaiting_cts;  /* sends whose RTS has gone */
     struct list incoming;      /* receives that wait for payload */
-    struct transfer *filling;  /* takes the payload that is arriving; NULL to drop it */
+    struct transfer *filling;  /* gets the payload that is arriving; NULL to drop it */
     struct list in_backlogged; /* while there is something to send */
     size_t spent;              /* credit that the peer has yet to return */
     size_t owed;               /* credit that we have yet to return */
@@ -93,22 +93,22 @@ struct protocol {
 
 /* ---- send.c and match.c ---- */
 
-/* Sends what waits, and tells whether anything went. */
+/* Sends the peer's `outgoing` frames and credit, and returns whether any frame went. */
 bool protocol_progress(struct peer *peer);
 
-/* Takes a frame's header, unless it breaks the protocol. Its payload must follow before the next. */
+/* Handles a frame's header; false if it breaks the protocol. Its payload must follow before the next header. */
 bool message_begin(struct peer *peer, const struct frame *frame);
 
 /* Where the next `bytes` of payload may be written directly, or NULL. */
 void *message_buffer(const struct peer *peer, size_t bytes);
 
-/* Where a frame's payload belongs, if that is the buffer of a receive that is matched; even before the frame's turn. */
+/* Where a frame's payload belongs in a matched receive's buffer, even before the frame's turn; or NULL. */
 void *message_destination(const struct peer *peer, const struct frame *frame);
 
-/* Takes the next `bytes` of payload; `data` is NULL if they were written directly. */
+/* Delivers the next `bytes` of payload; `data` is NULL if they were written directly. */
 void message_fill(struct peer *peer, const void *data, size_t bytes);
 
-/* Handles the next frame in the peer's FIFO, and tells whether there was one. */
+/* Handles the next frame in the peer's FIFO, and returns whether there was one. */
 bool fifo_receive(struct peer *peer);
 
 /* ---- transfer.c, mailbox.c and control.c ---- */
@@ -118,7 +118,7 @@ struct mailbox *mailbox_find(struct engine *engine, uint64_t id);
 void mailbox_remove(const struct mailbox *mailbox);
 struct control_message *control_create(struct peer *from, const struct frame *frame);
 
-/* Takes over a control message that has arrived whole, for the mailbox `id`. */
+/* Passes a whole control message to the mailbox `id`, or else frees it. */
 void control_deliver(struct control_message *control, uint64_t id);
 
 #endif

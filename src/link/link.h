@@ -11,16 +11,16 @@ struct key;
 /* Where one rank of one communicator receives. */
 struct mailbox {
     struct engine *engine;
-    uint64_t id;            /* partly random, so that only those who were told it can send here */
+    uint64_t id;            /* partly random, so that only those who are told it can send here */
     int rank;               /* the source of what is sent from here */
-    int size;               /* no wildcard matches a source of this or more */
+    int size;               /* TUTTI_ANY_SOURCE matches only sources below it */
     tutti_status status;    /* once it is not TUTTI_OK, transfers end with it, and messages are dropped */
-    unsigned claims;        /* so far */
+    unsigned claims;        /* tickets given out by mailbox_probe() */
     uint64_t moves;         /* grows with every frame of its transfers */
     struct list posted;     /* receives that no message has matched */
     struct list unexpected; /* messages that no receive has matched */
     struct list moving;     /* all other transfers that are not complete */
-    struct list controls;   /* arrived, and not yet taken by the owner */
+    struct list controls;   /* control messages that the owner has yet to handle */
 };
 
 struct mailbox_address {
@@ -28,7 +28,7 @@ struct mailbox_address {
     uint64_t id;
 };
 
-/* Addresses in a sender's memory: of its payload, and of its name. */
+/* Where a sender's payload and its peer_info.process are, in its own memory. */
 struct cma_source {
     void *buffer, *process;
 };
@@ -37,15 +37,15 @@ struct cma_source {
 struct transfer {
     /* The caller sets these. */
     void *buffer;
-    size_t bytes;       /* to send, or the room to receive */
+    size_t bytes;       /* to send, or the capacity of a receive */
     int rank;           /* the other side; a receive's may be TUTTI_ANY_SOURCE until it is matched */
     int tag;            /* below TUTTI_ANY_TAG for collectives, whose messages no wildcard matches */
-    uint64_t signature; /* a receive takes no data from a send with another, and ends in TUTTI_ERR_MISMATCH */
+    uint64_t signature; /* a receive that matches a send with another ends in TUTTI_ERR_MISMATCH */
 
     const tutti_packer *packer; /* or NULL; with one, `buffer` is a packed address */
     bool is_synchronous;        /* a send that always waits for its receive */
 
-    /* TUTTI_PENDING until the link has let go of the transfer and its buffer. May be read without the lock. */
+    /* TUTTI_PENDING until the link is done with the transfer and its buffer. May be read without the lock. */
     _Atomic tutti_status status;
     size_t sent_bytes; /* the length of the message, which is more than `bytes` after TUTTI_ERR_TRUNCATED */
 
@@ -56,10 +56,9 @@ struct transfer {
     size_t moved, wanted; /* bytes of the message: that the link has carried, and that it is to carry */
     char *staging;        /* NULL, or data on its way between the link and `buffer`; see copy.c */
     size_t staging_bytes;
-    size_t staging_from, staged,
-        copied;               /* offsets in the message: of staging[0], of its end, and of what has left it */
-    struct cma_source origin; /* of a receive that may read its payload from the sender's memory */
-    double fifo_seconds;      /* the seconds that a receive has spent copying, if it has one */
+    size_t staging_from, staged, copied; /* offsets in the message: of staging[0], of its end, and copied out */
+    struct cma_source origin;            /* of a receive that may read its payload from the sender's memory */
+    double fifo_seconds;                 /* spent copying out of the FIFO, if `is_timed` */
     uint32_t token;
     uint8_t phase;
     bool eager, is_unexpected, offers_cma, is_timed;
@@ -67,22 +66,22 @@ struct transfer {
 
 enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 };
 
-/* A send of up to the link's eager size goes at once, as long as the peer holds less than its credit of unmatched
- * payload. Any other waits for its receive. Either call may complete the transfer before it returns. */
+/* A send of up to the link's eager size goes at once, if the peer's unexpected messages leave credit for it. Any other
+ * waits for its receive. Either call may complete the transfer before it returns. */
 void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send);
 void link_recv(struct mailbox *mailbox, struct transfer *receive);
 
-/* Sends a short message if it can go whole and now, which takes no transfer. */
+/* Sends a short message with no transfer, if it can go whole and at once. */
 bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes);
 
-/* Receives the next frame of the peer's FIFO, if that is the whole of a message that fits `envelope`, and nothing else
- * is under way. It takes no transfer either. The envelope becomes the message's. */
+/* Receives the next frame of the peer's FIFO with no transfer, if it is a whole message that matches `envelope` and no
+ * transfer is pending. It then fills in `envelope`. */
 enum fast_recv { FAST_RECV_EMPTY, FAST_RECV_UNFIT, FAST_RECV_DONE };
 enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,
                               tutti_envelope *envelope);
 
-/* Moves what can be moved on all links without waiting, and tells whether anything did. Both calls let go of the lock
- * during a long copy or a packer's call. link_finish_copies() does only those, for transfers that have just started. */
+/* Makes progress on all links without waiting, and returns whether anything moved. Both calls release the lock during a
+ * long copy or a packer's call. link_finish_copies() does only those, for transfers that have just started. */
 bool link_poll(struct engine *engine);
 bool link_finish_copies(struct engine *engine);
 
@@ -92,10 +91,10 @@ void mailbox_close(struct mailbox *mailbox);
 /* Ends all of the mailbox's transfers, now and later, with `status`. Control messages still flow. */
 void mailbox_fail(struct mailbox *mailbox, tutti_status status);
 
-/* Whether one of its transfers is waiting for such a copy, and so not for a peer. */
+/* Whether one of the mailbox's transfers waits for link_finish_copies(), and so not for a peer. */
 bool mailbox_is_copying(const struct mailbox *mailbox);
 
-/* With `ticket`, the message gets a new tag that no other has. */
+/* Finds an unexpected message. With `ticket`, the message gets a unique tag, which is stored there. */
 bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket);
 
 /* Ends a receive with TUTTI_ERR_CANCELLED, unless it is matched. */
@@ -108,13 +107,13 @@ bool link_is_busy(struct engine *engine);
 struct control_message {
     struct list in_mailbox;
     struct peer *peer; /* held until control_free() */
-    uint64_t sender;   /* the mailbox there */
-    int source, kind;  /* the first is -1 if that mailbox is closed */
+    uint64_t sender;   /* the id of the sender's mailbox */
+    int source, kind;  /* `source` is -1 in a CONTROL_CLOSED */
     size_t bytes;
     _Alignas(16) char data[];
 };
 
-/* A control message to a mailbox that is closed is answered with one of this kind. The owner defines the others. */
+/* A closed mailbox replies to control messages with this kind. A mailbox's owner defines the other kinds. */
 enum { CONTROL_CLOSED = 0, CONTROL_MAX_BYTES = 64 << 20 };
 
 void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
@@ -126,10 +125,10 @@ enum peer_state {
     PEER_ALIVE,
     PEER_LEFT,        /* it said goodbye */
     PEER_EXITED,      /* with no goodbye */
-    PEER_UNREACHABLE, /* or it cannot be worked with */
+    PEER_UNREACHABLE, /* or it broke the protocol, or a local resource ran out */
 };
 
-/* Finds or adds the peer, and holds it. NULL if out of memory. `key` is what its connections must prove. */
+/* Finds or adds the peer, and retains it. NULL if out of memory. Its connections must prove `key`. */
 struct peer *peer_hold(struct engine *engine, const struct peer_info *info, const struct key *key);
 void peer_retain(struct peer *peer);
 void peer_release(struct peer *peer); /* NULL is allowed */
@@ -154,7 +153,7 @@ bool peer_describe_loss(const struct peer *peer, char *text, size_t capacity);
 /* Receives all that has arrived from the peer. */
 void peer_drain(struct peer *peer);
 
-/* Whether nothing that was sent to it would be lost if this process exited now. If not, asks for an acknowledgement. */
+/* Whether the peer would get all that was sent even if this process exited now. If not, it asks for an ack. */
 bool peer_flush(struct peer *peer);
 
 /* Its arena, or NULL unless it shares memory with this process; and the address of a buffer in its heap. */
@@ -163,11 +162,10 @@ tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char *
 
 /* ---- All links ---- */
 
-/* Called in any thread: with a mailbox that has a control message, or with NULL when the peer has connected or is gone.
- */
+/* Called in any thread: with a mailbox that has a control message, or with NULL if the peer connects or is lost. */
 typedef void link_listener(struct engine *engine, struct peer *peer, struct mailbox *mailbox);
 
-/* Without the lock. links_close() follows unless engine->links is NULL. */
+/* Without the lock. Even if it fails, links_close() must follow unless engine->links is NULL. */
 tutti_status links_open(struct engine *engine, link_listener *listener);
 void links_close(struct engine *engine);
 

@@ -25,7 +25,7 @@ static struct transfer *find_unexpected(const struct mailbox *mailbox, int sourc
     return NULL;
 }
 
-/* Joins a receive to a message. Tells whether the payload of the envelope's frame is now to be passed to it. */
+/* Joins a receive to a message. Returns whether the receive gets the payload of the envelope's frame. */
 static bool match(struct transfer *receive, struct peer *peer, const struct frame *envelope)
 {
     assert(receive->is_unexpected ||
@@ -72,7 +72,7 @@ static struct transfer *unexpected_create(struct mailbox *mailbox, struct peer *
     list_init(&unexpected->in_peer);
     list_append(&mailbox->unexpected, &unexpected->in_mailbox);
     peer->holds++;
-    engine_wake(peer->engine); /* for a probe */
+    engine_wake(peer->engine); /* a thread may be waiting in a probe */
     return unexpected;
 }
 
@@ -217,7 +217,7 @@ bool fifo_receive(struct peer *peer)
     return true;
 }
 
-/* A short message from this very process waits for nobody, so both its ends are complete once it is matched. */
+/* An eager message to this very process needs no peer, so its send and receive complete as soon as they match. */
 static void finish_self_message(struct peer *self, const struct transfer *receive)
 {
     while (load_relaxed(&receive->status) == TUTTI_PENDING && (fifo_receive(self) || protocol_progress(self)))
@@ -244,7 +244,7 @@ static void match_unexpected(struct transfer *receive, struct transfer *unexpect
     if (is_staged)
         staging_adopt(receive, unexpected);
     if (envelope.payload)
-        engine_wake(peer->engine); /* only a poll goes on with a fetchable receive */
+        engine_wake(peer->engine); /* only link_poll() starts a CMA read */
     if (match(receive, peer, &envelope) && eager) {
         if (is_arriving)
             peer->protocol.filling = receive;

@@ -53,8 +53,8 @@ struct links {
     /* copy.c's. */
     struct list copies, cma_receives;
     size_t cma_sends;
-    struct transfer *copying; /* by a thread that has let go of the lock; NULL again if it has failed meanwhile */
-    atomic_bool is_copying;   /* that thread is still at its buffer */
+    struct transfer *copying; /* by a thread that has released the lock; mailbox_fail() clears it */
+    atomic_bool is_copying;   /* that thread still uses the buffer */
     bool has_copier;          /* that thread has yet to take the lock back */
 
     /* shm/'s. */
@@ -64,7 +64,7 @@ struct links {
     struct cma_record {
         double seconds_per_byte[2];
         unsigned messages;
-    } cma_records[64]; /* for each power of two of bytes */
+    } cma_records[64]; /* indexed by the logarithm of the message size */
 
     /* net/'s. */
     struct list watched_peers; /* that the next rails_check() visits */

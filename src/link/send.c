@@ -24,7 +24,7 @@ static bool push_cts(struct peer *peer, struct transfer *receive)
     return true;
 }
 
-/* Packed data is kept until all of it has gone, so a full link does not have it packed again. */
+/* Packed data stays in staging until all of it is sent, so that a full link causes no second packing. */
 static enum push push_packed(struct peer *peer, struct frame *frame, struct transfer *send)
 {
     if (send->moved < send->staged)
@@ -35,8 +35,8 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
     return PUSH_FULL;
 }
 
-/* A second copy costs little while the buffers stay in a core's cache, which takes a core of one's own, or if they miss
- * every cache. */
+/* The FIFO's second copy costs little if the buffers fit in the cache of a core that the rank has to itself, or if they
+ * miss every cache. CMA is offered for the sizes in between. */
 static bool is_worth_cma(const struct peer *peer, const struct transfer *send)
 {
     size_t least = load_relaxed(&peer->engine->is_oversubscribed) ? peer->link->eager_bytes
@@ -44,7 +44,7 @@ static bool is_worth_cma(const struct peer *peer, const struct transfer *send)
     return peer->arena && !send->packer && send->bytes > least && !outgrows_cache(peer->engine, send->bytes);
 }
 
-/* It needs two lines, so it may not fit before the end of a FIFO, however long it waits. */
+/* This RTS takes two cache lines, and so may never fit at the end of a FIFO. The caller then sends a plain one. */
 static bool push_cma_rts(struct peer *peer, struct frame rts, struct transfer *send)
 {
     struct cma_source origin = {send->buffer, &peer->engine->self->process};
@@ -132,7 +132,7 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
         peer_connect(peer, false);
     else if (unlikely(!has_credit(peer, min_size(send->bytes, peer->link->eager_bytes))))
         while (peer->link->receive(peer))
-            continue; /* a rank that only sends has no other reason to read its credit */
+            continue; /* a rank that only sends would never read the credit that is returned */
     send->remote = to;
     send->sent_bytes = send->bytes;
     send->token = peer->protocol.next_token++;

@@ -15,14 +15,14 @@ enum phase {
     SEND_MOVING,       /* in `outgoing`, with payload to send */
     SEND_BORROWED,     /* the link has it all, and still uses the buffer */
     RECV_POSTED,
-    RECV_UNEXPECTED_RTS,   /* a stand-in for an offer */
-    RECV_AWAITING_CMA,     /* in `fetchable` */
+    RECV_UNEXPECTED_RTS,   /* an unexpected message that is only an RTS */
+    RECV_AWAITING_CMA,     /* in links.cma_receives */
     RECV_SENDING_CTS,      /* in `outgoing` */
     RECV_MOVING,           /* in `incoming` */
-    RECV_UNEXPECTED_WHOLE, /* a stand-in that has all of its payload */
+    RECV_UNEXPECTED_WHOLE, /* an unexpected message that has all of its payload */
 };
 
-enum { ENVELOPE_COST = 256 };     /* of an eager message's credit, so that empty ones are bounded too */
+enum { ENVELOPE_COST = 256 };     /* added to an eager message's credit, so that empty ones are bounded too */
 enum { PACKED_BYTES = 64 << 10 }; /* that a packer is asked for at a time */
 
 static inline void mark_backlogged(struct engine *engine, struct protocol *protocol)
@@ -83,23 +83,23 @@ void staging_adopt(struct transfer *transfer, struct transfer *unexpected);
 /* Has the next poll pack, unpack or copy out the transfer's staging. */
 void queue_copy(struct transfer *transfer);
 
-/* Between these two the lock is let go, and the transfer's buffer may be used. copy_end() is false if the transfer has
- * failed meanwhile, and so may be gone. */
+/* copy_begin() releases the lock, and copy_end() takes it again. The transfer's buffer may be used in between.
+ * copy_end() is false if the transfer has failed meanwhile, and so may be freed. */
 void copy_begin(struct transfer *transfer);
 bool copy_end(struct engine *engine);
 
 /* ---- copy.c ---- */
 
-/* Goes on with one receive that may read the sender's memory, and tells whether there was one. */
+/* Reads or declines one of links.cma_receives, and returns whether there was one. */
 bool link_poll_cma(struct engine *engine);
 
 /* ---- shm/cma.c: a long message on one host, read from the sender's memory where that is quicker than the FIFO ---- */
 
-/* Sets receive->moved to what it has read, and is false if the transfer has failed meanwhile. It never reads the last
- * byte: the frame that brings that byte shows that the sender still held its buffer. */
+/* Sets receive->moved to what it has read, and is false if the transfer has failed meanwhile. The last byte always
+ * comes through the FIFO, which proves that the sender's buffer was valid during the read. */
 bool cma_try_read(struct transfer *receive);
 
-/* Copies the next payload of a receive that has a stopwatch. */
+/* Copies the next payload of a receive that `is_timed`. */
 void cma_time_fifo(struct transfer *receive, const void *data, size_t bytes);
 
 #endif

@@ -1,5 +1,5 @@
-/* process_vm_readv() saves a copy, but pins every page. Which costs more depends on the processor, the kernel and the
- * size, so both ways are timed as messages come, and the slower is tried again now and then. */
+/* CMA, or process_vm_readv(), saves one of the FIFO's two copies, but pins every page. Which is quicker depends on the
+ * processor, the kernel and the size. So messages are timed both ways, and the slower way is retried now and then. */
 #include "kernel/copy.h"
 #include "link/transfer.h"
 
@@ -14,8 +14,8 @@ static struct cma_record *record_of(const struct transfer *receive)
     return &receive->mailbox->engine->links->cma_records[63 - __builtin_clzll(receive->wanted)];
 }
 
-/* An exchange is slowest when its two sides choose differently, so a near tie always goes the same way. Ranks that
- * share cores take turns, so for them only the sum of the work counts. */
+/* An exchange is slowest when its two sides choose differently, so a near tie always goes to CMA. Oversubscribed ranks
+ * take turns on their cores, so for them only the total time counts. */
 static enum way choose(struct engine *engine, struct cma_record *record)
 {
     double tolerance = load_relaxed(&engine->is_oversubscribed) ? 1 : 1.2;
@@ -26,14 +26,14 @@ static enum way choose(struct engine *engine, struct cma_record *record)
     return prefers_cma == (number % TRIAL_EVERY != 0) ? BY_CMA : BY_FIFO;
 }
 
-/* A page fault or an interruption only ever adds time, so a figure falls at once and rises slowly. */
+/* Page faults and interrupts only ever add time, so the estimate falls at once and rises slowly. */
 static void record_time(const struct transfer *receive, enum way way, double seconds)
 {
     double *known = &record_of(receive)->seconds_per_byte[way], seen = seconds / (double)receive->wanted;
     *known = *known > 0 && seen > 1.05 * *known ? 1.05 * *known : seen;
 }
 
-/* The peer's process id is read along with the payload, since a pid may be stale, and gVisor gives a wrong one. */
+/* It reads the peer's process id with the payload, to verify the pid: that may be stale, or wrong under gVisor. */
 bool cma_try_read(struct transfer *receive)
 {
     struct peer *peer = receive->remote.peer;

@@ -1,9 +1,9 @@
-/* A frame starts on a cache line, and is there once its first word holds its position in the FIFO, so the receiver
- * polls the very line that brings a short message. Positions are salted, or old payload might pass for one.
+/* A frame starts on a cache line, and is valid once its first word holds its position in the FIFO. So the receiver
+ * polls the very line that brings a short message. Positions are salted, so that old payload cannot pass for one.
  *
- * A longer payload goes in a bounce buffer, if the sender has one. Each ring has some behind it, and the receiver keeps
- * those that it has emptied: their lines are now in its cache, so in an exchange they cross once for each use, not
- * twice. */
+ * A longer payload goes in a bounce buffer, if the sender holds one. These lie behind each ring. The receiver keeps
+ * those that it has emptied, for its own sends: their lines are in its cache, so in an exchange they cross only
+ * once. */
 #include "kernel/copy.h"
 #include "link/peer.h"
 
@@ -14,7 +14,7 @@ enum { BUDGET_BYTES = 2 << 20, LONGEST_FIFO = 256 << 10, SHORTEST_FIFO = 2 << 10
 
 enum { BOUNCED_FROM = 2 << 10 };
 
-/* In the receiver's arena. */
+/* In the receiver's arena. The sender fills it in when it opens the FIFO. */
 struct fifo_control {
     _Atomic uint64_t consumed;
     _Atomic uint32_t offset; /* of the ring in the sender's arena; 0 until there is one */
@@ -37,8 +37,7 @@ static _Atomic uint64_t *stamp_at(const struct fifo_end *end)
     return (void *)(end->ring + (end->position & (end->bytes - 1)));
 }
 
-/* A process numbers the bounce buffers behind its own ring first, so the other's number for a bounce buffer differs in
- * one bit. */
+/* Each side numbers the bounce buffers behind its own ring first, so the two sides' numbers differ by one bit. */
 static const struct fifo_end *ring_of(const struct peer *peer, unsigned bounce)
 {
     return bounce < FIFO_BOUNCES ? &peer->fifos.out : &peer->fifos.in;

@@ -4,7 +4,7 @@
 
 #include "link/frame.h"
 
-enum { FIFO_BOUNCES = 8 }; /* behind a ring, and together as long */
+enum { FIFO_BOUNCES = 8 }; /* bounce buffers behind a ring; together they are as long as the ring */
 
 struct fifo_end {
     char *ring;                 /* NULL until the first frame is sent */
@@ -19,20 +19,19 @@ struct fifos {
     struct fifo_end in, out;
     struct fifo_control *own_control, *peer_control;
     struct list in_list;
-    uint8_t bounces[2 * FIFO_BOUNCES], bounce_count; /* that we may fill; the last is the warmest */
+    uint8_t bounces[2 * FIFO_BOUNCES], bounce_count; /* that this side may fill; the last is the warmest */
 };
 
 enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner);
 void fifos_destroy(struct peer *peer);
 
-/* Where in our arena the peer is to post its FIFO, once it opens one. 0, with a last error, if the arena is full. */
+/* The offset in our arena of the struct fifo_control for the peer's FIFO. 0, with a last error, if out of memory. */
 uint64_t fifos_control_offset(struct peer *peer);
 
-/* Takes the same from the peer, whose arena is mapped. Tells whether it makes sense. */
+/* Accepts the peer's fifos_control_offset(), once its arena is mapped. False if the offset is invalid. */
 bool fifos_attach(struct peer *peer, uint64_t control);
 
-/* Copies the header of the next frame and returns its payload, or NULL if none has come. It stays until it is passed.
- */
+/* Copies the next frame's header and returns its payload, which is valid until fifo_pop(); or NULL. */
 const void *fifo_peek(struct peer *peer, struct frame *frame);
 void fifo_pop(struct peer *peer, const struct frame *frame);
 
