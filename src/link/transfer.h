@@ -2,8 +2,7 @@
  *
  * A message goes eagerly, payload and all, if it is short and the sender has credit for it. The receiver returns that
  * credit once a receive has the payload, so unexpected messages take bounded memory. Any other message goes by
- * rendezvous: the sender's RTS carries only the envelope, the matching receive answers with a CTS, and the payload
- * follows. */
+ * rendezvous: an RTS carries only the envelope, the matching receive replies with a CTS, and the payload follows. */
 #ifndef LINK_TRANSFER_H
 #define LINK_TRANSFER_H
 

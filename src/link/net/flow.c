@@ -135,8 +135,7 @@ static void connect_later(struct flow *flow)
 }
 
 /* A path that drops only large packets accepts each new connection, and then stalls the channel. So back off after a
- * connection that carried little. Skip the back-off while a fabric rail is up, since a socket then never carries
- * much. */
+ * connection that carried little. Skip the back-off while a fabric rail is up, since sockets then carry little. */
 static void connect_again(struct flow *broken)
 {
     struct rail *rail = &broken->rail, *best = rails_choose(rail->peer, &(size_t){0});

@@ -1,6 +1,5 @@
 /* A flow is a rail over a socket. A peer on this host has one, for control messages. A peer on another host has one for
- * each route, that is each pair of interfaces, and extra ones where a bond or ECMP may hash them onto different
- * paths. */
+ * each route (a pair of interfaces), and extra ones where a bond or ECMP may hash them onto different paths. */
 #ifndef LINK_NET_FLOW_H
 #define LINK_NET_FLOW_H
 

@@ -7,8 +7,7 @@
  *
  * The tcp and net providers' own endpoints save a message that no receive awaits, and free it twice if its connection
  * ends while it is partly read (xnet_complete_rx). The variable that stops this is read once for the whole process, and
- * an MPI beside Tutti would hang without saved messages. So those providers are used under RxM, where they save
- * none. */
+ * an MPI beside Tutti would hang without saved messages. So those providers go under RxM, where they save none. */
 #include "link/net/nic.h"
 
 #if __has_include(<rdma/fabric.h>)

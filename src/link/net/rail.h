@@ -9,8 +9,7 @@
  * 3. Poll for arrivals from link_poll(). Watch a descriptor in LOOP_DATA too, so that a sleeping thread wakes.
  * 4. For each frame that arrives, add its size to rail.received, and call channel_begin() with its header and
  *    channel_fill() with its payload. Call channel_end_batch() after the last frame. All three are in channel.h.
- * 5. Call rail_break() when the connection fails. Any call on the channel may do so too, so test rail.state after
- *    each. */
+ * 5. Call rail_break() when the connection fails. Calls on the channel may do so too, so test rail.state after each. */
 #ifndef LINK_NET_RAIL_H
 #define LINK_NET_RAIL_H
 

@@ -5,7 +5,6 @@
 #include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 

@@ -2,8 +2,7 @@
  * polls the very line that brings a short message. Positions are salted, so that old payload cannot pass for one.
  *
  * A longer payload goes in a bounce buffer, if the sender holds one. These lie behind each ring. The receiver keeps
- * those that it has emptied, for its own sends: their lines are in its cache, so in an exchange they cross only
- * once. */
+ * those that it has emptied, for its own sends: their lines are in its cache, so in an exchange they cross once. */
 #include "kernel/copy.h"
 #include "link/peer.h"
 
