@@ -126,6 +126,8 @@ tutti_status tutti_op_create_premul_sum(tutti_op *op, const void *scalar, tutti_
  * associative and must not call Tutti. It runs only in the program's threads, inside their calls to Tutti. */
 typedef void tutti_combine(const void *left, void *right, size_t count, void *context);
 
+/* The longest operand that the ranks of a host combine in shared memory. Longer ones travel as messages, which is
+ * slower, and are bracketed as the algorithm has it unless TUTTI_REPRODUCIBLE is set. */
 enum { TUTTI_MAX_OPERAND = 256 };
 
 /* The user's own operator. An operand is `operand_bytes` long, such as a struct: a call's counts, in elements of its
@@ -275,7 +277,8 @@ tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excl
                                tutti_request **request);
 
 /* Makes a communicator whose rank r is the parent's rank members[r]. Only they call it, all with the same list and tag
- * (0 or more); calls that differ in either may run at the same time. */
+ * (0 or more); calls that differ in either may run at the same time. A collective with a request may be started on it
+ * before it is complete, and then waits for that. */
 tutti_status tutti_comm_subset(tutti_comm *parent, const int *members, int size, int tag, tutti_comm **comm,
                                tutti_request **request);
 
@@ -344,6 +347,39 @@ tutti_status tutti_alltoallv(tutti_comm *comm, const void *send, const size_t *s
                              void *recv, const size_t *recv_counts, const size_t *recv_offsets, tutti_type type,
                              tutti_request **request);
 
+/* The next two are reductions between two groups: the ranks below `boundary`, and the rest. A group's inputs are
+ * combined in rank order, with the same bits on any number of hosts. `op` is no average and no premultiplied sum.
+ * Here each rank's recv = the reduction over the other group. */
+tutti_status tutti_inter_allreduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                                   tutti_op op, int boundary, tutti_request **request);
+
+/* The same, into recv (root) alone. The root's group gives no input, and its other ranks need not know the arguments:
+ * they may pass a count of 0, any operator that suits their type, and any other rank of their group as the root. */
+tutti_status tutti_inter_reduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                                tutti_op op, int root, int boundary, tutti_request **request);
+
+/* What one rank sends to another, or receives from it. */
+typedef struct tutti_block {
+    int rank;
+    void *buffer;
+    size_t bytes;
+    const tutti_packer *packer; /* takes the place of `buffer`, unless it is NULL */
+} tutti_block;
+
+typedef enum tutti_pattern {
+    TUTTI_SPARSE_BROADCAST,
+    TUTTI_SPARSE_GATHER,
+    TUTTI_SPARSE_SCATTER,
+    TUTTI_SPARSE_ALLGATHER,
+    TUTTI_SPARSE_ALLTOALL,
+} tutti_pattern;
+
+/* A collective in which each rank lists its own partners, if any: its neighbors, say, or the ranks of another group.
+ * The nth block that a rank sends to another, or to itself, is the nth that the other receives from it, and has the
+ * same size. `pattern` only names the call in reports, and must be the same on all ranks. */
+tutti_status tutti_sparse(tutti_comm *comm, tutti_pattern pattern, const tutti_block *sends, int send_count,
+                          const tutti_block *recvs, int recv_count, tutti_request **request);
+
 /* ---- Messages ----
  *
  * A receive takes the earliest message that fits its source and tag (0 or more), and a message goes to the earliest
@@ -392,8 +428,8 @@ tutti_status tutti_cancel(tutti_request *request);
  * are undefined, and tutti_comm_status() has the cause. Ranks that are all in one process synchronize in each
  * collective, so a thread that drives several uses a group. One thread at a time calls a rank's operations.
  *
- * If any rank has a device, no rank can use packers, the user's own operators, probes, wildcards or synchronous
- * sends; messages have tag 0, and exactly the size of their receive. */
+ * If any rank has a device, no rank can use packers, the user's own operators, sparse or inter collectives, probes,
+ * wildcards or synchronous sends; messages have tag 0, and exactly the size of their receive. */
 
 #define TUTTI_VENDORS(X)  \
     X(TUTTI_HOST, "host") \

@@ -463,6 +463,63 @@ def test_a_nonblocking_collective_that_a_rank_never_joins_names_it(job, program)
     assert re.search("rank 0: MPI_Wait: .*rank 1", result.stderr)
 
 
+# Ranks 0 and 1 face ranks 2 and 3 in `inter`, and all four form `ring`.
+SPECIAL_OBJECTS = """MPI_Comm half, inter, ring; MPI_Datatype wide; MPI_Op op; static int many[200];
+    int ones[] = {1, 1, 1, 1}, places[] = {0, 4, 8, 12}, root = rank == 0 ? MPI_ROOT : rank == 1 ? MPI_PROC_NULL : 0;
+    MPI_Datatype ints[] = {MPI_INT, MPI_INT, MPI_INT, MPI_INT};
+    MPI_Comm_split(ALL, rank / 2, 0, &half); MPI_Intercomm_create(half, 0, ALL, rank < 2 ? 2 : 0, 0, &inter);
+    MPI_Cart_create(ALL, 1, &size, ones, 0, &ring);
+    MPI_Comm_set_name(inter, "inter"); MPI_Comm_set_name(ring, "ring");
+    MPI_Type_contiguous(100, MPI_INT, &wide); MPI_Type_commit(&wide); MPI_Op_create(keep_right, 1, &op);"""
+KEEP_RIGHT = "static void keep_right(void *left, void *right, int *count, MPI_Datatype *type) {}"
+
+# Each call has a count of n, and is listed under its name in reports.
+SPECIAL_CALLS = {
+    "sparse_allgather": ("ring", "MPI_Neighbor_allgather(in, n, MPI_INT, out, n, MPI_INT, ring)"),
+    "sparse_alltoall": ("ring", "ones[0] = n; MPI_Alltoallw(in, ones, places, ints, out, ones, places, ints, ring)"),
+    "sparse_gather": ("inter", "MPI_Gather(in, n, MPI_INT, out, n, MPI_INT, root, inter)"),
+    "inter_allreduce": ("inter", "MPI_Allreduce(in, out, n, MPI_INT, MPI_SUM, inter)"),
+    "inter_reduce": ("inter", "MPI_Reduce(in, out, n, MPI_INT, MPI_SUM, root, inter)"),
+    "allreduce": ("ring", "MPI_Allreduce(MPI_IN_PLACE, many, n, wide, op, ring)"),
+}
+
+
+@pytest.fixture
+def special(program):
+    """special(name, before) is a program in which one of SPECIAL_CALLS follows that statement."""
+
+    def special(name, before):
+        comm, call = SPECIAL_CALLS[name]
+        return program(
+            f"{SPECIAL_OBJECTS} MPI_Comm comm = {comm}; int n = 1; {before} {{ {call}; }} MPI_Barrier(comm)", KEEP_RIGHT
+        )
+
+    return special
+
+
+@pytest.mark.parametrize("transports", ["shm", "tcp"])
+@pytest.mark.parametrize("name", SPECIAL_CALLS)
+def test_a_rank_that_makes_another_call_is_named_in_any_kind_of_collective(job, special, name, transports):
+    other = "MPI_Neighbor_alltoall" if name == "sparse_allgather" else "MPI_Allgather"
+    executable = special(name, f"if (rank == 3) {other}(in, 1, MPI_INT, out, 1, MPI_INT, comm); else")
+    result = job(4, executable, env={"TUTTI_TRANSPORTS": transports}, check=False)
+    assert re.search(rf"#\d+ on .*: rank 3 \(.*\) \w+ \w*all\w+.*, ranks 0-2 \w+ {name}\b", result.stderr), result.stderr
+
+
+@pytest.mark.parametrize("name", SPECIAL_CALLS)
+def test_a_rank_with_another_count_is_named_in_any_kind_of_collective(job, special, name):
+    result = job(4, special(name, "n += rank == 3;"), check=False)
+    assert re.search(rf"{name} #\d+ on .*rank 3 \(", result.stderr), result.stderr
+
+
+@pytest.mark.parametrize("name", SPECIAL_CALLS)
+def test_a_late_rank_is_named_in_any_kind_of_collective(build, run, start, special, name):
+    executable = special(name, "if (rank == 3) pause();")
+    process = start(build / "bin/tutti", "run", "-n", 4, executable, env={"TUTTI_STALL": 0.3})
+    wait_until(lambda: re.search(r"#\d+ on .*rank 3 \(.* has not", process.output(2)))
+    assert re.search(rf"waiting .*\b{name} #\d+", run(build / "bin/tutti", "status").stdout)
+
+
 def test_the_deadline_is_the_one_that_is_set(job, program):
     executable, start = program("if (rank) pause(); MPI_Barrier(ALL)"), time.monotonic()
     result = job(2, executable, env={"TUTTI_TIMEOUT": 2}, check=False)

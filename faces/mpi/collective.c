@@ -1,30 +1,5 @@
-/* The collectives' entry points: each describes its call, and one routine picks the way to run it. */
+/* The collectives' entry points: each describes its call, and run() checks what all calls share. */
 #include "collective.h"
-
-int side_check(const struct side *side, int blocks)
-{
-    if (blocks && side->is_varied && !side->counts.values)
-        return fail(MPI_ERR_ARG, "%ss is NULL", side->names->count);
-    if (blocks && side->has_types && !side->types)
-        return fail(MPI_ERR_ARG, "%ss is NULL", side->names->type);
-    if (blocks && side->is_varied && !side->displacements.values)
-        return fail(MPI_ERR_ARG, "the displacements for %s are NULL", side->names->buffer);
-    return MPI_SUCCESS;
-}
-
-int side_block(const struct side *side, int block, struct data *data)
-{
-    MPI_Count count = side_count(side, block);
-    struct datatype *type = !side->has_types ? side->type : datatype_of(count ? side->types[block] : MPI_BYTE);
-    MPI_Aint place = side->is_varied ? integer_at(side->displacements, block) : block * count;
-    if (side->has_types && side->buffer == MPI_BOTTOM) /* the displacements are addresses */
-        return data_describe(data, (const void *)place, count, type, side->names);
-    TRY(data_describe(data, side->buffer, count, type, side->names));
-    if (count && (__builtin_mul_overflow(place, side->has_types ? 1 : type->extent, &place) ||
-                  __builtin_add_overflow(data->origin, place, &data->origin)))
-        return fail(MPI_ERR_ARG, "block %d of %s lies outside of memory", block, side->names->buffer);
-    return MPI_SUCCESS;
-}
 
 static int check_root(const struct call *call)
 {
@@ -52,21 +27,14 @@ static int check_reduction(struct call *call)
 static int run(struct call *call, int form, struct request **handle)
 {
     const struct comm *comm = call->comm;
-    bool reduces = call->kind >= REDUCE;
     TRY(check_root(call));
-    if (reduces)
+    if (call->kind >= REDUCE)
         TRY(check_reduction(call));
     if (call->with_neighbors && !comm->topology)
         return fail(MPI_ERR_TOPOLOGY, "comm has no topology");
 
     struct request *request;
-    int error;
-    if (reduces && (comm->is_inter || call->reducer.operand_bytes > TUTTI_MAX_OPERAND))
-        error = tree_create(call, &request);
-    else if (call->with_neighbors || call->send.has_types || (comm->is_inter && call->kind != BARRIER))
-        error = exchange_create(call, &request);
-    else
-        error = direct_create(call, &request);
+    int error = collective_request_create(call, &request);
 
     /* Ranks may start persistent collectives in different orders, so each has a communicator to itself. */
     if (!error && form == PERSISTENT) {
@@ -217,24 +185,4 @@ int mpi_reduce_scatter(const void *sendbuf, void *recvbuf, struct integers recvc
 {
     return reduce(REDUCE_SCATTER, sendbuf, (struct side){recvbuf, datatype, 0, true, recvcounts}, op, 0, comm, form,
                   request);
-}
-
-int reduction_describe(const struct call *call, struct data *input, struct data *output, size_t *offset)
-{
-    const struct comm *comm = call->comm;
-    const struct side *send = &call->send, *recv = &call->recv;
-    bool is_root = comm->is_inter ? call->root == MPI_ROOT : call->root == comm->rank;
-    bool has_input = call->kind != REDUCE || !comm->is_inter || !is_root;
-    bool has_output = call->kind == REDUCE ? is_root : call->kind != EXSCAN || comm->rank > 0;
-    bool in_place = send->buffer == MPI_IN_PLACE && !comm->is_inter && (call->kind != REDUCE || is_root);
-    MPI_Count total = call->kind == REDUCE_SCATTER ? 0 : send->count, before = 0;
-    for (int rank = 0; call->kind == REDUCE_SCATTER && rank < comm->group->size; rank++) {
-        before = rank == comm->rank ? total : before;
-        if (side_count(send, rank) < 0 || __builtin_add_overflow(total, side_count(send, rank), &total))
-            return fail(MPI_ERR_COUNT, "the recvcount of rank %d is negative or too large", rank);
-    }
-    TRY(data_describe(input, (in_place ? recv : send)->buffer, has_input ? total : 0, send->type,
-                      (in_place ? recv : send)->names));
-    *offset = (size_t)(before * send->type->size);
-    return data_describe(output, recv->buffer, has_output ? side_count(recv, comm->rank) : 0, recv->type, recv->names);
 }

@@ -1,4 +1,4 @@
-/* A collective as the program called it, and the three ways to run one. */
+/* A collective as the program called it. */
 #ifndef TUTTI_MPI_COLLECTIVE_H
 #define TUTTI_MPI_COLLECTIVE_H
 
@@ -41,31 +41,8 @@ struct call {
     struct reducer reducer; /* of a reduction, once it is checked */
 };
 
-static inline MPI_Count side_count(const struct side *side, int block)
-{
-    return side->is_varied ? integer_at(side->counts, block) : side->count;
-}
-
-/* Whether the call's send buffer, or else its receive buffer, has a block for each peer. */
-static inline bool has_blocks(enum call_kind kind, bool sends)
-{
-    return kind == ALLTOALL || (sends ? kind == SCATTER : kind == GATHER || kind == ALLGATHER);
-}
-
-/* Checks that a side with `blocks` blocks has its arrays. */
-int side_check(const struct side *side, int blocks);
-
-/* Checks and describes one block of a side that has displacements, or blocks of one size. */
-int side_block(const struct side *side, int block, struct data *data);
-
-/* Checks and describes this rank's two buffers, of which either may be empty. The output is the part of the result
- * that starts at *offset. */
-int reduction_describe(const struct call *call, struct data *input, struct data *output, size_t *offset);
-
-/* Each makes the request, which it sets even if it then finds an error. */
-int direct_create(const struct call *call, struct request **request);   /* one collective of the engine */
-int exchange_create(const struct call *call, struct request **request); /* a message for each pair of ranks */
-int tree_create(const struct call *call, struct request **request);     /* a reduction out of messages */
+/* Checks the call's buffers, and makes a request that runs it. Sets *request even if it returns an error. */
+int collective_request_create(const struct call *call, struct request **request);
 
 #pragma GCC visibility pop
 

@@ -14,10 +14,7 @@ static void comm_close(void *any)
     struct comm *comm = any;
     struct shadow *shadow = &comm->shadow;
     tutti_comm_destroy(shadow->engine);
-    /* If collectives are still deferred, the unfreed `creation` request keeps alive the engine communicator that
-     * they poll. */
-    if (shadow->released == shadow->deferred)
-        tutti_wait(shadow->creation);
+    tutti_wait(shadow->creation);
     shadow->engine = NULL;
     shadow->creation = NULL;
     tutti_comm_destroy(comm->engine);

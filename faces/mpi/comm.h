@@ -47,21 +47,14 @@ void topology_free(struct topology *topology);
 
 /* ---- comm.c, comm_create.c ---- */
 
-/* The tags of the face's own messages. TAG_TREE and TAG_LEADERS each start a range of TAG_RANGE tags. */
-enum {
-    TAG_RANGE = 1 << 27,
-    TAG_EXCHANGE = TUTTI_PRIVATE_TAGS, /* a Cartesian neighbor collective adds the direction */
-    TAG_TREE = TAG_EXCHANGE + TAG_RANGE,
-    TAG_LEADERS = TAG_TREE + TAG_RANGE,
-};
+/* The range of tags for the messages between leaders that create an intercommunicator. */
+enum { TAG_LEADERS = TUTTI_PRIVATE_TAGS, TAG_RANGE = 1 << 27 };
 
 /* A second engine communicator, on which nonblocking collectives run. MPI requires one order for all collectives,
  * but other libraries let a nonblocking collective overtake a blocking one, and programs rely on that. */
 struct shadow {
     tutti_comm *engine; /* NULL until the first nonblocking collective */
     tutti_request *creation;
-    uint64_t deferred; /* collectives that were queued because `engine` was not ready, or earlier ones were queued */
-    _Atomic uint64_t released; /* queued collectives that have started */
 };
 
 /* An intercommunicator is one communicator of the engine with both groups in it, one after the other. */
@@ -70,13 +63,12 @@ struct comm {
     tutti_comm *engine;
     bool is_inter;
     int rank;
-    int peer_count;              /* peers->size: the ranks that a message can go to */
-    int first_peer, first_own;   /* the engine's rank of the first member of `peers`, and of `group` */
-    struct group *group, *peers; /* `peers` is the remote group of an intercommunicator, and otherwise `group` */
-    struct topology *topology;   /* or NULL */
-    struct info *hints;          /* or NULL */
-    struct backlog *buffer;      /* for buffered sends, or NULL */
-    unsigned trees;              /* started so far; see tree.c */
+    int peer_count;               /* peers->size: the ranks that a message can go to */
+    int first_peer, first_own;    /* the engine's rank of the first member of `peers`, and of `group` */
+    struct group *group, *peers;  /* `peers` is the remote group of an intercommunicator, and otherwise `group` */
+    struct topology *topology;    /* or NULL */
+    struct info *hints;           /* or NULL */
+    struct detached_list *buffer; /* for buffered sends, or NULL */
     struct shadow shadow;
 };
 

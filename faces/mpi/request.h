@@ -49,8 +49,8 @@ struct request {
     void *hook_state;
     bool hook_copies_back; /* the hook copies received data to the program's buffer on completion */
 
-    struct request *next; /* in a backlog */
-    size_t cost;          /* bytes that it counts for in that backlog */
+    struct request *next; /* in a detached_list */
+    size_t cost;          /* bytes that it counts for in that list */
 };
 
 /* ---- request.c ---- */
@@ -80,7 +80,7 @@ bool request_advance(struct request *request, bool wait);
 void status_set(MPI_Status *status, int source, int tag, size_t bytes);
 void status_set_empty(MPI_Status *status);
 
-/* ---- backlog.c: requests that go on with no handle ---- */
+/* ---- detached.c: requests that go on with no handle ---- */
 
 /* An orphan is a request that the program has freed before it was complete. */
 void orphans_sweep(void); /* frees those that are complete */
@@ -92,13 +92,13 @@ void orphans_abandon(void);
 int buffer_send(struct comm *comm, const struct part *send);
 
 /* Waits for the buffered sends, and detaches the buffer. *buffer may be NULL. */
-int buffer_close(struct backlog **buffer);
+int buffer_close(struct detached_list **buffer);
 
-extern struct backlog *process_buffer;
+extern struct detached_list *process_buffer;
 
 struct session {
     struct object object;
-    struct backlog *buffer;
+    struct detached_list *buffer;
 };
 
 #pragma GCC visibility pop

@@ -25,35 +25,6 @@ SHORT_PATH uint64_t call_signature(const struct call *call, int ranks)
     return signature;
 }
 
-/* The user's function overwrites its right operand and may count on alignment, so it only sees copies. */
-static void fold(const struct reducer *reducer, const struct kernel_args *args, size_t bytes)
-{
-    _Alignas(CACHE_LINE) char buffers[2][4096];
-    size_t most = sizeof *buffers / reducer->operand_bytes * reducer->operand_bytes;
-    for (size_t done = 0; done < bytes; done += most) {
-        size_t part = min_size(most, bytes - done);
-        const char *result = memcpy(buffers[0], (const char *)args->inputs[0] + done, part);
-        for (int i = 1; i < args->input_count; i++) {
-            char *right = memcpy(buffers[i % 2], (const char *)args->inputs[i] + done, part);
-            reducer->combine(result, right, part / reducer->operand_bytes, reducer->context);
-            result = right;
-        }
-        memcpy((char *)args->output + done, result, part);
-        if (args->second_output)
-            memcpy((char *)args->second_output + done, result, part);
-    }
-}
-
-static ALWAYS_INLINE void reduce_in_memory(const struct call *call, struct kernel_args *args, size_t bytes)
-{
-    if (unlikely(call->reducer.op == OP_USER)) {
-        fold(&call->reducer, args, bytes);
-        return;
-    }
-    args->count = bytes >> __builtin_ctz(call->reducer.operand_bytes);
-    kernels->reduce[call->type][call->reducer.op](args);
-}
-
 enum { PIECE_BYTES = 8 << 10 }; /* of the copies that packed data passes through */
 
 void call_copy_packed(const struct call *call, void *to, const void *from, size_t bytes)
@@ -74,7 +45,56 @@ void call_copy_packed(const struct call *call, void *to, const void *from, size_
     }
 }
 
-/* Two of the inputs can be packed: one from each side. */
+/* The user's function may count on alignment. Short operands are always copied, since other ranks may be reading them
+ * in shared memory. */
+static bool is_usable_directly(const struct call *call, const void *address)
+{
+    return call->needs_plan && !call_packer(call, address) && (uintptr_t)address % _Alignof(max_align_t) == 0;
+}
+
+void call_reduce_user(const struct call *call, const struct kernel_args *args, size_t bytes, char *buffers,
+                      size_t buffer_bytes)
+{
+    const struct reducer *reducer = &call->reducer;
+    size_t most = buffer_bytes / reducer->operand_bytes * reducer->operand_bytes;
+    assert(most || !bytes);
+    for (size_t done = 0; done < bytes; done += most) {
+        size_t part = min_size(most, bytes - done);
+        char *output = (char *)args->output + done;
+        const char *result = NULL;
+        for (int i = 0; i < args->input_count; i++) {
+            char *input = (char *)args->inputs[i] + done, *operand = buffers + i % 2 * buffer_bytes;
+            if (i == 0 && is_usable_directly(call, input))
+                operand = input;
+            else if (i == args->input_count - 1 && result != output && is_usable_directly(call, output))
+                operand = output;
+            if (operand != input)
+                call_copy(call, operand, input, part);
+            if (result)
+                reducer->combine(result, operand, part / reducer->operand_bytes, reducer->context);
+            result = operand;
+        }
+        if (result != output)
+            call_copy(call, output, result, part);
+        if (args->second_output)
+            call_copy(call, (char *)args->second_output + done, result, part);
+    }
+}
+
+static __attribute__((noinline)) void reduce_user_on_stack(const struct call *call, const struct kernel_args *args,
+                                                           size_t bytes)
+{
+    _Alignas(CACHE_LINE) char buffers[PIECE_BYTES];
+    call_reduce_user(call, args, bytes, buffers, sizeof buffers / 2);
+}
+
+static ALWAYS_INLINE void reduce_in_memory(const struct call *call, struct kernel_args *args, size_t bytes)
+{
+    args->count = bytes >> __builtin_ctzll(call->reducer.operand_bytes);
+    kernels->reduce[call->type][call->reducer.op](args);
+}
+
+/* At most two inputs are packed: one from each side of the call. */
 static __attribute__((noinline)) void reduce_packed(const struct call *call, const struct kernel_args *args,
                                                     size_t bytes)
 {
@@ -87,9 +107,8 @@ static __attribute__((noinline)) void reduce_packed(const struct call *call, con
             inputs[i] = copies[found++];
         }
     }
-    size_t most = PIECE_BYTES / call->reducer.operand_bytes * call->reducer.operand_bytes;
-    for (size_t done = 0; done < bytes; done += most) {
-        size_t part = min_size(most, bytes - done);
+    for (size_t done = 0; done < bytes; done += PIECE_BYTES) {
+        size_t part = min_size(PIECE_BYTES, bytes - done);
         for (int i = 0; i < 2 && origins[i]; i++)
             call_copy_packed(call, copies[i], origins[i] + done, part);
         struct kernel_args piece = {inputs, args->input_count, .output = result, .divisor = args->divisor,
@@ -106,7 +125,9 @@ static __attribute__((noinline)) void reduce_packed(const struct call *call, con
 
 SHORT_PATH void call_reduce(const struct call *call, struct kernel_args *args, size_t bytes)
 {
-    if (unlikely(call->is_packed))
+    if (unlikely(call->reducer.op == OP_USER))
+        reduce_user_on_stack(call, args, bytes);
+    else if (unlikely(call->is_packed))
         reduce_packed(call, args, bytes);
     else
         reduce_in_memory(call, args, bytes);

@@ -4,31 +4,54 @@
 
 #include "kernel/copy.h"
 
-#define CALL_KINDS(X)                        \
-    X(CALL_BARRIER, "barrier")               \
-    X(CALL_BROADCAST, "broadcast")           \
-    X(CALL_ALLREDUCE, "allreduce")           \
-    X(CALL_REDUCE, "reduce")                 \
-    X(CALL_SCAN, "scan")                     \
-    X(CALL_EXSCAN, "exscan")                 \
-    X(CALL_REDUCE_SCATTER, "reduce_scatter") \
-    X(CALL_ALLGATHER, "allgather")           \
-    X(CALL_GATHER, "gather")                 \
-    X(CALL_SCATTER, "scatter")               \
-    X(CALL_ALLTOALL, "alltoall")             \
-    X(CALL_SEND, "send")                     \
+#define CALL_KINDS(X)                            \
+    X(CALL_BARRIER, "barrier")                   \
+    X(CALL_BROADCAST, "broadcast")               \
+    X(CALL_ALLREDUCE, "allreduce")               \
+    X(CALL_REDUCE, "reduce")                     \
+    X(CALL_SCAN, "scan")                         \
+    X(CALL_EXSCAN, "exscan")                     \
+    X(CALL_REDUCE_SCATTER, "reduce_scatter")     \
+    X(CALL_ALLGATHER, "allgather")               \
+    X(CALL_GATHER, "gather")                     \
+    X(CALL_SCATTER, "scatter")                   \
+    X(CALL_ALLTOALL, "alltoall")                 \
+    X(CALL_INTER_ALLREDUCE, "inter_allreduce")   \
+    X(CALL_INTER_REDUCE, "inter_reduce")         \
+    X(CALL_SPARSE_BROADCAST, "sparse_broadcast") \
+    X(CALL_SPARSE_GATHER, "sparse_gather")       \
+    X(CALL_SPARSE_SCATTER, "sparse_scatter")     \
+    X(CALL_SPARSE_ALLGATHER, "sparse_allgather") \
+    X(CALL_SPARSE_ALLTOALL, "sparse_alltoall")   \
+    X(CALL_SEND, "send")                         \
     X(CALL_RECV, "recv")
 
 enum call_kind { CALL_KINDS(TUTTI_ENUMERATOR) CALL_KIND_COUNT };
+
+/* Sets of kinds. */
+#define KIND(name) (1U << CALL_##name)
+#define SLICED (KIND(REDUCE_SCATTER) | KIND(ALLGATHER))
+#define ROOTED (KIND(REDUCE) | KIND(BROADCAST))
+#define DEALT (KIND(GATHER) | KIND(SCATTER))
+#define SCANS (KIND(SCAN) | KIND(EXSCAN))
+#define INTER (KIND(INTER_ALLREDUCE) | KIND(INTER_REDUCE))
+#define SPARSE (KIND(SEND) - KIND(SPARSE_BROADCAST))
+#define REDUCTIONS (KIND(ALLREDUCE) | KIND(REDUCE) | SCANS | KIND(REDUCE_SCATTER) | INTER)
+#define PRIVATE_ARGUMENTS (KIND(INTER_REDUCE) | SPARSE) /* the ranks' calls have only their kind in common */
+
+static inline bool kind_is(enum call_kind kind, unsigned kinds)
+{
+    return kinds >> kind & 1;
+}
 
 enum { OP_PREMUL_SUM = KERNEL_PREMUL_SUM, OP_USER, OP_NONE };
 
 /* An operator, copied into each call so that the program may destroy its own. */
 struct reducer {
-    int op;                 /* a built-in one, or one of the three above */
-    unsigned operand_bytes; /* data may be cut only at multiples of this; 1 with OP_NONE */
+    int op; /* a built-in one, or one of the three above */
     bool commutative;
-    bool is_on_device; /* `scalar` is its address there */
+    bool is_on_device;    /* `scalar` is its address there */
+    size_t operand_bytes; /* data may be cut only at multiples of this; 1 with OP_NONE */
     union {
         struct { /* OP_USER */
             tutti_combine *combine;
@@ -40,6 +63,8 @@ struct reducer {
         };
     };
 };
+
+#define NO_REDUCER ((struct reducer){OP_NONE, .commutative = true, .operand_bytes = 1})
 
 /* A buffer that is one block of `bytes`, or has a block for each rank. Block 0 of the first kind is all of it. */
 struct blocks {
@@ -53,13 +78,22 @@ struct blocks {
  * must not be used. "In place" shows only in the addresses. */
 struct call {
     enum call_kind kind;
-    bool varied;    /* a form that ends in v, whose sizes differ from pair to pair */
-    bool is_packed; /* a side has packed addresses, which only call_copy(), call_reduce() and the links can use */
+    bool varied;     /* a form that ends in v, whose sizes differ from pair to pair */
+    bool is_packed;  /* a side has packed addresses, which only call_copy(), call_reduce() and the links can use */
+    bool needs_plan; /* even on one host, since src/coll/shm lacks its kind or has no room for its operands */
     tutti_type type;
     int root; /* 0 where there is none */
     struct blocks send, recv;
     struct reducer reducer;
-    const tutti_packer *packers[2]; /* if it is packed */
+    int boundary; /* of an INTER call */
+    union {
+        const tutti_packer *packers[2]; /* if it is packed */
+        struct block_list {
+            const tutti_block *blocks;
+            int count;
+        } sends; /* of a SPARSE call, whose `send` and `recv` have only their total bytes */
+    };
+    struct block_list recvs;
 };
 
 static inline size_t block_bytes(const struct blocks *blocks, int rank)
@@ -76,6 +110,12 @@ static inline char *block_start(const struct blocks *blocks, int rank)
 static inline bool call_has_private_sizes(const struct call *call)
 {
     return call->varied && call->kind >= CALL_GATHER;
+}
+
+/* In CALL_INTER_REDUCE, only such ranks have an input. */
+static inline bool is_across_from_root(const struct call *call, int rank)
+{
+    return (rank < call->boundary) != (call->root < call->boundary);
 }
 
 /* The packer that an address of the call's stands for, or NULL if it is one in memory. */
@@ -104,6 +144,10 @@ uint64_t call_signature(const struct call *call, int ranks);
  * args->divisor, and input i of a premultiplied sum is scaled by element i of args->scales. In a packed call, it uses
  * up the array of inputs. */
 void call_reduce(const struct call *call, struct kernel_args *args, size_t bytes);
+
+/* call_reduce() for the user's operator, with two buffers of `buffer_bytes` each, which hold an operand at least. */
+void call_reduce_user(const struct call *call, const struct kernel_args *args, size_t bytes, char *buffers,
+                      size_t buffer_bytes);
 
 /* From `bytes` of the call's 8- or 16-bit floats to float32, times this rank's scalar in a premultiplied sum; and back
  * to that many. Only the narrow side may be packed. */

@@ -16,12 +16,7 @@ static size_t premul_bytes(const struct team *team)
 
 static ALWAYS_INLINE enum step step(struct team *team)
 {
-    if (team->host_count == 1)
-        return shm_coll_step(team);
-    enum step result = executor_step(team);
-    if (result == STEP_DONE)
-        executor_stop(team);
-    return result;
+    return team->runs_plan ? executor_step(team) : shm_coll_step(team);
 }
 
 static enum step refuse(struct team *team, tutti_status status)
@@ -33,13 +28,14 @@ static enum step refuse(struct team *team, tutti_status status)
 
 static ALWAYS_INLINE enum step start(struct team *team, const struct call *call, uint64_t signature)
 {
-    tutti_status status = TUTTI_OK;
-    if (team->host_count == 1)
+    if (team->host_count == 1 && likely(!call->needs_plan)) {
         shm_coll_start(team, call, signature + team->history);
-    else
-        status = executor_start(team, call, signature);
-    team->history = hash_mix(team->history, signature);
-    return status == TUTTI_OK ? step(team) : refuse(team, status);
+        team->history = hash_mix(team->history, signature);
+        return shm_coll_step(team);
+    }
+    tutti_status status = executor_start(team, call, signature);
+    team->history = hash_mix(team->history, kind_is(call->kind, PRIVATE_ARGUMENTS) ? call->kind : signature);
+    return status == TUTTI_OK ? executor_step(team) : refuse(team, status);
 }
 
 static enum step follow_premul(struct team *team, enum step result)
@@ -68,7 +64,7 @@ static __attribute__((noinline)) enum step start_premul(struct team *team, const
                                    .type = call->type,
                                    .send = {(char *)&premul->sum.reducer.scalar, call->reducer.operand_bytes},
                                    .recv = {(char *)premul->scales, call->reducer.operand_bytes},
-                                   .reducer = {OP_NONE, 1, .commutative = true}};
+                                   .reducer = NO_REDUCER};
     return follow_premul(team, start(team, &premul->gather, ~call_signature(&premul->gather, team->size)));
 }
 
@@ -87,10 +83,9 @@ SHORT_PATH enum step coll_step(struct team *team)
 
 void coll_stop(struct team *team)
 {
-    if (team->host_count == 1)
-        shm_coll_stop(team);
-    else
+    if (team->runs_plan)
         executor_stop(team);
+    shm_coll_stop(team);
     pool_free(team->premul, premul_bytes(team));
     team->premul = NULL;
 }

@@ -32,6 +32,7 @@ struct team {
      * ranks that have differed unnoticed do not get past their next meeting. */
     uint64_t history;
 
+    bool runs_plan;     /* the current call is the executor's */
     uint64_t shm_moves; /* counts the steps in shared memory that got somewhere */
 
     /* coll.c's own. */

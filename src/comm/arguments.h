@@ -41,7 +41,7 @@ static inline tutti_status check_op(tutti_op op, tutti_type type, struct reducer
 {
     if (unlikely((unsigned)op >= TUTTI_OP_COUNT || !kernels->reduce[type][op]))
         return reducer_find(reducer, op, type);
-    *reducer = (struct reducer){op, type_sizes[type], .commutative = true};
+    *reducer = (struct reducer){op, .commutative = true, .operand_bytes = type_sizes[type]};
     return TUTTI_OK;
 }
 

@@ -22,7 +22,7 @@ static enum progress progress_others(const tutti_comm *comm, unsigned polls, con
 {
     struct engine *engine = comm->engine;
     /* A serving task is stepped at once, since the late rank may be waiting for its answer. */
-    if (comm->team.host_count == 1)
+    if (!comm->team.runs_plan)
         return polls < POLLS_ALONE && !waiter->armed_state && !load_relaxed(&engine->serving_count)
                    ? PROGRESS_NONE
                    : engine_progress(engine);

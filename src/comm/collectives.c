@@ -1,16 +1,18 @@
 /* The collectives' entry points: each describes its two buffers, and one routine checks them and makes the call. */
 #include "base/pool.h"
 #include "comm/arguments.h"
+#include "comm/create.h"
 #include "comm/device/attached.h"
 
 /* A buffer as the program gave it. */
 struct side {
     enum { ONE_BLOCK, BLOCKS, VARIED } shape;
-    enum { ALL_RANKS, ROOT_ONLY, NOT_RANK_0 } used_by;
+    enum { ALL_RANKS, ROOT_ONLY, NOT_RANK_0, ACROSS_FROM_ROOT } used_by;
     const void *base;
     size_t count;
     const size_t *counts, *offsets; /* with ONE_BLOCK, this rank's entry of `counts` takes the place of `count` */
     const char *prefix;             /* of the names of the arguments above, or NULL */
+    int boundary;                   /* on the send side of an INTER call */
 };
 
 enum { NO_OP = 0, NO_ROOT = 0, PACKED_FLAGS = TUTTI_PACKED_SEND | TUTTI_PACKED_RECV };
@@ -50,7 +52,9 @@ static tutti_status check_varied(const struct call *call, struct side side, int 
 static ALWAYS_INLINE tutti_status check_side(const struct team *team, struct call *call, struct side side,
                                              const char *name, struct blocks *blocks)
 {
-    bool is_used = side.used_by == ALL_RANKS || (side.used_by == ROOT_ONLY ? team->rank == call->root : team->rank > 0);
+    bool is_used = side.used_by == ROOT_ONLY          ? team->rank == call->root
+                   : side.used_by == ACROSS_FROM_ROOT ? is_across_from_root(call, team->rank)
+                                                      : side.used_by == ALL_RANKS || team->rank > 0;
     const char *prefix = side.prefix ? side.prefix : "";
     size_t unit = type_sizes[call->type], count = side.count, bytes;
     *blocks = (struct blocks){0};
@@ -105,14 +109,20 @@ static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, str
     const struct team *team = &comm->team;
     if (unlikely((unsigned)call->root >= (unsigned)team->size))
         return bad_argument("root is %d, but the ranks are 0 to %d", call->root, team->size - 1);
-    bool reduces = call->kind >= CALL_ALLREDUCE && call->kind <= CALL_REDUCE_SCATTER;
+    bool reduces = kind_is(call->kind, REDUCTIONS);
     if (!reduces)
-        call->reducer = (struct reducer){OP_NONE, 1, .commutative = true};
+        call->reducer = NO_REDUCER;
     if (check_flagged_type(type, PACKED_FLAGS) || (reduces && check_op(op, call->type, &call->reducer)))
         return TUTTI_ERR_ARGUMENT;
-    if (reduces && unlikely((unsigned)op >= TUTTI_OP_COUNT) && call->reducer.is_on_device &&
-        tutti_comm_device(comm).vendor == TUTTI_HOST)
-        return bad_argument("op has its scalar on a device, but this rank is on the host");
+    if (reduces && unlikely((unsigned)op >= TUTTI_OP_COUNT)) {
+        if (call->reducer.is_on_device && tutti_comm_device(comm).vendor == TUTTI_HOST)
+            return bad_argument("op has its scalar on a device, but this rank is on the host");
+        call->needs_plan |= call->reducer.operand_bytes > TUTTI_MAX_OPERAND;
+    }
+    if (kind_is(call->kind, INTER) && (call->boundary < 1 || call->boundary >= team->size))
+        return bad_argument("boundary is %d, but each group must have one of the %d ranks", call->boundary, team->size);
+    if (kind_is(call->kind, INTER) && (op == TUTTI_AVG || call->reducer.op == OP_PREMUL_SUM))
+        return bad_argument("op is %s, which cannot be used between two groups", tutti_op_name(op));
     if (recv.shape == VARIED) /* first, since the other side's count may come from the same array */
         return check_side(team, call, recv, "recv", &call->recv) ? TUTTI_ERR_ARGUMENT
                                                                  : check_side(team, call, send, "send", &call->send);
@@ -131,14 +141,41 @@ static __attribute__((cold)) void take_packers(struct call *call, tutti_type typ
         call->recv.base = packed_start(call->packers[1] != call->packers[0]);
 }
 
-static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, struct side send, struct side recv,
-                                         tutti_type type, tutti_op op, int root, tutti_request **handle)
+/* A subset knows its ranks from the start, so a collective can be checked and queued while it is being created. */
+static __attribute__((cold)) bool can_queue_early(tutti_comm *comm)
+{
+    engine_lock(comm->engine);
+    bool can_queue = comm->is_open || (comm->creation && comm->creation->kind == CREATE_SUBSET);
+    engine_unlock(comm->engine);
+    return can_queue;
+}
+
+static ALWAYS_INLINE bool accepts_collective(tutti_comm *comm, tutti_request **handle)
 {
     if (handle)
         *handle = NULL;
-    if (unlikely(!comm || !load_acquire(&comm->is_open))) /* pairs with its making's last step */
+    return likely(comm && load_acquire(&comm->is_open)) || /* pairs with the end of its creation */
+           (comm && handle && !comm->is_inherited && can_queue_early(comm));
+}
+
+static ALWAYS_INLINE tutti_status run_or_enqueue(tutti_comm *comm, const struct call *call, bool must_enqueue,
+                                                 tutti_request **handle)
+{
+    tutti_status status;
+    if (likely(!handle && !group_depth && !must_enqueue) &&
+        likely((status = collective_run_directly(comm, call)) != TUTTI_PENDING))
+        return status;
+    return enqueue(comm, call, handle);
+}
+
+static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, struct side send, struct side recv,
+                                         tutti_type type, tutti_op op, int root, tutti_request **handle)
+{
+    if (!accepts_collective(comm, handle))
         return refuse(comm_explain(comm, "comm"));
     struct call call;
+    if ((call.needs_plan = kind_is(kind, INTER)))
+        call.boundary = send.boundary;
     call.kind = kind;
     call.varied = send.shape == VARIED || recv.shape == VARIED;
     call.type = type & ~PACKED_FLAGS;
@@ -151,10 +188,7 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, 
         take_packers(&call, type);
     bool lacks_offsets = (send.shape == VARIED && call.send.counts && !send.offsets) ||
                          (recv.shape == VARIED && call.recv.counts && !recv.offsets);
-    if (likely(!handle && !group_depth && !lacks_offsets) &&
-        likely((status = collective_run_directly(comm, &call)) != TUTTI_PENDING))
-        return status;
-    return enqueue(comm, &call, handle);
+    return run_or_enqueue(comm, &call, lacks_offsets, handle);
 }
 
 #define SIDE(shape, used_by, ...) ((struct side){shape, used_by, __VA_ARGS__})
@@ -269,4 +303,48 @@ tutti_status tutti_alltoallv(tutti_comm *comm, const void *send, const size_t *s
 {
     return submit(comm, CALL_ALLTOALL, SIDE(VARIED, ALL_RANKS, send, 0, send_counts, send_offsets, "send_"),
                   SIDE(VARIED, ALL_RANKS, recv, 0, recv_counts, recv_offsets, "recv_"), type, NO_OP, NO_ROOT, request);
+}
+
+tutti_status tutti_inter_allreduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                                   tutti_op op, int boundary, tutti_request **request)
+{
+    return submit(comm, CALL_INTER_ALLREDUCE, SIDE(ONE_BLOCK, ALL_RANKS, send, count, .boundary = boundary),
+                  SIDE(ONE_BLOCK, ALL_RANKS, recv, count), type, op, NO_ROOT, request);
+}
+
+tutti_status tutti_inter_reduce(tutti_comm *comm, const void *send, void *recv, size_t count, tutti_type type,
+                                tutti_op op, int root, int boundary, tutti_request **request)
+{
+    return submit(comm, CALL_INTER_REDUCE, SIDE(ONE_BLOCK, ACROSS_FROM_ROOT, send, count, .boundary = boundary),
+                  SIDE(ONE_BLOCK, ROOT_ONLY, recv, count), type, op, root, request);
+}
+
+static tutti_status check_list(const struct block_list *list, int ranks, const char *name, size_t *total)
+{
+    if (list->count < 0 || (list->count && !list->blocks))
+        return bad_argument("%s is %s, with a count of %d", name, list->blocks ? "given" : "NULL", list->count);
+    for (int i = 0; i < list->count; i++) {
+        const tutti_block *block = &list->blocks[i];
+        if (block->rank < 0 || block->rank >= ranks)
+            return bad_argument("%s[%d].rank is %d, but the ranks are 0 to %d", name, i, block->rank, ranks - 1);
+        if (block->bytes > PTRDIFF_MAX || (block->bytes && !block->buffer && !block->packer))
+            return bad_argument("%s[%d].buffer cannot hold %zu bytes", name, i, block->bytes);
+        *total += block->bytes;
+    }
+    return TUTTI_OK;
+}
+
+tutti_status tutti_sparse(tutti_comm *comm, tutti_pattern pattern, const tutti_block *sends, int send_count,
+                          const tutti_block *recvs, int recv_count, tutti_request **request)
+{
+    if (!accepts_collective(comm, request))
+        return refuse(comm_explain(comm, "comm"));
+    if ((unsigned)pattern > TUTTI_SPARSE_ALLTOALL)
+        return refuse(bad_argument("pattern %d is not one of Tutti's", (int)pattern));
+    struct call call = {CALL_SPARSE_BROADCAST + pattern, .needs_plan = true,           .type = TUTTI_UINT8,
+                        .reducer = NO_REDUCER,           .sends = {sends, send_count}, .recvs = {recvs, recv_count}};
+    if (check_list(&call.sends, comm->team.size, "sends", &call.send.bytes) ||
+        check_list(&call.recvs, comm->team.size, "recvs", &call.recv.bytes))
+        return refuse(TUTTI_ERR_ARGUMENT);
+    return run_or_enqueue(comm, &call, false, request);
 }

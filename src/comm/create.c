@@ -194,8 +194,12 @@ static bool set_members(struct creation *creation, const struct new_member *new_
     tutti_comm *comm = creation->comm;
     struct team *team = &comm->team;
     size_t size = (size_t)creation->size;
-    team->rank = team->mailbox.rank = creation->rank;
-    team->size = team->mailbox.size = creation->size;
+    team->mailbox.rank = creation->rank;
+    team->mailbox.size = creation->size;
+    if (creation->kind != CREATE_SUBSET) { /* whose collectives may be reading these already */
+        team->rank = creation->rank;
+        team->size = creation->size;
+    }
     /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): this rank is a member, so size is not 0 */
     if (!new_members || !(team->members = calloc(size, sizeof *team->members)) ||
         !(creation->shm_handles = calloc(size, sizeof *creation->shm_handles)) || !number_hosts(creation, new_members))
@@ -391,8 +395,8 @@ static void start_allgather(struct creation *creation)
     char *own = memcpy(entries + bytes * (size_t)parent->team.rank, &creation->own, bytes);
     *request = (tutti_request){REQUEST_COLLECTIVE, parent, .extra_bytes = all_bytes, .on_complete = on_allgather,
                                .creation = creation};
-    request->call = (struct call){CALL_ALLGATHER, .send = {own, bytes}, .recv = {entries, bytes},
-                                  .reducer = {OP_NONE, 1, .commutative = true}};
+    request->call =
+        (struct call){CALL_ALLGATHER, .send = {own, bytes}, .recv = {entries, bytes}, .reducer = NO_REDUCER};
     comm_enqueue(parent, creation->allgather = request);
 }
 

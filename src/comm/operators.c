@@ -118,7 +118,7 @@ tutti_status tutti_op_create_premul_sum(tutti_op *op, const void *scalar, tutti_
         return TUTTI_ERR_ARGUMENT;
     if (!scalar)
         return fail(TUTTI_ERR_ARGUMENT, "scalar is NULL");
-    struct entry entry = {{OP_PREMUL_SUM, type_sizes[type], .commutative = true}, type};
+    struct entry entry = {{OP_PREMUL_SUM, .commutative = true, .operand_bytes = type_sizes[type]}, type};
     memcpy(&entry.reducer.scalar, scalar, type_sizes[type]);
     return add(op, entry);
 }
@@ -127,7 +127,7 @@ tutti_status tutti_op_create_device_premul_sum(tutti_op *op, const void *scalar,
 {
     if (check_type(type) || check_buffer(scalar, type_sizes[type], "scalar"))
         return TUTTI_ERR_ARGUMENT;
-    struct reducer reducer = {OP_PREMUL_SUM, type_sizes[type], true, .is_on_device = true, .scalar = (uintptr_t)scalar};
+    struct reducer reducer = {OP_PREMUL_SUM, true, .is_on_device = true, type_sizes[type], .scalar = (uintptr_t)scalar};
     return add(op, (struct entry){reducer, type});
 }
 
@@ -135,10 +135,10 @@ tutti_status tutti_op_create(tutti_op *op, tutti_combine *combine, void *context
 {
     if (!combine)
         return fail(TUTTI_ERR_ARGUMENT, "combine is NULL");
-    if (operand_bytes < 1 || operand_bytes > TUTTI_MAX_OPERAND)
-        return fail(TUTTI_ERR_ARGUMENT, "operand_bytes is %zu, but must be 1 to %d", operand_bytes, TUTTI_MAX_OPERAND);
-    return add(op,
-               (struct entry){{OP_USER, (unsigned)operand_bytes, commutative, .combine = combine, .context = context}});
+    if (operand_bytes < 1 || operand_bytes > (size_t)1 << 40)
+        return fail(TUTTI_ERR_ARGUMENT, "operand_bytes is %zu, but must be 1 to 2^40", operand_bytes);
+    return add(op, (struct entry){
+                       {OP_USER, commutative, .operand_bytes = operand_bytes, .combine = combine, .context = context}});
 }
 
 tutti_status tutti_op_destroy(tutti_op op)

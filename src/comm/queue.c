@@ -43,6 +43,8 @@ static enum step begin(tutti_comm *comm, tutti_request *request)
 
 static enum step advance(tutti_comm *comm, tutti_request *request)
 {
+    if (load_acquire(&comm->status) == TUTTI_PENDING) /* see can_queue_early() */
+        return STEP_IDLE;
     enum step step = STEP_FAILED;
     if (!comm_has_failed(comm) && comm->team.failure == TUTTI_OK)
         step = !request->is_started ? begin(comm, request)

@@ -132,7 +132,7 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
 
     engine_lock(comm->engine);
     const struct team *team = &comm->team;
-    uint64_t moves = (transfer || team->host_count > 1 ? team->mailbox.moves : 0) + (transfer ? 0 : team->shm_moves);
+    uint64_t moves = (transfer || team->runs_plan ? team->mailbox.moves : 0) + (transfer ? 0 : team->shm_moves);
     watchdog->idle = moves == watchdog->moves ? watchdog->idle + fmin(now - watchdog->checked, longest_gap) : 0;
     watchdog->next_probe = fmin(watchdog->next_probe, watchdog->idle + probe_seconds);
     watchdog->moves = moves;

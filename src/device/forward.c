@@ -193,15 +193,15 @@ enum step host_op_start(struct work *work)
     struct team *team = work->context->team;
     /* The history is compared among ranks, so pieces of different calls never match, even if they look alike. */
     team->history = hash_mix(team->history, work->signature + work->is_direct);
-    *host_op =
-        (struct host_op){.call = {CALL_BARRIER, .type = TUTTI_UINT8, .reducer = {OP_NONE, 1, .commutative = true}}};
+    *host_op = (struct host_op){.call = {CALL_BARRIER, .type = TUTTI_UINT8, .reducer = NO_REDUCER}};
     if (work->context->forwards) {
         host_op->pieces = own_pieces(work);
         if (!call_has_private_sizes(&work->call))
             return host_op_step(work);
         struct blocks count = {(char *)&host_op->pieces, sizeof host_op->pieces};
-        host_op->call = (struct call){CALL_ALLREDUCE, .type = TUTTI_UINT64, .send = count, .recv = count,
-                                      .reducer = {TUTTI_MAX, sizeof host_op->pieces, .commutative = true}};
+        host_op->call =
+            (struct call){CALL_ALLREDUCE, .type = TUTTI_UINT64, .send = count, .recv = count,
+                          .reducer = {TUTTI_MAX, .commutative = true, .operand_bytes = sizeof host_op->pieces}};
         host_op->is_counting = true; /* the ranks first agree on the number of pieces */
     }
     host_op->is_running = true;

@@ -135,6 +135,8 @@ const char *record_name(unsigned kind)
 /* As in call_signature(), the type counts only in a built-in reduction. The `| 2` avoids the HASH_ constants. */
 uint64_t record_hash(const struct call_record *record)
 {
+    if (record->kind < CALL_SEND && kind_is(record->kind, PRIVATE_ARGUMENTS))
+        return hash_mix(0, record->kind) | 2;
     uint64_t packed = record_pack(record->kind, record->op < OP_USER ? record->type : 0, record->op, record->rank);
     return hash_mix(hash_mix(hash_mix(0, packed), record->kind >= RECORD_VARIED ? 0 : record->bytes), record->detail) |
            2;
@@ -163,7 +165,7 @@ bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int r
 static bool has_root(unsigned kind)
 {
     kind %= RECORD_VARIED;
-    return kind == CALL_BROADCAST || kind == CALL_REDUCE || kind == CALL_GATHER || kind == CALL_SCATTER;
+    return kind_is(kind, ROOTED | DEALT | KIND(INTER_REDUCE));
 }
 
 static void text_append_message(char *text, size_t capacity, const struct call_record *record)

@@ -8,7 +8,7 @@
 enum { RECORDER_DEPTH = 128 };
 
 /* A record's kind is an enum call_kind or one of these. RECORD_VARIED is added for the v-forms, like allgatherv. */
-enum { RECORD_SPLIT = CALL_KIND_COUNT, RECORD_FINALIZE, RECORD_VARIED = 16, RECORD_KINDS = 2 * RECORD_VARIED };
+enum { RECORD_SPLIT = CALL_KIND_COUNT, RECORD_FINALIZE, RECORD_VARIED = 32, RECORD_KINDS = 2 * RECORD_VARIED };
 
 /* One call, as read from a history and as sent in a report. */
 struct call_record {

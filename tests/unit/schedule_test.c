@@ -41,6 +41,7 @@ struct rank {
     struct call call;
     struct symbol *memory[2];
     size_t *arrays;
+    tutti_block *blocks;
     const struct call *host_call;
     bool host_done, ended;
     enum step result;
@@ -60,7 +61,7 @@ static struct trial {
     const struct method *method; /* NULL for the cost model's own choice */
     enum need need;
     bool varied;
-    int root;
+    int root, boundary;
     size_t count;
     tutti_type type;
     struct choice choice;
@@ -173,6 +174,13 @@ void call_reduce(const struct call *call, struct kernel_args *args, size_t bytes
     }
 }
 
+void call_reduce_user(const struct call *call, const struct kernel_args *args, size_t bytes, char *buffers,
+                      size_t buffer_bytes)
+{
+    (void)call, (void)args, (void)bytes, (void)buffers, (void)buffer_bytes;
+    abort(); /* a symbol is a short operand */
+}
+
 static size_t widening_of(const struct call *call)
 {
     REQUIRE(call->type != TUTTI_FLOAT32);
@@ -257,7 +265,8 @@ static struct transfer *take_offer(struct offers *offers, int rank)
 static void offer(int own, struct transfer *transfer, bool sends)
 {
     int lane = TUTTI_ANY_TAG - 1 - transfer->tag, peer = transfer->rank;
-    REQUIRE(lane >= 0 && lane < MAX_WINDOW && peer != own && peer >= 0 && peer < world.size);
+    REQUIRE(lane >= 0 && lane < MAX_WINDOW && (peer != own || kind_is(trial.kind, SPARSE)) && peer >= 0 &&
+            peer < world.size);
     store_relaxed(&transfer->status, TUTTI_PENDING);
     transfer->moved = checksum(transfer);
     transfer->mailbox = &world.ranks[own].team.mailbox;
@@ -496,14 +505,21 @@ static size_t lay_out(struct blocks *side, size_t *arrays, int rank, bool sends)
     return total;
 }
 
+static bool is_across(int rank, int other)
+{
+    return (rank < trial.boundary) != (other < trial.boundary);
+}
+
 static bool has_input(int rank)
 {
+    if (trial.kind == CALL_INTER_REDUCE)
+        return is_across(rank, trial.root);
     return rank == trial.root || (trial.kind != CALL_BROADCAST && trial.kind != CALL_SCATTER);
 }
 
 static bool has_output(int rank)
 {
-    if (trial.kind == CALL_REDUCE || trial.kind == CALL_GATHER)
+    if (trial.kind == CALL_REDUCE || trial.kind == CALL_GATHER || trial.kind == CALL_INTER_REDUCE)
         return rank == trial.root;
     return rank > 0 || trial.kind != CALL_EXSCAN;
 }
@@ -511,13 +527,47 @@ static bool has_output(int rank)
 static struct call describe_call(void)
 {
     static const int ops[NEEDS] = {TUTTI_AVG, OP_PREMUL_SUM, OP_USER, OP_PREMUL_SUM};
-    struct reducer reducer = {ops[trial.need], sizeof(struct symbol), .commutative = ops[trial.need] != OP_USER};
-    struct call call = {trial.kind, trial.varied, .type = trial.type, .root = trial.root, .reducer = reducer};
+    struct reducer reducer = {ops[trial.need], ops[trial.need] != OP_USER, .operand_bytes = sizeof(struct symbol)};
+    if (kind_is(trial.kind, INTER) && reducer.op != OP_USER)
+        reducer.op = TUTTI_SUM;
+    struct call call = {trial.kind,         trial.varied,       .type = trial.type,
+                        .root = trial.root, .reducer = reducer, .boundary = trial.boundary};
     if (reducer.op == OP_PREMUL_SUM)
         call.reducer.scales = world.weights; /* which are copied, but not used */
-    if (trial.kind < CALL_ALLREDUCE || trial.kind > CALL_REDUCE_SCATTER)
+    if (!kind_is(trial.kind, REDUCTIONS))
         call.reducer.op = OP_NONE;
     return call;
+}
+
+/* How many blocks a sparse call has from one rank to another. Among few ranks, more than a queue holds. */
+static int count_edges(int from, int to)
+{
+    return (int)(hash(trial.seed, hash(from, to)) % 4 * (hash(trial.seed, from) % 3 > 0));
+}
+
+/* Lists the blocks with the peers in a rank's own order. Block n of a pair has n symbols. */
+static struct block_list list_blocks(int rank, bool sends, tutti_block *blocks)
+{
+    struct symbol *next = world.ranks[rank].memory[sends] = calloc(3 * world.size, sizeof *next);
+    int count = 0, start = draw(world.size);
+    for (int n = 0; n < 3; n++)
+        for (int i = 0; i < world.size; i++) {
+            int peer = (start + i) % world.size;
+            if (n >= (sends ? count_edges(rank, peer) : count_edges(peer, rank)))
+                continue;
+            blocks[count++] = (tutti_block){peer, next, n * sizeof *next};
+            for (int j = 0; j < n; j++)
+                next++->terms = sends ? terms_of(rank, rank + 1, peer, n + j) : 0;
+        }
+    return (struct block_list){blocks, count};
+}
+
+static void check_blocks(int rank)
+{
+    const struct block_list *list = &world.ranks[rank].call.recvs;
+    for (const tutti_block *block = list->blocks; block < list->blocks + list->count; block++)
+        for (size_t n = block->bytes / sizeof(struct symbol), j = 0; j < n; j++)
+            REQUIRE(((struct symbol *)block->buffer)[j].terms == terms_of(block->rank, block->rank + 1, rank, n + j));
 }
 
 static void prepare(int number)
@@ -529,6 +579,12 @@ static void prepare(int number)
         world.offers[lane][number][0].count = world.offers[lane][number][1].count = 0;
     list_init(&world.turns[number]);
     memset(world.talked[number], 0, sizeof *world.talked);
+    if (kind_is(trial.kind, SPARSE)) {
+        rank->blocks = malloc(6 * world.size * sizeof *rank->blocks);
+        rank->call.sends = list_blocks(number, true, rank->blocks);
+        rank->call.recvs = list_blocks(number, false, rank->blocks + 3 * world.size);
+        return;
+    }
     rank->arrays = malloc(trial.varied ? world.size * sizeof(size_t[4]) : 1);
     struct blocks *send = &rank->call.send, *recv = &rank->call.recv;
     for (int sends = 0; sends < 2; sends++) {
@@ -573,7 +629,7 @@ static int most_roundings(const struct call *call)
         levels += world.switches[level] > 1;
     if (call->reducer.op == OP_USER || trial.type == TUTTI_FLOAT32)
         return INT_MAX;
-    return trial.type == TUTTI_BFLOAT16 ? ceil_log2(world.hosts) + levels : 1;
+    return trial.type == TUTTI_BFLOAT16 && !trial.boundary ? ceil_log2(world.hosts) + levels : 1;
 }
 
 static void check_output(int rank)
@@ -583,14 +639,19 @@ static void check_output(int rank)
     for (int block = 0; call->recv.base && block < (receives_many() ? world.size : 1); block++) {
         int first = reduces ? 0 : receives_many() ? block : trial.root;
         int end = !reduces ? first + 1 : scans ? rank + (trial.kind == CALL_SCAN) : world.size;
+        if (kind_is(trial.kind, INTER)) {
+            first = rank < trial.boundary ? trial.boundary : 0;
+            end = rank < trial.boundary ? world.size : trial.boundary;
+        }
         const struct symbol *output = (struct symbol *)block_start(&call->recv, block);
         size_t count = block_bytes(&call->recv, block) / sizeof *output;
         for (size_t i = 0; i < count; i++) {
             REQUIRE(output[i].terms == scale_of(call) * terms_of(first, end, sends_many() ? rank : 0, i));
             REQUIRE(output[i].roundings <= most_roundings(call));
             REQUIRE(output[i].divisor == (call->reducer.op == TUTTI_AVG ? end : 0) && !output[i].passes == !reduces);
-            REQUIRE(!reduces || trial.need < NEED_RANK_ORDER || (output[i].first == 0 && output[i].last == end - 1));
-            REQUIRE(!reduces || trial.need < NEED_ONE_PASS || output[i].passes == 1);
+            REQUIRE(!reduces || (trial.need < NEED_RANK_ORDER && !trial.boundary) ||
+                    (output[i].first == first && output[i].last == end - 1));
+            REQUIRE(!reduces || trial.need < NEED_ONE_PASS || trial.boundary || output[i].passes == 1);
             if (trial.kind == CALL_ALLREDUCE)
                 REQUIRE(output[i].bracketing == ((struct symbol *)world.ranks[0].call.recv.base)[i].bracketing);
         }
@@ -658,7 +719,8 @@ static void run_trial(void)
     world.ranks[late].ended = true;
     run_until_stuck();
     world.ranks[late].ended = false;
-    for (int rank = 0; rank < world.size && (trial.kind == CALL_BARRIER || trial.kind == CALL_ALLREDUCE); rank++)
+    for (int rank = 0;
+         rank < world.size && kind_is(trial.kind, KIND(BARRIER) | KIND(ALLREDUCE) | KIND(INTER_ALLREDUCE)); rank++)
         REQUIRE(!world.ranks[rank].ended);
     wake(late, true);
     run_until_stuck();
@@ -672,16 +734,20 @@ static void run_trial(void)
         for (int rank = 0; rank < world.size; rank++) {
             check_input(rank);
             check_output(rank);
+            if (kind_is(trial.kind, SPARSE))
+                check_blocks(rank);
         }
         if (trial.minds_switches)
             check_crossings();
     }
     for (struct rank *rank = world.ranks; rank < world.ranks + world.size; rank++) {
-        executor_stop(&rank->team);
+        if (rank->team.runs_plan)
+            executor_stop(&rank->team);
         executor_destroy(rank->team.executor);
         free(rank->memory[0]);
         free(rank->memory[1]);
         free(rank->arrays);
+        free(rank->blocks);
     }
 }
 
@@ -697,8 +763,11 @@ static int draw_segments(const struct method *method)
 static bool try_method(const struct method *method, enum call_kind kind, enum need need, bool varied)
 {
     static size_t arrays[2 * MANY];
-    bool rooted = kind_is(kind, ROOTED | DEALT);
+    bool rooted = kind_is(kind, ROOTED | DEALT | KIND(INTER_REDUCE));
+    if (kind_is(kind, INTER) && world.size == 1)
+        return false;
     trial = (struct trial){draw(1 << 30), kind, method, need, varied, rooted ? draw(world.size) : 0, .count = 1};
+    trial.boundary = kind_is(kind, INTER) ? 1 + draw(world.size - 1) : 0;
     static const tutti_type types[] = {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_FLOAT16, TUTTI_FLOAT8_E4M3};
     trial.type = types[draw(world.size == MANY && world.hosts == MANY ? 1 : COUNT_OF(types))];
     engine.settings.reproducible = need == NEED_ONE_PASS;
@@ -723,7 +792,7 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
 /* Tries one in `sample` of the ways in which a kind can be asked of a method, but no more than `most`. */
 static int try_kind(const struct method *method, enum call_kind kind, int sample, int most)
 {
-    int needs = kind >= CALL_ALLREDUCE && kind <= CALL_REDUCE_SCATTER ? NEEDS : 1;
+    int needs = kind_is(kind, REDUCTIONS) ? NEEDS : 1;
     int ways = needs * (1 + kind_has_blocks(kind)), first = draw(ways), tried = 0;
     for (int way = first; way < first + ways && tried < most; way++)
         if (!draw(sample))
@@ -781,6 +850,8 @@ int main(int argc, char **argv)
         tried += try_all(sample);
         make_world(size, 1 + (size > 1) + draw(size / 2 + (size == 1)));
         tried += try_all(sample);
+        make_world(size, 1); /* for the calls that need a plan even there */
+        tried += try_all(4 * sample);
     }
     printf("%d schedules of 1 to 130 ranks\n", tried);
 #ifndef NDEBUG
@@ -788,10 +859,11 @@ int main(int argc, char **argv)
         return 0; /* more ranks take up to a minute and reach no other code, so only the release tries them */
 #endif
     make_world(MANY, full ? 128 : 100 + draw(100)); /* halving-doubling serves some kinds only on a power of two */
-    tried = try_each_schedule(full ? ~(SCANS | KIND(ALLTOALL)) : KIND(ALLREDUCE)); /* those two ignore hosts */
+    tried =
+        try_each_schedule(full ? ~(SCANS | KIND(ALLTOALL) | INTER | SPARSE) : KIND(ALLREDUCE)); /* those ignore hosts */
     if (full) {
         make_world(MANY, MANY);
-        tried += try_each_schedule(~KIND(BARRIER)); /* which has the plan of an allreduce */
+        tried += try_each_schedule(~(KIND(BARRIER) | SPARSE)); /* the plans of an allreduce, and of an all-to-all */
     }
     printf("%d schedules of %d ranks\n", tried, MANY);
     return 0;

@@ -1,5 +1,7 @@
 #include "coll/plan/algorithms.h"
 
+#include <string.h>
+
 /* Members are counted around a circle. */
 static int wrap(const struct group *group, int member)
 {
@@ -274,23 +276,27 @@ static void reduce_up(const struct group *group, const struct family *family)
     for (int i = 0; i < family->child_count; i++)
         inputs[1 + i] = fetch(group, group->whole, family->children[i]);
     buffer sum = family->parent < 0 ? group->out : inputs[family->child_count];
-    if (family->child_count)
+    if (family->child_count || family->parent < 0)
         plan_reduce(group->writer, group->whole, sum, inputs, 1 + family->child_count, family->parent < 0);
     if (family->parent >= 0)
         give(group, group->whole, sum, family->parent);
+}
+
+static void broadcast_down(const struct group *group, struct family family)
+{
+    buffer from = family.parent < 0 && group->kind == CALL_BROADCAST ? group->in : group->out;
+    if (family.parent >= 0)
+        take(group, group->whole, from, family.parent);
+    while (family.child_count) /* the farthest first, as it has the most to pass on */
+        give(group, group->whole, from, family.children[--family.child_count]);
 }
 
 static void build_family(const struct group *group, struct family family)
 {
     if (group->kind != CALL_BROADCAST)
         reduce_up(group, &family);
-    if (group->kind == CALL_REDUCE)
-        return;
-    buffer from = family.parent < 0 && group->kind == CALL_BROADCAST ? group->in : group->out;
-    if (family.parent >= 0)
-        take(group, group->whole, from, family.parent);
-    while (family.child_count) /* the farthest first, as it has the most to pass on */
-        give(group, group->whole, from, family.children[--family.child_count]);
+    if (group->kind != CALL_REDUCE)
+        broadcast_down(group, family);
 }
 
 void build_tree(struct group *group)
@@ -306,6 +312,34 @@ void build_second_tree(struct group *group)
 void build_binomial(struct group *group)
 {
     build_family(group, find_family(group, binomial_parent, 0));
+}
+
+/* Each subtree is a range of ranks, so inputs meet in rank order at the first rank: the leader. An INTER call has one
+ * such tree in each of its two groups. A leader sends its result on to the root, or else to the other leader. */
+void build_ordered_binomial(struct group *group)
+{
+    int me = group->me, root = group->call->root;
+    bool is_inter = kind_is(group->kind, INTER), is_rooted = kind_is(group->kind, KIND(REDUCE) | KIND(INTER_REDUCE));
+    int boundary = is_inter ? group->call->boundary : group->size;
+    int leader = me < boundary ? 0 : boundary, count = (me < boundary ? boundary : group->size) - leader;
+    int source = is_inter ? boundary - leader : leader, target = is_rooted ? root : source, place = me - leader;
+    struct family family = {place ? leader + binomial_parent(place, count) : -1};
+    for (int bit = 1; !(place & bit) && place + bit < count; bit *= 2)
+        family.children[family.child_count++] = me + bit;
+
+    if (group->kind != CALL_INTER_REDUCE || is_across_from_root(group->call, me)) {
+        bool sends_result = me == leader && me != target;
+        if (sends_result && group->out == OUTPUT)
+            group->out = plan_scratch(group->writer, group->whole);
+        reduce_up(group, &family);
+        if (sends_result)
+            give(group, group->whole, group->out, target);
+        group->out = OUTPUT;
+    }
+    if (me == (is_rooted ? root : leader) && me != source)
+        take(group, group->whole, OUTPUT, source);
+    if (!is_rooted)
+        broadcast_down(group, family);
 }
 
 void build_pipeline(struct group *group)
@@ -391,6 +425,27 @@ void build_one_shot_mesh(struct group *group)
     }
     if (count)
         plan_reduce(group->writer, group->whole, group->out, inputs, count, true);
+}
+
+/* Block b is entry b of one of the call's lists. Blocks for the same peer keep their order. */
+static void add_sparse_steps(const struct group *group, const struct block_list *list, bool sends)
+{
+    int *first_at = group->spare, *next = group->spare + group->size; /* a linked list for each distance */
+    memset(first_at, -1, group->size * sizeof *first_at);
+    for (int block = list->count - 1; block >= 0; block--) {
+        int distance = wrap(group, (list->blocks[block].rank - group->me) * (sends ? 1 : -1));
+        next[block] = first_at[distance];
+        first_at[distance] = block;
+    }
+    for (int distance = 0; distance < group->size; distance++)
+        for (int block = first_at[distance]; block >= 0; block = next[block])
+            (sends ? give : take)(group, (struct span){block, 1}, sends ? INPUT : OUTPUT, list->blocks[block].rank);
+}
+
+void build_sparse(struct group *group)
+{
+    add_sparse_steps(group, &group->call->sends, true);
+    add_sparse_steps(group, &group->call->recvs, false);
 }
 
 /* ---- Scans ---- */

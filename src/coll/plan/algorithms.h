@@ -13,21 +13,22 @@ struct member {
 /* The ranks that run an algorithm, which may change all of this as it goes. */
 struct group {
     struct writer *writer;
-    enum call_kind kind;
+    const struct call *call;
+    enum call_kind kind; /* the problem's */
     struct member *members;
-    int size, me; /* a root is member 0 */
+    int size, me; /* a root is member 0, except under TRAIT_BY_RANK */
     bool is_team; /* all ranks are members */
     struct span whole;
     buffer in, out; /* in a reduction, `in` is a partial result, and is free to overwrite unless it is INPUT */
-    int *spare;     /* room for a number for each member */
+    int *spare;     /* room for a number for each member, and one more for each block */
 };
 
 typedef void algorithm_builder(struct group *group);
 
 algorithm_builder build_ring, build_nhr, build_halving_doubling, build_bruck, build_recursive_doubling;
-algorithm_builder build_tree, build_second_tree, build_binomial, build_pipeline;
+algorithm_builder build_tree, build_second_tree, build_binomial, build_ordered_binomial, build_pipeline;
 algorithm_builder build_mesh, build_mesh_then_ring, build_one_shot_mesh, build_doubling_scan, build_pipeline_scan;
-algorithm_builder build_pairwise, build_bruck_alltoall;
+algorithm_builder build_pairwise, build_bruck_alltoall, build_sparse;
 
 static inline int floor_log2(int number)
 {

@@ -29,8 +29,12 @@ static bool is_rounded(const struct call *call)
 
 static enum order order_needed(const struct call *call, const struct settings *with)
 {
-    if (call->reducer.op == OP_USER)
-        return with->reproducible ? ORDER_ONE_PASS : call->reducer.commutative ? ORDER_ANY : ORDER_RANKS;
+    if (kind_is(call->kind, INTER))
+        return ORDER_RANKS;
+    if (call->reducer.op == OP_USER) /* ORDER_ANY would bring host phases, which a call that needs a plan cannot have */
+        return with->reproducible                               ? ORDER_ONE_PASS
+               : call->reducer.commutative && !call->needs_plan ? ORDER_ANY
+                                                                : ORDER_RANKS;
     return is_rounded(call) && with->reproducible ? ORDER_ONE_PASS : ORDER_ANY;
 }
 
@@ -43,11 +47,12 @@ struct problem problem_of(const struct call *call, struct spread spread, const s
         problem.order = ORDER_ANY;
         return problem;
     }
-    problem.operand_bytes = call->reducer.operand_bytes;
+    if (kind_is(call->kind, SPARSE)) /* one segment, in which each block is one message */
+        return problem;
     problem.is_premultiplied = call->reducer.op == OP_PREMUL_SUM;
     if (is_rounded(call) && call->type < TUTTI_FLOAT32)
         problem.widening = call->type < TUTTI_FLOAT16 ? 4 : 2;
-    problem.may_round = call->type == TUTTI_BFLOAT16;
+    problem.may_round = call->type == TUTTI_BFLOAT16 && !kind_is(call->kind, INTER);
     if (!call->varied) {
         problem.longest = side->bytes;
         problem.bytes = side->bytes * (kind_has_blocks(call->kind) ? spread.ranks : 1);
@@ -59,6 +64,8 @@ struct problem problem_of(const struct call *call, struct spread spread, const s
     } else {
         problem.longest = SIZE_MAX;
     }
+    if (problem.longest)
+        problem.operand_bytes = call->reducer.operand_bytes;
     return problem;
 }
 
@@ -146,7 +153,9 @@ static bool applies(const struct method *method, const struct problem *problem, 
         return false;
     if (method->traits & TRAIT_FLAT && (carriers || problem->spread.most == 1))
         return false;
-    return method->keeps >= (problem->spread.hosts == 1 ? ORDER_ONE_PASS : problem->order);
+    if (method->traits & TRAIT_ORDERED && problem->order != ORDER_RANKS)
+        return false;
+    return method->keeps >= (problem->spread.ranks == 1 ? ORDER_ONE_PASS : problem->order);
 }
 
 /* The most blocks of one segment that a rank may hold in scratch. */
@@ -186,9 +195,11 @@ static struct choice cut(const struct method *method, int carriers, int widening
     if (!applies(method, problem, choice.carriers))
         return best;
     struct shape shape = method->shape(problem->kind, choice.carriers ? problem->spread.hosts : problem->spread.ranks);
-    if (!shape.slices)
-        return best;
     bool has_blocks = kind_has_blocks(problem->kind);
+    bool lacks_operands = !has_blocks && problem->operand_bytes > TUTTI_MAX_OPERAND &&
+                          problem->longest / problem->operand_bytes < (size_t)shape.slices;
+    if (!shape.slices || lacks_operands) /* the model assumes slices of one size */
+        return best;
     choice.slices = shape.slices;
     choice.blocks = has_blocks ? problem->spread.ranks : shape.slices * (choice.carriers ? choice.carriers : 1);
 
@@ -201,7 +212,7 @@ static struct choice cut(const struct method *method, int carriers, int widening
         if (!best.method || choice.seconds < best.seconds)
             best = choice;
         limit = choice.piece / 2;
-    } while (limit >= SHORTEST_PIECE && has_stages);
+    } while (limit >= max_size(SHORTEST_PIECE, problem->operand_bytes) && has_stages);
     limit = divide_up(longest_piece(&best, &shape, problem->kind, with), (size_t)widening);
     if (best.piece > limit) /* the time stands, since the link hides the handling of the further messages */
         best.piece = even_piece(problem, has_blocks ? 1 : best.blocks, limit);

@@ -40,7 +40,7 @@ struct choice {
 /* Whether the call's buffers have a block for each rank. If not, a segment is one stretch of them, cut into blocks. */
 static inline bool kind_has_blocks(enum call_kind kind)
 {
-    return kind >= CALL_REDUCE_SCATTER;
+    return kind_is(kind, SLICED | DEALT | KIND(ALLTOALL));
 }
 
 static inline size_t divide_up(size_t value, size_t unit)

@@ -14,7 +14,7 @@ enum { CACHED = 8, QUEUE_DEPTH = 8, FIRST_TAG = TUTTI_ANY_TAG - 1 };
 struct key {
     uint64_t signature;
     int op;
-    unsigned operand_bytes;
+    size_t operand_bytes;
     bool commutative, in_place;
 };
 
@@ -57,6 +57,7 @@ struct executor {
     int window;
     char *scratch;
     size_t scratch_bytes;
+    size_t operand_room; /* for a long operand; `scratch` starts with twice as much, for call_reduce_user() */
     struct lane lanes[MAX_WINDOW];
 
     struct lane *on_host;  /* the lane whose host phase is running */
@@ -122,6 +123,7 @@ static struct blocks region_of(const struct executor *run, const struct lane *la
 
 static void start_transfer(struct executor *run, struct lane *lane, const struct plan_step *step)
 {
+    const struct call *call = run->call;
     bool sends = step->verb == VERB_SEND;
     struct queue *queue = sends ? &lane->sends : &lane->receives;
     queue->peers[queue->started % QUEUE_DEPTH] = step->peer;
@@ -136,11 +138,18 @@ static void start_transfer(struct executor *run, struct lane *lane, const struct
     transfer->bytes = region.bytes;
     transfer->rank = step->peer;
     transfer->tag = lane->tag;
-    transfer->packer = call_packer(run->call, region.base);
+    transfer->packer = call_packer(call, region.base);
     transfer->is_synchronous = false;
     transfer->signature = run->signature;
-    if (run->call->varied)
-        transfer->signature = hash_mix(run->signature, block_bytes(side_of(run->call, place), step->span.block));
+    if (call->varied) {
+        transfer->signature = hash_mix(run->signature, block_bytes(side_of(call, place), step->span.block));
+    } else if (kind_is(call->kind, SPARSE)) {
+        const tutti_block *block = &(sends ? &call->sends : &call->recvs)->blocks[step->span.block];
+        transfer->buffer = block->packer ? packed_start(0) : block->buffer;
+        transfer->bytes = block->bytes;
+        transfer->packer = block->packer;
+        transfer->signature = hash_mix(run->signature, block->bytes);
+    }
     engine_lock(run->team->engine);
     if (sends)
         link_send(&run->team->mailbox, run->team->members[step->peer].address, transfer);
@@ -178,7 +187,7 @@ static const struct call *partial_call(const struct executor *run, bool finishes
         room->reducer.op = TUTTI_SUM;
     if (choice->widening > 1) {
         room->type = TUTTI_FLOAT32;
-        room->reducer.operand_bytes *= (unsigned)choice->widening;
+        room->reducer.operand_bytes *= (size_t)choice->widening;
     }
     return room;
 }
@@ -217,7 +226,10 @@ static void compute(struct executor *run, const struct lane *lane, const struct 
     if (call->reducer.op == OP_PREMUL_SUM)
         args.scales = call->reducer.scales;
     struct call room;
-    call_reduce(partial_call(run, step->verb == VERB_FINISH, &room), &args, to.bytes);
+    if (run->operand_room)
+        call_reduce_user(call, &args, to.bytes, run->scratch, run->operand_room);
+    else
+        call_reduce(partial_call(run, step->verb == VERB_FINISH, &room), &args, to.bytes);
 }
 
 static const void *gather_host_scales(struct executor *run)
@@ -236,7 +248,7 @@ static void start_host_phase(struct executor *run, struct lane *lane, const stru
     struct blocks whole = region_of(run, lane, all, collects ? step->from : step->to);
     struct blocks mine = region_of(run, lane, step->span, collects ? step->to : step->from);
     struct call room, *call = &run->host_call;
-    *call = (struct call){.type = run->call->type, .reducer = {OP_NONE, 1, .commutative = true}};
+    *call = (struct call){.type = run->call->type, .reducer = NO_REDUCER};
     if ((call->is_packed = run->call->is_packed))
         memcpy(call->packers, run->call->packers, sizeof call->packers);
     if (step->leader == ALL_CARRIERS) {
@@ -405,8 +417,10 @@ enum step executor_step(struct team *team)
     }
     if (run->failed)
         return STEP_FAILED;
-    if (run->oldest == run->segments)
+    if (run->oldest == run->segments) {
+        executor_stop(team);
         return STEP_DONE;
+    }
     if (!moved && (!run->on_host || awaited_rank(run) >= 0))
         team->culprit = awaited_rank(run);
     return moved ? STEP_MOVED : STEP_IDLE;
@@ -450,7 +464,7 @@ static bool has_both_sides(const struct call *call, int rank)
 static bool is_in_place(const struct call *call, int rank)
 {
     if (!kind_has_blocks(call->kind) || call->kind == CALL_ALLTOALL)
-        return call->send.base == call->recv.base;
+        return call->send.base && call->send.base == call->recv.base;
     bool scatters = has_block_for_each(call, INPUT);
     const struct blocks *many = scatters ? &call->send : &call->recv, *one = scatters ? &call->recv : &call->send;
     return has_both_sides(call, rank) && many->base && one->base == block_start(many, rank);
@@ -501,8 +515,8 @@ static struct recipe *find_recipe(struct executor *run, const struct key *key)
     recipe->plan_count = recipe->choice.method->builders[1] && recipe->segments > 1 ? 2 : 1;
     recipe->slots = 0;
     for (int odd = 0; odd < recipe->plan_count; odd++) {
-        if (!layout_plan(&recipe->plans[odd], &run->layout, run->team, &recipe->choice, recipe->problem.kind,
-                         run->call->root, key->in_place, odd)) {
+        if (!layout_plan(&recipe->plans[odd], &run->layout, run->team, &recipe->choice, run->call, key->in_place,
+                         odd)) {
             recipe->choice.method = NULL;
             return NULL;
         }
@@ -527,6 +541,13 @@ static tutti_status measure_own_blocks(struct executor *run)
     return TUTTI_OK;
 }
 
+static uint64_t hash_peers(uint64_t hash, const struct block_list *list)
+{
+    for (int i = 0; i < list->count; i++)
+        hash = hash_mix(hash, list->blocks[i].rank);
+    return hash_mix(hash, UINT64_MAX);
+}
+
 tutti_status executor_start(struct team *team, const struct call *call, uint64_t signature)
 {
     if (!team->executor && !(team->executor = create(team)))
@@ -534,7 +555,13 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
     struct executor *run = team->executor;
     const struct reducer *reducer = &call->reducer;
     run->call = call;
+    if (kind_is(call->kind, INTER))
+        signature = hash_mix(signature, call->boundary);
     run->signature = signature + team->history;
+    if (kind_is(call->kind, SPARSE)) { /* its plan depends only on this rank's peers */
+        run->signature = hash_mix(team->history, call->kind);
+        signature = hash_peers(hash_peers(call->kind, &call->sends), &call->recvs);
+    }
     struct recipe *recipe = find_recipe(run, &(struct key){signature, reducer->op, reducer->operand_bytes,
                                                            reducer->commutative, is_in_place(call, team->rank)});
     if (!recipe)
@@ -551,29 +578,28 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
     run->window = recipe->choice.window;
     run->oldest = run->host_phases[0] = run->host_phases[1] = 0;
     run->failed = false;
+    run->on_host = NULL;
 
     size_t lanes = min_size(run->window, run->segments);
     size_t slot_bytes = run->has_blocks ? min_size(recipe->choice.piece, run->longest) : recipe->choice.piece;
     size_t lane_bytes = round_up(recipe->slots * slot_bytes, CACHE_LINE);
-    run->scratch_bytes = lanes * lane_bytes;
+    size_t operand_bytes = recipe->problem.operand_bytes;
+    run->operand_room = operand_bytes > TUTTI_MAX_OPERAND ? round_up(max_size(operand_bytes, 16 << 10), CACHE_LINE) : 0;
+    run->scratch_bytes = 2 * run->operand_room + lanes * lane_bytes;
     if (!(run->scratch = pool_alloc(run->scratch_bytes)))
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes of scratch", run->scratch_bytes);
     for (size_t i = 0; i < lanes; i++) {
-        run->lanes[i].scratch = run->scratch + i * lane_bytes;
+        run->lanes[i].scratch = run->scratch + 2 * run->operand_room + i * lane_bytes;
         run->lanes[i].tag = FIRST_TAG - (int)i;
         enter_segment(run, &run->lanes[i], i);
     }
+    team->runs_plan = true;
     return TUTTI_OK;
 }
 
 void executor_stop(struct team *team)
 {
     struct executor *run = team->executor;
-    if (!run)
-        return;
-    if (run->on_host)
-        shm_coll_stop(team);
     pool_free(run->scratch, run->scratch_bytes);
-    run->on_host = NULL;
-    run->scratch = NULL;
+    team->runs_plan = false;
 }

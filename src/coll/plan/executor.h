@@ -10,7 +10,7 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
 /* Never waits. It polls the links itself, and returns STEP_IDLE only if nothing can move until a peer does. */
 enum step executor_step(struct team *team);
 
-/* Ends the call that was started, done or not. If not, the mailbox has failed, so no transfer is pending. */
+/* Gives up a call that is not done. The mailbox must have failed, so that no transfer is pending. */
 void executor_stop(struct team *team);
 
 void executor_destroy(struct executor *schedule);

@@ -155,7 +155,8 @@ static void lay_flat(struct draft *draft)
         deal_slices(group);
     if (group->kind == CALL_REDUCE && draft->rank != draft->root)
         group->out = plan_scratch(&draft->writer, group->whole);
-    group->in = open_input(draft);
+    if (group->kind != CALL_INTER_REDUCE || is_across_from_root(group->call, draft->rank))
+        group->in = open_input(draft);
     draft->build(group);
     if (group->kind == CALL_BROADCAST && draft->rank == draft->root)
         plan_copy(&draft->writer, group->whole, OUTPUT, INPUT);
@@ -298,9 +299,11 @@ static void lay_blocks(struct draft *draft, int *ranks)
 }
 
 bool layout_plan(struct plan *plan, const struct layout *layout, const struct team *team, const struct choice *choice,
-                 enum call_kind kind, int root, bool in_place, int odd)
+                 const struct call *call, bool in_place, int odd)
 {
-    size_t bytes = team->size * (sizeof(struct member) + sizeof(struct host *) + 2 * sizeof(int));
+    enum call_kind kind = call->kind == CALL_BARRIER ? CALL_ALLREDUCE : call->kind;
+    int blocks = kind_is(kind, SPARSE) ? (int)max_size(call->sends.count, call->recvs.count) : choice->blocks;
+    size_t bytes = team->size * (sizeof(struct member) + sizeof(struct host *) + sizeof(int)) + blocks * sizeof(int);
     struct member *members = pool_alloc(bytes);
     if (!members)
         return false;
@@ -311,11 +314,11 @@ bool layout_plan(struct plan *plan, const struct layout *layout, const struct te
                           .hosts = (const struct host **)(members + team->size),
                           .home = host_of(layout, team, team->rank),
                           .rank = team->rank,
-                          .root = rooted ? root : -1};
+                          .root = rooted ? call->root : -1};
     int *spare = (int *)(draft.hosts + team->size);
-    draft.group = (struct group){&draft.writer, kind, members, .in = INPUT, .out = OUTPUT, .spare = spare};
-    order_hosts(&draft, rooted ? host_of(layout, team, root) : layout->hosts);
-    plan_begin(&draft.writer, plan, choice->blocks, choice->widening, in_place);
+    draft.group = (struct group){&draft.writer, call, kind, members, .in = INPUT, .out = OUTPUT, .spare = spare};
+    order_hosts(&draft, rooted ? host_of(layout, team, call->root) : layout->hosts);
+    plan_begin(&draft.writer, plan, blocks, choice->widening, in_place);
     if (!choice->carriers)
         lay_flat(&draft);
     else if (kind_has_blocks(kind))

@@ -21,6 +21,6 @@ void layout_free(struct layout *layout);
 
 /* Builds this rank's plan for even or odd segments. False if memory ran out. */
 bool layout_plan(struct plan *plan, const struct layout *layout, const struct team *team, const struct choice *choice,
-                 enum call_kind kind, int root, bool in_place, int odd);
+                 const struct call *call, bool in_place, int odd);
 
 #endif

@@ -3,7 +3,7 @@
 /* An allreduce goes there and back. */
 static int ways(enum call_kind kind)
 {
-    return kind == CALL_ALLREDUCE ? 2 : 1;
+    return kind == CALL_ALLREDUCE || kind == CALL_INTER_ALLREDUCE ? 2 : 1;
 }
 
 static double way_back(enum call_kind kind)
@@ -162,6 +162,10 @@ const struct method methods[] = {
      ORDER_ONE_PASS, TRAIT_BY_RANK | TRAIT_PACKS, bruck, {build_bruck_alltoall}},
     {ALGORITHM_BRUCK, "Bruck", SLICED,
      ORDER_ANY, TRAIT_PACKS, bruck, {build_bruck}},
+    {ALGORITHM_BINOMIAL, "binomial tree in rank order", KIND(ALLREDUCE) | KIND(REDUCE) | INTER,
+     ORDER_RANKS, TRAIT_BY_RANK | TRAIT_ORDERED, binomial, {build_ordered_binomial}},
+    {ALGORITHM_MESH, "sparse mesh", SPARSE,
+     ORDER_ONE_PASS, TRAIT_BY_RANK, one_shot, {build_sparse}},
     {0},
 };
 /* clang-format on */

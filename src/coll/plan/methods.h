@@ -5,18 +5,6 @@
 #include "base/settings.h"
 #include "coll/plan/algorithms.h"
 
-/* Sets of kinds of call. */
-#define KIND(name) (1U << CALL_##name)
-#define SLICED (KIND(REDUCE_SCATTER) | KIND(ALLGATHER))
-#define ROOTED (KIND(REDUCE) | KIND(BROADCAST))
-#define DEALT (KIND(GATHER) | KIND(SCATTER))
-#define SCANS (KIND(SCAN) | KIND(EXSCAN))
-
-static inline bool kind_is(enum call_kind kind, unsigned kinds)
-{
-    return kinds >> kind & 1;
-}
-
 /* What a reduction needs, or an algorithm keeps. Each implies those before it. */
 enum order {
     ORDER_ANY,
@@ -42,6 +30,7 @@ enum trait {
     TRAIT_PIPELINED = 4, /* has stages that only further segments keep busy */
     TRAIT_CHAINED = 8,   /* reduces an element once on each member, and not a logarithmic number of times */
     TRAIT_FLAT = 16,     /* is of use only where several ranks of a host are members */
+    TRAIT_ORDERED = 32,  /* ignores the hosts, so is of use only for ORDER_RANKS */
 };
 
 struct method { /* NOLINT(clang-analyzer-optin.performance.Padding): in the order in which a row reads best */

@@ -20,7 +20,7 @@ double coll_predict_message(const struct team *team, int peer, size_t bytes)
 {
     bool is_near = peer < 0 ? team->host_count == 1 : team->members[peer].host == team->members[team->rank].host;
     struct spread pair = {2, is_near ? 1 : 2, is_near ? 2 : 1, is_near ? 2 : 1, team->machine_cores};
-    struct call call = {.kind = CALL_BROADCAST, .type = TUTTI_UINT8, .reducer = {OP_NONE, 1, .commutative = true}};
+    struct call call = {.kind = CALL_BROADCAST, .type = TUTTI_UINT8, .reducer = NO_REDUCER};
     call.send.bytes = call.recv.bytes = bytes;
     struct problem problem = problem_of(&call, pair, &team->engine->settings);
     return is_near ? host_seconds(&problem) : choice_best(&problem, &team->engine->settings).seconds;
@@ -29,7 +29,7 @@ double coll_predict_message(const struct team *team, int peer, size_t bytes)
 static tutti_status find_kind(const char *operation, enum call_kind *kind)
 {
     char names[ERROR_BYTES] = "";
-    for (*kind = 0; *kind < CALL_SEND; ++*kind) {
+    for (*kind = 0; *kind <= CALL_ALLTOALL; ++*kind) {
         if (strcasecmp(operation, call_kind_name(*kind)) == 0)
             return TUTTI_OK;
         text_append(names, sizeof names, "%s %s", *kind ? "," : "", call_kind_name(*kind));
@@ -62,7 +62,8 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
         return fail(TUTTI_ERR_ARGUMENT, "the cluster, the operation and the visitor must not be NULL");
     if (bytes > PTRDIFF_MAX)
         return fail(TUTTI_ERR_ARGUMENT, "no buffer has %zu bytes", bytes);
-    struct call call = {.type = TUTTI_FLOAT32, .reducer = {TUTTI_SUM, sizeof(float), .commutative = true}};
+    struct call call = {.type = TUTTI_FLOAT32,
+                        .reducer = {TUTTI_SUM, .commutative = true, .operand_bytes = sizeof(float)}};
     struct settings with;
     if (find_kind(operation, &call.kind) != TUTTI_OK || check_cluster(cluster) != TUTTI_OK)
         return TUTTI_ERR_ARGUMENT;
@@ -73,8 +74,8 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
                             cluster->host_ranks};
     with.latency = cluster->latency = cluster->latency ? cluster->latency : link_latency(&spread, &with);
     with.bandwidth = cluster->bandwidth = cluster->bandwidth ? cluster->bandwidth : with.bandwidth;
-    if (call.kind < CALL_ALLREDUCE || call.kind > CALL_REDUCE_SCATTER)
-        call.reducer = (struct reducer){OP_NONE, 1, .commutative = true};
+    if (!kind_is(call.kind, REDUCTIONS))
+        call.reducer = NO_REDUCER;
     call.send.bytes = call.recv.bytes = kind_has_blocks(call.kind) ? divide_up(bytes, spread.ranks) : bytes;
     struct problem problem = problem_of(&call, spread, &with);
     if (spread.hosts == 1) {

@@ -220,6 +220,8 @@ static tutti_status check_request(const tutti_request *request, tutti_request **
         unsupported = "packers";
     else if (!is_message && request->call.reducer.op == OP_USER)
         unsupported = "the user's own operators";
+    else if (!is_message && request->call.needs_plan)
+        unsupported = "sparse or inter collectives";
     else if (is_message && (transfer->rank < 0 || transfer->tag != 0))
         unsupported = "wildcards, or tags other than 0";
     else if (is_message && transfer->is_synchronous)
@@ -259,7 +261,7 @@ static struct call call_of(const tutti_request *request)
     if (request->kind == REQUEST_COLLECTIVE)
         return request->call;
     struct call call = {request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV, .type = TUTTI_UINT8,
-                        .root = request->transfer.rank, .reducer = {OP_NONE, 1, .commutative = true}};
+                        .root = request->transfer.rank, .reducer = NO_REDUCER};
     *(request->kind == REQUEST_SEND ? &call.send : &call.recv) =
         (struct blocks){request->transfer.buffer, request->transfer.bytes};
     return call;

@@ -122,7 +122,8 @@ static void plan(struct call *call, uint64_t random, size_t max_bytes)
     reduction->seed = random;
     reduction->ranks = call->team.size;
 
-    const size_t element = bytes_of(call, 1), operands[] = {1, 2, 3, 8, 12, 16, 24, 100, TUTTI_MAX_OPERAND};
+    const size_t element = bytes_of(call, 1),
+                 operands[] = {1, 2, 3, 8, 12, 16, 24, 100, TUTTI_MAX_OPERAND, TUTTI_MAX_OPERAND + 1, 20000};
     reduction->operand_bytes = reduction->op >= OP_USER ? operands[draw(&random, LENGTH(operands))] : element;
     for (call->unit = 1; bytes_of(call, call->unit) % reduction->operand_bytes;)
         call->unit++;

@@ -215,12 +215,20 @@ static void bad_operators(tutti_comm *world, int size)
     REFUSED(tutti_op_create(NULL, never_called, NULL, 4, 1), "op");
     REFUSED(tutti_op_create(&op, NULL, NULL, 4, 1), "combine");
     REFUSED(tutti_op_create(&op, never_called, NULL, 0, 1), "operand_bytes");
-    REFUSED(tutti_op_create(&op, never_called, NULL, TUTTI_MAX_OPERAND + 1, 1), "operand_bytes");
+    REFUSED(tutti_op_create(&op, never_called, NULL, SIZE_MAX, 1), "operand_bytes");
     REFUSED(tutti_op_destroy(TUTTI_SUM), "op");
 
     OK(tutti_op_create_premul_sum(&op, in, type));
     CHECK(!strcmp(tutti_op_name(op), "premulsum"));
     REFUSED(tutti_allreduce(world, in, out, 1, TUTTI_FLOAT32, op, NULL), "type");
+    REFUSED(tutti_inter_allreduce(world, in, out, 1, type, op, 1, NULL), "op");
+    REFUSED(tutti_inter_allreduce(world, in, out, 1, type, TUTTI_AVG, 1, NULL), "op");
+    REFUSED(tutti_inter_allreduce(world, in, out, 1, type, TUTTI_SUM, size, NULL), "boundary");
+    REFUSED(tutti_inter_reduce(world, in, out, 1, type, TUTTI_SUM, 0, 0, NULL), "boundary");
+    REFUSED(tutti_sparse(world, TUTTI_SPARSE_ALLTOALL + 1, NULL, 0, NULL, 0, NULL), "pattern");
+    REFUSED(tutti_sparse(world, TUTTI_SPARSE_GATHER, NULL, 1, NULL, 0, NULL), "sends");
+    REFUSED(tutti_sparse(world, TUTTI_SPARSE_GATHER, &(tutti_block){size, in, 4, NULL}, 1, NULL, 0, NULL), "rank");
+    REFUSED(tutti_sparse(world, TUTTI_SPARSE_GATHER, NULL, 0, &(tutti_block){0, NULL, 4, NULL}, 1, NULL), "buffer");
     OK(tutti_op_destroy(op));
 
     OK(tutti_op_create(&op, never_called, NULL, 12, 1));

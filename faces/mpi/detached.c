@@ -1,9 +1,9 @@
-/* Requests that go on with no handle: buffered sends, and those that the program has freed.
+/* Detached requests, which go on with no handle: buffered sends, and those that the program has freed.
  *
  * A buffered message is copied to the heap. The attached buffer only says how much may be held at a time. */
 #include "request.h"
 
-struct backlog {
+struct detached_list {
     struct request *first; /* the newest */
     size_t count, next_sweep;
     size_t cost; /* of all */
@@ -11,25 +11,25 @@ struct backlog {
     size_t size;
 };
 
-struct backlog *process_buffer;
-static struct backlog orphans;
+struct detached_list *process_buffer;
+static struct detached_list orphans;
 
-static void backlog_add(struct backlog *backlog, struct request *request)
+static void detached_add(struct detached_list *list, struct request *request)
 {
     face_lock();
-    request->next = backlog->first;
-    backlog->first = request;
-    backlog->count++;
-    backlog->cost += request->cost;
+    request->next = list->first;
+    list->first = request;
+    list->count++;
+    list->cost += request->cost;
     face_unlock();
 }
 
-static struct request *backlog_take_all(struct backlog *backlog)
+static struct request *detached_take_all(struct detached_list *list)
 {
     face_lock();
-    struct request *first = backlog->first;
-    backlog->first = NULL;
-    backlog->count = backlog->cost = 0;
+    struct request *first = list->first;
+    list->first = NULL;
+    list->count = list->cost = 0;
     face_unlock();
     return first;
 }
@@ -43,13 +43,13 @@ static bool only_sends(const struct request *request)
 }
 
 /* Frees the requests that are complete, and returns the first error of a send among them. */
-static int backlog_sweep(struct backlog *backlog, bool wait_for_sends)
+static int detached_sweep(struct detached_list *list, bool wait_for_sends)
 {
     int error = MPI_SUCCESS;
-    for (struct request *request = backlog_take_all(backlog), *next; request; request = next) {
+    for (struct request *request = detached_take_all(list), *next; request; request = next) {
         next = request->next;
         if (!request_advance(request, wait_for_sends && only_sends(request))) {
-            backlog_add(backlog, request);
+            detached_add(list, request);
             continue;
         }
         if (request->error && !error && only_sends(request))
@@ -59,16 +59,16 @@ static int backlog_sweep(struct backlog *backlog, bool wait_for_sends)
         object_release(request);
     }
     face_lock();
-    backlog->next_sweep = 2 * backlog->count;
+    list->next_sweep = 2 * list->count;
     face_unlock();
     return error;
 }
 
 /* Sweeps are rare enough to cost a constant time for each request. */
-static bool is_due(struct backlog *backlog, size_t cost)
+static bool is_due(struct detached_list *list, size_t cost)
 {
     face_lock();
-    bool due = backlog->count >= backlog->next_sweep || backlog->cost + cost > backlog->size;
+    bool due = list->count >= list->next_sweep || list->cost + cost > list->size;
     face_unlock();
     return due;
 }
@@ -77,7 +77,7 @@ static void orphan_adopt(struct request *request)
 {
     if (is_due(&orphans, 0))
         orphans_sweep();
-    backlog_add(&orphans, request);
+    detached_add(&orphans, request);
 }
 
 int mpi_request_free(struct request **handle)
@@ -101,12 +101,12 @@ int mpi_request_free(struct request **handle)
 
 void orphans_sweep(void)
 {
-    backlog_sweep(&orphans, false);
+    detached_sweep(&orphans, false);
 }
 
 int orphans_finish_sends(void)
 {
-    return backlog_sweep(&orphans, true);
+    return detached_sweep(&orphans, true);
 }
 
 void orphans_abandon(void)
@@ -127,12 +127,12 @@ static void copy_destroy(struct request *request)
 int buffer_send(struct comm *comm, const struct part *send)
 {
     static const struct request_class class = {.destroy = copy_destroy};
-    struct backlog *buffer = comm->buffer ? comm->buffer : process_buffer;
+    struct detached_list *buffer = comm->buffer ? comm->buffer : process_buffer;
     size_t bytes = send->data.bytes;
     if (!buffer)
         return fail(MPI_ERR_BUFFER, "no buffer is attached for a message of %zu bytes", bytes);
     if (is_due(buffer, bytes))
-        TRY(backlog_sweep(buffer, false));
+        TRY(detached_sweep(buffer, false));
     face_lock();
     size_t room = buffer->size - MIN(buffer->cost, buffer->size);
     face_unlock();
@@ -147,11 +147,11 @@ int buffer_send(struct comm *comm, const struct part *send)
     part_set(request->parts, PART_SEND, &data, send->peer, send->tag);
     request->cost = bytes;
     request_start(request);
-    backlog_add(buffer, request);
+    detached_add(buffer, request);
     return MPI_SUCCESS;
 }
 
-static struct backlog **buffer_of(struct object *owner)
+static struct detached_list **buffer_of(struct object *owner)
 {
     return !owner                     ? &process_buffer
            : owner->kind == KIND_COMM ? &((struct comm *)owner)->buffer
@@ -164,14 +164,15 @@ int mpi_buffer_attach(struct object *owner, void *buffer, MPI_Count size)
         return fail(MPI_ERR_BUFFER, "a buffer is attached already");
     if (!buffer && size)
         return fail(MPI_ERR_BUFFER, "buffer is NULL");
-    struct backlog backlog = {.address = buffer, .size = buffer == MPI_BUFFER_AUTOMATIC ? PTRDIFF_MAX : (size_t)size};
-    *buffer_of(owner) = duplicate(&backlog, 1, sizeof backlog);
+    struct detached_list list = {.address = buffer,
+                                 .size = buffer == MPI_BUFFER_AUTOMATIC ? PTRDIFF_MAX : (size_t)size};
+    *buffer_of(owner) = duplicate(&list, 1, sizeof list);
     return MPI_SUCCESS;
 }
 
-int buffer_close(struct backlog **buffer)
+int buffer_close(struct detached_list **buffer)
 {
-    int error = *buffer ? backlog_sweep(*buffer, true) : MPI_SUCCESS;
+    int error = *buffer ? detached_sweep(*buffer, true) : MPI_SUCCESS;
     free(*buffer);
     *buffer = NULL;
     return error;
@@ -179,7 +180,7 @@ int buffer_close(struct backlog **buffer)
 
 int mpi_buffer_detach(struct object *owner, void *buffer_addr, MPI_Count *size)
 {
-    struct backlog *buffer = *buffer_of(owner);
+    struct detached_list *buffer = *buffer_of(owner);
     memcpy(buffer_addr, &(void *){buffer ? buffer->address : NULL}, sizeof(void *));
     *size = buffer && buffer->address != MPI_BUFFER_AUTOMATIC ? (MPI_Count)buffer->size : 0;
     return buffer_close(buffer_of(owner));
@@ -202,7 +203,7 @@ static void flush_destroy(struct request *request)
 int mpi_buffer_flush(struct object *owner, int form, struct request **request)
 {
     static const struct request_class class = {.destroy = flush_destroy};
-    struct request *sends = *buffer_of(owner) ? backlog_take_all(*buffer_of(owner)) : NULL;
+    struct request *sends = *buffer_of(owner) ? detached_take_all(*buffer_of(owner)) : NULL;
     int count = 0;
     for (const struct request *send = sends; send; send = send->next)
         count++;
