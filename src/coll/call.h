@@ -1,4 +1,4 @@
-/* One operation as its caller gave it, already checked, and how its elements combine. */
+/* A call: the checked arguments of one operation, and the routines that copy and reduce its data. */
 #ifndef COLL_CALL_H
 #define COLL_CALL_H
 
@@ -32,7 +32,7 @@ enum call_kind { CALL_KINDS(TUTTI_ENUMERATOR) CALL_KIND_COUNT };
 #define KIND(name) (1U << CALL_##name)
 #define SLICED (KIND(REDUCE_SCATTER) | KIND(ALLGATHER))
 #define ROOTED (KIND(REDUCE) | KIND(BROADCAST))
-#define DEALT (KIND(GATHER) | KIND(SCATTER))
+#define GATHER_SCATTER (KIND(GATHER) | KIND(SCATTER))
 #define SCANS (KIND(SCAN) | KIND(EXSCAN))
 #define INTER (KIND(INTER_ALLREDUCE) | KIND(INTER_REDUCE))
 #define SPARSE (KIND(SEND) - KIND(SPARSE_BROADCAST))
@@ -48,9 +48,9 @@ enum { OP_PREMUL_SUM = KERNEL_PREMUL_SUM, OP_USER, OP_NONE };
 
 /* An operator, copied into each call so that the program may destroy its own. */
 struct reducer {
-    int op; /* a built-in one, or one of the three above */
+    int op; /* a tutti_op that is built in, OP_PREMUL_SUM, OP_USER or OP_NONE */
     bool commutative;
-    bool is_on_device;    /* `scalar` is its address there */
+    bool is_on_device;    /* `scalar` is an address on the device */
     size_t operand_bytes; /* data may be cut only at multiples of this; 1 with OP_NONE */
     union {
         struct { /* OP_USER */
@@ -66,7 +66,7 @@ struct reducer {
 
 #define NO_REDUCER ((struct reducer){OP_NONE, .commutative = true, .operand_bytes = 1})
 
-/* A buffer that is one block of `bytes`, or has a block for each rank. Block 0 of the first kind is all of it. */
+/* A buffer that is a single block, number 0, or has a block for each rank. */
 struct blocks {
     char *base;
     size_t bytes;                   /* of each block, back to back, unless the arrays are given */
@@ -74,8 +74,8 @@ struct blocks {
     size_t unit;
 };
 
-/* A side that does not apply to this rank (recv, away from the root of a gather) still has its `bytes`, but its base
- * must not be used. "In place" shows only in the addresses. */
+/* `send` and `recv` are the call's two sides. A side that this rank does not use, like recv off the root of a gather,
+ * still has its `bytes`, but no valid base. A call is in place if the sides' addresses say so. */
 struct call {
     enum call_kind kind;
     bool varied;     /* a form that ends in v, whose sizes differ from pair to pair */
@@ -118,7 +118,7 @@ static inline bool is_across_from_root(const struct call *call, int rank)
     return (rank < call->boundary) != (call->root < call->boundary);
 }
 
-/* The packer that an address of the call's stands for, or NULL if it is one in memory. */
+/* The packer behind a packed address of the call, or NULL if the address is ordinary memory. */
 static inline const tutti_packer *call_packer(const struct call *call, const void *address)
 {
     uintptr_t which = ((uintptr_t)address >> PACKED_OFFSET_BITS) - 2;
@@ -137,7 +137,7 @@ static inline void call_copy(const struct call *call, void *to, const void *from
 
 const char *call_kind_name(enum call_kind kind);
 
-/* What all ranks' calls must have in common. */
+/* A hash of the arguments that all ranks' calls must have in common. */
 uint64_t call_signature(const struct call *call, int ranks);
 
 /* Combines `bytes` of the inputs with the call's operator, setting args->count itself. An average is divided by
@@ -149,8 +149,8 @@ void call_reduce(const struct call *call, struct kernel_args *args, size_t bytes
 void call_reduce_user(const struct call *call, const struct kernel_args *args, size_t bytes, char *buffers,
                       size_t buffer_bytes);
 
-/* From `bytes` of the call's 8- or 16-bit floats to float32, times this rank's scalar in a premultiplied sum; and back
- * to that many. Only the narrow side may be packed. */
+/* call_widen() converts `bytes` of the call's 8- or 16-bit floats to float32, times this rank's scalar in a
+ * premultiplied sum. call_narrow() converts float32 back to `bytes` of them. The float32 side is never packed. */
 void call_widen(const struct call *call, void *to, const void *from, size_t bytes);
 void call_narrow(const struct call *call, void *to, const void *from, size_t bytes);
 

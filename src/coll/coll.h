@@ -5,13 +5,13 @@
 #include "coll/plan/executor.h"
 #include "coll/shm/shm.h"
 
-/* Starts a call, which lasts until a step ends it or coll_stop(), and takes its first step. */
+/* Starts a call and runs its first step. *call must last until a step returns STEP_DONE, or until coll_stop(). */
 enum step coll_start(struct team *team, const struct call *call);
 
 /* Never waits. */
 enum step coll_step(struct team *team);
 
-/* Gives up a call that is not done. The team's mailbox must have failed, and it runs no further call. */
+/* Cancels a call that is not done. The team's mailbox must have failed, and the team runs no further call. */
 void coll_stop(struct team *team);
 
 #endif

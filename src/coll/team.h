@@ -28,18 +28,18 @@ struct team {
     int culprit;
     tutti_status failure; /* after STEP_FAILED; any but TUTTI_ERR_MISMATCH comes with a last error */
 
-    /* A hash of all earlier calls' signatures. It is added to each new one, so no call can take another's data, and
-     * ranks that have differed unnoticed do not get past their next meeting. */
+    /* A hash of all earlier calls' signatures, which is added to each new signature. So no call can match another's
+     * data, and ranks whose calls once differed unnoticed fail the next time that they exchange data. */
     uint64_t history;
 
     bool runs_plan;     /* the current call is the executor's */
-    uint64_t shm_moves; /* counts the steps in shared memory that got somewhere */
+    uint64_t shm_moves; /* steps in shared memory that made progress, for the watchdog */
 
     /* coll.c's own. */
     struct premul *premul;
 };
 
-/* What came of driving an operation as far as it goes without waiting. */
+/* The result of driving an operation as far as it goes without waiting. */
 enum step { STEP_IDLE, STEP_MOVED, STEP_DONE, STEP_FAILED };
 
 #endif

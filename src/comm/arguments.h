@@ -6,7 +6,8 @@
 
 extern const unsigned char type_sizes[TUTTI_TYPE_COUNT];
 
-/* The compiler sees that this never leads back into the checks, and keeps them in registers. */
+/* fail() with a constant result, so that the compiler knows that the checks end here and keeps arguments in
+ * registers. */
 #define bad_argument(...) (fail(TUTTI_ERR_ARGUMENT, __VA_ARGS__), TUTTI_ERR_ARGUMENT)
 
 /* `flags` are those that the call allows beside the type. */
@@ -34,7 +35,7 @@ static inline tutti_status check_buffer(const void *buffer, size_t bytes, const 
     return likely(buffer || !bytes) ? TUTTI_OK : bad_argument("%s is NULL, but must hold %zu bytes", name, bytes);
 }
 
-/* The slow half of the next. */
+/* The slow path of check_op(): an operator that the program made, or an error. */
 tutti_status reducer_find(struct reducer *reducer, tutti_op op, tutti_type type);
 
 static inline tutti_status check_op(tutti_op op, tutti_type type, struct reducer *reducer)

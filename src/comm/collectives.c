@@ -6,12 +6,12 @@
 
 /* A buffer as the program gave it. */
 struct side {
-    enum { ONE_BLOCK, BLOCKS, VARIED } shape;
+    enum { ONE_BLOCK, BLOCKS, VARIED } form;
     enum { ALL_RANKS, ROOT_ONLY, NOT_RANK_0, ACROSS_FROM_ROOT } used_by;
     const void *base;
     size_t count;
     const size_t *counts, *offsets; /* with ONE_BLOCK, this rank's entry of `counts` takes the place of `count` */
-    const char *prefix;             /* of the names of the arguments above, or NULL */
+    const char *prefix;             /* of the count's and offsets' names in errors, or NULL */
     int boundary;                   /* on the send side of an INTER call */
 };
 
@@ -58,11 +58,11 @@ static ALWAYS_INLINE tutti_status check_side(const struct team *team, struct cal
     const char *prefix = side.prefix ? side.prefix : "";
     size_t unit = type_sizes[call->type], count = side.count, bytes;
     *blocks = (struct blocks){0};
-    if (side.shape == VARIED)
+    if (side.form == VARIED)
         return is_used ? check_varied(call, side, team->size, name, blocks) : TUTTI_OK;
     if (side.counts)
         count = side.counts[team->rank];
-    if (check_count(count, side.shape == BLOCKS ? unit * (size_t)team->size : unit, prefix, &bytes) ||
+    if (check_count(count, side.form == BLOCKS ? unit * (size_t)team->size : unit, prefix, &bytes) ||
         (is_used && check_buffer(side.base, bytes, name)) ||
         (unlikely(call->reducer.op == OP_USER) && check_operands(call, count, "count")))
         return TUTTI_ERR_ARGUMENT;
@@ -71,8 +71,8 @@ static ALWAYS_INLINE tutti_status check_side(const struct team *team, struct cal
     return TUTTI_OK;
 }
 
-/* Gives offsets to the sides that are back to back. */
-static bool pack_offsets(tutti_request *request, int ranks)
+/* Computes offsets for each side that has counts but no offsets. */
+static bool fill_offsets(tutti_request *request, int ranks)
 {
     struct blocks *sides[] = {&request->call.send, &request->call.recv};
     for (size_t i = 0; i < COUNT_OF(sides); i++) {
@@ -97,7 +97,7 @@ static tutti_status enqueue(tutti_comm *comm, const struct call *call, tutti_req
     request.extra_bytes = 0;
     request.on_complete = NULL;
     request.work = NULL;
-    if (call->varied && !pack_offsets(&request, comm->team.size))
+    if (call->varied && !fill_offsets(&request, comm->team.size))
         return refuse(fail(TUTTI_ERR_MEMORY, "no memory for %d offsets", comm->team.size));
     request_init(&request, REQUEST_COLLECTIVE, comm);
     return operation_submit(&request, handle);
@@ -123,7 +123,7 @@ static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, str
         return bad_argument("boundary is %d, but each group must have one of the %d ranks", call->boundary, team->size);
     if (kind_is(call->kind, INTER) && (op == TUTTI_AVG || call->reducer.op == OP_PREMUL_SUM))
         return bad_argument("op is %s, which cannot be used between two groups", tutti_op_name(op));
-    if (recv.shape == VARIED) /* first, since the other side's count may come from the same array */
+    if (recv.form == VARIED) /* first, since the other side's count may come from the same array */
         return check_side(team, call, recv, "recv", &call->recv) ? TUTTI_ERR_ARGUMENT
                                                                  : check_side(team, call, send, "send", &call->send);
     return check_side(team, call, send, "send", &call->send) ? TUTTI_ERR_ARGUMENT
@@ -131,7 +131,7 @@ static ALWAYS_INLINE tutti_status check(tutti_comm *comm, struct call *call, str
 }
 
 /* One packer for both sides means "in place", so they get the same addresses. */
-static __attribute__((cold)) void take_packers(struct call *call, tutti_type type)
+static __attribute__((cold)) void set_packers(struct call *call, tutti_type type)
 {
     call->packers[0] = type & TUTTI_PACKED_SEND ? (const tutti_packer *)call->send.base : NULL;
     call->packers[1] = type & TUTTI_PACKED_RECV ? (const tutti_packer *)call->recv.base : NULL;
@@ -177,7 +177,7 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, 
     if ((call.needs_plan = kind_is(kind, INTER)))
         call.boundary = send.boundary;
     call.kind = kind;
-    call.varied = send.shape == VARIED || recv.shape == VARIED;
+    call.varied = send.form == VARIED || recv.form == VARIED;
     call.type = type & ~PACKED_FLAGS;
     call.is_packed = call.type != type;
     call.root = root;
@@ -185,13 +185,13 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, enum call_kind kind, 
     if (unlikely(status != TUTTI_OK))
         return refuse(status);
     if (unlikely(call.is_packed))
-        take_packers(&call, type);
-    bool lacks_offsets = (send.shape == VARIED && call.send.counts && !send.offsets) ||
-                         (recv.shape == VARIED && call.recv.counts && !recv.offsets);
+        set_packers(&call, type);
+    bool lacks_offsets = (send.form == VARIED && call.send.counts && !send.offsets) ||
+                         (recv.form == VARIED && call.recv.counts && !recv.offsets);
     return run_or_enqueue(comm, &call, lacks_offsets, handle);
 }
 
-#define SIDE(shape, used_by, ...) ((struct side){shape, used_by, __VA_ARGS__})
+#define SIDE(form, used_by, ...) ((struct side){form, used_by, __VA_ARGS__})
 
 tutti_status tutti_barrier(tutti_comm *comm, tutti_request **request)
 {

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FIRST_MADE = 256, MOST_MADE = 1 << 20 };
+enum { FIRST_USER_OP = 256, MAX_USER_OPS = 1 << 20 };
 
 #define TYPE_SIZE(type, name, bytes) bytes,
 const unsigned char type_sizes[] = {TUTTI_TYPES(TYPE_SIZE)};
@@ -21,7 +21,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
     struct entry *entries;
     int count, first_free;
-} made;
+} table;
 
 size_t tutti_type_size(tutti_type type)
 {
@@ -37,7 +37,8 @@ const char *tutti_type_name(tutti_type type)
 
 static struct entry *find(tutti_op op)
 {
-    struct entry *entry = op >= FIRST_MADE && op - FIRST_MADE < made.count ? &made.entries[op - FIRST_MADE] : NULL;
+    struct entry *entry =
+        op >= FIRST_USER_OP && op - FIRST_USER_OP < table.count ? &table.entries[op - FIRST_USER_OP] : NULL;
     return entry && entry->reducer.op != OP_NONE ? entry : NULL;
 }
 
@@ -87,12 +88,12 @@ tutti_status tutti_reduce_local(const void *left, void *right, size_t count, tut
 
 static bool grow(void)
 {
-    int count = made.count ? 2 * made.count : 16;
-    struct entry *entries = count <= MOST_MADE ? realloc(made.entries, (size_t)count * sizeof *entries) : NULL;
+    int count = table.count ? 2 * table.count : 16;
+    struct entry *entries = count <= MAX_USER_OPS ? realloc(table.entries, (size_t)count * sizeof *entries) : NULL;
     if (!entries)
         return false;
-    for (made.entries = entries; made.count < count; made.count++)
-        entries[made.count] = (struct entry){.reducer.op = OP_NONE, .next_free = made.count + 1};
+    for (table.entries = entries; table.count < count; table.count++)
+        entries[table.count] = (struct entry){.reducer.op = OP_NONE, .next_free = table.count + 1};
     return true;
 }
 
@@ -101,15 +102,15 @@ static tutti_status add(tutti_op *op, struct entry entry)
     if (!op)
         return fail(TUTTI_ERR_ARGUMENT, "op is NULL");
     pthread_mutex_lock(&lock);
-    bool has_room = made.first_free < made.count || grow();
+    bool has_room = table.first_free < table.count || grow();
     if (has_room) {
-        int index = made.first_free;
-        made.first_free = made.entries[index].next_free;
-        made.entries[index] = entry;
-        *op = FIRST_MADE + index;
+        int index = table.first_free;
+        table.first_free = table.entries[index].next_free;
+        table.entries[index] = entry;
+        *op = FIRST_USER_OP + index;
     }
     pthread_mutex_unlock(&lock);
-    return has_room ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no room for another operator; the limit is %d", MOST_MADE);
+    return has_room ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no room for another operator; the limit is %d", MAX_USER_OPS);
 }
 
 tutti_status tutti_op_create_premul_sum(tutti_op *op, const void *scalar, tutti_type type)
@@ -146,8 +147,8 @@ tutti_status tutti_op_destroy(tutti_op op)
     pthread_mutex_lock(&lock);
     struct entry *entry = find(op);
     if (entry) {
-        *entry = (struct entry){.reducer.op = OP_NONE, .next_free = made.first_free};
-        made.first_free = op - FIRST_MADE;
+        *entry = (struct entry){.reducer.op = OP_NONE, .next_free = table.first_free};
+        table.first_free = op - FIRST_USER_OP;
     }
     pthread_mutex_unlock(&lock);
     return entry ? TUTTI_OK : fail(TUTTI_ERR_ARGUMENT, "op %d is not one that the program has made", op);

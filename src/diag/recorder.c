@@ -165,7 +165,7 @@ bool recorder_is_synchronizing(struct recorder *recorder, uint64_t number, int r
 static bool has_root(unsigned kind)
 {
     kind %= RECORD_VARIED;
-    return kind_is(kind, ROOTED | DEALT | KIND(INTER_REDUCE));
+    return kind_is(kind, ROOTED | GATHER_SCATTER | KIND(INTER_REDUCE));
 }
 
 static void text_append_message(char *text, size_t capacity, const struct call_record *record)

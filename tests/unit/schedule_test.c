@@ -72,7 +72,7 @@ static struct trial {
 
 static struct {
     int size, hosts;
-    struct spread spread;
+    struct placement placement;
     struct team_member members[MANY];
     int next_on_host[MANY], first_on_host[MANY];
     uint64_t weights[MANY + 1]; /* sums of the ranks' hashes */
@@ -90,10 +90,10 @@ static uint64_t random_state;
 
 static _Noreturn void refute(const char *claim, int line)
 {
-    fprintf(stderr, "line %d: not so: %s\nin %s%s by %s of %zu, root %d, need %d, %d ranks on %d hosts, %d carriers\n",
+    fprintf(stderr, "line %d: not so: %s\nin %s%s by %s of %zu, root %d, need %d, %d ranks on %d hosts, %d leaders\n",
             line, claim, call_kind_name(trial.kind), trial.varied ? "v" : "",
             trial.choice.method ? trial.choice.method->title : "nothing", trial.count, trial.root, trial.need,
-            world.size, world.hosts, trial.choice.carriers);
+            world.size, world.hosts, trial.choice.leaders);
     exit(1);
 }
 
@@ -264,18 +264,18 @@ static struct transfer *take_offer(struct offers *offers, int rank)
 /* Neither buffer may change while the link has it. An offer waits with its own rank, which has few at a time. */
 static void offer(int own, struct transfer *transfer, bool sends)
 {
-    int lane = TUTTI_ANY_TAG - 1 - transfer->tag, peer = transfer->rank;
-    REQUIRE(lane >= 0 && lane < MAX_WINDOW && (peer != own || kind_is(trial.kind, SPARSE)) && peer >= 0 &&
+    int slot = TUTTI_ANY_TAG - 1 - transfer->tag, peer = transfer->rank;
+    REQUIRE(slot >= 0 && slot < MAX_WINDOW && (peer != own || kind_is(trial.kind, SPARSE)) && peer >= 0 &&
             peer < world.size);
     store_relaxed(&transfer->status, TUTTI_PENDING);
     transfer->moved = checksum(transfer);
     transfer->mailbox = &world.ranks[own].team.mailbox;
-    struct transfer *other = take_offer(&world.offers[lane][peer][!sends], own);
+    struct transfer *other = take_offer(&world.offers[slot][peer][!sends], own);
     if (other) {
         events[event_count++] = sends ? (struct event){transfer, other} : (struct event){other, transfer};
         return;
     }
-    struct offers *offers = &world.offers[lane][own][sends];
+    struct offers *offers = &world.offers[slot][own][sends];
     REQUIRE(offers->count < MOST_OFFERS);
     offers->ranks[offers->count] = (int16_t)peer;
     offers->transfers[offers->count++] = transfer;
@@ -459,10 +459,10 @@ static void make_world(int size, int hosts)
     }
     for (int level = 0; level < SWITCH_LEVELS; level++)
         world.switches[level] = count_switches(level);
-    world.spread = (struct spread){size, hosts, size, 0};
+    world.placement = (struct placement){size, hosts, size, 0};
     for (int host = 0; host < hosts; host++) {
-        world.spread.fewest = (int)min_size(world.spread.fewest, counts[host]);
-        world.spread.most = (int)max_size(world.spread.most, counts[host]);
+        world.placement.fewest = (int)min_size(world.placement.fewest, counts[host]);
+        world.placement.most = (int)max_size(world.placement.most, counts[host]);
     }
 }
 
@@ -575,8 +575,8 @@ static void prepare(int number)
     struct rank *rank = &world.ranks[number];
     *rank = (struct rank){{&engine, number, world.size, world.hosts, .members = world.members, .mailbox.rank = number},
                           .call = describe_call()};
-    for (int lane = 0; lane < MAX_WINDOW; lane++)
-        world.offers[lane][number][0].count = world.offers[lane][number][1].count = 0;
+    for (int slot = 0; slot < MAX_WINDOW; slot++)
+        world.offers[slot][number][0].count = world.offers[slot][number][1].count = 0;
     list_init(&world.turns[number]);
     memset(world.talked[number], 0, sizeof *world.talked);
     if (kind_is(trial.kind, SPARSE)) {
@@ -675,7 +675,7 @@ static void check_crossings(void)
     int ways = (trial.kind == CALL_ALLREDUCE || trial.kind == CALL_BARRIER ? 2 : 1) * (method->builders[1] ? 2 : 1);
     for (int level = 0; level < SWITCH_LEVELS; level++)
         REQUIRE(trial.crossings[level] <=
-                (int)max_size(1, trial.choice.carriers) * ways * (world.switches[level] - !is_ring));
+                (int)max_size(1, trial.choice.leaders) * ways * (world.switches[level] - !is_ring));
 }
 
 static void run_until_stuck(void)
@@ -763,7 +763,7 @@ static int draw_segments(const struct method *method)
 static bool try_method(const struct method *method, enum call_kind kind, enum need need, bool varied)
 {
     static size_t arrays[2 * MANY];
-    bool rooted = kind_is(kind, ROOTED | DEALT | KIND(INTER_REDUCE));
+    bool rooted = kind_is(kind, ROOTED | GATHER_SCATTER | KIND(INTER_REDUCE));
     if (kind_is(kind, INTER) && world.size == 1)
         return false;
     trial = (struct trial){draw(1 << 30), kind, method, need, varied, rooted ? draw(world.size) : 0, .count = 1};
@@ -774,13 +774,13 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
     struct call call = describe_call();
     lay_out(&call.send, arrays, 0, true);
     lay_out(&call.recv, arrays, 0, false);
-    struct problem problem = problem_of(&call, world.spread, &engine.settings);
+    struct problem problem = problem_of(&call, world.placement, &engine.settings);
     problem.bytes = kind == CALL_BARRIER ? 0 : (size_t)1 << draw(27);
     trial.choice = method ? choice_with(method, &problem, &engine.settings) : (struct choice){.blocks = 1};
     if (method && !trial.choice.method)
         return false;
     int piece = world.size == MANY ? 1 : 1 + draw(2), segments = draw_segments(method);
-    trial.has_bursts = world.size == MANY ? world.hosts == MANY || !trial.choice.carriers : draw(world.size) >= FEW;
+    trial.has_bursts = world.size == MANY ? world.hosts == MANY || !trial.choice.leaders : draw(world.size) >= FEW;
     int full = piece * segments * (kind_has_blocks(kind) ? 1 : trial.choice.blocks);
     trial.choice.piece = piece * sizeof(struct symbol);
     trial.choice.window = 1 << draw(floor_log2(MAX_WINDOW) + 1);

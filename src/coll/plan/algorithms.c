@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* Members are counted around a circle. */
+/* Member numbers wrap around, in both directions. */
 static int wrap(const struct group *group, int member)
 {
     return (member % group->size + group->size) % group->size;
@@ -13,21 +13,20 @@ static struct span slice_of(const struct group *group, int member)
     return group->members[wrap(group, member)].slice;
 }
 
-static void give(const struct group *group, struct span span, buffer from, int member)
+static void send_to(const struct group *group, struct span span, buffer from, int member)
 {
     plan_send(group->writer, span, from, group->members[wrap(group, member)].rank);
 }
 
-static void take(const struct group *group, struct span span, buffer to, int member)
+static void recv_from(const struct group *group, struct span span, buffer to, int member)
 {
     plan_receive(group->writer, span, to, group->members[wrap(group, member)].rank);
 }
 
-/* Receives a partial result into new scratch. */
-static buffer fetch(const struct group *group, struct span span, int member)
+static buffer recv_partial(const struct group *group, struct span span, int member)
 {
     buffer scratch = plan_partial(group->writer, span);
-    take(group, span, scratch, member);
+    recv_from(group, span, scratch, member);
     return scratch;
 }
 
@@ -45,7 +44,7 @@ struct slices {
 
 struct round {
     int to, from;
-    struct slices given, taken;
+    struct slices sent, received;
 };
 
 typedef struct round pattern(int size, int me, int round);
@@ -75,7 +74,7 @@ static struct round bruck_round(int size, int me, int round)
     return (struct round){me + reach, me - reach, {me + reach, count, 1}, {me, count, 1}};
 }
 
-/* Removes the slices of the next message, and tells which member's is the first of them. */
+/* Removes the next message's slices from *slices, and sets *member to the owner of the first. */
 static struct span next_message(const struct group *group, struct slices *slices, int *member)
 {
     *member = wrap(group, slices->first);
@@ -88,22 +87,22 @@ static struct span next_message(const struct group *group, struct slices *slices
 
 static void reduce_scatter(struct group *group, pattern *round_of, int rounds)
 {
-    buffer *partial = group->spare; /* where the sum so far of each member's slice is */
+    buffer *partial = group->temp; /* where the sum so far of each member's slice is */
     for (int member = 0; member < group->size; member++)
         partial[member] = group->in;
     for (int number = 0, member; number < rounds; number++) {
         struct round round = round_of(group->size, group->me, number);
-        while (round.given.count) {
-            struct span span = next_message(group, &round.given, &member);
-            give(group, span, partial[member], round.to);
+        while (round.sent.count) {
+            struct span span = next_message(group, &round.sent, &member);
+            send_to(group, span, partial[member], round.to);
         }
-        for (int left; (left = round.taken.count);) {
-            struct span span = next_message(group, &round.taken, &member);
+        for (int left; (left = round.received.count);) {
+            struct span span = next_message(group, &round.received, &member);
             bool last = number == rounds - 1;
-            buffer theirs = fetch(group, span, round.from);
+            buffer theirs = recv_partial(group, span, round.from);
             buffer sum = last ? group->out : group->in == INPUT ? theirs : group->in;
             combine(group, span, sum, theirs, partial[member], last);
-            while (left-- > round.taken.count)
+            while (left-- > round.received.count)
                 partial[member++] = sum;
         }
     }
@@ -113,10 +112,10 @@ static void allgather(struct group *group, pattern *round_of, int rounds)
 {
     for (int member; rounds--;) {
         struct round round = round_of(group->size, group->me, rounds);
-        while (round.taken.count)
-            give(group, next_message(group, &round.taken, &member), group->out, round.from);
-        while (round.given.count)
-            take(group, next_message(group, &round.given, &member), group->out, round.to);
+        while (round.received.count)
+            send_to(group, next_message(group, &round.received, &member), group->out, round.from);
+        while (round.sent.count)
+            recv_from(group, next_message(group, &round.sent, &member), group->out, round.to);
     }
 }
 
@@ -147,18 +146,19 @@ void build_bruck(struct group *group)
 
 /* ---- Powers of two ---- */
 
-/* Runs an allreduce that needs a power of two. Each member too many has its neighbor stand in for it. */
-static void fold(struct group *group, algorithm_builder *build)
+/* Runs an allreduce that needs a power of two. Each extra member sends its input to a neighbor, and gets the result
+ * back. */
+static void fold_to_power_of_two(struct group *group, algorithm_builder *build)
 {
     int core = 1 << floor_log2(group->size), extra = group->size - core, me = group->me;
     if (me < 2 * extra && me % 2) {
-        give(group, group->whole, group->in, me - 1);
-        take(group, group->whole, group->out, me - 1);
+        send_to(group, group->whole, group->in, me - 1);
+        recv_from(group, group->whole, group->out, me - 1);
         return;
     }
     int neighbor = me < 2 * extra ? group->members[me + 1].rank : -1;
     if (neighbor >= 0) {
-        buffer theirs = fetch(group, group->whole, me + 1);
+        buffer theirs = recv_partial(group, group->whole, me + 1);
         combine(group, group->whole, theirs, group->in, theirs, false);
         group->in = theirs;
     }
@@ -171,14 +171,14 @@ static void fold(struct group *group, algorithm_builder *build)
         plan_send(group->writer, group->whole, group->out, neighbor);
 }
 
-/* Partners both put the lower one's sum on the left, and so get the same bits. */
+/* Both partners put the lower member's sum on the left, so that they get the same bits. */
 static void double_recursively(struct group *group)
 {
     buffer sum = group->in;
     for (int reach = 1; reach < group->size; reach *= 2) {
         bool lower = !(group->me & reach), last = 2 * reach == group->size;
-        give(group, group->whole, sum, group->me ^ reach);
-        buffer theirs = fetch(group, group->whole, group->me ^ reach);
+        send_to(group, group->whole, sum, group->me ^ reach);
+        buffer theirs = recv_partial(group, group->whole, group->me ^ reach);
         combine(group, group->whole, last ? group->out : theirs, lower ? sum : theirs, lower ? theirs : sum, last);
         sum = theirs;
     }
@@ -186,7 +186,7 @@ static void double_recursively(struct group *group)
 
 void build_recursive_doubling(struct group *group)
 {
-    fold(group, double_recursively);
+    fold_to_power_of_two(group, double_recursively);
 }
 
 static int reverse_bits(int number, int size)
@@ -201,9 +201,9 @@ static int reverse_bits(int number, int size)
 static void halve_nearest_first(struct group *group)
 {
     for (int i = 0; i < group->size; i++)
-        group->spare[i] = group->members[reverse_bits(i, group->size)].rank;
+        group->temp[i] = group->members[reverse_bits(i, group->size)].rank;
     for (int i = 0; i < group->size; i++)
-        group->members[i].rank = group->spare[i];
+        group->members[i].rank = group->temp[i];
     group->me = reverse_bits(group->me, group->size);
     build_pattern(group, halving_round, floor_log2(group->size));
 }
@@ -211,7 +211,7 @@ static void halve_nearest_first(struct group *group)
 void build_halving_doubling(struct group *group)
 {
     if (group->kind == CALL_ALLREDUCE)
-        fold(group, halve_nearest_first);
+        fold_to_power_of_two(group, halve_nearest_first);
     else
         build_pattern(group, halving_round, floor_log2(group->size));
 }
@@ -220,13 +220,13 @@ void build_halving_doubling(struct group *group)
 
 enum { MAX_CHILDREN = 32 }; /* a binomial tree has 20 at TUTTI_MAX_RANKS, and each level of switches may add one */
 
-struct family {
+struct tree_node {
     int parent; /* -1 at the top */
     int child_count, children[MAX_CHILDREN];
 };
 
-/* Gives the parent of a place other than 0. */
-typedef int tree_shape(int place, int count);
+/* Returns the parent of any place but 0 in a tree of `count` places. */
+typedef int parent_function(int place, int count);
 
 static int binomial_parent(int place, int count)
 {
@@ -241,14 +241,14 @@ static int binary_parent(int place, int count)
     return above < count ? above : place ^ bit;
 }
 
-/* The members under each switch form a tree, whose heads form the tree of the switch above, so only one edge leaves any
- * switch. Its head is its first member, or with `turn` 1 its last. */
-static struct family find_family(const struct group *group, tree_shape *parent_of, int turn)
+/* The members under each switch form a tree, and those trees' roots form the tree of the switch above, so only one edge
+ * leaves any switch. A tree's root is its first member, or its last if `turn` is 1. */
+static struct tree_node find_tree_node(const struct group *group, parent_function *parent_of, int turn)
 {
-    struct family family = {.parent = -1};
+    struct tree_node node = {.parent = -1};
     const struct member *members = group->members;
-    for (int level = SWITCH_LEVELS; level >= 0 && family.parent < 0; level--) {
-        int *heads = group->spare, count = 0, mine = 0;
+    for (int level = SWITCH_LEVELS; level >= 0 && node.parent < 0; level--) {
+        int *heads = group->temp, count = 0, mine = 0;
         for (int i = 0, beside = turn ? 1 : -1; i < group->size; i++, beside++) {
             if (switches_shared(members[i].switches, members[group->me].switches) < level)
                 continue;
@@ -262,56 +262,56 @@ static struct family find_family(const struct group *group, tree_shape *parent_o
         for (int place = 1; place < count; place++) {
             int parent = parent_of(place, count);
             if (parent == mine)
-                family.children[family.child_count++] = heads[place - turn];
+                node.children[node.child_count++] = heads[place - turn];
             if (place == mine)
-                family.parent = heads[(parent - turn + count) % count];
+                node.parent = heads[(parent - turn + count) % count];
         }
     }
-    return family;
+    return node;
 }
 
-static void reduce_up(const struct group *group, const struct family *family)
+static void reduce_up(const struct group *group, const struct tree_node *node)
 {
     buffer inputs[1 + MAX_CHILDREN] = {group->in};
-    for (int i = 0; i < family->child_count; i++)
-        inputs[1 + i] = fetch(group, group->whole, family->children[i]);
-    buffer sum = family->parent < 0 ? group->out : inputs[family->child_count];
-    if (family->child_count || family->parent < 0)
-        plan_reduce(group->writer, group->whole, sum, inputs, 1 + family->child_count, family->parent < 0);
-    if (family->parent >= 0)
-        give(group, group->whole, sum, family->parent);
+    for (int i = 0; i < node->child_count; i++)
+        inputs[1 + i] = recv_partial(group, group->whole, node->children[i]);
+    buffer sum = node->parent < 0 ? group->out : inputs[node->child_count];
+    if (node->child_count || node->parent < 0)
+        plan_reduce(group->writer, group->whole, sum, inputs, 1 + node->child_count, node->parent < 0);
+    if (node->parent >= 0)
+        send_to(group, group->whole, sum, node->parent);
 }
 
-static void broadcast_down(const struct group *group, struct family family)
+static void broadcast_down(const struct group *group, struct tree_node node)
 {
-    buffer from = family.parent < 0 && group->kind == CALL_BROADCAST ? group->in : group->out;
-    if (family.parent >= 0)
-        take(group, group->whole, from, family.parent);
-    while (family.child_count) /* the farthest first, as it has the most to pass on */
-        give(group, group->whole, from, family.children[--family.child_count]);
+    buffer from = node.parent < 0 && group->kind == CALL_BROADCAST ? group->in : group->out;
+    if (node.parent >= 0)
+        recv_from(group, group->whole, from, node.parent);
+    while (node.child_count) /* the farthest first, as it has the most to pass on */
+        send_to(group, group->whole, from, node.children[--node.child_count]);
 }
 
-static void build_family(const struct group *group, struct family family)
+static void build_from_node(const struct group *group, struct tree_node node)
 {
     if (group->kind != CALL_BROADCAST)
-        reduce_up(group, &family);
+        reduce_up(group, &node);
     if (group->kind != CALL_REDUCE)
-        broadcast_down(group, family);
+        broadcast_down(group, node);
 }
 
 void build_tree(struct group *group)
 {
-    build_family(group, find_family(group, binary_parent, 0));
+    build_from_node(group, find_tree_node(group, binary_parent, 0));
 }
 
 void build_second_tree(struct group *group)
 {
-    build_family(group, find_family(group, binary_parent, 1));
+    build_from_node(group, find_tree_node(group, binary_parent, 1));
 }
 
 void build_binomial(struct group *group)
 {
-    build_family(group, find_family(group, binomial_parent, 0));
+    build_from_node(group, find_tree_node(group, binomial_parent, 0));
 }
 
 /* Each subtree is a range of ranks, so inputs meet in rank order at the first rank: the leader. An INTER call has one
@@ -323,36 +323,37 @@ void build_ordered_binomial(struct group *group)
     int boundary = is_inter ? group->call->boundary : group->size;
     int leader = me < boundary ? 0 : boundary, count = (me < boundary ? boundary : group->size) - leader;
     int source = is_inter ? boundary - leader : leader, target = is_rooted ? root : source, place = me - leader;
-    struct family family = {place ? leader + binomial_parent(place, count) : -1};
+    struct tree_node node = {place ? leader + binomial_parent(place, count) : -1};
     for (int bit = 1; !(place & bit) && place + bit < count; bit *= 2)
-        family.children[family.child_count++] = me + bit;
+        node.children[node.child_count++] = me + bit;
 
     if (group->kind != CALL_INTER_REDUCE || is_across_from_root(group->call, me)) {
         bool sends_result = me == leader && me != target;
         if (sends_result && group->out == OUTPUT)
             group->out = plan_scratch(group->writer, group->whole);
-        reduce_up(group, &family);
+        reduce_up(group, &node);
         if (sends_result)
-            give(group, group->whole, group->out, target);
+            send_to(group, group->whole, group->out, target);
         group->out = OUTPUT;
     }
     if (me == (is_rooted ? root : leader) && me != source)
-        take(group, group->whole, OUTPUT, source);
+        recv_from(group, group->whole, OUTPUT, source);
     if (!is_rooted)
-        broadcast_down(group, family);
+        broadcast_down(group, node);
 }
 
 void build_pipeline(struct group *group)
 {
-    build_family(group, (struct family){group->me - 1, group->me + 1 < group->size, {group->me + 1}});
+    build_from_node(group, (struct tree_node){group->me - 1, group->me + 1 < group->size, {group->me + 1}});
 }
 
-/* ---- Meshes. All go through their peers by distance, so that sends and receives meet in the order they start. ---- */
+/* ---- Meshes. All take their peers in order of distance, so that sends and receives match in the order started.
+ * ---- */
 
 /* Where a member's input goes in a reduction. */
 static buffer *input_of(const struct group *group, int member)
 {
-    return &group->spare[group->is_team ? group->members[wrap(group, member)].rank : wrap(group, member)];
+    return &group->temp[group->is_team ? group->members[wrap(group, member)].rank : wrap(group, member)];
 }
 
 static void mesh_reduce_scatter(const struct group *group)
@@ -360,10 +361,10 @@ static void mesh_reduce_scatter(const struct group *group)
     struct span mine = slice_of(group, group->me);
     *input_of(group, group->me) = group->in;
     for (int distance = 1; distance < group->size; distance++) {
-        give(group, slice_of(group, group->me + distance), group->in, group->me + distance);
-        *input_of(group, group->me - distance) = fetch(group, mine, group->me - distance);
+        send_to(group, slice_of(group, group->me + distance), group->in, group->me + distance);
+        *input_of(group, group->me - distance) = recv_partial(group, mine, group->me - distance);
     }
-    plan_reduce(group->writer, mine, group->out, group->spare, group->size, true);
+    plan_reduce(group->writer, mine, group->out, group->temp, group->size, true);
 }
 
 /* Each slice goes from its owner to the root, or to all. */
@@ -372,9 +373,9 @@ static void mesh_gather(const struct group *group, buffer from, bool to_all)
     bool gathers = to_all || group->me == 0;
     for (int distance = 1; distance < group->size; distance++) {
         if (to_all || group->me + distance == group->size)
-            give(group, slice_of(group, group->me), from, group->me + distance);
+            send_to(group, slice_of(group, group->me), from, group->me + distance);
         if (gathers)
-            take(group, slice_of(group, group->me - distance), group->out, group->me - distance);
+            recv_from(group, slice_of(group, group->me - distance), group->out, group->me - distance);
     }
     if (gathers && group->kind != CALL_BROADCAST)
         plan_copy(group->writer, slice_of(group, group->me), group->out, from);
@@ -383,11 +384,11 @@ static void mesh_gather(const struct group *group, buffer from, bool to_all)
 static void mesh_scatter(const struct group *group)
 {
     if (group->me != 0) {
-        take(group, slice_of(group, group->me), group->out, 0);
+        recv_from(group, slice_of(group, group->me), group->out, 0);
         return;
     }
     for (int member = 1; member < group->size; member++)
-        give(group, slice_of(group, member), group->in, member);
+        send_to(group, slice_of(group, member), group->in, member);
     plan_copy(group->writer, slice_of(group, 0), group->out, group->in);
 }
 
@@ -415,13 +416,13 @@ void build_one_shot_mesh(struct group *group)
 {
     bool all = group->kind == CALL_ALLREDUCE;
     int me = group->me, count = all ? group->size : me + (group->kind == CALL_SCAN);
-    buffer *inputs = group->spare;
+    buffer *inputs = group->temp;
     inputs[me] = group->in;
     for (int distance = 1; distance < group->size; distance++) {
         if (all || me + distance < group->size)
-            give(group, group->whole, group->in, me + distance);
+            send_to(group, group->whole, group->in, me + distance);
         if (all || me - distance >= 0)
-            inputs[wrap(group, me - distance)] = fetch(group, group->whole, me - distance);
+            inputs[wrap(group, me - distance)] = recv_partial(group, group->whole, me - distance);
     }
     if (count)
         plan_reduce(group->writer, group->whole, group->out, inputs, count, true);
@@ -430,7 +431,7 @@ void build_one_shot_mesh(struct group *group)
 /* Block b is entry b of one of the call's lists. Blocks for the same peer keep their order. */
 static void add_sparse_steps(const struct group *group, const struct block_list *list, bool sends)
 {
-    int *first_at = group->spare, *next = group->spare + group->size; /* a linked list for each distance */
+    int *first_at = group->temp, *next = group->temp + group->size; /* a linked list for each distance */
     memset(first_at, -1, group->size * sizeof *first_at);
     for (int block = list->count - 1; block >= 0; block--) {
         int distance = wrap(group, (list->blocks[block].rank - group->me) * (sends ? 1 : -1));
@@ -439,7 +440,8 @@ static void add_sparse_steps(const struct group *group, const struct block_list 
     }
     for (int distance = 0; distance < group->size; distance++)
         for (int block = first_at[distance]; block >= 0; block = next[block])
-            (sends ? give : take)(group, (struct span){block, 1}, sends ? INPUT : OUTPUT, list->blocks[block].rank);
+            (sends ? send_to : recv_from)(group, (struct span){block, 1}, sends ? INPUT : OUTPUT,
+                                          list->blocks[block].rank);
 }
 
 void build_sparse(struct group *group)
@@ -460,13 +462,13 @@ static void finish_scan(const struct group *group, const buffer *parts, int coun
 
 void build_doubling_scan(struct group *group)
 {
-    buffer *end = group->spare + group->size, *parts = end, sum = *--parts = group->in;
+    buffer *end = group->temp + group->size, *parts = end, sum = *--parts = group->in;
     for (int reach = 1; reach < group->size; reach *= 2) {
         if (group->me + reach < group->size)
-            give(group, group->whole, sum, group->me + reach);
+            send_to(group, group->whole, sum, group->me + reach);
         if (group->me < reach)
             continue;
-        *--parts = fetch(group, group->whole, group->me - reach);
+        *--parts = recv_partial(group, group->whole, group->me - reach);
         if (group->me + 2 * reach < group->size) {
             buffer longer = plan_partial(group->writer, group->whole);
             combine(group, group->whole, longer, *parts, sum, false);
@@ -479,12 +481,12 @@ void build_doubling_scan(struct group *group)
 void build_pipeline_scan(struct group *group)
 {
     bool first = group->me == 0;
-    buffer parts[] = {first ? group->in : fetch(group, group->whole, group->me - 1), group->in};
+    buffer parts[] = {first ? group->in : recv_partial(group, group->whole, group->me - 1), group->in};
     if (group->me + 1 < group->size) {
         buffer sum = first ? group->in : plan_partial(group->writer, group->whole);
         if (!first)
             combine(group, group->whole, sum, parts[0], parts[1], false);
-        give(group, group->whole, sum, group->me + 1);
+        send_to(group, group->whole, sum, group->me + 1);
     }
     finish_scan(group, parts, first ? 1 : 2);
 }
@@ -503,8 +505,8 @@ void build_pairwise(struct group *group)
             continue;
         buffer from = in_place ? saved + round % SAVED - partner : INPUT;
         plan_copy(group->writer, slice_of(group, partner), from, INPUT);
-        give(group, slice_of(group, partner), from, partner);
-        take(group, slice_of(group, partner), OUTPUT, partner);
+        send_to(group, slice_of(group, partner), from, partner);
+        recv_from(group, slice_of(group, partner), OUTPUT, partner);
     }
     plan_copy(group->writer, slice_of(group, group->me), OUTPUT, INPUT);
 }
@@ -522,7 +524,7 @@ static struct span pack(const struct group *group, buffer held, buffer message, 
     return packed;
 }
 
-/* The block held at d has d members to go, and moves by one bit of d in each round. */
+/* Block d of `held` is bound for the member d further on, and moves by one bit of d in each round. */
 void build_bruck_alltoall(struct group *group)
 {
     struct writer *writer = group->writer;
@@ -535,8 +537,8 @@ void build_bruck_alltoall(struct group *group)
     }
     for (int reach = 1; reach < group->size; reach *= 2) {
         struct span message = pack(group, held, outgoing, reach, false);
-        give(group, message, outgoing, group->me + reach);
-        take(group, message, incoming, group->me - reach);
+        send_to(group, message, outgoing, group->me + reach);
+        recv_from(group, message, incoming, group->me - reach);
         pack(group, held, incoming, reach, true);
     }
     for (int distance = 0; distance < group->size; distance++) {

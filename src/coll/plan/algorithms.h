@@ -10,7 +10,7 @@ struct member {
     const uint32_t *switches;
 };
 
-/* The ranks that run an algorithm, which may change all of this as it goes. */
+/* The ranks that run an algorithm. A builder may change any field. */
 struct group {
     struct writer *writer;
     const struct call *call;
@@ -20,7 +20,7 @@ struct group {
     bool is_team; /* all ranks are members */
     struct span whole;
     buffer in, out; /* in a reduction, `in` is a partial result, and is free to overwrite unless it is INPUT */
-    int *spare;     /* room for a number for each member, and one more for each block */
+    int *temp;      /* room for an int for each member, and one for each block */
 };
 
 typedef void algorithm_builder(struct group *group);

@@ -8,17 +8,17 @@ enum {
     LONGEST_PIECE = 256 << 10, /* stays in the cache from one step to the next */
     SHORTEST_PIECE = 16 << 10, /* below this, cutting costs more than it can save */
     LONGEST_SEGMENT = 8 << 20, /* bounds the scratch */
-    CARRIER_BYTES = 1 << 20,   /* what makes one more carrier worth its messages */
+    LEADER_BYTES = 1 << 20,    /* of a call, for each node leader after the first */
 };
 
 /* Seconds that the settings do not give. */
 static const double message_time = 6e-6; /* of a core, to send and receive one message */
 static const double byte_time = 5e-11;   /* of a core, to reduce or copy one byte */
 static const double host_phase_time = 1e-6;
-static const double crowding = 0.03; /* the part of a link that is lost whenever a rank's peers double */
+static const double congestion = 0.03; /* the part of a link that is lost whenever a rank's peers double */
 
-/* The part of its time that a call may take longer, to carry bfloat16's partial results in float32. */
-static const double worth_of_precision = 0.05;
+/* The fraction by which a call may be slower, in return for bfloat16's partial results in float32. */
+static const double precision_tolerance = 0.05;
 
 static bool is_rounded(const struct call *call)
 {
@@ -38,9 +38,9 @@ static enum order order_needed(const struct call *call, const struct settings *w
     return is_rounded(call) && with->reproducible ? ORDER_ONE_PASS : ORDER_ANY;
 }
 
-struct problem problem_of(const struct call *call, struct spread spread, const struct settings *with)
+struct problem problem_of(const struct call *call, struct placement placement, const struct settings *with)
 {
-    struct problem problem = {call->kind, spread, order_needed(call, with), call->varied, 0, 0, 1, .widening = 1};
+    struct problem problem = {call->kind, placement, order_needed(call, with), call->varied, 0, 0, 1, .widening = 1};
     const struct blocks *side = call->kind == CALL_REDUCE_SCATTER ? &call->send : &call->recv;
     if (call->kind == CALL_BARRIER) {
         problem.kind = CALL_ALLREDUCE;
@@ -55,9 +55,9 @@ struct problem problem_of(const struct call *call, struct spread spread, const s
     problem.may_round = call->type == TUTTI_BFLOAT16 && !kind_is(call->kind, INTER);
     if (!call->varied) {
         problem.longest = side->bytes;
-        problem.bytes = side->bytes * (kind_has_blocks(call->kind) ? spread.ranks : 1);
+        problem.bytes = side->bytes * (kind_has_blocks(call->kind) ? placement.ranks : 1);
     } else if (kind_is(call->kind, SLICED)) {
-        for (int rank = 0; rank < spread.ranks; rank++) {
+        for (int rank = 0; rank < placement.ranks; rank++) {
             problem.longest = max_size(problem.longest, block_bytes(side, rank));
             problem.bytes += block_bytes(side, rank);
         }
@@ -74,20 +74,20 @@ static double larger(double a, double b)
     return a > b ? a : b;
 }
 
-double link_latency(const struct spread *spread, const struct settings *with)
+double link_latency(const struct placement *placement, const struct settings *with)
 {
-    return with->latency ? with->latency : spread->machine_cores ? message_time * 1e6 : 20;
+    return with->latency ? with->latency : placement->machine_cores ? message_time * 1e6 : 20;
 }
 
 /* How much longer a core's work takes, where hosts take turns on the cores of one machine. */
-static double slowdown(const struct spread *spread)
+static double slowdown(const struct placement *placement)
 {
-    return spread->machine_cores ? larger(1, (double)spread->ranks / spread->machine_cores) : 1;
+    return placement->machine_cores ? larger(1, (double)placement->ranks / placement->machine_cores) : 1;
 }
 
 double host_seconds(const struct problem *problem)
 {
-    return problem->spread.most > 1 ? host_phase_time + 4 * byte_time * (double)problem->bytes : 0;
+    return problem->placement.most > 1 ? host_phase_time + 4 * byte_time * (double)problem->bytes : 0;
 }
 
 size_t choice_segments(const struct choice *choice, const struct problem *problem)
@@ -96,30 +96,31 @@ size_t choice_segments(const struct choice *choice, const struct problem *proble
     return max_size(1, divide_up(problem->longest, covered));
 }
 
-/* The first segment goes all the way. Each other one follows as soon as the link, the core and the window allow. */
-static double predict(const struct choice *choice, const struct shape *shape, const struct problem *problem,
+/* The first segment takes the whole latency. Each later one follows as soon as the link, the core and the window
+ * allow. */
+static double predict(const struct choice *choice, const struct cost *cost, const struct problem *problem,
                       const struct settings *with)
 {
     double segments = problem->longest == SIZE_MAX ? 1 : (double)choice_segments(choice, problem);
     double bytes = (double)problem->bytes / segments;
-    double wire = bytes * 8e-9 / with->bandwidth * (1 + crowding * ceil_log2(shape->peers));
-    wire *= shape->finished + (1 - shape->finished) * choice->widening;
-    if (!choice->carriers)
-        wire *= 1 + shape->shared * (problem->spread.most - 1);
-    /* Between hosts on one machine a message has no way to go: its latency is all the time of a core. */
-    double latency = link_latency(&problem->spread, with) * 1e-6;
-    double flight = problem->spread.machine_cores ? host_phase_time : latency;
-    double handling = problem->spread.machine_cores ? latency : message_time;
-    double worked = (shape->worked / larger(1, choice->carriers) + choice->opens_inputs) * choice->widening;
-    double work = shape->messages * handling + worked * bytes * byte_time;
-    work *= slowdown(&problem->spread);
-    double first = shape->rounds * flight + shape->path * wire + work;
-    double next = shape->load * wire + work;
-    if (!kind_is(problem->kind, ROOTED | SCANS)) /* a lane is busy until its segment has come back */
+    double wire = bytes * 8e-9 / with->bandwidth * (1 + congestion * ceil_log2(cost->peers));
+    wire *= cost->finished + (1 - cost->finished) * choice->widening;
+    if (!choice->leaders)
+        wire *= 1 + cost->shared * (problem->placement.most - 1);
+    /* Between hosts on one machine there is no wire, so a message's latency is all CPU time. */
+    double latency = link_latency(&problem->placement, with) * 1e-6;
+    double flight = problem->placement.machine_cores ? host_phase_time : latency;
+    double handling = problem->placement.machine_cores ? latency : message_time;
+    double worked = (cost->worked / larger(1, choice->leaders) + choice->has_pre_op) * choice->widening;
+    double work = cost->messages * handling + worked * bytes * byte_time;
+    work *= slowdown(&problem->placement);
+    double first = cost->rounds * flight + cost->path * wire + work;
+    double next = cost->load * wire + work;
+    if (!kind_is(problem->kind, ROOTED | SCANS)) /* a segment holds its place in the window until its result is back */
         next = larger(next, first / choice->window);
     struct problem collected = *problem;
     collected.bytes *= (size_t)choice->widening;
-    double on_host = choice->carriers ? host_seconds(&collected) + host_seconds(problem) : 0;
+    double on_host = choice->leaders ? host_seconds(&collected) + host_seconds(problem) : 0;
     return first + (segments - 1) * next + on_host / segments;
 }
 
@@ -134,87 +135,87 @@ static size_t even_piece(const struct problem *problem, size_t blocks, size_t li
     return round_up(piece, piece > 16 * unit * CACHE_LINE ? unit * CACHE_LINE : unit);
 }
 
-static int count_carriers(const struct method *method, const struct problem *problem)
+static int count_leaders(const struct method *method, const struct problem *problem)
 {
-    const struct spread *spread = &problem->spread;
-    if (problem->varied || problem->order != ORDER_ANY || spread->hosts == 1 ||
+    const struct placement *placement = &problem->placement;
+    if (problem->varied || problem->order != ORDER_ANY || placement->hosts == 1 ||
         !kind_is(problem->kind, KIND(ALLREDUCE) | ROOTED | SLICED))
         return 0;
-    if (kind_is(problem->kind, SLICED) && spread->most == 1 && !(method->traits & TRAIT_PACKS))
+    if (kind_is(problem->kind, SLICED) && placement->most == 1 && !(method->traits & TRAIT_PACKS))
         return 0; /* the blocks can travel from where they are */
-    return (int)min_size(spread->fewest, 1 + problem->bytes / CARRIER_BYTES);
+    return (int)min_size(placement->fewest, 1 + problem->bytes / LEADER_BYTES);
 }
 
-static bool applies(const struct method *method, const struct problem *problem, int carriers)
+static bool applies(const struct method *method, const struct problem *problem, int leaders)
 {
     if (!kind_is(problem->kind, method->kinds))
         return false;
-    if (method->traits & TRAIT_PACKS && (problem->varied || (!carriers && problem->kind != CALL_ALLTOALL)))
+    if (method->traits & TRAIT_PACKS && (problem->varied || (!leaders && problem->kind != CALL_ALLTOALL)))
         return false;
-    if (method->traits & TRAIT_FLAT && (carriers || problem->spread.most == 1))
+    if (method->traits & TRAIT_FLAT && (leaders || problem->placement.most == 1))
         return false;
     if (method->traits & TRAIT_ORDERED && problem->order != ORDER_RANKS)
         return false;
-    return method->keeps >= (problem->spread.ranks == 1 ? ORDER_ONE_PASS : problem->order);
+    return method->keeps >= (problem->placement.ranks == 1 ? ORDER_ONE_PASS : problem->order);
 }
 
 /* The most blocks of one segment that a rank may hold in scratch. */
-static size_t count_held(const struct choice *choice, const struct shape *shape, enum call_kind kind)
+static size_t count_held(const struct choice *choice, const struct cost *cost, enum call_kind kind)
 {
     if (!kind_has_blocks(kind))
-        return max_size(choice->blocks, shape->peers);
-    bool stages = choice->carriers || choice->method->traits & TRAIT_PACKS;
+        return max_size(choice->blocks, cost->peers);
+    bool stages = choice->leaders || choice->method->traits & TRAIT_PACKS;
     return stages || kind == CALL_REDUCE_SCATTER ? choice->blocks : 1;
 }
 
-/* Segments that are in different rounds come from different hosts, and long bursts from several would overflow a
- * switch's queue. So a segment brings a host one piece's worth in all, or on a fast link enough to hide the messages'
- * handling. */
-static size_t longest_piece(const struct choice *choice, const struct shape *shape, enum call_kind kind,
+/* Segments in different rounds come from different hosts, and long bursts from several would overflow a switch's queue.
+ * So a segment brings a host at most LONGEST_PIECE in all, or on a fast link enough to hide the cost of messages. */
+static size_t longest_piece(const struct choice *choice, const struct cost *cost, enum call_kind kind,
                             const struct settings *with)
 {
-    if (shape->burst < 2 || kind_is(kind, DEALT | KIND(ALLGATHER)))
+    if (cost->burst < 2 || kind_is(kind, GATHER_SCATTER | KIND(ALLGATHER)))
         return SIZE_MAX;
     double efficient = 5 * message_time * with->bandwidth * 1e9 / 8;
-    double piece = larger((double)LONGEST_PIECE / shape->burst, efficient) / larger(1, choice->carriers);
+    double piece = larger((double)LONGEST_PIECE / cost->burst, efficient) / larger(1, choice->leaders);
     return piece > LONGEST_PIECE ? SIZE_MAX : (size_t)larger(SHORTEST_PIECE, piece);
 }
 
-/* Such a choice makes no partial results, and has the bits of one host. */
+/* A one-pass choice makes no partial results, so its bits are those of one host. */
 static bool is_one_pass(const struct choice *choice)
 {
-    return choice->method->keeps == ORDER_ONE_PASS && !choice->carriers;
+    return choice->method->keeps == ORDER_ONE_PASS && !choice->leaders;
 }
 
-/* The best way to cut a call that runs in this form. */
-static struct choice cut(const struct method *method, int carriers, int widening, const struct problem *problem,
-                         const struct settings *with)
+/* Finds the best segment size for a method with these leaders and this widening. */
+static struct choice choose_segments(const struct method *method, int leaders, int widening,
+                                     const struct problem *problem, const struct settings *with)
 {
-    struct choice best = {0}, choice = {method, carriers, .window = MAX_WINDOW, .widening = widening};
-    choice.opens_inputs = widening > 1 || (problem->is_premultiplied && !is_one_pass(&choice));
-    if (!applies(method, problem, choice.carriers))
+    struct choice best = {0}, choice = {method, leaders, .window = MAX_WINDOW, .widening = widening};
+    choice.has_pre_op = widening > 1 || (problem->is_premultiplied && !is_one_pass(&choice));
+    if (!applies(method, problem, choice.leaders))
         return best;
-    struct shape shape = method->shape(problem->kind, choice.carriers ? problem->spread.hosts : problem->spread.ranks);
+    struct cost cost =
+        method->cost(problem->kind, choice.leaders ? problem->placement.hosts : problem->placement.ranks);
     bool has_blocks = kind_has_blocks(problem->kind);
     bool lacks_operands = !has_blocks && problem->operand_bytes > TUTTI_MAX_OPERAND &&
-                          problem->longest / problem->operand_bytes < (size_t)shape.slices;
-    if (!shape.slices || lacks_operands) /* the model assumes slices of one size */
+                          problem->longest / problem->operand_bytes < (size_t)cost.slices;
+    if (!cost.slices || lacks_operands) /* the model assumes slices of one size */
         return best;
-    choice.slices = shape.slices;
-    choice.blocks = has_blocks ? problem->spread.ranks : shape.slices * (choice.carriers ? choice.carriers : 1);
+    choice.slices = cost.slices;
+    choice.blocks = has_blocks ? problem->placement.ranks : cost.slices * (choice.leaders ? choice.leaders : 1);
 
-    bool has_stages = method->traits & TRAIT_PIPELINED || (choice.carriers && problem->spread.most > 1);
-    size_t limit = min_size(LONGEST_PIECE, divide_up(LONGEST_SEGMENT, count_held(&choice, &shape, problem->kind)));
+    bool has_stages = method->traits & TRAIT_PIPELINED || (choice.leaders && problem->placement.most > 1);
+    size_t limit = min_size(LONGEST_PIECE, divide_up(LONGEST_SEGMENT, count_held(&choice, &cost, problem->kind)));
     limit = divide_up(limit, (size_t)widening);
     do {
         choice.piece = even_piece(problem, has_blocks ? 1 : choice.blocks, limit);
-        choice.seconds = predict(&choice, &shape, problem, with);
+        choice.seconds = predict(&choice, &cost, problem, with);
         if (!best.method || choice.seconds < best.seconds)
             best = choice;
         limit = choice.piece / 2;
     } while (limit >= max_size(SHORTEST_PIECE, problem->operand_bytes) && has_stages);
-    limit = divide_up(longest_piece(&best, &shape, problem->kind, with), (size_t)widening);
-    if (best.piece > limit) /* the time stands, since the link hides the handling of the further messages */
+    limit = divide_up(longest_piece(&best, &cost, problem->kind, with), (size_t)widening);
+    if (best.piece > limit) /* the predicted time holds: the link hides the extra messages' handling */
         best.piece = even_piece(problem, has_blocks ? 1 : best.blocks, limit);
     return best;
 }
@@ -224,18 +225,18 @@ static struct choice cut(const struct method *method, int carriers, int widening
  * through a method whose roundings grow with the logarithm of the hosts. */
 struct choice choice_with(const struct method *method, const struct problem *problem, const struct settings *with)
 {
-    int carriers = count_carriers(method, problem);
-    struct choice best = cut(method, carriers, problem->widening, problem, with);
+    int leaders = count_leaders(method, problem);
+    struct choice best = choose_segments(method, leaders, problem->widening, problem, with);
     if (problem->widening == 1)
         return best;
-    bool is_among_hosts = carriers || problem->spread.most == 1;
+    bool is_among_hosts = leaders || problem->placement.most == 1;
     if (problem->may_round && is_among_hosts && !(method->traits & TRAIT_CHAINED)) {
-        struct choice rounded = cut(method, carriers, 1, problem, with);
-        best = rounded.seconds * (1 + worth_of_precision) < best.seconds ? rounded : best;
+        struct choice rounded = choose_segments(method, leaders, 1, problem, with);
+        best = rounded.seconds * (1 + precision_tolerance) < best.seconds ? rounded : best;
     }
     if (method->keeps == ORDER_ONE_PASS) {
-        struct choice unreduced = cut(method, 0, 1, problem, with);
-        bool gains_by_hierarchy = best.method && carriers && problem->spread.most > 1;
+        struct choice unreduced = choose_segments(method, 0, 1, problem, with);
+        bool gains_by_hierarchy = best.method && leaders && problem->placement.most > 1;
         best = gains_by_hierarchy && best.seconds < unreduced.seconds ? best : unreduced;
     }
     return best;

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static size_t layout_bytes(const struct spread *spread)
+static size_t layout_bytes(const struct placement *placement)
 {
-    return spread->hosts * sizeof(struct host) + spread->ranks * sizeof(int);
+    return placement->hosts * sizeof(struct host) + placement->ranks * sizeof(int);
 }
 
 static int compare_hosts(const void *left, const void *right)
@@ -21,8 +21,8 @@ static int compare_hosts(const void *left, const void *right)
 
 bool layout_init(struct layout *layout, const struct team *team)
 {
-    *layout = (struct layout){.spread = {team->size, team->host_count, team->size, 0, team->machine_cores}};
-    struct host *hosts = layout->hosts = pool_alloc(layout_bytes(&layout->spread));
+    *layout = (struct layout){.placement = {team->size, team->host_count, team->size, 0, team->machine_cores}};
+    struct host *hosts = layout->hosts = pool_alloc(layout_bytes(&layout->placement));
     if (!hosts)
         return false;
     memset(hosts, 0, team->host_count * sizeof *hosts);
@@ -30,8 +30,8 @@ bool layout_init(struct layout *layout, const struct team *team)
         hosts[team->members[rank].host].count++;
     int *ranks = (int *)(hosts + team->host_count);
     for (struct host *host = hosts; host < hosts + team->host_count; host++) {
-        layout->spread.fewest = (int)min_size(layout->spread.fewest, host->count);
-        layout->spread.most = (int)max_size(layout->spread.most, host->count);
+        layout->placement.fewest = (int)min_size(layout->placement.fewest, host->count);
+        layout->placement.most = (int)max_size(layout->placement.most, host->count);
         host->ranks = ranks;
         ranks += host->count;
         host->count = 0;
@@ -52,19 +52,19 @@ bool layout_init(struct layout *layout, const struct team *team)
 
 void layout_free(struct layout *layout)
 {
-    pool_free(layout->hosts, layout_bytes(&layout->spread));
+    pool_free(layout->hosts, layout_bytes(&layout->placement));
 }
 
-/* One plan in the making. */
-struct draft {
+/* The state of layout_plan(). */
+struct builder {
     struct writer writer;
     struct group group;
     algorithm_builder *build;
     const struct choice *choice;
     const struct layout *layout;
-    const struct host **hosts, *home; /* in the order of the algorithm, and this rank's */
-    int rank, root;                   /* -1 if there is none */
-    int root_local;                   /* its number on hosts[0] */
+    const struct host **hosts, *own_host; /* all hosts in the algorithm's order, and this rank's */
+    int rank, root;                       /* -1 if there is none */
+    int root_local;                       /* the root's number within hosts[0] */
 };
 
 static const struct host *host_of(const struct layout *layout, const struct team *team, int rank)
@@ -76,226 +76,232 @@ static const struct host *host_of(const struct layout *layout, const struct team
 }
 
 /* The root's host comes first, and then the others by their distance from it, which keeps each switch's together. */
-static void order_hosts(struct draft *draft, const struct host *first)
+static void order_hosts(struct builder *builder, const struct host *first)
 {
-    const struct host *hosts = draft->layout->hosts, **next = draft->hosts;
+    const struct host *hosts = builder->layout->hosts, **next = builder->hosts;
     *next++ = first;
     for (int shared = SWITCH_LEVELS; shared >= 0; shared--)
-        for (const struct host *host = hosts; host < hosts + draft->layout->spread.hosts; host++)
+        for (const struct host *host = hosts; host < hosts + builder->layout->placement.hosts; host++)
             if (host != first && switches_shared(host->switches, first->switches) == shared)
                 *next++ = host;
-    while (draft->root >= 0 && first->ranks[draft->root_local] != draft->root)
-        draft->root_local++;
+    while (builder->root >= 0 && first->ranks[builder->root_local] != builder->root)
+        builder->root_local++;
 }
 
-/* Turns a number on a host into that of a carrier, and back. They are the same, except that the root is carrier 0. */
-static int seat(const struct draft *draft, const struct host *host, int number)
+/* Converts a rank's number within its host to its number as a leader, or back. The root must be leader 0, so it swaps
+ * with the first rank of its host. */
+static int swap_with_root(const struct builder *builder, const struct host *host, int number)
 {
-    if (host != draft->hosts[0])
+    if (host != builder->hosts[0])
         return number;
-    return number == 0 ? draft->root_local : number == draft->root_local ? 0 : number;
+    return number == 0 ? builder->root_local : number == builder->root_local ? 0 : number;
 }
 
-static void add_member(struct draft *draft, const struct host *host, int rank, struct span slice)
+static void add_member(struct builder *builder, const struct host *host, int rank, struct span slice)
 {
-    struct group *group = &draft->group;
-    if (rank == draft->rank)
+    struct group *group = &builder->group;
+    if (rank == builder->rank)
         group->me = group->size;
     group->members[group->size++] = (struct member){rank, slice, host->switches};
 }
 
 /* Gives a slice of the group's blocks to each member, as far as they go. */
-static void deal_slices(struct group *group)
+static void assign_slices(struct group *group)
 {
     for (int i = 0; i < group->whole.count; i++)
         group->members[i].slice = (struct span){group->whole.block + i, 1};
 }
 
-static void add_host_phase(struct draft *draft, enum verb verb, struct span mine, buffer to, buffer from)
+static void add_host_phase(struct builder *builder, enum opcode opcode, struct span mine, buffer to, buffer from)
 {
-    if (draft->home->count > 1)
-        plan_host(&draft->writer, verb, mine, to, from,
-                  draft->choice->carriers > 1 ? ALL_CARRIERS : seat(draft, draft->home, 0));
+    if (builder->own_host->count > 1)
+        plan_host(&builder->writer, opcode, mine, to, from,
+                  builder->choice->leaders > 1 ? ALL_LEADERS : swap_with_root(builder, builder->own_host, 0));
 }
 
-/* The host's reduction scales inputs that are not widened by itself, which saves a pass and a rounding. */
-static bool opens_inputs(const struct draft *draft)
+/* A host phase applies a premultiplied sum's scalars itself unless inputs are widened. That saves a pass and a
+ * rounding. */
+static bool has_pre_op(const struct builder *builder)
 {
-    const struct choice *choice = draft->choice;
-    return choice->opens_inputs && (choice->widening > 1 || !choice->carriers || draft->home->count == 1);
+    const struct choice *choice = builder->choice;
+    return choice->has_pre_op && (choice->widening > 1 || !choice->leaders || builder->own_host->count == 1);
 }
 
-/* Gives all of INPUT as partial results. */
-static buffer open_input(struct draft *draft)
+/* Returns a buffer that has all of INPUT as partial results. */
+static buffer pre_op_input(struct builder *builder)
 {
-    struct span all = {0, draft->choice->blocks};
-    if (!opens_inputs(draft))
+    struct span all = {0, builder->choice->blocks};
+    if (!has_pre_op(builder))
         return INPUT;
-    buffer opened = plan_partial(&draft->writer, all);
-    int run = kind_has_blocks(draft->group.kind) ? 1 : all.count; /* ranks' blocks need not adjoin */
+    buffer partial = plan_partial(&builder->writer, all);
+    int run = kind_has_blocks(builder->group.kind) ? 1 : all.count; /* ranks' blocks need not adjoin */
     for (int block = 0; block < all.count; block += run)
-        plan_open(&draft->writer, (struct span){block, run}, opened, INPUT);
-    return opened;
+        plan_pre_op(&builder->writer, (struct span){block, run}, partial, INPUT);
+    return partial;
 }
 
 /* ---- All ranks as one group, working on the call's own buffers ---- */
 
-static void lay_flat(struct draft *draft)
+static void layout_flat(struct builder *builder)
 {
-    struct group *group = &draft->group;
-    bool has_blocks = kind_has_blocks(group->kind), by_rank = draft->choice->method->traits & TRAIT_BY_RANK;
-    for (int i = 0; i < draft->layout->spread.hosts; i++)
-        for (int local = 0; local < draft->hosts[i]->count; local++) {
-            int rank = by_rank ? group->size : draft->hosts[i]->ranks[seat(draft, draft->hosts[i], local)];
-            add_member(draft, draft->hosts[i], rank, (struct span){rank, has_blocks});
+    struct group *group = &builder->group;
+    bool has_blocks = kind_has_blocks(group->kind), by_rank = builder->choice->method->traits & TRAIT_BY_RANK;
+    for (int i = 0; i < builder->layout->placement.hosts; i++)
+        for (int local = 0; local < builder->hosts[i]->count; local++) {
+            int rank =
+                by_rank ? group->size : builder->hosts[i]->ranks[swap_with_root(builder, builder->hosts[i], local)];
+            add_member(builder, builder->hosts[i], rank, (struct span){rank, has_blocks});
         }
     group->is_team = true;
-    group->whole = (struct span){0, draft->choice->blocks};
+    group->whole = (struct span){0, builder->choice->blocks};
     if (!has_blocks)
-        deal_slices(group);
-    if (group->kind == CALL_REDUCE && draft->rank != draft->root)
-        group->out = plan_scratch(&draft->writer, group->whole);
-    if (group->kind != CALL_INTER_REDUCE || is_across_from_root(group->call, draft->rank))
-        group->in = open_input(draft);
-    draft->build(group);
-    if (group->kind == CALL_BROADCAST && draft->rank == draft->root)
-        plan_copy(&draft->writer, group->whole, OUTPUT, INPUT);
+        assign_slices(group);
+    if (group->kind == CALL_REDUCE && builder->rank != builder->root)
+        group->out = plan_scratch(&builder->writer, group->whole);
+    if (group->kind != CALL_INTER_REDUCE || is_across_from_root(group->call, builder->rank))
+        group->in = pre_op_input(builder);
+    builder->build(group);
+    if (group->kind == CALL_BROADCAST && builder->rank == builder->root)
+        plan_copy(&builder->writer, group->whole, OUTPUT, INPUT);
 }
 
-/* ---- One vector, of which each carrier takes a share across the network ---- */
+/* ---- One vector, of which each node leader takes a share across the network ---- */
 
-static struct span share_of(const struct draft *draft, int carrier)
+static struct span share_of(const struct builder *builder, int leader)
 {
-    int slices = draft->choice->slices;
-    return carrier < draft->choice->carriers ? (struct span){carrier * slices, slices} : (struct span){0, 0};
+    int slices = builder->choice->slices;
+    return leader < builder->choice->leaders ? (struct span){leader * slices, slices} : (struct span){0, 0};
 }
 
-static void carry_share(struct draft *draft, int carrier)
+static void build_share(struct builder *builder, int leader)
 {
-    if (carrier >= draft->choice->carriers)
+    if (leader >= builder->choice->leaders)
         return;
-    for (int i = 0; i < draft->layout->spread.hosts; i++) {
-        const struct host *host = draft->hosts[i];
-        add_member(draft, host, host->ranks[seat(draft, host, carrier)], (struct span){0, 0});
+    for (int i = 0; i < builder->layout->placement.hosts; i++) {
+        const struct host *host = builder->hosts[i];
+        add_member(builder, host, host->ranks[swap_with_root(builder, host, leader)], (struct span){0, 0});
     }
-    deal_slices(&draft->group);
-    draft->build(&draft->group);
+    assign_slices(&builder->group);
+    builder->build(&builder->group);
 }
 
-static void lay_broadcast(struct draft *draft, int carrier)
+static void layout_broadcast(struct builder *builder, int leader)
 {
-    struct span all = {0, draft->choice->blocks}, mine = draft->group.whole;
-    if (draft->home != draft->hosts[0]) {
-        carry_share(draft, carrier);
-        add_host_phase(draft, VERB_SPREAD, mine, OUTPUT, OUTPUT);
+    struct span all = {0, builder->choice->blocks}, mine = builder->group.whole;
+    if (builder->own_host != builder->hosts[0]) {
+        build_share(builder, leader);
+        add_host_phase(builder, PLAN_HOST_GATHER, mine, OUTPUT, OUTPUT);
         return;
     }
-    if (carrier == 0) /* the root starts the network first, as that takes the longest */
-        carry_share(draft, carrier);
-    if (draft->home->count == 1)
-        plan_copy(&draft->writer, all, OUTPUT, INPUT);
+    if (leader == 0) /* the root starts the network first, as that takes the longest */
+        build_share(builder, leader);
+    if (builder->own_host->count == 1)
+        plan_copy(&builder->writer, all, OUTPUT, INPUT);
     else
-        plan_host(&draft->writer, VERB_SPREAD, carrier ? (struct span){0, 0} : all, OUTPUT, INPUT, draft->root_local);
-    draft->group.in = OUTPUT;
-    if (carrier != 0)
-        carry_share(draft, carrier);
+        plan_host(&builder->writer, PLAN_HOST_GATHER, leader ? (struct span){0, 0} : all, OUTPUT, INPUT,
+                  builder->root_local);
+    builder->group.in = OUTPUT;
+    if (leader != 0)
+        build_share(builder, leader);
 }
 
-static void lay_vector(struct draft *draft)
+static void layout_vector(struct builder *builder)
 {
-    struct writer *writer = &draft->writer;
-    struct group *group = &draft->group;
-    const struct host *home = draft->home;
-    int carrier = seat(draft, home, draft->layout->local);
-    struct span mine = group->whole = share_of(draft, carrier);
-    for (int local = 0; local < home->count; local++)
-        plan_share(writer, share_of(draft, seat(draft, home, local)));
+    struct writer *writer = &builder->writer;
+    struct group *group = &builder->group;
+    const struct host *own_host = builder->own_host;
+    int leader = swap_with_root(builder, own_host, builder->layout->local);
+    struct span mine = group->whole = share_of(builder, leader);
+    for (int local = 0; local < own_host->count; local++)
+        plan_share(writer, share_of(builder, swap_with_root(builder, own_host, local)));
     if (group->kind == CALL_BROADCAST) {
-        lay_broadcast(draft, carrier);
+        layout_broadcast(builder, leader);
         return;
     }
-    if (group->kind == CALL_REDUCE && draft->rank != draft->root)
+    if (group->kind == CALL_REDUCE && builder->rank != builder->root)
         group->out = plan_scratch(writer, mine);
-    buffer input = open_input(draft);
-    group->in = input == INPUT && home->count > 1 ? group->out : input;
-    add_host_phase(draft, VERB_COLLECT, mine, group->in, input);
-    carry_share(draft, carrier);
+    buffer input = pre_op_input(builder);
+    group->in = input == INPUT && own_host->count > 1 ? group->out : input;
+    add_host_phase(builder, PLAN_HOST_REDUCE, mine, group->in, input);
+    build_share(builder, leader);
     if (group->kind == CALL_ALLREDUCE)
-        add_host_phase(draft, VERB_SPREAD, mine, OUTPUT, OUTPUT);
-    else if (draft->rank == draft->root)
-        for (int other = 1; other < draft->choice->carriers; other++)
-            plan_receive(writer, share_of(draft, other), OUTPUT, home->ranks[seat(draft, home, other)]);
-    else if (home == draft->hosts[0])
-        plan_send(writer, mine, group->out, draft->root);
+        add_host_phase(builder, PLAN_HOST_GATHER, mine, OUTPUT, OUTPUT);
+    else if (builder->rank == builder->root)
+        for (int other = 1; other < builder->choice->leaders; other++)
+            plan_receive(writer, share_of(builder, other), OUTPUT,
+                         own_host->ranks[swap_with_root(builder, own_host, other)]);
+    else if (own_host == builder->hosts[0])
+        plan_send(writer, mine, group->out, builder->root);
 }
 
-/* ---- A block for each rank, staged so that those of one carrier adjoin, and within them those of one host ---- */
+/* ---- A block for each rank, staged so that those of one node leader adjoin, and within them those of one host ---- */
 
-/* Sets out the blocks, with their ranks in `ranks`, and makes the group of this rank's carrier. */
-static void stage_blocks(struct draft *draft, int *ranks)
+/* Orders the staged blocks, writes the rank of each to `ranks`, and makes the group that this rank leads in, if any. */
+static void stage_blocks(struct builder *builder, int *ranks)
 {
-    int carriers = draft->choice->carriers, block = 0;
-    for (int carrier = 0; carrier < draft->home->count; carrier++) {
-        struct span share = {carrier < carriers ? block : 0, 0};
-        for (int i = 0; i < draft->layout->spread.hosts && carrier < carriers; i++) {
-            const struct host *host = draft->hosts[i];
+    int leaders = builder->choice->leaders, block = 0;
+    for (int leader = 0; leader < builder->own_host->count; leader++) {
+        struct span share = {leader < leaders ? block : 0, 0};
+        for (int i = 0; i < builder->layout->placement.hosts && leader < leaders; i++) {
+            const struct host *host = builder->hosts[i];
             int first = block;
-            for (int local = carrier; local < host->count; local += carriers)
+            for (int local = leader; local < host->count; local += leaders)
                 ranks[block++] = host->ranks[local];
-            if (carrier == draft->layout->local)
-                add_member(draft, host, host->ranks[carrier], (struct span){first, block - first});
+            if (leader == builder->layout->local)
+                add_member(builder, host, host->ranks[leader], (struct span){first, block - first});
             share.count += block - first;
         }
-        plan_share(&draft->writer, share);
-        if (carrier == draft->layout->local)
-            draft->group.whole = share;
+        plan_share(&builder->writer, share);
+        if (leader == builder->layout->local)
+            builder->group.whole = share;
     }
 }
 
-/* Moves each rank's own block between its buffer and its carrier's staging. */
-static void hand_over(struct draft *draft, const int *ranks, buffer staged, bool inward)
+/* Moves each rank's own block between its buffer and its node leader's staging. */
+static void move_own_blocks(struct builder *builder, const int *ranks, buffer staged, bool inward)
 {
-    struct writer *writer = &draft->writer;
-    int carrier = draft->home->ranks[draft->layout->local % draft->choice->carriers];
-    if (carrier != draft->rank) {
-        (inward ? plan_send : plan_receive)(writer, (struct span){draft->rank, 1}, inward ? INPUT : OUTPUT, carrier);
+    struct writer *writer = &builder->writer;
+    int leader = builder->own_host->ranks[builder->layout->local % builder->choice->leaders];
+    if (leader != builder->rank) {
+        (inward ? plan_send : plan_receive)(writer, (struct span){builder->rank, 1}, inward ? INPUT : OUTPUT, leader);
         return;
     }
-    struct span slice = draft->group.members[draft->group.me].slice;
+    struct span slice = builder->group.members[builder->group.me].slice;
     for (int block = slice.block; block < slice.block + slice.count; block++) {
         struct span own = {ranks[block], 1};
         buffer place = staged + block - own.block;
-        if (own.block == draft->rank)
+        if (own.block == builder->rank)
             plan_copy(writer, own, inward ? place : OUTPUT, inward ? INPUT : place);
         else
             (inward ? plan_receive : plan_send)(writer, own, place, own.block);
     }
 }
 
-static void lay_blocks(struct draft *draft, int *ranks)
+static void layout_blocks(struct builder *builder, int *ranks)
 {
-    struct group *group = &draft->group;
-    int blocks = draft->choice->blocks;
+    struct group *group = &builder->group;
+    int blocks = builder->choice->blocks;
     bool gathers = group->kind == CALL_ALLGATHER;
-    buffer staged = group->in = group->out = plan_partial(&draft->writer, (struct span){0, blocks});
-    stage_blocks(draft, ranks);
+    buffer staged = group->in = group->out = plan_partial(&builder->writer, (struct span){0, blocks});
+    stage_blocks(builder, ranks);
     if (buffer_is_wide(staged) && group->size)
-        group->out = plan_scratch(&draft->writer, group->members[group->me].slice);
+        group->out = plan_scratch(&builder->writer, group->members[group->me].slice);
     for (int block = 0; block < blocks && !gathers; block++)
-        (opens_inputs(draft) ? plan_open : plan_copy)(&draft->writer, (struct span){ranks[block], 1},
-                                                      plan_shift(&draft->writer, staged, block - ranks[block]), INPUT);
+        (has_pre_op(builder) ? plan_pre_op : plan_copy)(&builder->writer, (struct span){ranks[block], 1},
+                                                        plan_shift(&builder->writer, staged, block - ranks[block]),
+                                                        INPUT);
     if (gathers)
-        hand_over(draft, ranks, staged, true);
+        move_own_blocks(builder, ranks, staged, true);
     else
-        add_host_phase(draft, VERB_COLLECT, group->whole, staged, staged);
+        add_host_phase(builder, PLAN_HOST_REDUCE, group->whole, staged, staged);
     if (group->size)
-        draft->build(group);
+        builder->build(group);
     if (gathers)
-        add_host_phase(draft, VERB_SPREAD, group->whole, staged, staged);
+        add_host_phase(builder, PLAN_HOST_GATHER, group->whole, staged, staged);
     else
-        hand_over(draft, ranks, group->out, false);
+        move_own_blocks(builder, ranks, group->out, false);
     for (int block = 0; block < blocks && gathers; block++)
-        plan_copy(&draft->writer, (struct span){ranks[block], 1}, OUTPUT, staged + block - ranks[block]);
+        plan_copy(&builder->writer, (struct span){ranks[block], 1}, OUTPUT, staged + block - ranks[block]);
 }
 
 bool layout_plan(struct plan *plan, const struct layout *layout, const struct team *team, const struct choice *choice,
@@ -307,24 +313,24 @@ bool layout_plan(struct plan *plan, const struct layout *layout, const struct te
     struct member *members = pool_alloc(bytes);
     if (!members)
         return false;
-    bool rooted = kind_is(kind, ROOTED | DEALT);
-    struct draft draft = {.build = choice->method->builders[odd],
-                          .choice = choice,
-                          .layout = layout,
-                          .hosts = (const struct host **)(members + team->size),
-                          .home = host_of(layout, team, team->rank),
-                          .rank = team->rank,
-                          .root = rooted ? call->root : -1};
-    int *spare = (int *)(draft.hosts + team->size);
-    draft.group = (struct group){&draft.writer, call, kind, members, .in = INPUT, .out = OUTPUT, .spare = spare};
-    order_hosts(&draft, rooted ? host_of(layout, team, call->root) : layout->hosts);
-    plan_begin(&draft.writer, plan, blocks, choice->widening, in_place);
-    if (!choice->carriers)
-        lay_flat(&draft);
+    bool rooted = kind_is(kind, ROOTED | GATHER_SCATTER);
+    struct builder builder = {.build = choice->method->builders[odd],
+                              .choice = choice,
+                              .layout = layout,
+                              .hosts = (const struct host **)(members + team->size),
+                              .own_host = host_of(layout, team, team->rank),
+                              .rank = team->rank,
+                              .root = rooted ? call->root : -1};
+    int *temp = (int *)(builder.hosts + team->size);
+    builder.group = (struct group){&builder.writer, call, kind, members, .in = INPUT, .out = OUTPUT, .temp = temp};
+    order_hosts(&builder, rooted ? host_of(layout, team, call->root) : layout->hosts);
+    plan_begin(&builder.writer, plan, blocks, choice->widening, in_place);
+    if (!choice->leaders)
+        layout_flat(&builder);
     else if (kind_has_blocks(kind))
-        lay_blocks(&draft, spare + team->size);
+        layout_blocks(&builder, temp + team->size);
     else
-        lay_vector(&draft);
+        layout_vector(&builder);
     pool_free(members, bytes);
-    return plan_end(&draft.writer);
+    return plan_end(&builder.writer);
 }

@@ -1,4 +1,5 @@
-/* Where a team's ranks are, and how an algorithm is laid over them. */
+/* Maps an algorithm onto a team's hosts: flat over all ranks, or hierarchical, where node leaders run it between two
+ * phases in shared memory. */
 #ifndef COLL_PLAN_LAYOUT_H
 #define COLL_PLAN_LAYOUT_H
 
@@ -10,7 +11,7 @@ struct host {
 };
 
 struct layout {
-    struct spread spread;
+    struct placement placement;
     struct host *hosts;     /* those under one switch adjoin */
     int local, local_count; /* this rank's number on its host, and how many are there */
     const int *local_ranks;

@@ -1,6 +1,6 @@
 #include "coll/plan/methods.h"
 
-/* An allreduce goes there and back. */
+/* An allreduce has two passes: it reduces, and then distributes the result. */
 static int ways(enum call_kind kind)
 {
     return kind == CALL_ALLREDUCE || kind == CALL_INTER_ALLREDUCE ? 2 : 1;
@@ -11,117 +11,117 @@ static double way_back(enum call_kind kind)
     return 1 - 1.0 / ways(kind);
 }
 
-/* Each member deals in all slices but its own, which is the least that can be. */
-static struct shape sliced(enum call_kind kind, int size, int rounds, int messages, int peers)
+/* Each member sends and receives all slices but its own, which is the lower bound. */
+static struct cost sliced(enum call_kind kind, int size, int rounds, int messages, int peers)
 {
     double most = 1 - 1.0 / size, load = ways(kind) * most;
-    return (struct shape){size, ways(kind) * rounds, ways(kind) * messages, peers, load, load, most, 1, way_back(kind)};
+    return (struct cost){size, ways(kind) * rounds, ways(kind) * messages, peers, load, load, most, 1, way_back(kind)};
 }
 
-static struct shape ring(enum call_kind kind, int size)
+static struct cost ring(enum call_kind kind, int size)
 {
-    struct shape shape = sliced(kind, size, size - 1, size - 1, 1);
-    shape.shared = 0;
-    return shape;
+    struct cost cost = sliced(kind, size, size - 1, size - 1, 1);
+    cost.shared = 0;
+    return cost;
 }
 
-static struct shape nhr(enum call_kind kind, int size)
+static struct cost nhr(enum call_kind kind, int size)
 {
-    struct shape shape = sliced(kind, size, ceil_log2(size), size - 1, ceil_log2(size));
-    shape.burst = size - 1;
-    return shape;
+    struct cost cost = sliced(kind, size, ceil_log2(size), size - 1, ceil_log2(size));
+    cost.burst = size - 1;
+    return cost;
 }
 
-static struct shape bruck(enum call_kind kind, int size)
+static struct cost bruck(enum call_kind kind, int size)
 {
     int depth = ceil_log2(size);
     double load = kind == CALL_ALLTOALL ? depth / 2.0 : 1 - 1.0 / size;
-    return (struct shape){size, depth, depth, depth, load, load, 2 * load + 1, 1};
+    return (struct cost){size, depth, depth, depth, load, load, 2 * load + 1, 1};
 }
 
-/* Adds the cost of standing in for a neighbor, if there are more members than a power of two. */
-static struct shape folded(struct shape core, int size)
+/* Adds the cost of fold_to_power_of_two(), unless `size` is a power of two. */
+static struct cost folded(struct cost core, int size)
 {
     if (!(size & (size - 1)))
         return core;
-    return (struct shape){core.slices,   core.rounds + 2, core.messages + 2, core.peers + 1,
-                          core.load + 1, core.path + 2,   core.worked + 1,   1,
-                          core.finished};
+    return (struct cost){core.slices,   core.rounds + 2, core.messages + 2, core.peers + 1,
+                         core.load + 1, core.path + 2,   core.worked + 1,   1,
+                         core.finished};
 }
 
-static struct shape halving(enum call_kind kind, int size)
+static struct cost halving(enum call_kind kind, int size)
 {
     int depth = floor_log2(size);
     if (kind != CALL_ALLREDUCE && size != 1 << depth)
-        return (struct shape){0};
-    struct shape shape = folded(sliced(kind, 1 << depth, depth, depth, depth), size);
-    shape.burst = shape.slices / 2;
-    return shape;
+        return (struct cost){0};
+    struct cost cost = folded(sliced(kind, 1 << depth, depth, depth, depth), size);
+    cost.burst = cost.slices / 2;
+    return cost;
 }
 
-static struct shape doubling(enum call_kind kind, int size)
+static struct cost doubling(enum call_kind kind, int size)
 {
     int depth = kind == CALL_ALLREDUCE ? floor_log2(size) : ceil_log2(size);
-    return folded((struct shape){1, depth, depth, depth, depth, depth, depth, 1}, kind == CALL_ALLREDUCE ? size : 1);
+    return folded((struct cost){1, depth, depth, depth, depth, depth, depth, 1}, kind == CALL_ALLREDUCE ? size : 1);
 }
 
-static struct shape binomial(enum call_kind kind, int size)
+static struct cost binomial(enum call_kind kind, int size)
 {
     int depth = ceil_log2(size);
-    return (struct shape){1,
-                          ways(kind) * floor_log2(size),
-                          ways(kind) * depth,
-                          depth,
-                          depth,
-                          ways(kind) * depth,
-                          depth,
-                          1,
-                          way_back(kind)};
+    return (struct cost){1,
+                         ways(kind) * floor_log2(size),
+                         ways(kind) * depth,
+                         depth,
+                         depth,
+                         ways(kind) * depth,
+                         depth,
+                         1,
+                         way_back(kind)};
 }
 
-static struct shape tree(enum call_kind kind, int size)
+static struct cost tree(enum call_kind kind, int size)
 {
     int depth = ceil_log2(size), peers = (int)min_size(size - 1, ways(kind) + 1), load = peers < 2 ? peers : 2;
-    return (struct shape){1, ways(kind) * depth, ways(kind) * peers, peers, load, ways(kind) * (2 * depth - 1), load,
-                          1, way_back(kind)};
+    return (struct cost){1, ways(kind) * depth, ways(kind) * peers, peers, load, ways(kind) * (2 * depth - 1), load,
+                         1, way_back(kind)};
 }
 
-static struct shape chain(enum call_kind kind, int size)
+static struct cost chain(enum call_kind kind, int size)
 {
-    return (struct shape){1, size - 1, 2, 1, 1, size - 1, kind != CALL_BROADCAST, 0};
+    return (struct cost){1, size - 1, 2, 1, 1, size - 1, kind != CALL_BROADCAST, 0};
 }
 
-static struct shape mesh(enum call_kind kind, int size)
+static struct cost mesh(enum call_kind kind, int size)
 {
-    struct shape shape = sliced(kind == CALL_REDUCE ? CALL_ALLREDUCE : kind, size, 1, size - 1, size - 1);
-    shape.shared = kind_is(kind, DEALT) ? 0 : kind == CALL_REDUCE ? 0.5 : 1;
-    shape.burst = size - 1;
-    return shape;
+    struct cost cost = sliced(kind == CALL_REDUCE ? CALL_ALLREDUCE : kind, size, 1, size - 1, size - 1);
+    cost.shared = kind_is(kind, GATHER_SCATTER) ? 0 : kind == CALL_REDUCE ? 0.5 : 1;
+    cost.burst = size - 1;
+    return cost;
 }
 
-static struct shape mesh_then_ring(enum call_kind kind, int size)
+static struct cost mesh_then_ring(enum call_kind kind, int size)
 {
-    struct shape shape = mesh(kind, size);
-    shape.rounds = size;
-    shape.shared = 0.5;
-    shape.burst = 0; /* short pieces would leave the ring's links idle */
-    return shape;
+    struct cost cost = mesh(kind, size);
+    cost.rounds = size;
+    cost.shared = 0.5;
+    cost.burst = 0; /* short pieces would leave the ring's links idle */
+    return cost;
 }
 
-static struct shape one_shot(enum call_kind kind, int size)
+static struct cost one_shot(enum call_kind kind, int size)
 {
     (void)kind;
-    return (struct shape){1, 1, size - 1, size - 1, size - 1, size - 1, size - 1, 1};
+    return (struct cost){1, 1, size - 1, size - 1, size - 1, size - 1, size - 1, 1};
 }
 
-static struct shape star(enum call_kind kind, int size)
+static struct cost star(enum call_kind kind, int size)
 {
     int others = size - 1;
-    return (struct shape){1,      ways(kind), ways(kind) * others, others, others, ways(kind) * others,
-                          others, 0,          way_back(kind)};
+    return (struct cost){1,      ways(kind), ways(kind) * others, others, others, ways(kind) * others,
+                         others, 0,          way_back(kind)};
 }
 
-static struct shape pairwise(enum call_kind kind, int size)
+static struct cost pairwise(enum call_kind kind, int size)
 {
     return sliced(kind, size, 1, size - 1, 1);
 }
@@ -148,7 +148,7 @@ const struct method methods[] = {
      ORDER_ANY, TRAIT_PIPELINED | TRAIT_CHAINED, chain, {build_pipeline}},
     {ALGORITHM_PIPELINE, "pipelined chain", SCANS,
      ORDER_RANKS, TRAIT_BY_RANK | TRAIT_PIPELINED | TRAIT_CHAINED, chain, {build_pipeline_scan}},
-    {ALGORITHM_MESH, "mesh", KIND(ALLREDUCE) | KIND(REDUCE) | SLICED | DEALT,
+    {ALGORITHM_MESH, "mesh", KIND(ALLREDUCE) | KIND(REDUCE) | SLICED | GATHER_SCATTER,
      ORDER_ONE_PASS, 0, mesh, {build_mesh}},
     {ALGORITHM_MESH, "mesh with one owner", KIND(ALLREDUCE) | ROOTED,
      ORDER_ONE_PASS, 0, star, {build_mesh}},

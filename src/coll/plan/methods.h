@@ -1,11 +1,11 @@
-/* What each algorithm serves, keeps and costs. */
+/* The table of methods: each is an algorithm for some kinds of call, with its order of reduction and its cost. */
 #ifndef COLL_PLAN_METHODS_H
 #define COLL_PLAN_METHODS_H
 
 #include "base/settings.h"
 #include "coll/plan/algorithms.h"
 
-/* What a reduction needs, or an algorithm keeps. Each implies those before it. */
+/* The order of combining that a reduction needs, or a method keeps. Each implies those before it. */
 enum order {
     ORDER_ANY,
     ORDER_RANKS,    /* lower ranks on the left */
@@ -13,7 +13,7 @@ enum order {
 };
 
 /* What one segment costs the busiest of `size` members. Volumes are multiples of the segment. */
-struct shape {
+struct cost {
     int slices; /* 0 if the method cannot serve that many */
     int rounds, messages, peers;
     double load;     /* through its link, in the busier direction */
@@ -26,7 +26,7 @@ struct shape {
 
 enum trait {
     TRAIT_PACKS = 1,     /* joins ranks' blocks into one message, so they must be of one size */
-    TRAIT_BY_RANK = 2,   /* with no carriers, takes its members in rank order instead of host by host */
+    TRAIT_BY_RANK = 2,   /* with no node leaders, takes its members in rank order instead of host by host */
     TRAIT_PIPELINED = 4, /* has stages that only further segments keep busy */
     TRAIT_CHAINED = 8,   /* reduces an element once on each member, and not a logarithmic number of times */
     TRAIT_FLAT = 16,     /* is of use only where several ranks of a host are members */
@@ -36,14 +36,14 @@ enum trait {
 struct method { /* NOLINT(clang-analyzer-optin.performance.Padding): in the order in which a row reads best */
     enum algorithm algorithm;
     const char *title;
-    unsigned kinds; /* a bit for each that it serves */
+    unsigned kinds; /* KIND() of each call that it serves */
     enum order keeps;
     unsigned traits;
-    struct shape (*shape)(enum call_kind kind, int size);
+    struct cost (*cost)(enum call_kind kind, int size);
     algorithm_builder *builders[2]; /* for even and, if they differ, odd segments */
 };
 
-/* Ends in one with no title. Of two that cost the same, the earlier is chosen. */
+/* The last row has no title. Of two methods that cost the same, the earlier is chosen. */
 extern const struct method methods[];
 
 #endif

@@ -5,7 +5,7 @@
 #include <assert.h>
 #include <string.h>
 
-/* How many steps, sends and receives there were, up to the last of each that used a block of memory. */
+/* For one block of memory: how many steps, sends and receives the plan had, up to the last of each that used it. */
 struct use {
     int steps, sends, receives;
 };
@@ -72,7 +72,7 @@ buffer plan_shift(const struct writer *writer, buffer scratch, int by)
     return scratch + by * (buffer_is_wide(scratch) ? writer->widening : 1);
 }
 
-/* Where a buffer's block is among the uses. */
+/* The index of a buffer's block in writer->uses. */
 static int use_of(const struct writer *writer, buffer place, int block)
 {
     if (place == INPUT || place == OUTPUT)
@@ -85,30 +85,30 @@ static void raise_to(int *value, int least)
     *value = *value < least ? least : *value;
 }
 
-/* Makes the newest step wait for whatever may still use these blocks, and notes its own use. */
+/* Makes `step` depend on the earlier steps that may still use these blocks, and records its own use of them. */
 static void touch(struct writer *writer, struct plan_step *step, struct span span, buffer place, bool writes)
 {
     for (int block = span.block; block < span.block + span.count; block++) {
         struct use *use = (struct use *)writer->uses.items + use_of(writer, place, block);
         if (writes)
             raise_to(&step->after_sends, use->sends);
-        if (step->verb == VERB_RECEIVE) {
+        if (step->opcode == PLAN_RECEIVE) {
             raise_to(&step->after_steps, use->steps);
             use->receives = writer->plan->receives.count;
         } else {
             raise_to(&step->after_receives, use->receives);
             use->steps = writer->plan->steps.count;
         }
-        if (step->verb == VERB_SEND)
+        if (step->opcode == PLAN_SEND)
             use->sends = writer->sends;
     }
 }
 
 static struct plan_step *add(struct writer *writer, struct plan_step step)
 {
-    if (writer->out_of_memory || (!step.span.count && step.verb < VERB_COLLECT))
+    if (writer->out_of_memory || (!step.span.count && step.opcode < PLAN_HOST_REDUCE))
         return NULL;
-    struct array *list = step.verb == VERB_RECEIVE ? &writer->plan->receives : &writer->plan->steps;
+    struct array *list = step.opcode == PLAN_RECEIVE ? &writer->plan->receives : &writer->plan->steps;
     struct plan_step *added = extend(writer, list, 1, sizeof step);
     if (added)
         *added = step;
@@ -117,7 +117,7 @@ static struct plan_step *add(struct writer *writer, struct plan_step step)
 
 void plan_send(struct writer *writer, struct span span, buffer from, int peer)
 {
-    struct plan_step *step = add(writer, (struct plan_step){VERB_SEND, span, .from = from, .peer = peer});
+    struct plan_step *step = add(writer, (struct plan_step){PLAN_SEND, span, .from = from, .peer = peer});
     if (!step)
         return;
     writer->sends++;
@@ -126,14 +126,14 @@ void plan_send(struct writer *writer, struct span span, buffer from, int peer)
 
 void plan_receive(struct writer *writer, struct span span, buffer to, int peer)
 {
-    struct plan_step *step = add(writer, (struct plan_step){VERB_RECEIVE, span, .to = to, .peer = peer});
+    struct plan_step *step = add(writer, (struct plan_step){PLAN_RECEIVE, span, .to = to, .peer = peer});
     if (step)
         touch(writer, step, span, to, true);
 }
 
-static void add_move(struct writer *writer, enum verb verb, struct span span, buffer to, buffer from)
+static void add_move(struct writer *writer, enum opcode opcode, struct span span, buffer to, buffer from)
 {
-    struct plan_step *step = add(writer, (struct plan_step){verb, span, .to = to, .from = from});
+    struct plan_step *step = add(writer, (struct plan_step){opcode, span, .to = to, .from = from});
     if (!step)
         return;
     touch(writer, step, span, from, false);
@@ -144,19 +144,19 @@ void plan_copy(struct writer *writer, struct span span, buffer to, buffer from)
 {
     assert(!buffer_is_wide(to) && !buffer_is_wide(from));
     if (to != from && !(writer->in_place && to == OUTPUT && from == INPUT))
-        add_move(writer, VERB_COPY, span, to, from);
+        add_move(writer, PLAN_COPY, span, to, from);
 }
 
-void plan_open(struct writer *writer, struct span span, buffer to, buffer from)
+void plan_pre_op(struct writer *writer, struct span span, buffer to, buffer from)
 {
-    add_move(writer, VERB_OPEN, span, to, from);
+    add_move(writer, PLAN_PRE_OP, span, to, from);
 }
 
 static void add_reduction(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count,
                           bool finish)
 {
     struct array *all = &writer->plan->inputs;
-    struct plan_step *step = add(writer, (struct plan_step){finish ? VERB_FINISH : VERB_REDUCE, span, .to = to,
+    struct plan_step *step = add(writer, (struct plan_step){finish ? PLAN_FINISH : PLAN_REDUCE, span, .to = to,
                                                             .first_input = all->count, .input_count = count});
     buffer *kept = step ? extend(writer, all, count, sizeof *kept) : NULL;
     if (!kept)
@@ -173,19 +173,19 @@ void plan_reduce(struct writer *writer, struct span span, buffer to, const buffe
     buffer result = finish && writer->widening > 1 ? plan_partial(writer, span) : to;
     add_reduction(writer, span, result, inputs, count, finish);
     if (result != to)
-        add_move(writer, VERB_NARROW, span, to, result);
+        add_move(writer, PLAN_NARROW, span, to, result);
 }
 
-void plan_host(struct writer *writer, enum verb verb, struct span span, buffer to, buffer from, int leader)
+void plan_host(struct writer *writer, enum opcode opcode, struct span span, buffer to, buffer from, int leader)
 {
-    struct plan_step *step = add(writer, (struct plan_step){verb, span, .to = to, .from = from, .leader = leader});
+    struct plan_step *step = add(writer, (struct plan_step){opcode, span, .to = to, .from = from, .leader = leader});
     if (!step)
         return;
     writer->plan->host_phases++;
     int end = span.block + span.count;
-    touch(writer, step, verb == VERB_COLLECT ? (struct span){0, writer->blocks} : span, from, false);
-    touch(writer, step, span, to, verb == VERB_COLLECT || use_of(writer, to, 0) != use_of(writer, from, 0));
-    if (verb == VERB_SPREAD) {
+    touch(writer, step, opcode == PLAN_HOST_REDUCE ? (struct span){0, writer->blocks} : span, from, false);
+    touch(writer, step, span, to, opcode == PLAN_HOST_REDUCE || use_of(writer, to, 0) != use_of(writer, from, 0));
+    if (opcode == PLAN_HOST_GATHER) {
         touch(writer, step, (struct span){0, span.block}, to, true);
         touch(writer, step, (struct span){end, writer->blocks - end}, to, true);
     }

@@ -1,5 +1,5 @@
-/* Schedules as data. A call is cut into segments, and a segment into blocks. A plan lists one rank's steps for any one
- * segment, in blocks, so it does not depend on the size of the call. */
+/* A plan lists one rank's steps in a collective. A call is cut into segments, which are pipelined, and a segment into
+ * blocks. Steps refer to blocks and not to bytes, so one plan serves every segment. */
 #ifndef COLL_PLAN_PLAN_H
 #define COLL_PLAN_PLAN_H
 
@@ -7,9 +7,9 @@
 
 #include <limits.h>
 
-/* One of the call's two buffers, or else scratch, which holds block b in slot `buffer + b`. Wide scratch is for partial
- * results in float32, where the call's floats are narrower: it holds block b from slot `buffer - WIDE + b * widening`.
- */
+/* INPUT or OUTPUT, which are the call's buffers, or else scratch, which holds block b in slot `buffer + b`. Wide
+ * scratch holds partial results in float32 for narrower floats, with block b from slot `buffer - WIDE + b *
+ * widening`. */
 typedef int buffer;
 enum { INPUT = INT_MIN, OUTPUT, WIDE = 1 << 30 };
 
@@ -27,22 +27,22 @@ struct span {
     int block, count;
 };
 
-enum verb {
-    VERB_SEND,
-    VERB_RECEIVE,
-    VERB_COPY,
-    VERB_OPEN,   /* from input to partial result: widens it, or scales it by this rank's scalar, or both */
-    VERB_NARROW, /* from a finished result in wide scratch */
-    VERB_REDUCE,
-    VERB_FINISH,  /* the reduction that completes a result, and so divides an average */
-    VERB_COLLECT, /* host phase: reduces all blocks, and leaves this rank with those of the span */
-    VERB_SPREAD,  /* host phase: gives every rank all blocks, of which this rank brings those of the span */
+enum opcode {
+    PLAN_SEND,
+    PLAN_RECEIVE,
+    PLAN_COPY,
+    PLAN_PRE_OP, /* from input to partial result: widens it, or scales it by this rank's scalar, or both */
+    PLAN_NARROW, /* from a finished result in wide scratch */
+    PLAN_REDUCE,
+    PLAN_FINISH,      /* the reduction that completes a result, and so divides an average */
+    PLAN_HOST_REDUCE, /* host phase: reduces all blocks, and leaves this rank with those of the span */
+    PLAN_HOST_GATHER, /* host phase: gives every rank all blocks, of which this rank brings those of the span */
 };
 
-enum { ALL_CARRIERS = -1 };
+enum { ALL_LEADERS = -1 };
 
 struct plan_step {
-    enum verb verb;
+    enum opcode opcode;
     struct span span;
     buffer to;
     union {
@@ -52,10 +52,10 @@ struct plan_step {
     union {
         int peer;
         int input_count;
-        int leader; /* the one rank of the host that has a span, or ALL_CARRIERS */
+        int leader; /* the one rank of the host that has a span, or ALL_LEADERS */
     };
 
-    /* What keeps it from racing with earlier steps: how many sends, and receives or steps, must be complete. */
+    /* Dependencies: how many of the plan's sends, and receives or steps, must be complete before this step starts. */
     int after_sends;
     union {
         int after_receives;
@@ -73,7 +73,7 @@ struct plan {
     struct array steps;    /* run in order */
     struct array receives; /* posted in order, each as early as it can be */
     struct array inputs;   /* buffers */
-    struct array shares;   /* for each rank of the host, the span that it carries across the network */
+    struct array shares;   /* for each rank of the host, the span that it handles across the network */
     int slots, host_phases;
 };
 
@@ -92,7 +92,7 @@ struct writer {
 void plan_begin(struct writer *writer, struct plan *plan, int blocks, int widening, bool in_place);
 bool plan_end(struct writer *writer); /* false if memory ran out */
 
-/* New scratch: for inputs and finished results, and for partial ones. */
+/* These allocate scratch: plan_scratch() for inputs and finished results, and plan_partial() for partial results. */
 buffer plan_scratch(struct writer *writer, struct span span);
 buffer plan_partial(struct writer *writer, struct span span);
 
@@ -104,9 +104,9 @@ buffer plan_shift(const struct writer *writer, buffer scratch, int by);
 void plan_send(struct writer *writer, struct span span, buffer from, int peer);
 void plan_receive(struct writer *writer, struct span span, buffer to, int peer);
 void plan_copy(struct writer *writer, struct span span, buffer to, buffer from);
-void plan_open(struct writer *writer, struct span span, buffer to, buffer from);
+void plan_pre_op(struct writer *writer, struct span span, buffer to, buffer from);
 void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish);
-void plan_host(struct writer *writer, enum verb verb, struct span span, buffer to, buffer from, int leader);
+void plan_host(struct writer *writer, enum opcode opcode, struct span span, buffer to, buffer from, int leader);
 void plan_share(struct writer *writer, struct span span);
 
 #endif

@@ -1,4 +1,4 @@
-/* The cost model's answers for those who only ask. */
+/* Queries of the cost model that run nothing: tutti_plan_each(), and the time of a discarded group. */
 #include "coll/plan/executor.h"
 #include "coll/plan/layout.h"
 
@@ -10,7 +10,7 @@ double coll_predict(struct team *team, const struct call *call)
     struct layout layout;
     if (!layout_init(&layout, team))
         return NAN;
-    struct problem problem = problem_of(call, layout.spread, &team->engine->settings);
+    struct problem problem = problem_of(call, layout.placement, &team->engine->settings);
     layout_free(&layout);
     return team->host_count == 1 ? host_seconds(&problem) : choice_best(&problem, &team->engine->settings).seconds;
 }
@@ -19,7 +19,7 @@ double coll_predict(struct team *team, const struct call *call)
 double coll_predict_message(const struct team *team, int peer, size_t bytes)
 {
     bool is_near = peer < 0 ? team->host_count == 1 : team->members[peer].host == team->members[team->rank].host;
-    struct spread pair = {2, is_near ? 1 : 2, is_near ? 2 : 1, is_near ? 2 : 1, team->machine_cores};
+    struct placement pair = {2, is_near ? 1 : 2, is_near ? 2 : 1, is_near ? 2 : 1, team->machine_cores};
     struct call call = {.kind = CALL_BROADCAST, .type = TUTTI_UINT8, .reducer = NO_REDUCER};
     call.send.bytes = call.recv.bytes = bytes;
     struct problem problem = problem_of(&call, pair, &team->engine->settings);
@@ -51,7 +51,7 @@ static tutti_status check_cluster(const tutti_cluster *cluster)
 static tutti_plan plan_of(struct choice choice, const struct problem *problem)
 {
     return (tutti_plan){settings_algorithm_names[choice.method->algorithm], choice.method->title,
-                        choice.carriers ? choice.carriers : problem->spread.most, choice_segments(&choice, problem),
+                        choice.leaders ? choice.leaders : problem->placement.most, choice_segments(&choice, problem),
                         choice.seconds};
 }
 
@@ -70,15 +70,15 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
     if (settings_read(&with) != TUTTI_OK)
         return TUTTI_ERR_SETTING;
 
-    struct spread spread = {cluster->hosts * cluster->host_ranks, cluster->hosts, cluster->host_ranks,
-                            cluster->host_ranks};
-    with.latency = cluster->latency = cluster->latency ? cluster->latency : link_latency(&spread, &with);
+    struct placement placement = {cluster->hosts * cluster->host_ranks, cluster->hosts, cluster->host_ranks,
+                                  cluster->host_ranks};
+    with.latency = cluster->latency = cluster->latency ? cluster->latency : link_latency(&placement, &with);
     with.bandwidth = cluster->bandwidth = cluster->bandwidth ? cluster->bandwidth : with.bandwidth;
     if (!kind_is(call.kind, REDUCTIONS))
         call.reducer = NO_REDUCER;
-    call.send.bytes = call.recv.bytes = kind_has_blocks(call.kind) ? divide_up(bytes, spread.ranks) : bytes;
-    struct problem problem = problem_of(&call, spread, &with);
-    if (spread.hosts == 1) {
+    call.send.bytes = call.recv.bytes = kind_has_blocks(call.kind) ? divide_up(bytes, placement.ranks) : bytes;
+    struct problem problem = problem_of(&call, placement, &with);
+    if (placement.hosts == 1) {
         visit(&(tutti_plan){"shm", "shared memory", 0, 1, host_seconds(&problem)}, context);
         return TUTTI_OK;
     }

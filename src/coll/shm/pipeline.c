@@ -1,5 +1,5 @@
-/* A rank stages its input chunk by chunk, and takes each chunk from its sources. A large reduction takes two shots:
- * each rank reduces one slice, and then collects the others. */
+/* A rank stages its input chunk by chunk, and consumes each chunk of its sources. A large reduction takes two shots:
+ * each rank reduces one slice (reduce-scatter), and then collects the other slices (allgather). */
 #include "coll/shm/run.h"
 
 #include <string.h>
@@ -17,7 +17,7 @@ struct portion {
 
 /* ---- Where the data is ---- */
 
-static ALWAYS_INLINE struct portion portion_of(const struct host_run *run, const struct blocks *side, int block,
+static ALWAYS_INLINE struct portion portion_of(const struct shm_run *run, const struct blocks *side, int block,
                                                uint32_t chunk)
 {
     size_t skip = chunk * run->chunk, end = block_bytes(side, block);
@@ -30,304 +30,306 @@ static ALWAYS_INLINE struct portion portion_of(const struct host_run *run, const
                       : (struct portion){0};
 }
 
-/* Where sizes are private, each cell opens with that of its block. */
+/* If only a pair of ranks knows a block's size, the size precedes the ring, so that the reader can compare it. */
 static size_t prefix_bytes(const struct call *call)
 {
     return call_has_private_sizes(call) ? sizeof(size_t) : 0;
 }
 
-static char *cell_of(const struct shm_team *host, int rank, int cell)
+static char *ring_of(const struct shm_team *shm, int rank, int block)
 {
-    return host->neighbours[rank].cells + (size_t)cell * host->neighbours[rank].stride;
+    return shm->members[rank].rings + (size_t)block * shm->members[rank].stride;
 }
 
-/* Lines that a rank has just read are cheaper for it to write than those that the other has, hence the swap. */
-static char *chunk_of(const struct shm_team *host, int rank, int cell, uint32_t chunk)
+/* A rank writes cache lines faster if it was their last reader, so two ranks swap rings after each lap. */
+static char *chunk_of(const struct shm_team *shm, int rank, int block, uint32_t chunk)
 {
-    const struct host_run *run = &host->run;
-    bool is_swapped = run->swaps && (chunk & run->ring);
-    char *start = is_swapped ? cell_of(host, !rank, run->deals ? rank : 0) : cell_of(host, rank, cell);
-    return start + (chunk & (run->ring - 1)) * run->chunk;
+    const struct shm_run *run = &shm->run;
+    bool is_swapped = run->swaps && (chunk & run->ring_chunks);
+    char *start = is_swapped ? ring_of(shm, !rank, run->scatters ? rank : 0) : ring_of(shm, rank, block);
+    return start + (chunk & (run->ring_chunks - 1)) * run->chunk;
 }
 
-/* A reduced slice replaces one of its inputs, whose lines the reducer has just pulled into its cache. They then cross
- * between cores once each way, where a buffer of the reducer's own would cross twice. */
-static char *reduced_chunk_of(const struct shm_team *host, int rank, uint32_t chunk)
+/* A reduced slice overwrites one of its inputs, which the reducer has just pulled into its cache. Those lines then
+ * cross between cores once each way; a buffer of the reducer's own would cross twice. */
+static char *reduced_chunk_of(const struct shm_team *shm, int rank, uint32_t chunk)
 {
-    if (unlikely(host->run.lending == LENDING_AGREED))
-        return host->neighbours[rank].output + (size_t)rank * host->run.slice + chunk * host->run.chunk;
-    return chunk_of(host, rank + 1 == host->size ? 0 : rank + 1, rank, chunk);
+    if (unlikely(shm->run.zero_copy == ZERO_COPY_AGREED))
+        return shm->members[rank].output + (size_t)rank * shm->run.slice + chunk * shm->run.chunk;
+    return chunk_of(shm, rank + 1 == shm->size ? 0 : rank + 1, rank, chunk);
 }
 
-static size_t longest_block(const struct shm_team *host, const struct blocks *side)
+static size_t longest_block(const struct shm_team *shm, const struct blocks *side)
 {
-    size_t longest = side->counts ? 0 : host->run.slice ? host->run.slice : side->bytes;
-    for (int rank = 0; side->counts && rank < host->size; rank++)
+    size_t longest = side->counts ? 0 : shm->run.slice ? shm->run.slice : side->bytes;
+    for (int rank = 0; side->counts && rank < shm->size; rank++)
         longest = max_size(longest, block_bytes(side, rank));
     return longest;
 }
 
 /* ---- Staging ---- */
 
-enum step pipeline_await_ring(struct team *team)
+enum step shm_await_ring(struct team *team)
 {
-    struct shm_team *host = team->shm;
-    struct host_run *run = &host->run;
-    uint32_t freed = run->swaps ? run->taken : run->to_collect ? run->collected : run->staged;
+    struct shm_team *shm = team->shm;
+    struct shm_run *run = &shm->run;
+    uint32_t freed = run->swaps ? run->consumed : run->to_collect ? run->collected : run->staged;
     for (int rank = run->readers.first; !run->swaps && rank < run->readers.end; rank++) {
-        if (rank == host->rank)
+        if (rank == shm->rank)
             continue;
-        int64_t theirs = (int64_t)(load_acquire(&host->neighbours[rank].block->consumed) - (host->sequence << 32));
-        if (theirs + run->ring <= run->staged)
+        int64_t theirs = (int64_t)(load_acquire(&shm->members[rank].ctrl->progress) - (shm->sequence << 32));
+        if (theirs + run->ring_chunks <= run->staged)
             return wait_for(team, rank);
         freed = theirs < freed ? (uint32_t)theirs : freed;
     }
     run->freed = freed;
-    return run->staged - freed < run->ring ? STEP_DONE : STEP_IDLE;
+    return run->staged - freed < run->ring_chunks ? STEP_DONE : STEP_IDLE;
 }
 
-/* The half that was used last is still in the caches, so it serves again if it is known to be free. */
-SHORT_PATH enum step pipeline_lease(struct team *team, char **start)
+/* Prefers the half that was used last, which is still in the caches, if it is known to be free. */
+SHORT_PATH enum step shm_await_scratch(struct team *team, char **start)
 {
-    struct shm_team *host = team->shm;
-    struct host_run *run = &host->run;
-    if (!run->lease && !(run->lease = lease_find(host))) {
+    struct shm_team *shm = team->shm;
+    struct shm_run *run = &shm->run;
+    if (!run->scratch && !(run->scratch = scratch_acquire(shm))) {
         team->failure = TUTTI_ERR_MEMORY;
         return STEP_FAILED;
     }
-    uint64_t *last_used = run->lease->last_used;
+    uint64_t *last_used = run->scratch->last_used;
     int half = last_used[1] < last_used[0];
-    if (host->unfinished > last_used[!half])
+    if (shm->unfinished > last_used[!half])
         half = !half;
-    else if (host->unfinished <= last_used[half] && host_await_finished(team, last_used[half]) != STEP_DONE)
+    else if (shm->unfinished <= last_used[half] && shm_await_finished(team, last_used[half]) != STEP_DONE)
         return STEP_IDLE;
-    last_used[half] = host->sequence;
-    *start = run->lease->start + (size_t)half * run->lease->half_bytes;
+    last_used[half] = shm->sequence;
+    *start = run->scratch->start + (size_t)half * run->scratch->half_bytes;
     return STEP_DONE;
 }
 
-/* Finds room for this rank's cells: beside the header, in the slot, or in a lease. */
-static ALWAYS_INLINE enum step place_cells(struct team *team)
+/* Finds room for this rank's rings: beside the header, in the slot, or in a scratch buffer. */
+static ALWAYS_INLINE enum step place_rings(struct team *team)
 {
-    struct shm_team *host = team->shm;
-    struct host_run *run = &host->run;
-    struct neighbour *own = &host->neighbours[host->rank];
-    struct slot *slot = slot_of(host, host->rank);
+    struct shm_team *shm = team->shm;
+    struct shm_run *run = &shm->run;
+    struct shm_member *own = &shm->members[shm->rank];
+    struct slot *slot = slot_of(shm, shm->rank);
     if (!slot_is_free(team))
         return STEP_IDLE;
 
-    size_t longest = min_size(longest_block(host, &run->call->send), run->ring * run->chunk);
-    size_t prefix = prefix_bytes(run->call), bytes = (prefix + longest) * (run->deals ? (size_t)host->size : 1);
+    size_t longest = min_size(longest_block(shm, &run->call->send), run->ring_chunks * run->chunk);
+    size_t prefix = prefix_bytes(run->call), bytes = (prefix + longest) * (run->scatters ? (size_t)shm->size : 1);
     if (bytes <= sizeof slot->payload) {
-        own->cells = slot_payload(slot, bytes) + prefix;
+        own->rings = slot_payload(slot, bytes) + prefix;
         own->stride = prefix + longest;
         return STEP_DONE;
     }
-    enum step room = pipeline_lease(team, &own->cells);
+    enum step room = shm_await_scratch(team, &own->rings);
     if (room != STEP_DONE)
         return room;
     prefix = round_up(prefix, CACHE_LINE);
-    own->cells += prefix;
+    own->rings += prefix;
     own->stride = prefix + round_up(longest, CACHE_LINE);
     return STEP_DONE;
 }
 
-static void open_header(struct shm_team *host)
+static void open_header(struct shm_team *shm)
 {
-    struct header *header = header_of(host, host->rank);
-    header->cells = arena_offset(host->engine->arena, host->neighbours[host->rank].cells);
-    header->stride = (uint32_t)host->neighbours[host->rank].stride;
+    struct header *header = header_of(shm, shm->rank);
+    header->rings = arena_offset(shm->engine->arena, shm->members[shm->rank].rings);
+    header->stride = (uint32_t)shm->members[shm->rank].stride;
     store_relaxed(&header->reduced, 0);
-    publish_header(host, header);
+    publish_header(shm, header);
 }
 
-/* It has cells all the same, in case another rank has nothing to offer. */
-static enum step offer(struct team *team)
+/* Places rings too, which are needed if another rank declines zero-copy. */
+static enum step offer_buffers(struct team *team)
 {
-    struct shm_team *host = team->shm;
-    struct header *header = header_of(host, host->rank);
-    enum step room = place_cells(team);
+    struct shm_team *shm = team->shm;
+    struct header *header = header_of(shm, shm->rank);
+    enum step room = place_rings(team);
     if (room != STEP_DONE)
         return room;
-    header->offer = host->run.offer;
+    header->offsets = shm->run.offsets;
     store_relaxed(&header->is_withdrawn, false);
     store_relaxed(&header->staged, 0);
-    open_header(host);
-    host->run.lending = LENDING_OFFERED;
+    open_header(shm);
+    shm->run.zero_copy = ZERO_COPY_OFFERED;
     return STEP_MOVED;
 }
 
 static ALWAYS_INLINE enum step stage(struct team *team)
 {
-    struct shm_team *host = team->shm;
-    struct host_run *run = &host->run;
+    struct shm_team *shm = team->shm;
+    struct shm_run *run = &shm->run;
     const struct call *call = run->call;
     uint32_t chunk = run->staged;
-    bool opens = chunk == 0 && run->lending == NOT_LENDING;
-    enum step room = opens ? place_cells(team) : chunk - run->freed < run->ring ? STEP_DONE : pipeline_await_ring(team);
+    bool opens = chunk == 0 && run->zero_copy == ZERO_COPY_OFF;
+    enum step room = opens                                   ? place_rings(team)
+                     : chunk - run->freed < run->ring_chunks ? STEP_DONE
+                                                             : shm_await_ring(team);
     if (room != STEP_DONE)
         return room;
 
-    for (int cell = 0; cell < (run->deals ? host->size : 1); cell++) {
-        if (run->deals && cell == host->rank)
+    for (int block = 0; block < (run->scatters ? shm->size : 1); block++) {
+        if (run->scatters && block == shm->rank)
             continue;
-        struct portion portion = portion_of(run, &call->send, cell, chunk);
+        struct portion portion = portion_of(run, &call->send, block, chunk);
         if (portion.bytes)
-            call_copy(call, chunk_of(host, host->rank, cell, chunk), portion.start, portion.bytes);
+            call_copy(call, chunk_of(shm, shm->rank, block, chunk), portion.start, portion.bytes);
         if (chunk == 0 && prefix_bytes(call))
-            memcpy(cell_of(host, host->rank, cell) - sizeof(size_t), &(size_t){block_bytes(&call->send, cell)},
+            memcpy(ring_of(shm, shm->rank, block) - sizeof(size_t), &(size_t){block_bytes(&call->send, block)},
                    sizeof(size_t));
     }
     run->staged++;
-    store_release(&header_of(host, host->rank)->staged,
-                  run->staged < run->to_stage ? run->staged : all_chunks); /* pairs with take() */
+    store_release(&header_of(shm, shm->rank)->staged,
+                  run->staged < run->to_stage ? run->staged : all_chunks); /* pairs with consume() */
     if (opens)
-        open_header(host);
+        open_header(shm);
     return STEP_MOVED;
 }
 
-/* ---- Taking ---- */
+/* ---- Consuming ---- */
 
 static ALWAYS_INLINE enum step read_header(struct team *team, int rank)
 {
-    struct shm_team *host = team->shm;
-    const struct host_run *run = &host->run;
+    struct shm_team *shm = team->shm;
+    const struct shm_run *run = &shm->run;
     const struct call *call = run->call;
     size_t sent;
-    if (rank != host->rank) {
+    if (rank != shm->rank) {
         enum step arrival = await_header(team, rank);
         if (arrival != STEP_DONE)
             return arrival;
-        const struct header *header = header_of(host, rank);
+        const struct header *header = header_of(shm, rank);
         if (unlikely(!load_acquire(&header->staged)))
             return wait_for(team, rank);
-        host->neighbours[rank].cells = host->neighbours[rank].arena + header->cells;
-        host->neighbours[rank].stride = header->stride;
+        shm->members[rank].rings = shm->members[rank].arena + header->rings;
+        shm->members[rank].stride = header->stride;
     }
     if (likely(!prefix_bytes(call)))
         return STEP_DONE;
-    if (rank == host->rank)
+    if (rank == shm->rank)
         sent = block_bytes(&call->send, rank);
     else
-        memcpy(&sent, cell_of(host, rank, run->deals ? host->rank : 0) - sizeof sent, sizeof sent);
-    return sent == block_bytes(&call->recv, rank) ? STEP_DONE : disagree(team, rank);
+        memcpy(&sent, ring_of(shm, rank, run->scatters ? shm->rank : 0) - sizeof sent, sizeof sent);
+    return sent == block_bytes(&call->recv, rank) ? STEP_DONE : fail_mismatch(team, rank);
 }
 
-static ALWAYS_INLINE void reduce(struct shm_team *host, uint32_t chunk, size_t bytes)
+static ALWAYS_INLINE void reduce(struct shm_team *shm, uint32_t chunk, size_t bytes)
 {
-    const struct host_run *run = &host->run;
+    const struct shm_run *run = &shm->run;
     const struct call *call = run->call;
-    struct kernel_args args = {host->inputs, run->sources.end, .stream = run->streams, .divisor = run->sources.end,
+    struct kernel_args args = {shm->inputs, run->sources.end, .stream = run->streams, .divisor = run->sources.end,
                                .scales = call->reducer.scales};
     if (!run->slice || run->to_collect)
-        args.output = portion_of(run, &call->recv, run->slice ? host->rank : 0, chunk).start;
+        args.output = portion_of(run, &call->recv, run->slice ? shm->rank : 0, chunk).start;
     if (run->slice && !run->to_collect)
-        args.output = reduced_chunk_of(host, host->rank, chunk);
-    else if (run->slice && call->kind == CALL_ALLREDUCE && run->lending != LENDING_AGREED)
-        args.second_output = reduced_chunk_of(host, host->rank, chunk);
+        args.output = reduced_chunk_of(shm, shm->rank, chunk);
+    else if (run->slice && call->kind == CALL_ALLREDUCE && run->zero_copy != ZERO_COPY_AGREED)
+        args.second_output = reduced_chunk_of(shm, shm->rank, chunk);
     call_reduce(call, &args, bytes);
 }
 
-static ALWAYS_INLINE enum step take(struct team *team)
+static ALWAYS_INLINE enum step consume(struct team *team)
 {
-    struct shm_team *host = team->shm;
-    struct host_run *run = &host->run;
+    struct shm_team *shm = team->shm;
+    struct shm_run *run = &shm->run;
     const struct call *call = run->call;
-    uint32_t chunk = run->taken;
-    int cell = run->deals ? host->rank : 0, count = run->sources.end - run->sources.first;
+    uint32_t chunk = run->consumed;
+    int block = run->scatters ? shm->rank : 0, count = run->sources.end - run->sources.first;
     bool reduces = call->reducer.op != OP_NONE;
 
-    for (; run->taken_from < count; run->taken_from++) {
-        int rank = source_at(host, run->taken_from);
-        if (run->lending == LENDING_AGREED) {
-            /* All is there to be read. */
+    for (; run->sources_done < count; run->sources_done++) {
+        int rank = source_at(shm, run->sources_done);
+        if (run->zero_copy == ZERO_COPY_AGREED) {
+            /* The peers' whole buffers are readable already. */
         } else if (chunk == 0) {
             enum step header = read_header(team, rank);
             if (header != STEP_DONE)
                 return header;
-        } else if (rank != host->rank && load_acquire(&header_of(host, rank)->staged) <= chunk) {
+        } else if (rank != shm->rank && load_acquire(&header_of(shm, rank)->staged) <= chunk) {
             return wait_for(team, rank);
         }
         char *from =
-            rank == host->rank ? portion_of(run, &call->send, cell, chunk).start : chunk_of(host, rank, cell, chunk);
+            rank == shm->rank ? portion_of(run, &call->send, block, chunk).start : chunk_of(shm, rank, block, chunk);
         if (reduces) {
-            host->inputs[rank] = from;
+            shm->inputs[rank] = from;
             continue;
         }
         struct portion to = portion_of(run, &call->recv, run->gathers ? rank : 0, chunk);
         if (to.bytes && to.start != from)
-            deliver(run, to.start, from, to.bytes);
+            copy_to_output(run, to.start, from, to.bytes);
     }
-    size_t bytes = reduces && count ? portion_of(run, &call->send, cell, chunk).bytes : 0;
+    size_t bytes = reduces && count ? portion_of(run, &call->send, block, chunk).bytes : 0;
     if (bytes)
-        reduce(host, chunk, bytes);
-    note_sources_seen(host);
-    run->taken_from = 0;
-    run->taken++;
+        reduce(shm, chunk, bytes);
+    note_sources_seen(shm);
+    run->sources_done = 0;
+    run->consumed++;
     if (run->slice)
-        store_release(&header_of(host, host->rank)->reduced, run->taken); /* pairs with collect() */
-    if (!run->to_collect && run->lending != LENDING_AGREED)
-        mark_consumed(host, run->taken, run->to_take);
+        store_release(&header_of(shm, shm->rank)->reduced, run->consumed); /* pairs with collect() */
+    if (!run->to_collect && run->zero_copy != ZERO_COPY_AGREED)
+        publish_progress(shm, run->consumed, run->to_consume);
     return STEP_MOVED;
 }
 
 static enum step collect(struct team *team)
 {
-    struct shm_team *host = team->shm;
-    struct host_run *run = &host->run;
-    for (; run->collected_from < host->size - 1; run->collected_from++) {
-        int rank = (host->rank + 1 + run->collected_from) % host->size;
-        if (load_acquire(&header_of(host, rank)->reduced) <= run->collected)
+    struct shm_team *shm = team->shm;
+    struct shm_run *run = &shm->run;
+    for (; run->collected_from < shm->size - 1; run->collected_from++) {
+        int rank = (shm->rank + 1 + run->collected_from) % shm->size;
+        if (load_acquire(&header_of(shm, rank)->reduced) <= run->collected)
             return wait_for(team, rank);
         struct portion to = portion_of(run, &run->call->recv, rank, run->collected);
         if (to.bytes)
-            deliver(run, to.start, reduced_chunk_of(host, rank, run->collected), to.bytes);
+            copy_to_output(run, to.start, reduced_chunk_of(shm, rank, run->collected), to.bytes);
     }
     run->collected_from = 0;
     run->collected++;
-    if (run->lending != LENDING_AGREED)
-        mark_consumed(host, run->collected, run->to_collect);
+    if (run->zero_copy != ZERO_COPY_AGREED)
+        publish_progress(shm, run->collected, run->to_collect);
     return STEP_MOVED;
 }
 
-/* ---- The whole ---- */
+/* ---- Driving the stages ---- */
 
-/* The later stages go first, while their data is warm, but staging keeps a chunk ahead so that no reader runs dry.
- * A chunk is staged before its output is written, which may be in the same place. */
+/* Collecting and consuming go first, while their data is in the cache, but staging keeps a chunk ahead so that no
+ * reader waits. A chunk is staged before its output is written, since the call may be in place. */
 static ALWAYS_INLINE enum step advance(struct team *team)
 {
-    struct host_run *run = &team->shm->run;
+    struct shm_run *run = &team->shm->run;
     bool stages = run->staged < run->to_stage;
-    bool is_ahead = run->staged > run->taken + 1;
+    bool is_ahead = run->staged > run->consumed + 1;
     enum step result = stages && !is_ahead ? stage(team) : STEP_IDLE;
-    if (result == STEP_IDLE && run->collected < run->taken && run->to_collect)
+    if (result == STEP_IDLE && run->collected < run->consumed && run->to_collect)
         result = collect(team);
-    if (result == STEP_IDLE && run->taken < run->to_take && (run->taken < run->staged || !stages))
-        result = take(team);
+    if (result == STEP_IDLE && run->consumed < run->to_consume && (run->consumed < run->staged || !stages))
+        result = consume(team);
     return result == STEP_IDLE && stages && is_ahead ? stage(team) : result;
 }
 
-static bool is_chained(const struct host_run *run)
+static bool is_chained(const struct shm_run *run)
 {
-    return run->chain_chunk && run->lending < LENDING_AGREED;
+    return run->chain_chunk && run->zero_copy < ZERO_COPY_AGREED;
 }
 
-static bool is_through(const struct host_run *run)
+static bool is_complete(const struct shm_run *run)
 {
-    return run->taken == run->to_take && run->staged == run->to_stage && run->collected == run->to_collect;
+    return run->consumed == run->to_consume && run->staged == run->to_stage && run->collected == run->to_collect;
 }
 
 enum step pipeline_step(struct team *team)
 {
-    struct host_run *run = &team->shm->run;
+    struct shm_run *run = &team->shm->run;
     for (int chunks = 0; chunks < CHUNKS_A_STEP; chunks++) {
-        enum step step = run->lending == LENDING_DUE       ? offer(team)
-                         : run->lending == LENDING_OFFERED ? lending_settle(team)
-                         : is_through(run)                 ? lending_end(team)
-                         : is_chained(run)                 ? chain_advance(team)
-                                                           : advance(team);
-        if (step == STEP_DONE || (step == STEP_MOVED && run->lending < LENDING_AGREED && is_through(run))) {
-            run->lending = NOT_LENDING;
+        enum step step = run->zero_copy == ZERO_COPY_WANTED    ? offer_buffers(team)
+                         : run->zero_copy == ZERO_COPY_OFFERED ? zero_copy_negotiate(team)
+                         : is_complete(run)                    ? zero_copy_end(team)
+                         : is_chained(run)                     ? chain_advance(team)
+                                                               : advance(team);
+        if (step == STEP_DONE || (step == STEP_MOVED && run->zero_copy < ZERO_COPY_AGREED && is_complete(run))) {
+            run->zero_copy = ZERO_COPY_OFF;
             shm_coll_stop(team);
             return STEP_DONE;
         }
@@ -337,50 +339,52 @@ enum step pipeline_step(struct team *team)
     return STEP_MOVED;
 }
 
-/* The cut uses only what all ranks know. */
-void pipeline_start(struct shm_team *host)
+/* The sizes of slices and chunks depend only on what all ranks know, so all choose alike. */
+void pipeline_start(struct shm_team *shm)
 {
-    struct host_run *run = &host->run;
-    run->slice = run->to_collect = run->staged = run->taken = run->collected = run->freed = 0;
+    struct shm_run *run = &shm->run;
+    run->slice = run->to_collect = run->staged = run->consumed = run->collected = run->freed = 0;
     run->collected_from = 0;
     const struct call *call = run->call;
-    size_t ranks = (size_t)host->size, operand = call->reducer.operand_bytes;
+    size_t ranks = (size_t)shm->size, operand = call->reducer.operand_bytes;
     size_t unit = CACHE_LINE % operand ? operand : CACHE_LINE;
     if ((call->kind == CALL_ALLREDUCE || (call->kind == CALL_REDUCE && ranks > 2)) && ranks > 1 &&
         call->send.bytes > SLOT_BYTES && call->send.bytes >= TWO_SHOTS_FROM / (ranks - 1)) {
         run->slice = round_up((call->send.bytes + ranks - 1) / ranks, unit);
-        run->sources = run->readers = (struct rank_range){0, host->size};
-        run->deals = true;
+        run->sources = run->readers = (struct rank_range){0, shm->size};
+        run->scatters = true;
     }
-    size_t sent = longest_block(host, &call->send), received = longest_block(host, &call->recv);
+    size_t sent = longest_block(shm, &call->send), received = longest_block(shm, &call->recv);
     size_t known = call_has_private_sizes(call) ? SIZE_MAX : max_size(sent, received);
-    size_t cell = (host->half_bytes / (run->deals ? ranks : 1) - (prefix_bytes(call) ? CACHE_LINE : 0)) & -CACHE_LINE;
+    size_t ring_bytes =
+        (shm->half_bytes / (run->scatters ? ranks : 1) - (prefix_bytes(call) ? CACHE_LINE : 0)) & -CACHE_LINE;
 
-    /* Each chunk costs a flag's crossing. That pays only where readers would otherwise idle, or cells are swapped. */
+    /* Each chunk moves a flag between cores. Short chunks pay only if readers would otherwise idle, or with `swaps`. */
     bool is_exchange = run->slice || call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE_SCATTER ||
                        call->kind == CALL_ALLGATHER || call->kind == CALL_ALLTOALL;
     run->swaps = ranks == 2 && is_exchange && !run->slice && !call->varied;
     size_t wanted = max_size(is_exchange && !run->swaps ? known : known / 4, SHORTEST_CHUNK);
-    size_t chunk = min_size(round_up(min_size(wanted, ranks == 2 ? LONGEST_CHUNK / 2 : LONGEST_CHUNK), unit), cell / 4);
+    size_t chunk =
+        min_size(round_up(min_size(wanted, ranks == 2 ? LONGEST_CHUNK / 2 : LONGEST_CHUNK), unit), ring_bytes / 4);
     run->chunk = max_size(chunk / unit, 1) * unit;
-    run->ring = run->swaps ? 2 : 1U << (63 - __builtin_clzll(cell / run->chunk));
+    run->ring_chunks = run->swaps ? 2 : 1U << (63 - __builtin_clzll(ring_bytes / run->chunk));
 
     run->to_stage = run->readers.end ? chunks_of(run, sent) : 0;
-    run->to_take = run->sources.end ? chunks_of(run, received) : 0;
-    if (run->slice && (call->kind == CALL_ALLREDUCE || call->root == host->rank))
-        run->to_collect = run->to_take;
+    run->to_consume = run->sources.end ? chunks_of(run, received) : 0;
+    if (run->slice && (call->kind == CALL_ALLREDUCE || call->root == shm->rank))
+        run->to_collect = run->to_consume;
 
     size_t output = run->slice ? call->recv.bytes : run->gathers ? received * ranks : received;
     size_t writers =
         call->kind == CALL_REDUCE || call->kind == CALL_GATHER ? 1 : ranks - (call->kind == CALL_BROADCAST);
     run->streams = !call->is_packed && call->send.base != call->recv.base &&
-                   output * writers > host->engine->machine.shared_cache_bytes / 2;
-    run->lending = is_exchange && lending_prepare(host) ? LENDING_DUE : NOT_LENDING;
-    run->chain_chunk = ranks > 2 ? chain_chunk(host, unit) : 0;
-    if (run->chain_chunk && run->lending == NOT_LENDING)
-        chain_start(host);
-    else if (!run->to_take)
-        mark_consumed(host, 0, 0);
-    if (!run->to_take && !run->to_stage)
-        run->to_take = 1; /* of nothing: an exscan on one rank */
+                   output * writers > shm->engine->machine.shared_cache_bytes / 2;
+    run->zero_copy = is_exchange && zero_copy_prepare(shm) ? ZERO_COPY_WANTED : ZERO_COPY_OFF;
+    run->chain_chunk = ranks > 2 ? chain_chunk(shm, unit) : 0;
+    if (run->chain_chunk && run->zero_copy == ZERO_COPY_OFF)
+        chain_start(shm);
+    else if (!run->to_consume)
+        publish_progress(shm, 0, 0);
+    if (!run->to_consume && !run->to_stage)
+        run->to_consume = 1; /* an exscan on one rank still needs a step to complete */
 }

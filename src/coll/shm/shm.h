@@ -4,27 +4,27 @@
 
 #include "coll/team.h"
 
-/* A rank's place in shared memory is opened first, and the other ranks of its host are told this word. 0, with a last
- * error, if the arena is full. These calls need the engine's lock. */
+/* Allocates this rank's control segment for a new team, and returns a handle for the other ranks of the host. 0, with a
+ * last error, if the arena is full. This and the next four functions need the engine's lock. */
 uint64_t shm_ctrl_alloc(struct engine *engine);
 
-/* Makes team->shm from the seats of all the team's ranks. Those on this host must be connected. */
-tutti_status shm_team_create(struct team *team, const uint64_t *seats);
+/* Creates team->shm from the handles of all the team's ranks. The ranks on this host must be connected. */
+tutti_status shm_team_create(struct team *team, const uint64_t *handles);
 
-/* Closes a seat, and ends team->shm if there is one. */
-void shm_team_leave(struct team *team, uint64_t seat);
+/* Releases a control segment, and team->shm if there is one. */
+void shm_team_leave(struct team *team, uint64_t handle);
 
 void shm_coll_init(struct engine *engine);
 void shm_coll_cleanup(struct engine *engine);
 
-/* Starts any collective on team->shm, whose ranks are numbered from 0 in the call's root and blocks. All of them start
- * the same calls in the same order, with the same signature. The call lasts until it is done or shm_coll_stop(). */
+/* Starts a collective on team->shm. The call's root and blocks use the ranks within the host. All of those ranks start
+ * the same calls in the same order, with the same signature. *call must last until it is done or shm_coll_stop(). */
 void shm_coll_start(struct team *team, const struct call *call, uint64_t signature);
 
-/* Never waits. Once it has returned STEP_IDLE, the peer's next move wakes any thread of this process that sleeps. */
+/* Never waits. After STEP_IDLE, progress by the awaited rank wakes any thread of this process that sleeps. */
 enum step shm_coll_step(struct team *team);
 
-/* Gives up a call that is not done, if there is one. */
+/* Cancels the current call, if there is one. */
 void shm_coll_stop(struct team *team);
 
 #endif

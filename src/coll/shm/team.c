@@ -1,84 +1,84 @@
-/* A rank leaves without meeting the others, who may go on reading what it wrote. So its block rests until they have
- * left too, and is only ever reused as a block: its generation stays readable. */
+/* A rank leaves a team without a barrier, while others may still read what it wrote. So its team is retired until all
+ * have left. A control segment is only ever reused as one, so that a stale reader can still check its generation. */
 #include "coll/shm/team.h"
 
 #include <stdlib.h>
 
-enum { LEASES_BEFORE_SHARING = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 << 20 };
+enum { MOST_UNSHARED_SCRATCH = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 << 20 };
 
-static bool has_left(const struct neighbour *neighbour)
+static bool has_left(const struct shm_member *member)
 {
-    return load_acquire(&neighbour->block->generation) != neighbour->generation || /* pairs with shm_team_leave() */
-           peer_state(neighbour->peer) == PEER_EXITED || peer_state(neighbour->peer) == PEER_LEFT;
+    return load_acquire(&member->ctrl->generation) != member->generation || /* pairs with shm_team_leave() */
+           peer_state(member->peer) == PEER_EXITED || peer_state(member->peer) == PEER_LEFT;
 }
 
-/* Whether no other rank will touch the data of that call again. */
-static bool is_finished(const struct shm_team *host, uint64_t sequence)
+/* Whether all other ranks have finished reading call `sequence`, or have left. */
+static bool is_finished(const struct shm_team *shm, uint64_t sequence)
 {
-    for (const struct neighbour *other = host->neighbours; other < host->neighbours + host->size; other++)
-        if (other->block != host->own && block_unfinished(other->block, sequence) <= sequence && !has_left(other))
+    for (const struct shm_member *other = shm->members; other < shm->members + shm->size; other++)
+        if (other->ctrl != shm->own && ctrl_unfinished(other->ctrl, sequence) <= sequence && !has_left(other))
             return false;
     return true;
 }
 
-static bool is_deserted(const struct shm_team *host)
+static bool all_have_left(const struct shm_team *shm)
 {
-    for (int rank = 0; rank < host->size; rank++)
-        if (!has_left(&host->neighbours[rank]))
+    for (int rank = 0; rank < shm->size; rank++)
+        if (!has_left(&shm->members[rank]))
             return false;
     return true;
 }
 
-static void make_spare(struct engine *engine, struct shm_block *block)
+static void ctrl_free(struct engine *engine, struct shm_ctrl *ctrl)
 {
-    block->next_spare = engine->shm.first_free_ctrl;
-    engine->shm.first_free_ctrl = arena_offset(engine->arena, block);
+    ctrl->next_free = engine->shm.first_free_ctrl;
+    engine->shm.first_free_ctrl = arena_offset(engine->arena, ctrl);
 }
 
-static void host_destroy(struct shm_team *host)
+static void shm_team_destroy(struct shm_team *shm)
 {
-    struct lease *lease = load_relaxed(&host->idle_lease);
-    if (lease)
-        lease->tenant = NULL;
-    for (int rank = 0; rank < host->size; rank++)
-        peer_release(host->neighbours[rank].peer);
-    make_spare(host->engine, host->own);
-    list_remove(&host->in_retired);
-    free(host);
+    struct scratch *scratch = load_relaxed(&shm->idle_scratch);
+    if (scratch)
+        scratch->owner = NULL;
+    for (int rank = 0; rank < shm->size; rank++)
+        peer_release(shm->members[rank].peer);
+    ctrl_free(shm->engine, shm->own);
+    list_remove(&shm->in_retired);
+    free(shm);
 }
 
-/* Looks at a few only, in turn: a peer may keep thousands of communicators that this rank has destroyed. */
+/* Checks only a few retired teams, in turn: a peer may keep thousands that this rank has destroyed. */
 static void reclaim(struct engine *engine)
 {
     for (int tries = 0; tries < 3 && !list_is_empty(&engine->shm.retired); tries++) {
-        struct shm_team *host = container_of(engine->shm.retired.next, struct shm_team, in_retired);
-        list_remove(&host->in_retired);
-        if (is_deserted(host))
-            host_destroy(host);
+        struct shm_team *shm = container_of(engine->shm.retired.next, struct shm_team, in_retired);
+        list_remove(&shm->in_retired);
+        if (all_have_left(shm))
+            shm_team_destroy(shm);
         else
-            list_append(&engine->shm.retired, &host->in_retired);
+            list_append(&engine->shm.retired, &shm->in_retired);
     }
 }
 
-static struct shm_block *seat_block(struct arena *arena, uint64_t seat)
+static struct shm_ctrl *ctrl_at(struct arena *arena, uint64_t handle)
 {
-    return arena_at(arena, (uint32_t)seat, sizeof(struct shm_block));
+    return arena_at(arena, (uint32_t)handle, sizeof(struct shm_ctrl));
 }
 
 uint64_t shm_ctrl_alloc(struct engine *engine)
 {
     reclaim(engine);
-    struct shm_block *block = seat_block(engine->arena, engine->shm.first_free_ctrl);
-    if (!block)
-        return (block = arena_alloc(engine, sizeof *block)) ? arena_offset(engine->arena, block) : 0;
-    engine->shm.first_free_ctrl = block->next_spare;
-    store_relaxed(&block->consumed, 0);
+    struct shm_ctrl *ctrl = ctrl_at(engine->arena, engine->shm.first_free_ctrl);
+    if (!ctrl)
+        return (ctrl = arena_alloc(engine, sizeof *ctrl)) ? arena_offset(engine->arena, ctrl) : 0;
+    engine->shm.first_free_ctrl = ctrl->next_free;
+    store_relaxed(&ctrl->progress, 0);
     for (int i = 0; i < SLOTS; i++)
-        store_relaxed(&block->slots[i].header.sequence, 0);
-    return (uint64_t)load_relaxed(&block->generation) << 32 | arena_offset(engine->arena, block);
+        store_relaxed(&ctrl->slots[i].header.sequence, 0);
+    return (uint64_t)load_relaxed(&ctrl->generation) << 32 | arena_offset(engine->arena, ctrl);
 }
 
-/* Two ranks do best with staging that stays in their own caches. More need more, or the cells get short. */
+/* Two ranks do best with staging that stays in their own caches. More ranks need more, or each ring gets short. */
 static size_t half_bytes_for(size_t ranks, size_t cache)
 {
     size_t bytes = SMALLEST_HALF;
@@ -87,134 +87,134 @@ static size_t half_bytes_for(size_t ranks, size_t cache)
     return ranks > 256 ? LARGEST_HALF : bytes;
 }
 
-static int count_cpus(const struct shm_team *host)
+static int count_cpus(const struct shm_team *shm)
 {
     int count = 0;
     for (int word = 0; word < CPU_MASK_WORDS; word++) {
         uint64_t cpus = 0;
-        for (int rank = 0; rank < host->size; rank++)
-            cpus |= peer_info(host->neighbours[rank].peer)->cpus[word];
+        for (int rank = 0; rank < shm->size; rank++)
+            cpus |= peer_info(shm->members[rank].peer)->cpus[word];
         count += __builtin_popcountll(cpus);
     }
     return count;
 }
 
-/* Sections add a round, which ranks that wait for a processor would pay for dearly. */
-static void find_leaders(struct shm_team *host)
+/* Sections add a round, which costs too much if the ranks outnumber the CPUs. */
+static void find_leaders(struct shm_team *shm)
 {
-    struct neighbour *all = host->neighbours;
+    struct shm_member *all = shm->members;
     int nodes = 1;
-    for (int rank = 1; rank < host->size; rank++) {
+    for (int rank = 1; rank < shm->size; rank++) {
         bool shares_node = peer_arena(all[rank].peer)->numa_node == peer_arena(all[rank - 1].peer)->numa_node;
-        all[rank].node_leader = shares_node ? all[rank - 1].node_leader : rank;
+        all[rank].numa_leader = shares_node ? all[rank - 1].numa_leader : rank;
         nodes += !shares_node;
     }
-    host->has_sections = host->size > 2 * SECTION_RANKS && host->size <= count_cpus(host);
-    if (host->rank == 0 && (nodes > 1 || host->has_sections))
-        log_later(LOG_INFO, "the %d ranks of this host have %d NUMA leaders and %d sections", host->size, nodes,
-                  host->has_sections ? (host->size - 1) / SECTION_RANKS + 1 : 1);
+    shm->has_sections = shm->size > 2 * SECTION_RANKS && shm->size <= count_cpus(shm);
+    if (shm->rank == 0 && (nodes > 1 || shm->has_sections))
+        log_later(LOG_INFO, "the %d ranks of this host have %d NUMA leaders and %d sections", shm->size, nodes,
+                  shm->has_sections ? (shm->size - 1) / SECTION_RANKS + 1 : 1);
 }
 
-tutti_status shm_team_create(struct team *team, const uint64_t *seats)
+tutti_status shm_team_create(struct team *team, const uint64_t *handles)
 {
     int own_host = team->members[team->rank].host, size = 0;
     for (int rank = 0; rank < team->size; rank++)
         size += team->members[rank].host == own_host;
     if (size > TUTTI_MAX_HOST_RANKS)
         return fail(TUTTI_ERR_ARGUMENT, "%d ranks are on this host, and the limit is %d", size, TUTTI_MAX_HOST_RANKS);
-    struct shm_team *host = calloc(1, sizeof *host + (size_t)size * (sizeof *host->neighbours + sizeof *host->inputs));
-    if (!host)
+    struct shm_team *shm = calloc(1, sizeof *shm + (size_t)size * (sizeof *shm->members + sizeof *shm->inputs));
+    if (!shm)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
 
-    host->engine = team->engine;
+    shm->engine = team->engine;
     for (int rank = 0; rank < team->size; rank++) {
         struct peer *peer = team->members[rank].address.peer;
         if (team->members[rank].host != own_host)
             continue;
-        struct shm_block *block = peer_arena(peer) ? seat_block(peer_arena(peer), seats[rank]) : NULL;
-        if (!block) {
-            free(host);
+        struct shm_ctrl *ctrl = peer_arena(peer) ? ctrl_at(peer_arena(peer), handles[rank]) : NULL;
+        if (!ctrl) {
+            free(shm);
             return fail(TUTTI_ERR_SYSTEM, "rank %d is on this host, but shares no memory with this rank", rank);
         }
-        if (host->size == 0) /* all ranks go by the first one's cache */
-            host->half_bytes = half_bytes_for((size_t)size, peer_arena(peer)->core_cache_bytes);
+        if (shm->size == 0) /* so that all ranks get the same size */
+            shm->half_bytes = half_bytes_for((size_t)size, peer_arena(peer)->core_cache_bytes);
         if (rank == team->rank)
-            host->rank = host->size;
-        host->neighbours[host->size++] =
-            (struct neighbour){block, peer, (char *)peer_arena(peer), seats[rank] >> 32, rank};
+            shm->rank = shm->size;
+        shm->members[shm->size++] =
+            (struct shm_member){ctrl, peer, (char *)peer_arena(peer), handles[rank] >> 32, rank};
     }
     for (int rank = 0; rank < size; rank++)
-        peer_retain(host->neighbours[rank].peer);
-    find_leaders(host);
-    host->own = host->neighbours[host->rank].block;
-    host->unfinished = 1;
-    host->inputs = (const void **)(host->neighbours + size);
-    team->shm = host;
+        peer_retain(shm->members[rank].peer);
+    find_leaders(shm);
+    shm->own = shm->members[shm->rank].ctrl;
+    shm->unfinished = 1;
+    shm->inputs = (const void **)(shm->members + size);
+    team->shm = shm;
     return TUTTI_OK;
 }
 
-void shm_team_leave(struct team *team, uint64_t seat)
+void shm_team_leave(struct team *team, uint64_t handle)
 {
-    struct shm_block *block = seat_block(team->engine->arena, seat);
-    atomic_fetch_add(&block->generation, 1);
-    if (team->shm) /* if not, others may have joined all the same, and there is no telling when they leave */
+    struct shm_ctrl *ctrl = ctrl_at(team->engine->arena, handle);
+    atomic_fetch_add(&ctrl->generation, 1);
+    if (team->shm) /* without a team, there is no telling when others stop reading, so the segment leaks */
         list_append(team->engine->shm.retired.next, &team->shm->in_retired);
     team->shm = NULL;
     reclaim(team->engine);
 }
 
-static bool take_from_tenant(struct lease *lease)
+static bool take_from_owner(struct scratch *scratch)
 {
-    struct lease *idle = lease;
-    if (!atomic_compare_exchange_strong(&lease->tenant->idle_lease, &idle, NULL))
+    struct scratch *idle = scratch;
+    if (!atomic_compare_exchange_strong(&scratch->owner->idle_scratch, &idle, NULL))
         return false;
-    if (is_finished(lease->tenant, max_size(lease->last_used[0], lease->last_used[1])))
+    if (is_finished(scratch->owner, max_size(scratch->last_used[0], scratch->last_used[1])))
         return true;
-    store_release(&lease->tenant->idle_lease, lease);
+    store_release(&scratch->owner->idle_scratch, scratch);
     return false;
 }
 
-static struct lease *lease_create(struct engine *engine, size_t half_bytes)
+static struct scratch *scratch_create(struct engine *engine, size_t half_bytes)
 {
     char *start = arena_alloc(engine, 2 * half_bytes);
-    struct lease *lease = start ? malloc(sizeof *lease) : NULL;
-    if (!lease) {
+    struct scratch *scratch = start ? malloc(sizeof *scratch) : NULL;
+    if (!scratch) {
         if (start)
             fail(TUTTI_ERR_MEMORY, "out of memory");
         arena_free(engine, start, 2 * half_bytes);
         return NULL;
     }
-    *lease = (struct lease){.start = start, .half_bytes = half_bytes};
-    list_init(&lease->in_all);
+    *scratch = (struct scratch){.start = start, .half_bytes = half_bytes};
+    list_init(&scratch->in_all);
     engine->shm.scratch_count++;
-    return lease;
+    return scratch;
 }
 
-static struct lease *lease_reuse(struct engine *engine, size_t half_bytes)
+static struct scratch *scratch_reuse(struct engine *engine, size_t half_bytes)
 {
     reclaim(engine);
-    list_for_each(struct lease, lease, &engine->shm.scratch_buffers, in_all)
-        if (lease->half_bytes == half_bytes &&
-            (!lease->tenant || (engine->shm.scratch_count >= LEASES_BEFORE_SHARING && take_from_tenant(lease))))
-            return lease;
+    list_for_each(struct scratch, scratch, &engine->shm.scratch_buffers, in_all)
+        if (scratch->half_bytes == half_bytes &&
+            (!scratch->owner || (engine->shm.scratch_count >= MOST_UNSHARED_SCRATCH && take_from_owner(scratch))))
+            return scratch;
     return NULL;
 }
 
-struct lease *lease_find(struct shm_team *host)
+struct scratch *scratch_acquire(struct shm_team *shm)
 {
-    struct engine *engine = host->engine;
-    struct lease *lease = atomic_exchange_explicit(&host->idle_lease, NULL, memory_order_acquire);
-    if (likely(lease))
-        return lease;
+    struct engine *engine = shm->engine;
+    struct scratch *scratch = atomic_exchange_explicit(&shm->idle_scratch, NULL, memory_order_acquire);
+    if (likely(scratch))
+        return scratch;
     engine_lock(engine);
-    if (!(lease = atomic_exchange(&host->idle_lease, NULL)) && /* another team may only have looked at it */
-        ((lease = lease_reuse(engine, host->half_bytes)) || (lease = lease_create(engine, host->half_bytes)))) {
-        lease->tenant = host;
-        lease->last_used[0] = lease->last_used[1] = 0;
-        list_move(&engine->shm.scratch_buffers, &lease->in_all);
+    if (!(scratch = atomic_exchange(&shm->idle_scratch, NULL)) && /* take_from_owner() may have put it back */
+        ((scratch = scratch_reuse(engine, shm->half_bytes)) || (scratch = scratch_create(engine, shm->half_bytes)))) {
+        scratch->owner = shm;
+        scratch->last_used[0] = scratch->last_used[1] = 0;
+        list_move(&engine->shm.scratch_buffers, &scratch->in_all);
     }
     engine_unlock(engine);
-    return lease;
+    return scratch;
 }
 
 void shm_coll_init(struct engine *engine)
@@ -226,8 +226,8 @@ void shm_coll_init(struct engine *engine)
 
 void shm_coll_cleanup(struct engine *engine)
 {
-    list_for_each(struct shm_team, host, &engine->shm.retired, in_retired)
-        host_destroy(host);
-    list_for_each(struct lease, lease, &engine->shm.scratch_buffers, in_all)
-        free(lease);
+    list_for_each(struct shm_team, shm, &engine->shm.retired, in_retired)
+        shm_team_destroy(shm);
+    list_for_each(struct scratch, scratch, &engine->shm.scratch_buffers, in_all)
+        free(scratch);
 }

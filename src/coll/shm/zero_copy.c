@@ -1,95 +1,97 @@
-/* Buffers from Tutti's allocator need no staging. A rank that has them offers them in its header, and waits for the
- * other headers. If all offer, they read each other's buffers in place of cells; if not, it stages after all. */
+/* Buffers from tutti_mem_alloc() need no staging. A rank that has such buffers offers them in its header, and waits for
+ * the other headers. If all ranks offer, they read each other's buffers directly; otherwise all stage as usual. */
 #include "base/heap.h"
 #include "coll/shm/run.h"
 
-enum { LENT_FROM = 16 << 10 }; /* bytes of the larger buffer; less is quicker to stage than to wait for its readers */
+enum {
+    ZERO_COPY_FROM = 16 << 10
+}; /* bytes of the larger buffer; less is quicker to stage than to wait for its readers */
 
-static size_t side_bytes(const struct shm_team *host, const struct blocks *side, bool has_blocks)
+static size_t side_bytes(const struct shm_team *shm, const struct blocks *side, bool has_blocks)
 {
-    return side->bytes * (has_blocks && !host->run.slice ? (size_t)host->size : 1);
+    return side->bytes * (has_blocks && !shm->run.slice ? (size_t)shm->size : 1);
 }
 
-bool lending_prepare(struct shm_team *host)
+bool zero_copy_prepare(struct shm_team *shm)
 {
-    struct host_run *run = &host->run;
+    struct shm_run *run = &shm->run;
     const struct call *call = run->call;
-    size_t sent = side_bytes(host, &call->send, run->deals), received = side_bytes(host, &call->recv, run->gathers);
+    size_t sent = side_bytes(shm, &call->send, run->scatters), received = side_bytes(shm, &call->recv, run->gathers);
     bool overwrites_input = !run->slice && call->send.base == call->recv.base &&
                             (call->kind == CALL_ALLREDUCE || call->kind == CALL_ALLTOALL);
-    if (!load_relaxed(&host->engine->heap.buffers) || call->varied || call->is_packed || call->kind == CALL_REDUCE ||
-        host->size == 1 || max_size(sent, received) < LENT_FROM || overwrites_input)
+    if (!load_relaxed(&shm->engine->heap.buffers) || call->varied || call->is_packed || call->kind == CALL_REDUCE ||
+        shm->size == 1 || max_size(sent, received) < ZERO_COPY_FROM || overwrites_input)
         return false;
-    engine_lock(host->engine);
-    run->offer.send = heap_offset(host->engine, call->send.base, sent);
-    run->offer.recv = run->slice ? heap_offset(host->engine, call->recv.base, received) : run->offer.send;
-    engine_unlock(host->engine);
-    return run->offer.send && run->offer.recv;
+    engine_lock(shm->engine);
+    run->offsets.send = heap_offset(shm->engine, call->send.base, sent);
+    run->offsets.recv = run->slice ? heap_offset(shm->engine, call->recv.base, received) : run->offsets.send;
+    engine_unlock(shm->engine);
+    return run->offsets.send && run->offsets.recv;
 }
 
-static bool borrow(struct shm_team *host, int rank)
+static bool map_buffers(struct shm_team *shm, int rank)
 {
-    const struct host_run *run = &host->run;
-    struct neighbour *lender = &host->neighbours[rank];
-    struct peer *peer = lender->peer;
-    struct offer offer = header_of(host, rank)->offer;
-    size_t sent = side_bytes(host, &run->call->send, run->deals);
-    lender->stride = run->slice ? run->slice : run->call->send.bytes;
-    return peer_map(peer, offer.send, sent, &lender->cells) == TUTTI_OK &&
-           peer_map(peer, offer.recv, sent, &lender->output) == TUTTI_OK;
+    const struct shm_run *run = &shm->run;
+    struct shm_member *member = &shm->members[rank];
+    struct peer *peer = member->peer;
+    struct heap_offsets offsets = header_of(shm, rank)->offsets;
+    size_t sent = side_bytes(shm, &run->call->send, run->scatters);
+    member->stride = run->slice ? run->slice : run->call->send.bytes;
+    return peer_map(peer, offsets.send, sent, &member->rings) == TUTTI_OK &&
+           peer_map(peer, offsets.recv, sent, &member->output) == TUTTI_OK;
 }
 
-enum step lending_settle(struct team *team)
+enum step zero_copy_negotiate(struct team *team)
 {
-    struct shm_team *host = team->shm;
-    struct host_run *run = &host->run;
-    for (; run->taken_from < host->size; run->taken_from++) {
-        enum step header = await_header(team, run->taken_from);
+    struct shm_team *shm = team->shm;
+    struct shm_run *run = &shm->run;
+    for (; run->sources_done < shm->size; run->sources_done++) {
+        enum step header = await_header(team, run->sources_done);
         if (header != STEP_DONE)
             return header;
-        if (load_relaxed(&header_of(host, run->taken_from)->staged))
+        if (load_relaxed(&header_of(shm, run->sources_done)->staged))
             break;
     }
-    run->lending = run->taken_from == host->size ? LENDING_AGREED : LENDING_DECLINED;
-    run->taken_from = 0;
-    if (run->lending == LENDING_DECLINED) {
+    run->zero_copy = run->sources_done == shm->size ? ZERO_COPY_AGREED : ZERO_COPY_DECLINED;
+    run->sources_done = 0;
+    if (run->zero_copy == ZERO_COPY_DECLINED) {
         if (run->chain_chunk)
-            chain_start(host);
+            chain_start(shm);
         return STEP_MOVED;
     }
 
     bool is_mapped = true;
     engine_lock(team->engine);
-    for (int rank = 0; rank < host->size && is_mapped; rank++)
-        is_mapped = rank == host->rank || borrow(host, rank);
+    for (int rank = 0; rank < shm->size && is_mapped; rank++)
+        is_mapped = rank == shm->rank || map_buffers(shm, rank);
     engine_unlock(team->engine);
     if (!is_mapped) {
         team->failure = TUTTI_ERR_MEMORY;
         return STEP_FAILED;
     }
     run->staged = run->to_stage;
-    run->ring = 1U << 31;
+    run->ring_chunks = 1U << 31;
     return STEP_MOVED;
 }
 
-enum step lending_end(struct team *team)
+enum step zero_copy_end(struct team *team)
 {
-    struct shm_team *host = team->shm;
-    struct host_run *run = &host->run;
-    if (run->lending == LENDING_READ)
-        return host_await_finished(team, host->sequence);
+    struct shm_team *shm = team->shm;
+    struct shm_run *run = &shm->run;
+    if (run->zero_copy == ZERO_COPY_READ)
+        return shm_await_finished(team, shm->sequence);
 
-    fence(); /* pairs with lending_withdraw(): if we read what a lender wrote after giving up, we see that it did */
-    for (int rank = 0; rank < host->size; rank++)
-        if (load_relaxed(&header_of(host, rank)->is_withdrawn))
-            return wait_for(team, rank); /* until we hear why */
-    mark_consumed(host, 0, 0);
-    run->lending = LENDING_READ;
+    fence(); /* pairs with zero_copy_withdraw(): if we read data changed after a cancel, we see is_withdrawn */
+    for (int rank = 0; rank < shm->size; rank++)
+        if (load_relaxed(&header_of(shm, rank)->is_withdrawn))
+            return wait_for(team, rank); /* until the communicator's failure arrives */
+    publish_progress(shm, 0, 0);
+    run->zero_copy = ZERO_COPY_READ;
     return STEP_MOVED;
 }
 
-void lending_withdraw(struct shm_team *host)
+void zero_copy_withdraw(struct shm_team *shm)
 {
-    store_relaxed(&header_of(host, host->rank)->is_withdrawn, true);
-    fence();
+    store_relaxed(&header_of(shm, shm->rank)->is_withdrawn, true);
+    fence(); /* pairs with zero_copy_end() */
 }
