@@ -116,6 +116,8 @@ static size_t widening_of(const struct executor *exec, buffer place)
 static struct blocks region_of(const struct executor *exec, const struct segment *seg, struct span span, buffer place)
 {
     size_t bytes = bytes_of(exec, seg, span, place) * widening_of(exec, place);
+    assert(!bytes || place == INPUT || place == OUTPUT ||
+           address_of(exec, seg, span.block, place) + bytes <= exec->scratch + exec->scratch_bytes);
     return (struct blocks){bytes ? address_of(exec, seg, span.block, place) : NULL, .bytes = bytes};
 }
 
@@ -126,6 +128,8 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
     const struct call *call = exec->call;
     bool sends = step->opcode == PLAN_SEND;
     struct queue *queue = sends ? &seg->sends : &seg->receives;
+    assert(queue->complete <= queue->started && queue->started - queue->complete < QUEUE_DEPTH);
+    assert(step->peer >= 0 && step->peer < exec->team->size);
     queue->peers[queue->started % QUEUE_DEPTH] = step->peer;
     struct transfer *transfer = &queue->transfers[queue->started++ % QUEUE_DEPTH];
     buffer place = sends ? step->from : step->to;
@@ -276,6 +280,7 @@ static void start_host_phase(struct executor *exec, struct segment *seg, const s
         call->type = partial->type;
         call->reducer = partial->reducer;
     }
+    assert(!exec->on_host && !exec->call->needs_plan);
     exec->on_host = seg;
     shm_coll_start(exec->team, call, exec->signature);
 }
@@ -310,6 +315,8 @@ static enum step run_host_phase(struct executor *exec, struct segment *seg, cons
 static void enter_segment(struct executor *exec, struct segment *seg, size_t segment)
 {
     size_t piece = exec->entry->choice.piece;
+    assert(segment < exec->segments && segment - exec->oldest < (size_t)exec->window);
+    assert(seg->sends.complete == seg->sends.started && seg->receives.complete == seg->receives.started);
     seg->index = segment;
     seg->slot_bytes = exec->has_blocks ? min_size(piece, exec->longest - segment * piece) : piece;
     seg->plan = &exec->entry->plans[segment & (exec->entry->plan_count - 1)];
@@ -386,6 +393,7 @@ static bool advance(struct executor *exec)
     size_t end = min_size(exec->oldest + exec->window, exec->segments);
     for (size_t segment = exec->oldest; segment < end && !exec->failed; segment++) {
         struct segment *seg = segment_at(exec, segment);
+        assert(seg->index == segment);
         moved |= advance_segment(exec, seg);
         if (segment == exec->oldest && segment_is_done(seg)) {
             moved = true;
@@ -434,7 +442,6 @@ static struct executor *create(struct team *team)
     if (!exec)
         return NULL;
     exec->team = team;
-    exec->entry = exec->cache;
     if (!layout_init(&exec->layout, team) ||
         !(exec->host_counts = calloc(exec->layout.local_count, 3 * sizeof(size_t)))) {
         executor_destroy(exec);
@@ -456,19 +463,14 @@ void executor_destroy(struct executor *schedule)
     free(schedule);
 }
 
-/* Whether both of the call's buffers apply to this rank. */
-static bool has_both_sides(const struct call *call, int rank)
-{
-    return rank == call->root || (call->kind != CALL_GATHER && call->kind != CALL_SCATTER);
-}
-
 static bool is_in_place(const struct call *call, int rank)
 {
     if (!kind_has_blocks(call->kind) || call->kind == CALL_ALLTOALL)
         return call->send.base && call->send.base == call->recv.base;
     bool scatters = has_block_for_each(call, INPUT);
     const struct blocks *many = scatters ? &call->send : &call->recv, *one = scatters ? &call->recv : &call->send;
-    return has_both_sides(call, rank) && many->base && one->base == block_start(many, rank);
+    return (rank == call->root || !kind_is(call->kind, GATHER_SCATTER)) && many->base &&
+           one->base == block_start(many, rank);
 }
 
 static bool entry_fits(const struct cache_entry *entry, const struct cache_key *key)
@@ -501,8 +503,6 @@ static void log_choice(struct executor *exec, const struct cache_entry *entry)
 
 static struct cache_entry *cache_lookup(struct executor *exec, const struct cache_key *key)
 {
-    if (entry_fits(exec->entry, key))
-        return exec->entry;
     for (struct cache_entry *entry = exec->cache; entry < exec->cache + CACHED; entry++)
         if (entry_fits(entry, key))
             return entry;
@@ -530,7 +530,7 @@ static tutti_status measure_own_blocks(struct executor *exec)
 {
     const struct call *call = exec->call;
     int rank = exec->team->rank;
-    bool both = has_both_sides(call, rank);
+    bool both = rank == call->root || call->kind == CALL_ALLTOALL; /* whether this rank sends and receives */
     if (both && block_bytes(&call->send, rank) != block_bytes(&call->recv, rank))
         return fail(TUTTI_ERR_MISMATCH, "rank %d sends itself %zu bytes, but expects %zu", rank,
                     block_bytes(&call->send, rank), block_bytes(&call->recv, rank));
@@ -571,6 +571,9 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
     if (team->engine->settings.debug >= LOG_INFO && team->rank == 0)
         log_choice(exec, entry);
 
+    assert(!team->runs_plan && entry->problem.varied == call->varied);
+    assert(entry->problem.kind == (call->kind == CALL_BARRIER ? CALL_ALLREDUCE : call->kind));
+    assert(entry->choice.piece % entry->problem.operand_bytes == 0 && entry->choice.window <= MAX_WINDOW);
     exec->entry = entry;
     exec->has_blocks = kind_has_blocks(call->kind);
     exec->longest = entry->problem.longest;

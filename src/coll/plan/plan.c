@@ -2,7 +2,6 @@
 
 #include "base/pool.h"
 
-#include <assert.h>
 #include <string.h>
 
 /* For one block of memory: how many steps, sends and receives the plan had, up to the last of each that used it. */
@@ -88,7 +87,11 @@ static void raise_to(int *value, int least)
 /* Makes `step` depend on the earlier steps that may still use these blocks, and records its own use of them. */
 static void touch(struct writer *writer, struct plan_step *step, struct span span, buffer place, bool writes)
 {
+    assert(span.count >= 0);
     for (int block = span.block; block < span.block + span.count; block++) {
+        assert(place == INPUT || place == OUTPUT
+                   ? block >= 0 && block < writer->blocks
+                   : (unsigned)slot_of(place, block, writer->widening) < (unsigned)writer->plan->slots);
         struct use *use = (struct use *)writer->uses.items + use_of(writer, place, block);
         if (writes)
             raise_to(&step->after_sends, use->sends);
@@ -152,26 +155,20 @@ void plan_pre_op(struct writer *writer, struct span span, buffer to, buffer from
     add_move(writer, PLAN_PRE_OP, span, to, from);
 }
 
-static void add_reduction(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count,
-                          bool finish)
+void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish)
 {
+    buffer result = finish && writer->widening > 1 ? plan_partial(writer, span) : to;
     struct array *all = &writer->plan->inputs;
-    struct plan_step *step = add(writer, (struct plan_step){finish ? PLAN_FINISH : PLAN_REDUCE, span, .to = to,
+    struct plan_step *step = add(writer, (struct plan_step){finish ? PLAN_FINISH : PLAN_REDUCE, span, .to = result,
                                                             .first_input = all->count, .input_count = count});
     buffer *kept = step ? extend(writer, all, count, sizeof *kept) : NULL;
     if (!kept)
         return;
     for (int i = 0; i < count; i++) {
-        assert(buffer_is_wide(inputs[i]) == buffer_is_wide(to));
+        assert(buffer_is_wide(inputs[i]) == buffer_is_wide(result));
         touch(writer, step, span, kept[i] = inputs[i], false);
     }
-    touch(writer, step, span, to, true);
-}
-
-void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish)
-{
-    buffer result = finish && writer->widening > 1 ? plan_partial(writer, span) : to;
-    add_reduction(writer, span, result, inputs, count, finish);
+    touch(writer, step, span, result, true);
     if (result != to)
         add_move(writer, PLAN_NARROW, span, to, result);
 }

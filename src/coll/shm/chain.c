@@ -41,6 +41,7 @@ void chain_start(struct shm_team *shm)
     struct shm_run *run = &shm->run;
     run->chunk = run->chain_chunk;
     run->ring_chunks = 1U << (63 - __builtin_clzll(shm->half_bytes / run->chunk));
+    assert(run->ring_chunks * run->chunk <= shm->half_bytes);
     run->readers = (struct rank_range){0, shm->size};
     run->to_collect = chunks_of(run, input_bytes(shm));
     bool broadcasts = run->call->kind == CALL_BROADCAST;
@@ -123,7 +124,7 @@ static enum step stage(struct team *team)
     struct shm_team *shm = team->shm;
     struct shm_run *run = &shm->run;
     uint32_t chunk = run->staged;
-    enum step room = chunk - run->freed < run->ring_chunks ? STEP_DONE : shm_await_ring(team);
+    enum step room = await_room(team);
     if (room != STEP_DONE)
         return room;
     call_copy(run->call, chunk_at(shm, shm->rank, chunk), run->call->send.base + chunk * run->chunk,

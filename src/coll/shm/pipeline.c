@@ -69,43 +69,6 @@ static size_t longest_block(const struct shm_team *shm, const struct blocks *sid
 
 /* ---- Staging ---- */
 
-enum step shm_await_ring(struct team *team)
-{
-    struct shm_team *shm = team->shm;
-    struct shm_run *run = &shm->run;
-    uint32_t freed = run->swaps ? run->consumed : run->to_collect ? run->collected : run->staged;
-    for (int rank = run->readers.first; !run->swaps && rank < run->readers.end; rank++) {
-        if (rank == shm->rank)
-            continue;
-        int64_t theirs = (int64_t)(load_acquire(&shm->members[rank].ctrl->progress) - (shm->sequence << 32));
-        if (theirs + run->ring_chunks <= run->staged)
-            return wait_for(team, rank);
-        freed = theirs < freed ? (uint32_t)theirs : freed;
-    }
-    run->freed = freed;
-    return run->staged - freed < run->ring_chunks ? STEP_DONE : STEP_IDLE;
-}
-
-/* Prefers the half that was used last, which is still in the caches, if it is known to be free. */
-SHORT_PATH enum step shm_await_scratch(struct team *team, char **start)
-{
-    struct shm_team *shm = team->shm;
-    struct shm_run *run = &shm->run;
-    if (!run->scratch && !(run->scratch = scratch_acquire(shm))) {
-        team->failure = TUTTI_ERR_MEMORY;
-        return STEP_FAILED;
-    }
-    uint64_t *last_used = run->scratch->last_used;
-    int half = last_used[1] < last_used[0];
-    if (shm->unfinished > last_used[!half])
-        half = !half;
-    else if (shm->unfinished <= last_used[half] && shm_await_finished(team, last_used[half]) != STEP_DONE)
-        return STEP_IDLE;
-    last_used[half] = shm->sequence;
-    *start = run->scratch->start + (size_t)half * run->scratch->half_bytes;
-    return STEP_DONE;
-}
-
 /* Finds room for this rank's rings: beside the header, in the slot, or in a scratch buffer. */
 static ALWAYS_INLINE enum step place_rings(struct team *team)
 {
@@ -129,6 +92,7 @@ static ALWAYS_INLINE enum step place_rings(struct team *team)
     prefix = round_up(prefix, CACHE_LINE);
     own->rings += prefix;
     own->stride = prefix + round_up(longest, CACHE_LINE);
+    assert(own->stride * (run->scatters ? (size_t)shm->size : 1) <= run->scratch->half_bytes);
     return STEP_DONE;
 }
 
@@ -164,9 +128,7 @@ static ALWAYS_INLINE enum step stage(struct team *team)
     const struct call *call = run->call;
     uint32_t chunk = run->staged;
     bool opens = chunk == 0 && run->zero_copy == ZERO_COPY_OFF;
-    enum step room = opens                                   ? place_rings(team)
-                     : chunk - run->freed < run->ring_chunks ? STEP_DONE
-                                                             : shm_await_ring(team);
+    enum step room = opens ? place_rings(team) : await_room(team);
     if (room != STEP_DONE)
         return room;
 
@@ -181,6 +143,7 @@ static ALWAYS_INLINE enum step stage(struct team *team)
                    sizeof(size_t));
     }
     run->staged++;
+    assert(run->staged <= run->to_stage && run->staged - run->freed <= run->ring_chunks);
     store_release(&header_of(shm, shm->rank)->staged,
                   run->staged < run->to_stage ? run->staged : all_chunks); /* pairs with consume() */
     if (opens)
@@ -266,6 +229,7 @@ static ALWAYS_INLINE enum step consume(struct team *team)
     note_sources_seen(shm);
     run->sources_done = 0;
     run->consumed++;
+    assert(run->consumed <= run->to_consume);
     if (run->slice)
         store_release(&header_of(shm, shm->rank)->reduced, run->consumed); /* pairs with collect() */
     if (!run->to_collect && run->zero_copy != ZERO_COPY_AGREED)
@@ -287,6 +251,7 @@ static enum step collect(struct team *team)
     }
     run->collected_from = 0;
     run->collected++;
+    assert(run->collected <= run->consumed);
     if (run->zero_copy != ZERO_COPY_AGREED)
         publish_progress(shm, run->collected, run->to_collect);
     return STEP_MOVED;
@@ -330,7 +295,7 @@ enum step pipeline_step(struct team *team)
                                                                : advance(team);
         if (step == STEP_DONE || (step == STEP_MOVED && run->zero_copy < ZERO_COPY_AGREED && is_complete(run))) {
             run->zero_copy = ZERO_COPY_OFF;
-            shm_coll_stop(team);
+            scratch_release(team->shm);
             return STEP_DONE;
         }
         if (step != STEP_MOVED)

@@ -74,8 +74,15 @@ static inline bool slot_is_free(struct team *team)
     return likely(team->shm->unfinished + SLOTS > sequence) || shm_await_finished(team, sequence - SLOTS) == STEP_DONE;
 }
 
+static ALWAYS_INLINE enum step await_room(struct team *team)
+{
+    const struct shm_run *run = &team->shm->run;
+    return run->staged - run->freed < run->ring_chunks ? STEP_DONE : shm_await_ring(team);
+}
+
 static inline void publish_header(const struct shm_team *shm, struct header *header)
 {
+    assert(load_relaxed(&header->sequence) < shm->sequence && shm->unfinished + SLOTS > shm->sequence);
     header->signature = shm->run.signature;
     store_release(&header->sequence, shm->sequence); /* pairs with await_header() */
 }
@@ -123,6 +130,7 @@ static ALWAYS_INLINE void copy_to_output(const struct shm_run *run, char *to, co
 static inline void publish_progress(struct shm_team *shm, uint32_t chunks, uint32_t of)
 {
     uint64_t mark = chunks < of ? shm->sequence << 32 | chunks : (shm->sequence + 1) << 32;
+    assert((int64_t)(mark - load_relaxed(&shm->own->progress)) >= 0);
     store_release(&shm->own->progress, mark); /* pairs with ctrl_unfinished() and shm_await_ring() */
 }
 

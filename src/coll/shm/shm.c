@@ -2,20 +2,7 @@
  * rank order. A call that fits a slot is done here in one pass; a longer one goes to pipeline.c. */
 #include "coll/shm/run.h"
 
-/* ---- Waiting ---- */
-
-/* Ranks 64 apart share a bit of `sleepers`, so finding it set does not show that it was set before the progress that we
- * missed. But whoever clears the bit signals our wakeup, so a request holds until the wakeup's state changes. */
-void shm_request_wakeup(struct shm_team *shm, struct shm_member *by)
-{
-    uint32_t state = atomic_load(&shm->engine->arena->wakeup.state);
-    if (by->asked_at != state) {
-        by->asked_at = state;
-        atomic_fetch_or(&by->ctrl->sleepers, 1ULL << shm->rank % 64);
-        fence(); /* pairs with notify_progress(): that rank sees the bit, or our next poll sees its progress */
-        shm->must_poll_again = true;
-    }
-}
+/* ---- Waking ---- */
 
 static __attribute__((cold, noinline)) void wake_sleepers(struct shm_team *shm)
 {
@@ -31,34 +18,6 @@ static ALWAYS_INLINE void notify_progress(struct team *team)
     fence(); /* pairs with shm_request_wakeup() */
     if (unlikely(load_relaxed(&team->shm->own->sleepers)))
         wake_sleepers(team->shm);
-}
-
-void shm_blame_absent(struct team *team, uint64_t sequence)
-{
-    struct shm_team *shm = team->shm;
-    for (int *rank = &shm->run.present; *rank < shm->size; ++*rank) {
-        const struct shm_member *other = &shm->members[*rank];
-        if (*rank != shm->rank && load_relaxed(&other->ctrl->slots[sequence % SLOTS].header.sequence) < sequence) {
-            team->culprit = other->team_rank;
-            return;
-        }
-    }
-}
-
-enum step shm_await_finished(struct team *team, uint64_t sequence)
-{
-    struct shm_team *shm = team->shm;
-    uint64_t unfinished = shm->sequence;
-    for (int rank = 0; rank < shm->size; rank++) {
-        if (rank == shm->rank)
-            continue;
-        uint64_t theirs = ctrl_unfinished(shm->members[rank].ctrl, sequence);
-        if (theirs <= sequence)
-            return wait_for(team, rank);
-        unfinished = min_size(unfinished, theirs);
-    }
-    shm->unfinished = unfinished;
-    return STEP_DONE;
 }
 
 /* ---- Calls that fit a slot ---- */
@@ -186,6 +145,8 @@ SHORT_PATH void shm_coll_start(struct team *team, const struct call *call, uint6
 {
     struct shm_team *shm = team->shm;
     struct shm_run *run = &shm->run;
+    assert(shm->unfinished <= shm->sequence + 1 && !run->scratch && run->zero_copy == ZERO_COPY_OFF);
+    assert(call->kind <= CALL_ALLTOALL && call->reducer.operand_bytes <= TUTTI_MAX_OPERAND && call->root < shm->size);
     shm->sequence++;
     run->call = call;
     run->signature = signature;
@@ -221,7 +182,5 @@ void shm_coll_stop(struct team *team)
         zero_copy_withdraw(shm);
     shm->run.zero_copy = ZERO_COPY_OFF;
     shm->run.round = ONLY_ROUND;
-    if (shm->run.scratch)
-        store_release(&shm->idle_scratch, shm->run.scratch); /* pairs with whoever takes it next */
-    shm->run.scratch = NULL;
+    scratch_release(shm);
 }

@@ -132,7 +132,14 @@ static inline uint64_t ctrl_unfinished(const struct shm_ctrl *ctrl, uint64_t nea
     return near + (uint64_t)(int32_t)(low - (uint32_t)near);
 }
 
-/* Never waits for a peer. NULL, with a last error, if the arena is full. To release it, store it in idle_scratch. */
+/* Never waits for a peer. NULL, with a last error, if the arena is full. */
 struct scratch *scratch_acquire(struct shm_team *shm);
+
+static inline void scratch_release(struct shm_team *shm)
+{
+    if (shm->run.scratch)
+        store_release(&shm->idle_scratch, shm->run.scratch); /* pairs with scratch_acquire() and take_from_owner() */
+    shm->run.scratch = NULL;
+}
 
 #endif
