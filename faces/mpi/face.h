@@ -88,16 +88,19 @@ static inline bool is_run_time_number(uintptr_t number)
     return number - FIRST_NUMBER < NUMBER_LIMIT - FIRST_NUMBER;
 }
 
-/* The table entry for a handle. NULL for a run-time handle whose page was never allocated. */
-static inline struct object **object_slot(uintptr_t handle)
+/* The table entry for a run-time handle. NULL if its page was never allocated. */
+static inline struct object **run_time_slot(uintptr_t handle)
 {
     uintptr_t number = handle - handle_base;
-    if (is_run_time_number(number)) {
-        struct object **page = object_pages[number % FIRST_NUMBER >> PAGE_BITS];
-        return page ? &page[number % (1U << PAGE_BITS)] : NULL;
-    }
-    uint32_t i = (uint32_t)handle * 0x9e3779b1U >> (32 - PREDEFINED_BITS);
-    while (predefined_objects[i] && predefined_objects[i]->handle != handle)
+    struct object **page = object_pages[number % FIRST_NUMBER >> PAGE_BITS];
+    return page ? &page[number % (1U << PAGE_BITS)] : NULL;
+}
+
+/* The table entry that has a predefined handle's object, or else the empty one where that would go. */
+static inline __attribute__((always_inline)) struct object **predefined_slot(uintptr_t handle)
+{
+    size_t i = (uint32_t)handle * 0x9e3779b1U >> (32 - PREDEFINED_BITS);
+    while (predefined_objects[i] && __builtin_expect(predefined_objects[i]->handle != handle, 0))
         i = (i + 1) % COUNT_OF(predefined_objects);
     return &predefined_objects[i];
 }
@@ -105,8 +108,12 @@ static inline struct object **object_slot(uintptr_t handle)
 /* NULL for a null, stale or wild handle. */
 static inline __attribute__((always_inline)) void *object_find(enum kind kind, uintptr_t handle)
 {
-    struct object **slot = object_slot(handle), *object = slot ? *slot : NULL;
-    return object && object->handle == handle && object->kind == kind ? object : NULL;
+    if (is_run_time_number(handle - handle_base)) {
+        struct object **slot = run_time_slot(handle), *object = slot ? *slot : NULL;
+        return object && object->handle == handle && object->kind == kind ? object : NULL;
+    }
+    struct object *object = *predefined_slot(handle);
+    return object && object->kind == kind ? object : NULL;
 }
 
 /* In Fortran a handle is an integer. Where predefined handles are addresses (Open MPI), numberings[kind] lists them

@@ -44,7 +44,7 @@ void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *n
     object->kind = kind;
     object->predefined = true;
     object->name = name ? text_duplicate(name) : NULL;
-    *object_slot(object->handle) = object;
+    *predefined_slot(object->handle) = object;
 }
 
 /* The object stays in predefined_objects, since emptying its entry would break the probe sequence of other handles. */
@@ -96,7 +96,7 @@ uintptr_t object_get_handle(enum kind kind, void *any)
         face_lock();
     if (!object->handle) {
         object->handle = handle_base + number_alloc();
-        *object_slot(object->handle) = object;
+        *run_time_slot(object->handle) = object;
     }
     if (locks)
         face_unlock();
@@ -108,7 +108,7 @@ static void handle_free(uintptr_t handle)
     bool locks = !process.serial;
     if (locks)
         face_lock();
-    *object_slot(handle) = NULL;
+    *run_time_slot(handle) = NULL;
     handles.spare[handles.spare_count++] = (uint32_t)(handle - handle_base);
     if (locks)
         face_unlock();
@@ -127,7 +127,7 @@ int fail_handle(enum kind kind, const char *argument, uintptr_t handle)
 void objects_visit(enum kind kind, void (*visit)(void *object))
 {
     for (uint32_t slot = 0; slot < handles.used; slot++) {
-        struct object *object = *object_slot(handle_base + FIRST_NUMBER + slot);
+        struct object *object = *run_time_slot(handle_base + FIRST_NUMBER + slot);
         if (object && object->kind == kind && !object->predefined)
             visit(object);
     }
