@@ -1,7 +1,7 @@
 /* A connector opens a conn to a process that has several addresses, any of which may be dead, slow, or another
  * process's. It tries each as a path, staggered as in Happy Eyeballs. Needs the engine's lock. */
-#ifndef BOOT_CONNECT_H
-#define BOOT_CONNECT_H
+#ifndef BOOT_CONNECTOR_H
+#define BOOT_CONNECTOR_H
 
 #include "boot/conn.h"
 

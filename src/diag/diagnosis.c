@@ -261,9 +261,9 @@ static void mark_logged(struct diag_comm *comm, const struct snapshot *snapshot,
 {
     struct stall_logged logged = {kind, severity};
     comm->waits[kind].wait.reported = severity;
-    snapshot_for_each(other, snapshot) if (other->comm_id == comm->id && other->size == comm->team->size &&
-                                           other->waits[kind].seconds > 0)
-        send_if_connected(comm, other->rank, CONTROL_STALL_LOGGED, &logged, sizeof logged);
+    snapshot_for_each(other, snapshot)
+        if (other->comm_id == comm->id && other->size == comm->team->size && other->waits[kind].seconds > 0)
+            send_if_connected(comm, other->rank, CONTROL_STALL_LOGGED, &logged, sizeof logged);
 }
 
 /* Keeps one stall from being logged twice. Queries of two communicators can find the same stall without reaching each

@@ -277,8 +277,9 @@ static const struct rank_status *find_awaited(const struct snapshot *snapshot, c
 /* A process that has not answered is listed under only one of its communicators, so search by process. */
 static const struct rank_status *find_absent(const struct snapshot *snapshot, const struct process_id *id)
 {
-    snapshot_for_each(status, snapshot) if (status->presence != PRESENT &&
-                                            status->report->id.process == id->process) return status;
+    snapshot_for_each(status, snapshot)
+        if (status->presence != PRESENT && status->report->id.process == id->process)
+            return status;
     return NULL;
 }
 
@@ -286,8 +287,7 @@ static const struct rank_status *find_absent(const struct snapshot *snapshot, co
 static void note_logged(const struct snapshot *snapshot, const struct rank_status *status, struct stall *stall)
 {
     const struct wait *wait = status_wait(status);
-    snapshot_for_each(other, snapshot)
-    {
+    snapshot_for_each(other, snapshot) {
         const struct wait *theirs = &other->waits[wait - status->waits];
         bool is_alike = wait != &status->waits[WAIT_MESSAGE] || theirs->awaited == wait->awaited;
         if (other->comm_id == status->comm_id && is_alike && theirs->reported > stall->reported)

@@ -20,8 +20,7 @@ struct job {
 
 static bool has_process(const struct snapshot *snapshot, uint64_t process, bool must_have_answered)
 {
-    snapshot_for_each(status, snapshot)
-    {
+    snapshot_for_each(status, snapshot) {
         if (status->report->id.process == process && (!must_have_answered || status->presence == PRESENT))
             return true;
     }
@@ -45,7 +44,8 @@ static void merge(struct snapshot *into, struct snapshot *from)
 static bool lacks_ranks(const struct snapshot *snapshot, const struct rank_status *like)
 {
     int count = 0;
-    snapshot_for_each(status, snapshot) count += status->comm_id == like->comm_id;
+    snapshot_for_each(status, snapshot)
+        count += status->comm_id == like->comm_id;
     return count < like->size;
 }
 
@@ -155,8 +155,7 @@ static bool finds_stall(struct job *job)
 {
     struct stall worst = {SEVERITY_NONE};
     int tries = 0;
-    snapshot_for_each(status, &job->snapshot)
-    {
+    snapshot_for_each(status, &job->snapshot) {
         const struct wait *wait = status_wait(status);
         char text[ERROR_BYTES] = "";
         if (!wait || wait->seconds < stalled_seconds || status->presence != PRESENT || tries++ >= MAX_STALLS)
@@ -190,8 +189,7 @@ static bool is_latest(const struct rank_status *status)
 
 static bool finds_failure(struct job *job)
 {
-    snapshot_for_each(status, &job->snapshot)
-    {
+    snapshot_for_each(status, &job->snapshot) {
         if (!is_latest(status) || status->result <= TUTTI_PENDING || status->is_ended_on_purpose)
             continue;
         char unused[ERROR_BYTES] = "";
@@ -205,15 +203,15 @@ static bool finds_failure(struct job *job)
 
 static bool is_in_use(const struct snapshot *snapshot, const struct rank_status *like)
 {
-    snapshot_for_each(status, snapshot) if (status->comm_id == like->comm_id && status->presence == PRESENT &&
-                                            status->result == TUTTI_OK) return true;
+    snapshot_for_each(status, snapshot)
+        if (status->comm_id == like->comm_id && status->presence == PRESENT && status->result == TUTTI_OK)
+            return true;
     return !like->comm_id;
 }
 
 static bool finds_absence(struct job *job)
 {
-    snapshot_for_each(status, &job->snapshot)
-    {
+    snapshot_for_each(status, &job->snapshot) {
         if (status->presence == PRESENT || (status->presence == GONE && !is_in_use(&job->snapshot, status)))
             continue;
         if (status->comm_id)
@@ -309,8 +307,7 @@ static tutti_status visit_job(struct snapshot snapshot, void (*visit)(const tutt
     if (!ranks)
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu ranks", most);
     diagnose_job(&job);
-    snapshot_for_each(status, &snapshot)
-    {
+    snapshot_for_each(status, &snapshot) {
         if (status->presence == PRESENT || snapshot_find(&snapshot, status, status->rank) == status) {
             ranks[count] = describe_rank(&job, status, (char *)(ranks + most) + count * CALL_BYTES);
             count++;

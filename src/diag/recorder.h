@@ -1,7 +1,7 @@
 /* The flight recorder of one rank of one communicator: its last calls, and a count of each kind. Anybody may read it.
  * Collectives are written by the thread that has claimed the communicator, and messages under the engine's lock. */
-#ifndef WATCH_RECORDER_H
-#define WATCH_RECORDER_H
+#ifndef DIAG_RECORDER_H
+#define DIAG_RECORDER_H
 
 #include "coll/call.h"
 

@@ -165,8 +165,9 @@ static bool is_better_source(const struct rank_status *status, const struct rank
 const struct rank_status *snapshot_find(const struct snapshot *snapshot, const struct rank_status *like, int rank)
 {
     const struct rank_status *found = NULL;
-    snapshot_for_each(status, snapshot) if (is_same_comm(status, like) && status->rank == rank &&
-                                            is_better_source(status, found)) found = status;
+    snapshot_for_each(status, snapshot)
+        if (is_same_comm(status, like) && status->rank == rank && is_better_source(status, found))
+            found = status;
     return found;
 }
 
@@ -177,8 +178,7 @@ struct rank_table *snapshot_ranks(const struct snapshot *snapshot, const struct 
     if (!table)
         return NULL;
     *table = (struct rank_table){like->size, (bool *)(table->ranks + size)};
-    snapshot_for_each(status, snapshot)
-    {
+    snapshot_for_each(status, snapshot) {
         if (is_same_comm(status, like) && is_better_source(status, table->ranks[status->rank]))
             table->ranks[status->rank] = status;
     }

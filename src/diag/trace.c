@@ -125,8 +125,7 @@ static void write_status(struct track *track, const struct rank_status *status, 
 static void write_snapshot(FILE *file, const struct snapshot *snapshot, const char *verdict)
 {
     double start = INFINITY, end = 0;
-    snapshot_for_each(status, snapshot)
-    {
+    snapshot_for_each(status, snapshot) {
         const struct report *report = status->report;
         if (report->now == 0)
             continue;

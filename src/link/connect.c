@@ -161,11 +161,12 @@ static void on_connected(void *owner, enum connect_result result, struct conn *c
     peer->conn = conn;
     conn->owner = peer;
     conn->handler = connect_on_handshake;
+    bool is_local = conn->local; /* a handshake that fails closes the conn */
     if (peer_is_arbiter(peer))
         conn_send(conn, &(struct handshake){.info = *peer->engine->self}, sizeof(struct handshake), NULL, 0, -1);
     else
         send_handshake(peer, conn, 0);
-    if (!conn->local)
+    if (!is_local)
         nics_open(peer->engine); /* while the peer opens its own */
 }
 

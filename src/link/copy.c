@@ -24,8 +24,8 @@ static void pack(struct transfer *send)
 /* More may be staged meanwhile. Once staging is empty it starts over, so that it stays in the cache. */
 static void copy_out(struct transfer *receive)
 {
-    const char *data = receive->staging + (receive->copied - receive->staging_from);
-    size_t offset = receive->copied, bytes = receive->staged - offset;
+    size_t offset = receive->copied, bytes = (receive->in_fifo ? receive->staging_from : receive->staged) - offset;
+    const char *data = receive->in_fifo ? receive->in_fifo : receive->staging + (offset - receive->staging_from);
     copy_begin(receive);
     if (!receive->packer)
         memcpy((char *)receive->buffer + offset, data, bytes);
@@ -33,6 +33,9 @@ static void copy_out(struct transfer *receive)
         receive->packer->unpack(receive->packer, packed_offset(receive->buffer) + offset, data, bytes);
     if (!copy_end(receive->mailbox->engine))
         return;
+    if (receive->in_fifo)
+        fifo_release(receive->remote.peer);
+    receive->in_fifo = NULL;
     receive->copied += bytes;
     receive->mailbox->moves++;
     list_remove(&receive->in_copies);

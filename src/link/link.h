@@ -56,6 +56,7 @@ struct transfer {
     size_t moved, wanted; /* bytes of the message: that the link has carried, and that it is to carry */
     char *staging;        /* NULL, or data on its way between the link and `buffer`; see copy.c */
     size_t staging_bytes;
+    const char *in_fifo; /* NULL, or the data that comes before staging[0], which is still in the FIFO */
     size_t staging_from, staged, copied; /* offsets in the message: of staging[0], of its end, and copied out */
     struct cma_source origin;            /* of a receive that may read its payload from the sender's memory */
     double fifo_seconds;                 /* spent copying out of the FIFO, if `is_timed` */

@@ -202,6 +202,13 @@ void message_fill(struct peer *peer, const void *data, size_t bytes)
         memcpy(&receive->origin, data, sizeof receive->origin);
 }
 
+/* It saves the copy into staging, but only while no earlier data waits there. */
+static bool can_unpack_in_place(const struct transfer *receive)
+{
+    return receive->phase == RECV_MOVING && receive->copied == receive->staged && receive->moved < receive->bytes &&
+           !receive->remote.peer->fifos.is_held;
+}
+
 bool fifo_receive(struct peer *peer)
 {
     struct frame frame;
@@ -212,8 +219,16 @@ bool fifo_receive(struct peer *peer)
         peer_lose_for_protocol(peer);
         return false;
     }
-    message_fill(peer, payload, frame.payload);
-    fifo_pop(peer, &frame);
+    struct transfer *receive = peer->protocol.filling;
+    if (receive && unlikely(receive->packer) && can_unpack_in_place(receive) && frame.payload) {
+        fifo_hold(peer, &frame);
+        fill(receive, NULL, frame.payload);
+        receive->in_fifo = payload;
+        receive->staging_from = receive->staged;
+    } else {
+        message_fill(peer, payload, frame.payload);
+        fifo_pop(peer, &frame);
+    }
     return true;
 }
 

@@ -27,6 +27,8 @@ void transfer_complete(struct transfer *transfer, tutti_status status)
     }
     if (unlikely(transfer->staging)) {
         list_remove(&transfer->in_copies);
+        if (transfer->in_fifo)
+            fifo_release(transfer->remote.peer);
         pool_free(transfer->staging - sizeof *transfer, sizeof *transfer + transfer->staging_bytes);
     }
     engine->links->pending--;
@@ -93,6 +95,7 @@ void staging_adopt(struct transfer *transfer, struct transfer *unexpected)
     transfer->staging = (char *)(unexpected + 1);
     transfer->staging_bytes = unexpected->bytes;
     transfer->staging_from = 0;
+    transfer->in_fifo = NULL;
     list_init(&transfer->in_copies);
 }
 

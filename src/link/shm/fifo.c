@@ -136,25 +136,45 @@ SHORT_PATH const void *fifo_peek(struct peer *peer, struct frame *frame)
     if (likely(!frame->bounce && footprint(frame->payload) <= (size_t)(in->ring + in->bytes - line)))
         return line + payload_offset(frame->payload);
     unsigned bounce = frame->bounce - 1U;
-    if (bounce < 2 * FIFO_BOUNCES && peer->fifos.bounce_count < (peer->fifos.out.ring ? 2 : 1) * FIFO_BOUNCES &&
+    if (bounce < 2 * FIFO_BOUNCES &&
+        peer->fifos.bounce_count + (peer->fifos.is_held && peer->fifos.held_bounce) <
+            (peer->fifos.out.ring ? 2 : 1) * FIFO_BOUNCES &&
         bounce_bytes(peer, bounce) >= max_size(frame->payload, SHORT_PAYLOAD_BYTES))
         return bounce_at(peer, bounce);
     peer_lose_for_protocol(peer);
     return NULL;
 }
 
-SHORT_PATH void fifo_pop(struct peer *peer, const struct frame *frame)
+/* A sender waits only when more than half of the FIFO is in use, so room is given back a quarter at a time. */
+static ALWAYS_INLINE void give_back(struct peer *peer, unsigned bounce)
 {
     struct fifo_end *in = &peer->fifos.in;
-    in->position += frame->bounce ? CACHE_LINE : footprint(frame->payload);
-    if (frame->bounce)
-        peer->fifos.bounces[peer->fifos.bounce_count++] = (uint8_t)(frame->bounce - 1);
-
-    /* A sender waits only when more than half of the FIFO is in use. */
-    if (in->position - in->published >= in->bytes / 4) {
+    if (bounce)
+        peer->fifos.bounces[peer->fifos.bounce_count++] = (uint8_t)(bounce - 1);
+    if (in->position - in->published >= in->bytes / 4 && !peer->fifos.is_held) {
         store_release(in->consumed, in->published = in->position); /* pairs with fifo_push() */
         wakeup_signal(peer->engine, &peer->arena->wakeup);
     }
+}
+
+SHORT_PATH void fifo_pop(struct peer *peer, const struct frame *frame)
+{
+    peer->fifos.in.position += frame->bounce ? CACHE_LINE : footprint(frame->payload);
+    give_back(peer, frame->bounce);
+}
+
+void fifo_hold(struct peer *peer, const struct frame *frame)
+{
+    assert(!peer->fifos.is_held);
+    peer->fifos.in.position += frame->bounce ? CACHE_LINE : footprint(frame->payload);
+    peer->fifos.is_held = true;
+    peer->fifos.held_bounce = frame->bounce;
+}
+
+void fifo_release(struct peer *peer)
+{
+    peer->fifos.is_held = false;
+    give_back(peer, peer->fifos.held_bounce);
 }
 
 void fifos_find_opened(struct engine *engine)

@@ -1,6 +1,6 @@
 /* The shared-memory link: a ring of frames for each direction between two processes, in the sender's arena. */
-#ifndef LINK_FIFO_H
-#define LINK_FIFO_H
+#ifndef LINK_SHM_FIFO_H
+#define LINK_SHM_FIFO_H
 
 #include "link/frame.h"
 
@@ -20,6 +20,8 @@ struct fifos {
     struct fifo_control *own_control, *peer_control;
     struct list in_list;
     uint8_t bounces[2 * FIFO_BOUNCES], bounce_count; /* that this side may fill; the last is the warmest */
+    bool is_held;         /* a popped payload is still being read, so no room is given back to the sender */
+    uint16_t held_bounce; /* that payload's, as in a frame */
 };
 
 enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner);
@@ -34,6 +36,10 @@ bool fifos_attach(struct peer *peer, uint64_t control);
 /* Copies the next frame's header and returns its payload, which is valid until fifo_pop(); or NULL. */
 const void *fifo_peek(struct peer *peer, struct frame *frame);
 void fifo_pop(struct peer *peer, const struct frame *frame);
+
+/* Like fifo_pop(), but the payload stays valid until fifo_release(). One frame at a time may be held. */
+void fifo_hold(struct peer *peer, const struct frame *frame);
+void fifo_release(struct peer *peer);
 
 /* Moves the peers that have opened a FIFO toward this process to links.open_fifos. */
 void fifos_find_opened(struct engine *engine);
