@@ -14,11 +14,6 @@ static size_t premul_bytes(const struct team *team)
     return sizeof(struct premul) + (size_t)team->size * sizeof(uint64_t);
 }
 
-static ALWAYS_INLINE enum step step(struct team *team)
-{
-    return team->runs_plan ? executor_step(team) : shm_coll_step(team);
-}
-
 static enum step refuse(struct team *team, tutti_status status)
 {
     team->failure = status;
@@ -77,7 +72,7 @@ SHORT_PATH enum step coll_start(struct team *team, const struct call *call)
 
 SHORT_PATH enum step coll_step(struct team *team)
 {
-    enum step result = step(team);
+    enum step result = team->runs_plan ? executor_step(team) : shm_coll_step(team);
     return unlikely(team->premul) ? follow_premul(team, result) : result;
 }
 

@@ -21,7 +21,7 @@ struct team {
     struct team_member *members;
     struct mailbox mailbox;
     struct shm_team *shm;      /* the ranks on this rank's host, in rank order, even if it is alone */
-    struct executor *executor; /* NULL until the first collective across hosts */
+    struct executor *executor; /* NULL until the first call that runs a plan */
     const char *name;          /* the communicator's, for the log; read it under the engine's lock */
 
     /* After STEP_IDLE, a rank that this one waits for. After STEP_FAILED, the rank that it disagrees with, or -1. */

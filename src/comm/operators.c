@@ -115,10 +115,8 @@ static tutti_status add(tutti_op *op, struct entry entry)
 
 tutti_status tutti_op_create_premul_sum(tutti_op *op, const void *scalar, tutti_type type)
 {
-    if (check_type(type) != TUTTI_OK)
+    if (check_type(type) || check_buffer(scalar, type_sizes[type], "scalar"))
         return TUTTI_ERR_ARGUMENT;
-    if (!scalar)
-        return fail(TUTTI_ERR_ARGUMENT, "scalar is NULL");
     struct entry entry = {{OP_PREMUL_SUM, .commutative = true, .operand_bytes = type_sizes[type]}, type};
     memcpy(&entry.reducer.scalar, scalar, type_sizes[type]);
     return add(op, entry);

@@ -8,5 +8,6 @@ add_executable(schedule_test unit/schedule_test.c ${plan_sources}
                              ${src}/base/pool.c ${src}/base/settings.c)
 target_include_directories(schedule_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
 target_compile_options(schedule_test PRIVATE -O2 -Wno-missing-field-initializers)
+target_link_libraries(schedule_test PRIVATE m)
 target_link_options(schedule_test PRIVATE LINKER:--wrap=choice_best,--wrap=layout_init,--wrap=layout_free)
 add_seeded_test(schedule $<TARGET_FILE:schedule_test>)

@@ -2,6 +2,7 @@
 
 #include "coll/plan/executor.h"
 
+#include <math.h>
 #include <string.h>
 
 enum {
@@ -69,20 +70,9 @@ struct problem problem_of(const struct call *call, struct placement placement, c
     return problem;
 }
 
-static double larger(double a, double b)
-{
-    return a > b ? a : b;
-}
-
 double link_latency(const struct placement *placement, const struct settings *with)
 {
     return with->latency ? with->latency : placement->machine_cores ? message_time * 1e6 : 20;
-}
-
-/* How much longer a core's work takes, where hosts take turns on the cores of one machine. */
-static double slowdown(const struct placement *placement)
-{
-    return placement->machine_cores ? larger(1, (double)placement->ranks / placement->machine_cores) : 1;
 }
 
 double host_seconds(const struct problem *problem)
@@ -111,13 +101,14 @@ static double predict(const struct choice *choice, const struct cost *cost, cons
     double latency = link_latency(&problem->placement, with) * 1e-6;
     double flight = problem->placement.machine_cores ? host_phase_time : latency;
     double handling = problem->placement.machine_cores ? latency : message_time;
-    double worked = (cost->worked / larger(1, choice->leaders) + choice->has_pre_op) * choice->widening;
+    double worked = (cost->worked / fmax(1, choice->leaders) + choice->has_pre_op) * choice->widening;
     double work = cost->messages * handling + worked * bytes * byte_time;
-    work *= slowdown(&problem->placement);
+    if (problem->placement.machine_cores) /* the hosts take turns on the cores of one machine */
+        work *= fmax(1, (double)problem->placement.ranks / problem->placement.machine_cores);
     double first = cost->rounds * flight + cost->path * wire + work;
     double next = cost->load * wire + work;
     if (!kind_is(problem->kind, ROOTED | SCANS)) /* a segment holds its place in the window until its result is back */
-        next = larger(next, first / choice->window);
+        next = fmax(next, first / choice->window);
     struct problem collected = *problem;
     collected.bytes *= (size_t)choice->widening;
     double on_host = choice->leaders ? host_seconds(&collected) + host_seconds(problem) : 0;
@@ -176,8 +167,8 @@ static size_t longest_piece(const struct choice *choice, const struct cost *cost
     if (cost->burst < 2 || kind_is(kind, GATHER_SCATTER | KIND(ALLGATHER)))
         return SIZE_MAX;
     double efficient = 5 * message_time * with->bandwidth * 1e9 / 8;
-    double piece = larger((double)LONGEST_PIECE / cost->burst, efficient) / larger(1, choice->leaders);
-    return piece > LONGEST_PIECE ? SIZE_MAX : (size_t)larger(SHORTEST_PIECE, piece);
+    double piece = fmax((double)LONGEST_PIECE / cost->burst, efficient) / fmax(1, choice->leaders);
+    return piece > LONGEST_PIECE ? SIZE_MAX : (size_t)fmax(SHORTEST_PIECE, piece);
 }
 
 /* A one-pass choice makes no partial results, so its bits are those of one host. */

@@ -10,16 +10,8 @@
 
 enum { CACHED = 8, QUEUE_DEPTH = 8, FIRST_TAG = TUTTI_ANY_TAG - 1 };
 
-/* Calls with equal keys can use the same plans. */
-struct cache_key {
-    uint64_t signature;
-    int op;
-    size_t operand_bytes;
-    bool commutative, in_place;
-};
-
 struct cache_entry {
-    struct cache_key key;
+    uint64_t key; /* a hash of all that the plans depend on */
     struct problem problem;
     struct choice choice; /* with no method while the recipe is unused */
     struct plan plans[2]; /* for even and odd segments */
@@ -70,12 +62,6 @@ struct executor {
 
 /* ---- From blocks to bytes ---- */
 
-static bool has_block_for_each(const struct call *call, buffer place)
-{
-    enum call_kind kind = call->kind;
-    return kind == CALL_ALLTOALL || (place == INPUT) == (kind == CALL_REDUCE_SCATTER || kind == CALL_SCATTER);
-}
-
 /* The side of the call that gives the sizes of a buffer's blocks. */
 static const struct blocks *side_of(const struct call *call, buffer place)
 {
@@ -104,7 +90,8 @@ static char *address_of(const struct executor *exec, const struct segment *seg, 
     if (place != INPUT && place != OUTPUT)
         return seg->scratch + (size_t)slot_of(place, block, exec->entry->choice.widening) * seg->slot_bytes;
     const struct blocks *side = side_of(exec->call, place);
-    char *start = exec->has_blocks && has_block_for_each(exec->call, place) ? block_start(side, block) : side->base;
+    char *start =
+        kind_is(exec->call->kind, place == INPUT ? SCATTERING : GATHERING) ? block_start(side, block) : side->base;
     return start + offset_of(exec, seg, block);
 }
 
@@ -381,18 +368,13 @@ static bool segment_is_done(const struct segment *seg)
            seg->sends.complete == seg->sends.started;
 }
 
-static struct segment *segment_at(struct executor *exec, size_t segment)
-{
-    return &exec->active[segment & (exec->window - 1)];
-}
-
 /* Advances each segment of the window, the oldest first. */
 static bool advance(struct executor *exec)
 {
     bool moved = false;
     size_t end = min_size(exec->oldest + exec->window, exec->segments);
     for (size_t segment = exec->oldest; segment < end && !exec->failed; segment++) {
-        struct segment *seg = segment_at(exec, segment);
+        struct segment *seg = &exec->active[segment & (exec->window - 1)];
         assert(seg->index == segment);
         moved |= advance_segment(exec, seg);
         if (segment == exec->oldest && segment_is_done(seg)) {
@@ -406,7 +388,7 @@ static bool advance(struct executor *exec)
 
 static int awaited_rank(struct executor *exec)
 {
-    const struct segment *seg = segment_at(exec, exec->oldest);
+    const struct segment *seg = &exec->active[exec->oldest & (exec->window - 1)];
     const struct queue *queue = seg->receives.complete < seg->receives.started ? &seg->receives : &seg->sends;
     return queue->complete < queue->started ? queue->peers[queue->complete % QUEUE_DEPTH] : -1;
 }
@@ -452,32 +434,25 @@ static struct executor *create(struct team *team)
     return exec;
 }
 
-void executor_destroy(struct executor *schedule)
+void executor_destroy(struct executor *exec)
 {
-    if (!schedule)
+    if (!exec)
         return;
     for (int i = 0; i < 2 * CACHED; i++)
-        plan_free(&schedule->cache[i / 2].plans[i % 2]);
-    layout_free(&schedule->layout);
-    free(schedule->host_counts);
-    free(schedule);
+        plan_free(&exec->cache[i / 2].plans[i % 2]);
+    layout_free(&exec->layout);
+    free(exec->host_counts);
+    free(exec);
 }
 
 static bool is_in_place(const struct call *call, int rank)
 {
     if (!kind_has_blocks(call->kind) || call->kind == CALL_ALLTOALL)
         return call->send.base && call->send.base == call->recv.base;
-    bool scatters = has_block_for_each(call, INPUT);
+    bool scatters = kind_is(call->kind, SCATTERING);
     const struct blocks *many = scatters ? &call->send : &call->recv, *one = scatters ? &call->recv : &call->send;
     return (rank == call->root || !kind_is(call->kind, GATHER_SCATTER)) && many->base &&
            one->base == block_start(many, rank);
-}
-
-static bool entry_fits(const struct cache_entry *entry, const struct cache_key *key)
-{
-    return entry->key.signature == key->signature && entry->key.op == key->op &&
-           entry->key.operand_bytes == key->operand_bytes && entry->key.commutative == key->commutative &&
-           entry->key.in_place == key->in_place && entry->choice.method;
 }
 
 static void log_choice(struct executor *exec, const struct cache_entry *entry)
@@ -501,22 +476,23 @@ static void log_choice(struct executor *exec, const struct cache_entry *entry)
     engine_unlock(exec->team->engine);
 }
 
-static struct cache_entry *cache_lookup(struct executor *exec, const struct cache_key *key)
+static struct cache_entry *cache_lookup(struct executor *exec, uint64_t signature)
 {
+    bool in_place = is_in_place(exec->call, exec->team->rank);
+    uint64_t key = hash_mix(signature, in_place);
     for (struct cache_entry *entry = exec->cache; entry < exec->cache + CACHED; entry++)
-        if (entry_fits(entry, key))
+        if (entry->key == key && entry->choice.method)
             return entry;
 
     struct cache_entry *entry = &exec->cache[exec->evicted = (exec->evicted + 1) % CACHED];
-    entry->key = *key;
+    entry->key = key;
     entry->problem = problem_of(exec->call, exec->layout.placement, &exec->team->engine->settings);
     entry->choice = choice_best(&entry->problem, &exec->team->engine->settings);
     entry->segments = choice_segments(&entry->choice, &entry->problem);
     entry->plan_count = entry->choice.method->builders[1] && entry->segments > 1 ? 2 : 1;
     entry->slots = 0;
     for (int odd = 0; odd < entry->plan_count; odd++) {
-        if (!layout_plan(&entry->plans[odd], &exec->layout, exec->team, &entry->choice, exec->call, key->in_place,
-                         odd)) {
+        if (!layout_plan(&entry->plans[odd], &exec->layout, exec->team, &entry->choice, exec->call, in_place, odd)) {
             entry->choice.method = NULL;
             return NULL;
         }
@@ -554,7 +530,6 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
     if (!team->executor && !(team->executor = create(team)))
         return fail(TUTTI_ERR_MEMORY, "no memory for the layout of %d ranks", team->size);
     struct executor *exec = team->executor;
-    const struct reducer *reducer = &call->reducer;
     exec->call = call;
     if (kind_is(call->kind, INTER))
         signature = hash_mix(signature, call->boundary);
@@ -563,9 +538,7 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
         exec->signature = hash_mix(team->history, call->kind);
         signature = hash_peers(hash_peers(call->kind, &call->sends), &call->recvs);
     }
-    struct cache_entry *entry =
-        cache_lookup(exec, &(struct cache_key){signature, reducer->op, reducer->operand_bytes, reducer->commutative,
-                                               is_in_place(call, team->rank)});
+    struct cache_entry *entry = cache_lookup(exec, signature);
     if (!entry)
         return fail(TUTTI_ERR_MEMORY, "no memory for the plan of %s", call_kind_name(call->kind));
     if (team->engine->settings.debug >= LOG_INFO && team->rank == 0)
@@ -573,6 +546,7 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
 
     assert(!team->runs_plan && entry->problem.varied == call->varied);
     assert(entry->problem.kind == (call->kind == CALL_BARRIER ? CALL_ALLREDUCE : call->kind));
+    assert(!entry->problem.longest || entry->problem.operand_bytes == call->reducer.operand_bytes);
     assert(entry->choice.piece % entry->problem.operand_bytes == 0 && entry->choice.window <= MAX_WINDOW);
     exec->entry = entry;
     exec->has_blocks = kind_has_blocks(call->kind);

@@ -136,7 +136,7 @@ static buffer pre_op_input(struct builder *builder)
     buffer partial = plan_partial(&builder->writer, all);
     int run = kind_has_blocks(builder->group.kind) ? 1 : all.count; /* ranks' blocks need not adjoin */
     for (int block = 0; block < all.count; block += run)
-        plan_pre_op(&builder->writer, (struct span){block, run}, partial, INPUT);
+        plan_move(&builder->writer, PLAN_PRE_OP, (struct span){block, run}, partial, INPUT);
     return partial;
 }
 
@@ -287,9 +287,8 @@ static void layout_blocks(struct builder *builder, int *ranks)
     if (buffer_is_wide(staged) && group->size)
         group->out = plan_scratch(&builder->writer, group->members[group->me].slice);
     for (int block = 0; block < blocks && !gathers; block++)
-        (has_pre_op(builder) ? plan_pre_op : plan_copy)(&builder->writer, (struct span){ranks[block], 1},
-                                                        plan_shift(&builder->writer, staged, block - ranks[block]),
-                                                        INPUT);
+        plan_move(&builder->writer, has_pre_op(builder) ? PLAN_PRE_OP : PLAN_COPY, (struct span){ranks[block], 1},
+                  plan_shift(&builder->writer, staged, block - ranks[block]), INPUT);
     if (gathers)
         move_own_blocks(builder, ranks, staged, true);
     else

@@ -134,7 +134,7 @@ void plan_receive(struct writer *writer, struct span span, buffer to, int peer)
         touch(writer, step, span, to, true);
 }
 
-static void add_move(struct writer *writer, enum opcode opcode, struct span span, buffer to, buffer from)
+void plan_move(struct writer *writer, enum opcode opcode, struct span span, buffer to, buffer from)
 {
     struct plan_step *step = add(writer, (struct plan_step){opcode, span, .to = to, .from = from});
     if (!step)
@@ -147,12 +147,7 @@ void plan_copy(struct writer *writer, struct span span, buffer to, buffer from)
 {
     assert(!buffer_is_wide(to) && !buffer_is_wide(from));
     if (to != from && !(writer->in_place && to == OUTPUT && from == INPUT))
-        add_move(writer, PLAN_COPY, span, to, from);
-}
-
-void plan_pre_op(struct writer *writer, struct span span, buffer to, buffer from)
-{
-    add_move(writer, PLAN_PRE_OP, span, to, from);
+        plan_move(writer, PLAN_COPY, span, to, from);
 }
 
 void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish)
@@ -170,7 +165,7 @@ void plan_reduce(struct writer *writer, struct span span, buffer to, const buffe
     }
     touch(writer, step, span, result, true);
     if (result != to)
-        add_move(writer, PLAN_NARROW, span, to, result);
+        plan_move(writer, PLAN_NARROW, span, to, result);
 }
 
 void plan_host(struct writer *writer, enum opcode opcode, struct span span, buffer to, buffer from, int leader)

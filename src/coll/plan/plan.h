@@ -104,7 +104,7 @@ buffer plan_shift(const struct writer *writer, buffer scratch, int by);
 void plan_send(struct writer *writer, struct span span, buffer from, int peer);
 void plan_receive(struct writer *writer, struct span span, buffer to, int peer);
 void plan_copy(struct writer *writer, struct span span, buffer to, buffer from);
-void plan_pre_op(struct writer *writer, struct span span, buffer to, buffer from);
+void plan_move(struct writer *writer, enum opcode opcode, struct span span, buffer to, buffer from);
 void plan_reduce(struct writer *writer, struct span span, buffer to, const buffer *inputs, int count, bool finish);
 void plan_host(struct writer *writer, enum opcode opcode, struct span span, buffer to, buffer from, int leader);
 void plan_share(struct writer *writer, struct span span);

@@ -11,27 +11,16 @@ static size_t input_bytes(const struct shm_team *shm)
     return call->send.bytes * (call->kind == CALL_REDUCE_SCATTER ? (size_t)shm->size : 1);
 }
 
-/* Whether the element type holds a partial result, so that the bits are those of a single pass. */
-static bool combines_in_steps(const struct call *call)
-{
-    bool is_widened = call->type >= TUTTI_FLOAT8_E4M3 && call->type < TUTTI_FLOAT32;
-    return call->reducer.op == OP_USER || (call->reducer.op < OP_PREMUL_SUM && !is_widened);
-}
-
-static bool suits_chain(const struct shm_team *shm)
-{
-    const struct call *call = shm->run.call;
-    if (call->kind == CALL_BROADCAST)
-        return shm->members[shm->size - 1].numa_leader > 0;
-    return (call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE || call->kind == CALL_REDUCE_SCATTER) &&
-           !call->varied && combines_in_steps(call);
-}
-
 size_t chain_chunk(const struct shm_team *shm, size_t unit)
 {
-    size_t ranks = (size_t)shm->size;
-    if (!suits_chain(shm))
+    const struct call *call = shm->run.call;
+    /* A chain keeps partial results in the call's own type, which must give the bits of a single pass. */
+    bool is_widened = call->type >= TUTTI_FLOAT8_E4M3 && call->type < TUTTI_FLOAT32;
+    bool is_exact = call->reducer.op == OP_USER || (call->reducer.op < OP_PREMUL_SUM && !is_widened);
+    bool spans_numa_nodes = shm->members[shm->size - 1].numa_leader > 0;
+    if (call->kind == CALL_BROADCAST ? !spans_numa_nodes : !is_exact || call->varied || kind_is(call->kind, SCANS))
         return 0;
+    size_t ranks = (size_t)shm->size;
     size_t chunk = min_size(input_bytes(shm) / (CHUNKS_A_RANK * ranks), shm->half_bytes / (2 * ranks));
     return chunk < SHORTEST_CHUNK ? 0 : min_size(chunk, LONGEST_CHUNK) / unit * unit;
 }

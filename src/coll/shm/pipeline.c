@@ -274,11 +274,6 @@ static ALWAYS_INLINE enum step advance(struct team *team)
     return result == STEP_IDLE && stages && is_ahead ? stage(team) : result;
 }
 
-static bool is_chained(const struct shm_run *run)
-{
-    return run->chain_chunk && run->zero_copy < ZERO_COPY_AGREED;
-}
-
 static bool is_complete(const struct shm_run *run)
 {
     return run->consumed == run->to_consume && run->staged == run->to_stage && run->collected == run->to_collect;
@@ -288,10 +283,11 @@ enum step pipeline_step(struct team *team)
 {
     struct shm_run *run = &team->shm->run;
     for (int chunks = 0; chunks < CHUNKS_A_STEP; chunks++) {
+        bool is_chained = run->chain_chunk && run->zero_copy < ZERO_COPY_AGREED;
         enum step step = run->zero_copy == ZERO_COPY_WANTED    ? offer_buffers(team)
                          : run->zero_copy == ZERO_COPY_OFFERED ? zero_copy_negotiate(team)
                          : is_complete(run)                    ? zero_copy_end(team)
-                         : is_chained(run)                     ? chain_advance(team)
+                         : is_chained                          ? chain_advance(team)
                                                                : advance(team);
         if (step == STEP_DONE || (step == STEP_MOVED && run->zero_copy < ZERO_COPY_AGREED && is_complete(run))) {
             run->zero_copy = ZERO_COPY_OFF;
@@ -325,8 +321,7 @@ void pipeline_start(struct shm_team *shm)
         (shm->half_bytes / (run->scatters ? ranks : 1) - (prefix_bytes(call) ? CACHE_LINE : 0)) & -CACHE_LINE;
 
     /* Each chunk moves a flag between cores. Short chunks pay only if readers would otherwise idle, or with `swaps`. */
-    bool is_exchange = run->slice || call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE_SCATTER ||
-                       call->kind == CALL_ALLGATHER || call->kind == CALL_ALLTOALL;
+    bool is_exchange = run->slice || kind_is(call->kind, KIND(ALLREDUCE) | SLICED | KIND(ALLTOALL));
     run->swaps = ranks == 2 && is_exchange && !run->slice && !call->varied;
     size_t wanted = max_size(is_exchange && !run->swaps ? known : known / 4, SHORTEST_CHUNK);
     size_t chunk =

@@ -26,9 +26,6 @@ bool zero_copy_prepare(struct shm_team *shm);
 enum step zero_copy_negotiate(struct team *team);
 enum step zero_copy_end(struct team *team);
 
-/* Tells the readers that the call was cancelled, so the program may be changing the buffers. */
-void zero_copy_withdraw(struct shm_team *shm);
-
 void shm_request_wakeup(struct shm_team *shm, struct shm_member *by) __attribute__((cold));
 
 /* The awaited rank may itself be waiting. So blames the first rank that has not started call `sequence`, if any. */

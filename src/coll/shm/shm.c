@@ -125,8 +125,8 @@ static ALWAYS_INLINE void assign_roles(const struct shm_team *shm, struct shm_ru
     int rank = shm->rank, root = run->call->root;
     struct rank_range all = {0, shm->size}, only_root = {root, root + 1}, none = {0, 0};
     run->sources = run->readers = all;
-    run->scatters = kind == CALL_REDUCE_SCATTER || kind == CALL_SCATTER || kind == CALL_ALLTOALL;
-    run->gathers = kind == CALL_ALLGATHER || kind == CALL_GATHER || kind == CALL_ALLTOALL;
+    run->scatters = kind_is(kind, SCATTERING);
+    run->gathers = kind_is(kind, GATHERING);
     if (kind == CALL_BROADCAST || kind == CALL_SCATTER) {
         run->sources = only_root;
         run->readers = rank == root ? all : none;
@@ -178,8 +178,10 @@ SHORT_PATH enum step shm_coll_step(struct team *team)
 void shm_coll_stop(struct team *team)
 {
     struct shm_team *shm = team->shm;
-    if (shm->run.zero_copy > ZERO_COPY_WANTED)
-        zero_copy_withdraw(shm);
+    if (shm->run.zero_copy > ZERO_COPY_WANTED) { /* the program may now change buffers that others are reading */
+        store_relaxed(&header_of(shm, shm->rank)->is_withdrawn, true);
+        fence(); /* pairs with zero_copy_end() */
+    }
     shm->run.zero_copy = ZERO_COPY_OFF;
     shm->run.round = ONLY_ROUND;
     scratch_release(shm);

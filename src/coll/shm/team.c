@@ -29,12 +29,6 @@ static bool all_have_left(const struct shm_team *shm)
     return true;
 }
 
-static void ctrl_free(struct engine *engine, struct shm_ctrl *ctrl)
-{
-    ctrl->next_free = engine->shm.first_free_ctrl;
-    engine->shm.first_free_ctrl = arena_offset(engine->arena, ctrl);
-}
-
 static void shm_team_destroy(struct shm_team *shm)
 {
     struct scratch *scratch = load_relaxed(&shm->idle_scratch);
@@ -42,7 +36,8 @@ static void shm_team_destroy(struct shm_team *shm)
         scratch->owner = NULL;
     for (int rank = 0; rank < shm->size; rank++)
         peer_release(shm->members[rank].peer);
-    ctrl_free(shm->engine, shm->own);
+    shm->own->next_free = shm->engine->shm.first_free_ctrl;
+    shm->engine->shm.first_free_ctrl = arena_offset(shm->engine->arena, shm->own);
     list_remove(&shm->in_retired);
     free(shm);
 }

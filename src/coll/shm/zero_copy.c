@@ -81,17 +81,11 @@ enum step zero_copy_end(struct team *team)
     if (run->zero_copy == ZERO_COPY_READ)
         return shm_await_finished(team, shm->sequence);
 
-    fence(); /* pairs with zero_copy_withdraw(): if we read data changed after a cancel, we see is_withdrawn */
+    fence(); /* pairs with shm_coll_stop(): if we read data changed after a cancel, we see is_withdrawn */
     for (int rank = 0; rank < shm->size; rank++)
         if (load_relaxed(&header_of(shm, rank)->is_withdrawn))
             return wait_for(team, rank); /* until the communicator's failure arrives */
     publish_progress(shm, 0, 0);
     run->zero_copy = ZERO_COPY_READ;
     return STEP_MOVED;
-}
-
-void zero_copy_withdraw(struct shm_team *shm)
-{
-    store_relaxed(&header_of(shm, shm->rank)->is_withdrawn, true);
-    fence(); /* pairs with zero_copy_end() */
 }
