@@ -141,8 +141,9 @@ static __attribute__((cold)) void set_packers(struct call *call, tutti_type type
         call->recv.base = packed_start(call->packers[1] != call->packers[0]);
 }
 
-/* A subset knows its ranks from the start, so a collective can be checked and queued while it is being created. */
-static __attribute__((cold)) bool can_queue_early(tutti_comm *comm)
+/* A subset knows its ranks from the start, so a collective can be checked and queued while it is being created.
+ * Not `cold`: GCC would then optimize the callers' whole fast paths for size. */
+static __attribute__((noinline)) bool can_queue_early(tutti_comm *comm)
 {
     engine_lock(comm->engine);
     bool can_queue = comm->is_open || (comm->creation && comm->creation->kind == CREATE_SUBSET);

@@ -30,7 +30,7 @@ struct queue {
 struct segment {
     size_t index, slot_bytes;
     const struct plan *plan;
-    char *scratch;
+    size_t scratch_offset;
     int tag, step, host_phase;
     struct queue sends, receives;
 };
@@ -88,7 +88,8 @@ static size_t bytes_of(const struct executor *exec, const struct segment *seg, s
 static char *address_of(const struct executor *exec, const struct segment *seg, int block, buffer place)
 {
     if (place != INPUT && place != OUTPUT)
-        return seg->scratch + (size_t)slot_of(place, block, exec->entry->choice.widening) * seg->slot_bytes;
+        return exec->scratch + seg->scratch_offset +
+               (size_t)slot_of(place, block, exec->entry->choice.widening) * seg->slot_bytes;
     const struct blocks *side = side_of(exec->call, place);
     char *start =
         kind_is(exec->call->kind, place == INPUT ? SCATTERING : GATHERING) ? block_start(side, block) : side->base;
@@ -120,27 +121,28 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
     queue->peers[queue->started % QUEUE_DEPTH] = step->peer;
     struct transfer *transfer = &queue->transfers[queue->started++ % QUEUE_DEPTH];
     buffer place = sends ? step->from : step->to;
-    struct blocks region = region_of(exec, seg, step->span, place);
-    if (!region.bytes && seg->index) { /* only segment 0 sends empty messages, to compare signatures */
-        store_relaxed(&transfer->status, TUTTI_OK);
-        return;
-    }
-    transfer->buffer = region.base;
-    transfer->bytes = region.bytes;
-    transfer->rank = step->peer;
-    transfer->tag = seg->tag;
-    transfer->packer = call_packer(call, region.base);
-    transfer->is_synchronous = false;
     transfer->signature = exec->signature;
-    if (call->varied) {
-        transfer->signature = hash_mix(exec->signature, block_bytes(side_of(call, place), step->span.block));
-    } else if (kind_is(call->kind, SPARSE)) {
+    if (kind_is(call->kind, SPARSE)) {
         const tutti_block *block = &(sends ? &call->sends : &call->recvs)->blocks[step->span.block];
         transfer->buffer = block->packer ? packed_start(0) : block->buffer;
         transfer->bytes = block->bytes;
         transfer->packer = block->packer;
         transfer->signature = hash_mix(exec->signature, block->bytes);
+    } else {
+        struct blocks region = region_of(exec, seg, step->span, place);
+        transfer->buffer = region.base;
+        transfer->bytes = region.bytes;
+        transfer->packer = call_packer(call, region.base);
     }
+    if (!transfer->bytes && seg->index) { /* only segment 0 sends empty messages, to compare signatures */
+        store_relaxed(&transfer->status, TUTTI_OK);
+        return;
+    }
+    if (call->varied)
+        transfer->signature = hash_mix(exec->signature, block_bytes(side_of(call, place), step->span.block));
+    transfer->rank = step->peer;
+    transfer->tag = seg->tag;
+    transfer->is_synchronous = false;
     engine_lock(exec->team->engine);
     if (sends)
         link_send(&exec->team->mailbox, exec->team->members[step->peer].address, transfer);
@@ -149,8 +151,10 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
     engine_unlock(exec->team->engine);
 }
 
-static void count_complete(struct executor *exec, struct queue *queue)
+/* Returns how many more transfers it has counted. */
+static ALWAYS_INLINE int count_complete(struct executor *exec, struct queue *queue)
 {
+    int before = queue->complete;
     for (int i = queue->complete; i < queue->started && !exec->failed; i++) {
         const struct transfer *transfer = &queue->transfers[i % QUEUE_DEPTH];
         tutti_status status = load_acquire(&transfer->status); /* pairs with transfer_complete() */
@@ -163,6 +167,7 @@ static void count_complete(struct executor *exec, struct queue *queue)
             exec->team->failure = differs ? TUTTI_ERR_MISMATCH : fail(status, "%s", tutti_status_text(status));
         }
     }
+    return queue->complete - before;
 }
 
 /* The call as a step on partial results must see it. An average is a sum until it is finished, and a premultiplied sum
@@ -289,7 +294,7 @@ static enum step run_host_phase(struct executor *exec, struct segment *seg, cons
     if (exec->on_host != seg)
         return STEP_IDLE;
     enum step result = shm_coll_step(exec->team);
-    exec->failed = result == STEP_FAILED;
+    exec->failed |= result == STEP_FAILED;
     if (result == STEP_DONE) {
         exec->on_host = NULL;
         exec->host_phases[seg->host_phase++]++;
@@ -348,18 +353,16 @@ static enum step run_step(struct executor *exec, struct segment *seg)
 /* Runs the segment's steps until one has to wait. Returns whether any made progress. */
 static bool advance_segment(struct executor *exec, struct segment *seg)
 {
-    for (bool moved = false;; moved = true) {
-        count_complete(exec, &seg->receives);
-        count_complete(exec, &seg->sends);
-        if (exec->failed)
-            return moved;
-        if (post_receive(exec, seg))
-            continue;
-        enum step result = run_step(exec, seg);
-        if (result != STEP_DONE)
-            return moved || result == STEP_MOVED;
-        seg->step++;
-    }
+    bool moved = false;
+    do {
+        for (enum step result = STEP_DONE; result == STEP_DONE; seg->step += result == STEP_DONE) {
+            while (post_receive(exec, seg))
+                moved = true;
+            result = run_step(exec, seg);
+            moved |= result != STEP_IDLE;
+        }
+    } while (count_complete(exec, &seg->receives) + count_complete(exec, &seg->sends) && !exec->failed);
+    return moved;
 }
 
 static bool segment_is_done(const struct segment *seg)
@@ -566,10 +569,11 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
     exec->operand_room =
         operand_bytes > TUTTI_MAX_OPERAND ? round_up(max_size(operand_bytes, 16 << 10), CACHE_LINE) : 0;
     exec->scratch_bytes = 2 * exec->operand_room + active * segment_bytes;
-    if (!(exec->scratch = pool_alloc(exec->scratch_bytes)))
+    exec->scratch = exec->scratch_bytes ? pool_alloc(exec->scratch_bytes) : NULL;
+    if (exec->scratch_bytes && !exec->scratch)
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes of scratch", exec->scratch_bytes);
     for (size_t i = 0; i < active; i++) {
-        exec->active[i].scratch = exec->scratch + 2 * exec->operand_room + i * segment_bytes;
+        exec->active[i].scratch_offset = 2 * exec->operand_room + i * segment_bytes;
         exec->active[i].tag = FIRST_TAG - (int)i;
         enter_segment(exec, &exec->active[i], i);
     }
