@@ -18,9 +18,13 @@ struct collective {
     struct data result;   /* where `recv`, which is then on the heap, goes in the end; or all zero */
     size_t result_offset; /* of `result` in `recv` */
 
-    /* Of a sparse call. Block i has its data in request.parts[1 + i], and the receives come first. */
+    /* Of a sparse call. The receives come first in both arrays. */
     tutti_block *blocks;
-    int source_count, destination_count;
+    struct held_block {   /* only for blocks that have a packer or may be on a device; NULL if there are none */
+        struct data data; /* its type is held */
+        struct staging *staging;
+    } * held;
+    int source_count, destination_count, most_blocks;
     char *copy; /* in place: what is sent, copied anew at each start */
 };
 
@@ -166,12 +170,14 @@ static tutti_status call_engine(struct collective *call, tutti_request **pending
 
 static int load_sparse_sends(struct collective *call)
 {
-    struct part *recvs = call->request.parts + 1, *sends = recvs + call->source_count;
     for (int i = 0; i < call->destination_count; i++) {
-        const struct part *from = call->copy ? &recvs[i] : &sends[i];
-        TRY(staging_load(from->staging, 0, from->data.bytes));
-        if (call->copy)
-            data_pack(&from->data, 0, call->blocks[call->source_count + i].buffer, from->data.bytes);
+        const tutti_block *send = &call->blocks[call->source_count + i], *from = call->copy ? &call->blocks[i] : send;
+        if (call->held)
+            TRY(staging_load(call->held[from - call->blocks].staging, 0, from->bytes));
+        if (call->copy && from->packer)
+            from->packer->pack(from->packer, 0, send->buffer, from->bytes);
+        else if (call->copy && from->bytes)
+            memcpy(send->buffer, from->buffer, from->bytes);
     }
     return MPI_SUCCESS;
 }
@@ -181,7 +187,7 @@ static int collective_start(struct request *request)
     struct collective *call = (struct collective *)request;
     if (call->send_staging)
         TRY(copy_staging(call, true));
-    if (call->copy || process.may_have_devices)
+    if (call->copy || call->held)
         TRY(load_sparse_sends(call));
     if (!request->is_blocking && !request->is_persistent && tutti_comm_size(request->engine) > 1) {
         TRY(comm_open_shadow(request->comm));
@@ -195,8 +201,8 @@ static int collective_finish(struct request *request)
     struct collective *call = (struct collective *)request;
     if (call->result.type)
         data_unpack(&call->result, 0, (char *)data_buffer(&call->recv) + call->result_offset, call->result.bytes);
-    for (int i = 1; i <= call->source_count && process.may_have_devices; i++)
-        TRY(staging_store(request->parts[i].staging, 0, request->parts[i].data.bytes));
+    for (int i = 0; call->held && i < call->source_count; i++)
+        TRY(staging_store(call->held[i].staging, 0, call->blocks[i].bytes));
     return call->recv_staging ? copy_staging(call, false) : MPI_SUCCESS;
 }
 
@@ -206,6 +212,11 @@ static void collective_destroy(struct request *request)
     free(call->send_staging);
     free(call->recv_staging);
     free(call->copy);
+    for (int i = 0; call->held && i < call->most_blocks; i++) {
+        object_release(call->held[i].data.type);
+        free(call->held[i].staging);
+    }
+    free(call->held);
     if (call->result.type)
         free(data_buffer(&call->recv));
     /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): that buffer is no part of the call */
@@ -387,16 +398,21 @@ static int list_blocks(struct collective *collective, const struct call *call, b
     for (int n = 0; n < peers.count; n++) {
         int i = n ^ swaps_pairs, peer = peers.ranks ? peers.ranks[i] : i;
         int index = collective->source_count + collective->destination_count;
-        struct part *part = &collective->request.parts[1 + index];
-        struct data data;
+        struct data described, *data = &described;
         if (peer == MPI_PROC_NULL)
             continue;
-        TRY(side_block(side, has_blocks(call->kind, sends) ? i : 0, &data));
-        part_set(part, PART_OTHER, &data, 0, 0);
-        if (process.may_have_devices)
-            TRY(data_stage(&part->data, data.bytes, &part->staging));
-        collective->blocks[index] = (tutti_block){call->comm->first_peer + peer, data_buffer(&part->data), data.bytes,
-                                                  data.is_contiguous ? NULL : &part->data.packer};
+        TRY(side_block(side, has_blocks(call->kind, sends) ? i : 0, data));
+        if (!data->is_contiguous || process.may_have_devices) {
+            if (!collective->held)
+                collective->held = allocate((size_t)collective->most_blocks, sizeof *collective->held);
+            data = &collective->held[index].data;
+            *data = described;
+            object_hold(data->type);
+            if (process.may_have_devices)
+                TRY(data_stage(data, data->bytes, &collective->held[index].staging));
+        }
+        collective->blocks[index] = (tutti_block){call->comm->first_peer + peer, data_buffer(data), data->bytes,
+                                                  data->is_contiguous ? NULL : &data->packer};
         ++*(sends ? &collective->destination_count : &collective->source_count);
     }
     return MPI_SUCCESS;
@@ -445,11 +461,12 @@ int collective_request_create(const struct call *call, struct request **request)
     size_t ranks = is_varied && !is_sparse ? (size_t)call->comm->peer_count : 0;
     int blocks = is_sparse ? find_peers(call, true).count + find_peers(call, false).count : 0;
     size_t bytes = sizeof(struct collective) + 4 * ranks * sizeof(size_t) + (size_t)blocks * sizeof(tutti_block);
-    struct collective *collective = request_create(&class, bytes, call->comm, 1 + blocks);
+    struct collective *collective = request_create(&class, bytes, call->comm, 1);
     *request = &collective->request;
     collective->kind = call->kind;
     collective->root = call->root;
     if (is_sparse) {
+        collective->most_blocks = blocks;
         collective->blocks = (tutti_block *)(collective + 1);
         return describe_sparse(collective, call);
     }

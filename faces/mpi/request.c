@@ -71,9 +71,7 @@ static tutti_status part_start(tutti_comm *engine, struct part *part)
 static int load_parts(struct request *request)
 {
     for (struct part *part = request->parts; part < request->parts + request->part_count; part++) {
-        if (part->kind == PART_OTHER)
-            continue;
-        if (!part->staging)
+        if (part->kind != PART_OTHER && !part->staging)
             TRY(data_stage(&part->data, part->data.bytes, &part->staging));
         if (part->kind != PART_RECV)
             TRY(staging_load(part->staging, 0, part->data.bytes));

@@ -37,7 +37,7 @@ static ALWAYS_INLINE bool send_fast(tutti_comm *comm, const void *data, size_t b
 {
     if (!engine_try_lock(comm->engine))
         return false;
-    bool is_sent = link_send_fast(&comm->team.mailbox, comm->team.members[rank].address, tag, data, bytes);
+    bool is_sent = link_send_fast(&comm->team.mailbox, comm->team.members[rank].address, tag, 0, data, bytes);
     if (is_sent)
         recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes);
     engine_unlock(comm->engine);

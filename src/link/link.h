@@ -73,7 +73,8 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
 void link_recv(struct mailbox *mailbox, struct transfer *receive);
 
 /* Sends a short message with no transfer, if it can go whole and at once. */
-bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes);
+bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, uint64_t signature, const void *data,
+                    size_t bytes);
 
 /* Receives the next frame of the peer's FIFO with no transfer, if it is a whole message that matches `envelope` and no
  * transfer is pending. It then fills in `envelope`. */

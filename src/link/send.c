@@ -147,7 +147,8 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
     protocol_progress(peer);
 }
 
-bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, const void *data, size_t bytes)
+SHORT_PATH bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, uint64_t signature,
+                               const void *data, size_t bytes)
 {
     struct peer *peer = to.peer;
     if (bytes > SHORT_PAYLOAD_BYTES || from->status != TUTTI_OK || !peer->link || peer->state != PEER_ALIVE ||
@@ -159,6 +160,7 @@ bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, co
                           .tag = tag,
                           .mailbox = to.id,
                           .bytes = bytes,
+                          .signature = signature,
                           .source = from->rank};
     if (peer->link->push(peer, &frame, data, bytes, NULL) == PUSH_FULL)
         return false;

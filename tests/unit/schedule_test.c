@@ -297,6 +297,13 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
         note_talk(from->rank, send->rank);
 }
 
+bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, uint64_t signature, const void *data,
+                    size_t bytes)
+{
+    (void)from, (void)to, (void)tag, (void)signature, (void)data, (void)bytes;
+    return false; /* this network buffers nothing */
+}
+
 void link_recv(struct mailbox *mailbox, struct transfer *receive)
 {
     for (size_t i = 0; i < receive->bytes / sizeof(struct symbol); i++)

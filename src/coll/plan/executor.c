@@ -143,11 +143,16 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
     transfer->rank = step->peer;
     transfer->tag = seg->tag;
     transfer->is_synchronous = false;
+    struct mailbox *mailbox = &exec->team->mailbox;
+    struct mailbox_address peer = exec->team->members[step->peer].address;
     engine_lock(exec->team->engine);
-    if (sends)
-        link_send(&exec->team->mailbox, exec->team->members[step->peer].address, transfer);
+    if (!sends)
+        link_recv(mailbox, transfer);
+    else if (!transfer->packer &&
+             link_send_fast(mailbox, peer, seg->tag, transfer->signature, transfer->buffer, transfer->bytes))
+        store_relaxed(&transfer->status, TUTTI_OK);
     else
-        link_recv(&exec->team->mailbox, transfer);
+        link_send(mailbox, peer, transfer);
     engine_unlock(exec->team->engine);
 }
 
