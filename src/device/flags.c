@@ -6,6 +6,9 @@
 /* From its high bits down, wait_record.wait holds the awaited value, the kind of call, and 1 + the flag's index. */
 enum { INDEX_BITS = 20, KIND_BITS = 64 - FLAG_VALUE_BITS - INDEX_BITS };
 
+/* Devices run no kind between CALL_ALLTOALL and CALL_SEND, so kinds fit KIND_BITS if counted round from CALL_SEND. */
+static_assert(CALL_KIND_COUNT - CALL_SEND + CALL_ALLTOALL < 1 << KIND_BITS, "the kinds of call fit a wait record");
+
 static void submit(const struct work *work)
 {
     struct device_context *context = work->context;
@@ -41,7 +44,8 @@ void flag_write(const struct work *work, flag *target, uint64_t value)
 void flag_wait(const struct work *work, flag *target, uint64_t value)
 {
     uint64_t index = (uint64_t)(target - work->context->flags);
-    uint64_t encoded = (value << KIND_BITS | work->call.kind) << INDEX_BITS | (1 + index);
+    unsigned kind = (work->call.kind + CALL_KIND_COUNT - CALL_SEND) % CALL_KIND_COUNT;
+    uint64_t encoded = (value << KIND_BITS | kind) << INDEX_BITS | (1 + index);
     add(work, false, &work->context->records[work->substream].wait, encoded);
     add(work, true, target, value);
 }
@@ -59,7 +63,7 @@ bool substream_is_blocked(const struct device_context *context, int substream, s
     if (!encoded)
         return false;
     wait->index = encoded % (1 << INDEX_BITS) - 1;
-    wait->kind = (encoded >> INDEX_BITS) % (1 << KIND_BITS);
+    wait->kind = ((encoded >> INDEX_BITS) % (1 << KIND_BITS) + CALL_SEND) % CALL_KIND_COUNT;
     wait->wanted = encoded >> (INDEX_BITS + KIND_BITS);
     wait->found = atomic_load(&context->flags[wait->index]);
     return wait->found != wait->wanted && atomic_load(word) == encoded;
