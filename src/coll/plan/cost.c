@@ -70,6 +70,12 @@ struct problem problem_of(const struct call *call, struct placement placement, c
     return problem;
 }
 
+/* Ranks may compute in different rounding modes, so the last bits of a time must not break a tie. */
+static bool is_faster(double seconds, double than)
+{
+    return seconds < than * (1 - 1e-9);
+}
+
 double link_latency(const struct placement *placement, const struct settings *with)
 {
     return with->latency ? with->latency : placement->machine_cores ? message_time * 1e6 : 20;
@@ -201,7 +207,7 @@ static struct choice choose_segments(const struct method *method, int leaders, i
     do {
         choice.piece = even_piece(problem, has_blocks ? 1 : choice.blocks, limit);
         choice.seconds = predict(&choice, &cost, problem, with);
-        if (!best.method || choice.seconds < best.seconds)
+        if (!best.method || is_faster(choice.seconds, best.seconds))
             best = choice;
         limit = choice.piece / 2;
     } while (limit >= max_size(SHORTEST_PIECE, problem->operand_bytes) && has_stages);
@@ -223,12 +229,12 @@ struct choice choice_with(const struct method *method, const struct problem *pro
     bool is_among_hosts = leaders || problem->placement.most == 1;
     if (problem->may_round && is_among_hosts && !(method->traits & TRAIT_CHAINED)) {
         struct choice rounded = choose_segments(method, leaders, 1, problem, with);
-        best = rounded.seconds * (1 + precision_tolerance) < best.seconds ? rounded : best;
+        best = is_faster(rounded.seconds * (1 + precision_tolerance), best.seconds) ? rounded : best;
     }
     if (method->keeps == ORDER_ONE_PASS) {
         struct choice unreduced = choose_segments(method, 0, 1, problem, with);
         bool gains_by_hierarchy = best.method && leaders && problem->placement.most > 1;
-        best = gains_by_hierarchy && best.seconds < unreduced.seconds ? best : unreduced;
+        best = gains_by_hierarchy && is_faster(best.seconds, unreduced.seconds) ? best : unreduced;
     }
     return best;
 }
@@ -245,7 +251,7 @@ struct choice choice_best(const struct problem *problem, const struct settings *
     for (const struct method *method = methods; method->title; method++) {
         struct choice choice = choice_with(method, problem, with),
                       *rival = &best[is_asked_for(method->algorithm, with)];
-        if (choice.method && (!rival->method || choice.seconds < rival->seconds))
+        if (choice.method && (!rival->method || is_faster(choice.seconds, rival->seconds)))
             *rival = choice;
     }
     return best[best[1].method != NULL];
