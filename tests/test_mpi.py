@@ -503,7 +503,9 @@ def test_a_rank_that_makes_another_call_is_named_in_any_kind_of_collective(job, 
     other = "MPI_Neighbor_alltoall" if name == "sparse_allgather" else "MPI_Allgather"
     executable = special(name, f"if (rank == 3) {other}(in, 1, MPI_INT, out, 1, MPI_INT, comm); else")
     result = job(4, executable, env={"TUTTI_TRANSPORTS": transports}, check=False)
-    assert re.search(rf"#\d+ on .*: rank 3 \(.*\) \w+ \w*all\w+.*, ranks 0-2 \w+ {name}\b", result.stderr), result.stderr
+    assert re.search(rf"#\d+ on .*: rank 3 \(.*\) \w+ \w*all\w+.*, ranks 0-2 \w+ {name}\b", result.stderr), (
+        result.stderr
+    )
 
 
 @pytest.mark.parametrize("name", SPECIAL_CALLS)

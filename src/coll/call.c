@@ -61,18 +61,19 @@ void call_reduce_user(const struct call *call, const struct kernel_args *args, s
     for (size_t done = 0; done < bytes; done += most) {
         size_t part = min_size(most, bytes - done);
         char *output = (char *)args->output + done;
-        const char *result = NULL;
-        for (int i = 0; i < args->input_count; i++) {
-            char *input = (char *)args->inputs[i] + done, *operand = buffers + i % 2 * buffer_bytes;
-            if (i == 0 && is_usable_directly(call, input))
-                operand = input;
-            else if (i == args->input_count - 1 && result != output && is_usable_directly(call, output))
-                operand = output;
-            if (operand != input)
-                call_copy(call, operand, input, part);
-            if (result)
-                reducer->combine(result, operand, part / reducer->operand_bytes, reducer->context);
-            result = operand;
+        const char *result = (const char *)args->inputs[0] + done;
+        if (!is_usable_directly(call, result)) {
+            call_copy(call, buffers, result, part);
+            result = buffers;
+        }
+        for (int i = 1; i < args->input_count; i++) {
+            const char *input = (const char *)args->inputs[i] + done;
+            bool writes_output = i == args->input_count - 1 && result != output && is_usable_directly(call, output);
+            char *right = writes_output ? output : buffers + i % 2 * buffer_bytes;
+            if (right != input)
+                call_copy(call, right, input, part);
+            reducer->combine(result, right, part / reducer->operand_bytes, reducer->context);
+            result = right;
         }
         if (result != output)
             call_copy(call, output, result, part);

@@ -40,7 +40,7 @@ struct choice {
 /* Whether a side of the call has a block for each rank. If not, a segment is a range of the buffer, cut into blocks. */
 static inline bool kind_has_blocks(enum call_kind kind)
 {
-    return kind_is(kind, SCATTERING | GATHERING);
+    return kind_is(kind, SLICED | GATHER_SCATTER | KIND(ALLTOALL));
 }
 
 static inline size_t divide_up(size_t value, size_t unit)
