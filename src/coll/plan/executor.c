@@ -13,7 +13,7 @@ enum { CACHED = 8, QUEUE_DEPTH = 8, FIRST_TAG = TUTTI_ANY_TAG - 1 };
 struct cache_entry {
     uint64_t key; /* a hash of all that the plans depend on */
     struct problem problem;
-    struct choice choice; /* with no method while the recipe is unused */
+    struct choice choice; /* with no method while the entry is unused */
     struct plan plans[2]; /* for even and odd segments */
     int plan_count, slots;
     size_t segments;
