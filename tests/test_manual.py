@@ -40,7 +40,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_architecture_names_what_is_there():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("architecture", "extending", "shared-memory"))
     files = [*ROOT.glob("src/**/*.[ch]"), ROOT / "tests/driver/CMakeLists.txt"]
     source = "".join(file.read_text() for file in files)
     assert [path for path in re.findall(r"`((?:src|faces|cli|tests)/\S*)`", page) if not (ROOT / path).exists()] == []
