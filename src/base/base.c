@@ -62,6 +62,15 @@ void text_append(char *text, size_t capacity, const char *format, ...)
     va_end(arguments);
 }
 
+char *text_format(char text[ERROR_BYTES], const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, ERROR_BYTES, format, arguments);
+    va_end(arguments);
+    return text;
+}
+
 void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size)
 {
     char list[200] = ""; /* leaves room for the rest of a message */

@@ -3,7 +3,7 @@
 #ifndef BASE_ENGINE_H
 #define BASE_ENGINE_H
 
-#include "base/heap.h"
+#include "base/arena.h"
 #include "base/lock.h"
 #include "base/loop.h"
 #include "base/settings.h"

@@ -1,4 +1,3 @@
-#include "boot/adapter.h"
 
 #include "boot/peer_info.h"
 
@@ -12,10 +11,9 @@
 /* All zero if that entry of the GID table is not in use. */
 static struct in6_addr read_gid(const char *folder, int index)
 {
-    char name[32], line[64];
+    char line[64];
     struct in6_addr gid = {0};
-    snprintf(name, sizeof name, "gids/%d", index);
-    *strchrnul(read_line(folder, name, line, sizeof line), '\n') = '\0';
+    *strchrnul(read_line(folder, TEXT("gids/%d", index), line, sizeof line), '\n') = '\0';
     inet_pton(AF_INET6, line, &gid);
     return gid.s6_addr32[2] || gid.s6_addr32[3] ? gid : in6addr_any;
 }
@@ -114,12 +112,13 @@ void adapters_describe(const struct settings *settings, fact_visitor *visit, voi
     glob_t ports = list_ports();
     for (size_t i = 0; i < ports.gl_pathc; i++) {
         struct adapter adapter;
-        char name[sizeof "RDMA port " + sizeof adapter.name], note[64] = "";
+        char note[64] = "";
         const char *skip_reason = read_port(ports.gl_pathv[i], settings, &adapter);
-        snprintf(name, sizeof name, "RDMA port %s", adapter.name);
         if (skip_reason)
             snprintf(note, sizeof note, "not used: it %s", skip_reason);
-        visit(&(tutti_fact){"topology", name, adapter.is_distant ? "distant" : "near", note}, context);
+        visit(&(tutti_fact){"topology", TEXT("RDMA port %s", adapter.name), adapter.is_distant ? "distant" : "near",
+                            note},
+              context);
     }
     globfree(&ports);
 }

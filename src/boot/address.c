@@ -133,9 +133,8 @@ static void classify(struct interface_address *entry, unsigned flags, const char
         entry->priority = PRIORITY_VIRTUAL;
     else
         entry->priority = name_list_find("ib", entry->interface, 0) >= 0 ? PRIORITY_INFINIBAND : PRIORITY_DEFAULT;
-    char folder[64];
-    snprintf(folder, sizeof folder, "/sys/class/net/%s", entry->interface);
-    entry->is_distant = !entry->skip_reason && entry->priority != PRIORITY_VIRTUAL && device_is_distant(folder);
+    entry->is_distant = !entry->skip_reason && entry->priority != PRIORITY_VIRTUAL &&
+                        device_is_distant(TEXT("/sys/class/net/%s", entry->interface));
 }
 
 /* The address with the lowest key is advertised next. Few addresses fit, and they should cover many networks, so
@@ -231,12 +230,11 @@ bool addresses_are_loopback(const struct addresses *addresses)
 
 tutti_status addresses_resolve(struct addresses *addresses, const char *host)
 {
-    char name[NI_MAXHOST];
     size_t length = strlen(host), brackets = length > 2 && host[0] == '[' && host[length - 1] == ']';
-    snprintf(name, sizeof name, "%.*s", (int)(length - 2 * brackets), host + brackets);
 
     struct addrinfo *results;
-    int error = getaddrinfo(name, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &results);
+    int error = getaddrinfo(TEXT("%.*s", (int)(length - 2 * brackets), host + brackets), NULL,
+                            &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &results);
     addresses->count = 0;
     if (error == EAI_SYSTEM)
         return fail(TUTTI_PENDING, "cannot resolve \"%s\": %m", host);
@@ -311,9 +309,8 @@ struct in6_addr addresses_locality(struct engine *engine, const struct addresses
 
 static bool is_bond(const char *interface)
 {
-    char path[64];
-    snprintf(path, sizeof path, "/sys/class/net/%s/bonding", interface);
-    return name_list_find("bond,team", interface, 0) >= 0 || access(path, F_OK) == 0;
+    return name_list_find("bond,team", interface, 0) >= 0 ||
+           access(TEXT("/sys/class/net/%s/bonding", interface), F_OK) == 0;
 }
 
 static struct route route_from(const struct interface_address *entry, const struct in6_addr *far)
@@ -381,14 +378,14 @@ void addresses_describe(const char *list, fact_visitor *visit, void *context)
 {
     struct interfaces interfaces = interfaces_read(list);
     for (const struct interface_address *entry = interfaces.entries; entry < interfaces.end; entry++) {
-        char ip[INET6_ADDRSTRLEN], name[sizeof "address " + sizeof ip], note[128];
-        snprintf(name, sizeof name, "address %s", address_ip_text(&entry->ip, ip));
+        char ip[INET6_ADDRSTRLEN], note[128];
         snprintf(note, sizeof note, "not advertised: %s",
                  entry->skip_reason ? entry->skip_reason : "better ones fill the list");
         for (int index = 0; entry->is_advertised && index < interfaces.advertised.count; index++)
             if (IN6_ARE_ADDR_EQUAL(&interfaces.advertised.ips[index], &entry->ip))
                 snprintf(note, sizeof note, "advertised as choice %d", index + 1);
-        visit(&(tutti_fact){"topology", name, entry->interface, note}, context);
+        visit(&(tutti_fact){"topology", TEXT("address %s", address_ip_text(&entry->ip, ip)), entry->interface, note},
+              context);
     }
     free(interfaces.entries);
 }

@@ -116,10 +116,10 @@ static tutti_status use_pmi(struct launcher *launcher)
  * TUTTI_OUTER_LAUNCHER, so any change is from an inner launcher. */
 static bool has_inner_launcher(void)
 {
-    char now[1024];
-    snprintf(now, sizeof now, "%s/%s/%s", variable("PMI_RANK"), variable("PMI_SIZE"), variable("PMIX_NAMESPACE"));
     return (is_set("PMI_SIZE") || is_set("PMIX_NAMESPACE")) && is_set("TUTTI_OUTER_LAUNCHER") &&
-           strcmp(now, variable("TUTTI_OUTER_LAUNCHER")) != 0 && !is_set("TORCHELASTIC_RUN_ID");
+           strcmp(TEXT("%s/%s/%s", variable("PMI_RANK"), variable("PMI_SIZE"), variable("PMIX_NAMESPACE")),
+                  variable("TUTTI_OUTER_LAUNCHER")) != 0 &&
+           !is_set("TORCHELASTIC_RUN_ID");
 }
 
 /* Whether RANK and WORLD_SIZE were set inside the launcher that started `started` processes, as by torchrun under srun,
@@ -173,8 +173,8 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
 void launcher_describe(fact_visitor *visit, void *context)
 {
     visit(&(tutti_fact){"components", "pmi", "on", ""}, context);
-    char note[ERROR_BYTES];
     const char *version = pmix_version();
-    snprintf(note, sizeof note, "%s", version ? version : tutti_last_error());
-    visit(&(tutti_fact){"components", "pmix", version ? "on" : "off", note}, context);
+    visit(
+        &(tutti_fact){"components", "pmix", version ? "on" : "off", TEXT("%s", version ? version : tutti_last_error())},
+        context);
 }

@@ -175,19 +175,19 @@ void machine_describe(fact_visitor *visit, void *context)
                  {"NUMA nodes", HWLOC_OBJ_NUMANODE},
                  {"cores", HWLOC_OBJ_CORE},
                  {"hardware threads", HWLOC_OBJ_PU}};
-    char value[64];
     hwloc_topology_t topology = load_topology();
     for (size_t i = 0; topology && i < COUNT_OF(parts); i++) {
-        snprintf(value, sizeof value, "%d", hwloc_get_nbobjs_by_type(topology, parts[i].type));
-        visit(&(tutti_fact){"topology", parts[i].name, value, ""}, context);
+        visit(
+            &(tutti_fact){"topology", parts[i].name, TEXT("%d", hwloc_get_nbobjs_by_type(topology, parts[i].type)), ""},
+            context);
     }
     struct machine machine = measure_machine(topology);
-    snprintf(value, sizeof value, "%zu KiB", machine.core_cache_bytes >> 10);
-    visit(&(tutti_fact){"topology", "cache of a core", value, ""}, context);
-    snprintf(value, sizeof value, "%zu KiB", machine.shared_cache_bytes >> 10);
-    visit(&(tutti_fact){"topology", "last-level cache", value, ""}, context);
-    snprintf(value, sizeof value, "%g cores", machine.cpu_quota);
-    visit(&(tutti_fact){"topology", "CPU quota", isinf(machine.cpu_quota) ? "none" : value, ""}, context);
+    visit(&(tutti_fact){"topology", "cache of a core", TEXT("%zu KiB", machine.core_cache_bytes >> 10), ""}, context);
+    visit(&(tutti_fact){"topology", "last-level cache", TEXT("%zu KiB", machine.shared_cache_bytes >> 10), ""},
+          context);
+    visit(&(tutti_fact){"topology", "CPU quota",
+                        isinf(machine.cpu_quota) ? "none" : TEXT("%g cores", machine.cpu_quota), ""},
+          context);
     if (topology)
         hwloc_topology_destroy(topology);
 }

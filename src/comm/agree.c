@@ -30,7 +30,7 @@ struct agree_abort {
 };
 
 struct agreement {
-    const struct agree_call *call;
+    struct agree_call call;
     tutti_comm *parent;
     struct list in_active; /* until it is committed or aborted */
     struct header header;
@@ -49,7 +49,7 @@ static const double forwarding_seconds = 0.35;
 
 static int member_at(const struct agreement *agreement, int place)
 {
-    return agreement->call->members ? agreement->call->members[place] : place;
+    return agreement->call.members ? agreement->call.members[place] : place;
 }
 
 static bool leads(const struct agreement *agreement)
@@ -60,7 +60,7 @@ static bool leads(const struct agreement *agreement)
 /* The leader waits for all members, and any other member only for the leader, whose place is 0. */
 static int awaited_count(const struct agreement *agreement)
 {
-    return leads(agreement) ? agreement->call->count : 1;
+    return leads(agreement) ? agreement->call.count : 1;
 }
 
 static size_t commit_bytes(const struct agree_call *call)
@@ -71,7 +71,7 @@ static size_t commit_bytes(const struct agree_call *call)
 static char *entry_of(const struct agreement *agreement, const struct header *commit, int rank)
 {
     assert(agreement->participants[rank].place > 0);
-    return (char *)(commit + 1) + (size_t)(agreement->participants[rank].place - 1) * agreement->call->entry_bytes;
+    return (char *)(commit + 1) + (size_t)(agreement->participants[rank].place - 1) * agreement->call.entry_bytes;
 }
 
 /* ---- Aborting ---- */
@@ -86,7 +86,7 @@ static void send_abort(tutti_comm *parent, int rank, struct agree_abort *abort, 
 /* Tells the other members that the child has failed. */
 static void abort_all(struct agreement *agreement)
 {
-    tutti_comm *parent = agreement->parent, *child = agreement->call->child;
+    tutti_comm *parent = agreement->parent, *child = agreement->call.child;
     struct agree_abort abort = {agreement->header, child->status, agreement->lost, ""};
     assert(comm_has_failed(child) && !agreement->is_committed);
     text_append(abort.text, sizeof abort.text, "%s", child->cause);
@@ -97,7 +97,7 @@ static void abort_all(struct agreement *agreement)
     }
     if (parent->abort || (parent->abort = malloc(sizeof abort)))
         *parent->abort = abort;
-    for (int place = 1; place < agreement->call->count; place++) {
+    for (int place = 1; place < agreement->call.count; place++) {
         int rank = member_at(agreement, place);
         if (agreement->participants[rank].attempt)
             send_abort(parent, rank, &abort, agreement->participants[rank].attempt);
@@ -108,9 +108,7 @@ static void abort_all(struct agreement *agreement)
 
 static void fail_agreement(struct agreement *agreement, tutti_status status, const char *detail)
 {
-    char cause[ERROR_BYTES] = "";
-    text_append(cause, sizeof cause, "%s%s", agreement->call->prefix, detail);
-    comm_fail(agreement->call->child, status, cause);
+    comm_fail(agreement->call.child, status, TEXT("%s%s", agreement->call.prefix, detail));
     abort_all(agreement);
 }
 
@@ -132,9 +130,9 @@ static void fail_for_dissent(struct agreement *agreement, int rank)
 static void commit(struct agreement *agreement)
 {
     assert(!leads(agreement) || agreement->missing == 0);
-    for (int place = 1; leads(agreement) && place < agreement->call->count; place++)
+    for (int place = 1; leads(agreement) && place < agreement->call.count; place++)
         comm_send_control(agreement->parent, member_at(agreement, place), CONTROL_AGREE_COMMIT, agreement->commit,
-                          commit_bytes(agreement->call));
+                          commit_bytes(&agreement->call));
     agreement->is_committed = true;
     list_remove(&agreement->in_active);
 }
@@ -142,7 +140,7 @@ static void commit(struct agreement *agreement)
 /* An entry names the child's mailbox, so a commit that lacks this rank's entry is that of an earlier attempt. */
 static void handle_commit(struct agreement *agreement, const struct control_message *message)
 {
-    const struct agree_call *call = agreement->call;
+    const struct agree_call *call = &agreement->call;
     if (message->bytes != commit_bytes(call) ||
         memcmp(entry_of(agreement, (const void *)message->data, call->parent->team.rank), call->entry,
                call->entry_bytes) != 0)
@@ -170,7 +168,7 @@ void agree_forward_commit(tutti_comm *comm)
 static bool awaits_forwarded_commit(struct agreement *agreement)
 {
     struct engine *engine = agreement->parent->engine;
-    list_for_each(struct control_message, message, &agreement->call->child->team.mailbox.controls, in_mailbox)
+    list_for_each(struct control_message, message, &agreement->call.child->team.mailbox.controls, in_mailbox)
         if (message->kind == CONTROL_AGREE_COMMIT && !agreement->is_committed)
             handle_commit(agreement, message);
     if (!agreement->leader_lost_at)
@@ -185,7 +183,7 @@ static void add_entry(struct agreement *agreement, int rank, uint64_t attempt, c
     agreement->missing -= !agreement->participants[rank].attempt;
     assert(agreement->missing >= 0);
     agreement->participants[rank].attempt = attempt;
-    memcpy(entry_of(agreement, agreement->commit, rank), entry, agreement->call->entry_bytes);
+    memcpy(entry_of(agreement, agreement->commit, rank), entry, agreement->call.entry_bytes);
 }
 
 /* Adds the requests that have come for this agreement. Returns a rank whose list differs, or NOBODY. */
@@ -195,7 +193,7 @@ static int add_requests(struct agreement *agreement)
     list_for_each(struct control_message, message, &agreement->parent->early_requests, in_mailbox) {
         const struct header *request = (const void *)message->data;
         if (request->tag != agreement->header.tag || !agreement->participants[message->source].place ||
-            message->bytes != sizeof *request + agreement->call->entry_bytes)
+            message->bytes != sizeof *request + agreement->call.entry_bytes)
             continue;
         add_entry(agreement, message->source, request->attempt, request + 1);
         if (request->list_hash != agreement->header.list_hash)
@@ -212,9 +210,9 @@ static void send_request(struct agreement *agreement, int dissenter)
 {
     struct header *request = agreement->commit;
     request->dissenter = dissenter;
-    memcpy(request + 1, agreement->call->entry, agreement->call->entry_bytes);
+    memcpy(request + 1, agreement->call.entry, agreement->call.entry_bytes);
     comm_send_control(agreement->parent, agreement->leader, CONTROL_AGREE_REQUEST, request,
-                      sizeof *request + agreement->call->entry_bytes);
+                      sizeof *request + agreement->call.entry_bytes);
 }
 
 struct agreement *agree_start(const struct agree_call *call)
@@ -226,7 +224,7 @@ struct agreement *agree_start(const struct agree_call *call)
         free(agreement);
         return NULL;
     }
-    *agreement = (struct agreement){call, parent, .missing = call->count, .lost = NOBODY, .commit = room};
+    *agreement = (struct agreement){*call, parent, .missing = call->count, .lost = NOBODY, .commit = room};
     uint64_t list_hash = 0;
     for (int place = 0; place < call->count; place++) {
         assert(!agreement->participants[member_at(agreement, place)].place);
@@ -265,7 +263,7 @@ static void review(struct agreement *agreement)
     tutti_comm *parent = agreement->parent;
     int dissenter = leads(agreement) ? add_requests(agreement) : NOBODY;
     if ((agreement->lost = find_gone(agreement)) != NOBODY) {
-        if (!leads(agreement) && agreement->call->kind == AGREE_SHRINK && awaits_forwarded_commit(agreement))
+        if (!leads(agreement) && agreement->call.kind == AGREE_SHRINK && awaits_forwarded_commit(agreement))
             return;
         char loss[ERROR_BYTES] = "";
         text_append_loss(loss, sizeof loss, &parent->diag, agreement->lost);
@@ -273,7 +271,7 @@ static void review(struct agreement *agreement)
         fail_agreement(agreement, TUTTI_ERR_LOST, loss);
     } else if (dissenter != NOBODY) {
         fail_for_dissent(agreement, dissenter);
-    } else if (agreement->call->kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
+    } else if (agreement->call.kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
         fail_agreement(agreement, parent->status, parent->cause);
     } else if (leads(agreement) && !agreement->missing) {
         commit(agreement);
@@ -289,12 +287,12 @@ const void *agree_progress(struct agreement *agreement)
 
 void agree_end(struct agreement *agreement)
 {
-    tutti_comm *child = agreement->call->child;
+    tutti_comm *child = agreement->call.child;
     if (!list_is_empty(&agreement->in_active))
         abort_all(agreement);
-    if (agreement->is_committed && agreement->call->kind == AGREE_SHRINK) {
+    if (agreement->is_committed && agreement->call.kind == AGREE_SHRINK) {
         child->commit = agreement->commit;
-        child->commit_bytes = commit_bytes(agreement->call);
+        child->commit_bytes = commit_bytes(&agreement->call);
     } else {
         free(agreement->commit);
     }
@@ -364,7 +362,7 @@ static void handle_abort(struct agreement *agreement, struct control_message *me
     if ((agreement->lost = abort->lost) >= 0)
         fault_note_lost(agreement->parent, abort->lost, abort->text, sender);
     agreement->participants[sender].attempt = NOT_OWED;
-    comm_fail(agreement->call->child, (tutti_status)abort->status, abort->text);
+    comm_fail(agreement->call.child, (tutti_status)abort->status, abort->text);
     if (sender == agreement->leader)
         list_remove(&agreement->in_active);
     else
@@ -375,7 +373,7 @@ static void handle_abort(struct agreement *agreement, struct control_message *me
 static void handle_dissenting_ping(struct agreement *agreement, const struct header *ping, int sender)
 {
     struct agree_abort abort = {*ping, TUTTI_ERR_MISMATCH, NOBODY, ""};
-    text_append(abort.text, sizeof abort.text, "%s", agreement->call->prefix);
+    text_append(abort.text, sizeof abort.text, "%s", agreement->call.prefix);
     describe_dissent(agreement, sender, abort.text);
     drop_request(agreement->parent, sender, ping->tag);
     send_abort(agreement->parent, sender, &abort, ping->attempt);
@@ -416,11 +414,10 @@ bool agree_receive(tutti_comm *parent, struct control_message *message, int send
 
 void agree_close(tutti_comm *comm)
 {
-    char detail[64] = "";
-    text_append(detail, sizeof detail, "rank %d destroyed the parent meanwhile", comm->team.rank);
     list_for_each(struct agreement, agreement, &comm->engine->agreements, in_active)
         if (agreement->parent == comm)
-            fail_agreement(agreement, TUTTI_ERR_ABORTED, detail);
+            fail_agreement(agreement, TUTTI_ERR_ABORTED,
+                           TEXT("rank %d destroyed the parent meanwhile", comm->team.rank));
     list_for_each(struct control_message, message, &comm->early_requests, in_mailbox)
         control_free(message);
     agree_forward_commit(comm);

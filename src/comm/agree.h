@@ -5,7 +5,7 @@
 
 #include "comm/comm.h"
 
-/* It must last until agree_end(). */
+/* What it points to must last until the agreement has ended. */
 struct agree_call {
     enum { AGREE_ALL, AGREE_SUBSET, AGREE_SHRINK } kind;
     tutti_comm *parent;

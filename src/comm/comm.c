@@ -42,17 +42,13 @@ void comm_enqueue(tutti_comm *comm, tutti_request *collective)
     engine_wake(comm->engine); /* a sleeper must step it once, to learn which rank to be woken by */
 }
 
-void comm_post_event(tutti_comm *comm)
+void events_post(struct engine *engine, struct peer *peer, struct mailbox *mailbox)
 {
-    assert(!comm->is_closed);
-    if (list_is_empty(&comm->in_events))
-        list_append(&comm->engine->with_events, &comm->in_events);
-    loop_wake(comm->engine);
-}
-
-void peer_post_event(struct engine *engine, struct peer *peer)
-{
-    engine->has_peer_events = true;
-    engine->has_peer_losses |= peer_state(peer) != PEER_ALIVE;
+    tutti_comm *comm = mailbox ? container_of(mailbox, tutti_comm, team.mailbox) : NULL;
+    assert(!comm || !comm->is_closed);
+    if (comm && list_is_empty(&comm->in_events))
+        list_append(&engine->with_events, &comm->in_events);
+    engine->has_peer_events |= !comm;
+    engine->has_peer_losses |= !comm && peer_state(peer) != PEER_ALIVE;
     loop_wake(engine);
 }

@@ -107,8 +107,7 @@ bool comm_is_busy(const tutti_comm *comm);
 
 void comm_enqueue(tutti_comm *comm, tutti_request *collective);
 
-/* Has the service thread call events_handle() for the communicator; or for a peer that has connected or is gone. */
-void comm_post_event(tutti_comm *comm);
-void peer_post_event(struct engine *engine, struct peer *peer);
+/* Has the service thread call events_handle(), for the mailbox's communicator or, with none, for the peer. */
+link_listener events_post;
 
 #endif

@@ -1,5 +1,4 @@
 /* The entry points that create communicators. Each checks its arguments, and describes a creation for create.c. */
-#include "base/settings.h"
 #include "boot/launcher.h"
 #include "comm/create.h"
 #include "comm/device/attached.h"

@@ -1,9 +1,7 @@
 #include "comm/create.h"
 
 #include "base/pool.h"
-#include "base/settings.h"
 #include "coll/coll.h"
-#include "comm/fault.h"
 #include "comm/request.h"
 
 #include <math.h>
@@ -27,10 +25,10 @@ struct new_member {
 static void post_missed_events(tutti_comm *comm)
 {
     if (!list_is_empty(&comm->team.mailbox.controls))
-        comm_post_event(comm);
+        events_post(comm->engine, NULL, &comm->team.mailbox);
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
         if (peer_state(comm_peer(comm, rank)) != PEER_ALIVE)
-            peer_post_event(comm->engine, comm_peer(comm, rank));
+            events_post(comm->engine, comm_peer(comm, rank), NULL);
 }
 
 static void end_creation(struct creation *creation)
@@ -136,37 +134,29 @@ static int count_cores(const uint64_t cpus[CPU_MASK_WORDS])
     return cores;
 }
 
-/* The cores that the ranks may use, or 0 unless all are on one machine. */
-static int count_machine_cores(const struct team *team)
+/* The ranks are oversubscribed if those that may run on this rank's cores outnumber those cores, or if the host's ranks
+ * exceed the CPU quota. */
+static void count_resources(struct team *team)
 {
-    uint64_t cpus[CPU_MASK_WORDS] = {0};
+    const struct peer_info *self = team->engine->self;
+    uint64_t all_cpus[CPU_MASK_WORDS] = {0}, shared_cpus[CPU_MASK_WORDS] = {0};
+    int on_machine = 0, on_host = 0, sharers = 0;
     for (int rank = 0; rank < team->size; rank++) {
         const struct peer_info *info = peer_info(team->members[rank].address.peer);
-        if (info->machine != team->engine->self->machine)
-            return 0;
-        for (int i = 0; i < CPU_MASK_WORDS; i++)
-            cpus[i] |= info->cpus[i];
-    }
-    return count_cores(cpus);
-}
-
-/* Whether the ranks that may run on this rank's cores outnumber those cores, or the host's ranks exceed the CPU quota.
- */
-static bool is_oversubscribed(const struct team *team)
-{
-    uint64_t cpus[CPU_MASK_WORDS] = {0};
-    int sharers = 0, on_host = 0;
-    for (int rank = 0; rank < team->size; rank++) {
-        const struct peer_info *info = peer_info(team->members[rank].address.peer);
-        uint64_t shared = 0;
-        for (int i = 0; info->machine == team->engine->self->machine && i < CPU_MASK_WORDS; i++)
-            shared |= info->cpus[i] & team->engine->self->cpus[i];
-        for (int i = 0; shared && i < CPU_MASK_WORDS; i++)
-            cpus[i] |= info->cpus[i];
-        sharers += shared != 0;
+        uint64_t overlap = 0;
+        for (int i = 0; info->machine == self->machine && i < CPU_MASK_WORDS; i++)
+            overlap |= info->cpus[i] & self->cpus[i];
+        for (int i = 0; i < CPU_MASK_WORDS; i++) {
+            all_cpus[i] |= info->cpus[i];
+            shared_cpus[i] |= overlap ? info->cpus[i] : 0;
+        }
+        sharers += overlap != 0;
+        on_machine += info->machine == self->machine;
         on_host += team->members[rank].host == team->members[team->rank].host;
     }
-    return sharers > count_cores(cpus) || on_host > ceil(team->engine->machine.cpu_quota);
+    team->machine_cores = on_machine == team->size ? count_cores(all_cpus) : 0;
+    if (sharers > count_cores(shared_cpus) || on_host > ceil(team->engine->machine.cpu_quota))
+        team->engine->is_oversubscribed = true;
 }
 
 /* Numbers the hosts in the order of their lowest ranks, with a hash table of those ranks. */
@@ -232,9 +222,7 @@ static void start_connecting(struct creation *creation, struct new_member *new_m
         fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", creation->size);
         return;
     }
-    comm->team.machine_cores = count_machine_cores(&comm->team);
-    if (is_oversubscribed(&comm->team))
-        comm->engine->is_oversubscribed = true;
+    count_resources(&comm->team);
     creation->ticks = 0;
     post_missed_events(comm);
     review_connections(creation);
@@ -402,18 +390,13 @@ static void start_allgather(struct creation *creation)
 
 static void review_agreement(struct creation *creation)
 {
-    const void *entries = agree_progress(creation->agreement);
-    size_t bytes = (size_t)creation->agree_call.count * entry_bytes(creation);
-    void *copy = entries ? malloc(bytes) : NULL;
-    if (copy) {
-        memcpy(copy, entries, bytes);
-        agree_end(creation->agreement);
+    struct agreement *agreement = creation->agreement;
+    const void *entries = agree_progress(agreement);
+    if (entries) {
         diag_forget_wait(&creation->parent->diag, WAIT_CREATION, creation);
         creation->agreement = NULL;
-        use_entries(creation, copy);
-        free(copy);
-    } else if (entries) {
-        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", creation->agree_call.count);
+        use_entries(creation, entries);
+        agree_end(agreement);
     } else if (comm_has_failed(creation->comm)) {
         end_creation(creation);
     }
@@ -421,7 +404,7 @@ static void review_agreement(struct creation *creation)
 
 static void start_agreement(struct creation *creation)
 {
-    creation->agree_call = (struct agree_call){
+    struct agree_call call = {
         .kind = !creation->members                ? AGREE_ALL
                 : creation->kind == CREATE_SHRINK ? AGREE_SHRINK
                                                   : AGREE_SUBSET,
@@ -434,10 +417,10 @@ static void start_agreement(struct creation *creation)
         .entry = &creation->own,
         .entry_bytes = entry_bytes(creation),
     };
-    if ((creation->agreement = agree_start(&creation->agree_call)))
+    if ((creation->agreement = agree_start(&call)))
         review_agreement(creation);
     else
-        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", creation->agree_call.count);
+        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", call.count);
 }
 
 /* ---- Starting, and waiting ---- */

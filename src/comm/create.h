@@ -31,7 +31,6 @@ struct creation {
     struct agreement *agreement;
     uint64_t *shm_handles; /* of all ranks, while it connects */
 
-    struct agree_call agree_call;
     char prefix[NAME_BYTES + 24]; /* of errors */
     struct list in_all;
     struct timer timer;

@@ -1,24 +1,15 @@
 /* The facts that `tutti info` prints, gathered from each layer. */
-#include "base/settings.h"
-#include "boot/adapter.h"
 #include "boot/conn.h"
 #include "boot/launcher.h"
-#include "boot/peer_info.h"
 #include "comm/progress.h"
 #include "device/vendor.h"
-#include "kernel/kernel.h"
-#include "link/link.h"
 
 #include <stdio.h>
 
-typedef void fact_visitor(const tutti_fact *fact, void *context);
-
 static void describe_build(fact_visitor *visit, void *context)
 {
-    char wire[16];
-    snprintf(wire, sizeof wire, "%d", WIRE_VERSION);
     visit(&(tutti_fact){"build", "version", tutti_version(), ""}, context);
-    visit(&(tutti_fact){"build", "wire version", wire, ""}, context);
+    visit(&(tutti_fact){"build", "wire version", TEXT("%d", WIRE_VERSION), ""}, context);
     visit(&(tutti_fact){"build", "compiler", __VERSION__, ""}, context);
 }
 

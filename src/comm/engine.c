@@ -2,7 +2,6 @@
 #include "comm/progress.h"
 
 #include "base/pool.h"
-#include "base/settings.h"
 #include "boot/bootstrap.h"
 #include "coll/coll.h"
 #include "device/device.h"
@@ -21,14 +20,6 @@ tutti_status kernels_choose(int setting, const struct kernel_set **chosen)
 }
 
 struct engine process_engine = ENGINE_INITIALIZER(process_engine, NULL);
-
-static void on_link_event(struct engine *engine, struct peer *peer, struct mailbox *mailbox)
-{
-    if (mailbox)
-        comm_post_event(container_of(mailbox, tutti_comm, team.mailbox));
-    else
-        peer_post_event(engine, peer);
-}
 
 static void forget_layers(struct engine *engine)
 {
@@ -72,7 +63,7 @@ static tutti_status start(struct engine *engine)
     shm_coll_init(engine);
     engine->arena = NULL;
     if (!(status = loop_open(engine)) && !(status = boot_open(engine)) && !(status = arena_open(engine)) &&
-        !(status = wakeup_open(engine, random_word())) && !(status = links_open(engine, on_link_event)) &&
+        !(status = wakeup_open(engine, random_word())) && !(status = links_open(engine, events_post)) &&
         !(status = diag_open(engine))) {
         engine->arena->core_cache_bytes = (uint32_t)engine->machine.core_cache_bytes;
         engine->arena->numa_node = engine->machine.numa_node;
@@ -175,8 +166,7 @@ void engine_leave(struct engine *engine, bool is_abortive)
 
 void tutti_warn(const char *text)
 {
-    char cause[ERROR_BYTES];
-    snprintf(cause, sizeof cause, "%s", tutti_last_error());
+    const char *cause = TEXT("%s", tutti_last_error());
     pthread_mutex_lock(&process_engine.life_lock);
     if (!process_engine.is_running && settings_read(&(struct settings){0}) != TUTTI_OK) /* it configures the log */
         last_error_set("%s", cause);

@@ -65,7 +65,7 @@ static bool mark_lost(tutti_comm *comm, int rank, const char *text)
         return false;
     comm->members[rank].is_lost = comm->diag.members[rank].is_gone = true;
     if (comm->commit) /* which may now have to be forwarded */
-        comm_post_event(comm);
+        events_post(comm->engine, NULL, &comm->team.mailbox);
     if (comm->first_lost == NOBODY) {
         comm->lost_since = engine_now(comm->engine);
         comm->first_lost = rank;

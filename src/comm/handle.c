@@ -15,16 +15,10 @@ tutti_status tutti_comm_destroy(tutti_comm *comm)
     return TUTTI_OK;
 }
 
-static tutti_status check_own(tutti_comm *comm)
-{
-    return comm && !comm->is_inherited ? TUTTI_OK : comm_explain(comm, "comm");
-}
-
 tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason)
 {
-    tutti_status status = check_own(comm);
-    if (status != TUTTI_OK)
-        return status;
+    if (!comm || comm->is_inherited)
+        return comm_explain(comm, "comm");
     engine_lock(comm->engine);
     comm_abort(comm, "aborted", reason, true);
     engine_unlock(comm->engine);
@@ -33,9 +27,8 @@ tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason)
 
 tutti_status tutti_comm_revoke(tutti_comm *comm)
 {
-    tutti_status status = check_own(comm);
-    if (status != TUTTI_OK)
-        return status;
+    if (!comm || comm->is_inherited)
+        return comm_explain(comm, "comm");
     engine_lock(comm->engine);
     comm->diag.is_revoked = comm->is_created;
     comm_abort(comm, "revoked", NULL, false);

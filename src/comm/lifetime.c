@@ -1,5 +1,4 @@
 /* Allocating a communicator, and destroying it. */
-#include "base/settings.h"
 #include "coll/coll.h"
 #include "comm/create.h"
 #include "comm/device/attached.h"

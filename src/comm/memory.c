@@ -1,7 +1,5 @@
 /* The entry points for shared and registered memory. */
-#include "comm/comm.h"
 #include "comm/progress.h"
-#include "link/link.h"
 
 #include <search.h>
 

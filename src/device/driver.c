@@ -6,7 +6,6 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <unistd.h>
 
 static THREAD_LOCAL struct {
@@ -207,18 +206,18 @@ int tutti_device_is_possible(void)
 
 /* ---- For `tutti info` ---- */
 
-static void describe_versions(tutti_vendor id, void (*visit)(const tutti_fact *fact, void *context), void *context)
+static void describe_versions(tutti_vendor id, fact_visitor *visit, void *context)
 {
-    char name[32], version[32];
-    snprintf(name, sizeof name, "%s driver", tutti_vendor_name(id));
-    snprintf(version, sizeof version, "%d.%d", drivers[id].version / 1000, drivers[id].version % 1000 / 10);
-    visit(&(tutti_fact){"devices", name, version, ""}, context);
-    snprintf(name, sizeof name, "%s toolkit", tutti_vendor_name(id));
+    visit(&(tutti_fact){"devices", TEXT("%s driver", tutti_vendor_name(id)),
+                        TEXT("%d.%d", drivers[id].version / 1000, drivers[id].version % 1000 / 10), ""},
+          context);
     if (drivers[id].vendor->toolkit)
-        visit(&(tutti_fact){"devices", name, drivers[id].vendor->toolkit, "which built the kernels"}, context);
+        visit(&(tutti_fact){"devices", TEXT("%s toolkit", tutti_vendor_name(id)), drivers[id].vendor->toolkit,
+                            "which built the kernels"},
+              context);
 }
 
-void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void *context)
+void devices_describe(fact_visitor *visit, void *context)
 {
     for (tutti_vendor id = TUTTI_CUDA; id < TUTTI_VENDOR_COUNT; id++) {
         const struct driver *driver = driver_of(id);
@@ -231,12 +230,13 @@ void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void
         if (driver->version)
             describe_versions(id, visit, context);
         for (int index = 0; index < driver->count; index++) {
-            char name[16], model[128] = "";
-            snprintf(name, sizeof name, "%s:%d", tutti_vendor_name(id), index);
+            char model[128] = "";
             use_vendor(id);
             vendor->name_device(index, model, sizeof model - 1);
             text_sanitize(model);
-            visit(&(tutti_fact){"devices", name, model, device_leave() == TUTTI_OK ? "" : tutti_last_error()}, context);
+            visit(&(tutti_fact){"devices", TEXT("%s:%d", tutti_vendor_name(id), index), model,
+                                device_leave() == TUTTI_OK ? "" : tutti_last_error()},
+                  context);
         }
     }
 }

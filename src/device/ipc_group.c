@@ -1,7 +1,6 @@
 /* The lifetime of memory that the ranks of one host share. A process sets its ranks to RANK_CLOSED when it has closed
  * its imports. Once all are closed or dead, each frees its staging memory and sets RANK_GONE; then rank 0 frees shm. */
 #include "device/device.h"
-#include "link/link.h"
 
 #include <stdlib.h>
 

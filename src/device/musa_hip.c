@@ -2,7 +2,6 @@
 #include "device/vendor.h"
 
 #include <dlfcn.h>
-#include <stdio.h>
 
 enum { COPY_ANY_DIRECTION = 4 };
 
@@ -50,11 +49,8 @@ static const char *consume_error(int result)
 /* Newer MUSA drivers have a second version of some functions. */
 static void *find(void *library, const char *prefix, const char *name, bool may_be_newer)
 {
-    char symbol[64];
-    snprintf(symbol, sizeof symbol, "%s%s_v2", prefix, name);
-    void *function = may_be_newer ? dlsym(library, symbol) : NULL;
-    snprintf(symbol, sizeof symbol, "%s%s", prefix, name);
-    return function ? function : vendor_find(library, symbol);
+    void *function = may_be_newer ? dlsym(library, TEXT("%s%s_v2", prefix, name)) : NULL;
+    return function ? function : vendor_find(library, TEXT("%s%s", prefix, name));
 }
 
 static int open_runtime(void *library)

@@ -122,6 +122,6 @@ tutti_status device_leave(void);
 /* Checks that the device exists, loading its driver if need be. */
 tutti_status device_check(tutti_device device);
 
-void devices_describe(void (*visit)(const tutti_fact *fact, void *context), void *context);
+void devices_describe(fact_visitor *visit, void *context);
 
 #endif

@@ -1,6 +1,5 @@
 #include "diag/internal.h"
 
-#include "link/link.h"
 
 #include <math.h>
 #include <string.h>
@@ -23,9 +22,7 @@ void counter_write(FILE *stream, enum counter_kind kind, double value, const cha
 
 void counters_write_traffic(const struct traffic *traffic, void *stream)
 {
-    char pid[16];
-    snprintf(pid, sizeof pid, "%d", traffic->peer->pid);
-    const char *const *of_peer = LABELS("peer_host", traffic->peer->host, "peer_pid", pid);
+    const char *const *of_peer = LABELS("peer_host", traffic->peer->host, "peer_pid", TEXT("%d", traffic->peer->pid));
     const char *const *of_rail =
         LABELS("link", traffic->link, "interface", traffic->interface, "far_end", traffic->far_end);
     if (!traffic->interface) {
@@ -57,8 +54,8 @@ void counters_visit(const struct report *report, counter_visitor *visit, void *c
 {
 #define ROW(kind, name, help) {name, help},
     static const tutti_counter kinds[] = {COUNTERS(ROW)};
-    char pid[16], texts[TUTTI_MAX_LABELS][2][NAME_BYTES];
-    snprintf(pid, sizeof pid, "%d", report->id.pid);
+    char texts[TUTTI_MAX_LABELS][2][NAME_BYTES];
+    const char *pid = TEXT("%d", report->id.pid);
     const char *at = report->counters, *end = (const char *)report + report->bytes;
     while (end - at > (ptrdiff_t)sizeof(double) && (unsigned char)at[sizeof(double)] < COUNTER_KINDS) {
         tutti_counter counter = kinds[(unsigned char)at[sizeof(double)]];

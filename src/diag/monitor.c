@@ -1,6 +1,5 @@
 #include "diag/internal.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <poll.h>

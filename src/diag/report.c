@@ -15,10 +15,9 @@ struct process_id process_id_of(const struct peer_info *info)
 
 bool process_read(const struct process_id *id, struct process *process)
 {
-    char path[32], line[256] = "";
+    char line[256] = "";
     struct stat owner;
-    snprintf(path, sizeof path, "/proc/%d/stat", id->pid);
-    FILE *file = id->machine == machine_id() ? fopen(path, "re") : NULL;
+    FILE *file = id->machine == machine_id() ? fopen(TEXT("/proc/%d/stat", id->pid), "re") : NULL;
     if (!file)
         return false;
     bool is_own = fread(line, 1, sizeof line - 1, file) && !fstat(fileno(file), &owner) && owner.st_uid == geteuid();

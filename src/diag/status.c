@@ -82,10 +82,8 @@ static void write_counters(FILE *stream, const struct diag_comm *comm)
 {
     if (!comm->members)
         return;
-    char comm_id[16], own[16], other[16];
-    snprintf(comm_id, sizeof comm_id, "%08" PRIx32, (uint32_t)comm->id);
-    snprintf(own, sizeof own, "%d", comm->team->rank);
-    const char *const *owner = LABELS("comm", comm->team->name, "comm_id", comm_id, "rank", own);
+    const char *const *owner = LABELS("comm", comm->team->name, "comm_id", TEXT("%08" PRIx32, (uint32_t)comm->id),
+                                      "rank", TEXT("%d", comm->team->rank));
     double collective_bytes = 0;
     for (unsigned kind = 0; kind < RECORD_KINDS; kind++) {
         const struct call_count *count = &comm->recorder.counts[kind];
@@ -104,8 +102,7 @@ static void write_counters(FILE *stream, const struct diag_comm *comm)
         double seconds = load_relaxed(&comm->members[rank].awaited_seconds);
         if (seconds == 0)
             continue;
-        snprintf(other, sizeof other, "%d", rank);
-        counter_write(stream, COUNTER_WAITED, seconds, owner, LABELS("awaited", other));
+        counter_write(stream, COUNTER_WAITED, seconds, owner, LABELS("awaited", TEXT("%d", rank)));
     }
 }
 

@@ -95,10 +95,8 @@ static double write_records(const struct track *track, const struct rank_status 
 
 static void name_track(struct track *track, const struct rank_status *status, const char *suffix)
 {
-    char name[2 * NAME_BYTES];
-    snprintf(name, sizeof name, "rank %d of \"%s\"%s", status->rank, status->name, suffix);
     track->thread++;
-    write_name(track, "thread_name", name);
+    write_name(track, "thread_name", TEXT("rank %d of \"%s\"%s", status->rank, status->name, suffix));
 }
 
 static void write_status(struct track *track, const struct rank_status *status, double end)
@@ -143,12 +141,11 @@ static void write_snapshot(FILE *file, const struct snapshot *snapshot, const ch
     write_span(&track, verdict, 0, end - start, "verdict", verdict, "");
     for (size_t i = 0; i < snapshot->count; i++) {
         const struct report *report = snapshot->reports[i];
-        char name[3 * NAME_BYTES] = "";
-        text_append(name, sizeof name, "%s%s(host %s, pid %d)", report->program, *report->program ? " " : "",
-                    report->id.host, report->id.pid);
         track.process = ++track.thread; /* viewers expect pids and tids from one series, as in Linux */
         track.origin = report->now == 0 ? 0 : report->epoch - start;
-        write_name(&track, "process_name", name);
+        write_name(&track, "process_name",
+                   TEXT("%s%s(host %s, pid %d)", report->program, *report->program ? " " : "", report->id.host,
+                        report->id.pid));
         for (uint32_t status = 0; status < report->rank_count; status++)
             write_status(&track, &report->ranks[status], end - start);
     }

@@ -195,6 +195,6 @@ tutti_region *region_add(struct engine *engine, void *start, size_t bytes);
 void region_remove(struct engine *engine, tutti_region *region);
 
 /* Without the lock: visits the "components" facts about libfabric and UCX. */
-void nics_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context);
+void nics_describe(const struct settings *given, fact_visitor *visit, void *context);
 
 #endif

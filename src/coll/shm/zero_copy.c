@@ -1,6 +1,5 @@
 /* Buffers from tutti_mem_alloc() need no staging. A rank that has such buffers offers them in its header, and waits for
  * the other headers. If all ranks offer, they read each other's buffers directly; otherwise all stage as usual. */
-#include "base/heap.h"
 #include "coll/shm/run.h"
 
 enum {

@@ -49,8 +49,7 @@ static void post_host_ops(struct work *works)
 
 static void fail_all(struct work *works, tutti_status status)
 {
-    char cause[ERROR_BYTES] = "";
-    text_append(cause, sizeof cause, "%s", tutti_last_error());
+    const char *cause = TEXT("%s", tutti_last_error());
     for (struct work *work = works; work && status != TUTTI_OK; work = work->next)
         device_fail(comm_of(work), fail(status, "%s", cause), call_kind_name(work->call.kind));
 }

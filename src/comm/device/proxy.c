@@ -123,8 +123,7 @@ static void check_shm_status(struct proxy *proxy)
     const struct ipc_shm *shm = proxy->context.ipc ? proxy->context.ipc->shm : NULL;
     tutti_status status = shm ? load_acquire(&shm->status) : TUTTI_OK; /* pairs with publish_failure() */
     if (is_error(status)) {
-        char cause[ERROR_BYTES] = "";
-        text_append(cause, sizeof cause, "%.*s", ERROR_BYTES - 1, shm->cause);
+        const char *cause = TEXT("%.*s", ERROR_BYTES - 1, shm->cause);
         engine_lock(proxy->comm->engine);
         comm_fail(proxy->comm, status, cause);
         engine_unlock(proxy->comm->engine);

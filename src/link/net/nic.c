@@ -388,7 +388,7 @@ void nics_open(struct engine *engine)
     engine->opening_nics--;
 }
 
-void nics_describe(const struct settings *given, void (*visit)(const tutti_fact *fact, void *context), void *context)
+void nics_describe(const struct settings *given, fact_visitor *visit, void *context)
 {
     for (size_t i = 0; i < COUNT_OF(drivers); i++) {
         struct nic shown[ADAPTERS_MAX];

@@ -3,7 +3,7 @@
 #ifndef LINK_NET_NIC_H
 #define LINK_NET_NIC_H
 
-#include "boot/adapter.h"
+#include "boot/address.h"
 #include "link/net/channel.h"
 
 enum {

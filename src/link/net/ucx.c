@@ -89,14 +89,12 @@ static void set_for_transport(ucp_config_t *config, const char *key, const char 
 /* All other devices are disabled, so that ucp_init() fails without the adapter instead of using shared memory. */
 static void configure(ucp_config_t *config, const struct adapter *adapter)
 {
-    char index[16];
-    snprintf(index, sizeof index, "%d", adapter->gid_index);
     ucx.ucp_config_modify(config, "NET_DEVICES", adapter->name);
     ucx.ucp_config_modify(config, "SHM_DEVICES", "");
     ucx.ucp_config_modify(config, "ACC_DEVICES", "");
     ucx.ucp_config_modify(config, "SELF_DEVICES", "");
     if (adapter->gid_index >= 0)
-        set_for_transport(config, "IB_GID_INDEX", index);
+        set_for_transport(config, "IB_GID_INDEX", TEXT("%d", adapter->gid_index));
     if (adapter->is_rdma) {
         /* Rails have their own probes. Keepalives add a UD lane, and 1.13 aborts if that closes while it connects. */
         ucx.ucp_config_modify(config, "KEEPALIVE_INTERVAL", "inf");

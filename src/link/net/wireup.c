@@ -45,11 +45,10 @@ static void send_wireup(struct peer *peer, struct frame frame, const void *paylo
 static void fall_back_to_tcp(struct peer *peer, const char *who, const char *reason)
 {
     struct nics *nics = &peer->engine->links->nics;
-    char text[ERROR_BYTES] = "";
     if (peer->needs_fabric) {
-        text_append(text, sizeof text, "%s TUTTI_TRANSPORTS leaves out tcp, and %s %s",
-                    fabric_is_required(&peer->engine->settings) ? "our" : "its", who, reason);
-        peer_lose(peer, PEER_UNREACHABLE, text);
+        peer_lose(peer, PEER_UNREACHABLE,
+                  TEXT("%s TUTTI_TRANSPORTS leaves out tcp, and %s %s",
+                       fabric_is_required(&peer->engine->settings) ? "our" : "its", who, reason));
     } else if (nics->count) {
         log_later(nics->has_warned_of_tcp ? LOG_INFO : LOG_WARN, "messages to host %s, pid %d, go through TCP: %s %s",
                   peer->info.host, peer->info.pid, who, reason);
@@ -88,10 +87,8 @@ static void request_later(struct endpoint *endpoint, bool has_failed)
     endpoint->failing_seconds += endpoint->delay;
     timer_set(peer->engine, &endpoint->timer, endpoint->delay, send_request);
     if (peer->needs_fabric && have_all_timed_out(peer)) {
-        char reason[ERROR_BYTES / 2];
-        snprintf(reason, sizeof reason, "has had no %s connection from %s to %s for %g s",
-                 endpoint->rail.transport->name, endpoint->rail.interface, endpoint->rail.far_end, give_up_seconds);
-        refuse(peer, reason);
+        refuse(peer, TEXT("has had no %s connection from %s to %s for %g s", endpoint->rail.transport->name,
+                          endpoint->rail.interface, endpoint->rail.far_end, give_up_seconds));
     }
 }
 
@@ -254,11 +251,9 @@ static void add_endpoint(struct peer *peer, int index, struct nic *nic, const ch
 static void handle_hello(struct peer *peer, const struct hello *theirs)
 {
     struct hello own = own_hello(peer->engine);
-    char reason[ERROR_BYTES] = "";
     peer->needs_fabric |= theirs->is_required;
     if (!own.count) {
-        text_append(reason, sizeof reason, "has no fabric: %s", peer->engine->links->nics.report);
-        refuse(peer, reason);
+        refuse(peer, TEXT("has no fabric: %s", peer->engine->links->nics.report));
         return;
     }
     bool is_arbiter = peer_is_arbiter(peer);
@@ -273,9 +268,8 @@ static void handle_hello(struct peer *peer, const struct hello *theirs)
         if (partners[i] >= 0 && distances[i] == nearest)
             add_endpoint(peer, i, &peer->engine->links->nics.all[is_arbiter ? i : partners[i]],
                          theirs->nics[is_arbiter ? partners[i] : i].name);
-    text_append(reason, sizeof reason, "has %s, where this process has %s", theirs->nics->kind, own.nics->kind);
     if (nearest == INT32_MAX)
-        fall_back_to_tcp(peer, "it", reason);
+        fall_back_to_tcp(peer, "it", TEXT("has %s, where this process has %s", theirs->nics->kind, own.nics->kind));
 }
 
 static bool validate_hello(struct control_message *payload)
