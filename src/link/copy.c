@@ -26,10 +26,11 @@ static void copy_out(struct transfer *receive)
 {
     size_t offset = receive->copied, bytes = (receive->in_fifo ? receive->staging_from : receive->staged) - offset;
     const char *data = receive->in_fifo ? receive->in_fifo : receive->staging + (offset - receive->staging_from);
+    assert(bytes); /* or fifo_receive() would see no copy under way, and set `in_fifo` behind this one's back */
     copy_begin(receive);
     if (!receive->packer)
         memcpy((char *)receive->buffer + offset, data, bytes);
-    else if (bytes)
+    else
         receive->packer->unpack(receive->packer, packed_offset(receive->buffer) + offset, data, bytes);
     if (!copy_end(receive->mailbox->engine))
         return;

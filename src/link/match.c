@@ -171,7 +171,7 @@ void *message_destination(const struct peer *peer, const struct frame *frame)
 static void fill(struct transfer *receive, const void *data, size_t bytes)
 {
     assert(receive->phase == RECV_MOVING && bytes <= receive->wanted - receive->moved);
-    if (receive->moved < receive->bytes) {
+    if (bytes && receive->moved < receive->bytes) {
         size_t fitting = min_size(bytes, receive->bytes - receive->moved);
         if (unlikely(receive->packer)) {
             if (data)
