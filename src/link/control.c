@@ -9,7 +9,7 @@ struct control_message *control_create(struct peer *from, const struct frame *fr
     struct control_message *control = malloc(sizeof *control + frame->payload);
     if (control) {
         *control = (struct control_message){.peer = from,
-                                            .sender = frame->signature,
+                                            .sender = frame->from_mailbox,
                                             .source = frame->source,
                                             .kind = frame->tag,
                                             .bytes = frame->payload};
@@ -42,7 +42,7 @@ static void send_control(struct peer *peer, const struct frame *frame, const voi
 static void reply_closed(const struct control_message *control, uint64_t closed)
 {
     struct frame frame = {
-        .kind = FRAME_CONTROL, .tag = CONTROL_CLOSED, .mailbox = control->sender, .signature = closed, .source = -1};
+        .kind = FRAME_CONTROL, .tag = CONTROL_CLOSED, .mailbox = control->sender, .from_mailbox = closed, .source = -1};
     if (control->kind != CONTROL_CLOSED)
         send_control(control->peer, &frame, NULL);
 }
@@ -77,7 +77,7 @@ void link_send_control(const struct mailbox *from, struct mailbox_address to, in
                           .kind = FRAME_CONTROL,
                           .tag = kind,
                           .mailbox = to.id,
-                          .signature = from->id,
+                          .from_mailbox = from->id,
                           .source = from->rank};
     from->engine->probed_at = engine_now(from->engine);
     send_control(to.peer, &frame, data);

@@ -7,12 +7,12 @@
 enum frame_kind {
     FRAME_EAGER,  /* an envelope, and the start of a payload that needs no CTS */
     FRAME_RTS,    /* an envelope whose payload waits for a CTS; in a FIFO, it may bring a struct cma_source */
-    FRAME_CTS,    /* replies to the RTS `token`: send from the offset `signature` up to `bytes` */
+    FRAME_CTS,    /* replies to the RTS `token`: send from `offset` up to `bytes` */
     FRAME_DATA,   /* more of the payload of `token`, from the offset `bytes` */
     FRAME_CREDIT, /* nothing but its `credit` */
 
     /* These travel on a peer's channel even where there is a FIFO. */
-    FRAME_CONTROL, /* `tag` is its kind, and `signature` the sender's mailbox */
+    FRAME_CONTROL, /* `tag` is its kind */
     FRAME_WIREUP,  /* about fabric rails; see net/wireup.c */
     FRAME_GOODBYE, /* the process has no communicator left, and is going */
 
@@ -20,7 +20,7 @@ enum frame_kind {
     FRAME_ACK,         /* nothing but its `received_frames` */
     FRAME_PROBE,       /* asks for a reply on the same rail */
     FRAME_PROBE_REPLY, /* shows that the peer is reading; `token` is the probe's */
-    FRAME_RAIL_DOWN,   /* the connection `signature` is closed; `tag` says whether the network is to blame */
+    FRAME_RAIL_DOWN,   /* `connection` is closed; `tag` says whether the network is to blame */
     FRAME_KINDS
 };
 
@@ -42,7 +42,11 @@ struct frame {
     int32_t tag;
     uint64_t mailbox;
     uint64_t bytes;
-    uint64_t signature;
+    union {
+        uint64_t signature; /* in an envelope */
+        uint64_t offset, from_mailbox, nonce,
+            connection; /* in a CTS, a control frame, a wireup and a FRAME_RAIL_DOWN */
+    };
     int32_t source;
     uint32_t credit; /* returned for eager messages that have been received */
 };
@@ -85,9 +89,9 @@ struct protocol {
     struct list incoming;      /* receives that wait for payload */
     struct transfer *filling;  /* gets the payload that is arriving; NULL to drop it */
     struct list in_backlogged; /* while there is something to send */
-    size_t spent;              /* credit that the peer has yet to return */
-    size_t owed;               /* credit that we have yet to return */
-    size_t lent;               /* credit that the peer uses, `owed` included */
+    size_t credit_used;        /* by eager messages to the peer, until it returns that */
+    size_t peer_credit_used;   /* the same, by its messages */
+    size_t credit_to_return;   /* the part of that whose messages have been received */
     uint32_t next_token;
 };
 

@@ -95,7 +95,7 @@ static bool handle_envelope(struct peer *peer, const struct frame *envelope)
     if (envelope->source < 0 || envelope->tag == TUTTI_ANY_TAG ||
         (envelope->payload > (eager ? envelope->bytes : 0) && !has_cma_source) ||
         (eager && (envelope->bytes > peer->link->eager_bytes ||
-                   (protocol->lent += envelope->bytes + ENVELOPE_COST) > peer->link->credit_bytes)))
+                   (protocol->peer_credit_used += envelope->bytes + ENVELOPE_COST) > peer->link->credit_bytes)))
         return false;
     struct transfer *receive = find_receive(peer, envelope);
     if (!receive && eager)
@@ -121,10 +121,10 @@ static bool handle_cts(struct peer *peer, const struct frame *cts)
     struct transfer *send = find_token(&peer->protocol.awaiting_cts, cts->token);
     if (!send)
         return true;
-    if (cts->bytes > send->bytes || cts->signature > (send->offers_cma ? cts->bytes : 0))
+    if (cts->bytes > send->bytes || cts->offset > (send->offers_cma ? cts->bytes : 0))
         return false;
     send->wanted = cts->bytes;
-    send->moved = cts->signature;
+    send->moved = cts->offset;
     move_to(send, &peer->protocol.outgoing, SEND_MOVING);
     mark_backlogged(peer->engine, &peer->protocol);
     return true;
@@ -134,9 +134,9 @@ bool message_begin(struct peer *peer, const struct frame *frame)
 {
     struct protocol *protocol = &peer->protocol;
     protocol->filling = NULL;
-    if (frame->credit > protocol->spent)
+    if (frame->credit > protocol->credit_used)
         return false;
-    protocol->spent -= frame->credit;
+    protocol->credit_used -= frame->credit;
     switch (frame->kind) {
     case FRAME_EAGER:
     case FRAME_RTS: return handle_envelope(peer, frame);
@@ -202,7 +202,8 @@ void message_fill(struct peer *peer, const void *data, size_t bytes)
         memcpy(&receive->origin, data, sizeof receive->origin);
 }
 
-/* It saves the copy into staging, but only while no earlier data waits there. */
+/* Unpacking straight from the FIFO saves the copy into staging. Data must be unpacked in order, so staging must be
+ * empty. */
 static bool can_unpack_in_place(const struct transfer *receive)
 {
     return receive->phase == RECV_MOVING && receive->copied == receive->staged && receive->moved < receive->bytes &&
@@ -307,7 +308,7 @@ SHORT_PATH enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *p
     *envelope = (tutti_envelope){frame.source, frame.tag, frame.bytes};
     fifo_pop(peer, &frame);
     mailbox->moves++;
-    peer->protocol.lent += frame.bytes + ENVELOPE_COST;
+    peer->protocol.peer_credit_used += frame.bytes + ENVELOPE_COST;
     return_credit(peer, frame.bytes);
     if (unlikely(!list_is_empty(&peer->protocol.in_backlogged)))
         protocol_progress(peer);

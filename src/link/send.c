@@ -3,20 +3,19 @@
 
 static bool has_credit(const struct peer *peer, size_t bytes)
 {
-    return peer->protocol.spent + bytes + ENVELOPE_COST <= peer->link->credit_bytes;
+    return peer->protocol.credit_used + bytes + ENVELOPE_COST <= peer->link->credit_bytes;
 }
 
 static void mark_credit_returned(struct protocol *protocol)
 {
-    assert(protocol->owed <= protocol->lent);
-    protocol->lent -= protocol->owed;
-    protocol->owed = 0;
+    assert(protocol->credit_to_return <= protocol->peer_credit_used);
+    protocol->peer_credit_used -= protocol->credit_to_return;
+    protocol->credit_to_return = 0;
 }
 
 static bool push_cts(struct peer *peer, struct transfer *receive)
 {
-    struct frame cts = {
-        .kind = FRAME_CTS, .token = receive->token, .bytes = receive->wanted, .signature = receive->moved};
+    struct frame cts = {.kind = FRAME_CTS, .token = receive->token, .bytes = receive->wanted, .offset = receive->moved};
     if (peer->link->push(peer, &cts, NULL, 0, NULL) == PUSH_FULL)
         return false;
     move_to(receive, &peer->protocol.incoming, RECV_MOVING);
@@ -68,7 +67,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
                           .bytes = send->phase == SEND_QUEUED ? send->bytes : send->moved,
                           .signature = send->signature,
                           .source = send->mailbox->rank,
-                          .credit = (uint32_t)peer->protocol.owed};
+                          .credit = (uint32_t)peer->protocol.credit_to_return};
     if (send->phase == SEND_QUEUED) {
         send->eager = !send->is_synchronous && send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
         send->wanted = send->eager ? send->bytes : 0;
@@ -87,8 +86,8 @@ static bool push_send(struct peer *peer, struct transfer *send)
     send->moved += frame.payload;
     send->mailbox->moves++;
     if (frame.kind == FRAME_EAGER)
-        peer->protocol.spent += send->bytes + ENVELOPE_COST;
-    assert(send->moved <= send->wanted && peer->protocol.spent <= peer->link->credit_bytes);
+        peer->protocol.credit_used += send->bytes + ENVELOPE_COST;
+    assert(send->moved <= send->wanted && peer->protocol.credit_used <= peer->link->credit_bytes);
     if (frame.kind == FRAME_RTS)
         move_to(send, &peer->protocol.awaiting_cts, SEND_AWAITING_CTS);
     else if (send->moved == send->wanted && push == PUSH_BORROWED)
@@ -103,8 +102,8 @@ bool protocol_progress(struct peer *peer)
     struct protocol *protocol = &peer->protocol;
     bool moved = false;
     while (peer->link && peer->state == PEER_ALIVE) {
-        if (protocol->owed >= peer->link->credit_bytes / 4) {
-            struct frame credit = {.kind = FRAME_CREDIT, .credit = (uint32_t)protocol->owed};
+        if (protocol->credit_to_return >= peer->link->credit_bytes / 4) {
+            struct frame credit = {.kind = FRAME_CREDIT, .credit = (uint32_t)protocol->credit_to_return};
             if (peer->link->push(peer, &credit, NULL, 0, NULL) == PUSH_FULL)
                 break;
             mark_credit_returned(protocol);
@@ -164,7 +163,7 @@ SHORT_PATH bool link_send_fast(struct mailbox *from, struct mailbox_address to, 
                           .source = from->rank};
     if (peer->link->push(peer, &frame, data, bytes, NULL) == PUSH_FULL)
         return false;
-    peer->protocol.spent += bytes + ENVELOPE_COST;
+    peer->protocol.credit_used += bytes + ENVELOPE_COST;
     from->moves++;
     return true;
 }

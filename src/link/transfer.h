@@ -32,9 +32,9 @@ static inline void mark_backlogged(struct engine *engine, struct protocol *proto
 
 static inline void return_credit(struct peer *peer, size_t payload)
 {
-    peer->protocol.owed += payload + ENVELOPE_COST;
-    assert(peer->protocol.owed <= peer->protocol.lent);
-    if (peer->protocol.owed >= peer->link->credit_bytes / 4)
+    peer->protocol.credit_to_return += payload + ENVELOPE_COST;
+    assert(peer->protocol.credit_to_return <= peer->protocol.peer_credit_used);
+    if (peer->protocol.credit_to_return >= peer->link->credit_bytes / 4)
         mark_backlogged(peer->engine, &peer->protocol);
 }
 

@@ -135,7 +135,7 @@ void rail_break(struct rail *rail, const char *cause)
     }
     list_for_each(struct rail, other, &peer->channel.rails, in_channel) {
         channel_send_unnumbered(
-            other, (struct frame){.kind = FRAME_RAIL_DOWN, .tag = cause != NULL, .signature = rail->connection});
+            other, (struct frame){.kind = FRAME_RAIL_DOWN, .tag = cause != NULL, .connection = rail->connection});
         if (cause)
             probe(other);
     }
@@ -166,7 +166,7 @@ void rail_handle_unnumbered(struct rail *rail, const struct frame *frame)
         }
     } else if (frame->kind == FRAME_RAIL_DOWN) {
         list_for_each(struct rail, named, &channel->rails, in_channel) {
-            if (named->connection != frame->signature)
+            if (named->connection != frame->connection)
                 continue;
             if (!frame->tag) /* the peer has closed it on purpose, which this end may have seen as a failure */
                 named->suspected_cause = NULL;

@@ -16,7 +16,7 @@
 enum {
     WIREUP_HELLO,
     WIREUP_REFUSAL, /* with the reason */
-    WIREUP_REQUEST, /* with the address; `mailbox` is the NIC's tag, and `signature` the nonce */
+    WIREUP_REQUEST, /* with the address; `mailbox` is the NIC's tag */
     WIREUP_READY,
 };
 
@@ -165,7 +165,7 @@ static void send_request(struct timer *timer)
                           .source = endpoint->index,
                           .token = endpoint->own_attempt,
                           .mailbox = nic->tag,
-                          .signature = endpoint->nonce};
+                          .nonce = endpoint->nonce};
     send_wireup(endpoint->rail.peer, frame, nic->address, nic->address_bytes);
     if (endpoint->far_attempt == endpoint->own_attempt)
         send_ready(endpoint);
@@ -177,7 +177,7 @@ static void handle_request(struct endpoint *endpoint, const struct frame *frame,
     free(endpoint->far_address);
     endpoint->far_address = address;
     endpoint->far_tag = frame->mailbox;
-    endpoint->far_nonce = frame->signature;
+    endpoint->far_nonce = frame->nonce;
     endpoint->far_attempt = frame->token;
     if (frame_precedes(endpoint->own_attempt, endpoint->far_attempt)) {
         rail_close(&endpoint->rail);
