@@ -46,7 +46,6 @@ static void write_line(const char *text)
 void log_flush(void)
 {
     struct pending_line *earliest = NULL, *next;
-    assert(!holds_engine_lock);
     for (struct pending_line *line = atomic_exchange(&pending, NULL); line; earliest = line, line = next) {
         next = line->next;
         line->next = earliest;
@@ -60,6 +59,7 @@ void log_flush(void)
 
 void log_message(bool is_deferred, enum log_level level, const char *format, ...)
 {
+    assert(is_deferred || !holds_engine_lock);
     if (level > threshold)
         return;
     char text[LINE_BYTES], *end = stpcpy(text, level == LOG_WARN ? "warning: " : "");
