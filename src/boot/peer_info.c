@@ -32,8 +32,11 @@ const char *read_line(const char *folder, const char *name, char *line, int capa
 
 uint64_t machine_id(void)
 {
+    static _Atomic uint64_t id;
     char line[64];
-    return hash_text(0, read_line("/proc/sys/kernel/random", "boot_id", line, sizeof line));
+    if (!id)
+        id = hash_text(0, read_line("/proc/sys/kernel/random", "boot_id", line, sizeof line));
+    return id;
 }
 
 /* The lowest CPU quota of a cgroup and its ancestors, in cores, under cgroup v1 or v2. */

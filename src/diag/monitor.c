@@ -48,10 +48,12 @@ static bool receive(int fd, void *data, size_t bytes, struct datagram_peer *send
 
 /* ---- Answering ---- */
 
+/* Releases the lock while it writes. Only the service thread uses `pending` and the socket. */
 static void answer(void *owner, struct snapshot *snapshot)
 {
     struct monitor_query *pending = owner;
     pending->query = NULL;
+    engine_unlock(pending->engine);
     int file = memfd_create("tutti-reports", MFD_CLOEXEC);
     bool is_whole = file >= 0;
     for (size_t i = 0; is_whole && i < snapshot->count; i++)
@@ -63,6 +65,7 @@ static void answer(void *owner, struct snapshot *snapshot)
                      &pending->client);
     if (file >= 0)
         close(file);
+    engine_lock(pending->engine);
 }
 
 /* A request that names a communicator starts a query of its ranks. It is dropped if too many are under way. */
