@@ -29,6 +29,7 @@ struct bootstrap_id bootstrap_id_at(const struct addresses *addresses, const cha
     char text[2 * SETTING_TEXT_BYTES] = "";
     struct bootstrap_id id = {WIRE_VERSION, kind, ID_MAGIC, *addresses, 0, {0}};
     text_append(text, sizeof text, "%d\n%s", addresses->port, job);
+    (void)!sodium_init(); /* tutti_id_at() starts no engine. If this fails, so will the engine's start. */
     crypto_generichash(id.seed, sizeof id.seed, (unsigned char *)text, strlen(text), NULL, 0);
     if (!addresses->count)
         id.addresses.port = 0;
