@@ -117,6 +117,7 @@ struct nics {
     bool has_warned_of_tcp;
     int count;
     struct nic all[ADAPTERS_MAX];            /* nearest first */
+    struct transport transport;              /* of their rails, named after the driver */
     char report[ERROR_BYTES];                /* what was opened, or why nothing was */
     double no_borrowing_until;               /* see nic_reset() */
     struct list endpoints[ENDPOINT_BUCKETS]; /* by connection id */

@@ -190,15 +190,6 @@ static void handle_request(struct endpoint *endpoint, const struct frame *frame,
 
 /* ---- Finding the pairs ---- */
 
-#define TRANSPORT(its_name)                                                                      \
-    {                                                                                            \
-        .name = (its_name), .is_fabric = true, .flush = fabric_flush, .receive = fabric_receive, \
-        .backlog = fabric_backlog, .cancel = fabric_cancel, .disconnect = fabric_disconnect,     \
-        .reconnect = endpoint_reconnect, .destroy = fabric_destroy                               \
-    }
-
-static const struct transport ofi_transport = TRANSPORT("ofi"), ucx_transport = TRANSPORT("ucx");
-
 static struct hello own_hello(struct engine *engine)
 {
     struct hello own = {(uint32_t)engine->links->nics.count, fabric_is_required(&engine->settings)};
@@ -239,7 +230,17 @@ static void add_endpoint(struct peer *peer, int index, struct nic *nic, const ch
     *endpoint = (struct endpoint){.nic = nic, .index = index};
     LISTS_INIT(&endpoint->in_blocked, &endpoint->in_bucket, &endpoint->waiting);
     list_append(&nic->endpoints, &endpoint->in_nic);
-    rail_add(peer, &endpoint->rail, nic->driver == &ofi_driver ? &ofi_transport : &ucx_transport);
+    struct transport *transport = &peer->engine->links->nics.transport;
+    *transport = (struct transport){nic->driver->name,
+                                    .is_fabric = true,
+                                    .flush = fabric_flush,
+                                    .receive = fabric_receive,
+                                    .backlog = fabric_backlog,
+                                    .cancel = fabric_cancel,
+                                    .disconnect = fabric_disconnect,
+                                    .reconnect = endpoint_reconnect,
+                                    .destroy = fabric_destroy};
+    rail_add(peer, &endpoint->rail, transport);
     snprintf(endpoint->rail.interface, sizeof endpoint->rail.interface, "%s", nic->adapter.name);
     snprintf(endpoint->rail.far_end, sizeof endpoint->rail.far_end, "%s", far_end);
     log_later(LOG_TRACE, "%s is paired with %s of host %s, pid %d", nic->adapter.name, far_end, peer->info.host,
