@@ -28,8 +28,8 @@ struct machine {
 };
 
 struct engine {
-    /* Guards the whole engine, unless a field says otherwise. Nothing slow runs under it: no wait, reduction, long
-     * copy, user's callback, dlopen() or write to a file. */
+    /* Guards the whole engine, unless a field says otherwise. No wait, reduction, long copy, user's callback, dlopen()
+     * or write to a file runs under it. docs/architecture.md lists the exceptions. */
     struct lock lock;
 
     /* Constant while the engine runs. */
@@ -80,6 +80,7 @@ struct engine {
         int batches; /* batches that are being enqueued */
     } devices;
     struct list regions; /* from tutti_register(); they survive a restart of the engine */
+    void *region_tree;   /* the same by address, so that tutti_deregister() can refuse a stale handle */
     int opening_nics;    /* calls that are loading or opening a fabric library, and have released the lock */
     struct heap heap;
     struct arena_allocator allocator;

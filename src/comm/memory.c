@@ -3,8 +3,6 @@
 
 #include <search.h>
 
-static void *registered; /* a tree of regions, under the engine's lock */
-
 /* Each buffer keeps the engine running, since it lies in the arena's file. */
 tutti_status tutti_mem_alloc(void **memory, size_t bytes)
 {
@@ -64,38 +62,31 @@ static int compare(const void *left, const void *right)
 }
 
 /* The engine need not be running, but must not start or stop meanwhile. */
-static void lock_regions(void)
-{
-    pthread_mutex_lock(&process_engine.life_lock);
-    engine_lock(&process_engine);
-}
-
-static void unlock_regions(void)
-{
-    engine_unlock(&process_engine);
-    pthread_mutex_unlock(&process_engine.life_lock);
-}
-
 tutti_status tutti_register(void *buffer, size_t bytes, tutti_region **region)
 {
     if (!region || (bytes && !buffer))
         return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", region ? "buffer" : "region");
-    lock_regions();
-    if ((*region = region_add(&process_engine, buffer, bytes)) && !tsearch(*region, &registered, compare)) {
+    pthread_mutex_lock(&process_engine.life_lock);
+    engine_lock(&process_engine);
+    if ((*region = region_add(&process_engine, buffer, bytes)) &&
+        !tsearch(*region, &process_engine.region_tree, compare)) {
         region_remove(&process_engine, *region);
         *region = NULL;
     }
-    unlock_regions();
+    engine_unlock(&process_engine);
+    pthread_mutex_unlock(&process_engine.life_lock);
     return *region ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory to keep track of another buffer");
 }
 
 tutti_status tutti_deregister(tutti_region *region)
 {
-    lock_regions();
-    bool was_there = tdelete(region, &registered, compare);
+    pthread_mutex_lock(&process_engine.life_lock);
+    engine_lock(&process_engine);
+    bool was_there = tdelete(region, &process_engine.region_tree, compare);
     if (was_there)
         region_remove(&process_engine, region);
-    unlock_regions();
+    engine_unlock(&process_engine);
+    pthread_mutex_unlock(&process_engine.life_lock);
     if (region && !was_there)
         return fail(TUTTI_ERR_ARGUMENT, "%p is not a region that is registered", (void *)region);
     return TUTTI_OK;
