@@ -39,7 +39,8 @@ enum message_kind {
     MESSAGE_PORT,     /* up the tree: `entry` is the entry of `rank`, now with its port */
 };
 
-/* `rank` and `entry` are the sender's, unless the kind says otherwise. A root puts root_rank() in a spare `size`. */
+/* `rank` and `entry` are the sender's, unless the kind says otherwise. In a message from the root, `size` may be its
+ * root_rank() instead. */
 struct message {
     int32_t kind, rank, size, unused;
     struct bootstrap_entry entry;
@@ -75,7 +76,8 @@ struct root {
     bool has_tcp_rank;        /* some rank has joined over TCP */
     unsigned refusals_before; /* conns.key_file_refusals when the root opened */
     int ticks_without_key;
-    int portless, remote; /* 1 + a rank with no TCP port; 1 + a rank off join_order[0]'s host; or 0 */
+    int portless; /* a rank that has no TCP port, plus 1; or 0 */
+    int remote;   /* a rank on another host than the first to join, plus 1; or 0 */
     tutti_status status;
 };
 

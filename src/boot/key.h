@@ -31,7 +31,8 @@ const struct key *key_of(struct engine *engine, const void *seed, size_t bytes, 
 
 const struct key *key_find(struct engine *engine, uint64_t id);
 
-/* Whether the key file must be read before key_prove(). If so, a timer that is set next fires after that read. */
+/* Whether the key file must be read before key_prove(). If so, it sets a timer for that read. Timers fire in order, so
+ * the caller retries in one of its own. */
 bool key_awaits_file(struct engine *engine, const struct key *key, bool is_local);
 
 /* Computes a MAC of the message. False if that needs the key file, and the file could not be read. */

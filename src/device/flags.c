@@ -6,7 +6,7 @@
 /* From its high bits down, wait_record.wait holds the awaited value, the kind of call, and 1 + the flag's index. */
 enum { INDEX_BITS = 20, KIND_BITS = 64 - FLAG_VALUE_BITS - INDEX_BITS };
 
-/* Devices run no kind between CALL_ALLTOALL and CALL_SEND, so kinds fit KIND_BITS if counted round from CALL_SEND. */
+/* A kind is stored as (kind - CALL_SEND) mod CALL_KIND_COUNT. That fits KIND_BITS for each kind that a device runs. */
 static_assert(CALL_KIND_COUNT - CALL_SEND + CALL_ALLTOALL < 1 << KIND_BITS, "the kinds of call fit a wait record");
 
 static void submit(const struct work *work)

@@ -151,7 +151,8 @@ static bool prepare_piece(struct work *work)
     return true;
 }
 
-/* With private sizes, peers may have more pieces. This rank's last is held back until the whole call has succeeded. */
+/* Where sizes differ by rank, the call may outlast this rank's pieces, and yet fail. So its last piece completes last.
+ */
 static void complete_piece(struct work *work)
 {
     const struct host_op *host_op = &work->host_op;

@@ -28,7 +28,7 @@ enum step zero_copy_end(struct team *team);
 
 void shm_request_wakeup(struct shm_team *shm, struct shm_member *by) __attribute__((cold));
 
-/* The awaited rank may itself be waiting. So blames the first rank that has not started call `sequence`, if any. */
+/* Sets team->culprit to the first rank that has not started call `sequence`, if any: the others only wait for it. */
 void shm_blame_absent(struct team *team, uint64_t sequence);
 
 /* STEP_DONE once all other ranks have finished reading call `sequence`. */

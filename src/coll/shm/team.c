@@ -1,5 +1,5 @@
-/* A rank leaves a team without a barrier, while others may still read what it wrote. So its team is retired until all
- * have left. A control segment is only ever reused as one, so that a stale reader can still check its generation. */
+/* A rank leaves a team without a barrier, while others may still read what it wrote. So its shared memory is freed only
+ * when all have left. A control segment is reused only as a control segment, whose generation a late reader checks. */
 #include "coll/shm/team.h"
 
 #include <stdlib.h>

@@ -4,8 +4,8 @@
  * The channel numbers, acknowledges, reorders and replays frames. So a transport may deliver frames in any order, and
  * may lose them when its connection breaks. To add a transport (tests/unit/network.c is the shortest example):
  * 1. Embed a struct rail in the state of a connection, and fill in a struct transport.
- * 2. Once the peer has a link, call rail_add() at both ends, and rail_connect() whenever the connection opens. adopt()
- *    in connect.c is where the others begin. wireup.c shows how to exchange addresses over the channel.
+ * 2. Once the peer has a link, call rail_add() at both ends, and rail_connect() whenever the connection opens. TCP and
+ *    the fabrics start from adopt() in connect.c. wireup.c shows how to exchange addresses over the channel.
  * 3. Poll for arrivals from link_poll(). Watch a descriptor in LOOP_DATA too, so that a sleeping thread wakes.
  * 4. For each frame that arrives, add its size to rail.received, and call channel_begin() with its header and
  *    channel_fill() with its payload. Call channel_end_batch() after the last frame. All three are in channel.h.
