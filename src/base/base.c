@@ -52,21 +52,13 @@ const char *tutti_version(void)
     return VERSION_TEXT(TUTTI_VERSION_MAJOR, TUTTI_VERSION_MINOR, TUTTI_VERSION_PATCH);
 }
 
-void text_append(char *text, size_t capacity, const char *format, ...)
+char *text_append(char *text, size_t capacity, const char *format, ...)
 {
     size_t used = strlen(text);
     va_list arguments;
     va_start(arguments, format);
     if (used + (size_t)vsnprintf(text + used, capacity - used, format, arguments) >= capacity)
         memcpy(text + capacity - sizeof "...", "...", sizeof "...");
-    va_end(arguments);
-}
-
-char *text_format(char text[ERROR_BYTES], const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, ERROR_BYTES, format, arguments);
     va_end(arguments);
     return text;
 }

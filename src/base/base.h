@@ -68,12 +68,12 @@ int text_find_word(const char *const *words, const char *word);
 /* Copies an environment variable, trimmed. Returns its full length, which is 0 if it is not set. */
 size_t variable_read(const char *name, char value[TUTTI_SETTING_BYTES]);
 
-/* Appends to the string in `text`, and ends it in "..." where it does not fit. */
-void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
+/* Appends to the string in `text`, and ends it in "..." where it does not fit. Returns `text`. */
+char *text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
 
 /* A formatted string of up to ERROR_BYTES, which lasts until the end of the enclosing block. */
-#define TEXT(...) text_format((char[ERROR_BYTES]){0}, __VA_ARGS__)
-char *text_format(char text[ERROR_BYTES], const char *format, ...) PRINTF_LIKE(2);
+#define TEXT(...) text_append(EMPTY_TEXT, ERROR_BYTES, __VA_ARGS__)
+#define EMPTY_TEXT ((char[ERROR_BYTES]){0})
 
 /* Appends the ranks below `size` for which `chosen` is set, like "rank 3" or "ranks 0-2,4-7". */
 void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size);

@@ -2,8 +2,8 @@
  * members, and gets back a commit with all entries, or an abort. Having sent its request, a member leaves the outcome
  * to the leader, which may have counted it in already.
  *
- * A leader that fails owes an abort to each member whose request comes later. So all members fail once, and their next
- * attempts meet. Pings find the members that have gone, or that follow another leader.
+ * A leader that fails owes an abort to each member whose request comes later. So each member fails exactly once, and
+ * their next attempts match. Pings find the members that have gone, or that follow another leader.
  *
  * A leader may die when only some members have its commit. Those would go on in the child and the rest in the parent,
  * each side taking the other for lost. So in a shrink, members forward the commit, and the rest wait a moment for it.
@@ -112,17 +112,11 @@ static void fail_agreement(struct agreement *agreement, tutti_status status, con
     abort_all(agreement);
 }
 
-static void describe_dissent(const struct agreement *agreement, int rank, char text[ERROR_BYTES])
+static char *append_dissent(char text[ERROR_BYTES], const struct agreement *agreement, int rank)
 {
-    text_append_member(text, ERROR_BYTES, &agreement->parent->team, rank);
-    text_append(text, ERROR_BYTES, " and rank %d gave different lists of ranks", agreement->parent->team.rank);
-}
-
-static void fail_for_dissent(struct agreement *agreement, int rank)
-{
-    char text[ERROR_BYTES] = "";
-    describe_dissent(agreement, rank, text);
-    fail_agreement(agreement, TUTTI_ERR_MISMATCH, text);
+    const struct team *team = &agreement->parent->team;
+    return text_append(text, ERROR_BYTES, "%s and rank %d gave different lists of ranks", MEMBER_TEXT(team, rank),
+                       team->rank);
 }
 
 /* ---- Committing ---- */
@@ -231,7 +225,7 @@ struct agreement *agree_start(const struct agree_call *call)
         agreement->participants[member_at(agreement, place)].place = place + 1;
         list_hash = hash_mix(list_hash + 1, (uint64_t)member_at(agreement, place));
     }
-    /* All shrinks of a parent share a tag, so that ranks with different lists meet and are told of it. */
+    /* All shrinks of a parent share a tag, so that ranks with different lists match, and are told of that. */
     uint64_t instance = call->kind == AGREE_SUBSET ? hash_mix(list_hash, call->tag)
                         : call->kind == AGREE_ALL  ? hash_mix(++parent->full_agreements, call->entry_bytes)
                                                    : 0;
@@ -265,12 +259,11 @@ static void review(struct agreement *agreement)
     if ((agreement->lost = find_gone(agreement)) != NOBODY) {
         if (!leads(agreement) && agreement->call.kind == AGREE_SHRINK && awaits_forwarded_commit(agreement))
             return;
-        char loss[ERROR_BYTES] = "";
-        text_append_loss(loss, sizeof loss, &parent->diag, agreement->lost);
+        const char *loss = LOSS_TEXT(&parent->diag, agreement->lost);
         fault_note_lost(parent, agreement->lost, loss, NOBODY);
         fail_agreement(agreement, TUTTI_ERR_LOST, loss);
     } else if (dissenter != NOBODY) {
-        fail_for_dissent(agreement, dissenter);
+        fail_agreement(agreement, TUTTI_ERR_MISMATCH, append_dissent(EMPTY_TEXT, agreement, dissenter));
     } else if (agreement->call.kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
         fail_agreement(agreement, parent->status, parent->cause);
     } else if (leads(agreement) && !agreement->missing) {
@@ -324,7 +317,7 @@ void agree_describe(const struct agreement *agreement, char *text, size_t capaci
     if (missing)
         text_append_ranks(text, capacity, missing, size);
     else
-        text_append_member(text, capacity, &agreement->parent->team, agreement->leader);
+        text_append(text, capacity, "%s", MEMBER_TEXT(&agreement->parent->team, agreement->leader));
     text_append(text, capacity, missing ? " never came" : " never came, or waits for another");
     free(missing);
 }
@@ -374,12 +367,12 @@ static void handle_dissenting_ping(struct agreement *agreement, const struct hea
 {
     struct agree_abort abort = {*ping, TUTTI_ERR_MISMATCH, NOBODY, ""};
     text_append(abort.text, sizeof abort.text, "%s", agreement->call.prefix);
-    describe_dissent(agreement, sender, abort.text);
+    append_dissent(abort.text, agreement, sender);
     drop_request(agreement->parent, sender, ping->tag);
     send_abort(agreement->parent, sender, &abort, ping->attempt);
     if (leads(agreement)) {
         agreement->participants[sender].attempt = NOT_OWED;
-        fail_for_dissent(agreement, sender);
+        fail_agreement(agreement, TUTTI_ERR_MISMATCH, append_dissent(EMPTY_TEXT, agreement, sender));
     } else {
         send_request(agreement, sender);
     }

@@ -115,10 +115,9 @@ static void review_connections(struct creation *creation)
     tutti_comm *comm = creation->comm;
     int awaited = connect_neighbours(creation);
     tutti_status status;
-    char loss[ERROR_BYTES] = "";
     if (awaited != NOBODY && peer_state(comm_peer(comm, awaited)) != PEER_ALIVE) {
-        text_append_loss(loss, sizeof loss, &comm->diag, awaited);
-        fail_creation(creation, TUTTI_ERR_LOST, "%s", comm->loss_text ? comm->loss_text : loss);
+        fail_creation(creation, TUTTI_ERR_LOST, "%s",
+                      comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, awaited));
     } else if (awaited == NOBODY && (status = shm_team_create(&comm->team, creation->shm_handles)) != TUTTI_OK) {
         fail_creation(creation, status, "%s", tutti_last_error());
     } else if (awaited == NOBODY) {
@@ -267,13 +266,9 @@ static bool name_root(void *owner, uint64_t process, char *who, char *earlier)
         for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
             if (peer_info(comm_peer(comm, rank))->process != process)
                 continue;
-            text_append(who, ERROR_BYTES, ", ");
-            text_append_member(who, ERROR_BYTES, &comm->team, rank);
-            text_append(who, ERROR_BYTES, " of \"%s\",", comm->name);
-            if (comm->first_lost != NOBODY && comm_peer(comm, comm->first_lost) != comm_peer(comm, rank)) {
-                text_append(earlier, ERROR_BYTES, "; before that, ");
-                text_append_loss(earlier, ERROR_BYTES, &comm->diag, comm->first_lost);
-            }
+            text_append(who, ERROR_BYTES, ", %s of \"%s\",", MEMBER_TEXT(&comm->team, rank), comm->name);
+            if (comm->first_lost != NOBODY && comm_peer(comm, comm->first_lost) != comm_peer(comm, rank))
+                text_append(earlier, ERROR_BYTES, "; before that, %s", LOSS_TEXT(&comm->diag, comm->first_lost));
             return true;
         }
     }
@@ -433,8 +428,7 @@ static void describe_wait(struct creation *creation, char text[ERROR_BYTES])
     } else if (creation->agreement) {
         agree_describe(creation->agreement, text, ERROR_BYTES);
     } else if (rank != NOBODY) {
-        text_append_member(text, ERROR_BYTES, &creation->comm->team, rank);
-        text_append(text, ERROR_BYTES, " does not answer");
+        text_append(text, ERROR_BYTES, "%s does not answer", MEMBER_TEXT(&creation->comm->team, rank));
         peer_describe_connect(comm_peer(creation->comm, rank), text, ERROR_BYTES);
     }
 }
@@ -459,7 +453,7 @@ static void tick(struct timer *timer)
     struct creation *creation = container_of(timer, struct creation, timer);
     tutti_comm *comm = creation->comm, *parent = creation->parent;
     double waited = ++creation->ticks * tick_seconds;
-    char awaited[ERROR_BYTES] = "", loss[ERROR_BYTES] = "";
+    char awaited[ERROR_BYTES] = "";
     assert(!comm_has_failed(comm));
     timer_set(comm->engine, timer, tick_seconds, tick);
     if (creation->allgather) /* the parent's watchdog watches it */
@@ -469,8 +463,7 @@ static void tick(struct timer *timer)
     if (creation->agreement && (creation->ticks <= 5 || creation->ticks % 10 == 0))
         agree_ping(creation->agreement);
     if (creation->bootstrap && parent && parent->first_lost != NOBODY) { /* the root would wait for that rank */
-        text_append_loss(loss, sizeof loss, &parent->diag, parent->first_lost);
-        fail_creation(creation, TUTTI_ERR_LOST, "%s", loss);
+        fail_creation(creation, TUTTI_ERR_LOST, "%s", LOSS_TEXT(&parent->diag, parent->first_lost));
     } else if (comm->timeout && waited >= comm->timeout) {
         fail_creation(creation, TUTTI_ERR_TIMEOUT, "after %g s, %s", comm->timeout, awaited);
     } else if (creation->agreement) {

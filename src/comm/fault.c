@@ -80,13 +80,6 @@ void fault_note_lost(tutti_comm *comm, int rank, const char *text, int informant
         flood(comm, CONTROL_LOST, rank, text, informant);
 }
 
-static void note_own_evidence(tutti_comm *comm, int rank, int informant)
-{
-    char text[ERROR_BYTES] = "";
-    text_append_loss(text, sizeof text, &comm->diag, rank);
-    fault_note_lost(comm, rank, text, informant);
-}
-
 /* The other ranks of an exited one's host see the exit for themselves, so it counts as their informant. */
 void fault_note_left(tutti_comm *comm, int rank)
 {
@@ -98,7 +91,7 @@ void fault_note_left(tutti_comm *comm, int rank)
     assert(comm->left_count <= (uint32_t)comm->team.size);
     comm->diag.members[rank].has_left = comm->diag.members[rank].is_gone = true;
     if (state == PEER_EXITED || state == PEER_UNREACHABLE)
-        note_own_evidence(comm, rank, state == PEER_EXITED ? rank : NOBODY);
+        fault_note_lost(comm, rank, LOSS_TEXT(&comm->diag, rank), state == PEER_EXITED ? rank : NOBODY);
     engine_wake(comm->engine);
 }
 
@@ -107,7 +100,7 @@ void fault_import_losses(tutti_comm *comm)
     list_for_each(tutti_comm, other, &comm->engine->comms, in_all)
         for (int rank = 0; other->first_lost != NOBODY && comm->first_lost == NOBODY && rank < comm->team.size; rank++)
             if (comm_peer(comm, rank) == comm_peer(other, other->first_lost))
-                note_own_evidence(comm, rank, NOBODY);
+                fault_note_lost(comm, rank, LOSS_TEXT(&comm->diag, rank), NOBODY);
 }
 
 void fault_receive(tutti_comm *comm, struct control_message *message, int sender)

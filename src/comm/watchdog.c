@@ -18,38 +18,27 @@ struct probe {
 void watchdog_fail_call(tutti_comm *comm, const struct call *call)
 {
     const struct team *team = &comm->team;
-    char cause[ERROR_BYTES] = "";
-    if (team->failure == TUTTI_ERR_MISMATCH && team->culprit != NOBODY) {
+    if (team->failure == TUTTI_ERR_MISMATCH && team->culprit != NOBODY)
         diag_explain_mismatch(&comm->diag, call, team->culprit);
-        return;
-    }
-    text_append_operation(cause, &comm->diag, call->kind);
-    text_append_member(cause, sizeof cause, team, team->rank);
-    text_append(cause, sizeof cause, ": %s", tutti_last_error());
-    comm_fail_everywhere(comm, team->failure, cause);
+    else
+        comm_fail_everywhere(comm, team->failure,
+                             TEXT("%s: %s: %s", OPERATION_TEXT(&comm->diag, call->kind), MEMBER_TEXT(team, team->rank),
+                                  tutti_last_error()));
 }
 
 /* A rank that has left may only have learned of a loss sooner than this one, so any loss is the better cause. */
 static void fail_for_loss(tutti_comm *comm, unsigned kind, int rank)
 {
-    char cause[ERROR_BYTES] = "";
     fault_import_losses(comm);
-    text_append_operation(cause, &comm->diag, kind);
-    if (comm->loss_text)
-        text_append(cause, sizeof cause, "%s", comm->loss_text);
-    else
-        text_append_loss(cause, sizeof cause, &comm->diag, rank);
+    const char *cause = TEXT("%s: %s", OPERATION_TEXT(&comm->diag, kind),
+                             comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, rank));
     diag_explain(&comm->diag, TUTTI_ERR_LOST, cause, comm->first_lost != NOBODY);
 }
 
 static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank)
 {
-    char cause[ERROR_BYTES] = "";
-    text_append_operation(cause, &comm->diag, kind);
-    text_append(cause, sizeof cause, "rank %d has waited %g s for %s", comm->team.rank, comm->timeout,
-                rank == NOBODY ? "any rank" : "");
-    if (rank != NOBODY)
-        text_append_member(cause, sizeof cause, &comm->team, rank);
+    const char *cause = TEXT("%s: rank %d has waited %g s for %s", OPERATION_TEXT(&comm->diag, kind), comm->team.rank,
+                             comm->timeout, rank == NOBODY ? "any rank" : MEMBER_TEXT(&comm->team, rank));
     diag_explain(&comm->diag, TUTTI_ERR_TIMEOUT, cause, false);
 }
 

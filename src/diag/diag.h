@@ -104,14 +104,17 @@ void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int 
 /* `hash` is `rank`'s recorder_hash() of collective `number`. Explains a mismatch if it differs from this rank's. */
 void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t hash);
 
-/* ---- Text ---- */
+/* ---- Text, which lasts as that of TEXT() does ---- */
 
-/* Appends `allreduce #412 on "world": `. For a collective, the recorder's last entry overrides `kind`. */
-void text_append_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned kind);
+/* `allreduce #412 on "world"`. For a collective, the recorder's last entry overrides `kind`. */
+#define OPERATION_TEXT(comm, kind) text_of_operation(EMPTY_TEXT, comm, kind)
+char *text_of_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned kind);
 
-/* Appends "rank 3 (host b, pid 811)". text_append_loss() adds what became of that rank, like " exited". */
-void text_append_member(char *text, size_t capacity, const struct team *team, int rank);
-void text_append_loss(char *text, size_t capacity, const struct diag_comm *comm, int rank);
+/* "rank 3 (host b, pid 811)". LOSS_TEXT() adds what became of that rank, like " exited". */
+#define MEMBER_TEXT(team, rank) text_of_member(EMPTY_TEXT, team, rank)
+#define LOSS_TEXT(comm, rank) text_append_ending(MEMBER_TEXT((comm)->team, rank), comm, rank)
+char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank);
+char *text_append_ending(char text[ERROR_BYTES], const struct diag_comm *comm, int rank);
 
 /* ---- For the program ---- */
 

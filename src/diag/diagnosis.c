@@ -208,17 +208,13 @@ void diag_explain(struct diag_comm *comm, tutti_status status, const char *cause
 void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int rank)
 {
     const struct team *team = comm->team;
-    char cause[ERROR_BYTES] = "";
-    text_append_operation(cause, comm, CALL_BARRIER);
-    text_append_member(cause, sizeof cause, team, rank);
-    text_append(cause, sizeof cause, " and ");
-    text_append_member(cause, sizeof cause, team, team->rank);
+    char *cause = TEXT("%s: %s and %s differ in ", OPERATION_TEXT(comm, CALL_BARRIER), MEMBER_TEXT(team, rank),
+                       MEMBER_TEXT(team, team->rank));
     if (call && call_has_private_sizes(call) && (call->kind != CALL_GATHER || call->root == team->rank))
-        text_append(cause, sizeof cause, " differ in the size of a block: rank %d expects %zu %s", team->rank,
+        text_append(cause, ERROR_BYTES, "the size of a block: rank %d expects %zu %s", team->rank,
                     block_bytes(&call->recv, rank) / tutti_type_size(call->type), tutti_type_name(call->type));
     else
-        text_append(cause, sizeof cause,
-                    " differ in the operation, count, type, operator or root, here or in an earlier call");
+        text_append(cause, ERROR_BYTES, "the operation, count, type, operator or root, here or in an earlier call");
     explain(comm, TUTTI_ERR_MISMATCH, cause, comm->recorder.collectives.started);
 }
 

@@ -87,7 +87,7 @@ static void append_group(char *text, struct rank_table *table, uint64_t number, 
     for (int rank = 0; rank < table->size; rank++)
         table->chosen[rank] = hash_at(table->ranks[rank], number) == group->hash;
     if (group->count == 1 && is_odd)
-        append(text, RANK_TEXT(group->first, &table->ranks[group->first]->report->id));
+        append(text, RANK_FORMAT(group->first, &table->ranks[group->first]->report->id));
     else
         text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
 }
@@ -350,7 +350,7 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
             append(text, status->comm_id ? "any rank" : "others: %s", status->note);
         else
             append(text,
-                   RANK_TEXT(awaited ? awaited->rank : wait->awaited, awaited ? &awaited->report->id : &wait->id));
+                   RANK_FORMAT(awaited ? awaited->rank : wait->awaited, awaited ? &awaited->report->id : &wait->id));
         if (!awaited && (wait->awaited == NOBODY || !(awaited = stall->culprit = find_absent(snapshot, &wait->id))))
             break;
         if (awaited->presence != PRESENT) {

@@ -33,7 +33,7 @@ struct diag {
 /* ---- explain.c: finds the culprit in a snapshot. Each `text` has room for ERROR_BYTES, and is appended to ---- */
 
 /* printf() arguments for "rank 3 (host b, pid 811)", from a struct process_id or a struct peer_info. */
-#define RANK_TEXT(rank, process) "rank %d (host %s, pid %d)", rank, (process)->host, (process)->pid
+#define RANK_FORMAT(rank, process) "rank %d (host %s, pid %d)", rank, (process)->host, (process)->pid
 
 /* Appends the call that the rank waits in, or else its last collective, like "allreduce #412"; or nothing. */
 void text_append_call(char *text, size_t capacity, const struct rank_status *status);
@@ -98,9 +98,6 @@ bool wait_is_current(const struct diag_comm *comm, enum wait_kind kind, double n
 
 /* Fills in the waits that are still current. Returns false if there are none. */
 bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS]);
-
-/* Appends what became of a rank that is gone, like " exited". */
-void text_append_ending(char *text, size_t capacity, const struct diag_comm *comm, int rank);
 
 /* From malloc, and NULL if that fails. */
 struct report *report_create(struct engine *engine, const struct report_options *options);

@@ -215,7 +215,7 @@ static bool finds_absence(struct job *job)
         if (status->presence == PRESENT || (status->presence == GONE && !is_in_use(&job->snapshot, status)))
             continue;
         if (status->comm_id)
-            text_append(job->verdict, sizeof job->verdict, RANK_TEXT(status->rank, &status->report->id));
+            text_append(job->verdict, sizeof job->verdict, RANK_FORMAT(status->rank, &status->report->id));
         else
             text_append(job->verdict, sizeof job->verdict, "pid %d", status->report->id.pid);
         text_append(job->verdict, sizeof job->verdict, "%s",

@@ -113,12 +113,11 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
         return;
     }
     struct hop next = header.out.hops[header.back.length];
-    char ending[ERROR_BYTES] = "";
     if (!(comm = comm_of(comm->team->engine, next, comm)))
         return;
     if (comm->members[next.rank].is_gone) {
         header.is_gone = true;
-        text_append_ending(ending, sizeof ending, comm, next.rank);
+        const char *ending = text_append_ending(EMPTY_TEXT, comm, next.rank);
         send_back(comm->team->engine, &header, ending, strlen(ending));
     } else {
         send_hop(comm, next.rank, CONTROL_QUERY, &header, NULL, 0);
@@ -307,8 +306,7 @@ static void note_gone(struct query *query, const struct diag_comm *comm, struct 
 {
     const struct report *final_report = comm->members[target->rank].final_report;
     struct report *copy = final_report ? report_parse(final_report, final_report->bytes) : NULL;
-    char ending[ERROR_BYTES] = "";
-    text_append_ending(ending, sizeof ending, comm, target->rank);
+    const char *ending = text_append_ending(EMPTY_TEXT, comm, target->rank);
     if (!copy) {
         note_absence(query, target, GONE, ending);
         return;

@@ -17,31 +17,27 @@ struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial)
     return NULL;
 }
 
-void text_append_member(char *text, size_t capacity, const struct team *team, int rank)
+char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank)
 {
-    text_append(text, capacity, RANK_TEXT(rank, peer_info(team->members[rank].address.peer)));
+    return text_append(text, ERROR_BYTES, RANK_FORMAT(rank, peer_info(team->members[rank].address.peer)));
 }
 
-void text_append_ending(char *text, size_t capacity, const struct diag_comm *comm, int rank)
+char *text_append_ending(char text[ERROR_BYTES], const struct diag_comm *comm, int rank)
 {
-    if (!peer_describe_loss(comm->team->members[rank].address.peer, text, capacity))
-        text_append(text, capacity, comm->members[rank].has_left ? " has destroyed its communicator" : " is lost");
+    if (peer_describe_loss(comm->team->members[rank].address.peer, text, ERROR_BYTES))
+        return text;
+    return text_append(text, ERROR_BYTES,
+                       comm->members[rank].has_left ? " has destroyed its communicator" : " is lost");
 }
 
-void text_append_loss(char *text, size_t capacity, const struct diag_comm *comm, int rank)
-{
-    text_append_member(text, capacity, comm->team, rank);
-    text_append_ending(text, capacity, comm, rank);
-}
-
-void text_append_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned kind)
+char *text_of_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned kind)
 {
     struct call_record record = {kind};
     uint64_t number = UINT64_MAX;
     if (kind < CALL_SEND)
         history_read(&comm->recorder.collectives, &number, 1, &record);
     text_append_record(text, ERROR_BYTES, &record, number);
-    text_append(text, ERROR_BYTES, " on \"%s\": ", comm->team->name);
+    return text_append(text, ERROR_BYTES, " on \"%s\"", comm->team->name);
 }
 
 bool wait_is_current(const struct diag_comm *comm, enum wait_kind kind, double now)

@@ -2,6 +2,7 @@
 #include "base/pool.h"
 #include "comm/device/attached.h"
 
+#include <inttypes.h>
 #include <linux/futex.h>
 #include <math.h>
 #include <sys/syscall.h>
@@ -167,18 +168,13 @@ static bool release_waits(struct proxy *proxy)
 
 static void report_mismatch(tutti_comm *comm, const struct stream_wait *wait, int peer)
 {
-    char cause[ERROR_BYTES] = "";
+    const char *what = wait->kind != CALL_RECV
+                           ? "a block, or in the graphs that they launched"
+                           : TEXT("a message: the first sent %" PRIu64 " bytes, and the second expects %" PRIu64,
+                                  wait->found - 1, wait->wanted - 1);
     engine_lock(comm->engine);
-    text_append(cause, sizeof cause, "%s on \"%s\": ", call_kind_name(wait->kind), comm->name);
-    text_append_member(cause, sizeof cause, &comm->team, peer);
-    text_append(cause, sizeof cause, " and ");
-    text_append_member(cause, sizeof cause, &comm->team, comm->team.rank);
-    if (wait->kind == CALL_RECV)
-        text_append(cause, sizeof cause,
-                    " differ in the size of a message: the first sent %llu bytes, and the second expects %llu",
-                    (unsigned long long)wait->found - 1, (unsigned long long)wait->wanted - 1);
-    else
-        text_append(cause, sizeof cause, " differ in the size of a block, or in the graphs that they launched");
+    const char *cause = TEXT("%s on \"%s\": %s and %s differ in the size of %s", call_kind_name(wait->kind), comm->name,
+                             MEMBER_TEXT(&comm->team, peer), MEMBER_TEXT(&comm->team, comm->team.rank), what);
     comm_fail_everywhere(comm, TUTTI_ERR_MISMATCH, cause);
     engine_unlock(comm->engine);
 }

@@ -3,12 +3,10 @@
 
 tutti_status device_fail(tutti_comm *comm, tutti_status status, const char *verb)
 {
-    char cause[ERROR_BYTES] = "";
     engine_lock(comm->engine);
-    text_append(cause, sizeof cause, "%s on \"%s\": ", verb, comm->name);
-    text_append_member(cause, sizeof cause, &comm->team, comm->team.rank);
-    text_append(cause, sizeof cause, ": %s", tutti_last_error());
-    comm_fail_everywhere(comm, status, cause);
+    comm_fail_everywhere(
+        comm, status,
+        TEXT("%s on \"%s\": %s: %s", verb, comm->name, MEMBER_TEXT(&comm->team, comm->team.rank), tutti_last_error()));
     engine_unlock(comm->engine);
     return comm_error(comm);
 }
