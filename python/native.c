@@ -17,10 +17,10 @@ static PyTypeObject *comm_type, *request_type;
 
 typedef struct {
     PyObject ob_base;
-    tutti_comm *engine;
+    tutti_comm *tutti;
     PyObject *error;  /* the class of its exceptions */
-    int callers;      /* threads that are in a call on `engine` */
-    bool is_closed;   /* `engine` is destroyed once `callers` is 0 */
+    int callers;      /* threads that are in a call on `tutti` */
+    bool is_closed;   /* `tutti` is destroyed once `callers` is 0 */
     bool is_attached; /* to a device, so its operations give no request */
 } Comm;
 
@@ -184,12 +184,12 @@ static PyObject *request_envelope(Request *self, void *unused)
 
 static void destroy_if_unused(Comm *self)
 {
-    tutti_comm *engine = self->engine;
-    if (!self->is_closed || self->callers || !engine)
+    tutti_comm *tutti = self->tutti;
+    if (!self->is_closed || self->callers || !tutti)
         return;
-    self->engine = NULL;
+    self->tutti = NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    tutti_comm_destroy(engine);
+    tutti_comm_destroy(tutti);
     PyEval_RestoreThread(thread);
     reap_orphans();
 }
@@ -321,14 +321,14 @@ static PyObject *comm_start(Comm *self, PyObject *const *arguments, Py_ssize_t c
     struct call call = {read_int(arguments[0]),        PyLong_AsVoidPtr(arguments[2]), PyLong_AsVoidPtr(arguments[3]),
                         PyLong_AsSize_t(arguments[4]), read_int(arguments[5]),         read_int(arguments[6]),
                         read_int(arguments[7]),        .is_varied = count > PLAIN};
-    int size = call.is_varied && !self->is_closed ? tutti_comm_size(self->engine) : 0;
+    int size = call.is_varied && !self->is_closed ? tutti_comm_size(self->tutti) : 0;
     Request *result = PyErr_Occurred() ? NULL : request_new(self, arguments[1], size > 0 ? LISTS * (size_t)size : 0);
     if (!result || (size > 0 && !read_lists(arguments + PLAIN, size, result->operation->lists, &call))) {
         Py_XDECREF((PyObject *)result);
         return NULL;
     }
     struct operation *operation = result->operation;
-    RETURN_CALL(self, start(self->engine, &call, &operation->envelope, self->is_attached ? NULL : &operation->request),
+    RETURN_CALL(self, start(self->tutti, &call, &operation->envelope, self->is_attached ? NULL : &operation->request),
                 result);
 }
 
@@ -379,13 +379,13 @@ static PyObject *comm_init(Comm *self, PyObject *arguments)
     Request *result = request_new(self, NULL, 0);
     if (!result)
         return NULL;
-    RETURN_CALL(self, tutti_comm_init(&self->engine, (const tutti_id *)id, rank, size, &result->operation->request),
+    RETURN_CALL(self, tutti_comm_init(&self->tutti, (const tutti_id *)id, rank, size, &result->operation->request),
                 result);
 }
 
 static PyObject *comm_init_world(Comm *self, PyObject *unused)
 {
-    RETURN_CALL(self, tutti_comm_init_world(&self->engine), NULL);
+    RETURN_CALL(self, tutti_comm_init_world(&self->tutti), NULL);
 }
 
 static PyObject *comm_split(Comm *self, PyObject *arguments)
@@ -396,7 +396,7 @@ static PyObject *comm_split(Comm *self, PyObject *arguments)
         PyArg_ParseTuple(arguments, "O!ii", comm_type, &child, &color, &key) ? request_new(self, NULL, 0) : NULL;
     if (!result)
         return NULL;
-    RETURN_CALL(self, tutti_comm_split(self->engine, color, key, &child->engine, &result->operation->request), result);
+    RETURN_CALL(self, tutti_comm_split(self->tutti, color, key, &child->tutti, &result->operation->request), result);
 }
 
 static PyObject *comm_attach_cuda(Comm *self, PyObject *index)
@@ -406,7 +406,7 @@ static PyObject *comm_attach_cuda(Comm *self, PyObject *index)
     if (!result)
         return NULL;
     self->is_attached = true;
-    RETURN_CALL(self, tutti_comm_attach(self->engine, device, &result->operation->request), result);
+    RETURN_CALL(self, tutti_comm_attach(self->tutti, device, &result->operation->request), result);
 }
 
 static PyObject *comm_finalize(Comm *self, PyObject *unused)
@@ -414,7 +414,7 @@ static PyObject *comm_finalize(Comm *self, PyObject *unused)
     Request *result = request_new(self, NULL, 0);
     if (!result)
         return NULL;
-    RETURN_CALL(self, tutti_comm_finalize(self->engine, &result->operation->request), result);
+    RETURN_CALL(self, tutti_comm_finalize(self->tutti, &result->operation->request), result);
 }
 
 static PyObject *comm_set_stream(Comm *self, PyObject *handle)
@@ -422,7 +422,7 @@ static PyObject *comm_set_stream(Comm *self, PyObject *handle)
     void *stream = PyLong_AsVoidPtr(handle);
     if (PyErr_Occurred())
         return NULL;
-    RETURN_CALL(self, tutti_comm_set_stream(self->engine, stream), NULL);
+    RETURN_CALL(self, tutti_comm_set_stream(self->tutti, stream), NULL);
 }
 
 static PyObject *comm_set_timeout(Comm *self, PyObject *number)
@@ -430,7 +430,7 @@ static PyObject *comm_set_timeout(Comm *self, PyObject *number)
     double seconds = PyFloat_AsDouble(number);
     if (PyErr_Occurred())
         return NULL;
-    RETURN_CALL(self, tutti_comm_set_timeout(self->engine, seconds), NULL);
+    RETURN_CALL(self, tutti_comm_set_timeout(self->tutti, seconds), NULL);
 }
 
 static PyObject *call_with_text(Comm *self, PyObject *string, tutti_status (*call)(tutti_comm *, const char *))
@@ -438,7 +438,7 @@ static PyObject *call_with_text(Comm *self, PyObject *string, tutti_status (*cal
     const char *text = PyUnicode_AsUTF8AndSize(string, NULL);
     if (!text)
         return NULL;
-    RETURN_CALL(self, call(self->engine, text), NULL);
+    RETURN_CALL(self, call(self->tutti, text), NULL);
 }
 
 static PyObject *comm_set_name(Comm *self, PyObject *name)
@@ -453,12 +453,12 @@ static PyObject *comm_abort(Comm *self, PyObject *reason)
 
 static PyObject *comm_check(Comm *self, PyObject *unused)
 {
-    RETURN_CALL(self, tutti_comm_status(self->engine), NULL);
+    RETURN_CALL(self, tutti_comm_status(self->tutti), NULL);
 }
 
 static PyObject *comm_rank_and_size(Comm *self, void *unused)
 {
-    return Py_BuildValue("ii", tutti_comm_rank(self->engine), tutti_comm_size(self->engine));
+    return Py_BuildValue("ii", tutti_comm_rank(self->tutti), tutti_comm_size(self->tutti));
 }
 
 /* ---- The module ---- */

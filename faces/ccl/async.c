@@ -49,8 +49,8 @@ void start_attaching(struct task *tasks)
 {
     for (struct task *task = tasks; task; task = task->next)
         if (task->kind == TASK_CREATE &&
-            tutti_comm_attach(task->comm->engine, task->comm->device, &task->attach_request))
-            tutti_comm_abort(task->comm->engine, tutti_last_error());
+            tutti_comm_attach(task->comm->tutti, task->comm->device, &task->attach_request))
+            tutti_comm_abort(task->comm->tutti, tutti_last_error());
 }
 
 ncclResult_t async_start(const char *call, struct task *tasks)

@@ -122,13 +122,13 @@ static ALWAYS_INLINE ncclResult_t check_operation(const char *call, ncclComm_t c
     ncclResult_t result = likely(is_ready(comm)) ? ncclSuccess : comm_check_open(call, comm);
     group.has_data = true;
     if (!result && unlikely(comm->device.vendor != TUTTI_HOST))
-        tutti_comm_set_stream(comm->engine, stream);
+        tutti_comm_set_stream(comm->tutti, stream);
     return result ? result : check_type(call, datatype);
 }
 
 static ncclResult_t check_rank(const char *call, ncclComm_t comm, const char *name, int rank)
 {
-    int size = tutti_comm_size(comm->engine);
+    int size = tutti_comm_size(comm->tutti);
     if (size < 0 || (rank >= 0 && rank < size)) /* size < 0: the engine reports that comm is not ready */
         return ncclSuccess;
     return fail(call, ncclInvalidArgument, "%s is %d, but the ranks are 0 to %d", name, rank, size - 1);
@@ -162,7 +162,7 @@ static __attribute__((noinline)) ncclResult_t run_any(const char *call, enum col
                  (is_premul && (result = make_premul(call, comm, op, datatype, &engine_op)))))
         return result;
     if (likely(count))
-        result = from_engine(call, start(kind, comm->engine, send, recv, count, types[datatype], engine_op, root));
+        result = from_engine(call, start(kind, comm->tutti, send, recv, count, types[datatype], engine_op, root));
     if (unlikely(is_premul))
         tutti_op_destroy(engine_op);
     return result;
@@ -177,7 +177,7 @@ static ALWAYS_INLINE ncclResult_t run(const char *call, enum collective kind, co
                  (unsigned)op >= ncclNumOps))
         return run_any(call, kind, send, recv, count, datatype, op, root, comm, stream);
     group.has_data = true;
-    return from_engine(call, start(kind, comm->engine, send, recv, count, types[datatype], ops[op], root));
+    return from_engine(call, start(kind, comm->tutti, send, recv, count, types[datatype], ops[op], root));
 }
 
 API(ncclResult_t, AllReduce, const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
@@ -244,13 +244,13 @@ static ncclResult_t send_or_recv(const char *call, bool sends, void *buffer, siz
     if (result || (result = check_rank(call, comm, "peer", peer)))
         return result;
     tutti_type type = types[datatype];
-    bool is_self = peer == tutti_comm_rank(comm->engine);
+    bool is_self = peer == tutti_comm_rank(comm->tutti);
     size_t bytes = count * tutti_type_size(type);
     if (sends && !is_self)
-        return from_engine(call, tutti_send(comm->engine, buffer, count, type, peer, 0, NULL));
+        return from_engine(call, tutti_send(comm->tutti, buffer, count, type, peer, 0, NULL));
     if (!group.depth && !is_self) {
         tutti_envelope envelope;
-        result = from_engine(call, tutti_recv(comm->engine, buffer, count, type, peer, 0, &envelope, NULL));
+        result = from_engine(call, tutti_recv(comm->tutti, buffer, count, type, peer, 0, &envelope, NULL));
         return result ? result : check_received(call, &envelope, bytes);
     }
     if ((result = group_enter(call)))
@@ -260,8 +260,8 @@ static ncclResult_t send_or_recv(const char *call, bool sends, void *buffer, siz
         return group_leave(call, ncclSystemError);
     task->is_with_self = is_self;
     task->bytes = bytes;
-    tutti_status status = sends ? tutti_send(comm->engine, buffer, count, type, peer, 0, NULL)
-                                : tutti_recv(comm->engine, buffer, count, type, peer, 0, &task->envelope, NULL);
+    tutti_status status = sends ? tutti_send(comm->tutti, buffer, count, type, peer, 0, NULL)
+                                : tutti_recv(comm->tutti, buffer, count, type, peer, 0, &task->envelope, NULL);
     return group_leave(call, from_engine(call, status));
 }
 

@@ -47,8 +47,8 @@ void comm_destroy(ncclComm_t comm)
     if (atomic_exchange(&comm->is_destroyed, true))
         return;
     if (comm->sync_on_destroy)
-        tutti_comm_synchronize(comm->engine);
-    tutti_comm_destroy(comm->engine);
+        tutti_comm_synchronize(comm->tutti);
+    tutti_comm_destroy(comm->tutti);
     async_release(comm);
     comm_release(comm);
 }
@@ -94,7 +94,7 @@ API(ncclResult_t, CommRevoke, ncclComm_t comm, int revokeFlags)
     if (revokeFlags != NCCL_REVOKE_DEFAULT)
         return fail(__func__, ncclInvalidArgument, "revokeFlags is %d, but must be 0", revokeFlags);
     comm->state = COMM_REVOKED;
-    return from_engine(__func__, tutti_comm_revoke(comm->engine));
+    return from_engine(__func__, tutti_comm_revoke(comm->tutti));
 }
 
 static ncclResult_t change_state(const char *call, ncclComm_t comm, enum comm_state from, enum comm_state to)
@@ -126,7 +126,7 @@ API(ncclResult_t, CommGetAsyncError, ncclComm_t comm, ncclResult_t *asyncError)
     else if (comm->state == COMM_SHRINK_ABORTED || comm->state == COMM_REVOKED) /* the program asked for this */
         *asyncError = ncclSuccess;
     else
-        *asyncError = record_engine_error(tutti_comm_status(comm->engine));
+        *asyncError = record_engine_error(tutti_comm_status(comm->tutti));
     return ncclSuccess;
 }
 
@@ -135,9 +135,9 @@ static ncclResult_t query(const char *call, ncclComm_t comm, int *output, int (*
     ncclResult_t result = comm_check(call, comm);
     if (result || (result = check_pointer(call, output)))
         return result;
-    if (tutti_comm_size(comm->engine) < 0) /* a split that has failed, or is still in its group */
+    if (tutti_comm_size(comm->tutti) < 0) /* a split that has failed, or is still in its group */
         return fail(call, ncclInvalidUsage, "comm has not been created");
-    *output = get ? get(comm->engine) : comm->device.index;
+    *output = get ? get(comm->tutti) : comm->device.index;
     return ncclSuccess;
 }
 

@@ -58,7 +58,7 @@ struct creation {
     ncclComm_t parent; /* or NULL */
     ncclComm_t *output;
     ncclConfig_t config;
-    tutti_comm *engine;
+    tutti_comm *tutti;
     tutti_device device;
 };
 
@@ -66,7 +66,7 @@ struct creation {
 static ncclResult_t creation_begin(struct creation *creation, const char *call, ncclComm_t parent, ncclComm_t *output,
                                    const ncclConfig_t *config)
 {
-    *creation = (struct creation){call, parent, output, NCCL_CONFIG_INITIALIZER, .engine = NULL};
+    *creation = (struct creation){call, parent, output, NCCL_CONFIG_INITIALIZER, .tutti = NULL};
     if (!output)
         return fail(call, ncclInvalidArgument, "the pointer to the new communicator is NULL");
     if (parent && !config)
@@ -84,21 +84,21 @@ static ncclResult_t wrap_engine_comm(const struct creation *creation)
 {
     ncclComm_t parent = creation->parent;
     if (parent && !group_add_task(creation->call, TASK_BUSY, parent)) {
-        tutti_comm_destroy(creation->engine);
+        tutti_comm_destroy(creation->tutti);
         return ncclSystemError;
     }
-    if (!creation->engine) /* a split's rank with no color */
+    if (!creation->tutti) /* a split's rank with no color */
         return ncclSuccess;
     ncclComm_t comm = comm_alloc(creation->config.blocking != 0, creation->device);
     struct task *task = comm ? group_add_task(creation->call, TASK_CREATE, comm) : NULL;
     if (!task) {
         free(comm);
-        tutti_comm_destroy(creation->engine);
+        tutti_comm_destroy(creation->tutti);
         return fail(creation->call, ncclSystemError, "out of memory");
     }
-    comm->engine = creation->engine;
+    comm->tutti = creation->tutti;
     if (creation->config.commName)
-        tutti_comm_set_name(comm->engine, creation->config.commName);
+        tutti_comm_set_name(comm->tutti, creation->config.commName);
     task->is_blocking = parent ? parent->is_blocking : comm->is_blocking;
     *(task->output = creation->output) = comm;
     return ncclSuccess;
@@ -133,7 +133,7 @@ static ncclResult_t init(const char *call, ncclComm_t *comm, int size, const ncc
     ncclResult_t result = creation_begin(&creation, call, NULL, comm, config);
     return result
                ? result
-               : creation_finish(&creation, tutti_comm_init(&creation.engine, (const tutti_id *)id, rank, size, NULL));
+               : creation_finish(&creation, tutti_comm_init(&creation.tutti, (const tutti_id *)id, rank, size, NULL));
 }
 
 API(ncclResult_t, CommInitRank, ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank)
@@ -164,27 +164,27 @@ API(ncclResult_t, CommInitRankScalable, ncclComm_t *comm, int nranks, int rank, 
 }
 
 /* Takes ownership of the engine's communicators, even on failure. */
-static ncclResult_t wrap_engine_comms(const char *call, ncclComm_t *comms, tutti_comm **engines,
-                                      const tutti_device *devices, int count)
+static ncclResult_t wrap_comms(const char *call, ncclComm_t *comms, tutti_comm **created, const tutti_device *devices,
+                               int count)
 {
     tutti_request *attach_requests[TUTTI_MAX_HOST_RANKS] = {0};
     ncclResult_t result = ncclSuccess;
     for (int rank = 0; rank < count; rank++) {
         if ((comms[rank] = comm_alloc(true, devices[rank])))
-            comms[rank]->engine = engines[rank];
+            comms[rank]->tutti = created[rank];
         if (result == ncclSuccess)
             result = comms[rank]
-                         ? from_engine(call, tutti_comm_attach(engines[rank], devices[rank], &attach_requests[rank]))
+                         ? from_engine(call, tutti_comm_attach(created[rank], devices[rank], &attach_requests[rank]))
                          : fail(call, ncclSystemError, "out of memory");
     }
     for (int rank = 0; rank < count; rank++) {
         if (result != ncclSuccess)
-            tutti_comm_revoke(engines[rank]);
+            tutti_comm_revoke(created[rank]);
         tutti_status status = tutti_wait(attach_requests[rank]);
         result = result ? result : from_engine(call, status);
     }
     for (int rank = 0; rank < count && result != ncclSuccess; rank++) {
-        tutti_comm_destroy(engines[rank]);
+        tutti_comm_destroy(created[rank]);
         free(comms[rank]);
         comms[rank] = NULL;
     }
@@ -193,7 +193,7 @@ static ncclResult_t wrap_engine_comms(const char *call, ncclComm_t *comms, tutti
 
 API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
 {
-    tutti_comm *engines[TUTTI_MAX_HOST_RANKS];
+    tutti_comm *created[TUTTI_MAX_HOST_RANKS];
     tutti_device devices[TUTTI_MAX_HOST_RANKS], current;
     ncclResult_t result = check_pointer(__func__, comms);
     if (result || (result = current_device(__func__, &current)))
@@ -210,9 +210,9 @@ API(ncclResult_t, CommInitAll, ncclComm_t *comms, int ndev, const int *devlist)
             return fail(__func__, ncclInvalidArgument, "devlist[%d] is %d, which is no device", rank,
                         devices[rank].index);
     }
-    if (!ndev || (result = from_engine(__func__, tutti_comm_init_all(engines, ndev))))
+    if (!ndev || (result = from_engine(__func__, tutti_comm_init_all(created, ndev))))
         return result;
-    return wrap_engine_comms(__func__, comms, engines, devices, ndev);
+    return wrap_comms(__func__, comms, created, devices, ndev);
 }
 
 /* ---- From a parent ---- */
@@ -226,7 +226,7 @@ API(ncclResult_t, CommSplit, ncclComm_t comm, int color, int key, ncclComm_t *ne
                     "color is %d, but must be 0 or more, or " MACRO_PREFIX "_SPLIT_NOCOLOR", color);
     if (result || (result = creation_begin(&creation, __func__, comm, newcomm, config)))
         return result;
-    return creation_finish(&creation, tutti_comm_split(comm->engine, color, key, &creation.engine, NULL));
+    return creation_finish(&creation, tutti_comm_split(comm->tutti, color, key, &creation.tutti, NULL));
 }
 
 API(ncclResult_t, CommShrink, ncclComm_t comm, int *excludeRanksList, int excludeRanksCount, ncclComm_t *newcomm,
@@ -238,10 +238,10 @@ API(ncclResult_t, CommShrink, ncclComm_t comm, int *excludeRanksList, int exclud
         return fail(__func__, ncclInvalidArgument, "shrinkFlags is %d, but must be 0 or 1", shrinkFlags);
     if (result || (result = creation_begin(&creation, __func__, comm, newcomm, config)))
         return result;
-    tutti_status status = tutti_comm_shrink(comm->engine, excludeRanksList, excludeRanksCount, &creation.engine, NULL);
+    tutti_status status = tutti_comm_shrink(comm->tutti, excludeRanksList, excludeRanksCount, &creation.tutti, NULL);
     if (status == TUTTI_OK && shrinkFlags == NCCL_SHRINK_ABORT && comm->state < COMM_SHRINK_ABORTED) {
         comm->state = COMM_SHRINK_ABORTED;
-        tutti_comm_revoke(comm->engine);
+        tutti_comm_revoke(comm->tutti);
     }
     return creation_finish(&creation, status);
 }
@@ -265,11 +265,11 @@ API(ncclResult_t, CommGrow, ncclComm_t comm, int nRanks, const ncclUniqueId *uni
         return result;
     if (rank != -1)
         return fail(__func__, ncclInvalidArgument, "rank is %d, but the parent's ranks must pass -1", rank);
-    if (nRanks <= tutti_comm_size(comm->engine))
+    if (nRanks <= tutti_comm_size(comm->tutti))
         return fail(__func__, ncclInvalidArgument, "nRanks is %d, but must be more than the parent's %d", nRanks,
-                    tutti_comm_size(comm->engine));
+                    tutti_comm_size(comm->tutti));
     if ((result = creation_begin(&creation, __func__, comm, newcomm, config)))
         return result;
     return creation_finish(&creation,
-                           tutti_comm_grow(comm->engine, (const tutti_id *)uniqueId, nRanks, &creation.engine, NULL));
+                           tutti_comm_grow(comm->tutti, (const tutti_id *)uniqueId, nRanks, &creation.tutti, NULL));
 }

@@ -12,7 +12,7 @@ API(ncclResult_t, CommFinalize, ncclComm_t comm)
         return result;
     if (!group_add_task(__func__, TASK_BUSY, comm))
         result = ncclSystemError;
-    else if (!(result = from_engine(__func__, tutti_comm_finalize(comm->engine, NULL))))
+    else if (!(result = from_engine(__func__, tutti_comm_finalize(comm->tutti, NULL))))
         comm->state = COMM_FINALIZED;
     return group_leave(__func__, result);
 }

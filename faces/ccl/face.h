@@ -41,7 +41,7 @@ enum comm_state {
 };
 
 struct ncclComm {
-    tutti_comm *engine;
+    tutti_comm *tutti;
     _Atomic enum comm_state state;
     struct async_group *_Atomic async; /* the nonblocking group that keeps it in progress, or NULL */
     bool is_blocking;

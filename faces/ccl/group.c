@@ -76,7 +76,7 @@ static ncclResult_t attach_all(const char *call, struct task *tasks)
         if (task->kind != TASK_CREATE)
             continue;
         tutti_status status =
-            task->attach_request ? tutti_wait(task->attach_request) : tutti_comm_status(task->comm->engine);
+            task->attach_request ? tutti_wait(task->attach_request) : tutti_comm_status(task->comm->tutti);
         result = result ? result : from_engine(call, status);
     }
     return result;

@@ -38,7 +38,7 @@ static int run(struct call *call, int form, struct request **handle)
 
     /* Ranks may start persistent collectives in different orders, so each has a communicator to itself. */
     if (!error && form == PERSISTENT) {
-        error = engine_result(tutti_comm_dup(comm->engine, &request->engine, NULL));
+        error = engine_result(tutti_comm_dup(comm->tutti, &request->tutti, NULL));
         request->owns_engine = true;
     }
     return request_launch(request, error, form, NULL, handle);

@@ -42,52 +42,52 @@ static bool has_blocks(enum call_kind kind, bool sends)
 static tutti_status start_reduction(struct collective *call, const void *send, void *recv, int flags, tutti_op op,
                                     tutti_request **pending)
 {
-    tutti_comm *engine = call->request.engine;
+    tutti_comm *tutti = call->request.tutti;
     size_t count = call->bytes / tutti_type_size(call->type);
     tutti_type type = call->type | flags;
     const struct comm *comm = call->request.comm;
     int boundary = MAX(comm->first_own, comm->first_peer);
     if (comm->is_inter)
         return call->kind == REDUCE
-                   ? tutti_inter_reduce(engine, send, recv, count, type, op, call->root, boundary, pending)
-                   : tutti_inter_allreduce(engine, send, recv, count, type, op, boundary, pending);
+                   ? tutti_inter_reduce(tutti, send, recv, count, type, op, call->root, boundary, pending)
+                   : tutti_inter_allreduce(tutti, send, recv, count, type, op, boundary, pending);
     switch (call->kind) {
-    case REDUCE: return tutti_reduce(engine, send, recv, count, type, op, call->root, pending);
-    case ALLREDUCE: return tutti_allreduce(engine, send, recv, count, type, op, pending);
-    case SCAN: return tutti_scan(engine, send, recv, count, type, op, pending);
-    case EXSCAN: return tutti_exscan(engine, send, recv, count, type, op, pending);
+    case REDUCE: return tutti_reduce(tutti, send, recv, count, type, op, call->root, pending);
+    case ALLREDUCE: return tutti_allreduce(tutti, send, recv, count, type, op, pending);
+    case SCAN: return tutti_scan(tutti, send, recv, count, type, op, pending);
+    case EXSCAN: return tutti_exscan(tutti, send, recv, count, type, op, pending);
     default:
-        return call->is_varied ? tutti_reduce_scatterv(engine, send, call->send_counts, NULL, recv, type, op, pending)
-                               : tutti_reduce_scatter(engine, send, recv, count, type, op, pending);
+        return call->is_varied ? tutti_reduce_scatterv(tutti, send, call->send_counts, NULL, recv, type, op, pending)
+                               : tutti_reduce_scatter(tutti, send, recv, count, type, op, pending);
     }
 }
 
 static tutti_status start_copy(struct collective *call, const void *send, void *recv, int flags,
                                tutti_request **pending)
 {
-    tutti_comm *engine = call->request.engine;
+    tutti_comm *tutti = call->request.tutti;
     tutti_type type = TUTTI_UINT8 | flags;
     size_t bytes = call->bytes;
     int root = call->root;
     switch (call->kind) {
-    case BARRIER: return tutti_barrier(engine, pending);
-    case BCAST: return tutti_broadcast(engine, send, recv, bytes, type, root, pending);
+    case BARRIER: return tutti_barrier(tutti, pending);
+    case BCAST: return tutti_broadcast(tutti, send, recv, bytes, type, root, pending);
     case GATHER:
-        return call->is_varied ? tutti_gatherv(engine, send, bytes, recv, call->recv_counts, call->recv_offsets, type,
-                                               root, pending)
-                               : tutti_gather(engine, send, recv, bytes, type, root, pending);
+        return call->is_varied
+                   ? tutti_gatherv(tutti, send, bytes, recv, call->recv_counts, call->recv_offsets, type, root, pending)
+                   : tutti_gather(tutti, send, recv, bytes, type, root, pending);
     case SCATTER:
-        return call->is_varied ? tutti_scatterv(engine, send, call->send_counts, call->send_offsets, recv, bytes, type,
+        return call->is_varied ? tutti_scatterv(tutti, send, call->send_counts, call->send_offsets, recv, bytes, type,
                                                 root, pending)
-                               : tutti_scatter(engine, send, recv, bytes, type, root, pending);
+                               : tutti_scatter(tutti, send, recv, bytes, type, root, pending);
     case ALLGATHER:
         return call->is_varied
-                   ? tutti_allgatherv(engine, send, recv, call->recv_counts, call->recv_offsets, type, pending)
-                   : tutti_allgather(engine, send, recv, bytes, type, pending);
+                   ? tutti_allgatherv(tutti, send, recv, call->recv_counts, call->recv_offsets, type, pending)
+                   : tutti_allgather(tutti, send, recv, bytes, type, pending);
     default:
-        return call->is_varied ? tutti_alltoallv(engine, send, call->send_counts, call->send_offsets, recv,
+        return call->is_varied ? tutti_alltoallv(tutti, send, call->send_counts, call->send_offsets, recv,
                                                  call->recv_counts, call->recv_offsets, type, pending)
-                               : tutti_alltoall(engine, send, recv, bytes, type, pending);
+                               : tutti_alltoall(tutti, send, recv, bytes, type, pending);
     }
 }
 
@@ -98,7 +98,7 @@ static tutti_status start_sparse(struct collective *call, tutti_request **pendin
                                              [SCATTER] = TUTTI_SPARSE_SCATTER,
                                              [ALLGATHER] = TUTTI_SPARSE_ALLGATHER,
                                              [ALLTOALL] = TUTTI_SPARSE_ALLTOALL};
-    return tutti_sparse(call->request.engine, patterns[call->kind], call->blocks + call->source_count,
+    return tutti_sparse(call->request.tutti, patterns[call->kind], call->blocks + call->source_count,
                         call->destination_count, call->blocks, call->source_count, pending);
 }
 
@@ -189,9 +189,9 @@ static int collective_start(struct request *request)
         TRY(copy_staging(call, true));
     if (call->copy || call->held)
         TRY(load_sparse_sends(call));
-    if (!request->is_blocking && !request->is_persistent && tutti_comm_size(request->engine) > 1) {
+    if (!request->is_blocking && !request->is_persistent && tutti_comm_size(request->tutti) > 1) {
         TRY(comm_open_shadow(request->comm));
-        request->engine = request->comm->shadow.engine;
+        request->tutti = request->comm->shadow.tutti;
     }
     return engine_result(call_engine(call, request->is_blocking ? NULL : &request->parts->pending));
 }

@@ -13,12 +13,12 @@ static void comm_close(void *any)
 {
     struct comm *comm = any;
     struct shadow *shadow = &comm->shadow;
-    tutti_comm_destroy(shadow->engine);
+    tutti_comm_destroy(shadow->tutti);
     tutti_wait(shadow->creation);
-    shadow->engine = NULL;
+    shadow->tutti = NULL;
     shadow->creation = NULL;
-    tutti_comm_destroy(comm->engine);
-    comm->engine = NULL;
+    tutti_comm_destroy(comm->tutti);
+    comm->tutti = NULL;
 }
 
 static void comm_destroy(void *any)
@@ -32,10 +32,10 @@ static void comm_destroy(void *any)
     topology_free(comm->topology);
 }
 
-static void comm_fill(struct comm *comm, tutti_comm *engine, struct group *group, struct group *remote,
+static void comm_fill(struct comm *comm, tutti_comm *tutti, struct group *group, struct group *remote,
                       struct errhandler *errhandler)
 {
-    comm->engine = engine;
+    comm->tutti = tutti;
     comm->group = group;
     comm->peers = remote ? remote : object_hold(group);
     comm->is_inter = remote;
@@ -48,18 +48,18 @@ static void comm_fill(struct comm *comm, tutti_comm *engine, struct group *group
     errhandler_init(&comm->object, errhandler);
 }
 
-struct comm *comm_alloc(tutti_comm *engine, struct group *group, struct group *remote, struct errhandler *errhandler)
+struct comm *comm_alloc(tutti_comm *tutti, struct group *group, struct group *remote, struct errhandler *errhandler)
 {
     struct comm *comm = object_create(KIND_COMM, sizeof *comm, comm_destroy);
-    comm_fill(comm, engine, group, remote, errhandler);
+    comm_fill(comm, tutti, group, remote, errhandler);
     return comm;
 }
 
-struct comm *comm_derive(struct comm *parent, tutti_comm *engine, struct group *group, struct group *remote)
+struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *group, struct group *remote)
 {
     struct errhandler *errhandler;
     mpi_errhandler_get(&parent->object, &errhandler);
-    struct comm *comm = comm_alloc(engine, group, remote, errhandler);
+    struct comm *comm = comm_alloc(tutti, group, remote, errhandler);
     object_release(errhandler);
     return comm;
 }
@@ -81,7 +81,7 @@ void comms_close_world(void)
     object_invalidate(&world);
     object_invalidate(&self);
     comm_close(&self);
-    world.engine = NULL; /* it is process.world, which init.c destroys */
+    world.tutti = NULL; /* it is process.world, which init.c destroys */
     comm_close(&world);
 }
 
@@ -103,7 +103,7 @@ int mpi_comm_free(struct comm **comm)
 
 int mpi_comm_disconnect(struct comm **comm)
 {
-    TRY(engine_result(tutti_barrier((*comm)->engine, NULL)));
+    TRY(engine_result(tutti_barrier((*comm)->tutti, NULL)));
     return mpi_comm_free(comm);
 }
 
@@ -190,7 +190,7 @@ int mpi_comm_get_parent(struct comm **parent)
 int mpi_comm_set_name(struct comm *comm, const char *name)
 {
     mpi_object_set_name(&comm->object, name);
-    return engine_result(tutti_comm_set_name(comm->engine, name));
+    return engine_result(tutti_comm_set_name(comm->tutti, name));
 }
 
 int mpi_comm_set_info(struct comm *comm, struct info *info)

@@ -53,14 +53,14 @@ enum { TAG_LEADERS = TUTTI_PRIVATE_TAGS, TAG_RANGE = 1 << 27 };
 /* A second engine communicator, on which nonblocking collectives run. MPI requires one order for all collectives,
  * but other libraries let a nonblocking collective overtake a blocking one, and programs rely on that. */
 struct shadow {
-    tutti_comm *engine; /* NULL until the first nonblocking collective */
+    tutti_comm *tutti; /* NULL until the first nonblocking collective */
     tutti_request *creation;
 };
 
 /* An intercommunicator is one communicator of the engine with both groups in it, one after the other. */
 struct comm {
     struct object object;
-    tutti_comm *engine;
+    tutti_comm *tutti;
     bool is_inter;
     int rank;
     int peer_count;               /* peers->size: the ranks that a message can go to */
@@ -73,10 +73,10 @@ struct comm {
 };
 
 /* Takes over the references to both groups. `remote` is NULL for an intracommunicator. */
-struct comm *comm_alloc(tutti_comm *engine, struct group *group, struct group *remote, struct errhandler *errhandler);
+struct comm *comm_alloc(tutti_comm *tutti, struct group *group, struct group *remote, struct errhandler *errhandler);
 
 /* comm_alloc() with the parent's error handler. */
-struct comm *comm_derive(struct comm *parent, tutti_comm *engine, struct group *group, struct group *remote);
+struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *group, struct group *remote);
 
 /* Starts to create comm->shadow on first use. Does not wait for other ranks. */
 int comm_open_shadow(struct comm *comm);

@@ -22,7 +22,7 @@ int mpi_comm_dup(struct comm *comm, struct info *info, struct comm **newcomm, in
     mpi_comm_set_info(copy, info);
     int error = attributes_copy(&comm->object, &copy->object);
     if (!error)
-        error = engine_result(tutti_comm_dup(comm->engine, &copy->engine, &duplication->request.parts->pending));
+        error = engine_result(tutti_comm_dup(comm->tutti, &copy->tutti, &duplication->request.parts->pending));
     object_hold(copy);
     error = request_launch(&duplication->request, error, form, NULL, request);
     if (error)
@@ -62,9 +62,9 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
 {
     if (color < 0 && color != MPI_UNDEFINED)
         return fail_negative(MPI_ERR_ARG, "color", color);
-    struct split_entry *entries = allocate((size_t)tutti_comm_size(comm->engine), sizeof *entries);
+    struct split_entry *entries = allocate((size_t)tutti_comm_size(comm->tutti), sizeof *entries);
     struct comm *part = NULL;
-    int error = engine_result(tutti_allgather(comm->engine, &(struct split_entry){color, key, comm->rank}, entries,
+    int error = engine_result(tutti_allgather(comm->tutti, &(struct split_entry){color, key, comm->rank}, entries,
                                               sizeof *entries, TUTTI_UINT8, NULL));
     if (!error) {
         struct group *group = group_of_color(comm->group, entries + comm->first_own, color);
@@ -75,9 +75,9 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
             object_release(group);
             object_release(remote);
         }
-        error = engine_result(tutti_comm_split(comm->engine, part ? color : TUTTI_NO_COLOR,
+        error = engine_result(tutti_comm_split(comm->tutti, part ? color : TUTTI_NO_COLOR,
                                                part ? part->first_own + part->rank : 0,
-                                               part ? &part->engine : &(tutti_comm *){NULL}, NULL));
+                                               part ? &part->tutti : &(tutti_comm *){NULL}, NULL));
     }
     free(entries);
     if (error)
@@ -90,13 +90,13 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
 /* The host is the only hardware resource that Tutti splits by. */
 int mpi_comm_split_type(struct comm *comm, int split_type, int key, struct info *info, struct comm **newcomm)
 {
-    int host = tutti_comm_host(comm->engine, comm->first_own + comm->rank), color = MPI_UNDEFINED;
+    int host = tutti_comm_host(comm->tutti, comm->first_own + comm->rank), color = MPI_UNDEFINED;
     switch (split_type) {
     case MPI_UNDEFINED: break;
     case MPI_COMM_TYPE_SHARED: color = host; break;
     case MPI_COMM_TYPE_HW_UNGUIDED:
-        for (int rank = 0; rank < tutti_comm_size(comm->engine); rank++)
-            if (tutti_comm_host(comm->engine, rank) != host)
+        for (int rank = 0; rank < tutti_comm_size(comm->tutti); rank++)
+            if (tutti_comm_host(comm->tutti, rank) != host)
                 color = host;
         if (info && color != MPI_UNDEFINED)
             info_put(info, "mpi_hw_resource_type", "mpi_shared_memory");
@@ -128,12 +128,12 @@ int mpi_comm_create_group(struct comm *comm, struct group *group, int tag, struc
 {
     TRY(comm_require_intra(comm, "comm"));
     TRY(check_tag(tag, "tag"));
-    tutti_comm *engine = NULL;
+    tutti_comm *tutti = NULL;
     int *ranks, error = group_locate(group, comm->group, "comm", &ranks);
     if (!error && group->rank != MPI_UNDEFINED)
-        error = engine_result(tutti_comm_subset(comm->engine, ranks, group->size, tag, &engine, NULL));
+        error = engine_result(tutti_comm_subset(comm->tutti, ranks, group->size, tag, &tutti, NULL));
     free(ranks);
-    *newcomm = engine ? comm_derive(comm, engine, object_hold(group), NULL) : NULL;
+    *newcomm = tutti ? comm_derive(comm, tutti, object_hold(group), NULL) : NULL;
     return error;
 }
 
@@ -150,11 +150,11 @@ int tag_of_string(const char *text, uint32_t salt)
 int comm_open_shadow(struct comm *comm)
 {
     struct shadow *shadow = &comm->shadow;
-    if (shadow->engine)
+    if (shadow->tutti)
         return MPI_SUCCESS;
-    struct group *all = group_create_range(0, tutti_comm_size(comm->engine));
-    int error = engine_result(tutti_comm_subset(comm->engine, all->members, all->size, tag_of_string("shadow", 1),
-                                                &shadow->engine, &shadow->creation));
+    struct group *all = group_create_range(0, tutti_comm_size(comm->tutti));
+    int error = engine_result(tutti_comm_subset(comm->tutti, all->members, all->size, tag_of_string("shadow", 1),
+                                                &shadow->tutti, &shadow->creation));
     object_release(all);
     return error;
 }
@@ -162,13 +162,13 @@ int comm_open_shadow(struct comm *comm)
 int mpi_comm_create_from_group(struct group *group, const char *stringtag, struct info *info,
                                struct errhandler *errhandler, struct comm **newcomm)
 {
-    tutti_comm *engine;
+    tutti_comm *tutti;
     if (strlen(stringtag) >= MPI_MAX_STRINGTAG_LEN)
         return fail(MPI_ERR_ARG, "stringtag is longer than %d bytes", MPI_MAX_STRINGTAG_LEN - 1);
     if (group->rank == MPI_UNDEFINED)
         return MPI_SUCCESS;
     TRY(engine_result(
-        tutti_comm_subset(process.world, group->members, group->size, tag_of_string(stringtag, 0), &engine, NULL)));
-    *newcomm = comm_alloc(engine, object_hold(group), NULL, errhandler);
+        tutti_comm_subset(process.world, group->members, group->size, tag_of_string(stringtag, 0), &tutti, NULL)));
+    *newcomm = comm_alloc(tutti, object_hold(group), NULL, errhandler);
     return mpi_comm_set_info(*newcomm, info);
 }

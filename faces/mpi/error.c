@@ -79,10 +79,10 @@ int fail_unsupported(const char *chapter)
     return fail(MPI_ERR_UNSUPPORTED_OPERATION, "Tutti does not support this function (%s)", chapter);
 }
 
-int error_share(tutti_comm *engine, int error)
+int error_share(tutti_comm *tutti, int error)
 {
-    int rank = tutti_comm_rank(engine), first = error ? rank : INT_MAX;
-    TRY(engine_result(tutti_allreduce(engine, &first, &first, 1, TUTTI_INT32, TUTTI_MIN, NULL)));
+    int rank = tutti_comm_rank(tutti), first = error ? rank : INT_MAX;
+    TRY(engine_result(tutti_allreduce(tutti, &first, &first, 1, TUTTI_INT32, TUTTI_MIN, NULL)));
     if (first == INT_MAX)
         return MPI_SUCCESS;
     struct {
@@ -90,6 +90,6 @@ int error_share(tutti_comm *engine, int error)
         char cause[sizeof last.cause];
     } report = {error};
     memcpy(report.cause, last.cause, sizeof report.cause);
-    TRY(engine_result(tutti_broadcast(engine, &report, &report, sizeof report, TUTTI_UINT8, first, NULL)));
+    TRY(engine_result(tutti_broadcast(tutti, &report, &report, sizeof report, TUTTI_UINT8, first, NULL)));
     return error ? error : fail(report.error, "on rank %d, %s", first, report.cause);
 }

@@ -193,7 +193,7 @@ static inline int engine_result(tutti_status status)
 
 /* A collective that spreads errors. A rank with an error returns its own, and every other rank returns that of the
  * lowest rank that has one. */
-int error_share(tutti_comm *engine, int error);
+int error_share(tutti_comm *tutti, int error);
 
 /* ---- errhandler.c ---- */
 
@@ -252,7 +252,7 @@ int mappable_allocate(size_t bytes, void *address);
 
 /* Maps another rank's memory by its tutti_mem_key(). Returns NULL if that is impossible, and the caller must then
  * use messages. */
-void *mappable_find(tutti_comm *engine, int rank, size_t key, size_t bytes);
+void *mappable_find(tutti_comm *tutti, int rank, size_t key, size_t bytes);
 
 /* ---- process.c ---- */
 

@@ -82,7 +82,7 @@ FAST_PATH fast_send(const void *buf, MPI_Count count, MPI_Datatype datatype, int
     const struct comm *comm;
     size_t bytes;
     return find_comm(handle, &comm) && find_bytes(buf, count, datatype, &bytes) && dest >= 0 && is_tag(tag) &&
-           was_accepted(tutti_send(comm->engine, buf, bytes, TUTTI_UINT8, dest, tag, NULL), result);
+           was_accepted(tutti_send(comm->tutti, buf, bytes, TUTTI_UINT8, dest, tag, NULL), result);
 }
 
 FAST_PATH fast_recv(void *buf, MPI_Count count, MPI_Datatype datatype, int source, int tag, MPI_Comm handle,
@@ -92,7 +92,7 @@ FAST_PATH fast_recv(void *buf, MPI_Count count, MPI_Datatype datatype, int sourc
     tutti_envelope envelope;
     size_t bytes;
     return find_comm(handle, &comm) && find_bytes(buf, count, datatype, &bytes) && translate_match(&source, &tag) &&
-           was_accepted(tutti_recv(comm->engine, buf, bytes, TUTTI_UINT8, source, tag, &envelope, NULL), result) &&
+           was_accepted(tutti_recv(comm->tutti, buf, bytes, TUTTI_UINT8, source, tag, &envelope, NULL), result) &&
            fill_status(*result, &envelope, bytes, status);
 }
 
@@ -109,9 +109,9 @@ FAST_PATH fast_sendrecv(const void *sendbuf, MPI_Count sendcount, MPI_Datatype s
     if (!find_comm(handle, &comm) || !find_bytes(sendbuf, sendcount, sendtype, &sent) || dest < 0 || !is_tag(sendtag) ||
         !find_bytes(recvbuf, recvcount, recvtype, &room) || !translate_match(&source, &recvtag) ||
         source >= comm->peer_count || (!recvbuf && room) || room > PTRDIFF_MAX ||
-        tutti_send(comm->engine, sendbuf, sent, TUTTI_UINT8, dest, sendtag, &send) != TUTTI_OK)
+        tutti_send(comm->tutti, sendbuf, sent, TUTTI_UINT8, dest, sendtag, &send) != TUTTI_OK)
         return false;
-    *result = tutti_recv(comm->engine, recvbuf, room, TUTTI_UINT8, source, recvtag, &envelope, NULL);
+    *result = tutti_recv(comm->tutti, recvbuf, room, TUTTI_UINT8, source, recvtag, &envelope, NULL);
     fill_status(*result, &envelope, room, status);
     tutti_status outcome = tutti_wait(send);
     *result = outcome == TUTTI_OK ? *result : outcome;
@@ -123,7 +123,7 @@ FAST_PATH fast_sendrecv(const void *sendbuf, MPI_Count sendcount, MPI_Datatype s
 FAST_PATH fast_barrier(MPI_Comm handle, tutti_status *result)
 {
     const struct comm *comm;
-    return find_comm(handle, &comm) && was_accepted(tutti_barrier(comm->engine, NULL), result);
+    return find_comm(handle, &comm) && was_accepted(tutti_barrier(comm->tutti, NULL), result);
 }
 
 FAST_PATH fast_bcast(void *buffer, MPI_Count count, MPI_Datatype datatype, int root, MPI_Comm handle,
@@ -132,7 +132,7 @@ FAST_PATH fast_bcast(void *buffer, MPI_Count count, MPI_Datatype datatype, int r
     const struct comm *comm;
     size_t bytes;
     return find_comm(handle, &comm) && find_bytes(buffer, count, datatype, &bytes) &&
-           was_accepted(tutti_broadcast(comm->engine, buffer, buffer, bytes, TUTTI_UINT8, root, NULL), result);
+           was_accepted(tutti_broadcast(comm->tutti, buffer, buffer, bytes, TUTTI_UINT8, root, NULL), result);
 }
 
 FAST_PATH fast_gather(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, void *recvbuf,
@@ -143,7 +143,7 @@ FAST_PATH fast_gather(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sen
     return find_comm(handle, &comm) &&
            (comm->rank == root ? find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes)
                                : find_bytes(sendbuf, sendcount, sendtype, &bytes)) &&
-           was_accepted(tutti_gather(comm->engine, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, NULL), result);
+           was_accepted(tutti_gather(comm->tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, NULL), result);
 }
 
 FAST_PATH fast_scatter(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, void *recvbuf,
@@ -154,7 +154,7 @@ FAST_PATH fast_scatter(const void *sendbuf, MPI_Count sendcount, MPI_Datatype se
     return find_comm(handle, &comm) &&
            (comm->rank == root ? find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes)
                                : find_bytes(recvbuf, recvcount, recvtype, &bytes)) &&
-           was_accepted(tutti_scatter(comm->engine, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, NULL), result);
+           was_accepted(tutti_scatter(comm->tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, NULL), result);
 }
 
 FAST_PATH fast_allgather(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, void *recvbuf,
@@ -163,7 +163,7 @@ FAST_PATH fast_allgather(const void *sendbuf, MPI_Count sendcount, MPI_Datatype 
     const struct comm *comm;
     size_t bytes;
     return find_comm(handle, &comm) && find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes) &&
-           was_accepted(tutti_allgather(comm->engine, sendbuf, recvbuf, bytes, TUTTI_UINT8, NULL), result);
+           was_accepted(tutti_allgather(comm->tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, NULL), result);
 }
 
 FAST_PATH fast_alltoall(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, void *recvbuf,
@@ -172,7 +172,7 @@ FAST_PATH fast_alltoall(const void *sendbuf, MPI_Count sendcount, MPI_Datatype s
     const struct comm *comm;
     size_t bytes;
     return find_comm(handle, &comm) && find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes) &&
-           was_accepted(tutti_alltoall(comm->engine, sendbuf, recvbuf, bytes, TUTTI_UINT8, NULL), result);
+           was_accepted(tutti_alltoall(comm->tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, NULL), result);
 }
 
 FAST_PATH fast_reduce(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Datatype datatype, MPI_Op op, int root,
@@ -182,8 +182,8 @@ FAST_PATH fast_reduce(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_D
     struct engine_reduction reduction;
     return find_comm(handle, &comm) && find_reduction(recvbuf, count, datatype, op, &reduction) &&
            (sendbuf != MPI_IN_PLACE || comm->rank == root) &&
-           was_accepted(tutti_reduce(comm->engine, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf,
-                                     reduction.count, reduction.type, reduction.op, root, NULL),
+           was_accepted(tutti_reduce(comm->tutti, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf, reduction.count,
+                                     reduction.type, reduction.op, root, NULL),
                         result);
 }
 
@@ -193,7 +193,7 @@ FAST_PATH fast_allreduce(const void *sendbuf, void *recvbuf, MPI_Count count, MP
     const struct comm *comm;
     struct engine_reduction reduction;
     return find_comm(handle, &comm) && find_reduction(recvbuf, count, datatype, op, &reduction) &&
-           was_accepted(tutti_allreduce(comm->engine, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf,
+           was_accepted(tutti_allreduce(comm->tutti, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf,
                                         reduction.count, reduction.type, reduction.op, NULL),
                         result);
 }
@@ -205,9 +205,9 @@ FAST_PATH fast_reduce_scatter_block(const void *sendbuf, void *recvbuf, MPI_Coun
     struct engine_reduction reduction;
     return find_comm(handle, &comm) && find_reduction(recvbuf, recvcount, datatype, op, &reduction) &&
            sendbuf != MPI_IN_PLACE &&
-           was_accepted(tutti_reduce_scatter(comm->engine, sendbuf, recvbuf, reduction.count, reduction.type,
-                                             reduction.op, NULL),
-                        result);
+           was_accepted(
+               tutti_reduce_scatter(comm->tutti, sendbuf, recvbuf, reduction.count, reduction.type, reduction.op, NULL),
+               result);
 }
 
 #endif

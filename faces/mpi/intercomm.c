@@ -9,7 +9,7 @@ struct leader_info {
 
 /* How a leader reaches the remote leader. */
 struct bridge {
-    tutti_comm *engine;
+    tutti_comm *tutti;
     int peer, tag;
 };
 
@@ -17,8 +17,8 @@ static int leader_sendrecv(const struct bridge *bridge, const void *mine, size_t
                            size_t their_bytes)
 {
     tutti_group_start();
-    tutti_send(bridge->engine, mine, my_bytes, TUTTI_UINT8, bridge->peer, bridge->tag, NULL);
-    tutti_recv(bridge->engine, theirs, their_bytes, TUTTI_UINT8, bridge->peer, bridge->tag, NULL, NULL);
+    tutti_send(bridge->tutti, mine, my_bytes, TUTTI_UINT8, bridge->peer, bridge->tag, NULL);
+    tutti_recv(bridge->tutti, theirs, their_bytes, TUTTI_UINT8, bridge->peer, bridge->tag, NULL, NULL);
     return engine_result(tutti_group_end(NULL));
 }
 
@@ -45,7 +45,7 @@ static int create_engine_comm(struct comm *comm, int tag)
     int *members = allocate((size_t)size, sizeof *members);
     memcpy(members + comm->first_own, comm->group->members, (size_t)comm->group->size * sizeof *members);
     memcpy(members + comm->first_peer, comm->peers->members, (size_t)comm->peers->size * sizeof *members);
-    error = engine_result(tutti_comm_subset(process.world, members, size, tag, &comm->engine, NULL));
+    error = engine_result(tutti_comm_subset(process.world, members, size, tag, &comm->tutti, NULL));
     free(members);
     return error;
 }
@@ -59,9 +59,9 @@ static int create_intercomm(struct comm *local, int leader, const struct bridge 
     int *members = allocate((size_t)process.size, sizeof *members);
     if (local->rank == leader && (error || (error = exchange_groups(bridge, local->group, &other, members))))
         other.size = 0;
-    tutti_status status = tutti_broadcast(local->engine, &other, &other, sizeof other, TUTTI_UINT8, leader, NULL);
+    tutti_status status = tutti_broadcast(local->tutti, &other, &other, sizeof other, TUTTI_UINT8, leader, NULL);
     if (status == TUTTI_OK)
-        status = tutti_broadcast(local->engine, members, members, (size_t)other.size, TUTTI_INT32, leader, NULL);
+        status = tutti_broadcast(local->tutti, members, members, (size_t)other.size, TUTTI_INT32, leader, NULL);
     error = error ? error : engine_result(status);
     if (!error && !other.size)
         error = fail(MPI_ERR_OTHER, "the leader, rank %d, did not reach the other group's leader", leader);
@@ -86,7 +86,7 @@ int mpi_intercomm_create(struct comm *local_comm, int local_leader, struct comm 
         error = fail(MPI_ERR_COMM, "peer_comm is no communicator");
     else if (local_comm->rank == local_leader && !(error = comm_check_rank(peer_comm, remote_leader, "remote_leader")))
         bridge =
-            (struct bridge){peer_comm->engine, peer_comm->first_peer + remote_leader, TAG_LEADERS + tag % TAG_RANGE};
+            (struct bridge){peer_comm->tutti, peer_comm->first_peer + remote_leader, TAG_LEADERS + tag % TAG_RANGE};
     return create_intercomm(local_comm, local_leader, &bridge, error, newintercomm);
 }
 
@@ -115,14 +115,14 @@ int mpi_intercomm_create_from_groups(struct group *local_group, int local_leader
 int mpi_intercomm_merge(struct comm *intercomm, int high, struct comm **newintracomm)
 {
     TRY(comm_require_inter(intercomm, "intercomm"));
-    tutti_comm *engine;
-    TRY(engine_result(tutti_comm_split(intercomm->engine, 0, high != 0, &engine, NULL)));
-    int size = tutti_comm_size(engine), *members = allocate((size_t)size, sizeof *members);
-    int error = engine_result(tutti_allgather(engine, &process.rank, members, 1, TUTTI_INT32, NULL));
+    tutti_comm *tutti;
+    TRY(engine_result(tutti_comm_split(intercomm->tutti, 0, high != 0, &tutti, NULL)));
+    int size = tutti_comm_size(tutti), *members = allocate((size_t)size, sizeof *members);
+    int error = engine_result(tutti_allgather(tutti, &process.rank, members, 1, TUTTI_INT32, NULL));
     if (error)
-        tutti_comm_destroy(engine);
+        tutti_comm_destroy(tutti);
     else
-        *newintracomm = comm_derive(intercomm, engine, group_create(members, size), NULL);
+        *newintracomm = comm_derive(intercomm, tutti, group_create(members, size), NULL);
     free(members);
     return error;
 }

@@ -24,11 +24,11 @@ int mappable_allocate(size_t bytes, void *address)
     return tutti_mem_alloc(address, bytes) == TUTTI_OK ? MPI_SUCCESS : buffer_allocate(bytes, address);
 }
 
-void *mappable_find(tutti_comm *engine, int rank, size_t key, size_t bytes)
+void *mappable_find(tutti_comm *tutti, int rank, size_t key, size_t bytes)
 {
     void *memory;
-    bool is_near = tutti_comm_host(engine, rank) == tutti_comm_host(engine, tutti_comm_rank(engine));
-    return key && is_near && tutti_mem_map(engine, rank, key, bytes, &memory) == TUTTI_OK ? memory : NULL;
+    bool is_near = tutti_comm_host(tutti, rank) == tutti_comm_host(tutti, tutti_comm_rank(tutti));
+    return key && is_near && tutti_mem_map(tutti, rank, key, bytes, &memory) == TUTTI_OK ? memory : NULL;
 }
 
 int mpi_free_mem(void *base)

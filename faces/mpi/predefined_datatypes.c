@@ -23,10 +23,9 @@ enum {
                                 .encoding = IS_SIGNED(c_type) ? AS_SIGNED : AS_UNSIGNED
 #define INTEGER_OF(c_type) INTEGRAL(c_type, INTEGER, sizeof(c_type))
 #define LOGICAL_OF(c_type) INTEGRAL(c_type, LOGICAL, sizeof(c_type))
-#define REAL_OF(c_type, engine) \
-    SHAPE(c_type, 1, sizeof(c_type)), .ops = REAL, .engine_ops = REAL, .engine_type = (engine)
-#define COMPLEX_OF(c_type, engine)                                                                         \
-    SHAPE(c_type, 2, sizeof(c_type)), .ops = SUMS | PRODUCTS, .engine_ops = SUMS, .engine_type = (engine), \
+#define REAL_OF(c_type, tutti) SHAPE(c_type, 1, sizeof(c_type)), .ops = REAL, .engine_ops = REAL, .engine_type = (tutti)
+#define COMPLEX_OF(c_type, tutti)                                                                         \
+    SHAPE(c_type, 2, sizeof(c_type)), .ops = SUMS | PRODUCTS, .engine_ops = SUMS, .engine_type = (tutti), \
                                       .arithmetic = c_type##_complex_arithmetic
 #define WITH_ARITHMETIC(c_type, component_count, allowed, function) \
     SHAPE(c_type, component_count, 16), .ops = (allowed), .arithmetic = (function)

@@ -179,8 +179,8 @@ int mpi_probe(int source, int tag, struct comm *comm, int *flag, struct message 
     TRY(translate_match(comm, &source, &tag, &is_null));
     double seconds = flag ? 0 : INFINITY;
     tutti_status found = is_null   ? TUTTI_OK
-                         : message ? tutti_claim(comm->engine, source, tag, seconds, &envelope, &ticket)
-                                   : tutti_probe(comm->engine, source, tag, seconds, &envelope);
+                         : message ? tutti_claim(comm->tutti, source, tag, seconds, &envelope, &ticket)
+                                   : tutti_probe(comm->tutti, source, tag, seconds, &envelope);
     if (flag)
         *flag = found == TUTTI_OK;
     if (found != TUTTI_OK)

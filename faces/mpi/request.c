@@ -21,7 +21,7 @@ static void request_destroy(void *self)
         free(request->parts[i].staging);
     }
     if (request->owns_engine)
-        tutti_comm_destroy(request->engine);
+        tutti_comm_destroy(request->tutti);
     object_release(request->comm);
     free(request->cause);
 }
@@ -32,7 +32,7 @@ void *request_create(const struct request_class *class, size_t bytes, struct com
         object_create(KIND_REQUEST, bytes + (size_t)part_count * sizeof(struct part), request_destroy);
     request->class = class;
     request->owner = request->comm = object_hold(comm);
-    request->engine = comm ? comm->engine : NULL;
+    request->tutti = comm ? comm->tutti : NULL;
     request->part_count = part_count;
     request->parts = (struct part *)((char *)request + bytes);
     return request;
@@ -57,14 +57,14 @@ static void record_error(struct request *request, int error)
     }
 }
 
-static tutti_status part_start(tutti_comm *engine, struct part *part)
+static tutti_status part_start(tutti_comm *tutti, struct part *part)
 {
     const struct data *data = &part->data;
     if (part->kind == PART_RECV)
-        return tutti_recv(engine, data_buffer(data), data->bytes, TUTTI_UINT8 | data_flag(data, TUTTI_PACKED_RECV),
+        return tutti_recv(tutti, data_buffer(data), data->bytes, TUTTI_UINT8 | data_flag(data, TUTTI_PACKED_RECV),
                           part->peer, part->tag, &part->envelope, &part->pending);
     return (part->kind == PART_SEND ? tutti_send : tutti_send_synchronous)(
-        engine, data_buffer(data), data->bytes, TUTTI_UINT8 | data_flag(data, TUTTI_PACKED_SEND), part->peer, part->tag,
+        tutti, data_buffer(data), data->bytes, TUTTI_UINT8 | data_flag(data, TUTTI_PACKED_SEND), part->peer, part->tag,
         &part->pending);
 }
 
@@ -94,7 +94,7 @@ int request_start(struct request *request)
     request->is_cancelled = false;
     for (struct part *part = request->parts; part < request->parts + request->part_count; part++)
         if (part->kind != PART_OTHER)
-            record_error(request, engine_result(part_start(request->engine, part)));
+            record_error(request, engine_result(part_start(request->tutti, part)));
     return MPI_SUCCESS;
 }
 

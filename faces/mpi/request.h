@@ -34,9 +34,9 @@ struct request_class {
 struct request {
     struct object object;
     const struct request_class *class;
-    struct comm *comm;  /* held; or NULL */
-    void *owner;        /* the object whose error handler is used; `comm` by default */
-    tutti_comm *engine; /* where the parts run; comm->engine by default */
+    struct comm *comm; /* held; or NULL */
+    void *owner;       /* the object whose error handler is used; `comm` by default */
+    tutti_comm *tutti; /* where the parts run; comm->tutti by default */
     bool is_blocking, is_persistent, is_cancelled, owns_engine;
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
     atomic_bool is_marked_done; /* see request_start_manual() */

@@ -131,14 +131,14 @@ void slice_copy(const struct slice *to, const struct slice *from)
         copy_in_pieces(to, from);
 }
 
-tutti_status slice_send(const struct slice *slice, tutti_comm *engine, int rank, int tag, tutti_request **request)
+tutti_status slice_send(const struct slice *slice, tutti_comm *tutti, int rank, int tag, tutti_request **request)
 {
-    return tutti_send(engine, slice->start ? (void *)slice->start : slice, slice->bytes,
+    return tutti_send(tutti, slice->start ? (void *)slice->start : slice, slice->bytes,
                       TUTTI_UINT8 | (slice->start ? 0 : TUTTI_PACKED_SEND), rank, tag, request);
 }
 
-tutti_status slice_recv(const struct slice *slice, tutti_comm *engine, int rank, int tag, tutti_request **request)
+tutti_status slice_recv(const struct slice *slice, tutti_comm *tutti, int rank, int tag, tutti_request **request)
 {
-    return tutti_recv(engine, slice->start ? (void *)slice->start : (void *)slice, slice->bytes,
+    return tutti_recv(tutti, slice->start ? (void *)slice->start : (void *)slice, slice->bytes,
                       TUTTI_UINT8 | (slice->start ? 0 : TUTTI_PACKED_RECV), rank, tag, NULL, request);
 }

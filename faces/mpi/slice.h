@@ -39,8 +39,8 @@ void slice_unpack(const struct slice *slice, const void *from);
 void slice_copy(const struct slice *to, const struct slice *from);
 
 /* The struct slice itself must not move until the request is complete. */
-tutti_status slice_send(const struct slice *slice, tutti_comm *engine, int rank, int tag, tutti_request **request);
-tutti_status slice_recv(const struct slice *slice, tutti_comm *engine, int rank, int tag, tutti_request **request);
+tutti_status slice_send(const struct slice *slice, tutti_comm *tutti, int rank, int tag, tutti_request **request);
+tutti_status slice_recv(const struct slice *slice, tutti_comm *tutti, int rank, int tag, tutti_request **request);
 
 #pragma GCC visibility pop
 

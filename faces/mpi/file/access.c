@@ -41,18 +41,18 @@ static int run_chunk(struct access *access, struct transfer *stored, char *buffe
 static int run_converting(struct access *access, int error)
 {
     struct transfer stored = access->transfer;
-    tutti_comm *engine = stored.file->engine;
+    tutti_comm *tutti = stored.file->tutti;
     char *buffer = NULL;
     bool is_last = false;
     error = error ? error : buffer_allocate(CONVERSION_BYTES, &buffer);
     for (uint8_t goes_on = true; goes_on;) {
         error = run_chunk(access, &stored, buffer, error, &is_last);
         goes_on = !error && !is_last;
-        if (access->is_collective && tutti_allreduce(engine, &goes_on, &goes_on, 1, TUTTI_UINT8, TUTTI_MAX, NULL))
+        if (access->is_collective && tutti_allreduce(tutti, &goes_on, &goes_on, 1, TUTTI_UINT8, TUTTI_MAX, NULL))
             break;
     }
     free(buffer);
-    return access->is_collective ? error_share(engine, error) : error;
+    return access->is_collective ? error_share(tutti, error) : error;
 }
 
 /* `error` is nonzero only in a collective, which a rank with an error must still join. */
@@ -86,8 +86,8 @@ static int run(struct access *access, int error)
         return run_whole(access, error);
     if (!access->is_collective)
         return run_atomically(access);
-    TRY(error_share(file->engine, error));
-    return error_share(file->engine, run_atomically(access));
+    TRY(error_share(file->tutti, error));
+    return error_share(file->tutti, run_atomically(access));
 }
 
 /* ---- In a worker ---- */

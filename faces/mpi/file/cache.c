@@ -51,8 +51,8 @@ int cache_refresh(struct file *file)
 
 int cache_refresh_all(struct file *file, int error)
 {
-    error = error_share(file->engine, error); /* also a barrier: every rank has finished writing */
-    return error || file->is_local ? error : error_share(file->engine, cache_refresh(file));
+    error = error_share(file->tutti, error); /* also a barrier: every rank has finished writing */
+    return error || file->is_local ? error : error_share(file->tutti, cache_refresh(file));
 }
 
 /* FUSE's write-back cache writes whole pages, with stale bytes around ours, and no lock stops it. O_DIRECT goes past

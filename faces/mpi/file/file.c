@@ -39,7 +39,7 @@ static int check_amode(int amode)
 static int require_same(const struct file *file, MPI_Offset value, const char *argument)
 {
     MPI_Offset bounds[] = {value, ~value};
-    TRY(engine_result(tutti_allreduce(file->engine, bounds, bounds, 2, TUTTI_INT64, TUTTI_MIN, NULL)));
+    TRY(engine_result(tutti_allreduce(file->tutti, bounds, bounds, 2, TUTTI_INT64, TUTTI_MIN, NULL)));
     if (bounds[0] != ~bounds[1])
         return fail(MPI_ERR_NOT_SAME, "%s is %lld on one rank and %lld on another", argument, (long long)bounds[0],
                     ~(long long)bounds[1]);
@@ -53,7 +53,7 @@ static int order_aggregators(struct file *file)
     int size = file->group->size, *seen = allocate(3 * (size_t)size + 1, sizeof *seen);
     int *turns = seen + size, *starts = turns + size;
     for (int rank = 0; rank < size; rank++)
-        starts[1 + (turns[rank] = seen[tutti_comm_host(file->engine, rank)]++)]++;
+        starts[1 + (turns[rank] = seen[tutti_comm_host(file->tutti, rank)]++)]++;
     int hosts = starts[1];
     for (int turn = 1; turn < size; turn++)
         starts[turn] += starts[turn - 1];
@@ -82,17 +82,16 @@ static int file_open(struct file *file, struct comm *comm, const struct info *in
 {
     MPI_Offset size = 0;
     TRY(comm_require_intra(comm, "comm"));
-    TRY(engine_result(tutti_comm_dup(comm->engine, &file->engine, NULL)));
-    tutti_comm_set_name(file->engine, "file");
+    TRY(engine_result(tutti_comm_dup(comm->tutti, &file->tutti, NULL)));
+    tutti_comm_set_name(file->tutti, "file");
     TRY(require_same(file, file->amode, "amode"));
     TRY(check_amode(file->amode));
-    TRY(error_share(file->engine, comm->rank ? MPI_SUCCESS : storage_open(file, true)));
+    TRY(error_share(file->tutti, comm->rank ? MPI_SUCCESS : storage_open(file, true)));
     int error = comm->rank ? storage_open(file, false) : MPI_SUCCESS;
-    TRY(error_share(file->engine, error || !(file->amode & MPI_MODE_APPEND) ? error : storage_size(file, &size)));
+    TRY(error_share(file->tutti, error || !(file->amode & MPI_MODE_APPEND) ? error : storage_size(file, &size)));
     file->pointer = size;
     /* The file is local only if it is local on all ranks: one host may export its own disk to the others. */
-    TRY(engine_result(
-        tutti_allreduce(file->engine, &file->is_local, &file->is_local, 1, TUTTI_UINT8, TUTTI_MIN, NULL)));
+    TRY(engine_result(tutti_allreduce(file->tutti, &file->is_local, &file->is_local, 1, TUTTI_UINT8, TUTTI_MIN, NULL)));
     file->hints.aggregators = (MPI_Count)order_aggregators(file) * (file->is_local ? LOCAL_AGGREGATORS : 1);
     file->hints.collective_bytes = file->is_local ? 1 << 20 : 16 << 20; /* 1 MiB stays in a core's cache */
     file->hints.sieve_bytes[false] = file->is_local ? 512 << 10 : 4 << 20;
@@ -110,9 +109,9 @@ static void file_teardown(void *self)
         tutti_warn(error_cause());
     buffers_close(file);
     object_release(file->shared);
-    tutti_comm_destroy(file->engine);
+    tutti_comm_destroy(file->tutti);
     file->shared = NULL;
-    file->engine = NULL;
+    file->tutti = NULL;
 }
 
 void files_close_all(void)
@@ -160,12 +159,12 @@ int mpi_file_delete(const char *filename, struct info *info)
 static int file_close(struct file *file)
 {
     file_wait_all(file);
-    int error = error_share(file->engine, storage_close(file));
+    int error = error_share(file->tutti, storage_close(file));
     if (!(file->amode & MPI_MODE_DELETE_ON_CLOSE))
         return error;
     if (file->group->rank == 0 && unlink(file->path) != 0 && !error)
         error = fail_system("delete", file->path);
-    return error_share(file->engine, error);
+    return error_share(file->tutti, error);
 }
 
 /* The file is closed even after an error, which must still go to the file's handler. */
@@ -197,21 +196,21 @@ int mpi_file_set_view(struct file *file, MPI_Offset disp, struct datatype *etype
     struct view view = {0};
     TRY(mpi_file_set_info(file, info));
     int error = disp == MPI_DISPLACEMENT_CURRENT ? find_displacement(file, &disp) : MPI_SUCCESS;
-    if ((error = error_share(file->engine, error ? error : view_init(&view, disp, etype, filetype, datarep_name)))) {
+    if ((error = error_share(file->tutti, error ? error : view_init(&view, disp, etype, filetype, datarep_name)))) {
         view_release(&view);
         return error;
     }
     view_release(&file->view);
     file->view = view;
     file->pointer = 0;
-    return error_share(file->engine,
+    return error_share(file->tutti,
                        file->group->rank ? MPI_SUCCESS : shared_pointer_update(file, MPI_REPLACE, 0, &disp));
 }
 
 int mpi_file_sync(struct file *file)
 {
     file_wait_all(file);
-    return error_share(file->engine, storage_sync(file));
+    return error_share(file->tutti, storage_sync(file));
 }
 
 int mpi_file_resize(struct file *file, MPI_Offset size, int preallocates)

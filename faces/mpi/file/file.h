@@ -106,7 +106,7 @@ enum file_system {
 
 struct file {
     struct object object;
-    tutti_comm *engine;
+    tutti_comm *tutti;
     struct group *group;
     char *path;
     int amode, descriptor;

@@ -73,7 +73,7 @@ int hints_update(struct file *file, const struct info *info)
     }
     file->hints.aggregators = MIN(file->hints.aggregators, file->group->size);
     TRY(engine_result(
-        tutti_broadcast(file->engine, &file->hints, &file->hints, sizeof file->hints, TUTTI_UINT8, 0, NULL)));
+        tutti_broadcast(file->tutti, &file->hints, &file->hints, sizeof file->hints, TUTTI_UINT8, 0, NULL)));
     if (file->hints.data_sieving[true] == ENABLE && !has_sieved)
         confirm_sieving(file);
     return MPI_SUCCESS;
@@ -83,7 +83,7 @@ int mpi_file_set_info(struct file *file, struct info *info)
 {
     file_wait_all(file);
     /* Unlocked writes must end before sieving can be turned on. */
-    TRY(engine_result(tutti_barrier(file->engine, NULL)));
+    TRY(engine_result(tutti_barrier(file->tutti, NULL)));
     struct hints old = file->hints;
     TRY(hints_update(file, info));
     if (memcmp(&old, &file->hints, sizeof old) != 0)

@@ -110,10 +110,10 @@ int file_require_locks(struct file *file)
     bool holds = file->group->rank == 0;
     int error = holds ? file_lock(file, false, SPARE_OFFSET, SPARE_OFFSET + 1) : MPI_SUCCESS;
     holds &= !error;
-    error = error_share(file->engine, error);
+    error = error_share(file->tutti, error);
     if (!error && !holds && !is_locked_out(file, SPARE_OFFSET))
         error =
             fail(MPI_ERR_UNSUPPORTED_OPERATION, "locks on '%s' do not bind all hosts, as it is mounted", file->path);
-    error = error_share(file->engine, error);
+    error = error_share(file->tutti, error);
     return holds ? file_unlock(file, error) : error;
 }

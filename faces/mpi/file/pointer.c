@@ -14,10 +14,10 @@ int shared_pointer_reserve_ordered(struct file *file, MPI_Offset length, MPI_Off
     struct {
         MPI_Offset start, error;
     } taken = {0};
-    TRY(engine_result(tutti_scan(file->engine, &length, offset, 1, TUTTI_INT64, TUTTI_SUM, NULL)));
+    TRY(engine_result(tutti_scan(file->tutti, &length, offset, 1, TUTTI_INT64, TUTTI_SUM, NULL)));
     if (file->group->rank == last)
         taken.error = shared_pointer_update(file, MPI_SUM, *offset, &taken.start);
-    TRY(engine_result(tutti_broadcast(file->engine, &taken, &taken, sizeof taken, TUTTI_UINT8, last, NULL)));
+    TRY(engine_result(tutti_broadcast(file->tutti, &taken, &taken, sizeof taken, TUTTI_UINT8, last, NULL)));
     *offset += taken.start - length;
     return taken.error ? fail((int)taken.error, "the shared pointer of '%s' is out of reach", file->path) : MPI_SUCCESS;
 }
@@ -72,6 +72,6 @@ static int seek_shared(struct file *file, MPI_Offset offset, int whence)
 int mpi_file_seek_shared(struct file *file, MPI_Offset offset, int whence)
 {
     file_wait_collectives(file);
-    TRY(engine_result(tutti_barrier(file->engine, NULL))); /* every rank has finished using the old pointer */
-    return error_share(file->engine, file->group->rank ? MPI_SUCCESS : seek_shared(file, offset, whence));
+    TRY(engine_result(tutti_barrier(file->tutti, NULL))); /* every rank has finished using the old pointer */
+    return error_share(file->tutti, file->group->rank ? MPI_SUCCESS : seek_shared(file, offset, whence));
 }

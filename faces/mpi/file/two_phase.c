@@ -116,7 +116,7 @@ static bool exchange_round_info(struct two_phase *two_phase, struct round *round
     for (int rank = 0; rank < two_phase->size; rank++)
         two_phase->sent[rank] = (struct round_info){round->peers[rank].own.count, round->peers[rank].own.bytes,
                                                     two_phase->file->buffers[rank] != NULL, next};
-    tutti_status status = tutti_alltoall(two_phase->file->engine, two_phase->sent, two_phase->received,
+    tutti_status status = tutti_alltoall(two_phase->file->tutti, two_phase->sent, two_phase->received,
                                          sizeof *two_phase->sent, TUTTI_UINT8, NULL);
     record_status(two_phase, status);
     two_phase->next = status == TUTTI_OK ? INT64_MAX : -1;
@@ -132,7 +132,7 @@ static struct pattern *pattern_from(struct two_phase *two_phase, struct round *r
 
 static bool exchange_patterns(struct two_phase *two_phase, struct round *round)
 {
-    tutti_comm *engine = two_phase->file->engine;
+    tutti_comm *tutti = two_phase->file->tutti;
     for (int rank = 0; rank < two_phase->size; rank++) {
         struct peer *peer = &round->peers[rank];
         if (rank == two_phase->rank)
@@ -141,10 +141,10 @@ static bool exchange_patterns(struct two_phase *two_phase, struct round *round)
         peer->theirs.bytes = two_phase->received[rank].bytes;
         peer->is_sent = peer->theirs.bytes && !two_phase->received[rank].is_direct;
         if ((peer->theirs.count = two_phase->received[rank].run_count))
-            record_status(two_phase, tutti_recv(engine, peer->theirs.runs, peer->theirs.count * sizeof(struct runs),
+            record_status(two_phase, tutti_recv(tutti, peer->theirs.runs, peer->theirs.count * sizeof(struct runs),
                                                 TUTTI_UINT8, rank, TAG_PATTERN, NULL, &peer->their_pending));
         if (peer->own.count)
-            record_status(two_phase, tutti_send(engine, peer->own.runs, peer->own.count * sizeof(struct runs),
+            record_status(two_phase, tutti_send(tutti, peer->own.runs, peer->own.count * sizeof(struct runs),
                                                 TUTTI_UINT8, rank, TAG_PATTERN, &peer->own_pending));
     }
     round->low = SIZE_MAX;
@@ -168,7 +168,7 @@ static bool plan(struct two_phase *two_phase, struct round *round)
     if (two_phase->next == INT64_MAX) {
         record_status(two_phase,
                       /* Synchronizes in place of the next round's exchange_round_info(). */
-                      tutti_barrier(two_phase->file->engine, NULL));
+                      tutti_barrier(two_phase->file->tutti, NULL));
         return false;
     }
     assign_sections(two_phase, round);
@@ -180,16 +180,16 @@ static bool plan(struct two_phase *two_phase, struct round *round)
 static void exchange_start(struct two_phase *two_phase, struct round *round)
 {
     bool writes = two_phase->transfer->writes;
-    tutti_comm *engine = two_phase->file->engine;
+    tutti_comm *tutti = two_phase->file->tutti;
     for (int step = 1; step < two_phase->size; step++) {
         int rank = (two_phase->rank + step) % two_phase->size;
         struct peer *peer = &round->peers[rank];
         if (peer->is_sent)
-            record_status(two_phase, (writes ? slice_recv : slice_send)(&peer->stored, engine, rank, TAG_DATA,
+            record_status(two_phase, (writes ? slice_recv : slice_send)(&peer->stored, tutti, rank, TAG_DATA,
                                                                         &peer->their_pending));
         if (peer->own.count && !two_phase->file->buffers[rank])
-            record_status(two_phase, (writes ? slice_send : slice_recv)(&peer->memory, engine, rank, TAG_DATA,
-                                                                        &peer->own_pending));
+            record_status(two_phase,
+                          (writes ? slice_send : slice_recv)(&peer->memory, tutti, rank, TAG_DATA, &peer->own_pending));
     }
 }
 
@@ -372,12 +372,12 @@ static int buffers_open(struct file *file)
     for (int i = 0; i < file->hints.aggregators; i++)
         if (file->aggregators[i] == own && !(error = mappable_allocate(bytes, &buffers[own])))
             keys[own] = tutti_mem_key(buffers[own], bytes);
-    tutti_status status = tutti_allgather(file->engine, &keys[own], keys, sizeof *keys, TUTTI_UINT8, NULL);
+    tutti_status status = tutti_allgather(file->tutti, &keys[own], keys, sizeof *keys, TUTTI_UINT8, NULL);
     for (int rank = 0; rank < file->group->size && status == TUTTI_OK; rank++)
         if (rank != own)
-            buffers[rank] = mappable_find(file->engine, rank, keys[rank], bytes);
+            buffers[rank] = mappable_find(file->tutti, rank, keys[rank], bytes);
     free(keys);
-    if ((error = error_share(file->engine, error ? error : engine_result(status))))
+    if ((error = error_share(file->tutti, error ? error : engine_result(status))))
         buffers_close(file);
     return error;
 }
@@ -486,7 +486,7 @@ int transfer_collective(struct transfer *transfer, int error)
     struct access_range *ranges = allocate((size_t)file->group->size, sizeof *ranges),
                         *own = ranges + file->group->rank;
     *own = error ? (struct access_range){.has_failed = true} : range_of(transfer);
-    tutti_status status = tutti_allgather(file->engine, own, ranges, sizeof *own, TUTTI_UINT8, NULL);
+    tutti_status status = tutti_allgather(file->tutti, own, ranges, sizeof *own, TUTTI_UINT8, NULL);
     struct access_range all = combine(ranges, file->group->size);
     free(ranges);
     TRY(engine_result(status));
@@ -494,5 +494,5 @@ int transfer_collective(struct transfer *transfer, int error)
         (choice == ENABLE || (choice == AUTOMATIC && all.has_short_runs)) && !all.is_nonmonotonic;
     if (!all.has_failed)
         error = collective_buffering ? run_two_phase(transfer, all.start) : transfer_independent(transfer);
-    return collective_buffering && transfer->writes ? cache_refresh_all(file, error) : error_share(file->engine, error);
+    return collective_buffering && transfer->writes ? cache_refresh_all(file, error) : error_share(file->tutti, error);
 }

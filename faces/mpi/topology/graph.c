@@ -104,14 +104,14 @@ int mpi_dist_graph_create_adjacent(struct comm *comm_old, int indegree, const in
     TRY(check_ranks("destinations", destinations, outdegree, comm_old->peer_count));
     TRY(check_weights("sourceweights", sourceweights, indegree));
     TRY(check_weights("destweights", destweights, outdegree));
-    tutti_comm *engine;
-    TRY(engine_result(tutti_comm_dup(comm_old->engine, &engine, NULL)));
+    tutti_comm *tutti;
+    TRY(engine_result(tutti_comm_dup(comm_old->tutti, &tutti, NULL)));
     struct topology *graph = allocate(1, sizeof *graph);
     graph->kind = MPI_DIST_GRAPH;
     graph->weighted = sourceweights != MPI_UNWEIGHTED && destweights != MPI_UNWEIGHTED;
     graph->sources = neighbors_create(indegree, sources, graph->weighted ? sourceweights : NULL);
     graph->destinations = neighbors_create(outdegree, destinations, graph->weighted ? destweights : NULL);
-    *comm_dist_graph = comm_derive(comm_old, engine, object_hold(comm_old->group), NULL);
+    *comm_dist_graph = comm_derive(comm_old, tutti, object_hold(comm_old->group), NULL);
     (*comm_dist_graph)->topology = graph;
     return mpi_comm_set_info(*comm_dist_graph, info);
 }
@@ -134,12 +134,12 @@ static int deliver_ends(const struct comm *comm, struct edge_end **ends, size_t 
     qsort(*ends, *count, sizeof **ends, by_rank);
     for (size_t i = 0; i < *count; i++)
         sent[(*ends)[i].rank] += sizeof **ends;
-    tutti_status status = tutti_alltoall(comm->engine, sent, received, 1, TUTTI_UINT64, NULL);
+    tutti_status status = tutti_alltoall(comm->tutti, sent, received, 1, TUTTI_UINT64, NULL);
     for (size_t rank = 0; rank < size && status == TUTTI_OK; rank++)
         bytes += received[rank];
     struct edge_end *own = allocate(*count = bytes / sizeof *own, sizeof *own);
     if (status == TUTTI_OK)
-        status = tutti_alltoallv(comm->engine, *ends, sent, NULL, own, received, NULL, TUTTI_UINT8, NULL);
+        status = tutti_alltoallv(comm->tutti, *ends, sent, NULL, own, received, NULL, TUTTI_UINT8, NULL);
     free(sent);
     free(*ends);
     *ends = own;

@@ -91,14 +91,14 @@ int am_send(struct win *win, int rank, struct am_header header, const struct run
         data_pack(source, offset, after_header + runs_bytes, source_bytes);
     if (result) { /* post the receive first, so that the server's reply never waits for this rank */
         am->reply = hold_slice(&am->result, result, offset, header.bytes);
-        TRY(engine_result(slice_recv(&am->reply, win->engine, rank, TAG_REPLY, &am->pending[2])));
+        TRY(engine_result(slice_recv(&am->reply, win->tutti, rank, TAG_REPLY, &am->pending[2])));
     }
     TRY(engine_result(
-        tutti_send(win->engine, &am->header, sizeof header + tail, TUTTI_UINT8, rank, TAG_AM, &am->pending[0])));
+        tutti_send(win->tutti, &am->header, sizeof header + tail, TUTTI_UINT8, rank, TAG_AM, &am->pending[0])));
     if (!has_payload)
         return MPI_SUCCESS;
     am->payload = hold_slice(&am->source, source, offset, header.bytes);
-    return engine_result(slice_send(&am->payload, win->engine, rank, TAG_PAYLOAD, &am->pending[1]));
+    return engine_result(slice_send(&am->payload, win->tutti, rank, TAG_PAYLOAD, &am->pending[1]));
 }
 
 /* ---- Requests ---- */
@@ -120,7 +120,7 @@ static tutti_status am_request_step(void *context)
     if (win->am_done < am_request->am_count)
         return TUTTI_PENDING;
     win->waiting_requests--;
-    return tutti_comm_status(win->engine);
+    return tutti_comm_status(win->tutti);
 }
 
 static int am_request_start(struct request *request)

@@ -52,9 +52,9 @@ static int complete(struct win *win, int first, int end, enum flushing flushing)
 int mpi_win_sync(struct win *win)
 {
     if (win->server) /* drive progress, so that a program that polls its memory need not wait for the service thread */
-        tutti_probe(win->engine, win->group->rank, TAG_AM, 0, NULL);
+        tutti_probe(win->tutti, win->group->rank, TAG_AM, 0, NULL);
     atomic_thread_fence(memory_order_seq_cst); /* pairs with complete() */
-    return engine_result(tutti_comm_status(win->engine));
+    return engine_result(tutti_comm_status(win->tutti));
 }
 
 /* ---- Active-target synchronization ---- */
@@ -65,7 +65,7 @@ int mpi_win_fence(int mode, struct win *win)
     win_mutex_lock(win);
     win->is_fenced = !(mode & MPI_MODE_NOSUCCEED);
     int error = win_mutex_unlock(win, complete(win, 0, win->group->size, FLUSH_REMOTE));
-    tutti_status status = tutti_barrier(win->engine, NULL);
+    tutti_status status = tutti_barrier(win->tutti, NULL);
     return error ? error : engine_result(status);
 }
 
@@ -76,9 +76,9 @@ static int expose(struct win *win, const int *ranks, int count, bool notifies)
     tutti_request **pending = win->exposure = allocate(2 * (size_t)count, sizeof(tutti_request *));
     win->exposure_count = 2 * count;
     for (int i = 0; i < count; i++) {
-        TRY(engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_COMPLETED, NULL, pending++)));
+        TRY(engine_result(tutti_recv(win->tutti, NULL, 0, TUTTI_UINT8, ranks[i], TAG_COMPLETED, NULL, pending++)));
         if (notifies)
-            TRY(engine_result(tutti_send(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, pending++)));
+            TRY(engine_result(tutti_send(win->tutti, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, pending++)));
     }
     return MPI_SUCCESS;
 }
@@ -121,7 +121,7 @@ int mpi_win_start(struct group *group, int mode, struct win *win)
         return fail(MPI_ERR_RMA_SYNC, "the window is started or locked already");
     int error = group_locate(group, win->group, "the window", &ranks);
     for (int i = 0; i < group->size && !error && !(mode & MPI_MODE_NOCHECK); i++)
-        error = engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, NULL, NULL));
+        error = engine_result(tutti_recv(win->tutti, NULL, 0, TUTTI_UINT8, ranks[i], TAG_POSTED, NULL, NULL));
     win_mutex_lock(win);
     for (int i = 0; i < group->size && !error; i++)
         win->targets[ranks[i]].is_started = true;
@@ -141,7 +141,7 @@ int mpi_win_complete(struct win *win)
         if (!win->targets[rank].is_started)
             continue;
         win->targets[rank].is_started = false;
-        tutti_status status = tutti_send(win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_COMPLETED, NULL);
+        tutti_status status = tutti_send(win->tutti, NULL, 0, TUTTI_UINT8, rank, TAG_COMPLETED, NULL);
         error = error ? error : engine_result(status);
     }
     win->is_started = false;
@@ -190,7 +190,7 @@ static int acquire(struct win *win, int rank, bool unlocks_mutex)
     target->lock = HELD;
     if (target->control && lock_try(target->control, target->is_exclusive, 0))
         return MPI_SUCCESS;
-    TRY(engine_result(tutti_recv(win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_GRANT, NULL, &grant)));
+    TRY(engine_result(tutti_recv(win->tutti, NULL, 0, TUTTI_UINT8, rank, TAG_GRANT, NULL, &grant)));
     int error = am_send(win, rank, (struct am_header){LOCK, target->is_exclusive}, NULL, NULL, NULL, 0);
     tutti_status status =
         error || target->is_exclusive ? TUTTI_PENDING : await_grant(win, grant, promote_after, unlocks_mutex);

@@ -32,7 +32,7 @@ static int accumulate_lock(struct win *win, struct control *control)
     for (unsigned tries = 1; atomic_exchange_explicit(&control->accumulate_lock, true, memory_order_acquire);)
         while (atomic_load_explicit(&control->accumulate_lock, memory_order_relaxed))
             if (++tries % 256 == 0 && sched_yield() == 0)
-                TRY(engine_result(tutti_comm_status(win->engine)));
+                TRY(engine_result(tutti_comm_status(win->tutti)));
     return MPI_SUCCESS;
 }
 

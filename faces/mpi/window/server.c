@@ -27,7 +27,7 @@ struct server {
 
 static tutti_status send_reply(struct server *server, int rank, int tag, size_t bytes)
 {
-    return tutti_send(server->win->engine, server->reply, bytes, TUTTI_UINT8, rank, tag, &server->pending);
+    return tutti_send(server->win->tutti, server->reply, bytes, TUTTI_UINT8, rank, tag, &server->pending);
 }
 
 /* Tries to grant the lock to the head of the queue. On success returns true, with the result of the send in *status. */
@@ -76,7 +76,7 @@ static tutti_status reject(struct server *server, int rank)
     const struct am_header *header = &server->header;
     server->was_out_of_range[rank] = true;
     if (header->opcode == PUT && header->bytes > PIECE_BYTES)
-        return tutti_recv(server->win->engine, NULL, 0, TUTTI_UINT8, rank, TAG_PAYLOAD, NULL, &server->pending);
+        return tutti_recv(server->win->tutti, NULL, 0, TUTTI_UINT8, rank, TAG_PAYLOAD, NULL, &server->pending);
     return header->opcode == PUT || header->opcode == ACCUMULATE ? TUTTI_OK : send_reply(server, rank, TAG_REPLY, 0);
 }
 
@@ -90,9 +90,9 @@ static tutti_status access_memory(struct server *server, int rank)
     if (!find_place(server))
         return reject(server, rank);
     if (header->opcode == GET)
-        return slice_send(&server->place, win->engine, rank, TAG_REPLY, &server->pending);
+        return slice_send(&server->place, win->tutti, rank, TAG_REPLY, &server->pending);
     if (header->opcode == PUT && header->bytes > PIECE_BYTES)
-        return slice_recv(&server->place, win->engine, rank, TAG_PAYLOAD, &server->pending);
+        return slice_recv(&server->place, win->tutti, rank, TAG_PAYLOAD, &server->pending);
     if (header->opcode == PUT) {
         slice_unpack(&server->place, source);
         return TUTTI_OK;
@@ -146,13 +146,13 @@ static tutti_status server_step(void *context)
             status = handle_am(server, server->envelope.source);
         } else if (!grant(server, &status)) {
             server->state = LISTENING;
-            status = tutti_recv(server->win->engine, server->message, sizeof server->message, TUTTI_UINT8,
+            status = tutti_recv(server->win->tutti, server->message, sizeof server->message, TUTTI_UINT8,
                                 TUTTI_ANY_SOURCE, TAG_AM, &server->envelope, &server->pending);
         }
     }
     /* Abort, or the origins would wait forever. */
-    if (!server->must_stop && tutti_comm_status(server->win->engine) == TUTTI_OK)
-        tutti_comm_abort(server->win->engine, tutti_status_text(status));
+    if (!server->must_stop && tutti_comm_status(server->win->tutti) == TUTTI_OK)
+        tutti_comm_abort(server->win->tutti, tutti_status_text(status));
     return status;
 }
 

@@ -15,8 +15,8 @@ static void win_close(void *self)
 {
     struct win *win = self;
     server_stop(win);
-    tutti_comm_destroy(win->engine);
-    win->engine = NULL;
+    tutti_comm_destroy(win->tutti);
+    win->tutti = NULL;
 }
 
 void windows_close_all(void)
@@ -45,19 +45,19 @@ static int share_one_block(struct win *win)
     size_t total = 0, key = 0;
     int error = MPI_SUCCESS;
     for (int rank = 0; rank < win->group->size; rank++) {
-        if (tutti_comm_host(win->engine, rank) != 0)
+        if (tutti_comm_host(win->tutti, rank) != 0)
             return fail(MPI_ERR_RMA_SHARED, "ranks 0 and %d of comm share no memory", rank);
         if (__builtin_add_overflow(total, win->targets[rank].size, &total))
             return fail(MPI_ERR_SIZE, "the ranks' sizes come to more than 64 bits");
     }
     if (win->group->rank == 0 && !(error = engine_result(tutti_mem_alloc(&win->allocation, total))))
         key = tutti_mem_key(win->allocation, total);
-    TRY(error_share(win->engine, error));
-    TRY(engine_result(tutti_broadcast(win->engine, &key, &key, sizeof key, TUTTI_UINT8, 0, NULL)));
+    TRY(error_share(win->tutti, error));
+    TRY(engine_result(tutti_broadcast(win->tutti, &key, &key, sizeof key, TUTTI_UINT8, 0, NULL)));
     void *block = win->allocation;
     if (total && win->group->rank)
-        error = engine_result(tutti_mem_map(win->engine, 0, key, total, &block));
-    TRY(error_share(win->engine, error));
+        error = engine_result(tutti_mem_map(win->tutti, 0, key, total, &block));
+    TRY(error_share(win->tutti, error));
     char *part = block;
     for (int rank = 0; part && rank < win->group->size; part += win->targets[rank++].size)
         win->targets[rank].memory = part;
@@ -70,15 +70,15 @@ static int exchange_peer_info(struct win *win)
     struct peer_info *peers = allocate((size_t)win->group->size, sizeof *peers), *own = &peers[win->group->rank];
     *own = (struct peer_info){win->size, win->own->unit, win->size ? tutti_mem_key(win->base, (size_t)win->size) : 0,
                               tutti_mem_key(win->own->control, sizeof(struct control))};
-    int error = engine_result(tutti_allgather(win->engine, own, peers, sizeof *own, TUTTI_UINT8, NULL));
+    int error = engine_result(tutti_allgather(win->tutti, own, peers, sizeof *own, TUTTI_UINT8, NULL));
     for (int rank = 0; rank < win->group->size && !error; rank++) {
         struct target *target = &win->targets[rank];
         if (target == win->own)
             continue;
         *target = (struct target){.size = peers[rank].size, .unit = peers[rank].unit};
-        target->control = mappable_find(win->engine, rank, peers[rank].control_key, sizeof(struct control));
+        target->control = mappable_find(win->tutti, rank, peers[rank].control_key, sizeof(struct control));
         target->memory =
-            target->control ? mappable_find(win->engine, rank, peers[rank].memory_key, (size_t)target->size) : NULL;
+            target->control ? mappable_find(win->tutti, rank, peers[rank].memory_key, (size_t)target->size) : NULL;
     }
     free(peers);
     return error;
@@ -89,7 +89,7 @@ static int start_serving(struct win *win)
     uint8_t needs_am = win->flavor == MPI_WIN_FLAVOR_DYNAMIC;
     for (const struct target *target = win->targets; target < win->targets + win->group->size; target++)
         needs_am |= target->size && !(target->memory && target->control);
-    TRY(engine_result(tutti_allreduce(win->engine, &needs_am, &needs_am, 1, TUTTI_UINT8, TUTTI_MAX, NULL)));
+    TRY(engine_result(tutti_allreduce(win->tutti, &needs_am, &needs_am, 1, TUTTI_UINT8, TUTTI_MAX, NULL)));
     bool receives_am = needs_am && (win->size || win->flavor == MPI_WIN_FLAVOR_DYNAMIC);
     return receives_am || !win->has_no_locks ? server_start(win) : MPI_SUCCESS;
 }
@@ -116,9 +116,9 @@ static int prepare_own_part(struct win *win)
 static int win_open(struct win *win, struct comm *comm)
 {
     TRY(comm_require_intra(comm, "comm"));
-    TRY(engine_result(tutti_comm_dup(comm->engine, &win->engine, NULL)));
-    tutti_comm_set_name(win->engine, "window");
-    TRY(error_share(win->engine, prepare_own_part(win)));
+    TRY(engine_result(tutti_comm_dup(comm->tutti, &win->tutti, NULL)));
+    tutti_comm_set_name(win->tutti, "window");
+    TRY(error_share(win->tutti, prepare_own_part(win)));
     TRY(exchange_peer_info(win));
     if (win->flavor == MPI_WIN_FLAVOR_SHARED)
         TRY(share_one_block(win));

@@ -11,7 +11,7 @@
 
 #pragma GCC visibility push(hidden)
 
-/* Tags on win->engine, which is the window's private communicator. */
+/* Tags on win->tutti, which is the window's private communicator. */
 enum { TAG_AM, TAG_PAYLOAD, TAG_REPLY, TAG_GRANT, TAG_POSTED, TAG_COMPLETED };
 
 /* The locks of one rank's part of the window, in memory that the ranks of its host map. */
@@ -55,7 +55,7 @@ enum { MAX_RUNS = 256, MAX_AM_BYTES = sizeof(struct am_header) + MAX_RUNS * size
 
 struct win {
     struct object object;
-    tutti_comm *engine;
+    tutti_comm *tutti;
     struct group *group;
     int flavor, model, attribute_unit;
     char *base;
