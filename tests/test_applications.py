@@ -108,6 +108,25 @@ def test_petsc4py_solves_with_mumps(job):
     assert "Tutti" in result.stderr
 
 
+SWAP = """
+from petsc4py import PETSc
+
+PETSc.Options()["sf_type"] = "neighbor"
+rank, partner = PETSc.COMM_WORLD.rank, [1, 0, 2][PETSc.COMM_WORLD.rank]
+matrix = PETSc.Mat().createAIJ([(1, 3), (1, 3)], nnz=3)
+matrix[rank, partner] = 1
+matrix.assemble()
+vector, product = matrix.createVecs()
+vector.array = rank
+matrix.mult(vector, product)
+print(product.sum(), product.array[0] == partner)
+"""
+
+
+def test_petsc4py_skips_a_neighbourhood_collective_on_a_rank_with_no_neighbours(job):
+    assert job(3, from_conda("petsc/bin/python"), "-c", SWAP).stdout == "3.0 True\n" * 3
+
+
 def test_hpcc(job, tmp_path):
     program = from_debian("hpcc")
     shutil.copy("/usr/share/doc/hpcc/examples/_hpccinf.txt", tmp_path / "hpccinf.txt")

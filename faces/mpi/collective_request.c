@@ -190,7 +190,7 @@ static int collective_start(struct request *request)
     if (call->copy || call->held)
         TRY(load_sparse_sends(call));
     if (!request->is_blocking && !request->is_persistent && tutti_comm_size(request->tutti) > 1) {
-        TRY(comm_open_shadow(request->comm));
+        TRY(comm_open_shadow(request->comm, NONBLOCKING));
         request->tutti = request->comm->shadow.tutti;
     }
     return engine_result(call_engine(call, request->is_blocking ? NULL : &request->parts->pending));

@@ -53,7 +53,7 @@ enum { TAG_LEADERS = TUTTI_PRIVATE_TAGS, TAG_RANGE = 1 << 27 };
 /* A second engine communicator, on which nonblocking collectives run. MPI requires one order for all collectives,
  * but other libraries let a nonblocking collective overtake a blocking one, and programs rely on that. */
 struct shadow {
-    tutti_comm *tutti; /* NULL until the first nonblocking collective */
+    tutti_comm *tutti; /* NULL until comm_open_shadow() */
     tutti_request *creation;
 };
 
@@ -78,8 +78,9 @@ struct comm *comm_alloc(tutti_comm *tutti, struct group *group, struct group *re
 /* comm_alloc() with the parent's error handler. */
 struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *group, struct group *remote);
 
-/* Starts to create comm->shadow on first use. Does not wait for other ranks. */
-int comm_open_shadow(struct comm *comm);
+/* Creates comm->shadow, if it needs one and has none. That takes all ranks, so a graph has it from the start: PETSc
+ * skips MPI_Ineighbor_alltoallv on ranks with no neighbors. */
+int comm_open_shadow(struct comm *comm, enum form form);
 
 int comm_require_intra(const struct comm *comm, const char *argument);
 int comm_require_inter(const struct comm *comm, const char *argument);

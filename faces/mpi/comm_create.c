@@ -25,6 +25,8 @@ int mpi_comm_dup(struct comm *comm, struct info *info, struct comm **newcomm, in
         error = engine_result(tutti_comm_dup(comm->tutti, &copy->tutti, &duplication->request.parts->pending));
     object_hold(copy);
     error = request_launch(&duplication->request, error, form, NULL, request);
+    if (!error && form == BLOCKING && copy->topology && copy->topology->kind != MPI_CART)
+        error = comm_open_shadow(copy, BLOCKING);
     if (error)
         object_release(copy);
     else
@@ -147,14 +149,14 @@ int tag_of_string(const char *text, uint32_t salt)
 }
 
 /* Uses tutti_comm_subset() because, unlike tutti_comm_dup(), it is not ordered with the parent's collectives. */
-int comm_open_shadow(struct comm *comm)
+int comm_open_shadow(struct comm *comm, enum form form)
 {
     struct shadow *shadow = &comm->shadow;
-    if (shadow->tutti)
+    if (shadow->tutti || tutti_comm_size(comm->tutti) == 1)
         return MPI_SUCCESS;
     struct group *all = group_create_range(0, tutti_comm_size(comm->tutti));
     int error = engine_result(tutti_comm_subset(comm->tutti, all->members, all->size, tag_of_string("shadow", 1),
-                                                &shadow->tutti, &shadow->creation));
+                                                &shadow->tutti, form == BLOCKING ? NULL : &shadow->creation));
     object_release(all);
     return error;
 }

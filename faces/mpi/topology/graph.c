@@ -44,6 +44,7 @@ int mpi_graph_create(struct comm *comm_old, int nnodes, const int indx[], const 
         struct topology graph = {MPI_GRAPH, .node_count = nnodes, .index = (int *)indx, .edges = (int *)edges};
         graph.sources = graph.destinations = neighbors_of(&graph, rank);
         (*comm_graph)->topology = topology_copy(&graph);
+        TRY(comm_open_shadow(*comm_graph, BLOCKING));
     }
     return MPI_SUCCESS;
 }
@@ -113,6 +114,7 @@ int mpi_dist_graph_create_adjacent(struct comm *comm_old, int indegree, const in
     graph->destinations = neighbors_create(outdegree, destinations, graph->weighted ? destweights : NULL);
     *comm_dist_graph = comm_derive(comm_old, tutti, object_hold(comm_old->group), NULL);
     (*comm_dist_graph)->topology = graph;
+    TRY(comm_open_shadow(*comm_dist_graph, BLOCKING));
     return mpi_comm_set_info(*comm_dist_graph, info);
 }
 
