@@ -112,12 +112,9 @@ void adapters_describe(const struct settings *settings, fact_visitor *visit, voi
     glob_t ports = list_ports();
     for (size_t i = 0; i < ports.gl_pathc; i++) {
         struct adapter adapter;
-        char note[64] = "";
         const char *skip_reason = read_port(ports.gl_pathv[i], settings, &adapter);
-        if (skip_reason)
-            snprintf(note, sizeof note, "not used: it %s", skip_reason);
         visit(&(tutti_fact){"topology", TEXT("RDMA port %s", adapter.name), adapter.is_distant ? "distant" : "near",
-                            note},
+                            skip_reason ? TEXT("not used: it %s", skip_reason) : ""},
               context);
     }
     globfree(&ports);

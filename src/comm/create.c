@@ -5,7 +5,6 @@
 #include "comm/request.h"
 
 #include <math.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -64,15 +63,9 @@ static void succeed(struct creation *creation)
     engine_wake(comm->engine);
 }
 
-PRINTF_LIKE(3) static void fail_creation(struct creation *creation, tutti_status status, const char *format, ...)
+static void fail_creation(struct creation *creation, tutti_status status, const char *detail)
 {
-    char cause[ERROR_BYTES];
-    int length = snprintf(cause, sizeof cause, "%s", creation->prefix);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(cause + length, sizeof cause - (size_t)length, format, arguments);
-    va_end(arguments);
-    comm_fail_everywhere(creation->comm, status, cause);
+    comm_fail_everywhere(creation->comm, status, TEXT("%s%s", creation->prefix, detail));
     end_creation(creation);
 }
 
@@ -115,14 +108,12 @@ static void review_connections(struct creation *creation)
     tutti_comm *comm = creation->comm;
     int awaited = connect_neighbours(creation);
     tutti_status status;
-    if (awaited != NOBODY && peer_state(comm_peer(comm, awaited)) != PEER_ALIVE) {
-        fail_creation(creation, TUTTI_ERR_LOST, "%s",
-                      comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, awaited));
-    } else if (awaited == NOBODY && (status = shm_team_create(&comm->team, creation->shm_handles)) != TUTTI_OK) {
-        fail_creation(creation, status, "%s", tutti_last_error());
-    } else if (awaited == NOBODY) {
+    if (awaited != NOBODY && peer_state(comm_peer(comm, awaited)) != PEER_ALIVE)
+        fail_creation(creation, TUTTI_ERR_LOST, comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, awaited));
+    else if (awaited == NOBODY && (status = shm_team_create(&comm->team, creation->shm_handles)) != TUTTI_OK)
+        fail_creation(creation, status, tutti_last_error());
+    else if (awaited == NOBODY)
         succeed(creation);
-    }
 }
 
 static int count_cores(const uint64_t cpus[CPU_MASK_WORDS])
@@ -218,7 +209,7 @@ static void start_connecting(struct creation *creation, struct new_member *new_m
     bool has_members = set_members(creation, new_members, key);
     free(new_members);
     if (!has_members) {
-        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", creation->size);
+        fail_creation(creation, TUTTI_ERR_MEMORY, TEXT("no memory for %d ranks", creation->size));
         return;
     }
     count_resources(&comm->team);
@@ -248,9 +239,9 @@ static void on_bootstrap(void *owner, tutti_status status, const struct bootstra
     if (differing && remote) {
         fail_creation(
             creation, TUTTI_ERR_SETTING,
-            "rank %d (host %s, pid %d) differs from rank 0 in TUTTI_ALGO, TUTTI_REPRODUCIBLE, TUTTI_LATENCY or "
-            "TUTTI_BANDWIDTH, which must be the same on all ranks",
-            differing, table[differing].info.host, table[differing].info.pid);
+            TEXT("rank %d (host %s, pid %d) differs from rank 0 in TUTTI_ALGO, TUTTI_REPRODUCIBLE, TUTTI_LATENCY or "
+                 "TUTTI_BANDWIDTH, which must be the same on all ranks",
+                 differing, table[differing].info.host, table[differing].info.pid));
         return;
     }
     struct new_member *new_members = calloc((size_t)creation->size, sizeof *new_members);
@@ -295,7 +286,7 @@ static void grow_with(struct creation *creation, const struct bootstrap_id *ids)
     int holder = NOBODY;
     for (int rank = 0; rank < creation->parent->team.size; rank++) {
         if (ids[rank].magic && holder != NOBODY && memcmp(&ids[rank], &ids[holder], sizeof *ids) != 0) {
-            fail_creation(creation, TUTTI_ERR_MISMATCH, "ranks %d and %d passed different ids", holder, rank);
+            fail_creation(creation, TUTTI_ERR_MISMATCH, TEXT("ranks %d and %d passed different ids", holder, rank));
             return;
         }
         holder = ids[rank].magic ? rank : holder;
@@ -303,7 +294,7 @@ static void grow_with(struct creation *creation, const struct bootstrap_id *ids)
     if (holder == NOBODY)
         fail_creation(creation, TUTTI_ERR_ARGUMENT, "id is NULL on every rank");
     else if (bootstrap_id_read(&creation->own.id, (const tutti_id *)&ids[holder]) != TUTTI_OK)
-        fail_creation(creation, TUTTI_ERR_ARGUMENT, "%s", tutti_last_error());
+        fail_creation(creation, TUTTI_ERR_ARGUMENT, tutti_last_error());
     else
         start_bootstrap(creation);
 }
@@ -360,7 +351,7 @@ static void on_allgather(tutti_request *allgather, tutti_status status)
     if (creation && status == TUTTI_OK)
         use_entries(creation, allgather + 1);
     else if (creation)
-        fail_creation(creation, status, "%s", allgather->comm->cause);
+        fail_creation(creation, status, allgather->comm->cause);
     pool_free(allgather, sizeof *allgather + allgather->extra_bytes);
 }
 
@@ -371,7 +362,7 @@ static void start_allgather(struct creation *creation)
     size_t bytes = entry_bytes(creation), all_bytes = bytes * (size_t)parent->team.size;
     tutti_request *request = pool_alloc(sizeof *request + all_bytes);
     if (!request) {
-        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", parent->team.size);
+        fail_creation(creation, TUTTI_ERR_MEMORY, TEXT("no memory for %d ranks", parent->team.size));
         return;
     }
     char *entries = (char *)(request + 1);
@@ -415,7 +406,7 @@ static void start_agreement(struct creation *creation)
     if ((creation->agreement = agree_start(&call)))
         review_agreement(creation);
     else
-        fail_creation(creation, TUTTI_ERR_MEMORY, "no memory for %d ranks", call.count);
+        fail_creation(creation, TUTTI_ERR_MEMORY, TEXT("no memory for %d ranks", call.count));
 }
 
 /* ---- Starting, and waiting ---- */
@@ -460,15 +451,14 @@ static void tick(struct timer *timer)
         return;
     describe_wait(creation, awaited);
     note_wait(creation, waited, awaited);
-    if (creation->agreement && (creation->ticks <= 5 || creation->ticks % 10 == 0))
+    if (creation->agreement && (creation->ticks <= 5 || creation->ticks % 10 == 0)) /* after 1 s, every 2 s */
         agree_ping(creation->agreement);
-    if (creation->bootstrap && parent && parent->first_lost != NOBODY) { /* the root would wait for that rank */
-        fail_creation(creation, TUTTI_ERR_LOST, "%s", LOSS_TEXT(&parent->diag, parent->first_lost));
-    } else if (comm->timeout && waited >= comm->timeout) {
-        fail_creation(creation, TUTTI_ERR_TIMEOUT, "after %g s, %s", comm->timeout, awaited);
-    } else if (creation->agreement) {
+    if (creation->bootstrap && parent && parent->first_lost != NOBODY) /* the root would wait for that rank */
+        fail_creation(creation, TUTTI_ERR_LOST, LOSS_TEXT(&parent->diag, parent->first_lost));
+    else if (comm->timeout && waited >= comm->timeout)
+        fail_creation(creation, TUTTI_ERR_TIMEOUT, TEXT("after %g s, %s", comm->timeout, awaited));
+    else if (creation->agreement)
         review_agreement(creation);
-    }
 }
 
 /* Tells whether the creation goes on. */
@@ -481,7 +471,7 @@ static bool begin(struct creation *creation)
     if ((creation->kind == CREATE_SPLIT && creation->own.split.color == TUTTI_NO_COLOR) ||
         (creation->comm->shm_handle = shm_ctrl_alloc(creation->comm->engine)))
         return true;
-    fail_creation(creation, TUTTI_ERR_MEMORY, "%s", tutti_last_error());
+    fail_creation(creation, TUTTI_ERR_MEMORY, tutti_last_error());
     return false;
 }
 
@@ -497,7 +487,7 @@ void creation_start(tutti_comm *comm)
     if (!creation->parent)
         start_bootstrap(creation);
     else if (creation->parent->is_closed)
-        fail_creation(creation, TUTTI_ERR_ABORTED, "%s", creation->parent->cause);
+        fail_creation(creation, TUTTI_ERR_ABORTED, creation->parent->cause);
     else if (creation->members || creation->parent->diag.is_revoked)
         start_agreement(creation);
     else

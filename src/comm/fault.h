@@ -1,12 +1,12 @@
-/* Faults: a communicator's first cause of failure, its set of lost ranks, and the spreading of both. Every call needs the
- * engine's lock. */
+/* Faults: a communicator's first cause of failure, its set of lost ranks, and the spreading of both. Every call needs
+ * the engine's lock. */
 #ifndef COMM_FAULT_H
 #define COMM_FAULT_H
 
 #include "comm/comm.h"
 
-/* Fails the communicator on this rank, unless it has failed already: the first cause stays. Tells whether this is it. If
- * the communicator is being created, the caller must call creations_review() before it lets go of the lock. */
+/* Fails the communicator on this rank, unless it has failed already: the first cause stays. Tells whether this is it.
+ * If the communicator is being created, the caller must call creations_review() before it lets go of the lock. */
 bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause);
 
 /* The same, on all ranks. */

@@ -1,6 +1,5 @@
 #include "diag/internal.h"
 
-
 #include <math.h>
 #include <string.h>
 

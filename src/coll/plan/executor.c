@@ -470,17 +470,15 @@ static void log_choice(struct executor *exec, const struct cache_entry *entry)
     if (logged->method == choice->method && logged->leaders == choice->leaders && logged->widening == choice->widening)
         return;
     *logged = *choice;
-    char size[64] = "", form[96] = "";
-    if (entry->problem.longest != SIZE_MAX)
-        text_append(size, sizeof size, " of %zu bytes", entry->problem.bytes);
-    if (choice->leaders && entry->problem.placement.most > 1)
-        text_append(form, sizeof form, ", hierarchical with %d of each host's ranks", choice->leaders);
-    if (choice->widening > 1)
-        text_append(form, sizeof form, ", with partial results in float32");
+    const char *size = entry->problem.longest == SIZE_MAX ? "" : TEXT(" of %zu bytes", entry->problem.bytes);
+    const char *form = choice->leaders && entry->problem.placement.most > 1
+                           ? TEXT(", hierarchical with %d of each host's ranks", choice->leaders)
+                           : "";
     engine_lock(exec->team->engine);
-    log_later(LOG_INFO, "%s: %s%s on %d hosts: algorithm %s (%s)%s", exec->team->name, call_kind_name(exec->call->kind),
-              size, exec->team->host_count, settings_algorithm_names[choice->method->algorithm], choice->method->title,
-              form);
+    log_later(LOG_INFO, "%s: %s%s on %d hosts: algorithm %s (%s)%s%s", exec->team->name,
+              call_kind_name(exec->call->kind), size, exec->team->host_count,
+              settings_algorithm_names[choice->method->algorithm], choice->method->title, form,
+              choice->widening > 1 ? ", with partial results in float32" : "");
     engine_unlock(exec->team->engine);
 }
 
