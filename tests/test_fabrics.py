@@ -146,7 +146,7 @@ def test_random_faults(build, seed, full, fabric, tmp_path):
     indirect=["fabric"],
 )
 def test_libfabric_saves_no_messages(run, build, fabric, env, note):
-    """libfabric frees a saved message twice if its connection ends, which random cuts bring about only once in some 60 jobs."""
+    """libfabric frees a saved message twice if its connection ends. Random cuts hit that once in some 60 jobs."""
     with Bed(1) as bed:
         facts = json.loads(run(*bed.on(0), build / "bin/tutti", "info", "--json", env=fabric | env).stdout)
     assert note in facts["components"]["ofi"]["note"]
