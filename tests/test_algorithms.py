@@ -62,7 +62,7 @@ def test_each_algorithm(check, algorithm, hosts):
 
 @pytest.mark.asan
 @pytest.mark.parametrize("hosts", [range(2), SEVERAL_EACH], ids=["two", "several_each"])
-def test_many_segments_and_carriers(check, hosts):
+def test_many_segments_and_node_leaders(check, hosts):
     log = check(hosts, 150, 16 * MIB, "--any-order", env={"TUTTI_DEBUG": "info"}).stderr
     assert ("hierarchical with 2" in log) == (hosts == SEVERAL_EACH)
 

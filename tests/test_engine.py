@@ -241,7 +241,7 @@ def test_shared_memory_does_not_grow_with_the_square_of_the_ranks(shared_kib):
     assert 0 < shared_kib(48, 8) / 48 <= 1.5 * shared_kib(8, 8) / 8
 
 
-# ---- Manners ----
+# ---- Signals, forks and leftovers ----
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -49,7 +49,7 @@ struct engine {
     atomic_bool has_caller;        /* set by callers as they poll, so that the service thread does not */
     atomic_int sleeping_callers;
     _Atomic double last_awakening; /* when a sleeping caller last woke */
-    _Atomic double probed_at;      /* when a control message, a rail's probe or its reply was last sent */
+    _Atomic double pinged_at;      /* when a control message, a rail's probe or its reply was last sent */
     double (*_Atomic before_sleep)(struct engine *engine); /* arms the NICs, and returns how long the sleep may last */
     struct descriptor wake_socket;
 

@@ -11,7 +11,7 @@
 struct member {
     uint32_t left_as;   /* 0, or its place among those that have left; all that it sent has been received by then */
     bool is_lost;       /* by this rank's own evidence, or another's report */
-    bool is_probed;     /* by the watchdog, with no reply yet */
+    bool is_pinged;     /* by the watchdog, with no reply yet */
     bool is_owed_abort; /* of an agreement that this rank led, and that it had not joined yet */
 };
 
@@ -62,8 +62,8 @@ struct tutti_comm {
 enum control_kind {
     CONTROL_FAILED = CONTROL_DIAG_END, /* fault.c's */
     CONTROL_LOST,
-    CONTROL_PROBE, /* watchdog.c's */
-    CONTROL_PROBE_REPLY,
+    CONTROL_PING, /* watchdog.c's */
+    CONTROL_PING_REPLY,
     CONTROL_AGREE_REQUEST, /* agree.c's */
     CONTROL_AGREE_PING,
     CONTROL_AGREE_COMMIT,

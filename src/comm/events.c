@@ -18,7 +18,7 @@ static int sender_of(const tutti_comm *comm, const struct control_message *messa
 static void handle_message(tutti_comm *comm, struct control_message *message)
 {
     int sender = sender_of(comm, message);
-    if (message->kind == CONTROL_PROBE || message->kind == CONTROL_PROBE_REPLY)
+    if (message->kind == CONTROL_PING || message->kind == CONTROL_PING_REPLY)
         watchdog_receive(comm, message, sender);
     else if (sender != NOBODY && message->kind == CONTROL_CLOSED)
         fault_note_left(comm, sender);

@@ -55,13 +55,13 @@ double engine_wake_time(struct waiter *waiter, enum progress progress, double de
                 engine_now(waiter->engine) + (waiter->backoff ? fmin(waiter->backoff, longest_sleep) : longest_sleep));
 }
 
-/* Progress restarts the spin, unless it is likely to be only the reply to a probe. A rank that waits long sends probes,
+/* Progress restarts the spin, unless it is likely to be only the reply to a ping. A rank that waits long sends pings,
  * and a spin after each reply would take 1% of a core. */
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline)
 {
     struct engine *engine = waiter->engine;
     if (progress == PROGRESS_MADE) {
-        if (!waiter->armed_state || engine_now(engine) >= engine->probed_at + reply_seconds)
+        if (!waiter->armed_state || engine_now(engine) >= engine->pinged_at + reply_seconds)
             waiter_reset(waiter);
     } else if (!waiter->armed_state) {
         waiter_pause(waiter, deadline);

@@ -5,13 +5,13 @@
 #include <math.h>
 
 static const double check_seconds = 0.01;
-static const double first_probe_seconds = 0.1, probe_seconds = 0.4;
+static const double first_ping_seconds = 0.1, ping_seconds = 0.4;
 static const double grace_seconds = 0.3; /* after a loss, for calls in which the lost rank had done its part */
 static const double longest_gap = 1; /* between checks, that counts as waiting: this process may have been stopped */
 
-/* A probe names the sender's current collective, and its reply gives the receiver's digest of the same one. A rank that
- * destroys its communicator tells nobody, so a probe is also how that is found: it is answered with CONTROL_CLOSED. */
-struct probe {
+/* A ping names the sender's current collective, and its reply gives the receiver's digest of the same one. A rank that
+ * destroys its communicator tells nobody, so a ping is also how that is found: it is answered with CONTROL_CLOSED. */
+struct ping {
     uint64_t number, digest;
 };
 
@@ -42,31 +42,31 @@ static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank)
     diag_explain(&comm->diag, TUTTI_ERR_TIMEOUT, cause, false);
 }
 
-static void send_probe(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int rank)
+static void send_ping(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int rank)
 {
-    if (rank == NOBODY || rank == comm->team.rank || comm->members[rank].is_probed ||
-        watchdog->idle < fmax(first_probe_seconds, watchdog->next_probe))
+    if (rank == NOBODY || rank == comm->team.rank || comm->members[rank].is_pinged ||
+        watchdog->idle < fmax(first_ping_seconds, watchdog->next_ping))
         return;
-    struct probe probe = {kind < CALL_SEND ? comm->diag.recorder.collectives.started : 0};
-    watchdog->next_probe = watchdog->idle + probe_seconds;
-    comm->members[rank].is_probed = true;
-    comm_send_control(comm, rank, CONTROL_PROBE, &probe, sizeof probe);
+    struct ping ping = {kind < CALL_SEND ? comm->diag.recorder.collectives.started : 0};
+    watchdog->next_ping = watchdog->idle + ping_seconds;
+    comm->members[rank].is_pinged = true;
+    comm_send_control(comm, rank, CONTROL_PING, &ping, sizeof ping);
 }
 
 void watchdog_receive(tutti_comm *comm, const struct control_message *message, int sender)
 {
-    const struct probe *probe = (const void *)message->data;
+    const struct ping *ping = (const void *)message->data;
     struct mailbox_address back = {message->peer, message->sender};
-    if (message->bytes != sizeof *probe)
+    if (message->bytes != sizeof *ping)
         return;
-    if (message->kind == CONTROL_PROBE && comm_has_failed(comm)) {
+    if (message->kind == CONTROL_PING && comm_has_failed(comm)) {
         fault_tell(comm, back);
-    } else if (message->kind == CONTROL_PROBE) {
-        struct probe reply = {probe->number, recorder_hash(&comm->diag.recorder, probe->number)};
-        link_send_control(&comm->team.mailbox, back, CONTROL_PROBE_REPLY, &reply, sizeof reply);
+    } else if (message->kind == CONTROL_PING) {
+        struct ping reply = {ping->number, recorder_hash(&comm->diag.recorder, ping->number)};
+        link_send_control(&comm->team.mailbox, back, CONTROL_PING_REPLY, &reply, sizeof reply);
     } else if (sender != NOBODY) {
-        comm->members[sender].is_probed = false;
-        diag_compare(&comm->diag, sender, probe->number, probe->digest);
+        comm->members[sender].is_pinged = false;
+        diag_compare(&comm->diag, sender, ping->number, ping->digest);
     }
 }
 
@@ -84,7 +84,7 @@ static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned 
     else if (comm->timeout && watchdog->idle >= comm->timeout)
         fail_for_timeout(comm, kind, awaited);
     else if (!left_as)
-        send_probe(watchdog, comm, kind, awaited);
+        send_ping(watchdog, comm, kind, awaited);
 }
 
 static void note_wait(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
@@ -123,7 +123,7 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
     const struct team *team = &comm->team;
     uint64_t moves = (transfer || team->runs_plan ? team->mailbox.moves : 0) + (transfer ? 0 : team->shm_moves);
     watchdog->idle = moves == watchdog->moves ? watchdog->idle + fmin(now - watchdog->checked, longest_gap) : 0;
-    watchdog->next_probe = fmin(watchdog->next_probe, watchdog->idle + probe_seconds);
+    watchdog->next_ping = fmin(watchdog->next_ping, watchdog->idle + ping_seconds);
     watchdog->moves = moves;
     watchdog->checked = now;
     if (transfer)

@@ -12,7 +12,7 @@ struct watchdog {
     uint32_t left_count; /* the communicator's, before the last poll */
     uint64_t moves;
     double checked, idle; /* when it last checked, and for how many seconds nothing had moved by then */
-    double next_probe;
+    double next_ping;
     struct wait_timer wait_timer; /* a message's; a collective's is in the recorder */
 };
 

@@ -79,6 +79,6 @@ void link_send_control(const struct mailbox *from, struct mailbox_address to, in
                           .mailbox = to.id,
                           .from_mailbox = from->id,
                           .source = from->rank};
-    from->engine->probed_at = engine_now(from->engine);
+    from->engine->pinged_at = engine_now(from->engine);
     send_control(to.peer, &frame, data);
 }

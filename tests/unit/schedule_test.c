@@ -19,7 +19,7 @@
 enum {
     FEW = 16,
     MANY = 4096,
-    MOST_OFFERS = 15,
+    MOST_POSTED = 15,
     LONGEST_BURST = 1024,
     DISORDERED = 2 * MANY - 1,
     SCALE = 3, /* every rank's scalar */
@@ -48,9 +48,9 @@ struct rank {
 };
 
 /* One rank's sends or receives of one tag that nothing has matched, the oldest first. */
-struct offers {
-    int16_t count, ranks[MOST_OFFERS];
-    struct transfer *transfers[MOST_OFFERS];
+struct posted {
+    int16_t count, ranks[MOST_POSTED];
+    struct transfer *transfers[MOST_POSTED];
 };
 
 enum need { NEED_AVERAGE, NEED_SCALING, NEED_RANK_ORDER, NEED_ONE_PASS, NEEDS };
@@ -77,7 +77,7 @@ static struct {
     int next_on_host[MANY], first_on_host[MANY];
     uint64_t weights[MANY + 1]; /* sums of the ranks' hashes */
     struct rank ranks[MANY];
-    struct offers offers[MAX_WINDOW][MANY][2]; /* receives, and sends */
+    struct posted posted[MAX_WINDOW][MANY][2]; /* receives, and sends */
     int switches[SWITCH_LEVELS];
     struct list ready, turns[MANY];
     struct layout common_layout;
@@ -227,7 +227,7 @@ static size_t checksum(const struct transfer *transfer)
 /* A message to deliver or, with no receive, a send to acknowledge. */
 static struct event {
     struct transfer *send, *receive;
-} events[MANY * MAX_WINDOW * MOST_OFFERS];
+} events[MANY * MAX_WINDOW * MOST_POSTED];
 static int event_count;
 
 static void acknowledge(struct transfer *send)
@@ -246,23 +246,23 @@ static void deliver(const struct transfer *send, struct transfer *receive)
 }
 
 /* Removes the oldest of those for that rank. NULL if there is none. */
-static struct transfer *take_offer(struct offers *offers, int rank)
+static struct transfer *take_posted(struct posted *posted, int rank)
 {
     int place = 0;
-    while (place < offers->count && offers->ranks[place] != rank)
+    while (place < posted->count && posted->ranks[place] != rank)
         place++;
-    if (place == offers->count)
+    if (place == posted->count)
         return NULL;
-    struct transfer *transfer = offers->transfers[place];
-    for (offers->count--; place < offers->count; place++) {
-        offers->ranks[place] = offers->ranks[place + 1];
-        offers->transfers[place] = offers->transfers[place + 1];
+    struct transfer *transfer = posted->transfers[place];
+    for (posted->count--; place < posted->count; place++) {
+        posted->ranks[place] = posted->ranks[place + 1];
+        posted->transfers[place] = posted->transfers[place + 1];
     }
     return transfer;
 }
 
-/* Neither buffer may change while the link has it. An offer waits with its own rank, which has few at a time. */
-static void offer(int own, struct transfer *transfer, bool sends)
+/* Neither buffer may change while the link has it. A posted transfer waits with its own rank, which has few at a time. */
+static void post(int own, struct transfer *transfer, bool sends)
 {
     int slot = TUTTI_ANY_TAG - 1 - transfer->tag, peer = transfer->rank;
     REQUIRE(slot >= 0 && slot < MAX_WINDOW && (peer != own || kind_is(trial.kind, SPARSE)) && peer >= 0 &&
@@ -270,15 +270,15 @@ static void offer(int own, struct transfer *transfer, bool sends)
     store_relaxed(&transfer->status, TUTTI_PENDING);
     transfer->moved = checksum(transfer);
     transfer->mailbox = &world.ranks[own].team.mailbox;
-    struct transfer *other = take_offer(&world.offers[slot][peer][!sends], own);
+    struct transfer *other = take_posted(&world.posted[slot][peer][!sends], own);
     if (other) {
         events[event_count++] = sends ? (struct event){transfer, other} : (struct event){other, transfer};
         return;
     }
-    struct offers *offers = &world.offers[slot][own][sends];
-    REQUIRE(offers->count < MOST_OFFERS);
-    offers->ranks[offers->count] = (int16_t)peer;
-    offers->transfers[offers->count++] = transfer;
+    struct posted *posted = &world.posted[slot][own][sends];
+    REQUIRE(posted->count < MOST_POSTED);
+    posted->ranks[posted->count] = (int16_t)peer;
+    posted->transfers[posted->count++] = transfer;
 }
 
 static void note_talk(int from, int to)
@@ -292,7 +292,7 @@ static void note_talk(int from, int to)
 void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send)
 {
     REQUIRE(to.id == (uint64_t)send->rank);
-    offer(from->rank, send, true);
+    post(from->rank, send, true);
     if (trial.minds_switches)
         note_talk(from->rank, send->rank);
 }
@@ -308,7 +308,7 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive)
 {
     for (size_t i = 0; i < receive->bytes / sizeof(struct symbol); i++)
         memset((struct symbol *)receive->buffer + i, IN_FLIGHT, sizeof(struct symbol));
-    offer(mailbox->rank, receive, false);
+    post(mailbox->rank, receive, false);
 }
 
 static void take_event(struct event *event)
@@ -583,7 +583,7 @@ static void prepare(int number)
     *rank = (struct rank){{&engine, number, world.size, world.hosts, .members = world.members, .mailbox.rank = number},
                           .call = describe_call()};
     for (int slot = 0; slot < MAX_WINDOW; slot++)
-        world.offers[slot][number][0].count = world.offers[slot][number][1].count = 0;
+        world.posted[slot][number][0].count = world.posted[slot][number][1].count = 0;
     list_init(&world.turns[number]);
     memset(world.talked[number], 0, sizeof *world.talked);
     if (kind_is(trial.kind, SPARSE)) {

@@ -48,7 +48,7 @@ static void probe(struct rail *rail)
 {
     if (!rail->awaits_reply) {
         rail->awaits_reply = true;
-        rail->peer->engine->probed_at = engine_now(rail->peer->engine);
+        rail->peer->engine->pinged_at = engine_now(rail->peer->engine);
         channel_send_unnumbered(rail, (struct frame){.kind = FRAME_PROBE, .token = rail->peer->channel.breaks});
     }
 }
@@ -148,7 +148,7 @@ void rail_handle_unnumbered(struct rail *rail, const struct frame *frame)
 {
     struct channel *channel = &rail->peer->channel;
     if (frame->kind == FRAME_PROBE) {
-        rail->peer->engine->probed_at = engine_now(rail->peer->engine);
+        rail->peer->engine->pinged_at = engine_now(rail->peer->engine);
         channel_send_unnumbered(rail, (struct frame){.kind = FRAME_PROBE_REPLY, .token = frame->token});
     } else if (frame->kind == FRAME_PROBE_REPLY) {
         rail->awaits_reply = false;
