@@ -27,7 +27,7 @@ struct machine {
     unsigned numa_node;        /* the first NUMA node that this process may run on */
 };
 
-struct engine {
+struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by owner */
     /* Guards the whole engine, unless a field says otherwise. No wait, reduction, long copy, user's callback, dlopen()
      * or write to a file runs under it. docs/architecture.md lists the exceptions. */
     struct lock lock;

@@ -44,7 +44,7 @@ struct agreement {
     } participants[];     /* by rank in the parent */
 };
 
-static const uint64_t NOT_OWED = UINT64_MAX; /* as an attempt: no member has it, so an abort with it is ignored */
+static const uint64_t NOT_OWED = UINT64_MAX; /* an attempt that no member makes, so all ignore an abort for it */
 static const double forwarding_seconds = 0.35;
 
 static int member_at(const struct agreement *agreement, int place)

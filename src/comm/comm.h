@@ -9,7 +9,7 @@
 
 /* What this rank knows of another. */
 struct member {
-    uint32_t left_as;   /* 0, or its place among those that have left; all that it sent has been received by then */
+    uint32_t left_as;   /* n if it was the nth to leave, else 0. By then all that it sent has been received. */
     bool is_lost;       /* by this rank's own evidence, or another's report */
     bool is_pinged;     /* by the watchdog, with no reply yet */
     bool is_owed_abort; /* of an agreement that this rank led, and that it had not joined yet */
@@ -20,11 +20,11 @@ struct tutti_comm {
     struct team team;
     atomic_bool is_open;   /* to new operations */
     atomic_bool is_driven; /* by the one thread that may step the team's collectives */
-    atomic_bool has_queue; /* or a proxy: either way, no collective may bypass the queue */
+    atomic_bool has_queue; /* queued collectives or a proxy, so that no collective may bypass the queue */
     struct proxy *proxy;   /* NULL unless a rank has a device */
 
     _Atomic tutti_status status; /* TUTTI_PENDING during creation; `cause` is fixed once this is an error */
-    atomic_bool is_created;      /* and stays so if it fails later */
+    atomic_bool is_created;      /* its creation succeeded; a later failure does not clear this */
     atomic_int rank, size;       /* -1 until they are known */
     atomic_int references;       /* the handle's, and one for each request; only the program's threads hold any */
     _Atomic uint32_t left_count;

@@ -513,7 +513,7 @@ void creation_start_all(tutti_comm **ranks, int size)
             const struct peer_info *info = ranks[rank]->engine->self;
             new_members[rank] = (struct new_member){info, info->shm_domain ? 0 : (uint64_t)rank, addresses[rank]};
         }
-        if (ranks[own]->creation) /* or it has timed out */
+        if (ranks[own]->creation) /* NULL if its timer has failed it meanwhile */
             start_connecting(ranks[own]->creation, new_members, NULL);
         else
             free(new_members);

@@ -15,7 +15,8 @@ void comm_fail_everywhere(tutti_comm *comm, tutti_status status, const char *cau
 /* Tells one rank why the communicator has failed. */
 void fault_tell(tutti_comm *comm, struct mailbox_address to);
 
-/* A member has destroyed its communicator, or its process has ended. It is lost too, unless it said goodbye. */
+/* A member has destroyed its communicator, or its process has ended. It is also lost, if its peer has exited or is
+ * unreachable. */
 void fault_note_left(tutti_comm *comm, int rank);
 
 /* Records that a rank is lost, and spreads that. `informant` is the rank that reported it, or NOBODY. */

@@ -100,7 +100,7 @@ tutti_status request_await(tutti_request *request, double deadline);
 void request_end(tutti_request *request, tutti_status status);
 
 /* The host's part of tutti_group_end(). `end_on_devices` is NULL unless the group has operations on devices too. */
-tutti_status group_end(tutti_request **handle, tutti_status (*end_on_devices)(tutti_status status));
+tutti_status group_end(tutti_request **request, tutti_status (*end_on_devices)(tutti_status status));
 
 /* The cost model's time for this thread's group, whose operations it discards. */
 double group_discard(bool predicts);

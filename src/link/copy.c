@@ -26,7 +26,7 @@ static void copy_out(struct transfer *receive)
 {
     size_t offset = receive->copied, bytes = (receive->in_fifo ? receive->staging_from : receive->staged) - offset;
     const char *data = receive->in_fifo ? receive->in_fifo : receive->staging + (offset - receive->staging_from);
-    assert(bytes); /* or fifo_receive() would see no copy under way, and set `in_fifo` behind this one's back */
+    assert(bytes); /* so copied < staged, which keeps fifo_receive() from setting `in_fifo` during the copy */
     copy_begin(receive);
     if (!receive->packer)
         memcpy((char *)receive->buffer + offset, data, bytes);

@@ -164,7 +164,7 @@ tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char *
 
 /* ---- All links ---- */
 
-/* Called in any thread: with a mailbox that has a control message, or with NULL if the peer connects or is lost. */
+/* Called in any thread: with a mailbox that has a control message, or with NULL if the peer connects or goes. */
 typedef void link_listener(struct engine *engine, struct peer *peer, struct mailbox *mailbox);
 
 /* Without the lock. Even if it fails, links_close() must follow unless engine->links is NULL. */

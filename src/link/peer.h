@@ -81,7 +81,7 @@ struct links {
     struct listener local_socket;
     link_listener *listener;
 
-    /* The only calls from a lower file to a higher one: connect_now(), rails_check() and wireup_receive(). */
+    /* Calls from a lower file to a higher one: connect_now(), rails_check() and wireup_receive(). */
     void (*connect)(struct timer *timer), (*check)(struct timer *timer);
     void (*on_wireup)(const struct frame *frame, struct control_message *payload);
 };
@@ -97,7 +97,8 @@ bool peer_is_arbiter(const struct peer *peer);
 void peer_schedule_connect(struct peer *peer, double delay);
 void peer_stop_connecting(struct peer *peer);
 
-/* Every loss of a peer ends here. It closes the link, and tells the listener. `detail` may be NULL. */
+/* A peer stops being PEER_ALIVE only here, for any reason. It closes the link, and tells the listener. `detail` may be
+ * NULL. */
 void peer_lose(struct peer *peer, enum peer_state state, const char *detail);
 
 static inline void peer_lose_for_memory(struct peer *peer)
