@@ -261,7 +261,7 @@ static struct transfer *take_posted(struct posted *posted, int rank)
     return transfer;
 }
 
-/* Neither buffer may change while the link has it. A posted transfer waits with its own rank, which has few at a time. */
+/* Neither buffer may change while the link has it. A transfer is listed with its own rank, which has few at a time. */
 static void post(int own, struct transfer *transfer, bool sends)
 {
     int slot = TUTTI_ANY_TAG - 1 - transfer->tag, peer = transfer->rank;
