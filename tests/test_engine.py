@@ -241,6 +241,10 @@ def test_shared_memory_does_not_grow_with_the_square_of_the_ranks(shared_kib):
     assert 0 < shared_kib(48, 8) / 48 <= 1.5 * shared_kib(8, 8) / 8
 
 
+def test_broadcast_that_has_arrived_outlives_its_root(job, build):
+    job(2, build / "tests/preempted", env={"TUTTI_TRANSPORTS": "tcp", "TUTTI_TRACE": "none"})
+
+
 # ---- Signals, forks and leftovers ----
 
 

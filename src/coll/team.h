@@ -26,7 +26,8 @@ struct team {
 
     /* After STEP_IDLE, a rank that this one waits for. After STEP_FAILED, the rank that it disagrees with, or -1. */
     int culprit;
-    tutti_status failure; /* after STEP_FAILED; any but TUTTI_ERR_MISMATCH comes with a last error */
+    const struct transfer *awaited; /* after STEP_IDLE, the plan's transfer with that rank; or NULL */
+    tutti_status failure;           /* after STEP_FAILED; any but TUTTI_ERR_MISMATCH comes with a last error */
 
     /* A hash of all earlier calls' signatures, which is added to each new signature. So no call can match another's
      * data, and ranks whose calls once differed unnoticed fail the next time that they exchange data. */

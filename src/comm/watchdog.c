@@ -128,7 +128,9 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
     watchdog->checked = now;
     if (transfer)
         wait_timer_switch(&watchdog->wait_timer, watchdog->wait_timer.account, now);
-    if (!comm_has_failed(comm) && (!transfer || load_relaxed(&transfer->status) == TUTTI_PENDING)) {
+    /* Another thread may have completed it since the caller's poll. */
+    const struct transfer *awaited = transfer || !team->runs_plan ? transfer : team->awaited;
+    if (!comm_has_failed(comm) && (!awaited || load_relaxed(&awaited->status) == TUTTI_PENDING)) {
         note_wait(watchdog, comm, kind, transfer);
         check_awaited(watchdog, comm, kind, transfer ? transfer->rank : team->culprit, now);
     }

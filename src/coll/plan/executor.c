@@ -394,11 +394,14 @@ static bool advance(struct executor *exec)
     return moved;
 }
 
-static int awaited_rank(struct executor *exec)
+static void note_awaited(struct executor *exec)
 {
     const struct segment *seg = &exec->active[exec->oldest & (exec->window - 1)];
     const struct queue *queue = seg->receives.complete < seg->receives.started ? &seg->receives : &seg->sends;
-    return queue->complete < queue->started ? queue->peers[queue->complete % QUEUE_DEPTH] : -1;
+    bool has_transfer = queue->complete < queue->started;
+    exec->team->awaited = has_transfer ? &queue->transfers[queue->complete % QUEUE_DEPTH] : NULL;
+    if (has_transfer || !exec->on_host)
+        exec->team->culprit = has_transfer ? queue->peers[queue->complete % QUEUE_DEPTH] : -1;
 }
 
 enum step executor_step(struct team *team)
@@ -419,8 +422,8 @@ enum step executor_step(struct team *team)
         executor_stop(team);
         return STEP_DONE;
     }
-    if (!moved && (!exec->on_host || awaited_rank(exec) >= 0))
-        team->culprit = awaited_rank(exec);
+    if (!moved)
+        note_awaited(exec);
     return moved ? STEP_MOVED : STEP_IDLE;
 }
 
