@@ -162,6 +162,15 @@ def test_key_file_is_still_blamed_once_the_root_has_given_up(start_rank, folder)
     assert f"the key file {path} must hold" in failure(late)
 
 
+def test_key_file_that_is_mended_during_init_is_read_again(start_rank, folder):
+    path = write_key(folder / "ours", b"x" * 64, 0o644)
+    ranks = [start_rank(rank, rank) for rank in range(2)]
+    wait_until(lambda: "was contacted from" in ranks[0].output(2))
+    path.chmod(0o600)
+    for rank in ranks:
+        rank.finish()
+
+
 @pytest.mark.parametrize(("home", "cause"), [("/proc/none", "cannot be made: No such"), ("", "has no home folder")])
 def test_hosts_with_no_home_are_told_what_to_add(bed, start_rank, home, cause):
     for host in bed.hosts:

@@ -25,7 +25,6 @@ struct boot {
         struct key *all;
         struct key_file file;
         struct timer file_timer;
-        bool has_tried_file;
     } keys;
 };
 

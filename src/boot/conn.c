@@ -197,7 +197,8 @@ static void resume_handshake(struct timer *timer);
 
 static bool awaits_key_file(struct conn *conn, const struct key *key)
 {
-    bool awaits = key && key_awaits_file(conn->engine, key, conn->local);
+    bool awaits = key && !conn->has_awaited_key_file && key_awaits_file(conn->engine, key, conn->local);
+    conn->has_awaited_key_file |= awaits;
     if (awaits)
         timer_set(conn->engine, &conn->timer, 0, resume_handshake);
     return awaits;

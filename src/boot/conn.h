@@ -60,6 +60,7 @@ struct conn {
     struct descriptor socket;
     struct timer timer;
     struct list in_all;
+    bool has_awaited_key_file;
     enum conn_phase {
         CONN_CONNECTING,
         CONN_AWAIT_HELLO,

@@ -35,7 +35,6 @@ const struct key *key_of(struct engine *engine, const void *seed, size_t bytes, 
     memcpy(&made.id, digest + sizeof made.bytes, sizeof made.id);
     made.local_name = made.admits_other_users ? made.id : hash_mix(made.id, geteuid());
 
-    engine->boot->keys.has_tried_file &= engine->boot->keys.file.is_read; /* retry: the user may have fixed the file */
     const struct key *known = key_find(engine, made.id);
     struct key *key = known ? NULL : malloc(sizeof *key);
     if (!key)
@@ -52,14 +51,14 @@ static void read_file(struct timer *timer)
     snprintf(file.error, sizeof file.error, "%s", file.is_read ? "" : tutti_last_error());
     engine_lock(timer->engine);
     timer->engine->boot->keys.file = file;
-    timer->engine->boot->keys.has_tried_file = true;
     sodium_memzero(&file, sizeof file);
 }
 
-/* A job on one host must not need a home folder, so the key file is read only for the first TCP connection. */
+/* A job on one host must not need a home folder, so the key file is read only for a TCP connection. Each one tries
+ * until a read succeeds, since an error may pass. */
 bool key_awaits_file(struct engine *engine, const struct key *key, bool is_local)
 {
-    bool awaits = key->needs_file && !is_local && !engine->boot->keys.has_tried_file;
+    bool awaits = key->needs_file && !is_local && !engine->boot->keys.file.is_read;
     if (awaits && engine->boot->keys.file_timer.due == 0)
         timer_set(engine, &engine->boot->keys.file_timer, 0, read_file);
     return awaits;
