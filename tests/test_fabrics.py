@@ -113,6 +113,12 @@ def test_signals_stay_the_program_s(start, scenarios, fabric):
     assert_silent(start, scenarios, "signals_untouched", env=fabric)
 
 
+@on("older-ofi", "ucx", full=())
+def test_child_inherits_nothing_of_a_library_that_is_loading(run, scenarios, fabric):
+    with Bed(1) as bed:
+        run(*bed.on(0), scenarios, "fork_in_describe", env=fabric)
+
+
 @on(full=["tcp", "tcp;ofi_rxm", "ucx", "newer-ucx"])  # net takes more, as docs/rdma.md says
 def test_waiting_takes_under_one_percent_of_a_core(start, scenarios, fabric):
     assert_silent(start, scenarios, "idle", env=fabric)

@@ -81,7 +81,6 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     } devices;
     struct list regions; /* from tutti_register(); they survive a restart of the engine */
     void *region_tree;   /* the same by address, so that tutti_deregister() can refuse a stale handle */
-    int opening_nics;    /* calls that are loading or opening a fabric library, and have released the lock */
     struct heap heap;
     struct arena_allocator allocator;
     struct loop loop;

@@ -8,7 +8,6 @@
 
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 tutti_status kernels_choose(int setting, const struct kernel_set **chosen)
 {
@@ -92,21 +91,18 @@ static void stop(struct engine *engine, bool is_abortive)
     close_layers(engine);
 }
 
-/* While a NIC opens, the signal handlers and the environment are its library's, and a child must not inherit those. */
 static void before_fork(void)
 {
-    struct engine *engine = &process_engine;
     log_flush(); /* or the child would write those lines again */
-    pthread_mutex_lock(&engine->life_lock);
-    for (engine_lock(engine); engine->opening_nics; engine_lock(engine)) {
-        engine_unlock(engine);
-        usleep(1000);
-    }
+    pthread_mutex_lock(&process_engine.life_lock);
+    pthread_mutex_lock(&fabric_library_lock);
+    engine_lock(&process_engine);
 }
 
 static void after_fork(void)
 {
     engine_unlock(&process_engine);
+    pthread_mutex_unlock(&fabric_library_lock);
     pthread_mutex_unlock(&process_engine.life_lock);
 }
 
@@ -134,18 +130,17 @@ static void in_forked_child(void)
     engine->lock = (struct lock){0}; /* the child has none of its contenders */
     note_lock(false);
     forget_layers(engine);
+    pthread_mutex_unlock(&fabric_library_lock);
     pthread_mutex_unlock(&engine->life_lock);
 }
 
-static void watch_forks(void)
+static __attribute__((constructor)) void watch_forks(void)
 {
     pthread_atfork(before_fork, after_fork, in_forked_child);
 }
 
 tutti_status engine_enter(struct engine *engine)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
     pthread_mutex_lock(&engine->life_lock);
     tutti_status status = engine->is_running ? TUTTI_OK : start(engine);
     engine->users += status == TUTTI_OK;

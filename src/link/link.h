@@ -164,6 +164,9 @@ tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char *
 
 /* ---- All links ---- */
 
+/* Held while the process's signal handlers and environment are a fabric library's. Taken before an engine's lock. */
+extern pthread_mutex_t fabric_library_lock;
+
 /* Called in any thread: with a mailbox that has a control message, or with NULL if the peer connects or goes. */
 typedef void link_listener(struct engine *engine, struct peer *peer, struct mailbox *mailbox);
 

@@ -467,5 +467,5 @@ bool links_retire(struct engine *engine)
     nics->is_retired = true;
     for (int i = 0; i < nics->count; i++)
         nic_reset(&nics->all[i]);
-    return !engine->opening_nics;
+    return !nics->opening_count;
 }

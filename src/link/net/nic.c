@@ -229,6 +229,8 @@ static double arm_nics(struct engine *engine)
 
 /* ---- Opening and closing ---- */
 
+pthread_mutex_t fabric_library_lock = PTHREAD_MUTEX_INITIALIZER;
+
 /* Loads the library, and opens `nic` unless that is NULL. Returns the library's name, or NULL on failure.
  *
  * The libraries and their dependencies install signal handlers, and start threads that would receive signals. Signals
@@ -236,7 +238,6 @@ static double arm_nics(struct engine *engine)
 static const char *call_library(const struct driver *driver, struct nic *nic)
 {
     static const int hijacked[] = {SIGHUP, SIGINT, SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGTERM};
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* engines share the handlers and the environment */
     static _Atomic pid_t loader;
     assert(!holds_engine_lock);
     if (driver->missing || (loader && loader != getpid())) {
@@ -244,7 +245,7 @@ static const char *call_library(const struct driver *driver, struct nic *nic)
         return NULL;
     }
     loader = getpid();
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&fabric_library_lock);
     struct sigaction actions[COUNT_OF(hijacked)];
     sigset_t all, kept;
     sigfillset(&all);
@@ -260,18 +261,18 @@ static const char *call_library(const struct driver *driver, struct nic *nic)
     for (size_t i = 0; i < COUNT_OF(hijacked); i++)
         sigaction(hijacked[i], &actions[i], NULL);
     pthread_sigmask(SIG_SETMASK, &kept, NULL);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&fabric_library_lock);
     return has_failed ? NULL : library;
 }
 
 bool nic_open(struct nic *nic)
 {
     struct engine *engine = nic->engine;
-    engine->opening_nics++;
+    engine->links->nics.opening_count++;
     engine_unlock(engine);
     bool is_open = call_library(nic->driver, nic);
     engine_lock(engine);
-    engine->opening_nics--;
+    engine->links->nics.opening_count--;
     if (!is_open)
         return false;
     nic->is_open = true;
@@ -364,7 +365,7 @@ void nics_open(struct engine *engine)
         return;
     nics->is_chosen = true;
     engine->before_sleep = arm_nics;
-    engine->opening_nics++;
+    nics->opening_count++;
     engine_unlock(engine);
     int count = 0;
     for (int over_tcp = 0; over_tcp <= fabric_is_required(settings); over_tcp++)
@@ -385,7 +386,7 @@ void nics_open(struct engine *engine)
     engine_lock(engine);
     nics->count = count;
     engine->before_sleep = count ? arm_nics : NULL;
-    engine->opening_nics--;
+    nics->opening_count--;
 }
 
 void nics_describe(const struct settings *given, fact_visitor *visit, void *context)

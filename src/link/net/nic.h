@@ -116,10 +116,11 @@ struct nics {
     bool is_retired; /* the process is exiting, so the NICs stay closed */
     bool has_warned_of_tcp;
     int count;
-    struct nic all[ADAPTERS_MAX];            /* nearest first */
-    struct transport transport;              /* of their rails, named after the driver */
-    char report[ERROR_BYTES];                /* what was opened, or why nothing was */
-    double no_borrowing_until;               /* see nic_reset() */
+    int opening_count;            /* calls that are loading a library or opening a NIC, and have released the lock */
+    struct nic all[ADAPTERS_MAX]; /* nearest first */
+    struct transport transport;   /* of their rails, named after the driver */
+    char report[ERROR_BYTES];     /* what was opened, or why nothing was */
+    double no_borrowing_until;    /* see nic_reset() */
     struct list endpoints[ENDPOINT_BUCKETS]; /* by connection id */
 };
 

@@ -2,7 +2,9 @@
 #include "scenarios.h"
 
 #include <dirent.h>
+#include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -117,6 +119,35 @@ void scenario_forked_child(void)
     CHECK(waitpid(child, &status, 0) == child && status == 0);
     use_everything(world);
     OK(tutti_comm_destroy(world));
+}
+
+static void ignore_fact(const tutti_fact *fact, void *context)
+{
+    (void)fact, (void)context;
+}
+
+static void *describe(void *is_done)
+{
+    OK(tutti_describe(ignore_fact, NULL));
+    atomic_store((atomic_bool *)is_done, true);
+    return NULL;
+}
+
+/* While a fabric library loads, the signal handlers and the environment are its own. */
+void scenario_fork_in_describe(void)
+{
+    struct signals before = read_signals();
+    atomic_bool is_done = false;
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, describe, &is_done));
+    while (!is_done) {
+        int status;
+        pid_t child = fork();
+        if (child == 0)
+            _exit(read_signals().handlers[SIGSEGV] != before.handlers[SIGSEGV] || getenv("FI_OFI_RXM_USE_SRX"));
+        CHECK(child > 0 && waitpid(child, &status, 0) == child && status == 0);
+    }
+    CHECK(!pthread_join(thread, NULL));
 }
 
 void scenario_no_leaks(void)

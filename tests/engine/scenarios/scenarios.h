@@ -32,6 +32,7 @@
     X(signals_untouched)     \
     X(interrupted)           \
     X(forked_child)          \
+    X(fork_in_describe)      \
     X(no_leaks)
 
 #define DECLARE_RANK_SCENARIO(name) void scenario_##name(tutti_comm *world);
