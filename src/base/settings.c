@@ -302,16 +302,18 @@ static void warn_of_unknown_names(void)
     }
 }
 
-tutti_status settings_read(struct settings *into)
+tutti_status settings_read(struct settings *into, bool sets_log)
 {
-    static atomic_bool warned;
+    static atomic_bool has_run;
+    bool is_first = !atomic_exchange(&has_run, true);
     tutti_status status = TUTTI_OK;
     *into = (struct settings){0};
     for (size_t i = COUNT_OF(table); i-- > 0;) /* backward, so that the last error names the first bad setting */
         if (read_setting(&table[i], into) != TUTTI_OK)
             status = TUTTI_ERR_SETTING;
-    log_configure((enum log_level)into->debug, into->debug_file);
-    if (!atomic_exchange(&warned, true))
+    if (sets_log || is_first)
+        log_configure((enum log_level)into->debug, into->debug_file);
+    if (is_first)
         warn_of_unknown_names();
     return status;
 }

@@ -62,9 +62,9 @@ extern const char *const settings_kernel_names[];
 extern const char *const settings_device_names[];
 extern const char *const settings_algorithm_names[];
 
-/* Reads the environment, configures the log, and warns of unknown names. A bad value leaves the default in place, and
- * fails the call. */
-tutti_status settings_read(struct settings *into);
+/* Reads the environment. A bad value leaves the default in place, and fails the call. The process's first call warns of
+ * unknown names, and configures the log even without `sets_log`. */
+tutti_status settings_read(struct settings *into, bool sets_log);
 
 /* Whether `tutti run` generated this value of TUTTI_SECRET. Such a secret guards only that run's world. */
 bool settings_secret_is_made_up(const char *secret);

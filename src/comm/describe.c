@@ -35,7 +35,7 @@ tutti_status tutti_describe(fact_visitor *visit, void *context)
     struct settings given;
     const struct kernel_set *chosen;
     char cause[ERROR_BYTES];
-    tutti_status status = settings_read(&given);
+    tutti_status status = settings_read(&given, false);
     snprintf(cause, sizeof cause, "%s", tutti_last_error());
     if (kernels_choose(given.kernels, &chosen) != TUTTI_OK && status == TUTTI_OK) {
         status = TUTTI_ERR_SETTING;

@@ -49,7 +49,8 @@ static tutti_status start(struct engine *engine)
 {
     const struct kernel_set *chosen;
     tutti_status status;
-    if ((status = settings_read(&engine->settings)) || (status = kernels_choose(engine->settings.kernels, &chosen)))
+    if ((status = settings_read(&engine->settings, true)) ||
+        (status = kernels_choose(engine->settings.kernels, &chosen)))
         return status;
     if (kernels != chosen) /* they are the process's, and another engine may be using them */
         kernels = chosen;
@@ -163,7 +164,7 @@ void tutti_warn(const char *text)
 {
     const char *cause = TEXT("%s", tutti_last_error());
     pthread_mutex_lock(&process_engine.life_lock);
-    if (!process_engine.is_running && settings_read(&(struct settings){0}) != TUTTI_OK) /* it configures the log */
+    if (!process_engine.is_running && settings_read(&(struct settings){0}, true) != TUTTI_OK)
         last_error_set("%s", cause);
     log_line(LOG_WARN, "%s", text ? text : "");
     pthread_mutex_unlock(&process_engine.life_lock);

@@ -67,7 +67,7 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
     struct settings with;
     if (find_kind(operation, &call.kind) != TUTTI_OK || check_cluster(cluster) != TUTTI_OK)
         return TUTTI_ERR_ARGUMENT;
-    if (settings_read(&with) != TUTTI_OK)
+    if (settings_read(&with, false) != TUTTI_OK)
         return TUTTI_ERR_SETTING;
 
     struct placement placement = {cluster->hosts * cluster->host_ranks, cluster->hosts, cluster->host_ranks,
