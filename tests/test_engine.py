@@ -67,6 +67,15 @@ def test_without_a_launcher(run, scenarios, name):
 
 
 @asan
+def test_calls_that_differ_share_no_plan(run, scenarios):
+    run(scenarios, "plan_cache", env={"TUTTI_TIMEOUT": 20})
+
+
+def test_query_leaves_a_running_jobs_log_alone(run, scenarios):
+    assert "warning: still here" in run(scenarios, "log_is_kept").stderr
+
+
+@asan
 def test_thousands_of_communicators(play):
     play(3, "many_communicators")
 

@@ -111,10 +111,12 @@ static inline double backoff_next(double delay, double first, double longest)
     return first + 2 * delay < longest ? first + 2 * delay : longest;
 }
 
-/* Folds a value into a hash. It catches mistakes, not attacks. */
+/* Folds a value into a hash, which may start as any number. The first product keeps a small difference in one argument
+ * from cancelling one in the other, and the 1 keeps zeros from vanishing. It catches mistakes, not attacks. */
 static inline uint64_t hash_mix(uint64_t hash, uint64_t value)
 {
-    hash = (hash ^ value) * 0x9e3779b97f4a7c15U;
+    const uint64_t golden = 0x9e3779b97f4a7c15U;
+    hash = (hash * golden + value + 1) * golden;
     return hash ^ hash >> 29;
 }
 

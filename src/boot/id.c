@@ -58,7 +58,7 @@ uint64_t bootstrap_id_local_name(struct engine *engine, const struct bootstrap_i
         if (locality[i] == ADDRESS_OWN)
             return key->local_name;
         memcpy(halves, &id->addresses.ips[i], sizeof halves);
-        name += hash_mix(hash_mix(0, halves[0]), halves[1]); /* a sum, since DNS may return them in any order */
+        name += hash_mix(halves[0], halves[1]); /* a sum, since DNS may return them in any order */
     }
     return name;
 }

@@ -18,7 +18,7 @@ SHORT_PATH uint64_t call_signature(const struct call *call, int ranks)
     else if (reducer->op == OP_USER)
         form = hash_mix(form, 2 * reducer->operand_bytes + reducer->commutative);
     if (!call->varied)
-        return hash_mix(hash_mix(0, form), call->send.bytes);
+        return hash_mix(form, call->send.bytes);
     uint64_t signature = hash_mix(0, form);
     for (int rank = 0; !call_has_private_sizes(call) && rank < ranks; rank++)
         signature = hash_mix(signature, block_bytes(call->kind == CALL_ALLGATHER ? &call->recv : &call->send, rank));

@@ -223,14 +223,14 @@ struct agreement *agree_start(const struct agree_call *call)
     for (int place = 0; place < call->count; place++) {
         assert(!agreement->participants[member_at(agreement, place)].place);
         agreement->participants[member_at(agreement, place)].place = place + 1;
-        list_hash = hash_mix(list_hash + 1, (uint64_t)member_at(agreement, place));
+        list_hash = hash_mix(list_hash, (uint64_t)member_at(agreement, place));
     }
     /* All shrinks of a parent share a tag, so that ranks with different lists match, and are told of that. */
     uint64_t instance = call->kind == AGREE_SUBSET ? hash_mix(list_hash, call->tag)
                         : call->kind == AGREE_ALL  ? hash_mix(++parent->full_agreements, call->entry_bytes)
                                                    : 0;
     *room = agreement->header =
-        (struct header){hash_mix(hash_mix(1, call->kind), instance), list_hash, call->child->team.mailbox.id, NOBODY};
+        (struct header){hash_mix(call->kind, instance), list_hash, call->child->team.mailbox.id, NOBODY};
     agreement->leader = member_at(agreement, 0);
     list_append(&parent->engine->agreements, &agreement->in_active);
     if (leads(agreement))

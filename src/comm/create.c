@@ -198,7 +198,7 @@ static bool set_members(struct creation *creation, const struct new_member *new_
     comm->size = team->size;
     if ((comm->diag.members = calloc(size, sizeof *comm->diag.members)) &&
         (comm->members = calloc(size, sizeof *comm->members)))
-        comm->diag.id = hash_mix(hash_mix(0, new_members->info->process), new_members->address[0] >> 32) | 1;
+        comm->diag.id = hash_mix(new_members->info->process, new_members->address[0] >> 32) | 1;
     return comm->members;
 }
 

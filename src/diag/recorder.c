@@ -138,8 +138,7 @@ uint64_t record_hash(const struct call_record *record)
     if (record->kind < CALL_SEND && kind_is(record->kind, PRIVATE_ARGUMENTS))
         return hash_mix(0, record->kind) | 2;
     uint64_t packed = record_pack(record->kind, record->op < OP_USER ? record->type : 0, record->op, record->rank);
-    return hash_mix(hash_mix(hash_mix(0, packed), record->kind >= RECORD_VARIED ? 0 : record->bytes), record->detail) |
-           2;
+    return hash_mix(hash_mix(packed, record->kind >= RECORD_VARIED ? 0 : record->bytes), record->detail) | 2;
 }
 
 uint64_t recorder_hash(struct recorder *recorder, uint64_t number)

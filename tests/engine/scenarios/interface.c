@@ -257,3 +257,80 @@ void scenario_background(tutti_comm *world)
         CHECK(data[0][i] == 2 * i + 1 && data[2][i] == i + !rank);
     free(data);
 }
+
+enum { CACHE_RANKS = 16 };
+
+/* Rank 1 sends its number of the call to the first `count` of `peers`. */
+static void check_sparse(tutti_comm **comms, tutti_pattern pattern, const int peers[2], int count)
+{
+    static int number;
+    int received[CACHE_RANKS] = {0};
+    tutti_block sends[2] = {{peers[0], &number, sizeof number, NULL}, {peers[1], &number, sizeof number, NULL}};
+    tutti_block recvs[CACHE_RANKS];
+    number++;
+    OK(tutti_group_start());
+    for (int rank = 0; rank < CACHE_RANKS; rank++) {
+        recvs[rank] = (tutti_block){1, &received[rank], sizeof number, NULL};
+        OK(tutti_sparse(comms[rank], pattern, sends, rank == 1 ? count : 0, &recvs[rank],
+                        rank == peers[0] || (count == 2 && rank == peers[1]), NULL));
+    }
+    OK(tutti_group_end(NULL));
+    CHECK(received[peers[0]] == number && received[peers[count - 1]] == number);
+}
+
+static void add_bytes(const void *left, void *right, size_t count, void *operand_bytes)
+{
+    for (size_t i = 0; i < count * *(size_t *)operand_bytes; i++)
+        ((uint8_t *)right)[i] += ((const uint8_t *)left)[i];
+}
+
+/* Reduces 12 MiB to rank 0, or to both ranks. */
+static void check_long_operands(tutti_comm **pair, size_t operand_bytes, bool to_all)
+{
+    const size_t bytes = 12 * MIB;
+    uint8_t *in = memset(allocate(bytes, 1), 1, bytes), *out = allocate(bytes, 2);
+    tutti_op op;
+    OK(tutti_op_create(&op, add_bytes, &operand_bytes, operand_bytes, true));
+    OK(tutti_group_start());
+    for (int rank = 0; rank < 2; rank++)
+        OK(to_all ? tutti_allreduce(pair[rank], in, out + rank * bytes, bytes, TUTTI_UINT8, op, NULL)
+                  : tutti_reduce(pair[rank], in, out, bytes, TUTTI_UINT8, op, 0, NULL));
+    OK(tutti_group_end(NULL));
+    CHECK(out[0] == 2 && out[2 * bytes - 1] == (to_all ? 2 : 0));
+    OK(tutti_op_destroy(op));
+    free(in);
+    free(out);
+}
+
+/* Calls that differ in two small numbers at once, which a weak hash confuses, must not share a plan. */
+void scenario_plan_cache(void)
+{
+    tutti_comm *comms[CACHE_RANKS + 2], **pair = comms + CACHE_RANKS;
+    OK(tutti_comm_init_all(comms, CACHE_RANKS));
+    OK(tutti_comm_init_all(pair, 2));
+    for (int peer = 2; peer < CACHE_RANKS; peer++) {
+        check_sparse(comms, TUTTI_SPARSE_BROADCAST, (int[]){peer, 0}, 1);
+        check_sparse(comms, TUTTI_SPARSE_BROADCAST, (int[]){peer, 0}, 2);
+        check_sparse(comms, TUTTI_SPARSE_GATHER, (int[]){peer < 4 ? peer : peer ^ 3, 0}, 1);
+    }
+    check_long_operands(pair, 12 * MIB, false);
+    check_long_operands(pair, 4 * MIB, true);
+    for (size_t i = 0; i < LENGTH(comms); i++)
+        OK(tutti_comm_destroy(comms[i]));
+}
+
+static void ignore_plan(const tutti_plan *plan, void *context)
+{
+    (void)plan, (void)context;
+}
+
+/* A query reads the settings anew, but a running engine keeps its own. */
+void scenario_log_is_kept(void)
+{
+    tutti_comm *comm;
+    OK(tutti_comm_init_all(&comm, 1));
+    CHECK(!setenv("TUTTI_DEBUG", "none", true));
+    OK(tutti_plan_each(&(tutti_cluster){.hosts = 2, .host_ranks = 1}, "allreduce", 8, ignore_plan, NULL));
+    tutti_warn("still here");
+    OK(tutti_comm_destroy(comm));
+}

@@ -28,6 +28,8 @@
     X(shared_memory)
 
 #define PROCESS_SCENARIOS(X) \
+    X(plan_cache)            \
+    X(log_is_kept)           \
     X(names)                 \
     X(signals_untouched)     \
     X(interrupted)           \
