@@ -111,7 +111,6 @@ def test_petsc4py_solves_with_mumps(job):
 SWAP = """
 from petsc4py import PETSc
 
-PETSc.Options()["sf_type"] = "neighbor"
 rank, partner = PETSc.COMM_WORLD.rank, [1, 0, 2][PETSc.COMM_WORLD.rank]
 matrix = PETSc.Mat().createAIJ([(1, 3), (1, 3)], nnz=3)
 matrix[rank, partner] = 1
@@ -123,8 +122,10 @@ print(product.sum(), product.array[0] == partner)
 """
 
 
-def test_petsc4py_skips_a_neighbourhood_collective_on_a_rank_with_no_neighbours(job):
-    assert job(3, from_conda("petsc/bin/python"), "-c", SWAP).stdout == "3.0 True\n" * 3
+@pytest.mark.parametrize("persistent", [0, 1], ids=["nonblocking", "persistent"])
+def test_petsc4py_skips_a_neighbourhood_collective_on_a_rank_with_no_neighbours(job, persistent):
+    options = {"PETSC_OPTIONS": f"-sf_type neighbor -sf_neighbor_persistent {persistent}"}
+    assert job(3, from_conda("petsc/bin/python"), "-c", SWAP, env=options).stdout == "3.0 True\n" * 3
 
 
 def test_hpcc(job, tmp_path):

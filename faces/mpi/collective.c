@@ -35,12 +35,8 @@ static int run(struct call *call, int form, struct request **handle)
 
     struct request *request;
     int error = collective_request_create(call, &request);
-
-    /* Ranks may start persistent collectives in different orders, so each has a communicator to itself. */
-    if (!error && form == PERSISTENT) {
-        error = engine_result(tutti_comm_dup(comm->tutti, &request->tutti, NULL));
-        request->owns_engine = true;
-    }
+    if (!error && form == PERSISTENT)
+        error = collective_request_persist(call, request);
     return request_launch(request, error, form, NULL, handle);
 }
 

@@ -44,6 +44,9 @@ struct call {
 /* Checks the call's buffers, and makes a request that runs it. Sets *request even if it returns an error. */
 int collective_request_create(const struct call *call, struct request **request);
 
+/* Gives the request an engine communicator of its own, since ranks may start persistent collectives in any order. */
+int collective_request_persist(const struct call *call, struct request *request);
+
 #pragma GCC visibility pop
 
 #endif

@@ -485,3 +485,40 @@ int collective_request_create(const struct call *call, struct request **request)
     object_hold(collective->reducer.type);
     return error;
 }
+
+/* ---- Persistent calls ---- */
+
+static int by_value(const void *left, const void *right)
+{
+    return *(const int *)left - *(const int *)right;
+}
+
+/* Ranks with no neighbors may skip the call, so the communicator leaves them out, and the blocks are renumbered. */
+static int persist_on_graph(struct collective *call)
+{
+    struct comm *comm = call->request.comm;
+    int block_count = call->source_count + call->destination_count;
+    struct neighbors members = block_count ? comm->topology->connected : (struct neighbors){1, &comm->rank};
+    TRY(engine_result(tutti_comm_subset(comm->tutti, members.ranks, members.count, tag_of_string("persistent", 1),
+                                        &call->request.tutti, NULL)));
+    call->request.owns_engine = true;
+    if (members.count < comm->peer_count) /* so that a report says how it numbers the ranks */
+        tutti_comm_set_name(call->request.tutti, "graph, not counting ranks with no neighbors");
+    for (tutti_block *block = call->blocks; block < call->blocks + block_count; block++) {
+        const int *member = bsearch(&block->rank, members.ranks, (size_t)members.count, sizeof *member, by_value);
+        if (!member)
+            return fail(MPI_ERR_TOPOLOGY, "rank %d is a neighbor of this rank, but lists no neighbor itself",
+                        block->rank);
+        block->rank = (int)(member - members.ranks);
+    }
+    return MPI_SUCCESS;
+}
+
+int collective_request_persist(const struct call *call, struct request *request)
+{
+    if (call->with_neighbors && call->comm->topology->kind != MPI_CART)
+        return persist_on_graph((struct collective *)request);
+    TRY(engine_result(tutti_comm_dup(call->comm->tutti, &request->tutti, NULL)));
+    request->owns_engine = true;
+    return MPI_SUCCESS;
+}

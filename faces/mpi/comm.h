@@ -37,6 +37,7 @@ struct neighbors {
 struct topology {
     int kind;                               /* MPI_CART, MPI_GRAPH or MPI_DIST_GRAPH */
     struct neighbors sources, destinations; /* of this rank */
+    struct neighbors connected;             /* of a graph: all ranks that have a neighbor, in order */
     bool weighted;
     int dimensions, *dims, *periods;
     int node_count, *index, *edges;
@@ -78,8 +79,7 @@ struct comm *comm_alloc(tutti_comm *tutti, struct group *group, struct group *re
 /* comm_alloc() with the parent's error handler. */
 struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *group, struct group *remote);
 
-/* Creates comm->shadow, if it needs one and has none. That takes all ranks, so a graph has it from the start: PETSc
- * skips MPI_Ineighbor_alltoallv on ranks with no neighbors. */
+/* Creates comm->shadow, if it needs one and has none. That takes all ranks, so a graph has it from the start. */
 int comm_open_shadow(struct comm *comm, enum form form);
 
 int comm_require_intra(const struct comm *comm, const char *argument);

@@ -72,6 +72,30 @@ static void check_star(void)
     MPI_Comm_free(&copy);
 }
 
+/* The odd ranks form a ring. The even ones have no neighbors, and only rank 0 of them makes the calls. */
+static void check_isolated_ranks(void)
+{
+    MPI_Comm ring, copy;
+    MPI_Request requests[2];
+    int degree = rank % 2, odd = size / 2 * 2, sent[2] = {rank, -rank}, got[2] = {0, 0};
+    int from = degree ? (rank + odd - 2) % odd : 0, to = degree ? (rank + 2) % odd : 0;
+    MPI_Dist_graph_create_adjacent(WORLD, degree, &from, MPI_UNWEIGHTED, degree, &to, MPI_UNWEIGHTED, MPI_INFO_NULL,
+                                   false, &ring);
+    MPI_Comm_dup(ring, &copy);
+    MPI_Comm_free(&ring);
+    if (degree || rank == 0) {
+        for (int i = 0; i < 2; i++)
+            MPI_Neighbor_alltoall_init(&sent[i], 1, MPI_INT, &got[i], 1, MPI_INT, copy, MPI_INFO_NULL, &requests[i]);
+        for (int i = 0; i < 2; i++)
+            MPI_Start(&requests[(i + rank / 2) % 2]); /* neighbors start them in opposite orders */
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        CHECK(got[0] == from && got[1] == -from);
+        for (int i = 0; i < 2; i++)
+            MPI_Request_free(&requests[i]);
+    }
+    MPI_Comm_free(&copy);
+}
+
 void check_neighbours(void)
 {
     MPI_Comm grid, row, ring;
@@ -106,6 +130,7 @@ void check_neighbours(void)
     MPI_Comm_free(&row);
     MPI_Comm_free(&grid);
     check_star();
+    check_isolated_ranks();
 }
 
 void check_addresses(void)

@@ -1,6 +1,21 @@
 /* Graph topologies, of both kinds. */
 #include "topology.h"
 
+/* PETSc skips a graph's collectives on ranks with no neighbors, so no such call may wait for those ranks. This does
+ * the part that takes all ranks ahead of the calls. */
+static int prepare_collectives(struct comm *comm)
+{
+    struct topology *graph = comm->topology;
+    int degree = graph->sources.count + graph->destinations.count;
+    int *degrees = allocate((size_t)comm->peer_count, sizeof *degrees);
+    int error = engine_result(tutti_allgather(comm->tutti, &degree, degrees, 1, TUTTI_INT32, NULL));
+    graph->connected.ranks = degrees; /* compacted in place */
+    for (int rank = 0; rank < comm->peer_count; rank++)
+        if (degrees[rank])
+            graph->connected.ranks[graph->connected.count++] = rank;
+    return error ? error : comm_open_shadow(comm, BLOCKING);
+}
+
 /* ---- MPI_GRAPH: every rank knows all edges ---- */
 
 static int check_ranks(const char *argument, const int *ranks, int count, int size)
@@ -44,7 +59,7 @@ int mpi_graph_create(struct comm *comm_old, int nnodes, const int indx[], const 
         struct topology graph = {MPI_GRAPH, .node_count = nnodes, .index = (int *)indx, .edges = (int *)edges};
         graph.sources = graph.destinations = neighbors_of(&graph, rank);
         (*comm_graph)->topology = topology_copy(&graph);
-        TRY(comm_open_shadow(*comm_graph, BLOCKING));
+        TRY(prepare_collectives(*comm_graph));
     }
     return MPI_SUCCESS;
 }
@@ -114,7 +129,7 @@ int mpi_dist_graph_create_adjacent(struct comm *comm_old, int indegree, const in
     graph->destinations = neighbors_create(outdegree, destinations, graph->weighted ? destweights : NULL);
     *comm_dist_graph = comm_derive(comm_old, tutti, object_hold(comm_old->group), NULL);
     (*comm_dist_graph)->topology = graph;
-    TRY(comm_open_shadow(*comm_dist_graph, BLOCKING));
+    TRY(prepare_collectives(*comm_dist_graph));
     return mpi_comm_set_info(*comm_dist_graph, info);
 }
 

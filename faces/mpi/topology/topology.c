@@ -23,6 +23,7 @@ struct topology *topology_copy(const struct topology *topology)
     const struct neighbors *in = &topology->sources, *out = &topology->destinations;
     copy->sources = neighbors_create(in->count, in->ranks, in->weights);
     copy->destinations = neighbors_create(out->count, out->ranks, out->weights);
+    copy->connected = neighbors_create(topology->connected.count, topology->connected.ranks, NULL);
     copy->dims = integers_copy(topology->dims, topology->dimensions);
     copy->periods = integers_copy(topology->periods, topology->dimensions);
     copy->index = integers_copy(topology->index, topology->node_count);
@@ -38,6 +39,7 @@ void topology_free(struct topology *topology)
                      topology->sources.weights,
                      topology->destinations.ranks,
                      topology->destinations.weights,
+                     topology->connected.ranks,
                      topology->dims,
                      topology->periods,
                      topology->index,
