@@ -11,7 +11,7 @@ quick_test_packages=(ccache libcmocka-dev python3-pytest python3-pytest-xdist)
 test_packages=(
     "${quick_test_packages[@]}" python3-dev python3-venv autoconf
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
-    groff-base iproute2 nftables bindfs valgrind python3-h5py-serial
+    groff-base iproute2 nftables bindfs libjemalloc2 valgrind python3-h5py-serial
     mpich libmpich-dev openmpi-bin libopenmpi-dev python3-torch slurm-wlm-basic-plugins
     clang libclang-rt-dev gdb hpcc lammps lammps-examples python3-mpi4py scalapack-mpi-test
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from beds import Bed
+from prebuilt import from_debian
 from test_network import wait_until
 
 pytestmark = pytest.mark.checked
@@ -142,6 +143,35 @@ def test_at_scale(check, name):
 @slow
 def test_one_call_past_2_gib(check):
     check(1, "huge_file")
+
+
+FORKS = """
+#include <mpi.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+int main(void)
+{
+    void *buffers[2000];
+    int status = 1;
+    MPI_Init(0, 0);
+    for (int i = 0; i < 2000; i++)
+        MPI_Alloc_mem(65536, MPI_INFO_NULL, &buffers[i]);
+    for (int i = 0; i < 2000; i++)
+        MPI_Free_mem(buffers[i]); /* the engine keeps a record of each, which the child frees */
+    if (fork() == 0)
+        _exit(0);
+    wait(&status);
+    return MPI_Finalize() || status;
+}
+"""
+
+
+def test_fork_with_an_allocator_that_has_fork_handlers(build, job, run, tmp_path):
+    """The program links only libmpi, since Tutti's constructors then run before jemalloc's."""
+    (tmp_path / "a.c").write_text(FORKS)
+    run(build / "bin/tutti-mpicc", "a.c", cwd=tmp_path)
+    job(1, "env", f"LD_PRELOAD={from_debian('libjemalloc.so.2')}", tmp_path / "a.out")
 
 
 def require_bindfs():

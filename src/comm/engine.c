@@ -7,6 +7,7 @@
 #include "device/device.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 tutti_status kernels_choose(int setting, const struct kernel_set **chosen)
@@ -135,8 +136,11 @@ static void in_forked_child(void)
     pthread_mutex_unlock(&engine->life_lock);
 }
 
+/* The handlers need a working allocator, so they must be registered after its own. jemalloc's first call does that. */
 static __attribute__((constructor)) void watch_forks(void)
 {
+    void *volatile first = malloc(1);
+    free(first);
     pthread_atfork(before_fork, after_fork, in_forked_child);
 }
 
