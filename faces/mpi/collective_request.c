@@ -501,7 +501,7 @@ static int persist_on_graph(struct collective *call)
     struct neighbors members = block_count ? comm->topology->connected : (struct neighbors){1, &comm->rank};
     TRY(engine_result(tutti_comm_subset(comm->tutti, members.ranks, members.count, tag_of_string("persistent", 1),
                                         &call->request.tutti, NULL)));
-    call->request.owns_engine = true;
+    call->request.owns_tutti = true;
     if (members.count < comm->peer_count) /* so that a report says how it numbers the ranks */
         tutti_comm_set_name(call->request.tutti, "graph, not counting ranks with no neighbors");
     for (tutti_block *block = call->blocks; block < call->blocks + block_count; block++) {
@@ -519,6 +519,6 @@ int collective_request_persist(const struct call *call, struct request *request)
     if (call->with_neighbors && call->comm->topology->kind != MPI_CART)
         return persist_on_graph((struct collective *)request);
     TRY(engine_result(tutti_comm_dup(call->comm->tutti, &request->tutti, NULL)));
-    request->owns_engine = true;
+    request->owns_tutti = true;
     return MPI_SUCCESS;
 }

@@ -20,7 +20,7 @@ static void request_destroy(void *self)
         object_release(request->parts[i].data.type);
         free(request->parts[i].staging);
     }
-    if (request->owns_engine)
+    if (request->owns_tutti)
         tutti_comm_destroy(request->tutti);
     object_release(request->comm);
     free(request->cause);

@@ -37,7 +37,7 @@ struct request {
     struct comm *comm; /* held; or NULL */
     void *owner;       /* the object whose error handler is used; `comm` by default */
     tutti_comm *tutti; /* where the parts run; comm->tutti by default */
-    bool is_blocking, is_persistent, is_cancelled, owns_engine;
+    bool is_blocking, is_persistent, is_cancelled, owns_tutti;
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
     atomic_bool is_marked_done; /* see request_start_manual() */
     uint64_t number;            /* orders the process's requests by when they started */
