@@ -94,10 +94,21 @@ static inline size_t max_size(size_t a, size_t b)
     return a > b ? a : b;
 }
 
+/* `number` must not be 0. */
+static inline int floor_log2(size_t number)
+{
+    return 63 - __builtin_clzll(number);
+}
+
+static inline int ceil_log2(size_t number)
+{
+    return number > 1 ? floor_log2(number - 1) + 1 : 0;
+}
+
 /* The least `order` for which 2^order holds `bytes`, but at least `min_order`. */
 static inline int size_order(size_t bytes, int min_order)
 {
-    return bytes <= (size_t)1 << min_order ? min_order : 64 - __builtin_clzll(bytes - 1);
+    return bytes <= (size_t)1 << min_order ? min_order : ceil_log2(bytes);
 }
 
 static inline size_t round_up(size_t value, size_t unit)

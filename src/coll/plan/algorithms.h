@@ -30,16 +30,6 @@ algorithm_builder build_tree, build_second_tree, build_binomial, build_ordered_b
 algorithm_builder build_mesh, build_mesh_then_ring, build_one_shot_mesh, build_doubling_scan, build_pipeline_scan;
 algorithm_builder build_pairwise, build_bruck_alltoall, build_sparse;
 
-static inline int floor_log2(int number)
-{
-    return 31 - __builtin_clz(number);
-}
-
-static inline int ceil_log2(int number)
-{
-    return number > 1 ? floor_log2(number - 1) + 1 : 0;
-}
-
 /* How many switches, from the top, two hosts have in common. */
 static inline int switches_shared(const uint32_t *a, const uint32_t *b)
 {

@@ -29,7 +29,7 @@ void chain_start(struct shm_team *shm)
 {
     struct shm_run *run = &shm->run;
     run->chunk = run->chain_chunk;
-    run->ring_chunks = 1U << (63 - __builtin_clzll(shm->half_bytes / run->chunk));
+    run->ring_chunks = 1U << floor_log2(shm->half_bytes / run->chunk);
     assert(run->ring_chunks * run->chunk <= shm->half_bytes);
     run->readers = (struct rank_range){0, shm->size};
     run->to_collect = chunks_of(run, input_bytes(shm));

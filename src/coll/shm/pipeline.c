@@ -327,7 +327,7 @@ void pipeline_start(struct shm_team *shm)
     size_t chunk =
         min_size(round_up(min_size(wanted, ranks == 2 ? LONGEST_CHUNK / 2 : LONGEST_CHUNK), unit), ring_bytes / 4);
     run->chunk = max_size(chunk / unit, 1) * unit;
-    run->ring_chunks = run->swaps ? 2 : 1U << (63 - __builtin_clzll(ring_bytes / run->chunk));
+    run->ring_chunks = run->swaps ? 2 : 1U << floor_log2(ring_bytes / run->chunk);
 
     run->to_stage = run->readers.end ? chunks_of(run, sent) : 0;
     run->to_consume = run->sources.end ? chunks_of(run, received) : 0;

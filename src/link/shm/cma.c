@@ -11,7 +11,7 @@ enum { FIRST_TRIALS = 8, TRIAL_EVERY = 64 };
 
 static struct cma_record *record_of(const struct transfer *receive)
 {
-    return &receive->mailbox->engine->links->cma_records[63 - __builtin_clzll(receive->wanted)];
+    return &receive->mailbox->engine->links->cma_records[floor_log2(receive->wanted)];
 }
 
 /* An exchange is slowest when its two sides choose differently, so a near tie always goes to CMA. Oversubscribed ranks
