@@ -46,7 +46,9 @@ extern "C" {
     X(TUTTI_ERR_LOST, "a rank exited, left or cannot be reached")      \
     X(TUTTI_ERR_TIMEOUT, "deadline passed")                            \
     X(TUTTI_ERR_ABORTED, "a rank aborted or revoked the communicator") \
-    X(TUTTI_ERR_CANCELLED, "request cancelled")
+    X(TUTTI_ERR_CANCELLED, "request cancelled")                        \
+    X(TUTTI_ERR_QUORUM, "this rank is not among those that may go on") \
+    X(TUTTI_ERR_UNACKNOWLEDGED, "a rank is lost, and the receive is still pending")
 
 #define TUTTI_ENUMERATOR(name, ...) name,
 typedef enum tutti_status { TUTTI_STATUSES(TUTTI_ENUMERATOR) } tutti_status;
@@ -245,6 +247,9 @@ int tutti_comm_size(const tutti_comm *comm); /* likewise */
 /* The host of a rank, numbered from 0 in the order of the hosts' lowest ranks; -1 if there is no such rank. */
 int tutti_comm_host(const tutti_comm *comm, int rank);
 
+/* The number that a rank has in the parent, of a complete split, subset or shrink; otherwise -1. */
+int tutti_comm_parent_rank(const tutti_comm *comm, int rank);
+
 /* The name in this rank's messages, cut to 63 bytes. */
 tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name);
 
@@ -254,7 +259,8 @@ tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds);
 
 /* ---- Failure and recovery ---- */
 
-/* TUTTI_OK, TUTTI_PENDING while the communicator is being made, or the error that failed it. */
+/* TUTTI_OK, TUTTI_PENDING while the communicator is being made, or the error that failed it. A rank that only polls
+ * this learns of a lost rank too, which fails the communicator as it would in a wait. */
 tutti_status tutti_comm_status(tutti_comm *comm);
 
 /* Fails the communicator on every rank with TUTTI_ERR_ABORTED, naming this rank and `reason` (or NULL). It waits for
@@ -268,13 +274,40 @@ tutti_status tutti_comm_revoke(tutti_comm *comm);
 /* Refuses new operations, and is complete when those pending are, and all that this rank has sent has arrived. */
 tutti_status tutti_comm_finalize(tutti_comm *comm, tutti_request **request);
 
-/* Writes the first `capacity` of the ranks that this rank knows to be lost, in order, and returns their number. */
+/* A rank is lost for good if it has exited, if a quorum cannot reach it and has evicted it, or if it has withdrawn: for
+ * lack of a quorum, at a limit of its own, or as one end of a link that stays cut. A quorum is more than half of all
+ * the communicator's ranks, or exactly half with rank 0. A rank that is stopped or slow is never lost.
+ *
+ * Each call writes the first `capacity` of the other ranks that this one knows to be lost, and returns their number:
+ * in the order of the ranks, and in the order in which this rank has learned of them. */
 int tutti_comm_lost(tutti_comm *comm, int *ranks, int capacity);
+int tutti_comm_losses(tutti_comm *comm, int *ranks, int capacity);
 
-/* Makes a communicator of the parent's other ranks, in their order. Only they call it; the parent may have failed.
- * If their lists differ (TUTTI_ERR_MISMATCH) or one of them is lost (TUTTI_ERR_LOST), they can all try again. */
+/* Makes a communicator of the parent's ranks that are not lost, in their order. They all call it; the parent may have
+ * failed. All that succeed get the same members, though one may have been lost meanwhile, and at most one group
+ * succeeds. A rank that is itself lost gets TUTTI_ERR_QUORUM, or the error of its own limit. */
+tutti_status tutti_comm_shrink_to_survivors(tutti_comm *parent, tutti_comm **comm, tutti_request **request);
+
+/* The same, of all but the `excluded` ranks, which do not call it. If the callers' lists differ (TUTTI_ERR_MISMATCH) or
+ * one of them is lost (TUTTI_ERR_LOST), they can all try again. Callers that are no quorum must first reach each
+ * excluded rank that is not lost. They get TUTTI_ERR_QUORUM if they cannot, or if the parent has failed and an excluded
+ * rank has already left them out. */
 tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,
                                tutti_request **request);
+
+/* Sets *flags to the bitwise AND of the flags of all ranks that are not lost. It works on a failed communicator, and
+ * has an order of its own, apart from the collectives'. All ranks that finish get the same flags and the same result:
+ * TUTTI_ERR_LOST, with valid flags, if a rank is missing whose loss some rank had not acknowledged before its call. */
+tutti_status tutti_comm_agree(tutti_comm *comm, unsigned long long *flags, tutti_request **request);
+
+/* From now on a loss does not fail this communicator, nor those made from it, as in MPI's ULFM. All ranks must call it,
+ * and none may have a device. After a loss, these end in TUTTI_ERR_LOST: collectives, messages to and from the lost
+ * rank and, until the loss is acknowledged, probes and blocking receives from any source. A request to receive from any
+ * source counts as complete then, but a wait for it returns TUTTI_ERR_UNACKNOWLEDGED and keeps it. */
+tutti_status tutti_comm_tolerate_losses(tutti_comm *comm);
+
+/* Acknowledges the first `count` of tutti_comm_losses(), and returns how many are acknowledged in all. */
+int tutti_comm_acknowledge(tutti_comm *comm, int count);
 
 /* Makes a communicator whose rank r is the parent's rank members[r]. Only they call it, all with the same list and tag
  * (0 or more); calls that differ in either may run at the same time. A collective with a request may be started on it
