@@ -58,6 +58,7 @@ static ncclResult_t result_of(tutti_status status)
     case TUTTI_ERR_SYSTEM: return ncclSystemError;
     case TUTTI_ERR_DEVICE: return ncclUnhandledCudaError;
     case TUTTI_ERR_LOST:
+    case TUTTI_ERR_QUORUM:
     case TUTTI_ERR_ABORTED: return ncclRemoteError;
     case TUTTI_ERR_TIMEOUT: return ncclTimeout;
     default: return ncclInternalError;

@@ -42,7 +42,7 @@ void last_error_set(const char *format, ...) PRINTF_LIKE(1) __attribute__((cold)
 /* Validates a status that a peer has sent. */
 static inline bool is_error(int status)
 {
-    return status > TUTTI_PENDING && status <= TUTTI_ERR_CANCELLED;
+    return status > TUTTI_PENDING && status <= TUTTI_ERR_QUORUM;
 }
 
 typedef void fact_visitor(const tutti_fact *fact, void *context);

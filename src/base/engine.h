@@ -55,7 +55,7 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
 
     /* Owned by src/comm. */
     struct list comms, queued, with_events; /* communicators: all, those with collectives, and those with events */
-    struct list creations, agreements;
+    struct list creations;
     atomic_int queued_count;
     int queue_drivers;
     unsigned queue_rounds;

@@ -176,6 +176,9 @@ static const struct setting table[] = {
      "Seconds that an operation may wait with no progress before it fails; 0 means never."},
     {"TUTTI_STALL", FIELD(stall), NUMBER, NULL, "10",
      "Seconds after which a wait for a late rank is logged; 0 logs no stall at all."},
+    {"TUTTI_QUORUM", FIELD(quorum), SWITCH, NULL, "1",
+     "0 lets any ranks go on without those that they cannot reach. Only for a job that is fenced by other means, since "
+     "both sides of a partition then go on."},
     {"TUTTI_TRACE", FIELD(trace), TRACE, NULL, "",
      "The file for the ranks' last calls after a failure, or none. By default tutti-UID-PROGRAM.json in TMPDIR."},
     {"TUTTI_SINGLE_COPY", FIELD(single_copy), SWITCH, NULL, "1",

@@ -36,6 +36,7 @@ struct settings {
     double device_staging; /* MiB */
     bool single_copy;
     bool reproducible;
+    bool quorum;
     unsigned algorithms; /* a bit for each that is asked for */
     double latency;      /* microseconds; 0 if it is not set */
     double bandwidth;    /* Gbit/s */

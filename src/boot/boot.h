@@ -19,6 +19,7 @@ struct boot {
         struct list all;
         char last_refusal[ERROR_BYTES];
         bool has_warned;
+        double starved_since; /* when accept() began to fail for lack of descriptors, or 0 */
         unsigned key_file_refusals;
     } conns;
     struct keys {

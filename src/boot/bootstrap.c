@@ -642,6 +642,13 @@ static void on_upstream_connected(void *owner, enum connect_result result, struc
                                          bootstrap->id.process ? "the bootstrap root" : "rank 0", reason));
         return;
     }
+    if (result == CONNECT_STARVED) {
+        const struct peer_info *self = bootstrap->node.engine->self;
+        connector_describe(bootstrap->connector, reason, sizeof reason);
+        node_fail(&bootstrap->node, fail(TUTTI_ERR_SYSTEM, "init: rank %d (host %s, pid %d) cannot open a socket: %s",
+                                         bootstrap->node.rank, self->host, self->pid, reason));
+        return;
+    }
     if (result != CONNECT_OPEN) {
         text_append(reason, sizeof reason,
                     result == CONNECT_GONE ? "has exited, or is behind a firewall: " : "cannot be reached: ");

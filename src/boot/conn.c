@@ -490,6 +490,8 @@ static void on_accept(struct descriptor *socket, uint32_t events)
     if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
         if (limit_handshakes(engine, 0))
             return;
+        if (!engine->boot->conns.starved_since)
+            engine->boot->conns.starved_since = engine_now(engine);
         if (!atomic_exchange(&warned, true))
             log_later(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
         descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
@@ -498,6 +500,7 @@ static void on_accept(struct descriptor *socket, uint32_t events)
     struct conn *conn = fd < 0 ? NULL : create(engine, fd, &address.any);
     if (!conn)
         return;
+    engine->boot->conns.starved_since = 0;
     expect(conn, CONN_AWAIT_HELLO, sizeof conn->fixed.hello);
     descriptor_watch(&conn->socket, LOOP_CONTROL, EPOLLIN, on_ready);
     timer_set(engine, &conn->timer, handshake_seconds, time_out);
@@ -568,6 +571,12 @@ tutti_status conns_listen_on_network(struct engine *engine)
 void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler *handler)
 {
     engine->boot->conns.servers[purpose] = handler;
+}
+
+double conns_starved_seconds(struct engine *engine)
+{
+    double since = engine->boot->conns.starved_since;
+    return since ? engine_now(engine) - since : 0;
 }
 
 bool conns_are_flushing(struct engine *engine)

@@ -7,7 +7,7 @@
 #include "boot/address.h"
 #include "boot/key.h"
 
-enum { WIRE_VERSION = 7 };
+enum { WIRE_VERSION = 8 };
 
 enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_PURPOSES };
 
@@ -99,6 +99,11 @@ void conns_close(struct engine *engine);
 
 /* Sets the handler for the first message of each incoming conn with that purpose. */
 void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler *handler);
+
+/* For how long no connection could be accepted for lack of descriptors, or 0. A wait may fail once both have
+ * lasted STARVED_SECONDS. */
+enum { STARVED_SECONDS = 5 };
+double conns_starved_seconds(struct engine *engine);
 
 /* Whether a closed conn still has output to send. */
 bool conns_are_flushing(struct engine *engine);

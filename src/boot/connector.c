@@ -67,10 +67,16 @@ static bool is_denied(const struct path *path)
                               path->reason == CONN_OTHER_USER || path->reason == CONN_OTHER_VERSION);
 }
 
+static bool is_starved(const struct path *path)
+{
+    return path->reason == CONN_UNREACHABLE &&
+           (path->error == EMFILE || path->error == ENFILE || path->error == ENOMEM || path->error == ENOBUFS);
+}
+
 /* Here CONNECT_OPEN means: keep trying. */
 static enum connect_result evaluate(const struct connector *connector)
 {
-    bool none_listens = true, all_failed = true, denied = false, is_rechecking = false;
+    bool none_listens = true, all_failed = true, denied = false, starved = false, is_rechecking = false;
     for (const struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
         bool no_listener = has_no_listener(path);
         if (no_listener && path->trusted && path->reason == CONN_WRONG_PROCESS)
@@ -81,13 +87,16 @@ static enum connect_result evaluate(const struct connector *connector)
         none_listens &= no_listener;
         all_failed &= path->failures > 1 && !(path->conn && path->conn->connected && !no_listener);
         denied |= is_denied(path);
+        starved |= is_starved(path);
     }
     bool overdue = engine_now(connector->engine) > connector->deadline;
     if (!connector->target.process)
         return denied && overdue ? CONNECT_DENIED : CONNECT_OPEN;
     if (none_listens || (connector->rechecks && !is_rechecking))
         return CONNECT_GONE;
-    return !overdue || !all_failed ? CONNECT_OPEN : denied ? CONNECT_DENIED : CONNECT_UNREACHABLE;
+    if (!overdue || !all_failed)
+        return CONNECT_OPEN;
+    return denied ? CONNECT_DENIED : starved ? CONNECT_STARVED : CONNECT_UNREACHABLE;
 }
 
 static void try_paths(struct timer *timer);
@@ -226,6 +235,14 @@ struct connector *connector_start(struct engine *engine, const struct connect_ta
         add_network_paths(connector, target);
     try_paths(&connector->timer);
     return connector;
+}
+
+bool connector_is_accepted(const struct connector *connector)
+{
+    for (const struct path *path = connector->paths; path < connector->paths + connector->path_count; path++)
+        if (path->conn && path->conn->connected && !has_no_listener(path) && !is_denied(path))
+            return true;
+    return false;
 }
 
 void connector_describe(const struct connector *connector, char *text, size_t capacity)

@@ -18,6 +18,7 @@ enum connect_result {
     CONNECT_GONE,   /* the target has exited */
     CONNECT_DENIED, /* its key, user or version differs */
     CONNECT_UNREACHABLE,
+    CONNECT_STARVED, /* this process lacks the descriptors or the memory for a socket */
 };
 
 struct connector;
@@ -28,6 +29,9 @@ typedef void connect_handler(void *owner, enum connect_result result, struct con
 /* There is no timeout for a process that accepts the connection but does not answer. NULL if out of memory. */
 struct connector *connector_start(struct engine *engine, const struct connect_target *target, const struct key *key,
                                   enum conn_purpose purpose, connect_handler *handler, void *owner);
+
+/* Whether the target's kernel has accepted a connection, which the target has yet to answer. */
+bool connector_is_accepted(const struct connector *connector);
 
 /* Appends each address that was tried, and its result. */
 void connector_describe(const struct connector *connector, char *text, size_t capacity);

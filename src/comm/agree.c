@@ -1,420 +1,611 @@
-/* The first member is the leader. Each other member sends it a request, with its entry and a hash of its list of
- * members, and gets back a commit with all entries, or an abort. Having sent its request, a member leaves the outcome
- * to the leader, which may have counted it in already.
+/* Runs a consensus for each call, over control messages. Calls with one tag form a series, and run one at a time.
  *
- * A leader that fails owes an abort to each member whose request comes later. So each member fails exactly once, and
- * their next attempts match. Pings find the members that have gone, or that follow another leader.
+ * Shrinks are one series, and agreements on flags another. Their calls are numbered, and a rank that has finished one
+ * repeats its result to any rank that still asks. A rank misses the shrinks that exclude it, so one that hears a higher
+ * number takes it. Other series need no numbers: their tree is fixed, and each edge carries the calls in order.
  *
- * A leader may die when only some members have its commit. Those would go on in the child and the rest in the parent,
- * each side taking the other for lost. So in a shrink, members forward the commit, and the rest wait a moment for it.
- */
+ * A member that has accepted no value may abort the call, since no other can have decided. An abort after that, at a
+ * timeout or by the program, is the one way in which members can end with different results. */
 #include "comm/agree.h"
 
+#include "comm/consensus.h"
+#include "comm/exclusion.h"
 #include "comm/fault.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Starts every message. One entry follows in a request, and all entries in a commit. */
+enum { TAG_SHRINKS = 1, TAG_FLAGS = 2, HASHED_TAG = 4 };
+enum { PROGRAM_FLAGS, ALL_ACKNOWLEDGED }; /* the words of a consensus's flags */
+
+static const double tick_seconds = 0.2;
+static const double relay_seconds = 1; /* so that the first to time out is a rank whose neighbour never came */
+
+/* Starts every message, and is all of a CONTROL_AGREE_AHEAD. */
 struct header {
     uint64_t tag, list_hash;
-    uint64_t attempt;  /* the sender's; in an abort, the receiver's, or 0 if a member withdraws its request */
-    int64_t dissenter; /* in a repeated request, a rank whose list differs from the sender's; otherwise NOBODY */
+    uint64_t number; /* from 1 in a numbered series, and otherwise 0 */
+};
+
+struct agree_message {
+    struct header header;
+    struct consensus_message body;
+    char entries[];
 };
 
 struct agree_abort {
     struct header header;
-    int32_t status;
-    int32_t lost; /* a rank of the parent, or NOBODY */
+    int64_t status;
     char text[ERROR_BYTES];
 };
 
 struct agreement {
     struct agree_call call;
     tutti_comm *parent;
-    struct list in_active; /* until it is committed or aborted */
+    struct list in_parent; /* until this rank's part has ended */
     struct header header;
-    int leader, missing, lost;
-    bool is_committed;
-    double leader_lost_at; /* 0 while the leader is not lost */
-    struct header *commit; /* with room for all entries */
-    struct participant {
-        int place;        /* in the list of members, from 1; 0 if it is not a member */
-        uint64_t attempt; /* of its request, or 0 */
-    } participants[];     /* by rank in the parent */
-};
+    struct consensus consensus;
+    struct timer timer;
+    int ticks;
+    double started_at;     /* 0 while an earlier call of its series runs */
+    uint32_t news;         /* the parent's, when the view was last checked */
+    uint32_t acknowledged; /* the parent's, at the call */
+    bool is_orphan;        /* its caller has timed out, but the others still need this rank's part */
 
-static const uint64_t NOT_OWED = UINT64_MAX; /* an attempt that no member makes, so all ignore an abort for it */
-static const double forwarding_seconds = 0.35;
+    _Atomic tutti_status status;
+    uint64_t flags;
+    char cause[ERROR_BYTES];
+
+    struct agree_message *outbox;
+    bool *is_gone, *is_heard; /* by place */
+    int places[];             /* by rank in the parent; NOBODY if it is not a member */
+};
 
 static int member_at(const struct agreement *agreement, int place)
 {
     return agreement->call.members ? agreement->call.members[place] : place;
 }
 
-static bool leads(const struct agreement *agreement)
+static bool is_numbered(uint64_t tag)
 {
-    return agreement->leader == agreement->parent->team.rank;
+    return tag == TAG_SHRINKS || tag == TAG_FLAGS;
 }
 
-/* The leader waits for all members, and any other member only for the leader, whose place is 0. */
-static int awaited_count(const struct agreement *agreement)
+static uint32_t *past_calls(tutti_comm *parent, uint64_t tag)
 {
-    return leads(agreement) ? agreement->call.count : 1;
+    assert(is_numbered(tag));
+    return tag == TAG_SHRINKS ? &parent->past_shrinks : &parent->past_flag_agreements;
 }
 
-static size_t commit_bytes(const struct agree_call *call)
+static bool is_running(const struct agreement *agreement)
 {
-    return sizeof(struct header) + (size_t)call->count * call->entry_bytes;
+    return !list_is_empty(&agreement->in_parent);
 }
 
-static char *entry_of(const struct agreement *agreement, const struct header *commit, int rank)
+static void send_to(struct consensus *consensus, int to, const struct consensus_message *body, const void *entries,
+                    size_t bytes)
 {
-    assert(agreement->participants[rank].place > 0);
-    return (char *)(commit + 1) + (size_t)(agreement->participants[rank].place - 1) * agreement->call.entry_bytes;
+    struct agreement *agreement = container_of(consensus, struct agreement, consensus);
+    *agreement->outbox = (struct agree_message){agreement->header, *body};
+    memcpy(agreement->outbox->entries, entries, bytes);
+    fault_send(agreement->parent, member_at(agreement, to), CONTROL_AGREE, agreement->outbox,
+               sizeof *agreement->outbox + bytes);
 }
 
-/* ---- Aborting ---- */
+/* ---- Ending ---- */
 
-static void send_abort(tutti_comm *parent, int rank, struct agree_abort *abort, uint64_t attempt)
+static void set_result(struct agreement *agreement, tutti_status status, const char *cause)
 {
-    abort->header.attempt = attempt;
-    comm_send_control(parent, rank, CONTROL_AGREE_ABORT, abort,
-                      offsetof(struct agree_abort, text) + strlen(abort->text) + 1);
+    if (agreement->status != TUTTI_PENDING)
+        return;
+    snprintf(agreement->cause, sizeof agreement->cause, "%s", cause);
+    store_release(&agreement->status, status); /* pairs with agree_status() */
+    timer_cancel(&agreement->timer);
+    diag_forget_wait(&agreement->parent->diag, WAIT_CREATION, agreement);
+    engine_wake(agreement->parent->engine);
 }
 
-/* Tells the other members that the child has failed. */
-static void abort_all(struct agreement *agreement)
+/* An error's text, which lasts as that of TEXT() does. */
+#define CAUSE_TEXT(agreement, detail) \
+    TEXT("%s of \"%s\": %s", (agreement)->call.verb, (agreement)->parent->name, detail)
+
+static void finish(struct agreement *agreement, tutti_status status, const char *cause)
 {
-    tutti_comm *parent = agreement->parent, *child = agreement->call.child;
-    struct agree_abort abort = {agreement->header, child->status, agreement->lost, ""};
-    assert(comm_has_failed(child) && !agreement->is_committed);
-    text_append(abort.text, sizeof abort.text, "%s", child->cause);
-    list_remove(&agreement->in_active);
-    if (!leads(agreement)) {
-        send_abort(parent, agreement->leader, &abort, 0);
+    tutti_comm *parent = agreement->parent;
+    bool is_committed = agreement->consensus.phase == CONSENSUS_DECIDED;
+    uint32_t number = (uint32_t)agreement->header.number;
+    list_remove(&agreement->in_parent);
+    if (number)
+        *past_calls(parent, agreement->header.tag) = number;
+    if (number && agreement->header.tag == TAG_SHRINKS) {
+        for (int place = 0; place < agreement->call.count; place++) {
+            struct member *member = &parent->members[member_at(agreement, place)];
+            *(is_committed ? &member->committed_shrink : &member->aborted_shrink) = number;
+        }
+        exclusion_end(parent, agreement->places, is_committed);
+    }
+    set_result(agreement, status, cause);
+}
+
+static void send_abort(tutti_comm *parent, int rank, const struct agree_abort *abort)
+{
+    fault_send(parent, rank, CONTROL_AGREE_ABORT, abort, offsetof(struct agree_abort, text) + strlen(abort->text) + 1);
+}
+
+/* Tells the neighbours, apart from `informant`, which may be NOBODY. */
+static void abort_call(struct agreement *agreement, tutti_status status, const char *cause, int informant)
+{
+    tutti_comm *parent = agreement->parent;
+    const struct consensus *consensus = &agreement->consensus;
+    struct agree_abort abort = {agreement->header, status};
+    text_append(abort.text, sizeof abort.text, "%s", cause);
+    for (int i = 0; consensus->view && i < tree_neighbour_count(&consensus->node); i++) {
+        int rank = member_at(agreement, tree_neighbour(&consensus->node, i));
+        if (rank != informant && !parent->is_gone[rank])
+            send_abort(parent, rank, &abort);
+    }
+    if (abort.header.tag == TAG_SHRINKS && (parent->abort || (parent->abort = malloc(sizeof abort))))
+        *parent->abort = abort;
+    finish(agreement, status, cause);
+}
+
+static void commit_call(struct agreement *agreement)
+{
+    tutti_comm *parent = agreement->parent;
+    if (agreement->status == TUTTI_PENDING)
+        agreement->flags = agreement->consensus.flags[PROGRAM_FLAGS];
+    if (agreement->call.kind != AGREE_FLAGS || agreement->consensus.flags[ALL_ACKNOWLEDGED]) {
+        finish(agreement, TUTTI_OK, "");
         return;
     }
-    if (parent->abort || (parent->abort = malloc(sizeof abort)))
-        *parent->abort = abort;
-    for (int place = 1; place < agreement->call.count; place++) {
+    int lost = 0; /* the last: if this rank has acknowledged them all, another has not */
+    for (int rank = 0; rank < parent->team.size; rank++)
+        lost = parent->members[rank].lost_as > parent->members[lost].lost_as ? rank : lost;
+    finish(agreement, TUTTI_ERR_LOST, CAUSE_TEXT(agreement, LOSS_TEXT(&parent->diag, lost)));
+}
+
+/* ---- Members that are gone ---- */
+
+/* A rank that has left may only have finished sooner. It cannot have, if this one has yet to accept a value or, in a
+ * series without numbers, still waits for its message. */
+static bool has_deserted(const struct agreement *agreement, int place)
+{
+    const struct consensus *consensus = &agreement->consensus;
+    int rank = member_at(agreement, place);
+    if (consensus->is_uniform)
+        return !consensus->ballot && comm_fate(agreement->parent, rank) == FATE_LEFT;
+    return agreement->parent->members[rank].left_as && tree_find_neighbour(&consensus->node, place) >= 0;
+}
+
+static void note_deserters(struct agreement *agreement)
+{
+    tutti_comm *parent = agreement->parent;
+    uint32_t news = parent->news;
+    for (int place = 0; place < agreement->call.count; place++)
+        if (has_deserted(agreement, place))
+            fault_note_lost(parent, member_at(agreement, place), FATE_DESERTED, parent->team.rank);
+    if (parent->news != news)
+        fault_spread(parent);
+}
+
+static void update_view(struct agreement *agreement)
+{
+    tutti_comm *parent = agreement->parent;
+    struct consensus *consensus = &agreement->consensus;
+    uint64_t flags[CONSENSUS_FLAG_WORDS] = {[PROGRAM_FLAGS] = agreement->call.flags, [ALL_ACKNOWLEDGED] = true};
+    bool is_new = !consensus->view;
+    int lost = NOBODY;
+    note_deserters(agreement);
+    agreement->news = parent->news;
+    for (int place = 0; place < agreement->call.count; place++) {
         int rank = member_at(agreement, place);
-        if (agreement->participants[rank].attempt)
-            send_abort(parent, rank, &abort, agreement->participants[rank].attempt);
-        else
-            parent->members[rank].is_owed_abort = parent->abort;
+        bool is_gone = consensus->is_uniform && parent->is_gone[rank];
+        is_new |= is_gone != agreement->is_gone[place];
+        agreement->is_gone[place] = is_gone;
+        flags[ALL_ACKNOWLEDGED] &= parent->members[rank].lost_as <= agreement->acknowledged;
+        lost = comm_is_lost(parent, rank) && (lost == NOBODY || rank == parent->first_lost) ? rank : lost;
     }
+    if (lost != NOBODY && agreement->call.kind <= AGREE_SHRINK && !consensus->ballot)
+        abort_call(agreement, TUTTI_ERR_LOST, CAUSE_TEXT(agreement, LOSS_TEXT(&parent->diag, lost)), NOBODY);
+    else if (is_new)
+        consensus_enter_view(consensus, agreement->is_gone, flags);
 }
 
-static void fail_agreement(struct agreement *agreement, tutti_status status, const char *detail)
+/* ---- Messages for a running call ---- */
+
+static void renumber(struct agreement *agreement, uint64_t number)
 {
-    comm_fail(agreement->call.child, status, TEXT("%s%s", agreement->call.prefix, detail));
-    abort_all(agreement);
+    struct consensus *consensus = &agreement->consensus;
+    agreement->header.number = number;
+    agreement->parent->past_shrinks = (uint32_t)number - 1;
+    consensus->view = consensus->ballot = 0;
+    memset(agreement->is_heard, 0, (size_t)agreement->call.count);
+    update_view(agreement);
 }
 
-static char *append_dissent(char text[ERROR_BYTES], const struct agreement *agreement, int rank)
+static void handle_abort(struct agreement *agreement, struct control_message *message)
 {
-    const struct team *team = &agreement->parent->team;
-    return text_append(text, ERROR_BYTES, "%s and rank %d gave different lists of ranks", MEMBER_TEXT(team, rank),
-                       team->rank);
+    const struct agree_abort *abort = (const void *)message->data;
+    if (message->bytes <= offsetof(struct agree_abort, text) || !is_error((int)abort->status))
+        return;
+    message->data[message->bytes - 1] = '\0';
+    abort_call(agreement, (tutti_status)abort->status, abort->text, message->source);
 }
 
-/* ---- Committing ---- */
-
-static void commit(struct agreement *agreement)
+static void handle_other_list(struct agreement *agreement, int sender)
 {
-    assert(!leads(agreement) || agreement->missing == 0);
-    for (int place = 1; leads(agreement) && place < agreement->call.count; place++)
-        comm_send_control(agreement->parent, member_at(agreement, place), CONTROL_AGREE_COMMIT, agreement->commit,
-                          commit_bytes(&agreement->call));
-    agreement->is_committed = true;
-    list_remove(&agreement->in_active);
+    tutti_comm *parent = agreement->parent;
+    const char *detail =
+        TEXT("%s and rank %d gave different lists of ranks", MEMBER_TEXT(&parent->team, sender), parent->team.rank);
+    abort_call(agreement, TUTTI_ERR_MISMATCH, CAUSE_TEXT(agreement, detail), sender);
 }
 
-/* An entry names the child's mailbox, so a commit that lacks this rank's entry is that of an earlier attempt. */
-static void handle_commit(struct agreement *agreement, const struct control_message *message)
+/* An entry names the child's mailbox, so a value without this rank's entry is that of an attempt that it gave up. */
+static bool is_stale_proposal(const struct agreement *agreement, const struct agree_message *message, size_t bytes)
 {
     const struct agree_call *call = &agreement->call;
-    if (message->bytes != commit_bytes(call) ||
-        memcmp(entry_of(agreement, (const void *)message->data, call->parent->team.rank), call->entry,
-               call->entry_bytes) != 0)
-        return;
-    memcpy(agreement->commit, message->data, message->bytes);
-    commit(agreement);
+    size_t offset = (size_t)agreement->consensus.place * call->entry_bytes;
+    return message->body.kind == CONSENSUS_PROPOSAL && bytes >= offset + call->entry_bytes &&
+           memcmp(message->entries + offset, call->entry, call->entry_bytes) != 0;
 }
 
-/* Every rank has the commit already if this one has finished a synchronizing collective on the child. */
-void agree_forward_commit(tutti_comm *comm)
+/* Tells whether it is done with the message. If not, that is for an earlier call or a later one. */
+static bool handle_message(struct agreement *agreement, struct control_message *message)
 {
-    const struct team *team = &comm->team;
-    struct recorder *recorder = &comm->diag.recorder;
-    if (!comm->commit || !comm->members || !comm->members[0].is_lost)
-        return;
-    bool all_have_it = recorder_is_synchronizing(recorder, load_acquire(&recorder->finished), team->rank);
-    for (int step = 1; !all_have_it && step < team->size; step *= 2)
-        comm_send_control(comm, (team->rank + step) % team->size, CONTROL_AGREE_COMMIT, comm->commit,
-                          comm->commit_bytes);
-    free(comm->commit);
-    comm->commit = NULL;
+    const struct agree_message *content = (const void *)message->data;
+    struct consensus *consensus = &agreement->consensus;
+    int place = agreement->places[message->source];
+    if (place == NOBODY)
+        return false;
+    bool is_commit = message->kind == CONTROL_AGREE && content->body.kind == CONSENSUS_COMMIT;
+    if (agreement->is_gone[place] && !is_commit)
+        return false;
+    if (content->header.number > agreement->header.number && agreement->header.tag == TAG_SHRINKS &&
+        (!consensus->ballot || message->kind == CONTROL_AGREE_AHEAD))
+        renumber(agreement, content->header.number);
+    if (content->header.number != agreement->header.number || !is_running(agreement))
+        return false;
+    if (message->kind == CONTROL_AGREE_ABORT && (consensus->is_uniform || agreement->is_heard[place]))
+        handle_abort(agreement, message);
+    if (message->kind != CONTROL_AGREE)
+        return true;
+    if (content->header.list_hash != agreement->header.list_hash) {
+        handle_other_list(agreement, message->source);
+        return false; /* so that its sender gets the abort */
+    }
+    size_t bytes = message->bytes - sizeof *content;
+    agreement->is_heard[place] = true;
+    if (!is_stale_proposal(agreement, content, bytes))
+        consensus_receive(consensus, place, &content->body, content->entries, bytes);
+    return true;
 }
 
-/* A forwarded commit comes to the child's mailbox. Tells whether one has come, or may yet come. */
-static bool awaits_forwarded_commit(struct agreement *agreement)
+/* ---- Messages for no running call ---- */
+
+static void repeat_result(tutti_comm *parent, struct header header, int rank)
 {
-    struct engine *engine = agreement->parent->engine;
-    list_for_each(struct control_message, message, &agreement->call.child->team.mailbox.controls, in_mailbox)
-        if (message->kind == CONTROL_AGREE_COMMIT && !agreement->is_committed)
-            handle_commit(agreement, message);
-    if (!agreement->leader_lost_at)
-        agreement->leader_lost_at = engine_now(engine);
-    return agreement->is_committed || engine_now(engine) < agreement->leader_lost_at + forwarding_seconds;
+    const struct member *member = &parent->members[rank];
+    if (header.tag == TAG_FLAGS || header.number == member->committed_shrink) {
+        struct agree_message commit = {header, {CONSENSUS_COMMIT}};
+        fault_send(parent, rank, CONTROL_AGREE, &commit, sizeof commit);
+    } else if (header.number == member->aborted_shrink && parent->abort) {
+        parent->abort->header = header;
+        send_abort(parent, rank, parent->abort);
+    } else {
+        header.number = parent->past_shrinks + 1;
+        fault_send(parent, rank, CONTROL_AGREE_AHEAD, &header, sizeof header);
+    }
 }
 
-/* ---- Requests ---- */
-
-static void add_entry(struct agreement *agreement, int rank, uint64_t attempt, const void *entry)
+/* The sender of `abort` has given up a call that this rank has not made yet. It may try again. */
+static void drop_attempt(tutti_comm *parent, struct control_message *abort)
 {
-    agreement->missing -= !agreement->participants[rank].attempt;
-    assert(agreement->missing >= 0);
-    agreement->participants[rank].attempt = attempt;
-    memcpy(entry_of(agreement, agreement->commit, rank), entry, agreement->call.entry_bytes);
+    list_for_each(struct control_message, message, &parent->agree_inbox, in_mailbox) {
+        if (message == abort)
+            break;
+        if (message->source == abort->source &&
+            ((const struct header *)message->data)->tag == ((const struct header *)abort->data)->tag)
+            control_free(message);
+    }
 }
 
-/* Adds the requests that have come for this agreement. Returns a rank whose list differs, or NOBODY. */
-static int add_requests(struct agreement *agreement)
+/* Leaves only the messages for calls that this rank has yet to make. */
+static void sweep_inbox(tutti_comm *parent)
 {
-    int dissenter = NOBODY;
-    list_for_each(struct control_message, message, &agreement->parent->early_requests, in_mailbox) {
-        const struct header *request = (const void *)message->data;
-        if (request->tag != agreement->header.tag || !agreement->participants[message->source].place ||
-            message->bytes != sizeof *request + agreement->call.entry_bytes)
+    list_for_each(struct control_message, message, &parent->agree_inbox, in_mailbox) {
+        const struct agree_message *content = (const void *)message->data;
+        uint64_t tag = content->header.tag;
+        bool asks = message->kind == CONTROL_AGREE && content->body.kind != CONSENSUS_COMMIT;
+        if (parent->is_gone[message->source] || parent->is_gone[parent->team.rank])
+            fault_update(parent, message->source);
+        else if (is_numbered(tag) ? content->header.number > *past_calls(parent, tag)
+                                  : asks && content->body.kind != CONSENSUS_PROPOSAL)
             continue;
-        add_entry(agreement, message->source, request->attempt, request + 1);
-        if (request->list_hash != agreement->header.list_hash)
-            dissenter = message->source;
-        else if (request->dissenter >= 0 && request->dissenter < agreement->parent->team.size)
-            dissenter = (int)request->dissenter;
+        else if (is_numbered(tag) && asks)
+            repeat_result(parent, content->header, message->source);
+        else if (!is_numbered(tag) && message->kind == CONTROL_AGREE_ABORT)
+            drop_attempt(parent, message);
         control_free(message);
     }
-    return dissenter;
 }
 
-/* Until the commit comes, its buffer serves for the request. */
-static void send_request(struct agreement *agreement, int dissenter)
+void agree_receive(tutti_comm *parent, struct control_message *message, int sender)
 {
-    struct header *request = agreement->commit;
-    request->dissenter = dissenter;
-    memcpy(request + 1, agreement->call.entry, agreement->call.entry_bytes);
-    comm_send_control(agreement->parent, agreement->leader, CONTROL_AGREE_REQUEST, request,
-                      sizeof *request + agreement->call.entry_bytes);
+    if (message->bytes < (message->kind == CONTROL_AGREE ? sizeof(struct agree_message) : sizeof(struct header))) {
+        control_free(message);
+        return;
+    }
+    message->source = sender;
+    list_move(&parent->agree_inbox, &message->in_mailbox);
+    agreements_review(parent);
 }
 
-struct agreement *agree_start(const struct agree_call *call)
+/* ---- Progress ---- */
+
+static bool is_first_of_series(const struct agreement *agreement)
 {
-    tutti_comm *parent = call->parent;
-    struct agreement *agreement = calloc(1, sizeof *agreement + (size_t)parent->team.size * sizeof(struct participant));
-    struct header *room = agreement ? malloc(commit_bytes(call)) : NULL;
-    if (!room) {
-        free(agreement);
-        return NULL;
-    }
-    *agreement = (struct agreement){*call, parent, .missing = call->count, .lost = NOBODY, .commit = room};
-    uint64_t list_hash = 0;
-    for (int place = 0; place < call->count; place++) {
-        assert(!agreement->participants[member_at(agreement, place)].place);
-        agreement->participants[member_at(agreement, place)].place = place + 1;
-        list_hash = hash_mix(list_hash, (uint64_t)member_at(agreement, place));
-    }
-    /* All shrinks of a parent share a tag, so that ranks with different lists match, and are told of that. */
-    uint64_t instance = call->kind == AGREE_SUBSET ? hash_mix(list_hash, call->tag)
-                        : call->kind == AGREE_ALL  ? hash_mix(++parent->full_agreements, call->entry_bytes)
-                                                   : 0;
-    *room = agreement->header =
-        (struct header){hash_mix(call->kind, instance), list_hash, call->child->team.mailbox.id, NOBODY};
-    agreement->leader = member_at(agreement, 0);
-    list_append(&parent->engine->agreements, &agreement->in_active);
-    if (leads(agreement))
-        add_entry(agreement, agreement->leader, agreement->header.attempt, call->entry);
-    else
-        send_request(agreement, NOBODY);
-    return agreement;
+    list_for_each(struct agreement, other, &agreement->parent->agreements, in_parent)
+        if (other->header.tag == agreement->header.tag)
+            return other == agreement;
+    return false;
 }
 
-static int find_gone(const struct agreement *agreement)
+static void begin(struct agreement *agreement)
 {
-    const tutti_comm *parent = agreement->parent;
-    for (int place = 0; (parent->left_count || parent->first_lost != NOBODY) && place < awaited_count(agreement);
-         place++) {
-        const struct member *member = &parent->members[member_at(agreement, place)];
-        if (member->left_as || member->is_lost)
-            return member_at(agreement, place);
+    tutti_comm *parent = agreement->parent;
+    agreement->started_at = engine_now(parent->engine);
+    agreement->consensus.is_ready = agreement->call.kind != AGREE_SHRINK;
+    agreement->consensus.node = tree_node_of(agreement->consensus.place, agreement->call.count, NULL);
+    if (is_numbered(agreement->header.tag))
+        agreement->header.number = *past_calls(parent, agreement->header.tag) + 1;
+    if (agreement->call.kind == AGREE_SHRINK)
+        exclusion_begin(parent, agreement->places, agreement->call.count);
+}
+
+static int find_untold(const struct agreement *agreement)
+{
+    if (agreement->consensus.is_ready || !agreement->started_at)
+        return NOBODY;
+    return exclusion_awaited(agreement->parent, engine_now(agreement->parent->engine) - agreement->started_at);
+}
+
+/* Ends the call if this rank may not go on with it. */
+static void check_standing(struct agreement *agreement)
+{
+    tutti_comm *parent = agreement->parent;
+    enum agree_kind kind = agreement->call.kind;
+    int rival = agreement->header.tag == TAG_SHRINKS && !agreement->consensus.ballot
+                    ? exclusion_rival(parent, kind == AGREE_SHRINK ? agreement->places : NULL)
+                    : NOBODY;
+    if (parent->is_gone[parent->team.rank]) {
+        tutti_status status = fault_own_loss(parent);
+        finish(agreement, status, CAUSE_TEXT(agreement, tutti_last_error()));
+    } else if (kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
+        abort_call(agreement, parent->status, CAUSE_TEXT(agreement, parent->cause), NOBODY);
+    } else if (rival != NOBODY) {
+        const char *detail = TEXT("%s has left rank %d out of its own shrink, and only one group may go on "
+                                  "(TUTTI_QUORUM=0 allows more)",
+                                  MEMBER_TEXT(&parent->team, rival), parent->team.rank);
+        abort_call(agreement, TUTTI_ERR_QUORUM, CAUSE_TEXT(agreement, detail), NOBODY);
     }
-    return NOBODY;
+}
+
+/* Only a rank that has decided can send to the child's mailbox. That proves a commit which is held up on its way, if
+ * this rank has promised nothing since it accepted. */
+static void infer_commit(struct agreement *agreement)
+{
+    struct consensus *consensus = &agreement->consensus;
+    if (agreement->call.child && !list_is_empty(&agreement->call.child->team.mailbox.controls) &&
+        (consensus->phase == CONSENSUS_ACCEPTING || consensus->phase == CONSENSUS_WAITING))
+        consensus_receive(consensus, consensus->place, &(struct consensus_message){CONSENSUS_COMMIT}, NULL, 0);
+}
+
+static bool is_undecided(const struct agreement *agreement)
+{
+    return is_running(agreement) && agreement->consensus.phase != CONSENSUS_DECIDED;
 }
 
 static void review(struct agreement *agreement)
 {
     tutti_comm *parent = agreement->parent;
-    int dissenter = leads(agreement) ? add_requests(agreement) : NOBODY;
-    if ((agreement->lost = find_gone(agreement)) != NOBODY) {
-        if (!leads(agreement) && agreement->call.kind == AGREE_SHRINK && awaits_forwarded_commit(agreement))
-            return;
-        const char *loss = LOSS_TEXT(&parent->diag, agreement->lost);
-        fault_note_lost(parent, agreement->lost, loss, NOBODY);
-        fail_agreement(agreement, TUTTI_ERR_LOST, loss);
-    } else if (dissenter != NOBODY) {
-        fail_agreement(agreement, TUTTI_ERR_MISMATCH, append_dissent(EMPTY_TEXT, agreement, dissenter));
-    } else if (agreement->call.kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
-        fail_agreement(agreement, parent->status, parent->cause);
-    } else if (leads(agreement) && !agreement->missing) {
-        commit(agreement);
-    }
+    struct consensus *consensus = &agreement->consensus;
+    if (!agreement->started_at)
+        begin(agreement);
+    check_standing(agreement);
+    if (is_running(agreement))
+        infer_commit(agreement);
+    if (is_undecided(agreement) &&
+        (!consensus->view || agreement->news != parent->news || (!consensus->is_uniform && parent->left_count)))
+        update_view(agreement);
+    if (is_undecided(agreement) && !consensus->is_ready && find_untold(agreement) == NOBODY)
+        consensus_set_ready(consensus);
+    list_for_each(struct control_message, message, &parent->agree_inbox, in_mailbox)
+        if (is_undecided(agreement) && ((const struct header *)message->data)->tag == agreement->header.tag &&
+            handle_message(agreement, message))
+            control_free(message);
+    if (is_running(agreement) && consensus->phase == CONSENSUS_DECIDED)
+        commit_call(agreement);
 }
 
-const void *agree_progress(struct agreement *agreement)
+static void destroy(struct agreement *agreement)
 {
-    if (!list_is_empty(&agreement->in_active))
-        review(agreement);
-    return agreement->is_committed ? agreement->commit + 1 : NULL;
-}
-
-void agree_end(struct agreement *agreement)
-{
-    tutti_comm *child = agreement->call.child;
-    if (!list_is_empty(&agreement->in_active))
-        abort_all(agreement);
-    if (agreement->is_committed && agreement->call.kind == AGREE_SHRINK) {
-        child->commit = agreement->commit;
-        child->commit_bytes = commit_bytes(&agreement->call);
-    } else {
-        free(agreement->commit);
-    }
+    free(agreement->consensus.entries);
+    free(agreement->outbox);
+    free(agreement->is_gone);
     free(agreement);
 }
 
-void agree_ping(struct agreement *agreement)
+void agreements_review(tutti_comm *parent)
 {
-    for (int place = 0; place < awaited_count(agreement); place++)
-        if (!agreement->participants[member_at(agreement, place)].attempt)
-            comm_send_control(agreement->parent, member_at(agreement, place), CONTROL_AGREE_PING, &agreement->header,
-                              sizeof agreement->header);
+    list_for_each(struct agreement, agreement, &parent->agreements, in_parent) {
+        if (is_first_of_series(agreement))
+            review(agreement);
+        if (agreement->is_orphan && !is_running(agreement))
+            destroy(agreement);
+    }
+    sweep_inbox(parent);
 }
 
-int agree_awaited(const struct agreement *agreement)
+/* ---- Waiting ---- */
+
+/* The place of a neighbour that it waits for, and preferably of one that has not made the call; or NOBODY. */
+static int find_awaited(const struct agreement *agreement)
 {
-    for (int place = 1; place < awaited_count(agreement); place++)
-        if (!agreement->participants[member_at(agreement, place)].attempt)
-            return member_at(agreement, place);
-    return agreement->leader;
+    const struct consensus *consensus = &agreement->consensus;
+    int awaited = consensus->view ? consensus->node.parent : NOBODY;
+    for (int i = consensus->node.child_count - 1; consensus->view && i >= 0; i--)
+        if (consensus->awaited >> i & 1 &&
+            (awaited == NOBODY || agreement->is_heard[awaited] || !agreement->is_heard[consensus->node.children[i]]))
+            awaited = consensus->node.children[i];
+    return awaited;
 }
 
 void agree_describe(const struct agreement *agreement, char *text, size_t capacity)
 {
-    int size = agreement->parent->team.size;
-    bool *missing = leads(agreement) ? malloc((size_t)size) : NULL;
-    for (int rank = 0; missing && rank < size; rank++)
-        missing[rank] = agreement->participants[rank].place && !agreement->participants[rank].attempt;
-    if (missing)
-        text_append_ranks(text, capacity, missing, size);
+    const struct team *team = &agreement->parent->team;
+    int untold = find_untold(agreement), awaited = find_awaited(agreement);
+    if (untold != NOBODY)
+        text_append(text, capacity, "%s cannot be told that it is left out, and the members are no quorum",
+                    MEMBER_TEXT(team, untold));
+    else if (awaited == NOBODY)
+        text_append(text, capacity, "an earlier call has not ended");
     else
-        text_append(text, capacity, "%s", MEMBER_TEXT(&agreement->parent->team, agreement->leader));
-    text_append(text, capacity, missing ? " never came" : " never came, or waits for another");
-    free(missing);
+        text_append(text, capacity, "%s %s", MEMBER_TEXT(team, member_at(agreement, awaited)),
+                    agreement->is_heard[awaited] ? "is stopped, or waits for another" : "never came");
 }
 
-/* ---- Messages ---- */
-
-static void drop_request(tutti_comm *parent, int rank, uint64_t tag)
+/* The ranks go on with an agreement on flags, so that their later ones still match. */
+static void time_out(struct agreement *agreement, double timeout)
 {
-    list_for_each(struct control_message, message, &parent->early_requests, in_mailbox)
-        if (message->source == rank && ((const struct header *)message->data)->tag == tag)
-            control_free(message);
-}
-
-/* Tells whether it has kept the message, for the next agree_progress(). */
-static bool handle_request(tutti_comm *parent, struct control_message *message, int sender)
-{
-    const struct header *request = (const void *)message->data;
-    if (parent->members[sender].is_owed_abort && parent->abort->header.tag == request->tag) {
-        parent->members[sender].is_owed_abort = false;
-        send_abort(parent, sender, parent->abort, request->attempt);
-        return false;
-    }
-    message->source = sender;
-    list_move(&parent->early_requests, &message->in_mailbox);
-    return true;
-}
-
-static void handle_abort(struct agreement *agreement, struct control_message *message, int sender)
-{
-    const struct agree_abort *abort = (const void *)message->data;
-    if (message->bytes <= offsetof(struct agree_abort, text) || !is_error(abort->status) ||
-        abort->lost >= agreement->parent->team.size)
-        return;
-    message->data[message->bytes - 1] = '\0';
-    if ((agreement->lost = abort->lost) >= 0)
-        fault_note_lost(agreement->parent, abort->lost, abort->text, sender);
-    agreement->participants[sender].attempt = NOT_OWED;
-    comm_fail(agreement->call.child, (tutti_status)abort->status, abort->text);
-    if (sender == agreement->leader)
-        list_remove(&agreement->in_active);
+    char *detail = TEXT("after %g s, ", timeout);
+    agree_describe(agreement, detail, ERROR_BYTES);
+    if (agreement->call.kind == AGREE_FLAGS)
+        set_result(agreement, TUTTI_ERR_TIMEOUT, CAUSE_TEXT(agreement, detail));
     else
-        abort_all(agreement);
+        abort_call(agreement, TUTTI_ERR_TIMEOUT, CAUSE_TEXT(agreement, detail), NOBODY);
 }
 
-/* The sender has another list and follows another leader, so only this abort can tell it of the difference. */
-static void handle_dissenting_ping(struct agreement *agreement, const struct header *ping, int sender)
+/* The wait is noted in the parent, whose ranks can be queried. */
+static void tick(struct timer *timer)
 {
-    struct agree_abort abort = {*ping, TUTTI_ERR_MISMATCH, NOBODY, ""};
-    text_append(abort.text, sizeof abort.text, "%s", agreement->call.prefix);
-    append_dissent(abort.text, agreement, sender);
-    drop_request(agreement->parent, sender, ping->tag);
-    send_abort(agreement->parent, sender, &abort, ping->attempt);
-    if (leads(agreement)) {
-        agreement->participants[sender].attempt = NOT_OWED;
-        fail_agreement(agreement, TUTTI_ERR_MISMATCH, append_dissent(EMPTY_TEXT, agreement, sender));
-    } else {
-        send_request(agreement, sender);
+    struct agreement *agreement = container_of(timer, struct agreement, timer);
+    tutti_comm *parent = agreement->parent;
+    int untold = find_untold(agreement), awaited = find_awaited(agreement);
+    double timeout = (agreement->call.child ? agreement->call.child : parent)->timeout;
+    struct wait wait = {++agreement->ticks * tick_seconds};
+    wait.awaited = untold != NOBODY || awaited == NOBODY ? untold : member_at(agreement, awaited);
+    snprintf(wait.verb, sizeof wait.verb, "%s", agreement->call.verb);
+    timer_set(parent->engine, timer, tick_seconds, tick);
+    diag_note_wait(&parent->diag, WAIT_CREATION, agreement, &wait);
+    fault_check_descriptors(parent, wait.seconds);
+    bool is_relay = untold == NOBODY && awaited != NOBODY && agreement->is_heard[awaited];
+    if (timeout && wait.seconds >= timeout + is_relay * relay_seconds)
+        time_out(agreement, timeout);
+    events_post(parent->engine, NULL, &parent->team.mailbox);
+}
+
+/* ---- A call's life ---- */
+
+static struct header header_for(const struct agree_call *call)
+{
+    uint64_t list_hash = call->kind;
+    for (int place = 0; call->members && place < call->count; place++)
+        list_hash = hash_mix(list_hash, (uint64_t)call->members[place]);
+    switch (call->kind) {
+    case AGREE_ALL:
+        return (struct header){hash_mix(++call->parent->full_agreements, call->entry_bytes) | HASHED_TAG, list_hash};
+    case AGREE_SUBSET: return (struct header){hash_mix(list_hash, call->tag) | HASHED_TAG, list_hash};
+    case AGREE_FLAGS: return (struct header){TAG_FLAGS, list_hash};
+    default: return (struct header){TAG_SHRINKS, list_hash};
     }
 }
 
-bool agree_receive(tutti_comm *parent, struct control_message *message, int sender)
+struct agreement *agree_start(const struct agree_call *call)
 {
-    const struct header *header = (const void *)message->data;
-    if (message->bytes < sizeof *header)
-        return false;
-    if (message->kind == CONTROL_AGREE_REQUEST)
-        return handle_request(parent, message, sender);
-    if (message->kind == CONTROL_AGREE_ABORT && !header->attempt)
-        drop_request(parent, sender, header->tag);
-    list_for_each(struct agreement, agreement, &parent->engine->agreements, in_active) {
-        if (agreement->parent != parent || agreement->header.tag != header->tag ||
-            !agreement->participants[sender].place)
-            continue;
-        bool has_same_list = agreement->header.list_hash == header->list_hash;
-        bool is_ours =
-            header->attempt ? header->attempt == agreement->header.attempt : has_same_list && leads(agreement);
-        if (message->kind == CONTROL_AGREE_ABORT && is_ours)
-            handle_abort(agreement, message, sender);
-        else if (message->kind == CONTROL_AGREE_PING && !has_same_list)
-            handle_dissenting_ping(agreement, header, sender);
-        else if (message->kind == CONTROL_AGREE_COMMIT && has_same_list && sender == agreement->leader)
-            handle_commit(agreement, message);
-        break;
+    tutti_comm *parent = call->parent;
+    size_t count = (size_t)call->count, table_bytes = count * call->entry_bytes;
+    struct agreement *agreement = malloc(sizeof *agreement + (size_t)parent->team.size * sizeof *agreement->places);
+    if (!agreement)
+        return NULL;
+    *agreement = (struct agreement){*call, parent, .acknowledged = parent->acknowledged, .status = TUTTI_PENDING,
+                                    .flags = call->flags};
+    agreement->consensus = (struct consensus){0,
+                                              call->count,
+                                              call->kind >= AGREE_SHRINK,
+                                              call->entry ? call->entry : "",
+                                              call->entry_bytes,
+                                              malloc(table_bytes + 1),
+                                              send_to};
+    agreement->outbox = malloc(sizeof *agreement->outbox + table_bytes);
+    agreement->is_gone = calloc(2 * count, sizeof(bool));
+    if (!agreement->consensus.entries || !agreement->outbox || !agreement->is_gone) {
+        destroy(agreement);
+        return NULL;
     }
-    return false;
+    agreement->call.entry = agreement->consensus.entry;
+    agreement->is_heard = agreement->is_gone + count;
+    for (int rank = 0; rank < parent->team.size; rank++)
+        agreement->places[rank] = NOBODY;
+    for (int place = 0; place < call->count; place++)
+        agreement->places[member_at(agreement, place)] = place;
+    agreement->consensus.place = agreement->places[parent->team.rank];
+    assert(agreement->consensus.place != NOBODY && !parent->is_closed);
+    agreement->header = header_for(call);
+    list_append(&parent->agreements, &agreement->in_parent);
+    timer_set(parent->engine, &agreement->timer, tick_seconds, tick);
+    agreements_review(parent);
+    return agreement;
 }
 
+tutti_status agree_status(const struct agreement *agreement)
+{
+    tutti_status status = load_acquire(&agreement->status); /* pairs with set_result() */
+    return is_error(status) ? fail(status, "%s", agreement->cause) : status;
+}
+
+const void *agree_entries(const struct agreement *agreement)
+{
+    return agreement->consensus.entries;
+}
+
+uint64_t agree_flags(const struct agreement *agreement)
+{
+    return agreement->flags;
+}
+
+void agree_end(struct agreement *agreement)
+{
+    tutti_comm *parent = agreement->parent, *child = agreement->call.child;
+    if (is_running(agreement) && child) {
+        abort_call(agreement, child->status, child->cause, NOBODY);
+        events_post(parent->engine, NULL, &parent->team.mailbox); /* for the next call of the series */
+    }
+    agreement->is_orphan = is_running(agreement);
+    if (!agreement->is_orphan)
+        destroy(agreement);
+}
+
+/* A call that can do without this rank goes on, once a neighbour knows that it has left. So do the calls whose messages
+ * go back to the mailbox, which answers them with CONTROL_CLOSED. */
 void agree_close(tutti_comm *comm)
 {
-    list_for_each(struct agreement, agreement, &comm->engine->agreements, in_active)
-        if (agreement->parent == comm)
-            fail_agreement(agreement, TUTTI_ERR_ABORTED,
-                           TEXT("rank %d destroyed the parent meanwhile", comm->team.rank));
-    list_for_each(struct control_message, message, &comm->early_requests, in_mailbox)
-        control_free(message);
-    agree_forward_commit(comm);
-    free(comm->commit);
+    list_for_each(struct agreement, agreement, &comm->agreements, in_parent) {
+        const struct consensus *consensus = &agreement->consensus;
+        const char *cause = CAUSE_TEXT(agreement, TEXT("rank %d destroyed it meanwhile", comm->team.rank));
+        if (agreement->call.kind < AGREE_SURVIVORS && !consensus->ballot) {
+            abort_call(agreement, TUTTI_ERR_ABORTED, cause, NOBODY);
+            continue;
+        }
+        for (int i = 0; consensus->view && i < tree_neighbour_count(&consensus->node); i++)
+            fault_send(comm, member_at(agreement, tree_neighbour(&consensus->node, i)),
+                       (enum control_kind)CONTROL_CLOSED, NULL, 0);
+        finish(agreement, TUTTI_ERR_ABORTED, cause);
+        if (agreement->is_orphan)
+            destroy(agreement);
+    }
+    list_for_each(struct control_message, message, &comm->agree_inbox, in_mailbox)
+        list_move(&comm->team.mailbox.controls, &message->in_mailbox);
     free(comm->abort);
-    comm->commit = comm->abort = NULL;
+    comm->abort = NULL;
 }

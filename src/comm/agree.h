@@ -1,49 +1,57 @@
-/* Agreement: some ranks of a parent exchange one entry each, and agree that all have done so. Unlike a collective, it
- * needs neither the parent's other ranks nor a healthy parent. Every call needs the engine's lock. */
+/* Agreement: some ranks of a parent exchange one entry each, and agree on who has done so. Unlike a collective, it
+ * needs neither the parent's other ranks nor a healthy parent. Every call needs the engine's lock, unless it says
+ * otherwise. */
 #ifndef COMM_AGREE_H
 #define COMM_AGREE_H
 
 #include "comm/comm.h"
 
-/* What it points to must last until the agreement has ended. */
+/* What it points to must last until agree_end(). */
 struct agree_call {
-    enum { AGREE_ALL, AGREE_SUBSET, AGREE_SHRINK } kind;
+    enum agree_kind {
+        /* These fail if a member is gone, and may then succeed on some ranks only. */
+        AGREE_ALL,
+        AGREE_SUBSET,
+
+        /* All that finish these have the same result. */
+        AGREE_SHRINK,    /* fails if a member is gone */
+        AGREE_SURVIVORS, /* a member that is gone has an entry of zeros */
+        AGREE_FLAGS,     /* has no entries */
+    } kind;
+    const char *verb; /* for messages */
     tutti_comm *parent;
-    tutti_comm *child;  /* is being created; an agreement that fails, fails it */
-    const char *prefix; /* of errors, like `shrink of "world": ` */
-    int *members;       /* ranks of the parent; NULL with AGREE_ALL */
+    tutti_comm *child; /* that is being created, or NULL */
+    int *members;      /* ranks of the parent; NULL for all */
     int count;
     uint64_t tag; /* tells apart subsets with the same members */
     const void *entry;
     size_t entry_bytes;
+    uint64_t flags;
 };
-
-struct agreement;
 
 /* NULL if out of memory. */
 struct agreement *agree_start(const struct agree_call *call);
 
-/* Goes as far as the messages and faults so far allow. Returns all members' entries, in order, once they have agreed,
- * and NULL until then. They last until agree_end(). */
-const void *agree_progress(struct agreement *agreement);
+/* TUTTI_PENDING, or the result; an error becomes the last error. This and the next two need no lock. */
+tutti_status agree_status(const struct agreement *agreement);
 
-/* Pings the members that are awaited. It is called now and then. */
-void agree_ping(struct agreement *agreement);
+/* All members' entries in order, after TUTTI_OK. The AND of their flags, or this rank's if they have not agreed. */
+const void *agree_entries(const struct agreement *agreement);
+uint64_t agree_flags(const struct agreement *agreement);
 
-/* A rank of the parent that it waits for; and the same in words. */
-int agree_awaited(const struct agreement *agreement);
+/* Appends what it waits for. */
 void agree_describe(const struct agreement *agreement, char *text, size_t capacity);
 
-/* Frees it. Unless the members have agreed, the child must have failed, and they are told why. */
+/* Frees it. If it is pending and has a child, that must have failed, and the members are told why. */
 void agree_end(struct agreement *agreement);
 
-/* Tells whether it has kept the message. */
-bool agree_receive(tutti_comm *parent, struct control_message *message, int sender);
+/* Takes over the message. */
+void agree_receive(tutti_comm *parent, struct control_message *message, int sender);
 
-/* Forwards the commit of the shrink that created `comm`, if its leader has been lost. */
-void agree_forward_commit(tutti_comm *comm);
+/* Lets the parent's agreements go as far as the messages and faults so far allow. */
+void agreements_review(tutti_comm *parent);
 
-/* Before a destroy: fails the agreements of which `comm` is the parent. */
+/* Before a destroy: ends the agreements of which `comm` is the parent. */
 void agree_close(tutti_comm *comm);
 
 #endif

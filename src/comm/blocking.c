@@ -13,7 +13,7 @@ static __attribute__((cold)) tutti_status await_cause(tutti_comm *comm, const st
     while (!queue_stop_call(comm, call))
         engine_pause(&waiter, engine_progress(comm->engine), INFINITY);
     waiter_reset(&waiter);
-    return comm_error(comm);
+    return collective_error(comm);
 }
 
 /* Drives the other operations while a blocking collective waits. A thread that is about to sleep always does, however
@@ -35,7 +35,8 @@ static __attribute__((noinline)) enum step run_to_end(tutti_comm *comm, const st
 {
     struct waiter waiter = {comm->engine};
     struct watchdog watchdog = {0};
-    for (unsigned polls = 0; step < STEP_DONE; step = comm_has_failed(comm) ? STEP_FAILED : coll_step(&comm->team)) {
+    for (unsigned polls = 0; step < STEP_DONE;
+         step = collectives_have_failed(comm) ? STEP_FAILED : coll_step(&comm->team)) {
         polls = step == STEP_MOVED ? 0 : polls + 1;
         enum progress progress = progress_others(comm, polls, &waiter);
         if (step == STEP_MOVED)

@@ -13,7 +13,7 @@ int comm_flush(tutti_comm *comm)
 {
     int unconfirmed = NOBODY;
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        unconfirmed = peer_flush(comm_peer(comm, rank)) ? unconfirmed : rank;
+        unconfirmed = comm_is_lost(comm, rank) || peer_flush(comm_peer(comm, rank)) ? unconfirmed : rank;
     return unconfirmed;
 }
 
@@ -49,6 +49,6 @@ void events_post(struct engine *engine, struct peer *peer, struct mailbox *mailb
     if (comm && list_is_empty(&comm->in_events))
         list_append(&engine->with_events, &comm->in_events);
     engine->has_peer_events |= !comm;
-    engine->has_peer_losses |= !comm && peer_state(peer) != PEER_ALIVE;
+    engine->has_peer_losses |= !comm && (peer_state(peer) != PEER_ALIVE || peer_is_suspected(peer));
     loop_wake(engine);
 }

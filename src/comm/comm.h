@@ -1,7 +1,8 @@
 /* A communicator: one rank's team, its queue of collectives, and what it knows of failures.
  *
- * The files of src/comm call each other in one direction, each only those before it: comm, fault, agree, create,
- * watchdog, events, queue, progress, service, engine, lifetime, request, and then the entry points. */
+ * The files of src/comm call each other in one direction, each only those before it: comm, fault, suspicion, exclusion,
+ * agree, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then the entry points. The
+ * protocols in tree, eviction and consensus know no communicator. */
 #ifndef COMM_COMM_H
 #define COMM_COMM_H
 
@@ -9,10 +10,20 @@
 
 /* What this rank knows of another. */
 struct member {
-    uint32_t left_as;   /* n if it was the nth to leave, else 0. By then all that it sent has been received. */
-    bool is_lost;       /* by this rank's own evidence, or another's report */
-    bool is_pinged;     /* by the watchdog, with no reply yet */
-    bool is_owed_abort; /* of an agreement that this rank led, and that it had not joined yet */
+    uint32_t left_as; /* n if this rank saw it leave as the nth, else 0. By then all that it sent has been received. */
+    uint32_t lost_as; /* n if it was the nth that this rank knew to be lost, else 0 */
+    int parent_rank;  /* NOBODY if the communicator came from a bootstrap */
+    bool is_pinged;   /* by the watchdog, with no reply yet */
+
+    /* fault.c's own: the values of the communicator's `news` when its fate was noted, and when it was last told. */
+    uint32_t noted_at, told_at;
+
+    /* exclusion.c's own. */
+    enum { INCLUDED, BEING_EXCLUDED, EXCLUDED } exclusion; /* by this rank, in a shrink after a failure */
+    bool was_notified, owes_reply, has_excluded_this_rank;
+
+    /* agree.c's own: the numbers of the last shrinks that listed it. */
+    uint32_t committed_shrink, aborted_shrink;
 };
 
 struct tutti_comm {
@@ -28,6 +39,8 @@ struct tutti_comm {
     atomic_int rank, size;       /* -1 until they are known */
     atomic_int references;       /* the handle's, and one for each request; only the program's threads hold any */
     _Atomic uint32_t left_count;
+    atomic_bool collectives_have_failed; /* along with the communicator, or alone if it tolerates losses */
+    atomic_bool has_new_loss;            /* one that the program has not acknowledged */
     bool is_attached;
     bool is_inherited; /* by a forked child, where every call on it fails */
 
@@ -42,17 +55,31 @@ struct tutti_comm {
     bool is_abortive;  /* it was destroyed after a failure or with work pending, so its messages need not arrive */
     uint64_t children; /* so far, for their names */
 
+    bool tolerates_losses;
+    uint32_t acknowledged; /* losses */
+
     /* fault.c's own. */
-    double lost_since; /* 0 while no rank is known to be lost */
+    bool *is_gone;      /* by rank: it has left or is lost, by this rank's own evidence or by report */
+    uint32_t news;      /* counts what this rank has had to tell */
+    uint32_t failed_at; /* the value of `news` at the last failure that is for all ranks, or 0 */
+    bool has_failed_everywhere;
+    uint32_t lost_count; /* of other ranks */
+    double lost_since;   /* the time of the last loss */
     int first_lost;
-    char *loss_text;
+    char *loss_text;         /* of the first */
+    tutti_status withdrawal; /* why this rank can take part in no agreement, once it is lost itself */
+    char *withdrawal_text;
+    char collective_cause[ERROR_BYTES];
+
+    /* suspicion.c's own. */
+    struct eviction *eviction; /* NULL until a rank is suspected */
+    struct timer eviction_timer;
 
     /* agree.c's own. */
-    struct list early_requests; /* for agreements that this rank has yet to start or to review */
-    struct agree_abort *abort;  /* of the last agreement that failed with this rank as its leader */
-    uint64_t full_agreements;   /* so far, among all ranks */
-    void *commit;               /* of the shrink that created this communicator, until it has been forwarded */
-    size_t commit_bytes;
+    struct list agreements, agree_inbox;
+    struct agree_abort *abort; /* of the last shrink that failed */
+    uint32_t past_shrinks, past_flag_agreements;
+    uint64_t full_agreements; /* so far, among all ranks */
 
     char name[NAME_BYTES];
     char cause[ERROR_BYTES];
@@ -60,14 +87,14 @@ struct tutti_comm {
 };
 
 enum control_kind {
-    CONTROL_FAILED = CONTROL_DIAG_END, /* fault.c's */
-    CONTROL_LOST,
-    CONTROL_PING, /* watchdog.c's */
+    CONTROL_NEWS = CONTROL_DIAG_END, /* fault.c's */
+    CONTROL_EVICTION,                /* suspicion.c's */
+    CONTROL_EXCLUSION,               /* exclusion.c's */
+    CONTROL_PING,                    /* watchdog.c's */
     CONTROL_PING_REPLY,
-    CONTROL_AGREE_REQUEST, /* agree.c's */
-    CONTROL_AGREE_PING,
-    CONTROL_AGREE_COMMIT,
+    CONTROL_AGREE, /* agree.c's */
     CONTROL_AGREE_ABORT,
+    CONTROL_AGREE_AHEAD,
 };
 
 static inline struct peer *comm_peer(const tutti_comm *comm, int rank)
@@ -90,6 +117,27 @@ static inline tutti_status comm_error(const tutti_comm *comm)
 {
     tutti_status status = load_acquire(&comm->status);
     return fail(status, "%s", comm->cause);
+}
+
+static inline bool collectives_have_failed(const tutti_comm *comm)
+{
+    return load_acquire(&comm->collectives_have_failed); /* pairs with stop_collectives() */
+}
+
+/* The same as comm_error(), once its collectives have failed. */
+static inline tutti_status collective_error(const tutti_comm *comm)
+{
+    return comm_has_failed(comm) ? comm_error(comm) : fail(TUTTI_ERR_LOST, "%s", comm->collective_cause);
+}
+
+static inline enum fate comm_fate(const tutti_comm *comm, int rank)
+{
+    return comm->diag.members[rank].fate;
+}
+
+static inline bool comm_is_lost(const tutti_comm *comm, int rank)
+{
+    return comm_fate(comm, rank) >= FATE_EXITED;
 }
 
 /* The error for a call on a communicator that is NULL or not open. `argument` is its name in that call. */

@@ -100,7 +100,7 @@ static tutti_status prepare(struct engine *engine, const struct creation *spec, 
     engine_lock(engine);
     list_append(&engine->creations, &creation->in_all);
     (*comm)->creation = creation;
-    if (spec->kind != CREATE_SPLIT) {
+    if (spec->kind != CREATE_SPLIT && spec->kind != CREATE_SURVIVORS) {
         (*comm)->rank = (*comm)->team.rank = spec->rank;
         (*comm)->size = (*comm)->team.size = spec->size;
     }
@@ -341,6 +341,15 @@ tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excl
         if (!spec.members[rank])
             spec.members[spec.size++] = rank; /* in place: it overwrites only marks that have been read */
     return submit_list(status, &spec, "excluded has", comm, request);
+}
+
+tutti_status tutti_comm_shrink_to_survivors(tutti_comm *parent, tutti_comm **comm, tutti_request **request)
+{
+    tutti_status status;
+    if ((status = check_outputs(comm, request)) || (status = check_parent(parent, true)))
+        return refuse(status);
+    return submit(parent->engine, &(struct creation){CREATE_SURVIVORS, "shrink", .parent = parent}, NULL, comm,
+                  request);
 }
 
 tutti_status tutti_comm_subset(tutti_comm *parent, const int *members, int size, int tag, tutti_comm **comm,

@@ -3,6 +3,7 @@
 #include "base/pool.h"
 #include "coll/coll.h"
 #include "comm/request.h"
+#include "comm/tree.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -10,7 +11,6 @@
 #include <string.h>
 
 static const double tick_seconds = 0.2;
-enum { FAN_OUT = 4 }; /* of the tree of connections between node leaders, over which a fault reaches every host */
 
 /* One rank of the new communicator. */
 struct new_member {
@@ -20,13 +20,18 @@ struct new_member {
     int key, parent_rank;
 };
 
+static bool is_in_reach(const struct peer *peer)
+{
+    return peer_state(peer) == PEER_ALIVE && !peer_is_suspected(peer);
+}
+
 /* Control messages and losses that came before the members were known have not been acted on. */
 static void post_missed_events(tutti_comm *comm)
 {
     if (!list_is_empty(&comm->team.mailbox.controls))
         events_post(comm->engine, NULL, &comm->team.mailbox);
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        if (peer_state(comm_peer(comm, rank)) != PEER_ALIVE)
+        if (!is_in_reach(comm_peer(comm, rank)))
             events_post(comm->engine, comm_peer(comm, rank), NULL);
 }
 
@@ -37,10 +42,8 @@ static void end_creation(struct creation *creation)
         bootstrap_abandon(creation->bootstrap, comm->status, comm->cause);
     if (creation->allgather)
         creation->allgather->creation = NULL;
-    if (creation->agreement) {
+    if (creation->agreement)
         agree_end(creation->agreement);
-        diag_forget_wait(&creation->parent->diag, WAIT_CREATION, creation);
-    }
     diag_forget_wait(&comm->diag, WAIT_CREATION, creation);
     timer_cancel(&creation->timer);
     list_remove(&creation->in_all);
@@ -71,33 +74,21 @@ static void fail_creation(struct creation *creation, tutti_status status, const 
 
 /* ---- Connecting ---- */
 
-/* Whether this rank and `rank` must be connected from the start. `hosts_seen` counts the hosts of the ranks before
- * `rank`. */
-static bool is_neighbour(const struct creation *creation, int rank, int hosts_seen)
-{
-    const struct team *team = &creation->comm->team;
-    int own = team->members[team->rank].host, theirs = team->members[rank].host;
-    if (own == theirs)
-        return true;
-    return creation->is_node_leader && theirs == hosts_seen &&
-           (theirs > own ? (theirs - 1) / FAN_OUT == own : (own - 1) / FAN_OUT == theirs);
-}
-
-/* Connects to the neighbours. Returns one that has gone, or else the first that is not connected yet, or NOBODY. A
- * shrink passes over one that has gone: other ranks may have succeeded already, and it must succeed on all or on none.
- */
+/* Connects to the ranks of this host, and to the neighbours in the tree that faults spread over. Returns one that is
+ * out of reach, or else the first that is not connected yet, or NOBODY. A shrink passes over those out of reach. */
 static int connect_neighbours(struct creation *creation)
 {
     const struct team *team = &creation->comm->team;
+    struct tree_node node = tree_node_of(team->rank, team->size, NULL);
     int awaited = NOBODY;
-    for (int rank = 0, hosts_seen = 0; rank < team->size; hosts_seen += team->members[rank++].host == hosts_seen) {
+    for (int rank = 0; rank < team->size; rank++) {
         struct peer *peer = team->members[rank].address.peer;
-        if (!is_neighbour(creation, rank, hosts_seen))
+        if (team->members[rank].host != team->members[team->rank].host && tree_find_neighbour(&node, rank) < 0)
             continue;
-        peer_connect(peer, true);
-        if (peer_state(peer) != PEER_ALIVE && !peer_has_link(peer) && creation->kind != CREATE_SHRINK)
+        peer_connect(peer, !creation_is_shrink(creation));
+        if (!is_in_reach(peer) && !peer_has_link(peer) && !creation_is_shrink(creation))
             return rank;
-        if (peer_state(peer) == PEER_ALIVE && !peer_is_connected(peer) && awaited == NOBODY)
+        if (is_in_reach(peer) && !peer_is_connected(peer) && awaited == NOBODY)
             awaited = rank;
     }
     return awaited;
@@ -108,7 +99,10 @@ static void review_connections(struct creation *creation)
     tutti_comm *comm = creation->comm;
     int awaited = connect_neighbours(creation);
     tutti_status status;
-    if (awaited != NOBODY && peer_state(comm_peer(comm, awaited)) != PEER_ALIVE)
+    if (awaited != NOBODY && peer_state(comm_peer(comm, awaited)) == PEER_DROPPED) {
+        status = peer_own_error(comm_peer(comm, awaited));
+        fail_creation(creation, status, TEXT("%s: %s", MEMBER_TEXT(&comm->team, comm->team.rank), tutti_last_error()));
+    } else if (awaited != NOBODY && !is_in_reach(comm_peer(comm, awaited)))
         fail_creation(creation, TUTTI_ERR_LOST, comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, awaited));
     else if (awaited == NOBODY && (status = shm_team_create(&comm->team, creation->shm_handles)) != TUTTI_OK)
         fail_creation(creation, status, tutti_last_error());
@@ -162,7 +156,6 @@ static bool number_hosts(struct creation *creation, const struct new_member *new
         while (firsts[slot] && new_members[firsts[slot] - 1].host != new_members[rank].host)
             slot = (slot + 1) % slots;
         team->members[rank].host = firsts[slot] ? team->members[firsts[slot] - 1].host : team->host_count++;
-        creation->is_node_leader |= !firsts[slot] && rank == team->rank;
         firsts[slot] = firsts[slot] ? firsts[slot] : rank + 1;
     }
     free(firsts);
@@ -196,10 +189,14 @@ static bool set_members(struct creation *creation, const struct new_member *new_
     }
     comm->rank = team->rank;
     comm->size = team->size;
-    if ((comm->diag.members = calloc(size, sizeof *comm->diag.members)) &&
-        (comm->members = calloc(size, sizeof *comm->members)))
-        comm->diag.id = hash_mix(new_members->info->process, new_members->address[0] >> 32) | 1;
-    return comm->members;
+    if (!(comm->diag.members = calloc(size, sizeof *comm->diag.members)) ||
+        !(comm->is_gone = calloc(size, sizeof *comm->is_gone)) ||
+        !(comm->members = calloc(size, sizeof *comm->members)))
+        return false;
+    for (size_t rank = 0; rank < size; rank++)
+        comm->members[rank].parent_rank = key || !creation->parent ? NOBODY : new_members[rank].parent_rank;
+    comm->diag.id = hash_mix(new_members->info->process, new_members->address[0] >> 32) | 1;
+    return true;
 }
 
 /* Frees `new_members`, which is NULL if memory has run out. */
@@ -305,7 +302,8 @@ static int by_key(const void *left, const void *right)
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->parent_rank - b->parent_rank;
 }
 
-/* A subset or a shrink is a split of one color among the listed ranks, ordered by their places in the list. */
+/* A subset or a shrink is a split of one color among the listed ranks, ordered by their places in the list.
+ * A rank that is not among the survivors has no address. */
 static void split_with(struct creation *creation, const struct split_entry *entries)
 {
     const struct team *parent = &creation->parent->team;
@@ -318,7 +316,7 @@ static void split_with(struct creation *creation, const struct split_entry *entr
     for (int i = 0; new_members && i < count; i++) {
         int rank = creation->members ? creation->members[i] : i;
         const struct team_member *member = &parent->members[rank];
-        if (entries[i].color == creation->own.split.color)
+        if (entries[i].color == creation->own.split.color && entries[i].address[0])
             new_members[size++] = (struct new_member){peer_info(member->address.peer), (uint64_t)member->host,
                                                       entries[i].address, creation->members ? i : entries[i].key, rank};
     }
@@ -351,7 +349,8 @@ static void on_allgather(tutti_request *allgather, tutti_status status)
     if (creation && status == TUTTI_OK)
         use_entries(creation, allgather + 1);
     else if (creation)
-        fail_creation(creation, status, allgather->comm->cause);
+        fail_creation(creation, status,
+                      comm_has_failed(allgather->comm) ? allgather->comm->cause : allgather->comm->collective_cause);
     pool_free(allgather, sizeof *allgather + allgather->extra_bytes);
 }
 
@@ -374,29 +373,35 @@ static void start_allgather(struct creation *creation)
     comm_enqueue(parent, creation->allgather = request);
 }
 
+/* The agreement may be waiting for a message to the new communicator, which is no event of the parent's. */
 static void review_agreement(struct creation *creation)
 {
     struct agreement *agreement = creation->agreement;
-    const void *entries = agree_progress(agreement);
-    if (entries) {
-        diag_forget_wait(&creation->parent->diag, WAIT_CREATION, creation);
+    if (!list_is_empty(&creation->comm->team.mailbox.controls) && !creation->parent->is_closed)
+        agreements_review(creation->parent);
+    tutti_status status = agree_status(agreement);
+    if (status == TUTTI_OK) {
         creation->agreement = NULL;
-        use_entries(creation, entries);
+        use_entries(creation, agree_entries(agreement));
         agree_end(agreement);
-    } else if (comm_has_failed(creation->comm)) {
+    } else if (status != TUTTI_PENDING) {
+        comm_fail(creation->comm, status, tutti_last_error());
         end_creation(creation);
     }
 }
 
 static void start_agreement(struct creation *creation)
 {
+    static const enum agree_kind kinds[] = {[CREATE_SPLIT] = AGREE_ALL,
+                                            [CREATE_GROW] = AGREE_ALL,
+                                            [CREATE_SUBSET] = AGREE_SUBSET,
+                                            [CREATE_SHRINK] = AGREE_SHRINK,
+                                            [CREATE_SURVIVORS] = AGREE_SURVIVORS};
     struct agree_call call = {
-        .kind = !creation->members                ? AGREE_ALL
-                : creation->kind == CREATE_SHRINK ? AGREE_SHRINK
-                                                  : AGREE_SUBSET,
+        .kind = kinds[creation->kind],
+        .verb = creation->verb,
         .parent = creation->parent,
         .child = creation->comm,
-        .prefix = creation->prefix,
         .members = creation->members,
         .count = creation->members ? creation->size : creation->parent->team.size,
         .tag = creation->tag,
@@ -424,14 +429,13 @@ static void describe_wait(struct creation *creation, char text[ERROR_BYTES])
     }
 }
 
-/* An agreement's wait is noted in the parent, whose ranks can be queried. Ranks in a bootstrap cannot choose a
- * reporter, so ranks 0 and 1 both log its stall: either may be the one that is missing. */
+/* Ranks in a bootstrap cannot choose a reporter, so ranks 0 and 1 both log its stall: either may be the one that is
+ * missing. */
 static void note_wait(struct creation *creation, double seconds, const char *awaited)
 {
-    struct wait wait = {seconds, .awaited = creation->agreement ? agree_awaited(creation->agreement) : NOBODY};
+    struct wait wait = {seconds, .awaited = NOBODY};
     snprintf(wait.verb, sizeof wait.verb, "%s", creation->verb);
-    diag_note_creation(&creation->comm->diag, awaited);
-    diag_note_wait(&(creation->agreement ? creation->parent : creation->comm)->diag, WAIT_CREATION, creation, &wait);
+    diag_note_wait(&creation->comm->diag, WAIT_CREATION, creation, &wait);
     if (creation->bootstrap && creation->rank < 2 && creation->comm->engine->settings.stall > 0 &&
         seconds >= creation->comm->engine->settings.stall && !creation->is_reported) {
         log_later(LOG_WARN, "%s: after %g s, %s", creation->verb, creation->comm->engine->settings.stall, awaited);
@@ -450,15 +454,18 @@ static void tick(struct timer *timer)
     if (creation->allgather) /* the parent's watchdog watches it */
         return;
     describe_wait(creation, awaited);
+    diag_note_creation(&comm->diag, awaited);
+    if (creation->agreement) /* which watches itself */
+        return;
     note_wait(creation, waited, awaited);
-    if (creation->agreement && (creation->ticks <= 5 || creation->ticks % 10 == 0)) /* after 1 s, every 2 s */
-        agree_ping(creation->agreement);
     if (creation->bootstrap && parent && parent->first_lost != NOBODY) /* the root would wait for that rank */
         fail_creation(creation, TUTTI_ERR_LOST, LOSS_TEXT(&parent->diag, parent->first_lost));
     else if (comm->timeout && waited >= comm->timeout)
         fail_creation(creation, TUTTI_ERR_TIMEOUT, TEXT("after %g s, %s", comm->timeout, awaited));
-    else if (creation->agreement)
-        review_agreement(creation);
+    else if (waited >= STARVED_SECONDS && conns_starved_seconds(comm->engine) >= STARVED_SECONDS)
+        fail_creation(creation, TUTTI_ERR_SYSTEM,
+                      TEXT("rank %d (host %s, pid %d) has no descriptor for a connection; raise ulimit -n",
+                           creation->rank, comm->engine->self->host, comm->engine->self->pid));
 }
 
 /* Tells whether the creation goes on. */
@@ -488,7 +495,7 @@ void creation_start(tutti_comm *comm)
         start_bootstrap(creation);
     else if (creation->parent->is_closed)
         fail_creation(creation, TUTTI_ERR_ABORTED, creation->parent->cause);
-    else if (creation->members || creation->parent->diag.is_revoked)
+    else if (creation->kind >= CREATE_SUBSET || creation->parent->diag.is_revoked)
         start_agreement(creation);
     else
         start_allgather(creation);

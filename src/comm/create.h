@@ -17,10 +17,10 @@ union creation_entry {
 
 struct creation {
     /* The caller sets these. */
-    enum { CREATE_INIT, CREATE_SPLIT, CREATE_GROW, CREATE_SUBSET, CREATE_SHRINK } kind;
+    enum { CREATE_INIT, CREATE_SPLIT, CREATE_GROW, CREATE_SUBSET, CREATE_SHRINK, CREATE_SURVIVORS } kind;
     const char *verb; /* for messages */
     tutti_comm *comm, *parent;
-    int rank, size;           /* in the new communicator; not known at first in a split */
+    int rank, size;           /* in the new communicator; not known at first in a split, nor among the survivors */
     int *members;             /* of a subset or a shrink: ranks of the parent, from malloc */
     uint64_t tag;             /* of a subset */
     union creation_entry own; /* in an init, the id */
@@ -35,8 +35,14 @@ struct creation {
     struct list in_all;
     struct timer timer;
     int ticks;
-    bool is_node_leader, is_reported;
+    bool is_reported;
 };
+
+/* A shrink must succeed on all of its ranks or on none, whatever becomes of them meanwhile. */
+static inline bool creation_is_shrink(const struct creation *creation)
+{
+    return creation && creation->kind >= CREATE_SHRINK;
+}
 
 /* Starts comm->creation, which frees itself once the communicator is created or has failed. */
 void creation_start(tutti_comm *comm);

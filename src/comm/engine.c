@@ -58,7 +58,7 @@ static tutti_status start(struct engine *engine)
     if (engine->settings.debug != LOG_WARN)
         log_line(LOG_VERSION, "Tutti %s, with %s kernels", tutti_version(), kernels->name);
     aliases_log();
-    LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations, &engine->agreements);
+    LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations);
     contexts_init(engine);
     engine->queued_count = engine->queue_drivers = 0;
     shm_coll_init(engine);

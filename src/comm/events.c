@@ -1,8 +1,10 @@
-/* What the links report: control messages, and peers that have connected or are gone. They report in any thread, and
- * the service thread acts on it here. */
+/* What the links report: control messages, and peers that have connected, are suspected or are gone. They report in any
+ * thread, and the service thread acts on it here. */
 #include "comm/create.h"
+#include "comm/exclusion.h"
 #include "comm/fault.h"
 #include "comm/progress.h"
+#include "comm/suspicion.h"
 #include "comm/watchdog.h"
 
 /* A CONTROL_CLOSED gives no rank, since the mailbox that knew it is gone. */
@@ -18,16 +20,22 @@ static int sender_of(const tutti_comm *comm, const struct control_message *messa
 static void handle_message(tutti_comm *comm, struct control_message *message)
 {
     int sender = sender_of(comm, message);
+    if (sender != NOBODY && message->kind >= CONTROL_AGREE) {
+        agree_receive(comm, message, sender);
+        return;
+    }
     if (message->kind == CONTROL_PING || message->kind == CONTROL_PING_REPLY)
         watchdog_receive(comm, message, sender);
     else if (sender != NOBODY && message->kind == CONTROL_CLOSED)
         fault_note_left(comm, sender);
-    else if (sender != NOBODY && message->kind < CONTROL_DIAG_END)
-        diag_receive(&comm->diag, message, sender);
-    else if (sender != NOBODY && message->kind <= CONTROL_LOST)
+    else if (sender != NOBODY && message->kind == CONTROL_NEWS)
         fault_receive(comm, message, sender);
-    else if (sender != NOBODY && agree_receive(comm, message, sender))
-        return;
+    else if (sender != NOBODY && message->kind == CONTROL_EVICTION)
+        suspicion_receive(comm, message, sender);
+    else if (sender != NOBODY && message->kind == CONTROL_EXCLUSION)
+        exclusion_receive(comm, message, sender);
+    else if (sender != NOBODY)
+        diag_receive(&comm->diag, message, sender);
     control_free(message);
 }
 
@@ -36,17 +44,26 @@ static void handle_message(tutti_comm *comm, struct control_message *message)
 static void handle_messages(tutti_comm *comm)
 {
     struct list *messages = &comm->team.mailbox.controls;
-    bool is_shrinking = comm->creation && comm->creation->kind == CREATE_SHRINK;
-    while (!is_shrinking && (comm->members || comm_has_failed(comm)) && !list_is_empty(messages))
+    while (!creation_is_shrink(comm->creation) && (comm->members || comm_has_failed(comm)) && !list_is_empty(messages))
         handle_message(comm, container_of(messages->next, struct control_message, in_mailbox));
-    agree_forward_commit(comm);
+    agreements_review(comm);
 }
 
+/* While a communicator is being created, its creation deals with the links that it needs. */
 static void handle_losses(tutti_comm *comm)
 {
-    for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        if (peer_state(comm_peer(comm, rank)) != PEER_ALIVE)
+    bool has_suspect = false;
+    for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
+        const struct peer *peer = comm_peer(comm, rank);
+        if (peer_is_suspected(peer))
+            has_suspect |= !comm->is_gone[rank];
+        else if (peer_state(peer) == PEER_DROPPED && !comm->is_gone[rank] && comm->is_created)
+            fault_withdraw(comm, peer_own_error(peer));
+        else if (peer_state(peer) != PEER_ALIVE && peer_state(peer) != PEER_DROPPED)
             fault_note_left(comm, rank);
+    }
+    if (has_suspect && comm->is_created)
+        suspicion_review(comm);
 }
 
 /* Messages come before losses: what a rank said before it exited is a better cause than its exit. */

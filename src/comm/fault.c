@@ -1,34 +1,123 @@
-/* A fault is flooded over the connections that exist. Those that create.c opens reach every rank. */
+/* News goes over every link that exists, which is quick and passes stopped ranks. It also goes to the rank's neighbours
+ * in the tree of those that are not gone, and again whenever that tree changes. Sending to a neighbour that has gone
+ * reveals that, so in the end every live rank has all news. */
 #include "comm/fault.h"
 
+#include "boot/conn.h"
+#include "comm/tree.h"
+
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-struct fault_message {
-    int32_t status;
-    int32_t lost; /* a rank, or NOBODY */
-    char text[ERROR_BYTES];
+struct news {
+    int32_t status; /* TUTTI_OK unless the communicator has failed */
+    int32_t has_collective_cause;
+    int32_t first_lost; /* the rank that `loss_text` is about */
+    char cause[ERROR_BYTES], loss_text[ERROR_BYTES];
+    struct fact {
+        int32_t rank, fate, witness;
+    } facts[];
 };
 
-static void tell(tutti_comm *comm, struct mailbox_address to, enum control_kind kind, int lost, const char *text)
+static bool is_withdrawn(const tutti_comm *comm)
 {
-    struct fault_message fault = {load_relaxed(&comm->status), lost, ""};
-    text_append(fault.text, sizeof fault.text, "%s", text);
-    link_send_control(&comm->team.mailbox, to, kind, &fault,
-                      offsetof(struct fault_message, text) + strlen(fault.text) + 1);
+    return comm->withdrawal != TUTTI_OK;
 }
 
-/* A host's ranks are all connected to each other, so an informant on this host has told them itself. */
-static void flood(tutti_comm *comm, enum control_kind kind, int lost, const char *text, int informant)
+/* ---- Telling ---- */
+
+/* All facts go in one message, or a rank could learn of the others' eviction without its own. */
+static void leave_news(tutti_comm *comm, int rank)
+{
+    struct member *member = &comm->members[rank];
+    size_t count = 0;
+    for (int other = 0; other < comm->team.size; other++)
+        count += comm->members[other].noted_at > member->told_at;
+    size_t bytes = sizeof(struct news) + count * sizeof(struct fact);
+    struct news *news = calloc(1, bytes);
+    if (!news) {
+        peer_drop(comm_peer(comm, rank), TUTTI_ERR_MEMORY, "out of memory");
+        return;
+    }
+    if (comm->failed_at > member->told_at) {
+        news->status = comm->has_failed_everywhere ? comm->status : TUTTI_OK;
+        news->has_collective_cause = !comm->has_failed_everywhere;
+        memcpy(news->cause, comm->has_failed_everywhere ? comm->cause : comm->collective_cause, ERROR_BYTES);
+    }
+    news->first_lost = comm->loss_text ? comm->first_lost : NOBODY;
+    text_append(news->loss_text, sizeof news->loss_text, "%s", comm->loss_text ? comm->loss_text : "");
+    for (int other = comm->team.size - 1; other >= 0; other--)
+        if (comm->members[other].noted_at > member->told_at)
+            news->facts[--count] = (struct fact){other, comm_fate(comm, other), comm->diag.members[other].witness};
+    member->told_at = comm->news;
+    link_leave_control(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_NEWS, news, bytes);
+    free(news);
+}
+
+static bool is_behind(const tutti_comm *comm, int rank)
+{
+    return rank != comm->team.rank && comm->members[rank].told_at != comm->news && !comm->members[rank].left_as;
+}
+
+void fault_update(tutti_comm *comm, int rank)
+{
+    if (!is_behind(comm, rank))
+        return;
+    peer_connect(comm_peer(comm, rank), false);
+    leave_news(comm, rank);
+}
+
+void fault_send(tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes)
+{
+    fault_update(comm, rank);
+    comm_send_control(comm, rank, kind, data, bytes);
+}
+
+void fault_tell(tutti_comm *comm, struct mailbox_address to)
+{
+    struct news news = {load_relaxed(&comm->status), .first_lost = NOBODY};
+    memcpy(news.cause, comm->cause, sizeof news.cause);
+    link_send_control(&comm->team.mailbox, to, CONTROL_NEWS, &news, sizeof news);
+}
+
+/* A host's ranks are all connected to each other, so an informant on this host has told them itself. That ranks have
+ * merely left is not worth spreading. */
+static void spread(tutti_comm *comm, int informant)
 {
     const struct team *team = &comm->team;
-    for (int rank = 0; comm->members && rank < team->size; rank++) {
-        const struct team_member *member = &team->members[rank];
-        bool is_told = informant != NOBODY && (rank == informant || (team->members[informant].host == member->host &&
-                                                                     team->members[team->rank].host == member->host));
-        if (rank != team->rank && !is_told && peer_has_link(member->address.peer) && !comm->members[rank].left_as)
-            tell(comm, member->address, kind, lost, text);
-    }
+    if (!comm->members || (comm->first_lost == NOBODY && !comm->failed_at))
+        return;
+    struct tree_node node = tree_node_of(team->rank, team->size, comm->is_gone);
+    for (int i = tree_neighbour_count(&node) - 1; i >= 0; i--)
+        fault_update(comm, tree_neighbour(&node, i));
+    int own_host = team->members[team->rank].host;
+    bool host_is_told = informant != NOBODY && team->members[informant].host == own_host;
+    for (int rank = 0; rank < team->size; rank++)
+        if (peer_has_link(comm_peer(comm, rank)) && !(host_is_told && team->members[rank].host == own_host))
+            fault_update(comm, rank);
+}
+
+void fault_spread(tutti_comm *comm)
+{
+    spread(comm, NOBODY);
+}
+
+/* An evicted rank that comes back must not conclude that this one has only left, and so go on without a quorum. */
+void fault_close(tutti_comm *comm)
+{
+    for (int rank = 0; comm->members && comm->lost_count && rank < comm->team.size; rank++)
+        if (comm_fate(comm, rank) == FATE_EVICTED && is_behind(comm, rank))
+            leave_news(comm, rank);
+}
+
+/* ---- Failures ---- */
+
+static void stop_collectives(tutti_comm *comm)
+{
+    store_release(&comm->collectives_have_failed, true); /* pairs with collectives_have_failed() */
+    store_relaxed(&comm->has_queue, true);
+    engine_wake(comm->engine);
 }
 
 bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause)
@@ -42,42 +131,117 @@ bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause)
     store_release(&comm->is_open, false);
     mailbox_fail(&comm->team.mailbox, status);
     diag_note_failure(&comm->diag, status, comm->cause);
-    engine_wake(comm->engine);
+    stop_collectives(comm);
+    if (!list_is_empty(&comm->agreements))
+        events_post(comm->engine, NULL, &comm->team.mailbox);
     return true;
+}
+
+static void note_failure(tutti_comm *comm, tutti_status status, const char *cause)
+{
+    if (!comm_fail(comm, status, cause))
+        return;
+    comm->has_failed_everywhere = true;
+    comm->failed_at = ++comm->news;
 }
 
 void comm_fail_everywhere(tutti_comm *comm, tutti_status status, const char *cause)
 {
-    if (comm_fail(comm, status, cause))
-        flood(comm, CONTROL_FAILED, comm->first_lost, comm->cause, NOBODY);
+    if (comm_has_failed(comm))
+        return;
+    note_failure(comm, status, cause);
+    spread(comm, NOBODY);
 }
 
-void fault_tell(tutti_comm *comm, struct mailbox_address to)
+static void note_collective_failure(tutti_comm *comm, const char *cause)
 {
-    tell(comm, to, CONTROL_FAILED, comm->first_lost, comm->cause);
+    if (collectives_have_failed(comm))
+        return;
+    snprintf(comm->collective_cause, sizeof comm->collective_cause, "%s", cause);
+    text_sanitize(comm->collective_cause);
+    comm->failed_at = ++comm->news;
+    stop_collectives(comm);
 }
 
-/* Tells whether the loss is new. */
-static bool mark_lost(tutti_comm *comm, int rank, const char *text)
+/* Most ranks of a host find this for themselves, so the tree is enough there. */
+void collectives_fail_everywhere(tutti_comm *comm, const char *cause)
 {
-    assert(comm->members && rank >= 0 && rank < comm->team.size);
-    if (comm->members[rank].is_lost || rank == comm->team.rank)
+    note_collective_failure(comm, cause);
+    spread(comm, comm->team.rank);
+}
+
+/* ---- Fates ---- */
+
+/* Tells whether it is new. A rank that has left may yet turn out lost, but a loss is final. */
+static bool note_fate(tutti_comm *comm, int rank, enum fate fate, int witness)
+{
+    struct diag_member *member = &comm->diag.members[rank];
+    assert(comm->members && rank >= 0 && rank < comm->team.size && fate != FATE_PRESENT);
+    if (member->fate == fate || comm_is_lost(comm, rank))
         return false;
-    comm->members[rank].is_lost = comm->diag.members[rank].is_gone = true;
-    if (comm->commit) /* which may now have to be forwarded */
-        events_post(comm->engine, NULL, &comm->team.mailbox);
-    if (comm->first_lost == NOBODY) {
-        comm->lost_since = engine_now(comm->engine);
-        comm->first_lost = rank;
-        comm->loss_text = strdup(text);
-    }
+    member->fate = fate;
+    member->witness = witness;
+    member->is_gone = rank != comm->team.rank;
+    comm->is_gone[rank] = true;
+    comm->members[rank].noted_at = ++comm->news;
+    events_post(comm->engine, NULL, &comm->team.mailbox);
+    engine_wake(comm->engine);
     return true;
 }
 
-void fault_note_lost(tutti_comm *comm, int rank, const char *text, int informant)
+/* `text` may be NULL. */
+static void note_loss(tutti_comm *comm, int rank, const char *text)
 {
-    if (mark_lost(comm, rank, text))
-        flood(comm, CONTROL_LOST, rank, text, informant);
+    comm->lost_since = engine_now(comm->engine);
+    if (rank != comm->team.rank) {
+        comm->members[rank].lost_as = ++comm->lost_count;
+        store_relaxed(&comm->has_new_loss, true);
+    }
+    if (comm->first_lost == NOBODY) {
+        comm->first_lost = rank;
+        comm->loss_text = strdup(text ? text : LOSS_TEXT(&comm->diag, rank));
+    }
+}
+
+/* The failure stays with this rank: the others may tolerate its loss, and may have evicted it already. */
+static void withdraw(tutti_comm *comm, tutti_status status, const char *text)
+{
+    comm->withdrawal = status;
+    comm->withdrawal_text = strdup(text);
+    comm_fail(comm, status == TUTTI_ERR_QUORUM ? TUTTI_ERR_LOST : status, TEXT("\"%s\": %s", comm->name, text));
+}
+
+static void note_own_loss(tutti_comm *comm, enum fate fate, int witness)
+{
+    char *text = EMPTY_TEXT;
+    if (peer_is_suspected(comm_peer(comm, witness)))
+        text_append(text, ERROR_BYTES, "%s; ", LOSS_TEXT(&comm->diag, witness));
+    if (fate == FATE_NO_QUORUM)
+        text_append(text, ERROR_BYTES,
+                    "too few of the %d ranks are in reach for a quorum, so rank %d may not go on (TUTTI_QUORUM=0 "
+                    "allows it, in a job that is fenced by other means)",
+                    comm->team.size, comm->team.rank);
+    else
+        text_append(text, ERROR_BYTES, "the others go on without this rank: %s",
+                    LOSS_TEXT(&comm->diag, comm->team.rank));
+    withdraw(comm, TUTTI_ERR_QUORUM, text);
+}
+
+static void note_fact(tutti_comm *comm, struct fact fact, const char *text)
+{
+    bool is_own = fact.rank == comm->team.rank;
+    if ((is_own && fact.fate == FATE_LEFT) || !note_fate(comm, fact.rank, (enum fate)fact.fate, fact.witness) ||
+        fact.fate == FATE_LEFT)
+        return;
+    note_loss(comm, fact.rank, text);
+    if (is_own)
+        note_own_loss(comm, (enum fate)fact.fate, fact.witness);
+}
+
+void fault_note_lost(tutti_comm *comm, int rank, enum fate fate, int witness)
+{
+    assert(fate >= FATE_EXITED);
+    note_fact(comm, (struct fact){rank, fate, witness}, NULL);
 }
 
 /* The other ranks of an exited one's host see the exit for themselves, so it counts as their informant. */
@@ -87,35 +251,86 @@ void fault_note_left(tutti_comm *comm, int rank)
         return;
     peer_drain(comm_peer(comm, rank));
     enum peer_state state = peer_state(comm_peer(comm, rank));
+    enum fate fate = state == PEER_EXITED ? FATE_EXITED : state == PEER_WITHDRAWN ? FATE_OWN_LIMIT : FATE_LEFT;
     comm->members[rank].left_as = ++comm->left_count;
     assert(comm->left_count <= (uint32_t)comm->team.size);
-    comm->diag.members[rank].has_left = comm->diag.members[rank].is_gone = true;
-    if (state == PEER_EXITED || state == PEER_UNREACHABLE)
-        fault_note_lost(comm, rank, LOSS_TEXT(&comm->diag, rank), state == PEER_EXITED ? rank : NOBODY);
+    comm->diag.members[rank].has_left = true;
+    note_fact(comm, (struct fact){rank, fate, rank}, NULL);
+    spread(comm, state == PEER_WITHDRAWN ? NOBODY : rank);
     engine_wake(comm->engine);
 }
 
-void fault_import_losses(tutti_comm *comm)
+void fault_withdraw(tutti_comm *comm, tutti_status status)
 {
-    list_for_each(tutti_comm, other, &comm->engine->comms, in_all)
-        for (int rank = 0; other->first_lost != NOBODY && comm->first_lost == NOBODY && rank < comm->team.size; rank++)
-            if (comm_peer(comm, rank) == comm_peer(other, other->first_lost))
-                fault_note_lost(comm, rank, LOSS_TEXT(&comm->diag, rank), NOBODY);
+    int own = comm->team.rank;
+    const char *text = TEXT("%s has hit a limit of its own: %s", MEMBER_TEXT(&comm->team, own), tutti_last_error());
+    if (!note_fate(comm, own, FATE_OWN_LIMIT, own))
+        return;
+    note_loss(comm, own, text);
+    withdraw(comm, status, text);
+    spread(comm, NOBODY);
+}
+
+void fault_check_descriptors(tutti_comm *comm, double seconds)
+{
+    if (seconds >= STARVED_SECONDS && conns_starved_seconds(comm->engine) >= STARVED_SECONDS)
+        fault_withdraw(comm, fail(TUTTI_ERR_SYSTEM, "it has no descriptor for a connection; raise ulimit -n"));
+}
+
+tutti_status fault_own_loss(const tutti_comm *comm)
+{
+    assert(is_withdrawn(comm));
+    return fail(comm->withdrawal, "%s", comm->withdrawal_text ? comm->withdrawal_text : comm->cause);
+}
+
+/* An eviction is one communicator's, so only an exit is recorded in this one too. */
+const char *fault_find_loss(tutti_comm *comm)
+{
+    list_for_each(tutti_comm, other, &comm->engine->comms, in_all) {
+        for (int rank = 0; other->first_lost != NOBODY && comm->first_lost == NOBODY && rank < comm->team.size;
+             rank++) {
+            if (comm_peer(comm, rank) != comm_peer(other, other->first_lost) || rank == comm->team.rank)
+                continue;
+            if (comm_fate(other, other->first_lost) == FATE_EXITED) {
+                fault_note_lost(comm, rank, FATE_EXITED, rank);
+                spread(comm, NOBODY);
+            } else if (comm_fate(other, other->first_lost) != FATE_DESERTED && other->loss_text) {
+                return other->loss_text;
+            }
+        }
+    }
+    return comm->loss_text;
+}
+
+/* ---- Hearing ---- */
+
+static bool is_valid(const tutti_comm *comm, const struct fact *fact)
+{
+    return fact->rank >= 0 && fact->rank < comm->team.size && fact->witness >= 0 && fact->witness < comm->team.size &&
+           fact->fate > FATE_PRESENT && fact->fate < FATES;
 }
 
 void fault_receive(tutti_comm *comm, struct control_message *message, int sender)
 {
-    const struct fault_message *fault = (const void *)message->data;
-    if (message->bytes <= offsetof(struct fault_message, text) || fault->lost < NOBODY ||
-        fault->lost >= comm->team.size)
+    struct news *news = (void *)message->data;
+    if (message->bytes < sizeof *news)
         return;
-    message->data[message->bytes - 1] = '\0';
-    if (message->kind == CONTROL_LOST && fault->lost != NOBODY)
-        fault_note_lost(comm, fault->lost, fault->text, sender);
-    if (message->kind != CONTROL_FAILED || !is_error(fault->status))
-        return;
-    if (fault->lost != NOBODY)
-        mark_lost(comm, fault->lost, fault->text);
-    if (comm_fail(comm, (tutti_status)fault->status, fault->text))
-        flood(comm, CONTROL_FAILED, comm->first_lost, comm->cause, sender);
+    news->cause[ERROR_BYTES - 1] = news->loss_text[ERROR_BYTES - 1] = '\0';
+    const struct fact *end = news->facts + (message->bytes - sizeof *news) / sizeof *end;
+    uint32_t before = comm->news;
+    bool may_fail_others = comm_fate(comm, sender) < FATE_EVICTED;
+    for (const struct fact *fact = news->facts; fact < end; fact++) /* the sender's first loss is the likeliest cause */
+        if (is_valid(comm, fact) && fact->rank == news->first_lost)
+            note_fact(comm, *fact, news->loss_text);
+    for (const struct fact *fact = news->facts; fact < end; fact++)
+        if (is_valid(comm, fact))
+            note_fact(comm, *fact, NULL);
+    if (may_fail_others && is_error(news->status))
+        note_failure(comm, (tutti_status)news->status, news->cause);
+    else if (may_fail_others && news->has_collective_cause)
+        note_collective_failure(comm, news->cause);
+    if (comm->members[sender].told_at == before)
+        comm->members[sender].told_at = comm->news;
+    if (comm->news != before)
+        spread(comm, sender);
 }

@@ -65,12 +65,20 @@ int tutti_comm_host(const tutti_comm *comm, int rank)
     return exists ? comm->team.members[rank].host : -1;
 }
 
+int tutti_comm_parent_rank(const tutti_comm *comm, int rank)
+{
+    bool exists = comm && comm->is_created && rank >= 0 && rank < comm->team.size;
+    return exists ? comm->members[rank].parent_rank : -1;
+}
+
 tutti_status tutti_comm_status(tutti_comm *comm)
 {
     if (!comm)
         return comm_explain(comm, "comm");
     if (comm->proxy && !comm_has_failed(comm))
         proxy_check_peers(comm->proxy);
+    if (unlikely(load_relaxed(&comm->has_new_loss)) && !comm->is_inherited)
+        watchdog_check_idle(comm);
     tutti_status status = load_acquire(&comm->status);
     return status > TUTTI_PENDING ? comm_error(comm) : status;
 }
@@ -84,19 +92,6 @@ tutti_status tutti_comm_synchronize(tutti_comm *comm)
     tutti_status status = tutti_comm_status(comm);
     comm_release(comm);
     return status;
-}
-
-int tutti_comm_lost(tutti_comm *comm, int *ranks, int capacity)
-{
-    int count = 0;
-    if (!comm)
-        return 0;
-    engine_lock(comm->engine);
-    for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        if (comm->members[rank].is_lost && count++ < capacity && ranks)
-            ranks[count - 1] = rank;
-    engine_unlock(comm->engine);
-    return count;
 }
 
 tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name)

@@ -2,6 +2,8 @@
 #include "coll/coll.h"
 #include "comm/create.h"
 #include "comm/device/attached.h"
+#include "comm/exclusion.h"
+#include "comm/suspicion.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -35,10 +37,11 @@ tutti_status comm_alloc(struct engine *engine, tutti_comm **allocated, tutti_com
         engine_leave(engine, true);
         return fail(TUTTI_ERR_MEMORY, "no memory for another communicator");
     }
-    LISTS_INIT(&comm->queue, &comm->in_queued, &comm->in_events, &comm->early_requests);
+    LISTS_INIT(&comm->queue, &comm->in_queued, &comm->in_events, &comm->agreements, &comm->agree_inbox);
     list_append(&engine->comms, &comm->in_all);
     diag_comm_open(&comm->diag);
     comm->timeout = parent ? parent->timeout : engine->settings.timeout;
+    comm->tolerates_losses = parent && parent->tolerates_losses;
     if (parent)
         text_append(comm->name, sizeof comm->name, "%s.%llu", parent->name, (unsigned long long)++parent->children);
     else
@@ -77,6 +80,9 @@ void comm_close(tutti_comm *comm, bool device_is_busy)
         diag_send_final_report(&comm->diag);
     agree_close(comm);
     comm_abort(comm, "destroyed", was_busy ? "it had operations pending" : NULL, was_busy);
+    suspicion_close(comm);
+    exclusion_close(comm);
+    fault_close(comm);
     diag_comm_close(&comm->diag);
     mailbox_close(&comm->team.mailbox);
     list_remove(&comm->in_events);
@@ -138,7 +144,9 @@ void comm_release(tutti_comm *comm)
     free(comm->proxy);
     free(team->members);
     free(comm->members);
+    free(comm->is_gone);
     free(comm->loss_text);
+    free(comm->withdrawal_text);
     free(comm);
     engine_leave(engine, is_abortive);
 }

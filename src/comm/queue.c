@@ -6,9 +6,11 @@
 bool queue_stop_call(tutti_comm *comm, const struct call *call)
 {
     engine_lock(comm->engine); /* a comm_fail() on another thread may still be ending the call's transfers */
-    if (!comm_has_failed(comm))
+    if (!collectives_have_failed(comm))
         watchdog_fail_call(comm, call);
-    bool has_failed = comm_has_failed(comm);
+    bool has_failed = collectives_have_failed(comm);
+    if (has_failed)
+        mailbox_fail_collectives(&comm->team.mailbox, TUTTI_ERR_LOST);
     engine_unlock(comm->engine);
     if (has_failed)
         coll_stop(&comm->team);
@@ -21,7 +23,7 @@ static void complete(tutti_comm *comm, tutti_request *request, tutti_status stat
     if (list_is_empty(&comm->queue)) {
         list_remove(&comm->in_queued);
         store_relaxed(&comm->engine->queued_count, load_relaxed(&comm->engine->queued_count) - 1);
-        store_relaxed(&comm->has_queue, comm->proxy != NULL);
+        store_relaxed(&comm->has_queue, comm->proxy || load_relaxed(&comm->collectives_have_failed));
     }
     if (request->on_complete) {
         request->on_complete(request, status);
@@ -46,7 +48,7 @@ static enum step advance(tutti_comm *comm, tutti_request *request)
     if (load_acquire(&comm->status) == TUTTI_PENDING) /* see can_queue_early() */
         return STEP_IDLE;
     enum step step = STEP_FAILED;
-    if (!comm_has_failed(comm) && comm->team.failure == TUTTI_OK)
+    if (!collectives_have_failed(comm) && comm->team.failure == TUTTI_OK)
         step = !request->is_started ? begin(comm, request)
                : request->work      ? host_op_step(request->work)
                                     : coll_step(&comm->team);
@@ -67,7 +69,7 @@ enum progress queue_drive(tutti_comm *comm, bool in_library_thread)
     enum progress progress = PROGRESS_NONE;
     for (enum step step = STEP_DONE; step >= STEP_DONE && !list_is_empty(&comm->queue);) {
         tutti_request *request = container_of(comm->queue.next, tutti_request, in_queue);
-        if (in_library_thread && request->call.reducer.op == OP_USER && !comm_has_failed(comm))
+        if (in_library_thread && request->call.reducer.op == OP_USER && !collectives_have_failed(comm))
             break;
         engine_unlock(comm->engine);
         step = advance(comm, request);
@@ -75,7 +77,10 @@ enum progress queue_drive(tutti_comm *comm, bool in_library_thread)
         if (step != STEP_IDLE)
             progress = PROGRESS_MADE;
         if (step >= STEP_DONE)
-            complete(comm, request, step == STEP_DONE ? TUTTI_OK : load_relaxed(&comm->status));
+            complete(comm, request,
+                     step == STEP_DONE       ? TUTTI_OK
+                     : comm_has_failed(comm) ? comm->status
+                                             : TUTTI_ERR_LOST);
     }
     queue_release(comm);
     return progress;

@@ -65,6 +65,16 @@ static void end_creation(tutti_request *request, tutti_status status)
         comm_release(request->parent);
 }
 
+static void end_agreement(tutti_request *request)
+{
+    if (!request->agreement || request->comm->is_inherited)
+        return;
+    *request->flags = agree_flags(request->agreement);
+    engine_lock(request->comm->engine);
+    agree_end(request->agreement);
+    engine_unlock(request->comm->engine);
+}
+
 void request_end(tutti_request *request, tutti_status status)
 {
     if (request->kind == REQUEST_GROUP) {
@@ -88,6 +98,8 @@ void request_end(tutti_request *request, tutti_status status)
         watchdog_end(&request->watchdog, request->comm, request->kind == REQUEST_PROBE ? 0 : request->number);
     if (request->kind == REQUEST_CREATION)
         end_creation(request, status);
+    else if (unlikely(request->kind == REQUEST_AGREEMENT))
+        end_agreement(request);
     comm_release(request->comm);
 }
 
@@ -106,6 +118,33 @@ static void message_start(tutti_request *request)
         link_recv(&team->mailbox, transfer);
 }
 
+/* In a communicator that tolerates losses. */
+static tutti_status explain_loss(const tutti_request *request, tutti_status status)
+{
+    tutti_comm *comm = request->comm;
+    int rank = request->transfer.rank;
+    engine_lock(comm->engine);
+    for (int other = 0; request->transfer.rank == TUTTI_ANY_SOURCE && other < comm->team.size; other++)
+        rank = comm->members[other].lost_as == comm->lost_count ? other : rank;
+    fail(status, "%s: %s", OPERATION_TEXT(&comm->diag, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV),
+         LOSS_TEXT(&comm->diag, rank));
+    engine_unlock(comm->engine);
+    return status;
+}
+
+/* Whether a receive or a probe from any source must report a loss, since the lost rank may have been its sender. */
+static __attribute__((cold)) bool is_interrupted(const tutti_request *request)
+{
+    tutti_comm *comm = request->comm;
+    engine_lock(comm->engine);
+    bool may_be = comm->tolerates_losses && request->transfer.rank == TUTTI_ANY_SOURCE;
+    if (may_be)
+        link_poll(comm->engine); /* a message that has arrived comes first */
+    may_be &= request->transfer.rank == TUTTI_ANY_SOURCE && request->transfer.status == TUTTI_PENDING;
+    engine_unlock(comm->engine);
+    return may_be;
+}
+
 static tutti_status message_result(tutti_request *request, tutti_status status)
 {
     const struct transfer *transfer = &request->transfer;
@@ -118,6 +157,8 @@ static tutti_status message_result(tutti_request *request, tutti_status status)
                     transfer->sent_bytes, transfer->tag, transfer->bytes);
     if (status == TUTTI_ERR_CANCELLED)
         return fail(status, "the receive was cancelled");
+    if (status == TUTTI_ERR_LOST && !comm_has_failed(request->comm))
+        return explain_loss(request, status);
     engine_lock(request->comm->engine);
     if (status == TUTTI_ERR_MISMATCH && transfer->signature) /* only a piece of a message between devices has one */
         fail(status,
@@ -140,6 +181,9 @@ static void start_one(tutti_request *request)
         message_start(request);
     else if (request->kind == REQUEST_CREATION)
         creation_start(request->comm);
+    else if (request->kind == REQUEST_AGREEMENT && !request->comm->is_closed)
+        request->agreement = agree_start(&(struct agree_call){
+            AGREE_FLAGS, "agreement", request->comm, .count = request->comm->team.size, .flags = *request->flags});
     else if (request->kind == REQUEST_FINALIZE)
         store_relaxed(&request->comm->is_open, false);
 }
@@ -167,10 +211,22 @@ static void start(tutti_request *request, bool is_awaited)
     engine_unlock(engine);
 }
 
+/* Nobody could wait for the receive again, so it is cancelled, unless a message has matched it meanwhile. */
+static __attribute__((cold)) tutti_status give_up_receive(tutti_request *receive)
+{
+    engine_lock(receive->comm->engine);
+    link_cancel(&receive->transfer);
+    engine_unlock(receive->comm->engine);
+    tutti_status status = request_await(receive, INFINITY);
+    return status == TUTTI_ERR_CANCELLED ? explain_loss(receive, TUTTI_ERR_LOST) : status;
+}
+
 static tutti_status run(tutti_request *request)
 {
     start(request, true);
     tutti_status status = request_await(request, INFINITY);
+    if (unlikely(status == TUTTI_ERR_UNACKNOWLEDGED))
+        status = give_up_receive(request);
     request_end(request, status);
     return status;
 }
@@ -221,11 +277,14 @@ static tutti_status poll_finalize(tutti_request *finalize)
 
 static tutti_status poll_probe(tutti_request *probe)
 {
+    bool is_hopeless = probe->watchdog.has_ended || (load_relaxed(&probe->comm->has_new_loss) && is_interrupted(probe));
     engine_lock(probe->comm->engine);
     bool found = mailbox_probe(&probe->comm->team.mailbox, probe->transfer.rank, probe->transfer.tag, probe->envelope,
                                probe->ticket);
     engine_unlock(probe->comm->engine);
-    return found ? TUTTI_OK : comm_has_failed(probe->comm) ? comm_error(probe->comm) : TUTTI_PENDING;
+    if (found || comm_has_failed(probe->comm))
+        return found ? TUTTI_OK : comm_error(probe->comm);
+    return is_hopeless ? explain_loss(probe, TUTTI_ERR_LOST) : TUTTI_PENDING;
 }
 
 /* The status of a request that is not a group. An error comes with a last error. */
@@ -241,7 +300,14 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
     case REQUEST_SEND:
     case REQUEST_RECV:
         status = load_acquire(&request->transfer.status);
-        return status == TUTTI_PENDING ? status : message_result(request, status);
+        if (status != TUTTI_PENDING)
+            return message_result(request, status);
+        return unlikely(load_relaxed(&comm->has_new_loss)) && is_interrupted(request)
+                   ? explain_loss(request, TUTTI_ERR_UNACKNOWLEDGED)
+                   : status;
+    case REQUEST_AGREEMENT:
+        return request->agreement ? agree_status(request->agreement)
+                                  : fail(TUTTI_ERR_MEMORY, "no memory for an agreement");
     case REQUEST_PROBE: return poll_probe(request);
     case REQUEST_FINALIZE: return poll_finalize(request);
     case REQUEST_CREATION:
@@ -251,7 +317,7 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
         break;
     default: status = load_acquire(&request->status);
     }
-    return status > TUTTI_PENDING ? comm_error(comm) : status;
+    return status > TUTTI_PENDING ? collective_error(comm) : status;
 }
 
 /* Tells whether to poll again before sleeping. A collective is checked by the thread that steps it, and a creation by
@@ -307,6 +373,8 @@ tutti_status request_await(tutti_request *request, double deadline)
         tutti_status status = await_one(member, deadline);
         if (status == TUTTI_PENDING)
             return status;
+        if (unlikely(status == TUTTI_ERR_UNACKNOWLEDGED))
+            status = give_up_receive(member);
         note_result(request, status);
         list_remove(&member->in_group);
         request_free(member, status);
@@ -317,7 +385,7 @@ tutti_status request_await(tutti_request *request, double deadline)
 static tutti_status wait_until(tutti_request *request, double deadline)
 {
     tutti_status status = request ? request_await(request, deadline) : TUTTI_OK;
-    if (request && status != TUTTI_PENDING)
+    if (request && status != TUTTI_PENDING && likely(status != TUTTI_ERR_UNACKNOWLEDGED))
         request_free(request, status);
     return status;
 }
@@ -345,7 +413,10 @@ static tutti_request *first_pending(tutti_request *request)
     if (!request || request->kind != REQUEST_GROUP) {
         bool is_message = request && (request->kind == REQUEST_SEND || request->kind == REQUEST_RECV);
         if (is_message && !request->comm->is_inherited)
-            return load_acquire(&request->transfer.status) == TUTTI_PENDING ? request : NULL;
+            return load_acquire(&request->transfer.status) == TUTTI_PENDING &&
+                           !(unlikely(load_relaxed(&request->comm->has_new_loss)) && is_interrupted(request))
+                       ? request
+                       : NULL;
         return request && poll_one(request) == TUTTI_PENDING ? request : NULL;
     }
     list_for_each(tutti_request, member, &request->members, in_group)

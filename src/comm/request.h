@@ -15,6 +15,7 @@ enum request_kind {
     REQUEST_PROBE,
     REQUEST_FINALIZE,
     REQUEST_CREATION,
+    REQUEST_AGREEMENT,
     REQUEST_GROUP,
     REQUEST_TASK,
 };
@@ -54,6 +55,10 @@ struct tutti_request {
         struct {                /* a creation */
             tutti_comm *parent; /* held, or NULL */
             bool is_hidden;     /* with TUTTI_NO_COLOR: the program never sees `comm`, so the request destroys it */
+        };
+        struct {                         /* an agreement on flags */
+            struct agreement *agreement; /* NULL if it could not start */
+            unsigned long long *flags;
         };
         struct {                 /* a group */
             struct list members; /* that are not complete */

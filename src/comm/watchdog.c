@@ -6,7 +6,8 @@
 
 static const double check_seconds = 0.01;
 static const double first_ping_seconds = 0.1, ping_seconds = 0.4;
-static const double grace_seconds = 0.3; /* after a loss, for calls in which the lost rank had done its part */
+static const double grace_seconds = 0.3;    /* after a loss, for calls in which the lost rank had done its part */
+static const double suspicion_seconds = 25; /* after which no eviction is awaited: stopped ranks may hold it up */
 static const double longest_gap = 1; /* between checks, that counts as waiting: this process may have been stopped */
 
 /* A ping names the sender's current collective, and its reply gives the receiver's digest of the same one. A rank that
@@ -29,10 +30,24 @@ void watchdog_fail_call(tutti_comm *comm, const struct call *call)
 /* A rank that has left may only have learned of a loss sooner than this one, so any loss is the better cause. */
 static void fail_for_loss(tutti_comm *comm, unsigned kind, int rank)
 {
-    fault_import_losses(comm);
-    const char *cause = TEXT("%s: %s", OPERATION_TEXT(&comm->diag, kind),
-                             comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, rank));
-    diag_explain(&comm->diag, TUTTI_ERR_LOST, cause, comm->first_lost != NOBODY);
+    const char *loss = fault_find_loss(comm);
+    const char *cause = TEXT("%s: %s", OPERATION_TEXT(&comm->diag, kind), loss ? loss : LOSS_TEXT(&comm->diag, rank));
+    if (comm->tolerates_losses)
+        collectives_fail_everywhere(comm, cause);
+    else
+        diag_explain(&comm->diag, TUTTI_ERR_LOST, cause, comm->first_lost != NOBODY);
+}
+
+void watchdog_check_idle(tutti_comm *comm)
+{
+    engine_lock(comm->engine);
+    if (comm->is_created && !comm_has_failed(comm) && !comm->tolerates_losses && list_is_empty(&comm->queue) &&
+        !load_relaxed(&comm->is_driven) && engine_now(comm->engine) >= comm->lost_since + grace_seconds)
+        diag_explain(&comm->diag, TUTTI_ERR_LOST,
+                     TEXT("\"%s\": %s", comm->name,
+                          comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, comm->first_lost)),
+                     true);
+    engine_unlock(comm->engine);
 }
 
 static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank)
@@ -59,8 +74,11 @@ void watchdog_receive(tutti_comm *comm, const struct control_message *message, i
     struct mailbox_address back = {message->peer, message->sender};
     if (message->bytes != sizeof *ping)
         return;
+    if (message->kind == CONTROL_PING && sender != NOBODY)
+        fault_update(comm, sender);
     if (message->kind == CONTROL_PING && comm_has_failed(comm)) {
-        fault_tell(comm, back);
+        if (!comm->withdrawal)
+            fault_tell(comm, back);
     } else if (message->kind == CONTROL_PING) {
         struct ping reply = {ping->number, recorder_hash(&comm->diag.recorder, ping->number)};
         link_send_control(&comm->team.mailbox, back, CONTROL_PING_REPLY, &reply, sizeof reply);
@@ -71,20 +89,43 @@ void watchdog_receive(tutti_comm *comm, const struct control_message *message, i
 }
 
 /* A rank that has left may have sent its part first. So it counts only if it had left before the last poll, which would
- * have found that part, and if no data is still being copied out. */
-static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int awaited, double now)
+ * have found that part. A rank that is reported lost gets a grace for the same reason. */
+static bool is_out_of_hope(const struct watchdog *watchdog, const tutti_comm *comm, int rank, bool is_past_grace)
 {
-    uint32_t left_as = awaited == NOBODY ? 0 : comm->members[awaited].left_as;
+    uint32_t left_as = comm->members[rank].left_as;
+    if (left_as)
+        return left_as <= watchdog->left_count;
+    if (comm_is_lost(comm, rank))
+        return is_past_grace || comm_fate(comm, rank) >= FATE_EVICTED;
+    return !comm->tolerates_losses && watchdog->idle >= suspicion_seconds &&
+           peer_suspected_seconds(comm_peer(comm, rank)) >= suspicion_seconds / 2;
+}
+
+/* Data that is still being copied out may yet complete the wait. */
+static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer,
+                          double now)
+{
+    int awaited = transfer ? transfer->rank : comm->team.culprit;
+    bool is_past_grace = comm->first_lost != NOBODY && now - comm->lost_since >= grace_seconds;
+    bool is_alone = transfer && comm->tolerates_losses; /* only the loss of its own peer ends it, and nothing else */
     if (mailbox_is_copying(&comm->team.mailbox))
         return;
-    if (left_as && left_as <= watchdog->left_count)
-        fail_for_loss(comm, kind, awaited);
-    else if (comm->first_lost != NOBODY && fmin(watchdog->idle, now - comm->lost_since) >= grace_seconds)
+    if (awaited != NOBODY &&
+        is_out_of_hope(watchdog, comm, awaited, is_past_grace && (is_alone || watchdog->idle >= grace_seconds))) {
+        if (!is_alone) {
+            fail_for_loss(comm, kind, awaited);
+            return;
+        }
+        mailbox_fail_rank(&comm->team.mailbox, awaited, TUTTI_ERR_LOST);
+        watchdog->has_ended = true;
+    } else if (is_past_grace && watchdog->idle >= grace_seconds && !is_alone) {
         fail_for_loss(comm, kind, comm->first_lost);
-    else if (comm->timeout && watchdog->idle >= comm->timeout)
+    } else if (comm->timeout && watchdog->idle >= comm->timeout) {
         fail_for_timeout(comm, kind, awaited);
-    else if (!left_as)
+    } else if (awaited == NOBODY || !comm->members[awaited].left_as) {
         send_ping(watchdog, comm, kind, awaited);
+        fault_check_descriptors(comm, watchdog->idle);
+    }
 }
 
 static void note_wait(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
@@ -101,9 +142,15 @@ static _Atomic double *account_of(tutti_comm *comm, int rank)
     return rank == NOBODY ? NULL : &comm->diag.members[rank].awaited_seconds;
 }
 
+static bool has_failed(const tutti_comm *comm, const struct transfer *transfer)
+{
+    return transfer ? comm_has_failed(comm) : collectives_have_failed(comm);
+}
+
 bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
 {
     double now = engine_now(comm->engine);
+    watchdog->has_ended = false;
     if (!transfer) {
         history_set_time(&comm->diag.recorder.collectives, load_relaxed(&comm->diag.recorder.collectives.started), now,
                          0);
@@ -130,14 +177,14 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
         wait_timer_switch(&watchdog->wait_timer, watchdog->wait_timer.account, now);
     /* Another thread may have completed it since the caller's poll. */
     const struct transfer *awaited = transfer || !team->runs_plan ? transfer : team->awaited;
-    if (!comm_has_failed(comm) && (!awaited || load_relaxed(&awaited->status) == TUTTI_PENDING)) {
+    if (!has_failed(comm, transfer) && (!awaited || load_relaxed(&awaited->status) == TUTTI_PENDING)) {
         note_wait(watchdog, comm, kind, transfer);
-        check_awaited(watchdog, comm, kind, transfer ? transfer->rank : team->culprit, now);
+        check_awaited(watchdog, comm, kind, transfer, now);
     }
     watchdog->must_recheck = load_relaxed(&comm->left_count) != watchdog->left_count;
     watchdog->left_count = load_relaxed(&comm->left_count);
     engine_unlock(comm->engine);
-    return watchdog->must_recheck || comm_has_failed(comm);
+    return watchdog->must_recheck || watchdog->has_ended || has_failed(comm, transfer);
 }
 
 void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)

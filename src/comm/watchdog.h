@@ -8,7 +8,8 @@
 /* For one operation. It starts all zero. */
 struct watchdog {
     uint16_t polls;
-    bool must_recheck;   /* a rank has left since the last check */
+    bool must_recheck; /* a rank has left since the last check */
+    bool has_ended; /* the last check has ended the messages with a lost rank, in a communicator that tolerates that */
     uint32_t left_count; /* the communicator's, before the last poll */
     uint64_t moves;
     double checked, idle; /* when it last checked, and for how many seconds nothing had moved by then */
@@ -28,6 +29,9 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
 
 /* Follows the end of a transfer that was checked. `number` is its number in the recorder, or 0. */
 void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number);
+
+/* For a rank that waits for nothing, but asks how the communicator is: a loss fails it as it would in a wait. */
+void watchdog_check_idle(tutti_comm *comm);
 
 /* ---- These need the engine's lock ---- */
 

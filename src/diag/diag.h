@@ -19,6 +19,19 @@ enum diag_control_kind {
 /* Why a status query is made. A rank that answers a query skips its own for the same purpose. */
 enum query_purpose { QUERY_DEADLOCK, QUERY_STALL, QUERY_FAILURE, QUERY_USER };
 
+/* What has become of a rank. From FATE_EXITED on, it is lost. */
+enum fate {
+    FATE_PRESENT,
+    FATE_LEFT, /* it has destroyed the communicator */
+    FATE_EXITED,
+    FATE_DESERTED,  /* it had left when an agreement needed it */
+    FATE_EVICTED,   /* by a quorum; its witness could not reach it */
+    FATE_NO_QUORUM, /* it has withdrawn, as in the next two; it could not reach its witness */
+    FATE_CUT_LINK,  /* its witness is the other end */
+    FATE_OWN_LIMIT,
+    FATES
+};
+
 /* One rank of one communicator. */
 struct diag_comm {
     const struct team *team;
@@ -31,6 +44,8 @@ struct diag_comm {
     struct diag_member {
         bool has_left; /* it has destroyed the communicator, or its process has ended */
         bool is_gone;  /* it has left or is lost, so it cannot answer a query */
+        enum fate fate;
+        int witness;
         _Atomic double awaited_seconds;
         struct report *final_report;
     } * members;

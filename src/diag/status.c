@@ -22,12 +22,27 @@ char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank)
     return text_append(text, ERROR_BYTES, RANK_FORMAT(rank, peer_info(team->members[rank].address.peer)));
 }
 
+/* This process's own link to the rank has more detail, but does not show that the rank has withdrawn. */
 char *text_append_ending(char text[ERROR_BYTES], const struct diag_comm *comm, int rank)
 {
-    if (peer_describe_loss(comm->team->members[rank].address.peer, text, ERROR_BYTES))
+    const struct diag_member *member = &comm->members[rank];
+    const struct team_member *all = comm->team->members;
+    const char *far_host = peer_info(all[member->witness].address.peer)->host;
+    if (member->fate < FATE_NO_QUORUM && peer_describe_loss(all[rank].address.peer, text, ERROR_BYTES))
         return text;
-    return text_append(text, ERROR_BYTES,
-                       comm->members[rank].has_left ? " has destroyed its communicator" : " is lost");
+    switch (member->fate) {
+    case FATE_PRESENT: return text_append(text, ERROR_BYTES, " is lost");
+    case FATE_EXITED: return text_append(text, ERROR_BYTES, " exited");
+    case FATE_EVICTED: return text_append(text, ERROR_BYTES, " cannot be reached from host %s", far_host);
+    case FATE_NO_QUORUM:
+        return text_append(text, ERROR_BYTES, " cannot be reached from host %s, and has withdrawn for lack of a quorum",
+                           far_host);
+    case FATE_CUT_LINK:
+        return text_append(text, ERROR_BYTES,
+                           " cannot be reached from host %s, and has withdrawn as one end of that link", far_host);
+    case FATE_OWN_LIMIT: return text_append(text, ERROR_BYTES, " has withdrawn at a limit of its own");
+    default: return text_append(text, ERROR_BYTES, " has destroyed its communicator");
+    }
 }
 
 char *text_of_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned kind)

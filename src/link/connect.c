@@ -7,7 +7,13 @@
 #include "link/net/fabric.h"
 #include "link/peer.h"
 
+#include <math.h>
+
+/* A refusal is one byte: whether its sender has dropped the receiver for a fault of its own. */
 enum { REFUSAL_BYTES = 1 };
+
+/* A suspected peer is tried afresh this often, since the kernel's own retries soon grow too far apart. */
+static const double first_retry_seconds = 1, longest_retry_seconds = 30, retry_share = 0.01; /* of the time so far */
 static const double fabric_probe_seconds = 0.25; /* for a peer that refuses TCP to reply over a fabric */
 
 /* An invitation, a request or an acceptance. Over a Unix socket, the sender's arena comes with it. */
@@ -22,7 +28,7 @@ struct handshake {
 static void close_shm(struct peer *peer)
 {
     rails_close(peer);
-    while (peer->state != PEER_UNREACHABLE && fifo_receive(peer))
+    while (peer->state < PEER_BROKEN && fifo_receive(peer))
         continue;
 }
 
@@ -41,7 +47,7 @@ static bool send_handshake(struct peer *peer, struct conn *conn, uint64_t connec
 {
     struct handshake own = {*peer->engine->self, peer->epoch, connection, conn->local ? fifos_control_offset(peer) : 0};
     if (conn->local && !own.fifo_control) {
-        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+        peer_drop(peer, TUTTI_ERR_MEMORY, tutti_last_error());
         return false;
     }
     conn_send(conn, &own, sizeof own, NULL, 0, conn->local ? peer->engine->allocator.file.fd : -1);
@@ -52,7 +58,7 @@ static bool map_arena(struct peer *peer, const struct conn *conn, const struct h
 {
     peer->readable_pid = conn_pid(conn);
     if (!peer->arena && !(peer->arena = arena_map(descriptor_is_open(&conn->passed) ? conn->passed.fd : -1)))
-        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+        peer_drop(peer, TUTTI_ERR_SYSTEM, tutti_last_error());
     else if (!fifos_attach(peer, theirs->fifo_control))
         peer_lose_for_protocol(peer);
     return peer->state == PEER_ALIVE;
@@ -63,6 +69,7 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
     peer->epoch = peer_is_arbiter(peer) ? peer->epoch + 1 : theirs->epoch;
     uint64_t connection = peer_is_arbiter(peer) ? flows_new_connection_id(peer, conn) : theirs->connection;
     peer_stop_connecting(peer);
+    peer_suspect(peer, NULL);
     if ((conn->local && !map_arena(peer, conn, theirs)) ||
         (peer_is_arbiter(peer) && !send_handshake(peer, conn, connection))) {
         conn_close(conn);
@@ -88,7 +95,8 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         peer->conn = NULL;
         timer_set(engine, &peer->timer, 0.01, connect_now); /* adopt() cancels it */
         if (bytes == REFUSAL_BYTES)
-            peer_lose(peer, PEER_UNREACHABLE, "it has given up on init, or on this process");
+            peer_lose(peer, *(char *)message ? PEER_WITHDRAWN : PEER_BROKEN,
+                      "it has given up on init, or on this process");
     }
     if (bytes != sizeof *theirs || !peer_info_validate(&theirs->info) || theirs->info.process != conn->remote ||
         conn->remote == engine->self->process || (conn->local && !may_share_memory(engine, &theirs->info))) {
@@ -99,13 +107,13 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         nics_open(engine);
     /* A key is not enough to be handed the arena: the sender must be in a bootstrap's table. If a table is still on its
      * way here, no refusal is sent, and so the sender connects again. */
-    if (!(peer = peer_find(engine, conn->remote))) {
-        if (!bootstraps_are_joined(engine))
-            conn_send(conn, &(char){0}, REFUSAL_BYTES, NULL, 0, -1);
+    if (!(peer = peer_find(engine, conn->remote)) || peer->state != PEER_ALIVE) {
+        if (peer || !bootstraps_are_joined(engine))
+            conn_send(conn, &(char){peer && peer->state == PEER_DROPPED}, REFUSAL_BYTES, NULL, 0, -1);
         conn_close(conn);
         return;
     }
-    bool is_acceptable = peer->state == PEER_ALIVE && (!peer->link || conn->local == (peer->link == &shm_link));
+    bool is_acceptable = !peer->link || conn->local == (peer->link == &shm_link);
     bool is_invitation = !peer_is_arbiter(peer) && theirs->epoch == 0;
     if (is_acceptable && is_invitation && send_handshake(peer, conn, 0))
         return;
@@ -126,23 +134,59 @@ static bool needs_socket(const struct channel *channel)
     return false;
 }
 
-/* A peer that replies over a fabric is alive, so connect again, unless the channel is stuck without a socket. */
-static void end_failed_connect(struct peer *peer, enum peer_state state)
+/* A peer that replies over a fabric is in reach, unless the channel is stuck without a socket. */
+static bool is_reached_by_fabric(struct peer *peer)
 {
-    bool is_alive = rails_probe(peer);
-    if (is_alive && !needs_socket(&peer->channel)) {
-        peer_stop_connecting(peer);
-        peer_schedule_connect(peer, 0);
+    return rails_probe(peer) && !needs_socket(&peer->channel);
+}
+
+static void connect_afresh(struct peer *peer)
+{
+    peer_stop_connecting(peer);
+    peer_schedule_connect(peer, 0);
+}
+
+/* A peer that nobody holds is given up, which frees the frames that wait for it. */
+static void retry_suspected(struct timer *timer)
+{
+    struct peer *peer = container_of(timer, struct peer, retry_timer);
+    double so_far = engine_now(peer->engine) - peer->suspected_since;
+    bool is_reached =
+        peer->conn || (peer->connector && connector_is_accepted(peer->connector)) || is_reached_by_fabric(peer);
+    if (peer->state != PEER_ALIVE) /* a probe may have run out of memory */
         return;
+    if (is_reached) {
+        peer_suspect(peer, NULL);
+    } else if (!peer->holds) {
+        peer_lose(peer, PEER_BROKEN, peer->loss_detail);
+    } else {
+        connect_afresh(peer);
+        timer_set(peer->engine, timer, fmax(first_retry_seconds, fmin(retry_share * so_far, longest_retry_seconds)),
+                  retry_suspected);
     }
+}
+
+static void end_failed_connect(struct peer *peer, enum connect_result result)
+{
     char tried[ERROR_BYTES] = "";
     connector_describe(peer->connector, tried, sizeof tried);
-    peer_lose(peer, is_alive ? PEER_UNREACHABLE : state, tried);
+    bool replies = rails_probe(peer);
+    if (peer->state != PEER_ALIVE || (replies && !needs_socket(&peer->channel))) {
+        connect_afresh(peer);
+    } else if (result == CONNECT_STARVED) {
+        peer_drop(peer, TUTTI_ERR_SYSTEM, TEXT("cannot open a socket: %s", tried));
+    } else if (result == CONNECT_UNREACHABLE) {
+        peer_suspect(peer, tried);
+        connect_afresh(peer);
+        timer_set(peer->engine, &peer->retry_timer, first_retry_seconds, retry_suspected);
+    } else {
+        peer_lose(peer, result == CONNECT_GONE && !replies ? PEER_EXITED : PEER_BROKEN, tried);
+    }
 }
 
 static void end_fabric_probe(struct timer *timer)
 {
-    end_failed_connect(container_of(timer, struct peer, timer), PEER_EXITED);
+    end_failed_connect(container_of(timer, struct peer, timer), CONNECT_GONE);
 }
 
 static void on_connected(void *owner, enum connect_result result, struct conn *conn)
@@ -154,7 +198,7 @@ static void on_connected(void *owner, enum connect_result result, struct conn *c
         return;
     }
     if (result != CONNECT_OPEN) {
-        end_failed_connect(peer, result == CONNECT_GONE ? PEER_EXITED : PEER_UNREACHABLE);
+        end_failed_connect(peer, result);
         return;
     }
     peer_stop_connecting(peer);
@@ -184,7 +228,7 @@ void connect_now(struct timer *timer)
     if (engine->simulator)
         engine->simulator->connect(peer);
     else if (!local && !target.addresses.port)
-        peer_lose(peer, PEER_UNREACHABLE, "it shares no memory with this process, and TUTTI_TRANSPORTS leaves out tcp");
+        peer_lose(peer, PEER_BROKEN, "it shares no memory with this process, and TUTTI_TRANSPORTS leaves out tcp");
     else if (!(peer->connector = connector_start(engine, &target, peer->key, CONN_LINK, on_connected, peer)))
         peer_lose_for_memory(peer);
 }

@@ -28,7 +28,6 @@ void control_free(struct control_message *control)
 static void send_control(struct peer *peer, const struct frame *frame, const void *data)
 {
     if (!peer->is_self) {
-        peer_connect(peer, false);
         channel_send_copy(peer, frame, data);
         return;
     }
@@ -43,7 +42,7 @@ static void reply_closed(const struct control_message *control, uint64_t closed)
 {
     struct frame frame = {
         .kind = FRAME_CONTROL, .tag = CONTROL_CLOSED, .mailbox = control->sender, .from_mailbox = closed, .source = -1};
-    if (control->kind != CONTROL_CLOSED)
+    if (control->kind != CONTROL_CLOSED) /* the link that brought `control` serves for the reply */
         send_control(control->peer, &frame, NULL);
 }
 
@@ -71,7 +70,7 @@ void control_deliver(struct control_message *control, uint64_t id)
     }
 }
 
-void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+void link_leave_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
 {
     struct frame frame = {.payload = (uint32_t)bytes,
                           .kind = FRAME_CONTROL,
@@ -81,4 +80,10 @@ void link_send_control(const struct mailbox *from, struct mailbox_address to, in
                           .source = from->rank};
     from->engine->pinged_at = engine_now(from->engine);
     send_control(to.peer, &frame, data);
+}
+
+void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+{
+    peer_connect(to.peer, false);
+    link_leave_control(from, to, kind, data, bytes);
 }

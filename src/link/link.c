@@ -22,7 +22,7 @@ static struct peer *peer_create(struct engine *engine, const struct peer_info *i
         if (fifos_attach(peer, fifos_control_offset(peer)))
             peer->link = &shm_link;
         else
-            peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+            peer_drop(peer, TUTTI_ERR_MEMORY, tutti_last_error());
     }
     return peer;
 }
@@ -49,6 +49,7 @@ static void peer_destroy(struct peer *peer)
     list_remove(&peer->in_all);
     list_remove(&peer->protocol.in_backlogged);
     peer_stop_connecting(peer);
+    timer_cancel(&peer->retry_timer);
     rails_close(peer);
     list_remove(&peer->channel.in_watched);
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {

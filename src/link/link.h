@@ -15,6 +15,7 @@ struct mailbox {
     int rank;               /* the source of what is sent from here */
     int size;               /* TUTTI_ANY_SOURCE matches only sources below it */
     tutti_status status;    /* once it is not TUTTI_OK, transfers end with it, and messages are dropped */
+    bool drops_collectives; /* their messages are dropped, though `status` may be TUTTI_OK */
     unsigned claims;        /* tickets given out by mailbox_probe() */
     uint64_t moves;         /* grows with every frame of its transfers */
     struct list posted;     /* receives that no message has matched */
@@ -93,6 +94,10 @@ void mailbox_close(struct mailbox *mailbox);
 /* Ends all of the mailbox's transfers, now and later, with `status`. Control messages still flow. */
 void mailbox_fail(struct mailbox *mailbox, tutti_status status);
 
+/* Ends only the pending transfers with one rank; or those of collectives, whose later messages are dropped. */
+void mailbox_fail_rank(struct mailbox *mailbox, int rank, tutti_status status);
+void mailbox_fail_collectives(struct mailbox *mailbox, tutti_status status);
+
 /* Whether one of the mailbox's transfers waits for link_finish_copies(), and so not for a peer. */
 bool mailbox_is_copying(const struct mailbox *mailbox);
 
@@ -119,15 +124,23 @@ struct control_message {
 enum { CONTROL_CLOSED = 0, CONTROL_MAX_BYTES = 64 << 20 };
 
 void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
+
+/* The same, but with no link to the peer, the message waits until there is one for another reason. */
+void link_leave_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data,
+                        size_t bytes);
+
 void control_free(struct control_message *control);
 
 /* ---- Peers ---- */
 
+/* Every state but the first is final. */
 enum peer_state {
     PEER_ALIVE,
-    PEER_LEFT,        /* it said goodbye */
-    PEER_EXITED,      /* with no goodbye */
-    PEER_UNREACHABLE, /* or it broke the protocol, or a local resource ran out */
+    PEER_LEFT,      /* it said goodbye */
+    PEER_EXITED,    /* with no goodbye */
+    PEER_BROKEN,    /* it refuses this process, broke the protocol, or has no transport in common with it */
+    PEER_DROPPED,   /* by this process, for a fault of its own, like a lack of memory */
+    PEER_WITHDRAWN, /* it has dropped this process */
 };
 
 /* Finds or adds the peer, and retains it. NULL if out of memory. Its connections must prove `key`. */
@@ -143,7 +156,17 @@ enum peer_state peer_state(const struct peer *peer); /* once it is not PEER_ALIV
 bool peer_has_link(const struct peer *peer);         /* it has been connected at some time */
 bool peer_is_connected(const struct peer *peer);
 
-/* Makes sure that the peer will be connected, or found to be gone. With `mutual`, the peer is doing the same. */
+/* Whether the peer is PEER_BROKEN, or is PEER_ALIVE but cannot be reached. The link to the latter loses nothing: it is
+ * tried again for as long as the peer is held, and the suspicion ends once the peer's kernel answers. */
+bool peer_is_suspected(const struct peer *peer);
+double peer_suspected_seconds(const struct peer *peer); /* so far; 0 if it is not suspected */
+
+/* Makes the peer PEER_DROPPED, for an error that peer_own_error() returns and makes the last error. */
+void peer_drop(struct peer *peer, tutti_status status, const char *detail);
+tutti_status peer_own_error(const struct peer *peer);
+
+/* Makes sure that the peer will be connected, suspected, or found to be gone. With `mutual`, the peer is doing the
+ * same. */
 void peer_connect(struct peer *peer, bool mutual);
 
 /* Appends the result of the attempts to connect so far, if there are any. */
@@ -158,6 +181,9 @@ void peer_drain(struct peer *peer);
 /* Whether the peer would get all that was sent even if this process exited now. If not, it asks for an ack. */
 bool peer_flush(struct peer *peer);
 
+/* Whether the peer's kernel has all that was sent, though the peer may be stopped. */
+bool peer_has_received(struct peer *peer);
+
 /* Its arena, or NULL unless it shares memory with this process; and the address of a buffer in its heap. */
 struct arena *peer_arena(const struct peer *peer);
 tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char **address);
@@ -167,7 +193,8 @@ tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char *
 /* Held while the process's signal handlers and environment are a fabric library's. Taken before an engine's lock. */
 extern pthread_mutex_t fabric_library_lock;
 
-/* Called in any thread: with a mailbox that has a control message, or with NULL if the peer connects or goes. */
+/* Called in any thread: with a mailbox that has a control message, or with NULL if the peer connects, is suspected or
+ * goes. */
 typedef void link_listener(struct engine *engine, struct peer *peer, struct mailbox *mailbox);
 
 /* Without the lock. Even if it fails, links_close() must follow unless engine->links is NULL. */

@@ -84,6 +84,8 @@ static struct transfer *find_receive(struct peer *peer, const struct frame *enve
     list_for_each(struct transfer, receive, &mailbox->posted, in_mailbox)
         if (fits(mailbox, envelope->source, envelope->tag, receive->rank, receive->tag))
             return receive;
+    if (unlikely(mailbox->drops_collectives) && envelope->tag < TUTTI_ANY_TAG)
+        return NULL;
     return unexpected_create(mailbox, peer, envelope);
 }
 

@@ -1,8 +1,9 @@
-/* A peer's state: connected, connecting or lost. */
+/* A peer's state: connected, connecting, suspected or lost. */
 #include "link/peer.h"
 
 #include "boot/connector.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static const double connect_delay = 0.3; /* if both sides want a connection, the arbiter gets a head start */
@@ -25,16 +26,40 @@ bool peer_has_link(const struct peer *peer)
     return peer->link;
 }
 
+bool peer_is_suspected(const struct peer *peer)
+{
+    return peer->state == PEER_BROKEN || (peer->state == PEER_ALIVE && peer->suspected_since);
+}
+
+double peer_suspected_seconds(const struct peer *peer)
+{
+    return peer_is_suspected(peer) ? engine_now(peer->engine) - peer->suspected_since : 0;
+}
+
+static const char *detail_of(const struct peer *peer)
+{
+    return peer->loss_detail ? peer->loss_detail : "no memory for the reason";
+}
+
+tutti_status peer_own_error(const struct peer *peer)
+{
+    assert(peer->state == PEER_DROPPED);
+    return fail(peer->own_error, "%s", detail_of(peer));
+}
+
 bool peer_describe_loss(const struct peer *peer, char *text, size_t capacity)
 {
-    if (peer->state == PEER_UNREACHABLE)
-        text_append(text, capacity, " cannot be reached from host %s: %s", peer->engine->self->host,
-                    peer->loss_detail ? peer->loss_detail : "no memory");
+    if (peer_is_suspected(peer) || peer->state == PEER_DROPPED)
+        text_append(text, capacity, " cannot be reached from host %s: %s", peer->engine->self->host, detail_of(peer));
+    else if (peer->state == PEER_WITHDRAWN)
+        text_append(text, capacity, " has withdrawn at a limit of its own");
     else if (peer->state == PEER_EXITED && !peer->link && peer->loss_detail)
         text_append(text, capacity, " exited, or is behind a firewall: %s", peer->loss_detail);
     else if (peer->state == PEER_EXITED)
         text_append(text, capacity, " exited");
-    return peer->state >= PEER_EXITED;
+    else
+        return false;
+    return true;
 }
 
 void peer_describe_connect(const struct peer *peer, char *text, size_t capacity)
@@ -68,17 +93,47 @@ void peer_connect(struct peer *peer, bool mutual)
         peer_schedule_connect(peer, defers ? connect_delay : 0);
 }
 
+static void set_detail(struct peer *peer, const char *detail)
+{
+    char *copy = detail ? strdup(detail) : NULL;
+    free(peer->loss_detail);
+    peer->loss_detail = copy;
+}
+
+void peer_suspect(struct peer *peer, const char *detail)
+{
+    assert(peer->state == PEER_ALIVE);
+    if (!detail == !peer->suspected_since)
+        return;
+    peer->suspected_since = detail ? engine_now(peer->engine) : 0;
+    set_detail(peer, detail);
+    timer_cancel(&peer->retry_timer);
+    log_later(LOG_INFO, "host %s, pid %d, %s%s", peer->info.host, peer->info.pid,
+              detail ? "cannot be reached: " : "can be reached again", detail ? detail : "");
+    peer->engine->links->listener(peer->engine, peer, NULL);
+}
+
 void peer_lose(struct peer *peer, enum peer_state state, const char *detail)
 {
     assert(state != PEER_ALIVE);
     if (peer->state != PEER_ALIVE)
         return;
     peer->state = state;
-    peer->loss_detail = detail ? strdup(detail) : NULL;
+    if (!peer->suspected_since)
+        peer->suspected_since = engine_now(peer->engine);
+    set_detail(peer, detail);
+    timer_cancel(&peer->retry_timer);
     peer_stop_connecting(peer);
     if (peer->link)
         peer->link->close(peer);
     peer->engine->links->listener(peer->engine, peer, NULL);
+}
+
+void peer_drop(struct peer *peer, tutti_status status, const char *detail)
+{
+    if (peer->state == PEER_ALIVE)
+        peer->own_error = status;
+    peer_lose(peer, PEER_DROPPED, detail);
 }
 
 void peer_retain(struct peer *peer)

@@ -23,7 +23,9 @@ struct peer {
 
     struct peer_info info;
     enum peer_state state;
-    char *loss_detail; /* may be NULL */
+    tutti_status own_error; /* if it is PEER_DROPPED */
+    double suspected_since; /* 0 while it is alive and can be reached */
+    char *loss_detail;      /* may be NULL */
     int holds;
     bool is_self, needs_fabric; /* the latter if either side has no tcp in TUTTI_TRANSPORTS */
     struct list in_all;
@@ -35,7 +37,7 @@ struct peer {
     uint64_t connection_count; /* in the arbiter: how many ids it has given out */
     struct connector *connector;
     struct conn *conn; /* open, and waiting for the peer's handshake */
-    struct timer timer;
+    struct timer timer, retry_timer;
     struct in6_addr last_address; /* of its last connection over the network, or all zero */
 };
 
@@ -103,13 +105,16 @@ void peer_lose(struct peer *peer, enum peer_state state, const char *detail);
 
 static inline void peer_lose_for_memory(struct peer *peer)
 {
-    peer_lose(peer, PEER_UNREACHABLE, "this process is out of memory");
+    peer_drop(peer, TUTTI_ERR_MEMORY, "out of memory");
 }
 
 static inline void peer_lose_for_protocol(struct peer *peer)
 {
-    peer_lose(peer, PEER_UNREACHABLE, "it broke the protocol");
+    peer_lose(peer, PEER_BROKEN, "it broke the protocol");
 }
+
+/* Starts a suspicion; or with NULL, ends any that there is. */
+void peer_suspect(struct peer *peer, const char *detail);
 
 /* ---- connect.c ---- */
 

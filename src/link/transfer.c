@@ -61,26 +61,58 @@ void link_cancel(struct transfer *transfer)
         transfer_complete(transfer, TUTTI_ERR_CANCELLED);
 }
 
-/* The owner may free a buffer as soon as its transfer has failed, so a copy that is under way must end first. */
+enum { ALL_TRANSFERS = -1, COLLECTIVE_TRANSFERS = -2 }; /* or else a rank */
+
+/* A rank's unexpected messages can still be received, and its part in a collective ends with the collective. */
+static bool is_chosen(const struct transfer *transfer, int choice)
+{
+    bool is_collective = transfer->tag < TUTTI_ANY_TAG;
+    if (choice < 0)
+        return choice == ALL_TRANSFERS || is_collective;
+    return transfer->rank == choice && !transfer->is_unexpected && !is_collective;
+}
+
+/* The owner may free a buffer as soon as its transfer has failed, so a copy that is under way must end first. Ending
+ * one transfer may complete others, so the chosen ones are first set apart. */
+static void fail_transfers(struct mailbox *mailbox, int choice, tutti_status status)
+{
+    struct links *links = mailbox->engine->links;
+    struct list *lists[] = {&mailbox->posted, &mailbox->unexpected, &mailbox->moving}, chosen = LIST_EMPTY(chosen);
+    if (links->copying && links->copying->mailbox == mailbox && is_chosen(links->copying, choice)) {
+        while (load_acquire(&links->is_copying)) /* pairs with copy_end() */
+            sched_yield();
+        links->copying = NULL;
+    }
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        list_for_each(struct transfer, transfer, lists[i], in_mailbox)
+            if (is_chosen(transfer, choice))
+                list_move(&chosen, &transfer->in_mailbox);
+    while (!list_is_empty(&chosen)) {
+        struct transfer *transfer = container_of(chosen.next, struct transfer, in_mailbox);
+        bool is_in_link =
+            transfer->phase == SEND_MOVING || transfer->phase == SEND_BORROWED || transfer->phase == RECV_MOVING;
+        if (is_in_link && transfer->remote.peer->link->detach)
+            transfer->remote.peer->link->detach(transfer->remote.peer, transfer);
+        transfer_complete(transfer, status);
+    }
+}
+
 void mailbox_fail(struct mailbox *mailbox, tutti_status status)
 {
-    struct list *lists[] = {&mailbox->posted, &mailbox->unexpected, &mailbox->moving};
     mailbox->status = status;
-    if (mailbox->engine->links->copying && mailbox->engine->links->copying->mailbox == mailbox) {
-        while (load_acquire(&mailbox->engine->links->is_copying)) /* pairs with copy_end() */
-            sched_yield();
-        mailbox->engine->links->copying = NULL;
-    }
-    for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        while (!list_is_empty(lists[i])) {
-            struct transfer *transfer = container_of(lists[i]->next, struct transfer, in_mailbox);
-            bool is_in_link =
-                transfer->phase == SEND_MOVING || transfer->phase == SEND_BORROWED || transfer->phase == RECV_MOVING;
-            if (is_in_link && transfer->remote.peer->link->detach)
-                transfer->remote.peer->link->detach(transfer->remote.peer, transfer);
-            transfer_complete(transfer, status);
-        }
-    }
+    fail_transfers(mailbox, ALL_TRANSFERS, status);
+}
+
+void mailbox_fail_rank(struct mailbox *mailbox, int rank, tutti_status status)
+{
+    assert(rank >= 0);
+    fail_transfers(mailbox, rank, status);
+}
+
+void mailbox_fail_collectives(struct mailbox *mailbox, tutti_status status)
+{
+    mailbox->drops_collectives = true;
+    fail_transfers(mailbox, COLLECTIVE_TRANSFERS, status);
 }
 
 bool link_is_busy(struct engine *engine)

@@ -214,7 +214,8 @@ void channel_detach(struct peer *peer, const struct transfer *owner)
 bool peer_flush(struct peer *peer)
 {
     struct channel *channel = &peer->channel;
-    if (peer->state != PEER_ALIVE)
+    bool is_wanted = peer->link || peer->connector || peer->conn || peer->timer.due; /* see link_leave_control() */
+    if (peer->state != PEER_ALIVE || peer->suspected_since || !is_wanted)
         return true;
     /* The peer's sends wait for our acks, and an ack on a fabric may be lost when this process exits. */
     if (unlikely(peer->engine->links->nics.count) && channel->acked_on_socket != channel->received_frames) {
@@ -235,6 +236,17 @@ bool peer_flush(struct peer *peer)
         channel_send_copy(peer, &(struct frame){.kind = FRAME_CREDIT, .wants_ack = true}, NULL);
     }
     return false;
+}
+
+bool peer_has_received(struct peer *peer)
+{
+    list_for_each(struct fragment, fragment, &peer->channel.fragments, in_channel) {
+        struct rail *rail = fragment->rail;
+        if (!frame_precedes(fragment->frame.number, peer->channel.acknowledged) &&
+            (!rail || !list_is_empty(&fragment->in_rail) || (!peer->arena && rail->transport->backlog(rail))))
+            return false;
+    }
+    return peer->state == PEER_ALIVE;
 }
 
 void channel_drop_fragments(struct channel *channel)

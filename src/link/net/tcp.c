@@ -53,7 +53,7 @@ bool tcp_flush(struct rail *rail)
     ssize_t result = message.msg_iovlen == 1 ? send(flow->socket.fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
                                              : sendmsg(flow->socket.fd, &message, MSG_NOSIGNAL);
     if (result < 0 && errno == EFAULT) {
-        peer_lose(rail->peer, PEER_UNREACHABLE, "a buffer that was sent to it is not readable");
+        peer_drop(rail->peer, TUTTI_ERR_SYSTEM, "a send buffer is not readable");
         return false;
     }
     size_t written = result > 0 ? (size_t)result : 0;
@@ -119,7 +119,7 @@ bool tcp_receive(struct rail *rail)
         return false;
 
     if (received < 0 && errno == EFAULT) {
-        peer_lose(peer, PEER_UNREACHABLE, "the buffer for its message is not writable");
+        peer_drop(peer, TUTTI_ERR_SYSTEM, "a receive buffer is not writable");
     } else if (received <= 0) {
         const char *cause = !received || errno == ECONNRESET ? "its connection was reset" : "its packets get no answer";
         bool is_replaced = flow->conn && flow->conn->open; /* the peer has switched to the flow's next connection */

@@ -46,7 +46,7 @@ static void fall_back_to_tcp(struct peer *peer, const char *who, const char *rea
 {
     struct nics *nics = &peer->engine->links->nics;
     if (peer->needs_fabric) {
-        peer_lose(peer, PEER_UNREACHABLE,
+        peer_lose(peer, PEER_BROKEN,
                   TEXT("%s TUTTI_TRANSPORTS leaves out tcp, and %s %s",
                        fabric_is_required(&peer->engine->settings) ? "our" : "its", who, reason));
     } else if (nics->count) {

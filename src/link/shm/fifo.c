@@ -61,7 +61,7 @@ static bool open_fifo(struct peer *peer)
         bytes /= 2;
     char *ring = arena_alloc(peer->engine, 2 * bytes);
     if (!ring) {
-        peer_lose(peer, PEER_UNREACHABLE, tutti_last_error());
+        peer_drop(peer, TUTTI_ERR_MEMORY, tutti_last_error());
         return false;
     }
     peer->fifos.out = (struct fifo_end){ring, &control->consumed, .salt = random_word() | 1, .bytes = bytes};
@@ -129,7 +129,7 @@ SHORT_PATH const void *fifo_peek(struct peer *peer, struct frame *frame)
 {
     struct fifo_end *in = &peer->fifos.in;
     if ((unlikely(!in->ring) && !find_fifo(peer)) || load_acquire(stamp_at(in)) != (in->position ^ in->salt) ||
-        unlikely(peer->state == PEER_UNREACHABLE))
+        unlikely(peer->state >= PEER_BROKEN))
         return NULL;
     const char *line = (const char *)stamp_at(in);
     memcpy(frame, line, sizeof *frame);
