@@ -230,10 +230,14 @@ static void node_fail(struct node *node, tutti_status status)
         root_destroy(root); /* frees the address for the next bootstrap */
 }
 
+/* If this process was stopped meanwhile, the root's better cause may have arrived and still be unread. */
 static void fail_for_parent(struct timer *timer)
 {
-    struct node *node = &container_of(timer, struct bootstrap, timer)->node;
-    node_fail(node, fail(TUTTI_ERR_LOST, "%s", node->text));
+    struct bootstrap *bootstrap = container_of(timer, struct bootstrap, timer);
+    if (bootstrap->root.conn && conn_has_input(bootstrap->root.conn))
+        timer_set(timer->engine, timer, report_seconds, fail_for_parent);
+    else
+        node_fail(&bootstrap->node, fail(TUTTI_ERR_LOST, "%s", bootstrap->node.text));
 }
 
 static void fail_edge(struct edge *edge, const char *reason)
@@ -586,13 +590,27 @@ static void open_port(struct bootstrap *bootstrap, const void *seed)
         node_fail(node, status);
 }
 
-static void connect_upstream(struct bootstrap *bootstrap, struct connect_target target, struct edge *upstream);
 static void connect_to_root(struct bootstrap *bootstrap, uint64_t host);
+static void connect_to_parent(struct bootstrap *bootstrap);
+
+/* One side was stopped in the handshake. The other side has not read this rank's first message, so start over. */
+static void reconnect(struct bootstrap *bootstrap, struct edge *upstream)
+{
+    disconnect(upstream);
+    if (upstream == &bootstrap->root)
+        connect_to_root(bootstrap, bootstrap->node.own.host);
+    else
+        connect_to_parent(bootstrap);
+}
 
 static void on_upstream(struct conn *conn, void *data, size_t bytes)
 {
     struct edge *upstream = conn->owner;
     struct bootstrap *bootstrap = container_of(upstream->node, struct bootstrap, node);
+    if (!data && conn->reason == CONN_DISMISSED) {
+        reconnect(bootstrap, upstream);
+        return;
+    }
     struct message *message = read_message(upstream, data, bytes);
     if (!message)
         return;
@@ -612,10 +630,9 @@ static void on_upstream(struct conn *conn, void *data, size_t bytes)
     }
     if (message->kind == MESSAGE_REDIRECT && upstream == &bootstrap->root && !bootstrap->parent.info.process &&
         message->rank >= 0) {
-        const struct peer_info *info = memcpy(&bootstrap->parent.info, &message->entry.info, sizeof *info);
+        bootstrap->parent.info = message->entry.info;
         bootstrap->parent.rank = message->rank;
-        connect_upstream(bootstrap, (struct connect_target){info->process, info->process, true, info->addresses, NULL},
-                         &bootstrap->parent);
+        connect_to_parent(bootstrap);
     } else if (message->kind == MESSAGE_ATTACHED && upstream == &bootstrap->parent) {
         send_message(&bootstrap->root, MESSAGE_ATTACHED, 0, NULL, 0);
         disconnect(&bootstrap->root);
@@ -677,6 +694,13 @@ static void connect_to_root(struct bootstrap *bootstrap, uint64_t host)
                                              bootstrap_id_local_name(bootstrap->node.engine, id, bootstrap->node.key),
                                              id->process, id->addresses, NULL},
                      &bootstrap->root);
+}
+
+static void connect_to_parent(struct bootstrap *bootstrap)
+{
+    const struct peer_info *info = &bootstrap->parent.info;
+    connect_upstream(bootstrap, (struct connect_target){info->process, info->process, true, info->addresses, NULL},
+                     &bootstrap->parent);
 }
 
 /* Ranks are on one host if they can reach the same Unix socket, whatever their host names. Each tries to bind a name

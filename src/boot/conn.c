@@ -6,21 +6,23 @@
 #include "boot/boot.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* An incoming conn is dropped if its handshake takes this long, or to make room for another. A real peer retries. */
+/* An incoming conn is dismissed if its handshake takes this long, or to make room for another. A real peer retries. */
 static const double handshake_seconds = 10;
 enum { MAX_HANDSHAKES = 256 };
 
 /* TCP gives up on a peer that acknowledges nothing for SILENCE_MILLISECONDS. */
-enum { KEEPALIVE_IDLE_SECONDS = 2, SILENCE_MILLISECONDS = 4500 };
+enum { KEEPALIVE_IDLE_SECONDS = 2, KEEPALIVE_PROBES = 3, SILENCE_MILLISECONDS = 4500 };
 
 enum { MAGIC = 0x54555454, DEFAULT_MESSAGE_LIMIT = 4096 };
 
@@ -103,6 +105,20 @@ static void end(struct conn *conn, enum conn_error reason)
         conn->handler(conn, NULL, 0);
     else
         destroy(conn);
+}
+
+/* A client that has the server's answer counts the conn as open, and may take its end for the server's exit. So it is
+ * first sent a message of length 0, which it reads as CONN_DISMISSED. */
+static void dismiss(struct conn *conn)
+{
+    if (conn->phase == CONN_AWAIT_PROOF)
+        send(conn->socket.fd, &(uint32_t){0}, sizeof conn->fixed.length, MSG_NOSIGNAL);
+    destroy(conn);
+}
+
+static void expire_handshake(struct timer *timer)
+{
+    dismiss(container_of(timer, struct conn, timer));
 }
 
 static void on_ready(struct descriptor *socket, uint32_t events);
@@ -266,7 +282,7 @@ static void resume_handshake(struct timer *timer)
 {
     struct conn *conn = container_of(timer, struct conn, timer);
     if (conn->phase == CONN_AWAIT_HELLO)
-        timer_set(timer->engine, timer, handshake_seconds, time_out);
+        timer_set(timer->engine, timer, handshake_seconds, expire_handshake);
     (conn->phase == CONN_AWAIT_HELLO ? handle_hello : handle_answer)(conn);
 }
 
@@ -289,7 +305,9 @@ static void handle_proof(struct conn *conn)
 static void handle_length(struct conn *conn)
 {
     size_t length = conn->fixed.length;
-    if (length == 0 || length > conn->message_limit || !(conn->message = malloc(length)))
+    if (length == 0)
+        end(conn, CONN_DISMISSED);
+    else if (length > conn->message_limit || !(conn->message = malloc(length)))
         end(conn, CONN_DROPPED);
     else
         expect(conn, CONN_AWAIT_MESSAGE, length);
@@ -388,6 +406,7 @@ static struct conn *create(struct engine *engine, int fd, const struct sockaddr 
         set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
         set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_IDLE_SECONDS);
         set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+        set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_PROBES);
         set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_MILLISECONDS);
     }
     return conn;
@@ -432,6 +451,23 @@ struct in6_addr conn_own_ip(const struct conn *conn)
     return address_from_socket(&own);
 }
 
+bool conn_has_input(const struct conn *conn)
+{
+    int bytes = 0;
+    return ioctl(conn->socket.fd, SIOCINQ, &bytes) == 0 && bytes > 0;
+}
+
+/* TCP_USER_TIMEOUT also ends a connection whose receiver is merely not reading, as when it is stopped. So it is off
+ * while output waits for the receiver's window, unless packets are being lost. */
+static void choose_silence_timeout(int fd)
+{
+    struct tcp_info info = {0};
+    int unsent = 0;
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    ioctl(fd, SIOCOUTQNSD, &unsent);
+    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, unsent && !info.tcpi_retransmits ? 0 : SILENCE_MILLISECONDS);
+}
+
 void conn_send(struct conn *conn, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd)
 {
     uint32_t length = (uint32_t)(head_bytes + tail_bytes);
@@ -440,6 +476,8 @@ void conn_send(struct conn *conn, const void *head, size_t head_bytes, const voi
     enqueue(conn, tail, tail_bytes);
     conn->output_fd = fd;
     flush(conn);
+    if (!conn->local)
+        choose_silence_timeout(conn->socket.fd);
 }
 
 void conn_close(struct conn *conn)
@@ -457,7 +495,7 @@ int conn_detach(struct conn *conn)
     return fd;
 }
 
-/* Drops the oldest incoming conn that is still in its handshake, if there are more than `limit`. */
+/* Dismisses the oldest incoming conn that is still in its handshake, if there are more than `limit`. */
 static bool limit_handshakes(struct engine *engine, int limit)
 {
     struct conn *oldest = NULL;
@@ -466,7 +504,7 @@ static bool limit_handshakes(struct engine *engine, int limit)
             continue;
         oldest = oldest ? oldest : conn;
         if (limit-- == 0) {
-            destroy(oldest);
+            dismiss(oldest);
             return true;
         }
     }
@@ -500,7 +538,7 @@ static void on_accept(struct descriptor *socket, uint32_t events)
         return;
     expect(conn, CONN_AWAIT_HELLO, sizeof conn->fixed.hello);
     descriptor_watch(&conn->socket, LOOP_CONTROL, EPOLLIN, on_ready);
-    timer_set(engine, &conn->timer, handshake_seconds, time_out);
+    timer_set(engine, &conn->timer, handshake_seconds, expire_handshake);
     limit_handshakes(engine, MAX_HANDSHAKES);
 }
 

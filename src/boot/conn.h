@@ -7,7 +7,7 @@
 #include "boot/address.h"
 #include "boot/key.h"
 
-enum { WIRE_VERSION = 7 };
+enum { WIRE_VERSION = 8 };
 
 enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_PURPOSES };
 
@@ -20,7 +20,8 @@ enum conn_error {
     CONN_OTHER_FILE,    /* the key files differ, or one side has none */
     CONN_OTHER_USER,
     CONN_OTHER_VERSION,
-    CONN_DROPPED, /* the other side closed the connection: it is busy, or exiting */
+    CONN_DROPPED,   /* the other side closed the connection: it is busy, or exiting */
+    CONN_DISMISSED, /* the server gave up on the handshake, so it has read no message, and may well be alive */
 };
 
 struct conn_hello {
@@ -120,6 +121,9 @@ struct in6_addr conn_own_ip(const struct conn *conn);
 
 /* The other side's pid on a Unix socket, or 0 if it is outside this PID namespace. */
 pid_t conn_pid(const struct conn *conn);
+
+/* Whether data has arrived that the handler has yet to get. */
+bool conn_has_input(const struct conn *conn);
 
 /* Sends `head` and `tail` as one message, with a descriptor unless `fd` is -1. A failure reaches the handler later. */
 void conn_send(struct conn *conn, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd);

@@ -9,6 +9,7 @@ static const double stagger_seconds = 0.1; /* between the first tries of success
 static const double first_retry = 0.002, slowest_retry = 0.25;
 static const double timeout_seconds = 4.5;      /* before a target whose paths all fail is unreachable */
 static const double denied_timeout_seconds = 1; /* for another path to reach the right root, after a denial */
+static const double longest_gap = 1;            /* between two turns, that counts toward those timeouts */
 
 /* After the trusted path is refused, the others get this many tries. An exit must be known within a second. */
 enum { RECHECKS = 5 };
@@ -33,7 +34,7 @@ struct connector {
     connect_handler *handler;
     void *owner;
     struct timer timer, recheck_timer;
-    double deadline;
+    double deadline, last_turn;
     int rechecks;         /* begun so far; RECHECKS + 1 once the last is over */
     bool blames_key_file; /* stays set, since the target may give up and then only refuse */
     int path_count;
@@ -67,33 +68,50 @@ static bool is_denied(const struct path *path)
                               path->reason == CONN_OTHER_USER || path->reason == CONN_OTHER_VERSION);
 }
 
+/* The kernel at the other end has accepted the connection, so the process there may only be stopped. */
+static bool awaits_answer(const struct path *path)
+{
+    return path->conn && path->conn->connected;
+}
+
 /* Here CONNECT_OPEN means: keep trying. */
 static enum connect_result evaluate(const struct connector *connector)
 {
-    bool none_listens = true, all_failed = true, denied = false, is_rechecking = false;
+    bool none_listens = true, all_failed = true, denied = false, may_admit = false, is_rechecking = false;
     for (const struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
         bool no_listener = has_no_listener(path);
         if (no_listener && path->trusted && path->reason == CONN_WRONG_PROCESS)
             return CONNECT_GONE;
         if (path->reason == CONN_OTHER_USER && connector->target.process)
             return CONNECT_DENIED; /* do not fall back on TCP, which cannot check the user */
-        is_rechecking |= !no_listener && (connector->rechecks <= RECHECKS || (path->conn && path->conn->connected));
+        is_rechecking |= !no_listener && (connector->rechecks <= RECHECKS || awaits_answer(path));
         none_listens &= no_listener;
-        all_failed &= path->failures > 1 && !(path->conn && path->conn->connected && !no_listener);
+        all_failed &= path->failures > 1 && !(awaits_answer(path) && !no_listener);
         denied |= is_denied(path);
+        may_admit |= awaits_answer(path) && !is_denied(path) && path->reason != CONN_WRONG_PROCESS;
     }
     bool overdue = engine_now(connector->engine) > connector->deadline;
     if (!connector->target.process)
-        return denied && overdue ? CONNECT_DENIED : CONNECT_OPEN;
+        return denied && overdue && !may_admit ? CONNECT_DENIED : CONNECT_OPEN;
     if (none_listens || (connector->rechecks && !is_rechecking))
         return CONNECT_GONE;
     return !overdue || !all_failed ? CONNECT_OPEN : denied ? CONNECT_DENIED : CONNECT_UNREACHABLE;
+}
+
+/* Returns the time. try_paths() runs at least every slowest_retry, so a far longer gap is a pause of this process. No
+ * path was tried in that pause, so the deadline is put off by it. */
+static double begin_turn(struct connector *connector)
+{
+    double now = engine_now(connector->engine);
+    connector->deadline += fmax(0, now - connector->last_turn - longest_gap);
+    return connector->last_turn = now;
 }
 
 static void try_paths(struct timer *timer);
 
 static void proceed(struct connector *connector)
 {
+    begin_turn(connector);
     enum connect_result result = evaluate(connector);
     if (result == CONNECT_OPEN)
         try_paths(&connector->timer);
@@ -108,7 +126,7 @@ static void recheck(struct timer *timer)
     struct connector *connector = container_of(timer, struct connector, recheck_timer);
     if (++connector->rechecks <= RECHECKS) {
         for (struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
-            if (path->trusted || path->local || (path->conn && path->conn->connected))
+            if (path->trusted || path->local || awaits_answer(path))
                 continue;
             conn_close(path->conn);
             path->conn = NULL;
@@ -131,7 +149,7 @@ static void on_conn(struct conn *conn, void *message, size_t bytes)
         finish(connector, CONNECT_OPEN, conn);
         return;
     }
-    double now = engine_now(conn->engine);
+    double now = begin_turn(connector);
     path->due = now + fmin(ldexp(first_retry, path->failures), slowest_retry);
     if (!connector->target.process && connector->paths[0].local)
         path->due = connector->paths[0].due; /* so a root on this host is found by its Unix socket first */
@@ -166,7 +184,7 @@ static void try_path(struct connector *connector, struct path *path)
 static void try_paths(struct timer *timer)
 {
     struct connector *connector = container_of(timer, struct connector, timer);
-    double now = engine_now(connector->engine), next = now + slowest_retry;
+    double now = begin_turn(connector), next = now + slowest_retry;
     for (struct path *path = connector->paths; path < connector->paths + connector->path_count; path++) {
         if (!path->conn && path->due <= now)
             try_path(connector, path);
@@ -218,8 +236,9 @@ struct connector *connector_start(struct engine *engine, const struct connect_ta
     struct connector *connector = malloc(sizeof *connector);
     if (!connector)
         return NULL;
+    double now = engine_now(engine);
     *connector = (struct connector){
-        engine, *target, key, purpose, handler, owner, .deadline = engine_now(engine) + timeout_seconds};
+        engine, *target, key, purpose, handler, owner, .deadline = now + timeout_seconds, .last_turn = now};
     if (target->local_name)
         add_path(connector, NULL, false);
     if (target->addresses.port || !target->local_name)

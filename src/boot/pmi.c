@@ -45,11 +45,13 @@ static bool find_value(const char *key, char value[WORD_BYTES])
 
 bool pmi_wait(int fd, double seconds, int rank, double stall)
 {
-    double start = clock_now(), deadline = seconds ? start + seconds : INFINITY, left;
-    for (bool must_warn = rank < 2 && stall; (left = deadline - clock_now()) > 0;) {
-        if (poll(&(struct pollfd){fd, POLLIN, 0}, 1, (int)ceil(fmin(left, 1) * 1e3)) > 0)
+    double limit = seconds ? seconds : INFINITY, waited = 0;
+    for (bool must_warn = rank < 2 && stall; waited < limit;) {
+        double start = clock_now(), step = fmin(limit - waited, 1);
+        if (poll(&(struct pollfd){fd, POLLIN, 0}, 1, (int)ceil(step * 1e3)) > 0)
             return true;
-        if (must_warn && clock_now() - start >= stall) {
+        waited += fmin(clock_now() - start, 1); /* in the rest of a longer poll, this process was stopped */
+        if (must_warn && waited >= stall) {
             log_line(LOG_WARN,
                      "init: after %g s, not every rank has started Tutti, and the launcher does not say which", stall);
             must_warn = false;
