@@ -239,6 +239,10 @@ tutti_status tutti_comm_dup(tutti_comm *parent, tutti_comm **comm, tutti_request
  * this call counts as lost. */
 tutti_status tutti_comm_destroy(tutti_comm *comm);
 
+/* A destroy that is prompt whatever the other ranks do: what this rank has sent gets a quarter of a second to arrive.
+ * Unlike tutti_comm_abort(), it fails no rank that has all it needs from this one. */
+tutti_status tutti_comm_abandon(tutti_comm *comm);
+
 int tutti_comm_rank(const tutti_comm *comm); /* -1 for NULL, or until a split is complete */
 int tutti_comm_size(const tutti_comm *comm); /* likewise */
 

@@ -48,7 +48,7 @@ void comm_destroy(ncclComm_t comm)
         return;
     if (comm->sync_on_destroy)
         tutti_comm_synchronize(comm->tutti);
-    tutti_comm_destroy(comm->tutti);
+    (comm->is_aborted ? tutti_comm_abandon : tutti_comm_destroy)(comm->tutti);
     async_release(comm);
     comm_release(comm);
 }

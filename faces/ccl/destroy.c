@@ -36,8 +36,11 @@ API(ncclResult_t, CommDestroy, ncclComm_t comm)
 }
 
 /* Programs also call this on a normal exit, when a slower rank must still be able to finish its last operation. So this
- * only destroys the communicator: the engine fails the other ranks at once only if this rank has operations pending. */
+ * only abandons the communicator: the engine fails the other ranks at once only if this rank has operations pending. */
 API(ncclResult_t, CommAbort, ncclComm_t comm)
 {
-    return comm ? destroy_after_group(__func__, comm) : ncclSuccess;
+    if (!comm)
+        return ncclSuccess;
+    comm->is_aborted = true;
+    return destroy_after_group(__func__, comm);
 }

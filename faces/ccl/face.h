@@ -48,6 +48,7 @@ struct ncclComm {
     tutti_device device;   /* even on the host, the index is the one that the program gave */
     bool sync_on_destroy;  /* wait for the device's work before destroying */
     atomic_int references; /* the program's, and one for each task in a group */
+    bool is_aborted;       /* the destroy must be prompt */
     atomic_bool is_destroyed;
 
     pthread_mutex_t lock; /* guards premuls and registrations */

@@ -13,7 +13,7 @@ int comm_flush(tutti_comm *comm)
 {
     int unconfirmed = NOBODY;
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        unconfirmed = peer_flush(comm_peer(comm, rank)) ? unconfirmed : rank;
+        unconfirmed = link_flush(comm->team.members[rank].address) ? unconfirmed : rank;
     return unconfirmed;
 }
 

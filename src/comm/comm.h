@@ -39,6 +39,7 @@ struct tutti_comm {
     struct creation *creation;
     double timeout;
     bool is_closed;
+    bool is_hurried;   /* by tutti_comm_abandon(); only the destroying thread uses this, so it needs no lock */
     bool is_abortive;  /* it was destroyed after a failure or with work pending, so its messages need not arrive */
     uint64_t children; /* so far, for their names */
 
@@ -99,7 +100,7 @@ tutti_status comm_explain(tutti_comm *comm, const char *argument) __attribute__(
 
 void comm_send_control(const tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes);
 
-/* Asks the members to acknowledge all that was sent to them. Returns one that has not yet, or NOBODY. */
+/* Asks the members to acknowledge what this communicator has sent. Returns one that has not yet, or NOBODY. */
 int comm_flush(tutti_comm *comm);
 
 /* Whether it has an operation that is not complete. */

@@ -76,14 +76,27 @@ static tutti_status start(struct engine *engine)
     return status;
 }
 
-static bool is_flushed(void *engine)
+static bool is_all_flushed(void *engine)
 {
-    return links_flush(engine) && !conns_are_flushing(engine);
+    return links_flush(engine, FLUSH_ALL) && !conns_are_flushing(engine);
+}
+
+static bool is_vital_flushed(void *engine)
+{
+    return links_flush(engine, FLUSH_VITAL) && !conns_are_flushing(engine);
+}
+
+/* Everything gets a moment to arrive, and only what the peers need gets longer. */
+static void linger(struct engine *engine, bool is_abortive)
+{
+    engine_wait(engine, POLL_LINKS, is_all_flushed, engine, linger_seconds(true));
+    if (!is_abortive)
+        engine_wait(engine, POLL_LINKS, is_vital_flushed, engine, linger_seconds(false));
 }
 
 static void stop(struct engine *engine, bool is_abortive)
 {
-    engine_wait(engine, POLL_LINKS, is_flushed, engine, linger_seconds(is_abortive));
+    linger(engine, is_abortive);
     engine_lock(engine);
     links_say_goodbye(engine);
     engine_unlock(engine);
@@ -186,7 +199,7 @@ static __attribute__((destructor)) void flush_at_exit(void)
     if (pthread_mutex_trylock(&engine->life_lock) != 0)
         return;
     if (engine->is_running)
-        engine_wait(engine, POLL_LINKS, is_flushed, engine, linger_seconds(false));
+        linger(engine, false);
     if (engine->is_running && engine->before_sleep)
         engine_wait(engine, POLL_LINKS, retire_links, engine, linger_seconds(false));
     log_flush();

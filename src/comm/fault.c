@@ -14,8 +14,8 @@ static void tell(tutti_comm *comm, struct mailbox_address to, enum control_kind 
 {
     struct fault_message fault = {load_relaxed(&comm->status), lost, ""};
     text_append(fault.text, sizeof fault.text, "%s", text);
-    link_send_control(&comm->team.mailbox, to, kind, &fault,
-                      offsetof(struct fault_message, text) + strlen(fault.text) + 1);
+    link_send_notice(&comm->team.mailbox, to, kind, &fault,
+                     offsetof(struct fault_message, text) + strlen(fault.text) + 1);
 }
 
 /* A host's ranks are all connected to each other, so an informant on this host has told them itself. */

@@ -15,6 +15,13 @@ tutti_status tutti_comm_destroy(tutti_comm *comm)
     return TUTTI_OK;
 }
 
+tutti_status tutti_comm_abandon(tutti_comm *comm)
+{
+    if (comm)
+        comm->is_hurried = true;
+    return tutti_comm_destroy(comm);
+}
+
 tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason)
 {
     if (!comm || comm->is_inherited)

@@ -48,6 +48,13 @@ tutti_status comm_alloc(struct engine *engine, tutti_comm **allocated, tutti_com
     return TUTTI_OK;
 }
 
+/* No later destroy or exit waits for the messages that `comm` has sent. */
+static void abandon_messages(const tutti_comm *comm)
+{
+    for (int rank = 0; comm->members && rank < comm->team.size; rank++)
+        link_abandon(comm->team.members[rank].address);
+}
+
 void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool everywhere)
 {
     char cause[ERROR_BYTES] = "";
@@ -55,10 +62,12 @@ void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool eve
         text_append(cause, sizeof cause, "rank %d ", comm->rank);
     text_append(cause, sizeof cause, "(host %s, pid %d) %s \"%s\"%s%s", comm->engine->self->host,
                 comm->engine->self->pid, verb, comm->name, reason ? ": " : "", reason ? reason : "");
-    if (everywhere)
+    if (everywhere) {
         comm_fail_everywhere(comm, TUTTI_ERR_ABORTED, cause);
-    else
+        abandon_messages(comm);
+    } else {
         comm_fail(comm, TUTTI_ERR_ABORTED, cause);
+    }
     creations_review(comm->engine);
 }
 
@@ -106,10 +115,15 @@ static bool is_flushed(void *context)
 
 void comm_linger(tutti_comm *comm)
 {
+    static const double hurried_seconds = 0.25; /* enough for a peer that runs to acknowledge the last operation */
     double now = engine_now(comm->engine);
     struct flush flush = {comm, now, now};
-    engine_wait(comm->engine, POLL_LINKS, is_flushed, &flush, linger_seconds(comm->is_abortive));
+    engine_wait(comm->engine, POLL_LINKS, is_flushed, &flush,
+                fmin(linger_seconds(comm->is_abortive), comm->is_hurried ? hurried_seconds : INFINITY));
     engine_lock(comm->engine);
+    comm->is_abortive |= comm->is_hurried;
+    if (comm->is_abortive)
+        abandon_messages(comm);
     if (flush.noted > flush.start)
         diag_note_destroy(comm->engine, &flush, NULL, 0);
     engine_unlock(comm->engine);

@@ -50,7 +50,8 @@ static void send_ping(struct watchdog *watchdog, tutti_comm *comm, unsigned kind
     struct ping ping = {kind < CALL_SEND ? comm->diag.recorder.collectives.started : 0};
     watchdog->next_ping = watchdog->idle + ping_seconds;
     comm->members[rank].is_pinged = true;
-    comm_send_control(comm, rank, CONTROL_PING, &ping, sizeof ping);
+    peer_connect(comm_peer(comm, rank), false); /* which finds out if the rank has exited */
+    link_send_notice(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_PING, &ping, sizeof ping);
 }
 
 void watchdog_receive(tutti_comm *comm, const struct control_message *message, int sender)
@@ -63,7 +64,7 @@ void watchdog_receive(tutti_comm *comm, const struct control_message *message, i
         fault_tell(comm, back);
     } else if (message->kind == CONTROL_PING) {
         struct ping reply = {ping->number, recorder_hash(&comm->diag.recorder, ping->number)};
-        link_send_control(&comm->team.mailbox, back, CONTROL_PING_REPLY, &reply, sizeof reply);
+        link_send_notice(&comm->team.mailbox, back, CONTROL_PING_REPLY, &reply, sizeof reply);
     } else if (sender != NOBODY) {
         comm->members[sender].is_pinged = false;
         diag_compare(&comm->diag, sender, ping->number, ping->digest);

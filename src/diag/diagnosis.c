@@ -45,7 +45,7 @@ static bool send_if_connected(const struct diag_comm *comm, int rank, int kind, 
     const struct team *team = comm->team;
     bool sends = rank != team->rank && peer_has_link(team->members[rank].address.peer) && !comm->members[rank].is_gone;
     if (sends)
-        link_send_control(&team->mailbox, team->members[rank].address, kind, data, bytes);
+        link_send_notice(&team->mailbox, team->members[rank].address, kind, data, bytes);
     return sends;
 }
 

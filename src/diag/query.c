@@ -70,7 +70,9 @@ static void send_hop(struct diag_comm *comm, int rank, int kind, const struct qu
     *whole = *header;
     if (tail_bytes)
         memcpy(whole + 1, tail, tail_bytes);
-    link_send_control(&comm->team->mailbox, comm->team->members[rank].address, kind, whole, bytes);
+    if (header->origin.purpose == QUERY_FAILURE) /* other queries must not fail a job by finding a rank gone */
+        peer_connect(comm->team->members[rank].address.peer, false);
+    link_send_notice(&comm->team->mailbox, comm->team->members[rank].address, kind, whole, bytes);
     free(whole);
 }
 
@@ -95,8 +97,8 @@ static void forward_final_reports(struct diag_comm *comm, int origin_rank)
     for (int rank = 0; rank < comm->team->size; rank++) {
         const struct report *report = comm->members[rank].final_report;
         if (report)
-            link_send_control(&comm->team->mailbox, comm->team->members[origin_rank].address, CONTROL_FINAL_REPORT,
-                              report, report->bytes);
+            link_send_notice(&comm->team->mailbox, comm->team->members[origin_rank].address, CONTROL_FINAL_REPORT,
+                             report, report->bytes);
     }
 }
 

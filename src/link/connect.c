@@ -129,6 +129,11 @@ static bool needs_socket(const struct channel *channel)
 /* A peer that replies over a fabric is alive, so connect again, unless the channel is stuck without a socket. */
 static void end_failed_connect(struct peer *peer, enum peer_state state)
 {
+    if (!peer->link && !peer->is_required) { /* it may have left in good order, with no link for its goodbye */
+        peer->has_refused = state == PEER_EXITED;
+        peer_stop_connecting(peer);
+        return;
+    }
     bool is_alive = rails_probe(peer);
     if (is_alive && !needs_socket(&peer->channel)) {
         peer_stop_connecting(peer);

@@ -28,7 +28,10 @@ void control_free(struct control_message *control)
 static void send_control(struct peer *peer, const struct frame *frame, const void *data)
 {
     if (!peer->is_self) {
-        peer_connect(peer, false);
+        if (!frame->is_notice)
+            peer_connect(peer, false);
+        else if (!peer->link)
+            peer_schedule_connect(peer, 0);
         channel_send_copy(peer, frame, data);
         return;
     }
@@ -41,8 +44,12 @@ static void send_control(struct peer *peer, const struct frame *frame, const voi
 
 static void reply_closed(const struct control_message *control, uint64_t closed)
 {
-    struct frame frame = {
-        .kind = FRAME_CONTROL, .tag = CONTROL_CLOSED, .mailbox = control->sender, .from_mailbox = closed, .source = -1};
+    struct frame frame = {.kind = FRAME_CONTROL,
+                          .is_notice = true,
+                          .tag = CONTROL_CLOSED,
+                          .mailbox = control->sender,
+                          .from_mailbox = closed,
+                          .source = -1};
     if (control->kind != CONTROL_CLOSED)
         send_control(control->peer, &frame, NULL);
 }
@@ -71,14 +78,26 @@ void control_deliver(struct control_message *control, uint64_t id)
     }
 }
 
-void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+static void send_from(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes,
+                      bool is_notice)
 {
     struct frame frame = {.payload = (uint32_t)bytes,
                           .kind = FRAME_CONTROL,
+                          .is_notice = is_notice,
                           .tag = kind,
                           .mailbox = to.id,
                           .from_mailbox = from->id,
                           .source = from->rank};
     from->engine->pinged_at = engine_now(from->engine);
     send_control(to.peer, &frame, data);
+}
+
+void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+{
+    send_from(from, to, kind, data, bytes, false);
+}
+
+void link_send_notice(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+{
+    send_from(from, to, kind, data, bytes, true);
 }

@@ -38,7 +38,10 @@ struct frame {
         uint16_t wants_ack; /* in a channel */
         uint16_t bounce;    /* in a FIFO: the bounce buffer that holds the payload, from 1; or 0 */
     };
-    uint32_t token; /* the sender's number for the message */
+    union {
+        uint32_t token;     /* the sender's number for the message */
+        uint32_t is_notice; /* in a control frame */
+    };
     int32_t tag;
     uint64_t mailbox;
     uint64_t bytes;

@@ -72,11 +72,11 @@ void peers_collect(struct engine *engine)
             peer_destroy(peer);
 }
 
-bool links_flush(struct engine *engine)
+bool links_flush(struct engine *engine, enum flush_scope scope)
 {
     bool is_flushed = true;
     list_for_each(struct peer, peer, &engine->links->peers, in_all)
-        is_flushed &= peer_flush(peer);
+        is_flushed &= channel_flush(peer, scope, 0);
     return is_flushed;
 }
 

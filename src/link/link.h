@@ -119,6 +119,11 @@ struct control_message {
 enum { CONTROL_CLOSED = 0, CONTROL_MAX_BYTES = 64 << 20 };
 
 void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
+
+/* Sends a notice: a control message that its receiver can do without. No destroy waits long for a notice, and a peer
+ * that only notices have tried to reach is not lost if they fail. */
+void link_send_notice(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
+
 void control_free(struct control_message *control);
 
 /* ---- Peers ---- */
@@ -142,6 +147,7 @@ const struct peer_info *peer_info(const struct peer *peer);
 enum peer_state peer_state(const struct peer *peer); /* once it is not PEER_ALIVE, all that it sent has been received */
 bool peer_has_link(const struct peer *peer);         /* it has been connected at some time */
 bool peer_is_connected(const struct peer *peer);
+bool peer_has_refused(const struct peer *peer); /* a notice has found its process gone, before any connection */
 
 /* Makes sure that the peer will be connected, or found to be gone. With `mutual`, the peer is doing the same. */
 void peer_connect(struct peer *peer, bool mutual);
@@ -155,8 +161,12 @@ bool peer_describe_loss(const struct peer *peer, char *text, size_t capacity);
 /* Receives all that has arrived from the peer. */
 void peer_drain(struct peer *peer);
 
-/* Whether the peer would get all that was sent even if this process exited now. If not, it asks for an ack. */
-bool peer_flush(struct peer *peer);
+/* Whether `to` would get all that was sent to it, notices apart, even if this process exited now. If not, it asks for
+ * an ack. */
+bool link_flush(struct mailbox_address to);
+
+/* The transfers that were sent to `to` so far need no longer arrive, so no flush waits for them. */
+void link_abandon(struct mailbox_address to);
 
 /* Its arena, or NULL unless it shares memory with this process; and the address of a buffer in its heap. */
 struct arena *peer_arena(const struct peer *peer);
@@ -174,7 +184,8 @@ typedef void link_listener(struct engine *engine, struct peer *peer, struct mail
 tutti_status links_open(struct engine *engine, link_listener *listener);
 void links_close(struct engine *engine);
 
-bool links_flush(struct engine *engine); /* peer_flush() of all peers */
+enum flush_scope { FLUSH_VITAL, FLUSH_ALL /* notices and abandoned transfers too */ };
+bool links_flush(struct engine *engine, enum flush_scope scope); /* link_flush() of all peers' mailboxes */
 void links_say_goodbye(struct engine *engine);
 
 /* At exit: closes the NICs before their libraries' destructors run. False if it must be called again. */

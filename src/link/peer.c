@@ -64,6 +64,7 @@ void peer_schedule_connect(struct peer *peer, double delay)
 void peer_connect(struct peer *peer, bool mutual)
 {
     bool defers = mutual && !peer_is_arbiter(peer);
+    peer->is_required = true;
     if (!peer->link && !(defers && peer->timer.due != 0))
         peer_schedule_connect(peer, defers ? connect_delay : 0);
 }
@@ -101,6 +102,11 @@ enum peer_state peer_state(const struct peer *peer)
 bool peer_is_connected(const struct peer *peer)
 {
     return peer->link && (peer->channel.rails_up || peer->is_self);
+}
+
+bool peer_has_refused(const struct peer *peer)
+{
+    return peer->has_refused && !peer->link;
 }
 
 bool peer_is_arbiter(const struct peer *peer)

@@ -37,6 +37,8 @@ struct peer {
     struct conn *conn; /* open, and waiting for the peer's handshake */
     struct timer timer;
     struct in6_addr last_address; /* of its last connection over the network, or all zero */
+    bool is_required;             /* peer_connect() was called, so a failure to connect loses the peer */
+    bool has_refused;
 };
 
 enum { PEER_BUCKETS = 1024 };

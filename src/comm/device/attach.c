@@ -201,6 +201,6 @@ void device_detach(tutti_comm *comm)
         proxy_close(proxy);
     }
     engine_wait(engine, POLL_ALL, can_stop_engine, engine,
-                comm->is_abortive ? ipc_close_seconds / 10 : ipc_close_seconds);
+                comm->is_abortive || comm->is_hurried ? ipc_close_seconds / 10 : ipc_close_seconds);
     contexts_reclaim(engine);
 }

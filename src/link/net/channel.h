@@ -16,9 +16,9 @@ struct channel {
     /* channel_send.c's. */
     struct list fragments; /* the unacknowledged frames, in order */
     uint32_t appended, acknowledged;
-    uint32_t must_deliver;    /* the last frame that the peer needs even if this process exits */
-    uint32_t flush_requested; /* `must_deliver`, when peer_flush() last asked for an acknowledgement */
-    uint32_t acked_on_socket; /* `received_frames`, when peer_flush() last sent it on a socket */
+    uint32_t must_deliver;    /* the last frame that the peer should get even if this process exits */
+    uint32_t flush_requested; /* `must_deliver`, when channel_flush() last asked for an acknowledgement */
+    uint32_t acked_on_socket; /* `received_frames`, when channel_flush() last sent it on a socket */
     size_t unacked_bytes, bytes_since_ack_request;
 
     /* channel_receive.c's. */
@@ -49,6 +49,9 @@ void channel_send_copy(struct peer *peer, const struct frame *frame, const void 
 
 /* Sends a frame on this very rail. It is never replayed. */
 void channel_send_unnumbered(struct rail *rail, struct frame frame);
+
+/* Implements link_flush() and links_flush(). With FLUSH_VITAL, a `mailbox` other than 0 leaves out other mailboxes. */
+bool channel_flush(struct peer *peer, enum flush_scope scope, uint64_t mailbox);
 
 void channel_acknowledge(struct channel *channel, uint32_t received_frames);
 void channel_drop_fragments(struct channel *channel);

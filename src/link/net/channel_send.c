@@ -56,6 +56,19 @@ static void append_numbered(struct channel *channel, struct fragment *fragment)
     list_append(&channel->fragments, &fragment->in_channel);
 }
 
+/* A CTS that asks for data is not vital: its receive ends only once that data has come, or in failure. */
+static bool is_vital(const struct frame *frame)
+{
+    switch (frame->kind) {
+    case FRAME_EAGER:
+    case FRAME_RTS:
+    case FRAME_DATA: return true;
+    case FRAME_CTS: return frame->offset >= frame->bytes;
+    case FRAME_CONTROL: return !frame->is_notice;
+    default: return false;
+    }
+}
+
 /* The payload is borrowed from `owner`, or copied if that is NULL. With no `rail`, it waits for channel_replay(). */
 static bool append(struct peer *peer, struct rail *rail, const struct frame *frame, const void *payload,
                    struct transfer *owner)
@@ -67,12 +80,15 @@ static bool append(struct peer *peer, struct rail *rail, const struct frame *fra
     fragment->payload = payload;
     fragment->owner = owner;
     fragment->is_last = owner && frame->wants_ack;
+    fragment->is_vital = is_vital(frame);
     append_numbered(&peer->channel, fragment);
     if (rail)
         assign(rail, fragment);
     /* A NIC drops its frames at exit, and even a lost FRAME_CREDIT would block the goodbye. */
-    if (rail && rail->transport->cancel)
+    if (rail && rail->transport->cancel) {
         peer->channel.must_deliver = peer->channel.appended;
+        fragment->is_vital = true;
+    }
 
     bool goes_first = rail && bytes > MAX_COPY_BEFORE_SEND && !rail->transport->cancel;
     if (goes_first)
@@ -211,7 +227,19 @@ void channel_detach(struct peer *peer, const struct transfer *owner)
     rails_cancel(peer, NULL);
 }
 
-bool peer_flush(struct peer *peer)
+/* Whether a vital frame for `mailbox` is unacknowledged. A frame that names no mailbox may be for any. */
+static bool lacks_vital_ack(const struct channel *channel, uint64_t mailbox)
+{
+    list_for_each(struct fragment, fragment, &channel->fragments, in_channel) {
+        const struct frame *frame = &fragment->frame;
+        if (fragment->is_vital && !frame_precedes(frame->number, channel->acknowledged) &&
+            (!mailbox || !frame->mailbox || frame->mailbox == mailbox))
+            return true;
+    }
+    return false;
+}
+
+bool channel_flush(struct peer *peer, enum flush_scope scope, uint64_t mailbox)
 {
     struct channel *channel = &peer->channel;
     if (peer->state != PEER_ALIVE)
@@ -224,7 +252,8 @@ bool peer_flush(struct peer *peer)
             channel_send_unnumbered(socket, (struct frame){.kind = FRAME_ACK});
         }
     }
-    if (!frame_precedes(channel->acknowledged, channel->must_deliver))
+    if (!frame_precedes(channel->acknowledged, channel->must_deliver) ||
+        (scope == FLUSH_VITAL && !lacks_vital_ack(channel, mailbox)))
         return true;
     if (peer->arena) { /* what is written to a Unix socket stays readable after the writer has exited */
         const struct fragment *last = container_of(channel->fragments.previous, struct fragment, in_channel);
@@ -235,6 +264,18 @@ bool peer_flush(struct peer *peer)
         channel_send_copy(peer, &(struct frame){.kind = FRAME_CREDIT, .wants_ack = true}, NULL);
     }
     return false;
+}
+
+bool link_flush(struct mailbox_address to)
+{
+    return channel_flush(to.peer, FLUSH_VITAL, to.id);
+}
+
+void link_abandon(struct mailbox_address to)
+{
+    list_for_each(struct fragment, fragment, &to.peer->channel.fragments, in_channel)
+        if (fragment->frame.kind != FRAME_CONTROL && fragment->frame.mailbox == to.id)
+            fragment->is_vital = false;
 }
 
 void channel_drop_fragments(struct channel *channel)

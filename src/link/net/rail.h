@@ -28,6 +28,7 @@ struct fragment {
     const char *payload;
     struct transfer *owner; /* whose buffer `payload` borrows, or NULL */
     bool is_last;           /* its acknowledgement completes `owner` */
+    bool is_vital;          /* a destroy or an exit waits for its acknowledgement */
     char *private_copy;     /* of the payload, made when `owner` failed */
     size_t size;            /* of this allocation */
     struct frame frame;
