@@ -48,8 +48,8 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     atomic_bool has_sockets;       /* LOOP_DATA has sockets to poll */
     atomic_bool has_caller;        /* set by callers as they poll, so that the service thread does not */
     atomic_int sleeping_callers;
-    _Atomic double last_awakening; /* when a sleeping caller last woke */
-    _Atomic double pinged_at;      /* when a control message, a rail's probe or its reply was last sent */
+    _Atomic double blocked_since; /* see engine_note_blocked(); 0 if no caller is */
+    _Atomic double pinged_at;     /* when a control message, a rail's probe or its reply was last sent */
     double (*_Atomic before_sleep)(struct engine *engine); /* arms the NICs, and returns how long the sleep may last */
     struct descriptor wake_socket;
 

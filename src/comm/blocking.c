@@ -42,8 +42,10 @@ static __attribute__((noinline)) enum step run_to_end(tutti_comm *comm, const st
             progress = PROGRESS_MADE;
         else if (watchdog_is_due(comm->engine, &watchdog) && watchdog_check(&watchdog, comm, call->kind, NULL))
             continue;
+        engine_note_blocked(&waiter);
         engine_pause(&waiter, progress, INFINITY);
     }
+    engine_note_unblocked(comm->engine);
     waiter_reset(&waiter);
     return step;
 }

@@ -142,6 +142,7 @@ static void in_forked_child(void)
     engine->is_running = false;
     engine->users = 0;
     engine->sleeping_callers = 0;
+    engine->blocked_since = 0;
     engine->lock = (struct lock){0}; /* the child has none of its contenders */
     note_lock(false);
     forget_layers(engine);

@@ -68,7 +68,6 @@ void engine_pause(struct waiter *waiter, enum progress progress, double deadline
     } else {
         engine->sleeping_callers++;
         waiter_pause(waiter, engine_wake_time(waiter, progress, deadline));
-        engine->last_awakening = engine_now(engine);
         engine->sleeping_callers--;
     }
 }

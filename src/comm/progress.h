@@ -53,6 +53,21 @@ enum progress engine_progress(struct engine *engine);
 /* The one step of every wait in the program's threads. It follows a poll that found `progress`. */
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline);
 
+/* A caller is blocked once it sleeps in a wait for one operation, with no deadline. It can then make no other call,
+ * which is how diagnosis knows that a cycle is a deadlock. Such a wait calls engine_note_blocked() before each pause,
+ * and engine_note_unblocked() at its end. */
+static inline void engine_note_blocked(const struct waiter *waiter)
+{
+    if (unlikely(waiter->armed_state) && load_relaxed(&waiter->engine->blocked_since) == 0)
+        store_relaxed(&waiter->engine->blocked_since, engine_now(waiter->engine));
+}
+
+static inline void engine_note_unblocked(struct engine *engine)
+{
+    if (unlikely(load_relaxed(&engine->blocked_since) != 0))
+        store_relaxed(&engine->blocked_since, 0);
+}
+
 /* When a sleep that follows such a poll must end. */
 double engine_wake_time(struct waiter *waiter, enum progress progress, double deadline);
 

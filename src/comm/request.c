@@ -292,9 +292,13 @@ static tutti_status await_one(tutti_request *request, double deadline)
     for (bool is_late = false; (status = poll_one(request)) == TUTTI_PENDING && !is_late;) {
         enum progress progress = advance(request);
         is_late = deadline != INFINITY && (deadline == 0 || engine_now(engine) >= deadline);
+        if (deadline == INFINITY)
+            engine_note_blocked(&waiter);
         if ((progress == PROGRESS_MADE || !check_watchdog(request, is_late)) && !is_late)
             engine_pause(&waiter, progress, deadline);
     }
+    if (deadline == INFINITY)
+        engine_note_unblocked(engine);
     waiter_reset(&waiter);
     return status;
 }
@@ -376,7 +380,7 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
     struct engine *engine = engine_of(*requests);
     double deadline = seconds == INFINITY ? seconds : seconds > 0 ? engine_now(engine) + seconds : 0;
     struct waiter waiter = {engine};
-    bool found;
+    bool found, blocks = count == 1 && deadline == INFINITY;
     for (bool is_late = false; !(found = any_is_complete(requests, count)) && !is_late;) {
         enum progress progress = engine_progress(engine);
         is_late = deadline != INFINITY && (deadline == 0 || engine_now(engine) >= deadline);
@@ -385,9 +389,13 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
             tutti_request *pending = first_pending(requests[i]);
             must_poll |= !pending || check_watchdog(pending, is_late);
         }
+        if (blocks)
+            engine_note_blocked(&waiter);
         if (!must_poll && !is_late)
             engine_pause(&waiter, progress, deadline);
     }
+    if (blocks)
+        engine_note_unblocked(engine);
     waiter_reset(&waiter);
     return found ? TUTTI_OK : TUTTI_PENDING;
 }

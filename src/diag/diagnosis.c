@@ -300,7 +300,7 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
         if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, engine_now(comm->team->engine)) &&
             !(defers = defer_to_other_queries(comm, snapshot))) {
             log_later(LOG_WARN, "%s", text);
-            /* A cycle's text does not change when it becomes certain, so it is logged only once. */
+            /* A cycle names the same ranks when it becomes certain, so it is logged only once. */
             mark_logged(comm, snapshot, kind, stall.is_cycle ? SEVERITY_CERTAIN : stall.severity);
         }
     }

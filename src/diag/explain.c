@@ -193,7 +193,14 @@ static const struct rank_status *prefer_stopped(const struct rank_table *table, 
     return late;
 }
 
-/* The rank status whose wait keeps `awaited` from making its call: the longest wait in its process. If the process has
+/* A thread that only listens may wait for any rank for ever, so prefer a wait for one rank, then the longer. */
+static bool is_likelier_cause(const struct wait *wait, const struct wait *other)
+{
+    bool is_named = wait->awaited != NOBODY;
+    return is_named != (other->awaited != NOBODY) ? is_named : wait->seconds > other->seconds;
+}
+
+/* The rank status whose wait keeps `awaited` from making its call: the likeliest in its process. If the process has
  * several ranks of this communicator, each may have its own thread, so only the wait of `awaited` itself counts. */
 static const struct rank_status *find_other_wait(const struct rank_status *awaited)
 {
@@ -202,7 +209,7 @@ static const struct rank_status *find_other_wait(const struct rank_status *await
     for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++) {
         if (status != awaited && status->comm_id == awaited->comm_id)
             return status_wait(awaited) ? awaited : NULL;
-        if (status_wait(status) && (!found || status_wait(status)->seconds > status_wait(found)->seconds))
+        if (status_wait(status) && (!found || is_likelier_cause(status_wait(status), status_wait(found))))
             found = status;
     }
     return found;
@@ -324,6 +331,17 @@ static bool waits_for_itself(const struct rank_status *status)
     return status_wait(status)->awaited == status->rank;
 }
 
+/* Whether the process can make no call until its wait ends. With several waits, some run in the background, and its
+ * thread may be blocked in one that does end. */
+static bool is_held_by_wait(const struct report *report)
+{
+    int waits = 0;
+    for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++)
+        for (int kind = 0; kind < WAIT_KINDS; kind++)
+            waits += status->waits[kind].seconds > 0;
+    return report->blocked_seconds > 0 && waits == 1;
+}
+
 /* The waits form a loop but no rank is at fault. A query may miss ranks of communicators other than its subject. */
 static void append_no_cycle(char *text, const struct snapshot *snapshot, const struct rank_status *waiter)
 {
@@ -340,8 +358,8 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
                                               const struct rank_status *status, struct stall *stall)
 {
     const struct rank_status *chain[MAX_CHAIN], *first = NULL;
-    bool is_stuck = true;
-    int last_blameless = -1;
+    /* The last places in `chain` whose awaited process has done its part, is free to call, and has waited briefly. */
+    int last_blameless = -1, last_free = -1, last_brief = -1;
     for (int length = 0; length < MAX_CHAIN;) {
         const struct wait *wait = status_wait(chain[length++] = status);
         const struct rank_status *awaited = stall->culprit = find_awaited(snapshot, status);
@@ -365,7 +383,10 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
         }
         wait = status_wait(next);
         note_logged(snapshot, next, stall);
-        is_stuck &= next->report->is_blocked && wait->seconds >= cycle_seconds;
+        if (!is_held_by_wait(next->report))
+            last_free = length - 1;
+        if (fmin(wait->seconds, next->report->blocked_seconds) < cycle_seconds)
+            last_brief = length - 1;
         append(text, ", which waits in ");
         text_append_call(text, ERROR_BYTES, next);
         append(text, " on \"%s\"", next->name);
@@ -375,11 +396,12 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
         if (place < length) {
             stall->is_cycle = place > last_blameless;
             if (stall->is_cycle)
-                append(text, ": a cycle");
+                append(text, ": a cycle%s", place > last_free ? "" : ", unless another thread or a later call ends it");
             else
                 append_no_cycle(text, snapshot, chain[last_blameless]);
             stall->culprit = NULL;
-            stall->severity = stall->is_cycle && is_stuck ? SEVERITY_CERTAIN : SEVERITY_LATE;
+            stall->severity =
+                stall->is_cycle && place > last_free && place > last_brief ? SEVERITY_CERTAIN : SEVERITY_LATE;
             break;
         }
         append(text, " for %s", length == MAX_CHAIN ? "another" : "");

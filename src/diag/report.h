@@ -57,9 +57,9 @@ struct report {
     uint64_t bytes; /* with all that follows */
     struct process_id id;
     char program[NAME_BYTES];
-    double now, epoch;    /* the process's clock, and what to add to that for Unix time */
-    uint64_t other_query; /* another communicator whose stall query may be under way; or 0 */
-    uint32_t is_blocked;  /* one of the program's threads sleeps in a call */
+    double now, epoch;      /* the process's clock, and what to add to that for Unix time */
+    uint64_t other_query;   /* another communicator whose stall query may be under way; or 0 */
+    double blocked_seconds; /* for which the program's only thread has been blocked; 0 if it is not, or has others */
     uint32_t rank_count;
     const char *counters; /* set by report_parse() */
     struct rank_status ranks[];

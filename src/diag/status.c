@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 
 static const double stale_seconds = 1; /* a wait is over once diag_note_wait() has not renewed it for this long */
@@ -140,14 +141,23 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
     fwrite(records, sizeof *records, status->message_count, records_stream);
 }
 
+/* Whether the process has only the service thread and one more. Even an idle thread may yet make a call. */
+static bool has_one_caller(void)
+{
+    enum { FOLDER_LINKS = 2, THREADS = 2 }; /* /proc/self/task has a link for each thread, besides its own */
+    struct stat tasks;
+    return stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == FOLDER_LINKS + THREADS;
+}
+
 static void write_heading(struct engine *engine, struct report *report, uint32_t rank_count)
 {
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
     *report = (struct report){.id = process_id_of(engine->self), .now = engine_now(engine), .rank_count = rank_count};
     report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
-    report->is_blocked =
-        engine->sleeping_callers > 0 || report->now < engine->last_awakening + 0.05 /* it woke only to poll */;
+    double blocked_since = load_relaxed(&engine->blocked_since);
+    if (blocked_since != 0 && has_one_caller())
+        report->blocked_seconds = report->now - blocked_since;
     snprintf(report->program, sizeof report->program, "%s", program_invocation_short_name);
 }
 
