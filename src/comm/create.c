@@ -381,6 +381,7 @@ static void review_agreement(struct creation *creation)
     if (entries) {
         diag_forget_wait(&creation->parent->diag, WAIT_CREATION, creation);
         creation->agreement = NULL;
+        creation->parent->diag.is_shrunk |= creation->kind == CREATE_SHRINK;
         use_entries(creation, entries);
         agree_end(agreement);
     } else if (comm_has_failed(creation->comm)) {

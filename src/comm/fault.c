@@ -63,7 +63,8 @@ static bool mark_lost(tutti_comm *comm, int rank, const char *text)
     assert(comm->members && rank >= 0 && rank < comm->team.size);
     if (comm->members[rank].is_lost || rank == comm->team.rank)
         return false;
-    comm->members[rank].is_lost = comm->diag.members[rank].is_gone = true;
+    comm->members[rank].is_lost = true;
+    diag_note_loss(&comm->diag, rank);
     if (comm->commit) /* which may now have to be forwarded */
         events_post(comm->engine, NULL, &comm->team.mailbox);
     if (comm->first_lost == NOBODY) {

@@ -85,8 +85,8 @@ void comm_close(tutti_comm *comm, bool device_is_busy)
     if (!comm->is_abortive)
         diag_send_final_report(&comm->diag);
     agree_close(comm);
-    comm_abort(comm, "destroyed", was_busy ? "it had operations pending" : NULL, was_busy);
     diag_comm_close(&comm->diag);
+    comm_abort(comm, "destroyed", was_busy ? "it had operations pending" : NULL, was_busy);
     mailbox_close(&comm->team.mailbox);
     list_remove(&comm->in_events);
     list_remove(&comm->in_all);

@@ -27,10 +27,11 @@ struct diag_comm {
     /* The owner keeps these up to date. */
     uint64_t id;           /* the communicator's, the same on all ranks; 0 until the members are known */
     uint64_t bootstrap_id; /* stands for `id` until then; the same on ranks that share a tutti_id */
-    bool is_created, is_revoked, has_devices;
+    bool is_created, is_revoked, is_shrunk, has_devices;
     struct diag_member {
         bool has_left; /* it has destroyed the communicator, or its process has ended */
         bool is_gone;  /* it has left or is lost, so it cannot answer a query */
+        bool is_lost;  /* set by diag_note_loss() */
         _Atomic double awaited_seconds;
         struct report *final_report;
     } * members;
@@ -40,6 +41,11 @@ struct diag_comm {
     uint32_t serial;        /* numbers the communicators of this process, from 1 */
     tutti_status failure;   /* TUTTI_OK until the communicator has failed */
     char note[ERROR_BYTES]; /* the cause of the failure, or what the creation is waiting for */
+    struct recovery {
+        uint64_t last_fault;       /* the number of its latest failure or loss; 0 if it has had none */
+        uint64_t faults_at_open;   /* of the whole process */
+        uint64_t calls_at_failure; /* its own, when any communicator of the process last failed */
+    } recovery;
     struct current_wait {
         struct wait wait;
         const void *waiter; /* identifies the wait; NULL if there is none */
@@ -73,13 +79,14 @@ void diag_progress(struct engine *engine);
 /* ---- Events ---- */
 
 /* Before diag_comm_open(), set `team` and `fail_everywhere` and zero the rest. The owner allocates `members`, and
- * diag_comm_free() frees them. */
+ * diag_comm_free() frees them. A failure after diag_comm_close() is that of the destroy, and no fault. */
 void diag_comm_open(struct diag_comm *comm);
 void diag_comm_close(struct diag_comm *comm);
 void diag_comm_free(struct diag_comm *comm); /* needs no lock */
 
 void diag_note_creation(struct diag_comm *comm, const char *awaited);
 void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *cause);
+void diag_note_loss(struct diag_comm *comm, int rank);
 void diag_receive(struct diag_comm *comm, const struct control_message *message, int sender);
 
 /* Called regularly during a long wait, and may start a query. `waiter` is any pointer that identifies the wait. */

@@ -424,6 +424,7 @@ void diag_comm_open(struct diag_comm *comm)
     struct diag *diag = comm->team->engine->diag;
     list_append(&diag->comms, &comm->in_all);
     comm->serial = diag->last_serial = diag->last_serial % UINT32_MAX + 1;
+    comm->recovery.faults_at_open = diag->faults;
 }
 
 void diag_note_creation(struct diag_comm *comm, const char *awaited)
@@ -443,6 +444,8 @@ void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *
 {
     stop(&comm->diagnosis);
     set_note(comm, cause);
+    if (!list_is_empty(&comm->in_all))
+        recovery_note_failure(comm);
     comm->failure = status;
     comm->waits[WAIT_COLLECTIVE].waiter = comm->waits[WAIT_MESSAGE].waiter = NULL;
 }
@@ -450,6 +453,7 @@ void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *
 void diag_comm_close(struct diag_comm *comm)
 {
     stop(&comm->diagnosis);
+    recovery_review(comm);
     list_remove(&comm->in_all);
 }
 

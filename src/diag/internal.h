@@ -16,6 +16,9 @@ struct diag {
     struct list comms, queries;
     uint32_t last_serial;
 
+    /* Faults are numbered from 1. The last that the process has followed with a new communicator, and with a call. */
+    uint64_t faults, followed_by_creation, followed_by_call;
+
     /* The last two communicators whose stall queries this process has started or answered, newest first. */
     struct recent_query {
         uint64_t subject;
@@ -89,10 +92,23 @@ void counters_write_traffic(const struct traffic *traffic, void *stream);
 typedef void counter_visitor(const tutti_counter *counter, void *context);
 void counters_visit(const struct report *report, counter_visitor *visit, void *context);
 
+/* ---- recovery.c: whether the process has gone on since a communicator's fault ---- */
+
+void recovery_note_failure(struct diag_comm *comm);
+
+/* Takes into account the creation and the calls of `comm` so far. */
+void recovery_review(const struct diag_comm *comm);
+
+/* Whether the program no longer depends on `comm`. Review all communicators first. */
+bool recovery_has_superseded(const struct diag_comm *comm);
+
 /* ---- status.c: this process's own report ---- */
 
 /* NULL if the communicator has been destroyed. */
 struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial);
+
+/* Whether `rank` cannot answer a query. */
+bool member_is_gone(const struct diag_comm *comm, int rank);
 
 bool wait_is_current(const struct diag_comm *comm, enum wait_kind kind, double now);
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_STALLS = 64, CALL_BYTES = 192 };
+enum { MAX_STALLS = 64, QUERIES_PER_PROCESS = 2, CALL_BYTES = 192 };
 static const double local_timeout = 0.4;
 static const double stalled_seconds = 1;
 
@@ -49,23 +49,36 @@ static bool lacks_ranks(const struct snapshot *snapshot, const struct rank_statu
     return count < like->size;
 }
 
-/* Takes each process's largest communicator. Where some of its ranks have not answered on this host, picks one process
- * to query them. Returns the number of `targets`. */
+static bool is_working(const struct rank_status *status)
+{
+    return status->presence == PRESENT && status->result == TUTTI_OK && !status->is_superseded;
+}
+
+/* The newest of the process's largest communicators, or NULL. */
+static const struct rank_status *find_largest(const struct report *report, bool must_work)
+{
+    const struct rank_status *largest = NULL;
+    for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++)
+        if (status->comm_id && (!must_work || is_working(status)) && (!largest || status->size >= largest->size))
+            largest = status;
+    return largest;
+}
+
+/* Takes each process's largest communicator, and its largest working one, since ranks may have destroyed a parent that
+ * this process keeps. Where some of the ranks have not answered on this host, picks one process to query them. Returns
+ * the number of `targets`. */
 static size_t choose_queries(const struct snapshot *local, struct monitor_target *targets)
 {
-    uint64_t *chosen = calloc(local->count + 1, sizeof *chosen);
+    uint64_t *chosen = calloc(QUERIES_PER_PROCESS * local->count + 1, sizeof *chosen);
     size_t count = 0;
-    for (size_t i = 0; chosen && i < local->count; i++) {
-        const struct report *report = local->reports[i];
-        const struct rank_status *largest = report->ranks;
-        for (const struct rank_status *status = report->ranks; status < report->ranks + report->rank_count; status++)
-            largest = status->comm_id && (!largest->comm_id || status->size >= largest->size) ? status : largest;
+    for (size_t i = 0; chosen && i < QUERIES_PER_PROCESS * local->count; i++) {
+        const struct rank_status *largest = find_largest(local->reports[i % local->count], i >= local->count);
         size_t twin = 0;
-        while (twin < count && chosen[twin] != largest->comm_id)
+        while (largest && twin < count && chosen[twin] != largest->comm_id)
             twin++;
-        if (twin == count && largest->comm_id && lacks_ranks(local, largest)) {
+        if (largest && twin == count && lacks_ranks(local, largest)) {
             chosen[count] = largest->comm_id;
-            targets[count++] = (struct monitor_target){report->id, largest->serial};
+            targets[count++] = (struct monitor_target){largest->report->id, largest->serial};
         }
     }
     free(chosen);
@@ -98,7 +111,7 @@ static tutti_status gather(struct snapshot *snapshot, const struct report_option
     for (size_t i = 0; i < count; i++)
         merge(&local, &processes[i].answer);
 
-    struct monitor_target *queries = calloc(count + 1, sizeof *queries);
+    struct monitor_target *queries = calloc(QUERIES_PER_PROCESS * local.count + 1, sizeof *queries);
     size_t query_count = queries ? choose_queries(&local, queries) : 0;
     if (status == TUTTI_OK)
         status = monitors_query(queries, query_count, options, QUERY_SECONDS);
@@ -181,16 +194,41 @@ static bool finds_stall(struct job *job)
     return job->subject;
 }
 
-/* Only a process's newest communicator counts: if it has created another since a failure, it has recovered. */
-static bool is_latest(const struct rank_status *status)
+/* Whether any rank has gone on from the communicator of `like`. Ranks that were left out may never do so. */
+static bool is_superseded(const struct snapshot *snapshot, const struct rank_status *like)
 {
-    return status->presence == PRESENT && status == status->report->ranks + status->report->rank_count - 1;
+    snapshot_for_each(status, snapshot)
+        if (like->comm_id && status->comm_id == like->comm_id && status->is_superseded)
+            return true;
+    return like->is_superseded;
+}
+
+/* A rank's revoke reaches the ranks that wait for it as an abort. */
+static bool is_revoked(const struct snapshot *snapshot, const struct rank_status *like)
+{
+    snapshot_for_each(status, snapshot)
+        if (like->result == TUTTI_ERR_ABORTED && status->comm_id == like->comm_id && status->presence == PRESENT &&
+            status->is_ended_on_purpose)
+            return true;
+    return like->is_ended_on_purpose;
+}
+
+/* A parent may be aborted only after its successor was created, so any newer communicator that has not failed counts.
+ */
+static bool has_successor(const struct rank_status *status)
+{
+    const struct report *report = status->report;
+    for (const struct rank_status *newer = status + 1; newer < report->ranks + report->rank_count; newer++)
+        if (newer->result <= TUTTI_PENDING)
+            return true;
+    return false;
 }
 
 static bool finds_failure(struct job *job)
 {
     snapshot_for_each(status, &job->snapshot) {
-        if (!is_latest(status) || status->result <= TUTTI_PENDING || status->is_ended_on_purpose)
+        if (status->presence != PRESENT || status->result <= TUTTI_PENDING || status->is_superseded ||
+            has_successor(status) || is_revoked(&job->snapshot, status) || is_superseded(&job->snapshot, status))
             continue;
         char unused[ERROR_BYTES] = "";
         diagnose_mismatch(&job->snapshot, job->subject = status, &job->mismatch, unused);
@@ -209,10 +247,17 @@ static bool is_in_use(const struct snapshot *snapshot, const struct rank_status 
     return !like->comm_id;
 }
 
+/* A rank that has left in good order is not missing. If another rank waits for it, that is a stall or a failure. */
+static bool is_missing(const struct rank_status *status)
+{
+    return status->presence != PRESENT && !status->is_ended_on_purpose;
+}
+
 static bool finds_absence(struct job *job)
 {
     snapshot_for_each(status, &job->snapshot) {
-        if (status->presence == PRESENT || (status->presence == GONE && !is_in_use(&job->snapshot, status)))
+        if (!is_missing(status) || (status->presence == GONE && !is_in_use(&job->snapshot, status)) ||
+            is_superseded(&job->snapshot, status))
             continue;
         if (status->comm_id)
             text_append(job->verdict, sizeof job->verdict, RANK_FORMAT(status->rank, &status->report->id));
@@ -234,7 +279,11 @@ static void diagnose_job(struct job *job)
     if (finds_stall(job) || finds_failure(job) || finds_absence(job))
         return;
     job->public_part.health = "healthy";
-    text_append(job->verdict, sizeof job->verdict, "all ranks answer, and none has waited for a second");
+    bool has_absence = false;
+    snapshot_for_each(status, &job->snapshot)
+        has_absence |= status->presence != PRESENT;
+    text_append(job->verdict, sizeof job->verdict, "all ranks %sanswer, and none has waited for a second",
+                has_absence ? "that still take part " : "");
 }
 
 /* ---- The ranks ---- */
@@ -282,7 +331,7 @@ static tutti_rank_state describe_rank(const struct job *job, const struct rank_s
         .note = status->note + (*status->note == ' '),
         .waited = wait ? wait->seconds : 0,
         .awaited = wait ? wait->awaited : NOBODY,
-        .is_odd = differs || status == job->culprit || status->presence != PRESENT,
+        .is_odd = differs || status == job->culprit || is_missing(status),
     };
 }
 

@@ -31,7 +31,8 @@ struct query_header {
     uint64_t query;
     struct report_options options;
     struct query_origin origin;
-    uint32_t target, is_gone;
+    uint32_t target;
+    uint16_t is_gone, is_lost;
     struct hops out, back;
 };
 
@@ -117,8 +118,9 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
     struct hop next = header.out.hops[header.back.length];
     if (!(comm = comm_of(comm->team->engine, next, comm)))
         return;
-    if (comm->members[next.rank].is_gone) {
+    if (member_is_gone(comm, next.rank)) {
         header.is_gone = true;
+        header.is_lost = comm->members[next.rank].is_lost;
         const char *ending = text_append_ending(EMPTY_TEXT, comm, next.rank);
         send_back(comm->team->engine, &header, ending, strlen(ending));
     } else {
@@ -175,10 +177,12 @@ static void add_report(struct query *query, struct target *target, struct report
     follow_waits(query, report, &target->route);
 }
 
-static void note_absence(struct query *query, struct target *target, enum presence presence, const char *note)
+static void note_absence(struct query *query, struct target *target, enum presence presence, const char *note,
+                         bool is_lost)
 {
     struct rank_status like = target->waiter ? *target->waiter : query->subject;
     like.rank = target->rank;
+    like.is_ended_on_purpose = presence == GONE && !is_lost;
     snapshot_add(&query->snapshot, report_create_absent(&target->id, &like, presence, note));
     target->is_done = true;
 }
@@ -192,7 +196,7 @@ static void handle_reply(struct engine *engine, const struct query_header *heade
         char ending[ERROR_BYTES] = "";
         if (header->is_gone) {
             text_append(ending, sizeof ending, "%.*s", (int)min_size(tail_bytes, sizeof ending), tail);
-            note_absence(query, &query->targets[header->target], GONE, ending);
+            note_absence(query, &query->targets[header->target], GONE, ending, header->is_lost);
         } else {
             add_report(query, &query->targets[header->target], report_parse(tail, tail_bytes));
         }
@@ -261,7 +265,7 @@ static void query_members(struct query *query, struct diag_comm *comm)
     qsort(query->targets, query->members, sizeof *query->targets, by_process);
     for (struct target *target = query->targets; target < query->targets + query->members; target++) {
         bool is_own = target->id.process == query->engine->self->process;
-        bool is_gone = comm->members[target->rank].is_gone;
+        bool is_gone = member_is_gone(comm, target->rank);
         target->is_duplicate =
             target > query->targets && by_process(target - 1, target) == 0 && !comm->members[target[-1].rank].is_gone;
         if (target->is_duplicate || is_gone)
@@ -310,10 +314,11 @@ static void note_gone(struct query *query, const struct diag_comm *comm, struct 
     struct report *copy = final_report ? report_parse(final_report, final_report->bytes) : NULL;
     const char *ending = text_append_ending(EMPTY_TEXT, comm, target->rank);
     if (!copy) {
-        note_absence(query, target, GONE, ending);
+        note_absence(query, target, GONE, ending, comm->members[target->rank].is_lost);
         return;
     }
     copy->ranks->presence = GONE;
+    copy->ranks->is_ended_on_purpose = true; /* only a destroy sends a final report */
     *copy->ranks->note = '\0';
     text_append(copy->ranks->note, sizeof copy->ranks->note, "%s", ending);
     snapshot_add(&query->snapshot, copy);
@@ -327,7 +332,7 @@ static bool is_complete(struct query *query)
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
         if (target->is_duplicate && target[-1].has_answered)
             target->has_answered = true;
-        if (!target->is_done && !target->waiter && comm->members[target->rank].is_gone)
+        if (!target->is_done && !target->waiter && member_is_gone(comm, target->rank))
             note_gone(query, comm, target);
         lacks_any |= !target->is_done && !target->is_duplicate;
     }
@@ -348,7 +353,7 @@ static void complete(struct query *query)
 {
     for (struct target *target = query->targets; target < query->targets + query->count; target++)
         if (!target->is_done && !target->has_answered)
-            note_absence(query, target, presence_of_silent(&target->id), "");
+            note_absence(query, target, presence_of_silent(&target->id), "", false);
     struct snapshot snapshot = query->snapshot;
     query_handler *handler = query->handler;
     void *owner = query->owner;

@@ -47,6 +47,7 @@ struct report *report_create_absent(const struct process_id *id, const struct ra
     *report = (struct report){bytes, *id, .rank_count = 1, .counters = (char *)report + bytes};
     struct rank_status *status = report->ranks;
     *status = (struct rank_status){like->comm_id, 0, 0, like->rank, like->size, .presence = presence, .report = report};
+    status->is_ended_on_purpose = like->is_ended_on_purpose;
     memcpy(status->name, like->name, sizeof status->name);
     text_append(status->note, sizeof status->note, "%s", note);
     return report;

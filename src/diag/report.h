@@ -39,7 +39,8 @@ struct rank_status {
         STOPPED,
         GONE,
     } presence;
-    uint32_t is_ended_on_purpose;
+    uint16_t is_ended_on_purpose; /* the rank has revoked the communicator or, if it is GONE, is not known to be lost */
+    uint16_t is_superseded;       /* see recovery_has_superseded() */
     uint64_t started, finished;
     struct wait waits[WAIT_KINDS];
     uint64_t last_collective; /* the number of the last record in `collectives` */
@@ -88,7 +89,8 @@ bool process_read(const struct process_id *id, struct process *process);
 /* For a process that has not answered: STOPPED if /proc shows that, or else SILENT. */
 enum presence presence_of_silent(const struct process_id *id);
 
-/* A report in place of one that has not arrived, with the communicator and rank of `like`. From malloc, or NULL. */
+/* A report in place of one that has not arrived, with the communicator, rank and is_ended_on_purpose of `like`. From
+ * malloc, or NULL. */
 struct report *report_create_absent(const struct process_id *id, const struct rank_status *like, enum presence presence,
                                     const char *note);
 

@@ -18,6 +18,11 @@ struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial)
     return NULL;
 }
 
+bool member_is_gone(const struct diag_comm *comm, int rank)
+{
+    return comm->members[rank].is_gone || peer_has_refused(comm->team->members[rank].address.peer);
+}
+
 char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank)
 {
     return text_append(text, ERROR_BYTES, RANK_FORMAT(rank, peer_info(team->members[rank].address.peer)));
@@ -27,6 +32,8 @@ char *text_append_ending(char text[ERROR_BYTES], const struct diag_comm *comm, i
 {
     if (peer_describe_loss(comm->team->members[rank].address.peer, text, ERROR_BYTES))
         return text;
+    if (peer_has_refused(comm->team->members[rank].address.peer))
+        return text_append(text, ERROR_BYTES, " exited, or is behind a firewall");
     return text_append(text, ERROR_BYTES,
                        comm->members[rank].has_left ? " has destroyed its communicator" : " is lost");
 }
@@ -124,6 +131,7 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
                                    comm->serial,     comm->team->rank,
                                    comm->team->size, comm->failure || comm->is_created ? comm->failure : TUTTI_PENDING};
     status->is_ended_on_purpose = comm->is_revoked;
+    status->is_superseded = recovery_has_superseded(comm);
     status->finished = load_acquire(&recorder->finished);
     status->started = load_acquire(&recorder->collectives.started);
     waits_read(comm, status->waits);
@@ -166,8 +174,10 @@ struct report *report_create(struct engine *engine, const struct report_options 
     size_t most = 0, tail_bytes = 0;
     uint32_t count = 0, others = 0;
     char *tail = NULL;
-    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
+    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all) {
+        recovery_review(comm);
         most++;
+    }
     struct report *partial = malloc(sizeof *partial + most * sizeof *partial->ranks), *report = NULL;
     FILE *stream = partial ? open_memstream(&tail, &tail_bytes) : NULL;
     if (!stream) {
