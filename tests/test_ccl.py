@@ -72,6 +72,12 @@ def test_survivors_name_a_lost_rank_and_shrink(build, start, tmp_path, ccl):
         assert_passed("".join(rank.finish().stdout for rank in ranks), [0, 2, 3], VERSIONS[ccl])
 
 
+def test_abort_does_not_wait_for_a_stopped_rank(build, start, tmp_path, ccl):
+    with Bed(3) as bed:
+        ranks = bed.start_ranks(start, suite_of(build, ccl), tmp_path / "id", "stopped", env=HOST)
+        assert_passed("".join(rank.finish().stdout for rank in ranks[:2]), range(2), VERSIONS[ccl])
+
+
 @pytest.mark.parametrize("deadline", ["", 600])
 def test_long_checkpoint_is_a_warning_unless_a_deadline_is_set(build, start, tmp_path, deadline):
     env = HOST | {"TUTTI_TIMEOUT": deadline, "TUTTI_STALL": 0.2, "NCCL_COMM_ID": "host0:29500"}

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.checked
 WHO = r"\(host \S+, pid \d+\)"
 HOSTILE = 'a"b\\\x1b[2J\n<é>'
 TAMED = 'a"b\\?[2J?<é>'
+UNSURE_CYCLE = ": a cycle, unless another thread or a later call ends it"
 each_link = pytest.mark.parametrize("links", ["shm,tcp", "tcp"])
 
 
@@ -42,6 +43,11 @@ def told(output):
 
 def stall_reports(output):
     return re.findall(r"warning: (.* waited .*)", output)
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: all(") T " in (task / "stat").read_text() for task in Path(f"/proc/{pid}/task").iterdir()))
 
 
 @pytest.fixture
@@ -157,6 +163,24 @@ def test_a_cycle_is_reported_once(play, links):
     assert not told(job.output())
 
 
+@pytest.mark.parametrize("way_out", ["thread", "background", "any", "deadline"])
+def test_waits_that_the_program_can_still_end_are_no_deadlock(play, status, way_out):
+    job = play(3, "seeming", way_out)
+    time.sleep(3)
+    assert not status(job.pids[0], "stalled")["verdict"].endswith(": a cycle")
+    for rank in range(3):  # rank 2 is last, since it lets the others end
+        os.kill(job.pids[rank], signal.SIGUSR1)
+    result = job.finish()
+    assert told(result.stdout) == {0: ["success"], 1: ["success"]}
+    assert not stall_reports(result.stderr)
+
+
+@pytest.mark.parametrize("thread", ["idles", "listens"])
+def test_a_deadlock_beside_other_threads_is_named_as_a_stall(play, thread):
+    job = play(2, "threaded", thread, stall=2.5)
+    assert until(lambda: [report for report in stall_reports(job.output(2)) if report.endswith(UNSURE_CYCLE)])
+
+
 @pytest.mark.quick
 def test_the_deadline_gives_the_chain(play):
     result = play(3, "receive", timeout=1).finish()
@@ -224,6 +248,72 @@ def test_a_rank_that_comes_after_the_roots_death(play, memory, wanted):
     assert re.fullmatch(f"init: the bootstrap root{wanted}", told(job.finish(check=False).stdout)[1][2])
 
 
+# ---- Pauses in init ----
+
+
+def test_a_pause_in_the_handshake_with_the_root(build, start):
+    """The root gives up on a handshake after 10 s, when the rank has its answer and has yet to read it."""
+    with Bed(2) as bed:
+
+        def join(rank):
+            return start(*bed.on(rank), build / "tests/member", "sum", env=bed.variables(rank, 2))
+
+        def has_unread(host):
+            return re.search(r"^[1-9]", bed.shell(host, "ss -Htn state established"), re.M)
+
+        root = join(0)
+        until(lambda: ":29501" in bed.shell(0, "ss -Htln"))
+        stop(root.pid)
+        late = join(1)
+        until(lambda: has_unread(0))
+        stop(late.pid)
+        root.send_signal(signal.SIGCONT)
+        until(lambda: has_unread(1))
+        until(lambda: bed.shell(1, "ss -Htn state close-wait"))
+        late.send_signal(signal.SIGCONT)
+        assert all("right" in rank.finish().stdout for rank in (late, root))
+
+
+def test_a_pause_does_not_use_up_the_time_to_connect(build, start, tmp_path):
+    with Bed(2) as bed:
+        inviter = start(*bed.on(0), build / "tests/member", f"invite={tmp_path}/id")
+        until(lambda: "invites" in inviter.output())
+        bed.shell(1, f"ip route add unreachable {bed.address(0)}")
+        visitor = start(*bed.on(1), build / "tests/member", "say=visits", f"visit={tmp_path}/id")
+        until(lambda: "visits" in visitor.output())
+        time.sleep(0.5)
+        stop(visitor.pid)
+        time.sleep(5)
+        visitor.send_signal(signal.SIGCONT)
+        time.sleep(0.5)
+        bed.shell(1, f"ip route delete unreachable {bed.address(0)}")
+        assert all("paired" in rank.finish().stdout for rank in (visitor, inviter))
+
+
+def test_a_pause_while_the_table_fills_the_socket(build, start):
+    size = 24
+    with Bed(2) as bed:
+
+        def join(rank, host=0):
+            return start(*bed.on(host), build / "tests/member", "sum", env=bed.variables(rank, size))
+
+        def await_missing(ranks):
+            status = [*bed.on(0), build / "bin/tutti", "status"]
+            until(lambda: f"{ranks} of {size} never came" in start(*status).finish(check=False).stdout)
+
+        bed.shell(1, "echo 4096 4096 4096 >/proc/sys/net/ipv4/tcp_rmem")  # stands for the table of a large job
+        ranks = [join(rank) for rank in range(22)]
+        await_missing("ranks 22-23")
+        paused = join(22, host=1)
+        await_missing("rank 23")
+        stop(paused.pid)
+        ranks += [paused, join(23)]
+        time.sleep(7)
+        bed.shell(1, "echo 4096 131072 6291456 >/proc/sys/net/ipv4/tcp_rmem")
+        paused.send_signal(signal.SIGCONT)
+        assert all("right" in rank.finish().stdout for rank in ranks)
+
+
 # ---- Recovery ----
 
 
@@ -258,6 +348,28 @@ def test_abort_from_another_thread_while_a_peer_is_stopped(play, links):
     os.kill(job.pids[2], signal.SIGCONT)
     for [error] in told(job.finish().stdout).values():
         assert re.fullmatch(rf'rank 0 {WHO} aborted "world": enough', error)
+
+
+def end_beside_a_stopped_rank(play, ending):
+    job = play(2, "end", ending, transports="tcp")
+    until(lambda: len(told(job.output())) == 2)
+    stop(job.pids[1])
+    os.kill(job.pids[0], signal.SIGUSR1)
+    return job
+
+
+@pytest.mark.parametrize("ending", ["aborted", "abandoned", "pinged"])
+def test_no_destroy_waits_for_what_need_not_arrive(play, ending):
+    job = end_beside_a_stopped_rank(play, ending)
+    assert int(until(lambda: told(job.output())[0][1:])[0]) < 2
+
+
+def test_a_destroy_waits_for_its_data_to_arrive(play):
+    job = end_beside_a_stopped_rank(play, "destroyed")
+    time.sleep(1.5)
+    assert told(job.output())[0] == ["success"]
+    os.kill(job.pids[1], signal.SIGCONT)
+    assert int(until(lambda: told(job.output())[0][1:])[0]) < 5
 
 
 @pytest.mark.asan
@@ -358,6 +470,30 @@ def test_status_with_ranks_that_are_stopped_or_dead(play, status):
     assert [rank["state"] for rank in answer["ranks"]] == ["stopped", "gone", "computing"]
     os.kill(job.pids[2], signal.SIGSTOP)
     until(lambda: [rank["state"] for rank in status(job.pids[2], "incomplete")["ranks"]] == ["stopped"] * 2)
+
+
+@each_link
+@pytest.mark.parametrize("past", ["destroyed", "finished", "aborted", "revoked", "evicted", "shrunk"])
+def test_a_job_that_goes_on_is_healthy(play, tutti, links, past):
+    job = play(7, "go-on", past, transports=links)
+    until(lambda: len(told(job.output())) == 7, lambda: job.output(2))
+    ended = {"finished": range(2, 7), "shrunk": [6]}.get(past, [])
+    if past == "shrunk":
+        os.kill(job.pids[6], signal.SIGKILL)
+    until(lambda: not any(os.path.exists(f"/proc/{job.pids[rank]}") for rank in ended))
+    for _ in range(2):  # the first query may teach the ranks who has gone
+        [answer] = json.loads(tutti("status", "--json", job.pids[0]).stdout)["jobs"]
+        assert answer["health"] == "healthy", answer["verdict"]
+    for rank in job.pids.keys() - ended:
+        os.kill(job.pids[rank], signal.SIGUSR1)
+    job.finish(check=past != "shrunk")
+
+
+def test_a_failure_after_a_recovery_is_the_verdict(play, status):
+    job = play(3, "again")
+    until(lambda: any(rank["state"] == "failed" for rank in status(job.pids[0], "healthy")["ranks"]))
+    os.kill(job.pids[0], signal.SIGUSR1)
+    assert status(job.pids[0], "failed")["verdict"].endswith('aborted "world": second')
 
 
 def test_status_and_top_reach_other_hosts(build, start, status):

@@ -2,6 +2,8 @@
 #include "suite.h"
 
 #include <pthread.h>
+#include <signal.h>
+#include <time.h>
 
 enum { EACH = 3 }; /* ranks that one thread drives */
 
@@ -293,6 +295,26 @@ void test_aborts(void)
         OK(ncclCommAbort(comm));
     }
     barrier();
+}
+
+/* The last rank stops itself, so it acknowledges nothing that the others send it before they abort. */
+void test_stopped(void)
+{
+    int value = 0;
+    for (int peer = 0; peer < size - 1; peer++) { /* an eager send needs a connection */
+        if (rank == size - 1)
+            OK(ncclSend(&value, 1, ncclInt, peer, world, NULL));
+        else if (rank == peer)
+            OK(ncclRecv(&value, 1, ncclInt, size - 1, world, NULL));
+    }
+    if (rank == size - 1)
+        raise(SIGSTOP);
+    usleep(300000);
+    OK(ncclSend(&value, 1, ncclInt, size - 1, world, NULL));
+    time_t start = time(NULL);
+    OK(ncclCommAbort(world));
+    CHECK(time(NULL) - start <= 2);
+    world = NULL;
 }
 
 void test_loss(void)

@@ -79,6 +79,8 @@ int main(int argc, char **argv)
     SCENARIOS(RUN)
     if (chosen && strcmp(chosen, "loss") == 0)
         test_loss();
+    if (chosen && strcmp(chosen, "stopped") == 0)
+        test_stopped();
     OK(ncclCommDestroy(world));
     int version = 0;
     OK(ncclGetVersion(&version));

@@ -38,5 +38,6 @@ ncclResult_t settle(ncclComm_t comm); /* polls while it is in progress */
 #define DECLARE(name) void test_##name(void);
 SCENARIOS(DECLARE)
 DECLARE(loss)
+DECLARE(stopped)
 
 #endif

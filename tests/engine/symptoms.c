@@ -2,6 +2,7 @@
  * A rank prints "ready RANK PID" when its world is made, and "RANK: error" for each error that is part of the scene. */
 #include "harness.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <signal.h>
 #include <unistd.h>
@@ -94,6 +95,64 @@ static void wait_elsewhere(void)
 static void receive_from_each_other(void)
 {
     tell(tutti_recv(world, data, 1, TUTTI_FLOAT32, (rank + 1) % size, 7, NULL, NULL));
+}
+
+static void *meet_when_told(void *comm)
+{
+    compute_until_told();
+    OK(tutti_barrier(comm, NULL));
+    return NULL;
+}
+
+/* A right program. Each of two ranks waits for the other, and makes the call that the other waits for once it is told
+ * to: from a second thread, or after a wait of its own that ends. Rank 2 passes the word on. */
+static void seem_deadlocked(void)
+{
+    tutti_comm *pairs[2];
+    tutti_request *requests[2];
+    for (int i = 0; i < 2; i++)
+        OK(tutti_comm_split(world, rank < 2 ? 0 : TUTTI_NO_COLOR, 0, &pairs[i], NULL));
+    if (rank == 2) {
+        compute_until_told();
+        for (int other = 0; other < 2; other++)
+            OK(tutti_send(world, data, 1, TUTTI_FLOAT32, other, 0, NULL));
+        return;
+    }
+    pthread_t thread = {0};
+    CHECK(!is("thread") || pthread_create(&thread, NULL, meet_when_told, pairs[!rank]) == 0);
+    OK(tutti_barrier(pairs[rank], &requests[0]));
+    sleep_for(0.1); /* so that the barrier's is the longest wait */
+    OK(tutti_recv(world, data, 1, TUTTI_FLOAT32, 2, 0, NULL, &requests[1]));
+    if (is("any"))
+        OK(tutti_wait_any(requests, 2, INFINITY));
+    while (is("deadline") && !tutti_is_complete(requests[1]))
+        tutti_wait_any(requests, 1, 0.5);
+    OK(tutti_wait(requests[!is("thread")]));
+    if (is("thread"))
+        CHECK(pthread_join(thread, NULL) == 0);
+    else
+        OK(tutti_barrier(pairs[!rank], NULL));
+    tell(tutti_wait(requests[is("thread")]));
+    for (int i = 0; i < 2; i++)
+        OK(tutti_comm_destroy(pairs[i]));
+}
+
+static void *idle_or_listen(void *comm)
+{
+    if (is("listens"))
+        OK(tutti_recv(comm, data + 1, 1, TUTTI_FLOAT32, TUTTI_ANY_SOURCE, 0, NULL, NULL));
+    pause();
+    return NULL;
+}
+
+static void deadlock_beside_a_thread(void)
+{
+    tutti_comm *copy;
+    pthread_t thread;
+    OK(tutti_comm_dup(world, &copy, NULL));
+    CHECK(pthread_create(&thread, NULL, idle_or_listen, copy) == 0);
+    sleep_for(0.3);
+    receive_from_each_other();
 }
 
 static void work(void)
@@ -240,6 +299,82 @@ static void shrink_and_grow(void)
     OK(tutti_comm_destroy(smaller));
 }
 
+/* A right program in which some communicator or rank has ended. It says when it has got there. */
+static void go_on(void)
+{
+    tutti_comm *other = NULL;
+    int last = size - 1;
+    if (is("destroyed") || is("aborted") || is("evicted"))
+        OK(tutti_comm_dup(world, &other, NULL));
+    if (is("destroyed") && rank % 2) {
+        OK(tutti_comm_destroy(other));
+        other = NULL;
+    } else if (is("aborted")) {
+        OK(tutti_barrier(world, NULL));
+        OK(tutti_comm_abort(other, NULL));
+        OK(tutti_barrier(world, NULL));
+    } else if (is("revoked")) {
+        if (rank == 0)
+            OK(tutti_comm_revoke(world));
+        EXPECT(tutti_barrier(world, NULL), TUTTI_ERR_ABORTED);
+    } else if (is("evicted") || is("shrunk")) {
+        if (is("evicted")) {
+            OK(tutti_barrier(other, NULL)); /* so that the abort fails no rank's init or dup */
+            OK(tutti_comm_destroy(other));
+            other = NULL;
+            OK(tutti_comm_abort(world, NULL));
+        }
+        if (rank != last)
+            OK(tutti_comm_shrink(world, &last, 1, &other, NULL));
+    }
+    tell(TUTTI_OK);
+    if (is("finished") && rank > 1)
+        return;
+    compute_until_told();
+    CHECK(!is("finished") || tutti_comm_lost(world, NULL, 0) == 0);
+    OK(tutti_comm_destroy(other));
+}
+
+/* The job goes on from one failure, but not from a second. */
+static void fail_again(void)
+{
+    tutti_comm *copy;
+    OK(tutti_comm_dup(world, &copy, NULL));
+    OK(tutti_barrier(world, NULL));
+    OK(tutti_comm_abort(copy, "first"));
+    OK(tutti_barrier(world, NULL));
+    compute_until_told();
+    OK(tutti_comm_abort(world, "second"));
+    pause();
+}
+
+/* Rank 0 ends once it is told that rank 1 is stopped, and prints how many whole seconds that took. */
+static void end_beside_a_stopped_rank(void)
+{
+    tutti_comm *copy;
+    tutti_request *request = NULL;
+    OK(tutti_comm_dup(world, &copy, NULL));
+    if (rank == 0)
+        OK(tutti_comm_finalize(world, NULL)); /* so that rank 1 has acknowledged the dup */
+    tell(TUTTI_OK);
+    compute_until_told();
+    if (is("pinged")) {
+        OK(tutti_recv(copy, data, 1, TUTTI_FLOAT32, 1, 0, NULL, &request));
+        EXPECT(tutti_wait_for(request, 0.3), TUTTI_PENDING);
+        OK(tutti_cancel(request));
+    } else {
+        OK(tutti_send(copy, data, is("aborted") ? MIB / 4 : 1, TUTTI_FLOAT32, 1, 0, &request));
+    }
+    double start = now();
+    if (is("aborted"))
+        OK(tutti_comm_abort(copy, NULL));
+    tutti_wait(request);
+    OK(is("abandoned") ? tutti_comm_abandon(copy) : tutti_comm_destroy(copy));
+    OK(tutti_comm_destroy(world));
+    world = NULL;
+    printf("%d: %d\n", rank, (int)(now() - start));
+}
+
 /* Rank 2 dies in a grow before it has joined the bootstrap, whose root, rank 3, is stopped. */
 static void die_in_grow(void)
 {
@@ -271,6 +406,8 @@ int main(int argc, char **argv)
         {"late", be_late},
         {"elsewhere", wait_elsewhere},
         {"receive", receive_from_each_other},
+        {"seeming", seem_deadlocked},
+        {"threaded", deadlock_beside_a_thread},
         {"work", work},
         {"lag", lag},
         {"records", keep_records},
@@ -280,6 +417,9 @@ int main(int argc, char **argv)
         {"finalize", finalize},
         {"vain", finalize_in_vain},
         {"grow", shrink_and_grow},
+        {"go-on", go_on},
+        {"again", fail_again},
+        {"end", end_beside_a_stopped_rank},
         {"die", die_in_grow},
     };
     size_t scene = 0;
