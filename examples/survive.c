@@ -71,18 +71,6 @@ static tutti_status train(tutti_comm *comm, struct model *model, int first_rank,
     return status;
 }
 
-/* If the ranks pass different lists of lost ranks, the shrink fails. Each then knows of more losses, and tries
- * again. */
-static tutti_status shrink(tutti_comm *comm, tutti_comm **smaller)
-{
-    int size = tutti_comm_size(comm), *lost = malloc((size_t)size * sizeof *lost);
-    tutti_status status = lost ? TUTTI_ERR_LOST : TUTTI_ERR_MEMORY;
-    while (status == TUTTI_ERR_LOST || status == TUTTI_ERR_MISMATCH)
-        status = tutti_comm_shrink(comm, lost, tutti_comm_lost(comm, lost, size), smaller, NULL);
-    free(lost);
-    return status;
-}
-
 static tutti_status join(tutti_comm **world)
 {
     tutti_status status = TUTTI_ERR_LOST;
@@ -116,7 +104,7 @@ int main(int argc, char **argv)
     while (status == TUTTI_OK && (status = train(comm, &model, first_rank, first_size)) == TUTTI_ERR_LOST) {
         if (first_rank == first_size - 1)
             printf("step %d: %s\n", (int)model.step, tutti_last_error());
-        status = shrinks ? shrink(comm, &next) : join(&next);
+        status = shrinks ? tutti_comm_shrink_to_survivors(comm, &next, NULL) : join(&next);
         tutti_comm_destroy(comm);
         comm = next;
     }

@@ -382,6 +382,7 @@ static void review_agreement(struct creation *creation)
     tutti_status status = agree_status(agreement);
     if (status == TUTTI_OK) {
         creation->agreement = NULL;
+        creation->parent->diag.is_shrunk |= creation_is_shrink(creation);
         use_entries(creation, agree_entries(agreement));
         agree_end(agreement);
     } else if (status != TUTTI_PENDING) {

@@ -94,7 +94,7 @@ void exclusion_close(tutti_comm *comm)
     for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
         struct notice notice = notice_for(comm, rank, false);
         if (notice.excludes && !comm->is_gone[rank])
-            link_leave_control(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_EXCLUSION, &notice,
-                               sizeof notice);
+            link_leave_notice(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_EXCLUSION, &notice,
+                              sizeof notice);
     }
 }

@@ -51,7 +51,7 @@ static void leave_news(tutti_comm *comm, int rank)
         if (comm->members[other].noted_at > member->told_at)
             news->facts[--count] = (struct fact){other, comm_fate(comm, other), comm->diag.members[other].witness};
     member->told_at = comm->news;
-    link_leave_control(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_NEWS, news, bytes);
+    link_leave_notice(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_NEWS, news, bytes);
     free(news);
 }
 
@@ -78,7 +78,7 @@ void fault_tell(tutti_comm *comm, struct mailbox_address to)
 {
     struct news news = {load_relaxed(&comm->status), .first_lost = NOBODY};
     memcpy(news.cause, comm->cause, sizeof news.cause);
-    link_send_control(&comm->team.mailbox, to, CONTROL_NEWS, &news, sizeof news);
+    link_send_notice(&comm->team.mailbox, to, CONTROL_NEWS, &news, sizeof news);
 }
 
 /* A host's ranks are all connected to each other, so an informant on this host has told them itself. That ranks have
@@ -175,13 +175,10 @@ void collectives_fail_everywhere(tutti_comm *comm, const char *cause)
 /* Tells whether it is new. A rank that has left may yet turn out lost, but a loss is final. */
 static bool note_fate(tutti_comm *comm, int rank, enum fate fate, int witness)
 {
-    struct diag_member *member = &comm->diag.members[rank];
     assert(comm->members && rank >= 0 && rank < comm->team.size && fate != FATE_PRESENT);
-    if (member->fate == fate || comm_is_lost(comm, rank))
+    if (comm_fate(comm, rank) == fate || comm_is_lost(comm, rank))
         return false;
-    member->fate = fate;
-    member->witness = witness;
-    member->is_gone = rank != comm->team.rank;
+    diag_note_fate(&comm->diag, rank, fate, witness);
     comm->is_gone[rank] = true;
     comm->members[rank].noted_at = ++comm->news;
     events_post(comm->engine, NULL, &comm->team.mailbox);
@@ -254,7 +251,6 @@ void fault_note_left(tutti_comm *comm, int rank)
     enum fate fate = state == PEER_EXITED ? FATE_EXITED : state == PEER_WITHDRAWN ? FATE_OWN_LIMIT : FATE_LEFT;
     comm->members[rank].left_as = ++comm->left_count;
     assert(comm->left_count <= (uint32_t)comm->team.size);
-    comm->diag.members[rank].has_left = true;
     note_fact(comm, (struct fact){rank, fate, rank}, NULL);
     spread(comm, state == PEER_WITHDRAWN ? NOBODY : rank);
     engine_wake(comm->engine);

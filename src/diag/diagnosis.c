@@ -43,9 +43,10 @@ static const struct rank_status *find_own(const struct snapshot *snapshot, const
 static bool send_if_connected(const struct diag_comm *comm, int rank, int kind, const void *data, size_t bytes)
 {
     const struct team *team = comm->team;
-    bool sends = rank != team->rank && peer_has_link(team->members[rank].address.peer) && !comm->members[rank].is_gone;
+    bool sends = rank != team->rank && peer_has_link(team->members[rank].address.peer) &&
+                 comm->members[rank].fate == FATE_PRESENT;
     if (sends)
-        link_send_control(&team->mailbox, team->members[rank].address, kind, data, bytes);
+        link_send_notice(&team->mailbox, team->members[rank].address, kind, data, bytes);
     return sends;
 }
 
@@ -300,7 +301,7 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
         if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, engine_now(comm->team->engine)) &&
             !(defers = defer_to_other_queries(comm, snapshot))) {
             log_later(LOG_WARN, "%s", text);
-            /* A cycle's text does not change when it becomes certain, so it is logged only once. */
+            /* A cycle names the same ranks when it becomes certain, so it is logged only once. */
             mark_logged(comm, snapshot, kind, stall.is_cycle ? SEVERITY_CERTAIN : stall.severity);
         }
     }
@@ -424,6 +425,7 @@ void diag_comm_open(struct diag_comm *comm)
     struct diag *diag = comm->team->engine->diag;
     list_append(&diag->comms, &comm->in_all);
     comm->serial = diag->last_serial = diag->last_serial % UINT32_MAX + 1;
+    comm->recovery.faults_at_open = diag->faults;
 }
 
 void diag_note_creation(struct diag_comm *comm, const char *awaited)
@@ -443,6 +445,8 @@ void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *
 {
     stop(&comm->diagnosis);
     set_note(comm, cause);
+    if (!list_is_empty(&comm->in_all))
+        recovery_note_failure(comm);
     comm->failure = status;
     comm->waits[WAIT_COLLECTIVE].waiter = comm->waits[WAIT_MESSAGE].waiter = NULL;
 }
@@ -450,6 +454,7 @@ void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *
 void diag_comm_close(struct diag_comm *comm)
 {
     stop(&comm->diagnosis);
+    recovery_review(comm);
     list_remove(&comm->in_all);
 }
 

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 
 static const double stale_seconds = 1; /* a wait is over once diag_note_wait() has not renewed it for this long */
@@ -15,6 +16,12 @@ struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial)
         if (comm->serial == serial)
             return comm;
     return NULL;
+}
+
+bool member_is_gone(const struct diag_comm *comm, int rank)
+{
+    return rank != comm->team->rank &&
+           (comm->members[rank].fate != FATE_PRESENT || peer_has_refused(comm->team->members[rank].address.peer));
 }
 
 char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank)
@@ -31,7 +38,9 @@ char *text_append_ending(char text[ERROR_BYTES], const struct diag_comm *comm, i
     if (member->fate < FATE_NO_QUORUM && peer_describe_loss(all[rank].address.peer, text, ERROR_BYTES))
         return text;
     switch (member->fate) {
-    case FATE_PRESENT: return text_append(text, ERROR_BYTES, " is lost");
+    case FATE_PRESENT:
+        return text_append(text, ERROR_BYTES,
+                           peer_has_refused(all[rank].address.peer) ? " exited, or is behind a firewall" : " is lost");
     case FATE_EXITED: return text_append(text, ERROR_BYTES, " exited");
     case FATE_EVICTED: return text_append(text, ERROR_BYTES, " cannot be reached from host %s", far_host);
     case FATE_NO_QUORUM:
@@ -138,6 +147,7 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
                                    comm->serial,     comm->team->rank,
                                    comm->team->size, comm->failure || comm->is_created ? comm->failure : TUTTI_PENDING};
     status->is_ended_on_purpose = comm->is_revoked;
+    status->is_superseded = recovery_has_superseded(comm);
     status->finished = load_acquire(&recorder->finished);
     status->started = load_acquire(&recorder->collectives.started);
     waits_read(comm, status->waits);
@@ -155,14 +165,23 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
     fwrite(records, sizeof *records, status->message_count, records_stream);
 }
 
+/* Whether the process has only the service thread and one more. Even an idle thread may yet make a call. */
+static bool has_one_caller(void)
+{
+    enum { FOLDER_LINKS = 2, THREADS = 2 }; /* /proc/self/task has a link for each thread, besides its own */
+    struct stat tasks;
+    return stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink == FOLDER_LINKS + THREADS;
+}
+
 static void write_heading(struct engine *engine, struct report *report, uint32_t rank_count)
 {
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
     *report = (struct report){.id = process_id_of(engine->self), .now = engine_now(engine), .rank_count = rank_count};
     report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
-    report->is_blocked =
-        engine->sleeping_callers > 0 || report->now < engine->last_awakening + 0.05 /* it woke only to poll */;
+    double blocked_since = load_relaxed(&engine->blocked_since);
+    if (blocked_since != 0 && has_one_caller())
+        report->blocked_seconds = report->now - blocked_since;
     snprintf(report->program, sizeof report->program, "%s", program_invocation_short_name);
 }
 
@@ -171,8 +190,10 @@ struct report *report_create(struct engine *engine, const struct report_options 
     size_t most = 0, tail_bytes = 0;
     uint32_t count = 0, others = 0;
     char *tail = NULL;
-    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
+    list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all) {
+        recovery_review(comm);
         most++;
+    }
     struct report *partial = malloc(sizeof *partial + most * sizeof *partial->ranks), *report = NULL;
     FILE *stream = partial ? open_memstream(&tail, &tail_bytes) : NULL;
     if (!stream) {

@@ -168,6 +168,11 @@ static void retry_suspected(struct timer *timer)
 
 static void end_failed_connect(struct peer *peer, enum connect_result result)
 {
+    if (!peer->link && !peer->is_required) { /* it may have left in good order, with no link for its goodbye */
+        peer->has_refused = result == CONNECT_GONE;
+        peer_stop_connecting(peer);
+        return;
+    }
     char tried[ERROR_BYTES] = "";
     connector_describe(peer->connector, tried, sizeof tried);
     bool replies = rails_probe(peer);

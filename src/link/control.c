@@ -40,9 +40,13 @@ static void send_control(struct peer *peer, const struct frame *frame, const voi
 
 static void reply_closed(const struct control_message *control, uint64_t closed)
 {
-    struct frame frame = {
-        .kind = FRAME_CONTROL, .tag = CONTROL_CLOSED, .mailbox = control->sender, .from_mailbox = closed, .source = -1};
-    if (control->kind != CONTROL_CLOSED) /* the link that brought `control` serves for the reply */
+    struct frame frame = {.kind = FRAME_CONTROL,
+                          .is_notice = true,
+                          .tag = CONTROL_CLOSED,
+                          .mailbox = control->sender,
+                          .from_mailbox = closed,
+                          .source = -1};
+    if (control->kind != CONTROL_CLOSED)
         send_control(control->peer, &frame, NULL);
 }
 
@@ -70,10 +74,12 @@ void control_deliver(struct control_message *control, uint64_t id)
     }
 }
 
-void link_leave_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+static void send_from(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes,
+                      bool is_notice)
 {
     struct frame frame = {.payload = (uint32_t)bytes,
                           .kind = FRAME_CONTROL,
+                          .is_notice = is_notice,
                           .tag = kind,
                           .mailbox = to.id,
                           .from_mailbox = from->id,
@@ -85,5 +91,17 @@ void link_leave_control(const struct mailbox *from, struct mailbox_address to, i
 void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
 {
     peer_connect(to.peer, false);
-    link_leave_control(from, to, kind, data, bytes);
+    send_from(from, to, kind, data, bytes, false);
+}
+
+void link_leave_notice(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+{
+    send_from(from, to, kind, data, bytes, true);
+}
+
+void link_send_notice(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes)
+{
+    if (!to.peer->link)
+        peer_schedule_connect(to.peer, 0);
+    link_leave_notice(from, to, kind, data, bytes);
 }

@@ -125,9 +125,12 @@ enum { CONTROL_CLOSED = 0, CONTROL_MAX_BYTES = 64 << 20 };
 
 void link_send_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
 
-/* The same, but with no link to the peer, the message waits until there is one for another reason. */
-void link_leave_control(const struct mailbox *from, struct mailbox_address to, int kind, const void *data,
-                        size_t bytes);
+/* Sends a notice: a control message that its receiver can do without. No destroy waits long for a notice, and a peer
+ * that only notices have tried to reach is not lost if they fail. */
+void link_send_notice(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
+
+/* The same, but with no link to the peer, the notice waits until there is one for another reason. */
+void link_leave_notice(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
 
 void control_free(struct control_message *control);
 
@@ -155,6 +158,7 @@ const struct peer_info *peer_info(const struct peer *peer);
 enum peer_state peer_state(const struct peer *peer); /* once it is not PEER_ALIVE, all that it sent has been received */
 bool peer_has_link(const struct peer *peer);         /* it has been connected at some time */
 bool peer_is_connected(const struct peer *peer);
+bool peer_has_refused(const struct peer *peer); /* a notice has found its process gone, before any connection */
 
 /* Whether the peer is PEER_BROKEN, or is PEER_ALIVE but cannot be reached. The link to the latter loses nothing: it is
  * tried again for as long as the peer is held, and the suspicion ends once the peer's kernel answers. */
@@ -178,8 +182,12 @@ bool peer_describe_loss(const struct peer *peer, char *text, size_t capacity);
 /* Receives all that has arrived from the peer. */
 void peer_drain(struct peer *peer);
 
-/* Whether the peer would get all that was sent even if this process exited now. If not, it asks for an ack. */
-bool peer_flush(struct peer *peer);
+/* Whether `to` would get all that was sent to it, notices apart, even if this process exited now. If not, it asks for
+ * an ack. */
+bool link_flush(struct mailbox_address to);
+
+/* The transfers that were sent to `to` so far need no longer arrive, so no flush waits for them. */
+void link_abandon(struct mailbox_address to);
 
 /* Whether the peer's kernel has all that was sent, though the peer may be stopped. */
 bool peer_has_received(struct peer *peer);
@@ -201,7 +209,8 @@ typedef void link_listener(struct engine *engine, struct peer *peer, struct mail
 tutti_status links_open(struct engine *engine, link_listener *listener);
 void links_close(struct engine *engine);
 
-bool links_flush(struct engine *engine); /* peer_flush() of all peers */
+enum flush_scope { FLUSH_VITAL, FLUSH_ALL /* notices and abandoned transfers too */ };
+bool links_flush(struct engine *engine, enum flush_scope scope); /* link_flush() of all peers' mailboxes */
 void links_say_goodbye(struct engine *engine);
 
 /* At exit: closes the NICs before their libraries' destructors run. False if it must be called again. */
