@@ -19,6 +19,9 @@ static const double shortest_poll = 0.25, longest_poll = 2;
 static const double child_share = 0.8;       /* of a poll's time: a child must answer before its parent does */
 static const double last_probe_seconds = 12; /* time enough for a first connection to fail */
 
+/* Neighbouring ranks tend to be cut off together, so ranks are asked in steps of a prime above any size. */
+static const uint64_t scatter = 2654435761;
+
 struct header {
     uint32_t is_reply;
     int32_t leader;
@@ -69,6 +72,7 @@ struct eviction {
     double last_probe_until;
 
     bool leads;
+    int turn; /* the last rank that was given a child */
     uint32_t poll_count;
     double started_at, polled_at, next_poll;
     struct record *records;
@@ -409,12 +413,13 @@ static bool plan_tree(struct eviction *eviction, double now)
             eviction->records[rows[rank].parent].child_count++, room--;
     }
     bool has_grown = false;
-    for (int rank = 0, turn = own; rank < size && room > 0; rank++) {
+    for (uint64_t i = 0; i < (uint64_t)size && room > 0; i++) {
+        int rank = (int)(((uint64_t)own + i * scatter) % (uint64_t)size);
         if (rank == own || rows[rank].parent != NONE || is_gone(eviction, rank) ||
             is_unreached(eviction, rank, witnesses))
             continue;
         for (int tries = 0; tries < size && rows[rank].parent == NONE; tries++) {
-            turn = (turn + 1) % size;
+            int turn = eviction->turn = (eviction->turn + 1) % size;
             if (turn != rank && may_be_parent(eviction, turn, rank) && eviction->records[turn].child_count < fan_out) {
                 eviction->records[rows[rank].parent = turn].child_count++, room--;
                 has_grown = true;
