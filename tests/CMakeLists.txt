@@ -14,6 +14,8 @@ foreach(unit ${units})
   include(${unit})
 endforeach()
 
+add_subdirectory(simulator simulator.dir) # the program takes the name of the folder
+
 # The engine's programs, which pytest runs as jobs.
 add_library(harness STATIC engine/harness.c)
 target_link_libraries(harness PUBLIC tutti Threads::Threads m)

@@ -12,14 +12,6 @@
 
 struct peer;
 
-/* A test's replacement for the clock and the network. An engine with a simulator starts no thread and accepts no
- * connection: the test calls service_turn() and engine_poll() for it. */
-struct simulator {
-    double (*now)(void);
-    void (*wait)(void);                 /* in place of each pause of a blocking call: runs the other engines */
-    void (*connect)(struct peer *peer); /* gives the peer a rail of the test's own transport; see link/net/rail.h */
-};
-
 struct machine {
     size_t core_cache_bytes;   /* the largest cache that a core has to itself */
     size_t shared_cache_bytes; /* the last-level cache */
@@ -35,7 +27,6 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     /* Constant while the engine runs. */
     struct arena *arena;
     struct peer_info *self;
-    const struct simulator *simulator; /* NULL except in tests */
     struct machine machine;
 
     /* The state of the layers above, each opaque outside its folder. */
@@ -87,11 +78,11 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     struct settings settings; /* read at each start */
 };
 
-#define ENGINE_INITIALIZER(name, its_simulator)                                                                  \
-    {                                                                                                            \
-        .simulator = (its_simulator), .task_lock = PTHREAD_MUTEX_INITIALIZER, .tasks = LIST_EMPTY((name).tasks), \
-        .life_lock = PTHREAD_MUTEX_INITIALIZER, .comms = LIST_EMPTY((name).comms),                               \
-        .regions = LIST_EMPTY((name).regions)                                                                    \
+#define ENGINE_INITIALIZER(name)                                                   \
+    {                                                                              \
+        .task_lock = PTHREAD_MUTEX_INITIALIZER, .tasks = LIST_EMPTY((name).tasks), \
+        .life_lock = PTHREAD_MUTEX_INITIALIZER, .comms = LIST_EMPTY((name).comms), \
+        .regions = LIST_EMPTY((name).regions)                                      \
     }
 
 static inline bool note_lock(bool holds)
@@ -123,7 +114,8 @@ static inline void engine_unlock(struct engine *engine)
 
 static inline double engine_now(const struct engine *engine)
 {
-    return unlikely(engine->simulator) ? engine->simulator->now() : clock_now();
+    (void)engine;
+    return clock_now();
 }
 
 /* Wakes the threads that sleep on `wakeup`. Call it after changing anything that they may wait for. */

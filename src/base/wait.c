@@ -94,10 +94,6 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
 
 void waiter_pause(struct waiter *waiter, double deadline)
 {
-    if (unlikely(waiter->engine->simulator)) {
-        waiter->engine->simulator->wait();
-        return;
-    }
     if (waiter->armed_state) {
         waiter_sleep(waiter, -1, deadline);
         waiter_arm(waiter);

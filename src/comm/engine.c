@@ -19,7 +19,7 @@ tutti_status kernels_choose(int setting, const struct kernel_set **chosen)
     return fail(TUTTI_ERR_SETTING, "TUTTI_KERNELS is \"%s\", which this processor cannot run", name);
 }
 
-struct engine process_engine = ENGINE_INITIALIZER(process_engine, NULL);
+struct engine process_engine = ENGINE_INITIALIZER(process_engine);
 
 static void forget_layers(struct engine *engine)
 {
@@ -68,7 +68,7 @@ static tutti_status start(struct engine *engine)
         !(status = diag_open(engine))) {
         engine->arena->core_cache_bytes = (uint32_t)engine->machine.core_cache_bytes;
         engine->arena->numa_node = engine->machine.numa_node;
-        status = engine->simulator ? TUTTI_OK : service_start(engine);
+        status = service_start(engine);
     }
     if (status != TUTTI_OK)
         close_layers(engine);
@@ -100,8 +100,7 @@ static void stop(struct engine *engine, bool is_abortive)
     engine_lock(engine);
     links_say_goodbye(engine);
     engine_unlock(engine);
-    if (!engine->simulator)
-        service_stop(engine);
+    service_stop(engine);
     engine->is_running = false;
     close_layers(engine);
 }

@@ -470,7 +470,7 @@ tutti_status diag_open(struct engine *engine)
     if (!(engine->diag = calloc(1, sizeof(struct diag))))
         return fail(TUTTI_ERR_MEMORY, "out of memory");
     LISTS_INIT(&engine->diag->comms, &engine->diag->queries);
-    return engine->simulator ? TUTTI_OK : monitor_open(engine);
+    return monitor_open(engine);
 }
 
 void diag_close(struct engine *engine)

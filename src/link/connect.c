@@ -230,9 +230,7 @@ void connect_now(struct timer *timer)
                                     IN6_IS_ADDR_UNSPECIFIED(&peer->last_address) ? NULL : &peer->last_address};
     if (peer->link == &shm_link || !engine->self->addresses.port)
         target.addresses.port = 0;
-    if (engine->simulator)
-        engine->simulator->connect(peer);
-    else if (!local && !target.addresses.port)
+    if (!local && !target.addresses.port)
         peer_lose(peer, PEER_BROKEN, "it shares no memory with this process, and TUTTI_TRANSPORTS leaves out tcp");
     else if (!(peer->connector = connector_start(engine, &target, peer->key, CONN_LINK, on_connected, peer)))
         peer_lose_for_memory(peer);

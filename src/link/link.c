@@ -156,7 +156,7 @@ tutti_status links_open(struct engine *engine, link_listener *listener)
                &links->unopened_fifos, &links->flows.polled, &links->watched_peers);
     conns_serve(engine, CONN_LINK, connect_on_handshake);
     conns_serve(engine, CONN_FLOW, flow_on_request);
-    if (!engine->simulator && !listener_open_local(engine, &links->local_socket, engine->self->process))
+    if (!listener_open_local(engine, &links->local_socket, engine->self->process))
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
     if (!fabric_is_required(&engine->settings))
         return TUTTI_OK; /* the NICs wait for the first peer on another host */

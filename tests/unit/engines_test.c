@@ -1,8 +1,5 @@
-/* Several engines in one process: on real sockets and threads, and on a simulated clock and network.
- *
- * engines_test [SEED] */
+/* Several engines in one process, on real sockets and threads. */
 #include "comm/progress.h"
-#include "network.h"
 
 #undef fail /* cmocka has its own */
 
@@ -14,9 +11,7 @@
 
 #include <cmocka.h>
 
-enum { RANKS = 6, LONG_COUNT = 1 << 19 };
-
-static uint64_t seed = 1;
+enum { RANKS = 4, LONG_COUNT = 1 << 19 };
 
 static void assert_ok(tutti_status status)
 {
@@ -78,8 +73,6 @@ static void destroy_all(tutti_comm *const *comms, int size)
         assert_ok(tutti_comm_destroy(comms[rank]));
 }
 
-/* ---- Real sockets and threads ---- */
-
 /* Two engines on each of two hosts. An engine reads its own settings when it starts. */
 static void open_real(struct engine engines[4], tutti_comm *comms[4])
 {
@@ -87,7 +80,7 @@ static void open_real(struct engine engines[4], tutti_comm *comms[4])
     tutti_id id;
     setenv("TUTTI_SOCKET_IFNAME", "lo", true);
     for (int rank = 0; rank < 4; rank++) {
-        engines[rank] = (struct engine)ENGINE_INITIALIZER(engines[rank], NULL);
+        engines[rank] = (struct engine)ENGINE_INITIALIZER(engines[rank]);
         setenv("TUTTI_HOSTID", rank < 2 ? "left" : "right", true);
         assert_ok(engine_enter(&engines[rank]));
     }
@@ -209,124 +202,12 @@ static void a_packer_holds_up_nothing_but_an_abort(void **state)
     }
 }
 
-/* ---- A simulated clock and network ---- */
-
-static void open_simulated(tutti_comm *comms[RANKS], uint64_t its_seed)
-{
-    assert_ok(comm_init_all(network_open(RANKS, its_seed), comms, RANKS));
-    for (int rank = 0; rank < RANKS; rank++) {
-        while (tutti_comm_status(comms[rank]) == TUTTI_PENDING)
-            network_step();
-        assert_ok(tutti_comm_status(comms[rank]));
-    }
-}
-
-static uint64_t sum_through_breaks(uint64_t its_seed)
-{
-    tutti_comm *comms[RANKS];
-    open_simulated(comms, its_seed);
-    check_sum(start_sum(comms, RANKS, 3));
-    struct sum sum = start_sum(comms, RANKS, LONG_COUNT);
-    for (int step = 1; !tutti_is_complete(sum.requests[0]); step++) {
-        network_step();
-        if (step % 40 == 0)
-            network_break(0, 1 + step / 40 % 4); /* rank 0 is connected to those from the start */
-    }
-    check_sum(sum);
-    destroy_all(comms, RANKS);
-    return network_close();
-}
-
-static void a_sum_survives_reordering_and_breaks_and_a_seed_repeats_it(void **state)
-{
-    (void)state;
-    uint64_t history = sum_through_breaks(seed);
-    assert_int_equal(sum_through_breaks(seed), history);
-    assert_int_not_equal(sum_through_breaks(seed + 1), history);
-}
-
-static void a_timeout_runs_on_the_simulated_clock(void **state)
-{
-    (void)state;
-    tutti_comm *comms[RANKS], *callers[RANKS];
-    open_simulated(comms, seed);
-    for (int rank = 0; rank < RANKS; rank++) {
-        callers[rank] = rank == 4 ? NULL : comms[rank];
-        assert_ok(tutti_comm_set_timeout(comms[rank], 400)); /* longer than ctest waits */
-    }
-    double start = network_now();
-    check_sum_fails(start_sum(callers, RANKS, 3), TUTTI_ERR_TIMEOUT, "for rank 4 (host he, pid");
-    assert_in_range(network_now() - start, 400, 402);
-    destroy_all(comms, RANKS);
-    network_close();
-}
-
-static void the_survivors_of_a_death_name_it_and_shrink(void **state)
-{
-    (void)state;
-    for (int victim = 0; victim < RANKS; victim++) {
-        tutti_comm *comms[RANKS], *callers[RANKS], *survivors[RANKS - 1];
-        tutti_request *requests[RANKS - 1];
-        char words[32] = "";
-        open_simulated(comms, seed + (uint64_t)victim);
-        memcpy(callers, comms, sizeof callers);
-        callers[victim] = NULL;
-        network_kill(victim);
-        text_append(words, sizeof words, "rank %d (host h%c, pid", victim, 'a' + victim);
-        check_sum_fails(start_sum(callers, RANKS, 3), TUTTI_ERR_LOST, words);
-
-        for (int rank = 0; rank < RANKS - 1; rank++)
-            assert_ok(tutti_comm_shrink(comms[rank + (rank >= victim)], &victim, 1, &survivors[rank], &requests[rank]));
-        for (int rank = 0; rank < RANKS - 1; rank++)
-            assert_ok(tutti_wait(requests[rank]));
-        check_sum(start_sum(survivors, RANKS - 1, 3));
-        destroy_all(survivors, RANKS - 1);
-        destroy_all(comms, RANKS);
-        network_close();
-    }
-}
-
-/* The leader dies one step later each time, so at some step only a few members have its commit. */
-static void a_shrink_that_loses_its_leader_succeeds_on_all_or_none(void **state)
-{
-    (void)state;
-    int trials_with[RANKS] = {0}; /* by the number of ranks that have succeeded */
-    for (int steps = 0; trials_with[RANKS - 1] < 12; steps++) {
-        tutti_comm *comms[RANKS], *children[RANKS];
-        tutti_request *requests[RANKS];
-        int successes = 0;
-        open_simulated(comms, seed);
-        for (int rank = 0; rank < RANKS; rank++)
-            assert_ok(tutti_comm_shrink(comms[rank], NULL, 0, &children[rank], &requests[rank]));
-        for (int step = 0; step < steps; step++)
-            network_step();
-        network_kill(0);
-        for (int rank = 1; rank < RANKS; rank++)
-            successes += tutti_wait(requests[rank]) == TUTTI_OK;
-        if (successes != 0 && successes != RANKS - 1)
-            fail_msg("after %d steps, %d of the survivors have succeeded", steps, successes);
-        trials_with[successes]++;
-        tutti_comm_abort(children[0], NULL);
-        tutti_wait(requests[0]);
-        destroy_all(children, RANKS);
-        destroy_all(comms, RANKS);
-        network_close();
-    }
-    assert_int_not_equal(trials_with[0], 0);
-}
-
-int main(int argc, char **argv)
+int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(engines_are_processes_to_each_other),
         cmocka_unit_test(a_packer_holds_up_nothing_but_an_abort),
-        cmocka_unit_test(a_sum_survives_reordering_and_breaks_and_a_seed_repeats_it),
-        cmocka_unit_test(a_timeout_runs_on_the_simulated_clock),
-        cmocka_unit_test(the_survivors_of_a_death_name_it_and_shrink),
-        cmocka_unit_test(a_shrink_that_loses_its_leader_succeeds_on_all_or_none),
     };
-    if (argc > 1)
-        seed = strtoull(argv[1], NULL, 0);
     setenv("TUTTI_TRACE", "none", true);
     setenv("TUTTI_DEVICE", "host", true);
     return cmocka_run_group_tests(tests, NULL, NULL);

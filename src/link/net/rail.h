@@ -2,7 +2,7 @@
  * A transport is a kind of rail. Every call here needs the engine's lock.
  *
  * The channel numbers, acknowledges, reorders and replays frames. So a transport may deliver frames in any order, and
- * may lose them when its connection breaks. To add a transport (tests/unit/network.c is the shortest example):
+ * may lose them when its connection breaks. To add a transport (tcp.c and flow.c are an example):
  * 1. Embed a struct rail in the state of a connection, and fill in a struct transport.
  * 2. Once the peer has a link, call rail_add() at both ends, and rail_connect() whenever the connection opens. TCP and
  *    the fabrics start from adopt() in connect.c. wireup.c shows how to exchange addresses over the channel.
