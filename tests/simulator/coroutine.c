@@ -1,5 +1,5 @@
-/* swapcontext() makes a system call at each switch. So a context only enters a new stack, and _longjmp() does the rest.
- */
+/* swapcontext() makes a system call at each switch. So a context only enters a new stack, and then _longjmp() switches
+ * between the stacks. */
 #undef _FORTIFY_SOURCE /* its _longjmp() refuses to change stacks */
 
 #include "coroutine.h"

@@ -27,7 +27,7 @@ enum fault_kind {
     FAULT_KINDS,
 };
 
-static struct fault {
+static struct fault { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by kind */
     enum fault_kind kind;
     struct proc *victim;
     double seconds;    /* infinite for a cut that never heals; 0 for a limit that denies only one call */
@@ -41,8 +41,8 @@ static struct fault {
     struct event timer;
 
     uint64_t from, to; /* the sets of hosts between which packets are lost or delayed */
-    bool is_one_way, is_reported;
     double delay;
+    bool is_one_way, is_reported;
 
     enum resource resource;
     int grants_left; /* before the first denial */
@@ -50,6 +50,7 @@ static struct fault {
 
 static struct fault *faults_limit = faults;
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name */
 #define each_fault(fault) for (struct fault *fault = faults; (fault) < faults_limit; (fault)++)
 
 static const struct {
@@ -155,16 +156,25 @@ static double pick_duration(double longest)
 }
 
 /* The first fault mostly starts a recovery, and later ones aim at that. */
-static void plan_trigger(struct fault *fault)
+static enum phase pick_phase(bool is_first, unsigned phases)
 {
     static const enum phase first[] = {PHASE_INIT, PHASE_WORK, PHASE_WORK, PHASE_WORK, PHASE_CREATE, PHASE_GROW},
                             later[] = {PHASE_WORK, PHASE_CREATE, PHASE_SHRINK, PHASE_SHRINK, PHASE_SHRINK, PHASE_AGREE};
-    if (one_in(fault == faults ? 8 : 3)) {
+    for (;;) {
+        enum phase phase = (is_first ? first : later)[pick(0, COUNT_OF(first) - 1)];
+        if (phases >> phase & 1)
+            return phase;
+    }
+}
+
+static void plan_trigger(struct fault *fault, unsigned phases)
+{
+    if (one_in(fault == faults ? 10 : 3)) {
         fault->wait = fault == faults ? pick_scale(1e-3, 1) : one_in(3) ? 1e-3 * pick(0, 20000) : pick_scale(1e-5, 20);
         return;
     }
     fault->watched = one_in(4) ? pick_process() : fault->victim;
-    fault->phase = (fault == faults ? first : later)[pick(0, COUNT_OF(first) - 1)];
+    fault->phase = pick_phase(fault == faults, phases);
     fault->calls_left = (int)pick_scale(1, fault->phase == PHASE_INIT ? 400 : 100);
 }
 
@@ -188,10 +198,10 @@ static void plan_path(struct fault *fault, int host_count)
     }
 }
 
-static void plan(struct fault *fault, enum fault_kind kind, int host_count)
+static void plan(struct fault *fault, enum fault_kind kind, int host_count, unsigned phases)
 {
     *fault = (struct fault){kind, pick_process(), .start = INFINITY, .end = INFINITY};
-    plan_trigger(fault);
+    plan_trigger(fault, phases);
     if (is_cut(fault) || kind == FAULT_DELAY)
         plan_path(fault, host_count);
     if (is_cut(fault)) {
@@ -208,7 +218,7 @@ static void plan(struct fault *fault, enum fault_kind kind, int host_count)
     }
 }
 
-void faults_plan(int host_count)
+void faults_plan(int host_count, unsigned phases)
 {
     enum fault_kind kinds[FAULT_KINDS];
     int kind_count = 0, last_kind = one_in(8) ? FAULT_DELAY : FAULT_KINDS - 1;
@@ -217,7 +227,7 @@ void faults_plan(int host_count)
             if (one_in(kind == FAULT_KILL || kind == FAULT_PAUSE ? 2 : 4))
                 kinds[kind_count++] = (enum fault_kind)kind;
     for (int count = one_in(32) ? 0 : pick(1, MAX_FAULTS); count > 0; count--)
-        plan(faults_limit++, kinds[pick(0, kind_count - 1)], host_count);
+        plan(faults_limit++, kinds[pick(0, kind_count - 1)], host_count, phases);
     if (faults_limit > faults && !faults->watched)
         event_set(&faults->timer, faults->wait, strike);
 }

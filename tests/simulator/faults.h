@@ -4,8 +4,8 @@
 
 #include "process.h"
 
-/* The job's first processes must exist. */
-void faults_plan(int host_count);
+/* The job's first processes must exist. `phases` has a bit for each that the job may go through. */
+void faults_plan(int host_count, unsigned phases);
 
 /* ---- For the simulated kernel ---- */
 

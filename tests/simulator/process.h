@@ -28,16 +28,16 @@ struct thread {
 struct proc {
     int pid, host;
     enum { PROCESS_UNBORN, PROCESS_RUNNING, PROCESS_ENDED } state;
+    enum phase phase;
     double paused_until;
     struct thread threads[2]; /* the program's, and the service thread */
     struct file **files;      /* files.c's own */
     int file_slots;
 
-    enum phase phase;
-    const char *call; /* the program's current call, or NULL */
-    double call_start;
     bool is_exiting;    /* the program has decided to end */
     bool has_hit_limit; /* a fault has failed one of its allocations or system calls */
+    const char *call;   /* the program's current call, or NULL */
+    double call_start;
 };
 
 extern struct proc processes[MAX_PROCESSES];

@@ -211,6 +211,13 @@ static int pick_size(void)
     return one_in(100) ? pick(17, most) : one_in(12) ? pick(9, 16) : pick(2, 8);
 }
 
+static unsigned phases_of_job(void)
+{
+    bool creates = job.step_mask & (1U << DO_DUP | 1U << DO_SPLIT | 1U << DO_SUBSET);
+    return 1U << PHASE_INIT | 1U << PHASE_WORK | 1U << PHASE_SHRINK | (unsigned)creates << PHASE_CREATE |
+           (job.step_mask >> DO_GROW & 1) << PHASE_GROW | (unsigned)(job.style == STYLE_ULFM) << PHASE_AGREE;
+}
+
 void job_start(void)
 {
     static const char *const style_names[] = {"shrink_to_survivors", "lost and shrink", "ULFM"};
@@ -230,7 +237,7 @@ void job_start(void)
     history_add(NULL, "%d ranks on %d hosts, %s, recover by %s", world.size, job.host_count,
                 is_round_robin ? "round-robin" : "in blocks", style_names[job.style]);
 
-    faults_plan(job.host_count);
+    faults_plan(job.host_count, phases_of_job());
     job.timeout = 5 + faults_slack() + job.step_count * job.longest_thought;
     checks_init(job.timeout);
     int root = one_in(4) ? pick(0, world.size - 1) : 0;

@@ -12,12 +12,14 @@ enum style {
     STYLES,
 };
 
+enum step_kind { DO_SUM, DO_EXCHANGE, DO_THINK, DO_ABORT, DO_DUP, DO_SPLIT, DO_SUBSET, DO_GROW, STEP_KINDS };
+
 /* What the seed has picked for all ranks. */
 extern struct job {
     enum style style;
     int host_count;
     int step_count;     /* between two agreements, or on one communicator */
-    unsigned step_mask; /* the kinds of step that are in use */
+    unsigned step_mask; /* a bit for each kind of step that is in use */
     double longest_thought, timeout;
 } job;
 

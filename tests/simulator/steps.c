@@ -163,8 +163,7 @@ static tutti_status step_abort(struct program *program, uint64_t salt)
     return TUTTI_ERR_ABORTED;
 }
 
-/* ---- Children. A creation may succeed on only some ranks, so a child serves for one sum, and never for recovery. ----
- */
+/* ---- Children. A creation may succeed on only some ranks, so a child serves for one sum and no recovery. ---- */
 
 /* `status` is that of the creation. The parent need not fail with its child, so abort it to start the recovery. */
 static tutti_status use_child(struct program *program, tutti_status status, tutti_comm *child, int size, uint64_t salt)
@@ -252,15 +251,16 @@ static tutti_status step_grow(struct program *program, uint64_t salt)
 
 tutti_status steps_take(struct program *program, uint64_t script)
 {
-    static tutti_status (*const steps[])(struct program *, uint64_t) = {
-        step_sum, step_exchange, step_think, step_abort, step_dup, step_split, step_subset, step_grow};
+    static tutti_status (*const steps[STEP_KINDS])(struct program *, uint64_t) = {
+        [DO_SUM] = step_sum, [DO_EXCHANGE] = step_exchange, [DO_THINK] = step_think,   [DO_ABORT] = step_abort,
+        [DO_DUP] = step_dup, [DO_SPLIT] = step_split,       [DO_SUBSET] = step_subset, [DO_GROW] = step_grow};
     bool may_grow = program->group->generation < 2; /* a few grows fit in MAX_PROCESSES */
     tutti_status status = TUTTI_OK;
     for (int number = 1; number < job.step_count && status == TUTTI_OK; number++) {
-        uint64_t salt = hash_mix(script, (uint64_t)number), kind = hash_mix(salt, 'k') % COUNT_OF(steps);
-        if (!(job.step_mask >> kind & 1) || (steps[kind] == step_grow && !may_grow))
-            kind = 0;
-        may_grow &= steps[kind] != step_grow;
+        uint64_t salt = hash_mix(script, (uint64_t)number), kind = hash_mix(salt, 'k') % STEP_KINDS;
+        if (!(job.step_mask >> kind & 1) || (kind == DO_GROW && !may_grow))
+            kind = DO_SUM;
+        may_grow &= kind != DO_GROW;
         status = steps[kind](program, salt);
     }
     return status ? status : step_sum(program, script);
