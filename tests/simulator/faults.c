@@ -175,7 +175,7 @@ static void plan_trigger(struct fault *fault, unsigned phases)
     }
     fault->watched = one_in(4) ? pick_process() : fault->victim;
     fault->phase = pick_phase(fault == faults, phases);
-    fault->calls_left = (int)pick_scale(1, fault->phase == PHASE_INIT ? 400 : 100);
+    fault->calls_left = (int)pick_scale(1, fault->phase == PHASE_INIT || one_in(4) ? 300 : 40);
 }
 
 static void plan_path(struct fault *fault, int host_count)
@@ -226,8 +226,12 @@ void faults_plan(int host_count, unsigned phases)
         for (int kind = 0; kind <= last_kind; kind++)
             if (one_in(kind == FAULT_KILL || kind == FAULT_PAUSE ? 2 : 4))
                 kinds[kind_count++] = (enum fault_kind)kind;
-    for (int count = one_in(32) ? 0 : pick(1, MAX_FAULTS); count > 0; count--)
-        plan(faults_limit++, kinds[pick(0, kind_count - 1)], host_count, phases);
+    for (int count = one_in(32) ? 0 : pick(1, MAX_FAULTS); count > 0; count--) {
+        enum fault_kind kind = kinds[pick(0, kind_count - 1)];
+        if (faults_limit == faults && kind <= FAULT_DELAY) /* which would start no recovery */
+            kind = kinds[pick(kind_count / 2, kind_count - 1)];
+        plan(faults_limit++, kind, host_count, phases);
+    }
     if (faults_limit > faults && !faults->watched)
         event_set(&faults->timer, faults->wait, strike);
 }

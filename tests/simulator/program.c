@@ -7,7 +7,7 @@
 #include "history.h"
 #include "memory.h"
 
-enum { MAX_ATTEMPTS = 1000, ULFM_ROUNDS = 2 };
+enum { MAX_STEPS = 7, MAX_ATTEMPTS = 1000, ULFM_ROUNDS = 2 };
 
 struct job job;
 
@@ -144,7 +144,7 @@ static tutti_status acknowledge_losses(struct program *program, uint64_t script)
 static tutti_status work_as_ulfm(struct program *program)
 {
     for (int round = 0; round < ULFM_ROUNDS; round++) {
-        uint64_t script = hash_mix(program->group->script, 'u' + (uint64_t)round);
+        uint64_t script = round ? hash_mix(program->group->script, 'u') : program->group->script;
         tutti_status status = steps_take(program, script);
         bool is_success = status == TUTTI_OK;
         if (is_fatal(status))
@@ -211,19 +211,12 @@ static int pick_size(void)
     return one_in(100) ? pick(17, most) : one_in(12) ? pick(9, 16) : pick(2, 8);
 }
 
-static unsigned phases_of_job(void)
-{
-    bool creates = job.step_mask & (1U << DO_DUP | 1U << DO_SPLIT | 1U << DO_SUBSET);
-    return 1U << PHASE_INIT | 1U << PHASE_WORK | 1U << PHASE_SHRINK | (unsigned)creates << PHASE_CREATE |
-           (job.step_mask >> DO_GROW & 1) << PHASE_GROW | (unsigned)(job.style == STYLE_ULFM) << PHASE_AGREE;
-}
-
 void job_start(void)
 {
     static const char *const style_names[] = {"shrink_to_survivors", "lost and shrink", "ULFM"};
     static struct group world;
     job.style = (enum style)pick(0, STYLES - 1);
-    job.step_count = pick(2, job.style == STYLE_ULFM ? 4 : 7);
+    job.step_count = pick(2, job.style == STYLE_ULFM ? MAX_STEPS / ULFM_ROUNDS + 1 : MAX_STEPS);
     job.step_mask = (unsigned)chance_word();
     job.longest_thought = one_in(30) ? 12 : pick_scale(1e-4, 1); /* a stall is reported after 10 s */
     world.script = chance_word();
@@ -237,7 +230,8 @@ void job_start(void)
     history_add(NULL, "%d ranks on %d hosts, %s, recover by %s", world.size, job.host_count,
                 is_round_robin ? "round-robin" : "in blocks", style_names[job.style]);
 
-    faults_plan(job.host_count, phases_of_job());
+    unsigned of_recovery = 1U << PHASE_SHRINK | (job.style == STYLE_ULFM ? 1U << PHASE_AGREE : 0);
+    faults_plan(job.host_count, 1U << PHASE_INIT | steps_phases(world.script) | of_recovery);
     job.timeout = 5 + faults_slack() + job.step_count * job.longest_thought;
     checks_init(job.timeout);
     int root = one_in(4) ? pick(0, world.size - 1) : 0;

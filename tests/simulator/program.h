@@ -12,8 +12,6 @@ enum style {
     STYLES,
 };
 
-enum step_kind { DO_SUM, DO_EXCHANGE, DO_THINK, DO_ABORT, DO_DUP, DO_SPLIT, DO_SUBSET, DO_GROW, STEP_KINDS };
-
 /* What the seed has picked for all ranks. */
 extern struct job {
     enum style style;
@@ -61,6 +59,9 @@ void program_abort(tutti_comm *comm);
 
 /* Destroys the communicators, unless the program `has_failed` and chooses to exit as it is. */
 void program_exit(struct program *program, bool has_failed);
+
+/* The phases that the steps of `script` go through, a bit for each. */
+unsigned steps_phases(uint64_t script);
 
 /* Takes the steps that `script` picks, up to the first error. All ranks must take part in the last. */
 tutti_status steps_take(struct program *program, uint64_t script);

@@ -249,19 +249,39 @@ static tutti_status step_grow(struct program *program, uint64_t salt)
     return use_child(program, status, child, size, salt);
 }
 
+/* ---- Scripts ---- */
+
+static const struct step_kind {
+    tutti_status (*take)(struct program *program, uint64_t salt);
+    enum phase phase;
+} kinds[] = {{step_sum, PHASE_WORK},      {step_exchange, PHASE_WORK}, {step_think, PHASE_WORK},
+             {step_abort, PHASE_WORK},    {step_dup, PHASE_CREATE},    {step_split, PHASE_CREATE},
+             {step_subset, PHASE_CREATE}, {step_grow, PHASE_GROW}};
+
+static const struct step_kind *kind_for(uint64_t salt)
+{
+    uint64_t index = hash_mix(salt, 'k') % COUNT_OF(kinds);
+    return job.step_mask >> index & 1 ? &kinds[index] : kinds;
+}
+
+unsigned steps_phases(uint64_t script)
+{
+    unsigned phases = 1U << PHASE_WORK;
+    for (int number = 1; number < job.step_count; number++)
+        phases |= 1U << kind_for(hash_mix(script, (uint64_t)number))->phase;
+    return phases;
+}
+
 tutti_status steps_take(struct program *program, uint64_t script)
 {
-    static tutti_status (*const steps[STEP_KINDS])(struct program *, uint64_t) = {
-        [DO_SUM] = step_sum, [DO_EXCHANGE] = step_exchange, [DO_THINK] = step_think,   [DO_ABORT] = step_abort,
-        [DO_DUP] = step_dup, [DO_SPLIT] = step_split,       [DO_SUBSET] = step_subset, [DO_GROW] = step_grow};
-    bool may_grow = program->group->generation < 2; /* a few grows fit in MAX_PROCESSES */
+    bool may_grow = program->group->generation < 2; /* only a few grows fit in MAX_PROCESSES */
     tutti_status status = TUTTI_OK;
     for (int number = 1; number < job.step_count && status == TUTTI_OK; number++) {
-        uint64_t salt = hash_mix(script, (uint64_t)number), kind = hash_mix(salt, 'k') % STEP_KINDS;
-        if (!(job.step_mask >> kind & 1) || (kind == DO_GROW && !may_grow))
-            kind = DO_SUM;
-        may_grow &= kind != DO_GROW;
-        status = steps[kind](program, salt);
+        uint64_t salt = hash_mix(script, (uint64_t)number);
+        const struct step_kind *kind = kind_for(salt);
+        if (kind->phase != PHASE_GROW || may_grow)
+            status = kind->take(program, salt);
+        may_grow &= kind->phase != PHASE_GROW;
     }
     return status ? status : step_sum(program, script);
 }
