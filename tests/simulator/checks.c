@@ -147,7 +147,9 @@ static const char *refute(const struct group *group, const struct proc *process,
         if (recovers)
             return "an abort does not end this call";
         return has_aborted || names_one(group, is_to_blame) ? NULL : "nobody has aborted";
-    case TUTTI_ERR_TIMEOUT:
+    case TUTTI_ERR_TIMEOUT: /* another rank's init or grow may fail a communicator that is already open here */
+        if (!recovers && (strstr(tutti_last_error(), "init: after") || strstr(tutti_last_error(), "grow of")))
+            return NULL;
         return process->phase == PHASE_INIT || process->phase == PHASE_GROW ? NULL : "this call has no timeout";
     case TUTTI_ERR_MEMORY:
     case TUTTI_ERR_SYSTEM:
