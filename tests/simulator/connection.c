@@ -198,7 +198,7 @@ static void keep_alive(struct event *timer)
     }
 }
 
-void connection_review(struct socket *socket)
+void connection_restart_keepalive(struct socket *socket)
 {
     if (socket->state == SOCKET_OPEN && socket->options.keeps_alive && !socket->is_orphan)
         event_set(&socket->keepalive, world_time + socket->options.keepalive_idle, keep_alive);
@@ -217,7 +217,7 @@ static void establish(struct socket *socket)
     socket->heard_at = world_time;
     socket->retransmits = 0;
     event_cancel(&socket->retransmission);
-    connection_review(socket);
+    connection_restart_keepalive(socket);
     file_changed(&socket->file);
     if (socket->listener) {
         list_append(&socket->listener->backlog, &socket->in_backlog);

@@ -65,8 +65,8 @@ void connection_open(struct socket *socket);
 /* Sends what has been added to socket->out, be it bytes or the end. */
 void connection_push(struct socket *socket);
 
-/* Follows a change in socket->options. */
-void connection_review(struct socket *socket);
+/* Does nothing unless the socket is open, and has asked for keepalive. */
+void connection_restart_keepalive(struct socket *socket);
 
 void connection_close(struct socket *socket);
 

@@ -311,12 +311,22 @@ int __wrap_setsockopt(int fd, int level, int name, const void *value, socklen_t 
     int *option = integer_option(socket, level, name);
     if (option) {
         *option = *(const int *)value;
-        connection_review(socket);
+        if (option == &socket->options.keeps_alive || option == &socket->options.keepalive_idle)
+            connection_restart_keepalive(socket);
     } else if (level == SOL_SOCKET && name == SO_LINGER) {
         const struct linger *linger = value;
         socket->options.resets_on_close = linger->l_onoff && !linger->l_linger;
     }
     return 0;
+}
+
+/* The caller's struct tcp_info may be the C library's, which is shorter than the kernel's. */
+static void describe_tcp(const struct socket *socket, void *value, size_t capacity)
+{
+    struct tcp_info info = {.tcpi_retransmits = (uint8_t)socket->retransmits,
+                            .tcpi_probes = (uint8_t)socket->probes,
+                            .tcpi_min_rtt = (uint32_t)(2e6 * connections_latency())};
+    memcpy(value, &info, min_size(sizeof info, capacity));
 }
 
 int __wrap_getsockopt(int fd, int level, int name, void *value, socklen_t *length)
@@ -329,9 +339,7 @@ int __wrap_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
     else if (level == SOL_SOCKET && name == SO_PEERCRED && socket->peer)
         *(struct ucred *)value = (struct ucred){socket->peer->pid, host_user(), 0};
     else if (level == IPPROTO_TCP && name == TCP_INFO)
-        *(struct tcp_info *)value = (struct tcp_info){.tcpi_retransmits = (uint8_t)socket->retransmits,
-                                                      .tcpi_probes = (uint8_t)socket->probes,
-                                                      .tcpi_min_rtt = (uint32_t)(2e6 * connections_latency())};
+        describe_tcp(socket, value, *length);
     else
         return system_error(ENOPROTOOPT);
     return 0;
@@ -340,9 +348,14 @@ int __wrap_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 int __wrap_ioctl(int fd, unsigned long request, int *bytes)
 {
     struct socket *socket = file_at(fd, &socket_type);
-    assert(request == SIOCOUTQ);
+    assert(request == SIOCINQ || request == SIOCOUTQ || request == SIOCOUTQNSD);
     if (!socket)
         return -1;
-    *bytes = (int)(socket->out.written - min_size(socket->out.acknowledged, socket->out.written));
+    if (request == SIOCINQ)
+        *bytes = (int)connection_readable(socket);
+    else if (request == SIOCOUTQ)
+        *bytes = (int)(socket->out.written - min_size(socket->out.acknowledged, socket->out.written));
+    else
+        *bytes = 0; /* a send takes no more than the window has room for, so no byte waits unsent */
     return 0;
 }
