@@ -18,9 +18,9 @@ tutti_status loop_open(struct engine *engine)
     engine->loop.next_due = 0;
     if (!descriptor_open(engine, &engine->loop.sets[LOOP_CONTROL], epoll_create1(EPOLL_CLOEXEC)) ||
         !descriptor_open(engine, &engine->loop.sets[LOOP_DATA], epoll_create1(EPOLL_CLOEXEC)) ||
-        !descriptor_open(engine, &engine->loop.wake_fd, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)))
+        !descriptor_open(engine, &engine->loop.wake_fd, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) ||
+        !descriptor_watch(&engine->loop.wake_fd, LOOP_CONTROL, EPOLLIN, drain_wake_fd))
         return fail(TUTTI_ERR_SYSTEM, "cannot open the engine's descriptors: %m");
-    descriptor_watch(&engine->loop.wake_fd, LOOP_CONTROL, EPOLLIN, drain_wake_fd);
     return TUTTI_OK;
 }
 
@@ -45,18 +45,19 @@ bool descriptor_open(struct engine *engine, struct descriptor *descriptor, int f
     return true;
 }
 
-void descriptor_watch(struct descriptor *descriptor, enum loop_set set, uint32_t events,
+bool descriptor_watch(struct descriptor *descriptor, enum loop_set set, uint32_t events,
                       void (*ready)(struct descriptor *, uint32_t))
 {
     if (!descriptor->ready || descriptor->events != events) {
         struct epoll_event event = {.events = events, .data.ptr = descriptor};
         if (epoll_ctl(loop_fd(descriptor->engine, set), descriptor->ready ? EPOLL_CTL_MOD : EPOLL_CTL_ADD,
                       descriptor->fd, &event) != 0)
-            log_later(LOG_WARN, "cannot watch a socket: %m");
+            return false;
     }
     descriptor->set = set;
     descriptor->events = events;
     descriptor->ready = ready;
+    return true;
 }
 
 int descriptor_release(struct descriptor *descriptor)

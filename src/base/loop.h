@@ -52,8 +52,9 @@ static inline bool descriptor_is_open(const struct descriptor *descriptor)
 /* Takes ownership of `fd`. Returns false if it is negative, so the result of socket() can be passed unchecked. */
 bool descriptor_open(struct engine *engine, struct descriptor *descriptor, int fd);
 
-/* Calls `ready` while any of epoll's `events` holds. `set` cannot change until the descriptor is released. */
-void descriptor_watch(struct descriptor *descriptor, enum loop_set set, uint32_t events,
+/* Calls `ready` while any of epoll's `events` holds. `set` cannot change until the descriptor is released. Only the
+ * first call can fail, at a limit of the kernel's, and it then sets errno. */
+bool descriptor_watch(struct descriptor *descriptor, enum loop_set set, uint32_t events,
                       void (*ready)(struct descriptor *, uint32_t));
 
 /* Removes the descriptor from the loop, and returns its fd, still open. */

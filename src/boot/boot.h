@@ -7,7 +7,9 @@
 
 struct boot {
     struct peer_info self;
-    struct list nodes; /* the roots and ranks of the bootstraps in this process */
+    struct list nodes;              /* the roots and ranks of the bootstraps in this process */
+    char last_failure[ERROR_BYTES]; /* of a rank in a bootstrap */
+    double last_failure_until;
     struct interfaces {
         struct interface_address *entries, *end;
         struct addresses advertised;

@@ -175,6 +175,9 @@ static void bootstrap_leave(struct bootstrap *bootstrap)
 
 static void leave_in_failure(struct bootstrap *bootstrap, tutti_status status, const char *cause)
 {
+    struct boot *boot = bootstrap->node.engine->boot;
+    snprintf(boot->last_failure, sizeof boot->last_failure, "%s", cause);
+    boot->last_failure_until = engine_now(bootstrap->node.engine) + linger_seconds;
     send_down(&bootstrap->node, MESSAGE_FAIL, status, cause, strlen(cause));
     send_message(&bootstrap->root, MESSAGE_FAIL, status, cause, strlen(cause));
     send_message(&bootstrap->parent, MESSAGE_FAIL, status, cause, strlen(cause));
@@ -264,11 +267,21 @@ static void fail_edge(struct edge *edge, const char *reason)
     }
 }
 
+static void fail_starved(struct node *node, const char *reason)
+{
+    const struct peer_info *self = node->engine->self;
+    node_fail(node, fail(TUTTI_ERR_SYSTEM, "init: %s (host %s, pid %d) has hit a limit of its own: %s",
+                         node->rank == NO_RANK ? "the bootstrap root" : TEXT("rank %d", node->rank), self->host,
+                         self->pid, reason));
+}
+
 /* Returns the message if the caller must handle it. Otherwise the node has failed, and may have been freed. */
 static struct message *read_message(struct edge *from, void *data, size_t bytes)
 {
     struct message *message = data;
-    if (!data)
+    if (!data && from->conn->reason == CONN_STARVED)
+        fail_starved(from->node, strerror(from->conn->error));
+    else if (!data)
         fail_edge(from, from->conn->reason == CONN_UNREACHABLE ? "went silent" : "exited");
     else if (bytes < sizeof *message || !peer_info_validate(&message->entry.info) ||
              (message->kind == MESSAGE_FAIL && !is_error(message->size)))
@@ -660,10 +673,8 @@ static void on_upstream_connected(void *owner, enum connect_result result, struc
         return;
     }
     if (result == CONNECT_STARVED) {
-        const struct peer_info *self = bootstrap->node.engine->self;
         connector_describe(bootstrap->connector, reason, sizeof reason);
-        node_fail(&bootstrap->node, fail(TUTTI_ERR_SYSTEM, "init: rank %d (host %s, pid %d) cannot open a socket: %s",
-                                         bootstrap->node.rank, self->host, self->pid, reason));
+        fail_starved(&bootstrap->node, reason);
         return;
     }
     if (result != CONNECT_OPEN) {
@@ -831,6 +842,11 @@ bool bootstraps_are_joined(struct engine *engine)
         if (node->rank != NO_RANK)
             return true;
     return false;
+}
+
+const char *bootstraps_last_failure(struct engine *engine)
+{
+    return engine_now(engine) < engine->boot->last_failure_until ? engine->boot->last_failure : "";
 }
 
 void boot_close(struct engine *engine)

@@ -77,4 +77,7 @@ bool bootstraps_are_open(struct engine *engine);
 /* Whether a rank of this process is still waiting for its table. */
 bool bootstraps_are_joined(struct engine *engine);
 
+/* Why a rank of this process has lately left a bootstrap without its table, or "". Others may have got theirs. */
+const char *bootstraps_last_failure(struct engine *engine);
+
 #endif

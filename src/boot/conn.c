@@ -21,6 +21,8 @@
 static const double handshake_seconds = 10;
 enum { MAX_HANDSHAKES = 256 };
 
+static const double listener_backoff_seconds = 0.1;
+
 /* TCP gives up on a peer that acknowledges nothing for SILENCE_MILLISECONDS. */
 enum { KEEPALIVE_IDLE_SECONDS = 2, KEEPALIVE_PROBES = 3, SILENCE_MILLISECONDS = 4500 };
 
@@ -98,9 +100,15 @@ static void destroy(struct conn *conn)
     free(conn);
 }
 
+static bool is_own_limit(int error)
+{
+    return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS || error == ENOSPC;
+}
+
 static void end(struct conn *conn, enum conn_error reason)
 {
-    conn->reason = reason;
+    conn->error = conn->starved_by ? conn->starved_by : conn->error;
+    conn->reason = is_own_limit(conn->error) ? CONN_STARVED : reason;
     if (conn->handler && conn->phase != CONN_FLUSHING)
         conn->handler(conn, NULL, 0);
     else
@@ -174,6 +182,7 @@ static void flush(struct conn *conn)
         conn->written += (size_t)written;
         conn->output_fd = -1;
     } else if (errno != EAGAIN) {
+        conn->starved_by = is_own_limit(errno) ? errno : conn->starved_by;
         conn->written = conn->output_bytes;
         shutdown(conn->socket.fd, SHUT_RDWR); /* receive() then reports the error, after any data that has arrived */
     }
@@ -190,6 +199,7 @@ static void enqueue(struct conn *conn, const void *data, size_t bytes)
         conn->output = output;
         conn->output_bytes += bytes;
     } else if (bytes) {
+        conn->starved_by = ENOMEM;
         shutdown(conn->socket.fd, SHUT_RDWR);
     }
 }
@@ -305,12 +315,14 @@ static void handle_proof(struct conn *conn)
 static void handle_length(struct conn *conn)
 {
     size_t length = conn->fixed.length;
-    if (length == 0)
-        end(conn, CONN_DISMISSED);
-    else if (length > conn->message_limit || !(conn->message = malloc(length)))
-        end(conn, CONN_DROPPED);
-    else
+    if (length == 0 || length > conn->message_limit) {
+        end(conn, length ? CONN_DROPPED : CONN_DISMISSED);
+    } else if (!(conn->message = malloc(length))) {
+        conn->error = ENOMEM;
+        end(conn, CONN_STARVED);
+    } else {
         expect(conn, CONN_AWAIT_MESSAGE, length);
+    }
 }
 
 static void handle_message(struct conn *conn)
@@ -436,11 +448,11 @@ struct conn *conn_connect(struct engine *engine, const struct conn_params *param
         conn->error = errno;
     if (!conn->error && connect(conn->socket.fd, params->address, params->length) != 0 && errno != EINPROGRESS)
         conn->error = errno;
+    if (!conn->error && !descriptor_watch(&conn->socket, LOOP_CONTROL, EPOLLOUT, on_ready))
+        conn->error = errno;
     timer_set(engine, &conn->timer, conn->error ? 0 : connect_seconds, time_out);
-    if (!conn->error) {
+    if (!conn->error)
         conn->error = ETIMEDOUT;
-        descriptor_watch(&conn->socket, LOOP_CONTROL, EPOLLOUT, on_ready);
-    }
     return conn;
 }
 
@@ -515,7 +527,9 @@ static void on_accept(struct descriptor *socket, uint32_t events);
 
 static void resume_listening(struct timer *backoff)
 {
-    descriptor_watch(&container_of(backoff, struct listener, backoff)->socket, LOOP_CONTROL, EPOLLIN, on_accept);
+    struct descriptor *socket = &container_of(backoff, struct listener, backoff)->socket;
+    if (!descriptor_watch(socket, LOOP_CONTROL, EPOLLIN, on_accept))
+        timer_set(socket->engine, backoff, listener_backoff_seconds, resume_listening);
 }
 
 static void on_accept(struct descriptor *socket, uint32_t events)
@@ -533,14 +547,18 @@ static void on_accept(struct descriptor *socket, uint32_t events)
         if (!atomic_exchange(&warned, true))
             log_later(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
         descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
-        timer_set(engine, &container_of(socket, struct listener, socket)->backoff, 0.1, resume_listening);
+        timer_set(engine, &container_of(socket, struct listener, socket)->backoff, listener_backoff_seconds,
+                  resume_listening);
     }
     struct conn *conn = fd < 0 ? NULL : create(engine, fd, &address.any);
     if (!conn)
         return;
     engine->boot->conns.starved_since = 0;
     expect(conn, CONN_AWAIT_HELLO, sizeof conn->fixed.hello);
-    descriptor_watch(&conn->socket, LOOP_CONTROL, EPOLLIN, on_ready);
+    if (!descriptor_watch(&conn->socket, LOOP_CONTROL, EPOLLIN, on_ready)) {
+        destroy(conn); /* the client tries again */
+        return;
+    }
     timer_set(engine, &conn->timer, handshake_seconds, expire_handshake);
     limit_handshakes(engine, MAX_HANDSHAKES);
 }

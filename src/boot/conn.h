@@ -20,6 +20,7 @@ enum conn_error {
     CONN_OTHER_FILE,    /* the key files differ, or one side has none */
     CONN_OTHER_USER,
     CONN_OTHER_VERSION,
+    CONN_STARVED,   /* this process lacks descriptors or memory; conn.error has the errno */
     CONN_DROPPED,   /* the other side closed the connection: it is busy, or exiting */
     CONN_DISMISSED, /* the server gave up on the handshake, so it has read no message, and may well be alive */
 };
@@ -62,6 +63,7 @@ struct conn {
     struct timer timer;
     struct list in_all;
     bool has_awaited_key_file;
+    int starved_by; /* the errno for which output was dropped, or 0 */
     enum conn_phase {
         CONN_CONNECTING,
         CONN_AWAIT_HELLO,

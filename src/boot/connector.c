@@ -68,12 +68,6 @@ static bool is_denied(const struct path *path)
                               path->reason == CONN_OTHER_USER || path->reason == CONN_OTHER_VERSION);
 }
 
-static bool is_starved(const struct path *path)
-{
-    return path->reason == CONN_UNREACHABLE &&
-           (path->error == EMFILE || path->error == ENFILE || path->error == ENOMEM || path->error == ENOBUFS);
-}
-
 /* The kernel at the other end has accepted the connection, so the process there may only be stopped. */
 static bool awaits_answer(const struct path *path)
 {
@@ -95,7 +89,7 @@ static enum connect_result evaluate(const struct connector *connector)
         none_listens &= no_listener;
         all_failed &= path->failures > 1 && !(awaits_answer(path) && !no_listener);
         denied |= is_denied(path);
-        starved |= is_starved(path);
+        starved |= path->reason == CONN_STARVED;
         may_admit |= awaits_answer(path) && !is_denied(path) && path->reason != CONN_WRONG_PROCESS;
     }
     bool overdue = engine_now(connector->engine) > connector->deadline;
@@ -284,7 +278,7 @@ void connector_describe(const struct connector *connector, char *text, size_t ca
         errno = path->error;
         if (!path->failures)
             text_append(text, capacity, "%s", path->conn ? "no answer" : "not yet");
-        else if (path->reason == CONN_UNREACHABLE)
+        else if (path->reason == CONN_UNREACHABLE || path->reason == CONN_STARVED)
             text_append(text, capacity, "%m");
         else
             text_append(text, capacity, "%s", reasons[path->reason]);

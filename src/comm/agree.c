@@ -214,10 +214,14 @@ static void update_view(struct agreement *agreement)
 
 /* ---- Messages for a running call ---- */
 
+/* The neighbours may be waiting for an answer under the old number. */
 static void renumber(struct agreement *agreement, uint64_t number)
 {
     struct consensus *consensus = &agreement->consensus;
     agreement->header.number = number;
+    for (int i = 0; i < tree_neighbour_count(&consensus->node); i++)
+        fault_send(agreement->parent, member_at(agreement, tree_neighbour(&consensus->node, i)), CONTROL_AGREE_AHEAD,
+                   &agreement->header, sizeof agreement->header);
     agreement->parent->past_shrinks = (uint32_t)number - 1;
     consensus->view = consensus->ballot = 0;
     memset(agreement->is_heard, 0, (size_t)agreement->call.count);
@@ -380,6 +384,8 @@ static void check_standing(struct agreement *agreement)
                     : NOBODY;
     if (parent->is_gone[parent->team.rank]) {
         tutti_status status = fault_own_loss(parent);
+        if (status == TUTTI_ERR_QUORUM && kind < AGREE_SHRINK)
+            status = TUTTI_ERR_LOST; /* as any other operation has it */
         finish(agreement, status, CAUSE_TEXT(agreement, tutti_last_error()));
     } else if (kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
         abort_call(agreement, parent->status, CAUSE_TEXT(agreement, parent->cause), NOBODY);
@@ -391,13 +397,12 @@ static void check_standing(struct agreement *agreement)
     }
 }
 
-/* Only a rank that has decided can send to the child's mailbox. That proves a commit which is held up on its way, if
- * this rank has promised nothing since it accepted. */
+/* Only a rank that has decided on a value with this rank's entry can send to the child's mailbox. That proves a commit
+ * which is held up on its way: once this rank has accepted a value, no other that has its entry can be decided. */
 static void infer_commit(struct agreement *agreement)
 {
     struct consensus *consensus = &agreement->consensus;
-    if (agreement->call.child && !list_is_empty(&agreement->call.child->team.mailbox.controls) &&
-        (consensus->phase == CONSENSUS_ACCEPTING || consensus->phase == CONSENSUS_WAITING))
+    if (agreement->call.child && !list_is_empty(&agreement->call.child->team.mailbox.controls) && consensus->ballot)
         consensus_receive(consensus, consensus->place, &(struct consensus_message){CONSENSUS_COMMIT}, NULL, 0);
 }
 

@@ -172,6 +172,15 @@ static tutti_status message_result(tutti_request *request, tutti_status status)
     return comm_error(request->comm);
 }
 
+/* A rank that missed one agreement would take part in all later ones in the wrong place. */
+static __attribute__((cold)) void start_agreement(tutti_request *request)
+{
+    tutti_comm *comm = request->comm;
+    struct agree_call call = {AGREE_FLAGS, "agreement", comm, .count = comm->team.size, .flags = *request->flags};
+    if (!comm->is_closed && !(request->agreement = agree_start(&call)))
+        fault_withdraw(comm, fail(TUTTI_ERR_MEMORY, "no memory for an agreement"));
+}
+
 /* Needs the engine's lock. */
 static void start_one(tutti_request *request)
 {
@@ -181,9 +190,8 @@ static void start_one(tutti_request *request)
         message_start(request);
     else if (request->kind == REQUEST_CREATION)
         creation_start(request->comm);
-    else if (request->kind == REQUEST_AGREEMENT && !request->comm->is_closed)
-        request->agreement = agree_start(&(struct agree_call){
-            AGREE_FLAGS, "agreement", request->comm, .count = request->comm->team.size, .flags = *request->flags});
+    else if (request->kind == REQUEST_AGREEMENT)
+        start_agreement(request);
     else if (request->kind == REQUEST_FINALIZE)
         store_relaxed(&request->comm->is_open, false);
 }
@@ -307,7 +315,8 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
                    : status;
     case REQUEST_AGREEMENT:
         return request->agreement ? agree_status(request->agreement)
-                                  : fail(TUTTI_ERR_MEMORY, "no memory for an agreement");
+               : comm->withdrawal ? fault_own_loss(comm)
+                                  : comm_error(comm);
     case REQUEST_PROBE: return poll_probe(request);
     case REQUEST_FINALIZE: return poll_finalize(request);
     case REQUEST_CREATION:

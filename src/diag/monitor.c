@@ -96,9 +96,9 @@ tutti_status monitor_open(struct engine *engine)
     struct process_id own = process_id_of(engine->self);
     struct datagram_peer address = address_of(&own);
     if (!descriptor_open(engine, &engine->diag->monitor_socket, open_socket()) ||
-        bind(engine->diag->monitor_socket.fd, (struct sockaddr *)&address.name, address.length) != 0)
+        bind(engine->diag->monitor_socket.fd, (struct sockaddr *)&address.name, address.length) != 0 ||
+        !descriptor_watch(&engine->diag->monitor_socket, LOOP_CONTROL, EPOLLIN, on_request))
         return fail(TUTTI_ERR_SYSTEM, "cannot open a Unix socket: %m");
-    descriptor_watch(&engine->diag->monitor_socket, LOOP_CONTROL, EPOLLIN, on_request);
     return TUTTI_OK;
 }
 

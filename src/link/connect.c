@@ -9,9 +9,6 @@
 
 #include <math.h>
 
-/* A refusal is one byte: whether its sender has dropped the receiver for a fault of its own. */
-enum { REFUSAL_BYTES = 1 };
-
 /* A suspected peer is tried afresh this often, since the kernel's own retries soon grow too far apart. */
 static const double first_retry_seconds = 1, longest_retry_seconds = 30, retry_share = 0.01; /* of the time so far */
 static const double fabric_probe_seconds = 0.25; /* for a peer that refuses TCP to reply over a fabric */
@@ -22,6 +19,12 @@ struct handshake {
     uint64_t epoch;
     uint64_t connection;   /* its id, in an acceptance */
     uint64_t fifo_control; /* the offset in that arena of the struct fifo_control that the receiver fills in */
+};
+
+/* The answer to a process that is unknown or lost. Its size tells it from a handshake. */
+struct refusal {
+    uint8_t is_own_fault; /* the sender has dropped the receiver */
+    char cause[ERROR_BYTES];
 };
 
 /* A FIFO outlives its sender, so what it holds is still received. */
@@ -85,6 +88,21 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
         wireup_start(peer);
 }
 
+/* `peer` is NULL if it is unknown. */
+static void send_refusal(struct conn *conn, const struct peer *peer)
+{
+    struct refusal refusal = {peer && peer->state == PEER_DROPPED};
+    text_append(refusal.cause, sizeof refusal.cause, "%s", peer ? "" : bootstraps_last_failure(conn->engine));
+    conn_send(conn, &refusal, sizeof refusal, NULL, 0, -1);
+}
+
+static void handle_refusal(struct peer *peer, const struct refusal *refusal)
+{
+    peer_lose(peer, refusal->is_own_fault ? PEER_WITHDRAWN : PEER_BROKEN,
+              TEXT("it has given up on init, or on this process%s%.*s", *refusal->cause ? "; its last error was " : "",
+                   (int)sizeof refusal->cause, refusal->cause));
+}
+
 /* The first message on a conn that either side has opened, or its end. */
 void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
 {
@@ -94,9 +112,8 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
     if (peer && peer->conn == conn) {
         peer->conn = NULL;
         timer_set(engine, &peer->timer, 0.01, connect_now); /* adopt() cancels it */
-        if (bytes == REFUSAL_BYTES)
-            peer_lose(peer, *(char *)message ? PEER_WITHDRAWN : PEER_BROKEN,
-                      "it has given up on init, or on this process");
+        if (bytes == sizeof(struct refusal))
+            handle_refusal(peer, message);
     }
     if (bytes != sizeof *theirs || !peer_info_validate(&theirs->info) || theirs->info.process != conn->remote ||
         conn->remote == engine->self->process || (conn->local && !may_share_memory(engine, &theirs->info))) {
@@ -109,7 +126,7 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
      * way here, no refusal is sent, and so the sender connects again. */
     if (!(peer = peer_find(engine, conn->remote)) || peer->state != PEER_ALIVE) {
         if (peer || !bootstraps_are_joined(engine))
-            conn_send(conn, &(char){peer && peer->state == PEER_DROPPED}, REFUSAL_BYTES, NULL, 0, -1);
+            send_refusal(conn, peer);
         conn_close(conn);
         return;
     }
@@ -185,7 +202,10 @@ static void end_failed_connect(struct peer *peer, enum connect_result result)
         connect_afresh(peer);
         timer_set(peer->engine, &peer->retry_timer, first_retry_seconds, retry_suspected);
     } else {
-        peer_lose(peer, result == CONNECT_GONE && !replies ? PEER_EXITED : PEER_BROKEN, tried);
+        /* A peer that ended while it was out of reach may have gone on without this process first. So only a quorum, or
+         * a rank that saw it exit, can settle that it is lost. */
+        bool has_exited = result == CONNECT_GONE && !replies && !peer->suspected_since;
+        peer_lose(peer, has_exited ? PEER_EXITED : PEER_BROKEN, tried);
     }
 }
 

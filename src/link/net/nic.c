@@ -206,9 +206,8 @@ static void on_wake(struct descriptor *wake, uint32_t events)
 /* Prepares a sleep on LOOP_DATA, and returns how many seconds it may last. */
 static double nic_arm(struct nic *nic)
 {
-    if (!descriptor_is_open(&nic->wake))
+    if (!descriptor_is_open(&nic->wake) || !descriptor_watch(&nic->wake, LOOP_DATA, EPOLLIN, on_wake))
         return list_is_empty(&nic->completed) ? nic_poll_seconds : 0;
-    descriptor_watch(&nic->wake, LOOP_DATA, EPOLLIN, on_wake);
     if (!nic->driver->arm(nic) || !list_is_empty(&nic->completed))
         return 0;
     return list_is_empty(&nic->unposted) && list_is_empty(&nic->blocked) ? INFINITY : nic_poll_seconds;

@@ -17,10 +17,10 @@ static struct flow *flow_of(struct rail *rail)
 
 static void on_ready(struct descriptor *socket, uint32_t events);
 
-static void watch(struct flow *flow)
+static bool watch(struct flow *flow)
 {
-    descriptor_watch(&flow->socket, flow->rail.peer->arena ? LOOP_CONTROL : LOOP_DATA,
-                     flow->rail.queued ? EPOLLIN | EPOLLOUT : EPOLLIN, on_ready);
+    return descriptor_watch(&flow->socket, flow->rail.peer->arena ? LOOP_CONTROL : LOOP_DATA,
+                            flow->rail.queued ? EPOLLIN | EPOLLOUT : EPOLLIN, on_ready);
 }
 
 static int gather(const struct flow *flow, struct iovec parts[2 * WRITES_AT_ONCE])
@@ -215,7 +215,11 @@ bool tcp_attach(struct flow *flow, int fd, uint64_t connection, bool shares_path
         return false;
     flow->written = flow->frame_filled = 0;
     list_init(&flow->in_polled);
-    watch(flow);
+    if (!watch(flow)) {
+        descriptor_close(&flow->socket);
+        peer_drop(flow->rail.peer, TUTTI_ERR_SYSTEM, TEXT("cannot watch a socket: %m"));
+        return false;
+    }
     if (!flow->rail.peer->arena) {
         set_timeouts(fd);
         if (shares_path)
