@@ -112,12 +112,6 @@ static inline void engine_unlock(struct engine *engine)
     lock_release(&engine->lock);
 }
 
-static inline double engine_now(const struct engine *engine)
-{
-    (void)engine;
-    return clock_now();
-}
-
 /* Wakes the threads that sleep on `wakeup`. Call it after changing anything that they may wait for. */
 static inline void wakeup_signal(struct engine *engine, struct wakeup *wakeup)
 {

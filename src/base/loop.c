@@ -97,7 +97,7 @@ void timer_set(struct engine *engine, struct timer *timer, double seconds, void 
 {
     if (timer->due == 0)
         list_append(&engine->loop.timers, &timer->in_loop);
-    timer->due = engine_now(engine) + seconds;
+    timer->due = clock_now() + seconds;
     timer->fire = fire;
     timer->engine = engine;
     if (timer->due < engine->loop.next_due) {
@@ -115,7 +115,7 @@ void timer_cancel(struct timer *timer)
 
 double loop_fire_timers(struct engine *engine)
 {
-    double now = engine_now(engine);
+    double now = clock_now();
     if (now < engine->loop.next_due)
         return engine->loop.next_due;
     for (engine->loop.next_due = 0;;) { /* a callback may set or cancel any timer, so each search starts over */

@@ -67,7 +67,7 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
 {
     struct engine *engine = waiter->engine;
     double (*before_sleep)(struct engine *) = engine->before_sleep;
-    double seconds = fmin(deadline - engine_now(engine), before_sleep ? before_sleep(engine) : INFINITY);
+    double seconds = fmin(deadline - clock_now(), before_sleep ? before_sleep(engine) : INFINITY);
     seconds = seconds < 0 ? 0 : seconds > longest_sleep ? longest_sleep : seconds;
     struct timespec span = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
 
@@ -103,9 +103,9 @@ void waiter_pause(struct waiter *waiter, double deadline)
     unsigned untimed = oversubscribed ? UNTIMED_YIELDS : EAGER_POLLS;
     double waited = 0;
     if (++waiter->pauses == untimed)
-        waiter->since = engine_now(waiter->engine);
+        waiter->since = clock_now();
     else if (waiter->pauses > untimed)
-        waited = engine_now(waiter->engine) - waiter->since;
+        waited = clock_now() - waiter->since;
 
     if (waited > (oversubscribed ? oversubscribed_yield_seconds : yield_seconds))
         waiter_arm(waiter);

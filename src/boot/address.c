@@ -283,10 +283,10 @@ static struct in6_addr find_loopback(const struct interfaces *interfaces)
 static const struct interfaces *cached_interfaces(struct engine *engine)
 {
     struct boot *boot = engine->boot;
-    if (engine_now(engine) >= boot->interfaces_expire) {
+    if (clock_now() >= boot->interfaces_expire) {
         free(boot->interfaces.entries);
         boot->interfaces = interfaces_read(engine->settings.socket_ifname);
-        boot->interfaces_expire = engine_now(engine) + cache_seconds;
+        boot->interfaces_expire = clock_now() + cache_seconds;
     }
     return &boot->interfaces;
 }

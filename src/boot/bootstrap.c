@@ -177,7 +177,7 @@ static void leave_in_failure(struct bootstrap *bootstrap, tutti_status status, c
 {
     struct boot *boot = bootstrap->node.engine->boot;
     snprintf(boot->last_failure, sizeof boot->last_failure, "%s", cause);
-    boot->last_failure_until = engine_now(bootstrap->node.engine) + linger_seconds;
+    boot->last_failure_until = clock_now() + linger_seconds;
     send_down(&bootstrap->node, MESSAGE_FAIL, status, cause, strlen(cause));
     send_message(&bootstrap->root, MESSAGE_FAIL, status, cause, strlen(cause));
     send_message(&bootstrap->parent, MESSAGE_FAIL, status, cause, strlen(cause));
@@ -200,7 +200,7 @@ static void await_late_joins(struct timer *timer)
 {
     struct bootstrap *bootstrap = container_of(timer, struct bootstrap, timer);
     const struct root *root = find_root(timer->engine, bootstrap->node.key);
-    if (root && root->joined < root->node.size && engine_now(timer->engine) < bootstrap->grace_until)
+    if (root && root->joined < root->node.size && clock_now() < bootstrap->grace_until)
         timer_set(timer->engine, timer, grace_tick, await_late_joins);
     else
         end_in_failure(bootstrap, TUTTI_ERR_LOST);
@@ -214,7 +214,7 @@ static void node_fail(struct node *node, tutti_status status)
     if (node->rank != NO_RANK) {
         struct bootstrap *bootstrap = container_of(node, struct bootstrap, node);
         leave_in_failure(bootstrap, status, cause);
-        bootstrap->grace_until = engine_now(node->engine) + grace_seconds;
+        bootstrap->grace_until = clock_now() + grace_seconds;
         if (status == TUTTI_ERR_LOST)
             await_late_joins(&bootstrap->timer);
         else
@@ -846,7 +846,7 @@ bool bootstraps_are_joined(struct engine *engine)
 
 const char *bootstraps_last_failure(struct engine *engine)
 {
-    return engine_now(engine) < engine->boot->last_failure_until ? engine->boot->last_failure : "";
+    return clock_now() < engine->boot->last_failure_until ? engine->boot->last_failure : "";
 }
 
 void boot_close(struct engine *engine)

@@ -543,7 +543,7 @@ static void on_accept(struct descriptor *socket, uint32_t events)
         if (limit_handshakes(engine, 0))
             return;
         if (!engine->boot->conns.starved_since)
-            engine->boot->conns.starved_since = engine_now(engine);
+            engine->boot->conns.starved_since = clock_now();
         if (!atomic_exchange(&warned, true))
             log_later(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
         descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
@@ -632,7 +632,7 @@ void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler 
 double conns_starved_seconds(struct engine *engine)
 {
     double since = engine->boot->conns.starved_since;
-    return since ? engine_now(engine) - since : 0;
+    return since ? clock_now() - since : 0;
 }
 
 bool conns_are_flushing(struct engine *engine)

@@ -92,7 +92,7 @@ static enum connect_result evaluate(const struct connector *connector)
         starved |= path->reason == CONN_STARVED;
         may_admit |= awaits_answer(path) && !is_denied(path) && path->reason != CONN_WRONG_PROCESS;
     }
-    bool overdue = engine_now(connector->engine) > connector->deadline;
+    bool overdue = clock_now() > connector->deadline;
     if (!connector->target.process)
         return denied && overdue && !may_admit ? CONNECT_DENIED : CONNECT_OPEN;
     if (none_listens || (connector->rechecks && !is_rechecking))
@@ -106,7 +106,7 @@ static enum connect_result evaluate(const struct connector *connector)
  * path was tried in that pause, so the deadline is put off by it. */
 static double begin_turn(struct connector *connector)
 {
-    double now = engine_now(connector->engine);
+    double now = clock_now();
     connector->deadline += fmax(0, now - connector->last_turn - longest_gap);
     return connector->last_turn = now;
 }
@@ -182,7 +182,7 @@ static void try_path(struct connector *connector, struct path *path)
     struct conn_params params = {&address.any, length, connector->key, connector->purpose, connector->target.process,
                                  NULL};
     path->conn = conn_connect(connector->engine, &params, on_conn, path);
-    path->due = engine_now(connector->engine) + slowest_retry;
+    path->due = clock_now() + slowest_retry;
 }
 
 static void try_paths(struct timer *timer)
@@ -211,7 +211,7 @@ static void add_path(struct connector *connector, const struct in6_addr *ip, boo
         .ip = ip ? *ip : in6addr_any,
         .local = !ip,
         .trusted = trusted,
-        .due = engine_now(connector->engine) + stagger_seconds * connector->path_count,
+        .due = clock_now() + stagger_seconds * connector->path_count,
     };
     connector->path_count++;
 }
@@ -240,7 +240,7 @@ struct connector *connector_start(struct engine *engine, const struct connect_ta
     struct connector *connector = malloc(sizeof *connector);
     if (!connector)
         return NULL;
-    double now = engine_now(engine);
+    double now = clock_now();
     *connector = (struct connector){
         engine, *target, key, purpose, handler, owner, .deadline = now + timeout_seconds, .last_turn = now};
     if (target->local_name)

@@ -358,7 +358,7 @@ static bool is_first_of_series(const struct agreement *agreement)
 static void begin(struct agreement *agreement)
 {
     tutti_comm *parent = agreement->parent;
-    agreement->started_at = engine_now(parent->engine);
+    agreement->started_at = clock_now();
     agreement->consensus.is_ready = agreement->call.kind != AGREE_SHRINK;
     agreement->consensus.node = tree_node_of(agreement->consensus.place, agreement->call.count, NULL);
     if (is_numbered(agreement->header.tag))
@@ -371,7 +371,7 @@ static int find_untold(const struct agreement *agreement)
 {
     if (agreement->consensus.is_ready || !agreement->started_at)
         return NOBODY;
-    return exclusion_awaited(agreement->parent, engine_now(agreement->parent->engine) - agreement->started_at);
+    return exclusion_awaited(agreement->parent, clock_now() - agreement->started_at);
 }
 
 /* Ends the call if this rank may not go on with it. */

@@ -189,7 +189,7 @@ static bool note_fate(tutti_comm *comm, int rank, enum fate fate, int witness)
 /* `text` may be NULL. */
 static void note_loss(tutti_comm *comm, int rank, const char *text)
 {
-    comm->lost_since = engine_now(comm->engine);
+    comm->lost_since = clock_now();
     if (rank != comm->team.rank) {
         comm->members[rank].lost_as = ++comm->lost_count;
         store_relaxed(&comm->has_new_loss, true);

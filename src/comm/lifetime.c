@@ -112,8 +112,8 @@ static bool is_flushed(void *context)
     struct flush *flush = context;
     tutti_comm *comm = flush->comm;
     int rank = comm_flush(comm);
-    if (rank != NOBODY && engine_now(comm->engine) > flush->noted + note_seconds) {
-        flush->noted = engine_now(comm->engine);
+    if (rank != NOBODY && clock_now() > flush->noted + note_seconds) {
+        flush->noted = clock_now();
         diag_note_destroy(comm->engine, flush, comm_peer(comm, rank), flush->noted - flush->start);
     }
     return rank == NOBODY;
@@ -122,7 +122,7 @@ static bool is_flushed(void *context)
 void comm_linger(tutti_comm *comm)
 {
     static const double hurried_seconds = 0.25; /* enough for a peer that runs to acknowledge the last operation */
-    double now = engine_now(comm->engine);
+    double now = clock_now();
     struct flush flush = {comm, now, now};
     engine_wait(comm->engine, POLL_LINKS, is_flushed, &flush,
                 fmin(linger_seconds(comm->is_abortive), comm->is_hurried ? hurried_seconds : INFINITY));

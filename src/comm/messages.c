@@ -120,7 +120,7 @@ static tutti_status await_message(tutti_comm *comm, int source, int tag, double 
     message_init(&probe, REQUEST_PROBE, comm, source, tag, envelope);
     probe.ticket = ticket;
     store_relaxed(&probe.transfer.status, TUTTI_PENDING);
-    status = request_await(&probe, seconds > 0 ? engine_now(comm->engine) + seconds : 0);
+    status = request_await(&probe, seconds > 0 ? clock_now() + seconds : 0);
     request_end(&probe, status);
     return status;
 }

@@ -51,8 +51,7 @@ enum progress engine_progress(struct engine *engine)
 double engine_wake_time(struct waiter *waiter, enum progress progress, double deadline)
 {
     waiter->backoff = progress == PROGRESS_CONTENDED ? fmax(shortest_backoff, 1.5 * waiter->backoff) : 0;
-    return fmin(deadline,
-                engine_now(waiter->engine) + (waiter->backoff ? fmin(waiter->backoff, longest_sleep) : longest_sleep));
+    return fmin(deadline, clock_now() + (waiter->backoff ? fmin(waiter->backoff, longest_sleep) : longest_sleep));
 }
 
 /* Progress restarts the spin, unless it is likely to be only the reply to a ping. A rank that waits long sends pings,
@@ -61,7 +60,7 @@ void engine_pause(struct waiter *waiter, enum progress progress, double deadline
 {
     struct engine *engine = waiter->engine;
     if (progress == PROGRESS_MADE) {
-        if (!waiter->armed_state || engine_now(engine) >= engine->pinged_at + reply_seconds)
+        if (!waiter->armed_state || clock_now() >= engine->pinged_at + reply_seconds)
             waiter_reset(waiter);
     } else if (!waiter->armed_state) {
         waiter_pause(waiter, deadline);
@@ -78,7 +77,7 @@ void engine_wait(struct engine *engine, enum poll_scope scope, bool (*is_done)(v
                  double seconds)
 {
     struct waiter waiter = {engine};
-    for (double deadline = engine_now(engine) + seconds; engine_now(engine) < deadline;) {
+    for (double deadline = clock_now() + seconds; clock_now() < deadline;) {
         if (engine_try_lock(engine)) {
             link_poll(engine);
             bool ends = is_done(context);

@@ -59,7 +59,7 @@ void engine_pause(struct waiter *waiter, enum progress progress, double deadline
 static inline void engine_note_blocked(const struct waiter *waiter)
 {
     if (unlikely(waiter->armed_state) && load_relaxed(&waiter->engine->blocked_since) == 0)
-        store_relaxed(&waiter->engine->blocked_since, engine_now(waiter->engine));
+        store_relaxed(&waiter->engine->blocked_since, clock_now());
 }
 
 static inline void engine_note_unblocked(struct engine *engine)

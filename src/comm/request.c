@@ -366,7 +366,7 @@ static tutti_status await_one(tutti_request *request, double deadline)
     tutti_status status;
     for (bool is_late = false; (status = poll_one(request)) == TUTTI_PENDING && !is_late;) {
         enum progress progress = advance(request);
-        is_late = deadline != INFINITY && (deadline == 0 || engine_now(engine) >= deadline);
+        is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
         if (deadline == INFINITY)
             engine_note_blocked(&waiter);
         if ((progress == PROGRESS_MADE || !check_watchdog(request, is_late)) && !is_late)
@@ -412,7 +412,7 @@ tutti_status tutti_wait_for(tutti_request *request, double seconds)
 {
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
-    return wait_until(request, seconds > 0 ? engine_now(engine_of(request)) + seconds : 0);
+    return wait_until(request, seconds > 0 ? clock_now() + seconds : 0);
 }
 
 tutti_status tutti_test(tutti_request *request)
@@ -458,12 +458,12 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
     struct engine *engine = engine_of(*requests);
-    double deadline = seconds == INFINITY ? seconds : seconds > 0 ? engine_now(engine) + seconds : 0;
+    double deadline = seconds == INFINITY ? seconds : seconds > 0 ? clock_now() + seconds : 0;
     struct waiter waiter = {engine};
     bool found, blocks = count == 1 && deadline == INFINITY;
     for (bool is_late = false; !(found = any_is_complete(requests, count)) && !is_late;) {
         enum progress progress = engine_progress(engine);
-        is_late = deadline != INFINITY && (deadline == 0 || engine_now(engine) >= deadline);
+        is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
         bool must_poll = false;
         for (size_t i = 0; i < count && progress != PROGRESS_MADE; i++) {
             tutti_request *pending = first_pending(requests[i]);

@@ -98,7 +98,7 @@ static inline void request_init(tutti_request *request, enum request_kind kind, 
  * group. Otherwise it starts it, and puts it in *handle or, with no handle, waits for it. */
 tutti_status request_submit(tutti_request *request, tutti_request **handle);
 
-/* Waits for a started request, until engine_now() reaches `deadline`. */
+/* Waits for a started request, until clock_now() reaches `deadline`. */
 tutti_status request_await(tutti_request *request, double deadline);
 
 /* Releases all that a request holds, apart from its own memory. `status` is its result, or why it never started. */

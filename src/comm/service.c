@@ -44,7 +44,7 @@ static void *serve(void *context)
     struct waiter waiter = {engine};
     is_library_thread = true;
     for (double last_caller = 0, last_work = -fast_seconds;;) {
-        double due = service_turn(engine), now = engine_now(engine);
+        double due = service_turn(engine), now = clock_now();
         engine_lock(engine);
         last_work = engine->has_new_work ? now : last_work;
         engine->has_new_work = false;

@@ -48,7 +48,7 @@ static void on_timer(struct timer *timer)
 /* `news` is the communicator's from before the protocol ran. */
 static void tick(tutti_comm *comm, uint32_t news)
 {
-    double now = engine_now(comm->engine), due = eviction_tick(comm->eviction, now);
+    double now = clock_now(), due = eviction_tick(comm->eviction, now);
     if (isinf(due))
         timer_cancel(&comm->eviction_timer);
     else
@@ -70,7 +70,7 @@ void suspicion_receive(tutti_comm *comm, const struct control_message *message, 
     if (comm->is_gone[sender] || comm->is_gone[comm->team.rank]) {
         fault_update(comm, sender);
     } else if (open_eviction(comm)) {
-        eviction_receive(comm->eviction, sender, message->data, message->bytes, engine_now(comm->engine));
+        eviction_receive(comm->eviction, sender, message->data, message->bytes, clock_now());
         tick(comm, news);
     }
 }

@@ -42,7 +42,7 @@ void watchdog_check_idle(tutti_comm *comm)
 {
     engine_lock(comm->engine);
     if (comm->is_created && !comm_has_failed(comm) && !comm->tolerates_losses && list_is_empty(&comm->queue) &&
-        !load_relaxed(&comm->is_driven) && engine_now(comm->engine) >= comm->lost_since + grace_seconds)
+        !load_relaxed(&comm->is_driven) && clock_now() >= comm->lost_since + grace_seconds)
         diag_explain(&comm->diag, TUTTI_ERR_LOST,
                      TEXT("\"%s\": %s", comm->name,
                           comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, comm->first_lost)),
@@ -150,7 +150,7 @@ static bool has_failed(const tutti_comm *comm, const struct transfer *transfer)
 
 bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
 {
-    double now = engine_now(comm->engine);
+    double now = clock_now();
     watchdog->has_ended = false;
     if (!transfer) {
         history_set_time(&comm->diag.recorder.collectives, load_relaxed(&comm->diag.recorder.collectives.started), now,
@@ -192,7 +192,7 @@ void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)
 {
     if (comm->is_inherited)
         return;
-    double now = engine_now(comm->engine), start = watchdog->wait_timer.since - watchdog->idle;
+    double now = clock_now(), start = watchdog->wait_timer.since - watchdog->idle;
     wait_timer_switch(&watchdog->wait_timer, NULL, now);
     if (now < start + check_seconds)
         return;

@@ -70,9 +70,9 @@ static void start_query(struct diag_comm *comm, enum query_purpose purpose, doub
     struct report_options options = {.around = diagnosis->number, .depth = RECORDER_DEPTH, .max_idle_comms = 8};
     cancel_query(diagnosis);
     diagnosis->purpose = purpose;
-    diagnosis->queried_at[purpose] = engine_now(engine);
+    diagnosis->queried_at[purpose] = clock_now();
     if (purpose != QUERY_FAILURE)
-        note_recent_query(engine->diag->recent, comm->id, engine_now(engine));
+        note_recent_query(engine->diag->recent, comm->id, clock_now());
     diagnosis->query = query_start(comm, &options, purpose, timeout, handler, comm);
 }
 
@@ -151,7 +151,7 @@ static void on_failure_snapshot(void *owner, struct snapshot *snapshot)
         diagnose_stall(snapshot, own, cause);
     if (*cause)
         set_note(comm, cause);
-    if (mismatch.has_missing_rank && engine_now(comm->team->engine) < diagnosis->started_at + missing_rank_seconds)
+    if (mismatch.has_missing_rank && clock_now() < diagnosis->started_at + missing_rank_seconds)
         timer_set(comm->team->engine, &diagnosis->timer, retry_seconds, query_failure);
     else
         report_failure(comm, snapshot);
@@ -164,7 +164,7 @@ static void query_failure(struct timer *timer)
     struct diag_comm *comm = container_of(timer, struct diag_comm, diagnosis.timer);
     struct diagnosis *diagnosis = &comm->diagnosis;
     double timeout = diagnosis->status == TUTTI_ERR_LOST ? 0.15 : 0.3;
-    double others_time = diagnosis->queried_at[QUERY_FAILURE] + timeout + 0.2 - engine_now(timer->engine);
+    double others_time = diagnosis->queried_at[QUERY_FAILURE] + timeout + 0.2 - clock_now();
     if (!diagnosis->is_reporter && others_time > 0) {
         timer_set(timer->engine, timer, others_time + start_delay(comm), query_failure);
         return;
@@ -177,7 +177,7 @@ static void query_failure(struct timer *timer)
 static void set_cause(struct diag_comm *comm, tutti_status status, const char *cause)
 {
     if (comm->diagnosis.status == TUTTI_OK) {
-        comm->diagnosis.started_at = engine_now(comm->team->engine);
+        comm->diagnosis.started_at = clock_now();
         timer_set(comm->team->engine, &comm->diagnosis.deadline, time_allowed(status), fail_now);
     }
     comm->diagnosis.status = status;
@@ -193,7 +193,7 @@ static void explain(struct diag_comm *comm, tutti_status status, const char *cau
         set_cause(comm, status, cause);
         diagnosis->number = number;
         timer_set(comm->team->engine, &diagnosis->timer, start_delay(comm), query_failure);
-    } else if (engine_now(comm->team->engine) > diagnosis->started_at + time_allowed(diagnosis->status) + 0.1) {
+    } else if (clock_now() > diagnosis->started_at + time_allowed(diagnosis->status) + 0.1) {
         fail_now(&diagnosis->deadline); /* the service thread has missed the deadline */
     }
 }
@@ -270,7 +270,7 @@ static void mark_logged(struct diag_comm *comm, const struct snapshot *snapshot,
 static bool defer_to_other_queries(struct diag_comm *comm, const struct snapshot *snapshot)
 {
     struct diagnosis *diagnosis = &comm->diagnosis;
-    double now = engine_now(comm->team->engine);
+    double now = clock_now();
     int turns = now > diagnosis->queried_at[diagnosis->purpose] + quiet_seconds;
     for (size_t i = 0; i < snapshot->count && turns < 2; i++)
         if (snapshot->reports[i]->other_query) /* both queries may defer, so the lower id retries first */
@@ -298,7 +298,7 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
         struct stall stall = diagnose_stall(snapshot, own, text);
         /* With devices no cycle is certain: the call that would end it may still be queued on a stream. */
         bool is_due = diagnosis->purpose == QUERY_STALL || (stall.severity == SEVERITY_CERTAIN && !comm->has_devices);
-        if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, engine_now(comm->team->engine)) &&
+        if (is_due && stall.severity > stall.reported && wait_is_current(comm, kind, clock_now()) &&
             !(defers = defer_to_other_queries(comm, snapshot))) {
             log_later(LOG_WARN, "%s", text);
             /* A cycle names the same ranks when it becomes certain, so it is logged only once. */
@@ -327,7 +327,7 @@ static void consider_query(struct diag_comm *comm, const struct wait *wait, doub
 void diag_note_wait(struct diag_comm *comm, enum wait_kind kind, const void *waiter, const struct wait *wait)
 {
     struct current_wait *current = &comm->waits[kind];
-    double now = engine_now(comm->team->engine);
+    double now = clock_now();
     bool has_one = wait_is_current(comm, kind, now);
     if (has_one && current->waiter != waiter && current->wait.seconds >= wait->seconds)
         return;
@@ -364,7 +364,7 @@ void diag_note_destroy(struct engine *engine, const void *waiter, const struct p
 /* Another rank's query has arrived. A stall may span communicators, so a stall query delays those of all of them. */
 static void yield_to(struct engine *engine, const struct query_origin *origin)
 {
-    double now = engine_now(engine);
+    double now = clock_now();
     bool is_failure = origin->purpose == QUERY_FAILURE;
     if (!is_failure)
         note_recent_query(engine->diag->recent, origin->subject, now);

@@ -242,7 +242,7 @@ static void tick(struct timer *timer)
     struct engine *engine = query->engine;
     struct diag_comm *comm = diag_comm_find(engine, query->subject.serial);
     size_t turn = 0;
-    double now = engine_now(engine), pause = now < query->start + 2 * tick_seconds ? tick_seconds : 3 * tick_seconds;
+    double now = clock_now(), pause = now < query->start + 2 * tick_seconds ? tick_seconds : 3 * tick_seconds;
     timer_set(engine, timer, fmin(pause, fmax(query->deadline - now, tick_seconds / 5)), tick);
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
         if (target->is_done || target->is_duplicate)
@@ -293,7 +293,7 @@ struct query *query_start(struct diag_comm *comm, const struct report_options *o
     query->subject = (struct rank_status){comm->id, 0, comm->serial, .size = comm->team->size};
     memcpy(query->subject.name, comm->team->name, NAME_BYTES);
     text_sanitize(query->subject.name);
-    query->start = engine_now(engine);
+    query->start = clock_now();
     query->deadline = query->start + timeout;
     query->handler = handler;
     query->engine = engine;
@@ -336,7 +336,7 @@ static bool is_complete(struct query *query)
             note_gone(query, comm, target);
         lacks_any |= !target->is_done && !target->is_duplicate;
     }
-    return !lacks_any || engine_now(query->engine) >= query->deadline;
+    return !lacks_any || clock_now() >= query->deadline;
 }
 
 void query_cancel(struct query *query)

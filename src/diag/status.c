@@ -73,7 +73,7 @@ bool wait_is_current(const struct diag_comm *comm, enum wait_kind kind, double n
 
 bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS])
 {
-    double now = engine_now(comm->team->engine);
+    double now = clock_now();
     bool has_any = false;
     memset(waits, 0, WAIT_KINDS * sizeof *waits);
     for (int kind = 0; kind < WAIT_KINDS; kind++) {
@@ -177,7 +177,7 @@ static void write_heading(struct engine *engine, struct report *report, uint32_t
 {
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
-    *report = (struct report){.id = process_id_of(engine->self), .now = engine_now(engine), .rank_count = rank_count};
+    *report = (struct report){.id = process_id_of(engine->self), .now = clock_now(), .rank_count = rank_count};
     report->epoch = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 - report->now;
     double blocked_since = load_relaxed(&engine->blocked_since);
     if (blocked_since != 0 && has_one_caller())
@@ -213,7 +213,7 @@ struct report *report_create(struct engine *engine, const struct report_options 
     if (whole) {
         write_heading(engine, partial = whole, count);
         const struct recent_query *other = &engine->diag->recent[engine->diag->recent->subject == options->subject];
-        whole->other_query = engine_now(engine) < other->until ? other->subject : 0;
+        whole->other_query = clock_now() < other->until ? other->subject : 0;
         whole->bytes = head_bytes + tail_bytes;
         memcpy((char *)whole + head_bytes, tail, tail_bytes);
         report = report_parse(whole, whole->bytes);

@@ -167,7 +167,7 @@ static void connect_afresh(struct peer *peer)
 static void retry_suspected(struct timer *timer)
 {
     struct peer *peer = container_of(timer, struct peer, retry_timer);
-    double so_far = engine_now(peer->engine) - peer->suspected_since;
+    double so_far = clock_now() - peer->suspected_since;
     bool is_reached =
         peer->conn || (peer->connector && connector_is_accepted(peer->connector)) || is_reached_by_fabric(peer);
     if (peer->state != PEER_ALIVE) /* a probe may have run out of memory */

@@ -47,7 +47,7 @@ static void reply_closed(const struct control_message *control, uint64_t closed)
                           .from_mailbox = closed,
                           .source = -1};
     if (control->kind != CONTROL_CLOSED)
-        send_control(control->peer, &frame, NULL);
+        send_control(control->peer, &frame, "");
 }
 
 void mailbox_close(struct mailbox *mailbox)
@@ -84,7 +84,7 @@ static void send_from(const struct mailbox *from, struct mailbox_address to, int
                           .mailbox = to.id,
                           .from_mailbox = from->id,
                           .source = from->rank};
-    from->engine->pinged_at = engine_now(from->engine);
+    from->engine->pinged_at = clock_now();
     send_control(to.peer, &frame, data);
 }
 

@@ -33,7 +33,7 @@ bool peer_is_suspected(const struct peer *peer)
 
 double peer_suspected_seconds(const struct peer *peer)
 {
-    return peer_is_suspected(peer) ? engine_now(peer->engine) - peer->suspected_since : 0;
+    return peer_is_suspected(peer) ? clock_now() - peer->suspected_since : 0;
 }
 
 static const char *detail_of(const struct peer *peer)
@@ -106,7 +106,7 @@ void peer_suspect(struct peer *peer, const char *detail)
     assert(peer->state == PEER_ALIVE);
     if (!detail == !peer->suspected_since)
         return;
-    peer->suspected_since = detail ? engine_now(peer->engine) : 0;
+    peer->suspected_since = detail ? clock_now() : 0;
     set_detail(peer, detail);
     timer_cancel(&peer->retry_timer);
     log_later(LOG_INFO, "host %s, pid %d, %s%s", peer->info.host, peer->info.pid,
@@ -121,7 +121,7 @@ void peer_lose(struct peer *peer, enum peer_state state, const char *detail)
         return;
     peer->state = state;
     if (!peer->suspected_since)
-        peer->suspected_since = engine_now(peer->engine);
+        peer->suspected_since = clock_now();
     set_detail(peer, detail);
     timer_cancel(&peer->retry_timer);
     peer_stop_connecting(peer);

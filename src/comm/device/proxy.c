@@ -191,11 +191,10 @@ static void watch_wait(struct proxy *proxy, int substream)
                    wait.wanted == own->wait.wanted && wait.found == own->wait.found;
     own->wait = wait;
     if (!is_same)
-        own->changed = engine_now(comm->engine);
+        own->changed = clock_now();
     if (is_blocked && is_same && substream == 0) {
         engine_lock(comm->engine);
-        bool is_undiagnosed =
-            engine_now(comm->engine) > own->changed + comparing_seconds && comm->diag.diagnosis.status == TUTTI_OK;
+        bool is_undiagnosed = clock_now() > own->changed + comparing_seconds && comm->diag.diagnosis.status == TUTTI_OK;
         is_blocked = list_is_empty(&comm->queue) || (wait.found && is_undiagnosed);
         engine_unlock(comm->engine);
     }
@@ -228,7 +227,7 @@ static void *proxy_main(void *argument)
     struct engine *engine = proxy->comm->engine;
     struct waiter waiter = {engine};
     is_library_thread = true;
-    for (double moved = engine_now(engine); !proxy->must_stop;) {
+    for (double moved = clock_now(); !proxy->must_stop;) {
         uint32_t expected = proxy->expected;
         bool has_failed = comm_has_failed(proxy->comm), is_busy = false;
         enum progress progress = PROGRESS_NONE;
@@ -241,7 +240,7 @@ static void *proxy_main(void *argument)
             for (int substream = 0; substream < SUBSTREAMS; substream++)
                 watch_wait(proxy, substream);
         }
-        double now = engine_now(engine);
+        double now = clock_now();
         moved = progress == PROGRESS_MADE ? now : moved;
         double seconds = fmax(min_sleep, fmin((now - moved) * sleep_share, has_failed ? watch_seconds : max_sleep));
         if (is_busy || progress == PROGRESS_MADE || (now < moved + 10 * min_sleep)) {
@@ -252,7 +251,7 @@ static void *proxy_main(void *argument)
         bool is_idle = !has_failed && !expected && !proxy->has_graphs;
         struct timespec timeout = {0, (long)((is_idle ? watch_seconds : seconds) * 1e9)};
         syscall(SYS_futex, &proxy->expected, FUTEX_WAIT_PRIVATE, expected, &timeout, NULL, 0);
-        moved = is_idle && proxy->expected ? engine_now(engine) : moved;
+        moved = is_idle && proxy->expected ? clock_now() : moved;
     }
     waiter_reset(&waiter);
     return NULL;

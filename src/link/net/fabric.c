@@ -32,7 +32,7 @@ static struct endpoint *endpoint_of(struct rail *rail)
 
 static bool may_borrow(const struct nic *nic)
 {
-    return engine_now(nic->engine) >= nic->engine->links->nics.no_borrowing_until;
+    return clock_now() >= nic->engine->links->nics.no_borrowing_until;
 }
 
 static bool fits_slot(const struct frame *frame)
@@ -393,7 +393,7 @@ void nic_reset(struct nic *nic)
         drop_remote(endpoint);
     }
     nic_close(nic);
-    nic->reset_at = engine_now(nic->engine);
+    nic->reset_at = clock_now();
     nic->engine->links->nics.no_borrowing_until = nic->reset_at + 1;
     if (nic->current)
         nic->current->endpoint = NULL;

@@ -13,11 +13,11 @@ static bool should_warn(struct engine *engine, uint64_t interface)
     struct rail_warning *warnings = engine->links->rail_warnings, *oldest = warnings;
     for (struct rail_warning *warning = warnings; warning < warnings + COUNT_OF(engine->links->rail_warnings);
          warning++) {
-        if (warning->interface == interface && engine_now(engine) < warning->until)
+        if (warning->interface == interface && clock_now() < warning->until)
             return false;
         oldest = warning->until < oldest->until ? warning : oldest;
     }
-    *oldest = (struct rail_warning){interface, engine_now(engine) + warning_interval};
+    *oldest = (struct rail_warning){interface, clock_now() + warning_interval};
     return true;
 }
 
@@ -48,7 +48,7 @@ static void probe(struct rail *rail)
 {
     if (!rail->awaits_reply) {
         rail->awaits_reply = true;
-        rail->peer->engine->pinged_at = engine_now(rail->peer->engine);
+        rail->peer->engine->pinged_at = clock_now();
         channel_send_unnumbered(rail, (struct frame){.kind = FRAME_PROBE, .token = rail->peer->channel.breaks});
     }
 }
@@ -78,7 +78,7 @@ void rail_connect(struct rail *rail, uint64_t connection)
     assert(rail->state == RAIL_DOWN && list_is_empty(&rail->queue) && list_is_empty(&rail->sending));
     rail->state = RAIL_CONNECTING;
     rail->connection = connection;
-    rail->connected_at = engine_now(rail->peer->engine);
+    rail->connected_at = clock_now();
     rail->drained = rail->drained_seen = rail->sent;
     rail_reset_rate(rail);
     rail->was_busy = rail->awaits_reply = false;
@@ -148,7 +148,7 @@ void rail_handle_unnumbered(struct rail *rail, const struct frame *frame)
 {
     struct channel *channel = &rail->peer->channel;
     if (frame->kind == FRAME_PROBE) {
-        rail->peer->engine->pinged_at = engine_now(rail->peer->engine);
+        rail->peer->engine->pinged_at = clock_now();
         channel_send_unnumbered(rail, (struct frame){.kind = FRAME_PROBE_REPLY, .token = frame->token});
     } else if (frame->kind == FRAME_PROBE_REPLY) {
         rail->awaits_reply = false;
@@ -254,7 +254,7 @@ void rails_check(struct timer *timer)
     while (!list_is_empty(&due)) {
         struct peer *peer = container_of(due.next, struct peer, channel.in_watched);
         list_remove(&peer->channel.in_watched);
-        if (peer->state == PEER_ALIVE && check_peer(peer, engine_now(timer->engine)))
+        if (peer->state == PEER_ALIVE && check_peer(peer, clock_now()))
             rails_watch(peer);
     }
 }

@@ -139,7 +139,7 @@ static void connect_later(struct flow *flow)
 static void connect_again(struct flow *broken)
 {
     struct rail *rail = &broken->rail, *best = rails_choose(rail->peer, &(size_t){0});
-    double lasted = engine_now(rail->peer->engine) - rail->connected_at;
+    double lasted = clock_now() - rail->connected_at;
     if (rail->drained + rail->received - broken->carried_before >= BUSY_ROUTE_BYTES || lasted >= stable_seconds ||
         (best && best->transport->is_fabric)) {
         broken->stall_delay = 0;

@@ -64,7 +64,7 @@ static struct rail *choose_among(struct peer *peer, bool fabrics, size_t *bytes)
 {
     struct rail *best = NULL;
     bool is_large = *bytes >= MIN_SHARE;
-    double now = engine_now(peer->engine), to_beat = INFINITY;
+    double now = clock_now(), to_beat = INFINITY;
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {
         if (rail->state != RAIL_UP || rail->transport->is_fabric != fabrics)
             continue;

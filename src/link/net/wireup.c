@@ -97,7 +97,7 @@ static void endpoint_reconnect(struct rail *rail)
     struct endpoint *endpoint = container_of(rail, struct endpoint, rail);
     if (endpoint->timer.due != 0 || !may_connect(endpoint))
         return;
-    double lasted = rail->connected_at ? engine_now(rail->peer->engine) - rail->connected_at : 0;
+    double lasted = rail->connected_at ? clock_now() - rail->connected_at : 0;
     endpoint->was_ever_up |= endpoint->has_received;
     endpoint->failing_seconds =
         endpoint->has_received ? 0 : endpoint->failing_seconds + fmin(lasted, max_attempt_seconds);
@@ -131,8 +131,7 @@ static void reset_nic_if_stuck(const struct endpoint *endpoint)
     list_for_each(struct endpoint, other, &endpoint->nic->endpoints, in_nic)
         if (other->rail.state == RAIL_UP)
             spacing = endpoint->failing_seconds < max_attempt_seconds / 2 ? INFINITY : 2 * max_attempt_seconds;
-    if (endpoint->was_ever_up && endpoint->rail.is_faulty &&
-        engine_now(endpoint->nic->engine) - endpoint->nic->reset_at > spacing)
+    if (endpoint->was_ever_up && endpoint->rail.is_faulty && clock_now() - endpoint->nic->reset_at > spacing)
         nic_reset(endpoint->nic);
 }
 

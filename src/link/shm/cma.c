@@ -48,7 +48,7 @@ bool cma_try_read(struct transfer *receive)
     uint64_t process = 0;
     struct iovec to[] = {{&process, sizeof process}, {receive->buffer, receive->wanted - 1}};
     struct iovec from[] = {{receive->origin.process, sizeof process}, {receive->origin.buffer, receive->wanted - 1}};
-    double start = engine_now(peer->engine);
+    double start = clock_now();
     copy_begin(receive);
     ssize_t read = process_vm_readv(pid, to, COUNT_OF(to), from, COUNT_OF(from), 0);
     int error = read < 0 ? errno : ESRCH;
@@ -58,7 +58,7 @@ bool cma_try_read(struct transfer *receive)
         log_later(LOG_INFO, "pid %d cannot be read, so its messages are copied twice: %s", pid, strerror(error));
         peer->readable_pid = 0;
     } else if ((receive->moved = (size_t)read - sizeof process) == receive->wanted - 1) {
-        record_time(receive, BY_CMA, engine_now(peer->engine) - start);
+        record_time(receive, BY_CMA, clock_now() - start);
     }
     return true;
 }
@@ -67,9 +67,9 @@ bool cma_try_read(struct transfer *receive)
 void cma_time_fifo(struct transfer *receive, const void *data, size_t bytes)
 {
     struct engine *engine = receive->mailbox->engine;
-    double start = engine_now(engine);
+    double start = clock_now();
     copy_bytes((char *)receive->buffer + receive->moved, data, bytes);
-    receive->fifo_seconds += engine_now(engine) - start;
+    receive->fifo_seconds += clock_now() - start;
     if (receive->moved + bytes == receive->wanted)
         record_time(receive, BY_FIFO, (load_relaxed(&engine->is_oversubscribed) ? 2 : 1.5) * receive->fifo_seconds);
 }
