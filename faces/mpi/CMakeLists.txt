@@ -3,8 +3,8 @@ file(GLOB tables table/*.*)
 set(sources
   alloc.c arithmetic.c attribute.c collective.c collective_request.c comm.c comm_create.c data.c datatype.c datatype_create.c
   detached.c device.c environment.c errhandler.c error.c error_code.c external32.c grequest.c group.c info.c
-  init.c intercomm.c memory.c object.c op.c pack.c predefined_attributes.c predefined_datatypes.c process.c pt2pt.c
-  request.c session.c slice.c status.c
+  init.c intercomm.c memory.c monitor.c object.c op.c pack.c predefined_attributes.c predefined_datatypes.c process.c
+  pt2pt.c recovery.c request.c session.c slice.c status.c thread.c
   file/access.c file/batch.c file/cache.c file/datarep.c file/file.c file/hints.c file/independent.c file/lock.c
   file/pointer.c file/storage.c file/system_error.c file/two_phase.c file/view.c file/worker.c
   topology/cart.c topology/graph.c topology/topology.c
@@ -12,7 +12,7 @@ set(sources
 
 # generate(ABI [FILE...]) makes the C binding, and those other files, in a folder named after the ABI.
 function(generate abi)
-  set(files entries.c handles.c implementations.h mpi.h mpi-ext.h mpi-coverage.md ${ARGN})
+  set(files entries.c handles.c implementations.h mpi.h mpi-ext.h mpii.h mpi-coverage.md ${ARGN})
   list(TRANSFORM files PREPEND ${CMAKE_CURRENT_BINARY_DIR}/${abi}/)
   add_custom_command(OUTPUT ${files}
     COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/table/generate.py ${abi} ${CMAKE_CURRENT_BINARY_DIR}/${abi}
@@ -63,11 +63,13 @@ function(add_fortran target mpi abi folder version)
   place(${target} ${folder} ${version})
 endfunction()
 
-generate(standard fortran_entries.c modules.f90 mpif.h)
+generate(standard fortran_entries.c modules.f90 mpif.h mpif-ext.h)
 add_mpi(mpi_abi standard mpi 1 fortran/predefined.c)
 set(headers ${PROJECT_BINARY_DIR}/include/tutti/mpi)
-add_custom_command(TARGET mpi_abi POST_BUILD COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpi.h ${headers}/mpi.h)
-install(FILES ${headers}/mpi.h DESTINATION include/tutti/mpi)
+file(MAKE_DIRECTORY ${headers})
+add_custom_command(TARGET mpi_abi POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpi.h standard/mpi-ext.h ${headers})
+install(FILES ${headers}/mpi.h ${headers}/mpi-ext.h DESTINATION include/tutti/mpi)
 
 # Debian's programs ask for this library by the second name.
 generate(mpich)
@@ -94,15 +96,15 @@ set(usual_names ${wrappers})
 if(TUTTI_GFORTRAN)
   execute_process(COMMAND ${TUTTI_GFORTRAN} -print-file-name=include
     OUTPUT_VARIABLE gfortran_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
-  file(MAKE_DIRECTORY ${headers})
   add_custom_command(OUTPUT modules.o
     COMMAND ${TUTTI_GFORTRAN} -O2 -fPIC -J${headers} -c standard/modules.f90 -o modules.o
-    COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpif.h ${headers}/mpif.h
+    COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpif.h standard/mpif-ext.h ${headers}
     DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/standard/modules.f90)
   add_fortran(tutti_fortran mpi_abi standard mpi 1 fortran/sections.c modules.o)
   target_compile_options(tutti_fortran PRIVATE -idirafter${gfortran_headers})
-  install(FILES ${headers}/mpif.h ${headers}/mpi.mod ${headers}/mpi_f08.mod ${headers}/tutti_mpi_types.mod
-          DESTINATION include/tutti/mpi)
+  foreach(file mpif.h mpif-ext.h mpi.mod mpi_ext.mod mpi_f08.mod mpi_f08_ext.mod tutti_mpi_types.mod)
+    install(FILES ${headers}/${file} DESTINATION include/tutti/mpi)
+  endforeach()
   list(APPEND wrappers mpifort)
   list(APPEND usual_names mpifort mpif90 mpif77)
 endif()

@@ -189,6 +189,8 @@ static int collective_start(struct request *request)
         TRY(copy_staging(call, true));
     if (call->copy || call->held)
         TRY(load_sparse_sends(call));
+    if (!request->is_blocking)
+        TRY(comm_check_revoked(request->comm));
     if (!request->is_blocking && !request->is_persistent && tutti_comm_size(request->tutti) > 1) {
         TRY(comm_open_shadow(request->comm, NONBLOCKING));
         request->tutti = request->comm->shadow.tutti;
@@ -493,6 +495,12 @@ static int by_value(const void *left, const void *right)
     return *(const int *)left - *(const int *)right;
 }
 
+static void request_own_tutti(struct request *request)
+{
+    request->owns_tutti = true;
+    monitor_watch(request->tutti, request->comm->tutti);
+}
+
 /* Ranks with no neighbors may skip the call, so the communicator leaves them out, and the blocks are renumbered. */
 static int persist_on_graph(struct collective *call)
 {
@@ -501,7 +509,7 @@ static int persist_on_graph(struct collective *call)
     struct neighbors members = block_count ? comm->topology->connected : (struct neighbors){1, &comm->rank};
     TRY(engine_result(tutti_comm_subset(comm->tutti, members.ranks, members.count, tag_of_string("persistent", 1),
                                         &call->request.tutti, NULL)));
-    call->request.owns_tutti = true;
+    request_own_tutti(&call->request);
     if (members.count < comm->peer_count) /* so that a report says how it numbers the ranks */
         tutti_comm_set_name(call->request.tutti, "graph, not counting ranks with no neighbors");
     for (tutti_block *block = call->blocks; block < call->blocks + block_count; block++) {
@@ -519,6 +527,6 @@ int collective_request_persist(const struct call *call, struct request *request)
     if (call->with_neighbors && call->comm->topology->kind != MPI_CART)
         return persist_on_graph((struct collective *)request);
     TRY(engine_result(tutti_comm_dup(call->comm->tutti, &request->tutti, NULL)));
-    request->owns_tutti = true;
+    request_own_tutti(request);
     return MPI_SUCCESS;
 }

@@ -13,6 +13,7 @@ static void comm_close(void *any)
 {
     struct comm *comm = any;
     struct shadow *shadow = &comm->shadow;
+    monitor_forget(shadow->tutti);
     tutti_comm_destroy(shadow->tutti);
     tutti_wait(shadow->creation);
     shadow->tutti = NULL;
@@ -32,19 +33,22 @@ static void comm_destroy(void *any)
     topology_free(comm->topology);
 }
 
-static void comm_fill(struct comm *comm, tutti_comm *tutti, struct group *group, struct group *remote,
-                      struct errhandler *errhandler)
+static void set_groups(struct comm *comm, struct group *group, struct group *remote, bool remote_is_first)
 {
-    comm->tutti = tutti;
     comm->group = group;
     comm->peers = remote ? remote : object_hold(group);
     comm->is_inter = remote;
     comm->rank = group->rank;
     comm->peer_count = comm->peers->size;
-    if (remote && remote->members[0] < group->members[0])
-        comm->first_own = remote->size;
-    else if (remote)
-        comm->first_peer = group->size;
+    comm->first_own = remote && remote_is_first ? remote->size : 0;
+    comm->first_peer = remote && !remote_is_first ? group->size : 0;
+}
+
+static void comm_fill(struct comm *comm, tutti_comm *tutti, struct group *group, struct group *remote,
+                      struct errhandler *errhandler)
+{
+    comm->tutti = tutti;
+    set_groups(comm, group, remote, remote && remote->size && remote->members[0] < group->members[0]);
     errhandler_init(&comm->object, errhandler);
 }
 
@@ -64,12 +68,46 @@ struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *g
     return comm;
 }
 
+struct comm *comm_copy(struct comm *parent)
+{
+    struct comm *copy =
+        comm_derive(parent, NULL, object_hold(parent->group), parent->is_inter ? object_hold(parent->peers) : NULL);
+    copy->first_own = parent->first_own; /* a shrink may have left the groups in another order than comm_fill()'s */
+    copy->first_peer = parent->first_peer;
+    return copy;
+}
+
+/* The members of `group` that `child` has. In the engine's parent of `child`, the group starts at rank `first`. */
+static struct group *group_present(const struct group *group, int first, const tutti_comm *child)
+{
+    int count = 0, *members = allocate((size_t)group->size, sizeof *members);
+    for (int rank = 0; rank < tutti_comm_size(child); rank++) {
+        int in_group = tutti_comm_parent_rank(child, rank) - first;
+        if (in_group >= 0 && in_group < group->size)
+            members[count++] = group->members[in_group];
+    }
+    struct group *present = group_create(members, count);
+    free(members);
+    return present;
+}
+
+void comm_drop_absent(struct comm *comm)
+{
+    struct group *group = comm->group, *peers = comm->peers;
+    set_groups(comm, group_present(group, comm->first_own, comm->tutti),
+               comm->is_inter ? group_present(peers, comm->first_peer, comm->tutti) : NULL, comm->first_own > 0);
+    object_release(group);
+    object_release(peers);
+}
+
 int comms_open_world(void)
 {
-    tutti_comm *alone;
+    tutti_comm *alone, *all = process.world;
+    if (process.tolerates_faults)
+        TRY(engine_result(tutti_comm_dup(process.world, &all, NULL)));
     TRY(engine_result(tutti_comm_subset(process.world, &process.rank, 1, 0, &alone, NULL)));
     comm_fill(&self, alone, group_create_range(process.rank, 1), NULL, NULL);
-    comm_fill(&world, process.world, group_create_range(0, process.size), NULL, NULL);
+    comm_fill(&world, all, group_create_range(0, process.size), NULL, NULL);
     object_predefine(&self, KIND_COMM, (uintptr_t)MPI_COMM_SELF, NULL);
     object_predefine(&world, KIND_COMM, (uintptr_t)MPI_COMM_WORLD, NULL);
     mpi_comm_set_name(&self, "MPI_COMM_SELF");
@@ -81,7 +119,8 @@ void comms_close_world(void)
     object_invalidate(&world);
     object_invalidate(&self);
     comm_close(&self);
-    world.tutti = NULL; /* it is process.world, which init.c destroys */
+    if (world.tutti == process.world) /* which init.c destroys */
+        world.tutti = NULL;
     comm_close(&world);
 }
 
@@ -95,7 +134,7 @@ int mpi_comm_free(struct comm **comm)
     if ((*comm)->object.predefined)
         return fail(MPI_ERR_COMM, "comm is predefined, and cannot be freed");
     TRY(attributes_delete(&(*comm)->object));
-    TRY(buffer_close(&(*comm)->buffer));
+    TRY(ignore_fault(buffer_close(&(*comm)->buffer)));
     object_release(*comm);
     *comm = NULL;
     return MPI_SUCCESS;
@@ -103,7 +142,7 @@ int mpi_comm_free(struct comm **comm)
 
 int mpi_comm_disconnect(struct comm **comm)
 {
-    TRY(engine_result(tutti_barrier((*comm)->tutti, NULL)));
+    TRY(ignore_fault(engine_result(tutti_barrier((*comm)->tutti, NULL))));
     return mpi_comm_free(comm);
 }
 
@@ -122,6 +161,16 @@ int comm_require_inter(const struct comm *comm, const char *argument)
 int comm_check_rank(const struct comm *comm, int rank, const char *argument)
 {
     return group_check_rank(comm->peers, rank, argument);
+}
+
+bool comm_is_revoked(const struct comm *comm)
+{
+    return process.tolerates_faults && tutti_comm_status(comm->tutti) == TUTTI_ERR_ABORTED;
+}
+
+int comm_check_revoked(const struct comm *comm)
+{
+    return comm_is_revoked(comm) ? fail_engine(TUTTI_ERR_ABORTED) : MPI_SUCCESS;
 }
 
 int check_tag(int tag, const char *argument)

@@ -48,8 +48,8 @@ void topology_free(struct topology *topology);
 
 /* ---- comm.c, comm_create.c ---- */
 
-/* The range of tags for the messages between leaders that create an intercommunicator. */
-enum { TAG_LEADERS = TUTTI_PRIVATE_TAGS, TAG_RANGE = 1 << 27 };
+/* A range of tags for the leaders that create an intercommunicator, and the tag of process_abort_comm(). */
+enum { TAG_LEADERS = TUTTI_PRIVATE_TAGS, TAG_RANGE = 1 << 27, TAG_ABORT = TAG_LEADERS + TAG_RANGE };
 
 /* A second engine communicator, on which nonblocking collectives run. MPI requires one order for all collectives,
  * but other libraries let a nonblocking collective overtake a blocking one, and programs rely on that. */
@@ -73,11 +73,30 @@ struct comm {
     struct shadow shadow;
 };
 
+static inline int comm_engine_size(const struct comm *comm)
+{
+    return comm->group->size + (comm->is_inter ? comm->peer_count : 0);
+}
+
+/* Translates a rank of comm->tutti to one of process.world. */
+static inline int comm_member(const struct comm *comm, int engine_rank)
+{
+    int own = engine_rank - comm->first_own;
+    return own >= 0 && own < comm->group->size ? comm->group->members[own]
+                                               : comm->peers->members[engine_rank - comm->first_peer];
+}
+
 /* Takes over the references to both groups. `remote` is NULL for an intracommunicator. */
 struct comm *comm_alloc(tutti_comm *tutti, struct group *group, struct group *remote, struct errhandler *errhandler);
 
 /* comm_alloc() with the parent's error handler. */
 struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *group, struct group *remote);
+
+/* comm_derive() with the parent's groups, in the parent's order, and with no engine communicator yet. */
+struct comm *comm_copy(struct comm *parent);
+
+/* For a comm_copy() whose engine communicator has only some of the parent's ranks: drops the others from its groups. */
+void comm_drop_absent(struct comm *comm);
 
 /* Creates comm->shadow, if it needs one and has none. That takes all ranks, so a graph has it from the start. */
 int comm_open_shadow(struct comm *comm, enum form form);
@@ -85,6 +104,8 @@ int comm_open_shadow(struct comm *comm, enum form form);
 int comm_require_intra(const struct comm *comm, const char *argument);
 int comm_require_inter(const struct comm *comm, const char *argument);
 int comm_check_rank(const struct comm *comm, int rank, const char *argument);
+bool comm_is_revoked(const struct comm *comm);
+int comm_check_revoked(const struct comm *comm); /* for calls that do not reach comm->tutti, which would refuse them */
 int check_tag(int tag, const char *argument);
 
 /* Hashes a string into a tag for tutti_comm_subset(). */

@@ -16,8 +16,7 @@ int mpi_comm_dup(struct comm *comm, struct info *info, struct comm **newcomm, in
 {
     static const struct request_class class = {.destroy = duplication_destroy};
     struct duplication *duplication = request_create(&class, sizeof *duplication, comm, 1);
-    struct comm *copy = duplication->copy =
-        comm_derive(comm, NULL, object_hold(comm->group), comm->is_inter ? object_hold(comm->peers) : NULL);
+    struct comm *copy = duplication->copy = comm_copy(comm);
     copy->topology = topology_copy(comm->topology);
     mpi_comm_set_info(copy, info);
     int error = attributes_copy(&comm->object, &copy->object);
@@ -158,6 +157,8 @@ int comm_open_shadow(struct comm *comm, enum form form)
     int error = engine_result(tutti_comm_subset(comm->tutti, all->members, all->size, tag_of_string("shadow", 1),
                                                 &shadow->tutti, form == BLOCKING ? NULL : &shadow->creation));
     object_release(all);
+    if (!error)
+        monitor_watch(shadow->tutti, comm->tutti);
     return error;
 }
 

@@ -80,6 +80,9 @@ static void handler_run(const char *function, struct object *owner, int error)
     struct errhandler *handler = &fatal;
     if (owner)
         mpi_errhandler_get(owner, &handler);
+    process_obey_abort(); /* a rank that has aborted this one must not pass for a death to recover from */
+    if (handler == &aborting && owner->kind == KIND_COMM)
+        process_abort_comm((struct comm *)owner, function, error_cause(), error);
     if (handler == &fatal || handler == &aborting)
         process_abort(function, error_cause(), error);
     if (handler->function) {

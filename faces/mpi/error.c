@@ -45,8 +45,8 @@ static int class_of_status(tutti_status status)
     case TUTTI_ERR_MEMORY: return MPI_ERR_NO_MEM;
     case TUTTI_ERR_TRUNCATED: return MPI_ERR_TRUNCATE;
     case TUTTI_ERR_MISMATCH: return MPI_ERR_NOT_SAME;
-    case TUTTI_ERR_LOST:
-    case TUTTI_ERR_ABORTED: return MPI_ERR_PROC_ABORTED;
+    case TUTTI_ERR_LOST: return process.tolerates_faults ? MPIX_ERR_PROC_FAILED : MPI_ERR_PROC_ABORTED;
+    case TUTTI_ERR_ABORTED: return process.tolerates_faults ? MPIX_ERR_REVOKED : MPI_ERR_PROC_ABORTED;
     default: return MPI_ERR_OTHER;
     }
 }
@@ -77,6 +77,12 @@ int fail_null(const char *argument)
 int fail_unsupported(const char *chapter)
 {
     return fail(MPI_ERR_UNSUPPORTED_OPERATION, "Tutti does not support this function (%s)", chapter);
+}
+
+int meet_survivors(tutti_comm *tutti)
+{
+    unsigned long long flags = 0;
+    return process.tolerates_faults ? ignore_fault(engine_result(tutti_comm_agree(tutti, &flags, NULL))) : MPI_SUCCESS;
 }
 
 int error_share(tutti_comm *tutti, int error)

@@ -68,11 +68,9 @@ static const char *const class_texts[] = {
 #if MPI_ERR_ERRHANDLER != MPI_ERR_ARG
     CLASS(ERRHANDLER, "invalid error handler"),
 #endif
-#ifdef MPIX_ERR_REVOKED
     [MPIX_ERR_PROC_FAILED] = "MPIX_ERR_PROC_FAILED: a process has failed",
     [MPIX_ERR_PROC_FAILED_PENDING] = "MPIX_ERR_PROC_FAILED_PENDING: a process that might have sent has failed",
     [MPIX_ERR_REVOKED] = "MPIX_ERR_REVOKED: the communicator has been revoked",
-#endif
 };
 
 int last_used_error_code = MPI_ERR_LASTCODE;

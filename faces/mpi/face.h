@@ -4,9 +4,10 @@
 #ifndef TUTTI_MPI_FACE_H
 #define TUTTI_MPI_FACE_H
 
-#include "mpi-ext.h"
+#include "mpii.h"
 
 #include <limits.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -191,6 +192,22 @@ static inline int engine_result(tutti_status status)
     return status == TUTTI_OK ? MPI_SUCCESS : fail_engine(status);
 }
 
+/* Whether a death or a revocation caused the error. Only a process that tolerates faults has these classes. */
+static inline bool is_fault(int error)
+{
+    return error == MPIX_ERR_PROC_FAILED || error == MPIX_ERR_REVOKED;
+}
+
+/* For the calls that free something, which a fault must not prevent. */
+static inline int ignore_fault(int error)
+{
+    return is_fault(error) ? MPI_SUCCESS : error;
+}
+
+/* A barrier of the ranks that are alive, which works on a revoked communicator too. Does nothing unless the process
+ * tolerates faults. */
+int meet_survivors(tutti_comm *tutti);
+
 /* A collective that spreads errors. A rank with an error returns its own, and every other rank returns that of the
  * lowest rank that has one. */
 int error_share(tutti_comm *tutti, int error);
@@ -254,6 +271,19 @@ int mappable_allocate(size_t bytes, void *address);
  * use messages. */
 void *mappable_find(tutti_comm *tutti, int rank, size_t key, size_t bytes);
 
+/* ---- monitor.c: only a process that tolerates faults starts it ---- */
+
+int monitor_start(void);
+void monitor_stop(void); /* does nothing if it has not started */
+
+/* The program cannot revoke an engine communicator that is private to the face, so the monitor does: once `parent` is
+ * revoked or, if that is NULL, once `tutti` has lost a rank. Call monitor_forget() before destroying either. */
+void monitor_watch(tutti_comm *tutti, tutti_comm *parent);
+void monitor_forget(const tutti_comm *tutti);
+
+/* Revokes those that are due, without waiting for the monitor's next round. */
+void monitor_spread_faults(void);
+
 /* ---- process.c ---- */
 
 struct process {
@@ -263,11 +293,23 @@ struct process {
     _Atomic enum phase phase; /* of MPI_Init and MPI_Finalize */
     bool serial;              /* below MPI_THREAD_MULTIPLE and with no session, so some locks can be skipped */
     bool may_have_devices;
+    bool tolerates_faults; /* ULFM is on. MPI_COMM_WORLD is then a copy of `world`, which the program cannot revoke. */
 };
 extern struct process process;
 
 /* Prints the cause, tells it to the other ranks, and exits. */
 _Noreturn void process_abort(const char *function, const char *cause, int status);
+
+/* The same, but if the process tolerates faults, only the ranks of `comm` end. NULL stands for the whole job. */
+_Noreturn void process_abort_comm(const struct comm *comm, const char *function, const char *cause, int status);
+
+/* Ends this process if it tolerates faults and another rank has aborted it. */
+void process_obey_abort(void);
+
+/* ---- thread.c ---- */
+
+/* The thread takes no signals. */
+int thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument);
 
 /* ---- alloc.c ---- */
 

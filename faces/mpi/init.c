@@ -11,6 +11,19 @@ static pid_t session_pid; /* the process that opened a session, or 0; a forked c
 
 /* ---- The job ---- */
 
+/* The meeting keeps a rank from going on, and dying, while its death would still fail another's init. */
+static int start_tolerance_if_set(void)
+{
+    char setting[TUTTI_SETTING_BYTES];
+    TRY(engine_result(tutti_setting("TUTTI_WITH_FT", setting)));
+    if (strcasecmp(setting, "ulfm") != 0)
+        return MPI_SUCCESS;
+    TRY(engine_result(tutti_comm_tolerate_losses(process.world)));
+    process.tolerates_faults = true;
+    TRY(meet_survivors(process.world));
+    return monitor_start();
+}
+
 static int join(void)
 {
     if (process.world)
@@ -20,12 +33,13 @@ static int join(void)
     process.rank = tutti_comm_rank(process.world);
     process.size = tutti_comm_size(process.world);
     info_describe_environment();
-    return MPI_SUCCESS;
+    return start_tolerance_if_set();
 }
 
 static int leave(void)
 {
     tutti_comm *world = process.world;
+    monitor_stop();
     orphans_abandon();
     files_close_all();
     windows_close_all();
@@ -69,6 +83,7 @@ int mpi_init_thread(int *argc, char ***argv, int required, int *provided)
     pthread_mutex_unlock(&join_mutex);
     TRY(error);
     TRY(comms_open_world());
+    TRY(meet_survivors(process.world)); /* as in start_tolerance_if_set() */
     main_thread = pthread_self();
     process.thread_level = required;
     if (provided)
@@ -84,13 +99,15 @@ int mpi_finalize(void)
     struct comm *world = object_find(KIND_COMM, (uintptr_t)MPI_COMM_WORLD);
     TRY(attributes_delete(&self->object));
     TRY(attributes_delete(&world->object));
-    TRY(buffer_close(&self->buffer));
-    TRY(buffer_close(&world->buffer));
-    TRY(buffer_close(&process_buffer));
-    TRY(orphans_finish_sends());
+    TRY(ignore_fault(buffer_close(&self->buffer)));
+    TRY(ignore_fault(buffer_close(&world->buffer)));
+    TRY(ignore_fault(buffer_close(&process_buffer)));
+    TRY(ignore_fault(orphans_finish_sends()));
     /* The barrier mismatches any collective that this rank skipped, and reports an earlier mismatch to a rank that
      * only sent in it. */
-    TRY(engine_result(tutti_barrier(process.world, NULL)));
+    TRY(ignore_fault(engine_result(tutti_barrier(world->tutti, NULL))));
+    TRY(meet_survivors(process.world));
+    process_obey_abort();
     comms_close_world();
     process.serial = false;
     process.phase = FINALIZED;

@@ -5,6 +5,7 @@
 struct leader_info {
     int size; /* 0 if the leader has failed */
     int tag;
+    int fault; /* the class of the leader's error, if is_fault() */
 };
 
 /* How a leader reaches the remote leader. */
@@ -22,13 +23,18 @@ static int leader_sendrecv(const struct bridge *bridge, const void *mine, size_t
     return engine_result(tutti_group_end(NULL));
 }
 
-static int exchange_groups(const struct bridge *bridge, const struct group *group, struct leader_info *other,
+/* The ranks of a revoked `local` will not hear from their leader, so the other group must not wait for them. */
+static int exchange_groups(const struct bridge *bridge, const struct comm *local, struct leader_info *other,
                            int *members)
 {
+    const struct group *group = local->group;
     static atomic_uint call_count; /* gives concurrent calls from different threads different tags */
     struct leader_info own = {group->size,
-                              tag_of_string("intercomm", call_count++ * (unsigned)process.size + process.rank)};
+                              tag_of_string("intercomm", call_count++ * (unsigned)process.size + process.rank),
+                              comm_check_revoked(local)};
     TRY(leader_sendrecv(bridge, &own, sizeof own, other, sizeof *other));
+    if (own.fault || other->fault)
+        return fail(MPIX_ERR_REVOKED, "local_comm has been revoked in one of the groups");
     other->tag = MIN(own.tag, other->tag);
     return leader_sendrecv(bridge, group->members, (size_t)group->size * sizeof(int), members,
                            (size_t)process.size * sizeof(int));
@@ -36,7 +42,7 @@ static int exchange_groups(const struct bridge *bridge, const struct group *grou
 
 static int create_engine_comm(struct comm *comm, int tag)
 {
-    int size = comm->group->size + comm->peers->size, *in_own = group_invert(comm->group), error = MPI_SUCCESS;
+    int size = comm_engine_size(comm), *in_own = group_invert(comm->group), error = MPI_SUCCESS;
     for (int i = 0; i < comm->peers->size; i++)
         if (in_own[comm->peers->members[i]] != MPI_UNDEFINED)
             error = fail(MPI_ERR_GROUP, "rank %d of the job is in both groups", comm->peers->members[i]);
@@ -57,14 +63,15 @@ static int create_intercomm(struct comm *local, int leader, const struct bridge 
 {
     struct leader_info other = {0};
     int *members = allocate((size_t)process.size, sizeof *members);
-    if (local->rank == leader && (error || (error = exchange_groups(bridge, local->group, &other, members))))
-        other.size = 0;
+    if (local->rank == leader && (error || (error = exchange_groups(bridge, local, &other, members))))
+        other = (struct leader_info){.fault = is_fault(error) ? error : MPI_SUCCESS};
     tutti_status status = tutti_broadcast(local->tutti, &other, &other, sizeof other, TUTTI_UINT8, leader, NULL);
     if (status == TUTTI_OK)
         status = tutti_broadcast(local->tutti, members, members, (size_t)other.size, TUTTI_INT32, leader, NULL);
     error = error ? error : engine_result(status);
     if (!error && !other.size)
-        error = fail(MPI_ERR_OTHER, "the leader, rank %d, did not reach the other group's leader", leader);
+        error = fail(other.fault ? other.fault : MPI_ERR_OTHER,
+                     "the leader, rank %d, did not reach the other group's leader", leader);
     if (!error) {
         *intercomm = comm_derive(local, NULL, object_hold(local->group), group_create(members, other.size));
         if ((error = create_engine_comm(*intercomm, other.tag)))
@@ -118,11 +125,9 @@ int mpi_intercomm_merge(struct comm *intercomm, int high, struct comm **newintra
     tutti_comm *tutti;
     TRY(engine_result(tutti_comm_split(intercomm->tutti, 0, high != 0, &tutti, NULL)));
     int size = tutti_comm_size(tutti), *members = allocate((size_t)size, sizeof *members);
-    int error = engine_result(tutti_allgather(tutti, &process.rank, members, 1, TUTTI_INT32, NULL));
-    if (error)
-        tutti_comm_destroy(tutti);
-    else
-        *newintracomm = comm_derive(intercomm, tutti, group_create(members, size), NULL);
+    for (int rank = 0; rank < size; rank++)
+        members[rank] = comm_member(intercomm, tutti_comm_parent_rank(tutti, rank));
+    *newintracomm = comm_derive(intercomm, tutti, group_create(members, size), NULL);
     free(members);
-    return error;
+    return MPI_SUCCESS;
 }

@@ -4,17 +4,17 @@
 /* Returns whether `keyval` is a predefined key of communicators. Sets *value to NULL if that attribute is not set. */
 static bool comm_predefines(int keyval, const int **value)
 {
-    static const int tag_limit = TUTTI_PRIVATE_TAGS - 1, any = MPI_ANY_SOURCE, none = MPI_PROC_NULL, no = 0;
+    static const int tag_limit = TUTTI_PRIVATE_TAGS - 1, any = MPI_ANY_SOURCE, none = MPI_PROC_NULL, truth[] = {0, 1};
     switch (keyval) {
     case MPI_TAG_UB: *value = &tag_limit; return true;
     case MPI_IO: *value = &any; return true;
     case MPI_HOST: *value = &none; return true;
-    case MPI_WTIME_IS_GLOBAL: *value = &no; return true;
+    case MPI_WTIME_IS_GLOBAL: *value = &truth[false]; return true;
     case MPI_LASTUSEDCODE: *value = &last_used_error_code; return true;
     case MPI_UNIVERSE_SIZE: *value = &process.size; return true;
     case MPI_APPNUM: *value = NULL; return true;
-#ifdef MPI_FT
-    case MPI_FT: *value = &no; return true;
+#ifdef MPIX_FT
+    case MPIX_FT: *value = &truth[process.tolerates_faults]; return true;
 #endif
     default: return false;
     }

@@ -1,13 +1,15 @@
-/* The state of the process, which init.c sets, and MPI_Abort. */
-#include "face.h"
+/* The state of the process, which init.c sets, and the aborts that end it. */
+#include "comm.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <time.h>
 #include <unistd.h>
 
 struct process process;
+static atomic_bool is_aborting; /* this rank has its own exit status to give, and obeys no abort */
 
 static void *flush_units(void *flush)
 {
@@ -30,14 +32,30 @@ static void flush_files(void)
         pthread_timedjoin_np(thread, NULL, &deadline);
 }
 
-void process_abort(const char *function, const char *cause, int status)
+/* Tells each rank of `comm` to end. The rest of the job will see them as dead. */
+static void abort_members(const struct comm *comm)
+{
+    static const double patience = 1; /* in seconds: a rank that is stopped takes no message */
+    tutti_request *pending;
+    for (int rank = 0; rank < comm_engine_size(comm); rank++)
+        if (comm_member(comm, rank) != process.rank)
+            tutti_send(process.world, NULL, 0, TUTTI_UINT8, comm_member(comm, rank), TAG_ABORT, &pending);
+    if (tutti_comm_finalize(process.world, &pending) == TUTTI_OK)
+        tutti_wait_for(pending, patience);
+}
+
+void process_abort_comm(const struct comm *comm, const char *function, const char *cause, int status)
 {
     char reason[1200];
+    is_aborting = true;
     snprintf(reason, sizeof reason, "%s: %s", function, cause);
     flush_files();
     if (process.world) {
         fprintf(stderr, "tutti: rank %d: %s\n", process.rank, reason);
-        tutti_comm_abort(process.world, reason);
+        if (process.tolerates_faults && comm && comm_engine_size(comm) < process.size)
+            abort_members(comm);
+        else
+            tutti_comm_abort(process.world, reason);
     } else {
         fprintf(stderr, "tutti: %s\n", reason);
     }
@@ -48,11 +66,32 @@ void process_abort(const char *function, const char *cause, int status)
     _exit(status && status % 256 == 0 ? 1 : status); /* an exit status has 8 bits, so 256 would read as success */
 }
 
-/* Ends the whole job, whatever the communicator, as MPI allows. */
+void process_abort(const char *function, const char *cause, int status)
+{
+    process_abort_comm(NULL, function, cause, status);
+}
+
+/* With fault tolerance on, a launcher ends no rank for another's exit, so each must end itself. SIGKILL leaves the
+ * job's exit status to the rank that aborted. */
+void process_obey_abort(void)
+{
+    if (!process.tolerates_faults || !process.world)
+        return;
+    tutti_envelope order;
+    tutti_comm_acknowledge(process.world, process.size); /* or a probe of any source would fail */
+    tutti_status status = tutti_probe(process.world, TUTTI_ANY_SOURCE, TAG_ABORT, 0, &order);
+    if (is_aborting || (status != TUTTI_OK && status != TUTTI_ERR_ABORTED))
+        return;
+    if (status == TUTTI_OK)
+        dprintf(STDERR_FILENO, "tutti: rank %d: ended by the abort of rank %d\n", process.rank, order.source);
+    else
+        dprintf(STDERR_FILENO, "tutti: rank %d: %s\n", process.rank, tutti_last_error());
+    raise(SIGKILL);
+}
+
 int mpi_abort(struct comm *comm, int errorcode)
 {
-    (void)comm;
     char cause[64];
     snprintf(cause, sizeof cause, "called with error code %d", errorcode);
-    process_abort("MPI_Abort", cause, errorcode);
+    process_abort_comm(comm, "MPI_Abort", cause, errorcode);
 }

@@ -61,6 +61,7 @@ static void pt2pt_destroy(struct request *request)
 
 static int buffered_start(struct request *request)
 {
+    TRY(comm_check_revoked(request->comm));
     return request->parts->data.type ? buffer_send(request->comm, request->parts) : MPI_SUCCESS;
 }
 
@@ -72,7 +73,7 @@ static int set_send(struct part *part, int kind, const struct comm *comm, const 
 {
     TRY(check_tag(tag, "tag"));
     if (dest == MPI_PROC_NULL)
-        return MPI_SUCCESS;
+        return comm_check_revoked(comm);
     TRY(comm_check_rank(comm, dest, "dest"));
     part_set(part, kind, data, comm->first_peer + dest, tag);
     return MPI_SUCCESS;
@@ -84,7 +85,9 @@ static int translate_match(const struct comm *comm, int *source, int *tag, bool 
     if (*tag != MPI_ANY_TAG)
         TRY(check_tag(*tag, "tag"));
     *is_null = *source == MPI_PROC_NULL;
-    if (*source != MPI_ANY_SOURCE && !*is_null)
+    if (*is_null)
+        TRY(comm_check_revoked(comm));
+    else if (*source != MPI_ANY_SOURCE)
         TRY(comm_check_rank(comm, *source, "source"));
     *source = *source == MPI_ANY_SOURCE ? TUTTI_ANY_SOURCE : comm->first_peer + *source;
     *tag = *tag == MPI_ANY_TAG ? TUTTI_ANY_TAG : *tag;

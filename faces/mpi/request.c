@@ -20,8 +20,10 @@ static void request_destroy(void *self)
         object_release(request->parts[i].data.type);
         free(request->parts[i].staging);
     }
-    if (request->owns_tutti)
+    if (request->owns_tutti) {
+        monitor_forget(request->tutti);
         tutti_comm_destroy(request->tutti);
+    }
     object_release(request->comm);
     free(request->cause);
 }
@@ -98,6 +100,18 @@ int request_start(struct request *request)
     return MPI_SUCCESS;
 }
 
+/* ULFM reports a fault when a request completes, and never when it starts. Returns any other error. */
+static int defer_fault(struct request *request, int error)
+{
+    if (!is_fault(error))
+        return error;
+    request->state = REQUEST_ACTIVE;
+    request->parts_done = request->part_count;
+    request->error = MPI_SUCCESS;
+    record_error(request, error);
+    return MPI_SUCCESS;
+}
+
 static tutti_status manual_step(void *request)
 {
     return ((struct request *)request)->is_marked_done ? TUTTI_OK : TUTTI_PENDING;
@@ -114,23 +128,56 @@ void request_mark_done(struct request *request)
     tutti_task_wake();
 }
 
-static tutti_status part_advance(struct request *request, struct part *part, bool wait)
+/* Whether a wait or a test with this result has left the engine's request in place. */
+static bool is_kept(tutti_status status)
+{
+    return status == TUTTI_PENDING || status == TUTTI_ERR_UNACKNOWLEDGED;
+}
+
+static void set_pending(struct part *part, tutti_request *pending)
+{
+    face_lock();
+    part->pending = pending;
+    face_unlock();
+}
+
+/* Another thread may be in MPI_Cancel, which reads part->pending under face_lock(). So that pointer is clear while
+ * tutti_test() may free the engine's request. */
+static tutti_status advance_cancellable(struct part *part, bool wait)
 {
     tutti_request *pending = part->pending;
-    if (!pending)
-        return TUTTI_OK;
-    /* Another thread may be in MPI_Cancel, which reads part->pending under face_lock(). So clear that pointer before
-     * tutti_wait() frees the engine's request. */
-    if (!process.serial && part->kind == PART_RECV && request->object.handle) {
+    tutti_status status;
+    do {
         if (tutti_wait_any(&pending, 1, wait ? INFINITY : 0) == TUTTI_PENDING)
             return TUTTI_PENDING;
-        face_lock();
-        part->pending = NULL;
-        face_unlock();
-        return tutti_wait(pending);
-    }
-    tutti_status status = wait ? tutti_wait(pending) : tutti_test(pending);
-    if (status != TUTTI_PENDING)
+        set_pending(part, NULL);
+        if (is_kept(status = tutti_test(pending)))
+            set_pending(part, pending);
+    } while (wait && status == TUTTI_PENDING); /* another thread has acknowledged the death that ended the wait */
+    return status;
+}
+
+/* A blocking receive cannot stay pending after an interruption. It fails, unless a message has just matched it. */
+static tutti_status withdraw_receive(struct request *request, tutti_request *pending)
+{
+    int error = fail_engine(TUTTI_ERR_LOST);
+    tutti_cancel(pending);
+    tutti_status status = tutti_wait(pending);
+    if (status == TUTTI_ERR_CANCELLED)
+        record_error(request, error);
+    return status;
+}
+
+static tutti_status part_advance(struct request *request, struct part *part, bool wait)
+{
+    if (!part->pending)
+        return TUTTI_OK;
+    if (!process.serial && part->kind == PART_RECV && request->object.handle)
+        return advance_cancellable(part, wait);
+    tutti_status status = wait ? tutti_wait(part->pending) : tutti_test(part->pending);
+    if (status == TUTTI_ERR_UNACKNOWLEDGED && request->is_blocking)
+        status = withdraw_receive(request, part->pending);
+    if (!is_kept(status))
         part->pending = NULL;
     return status;
 }
@@ -144,7 +191,8 @@ bool request_advance(struct request *request, bool wait)
     for (; request->parts_done < request->part_count; request->parts_done++) {
         struct part *part = &request->parts[request->parts_done];
         tutti_status status = part_advance(request, part, wait);
-        if (status == TUTTI_PENDING)
+        request->is_interrupted = status == TUTTI_ERR_UNACKNOWLEDGED;
+        if (is_kept(status))
             return false;
         if (status == TUTTI_ERR_CANCELLED)
             request->is_cancelled = true;
@@ -165,8 +213,18 @@ static bool is_active(const struct request *request)
     return request && request->state != REQUEST_INACTIVE;
 }
 
-/* Sets the status and returns the error of a request that is complete, inactive or NULL. Unless `keep` is set, a
- * persistent request becomes inactive, and any other is released and *handle cleared. */
+/* The result of a request that a fault has made the program stop waiting for. */
+static int fail_unfinished(const struct request *request)
+{
+    if (!request->is_interrupted)
+        return MPI_ERR_PENDING;
+    error_set_owner(request->owner);
+    return fail(MPIX_ERR_PROC_FAILED_PENDING,
+                "a rank has died, and until that is acknowledged no receive waits for MPI_ANY_SOURCE");
+}
+
+/* Sets the status and returns the error of a request, which may be NULL. Unless `keep` is set, a complete one becomes
+ * inactive if it is persistent, and is otherwise released and *handle cleared. */
 static int return_result(struct request **handle, MPI_Status *status, bool keep)
 {
     struct request *request = *handle;
@@ -175,6 +233,8 @@ static int return_result(struct request **handle, MPI_Status *status, bool keep)
         return MPI_SUCCESS;
     }
     status_set(status, MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
+    if (request->state == REQUEST_ACTIVE)
+        return fail_unfinished(request);
     int error = request->class->report ? request->class->report(request, status) : MPI_SUCCESS;
     if (request->error)
         error = fail(request->error, "%s", request->cause);
@@ -197,7 +257,11 @@ int request_launch(struct request *request, int error, enum form form, MPI_Statu
 {
     request->is_blocking = form == BLOCKING;
     request->is_persistent = form == PERSISTENT;
-    if (error || (form != PERSISTENT && (error = request_start(request)))) {
+    if (!error && form != PERSISTENT)
+        error = request_start(request);
+    if (error && form == NONBLOCKING)
+        error = defer_fault(request, error);
+    if (error) {
         object_release(request);
         return error;
     }
@@ -216,7 +280,7 @@ int mpi_start(struct request **handle)
     struct request *request = *handle;
     int error = !request->is_persistent ? fail(MPI_ERR_REQUEST, "request is not a persistent one")
                 : is_active(request)    ? fail(MPI_ERR_REQUEST, "request is active already")
-                                        : request_start(request);
+                                        : defer_fault(request, request_start(request));
     if (error)
         error_set_owner(request->owner);
     return error;
@@ -227,7 +291,7 @@ static int complete(struct request **request, int *flag, MPI_Status *status, boo
     bool is_complete = !*request || request_advance(*request, !flag);
     if (flag)
         *flag = is_complete;
-    return is_complete ? return_result(request, status, keep) : MPI_SUCCESS;
+    return is_complete || (*request)->is_interrupted ? return_result(request, status, keep) : MPI_SUCCESS;
 }
 
 int mpi_complete_one(struct request **request, int *flag, MPI_Status *status)
@@ -294,7 +358,7 @@ static int return_results(MPI_Request requests[], int count, const int *indices,
         int error = return_handle_result(&requests[index], status, keep);
         if (status)
             status->MPI_ERROR = error;
-        if (error && !first_cause) {
+        if (error && error != MPI_ERR_PENDING && !first_cause) {
             fail(error, "requests[%d]: %s", index, error_cause());
             first_cause = text_duplicate(error_cause());
         }
@@ -313,17 +377,6 @@ int mpi_startall(int count, MPI_Request requests[])
     return MPI_SUCCESS;
 }
 
-int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status statuses[], int keep)
-{
-    TRY(check_all(count, requests));
-    bool are_complete = true;
-    for (int i = 0; i < count && are_complete; i++)
-        are_complete = requests[i] == MPI_REQUEST_NULL || request_advance(request_of(requests[i]), !flag);
-    if (flag)
-        *flag = are_complete;
-    return are_complete ? return_results(requests, count, NULL, statuses, keep) : MPI_SUCCESS;
-}
-
 /* Whether request_advance() would make progress at once. If not, *pending is the engine's request that it waits for. */
 static bool is_ready(const struct request *request, tutti_request **pending)
 {
@@ -333,7 +386,8 @@ static bool is_ready(const struct request *request, tutti_request **pending)
     return tutti_is_complete(*pending);
 }
 
-/* Writes the indices of up to `most` complete requests, and returns their number; MPI_UNDEFINED if none is active. */
+/* Writes the indices of up to `most` requests that are complete or interrupted, and returns their number; MPI_UNDEFINED
+ * if none is active. */
 static int find_complete(int count, const MPI_Request requests[], bool wait, int most, int *indices)
 {
     tutti_request *few[64], **pending = count <= (int)COUNT_OF(few) ? few : allocate((size_t)count, sizeof *pending);
@@ -345,7 +399,7 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
                 continue;
             if (!is_ready(request, &pending[waiting]))
                 waiting++;
-            else if (request_advance(request, false))
+            else if (request_advance(request, false) || request->is_interrupted)
                 indices[found++] = i;
             else
                 pending[waiting++] = request->parts[request->parts_done].pending;
@@ -381,14 +435,13 @@ int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MP
     TRY(check_all(count, requests));
     *indx = MPI_UNDEFINED;
     int found = find_complete(count, requests, !flag, 1, indx);
+    if (found == 1)
+        *indx = oldest_complete(count, requests, *indx);
     if (flag)
-        *flag = found != 0;
+        *flag = found == 1 ? !request_of(requests[*indx])->is_interrupted : found != 0;
     if (found == MPI_UNDEFINED)
         status_set_empty(status);
-    if (found != 1)
-        return MPI_SUCCESS;
-    *indx = oldest_complete(count, requests, *indx);
-    return return_handle_result(&requests[*indx], status, keep);
+    return found == 1 ? return_handle_result(&requests[*indx], status, keep) : MPI_SUCCESS;
 }
 
 int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status statuses[], int wait,
@@ -397,4 +450,34 @@ int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indi
     TRY(check_all(count, requests));
     *outcount = find_complete(count, requests, wait, count, indices);
     return return_results(requests, *outcount, indices, statuses, keep);
+}
+
+/* Advances all requests together, and returns whether a fault has ended one. It then waits no longer, since the others
+ * may depend on ranks that wait for this one to revoke the communicator. */
+static bool advance_until_fault(int count, const MPI_Request requests[], bool wait)
+{
+    MPI_Request *left = duplicate(requests, (size_t)count, sizeof(MPI_Request));
+    int *indices = allocate((size_t)count, sizeof *indices);
+    bool has_fault = false;
+    for (int found; !has_fault && (found = find_complete(count, left, wait, count, indices)) > 0;) {
+        for (int i = 0; i < found; i++) {
+            const struct request *request = request_of(left[indices[i]]);
+            has_fault |= request->is_interrupted || is_fault(request->error);
+            left[indices[i]] = MPI_REQUEST_NULL;
+        }
+    }
+    free(indices);
+    free(left);
+    return has_fault;
+}
+
+int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status statuses[], int keep)
+{
+    TRY(check_all(count, requests));
+    bool has_fault = process.tolerates_faults && advance_until_fault(count, requests, !flag), are_complete = true;
+    for (int i = 0; i < count && are_complete; i++)
+        are_complete = requests[i] == MPI_REQUEST_NULL || request_advance(request_of(requests[i]), !flag && !has_fault);
+    if (flag)
+        *flag = are_complete;
+    return are_complete || has_fault ? return_results(requests, count, NULL, statuses, keep) : MPI_SUCCESS;
 }

@@ -38,6 +38,7 @@ struct request {
     void *owner;       /* the object whose error handler is used; `comm` by default */
     tutti_comm *tutti; /* where the parts run; comm->tutti by default */
     bool is_blocking, is_persistent, is_cancelled, owns_tutti;
+    bool is_interrupted; /* the latest request_advance() found a receive from any source, and an unacknowledged death */
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
     atomic_bool is_marked_done; /* see request_start_manual() */
     uint64_t number;            /* orders the process's requests by when they started */
@@ -71,7 +72,7 @@ int request_start(struct request *request);
 int request_start_manual(struct request *request);
 void request_mark_done(struct request *request);
 
-/* Tells whether an active request is complete, after waiting if asked to. */
+/* Tells whether an active request is complete, after waiting if asked to. An interruption ends the wait too. */
 bool request_advance(struct request *request, bool wait);
 
 /* ---- status.c ---- */

@@ -42,6 +42,7 @@ const char *const settings_kernel_names[] = {"auto", "avx512", "avx2", "neon", "
 const char *const settings_algorithm_names[] = {ALGORITHMS(NAME) NULL};
 const char *const settings_device_names[] = {"auto", TUTTI_VENDORS(NAME) NULL};
 static const char *const transport_names[] = {"shm", "tcp", "ofi", "ucx", NULL};
+static const char *const tolerance_names[] = {"no", "ulfm", NULL};
 static const char *const level_names[] = {"none", "version", "warn", "info", "trace", NULL};
 static const char *const switch_names[] = {"0", "1", "no", "yes", "off", "on", "false", "true", NULL};
 
@@ -223,6 +224,8 @@ static const struct setting table[] = {
      "HOST:PORT of rank 0. The NCCL and MCCL faces then give each rank the same id, which need not be passed on."},
     {"TUTTI_NCCL_VERSION", FIELD(nccl_version), VERSION, NULL, "23007",
      "What ncclGetVersion reports. Frameworks switch features on by this number."},
+    {"TUTTI_WITH_FT", FIELD(with_ft), CHOICE, tolerance_names, "no",
+     "With ulfm on all ranks, an MPI program can go on after a rank has died. --with-ft sets this."},
     {"TUTTI_DEBUG", FIELD(debug), CHOICE, level_names, "warn", "How much is logged."},
     {"TUTTI_DEBUG_FILE", FIELD(debug_file), PATH, NULL, "",
      "A file for the log, in place of standard error. %h is the host's name, and %p the process id."},

@@ -57,6 +57,7 @@ struct settings {
     char topology_file[SETTING_TEXT_BYTES];
     char comm_id[SETTING_TEXT_BYTES];
     int nccl_version;
+    int with_ft; /* only checked here: the MPI face reads its text */
 };
 
 extern const char *const settings_kernel_names[];

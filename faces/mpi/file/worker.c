@@ -1,9 +1,6 @@
 /* A disk may take any time, so nonblocking accesses have threads of their own, which start on first use. */
 #include "file.h"
 
-#include <errno.h>
-#include <signal.h>
-
 void worker_init(struct worker *worker)
 {
     pthread_mutex_init(&worker->mutex, NULL);
@@ -31,22 +28,12 @@ static void *work(void *worker)
     return NULL;
 }
 
-static int start(struct worker *worker)
-{
-    sigset_t all, kept;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &kept); /* the program's signals are not for this thread */
-    int failure = pthread_create(&worker->thread, NULL, work, worker);
-    pthread_sigmask(SIG_SETMASK, &kept, NULL);
-    worker->is_running = !failure;
-    return (errno = failure) ? fail(MPI_ERR_OTHER, "cannot start a thread: %m") : MPI_SUCCESS;
-}
-
 int worker_submit(struct worker *worker, struct job *job)
 {
     pthread_mutex_lock(&worker->mutex);
-    int error = worker->is_running ? MPI_SUCCESS : start(worker);
+    int error = worker->is_running ? MPI_SUCCESS : thread_start(&worker->thread, work, worker);
     if (!error) {
+        worker->is_running = true;
         job->next = NULL;
         *(worker->first ? &worker->last->next : &worker->first) = job;
         worker->last = job;

@@ -2,7 +2,7 @@
 #ifndef TUTTI_MPI_FORTRAN_H
 #define TUTTI_MPI_FORTRAN_H
 
-#include "mpi-ext.h"
+#include "mpii.h"
 
 #include <stdbool.h>
 #include <stdlib.h>

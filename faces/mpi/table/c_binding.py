@@ -212,9 +212,12 @@ def entry_point(function: Function) -> str:
 
 
 def files(abi: str, functions: list[Function], constants: list[Constant]) -> dict[str, str]:
+    standard = [f for f in functions if not f.is_extension() and not f.is_internal()]
+    extensions = [f for f in functions if f.is_extension()]
     return {
-        "mpi.h": header("mpi.h.in", abi, [f for f in functions if not f.is_extension()], constants),
-        "mpi-ext.h": header("mpi-ext.h.in", abi, [f for f in functions if f.is_extension()], constants),
+        "mpi.h": header("mpi.h.in", abi, standard, [c for c in constants if not c.is_extension]),
+        "mpi-ext.h": header("mpi-ext.h.in", abi, extensions, [c for c in constants if c.is_extension]),
+        "mpii.h": header("mpii.h.in", abi, [f for f in functions if f.is_internal()], []),
         "implementations.h": implementations(functions),
         "handles.c": handles(abi, constants),
         "entries.c": '#include "fast_path.h"\n\n' + "\n".join(map(entry_point, functions)),

@@ -1,4 +1,4 @@
-"""What Fortran programs compile against: mpif.h, and the modules mpi and mpi_f08."""
+"""What Fortran programs compile against: mpif.h, the modules mpi and mpi_f08, and their twins for extensions."""
 
 from collections.abc import Iterator
 
@@ -51,7 +51,8 @@ def type_and_shape(function: Function, p: Parameter, modern: bool, c_pointer: bo
         return f"type(MPI_{kind.capitalize()})", shape
     if kind == "status":
         return "integer", f"(MPI_STATUS_SIZE{', *' * bool(shape)})"
-    return "logical" if p.name in LOGICALS or role(p) == "logical" else TYPES.get(kind, "integer"), shape
+    is_logical = role(p) == "logical" or (p.name in LOGICALS and function.implementation != "comm_agree")
+    return "logical" if is_logical else TYPES.get(kind, "integer"), shape
 
 
 def dummy(function: Function, p: Parameter, modern: bool, c_pointer: bool) -> str:
@@ -60,7 +61,8 @@ def dummy(function: Function, p: Parameter, modern: bool, c_pointer: bool) -> st
     is_input = "function" not in p.kind and (not p.direction or (role(p) == "opaque" and bool(p.leniency)))
     if its_type == UNCHECKED:  # which takes no other attribute
         return f"!GCC$ ATTRIBUTES NO_ARG_CHECK :: {p.name}\n      {its_type} :: {p.name}"
-    return f"{its_type}{', intent(in)' * is_input}{', asynchronous' * (its_type == DESCRIBED)} :: {p.name}{shape}"
+    outlives_call = its_type == DESCRIBED or (function.name, p.name) == ("X_Comm_iagree", "flag")
+    return f"{its_type}{', intent(in)' * is_input}{', asynchronous' * outlives_call} :: {p.name}{shape}"
 
 
 def interface_body(function: Function, name: str, modern: bool, c_pointer: bool, binding: str = "") -> Iterator[str]:
@@ -144,6 +146,8 @@ def files(functions: list[Function], constants: list[Constant]) -> dict[str, str
         lines = (f"      {line}" for line in constants_in(style, constants))
         return fill("declarations.f90.in", style, constants=lines)
 
+    extensions = [prefix + full_name(f.name) for prefix in ("", "P") for f in current if f.is_extension()]
+    extensions += [constant.name for constant in constants if constant.is_extension]
     modules = fill(
         "modules.f90.in",
         "",
@@ -155,7 +159,13 @@ def files(functions: list[Function], constants: list[Constant]) -> dict[str, str
         mpi_f08_declarations=[declarations("mpi_f08")],
         mpi_interfaces=(line for prefix in ("", "P") for line in mpi_interfaces(current, prefix)),
         mpi_f08_interfaces=(line for prefix in ("", "P") for line in mpi_f08_interfaces(current, prefix)),
+        mpi_extensions=(f"  use mpi, only: {name}" for name in extensions),
+        mpi_f08_extensions=(f"  use mpi_f08, only: {name}" for name in extensions),
     )
     # A line of free form has 132 characters at most, and the lists of arguments can be longer.
     lines = (line.replace(", ", ", &\n        ") if len(line) > 132 else line for line in modules.splitlines())
-    return {"mpif.h": declarations("mpif"), "modules.f90": "\n".join(lines) + "\n"}
+    return {
+        "mpif.h": declarations("mpif"),
+        "mpif-ext.h": fill("mpif-ext.h.in", ""),
+        "modules.f90": "\n".join(lines) + "\n",
+    }

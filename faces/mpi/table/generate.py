@@ -30,7 +30,7 @@ def main(abi: str, folder: str) -> None:
     everything, constants = list(read_functions()), list(read_constants(abi))
     functions = [function for function in everything if function.is_in(abi)]
     files = c_binding.files(abi, [function for function in functions if "fortran" not in function.flags], constants)
-    listed = [f for f in everything if not f.name.startswith("I_") and "fortran" not in f.flags]
+    listed = [f for f in everything if not f.is_internal() and "fortran" not in f.flags]
     files["mpi-coverage.md"] = coverage(listed)
     in_fortran = [function for function in functions if "c" not in function.flags]
     if abi == "openmpi":  # its own modules call these, while MPICH's whole Fortran library calls C

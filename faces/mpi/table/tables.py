@@ -72,7 +72,10 @@ class Function:
         return abi in self.flags or not {*ABIS} & {*self.flags}
 
     def is_extension(self) -> bool:
-        return not full_name(self.name).startswith("MPI_")
+        return self.name.startswith("X_")
+
+    def is_internal(self) -> bool:
+        return self.name.startswith("I_")
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Constant:
     name: str
     value: str  # of a handle that is an address, its number in Fortran
     exported: str  # the object at that address, or empty
+    is_extension: bool
 
     def handle_kind(self) -> str | None:
         kind = self.c_type.removeprefix("MPI_").lower()
@@ -169,11 +173,12 @@ def read_functions() -> Iterator[Function]:
 
 def read_constants(abi: str) -> Iterator[Constant]:
     for row in rows("constants.txt"):
-        row_type, _, entries = row.partition(": ")
+        row_type, _, entries = row.removeprefix("extension ").partition(": ")
+        is_extension = row.startswith("extension ")
         for name, values in (entry.split("=") for entry in entries.split()):
             exported, _, value = (values.split("|") * len(ABIS))[ABIS.index(abi)].rpartition("/")
             if value != "-":
-                yield Constant(row_type, full_name(name), value, exported and f"ompi_{exported}")
+                yield Constant(row_type, full_name(name), value, exported and f"ompi_{exported}", is_extension)
 
 
 def fill(template: str, variant: str, **parts: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ static void win_close(void *self)
 {
     struct win *win = self;
     server_stop(win);
+    monitor_forget(win->tutti);
     tutti_comm_destroy(win->tutti);
     win->tutti = NULL;
 }
@@ -118,6 +119,7 @@ static int win_open(struct win *win, struct comm *comm)
     TRY(comm_require_intra(comm, "comm"));
     TRY(engine_result(tutti_comm_dup(comm->tutti, &win->tutti, NULL)));
     tutti_comm_set_name(win->tutti, "window");
+    monitor_watch(win->tutti, NULL);
     TRY(error_share(win->tutti, prepare_own_part(win)));
     TRY(exchange_peer_info(win));
     if (win->flavor == MPI_WIN_FLAVOR_SHARED)
@@ -171,9 +173,13 @@ int mpi_win_create_dynamic(struct info *info, struct comm *comm, struct win **wi
 int mpi_win_free(struct win **handle)
 {
     struct win *win = *handle;
-    if (win->lock_count || win->is_locked_all || win->is_started || win->exposure)
+    bool is_damaged = process.tolerates_faults && tutti_comm_lost(win->tutti, NULL, 0) > 0;
+    if (!is_damaged && (win->lock_count || win->is_locked_all || win->is_started || win->exposure))
         return fail(MPI_ERR_RMA_SYNC, "the window is still locked, started or posted");
-    TRY(mpi_win_fence(MPI_MODE_NOSUCCEED, win));
+    TRY(ignore_fault(mpi_win_fence(MPI_MODE_NOSUCCEED, win)));
+    if (win->exposure) /* of a damaged window, which the monitor revokes */
+        TRY(ignore_fault(mpi_win_wait(win, NULL)));
+    TRY(meet_survivors(win->tutti)); /* after a failed fence, they may still access this rank's memory */
     TRY(attributes_delete(&win->object));
     object_release(win);
     *handle = NULL;
