@@ -292,6 +292,17 @@ def test_keep_going(job):
     assert re.fullmatch(r"tutti run: rank 1 .* exited with status 6\n", result.stderr)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "status"),
+    [("kill -9 $$", "exit 0", 0), ("kill -9 $$", "exit 6", 6), ("kill -9 $$", "kill $$", 137), ("exit 5", "exit 0", 5)],
+)
+def test_with_ft_a_kill_counts_only_if_no_rank_succeeds(job, first, second, status):
+    script = f"[ $RANK = 0 ] && {first}; sleep 3.3; echo $TUTTI_WITH_FT; {second}"
+    result = job(2, "--with-ft", "ulfm", *sh(script), check=False)
+    assert (result.returncode, result.stdout) == (status, "ulfm\n")
+    assert result.stderr.startswith("tutti run: rank 0 ")
+
+
 def test_respawn(launch):
     script = 'printf "$RANK ${TUTTI_RESPAWNED-0}"; [ $RANK = 0 -o "$TUTTI_RESPAWNED" = 2 ] || { sleep 99 & kill $$; }'
     process = launch("-n", 2, "--respawn", *sh(script))
@@ -459,6 +470,8 @@ def test_another_rank_at_the_terminal_is_reported(terminal):
         ("--x\x1b[2Jyz true", "unknown option '--x?[2Jyz'"),
         ("--tag=1 true", "--tag takes no value"),
         ("--bind socket true", "none or core"),
+        ("--with-ft always true", "ulfm or no"),
+        ("--with-ft ulfm --respawn true", "--respawn cannot be used with --with-ft"),
         ("--as gloo true", "nccl, mccl, mpi, mpich or openmpi"),
         ("--nnodes 2 --master a:1 true", "needs --node-rank"),
         ("--nnodes 2 --node-rank 0 true", "needs --master"),

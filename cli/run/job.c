@@ -48,6 +48,8 @@ struct job {
     int status; /* the exit status of the first failure */
     long long failed_at;
     bool failure_is_kill;
+    int death_status; /* with --with-ft, of the first rank that a signal killed; it counts only if no rank succeeds */
+    bool has_success;
     char summary[512]; /* describes the first failure, unless --keep-going has already printed it */
 };
 
@@ -221,6 +223,14 @@ static void on_failure(struct job *job, struct rank *rank, int status)
         return;
     }
 
+    bool tolerates = job->options->tolerance == TOLERANCE_ULFM && !ending;
+    if (tolerates && WIFSIGNALED(status)) {
+        note_failure(rank, status, "");
+        if (!job->death_status)
+            job->death_status = 128 + WTERMSIG(status);
+        return;
+    }
+
     /* A killed rank's sockets close before its parent gets SIGCHLD, so a peer that exits because of the kill may be
      * reaped first. A kill within SAME_EVENT_MS therefore replaces that peer as the first failure. */
     bool is_kill = WIFSIGNALED(status) && WTERMSIG(status) != SIGABRT && WTERMSIG(status) != SIGPIPE && !job->signal;
@@ -231,7 +241,7 @@ static void on_failure(struct job *job, struct rank *rank, int status)
         job->failure_is_kill = is_kill;
     }
     const char *outcome = respawn ? "; it fails too often to be started again" : "";
-    if (job->options->keep_going && !ending) {
+    if (tolerates || (job->options->keep_going && !ending)) {
         note_failure(rank, status, outcome);
         return;
     }
@@ -256,6 +266,7 @@ static bool reap(struct job *job, pid_t which)
         if (!WIFSTOPPED(status)) {
             rank->running = false;
             job->running--;
+            job->has_success |= status == 0;
             if (status != 0)
                 on_failure(job, rank, status);
         } else if (!rank->at_terminal && (WSTOPSIG(status) == SIGTTIN || WSTOPSIG(status) == SIGTTOU)) {
@@ -385,6 +396,8 @@ int job_run(const struct options *options, const struct cores *cores)
         }
     }
     supervise(&job);
+    if (!job.status && !job.has_success)
+        job.status = job.death_status;
     free(job.ranks);
     return finish(&job);
 }

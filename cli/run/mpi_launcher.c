@@ -85,6 +85,8 @@ static void add_hydra_options(const struct options *options, struct hosts hosts)
 {
     add_pair("-f", write_hosts(hosts, HYDRA));
     cli_words_add(&command, "-genvall");
+    if (options->tolerance == TOLERANCE_ULFM)
+        cli_words_add(&command, "-disable-auto-cleanup");
     if (options->tag)
         add_pair("-prepend-pattern", "[%r] ");
     if (options->binding != BIND_SHARE)
@@ -96,6 +98,8 @@ static void add_open_mpi_options(const struct options *options, struct hosts hos
     add_pair("--hostfile", write_hosts(hosts, OPEN_MPI));
     cli_words_add(&command, "--oversubscribe");
     cli_words_add(&command, "--allow-run-as-root");
+    if (options->tolerance == TOLERANCE_ULFM) /* Open MPI 4 has no --with-ft */
+        cli_words_add(&command, "--enable-recovery");
     if (options->tag)
         cli_words_add(&command, "--tag-output");
     if (options->binding != BIND_SHARE)

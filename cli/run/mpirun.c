@@ -21,6 +21,8 @@ enum action {
     MAP,
     INTERFACE,
     MCA,
+    WITH_FT,
+    RECOVERY,
     TAG,
     AS,
     KEEP_MPI,
@@ -58,8 +60,12 @@ static const struct flag {
     {"--map-by", MAP, 1, "POLICY", "ppr:N:node is -ppn N; with any other, hosts are filled in order"},
     {"-iface", INTERFACE, 1, "NAME", "the network interface to use"},
     {"--mca", MCA, 2, "NAME VALUE",
-     "btl_tcp_if_include and btl_tcp_if_exclude choose interfaces; others have no effect"},
+     "btl_tcp_if_include and btl_tcp_if_exclude choose interfaces, and mpi_ft_enable is --with-ft; others have no "
+     "effect"},
     {"--gmca", MCA, 2, "NAME VALUE", NULL},
+    {"--with-ft", WITH_FT, 1, "ulfm|no", "let the program go on, and succeed, after a rank is killed"},
+    {"-disable-auto-cleanup", RECOVERY, 0, "", "the same as --with-ft ulfm"},
+    {"--enable-recovery", RECOVERY, 0, "", NULL},
     {"--tag-output", TAG, 0, "", "start each line of output with its rank"},
     {"-prepend-rank", TAG, 0, "", NULL},
     {"-l", TAG, 0, "", NULL},
@@ -160,7 +166,11 @@ static void apply(const struct flag *flag, char *value, bool has_second, const c
     case MCA:
         if (strcmp(value, "btl_tcp_if_include") == 0 || strcmp(value, "btl_tcp_if_exclude") == 0)
             choose_interfaces(value, second, strstr(value, "exclude"));
+        else if (strcmp(value, "mpi_ft_enable") == 0)
+            cli_words_add(&command, cli_format("--with-ft=%s", second));
         break;
+    case WITH_FT: cli_words_add(&command, cli_format("--with-ft=%s", value)); break;
+    case RECOVERY: cli_words_add(&command, "--with-ft=ulfm"); break;
     case TAG: cli_words_add(&command, "--tag"); break;
     case AS: cli_words_add(&command, cli_format("--as=%s", value)); break;
     case KEEP_MPI: cli_words_add(&command, "--keep-mpi"); break;

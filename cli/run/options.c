@@ -8,7 +8,22 @@
 
 enum { UNSET = -1, HELP_COLUMN = 24 };
 
-enum flag_id { RANKS, BIND, TAG, KEEP_GOING, RESPAWN, GRACE, AS, KEEP_MPI, NNODES, NODE_RANK, MASTER, HOSTFILE, HELP };
+enum flag_id {
+    RANKS,
+    BIND,
+    TAG,
+    KEEP_GOING,
+    WITH_FT,
+    RESPAWN,
+    GRACE,
+    AS,
+    KEEP_MPI,
+    NNODES,
+    NODE_RANK,
+    MASTER,
+    HOSTFILE,
+    HELP
+};
 
 static const struct flag {
     const char *name;
@@ -19,6 +34,7 @@ static const struct flag {
     [BIND] = {"--bind", "none|core", "no binding, or one core a rank (default: share the cores out, if enough)"},
     [TAG] = {"--tag", NULL, "start each line of output with its rank"},
     [KEEP_GOING] = {"--keep-going", NULL, "leave the other ranks running when one fails"},
+    [WITH_FT] = {"--with-ft", "ulfm|no", "let an MPI program go on, and succeed, after a rank is killed"},
     [RESPAWN] = {"--respawn", NULL, "start a failed rank again, at most 10 times a minute"},
     [GRACE] = {"--grace", "SECONDS",
                "time that ranks have to exit after a signal (default: 10, but any after SIGTERM)"},
@@ -52,6 +68,19 @@ static enum binding parse_binding(const char *text)
     cli_usage_error("--bind must be none or core, not '%s'", text);
 }
 
+/* Takes the words that Open MPI's launcher takes. */
+static enum tolerance parse_tolerance(const char *text)
+{
+    static const char *const on[] = {"ulfm", "mpi", "yes", "true", "1"}, *const off[] = {"no", "false", "0"};
+    for (size_t i = 0; i < CLI_COUNT(on); i++)
+        if (strcasecmp(text, on[i]) == 0)
+            return TOLERANCE_ULFM;
+    for (size_t i = 0; i < CLI_COUNT(off); i++)
+        if (strcasecmp(text, off[i]) == 0)
+            return TOLERANCE_OFF;
+    cli_usage_error("--with-ft must be ulfm or no, not '%s'", text);
+}
+
 static void parse_master(struct options *options, const char *text)
 {
     bool bracketed = text[0] == '[';
@@ -74,6 +103,7 @@ static void apply(struct options *options, struct program *program, enum flag_id
     case BIND: options->binding = parse_binding(value); break;
     case TAG: options->tag = true; break;
     case KEEP_GOING: options->keep_going = true; break;
+    case WITH_FT: options->tolerance = parse_tolerance(value); break;
     case KEEP_MPI: options->keeps_mpi = true; break;
     case RESPAWN: options->respawn = true; break;
     case GRACE: options->grace = (int)cli_parse_integer(name, value, 1, 86400); break;
@@ -161,6 +191,8 @@ static void check_combination(const struct options *options)
         refuse_with_hostfile(options->node_rank != UNSET, NODE_RANK);
         refuse_with_hostfile(options->master_host, MASTER);
     }
+    if (options->respawn && options->tolerance == TOLERANCE_ULFM)
+        cli_usage_error("--respawn cannot be used with --with-ft: an MPI job takes in no new rank");
     if (options->nodes > 1 && options->node_rank == UNSET)
         cli_usage_error("--nnodes %d needs --node-rank, from 0 to %d", options->nodes, options->nodes - 1);
     if (options->nodes > 1 && !options->master_host)

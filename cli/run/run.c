@@ -17,6 +17,8 @@ int run_with(struct options *options)
 {
     static struct cores cores;
     fill_standard_descriptors();
+    if (options->tolerance != TOLERANCE_UNSET)
+        environment_set("TUTTI_WITH_FT", options->tolerance == TOLERANCE_ULFM ? "ulfm" : "no");
     if (options->hostfile)
         mpi_launcher_exec(options);
 

@@ -14,6 +14,8 @@
 
 enum binding { BIND_SHARE, BIND_NONE, BIND_CORE };
 
+enum tolerance { TOLERANCE_UNSET, TOLERANCE_OFF, TOLERANCE_ULFM }; /* from --with-ft */
+
 struct program {
     char **argv;
     int ranks; /* 0 for the default; with several programs it is never 0 */
@@ -23,6 +25,7 @@ struct options {
     struct program *programs;
     int program_count;
     enum binding binding;
+    enum tolerance tolerance;
     bool tag, keep_going, respawn, keeps_mpi;
     int grace;            /* seconds from a signal that ends the job to SIGKILL, or 0 */
     int nodes, node_rank; /* 1 and 0 on one host */
