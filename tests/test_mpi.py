@@ -20,7 +20,8 @@ CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read
 PROPERTIES = ["datatypes", "matching", "collectives", "files", "windows"]
 AT_SCALE = ["in_pieces", "many_communicators", "file_calls"]
 RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server"]  # here, or by `nfs`
-SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, *AT_SCALE, *RUN_APART)]
+FAULTS = [name for name in CHECKS if name.startswith("fault_")]  # test_mpi_faults.py runs these
+SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, *AT_SCALE, *RUN_APART, *FAULTS)]
 
 PROGRAM = r"""
 #include <assert.h>

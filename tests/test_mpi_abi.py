@@ -116,9 +116,28 @@ def test_the_numbers_of_handles_are_open_mpis(build, job, run, tmp_path):
     assert [name for name in numbers.keys() & declared if numbers[name] != declared[name]] == []
 
 
-def test_the_header_is_strict_c_and_cxx(build, run):
+def test_the_headers_are_strict_c_and_cxx(build, run):
     for compiler in (["cc", "-xc", "-std=c99"], ["c++", "-xc++", "-std=c++11"]):
-        run(*compiler, "-Wall", "-Wextra", "-pedantic", "-Werror", "-fsyntax-only", our_header(build, "standard"))
+        headers = [our_header(build, "standard").with_name(name) for name in ("mpi.h", "mpi-ext.h")]
+        run(*compiler, "-Wall", "-Wextra", "-pedantic", "-Werror", "-fsyntax-only", *headers)
+
+
+@pytest.mark.parametrize(("abi", "their_name"), [("mpich", "mpi.h"), ("openmpi", "mpi-ext.h")])
+def test_the_constants_and_prototypes_of_fault_tolerance_are_theirs(build, run, tmp_path, abi, their_name):
+    ours, theirs = our_header(build, abi).with_name("mpi-ext.h"), their_header(abi).with_name(their_name)
+    text, their_text = ours.read_text(), run("cc", "-E", "-I", theirs.parent, theirs).stdout
+    constants = re.findall(r"#define (MPIX_\w+)", text)
+    functions = [name for name in re.findall(r" (MPIX_Comm_\w+)\(MPI_Comm comm", text) if f"P{name}(" in their_text]
+    assert len(constants) >= 3 and len(functions) >= 6
+    source = "#include <cstdio>\n#include <typeinfo>\nint main() {"
+    source += "".join(f'printf("{name} %d\\n", {name});' for name in constants)
+    source += "".join(f'printf("{name} %s\\n", typeid({name}).name());' for name in functions) + "}"
+    outputs = []
+    for header in (ours, theirs):
+        flags = ["-DMPICH_SKIP_MPICXX", "-I", header.parent, "-include", "mpi.h", "-include", header]
+        run("c++", "-xc++", *flags, "-", "-o", tmp_path / "values", input=source)
+        outputs.append(run(tmp_path / "values").stdout)
+    assert outputs[0] == outputs[1]
 
 
 def test_the_coverage_page_is_the_generated_one(build):
