@@ -16,7 +16,7 @@ static int rank, size;
 
 #ifdef WITH_MPI
 #include <mpi.h>
-#ifdef OPEN_MPI
+#if __has_include(<mpi-ext.h>) /* MPICH has its extensions in mpi.h */
 #include <mpi-ext.h>
 #endif
 
