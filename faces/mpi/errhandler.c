@@ -6,6 +6,7 @@ static struct errhandler fatal = {.owner_kind = KIND_COUNT}, aborting = {.owner_
 struct object null_file = {.kind = KIND_FILE, .predefined = true, .errhandler = &returning};
 
 static _Thread_local struct object *next_owner; /* set by error_set_owner(), for the next error_raise() */
+static _Thread_local int next_code;             /* likewise, by error_set_handler_code() */
 
 __attribute__((constructor)) static void predefine_handlers(void)
 {
@@ -110,6 +111,11 @@ void error_set_owner(void *owner)
         next_owner = object_hold(owner);
 }
 
+void error_set_handler_code(int error)
+{
+    next_code = error;
+}
+
 /* The owner of an error that concerns no object. MPI 4 says MPI_COMM_SELF, but older programs set a handler only on
  * MPI_COMM_WORLD. */
 static struct object *default_owner(void)
@@ -121,11 +127,13 @@ static struct object *default_owner(void)
 int error_raise(const char *function, void *owner, int error)
 {
     struct object *blamed = next_owner;
+    int code = next_code ? next_code : error;
     next_owner = NULL;
+    next_code = MPI_SUCCESS;
     error_set_function(function);
     if (blamed && (!owner || owner == &null_file))
         owner = blamed;
-    handler_run(function, owner ? owner : default_owner(), error);
+    handler_run(function, owner ? owner : default_owner(), code);
     object_release(blamed);
     return error;
 }

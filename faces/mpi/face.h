@@ -218,6 +218,9 @@ int error_share(tutti_comm *tutti, int error);
  * communicator, window, file or session. */
 void error_set_owner(void *owner);
 
+/* For a call that returns MPI_ERR_IN_STATUS: its handler gets this error of a request instead, which it can act on. */
+void error_set_handler_code(int error);
+
 /* Runs the error handler of `owner`, or the default handler if `owner` is NULL. */
 int error_raise(const char *function, void *owner, int error) __attribute__((cold));
 int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status) __attribute__((cold));

@@ -359,6 +359,8 @@ static int return_results(MPI_Request requests[], int count, const int *indices,
         if (status)
             status->MPI_ERROR = error;
         if (error && error != MPI_ERR_PENDING && !first_cause) {
+            if (is_fault(error) || error == MPIX_ERR_PROC_FAILED_PENDING)
+                error_set_handler_code(error);
             fail(error, "requests[%d]: %s", index, error_cause());
             first_cause = text_duplicate(error_cause());
         }

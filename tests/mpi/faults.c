@@ -272,17 +272,29 @@ void check_fault_any_source(void)
     CHECK(number == (rank + victim - 1) % victim && status.MPI_SOURCE == number);
 }
 
+static int handled;
+
+static void note_error(MPI_Comm *comm, int *code, ...)
+{
+    (void)comm;
+    handled = *code;
+}
+
 /* MPI_Waitall reports the death, though an earlier request waits for a rank that is alive. */
 void check_fault_waitall(void)
 {
     MPI_Comm comm = open_comm();
     MPI_Request requests[3];
     MPI_Status statuses[3];
+    MPI_Errhandler handler;
+    MPI_Comm_create_errhandler(note_error, &handler);
+    MPI_Comm_set_errhandler(comm, handler);
     int sources[] = {(rank + 1) % (size - 1), size - 1, MPI_PROC_NULL};
     for (int i = 0; i < 3; i++)
         SUCCEEDS(MPI_Irecv(NULL, 0, MPI_INT, sources[i], 0, comm, &requests[i]));
     kill_rank(size - 1, comm);
     check_error(MPI_Waitall(3, requests, statuses), MPI_ERR_IN_STATUS, "requests[1]");
+    CHECK(handled == MPIX_ERR_PROC_FAILED);
     CHECK(statuses[0].MPI_ERROR == MPI_ERR_PENDING && requests[0] != MPI_REQUEST_NULL);
     CHECK(statuses[1].MPI_ERROR == MPIX_ERR_PROC_FAILED && requests[1] == MPI_REQUEST_NULL);
     CHECK(statuses[2].MPI_ERROR == MPI_SUCCESS && requests[2] == MPI_REQUEST_NULL);
