@@ -498,7 +498,7 @@ static int by_value(const void *left, const void *right)
 static void request_own_tutti(struct request *request)
 {
     request->owns_tutti = true;
-    monitor_watch(request->tutti, request->comm->tutti);
+    watcher_add(request->tutti, request->comm->tutti);
 }
 
 /* Ranks with no neighbors may skip the call, so the communicator leaves them out, and the blocks are renumbered. */

@@ -13,7 +13,7 @@ static void comm_close(void *any)
 {
     struct comm *comm = any;
     struct shadow *shadow = &comm->shadow;
-    monitor_forget(shadow->tutti);
+    watcher_remove(shadow->tutti);
     tutti_comm_destroy(shadow->tutti);
     tutti_wait(shadow->creation);
     shadow->tutti = NULL;

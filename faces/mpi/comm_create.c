@@ -158,7 +158,7 @@ int comm_open_shadow(struct comm *comm, enum form form)
                                                 &shadow->tutti, form == BLOCKING ? NULL : &shadow->creation));
     object_release(all);
     if (!error)
-        monitor_watch(shadow->tutti, comm->tutti);
+        watcher_add(shadow->tutti, comm->tutti);
     return error;
 }
 

@@ -274,18 +274,18 @@ int mappable_allocate(size_t bytes, void *address);
  * use messages. */
 void *mappable_find(tutti_comm *tutti, int rank, size_t key, size_t bytes);
 
-/* ---- monitor.c: only a process that tolerates faults starts it ---- */
+/* ---- watcher.c: only a process that tolerates faults starts it ---- */
 
-int monitor_start(void);
-void monitor_stop(void); /* does nothing if it has not started */
+int watcher_start(void);
+void watcher_stop(void); /* does nothing if it has not started */
 
-/* The program cannot revoke an engine communicator that is private to the face, so the monitor does: once `parent` is
- * revoked or, if that is NULL, once `tutti` has lost a rank. Call monitor_forget() before destroying either. */
-void monitor_watch(tutti_comm *tutti, tutti_comm *parent);
-void monitor_forget(const tutti_comm *tutti);
+/* The program cannot revoke an engine communicator that is private to the face, so the watcher does: once `parent` is
+ * revoked or, if that is NULL, once `tutti` has lost a rank. Call watcher_remove() before destroying either. */
+void watcher_add(tutti_comm *tutti, tutti_comm *parent);
+void watcher_remove(const tutti_comm *tutti);
 
-/* Revokes those that are due, without waiting for the monitor's next round. */
-void monitor_spread_faults(void);
+/* Revokes those that are due, without waiting for the watcher's next round. */
+void watcher_spread_faults(void);
 
 /* ---- process.c ---- */
 

@@ -21,7 +21,7 @@ static int start_tolerance_if_set(void)
     TRY(engine_result(tutti_comm_tolerate_losses(process.world)));
     process.tolerates_faults = true;
     TRY(meet_survivors(process.world));
-    return monitor_start();
+    return watcher_start();
 }
 
 static int join(void)
@@ -39,7 +39,7 @@ static int join(void)
 static int leave(void)
 {
     tutti_comm *world = process.world;
-    monitor_stop();
+    watcher_stop();
     orphans_abandon();
     files_close_all();
     windows_close_all();

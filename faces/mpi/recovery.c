@@ -11,7 +11,7 @@ int mpi_comm_revoke(struct comm *comm)
         return fail(MPI_ERR_UNSUPPORTED_OPERATION,
                     "fault tolerance is off: start the job with --with-ft ulfm, or set TUTTI_WITH_FT=ulfm");
     TRY(engine_result(tutti_comm_abort(comm->tutti, "MPIX_Comm_revoke")));
-    monitor_spread_faults();
+    watcher_spread_faults();
     return MPI_SUCCESS;
 }
 

@@ -21,7 +21,7 @@ static void request_destroy(void *self)
         free(request->parts[i].staging);
     }
     if (request->owns_tutti) {
-        monitor_forget(request->tutti);
+        watcher_remove(request->tutti);
         tutti_comm_destroy(request->tutti);
     }
     object_release(request->comm);

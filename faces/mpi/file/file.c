@@ -84,7 +84,7 @@ static int file_open(struct file *file, struct comm *comm, const struct info *in
     TRY(comm_require_intra(comm, "comm"));
     TRY(engine_result(tutti_comm_dup(comm->tutti, &file->tutti, NULL)));
     tutti_comm_set_name(file->tutti, "file");
-    monitor_watch(file->tutti, NULL);
+    watcher_add(file->tutti, NULL);
     TRY(require_same(file, file->amode, "amode"));
     TRY(check_amode(file->amode));
     TRY(error_share(file->tutti, comm->rank ? MPI_SUCCESS : storage_open(file, true)));
@@ -110,7 +110,7 @@ static void file_teardown(void *self)
         tutti_warn(error_cause());
     buffers_close(file);
     object_release(file->shared);
-    monitor_forget(file->tutti);
+    watcher_remove(file->tutti);
     tutti_comm_destroy(file->tutti);
     file->shared = NULL;
     file->tutti = NULL;

@@ -138,7 +138,7 @@ static tutti_status server_step(void *context)
         if (!tutti_is_complete(server->pending))
             return TUTTI_PENDING;
         status = tutti_wait(server->pending);
-        if (status == TUTTI_ERR_UNACKNOWLEDGED) /* a rank has died, and the monitor will revoke the window */
+        if (status == TUTTI_ERR_UNACKNOWLEDGED) /* a rank has died, and the watcher will revoke the window */
             return TUTTI_PENDING;
         server->pending = NULL;
         if (status != TUTTI_OK && status != TUTTI_ERR_TRUNCATED) /* reject() truncates a payload on purpose */

@@ -15,7 +15,7 @@ static void win_close(void *self)
 {
     struct win *win = self;
     server_stop(win);
-    monitor_forget(win->tutti);
+    watcher_remove(win->tutti);
     tutti_comm_destroy(win->tutti);
     win->tutti = NULL;
 }
@@ -119,7 +119,7 @@ static int win_open(struct win *win, struct comm *comm)
     TRY(comm_require_intra(comm, "comm"));
     TRY(engine_result(tutti_comm_dup(comm->tutti, &win->tutti, NULL)));
     tutti_comm_set_name(win->tutti, "window");
-    monitor_watch(win->tutti, NULL);
+    watcher_add(win->tutti, NULL);
     TRY(error_share(win->tutti, prepare_own_part(win)));
     TRY(exchange_peer_info(win));
     if (win->flavor == MPI_WIN_FLAVOR_SHARED)
@@ -177,7 +177,7 @@ int mpi_win_free(struct win **handle)
     if (!is_damaged && (win->lock_count || win->is_locked_all || win->is_started || win->exposure))
         return fail(MPI_ERR_RMA_SYNC, "the window is still locked, started or posted");
     TRY(ignore_fault(mpi_win_fence(MPI_MODE_NOSUCCEED, win)));
-    if (win->exposure) /* of a damaged window, which the monitor revokes */
+    if (win->exposure) /* of a damaged window, which the watcher revokes */
         TRY(ignore_fault(mpi_win_wait(win, NULL)));
     TRY(meet_survivors(win->tutti)); /* after a failed fence, they may still access this rank's memory */
     TRY(attributes_delete(&win->object));

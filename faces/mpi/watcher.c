@@ -25,7 +25,7 @@ static int stop_event;
 
 /* ---- Private communicators ---- */
 
-void monitor_watch(tutti_comm *tutti, tutti_comm *parent)
+void watcher_add(tutti_comm *tutti, tutti_comm *parent)
 {
     if (!process.tolerates_faults)
         return;
@@ -41,7 +41,7 @@ static void unlink_watched(struct watched **link)
     free(watched);
 }
 
-void monitor_forget(const tutti_comm *tutti)
+void watcher_remove(const tutti_comm *tutti)
 {
     if (!process.tolerates_faults || !tutti)
         return;
@@ -56,18 +56,19 @@ void monitor_forget(const tutti_comm *tutti)
 
 static bool revoke_if_due(const struct watched *watched)
 {
-    char reason[64] = "its communicator has been revoked";
+    char reason[64];
     int lost;
-    if (watched->parent ? tutti_comm_status(watched->parent) != TUTTI_ERR_ABORTED
-                        : tutti_comm_losses(watched->tutti, &lost, 1) <= 0)
-        return false;
-    if (!watched->parent)
+    if (watched->parent && tutti_comm_status(watched->parent) == TUTTI_ERR_ABORTED)
+        snprintf(reason, sizeof reason, "its communicator has been revoked");
+    else if (!watched->parent && tutti_comm_losses(watched->tutti, &lost, 1) > 0)
         snprintf(reason, sizeof reason, "rank %d has died", lost);
+    else
+        return false;
     tutti_comm_abort(watched->tutti, reason);
     return true;
 }
 
-void monitor_spread_faults(void)
+void watcher_spread_faults(void)
 {
     pthread_mutex_lock(&mutex);
     for (struct watched **link = &newest; *link;) {
@@ -86,12 +87,12 @@ static void *run_rounds(void *unused)
     tutti_thread_hide();
     while (poll(&(struct pollfd){stop_event, POLLIN}, 1, ROUND_MILLISECONDS) <= 0) {
         process_obey_abort();
-        monitor_spread_faults();
+        watcher_spread_faults();
     }
     return unused;
 }
 
-int monitor_start(void)
+int watcher_start(void)
 {
     if ((stop_event = eventfd(0, EFD_CLOEXEC)) < 0)
         return fail(MPI_ERR_OTHER, "cannot create an eventfd: %m");
@@ -100,7 +101,7 @@ int monitor_start(void)
     return MPI_SUCCESS;
 }
 
-void monitor_stop(void)
+void watcher_stop(void)
 {
     if (!is_running)
         return;
@@ -109,5 +110,5 @@ void monitor_stop(void)
     close(stop_event);
     is_running = false;
     while (newest)
-        monitor_forget(newest->tutti);
+        watcher_remove(newest->tutti);
 }
