@@ -12,7 +12,7 @@
 #define IS_REVOKED(call) check_class(call, MPIX_ERR_REVOKED, __LINE__)
 #define MEETS_FAULT(call) CHECK(is_fault(call))
 
-enum { LARGE = 1 << 20 }; /* bytes that no send buffers */
+enum { LARGE = 8 << 20 }; /* bytes that no send buffers */
 static char large[LARGE];
 
 static void check_class(int code, int wanted, int line)
