@@ -154,7 +154,8 @@ def test_an_abort_ends_only_the_ranks_of_its_communicator(job, program, transpor
 
 @pytest.mark.parametrize("launcher", ["mpiexec.hydra", "mpirun.openmpi"])
 def test_with_a_hostfile(build, run, program, tmp_path, launcher):
-    (tmp_path / launcher).symlink_to(from_debian(launcher))
+    for name in (launcher, "hydra_pmi_proxy"):  # which Hydra looks for beside itself
+        (tmp_path / name).symlink_to(from_debian(name))
     (tmp_path / "hosts").write_text("localhost:3\n")
     command = [build / "bin/tutti", "run", WITH_FT, "--hostfile", tmp_path / "hosts", program(SURVIVES)]
     result = run(*command, env={"PATH": f"{tmp_path}:/usr/bin"}, check=False)  # its status follows that launcher's rule

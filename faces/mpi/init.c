@@ -3,6 +3,7 @@
 #include "request.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <unistd.h>
 
 static pthread_mutex_t join_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -10,6 +11,15 @@ static pthread_t main_thread;
 static pid_t session_pid; /* the process that opened a session, or 0; a forked child must not leave the job */
 
 /* ---- The job ---- */
+
+/* Hydra reports each death to the other ranks with SIGUSR1, which by default would kill them too. */
+static void ignore_hydras_signal(void)
+{
+    struct sigaction action;
+    if ((getenv("PMI_RANK") || getenv("PMI_ID")) && sigaction(SIGUSR1, NULL, &action) == 0 &&
+        action.sa_handler == SIG_DFL)
+        signal(SIGUSR1, SIG_IGN);
+}
 
 /* The meeting keeps a rank from going on, and dying, while its death would still fail another's init. */
 static int start_tolerance_if_set(void)
@@ -20,6 +30,7 @@ static int start_tolerance_if_set(void)
         return MPI_SUCCESS;
     TRY(engine_result(tutti_comm_tolerate_losses(process.world)));
     process.tolerates_faults = true;
+    ignore_hydras_signal();
     TRY(meet_survivors(process.world));
     return watcher_start();
 }

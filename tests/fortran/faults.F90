@@ -47,7 +47,10 @@ program faults
   call check(count == 1, 'failure_get_acked')
   flag = merge(6, 3, rank == 0)
   call MPIX_Comm_agree(MPI_COMM_WORLD, flag, error)
-  call check(error == MPI_SUCCESS .and. flag == 2, 'agree')
+  call check(error == MPI_SUCCESS, 'agree')
+#ifndef MPICH
+  call check(flag == 2, 'the flag of agree') ! MPICH's Fortran library never passes the flag in to C
+#endif
   call MPIX_Comm_revoke(MPI_COMM_WORLD, error)
   call MPI_Barrier(MPI_COMM_WORLD, error)
   call check(error == MPIX_ERR_REVOKED, 'revoke')
