@@ -152,12 +152,14 @@ def test_an_abort_ends_only_the_ranks_of_its_communicator(job, program, transpor
     assert (result.returncode, result.stdout, deaths(result.stderr)) == (status, "2 left\n" * 2, {2: 9, 4: 9})
 
 
-@pytest.mark.parametrize("launcher", ["mpiexec.hydra", "mpirun.openmpi"])
-def test_with_a_hostfile(build, run, program, tmp_path, launcher):
+@pytest.mark.parametrize(("launcher", "death"), [("mpiexec.hydra", "_exit(1)"), ("mpirun.openmpi", "raise(SIGKILL)")])
+def test_with_a_hostfile(build, run, program, tmp_path, launcher, death):
+    """Hydra ends any job in which a signal kills a rank."""
+    executable = program(SURVIVES.replace("raise(SIGKILL)", death))
     for name in (launcher, "hydra_pmi_proxy"):  # which Hydra looks for beside itself
         (tmp_path / name).symlink_to(from_debian(name))
     (tmp_path / "hosts").write_text("localhost:3\n")
-    command = [build / "bin/tutti", "run", WITH_FT, "--hostfile", tmp_path / "hosts", program(SURVIVES)]
+    command = [build / "bin/tutti", "run", WITH_FT, "--hostfile", tmp_path / "hosts", executable]
     result = run(*command, env={"PATH": f"{tmp_path}:/usr/bin"}, check=False)  # its status follows that launcher's rule
     assert result.stdout.count("2 left\n") == 2, result.stderr
 
