@@ -185,4 +185,5 @@ void shm_coll_stop(struct team *team)
     shm->run.zero_copy = ZERO_COPY_OFF;
     shm->run.round = ONLY_ROUND;
     scratch_release(shm);
+    store_release(&shm->own->has_stopped, true); /* pairs with is_finished() */
 }

@@ -3,8 +3,9 @@
 #include "coll/shm/team.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-enum { MOST_UNSHARED_SCRATCH = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 << 20 };
+enum { MOST_UNSHARED_SCRATCH = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 << 20, FAULT_AROUND_BYTES = 64 << 10 };
 
 static bool has_left(const struct shm_member *member)
 {
@@ -12,11 +13,12 @@ static bool has_left(const struct shm_member *member)
            peer_state(member->peer) == PEER_EXITED || peer_state(member->peer) == PEER_LEFT;
 }
 
-/* Whether all other ranks have finished reading call `sequence`, or have left. */
+/* Whether all other ranks have finished reading call `sequence`, or never will. */
 static bool is_finished(const struct shm_team *shm, uint64_t sequence)
 {
     for (const struct shm_member *other = shm->members; other < shm->members + shm->size; other++)
-        if (other->ctrl != shm->own && ctrl_unfinished(other->ctrl, sequence) <= sequence && !has_left(other))
+        if (other->ctrl != shm->own && ctrl_unfinished(other->ctrl, sequence) <= sequence && !has_left(other) &&
+            !load_acquire(&other->ctrl->has_stopped)) /* pairs with shm_coll_stop() */
             return false;
     return true;
 }
@@ -60,14 +62,29 @@ static struct shm_ctrl *ctrl_at(struct arena *arena, uint64_t handle)
     return arena_at(arena, (uint32_t)handle, sizeof(struct shm_ctrl));
 }
 
+/* On a read fault, the kernel maps all present pages of the same 64 KiB. So segments are made that many at a time, and
+ * touched, which spares a later communicator's first call a fault for each of its ranks. */
+static void add_free_ctrls(struct engine *engine)
+{
+    struct shm_ctrl *ctrls = arena_alloc(engine, FAULT_AROUND_BYTES);
+    for (int i = FAULT_AROUND_BYTES / sizeof *ctrls - 1; ctrls && i >= 0; i--) {
+        memset(&ctrls[i], 0, sizeof *ctrls);
+        ctrls[i].next_free = engine->shm.first_free_ctrl;
+        engine->shm.first_free_ctrl = arena_offset(engine->arena, &ctrls[i]);
+    }
+}
+
 uint64_t shm_ctrl_alloc(struct engine *engine)
 {
     reclaim(engine);
+    if (!engine->shm.first_free_ctrl)
+        add_free_ctrls(engine);
     struct shm_ctrl *ctrl = ctrl_at(engine->arena, engine->shm.first_free_ctrl);
     if (!ctrl)
-        return (ctrl = arena_alloc(engine, sizeof *ctrl)) ? arena_offset(engine->arena, ctrl) : 0;
+        return 0;
     engine->shm.first_free_ctrl = ctrl->next_free;
     store_relaxed(&ctrl->progress, 0);
+    store_relaxed(&ctrl->has_stopped, false);
     for (int i = 0; i < SLOTS; i++)
         store_relaxed(&ctrl->slots[i].header.sequence, 0);
     return (uint64_t)load_relaxed(&ctrl->generation) << 32 | arena_offset(engine->arena, ctrl);
@@ -185,13 +202,16 @@ static struct scratch *scratch_create(struct engine *engine, size_t half_bytes)
     return scratch;
 }
 
+/* A team that has stopped gives up its buffer at once, whose pages the readers have mapped already. */
 static struct scratch *scratch_reuse(struct engine *engine, size_t half_bytes)
 {
     reclaim(engine);
-    list_for_each(struct scratch, scratch, &engine->shm.scratch_buffers, in_all)
-        if (scratch->half_bytes == half_bytes &&
-            (!scratch->owner || (engine->shm.scratch_count >= MOST_UNSHARED_SCRATCH && take_from_owner(scratch))))
+    list_for_each(struct scratch, scratch, &engine->shm.scratch_buffers, in_all) {
+        bool may_take = engine->shm.scratch_count >= MOST_UNSHARED_SCRATCH ||
+                        (scratch->owner && load_relaxed(&scratch->owner->own->has_stopped));
+        if (scratch->half_bytes == half_bytes && (!scratch->owner || (may_take && take_from_owner(scratch))))
             return scratch;
+    }
     return NULL;
 }
 

@@ -42,6 +42,7 @@ struct shm_ctrl {
     _Alignas(LINE_PAIR) _Atomic uint64_t sleepers; /* that wait for this rank: a bit for each, modulo 64 */
     _Atomic uint32_t generation;                   /* changes when the rank leaves */
     uint32_t next_free;
+    atomic_bool has_stopped; /* a call has failed, so the rank reads nothing more */
     struct slot slots[SLOTS];
 };
 
