@@ -60,10 +60,10 @@ def test_scenario(build, job, seed, tmp_path, name):
 
 
 @pytest.mark.parametrize("transports", ["shm", "tcp"])
-def test_deaths_at_any_time(build, job, seed, full, transports):
+def test_deaths_at_any_time(build, job, seed, full, tmp_path, transports):
     for salt in range(200 if full else 10):
         command = [build / "tests/checks_mpi_abi", "fault_anytime", seed + salt]
-        assert_only_victims_died(job(7, WITH_FT, *command, env={"TUTTI_TRANSPORTS": transports}))
+        assert_only_victims_died(job(7, WITH_FT, *command, cwd=tmp_path, env={"TUTTI_TRANSPORTS": transports}))
 
 
 @pytest.mark.parametrize("name", ["fault_shrink", "fault_revoke", "fault_intercomm", "fault_window"])

@@ -523,23 +523,71 @@ static void kill_self(int signal_number)
     raise(SIGKILL);
 }
 
-/* A result that is reported as a success is right, whoever dies meanwhile. */
-static int run_some_collective(MPI_Comm comm, int step)
+/* Each of these counts the ranks of `comm` in its own way, and returns its first error. */
+static int count_blocking(MPI_Comm comm, int *count)
+{
+    return MPI_Allreduce(&(int){1}, count, 1, MPI_INT, MPI_SUM, comm);
+}
+
+static int count_nonblocking(MPI_Comm comm, int *count)
+{
+    MPI_Request request;
+    int one = 1;
+    SUCCEEDS(MPI_Iallreduce(&one, count, 1, MPI_INT, MPI_SUM, comm, &request));
+    return MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+static int count_in_split(MPI_Comm comm, int *count)
 {
     MPI_Comm copy;
-    MPI_Request request;
-    int sum = 1, code;
-    if (step % 3 == 0) {
-        code = MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm);
-    } else if (step % 3 == 1) {
-        SUCCEEDS(MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm, &request));
-        code = MPI_Wait(&request, MPI_STATUS_IGNORE);
-    } else if (!(code = MPI_Comm_split(comm, 0, -rank, &copy))) {
-        sum = size_of(copy);
-        SUCCEEDS(MPI_Comm_free(&copy));
-    }
-    CHECK(code ? is_fault(code) : sum == size_of(comm));
-    return code;
+    int code = MPI_Comm_split(comm, 0, -rank, &copy);
+    if (code)
+        return code;
+    *count = size_of(copy);
+    return MPI_Comm_free(&copy);
+}
+
+static int count_in_window(MPI_Comm comm, int *count)
+{
+    MPI_Win win;
+    int *counter, one = 1, code = MPI_Win_allocate(sizeof *counter, 1, MPI_INFO_NULL, comm, &counter, &win);
+    if (code)
+        return code;
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
+    *counter = 0;
+    code = MPI_Win_fence(0, win);
+    for (int target = 0; !code && target < size_of(comm); target++)
+        code = MPI_Accumulate(&one, 1, MPI_INT, target, 0, 1, MPI_INT, MPI_SUM, win);
+    int last_code = MPI_Win_fence(0, win);
+    *count = *counter;
+    SUCCEEDS(MPI_Win_free(&win));
+    return code ? code : last_code;
+}
+
+static int count_in_file(MPI_Comm comm, int *count)
+{
+    MPI_File file;
+    MPI_Status status;
+    MPI_Offset bytes = 0;
+    int code = MPI_File_open(comm, "count", MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
+    if (code)
+        return code;
+    code = MPI_File_write_ordered(file, "x", 1, MPI_CHAR, &status);
+    code = code ? code : MPI_File_get_position_shared(file, &bytes);
+    int last_code = MPI_File_close(&file);
+    *count = (int)bytes;
+    return code ? code : last_code;
+}
+
+/* A result that is reported as a success is right, whoever dies meanwhile. */
+static void count_until_fault(MPI_Comm comm, unsigned turn)
+{
+    static int (*const ways[])(MPI_Comm, int *) = {count_blocking, count_nonblocking, count_in_split, count_in_window,
+                                                   count_in_file};
+    int count, code;
+    while ((code = ways[turn++ % LENGTH(ways)](comm, &count)) == MPI_SUCCESS)
+        CHECK(count == size_of(comm));
+    CHECK(is_fault(code));
 }
 
 /* All but two ranks die, at times close enough for a death to fall into the recovery from another. */
@@ -554,8 +602,7 @@ void check_fault_anytime(void)
         setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 1 + draw_own(30000)}, NULL);
     }
     while (size_of(comm) > 2) {
-        for (int step = 0; run_some_collective(comm, step) == MPI_SUCCESS;)
-            step++;
+        count_until_fault(comm, (unsigned)draw_common(1000));
         SUCCEEDS(MPIX_Comm_revoke(comm));
         shrink(&comm);
     }
