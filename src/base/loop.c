@@ -4,6 +4,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+THREAD_LOCAL bool is_loop_awake;
+
 static void drain_wake_fd(struct descriptor *wake_fd, uint32_t events)
 {
     (void)events;
@@ -137,5 +139,6 @@ int loop_fd(struct engine *engine, enum loop_set set)
 
 void loop_wake(struct engine *engine)
 {
-    eventfd_write(engine->loop.wake_fd.fd, 1);
+    if (!is_loop_awake)
+        eventfd_write(engine->loop.wake_fd.fd, 1);
 }

@@ -73,6 +73,9 @@ double loop_fire_timers(struct engine *engine);
 /* The set's epoll descriptor. Needs no lock. */
 int loop_fd(struct engine *engine, enum loop_set set);
 
+/* Set by the service thread while it has yet to look at its timers and events, and so need not wake itself. */
+extern THREAD_LOCAL bool is_loop_awake;
+
 /* Wakes the service thread. Needs no lock. */
 void loop_wake(struct engine *engine);
 

@@ -10,11 +10,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Two strings follow the facts: the cause of a failure, and the text of the first loss. */
 struct news {
     int32_t status; /* TUTTI_OK unless the communicator has failed */
     int32_t has_collective_cause;
-    int32_t first_lost; /* the rank that `loss_text` is about */
-    char cause[ERROR_BYTES], loss_text[ERROR_BYTES];
+    int32_t first_lost;
+    uint32_t fact_count;
     struct fact {
         int32_t rank, fate, witness;
     } facts[];
@@ -27,32 +28,43 @@ static bool is_withdrawn(const tutti_comm *comm)
 
 /* ---- Telling ---- */
 
-/* All facts go in one message, or a rank could learn of the others' eviction without its own. */
-static void leave_news(tutti_comm *comm, int rank)
+/* All facts go in one message, or a rank could learn of the others' eviction without its own. `facts_after` is a value
+ * of comm->news. */
+static void leave_news(tutti_comm *comm, struct mailbox_address to, struct news head, const char *cause,
+                       uint32_t facts_after)
 {
-    struct member *member = &comm->members[rank];
-    size_t count = 0;
-    for (int other = 0; other < comm->team.size; other++)
-        count += comm->members[other].noted_at > member->told_at;
-    size_t bytes = sizeof(struct news) + count * sizeof(struct fact);
-    struct news *news = calloc(1, bytes);
+    for (int rank = 0; facts_after < comm->news && rank < comm->team.size; rank++)
+        head.fact_count += comm->members[rank].noted_at > facts_after;
+    const char *loss_text = head.fact_count && comm->loss_text ? comm->loss_text : "";
+    size_t bytes = sizeof head + head.fact_count * sizeof *head.facts + strlen(cause) + strlen(loss_text) + 2;
+    struct news *news = malloc(bytes);
     if (!news) {
-        peer_drop(comm_peer(comm, rank), TUTTI_ERR_MEMORY, "out of memory");
+        peer_drop(to.peer, TUTTI_ERR_MEMORY, "out of memory");
         return;
     }
-    if (comm->failed_at > member->told_at) {
-        news->status = comm->has_failed_everywhere ? comm->status : TUTTI_OK;
-        news->has_collective_cause = !comm->has_failed_everywhere;
-        memcpy(news->cause, comm->has_failed_everywhere ? comm->cause : comm->collective_cause, ERROR_BYTES);
-    }
-    news->first_lost = comm->loss_text ? comm->first_lost : NOBODY;
-    text_append(news->loss_text, sizeof news->loss_text, "%s", comm->loss_text ? comm->loss_text : "");
-    for (int other = comm->team.size - 1; other >= 0; other--)
-        if (comm->members[other].noted_at > member->told_at)
-            news->facts[--count] = (struct fact){other, comm_fate(comm, other), comm->diag.members[other].witness};
-    member->told_at = comm->news;
-    link_leave_notice(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_NEWS, news, bytes);
+    *news = head;
+    news->first_lost = *loss_text ? comm->first_lost : NOBODY;
+    struct fact *fact = news->facts;
+    for (int rank = 0; fact < news->facts + news->fact_count; rank++)
+        if (comm->members[rank].noted_at > facts_after)
+            *fact++ = (struct fact){rank, comm_fate(comm, rank), comm->diag.members[rank].witness};
+    stpcpy(stpcpy((char *)fact, cause) + 1, loss_text);
+    link_leave_notice(&comm->team.mailbox, to, CONTROL_NEWS, news, bytes);
     free(news);
+}
+
+static void leave_update(tutti_comm *comm, int rank)
+{
+    struct member *member = &comm->members[rank];
+    struct news head = {TUTTI_OK};
+    const char *cause = "";
+    if (comm->failed_at > member->told_at) {
+        head.status = comm->has_failed_everywhere ? comm->status : TUTTI_OK;
+        head.has_collective_cause = !comm->has_failed_everywhere;
+        cause = comm->has_failed_everywhere ? comm->cause : comm->collective_cause;
+    }
+    leave_news(comm, comm->team.members[rank].address, head, cause, member->told_at);
+    member->told_at = comm->news;
 }
 
 static bool is_behind(const tutti_comm *comm, int rank)
@@ -65,7 +77,7 @@ void fault_update(tutti_comm *comm, int rank)
     if (!is_behind(comm, rank))
         return;
     peer_connect(comm_peer(comm, rank), false);
-    leave_news(comm, rank);
+    leave_update(comm, rank);
 }
 
 void fault_send(tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes)
@@ -76,9 +88,7 @@ void fault_send(tutti_comm *comm, int rank, enum control_kind kind, const void *
 
 void fault_tell(tutti_comm *comm, struct mailbox_address to)
 {
-    struct news news = {load_relaxed(&comm->status), .first_lost = NOBODY};
-    memcpy(news.cause, comm->cause, sizeof news.cause);
-    link_send_notice(&comm->team.mailbox, to, CONTROL_NEWS, &news, sizeof news);
+    leave_news(comm, to, (struct news){load_relaxed(&comm->status)}, comm->cause, comm->news);
 }
 
 /* A host's ranks are all connected to each other, so an informant on this host has told them itself. That ranks have
@@ -108,7 +118,7 @@ void fault_close(tutti_comm *comm)
 {
     for (int rank = 0; comm->members && comm->lost_count && rank < comm->team.size; rank++)
         if (comm_fate(comm, rank) == FATE_EVICTED && is_behind(comm, rank))
-            leave_news(comm, rank);
+            leave_update(comm, rank);
 }
 
 /* ---- Failures ---- */
@@ -241,7 +251,8 @@ void fault_note_lost(tutti_comm *comm, int rank, enum fate fate, int witness)
     note_fact(comm, (struct fact){rank, fate, witness}, NULL);
 }
 
-/* The other ranks of an exited one's host see the exit for themselves, so it counts as their informant. */
+/* The other ranks of an exited one's host see the exit for themselves, so it counts as their informant. If that is all
+ * the ranks, and there is no earlier news for a new neighbour, nobody needs telling. */
 void fault_note_left(tutti_comm *comm, int rank)
 {
     if (comm->members[rank].left_as)
@@ -252,7 +263,8 @@ void fault_note_left(tutti_comm *comm, int rank)
     comm->members[rank].left_as = ++comm->left_count;
     assert(comm->left_count <= (uint32_t)comm->team.size);
     note_fact(comm, (struct fact){rank, fate, rank}, NULL);
-    spread(comm, state == PEER_WITHDRAWN ? NOBODY : rank);
+    if (fate != FATE_EXITED || comm->team.host_count > 1 || comm->news > 1)
+        spread(comm, state == PEER_WITHDRAWN ? NOBODY : rank);
     engine_wake(comm->engine);
 }
 
@@ -308,23 +320,25 @@ static bool is_valid(const tutti_comm *comm, const struct fact *fact)
 
 void fault_receive(tutti_comm *comm, struct control_message *message, int sender)
 {
-    struct news *news = (void *)message->data;
-    if (message->bytes < sizeof *news)
+    const struct news *news = (const void *)message->data;
+    if (message->bytes < sizeof *news || message->bytes < sizeof *news + news->fact_count * sizeof *news->facts + 2)
         return;
-    news->cause[ERROR_BYTES - 1] = news->loss_text[ERROR_BYTES - 1] = '\0';
-    const struct fact *end = news->facts + (message->bytes - sizeof *news) / sizeof *end;
+    const struct fact *end = news->facts + news->fact_count;
+    const char *cause = (const char *)end, *last = &message->data[message->bytes - 1];
+    message->data[message->bytes - 1] = '\0';
+    const char *loss_text = cause + min_size(strlen(cause) + 1, (size_t)(last - cause));
     uint32_t before = comm->news;
     bool may_fail_others = comm_fate(comm, sender) < FATE_EVICTED;
     for (const struct fact *fact = news->facts; fact < end; fact++) /* the sender's first loss is the likeliest cause */
         if (is_valid(comm, fact) && fact->rank == news->first_lost)
-            note_fact(comm, *fact, news->loss_text);
+            note_fact(comm, *fact, loss_text);
     for (const struct fact *fact = news->facts; fact < end; fact++)
         if (is_valid(comm, fact))
             note_fact(comm, *fact, NULL);
     if (may_fail_others && is_error(news->status))
-        note_failure(comm, (tutti_status)news->status, news->cause);
+        note_failure(comm, (tutti_status)news->status, cause);
     else if (may_fail_others && news->has_collective_cause)
-        note_collective_failure(comm, news->cause);
+        note_collective_failure(comm, cause);
     if (comm->members[sender].told_at == before)
         comm->members[sender].told_at = comm->news;
     if (comm->news != before)

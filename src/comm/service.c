@@ -14,9 +14,11 @@ static const double fast_seconds = 0.1; /* the tick stays fast for so long after
 double service_turn(struct engine *engine)
 {
     engine_lock(engine);
+    is_loop_awake = true;
     loop_dispatch(engine, LOOP_CONTROL);
     loop_fire_timers(engine);
     events_handle(engine);
+    is_loop_awake = false;
     diag_progress(engine);
     double due = loop_fire_timers(engine);
     engine_unlock(engine);
