@@ -264,11 +264,12 @@ tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds);
 /* ---- Failure and recovery ---- */
 
 /* TUTTI_OK, TUTTI_PENDING while the communicator is being made, or the error that failed it. A rank that only polls
- * this learns of a lost rank too, which fails the communicator as it would in a wait. */
+ * this learns of a lost rank too, unless losses are tolerated: the loss fails the communicator, once all that the lost
+ * rank had sent to this one has been received. */
 tutti_status tutti_comm_status(tutti_comm *comm);
 
-/* Fails the communicator on every rank with TUTTI_ERR_ABORTED, naming this rank and `reason` (or NULL). It waits for
- * no peer. The communicator must still be destroyed, and can be shrunk first. */
+/* Fails the communicator on every rank with TUTTI_ERR_ABORTED, naming this rank and `reason` (or NULL). It waits for no
+ * peer, and ends no shrink or agreement. The communicator must still be destroyed, and can be shrunk first. */
 tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason);
 
 /* Ends this rank's pending operations and refuses new ones, like abort, but as a planned step: once all ranks have
@@ -294,8 +295,8 @@ tutti_status tutti_comm_shrink_to_survivors(tutti_comm *parent, tutti_comm **com
 
 /* The same, of all but the `excluded` ranks, which do not call it. If the callers' lists differ (TUTTI_ERR_MISMATCH) or
  * one of them is lost (TUTTI_ERR_LOST), they can all try again. Callers that are no quorum must first reach each
- * excluded rank that is not lost. They get TUTTI_ERR_QUORUM if they cannot, or if the parent has failed and an excluded
- * rank has already left them out. */
+ * excluded rank that is not lost. They get TUTTI_ERR_QUORUM if they cannot, or if an excluded rank has already left
+ * them out of a parent that had failed or been revoked. */
 tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excluded_count, tutti_comm **comm,
                                tutti_request **request);
 
@@ -305,9 +306,10 @@ tutti_status tutti_comm_shrink(tutti_comm *parent, const int *excluded, int excl
 tutti_status tutti_comm_agree(tutti_comm *comm, unsigned long long *flags, tutti_request **request);
 
 /* From now on a loss does not fail this communicator, nor those made from it, as in MPI's ULFM. All ranks must call it,
- * and none may have a device. After a loss, these end in TUTTI_ERR_LOST: collectives, messages to and from the lost
- * rank and, until the loss is acknowledged, probes and blocking receives from any source. A request to receive from any
- * source counts as complete then, but a wait for it returns TUTTI_ERR_UNACKNOWLEDGED and keeps it. */
+ * and none may have a device. After a loss, these end in TUTTI_ERR_LOST: collectives that wait for any rank, messages
+ * to and from the lost rank and, until the loss is acknowledged, probes and blocking receives from any source. A
+ * request to receive from any source counts as complete then, but a wait for it returns TUTTI_ERR_UNACKNOWLEDGED and
+ * keeps it. */
 tutti_status tutti_comm_tolerate_losses(tutti_comm *comm);
 
 /* Acknowledges the first `count` of tutti_comm_losses(), and returns how many are acknowledged in all. */

@@ -207,10 +207,10 @@ def linked(chance, local):
         send(conn, MESSAGE.pack(TABLE, -1, 2) + ours + ours + theirs)
         drain_and_close(conn)  # only a process that is in a table may connect
         with open_conn(struct.unpack_from("<Q", theirs)[0] if local else LINK_PORT, LINK, process) as link:
-            send(link, ours[:PEER_INFO_BYTES] + bytes(24))
+            send(link, ours[:PEER_INFO_BYTES] + bytes(32))
             length, fds, _, _ = socket.recv_fds(link, 4, 1)
             with open(fds[0], "r+b") if fds else contextlib.nullcontext() as arena:
-                control = struct.unpack("<Q", read(link, int.from_bytes(length, "little"))[-8:])[0]
+                control = struct.unpack("<Q", read(link, int.from_bytes(length, "little"))[-16:-8])[0]
                 yield (
                     link,
                     ours[:PEER_INFO_BYTES] + struct.pack("<QQ", 1, 256),

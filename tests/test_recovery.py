@@ -62,10 +62,11 @@ def test_a_rank_without_descriptors_blames_only_itself(play, sender):
         assert re.match(rf"{status}: .*rank 5 {WHO} has hit a limit of its own", texts[0])
 
 
-def test_a_rank_that_only_polls_learns_of_a_death(play):
-    lines = play(7, "idle", RANKS_PER_HOST=2)
-    assert set(lines) == set(range(6))
-    assert all(re.match(rf'{LOST}: "world": rank 6 {WHO} exited', texts[0]) for texts in lines.values())
+@pytest.mark.parametrize("ranks", [2, 7])
+def test_a_rank_that_only_polls_learns_of_a_death(play, ranks):
+    lines = play(ranks, "idle", RANKS_PER_HOST=2)
+    assert set(lines) == set(range(ranks - 1))
+    assert all(re.match(rf'{LOST}: "world": rank {ranks - 1} {WHO} exited', texts[0]) for texts in lines.values())
 
 
 @pytest.mark.parametrize("ranks", [5, 8], ids=["quorum_first", "quorum_second"])
@@ -73,6 +74,32 @@ def test_groups_may_leave_each_other_out_unless_the_parent_has_failed(play, rank
     assert play(ranks, "rivals", RANKS_PER_HOST=2) == dict.fromkeys(range(ranks), ["success: "])
     lines = play(ranks, "rivals", "failed", RANKS_PER_HOST=2)
     assert [lines[rank][0].split(":")[0] for rank in range(ranks)] == ["success"] * 3 + [REFUSED] * (ranks - 3)
+
+
+@pytest.mark.parametrize("per_host", [4, 1])
+@pytest.mark.parametrize(
+    ("ranks", "sleeper", "first", "then"),
+    [
+        (2, 0, "revoke", "by_list"),
+        (4, 3, "revoke", "by_list"),
+        (4, 0, "revoke", "to_survivors"),
+        (4, 3, "destroy", "to_survivors"),
+    ],
+)
+def test_a_stopped_rank_that_was_left_out_does_not_go_on(play, per_host, ranks, sleeper, first, then):
+    lines = play(ranks, "wake", sleeper, first, then, RANKS_PER_HOST=per_host)
+    assert ended_together(lines, set(range(ranks)) - {sleeper}), lines
+    assert re.match(rf"{REFUSED}: .* has shrunk without rank {sleeper}", lines[sleeper][0])
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize(("scene", "ranks"), [("impatient", 4), ("series", 10), ("many", 4)])
+def test_calls_match_when_given_up_repeated_or_piled_up(play, seed, scene, ranks):
+    assert play(ranks, scene, seed) == dict.fromkeys(range(ranks), ["success: "])
+
+
+def test_a_minority_may_stay_when_the_rest_have_finished(play):
+    assert ended_together(play(8, "behind", RANKS_PER_HOST=1), {5, 6, 7})
 
 
 @pytest.mark.asan
@@ -107,6 +134,9 @@ def run_through_cut(build, folder, pairs, seconds=None, **env):
             misdirect(False)
         else:
             until(lambda: all(len(texts) > 1 for texts in lines().values()), lines)
+        if "REJOIN" in env:
+            time.sleep(3)  # the others give up their links to the refused rank
+            misdirect(False)
         (folder / "stop").touch()
         for rank in ranks:
             rank.finish()
@@ -119,6 +149,7 @@ def test_cuts_leave_one_group_and_evict_no_bystander(build, tmp_path):
     cuts = {
         "healed": (host_0, {"seconds": 7}),
         "host": (host_0, {}),
+        "rejoin": (host_0, {"REJOIN": 1}),
         "halves": (halves, {}),
         "halves by list": (halves, {"BY_LIST": 1}),
         "fenced": (halves, {"TUTTI_QUORUM": 0}),
@@ -138,5 +169,6 @@ def test_cuts_leave_one_group_and_evict_no_bystander(build, tmp_path):
         assert ended_together(lines[name], set(range(4)) - set(refused)), lines[name]
         assert all(re.match(rf"{REFUSED}: .*TUTTI_QUORUM=0", lines[name][rank][-1]) for rank in refused), lines[name]
     assert [lines["fenced"][rank][-1] for rank in range(4)] == ["ends with 0x3"] * 2 + ["ends with 0xc"] * 2
+    assert ended_together(lines["rejoin"], range(4)), lines["rejoin"]
     assert ended_together(lines["link"], {0, 2, 3}), lines["link"]
     assert re.search(r"rank 1 \(host host1.* from host host0, .* one end of that link", lines["link"][2][1])

@@ -4,14 +4,15 @@
  * repeats its result to any rank that still asks. A rank misses the shrinks that exclude it, so one that hears a higher
  * number takes it. Other series need no numbers: their tree is fixed, and each edge carries the calls in order.
  *
- * A member that has accepted no value may abort the call, since no other can have decided. An abort after that, at a
- * timeout or by the program, is the one way in which members can end with different results. */
+ * A member that has accepted no value may abort the call, since no other can have decided. If it gives the call up
+ * later, at a timeout or by the program's abort, others may yet commit. It then counts as left out by them. */
 #include "comm/agree.h"
 
 #include "comm/consensus.h"
 #include "comm/exclusion.h"
 #include "comm/fault.h"
 
+#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,9 +21,10 @@ enum { TAG_SHRINKS = 1, TAG_FLAGS = 2, HASHED_TAG = 4 };
 enum { PROGRAM_FLAGS, ALL_ACKNOWLEDGED }; /* the words of a consensus's flags */
 
 static const double tick_seconds = 0.2;
-static const double relay_seconds = 1; /* so that the first to time out is a rank whose neighbour never came */
+static const double telling_seconds = 30; /* time enough for a quorum to evict a rank that cannot be told */
+static const double relay_seconds = 1;    /* so that the first to time out is a rank whose neighbour never came */
 
-/* Starts every message, and is all of a CONTROL_AGREE_AHEAD. */
+/* Starts every message. */
 struct header {
     uint64_t tag, list_hash;
     uint64_t number; /* from 1 in a numbered series, and otherwise 0 */
@@ -36,14 +38,30 @@ struct agree_message {
 
 struct agree_abort {
     struct header header;
-    int64_t status;
+    int32_t status;
+    int32_t is_late; /* the rank that gave up had accepted a value */
     char text[ERROR_BYTES];
+};
+
+/* The sender will not commit call `skipped`. The header has the number of its current or next call. */
+struct agree_ahead {
+    struct header header;
+    uint64_t skipped;
+};
+
+/* It lasts while it has calls or messages. */
+struct series {
+    uint64_t tag; /* first, for compare_tags() */
+    struct list in_parent;
+    struct list calls; /* only the first runs */
+    struct list inbox; /* messages for calls that this rank has yet to make */
 };
 
 struct agreement {
     struct agree_call call;
     tutti_comm *parent;
-    struct list in_parent; /* until this rank's part has ended */
+    struct series *series;
+    struct list in_series; /* until this rank's part has ended */
     struct header header;
     struct consensus consensus;
     struct timer timer;
@@ -51,7 +69,7 @@ struct agreement {
     double started_at;     /* 0 while an earlier call of its series runs */
     uint32_t news;         /* the parent's, when the view was last checked */
     uint32_t acknowledged; /* the parent's, at the call */
-    bool is_orphan;        /* its caller has timed out, but the others still need this rank's part */
+    bool is_orphan;        /* its caller has given up, but it must keep its place in the series */
 
     _Atomic tutti_status status;
     uint64_t flags;
@@ -80,7 +98,7 @@ static uint32_t *past_calls(tutti_comm *parent, uint64_t tag)
 
 static bool is_running(const struct agreement *agreement)
 {
-    return !list_is_empty(&agreement->in_parent);
+    return !list_is_empty(&agreement->in_series);
 }
 
 static void send_to(struct consensus *consensus, int to, const struct consensus_message *body, const void *entries,
@@ -101,8 +119,6 @@ static void set_result(struct agreement *agreement, tutti_status status, const c
         return;
     snprintf(agreement->cause, sizeof agreement->cause, "%s", cause);
     store_release(&agreement->status, status); /* pairs with agree_status() */
-    timer_cancel(&agreement->timer);
-    diag_forget_wait(&agreement->parent->diag, WAIT_CREATION, agreement);
     engine_wake(agreement->parent->engine);
 }
 
@@ -115,14 +131,16 @@ static void finish(struct agreement *agreement, tutti_status status, const char 
     tutti_comm *parent = agreement->parent;
     bool is_committed = agreement->consensus.phase == CONSENSUS_DECIDED;
     uint32_t number = (uint32_t)agreement->header.number;
-    list_remove(&agreement->in_parent);
+    list_remove(&agreement->in_series);
+    timer_cancel(&agreement->timer);
+    diag_forget_wait(&parent->diag, WAIT_CREATION, agreement);
     if (number)
         *past_calls(parent, agreement->header.tag) = number;
     if (number && agreement->header.tag == TAG_SHRINKS) {
-        for (int place = 0; place < agreement->call.count; place++) {
-            struct member *member = &parent->members[member_at(agreement, place)];
-            *(is_committed ? &member->committed_shrink : &member->aborted_shrink) = number;
-        }
+        for (int rank = 0; rank < parent->team.size; rank++)
+            if (agreement->places[rank] != NOBODY)
+                *(is_committed ? &parent->members[rank].committed_shrink : &parent->members[rank].aborted_shrink) =
+                    number;
         exclusion_end(parent, agreement->places, is_committed);
     }
     set_result(agreement, status, cause);
@@ -134,20 +152,29 @@ static void send_abort(tutti_comm *parent, int rank, const struct agree_abort *a
 }
 
 /* Tells the neighbours, apart from `informant`, which may be NOBODY. */
-static void abort_call(struct agreement *agreement, tutti_status status, const char *cause, int informant)
+static void spread_abort(struct agreement *agreement, const struct agree_abort *abort, int informant)
 {
     tutti_comm *parent = agreement->parent;
     const struct consensus *consensus = &agreement->consensus;
-    struct agree_abort abort = {agreement->header, status};
-    text_append(abort.text, sizeof abort.text, "%s", cause);
     for (int i = 0; consensus->view && i < tree_neighbour_count(&consensus->node); i++) {
         int rank = member_at(agreement, tree_neighbour(&consensus->node, i));
         if (rank != informant && !parent->is_gone[rank])
-            send_abort(parent, rank, &abort);
+            send_abort(parent, rank, abort);
     }
-    if (abort.header.tag == TAG_SHRINKS && (parent->abort || (parent->abort = malloc(sizeof abort))))
-        *parent->abort = abort;
-    finish(agreement, status, cause);
+    for (int rank = 0; abort->is_late && rank < parent->team.size; rank++)
+        if (agreement->places[rank] != NOBODY && parent->members[rank].its_exclusion == INCLUDED)
+            parent->members[rank].its_exclusion = EXCLUDED;
+    if (abort->header.tag == TAG_SHRINKS &&
+        (parent->last_shrink_abort || (parent->last_shrink_abort = malloc(sizeof *abort))))
+        *parent->last_shrink_abort = *abort;
+    finish(agreement, (tutti_status)abort->status, abort->text);
+}
+
+static void abort_call(struct agreement *agreement, tutti_status status, const char *cause)
+{
+    struct agree_abort abort = {agreement->header, status, agreement->consensus.ballot > 0};
+    text_append(abort.text, sizeof abort.text, "%s", cause);
+    spread_abort(agreement, &abort, NOBODY);
 }
 
 static void commit_call(struct agreement *agreement)
@@ -159,7 +186,7 @@ static void commit_call(struct agreement *agreement)
         finish(agreement, TUTTI_OK, "");
         return;
     }
-    int lost = 0; /* the last: if this rank has acknowledged them all, another has not */
+    int lost = 0; /* the latest loss is the likeliest to be unacknowledged, here or on another rank */
     for (int rank = 0; rank < parent->team.size; rank++)
         lost = parent->members[rank].lost_as > parent->members[lost].lost_as ? rank : lost;
     finish(agreement, TUTTI_ERR_LOST, CAUSE_TEXT(agreement, LOSS_TEXT(&parent->diag, lost)));
@@ -167,8 +194,9 @@ static void commit_call(struct agreement *agreement)
 
 /* ---- Members that are gone ---- */
 
-/* A rank that has left may only have finished sooner. It cannot have, if this one has yet to accept a value or, in a
- * series without numbers, still waits for its message. */
+/* Whether the member has destroyed the parent without doing its part, rather than after finishing. No member finishes a
+ * uniform call before this rank has accepted a value. In other calls, a neighbour's last message comes before it
+ * leaves. */
 static bool has_deserted(const struct agreement *agreement, int place)
 {
     const struct consensus *consensus = &agreement->consensus;
@@ -207,34 +235,48 @@ static void update_view(struct agreement *agreement)
         lost = comm_is_lost(parent, rank) && (lost == NOBODY || rank == parent->first_lost) ? rank : lost;
     }
     if (lost != NOBODY && agreement->call.kind <= AGREE_SHRINK && !consensus->ballot)
-        abort_call(agreement, TUTTI_ERR_LOST, CAUSE_TEXT(agreement, LOSS_TEXT(&parent->diag, lost)), NOBODY);
+        abort_call(agreement, TUTTI_ERR_LOST, CAUSE_TEXT(agreement, LOSS_TEXT(&parent->diag, lost)));
     else if (is_new)
         consensus_enter_view(consensus, agreement->is_gone, flags);
 }
 
 /* ---- Messages for a running call ---- */
 
+static void send_ahead(tutti_comm *parent, int rank, uint64_t skipped)
+{
+    struct agree_ahead ahead = {{TAG_SHRINKS, 0, parent->past_shrinks + 1}, skipped};
+    fault_send(parent, rank, CONTROL_AGREE_AHEAD, &ahead, sizeof ahead);
+}
+
+/* A value that this rank has accepted may be decided, unless a member says that it has skipped this very call. */
+static bool may_renumber(const struct agreement *agreement, const struct control_message *message)
+{
+    const struct agree_ahead *ahead = (const void *)message->data;
+    return agreement->header.tag == TAG_SHRINKS && ahead->header.number > agreement->header.number &&
+           (!agreement->consensus.ballot ||
+            (message->kind == CONTROL_AGREE_AHEAD && ahead->skipped == agreement->header.number));
+}
+
 /* The neighbours may be waiting for an answer under the old number. */
 static void renumber(struct agreement *agreement, uint64_t number)
 {
     struct consensus *consensus = &agreement->consensus;
-    agreement->header.number = number;
-    for (int i = 0; i < tree_neighbour_count(&consensus->node); i++)
-        fault_send(agreement->parent, member_at(agreement, tree_neighbour(&consensus->node, i)), CONTROL_AGREE_AHEAD,
-                   &agreement->header, sizeof agreement->header);
     agreement->parent->past_shrinks = (uint32_t)number - 1;
+    for (int i = 0; i < tree_neighbour_count(&consensus->node); i++)
+        send_ahead(agreement->parent, member_at(agreement, tree_neighbour(&consensus->node, i)),
+                   agreement->header.number);
+    agreement->header.number = number;
     consensus->view = consensus->ballot = 0;
     memset(agreement->is_heard, 0, (size_t)agreement->call.count);
     update_view(agreement);
 }
 
-static void handle_abort(struct agreement *agreement, struct control_message *message)
+static void handle_abort(struct agreement *agreement, const struct control_message *message)
 {
-    const struct agree_abort *abort = (const void *)message->data;
-    if (message->bytes <= offsetof(struct agree_abort, text) || !is_error((int)abort->status))
-        return;
-    message->data[message->bytes - 1] = '\0';
-    abort_call(agreement, (tutti_status)abort->status, abort->text, message->source);
+    struct agree_abort abort = {0};
+    memcpy(&abort, message->data, min_size(message->bytes, offsetof(struct agree_abort, text) + ERROR_BYTES - 1));
+    if (is_error(abort.status))
+        spread_abort(agreement, &abort, message->source);
 }
 
 static void handle_other_list(struct agreement *agreement, int sender)
@@ -242,7 +284,7 @@ static void handle_other_list(struct agreement *agreement, int sender)
     tutti_comm *parent = agreement->parent;
     const char *detail =
         TEXT("%s and rank %d gave different lists of ranks", MEMBER_TEXT(&parent->team, sender), parent->team.rank);
-    abort_call(agreement, TUTTI_ERR_MISMATCH, CAUSE_TEXT(agreement, detail), sender);
+    abort_call(agreement, TUTTI_ERR_MISMATCH, CAUSE_TEXT(agreement, detail));
 }
 
 /* An entry names the child's mailbox, so a value without this rank's entry is that of an attempt that it gave up. */
@@ -265,8 +307,7 @@ static bool handle_message(struct agreement *agreement, struct control_message *
     bool is_commit = message->kind == CONTROL_AGREE && content->body.kind == CONSENSUS_COMMIT;
     if (agreement->is_gone[place] && !is_commit)
         return false;
-    if (content->header.number > agreement->header.number && agreement->header.tag == TAG_SHRINKS &&
-        (!consensus->ballot || message->kind == CONTROL_AGREE_AHEAD))
+    if (may_renumber(agreement, message))
         renumber(agreement, content->header.number);
     if (content->header.number != agreement->header.number || !is_running(agreement))
         return false;
@@ -287,91 +328,82 @@ static bool handle_message(struct agreement *agreement, struct control_message *
 
 /* ---- Messages for no running call ---- */
 
-static void repeat_result(tutti_comm *parent, struct header header, int rank)
+/* Answers a message of a numbered call that this rank has finished or skipped. */
+static void handle_past_message(tutti_comm *parent, const struct control_message *message)
 {
-    const struct member *member = &parent->members[rank];
-    if (header.tag == TAG_FLAGS || header.number == member->committed_shrink) {
+    const struct agree_message *content = (const void *)message->data;
+    struct header header = content->header;
+    struct member *member = &parent->members[message->source];
+    bool is_commit = message->kind == CONTROL_AGREE && content->body.kind == CONSENSUS_COMMIT;
+    bool has_committed = header.tag == TAG_FLAGS || header.number == member->committed_shrink;
+    bool has_aborted = !has_committed && header.number == member->aborted_shrink && parent->last_shrink_abort;
+    if (is_commit && has_aborted) { /* the sender goes on in a child that this rank has given up */
+        member->its_exclusion = EXCLUDED_IN_RECOVERY;
+        parent->needs_review = true;
+    }
+    if (is_commit || message->kind == CONTROL_AGREE_AHEAD || (message->kind == CONTROL_AGREE_ABORT && !has_committed))
+        return;
+    if (has_committed) {
         struct agree_message commit = {header, {CONSENSUS_COMMIT}};
-        fault_send(parent, rank, CONTROL_AGREE, &commit, sizeof commit);
-    } else if (header.number == member->aborted_shrink && parent->abort) {
-        parent->abort->header = header;
-        send_abort(parent, rank, parent->abort);
+        fault_send(parent, message->source, CONTROL_AGREE, &commit, sizeof commit);
+    } else if (has_aborted) {
+        parent->last_shrink_abort->header = header;
+        send_abort(parent, message->source, parent->last_shrink_abort);
     } else {
-        header.number = parent->past_shrinks + 1;
-        fault_send(parent, rank, CONTROL_AGREE_AHEAD, &header, sizeof header);
+        if (member->exclusion == EXCLUDED_IN_RECOVERY)
+            exclusion_tell(parent, message->source);
+        send_ahead(parent, message->source, header.number);
     }
 }
 
 /* The sender of `abort` has given up a call that this rank has not made yet. It may try again. */
-static void drop_attempt(tutti_comm *parent, struct control_message *abort)
+static void drop_attempt(struct series *series, const struct control_message *abort)
 {
-    list_for_each(struct control_message, message, &parent->agree_inbox, in_mailbox) {
+    list_for_each(struct control_message, message, &series->inbox, in_mailbox) {
         if (message == abort)
             break;
-        if (message->source == abort->source &&
-            ((const struct header *)message->data)->tag == ((const struct header *)abort->data)->tag)
+        if (message->source == abort->source)
             control_free(message);
     }
 }
 
 /* Leaves only the messages for calls that this rank has yet to make. */
-static void sweep_inbox(tutti_comm *parent)
+static void sweep_inbox(tutti_comm *parent, struct series *series)
 {
-    list_for_each(struct control_message, message, &parent->agree_inbox, in_mailbox) {
+    list_for_each(struct control_message, message, &series->inbox, in_mailbox) {
         const struct agree_message *content = (const void *)message->data;
-        uint64_t tag = content->header.tag;
-        bool asks = message->kind == CONTROL_AGREE && content->body.kind != CONSENSUS_COMMIT;
+        bool is_early = is_numbered(series->tag)
+                            ? content->header.number > *past_calls(parent, series->tag)
+                            : message->kind == CONTROL_AGREE && content->body.kind <= CONSENSUS_CONTRIBUTION;
         if (parent->is_gone[message->source] || parent->is_gone[parent->team.rank])
             fault_update(parent, message->source);
-        else if (is_numbered(tag) ? content->header.number > *past_calls(parent, tag)
-                                  : asks && content->body.kind != CONSENSUS_PROPOSAL)
+        else if (is_early)
             continue;
-        else if (is_numbered(tag) && asks)
-            repeat_result(parent, content->header, message->source);
-        else if (!is_numbered(tag) && message->kind == CONTROL_AGREE_ABORT)
-            drop_attempt(parent, message);
+        else if (is_numbered(series->tag))
+            handle_past_message(parent, message);
+        else if (message->kind == CONTROL_AGREE_ABORT)
+            drop_attempt(series, message);
         control_free(message);
     }
-}
-
-void agree_receive(tutti_comm *parent, struct control_message *message, int sender)
-{
-    if (message->bytes < (message->kind == CONTROL_AGREE ? sizeof(struct agree_message) : sizeof(struct header))) {
-        control_free(message);
-        return;
-    }
-    message->source = sender;
-    list_move(&parent->agree_inbox, &message->in_mailbox);
-    agreements_review(parent);
 }
 
 /* ---- Progress ---- */
 
-static bool is_first_of_series(const struct agreement *agreement)
-{
-    list_for_each(struct agreement, other, &agreement->parent->agreements, in_parent)
-        if (other->header.tag == agreement->header.tag)
-            return other == agreement;
-    return false;
-}
+static void tick(struct timer *timer);
 
 static void begin(struct agreement *agreement)
 {
     tutti_comm *parent = agreement->parent;
     agreement->started_at = clock_now();
+    timer_set(parent->engine, &agreement->timer, tick_seconds, tick);
     agreement->consensus.is_ready = agreement->call.kind != AGREE_SHRINK;
     agreement->consensus.node = tree_node_of(agreement->consensus.place, agreement->call.count, NULL);
     if (is_numbered(agreement->header.tag))
         agreement->header.number = *past_calls(parent, agreement->header.tag) + 1;
-    if (agreement->call.kind == AGREE_SHRINK)
+    if (agreement->is_orphan && agreement->call.kind != AGREE_FLAGS)
+        abort_call(agreement, agreement->status, agreement->cause);
+    else if (agreement->call.kind == AGREE_SHRINK)
         exclusion_begin(parent, agreement->places, agreement->call.count);
-}
-
-static int find_untold(const struct agreement *agreement)
-{
-    if (agreement->consensus.is_ready || !agreement->started_at)
-        return NOBODY;
-    return exclusion_awaited(agreement->parent, clock_now() - agreement->started_at);
 }
 
 /* Ends the call if this rank may not go on with it. */
@@ -388,17 +420,17 @@ static void check_standing(struct agreement *agreement)
             status = TUTTI_ERR_LOST; /* as any other operation has it */
         finish(agreement, status, CAUSE_TEXT(agreement, tutti_last_error()));
     } else if (kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
-        abort_call(agreement, parent->status, CAUSE_TEXT(agreement, parent->cause), NOBODY);
+        abort_call(agreement, parent->status, CAUSE_TEXT(agreement, parent->cause));
     } else if (rival != NOBODY) {
-        const char *detail = TEXT("%s has left rank %d out of its own shrink, and only one group may go on "
+        const char *detail = TEXT("%s has shrunk without rank %d, and only one group may go on "
                                   "(TUTTI_QUORUM=0 allows more)",
                                   MEMBER_TEXT(&parent->team, rival), parent->team.rank);
-        abort_call(agreement, TUTTI_ERR_QUORUM, CAUSE_TEXT(agreement, detail), NOBODY);
+        abort_call(agreement, TUTTI_ERR_QUORUM, CAUSE_TEXT(agreement, detail));
     }
 }
 
-/* Only a rank that has decided on a value with this rank's entry can send to the child's mailbox. That proves a commit
- * which is held up on its way: once this rank has accepted a value, no other that has its entry can be decided. */
+/* A message in the child's mailbox stands in for a commit that is held up. Its sender has decided on a value that names
+ * that mailbox, and the only such value that can be decided is the one that this rank has accepted. */
 static void infer_commit(struct agreement *agreement)
 {
     struct consensus *consensus = &agreement->consensus;
@@ -417,17 +449,18 @@ static void review(struct agreement *agreement)
     struct consensus *consensus = &agreement->consensus;
     if (!agreement->started_at)
         begin(agreement);
-    check_standing(agreement);
+    if (is_running(agreement))
+        check_standing(agreement);
     if (is_running(agreement))
         infer_commit(agreement);
     if (is_undecided(agreement) &&
         (!consensus->view || agreement->news != parent->news || (!consensus->is_uniform && parent->left_count)))
         update_view(agreement);
-    if (is_undecided(agreement) && !consensus->is_ready && find_untold(agreement) == NOBODY)
+    if (is_undecided(agreement) && !consensus->is_ready &&
+        exclusion_is_done(parent, clock_now() - agreement->started_at))
         consensus_set_ready(consensus);
-    list_for_each(struct control_message, message, &parent->agree_inbox, in_mailbox)
-        if (is_undecided(agreement) && ((const struct header *)message->data)->tag == agreement->header.tag &&
-            handle_message(agreement, message))
+    list_for_each(struct control_message, message, &agreement->series->inbox, in_mailbox)
+        if (is_undecided(agreement) && handle_message(agreement, message))
             control_free(message);
     if (is_running(agreement) && consensus->phase == CONSENSUS_DECIDED)
         commit_call(agreement);
@@ -441,15 +474,78 @@ static void destroy(struct agreement *agreement)
     free(agreement);
 }
 
-void agreements_review(tutti_comm *parent)
+/* ---- Series ---- */
+
+static int compare_tags(const void *left, const void *right)
 {
-    list_for_each(struct agreement, agreement, &parent->agreements, in_parent) {
-        if (is_first_of_series(agreement))
-            review(agreement);
-        if (agreement->is_orphan && !is_running(agreement))
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* Finds or adds it. NULL if out of memory. */
+static struct series *series_for(tutti_comm *parent, uint64_t tag)
+{
+    struct series **found = tfind(&tag, &parent->series_tree, compare_tags),
+                  *series = found ? *found : malloc(sizeof *series);
+    if (found || !series)
+        return series;
+    series->tag = tag;
+    if (!tsearch(series, &parent->series_tree, compare_tags)) {
+        free(series);
+        return NULL;
+    }
+    LISTS_INIT(&series->calls, &series->inbox);
+    list_append(&parent->all_series, &series->in_parent);
+    return series;
+}
+
+static void series_destroy(tutti_comm *parent, struct series *series)
+{
+    tdelete(series, &parent->series_tree, compare_tags);
+    list_remove(&series->in_parent);
+    free(series);
+}
+
+static void series_review(tutti_comm *parent, struct series *series)
+{
+    list_for_each(struct agreement, agreement, &series->calls, in_series) {
+        review(agreement);
+        if (is_running(agreement))
+            break;
+        if (agreement->is_orphan)
             destroy(agreement);
     }
-    sweep_inbox(parent);
+    sweep_inbox(parent, series);
+    if (list_is_empty(&series->calls) && list_is_empty(&series->inbox))
+        series_destroy(parent, series);
+}
+
+void agree_review(struct agreement *agreement)
+{
+    if (is_running(agreement))
+        series_review(agreement->parent, agreement->series);
+}
+
+void agreements_review(tutti_comm *parent)
+{
+    parent->needs_review = false;
+    list_for_each(struct series, series, &parent->all_series, in_parent)
+        series_review(parent, series);
+}
+
+void agree_receive(tutti_comm *parent, struct control_message *message, int sender)
+{
+    size_t least = message->kind == CONTROL_AGREE ? sizeof(struct agree_message) : sizeof(struct agree_ahead);
+    struct series *series = message->bytes < least ? NULL : series_for(parent, ((struct header *)message->data)->tag);
+    if (!series) {
+        if (message->bytes >= least)
+            fault_withdraw(parent, fail(TUTTI_ERR_MEMORY, "no memory for an agreement"));
+        control_free(message);
+        return;
+    }
+    message->source = sender;
+    list_move(&series->inbox, &message->in_mailbox);
+    series_review(parent, series);
 }
 
 /* ---- Waiting ---- */
@@ -466,6 +562,11 @@ static int find_awaited(const struct agreement *agreement)
     return awaited;
 }
 
+static int find_untold(const struct agreement *agreement)
+{
+    return agreement->started_at && !agreement->consensus.is_ready ? exclusion_awaited(agreement->parent) : NOBODY;
+}
+
 void agree_describe(const struct agreement *agreement, char *text, size_t capacity)
 {
     const struct team *team = &agreement->parent->team;
@@ -480,15 +581,20 @@ void agree_describe(const struct agreement *agreement, char *text, size_t capaci
                     agreement->is_heard[awaited] ? "is stopped, or waits for another" : "never came");
 }
 
-/* The ranks go on with an agreement on flags, so that their later ones still match. */
-static void time_out(struct agreement *agreement, double timeout)
+static void give_up(struct agreement *agreement, tutti_status status, double seconds)
 {
-    char *detail = TEXT("after %g s, ", timeout);
+    char *detail = TEXT("after %g s, ", seconds);
     agree_describe(agreement, detail, ERROR_BYTES);
-    if (agreement->call.kind == AGREE_FLAGS)
-        set_result(agreement, TUTTI_ERR_TIMEOUT, CAUSE_TEXT(agreement, detail));
-    else
-        abort_call(agreement, TUTTI_ERR_TIMEOUT, CAUSE_TEXT(agreement, detail), NOBODY);
+    if (status == TUTTI_ERR_QUORUM)
+        text_append(detail, ERROR_BYTES, " (TUTTI_QUORUM=0 lets them go on, in a job that is fenced by other means)");
+    if (agreement->call.kind != AGREE_FLAGS) {
+        abort_call(agreement, status, CAUSE_TEXT(agreement, detail));
+        return;
+    }
+    /* Only the callers give up. The calls go on, so that the ranks' later ones still match. */
+    list_for_each(struct agreement, waiting, &agreement->series->calls, in_series)
+        set_result(waiting, status, CAUSE_TEXT(agreement, detail));
+    agreement->ticks = 0;
 }
 
 /* The wait is noted in the parent, whose ranks can be queried. */
@@ -506,8 +612,11 @@ static void tick(struct timer *timer)
     fault_check_descriptors(parent, wait.seconds);
     bool is_relay = untold == NOBODY && awaited != NOBODY && agreement->is_heard[awaited];
     if (timeout && wait.seconds >= timeout + is_relay * relay_seconds)
-        time_out(agreement, timeout);
-    events_post(parent->engine, NULL, &parent->team.mailbox);
+        give_up(agreement, TUTTI_ERR_TIMEOUT, timeout);
+    else if (untold != NOBODY && wait.seconds >= telling_seconds)
+        give_up(agreement, TUTTI_ERR_QUORUM, telling_seconds);
+    series_review(parent, agreement->series);
+    events_post(parent->engine, NULL, &parent->team.mailbox); /* for its creation */
 }
 
 /* ---- A call's life ---- */
@@ -542,9 +651,11 @@ struct agreement *agree_start(const struct agree_call *call)
                                               call->entry_bytes,
                                               malloc(table_bytes + 1),
                                               send_to};
+    agreement->header = header_for(call);
     agreement->outbox = malloc(sizeof *agreement->outbox + table_bytes);
     agreement->is_gone = calloc(2 * count, sizeof(bool));
-    if (!agreement->consensus.entries || !agreement->outbox || !agreement->is_gone) {
+    if (!agreement->consensus.entries || !agreement->outbox || !agreement->is_gone ||
+        !(agreement->series = series_for(parent, agreement->header.tag))) {
         destroy(agreement);
         return NULL;
     }
@@ -556,10 +667,10 @@ struct agreement *agree_start(const struct agree_call *call)
         agreement->places[member_at(agreement, place)] = place;
     agreement->consensus.place = agreement->places[parent->team.rank];
     assert(agreement->consensus.place != NOBODY && !parent->is_closed);
-    agreement->header = header_for(call);
-    list_append(&parent->agreements, &agreement->in_parent);
-    timer_set(parent->engine, &agreement->timer, tick_seconds, tick);
-    agreements_review(parent);
+    bool is_first = list_is_empty(&agreement->series->calls);
+    list_append(&agreement->series->calls, &agreement->in_series);
+    if (is_first)
+        series_review(parent, agreement->series);
     return agreement;
 }
 
@@ -582,35 +693,49 @@ uint64_t agree_flags(const struct agreement *agreement)
 void agree_end(struct agreement *agreement)
 {
     tutti_comm *parent = agreement->parent, *child = agreement->call.child;
-    if (is_running(agreement) && child) {
-        abort_call(agreement, child->status, child->cause, NOBODY);
-        events_post(parent->engine, NULL, &parent->team.mailbox); /* for the next call of the series */
+    if (is_running(agreement) && child && agreement->started_at) {
+        abort_call(agreement, child->status, child->cause);
+        parent->needs_review = true; /* for the next call of the series */
+        events_post(parent->engine, NULL, &parent->team.mailbox);
+    } else if (is_running(agreement) && child) {
+        set_result(agreement, child->status, child->cause);
+        agreement->call.child = NULL;
     }
     agreement->is_orphan = is_running(agreement);
     if (!agreement->is_orphan)
         destroy(agreement);
 }
 
-/* A call that can do without this rank goes on, once a neighbour knows that it has left. So do the calls whose messages
- * go back to the mailbox, which answers them with CONTROL_CLOSED. */
+/* A call that needs every member is aborted, if that is still safe. Any other goes on without this rank, once the
+ * neighbours know that it has left. */
+static void leave_call(struct agreement *agreement)
+{
+    tutti_comm *parent = agreement->parent;
+    const struct consensus *consensus = &agreement->consensus;
+    const char *cause = CAUSE_TEXT(agreement, TEXT("rank %d destroyed it meanwhile", parent->team.rank));
+    if (agreement->call.kind < AGREE_SURVIVORS && !consensus->ballot) {
+        abort_call(agreement, TUTTI_ERR_ABORTED, cause);
+        return;
+    }
+    for (int i = 0; consensus->view && i < tree_neighbour_count(&consensus->node); i++)
+        fault_send(parent, member_at(agreement, tree_neighbour(&consensus->node, i)), (enum control_kind)CONTROL_CLOSED,
+                   "", 0);
+    finish(agreement, TUTTI_ERR_ABORTED, cause);
+}
+
+/* The messages go back to the mailbox, which answers them with CONTROL_CLOSED as it closes. */
 void agree_close(tutti_comm *comm)
 {
-    list_for_each(struct agreement, agreement, &comm->agreements, in_parent) {
-        const struct consensus *consensus = &agreement->consensus;
-        const char *cause = CAUSE_TEXT(agreement, TEXT("rank %d destroyed it meanwhile", comm->team.rank));
-        if (agreement->call.kind < AGREE_SURVIVORS && !consensus->ballot) {
-            abort_call(agreement, TUTTI_ERR_ABORTED, cause, NOBODY);
-            continue;
+    list_for_each(struct series, series, &comm->all_series, in_parent) {
+        list_for_each(struct agreement, agreement, &series->calls, in_series) {
+            leave_call(agreement);
+            if (agreement->is_orphan)
+                destroy(agreement);
         }
-        for (int i = 0; consensus->view && i < tree_neighbour_count(&consensus->node); i++)
-            fault_send(comm, member_at(agreement, tree_neighbour(&consensus->node, i)),
-                       (enum control_kind)CONTROL_CLOSED, NULL, 0);
-        finish(agreement, TUTTI_ERR_ABORTED, cause);
-        if (agreement->is_orphan)
-            destroy(agreement);
+        list_for_each(struct control_message, message, &series->inbox, in_mailbox)
+            list_move(&comm->team.mailbox.controls, &message->in_mailbox);
+        series_destroy(comm, series);
     }
-    list_for_each(struct control_message, message, &comm->agree_inbox, in_mailbox)
-        list_move(&comm->team.mailbox.controls, &message->in_mailbox);
-    free(comm->abort);
-    comm->abort = NULL;
+    free(comm->last_shrink_abort);
+    comm->last_shrink_abort = NULL;
 }

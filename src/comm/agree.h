@@ -48,7 +48,8 @@ void agree_end(struct agreement *agreement);
 /* Takes over the message. */
 void agree_receive(tutti_comm *parent, struct control_message *message, int sender);
 
-/* Lets the parent's agreements go as far as the messages and faults so far allow. */
+/* Lets one agreement, or all of a parent's, go as far as the messages and faults so far allow. */
+void agree_review(struct agreement *agreement);
 void agreements_review(tutti_comm *parent);
 
 /* Before a destroy: ends the agreements of which `comm` is the parent. */

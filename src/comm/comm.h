@@ -8,6 +8,9 @@
 
 #include "diag/diag.h"
 
+/* Whether a shrink has left a rank out, and whether its parent had failed, lost a rank or been revoked. */
+enum exclusion { INCLUDED, EXCLUDED, EXCLUDED_IN_RECOVERY };
+
 /* What this rank knows of another. */
 struct member {
     uint32_t left_as; /* n if this rank saw it leave as the nth, else 0. By then all that it sent has been received. */
@@ -19,8 +22,10 @@ struct member {
     uint32_t noted_at, told_at;
 
     /* exclusion.c's own. */
-    enum { INCLUDED, BEING_EXCLUDED, EXCLUDED } exclusion; /* by this rank, in a shrink after a failure */
-    bool was_notified, owes_reply, has_excluded_this_rank;
+    enum exclusion exclusion, pending_exclusion; /* of it, by this rank's shrinks: those past, and the one under way */
+    enum exclusion its_exclusion;                /* of this rank */
+    bool is_notified, owes_reply;
+    double notice_arrived_at; /* in seconds since the shrink began, or 0 */
 
     /* agree.c's own: the numbers of the last shrinks that listed it. */
     uint32_t committed_shrink, aborted_shrink;
@@ -56,6 +61,7 @@ struct tutti_comm {
     bool is_abortive;  /* it was destroyed after a failure or with work pending, so its messages need not arrive */
     uint64_t children; /* so far, for their names */
 
+    bool needs_review; /* something has changed on which any of its agreements may depend */
     bool tolerates_losses;
     uint32_t acknowledged; /* losses */
 
@@ -76,9 +82,12 @@ struct tutti_comm {
     struct eviction *eviction; /* NULL until a rank is suspected */
     struct timer eviction_timer;
 
+    bool has_read_notices; /* exclusion.c's own: the shrink under way has read what the excluded ranks had sent */
+
     /* agree.c's own. */
-    struct list agreements, agree_inbox;
-    struct agree_abort *abort; /* of the last shrink that failed */
+    struct list all_series;
+    void *series_tree; /* the same, by tag */
+    struct agree_abort *last_shrink_abort;
     uint32_t past_shrinks, past_flag_agreements;
     uint64_t full_agreements; /* so far, among all ranks */
 

@@ -377,8 +377,8 @@ static void start_allgather(struct creation *creation)
 static void review_agreement(struct creation *creation)
 {
     struct agreement *agreement = creation->agreement;
-    if (!list_is_empty(&creation->comm->team.mailbox.controls) && !creation->parent->is_closed)
-        agreements_review(creation->parent);
+    if (!list_is_empty(&creation->comm->team.mailbox.controls))
+        agree_review(agreement);
     tutti_status status = agree_status(agreement);
     if (status == TUTTI_OK) {
         creation->agreement = NULL;

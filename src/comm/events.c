@@ -40,8 +40,8 @@ static void handle_message(tutti_comm *comm, struct control_message *message)
 }
 
 /* Messages wait until the members are known, or never will be. They also wait for the end of a shrink, which must
- * succeed on all ranks or on none. One that has refused this rank is no failure of the others, so they hear nothing
- * until it is destroyed. */
+ * succeed on all ranks or on none. If a shrink has refused this rank, the others may still have the child, and a reply
+ * would fail it; the destroy answers them instead. */
 static void handle_messages(tutti_comm *comm)
 {
     struct list *messages = &comm->team.mailbox.controls;
@@ -49,7 +49,8 @@ static void handle_messages(tutti_comm *comm)
         comm->members ? !creation_is_shrink(comm->creation) : comm_has_failed(comm) && comm->status != TUTTI_ERR_QUORUM;
     while (may_handle && !list_is_empty(messages))
         handle_message(comm, container_of(messages->next, struct control_message, in_mailbox));
-    agreements_review(comm);
+    if (comm->needs_review)
+        agreements_review(comm);
 }
 
 /* While a communicator is being created, its creation deals with the links that it needs. */

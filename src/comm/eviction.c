@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { NONE = -1, WITNESSES = 2, FAN_OUT = 8, MAX_FAN_OUT = 256 };
+enum { NONE = -1, WITNESSES = 2, FAN_OUT = 8, MAX_FAN_OUT = 256, MAX_DEPTH = 64 };
 
 /* A suspected peer is tried every second, so a suspicion that lasts this long is not left over from a healed link. */
 static const double unreached_seconds = 1.5, cut_link_seconds = 3;
@@ -30,12 +30,23 @@ struct header {
     float period;  /* of the leader's polls */
 };
 
+struct row {
+    int32_t parent;  /* NONE if the rank is not asked */
+    int32_t verdict; /* an eviction that is proposed, a rank that is to withdraw, or one that no quorum can evict */
+    int32_t witness;
+};
+
 struct poll {
     struct header header;
-    struct row {
-        int32_t parent;  /* NONE if the rank is not asked */
-        int32_t verdict; /* an eviction that is proposed, a rank that is to withdraw, or one that no quorum can evict */
-        int32_t witness;
+    struct row rows[]; /* by rank */
+};
+
+/* A poll as it is sent: the rows of the receiver's subtree, and those that have a verdict. */
+struct packed_poll {
+    struct header header;
+    struct packed_row {
+        int32_t rank;
+        struct row row;
     } rows[];
 };
 
@@ -62,6 +73,7 @@ struct eviction {
     int *votes; /* by rank: the witness for its eviction, or NONE */
 
     struct poll *poll; /* the latest that this rank has sent or followed */
+    struct packed_poll *outbox;
     struct reply *reply;
     size_t finding_count, finding_room;
     int awaited;        /* children; NONE once the reply has gone */
@@ -77,11 +89,6 @@ struct eviction {
     double started_at, polled_at, next_poll;
     struct record *records;
 };
-
-static size_t poll_bytes(const struct eviction *eviction)
-{
-    return sizeof(struct poll) + (size_t)eviction->owner.size * sizeof(struct row);
-}
 
 static bool is_rank(const struct eviction *eviction, int rank)
 {
@@ -157,6 +164,26 @@ static void start_last_probe(struct eviction *eviction, double now)
     }
 }
 
+/* Ranks that have stopped answering may be left in a cycle for one poll, so the climb has a limit. */
+static bool is_under(const struct row *rows, int rank, int ancestor)
+{
+    for (int depth = 0; depth < MAX_DEPTH && rank != NONE && rank != ancestor; depth++)
+        rank = rows[rank].parent;
+    return rank == ancestor;
+}
+
+static void pass_on_poll(struct eviction *eviction, int child)
+{
+    const struct row *rows = eviction->poll->rows;
+    struct packed_row *end = eviction->outbox->rows;
+    eviction->outbox->header = eviction->poll->header;
+    for (int rank = 0; rank < eviction->owner.size; rank++)
+        if (rows[rank].verdict != VERDICT_NONE || is_under(rows, rank, child))
+            *end++ = (struct packed_row){rank, rows[rank]};
+    eviction->owner.send(eviction->owner.context, child, eviction->outbox,
+                         (size_t)((char *)end - (char *)eviction->outbox));
+}
+
 static void follow_poll(struct eviction *eviction, double now)
 {
     const struct eviction_owner *owner = &eviction->owner;
@@ -169,7 +196,7 @@ static void follow_poll(struct eviction *eviction, double now)
         if (poll->rows[rank].verdict == VERDICT_EVICTED && eviction->votes[rank] == NONE)
             eviction->votes[rank] = poll->rows[rank].witness;
         if (poll->rows[rank].parent == owner->rank && !is_gone(eviction, rank) && !suspects(eviction, rank)) {
-            owner->send(owner->context, rank, poll, poll_bytes(eviction));
+            pass_on_poll(eviction, rank);
             eviction->awaited++;
         }
     }
@@ -203,20 +230,40 @@ static void send_reply(struct eviction *eviction)
                 sizeof(struct reply) + eviction->finding_count * sizeof(struct finding));
 }
 
-static void receive_poll(struct eviction *eviction, int from, const struct poll *poll, size_t bytes, double now)
+static void clear_rows(struct eviction *eviction)
 {
+    for (int rank = 0; rank < eviction->owner.size; rank++)
+        eviction->poll->rows[rank] = (struct row){NONE, VERDICT_NONE, NONE};
+}
+
+static bool is_valid_poll(const struct eviction *eviction, int from, const struct packed_poll *poll, size_t count)
+{
+    bool asks_this_rank = false;
+    for (const struct packed_row *packed = poll->rows; packed < poll->rows + count; packed++) {
+        if (!is_rank(eviction, packed->rank) ||
+            (packed->row.parent != NONE && !is_rank(eviction, packed->row.parent)) ||
+            (packed->row.verdict != VERDICT_NONE && !is_rank(eviction, packed->row.witness)))
+            return false;
+        if (packed->rank == eviction->owner.rank)
+            asks_this_rank = packed->row.parent == from;
+    }
+    return asks_this_rank && poll->header.period <= longest_poll && poll->header.seconds <= longest_poll;
+}
+
+static void receive_poll(struct eviction *eviction, int from, const struct packed_poll *poll, size_t bytes, double now)
+{
+    size_t count = (bytes - sizeof *poll) / sizeof *poll->rows;
     bool has_leader = eviction->leads || now < eviction->quiet_until;
     int leader = eviction->leads ? eviction->owner.rank : eviction->poll->header.leader;
-    if (bytes != poll_bytes(eviction) || poll->rows[eviction->owner.rank].parent != from ||
-        !(poll->header.period <= longest_poll && poll->header.seconds <= longest_poll) ||
+    if (!is_valid_poll(eviction, from, poll, count) ||
         (has_leader && poll->header.leader > leader && !is_gone(eviction, leader)))
         return;
-    for (int rank = 0; rank < eviction->owner.size; rank++)
-        if (poll->rows[rank].verdict != VERDICT_NONE && !is_rank(eviction, poll->rows[rank].witness))
-            return;
     eviction->leads = false;
     eviction->quiet_until = now + 1 + 2 * poll->header.period;
-    memcpy(eviction->poll, poll, bytes);
+    eviction->poll->header = poll->header;
+    clear_rows(eviction);
+    for (size_t i = 0; i < count; i++)
+        eviction->poll->rows[poll->rows[i].rank] = poll->rows[i].row;
     follow_poll(eviction, now);
 }
 
@@ -454,10 +501,9 @@ static void send_poll(struct eviction *eviction, double now)
 
 static void start_leading(struct eviction *eviction, double now)
 {
-    for (int rank = 0; rank < eviction->owner.size; rank++) {
+    for (int rank = 0; rank < eviction->owner.size; rank++)
         eviction->records[rank] = (struct record){.witnesses = {NONE, NONE}, .since = now};
-        eviction->poll->rows[rank] = (struct row){NONE, VERDICT_NONE, NONE};
-    }
+    clear_rows(eviction);
     eviction->leads = true;
     eviction->started_at = now;
     send_poll(eviction, now);
@@ -526,9 +572,10 @@ struct eviction *eviction_create(const struct eviction_owner *owner)
     if (!eviction)
         return NULL;
     *eviction = (struct eviction){*owner, malloc(size * sizeof(int)), .awaited = NONE};
-    eviction->poll = calloc(1, poll_bytes(eviction));
+    eviction->poll = calloc(1, sizeof(struct poll) + size * sizeof(struct row));
+    eviction->outbox = malloc(sizeof(struct packed_poll) + size * sizeof(struct packed_row));
     eviction->records = calloc(size, sizeof *eviction->records);
-    if (!eviction->votes || !eviction->poll || !eviction->records) {
+    if (!eviction->votes || !eviction->poll || !eviction->outbox || !eviction->records) {
         eviction_destroy(eviction);
         return NULL;
     }
@@ -543,6 +590,7 @@ void eviction_destroy(struct eviction *eviction)
         return;
     free(eviction->votes);
     free(eviction->poll);
+    free(eviction->outbox);
     free(eviction->reply);
     free(eviction->records);
     free(eviction);

@@ -10,12 +10,17 @@
 void exclusion_begin(tutti_comm *parent, const int *places, int count);
 void exclusion_end(tutti_comm *parent, const int *places, bool has_succeeded);
 
-/* A rank that this one has yet to tell, `seconds` after exclusion_begin(); or NOBODY. */
-int exclusion_awaited(tutti_comm *parent, double seconds);
+/* Whether this rank may contribute to the shrink, `seconds` after exclusion_begin(), if it has no rival. */
+bool exclusion_is_done(tutti_comm *parent, double seconds);
 
-/* A rank that has left this one out, and may be going on; or NOBODY. Those with a place are passed over, unless
- * `places` is NULL. */
+/* A rank that this one has yet to tell, or NOBODY. */
+int exclusion_awaited(const tutti_comm *parent);
+
+/* A rank that may be going on without this one, or NOBODY. `places` is NULL in a shrink to the survivors. */
 int exclusion_rival(const tutti_comm *parent, const int *places);
+
+/* Tells a rank whether this one has left it out. */
+void exclusion_tell(tutti_comm *parent, int rank);
 
 void exclusion_receive(tutti_comm *parent, const struct control_message *message, int sender);
 

@@ -21,9 +21,11 @@ struct news {
     } facts[];
 };
 
-static bool is_withdrawn(const tutti_comm *comm)
+static void ask_for_review(tutti_comm *comm)
 {
-    return comm->withdrawal != TUTTI_OK;
+    comm->needs_review = !list_is_empty(&comm->all_series);
+    if (comm->needs_review)
+        events_post(comm->engine, NULL, &comm->team.mailbox);
 }
 
 /* ---- Telling ---- */
@@ -142,8 +144,7 @@ bool comm_fail(tutti_comm *comm, tutti_status status, const char *cause)
     mailbox_fail(&comm->team.mailbox, status);
     diag_note_failure(&comm->diag, status, comm->cause);
     stop_collectives(comm);
-    if (!list_is_empty(&comm->agreements))
-        events_post(comm->engine, NULL, &comm->team.mailbox);
+    ask_for_review(comm);
     return true;
 }
 
@@ -191,7 +192,7 @@ static bool note_fate(tutti_comm *comm, int rank, enum fate fate, int witness)
     diag_note_fate(&comm->diag, rank, fate, witness);
     comm->is_gone[rank] = true;
     comm->members[rank].noted_at = ++comm->news;
-    events_post(comm->engine, NULL, &comm->team.mailbox);
+    ask_for_review(comm);
     engine_wake(comm->engine);
     return true;
 }
@@ -287,7 +288,7 @@ void fault_check_descriptors(tutti_comm *comm, double seconds)
 
 tutti_status fault_own_loss(const tutti_comm *comm)
 {
-    assert(is_withdrawn(comm));
+    assert(comm->withdrawal != TUTTI_OK);
     return fail(comm->withdrawal, "%s", comm->withdrawal_text ? comm->withdrawal_text : comm->cause);
 }
 

@@ -37,7 +37,7 @@ tutti_status comm_alloc(struct engine *engine, tutti_comm **allocated, tutti_com
         engine_leave(engine, true);
         return fail(TUTTI_ERR_MEMORY, "no memory for another communicator");
     }
-    LISTS_INIT(&comm->queue, &comm->in_queued, &comm->in_events, &comm->agreements, &comm->agree_inbox);
+    LISTS_INIT(&comm->queue, &comm->in_queued, &comm->in_events, &comm->all_series);
     list_append(&engine->comms, &comm->in_all);
     diag_comm_open(&comm->diag);
     comm->timeout = parent ? parent->timeout : engine->settings.timeout;

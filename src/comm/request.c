@@ -283,10 +283,19 @@ static tutti_status poll_finalize(tutti_request *finalize)
     return is_done ? TUTTI_OK : comm_has_failed(comm) ? comm_error(comm) : TUTTI_PENDING;
 }
 
+/* A probe that does not wait has no watchdog to find this. */
+static bool is_drained_and_lost(const tutti_comm *comm, int rank)
+{
+    return comm->tolerates_losses && rank != TUTTI_ANY_SOURCE && comm_is_lost(comm, rank) &&
+           (comm->members[rank].left_as || comm_fate(comm, rank) >= FATE_EVICTED ||
+            !peer_has_link(comm_peer(comm, rank)));
+}
+
 static tutti_status poll_probe(tutti_request *probe)
 {
     bool is_hopeless = probe->watchdog.has_ended || (load_relaxed(&probe->comm->has_new_loss) && is_interrupted(probe));
     engine_lock(probe->comm->engine);
+    is_hopeless |= unlikely(probe->comm->lost_count) && is_drained_and_lost(probe->comm, probe->transfer.rank);
     bool found = mailbox_probe(&probe->comm->team.mailbox, probe->transfer.rank, probe->transfer.tag, probe->envelope,
                                probe->ticket);
     engine_unlock(probe->comm->engine);

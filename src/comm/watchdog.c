@@ -38,11 +38,13 @@ static void fail_for_loss(tutti_comm *comm, unsigned kind, int rank)
         diag_explain(&comm->diag, TUTTI_ERR_LOST, cause, comm->first_lost != NOBODY);
 }
 
+/* What the lost rank has sent can be received first. */
 void watchdog_check_idle(tutti_comm *comm)
 {
     engine_lock(comm->engine);
     if (comm->is_created && !comm_has_failed(comm) && !comm->tolerates_losses && list_is_empty(&comm->queue) &&
-        !load_relaxed(&comm->is_driven) && clock_now() >= comm->lost_since + grace_seconds)
+        !load_relaxed(&comm->is_driven) && clock_now() >= comm->lost_since + grace_seconds &&
+        !mailbox_probe(&comm->team.mailbox, comm->first_lost, TUTTI_ANY_TAG, NULL, NULL))
         diag_explain(&comm->diag, TUTTI_ERR_LOST,
                      TEXT("\"%s\": %s", comm->name,
                           comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, comm->first_lost)),

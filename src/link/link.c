@@ -27,9 +27,30 @@ static struct peer *peer_create(struct engine *engine, const struct peer_info *i
     return peer;
 }
 
+static void unhash(struct peer *peer)
+{
+    struct peer **link = &peer->engine->links->buckets[peer->info.process % PEER_BUCKETS];
+    while (*link && *link != peer)
+        link = &(*link)->in_bucket;
+    if (*link)
+        *link = peer->in_bucket;
+}
+
+/* The other side may have given up a link that was cut, and forgotten its frames. So a bootstrap starts a new one, and
+ * the old peer stays only for those that hold it. */
+static bool needs_new_link(const struct peer *peer)
+{
+    return !peer->is_self && (peer->state >= PEER_BROKEN || (peer->state == PEER_ALIVE && peer->was_suspected));
+}
+
 struct peer *peer_hold(struct engine *engine, const struct peer_info *info, const struct key *key)
 {
     struct peer *peer = peer_find(engine, info->process);
+    if (key && peer && needs_new_link(peer)) {
+        peer_lose(peer, PEER_BROKEN, peer->loss_detail);
+        unhash(peer);
+        peer = NULL;
+    }
     if (!peer && !(peer = peer_create(engine, info)))
         return NULL;
     if (key && !peer->link) { /* an earlier bootstrap may have given no TCP port, or a key that needs the key file */
@@ -42,10 +63,7 @@ struct peer *peer_hold(struct engine *engine, const struct peer_info *info, cons
 
 static void peer_destroy(struct peer *peer)
 {
-    struct peer **link = &peer->engine->links->buckets[peer->info.process % PEER_BUCKETS];
-    while (*link != peer)
-        link = &(*link)->in_bucket;
-    *link = peer->in_bucket;
+    unhash(peer);
     list_remove(&peer->in_all);
     list_remove(&peer->protocol.in_backlogged);
     peer_stop_connecting(peer);

@@ -107,6 +107,7 @@ void peer_suspect(struct peer *peer, const char *detail)
     if (!detail == !peer->suspected_since)
         return;
     peer->suspected_since = detail ? clock_now() : 0;
+    peer->was_suspected = true;
     set_detail(peer, detail);
     timer_cancel(&peer->retry_timer);
     log_later(LOG_INFO, "host %s, pid %d, %s%s", peer->info.host, peer->info.pid,

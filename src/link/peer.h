@@ -41,6 +41,7 @@ struct peer {
     struct in6_addr last_address; /* of its last connection over the network, or all zero */
     bool is_required;             /* peer_connect() was called, so a failure to connect loses the peer */
     bool has_refused;
+    bool was_suspected; /* since its last connection */
 };
 
 enum { PEER_BUCKETS = 1024 };
