@@ -19,7 +19,7 @@ struct handshake {
     uint64_t epoch;
     uint64_t connection;   /* its id, in an acceptance */
     uint64_t fifo_control; /* the offset in that arena of the struct fifo_control that the receiver fills in */
-    uint32_t has_link, has_received; /* the sender has been connected to the receiver; has had frames from it */
+    uint32_t incarnation, far_incarnation; /* as in the sender's struct peer */
 };
 
 /* The answer to a process that is unknown or lost. Its size tells it from a handshake. */
@@ -41,11 +41,6 @@ const struct link net_link = {"tcp",        LINK_NETWORK_EAGER_BYTES, LINK_NETWO
                               channel_push, channel_receive,          channel_detach,
                               rails_close};
 
-static bool has_received(const struct peer *peer)
-{
-    return peer->channel.received_frames || peer->channel.acknowledged;
-}
-
 static bool may_share_memory(struct engine *engine, const struct peer_info *info)
 {
     return engine->self->shm_domain && info->shm_domain == engine->self->shm_domain;
@@ -56,7 +51,7 @@ static bool send_handshake(struct peer *peer, struct conn *conn, uint64_t connec
 {
     struct handshake own = {*peer->engine->self, peer->epoch,
                             connection,          conn->local ? fifos_control_offset(peer) : 0,
-                            peer->link != NULL,  has_received(peer)};
+                            peer->incarnation,   peer->far_incarnation};
     if (conn->local && !own.fifo_control) {
         peer_drop(peer, TUTTI_ERR_MEMORY, tutti_last_error());
         return false;
@@ -82,6 +77,7 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
     peer_stop_connecting(peer);
     peer_suspect(peer, NULL);
     peer->was_suspected = false;
+    peer->far_incarnation = theirs->incarnation;
     if ((conn->local && !map_arena(peer, conn, theirs)) ||
         (peer_is_arbiter(peer) && !send_handshake(peer, conn, connection))) {
         conn_close(conn);
@@ -133,9 +129,11 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         nics_open(engine);
     /* A key is not enough to be handed the arena: the sender must be in a bootstrap's table. If a table is still on its
      * way here, no refusal is sent, and so the sender connects again. */
-    if ((peer = peer_find(engine, conn->remote)) && has_received(peer) && !theirs->has_link)
+    peer = peer_find(engine, conn->remote);
+    bool is_outdated = peer && theirs->far_incarnation && theirs->far_incarnation != peer->incarnation;
+    if (peer && !is_outdated && peer->far_incarnation && peer->far_incarnation != theirs->incarnation)
         peer_lose(peer, PEER_BROKEN, "it has given up its link to this process");
-    if (!peer || (theirs->has_received && !peer->link) || peer->state != PEER_ALIVE) {
+    if (!peer || is_outdated || peer->state != PEER_ALIVE) {
         if (peer || !bootstraps_are_joined(engine))
             send_refusal(conn, peer);
         conn_close(conn);
@@ -244,8 +242,7 @@ static void on_connected(void *owner, enum connect_result result, struct conn *c
     bool is_local = conn->local; /* a handshake that fails closes the conn */
     if (peer_is_arbiter(peer))
         conn_send(conn,
-                  &(struct handshake){*peer->engine->self, .has_link = peer->link != NULL,
-                                      .has_received = has_received(peer)},
+                  &(struct handshake){*peer->engine->self, .incarnation = peer->incarnation, peer->far_incarnation},
                   sizeof(struct handshake), NULL, 0, -1);
     else
         send_handshake(peer, conn, 0);

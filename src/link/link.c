@@ -12,6 +12,7 @@ static struct peer *peer_create(struct engine *engine, const struct peer_info *i
         return NULL;
     *peer =
         (struct peer){engine, .info = *info, .is_self = info->process == engine->self->process, .in_bucket = *bucket};
+    peer->incarnation = (uint32_t)random_word() | 1;
     *bucket = peer;
     list_append(&engine->links->peers, &peer->in_all);
     LISTS_INIT(&peer->protocol.outgoing, &peer->protocol.awaiting_cts, &peer->protocol.incoming,

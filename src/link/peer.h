@@ -35,6 +35,8 @@ struct peer {
     const struct key *key;
     uint64_t epoch;            /* how many connections the arbiter has accepted */
     uint64_t connection_count; /* in the arbiter: how many ids it has given out */
+    /* A random number, and the other side's once connected. A side that has forgotten the link has a new one. */
+    uint32_t incarnation, far_incarnation;
     struct connector *connector;
     struct conn *conn; /* open, and waiting for the peer's handshake */
     struct timer timer, retry_timer;

@@ -31,6 +31,16 @@ static tutti_status find_members(tutti_comm *comm, uint32_t *members)
     return tutti_allreduce(comm, &own, members, 1, TUTTI_UINT32, TUTTI_SUM, NULL);
 }
 
+static void tell_members(tutti_status status, tutti_comm *comm)
+{
+    uint32_t members;
+    if (status == TUTTI_OK && (status = find_members(comm, &members)) == TUTTI_OK)
+        printf("%d: ends with %#x\n", rank, members);
+    else
+        tell(status);
+    OK(tutti_comm_destroy(comm));
+}
+
 static tutti_status shrink(tutti_comm *comm, tutti_comm **smaller)
 {
     if (!getenv("BY_LIST"))
@@ -198,16 +208,6 @@ static void exclude_each_other(void)
     OK(tutti_barrier(side, NULL));
     OK(tutti_comm_destroy(part));
     OK(tutti_comm_destroy(side));
-}
-
-static void tell_members(tutti_status status, tutti_comm *comm)
-{
-    uint32_t members;
-    if (status == TUTTI_OK && (status = find_members(comm, &members)) == TUTTI_OK)
-        printf("%d: ends with %#x\n", rank, members);
-    else
-        tell(status);
-    OK(tutti_comm_destroy(comm));
 }
 
 /* The others leave out a rank that is stopped, which then wakes and tries to go on by itself at once. The arguments are
