@@ -87,6 +87,7 @@ struct eviction {
     int turn; /* the last rank that was given a child */
     uint32_t poll_count;
     double started_at, polled_at, next_poll;
+    double healed_at; /* when a suspected rank was last reached again, so that other suspicions may be about to end */
     struct record *records;
 };
 
@@ -325,9 +326,13 @@ static void update_records(struct eviction *eviction, double now)
     for (struct record *record = records; record < end; record++) {
         if (record->answers != record->answered_before)
             record->since = now;
+        if (record->answers && !record->answered_before && record->witnesses[0] != NONE)
+            eviction->healed_at = now;
         for (int i = WITNESSES - 1; i >= 0; i--) {
             if (record->witnesses[i] == NONE || record->is_confirmed[i])
                 continue;
+            if (record->answers)
+                eviction->healed_at = now;
             record->witnesses[i] = record->witnesses[1];
             record->witnesses[1] = NONE;
             record->since = now;
@@ -389,7 +394,7 @@ static int judge_unreached(struct eviction *eviction, double now)
     for (int rank = eviction->owner.size - 1; rank >= 0; rank--) {
         const struct record *record = &eviction->records[rank];
         bool is_due = !is_gone(eviction, rank) && is_unreached(eviction, rank, witnesses) &&
-                      now >= record->since + unreached_seconds;
+                      now >= fmax(record->since, eviction->healed_at) + unreached_seconds;
         rows[rank].verdict = is_due ? VERDICT_NO_QUORUM : VERDICT_NONE;
         rows[rank].witness = record->witnesses[0];
         unreached = is_due && (unreached == NONE || suspects(eviction, rank)) ? rank : unreached;

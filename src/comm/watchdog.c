@@ -100,15 +100,28 @@ static bool is_out_of_hope(const struct watchdog *watchdog, const tutti_comm *co
         return left_as <= watchdog->left_count;
     if (comm_is_lost(comm, rank))
         return is_past_grace || comm_fate(comm, rank) >= FATE_EVICTED;
+    if (comm->is_gone[rank] && peer_is_suspected(comm_peer(comm, rank))) /* nobody evicts a rank that has left */
+        return true;
     return !comm->tolerates_losses && watchdog->idle >= suspicion_seconds &&
            peer_suspected_seconds(comm_peer(comm, rank)) >= suspicion_seconds / 2;
+}
+
+/* A plan waits for several ranks at once, and the one that it blames may be waiting for this rank in turn. So in a long
+ * wait, each of them has its turn. */
+static int rank_to_check(const struct watchdog *watchdog, const tutti_comm *comm, const struct transfer *transfer)
+{
+    if (transfer)
+        return transfer->rank;
+    int turn = (int)(watchdog->idle / ping_seconds / 2);
+    int rank = comm->team.runs_plan && turn % 2 ? mailbox_collective_partner(&comm->team.mailbox, turn / 2) : NOBODY;
+    return rank == NOBODY ? comm->team.culprit : rank;
 }
 
 /* Data that is still being copied out may yet complete the wait. */
 static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer,
                           double now)
 {
-    int awaited = transfer ? transfer->rank : comm->team.culprit;
+    int awaited = rank_to_check(watchdog, comm, transfer);
     bool is_past_grace = comm->first_lost != NOBODY && now - comm->lost_since >= grace_seconds;
     bool is_alone = transfer && comm->tolerates_losses; /* only the loss of its own peer ends it, and nothing else */
     if (mailbox_is_copying(&comm->team.mailbox))
@@ -124,7 +137,7 @@ static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned 
     } else if (is_past_grace && watchdog->idle >= grace_seconds && !is_alone) {
         fail_for_loss(comm, kind, comm->first_lost);
     } else if (comm->timeout && watchdog->idle >= comm->timeout) {
-        fail_for_timeout(comm, kind, awaited);
+        fail_for_timeout(comm, kind, transfer ? transfer->rank : comm->team.culprit);
     } else if (awaited == NOBODY || !comm->members[awaited].left_as) {
         send_ping(watchdog, comm, kind, awaited);
         fault_check_descriptors(comm, watchdog->idle);

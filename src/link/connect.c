@@ -172,11 +172,13 @@ static void connect_afresh(struct peer *peer)
     peer_schedule_connect(peer, 0);
 }
 
-/* A peer that nobody holds is given up, which frees the frames that wait for it. */
+/* It looks for an answer several times in each attempt. A peer that nobody holds is given up, which frees the frames
+ * that wait for it. */
 static void retry_suspected(struct timer *timer)
 {
     struct peer *peer = container_of(timer, struct peer, retry_timer);
-    double so_far = clock_now() - peer->suspected_since;
+    double now = clock_now();
+    double period = fmax(first_retry_seconds, fmin(retry_share * (now - peer->suspected_since), longest_retry_seconds));
     bool is_reached =
         peer->conn || (peer->connector && connector_is_accepted(peer->connector)) || is_reached_by_fabric(peer);
     if (peer->state != PEER_ALIVE) /* a probe may have run out of memory */
@@ -186,9 +188,11 @@ static void retry_suspected(struct timer *timer)
     } else if (!peer->holds) {
         peer_lose(peer, PEER_BROKEN, peer->loss_detail);
     } else {
-        connect_afresh(peer);
-        timer_set(peer->engine, timer, fmax(first_retry_seconds, fmin(retry_share * so_far, longest_retry_seconds)),
-                  retry_suspected);
+        if (now >= peer->retried_at + period) {
+            connect_afresh(peer);
+            peer->retried_at = now;
+        }
+        timer_set(peer->engine, timer, period / 4, retry_suspected);
     }
 }
 
@@ -208,8 +212,9 @@ static void end_failed_connect(struct peer *peer, enum connect_result result)
         peer_drop(peer, TUTTI_ERR_SYSTEM, TEXT("cannot open a socket: %s", tried));
     } else if (result == CONNECT_UNREACHABLE) {
         peer_suspect(peer, tried);
-        connect_afresh(peer);
-        timer_set(peer->engine, &peer->retry_timer, first_retry_seconds, retry_suspected);
+        peer_stop_connecting(peer);
+        peer->retried_at = 0;
+        timer_set(peer->engine, &peer->retry_timer, 0, retry_suspected);
     } else {
         /* A peer that ended while it was out of reach may have gone on without this process first. So only a quorum, or
          * a rank that saw it exit, can settle that it is lost. */

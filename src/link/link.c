@@ -85,10 +85,13 @@ static void peer_destroy(struct peer *peer)
     free(peer);
 }
 
+/* A peer that was dropped stays a while, so that it can be told whose fault that was. */
 void peers_collect(struct engine *engine)
 {
+    static const double dropped_seconds = 60;
     list_for_each(struct peer, peer, &engine->links->peers, in_all)
-        if (peer->state != PEER_ALIVE && peer->holds == 0)
+        if (peer->state != PEER_ALIVE && peer->holds == 0 &&
+            (peer->state != PEER_DROPPED || clock_now() > peer->suspected_since + dropped_seconds))
             peer_destroy(peer);
 }
 

@@ -98,6 +98,9 @@ void mailbox_fail(struct mailbox *mailbox, tutti_status status);
 void mailbox_fail_rank(struct mailbox *mailbox, int rank, tutti_status status);
 void mailbox_fail_collectives(struct mailbox *mailbox, tutti_status status);
 
+/* The other rank of the nth pending transfer of a collective, counting round; or -1 if there is none. */
+int mailbox_collective_partner(const struct mailbox *mailbox, int n);
+
 /* Whether one of the mailbox's transfers waits for link_finish_copies(), and so not for a peer. */
 bool mailbox_is_copying(const struct mailbox *mailbox);
 

@@ -24,6 +24,7 @@ struct peer {
     struct peer_info info;
     enum peer_state state;
     tutti_status own_error; /* if it is PEER_DROPPED */
+    double retried_at;      /* while it is suspected */
     double suspected_since; /* 0 while it is alive and can be reached */
     char *loss_detail;      /* may be NULL */
     int holds;

@@ -115,6 +115,21 @@ void mailbox_fail_collectives(struct mailbox *mailbox, tutti_status status)
     fail_transfers(mailbox, COLLECTIVE_TRANSFERS, status);
 }
 
+int mailbox_collective_partner(const struct mailbox *mailbox, int n)
+{
+    const struct list *lists[] = {&mailbox->posted, &mailbox->moving};
+    int count = 0;
+    for (int pass = 0; pass < 2; pass++) { /* the first counts them, unless there are more than n */
+        int index = 0, wanted = count ? n % count : n;
+        for (size_t i = 0; i < COUNT_OF(lists); i++)
+            list_for_each(struct transfer, transfer, lists[i], in_mailbox)
+                if (is_chosen(transfer, COLLECTIVE_TRANSFERS) && index++ == wanted)
+                    return transfer->rank;
+        count = index;
+    }
+    return -1;
+}
+
 bool link_is_busy(struct engine *engine)
 {
     return engine->links->pending > 0;

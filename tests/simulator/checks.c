@@ -221,6 +221,15 @@ static bool has_live_member(const struct group *group, uint64_t members)
     return false;
 }
 
+/* Whether each of these ranks was cut off from a quorum, which may then have evicted it without its hearing of that. */
+static bool were_cut_off(const struct group *group, uint64_t members)
+{
+    for (int rank = 0; rank < group->size; rank++)
+        if (has(members, rank) && !may_be_evicted(group, group->members[rank]))
+            return false;
+    return true;
+}
+
 static const char *decision_text(char text[ERROR_BYTES], const struct decision *decision)
 {
     bool chosen[MAX_RANKS];
@@ -234,8 +243,8 @@ static const char *decision_text(char text[ERROR_BYTES], const struct decision *
     return text;
 }
 
-/* Returns the first decision that was like `own`. Ranks that a decision has left out may never hear of it, so they may
- * make another once all of its members have exited. */
+/* Returns the first decision that was like `own`. Ranks that were left out or evicted may never hear of it. Exits need
+ * no quorum, so they may make another once all other members have exited. */
 static struct decision *check_decision(struct group *group, int own_rank, struct decision own)
 {
     const char *call = own.number == SHRINK ? "shrink" : "agree";
@@ -249,7 +258,8 @@ static struct decision *check_decision(struct group *group, int own_rank, struct
             continue;
         if (other->members == own.members && other->status == own.status && other->is_success == own.is_success)
             return other;
-        if ((other->members & own.members) || has_live_member(group, other->members))
+        if (!were_cut_off(group, other->members & own.members) || !(other->members & ~own.members) ||
+            has_live_member(group, other->members & ~own.members))
             violation(other->members & own.members ? same_decision : one_group, "%s: %s, but %s", call,
                       decision_text(EMPTY_TEXT, other), decision_text(EMPTY_TEXT, &own));
     }
