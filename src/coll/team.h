@@ -26,6 +26,7 @@ struct team {
 
     /* After STEP_IDLE, a rank that this one waits for. After STEP_FAILED, the rank that it disagrees with, or -1. */
     int culprit;
+    int host_culprit; /* after STEP_IDLE in a plan, a rank of this host that it waits for as well; or -1 */
     const struct transfer *awaited; /* after STEP_IDLE, the plan's transfer with that rank; or NULL */
     tutti_status failure;           /* after STEP_FAILED; any but TUTTI_ERR_MISMATCH comes with a last error */
 

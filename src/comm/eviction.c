@@ -60,7 +60,7 @@ struct reply {
 
 /* What the leader knows of a rank. */
 struct record {
-    bool answers, answered_before;
+    bool answers, answered_before, has_ever_answered;
     int witnesses[WITNESSES]; /* on different hosts, or NONE */
     bool is_confirmed[WITNESSES];
     double since; /* when any of that last changed */
@@ -87,7 +87,7 @@ struct eviction {
     int turn; /* the last rank that was given a child */
     uint32_t poll_count;
     double started_at, polled_at, next_poll;
-    double healed_at; /* when a suspected rank was last reached again, so that other suspicions may be about to end */
+    double healed_at; /* when a new or suspected rank was last reached, so that other suspicions may be about to end */
     struct record *records;
 };
 
@@ -314,8 +314,10 @@ static void update_records(struct eviction *eviction, double now)
 {
     struct record *records = eviction->records, *end = records + eviction->owner.size;
     for (struct record *record = records; record < end; record++)
-        *record = (struct record){
-            .answered_before = record->answers, {record->witnesses[0], record->witnesses[1]}, .since = record->since};
+        *record = (struct record){.answered_before = record->answers,
+                                  record->has_ever_answered || record->answers,
+                                  {record->witnesses[0], record->witnesses[1]},
+                                  .since = record->since};
     findings_for_each(finding, eviction)
     {
         struct record *record = &records[finding->rank];
@@ -326,7 +328,7 @@ static void update_records(struct eviction *eviction, double now)
     for (struct record *record = records; record < end; record++) {
         if (record->answers != record->answered_before)
             record->since = now;
-        if (record->answers && !record->answered_before && record->witnesses[0] != NONE)
+        if (record->answers && !record->answered_before && (!record->has_ever_answered || record->witnesses[0] != NONE))
             eviction->healed_at = now;
         for (int i = WITNESSES - 1; i >= 0; i--) {
             if (record->witnesses[i] == NONE || record->is_confirmed[i])

@@ -112,9 +112,12 @@ static int rank_to_check(const struct watchdog *watchdog, const tutti_comm *comm
 {
     if (transfer)
         return transfer->rank;
-    int turn = (int)(watchdog->idle / ping_seconds / 2);
-    int rank = comm->team.runs_plan && turn % 2 ? mailbox_collective_partner(&comm->team.mailbox, turn / 2) : NOBODY;
-    return rank == NOBODY ? comm->team.culprit : rank;
+    const struct team *team = &comm->team;
+    int turn = team->runs_plan ? (int)(watchdog->idle / ping_seconds / 2) : 0;
+    int rank = turn % 3 == 1   ? team->host_culprit
+               : turn % 3 == 2 ? mailbox_collective_partner(&team->mailbox, turn / 3)
+                               : NOBODY;
+    return rank == NOBODY ? team->culprit : rank;
 }
 
 /* Data that is still being copied out may yet complete the wait. */

@@ -400,6 +400,7 @@ static void note_awaited(struct executor *exec)
     const struct queue *queue = seg->receives.complete < seg->receives.started ? &seg->receives : &seg->sends;
     bool has_transfer = queue->complete < queue->started;
     exec->team->awaited = has_transfer ? &queue->transfers[queue->complete % QUEUE_DEPTH] : NULL;
+    exec->team->host_culprit = exec->on_host ? exec->team->culprit : -1;
     if (has_transfer || !exec->on_host)
         exec->team->culprit = has_transfer ? queue->peers[queue->complete % QUEUE_DEPTH] : -1;
 }
