@@ -71,7 +71,7 @@ def test_a_rank_that_only_polls_learns_of_a_death(play, ranks):
 
 @pytest.mark.parametrize("ranks", [5, 8], ids=["quorum_first", "quorum_second"])
 def test_groups_may_leave_each_other_out_unless_the_parent_has_failed(play, ranks):
-    assert play(ranks, "rivals", RANKS_PER_HOST=2) == dict.fromkeys(range(ranks), ["success: "])
+    assert play(ranks, "rivals", RANKS_PER_HOST=2) == {rank: ["success: "] for rank in range(ranks)}
     lines = play(ranks, "rivals", "failed", RANKS_PER_HOST=2)
     assert [lines[rank][0].split(":")[0] for rank in range(ranks)] == ["success"] * 3 + [REFUSED] * (ranks - 3)
 
@@ -95,7 +95,7 @@ def test_a_stopped_rank_that_was_left_out_does_not_go_on(play, per_host, ranks, 
 @pytest.mark.asan
 @pytest.mark.parametrize(("scene", "ranks"), [("impatient", 4), ("series", 10), ("many", 4)])
 def test_calls_match_when_given_up_repeated_or_piled_up(play, seed, scene, ranks):
-    assert play(ranks, scene, seed) == dict.fromkeys(range(ranks), ["success: "])
+    assert play(ranks, scene, seed) == {rank: ["success: "] for rank in range(ranks)}
 
 
 def test_a_minority_may_stay_when_the_rest_have_finished(play):
@@ -107,7 +107,7 @@ def test_a_minority_may_stay_when_the_rest_have_finished(play):
 @pytest.mark.quick
 @pytest.mark.parametrize("per_host", [4, 1])
 def test_a_communicator_that_tolerates_losses(play, per_host):
-    assert play(4, "tolerate", RANKS_PER_HOST=per_host) == dict.fromkeys([0, 2, 3], ["success: "])
+    assert play(4, "tolerate", RANKS_PER_HOST=per_host) == {rank: ["success: "] for rank in [0, 2, 3]}
 
 
 def run_through_cut(build, folder, pairs, seconds=None, **env):
@@ -126,7 +126,9 @@ def run_through_cut(build, folder, pairs, seconds=None, **env):
                 address = f"02:77:00:00:{0xFF * wrongly:02x}:{other:02x}"
                 bed.shell(host, f"ip neighbor replace {bed.address(other)} lladdr {address} dev eth0")
 
-        ranks = bed.start_ranks(start, build / "tests/recovery", "steady", folder / "stop", env={"TMPDIR": folder} | env)
+        ranks = bed.start_ranks(
+            start, build / "tests/recovery", "steady", folder / "stop", env={"TMPDIR": folder} | env
+        )
         until(lambda: len(lines()) == 4)
         misdirect(True)
         if seconds:
@@ -162,7 +164,7 @@ def test_cuts_leave_one_group_and_evict_no_bystander(build, tmp_path):
         }
     lines = {name: run.result() for name, run in runs.items()}
 
-    assert lines["healed"] == dict.fromkeys(range(4), ["ready", "ends with 0xf"])
+    assert lines["healed"] == {rank: ["ready", "ends with 0xf"] for rank in range(4)}
     assert ended_together(lines["host"], {1, 2, 3}), lines["host"]
     assert all(re.search(r"rank 0 \(host host0.* cannot be reached", lines["host"][rank][1]) for rank in (1, 2, 3))
     for name, refused in [("host", [0]), ("halves", [2, 3]), ("halves by list", [2, 3])]:
