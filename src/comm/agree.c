@@ -396,7 +396,6 @@ static void begin(struct agreement *agreement)
     tutti_comm *parent = agreement->parent;
     agreement->started_at = clock_now();
     timer_set(parent->engine, &agreement->timer, tick_seconds, tick);
-    agreement->consensus.is_ready = agreement->call.kind != AGREE_SHRINK;
     agreement->consensus.node = tree_node_of(agreement->consensus.place, agreement->call.count, NULL);
     if (is_numbered(agreement->header.tag))
         agreement->header.number = *past_calls(parent, agreement->header.tag) + 1;
@@ -647,6 +646,7 @@ struct agreement *agree_start(const struct agree_call *call)
     agreement->consensus = (struct consensus){0,
                                               call->count,
                                               call->kind >= AGREE_SHRINK,
+                                              call->kind != AGREE_SHRINK,
                                               call->entry ? call->entry : "",
                                               call->entry_bytes,
                                               malloc(table_bytes + 1),

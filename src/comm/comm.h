@@ -31,7 +31,7 @@ struct member {
     uint32_t committed_shrink, aborted_shrink;
 };
 
-struct tutti_comm {
+struct tutti_comm { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by owner */
     struct engine *engine;
     struct team team;
     atomic_bool is_open;   /* to new operations */

@@ -102,8 +102,7 @@ void consensus_enter_view(struct consensus *consensus, const bool *is_gone, cons
 void consensus_set_ready(struct consensus *consensus)
 {
     consensus->is_ready = true;
-    if (consensus->view)
-        advance(consensus);
+    advance(consensus);
 }
 
 static bool take_value(struct consensus *consensus, const struct consensus_message *message, const void *entries,

@@ -32,6 +32,7 @@ struct consensus {
     /* The owner sets these, and zeroes the rest. */
     int place, count;
     bool is_uniform; /* if not, the first proposal is the decision, and the view must never change */
+    bool is_ready;   /* to contribute; or else consensus_set_ready() follows */
     const void *entry;
     size_t entry_bytes;
     char *entries; /* room for all; that of a member that has not contributed is all zero */
@@ -50,13 +51,11 @@ struct consensus {
     uint64_t flags[CONSENSUS_FLAG_WORDS];
     struct tree_node node;
     uint32_t awaited; /* a bit for each child that has yet to answer in this phase */
-    bool is_ready;
 };
 
 /* Starts, or starts again because more members are gone. The flags count only if no value has been accepted. */
 void consensus_enter_view(struct consensus *consensus, const bool *is_gone, const uint64_t flags[CONSENSUS_FLAG_WORDS]);
 
-/* The member contributes only after this call, which may come before the first view. */
 void consensus_set_ready(struct consensus *consensus);
 
 void consensus_receive(struct consensus *consensus, int from, const struct consensus_message *message,

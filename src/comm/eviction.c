@@ -295,9 +295,9 @@ void eviction_receive(struct eviction *eviction, int from, const void *data, siz
 
 /* ---- The leader's records ---- */
 
-#define findings_for_each(finding, eviction)                          \
-    for (const struct finding *finding = (eviction)->reply->findings; \
-         (finding) < (eviction)->reply->findings + (eviction)->finding_count; (finding)++)
+#define findings_for_each(each, eviction)                            \
+    for (const struct finding *(each) = (eviction)->reply->findings; \
+         (each) < (eviction)->reply->findings + (eviction)->finding_count; (each)++)
 
 static void add_witness(struct eviction *eviction, struct record *record, int witness, double now)
 {

@@ -250,7 +250,7 @@ static void wake_too_late(void)
 static uint32_t recover_impatiently(tutti_comm *comm, double patience)
 {
     uint32_t members = 0;
-    for (tutti_status status = TUTTI_ERR_LOST; status != TUTTI_OK && status != TUTTI_ERR_QUORUM; patience = INFINITY) {
+    for (tutti_status status = TUTTI_ERR_LOST; status != TUTTI_OK && status != TUTTI_ERR_QUORUM;) {
         tutti_comm *smaller;
         tutti_request *request;
         OK(tutti_comm_shrink_to_survivors(comm, &smaller, &request));
@@ -258,6 +258,7 @@ static uint32_t recover_impatiently(tutti_comm *comm, double patience)
             OK(tutti_comm_abort(smaller, NULL));
             status = tutti_wait(request);
         }
+        patience = INFINITY;
         OK(tutti_comm_destroy(status == TUTTI_OK ? comm : smaller));
         if (status == TUTTI_OK && (status = find_members(comm = smaller, &members)) != TUTTI_OK)
             members = 0;
