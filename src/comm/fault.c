@@ -32,19 +32,19 @@ static void ask_for_review(tutti_comm *comm)
 
 /* All facts go in one message, or a rank could learn of the others' eviction without its own. `facts_after` is a value
  * of comm->news. */
-static void leave_news(tutti_comm *comm, struct mailbox_address to, struct news head, const char *cause,
+static void leave_news(tutti_comm *comm, struct mailbox_address to, struct news *head, const char *cause,
                        uint32_t facts_after)
 {
     for (int rank = 0; facts_after < comm->news && rank < comm->team.size; rank++)
-        head.fact_count += comm->members[rank].noted_at > facts_after;
-    const char *loss_text = head.fact_count && comm->loss_text ? comm->loss_text : "";
-    size_t bytes = sizeof head + head.fact_count * sizeof *head.facts + strlen(cause) + strlen(loss_text) + 2;
+        head->fact_count += comm->members[rank].noted_at > facts_after;
+    const char *loss_text = head->fact_count && comm->loss_text ? comm->loss_text : "";
+    size_t bytes = sizeof *head + head->fact_count * sizeof *head->facts + strlen(cause) + strlen(loss_text) + 2;
     struct news *news = malloc(bytes);
     if (!news) {
         peer_drop(to.peer, TUTTI_ERR_MEMORY, "out of memory");
         return;
     }
-    *news = head;
+    *news = *head;
     news->first_lost = *loss_text ? comm->first_lost : NOBODY;
     struct fact *fact = news->facts;
     for (int rank = 0; fact < news->facts + news->fact_count; rank++)
@@ -65,7 +65,7 @@ static void leave_update(tutti_comm *comm, int rank)
         head.has_collective_cause = !comm->has_failed_everywhere;
         cause = comm->has_failed_everywhere ? comm->cause : comm->collective_cause;
     }
-    leave_news(comm, comm->team.members[rank].address, head, cause, member->told_at);
+    leave_news(comm, comm->team.members[rank].address, &head, cause, member->told_at);
     member->told_at = comm->news;
 }
 
@@ -90,7 +90,7 @@ void fault_send(tutti_comm *comm, int rank, enum control_kind kind, const void *
 
 void fault_tell(tutti_comm *comm, struct mailbox_address to)
 {
-    leave_news(comm, to, (struct news){load_relaxed(&comm->status)}, comm->cause, comm->news);
+    leave_news(comm, to, &(struct news){load_relaxed(&comm->status)}, comm->cause, comm->news);
 }
 
 /* A host's ranks are all connected to each other, so an informant on this host has told them itself. That ranks have
