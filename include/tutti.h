@@ -264,8 +264,8 @@ tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds);
 /* ---- Failure and recovery ---- */
 
 /* TUTTI_OK, TUTTI_PENDING while the communicator is being made, or the error that failed it. A rank that only polls
- * this learns of a lost rank too, unless losses are tolerated: the loss fails the communicator, once all that the lost
- * rank had sent to this one has been received. */
+ * this learns of a lost rank too, unless losses are tolerated: the loss fails the communicator, after up to 5 s if a
+ * message from the lost rank has yet to be received. */
 tutti_status tutti_comm_status(tutti_comm *comm);
 
 /* Fails the communicator on every rank with TUTTI_ERR_ABORTED, naming this rank and `reason` (or NULL). It waits for no

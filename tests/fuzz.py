@@ -250,7 +250,7 @@ def frames(chance, mailbox):
 
 def channel(chance):
     with linked(chance, local=False) as (link, reply, _, _, mailbox):
-        send(link, damage(reply + bytes(8), chance / 20))
+        send(link, damage(reply + bytes(16), chance / 20))
         link.sendall(FIRST_FRAME)
         sent = [b"".join(frame) for frame in frames(chance, mailbox)]
         while sent and rng.random() < chance / 2:  # as several rails and a replay would
@@ -284,7 +284,7 @@ def fifo(chance):
                 fcntl.fcntl(ours, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
             place = struct.pack("<IIQ", start, FIFO_BYTES, salt)
             os.pwrite(arena.fileno(), damage(place, chance / 10)[: len(place)], control + 8)
-            send(link, reply + damage(struct.pack("<Q", 1 << 20), chance / 10), [ours.fileno()])
+            send(link, reply + damage(struct.pack("<Q8x", 1 << 20), chance / 10), [ours.fileno()])
             link.sendall(FIRST_FRAME)
             read(link, FRAME.size)
             time.sleep(0.003 if chance else 0.3)

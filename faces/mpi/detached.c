@@ -132,7 +132,7 @@ int buffer_send(struct comm *comm, const struct part *send)
     if (!buffer)
         return fail(MPI_ERR_BUFFER, "no buffer is attached for a message of %zu bytes", bytes);
     if (is_due(buffer, bytes))
-        TRY(detached_sweep(buffer, false));
+        TRY(ignore_fault(detached_sweep(buffer, false))); /* an earlier message's fault is not this one's */
     face_lock();
     size_t room = buffer->size - MIN(buffer->cost, buffer->size);
     face_unlock();

@@ -454,23 +454,37 @@ int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indi
     return return_results(requests, *outcount, indices, statuses, keep);
 }
 
-/* Advances all requests together, and returns whether a fault has ended one. It then waits no longer, since the others
- * may depend on ranks that wait for this one to revoke the communicator. */
+static bool has_faulted(const struct request *request)
+{
+    return is_active(request) &&
+           (request->state == REQUEST_ACTIVE ? request->is_interrupted : is_fault(request->error));
+}
+
+/* Waits for the requests in turn, and returns whether a fault has ended one. It then waits no longer, since the others
+ * may depend on ranks that wait for this one to revoke the communicator. All are looked at only when a wait is long. */
 static bool advance_until_fault(int count, const MPI_Request requests[], bool wait)
 {
-    MPI_Request *left = duplicate(requests, (size_t)count, sizeof(MPI_Request));
-    int *indices = allocate((size_t)count, sizeof *indices);
-    bool has_fault = false;
-    for (int found; !has_fault && (found = find_complete(count, left, wait, count, indices)) > 0;) {
-        for (int i = 0; i < found; i++) {
-            const struct request *request = request_of(left[indices[i]]);
-            has_fault |= request->is_interrupted || is_fault(request->error);
-            left[indices[i]] = MPI_REQUEST_NULL;
+    static const double patience_seconds = 0.01;
+    for (int next = 0; next < count;) {
+        struct request *request = request_of(requests[next]);
+        tutti_request *pending = NULL;
+        if (!is_active(request) || (request_advance(request, false) && !has_faulted(request))) {
+            next++;
+            continue;
         }
+        if (wait && !has_faulted(request) &&
+            (is_ready(request, &pending) || tutti_wait_any(&pending, 1, patience_seconds) == TUTTI_OK))
+            continue;
+        bool has_fault = false;
+        for (int i = next; i < count; i++) {
+            if ((request = request_of(requests[i])))
+                request_advance(request, false);
+            has_fault |= has_faulted(request);
+        }
+        if (has_fault || !wait)
+            return has_fault;
     }
-    free(indices);
-    free(left);
-    return has_fault;
+    return false;
 }
 
 int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status statuses[], int keep)
@@ -478,7 +492,10 @@ int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status st
     TRY(check_all(count, requests));
     bool has_fault = process.tolerates_faults && advance_until_fault(count, requests, !flag), are_complete = true;
     for (int i = 0; i < count && are_complete; i++)
-        are_complete = requests[i] == MPI_REQUEST_NULL || request_advance(request_of(requests[i]), !flag && !has_fault);
+        are_complete =
+            requests[i] == MPI_REQUEST_NULL || /* a further step could undo the fault that is to be reported */
+            (has_fault ? request_of(requests[i])->state != REQUEST_ACTIVE
+                       : request_advance(request_of(requests[i]), !flag));
     if (flag)
         *flag = are_complete;
     return are_complete || has_fault ? return_results(requests, count, NULL, statuses, keep) : MPI_SUCCESS;

@@ -8,6 +8,7 @@ static const double check_seconds = 0.01;
 static const double first_ping_seconds = 0.1, ping_seconds = 0.4;
 static const double grace_seconds = 0.3;    /* after a loss, for calls in which the lost rank had done its part */
 static const double suspicion_seconds = 25; /* after which no eviction is awaited: stopped ranks may hold it up */
+static const double unread_seconds = 5;
 static const double longest_gap = 1; /* between checks, that counts as waiting: this process may have been stopped */
 
 /* A ping names the sender's current collective, and its reply gives the receiver's digest of the same one. A rank that
@@ -19,7 +20,10 @@ struct ping {
 void watchdog_fail_call(tutti_comm *comm, const struct call *call)
 {
     const struct team *team = &comm->team;
-    if (team->failure == TUTTI_ERR_MISMATCH && team->culprit != NOBODY)
+    if (team->failure == TUTTI_ERR_MISMATCH && comm->tolerates_losses && comm->lost_count) /* ranks may then diverge */
+        collectives_fail_everywhere(
+            comm, TEXT("%s: %s", OPERATION_TEXT(&comm->diag, call->kind), LOSS_TEXT(&comm->diag, comm->first_lost)));
+    else if (team->failure == TUTTI_ERR_MISMATCH && team->culprit != NOBODY)
         diag_explain_mismatch(&comm->diag, call, team->culprit);
     else
         comm_fail_everywhere(comm, team->failure,
@@ -38,13 +42,14 @@ static void fail_for_loss(tutti_comm *comm, unsigned kind, int rank)
         diag_explain(&comm->diag, TUTTI_ERR_LOST, cause, comm->first_lost != NOBODY);
 }
 
-/* What the lost rank has sent can be received first. */
+/* The program gets some time to receive what the lost rank has sent. */
 void watchdog_check_idle(tutti_comm *comm)
 {
     engine_lock(comm->engine);
     if (comm->is_created && !comm_has_failed(comm) && !comm->tolerates_losses && list_is_empty(&comm->queue) &&
         !load_relaxed(&comm->is_driven) && clock_now() >= comm->lost_since + grace_seconds &&
-        !mailbox_probe(&comm->team.mailbox, comm->first_lost, TUTTI_ANY_TAG, NULL, NULL))
+        (clock_now() >= comm->lost_since + unread_seconds ||
+         !mailbox_probe(&comm->team.mailbox, comm->first_lost, TUTTI_ANY_TAG, NULL, NULL)))
         diag_explain(&comm->diag, TUTTI_ERR_LOST,
                      TEXT("\"%s\": %s", comm->name,
                           comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, comm->first_lost)),
@@ -87,7 +92,8 @@ void watchdog_receive(tutti_comm *comm, const struct control_message *message, i
         link_send_notice(&comm->team.mailbox, back, CONTROL_PING_REPLY, &reply, sizeof reply);
     } else if (sender != NOBODY) {
         comm->members[sender].is_pinged = false;
-        diag_compare(&comm->diag, sender, ping->number, ping->digest);
+        if (!comm->tolerates_losses || !comm->lost_count)
+            diag_compare(&comm->diag, sender, ping->number, ping->digest);
     }
 }
 

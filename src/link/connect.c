@@ -185,6 +185,7 @@ static void retry_suspected(struct timer *timer)
         return;
     if (is_reached) {
         peer_suspect(peer, NULL);
+        peer->was_suspected = !peer->channel.rails_up;
     } else if (!peer->holds) {
         peer_lose(peer, PEER_BROKEN, peer->loss_detail);
     } else {
@@ -266,7 +267,9 @@ void connect_now(struct timer *timer)
                                     IN6_IS_ADDR_UNSPECIFIED(&peer->last_address) ? NULL : &peer->last_address};
     if (peer->link == &shm_link || !engine->self->addresses.port)
         target.addresses.port = 0;
-    if (!local && !target.addresses.port)
+    if (!peer->key) /* it is known only from a parent, whose own link to it was given up */
+        peer_lose(peer, PEER_BROKEN, "its link has been given up");
+    else if (!local && !target.addresses.port)
         peer_lose(peer, PEER_BROKEN, "it shares no memory with this process, and TUTTI_TRANSPORTS leaves out tcp");
     else if (!(peer->connector = connector_start(engine, &target, peer->key, CONN_LINK, on_connected, peer)))
         peer_lose_for_memory(peer);
