@@ -203,7 +203,8 @@ static bool has_deserted(const struct agreement *agreement, int place)
     int rank = member_at(agreement, place);
     if (consensus->is_uniform)
         return !consensus->ballot && comm_fate(agreement->parent, rank) == FATE_LEFT;
-    return agreement->parent->members[rank].left_as && tree_find_neighbour(&consensus->node, place) >= 0;
+    return (agreement->parent->members[rank].left_as || comm_has_left_out_of_reach(agreement->parent, rank)) &&
+           tree_find_neighbour(&consensus->node, place) >= 0;
 }
 
 static void note_deserters(struct agreement *agreement)
@@ -453,7 +454,7 @@ static void review(struct agreement *agreement)
     if (is_running(agreement))
         infer_commit(agreement);
     if (is_undecided(agreement) &&
-        (!consensus->view || agreement->news != parent->news || (!consensus->is_uniform && parent->left_count)))
+        (!consensus->view || agreement->news != parent->news || (!consensus->is_uniform && parent->news)))
         update_view(agreement);
     if (is_undecided(agreement) && !consensus->is_ready &&
         exclusion_is_done(parent, clock_now() - agreement->started_at))
@@ -603,7 +604,8 @@ static void tick(struct timer *timer)
     tutti_comm *parent = agreement->parent;
     int untold = find_untold(agreement), awaited = find_awaited(agreement);
     double timeout = (agreement->call.child ? agreement->call.child : parent)->timeout;
-    struct wait wait = {++agreement->ticks * tick_seconds};
+    struct wait wait = {++agreement->ticks * tick_seconds,
+                        .agreement = hash_mix(agreement->header.tag, agreement->header.number) | 1};
     wait.awaited = untold != NOBODY || awaited == NOBODY ? untold : member_at(agreement, awaited);
     snprintf(wait.verb, sizeof wait.verb, "%s", agreement->call.verb);
     timer_set(parent->engine, timer, tick_seconds, tick);
@@ -643,14 +645,13 @@ struct agreement *agree_start(const struct agree_call *call)
         return NULL;
     *agreement = (struct agreement){*call, parent, .acknowledged = parent->acknowledged, .status = TUTTI_PENDING,
                                     .flags = call->flags};
-    agreement->consensus = (struct consensus){0,
-                                              call->count,
-                                              call->kind >= AGREE_SHRINK,
-                                              call->kind != AGREE_SHRINK,
-                                              call->entry ? call->entry : "",
-                                              call->entry_bytes,
-                                              malloc(table_bytes + 1),
-                                              send_to};
+    agreement->consensus = (struct consensus){.count = call->count,
+                                              .entry = call->entry ? call->entry : "",
+                                              .entry_bytes = call->entry_bytes,
+                                              .entries = malloc(table_bytes + 1),
+                                              .send = send_to,
+                                              .is_uniform = call->kind >= AGREE_SHRINK,
+                                              .is_ready = call->kind != AGREE_SHRINK};
     agreement->header = header_for(call);
     agreement->outbox = malloc(sizeof *agreement->outbox + table_bytes);
     agreement->is_gone = calloc(2 * count, sizeof(bool));

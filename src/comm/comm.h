@@ -150,6 +150,13 @@ static inline bool comm_is_lost(const tutti_comm *comm, int rank)
     return comm_fate(comm, rank) >= FATE_EXITED;
 }
 
+/* Whether only others have seen the rank leave, and its link is cut. Nobody evicts such a rank, so no wait for it would
+ * ever end. */
+static inline bool comm_has_left_out_of_reach(const tutti_comm *comm, int rank)
+{
+    return comm_fate(comm, rank) == FATE_LEFT && peer_is_suspected(comm_peer(comm, rank));
+}
+
 /* The error for a call on a communicator that is NULL or not open. `argument` is its name in that call. */
 tutti_status comm_explain(tutti_comm *comm, const char *argument) __attribute__((cold));
 

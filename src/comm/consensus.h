@@ -31,13 +31,13 @@ struct consensus_message {
 struct consensus {
     /* The owner sets these, and zeroes the rest. */
     int place, count;
-    bool is_uniform; /* if not, the first proposal is the decision, and the view must never change */
-    bool is_ready;   /* to contribute; or else consensus_set_ready() follows */
     const void *entry;
     size_t entry_bytes;
     char *entries; /* room for all; that of a member that has not contributed is all zero */
     void (*send)(struct consensus *consensus, int to, const struct consensus_message *message, const void *entries,
                  size_t bytes);
+    bool is_uniform; /* if not, the first proposal is the decision, and the view must never change */
+    bool is_ready;   /* to contribute; or else consensus_set_ready() follows */
 
     enum {
         CONSENSUS_GATHERING,

@@ -179,8 +179,10 @@ static bool set_members(struct creation *creation, const struct new_member *new_
         return false;
     assert(!comm->members && team->rank >= 0 && team->rank < team->size);
     for (size_t rank = 0; rank < size; rank++) {
+        /* The parent of a grow still needs its links, and a key would replace those that are suspected. */
+        bool is_new = !creation->parent || rank >= (size_t)creation->parent->team.size;
         struct team_member *member = &team->members[rank];
-        member->address = (struct mailbox_address){peer_hold(comm->engine, new_members[rank].info, key),
+        member->address = (struct mailbox_address){peer_hold(comm->engine, new_members[rank].info, is_new ? key : NULL),
                                                    new_members[rank].address[0]};
         memcpy(member->switches, new_members[rank].info->switches, sizeof member->switches);
         creation->shm_handles[rank] = new_members[rank].address[1];

@@ -106,7 +106,7 @@ static bool is_out_of_hope(const struct watchdog *watchdog, const tutti_comm *co
         return left_as <= watchdog->left_count;
     if (comm_is_lost(comm, rank))
         return is_past_grace || comm_fate(comm, rank) >= FATE_EVICTED;
-    if (comm->is_gone[rank] && peer_is_suspected(comm_peer(comm, rank))) /* nobody evicts a rank that has left */
+    if (comm_has_left_out_of_reach(comm, rank))
         return true;
     return !comm->tolerates_losses && watchdog->idle >= suspicion_seconds &&
            peer_suspected_seconds(comm_peer(comm, rank)) >= suspicion_seconds / 2;

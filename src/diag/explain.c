@@ -325,6 +325,16 @@ static bool has_done_its_part(const struct rank_status *awaited, const struct ra
            (wait_is_collective(waiter) && awaited->finished >= waiter->started);
 }
 
+/* Ranks that have all made one call need nothing more of each other's programs. */
+static bool wait_in_one_agreement(const struct rank_status *const *ranks, int count)
+{
+    uint64_t agreement = status_wait(ranks[0])->agreement;
+    for (int i = 1; i < count; i++)
+        if (ranks[i]->comm_id != ranks[0]->comm_id || status_wait(ranks[i])->agreement != agreement)
+            return false;
+    return agreement != 0;
+}
+
 /* A rank waits for itself while its stream has yet to reach the collective. */
 static bool waits_for_itself(const struct rank_status *status)
 {
@@ -394,6 +404,8 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
             last_blameless = length - 1;
         int place = find_in_chain(chain, length, next);
         if (place < length) {
+            if (wait_in_one_agreement(chain + place, length - place))
+                last_blameless = place;
             stall->is_cycle = place > last_blameless;
             if (stall->is_cycle)
                 append(text, ": a cycle%s", place > last_free ? "" : ", unless another thread or a later call ends it");

@@ -21,6 +21,7 @@ enum severity { SEVERITY_NONE, SEVERITY_LATE, SEVERITY_CERTAIN };
 struct wait {
     double seconds;            /* with no progress; 0 if there is no such wait */
     struct call_record record; /* for WAIT_MESSAGE */
+    uint64_t agreement;        /* for WAIT_CREATION: equal on the ranks that wait in one agreement; 0 in other waits */
     char verb[12];             /* for WAIT_CREATION, like "split" */
     int32_t awaited;           /* a rank, or NOBODY */
     struct process_id id;      /* the awaited rank's process */

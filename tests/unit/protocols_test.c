@@ -123,7 +123,7 @@ static void a_consensus_is_uniform_and_logarithmic(void **state)
     for (int moment = 0; moment <= 4 * LEVELS; moment += 1 + draw(3)) {
         reset();
         for (int place = 0; place < RANKS; place++)
-            members[place] = (struct consensus){place, RANKS, true, true, "", 0, no_entries, send_consensus};
+            members[place] = (struct consensus){place, RANKS, "", 0, no_entries, send_consensus, true, true};
         enter_view();
         for (int round = 0; round < moment; round++)
             play_round(deliver_consensus);
