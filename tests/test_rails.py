@@ -70,11 +70,12 @@ def broken(bed, host, rail, way):
 
 @asan
 def test_properties_on_three_rails(start, properties):
+    """A rail that seems slow at first is tried again every 0.1 s, so the job must last several times as long."""
     with Bed(3, ipv6=True, rails=3, rate="1gbit") as bed:
-        command = [*properties, "--calls=100", "--max-bytes=2000000", "--any-order"]
+        command = [*properties, "--calls=600", "--max-bytes=2000000", "--any-order"]
         for rank in bed.start_ranks(start, *command, env=QUICK):
             assert rank.finish(timeout=180).stderr == ""
-        assert min(sum(bed.sent(host, f"eth{rail}") for host in bed.hosts) for rail in bed.rails) > MB / 10
+        assert min(sum(bed.sent(host, f"eth{rail}") for host in bed.hosts) for rail in bed.rails) > MB
 
 
 @pytest.mark.parametrize("slower", [0, pytest.param(1, marks=slow)])

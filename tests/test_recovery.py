@@ -62,9 +62,9 @@ def test_a_rank_without_descriptors_blames_only_itself(play, sender):
         assert re.match(rf"{status}: .*rank 5 {WHO} has hit a limit of its own", texts[0])
 
 
-@pytest.mark.parametrize("ranks", [2, 7])
-def test_a_rank_that_only_polls_learns_of_a_death(play, ranks):
-    lines = play(ranks, "idle", RANKS_PER_HOST=2)
+@pytest.mark.parametrize(("ranks", "arguments"), [(2, []), (2, ["unread"]), (7, [])])
+def test_a_rank_that_only_polls_learns_of_a_death(play, ranks, arguments):
+    lines = play(ranks, "idle", *arguments, RANKS_PER_HOST=2)
     assert set(lines) == set(range(ranks - 1))
     assert all(re.match(rf'{LOST}: "world": rank {ranks - 1} {WHO} exited', texts[0]) for texts in lines.values())
 

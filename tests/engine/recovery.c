@@ -170,6 +170,7 @@ static void run_out_of_descriptors(void)
     OK(tutti_comm_destroy(smaller));
 }
 
+/* With an argument, rank 0 never receives the last message. */
 static void poll_while_idle(void)
 {
     sleep_for(0.1);
@@ -178,7 +179,7 @@ static void poll_while_idle(void)
         sleep_for(0.1);
         (void)raise(SIGKILL);
     }
-    if (rank == 0 && size == 2) { /* a poll does not cost it the last message */
+    if (rank == 0 && size == 2 && !arguments[0]) { /* a poll does not cost it the last message */
         sleep_for(1);
         OK(tutti_comm_status(world));
         OK(tutti_recv(world, &(int){0}, 1, TUTTI_INT32, 1, 0, NULL, NULL));

@@ -17,8 +17,9 @@
     X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings) X(file_closing) \
     X(file_neighbours) X(file_visibility) X(file_own_writes) X(file_names) X(file_atomic_mode) X(file_split_locks) \
     X(file_full_server) X(file_fuse_cache) \
-    X(fault_none) X(fault_shrink) X(fault_messages) X(fault_any_source) X(fault_waitall) X(fault_revoke) \
-    X(fault_creation) X(fault_intercomm) X(fault_window) X(fault_file) X(fault_anytime)
+    X(fault_none) X(fault_shrink) X(fault_messages) X(fault_any_source) X(fault_waitall) \
+    X(fault_waitall_again) X(fault_finalize) X(fault_revoke) X(fault_creation) X(fault_intercomm) X(fault_window) \
+    X(fault_file) X(fault_anytime)
 /* clang-format on */
 
 #define DECLARE(name) void check_##name(void);

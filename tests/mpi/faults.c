@@ -216,6 +216,10 @@ void check_fault_messages(void)
     int next = (rank + 1) % victim, previous = (rank + victim - 1) % victim;
     SUCCEEDS(MPI_Sendrecv(&rank, 1, MPI_INT, next, 2, &number, 1, MPI_INT, previous, 2, comm, MPI_STATUS_IGNORE));
     CHECK(number == previous);
+    for (int i = 0; i < 4; i++) { /* the fault of the buffered message is not that of a later one */
+        SUCCEEDS(MPI_Bsend(large, LARGE, MPI_CHAR, next, 3, comm));
+        SUCCEEDS(MPI_Recv(large, LARGE, MPI_CHAR, previous, 3, comm, MPI_STATUS_IGNORE));
+    }
     SUCCEEDS(MPI_Comm_disconnect(&comm));
 }
 
@@ -301,6 +305,44 @@ void check_fault_waitall(void)
     meet(comm);
     SUCCEEDS(MPIX_Comm_revoke(comm));
     IS_REVOKED(MPI_Wait(&requests[0], statuses));
+}
+
+/* A message may match the interrupted receive while MPI_Waitall runs. The call must still not succeed too early. */
+void check_fault_waitall_again(void)
+{
+    MPI_Comm comm = open_comm();
+    kill_rank(size - 1, comm);
+    MEETS_DEATH(MPI_Recv(NULL, 0, MPI_INT, size - 1, 0, comm, MPI_STATUS_IGNORE));
+    for (int round = 0; rank == 0 && round < 50; round++) {
+        MPI_Request requests[2];
+        SUCCEEDS(MPI_Irecv(NULL, 0, MPI_INT, MPI_ANY_SOURCE, 1, comm, &requests[0]));
+        SUCCEEDS(MPI_Irecv(NULL, 0, MPI_INT, 1, 2, comm, &requests[1]));
+        SUCCEEDS(MPI_Send(NULL, 0, MPI_INT, 1, 0, comm));
+        while (MPI_Waitall(2, requests, (MPI_Status[2]){0}) != MPI_SUCCESS)
+            continue;
+        CHECK(requests[0] == MPI_REQUEST_NULL && requests[1] == MPI_REQUEST_NULL);
+    }
+    for (int round = 0; rank == 1 && round < 50; round++) {
+        SUCCEEDS(MPI_Recv(NULL, 0, MPI_INT, 0, 0, comm, MPI_STATUS_IGNORE));
+        for (int tag = 1; tag <= 2; tag++) {
+            sleep_for(0.001);
+            SUCCEEDS(MPI_Send(NULL, 0, MPI_INT, 0, tag, comm));
+        }
+    }
+}
+
+/* Rank 1 learns of the death first, and skips the collective. Its MPI_Finalize is no mismatch with that. */
+void check_fault_finalize(void)
+{
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    kill_rank(size - 1, WORLD);
+    if (rank == 1) {
+        MEETS_DEATH(MPI_Recv(NULL, 0, MPI_INT, size - 1, 0, WORLD, MPI_STATUS_IGNORE));
+    } else {
+        sleep_for(rank == 2 ? 2 : 0.02);
+        MEETS_DEATH(MPI_Allreduce(&rank, &(int){0}, 1, MPI_INT, MPI_SUM, WORLD));
+    }
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
 }
 
 /* All but rank 0 have operations pending, when it revokes. With `has_shadow`, one was nonblocking before. */
