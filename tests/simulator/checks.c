@@ -64,13 +64,14 @@ static bool has_failed(const struct proc *process)
     return is_gone(process) || process->has_hit_limit;
 }
 
-/* Whether a lone cut leaves the process among a quorum of healthy ranks. */
+/* Whether a lone cut leaves the process among a quorum of healthy ranks. One that has destroyed the communicator
+ * cannot vote in it. */
 static bool is_in_quorum(const struct group *group, const struct proc *process)
 {
     uint64_t side = faults_side_of(process->host);
     int votes = 0; /* two a rank, and one more for rank 0 to break a tie */
     for (int rank = 0; rank < group->size; rank++)
-        if (has(side, group->members[rank]->host) && !has_failed(group->members[rank]))
+        if (has(side, group->members[rank]->host) && !has_failed(group->members[rank]) && !has(group->destroyed, rank))
             votes += 2 + (rank == 0);
     return votes > group->size;
 }
