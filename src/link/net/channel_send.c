@@ -106,6 +106,7 @@ void channel_send_copy(struct peer *peer, const struct frame *frame, const void 
 {
     struct frame copy = *frame;
     copy.wants_ack |= peer->channel.rails_up > 1;
+    assert(frame->kind >= FRAME_CONTROL || peer->link == &net_link); /* or is_valid() would refuse it */
     if (peer->state == PEER_ALIVE)
         append(peer, rails_choose_socket(peer, frame->payload), &copy, payload, NULL);
 }
@@ -256,11 +257,12 @@ bool channel_flush(struct peer *peer, enum flush_scope scope, uint64_t mailbox)
     if (!frame_precedes(channel->acknowledged, channel->must_deliver) ||
         (scope == FLUSH_VITAL && !lacks_vital_ack(channel, mailbox)))
         return true;
-    if (peer->arena) { /* what is written to a Unix socket stays readable after the writer has exited */
-        const struct fragment *last = container_of(channel->fragments.previous, struct fragment, in_channel);
+    struct fragment *last = container_of(channel->fragments.previous, struct fragment, in_channel);
+    if (peer->arena) /* what is written to a Unix socket stays readable after the writer has exited */
         return last->rail && list_is_empty(&last->in_rail);
-    }
-    if (channel->flush_requested != channel->must_deliver) {
+    if (!peer->link) { /* it may yet be a Unix socket, which takes no FRAME_CREDIT */
+        last->frame.wants_ack = true;
+    } else if (channel->flush_requested != channel->must_deliver) {
         channel->flush_requested = channel->must_deliver;
         channel_send_copy(peer, &(struct frame){.kind = FRAME_CREDIT, .wants_ack = true}, NULL);
     }
