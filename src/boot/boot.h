@@ -2,13 +2,14 @@
 #ifndef BOOT_BOOT_H
 #define BOOT_BOOT_H
 
+#include "boot/bootstrap.h"
 #include "boot/conn.h"
 #include "boot/peer_info.h"
 
 struct boot {
     struct peer_info self;
-    struct list nodes;              /* the roots and ranks of the bootstraps in this process */
-    char last_failure[ERROR_BYTES]; /* of a rank in a bootstrap */
+    struct list nodes; /* the roots and ranks of the bootstraps in this process */
+    struct bootstrap_failure last_failure;
     double last_failure_until;
     struct interfaces {
         struct interface_address *entries, *end;

@@ -176,7 +176,8 @@ static void bootstrap_leave(struct bootstrap *bootstrap)
 static void leave_in_failure(struct bootstrap *bootstrap, tutti_status status, const char *cause)
 {
     struct boot *boot = bootstrap->node.engine->boot;
-    snprintf(boot->last_failure, sizeof boot->last_failure, "%s", cause);
+    boot->last_failure = (struct bootstrap_failure){bootstrap->node.own.address[0]};
+    snprintf(boot->last_failure.cause, sizeof boot->last_failure.cause, "%s", cause);
     boot->last_failure_until = clock_now() + linger_seconds;
     send_down(&bootstrap->node, MESSAGE_FAIL, status, cause, strlen(cause));
     send_message(&bootstrap->root, MESSAGE_FAIL, status, cause, strlen(cause));
@@ -844,9 +845,9 @@ bool bootstraps_are_joined(struct engine *engine)
     return false;
 }
 
-const char *bootstraps_last_failure(struct engine *engine)
+struct bootstrap_failure bootstraps_last_failure(struct engine *engine)
 {
-    return clock_now() < engine->boot->last_failure_until ? engine->boot->last_failure : "";
+    return clock_now() < engine->boot->last_failure_until ? engine->boot->last_failure : (struct bootstrap_failure){0};
 }
 
 void boot_close(struct engine *engine)

@@ -77,7 +77,12 @@ bool bootstraps_are_open(struct engine *engine);
 /* Whether a rank of this process is still waiting for its table. */
 bool bootstraps_are_joined(struct engine *engine);
 
-/* Why a rank of this process has lately left a bootstrap without its table, or "". Others may have got theirs. */
-const char *bootstraps_last_failure(struct engine *engine);
+struct bootstrap_failure {
+    uint64_t address; /* the first word of the one in the rank's entry */
+    char cause[ERROR_BYTES];
+};
+
+/* Of a rank of this process that has lately left a bootstrap without its table, or all zero. Others may have theirs. */
+struct bootstrap_failure bootstraps_last_failure(struct engine *engine);
 
 #endif

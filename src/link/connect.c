@@ -22,11 +22,13 @@ struct handshake {
     uint32_t incarnation, far_incarnation; /* as in the sender's struct peer */
 };
 
-/* The answer to a process that is unknown or lost. Its size tells it from a handshake. */
+/* The answer to a process that is unknown or lost. */
 struct refusal {
-    uint8_t is_own_fault; /* the sender has dropped the receiver */
-    char cause[ERROR_BYTES];
+    uint64_t is_own_fault; /* the sender has dropped the receiver */
+    struct bootstrap_failure failure;
 };
+
+_Static_assert(sizeof(struct refusal) != sizeof(struct handshake), "the size tells them apart");
 
 /* A FIFO outlives its sender, so what it holds is still received. */
 static void close_shm(struct peer *peer)
@@ -97,15 +99,18 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
 static void send_refusal(struct conn *conn, const struct peer *peer)
 {
     struct refusal refusal = {peer && peer->state == PEER_DROPPED};
-    text_append(refusal.cause, sizeof refusal.cause, "%s", peer ? "" : bootstraps_last_failure(conn->engine));
+    if (!peer)
+        refusal.failure = bootstraps_last_failure(conn->engine);
     conn_send(conn, &refusal, sizeof refusal, NULL, 0, -1);
 }
 
 static void handle_refusal(struct peer *peer, const struct refusal *refusal)
 {
+    const char *cause = refusal->failure.cause;
+    peer->unopened_mailbox = refusal->failure.address;
     peer_lose(peer, refusal->is_own_fault ? PEER_WITHDRAWN : PEER_BROKEN,
-              TEXT("it has given up on init, or on this process%s%.*s", *refusal->cause ? "; its last error was " : "",
-                   (int)sizeof refusal->cause, refusal->cause));
+              TEXT("it has given up on init, or on this process%s%.*s", *cause ? "; its last error was " : "",
+                   ERROR_BYTES, cause));
 }
 
 /* The first message on a conn that either side has opened, or its end. */

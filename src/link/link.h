@@ -163,6 +163,10 @@ bool peer_has_link(const struct peer *peer);         /* it has been connected at
 bool peer_is_connected(const struct peer *peer);
 bool peer_has_refused(const struct peer *peer); /* a notice has found its process gone, before any connection */
 
+/* Whether the peer has said that the communicator of that mailbox failed in its bootstrap, and so never existed there.
+ */
+bool link_has_given_up_init(struct mailbox_address address);
+
 /* Whether the peer is PEER_BROKEN, or is PEER_ALIVE but cannot be reached. The link to the latter loses nothing: it is
  * tried again for as long as the peer is held, and the suspicion ends once the peer's kernel answers. */
 bool peer_is_suspected(const struct peer *peer);

@@ -165,6 +165,11 @@ bool peer_has_refused(const struct peer *peer)
     return peer->has_refused && !peer->link;
 }
 
+bool link_has_given_up_init(struct mailbox_address address)
+{
+    return address.peer->unopened_mailbox == address.id;
+}
+
 bool peer_is_arbiter(const struct peer *peer)
 {
     return peer->engine->self->process < peer->info.process;

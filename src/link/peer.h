@@ -42,6 +42,7 @@ struct peer {
     struct conn *conn; /* open, and waiting for the peer's handshake */
     struct timer timer, retry_timer;
     struct in6_addr last_address; /* of its last connection over the network, or all zero */
+    uint64_t unopened_mailbox;    /* of an init that it has given up, as its refusal said; or 0 */
     bool is_required;             /* peer_connect() was called, so a failure to connect loses the peer */
     bool has_refused;
     bool was_suspected; /* since its last connection */
