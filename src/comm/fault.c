@@ -311,6 +311,15 @@ const char *fault_find_loss(tutti_comm *comm)
     return comm->loss_text;
 }
 
+const tutti_comm *fault_find_damaged(const tutti_comm *comm, int rank)
+{
+    list_for_each(tutti_comm, other, &comm->engine->comms, in_all)
+        for (int i = 0; other->loss_text && other->members && i < other->team.size; i++)
+            if (comm_peer(other, i) == comm_peer(comm, rank))
+                return other;
+    return NULL;
+}
+
 /* ---- Hearing ---- */
 
 static bool is_valid(const tutti_comm *comm, const struct fact *fact)

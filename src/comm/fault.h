@@ -38,6 +38,9 @@ tutti_status fault_own_loss(const tutti_comm *comm);
  * keep some ranks from ever creating this one, and then no news can spread in it. */
 const char *fault_find_loss(tutti_comm *comm);
 
+/* A communicator that has had a loss, and of which the process of `rank` is a member too; or NULL. */
+const tutti_comm *fault_find_damaged(const tutti_comm *comm, int rank);
+
 /* ---- News ---- */
 
 void fault_spread(tutti_comm *comm);

@@ -31,11 +31,15 @@ void watchdog_fail_call(tutti_comm *comm, const struct call *call)
                                   tutti_last_error()));
 }
 
-/* A rank that has left may only have learned of a loss sooner than this one, so any loss is the better cause. */
+/* A rank that has left may only have learned of a loss sooner than this one, so any loss is the better cause. A loss
+ * among other ranks may also be why it has left: it can fail that rank's split alone. */
 static void fail_for_loss(tutti_comm *comm, unsigned kind, int rank)
 {
     const char *loss = fault_find_loss(comm);
-    const char *cause = TEXT("%s: %s", OPERATION_TEXT(&comm->diag, kind), loss ? loss : LOSS_TEXT(&comm->diag, rank));
+    const tutti_comm *other = loss || !comm->is_gone[rank] ? NULL : fault_find_damaged(comm, rank);
+    char *cause = TEXT("%s: %s", OPERATION_TEXT(&comm->diag, kind), loss ? loss : LOSS_TEXT(&comm->diag, rank));
+    if (other)
+        text_append(cause, ERROR_BYTES, "; before that, in \"%s\", %s", other->name, other->loss_text);
     if (comm->tolerates_losses)
         collectives_fail_everywhere(comm, cause);
     else

@@ -204,6 +204,8 @@ static void retry_suspected(struct timer *timer)
 
 static void end_failed_connect(struct peer *peer, enum connect_result result)
 {
+    if (result == CONNECT_GONE && peer->link == &net_link && !peer->has_been_heard && !peer->is_required)
+        peer->link = NULL;                   /* it ended before our acceptance arrived */
     if (!peer->link && !peer->is_required) { /* it may have left in good order, with no link for its goodbye */
         peer->has_refused = result == CONNECT_GONE;
         peer_stop_connecting(peer);

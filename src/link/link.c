@@ -103,11 +103,18 @@ bool links_flush(struct engine *engine, enum flush_scope scope)
     return is_flushed;
 }
 
+/* A peer that has a link takes an exit with no goodbye for a fault. So a socket is used even if it has yet to bring the
+ * peer's first frame. */
 void links_say_goodbye(struct engine *engine)
 {
-    list_for_each(struct peer, peer, &engine->links->peers, in_all)
-        if (peer->link && !peer->is_self)
-            channel_send_copy(peer, &(struct frame){.kind = FRAME_GOODBYE}, NULL);
+    list_for_each(struct peer, peer, &engine->links->peers, in_all) {
+        if (!peer->link || peer->is_self)
+            continue;
+        list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
+            if (!peer->channel.rails_up && rail->state == RAIL_CONNECTING && !rail->transport->is_fabric)
+                rail_mark_up(rail);
+        channel_send_copy(peer, &(struct frame){.kind = FRAME_GOODBYE}, NULL);
+    }
 }
 
 void peer_drain(struct peer *peer)

@@ -45,7 +45,8 @@ struct peer {
     uint64_t unopened_mailbox;    /* of an init that it has given up, as its refusal said; or 0 */
     bool is_required;             /* peer_connect() was called, so a failure to connect loses the peer */
     bool has_refused;
-    bool was_suspected; /* since its last connection */
+    bool has_been_heard; /* on a rail, so it has the link too */
+    bool was_suspected;  /* since its last connection */
 };
 
 enum { PEER_BUCKETS = 1024 };
