@@ -231,6 +231,16 @@ static bool were_cut_off(const struct group *group, uint64_t members)
     return true;
 }
 
+/* Ranks that were left out or evicted may never hear of `earlier`. Exits need no quorum, so they may decide otherwise
+ * once its members have exited. A value that they had accepted before the cut still lists those members. */
+static bool may_follow(const struct group *group, const struct decision *earlier, const struct decision *own, int rank)
+{
+    uint64_t dropped = earlier->members & ~own->members;
+    if (!has(earlier->members, rank) && were_cut_off(group, 1ULL << rank) && !has_live_member(group, earlier->members))
+        return true;
+    return were_cut_off(group, earlier->members & own->members) && dropped && !has_live_member(group, dropped);
+}
+
 static const char *decision_text(char text[ERROR_BYTES], const struct decision *decision)
 {
     bool chosen[MAX_RANKS];
@@ -244,8 +254,7 @@ static const char *decision_text(char text[ERROR_BYTES], const struct decision *
     return text;
 }
 
-/* Returns the first decision that was like `own`. Ranks that were left out or evicted may never hear of it. Exits need
- * no quorum, so they may make another once all other members have exited. */
+/* Returns the first decision that was like `own`. */
 static struct decision *check_decision(struct group *group, int own_rank, struct decision own)
 {
     const char *call = own.number == SHRINK ? "shrink" : "agree";
@@ -259,8 +268,7 @@ static struct decision *check_decision(struct group *group, int own_rank, struct
             continue;
         if (other->members == own.members && other->status == own.status && other->is_success == own.is_success)
             return other;
-        if (!were_cut_off(group, other->members & own.members) || !(other->members & ~own.members) ||
-            has_live_member(group, other->members & ~own.members))
+        if (!may_follow(group, other, &own, own_rank))
             violation(other->members & own.members ? same_decision : one_group, "%s: %s, but %s", call,
                       decision_text(EMPTY_TEXT, other), decision_text(EMPTY_TEXT, &own));
     }
