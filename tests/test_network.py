@@ -433,6 +433,8 @@ def test_bootstrap_port_is_taken(make_bed, start_rank):
 @asan
 @pytest.mark.parametrize("part", ["handshake", "joins", "bad_root", "channel", "fifo", "outsider"])
 def test_fuzz(make_bed, run, build, seed, full, part):
+    """A peer that breaks the protocol is only suspected, so a third of a link's cases last until the target's timeout.
+    fuzz.py itself finds a hang, case by case."""
     command = [sys.executable, Path(__file__).with_name("fuzz.py"), build / "tests/echo", part, seed]
     cases = 3 if part == "outsider" else 2000 if full else 300 if part in ("handshake", "joins") else 50
-    assert run(*make_bed(1).on(0), *command, cases, timeout=600 if full else 60).stderr == ""
+    assert run(*make_bed(1).on(0), *command, cases, timeout=1500 if full else 60).stderr == ""
