@@ -59,9 +59,8 @@ static void handle_losses(tutti_comm *comm)
     bool has_suspect = false;
     for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
         const struct peer *peer = comm_peer(comm, rank);
-        if (comm->is_created && link_has_given_up_init(comm->team.members[rank].address))
-            fault_note_left(comm, rank);
-        else if (peer_is_suspected(peer))
+        bool has_given_up = comm->is_created && link_has_given_up_init(comm->team.members[rank].address);
+        if (peer_is_suspected(peer) && !has_given_up)
             has_suspect |= !comm->is_gone[rank];
         else if (peer_state(peer) == PEER_DROPPED && !comm->is_gone[rank] && comm->is_created)
             fault_withdraw(comm, peer_own_error(peer));
