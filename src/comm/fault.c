@@ -201,6 +201,7 @@ static bool note_fate(tutti_comm *comm, int rank, enum fate fate, int witness)
 static void note_loss(tutti_comm *comm, int rank, const char *text)
 {
     comm->lost_since = clock_now();
+    comm->diag.may_diverge = comm->tolerates_losses;
     if (rank != comm->team.rank) {
         comm->members[rank].lost_as = ++comm->lost_count;
         store_relaxed(&comm->has_new_loss, true);

@@ -11,7 +11,10 @@
 static void fail_after_diagnosis(struct diag_comm *diag, tutti_status status, const char *cause)
 {
     tutti_comm *comm = container_of(diag, tutti_comm, diag);
-    comm_fail_everywhere(comm, status, cause);
+    if (status == TUTTI_ERR_MISMATCH && diag->may_diverge) /* the other call has come before the news of the loss */
+        collectives_fail_everywhere(comm, TEXT("\"%s\": %s", comm->name, LOSS_TEXT(diag, comm->first_lost)));
+    else
+        comm_fail_everywhere(comm, status, cause);
     creations_review(comm->engine);
 }
 

@@ -20,7 +20,7 @@ struct ping {
 void watchdog_fail_call(tutti_comm *comm, const struct call *call)
 {
     const struct team *team = &comm->team;
-    if (team->failure == TUTTI_ERR_MISMATCH && comm->tolerates_losses && comm->lost_count) /* ranks may then diverge */
+    if (team->failure == TUTTI_ERR_MISMATCH && comm->diag.may_diverge)
         collectives_fail_everywhere(
             comm, TEXT("%s: %s", OPERATION_TEXT(&comm->diag, call->kind), LOSS_TEXT(&comm->diag, comm->first_lost)));
     else if (team->failure == TUTTI_ERR_MISMATCH && team->culprit != NOBODY)
@@ -96,7 +96,7 @@ void watchdog_receive(tutti_comm *comm, const struct control_message *message, i
         link_send_notice(&comm->team.mailbox, back, CONTROL_PING_REPLY, &reply, sizeof reply);
     } else if (sender != NOBODY) {
         comm->members[sender].is_pinged = false;
-        if (!comm->tolerates_losses || !comm->lost_count)
+        if (!comm->diag.may_diverge)
             diag_compare(&comm->diag, sender, ping->number, ping->digest);
     }
 }

@@ -36,6 +36,7 @@ enum fate {
 struct diag_comm {
     const struct team *team;
     void (*fail_everywhere)(struct diag_comm *comm, tutti_status status, const char *cause);
+    bool may_diverge; /* it tolerates losses and has had one, so a right program's ranks may make different calls */
 
     /* The owner keeps these up to date. */
     uint64_t id;           /* the communicator's, the same on all ranks; 0 until the members are known */

@@ -63,6 +63,13 @@ static void cancel_query(struct diagnosis *diagnosis)
     diagnosis->query = NULL;
 }
 
+static void stop(struct diagnosis *diagnosis)
+{
+    cancel_query(diagnosis);
+    timer_cancel(&diagnosis->timer);
+    timer_cancel(&diagnosis->deadline);
+}
+
 static void start_query(struct diag_comm *comm, enum query_purpose purpose, double timeout, query_handler *handler)
 {
     struct engine *engine = comm->team->engine;
@@ -94,6 +101,12 @@ static void fail_now(struct timer *deadline)
     struct diag_comm *comm = container_of(deadline, struct diag_comm, diagnosis.deadline);
     char cause[ERROR_BYTES];
     comm->fail_everywhere(comm, comm->diagnosis.status, memcpy(cause, comm->note, sizeof cause));
+    if (!comm->failure) { /* only its collectives have failed */
+        stop(&comm->diagnosis);
+        comm->diagnosis.status = TUTTI_OK;
+        comm->diagnosis.is_reporter = false;
+        set_note(comm, "");
+    }
 }
 
 static bool wants_trace(const char *setting)
@@ -145,7 +158,7 @@ static void on_failure_snapshot(void *owner, struct snapshot *snapshot)
     struct mismatch mismatch = {diagnosis->number};
     char cause[ERROR_BYTES] = "";
     diagnosis->query = NULL;
-    if (own && diagnose_mismatch(snapshot, own, &mismatch, cause))
+    if (own && !comm->may_diverge && diagnose_mismatch(snapshot, own, &mismatch, cause))
         diagnosis->status = TUTTI_ERR_MISMATCH;
     else if (own && diagnosis->status == TUTTI_ERR_TIMEOUT && status_wait(own))
         diagnose_stall(snapshot, own, cause);
@@ -291,7 +304,7 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
     char text[ERROR_BYTES] = "";
     bool defers = false;
     diagnosis->query = NULL;
-    if (own && !comm->failure && diagnose_mismatch(snapshot, own, &mismatch, text)) {
+    if (own && !comm->failure && !comm->may_diverge && diagnose_mismatch(snapshot, own, &mismatch, text)) {
         explain(comm, TUTTI_ERR_MISMATCH, text, mismatch.number);
     } else if (own && status_wait(own) && comm->team->engine->settings.stall > 0) {
         enum wait_kind kind = (enum wait_kind)(status_wait(own) - own->waits);
@@ -432,13 +445,6 @@ void diag_note_creation(struct diag_comm *comm, const char *awaited)
 {
     if (comm->diagnosis.status == TUTTI_OK)
         set_note(comm, awaited);
-}
-
-static void stop(struct diagnosis *diagnosis)
-{
-    cancel_query(diagnosis);
-    timer_cancel(&diagnosis->timer);
-    timer_cancel(&diagnosis->deadline);
 }
 
 void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *cause)
