@@ -4,7 +4,7 @@ set(sources
   alloc.c arithmetic.c attribute.c collective.c collective_request.c comm.c comm_create.c data.c datatype.c datatype_create.c
   detached.c device.c environment.c errhandler.c error.c error_code.c external32.c grequest.c group.c info.c
   init.c intercomm.c memory.c object.c op.c pack.c predefined_attributes.c predefined_datatypes.c process.c
-  pt2pt.c recovery.c request.c session.c slice.c status.c thread.c watcher.c
+  pt2pt.c recovery.c request.c request_array.c session.c slice.c status.c thread.c watcher.c
   file/access.c file/batch.c file/cache.c file/datarep.c file/file.c file/hints.c file/independent.c file/lock.c
   file/pointer.c file/storage.c file/system_error.c file/two_phase.c file/view.c file/worker.c
   topology/cart.c topology/graph.c topology/topology.c
@@ -40,6 +40,9 @@ function(add_mpi target abi folder version)
   add_library(${target} SHARED ${sources} ${generated}/entries.c ${generated}/handles.c ${ARGN})
   target_include_directories(${target} PUBLIC ${generated})
   target_compile_options(${target} PRIVATE -fno-semantic-interposition)
+  if(NOT TUTTI_CHECKED AND CMAKE_C_COMPILER_ID STREQUAL GNU) # for SHORT_PATH
+    set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+  endif()
   target_link_libraries(${target} PRIVATE tutti Threads::Threads m ${CMAKE_DL_LIBS})
   target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
   set_target_properties(${target} PROPERTIES

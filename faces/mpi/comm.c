@@ -175,7 +175,7 @@ int comm_check_revoked(const struct comm *comm)
 
 int check_tag(int tag, const char *argument)
 {
-    if (tag < 0 || tag >= TUTTI_PRIVATE_TAGS)
+    if (!is_tag(tag))
         return fail(MPI_ERR_TAG, "%s is %d, but tags are 0 to %d", argument, tag, TUTTI_PRIVATE_TAGS - 1);
     return MPI_SUCCESS;
 }

@@ -78,6 +78,27 @@ static inline int comm_engine_size(const struct comm *comm)
     return comm->group->size + (comm->is_inter ? comm->peer_count : 0);
 }
 
+static inline bool is_peer(const struct comm *comm, int rank)
+{
+    return (unsigned)rank < (unsigned)comm->peer_count;
+}
+
+static inline bool is_tag(int tag)
+{
+    return (unsigned)tag < TUTTI_PRIVATE_TAGS;
+}
+
+/* Translates a receive's source and tag to the engine's values. It changes neither, and returns false, if one is
+ * invalid or the source is MPI_PROC_NULL. */
+static ALWAYS_INLINE bool translate_valid_match(const struct comm *comm, int *source, int *tag)
+{
+    if ((!is_peer(comm, *source) && *source != MPI_ANY_SOURCE) || (!is_tag(*tag) && *tag != MPI_ANY_TAG))
+        return false;
+    *source = *source < 0 ? TUTTI_ANY_SOURCE : comm->first_peer + *source;
+    *tag = *tag < 0 ? TUTTI_ANY_TAG : *tag;
+    return true;
+}
+
 /* Translates a rank of comm->tutti to one of process.world. */
 static inline int comm_member(const struct comm *comm, int engine_rank)
 {

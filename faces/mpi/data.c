@@ -56,20 +56,55 @@ static void walk_element(struct walk *walk, const struct datatype *type, MPI_Ain
         block = block_at(type, offset % type->period);
         offset = offset % type->period - block->start;
     }
-    for (; bytes; offset = 0) {
+    for (const struct block *end = type->blocks + type->block_count; bytes; offset = 0) {
         const struct datatype *part = block->type;
         MPI_Count piece = MIN(bytes, block->length * part->size - offset);
         MPI_Aint place = origin + block->displacement;
-        if (is_run(walk, part, block->length))
+        if (walk->visit_blocks && type->has_only_runs && piece == block->length * part->size) {
+            const struct block *stop = bytes < type->period - block->start ? block_at(type, block->start + bytes) : end;
+            walk->visit_blocks(walk, origin, block, stop);
+            piece = (stop == end ? type->period : stop->start) - block->start;
+            block = stop - 1;
+        } else if (is_run(walk, part, block->length))
             walk->visit(walk, &(struct runs){place + part->true_lb + offset, 0, piece, 1, part->basic});
         else
             datatype_walk(walk, part, place, offset, piece);
         bytes -= piece;
-        if (++block == type->blocks + type->block_count) {
+        if (++block == end) {
             block = type->blocks;
             origin += type->stride;
         }
     }
+}
+
+/* datatype_walk() with a stack on the heap, for the levels of a type that are too deep for recursion. */
+static NOINLINE void walk_deep(struct walk *walk, const struct datatype *whole, MPI_Aint origin, MPI_Count offset,
+                               MPI_Count bytes)
+{
+    struct range {
+        const struct datatype *type;
+        MPI_Aint origin;
+        MPI_Count offset, bytes;
+    } *stack = reallocate(NULL, whole->depth, sizeof *stack);
+    stack[0] = (struct range){whole, origin, offset, bytes};
+    for (size_t height = 1; height;) {
+        struct range *top = &stack[height - 1];
+        const struct datatype *type = top->type;
+        if (!top->bytes || type->depth < SHALLOW_DEPTH || is_run(walk, type, 1)) {
+            datatype_walk(walk, type, top->origin, top->offset, top->bytes);
+            height--;
+            continue;
+        }
+        const struct block *block = block_at(type, top->offset % type->period);
+        MPI_Count skip = top->offset % type->period - block->start;
+        MPI_Count piece = MIN(top->bytes, block->length * block->type->size - skip);
+        MPI_Aint repeat =
+            top->offset / type->size * type->extent + top->offset % type->size / type->period * type->stride;
+        stack[height++] = (struct range){block->type, top->origin + repeat + block->displacement, skip, piece};
+        top->offset += piece;
+        top->bytes -= piece;
+    }
+    free(stack);
 }
 
 void datatype_walk(struct walk *walk, const struct datatype *type, MPI_Aint origin, MPI_Count offset, MPI_Count bytes)
@@ -78,6 +113,10 @@ void datatype_walk(struct walk *walk, const struct datatype *type, MPI_Aint orig
         return;
     if (is_run(walk, type, 1)) {
         runs_walk(walk, (struct runs){origin + type->true_lb, type->extent, type->size, 0, type->basic}, offset, bytes);
+        return;
+    }
+    if (unlikely(type->depth >= SHALLOW_DEPTH)) {
+        walk_deep(walk, type, origin, offset, bytes);
         return;
     }
     if (offset >= type->size) {
@@ -93,16 +132,36 @@ void datatype_walk(struct walk *walk, const struct datatype *type, MPI_Aint orig
 
 /* ---- Copying ---- */
 
-static inline __attribute__((always_inline)) void copy_each(char *to, MPI_Aint to_step, const char *from,
-                                                            MPI_Aint from_step, size_t bytes, MPI_Count count)
+/* Copies the first and the last `width` bytes, which may overlap. */
+static ALWAYS_INLINE void copy_ends(char *to, const char *from, size_t bytes, size_t width)
 {
+    memcpy(to, from, width);
+    memcpy(to + bytes - width, from + bytes - width, width);
+}
+
+/* Most runs are so short that a call of memcpy() would take longer than the copy. */
+static ALWAYS_INLINE void copy_run(char *to, const char *from, size_t bytes)
+{
+    if (bytes > 64 || bytes < 4)
+        memcpy(to, from, bytes);
+    else if (bytes >= 16)
+        bytes > 32 ? copy_ends(to, from, bytes, 32) : copy_ends(to, from, bytes, 16);
+    else
+        bytes >= 8 ? copy_ends(to, from, bytes, 8) : copy_ends(to, from, bytes, 4);
+}
+
+static ALWAYS_INLINE void copy_each(char *to, MPI_Aint to_step, const char *from, MPI_Aint from_step, size_t bytes,
+                                    MPI_Count count)
+{
+#pragma GCC unroll 4
     for (MPI_Count i = 0; i < count; i++)
-        memcpy(to + i * to_step, from + i * from_step, bytes);
+        __builtin_constant_p(bytes) ? (void)memcpy(to + i * to_step, from + i * from_step, bytes)
+                                    : copy_run(to + i * to_step, from + i * from_step, bytes);
 }
 
 /* Switches on common sizes, so that the compiler turns each memcpy() into a load and a store. */
-static inline __attribute__((always_inline)) void copy_runs(char *to, MPI_Aint to_step, const char *from,
-                                                            MPI_Aint from_step, const struct runs *runs)
+static ALWAYS_INLINE void copy_runs(char *to, MPI_Aint to_step, const char *from, MPI_Aint from_step,
+                                    const struct runs *runs)
 {
 #define SIZE(bytes) \
     case bytes: copy_each(to, to_step, from, from_step, bytes, runs->count); break
@@ -111,10 +170,7 @@ static inline __attribute__((always_inline)) void copy_runs(char *to, MPI_Aint t
         SIZE(2);
         SIZE(4);
         SIZE(8);
-        SIZE(12);
         SIZE(16);
-        SIZE(24);
-        SIZE(32);
     default: copy_each(to, to_step, from, from_step, (size_t)runs->bytes, runs->count);
     }
 }
@@ -133,11 +189,34 @@ void unpack_runs(struct walk *walk, const struct runs *runs)
     copying->stream += runs->bytes * runs->count;
 }
 
+static ALWAYS_INLINE void copy_blocks(struct walk *walk, MPI_Aint origin, const struct block *block,
+                                      const struct block *end, bool packs)
+{
+    char *stream = ((struct copying *)walk)->stream;
+    for (; block < end; block++) {
+        char *place = (char *)(origin + block->displacement + block->type->true_lb);
+        size_t bytes = (size_t)(block->length * block->type->size);
+        copy_run(packs ? stream : place, packs ? place : stream, bytes);
+        stream += bytes;
+    }
+    ((struct copying *)walk)->stream = stream;
+}
+
+static void pack_blocks(struct walk *walk, MPI_Aint origin, const struct block *first, const struct block *end)
+{
+    copy_blocks(walk, origin, first, end, true);
+}
+
+static void unpack_blocks(struct walk *walk, MPI_Aint origin, const struct block *first, const struct block *end)
+{
+    copy_blocks(walk, origin, first, end, false);
+}
+
 void data_pack(const struct data *data, size_t offset, void *to, size_t bytes)
 {
     if (process.may_have_devices && data->is_contiguous && device_copy(to, (char *)data_buffer(data) + offset, bytes))
         return;
-    struct copying copying = {{pack_runs}, to};
+    struct copying copying = {{pack_runs, .visit_blocks = pack_blocks}, to};
     datatype_walk(&copying.walk, data->type, data->origin, (MPI_Count)offset, (MPI_Count)bytes);
 }
 
@@ -145,7 +224,7 @@ void data_unpack(const struct data *data, size_t offset, const void *from, size_
 {
     if (process.may_have_devices && data->is_contiguous && device_copy((char *)data_buffer(data) + offset, from, bytes))
         return;
-    struct copying copying = {{unpack_runs}, (char *)from};
+    struct copying copying = {{unpack_runs, .visit_blocks = unpack_blocks}, (char *)from};
     datatype_walk(&copying.walk, data->type, data->origin, (MPI_Count)offset, (MPI_Count)bytes);
 }
 

@@ -1,46 +1,80 @@
 /* The shape and bounds of a datatype, and what can be asked about one. */
 #include "datatype.h"
 
+/* The outermost call releases the deep types in a loop, since a recursion would overflow the stack. */
+static void release_part(struct datatype *part)
+{
+    static _Thread_local struct {
+        struct datatype **types;
+        size_t count, capacity;
+    } due;
+    if (!part || part->depth < SHALLOW_DEPTH) {
+        object_release(part);
+        return;
+    }
+    bool is_outermost = !due.types;
+    if (due.count == due.capacity)
+        due.types = reallocate(due.types, due.capacity = 2 * due.capacity + 4, sizeof(struct datatype *));
+    due.types[due.count++] = part;
+    if (!is_outermost)
+        return;
+    while (due.count)
+        object_release(due.types[--due.count]);
+    free(due.types);
+    due.types = NULL;
+    due.capacity = 0;
+}
+
 static void datatype_destroy(void *self)
 {
     struct datatype *type = self;
     attributes_destroy(&type->object);
     for (MPI_Count i = 0; i < type->contents.lists[CONTENTS_TYPES].count; i++)
-        object_release(type->contents.lists[CONTENTS_TYPES].items[i].type);
+        release_part(type->contents.lists[CONTENTS_TYPES].items[i].type);
     for (int list = 0; list < CONTENTS_LISTS; list++)
         free(type->contents.lists[list].items);
-    object_release(type->shape);
+    release_part(type->shape);
     free(type->blocks);
 }
 
-static union contents_item *contents_append(struct datatype *type, int list)
+/* Returns the first of `added` new items. */
+static union contents_item *contents_append(struct datatype *type, int list, MPI_Count added)
 {
-    MPI_Count count = type->contents.lists[list].count++;
+    MPI_Count count = type->contents.lists[list].count, *capacity = &type->contents.lists[list].capacity;
     union contents_item **items = &type->contents.lists[list].items;
-    if ((count & (count - 1)) == 0)
-        *items = reallocate(*items, 2 * (size_t)count, sizeof **items);
+    if (count + added > *capacity)
+        *items = reallocate(*items, (size_t)(*capacity = 2 * count + added + 3), sizeof **items);
+    type->contents.lists[list].count += added;
     return &(*items)[count];
 }
 
 void contents_add(struct datatype *type, int list, MPI_Count number)
 {
-    contents_append(type, list)->number = number;
+    contents_append(type, list, 1)->number = number;
+}
+
+void contents_add_all(struct datatype *type, int list, struct integers numbers, MPI_Count count)
+{
+    union contents_item *items = count > 0 ? contents_append(type, list, count) : NULL;
+    for (MPI_Count i = 0; i < count; i++)
+        items[i].number = integer_at(numbers, i);
 }
 
 void contents_add_type(struct datatype *type, struct datatype *part)
 {
-    contents_append(type, CONTENTS_TYPES)->type = object_hold(part);
+    contents_append(type, CONTENTS_TYPES, 1)->type = object_hold(part);
+    type->depth = MAX(type->depth, part->depth + 1);
 }
 
 struct datatype *datatype_start(int combiner, MPI_Count most_blocks)
 {
     struct datatype *type = object_create(KIND_DATATYPE, sizeof *type, datatype_destroy);
     type->contents.combiner = combiner;
-    type->blocks = allocate((size_t)most_blocks, sizeof *type->blocks);
+    type->blocks = reallocate(NULL, (size_t)most_blocks, sizeof *type->blocks);
     return type;
 }
 
-void datatype_add(struct datatype *type, MPI_Aint displacement, MPI_Count length, struct datatype *part)
+SHORT_PATH void datatype_add(struct datatype *type, MPI_Aint displacement, MPI_Count length, struct datatype *part)
 {
     if (length && (part->size || part->has_lb || part->has_ub))
         type->blocks[type->block_count++] = (struct block){displacement, length, 0, part};
@@ -69,13 +103,18 @@ static bool find_bounds(struct datatype *type)
 {
     struct bound lb = {0}, ub = {0}, true_lb = {0}, true_ub = {0};
     int128 reach = (int128)(type->repeats - 1) * type->stride;
-    for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++) {
+    for (const struct block *block = type->blocks, *end = block + type->block_count; block < end; block++) {
         const struct datatype *part = block->type;
+        MPI_Aint lowest = block->displacement, highest = lowest;
+        for (; block + 1 < end && block[1].type == part && block[1].length == block->length; block++) {
+            lowest = MIN(lowest, block[1].displacement); /* of like blocks, only the outermost count */
+            highest = MAX(highest, block[1].displacement);
+        }
         int128 span = (int128)(block->length - 1) * part->extent;
         if (!fits(span) || !fits(reach))
             return false;
-        int128 low = block->displacement + MIN(span, 0) + MIN(reach, 0);
-        int128 high = block->displacement + MAX(span, 0) + MAX(reach, 0);
+        int128 low = lowest + MIN(span, 0) + MIN(reach, 0);
+        int128 high = highest + MAX(span, 0) + MAX(reach, 0);
         bound_widen(&lb, -1, low + part->lb, part->has_lb);
         bound_widen(&ub, 1, high + part->lb + part->extent, part->has_ub);
         if (part->size) {
@@ -83,6 +122,7 @@ static bool find_bounds(struct datatype *type)
             bound_widen(&true_ub, 1, high + part->true_lb + part->true_extent, false);
         }
         type->alignment = MAX(type->alignment, part->alignment);
+        type->depth = MAX(type->depth, part->depth + 1);
     }
     type->has_lb = lb.strength == EXPLICIT_BOUND;
     type->has_ub = ub.strength == EXPLICIT_BOUND;
@@ -100,38 +140,46 @@ static bool find_bounds(struct datatype *type)
 /* Computes the sizes, drops the blocks that only gave bounds, and merges adjacent blocks. Returns false on overflow. */
 static bool find_sizes(struct datatype *type)
 {
-    int128 period = 0, elements = 0, external = 0;
-    MPI_Count kept = 0;
-    for (MPI_Count i = 0; i < type->block_count && fits(period); i++) {
-        struct block block = type->blocks[i], *last = kept ? &type->blocks[kept - 1] : NULL;
-        if (!block.type->size)
+    struct block *kept = type->blocks;
+    const struct block *block = type->blocks, *end = block + type->block_count;
+    MPI_Count period = 0, bytes;
+    int128 elements = 0, external = 0;
+    type->has_only_runs = true;
+    while (block < end) { /* once for each row of blocks that have one type */
+        const struct datatype *part = block->type;
+        const struct block *first_kept = kept;
+        MPI_Count size = part->size, extent = part->extent, start = period;
+        bool has_long_block = false;
+        for (; block < end && block->type == part; block++) {
+            MPI_Count at = period, length = block->length;
+            if (__builtin_mul_overflow(length, size, &bytes) || __builtin_add_overflow(period, bytes, &period))
+                return false;
+            if (!size)
+                continue;
+            if (kept > first_kept && kept[-1].displacement + (int128)kept[-1].length * extent == block->displacement)
+                kept[-1].length += length;
+            else
+                *kept++ = (struct block){block->displacement, length, at, block->type};
+            has_long_block |= kept[-1].length > 1;
+        }
+        if (!size)
             continue;
-        type->basic = !last || type->basic == block.type->basic ? block.type->basic : NULL;
-        block.start = (MPI_Count)period;
-        period += (int128)block.length * block.type->size;
-        elements += (int128)block.length * block.type->elements;
-        external += (int128)block.length * block.type->external_size;
-        if (last && last->type == block.type && fits(period) &&
-            last->displacement + (int128)last->length * block.type->extent == block.displacement)
-            last->length += block.length;
-        else
-            type->blocks[kept++] = block;
+        type->basic = !start || type->basic == part->basic ? part->basic : NULL;
+        type->has_only_runs &= has_long_block ? part->is_contiguous : part->is_dense;
+        elements += (int128)((period - start) / size) * part->elements;
+        external += (int128)((period - start) / size) * part->external_size;
     }
-    type->block_count = kept;
-    if (!fits(period) || !fits(period * type->repeats))
-        return false;
-    type->period = (MPI_Count)period;
-    type->size = type->period * type->repeats;
+    type->block_count = kept - type->blocks;
+    type->period = period;
     type->elements = (MPI_Count)(elements * type->repeats);
     type->external_size = (MPI_Count)(external * type->repeats);
-    return true;
+    return !__builtin_mul_overflow(period, type->repeats, &type->size);
 }
 
 static bool is_dense(const struct datatype *type)
 {
     for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++)
-        if (!(block->length == 1 ? block->type->is_dense : block->type->is_contiguous) ||
-            block->displacement + block->type->true_lb != type->true_lb + block->start)
+        if (!type->has_only_runs || block->displacement + block->type->true_lb != type->true_lb + block->start)
             return false;
     return type->repeats <= 1 || !type->size || type->stride == type->period;
 }

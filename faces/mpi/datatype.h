@@ -19,6 +19,7 @@ typedef __float128 quad;
 __extension__ typedef __int128 int128; /* holds any product of two counts */
 
 enum { PIECE_BYTES = 16 << 10 }; /* the size of temporary buffers for noncontiguous data */
+enum { SHALLOW_DEPTH = 256 };    /* types that are nested deeper are not handled by recursion */
 
 /* Operator codes: the engine's tutti_op values, followed by those that only MPI has. */
 enum { OP_MINLOC = TUTTI_OP_COUNT, OP_MAXLOC, OP_REPLACE, OP_NO_OP, OP_USER };
@@ -39,7 +40,7 @@ enum { CONTENTS_INTEGERS, CONTENTS_ADDRESSES, CONTENTS_LARGE_COUNTS, CONTENTS_TY
 struct contents {
     int combiner;
     struct {
-        MPI_Count count;
+        MPI_Count count, capacity;
         union contents_item {
             MPI_Count number;
             struct datatype *type; /* held */
@@ -54,6 +55,8 @@ struct datatype {
     bool is_dense;        /* one element is contiguous in memory, from true_lb on */
     bool is_contiguous;   /* is_dense, and there is no gap between elements */
     bool is_nonmonotonic; /* the type map's displacements go backward or overlap somewhere */
+    bool has_only_runs;   /* each of its blocks is contiguous in memory */
+    size_t depth;         /* of nesting; 0 in a predefined type */
 
     /* Of a predefined type. `ops` has a bit for each operator that MPI defines on the type. `engine_ops` has those that
      * the engine can apply, treating an element as `components` values of `engine_type`. */
@@ -89,6 +92,7 @@ int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride);
 
 void datatype_resize(struct datatype *type, MPI_Aint lb, MPI_Aint extent);
 void contents_add(struct datatype *type, int list, MPI_Count number);
+void contents_add_all(struct datatype *type, int list, struct integers numbers, MPI_Count count);
 void contents_add_type(struct datatype *type, struct datatype *part);
 
 static inline struct datatype *datatype_of(MPI_Datatype handle)
@@ -123,6 +127,9 @@ struct runs {
 struct walk {
     void (*visit)(struct walk *walk, const struct runs *runs);
     bool is_typed; /* no run may mix predefined types */
+
+    /* Optional. Takes the place of a visit for each of some blocks that are all contiguous. */
+    void (*visit_blocks)(struct walk *walk, MPI_Aint origin, const struct block *first, const struct block *end);
 };
 
 /* Calls walk->visit, in order, with the memory that holds `bytes` of the stream from `offset` on, for elements that
@@ -194,6 +201,21 @@ struct staging {
 };
 
 bool is_on_device(const void *buffer);
+
+/* Whether the arguments are valid and describe *bytes in a row, from the start of the buffer. Fast paths take no
+ * others. */
+static ALWAYS_INLINE bool is_plain(MPI_Count count, const struct datatype *type, size_t *bytes)
+{
+    return type && type->is_contiguous && type->is_committed && !type->true_lb && count >= 0 &&
+           !__builtin_mul_overflow(count, type->size, bytes);
+}
+
+static ALWAYS_INLINE bool is_plain_on_host(const void *buffer, MPI_Count count, const struct datatype *type,
+                                           size_t *bytes)
+{
+    return is_plain(count, type, bytes) && buffer != MPI_IN_PLACE && (buffer || !*bytes) &&
+           !(unlikely(process.may_have_devices) && is_on_device(buffer));
+}
 
 /* Refuses data that is on a device. */
 int data_require_host(const struct data *data, const char *argument);

@@ -2,15 +2,19 @@
 #include "datatype.h"
 
 /* A large-count form has all of its counts and displacements in one list. */
+static int list_for(bool large, bool in_bytes)
+{
+    return large ? CONTENTS_LARGE_COUNTS : in_bytes ? CONTENTS_ADDRESSES : CONTENTS_INTEGERS;
+}
+
 static void record(struct datatype *type, bool large, bool in_bytes, MPI_Count number)
 {
-    contents_add(type, large ? CONTENTS_LARGE_COUNTS : in_bytes ? CONTENTS_ADDRESSES : CONTENTS_INTEGERS, number);
+    contents_add(type, list_for(large, in_bytes), number);
 }
 
 static void record_all(struct datatype *type, bool large, bool in_bytes, struct integers numbers, MPI_Count count)
 {
-    for (MPI_Count i = 0; i < count; i++)
-        record(type, large, in_bytes, integer_at(numbers, i));
+    contents_add_all(type, list_for(large, in_bytes), numbers, count);
 }
 
 static int finish(struct datatype *type, int error, MPI_Count repeats, MPI_Aint stride, struct datatype **newtype)
@@ -22,7 +26,7 @@ static int finish(struct datatype *type, int error, MPI_Count repeats, MPI_Aint 
     return error;
 }
 
-static int scale(MPI_Count count, MPI_Aint unit, MPI_Aint *bytes)
+static ALWAYS_INLINE int scale(MPI_Count count, MPI_Aint unit, MPI_Aint *bytes)
 {
     if (__builtin_mul_overflow(count, unit, bytes))
         return fail(MPI_ERR_ARG, "%lld elements of %lld bytes do not fit in 64 bits", (long long)count,
@@ -90,7 +94,8 @@ struct block_list {
     const MPI_Datatype *types; /* of each block, for MPI_Type_create_struct */
 };
 
-static int add_block(struct datatype *type, const struct block_list *block_list, MPI_Count i, bool in_bytes)
+static ALWAYS_INLINE int add_block(struct datatype *type, const struct block_list *block_list, MPI_Count i,
+                                   bool in_bytes)
 {
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a listing has one or the other */
     struct datatype *part = block_list->type ? block_list->type : datatype_of(block_list->types[i]);

@@ -20,6 +20,11 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define SHORT_PATH ALWAYS_INLINE /* link-time optimization inlines it into callers in other files */
+#define NOINLINE __attribute__((noinline))
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
 
 /* Returns from the caller if there is an error. */
 #define TRY(call)               \
@@ -98,16 +103,16 @@ static inline struct object **run_time_slot(uintptr_t handle)
 }
 
 /* The table entry that has a predefined handle's object, or else the empty one where that would go. */
-static inline __attribute__((always_inline)) struct object **predefined_slot(uintptr_t handle)
+static ALWAYS_INLINE struct object **predefined_slot(uintptr_t handle)
 {
     size_t i = (uint32_t)handle * 0x9e3779b1U >> (32 - PREDEFINED_BITS);
-    while (predefined_objects[i] && __builtin_expect(predefined_objects[i]->handle != handle, 0))
+    while (predefined_objects[i] && unlikely(predefined_objects[i]->handle != handle))
         i = (i + 1) % COUNT_OF(predefined_objects);
     return &predefined_objects[i];
 }
 
 /* NULL for a null, stale or wild handle. */
-static inline __attribute__((always_inline)) void *object_find(enum kind kind, uintptr_t handle)
+static ALWAYS_INLINE void *object_find(enum kind kind, uintptr_t handle)
 {
     if (is_run_time_number(handle - handle_base)) {
         struct object **slot = run_time_slot(handle), *object = slot ? *slot : NULL;
@@ -130,6 +135,10 @@ int number_of_handle(enum kind kind, uintptr_t handle);
 void *object_create(enum kind kind, size_t bytes, void (*destroy)(void *self));
 void object_predefine(void *any, enum kind kind, uintptr_t handle, const char *name);
 void object_invalidate(void *predefined); /* object_find() no longer finds it */
+
+/* For an object that is kept for reuse: its handle becomes stale, and it gets the slot's next one. object_find() finds
+ * that once `kind` is set again. */
+void object_recycle(struct object *object);
 
 /* Returns the object's handle, which is allocated on first use. For NULL, returns the kind's null handle. */
 uintptr_t object_get_handle(enum kind kind, void *any);
@@ -296,6 +305,7 @@ struct process {
     _Atomic enum phase phase; /* of MPI_Init and MPI_Finalize */
     bool serial;              /* below MPI_THREAD_MULTIPLE and with no session, so some locks can be skipped */
     bool may_have_devices;
+    atomic_bool uses_shadows; /* it has started a nonblocking collective */
     bool tolerates_faults; /* ULFM is on. MPI_COMM_WORLD is then a copy of `world`, which the program cannot revoke. */
 };
 extern struct process process;

@@ -1,4 +1,5 @@
 /* Fast paths for the calls that can take as little as 100 ns: contiguous data, and an operator that the engine has.
+ * Messages may have gaps too.
  *
  * Each fast_*() returns whether it made the call. It returns false for every other case, including invalid
  * arguments, and the entry point then takes the general path. A call that the engine refuses with TUTTI_ERR_ARGUMENT
@@ -8,7 +9,7 @@
 
 #include "request.h"
 
-#define FAST_PATH static inline __attribute__((always_inline)) bool
+#define FAST_PATH static ALWAYS_INLINE bool
 
 FAST_PATH was_accepted(tutti_status status, tutti_status *result)
 {
@@ -22,9 +23,7 @@ FAST_PATH find_comm(MPI_Comm handle, const struct comm **comm)
 
 FAST_PATH find_bytes(const void *buffer, MPI_Count count, MPI_Datatype datatype, size_t *bytes)
 {
-    const struct datatype *type = datatype_of(datatype);
-    return type && type->is_contiguous && type->is_committed && !type->true_lb && count >= 0 &&
-           buffer != MPI_IN_PLACE && !__builtin_mul_overflow(count, type->size, bytes);
+    return is_plain(count, datatype_of(datatype), bytes) && buffer != MPI_IN_PLACE;
 }
 
 /* find_bytes() for two buffers, which must have the same size. */
@@ -55,20 +54,6 @@ FAST_PATH find_reduction(const void *recvbuf, MPI_Count count, MPI_Datatype data
 
 /* ---- Messages ---- */
 
-FAST_PATH is_tag(int tag)
-{
-    return (unsigned)tag < TUTTI_PRIVATE_TAGS;
-}
-
-FAST_PATH translate_match(int *source, int *tag)
-{
-    if ((*source < 0 && *source != MPI_ANY_SOURCE) || (!is_tag(*tag) && *tag != MPI_ANY_TAG))
-        return false;
-    *source = *source < 0 ? TUTTI_ANY_SOURCE : *source;
-    *tag = *tag < 0 ? TUTTI_ANY_TAG : *tag;
-    return true;
-}
-
 FAST_PATH fill_status(tutti_status result, const tutti_envelope *envelope, size_t room, MPI_Status *status)
 {
     if (status != MPI_STATUS_IGNORE && (result == TUTTI_OK || result == TUTTI_ERR_TRUNCATED))
@@ -76,13 +61,40 @@ FAST_PATH fill_status(tutti_status result, const tutti_envelope *envelope, size_
     return true;
 }
 
+/* A message's data, as the engine takes it. */
+struct payload {
+    void *buffer;
+    size_t bytes;
+    tutti_type type;
+    struct data data;
+};
+
+/* A type with gaps is not held, so no other thread may be able to free it. */
+FAST_PATH find_payload(const void *buffer, MPI_Count count, MPI_Datatype datatype, int packed_flag,
+                       struct payload *payload)
+{
+    struct datatype *type = datatype_of(datatype);
+    payload->buffer = (void *)buffer;
+    payload->type = TUTTI_UINT8;
+    if (likely(is_plain(count, type, &payload->bytes)))
+        return buffer != MPI_IN_PLACE;
+    if (!type || type->is_contiguous || !type->is_committed || !process.serial || process.may_have_devices || !buffer ||
+        buffer == MPI_IN_PLACE || count < 0 || __builtin_mul_overflow(count, type->size, &payload->bytes))
+        return false;
+    payload->data = data_at((MPI_Aint)buffer, type, payload->bytes);
+    payload->buffer = &payload->data.packer;
+    payload->type |= packed_flag;
+    return true;
+}
+
 FAST_PATH fast_send(const void *buf, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm handle,
                     tutti_status *result)
 {
     const struct comm *comm;
-    size_t bytes;
-    return find_comm(handle, &comm) && find_bytes(buf, count, datatype, &bytes) && dest >= 0 && is_tag(tag) &&
-           was_accepted(tutti_send(comm->tutti, buf, bytes, TUTTI_UINT8, dest, tag, NULL), result);
+    struct payload out;
+    return find_comm(handle, &comm) && find_payload(buf, count, datatype, TUTTI_PACKED_SEND, &out) && dest >= 0 &&
+           is_tag(tag) &&
+           was_accepted(tutti_send(comm->tutti, out.buffer, out.bytes, out.type, dest, tag, NULL), result);
 }
 
 FAST_PATH fast_recv(void *buf, MPI_Count count, MPI_Datatype datatype, int source, int tag, MPI_Comm handle,
@@ -90,10 +102,11 @@ FAST_PATH fast_recv(void *buf, MPI_Count count, MPI_Datatype datatype, int sourc
 {
     const struct comm *comm;
     tutti_envelope envelope;
-    size_t bytes;
-    return find_comm(handle, &comm) && find_bytes(buf, count, datatype, &bytes) && translate_match(&source, &tag) &&
-           was_accepted(tutti_recv(comm->tutti, buf, bytes, TUTTI_UINT8, source, tag, &envelope, NULL), result) &&
-           fill_status(*result, &envelope, bytes, status);
+    struct payload in;
+    return find_comm(handle, &comm) && find_payload(buf, count, datatype, TUTTI_PACKED_RECV, &in) &&
+           translate_valid_match(comm, &source, &tag) &&
+           was_accepted(tutti_recv(comm->tutti, in.buffer, in.bytes, in.type, source, tag, &envelope, NULL), result) &&
+           fill_status(*result, &envelope, in.bytes, status);
 }
 
 /* Starts the send first, since a peer waits for it. Once it has started, the general path is no longer an option, so
@@ -105,14 +118,14 @@ FAST_PATH fast_sendrecv(const void *sendbuf, MPI_Count sendcount, MPI_Datatype s
     const struct comm *comm;
     tutti_request *send;
     tutti_envelope envelope;
-    size_t sent, room;
-    if (!find_comm(handle, &comm) || !find_bytes(sendbuf, sendcount, sendtype, &sent) || dest < 0 || !is_tag(sendtag) ||
-        !find_bytes(recvbuf, recvcount, recvtype, &room) || !translate_match(&source, &recvtag) ||
-        source >= comm->peer_count || (!recvbuf && room) || room > PTRDIFF_MAX ||
-        tutti_send(comm->tutti, sendbuf, sent, TUTTI_UINT8, dest, sendtag, &send) != TUTTI_OK)
+    struct payload out, in;
+    if (!find_comm(handle, &comm) || !find_payload(sendbuf, sendcount, sendtype, TUTTI_PACKED_SEND, &out) || dest < 0 ||
+        !is_tag(sendtag) || !find_payload(recvbuf, recvcount, recvtype, TUTTI_PACKED_RECV, &in) ||
+        !translate_valid_match(comm, &source, &recvtag) || (!recvbuf && in.bytes) || in.bytes > PTRDIFF_MAX ||
+        tutti_send(comm->tutti, out.buffer, out.bytes, out.type, dest, sendtag, &send) != TUTTI_OK)
         return false;
-    *result = tutti_recv(comm->tutti, recvbuf, room, TUTTI_UINT8, source, recvtag, &envelope, NULL);
-    fill_status(*result, &envelope, room, status);
+    *result = tutti_recv(comm->tutti, in.buffer, in.bytes, in.type, source, recvtag, &envelope, NULL);
+    fill_status(*result, &envelope, in.bytes, status);
     tutti_status outcome = tutti_wait(send);
     *result = outcome == TUTTI_OK ? *result : outcome;
     return true;

@@ -119,6 +119,8 @@ int mpi_finalize(void)
     TRY(ignore_fault(engine_result(tutti_barrier(world->tutti, NULL))));
     TRY(meet_survivors(process.world));
     process_obey_abort();
+    requests_free_spares();
+    request_arrays_close();
     comms_close_world();
     process.serial = false;
     process.phase = FINALIZED;

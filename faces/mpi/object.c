@@ -68,12 +68,23 @@ int number_of_handle(enum kind kind, uintptr_t handle)
     return (int)(handle - handle_base);
 }
 
+/* The next number of the same slot. */
+static uint32_t number_after(uint32_t number)
+{
+    uint32_t next = number + FIRST_NUMBER;
+    return next < NUMBER_LIMIT ? next : next - (NUMBER_LIMIT - FIRST_NUMBER);
+}
+
+SHORT_PATH void object_recycle(struct object *object)
+{
+    object->kind = KIND_COUNT;
+    object->handle = handle_base + number_after((uint32_t)(object->handle - handle_base));
+}
+
 static uint32_t number_alloc(void)
 {
-    if (handles.spare_count) {
-        uint32_t next = handles.spare[--handles.spare_count] + FIRST_NUMBER;
-        return next < NUMBER_LIMIT ? next : next - (NUMBER_LIMIT - FIRST_NUMBER);
-    }
+    if (handles.spare_count)
+        return number_after(handles.spare[--handles.spare_count]);
     if (handles.used == 1U << SLOT_BITS)
         process_abort("MPI", "all 16,777,216 handles are in use", MPI_ERR_NO_MEM);
     if (handles.used % (1U << PAGE_BITS) == 0) {
@@ -83,12 +94,11 @@ static uint32_t number_alloc(void)
     return FIRST_NUMBER + handles.used++;
 }
 
-uintptr_t object_get_handle(enum kind kind, void *any)
+static NOINLINE uintptr_t handle_alloc(enum kind kind, struct object *object)
 {
 #define MPI_KEYVAL_NULL MPI_KEYVAL_INVALID
 #define NULL_HANDLE(name, ...) (uintptr_t) MPI_##name##_NULL,
     static const uintptr_t null_handles[] = {KINDS(NULL_HANDLE)};
-    struct object *object = any;
     if (!object)
         return null_handles[kind];
     bool locks = !process.serial;
@@ -101,6 +111,12 @@ uintptr_t object_get_handle(enum kind kind, void *any)
     if (locks)
         face_unlock();
     return object->handle;
+}
+
+SHORT_PATH uintptr_t object_get_handle(enum kind kind, void *any)
+{
+    struct object *object = any;
+    return object && process.serial && object->handle ? object->handle : handle_alloc(kind, object);
 }
 
 static void handle_free(uintptr_t handle)

@@ -80,18 +80,14 @@ static int set_send(struct part *part, int kind, const struct comm *comm, const 
 }
 
 /* Checks *source and *tag, and translates them to the engine's values. Sets *is_null if the source is MPI_PROC_NULL. */
-static int translate_match(const struct comm *comm, int *source, int *tag, bool *is_null)
+static ALWAYS_INLINE int translate_match(const struct comm *comm, int *source, int *tag, bool *is_null)
 {
+    *is_null = *source == MPI_PROC_NULL;
+    if (likely(translate_valid_match(comm, source, tag)))
+        return MPI_SUCCESS;
     if (*tag != MPI_ANY_TAG)
         TRY(check_tag(*tag, "tag"));
-    *is_null = *source == MPI_PROC_NULL;
-    if (*is_null)
-        TRY(comm_check_revoked(comm));
-    else if (*source != MPI_ANY_SOURCE)
-        TRY(comm_check_rank(comm, *source, "source"));
-    *source = *source == MPI_ANY_SOURCE ? TUTTI_ANY_SOURCE : comm->first_peer + *source;
-    *tag = *tag == MPI_ANY_TAG ? TUTTI_ANY_TAG : *tag;
-    return MPI_SUCCESS;
+    return *is_null ? comm_check_revoked(comm) : comm_check_rank(comm, *source, "source");
 }
 
 static int set_recv(struct pt2pt *pt2pt, const struct data *data, int source, int tag)
@@ -111,8 +107,35 @@ static int describe(struct data *data, const void *buffer, MPI_Count count, stru
     return data_describe(data, buffer, peer == MPI_PROC_NULL ? 0 : count, type, names);
 }
 
-int mpi_send(const void *buf, MPI_Count count, struct datatype *datatype, int dest, int tag, struct comm *comm,
-             int mode, int form, struct request **request)
+static bool may_be_simple(void)
+{
+    return process.serial && !process.tolerates_faults;
+}
+
+/* Marks a request with one part, whose arguments are valid. A buffer on a device would need staging. */
+static int launch_one(struct request *request, int error, int form, MPI_Status *status, struct request **handle)
+{
+    request->is_simple = request->parts->kind != PART_OTHER && may_be_simple() && !process.may_have_devices;
+    return request_launch(request, error, form, status, handle);
+}
+
+/* A nonblocking request for plain data on the host. It holds no type, since the engine needs none. */
+static ALWAYS_INLINE struct request *plain_create(struct comm *comm, int kind, size_t bytes, int tag)
+{
+    struct request *request = request_reuse(comm);
+    if (unlikely(!request)) {
+        request = request_create(&pt2pt_class, sizeof(struct pt2pt), comm, 1);
+        request->is_simple = may_be_simple();
+    }
+    ((struct pt2pt *)request)->receives = kind == PART_RECV;
+    request->parts->kind = kind;
+    request->parts->tag = tag;
+    request->parts->data.bytes = bytes;
+    return request;
+}
+
+static NOINLINE int send_in_general(const void *buf, MPI_Count count, struct datatype *datatype, int dest, int tag,
+                                    struct comm *comm, int mode, int form, struct request **request)
 {
     static const int kinds[] = {
         [SEND_STANDARD] = PART_SEND, [SEND_SYNCHRONOUS] = PART_SYNCHRONOUS_SEND, [SEND_BUFFERED] = PART_OTHER};
@@ -120,16 +143,49 @@ int mpi_send(const void *buf, MPI_Count count, struct datatype *datatype, int de
     TRY(describe(&data, buf, count, datatype, dest, &plain_names));
     struct request *send =
         request_create(mode == SEND_BUFFERED ? &buffered_class : &pt2pt_class, sizeof(struct pt2pt), comm, 1);
-    return request_launch(send, set_send(send->parts, kinds[mode], comm, &data, dest, tag), form, NULL, request);
+    return launch_one(send, set_send(send->parts, kinds[mode], comm, &data, dest, tag), form, NULL, request);
 }
 
-int mpi_recv(void *buf, MPI_Count count, struct datatype *datatype, int source, int tag, struct comm *comm,
-             MPI_Status *status, int form, struct request **request)
+/* A send that the engine refuses has had no effect, so the general path can repeat it and report the error. */
+SHORT_PATH int mpi_send(const void *buf, MPI_Count count, struct datatype *datatype, int dest, int tag,
+                        struct comm *comm, int mode, int form, struct request **request)
+{
+    size_t bytes;
+    tutti_request *pending;
+    if (form != NONBLOCKING || mode != SEND_STANDARD || !is_plain_on_host(buf, count, datatype, &bytes) ||
+        !is_peer(comm, dest) || !is_tag(tag) ||
+        tutti_send(comm->tutti, buf, bytes, TUTTI_UINT8, comm->first_peer + dest, tag, &pending) != TUTTI_OK)
+        return send_in_general(buf, count, datatype, dest, tag, comm, mode, form, request);
+    *request = &complete_send;
+    if (pending) {
+        *request = plain_create(comm, PART_SEND, bytes, tag);
+        (*request)->parts->pending = pending;
+        request_set_started(*request, TUTTI_OK);
+    }
+    return MPI_SUCCESS;
+}
+
+static NOINLINE int recv_in_general(void *buf, MPI_Count count, struct datatype *datatype, int source, int tag,
+                                    struct comm *comm, MPI_Status *status, int form, struct request **request)
 {
     struct data data;
     TRY(describe(&data, buf, count, datatype, source, &plain_names));
     struct pt2pt *recv = request_create(&pt2pt_class, sizeof *recv, comm, 1);
-    return request_launch(&recv->request, set_recv(recv, &data, source, tag), form, status, request);
+    return launch_one(&recv->request, set_recv(recv, &data, source, tag), form, status, request);
+}
+
+SHORT_PATH int mpi_recv(void *buf, MPI_Count count, struct datatype *datatype, int source, int tag, struct comm *comm,
+                        MPI_Status *status, int form, struct request **request)
+{
+    size_t bytes;
+    if (form != NONBLOCKING || !is_plain_on_host(buf, count, datatype, &bytes) || bytes > PTRDIFF_MAX ||
+        !translate_valid_match(comm, &source, &tag))
+        return recv_in_general(buf, count, datatype, source, tag, comm, status, form, request);
+    struct request *recv = *request = plain_create(comm, PART_RECV, bytes, tag);
+    struct part *part = recv->parts;
+    request_set_started(recv,
+                        tutti_recv(comm->tutti, buf, bytes, TUTTI_UINT8, source, tag, &part->envelope, &part->pending));
+    return MPI_SUCCESS;
 }
 
 /* Takes over `copy`. */
@@ -174,7 +230,8 @@ static void message_destroy(void *self)
     object_release(((struct message *)self)->comm);
 }
 
-int mpi_probe(int source, int tag, struct comm *comm, int *flag, struct message **message, MPI_Status *status)
+SHORT_PATH int mpi_probe(int source, int tag, struct comm *comm, int *flag, struct message **message,
+                         MPI_Status *status)
 {
     bool is_null = true;
     tutti_envelope envelope = {MPI_PROC_NULL + comm->first_peer, MPI_ANY_TAG, 0};

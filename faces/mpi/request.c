@@ -1,4 +1,4 @@
-/* Starts requests, and waits for one, all, any or some of them. */
+/* Starts a request, and waits for it. */
 #include "request.h"
 
 #include <assert.h>
@@ -59,7 +59,7 @@ static void record_error(struct request *request, int error)
     }
 }
 
-static tutti_status part_start(tutti_comm *tutti, struct part *part)
+static ALWAYS_INLINE tutti_status part_start(tutti_comm *tutti, struct part *part)
 {
     const struct data *data = &part->data;
     if (part->kind == PART_RECV)
@@ -81,6 +81,18 @@ static int load_parts(struct request *request)
     return MPI_SUCCESS;
 }
 
+SHORT_PATH void request_set_started(struct request *request, tutti_status status)
+{
+    static _Atomic uint64_t starts; /* racing threads may get the same number, but their starts have no order anyway */
+    request->number = atomic_load_explicit(&starts, memory_order_relaxed) + 1;
+    atomic_store_explicit(&starts, request->number, memory_order_relaxed);
+    request->state = REQUEST_ACTIVE;
+    request->error = request->parts_done = 0;
+    request->is_cancelled = false;
+    if (unlikely(status != TUTTI_OK))
+        record_error(request, fail_engine(status));
+}
+
 int request_start(struct request *request)
 {
     call_hook(request, MPII_REQUEST_STARTS);
@@ -88,12 +100,7 @@ int request_start(struct request *request)
         TRY(request->class->start(request));
     if (process.may_have_devices)
         TRY(load_parts(request));
-    static _Atomic uint64_t starts; /* racing threads may get the same number, but their starts have no order anyway */
-    request->number = atomic_load_explicit(&starts, memory_order_relaxed);
-    atomic_store_explicit(&starts, request->number + 1, memory_order_relaxed);
-    request->state = REQUEST_ACTIVE;
-    request->error = request->parts_done = 0;
-    request->is_cancelled = false;
+    request_set_started(request, TUTTI_OK);
     for (struct part *part = request->parts; part < request->parts + request->part_count; part++)
         if (part->kind != PART_OTHER)
             record_error(request, engine_result(part_start(request->tutti, part)));
@@ -182,6 +189,14 @@ static tutti_status part_advance(struct request *request, struct part *part, boo
     return status;
 }
 
+static void record_result(struct request *request, tutti_status status)
+{
+    if (status == TUTTI_ERR_CANCELLED)
+        request->is_cancelled = true;
+    else if (status != TUTTI_OK)
+        record_error(request, fail_engine(status));
+}
+
 bool request_advance(struct request *request, bool wait)
 {
     if (request->state != REQUEST_ACTIVE)
@@ -194,10 +209,7 @@ bool request_advance(struct request *request, bool wait)
         request->is_interrupted = status == TUTTI_ERR_UNACKNOWLEDGED;
         if (is_kept(status))
             return false;
-        if (status == TUTTI_ERR_CANCELLED)
-            request->is_cancelled = true;
-        else if (status != TUTTI_OK)
-            record_error(request, fail_engine(status));
+        record_result(request, status);
         if (part->staging && part->kind == PART_RECV && (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED))
             record_error(request, staging_store(part->staging, 0, MIN(part->envelope.bytes, part->data.bytes)));
     }
@@ -206,11 +218,6 @@ bool request_advance(struct request *request, bool wait)
     request->state = REQUEST_COMPLETE;
     call_hook(request, MPII_REQUEST_COMPLETE);
     return true;
-}
-
-static bool is_active(const struct request *request)
-{
-    return request && request->state != REQUEST_INACTIVE;
 }
 
 /* The result of a request that a fault has made the program stop waiting for. */
@@ -223,12 +230,10 @@ static int fail_unfinished(const struct request *request)
                 "a rank has died, and until that is acknowledged no receive waits for MPI_ANY_SOURCE");
 }
 
-/* Sets the status and returns the error of a request, which may be NULL. Unless `keep` is set, a complete one becomes
- * inactive if it is persistent, and is otherwise released and *handle cleared. */
-static int return_result(struct request **handle, MPI_Status *status, bool keep)
+int request_return_result(struct request **handle, MPI_Status *status, bool keep)
 {
     struct request *request = *handle;
-    if (!is_active(request)) {
+    if (!request_is_active(request)) {
         status_set_empty(status);
         return MPI_SUCCESS;
     }
@@ -270,28 +275,141 @@ int request_launch(struct request *request, int error, enum form form, MPI_Statu
         return MPI_SUCCESS;
     }
     request_advance(request, true);
-    return return_result(&request, status, false);
+    return request_return_result(&request, status, false);
+}
+
+/* ---- Simple requests ----
+ *
+ * A program that keeps many short messages in flight spends its time on their requests. If it has one thread in MPI,
+ * they are reused with their handles, and hold their communicator with no atomic operation: no thread of the face's
+ * own holds one. */
+
+enum { MOST_SPARES = 1 << 16 };
+
+static struct {
+    struct request *first;
+    size_t count;
+} spares;
+
+static int ignore_cancel(struct request *request)
+{
+    (void)request;
+    return MPI_SUCCESS;
+}
+
+struct request complete_send = {{.kind = KIND_REQUEST, .predefined = true},
+                                &(const struct request_class){.cancel = ignore_cancel},
+                                .state = REQUEST_COMPLETE};
+
+static ALWAYS_INLINE int references_of(const struct comm *comm)
+{
+    return atomic_load_explicit(&comm->object.references, memory_order_relaxed);
+}
+
+SHORT_PATH struct request *request_reuse(struct comm *comm)
+{
+    struct request *request = process.serial ? spares.first : NULL;
+    if (unlikely(!request))
+        return NULL;
+    spares.first = request->next;
+    spares.count--;
+    request->object.kind = KIND_REQUEST;
+    request->owner = request->comm = comm;
+    request->tutti = comm->tutti;
+    atomic_store_explicit(&comm->object.references, references_of(comm) + !comm->object.predefined,
+                          memory_order_relaxed);
+    return request;
+}
+
+static ALWAYS_INLINE void recycle(struct request *request)
+{
+    struct comm *comm = request->comm;
+    if (unlikely(request->parts->data.type || spares.count == MOST_SPARES ||
+                 (references_of(comm) == 1 && !comm->object.predefined))) {
+        object_release(request);
+        return;
+    }
+    atomic_store_explicit(&comm->object.references, references_of(comm) - !comm->object.predefined,
+                          memory_order_relaxed);
+    object_recycle(&request->object);
+    request->next = spares.first;
+    spares.first = request;
+    spares.count++;
+}
+
+void requests_free_spares(void)
+{
+    for (struct request *request; (request = spares.first); spares.count--) {
+        spares.first = request->next;
+        request->comm = NULL;
+        object_release(request);
+    }
+}
+
+SHORT_PATH bool request_wait_simple(struct request **handle, MPI_Status *status)
+{
+    struct request *request = *handle;
+    if (request == &complete_send) {
+        status_set(status, MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
+        *handle = NULL;
+        return true;
+    }
+    if (!request->is_simple || !process.serial || request->state == REQUEST_INACTIVE || request->error ||
+        request->is_cancelled)
+        return false;
+    struct part *part = request->parts;
+    tutti_status result = part->pending ? tutti_wait(part->pending) : TUTTI_OK;
+    part->pending = NULL;
+    if (unlikely(result != TUTTI_OK)) {
+        record_result(request, result);
+        return false;
+    }
+    if (status && part->kind == PART_RECV)
+        status_set(status, part->envelope.source - request->comm->first_peer, part->envelope.tag, part->envelope.bytes);
+    else
+        status_set(status, MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
+    request->state = REQUEST_INACTIVE;
+    if (!request->is_persistent) {
+        recycle(request);
+        *handle = NULL;
+    }
+    return true;
 }
 
 /* ---- One request ---- */
 
-int mpi_start(struct request **handle)
+static NOINLINE int start_in_general(struct request *request)
 {
-    struct request *request = *handle;
-    int error = !request->is_persistent ? fail(MPI_ERR_REQUEST, "request is not a persistent one")
-                : is_active(request)    ? fail(MPI_ERR_REQUEST, "request is active already")
-                                        : defer_fault(request, request_start(request));
+    int error = !request->is_persistent      ? fail(MPI_ERR_REQUEST, "request is not a persistent one")
+                : request_is_active(request) ? fail(MPI_ERR_REQUEST, "request is active already")
+                                             : defer_fault(request, request_start(request));
     if (error)
         error_set_owner(request->owner);
     return error;
 }
 
-static int complete(struct request **request, int *flag, MPI_Status *status, bool keep)
+SHORT_PATH int mpi_start(struct request **handle)
 {
-    bool is_complete = !*request || request_advance(*request, !flag);
+    struct request *request = *handle;
+    if (!request->is_simple || !request->is_persistent || request_is_active(request))
+        return start_in_general(request);
+    request_set_started(request, part_start(request->tutti, request->parts));
+    return MPI_SUCCESS;
+}
+
+static ALWAYS_INLINE int complete(struct request **request, int *flag, MPI_Status *status, bool keep)
+{
+    if (*request && flag && !request_advance(*request, false)) {
+        *flag = false;
+        return (*request)->is_interrupted ? request_return_result(request, status, keep) : MPI_SUCCESS;
+    }
     if (flag)
-        *flag = is_complete;
-    return is_complete || (*request)->is_interrupted ? return_result(request, status, keep) : MPI_SUCCESS;
+        *flag = true;
+    if (*request && !keep && request_wait_simple(request, status))
+        return MPI_SUCCESS;
+    if (*request)
+        request_advance(*request, true);
+    return request_return_result(request, status, keep);
 }
 
 int mpi_complete_one(struct request **request, int *flag, MPI_Status *status)
@@ -314,189 +432,19 @@ int mpi_cancel(struct request **handle)
     return error;
 }
 
-/* A binding sets the hook on a new request. That cannot be complete yet, since only request_advance() completes one. */
+/* A binding sets the hook on a new request. Only complete_send can be complete by then, since request_advance()
+ * completes all others. */
 int mpi_request_set_hook(struct request *request, MPII_Request_hook_function *hook, void *state, int delivers)
 {
+    if (request == &complete_send) {
+        hook(MPII_REQUEST_COMPLETE, state);
+        hook(MPII_REQUEST_DESTROYED, state);
+        return MPI_SUCCESS;
+    }
     assert(request->state != REQUEST_COMPLETE && !request->hook);
+    request->is_simple = false;
     request->hook = hook;
     request->hook_state = state;
     request->hook_copies_back = delivers;
     return MPI_SUCCESS;
-}
-
-/* ---- Arrays of requests ---- */
-
-static struct request *request_of(MPI_Request handle)
-{
-    return object_find(KIND_REQUEST, (uintptr_t)handle);
-}
-
-static int check_all(int count, const MPI_Request requests[])
-{
-    for (int i = 0; i < count; i++)
-        if (requests[i] != MPI_REQUEST_NULL && !request_of(requests[i]))
-            return fail(MPI_ERR_REQUEST, "requests[%d] is no request, or has been freed", i);
-    return MPI_SUCCESS;
-}
-
-static int return_handle_result(MPI_Request *handle, MPI_Status *status, bool keep)
-{
-    struct request *request = request_of(*handle);
-    int error = return_result(&request, status, keep);
-    if (!request && !keep)
-        *handle = MPI_REQUEST_NULL;
-    return error;
-}
-
-/* return_result() for requests[indices[i]] into statuses[i]. If `indices` is NULL, for requests[i]. */
-static int return_results(MPI_Request requests[], int count, const int *indices, MPI_Status statuses[], bool keep)
-{
-    char *first_cause = NULL;
-    for (int i = 0; i < count; i++) {
-        int index = indices ? indices[i] : i;
-        MPI_Status *status = statuses && statuses != MPI_STATUSES_IGNORE ? &statuses[i] : NULL;
-        int error = return_handle_result(&requests[index], status, keep);
-        if (status)
-            status->MPI_ERROR = error;
-        if (error && error != MPI_ERR_PENDING && !first_cause) {
-            if (is_fault(error) || error == MPIX_ERR_PROC_FAILED_PENDING)
-                error_set_handler_code(error);
-            fail(error, "requests[%d]: %s", index, error_cause());
-            first_cause = text_duplicate(error_cause());
-        }
-    }
-    int error = first_cause ? fail(MPI_ERR_IN_STATUS, "%s", first_cause) : MPI_SUCCESS;
-    free(first_cause);
-    return error;
-}
-
-int mpi_startall(int count, MPI_Request requests[])
-{
-    for (int i = 0; i < count; i++) {
-        struct request *request = request_of(requests[i]);
-        TRY(request ? mpi_start(&request) : fail(MPI_ERR_REQUEST, "requests[%d] is null, freed or no request", i));
-    }
-    return MPI_SUCCESS;
-}
-
-/* Whether request_advance() would make progress at once. If not, *pending is the engine's request that it waits for. */
-static bool is_ready(const struct request *request, tutti_request **pending)
-{
-    if (request->state == REQUEST_COMPLETE || request->is_marked_done || request->parts_done == request->part_count)
-        return true;
-    *pending = request->parts[request->parts_done].pending;
-    return tutti_is_complete(*pending);
-}
-
-/* Writes the indices of up to `most` requests that are complete or interrupted, and returns their number; MPI_UNDEFINED
- * if none is active. */
-static int find_complete(int count, const MPI_Request requests[], bool wait, int most, int *indices)
-{
-    tutti_request *few[64], **pending = count <= (int)COUNT_OF(few) ? few : allocate((size_t)count, sizeof *pending);
-    int found = 0, waiting = 0;
-    for (bool is_last = false;; is_last = !wait, waiting = 0) {
-        for (int i = 0; i < count && found < most; i++) {
-            struct request *request = request_of(requests[i]);
-            if (!is_active(request))
-                continue;
-            if (!is_ready(request, &pending[waiting]))
-                waiting++;
-            else if (request_advance(request, false) || request->is_interrupted)
-                indices[found++] = i;
-            else
-                pending[waiting++] = request->parts[request->parts_done].pending;
-        }
-        if (found || !waiting || is_last ||
-            tutti_wait_any(pending, (size_t)waiting, wait ? INFINITY : 0) == TUTTI_PENDING)
-            break;
-    }
-    if (pending != few)
-        free(pending);
-    return found || waiting ? found : MPI_UNDEFINED;
-}
-
-/* Returns the index of the complete request that started first. If MPI_Waitany always chose the lowest index, a
- * program that reposts receives could see a rank's last message before an earlier one, or starve the later entries. */
-static int oldest_complete(int count, const MPI_Request requests[], int chosen)
-{
-    uint64_t least = request_of(requests[chosen])->number;
-    for (int i = 0; i < count; i++) {
-        struct request *request = request_of(requests[i]);
-        tutti_request *pending;
-        if (is_active(request) && request->number < least && is_ready(request, &pending) &&
-            request_advance(request, false)) {
-            least = request->number;
-            chosen = i;
-        }
-    }
-    return chosen;
-}
-
-int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MPI_Status *status, int keep)
-{
-    TRY(check_all(count, requests));
-    *indx = MPI_UNDEFINED;
-    int found = find_complete(count, requests, !flag, 1, indx);
-    if (found == 1)
-        *indx = oldest_complete(count, requests, *indx);
-    if (flag)
-        *flag = found == 1 ? !request_of(requests[*indx])->is_interrupted : found != 0;
-    if (found == MPI_UNDEFINED)
-        status_set_empty(status);
-    return found == 1 ? return_handle_result(&requests[*indx], status, keep) : MPI_SUCCESS;
-}
-
-int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status statuses[], int wait,
-                      int keep)
-{
-    TRY(check_all(count, requests));
-    *outcount = find_complete(count, requests, wait, count, indices);
-    return return_results(requests, *outcount, indices, statuses, keep);
-}
-
-static bool has_faulted(const struct request *request)
-{
-    return is_active(request) &&
-           (request->state == REQUEST_ACTIVE ? request->is_interrupted : is_fault(request->error));
-}
-
-/* Waits for the requests in turn, and returns whether a fault has ended one. It then waits no longer, since the others
- * may depend on ranks that wait for this one to revoke the communicator. All are looked at only when a wait is long. */
-static bool advance_until_fault(int count, const MPI_Request requests[], bool wait)
-{
-    static const double patience_seconds = 0.01;
-    for (int next = 0; next < count;) {
-        struct request *request = request_of(requests[next]);
-        tutti_request *pending = NULL;
-        if (!is_active(request) || (request_advance(request, false) && !has_faulted(request))) {
-            next++;
-            continue;
-        }
-        if (wait && !has_faulted(request) &&
-            (is_ready(request, &pending) || tutti_wait_any(&pending, 1, patience_seconds) == TUTTI_OK))
-            continue;
-        bool has_fault = false;
-        for (int i = next; i < count; i++) {
-            if ((request = request_of(requests[i])))
-                request_advance(request, false);
-            has_fault |= has_faulted(request);
-        }
-        if (has_fault || !wait)
-            return has_fault;
-    }
-    return false;
-}
-
-int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status statuses[], int keep)
-{
-    TRY(check_all(count, requests));
-    bool has_fault = process.tolerates_faults && advance_until_fault(count, requests, !flag), are_complete = true;
-    for (int i = 0; i < count && are_complete; i++)
-        are_complete =
-            requests[i] == MPI_REQUEST_NULL || /* a further step could undo the fault that is to be reported */
-            (has_fault ? request_of(requests[i])->state != REQUEST_ACTIVE
-                       : request_advance(request_of(requests[i]), !flag));
-    if (flag)
-        *flag = are_complete;
-    return are_complete || has_fault ? return_results(requests, count, NULL, statuses, keep) : MPI_SUCCESS;
 }

@@ -38,6 +38,7 @@ struct request {
     void *owner;       /* the object whose error handler is used; `comm` by default */
     tutti_comm *tutti; /* where the parts run; comm->tutti by default */
     bool is_blocking, is_persistent, is_cancelled, owns_tutti;
+    bool is_simple;      /* a send or a receive with no hook, staging or fault tolerance: see request_wait_simple() */
     bool is_interrupted; /* the latest request_advance() found a receive from any source, and an unacknowledged death */
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
     atomic_bool is_marked_done; /* see request_start_manual() */
@@ -67,6 +68,30 @@ int request_launch(struct request *request, int error, enum form form, MPI_Statu
 
 int request_start(struct request *request);
 
+/* The end of request_start(), for a caller that has started the one part itself, with that result. */
+void request_set_started(struct request *request, tutti_status status);
+
+/* Stands for every nonblocking send that is complete at once, as most short ones are. It has no state. */
+extern struct request complete_send;
+
+/* A nonblocking request that request_wait_simple() has completed, with its handle; or NULL. Only its part must be set.
+ */
+struct request *request_reuse(struct comm *comm);
+void requests_free_spares(void);
+
+/* Does all of MPI_Wait for a request that is_simple, and returns true. If it returns false, the general path must go
+ * on. *handle is cleared if the request is gone. */
+bool request_wait_simple(struct request **handle, MPI_Status *status);
+
+static inline bool request_is_active(const struct request *request)
+{
+    return request && request->state != REQUEST_INACTIVE;
+}
+
+/* Sets the status and returns the error of a request, which may be NULL. Unless `keep` is set, a complete one becomes
+ * inactive if it is persistent, and is otherwise released and *handle cleared. */
+int request_return_result(struct request **handle, MPI_Status *status, bool keep);
+
 /* A class's `start` for a request with one part, which stays pending until some thread calls request_mark_done().
  * The request may be freed as soon as it is marked. */
 int request_start_manual(struct request *request);
@@ -74,6 +99,10 @@ void request_mark_done(struct request *request);
 
 /* Tells whether an active request is complete, after waiting if asked to. An interruption ends the wait too. */
 bool request_advance(struct request *request, bool wait);
+
+/* ---- request_array.c ---- */
+
+void request_arrays_close(void);
 
 /* ---- status.c ---- */
 

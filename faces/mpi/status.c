@@ -69,24 +69,25 @@ int mpi_get_count(const MPI_Status *status, struct datatype *datatype, MPI_Count
 
 MPI_Count length_convert(const struct datatype *type, MPI_Count length, bool from_bytes)
 {
-    if (!length || !type->size)
-        return length ? -1 : 0;
-    MPI_Count from = from_bytes ? type->size : type->elements, to = from_bytes ? type->elements : type->size, result;
-    if (__builtin_mul_overflow(length / from, to, &result) || result > INT64_MAX - to)
-        return -1;
-    if (!(length %= from) || !type->block_count)
-        return length ? -1 : result;
-    result += length / (from / type->repeats) * (to / type->repeats);
-    length %= from / type->repeats;
-    for (const struct block *block = type->blocks; length; block++) {
-        MPI_Count piece = MIN(length, block->length * (from_bytes ? block->type->size : block->type->elements));
-        MPI_Count converted = length_convert(block->type, piece, from_bytes);
-        if (converted < 0)
+    for (MPI_Count result = 0, whole;;) { /* once for each level of the type */
+        if (!length || !type->size)
+            return length ? -1 : result;
+        MPI_Count from = from_bytes ? type->size : type->elements, to = from_bytes ? type->elements : type->size;
+        if (__builtin_mul_overflow(length / from, to, &whole) || whole > INT64_MAX - to - result)
             return -1;
-        result += converted;
-        length -= piece;
+        result += whole;
+        if (!(length %= from) || !type->block_count)
+            return length ? -1 : result;
+        result += length / (from / type->repeats) * (to / type->repeats);
+        length %= from / type->repeats;
+        for (const struct block *block = type->blocks;; block++) {
+            type = block->type;
+            if (length < block->length * (from_bytes ? type->size : type->elements))
+                break;
+            length -= block->length * (from_bytes ? type->size : type->elements);
+            result += block->length * (from_bytes ? type->elements : type->size);
+        }
     }
-    return result;
 }
 
 int mpi_get_elements(const MPI_Status *status, struct datatype *datatype, MPI_Count *count)

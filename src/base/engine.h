@@ -93,19 +93,19 @@ static inline bool note_lock(bool holds)
     return holds;
 }
 
-static inline void engine_lock(struct engine *engine)
+static ALWAYS_INLINE void engine_lock(struct engine *engine)
 {
     assert(!holds_engine_lock);
     lock_acquire(&engine->lock);
     note_lock(true);
 }
 
-static inline bool engine_try_lock(struct engine *engine)
+static ALWAYS_INLINE bool engine_try_lock(struct engine *engine)
 {
     return lock_try(&engine->lock) && note_lock(true);
 }
 
-static inline void engine_unlock(struct engine *engine)
+static ALWAYS_INLINE void engine_unlock(struct engine *engine)
 {
     assert(holds_engine_lock);
     note_lock(false);
@@ -123,6 +123,14 @@ static inline void wakeup_signal(struct engine *engine, struct wakeup *wakeup)
 static inline void engine_wake(struct engine *engine)
 {
     wakeup_signal(engine, &engine->arena->wakeup);
+}
+
+/* The same for the lock's holder, which needs no fence: waiter_arm() passes through the lock. */
+static inline void engine_wake_locked(struct engine *engine)
+{
+    assert(holds_engine_lock);
+    if (unlikely(wakeup_is_armed(&engine->arena->wakeup)))
+        wakeup_sleepers(engine, &engine->arena->wakeup);
 }
 
 #endif

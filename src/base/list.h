@@ -47,10 +47,17 @@ static inline void list_append(struct list *place, struct list *node)
     place->previous = node;
 }
 
+/* Leaves the node's own pointers stale, for a node that is freed or appended next. */
+static inline void list_unlink(const struct list *node)
+{
+    struct list *next = node->next, *previous = node->previous;
+    previous->next = next;
+    next->previous = previous;
+}
+
 static inline void list_remove(struct list *node)
 {
-    node->previous->next = node->next;
-    node->next->previous = node->previous;
+    list_unlink(node);
     list_init(node);
 }
 

@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SMALLEST_ORDER = 6, LARGEST_ORDER = 26, CACHE_LIMIT = 128 << 20 };
+/* Sizes are whole cache lines up to FINE_BYTES, where requests are, and powers of two from there on. */
+enum { FINE_ORDER = 10, FINE_BYTES = 1 << FINE_ORDER, FINE_CLASSES = FINE_BYTES / CACHE_LINE + 1 };
+enum { LARGEST_ORDER = 26, CLASSES = FINE_CLASSES + LARGEST_ORDER - FINE_ORDER, CACHE_LIMIT = 128 << 20 };
 
 struct block {
     struct block *next;
@@ -14,52 +16,67 @@ struct block {
 static struct {
     struct lock lock;
     size_t cached_bytes;
-    struct block *free_lists[LARGEST_ORDER + 1]; /* blocks of 2^index bytes */
+    struct block *free_lists[CLASSES];
 } pool;
 
-void *pool_alloc(size_t bytes)
+/* Rounds *bytes up to its class. From CLASSES on, blocks are not cached. */
+static ALWAYS_INLINE size_t class_of(size_t *bytes)
 {
-    int order = size_order(bytes, SMALLEST_ORDER);
-    void *fresh;
-    if (order <= LARGEST_ORDER) {
-        bytes = (size_t)1 << order;
+    if (likely(*bytes <= FINE_BYTES))
+        return (*bytes = round_up(max_size(*bytes, 1), CACHE_LINE)) / CACHE_LINE;
+    int order = ceil_log2(*bytes);
+    if (order <= LARGEST_ORDER)
+        *bytes = (size_t)1 << order;
+    return (size_t)(FINE_CLASSES + order - FINE_ORDER - 1);
+}
+
+SHORT_PATH void *pool_alloc(size_t bytes)
+{
+    size_t class = class_of(&bytes);
+    if (likely(class < CLASSES)) {
         lock_acquire(&pool.lock);
-        struct block *block = pool.free_lists[order];
-        if (block) {
-            pool.free_lists[order] = block->next;
+        struct block *block = pool.free_lists[class];
+        if (likely(block)) {
+            pool.free_lists[class] = block->next;
             pool.cached_bytes -= bytes;
         }
         lock_release(&pool.lock);
-        if (block)
+        if (likely(block))
             return block;
     }
+    void *fresh;
     return posix_memalign(&fresh, CACHE_LINE, bytes) == 0 ? fresh : NULL;
 }
 
-void pool_free(void *block, size_t bytes)
+SHORT_PATH void pool_free(void *block, size_t bytes)
 {
-    int order = size_order(bytes, SMALLEST_ORDER);
-    if (block && order <= LARGEST_ORDER) {
+    size_t class = class_of(&bytes);
+    if (likely(block && class < CLASSES)) {
         lock_acquire(&pool.lock);
-        if (pool.cached_bytes < CACHE_LIMIT) {
-            ((struct block *)block)->next = pool.free_lists[order];
-            pool.free_lists[order] = block;
-            pool.cached_bytes += (size_t)1 << order;
+        if (likely(pool.cached_bytes < CACHE_LIMIT)) {
+            ((struct block *)block)->next = pool.free_lists[class];
+            pool.free_lists[class] = block;
+            pool.cached_bytes += bytes;
             block = NULL;
         }
         lock_release(&pool.lock);
     }
-    if (block)
+    if (unlikely(block))
         free(block);
+}
+
+void pool_favour(void)
+{
+    lock_favour(&pool.lock);
 }
 
 void pool_drain(void)
 {
     lock_acquire(&pool.lock);
-    for (int order = SMALLEST_ORDER; order <= LARGEST_ORDER; order++) {
-        while (pool.free_lists[order]) {
-            struct block *block = pool.free_lists[order];
-            pool.free_lists[order] = block->next;
+    for (int class = 0; class < CLASSES; class ++) {
+        while (pool.free_lists[class]) {
+            struct block *block = pool.free_lists[class];
+            pool.free_lists[class] = block->next;
             free(block);
         }
     }
@@ -69,7 +86,7 @@ void pool_drain(void)
 
 void pool_inherit(void)
 {
-    if (load_relaxed(&pool.lock.is_held)) /* another thread was changing the lists at the fork */
+    if (lock_is_busy(&pool.lock)) /* another thread may have been changing the lists at the fork */
         memset(&pool, 0, sizeof pool);
     pool.lock = (struct lock){0};
 }

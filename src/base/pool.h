@@ -10,6 +10,9 @@ void *pool_alloc(size_t bytes);
 /* `bytes` is the size that was allocated. NULL is allowed. */
 void pool_free(void *block, size_t bytes);
 
+/* lock_favour() for the pool's lock. */
+void pool_favour(void);
+
 /* Frees all cached blocks. */
 void pool_drain(void);
 

@@ -13,7 +13,7 @@
 
 /* Waking from sleep takes tens of microseconds, so a thread sleeps only once it has waited for milliseconds. */
 static const double spin_seconds = 50e-6, yield_seconds = 4e-3, oversubscribed_yield_seconds = 1e-3;
-static const double longest_sleep = 1;
+static const double longest_sleep = 1, unsure_sleep = 1e-3;
 
 /* The first polls skip cpu_relax() and the clock: each costs half as much as moving a cache line between cores. */
 enum { EAGER_POLLS = 64, UNTIMED_YIELDS = 16 };
@@ -61,6 +61,11 @@ void waiter_arm(struct waiter *waiter)
 {
     waiter->armed_state = atomic_fetch_or(&waiter->engine->arena->wakeup.state, 1) | 1;
     fence(); /* pairs with wakeup_signal() */
+
+    /* Pairs with engine_wake_locked(): this thread sees what earlier holders did, and later ones see the wakeup armed.
+     */
+    if (!(waiter->may_miss_wake = !lock_try(&waiter->engine->lock)))
+        lock_release(&waiter->engine->lock);
 }
 
 void waiter_sleep(struct waiter *waiter, int fd, double deadline)
@@ -68,7 +73,7 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     struct engine *engine = waiter->engine;
     double (*before_sleep)(struct engine *) = engine->before_sleep;
     double seconds = fmin(deadline - clock_now(), before_sleep ? before_sleep(engine) : INFINITY);
-    seconds = seconds < 0 ? 0 : seconds > longest_sleep ? longest_sleep : seconds;
+    seconds = fmax(0, fmin(seconds, waiter->may_miss_wake ? unsure_sleep : longest_sleep));
     struct timespec span = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
 
     if (waiter->armed_state && !waiter->on_sockets && (fd >= 0 || engine->has_sockets))
@@ -86,7 +91,7 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
         return; /* signalled before on_sockets was set, so no datagram will come */
 
     /* Unread sockets end ppoll() at once, and only the lock's holder can read them. That thread may need this core. */
-    if (load_relaxed(&engine->lock.is_held) || load_relaxed(&engine->lock.contenders))
+    if (lock_is_busy(&engine->lock))
         sched_yield();
     if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)
         recv(engine->wake_socket.fd, &byte, sizeof byte, 0);
@@ -113,4 +118,10 @@ void waiter_pause(struct waiter *waiter, double deadline)
         sched_yield();
     else if (waiter->pauses > EAGER_POLLS)
         cpu_relax();
+}
+
+SHORT_PATH void waiter_yield_if_oversubscribed(const struct engine *engine)
+{
+    if (unlikely(load_relaxed(&engine->is_oversubscribed)))
+        sched_yield();
 }

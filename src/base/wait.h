@@ -40,6 +40,7 @@ struct waiter {
     unsigned pauses;
     uint32_t armed_state; /* wakeup.state when this thread armed it; 0 until it is about to sleep */
     bool on_sockets;
+    bool may_miss_wake; /* the engine's lock was held at that time, and its holder may not have seen the change */
     double since, backoff;
 };
 
@@ -49,6 +50,9 @@ void waiter_pause(struct waiter *waiter, double deadline);
 /* For a thread that never spins: arm, poll, then sleep. The sleep also ends when `fd` is readable, unless it is -1. */
 void waiter_arm(struct waiter *waiter);
 void waiter_sleep(struct waiter *waiter, int fd, double deadline);
+
+/* For a caller that polls in a loop of its own, and has found nothing. */
+void waiter_yield_if_oversubscribed(const struct engine *engine);
 
 void waiter_leave_sockets(struct waiter *waiter);
 

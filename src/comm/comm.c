@@ -39,7 +39,7 @@ void comm_enqueue(tutti_comm *comm, tutti_request *collective)
         store_relaxed(&comm->has_queue, true);
     }
     list_append(&comm->queue, &collective->in_queue);
-    engine_wake(comm->engine); /* a sleeper must step it once, to learn which rank to be woken by */
+    engine_wake_locked(comm->engine); /* a sleeper must step it once, to learn which rank to be woken by */
 }
 
 void events_post(struct engine *engine, struct peer *peer, struct mailbox *mailbox)

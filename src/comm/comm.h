@@ -42,7 +42,6 @@ struct tutti_comm { /* NOLINT(clang-analyzer-optin.performance.Padding): its fie
     _Atomic tutti_status status; /* TUTTI_PENDING during creation; `cause` is fixed once this is an error */
     atomic_bool is_created;      /* its creation succeeded; a later failure does not clear this */
     atomic_int rank, size;       /* -1 until they are known */
-    atomic_int references;       /* the handle's, and one for each request; only the program's threads hold any */
     _Atomic uint32_t left_count;
     atomic_bool collectives_have_failed; /* along with the communicator, or alone if it tolerates losses */
     atomic_bool has_new_loss;            /* one that the program has not acknowledged */
@@ -50,6 +49,7 @@ struct tutti_comm { /* NOLINT(clang-analyzer-optin.performance.Padding): its fie
     bool is_inherited; /* by a forked child, where every call on it fails */
 
     /* The rest needs the engine's lock. */
+    size_t references; /* the handle's, and one for each request; only the program's threads hold any */
     struct list queue; /* collectives that are not complete */
     struct list in_all, in_queued, in_events;
     struct member *members; /* NULL until they are known */
@@ -114,7 +114,9 @@ static inline struct peer *comm_peer(const tutti_comm *comm, int rank)
 
 static inline void comm_hold(tutti_comm *comm)
 {
-    atomic_fetch_add_explicit(&comm->references, 1, memory_order_relaxed);
+    engine_lock(comm->engine);
+    comm->references++;
+    engine_unlock(comm->engine);
 }
 
 static inline bool comm_has_failed(const tutti_comm *comm)

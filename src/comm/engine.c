@@ -58,6 +58,8 @@ static tutti_status start(struct engine *engine)
     if (engine->settings.debug != LOG_WARN)
         log_line(LOG_VERSION, "Tutti %s, with %s kernels", tutti_version(), kernels->name);
     aliases_log();
+    lock_favour(&engine->lock); /* before there is a second thread, with which the kernel would take milliseconds */
+    pool_favour();
     LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations);
     contexts_init(engine);
     engine->queued_count = engine->queue_drivers = 0;

@@ -138,10 +138,8 @@ void comm_linger(tutti_comm *comm)
     engine_unlock(comm->engine);
 }
 
-void comm_release(tutti_comm *comm)
+static __attribute__((noinline)) void comm_free(tutti_comm *comm)
 {
-    if (likely(atomic_fetch_sub_explicit(&comm->references, 1, memory_order_acq_rel) > 1) || comm->is_inherited)
-        return;
     struct engine *engine = comm->engine;
     struct team *team = &comm->team;
     bool is_abortive = comm->is_abortive;
@@ -166,4 +164,14 @@ void comm_release(tutti_comm *comm)
     free(comm->withdrawal_text);
     free(comm);
     engine_leave(engine, is_abortive);
+}
+
+SHORT_PATH void comm_release(tutti_comm *comm)
+{
+    struct engine *engine = comm->engine;
+    engine_lock(engine);
+    bool is_last = --comm->references == 0;
+    engine_unlock(engine);
+    if (unlikely(is_last) && !comm->is_inherited)
+        comm_free(comm);
 }

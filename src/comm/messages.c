@@ -1,4 +1,5 @@
 /* Tagged sends and receives. */
+#include "base/pool.h"
 #include "comm/arguments.h"
 #include "comm/device/attached.h"
 
@@ -21,23 +22,43 @@ static ALWAYS_INLINE tutti_status check_address(tutti_comm *comm, enum request_k
     return TUTTI_OK;
 }
 
-static ALWAYS_INLINE void message_init(tutti_request *request, enum request_kind kind, tutti_comm *comm, int rank,
-                                       int tag, tutti_envelope *envelope)
+/* What a send or a receive was called with, once that is checked. */
+struct message {
+    enum request_kind kind;
+    void *buffer;
+    size_t bytes;
+    int rank, tag;
+    tutti_envelope *envelope;
+    bool is_packed, is_synchronous;
+};
+
+/* Does not hold the communicator. */
+static ALWAYS_INLINE void message_init(tutti_request *request, tutti_comm *comm, const struct message *message)
 {
-    request_init(request, kind, comm);
-    request->transfer.rank = rank;
-    request->transfer.tag = tag;
+    request->kind = message->kind;
+    request->comm = comm;
+    request->watchdog = (struct watchdog){0};
+    request->envelope = message->envelope;
+    request->transfer.buffer = message->is_packed ? packed_start(0) : message->buffer;
+    request->transfer.bytes = message->bytes;
+    request->transfer.rank = message->rank;
+    request->transfer.tag = message->tag;
     request->transfer.signature = 0;
-    request->transfer.packer = NULL;
-    request->transfer.is_synchronous = false;
-    request->envelope = envelope;
+    request->transfer.packer = message->is_packed ? message->buffer : NULL;
+    request->transfer.is_synchronous = message->is_synchronous;
 }
 
-static ALWAYS_INLINE bool send_fast(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag)
+/* ---- With no request ---- */
+
+/* A send that is to be batched must have a request, whose wait sends it. */
+static ALWAYS_INLINE bool send_fast(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag,
+                                    bool *is_batched)
 {
+    struct mailbox_address to = comm->team.members[rank].address;
     if (!engine_try_lock(comm->engine))
         return false;
-    bool is_sent = link_send_fast(&comm->team.mailbox, comm->team.members[rank].address, tag, 0, data, bytes);
+    bool is_sent = !(is_batched && (*is_batched = link_should_batch(to.peer, bytes))) &&
+                   link_send_fast(&comm->team.mailbox, to, tag, 0, data, bytes);
     if (is_sent)
         recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes);
     engine_unlock(comm->engine);
@@ -62,30 +83,89 @@ static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room,
     return result == FAST_RECV_DONE;
 }
 
+/* No packer may run under the lock, so a short message passes through the stack, where its lines are in the cache. */
+static __attribute__((noinline)) bool pass_packed_fast(tutti_comm *comm, struct message message)
+{
+    _Alignas(CACHE_LINE) char stream[SHORT_PAYLOAD_BYTES];
+    const tutti_packer *packer = message.buffer;
+    tutti_envelope found;
+    if (message.bytes > sizeof stream || !message.bytes)
+        return false;
+    if (message.kind == REQUEST_SEND) {
+        packer->pack(packer, 0, stream, message.bytes);
+        return send_fast(comm, stream, message.bytes, message.rank, message.tag, NULL);
+    }
+    if (!recv_fast(comm, stream, message.bytes, message.rank, message.tag, &found))
+        return false;
+    if (found.bytes)
+        packer->unpack(packer, 0, stream, found.bytes);
+    if (message.envelope)
+        *message.envelope = found;
+    return true;
+}
+
+/* ---- With a request ---- */
+
+static __attribute__((noinline)) tutti_status submit_in_general(tutti_comm *comm, struct message message,
+                                                                tutti_request **handle)
+{
+    tutti_request request;
+    message_init(&request, comm, &message);
+    comm_hold(comm);
+    return operation_submit(&request, handle);
+}
+
+/* What request_submit() does with a handle, but the request is built in its place, and the lock is taken once. */
+static ALWAYS_INLINE tutti_status start_nonblocking(tutti_comm *comm, const struct message *message, bool is_batched,
+                                                    tutti_request **handle)
+{
+    struct engine *engine = comm->engine;
+    tutti_request *request = pool_alloc(sizeof *request);
+    if (unlikely(!request))
+        return fail(TUTTI_ERR_MEMORY, "no memory for a request");
+    engine_lock(engine);
+    comm->references++;
+    message_init(request, comm, message);
+    message_start(request, is_batched);
+    messages_leave_running(engine);
+    engine_unlock(engine);
+    *handle = request;
+    return TUTTI_OK;
+}
+
+static __attribute__((noinline)) tutti_status start_send(tutti_comm *comm, struct message message, bool is_batched,
+                                                         tutti_request **handle)
+{
+    return start_nonblocking(comm, &message, is_batched, handle);
+}
+
 static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *comm, void *buffer, size_t count,
                                          tutti_type type, int rank, int tag, tutti_envelope *envelope,
                                          bool is_synchronous, tutti_request **handle)
 {
-    unsigned packed = type & (kind == REQUEST_SEND ? TUTTI_PACKED_SEND : TUTTI_PACKED_RECV);
-    tutti_request request;
+    bool sends = kind == REQUEST_SEND, is_batched = false;
+    unsigned packed = type & (sends ? TUTTI_PACKED_SEND : TUTTI_PACKED_RECV);
     size_t bytes;
     tutti_status status;
     if (handle)
         *handle = NULL;
     if ((status = check_address(comm, kind, rank, tag)) || (status = check_flagged_type(type, packed)) ||
         (status = check_count(count, type_sizes[type ^ packed], "", &bytes)) ||
-        (status = check_buffer(buffer, bytes, kind == REQUEST_SEND ? "send" : "recv")))
+        (status = check_buffer(buffer, bytes, sends ? "send" : "recv")))
         return refuse(status);
-    if (!packed && !group_depth && !comm->proxy &&
-        (kind == REQUEST_SEND ? !is_synchronous && send_fast(comm, buffer, bytes, rank, tag)
-                              : !handle && rank >= 0 && recv_fast(comm, buffer, bytes, rank, tag, envelope)))
-        return TUTTI_OK;
-    message_init(&request, kind, comm, rank, tag, envelope);
-    request.transfer.buffer = packed ? packed_start(0) : buffer;
-    request.transfer.bytes = bytes;
-    request.transfer.packer = packed ? buffer : NULL;
-    request.transfer.is_synchronous = is_synchronous;
-    return operation_submit(&request, handle);
+#define MESSAGE ((struct message){kind, buffer, bytes, rank, tag, envelope, packed, is_synchronous})
+    if (unlikely(group_depth || comm->proxy))
+        return submit_in_general(comm, MESSAGE, handle);
+    if (sends ? !is_synchronous : !handle && rank >= 0) {
+        if (unlikely(packed) ? pass_packed_fast(comm, MESSAGE)
+            : sends          ? send_fast(comm, buffer, bytes, rank, tag, handle ? &is_batched : NULL)
+                             : recv_fast(comm, buffer, bytes, rank, tag, envelope))
+            return TUTTI_OK;
+    }
+    return !handle ? submit_in_general(comm, MESSAGE, NULL)
+           : sends ? start_send(comm, MESSAGE, is_batched, handle)
+                   : start_nonblocking(comm, &MESSAGE, false, handle);
+#undef MESSAGE
 }
 
 tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination, int tag,
@@ -106,34 +186,66 @@ tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type t
     return submit(REQUEST_RECV, comm, recv, count, type, source, tag, envelope, false, request);
 }
 
-static tutti_status await_message(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope,
-                                  int *ticket)
+/* ---- Probes ---- */
+
+static __attribute__((noinline)) tutti_status await_message(tutti_comm *comm, int source, int tag, double seconds,
+                                                            tutti_envelope *envelope, int *ticket)
 {
     tutti_request probe;
-    tutti_status status = check_address(comm, REQUEST_PROBE, source, tag);
-    if (status != TUTTI_OK)
-        return status;
     if (comm->proxy)
         return fail(TUTTI_ERR_ARGUMENT, "a communicator with devices cannot use probes");
     if (isnan(seconds))
         return fail(TUTTI_ERR_ARGUMENT, "seconds is not a number");
-    message_init(&probe, REQUEST_PROBE, comm, source, tag, envelope);
+    message_init(&probe, comm, &(struct message){REQUEST_PROBE, .rank = source, tag, envelope});
+    comm_hold(comm);
     probe.ticket = ticket;
     store_relaxed(&probe.transfer.status, TUTTI_PENDING);
-    status = request_await(&probe, seconds > 0 ? clock_now() + seconds : 0);
+    tutti_status status = request_await(&probe, seconds > 0 ? clock_now() + seconds : 0);
     request_end(&probe, status);
     return status;
 }
 
+/* Whether a probe that does not wait has nothing to do but to poll the links: no rank is gone, for a watchdog to find,
+ * and there is no collective or task to drive. Needs the engine's lock. */
+static ALWAYS_INLINE bool is_quiet(const tutti_comm *comm)
+{
+    return !(load_relaxed(&comm->left_count) | comm->lost_count | (unsigned)load_relaxed(&comm->status) |
+             (unsigned)load_relaxed(&comm->engine->queued_count) | (unsigned)load_relaxed(&comm->engine->task_count)) &&
+           !comm->proxy;
+}
+
+/* Programs call this in their innermost loops. */
+static ALWAYS_INLINE tutti_status probe(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope,
+                                        int *ticket)
+{
+    tutti_status status = check_address(comm, REQUEST_PROBE, source, tag);
+    if (status != TUTTI_OK)
+        return status;
+    struct engine *engine = comm->engine;
+    if (!(seconds <= 0) || !engine_try_lock(engine))
+        return await_message(comm, source, tag, seconds, envelope, ticket);
+    if (unlikely(!is_quiet(comm))) {
+        engine_unlock(engine);
+        return await_message(comm, source, tag, 0, envelope, ticket);
+    }
+    engine_note_caller(engine);
+    bool is_found = mailbox_probe(&comm->team.mailbox, source, tag, envelope, ticket), moved = false;
+    if (!is_found && (moved = link_poll(engine)))
+        is_found = mailbox_probe(&comm->team.mailbox, source, tag, envelope, ticket);
+    engine_unlock(engine);
+    if (!is_found && !moved)
+        waiter_yield_if_oversubscribed(engine);
+    return is_found ? TUTTI_OK : TUTTI_PENDING;
+}
+
 tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope)
 {
-    return await_message(comm, source, tag, seconds, envelope, NULL);
+    return probe(comm, source, tag, seconds, envelope, NULL);
 }
 
 tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope, int *ticket)
 {
-    return ticket ? await_message(comm, source, tag, seconds, envelope, ticket)
-                  : fail(TUTTI_ERR_ARGUMENT, "ticket is NULL");
+    return ticket ? probe(comm, source, tag, seconds, envelope, ticket) : fail(TUTTI_ERR_ARGUMENT, "ticket is NULL");
 }
 
 tutti_status tutti_cancel(tutti_request *request)

@@ -91,11 +91,11 @@ void engine_wait(struct engine *engine, enum poll_scope scope, bool (*is_done)(v
     waiter_reset(&waiter);
 }
 
-void engine_expect_work(struct engine *engine)
+SHORT_PATH void engine_expect_work(struct engine *engine)
 {
     engine_note_caller(engine);
     engine->has_new_work = true;
-    if (!engine->ticks_fast) {
+    if (unlikely(!engine->ticks_fast)) {
         engine->ticks_fast = true;
         loop_wake(engine);
     }

@@ -30,7 +30,7 @@ static void complete(tutti_comm *comm, tutti_request *request, tutti_status stat
         return;
     }
     store_release(&request->status, status); /* pairs with the owner's load, after which the request may be gone */
-    engine_wake(comm->engine);
+    engine_wake_locked(comm->engine);
 }
 
 static enum step begin(tutti_comm *comm, tutti_request *request)

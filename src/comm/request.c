@@ -105,7 +105,7 @@ void request_end(tutti_request *request, tutti_status status)
 
 /* ---- Starting ---- */
 
-static void message_start(tutti_request *request)
+SHORT_PATH void message_start(tutti_request *request, bool is_batched)
 {
     struct team *team = &request->comm->team;
     struct transfer *transfer = &request->transfer;
@@ -113,9 +113,16 @@ static void message_start(tutti_request *request)
         recorder_message(&request->comm->diag.recorder, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
                          transfer->rank, transfer->tag, transfer->bytes);
     if (request->kind == REQUEST_SEND)
-        link_send(&team->mailbox, team->members[transfer->rank].address, transfer);
+        (is_batched ? link_send_batched : link_send)(&team->mailbox, team->members[transfer->rank].address, transfer);
     else
         link_recv(&team->mailbox, transfer);
+}
+
+SHORT_PATH void messages_leave_running(struct engine *engine)
+{
+    link_finish_copies(engine);
+    if (link_is_busy(engine) || engine->queued_count)
+        engine_expect_work(engine);
 }
 
 /* In a communicator that tolerates losses. */
@@ -145,11 +152,18 @@ static __attribute__((cold)) bool is_interrupted(const tutti_request *request)
     return may_be;
 }
 
+static ALWAYS_INLINE void write_envelope(const tutti_request *request)
+{
+    const struct transfer *transfer = &request->transfer;
+    if (request->envelope)
+        *request->envelope = (tutti_envelope){transfer->rank, transfer->tag, transfer->sent_bytes};
+}
+
 static tutti_status message_result(tutti_request *request, tutti_status status)
 {
     const struct transfer *transfer = &request->transfer;
-    if (request->envelope && (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED))
-        *request->envelope = (tutti_envelope){transfer->rank, transfer->tag, transfer->sent_bytes};
+    if (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED)
+        write_envelope(request);
     if (likely(status == TUTTI_OK))
         return status;
     if (status == TUTTI_ERR_TRUNCATED)
@@ -186,8 +200,8 @@ static void start_one(tutti_request *request)
 {
     if (request->kind == REQUEST_COLLECTIVE)
         comm_enqueue(request->comm, request);
-    else if (request->kind == REQUEST_SEND || request->kind == REQUEST_RECV)
-        message_start(request);
+    else if (is_message(request->kind))
+        message_start(request, false);
     else if (request->kind == REQUEST_CREATION)
         creation_start(request->comm);
     else if (request->kind == REQUEST_AGREEMENT)
@@ -212,9 +226,7 @@ static void start(tutti_request *request, bool is_awaited)
             queue_drive(request->comm, is_library_thread);
         else if (request->kind == REQUEST_GROUP)
             queues_drive(engine, is_library_thread);
-        link_finish_copies(engine);
-        if (link_is_busy(engine) || engine->queued_count)
-            engine_expect_work(engine);
+        messages_leave_running(engine);
     }
     engine_unlock(engine);
 }
@@ -380,6 +392,8 @@ static tutti_status await_one(tutti_request *request, double deadline)
             engine_note_blocked(&waiter);
         if ((progress == PROGRESS_MADE || !check_watchdog(request, is_late)) && !is_late)
             engine_pause(&waiter, progress, deadline);
+        else if (deadline == 0 && progress != PROGRESS_MADE)
+            waiter_yield_if_oversubscribed(engine);
     }
     if (deadline == INFINITY)
         engine_note_unblocked(engine);
@@ -404,12 +418,27 @@ tutti_status request_await(tutti_request *request, double deadline)
     return outcome_get(&request->first_error);
 }
 
-static tutti_status wait_until(tutti_request *request, double deadline)
+static __attribute__((noinline)) tutti_status await_and_free(tutti_request *request, double deadline)
 {
-    tutti_status status = request ? request_await(request, deadline) : TUTTI_OK;
-    if (request && status != TUTTI_PENDING && likely(status != TUTTI_ERR_UNACKNOWLEDGED))
+    tutti_status status = request_await(request, deadline);
+    if (status != TUTTI_PENDING && likely(status != TUTTI_ERR_UNACKNOWLEDGED))
         request_free(request, status);
     return status;
+}
+
+/* Of many messages in flight, all but the first are usually complete by the time that the program asks. */
+static ALWAYS_INLINE tutti_status wait_until(tutti_request *request, double deadline)
+{
+    if (!request)
+        return TUTTI_OK;
+    if (!is_message(request->kind) || load_acquire(&request->transfer.status) != TUTTI_OK ||
+        request->watchdog.checked || request->comm->is_inherited)
+        return await_and_free(request, deadline);
+    tutti_comm *comm = request->comm;
+    write_envelope(request);
+    pool_free(request, sizeof *request);
+    comm_release(comm);
+    return TUTTI_OK;
 }
 
 tutti_status tutti_wait(tutti_request *request)
@@ -433,8 +462,7 @@ tutti_status tutti_test(tutti_request *request)
 static tutti_request *first_pending(tutti_request *request)
 {
     if (!request || request->kind != REQUEST_GROUP) {
-        bool is_message = request && (request->kind == REQUEST_SEND || request->kind == REQUEST_RECV);
-        if (is_message && !request->comm->is_inherited)
+        if (request && is_message(request->kind) && !request->comm->is_inherited)
             return load_acquire(&request->transfer.status) == TUTTI_PENDING &&
                            !(unlikely(load_relaxed(&request->comm->has_new_loss)) && is_interrupted(request))
                        ? request
@@ -460,6 +488,15 @@ static bool any_is_complete(tutti_request *const *requests, size_t count)
     return false;
 }
 
+/* A caller looks at each of `count` requests after every completion. So while more are arriving, about as much time is
+ * spent on them first, or n completions would take n * n steps. */
+static void progress_in_proportion(struct engine *engine, size_t count)
+{
+    enum { REQUESTS_PER_IDLE_POLL = 64 };
+    for (size_t polls = 0, idle = 0; polls < count && idle < count / REQUESTS_PER_IDLE_POLL; polls++)
+        idle = engine_progress(engine) == PROGRESS_MADE ? 0 : idle + 1;
+}
+
 tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double seconds)
 {
     if (!requests || !count)
@@ -472,6 +509,8 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
     bool found, blocks = count == 1 && deadline == INFINITY;
     for (bool is_late = false; !(found = any_is_complete(requests, count)) && !is_late;) {
         enum progress progress = engine_progress(engine);
+        if (progress == PROGRESS_MADE)
+            progress_in_proportion(engine, count);
         is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
         bool must_poll = false;
         for (size_t i = 0; i < count && progress != PROGRESS_MADE; i++) {
@@ -482,6 +521,8 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
             engine_note_blocked(&waiter);
         if (!must_poll && !is_late)
             engine_pause(&waiter, progress, deadline);
+        else if (!must_poll && deadline == 0 && progress != PROGRESS_MADE)
+            waiter_yield_if_oversubscribed(engine);
     }
     if (blocks)
         engine_note_unblocked(engine);

@@ -47,10 +47,12 @@ struct tutti_request {
             struct creation *creation; /* that this allgather is for; NULL once that has ended */
         };
         struct { /* a send, a receive, a probe or a finalize */
-            struct transfer transfer;
             tutti_envelope *envelope;
-            int *ticket;     /* of a probe that claims its message */
-            uint64_t number; /* in the recorder */
+            union {
+                uint64_t number; /* of a send or a receive, in the recorder */
+                int *ticket;     /* of a probe that claims its message */
+            };
+            struct transfer transfer;
         };
         struct {                /* a creation */
             tutti_comm *parent; /* held, or NULL */
@@ -73,6 +75,11 @@ struct tutti_request {
         } task;
     };
 };
+
+static inline bool is_message(enum request_kind kind)
+{
+    return kind == REQUEST_SEND || kind == REQUEST_RECV;
+}
 
 static inline void outcome_set(struct outcome *outcome, tutti_status status)
 {
@@ -97,6 +104,12 @@ static inline void request_init(tutti_request *request, enum request_kind kind, 
 /* Takes over a request that has not started, and which may be on the stack. Inside a group, it only adds it to the
  * group. Otherwise it starts it, and puts it in *handle or, with no handle, waits for it. */
 tutti_status request_submit(tutti_request *request, tutti_request **handle);
+
+/* Starts a send or a receive. Needs the engine's lock. */
+void message_start(tutti_request *request, bool is_batched);
+
+/* Takes the first steps of messages that no thread waits for yet. Needs the engine's lock. */
+void messages_leave_running(struct engine *engine);
 
 /* Waits for a started request, until clock_now() reaches `deadline`. */
 tutti_status request_await(tutti_request *request, double deadline);

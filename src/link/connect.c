@@ -39,9 +39,14 @@ static void close_shm(struct peer *peer)
 }
 
 const struct link shm_link = {"shm", 256 << 10, 1 << 20, fifo_push, fifo_receive, NULL, close_shm};
-const struct link net_link = {"tcp",        LINK_NETWORK_EAGER_BYTES, LINK_NETWORK_CREDIT_BYTES,
-                              channel_push, channel_receive,          channel_detach,
-                              rails_close};
+const struct link net_link = {"tcp",
+                              LINK_NETWORK_EAGER_BYTES,
+                              LINK_NETWORK_CREDIT_BYTES,
+                              channel_push,
+                              channel_receive,
+                              channel_detach,
+                              rails_close,
+                              channel_uncork};
 
 static bool may_share_memory(struct engine *engine, const struct peer_info *info)
 {

@@ -47,7 +47,7 @@ static void copy_out(struct transfer *receive)
     complete_if_whole(receive);
 }
 
-bool link_finish_copies(struct engine *engine)
+static __attribute__((noinline)) bool run_copies(struct engine *engine)
 {
     int done = 0;
     for (; !list_is_empty(&engine->links->copies) && !engine->links->has_copier && done < COPIES_PER_POLL; done++) {
@@ -55,6 +55,11 @@ bool link_finish_copies(struct engine *engine)
         (transfer->phase < RECV_POSTED ? pack : copy_out)(transfer);
     }
     return done;
+}
+
+SHORT_PATH bool link_finish_copies(struct engine *engine)
+{
+    return unlikely(!list_is_empty(&engine->links->copies)) && run_copies(engine);
 }
 
 /* A FIFO's two copies run in parallel, so CMA's one copy wins only if this process is also sending a long message. The

@@ -65,8 +65,6 @@ static inline bool frame_precedes(uint32_t number, uint32_t other)
     return (int32_t)(number - other) < 0;
 }
 
-enum { SHORT_PAYLOAD_BYTES = 8 << 10 }; /* the most that a link can be asked to send in one piece */
-
 enum push { PUSH_FULL, PUSH_COPIED, PUSH_BORROWED };
 
 /* A way to carry frames in order, each once. */
@@ -83,6 +81,10 @@ struct link {
     bool (*receive)(struct peer *peer); /* without waiting; returns whether anything had arrived */
     void (*detach)(struct peer *peer, const struct transfer *owner); /* stops using its buffer; may be NULL */
     void (*close)(struct peer *peer);
+
+    /* Only for a link on which each push costs a system call. It may hold back the frame of an `owner` that is not the
+     * last in `outgoing`, until this call. */
+    void (*uncork)(struct peer *peer);
 };
 
 /* The protocol's state toward one peer. */
@@ -96,6 +98,11 @@ struct protocol {
     size_t peer_credit_used;   /* the same, by its messages */
     size_t credit_to_return;   /* the part of that whose messages have been received */
     uint32_t next_token;
+
+    /* Of the sends since the last poll; see link_should_batch(). */
+    unsigned burst_sends;
+    uint64_t burst_poll;
+    double burst_sent_at;
 };
 
 /* ---- send.c and match.c ---- */
@@ -115,7 +122,7 @@ void *message_destination(const struct peer *peer, const struct frame *frame);
 /* Delivers the next `bytes` of payload; `data` is NULL if they were written directly. */
 void message_fill(struct peer *peer, const void *data, size_t bytes);
 
-/* Handles the next frame in the peer's FIFO, and returns whether there was one. */
+/* Handles the next frame in the peer's FIFO, or several that complete short receives. Returns whether there was one. */
 bool fifo_receive(struct peer *peer);
 
 /* ---- transfer.c, mailbox.c and control.c ---- */

@@ -123,18 +123,28 @@ void peer_drain(struct peer *peer)
         continue;
 }
 
-bool link_poll(struct engine *engine)
+/* The parts that an idle poll on one host skips. */
+static __attribute__((noinline)) bool poll_own_work(struct engine *engine)
+{
+    bool moved = link_poll_cma(engine);
+    moved |= link_finish_copies(engine);
+    list_for_each(struct peer, peer, &engine->links->backlogged, protocol.in_backlogged)
+        moved |= protocol_progress(peer);
+    return moved;
+}
+
+SHORT_PATH bool link_poll(struct engine *engine)
 {
     struct links *links = engine->links;
-    bool moved = link_poll_cma(engine);
-    moved |= unlikely(!list_is_empty(&links->copies)) && link_finish_copies(engine);
-    list_for_each(struct peer, peer, &links->backlogged, protocol.in_backlogged)
-        moved |= protocol_progress(peer);
+    bool moved = false;
+    links->polls++;
+    if (!list_is_empty(&links->backlogged) || !list_is_empty(&links->copies) || !list_is_empty(&links->cma_receives))
+        moved = poll_own_work(engine);
     fifos_find_opened(engine);
     list_for_each(struct peer, peer, &links->open_fifos, fifos.in_list)
-        moved |= fifo_receive(peer);
+        moved |= fifo_has_frame(&peer->fifos) && fifo_receive(peer);
     moved |= unlikely(links->nics.count) && fabrics_poll(engine);
-    return tcp_poll(engine) || moved;
+    return (links->flows.polled_count && tcp_poll(engine)) || moved;
 }
 
 /* Visits the sum of the rails that share `first`'s transport and, with `by_interface`, its interface. Only the first
@@ -206,6 +216,7 @@ void links_close(struct engine *engine)
         nic_close(&engine->links->nics.all[i]);
     listener_close(&engine->links->local_socket);
     timer_cancel(&engine->links->check_timer);
+    free(engine->links->index.buckets);
     free(engine->links->mailboxes);
     free(engine->links);
 }

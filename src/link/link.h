@@ -16,6 +16,7 @@ struct mailbox {
     int size;               /* TUTTI_ANY_SOURCE matches only sources below it */
     tutti_status status;    /* once it is not TUTTI_OK, transfers end with it, and messages are dropped */
     bool drops_collectives; /* their messages are dropped, though `status` may be TUTTI_OK */
+    uint8_t wildcards;      /* a bit for each enum key_kind that a receive has ever had */
     unsigned claims;        /* tickets given out by mailbox_probe() */
     uint64_t moves;         /* grows with every frame of its transfers */
     struct list posted;     /* receives that no message has matched */
@@ -50,28 +51,36 @@ struct transfer {
     _Atomic tutti_status status;
     size_t sent_bytes; /* the length of the message, which is more than `bytes` after TUTTI_ERR_TRUNCATED */
 
-    /* src/link's own. */
+    /* src/link's own. A short message touches none from `in_copies` on. */
     struct mailbox *mailbox;
     struct mailbox_address remote;
-    struct list in_mailbox, in_peer, in_copies;
-    size_t moved, wanted; /* bytes of the message: that the link has carried, and that it is to carry */
-    char *staging;        /* NULL, or data on its way between the link and `buffer`; see copy.c */
-    size_t staging_bytes;
-    const char *in_fifo; /* NULL, or the data that comes before staging[0], which is still in the FIFO */
-    size_t staging_from, staged, copied; /* offsets in the message: of staging[0], of its end, and copied out */
-    struct cma_source origin;            /* of a receive that may read its payload from the sender's memory */
-    double fifo_seconds;                 /* spent copying out of the FIFO, if `is_timed` */
+    struct list in_mailbox, in_peer;
+    size_t moved, wanted;        /* bytes of the message: that the link has carried, and that it is to carry */
+    char *staging;               /* NULL, or data on its way between the link and `buffer`; see copy.c */
+    size_t staged, copied;       /* offsets in the message: of the end of staging, and copied out */
+    struct index_entry *entries; /* see index.c */
     uint32_t token;
     uint8_t phase;
     bool eager, is_unexpected, offers_cma, is_timed;
+    struct list in_copies;
+    size_t staging_bytes, staging_from; /* the latter is the offset in the message of staging[0] */
+    const char *in_fifo;                /* NULL, or the data that comes before staging[0], which is still in the FIFO */
+    struct cma_source origin;           /* of a receive that may read its payload from the sender's memory */
+    double fifo_seconds;                /* spent copying out of the FIFO, if `is_timed` */
 };
 
+enum { SHORT_PAYLOAD_BYTES = 8 << 10 }; /* the most that a link can be asked to send in one piece */
 enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 };
 
 /* A send of up to the link's eager size goes at once, if the peer's unexpected messages leave credit for it. Any other
  * waits for its receive. Either call may complete the transfer before it returns. */
 void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send);
 void link_recv(struct mailbox *mailbox, struct transfer *receive);
+
+/* Whether a send of that size should wait for the next poll, and so share a system call with the sends that follow it.
+ * Ask before each send that has a request, and if so call link_send_batched(). */
+bool link_should_batch(struct peer *peer, size_t bytes);
+void link_send_batched(struct mailbox *from, struct mailbox_address to, struct transfer *send);
 
 /* Sends a short message with no transfer, if it can go whole and at once. */
 bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, uint64_t signature, const void *data,

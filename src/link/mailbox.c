@@ -5,7 +5,7 @@
 
 enum { INDEX_BITS = 20, INDEX_MASK = (1 << INDEX_BITS) - 1 }; /* an id is an index under random bits */
 
-struct mailbox *mailbox_find(struct engine *engine, uint64_t id)
+SHORT_PATH struct mailbox *mailbox_find(struct engine *engine, uint64_t id)
 {
     struct mailbox *mailbox =
         (id & INDEX_MASK) < engine->links->mailbox_count ? engine->links->mailboxes[id & INDEX_MASK].mailbox : NULL;

@@ -9,7 +9,7 @@
 #include <limits.h>
 #include <string.h>
 
-enum { LONGEST_LOCKED_COPY = 64 << 10 };
+enum { LONGEST_LOCKED_COPY = 64 << 10, SHORT_FRAMES_AT_ONCE = 256 };
 
 static bool fits(const struct mailbox *mailbox, int source, int tag, int wanted_source, int wanted_tag)
 {
@@ -17,12 +17,33 @@ static bool fits(const struct mailbox *mailbox, int source, int tag, int wanted_
            (wanted_tag == tag || (wanted_tag == TUTTI_ANY_TAG && (unsigned)tag < TUTTI_PRIVATE_TAGS));
 }
 
-static struct transfer *find_unexpected(const struct mailbox *mailbox, int source, int tag)
+static __attribute__((noinline)) struct transfer *search_unexpected(const struct mailbox *mailbox, int source, int tag)
 {
-    list_for_each(struct transfer, unexpected, &mailbox->unexpected, in_mailbox)
-        if (fits(mailbox, unexpected->rank, unexpected->tag, source, tag))
-            return unexpected;
-    return NULL;
+    uint64_t key = envelope_key(mailbox, source, tag, KEY_ENVELOPE);
+    return index_find(mailbox->engine->links, &mailbox->unexpected, wildcards_of(source, tag), &key, 1);
+}
+
+static ALWAYS_INLINE struct transfer *find_unexpected(const struct mailbox *mailbox, int source, int tag)
+{
+    return list_is_empty(&mailbox->unexpected) ? NULL : search_unexpected(mailbox, source, tag);
+}
+
+/* A posted receive's key has its wildcards in it, so a message has up to four keys to look for. */
+static __attribute__((noinline)) struct transfer *search_posted(const struct mailbox *mailbox, int source, int tag)
+{
+    uint64_t keys[KEY_ANY_BOTH + 1];
+    int count = 0;
+    for (unsigned left = mailbox->wildcards; left; left &= left - 1)
+        keys[count++] = envelope_key(mailbox, source, tag, __builtin_ctz(left));
+    return index_find(mailbox->engine->links, &mailbox->posted, KEY_ENVELOPE, keys, count);
+}
+
+static ALWAYS_INLINE struct transfer *find_posted(const struct mailbox *mailbox, int source, int tag)
+{
+    if (list_is_empty(&mailbox->posted))
+        return NULL;
+    struct transfer *first = container_of(mailbox->posted.next, struct transfer, in_mailbox);
+    return likely(fits(mailbox, source, tag, first->rank, first->tag)) ? first : search_posted(mailbox, source, tag);
 }
 
 /* Joins a receive to a message. Returns whether the receive gets the payload of the envelope's frame. */
@@ -44,7 +65,7 @@ static bool match(struct transfer *receive, struct peer *peer, const struct fram
             move_to(receive, NULL, RECV_UNEXPECTED_RTS);
         return receive->eager || envelope->payload;
     }
-    list_move(&receive->mailbox->moving, &receive->in_mailbox);
+    move_in_mailbox(receive, &receive->mailbox->moving);
     if (receive->signature != envelope->signature) {
         transfer_complete(receive, TUTTI_ERR_MISMATCH);
         return false;
@@ -72,7 +93,7 @@ static struct transfer *unexpected_create(struct mailbox *mailbox, struct peer *
     list_init(&unexpected->in_peer);
     list_append(&mailbox->unexpected, &unexpected->in_mailbox);
     peer->holds++;
-    engine_wake(peer->engine); /* a thread may be waiting in a probe */
+    engine_wake_locked(peer->engine); /* a thread may be waiting in a probe */
     return unexpected;
 }
 
@@ -81,9 +102,9 @@ static struct transfer *find_receive(struct peer *peer, const struct frame *enve
     struct mailbox *mailbox = mailbox_find(peer->engine, envelope->mailbox);
     if (!mailbox || mailbox->status != TUTTI_OK)
         return NULL;
-    list_for_each(struct transfer, receive, &mailbox->posted, in_mailbox)
-        if (fits(mailbox, envelope->source, envelope->tag, receive->rank, receive->tag))
-            return receive;
+    struct transfer *receive = find_posted(mailbox, envelope->source, envelope->tag);
+    if (receive)
+        return receive;
     if (unlikely(mailbox->drops_collectives) && envelope->tag < TUTTI_ANY_TAG)
         return NULL;
     return unexpected_create(mailbox, peer, envelope);
@@ -110,17 +131,15 @@ static bool handle_envelope(struct peer *peer, const struct frame *envelope)
     return true;
 }
 
-static struct transfer *find_token(const struct list *list, uint32_t token)
+/* NULL if the transfer's mailbox has failed. */
+static struct transfer *find_token(const struct peer *peer, const struct list *queue, uint32_t token)
 {
-    list_for_each(struct transfer, transfer, list, in_peer)
-        if (transfer->token == token)
-            return transfer;
-    return NULL; /* its mailbox has failed */
+    return index_find(peer->engine->links, queue, KEY_TOKEN, &(uint64_t){token}, 1);
 }
 
 static bool handle_cts(struct peer *peer, const struct frame *cts)
 {
-    struct transfer *send = find_token(&peer->protocol.awaiting_cts, cts->token);
+    struct transfer *send = find_token(peer, &peer->protocol.awaiting_cts, cts->token);
     if (!send)
         return true;
     if (cts->bytes > send->bytes || cts->offset > (send->offers_cma ? cts->bytes : 0))
@@ -143,7 +162,7 @@ bool message_begin(struct peer *peer, const struct frame *frame)
     case FRAME_EAGER:
     case FRAME_RTS: return handle_envelope(peer, frame);
     case FRAME_DATA:
-        protocol->filling = find_token(&protocol->incoming, frame->token);
+        protocol->filling = find_token(peer, &protocol->incoming, frame->token);
         return !protocol->filling || frame->payload <= protocol->filling->wanted - protocol->filling->moved;
     case FRAME_CTS: return handle_cts(peer, frame);
     case FRAME_CREDIT: return true;
@@ -162,7 +181,7 @@ void *message_buffer(const struct peer *peer, size_t bytes)
 
 void *message_destination(const struct peer *peer, const struct frame *frame)
 {
-    const struct transfer *receive = find_token(&peer->protocol.incoming, frame->token);
+    const struct transfer *receive = find_token(peer, &peer->protocol.incoming, frame->token);
     size_t offset = frame->kind == FRAME_DATA ? frame->bytes : 0;
     if (!receive || receive->is_unexpected || receive->packer || offset > receive->bytes ||
         frame->payload > receive->bytes - offset)
@@ -212,12 +231,37 @@ static bool can_unpack_in_place(const struct transfer *receive)
            !receive->remote.peer->fifos.is_held;
 }
 
-bool fifo_receive(struct peer *peer)
+/* Counts an eager message that came whole in one frame, and was received at once. */
+static ALWAYS_INLINE void account_short(struct peer *peer, size_t bytes)
 {
-    struct frame frame;
-    const void *payload = fifo_peek(peer, &frame);
-    if (!payload)
+    peer->protocol.peer_credit_used += bytes + ENVELOPE_COST;
+    return_credit(peer, bytes);
+}
+
+/* The common case, with none of a transfer's phases: a whole message that a posted receive takes as it is. */
+static ALWAYS_INLINE bool receive_short(struct peer *peer, const struct frame *frame, const void *payload)
+{
+    if (frame->kind != FRAME_EAGER || frame->payload != frame->bytes || frame->credit || frame->source < 0 ||
+        frame->tag == TUTTI_ANY_TAG)
         return false;
+    struct mailbox *mailbox = mailbox_find(peer->engine, frame->mailbox);
+    struct transfer *receive = mailbox ? find_posted(mailbox, frame->source, frame->tag) : NULL;
+    if (!receive || receive->packer || receive->bytes < frame->bytes || receive->signature != frame->signature)
+        return false;
+    copy_bytes(receive->buffer, payload, frame->bytes);
+    receive->rank = frame->source;
+    receive->tag = frame->tag;
+    receive->sent_bytes = frame->bytes;
+    if (unlikely(receive->entries))
+        index_forget(receive, MAILBOX_QUEUE);
+    list_unlink(&receive->in_mailbox);
+    account_short(peer, frame->bytes);
+    transfer_end(receive, TUTTI_OK);
+    return true;
+}
+
+static __attribute__((noinline)) bool receive_any(struct peer *peer, struct frame frame, const void *payload)
+{
     if (!message_begin(peer, &frame)) {
         peer_lose_for_protocol(peer);
         return false;
@@ -235,6 +279,23 @@ bool fifo_receive(struct peer *peer)
     return true;
 }
 
+/* It stops once no receive is left, since a message that stays in the FIFO is not copied twice. */
+bool fifo_receive(struct peer *peer)
+{
+    for (int count = 0; count < SHORT_FRAMES_AT_ONCE; count++) {
+        struct frame frame;
+        const void *payload = fifo_peek(peer, &frame);
+        if (!payload)
+            return count;
+        if (!receive_short(peer, &frame, payload))
+            return receive_any(peer, frame, payload);
+        fifo_pop(peer, &frame);
+        if (!peer->engine->links->pending || frame.bounce)
+            break;
+    }
+    return true;
+}
+
 /* An eager message to this very process needs no peer, so its send and receive complete as soon as they match. */
 static void finish_self_message(struct peer *self, const struct transfer *receive)
 {
@@ -243,7 +304,7 @@ static void finish_self_message(struct peer *self, const struct transfer *receiv
 }
 
 /* The receive takes over the unexpected message's memory if it has to be copied out without the lock. */
-static void match_unexpected(struct transfer *receive, struct transfer *unexpected)
+static __attribute__((noinline)) void match_unexpected(struct transfer *receive, struct transfer *unexpected)
 {
     struct peer *peer = unexpected->remote.peer;
     size_t arrived = unexpected->moved;
@@ -262,7 +323,7 @@ static void match_unexpected(struct transfer *receive, struct transfer *unexpect
     if (is_staged)
         staging_adopt(receive, unexpected);
     if (envelope.payload)
-        engine_wake(peer->engine); /* only link_poll() starts a CMA read */
+        engine_wake_locked(peer->engine); /* only link_poll() starts a CMA read */
     if (match(receive, peer, &envelope) && eager) {
         if (is_arriving)
             peer->protocol.filling = receive;
@@ -280,10 +341,11 @@ static void match_unexpected(struct transfer *receive, struct transfer *unexpect
         finish_self_message(peer, receive);
 }
 
-void link_recv(struct mailbox *mailbox, struct transfer *receive)
+SHORT_PATH void link_recv(struct mailbox *mailbox, struct transfer *receive)
 {
     receive->remote.peer = NULL;
     receive->sent_bytes = 0;
+    mailbox->wildcards |= 1U << wildcards_of(receive->rank, receive->tag);
     transfer_begin(receive, mailbox, &mailbox->posted, RECV_POSTED);
     struct transfer *unexpected = find_unexpected(mailbox, receive->rank, receive->tag);
     if (unlikely(mailbox->status != TUTTI_OK))
@@ -310,19 +372,20 @@ SHORT_PATH enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *p
     *envelope = (tutti_envelope){frame.source, frame.tag, frame.bytes};
     fifo_pop(peer, &frame);
     mailbox->moves++;
-    peer->protocol.peer_credit_used += frame.bytes + ENVELOPE_COST;
-    return_credit(peer, frame.bytes);
+    account_short(peer, frame.bytes);
     if (unlikely(!list_is_empty(&peer->protocol.in_backlogged)))
         protocol_progress(peer);
     return FAST_RECV_DONE;
 }
 
-bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket)
+SHORT_PATH bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket)
 {
     struct transfer *unexpected = find_unexpected(mailbox, source, tag);
     if (unexpected && envelope)
         *envelope = (tutti_envelope){unexpected->rank, unexpected->tag, unexpected->sent_bytes};
-    if (unexpected && ticket)
+    if (unexpected && ticket) {
+        move_in_mailbox(unexpected, &mailbox->unexpected); /* as a newcomer to the index */
         *ticket = unexpected->tag = TUTTI_TICKETS + (int)(mailbox->claims++ % (1U + INT_MAX - TUTTI_TICKETS));
+    }
     return unexpected;
 }

@@ -1,7 +1,7 @@
 /* A peer, and the state that the files of src/link share. All of it needs the engine's lock.
  *
- * Each file calls only those before it: peer, mailbox, shm/fifo, transfer, shm/cma, send, match, copy; in net/, rail,
- * channel_send, ../control, failover, channel_receive and the transports; then connect and link. */
+ * Each file calls only those before it: peer, mailbox, shm/fifo, index, transfer, shm/cma, send, match, copy; in net/,
+ * rail, channel_send, ../control, failover, channel_receive and the transports; then connect and link. */
 #ifndef LINK_PEER_H
 #define LINK_PEER_H
 
@@ -54,11 +54,19 @@ enum { PEER_BUCKETS = 1024 };
 struct links {
     size_t pending;         /* transfers that are not complete, apart from unexpected messages */
     struct list backlogged; /* peers for which frames wait */
+    uint64_t polls;
     struct mailbox_slot {
         struct mailbox *mailbox;
         size_t next_free;
     } * mailboxes;
     size_t mailbox_count, first_free_mailbox;
+
+    struct index {            /* index.c's */
+        struct list *buckets; /* 2^order of them, or NULL */
+        int order;
+        size_t count;
+        uint64_t added;
+    } index;
 
     /* copy.c's. */
     struct list copies, cma_receives;

@@ -1,6 +1,9 @@
 /* The sending half of the message protocol: it cuts transfers into frames for the peer's link. */
 #include "link/transfer.h"
 
+enum { UNBATCHED_SENDS = 3, LARGEST_BATCHED = 2 << 10 };
+static const double batch_seconds = 20e-6;
+
 static bool has_credit(const struct peer *peer, size_t bytes)
 {
     return peer->protocol.credit_used + bytes + ENVELOPE_COST <= peer->link->credit_bytes;
@@ -97,7 +100,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
     return true;
 }
 
-bool protocol_progress(struct peer *peer)
+static bool push_outgoing(struct peer *peer)
 {
     struct protocol *protocol = &peer->protocol;
     bool moved = false;
@@ -124,7 +127,16 @@ bool protocol_progress(struct peer *peer)
     return moved;
 }
 
-void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send)
+bool protocol_progress(struct peer *peer)
+{
+    bool moved = push_outgoing(peer);
+    if (moved && peer->link->uncork)
+        peer->link->uncork(peer);
+    return moved;
+}
+
+/* Returns whether the send is in `outgoing`, and has not failed at once. */
+static bool queue_send(struct mailbox *from, struct mailbox_address to, struct transfer *send)
 {
     struct peer *peer = to.peer;
     if (unlikely(!peer->link))
@@ -138,12 +150,48 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
     transfer_begin(send, from, &from->moving, SEND_QUEUED);
     if (unlikely(from->status != TUTTI_OK)) {
         transfer_complete(send, from->status);
-        return;
+        return false;
     }
     if (unlikely(send->packer) && !staging_alloc(send, min_size(send->bytes, PACKED_BYTES)))
-        return;
+        return false;
     list_append(&peer->protocol.outgoing, &send->in_peer);
-    protocol_progress(peer);
+    return true;
+}
+
+void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send)
+{
+    if (queue_send(from, to, send))
+        protocol_progress(to.peer);
+}
+
+/* A burst is a row of sends with no poll between them. Its first few go at once, as those of a halo should. After them,
+ * a system call is made at most every batch_seconds. The rest go with the program's next poll, or the service thread's.
+ */
+static bool is_in_burst(struct peer *peer)
+{
+    struct protocol *protocol = &peer->protocol;
+    if (protocol->burst_poll != peer->engine->links->polls)
+        protocol->burst_sends = 0;
+    protocol->burst_poll = peer->engine->links->polls;
+    if (++protocol->burst_sends < UNBATCHED_SENDS)
+        return false;
+    double now = clock_now();
+    if (protocol->burst_sends > UNBATCHED_SENDS && now < protocol->burst_sent_at + batch_seconds)
+        return true;
+    protocol->burst_sent_at = now;
+    return false;
+}
+
+SHORT_PATH bool link_should_batch(struct peer *peer, size_t bytes)
+{
+    return peer->link && peer->link->uncork && bytes <= LARGEST_BATCHED && !peer->engine->links->nics.count &&
+           is_in_burst(peer);
+}
+
+void link_send_batched(struct mailbox *from, struct mailbox_address to, struct transfer *send)
+{
+    if (queue_send(from, to, send))
+        mark_backlogged(from->engine, &to.peer->protocol);
 }
 
 SHORT_PATH bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, uint64_t signature,
@@ -161,7 +209,8 @@ SHORT_PATH bool link_send_fast(struct mailbox *from, struct mailbox_address to, 
                           .bytes = bytes,
                           .signature = signature,
                           .source = from->rank};
-    if (peer->link->push(peer, &frame, data, bytes, NULL) == PUSH_FULL)
+    if ((peer->arena ? fifo_push(peer, &frame, data, bytes, NULL) /* which is inlined */
+                     : peer->link->push(peer, &frame, data, bytes, NULL)) == PUSH_FULL)
         return false;
     peer->protocol.credit_used += bytes + ENVELOPE_COST;
     from->moves++;

@@ -6,6 +6,8 @@
 
 void transfer_unlist(struct transfer *transfer)
 {
+    if (unlikely(transfer->entries))
+        index_forget(transfer, MAILBOX_QUEUE | PEER_QUEUE);
     list_remove(&transfer->in_mailbox);
     list_remove(&transfer->in_peer);
     if (transfer->remote.peer && transfer->remote.peer->protocol.filling == transfer)
@@ -31,11 +33,8 @@ void transfer_complete(struct transfer *transfer, tutti_status status)
             fifo_release(transfer->remote.peer);
         pool_free(transfer->staging - sizeof *transfer, sizeof *transfer + transfer->staging_bytes);
     }
-    engine->links->pending--;
     engine->links->cma_sends -= transfer->offers_cma;
-    transfer->mailbox->moves++;
-    store_release(&transfer->status, status); /* pairs with the owner's load, after which the transfer may be gone */
-    engine_wake(engine);
+    transfer_end(transfer, status);
 }
 
 void complete_if_whole(struct transfer *receive)
@@ -86,7 +85,7 @@ static void fail_transfers(struct mailbox *mailbox, int choice, tutti_status sta
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         list_for_each(struct transfer, transfer, lists[i], in_mailbox)
             if (is_chosen(transfer, choice))
-                list_move(&chosen, &transfer->in_mailbox);
+                move_in_mailbox(transfer, &chosen);
     while (!list_is_empty(&chosen)) {
         struct transfer *transfer = container_of(chosen.next, struct transfer, in_mailbox);
         bool is_in_link =
@@ -162,7 +161,7 @@ void queue_copy(struct transfer *transfer)
 {
     if (list_is_empty(&transfer->in_copies))
         list_append(&transfer->mailbox->engine->links->copies, &transfer->in_copies);
-    engine_wake(transfer->mailbox->engine);
+    engine_wake_locked(transfer->mailbox->engine);
 }
 
 bool mailbox_is_copying(const struct mailbox *mailbox)
@@ -191,6 +190,6 @@ bool copy_end(struct engine *engine)
     bool is_alive = links->copying;
     links->copying = NULL;
     links->has_copier = false;
-    engine_wake(engine); /* a thread that has found the copier busy may be asleep */
+    engine_wake_locked(engine); /* a thread that has found the copier busy may be asleep */
     return is_alive;
 }

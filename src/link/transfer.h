@@ -6,7 +6,7 @@
 #ifndef LINK_TRANSFER_H
 #define LINK_TRANSFER_H
 
-#include "link/peer.h"
+#include "link/index.h"
 
 enum phase {
     SEND_QUEUED,       /* in `outgoing`, with its envelope to send */
@@ -38,12 +38,22 @@ static inline void return_credit(struct peer *peer, size_t payload)
         mark_backlogged(peer->engine, &peer->protocol);
 }
 
+/* A transfer changes its lists only through these two, which keep the index right. */
 static inline void move_to(struct transfer *transfer, struct list *place, enum phase phase)
 {
+    if (unlikely(transfer->entries))
+        index_forget(transfer, PEER_QUEUE);
     list_remove(&transfer->in_peer);
     if (place)
         list_append(place, &transfer->in_peer);
     transfer->phase = phase;
+}
+
+static inline void move_in_mailbox(struct transfer *transfer, struct list *place)
+{
+    if (unlikely(transfer->entries))
+        index_forget(transfer, MAILBOX_QUEUE);
+    list_move(place, &transfer->in_mailbox);
 }
 
 /* Whether the two buffers of such a message would take half of the shared cache. */
@@ -60,11 +70,22 @@ static inline void transfer_begin(struct transfer *transfer, struct mailbox *mai
     transfer->phase = phase;
     transfer->moved = transfer->staged = transfer->copied = 0;
     transfer->staging = NULL;
+    transfer->entries = NULL;
     transfer->is_unexpected = transfer->eager = transfer->offers_cma = transfer->is_timed = false;
     store_relaxed(&transfer->status, TUTTI_PENDING);
     list_init(&transfer->in_peer);
     list_append(list, &transfer->in_mailbox);
     mailbox->engine->links->pending++;
+}
+
+/* Hands a transfer that is on no list back to its owner. */
+static inline void transfer_end(struct transfer *transfer, tutti_status status)
+{
+    struct engine *engine = transfer->mailbox->engine;
+    engine->links->pending--;
+    transfer->mailbox->moves++;
+    store_release(&transfer->status, status); /* pairs with the owner's load, after which the transfer may be gone */
+    engine_wake_locked(engine);
 }
 
 /* ---- transfer.c ---- */

@@ -199,6 +199,8 @@ int __wrap_pthread_setspecific(pthread_key_t key, const void *value)
 /* The library calls syscall() only for futexes. */
 long __wrap_syscall(long number, _Atomic uint32_t *futex, int operation, uint32_t value, const struct timespec *span)
 {
+    if (number != SYS_futex) /* membarrier(): all threads here are one to a lock, which so must have no favourite */
+        return -1;
     system_call();
     if (operation == FUTEX_WAKE)
         wake_awaiting(this_thread->process->host, futex);

@@ -280,7 +280,7 @@ int epoch_check_access(struct win *win, int rank)
     const struct target *target = &win->targets[rank];
     if (target->lock == DEFERRED)
         return acquire(win, rank, false);
-    if (target->lock == UNLOCKED && !target->is_started && !win->is_fenced)
+    if (!epoch_covers(win, target))
         return fail(MPI_ERR_RMA_SYNC, "no fence, start or lock has opened the window of rank %d", rank);
     return MPI_SUCCESS;
 }
@@ -295,7 +295,7 @@ static int flush(struct win *win, int first, int end, enum flushing flushing)
     return error;
 }
 
-int mpi_win_flush(int rank, struct win *win, int flushing)
+static NOINLINE int flush_in_general(int rank, struct win *win, int flushing)
 {
     if (rank == MPI_PROC_NULL)
         return MPI_SUCCESS;
@@ -305,6 +305,16 @@ int mpi_win_flush(int rank, struct win *win, int flushing)
         return win_mutex_unlock(win, fail(MPI_ERR_RMA_SYNC, "MPI_Win_lock has not locked rank %d", rank));
     win->lock_count -= flushing == FLUSH_AND_UNLOCK;
     return win_mutex_unlock(win, flush(win, rank, rank + 1, flushing));
+}
+
+/* After direct accesses, only the fence of complete() is left to do. */
+SHORT_PATH int mpi_win_flush(int rank, struct win *win, int flushing)
+{
+    if (!process.serial || flushing == FLUSH_AND_UNLOCK || (unsigned)rank >= (unsigned)win->group->size ||
+        win->targets[rank].lock == UNLOCKED || win->targets[rank].is_dirty || win->oldest)
+        return flush_in_general(rank, win, flushing);
+    atomic_thread_fence(memory_order_seq_cst);
+    return MPI_SUCCESS;
 }
 
 int mpi_win_flush_all(struct win *win, int flushing)

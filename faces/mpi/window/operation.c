@@ -239,24 +239,84 @@ static int run(struct operation *operation, MPI_Aint disp, MPI_Count count, stru
     return win_mutex_unlock(win, error || !request ? error : am_request_create(win, request));
 }
 
+/* ---- Plain data in mapped memory, from a program with one thread in MPI ---- */
+
+/* Where the target's data is, if it may be accessed at once and has `bytes`. NULL leaves it to the general path. */
+static ALWAYS_INLINE char *find_place(const struct win *win, int rank, MPI_Aint disp, MPI_Count count,
+                                      const struct datatype *type, size_t bytes)
+{
+    size_t offset, target_bytes;
+    if (!process.serial || (unsigned)rank >= (unsigned)win->group->size || !is_plain(count, type, &target_bytes))
+        return NULL;
+    const struct target *target = &win->targets[rank];
+    if (!target->memory || !target->control || target->lock == DEFERRED || !epoch_covers(win, target) ||
+        __builtin_mul_overflow(disp, target->unit, &offset) || offset > (size_t)target->size ||
+        bytes > (size_t)target->size - offset || bytes != target_bytes || !bytes)
+        return NULL;
+    return target->memory + offset;
+}
+
+/* memmove(), without the call for the commonest size. */
+static ALWAYS_INLINE void move_bytes(void *to, const void *from, size_t bytes)
+{
+    bytes == sizeof(uint64_t) ? memmove(to, from, sizeof(uint64_t)) : memmove(to, from, bytes);
+}
+
+/* For a predefined type on all sides, and an operator that the engine has. Returns whether it has made the call. */
+static ALWAYS_INLINE bool accumulate_plain(const void *operands, void *old, MPI_Count count,
+                                           const struct datatype *type, int rank, MPI_Aint disp, const struct op *op,
+                                           struct win *win, int *error)
+{
+    size_t bytes;
+    char *place;
+    if (!is_plain_on_host(operands, count, type, &bytes) || !(type->engine_ops >> op->code & 1) ||
+        bytes > PIECE_BYTES || old == operands || !(place = find_place(win, rank, disp, count, type, bytes)))
+        return false;
+    struct control *control = win->targets[rank].control;
+    if ((*error = accumulate_lock(win, control)))
+        return true;
+    if (old)
+        move_bytes(old, place, bytes);
+    tutti_reduce_local(operands, place, (size_t)count * type->components, type->engine_type, op->code);
+    accumulate_unlock(control);
+    return true;
+}
+
 /* ---- The calls ---- */
 
-int mpi_put_get(const void *origin_addr, MPI_Count origin_count, struct datatype *origin_datatype, int target_rank,
-                MPI_Aint target_disp, MPI_Count target_count, struct datatype *target_datatype, struct win *win,
-                int puts, int form, struct request **request)
+static NOINLINE int put_or_get(const void *origin_addr, MPI_Count origin_count, struct datatype *origin_datatype,
+                               int target_rank, MPI_Aint target_disp, MPI_Count target_count,
+                               struct datatype *target_datatype, struct win *win, int puts, struct request **request)
 {
-    (void)form;
     struct data own;
     struct operation operation = {{0}, win, target_rank, puts ? PUT : GET, puts ? &own : NULL, puts ? NULL : &own};
     TRY(describe_own(&own, origin_addr, origin_count, origin_datatype, &origin_names));
     return run(&operation, target_disp, target_count, target_datatype, request);
 }
 
+SHORT_PATH int mpi_put_get(const void *origin_addr, MPI_Count origin_count, struct datatype *origin_datatype,
+                           int target_rank, MPI_Aint target_disp, MPI_Count target_count,
+                           struct datatype *target_datatype, struct win *win, int puts, int form,
+                           struct request **request)
+{
+    size_t bytes;
+    char *place;
+    if (form != BLOCKING || !is_plain_on_host(origin_addr, origin_count, origin_datatype, &bytes) ||
+        !(place = find_place(win, target_rank, target_disp, target_count, target_datatype, bytes)))
+        return put_or_get(origin_addr, origin_count, origin_datatype, target_rank, target_disp, target_count,
+                          target_datatype, win, puts, request);
+    move_bytes(puts ? place : (void *)origin_addr, puts ? origin_addr : place, bytes);
+    return MPI_SUCCESS;
+}
+
 int mpi_accumulate(const void *origin_addr, MPI_Count origin_count, struct datatype *origin_datatype, int target_rank,
                    MPI_Aint target_disp, MPI_Count target_count, struct datatype *target_datatype, struct op *op,
                    struct win *win, int form, struct request **request)
 {
-    (void)form;
+    int error;
+    if (form == BLOCKING && origin_datatype == target_datatype && origin_count == target_count &&
+        accumulate_plain(origin_addr, NULL, origin_count, origin_datatype, target_rank, target_disp, op, win, &error))
+        return error;
     struct data source;
     struct operation operation = {{0}, win, target_rank, ACCUMULATE, &source};
     TRY(describe_own(&source, origin_addr, origin_count, origin_datatype, &origin_names));
@@ -283,6 +343,10 @@ int mpi_get_accumulate(const void *origin_addr, MPI_Count origin_count, struct d
 int mpi_fetch_and_op(const void *origin_addr, void *result_addr, struct datatype *datatype, int target_rank,
                      MPI_Aint target_disp, struct op *op, struct win *win)
 {
+    int error;
+    if (is_plain_on_host(result_addr, 1, datatype, &(size_t){0}) &&
+        accumulate_plain(origin_addr, result_addr, 1, datatype, target_rank, target_disp, op, win, &error))
+        return error;
     return mpi_get_accumulate(origin_addr, 1, datatype, result_addr, 1, datatype, target_rank, target_disp, 1, datatype,
                               op, win, BLOCKING, NULL);
 }

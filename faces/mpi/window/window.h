@@ -111,6 +111,11 @@ int am_request_create(struct win *win, struct request **request);
 
 /* ---- epoch.c ---- */
 
+static inline bool epoch_covers(const struct win *win, const struct target *target)
+{
+    return target->lock != UNLOCKED || target->is_started || win->is_fenced;
+}
+
 /* Checks that an access epoch covers the target, and acquires its lock if that was deferred. Needs the window's
  * mutex. */
 int epoch_check_access(struct win *win, int rank);

@@ -211,21 +211,21 @@ static tutti_status submit_pieces(const tutti_request *message, tutti_request **
 static tutti_status check_request(const tutti_request *request, tutti_request **handle)
 {
     const struct transfer *transfer = &request->transfer;
-    bool is_message = request->kind != REQUEST_COLLECTIVE;
+    bool is_pt2pt = is_message(request->kind);
     const char *unsupported = NULL;
     if (handle && group_depth)
         return fail(TUTTI_ERR_ARGUMENT, "request must be NULL inside a group");
-    if (is_message ? transfer->packer != NULL : request->call.is_packed)
+    if (is_pt2pt ? transfer->packer != NULL : request->call.is_packed)
         unsupported = "packers";
-    else if (!is_message && request->call.reducer.op == OP_USER)
+    else if (!is_pt2pt && request->call.reducer.op == OP_USER)
         unsupported = "the user's own operators";
-    else if (!is_message && request->call.needs_plan)
+    else if (!is_pt2pt && request->call.needs_plan)
         unsupported = "sparse or inter collectives";
-    else if (is_message && (transfer->rank < 0 || transfer->tag != 0))
+    else if (is_pt2pt && (transfer->rank < 0 || transfer->tag != 0))
         unsupported = "wildcards, or tags other than 0";
-    else if (is_message && transfer->is_synchronous)
+    else if (is_pt2pt && transfer->is_synchronous)
         unsupported = "synchronous sends";
-    else if (is_message && transfer->bytes + 1 >= (uint64_t)1 << FLAG_VALUE_BITS)
+    else if (is_pt2pt && transfer->bytes + 1 >= (uint64_t)1 << FLAG_VALUE_BITS)
         unsupported = "messages of a terabyte";
     return unsupported ? fail(TUTTI_ERR_ARGUMENT, "a communicator with devices cannot use %s", unsupported) : TUTTI_OK;
 }

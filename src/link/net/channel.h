@@ -39,10 +39,11 @@ struct channel {
 
 /* ---- channel_send.c ---- */
 
-/* These two implement struct link. */
+/* These three implement struct link. */
 enum push channel_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
                        struct transfer *owner);
 void channel_detach(struct peer *peer, const struct transfer *owner);
+void channel_uncork(struct peer *peer);
 
 /* Sends a copy of a control frame, however full the channel is. */
 void channel_send_copy(struct peer *peer, const struct frame *frame, const void *payload);

@@ -7,7 +7,8 @@
 enum {
     MAX_COPIED_MESSAGE = 128 << 10, /* a longer message is replayed from its own buffer, so it waits for an ack */
     MAX_COPY_BEFORE_SEND = 2 << 10, /* a longer payload goes to the socket first, and is then copied for replay */
-    ACK_EVERY_COPIED = 256 << 10,   /* bytes between requests for an ack */
+    MAX_CORKED_BYTES = 12 << 10,
+    ACK_EVERY_COPIED = 256 << 10, /* bytes between requests for an ack */
     ACK_EVERY_BORROWED = 4 << 20,
     MAX_UNACKED_BYTES = 32 << 20, /* also bounds the early frames that the peer stores behind a lost one */
 };
@@ -95,7 +96,7 @@ static bool append(struct peer *peer, struct rail *rail, const struct frame *fra
         rail->transport->flush(rail);
     if (!owner)
         fragment->payload = bytes ? memcpy(fragment->copy, payload, bytes) : fragment->copy;
-    if (rail && !goes_first)
+    if (rail && !goes_first && !rail->is_corked)
         rail->transport->flush(rail);
     rails_watch(peer);
     return true;
@@ -106,7 +107,7 @@ void channel_send_copy(struct peer *peer, const struct frame *frame, const void 
 {
     struct frame copy = *frame;
     copy.wants_ack |= peer->channel.rails_up > 1;
-    assert(frame->kind >= FRAME_CONTROL || peer->link == &net_link); /* or is_valid() would refuse it */
+    assert(frame->kind >= FRAME_CONTROL || (peer->link && !peer->arena)); /* or is_valid() would refuse it */
     if (peer->state == PEER_ALIVE)
         append(peer, rails_choose_socket(peer, frame->payload), &copy, payload, NULL);
 }
@@ -116,16 +117,28 @@ enum push channel_push(struct peer *peer, struct frame *frame, const void *paylo
 {
     size_t share = min_size(bytes, MAX_FRAME_PAYLOAD);
     struct rail *rail = rails_choose(peer, &share);
-    if (!rail || rail->queued || peer->channel.unacked_bytes >= MAX_UNACKED_BYTES)
+    if (!rail || (rail->queued && !rail->is_corked) || peer->channel.unacked_bytes >= MAX_UNACKED_BYTES)
         return PUSH_FULL;
     if (unlikely(peer->needs_fabric) && !rail->transport->is_fabric && !peer->engine->links->nics.is_retired)
         return PUSH_FULL;
     bool borrows = bytes && owner && owner->wanted > MAX_COPIED_MESSAGE;
+    rail->is_corked = owner && owner->in_peer.next != &peer->protocol.outgoing && !rail->transport->is_fabric &&
+                      share <= MAX_COPY_BEFORE_SEND && rail->queued + share < MAX_CORKED_BYTES - 2 * sizeof *frame;
     frame->payload = (uint32_t)share;
     frame->wants_ack = borrows && share == bytes;
     if (!append(peer, rail, frame, payload, borrows ? owner : NULL))
         return PUSH_FULL;
     return borrows ? PUSH_BORROWED : PUSH_COPIED;
+}
+
+void channel_uncork(struct peer *peer)
+{
+    list_for_each(struct rail, rail, &peer->channel.rails, in_channel) {
+        bool was_corked = rail->is_corked;
+        rail->is_corked = false;
+        if (was_corked && rail->state != RAIL_DOWN)
+            rail->transport->flush(rail);
+    }
 }
 
 void channel_send_unnumbered(struct rail *rail, struct frame frame)

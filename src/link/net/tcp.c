@@ -8,7 +8,7 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-enum { WRITES_AT_ONCE = 16, POLLED_DIRECTLY = 2 }; /* with more sockets, epoll is quicker than a recv() on each */
+enum { WRITES_AT_ONCE = 128, POLLED_DIRECTLY = 2 }; /* with more sockets, epoll is quicker than a recv() on each */
 
 static struct flow *flow_of(struct rail *rail)
 {

@@ -31,11 +31,6 @@ static size_t footprint(size_t bytes)
     return round_up(payload_offset(bytes) + bytes, CACHE_LINE);
 }
 
-static _Atomic uint64_t *stamp_at(const struct fifo_end *end)
-{
-    return (void *)(end->ring + (end->position & (end->bytes - 1)));
-}
-
 /* Each side numbers the bounce buffers behind its own ring first, so the two sides' numbers differ by one bit. */
 static const struct fifo_end *ring_of(const struct peer *peer, unsigned bounce)
 {
@@ -53,7 +48,7 @@ static char *bounce_at(const struct peer *peer, unsigned bounce)
     return end->ring + end->bytes + bounce % FIFO_BOUNCES * bounce_bytes(peer, bounce);
 }
 
-static bool open_fifo(struct peer *peer)
+static __attribute__((cold)) bool open_fifo(struct peer *peer)
 {
     struct fifo_control *control = peer->fifos.peer_control;
     size_t bytes = LONGEST_FIFO;
@@ -74,7 +69,8 @@ static bool open_fifo(struct peer *peer)
     return true;
 }
 
-enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner)
+SHORT_PATH enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
+                               struct transfer *owner)
 {
     (void)owner;
     struct fifo_end *out = &peer->fifos.out;
@@ -101,7 +97,7 @@ enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload,
     peer->fifos.bounce_count -= is_bounced;
     copy_bytes(is_bounced ? bounce_at(peer, bounce) : line + payload_offset(bytes), payload, bytes);
     memcpy(line + sizeof frame->position, &frame->payload, sizeof *frame - sizeof frame->position);
-    store_release(stamp_at(out), out->position ^ out->salt); /* pairs with fifo_peek() */
+    store_release(stamp_at(out), out->position ^ out->salt); /* pairs with fifo_has_frame() */
     assert(end - out->published <= out->bytes && peer->fifos.bounce_count <= 2 * FIFO_BOUNCES);
     out->position = end;
     wakeup_signal(peer->engine, &peer->arena->wakeup);
@@ -128,7 +124,7 @@ static bool find_fifo(struct peer *peer)
 SHORT_PATH const void *fifo_peek(struct peer *peer, struct frame *frame)
 {
     struct fifo_end *in = &peer->fifos.in;
-    if ((unlikely(!in->ring) && !find_fifo(peer)) || load_acquire(stamp_at(in)) != (in->position ^ in->salt) ||
+    if ((unlikely(!in->ring) && !find_fifo(peer)) || !fifo_has_frame(&peer->fifos) ||
         unlikely(peer->state >= PEER_BROKEN))
         return NULL;
     const char *line = (const char *)stamp_at(in);
@@ -177,7 +173,7 @@ void fifo_release(struct peer *peer)
     give_back(peer, peer->fifos.held_bounce);
 }
 
-void fifos_find_opened(struct engine *engine)
+SHORT_PATH void fifos_find_opened(struct engine *engine)
 {
     uint32_t opened = load_acquire(&engine->arena->fifos_opened); /* pairs with open_fifo() */
     if (unlikely(opened != engine->links->fifos_opened_seen)) {

@@ -24,6 +24,17 @@ struct fifos {
     uint16_t held_bounce; /* that payload's, as in a frame */
 };
 
+static inline _Atomic uint64_t *stamp_at(const struct fifo_end *end)
+{
+    return (void *)(end->ring + (end->position & (end->bytes - 1)));
+}
+
+/* Only for a FIFO that is open. */
+static inline bool fifo_has_frame(const struct fifos *fifos)
+{
+    return load_acquire(stamp_at(&fifos->in)) == (fifos->in.position ^ fifos->in.salt); /* pairs with fifo_push() */
+}
+
 enum push fifo_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes, struct transfer *owner);
 void fifos_destroy(struct peer *peer);
 

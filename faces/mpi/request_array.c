@@ -1,0 +1,294 @@
+/* Starts, tests and waits for all, any or some of an array of requests. */
+#include "request.h"
+
+#include <math.h>
+
+static ALWAYS_INLINE struct request *request_of(MPI_Request handle)
+{
+    return object_find(KIND_REQUEST, (uintptr_t)handle);
+}
+
+static int check_all(int count, const MPI_Request requests[])
+{
+    for (int i = 0; i < count; i++)
+        if (requests[i] != MPI_REQUEST_NULL && !request_of(requests[i]))
+            return fail(MPI_ERR_REQUEST, "requests[%d] is no request, or has been freed", i);
+    return MPI_SUCCESS;
+}
+
+static MPI_Status *status_at(MPI_Status statuses[], int index)
+{
+    return statuses && statuses != MPI_STATUSES_IGNORE ? &statuses[index] : NULL;
+}
+
+static int return_handle_result(MPI_Request *handle, MPI_Status *status, bool keep)
+{
+    struct request *request = request_of(*handle);
+    bool is_done = request && !keep && request->state == REQUEST_COMPLETE && request_wait_simple(&request, status);
+    int error = is_done ? MPI_SUCCESS : request_return_result(&request, status, keep);
+    if (!request && !keep)
+        *handle = MPI_REQUEST_NULL;
+    return error;
+}
+
+/* request_return_result() for requests[indices[i]] into statuses[i], for i from `first` to count - 1.
+ * If `indices` is NULL, for requests[i]. */
+static int return_results(MPI_Request requests[], int first, int count, const int *indices, MPI_Status statuses[],
+                          bool keep)
+{
+    char *first_cause = NULL;
+    for (int i = first; i < count; i++) {
+        int index = indices ? indices[i] : i;
+        MPI_Status *status = status_at(statuses, i);
+        int error = return_handle_result(&requests[index], status, keep);
+        if (status)
+            status->MPI_ERROR = error;
+        if (error && error != MPI_ERR_PENDING && !first_cause) {
+            if (is_fault(error) || error == MPIX_ERR_PROC_FAILED_PENDING)
+                error_set_handler_code(error);
+            fail(error, "requests[%d]: %s", index, error_cause());
+            first_cause = text_duplicate(error_cause());
+        }
+    }
+    int error = first_cause ? fail(MPI_ERR_IN_STATUS, "%s", first_cause) : MPI_SUCCESS;
+    free(first_cause);
+    return error;
+}
+
+int mpi_startall(int count, MPI_Request requests[])
+{
+    for (int i = 0; i < count; i++) {
+        struct request *request = request_of(requests[i]);
+        TRY(request ? mpi_start(&request) : fail(MPI_ERR_REQUEST, "requests[%d] is null, freed or no request", i));
+    }
+    return MPI_SUCCESS;
+}
+
+/* Whether request_advance() would make progress at once. If not, *pending is the engine's request that it waits for. */
+static bool is_ready(const struct request *request, tutti_request **pending)
+{
+    if (request->state == REQUEST_COMPLETE || request->is_marked_done || request->parts_done == request->part_count)
+        return true;
+    *pending = request->parts[request->parts_done].pending;
+    return tutti_is_complete(*pending);
+}
+
+struct scan {
+    int found, waiting;
+    uint64_t youngest_found, oldest_waiting; /* their numbers */
+};
+
+/* Sorts the active requests into those that are complete or interrupted, and the engine's that the rest wait for. */
+static struct scan scan_requests(int count, const MPI_Request requests[], int *indices, tutti_request **pending)
+{
+    struct scan scan = {.oldest_waiting = UINT64_MAX};
+    for (int i = 0; i < count; i++) {
+        struct request *request = requests[i] == MPI_REQUEST_NULL ? NULL : request_of(requests[i]);
+        if (!request_is_active(request))
+            continue;
+        if (is_ready(request, &pending[scan.waiting]) && (request_advance(request, false) || request->is_interrupted)) {
+            indices[scan.found++] = i;
+            scan.youngest_found = MAX(scan.youngest_found, request->number);
+        } else {
+            pending[scan.waiting++] = request->parts[request->parts_done].pending;
+            scan.oldest_waiting = MIN(scan.oldest_waiting, request->number);
+        }
+    }
+    return scan;
+}
+
+/* Writes the indices of the requests that are complete or interrupted, and returns their number; MPI_UNDEFINED if none
+ * is active. A request that completed before one of those is among them: as another thread may complete requests
+ * during a scan, that is repeated while it finds more. */
+static int find_complete(int count, const MPI_Request requests[], bool wait, int *indices)
+{
+    tutti_request *few[64],
+        **pending = count <= (int)COUNT_OF(few) ? few : reallocate(NULL, (size_t)count, sizeof *few);
+    struct scan scan = {0};
+    for (bool may_poll = true;; may_poll = wait) {
+        int earlier;
+        do {
+            earlier = scan.found;
+            scan = scan_requests(count, requests, indices, pending);
+        } while (scan.found > earlier && scan.oldest_waiting < scan.youngest_found);
+        if (scan.found || !scan.waiting || !may_poll ||
+            tutti_wait_any(pending, (size_t)scan.waiting, wait ? INFINITY : 0) == TUTTI_PENDING)
+            break;
+    }
+    if (pending != few)
+        free(pending);
+    return scan.found || scan.waiting ? scan.found : MPI_UNDEFINED;
+}
+
+/* ---- Any ----
+ *
+ * The complete request that started first is chosen. With the lowest index, a program that reposts receives could see a
+ * rank's last message before an earlier one, or starve the later entries.
+ *
+ * Programs call this in a loop over one array. So the other requests that a scan has found are remembered in order, and
+ * the next calls take them with no scan, for as long as each is still in its place. */
+
+struct backlog {
+    struct completion {
+        uint64_t number;
+        int index;
+    } * completions;
+    int *indices; /* room for a scan */
+    int next, count, capacity;
+};
+
+static struct backlog shared_backlog;
+static atomic_bool is_backlog_taken; /* by another thread, or by a call that has called the program */
+
+static int by_number(const void *left, const void *right)
+{
+    const struct completion *a = left, *b = right;
+    return a->number != b->number ? (a->number > b->number) - (a->number < b->number) : a->index - b->index;
+}
+
+static bool backlog_is_valid(const struct backlog *backlog, int count, const MPI_Request requests[])
+{
+    const struct completion *next = backlog->next < backlog->count ? &backlog->completions[backlog->next] : NULL;
+    const struct request *request = next && next->index < count ? request_of(requests[next->index]) : NULL;
+    return request && request->state == REQUEST_COMPLETE && request->number == next->number;
+}
+
+/* Returns what find_complete() does. */
+static int backlog_fill(struct backlog *backlog, int count, const MPI_Request requests[], bool wait)
+{
+    if (count > backlog->capacity) {
+        backlog->completions = reallocate(backlog->completions, (size_t)count, sizeof *backlog->completions);
+        backlog->indices = reallocate(backlog->indices, (size_t)count, sizeof *backlog->indices);
+        backlog->capacity = count;
+    }
+    int found = find_complete(count, requests, wait, backlog->indices);
+    bool is_sorted = true;
+    backlog->next = 0;
+    backlog->count = found == MPI_UNDEFINED ? 0 : found;
+    for (int i = 0; i < backlog->count; i++) {
+        int index = backlog->indices[i];
+        backlog->completions[i] = (struct completion){request_of(requests[index])->number, index};
+        is_sorted &= !i || backlog->completions[i - 1].number <= backlog->completions[i].number;
+    }
+    if (!is_sorted)
+        qsort(backlog->completions, (size_t)found, sizeof *backlog->completions, by_number);
+    return found;
+}
+
+static void backlog_free(struct backlog *backlog)
+{
+    free(backlog->completions);
+    free(backlog->indices);
+    *backlog = (struct backlog){0};
+}
+
+void request_arrays_close(void)
+{
+    if (!atomic_exchange(&is_backlog_taken, true)) {
+        backlog_free(&shared_backlog);
+        is_backlog_taken = false;
+    }
+}
+
+static int choose_any(struct backlog *backlog, int count, MPI_Request requests[], bool wait, int *found, int *index)
+{
+    *found = 1;
+    if (!backlog_is_valid(backlog, count, requests)) {
+        TRY(check_all(count, requests));
+        *found = backlog_fill(backlog, count, requests, wait);
+    }
+    *index = backlog->next < backlog->count ? backlog->completions[backlog->next++].index : MPI_UNDEFINED;
+    return MPI_SUCCESS;
+}
+
+int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MPI_Status *status, int keep)
+{
+    struct backlog own = {0};
+    bool shares = !keep && !atomic_exchange_explicit(&is_backlog_taken, true, memory_order_acquire);
+    int found, error = choose_any(shares ? &shared_backlog : &own, count, requests, !flag, &found, indx);
+    if (shares)
+        atomic_store_explicit(&is_backlog_taken, false, memory_order_release); /* pairs with the exchange */
+    else
+        backlog_free(&own);
+    TRY(error);
+    if (flag)
+        *flag = *indx != MPI_UNDEFINED ? !request_of(requests[*indx])->is_interrupted : found != 0;
+    if (found == MPI_UNDEFINED)
+        status_set_empty(status);
+    return *indx != MPI_UNDEFINED ? return_handle_result(&requests[*indx], status, keep) : MPI_SUCCESS;
+}
+
+/* ---- Some, and all ---- */
+
+int mpi_complete_some(int count, MPI_Request requests[], int *outcount, int indices[], MPI_Status statuses[], int wait,
+                      int keep)
+{
+    TRY(check_all(count, requests));
+    *outcount = find_complete(count, requests, wait, indices);
+    return return_results(requests, 0, *outcount, indices, statuses, keep);
+}
+
+static bool has_faulted(const struct request *request)
+{
+    return request_is_active(request) &&
+           (request->state == REQUEST_ACTIVE ? request->is_interrupted : is_fault(request->error));
+}
+
+/* Waits for the requests in turn, and returns whether a fault has ended one. It then waits no longer, since the others
+ * may depend on ranks that wait for this one to revoke the communicator. All are looked at only when a wait is long. */
+static bool advance_until_fault(int count, const MPI_Request requests[], bool wait)
+{
+    static const double patience_seconds = 0.01;
+    for (int next = 0; next < count;) {
+        struct request *request = request_of(requests[next]);
+        tutti_request *pending = NULL;
+        if (!request_is_active(request) || (request_advance(request, false) && !has_faulted(request))) {
+            next++;
+            continue;
+        }
+        if (wait && !has_faulted(request) &&
+            (is_ready(request, &pending) || tutti_wait_any(&pending, 1, patience_seconds) == TUTTI_OK))
+            continue;
+        bool has_fault = false;
+        for (int i = next; i < count; i++) {
+            if ((request = request_of(requests[i])))
+                request_advance(request, false);
+            has_fault |= has_faulted(request);
+        }
+        if (has_fault || !wait)
+            return has_fault;
+    }
+    return false;
+}
+
+/* Waits for the leading requests that are null or simple, in one pass, and returns their number. */
+static int wait_for_simple(int count, MPI_Request requests[], MPI_Status statuses[])
+{
+    for (int i = 0; i < count; i++) {
+        struct request *request = request_of(requests[i]);
+        MPI_Status *status = status_at(statuses, i);
+        if (!request)
+            status_set_empty(status);
+        else if (!request_wait_simple(&request, status))
+            return i;
+        if (!request)
+            requests[i] = MPI_REQUEST_NULL;
+        if (status)
+            status->MPI_ERROR = MPI_SUCCESS;
+    }
+    return count;
+}
+
+int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status statuses[], int keep)
+{
+    TRY(check_all(count, requests));
+    int first = flag || process.tolerates_faults ? 0 : wait_for_simple(count, requests, statuses);
+    bool has_fault = process.tolerates_faults && advance_until_fault(count, requests, !flag), are_complete = true;
+    for (int i = first; i < count && are_complete; i++)
+        are_complete = !request_of(requests[i]) || /* a further step could undo the fault that is to be reported */
+                       (has_fault ? request_of(requests[i])->state != REQUEST_ACTIVE
+                                  : request_advance(request_of(requests[i]), !flag));
+    if (flag)
+        *flag = are_complete;
+    return are_complete || has_fault ? return_results(requests, first, count, NULL, statuses, keep) : MPI_SUCCESS;
+}

@@ -1,0 +1,130 @@
+/* One hash table serves all queues. Most searches end at the front of a queue, so a transfer is hashed only once a
+ * search has had to go further. That search hashes all that have joined since the last one. So the hashed transfers are
+ * always a prefix of their queue, and each bucket has them in the queue's order. */
+#include "link/index.h"
+
+#include "base/pool.h"
+
+#include <stdlib.h>
+
+enum { LONGEST_SCAN = 16, FIRST_ORDER = 8 };
+
+struct index_entry {
+    struct list in_bucket;
+    const struct list *queue;
+    uint64_t key;
+    enum key_kind kind;
+    uint64_t number; /* orders the entries of different keys */
+    struct transfer *transfer;
+    struct index_entry *sibling; /* the transfer's next entry */
+};
+
+static ALWAYS_INLINE struct transfer *transfer_at(const struct list *node, enum key_kind kind)
+{
+    return kind == KEY_TOKEN ? container_of(node, struct transfer, in_peer)
+                             : container_of(node, struct transfer, in_mailbox);
+}
+
+static ALWAYS_INLINE uint64_t transfer_key(const struct transfer *transfer, enum key_kind kind)
+{
+    return kind == KEY_TOKEN ? transfer->token : envelope_key(transfer->mailbox, transfer->rank, transfer->tag, kind);
+}
+
+static ALWAYS_INLINE bool is_hashed(const struct transfer *transfer, enum key_kind kind)
+{
+    const struct index_entry *entry = transfer->entries;
+    while (entry && entry->kind != kind)
+        entry = entry->sibling;
+    return entry;
+}
+
+/* Fibonacci hashing, which spreads consecutive tags and tokens evenly. */
+static struct list *bucket_of(const struct index *index, const struct list *queue, uint64_t key)
+{
+    return &index->buckets[(key + (uintptr_t)queue) * 0x9e3779b97f4a7c15U >> (64 - index->order)];
+}
+
+static bool grow(struct index *index)
+{
+    struct index old = *index;
+    int order = old.buckets ? old.order + 1 : FIRST_ORDER;
+    struct list *buckets = malloc(sizeof *buckets << order);
+    if (!buckets)
+        return false;
+    index->buckets = buckets;
+    index->order = order;
+    for (size_t i = 0; i < (size_t)1 << order; i++)
+        list_init(&buckets[i]);
+    for (size_t i = 0; old.buckets && i < (size_t)1 << old.order; i++)
+        list_for_each(struct index_entry, entry, &old.buckets[i], in_bucket)
+            list_move(bucket_of(index, entry->queue, entry->key), &entry->in_bucket);
+    free(old.buckets);
+    return true;
+}
+
+/* False if memory has run out. */
+static ALWAYS_INLINE bool hash_newcomers(struct index *index, const struct list *queue, enum key_kind kind)
+{
+    const struct list *node = queue;
+    while (node->previous != queue && !is_hashed(transfer_at(node->previous, kind), kind))
+        node = node->previous;
+    for (; node != queue; node = node->next) {
+        struct transfer *transfer = transfer_at(node, kind);
+        bool has_room = likely(2 * index->count + 1 < (size_t)1 << index->order) || grow(index);
+        struct index_entry *entry = has_room ? pool_alloc(sizeof *entry) : NULL;
+        if (!entry)
+            return false;
+        *entry = (struct index_entry){
+            .queue = queue, transfer_key(transfer, kind), kind, index->added++, transfer, transfer->entries};
+        list_append(bucket_of(index, queue, entry->key), &entry->in_bucket);
+        transfer->entries = entry;
+        index->count++;
+    }
+    return true;
+}
+
+static ALWAYS_INLINE const struct index_entry *look_up(const struct index *index, const struct list *queue,
+                                                       enum key_kind kind, uint64_t key)
+{
+    list_for_each(struct index_entry, entry, bucket_of(index, queue, key), in_bucket)
+        if (entry->key == key && entry->queue == queue && entry->kind == kind)
+            return entry;
+    return NULL;
+}
+
+/* With no memory for entries, the scan goes on to the end. */
+SHORT_PATH struct transfer *index_find(struct links *links, const struct list *queue, enum key_kind kind,
+                                       const uint64_t *keys, int key_count)
+{
+    size_t scanned = 0;
+    for (const struct list *node = queue->next; node != queue; node = node->next) {
+        struct transfer *transfer = transfer_at(node, kind);
+        for (int i = 0; i < key_count; i++)
+            if (transfer_key(transfer, kind) == keys[i])
+                return transfer;
+        bool is_time = ++scanned == LONGEST_SCAN || (scanned == 1 && is_hashed(transfer, kind));
+        if (!is_time || !hash_newcomers(&links->index, queue, kind))
+            continue;
+        const struct index_entry *earliest = NULL;
+        for (int i = 0; i < key_count; i++) {
+            const struct index_entry *entry = look_up(&links->index, queue, kind, keys[i]);
+            earliest = entry && (!earliest || entry->number < earliest->number) ? entry : earliest;
+        }
+        return earliest ? earliest->transfer : NULL;
+    }
+    return NULL;
+}
+
+void index_forget(struct transfer *transfer, enum queue_set queues)
+{
+    for (struct index_entry **link = &transfer->entries, *entry; (entry = *link);) {
+        if (!(queues & (entry->kind == KEY_TOKEN ? PEER_QUEUE : MAILBOX_QUEUE))) {
+            link = &entry->sibling;
+            continue;
+        }
+        *link = entry->sibling;
+        list_unlink(&entry->in_bucket);
+        transfer->mailbox->engine->links->index.count--;
+        pool_free(entry, sizeof *entry);
+    }
+}
