@@ -35,6 +35,7 @@ int mpi_comm_dup(struct comm *comm, struct info *info, struct comm **newcomm, in
 
 struct split_entry {
     int color, key, rank;
+    int uses_shadows;
 };
 
 static int by_key(const void *left, const void *right)
@@ -65,8 +66,12 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
         return fail_negative(MPI_ERR_ARG, "color", color);
     struct split_entry *entries = allocate((size_t)tutti_comm_size(comm->tutti), sizeof *entries);
     struct comm *part = NULL;
-    int error = engine_result(tutti_allgather(comm->tutti, &(struct split_entry){color, key, comm->rank}, entries,
-                                              sizeof *entries, TUTTI_UINT8, NULL));
+    int error =
+        engine_result(tutti_allgather(comm->tutti, &(struct split_entry){color, key, comm->rank, process.uses_shadows},
+                                      entries, sizeof *entries, TUTTI_UINT8, NULL));
+    bool needs_shadow = !error && !process.tolerates_faults;
+    for (int rank = 0; needs_shadow && rank < tutti_comm_size(comm->tutti); rank++)
+        needs_shadow = entries[rank].uses_shadows;
     if (!error) {
         struct group *group = group_of_color(comm->group, entries + comm->first_own, color);
         struct group *remote = comm->is_inter ? group_of_color(comm->peers, entries + comm->first_peer, color) : NULL;
@@ -80,6 +85,9 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
                                                part ? part->first_own + part->rank : 0,
                                                part ? &part->tutti : &(tutti_comm *){NULL}, NULL));
     }
+    /* Opened on first use, a shadow takes an agreement, which costs ten times as much as a copy that is made now. */
+    if (!error && part && needs_shadow && tutti_comm_size(part->tutti) > 1)
+        error = engine_result(tutti_comm_dup(part->tutti, &part->shadow.tutti, NULL));
     free(entries);
     if (error)
         object_release(part);
@@ -153,6 +161,8 @@ int comm_open_shadow(struct comm *comm, enum form form)
     struct shadow *shadow = &comm->shadow;
     if (shadow->tutti || tutti_comm_size(comm->tutti) == 1)
         return MPI_SUCCESS;
+    if (form != BLOCKING)
+        process.uses_shadows = true;
     struct group *all = group_create_range(0, tutti_comm_size(comm->tutti));
     int error = engine_result(tutti_comm_subset(comm->tutti, all->members, all->size, tag_of_string("shadow", 1),
                                                 &shadow->tutti, form == BLOCKING ? NULL : &shadow->creation));

@@ -220,10 +220,16 @@ void datatype_resize(struct datatype *type, MPI_Aint lb, MPI_Aint extent)
     type->is_contiguous = type->is_dense && (extent == type->size || !type->size);
 }
 
+void datatype_commit(struct datatype *type)
+{
+    type->is_committed = true;
+    type->is_plain = type->is_contiguous && !type->true_lb;
+}
+
 int mpi_type_commit(struct datatype **datatype)
 {
     if (!(*datatype)->is_committed)
-        (*datatype)->is_committed = true;
+        datatype_commit(*datatype);
     return MPI_SUCCESS;
 }
 

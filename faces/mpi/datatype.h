@@ -52,6 +52,7 @@ struct datatype {
     struct object object;
     MPI_Count size;
     bool is_committed;
+    bool is_plain;        /* committed, contiguous, and with no gap before the first element */
     bool is_dense;        /* one element is contiguous in memory, from true_lb on */
     bool is_contiguous;   /* is_dense, and there is no gap between elements */
     bool is_nonmonotonic; /* the type map's displacements go backward or overlap somewhere */
@@ -90,6 +91,7 @@ struct datatype *datatype_start(int combiner, MPI_Count most_blocks);
 void datatype_add(struct datatype *type, MPI_Aint displacement, MPI_Count length, struct datatype *part);
 int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride);
 
+void datatype_commit(struct datatype *type);
 void datatype_resize(struct datatype *type, MPI_Aint lb, MPI_Aint extent);
 void contents_add(struct datatype *type, int list, MPI_Count number);
 void contents_add_all(struct datatype *type, int list, struct integers numbers, MPI_Count count);
@@ -206,8 +208,7 @@ bool is_on_device(const void *buffer);
  * others. */
 static ALWAYS_INLINE bool is_plain(MPI_Count count, const struct datatype *type, size_t *bytes)
 {
-    return type && type->is_contiguous && type->is_committed && !type->true_lb && count >= 0 &&
-           !__builtin_mul_overflow(count, type->size, bytes);
+    return type && type->is_plain && count >= 0 && !__builtin_mul_overflow(count, type->size, bytes);
 }
 
 static ALWAYS_INLINE bool is_plain_on_host(const void *buffer, MPI_Count count, const struct datatype *type,

@@ -79,8 +79,10 @@ int mpi_type_create_resized(struct datatype *oldtype, MPI_Count lb, MPI_Count ex
 int mpi_type_dup(struct datatype *oldtype, struct datatype **newtype)
 {
     struct datatype *type = start_with(MPI_COMBINER_DUP, 1, oldtype);
-    type->is_committed = oldtype->is_committed;
-    return finish(type, attributes_copy(&oldtype->object, &type->object), 1, 0, newtype);
+    TRY(finish(type, attributes_copy(&oldtype->object, &type->object), 1, 0, newtype));
+    if (oldtype->is_committed)
+        datatype_commit(type);
+    return MPI_SUCCESS;
 }
 
 /* ---- Lists of blocks ---- */

@@ -16,7 +16,7 @@ FAST_PATH was_accepted(tutti_status status, tutti_status *result)
     return (*result = status) != TUTTI_ERR_ARGUMENT;
 }
 
-FAST_PATH find_comm(MPI_Comm handle, const struct comm **comm)
+FAST_PATH find_comm(MPI_Comm handle, struct comm **comm)
 {
     return (*comm = object_find(KIND_COMM, (uintptr_t)handle)) && !(*comm)->is_inter;
 }
@@ -90,7 +90,7 @@ FAST_PATH find_payload(const void *buffer, MPI_Count count, MPI_Datatype datatyp
 FAST_PATH fast_send(const void *buf, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm handle,
                     tutti_status *result)
 {
-    const struct comm *comm;
+    struct comm *comm;
     struct payload out;
     return find_comm(handle, &comm) && find_payload(buf, count, datatype, TUTTI_PACKED_SEND, &out) && dest >= 0 &&
            is_tag(tag) &&
@@ -100,7 +100,7 @@ FAST_PATH fast_send(const void *buf, MPI_Count count, MPI_Datatype datatype, int
 FAST_PATH fast_recv(void *buf, MPI_Count count, MPI_Datatype datatype, int source, int tag, MPI_Comm handle,
                     MPI_Status *status, tutti_status *result)
 {
-    const struct comm *comm;
+    struct comm *comm;
     tutti_envelope envelope;
     struct payload in;
     return find_comm(handle, &comm) && find_payload(buf, count, datatype, TUTTI_PACKED_RECV, &in) &&
@@ -115,7 +115,7 @@ FAST_PATH fast_sendrecv(const void *sendbuf, MPI_Count sendcount, MPI_Datatype s
                         void *recvbuf, MPI_Count recvcount, MPI_Datatype recvtype, int source, int recvtag,
                         MPI_Comm handle, MPI_Status *status, tutti_status *result)
 {
-    const struct comm *comm;
+    struct comm *comm;
     tutti_request *send;
     tutti_envelope envelope;
     struct payload out, in;
@@ -131,96 +131,138 @@ FAST_PATH fast_sendrecv(const void *sendbuf, MPI_Count sendcount, MPI_Datatype s
     return true;
 }
 
-/* ---- Collectives ---- */
+/* ---- Collectives, whose `request` is NULL in the blocking form ---- */
 
-FAST_PATH fast_barrier(MPI_Comm handle, tutti_status *result)
+struct route {
+    struct comm *comm;
+    tutti_comm *tutti;
+    MPI_Request *request;
+    tutti_request **pending, *started; /* `pending` is the engine's last argument */
+};
+
+/* The general path opens the shadow. */
+FAST_PATH find_route(MPI_Comm handle, MPI_Request *request, struct route *route)
 {
-    const struct comm *comm;
-    return find_comm(handle, &comm) && was_accepted(tutti_barrier(comm->tutti, NULL), result);
+    if (!find_comm(handle, &route->comm))
+        return false;
+    route->tutti = request ? route->comm->shadow.tutti : route->comm->tutti;
+    route->request = request;
+    route->pending = request ? &route->started : NULL;
+    return !request || (route->tutti && !process.tolerates_faults);
+}
+
+FAST_PATH was_started(tutti_status status, const struct route *route, tutti_status *result)
+{
+    static const struct request_class class = {0};
+    if (route->request && status == TUTTI_OK) {
+        struct request *request = plain_request_create(&class, route->comm, PART_OTHER);
+        request->parts->pending = route->started;
+        request_set_started(request, TUTTI_OK);
+        *route->request = (MPI_Request)object_get_handle(KIND_REQUEST, request);
+    }
+    return was_accepted(status, result);
+}
+
+FAST_PATH fast_barrier(MPI_Comm handle, MPI_Request *request, tutti_status *result)
+{
+    struct route route;
+    return find_route(handle, request, &route) &&
+           was_started(tutti_barrier(route.tutti, route.pending), &route, result);
 }
 
 FAST_PATH fast_bcast(void *buffer, MPI_Count count, MPI_Datatype datatype, int root, MPI_Comm handle,
-                     tutti_status *result)
+                     MPI_Request *request, tutti_status *result)
 {
-    const struct comm *comm;
+    struct route route;
     size_t bytes;
-    return find_comm(handle, &comm) && find_bytes(buffer, count, datatype, &bytes) &&
-           was_accepted(tutti_broadcast(comm->tutti, buffer, buffer, bytes, TUTTI_UINT8, root, NULL), result);
+    return find_route(handle, request, &route) && find_bytes(buffer, count, datatype, &bytes) &&
+           was_started(tutti_broadcast(route.tutti, buffer, buffer, bytes, TUTTI_UINT8, root, route.pending), &route,
+                       result);
 }
 
 FAST_PATH fast_gather(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, void *recvbuf,
-                      MPI_Count recvcount, MPI_Datatype recvtype, int root, MPI_Comm handle, tutti_status *result)
+                      MPI_Count recvcount, MPI_Datatype recvtype, int root, MPI_Comm handle, MPI_Request *request,
+                      tutti_status *result)
 {
-    const struct comm *comm;
+    struct route route;
     size_t bytes;
-    return find_comm(handle, &comm) &&
-           (comm->rank == root ? find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes)
-                               : find_bytes(sendbuf, sendcount, sendtype, &bytes)) &&
-           was_accepted(tutti_gather(comm->tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, NULL), result);
+    return find_route(handle, request, &route) &&
+           (route.comm->rank == root ? find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes)
+                                     : find_bytes(sendbuf, sendcount, sendtype, &bytes)) &&
+           was_started(tutti_gather(route.tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, route.pending), &route,
+                       result);
 }
 
 FAST_PATH fast_scatter(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, void *recvbuf,
-                       MPI_Count recvcount, MPI_Datatype recvtype, int root, MPI_Comm handle, tutti_status *result)
+                       MPI_Count recvcount, MPI_Datatype recvtype, int root, MPI_Comm handle, MPI_Request *request,
+                       tutti_status *result)
 {
-    const struct comm *comm;
+    struct route route;
     size_t bytes;
-    return find_comm(handle, &comm) &&
-           (comm->rank == root ? find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes)
-                               : find_bytes(recvbuf, recvcount, recvtype, &bytes)) &&
-           was_accepted(tutti_scatter(comm->tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, NULL), result);
+    return find_route(handle, request, &route) &&
+           (route.comm->rank == root ? find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes)
+                                     : find_bytes(recvbuf, recvcount, recvtype, &bytes)) &&
+           was_started(tutti_scatter(route.tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, route.pending), &route,
+                       result);
 }
 
 FAST_PATH fast_allgather(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, void *recvbuf,
-                         MPI_Count recvcount, MPI_Datatype recvtype, MPI_Comm handle, tutti_status *result)
+                         MPI_Count recvcount, MPI_Datatype recvtype, MPI_Comm handle, MPI_Request *request,
+                         tutti_status *result)
 {
-    const struct comm *comm;
+    struct route route;
     size_t bytes;
-    return find_comm(handle, &comm) && find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes) &&
-           was_accepted(tutti_allgather(comm->tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, NULL), result);
+    return find_route(handle, request, &route) &&
+           find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes) &&
+           was_started(tutti_allgather(route.tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, route.pending), &route,
+                       result);
 }
 
 FAST_PATH fast_alltoall(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sendtype, void *recvbuf,
-                        MPI_Count recvcount, MPI_Datatype recvtype, MPI_Comm handle, tutti_status *result)
+                        MPI_Count recvcount, MPI_Datatype recvtype, MPI_Comm handle, MPI_Request *request,
+                        tutti_status *result)
 {
-    const struct comm *comm;
+    struct route route;
     size_t bytes;
-    return find_comm(handle, &comm) && find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes) &&
-           was_accepted(tutti_alltoall(comm->tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, NULL), result);
+    return find_route(handle, request, &route) &&
+           find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes) &&
+           was_started(tutti_alltoall(route.tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, route.pending), &route,
+                       result);
 }
 
 FAST_PATH fast_reduce(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Datatype datatype, MPI_Op op, int root,
-                      MPI_Comm handle, tutti_status *result)
+                      MPI_Comm handle, MPI_Request *request, tutti_status *result)
 {
-    const struct comm *comm;
+    struct route route;
     struct engine_reduction reduction;
-    return find_comm(handle, &comm) && find_reduction(recvbuf, count, datatype, op, &reduction) &&
-           (sendbuf != MPI_IN_PLACE || comm->rank == root) &&
-           was_accepted(tutti_reduce(comm->tutti, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf, reduction.count,
-                                     reduction.type, reduction.op, root, NULL),
-                        result);
+    return find_route(handle, request, &route) && find_reduction(recvbuf, count, datatype, op, &reduction) &&
+           (sendbuf != MPI_IN_PLACE || route.comm->rank == root) &&
+           was_started(tutti_reduce(route.tutti, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf, reduction.count,
+                                    reduction.type, reduction.op, root, route.pending),
+                       &route, result);
 }
 
 FAST_PATH fast_allreduce(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Datatype datatype, MPI_Op op,
-                         MPI_Comm handle, tutti_status *result)
+                         MPI_Comm handle, MPI_Request *request, tutti_status *result)
 {
-    const struct comm *comm;
+    struct route route;
     struct engine_reduction reduction;
-    return find_comm(handle, &comm) && find_reduction(recvbuf, count, datatype, op, &reduction) &&
-           was_accepted(tutti_allreduce(comm->tutti, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf,
-                                        reduction.count, reduction.type, reduction.op, NULL),
-                        result);
+    return find_route(handle, request, &route) && find_reduction(recvbuf, count, datatype, op, &reduction) &&
+           was_started(tutti_allreduce(route.tutti, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf,
+                                       reduction.count, reduction.type, reduction.op, route.pending),
+                       &route, result);
 }
 
 FAST_PATH fast_reduce_scatter_block(const void *sendbuf, void *recvbuf, MPI_Count recvcount, MPI_Datatype datatype,
-                                    MPI_Op op, MPI_Comm handle, tutti_status *result)
+                                    MPI_Op op, MPI_Comm handle, MPI_Request *request, tutti_status *result)
 {
-    const struct comm *comm;
+    struct route route;
     struct engine_reduction reduction;
-    return find_comm(handle, &comm) && find_reduction(recvbuf, recvcount, datatype, op, &reduction) &&
+    return find_route(handle, request, &route) && find_reduction(recvbuf, recvcount, datatype, op, &reduction) &&
            sendbuf != MPI_IN_PLACE &&
-           was_accepted(
-               tutti_reduce_scatter(comm->tutti, sendbuf, recvbuf, reduction.count, reduction.type, reduction.op, NULL),
-               result);
+           was_started(tutti_reduce_scatter(route.tutti, sendbuf, recvbuf, reduction.count, reduction.type,
+                                            reduction.op, route.pending),
+                       &route, result);
 }
 
 #endif

@@ -151,7 +151,7 @@ static void predefine(struct datatype *type, MPI_Datatype handle, const char *na
 {
     type->code = (unsigned)code;
     type->contents.combiner = MPI_COMBINER_NAMED;
-    type->is_committed = true;
+    datatype_commit(type);
     type->basic = type;
     object_predefine(type, KIND_DATATYPE, (uintptr_t)handle, name);
 }
@@ -248,7 +248,8 @@ int mpi_type_create_f90(int p, int r, struct datatype **newtype, int combiner)
         contents_add(created->type, CONTENTS_INTEGERS, r);
         datatype_add(created->type, 0, 1, datatype_of(kind->handle));
         datatype_finish(created->type, 1, 0);
-        created->type->is_committed = created->type->object.predefined = true;
+        datatype_commit(created->type);
+        created->type->object.predefined = true;
     }
     face_unlock();
     *newtype = created->type;

@@ -119,18 +119,17 @@ static int launch_one(struct request *request, int error, int form, MPI_Status *
     return request_launch(request, error, form, status, handle);
 }
 
-/* A nonblocking request for plain data on the host. It holds no type, since the engine needs none. */
-static ALWAYS_INLINE struct request *plain_create(struct comm *comm, int kind, size_t bytes, int tag)
+/* All have the size of a struct pt2pt, so that any can be reused. */
+SHORT_PATH struct request *plain_request_create(const struct request_class *class, struct comm *comm, int kind)
 {
     struct request *request = request_reuse(comm);
     if (unlikely(!request)) {
-        request = request_create(&pt2pt_class, sizeof(struct pt2pt), comm, 1);
+        request = request_create(class, sizeof(struct pt2pt), comm, 1);
         request->is_simple = may_be_simple();
     }
-    ((struct pt2pt *)request)->receives = kind == PART_RECV;
+    request->class = class;
     request->parts->kind = kind;
-    request->parts->tag = tag;
-    request->parts->data.bytes = bytes;
+    ((struct pt2pt *)request)->receives = kind == PART_RECV;
     return request;
 }
 
@@ -158,7 +157,7 @@ SHORT_PATH int mpi_send(const void *buf, MPI_Count count, struct datatype *datat
         return send_in_general(buf, count, datatype, dest, tag, comm, mode, form, request);
     *request = &complete_send;
     if (pending) {
-        *request = plain_create(comm, PART_SEND, bytes, tag);
+        *request = plain_request_create(&pt2pt_class, comm, PART_SEND);
         (*request)->parts->pending = pending;
         request_set_started(*request, TUTTI_OK);
     }
@@ -181,8 +180,9 @@ SHORT_PATH int mpi_recv(void *buf, MPI_Count count, struct datatype *datatype, i
     if (form != NONBLOCKING || !is_plain_on_host(buf, count, datatype, &bytes) || bytes > PTRDIFF_MAX ||
         !translate_valid_match(comm, &source, &tag))
         return recv_in_general(buf, count, datatype, source, tag, comm, status, form, request);
-    struct request *recv = *request = plain_create(comm, PART_RECV, bytes, tag);
+    struct request *recv = *request = plain_request_create(&pt2pt_class, comm, PART_RECV);
     struct part *part = recv->parts;
+    part->data.bytes = bytes;
     request_set_started(recv,
                         tutti_recv(comm->tutti, buf, bytes, TUTTI_UINT8, source, tag, &part->envelope, &part->pending));
     return MPI_SUCCESS;

@@ -53,6 +53,7 @@ void part_set(struct part *part, int kind, const struct data *data, int peer, in
 static void record_error(struct request *request, int error)
 {
     if (error && !request->error) {
+        request->is_simple = false;
         request->error = error;
         free(request->cause);
         request->cause = text_duplicate(error_cause());
@@ -191,10 +192,12 @@ static tutti_status part_advance(struct request *request, struct part *part, boo
 
 static void record_result(struct request *request, tutti_status status)
 {
-    if (status == TUTTI_ERR_CANCELLED)
+    if (status == TUTTI_ERR_CANCELLED) {
         request->is_cancelled = true;
-    else if (status != TUTTI_OK)
+        request->is_simple = false;
+    } else if (status != TUTTI_OK) {
         record_error(request, fail_engine(status));
+    }
 }
 
 bool request_advance(struct request *request, bool wait)
@@ -315,9 +318,8 @@ SHORT_PATH struct request *request_reuse(struct comm *comm)
     spares.count--;
     request->object.kind = KIND_REQUEST;
     request->owner = request->comm = comm;
-    request->tutti = comm->tutti;
-    atomic_store_explicit(&comm->object.references, references_of(comm) + !comm->object.predefined,
-                          memory_order_relaxed);
+    if (!comm->object.predefined)
+        atomic_store_explicit(&comm->object.references, references_of(comm) + 1, memory_order_relaxed);
     return request;
 }
 
@@ -325,12 +327,12 @@ static ALWAYS_INLINE void recycle(struct request *request)
 {
     struct comm *comm = request->comm;
     if (unlikely(request->parts->data.type || spares.count == MOST_SPARES ||
-                 (references_of(comm) == 1 && !comm->object.predefined))) {
+                 (!comm->object.predefined && references_of(comm) == 1))) {
         object_release(request);
         return;
     }
-    atomic_store_explicit(&comm->object.references, references_of(comm) - !comm->object.predefined,
-                          memory_order_relaxed);
+    if (!comm->object.predefined)
+        atomic_store_explicit(&comm->object.references, references_of(comm) - 1, memory_order_relaxed);
     object_recycle(&request->object);
     request->next = spares.first;
     spares.first = request;
@@ -354,8 +356,7 @@ SHORT_PATH bool request_wait_simple(struct request **handle, MPI_Status *status)
         *handle = NULL;
         return true;
     }
-    if (!request->is_simple || !process.serial || request->state == REQUEST_INACTIVE || request->error ||
-        request->is_cancelled)
+    if (!request->is_simple || !process.serial || request->state == REQUEST_INACTIVE)
         return false;
     struct part *part = request->parts;
     tutti_status result = part->pending ? tutti_wait(part->pending) : TUTTI_OK;
@@ -368,8 +369,9 @@ SHORT_PATH bool request_wait_simple(struct request **handle, MPI_Status *status)
         status_set(status, part->envelope.source - request->comm->first_peer, part->envelope.tag, part->envelope.bytes);
     else
         status_set(status, MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
-    request->state = REQUEST_INACTIVE;
-    if (!request->is_persistent) {
+    if (request->is_persistent) {
+        request->state = REQUEST_INACTIVE;
+    } else {
         recycle(request);
         *handle = NULL;
     }

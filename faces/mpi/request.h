@@ -38,7 +38,7 @@ struct request {
     void *owner;       /* the object whose error handler is used; `comm` by default */
     tutti_comm *tutti; /* where the parts run; comm->tutti by default */
     bool is_blocking, is_persistent, is_cancelled, owns_tutti;
-    bool is_simple;      /* a send or a receive with no hook, staging or fault tolerance: see request_wait_simple() */
+    bool is_simple;      /* it has one part, and no hook, staging or fault tolerance: see request_wait_simple() */
     bool is_interrupted; /* the latest request_advance() found a receive from any source, and an unacknowledged death */
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
     atomic_bool is_marked_done; /* see request_start_manual() */
@@ -99,6 +99,11 @@ void request_mark_done(struct request *request);
 
 /* Tells whether an active request is complete, after waiting if asked to. An interruption ends the wait too. */
 bool request_advance(struct request *request, bool wait);
+
+/* ---- pt2pt.c ---- */
+
+/* A nonblocking request with one part, which holds no data: its buffer is plain and on the host. */
+struct request *plain_request_create(const struct request_class *class, struct comm *comm, int kind);
 
 /* ---- request_array.c ---- */
 

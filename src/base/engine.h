@@ -47,6 +47,8 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     /* Owned by src/comm. */
     struct list comms, queued, with_events; /* communicators: all, those with collectives, and those with events */
     struct list creations;
+    tutti_request *spare_requests; /* of messages, which so need no second lock for the pool */
+    size_t spare_count;
     atomic_int queued_count;
     int queue_drivers;
     unsigned queue_rounds;

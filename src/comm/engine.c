@@ -1,7 +1,6 @@
 /* Starting and stopping the engine, and what a fork or an exit does to it. */
-#include "comm/progress.h"
+#include "comm/request.h"
 
-#include "base/pool.h"
 #include "boot/bootstrap.h"
 #include "coll/coll.h"
 #include "device/device.h"
@@ -43,6 +42,8 @@ static void close_layers(struct engine *engine)
     heap_forget(engine);
     arena_close(engine);
     log_flush();
+    while (engine->spare_requests)
+        pool_free(request_take_spare(engine), sizeof(tutti_request));
     pool_drain();
 }
 

@@ -166,12 +166,17 @@ static __attribute__((noinline)) void comm_free(tutti_comm *comm)
     engine_leave(engine, is_abortive);
 }
 
-SHORT_PATH void comm_release(tutti_comm *comm)
+SHORT_PATH void comm_release_and_unlock(tutti_comm *comm)
 {
     struct engine *engine = comm->engine;
-    engine_lock(engine);
     bool is_last = --comm->references == 0;
     engine_unlock(engine);
     if (unlikely(is_last) && !comm->is_inherited)
         comm_free(comm);
+}
+
+void comm_release(tutti_comm *comm)
+{
+    engine_lock(comm->engine);
+    comm_release_and_unlock(comm);
 }

@@ -1,5 +1,4 @@
 /* Tagged sends and receives. */
-#include "base/pool.h"
 #include "comm/arguments.h"
 #include "comm/device/attached.h"
 
@@ -120,10 +119,13 @@ static ALWAYS_INLINE tutti_status start_nonblocking(tutti_comm *comm, const stru
                                                     tutti_request **handle)
 {
     struct engine *engine = comm->engine;
-    tutti_request *request = pool_alloc(sizeof *request);
-    if (unlikely(!request))
-        return fail(TUTTI_ERR_MEMORY, "no memory for a request");
     engine_lock(engine);
+    tutti_request *request = request_take_spare(engine);
+    if (unlikely(!request)) {
+        engine_unlock(engine);
+        *handle = NULL;
+        return fail(TUTTI_ERR_MEMORY, "no memory for a request");
+    }
     comm->references++;
     message_init(request, comm, message);
     message_start(request, is_batched);
@@ -133,8 +135,8 @@ static ALWAYS_INLINE tutti_status start_nonblocking(tutti_comm *comm, const stru
     return TUTTI_OK;
 }
 
-static __attribute__((noinline)) tutti_status start_send(tutti_comm *comm, struct message message, bool is_batched,
-                                                         tutti_request **handle)
+static __attribute__((noinline)) tutti_status start_any(tutti_comm *comm, struct message message, bool is_batched,
+                                                        tutti_request **handle)
 {
     return start_nonblocking(comm, &message, is_batched, handle);
 }
@@ -162,9 +164,7 @@ static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *com
                              : recv_fast(comm, buffer, bytes, rank, tag, envelope))
             return TUTTI_OK;
     }
-    return !handle ? submit_in_general(comm, MESSAGE, NULL)
-           : sends ? start_send(comm, MESSAGE, is_batched, handle)
-                   : start_nonblocking(comm, &MESSAGE, false, handle);
+    return handle ? start_any(comm, MESSAGE, is_batched, handle) : submit_in_general(comm, MESSAGE, NULL);
 #undef MESSAGE
 }
 
@@ -180,10 +180,21 @@ tutti_status tutti_send_synchronous(tutti_comm *comm, const void *send, size_t c
     return submit(REQUEST_SEND, comm, (void *)send, count, type, destination, tag, NULL, true, request);
 }
 
+static __attribute__((noinline)) tutti_status recv_in_general(tutti_comm *comm, void *recv, size_t count,
+                                                              tutti_type type, int source, int tag,
+                                                              tutti_envelope *envelope, tutti_request **request)
+{
+    return submit(REQUEST_RECV, comm, recv, count, type, source, tag, envelope, false, request);
+}
+
+/* A receive that is posted ahead is the commonest call of all, and the rest of submit() would cost it its registers. */
 tutti_status tutti_recv(tutti_comm *comm, void *recv, size_t count, tutti_type type, int source, int tag,
                         tutti_envelope *envelope, tutti_request **request)
 {
-    return submit(REQUEST_RECV, comm, recv, count, type, source, tag, envelope, false, request);
+    if (!request || type != TUTTI_UINT8 || !recv || count > PTRDIFF_MAX || !comm || !load_acquire(&comm->is_open) ||
+        (unsigned)source + 1 > (unsigned)comm->team.size || tag < TUTTI_ANY_TAG || group_depth || comm->proxy)
+        return recv_in_general(comm, recv, count, type, source, tag, envelope, request);
+    return start_nonblocking(comm, &(struct message){REQUEST_RECV, recv, count, source, tag, envelope}, false, request);
 }
 
 /* ---- Probes ---- */

@@ -109,7 +109,7 @@ static inline double linger_seconds(bool is_abortive)
 /* Picks the kernels that TUTTI_KERNELS asks for, or fails with the reason. */
 tutti_status kernels_choose(int setting, const struct kernel_set **chosen);
 
-/* ---- lifetime.c; only comm_abort() is called with the engine's lock ---- */
+/* ---- lifetime.c; only comm_abort() and the last are called with the engine's lock ---- */
 
 /* A communicator that is TUTTI_PENDING, and has no members yet. */
 tutti_status comm_alloc(struct engine *engine, tutti_comm **allocated, tutti_comm *parent);
@@ -122,6 +122,9 @@ void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool eve
 void comm_close(tutti_comm *comm, bool device_is_busy);
 void comm_linger(tutti_comm *comm);
 void comm_release(tutti_comm *comm);
+
+/* comm_release() for a holder of the engine's lock, which it releases too. */
+void comm_release_and_unlock(tutti_comm *comm);
 
 /* ---- constructors.c: tutti.h's calls, on any engine ---- */
 

@@ -1,5 +1,4 @@
 /* Starting requests, alone or in groups, and waiting for them. */
-#include "base/pool.h"
 #include "coll/coll.h"
 #include "comm/create.h"
 #include "comm/device/attached.h"
@@ -436,8 +435,9 @@ static ALWAYS_INLINE tutti_status wait_until(tutti_request *request, double dead
         return await_and_free(request, deadline);
     tutti_comm *comm = request->comm;
     write_envelope(request);
-    pool_free(request, sizeof *request);
-    comm_release(comm);
+    engine_lock(comm->engine);
+    request_keep_spare(comm->engine, request);
+    comm_release_and_unlock(comm);
     return TUTTI_OK;
 }
 

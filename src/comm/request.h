@@ -2,6 +2,7 @@
 #ifndef COMM_REQUEST_H
 #define COMM_REQUEST_H
 
+#include "base/pool.h"
 #include "comm/fault.h"
 #include "comm/progress.h"
 #include "comm/watchdog.h"
@@ -29,7 +30,10 @@ struct outcome {
 struct tutti_request {
     enum request_kind kind;
     tutti_comm *comm; /* held, unless on_complete is set; NULL in a group or a task */
-    struct list in_group;
+    union {
+        struct list in_group;
+        tutti_request *next_spare;
+    };
     struct watchdog watchdog;
     union {
         struct { /* a collective */
@@ -79,6 +83,29 @@ struct tutti_request {
 static inline bool is_message(enum request_kind kind)
 {
     return kind == REQUEST_SEND || kind == REQUEST_RECV;
+}
+
+/* These two are pool_alloc() and pool_free() for a holder of the engine's lock. */
+static inline tutti_request *request_take_spare(struct engine *engine)
+{
+    tutti_request *request = engine->spare_requests;
+    if (unlikely(!request))
+        return pool_alloc(sizeof *request);
+    engine->spare_requests = request->next_spare;
+    engine->spare_count--;
+    return request;
+}
+
+static inline void request_keep_spare(struct engine *engine, tutti_request *request)
+{
+    enum { MOST_SPARES = 1 << 16 };
+    if (unlikely(engine->spare_count == MOST_SPARES)) {
+        pool_free(request, sizeof *request);
+        return;
+    }
+    request->next_spare = engine->spare_requests;
+    engine->spare_requests = request;
+    engine->spare_count++;
 }
 
 static inline void outcome_set(struct outcome *outcome, tutti_status status)

@@ -13,7 +13,7 @@ enum { RECORD_SPLIT = CALL_KIND_COUNT, RECORD_FINALIZE, RECORD_VARIED = 32, RECO
 /* One call, as read from a history and as sent in a report. */
 struct call_record {
     uint8_t kind, type, op;
-    uint8_t is_timed; /* if not, `start` and `end` are 0: see recorder_write() */
+    uint8_t is_timed; /* if not, `start` and `end` are 0: see recorder_write_at() */
     int32_t rank;     /* the root, or a message's source or destination */
     uint64_t bytes;   /* of one block; in a v-form, of the larger buffer */
     uint64_t detail;  /* a message's tag; call_signature() for a v-form or a user's operator */
@@ -63,10 +63,9 @@ void history_read_clock(struct history *history, struct history_entry *entry, ui
 
 /* Reading the clock would add a tenth to the quickest calls, so in a burst only some are timed. The release stores pair
  * with history_read(), which must not mistake a half-written entry for the older entry that it replaces. */
-static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct history *history, uint64_t packed,
-                                             uint64_t bytes)
+static ALWAYS_INLINE uint64_t recorder_write_at(struct recorder *recorder, struct history *history, uint64_t number,
+                                                uint64_t packed, uint64_t bytes)
 {
-    uint64_t number = load_relaxed(&history->started) + 1;
     struct call_count *count = &recorder->counts[packed % RECORD_KINDS];
     struct history_entry *entry = history_entry(history, number);
     store_release(&entry->packed, packed);
@@ -77,6 +76,12 @@ static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct h
     store_relaxed(&count->calls, load_relaxed(&count->calls) + 1);
     store_relaxed(&count->bytes, load_relaxed(&count->bytes) + bytes);
     return number;
+}
+
+static ALWAYS_INLINE uint64_t recorder_write(struct recorder *recorder, struct history *history, uint64_t packed,
+                                             uint64_t bytes)
+{
+    return recorder_write_at(recorder, history, load_relaxed(&history->started) + 1, packed, bytes);
 }
 
 void recorder_begin_in_detail(struct recorder *recorder, const struct call *call, int ranks);
@@ -109,8 +114,9 @@ static ALWAYS_INLINE uint64_t recorder_message(struct recorder *recorder, enum c
                                                size_t bytes)
 {
     struct history *history = &recorder->messages;
-    store_release(&history_entry(history, load_relaxed(&history->started) + 1)->detail, (uint64_t)(int64_t)tag);
-    return recorder_write(recorder, history, record_pack(kind, TUTTI_UINT8, OP_NONE, rank), bytes);
+    uint64_t number = load_relaxed(&history->started) + 1;
+    store_release(&history_entry(history, number)->detail, (uint64_t)(int64_t)tag);
+    return recorder_write_at(recorder, history, number, record_pack(kind, TUTTI_UINT8, OP_NONE, rank), bytes);
 }
 
 /* Times a call that turns out to wait. A call that is timed already keeps its start. */

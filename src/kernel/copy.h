@@ -13,11 +13,11 @@ static ALWAYS_INLINE void copy_bytes(char *to, const char *from, size_t bytes)
             __builtin_memcpy(to, from, bytes);
         else
             kernels->copy(to, from, bytes);
+    } else if (bytes >= 8) {
+        __builtin_memcpy(to, from, 8);
+        __builtin_memcpy(to + bytes - 8, from + bytes - 8, 8);
     } else if (bytes >= 4) {
-        size_t inner = bytes / 8 * 4;
         __builtin_memcpy(to, from, 4);
-        __builtin_memcpy(to + inner, from + inner, 4);
-        __builtin_memcpy(to + bytes - 4 - inner, from + bytes - 4 - inner, 4);
         __builtin_memcpy(to + bytes - 4, from + bytes - 4, 4);
     } else if (bytes) {
         to[0] = from[0];

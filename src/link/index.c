@@ -9,16 +9,6 @@
 
 enum { LONGEST_SCAN = 16, FIRST_ORDER = 8 };
 
-struct index_entry {
-    struct list in_bucket;
-    const struct list *queue;
-    uint64_t key;
-    enum key_kind kind;
-    uint64_t number; /* orders the entries of different keys */
-    struct transfer *transfer;
-    struct index_entry *sibling; /* the transfer's next entry */
-};
-
 static ALWAYS_INLINE struct transfer *transfer_at(const struct list *node, enum key_kind kind)
 {
     return kind == KEY_TOKEN ? container_of(node, struct transfer, in_peer)
@@ -27,7 +17,8 @@ static ALWAYS_INLINE struct transfer *transfer_at(const struct list *node, enum 
 
 static ALWAYS_INLINE uint64_t transfer_key(const struct transfer *transfer, enum key_kind kind)
 {
-    return kind == KEY_TOKEN ? transfer->token : envelope_key(transfer->mailbox, transfer->rank, transfer->tag, kind);
+    return kind == KEY_TOKEN ? token_key(transfer->token)
+                             : envelope_key(transfer->mailbox, transfer->rank, transfer->tag, kind);
 }
 
 static ALWAYS_INLINE bool is_hashed(const struct transfer *transfer, enum key_kind kind)
@@ -38,13 +29,13 @@ static ALWAYS_INLINE bool is_hashed(const struct transfer *transfer, enum key_ki
     return entry;
 }
 
-/* Fibonacci hashing, which spreads consecutive tags and tokens evenly. */
+/* Fibonacci hashing, which spreads consecutive tags and tokens evenly. A tag must be in the low half for that. */
 static struct list *bucket_of(const struct index *index, const struct list *queue, uint64_t key)
 {
-    return &index->buckets[(key + (uintptr_t)queue) * 0x9e3779b97f4a7c15U >> (64 - index->order)];
+    return &index->buckets[((key << 32 | key >> 32) + (uintptr_t)queue) * 0x9e3779b97f4a7c15U >> (64 - index->order)];
 }
 
-static bool grow(struct index *index)
+static __attribute__((noinline)) bool grow(struct index *index)
 {
     struct index old = *index;
     int order = old.buckets ? old.order + 1 : FIRST_ORDER;
@@ -71,11 +62,17 @@ static ALWAYS_INLINE bool hash_newcomers(struct index *index, const struct list 
     for (; node != queue; node = node->next) {
         struct transfer *transfer = transfer_at(node, kind);
         bool has_room = likely(2 * index->count + 1 < (size_t)1 << index->order) || grow(index);
-        struct index_entry *entry = has_room ? pool_alloc(sizeof *entry) : NULL;
+        struct index_entry *entry = !has_room           ? NULL
+                                    : transfer->entries ? pool_alloc(sizeof *entry)
+                                                        : &transfer->own_entry;
         if (!entry)
             return false;
-        *entry = (struct index_entry){
-            .queue = queue, transfer_key(transfer, kind), kind, index->added++, transfer, transfer->entries};
+        entry->queue = queue;
+        entry->key = transfer_key(transfer, kind);
+        entry->number = index->added++;
+        entry->transfer = transfer;
+        entry->sibling = transfer->entries;
+        entry->kind = kind;
         list_append(bucket_of(index, queue, entry->key), &entry->in_bucket);
         transfer->entries = entry;
         index->count++;
@@ -96,26 +93,21 @@ static ALWAYS_INLINE const struct index_entry *look_up(const struct index *index
 SHORT_PATH struct transfer *index_find(struct links *links, const struct list *queue, enum key_kind kind,
                                        const uint64_t *keys, int key_count)
 {
-    size_t scanned = 0;
-    for (const struct list *node = queue->next; node != queue; node = node->next) {
-        struct transfer *transfer = transfer_at(node, kind);
+    const struct list *node = queue->next;
+    size_t left = node != queue && is_hashed(transfer_at(node, kind), kind) ? 0 : LONGEST_SCAN;
+    for (; node != queue && (left-- || !hash_newcomers(&links->index, queue, kind)); node = node->next)
         for (int i = 0; i < key_count; i++)
-            if (transfer_key(transfer, kind) == keys[i])
-                return transfer;
-        bool is_time = ++scanned == LONGEST_SCAN || (scanned == 1 && is_hashed(transfer, kind));
-        if (!is_time || !hash_newcomers(&links->index, queue, kind))
-            continue;
-        const struct index_entry *earliest = NULL;
-        for (int i = 0; i < key_count; i++) {
-            const struct index_entry *entry = look_up(&links->index, queue, kind, keys[i]);
-            earliest = entry && (!earliest || entry->number < earliest->number) ? entry : earliest;
-        }
-        return earliest ? earliest->transfer : NULL;
+            if (transfer_key(transfer_at(node, kind), kind) == keys[i])
+                return transfer_at(node, kind);
+    const struct index_entry *earliest = NULL;
+    for (int i = 0; i < key_count && node != queue; i++) {
+        const struct index_entry *entry = look_up(&links->index, queue, kind, keys[i]);
+        earliest = entry && (!earliest || entry->number < earliest->number) ? entry : earliest;
     }
-    return NULL;
+    return earliest ? earliest->transfer : NULL;
 }
 
-void index_forget(struct transfer *transfer, enum queue_set queues)
+SHORT_PATH void index_forget(struct transfer *transfer, enum queue_set queues)
 {
     for (struct index_entry **link = &transfer->entries, *entry; (entry = *link);) {
         if (!(queues & (entry->kind == KEY_TOKEN ? PEER_QUEUE : MAILBOX_QUEUE))) {
@@ -125,6 +117,7 @@ void index_forget(struct transfer *transfer, enum queue_set queues)
         *link = entry->sibling;
         list_unlink(&entry->in_bucket);
         transfer->mailbox->engine->links->index.count--;
-        pool_free(entry, sizeof *entry);
+        if (unlikely(entry != &transfer->own_entry))
+            pool_free(entry, sizeof *entry);
     }
 }

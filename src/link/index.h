@@ -17,7 +17,12 @@ static inline uint64_t envelope_key(const struct mailbox *mailbox, int source, i
 {
     source = wildcards & KEY_ANY_SOURCE && source < mailbox->size ? TUTTI_ANY_SOURCE : source;
     tag = wildcards & KEY_ANY_TAG && (unsigned)tag < TUTTI_PRIVATE_TAGS ? TUTTI_ANY_TAG : tag;
-    return (uint64_t)(uint32_t)source << 32 | (uint32_t)tag;
+    return (uint64_t)(uint32_t)tag << 32 | (uint32_t)source;
+}
+
+static inline uint64_t token_key(uint32_t token)
+{
+    return (uint64_t)token << 32;
 }
 
 /* The earliest transfer whose key is one of `keys`, or NULL. With KEY_TOKEN, `queue` is linked through in_peer, and

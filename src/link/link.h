@@ -16,7 +16,7 @@ struct mailbox {
     int size;               /* TUTTI_ANY_SOURCE matches only sources below it */
     tutti_status status;    /* once it is not TUTTI_OK, transfers end with it, and messages are dropped */
     bool drops_collectives; /* their messages are dropped, though `status` may be TUTTI_OK */
-    uint8_t wildcards;      /* a bit for each enum key_kind that a receive has ever had */
+    uint8_t wildcards;      /* that receives have had since `posted` was empty, as an enum key_kind */
     unsigned claims;        /* tickets given out by mailbox_probe() */
     uint64_t moves;         /* grows with every frame of its transfers */
     struct list posted;     /* receives that no message has matched */
@@ -35,6 +35,17 @@ struct cma_source {
     void *buffer, *process;
 };
 
+/* A transfer's place in the hash table of index.c. */
+struct index_entry {
+    struct list in_bucket;
+    const struct list *queue;
+    uint64_t key;
+    uint64_t number; /* orders the entries of different keys */
+    struct transfer *transfer;
+    struct index_entry *sibling; /* the transfer's next entry */
+    unsigned kind;
+};
+
 /* A send or a receive. Between two ranks, those of one tag match in the order in which they were started. */
 struct transfer {
     /* The caller sets these. */
@@ -51,7 +62,7 @@ struct transfer {
     _Atomic tutti_status status;
     size_t sent_bytes; /* the length of the message, which is more than `bytes` after TUTTI_ERR_TRUNCATED */
 
-    /* src/link's own. A short message touches none from `in_copies` on. */
+    /* src/link's own. A short message touches none from `own_entry` on. */
     struct mailbox *mailbox;
     struct mailbox_address remote;
     struct list in_mailbox, in_peer;
@@ -62,6 +73,7 @@ struct transfer {
     uint32_t token;
     uint8_t phase;
     bool eager, is_unexpected, offers_cma, is_timed;
+    struct index_entry own_entry; /* the first of `entries` to be made */
     struct list in_copies;
     size_t staging_bytes, staging_from; /* the latter is the offset in the message of staging[0] */
     const char *in_fifo;                /* NULL, or the data that comes before staging[0], which is still in the FIFO */

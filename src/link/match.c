@@ -29,13 +29,21 @@ static ALWAYS_INLINE struct transfer *find_unexpected(const struct mailbox *mail
 }
 
 /* A posted receive's key has its wildcards in it, so a message has up to four keys to look for. */
-static __attribute__((noinline)) struct transfer *search_posted(const struct mailbox *mailbox, int source, int tag)
+static __attribute__((noinline)) struct transfer *search_wildcards(const struct mailbox *mailbox, int source, int tag)
 {
     uint64_t keys[KEY_ANY_BOTH + 1];
     int count = 0;
-    for (unsigned left = mailbox->wildcards; left; left &= left - 1)
-        keys[count++] = envelope_key(mailbox, source, tag, __builtin_ctz(left));
+    for (enum key_kind kind = KEY_ENVELOPE; kind <= KEY_ANY_BOTH; kind++)
+        if (!(kind & ~mailbox->wildcards))
+            keys[count++] = envelope_key(mailbox, source, tag, kind);
     return index_find(mailbox->engine->links, &mailbox->posted, KEY_ENVELOPE, keys, count);
+}
+
+static __attribute__((noinline)) struct transfer *search_posted(const struct mailbox *mailbox, int source, int tag)
+{
+    uint64_t key = envelope_key(mailbox, source, tag, KEY_ENVELOPE);
+    return !mailbox->wildcards ? index_find(mailbox->engine->links, &mailbox->posted, KEY_ENVELOPE, &key, 1)
+                               : search_wildcards(mailbox, source, tag);
 }
 
 static ALWAYS_INLINE struct transfer *find_posted(const struct mailbox *mailbox, int source, int tag)
@@ -134,7 +142,7 @@ static bool handle_envelope(struct peer *peer, const struct frame *envelope)
 /* NULL if the transfer's mailbox has failed. */
 static struct transfer *find_token(const struct peer *peer, const struct list *queue, uint32_t token)
 {
-    return index_find(peer->engine->links, queue, KEY_TOKEN, &(uint64_t){token}, 1);
+    return index_find(peer->engine->links, queue, KEY_TOKEN, &(uint64_t){token_key(token)}, 1);
 }
 
 static bool handle_cts(struct peer *peer, const struct frame *cts)
@@ -345,7 +353,10 @@ SHORT_PATH void link_recv(struct mailbox *mailbox, struct transfer *receive)
 {
     receive->remote.peer = NULL;
     receive->sent_bytes = 0;
-    mailbox->wildcards |= 1U << wildcards_of(receive->rank, receive->tag);
+    if (list_is_empty(&mailbox->posted))
+        mailbox->wildcards = 0;
+    if (unlikely((receive->rank | receive->tag) < 0))
+        mailbox->wildcards |= wildcards_of(receive->rank, receive->tag);
     transfer_begin(receive, mailbox, &mailbox->posted, RECV_POSTED);
     struct transfer *unexpected = find_unexpected(mailbox, receive->rank, receive->tag);
     if (unlikely(mailbox->status != TUTTI_OK))

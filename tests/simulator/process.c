@@ -9,6 +9,7 @@
 #include <linux/futex.h>
 #include <math.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 
 /* Code takes no time, so a thread that never waits would stop the clock. After this many calls, each takes a while. */
 enum { BUSY_CALLS = 2000 };

@@ -159,6 +159,10 @@ int datarep_lay_out(const struct datarep *datarep, struct datatype *type, struct
         *created = object_hold(type);
         return MPI_SUCCESS;
     }
+    if (type->depth >= SHALLOW_DEPTH)
+        return fail(MPI_ERR_TYPE,
+                    "a datatype is nested %zu deep, but outside the native representation the limit is %d", type->depth,
+                    SHALLOW_DEPTH - 1);
     if (type->object.predefined)
         return lay_out_predefined(datarep, type, created);
     if (combiner == MPI_COMBINER_STRUCT || combiner == MPI_COMBINER_HINDEXED || combiner == MPI_COMBINER_HINDEXED_BLOCK)

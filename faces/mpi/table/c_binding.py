@@ -197,14 +197,17 @@ class Body:
 
 def entry_point(function: Function) -> str:
     name, statements, text = full_name(function.name), Body(function).statements(), ""
-    if "fast_path" in function.flags:
+    if {"fast_path", "fast_forms"} & {*function.flags}:
         arguments = ", ".join(parameter.name for parameter in function.public())
+        is_nonblocking = function.public()[-1].kind == "request"
+        no_request = ", NULL" if "fast_forms" in function.flags and not is_nonblocking else ""
         text = c_definition(f"static __attribute__((noinline)) {signature(function, 'general_')}", statements)
         buffers = " || ".join(f"is_on_device({p.name})" for p in function.public() if "buf" in p.name)
-        on_device = f"(process.may_have_devices && ({buffers})) || " if buffers else ""
+        unfit = f"(process.may_have_devices && ({buffers})) || " if buffers else ""
+        unfit += "!request || " if is_nonblocking else ""
         statements = [
             "tutti_status result;",
-            f"if ({on_device}!fast_{function.implementation}({arguments}, &result))",
+            f"if ({unfit}!fast_{function.implementation}({arguments}{no_request}, &result))",
             f"    return general_{name}({arguments});",
             f'return result == TUTTI_OK ? MPI_SUCCESS : error_raise_engine("{name}", comm, result);',
         ]

@@ -120,7 +120,8 @@ def forms(function: Function) -> Iterator[Function]:
     head, letter, tail, hinted = match.groups()
     request = Parameter("request", "request", ">")
     no_status = [replace(p, value="NULL") if p.kind == "status" else p for p in function.parameters]
-    flags = [flag for flag in function.flags if flag != "fast_path"]
+    flags = [flag for flag in function.flags if not flag.startswith("fast_")]
+    fast_forms = ["fast_forms"] * ("fast_forms" in function.flags)
 
     def form(name: str) -> Parameter:
         return Parameter("form", "int", value=name)
@@ -128,7 +129,7 @@ def forms(function: Function) -> Iterator[Function]:
     blocking = [*function.parameters, form("BLOCKING"), replace(request, value="NULL")]
     yield replace(function, name=head + tail, parameters=blocking)
     nonblocking = [*no_status, form("NONBLOCKING"), request]
-    yield replace(function, name=head + letter + tail.lower(), parameters=nonblocking, flags=flags)
+    yield replace(function, name=head + letter + tail.lower(), parameters=nonblocking, flags=flags + fast_forms)
     if hinted is not None:
         hints = [Parameter("info", "info", leniency="?")] * bool(hinted)
         parameters = [*no_status, form("PERSISTENT"), *hints, request]

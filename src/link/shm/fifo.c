@@ -28,7 +28,7 @@ static size_t payload_offset(size_t bytes)
 
 static size_t footprint(size_t bytes)
 {
-    return round_up(payload_offset(bytes) + bytes, CACHE_LINE);
+    return likely(payload_offset(bytes) < CACHE_LINE) ? CACHE_LINE : CACHE_LINE + round_up(bytes, CACHE_LINE);
 }
 
 /* Each side numbers the bounce buffers behind its own ring first, so the two sides' numbers differ by one bit. */
@@ -129,6 +129,8 @@ SHORT_PATH const void *fifo_peek(struct peer *peer, struct frame *frame)
         return NULL;
     const char *line = (const char *)stamp_at(in);
     memcpy(frame, line, sizeof *frame);
+    if (likely(!frame->bounce && payload_offset(frame->payload) < CACHE_LINE))
+        return line + sizeof *frame;
     if (likely(!frame->bounce && footprint(frame->payload) <= (size_t)(in->ring + in->bytes - line)))
         return line + payload_offset(frame->payload);
     unsigned bounce = frame->bounce - 1U;
