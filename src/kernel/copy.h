@@ -26,4 +26,14 @@ static ALWAYS_INLINE void copy_bytes(char *to, const char *from, size_t bytes)
     }
 }
 
+/* On x86, GCC would emit a prefetch for reading unless it may assume a newer processor. Older ones ignore this one. */
+static ALWAYS_INLINE void prefetch_for_writing(const char *line)
+{
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 #endif

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-enum { LONGEST_SCAN = 16, FIRST_ORDER = 8 };
+enum { LONGEST_SCAN = 24, FIRST_BUCKETS = 256 };
 
 static ALWAYS_INLINE struct transfer *transfer_at(const struct list *node, enum key_kind kind)
 {
@@ -23,33 +23,29 @@ static ALWAYS_INLINE uint64_t transfer_key(const struct transfer *transfer, enum
 
 static ALWAYS_INLINE bool is_hashed(const struct transfer *transfer, enum key_kind kind)
 {
-    const struct index_entry *entry = transfer->entries;
-    while (entry && entry->kind != kind)
-        entry = entry->sibling;
-    return entry;
+    return transfer->hashed_kinds >> kind & 1;
 }
 
 /* Fibonacci hashing, which spreads consecutive tags and tokens evenly. A tag must be in the low half for that. */
 static struct list *bucket_of(const struct index *index, const struct list *queue, uint64_t key)
 {
-    return &index->buckets[((key << 32 | key >> 32) + (uintptr_t)queue) * 0x9e3779b97f4a7c15U >> (64 - index->order)];
+    return &index->buckets[((key << 32 | key >> 32) + (uintptr_t)queue) * 0x9e3779b97f4a7c15U >> index->shift];
 }
 
 static __attribute__((noinline)) bool grow(struct index *index)
 {
-    struct index old = *index;
-    int order = old.buckets ? old.order + 1 : FIRST_ORDER;
-    struct list *buckets = malloc(sizeof *buckets << order);
+    struct list *old = index->buckets;
+    size_t old_count = old ? (size_t)1 << (64 - index->shift) : 0, count = max_size(2 * old_count, FIRST_BUCKETS);
+    struct list *buckets = malloc(count * sizeof *buckets);
     if (!buckets)
         return false;
-    index->buckets = buckets;
-    index->order = order;
-    for (size_t i = 0; i < (size_t)1 << order; i++)
+    *index = (struct index){buckets, 64 - floor_log2(count), (count - old_count) / 2, index->added};
+    for (size_t i = 0; i < count; i++)
         list_init(&buckets[i]);
-    for (size_t i = 0; old.buckets && i < (size_t)1 << old.order; i++)
-        list_for_each(struct index_entry, entry, &old.buckets[i], in_bucket)
+    for (size_t i = 0; i < old_count; i++)
+        list_for_each(struct index_entry, entry, &old[i], in_bucket)
             list_move(bucket_of(index, entry->queue, entry->key), &entry->in_bucket);
-    free(old.buckets);
+    free(old);
     return true;
 }
 
@@ -61,7 +57,7 @@ static ALWAYS_INLINE bool hash_newcomers(struct index *index, const struct list 
         node = node->previous;
     for (; node != queue; node = node->next) {
         struct transfer *transfer = transfer_at(node, kind);
-        bool has_room = likely(2 * index->count + 1 < (size_t)1 << index->order) || grow(index);
+        bool has_room = likely(index->room) || grow(index);
         struct index_entry *entry = !has_room           ? NULL
                                     : transfer->entries ? pool_alloc(sizeof *entry)
                                                         : &transfer->own_entry;
@@ -75,7 +71,8 @@ static ALWAYS_INLINE bool hash_newcomers(struct index *index, const struct list 
         entry->kind = kind;
         list_append(bucket_of(index, queue, entry->key), &entry->in_bucket);
         transfer->entries = entry;
-        index->count++;
+        transfer->hashed_kinds |= 1U << kind;
+        index->room--;
     }
     return true;
 }
@@ -115,8 +112,9 @@ SHORT_PATH void index_forget(struct transfer *transfer, enum queue_set queues)
             continue;
         }
         *link = entry->sibling;
+        transfer->hashed_kinds ^= 1U << entry->kind;
         list_unlink(&entry->in_bucket);
-        transfer->mailbox->engine->links->index.count--;
+        transfer->mailbox->engine->links->index.room++;
         if (unlikely(entry != &transfer->own_entry))
             pool_free(entry, sizeof *entry);
     }

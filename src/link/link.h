@@ -72,6 +72,7 @@ struct transfer {
     struct index_entry *entries; /* see index.c */
     uint32_t token;
     uint8_t phase;
+    uint8_t hashed_kinds; /* a bit for the kind of each of `entries` */
     bool eager, is_unexpected, offers_cma, is_timed;
     struct index_entry own_entry; /* the first of `entries` to be made */
     struct list in_copies;

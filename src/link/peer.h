@@ -62,9 +62,9 @@ struct links {
     size_t mailbox_count, first_free_mailbox;
 
     struct index {            /* index.c's */
-        struct list *buckets; /* 2^order of them, or NULL */
-        int order;
-        size_t count;
+        struct list *buckets; /* 2^(64 - shift) of them, or NULL */
+        int shift;
+        size_t room; /* entries that may be added before there is one for every other bucket */
         uint64_t added;
     } index;
 

@@ -71,6 +71,7 @@ static inline void transfer_begin(struct transfer *transfer, struct mailbox *mai
     transfer->moved = transfer->staged = transfer->copied = 0;
     transfer->staging = NULL;
     transfer->entries = NULL;
+    transfer->hashed_kinds = 0;
     transfer->is_unexpected = transfer->eager = transfer->offers_cma = transfer->is_timed = false;
     store_relaxed(&transfer->status, TUTTI_PENDING);
     list_init(&transfer->in_peer);

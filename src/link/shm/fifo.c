@@ -11,7 +11,7 @@
 /* A process's FIFOs share one budget, so a host's memory grows with its ranks, not with their square. */
 enum { BUDGET_BYTES = 2 << 20, LONGEST_FIFO = 256 << 10, SHORTEST_FIFO = 2 << 10, LARGEST_FRAME = 32 << 10 };
 
-enum { BOUNCED_FROM = 2 << 10 };
+enum { BOUNCED_FROM = 2 << 10, PREFETCH_BYTES = 8 * CACHE_LINE };
 
 /* In the receiver's arena. The sender fills it in when it opens the FIFO. */
 struct fifo_control {
@@ -100,6 +100,8 @@ SHORT_PATH enum push fifo_push(struct peer *peer, struct frame *frame, const voi
     store_release(stamp_at(out), out->position ^ out->salt); /* pairs with fifo_has_frame() */
     assert(end - out->published <= out->bytes && peer->fifos.bounce_count <= 2 * FIFO_BOUNCES);
     out->position = end;
+    if (end + PREFETCH_BYTES - out->published < out->bytes) /* or the fence would wait for each short frame's line */
+        prefetch_for_writing(out->ring + ((end + PREFETCH_BYTES) & (out->bytes - 1)));
     wakeup_signal(peer->engine, &peer->arena->wakeup);
     if (peer->fifos.in.ring) /* in an exchange, the peer's message has come meanwhile */
         __builtin_prefetch(stamp_at(&peer->fifos.in));
