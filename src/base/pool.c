@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Sizes are whole cache lines up to FINE_BYTES, where requests are, and powers of two from there on. */
-enum { FINE_ORDER = 10, FINE_BYTES = 1 << FINE_ORDER, FINE_CLASSES = FINE_BYTES / CACHE_LINE + 1 };
+/* Sizes are multiples of FINE_STEP up to FINE_BYTES, where requests are, and powers of two from there on. */
+enum { FINE_ORDER = 10, FINE_BYTES = 1 << FINE_ORDER, FINE_STEP = 32, FINE_CLASSES = FINE_BYTES / FINE_STEP + 1 };
 enum { LARGEST_ORDER = 26, CLASSES = FINE_CLASSES + LARGEST_ORDER - FINE_ORDER, CACHE_LIMIT = 128 << 20 };
 
 struct block {
@@ -23,7 +23,7 @@ static struct {
 static ALWAYS_INLINE size_t class_of(size_t *bytes)
 {
     if (likely(*bytes <= FINE_BYTES))
-        return (*bytes = round_up(max_size(*bytes, 1), CACHE_LINE)) / CACHE_LINE;
+        return (*bytes = round_up(max_size(*bytes, 1), FINE_STEP)) / FINE_STEP;
     int order = ceil_log2(*bytes);
     if (order <= LARGEST_ORDER)
         *bytes = (size_t)1 << order;
@@ -44,6 +44,8 @@ SHORT_PATH void *pool_alloc(size_t bytes)
         if (likely(block))
             return block;
     }
+    if (class < FINE_CLASSES) /* alignment would waste a fifth of these */
+        return malloc(bytes);
     void *fresh;
     return posix_memalign(&fresh, CACHE_LINE, bytes) == 0 ? fresh : NULL;
 }

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-/* Aligned to a cache line, and not cleared. NULL if memory has run out. */
+/* Not cleared. A block of over 1 KiB is aligned to a cache line. NULL if memory has run out. */
 void *pool_alloc(size_t bytes);
 
 /* `bytes` is the size that was allocated. NULL is allowed. */

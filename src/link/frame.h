@@ -87,6 +87,20 @@ struct link {
     void (*uncork)(struct peer *peer);
 };
 
+/* Where a transfer is in the protocol, which transfer.h describes. */
+enum phase {
+    SEND_QUEUED,       /* in `outgoing`, with its envelope to send */
+    SEND_AWAITING_CTS, /* in `awaiting_cts` */
+    SEND_MOVING,       /* in `outgoing`, with payload to send */
+    SEND_BORROWED,     /* the link has it all, and still uses the buffer */
+    RECV_POSTED,
+    RECV_UNEXPECTED_RTS,   /* an unexpected message that is only an RTS */
+    RECV_AWAITING_CMA,     /* in links.cma_receives */
+    RECV_SENDING_CTS,      /* in `outgoing` */
+    RECV_MOVING,           /* in `incoming` */
+    RECV_UNEXPECTED_WHOLE, /* an unexpected message that has all of its payload */
+};
+
 /* The protocol's state toward one peer. */
 struct protocol {
     struct list outgoing;      /* transfers with a frame to send, in order */

@@ -58,9 +58,9 @@ static ALWAYS_INLINE bool hash_newcomers(struct index *index, const struct list 
     for (; node != queue; node = node->next) {
         struct transfer *transfer = transfer_at(node, kind);
         bool has_room = likely(index->room) || grow(index);
-        struct index_entry *entry = !has_room           ? NULL
-                                    : transfer->entries ? pool_alloc(sizeof *entry)
-                                                        : &transfer->own_entry;
+        struct index_entry *entry = !has_room                        ? NULL
+                                    : transfer->phase != RECV_POSTED ? pool_alloc(sizeof *entry)
+                                                                     : &transfer->own_entry;
         if (!entry)
             return false;
         entry->queue = queue;

@@ -62,7 +62,7 @@ struct transfer {
     _Atomic tutti_status status;
     size_t sent_bytes; /* the length of the message, which is more than `bytes` after TUTTI_ERR_TRUNCATED */
 
-    /* src/link's own. A short message touches none from `own_entry` on. */
+    /* src/link's own. A short message touches none of the union. */
     struct mailbox *mailbox;
     struct mailbox_address remote;
     struct list in_mailbox, in_peer;
@@ -74,12 +74,16 @@ struct transfer {
     uint8_t phase;
     uint8_t hashed_kinds; /* a bit for the kind of each of `entries` */
     bool eager, is_unexpected, offers_cma, is_timed;
-    struct index_entry own_entry; /* the first of `entries` to be made */
-    struct list in_copies;
-    size_t staging_bytes, staging_from; /* the latter is the offset in the message of staging[0] */
-    const char *in_fifo;                /* NULL, or the data that comes before staging[0], which is still in the FIFO */
-    struct cma_source origin;           /* of a receive that may read its payload from the sender's memory */
-    double fifo_seconds;                /* spent copying out of the FIFO, if `is_timed` */
+    union {
+        struct index_entry own_entry; /* of a posted receive, which so needs no memory to be hashed */
+        struct {
+            struct list in_copies;
+            size_t staging_bytes, staging_from; /* the latter is the offset in the message of staging[0] */
+            const char *in_fifo;      /* NULL, or the data that comes before staging[0], which is still in the FIFO */
+            struct cma_source origin; /* of a receive that may read its payload from the sender's memory */
+            double fifo_seconds;      /* spent copying out of the FIFO, if `is_timed` */
+        };
+    };
 };
 
 enum { SHORT_PAYLOAD_BYTES = 8 << 10 }; /* the most that a link can be asked to send in one piece */

@@ -8,19 +8,6 @@
 
 #include "link/index.h"
 
-enum phase {
-    SEND_QUEUED,       /* in `outgoing`, with its envelope to send */
-    SEND_AWAITING_CTS, /* in `awaiting_cts` */
-    SEND_MOVING,       /* in `outgoing`, with payload to send */
-    SEND_BORROWED,     /* the link has it all, and still uses the buffer */
-    RECV_POSTED,
-    RECV_UNEXPECTED_RTS,   /* an unexpected message that is only an RTS */
-    RECV_AWAITING_CMA,     /* in links.cma_receives */
-    RECV_SENDING_CTS,      /* in `outgoing` */
-    RECV_MOVING,           /* in `incoming` */
-    RECV_UNEXPECTED_WHOLE, /* an unexpected message that has all of its payload */
-};
-
 enum { ENVELOPE_COST = 256 };     /* added to an eager message's credit, so that empty ones are bounded too */
 enum { PACKED_BYTES = 64 << 10 }; /* that a packer is asked for at a time */
 
