@@ -1,7 +1,7 @@
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 # The scripts build their own copies. These are for the tests, for a quick look at Tutti alone, and for the warnings.
-foreach(program collectives files rails)
+foreach(program collectives patterns files rails)
   add_executable(${program} ${program}.c)
   target_link_libraries(${program} PRIVATE mpi_abi)
 endforeach()

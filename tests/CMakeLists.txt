@@ -35,6 +35,8 @@ if(NOT TUTTI_SANITIZE) # sanitizers have allocators and system calls of their ow
   add_executable(instructions engine/instructions.c)
   target_link_libraries(instructions PRIVATE tutti mpi_abi nccl)
 endif()
+add_executable(growth engine/growth.c)
+target_link_libraries(growth PRIVATE harness mpi_abi)
 foreach(program faults recovery symptoms)
   add_executable(${program} engine/${program}.c)
   target_link_libraries(${program} PRIVATE harness)

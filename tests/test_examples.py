@@ -33,6 +33,13 @@ def test_the_benchmark_passes_its_own_checks(build, job, ranks):
     assert [line.split()[:2] for line in output.splitlines()] == expected
 
 
+def test_the_benchmark_of_patterns_passes_its_own_checks(build, job):
+    names = "stream,anysource,reversed,waitany,persistent,iprobe,column,indexed,newtype,newcomm,put,fetch_add"
+    output = job(2, build / "bench/patterns", names, "1,700").stdout
+    expected = [[name, count] for name in names.split(",") for count in ("1", "700")]
+    assert [line.split()[:2] for line in output.splitlines()] == expected
+
+
 def test_a_kept_comparison_is_shown_again(run, tmp_path):
     def cell(op, *placed):
         return {"op": op, "bytes": 1000000, "rounds": [1, *placed], "placed": placed}

@@ -1,4 +1,5 @@
-"""Holds the small calls to the instruction counts in instructions.json, so that none slows unseen.
+"""Holds the small calls to the instruction counts in instructions.json, so that none slows unseen, and
+holds the cost of many pending operations to their number.
 
 After a change that is meant to move them: pytest tests/test_instructions.py --record
 """
@@ -15,6 +16,19 @@ BUDGETS = Path(__file__).with_name("instructions.json")
 SLACK = 0.03  # either way, so that a gain is kept too
 RUNS = 4  # a busy machine can spoil all tries of a run: the other rank falls asleep, and waking it is counted
 CALLGRIND = "valgrind -q --tool=callgrind --instr-atstart=no --collect-atstart=no --combine-dumps=yes"
+
+
+@pytest.mark.parametrize(
+    "case", ["posted", "unexpected", "synchronous", "any", "collectives", "communicators", "datatypes"]
+)
+def test_instructions_grow_in_step_with_what_is_pending(build, run, tmp_path, case):
+    def count(pending):
+        counter = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--callgrind-out-file=counts"]
+        run(*counter, build / "tests/growth", case, pending, cwd=tmp_path, env={"TUTTI_DEVICE": "host"})
+        return int(re.search(r"totals: (\d+)", (tmp_path / "counts").read_text())[1])
+
+    few = 1000 if case in ("collectives", "communicators") else 10000
+    assert 2 < count(4 * few) / count(few) < 6
 
 
 def test_small_calls_keep_to_their_budgets(build, job, tmp_path, pytestconfig):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.checked
 asan, tsan, slow, quick = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full, pytest.mark.quick
 
 CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
-PROPERTIES = ["datatypes", "matching", "collectives", "files", "windows"]
+PROPERTIES = ["datatypes", "matching", "queues", "collectives", "files", "windows"]
 AT_SCALE = ["in_pieces", "many_communicators", "file_calls"]
 RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server"]  # here, or by `nfs`
 FAULTS = [name for name in CHECKS if name.startswith("fault_")]  # test_mpi_faults.py runs these
@@ -81,7 +81,7 @@ def checks(build, seed, full):
             build / f"tests/checks_{abi}",
             name,
             seed + salt,
-            600 if full else 50 if name in ("files", "windows") else 200,
+            600 if full else 50 if name in ("files", "windows", "queues") else 200,
         ]
 
     return checks
@@ -121,7 +121,7 @@ def test_scenario(check, name, full):
         check(ranks, name, abi)
 
 
-@pytest.mark.parametrize("name", [*PROPERTIES, "progress", "groups", "in_pieces", "busy_target", "window_errors"])
+@pytest.mark.parametrize("name", [*PROPERTIES, "progress", "groups", "in_pieces", "busy_target", "window_errors", "bursts"])
 def test_over_tcp(check, name):
     check(3, name, env={"TUTTI_TRANSPORTS": "tcp"})
 

@@ -39,6 +39,10 @@ struct kernel_set {
     void (*copy_streaming)(void *to, const void *from, size_t bytes);
 };
 
+/* Whether the AVX-512 set copies with `rep movsb`. From Zen 5 on, that takes whole lines from another core without
+ * reading them first, which makes it twice as fast as any loop there, and four times between dies. */
+extern bool kernel_copies_strings;
+
 /* The index-th fastest set that this processor runs, or NULL past the last. */
 const struct kernel_set *kernel_set_at(int index);
 

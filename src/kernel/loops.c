@@ -281,8 +281,8 @@ INLINE void copy_block(char *to, const char *from)
         vector_store(to + v * VECTOR_BYTES, values[v]);
 }
 
-/* On x86, memcpy() uses `rep movsb` for such sizes, which at some alignments is three times slower on AMD's chips, and
- * does not prefetch lines that another core holds. */
+/* On x86, memcpy() uses `rep movsb` for such sizes, which at some alignments is three times slower on AMD's older
+ * chips, and does not prefetch lines that another core holds. But see kernel_copies_strings. */
 static void copy(void *destination, const void *source, size_t bytes)
 {
     char *to = destination;
@@ -291,6 +291,12 @@ static void copy(void *destination, const void *source, size_t bytes)
         memcpy(to, from, bytes);
         return;
     }
+#ifdef KERNEL_AVX512
+    if (kernel_copies_strings) {
+        __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+        return;
+    }
+#endif
     copy_block(to, from);
     size_t at = BLOCK_BYTES - (uintptr_t)to % LINE_BYTES;
     for (; at + WRITE_AHEAD + BLOCK_BYTES <= bytes; at += BLOCK_BYTES) {

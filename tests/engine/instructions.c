@@ -12,10 +12,11 @@
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
-enum { TRIES = 24, HEAD_START_MICROSECONDS = 300 };
+enum { TRIES = 24, HEAD_START_MICROSECONDS = 300, WARMING_CALLS = 600, IN_FLIGHT = 32 };
 
 static int rank, go, gone;
 static float in[2], out[2];
+static tutti_comm *own;
 
 static void need(int failed, const char *what)
 {
@@ -29,6 +30,8 @@ static void let_rank_1_go_first(void)
 {
     char byte = 0;
     out[1] = 0;
+    for (int i = 0; i < WARMING_CALLS; i++) /* each takes the engine's lock, which so gets its bias back */
+        tutti_comm_lost(own, NULL, 0);
     if (rank == 0)
         need(write(go, &byte, 1) != 1 || read(gone, &byte, 1) != 1 || usleep(HEAD_START_MICROSECONDS), "a FIFO");
     else
@@ -76,6 +79,61 @@ static void count_mpi(MPI_Comm comm)
     COUNT("MPI_Recv", 2, rank ? MPI_Send(in, 2, type, 0, 0, comm) : MPI_Recv(out, 2, type, 1, 0, comm, none))
 }
 
+static int send_many(MPI_Comm comm)
+{
+    MPI_Request requests[IN_FLIGHT];
+    for (int i = 0; i < IN_FLIGHT; i++)
+        MPI_Isend(in, 2, MPI_FLOAT, !rank, i, comm, &requests[i]);
+    return MPI_Waitall(IN_FLIGHT, requests, MPI_STATUSES_IGNORE);
+}
+
+static int receive_many(MPI_Comm comm, int reverses, int takes_any)
+{
+    MPI_Request requests[IN_FLIGHT];
+    for (int i = 0; i < IN_FLIGHT; i++)
+        MPI_Irecv(out, 2, MPI_FLOAT, !rank, reverses ? IN_FLIGHT - 1 - i : i, comm, &requests[i]);
+    for (int i = 0, index; i < IN_FLIGHT && takes_any; i++)
+        MPI_Waitany(IN_FLIGHT, requests, &index, MPI_STATUS_IGNORE);
+    return MPI_Waitall(takes_any ? 0 : IN_FLIGHT, requests, MPI_STATUSES_IGNORE);
+}
+
+static int reduce_nonblocking(MPI_Comm comm)
+{
+    MPI_Request request;
+    return MPI_Iallreduce(in, out, 2, MPI_FLOAT, MPI_SUM, comm, &request) || MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+static void count_patterns(MPI_Comm comm)
+{
+    int found;
+    COUNT("32 MPI_Isend", 0, rank ? receive_many(comm, 0, 0) : send_many(comm))
+    COUNT("32 MPI_Irecv", 2, rank ? send_many(comm) : receive_many(comm, 0, 0))
+    COUNT("32 MPI_Irecv reversed", 2, rank ? send_many(comm) : receive_many(comm, 1, 0))
+    COUNT("32 MPI_Irecv with MPI_Waitany", 2, rank ? send_many(comm) : receive_many(comm, 0, 1))
+    COUNT("MPI_Iprobe", 0, MPI_Iprobe(MPI_ANY_SOURCE, 0, comm, &found, MPI_STATUS_IGNORE))
+    COUNT("MPI_Iallreduce", 3, reduce_nonblocking(comm))
+
+    static float gaps[4 * IN_FLIGHT];
+    int offsets[IN_FLIGHT];
+    MPI_Datatype type;
+    for (int i = 0; i < IN_FLIGHT; i++)
+        offsets[i] = 4 * i + i % 2;
+    MPI_Type_create_indexed_block(IN_FLIGHT, 2, offsets, MPI_FLOAT, &type);
+    MPI_Type_commit(&type);
+    COUNT("MPI_Send of 32 blocks", 0,
+          rank ? MPI_Recv(gaps, 1, type, 0, 0, comm, MPI_STATUS_IGNORE) : MPI_Send(gaps, 1, type, 1, 0, comm))
+    MPI_Type_free(&type);
+
+    MPI_Win win;
+    long *base, one = 1, old;
+    MPI_Win_allocate(sizeof *base, sizeof *base, MPI_INFO_NULL, comm, &base, &win);
+    MPI_Win_lock_all(0, win);
+    COUNT("MPI_Put and flush", 0, MPI_Put(&one, 1, MPI_LONG, !rank, 0, 1, MPI_LONG, win) || MPI_Win_flush(!rank, win))
+    COUNT("MPI_Fetch_and_op", 0, MPI_Fetch_and_op(&one, &old, MPI_LONG, !rank, 0, MPI_SUM, win))
+    MPI_Win_unlock_all(win);
+    MPI_Win_free(&win);
+}
+
 static void count_nccl(ncclComm_t comm)
 {
     ncclDataType_t type = ncclFloat;
@@ -92,7 +150,6 @@ int main(void)
         tutti_id tutti;
         ncclUniqueId nccl;
     } ids;
-    tutti_comm *own;
     ncclComm_t nccl;
     MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -110,6 +167,7 @@ int main(void)
     count_tutti(own);
     count_mpi(MPI_COMM_WORLD);
     count_nccl(nccl);
+    count_patterns(MPI_COMM_WORLD);
     CALLGRIND_STOP_INSTRUMENTATION;
 
     need(ncclCommDestroy(nccl) || tutti_comm_destroy(own), "destroying");

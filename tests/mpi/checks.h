@@ -7,11 +7,12 @@
 #include <mpi.h>
 
 /* Each round of a property has a seed of its own. */
-#define PROPERTIES(X) X(datatypes) X(matching) X(collectives) X(files) X(windows)
+#define PROPERTIES(X) X(datatypes) X(matching) X(queues) X(collectives) X(files) X(windows)
 
 /* clang-format off */
 #define SCENARIOS(X) \
     X(send_modes) X(completions) X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) \
+    X(any_in_order) X(reused_requests) X(bursts) X(deep_types) X(shadows) \
     X(neighbours) X(addresses) X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions) \
     X(file_pointers) X(file_errors) X(file_calls) X(representations) X(full_disk) X(huge_file) X(locks) X(atomics) \
     X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings) X(file_closing) \

@@ -89,3 +89,40 @@ void check_datatypes(void)
     sample_free(&sample);
     model_free(&model);
 }
+
+/* Each level adds an int to the one before it, as a loop over a list would. No call may recurse that deep. */
+void check_deep_types(void)
+{
+    enum { DEPTH = 100000, PART = DEPTH / 2 + 1 };
+    int *data = allocate(4 * DEPTH, sizeof *data), *got = allocate(4 * DEPTH, sizeof *got), elements;
+    MPI_Datatype type = MPI_INT, next;
+    MPI_Status status;
+    for (int i = 1; i < DEPTH; i++) {
+        MPI_Type_create_struct(2, (int[]){1, 1}, (MPI_Aint[]){0, 2L * i * sizeof(int)}, (MPI_Datatype[]){type, MPI_INT},
+                               &next);
+        if (i > 1)
+            MPI_Type_free(&type);
+        type = next;
+    }
+    MPI_Type_commit(&type);
+    for (int i = 0; i < 4 * DEPTH; i++)
+        data[i] = i + 1;
+    MPI_Sendrecv(data, 2, type, rank, 0, got, 2 * DEPTH, MPI_INT, rank, 0, WORLD, &status);
+    for (int i = 0; i < 2 * DEPTH; i++)
+        CHECK(got[i] == 2 * i + (i < DEPTH));
+    memset(got, 0, 4 * DEPTH * sizeof *got);
+    MPI_Sendrecv(data, PART, MPI_INT, rank, 0, got, 1, type, rank, 0, WORLD, &status);
+    for (int i = 0; i < 2 * DEPTH; i++)
+        CHECK(got[i] == (i % 2 || i / 2 >= PART ? 0 : i / 2 + 1));
+    MPI_Get_elements(&status, type, &elements);
+    CHECK(elements == PART);
+
+    MPI_File file;
+    MPI_File_open(WORLD, "deep", MPI_MODE_CREATE | MPI_MODE_RDWR | MPI_MODE_DELETE_ON_CLOSE, MPI_INFO_NULL, &file);
+    MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "external32", MPI_INFO_NULL);
+    check_error(MPI_File_write(file, data, 1, type, &status), MPI_ERR_TYPE, "nested 99999 deep");
+    MPI_File_close(&file);
+    MPI_Type_free(&type);
+    free(data);
+    free(got);
+}

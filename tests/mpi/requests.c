@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #define NEXT ((rank + 1) % size)
 #define PREVIOUS ((rank + size - 1) % size)
@@ -83,6 +84,131 @@ void check_completions(void)
     CHECK(statuses[0].MPI_ERROR == MPI_SUCCESS && statuses[1].MPI_ERROR == MPI_ERR_TRUNCATE && got[2] == 2);
     MPI_Waitsome(COUNT, requests, &index, indices, statuses);
     CHECK(index == MPI_UNDEFINED);
+}
+
+/* MPI_Waitany gives complete requests in the order of their starts, even to a program that moves them meanwhile. */
+void check_any_in_order(void)
+{
+    enum { COUNT = 300 };
+    MPI_Request requests[COUNT];
+    MPI_Status status;
+    int got[COUNT], index;
+    for (int compacts = 0; compacts < 2; compacts++) {
+        for (int i = 0; i < COUNT; i++)
+            MPI_Irecv(&got[i], 1, MPI_INT, PREVIOUS, MPI_ANY_TAG, WORLD, &requests[i * 7 % COUNT]);
+        for (int i = 0; i < COUNT; i++)
+            MPI_Send(&i, 1, MPI_INT, NEXT, i, WORLD);
+        for (int i = 0, left = COUNT; i < COUNT; i++) {
+            MPI_Waitany(left, requests, &index, &status);
+            CHECK(status.MPI_TAG == i && got[i] == i && requests[index] == MPI_REQUEST_NULL);
+            if (compacts)
+                requests[index] = requests[--left];
+        }
+    }
+
+    /* A send that is posted anew each time, and is complete at once, starves no receive. */
+    MPI_Irecv(got, 1, MPI_INT, rank, 0, WORLD, &requests[1]);
+    MPI_Ssend(&rank, 1, MPI_INT, rank, 0, WORLD);
+    int sends = 0;
+    for (index = 0; index == 0; sends++) {
+        CHECK(sends < 2);
+        MPI_Isend(&rank, 1, MPI_INT, rank, 1, WORLD, &requests[0]);
+        MPI_Waitany(2, requests, &index, &status);
+    }
+    while (sends--)
+        MPI_Recv(got, 1, MPI_INT, rank, 1, WORLD, &status);
+    MPI_Wait(&requests[0], &status);
+}
+
+static int count_deletion(MPI_Comm comm, int key, void *count, void *state)
+{
+    (void)comm, (void)key, (void)state;
+    ++*(int *)count;
+    return MPI_SUCCESS;
+}
+
+/* A request that is reused shows nothing of its earlier use. */
+void check_reused_requests(void)
+{
+    MPI_Request requests[3], stale;
+    MPI_Status statuses[3];
+    MPI_Comm comm;
+    int key, got[2] = {0}, count, deletions = 0, one = 1;
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, count_deletion, &key, NULL);
+    for (int round = 0; round < 8; round++) {
+        bool truncates = round % 4 == 1, frees_early = round % 2 == 0;
+        MPI_Comm_dup(WORLD, &comm);
+        MPI_Comm_set_attr(comm, key, &deletions);
+        for (int i = 0; i < 2; i++) { /* the second is on the fast path */
+            MPI_Iallreduce(&one, &count, 1, MPI_INT, MPI_SUM, comm, requests);
+            check_error(MPI_Cancel(requests), MPI_ERR_REQUEST, "cannot be cancelled");
+            CHECK(MPI_Wait(requests, statuses) == MPI_SUCCESS && count == size);
+        }
+        MPI_Irecv(got, 2 - truncates, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, comm, &requests[0]);
+        int sent[] = {round, rank};
+        MPI_Isend(sent, 2, MPI_INT, NEXT, round, comm, &requests[1]);
+        MPI_Irecv(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, comm, &requests[2]);
+        stale = requests[0];
+        if (frees_early)
+            MPI_Comm_free(&comm);
+        CHECK(MPI_Waitall(3, requests, statuses) == (truncates ? MPI_ERR_IN_STATUS : MPI_SUCCESS));
+        MPI_Get_count(statuses, MPI_INT, &count);
+        CHECK(got[0] == round && count == 2 - truncates && statuses[0].MPI_TAG == round);
+        CHECK(statuses[0].MPI_SOURCE == PREVIOUS && statuses[2].MPI_SOURCE == MPI_PROC_NULL);
+        CHECK(requests[0] == MPI_REQUEST_NULL && requests[1] == MPI_REQUEST_NULL && requests[2] == MPI_REQUEST_NULL);
+        check_error(MPI_Wait(&stale, statuses), MPI_ERR_REQUEST, "has been freed");
+        if (!frees_early)
+            MPI_Comm_free(&comm);
+        CHECK(deletions == round + 1);
+    }
+    MPI_Comm_free_keyval(&key);
+}
+
+/* Sends in a row keep their order, and all arrive though the sender makes no further call. */
+void check_bursts(void)
+{
+    enum { COUNT = 2000 };
+    static int data[COUNT], got[COUNT];
+    static MPI_Request requests[COUNT];
+    for (int i = 0; i < COUNT; i++)
+        data[i] = i;
+    for (int count = 4; count <= COUNT && size > 1; count *= 7) {
+        MPI_Barrier(WORLD);
+        for (int i = 0; i < count && rank == 0; i++)
+            MPI_Isend(data + i, i % 100 == 99 ? COUNT - i : 1, MPI_INT, 1, i, WORLD, &requests[i]);
+        for (double start = now(); rank == 0 && access("arrived", F_OK) != 0; sleep_for(1e-3))
+            CHECK(now() < start + 60);
+        if (rank == 0)
+            CHECK(unlink("arrived") == 0 && MPI_Waitall(count, requests, MPI_STATUSES_IGNORE) == MPI_SUCCESS);
+        for (int i = 0; i < count && rank == 1; i++)
+            CHECK(MPI_Recv(got, COUNT, MPI_INT, 0, MPI_ANY_TAG, WORLD, MPI_STATUS_IGNORE) == MPI_SUCCESS && *got == i);
+        if (rank == 1)
+            fclose(fopen("arrived", "w"));
+    }
+}
+
+/* A nonblocking collective may overtake a blocking one, however and whenever the communicator was made. */
+void check_shadows(void)
+{
+    for (int round = 0; round < 4; round++) {
+        MPI_Comm comm;
+        MPI_Request request;
+        int sum = 0, most = 0;
+        MPI_Comm_split(WORLD, round == 0 && rank == 0 ? MPI_UNDEFINED : 0, rank, &comm); /* so not all have used one */
+        for (int call = 0; call < 3 && comm != MPI_COMM_NULL; call++) {
+            if (rank % 2)
+                MPI_Iallreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, comm, &request);
+            MPI_Allreduce(&rank, &most, 1, MPI_INT, MPI_MAX, comm);
+            if (rank % 2 == 0)
+                MPI_Iallreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, comm, &request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+            CHECK(sum == size * (size - 1) / 2 && most == size - 1);
+        }
+        if (comm != MPI_COMM_NULL)
+            MPI_Comm_free(&comm);
+    }
 }
 
 void check_cancelling(void)

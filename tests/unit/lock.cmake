@@ -1,0 +1,6 @@
+set(src ${PROJECT_SOURCE_DIR}/src)
+add_executable(lock_test unit/lock_test.c ${src}/base/lock.c)
+target_include_directories(lock_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
+target_compile_options(lock_test PRIVATE -O2)
+target_link_libraries(lock_test PRIVATE Threads::Threads PkgConfig::cmocka)
+add_test(NAME lock COMMAND lock_test)
