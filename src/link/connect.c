@@ -38,7 +38,7 @@ static void close_shm(struct peer *peer)
         continue;
 }
 
-const struct link shm_link = {"shm", 256 << 10, 1 << 20, fifo_push, fifo_receive, NULL, close_shm};
+const struct link shm_link = {"shm", 512 << 10, 1 << 20, fifo_push, fifo_receive, NULL, close_shm};
 const struct link net_link = {"tcp",
                               LINK_NETWORK_EAGER_BYTES,
                               LINK_NETWORK_CREDIT_BYTES,

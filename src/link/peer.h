@@ -78,7 +78,7 @@ struct links {
     /* shm/'s. */
     struct list open_fifos, unopened_fifos; /* peers, by the state of their FIFO toward this process */
     uint32_t fifos_opened_seen;
-    size_t local_peer_count;
+    size_t local_peer_count, fifo_bonus_bytes;
     struct cma_record {
         double seconds_per_byte[2];
         unsigned messages;

@@ -37,6 +37,12 @@ static enum push push_packed(struct peer *peer, struct frame *frame, struct tran
     return PUSH_FULL;
 }
 
+/* A rendezvous keeps a long exchange within the caches. But on shared cores it makes both ranks run once more. */
+static size_t eager_limit(const struct peer *peer)
+{
+    return peer->link->eager_bytes / (peer->arena && !load_relaxed(&peer->engine->is_oversubscribed) ? 2 : 1);
+}
+
 /* The FIFO's second copy costs little if the buffers fit in the cache of a core that the rank has to itself, or if they
  * miss every cache. CMA is offered for the sizes in between. */
 static bool is_worth_cma(const struct peer *peer, const struct transfer *send)
@@ -72,7 +78,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
                           .source = send->mailbox->rank,
                           .credit = (uint32_t)peer->protocol.credit_to_return};
     if (send->phase == SEND_QUEUED) {
-        send->eager = !send->is_synchronous && send->bytes <= peer->link->eager_bytes && has_credit(peer, send->bytes);
+        send->eager = !send->is_synchronous && send->bytes <= eager_limit(peer) && has_credit(peer, send->bytes);
         send->wanted = send->eager ? send->bytes : 0;
         frame.kind = send->eager ? FRAME_EAGER : FRAME_RTS;
         if (!send->eager && is_worth_cma(peer, send) && push_cma_rts(peer, frame, send))

@@ -4,10 +4,10 @@
 
 #include <string.h>
 
-enum {
-    TWO_SHOTS_FROM = 8 << 10, /* bytes that a rank would have to read from others in one shot */
-    CHUNKS_A_STEP = 32,
-};
+/* Bytes that a rank would have to read from others in one shot. On shared cores, a second shot makes every rank run
+ * once more. */
+enum { TWO_SHOTS_FROM = 8 << 10, OVERSUBSCRIBED_TWO_SHOTS_FROM = 128 << 10 };
+enum { CHUNKS_A_STEP = 32 };
 static const uint32_t all_chunks = UINT32_MAX;
 
 struct portion {
@@ -309,8 +309,9 @@ void pipeline_start(struct shm_team *shm)
     const struct call *call = run->call;
     size_t ranks = (size_t)shm->size, operand = call->reducer.operand_bytes;
     size_t unit = CACHE_LINE % operand ? operand : CACHE_LINE;
+    size_t two_shots_from = shm->is_oversubscribed ? OVERSUBSCRIBED_TWO_SHOTS_FROM : TWO_SHOTS_FROM;
     if ((call->kind == CALL_ALLREDUCE || (call->kind == CALL_REDUCE && ranks > 2)) && ranks > 1 &&
-        call->send.bytes > SLOT_BYTES && call->send.bytes >= TWO_SHOTS_FROM / (ranks - 1)) {
+        call->send.bytes > SLOT_BYTES && call->send.bytes >= two_shots_from / (ranks - 1)) {
         run->slice = round_up((call->send.bytes + ranks - 1) / ranks, unit);
         run->sources = run->readers = (struct rank_range){0, shm->size};
         run->scatters = true;
@@ -324,8 +325,9 @@ void pipeline_start(struct shm_team *shm)
     bool is_exchange = run->slice || kind_is(call->kind, KIND(ALLREDUCE) | SLICED | KIND(ALLTOALL));
     run->swaps = ranks == 2 && is_exchange && !run->slice && !call->varied;
     size_t wanted = max_size(is_exchange && !run->swaps ? known : known / 4, SHORTEST_CHUNK);
-    size_t chunk =
-        min_size(round_up(min_size(wanted, ranks == 2 ? LONGEST_CHUNK / 2 : LONGEST_CHUNK), unit), ring_bytes / 4);
+    size_t longest =
+        ranks == 2 ? min_size(shm->half_bytes / 8, LONGEST_CHUNK) : LONGEST_CHUNK; /* by the cache's size */
+    size_t chunk = min_size(round_up(min_size(wanted, longest), unit), ring_bytes / 4);
     run->chunk = max_size(chunk / unit, 1) * unit;
     run->ring_chunks = run->swaps ? 2 : 1U << floor_log2(ring_bytes / run->chunk);
 

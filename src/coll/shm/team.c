@@ -121,7 +121,7 @@ static void find_leaders(struct shm_team *shm)
         all[rank].numa_leader = shares_node ? all[rank - 1].numa_leader : rank;
         nodes += !shares_node;
     }
-    shm->has_sections = shm->size > 2 * SECTION_RANKS && shm->size <= count_cpus(shm);
+    shm->has_sections = shm->size > 2 * SECTION_RANKS && !shm->is_oversubscribed;
     if (shm->rank == 0 && (nodes > 1 || shm->has_sections))
         log_later(LOG_INFO, "the %d ranks of this host have %d NUMA leaders and %d sections", shm->size, nodes,
                   shm->has_sections ? (shm->size - 1) / SECTION_RANKS + 1 : 1);
@@ -157,6 +157,7 @@ tutti_status shm_team_create(struct team *team, const uint64_t *handles)
     }
     for (int rank = 0; rank < size; rank++)
         peer_retain(shm->members[rank].peer);
+    shm->is_oversubscribed = size > count_cpus(shm);
     find_leaders(shm);
     shm->own = shm->members[shm->rank].ctrl;
     shm->unfinished = 1;

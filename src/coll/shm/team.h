@@ -116,6 +116,7 @@ struct shm_team {
     uint64_t sequence;   /* of the current call, from 1 */
     uint64_t unfinished; /* all other ranks are known to have read all of the calls before this one */
     bool must_poll_again, has_sections;
+    bool is_oversubscribed; /* its ranks outnumber their CPUs; unlike the engine's flag, the same on all ranks */
     struct shm_run run;
     struct call from_leader;
 

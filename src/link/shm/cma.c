@@ -7,7 +7,7 @@
 #include <sys/uio.h>
 
 enum way { BY_CMA, BY_FIFO };
-enum { FIRST_TRIALS = 8, TRIAL_EVERY = 64 };
+enum { FIRST_TRIALS = 8, TRIAL_EVERY = 128, TIMED_EVERY = 8 }; /* reading the clock slows the FIFO by a tenth */
 
 static struct cma_record *record_of(const struct transfer *receive)
 {
@@ -16,10 +16,9 @@ static struct cma_record *record_of(const struct transfer *receive)
 
 /* An exchange is slowest when its two sides choose differently, so a near tie always goes to CMA. Oversubscribed ranks
  * take turns on their cores, so for them only the total time counts. */
-static enum way choose(struct engine *engine, struct cma_record *record)
+static enum way choose(struct engine *engine, const struct cma_record *record, unsigned number)
 {
     double tolerance = load_relaxed(&engine->is_oversubscribed) ? 1 : 1.2;
-    unsigned number = record->messages++;
     if (number < FIRST_TRIALS)
         return number % 2 ? BY_FIFO : BY_CMA;
     bool prefers_cma = record->seconds_per_byte[BY_CMA] < tolerance * record->seconds_per_byte[BY_FIFO];
@@ -40,9 +39,10 @@ bool cma_try_read(struct transfer *receive)
     pid_t pid = peer->readable_pid;
     if (!pid || !peer->engine->settings.single_copy || receive->packer || !receive->wanted)
         return true;
-    if (choose(peer->engine, record_of(receive)) == BY_FIFO) {
+    unsigned number = record_of(receive)->messages++;
+    if (choose(peer->engine, record_of(receive), number) == BY_FIFO) {
         receive->fifo_seconds = 0;
-        receive->is_timed = true;
+        receive->is_timed = number < FIRST_TRIALS || number % TIMED_EVERY == 0;
         return true;
     }
     uint64_t process = 0;

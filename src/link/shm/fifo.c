@@ -8,7 +8,8 @@
 
 #include <string.h>
 
-/* A process's FIFOs share one budget, so a host's memory grows with its ranks, not with their square. */
+/* A process's FIFOs share one budget, so a host's memory grows with its ranks, not with their square. Most
+ * programs send to a few neighbours, so the first FIFOs may take as much again, to be of full length. */
 enum { BUDGET_BYTES = 2 << 20, LONGEST_FIFO = 256 << 10, SHORTEST_FIFO = 2 << 10, LARGEST_FRAME = 32 << 10 };
 
 enum { BOUNCED_FROM = 2 << 10, PREFETCH_BYTES = 8 * CACHE_LINE };
@@ -48,12 +49,24 @@ static char *bounce_at(const struct peer *peer, unsigned bounce)
     return end->ring + end->bytes + bounce % FIFO_BOUNCES * bounce_bytes(peer, bounce);
 }
 
+/* On shared cores, the ranks must switch each time that a FIFO is full. */
+static size_t choose_length(struct peer *peer)
+{
+    struct links *links = peer->engine->links;
+    size_t bytes = LONGEST_FIFO, full = load_relaxed(&peer->engine->is_oversubscribed) ? 2 * bytes : bytes;
+    while (bytes > SHORTEST_FIFO && bytes * links->local_peer_count > BUDGET_BYTES)
+        bytes /= 2;
+    if (bytes == full || peer->is_self || links->fifo_bonus_bytes + full > BUDGET_BYTES)
+        return bytes;
+    links->fifo_bonus_bytes += full;
+    peer->fifos.has_bonus = true;
+    return full;
+}
+
 static __attribute__((cold)) bool open_fifo(struct peer *peer)
 {
     struct fifo_control *control = peer->fifos.peer_control;
-    size_t bytes = LONGEST_FIFO;
-    while (bytes > SHORTEST_FIFO && bytes * peer->engine->links->local_peer_count > BUDGET_BYTES)
-        bytes /= 2;
+    size_t bytes = choose_length(peer);
     char *ring = arena_alloc(peer->engine, 2 * bytes);
     if (!ring) {
         peer_drop(peer, TUTTI_ERR_MEMORY, tutti_last_error());
@@ -212,6 +225,7 @@ void fifos_destroy(struct peer *peer)
     /* A peer that is still there may yet use them. */
     if (peer->state == PEER_EXITED || peer->state == PEER_LEFT) {
         arena_free(peer->engine, peer->fifos.own_control, LINE_PAIR);
+        peer->engine->links->fifo_bonus_bytes -= peer->fifos.has_bonus ? peer->fifos.out.bytes : 0;
         if (peer->fifos.out.ring)
             arena_free(peer->engine, peer->fifos.out.ring, 2 * peer->fifos.out.bytes);
     }

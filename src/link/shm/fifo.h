@@ -20,6 +20,7 @@ struct fifos {
     struct fifo_control *own_control, *peer_control;
     struct list in_list;
     uint8_t bounces[2 * FIFO_BOUNCES], bounce_count; /* that this side may fill; the last is the warmest */
+    bool has_bonus;                                  /* `out` counts in links.fifo_bonus_bytes */
     bool is_held;         /* a popped payload is still being read, so no room is given back to the sender */
     uint16_t held_bounce; /* that payload's, as in a frame */
 };
