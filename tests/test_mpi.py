@@ -121,7 +121,9 @@ def test_scenario(check, name, full):
         check(ranks, name, abi)
 
 
-@pytest.mark.parametrize("name", [*PROPERTIES, "progress", "groups", "in_pieces", "busy_target", "window_errors", "bursts"])
+@pytest.mark.parametrize(
+    "name", [*PROPERTIES, "progress", "groups", "in_pieces", "busy_target", "window_errors", "bursts"]
+)
 def test_over_tcp(check, name):
     check(3, name, env={"TUTTI_TRANSPORTS": "tcp"})
 

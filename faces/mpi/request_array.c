@@ -65,7 +65,7 @@ int mpi_startall(int count, MPI_Request requests[])
 }
 
 /* Whether request_advance() would make progress at once. If not, *pending is the engine's request that it waits for. */
-static bool is_ready(const struct request *request, tutti_request **pending)
+static ALWAYS_INLINE bool is_ready(const struct request *request, tutti_request **pending)
 {
     if (request->state == REQUEST_COMPLETE || request->is_marked_done || request->parts_done == request->part_count)
         return true;
@@ -182,9 +182,18 @@ static void backlog_free(struct backlog *backlog)
     *backlog = (struct backlog){0};
 }
 
+static bool take_backlog(void)
+{
+    if (!process.serial)
+        return !atomic_exchange_explicit(&is_backlog_taken, true, memory_order_acquire);
+    bool was_taken = atomic_load_explicit(&is_backlog_taken, memory_order_relaxed);
+    atomic_store_explicit(&is_backlog_taken, true, memory_order_relaxed);
+    return !was_taken;
+}
+
 void request_arrays_close(void)
 {
-    if (!atomic_exchange(&is_backlog_taken, true)) {
+    if (take_backlog()) {
         backlog_free(&shared_backlog);
         is_backlog_taken = false;
     }
@@ -204,10 +213,10 @@ static int choose_any(struct backlog *backlog, int count, MPI_Request requests[]
 int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MPI_Status *status, int keep)
 {
     struct backlog own = {0};
-    bool shares = !keep && !atomic_exchange_explicit(&is_backlog_taken, true, memory_order_acquire);
+    bool shares = !keep && take_backlog();
     int found, error = choose_any(shares ? &shared_backlog : &own, count, requests, !flag, &found, indx);
     if (shares)
-        atomic_store_explicit(&is_backlog_taken, false, memory_order_release); /* pairs with the exchange */
+        atomic_store_explicit(&is_backlog_taken, false, memory_order_release); /* pairs with take_backlog() */
     else
         backlog_free(&own);
     TRY(error);

@@ -54,6 +54,7 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     unsigned queue_rounds;
     bool has_peer_events, has_peer_losses;
     pthread_t service_thread;
+    _Atomic uint8_t service_turns; /* a coarse clock, which ticks at least ten times a second while there is work */
     bool has_new_work, ticks_fast, must_stop;
     pthread_mutex_t task_lock; /* guards `tasks`; held during steps, so that a step's own tests start no other step */
     struct list tasks;

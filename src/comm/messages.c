@@ -216,13 +216,10 @@ static __attribute__((noinline)) tutti_status await_message(tutti_comm *comm, in
     return status;
 }
 
-/* Whether a probe that does not wait has nothing to do but to poll the links: no rank is gone, for a watchdog to find,
- * and there is no collective or task to drive. Needs the engine's lock. */
-static ALWAYS_INLINE bool is_quiet(const tutti_comm *comm)
+/* Whether a probe that does not wait needs no watchdog, since no rank is gone. Needs the engine's lock. */
+static ALWAYS_INLINE bool is_intact(const tutti_comm *comm)
 {
-    return !(load_relaxed(&comm->left_count) | comm->lost_count | (unsigned)load_relaxed(&comm->status) |
-             (unsigned)load_relaxed(&comm->engine->queued_count) | (unsigned)load_relaxed(&comm->engine->task_count)) &&
-           !comm->proxy;
+    return !(load_relaxed(&comm->left_count) | comm->lost_count | (unsigned)load_relaxed(&comm->status));
 }
 
 /* Programs call this in their innermost loops. */
@@ -233,19 +230,24 @@ static ALWAYS_INLINE tutti_status probe(tutti_comm *comm, int source, int tag, d
     if (status != TUTTI_OK)
         return status;
     struct engine *engine = comm->engine;
-    if (!(seconds <= 0) || !engine_try_lock(engine))
+    if (!(seconds <= 0) || comm->proxy || !engine_try_lock(engine))
         return await_message(comm, source, tag, seconds, envelope, ticket);
-    if (unlikely(!is_quiet(comm))) {
+    if (unlikely(!is_intact(comm))) {
         engine_unlock(engine);
         return await_message(comm, source, tag, 0, envelope, ticket);
     }
     engine_note_caller(engine);
-    bool is_found = mailbox_probe(&comm->team.mailbox, source, tag, envelope, ticket), moved = false;
-    if (!is_found && (moved = link_poll(engine)))
-        is_found = mailbox_probe(&comm->team.mailbox, source, tag, envelope, ticket);
-    engine_unlock(engine);
-    if (!is_found && !moved)
+    if (mailbox_probe(&comm->team.mailbox, source, tag, envelope, ticket)) {
+        engine_unlock(engine);
+        return TUTTI_OK;
+    }
+    if (likely(engine_poll_and_unlock(engine) != PROGRESS_MADE)) {
         waiter_yield_if_oversubscribed(engine);
+        return TUTTI_PENDING;
+    }
+    engine_lock(engine);
+    bool is_found = mailbox_probe(&comm->team.mailbox, source, tag, envelope, ticket);
+    engine_unlock(engine);
     return is_found ? TUTTI_OK : TUTTI_PENDING;
 }
 

@@ -9,7 +9,7 @@ static const double reply_seconds = 0.05;
 
 THREAD_LOCAL bool is_library_thread;
 
-static enum progress tasks_drive(struct engine *engine)
+static __attribute__((noinline)) enum progress tasks_drive(struct engine *engine)
 {
     if (pthread_mutex_trylock(&engine->task_lock) != 0)
         return PROGRESS_CONTENDED;
@@ -29,15 +29,19 @@ static enum progress tasks_drive(struct engine *engine)
     return progress;
 }
 
-enum progress engine_poll(struct engine *engine)
+SHORT_PATH enum progress engine_poll_and_unlock(struct engine *engine)
 {
-    if (!engine_try_lock(engine))
-        return PROGRESS_CONTENDED;
     bool moved = link_poll(engine);
-    enum progress progress = queues_drive(engine, is_library_thread);
+    enum progress progress =
+        load_relaxed(&engine->queued_count) ? queues_drive(engine, is_library_thread) : PROGRESS_NONE;
     engine_unlock(engine);
     enum progress of_tasks = unlikely(load_relaxed(&engine->task_count)) ? tasks_drive(engine) : PROGRESS_NONE;
     return moved ? PROGRESS_MADE : of_tasks > progress ? of_tasks : progress;
+}
+
+enum progress engine_poll(struct engine *engine)
+{
+    return engine_try_lock(engine) ? engine_poll_and_unlock(engine) : PROGRESS_CONTENDED;
 }
 
 enum progress engine_progress(struct engine *engine)

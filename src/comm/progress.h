@@ -49,6 +49,7 @@ static inline void engine_note_caller(struct engine *engine)
 /* Moves all operations as far as they go without waiting. engine_progress() also notes a caller. */
 enum progress engine_poll(struct engine *engine);
 enum progress engine_progress(struct engine *engine);
+enum progress engine_poll_and_unlock(struct engine *engine); /* for the holder of its lock */
 
 /* The one step of every wait in the program's threads. It follows a poll that found `progress`. */
 void engine_pause(struct waiter *waiter, enum progress progress, double deadline);

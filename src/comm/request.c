@@ -351,10 +351,14 @@ static ALWAYS_INLINE tutti_status poll_one(tutti_request *request)
 
 /* Tells whether to poll again before sleeping. A collective is checked by the thread that steps it, and a creation by
  * its timer. */
-static bool check_watchdog(tutti_request *request, bool is_last_poll)
+static ALWAYS_INLINE bool check_watchdog(tutti_request *request, bool is_last_poll, double deadline)
 {
-    if (request->kind < REQUEST_SEND || request->kind > REQUEST_FINALIZE ||
-        !(watchdog_is_due(request->comm->engine, &request->watchdog) || is_last_poll))
+    if (request->kind < REQUEST_SEND || request->kind > REQUEST_FINALIZE)
+        return false;
+    struct engine *engine = request->comm->engine;
+    if (deadline == 0 && is_message(request->kind) && !load_relaxed(&request->comm->left_count)
+            ? !watchdog_is_due_in_test(engine, &request->watchdog)
+            : !watchdog_is_due(engine, &request->watchdog) && !is_last_poll)
         return false;
     return watchdog_check(&request->watchdog, request->comm,
                           request->kind == REQUEST_SEND       ? CALL_SEND
@@ -389,7 +393,7 @@ static tutti_status await_one(tutti_request *request, double deadline)
         is_late = deadline != INFINITY && (deadline == 0 || clock_now() >= deadline);
         if (deadline == INFINITY)
             engine_note_blocked(&waiter);
-        if ((progress == PROGRESS_MADE || !check_watchdog(request, is_late)) && !is_late)
+        if ((progress == PROGRESS_MADE || !check_watchdog(request, is_late, deadline)) && !is_late)
             engine_pause(&waiter, progress, deadline);
         else if (deadline == 0 && progress != PROGRESS_MADE)
             waiter_yield_if_oversubscribed(engine);
@@ -458,21 +462,30 @@ tutti_status tutti_test(tutti_request *request)
     return wait_until(request, 0);
 }
 
-/* The request itself or, of a group, its first member that is not complete; NULL if all is complete. */
-static tutti_request *first_pending(tutti_request *request)
+static __attribute__((noinline)) tutti_request *first_pending_in_general(tutti_request *request)
 {
-    if (!request || request->kind != REQUEST_GROUP) {
-        if (request && is_message(request->kind) && !request->comm->is_inherited)
+    if (request->kind != REQUEST_GROUP) {
+        if (is_message(request->kind) && !request->comm->is_inherited)
             return load_acquire(&request->transfer.status) == TUTTI_PENDING &&
-                           !(unlikely(load_relaxed(&request->comm->has_new_loss)) && is_interrupted(request))
+                           !(load_relaxed(&request->comm->has_new_loss) && is_interrupted(request))
                        ? request
                        : NULL;
-        return request && poll_one(request) == TUTTI_PENDING ? request : NULL;
+        return poll_one(request) == TUTTI_PENDING ? request : NULL;
     }
     list_for_each(tutti_request, member, &request->members, in_group)
-        if (first_pending(member))
+        if (first_pending_in_general(member))
             return member;
     return NULL;
+}
+
+/* The request itself or, of a group, its first member that is not complete; NULL if all is complete. */
+static ALWAYS_INLINE tutti_request *first_pending(tutti_request *request)
+{
+    if (!request)
+        return NULL;
+    if (!is_message(request->kind) || request->comm->is_inherited || load_relaxed(&request->comm->has_new_loss))
+        return first_pending_in_general(request);
+    return load_acquire(&request->transfer.status) == TUTTI_PENDING ? request : NULL;
 }
 
 int tutti_is_complete(tutti_request *request)
@@ -515,7 +528,7 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
         bool must_poll = false;
         for (size_t i = 0; i < count && progress != PROGRESS_MADE; i++) {
             tutti_request *pending = first_pending(requests[i]);
-            must_poll |= !pending || check_watchdog(pending, is_late);
+            must_poll |= !pending || check_watchdog(pending, is_late, deadline);
         }
         if (blocks)
             engine_note_blocked(&waiter);

@@ -19,6 +19,7 @@ double service_turn(struct engine *engine)
     loop_fire_timers(engine);
     events_handle(engine);
     is_loop_awake = false;
+    store_relaxed(&engine->service_turns, load_relaxed(&engine->service_turns) + 1);
     diag_progress(engine);
     double due = loop_fire_timers(engine);
     engine_unlock(engine);

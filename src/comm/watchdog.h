@@ -7,8 +7,9 @@
 
 /* For one operation. It starts all zero. */
 struct watchdog {
-    uint16_t polls;
-    bool must_recheck; /* a rank has left since the last check */
+    uint8_t polls;
+    uint8_t service_turn; /* at the last test, with the top bit set */
+    bool must_recheck;    /* a rank has left since the last check */
     bool has_ended; /* the last check has ended the messages with a lost rank, in a communicator that tolerates that */
     uint32_t left_count; /* the communicator's, before the last poll */
     uint64_t moves;
@@ -20,7 +21,16 @@ struct watchdog {
 /* A check would slow a spin down, but every sleep must follow one. */
 static inline bool watchdog_is_due(struct engine *engine, struct watchdog *watchdog)
 {
-    return ++watchdog->polls % 256 == 0 || wakeup_is_armed(&engine->arena->wakeup);
+    return ++watchdog->polls == 0 || wakeup_is_armed(&engine->arena->wakeup);
+}
+
+/* For a test, which never sleeps and may come at any rate. A check reads the clock, which would double a test's cost.
+ */
+static inline bool watchdog_is_due_in_test(struct engine *engine, struct watchdog *watchdog)
+{
+    uint8_t last = watchdog->service_turn;
+    watchdog->service_turn = (uint8_t)load_relaxed(&engine->service_turns) | 0x80;
+    return (last && last != watchdog->service_turn) || watchdog->must_recheck || ++watchdog->polls == 0;
 }
 
 /* Follows a poll that found no progress in `transfer` or, if that is NULL, in the current collective. `kind` is as in a

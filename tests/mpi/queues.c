@@ -57,7 +57,8 @@ static void send_some(int count)
 static struct envelope draw_receive(int wildcard_odds)
 {
     int source = draw_common(wildcard_odds) ? (rank + size - draw_common(2)) % size : MPI_ANY_SOURCE;
-    return (struct envelope){source, draw_common(wildcard_odds) ? draw_common(tags) : MPI_ANY_TAG, NONE, true};
+    return (struct envelope){source, draw_common(wildcard_odds) ? draw_common(tags) : MPI_ANY_TAG, NONE,
+                             .is_open = true};
 }
 
 /* Sometimes through a matched probe. */
@@ -117,7 +118,7 @@ void check_queues(void)
         cancel(&receives[i]);
     for (int i = 0; i < message_count; i++)
         if (messages[i].is_open)
-            receive_one((struct envelope){messages[i].source, messages[i].tag, NONE, true});
+            receive_one((struct envelope){messages[i].source, messages[i].tag, NONE, .is_open = true});
     for (int i = 0; i < receive_count; i++)
         check_outcome(&receives[i]);
     for (int i = 0; i < message_count; i++)
