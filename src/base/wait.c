@@ -16,7 +16,7 @@ static const double spin_seconds = 50e-6, yield_seconds = 4e-3, oversubscribed_y
 static const double longest_sleep = 1, unsure_sleep = 1e-3;
 
 /* The first polls skip cpu_relax() and the clock: each costs half as much as moving a cache line between cores. */
-enum { EAGER_POLLS = 64, UNTIMED_YIELDS = 16 };
+enum { EAGER_POLLS = 64, UNTIMED_YIELDS = 16, POLLS_A_YIELD = 32 };
 
 unsigned unix_address(uint64_t name, struct sockaddr_un *address)
 {
@@ -120,8 +120,11 @@ void waiter_pause(struct waiter *waiter, double deadline)
         cpu_relax();
 }
 
+/* The caller may have work of its own between its polls. So it yields only once they have cost about as much as a
+ * switch. */
 SHORT_PATH void waiter_yield_if_oversubscribed(const struct engine *engine)
 {
-    if (unlikely(load_relaxed(&engine->is_oversubscribed)))
+    static THREAD_LOCAL unsigned idle_polls;
+    if (unlikely(load_relaxed(&engine->is_oversubscribed)) && ++idle_polls % POLLS_A_YIELD == 0)
         sched_yield();
 }
