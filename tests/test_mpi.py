@@ -18,7 +18,7 @@ asan, tsan, slow, quick = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full, 
 
 CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
 PROPERTIES = ["datatypes", "matching", "queues", "collectives", "files", "windows"]
-AT_SCALE = ["in_pieces", "many_communicators", "file_calls"]
+AT_SCALE = ["in_pieces", "many_communicators", "many_shadows", "file_calls"]
 RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server"]  # here, or by `nfs`
 FAULTS = [name for name in CHECKS if name.startswith("fault_")]  # test_mpi_faults.py runs these
 SCENARIOS = [name for name in CHECKS if name not in (*PROPERTIES, *AT_SCALE, *RUN_APART, *FAULTS)]

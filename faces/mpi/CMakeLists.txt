@@ -42,6 +42,7 @@ function(add_mpi target abi folder version)
   target_compile_options(${target} PRIVATE -fno-semantic-interposition)
   if(NOT TUTTI_CHECKED AND CMAKE_C_COMPILER_ID STREQUAL GNU) # for SHORT_PATH
     set_target_properties(${target} PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+    target_link_options(${target} PRIVATE -flto-partition=one) # an alias must be assembled with its target
   endif()
   target_link_libraries(${target} PRIVATE tutti Threads::Threads m ${CMAKE_DL_LIBS})
   target_link_options(${target} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -194,6 +194,7 @@ static int collective_start(struct request *request)
     if (!request->is_blocking && !request->is_persistent && tutti_comm_size(request->tutti) > 1) {
         TRY(comm_open_shadow(request->comm, NONBLOCKING));
         request->tutti = request->comm->shadow.tutti;
+        note_shadow_use();
     }
     return engine_result(call_engine(call, request->is_blocking ? NULL : &request->parts->pending));
 }

@@ -122,6 +122,12 @@ void comm_drop_absent(struct comm *comm);
 /* Creates comm->shadow, if it needs one and has none. That takes all ranks, so a graph has it from the start. */
 int comm_open_shadow(struct comm *comm, enum form form);
 
+static inline void note_shadow_use(void)
+{
+    if (!atomic_load_explicit(&process.uses_shadows, memory_order_relaxed))
+        process.uses_shadows = true;
+}
+
 int comm_require_intra(const struct comm *comm, const char *argument);
 int comm_require_inter(const struct comm *comm, const char *argument);
 int comm_check_rank(const struct comm *comm, int rank, const char *argument);

@@ -66,9 +66,9 @@ int mpi_comm_split(struct comm *comm, int color, int key, struct comm **newcomm)
         return fail_negative(MPI_ERR_ARG, "color", color);
     struct split_entry *entries = allocate((size_t)tutti_comm_size(comm->tutti), sizeof *entries);
     struct comm *part = NULL;
-    int error =
-        engine_result(tutti_allgather(comm->tutti, &(struct split_entry){color, key, comm->rank, process.uses_shadows},
-                                      entries, sizeof *entries, TUTTI_UINT8, NULL));
+    int error = engine_result(tutti_allgather(
+        comm->tutti, &(struct split_entry){color, key, comm->rank, atomic_exchange(&process.uses_shadows, false)},
+        entries, sizeof *entries, TUTTI_UINT8, NULL));
     bool needs_shadow = !error && !process.tolerates_faults;
     for (int rank = 0; needs_shadow && rank < tutti_comm_size(comm->tutti); rank++)
         needs_shadow = entries[rank].uses_shadows;
@@ -161,8 +161,6 @@ int comm_open_shadow(struct comm *comm, enum form form)
     struct shadow *shadow = &comm->shadow;
     if (shadow->tutti || tutti_comm_size(comm->tutti) == 1)
         return MPI_SUCCESS;
-    if (form != BLOCKING)
-        process.uses_shadows = true;
     struct group *all = group_create_range(0, tutti_comm_size(comm->tutti));
     int error = engine_result(tutti_comm_subset(comm->tutti, all->members, all->size, tag_of_string("shadow", 1),
                                                 &shadow->tutti, form == BLOCKING ? NULL : &shadow->creation));

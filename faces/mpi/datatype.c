@@ -13,7 +13,7 @@ static void release_part(struct datatype *part)
         return;
     }
     bool is_outermost = !due.types;
-    if (due.count == due.capacity)
+    if (is_outermost || due.count == due.capacity)
         due.types = reallocate(due.types, due.capacity = 2 * due.capacity + 4, sizeof(struct datatype *));
     due.types[due.count++] = part;
     if (!is_outermost)

@@ -305,7 +305,7 @@ struct process {
     _Atomic enum phase phase; /* of MPI_Init and MPI_Finalize */
     bool serial;              /* below MPI_THREAD_MULTIPLE and with no session, so some locks can be skipped */
     bool may_have_devices;
-    atomic_bool uses_shadows; /* it has started a nonblocking collective */
+    atomic_bool uses_shadows; /* it has started a nonblocking collective since its last split */
     bool tolerates_faults; /* ULFM is on. MPI_COMM_WORLD is then a copy of `world`, which the program cannot revoke. */
 };
 extern struct process process;

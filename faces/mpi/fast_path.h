@@ -158,6 +158,7 @@ FAST_PATH was_started(tutti_status status, const struct route *route, tutti_stat
         struct request *request = plain_request_create(&class, route->comm, PART_OTHER);
         request->parts->pending = route->started;
         request_set_started(request, TUTTI_OK);
+        note_shadow_use();
         *route->request = (MPI_Request)object_get_handle(KIND_REQUEST, request);
     }
     return was_accepted(status, result);

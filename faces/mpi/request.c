@@ -302,7 +302,8 @@ static int ignore_cancel(struct request *request)
 
 struct request complete_send = {{.kind = KIND_REQUEST, .predefined = true},
                                 &(const struct request_class){.cancel = ignore_cancel},
-                                .state = REQUEST_COMPLETE};
+                                .state = REQUEST_COMPLETE,
+                                .number = UINT64_MAX};
 
 static ALWAYS_INLINE int references_of(const struct comm *comm)
 {

@@ -38,7 +38,7 @@ struct request {
     void *owner;       /* the object whose error handler is used; `comm` by default */
     tutti_comm *tutti; /* where the parts run; comm->tutti by default */
     bool is_blocking, is_persistent, is_cancelled, owns_tutti;
-    bool is_simple;      /* it has one part, and no hook, staging or fault tolerance: see request_wait_simple() */
+    bool is_simple; /* for request_wait_simple(): one part, and no hook, staging, error, cancel or fault tolerance */
     bool is_interrupted; /* the latest request_advance() found a receive from any source, and an unacknowledged death */
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
     atomic_bool is_marked_done; /* see request_start_manual() */
@@ -51,7 +51,7 @@ struct request {
     void *hook_state;
     bool hook_copies_back; /* the hook copies received data to the program's buffer on completion */
 
-    struct request *next; /* in a detached_list */
+    struct request *next; /* in a detached_list, or among the spares */
     size_t cost;          /* bytes that it counts for in that list */
 };
 

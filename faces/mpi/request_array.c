@@ -3,6 +3,10 @@
 
 #include <math.h>
 
+/* Each call looks at all of its requests. So it polls in proportion to their number, unless it has found that many
+ * complete, or n completions would take n * n steps. */
+enum { REQUESTS_PER_POLL = 64 };
+
 static ALWAYS_INLINE struct request *request_of(MPI_Request handle)
 {
     return object_find(KIND_REQUEST, (uintptr_t)handle);
@@ -88,7 +92,7 @@ static struct scan scan_requests(int count, const MPI_Request requests[], int *i
             continue;
         if (is_ready(request, &pending[scan.waiting]) && (request_advance(request, false) || request->is_interrupted)) {
             indices[scan.found++] = i;
-            scan.youngest_found = MAX(scan.youngest_found, request->number);
+            scan.youngest_found = MAX(scan.youngest_found, request == &complete_send ? 0 : request->number);
         } else {
             pending[scan.waiting++] = request->parts[request->parts_done].pending;
             scan.oldest_waiting = MIN(scan.oldest_waiting, request->number);
@@ -105,14 +109,16 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
     tutti_request *few[64],
         **pending = count <= (int)COUNT_OF(few) ? few : reallocate(NULL, (size_t)count, sizeof *few);
     struct scan scan = {0};
-    for (bool may_poll = true;; may_poll = wait) {
+    for (bool has_polled = false;; has_polled = true) {
         int earlier;
         do {
             earlier = scan.found;
             scan = scan_requests(count, requests, indices, pending);
         } while (scan.found > earlier && scan.oldest_waiting < scan.youngest_found);
-        if (scan.found || !scan.waiting || !may_poll ||
-            tutti_wait_any(pending, (size_t)scan.waiting, wait ? INFINITY : 0) == TUTTI_PENDING)
+        bool is_enough = scan.found && (has_polled || scan.found >= scan.waiting / REQUESTS_PER_POLL);
+        if (is_enough || !scan.waiting || (has_polled && !wait))
+            break;
+        if (tutti_wait_any(pending, (size_t)scan.waiting, wait && !scan.found ? INFINITY : 0) == TUTTI_PENDING)
             break;
     }
     if (pending != few)
@@ -123,12 +129,13 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
 /* ---- Any ----
  *
  * The complete request that started first is chosen. With the lowest index, a program that reposts receives could see a
- * rank's last message before an earlier one, or starve the later entries.
+ * rank's last message before an earlier one, or starve the later entries. complete_send counts as the youngest.
  *
- * Programs call this in a loop over one array. So the other requests that a scan has found are remembered in order, and
- * the next calls take them with no scan, for as long as each is still in its place. */
+ * Programs call this in a loop over one array, or a few. So the other requests that a scan has found are cached in
+ * order, and the next calls take them with no scan, for as long as each is still in its place. */
 
-struct backlog {
+struct cache {
+    const MPI_Request *array; /* only a hint: its entries are compared anyway */
     struct completion {
         uint64_t number;
         int index;
@@ -137,8 +144,43 @@ struct backlog {
     int next, count, capacity;
 };
 
-static struct backlog shared_backlog;
-static atomic_bool is_backlog_taken; /* by another thread, or by a call that has called the program */
+static struct cache caches[8];
+static atomic_bool are_caches_taken; /* by another thread, or by a call that has called the program */
+
+static bool take_caches(void)
+{
+    if (!process.serial)
+        return !atomic_exchange_explicit(&are_caches_taken, true, memory_order_acquire);
+    bool were_taken = atomic_load_explicit(&are_caches_taken, memory_order_relaxed);
+    atomic_store_explicit(&are_caches_taken, true, memory_order_relaxed);
+    return !were_taken;
+}
+
+static void release_caches(void)
+{
+    atomic_store_explicit(&are_caches_taken, false, memory_order_release); /* pairs with take_caches() */
+}
+
+/* The array's own, or else the one with the least in it. */
+static struct cache *cache_of(const MPI_Request *array)
+{
+    struct cache *emptiest = caches;
+    for (struct cache *cache = caches; cache < caches + COUNT_OF(caches); cache++) {
+        if (cache->array == array)
+            return cache;
+        emptiest = cache->count - cache->next < emptiest->count - emptiest->next ? cache : emptiest;
+    }
+    emptiest->array = array;
+    emptiest->next = emptiest->count;
+    return emptiest;
+}
+
+static bool cache_is_valid(const struct cache *cache, int count, const MPI_Request requests[])
+{
+    const struct completion *next = cache->next < cache->count ? &cache->completions[cache->next] : NULL;
+    const struct request *request = next && next->index < count ? request_of(requests[next->index]) : NULL;
+    return request && request->state == REQUEST_COMPLETE && request->number == next->number;
+}
 
 static int by_number(const void *left, const void *right)
 {
@@ -146,79 +188,64 @@ static int by_number(const void *left, const void *right)
     return a->number != b->number ? (a->number > b->number) - (a->number < b->number) : a->index - b->index;
 }
 
-static bool backlog_is_valid(const struct backlog *backlog, int count, const MPI_Request requests[])
-{
-    const struct completion *next = backlog->next < backlog->count ? &backlog->completions[backlog->next] : NULL;
-    const struct request *request = next && next->index < count ? request_of(requests[next->index]) : NULL;
-    return request && request->state == REQUEST_COMPLETE && request->number == next->number;
-}
-
 /* Returns what find_complete() does. */
-static int backlog_fill(struct backlog *backlog, int count, const MPI_Request requests[], bool wait)
+static int cache_fill(struct cache *cache, int count, const MPI_Request requests[], bool wait)
 {
-    if (count > backlog->capacity) {
-        backlog->completions = reallocate(backlog->completions, (size_t)count, sizeof *backlog->completions);
-        backlog->indices = reallocate(backlog->indices, (size_t)count, sizeof *backlog->indices);
-        backlog->capacity = count;
+    if (!cache->indices || count > cache->capacity) {
+        cache->completions = reallocate(cache->completions, (size_t)count, sizeof *cache->completions);
+        cache->indices = reallocate(cache->indices, (size_t)count, sizeof *cache->indices);
+        cache->capacity = count;
     }
-    int found = find_complete(count, requests, wait, backlog->indices);
+    int found = find_complete(count, requests, wait, cache->indices);
     bool is_sorted = true;
-    backlog->next = 0;
-    backlog->count = found == MPI_UNDEFINED ? 0 : found;
-    for (int i = 0; i < backlog->count; i++) {
-        int index = backlog->indices[i];
-        backlog->completions[i] = (struct completion){request_of(requests[index])->number, index};
-        is_sorted &= !i || backlog->completions[i - 1].number <= backlog->completions[i].number;
+    cache->next = 0;
+    cache->count = found == MPI_UNDEFINED ? 0 : found;
+    for (int i = 0; i < cache->count; i++) {
+        int index = cache->indices[i];
+        cache->completions[i] = (struct completion){request_of(requests[index])->number, index};
+        is_sorted &= !i || cache->completions[i - 1].number <= cache->completions[i].number;
     }
     if (!is_sorted)
-        qsort(backlog->completions, (size_t)found, sizeof *backlog->completions, by_number);
+        qsort(cache->completions, (size_t)found, sizeof *cache->completions, by_number);
     return found;
 }
 
-static void backlog_free(struct backlog *backlog)
+static void cache_free(struct cache *cache)
 {
-    free(backlog->completions);
-    free(backlog->indices);
-    *backlog = (struct backlog){0};
-}
-
-static bool take_backlog(void)
-{
-    if (!process.serial)
-        return !atomic_exchange_explicit(&is_backlog_taken, true, memory_order_acquire);
-    bool was_taken = atomic_load_explicit(&is_backlog_taken, memory_order_relaxed);
-    atomic_store_explicit(&is_backlog_taken, true, memory_order_relaxed);
-    return !was_taken;
+    free(cache->completions);
+    free(cache->indices);
+    *cache = (struct cache){0};
 }
 
 void request_arrays_close(void)
 {
-    if (take_backlog()) {
-        backlog_free(&shared_backlog);
-        is_backlog_taken = false;
-    }
+    if (!take_caches())
+        return;
+    for (size_t i = 0; i < COUNT_OF(caches); i++)
+        cache_free(&caches[i]);
+    release_caches();
 }
 
-static int choose_any(struct backlog *backlog, int count, MPI_Request requests[], bool wait, int *found, int *index)
+static int choose_any(struct cache *cache, int count, MPI_Request requests[], bool wait, int *found, int *index)
 {
     *found = 1;
-    if (!backlog_is_valid(backlog, count, requests)) {
+    if (!cache_is_valid(cache, count, requests)) {
         TRY(check_all(count, requests));
-        *found = backlog_fill(backlog, count, requests, wait);
+        *found = cache_fill(cache, count, requests, wait);
     }
-    *index = backlog->next < backlog->count ? backlog->completions[backlog->next++].index : MPI_UNDEFINED;
+    *index = cache->next < cache->count ? cache->completions[cache->next++].index : MPI_UNDEFINED;
     return MPI_SUCCESS;
 }
 
 int mpi_complete_any(int count, MPI_Request requests[], int *indx, int *flag, MPI_Status *status, int keep)
 {
-    struct backlog own = {0};
-    bool shares = !keep && take_backlog();
-    int found, error = choose_any(shares ? &shared_backlog : &own, count, requests, !flag, &found, indx);
+    struct cache own = {0};
+    bool shares = !keep && take_caches();
+    int found, error = choose_any(shares ? cache_of(requests) : &own, count, requests, !flag, &found, indx);
     if (shares)
-        atomic_store_explicit(&is_backlog_taken, false, memory_order_release); /* pairs with take_backlog() */
+        release_caches();
     else
-        backlog_free(&own);
+        cache_free(&own);
     TRY(error);
     if (flag)
         *flag = *indx != MPI_UNDEFINED ? !request_of(requests[*indx])->is_interrupted : found != 0;
@@ -288,6 +315,14 @@ static int wait_for_simple(int count, MPI_Request requests[], MPI_Status statuse
     return count;
 }
 
+static bool advance_among(struct request *request, int count, bool wait)
+{
+    for (int polls = wait ? 0 : count / REQUESTS_PER_POLL; polls; polls--)
+        if (request_advance(request, false))
+            return true;
+    return request_advance(request, wait);
+}
+
 int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status statuses[], int keep)
 {
     TRY(check_all(count, requests));
@@ -296,7 +331,7 @@ int mpi_complete_all(int count, MPI_Request requests[], int *flag, MPI_Status st
     for (int i = first; i < count && are_complete; i++)
         are_complete = !request_of(requests[i]) || /* a further step could undo the fault that is to be reported */
                        (has_fault ? request_of(requests[i])->state != REQUEST_ACTIVE
-                                  : request_advance(request_of(requests[i]), !flag));
+                                  : advance_among(request_of(requests[i]), count, !flag));
     if (flag)
         *flag = are_complete;
     return are_complete || has_fault ? return_results(requests, first, count, NULL, statuses, keep) : MPI_SUCCESS;

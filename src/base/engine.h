@@ -47,7 +47,7 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     /* Owned by src/comm. */
     struct list comms, queued, with_events; /* communicators: all, those with collectives, and those with events */
     struct list creations;
-    tutti_request *spare_requests; /* of messages, which so need no second lock for the pool */
+    tutti_request *spare_requests; /* for messages, which would otherwise take the pool's lock too */
     size_t spare_count;
     atomic_int queued_count;
     int queue_drivers;

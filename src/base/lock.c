@@ -8,7 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SPINS = 32, YIELDS = 32, NAP_NANOSECONDS = 50000, MOST_NAPS = 200 };
+enum { SPINS = 32, YIELDS = 32, NAP_NANOSECONDS = 50000, MOST_NAPS = 200, UNFENCED_NANOSECONDS = 20000000 };
 
 /* A revocation may interrupt another core, which costs about as much as so many atomic operations. */
 enum { STREAK_FOR_BIAS = 512 };
@@ -25,9 +25,16 @@ void lock_favour(struct lock *lock)
 /* Afterward, either the favourite sees that the bias is gone, or this thread sees is_entered. */
 static void revoke_bias(struct lock *lock)
 {
-    store_relaxed(&lock->biased_to, NULL);
-    syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0); /* pairs with the fence in lock_try() */
+    store_relaxed(&lock->biased_to, 0);
     lock->streak = 0;
+    if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0) /* pairs with the fence in lock_try() */
+        return;
+
+    /* A seccomp filter has come, or a checkpoint has lost the registration. Any interrupt does the work of the fence,
+     * and no store stays in its core's buffer for nearly this long. */
+    lock->favourite = 0;
+    for (struct timespec left = {.tv_nsec = UNFENCED_NANOSECONDS}; nanosleep(&left, &left) != 0;)
+        continue;
 }
 
 static bool take(struct lock *lock)

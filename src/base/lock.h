@@ -10,15 +10,15 @@
 #include "base/base.h"
 
 struct lock {
-    _Atomic(const void *) biased_to; /* `favourite` or NULL; changed only with `is_taken` */
-    atomic_bool is_entered;          /* by the favourite, through the bias; no other thread writes it */
-    atomic_bool is_taken;            /* without the bias */
+    _Atomic uintptr_t biased_to; /* `favourite` or 0; changed only with `is_taken` */
+    atomic_bool is_entered;      /* by the favourite, through the bias; no other thread writes it */
+    atomic_bool is_taken;        /* without the bias */
     atomic_int contenders;
 
     /* The holder's. */
     bool is_held_unbiased;
     unsigned streak; /* of the favourite */
-    const void *favourite;
+    uintptr_t favourite;
 };
 
 /* Makes this thread the favourite, if there is none yet and the kernel has membarrier(). */
@@ -27,15 +27,15 @@ void lock_favour(struct lock *lock);
 bool lock_try_unbiased(struct lock *lock);
 void lock_contend(struct lock *lock) __attribute__((cold));
 
-static inline const void *this_thread_token(void)
+static inline uintptr_t this_thread_token(void)
 {
-    return &holds_engine_lock; /* any thread-local address would do */
+    return (uintptr_t)&holds_engine_lock; /* any thread-local address would do */
 }
 
 /* Fails while other threads contend, or a thread that polls in a loop would starve them. */
 static ALWAYS_INLINE bool lock_try(struct lock *lock)
 {
-    const void *self = this_thread_token();
+    uintptr_t self = this_thread_token();
     if (likely(load_relaxed(&lock->biased_to) == self && !load_relaxed(&lock->is_entered))) {
         store_relaxed(&lock->is_entered, true);
         atomic_signal_fence(memory_order_seq_cst); /* pairs with the membarrier() in revoke_bias() */

@@ -97,8 +97,8 @@ bool loop_dispatch(struct engine *engine, enum loop_set set)
 
 void timer_set(struct engine *engine, struct timer *timer, double seconds, void (*fire)(struct timer *))
 {
-    if (timer->due == 0)
-        list_append(&engine->loop.timers, &timer->in_loop);
+    timer_cancel(timer);
+    list_append(&engine->loop.timers, &timer->in_loop);
     timer->due = clock_now() + seconds;
     timer->fire = fire;
     timer->engine = engine;
@@ -120,16 +120,27 @@ double loop_fire_timers(struct engine *engine)
     double now = clock_now();
     if (now < engine->loop.next_due)
         return engine->loop.next_due;
-    for (engine->loop.next_due = 0;;) { /* a callback may set or cancel any timer, so each search starts over */
-        struct timer *first = NULL;
+    for (engine->loop.next_due = 0;;) { /* a callback may set or cancel any timer, even one in `due` */
+        struct list due = LIST_EMPTY(due);
+        double next = INFINITY;
         list_for_each(struct timer, timer, &engine->loop.timers, in_loop)
-            if (!first || timer->due < first->due)
-                first = timer;
-        if (!first || first->due > now)
-            return engine->loop.next_due = first ? first->due : INFINITY;
-        timer_cancel(first);
-        first->fire(first);
+            if (timer->due <= now)
+                list_move(&due, &timer->in_loop);
+            else
+                next = fmin(next, timer->due);
+        if (list_is_empty(&due))
+            return engine->loop.next_due = next;
+        while (!list_is_empty(&due)) {
+            struct timer *timer = container_of(due.next, struct timer, in_loop);
+            timer_cancel(timer);
+            timer->fire(timer);
+        }
     }
+}
+
+double loop_postpone_timers(struct engine *engine, double until)
+{
+    return engine->loop.next_due = fmax(engine->loop.next_due, until);
 }
 
 int loop_fd(struct engine *engine, enum loop_set set)

@@ -70,6 +70,9 @@ bool loop_dispatch(struct engine *engine, enum loop_set set);
 /* Fires the timers that are due, and returns the time at which the next is due. */
 double loop_fire_timers(struct engine *engine);
 
+/* Lets the timers that are set wait until then. Returns the same as loop_fire_timers(). */
+double loop_postpone_timers(struct engine *engine, double until);
+
 /* The set's epoll descriptor. Needs no lock. */
 int loop_fd(struct engine *engine, enum loop_set set);
 

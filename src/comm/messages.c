@@ -49,19 +49,24 @@ static ALWAYS_INLINE void message_init(tutti_request *request, tutti_comm *comm,
 
 /* ---- With no request ---- */
 
-/* A send that is to be batched must have a request, whose wait sends it. */
-static ALWAYS_INLINE bool send_fast(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag,
-                                    bool *is_batched)
+enum fast_send { FAST_SEND_DONE, FAST_SEND_UNFIT, FAST_SEND_TO_BATCH };
+
+/* Only a send with a request may be batched, since the wait for that sends it. */
+static ALWAYS_INLINE enum fast_send send_fast(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag,
+                                              bool has_request)
 {
     struct mailbox_address to = comm->team.members[rank].address;
     if (!engine_try_lock(comm->engine))
-        return false;
-    bool is_sent = !(is_batched && (*is_batched = link_should_batch(to.peer, bytes))) &&
-                   link_send_fast(&comm->team.mailbox, to, tag, 0, data, bytes);
-    if (is_sent)
+        return FAST_SEND_UNFIT;
+    enum fast_send result = FAST_SEND_UNFIT;
+    if (has_request && link_join_burst(to.peer, bytes)) {
+        result = FAST_SEND_TO_BATCH;
+    } else if (link_send_fast(&comm->team.mailbox, to, tag, 0, data, bytes)) {
         recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes);
+        result = FAST_SEND_DONE;
+    }
     engine_unlock(comm->engine);
-    return is_sent;
+    return result;
 }
 
 static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room, int rank, int tag,
@@ -92,7 +97,7 @@ static __attribute__((noinline)) bool pass_packed_fast(tutti_comm *comm, struct 
         return false;
     if (message.kind == REQUEST_SEND) {
         packer->pack(packer, 0, stream, message.bytes);
-        return send_fast(comm, stream, message.bytes, message.rank, message.tag, NULL);
+        return send_fast(comm, stream, message.bytes, message.rank, message.tag, false) == FAST_SEND_DONE;
     }
     if (!recv_fast(comm, stream, message.bytes, message.rank, message.tag, &found))
         return false;
@@ -141,50 +146,59 @@ static __attribute__((noinline)) tutti_status start_any(tutti_comm *comm, struct
     return start_nonblocking(comm, &message, is_batched, handle);
 }
 
-static ALWAYS_INLINE tutti_status submit(enum request_kind kind, tutti_comm *comm, void *buffer, size_t count,
-                                         tutti_type type, int rank, int tag, tutti_envelope *envelope,
-                                         bool is_synchronous, tutti_request **handle)
+/* Always inlined, so that `message` stays in registers on the fast paths. */
+static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, struct message message, size_t count, tutti_type type,
+                                         tutti_request **handle)
 {
-    bool sends = kind == REQUEST_SEND, is_batched = false;
+    bool sends = message.kind == REQUEST_SEND;
     unsigned packed = type & (sends ? TUTTI_PACKED_SEND : TUTTI_PACKED_RECV);
     size_t bytes;
     tutti_status status;
     if (handle)
         *handle = NULL;
-    if ((status = check_address(comm, kind, rank, tag)) || (status = check_flagged_type(type, packed)) ||
+    if ((status = check_address(comm, message.kind, message.rank, message.tag)) ||
+        (status = check_flagged_type(type, packed)) ||
         (status = check_count(count, type_sizes[type ^ packed], "", &bytes)) ||
-        (status = check_buffer(buffer, bytes, sends ? "send" : "recv")))
+        (status = check_buffer(message.buffer, bytes, sends ? "send" : "recv")))
         return refuse(status);
-#define MESSAGE ((struct message){kind, buffer, bytes, rank, tag, envelope, packed, is_synchronous})
+    message.bytes = bytes;
+    message.is_packed = packed;
     if (unlikely(group_depth || comm->proxy))
-        return submit_in_general(comm, MESSAGE, handle);
-    if (sends ? !is_synchronous : !handle && rank >= 0) {
-        if (unlikely(packed) ? pass_packed_fast(comm, MESSAGE)
-            : sends          ? send_fast(comm, buffer, bytes, rank, tag, handle ? &is_batched : NULL)
-                             : recv_fast(comm, buffer, bytes, rank, tag, envelope))
+        return submit_in_general(comm, message, handle);
+
+    bool may_be_fast = sends ? !message.is_synchronous : !handle && message.rank >= 0;
+    enum fast_send sent = FAST_SEND_UNFIT;
+    if (may_be_fast && unlikely(packed)) {
+        if (pass_packed_fast(comm, message))
             return TUTTI_OK;
+    } else if (may_be_fast && sends) {
+        if ((sent = send_fast(comm, message.buffer, bytes, message.rank, message.tag, handle)) == FAST_SEND_DONE)
+            return TUTTI_OK;
+    } else if (may_be_fast && recv_fast(comm, message.buffer, bytes, message.rank, message.tag, message.envelope)) {
+        return TUTTI_OK;
     }
-    return handle ? start_any(comm, MESSAGE, is_batched, handle) : submit_in_general(comm, MESSAGE, NULL);
-#undef MESSAGE
+    return handle ? start_any(comm, message, sent == FAST_SEND_TO_BATCH, handle)
+                  : submit_in_general(comm, message, NULL);
 }
 
 tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination, int tag,
                         tutti_request **request)
 {
-    return submit(REQUEST_SEND, comm, (void *)send, count, type, destination, tag, NULL, false, request);
+    return submit(comm, (struct message){REQUEST_SEND, (void *)send, .rank = destination, tag}, count, type, request);
 }
 
 tutti_status tutti_send_synchronous(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination,
                                     int tag, tutti_request **request)
 {
-    return submit(REQUEST_SEND, comm, (void *)send, count, type, destination, tag, NULL, true, request);
+    struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag, .is_synchronous = true};
+    return submit(comm, message, count, type, request);
 }
 
 static __attribute__((noinline)) tutti_status recv_in_general(tutti_comm *comm, void *recv, size_t count,
                                                               tutti_type type, int source, int tag,
                                                               tutti_envelope *envelope, tutti_request **request)
 {
-    return submit(REQUEST_RECV, comm, recv, count, type, source, tag, envelope, false, request);
+    return submit(comm, (struct message){REQUEST_RECV, recv, .rank = source, tag, envelope}, count, type, request);
 }
 
 /* A receive that is posted ahead is the commonest call of all, and the rest of submit() would cost it its registers. */
@@ -236,11 +250,11 @@ static ALWAYS_INLINE tutti_status probe(tutti_comm *comm, int source, int tag, d
         engine_unlock(engine);
         return await_message(comm, source, tag, 0, envelope, ticket);
     }
-    engine_note_caller(engine);
     if (mailbox_probe(&comm->team.mailbox, source, tag, envelope, ticket)) {
         engine_unlock(engine);
         return TUTTI_OK;
     }
+    engine_note_caller(engine);
     if (likely(engine_poll_and_unlock(engine) != PROGRESS_MADE)) {
         waiter_yield_if_oversubscribed(engine);
         return TUTTI_PENDING;

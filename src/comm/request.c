@@ -356,9 +356,10 @@ static ALWAYS_INLINE bool check_watchdog(tutti_request *request, bool is_last_po
     if (request->kind < REQUEST_SEND || request->kind > REQUEST_FINALIZE)
         return false;
     struct engine *engine = request->comm->engine;
-    if (deadline == 0 && is_message(request->kind) && !load_relaxed(&request->comm->left_count)
-            ? !watchdog_is_due_in_test(engine, &request->watchdog)
-            : !watchdog_is_due(engine, &request->watchdog) && !is_last_poll)
+    bool is_test = deadline == 0 && is_message(request->kind) && !load_relaxed(&request->comm->left_count);
+    bool is_due = is_test ? watchdog_is_due_in_test(engine, &request->watchdog)
+                          : watchdog_is_due(engine, &request->watchdog) || is_last_poll;
+    if (!is_due)
         return false;
     return watchdog_check(&request->watchdog, request->comm,
                           request->kind == REQUEST_SEND       ? CALL_SEND
@@ -520,6 +521,7 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
     double deadline = seconds == INFINITY ? seconds : seconds > 0 ? clock_now() + seconds : 0;
     struct waiter waiter = {engine};
     bool found, blocks = count == 1 && deadline == INFINITY;
+    progress_in_proportion(engine, count);
     for (bool is_late = false; !(found = any_is_complete(requests, count)) && !is_late;) {
         enum progress progress = engine_progress(engine);
         if (progress == PROGRESS_MADE)

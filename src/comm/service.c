@@ -9,11 +9,14 @@
 #include <signal.h>
 
 static const double fast_tick = 1e-3, slow_tick = 25e-3;
+static const double long_turn = 1e-3, longest_rest = 0.2;
 static const double fast_seconds = 0.1; /* the tick stays fast for so long after a nonblocking operation has started */
 
 double service_turn(struct engine *engine)
 {
     engine_lock(engine);
+    double start = clock_now();
+    link_send_batches(engine); /* a program's calls need not poll */
     is_loop_awake = true;
     loop_dispatch(engine, LOOP_CONTROL);
     loop_fire_timers(engine);
@@ -21,7 +24,9 @@ double service_turn(struct engine *engine)
     is_loop_awake = false;
     store_relaxed(&engine->service_turns, load_relaxed(&engine->service_turns) + 1);
     diag_progress(engine);
-    double due = loop_fire_timers(engine);
+    double due = loop_fire_timers(engine), end = clock_now();
+    if (end > start + long_turn) /* the timers of thousands of creations must leave the program time to finish them */
+        due = loop_postpone_timers(engine, end + fmin(4 * (end - start), longest_rest));
     engine_unlock(engine);
     log_flush();
     return due;

@@ -1,4 +1,4 @@
-add_library(tutti_kernel STATIC kernel.c)
+add_library(tutti_kernel STATIC kernel.c strings.c)
 target_include_directories(tutti_kernel PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(tutti_kernel PROPERTIES C_VISIBILITY_PRESET hidden)
 

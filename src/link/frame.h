@@ -113,7 +113,7 @@ struct protocol {
     size_t credit_to_return;   /* the part of that whose messages have been received */
     uint32_t next_token;
 
-    /* Of the sends since the last poll; see link_should_batch(). */
+    /* Of the sends since the last poll; see link_join_burst(). */
     unsigned burst_sends;
     uint64_t burst_poll;
     double burst_sent_at;

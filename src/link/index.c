@@ -26,10 +26,12 @@ static ALWAYS_INLINE bool is_hashed(const struct transfer *transfer, enum key_ki
     return transfer->hashed_kinds >> kind & 1;
 }
 
-/* Fibonacci hashing, which spreads consecutive tags and tokens evenly. A tag must be in the low half for that. */
-static struct list *bucket_of(const struct index *index, const struct list *queue, uint64_t key)
+/* Fibonacci hashing spreads consecutive tags and tokens evenly, once they are in the low half. The queue's address gets
+ * a factor of its own, or the keys of two queues would collide at a fixed distance. */
+static struct list *bucket_of(const struct index *index, const struct list *queue, enum key_kind kind, uint64_t key)
 {
-    return &index->buckets[((key << 32 | key >> 32) + (uintptr_t)queue) * 0x9e3779b97f4a7c15U >> index->shift];
+    uint64_t hash = (key << 32 | key >> 32) * 0x9e3779b97f4a7c15U + ((uintptr_t)queue + kind) * 0xbf58476d1ce4e5b9U;
+    return &index->buckets[hash >> index->shift];
 }
 
 static __attribute__((noinline)) bool grow(struct index *index)
@@ -44,7 +46,7 @@ static __attribute__((noinline)) bool grow(struct index *index)
         list_init(&buckets[i]);
     for (size_t i = 0; i < old_count; i++)
         list_for_each(struct index_entry, entry, &old[i], in_bucket)
-            list_move(bucket_of(index, entry->queue, entry->key), &entry->in_bucket);
+            list_move(bucket_of(index, entry->queue, entry->kind, entry->key), &entry->in_bucket);
     free(old);
     return true;
 }
@@ -69,7 +71,7 @@ static ALWAYS_INLINE bool hash_newcomers(struct index *index, const struct list 
         entry->transfer = transfer;
         entry->sibling = transfer->entries;
         entry->kind = kind;
-        list_append(bucket_of(index, queue, entry->key), &entry->in_bucket);
+        list_append(bucket_of(index, queue, kind, entry->key), &entry->in_bucket);
         transfer->entries = entry;
         transfer->hashed_kinds |= 1U << kind;
         index->room--;
@@ -80,24 +82,37 @@ static ALWAYS_INLINE bool hash_newcomers(struct index *index, const struct list 
 static ALWAYS_INLINE const struct index_entry *look_up(const struct index *index, const struct list *queue,
                                                        enum key_kind kind, uint64_t key)
 {
-    list_for_each(struct index_entry, entry, bucket_of(index, queue, key), in_bucket)
+    list_for_each(struct index_entry, entry, bucket_of(index, queue, kind, key), in_bucket)
         if (entry->key == key && entry->queue == queue && entry->kind == kind)
             return entry;
     return NULL;
 }
 
-/* With no memory for entries, the scan goes on to the end. */
+/* Compares the transfers from *node on, until one has one of the keys or `most` have none. Advances *node past those.
+ */
+static ALWAYS_INLINE struct transfer *scan(const struct list *queue, const struct list **node, size_t most,
+                                           enum key_kind kind, const uint64_t *keys, int key_count)
+{
+    for (; *node != queue && most; *node = (*node)->next, most--)
+        for (int i = 0; i < key_count; i++)
+            if (transfer_key(transfer_at(*node, kind), kind) == keys[i])
+                return transfer_at(*node, kind);
+    return NULL;
+}
+
 SHORT_PATH struct transfer *index_find(struct links *links, const struct list *queue, enum key_kind kind,
                                        const uint64_t *keys, int key_count)
 {
     const struct list *node = queue->next;
-    size_t left = node != queue && is_hashed(transfer_at(node, kind), kind) ? 0 : LONGEST_SCAN;
-    for (; node != queue && (left-- || !hash_newcomers(&links->index, queue, kind)); node = node->next)
-        for (int i = 0; i < key_count; i++)
-            if (transfer_key(transfer_at(node, kind), kind) == keys[i])
-                return transfer_at(node, kind);
+    if (node == queue || !is_hashed(transfer_at(node, kind), kind)) {
+        struct transfer *found = scan(queue, &node, LONGEST_SCAN, kind, keys, key_count);
+        if (found || node == queue)
+            return found;
+    }
+    if (unlikely(!hash_newcomers(&links->index, queue, kind)))
+        return scan(queue, &node, SIZE_MAX, kind, keys, key_count);
     const struct index_entry *earliest = NULL;
-    for (int i = 0; i < key_count && node != queue; i++) {
+    for (int i = 0; i < key_count; i++) {
         const struct index_entry *entry = look_up(&links->index, queue, kind, keys[i]);
         earliest = entry && (!earliest || entry->number < earliest->number) ? entry : earliest;
     }

@@ -75,7 +75,7 @@ struct transfer {
     uint8_t hashed_kinds; /* a bit for the kind of each of `entries` */
     bool eager, is_unexpected, offers_cma, is_timed;
     union {
-        struct index_entry own_entry; /* of a posted receive, which so needs no memory to be hashed */
+        struct index_entry own_entry; /* of a posted receive: hashing one allocates nothing */
         struct {
             struct list in_copies;
             size_t staging_bytes, staging_from; /* the latter is the offset in the message of staging[0] */
@@ -94,10 +94,11 @@ enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 }
 void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send);
 void link_recv(struct mailbox *mailbox, struct transfer *receive);
 
-/* Whether a send of that size should wait for the next poll, and so share a system call with the sends that follow it.
- * Ask before each send that has a request, and if so call link_send_batched(). */
-bool link_should_batch(struct peer *peer, size_t bytes);
+/* Counts a send that has a request. Returns whether it is to go by link_send_batched(), and so share a system call with
+ * the sends that follow. It then waits for the next poll, or for link_send_batches(). */
+bool link_join_burst(struct peer *peer, size_t bytes);
 void link_send_batched(struct mailbox *from, struct mailbox_address to, struct transfer *send);
+void link_send_batches(struct engine *engine);
 
 /* Sends a short message with no transfer, if it can go whole and at once. */
 bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, uint64_t signature, const void *data,

@@ -96,8 +96,9 @@ static struct transfer *unexpected_create(struct mailbox *mailbox, struct peer *
         mailbox_fail(mailbox, TUTTI_ERR_MEMORY);
         return NULL;
     }
-    *unexpected = (struct transfer){unexpected + 1, bytes, .signature = envelope->signature, .mailbox = mailbox,
-                                    .is_unexpected = true};
+    *unexpected =
+        (struct transfer){unexpected + 1,        bytes,           .signature = envelope->signature, .mailbox = mailbox,
+                          .is_unexpected = true, .origin = {NULL}};
     list_init(&unexpected->in_peer);
     list_append(&mailbox->unexpected, &unexpected->in_mailbox);
     peer->holds++;

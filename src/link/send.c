@@ -170,9 +170,8 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
         protocol_progress(to.peer);
 }
 
-/* A burst is a row of sends with no poll between them. Its first few go at once, as those of a halo should. After them,
- * a system call is made at most every batch_seconds. The rest go with the program's next poll, or the service thread's.
- */
+/* A burst is a row of sends with no poll between them. Its first few go at once, so that a halo exchange overlaps with
+ * the computation after it. Then there is at most one system call in batch_seconds. */
 static bool is_in_burst(struct peer *peer)
 {
     struct protocol *protocol = &peer->protocol;
@@ -188,7 +187,7 @@ static bool is_in_burst(struct peer *peer)
     return false;
 }
 
-SHORT_PATH bool link_should_batch(struct peer *peer, size_t bytes)
+SHORT_PATH bool link_join_burst(struct peer *peer, size_t bytes)
 {
     return peer->link && peer->link->uncork && bytes <= LARGEST_BATCHED && !peer->engine->links->nics.count &&
            is_in_burst(peer);
@@ -221,4 +220,11 @@ SHORT_PATH bool link_send_fast(struct mailbox *from, struct mailbox_address to, 
     peer->protocol.credit_used += bytes + ENVELOPE_COST;
     from->moves++;
     return true;
+}
+
+void link_send_batches(struct engine *engine)
+{
+    list_for_each(struct peer, peer, &engine->links->backlogged, protocol.in_backlogged)
+        if (peer->link && peer->link->uncork)
+            protocol_progress(peer);
 }

@@ -25,7 +25,7 @@ static inline void return_credit(struct peer *peer, size_t payload)
         mark_backlogged(peer->engine, &peer->protocol);
 }
 
-/* A transfer changes its lists only through these two, which keep the index right. */
+/* These two move a transfer to another queue. It must leave the index whenever it leaves a queue. */
 static inline void move_to(struct transfer *transfer, struct list *place, enum phase phase)
 {
     if (unlikely(transfer->entries))

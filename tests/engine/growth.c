@@ -44,11 +44,12 @@ static void synchronous(void)
     post_all(MPI_ANY_SOURCE);
 }
 
+/* From two arrays in turn. */
 static void any(void)
 {
     posted();
-    for (int i = 0, index; i < n; i++)
-        MPI_Waitany(n, requests, &index, MPI_STATUS_IGNORE);
+    for (int i = 0, index; i < 2 * n; i++)
+        MPI_Waitany(n, requests + i % 2 * n, &index, MPI_STATUS_IGNORE);
 }
 
 static void collectives(void)

@@ -30,12 +30,12 @@ static void let_rank_1_go_first(void)
 {
     char byte = 0;
     out[1] = 0;
-    for (int i = 0; i < WARMING_CALLS; i++) /* each takes the engine's lock, which so gets its bias back */
-        tutti_comm_lost(own, NULL, 0);
     if (rank == 0)
         need(write(go, &byte, 1) != 1 || read(gone, &byte, 1) != 1 || usleep(HEAD_START_MICROSECONDS), "a FIFO");
     else
         need(read(go, &byte, 1) != 1 || write(gone, &byte, 1) != 1, "a FIFO");
+    for (int i = 0; rank == 0 && i < WARMING_CALLS; i++) /* each takes the engine's lock, which so gets its bias back */
+        tutti_comm_lost(own, NULL, 0);
 }
 
 static void end_try(const char *name, int status, float result)

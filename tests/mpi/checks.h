@@ -12,7 +12,7 @@
 /* clang-format off */
 #define SCENARIOS(X) \
     X(send_modes) X(completions) X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) \
-    X(any_in_order) X(reused_requests) X(bursts) X(deep_types) X(shadows) \
+    X(any_in_order) X(reused_requests) X(bursts) X(deep_types) X(shadows) X(many_shadows) \
     X(neighbours) X(addresses) X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions) \
     X(file_pointers) X(file_errors) X(file_calls) X(representations) X(full_disk) X(huge_file) X(locks) X(atomics) \
     X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings) X(file_closing) \

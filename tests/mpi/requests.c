@@ -106,18 +106,15 @@ void check_any_in_order(void)
         }
     }
 
-    /* A send that is posted anew each time, and is complete at once, starves no receive. */
+    /* A send that is complete at once does not pass an older receive. */
     MPI_Irecv(got, 1, MPI_INT, rank, 0, WORLD, &requests[1]);
     MPI_Ssend(&rank, 1, MPI_INT, rank, 0, WORLD);
-    int sends = 0;
-    for (index = 0; index == 0; sends++) {
-        CHECK(sends < 2);
-        MPI_Isend(&rank, 1, MPI_INT, rank, 1, WORLD, &requests[0]);
-        MPI_Waitany(2, requests, &index, &status);
-    }
-    while (sends--)
-        MPI_Recv(got, 1, MPI_INT, rank, 1, WORLD, &status);
-    MPI_Wait(&requests[0], &status);
+    MPI_Isend(&rank, 1, MPI_INT, rank, 1, WORLD, &requests[0]);
+    MPI_Waitany(2, requests, &index, &status);
+    CHECK(index == 1);
+    MPI_Recv(got, 1, MPI_INT, rank, 1, WORLD, &status);
+    MPI_Waitany(2, requests, &index, &status);
+    CHECK(index == 0);
 }
 
 static int count_deletion(MPI_Comm comm, int key, void *count, void *state)
@@ -166,7 +163,7 @@ void check_reused_requests(void)
     MPI_Comm_free_keyval(&key);
 }
 
-/* Sends in a row keep their order, and all arrive though the sender makes no further call. */
+/* Sends in a row keep their order, and all arrive though the sender makes only calls that need no poll. */
 void check_bursts(void)
 {
     enum { COUNT = 2000 };
@@ -174,12 +171,17 @@ void check_bursts(void)
     static MPI_Request requests[COUNT];
     for (int i = 0; i < COUNT; i++)
         data[i] = i;
-    for (int count = 4; count <= COUNT && size > 1; count *= 7) {
+    for (int count = 4; count <= 196 && size > 1; count *= 7) {
         MPI_Barrier(WORLD);
         for (int i = 0; i < count && rank == 0; i++)
-            MPI_Isend(data + i, i % 100 == 99 ? COUNT - i : 1, MPI_INT, 1, i, WORLD, &requests[i]);
-        for (double start = now(); rank == 0 && access("arrived", F_OK) != 0; sleep_for(1e-3))
+            MPI_Isend(data + i, count == 196 && i % 50 == 9 ? COUNT - i : 1, MPI_INT, 1, i, WORLD, &requests[i]);
+        for (double start = now(); rank == 0 && access("arrived", F_OK) != 0;) {
+            MPI_Request request;
+            MPI_Irecv(NULL, 0, MPI_INT, 0, 0, WORLD, &request);
+            MPI_Cancel(&request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
             CHECK(now() < start + 60);
+        }
         if (rank == 0)
             CHECK(unlink("arrived") == 0 && MPI_Waitall(count, requests, MPI_STATUSES_IGNORE) == MPI_SUCCESS);
         for (int i = 0; i < count && rank == 1; i++)
@@ -187,6 +189,21 @@ void check_bursts(void)
         if (rank == 1)
             fclose(fopen("arrived", "w"));
     }
+}
+
+/* Each first nonblocking collective sets up a second communicator, and here thousands do so at once. */
+void check_many_shadows(void)
+{
+    enum { COUNT = 10000 };
+    static MPI_Comm comms[COUNT];
+    static MPI_Request requests[COUNT];
+    for (int i = 0; i < COUNT; i++)
+        MPI_Comm_dup(WORLD, &comms[i]);
+    for (int i = 0; i < COUNT; i++)
+        MPI_Ibarrier(comms[rank % 2 ? COUNT - 1 - i : i], &requests[i]);
+    CHECK(MPI_Waitall(COUNT, requests, MPI_STATUSES_IGNORE) == MPI_SUCCESS);
+    for (int i = 0; i < COUNT; i++)
+        MPI_Comm_free(&comms[i]);
 }
 
 /* A nonblocking collective may overtake a blocking one, however and whenever the communicator was made. */

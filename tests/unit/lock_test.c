@@ -29,7 +29,7 @@ static void *visit(void *tries)
     for (int i = 0; i < VISITS; i++) {
         for (int polls = 0; polls < 20000 && !load_relaxed(&lock.biased_to); polls++)
             continue;
-        revocations += load_relaxed(&lock.biased_to) != NULL;
+        revocations += load_relaxed(&lock.biased_to) != 0;
         if (!tries || !lock_try(&lock))
             lock_acquire(&lock);
         add_one();

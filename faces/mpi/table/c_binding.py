@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from tables import HANDLES, Constant, Function, Parameter, c_alias, c_definition, c_type, fill, full_name
+from tables import HANDLES, Constant, Function, Parameter, c_definition, c_type, fill, full_name
 
 OWNERS = ("comm", "file", "session", "win")  # of error handlers
 TOOL_HANDLES = ("enum", "cvar_handle", "pvar_handle", "pvar_session", "event_registration", "event_instance")
@@ -211,7 +211,8 @@ def entry_point(function: Function) -> str:
             f"    return general_{name}({arguments});",
             f'return result == TUTTI_OK ? MPI_SUCCESS : error_raise_engine("{name}", comm, result);',
         ]
-    return text + c_definition(signature(function, "P"), statements) + c_alias(name, f"P{name}")
+    alias = f'__asm__(".weak {name}; .set {name}, P{name}");\n'  # link-time optimization would make C's alias strong
+    return text + c_definition(signature(function, "P"), statements) + alias
 
 
 def files(abi: str, functions: list[Function], constants: list[Constant]) -> dict[str, str]:

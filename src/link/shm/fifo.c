@@ -113,7 +113,9 @@ SHORT_PATH enum push fifo_push(struct peer *peer, struct frame *frame, const voi
     store_release(stamp_at(out), out->position ^ out->salt); /* pairs with fifo_has_frame() */
     assert(end - out->published <= out->bytes && peer->fifos.bounce_count <= 2 * FIFO_BOUNCES);
     out->position = end;
-    if (end + PREFETCH_BYTES - out->published < out->bytes) /* or the fence would wait for each short frame's line */
+
+    /* The fence in wakeup_signal() waits until this core owns the frame's line, so later lines are asked for early. */
+    if (end + PREFETCH_BYTES - out->published < out->bytes)
         prefetch_for_writing(out->ring + ((end + PREFETCH_BYTES) & (out->bytes - 1)));
     wakeup_signal(peer->engine, &peer->arena->wakeup);
     if (peer->fifos.in.ring) /* in an exchange, the peer's message has come meanwhile */
