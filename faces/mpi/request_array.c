@@ -3,9 +3,9 @@
 
 #include <math.h>
 
-/* Each call looks at all of its requests. So it polls in proportion to their number, unless it has found that many
+/* Each call looks at all of its requests. So it polls in proportion to their number, unless a good share of them is
  * complete, or n completions would take n * n steps. */
-enum { REQUESTS_PER_POLL = 64 };
+enum { REQUESTS_PER_POLL = 64, ENOUGH_SHARE = 4 };
 
 static ALWAYS_INLINE struct request *request_of(MPI_Request handle)
 {
@@ -115,7 +115,8 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
             earlier = scan.found;
             scan = scan_requests(count, requests, indices, pending);
         } while (scan.found > earlier && scan.oldest_waiting < scan.youngest_found);
-        bool is_enough = scan.found && (has_polled || scan.found >= scan.waiting / REQUESTS_PER_POLL);
+        bool is_enough =
+            scan.found && (has_polled || scan.waiting < REQUESTS_PER_POLL || scan.found >= scan.waiting / ENOUGH_SHARE);
         if (is_enough || !scan.waiting || (has_polled && !wait))
             break;
         if (tutti_wait_any(pending, (size_t)scan.waiting, wait && !scan.found ? INFINITY : 0) == TUTTI_PENDING)

@@ -6,6 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+enum { REQUESTS_PER_IDLE_POLL = 64 };
+
 THREAD_LOCAL int group_depth;
 static THREAD_LOCAL tutti_request *open_group;
 
@@ -494,21 +496,33 @@ int tutti_is_complete(tutti_request *request)
     return !first_pending(request);
 }
 
-static bool any_is_complete(tutti_request *const *requests, size_t count)
+static bool has_any(tutti_request *const *requests, size_t count, bool is_complete)
 {
     for (size_t i = 0; i < count; i++)
-        if (!first_pending(requests[i]))
+        if (!first_pending(requests[i]) == is_complete)
             return true;
     return false;
+}
+
+static bool any_is_complete(tutti_request *const *requests, size_t count)
+{
+    return has_any(requests, count, true);
+}
+
+static bool any_is_pending(tutti_request *const *requests, size_t count)
+{
+    return has_any(requests, count, false);
 }
 
 /* A caller looks at each of `count` requests after every completion. So while more are arriving, about as much time is
  * spent on them first, or n completions would take n * n steps. */
 static void progress_in_proportion(struct engine *engine, size_t count)
 {
-    enum { REQUESTS_PER_IDLE_POLL = 64 };
-    for (size_t polls = 0, idle = 0; polls < count && idle < count / REQUESTS_PER_IDLE_POLL; polls++)
-        idle = engine_progress(engine) == PROGRESS_MADE ? 0 : idle + 1;
+    for (size_t polls = 0, idle = 0; polls < count && idle < count / REQUESTS_PER_IDLE_POLL; polls++) {
+        engine_note_caller(engine);
+        engine_lock(engine); /* rather than leave all to the service thread, which completes a few at a time */
+        idle = engine_poll_and_unlock(engine) == PROGRESS_MADE ? 0 : idle + 1;
+    }
 }
 
 tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double seconds)
@@ -521,7 +535,8 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
     double deadline = seconds == INFINITY ? seconds : seconds > 0 ? clock_now() + seconds : 0;
     struct waiter waiter = {engine};
     bool found, blocks = count == 1 && deadline == INFINITY;
-    progress_in_proportion(engine, count);
+    if (count >= REQUESTS_PER_IDLE_POLL && any_is_pending(requests, count)) /* so the engine is running */
+        progress_in_proportion(engine, count);
     for (bool is_late = false; !(found = any_is_complete(requests, count)) && !is_late;) {
         enum progress progress = engine_progress(engine);
         if (progress == PROGRESS_MADE)

@@ -322,6 +322,16 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
     snapshot_free(snapshot);
 }
 
+/* A query reports on all of a process's waits, so thousands of waits must not start one each. */
+static bool has_many_queries(const struct diag *diag)
+{
+    enum { MANY = 4 };
+    int count = 0;
+    for (const struct list *node = diag->queries.next; node != &diag->queries && count < MANY; node = node->next)
+        count++;
+    return count == MANY;
+}
+
 /* Each wait gets one query for a deadlock and one for a stall. A query from the wait's first second does not count,
  * since a cycle is certain only after cycle_seconds. */
 static void consider_query(struct diag_comm *comm, const struct wait *wait, double now)
@@ -329,7 +339,8 @@ static void consider_query(struct diag_comm *comm, const struct wait *wait, doub
     struct engine *engine = comm->team->engine;
     struct diagnosis *diagnosis = &comm->diagnosis;
     double seconds = wait->seconds - start_delay(comm), start = now - wait->seconds;
-    if (diagnosis->query || (diagnosis->status != TUTTI_OK && !comm->failure) || now < diagnosis->quiet_until)
+    if (diagnosis->query || (diagnosis->status != TUTTI_OK && !comm->failure) || now < diagnosis->quiet_until ||
+        has_many_queries(engine->diag))
         return;
     if (engine->settings.stall > 0 && seconds >= engine->settings.stall && diagnosis->queried_at[QUERY_STALL] < start)
         start_query(comm, QUERY_STALL, stall_timeout, on_stall_snapshot);

@@ -44,10 +44,13 @@ static void synchronous(void)
     post_all(MPI_ANY_SOURCE);
 }
 
-/* From two arrays in turn. */
+/* From two arrays in turn. All are complete first, or the number of scans would depend on the service thread's timing.
+ */
 static void any(void)
 {
     posted();
+    for (int i = 0, is_complete; i < 2 * n; i += is_complete)
+        MPI_Request_get_status(requests[i], &is_complete, MPI_STATUS_IGNORE);
     for (int i = 0, index; i < 2 * n; i++)
         MPI_Waitany(n, requests + i % 2 * n, &index, MPI_STATUS_IGNORE);
 }

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_UNSHARED_SCRATCH = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 << 20, FAULT_AROUND_BYTES = 64 << 10 };
+enum { MOST_UNSHARED_SCRATCH = 16, SMALLEST_HALF = 256 << 10, LARGEST_HALF = 2 << 20, CTRL_BATCH_BYTES = 128 << 10 };
 
 static bool has_left(const struct shm_member *member)
 {
@@ -62,12 +62,12 @@ static struct shm_ctrl *ctrl_at(struct arena *arena, uint64_t handle)
     return arena_at(arena, (uint32_t)handle, sizeof(struct shm_ctrl));
 }
 
-/* On a read fault, the kernel maps all present pages of the same 64 KiB. So segments are made that many at a time, and
+/* On a read fault, the kernel maps all present pages of the same 64 KiB. So segments are made in batches, and
  * touched, which spares a later communicator's first call a fault for each of its ranks. */
 static void add_free_ctrls(struct engine *engine)
 {
-    struct shm_ctrl *ctrls = arena_alloc(engine, FAULT_AROUND_BYTES);
-    for (int i = FAULT_AROUND_BYTES / sizeof *ctrls - 1; ctrls && i >= 0; i--) {
+    struct shm_ctrl *ctrls = arena_alloc(engine, CTRL_BATCH_BYTES);
+    for (int i = CTRL_BATCH_BYTES / sizeof *ctrls - 1; ctrls && i >= 0; i--) {
         memset(&ctrls[i], 0, sizeof *ctrls);
         ctrls[i].next_free = engine->shm.first_free_ctrl;
         engine->shm.first_free_ctrl = arena_offset(engine->arena, &ctrls[i]);
