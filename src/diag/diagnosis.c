@@ -17,6 +17,9 @@ static const double stall_timeout = 0.5, quiet_seconds = 0.6;
 static const double missing_rank_seconds = 0.6, retry_seconds = 0.03; /* to await ranks that lack the call */
 static const double overrun_seconds = 0.8;
 
+/* A query reads all of a process's communicators, so thousands that wait must not start one each at once. */
+static const double rest_per_comm = 20e-6;
+
 enum { MAX_DEFERRALS = 3, MAX_FINAL_REPORTS = 64 };
 
 struct cause_message {
@@ -322,16 +325,6 @@ static void on_stall_snapshot(void *owner, struct snapshot *snapshot)
     snapshot_free(snapshot);
 }
 
-/* A query reports on all of a process's waits, so thousands of waits must not start one each. */
-static bool has_many_queries(const struct diag *diag)
-{
-    enum { MANY = 4 };
-    int count = 0;
-    for (const struct list *node = diag->queries.next; node != &diag->queries && count < MANY; node = node->next)
-        count++;
-    return count == MANY;
-}
-
 /* Each wait gets one query for a deadlock and one for a stall. A query from the wait's first second does not count,
  * since a cycle is certain only after cycle_seconds. */
 static void consider_query(struct diag_comm *comm, const struct wait *wait, double now)
@@ -340,12 +333,15 @@ static void consider_query(struct diag_comm *comm, const struct wait *wait, doub
     struct diagnosis *diagnosis = &comm->diagnosis;
     double seconds = wait->seconds - start_delay(comm), start = now - wait->seconds;
     if (diagnosis->query || (diagnosis->status != TUTTI_OK && !comm->failure) || now < diagnosis->quiet_until ||
-        has_many_queries(engine->diag))
+        now < engine->diag->last_stall_query + (double)engine->diag->comm_count * rest_per_comm)
         return;
     if (engine->settings.stall > 0 && seconds >= engine->settings.stall && diagnosis->queried_at[QUERY_STALL] < start)
         start_query(comm, QUERY_STALL, stall_timeout, on_stall_snapshot);
     else if (seconds >= deadlock_seconds && diagnosis->queried_at[QUERY_DEADLOCK] < start + 1)
         start_query(comm, QUERY_DEADLOCK, stall_timeout, on_stall_snapshot);
+    else
+        return;
+    engine->diag->last_stall_query = now;
 }
 
 void diag_note_wait(struct diag_comm *comm, enum wait_kind kind, const void *waiter, const struct wait *wait)
@@ -450,6 +446,7 @@ void diag_comm_open(struct diag_comm *comm)
     list_append(&diag->comms, &comm->in_all);
     comm->serial = diag->last_serial = diag->last_serial % UINT32_MAX + 1;
     comm->recovery.faults_at_open = diag->faults;
+    diag->comm_count++;
 }
 
 void diag_note_creation(struct diag_comm *comm, const char *awaited)
@@ -473,6 +470,7 @@ void diag_comm_close(struct diag_comm *comm)
     stop(&comm->diagnosis);
     recovery_review(comm);
     list_remove(&comm->in_all);
+    comm->team->engine->diag->comm_count--;
 }
 
 void diag_comm_free(struct diag_comm *comm)

@@ -14,6 +14,8 @@ enum { MAX_IDLE_COMMS = 256, QUERY_SECONDS = 1 };
 
 struct diag {
     struct list comms, queries;
+    size_t comm_count;
+    double last_stall_query; /* when this process started it */
     uint32_t last_serial;
 
     /* Faults are numbered from 1. The last that the process has followed with a new communicator, and with a call. */
