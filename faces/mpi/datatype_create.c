@@ -127,8 +127,9 @@ static int create_from_blocks(const struct block_list *block_list, bool large, s
     record_all(type, large, in_bytes, block_list->displacements, block_list->count);
     if (block_list->type)
         contents_add_type(type, block_list->type);
-    for (MPI_Count i = 0; i < block_list->count && !error; i++)
-        error = add_block(type, block_list, i, in_bytes);
+    const struct block_list list = *block_list; /* a copy that no store can alias stays in registers */
+    for (MPI_Count i = 0; i < list.count && !error; i++)
+        error = add_block(type, &list, i, in_bytes);
     return finish(type, error, 1, 0, newtype);
 }
 

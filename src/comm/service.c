@@ -9,6 +9,10 @@
 #include <signal.h>
 
 static const double fast_tick = 1e-3, slow_tick = 25e-3;
+
+/* A tick takes about 2% of a millisecond from the rank's core. So while the program finishes its operations itself, the
+ * fast tick grows to this. */
+static const double idle_tick = 4e-3, tick_growth = 1.05;
 static const double long_turn = 1e-3, longest_rest = 0.2;
 static const double fast_seconds = 0.1; /* the tick stays fast for so long after a nonblocking operation has started */
 
@@ -51,7 +55,7 @@ static void *serve(void *context)
     struct engine *engine = context;
     struct waiter waiter = {engine};
     is_library_thread = true;
-    for (double last_caller = 0, last_work = -fast_seconds;;) {
+    for (double last_caller = 0, last_work = -fast_seconds, usual_tick = fast_tick;;) {
         double due = service_turn(engine), now = clock_now();
         engine_lock(engine);
         last_work = engine->has_new_work ? now : last_work;
@@ -63,13 +67,16 @@ static void *serve(void *context)
             break;
         if (atomic_exchange(&engine->has_caller, false) || engine->sleeping_callers)
             last_caller = now;
-        if (now >= last_caller + fast_tick) {
-            drive_operations(&waiter, has_work, is_fast ? fmin(due, now + fast_tick) : due);
+        bool is_unattended = now >= last_caller + fast_tick;
+        usual_tick = !is_fast || (has_work && is_unattended) ? fast_tick : fmin(tick_growth * usual_tick, idle_tick);
+        double tick = has_work ? fast_tick : usual_tick;
+        if (is_unattended) {
+            drive_operations(&waiter, has_work, is_fast ? fmin(due, now + tick) : due);
             continue;
         }
         waiter_reset(&waiter);
         is_fast |= engine->serving_count > 0; /* a request may come just after the program's last call */
-        double seconds = fmin(due - now, is_fast ? fast_tick : has_work || engine->has_sockets ? slow_tick : 1);
+        double seconds = fmin(due - now, is_fast ? tick : has_work || engine->has_sockets ? slow_tick : 1);
         poll(&(struct pollfd){loop_fd(engine, LOOP_CONTROL), POLLIN, 0}, 1, (int)ceil(fmax(0, seconds) * 1e3));
     }
     waiter_reset(&waiter);
