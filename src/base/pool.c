@@ -32,19 +32,19 @@ static ALWAYS_INLINE size_t class_of(size_t *bytes)
 
 SHORT_PATH void *pool_alloc(size_t bytes)
 {
-    size_t class = class_of(&bytes);
-    if (likely(class < CLASSES)) {
+    size_t index = class_of(&bytes);
+    if (likely(index < CLASSES)) {
         lock_acquire(&pool.lock);
-        struct block *block = pool.free_lists[class];
+        struct block *block = pool.free_lists[index];
         if (likely(block)) {
-            pool.free_lists[class] = block->next;
+            pool.free_lists[index] = block->next;
             pool.cached_bytes -= bytes;
         }
         lock_release(&pool.lock);
         if (likely(block))
             return block;
     }
-    if (class < FINE_CLASSES) /* alignment would waste a fifth of these */
+    if (index < FINE_CLASSES) /* alignment would waste a fifth of these */
         return malloc(bytes);
     void *fresh;
     return posix_memalign(&fresh, CACHE_LINE, bytes) == 0 ? fresh : NULL;
@@ -52,12 +52,12 @@ SHORT_PATH void *pool_alloc(size_t bytes)
 
 SHORT_PATH void pool_free(void *block, size_t bytes)
 {
-    size_t class = class_of(&bytes);
-    if (likely(block && class < CLASSES)) {
+    size_t index = class_of(&bytes);
+    if (likely(block && index < CLASSES)) {
         lock_acquire(&pool.lock);
         if (likely(pool.cached_bytes < CACHE_LIMIT)) {
-            ((struct block *)block)->next = pool.free_lists[class];
-            pool.free_lists[class] = block;
+            ((struct block *)block)->next = pool.free_lists[index];
+            pool.free_lists[index] = block;
             pool.cached_bytes += bytes;
             block = NULL;
         }
@@ -75,10 +75,10 @@ void pool_favour(void)
 void pool_drain(void)
 {
     lock_acquire(&pool.lock);
-    for (int class = 0; class < CLASSES; class ++) {
-        while (pool.free_lists[class]) {
-            struct block *block = pool.free_lists[class];
-            pool.free_lists[class] = block->next;
+    for (int index = 0; index < CLASSES; index++) {
+        while (pool.free_lists[index]) {
+            struct block *block = pool.free_lists[index];
+            pool.free_lists[index] = block->next;
             free(block);
         }
     }

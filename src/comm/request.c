@@ -465,20 +465,11 @@ tutti_status tutti_test(tutti_request *request)
     return wait_until(request, 0);
 }
 
-static __attribute__((noinline)) tutti_request *first_pending_in_general(tutti_request *request)
+static tutti_request *first_pending_member(tutti_request *group);
+
+static __attribute__((noinline)) bool is_pending(tutti_request *request)
 {
-    if (request->kind != REQUEST_GROUP) {
-        if (is_message(request->kind) && !request->comm->is_inherited)
-            return load_acquire(&request->transfer.status) == TUTTI_PENDING &&
-                           !(load_relaxed(&request->comm->has_new_loss) && is_interrupted(request))
-                       ? request
-                       : NULL;
-        return poll_one(request) == TUTTI_PENDING ? request : NULL;
-    }
-    list_for_each(tutti_request, member, &request->members, in_group)
-        if (first_pending_in_general(member))
-            return member;
-    return NULL;
+    return poll_one(request) == TUTTI_PENDING;
 }
 
 /* The request itself or, of a group, its first member that is not complete; NULL if all is complete. */
@@ -486,9 +477,20 @@ static ALWAYS_INLINE tutti_request *first_pending(tutti_request *request)
 {
     if (!request)
         return NULL;
-    if (!is_message(request->kind) || request->comm->is_inherited || load_relaxed(&request->comm->has_new_loss))
-        return first_pending_in_general(request);
-    return load_acquire(&request->transfer.status) == TUTTI_PENDING ? request : NULL;
+    if (is_message(request->kind) && !request->comm->is_inherited)
+        return load_acquire(&request->transfer.status) == TUTTI_PENDING &&
+                       !(unlikely(load_relaxed(&request->comm->has_new_loss)) && is_interrupted(request))
+                   ? request
+                   : NULL;
+    return request->kind == REQUEST_GROUP ? first_pending_member(request) : is_pending(request) ? request : NULL;
+}
+
+static tutti_request *first_pending_member(tutti_request *group)
+{
+    list_for_each(tutti_request, member, &group->members, in_group)
+        if (first_pending(member))
+            return member;
+    return NULL;
 }
 
 int tutti_is_complete(tutti_request *request)
