@@ -51,6 +51,7 @@ static void any(void)
     posted();
     for (int i = 0, is_complete; i < 2 * n; i += is_complete)
         MPI_Request_get_status(requests[i], &is_complete, MPI_STATUS_IGNORE);
+    CALLGRIND_ZERO_STATS; /* how long that loop spins depends on the same timing */
     for (int i = 0, index; i < 2 * n; i++)
         MPI_Waitany(n, requests + i % 2 * n, &index, MPI_STATUS_IGNORE);
 }
