@@ -3,10 +3,8 @@
 `./setup.sh wheel` builds what these tests install. The programs that they run are in python/.
 """
 
-import os
 import re
 import signal
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,63 +13,10 @@ import pytest
 from beds import Bed
 from manual import code_blocks, run_readme_example
 
+pytest_plugins = ["wheels"]
+
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests/python"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti"
-
-
-@pytest.fixture(scope="module")
-def python(pytestconfig):
-    program = (pytestconfig.getoption("python") or CACHE / "torch/bin/python").absolute()
-    return program if program.exists() else pytest.skip(f"{program} is missing: ./setup.sh test installs it")
-
-
-def install(python, what, folder):
-    options = ["--quiet", "--disable-pip-version-check", "--no-deps", "--target", folder]
-    subprocess.run([python, "-m", "pip", "install", *options, what], check=True)
-    return {"PYTHONPATH": folder, "PATH": f"{folder}/bin:{os.environ['PATH']}", "OMP_NUM_THREADS": 1}
-
-
-@pytest.fixture(scope="module")
-def installed(python, tmp_path_factory):
-    wheels = sorted(ROOT.glob("dist/tutti_ccl-*-abi3-manylinux*.whl")) or pytest.skip("run ./setup.sh wheel first")
-    return install(python, wheels[-1], tmp_path_factory.mktemp("site"))
-
-
-@pytest.fixture
-def env(installed, tmp_path, full):
-    return installed | {"FOLDER": tmp_path, "TMPDIR": tmp_path, "COMPILER": "inductor" if full else "aot_eager"}
-
-
-@pytest.fixture
-def torchrun(python, env, start):
-    """torchrun(hosts, ranks_on_each, *arguments) gives the output. Even one host is a bed's, so its ports are free."""
-
-    def torchrun(hosts, per_host, *arguments, **more_env):
-        command = [python, "-m", "torch.distributed.run", f"--nnodes={hosts}", f"--nproc-per-node={per_host}"]
-        with Bed(hosts) as bed:
-            agents = [
-                start(
-                    *bed.on(host),
-                    *command,
-                    "--master-addr=host0",
-                    f"--node-rank={host}",
-                    *arguments,
-                    env=env | more_env,
-                )
-                for host in bed.hosts
-            ]
-            return "".join(agent.finish(timeout=300).stdout for agent in agents)
-
-    return torchrun
-
-
-@pytest.fixture
-def tutti_run(python, env, run):
-    """It starts sooner than torchrun."""
-    return lambda ranks, *arguments, **more_env: (
-        run("tutti", "run", "-n", ranks, python, *arguments, env=env | more_env, timeout=120).stdout
-    )
 
 
 def assert_passed(output, size):
@@ -102,8 +47,8 @@ def test_command(env, run, tutti_run):
 
 
 @pytest.mark.full
-def test_install_from_git(python, run, tmp_path):
-    env = install(python, f"git+file://{ROOT}", tmp_path)
+def test_install_from_git(python, install, run, tmp_path):
+    env = install(f"git+file://{ROOT}", tmp_path)
     assert_passed(run("tutti", "run", "-n", 3, python, PROGRAMS / "arrays.py", env=env, cwd=tmp_path).stdout, 3)
 
 
