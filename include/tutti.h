@@ -565,8 +565,9 @@ tutti_status tutti_deregister(tutti_region *region);
 
 /* ---- Watching ---- */
 
-/* Adds a warning to the log, which TUTTI_DEBUG and TUTTI_DEBUG_FILE govern. */
+/* Each adds a line to the log, which TUTTI_DEBUG and TUTTI_DEBUG_FILE govern: a warning, or one at the level info. */
 void tutti_warn(const char *text);
+void tutti_inform(const char *text);
 
 enum { TUTTI_MAX_LABELS = 8 };
 

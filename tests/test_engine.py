@@ -75,6 +75,14 @@ def test_query_leaves_a_running_jobs_log_alone(run, scenarios):
     assert "warning: still here" in run(scenarios, "log_is_kept").stderr
 
 
+def test_program_logs_before_any_communicator(run, scenarios):
+    def logged(**env):
+        return re.findall(r": ((?:warning: )?a \w+)$", run(scenarios, "early_log", env=env).stderr, re.M)
+
+    assert logged() == ["warning: a worry"]
+    assert logged(TUTTI_DEBUG="info") == ["a fact", "warning: a worry"]
+
+
 @asan
 def test_thousands_of_communicators(play):
     play(3, "many_communicators")
@@ -109,6 +117,7 @@ def test_operations_advance_while_threads_compute(run, scenarios, tmp_path):
         ("TUTTI_REPRODUCIBLE", "2"),
         ("TUTTI_ALGO", "fastest"),
         ("TUTTI_KERNELS", "mmx"),
+        ("TUTTI_AS", "gloo,nccl"),
     ],
 )
 def test_bad_setting_fails_init_and_is_named(run, scenarios, name, value):
@@ -116,6 +125,11 @@ def test_bad_setting_fails_init_and_is_named(run, scenarios, name, value):
     assert result.returncode == 1
     assert re.search(rf'tutti_comm_init_world.* gave "invalid setting".*{name}', result.stderr)
     assert "\x1b" not in result.stderr
+
+
+def test_setting_that_names_a_library_points_at_the_launcher(run, scenarios):
+    result = run(scenarios, "sum", env={"TUTTI_AS": "nccl"}, check=False)
+    assert re.search('TUTTI_AS is "nccl", but must be gloo; .*`tutti run --as`', result.stderr)
 
 
 def test_kernels_of_another_processor_fail_init(run, scenarios):
@@ -126,6 +140,7 @@ def test_kernels_of_another_processor_fail_init(run, scenarios):
 @asan
 def test_settings_as_people_type_them(play):
     typed = {"TRANSPORTS": " SHM , tcp\r", "TIMEOUT": " 1e2 ", "DEBUG": "Warn\r\n", "KERNELS": "PLAIN", "ALGO": ""}
+    typed["AS"] = " Gloo "
     play(2, "sum", env={f"TUTTI_{name}": value for name, value in typed.items()})
 
 

@@ -67,9 +67,10 @@ def launch(tutti, start):
 
 
 def test_variables(job):
-    script = "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $MASTER_ADDR ${TUTTI_RESPAWNED-no} $MINE"
-    result = job(3, *sh(script), env={"RANK": 7, "WORLD_SIZE": 9, "TUTTI_RESPAWNED": 1, "MINE": "kept"})
-    assert lines(result.stdout) == [f"{rank} 3 {rank} 3 127.0.0.1 no kept" for rank in range(3)]
+    script = "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK $MASTER_ADDR ${TUTTI_RESPAWNED-no} $MINE"
+    inherited = {"RANK": 7, "WORLD_SIZE": 9, "GROUP_RANK": 2, "TUTTI_RESPAWNED": 1, "MINE": "kept"}
+    result = job(3, *sh(script), env=inherited)
+    assert lines(result.stdout) == [f"{rank} 3 {rank} 3 0 127.0.0.1 no kept" for rank in range(3)]
     assert result.stderr == ""
 
 
@@ -472,7 +473,7 @@ def test_another_rank_at_the_terminal_is_reported(terminal):
         ("--bind socket true", "none or core"),
         ("--with-ft always true", "ulfm or no"),
         ("--with-ft ulfm --respawn true", "--respawn cannot be used with --with-ft"),
-        ("--as gloo true", "nccl, mccl, mpi, mpich or openmpi"),
+        ("--as ucc true", "nccl, mccl, mpi, mpich, openmpi or gloo"),
         ("--nnodes 2 --master a:1 true", "needs --node-rank"),
         ("--nnodes 2 --node-rank 0 true", "needs --master"),
         ("--nnodes 2 --node-rank 2 --master a:1 true", "less than --nnodes"),
@@ -536,6 +537,25 @@ def test_missing_face(prefix, run):
     assert result.returncode == 1 and "does not have that face" in result.stderr and "libmccl.so.2" in result.stderr
 
 
+def test_as_gloo_sets_a_variable_and_loads_nothing(prefix, run):
+    command = prefix / "bin/tutti", "run", "--as", "Gloo"
+    show = sh('echo "$TUTTI_AS $LD_PRELOAD $LD_LIBRARY_PATH $ASAN_OPTIONS"')
+    env = {"LD_PRELOAD": "", "LD_LIBRARY_PATH": "/x", "ASAN_OPTIONS": "verbosity=0"}
+    assert run(*command, "--keep-mpi", "-n", 2, *show, env=env).stdout == "gloo  /x verbosity=0\n" * 2
+    assert run(*command, *show, env={**env, "PMI_RANK": 0}).stdout == "gloo  /x verbosity=0\n"
+
+
+def test_as_gloo_in_a_list_and_through_mpirun(build, job, run):
+    assert re.fullmatch(r"gloo .*libnccl.*\n", job(1, "--as", "nccl,gloo", *sh("echo $TUTTI_AS $LD_PRELOAD")).stdout)
+    assert run(build / "lib/tutti/mpi/bin/mpirun", "--as", "gloo", "-n", 1, "printenv", "TUTTI_AS").stdout == "gloo\n"
+    assert job(1, *sh("echo ${TUTTI_AS-no}")).stdout == "no\n"
+
+
+def test_group_rank_is_the_hosts_number(job):
+    flags = "--nnodes", 3, "--node-rank", 2, "--master", "127.0.0.1:1"
+    assert lines(job(2, *flags, *sh("echo $RANK $GROUP_RANK")).stdout) == ["4 2", "5 2"]
+
+
 def test_face_beats_a_programs_own_run_path(prefix, run):
     def compile_c(source, output, *flags):
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -588,6 +608,11 @@ def hand_over(launch, tmp_path):
 def test_hostfile_formats(build, hand_over, text):
     command = f"-genvall -n 3 {build}/bin/tutti run --as=mpi program"
     assert hand_over("mpiexec.hydra", text).stdout == f"a:2\nb.example:1\n{command}\n"
+
+
+def test_hostfile_carries_as_gloo(build, hand_over):
+    result = hand_over("mpiexec.hydra", "a\n", "--as", "gloo", "--keep-mpi")
+    assert result.stdout.endswith(f"{build}/bin/tutti run --as=gloo program\n")
 
 
 def test_hostfile_settings_are_translated(hand_over):

@@ -63,7 +63,8 @@ bool environment_has_launcher(void)
 
 void environment_clear_rank(void)
 {
-    static const char *const names[] = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TUTTI_RESPAWNED"};
+    static const char *const names[] = {"RANK",       "WORLD_SIZE",     "LOCAL_RANK", "LOCAL_WORLD_SIZE",
+                                        "GROUP_RANK", "TUTTI_RESPAWNED"};
     const char *secret = getenv("TUTTI_SECRET");
     if (secret && strncmp(secret, TUTTI_MADE_UP_SECRET, strlen(TUTTI_MADE_UP_SECRET)) == 0)
         unsetenv("TUTTI_SECRET");
@@ -129,6 +130,7 @@ void environment_set_job(const struct options *options)
     record_outer_launcher();
     environment_set_number("WORLD_SIZE", ranks * options->nodes);
     environment_set_number("LOCAL_WORLD_SIZE", ranks);
+    environment_set_number("GROUP_RANK", options->node_rank);
     if (options->master_host) {
         environment_set("MASTER_ADDR", options->master_host);
         environment_set_number("MASTER_PORT", options->master_port);

@@ -74,7 +74,7 @@ static void replace(const char *name)
         }
         return;
     }
-    cli_usage_error("--as must be nccl, mccl, mpi, mpich or openmpi, not '%s'", name);
+    cli_usage_error("--as must be nccl, mccl, mpi, mpich, openmpi or gloo, not '%s'", name);
 }
 
 /* An MPI that Tutti has not replaced would find no launcher, and silently run each rank as a job of its own. Make it
@@ -102,19 +102,23 @@ bool faces_other_mpi_started(void)
 
 void faces_set(const struct options *options, bool is_launcher)
 {
-    bool replaces_mpi = is_launcher && !options->keeps_mpi;
+    bool replaces_mpi = is_launcher && !options->keeps_mpi, preloads = false;
     char *list = cli_format("%s", options->faces ? options->faces : "");
     for (char *rest = options->faces ? list : NULL; rest;) {
         const char *name = strsep(&rest, ",");
-        if (strcasecmp(name, "mpi") == 0)
+        if (strcasecmp(name, "mpi") == 0) {
             replaces_mpi = true;
-        else
+        } else if (strcasecmp(name, "gloo") == 0) { /* Gloo is inside torch, so the Python package replaces it */
+            environment_set("TUTTI_AS", "gloo");
+        } else {
             replace(name);
+            preloads = true;
+        }
     }
     free(list);
     if (replaces_mpi)
         replace_any_mpi();
-    if (replaces_mpi || options->faces)
+    if (replaces_mpi || preloads)
         allow_asan_after_preload();
     if (replaces_mpi && (!is_launcher || options_total_ranks(options) * options->nodes > 1))
         set_trap(!is_launcher && getenv("PMI_FD"));

@@ -69,7 +69,7 @@ static const struct flag {
     {"--tag-output", TAG, 0, "", "start each line of output with its rank"},
     {"-prepend-rank", TAG, 0, "", NULL},
     {"-l", TAG, 0, "", NULL},
-    {"--as", AS, 1, "LIBRARY", "swap Tutti in for nccl or mccl too, as `tutti run --as` does"},
+    {"--as", AS, 1, "LIBRARY", "swap Tutti in for nccl, mccl or gloo too, as `tutti run --as` does"},
     {"--keep-mpi", KEEP_MPI, 0, "", "leave a prebuilt program the MPI that it was built with"},
     {"--oversubscribe", IGNORE, 0, "", "have no effect: they ask for what is always so"},
     {"--allow-run-as-root", IGNORE, 0, "", NULL},

@@ -38,7 +38,7 @@ static const struct flag {
     [RESPAWN] = {"--respawn", NULL, "start a failed rank again, at most 10 times a minute"},
     [GRACE] = {"--grace", "SECONDS",
                "time that ranks have to exit after a signal (default: 10, but any after SIGTERM)"},
-    [AS] = {"--as", "nccl|mccl|mpi|mpich|openmpi", "swap Tutti in for that library (MPI: under another launcher)"},
+    [AS] = {"--as", "nccl|mccl|mpi|mpich|openmpi|gloo", "swap Tutti in for that library (MPI: under another launcher)"},
     [KEEP_MPI] = {"--keep-mpi", NULL, "leave a prebuilt program the MPI that it was built with"},
     [NNODES] = {"--nnodes", "N", "number of hosts, each of which runs this command with the same -n"},
     [NODE_RANK] = {"--node-rank", "I", "which of them this is, from 0"},

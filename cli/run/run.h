@@ -54,8 +54,8 @@ char *environment_own_path(void); /* of this executable; the caller frees it */
 
 /* ---- faces.c: the libraries that Tutti replaces ---- */
 
-/* Preloads the faces that --as names. If this process `is_launcher`, it also replaces any MPI, unless --keep-mpi is
- * given. */
+/* Preloads the faces that --as names, and sets TUTTI_AS for gloo. If this process `is_launcher`, it also replaces any
+ * MPI, unless --keep-mpi is given. */
 void faces_set(const struct options *options, bool is_launcher);
 bool faces_other_mpi_started(void);
 

@@ -22,6 +22,7 @@ enum syntax {
     FLOWS,
     GID_INDEX,
     VERSION,
+    BACKEND,
     TEXT,
     SECRET,
     ADAPTERS,
@@ -156,6 +157,9 @@ static const char *parse(const struct setting *setting, char *value, void *field
         return parse_int(is_auto ? "-1" : value, -1, 255, field) ? NULL : "auto, or a number from 0 to 255";
     case VERSION:
         return parse_int(value, 2000, 999999, field) ? NULL : "a version as one number, like 23007 for 2.30.7";
+    case BACKEND: /* a variable is read too late to replace a library that the loader finds */
+        return strcasecmp(value, "gloo") == 0 ? store_text("gloo", field)
+                                              : "gloo; to replace NCCL, MCCL or MPI, use `tutti run --as`";
     case SECRET: /* "none", in any case, is a secret that everybody knows */
         return settings_secret_is_made_up(value) ? NULL : store_text(strcasecmp(value, "none") ? value : "none", field);
     case ADAPTERS:
@@ -230,6 +234,9 @@ static const struct setting table[] = {
      "What ncclGetVersion reports. Frameworks switch features on by this number."},
     {"TUTTI_WITH_FT", FIELD(with_ft), CHOICE, tolerance_names, "no",
      "With ulfm on all ranks, an MPI program can go on after a rank has died. --with-ft sets this."},
+    {"TUTTI_AS", FIELD(as), BACKEND, NULL, "",
+     "With gloo, the Python package serves the host tensors of torch.distributed programs that name Gloo or no "
+     "backend. --as gloo sets this."},
     {"TUTTI_DEBUG", FIELD(debug), CHOICE, level_names, "warn", "How much is logged."},
     {"TUTTI_DEBUG_FILE", FIELD(debug_file), PATH, NULL, "",
      "A file for the log, in place of standard error. %h is the host's name, and %p the process id."},

@@ -184,14 +184,25 @@ void engine_leave(struct engine *engine, bool is_abortive)
     pthread_mutex_unlock(&engine->life_lock);
 }
 
-void tutti_warn(const char *text)
+/* With no engine running, nothing may have configured the log yet. */
+static void log_for_program(enum log_level level, const char *text)
 {
     const char *cause = TEXT("%s", tutti_last_error());
     pthread_mutex_lock(&process_engine.life_lock);
     if (!process_engine.is_running && settings_read(&(struct settings){0}, true) != TUTTI_OK)
         last_error_set("%s", cause);
-    log_line(LOG_WARN, "%s", text ? text : "");
+    log_line(level, "%s", text ? text : "");
     pthread_mutex_unlock(&process_engine.life_lock);
+}
+
+void tutti_warn(const char *text)
+{
+    log_for_program(LOG_WARN, text);
+}
+
+void tutti_inform(const char *text)
+{
+    log_for_program(LOG_INFO, text);
 }
 
 static bool retire_links(void *engine)

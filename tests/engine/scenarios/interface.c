@@ -334,3 +334,9 @@ void scenario_log_is_kept(void)
     tutti_warn("still here");
     OK(tutti_comm_destroy(comm));
 }
+
+void scenario_early_log(void)
+{
+    tutti_inform("a fact");
+    tutti_warn("a worry");
+}

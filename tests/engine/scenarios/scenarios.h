@@ -30,6 +30,7 @@
 #define PROCESS_SCENARIOS(X) \
     X(plan_cache)            \
     X(log_is_kept)           \
+    X(early_log)             \
     X(names)                 \
     X(signals_untouched)     \
     X(interrupted)           \
