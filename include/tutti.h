@@ -158,6 +158,15 @@ tutti_status tutti_test(tutti_request *request);
 int tutti_is_complete(tutti_request *request);
 tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double seconds);
 
+/* Gives one pending operation, or each in a group, a timeout of its own in place of tutti_comm_set_timeout()'s:
+ * shorter, longer, or 0 for never. It has the same effects, and passes even if no thread waits, except in a finalize or
+ * with a user's operator, which advance only in the program's calls. A request that is NULL or complete is left alone,
+ * and a task has no timeout.
+ *
+ * While a collective with a timeout of its own runs, no other timeout applies to those queued behind it. While one
+ * without runs, the timeouts that they have of their own apply as well as the communicator's. */
+tutti_status tutti_request_set_timeout(tutti_request *request, double seconds);
+
 /* An operation of the program's own. Whatever its threads wait for in Tutti, they call `step`, one at a time, until it
  * returns anything but TUTTI_PENDING. A step may start and test operations, but must not wait. If it depends on
  * anything else, a change of that is followed by tutti_task_wake(). */

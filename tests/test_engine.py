@@ -60,6 +60,13 @@ def test_interface_with_ranks_as_threads(run, scenarios, name):
 
 
 @asan
+@tsan
+@pytest.mark.parametrize("links", ["shm,tcp", "tcp"])
+def test_an_operation_has_a_timeout_of_its_own(job, scenarios, links):
+    assert job(2, scenarios, "own_timeouts", env={"TUTTI_TRANSPORTS": links, "TUTTI_TRACE": "none"}).stdout == ""
+
+
+@asan
 @pytest.mark.parametrize("name", ["names", "sum"])
 def test_without_a_launcher(run, scenarios, name):
     result = run(scenarios, name)

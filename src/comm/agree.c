@@ -66,6 +66,7 @@ struct agreement {
     struct consensus consensus;
     struct timer timer;
     int ticks;
+    double timeout;        /* its own, as in comm_timeout() */
     double started_at;     /* 0 while an earlier call of its series runs */
     uint32_t news;         /* the parent's, when the view was last checked */
     uint32_t acknowledged; /* the parent's, at the call */
@@ -597,13 +598,28 @@ static void give_up(struct agreement *agreement, tutti_status status, double sec
     agreement->ticks = 0;
 }
 
+void agree_set_timeout(struct agreement *agreement, double timeout)
+{
+    agreement->timeout = timeout;
+}
+
+/* A call goes on after its caller has given up, and then holds up the next one that has a caller. */
+static double find_timeout(const struct agreement *running)
+{
+    const tutti_comm *comm = running->call.child ? running->call.child : running->parent;
+    list_for_each(struct agreement, agreement, &running->series->calls, in_series)
+        if (agreement->status == TUTTI_PENDING)
+            return comm_timeout(comm, agreement->timeout);
+    return comm->timeout;
+}
+
 /* The wait is noted in the parent, whose ranks can be queried. */
 static void tick(struct timer *timer)
 {
     struct agreement *agreement = container_of(timer, struct agreement, timer);
     tutti_comm *parent = agreement->parent;
     int untold = find_untold(agreement), awaited = find_awaited(agreement);
-    double timeout = (agreement->call.child ? agreement->call.child : parent)->timeout;
+    double timeout = find_timeout(agreement);
     struct wait wait = {++agreement->ticks * tick_seconds,
                         .agreement = hash_mix(agreement->header.tag, agreement->header.number) | 1};
     wait.awaited = untold != NOBODY || awaited == NOBODY ? untold : member_at(agreement, awaited);

@@ -39,6 +39,9 @@ tutti_status agree_status(const struct agreement *agreement);
 const void *agree_entries(const struct agreement *agreement);
 uint64_t agree_flags(const struct agreement *agreement);
 
+/* Gives the call a timeout of its own, as in comm_timeout(). */
+void agree_set_timeout(struct agreement *agreement, double timeout);
+
 /* Appends what it waits for. */
 void agree_describe(const struct agreement *agreement, char *text, size_t capacity);
 

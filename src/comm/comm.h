@@ -150,6 +150,13 @@ static inline tutti_status collective_error(const tutti_comm *comm)
     return comm_has_failed(comm) ? comm_error(comm) : fail(TUTTI_ERR_LOST, "%s", comm->collective_cause);
 }
 
+/* The timeout of an operation on `comm`; 0 for none. `own` is the operation's: 0 if it has not been given one, and
+ * INFINITY for never. Needs the engine's lock. */
+static inline double comm_timeout(const tutti_comm *comm, double own)
+{
+    return own ? own : comm->timeout;
+}
+
 static inline enum fate comm_fate(const tutti_comm *comm, int rank)
 {
     return comm->diag.members[rank].fate;

@@ -31,6 +31,7 @@ struct creation {
     struct agreement *agreement;
     uint64_t *shm_handles; /* of all ranks, while it connects */
 
+    double timeout;               /* its own, as in comm_timeout() */
     char prefix[NAME_BYTES + 24]; /* of errors */
     struct list in_all;
     struct timer timer;

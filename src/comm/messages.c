@@ -173,8 +173,11 @@ static tutti_status send_copy(tutti_comm *comm, struct message message, tutti_de
     tutti_status status = tutti_device_copy(device, send->bytes, message.buffer, message.bytes);
     message.buffer = send->bytes;
     if (status == TUTTI_OK && (status = submit_in_general(comm, message, &send->request)) == TUTTI_OK) {
-        if (tutti_task_start(step_copied_send, send, handle) == TUTTI_OK)
+        tutti_request *inner = send->request; /* another thread's step may free `send` at once */
+        if (tutti_task_start(step_copied_send, send, handle) == TUTTI_OK) {
+            (*handle)->task.inner = inner;
             return TUTTI_OK;
+        }
         status = tutti_wait(send->request); /* it has started, and there is no other way to end it */
     }
     free(send);

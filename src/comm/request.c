@@ -76,6 +76,17 @@ static void end_agreement(tutti_request *request)
     engine_unlock(request->comm->engine);
 }
 
+static __attribute__((cold)) void end_watchdog(tutti_request *request)
+{
+    tutti_comm *comm = request->comm;
+    watchdog_end(&request->watchdog, comm, request->kind == REQUEST_PROBE ? 0 : request->number);
+    if (!is_message(request->kind) || !request->watchdog.timeout || comm->is_inherited)
+        return;
+    engine_lock(comm->engine);
+    alarm_destroy(request->alarm);
+    engine_unlock(comm->engine);
+}
+
 void request_end(tutti_request *request, tutti_status status)
 {
     if (request->kind == REQUEST_GROUP) {
@@ -95,8 +106,8 @@ void request_end(tutti_request *request, tutti_status status)
         work_destroy(request->work);
     if (request->kind == REQUEST_COLLECTIVE)
         pool_free(request->extra, request->extra_bytes);
-    else if (unlikely(request->watchdog.checked))
-        watchdog_end(&request->watchdog, request->comm, request->kind == REQUEST_PROBE ? 0 : request->number);
+    else if (unlikely(load_relaxed(&request->watchdog.needs_end)))
+        end_watchdog(request);
     if (request->kind == REQUEST_CREATION)
         end_creation(request, status);
     else if (unlikely(request->kind == REQUEST_AGREEMENT))
@@ -438,7 +449,7 @@ static ALWAYS_INLINE tutti_status wait_until(tutti_request *request, double dead
     if (!request)
         return TUTTI_OK;
     if (!is_message(request->kind) || load_acquire(&request->transfer.status) != TUTTI_OK ||
-        request->watchdog.checked || request->comm->is_inherited)
+        load_relaxed(&request->watchdog.needs_end) || request->comm->is_inherited)
         return await_and_free(request, deadline);
     tutti_comm *comm = request->comm;
     write_envelope(request);
@@ -560,6 +571,92 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
         engine_note_unblocked(engine);
     waiter_reset(&waiter);
     return found ? TUTTI_OK : TUTTI_PENDING;
+}
+
+/* ---- A timeout of its own, which is as in comm_timeout() ---- */
+
+static void set_collective_timeout(tutti_request *collective, double timeout)
+{
+    collective->watchdog.timeout = timeout;
+    collective->timeout_set_at = clock_now();
+}
+
+static tutti_status set_message_timeout(tutti_request *message, double timeout)
+{
+    if (!message->watchdog.timeout)
+        message->alarm = NULL;
+    if (!alarm_set(&message->alarm, message->comm, message->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
+                   &message->transfer, timeout))
+        return fail(TUTTI_ERR_MEMORY, "no memory for a timeout");
+    message->watchdog.timeout = timeout;
+    store_relaxed(&message->watchdog.needs_end, true);
+    return TUTTI_OK;
+}
+
+/* A creation's allgather and agreement watch themselves. Either has begun with the creation, if it has one. */
+static void set_creation_timeout(struct creation *creation, double timeout)
+{
+    creation->timeout = timeout;
+    if (creation->allgather)
+        set_collective_timeout(creation->allgather, timeout);
+    if (creation->agreement)
+        agree_set_timeout(creation->agreement, timeout);
+}
+
+static tutti_status set_operation_timeout(tutti_request *request, double timeout)
+{
+    tutti_comm *comm = request->comm;
+    tutti_status status = TUTTI_OK;
+    engine_lock(comm->engine);
+    if (request->kind == REQUEST_COLLECTIVE)
+        set_collective_timeout(request, timeout);
+    else if (is_message(request->kind))
+        status = set_message_timeout(request, timeout);
+    else if (request->kind == REQUEST_FINALIZE)
+        request->watchdog.timeout = timeout;
+    else if (request->kind == REQUEST_AGREEMENT)
+        agree_set_timeout(request->agreement, timeout);
+    else if (comm->creation) /* which may have ended since the caller looked */
+        set_creation_timeout(comm->creation, timeout);
+    engine_unlock(comm->engine);
+    return status;
+}
+
+static tutti_status set_task_timeout(struct task *task, double timeout)
+{
+    if (!task->inner)
+        return fail(TUTTI_ERR_ARGUMENT, "request is a task, which has no timeout");
+    pthread_mutex_lock(&process_engine.task_lock); /* its last step frees the inner request */
+    bool needs_it = task->outcome.status == TUTTI_PENDING && !tutti_is_complete(task->inner);
+    tutti_status status = needs_it ? set_operation_timeout(task->inner, timeout) : TUTTI_OK;
+    pthread_mutex_unlock(&process_engine.task_lock);
+    return status;
+}
+
+/* A receive that a loss has interrupted counts as complete, but goes on once the loss is acknowledged. */
+static bool has_ended(tutti_request *request)
+{
+    if (is_message(request->kind) && !request->comm->is_inherited)
+        return load_acquire(&request->transfer.status) != TUTTI_PENDING;
+    return tutti_is_complete(request);
+}
+
+tutti_status tutti_request_set_timeout(tutti_request *request, double seconds)
+{
+    if (!(seconds >= 0))
+        return fail(TUTTI_ERR_ARGUMENT, "seconds is %g, but must be 0 or more", seconds);
+    if (!request || has_ended(request))
+        return TUTTI_OK;
+    double timeout = seconds > 0 ? seconds : INFINITY;
+    if (request->kind == REQUEST_TASK)
+        return set_task_timeout(&request->task, timeout);
+    if (request->kind != REQUEST_GROUP)
+        return set_operation_timeout(request, timeout);
+    tutti_status status = TUTTI_OK;
+    list_for_each(tutti_request, member, &request->members, in_group)
+        if (status == TUTTI_OK && !has_ended(member))
+            status = set_operation_timeout(member, timeout);
+    return status;
 }
 
 /* ---- Groups ---- */

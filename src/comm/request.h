@@ -43,6 +43,7 @@ struct tutti_request {
             bool is_started;
             void *extra; /* from the pool, for as long as the request lasts */
             size_t extra_bytes;
+            double timeout_set_at; /* valid if its watchdog has a timeout */
 
             struct work *work; /* if a rank has a device, the steps are this work's */
 
@@ -57,6 +58,7 @@ struct tutti_request {
                 int *ticket;     /* of a probe that claims its message */
             };
             struct transfer transfer;
+            struct alarm *alarm; /* of a send or a receive; valid if its watchdog has a timeout */
         };
         struct {                /* a creation */
             tutti_comm *parent; /* held, or NULL */
@@ -76,6 +78,7 @@ struct tutti_request {
             bool serves; /* the library's threads step it too */
             struct list in_tasks;
             struct outcome outcome;
+            tutti_request *inner; /* the one operation that it stands for, until its last step; or NULL */
         } task;
     };
 };

@@ -1,6 +1,6 @@
 #include "comm/watchdog.h"
 
-#include "comm/fault.h"
+#include "comm/request.h"
 
 #include <math.h>
 
@@ -9,6 +9,7 @@ static const double first_ping_seconds = 0.1, ping_seconds = 0.4;
 static const double grace_seconds = 0.3;    /* after a loss, for calls in which the lost rank had done its part */
 static const double suspicion_seconds = 25; /* after which no eviction is awaited: stopped ranks may hold it up */
 static const double unread_seconds = 5;
+static const double alarm_seconds = 0.1; /* between an alarm's looks for progress */
 static const double longest_gap = 1; /* between checks, that counts as waiting: this process may have been stopped */
 
 /* A ping names the sender's current collective, and its reply gives the receiver's digest of the same one. A rank that
@@ -61,11 +62,28 @@ void watchdog_check_idle(tutti_comm *comm)
     engine_unlock(comm->engine);
 }
 
-static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank)
+static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank, double timeout)
 {
     const char *cause = TEXT("%s: rank %d has waited %g s for %s", OPERATION_TEXT(&comm->diag, kind), comm->team.rank,
-                             comm->timeout, rank == NOBODY ? "any rank" : MEMBER_TEXT(&comm->team, rank));
+                             timeout, rank == NOBODY ? "any rank" : MEMBER_TEXT(&comm->team, rank));
     diag_explain(&comm->diag, TUTTI_ERR_TIMEOUT, cause, false);
+}
+
+/* The timeout that has passed in this wait, or 0. The collectives in the queue wait for the current one, so their own
+ * timeouts run too, unless the program has said how long the current one may take. */
+static double find_passed_timeout(const struct watchdog *watchdog, tutti_comm *comm, bool is_collective, double now)
+{
+    double timeout = comm_timeout(comm, watchdog->timeout);
+    if (timeout && watchdog->idle >= timeout)
+        return timeout;
+    if (!is_collective || watchdog->timeout)
+        return 0;
+    list_for_each(tutti_request, queued, &comm->queue, in_queue) {
+        timeout = queued->watchdog.timeout;
+        if (timeout && fmin(watchdog->idle, now - queued->timeout_set_at) >= timeout)
+            return timeout;
+    }
+    return 0;
 }
 
 static void send_ping(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int rank)
@@ -74,7 +92,7 @@ static void send_ping(struct watchdog *watchdog, tutti_comm *comm, unsigned kind
         watchdog->idle < fmax(first_ping_seconds, watchdog->next_ping))
         return;
     struct ping ping = {kind < CALL_SEND ? comm->diag.recorder.collectives.started : 0};
-    watchdog->next_ping = watchdog->idle + ping_seconds;
+    watchdog->next_ping = (float)(watchdog->idle + ping_seconds);
     comm->members[rank].is_pinged = true;
     peer_connect(comm_peer(comm, rank), false); /* which finds out if the rank has exited */
     link_send_notice(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_PING, &ping, sizeof ping);
@@ -137,6 +155,7 @@ static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned 
     int awaited = rank_to_check(watchdog, comm, transfer);
     bool is_past_grace = comm->first_lost != NOBODY && now - comm->lost_since >= grace_seconds;
     bool is_alone = transfer && comm->tolerates_losses; /* only the loss of its own peer ends it, and nothing else */
+    double timeout = find_passed_timeout(watchdog, comm, !transfer, now);
     if (mailbox_is_copying(&comm->team.mailbox))
         return;
     if (awaited != NOBODY &&
@@ -149,8 +168,8 @@ static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned 
         watchdog->has_ended = true;
     } else if (is_past_grace && watchdog->idle >= grace_seconds && !is_alone) {
         fail_for_loss(comm, kind, comm->first_lost);
-    } else if (comm->timeout && watchdog->idle >= comm->timeout) {
-        fail_for_timeout(comm, kind, transfer ? transfer->rank : comm->team.culprit);
+    } else if (timeout) {
+        fail_for_timeout(comm, kind, transfer ? transfer->rank : comm->team.culprit, timeout);
     } else if (awaited == NOBODY || !comm->members[awaited].left_as) {
         send_ping(watchdog, comm, kind, awaited);
         fault_check_descriptors(comm, watchdog->idle);
@@ -176,6 +195,15 @@ static bool has_failed(const tutti_comm *comm, const struct transfer *transfer)
     return transfer ? comm_has_failed(comm) : collectives_have_failed(comm);
 }
 
+static void count_idle(struct watchdog *watchdog, const struct team *team, const struct transfer *transfer, double now)
+{
+    uint64_t moves = (transfer || team->runs_plan ? team->mailbox.moves : 0) + (transfer ? 0 : team->shm_moves);
+    watchdog->idle = moves == watchdog->moves ? watchdog->idle + fmin(now - watchdog->checked, longest_gap) : 0;
+    watchdog->next_ping = (float)fmin(watchdog->next_ping, watchdog->idle + ping_seconds);
+    watchdog->moves = moves;
+    watchdog->checked = now;
+}
+
 bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer)
 {
     double now = clock_now();
@@ -185,6 +213,7 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
                          0);
         wait_timer_switch(&comm->diag.recorder.wait_timer, account_of(comm, comm->team.culprit), now);
     } else if (!watchdog->checked) {
+        store_relaxed(&watchdog->needs_end, true);
         engine_lock(comm->engine); /* a match on another thread may be setting transfer->rank */
         wait_timer_switch(&watchdog->wait_timer, account_of(comm, transfer->rank), now);
         engine_unlock(comm->engine);
@@ -197,11 +226,7 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
 
     engine_lock(comm->engine);
     const struct team *team = &comm->team;
-    uint64_t moves = (transfer || team->runs_plan ? team->mailbox.moves : 0) + (transfer ? 0 : team->shm_moves);
-    watchdog->idle = moves == watchdog->moves ? watchdog->idle + fmin(now - watchdog->checked, longest_gap) : 0;
-    watchdog->next_ping = fmin(watchdog->next_ping, watchdog->idle + ping_seconds);
-    watchdog->moves = moves;
-    watchdog->checked = now;
+    count_idle(watchdog, team, transfer, now);
     if (transfer)
         wait_timer_switch(&watchdog->wait_timer, watchdog->wait_timer.account, now);
     /* Another thread may have completed it since the caller's poll. */
@@ -218,7 +243,7 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
 
 void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)
 {
-    if (comm->is_inherited)
+    if (comm->is_inherited || !watchdog->checked)
         return;
     double now = clock_now(), start = watchdog->wait_timer.since - watchdog->idle;
     wait_timer_switch(&watchdog->wait_timer, NULL, now);
@@ -229,4 +254,58 @@ void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)
     if (number)
         history_set_time(&comm->diag.recorder.messages, number, start, now);
     engine_unlock(comm->engine);
+}
+
+/* ---- Alarms ---- */
+
+/* It has a watchdog of its own, since a thread that waits uses the message's without the lock. */
+struct alarm {
+    struct timer timer;
+    struct watchdog watchdog;
+    tutti_comm *comm;
+    const struct transfer *transfer;
+    unsigned kind;
+};
+
+/* The program may not need the message yet, so it counts as a wait only once its timeout has passed. */
+static void alarm_tick(struct timer *timer)
+{
+    struct alarm *alarm = container_of(timer, struct alarm, timer);
+    struct watchdog *watchdog = &alarm->watchdog;
+    tutti_comm *comm = alarm->comm;
+    if (comm_has_failed(comm) || load_relaxed(&alarm->transfer->status) != TUTTI_PENDING ||
+        watchdog->timeout == INFINITY)
+        return;
+    double now = clock_now();
+    count_idle(watchdog, &comm->team, alarm->transfer, now);
+    double left = watchdog->timeout - watchdog->idle;
+    timer_set(comm->engine, timer, left > 0 ? fmin(left, alarm_seconds) : alarm_seconds, alarm_tick);
+    if (left <= 0) {
+        note_wait(watchdog, comm, alarm->kind, alarm->transfer);
+        check_awaited(watchdog, comm, alarm->kind, alarm->transfer, now);
+    }
+    watchdog->left_count = load_relaxed(&comm->left_count);
+}
+
+bool alarm_set(struct alarm **alarm, tutti_comm *comm, unsigned kind, const struct transfer *transfer, double timeout)
+{
+    assert(timeout > 0);
+    if (!*alarm) {
+        if (!(*alarm = pool_alloc(sizeof **alarm)))
+            return false;
+        **alarm = (struct alarm){.watchdog = {.moves = comm->team.mailbox.moves, .checked = clock_now()},
+                                 .comm = comm,
+                                 .transfer = transfer,
+                                 .kind = kind};
+    }
+    (*alarm)->watchdog.timeout = timeout;
+    timer_set(comm->engine, &(*alarm)->timer, fmin(timeout, alarm_seconds), alarm_tick);
+    return true;
+}
+
+void alarm_destroy(struct alarm *alarm)
+{
+    timer_cancel(&alarm->timer);
+    diag_forget_wait(&alarm->comm->diag, WAIT_MESSAGE, &alarm->watchdog);
+    pool_free(alarm, sizeof *alarm);
 }

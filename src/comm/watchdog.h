@@ -5,6 +5,8 @@
 
 #include "comm/comm.h"
 
+struct alarm;
+
 /* For one operation. It starts all zero. */
 struct watchdog {
     uint8_t polls;
@@ -14,9 +16,13 @@ struct watchdog {
     uint32_t left_count; /* the communicator's, before the last poll */
     uint64_t moves;
     double checked, idle; /* when it last checked, and for how many seconds nothing had moved by then */
-    double next_ping;
+    float next_ping;
+    atomic_bool needs_end;        /* a transfer's has been checked or given a timeout */
+    double timeout;               /* the operation's own, as in comm_timeout(); needs the engine's lock */
     struct wait_timer wait_timer; /* a message's; a collective's is in the recorder */
 };
+
+_Static_assert(sizeof(struct watchdog) <= CACHE_LINE, "every request clears one, in four stores");
 
 /* A check would slow a spin down, but every sleep must follow one. */
 static inline bool watchdog_is_due(struct engine *engine, struct watchdog *watchdog)
@@ -37,13 +43,18 @@ static inline bool watchdog_is_due_in_test(struct engine *engine, struct watchdo
  * call record. Tells whether to poll again before sleeping. */
 bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, const struct transfer *transfer);
 
-/* Follows the end of a transfer that was checked. `number` is its number in the recorder, or 0. */
+/* Follows the end of a transfer whose watchdog has `needs_end`. `number` is its number in the recorder, or 0. */
 void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number);
 
 /* For a rank that waits for nothing, but asks how the communicator is: a loss fails it as it would in a wait. */
 void watchdog_check_idle(tutti_comm *comm);
 
 /* ---- These need the engine's lock ---- */
+
+/* Only a thread that waits for a message runs its watchdog. So a message with a timeout of its own also has an alarm,
+ * in the service thread. Sets the timeout, and makes *alarm if that is NULL. Returns false if out of memory. */
+bool alarm_set(struct alarm **alarm, tutti_comm *comm, unsigned kind, const struct transfer *transfer, double timeout);
+void alarm_destroy(struct alarm *alarm);
 
 /* A step of the current collective has failed. Fails the communicator, now or once the cause is known. */
 void watchdog_fail_call(tutti_comm *comm, const struct call *call);

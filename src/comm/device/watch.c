@@ -21,7 +21,7 @@ void watch_wait(tutti_comm *comm, struct watched_wait *wait, enum call_kind kind
 
 void watch_end(tutti_comm *comm, struct watched_wait *wait)
 {
-    if (wait->watchdog.checked)
+    if (wait->watchdog.needs_end)
         watchdog_end(&wait->watchdog, comm, 0);
     wait->watchdog = (struct watchdog){0};
 }

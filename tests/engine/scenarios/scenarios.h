@@ -13,6 +13,7 @@
     X(bad_groups)          \
     X(barrier)             \
     X(time_limits)         \
+    X(own_timeouts)        \
     X(ids)                 \
     X(sent_before_destroy) \
     X(destroy_pending)     \
