@@ -271,6 +271,14 @@ int tutti_comm_parent_rank(const tutti_comm *comm, int rank);
 /* The name in this rank's messages, cut to 63 bytes. */
 tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name);
 
+/* The numbers by which the user knows the ranks: ranks[r], 0 or more, is rank r's. Where they are not the ranks' own,
+ * errors, warnings and `tutti status` give both, as in "rank 1 (global rank 3)". Any rank may write the text that all
+ * get, so all should pass the same list, which is copied. It needs tutti_comm_size(), so an init may still be pending.
+ *
+ * By default they are the ranks in the first ancestor: a communicator inherits those that its parent has as it is made.
+ * Ranks that a grow adds have none, unless the parent's are its own ranks. */
+tutti_status tutti_comm_set_global_ranks(tutti_comm *comm, const int *ranks);
+
 /* An operation that waits this long with no progress fails with TUTTI_ERR_TIMEOUT; 0 means never. The default is the
  * parent's, or the setting TUTTI_TIMEOUT. */
 tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds);
@@ -605,6 +613,7 @@ typedef struct tutti_rank_state {
     const char *comm; /* its name there */
     unsigned comm_id; /* the same on all its ranks */
     int rank, size;   /* -1 if not known */
+    int global_rank;  /* -1 if it has none, or if its communicator's ranks are the global ones */
     const char *host;
     int pid;
     const char *state; /* "computing", "calling", "waiting", "failed", "revoked", "stopped", "silent" or "gone" */

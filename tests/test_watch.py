@@ -41,6 +41,10 @@ def told(output):
     return lines
 
 
+def who(job, rank, global_rank):
+    return rf"rank {rank} \(global rank {global_rank}, host \S+, pid {job.pids[global_rank]}\)"
+
+
 def stall_reports(output):
     return re.findall(r"warning: (.* waited .*)", output)
 
@@ -148,7 +152,7 @@ def test_a_chain_through_another_communicator_to_a_stopped_rank(play, status):
     os.kill(job.pids[2], signal.SIGSTOP)
     until(lambda: "stopped" in status(job.pids[0], "stalled")["verdict"])
     verdict = status(job.pids[0], "stalled")["verdict"]
-    assert re.search(rf'barrier #1 on "pair".* for rank 1 \(host \S+, pid {job.pids[2]}\), which is stopped', verdict)
+    assert re.search(rf'barrier #1 on "pair".* for {who(job, 1, 2)}, which is stopped', verdict)
 
 
 @each_link
@@ -246,6 +250,51 @@ def test_a_rank_that_comes_after_the_roots_death(play, memory, wanted):
     until(lambda: not os.path.exists(f"/proc/{job.pids[0]}"))
     os.kill(job.pids[1], signal.SIGUSR1)
     assert re.fullmatch(f"init: the bootstrap root{wanted}", told(job.finish(check=False).stdout)[1][2])
+
+
+# ---- Global ranks ----
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+@pytest.mark.parametrize("origin", ["split", "subset", "shrink", "init"])
+def test_every_text_gives_the_global_ranks(play, status, tutti, origin):
+    job = play(6, "part", origin, stall=1.5)
+    odd, others = who(job, 3, 3), r"ranks 0-2 \(global ranks 5,0-1\)"
+    truncation, mismatch, abort, timeout = until(lambda: len(lines := told(job.output()).get(0, [])) == 4 and lines)
+    assert truncation.startswith("rank 3 (global rank 3) sent 8 bytes")
+    assert re.fullmatch(rf'allreduce #1 on "part": {odd} passed 2 float32, {others} passed 1 float32', mismatch)
+    assert re.fullmatch(rf'{odd} aborted "part": enough', abort)
+    late = rf'allreduce #1 on "part": ranks? \S+ \(global ranks? \S+\) ha\w+ waited \S+ s for {odd}, which has not'
+    assert re.match(late, timeout)
+    assert re.match(late, until(lambda: stall_reports(job.output(2)))[0])
+
+    answer = status(job.pids[0], "stalled")
+    assert re.search(rf"{others} have waited \S+ s for {odd}", answer["verdict"])
+    numbers = {(rank["comm"], rank["rank"], rank["global_rank"]) for rank in answer["ranks"]}
+    assert numbers >= {("part", 0, 5), ("part", 1, 0), ("world", 0, None)}
+    assert re.search(rf"RANK +GLOBAL +HOST .*\n  0 +5 +\S+ +{job.pids[5]} ", tutti("status", job.pids[0]).stdout)
+    wanted = rf'most waited for: rank 3 of "part" \(global rank 3, host \S+, pid {job.pids[3]}\)'
+    until(lambda: re.search(wanted, tutti("top", "--frames", 1, job.pids[0]).stdout))
+
+    stop(job.pids[3])
+    until(lambda: re.search(f"{odd}, which is stopped", status(job.pids[0], "stalled")["verdict"]))
+    os.kill(job.pids[5], signal.SIGKILL)
+    assert re.search(rf'on "part": {who(job, 0, 5)} exited', until(lambda: told(job.output())[0][4:])[0])
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize(("numbers", "wanted"), [("own", ""), ("other", " (global ranks 20,10)")])
+def test_init_gives_the_global_ranks_that_never_came(play, numbers, wanted):
+    error = f"init: after 2 s, ranks 1-2{wanted} of 4 never came"
+    assert told(play(3, "missing", numbers).finish().stdout) == {0: [error], 1: [error]}
+
+
+def test_a_grow_keeps_the_global_ranks_that_it_has(play):
+    job = play(3, "grown")
+    [error] = until(lambda: told(job.output()))[2]
+    assert "rank 1 (global rank 2) has waited" in error
+    assert re.search(who(job, 0, 1) + r".*missing: rank 2$|rank 2 \(host.*missing: rank 0 \(global rank 1\)$", error)
 
 
 # ---- Pauses in init ----

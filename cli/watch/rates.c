@@ -15,7 +15,8 @@ struct row {
     char *cells[MAX_CELLS];  /* the text columns, which identify the row */
     double figures[FIGURES]; /* rates, per second */
     int members;
-    double weight; /* if the screen is small, the rows with the highest weight are shown */
+    int global_rank; /* in a row of one rank, as in tutti_rank_state */
+    double weight;   /* if the screen is small, the rows with the highest weight are shown */
     size_t order;
 };
 
@@ -119,6 +120,7 @@ static struct row *find_rank(struct table *ranks, const tutti_rank_state *state)
     snprintf(pid, sizeof pid, "%d", state->pid);
     struct row *row = find_row(ranks, id, rank, "");
     row->members = state->size;
+    row->global_rank = state->global_rank;
     return name_row(row, (const char *[MAX_CELLS]){state->comm, rank, state->host, pid});
 }
 
@@ -215,11 +217,14 @@ static void weigh_ranks(FILE *stream, struct table *ranks)
         if (row->weight > 0 && straggler_score(row) > (straggler ? straggler_score(straggler) : min_score))
             straggler = row;
     }
-    if (straggler)
-        fprintf(stream, "most waited for: rank %s of \"%s\" (host %s, pid %s)\n", straggler->cells[1],
-                straggler->cells[0], straggler->cells[2], straggler->cells[3]);
-    else
+    if (!straggler) {
         fputs("most waited for: no rank stands out\n", stream);
+        return;
+    }
+    fprintf(stream, "most waited for: rank %s of \"%s\" (", straggler->cells[1], straggler->cells[0]);
+    if (straggler->global_rank >= 0)
+        fprintf(stream, "global rank %d, ", straggler->global_rank);
+    fprintf(stream, "host %s, pid %s)\n", straggler->cells[2], straggler->cells[3]);
 }
 
 /* Rails that are down get the highest weight, and then the busiest. */

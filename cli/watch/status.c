@@ -28,33 +28,46 @@ static bool are_alike(const tutti_rank_state *a, const tutti_rank_state *b)
            strncmp(a->call, b->call, strcspn(a->call, "#") + 1) == 0;
 }
 
-static void print_row(const tutti_rank_state *first, const tutti_rank_state *last, int host_width)
+/* A row of several ranks has the numbers of its first and its last. `between` stands for those of the others. */
+static void print_ranks(int first, int last, const char *between)
 {
-    char *ranks = first->rank < 0 ? cli_format("?")
-                  : first == last ? cli_format("%d", first->rank)
-                                  : cli_format("%d-%d", first->rank, last->rank);
-    printf("%c %-9s %-*s %-8d %-*s%s", first->is_odd ? '*' : ' ', ranks, host_width, first->host, first->pid,
-           *first->call ? 11 : 0, first->state, first->call);
+    char *ranks = first < 0 || last < 0 ? cli_format("?")
+                  : first == last       ? cli_format("%d", first)
+                                        : cli_format("%d%s%d", first, between, last);
+    printf("%-9s ", ranks);
+    free(ranks);
+}
+
+static void print_row(const tutti_rank_state *first, const tutti_rank_state *last, int host_width, bool has_global)
+{
+    printf("%c ", first->is_odd ? '*' : ' ');
+    print_ranks(first->rank, last->rank, "-");
+    if (has_global)
+        print_ranks(first->global_rank, last->global_rank, "..");
+    printf("%-*s %-8d %-*s%s", host_width, first->host, first->pid, *first->call ? 11 : 0, first->state, first->call);
     if (first->waited > 0)
         printf(", %.1f s", first->waited);
     if (first->awaited >= 0)
         printf(" for rank %d", first->awaited);
     putchar('\n');
-    free(ranks);
 }
 
 static void print_comm(const tutti_rank_state *first, const tutti_rank_state *end, bool merges)
 {
     int host_width = (int)strlen("HOST");
-    for (const tutti_rank_state *rank = first; rank < end; rank++)
+    bool has_global = false;
+    for (const tutti_rank_state *rank = first; rank < end; rank++) {
         host_width = (int)strlen(rank->host) > host_width ? (int)strlen(rank->host) : host_width;
+        has_global |= rank->global_rank >= 0;
+    }
     if (first->size > 0)
         printf("\n\"%s\" (%08x), size %d", first->comm, first->comm_id, first->size);
-    printf("\n  %-9s %-*s %-8s %-11s%s\n", "RANK", host_width, "HOST", "PID", "STATE", "CURRENT OR LAST CALL");
+    printf("\n  %-9s %s%-*s %-8s %-11s%s\n", "RANK", has_global ? "GLOBAL    " : "", host_width, "HOST", "PID", "STATE",
+           "CURRENT OR LAST CALL");
     for (const tutti_rank_state *last; first < end; first = last + 1) {
         for (last = first; merges && last + 1 < end && are_alike(last, last + 1);)
             last++;
-        print_row(first, last, host_width);
+        print_row(first, last, host_width, has_global);
     }
 }
 
@@ -78,17 +91,22 @@ static void print_job(const tutti_job *job, bool shows_all)
         printf("\nNobody waits in %d more communicator%s, which --all shows.\n", hidden, hidden == 1 ? "" : "s");
 }
 
+static json_t *rank_as_json(int rank)
+{
+    return rank < 0 ? json_null() : json_integer(rank);
+}
+
 static json_t *job_as_json(const tutti_job *job)
 {
     json_t *ranks = json_array();
     for (const tutti_rank_state *rank = job->ranks; rank < job->ranks + job->rank_count; rank++) {
         char *id = cli_format("%08x", rank->comm_id);
         json_array_append_new(ranks,
-                              json_pack("{ss ss si si ss si ss ss sf so sb ss}", "comm", rank->comm, "comm_id", id,
-                                        "rank", rank->rank, "size", rank->size, "host", rank->host, "pid", rank->pid,
-                                        "state", rank->state, "call", rank->call, "waited", rank->waited, "awaited",
-                                        rank->awaited < 0 ? json_null() : json_integer(rank->awaited), "odd",
-                                        rank->is_odd, "note", rank->note));
+                              json_pack("{ss ss si so si ss si ss ss sf so sb ss}", "comm", rank->comm, "comm_id", id,
+                                        "rank", rank->rank, "global_rank", rank_as_json(rank->global_rank), "size",
+                                        rank->size, "host", rank->host, "pid", rank->pid, "state", rank->state, "call",
+                                        rank->call, "waited", rank->waited, "awaited", rank_as_json(rank->awaited),
+                                        "odd", rank->is_odd, "note", rank->note));
         free(id);
     }
     return json_pack("{ss si ss so so so}", "program", job->program, "hosts", watch_count_hosts(job), "health",

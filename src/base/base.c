@@ -63,23 +63,6 @@ char *text_append(char *text, size_t capacity, const char *format, ...)
     return text;
 }
 
-void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size)
-{
-    char list[200] = ""; /* leaves room for the rest of a message */
-    int count = 0;
-    for (int first = 0, last = 0; first < size; first = ++last) {
-        if (!chosen[first])
-            continue;
-        while (last + 1 < size && chosen[last + 1])
-            last++;
-        text_append(list, sizeof list, "%s%d", count ? "," : "", first);
-        if (last > first)
-            text_append(list, sizeof list, "-%d", last);
-        count += last - first + 1;
-    }
-    text_append(text, capacity, "%s %s", count == 1 ? "rank" : "ranks", list);
-}
-
 /* The length of the character at `c`; 0 if it is a control character or not UTF-8. */
 static int printable_length(const unsigned char *c)
 {

@@ -75,9 +75,6 @@ char *text_append(char *text, size_t capacity, const char *format, ...) PRINTF_L
 #define TEXT(...) text_append(EMPTY_TEXT, ERROR_BYTES, __VA_ARGS__)
 #define EMPTY_TEXT ((char[ERROR_BYTES]){0})
 
-/* Appends the ranks below `size` for which `chosen` is set, like "rank 3" or "ranks 0-2,4-7". */
-void text_append_ranks(char *text, size_t capacity, const bool *chosen, int size);
-
 /* Replaces control characters and invalid UTF-8 with '?', so that text from users and peers is safe to print. */
 void text_sanitize(char *text);
 

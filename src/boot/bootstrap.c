@@ -31,7 +31,7 @@ enum message_kind {
     MESSAGE_REDIRECT, /* root to rank: attach to the parent that `rank` and `entry` describe */
     MESSAGE_ATTACH,   /* rank to parent; `size` is the parent's rank */
     MESSAGE_ATTACHED, /* parent to rank, which passes it on to the root unless the root is the parent */
-    MESSAGE_MISSING,  /* down the tree: text follows that lists the ranks that have not joined */
+    MESSAGE_MISSING,  /* down the tree: a byte for each rank, 1 if it has not joined; then any text to add */
     MESSAGE_TABLE,    /* down the tree: the table follows */
     MESSAGE_FAIL,     /* up and down the tree: `size` is the status, and the cause follows */
     MESSAGE_CLOSED,   /* root to a joining rank: no bootstrap with this key is open */
@@ -55,7 +55,7 @@ struct edge {
     bool is_redirected; /* a child of the root only until it has attached to its parent */
 };
 
-/* A node of the tree: the root, or one rank. `text` is the cause of its failure, or else which ranks are missing. */
+/* A node of the tree: the root, or one rank. `text` is the cause of its failure. */
 struct node {
     struct engine *engine;
     struct list in_all, children;
@@ -91,6 +91,8 @@ struct bootstrap {
     struct connector *connector;
     struct edge root, parent;
     double grace_until;
+    const struct rank_map *global_ranks;
+    bool *missing; /* the last MESSAGE_MISSING's tail, ended by a 0; or NULL */
     bootstrap_root_namer *name_root;
     bootstrap_handler *handler;
     void *owner;
@@ -103,6 +105,20 @@ static struct root *find_root(struct engine *engine, const struct key *key)
             return container_of(node, struct root, node);
     return NULL;
 }
+
+/* A root has no communicator, so it borrows the global ranks of a rank in its process, if there is one. */
+static int global_rank_of(const struct node *node, int rank)
+{
+    const struct node *member = node;
+    list_for_each(struct node, other, &node->engine->boot->nodes, in_all)
+        if (member->rank == NO_RANK && other->key == node->key)
+            member = other;
+    return member->rank == NO_RANK ? NO_GLOBAL_RANK
+                                   : rank_map_get(container_of(member, struct bootstrap, node)->global_ranks, rank);
+}
+
+#define NODE_RANK_TEXT(node, rank) RANK_TEXT(rank, global_rank_of(node, rank))
+#define NODE_RANK_TEXT_AT(node, rank, info) RANK_TEXT_AT(rank, global_rank_of(node, rank), info)
 
 static bool has_known_address(const struct root *root)
 {
@@ -171,6 +187,8 @@ static void bootstrap_leave(struct bootstrap *bootstrap)
     bootstrap->connector = NULL;
     disconnect(&bootstrap->root);
     disconnect(&bootstrap->parent);
+    free(bootstrap->missing);
+    bootstrap->missing = NULL;
 }
 
 static void leave_in_failure(struct bootstrap *bootstrap, tutti_status status, const char *cause)
@@ -251,10 +269,12 @@ static void fail_edge(struct edge *edge, const char *reason)
     bool is_named =
         edge->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
     if (edge->rank != NO_RANK)
-        snprintf(who, sizeof who, "rank %d", edge->rank);
-    if (!is_named && edge->info.process)
+        snprintf(who, sizeof who, "%s",
+                 edge->info.process ? NODE_RANK_TEXT_AT(edge->node, edge->rank, &edge->info)
+                                    : NODE_RANK_TEXT(edge->node, edge->rank));
+    else if (!is_named && edge->info.process)
         text_append(who, sizeof who, " (host %s, pid %d)", edge->info.host, edge->info.pid);
-    else if (!is_named && edge->rank == NO_RANK)
+    else if (!is_named)
         snprintf(earlier, sizeof earlier, "; if init had failed before this rank came, the others' errors say why");
     fail(TUTTI_ERR_LOST, "init: %s %s%s", who, reason, earlier);
 
@@ -271,9 +291,9 @@ static void fail_edge(struct edge *edge, const char *reason)
 static void fail_starved(struct node *node, const char *reason)
 {
     const struct peer_info *self = node->engine->self;
-    node_fail(node, fail(TUTTI_ERR_SYSTEM, "init: %s (host %s, pid %d) has hit a limit of its own: %s",
-                         node->rank == NO_RANK ? "the bootstrap root" : TEXT("rank %d", node->rank), self->host,
-                         self->pid, reason));
+    const char *who = node->rank == NO_RANK ? TEXT("the bootstrap root (host %s, pid %d)", self->host, self->pid)
+                                            : NODE_RANK_TEXT_AT(node, node->rank, self);
+    node_fail(node, fail(TUTTI_ERR_SYSTEM, "init: %s has hit a limit of its own: %s", who, reason));
 }
 
 /* Returns the message if the caller must handle it. Otherwise the node has failed, and may have been freed. */
@@ -318,16 +338,14 @@ static void report_missing(struct timer *timer)
         return;
     }
     int state = root->attached + (*conns->last_refusal != '\0');
-    bool *missing = malloc((size_t)size);
+    char *missing = calloc((size_t)size + ERROR_BYTES, 1);
     if (missing && root->reported_state != state && root->joined < size) {
-        char text[ERROR_BYTES] = "";
+        char *text = missing + size;
         for (int rank = 0; rank < size; rank++)
             missing[rank] = !root->table[rank].info.process;
-        text_append_ranks(text, sizeof text, missing, size);
-        text_append(text, sizeof text, " of %d never came", size);
         if (*conns->last_refusal)
-            text_append(text, sizeof text, "; the bootstrap root was contacted from %s", conns->last_refusal);
-        send_down(&root->node, MESSAGE_MISSING, root_rank(root), text, strlen(text));
+            text_append(text, ERROR_BYTES, "; the bootstrap root was contacted from %s", conns->last_refusal);
+        send_down(&root->node, MESSAGE_MISSING, root_rank(root), missing, (size_t)size + strlen(text));
         root->reported_state = state;
     }
     free(missing);
@@ -343,10 +361,9 @@ static tutti_status check_reachable(struct root *root, int rank)
     if (!root->portless || !root->remote)
         return TUTTI_OK;
     int portless = root->portless - 1, other = table[portless].host == table[first].host ? root->remote - 1 : first;
-    return fail(TUTTI_ERR_SETTING,
-                "init: rank %d (host %s, pid %d) has no tcp in TUTTI_TRANSPORTS, but cannot share memory with rank %d "
-                "(host %s)",
-                portless, table[portless].info.host, table[portless].info.pid, other, table[other].info.host);
+    return fail(TUTTI_ERR_SETTING, "init: %s has no tcp in TUTTI_TRANSPORTS, but cannot share memory with %s (host %s)",
+                NODE_RANK_TEXT_AT(&root->node, portless, &table[portless].info), NODE_RANK_TEXT(&root->node, other),
+                table[other].info.host);
 }
 
 static void send_table(struct root *root)
@@ -439,12 +456,13 @@ static tutti_status add_to_table(struct root *root, const struct message *join)
         return fail(TUTTI_ERR_MEMORY, "init: the root is out of memory");
     const struct peer_info *info = &join->entry.info;
     if (join->size != root->node.size)
-        return fail(TUTTI_ERR_MISMATCH, "init: rank %d (host %s, pid %d) gave the size %d, but rank %d gave %d",
-                    join->rank, info->host, info->pid, join->size, root->join_order[0], root->node.size);
+        return fail(TUTTI_ERR_MISMATCH, "init: %s gave the size %d, but %s gave %d",
+                    NODE_RANK_TEXT_AT(&root->node, join->rank, info), join->size,
+                    NODE_RANK_TEXT(&root->node, root->join_order[0]), root->node.size);
     const struct peer_info *duplicate = &root->table[join->rank].info;
     if (duplicate->process)
-        return fail(TUTTI_ERR_MISMATCH, "init: two processes gave the rank %d (host %s, pid %d, and host %s, pid %d)",
-                    join->rank, duplicate->host, duplicate->pid, info->host, info->pid);
+        return fail(TUTTI_ERR_MISMATCH, "init: two processes gave the %s (host %s, pid %d, and host %s, pid %d)",
+                    NODE_RANK_TEXT(&root->node, join->rank), duplicate->host, duplicate->pid, info->host, info->pid);
     root->join_order[root->joined++] = join->rank;
     root->table[join->rank] = join->entry;
     root->remote = join->entry.host == root->table[root->join_order[0]].host ? root->remote : join->rank + 1;
@@ -589,6 +607,20 @@ static void handle_table(struct bootstrap *bootstrap, struct edge *from, struct 
     free(bootstrap);
 }
 
+/* Each rank puts the list into words itself, since the root may not know the global ranks. */
+static void handle_missing(struct bootstrap *bootstrap, const char *tail, size_t tail_bytes)
+{
+    size_t size = (size_t)bootstrap->node.size;
+    assert(tail_bytes >= size);
+    free(bootstrap->missing);
+    if ((bootstrap->missing = calloc(tail_bytes + 1, 1))) {
+        for (size_t rank = 0; rank < size; rank++)
+            bootstrap->missing[rank] = tail[rank];
+        memcpy(bootstrap->missing + size, tail + size, tail_bytes - size);
+    }
+    send_down(&bootstrap->node, MESSAGE_MISSING, 0, tail, tail_bytes);
+}
+
 static void open_port(struct bootstrap *bootstrap, const void *seed)
 {
     struct node *node = &bootstrap->node;
@@ -650,9 +682,8 @@ static void on_upstream(struct conn *conn, void *data, size_t bytes)
     } else if (message->kind == MESSAGE_ATTACHED && upstream == &bootstrap->parent) {
         send_message(&bootstrap->root, MESSAGE_ATTACHED, 0, NULL, 0);
         disconnect(&bootstrap->root);
-    } else if (message->kind == MESSAGE_MISSING) {
-        snprintf(bootstrap->node.text, sizeof bootstrap->node.text, "%.*s", (int)tail_bytes, (char *)(message + 1));
-        send_down(&bootstrap->node, MESSAGE_MISSING, 0, message + 1, tail_bytes);
+    } else if (message->kind == MESSAGE_MISSING && tail_bytes >= (size_t)bootstrap->node.size) {
+        handle_missing(bootstrap, (const char *)(message + 1), tail_bytes);
     } else if (message->kind == MESSAGE_LISTEN && tail_bytes == SEED_BYTES) {
         open_port(bootstrap, message + 1);
     } else if (message->kind == MESSAGE_TABLE) {
@@ -669,8 +700,9 @@ static void on_upstream_connected(void *owner, enum connect_result result, struc
     char reason[ERROR_BYTES] = "";
     if (result == CONNECT_DENIED && upstream == &bootstrap->root) {
         connector_describe(bootstrap->connector, reason, sizeof reason);
-        node_fail(&bootstrap->node, fail(TUTTI_ERR_SETTING, "init: %s does not admit this process: %s",
-                                         bootstrap->id.process ? "the bootstrap root" : "rank 0", reason));
+        node_fail(&bootstrap->node,
+                  fail(TUTTI_ERR_SETTING, "init: %s does not admit this process: %s",
+                       bootstrap->id.process ? "the bootstrap root" : NODE_RANK_TEXT(&bootstrap->node, 0), reason));
         return;
     }
     if (result == CONNECT_STARVED) {
@@ -759,8 +791,8 @@ static void elect_node_leader(struct timer *timer)
 }
 
 tutti_status bootstrap_join(struct engine *engine, struct bootstrap **result, const struct bootstrap_id *id, int rank,
-                            int size, const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
-                            bootstrap_handler *handler, void *owner)
+                            int size, const struct rank_map *global_ranks, const struct bootstrap_entry *own,
+                            bootstrap_root_namer *name_root, bootstrap_handler *handler, void *owner)
 {
     tutti_status status = id->addresses.port ? conns_listen_on_network(engine) : TUTTI_OK;
     if (status == TUTTI_OK && rank == 0 && !id->process)
@@ -772,6 +804,7 @@ tutti_status bootstrap_join(struct engine *engine, struct bootstrap **result, co
     bootstrap->node.own = *own;
     bootstrap->node.own.info = *engine->self;
     bootstrap->id = *id;
+    bootstrap->global_ranks = global_ranks;
     bootstrap->link_key = bootstrap->node.key;
     bootstrap->root = (struct edge){.node = &bootstrap->node, .rank = id->process ? NO_RANK : 0};
     bootstrap->parent.node = &bootstrap->node;
@@ -788,11 +821,15 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
     const struct edge *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;
     if (*bootstrap->node.text) {
         text_append(text, capacity, "%s", bootstrap->node.text);
+    } else if (bootstrap->missing) {
+        int size = bootstrap->node.size;
+        text_append_ranks(text, capacity, bootstrap->missing, size, bootstrap->global_ranks);
+        text_append(text, capacity, " of %d never came%s", size, (const char *)(bootstrap->missing + size));
     } else if (bootstrap->connector) {
         if (upstream->rank == NO_RANK)
             text_append(text, capacity, "the bootstrap root does not answer: ");
         else
-            text_append(text, capacity, "rank %d %s: ", upstream->rank,
+            text_append(text, capacity, "%s %s: ", NODE_RANK_TEXT(&bootstrap->node, upstream->rank),
                         upstream == &bootstrap->root ? "never came, or cannot be reached" : "does not answer");
         connector_describe(bootstrap->connector, text, capacity);
     } else {

@@ -2,6 +2,7 @@
 #ifndef BOOT_BOOTSTRAP_H
 #define BOOT_BOOTSTRAP_H
 
+#include "base/ranks.h"
 #include "boot/conn.h"
 #include "boot/peer_info.h"
 
@@ -56,10 +57,11 @@ typedef bool bootstrap_root_namer(void *owner, uint64_t process, char *who, char
 
 struct bootstrap;
 
-/* Ignores own->info and own->host, which it finds itself. The bootstrap is freed when it calls `handler`, later. */
+/* Ignores own->info and own->host, which it finds itself. The bootstrap is freed when it calls `handler`, later.
+ * `global_ranks` is read whenever a text names a rank, so it must last until then, and may change meanwhile. */
 tutti_status bootstrap_join(struct engine *engine, struct bootstrap **result, const struct bootstrap_id *id, int rank,
-                            int size, const struct bootstrap_entry *own, bootstrap_root_namer *name_root,
-                            bootstrap_handler *handler, void *owner);
+                            int size, const struct rank_map *global_ranks, const struct bootstrap_entry *own,
+                            bootstrap_root_namer *name_root, bootstrap_handler *handler, void *owner);
 
 /* Fails the bootstrap on all ranks, and frees it. The handler is not called. */
 void bootstrap_abandon(struct bootstrap *bootstrap, tutti_status status, const char *cause);

@@ -2,6 +2,7 @@
 #ifndef COLL_TEAM_H
 #define COLL_TEAM_H
 
+#include "base/ranks.h"
 #include "coll/call.h"
 #include "link/link.h"
 
@@ -39,7 +40,18 @@ struct team {
 
     /* coll.c's own. */
     struct premul *premul;
+
+    struct rank_map global_ranks; /* for texts; needs the engine's lock */
 };
+
+static inline int team_global_rank(const struct team *team, int rank)
+{
+    assert(holds_engine_lock);
+    return rank_map_get(&team->global_ranks, rank);
+}
+
+/* RANK_TEXT() for a rank of the team. Needs the engine's lock. */
+#define TEAM_RANK_TEXT(team, rank) RANK_TEXT(rank, team_global_rank(team, rank))
 
 /* The result of driving an operation as far as it goes without waiting. */
 enum step { STEP_IDLE, STEP_MOVED, STEP_DONE, STEP_FAILED };

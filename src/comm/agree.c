@@ -284,8 +284,8 @@ static void handle_abort(struct agreement *agreement, const struct control_messa
 static void handle_other_list(struct agreement *agreement, int sender)
 {
     tutti_comm *parent = agreement->parent;
-    const char *detail =
-        TEXT("%s and rank %d gave different lists of ranks", MEMBER_TEXT(&parent->team, sender), parent->team.rank);
+    const char *detail = TEXT("%s and %s gave different lists of ranks", MEMBER_TEXT(&parent->team, sender),
+                              TEAM_RANK_TEXT(&parent->team, parent->team.rank));
     abort_call(agreement, TUTTI_ERR_MISMATCH, CAUSE_TEXT(agreement, detail));
 }
 
@@ -423,9 +423,9 @@ static void check_standing(struct agreement *agreement)
     } else if (kind == AGREE_SUBSET && comm_has_failed(parent) && !parent->diag.is_revoked) {
         abort_call(agreement, parent->status, CAUSE_TEXT(agreement, parent->cause));
     } else if (rival != NOBODY) {
-        const char *detail = TEXT("%s has shrunk without rank %d, and only one group may go on "
+        const char *detail = TEXT("%s has shrunk without %s, and only one group may go on "
                                   "(TUTTI_QUORUM=0 allows more)",
-                                  MEMBER_TEXT(&parent->team, rival), parent->team.rank);
+                                  MEMBER_TEXT(&parent->team, rival), TEAM_RANK_TEXT(&parent->team, parent->team.rank));
         abort_call(agreement, TUTTI_ERR_QUORUM, CAUSE_TEXT(agreement, detail));
     }
 }
@@ -729,7 +729,8 @@ static void leave_call(struct agreement *agreement)
 {
     tutti_comm *parent = agreement->parent;
     const struct consensus *consensus = &agreement->consensus;
-    const char *cause = CAUSE_TEXT(agreement, TEXT("rank %d destroyed it meanwhile", parent->team.rank));
+    const char *cause =
+        CAUSE_TEXT(agreement, TEXT("%s destroyed it meanwhile", TEAM_RANK_TEXT(&parent->team, parent->team.rank)));
     if (agreement->call.kind < AGREE_SURVIVORS && !consensus->ballot) {
         abort_call(agreement, TUTTI_ERR_ABORTED, cause);
         return;

@@ -85,13 +85,25 @@ tutti_status tutti_id_discard(const tutti_id *id)
     return TUTTI_OK;
 }
 
+static bool inherit_global_ranks(struct rank_map *map, const struct creation *spec)
+{
+    if (!spec->parent || !creation_knows_ranks(spec))
+        return true;
+    engine_lock(spec->parent->engine);
+    bool has_memory = rank_map_inherit(map, &spec->parent->team.global_ranks, spec->members, spec->size);
+    engine_unlock(spec->parent->engine);
+    return has_memory;
+}
+
 /* Allocates the communicator and its creation, which takes over spec->members. */
 static tutti_status prepare(struct engine *engine, const struct creation *spec, tutti_comm **comm)
 {
-    struct creation *creation = malloc(sizeof *creation);
+    struct rank_map global_ranks = {0};
+    struct creation *creation = inherit_global_ranks(&global_ranks, spec) ? malloc(sizeof *creation) : NULL;
     tutti_status status = creation ? comm_alloc(engine, comm, spec->parent) : fail(TUTTI_ERR_MEMORY, "out of memory");
     if (!creation || status != TUTTI_OK) {
         free(creation);
+        free(global_ranks.table);
         free(spec->members);
         return status;
     }
@@ -100,7 +112,8 @@ static tutti_status prepare(struct engine *engine, const struct creation *spec, 
     engine_lock(engine);
     list_append(&engine->creations, &creation->in_all);
     (*comm)->creation = creation;
-    if (spec->kind != CREATE_SPLIT && spec->kind != CREATE_SURVIVORS) {
+    if (creation_knows_ranks(spec)) {
+        (*comm)->team.global_ranks = global_ranks;
         (*comm)->rank = (*comm)->team.rank = spec->rank;
         (*comm)->size = (*comm)->team.size = spec->size;
     }

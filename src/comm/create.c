@@ -162,6 +162,17 @@ static bool number_hosts(struct creation *creation, const struct new_member *new
     return true;
 }
 
+static bool inherit_global_ranks(struct creation *creation, const struct new_member *new_members)
+{
+    int *members = malloc((size_t)creation->size * sizeof *members);
+    for (int rank = 0; members && rank < creation->size; rank++)
+        members[rank] = new_members[rank].parent_rank;
+    bool has_memory = members && rank_map_inherit(&creation->comm->team.global_ranks,
+                                                  &creation->parent->team.global_ranks, members, creation->size);
+    free(members);
+    return has_memory;
+}
+
 static bool set_members(struct creation *creation, const struct new_member *new_members, const struct key *key)
 {
     tutti_comm *comm = creation->comm;
@@ -176,6 +187,8 @@ static bool set_members(struct creation *creation, const struct new_member *new_
     /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): this rank is a member, so size is not 0 */
     if (!new_members || !(team->members = calloc(size, sizeof *team->members)) ||
         !(creation->shm_handles = calloc(size, sizeof *creation->shm_handles)) || !number_hosts(creation, new_members))
+        return false;
+    if (!creation_knows_ranks(creation) && !inherit_global_ranks(creation, new_members))
         return false;
     assert(!comm->members && team->rank >= 0 && team->rank < team->size);
     for (size_t rank = 0; rank < size; rank++) {
@@ -236,11 +249,12 @@ static void on_bootstrap(void *owner, tutti_status status, const struct bootstra
         remote = table[rank].host != table->host ? rank : remote;
     }
     if (differing && remote) {
-        fail_creation(
-            creation, TUTTI_ERR_SETTING,
-            TEXT("rank %d (host %s, pid %d) differs from rank 0 in TUTTI_ALGO, TUTTI_REPRODUCIBLE, TUTTI_LATENCY or "
-                 "TUTTI_BANDWIDTH, which must be the same on all ranks",
-                 differing, table[differing].info.host, table[differing].info.pid));
+        const struct team *team = &creation->comm->team;
+        fail_creation(creation, TUTTI_ERR_SETTING,
+                      TEXT("%s differs from %s in TUTTI_ALGO, TUTTI_REPRODUCIBLE, TUTTI_LATENCY or "
+                           "TUTTI_BANDWIDTH, which must be the same on all ranks",
+                           RANK_TEXT_AT(differing, team_global_rank(team, differing), &table[differing].info),
+                           TEAM_RANK_TEXT(team, 0)));
         return;
     }
     struct new_member *new_members = calloc((size_t)creation->size, sizeof *new_members);
@@ -270,8 +284,9 @@ static void start_bootstrap(struct creation *creation)
     tutti_comm *comm = creation->comm;
     struct bootstrap_entry own = {.settings_hash = coll_settings_hash(&comm->engine->settings),
                                   .address = {comm->team.mailbox.id, comm->shm_handle}};
-    tutti_status status = bootstrap_join(comm->engine, &creation->bootstrap, &creation->own.id, creation->rank,
-                                         creation->size, &own, name_root, on_bootstrap, creation);
+    tutti_status status =
+        bootstrap_join(comm->engine, &creation->bootstrap, &creation->own.id, creation->rank, creation->size,
+                       &comm->team.global_ranks, &own, name_root, on_bootstrap, creation);
     if (status == TUTTI_OK)
         comm->diag.bootstrap_id = bootstrap_id_key(comm->engine, &creation->own.id)->id;
     else
@@ -282,10 +297,12 @@ static void start_bootstrap(struct creation *creation)
 
 static void grow_with(struct creation *creation, const struct bootstrap_id *ids)
 {
+    const struct team *parent = &creation->parent->team;
     int holder = NOBODY;
-    for (int rank = 0; rank < creation->parent->team.size; rank++) {
+    for (int rank = 0; rank < parent->size; rank++) {
         if (ids[rank].magic && holder != NOBODY && memcmp(&ids[rank], &ids[holder], sizeof *ids) != 0) {
-            fail_creation(creation, TUTTI_ERR_MISMATCH, TEXT("ranks %d and %d passed different ids", holder, rank));
+            fail_creation(creation, TUTTI_ERR_MISMATCH,
+                          TEXT("%s passed different ids", RANK_PAIR_TEXT(&parent->global_ranks, holder, rank)));
             return;
         }
         holder = ids[rank].magic ? rank : holder;
@@ -466,9 +483,10 @@ static void tick(struct timer *timer)
     else if (timeout && waited >= timeout)
         fail_creation(creation, TUTTI_ERR_TIMEOUT, TEXT("after %g s, %s", timeout, awaited));
     else if (waited >= STARVED_SECONDS && conns_starved_seconds(comm->engine) >= STARVED_SECONDS)
-        fail_creation(creation, TUTTI_ERR_SYSTEM,
-                      TEXT("rank %d (host %s, pid %d) has no descriptor for a connection; raise ulimit -n",
-                           creation->rank, comm->engine->self->host, comm->engine->self->pid));
+        fail_creation(
+            creation, TUTTI_ERR_SYSTEM,
+            TEXT("%s has no descriptor for a connection; raise ulimit -n",
+                 RANK_TEXT_AT(creation->rank, team_global_rank(&comm->team, creation->rank), comm->engine->self)));
 }
 
 /* Tells whether the creation goes on. */

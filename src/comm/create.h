@@ -45,6 +45,12 @@ static inline bool creation_is_shrink(const struct creation *creation)
     return creation && creation->kind >= CREATE_SHRINK;
 }
 
+/* Whether the ranks of the new communicator are known before it starts. */
+static inline bool creation_knows_ranks(const struct creation *creation)
+{
+    return creation->kind != CREATE_SPLIT && creation->kind != CREATE_SURVIVORS;
+}
+
 /* Starts comm->creation, which frees itself once the communicator is created or has failed. */
 void creation_start(tutti_comm *comm);
 

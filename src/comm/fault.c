@@ -227,9 +227,9 @@ static void note_own_loss(tutti_comm *comm, enum fate fate, int witness)
         text_append(text, ERROR_BYTES, "%s; ", LOSS_TEXT(&comm->diag, witness));
     if (fate == FATE_NO_QUORUM)
         text_append(text, ERROR_BYTES,
-                    "too few of the %d ranks are in reach for a quorum, so rank %d may not go on (TUTTI_QUORUM=0 "
+                    "too few of the %d ranks are in reach for a quorum, so %s may not go on (TUTTI_QUORUM=0 "
                     "allows it, in a job that is fenced by other means)",
-                    comm->team.size, comm->team.rank);
+                    comm->team.size, TEAM_RANK_TEXT(&comm->team, comm->team.rank));
     else
         text_append(text, ERROR_BYTES, "the others go on without this rank: %s",
                     LOSS_TEXT(&comm->diag, comm->team.rank));

@@ -121,6 +121,22 @@ tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name)
     return TUTTI_OK;
 }
 
+tutti_status tutti_comm_set_global_ranks(tutti_comm *comm, const int *ranks)
+{
+    if (!comm || !ranks)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", comm ? "ranks" : "comm");
+    int size = tutti_comm_size(comm);
+    if (size < 0)
+        return comm_explain(comm, "comm");
+    for (int rank = 0; rank < size; rank++)
+        if (ranks[rank] < 0)
+            return fail(TUTTI_ERR_ARGUMENT, "ranks[%d] is %d, but must be 0 or more", rank, ranks[rank]);
+    engine_lock(comm->engine);
+    bool is_set = rank_map_set(&comm->team.global_ranks, ranks, size);
+    engine_unlock(comm->engine);
+    return is_set ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory for %d ranks", size);
+}
+
 tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds)
 {
     if (!comm)

@@ -64,12 +64,14 @@ static void abandon_messages(const tutti_comm *comm)
 
 void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool everywhere)
 {
+    const struct peer_info *self = comm->engine->self;
     char cause[ERROR_BYTES] = "";
     comm->is_told = true;
     if (comm->rank >= 0)
-        text_append(cause, sizeof cause, "rank %d ", comm->rank);
-    text_append(cause, sizeof cause, "(host %s, pid %d) %s \"%s\"%s%s", comm->engine->self->host,
-                comm->engine->self->pid, verb, comm->name, reason ? ": " : "", reason ? reason : "");
+        text_append_rank(cause, comm->rank, team_global_rank(&comm->team, comm->rank), self->host, self->pid);
+    else
+        text_append(cause, sizeof cause, "(host %s, pid %d)", self->host, self->pid);
+    text_append(cause, sizeof cause, " %s \"%s\"%s%s", verb, comm->name, reason ? ": " : "", reason ? reason : "");
     if (everywhere) {
         comm_fail_everywhere(comm, TUTTI_ERR_ABORTED, cause);
         abandon_messages(comm);
@@ -160,6 +162,7 @@ static __attribute__((noinline)) void comm_free(tutti_comm *comm)
     diag_comm_free(&comm->diag);
     free(comm->proxy);
     free(team->members);
+    free(team->global_ranks.table);
     free(comm->members);
     free(comm->is_gone);
     free(comm->loss_text);

@@ -171,31 +171,38 @@ static ALWAYS_INLINE void write_envelope(const tutti_request *request)
         *request->envelope = (tutti_envelope){transfer->rank, transfer->tag, transfer->sent_bytes};
 }
 
-static tutti_status message_result(tutti_request *request, tutti_status status)
+static __attribute__((cold, noinline)) tutti_status message_error(const tutti_request *request, tutti_status status)
 {
+    tutti_comm *comm = request->comm;
     const struct transfer *transfer = &request->transfer;
-    if (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED)
-        write_envelope(request);
-    if (likely(status == TUTTI_OK))
-        return status;
-    if (status == TUTTI_ERR_TRUNCATED)
-        return fail(status, "rank %d sent %zu bytes with tag %d, but the receive has room for %zu", transfer->rank,
-                    transfer->sent_bytes, transfer->tag, transfer->bytes);
     if (status == TUTTI_ERR_CANCELLED)
         return fail(status, "the receive was cancelled");
-    if (status == TUTTI_ERR_LOST && !comm_has_failed(request->comm))
+    if (status == TUTTI_ERR_LOST && !comm_has_failed(comm))
         return explain_loss(request, status);
-    engine_lock(request->comm->engine);
+    engine_lock(comm->engine);
+    if (status == TUTTI_ERR_TRUNCATED) {
+        const char *sender = TEAM_RANK_TEXT(&comm->team, transfer->rank);
+        engine_unlock(comm->engine);
+        return fail(status, "%s sent %zu bytes with tag %d, but the receive has room for %zu", sender,
+                    transfer->sent_bytes, transfer->tag, transfer->bytes);
+    }
     if (status == TUTTI_ERR_MISMATCH && transfer->signature) /* only a piece of a message between devices has one */
-        fail(status,
-             "%s on \"%s\": ranks %d and %d differ in the size of a message, of which the second has %llu bytes",
-             request->kind == REQUEST_SEND ? "send" : "recv", request->comm->name, transfer->rank,
-             request->comm->team.rank, (unsigned long long)transfer->signature - 1);
+        fail(status, "%s on \"%s\": %s differ in the size of a message, of which the second has %llu bytes",
+             request->kind == REQUEST_SEND ? "send" : "recv", comm->name,
+             RANK_PAIR_TEXT(&comm->team.global_ranks, transfer->rank, comm->team.rank),
+             (unsigned long long)transfer->signature - 1);
     else
-        fail(status, "a message on \"%s\": %s", request->comm->name, tutti_status_text(status));
-    comm_fail_everywhere(request->comm, status, tutti_last_error());
-    engine_unlock(request->comm->engine);
-    return comm_error(request->comm);
+        fail(status, "a message on \"%s\": %s", comm->name, tutti_status_text(status));
+    comm_fail_everywhere(comm, status, tutti_last_error());
+    engine_unlock(comm->engine);
+    return comm_error(comm);
+}
+
+static tutti_status message_result(tutti_request *request, tutti_status status)
+{
+    if (status == TUTTI_OK || status == TUTTI_ERR_TRUNCATED)
+        write_envelope(request);
+    return likely(status == TUTTI_OK) ? status : message_error(request, status);
 }
 
 /* A rank that missed one agreement would take part in all later ones in the wrong place. */

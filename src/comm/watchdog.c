@@ -64,8 +64,9 @@ void watchdog_check_idle(tutti_comm *comm)
 
 static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank, double timeout)
 {
-    const char *cause = TEXT("%s: rank %d has waited %g s for %s", OPERATION_TEXT(&comm->diag, kind), comm->team.rank,
-                             timeout, rank == NOBODY ? "any rank" : MEMBER_TEXT(&comm->team, rank));
+    const char *cause = TEXT("%s: %s has waited %g s for %s", OPERATION_TEXT(&comm->diag, kind),
+                             TEAM_RANK_TEXT(&comm->team, comm->team.rank), timeout,
+                             rank == NOBODY ? "any rank" : MEMBER_TEXT(&comm->team, rank));
     diag_explain(&comm->diag, TUTTI_ERR_TIMEOUT, cause, false);
 }
 

@@ -130,7 +130,7 @@ void diag_compare(struct diag_comm *comm, int rank, uint64_t number, uint64_t ha
 #define OPERATION_TEXT(comm, kind) text_of_operation(EMPTY_TEXT, comm, kind)
 char *text_of_operation(char text[ERROR_BYTES], struct diag_comm *comm, unsigned kind);
 
-/* "rank 3 (host b, pid 811)". LOSS_TEXT() adds what became of that rank, like " exited". */
+/* RANK_TEXT_AT() for a member. LOSS_TEXT() adds what became of that rank, like " exited". */
 #define MEMBER_TEXT(team, rank) text_of_member(EMPTY_TEXT, team, rank)
 #define LOSS_TEXT(comm, rank) text_append_ending(MEMBER_TEXT((comm)->team, rank), comm, rank)
 char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank);

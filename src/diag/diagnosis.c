@@ -228,7 +228,7 @@ void diag_explain_mismatch(struct diag_comm *comm, const struct call *call, int 
     char *cause = TEXT("%s: %s and %s differ in ", OPERATION_TEXT(comm, CALL_BARRIER), MEMBER_TEXT(team, rank),
                        MEMBER_TEXT(team, team->rank));
     if (call && call_has_private_sizes(call) && (call->kind != CALL_GATHER || call->root == team->rank))
-        text_append(cause, ERROR_BYTES, "the size of a block: rank %d expects %zu %s", team->rank,
+        text_append(cause, ERROR_BYTES, "the size of a block: %s expects %zu %s", TEAM_RANK_TEXT(team, team->rank),
                     block_bytes(&call->recv, rank) / tutti_type_size(call->type), tutti_type_name(call->type));
     else
         text_append(cause, ERROR_BYTES, "the operation, count, type, operator or root, here or in an earlier call");

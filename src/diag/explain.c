@@ -23,6 +23,11 @@ void text_append_call(char *text, size_t capacity, const struct rank_status *sta
         text_append(text, capacity, "collective #%" PRIu64, status->started);
 }
 
+static void append_chosen(char *text, const struct rank_table *table)
+{
+    text_append_ranks(text, ERROR_BYTES, table->chosen, table->size, &table->global_ranks);
+}
+
 /* ---- Mismatches ---- */
 
 struct group {
@@ -87,9 +92,9 @@ static void append_group(char *text, struct rank_table *table, uint64_t number, 
     for (int rank = 0; rank < table->size; rank++)
         table->chosen[rank] = hash_at(table->ranks[rank], number) == group->hash;
     if (group->count == 1 && is_odd)
-        append(text, RANK_FORMAT(group->first, &table->ranks[group->first]->report->id));
+        append(text, "%s", STATUS_RANK_TEXT(table->ranks[group->first]));
     else
-        text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
+        append_chosen(text, table);
 }
 
 static void append_call(char *text, const struct call_record *record, const struct call_record *other,
@@ -135,7 +140,7 @@ static void append_mismatch(char *text, struct rank_table *table, const struct r
             hash_at(table->ranks[rank], mismatch->number) == HASH_NOT_CALLED;
     if (mismatch->has_missing_rank) {
         append(text, "; no call yet from ");
-        text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
+        append_chosen(text, table);
     }
 }
 
@@ -254,7 +259,7 @@ static void append_others_late(char *text, struct rank_table *table, const struc
             table->ranks[rank] && table->ranks[rank] != named && table->ranks[rank]->started < status->started;
     if (any) {
         append(text, "; also missing: ");
-        text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
+        append_chosen(text, table);
     }
 }
 
@@ -271,7 +276,7 @@ static void append_waiters(char *text, struct rank_table *table, const struct ra
     }
     text_append_call(text, ERROR_BYTES, status);
     append(text, " on \"%s\": ", status->name);
-    text_append_ranks(text, ERROR_BYTES, table->chosen, table->size);
+    append_chosen(text, table);
     append(text, " %s waited %d.%d s for ", count == 1 ? "has" : "have", (int)longest, (int)(longest * 10) % 10);
 }
 
@@ -379,8 +384,8 @@ static const struct rank_status *append_chain(char *text, const struct snapshot 
         if (!awaited && wait->awaited == NOBODY)
             append(text, status->comm_id ? "any rank" : "others: %s", status->note);
         else
-            append(text,
-                   RANK_FORMAT(awaited ? awaited->rank : wait->awaited, awaited ? &awaited->report->id : &wait->id));
+            append(text, "%s",
+                   awaited ? STATUS_RANK_TEXT(awaited) : RANK_TEXT_AT(wait->awaited, wait->global_rank, &wait->id));
         if (!awaited && (wait->awaited == NOBODY || !(awaited = stall->culprit = find_absent(snapshot, &wait->id))))
             break;
         if (awaited->presence != PRESENT) {

@@ -37,8 +37,8 @@ struct diag {
 
 /* ---- explain.c: finds the culprit in a snapshot. Each `text` has room for ERROR_BYTES, and is appended to ---- */
 
-/* printf() arguments for "rank 3 (host b, pid 811)", from a struct process_id or a struct peer_info. */
-#define RANK_FORMAT(rank, process) "rank %d (host %s, pid %d)", rank, (process)->host, (process)->pid
+/* RANK_TEXT_AT() for a struct rank_status. */
+#define STATUS_RANK_TEXT(status) RANK_TEXT_AT((status)->rank, (status)->global_rank, &(status)->report->id)
 
 /* Appends the call that the rank waits in, or else its last collective, like "allreduce #412"; or nothing. */
 void text_append_call(char *text, size_t capacity, const struct rank_status *status);

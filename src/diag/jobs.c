@@ -91,8 +91,8 @@ static void add_silent(struct snapshot *snapshot, const struct process_id *id)
     struct process process;
     if (has_process(snapshot, id->process, false) || !process_read(id, &process))
         return;
-    struct report *report =
-        report_create_absent(id, &(struct rank_status){.rank = -1, .size = -1}, presence_of_silent(id), "");
+    struct report *report = report_create_absent(
+        id, &(struct rank_status){.rank = -1, .size = -1, .global_rank = NO_GLOBAL_RANK}, presence_of_silent(id), "");
     if (report) {
         report->ranks->bootstrap = (uint64_t)process.parent + 1;
         memcpy(report->program, process.name, sizeof report->program);
@@ -260,7 +260,7 @@ static bool finds_absence(struct job *job)
             is_superseded(&job->snapshot, status))
             continue;
         if (status->comm_id)
-            text_append(job->verdict, sizeof job->verdict, RANK_FORMAT(status->rank, &status->report->id));
+            text_append(job->verdict, sizeof job->verdict, "%s", STATUS_RANK_TEXT(status));
         else
             text_append(job->verdict, sizeof job->verdict, "pid %d", status->report->id.pid);
         text_append(job->verdict, sizeof job->verdict, "%s",
@@ -324,6 +324,7 @@ static tutti_rank_state describe_rank(const struct job *job, const struct rank_s
         .comm_id = (uint32_t)comm_key(status),
         .rank = status->rank,
         .size = status->size,
+        .global_rank = status->global_rank,
         .host = status->report->id.host,
         .pid = status->report->id.pid,
         .state = state_of(status),

@@ -39,7 +39,7 @@ struct query_header {
 struct target {
     struct process_id id;
     struct hops route; /* empty until the query is sent */
-    int rank;
+    int rank, global_rank;
     const struct rank_status *waiter; /* for an outsider: the rank that waits for it */
     bool is_duplicate;                /* the previous target is in the same process */
     bool is_done, has_answered;
@@ -160,7 +160,7 @@ static void follow_waits(struct query *query, const struct report *report, const
                 query->count == query->members + MAX_OUTSIDERS || is_target(query, &wait->id))
                 continue;
             struct target *outsider = &query->targets[query->count++];
-            *outsider = (struct target){wait->id, *route, wait->awaited, status};
+            *outsider = (struct target){wait->id, *route, wait->awaited, wait->global_rank, status};
             outsider->route.hops[outsider->route.length++] = (struct hop){status->serial, wait->awaited};
             send_query(query, NULL, outsider);
         }
@@ -182,6 +182,7 @@ static void note_absence(struct query *query, struct target *target, enum presen
 {
     struct rank_status like = target->waiter ? *target->waiter : query->subject;
     like.rank = target->rank;
+    like.global_rank = target->global_rank;
     like.is_ended_on_purpose = presence == GONE && !is_lost;
     snapshot_add(&query->snapshot, report_create_absent(&target->id, &like, presence, note));
     target->is_done = true;
@@ -260,8 +261,8 @@ static void query_members(struct query *query, struct diag_comm *comm)
 {
     int calls = 0;
     for (int rank = 0; rank < comm->team->size; rank++)
-        query->targets[rank] =
-            (struct target){process_id_of(peer_info(comm->team->members[rank].address.peer)), .rank = rank};
+        query->targets[rank] = (struct target){process_id_of(peer_info(comm->team->members[rank].address.peer)),
+                                               .rank = rank, .global_rank = team_global_rank(comm->team, rank)};
     qsort(query->targets, query->members, sizeof *query->targets, by_process);
     for (struct target *target = query->targets; target < query->targets + query->members; target++) {
         bool is_own = target->id.process == query->engine->self->process;

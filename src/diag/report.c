@@ -47,6 +47,7 @@ struct report *report_create_absent(const struct process_id *id, const struct ra
     *report = (struct report){bytes, *id, .rank_count = 1, .counters = (char *)report + bytes};
     struct rank_status *status = report->ranks;
     *status = (struct rank_status){like->comm_id, 0, 0, like->rank, like->size, .presence = presence, .report = report};
+    status->global_rank = like->global_rank;
     status->is_ended_on_purpose = like->is_ended_on_purpose;
     memcpy(status->name, like->name, sizeof status->name);
     text_append(status->note, sizeof status->note, "%s", note);
@@ -174,13 +175,17 @@ const struct rank_status *snapshot_find(const struct snapshot *snapshot, const s
 struct rank_table *snapshot_ranks(const struct snapshot *snapshot, const struct rank_status *like)
 {
     size_t size = (size_t)like->size;
-    struct rank_table *table = like->comm_id ? calloc(1, sizeof *table + size * (sizeof(void *) + sizeof(bool))) : NULL;
+    size_t bytes = sizeof(struct rank_table) + size * (sizeof(void *) + sizeof(int) + sizeof(bool));
+    struct rank_table *table = like->comm_id ? calloc(1, bytes) : NULL;
     if (!table)
         return NULL;
-    *table = (struct rank_table){like->size, (bool *)(table->ranks + size)};
+    int *global_ranks = (int *)(table->ranks + size);
+    *table = (struct rank_table){like->size, {like->size, .table = global_ranks}, (bool *)(global_ranks + size)};
     snapshot_for_each(status, snapshot) {
         if (is_same_comm(status, like) && is_better_source(status, table->ranks[status->rank]))
             table->ranks[status->rank] = status;
     }
+    for (size_t rank = 0; rank < size; rank++)
+        global_ranks[rank] = table->ranks[rank] ? table->ranks[rank]->global_rank : NO_GLOBAL_RANK;
     return table;
 }

@@ -2,6 +2,7 @@
 #ifndef DIAG_REPORT_H
 #define DIAG_REPORT_H
 
+#include "base/ranks.h"
 #include "boot/peer_info.h"
 #include "diag/recorder.h"
 
@@ -25,6 +26,7 @@ struct wait {
     char verb[12];             /* for WAIT_CREATION, like "split" */
     int32_t awaited;           /* a rank, or NOBODY */
     struct process_id id;      /* the awaited rank's process */
+    int32_t global_rank;       /* the awaited rank's, from rank_map_get() */
     enum severity reported;
 };
 
@@ -42,6 +44,7 @@ struct rank_status {
     } presence;
     uint16_t is_ended_on_purpose; /* the rank has revoked the communicator or, if it is GONE, is not known to be lost */
     uint16_t is_superseded;       /* see recovery_has_superseded() */
+    int32_t global_rank;          /* from rank_map_get() */
     uint64_t started, finished;
     struct wait waits[WAIT_KINDS];
     uint64_t last_collective; /* the number of the last record in `collectives` */
@@ -90,7 +93,7 @@ bool process_read(const struct process_id *id, struct process *process);
 /* For a process that has not answered: STOPPED if /proc shows that, or else SILENT. */
 enum presence presence_of_silent(const struct process_id *id);
 
-/* A report in place of one that has not arrived, with the communicator, rank and is_ended_on_purpose of `like`. From
+/* A report in place of one that has not arrived, with the communicator, ranks and is_ended_on_purpose of `like`. From
  * malloc, or NULL. */
 struct report *report_create_absent(const struct process_id *id, const struct rank_status *like, enum presence presence,
                                     const char *note);
@@ -130,7 +133,8 @@ const struct rank_status *snapshot_find(const struct snapshot *snapshot, const s
 /* snapshot_find() for each rank of a communicator. From malloc; NULL if that fails or the members are not known yet. */
 struct rank_table {
     int size;
-    bool *chosen; /* scratch space for text_append_ranks() */
+    struct rank_map global_ranks; /* as far as the reports have them */
+    bool *chosen;                 /* scratch space for text_append_ranks() */
     const struct rank_status *ranks[];
 };
 

@@ -26,7 +26,8 @@ bool member_is_gone(const struct diag_comm *comm, int rank)
 
 char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank)
 {
-    return text_append(text, ERROR_BYTES, RANK_FORMAT(rank, peer_info(team->members[rank].address.peer)));
+    const struct peer_info *info = peer_info(team->members[rank].address.peer);
+    return text_append_rank(text, rank, team_global_rank(team, rank), info->host, info->pid);
 }
 
 /* This process's own link to the rank has more detail, but does not show that the rank has withdrawn. */
@@ -83,6 +84,7 @@ bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS])
         waits[kind].seconds += now - comm->waits[kind].noted_at;
         if (waits[kind].awaited != NOBODY)
             waits[kind].id = process_id_of(peer_info(comm->team->members[waits[kind].awaited].address.peer));
+        waits[kind].global_rank = team_global_rank(comm->team, waits[kind].awaited);
         has_any = true;
     }
     return has_any;
@@ -146,6 +148,7 @@ static void write_status(struct rank_status *status, struct diag_comm *comm, con
     *status = (struct rank_status){comm->id,         comm->bootstrap_id,
                                    comm->serial,     comm->team->rank,
                                    comm->team->size, comm->failure || comm->is_created ? comm->failure : TUTTI_PENDING};
+    status->global_rank = team_global_rank(comm->team, comm->team->rank);
     status->is_ended_on_purpose = comm->is_revoked;
     status->is_superseded = recovery_has_superseded(comm);
     status->finished = load_acquire(&recorder->finished);

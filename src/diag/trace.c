@@ -96,7 +96,8 @@ static double write_records(const struct track *track, const struct rank_status 
 static void name_track(struct track *track, const struct rank_status *status, const char *suffix)
 {
     track->thread++;
-    write_name(track, "thread_name", TEXT("rank %d of \"%s\"%s", status->rank, status->name, suffix));
+    write_name(track, "thread_name",
+               TEXT("%s of \"%s\"%s", RANK_TEXT(status->rank, status->global_rank), status->name, suffix));
 }
 
 static void write_status(struct track *track, const struct rank_status *status, double end)

@@ -219,6 +219,112 @@ static void join_a_gone_root(void)
     tell(tutti_comm_init(&made, &id, rank, size, NULL));
 }
 
+/* ---- Global ranks ---- */
+
+/* Of a world of 6, ranks 5, 0, 1 and 3 in that order; NULL on the others. The argument says which call makes it. */
+static tutti_comm *make_part(void)
+{
+    static const int members[] = {5, 0, 1, 3};
+    tutti_comm *rotated, *part = NULL;
+    bool is_member = rank != 2 && rank != 4;
+    OK(tutti_comm_split(world, 0, (rank + 1) % size, &rotated, NULL));
+    if (is("split"))
+        OK(tutti_comm_split(rotated, is_member ? 0 : TUTTI_NO_COLOR, 0, &part, NULL));
+    if (is("subset") && is_member)
+        OK(tutti_comm_subset(rotated, (int[]){0, 1, 2, 4}, 4, 0, &part, NULL));
+    if (is("shrink") && is_member)
+        OK(tutti_comm_shrink(rotated, (int[]){3, 5}, 2, &part, NULL));
+    if (is("init")) {
+        tutti_id id;
+        if (rank == 0)
+            OK(tutti_id_create(&id));
+        OK(tutti_broadcast(world, &id, &id, sizeof id, TUTTI_UINT8, 0, NULL));
+        for (int own = 0; own < 4; own++) {
+            if (members[own] == rank) {
+                OK(tutti_comm_init(&part, &id, own, 4, NULL));
+                OK(tutti_comm_set_global_ranks(part, members));
+            }
+        }
+    }
+    OK(tutti_barrier(world, NULL));
+    OK(tutti_comm_destroy(rotated));
+    return part;
+}
+
+static tutti_comm *copy_part(tutti_comm *part)
+{
+    tutti_comm *copy;
+    OK(tutti_comm_dup(part, &copy, NULL));
+    OK(tutti_comm_set_name(copy, "part"));
+    OK(tutti_barrier(part, NULL));
+    return copy;
+}
+
+/* World rank 3 is at fault in one way after another, and at last is late until it is told to go on. */
+static void fail_in_part(void)
+{
+    tutti_comm *part = make_part(), *copies[4];
+    if (!part) {
+        compute_until_told();
+        return;
+    }
+    for (size_t i = 0; i < LENGTH(copies); i++)
+        copies[i] = copy_part(part);
+    if (rank == 3)
+        OK(tutti_send(part, data, 2, TUTTI_FLOAT32, 1, 0, NULL));
+    if (rank == 0)
+        tell(tutti_recv(part, data, 1, TUTTI_FLOAT32, 3, 0, NULL, NULL));
+    OK(tutti_barrier(part, NULL));
+    tell(sum(copies[0], rank == 3 ? 2 : 1));
+    tell(rank == 3 ? tutti_comm_abort(copies[1], "enough") : sum(copies[1], 1));
+    OK(tutti_comm_set_timeout(copies[2], 0.3));
+    if (rank == 3)
+        compute_until_told();
+    tell(sum(copies[2], 1));
+    if (rank == 3)
+        compute_until_told();
+    tell(sum(copies[3], 1));
+    pause();
+}
+
+/* Ranks 1 and 2 of 4 never come. The root is in rank 2 of the world, which has no rank there. */
+static void miss_in_init(void)
+{
+    tutti_id id;
+    tutti_comm *comm;
+    tutti_request *request;
+    if (rank == 2)
+        OK(tutti_id_create(&id));
+    OK(tutti_broadcast(world, &id, &id, sizeof id, TUTTI_UINT8, 2, NULL));
+    if (rank != 2) {
+        OK(tutti_comm_init(&comm, &id, 3 * rank, 4, &request));
+        EXPECT(tutti_comm_set_global_ranks(comm, NULL), TUTTI_ERR_ARGUMENT);
+        EXPECT(tutti_comm_set_global_ranks(comm, (int[]){0, 1, -1, 3}), TUTTI_ERR_ARGUMENT);
+        OK(tutti_comm_set_global_ranks(comm, is("own") ? (int[]){0, 1, 2, 3} : (int[]){30, 20, 10, 0}));
+        OK(tutti_request_set_timeout(request, 2));
+        tell(tutti_wait(request));
+        OK(tutti_comm_destroy(comm));
+    }
+    OK(tutti_barrier(world, NULL));
+}
+
+/* Ranks 1 and 2 grow by rank 0, which has no global rank there. Only rank 2 then makes a call. */
+static void fail_in_grown(void)
+{
+    tutti_id id;
+    tutti_comm *pair, *grown;
+    if (rank == 0)
+        OK(tutti_id_create(&id));
+    OK(tutti_broadcast(world, &id, &id, sizeof id, TUTTI_UINT8, 0, NULL));
+    OK(tutti_comm_split(world, rank ? 0 : TUTTI_NO_COLOR, 0, &pair, NULL));
+    OK(pair ? tutti_comm_grow(pair, &id, 3, &grown, NULL) : tutti_comm_init(&grown, &id, 2, 3, NULL));
+    OK(tutti_barrier(world, NULL));
+    OK(tutti_comm_set_timeout(grown, 0.3));
+    if (rank == 2)
+        tell(tutti_barrier(grown, NULL));
+    pause();
+}
+
 /* ---- Recovery ---- */
 
 static void *abort_soon(void *comm)
@@ -412,6 +518,9 @@ int main(int argc, char **argv)
         {"lag", lag},
         {"records", keep_records},
         {"late-join", join_a_gone_root},
+        {"part", fail_in_part},
+        {"missing", miss_in_init},
+        {"grown", fail_in_grown},
         {"abort", abort_from_thread},
         {"revoke", revoke_and_split},
         {"finalize", finalize},

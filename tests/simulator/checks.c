@@ -1,5 +1,6 @@
 #include "checks.h"
 
+#include "base/ranks.h"
 #include "faults.h"
 #include "files.h"
 #include "history.h"
@@ -247,7 +248,7 @@ static const char *decision_text(char text[ERROR_BYTES], const struct decision *
     for (int rank = 0; rank < MAX_RANKS; rank++)
         chosen[rank] = has(decision->members, rank);
     text_append(text, ERROR_BYTES, "pid %d has ", decision->first_pid);
-    text_append_ranks(text, ERROR_BYTES, chosen, MAX_RANKS);
+    text_append_ranks(text, ERROR_BYTES, chosen, MAX_RANKS, &(struct rank_map){0});
     if (decision->number != SHRINK)
         text_append(text, ERROR_BYTES, " (%s, work %s)", tutti_status_text(decision->status),
                     decision->is_success ? "done" : "failed");

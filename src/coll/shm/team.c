@@ -146,7 +146,8 @@ tutti_status shm_team_create(struct team *team, const uint64_t *handles)
         struct shm_ctrl *ctrl = peer_arena(peer) ? ctrl_at(peer_arena(peer), handles[rank]) : NULL;
         if (!ctrl) {
             free(shm);
-            return fail(TUTTI_ERR_SYSTEM, "rank %d is on this host, but shares no memory with this rank", rank);
+            return fail(TUTTI_ERR_SYSTEM, "%s is on this host, but shares no memory with this rank",
+                        TEAM_RANK_TEXT(team, rank));
         }
         if (shm->size == 0) /* so that all ranks get the same size */
             shm->half_bytes = half_bytes_for((size_t)size, peer_arena(peer)->core_cache_bytes);

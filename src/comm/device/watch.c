@@ -127,9 +127,12 @@ static bool may_release(struct proxy *proxy)
     tutti_comm *comm = proxy->comm;
     if (!proxy->held_since && is_blocked(proxy)) {
         proxy->held_since = clock_now();
+        engine_lock(comm->engine);
+        const char *own = TEAM_RANK_TEXT(&comm->team, comm->team.rank);
+        engine_unlock(comm->engine);
         if (!comm->is_told || comm->status != TUTTI_ERR_ABORTED)
-            log_line(LOG_WARN, "rank %d fills the outputs of its pending operations with NaN, or all ones: %s",
-                     comm->team.rank, comm->cause);
+            log_line(LOG_WARN, "%s fills the outputs of its pending operations with NaN, or all ones: %s", own,
+                     comm->cause);
     }
     return comm->is_told || (proxy->held_since && clock_now() > proxy->held_since + hold_seconds);
 }
