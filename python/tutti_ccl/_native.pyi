@@ -1,6 +1,8 @@
-"""The engine's calls, on plain addresses; tutti.h has their meaning. A refused argument raises ValueError."""
+"""The engine's calls, on addresses and on torch's tensors; tutti.h has their meaning. A refusal raises ValueError."""
 
-from typing import final
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, final
 
 VERSION: str
 TYPES: dict[str, int]
@@ -23,8 +25,24 @@ def address(view: memoryview, /) -> int: ...
 def check_vendor(name: str, /) -> None:
     """Loads its driver, and raises ValueError with the reason if it has no device."""
 
-def create_premul_sum(scalar_address: int, type: int, /) -> int: ...
-def destroy_op(op: int, /) -> None: ...
+def inform(text: str, /) -> None:
+    """Logs at the level info."""
+
+def bind_torch(
+    tensor: type,
+    parameter: type,
+    strided: object,
+    plain_dtypes: frozenset[object],
+    reductions: Mapping[Any, dict[int, tuple[int, int]]],
+    other_reduction: Callable[[Any, Any], tuple[int, bytes]],
+    no_time: timedelta,
+    /,
+) -> None:
+    """Comes before any call on tensors.
+
+    reductions[dtype][hash(op)] has the engine's type and operator for a ReduceOp. For one that is not there,
+    other_reduction(dtype, op) raises, or gives the type and the scalar of a premultiplied sum.
+    """
 
 @final
 class Request:
@@ -39,26 +57,26 @@ class Request:
 
 @final
 class Comm:
-    """Empty until its init() or init_world(), or a parent's split(), creates it. Failures raise `error`."""
+    """Empty until its init() or init_world(), or a parent's split() or shrink(), creates it. Failures raise `error`."""
 
     def __new__(cls, error: type[Exception], /) -> Comm: ...
     def start(
-        self,
-        kind: int,
-        keepalive: object,
-        send: int,
-        recv: int,
-        count: int,
-        type: int,
-        op: int,
-        root: int,
-        /,
-        *lists: list[int] | None,
+        self, kind: int, keepalive: object, send: int, recv: int, count: int, type: int, op: int, root: int, /
     ) -> Request:
-        """`keepalive` stays alive until the operation is complete. For a message, `op` is the tag and `root` the peer.
+        """`keepalive` stays alive until the operation is complete. A message's tag is `op`, and its peer `root`."""
 
-        Four lists select the form that ends in v: the counts and offsets of `send`, and then of `recv`.
+    def run_tensors(self, kind: int, arguments: tuple[Any, ...], /) -> Request | None:
+        """A collective, on the arguments of a torch backend's method. A blocking one gives None, once it is complete.
+
+        It gives NotImplemented unless all tensors are plain: contiguous host memory, whose input and output are apart
+        or in place. It does the same if the last argument is not the options.
         """
+
+    def start_tensors(self, kind: int, arguments: tuple[Any, ...], /) -> Request:
+        """The same, but it never waits, and trusts that the tensors are contiguous and on the communicator's device."""
+
+    def start_message(self, kind: int, tensor: Any, peer: int, tag: int, is_exact: bool, type: int = ..., /) -> Request:
+        """With no `type`, it gives NotImplemented unless the tensor is plain. An exact receive must be filled."""
 
     @property
     def rank_and_size(self) -> tuple[int, int]: ...
@@ -70,11 +88,14 @@ class Comm:
 
     def init_world(self) -> None: ...
     def split(self, child: Comm, color: int, key: int, /) -> Request: ...
+    def shrink(self, child: Comm, excluded: list[int], /) -> Request: ...
     def attach(self, vendor: str, index: int, /) -> Request: ...
     def set_stream(self, stream: int, /) -> None: ...
     def set_timeout(self, seconds: float, /) -> None: ...
     def set_name(self, name: str, /) -> None: ...
+    def set_global_ranks(self, ranks: list[int], /) -> None: ...
     def check(self) -> None: ...
     def abort(self, reason: str, /) -> None: ...
     def finalize(self) -> Request: ...
-    def close(self) -> None: ...
+    def close(self, reason: str = ..., /) -> None:
+        """Later calls fail with `reason`."""

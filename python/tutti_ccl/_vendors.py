@@ -1,5 +1,7 @@
 """What torch calls the devices of each of Tutti's vendors. Every `import torch` runs this file."""
 
+import importlib.util
+import sys
 from typing import NamedTuple
 
 
@@ -16,3 +18,9 @@ VENDORS = {
     "musa": Vendor("musa", "torch_musa", "musa_stream"),
     "ascend": Vendor("npu", "torch_npu", "npu_stream"),
 }
+
+
+def device_types() -> list[str]:
+    """Torch may import a maker's package after this one, so it is enough that the package is installed."""
+    found = (each for each in VENDORS.values() if each.package in sys.modules or importlib.util.find_spec(each.package))
+    return ["cpu", *dict.fromkeys(vendor.device_type for vendor in found)]

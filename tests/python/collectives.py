@@ -31,7 +31,8 @@ LAYOUTS = [
     lambda tensor: tensor.repeat_interleave(2, dim=1)[:, ::2],
     lambda tensor: torch.cat([tensor, tensor])[len(tensor) :],
 ]
-if "BACKEND" not in os.environ:  # in a shared group, torch's dispatcher hands any backend a copy of such a view
+IS_DISPATCHED = torch.__version__ >= "2.14"
+if not IS_DISPATCHED:  # torch's dispatcher hands any backend a copy of such a view
     LAYOUTS.append(lambda tensor: torch._neg_view(-tensor))
 
 
@@ -254,12 +255,15 @@ def check_groups_and_meshes():
 
 
 def check_refusals():
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
     for pattern, call in [
         ("cannot reduce torch.float32 with BAND", lambda: dist.all_reduce(blank(), ReduceOp.BAND)),
         ("cannot reduce torch.bool with AVG", lambda: dist.all_reduce(blank().bool(), ReduceOp.AVG)),
         ("output is expanded", lambda: dist.all_reduce(torch.zeros(1).expand(3))),
-        ("not on meta", lambda: dist.all_reduce(torch.zeros(1, device="meta"))),
-        ("is torch.sparse_coo", lambda: dist.broadcast(blank().to_sparse(), 0)),
+        ("is torch.sparse_coo", lambda: backend.broadcast([blank().to_sparse()], 0)),
+        ("not on meta", lambda: backend.allreduce([torch.zeros(1, device="meta")])),
+        ("one tensor for each rank in a call, not 2", lambda: dist.group.WORLD.allreduce([blank(), blank()])),
+        ("part of the output has 3 elements", lambda: dist.all_gather([blank(1) for _ in ranks], blank())),
         ("output has 6 elements, but must have", lambda: dist.all_gather_into_tensor(blank(), blank())),
         ("input has 6 elements, but must have", lambda: dist.reduce_scatter_tensor(blank(), blank())),
         ("one dtype", lambda: dist.all_gather_into_tensor(blank(2 * size).int(), blank())),
@@ -375,10 +379,10 @@ def check_diagnoses():
 def check_monitored_barrier():
     group = failing_group("monitored")
     # Older versions of torch let only Gloo through their function.
-    barrier = dist.monitored_barrier if torch.__version__ >= "2.16" else type(group).monitored_barrier
+    barrier = dist.monitored_barrier if IS_DISPATCHED else type(group).monitored_barrier
     barrier(group, timedelta(seconds=20))
     if rank != 1:
-        with raises(dist.DistBackendError, "rank 1 did not reach monitored_barrier"):
+        with raises(dist.DistBackendError, "Rank 1 failed to pass monitoredBarrier"):
             barrier(group, timedelta(seconds=20 if rank else 0.2), wait_all_ranks=True)
     dist.barrier()
 

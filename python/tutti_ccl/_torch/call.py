@@ -1,76 +1,24 @@
-"""One call of torch.distributed: its tensors become plain buffers, and its operations one piece of work."""
+"""A call whose tensors the extension cannot take as they are: it makes them plain, and its operations one Work."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from .. import _native
-from .._native import ANY_MEMORY, OPS, TYPES, Comm, Request
+from .._native import ALLREDUCE, ANY_MEMORY, BROADCAST, GATHER, RECV, REDUCE, SCATTER, Comm, Request
+from .completer import Completer
 from .device import Device
-from .work import Completer, StreamWork, Work
+from .dtypes import BYTE
+from .work import DONE, StreamWork, Tensors, Work
 
-BYTE = TYPES["uint8"]
-DONE = Work((), [])  # what a blocking call returns
-
-_TORCH_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-_TYPES = {getattr(torch, _TORCH_NAMES.get(name, name)): number for name, number in TYPES.items()}
-_OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
-_BITWISE_OPS = {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
-_OPS_OF_BOOL = {"SUM": "lor", "PRODUCT": "land", "MIN": "land", "MAX": "lor"} | _BITWISE_OPS
-_PREMUL_SUM = -1
-
-
-def _reductions() -> dict[tuple[torch.dtype, int], tuple[int, int, int]]:
-    table = {}
-    for dtype in (*_TYPES, torch.bool, torch.complex32, torch.complex64, torch.complex128):
-        element = torch.uint8 if dtype == torch.bool else dtype.to_real() if dtype.is_complex else dtype
-        names = _OPS_OF_BOOL if dtype == torch.bool else _OPS if element.is_floating_point else _OPS | _BITWISE_OPS
-        ops = {name: OPS[own] for name, own in names.items() if not dtype.is_complex or name in ("SUM", "AVG")}
-        for name, op in (ops | ({"PREMUL_SUM": _PREMUL_SUM} if element.is_floating_point else {})).items():
-            table[dtype, int(getattr(dist.ReduceOp.RedOpType, name))] = element.itemsize, _TYPES[element], op
-    return table
-
-
-# For a dtype and torch's operator: the size of an element, its type and the operator, for the engine.
-REDUCTIONS = _reductions()
-
-
-class Buffer(NamedTuple):
-    """A call's input or output. `counts` and `offsets`, if given, describe a block for each rank. All are in bytes."""
-
-    address: int
-    bytes: int
-    counts: list[int] | None = None
-    offsets: list[int] | None = None
-
-    def blocks(self) -> list[tuple[int, int]]:
-        if self.counts is None or self.offsets is None:
-            return [(self.address, self.bytes)]
-        return [(self.address + offset, count) for offset, count in zip(self.offsets, self.counts, strict=True)]
-
-
-NO_BUFFER = Buffer(0, 0)
+IN_PLACE = (ALLREDUCE, BROADCAST, REDUCE)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory is its elements, in order."""
     return bool(tensor.is_contiguous()) and not tensor.is_conj() and not tensor.is_neg()
-
-
-def overlap(first: Buffer, second: Buffer) -> bool:
-    if first.address >= second.address + second.bytes or second.address >= first.address + first.bytes:
-        return False
-    end = [0, 0]  # of each buffer's blocks so far
-    blocks = ((*block, side) for side, blocks in enumerate((first.blocks(), second.blocks())) for block in blocks)
-    for address, count, side in sorted(blocks):
-        if count and address < end[1 - side]:
-            return True
-        end[side] = max(end[side], address + count)
-    return False
 
 
 class Call:
@@ -104,15 +52,14 @@ class Call:
         self.keepalive.append(copy)
         return copy
 
-    def source(self, tensor: Tensor, must_copy: bool = False) -> Buffer:
+    def source(self, tensor: Tensor, must_copy: bool = False) -> Tensor:
         tensor = self.checked(tensor)
         if must_copy or not is_plain(tensor):
-            tensor = self.copy_of(tensor)
-        else:
-            self.keepalive.append(tensor)
-        return Buffer(tensor.data_ptr(), tensor.nbytes)
+            return self.copy_of(tensor)
+        self.keepalive.append(tensor)
+        return tensor
 
-    def target(self, tensor: Tensor, is_read: bool = False) -> Buffer:
+    def target(self, tensor: Tensor, is_read: bool = False) -> Tensor:
         tensor = self.checked(tensor)
         if not is_plain(tensor):
             buffer = (
@@ -121,7 +68,7 @@ class Call:
             self.copy_later(tensor, buffer)
             tensor = buffer
         self.keepalive.append(tensor)
-        return Buffer(tensor.data_ptr(), tensor.nbytes)
+        return tensor
 
     def copy_later(self, tensor: Tensor, buffer: Tensor) -> None:
         if tensor.numel() and any(
@@ -130,51 +77,54 @@ class Call:
             raise ValueError("an output is expanded, so several of its elements share one place; clone() it")
         self.copies.append((tensor, buffer))
 
-    def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Buffer:
-        return _joined([self.source(tensor, must_copy) for tensor in tensors])
+    def sources(self, tensors: Tensors, must_copy: bool = False) -> Tensors:
+        """Keeps the nesting of the lists, as does targets()."""
+        if isinstance(tensors, Tensor):
+            return self.source(tensors, must_copy)
+        return [self.sources(item, must_copy) for item in tensors]
 
-    def targets(self, tensors: Sequence[Tensor]) -> Buffer:
-        return _joined([self.target(tensor) for tensor in tensors])
+    def targets(self, tensors: Tensors, is_read: bool = False) -> Tensors:
+        if isinstance(tensors, Tensor):
+            return self.target(tensors, is_read)
+        return [self.targets(item, is_read) for item in tensors]
 
-    def start(
-        self,
-        kind: int,
-        send: Buffer,
-        recv: Buffer,
-        count: int,
-        root: int = 0,
-        *,
-        tag: int = 0,
-        is_varied: bool = False,
-        reduces: tuple[torch.dtype, Any] | None = None,
-    ) -> None:
-        """`count` is in bytes. `reduces` has the dtype and torch's ReduceOp."""
-        unit, element, op = _reduction(*reduces) if reduces else (1, self.byte_type, tag)
-        lists = (send.counts, send.offsets, recv.counts, recv.offsets) if is_varied else ()
-        lists_in_units = [sizes and [size // unit for size in sizes] for sizes in lists]
-        is_premul = reduces is not None and op == _PREMUL_SUM
-        if reduces and is_premul:
-            op = _premul_sum(*reduces, element)
-        try:
-            self.requests.append(
-                self.comm.start(
-                    kind, self.keepalive, send.address, recv.address, count // unit, element, op, root, *lists_in_units
-                )
-            )
-        finally:
-            if is_premul:
-                _native.destroy_op(op)
+    def start(self, kind: int, arguments: Sequence[Any]) -> None:
+        """A collective. `arguments` are those of torch's method: its tensors, any split sizes, and its options."""
+        opts = arguments[-1]
+        is_root = getattr(opts, "rootRank", None) == self.comm.rank_and_size[0]
+        if kind in IN_PLACE:
+            is_written = kind == ALLREDUCE or is_root == (kind == REDUCE)
+            tensors = self.targets(arguments[0], kind != BROADCAST) if is_written else self.sources(arguments[0])
+            self.requests.append(self._start(kind, (tensors, opts)))
+            return
+        outputs, inputs, *splits = arguments[:-1]
+        rest = (*([] if sizes is None else list(sizes) for sizes in splits), opts)
+        if kind != GATHER or is_root:
+            outputs = self.targets(outputs)
+        has_inputs = kind != SCATTER or is_root
+        request = self._start(kind, (outputs, self.sources(inputs) if has_inputs else inputs, *rest))
+        if request is NotImplemented:  # an input overlaps an output
+            request = self._start(kind, (outputs, self.sources(inputs, must_copy=True), *rest))
+        assert request is not NotImplemented
+        self.requests.append(request)
+
+    def _start(self, kind: int, arguments: tuple[Any, ...]) -> Request:
+        return self.comm.start_tensors(kind, arguments)
+
+    def start_message(self, kind: int, tensors: Tensors, peer: int, tag: int, is_exact: bool) -> None:
+        prepared = self.targets(tensors) if kind == RECV else self.sources(tensors)
+        self.requests.append(self.comm.start_message(kind, prepared, peer, tag, is_exact, self.byte_type))
 
     def copy_back(self) -> None:
         with torch.inference_mode():  # autograd must not see this copy, as it does not see the engine's writes
             for tensor, buffer in self.copies:
                 tensor.data.copy_(buffer)
 
-    def finish(self, outputs: list[Tensor]) -> Work:
+    def finish(self, outputs: Tensors) -> Work:
         if self.is_async:
             work = Work(self.requests, outputs, self.completer)
             if self.copies:
-                work.set_epilogue(self.copy_back, is_awaited=False)
+                work.add_epilogue(self.copy_back)
             return work
         for request in self.requests:
             request.wait()
@@ -194,12 +144,12 @@ class DeviceMessage(Call):
         self.owner = owner
         self.stream = owner.current_stream()
 
-    def source(self, tensor: Tensor, must_copy: bool = False) -> Buffer:
-        side = super().source(tensor, must_copy)
+    def source(self, tensor: Tensor, must_copy: bool = False) -> Tensor:
+        tensor = super().source(tensor, must_copy)
         self.stream.synchronize()
-        return side
+        return tensor
 
-    def target(self, tensor: Tensor, is_read: bool = False) -> Buffer:
+    def target(self, tensor: Tensor, is_read: bool = False) -> Tensor:
         """Pending work may still use the tensor, and may itself be waiting for the sender. So while the stream is
         busy, the message goes to a buffer of its own, and the copy from there follows that work."""
         tensor = self.checked(tensor)
@@ -222,17 +172,17 @@ class StagedMessage(DeviceMessage):
 
     byte_type = BYTE
 
-    def source(self, tensor: Tensor, must_copy: bool = False) -> Buffer:
+    def source(self, tensor: Tensor, must_copy: bool = False) -> Tensor:
         tensor = self.checked(tensor)
         buffer = self._on_host(tensor)
         buffer.copy_(tensor.detach())
-        return Buffer(buffer.data_ptr(), buffer.nbytes)
+        return buffer
 
-    def target(self, tensor: Tensor, is_read: bool = False) -> Buffer:
+    def target(self, tensor: Tensor, is_read: bool = False) -> Tensor:
         tensor = self.checked(tensor)
         buffer = self._on_host(tensor)
         self.copy_later(tensor, buffer)
-        return Buffer(buffer.data_ptr(), buffer.nbytes)
+        return buffer
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -249,34 +199,37 @@ class DeviceCall(Call):
         self.current = owner.current_stream()
         self.stream = owner.collective_stream if is_async else self.current
 
-    def sources(self, tensors: Sequence[Tensor], must_copy: bool = False) -> Buffer:
-        side, parts = self._one_allocation(tensors)
+    def sources(self, tensors: Tensors, must_copy: bool = False) -> Tensors:
+        if not _are_blocks(tensors):
+            return super().sources(tensors, must_copy)
+        parts = self._one_allocation(tensors)
         for tensor, part in zip(tensors, parts, strict=True):
             part.copy_(self.checked(tensor).detach())
-        return side
+        return parts
 
-    def targets(self, tensors: Sequence[Tensor]) -> Buffer:
-        side, parts = self._one_allocation(tensors)
+    def targets(self, tensors: Tensors, is_read: bool = False) -> Tensors:
+        if not _are_blocks(tensors):
+            return super().targets(tensors, is_read)
+        parts = self._one_allocation(tensors)
         for tensor, part in zip(tensors, parts, strict=True):
             self.keepalive.append(tensor := self.checked(tensor))
             self.copy_later(tensor, part)
-        return side
+        return parts
 
-    def _one_allocation(self, tensors: Sequence[Tensor]) -> tuple[Buffer, list[Tensor]]:
+    def _one_allocation(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """On a device, all blocks of a buffer must lie in one allocation."""
         whole = torch.empty(sum(tensor.numel() for tensor in tensors), dtype=tensors[0].dtype, device=self.device)
         self.keepalive.append(whole)
         parts = whole.split([tensor.numel() for tensor in tensors])
-        side = with_packed_blocks(Buffer(whole.data_ptr(), whole.nbytes), [part.nbytes for part in parts])
-        return side, [part.view(tensor.shape) for tensor, part in zip(tensors, parts, strict=True)]
+        return [part.view(tensor.shape) for tensor, part in zip(tensors, parts, strict=True)]
 
-    def start(self, *arguments: Any, **options: Any) -> None:
+    def _start(self, kind: int, arguments: tuple[Any, ...]) -> Request:
         if self.is_async:
             self.stream.wait_stream(self.current)
         self.comm.set_stream(self.owner.handle_of(self.stream))
-        super().start(*arguments, **options)
+        return super()._start(kind, arguments)
 
-    def finish(self, outputs: list[Tensor]) -> Work:
+    def finish(self, outputs: Tensors) -> Work:
         if not self.is_async:
             self.copy_back()
             return DONE
@@ -289,25 +242,8 @@ class DeviceCall(Call):
         return StreamWork(self.comm, self.owner, self.stream, outputs)
 
 
-def with_packed_blocks(side: Buffer, counts: list[int]) -> Buffer:
-    return Buffer(side.address, side.bytes, counts, list(itertools.accumulate(counts[:-1], initial=0)))
-
-
-def _joined(blocks: list[Buffer]) -> Buffer:
-    """Separate tensors, as blocks at offsets from the lowest."""
-    start = min((block.address for block in blocks if block.bytes), default=0)
-    end = max((block.address + block.bytes for block in blocks if block.bytes), default=0)
-    offsets = [block.address - start if block.bytes else 0 for block in blocks]
-    return Buffer(start, end - start, [block.bytes for block in blocks], offsets)
-
-
-def _reduction(dtype: torch.dtype, op: Any) -> tuple[int, int, int]:
-    if found := REDUCTIONS.get((dtype, int(op.op))):
-        return found
-    raise ValueError(f"tutti cannot reduce {dtype} with {op.op.name}")
-
-
-def _premul_sum(dtype: torch.dtype, op: Any, element: int) -> int:
-    factor = op.__getstate__()[1]
-    scalar = torch.tensor(float(factor), dtype=dtype.to_real() if dtype.is_complex else dtype, device="cpu")
-    return _native.create_premul_sum(scalar.data_ptr(), element)
+def _are_blocks(tensors: Tensors) -> bool:
+    """Whether it is a list of several tensors. One of mixed dtypes is left for the extension to refuse."""
+    if isinstance(tensors, Tensor) or len(tensors) < 2:
+        return False
+    return all(isinstance(tensor, Tensor) and tensor.dtype == tensors[0].dtype for tensor in tensors)

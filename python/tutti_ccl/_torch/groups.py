@@ -1,95 +1,55 @@
-"""Tutti as torch's ProcessGroup and as its Backend. The names in camel case are those that its C++ looks up."""
+"""Makes a group in the shape that this version of torch can take."""
 
+import functools
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend as TorchBackend
 
+from .._native import inform
+from .._vendors import device_types
+from . import patches  # noqa: F401
+from .backend import Backend, ReconfigurableBackend, ReconfigurableGroup, register
+from .group import title_of
 from .member import Member
-from .operations import Operations
+from .other_devices import OtherDevices
+from .process_group import ProcessGroup
+
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
 
 
-class Common(Operations):
-    supports_coalescing = supports_splitting = supports_shrinking = supports_reconfigure = False
-    supports_window = supports_abort_hooks = supports_time_estimate = _supports_time_estimate = False
+def create(options: Any, backend_name: str, names: dict[str, str], group: dist.ProcessGroup) -> Any:
+    """For torch's registry. `names` has the backend of each device type, and `group` is what torch has made so far."""
+    if backend_name == "gloo":
+        _announce()
+    title = title_of(options.group_id, getattr(options, "group_desc", ""))
+    types = [name for name in names if hasattr(torch, name)]  # a package may be installed, and not imported
+    is_shared = len(set(names.values())) > 1
+    if getattr(options, "enable_reconfigure", False) and not is_shared:  # torch reconfigures no shared group
+        return ReconfigurableGroup(options.store, ReconfigurableBackend(options, title, backend_name), types)
+    if not HAS_PYTHON_BACKENDS and is_shared and names.get("cpu") != backend_name:
+        raise ValueError(f'before torch 2.14, "tutti" can share a group only as the backend of the CPU, not in {names}')
 
-    def name(self) -> str:
-        return "tutti"
-
-    getBackendName = _get_backend_name = name
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._member.set_timeout(timeout)
-
-    def abort(self) -> None:
-        self._member.abort()
-
-    def shutdown(self) -> None:
-        self._member.shutdown()
-
-    def _get_sequence_number_for_group(self) -> int:
-        """Torch compares these to find ranks that are out of step, which the engine does in every call."""
-        return 0
-
-    def _set_sequence_number_for_group(self) -> None:
-        pass
+    global_ranks = options.global_ranks_in_group or list(range(options.group_size))
+    member = Member.join(options.store, options.group_rank, global_ranks, title, options.timeout)
+    if HAS_PYTHON_BACKENDS:
+        return Backend(member, backend_name, options.store, is_default=not options.global_ranks_in_group)
+    others = OtherDevices(group, options.store, options.timeout) if is_shared or backend_name == "gloo" else None
+    return ProcessGroup(member, backend_name, others, options.store, types)
 
 
-class ProcessGroup(Common, dist.ProcessGroup):
-    """A whole group. Python calls it directly, with no pass through torch's dispatcher."""
-
-    def __init__(self, member: Member, store: dist.Store, device_types: list[str]) -> None:
-        dist.ProcessGroup.__init__(self, member.rank, member.size)
-        self._member = member
-        self._store = store
-        self._devices = [torch.device(name) for name in device_types]
-        self._name = self._description = ""
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return self._devices
-
-    def _get_backend(self, _device: torch.device) -> Self:
-        return self
-
-    def get_group_store(self) -> dist.Store:
-        return self._store
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-        self._member.set_name(_title(self._name, description))
+def create_group(store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> dist.ProcessGroup:
+    """A group on its own, which torch's functions do not know by name."""
+    member = Member.join(store, rank, list(range(size)), name, timeout)
+    types = [each for each in device_types() if hasattr(torch, each)]
+    if not HAS_PYTHON_BACKENDS:
+        return ProcessGroup(member, "tutti", None, store, types)
+    group = dist.ProcessGroup(store, rank, size)
+    register(group, Backend(member, "tutti", store, is_default=True), types)
+    return group
 
 
-class Backend(Common, TorchBackend):
-    """The part of a group that serves some of its devices."""
-
-    options = None
-
-    def __init__(self, member: Member) -> None:
-        TorchBackend.__init__(self, member.rank, member.size)
-        self._member = member
-
-
-def _title(name: str, description: str) -> str:
-    return name if description in ("", "undefined") else f"{description} ({name})"
-
-
-def create(options: Any, device_types: list[str], is_only_backend: bool) -> ProcessGroup | Backend:
-    if not is_only_backend and torch.__version__ < "2.14":
-        raise ValueError(
-            f'before torch 2.14, "tutti" cannot share a group with another backend; this is {torch.__version__}'
-        )
-    title = _title(options.group_id, getattr(options, "group_desc", ""))
-    member = Member(options.store, options.group_rank, options.group_size, title, options.timeout)
-    return ProcessGroup(member, options.store, device_types) if is_only_backend else Backend(member)
+@functools.cache
+def _announce() -> None:
+    inform("TUTTI_AS is gloo, so Tutti serves the host tensors of torch's Gloo groups")

@@ -1,23 +1,24 @@
-"""One rank's part of a process group: its communicators, from the bootstrap through torch's store to shutdown."""
+"""One rank's part of a process group: its communicators, on the host and on its devices."""
 
 import atexit
 import contextlib
 import os
-import secrets
 import weakref
 from datetime import timedelta
+from typing import Self
 
 import torch
 import torch.distributed as dist
 
-from .._native import BARRIER, Comm, check_vendor
-from .call import NO_BUFFER, Call, DeviceCall, DeviceMessage, StagedMessage
+from .._native import Comm, check_vendor
+from . import bootstrap
+from .call import Call, DeviceCall, DeviceMessage, StagedMessage
+from .completer import Completer, join_threads
 from .device import Device
-from .work import Completer, StreamWork, join_threads
+from .work import StreamWork
 
 CPU = torch.device("cpu")
 
-_REQUESTS, _REPLY, _NONCE_DIGITS = "tutti/requests", "tutti/id/", 16
 _FLUSH_SECONDS = 5
 
 _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
@@ -32,58 +33,27 @@ def _close_all() -> None:
     join_threads(_FLUSH_SECONDS)
 
 
-def _is_local(store: dist.Store) -> bool:
-    """Whether the store is that of a launcher which keeps its job on this host. Other stores may span hosts."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    env = os.environ
-    is_launchers = isinstance(store, dist.TCPStore) and str(store.port) == env.get("MASTER_PORT")
-    is_one_agent = env.get("GROUP_WORLD_SIZE") == "1"
-    is_one_run = env.get("MASTER_ADDR") == "127.0.0.1" and env.get("LOCAL_WORLD_SIZE", "") == env.get("WORLD_SIZE")
-    return is_launchers and (is_one_agent or is_one_run)
-
-
 class Member:
-    def __init__(self, store: dist.Store, rank: int, size: int, name: str, timeout: timedelta) -> None:
-        self.rank, self.size, self.name, self.seconds = rank, size, name, timeout.total_seconds()
-        self.comm = Comm(dist.DistBackendError)
+    def __init__(self, comm: Comm, rank: int, global_ranks: list[int], name: str, timeout: timedelta) -> None:
+        self.comm, self.rank, self.size, self.global_ranks = comm, rank, len(global_ranks), global_ranks
+        self.name, self.timeout = name, timeout
         self.completer = Completer()
         self._devices: dict[torch.device, Device] = {}
         self._attached: dict[Device, Comm] = {}
-        try:
-            self._bootstrap(store, timeout)
-        except BaseException:
-            self.close()
-            raise
         _members.add(self)
         weakref.finalize(self, self.completer.close)
 
-    def _bootstrap(self, store: dist.Store, timeout: timedelta) -> None:
-        """The store may hold the keys of a run before a restart, so each rank asks for the id with a new nonce."""
-        nonce = secrets.token_hex(_NONCE_DIGITS // 2)
-        store.append(_REQUESTS, nonce)
-        if self.rank == 0:
-            comm_id = self.comm.create_id(_is_local(store))
-        else:
-            try:
-                store.wait([_REPLY + nonce], timeout)
-            except RuntimeError as error:
-                raise dist.DistBackendError(f'rank 0 did not open the group "{self.name}": {error}') from error
-            comm_id = store.get(_REPLY + nonce)
-        joined = self.comm.init(comm_id, self.rank, self.size)
-        self.set_name(self.name)
-        self.set_timeout(timeout)
-        answered, pause = 0, 0.001
-        while self.rank == 0 and not joined.wait(pause):
-            requests = store.get(_REQUESTS).decode()
-            for start in range(answered, len(requests), _NONCE_DIGITS):
-                store.set(_REPLY + requests[start : start + _NONCE_DIGITS], comm_id)
-            answered, pause = len(requests), min(pause * 1.2, 0.05)
-        joined.wait()
-        # No rank may request the id of its next group while rank 0 still answers requests for this one.
-        call = self.call(CPU, is_async=False)
-        call.start(BARRIER, NO_BUFFER, NO_BUFFER, 0)
-        call.finish([])
+    @classmethod
+    def join(cls, store: dist.Store, rank: int, global_ranks: list[int], name: str, timeout: timedelta) -> Self:
+        return cls(bootstrap.join(store, rank, global_ranks, name, timeout), rank, global_ranks, name, timeout)
+
+    def shrink(self, excluded: list[int], global_ranks: list[int]) -> "Member":
+        """It needs no store, whose server may have been on a rank that is lost."""
+        comm, name = Comm(dist.DistBackendError), f"{self.name}, shrunk"
+        self.comm.shrink(comm, excluded).wait()
+        comm.set_name(name)
+        comm.set_global_ranks(global_ranks)
+        return Member(comm, comm.rank_and_size[0], global_ranks, name, self.timeout)
 
     def _comms(self) -> list[Comm]:
         return [*self._attached.values(), self.comm]
@@ -93,9 +63,9 @@ class Member:
         self.comm.set_name(name)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.seconds = timeout.total_seconds()
+        self.timeout = timeout
         for comm in self._comms():
-            comm.set_timeout(self.seconds)
+            comm.set_timeout(timeout.total_seconds())
 
     def _device(self, device: torch.device) -> Device:
         if device not in self._devices:
@@ -144,11 +114,11 @@ class Member:
         try:
             self.flush_devices(None)
             with contextlib.suppress(dist.DistBackendError):  # it has failed, or is closed already
-                self.comm.finalize().wait(min(self.seconds, _FLUSH_SECONDS))
+                self.comm.finalize().wait(min(self.timeout.total_seconds(), _FLUSH_SECONDS))
         finally:
             self.close()
 
-    def close(self) -> None:
+    def close(self, reason: str = "the group has been closed") -> None:
         for comm in self._comms():
-            comm.close()
+            comm.close(reason)
         self.completer.close()

@@ -1,87 +1,33 @@
-"""What an operation returns, and the threads that complete it while the program does something else."""
+"""What an operation returns."""
 
-import queue
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .._native import Comm, Request
+from .completer import Completer, start_thread
 from .device import Device, Stream
 
-_threads: set[threading.Thread] = set()
+Tensors = Any  # a tensor, a list of tensors, or a list of such lists
 
 
-def _start_thread(body: Callable[[], object]) -> None:
-    def run() -> None:
-        body()
-        _threads.discard(thread)
+class _Lookup(threading.local):
+    """While `found` is a list, get_future() only puts its Work there. See held_by()."""
 
-    thread = threading.Thread(target=run, name="tutti futures", daemon=True)
-    _threads.add(thread)
-    thread.start()
+    found: list["Work"] | None = None
 
 
-def join_threads(seconds: float) -> None:
-    """A thread that is inside torch when the interpreter exits would abort the process. Threads may start others."""
-    deadline = time.monotonic() + seconds
-    while (living := [thread for thread in list(_threads) if thread.is_alive()]) and time.monotonic() < deadline:
-        living[0].join(deadline - time.monotonic())
+_lookup = _Lookup()
 
 
-class Completer:
-    """The threads for one group's collectives, which complete in order. They are started on demand.
-
-    Only one thread at a time waits for a Work. Before a thread runs a future's callbacks, it makes sure that another
-    is free to wait, since the callbacks may wait for later futures.
-    """
-
-    def __init__(self) -> None:
-        self._works: queue.SimpleQueue[tuple[Work, bool] | None] = queue.SimpleQueue()
-        self._wait_lock, self._lock = threading.Lock(), threading.Lock()
-        self._free_threads = 0
-        self._is_closed = False
-
-    def add(self, work: "Work", has_future: bool) -> bool:
-        """Queues `work`, or returns False if the Completer is closed."""
-        with self._lock:
-            if not self._is_closed:
-                self._works.put((work, has_future))
-                self._keep_one_free()
-            return not self._is_closed
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            self._works.put(None)
-
-    def _keep_one_free(self) -> None:
-        if not self._free_threads:
-            self._free_threads = 1
-            _start_thread(self._serve)
-
-    def _serve(self) -> None:
-        while self._complete_next():
-            pass
-        self._works.put(None)  # for the other threads
-
-    def _complete_next(self) -> bool:
-        with self._wait_lock:
-            if not (entry := self._works.get()):
-                return False
-            work, has_future = entry
-            work._try_wait()
-        if has_future:
-            with self._lock:
-                self._free_threads -= 1
-                self._keep_one_free()
-            work._complete_future()
-            with self._lock:
-                self._free_threads += 1
-        return True
+def flattened(tensors: Tensors) -> list[torch.Tensor]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else [each for item in tensors for each in flattened(item)]
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
@@ -90,24 +36,25 @@ def seconds_of(timeout: timedelta | None) -> float | None:
 
 
 class Work(dist.Work):
-    """Requests, which are on no stream. `epilogue` runs once when they have succeeded, even if nobody waits."""
+    """Requests, which are on no stream."""
 
     _future: "torch.futures.Future[list[torch.Tensor]] | None" = None
-    _epilogue: Callable[[], None] | None = None
+    _epilogues: tuple[tuple[Callable[[], None], bool], ...] = ()
     _failure: Exception | None = None
 
-    def __init__(
-        self, requests: Sequence[Request], outputs: list[torch.Tensor], completer: Completer | None = None
-    ) -> None:
-        super().__init__()
+    def __init__(self, requests: Sequence[Request], outputs: Tensors, completer: Completer | None = None) -> None:
+        dist.Work.__init__(self)
         self._requests = requests
         self._outputs = outputs
         self._completer = completer
 
-    def set_epilogue(self, epilogue: Callable[[], None], is_awaited: bool) -> None:
-        self._epilogue = epilogue
-        self._lock = threading.Lock()
-        if not is_awaited:
+    def add_epilogue(self, epilogue: Callable[[], None], *, runs_on_failure: bool = False) -> None:
+        """It runs once when the requests have succeeded, even if nobody waits, and before any wait returns."""
+        if is_first := "_lock" not in vars(self):
+            self._lock = threading.Lock()
+        with self._lock:
+            self._epilogues += ((epilogue, runs_on_failure),)
+        if is_first:
             self._complete_later(has_future=False)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -129,7 +76,7 @@ class Work(dist.Work):
         """A request has no stream to synchronize."""
 
     def result(self) -> list[torch.Tensor]:
-        return self._outputs
+        return flattened(self._outputs)
 
     def source_rank(self) -> int:
         return self._requests[0].envelope[0] if self._requests else -1
@@ -137,12 +84,18 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
-        if self._future is not None:
-            return self._future
+        if _lookup.found is not None:
+            _lookup.found.append(self)
+            return torch.futures.Future()
+        if self._future is None:
+            self._future = self._new_future()
+        return self._future
+
+    def _new_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         # Torch's C++ mistakes what set_exception() stores for a result, and crashes. So a failure is raised from a
         # then() callback, which sets a real error.
         self._ended: torch.futures.Future[Work] = torch.futures.Future()
-        future = self._future = self._ended.then(_outputs_of)
+        future = self._ended.then(_outputs_of)
         if self.is_completed():
             self._complete_future()
         else:
@@ -151,7 +104,7 @@ class Work(dist.Work):
 
     def _complete_later(self, has_future: bool) -> None:
         if not (self._completer and self._completer.add(self, has_future)):
-            _start_thread(self._complete_future if has_future else self._try_wait)
+            start_thread(self._complete_future if has_future else self._try_wait)
 
     def _complete_future(self) -> None:
         self._try_wait()
@@ -161,15 +114,24 @@ class Work(dist.Work):
 
     def _wait_for(self, seconds: float | None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds
-        for request in self._requests:
-            if not request.wait(None if deadline is None else deadline - time.monotonic()):
-                return False
-        if self._epilogue is not None:
-            with self._lock:
-                if self._epilogue is not None:
-                    self._epilogue()
-                    self._epilogue = None
+        try:
+            for request in self._requests:
+                if not request.wait(None if deadline is None else deadline - time.monotonic()):
+                    return False
+        except dist.DistBackendError:
+            self._run_epilogues(has_failed=True)
+            raise
+        self._run_epilogues(has_failed=False)
         return True
+
+    def _run_epilogues(self, has_failed: bool) -> None:
+        if not self._epilogues:
+            return
+        with self._lock:
+            for epilogue, runs_on_failure in self._epilogues:
+                if runs_on_failure or not has_failed:
+                    epilogue()
+            self._epilogues = ()
 
     def _try_wait(self, seconds: float | None = None) -> bool:
         """Like _wait_for(), but stores a failure instead of raising it."""
@@ -178,6 +140,21 @@ class Work(dist.Work):
         except Exception as failure:
             self._failure = failure.with_traceback(None)
             return False
+
+
+DONE = Work((), [])  # what a blocking call returns
+
+
+def held_by(holder: dist.Work) -> Work | None:
+    """The dispatcher wraps a Python backend's Work in a C++ object, which shows it only by calling its methods."""
+    found: list[Work] = []
+    _lookup.found = found
+    try:
+        with contextlib.suppress(RuntimeError):  # another backend's, with no future
+            holder.get_future()
+    finally:
+        _lookup.found = None
+    return found[0] if found else None
 
 
 def _outputs_of(ended: "torch.futures.Future[Work]") -> list[torch.Tensor]:
@@ -190,7 +167,7 @@ class Works(Work):
     """All the Work that was started while a group was coalescing."""
 
     def __init__(self, parts: list[Work]) -> None:
-        super().__init__((), [output for part in parts for output in part.result()])
+        super().__init__((), [part._outputs for part in parts])
         self._parts = parts
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -203,7 +180,7 @@ class Works(Work):
 class StreamWork(Work):
     """Operations that have been enqueued on a device's stream. Waiting makes the current stream follow them."""
 
-    def __init__(self, comm: Comm, device: Device, stream: Stream, outputs: list[torch.Tensor]) -> None:
+    def __init__(self, comm: Comm, device: Device, stream: Stream, outputs: Tensors) -> None:
         super().__init__((), outputs)
         self._comm = comm
         self._device = device
@@ -220,14 +197,13 @@ class StreamWork(Work):
     def synchronize(self) -> None:
         self._device.current_stream().wait_event(self._event)
 
-    def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
+    def _new_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         """It is complete at once, and whoever uses its value follows the stream, as with NCCL."""
-        if self._future is None:
-            self._comm.check()
-            self._future = torch.futures.Future(devices=[self._device.torch_device])
-            with self._device.using(self._stream):
-                self._future.set_result(self._outputs)
-        return self._future
+        self._comm.check()
+        future = torch.futures.Future(devices=[self._device.torch_device])
+        with self._device.using(self._stream):
+            future.set_result(self.result())
+        return future
 
     def _wait_for(self, seconds: float | None) -> bool:
         deadline = float("inf") if seconds is None else time.monotonic() + seconds

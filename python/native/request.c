@@ -1,0 +1,139 @@
+/* Request: an operation that has started, and the wait for it. */
+#include "native.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+static const double slice_seconds = 0.05; /* between checks for a signal */
+
+PyTypeObject *request_type;
+
+static struct operation *orphans; /* operations whose Request was dropped while they were pending */
+
+static void operation_free(struct operation *operation)
+{
+    Py_XDECREF(operation->keepalive);
+    free(operation);
+}
+
+void request_reap_orphans(void)
+{
+    struct operation *complete = NULL;
+    for (struct operation **link = &orphans, *orphan; (orphan = *link);) {
+        if (!tutti_is_complete(orphan->request)) {
+            link = &orphan->next_orphan;
+            continue;
+        }
+        *link = orphan->next_orphan;
+        orphan->next_orphan = complete;
+        complete = orphan;
+    }
+    for (struct operation *next; complete;
+         complete = next) { /* a second pass: freeing may run code that changes the list */
+        next = complete->next_orphan;
+        tutti_wait(complete->request);
+        operation_free(complete);
+    }
+}
+
+static void request_dealloc(Request *self)
+{
+    struct operation *operation = self->operation;
+    if (operation->request) {
+        operation->next_orphan = orphans;
+        orphans = operation;
+    } else {
+        operation_free(operation);
+    }
+    Py_DECREF(self->error);
+    Py_XDECREF(self->cause);
+    free_object((PyObject *)self);
+}
+
+Request *request_new(PyObject *error, PyObject *keepalive, size_t list_entries)
+{
+    if (orphans)
+        request_reap_orphans();
+    struct operation *operation = malloc(sizeof *operation + list_entries * sizeof(size_t));
+    Request *self = operation ? PyObject_New(Request, request_type) : (Request *)PyErr_NoMemory();
+    if (!self || !operation) {
+        free(operation);
+        return NULL;
+    }
+    *operation = (struct operation){.keepalive = Py_XNewRef(keepalive), .envelope.source = -1};
+    self->operation = operation;
+    self->error = Py_NewRef(error);
+    self->cause = NULL;
+    self->has_waiter = false;
+    return self;
+}
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+/* Only one thread may wait in the engine, since completion frees the request. Any other thread sleeps briefly and
+ * returns. */
+static void wait_once(Request *self, double seconds)
+{
+    struct operation *operation = self->operation;
+    bool is_first = !self->has_waiter;
+    tutti_status status = TUTTI_PENDING;
+    self->has_waiter = true;
+    PyThreadState *thread = PyEval_SaveThread();
+    if (is_first)
+        status = tutti_wait_for(operation->request, seconds);
+    else if (seconds > 0)
+        usleep(50);
+    PyEval_RestoreThread(thread);
+    if (is_first)
+        self->has_waiter = false;
+    if (status == TUTTI_PENDING)
+        return;
+    self->cause = status == TUTTI_OK ? NULL : cause_of(status);
+    operation->request = NULL;
+    Py_CLEAR(operation->keepalive);
+}
+
+PyObject *request_wait_for(Request *self, double seconds)
+{
+    const struct operation *operation = self->operation;
+    for (double deadline = isinf(seconds) ? seconds : now() + seconds; operation->request;) {
+        wait_once(self, seconds > 0 ? fmin(seconds, slice_seconds) : 0);
+        if (PyErr_Occurred() || (operation->request && PyErr_CheckSignals() < 0))
+            return NULL;
+        if (operation->request && !((seconds = deadline - now()) > 0))
+            Py_RETURN_FALSE;
+    }
+    if (self->cause)
+        PyErr_SetObject(self->error, self->cause);
+    else if (operation->envelope.bytes < operation->least_bytes)
+        PyErr_Format(self->error, "rank %d sent %zu bytes, but the tensor has %zu", operation->envelope.source,
+                     operation->envelope.bytes, operation->least_bytes);
+    else
+        Py_RETURN_TRUE;
+    return NULL;
+}
+
+static PyObject *request_wait(Request *self, PyObject *const *arguments, Py_ssize_t count)
+{
+    double seconds = count && arguments[0] != Py_None ? PyFloat_AsDouble(arguments[0]) : INFINITY;
+    return PyErr_Occurred() ? NULL : request_wait_for(self, seconds);
+}
+
+static PyObject *request_envelope(Request *self, void *unused)
+{
+    tutti_envelope envelope = self->operation->request ? (tutti_envelope){-1} : self->operation->envelope;
+    return Py_BuildValue("iin", envelope.source, envelope.tag, (Py_ssize_t)envelope.bytes);
+}
+
+static PyMethodDef methods[] = {METHOD("wait", request_wait, METH_FASTCALL), {NULL}};
+static PyGetSetDef getters[] = {{"envelope", (getter)request_envelope}, {NULL}};
+static PyType_Slot slots[] = {{Py_tp_dealloc, request_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, getters}, {0}};
+
+PyType_Spec request_spec = {"tutti_ccl._native.Request", sizeof(Request), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

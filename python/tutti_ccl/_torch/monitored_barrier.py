@@ -1,0 +1,49 @@
+"""A barrier in which rank 0 names the ranks that are missing. Its errors have the words that programs look for."""
+
+import time
+
+import torch.distributed as dist
+
+from .._native import PRIVATE_TAGS, RECV, SEND, Request
+from .dtypes import BYTE
+from .member import Member
+
+
+def monitored_barrier(member: Member, seconds: float) -> None:
+    if member.rank == 0:
+        _monitor(member, seconds)
+        return
+    try:
+        _signal(member, SEND, 0).wait()
+        if not _signal(member, RECV, 0).wait(2 * seconds):  # rank 0 may come late, and then wait as long for another
+            _fail(member, [0], seconds)
+    except dist.DistBackendError as error:
+        raise dist.DistBackendError(
+            f"Rank {member.rank} successfully reached monitoredBarrier, but received errors while waiting for "
+            f"send/recv from rank 0: {error}"
+        ) from None
+
+
+def _monitor(member: Member, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    arrivals = {rank: _signal(member, RECV, rank) for rank in range(1, member.size)}
+    if missing := [rank for rank, arrival in arrivals.items() if not arrival.wait(deadline - time.monotonic())]:
+        _fail(member, missing, seconds)
+    for rank in arrivals:
+        _signal(member, SEND, rank).wait()
+
+
+def _signal(member: Member, kind: int, peer: int) -> Request:
+    return member.comm.start(kind, None, 0, 0, 0, BYTE, PRIVATE_TAGS, peer)
+
+
+def _fail(member: Member, missing: list[int], seconds: float) -> None:
+    cause = f"{_listed(missing).capitalize()} failed to pass monitoredBarrier in {seconds:g} s"
+    if (global_ranks := [member.global_ranks[rank] for rank in missing]) != missing:
+        cause += f" (global {_listed(global_ranks)})"
+    member.comm.abort(cause if seconds else f"Rank {member.rank} timed out in monitoredBarrier at once: {cause}")
+    member.comm.check()
+
+
+def _listed(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
