@@ -24,6 +24,8 @@ class Backend(Group, TorchBackend):
         self._store = store
         self._is_default = is_default
 
+    getBackendName = Group.name
+
     @property
     def options(self) -> Any:
         options = TorchBackend.Options(self._backend_name, self._member.timeout)

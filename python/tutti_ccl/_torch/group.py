@@ -18,7 +18,7 @@ class Group(Operations):
     def name(self) -> str:
         return self._backend_name
 
-    getBackendName = _get_backend_name = name
+    _get_backend_name = name
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._member.set_timeout(timeout)

@@ -1,5 +1,6 @@
-"""Two things that torch's C++ cannot do with a backend in Python. Importing this mends them for Tutti's groups."""
+"""What torch's C++ cannot do with a backend in Python. Importing this mends it, and leaves other groups as they are."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,42 +13,69 @@ from .work import held_by
 
 _UNKNOWN_OP_TYPE = 100  # c10d::OpType::UNKNOWN, which no Work of torch's own backends has
 
-
-def _passed_on(name: str, original: Callable[[dist.Work], Any]) -> Callable[[dist.Work], Any]:
-    def method(self: dist.Work) -> Any:
-        work = held_by(self) if type(self) is dist.Work and self._get_op_type() == _UNKNOWN_OP_TYPE else None
-        return original(self) if work is None else getattr(work, name)()
-
-    return method
+Function = Callable[..., Any]
 
 
-def _pass_on_to_held_work() -> None:
-    """The Work that the dispatcher returns answers these by itself, wrongly."""
-    names = ["is_success", "exception"]
-    if torch.__version__ < "2.16.0a0":
-        names += ["is_completed", "result", "source_rank", "_source_rank", "synchronize"]
-    for name in names:
-        setattr(dist.Work, name, _passed_on(name, getattr(dist.Work, name)))
+def _patch(owner: type, name: str, replacement: Function) -> None:
+    """`replacement` takes the original method, and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        return replacement(original, *arguments, **keywords)
+
+    setattr(owner, name, method)
 
 
-def _replace_builtin_fp16_hook() -> None:
-    """The hook in C++ demands a future of a type that Python cannot make. Torch has the same hook in Python."""
-    original = DistributedDataParallel._register_builtin_comm_hook
-
-    def register(model: DistributedDataParallel, hook_type: Any) -> None:
-        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-
-        backend = model.process_group._get_backend(model.device)
-        if hook_type == dist.BuiltinCommHookType.FP16_COMPRESS and isinstance(
-            getattr(backend, "wrapped_pg", backend), Group
-        ):
-            model.register_comm_hook(model.process_group, fp16_compress_hook)
-        else:
-            original(model, hook_type)
-
-    DistributedDataParallel._register_builtin_comm_hook = register
+def _is_tuttis(group: dist.ProcessGroup, device: torch.device) -> bool:
+    backend = group._get_backend(device) if torch.device(device.type) in group._device_types else None
+    return isinstance(getattr(backend, "wrapped_pg", backend), Group)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
 
 
-_replace_builtin_fp16_hook()
+def _ask_held_work(name: str, original: Function, holder: dist.Work) -> Any:
+    """The Work that the dispatcher returns answers some questions by itself, and wrongly."""
+    work = held_by(holder) if type(holder) is dist.Work and holder._get_op_type() == _UNKNOWN_OP_TYPE else None
+    return original(holder) if work is None else getattr(work, name)()
+
+
+def _register_builtin_hook(original: Function, model: DistributedDataParallel, hook_type: Any) -> None:
+    """The float16 hook in C++ demands a future of a type that Python cannot make. Torch has the same hook in Python."""
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    if hook_type == dist.BuiltinCommHookType.FP16_COMPRESS and _is_tuttis(model.process_group, model.device):
+        model.register_comm_hook(model.process_group, fp16_compress_hook)
+    else:
+        original(model, hook_type)
+
+
+def _init_ddp(original: Function, model: DistributedDataParallel, *arguments: Any, **keywords: Any) -> None:
+    """DDP's logger casts the backend of a group named gloo to Gloo's C++ class, and would crash. Tutti's has that name
+    in Gloo's place and after shrink_group(), so it has none while the logger starts."""
+    group, types = model.process_group, dist.ProcessGroup.BackendType
+    if not (isinstance(group, dist.ProcessGroup) and group.name() == "gloo" and _is_tuttis(group, torch.device("cpu"))):
+        original(model, *arguments, **keywords)
+        return
+    group._set_default_backend(types.UNDEFINED)
+    try:
+        original(model, *arguments, **keywords)
+    finally:
+        group._set_default_backend(types.GLOO)
+
+
+def _gather_single(original: Function, group: dist.ProcessGroup, output: Any, tensor: Any, opts: Any) -> Any:
+    """The dispatcher cannot call this method of a Python backend."""
+    if _is_tuttis(group, tensor.device):
+        backend = group._get_backend(tensor.device)
+        return getattr(backend, "wrapped_pg", backend).gather_single(output, tensor, opts)
+    return original(group, output, tensor, opts)
+
+
+_patch(DistributedDataParallel, "_register_builtin_comm_hook", _register_builtin_hook)
 if torch.__version__ >= "2.14.0a0":
-    _pass_on_to_held_work()
+    _patch(DistributedDataParallel, "_ddp_init_helper", _init_ddp)
+    _questions = ["is_success", "exception"]
+    if torch.__version__ < "2.16.0a0":
+        _questions += ["is_completed", "result", "source_rank", "_source_rank", "synchronize"]
+        _patch(dist.ProcessGroup, "gather_single", _gather_single)
+    for _name in _questions:
+        _patch(dist.Work, _name, functools.partial(_ask_held_work, _name))

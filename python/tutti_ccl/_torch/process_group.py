@@ -34,6 +34,10 @@ class ProcessGroup(Group, dist.ProcessGroup):
     def get_group_store(self) -> dist.Store:
         return self._store
 
+    def getBackendName(self) -> str:
+        """Never "gloo", for which DDP's logger would ask for Gloo's C++ object."""
+        return "tutti"
+
     def getGroupName(self) -> str:
         return self._name
 
