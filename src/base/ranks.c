@@ -13,6 +13,7 @@ int rank_map_get(const struct rank_map *map, int rank)
 /* Frees `table`, unless the map needs it. The rows and columns of a grid of ranks are evenly spaced, and do not. */
 static void adopt(struct rank_map *map, int *table, int count)
 {
+    assert(count > 0);
     int first = table[0], stride = count > 1 && first >= 0 && table[1] >= 0 ? table[1] - first : 1;
     bool is_even = true;
     for (int rank = 0; rank < count && is_even; rank++)
@@ -28,7 +29,6 @@ static void adopt(struct rank_map *map, int *table, int count)
 
 bool rank_map_set(struct rank_map *map, const int *global_ranks, int count)
 {
-    assert(count > 0);
     int *table = malloc((size_t)count * sizeof *table);
     if (table)
         adopt(map, memcpy(table, global_ranks, (size_t)count * sizeof *table), count);
@@ -37,8 +37,7 @@ bool rank_map_set(struct rank_map *map, const int *global_ranks, int count)
 
 bool rank_map_inherit(struct rank_map *map, const struct rank_map *parent, const int *members, int count)
 {
-    assert(count > 0);
-    int *table = malloc((size_t)count * sizeof *table);
+    int *table = calloc((size_t)count, sizeof *table);
     if (!table)
         return false;
     for (int rank = 0; rank < count; rank++) {

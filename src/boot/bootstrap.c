@@ -338,9 +338,9 @@ static void report_missing(struct timer *timer)
         return;
     }
     int state = root->attached + (*conns->last_refusal != '\0');
-    char *missing = calloc((size_t)size + ERROR_BYTES, 1);
+    bool *missing = calloc((size_t)size + ERROR_BYTES, 1);
     if (missing && root->reported_state != state && root->joined < size) {
-        char *text = missing + size;
+        char *text = (char *)(missing + size);
         for (int rank = 0; rank < size; rank++)
             missing[rank] = !root->table[rank].info.process;
         if (*conns->last_refusal)
