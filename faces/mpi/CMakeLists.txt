@@ -67,13 +67,22 @@ function(add_fortran target mpi abi folder version)
   place(${target} ${folder} ${version})
 endfunction()
 
-generate(standard fortran_entries.c modules.f90 mpif.h mpif-ext.h)
+generate(standard fortran_entries.c modules.f90 mpif.h mpif-ext.h trampoline_entries.c)
 add_mpi(mpi_abi standard mpi 1 fortran/predefined.c)
 set(headers ${PROJECT_BINARY_DIR}/include/tutti/mpi)
 file(MAKE_DIRECTORY ${headers})
 add_custom_command(TARGET mpi_abi POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E copy_if_different standard/mpi.h standard/mpi-ext.h ${headers})
 install(FILES ${headers}/mpi.h ${headers}/mpi-ext.h DESTINATION include/tutti/mpi)
+
+# What MPItrampoline loads. It opens mpi_abi at run time, so the face is not compiled again.
+add_library(tutti_trampoline SHARED trampoline/load.c trampoline/status.c trampoline/xla.c
+  ${CMAKE_CURRENT_BINARY_DIR}/standard/trampoline_entries.c)
+target_include_directories(tutti_trampoline PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/standard ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(tutti_trampoline PRIVATE STANDARD_LIBRARY="$<TARGET_SONAME_FILE_NAME:mpi_abi>")
+target_link_libraries(tutti_trampoline PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(tutti_trampoline mpi_abi)
+place(tutti_trampoline mpi 2)
 
 # Debian's programs ask for this library by the second name.
 generate(mpich)

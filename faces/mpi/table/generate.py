@@ -10,6 +10,7 @@ from pathlib import Path
 import c_binding
 import fortran_entries
 import fortran_modules
+import trampoline
 from tables import Function, full_name, read_constants, read_functions
 
 
@@ -29,7 +30,8 @@ def coverage(functions: list[Function]) -> str:
 def main(abi: str, folder: str) -> None:
     everything, constants = list(read_functions()), list(read_constants(abi))
     functions = [function for function in everything if function.is_in(abi)]
-    files = c_binding.files(abi, [function for function in functions if "fortran" not in function.flags], constants)
+    in_c = [function for function in functions if "fortran" not in function.flags]
+    files = c_binding.files(abi, in_c, constants)
     listed = [f for f in everything if not f.is_internal() and "fortran" not in f.flags]
     files["mpi-coverage.md"] = coverage(listed)
     in_fortran = [function for function in functions if "c" not in function.flags]
@@ -37,6 +39,7 @@ def main(abi: str, folder: str) -> None:
         files |= fortran_entries.files_for_openmpi(in_fortran)
     if abi == "standard":
         files |= fortran_entries.files(in_fortran) | fortran_modules.files(in_fortran, constants)
+        files |= trampoline.files(in_c, constants)
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         Path(folder, name).write_text(text)
