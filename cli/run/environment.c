@@ -24,6 +24,12 @@ void environment_set(const char *name, const char *value)
         cli_fail("cannot set %s: %m", name);
 }
 
+void environment_set_default(const char *name, const char *value)
+{
+    if (!is_set(name))
+        environment_set(name, value);
+}
+
 void environment_set_number(const char *name, int value)
 {
     char text[16];

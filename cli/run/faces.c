@@ -52,12 +52,22 @@ static void allow_asan_after_preload(void)
         environment_prepend("ASAN_OPTIONS", ASAN_ANY_LINK_ORDER);
 }
 
+/* MPItrampoline loads no MPI by its soname, only the library that this variable names. */
+static void offer_to_trampoline(void)
+{
+    char *folder = folder_of("mpi"), *path = cli_format("%s/libtutti_trampoline.so.2", folder);
+    environment_set_default("MPITRAMPOLINE_LIB", path);
+    free(path);
+    free(folder);
+}
+
 static void replace_any_mpi(void)
 {
     each_face(face)
         if (face->is_mpi)
             prepend_library_path(face->name);
     preload("mpi", "libtutti-preload.so", "libtutti-preload.so");
+    offer_to_trampoline();
 }
 
 static void replace(const char *name)

@@ -120,6 +120,7 @@ static void start_rank(struct job *job, struct rank *rank)
 {
     environment_set_number("RANK", rank->number);
     environment_set_number("LOCAL_RANK", (int)(rank - job->ranks));
+    jax_set_rank(job->options);
     unsetenv("TUTTI_RESPAWNED");
     if (rank->respawns)
         environment_set_number("TUTTI_RESPAWNED", rank->respawns);

@@ -44,6 +44,7 @@ int options_total_ranks(const struct options *options);
 /* ---- environment.c: what the ranks inherit ---- */
 
 void environment_set(const char *name, const char *value);
+void environment_set_default(const char *name, const char *value); /* unless it has a value */
 void environment_set_number(const char *name, int value);
 void environment_prepend(const char *name, const char *entry); /* to a list with colons */
 void environment_set_job(const struct options *options);
@@ -58,6 +59,11 @@ char *environment_own_path(void); /* of this executable; the caller frees it */
  * MPI, unless --keep-mpi is given. */
 void faces_set(const struct options *options, bool is_launcher);
 bool faces_other_mpi_started(void);
+
+/* ---- jax.c ---- */
+
+/* Repeats RANK and the job's variables in the form that JAX reads, if the job asks for JAX's MPI collectives. */
+void jax_set_rank(const struct options *options);
 
 /* ---- cores.c: placement ---- */
 
