@@ -24,6 +24,7 @@ pack_packages=(file xz-utils)
 wheel_packages=(python3-dev python3-venv)
 wheel_python_packages=(auditwheel patchelf scikit-build-core)
 torch_version=2.16.0
+jax_version=0.10.2
 lint_python_packages=(ruff==0.17.8 mypy==2.5.0)
 
 usage() {
@@ -128,6 +129,12 @@ fetch_torch() {
     local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/torch
     [[ -x $folder/bin/pip ]] || python3 -m venv "$folder"
     "$folder/bin/pip" install --disable-pip-version-check "torch==$torch_version" numpy | sed -n '/^Successfully/p'
+}
+
+fetch_jax() {
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/jax
+    [[ -x $folder/bin/pip ]] || python3 -m venv "$folder"
+    "$folder/bin/pip" install --disable-pip-version-check "jax==$jax_version" | sed -n '/^Successfully/p'
 }
 
 # build_wheel [PIP_OPTION...]
@@ -274,6 +281,7 @@ test | "test --full")
     fetch_nccl
     install_prebuilt
     fetch_torch
+    [[ ${2-} != --full ]] || fetch_jax
     cache_compilations
     build_wheel --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
     run_tests "${@:2}"

@@ -59,6 +59,10 @@ foreach(library mpi_abi mpi openmpi)
   target_link_libraries(checks_${library} PRIVATE harness ${library})
 endforeach()
 
+add_executable(trampoline_client trampoline/client.c)
+target_link_libraries(trampoline_client PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+add_dependencies(trampoline_client tutti_trampoline)
+
 # test_packages.py builds its own copies. This one keeps the source under the compiler's warnings.
 add_library(package_program OBJECT package/program.c)
 target_include_directories(package_program PRIVATE ${PROJECT_SOURCE_DIR}/include)

@@ -51,6 +51,7 @@ def elsewhere(build, start, run, unshare, tmp_path):
         return lambda *command, **options: run(*enter, *command, **options)
 
     shutil.copytree(ROOT / "tests/package", tmp_path / "user")
+    shutil.copy(ROOT / "tests/trampoline/client.c", tmp_path / "user")
     (tmp_path / "user/mpich").mkdir()
     shutil.copy(build / "faces/mpi/mpich/mpi.h", tmp_path / "user/mpich")  # stands in for MPICH's own
     return elsewhere
@@ -82,6 +83,9 @@ def try_installation(run, prefix, env):
 
     run(prefix / "lib/tutti/mpi/bin/mpicc", "-DFACE_mpi", "user/program.c", "-o", "wrapped", env=env)
     assert run(prefix / "lib/tutti/mpi/bin/mpirun", "-n", 2, "./wrapped", env=env).stdout == "2\n2\n"
+
+    run("cc", "-D_GNU_SOURCE", "user/client.c", "-pthread", "-ldl", "-o", "trampoline", env=env)
+    run("tutti", "run", "-n", 2, "./trampoline", "standard", env=env)
 
     run(prefix / "lib/tutti/mpi/bin/mpif90", "user/program.f90", "-o", "fortran", env=env)
     rpath = f"-Wl,--disable-new-dtags,-rpath,{from_debian('libmpi.so.40').parent}"
