@@ -278,6 +278,7 @@ tutti_status tutti_comm_set_name(tutti_comm *comm, const char *name);
  * By default they are the ranks in the first ancestor: a communicator inherits those that its parent has as it is made.
  * Ranks that a grow adds have none, unless the parent's are its own ranks. */
 tutti_status tutti_comm_set_global_ranks(tutti_comm *comm, const int *ranks);
+int tutti_comm_global_rank(tutti_comm *comm, int rank); /* -1 unless reports give one beside that rank */
 
 /* An operation that waits this long with no progress fails with TUTTI_ERR_TIMEOUT; 0 means never. The default is the
  * parent's, or the setting TUTTI_TIMEOUT. */

@@ -5,6 +5,7 @@
 
 import re
 import signal
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -60,6 +61,14 @@ def test_arrays(tutti_run):
 
 ANY_DEVICE = ["collectives_in_any_layout", "shared_memory_between_input_and_output", "dtypes_and_operators", "objects"]
 ANY_DEVICE += ["coalesced_forms", "messages", "groups_and_meshes"]
+AS_GLOO = {"TUTTI_AS": "gloo", "BACKEND": "gloo"}
+
+
+@pytest.fixture(scope="module")
+def has_python_backends(python):
+    program = "import importlib.metadata as m; print(m.version('torch').split('.')[1])"
+    if int(subprocess.run([python, "-c", program], capture_output=True, check=True).stdout) < 14:
+        pytest.skip("it needs torch 2.14")
 
 
 def test_collectives(tutti_run):
@@ -71,10 +80,62 @@ def test_collectives_across_hosts(torchrun):
     assert_passed(torchrun(2, 2, PROGRAMS / "collectives.py"), 4)
 
 
-def test_beside_another_backend(python, run, tutti_run):
-    if run(python, "-c", "import importlib.metadata as m; print(m.version('torch'))").stdout.startswith("2.9."):
-        pytest.skip("it needs torch 2.14")
+def test_beside_another_backend(tutti_run):
     assert_passed(tutti_run(3, PROGRAMS / "collectives.py", *ANY_DEVICE, BACKEND="cpu:tutti,cuda:gloo"), 3)
+
+
+@pytest.mark.parametrize("env_of_name", [pytest.param({}, marks=pytest.mark.full), AS_GLOO], ids=["tutti", "gloo"])
+def test_torchs_tools(tutti_run, env_of_name):
+    assert_passed(tutti_run(3, PROGRAMS / "tools.py", **env_of_name), 3)
+
+
+@pytest.mark.parametrize("switch", [" Gloo ", ""])
+def test_the_switch_decides_who_serves_gloo(python, env, run, switch):
+    with Bed(1) as bed:
+        env = env | {"TUTTI_AS": switch, "TUTTI_DEBUG": "info", "GLOO_SOCKET_IFNAME": "lo"}
+        job = run(*bed.on(0), "tutti", "run", "-n", 2, python, PROGRAMS / "as_gloo.py", env=env, timeout=120)
+    assert_passed(job.stdout, 2)
+    assert job.stderr.count("Tutti serves the host tensors") == (2 if switch else 0)
+
+
+def test_a_wrong_switch_is_named(python, env, run):
+    stderr = run(python, "-c", "import torch", env=env | {"TUTTI_AS": "glue"}, check=False).stderr
+    assert "TUTTI_AS is 'glue', but must be gloo" in stderr
+
+
+@pytest.mark.full
+def test_torchs_own_suite_passes_where_it_does_on_gloo(python, env, run, has_python_backends):
+    def passed(**switch):
+        with Bed(1) as bed:
+            more = switch | {"GLOO_SOCKET_IFNAME": "lo"}
+            output = run(*bed.on(0), python, PROGRAMS / "torch_suite.py", env=env | more, timeout=1800).stdout
+        return set(re.findall(r"^(test_\w+) passed$", output, re.MULTILINE))
+
+    on_gloo = passed()
+    assert len(on_gloo) > 100
+    assert on_gloo - passed(TUTTI_AS="gloo") == {"test_ddp_logging_data_cpu"}  # it wants the number of Gloo's threads
+
+
+@pytest.mark.parametrize("env_of_name", [{}, pytest.param(AS_GLOO, marks=pytest.mark.full)], ids=["tutti", "gloo"])
+def test_reconfigure_and_shrink(python, env, run, has_python_backends, env_of_name):
+    command = ["tutti", "run", "-n", 4, "--keep-going", python, PROGRAMS / "recovery.py"]
+    job = run(*command, env=env | env_of_name, check=False, timeout=120)
+    assert sorted(re.findall(r"rank (\d) passed 2 checks", job.stdout)) == ["0", "2", "3"], job.stderr
+
+
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.full)])
+def test_example_trains_through_a_failure(python, env, run, has_python_backends, tmp_path, victim):
+    def train(name, *options):
+        (folder := tmp_path / name).mkdir()
+        program = [python, ROOT / "examples/train_through_failure.py", folder, "--steps=4", *options]
+        return run("tutti", "run", "-n", 2, "--respawn", *program, env=env, timeout=120).stdout
+
+    calm, output = train("calm"), train("killed", f"--kill-rank={victim}")
+    assert re.search(rf"rank {1 - victim}: .*rank {victim} .* exited", output)
+    starts = re.findall(rf"rank {1 - victim}, pid (\d+), goes on after step (\d+)", output)
+    assert [step for _, step in starts] == ["0", "2"] and starts[0][0] == starts[1][0]
+    losses = [sorted(re.findall(r"ends with a loss of (\d\S+)", text)) for text in (calm, output)]
+    assert losses[0] == losses[1] and len(losses[0]) == 2
 
 
 @pytest.mark.full

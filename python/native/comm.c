@@ -117,7 +117,7 @@ static PyObject *comm_start(Comm *self, PyObject *const *arguments, Py_ssize_t c
         read_int(arguments[0]),        {PyLong_AsVoidPtr(arguments[2])}, {PyLong_AsVoidPtr(arguments[3])},
         PyLong_AsSize_t(arguments[4]), read_int(arguments[5]),           read_int(arguments[6]),
         read_int(arguments[7])};
-    Request *request = PyErr_Occurred() ? NULL : request_new(self->error, arguments[1], 0);
+    Request *request = PyErr_Occurred() ? NULL : request_new(self, arguments[1], 0);
     return request ? comm_start_call(self, &call, request) : NULL;
 }
 
@@ -171,7 +171,7 @@ static PyObject *comm_init(Comm *self, PyObject *arguments)
     tutti_status status = tutti_id_check_public((const tutti_id *)id);
     if (status != TUTTI_OK)
         return result_of(self->error, status);
-    Request *result = request_new(self->error, NULL, 0);
+    Request *result = request_new(self, NULL, 0);
     if (!result)
         return NULL;
     RETURN_CALL(self, tutti_comm_init(&self->tutti, (const tutti_id *)id, rank, size, &result->operation->request),
@@ -188,7 +188,7 @@ static PyObject *comm_split(Comm *self, PyObject *arguments)
     Comm *child;
     int color, key;
     Request *result =
-        PyArg_ParseTuple(arguments, "O!ii", comm_type, &child, &color, &key) ? request_new(self->error, NULL, 0) : NULL;
+        PyArg_ParseTuple(arguments, "O!ii", comm_type, &child, &color, &key) ? request_new(self, NULL, 0) : NULL;
     if (!result)
         return NULL;
     RETURN_CALL(self, tutti_comm_split(self->tutti, color, key, &child->tutti, &result->operation->request), result);
@@ -213,7 +213,7 @@ static PyObject *comm_shrink(Comm *self, PyObject *arguments)
     PyObject *list;
     int count;
     PyObject *array = PyArg_ParseTuple(arguments, "O!O", comm_type, &child, &list) ? read_ranks(list, &count) : NULL;
-    Request *result = array ? request_new(self->error, array, 0) : NULL;
+    Request *result = array ? request_new(self, array, 0) : NULL;
     Py_XDECREF(array);
     if (!result)
         return NULL;
@@ -226,7 +226,7 @@ static PyObject *comm_attach(Comm *self, PyObject *arguments)
 {
     tutti_device device;
     Request *result = PyArg_ParseTuple(arguments, "O&i", read_vendor, &device.vendor, &device.index)
-                          ? request_new(self->error, NULL, 0)
+                          ? request_new(self, NULL, 0)
                           : NULL;
     if (!result)
         return NULL;
@@ -236,7 +236,7 @@ static PyObject *comm_attach(Comm *self, PyObject *arguments)
 
 static PyObject *comm_finalize(Comm *self, PyObject *unused)
 {
-    Request *result = request_new(self->error, NULL, 0);
+    Request *result = request_new(self, NULL, 0);
     if (!result)
         return NULL;
     RETURN_CALL(self, tutti_comm_finalize(self->tutti, &result->operation->request), result);

@@ -14,6 +14,15 @@
         name, (PyCFunction)(void (*)(void))(function), flags \
     }
 
+typedef struct {
+    PyObject ob_base;
+    tutti_comm *tutti;
+    PyObject *error;  /* the class of its exceptions */
+    PyObject *closed; /* once it is, the text with which calls fail; `tutti` is destroyed when `callers` is 0 */
+    int callers;      /* threads that are in a call on `tutti` */
+    bool is_attached; /* to a device, so its operations give no request */
+} Comm;
+
 /* ---- object.c ---- */
 
 /* The text of this thread's last error, whose kind is `status`. */
@@ -44,14 +53,15 @@ struct operation {
 typedef struct {
     PyObject ob_base;
     struct operation *operation;
-    PyObject *error, *cause; /* the exception's class and, after a failure, its text */
+    Comm *comm;
+    PyObject *cause; /* after a failure, the exception's text */
     bool has_waiter;
 } Request;
 
 extern PyType_Spec request_spec;
 extern PyTypeObject *request_type;
 
-Request *request_new(PyObject *error, PyObject *keepalive, size_t list_entries);
+Request *request_new(Comm *comm, PyObject *keepalive, size_t list_entries);
 
 /* True once the operation has succeeded, or False after `seconds`. A failure or a signal's handler raises. */
 PyObject *request_wait_for(Request *self, double seconds);
@@ -60,15 +70,6 @@ PyObject *request_wait_for(Request *self, double seconds);
 void request_reap_orphans(void);
 
 /* ---- comm.c ---- */
-
-typedef struct {
-    PyObject ob_base;
-    tutti_comm *tutti;
-    PyObject *error;  /* the class of its exceptions */
-    PyObject *closed; /* once it is, the text with which calls fail; `tutti` is destroyed when `callers` is 0 */
-    int callers;      /* threads that are in a call on `tutti` */
-    bool is_attached; /* to a device, so its operations give no request */
-} Comm;
 
 /* clang-format off */
 #define KINDS(X) \

@@ -2,6 +2,7 @@
 #include "native.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -47,12 +48,12 @@ static void request_dealloc(Request *self)
     } else {
         operation_free(operation);
     }
-    Py_DECREF(self->error);
+    Py_DECREF((PyObject *)self->comm);
     Py_XDECREF(self->cause);
     free_object((PyObject *)self);
 }
 
-Request *request_new(PyObject *error, PyObject *keepalive, size_t list_entries)
+Request *request_new(Comm *comm, PyObject *keepalive, size_t list_entries)
 {
     if (orphans)
         request_reap_orphans();
@@ -64,7 +65,7 @@ Request *request_new(PyObject *error, PyObject *keepalive, size_t list_entries)
     }
     *operation = (struct operation){.keepalive = Py_XNewRef(keepalive), .envelope.source = -1};
     self->operation = operation;
-    self->error = Py_NewRef(error);
+    self->comm = (Comm *)Py_NewRef((PyObject *)comm);
     self->cause = NULL;
     self->has_waiter = false;
     return self;
@@ -100,6 +101,17 @@ static void wait_once(Request *self, double seconds)
     Py_CLEAR(operation->keepalive);
 }
 
+static void raise_short_message(const Comm *comm, const struct operation *receive)
+{
+    const tutti_envelope *envelope = &receive->envelope;
+    char global[32] = "";
+    int global_rank = tutti_comm_global_rank(comm->tutti, envelope->source);
+    if (global_rank >= 0)
+        snprintf(global, sizeof global, " (global rank %d)", global_rank);
+    PyErr_Format(comm->error, "rank %d%s sent %zu bytes, but the tensor has %zu", envelope->source, global,
+                 envelope->bytes, receive->least_bytes);
+}
+
 PyObject *request_wait_for(Request *self, double seconds)
 {
     const struct operation *operation = self->operation;
@@ -111,10 +123,9 @@ PyObject *request_wait_for(Request *self, double seconds)
             Py_RETURN_FALSE;
     }
     if (self->cause)
-        PyErr_SetObject(self->error, self->cause);
+        PyErr_SetObject(self->comm->error, self->cause);
     else if (operation->envelope.bytes < operation->least_bytes)
-        PyErr_Format(self->error, "rank %d sent %zu bytes, but the tensor has %zu", operation->envelope.source,
-                     operation->envelope.bytes, operation->least_bytes);
+        raise_short_message(self->comm, operation);
     else
         Py_RETURN_TRUE;
     return NULL;

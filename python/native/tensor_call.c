@@ -262,7 +262,7 @@ static bool to_elements(struct reader *reader, size_t unit)
 static Request *request_for(Comm *comm, struct tensors *tensors, size_t list_entries)
 {
     tensors->keepalive = PyList_New(0);
-    Request *request = tensors->keepalive ? request_new(comm->error, tensors->keepalive, list_entries) : NULL;
+    Request *request = tensors->keepalive ? request_new(comm, tensors->keepalive, list_entries) : NULL;
     Py_XDECREF(tensors->keepalive);
     return request;
 }

@@ -137,6 +137,16 @@ tutti_status tutti_comm_set_global_ranks(tutti_comm *comm, const int *ranks)
     return is_set ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory for %d ranks", size);
 }
 
+int tutti_comm_global_rank(tutti_comm *comm, int rank)
+{
+    if (!comm)
+        return NO_GLOBAL_RANK;
+    engine_lock(comm->engine);
+    int global_rank = rank_map_get(&comm->team.global_ranks, rank);
+    engine_unlock(comm->engine);
+    return global_rank;
+}
+
 tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds)
 {
     if (!comm)

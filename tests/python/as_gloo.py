@@ -16,7 +16,9 @@ file_store = dist.FileStore(os.environ["FOLDER"] + "/store", 2)
 
 def init(backend):
     """Gloo itself cannot be made again on a store that has its old keys."""
-    own_store = {} if IS_SWITCHED else {"store": dist.PrefixStore(str(backend), file_store), "rank": rank, "world_size": 2}
+    own_store = (
+        {} if IS_SWITCHED else {"store": dist.PrefixStore(str(backend), file_store), "rank": rank, "world_size": 2}
+    )
     dist.init_process_group(backend, timeout=timedelta(seconds=30), **own_store)
 
 
@@ -53,8 +55,8 @@ def sum_as_on_a_device(group):
 if IS_SWITCHED:
 
     def check_a_devices_tensors_stay_with_gloo():
+        """Tutti would refuse this one, for lack of a driver."""
         init("gloo")
-        os.environ["TUTTI_DEVICE"] = "host"  # Tutti would refuse them
         assert sum_as_on_a_device(dist.group.WORLD) == ["gloo:all_reduce"]
         dist.destroy_process_group()
 

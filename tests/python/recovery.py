@@ -38,7 +38,7 @@ def check_reconfigure():
 
     if rank == 0:
         with raises(dist.DistBackendError, "rank 1 of 2 never came"):
-            dist._reconfigure(5, handles[:2], timeout=timedelta(seconds=0.2)).wait()
+            dist._reconfigure(5, handles[:2], timeout=timedelta(seconds=1)).wait()
     dist._reconfigure(6, handles).wait()
     assert total() == 1111
     dist.destroy_process_group()

@@ -43,11 +43,12 @@ def check_profiler():
 
 
 def check_a_call_may_outlast_the_profiler():
-    with torch.profiler.profile():
+    with torch.profiler.profile() as profile:
         work = dist.irecv(tensor := torch.zeros(1), (rank - 1) % size)
     dist.barrier()
     dist.send(torch.ones(1), (rank + 1) % size)
     assert work.wait() and tensor == 1
+    assert [event.cpu_time > 0 for event in profile.events() if event.name == f"{BACKEND}:recv"] == [True]
 
 
 def check_builtin_hooks():

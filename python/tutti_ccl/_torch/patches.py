@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .group import Group
+from .profiler import end_open_events
 from .work import held_by
 
 _UNKNOWN_OP_TYPE = 100  # c10d::OpType::UNKNOWN, which no Work of torch's own backends has
@@ -16,8 +17,8 @@ _UNKNOWN_OP_TYPE = 100  # c10d::OpType::UNKNOWN, which no Work of torch's own ba
 Function = Callable[..., Any]
 
 
-def _patch(owner: type, name: str, replacement: Function) -> None:
-    """`replacement` takes the original method, and then its arguments."""
+def _patch(owner: object, name: str, replacement: Function) -> None:
+    """`replacement` takes the original function, and then its arguments."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -70,6 +71,12 @@ def _gather_single(original: Function, group: dist.ProcessGroup, output: Any, te
     return original(group, output, tensor, opts)
 
 
+def _stop_profiler(original: Function, *arguments: Any, **keywords: Any) -> Any:
+    end_open_events()
+    return original(*arguments, **keywords)
+
+
+_patch(torch.autograd.profiler, "_disable_profiler", _stop_profiler)
 _patch(DistributedDataParallel, "_register_builtin_comm_hook", _register_builtin_hook)
 if torch.__version__ >= "2.14.0a0":
     _patch(DistributedDataParallel, "_ddp_init_helper", _init_ddp)
