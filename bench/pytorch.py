@@ -1,4 +1,4 @@
-"""Tutti beside Gloo, called from Python: allreduce by size, a step of the DDP example, and tensor-parallel decoding.
+"""Tutti beside Gloo, called from Python: each call on one rank, allreduce by size, and steps of training and decoding.
 
     torchrun --nproc-per-node 2 bench/pytorch.py
 
@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -40,13 +42,27 @@ def compare(name: str, steps: list[Step], rounds: int, round_seconds: float) -> 
     repeats = [max(1, round(round_seconds / seconds_for(step, 3))) for step in steps]
     times = [[seconds_for(*pair) for pair in zip(steps, repeats, strict=True)] for _ in range(rounds)]
     gloo, tutti = (statistics.median(column) for column in zip(*times, strict=True))
-    report(f"{name:<24}{gloo * 1e6:>12.1f}{tutti * 1e6:>12.1f}{gloo / tutti:>8.2f}")
+    report(f"{name:<32}{gloo * 1e6:>12.1f}{tutti * 1e6:>12.1f}{gloo / tutti:>8.2f}")
     return float(gloo / tutti)
 
 
 def report(line: str) -> None:
     if dist.get_rank() == 0:
         print(line, flush=True)
+
+
+def lone_calls(group: dist.ProcessGroup) -> dict[str, Step]:
+    """In a group of one rank, where only the overhead counts."""
+    data, out = torch.ones(2), torch.ones(2)
+    return {
+        "all_reduce": lambda: dist.all_reduce(data, group=group),
+        "all_reduce, async": lambda: dist.all_reduce(data, group=group, async_op=True).wait(),
+        "broadcast": lambda: dist.broadcast(data, group=group, group_src=0),
+        "all_gather": lambda: dist.all_gather([out], data, group=group),
+        "reduce_scatter": lambda: dist.reduce_scatter(out, [data], group=group),
+        "all_to_all_single": lambda: dist.all_to_all_single(out, data, group=group),
+        "barrier": lambda: dist.barrier(group),
+    }
 
 
 def allreduce(group: dist.ProcessGroup, size: int) -> Step:
@@ -63,6 +79,17 @@ def training(group: dist.ProcessGroup) -> Step:
     model = DistributedDataParallel(example.Transformer(), process_group=group)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     tokens = example.batch(0, dist.get_rank())
+    return lambda: example.train_step(model, optimizer, tokens)
+
+
+def sharded_training(group: dist.ProcessGroup) -> Step:
+    """With one sequence a rank and plain SGD, there is little to compute for each weight that is gathered."""
+    torch.manual_seed(0)
+    model, mesh = example.Transformer(), DeviceMesh.from_group(group, "cpu")
+    for part in (*model.blocks, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    tokens = example.batch(0, dist.get_rank(), rows=1)
     return lambda: example.train_step(model, optimizer, tokens)
 
 
@@ -98,7 +125,10 @@ def main() -> None:
     dist.init_process_group("tutti")
     groups = [dist.new_group(backend=backend) for backend in BACKENDS]
     report(f"torch {torch.__version__}, {dist.get_world_size()} ranks")
-    report(f"{'microseconds':<24}{BACKENDS[0]:>12}{BACKENDS[1]:>12}{'ratio':>8}")
+    report(f"{'microseconds':<32}{BACKENDS[0]:>12}{BACKENDS[1]:>12}{'ratio':>8}")
+    gloo_calls, tutti_calls = (lone_calls(dist.new_subgroups(1, backend=backend)[0]) for backend in BACKENDS)
+    for name, step in gloo_calls.items():
+        compare(f"one rank: {name}", [step, tutti_calls[name]], arguments.rounds, arguments.seconds)
     ratios = [
         compare(
             f"allreduce {size} B", [allreduce(group, size) for group in groups], arguments.rounds, arguments.seconds
@@ -106,7 +136,7 @@ def main() -> None:
         for size in (8 << shift for shift in range(0, (arguments.largest // 8).bit_length(), 2))
     ]
     report(f"allreduce: geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-    for name, make in (("DDP step", training), ("decode one token", decoding)):
+    for name, make in (("DDP step", training), ("FSDP2 step", sharded_training), ("decode one token", decoding)):
         compare(name, [make(group) for group in groups], arguments.rounds, 6 * arguments.seconds)
     dist.destroy_process_group()
 

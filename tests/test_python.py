@@ -241,4 +241,8 @@ def test_example_learns(torchrun, options):
 @pytest.mark.full
 def test_benchmark_runs(torchrun):
     output = torchrun(1, 2, ROOT / "bench/pytorch.py", "--rounds=1", "--seconds=0.001", "--largest=512")
-    assert re.findall(r"^(\w+)\b.* [\d.]+$", output, re.MULTILINE) == ["allreduce"] * 5 + ["DDP", "decode"]
+    assert re.findall(r"^(\w+)\b.* [\d.]+$", output, re.MULTILINE) == ["one"] * 7 + ["allreduce"] * 5 + [
+        "DDP",
+        "FSDP2",
+        "decode",
+    ]

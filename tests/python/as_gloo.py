@@ -1,5 +1,5 @@
-"""Which backend a program gets for each way to name Gloo, on two ranks. Each group is made on the launcher's store after
-the last one has been destroyed. With TUTTI_AS unset, they must all be Gloo's."""
+"""Which backend a program gets for each way to name Gloo, on two ranks. Each group is made on the launcher's store
+after the last one has been destroyed. With TUTTI_AS unset, they must all be Gloo's."""
 
 import os
 import time
@@ -61,7 +61,7 @@ if IS_SWITCHED:
         dist.destroy_process_group()
 
     def check_another_backend_keeps_its_devices():
-        dist.Backend.register_backend("other", lambda *arguments: dist.ProcessGroupGloo(*arguments), devices=["cuda"])
+        dist.Backend.register_backend("other", dist.ProcessGroupGloo, devices=["cuda"])
         for backend in ("cpu:gloo,cuda:other", "cuda:other,cpu:gloo"):
             dist.init_process_group(backend, store=dist.PrefixStore(backend, file_store), rank=rank, world_size=2)
             assert is_tuttis(dist.group.WORLD) and type(dist.group.WORLD._get_backend(CUDA)) is dist.ProcessGroupGloo

@@ -1,6 +1,6 @@
-"""Runs torch's own distributed_test for the backend "gloo" on three ranks, and prints each test's outcome.
+"""Runs torch's own distributed_test for the backend "gloo" on eight ranks, the least for its subgroups.
 
-Arguments, if any, name the tests.
+It prints the outcome of each test, or of those that its arguments name.
 """
 
 import multiprocessing
@@ -8,12 +8,12 @@ import os
 import sys
 import unittest
 
-os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": "3"}
+os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": "8", "INIT_METHOD": "file://"}
 
-from torch.testing._internal.distributed.distributed_test import DistributedTest, TestDistBackend
+from torch.testing._internal.distributed import distributed_test
 
 
-class Suite(TestDistBackend, DistributedTest._DistTestBase):
+class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
     def setUp(self):
         super().setUp()
         self._start_processes(multiprocessing.get_context("forkserver").Process)  # which imports torch only once
@@ -21,6 +21,7 @@ class Suite(TestDistBackend, DistributedTest._DistTestBase):
     @classmethod
     def _run(cls, *arguments, **keywords):
         os.environ |= keywords.pop("environment")
+        distributed_test.INIT_METHOD = os.environ["INIT_METHOD"]
         super()._run(*arguments, **keywords)
 
     def _start_processes(self, process):
@@ -29,7 +30,7 @@ class Suite(TestDistBackend, DistributedTest._DistTestBase):
 
 
 if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["torch._dynamo", DistributedTest.__module__])
+    multiprocessing.set_forkserver_preload(["torch._dynamo", distributed_test.__name__])
     for name in sys.argv[1:] or unittest.defaultTestLoader.getTestCaseNames(Suite):
         unittest.TestSuite([Suite(name)]).run(result := unittest.TestResult())
         print(name, "skipped" if result.skipped else "passed" if result.wasSuccessful() else "failed", flush=True)

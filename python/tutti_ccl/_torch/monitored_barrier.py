@@ -9,14 +9,14 @@ from .dtypes import BYTE
 from .member import Member
 
 
-def monitored_barrier(member: Member, seconds: float) -> None:
+def monitored_barrier(member: Member, seconds: float, wait_all_ranks: bool) -> None:
     if member.rank == 0:
-        _monitor(member, seconds)
+        _monitor(member, seconds, wait_all_ranks)
         return
     try:
         _signal(member, SEND, 0).wait()
         if not _signal(member, RECV, 0).wait(2 * seconds):  # rank 0 may come late, and then wait as long for another
-            _fail(member, [0], seconds)
+            _fail(member, seconds, [0], [])
     except dist.DistBackendError as error:
         raise dist.DistBackendError(
             f"Rank {member.rank} successfully reached monitoredBarrier, but received errors while waiting for "
@@ -24,11 +24,12 @@ def monitored_barrier(member: Member, seconds: float) -> None:
         ) from None
 
 
-def _monitor(member: Member, seconds: float) -> None:
+def _monitor(member: Member, seconds: float, wait_all_ranks: bool) -> None:
     deadline = time.monotonic() + seconds
     arrivals = {rank: _signal(member, RECV, rank) for rank in range(1, member.size)}
     if missing := [rank for rank, arrival in arrivals.items() if not arrival.wait(deadline - time.monotonic())]:
-        _fail(member, missing, seconds)
+        first = len(missing) if wait_all_ranks else 1
+        _fail(member, seconds, missing[:first], missing[first:])
     for rank in arrivals:
         _signal(member, SEND, rank).wait()
 
@@ -37,8 +38,10 @@ def _signal(member: Member, kind: int, peer: int) -> Request:
     return member.comm.start(kind, None, 0, 0, 0, BYTE, PRIVATE_TAGS, peer)
 
 
-def _fail(member: Member, missing: list[int], seconds: float) -> None:
-    cause = f"{_listed(missing).capitalize()} failed to pass monitoredBarrier in {seconds:g} s"
+def _fail(member: Member, seconds: float, first: list[int], others: list[int]) -> None:
+    cause = f"{_listed(first).capitalize()} failed to pass monitoredBarrier in {seconds:g} s"
+    cause += f", as did {_listed(others)}" if others else ""
+    missing = first + others
     if (global_ranks := [member.global_ranks[rank] for rank in missing]) != missing:
         cause += f" (global {_listed(global_ranks)})"
     member.comm.abort(cause if seconds else f"Rank {member.rank} timed out in monitoredBarrier at once: {cause}")

@@ -245,10 +245,10 @@ class Operations:
         return self._start("barrier", [], start)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """`timeout` may be the options. It always names all ranks that are missing."""
+        """`timeout` may be the options."""
         timeout = getattr(timeout, "timeout", timeout)
         is_set = timeout is not None and timeout >= timedelta()
-        monitored_barrier(self._member, (timeout if is_set else self._member.timeout).total_seconds())
+        monitored_barrier(self._member, (timeout if is_set else self._member.timeout).total_seconds(), wait_all_ranks)
 
     # ---- Messages ----
 
