@@ -29,24 +29,31 @@ def _is_job_on_one_host() -> bool:
     return is_one_agent or (env.get("MASTER_ADDR") == "127.0.0.1" and env["LOCAL_WORLD_SIZE"] == env.get("WORLD_SIZE"))
 
 
-def join(store: dist.Store, rank: int, global_ranks: list[int], name: str, timeout: timedelta) -> Comm:
+def join(
+    store: dist.Store, rank: int, global_ranks: list[int], name: str, timeout: timedelta, is_one_job: bool = True
+) -> Comm:
+    """Unless `is_one_job`, the ranks may come from several launchers, so this one's variables say nothing of them."""
+    launchers = _launchers_store(store) if is_one_job else None
+    if launchers and len(global_ranks) > 1:
+        _launchers_stores[launchers.port] = launchers
+    is_local = launchers is not None and _is_job_on_one_host()  # other stores may span hosts
     comm = Comm(dist.DistBackendError)
     try:
-        _join(comm, store, rank, global_ranks, name, timeout)
+        _join(comm, store, rank, global_ranks, name, timeout, is_local)
     except BaseException:
         comm.close()
         raise
     return comm
 
 
-def _join(comm: Comm, store: dist.Store, rank: int, global_ranks: list[int], name: str, timeout: timedelta) -> None:
+def _join(
+    comm: Comm, store: dist.Store, rank: int, global_ranks: list[int], name: str, timeout: timedelta, is_local: bool
+) -> None:
     """The store may hold the keys of a run before a restart, so each rank asks for the id with a new nonce."""
-    if (launchers := _launchers_store(store)) and len(global_ranks) > 1:
-        _launchers_stores[launchers.port] = launchers
     nonce = secrets.token_hex(_NONCE_DIGITS // 2)
     store.append(_REQUESTS, nonce)
     if rank == 0:
-        comm_id = comm.create_id(launchers is not None and _is_job_on_one_host())  # other stores may span hosts
+        comm_id = comm.create_id(is_local)
     else:
         try:
             store.wait([_REPLY + nonce], timeout)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from .._native import inform
 from .._vendors import device_types
-from . import patches  # noqa: F401
+from . import bootstrap, patches  # noqa: F401
 from .backend import Backend, ReconfigurableBackend, ReconfigurableGroup, register
 from .group import title_of
 from .member import Member
@@ -39,9 +39,13 @@ def create(options: Any, backend_name: str, names: dict[str, str], group: dist.P
     return ProcessGroup(member, backend_name, others, options.store, types)
 
 
-def create_group(store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> dist.ProcessGroup:
-    """A group on its own, which torch's functions do not know by name."""
-    member = Member.join(store, rank, list(range(size)), name, timeout)
+def create_group(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, name: str, global_ranks: list[int] | None = None
+) -> dist.ProcessGroup:
+    """A group on its own, which torch's functions do not know by name. Its ranks may be of different jobs."""
+    global_ranks = global_ranks or list(range(size))
+    comm = bootstrap.join(store, rank, global_ranks, name, timeout, is_one_job=False)
+    member = Member(comm, rank, global_ranks, name, timeout)
     types = [each for each in device_types() if hasattr(torch, each)]
     if not HAS_PYTHON_BACKENDS:
         return ProcessGroup(member, "tutti", None, store, types)
