@@ -15,14 +15,16 @@ from ._native import Request
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
-__all__ = ["ANY", "Communicator", "Error", "Op", "Request", "world"]
+__all__ = ["ANY", "Communicator", "Element", "Error", "Op", "Request", "world"]
 __version__ = _native.VERSION
 
 Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor", "land", "lor", "lxor"]
+Element = Literal["bfloat16", "e4m3", "e5m2"]  # the floats for which buffers have no format
 ANY = -1  # source or tag
 
 _BYTE = _native.TYPES["uint8"]
 _KINDS = dict.fromkeys("bhilqn", "int") | dict.fromkeys("BHILQN?", "uint") | dict.fromkeys("efd", "float")
+_ELEMENT_SIZES = {"bfloat16": 2, "e4m3": 1, "e5m2": 1}
 _NATIVE_ORDER = "@=<" if sys.byteorder == "little" else "@=>!"
 _OPS_OF_BOOL = {"sum": "lor", "prod": "land"}
 
@@ -44,11 +46,15 @@ def _view(buffer: Buffer | None, name: str, is_written: bool) -> memoryview:
     return view
 
 
-def _reduction(view: memoryview, op: Op) -> tuple[int, int, int]:
+def _reduction(view: memoryview, op: Op, element: Element | None) -> tuple[int, int, int]:
     """The size of an element, its type and the operator, for the engine."""
     if op not in _native.OPS:
         raise ValueError(f"op is {op!r}, but must be one of {', '.join(_native.OPS)}")
     code, size = view.format.lstrip(_NATIVE_ORDER), view.itemsize
+    if element is not None:
+        if _ELEMENT_SIZES.get(element) != size:
+            raise TypeError(f"items of the format {view.format!r} cannot hold elements of the type {element!r}")
+        return size, _native.TYPES[element], _native.OPS[op]
     if code in ("Zf", "Zd") and op in ("sum", "avg"):
         code, size = code[1], size // 2
     if code not in _KINDS or (code == "?" and op == "avg"):
@@ -62,6 +68,7 @@ class Communicator:
 
     Buffers are contiguous. Where one has a block for each rank, a call is in place if the other is this rank's block.
     With wait=False a call returns at once, and its buffers belong to Tutti until the request's wait() has returned.
+    A reduction that is given an `element` reads the bits of each item as that type, such as uint16 as "bfloat16".
     """
 
     def __init__(self, comm: _native.Comm) -> None:
@@ -105,22 +112,40 @@ class Communicator:
             view = memoryview(bytearray(view))
         return self._start(wait, _native.BROADCAST, view, view, root=root)
 
-    def allreduce(self, data: Buffer, op: Op = "sum", out: Buffer | None = None, *, wait: bool = True) -> Request:
+    def allreduce(
+        self,
+        data: Buffer,
+        op: Op = "sum",
+        out: Buffer | None = None,
+        *,
+        element: Element | None = None,
+        wait: bool = True,
+    ) -> Request:
         """Reduces all ranks' `data` into `out`, or in place."""
         send = _view(data, "data", out is None)
-        return self._start(wait, _native.ALLREDUCE, send, send if out is None else _view(out, "out", True), op=op)
+        recv = send if out is None else _view(out, "out", True)
+        return self._start(wait, _native.ALLREDUCE, send, recv, op=op, element=element)
 
     def reduce(
-        self, data: Buffer, op: Op = "sum", out: Buffer | None = None, root: int = 0, *, wait: bool = True
+        self,
+        data: Buffer,
+        op: Op = "sum",
+        out: Buffer | None = None,
+        root: int = 0,
+        *,
+        element: Element | None = None,
+        wait: bool = True,
     ) -> Request:
         """The same, on the root alone."""
         recv = None if self.rank != root else _view(data, "data", True) if out is None else _view(out, "out", True)
-        return self._start(wait, _native.REDUCE, _view(data, "data", False), recv, op=op, root=root)
+        return self._start(wait, _native.REDUCE, _view(data, "data", False), recv, op=op, element=element, root=root)
 
-    def reduce_scatter(self, data: Buffer, out: Buffer, op: Op = "sum", *, wait: bool = True) -> Request:
+    def reduce_scatter(
+        self, data: Buffer, out: Buffer, op: Op = "sum", *, element: Element | None = None, wait: bool = True
+    ) -> Request:
         """Rank r's `out` becomes the reduction of all ranks' block r of `data`."""
         send, recv = _view(data, "data", False), _view(out, "out", True)
-        return self._start(wait, _native.REDUCE_SCATTER, send, recv, (self.size, 1), op)
+        return self._start(wait, _native.REDUCE_SCATTER, send, recv, (self.size, 1), op, element)
 
     def allgather(self, data: Buffer, out: Buffer, *, wait: bool = True) -> Request:
         """Block r of `out` becomes rank r's `data`."""
@@ -163,7 +188,7 @@ class Communicator:
             return max(sizes, default=0)
         if len(sizes) > 1:
             raise ValueError(f"data has {send.nbytes} bytes, so out must have {send.nbytes * blocks[1] // blocks[0]}")
-        if _element(send) != _element(recv):
+        if _item_type(send) != _item_type(recv):
             raise TypeError(f"data has elements of the format {send.format!r}, but out has {recv.format!r}")
         distance, (block,) = _native.address(send) - _native.address(recv), sizes
         in_place = self.rank * block * ((blocks[0] < blocks[1]) - (blocks[0] > blocks[1]))
@@ -179,14 +204,15 @@ class Communicator:
         recv: memoryview | None,
         blocks: tuple[int, int] = (1, 1),
         op: Op = "sum",
+        element: Element | None = None,
         root: int = 0,
     ) -> Request:
         """`blocks` is how many each of the two buffers has."""
         reduces = kind in (_native.ALLREDUCE, _native.REDUCE, _native.REDUCE_SCATTER)
-        unit, element, operator = _reduction(send, op) if reduces and send is not None else (1, _BYTE, 0)
+        unit, type_, operator = _reduction(send, op, element) if reduces and send is not None else (1, _BYTE, 0)
         count = self._block_bytes(send, recv, blocks) // unit
         source, target = (0 if view is None else _native.address(view) for view in (send, recv))
-        return _waited(wait, self._comm.start(kind, (send, recv), source, target, count, element, operator, root))
+        return _waited(wait, self._comm.start(kind, (send, recv), source, target, count, type_, operator, root))
 
 
 def _waited(wait: bool, request: Request) -> Request:
@@ -195,7 +221,7 @@ def _waited(wait: bool, request: Request) -> Request:
     return request
 
 
-def _element(view: memoryview) -> tuple[str, int]:
+def _item_type(view: memoryview) -> tuple[str, int]:
     code = view.format.lstrip(_NATIVE_ORDER)
     return _KINDS.get(code, code), view.itemsize
 
