@@ -23,7 +23,12 @@ lint_packages=(git clang-format clang-tidy shellcheck)
 pack_packages=(file xz-utils)
 wheel_packages=(python3-dev python3-venv)
 wheel_python_packages=(auditwheel patchelf scikit-build-core)
-torch_version=2.16.0
+torch_packages=(torch==2.16.0 numpy accelerate==1.16.0 transformers==5.27.1)
+full_torch_packages=(
+    deepspeed==0.20.4 lightning==2.6.6 'ray[train]==2.61.0'
+    torchft-nightly==2026.10.26 # in 0.2.0, DDP's hook crashes when a replica is lost
+    opentelemetry-sdk==1.45.0   # torchft imports a class that 1.46 lacks
+)
 jax_version=0.10.2
 lint_python_packages=(ruff==0.17.8 mypy==2.5.0)
 
@@ -124,11 +129,13 @@ install_prebuilt() {
     [[ -e $folder/imb/bin/IMB-MPI1 || $(uname -m) != x86_64 ]] || "${create[@]}" --prefix "$folder/imb" impi_rt
 }
 
+# fetch_torch [--full]
 # PyTorch's tests run in this environment, or in the one whose interpreter pytest's --python names.
 fetch_torch() {
-    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/torch
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/tutti/torch packages=("${torch_packages[@]}")
+    [[ ${1-} != --full ]] || packages+=("${full_torch_packages[@]}")
     [[ -x $folder/bin/pip ]] || python3 -m venv "$folder"
-    "$folder/bin/pip" install --disable-pip-version-check "torch==$torch_version" numpy | sed -n '/^Successfully/p'
+    "$folder/bin/pip" install --disable-pip-version-check "${packages[@]}" | sed -n '/^Successfully/p'
 }
 
 fetch_jax() {
@@ -280,7 +287,7 @@ test | "test --full")
     unpack_slurm
     fetch_nccl
     install_prebuilt
-    fetch_torch
+    fetch_torch "${@:2}"
     [[ ${2-} != --full ]] || fetch_jax
     cache_compilations
     build_wheel --config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
