@@ -86,7 +86,7 @@ def test_beside_another_backend(tutti_run):
 
 @pytest.mark.parametrize("env_of_name", [pytest.param({}, marks=pytest.mark.full), AS_GLOO], ids=["tutti", "gloo"])
 def test_torchs_tools(tutti_run, env_of_name):
-    assert_passed(tutti_run(3, PROGRAMS / "tools.py", **env_of_name), 3)
+    assert_passed(tutti_run(3, PROGRAMS / "tools.py", TORCH_FR_BUFFER_SIZE=100, **env_of_name), 3)
 
 
 @pytest.mark.parametrize("switch", [" Gloo ", ""])

@@ -30,7 +30,8 @@ def register_backend() -> None:
     dist.Backend.default_device_backend_map.clear()
     dist.Backend.default_device_backend_map.update(defaults)
     # Tutti has its own flight recorder, and torch's would add a third to the time of a small call.
-    getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("tutti")
+    if not os.environ.get("TORCH_FR_BUFFER_SIZE"):
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("tutti")
 
     is_gloo = _stands_in_for_gloo()
     if torch.__version__ < "2.14.0a0":

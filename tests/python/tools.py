@@ -1,5 +1,6 @@
 """Torch's own tools, and what it offers for groups, on three ranks. BACKEND is the name by which they get Tutti."""
 
+import json
 import os
 import time
 from datetime import timedelta
@@ -137,6 +138,14 @@ if torch.__version__ >= "2.14":
             with raises(dist.DistBackendError, "global rank 2"):
                 dist.barrier(pair)
         dist.barrier()
+
+
+if torch.__version__ >= "2.16":
+
+    def check_flight_recorder():
+        dist.broadcast(torch.ones(7), 0)
+        last = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(backend=BACKEND))["entries"][-1]
+        assert (last["profiling_name"], last["input_sizes"]) == (f"{BACKEND}:broadcast", [[7]])
 
 
 run_checks(globals())

@@ -89,7 +89,7 @@ class ReconfigurableBackend(Backend):
         old, store = self._member, dist.PrefixStore(f"reconfigured {options.uuid}/", self._store)
         old.close("this group's last reconfigure() has ended this operation, or has failed")
         ranks, timeout = list(range(len(handles))), options.timeout or old.timeout
-        self._member = Member.join(store, handles.index(self._handle), ranks, old.name, timeout)
+        self._member = Member.join(store, handles.index(self._handle), ranks, old.name, timeout, is_one_job=False)
         self._member.set_timeout(old.timeout)
         self._others = _others_of(self._member, self._backend_name, store)
         return DONE

@@ -30,7 +30,7 @@ def _is_job_on_one_host() -> bool:
 
 
 def join(
-    store: dist.Store, rank: int, global_ranks: list[int], name: str, timeout: timedelta, is_one_job: bool = True
+    store: dist.Store, rank: int, global_ranks: list[int], name: str, timeout: timedelta, is_one_job: bool
 ) -> Comm:
     """Unless `is_one_job`, the ranks may come from several launchers, so this one's variables say nothing of them."""
     launchers = _launchers_store(store) if is_one_job else None

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from .._native import inform
 from .._vendors import device_types
-from . import bootstrap, patches  # noqa: F401
+from . import patches  # noqa: F401
 from .backend import Backend, ReconfigurableBackend, ReconfigurableGroup, register
 from .group import title_of
 from .member import Member
@@ -43,9 +43,7 @@ def create_group(
     store: dist.Store, rank: int, size: int, timeout: timedelta, name: str, global_ranks: list[int] | None = None
 ) -> dist.ProcessGroup:
     """A group on its own, which torch's functions do not know by name. Its ranks may be of different jobs."""
-    global_ranks = global_ranks or list(range(size))
-    comm = bootstrap.join(store, rank, global_ranks, name, timeout, is_one_job=False)
-    member = Member(comm, rank, global_ranks, name, timeout)
+    member = Member.join(store, rank, global_ranks or list(range(size)), name, timeout, is_one_job=False)
     types = [each for each in device_types() if hasattr(torch, each)]
     if not HAS_PYTHON_BACKENDS:
         return ProcessGroup(member, "tutti", None, store, types)

@@ -44,8 +44,17 @@ class Member:
         weakref.finalize(self, self.completer.close)
 
     @classmethod
-    def join(cls, store: dist.Store, rank: int, global_ranks: list[int], name: str, timeout: timedelta) -> Self:
-        return cls(bootstrap.join(store, rank, global_ranks, name, timeout), rank, global_ranks, name, timeout)
+    def join(
+        cls,
+        store: dist.Store,
+        rank: int,
+        global_ranks: list[int],
+        name: str,
+        timeout: timedelta,
+        is_one_job: bool = True,
+    ) -> Self:
+        comm = bootstrap.join(store, rank, global_ranks, name, timeout, is_one_job)
+        return cls(comm, rank, global_ranks, name, timeout)
 
     def shrink(self, excluded: list[int], global_ranks: list[int]) -> "Member":
         """It needs no store, whose server may have been on a rank that is lost."""

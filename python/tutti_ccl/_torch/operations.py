@@ -152,7 +152,7 @@ class Operations:
         self._are_receives_exact = backend_name != "gloo"  # which lets a message be shorter than its tensor
 
     def _track(self, work: Work) -> Work:
-        if self._collected is not None:
+        if self._collected is not None and work is not DONE:
             self._collected.append(work)
         return work
 

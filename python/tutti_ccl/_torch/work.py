@@ -58,7 +58,10 @@ class Work(dist.Work):
             self._complete_later(has_future=False)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._wait_for(seconds_of(timeout) if timeout else None):
+        if not timeout and not self._epilogues:  # by far the commonest case
+            for request in self._requests:
+                request.wait()
+        elif not self._wait_for(seconds_of(timeout)):
             raise dist.DistBackendError(f"the operation is still pending after the {timeout} given to wait()")
         return True
 
@@ -142,7 +145,17 @@ class Work(dist.Work):
             return False
 
 
-DONE = Work((), [])  # what a blocking call returns
+def _done() -> Work:
+    """The dispatcher waits for a Work in C++ sooner than for one in Python. Before 2.16, see held_by()."""
+    if torch.__version__ < "2.16.0a0":
+        return Work((), [])
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result([])
+    work: Work = torch._C._distributed_c10d._create_work_from_future(future)
+    return work
+
+
+DONE = _done()  # what a blocking call returns
 
 
 def held_by(holder: dist.Work) -> Work | None:
