@@ -38,6 +38,16 @@ def check_each_way_to_name_it():
         dist.destroy_process_group()
 
 
+def check_gloo_beside_tutti_still_reads_negated_views():
+    init("tutti")
+    store = dist.PrefixStore("beside", file_store)
+    gloo = dist.ProcessGroup(store, rank, 2)
+    gloo._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, 2))
+    gloo._allgather_base(output := torch.zeros(2), torch._neg_view(torch.tensor([rank + 1.0]))).wait()
+    assert output.tolist() == [-1, -2]
+    dist.destroy_process_group()
+
+
 class OnDevice(torch.Tensor):
     """Host memory, which only Python takes for a device's."""
 

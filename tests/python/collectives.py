@@ -30,10 +30,8 @@ LAYOUTS = [
     lambda tensor: tensor.t().contiguous().t(),
     lambda tensor: tensor.repeat_interleave(2, dim=1)[:, ::2],
     lambda tensor: torch.cat([tensor, tensor])[len(tensor) :],
+    lambda tensor: torch._neg_view(-tensor),
 ]
-IS_DISPATCHED = torch.__version__ >= "2.14"
-if not IS_DISPATCHED:  # torch's dispatcher hands any backend a copy of such a view
-    LAYOUTS.append(lambda tensor: torch._neg_view(-tensor))
 
 
 def block(source, destination=0, rows=2):
@@ -379,7 +377,7 @@ def check_diagnoses():
 def check_monitored_barrier():
     group = failing_group("monitored")
     # Older versions of torch let only Gloo through their function.
-    barrier = dist.monitored_barrier if IS_DISPATCHED else type(group).monitored_barrier
+    barrier = dist.monitored_barrier if torch.__version__ >= "2.14" else type(group).monitored_barrier
     barrier(group, timedelta(seconds=20))
     if rank != 1:
         with raises(dist.DistBackendError, "Rank 1 failed to pass monitoredBarrier"):

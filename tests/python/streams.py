@@ -178,11 +178,10 @@ def filled(value, *shape):
     return pinned(torch.full(shape, float(value)))
 
 
-def both_modes():
-    for is_async in (False, True):
-        options = dist.AllreduceOptions()
-        options.asyncOp = is_async
-        yield options
+def options_of(kind, is_async):
+    options = getattr(torch._C._distributed_c10d, f"{kind}Options")()
+    options.asyncOp = is_async
+    return options
 
 
 def attached(group):
@@ -198,9 +197,9 @@ def check_the_device_type_is_registered_but_not_taken_over():
 
 
 def check_calls_follow_the_current_stream():
-    for options in both_modes():
+    for is_async in (False, True):
         data, gathered, release = filled(0, 1000), filled(0, 1000 * size), current.hold()
-        world.allreduce([data], options).wait()
+        world.allreduce([data], options_of("Allreduce", is_async)).wait()
         world._allgather_base(gathered, data).wait()
         data.fill_(rank + 1)  # after the calls, but before the stream gets to them
         assert not current.query()
@@ -210,14 +209,18 @@ def check_calls_follow_the_current_stream():
 
 
 def check_lists_and_strides():
-    for options in both_modes():
+    for is_async in (False, True):
         strided, part = filled(rank + 1, 3, 2).t(), filled(0, rank + 1)
         gathered, swapped = [filled(0, peer + 1) for peer in ranks], [filled(0, 2, 2).t() for _ in ranks]
         for work in [
-            world.allreduce([strided], options),
-            world.allgather([gathered], [filled(rank, rank + 1)], options),
-            world.reduce_scatter([part], [[filled(rank + 1, peer + 1) for peer in ranks]], options),
-            world.alltoall(swapped, [filled(10 * rank + peer, 2, 2) for peer in ranks], options),
+            world.allreduce([strided], options_of("Allreduce", is_async)),
+            world.allgather([gathered], [filled(rank, rank + 1)], options_of("Allgather", is_async)),
+            world.reduce_scatter(
+                [part], [[filled(rank + 1, peer + 1) for peer in ranks]], options_of("ReduceScatter", is_async)
+            ),
+            world.alltoall(
+                swapped, [filled(10 * rank + peer, 2, 2) for peer in ranks], options_of("AllToAll", is_async)
+            ),
         ]:
             work.wait()
         current.synchronize()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .group import Group
 from .profiler import end_open_events
@@ -71,6 +72,23 @@ def _gather_single(original: Function, group: dist.ProcessGroup, output: Any, te
     return original(group, output, tensor, opts)
 
 
+def _on_negated_view(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """Torch's operators do not say which tensors they write, so its own kernel for a lazily negated view passes a copy
+    on, and a result in that is lost. Other backends still get the copy, since they would ignore the negation."""
+    boxed = next(argument for argument in arguments if isinstance(argument, torch.ScriptObject))
+    device = next(leaf.device for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor))
+    if _is_tuttis(dist.ProcessGroup.unbox(boxed), device):
+        return operator.redispatch(keys.remove(torch.DispatchKey.Negative), *arguments)
+    return operator(*tree_map_only(torch.Tensor, torch.resolve_neg, arguments))
+
+
+def _serve_negated_views(library: torch.library.Library) -> None:
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("c10d::") and name.endswith("_"):  # those with outputs
+            operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            library.impl(operator, functools.partial(_on_negated_view, operator), "Negative", with_keyset=True)
+
+
 def _stop_profiler(original: Function, *arguments: Any, **keywords: Any) -> Any:
     end_open_events()
     return original(*arguments, **keywords)
@@ -80,6 +98,7 @@ _patch(torch.autograd.profiler, "_disable_profiler", _stop_profiler)
 _patch(DistributedDataParallel, "_register_builtin_comm_hook", _register_builtin_hook)
 if torch.__version__ >= "2.14.0a0":
     _patch(DistributedDataParallel, "_ddp_init_helper", _init_ddp)
+    _serve_negated_views(_library := torch.library.Library("c10d", "IMPL"))
     _questions = ["is_success", "exception"]
     if torch.__version__ < "2.16.0a0":
         _questions += ["is_completed", "result", "source_rank", "_source_rank", "synchronize"]
