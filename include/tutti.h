@@ -161,7 +161,8 @@ tutti_status tutti_wait_any(tutti_request *const *requests, size_t count, double
 /* Gives one pending operation, or each in a group, a timeout of its own in place of tutti_comm_set_timeout()'s:
  * shorter, longer, or 0 for never. It has the same effects, and passes even if no thread waits, except in a finalize or
  * with a user's operator, which advance only in the program's calls. A request that is NULL or complete is left alone,
- * and a task has no timeout.
+ * and a task has no timeout. A message's counts from its own last progress, and a collective's on a subset from the end
+ * of that subset's creation.
  *
  * While a collective with a timeout of its own runs, no other timeout applies to those queued behind it. While one
  * without runs, the timeouts that they have of their own apply as well as the communicator's. */

@@ -28,7 +28,7 @@ def pytest_addoption(parser):
         "--sample", action="store_true", help="of a test with many cases, run the half that the seed picks"
     )
     parser.addoption("--gpu", action="store_true", help="run the device tests on real GPUs, not on the stand-in")
-    parser.addoption("--python", type=Path, help="an interpreter that has torch and numpy, in place of setup.sh's")
+    parser.addoption("--python", type=Path, help="an interpreter with setup.sh's torch_packages, in any versions")
     parser.addoption("--seed", type=int, default=1, help="the seed of the sample and of all random cases")
     parser.addoption("--record", action="store_true", help="record today's instruction counts and exported names")
 

@@ -69,12 +69,13 @@ class Training(NamedTuple):
         return cls([float(loss) for loss, _ in steps], sum(int(size) for _, size in steps))
 
 
-def assert_switches(cluster, start_on_gloo, start_on_tutti):
+def assert_switches(cluster, start_on_gloo, start_on_tutti, ranks_on_host=2):
+    """Each of two ranks sends at least the size of its gradients, and on Gloo none of that is counted."""
     expected = Training.of(start_on_gloo())
     assert len(expected.losses) == STEPS and expected.losses[-1] < expected.losses[0]
     assert cluster.bytes_through_tutti() == 0
     assert Training.of(start_on_tutti()).losses == pytest.approx(expected.losses, rel=1e-5)
-    assert cluster.bytes_through_tutti() >= expected.gradient_bytes
+    assert cluster.bytes_through_tutti() >= ranks_on_host * expected.gradient_bytes
 
 
 TORCHRUN = ["torchrun", "--nproc-per-node=2"]
@@ -162,7 +163,7 @@ def test_the_group_switches_torchft(cluster):
         replicas[1].finish(timeout=600)
         return replicas[0]
 
-    assert_switches(cluster, partial(train, ON_GLOO, 29510), partial(train, ON_TUTTI, 29511))
+    assert_switches(cluster, partial(train, ON_GLOO, 29510), partial(train, ON_TUTTI, 29511), ranks_on_host=1)
 
 
 @pytest.mark.full

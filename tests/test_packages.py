@@ -85,7 +85,7 @@ def try_installation(run, prefix, env):
     assert run(prefix / "lib/tutti/mpi/bin/mpirun", "-n", 2, "./wrapped", env=env).stdout == "2\n2\n"
 
     run("cc", "-D_GNU_SOURCE", "user/client.c", "-pthread", "-ldl", "-o", "trampoline", env=env)
-    run("tutti", "run", "-n", 2, "./trampoline", "standard", env=env)
+    run("tutti", "run", "-n", 2, "./trampoline", "standard", env=env | {"JAX_CPU_COLLECTIVES_IMPLEMENTATION": "mpi"})
 
     run(prefix / "lib/tutti/mpi/bin/mpif90", "user/program.f90", "-o", "fortran", env=env)
     rpath = f"-Wl,--disable-new-dtags,-rpath,{from_debian('libmpi.so.40').parent}"

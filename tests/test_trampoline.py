@@ -19,16 +19,16 @@ def xla(build, tmp_path):
 
 @pytest.mark.asan
 def test_a_client_gets_what_the_standard_says(build, job):
-    job(2, build / "tests/trampoline_client", "standard")
+    job(2, build / "tests/trampoline_client", "standard", env=JAX_ON_MPI)
 
 
 @pytest.mark.asan
 def test_xla_may_call_from_any_thread_until_it_exits(job, xla):
-    job(2, xla, "xla")
+    job(2, xla, "xla", env=JAX_ON_MPI)
 
 
 def test_xla_is_stopped_if_a_process_has_two_devices(job, xla):
-    result = job(2, xla, "devices", check=False)
+    result = job(2, xla, "devices", env=JAX_ON_MPI, check=False)
     assert result.returncode
     assert "MPI_Comm_split: JAX's MPI collectives need exactly one device in each process" in result.stderr
 
@@ -50,18 +50,24 @@ def variables(job, *options, **env):
 
 def test_the_users_settings_stay(build, job):
     theirs = {"MPITRAMPOLINE_LIB": "theirs.so", "JAX_COORDINATOR_ADDRESS": "there:1"}
-    assert variables(job)["MPITRAMPOLINE_LIB"] == str(build / LIBRARY)
+    assert variables(job, **JAX_ON_MPI)["MPITRAMPOLINE_LIB"] == str(build / LIBRARY)
+    assert variables(job, **JAX_ON_MPI, JAX_COORDINATOR_PORT=7777)["JAX_COORDINATOR_ADDRESS"].endswith(":7777")
     assert variables(job, **theirs, **JAX_ON_MPI).items() >= theirs.items()
 
 
 def test_only_a_job_for_jax_on_tutti_looks_like_open_mpis(job):
-    added = {"OMPI_MCA_orte_hnp_uri", "OMPI_COMM_WORLD_SIZE", "JAX_COORDINATOR_ADDRESS"}
+    added = {"OMPI_MCA_orte_hnp_uri", "OMPI_COMM_WORLD_SIZE", "JAX_COORDINATOR_ADDRESS", "MPITRAMPOLINE_LIB"}
     assert added <= variables(job, **JAX_ON_MPI).keys()
     assert not added & variables(job).keys()
-    assert not {*added, "MPITRAMPOLINE_LIB"} & variables(job, "--keep-mpi", **JAX_ON_MPI).keys()
+    assert not added & variables(job, "--keep-mpi", **JAX_ON_MPI).keys()
 
 
 @pytest.mark.parametrize("master", ["localhost:1234", "[::1]:1234"])
 def test_the_coordinator_is_the_master(job, master):
     options = ["--nnodes=1", "--node-rank=0", f"--master={master}"]
     assert variables(job, *options, **JAX_ON_MPI)["JAX_COORDINATOR_ADDRESS"] == master
+
+
+def test_a_job_inside_another_has_a_coordinator_of_its_own(build, job):
+    inner = variables(job, build / "bin/tutti", "run", "-n", 1, **JAX_ON_MPI)
+    assert inner["JAX_COORDINATOR_ADDRESS"] == f"{inner['MASTER_ADDR']}:{inner['MASTER_PORT']}"

@@ -52,9 +52,12 @@ static void allow_asan_after_preload(void)
         environment_prepend("ASAN_OPTIONS", ASAN_ANY_LINK_ORDER);
 }
 
-/* MPItrampoline loads no MPI by its soname, only the library that this variable names. */
+/* MPItrampoline loads no MPI by its soname, only the library that this variable names. One that was built with Fortran
+ * would refuse Tutti's, so only JAX's is given it. */
 static void offer_to_trampoline(void)
 {
+    if (!jax_wants_mpi())
+        return;
     char *folder = folder_of("mpi"), *path = cli_format("%s/libtutti_trampoline.so.2", folder);
     environment_set_default("MPITRAMPOLINE_LIB", path);
     free(path);

@@ -133,6 +133,7 @@ void mpi_launcher_exec(const struct options *options)
                         options_total_ranks(options), options->hostfile, max_ranks);
 
     environment_clear_rank(); /* the library would prefer these to the launcher's variables */
+    jax_clear_rank();
     enum dialect dialect = add_launcher();
     (dialect == HYDRA ? add_hydra_options : add_open_mpi_options)(options, hosts);
     for (int i = 0; i < options->program_count; i++) {

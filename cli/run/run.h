@@ -63,7 +63,9 @@ bool faces_other_mpi_started(void);
 /* ---- jax.c ---- */
 
 /* Repeats RANK and the job's variables in the form that JAX reads, if the job asks for JAX's MPI collectives. */
+bool jax_wants_mpi(void);
 void jax_set_rank(const struct options *options);
+void jax_clear_rank(void); /* of an outer job, if `tutti run` set it */
 
 /* ---- cores.c: placement ---- */
 

@@ -73,7 +73,8 @@ def _create_backend(options: Any, _backend_options: object) -> object:
         raise ValueError(f'the backend "tutti" needs torch 2.9 or later, but this is {torch.__version__}')
     from ._torch import groups
 
-    # Torch does not say which name the program chose, or whether other backends share the group, but its caller knows.
+    # Torch does not say which name the program chose, which other backends share the group, or before 2.16 what the
+    # group is for, but its caller knows.
     caller = sys._getframe(1).f_locals
     names = caller["backend_config"].device_backend_map
-    return groups.create(options, names[caller["device"]], names, caller["pg"])
+    return groups.create(options, names[caller["device"]], names, caller["pg"], caller["group_desc"])

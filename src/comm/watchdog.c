@@ -196,9 +196,8 @@ static bool has_failed(const tutti_comm *comm, const struct transfer *transfer)
     return transfer ? comm_has_failed(comm) : collectives_have_failed(comm);
 }
 
-static void count_idle(struct watchdog *watchdog, const struct team *team, const struct transfer *transfer, double now)
+static void count_idle(struct watchdog *watchdog, uint64_t moves, double now)
 {
-    uint64_t moves = (transfer || team->runs_plan ? team->mailbox.moves : 0) + (transfer ? 0 : team->shm_moves);
     watchdog->idle = moves == watchdog->moves ? watchdog->idle + fmin(now - watchdog->checked, longest_gap) : 0;
     watchdog->next_ping = (float)fmin(watchdog->next_ping, watchdog->idle + ping_seconds);
     watchdog->moves = moves;
@@ -227,7 +226,8 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
 
     engine_lock(comm->engine);
     const struct team *team = &comm->team;
-    count_idle(watchdog, team, transfer, now);
+    count_idle(watchdog, (transfer || team->runs_plan ? team->mailbox.moves : 0) + (transfer ? 0 : team->shm_moves),
+               now);
     if (transfer)
         wait_timer_switch(&watchdog->wait_timer, watchdog->wait_timer.account, now);
     /* Another thread may have completed it since the caller's poll. */
@@ -278,7 +278,7 @@ static void alarm_tick(struct timer *timer)
         watchdog->timeout == INFINITY)
         return;
     double now = clock_now();
-    count_idle(watchdog, &comm->team, alarm->transfer, now);
+    count_idle(watchdog, transfer_progress(alarm->transfer), now); /* other traffic is no reason to wait on */
     double left = watchdog->timeout - watchdog->idle;
     timer_set(comm->engine, timer, left > 0 ? fmin(left, alarm_seconds) : alarm_seconds, alarm_tick);
     if (left <= 0) {
@@ -294,7 +294,7 @@ bool alarm_set(struct alarm **alarm, tutti_comm *comm, unsigned kind, const stru
     if (!*alarm) {
         if (!(*alarm = pool_alloc(sizeof **alarm)))
             return false;
-        **alarm = (struct alarm){.watchdog = {.moves = comm->team.mailbox.moves, .checked = clock_now()},
+        **alarm = (struct alarm){.watchdog = {.moves = transfer_progress(transfer), .checked = clock_now()},
                                  .comm = comm,
                                  .transfer = transfer,
                                  .kind = kind};

@@ -99,6 +99,12 @@ struct transfer {
     };
 };
 
+/* A number that changes whenever data of a pending transfer moves. Needs the engine's lock. */
+static inline uint64_t transfer_progress(const struct transfer *transfer)
+{
+    return transfer->moved + transfer->copied;
+}
+
 enum { SHORT_PAYLOAD_BYTES = 8 << 10 }; /* the most that a link can be asked to send in one piece */
 enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 };
 

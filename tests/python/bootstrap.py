@@ -51,10 +51,8 @@ def check_a_strangers_id_is_refused():
         return
     tutti, planted = ctypes.CDLL("libtutti.so.0"), ctypes.create_string_buffer(128)
     assert tutti.tutti_id_create(planted) == 0
-    asked = dist.PrefixStore("planted", store)
-    while not (asks := [key for key in asked.list_keys() if key.endswith("tutti/requests")]):
-        pass
-    asked.set(asks[0].replace("requests", "id/") + asked.get(asks[0]).decode(), planted.raw)
+    asked = dist.PrefixStore("planted/0//cpu//tutti", store)
+    asked.set(f"id/{asked.get('requests').decode()}", planted.raw)
     store.wait(["refused"])
     assert tutti.tutti_id_discard(planted) == 0
 

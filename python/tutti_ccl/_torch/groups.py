@@ -18,12 +18,14 @@ from .process_group import ProcessGroup
 
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
 
+_wrapped_backends: list[Backend] = []  # torch's wrapper for debugging may keep only the C++ half of each alive
 
-def create(options: Any, backend_name: str, names: dict[str, str], group: dist.ProcessGroup) -> Any:
+
+def create(options: Any, backend_name: str, names: dict[str, str], group: dist.ProcessGroup, description: str) -> Any:
     """For torch's registry. `names` has the backend of each device type, and `group` is what torch has made so far."""
     if backend_name == "gloo":
         _announce()
-    title = title_of(options.group_id, getattr(options, "group_desc", ""))
+    title = title_of(options.group_id, description)
     types = [name for name in names if hasattr(torch, name)]  # a package may be installed, and not imported
     is_shared = len(set(names.values())) > 1
     if getattr(options, "enable_reconfigure", False) and not is_shared:  # torch reconfigures no shared group
@@ -34,7 +36,10 @@ def create(options: Any, backend_name: str, names: dict[str, str], group: dist.P
     global_ranks = options.global_ranks_in_group or list(range(options.group_size))
     member = Member.join(options.store, options.group_rank, global_ranks, title, options.timeout)
     if HAS_PYTHON_BACKENDS:
-        return Backend(member, backend_name, options.store, is_default=not options.global_ranks_in_group)
+        backend = Backend(member, backend_name, options.store, is_default=not options.global_ranks_in_group)
+        if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+            _wrapped_backends.append(backend)
+        return backend
     others = OtherDevices(group, options.store, options.timeout) if is_shared or backend_name == "gloo" else None
     return ProcessGroup(member, backend_name, others, options.store, types)
 

@@ -84,6 +84,22 @@ static void try_shorter(tutti_comm *world, enum operation operation, bool waits)
     end(world, &attempt);
 }
 
+static void try_beside_traffic(tutti_comm *world)
+{
+    struct attempt attempt = begin(world, ample);
+    if (tutti_comm_rank(world) == 0) {
+        start(&attempt, RECV);
+        OK(tutti_request_set_timeout(attempt.request, brief));
+    }
+    tutti_status status = TUTTI_OK;
+    for (int turn = 0; turn < 100 * ample && (status = tutti_barrier(attempt.comm, NULL)) == TUTTI_OK; turn++)
+        sleep_for(0.01);
+    CHECK(status == TUTTI_ERR_TIMEOUT);
+    if (tutti_comm_rank(world) == 0)
+        EXPECT(tutti_wait(attempt.request), TUTTI_ERR_TIMEOUT);
+    end(world, &attempt);
+}
+
 static void try_longer(tutti_comm *world, enum operation operation, double seconds)
 {
     struct attempt attempt = begin(world, brief);
@@ -180,6 +196,7 @@ void scenario_own_timeouts(tutti_comm *world)
         try_shorter(world, operation, false);
         try_longer(world, operation, operation % 2 ? ample : 0);
     }
+    try_beside_traffic(world);
     try_behind_long(world);
     try_behind_untimed(world);
     try_ended(world);
