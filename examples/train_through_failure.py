@@ -60,7 +60,7 @@ def main() -> None:
     model = Transformer(width=64, depth=2)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     step, loss = 0, float("nan")
-    while step < arguments.steps:
+    while step < arguments.steps and not store.check(["done"]):  # a replacement may come too late
         try:
             regroup(store, rank, size)
             step = catch_up(model, optimizer, step)
@@ -72,6 +72,7 @@ def main() -> None:
                 step += 1
         except dist.DistBackendError as error:
             print(f"rank {rank}: {error}", flush=True)
+    store.set("done", "")
     print(f"rank {rank} ends with a loss of {loss:.6f}", flush=True)
     dist.destroy_process_group()
 

@@ -9,7 +9,7 @@ if(NOT Python_FOUND OR TUTTI_SANITIZE)
 endif()
 
 add_library(native MODULE
-  native/comm.c native/module.c native/object.c native/request.c native/tensor.c native/tensor_call.c)
+  native/call.c native/comm.c native/module.c native/object.c native/request.c native/tensor.c native/tensor_call.c)
 target_compile_definitions(native PRIVATE Py_LIMITED_API=0x030b0000)
 target_compile_options(native PRIVATE -Wno-unused-parameter -Wno-missing-field-initializers)
 target_link_libraries(native PRIVATE tutti Python::Module m)

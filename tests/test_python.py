@@ -98,6 +98,19 @@ def test_the_switch_decides_who_serves_gloo(python, env, run, switch):
     assert job.stderr.count("Tutti serves the host tensors") == (2 if switch else 0)
 
 
+def test_exit_handlers_and_daemon_threads_may_use_groups(tutti_run):
+    program = """
+import atexit, threading, time, torch, torch.distributed as dist
+atexit.register(lambda: (dist.barrier(), print("met")))
+dist.init_process_group("tutti")
+group = dist.new_group()
+if dist.get_rank() == 0:
+    threading.Thread(target=lambda: dist.all_reduce(torch.ones(1), group=group), daemon=True).start()
+    time.sleep(0.2)
+"""
+    assert tutti_run(2, "-c", program) == "met\n" * 2
+
+
 def test_a_wrong_switch_is_named(python, env, run):
     stderr = run(python, "-c", "import torch", env=env | {"TUTTI_AS": "glue"}, check=False).stderr
     assert "TUTTI_AS is 'glue', but must be gloo" in stderr

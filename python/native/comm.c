@@ -1,113 +1,7 @@
-/* Comm: a communicator, and its operations on plain addresses. */
+/* Comm: a communicator, and its methods. */
 #include "native.h"
 
 PyTypeObject *comm_type;
-
-/* ---- Entering the engine ---- */
-
-static void destroy_if_unused(Comm *self)
-{
-    tutti_comm *tutti = self->tutti;
-    if (!self->closed || self->callers || !tutti)
-        return;
-    self->tutti = NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    tutti_comm_destroy(tutti);
-    PyEval_RestoreThread(thread);
-    request_reap_orphans();
-}
-
-bool comm_is_open(Comm *self)
-{
-    if (self->closed)
-        PyErr_SetObject(self->error, self->closed);
-    return !self->closed;
-}
-
-/* Releases the GIL, unless the communicator is closed: then the result is NULL, with an exception. */
-static PyThreadState *enter(Comm *self)
-{
-    if (!comm_is_open(self))
-        return NULL;
-    self->callers++;
-    return PyEval_SaveThread();
-}
-
-/* Takes the GIL back. On success returns `result`, or None if that is NULL. On failure drops `result` and raises. */
-static PyObject *leave(Comm *self, PyThreadState *thread, tutti_status status, Request *result)
-{
-    PyObject *none = NULL;
-    if (thread) {
-        PyEval_RestoreThread(thread);
-        self->callers--;
-        none = result_of(self->error, status); /* first, as destroying may replace the last error */
-        destroy_if_unused(self);
-    }
-    if (!none || !result) {
-        Py_XDECREF((PyObject *)result);
-        return none;
-    }
-    Py_DECREF(none);
-    return (PyObject *)result;
-}
-
-/* Ends a method with a call to the engine. */
-#define RETURN_CALL(self, call, result)  \
-    PyThreadState *thread = enter(self); \
-    return leave(self, thread, thread ? (call) : TUTTI_OK, result)
-
-/* ---- Operations ---- */
-
-static tutti_status start_varied(tutti_comm *comm, const struct call *c, tutti_request **request)
-{
-    const size_t *send_counts = c->send.counts, *send_offsets = c->send.offsets;
-    const size_t *recv_counts = c->recv.counts, *recv_offsets = c->recv.offsets;
-    void *send = c->send.address, *recv = c->recv.address;
-    switch (c->kind) {
-    case REDUCE_SCATTER:
-        return tutti_reduce_scatterv(comm, send, send_counts, send_offsets, recv, c->type, c->op, request);
-    case ALLGATHER: return tutti_allgatherv(comm, send, recv, recv_counts, recv_offsets, c->type, request);
-    case GATHER: return tutti_gatherv(comm, send, c->count, recv, recv_counts, recv_offsets, c->type, c->root, request);
-    case SCATTER:
-        return tutti_scatterv(comm, send, send_counts, send_offsets, recv, c->count, c->type, c->root, request);
-    default:
-        return tutti_alltoallv(comm, send, send_counts, send_offsets, recv, recv_counts, recv_offsets, c->type,
-                               request);
-    }
-}
-
-static tutti_status start(tutti_comm *comm, const struct call *c, tutti_envelope *envelope, tutti_request **request)
-{
-    if (c->is_varied)
-        return start_varied(comm, c, request);
-    void *send = c->send.address, *recv = c->recv.address;
-    switch (c->kind) {
-    case BARRIER: return tutti_barrier(comm, request);
-    case BROADCAST: return tutti_broadcast(comm, send, recv, c->count, c->type, c->root, request);
-    case ALLREDUCE: return tutti_allreduce(comm, send, recv, c->count, c->type, c->op, request);
-    case REDUCE: return tutti_reduce(comm, send, recv, c->count, c->type, c->op, c->root, request);
-    case REDUCE_SCATTER: return tutti_reduce_scatter(comm, send, recv, c->count, c->type, c->op, request);
-    case ALLGATHER: return tutti_allgather(comm, send, recv, c->count, c->type, request);
-    case GATHER: return tutti_gather(comm, send, recv, c->count, c->type, c->root, request);
-    case SCATTER: return tutti_scatter(comm, send, recv, c->count, c->type, c->root, request);
-    case ALLTOALL: return tutti_alltoall(comm, send, recv, c->count, c->type, request);
-    case SEND: return tutti_send(comm, send, c->count, c->type, c->root, c->op, request);
-    default: return tutti_recv(comm, recv, c->count, c->type, c->root, c->op, envelope, request);
-    }
-}
-
-static tutti_status start_with_timeout(const Comm *self, const struct call *call, struct operation *operation)
-{
-    tutti_status status =
-        start(self->tutti, call, &operation->envelope, self->is_attached ? NULL : &operation->request);
-    return status == TUTTI_OK && call->seconds > 0 ? tutti_request_set_timeout(operation->request, call->seconds)
-                                                   : status;
-}
-
-PyObject *comm_start_call(Comm *self, const struct call *call, Request *request)
-{
-    RETURN_CALL(self, start_with_timeout(self, call, request->operation), request);
-}
 
 static PyObject *comm_start(Comm *self, PyObject *const *arguments, Py_ssize_t count)
 {
@@ -120,8 +14,6 @@ static PyObject *comm_start(Comm *self, PyObject *const *arguments, Py_ssize_t c
     Request *request = PyErr_Occurred() ? NULL : request_new(self, arguments[1], 0);
     return request ? comm_start_call(self, &call, request) : NULL;
 }
-
-/* ---- Communicators ---- */
 
 static PyObject *comm_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
 {
@@ -138,7 +30,7 @@ static PyObject *comm_close(Comm *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "|s", &reason) ||
         (!self->closed && !(self->closed = PyUnicode_FromString(reason))))
         return NULL;
-    destroy_if_unused(self);
+    comm_destroy_if_unused(self);
     Py_RETURN_NONE;
 }
 
@@ -146,7 +38,7 @@ static void comm_dealloc(Comm *self)
 {
     if (!self->closed)
         self->closed = Py_NewRef(Py_None); /* no call can follow */
-    destroy_if_unused(self);
+    comm_destroy_if_unused(self);
     Py_DECREF(self->closed);
     Py_DECREF(self->error);
     free_object((PyObject *)self);
@@ -255,6 +147,7 @@ static PyObject *comm_set_timeout(Comm *self, PyObject *number)
     double seconds = PyFloat_AsDouble(number);
     if (PyErr_Occurred())
         return NULL;
+    self->timeout = seconds;
     RETURN_CALL(self, tutti_comm_set_timeout(self->tutti, seconds), NULL);
 }
 

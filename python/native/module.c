@@ -33,6 +33,8 @@ static PyObject *inform(PyObject *module, PyObject *string)
 
 static PyMethodDef functions[] = {
     METHOD("address", address, METH_O),
+    METHOD("begin_exit", begin_exit, METH_NOARGS),
+    METHOD("keep_thread_at_exit", keep_thread_at_exit, METH_NOARGS),
     METHOD("bind_torch", bind_torch, METH_VARARGS),
     METHOD("check_vendor", check_vendor, METH_O),
     METHOD("inform", inform, METH_O),

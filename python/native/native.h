@@ -20,6 +20,7 @@ typedef struct {
     PyObject *error;  /* the class of its exceptions */
     PyObject *closed; /* once it is, the text with which calls fail; `tutti` is destroyed when `callers` is 0 */
     int callers;      /* threads that are in a call on `tutti` */
+    double timeout;   /* as last set */
     bool is_attached; /* to a device, so its operations give no request */
 } Comm;
 
@@ -54,7 +55,8 @@ typedef struct {
     PyObject ob_base;
     struct operation *operation;
     Comm *comm;
-    PyObject *cause; /* after a failure, the exception's text */
+    PyObject *cause;    /* after a failure, the exception's text */
+    double new_timeout; /* 0, or what the next wait gives the operation */
     bool has_waiter;
 } Request;
 
@@ -66,10 +68,13 @@ Request *request_new(Comm *comm, PyObject *keepalive, size_t list_entries);
 /* True once the operation has succeeded, or False after `seconds`. A failure or a signal's handler raises. */
 PyObject *request_wait_for(Request *self, double seconds);
 
+PyObject *keep_thread_at_exit(PyObject *module, PyObject *unused);
+PyObject *begin_exit(PyObject *module, PyObject *unused);
+
 /* Frees the complete operations whose Request is gone. */
 void request_reap_orphans(void);
 
-/* ---- comm.c ---- */
+/* ---- call.c ---- */
 
 /* clang-format off */
 #define KINDS(X) \
@@ -96,11 +101,20 @@ struct call {
     double seconds; /* its own timeout, or 0 */
 };
 
-extern PyType_Spec comm_spec;
-extern PyTypeObject *comm_type;
-
 /* Raises if it is not. */
 bool comm_is_open(Comm *self);
+void comm_destroy_if_unused(Comm *self);
+
+/* Releases the GIL, unless the communicator is closed: then the result is NULL, with an exception. */
+PyThreadState *comm_enter(Comm *self);
+
+/* Takes the GIL back. On success returns `result`, or None if that is NULL. On failure drops `result` and raises. */
+PyObject *comm_leave(Comm *self, PyThreadState *thread, tutti_status status, Request *result);
+
+/* Ends a method with a call to the engine. */
+#define RETURN_CALL(self, call, result)       \
+    PyThreadState *thread = comm_enter(self); \
+    return comm_leave(self, thread, thread ? (call) : TUTTI_OK, result)
 
 /* Returns `request`, or drops it and raises. */
 PyObject *comm_start_call(Comm *self, const struct call *call, Request *request);
@@ -111,5 +125,10 @@ PyObject *bind_torch(PyObject *module, PyObject *arguments);
 PyObject *comm_run_tensors(Comm *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *comm_start_tensors(Comm *self, PyObject *const *arguments, Py_ssize_t count);
 PyObject *comm_start_message(Comm *self, PyObject *const *arguments, Py_ssize_t count);
+
+/* ---- comm.c ---- */
+
+extern PyType_Spec comm_spec;
+extern PyTypeObject *comm_type;
 
 #endif

@@ -2,6 +2,7 @@
 #include "native.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -67,6 +68,7 @@ Request *request_new(Comm *comm, PyObject *keepalive, size_t list_entries)
     self->operation = operation;
     self->comm = (Comm *)Py_NewRef((PyObject *)comm);
     self->cause = NULL;
+    self->new_timeout = 0;
     self->has_waiter = false;
     return self;
 }
@@ -78,6 +80,29 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
+static atomic_bool is_exiting;
+static _Thread_local bool is_kept_at_exit;
+
+PyObject *keep_thread_at_exit(PyObject *module, PyObject *unused)
+{
+    is_kept_at_exit = true;
+    Py_RETURN_NONE;
+}
+
+PyObject *begin_exit(PyObject *module, PyObject *unused)
+{
+    is_exiting = true;
+    return keep_thread_at_exit(module, NULL);
+}
+
+/* Python ends a daemon thread that asks for the GIL during finalization by unwinding its stack, which aborts the
+ * process if that has frames of torch's C++. So such a thread stays in its wait, as it would on Gloo. */
+static void stay_if_exiting(void)
+{
+    while (is_exiting && !is_kept_at_exit)
+        pause();
+}
+
 /* Only one thread may wait in the engine, since completion frees the request. Any other thread sleeps briefly and
  * returns. */
 static void wait_once(Request *self, double seconds)
@@ -86,11 +111,14 @@ static void wait_once(Request *self, double seconds)
     bool is_first = !self->has_waiter;
     tutti_status status = TUTTI_PENDING;
     self->has_waiter = true;
+    if (is_first && self->new_timeout && tutti_request_set_timeout(operation->request, self->new_timeout) == TUTTI_OK)
+        self->new_timeout = 0;
     PyThreadState *thread = PyEval_SaveThread();
     if (is_first)
         status = tutti_wait_for(operation->request, seconds);
     else if (seconds > 0)
         usleep(50);
+    stay_if_exiting();
     PyEval_RestoreThread(thread);
     if (is_first)
         self->has_waiter = false;
@@ -137,13 +165,25 @@ static PyObject *request_wait(Request *self, PyObject *const *arguments, Py_ssiz
     return PyErr_Occurred() ? NULL : request_wait_for(self, seconds);
 }
 
+/* Another thread may be waiting, and free the engine's request at any time. So the next wait passes the timeout on. */
+static PyObject *request_extend_timeout(Request *self, PyObject *number)
+{
+    double seconds = PyFloat_AsDouble(number);
+    if (PyErr_Occurred())
+        return NULL;
+    if (self->comm->timeout > 0 && seconds > self->comm->timeout)
+        self->new_timeout = seconds + self->comm->timeout;
+    Py_RETURN_NONE;
+}
+
 static PyObject *request_envelope(Request *self, void *unused)
 {
     tutti_envelope envelope = self->operation->request ? (tutti_envelope){-1} : self->operation->envelope;
     return Py_BuildValue("iin", envelope.source, envelope.tag, (Py_ssize_t)envelope.bytes);
 }
 
-static PyMethodDef methods[] = {METHOD("wait", request_wait, METH_FASTCALL), {NULL}};
+static PyMethodDef methods[] = {
+    METHOD("wait", request_wait, METH_FASTCALL), METHOD("extend_timeout", request_extend_timeout, METH_O), {NULL}};
 static PyGetSetDef getters[] = {{"envelope", (getter)request_envelope}, {NULL}};
 static PyType_Slot slots[] = {{Py_tp_dealloc, request_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, getters}, {0}};
 

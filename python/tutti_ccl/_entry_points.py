@@ -5,6 +5,7 @@ import os
 import sys
 from typing import Any
 
+from . import _exit  # noqa: F401
 from ._vendors import device_types
 
 
@@ -29,11 +30,11 @@ def register_backend() -> None:
     dist.Backend.register_backend("tutti", _create_backend, extended_api=True, devices=device_types())
     dist.Backend.default_device_backend_map.clear()
     dist.Backend.default_device_backend_map.update(defaults)
+    is_gloo = _stands_in_for_gloo()
     # Tutti has its own flight recorder, and torch's would add a third to the time of a small call.
     if not os.environ.get("TORCH_FR_BUFFER_SIZE"):
-        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("tutti")
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).update(["tutti", *["gloo"] * is_gloo])
 
-    is_gloo = _stands_in_for_gloo()
     if torch.__version__ < "2.14.0a0":
         _register_before_2_14(dist, is_gloo)
     elif is_gloo:

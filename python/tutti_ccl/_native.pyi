@@ -25,6 +25,10 @@ def address(view: memoryview, /) -> int: ...
 def check_vendor(name: str, /) -> None:
     """Loads its driver, and raises ValueError with the reason if it has no device."""
 
+def begin_exit() -> None:
+    """From now on, a wait returns only in this thread, and in those that have called keep_thread_at_exit()."""
+
+def keep_thread_at_exit() -> None: ...
 def inform(text: str, /) -> None:
     """Logs at the level info."""
 
@@ -50,6 +54,9 @@ class Request:
 
     def wait(self, seconds: float | None = None, /) -> bool:
         """False if it is still pending after `seconds`. Raises if it failed. Signals are handled meanwhile."""
+
+    def extend_timeout(self, seconds: float, /) -> None:
+        """Keeps the communicator's timeout from ending this operation within `seconds`."""
 
     @property
     def envelope(self) -> tuple[int, int, int]:

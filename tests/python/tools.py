@@ -79,6 +79,28 @@ def check_a_calls_timeout_may_be_longer_or_shorter():
     dist.barrier()
 
 
+def check_a_wait_may_outlast_the_groups_timeout():
+    group, ample = dist.new_group(), timedelta(seconds=60)
+    group.set_timeout(timedelta(seconds=0.1))
+    for late in (0, 1):
+        time.sleep(0.4 * (rank == late))
+        group.monitored_barrier(ample)
+    if rank == 0:
+        assert dist.irecv(tensor := torch.zeros(2, 2).t(), 1, group).wait(ample) and tensor.all()
+    if rank == 1:
+        time.sleep(0.4)
+        dist.send(torch.ones(4), 0, group)
+    dist.barrier()
+
+
+def check_a_barrier_completes_earlier_collectives():
+    for turn in range(40):
+        dist.all_reduce(tensor := torch.ones(200, 200).t(), async_op=True)
+        if work := dist.barrier(async_op=turn % 2 == 1):
+            work.wait()
+        assert tensor[-1, -1] == size
+
+
 def check_errors_name_the_global_rank():
     late, short, monitored = (dist.new_group([0, 2]) for _ in range(3))
     if rank == 0:
@@ -90,7 +112,7 @@ def check_errors_name_the_global_rank():
         with raises(dist.DistBackendError, "global rank 2.* sent 12 bytes"):
             dist.recv(torch.ones(2), 2, short)
         if BACKEND == "gloo":
-            assert dist.recv(tensor := torch.zeros(4), 2, short) == 2 and tensor.tolist() == [1, 1, 1, 0]
+            assert dist.recv(tensor := torch.full((8,), 7.0)[::2], 2, short) == 2 and tensor.tolist() == [1, 1, 1, 7]
         else:
             with raises(dist.DistBackendError, "global rank 2.* sent 12 bytes"):
                 dist.recv(torch.ones(4), 2, short)
@@ -124,6 +146,9 @@ if torch.__version__ >= "2.14":
         DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)(torch.ones(2)).sum().backward()
         with raises(RuntimeError, "mismatch between collectives"):
             dist.all_reduce(torch.ones(1 + rank), group=group)
+
+
+if torch.__version__ >= "2.15":
 
     def check_split_group():
         pair = dist.split_group(split_ranks=[[0, 2]], group_desc="pair", timeout=timedelta(seconds=30))

@@ -112,7 +112,7 @@ class Call:
         return self.comm.start_tensors(kind, arguments)
 
     def start_message(self, kind: int, tensors: Tensors, peer: int, tag: int, is_exact: bool) -> None:
-        prepared = self.targets(tensors) if kind == RECV else self.sources(tensors)
+        prepared = self.targets(tensors, is_read=not is_exact) if kind == RECV else self.sources(tensors)
         self.requests.append(self.comm.start_message(kind, prepared, peer, tag, is_exact, self.byte_type))
 
     def copy_back(self) -> None:

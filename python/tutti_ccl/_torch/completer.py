@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from .._native import keep_thread_at_exit
+
 if TYPE_CHECKING:
     from .work import Work
 
@@ -14,6 +16,7 @@ _threads: set[threading.Thread] = set()
 
 def start_thread(body: Callable[[], object]) -> None:
     def run() -> None:
+        keep_thread_at_exit()
         body()
         _threads.discard(thread)
 
@@ -39,6 +42,7 @@ class Completer:
     def __init__(self) -> None:
         self._works: queue.SimpleQueue[tuple[Work, bool] | None] = queue.SimpleQueue()
         self._wait_lock, self._lock = threading.Lock(), threading.Lock()
+        self.with_epilogues: set[Work] = set()  # that have yet to run
         self._free_threads = 0
         self._is_closed = False
 

@@ -25,6 +25,8 @@ class Group(Operations):
         if self._others:
             self._others.set_timeout(timeout)
 
+    _set_default_timeout = set_timeout
+
     def abort(self) -> None:
         self._member.abort()
         if self._others:

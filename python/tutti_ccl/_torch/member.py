@@ -1,6 +1,5 @@
 """One rank's part of a process group: its communicators, on the host and on its devices."""
 
-import atexit
 import contextlib
 import os
 import weakref
@@ -10,7 +9,8 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
-from .._native import Comm, check_vendor
+from .. import _exit
+from .._native import Comm, begin_exit, check_vendor
 from . import bootstrap
 from .call import Call, DeviceCall, DeviceMessage, StagedMessage
 from .completer import Completer, join_threads
@@ -25,12 +25,15 @@ _members: "weakref.WeakSet[Member]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_members.clear)
 
 
-@atexit.register
 def _close_all() -> None:
+    begin_exit()
     for member in list(_members):
         member.flush_devices(_FLUSH_SECONDS)
         member.close()
     join_threads(_FLUSH_SECONDS)
+
+
+_exit.handlers.append(_close_all)
 
 
 class Member:
@@ -62,6 +65,7 @@ class Member:
         self.comm.shrink(comm, excluded).wait()
         comm.set_name(name)
         comm.set_global_ranks(global_ranks)
+        comm.set_timeout(self.timeout.total_seconds())
         return Member(comm, comm.rank_and_size[0], global_ranks, name, self.timeout)
 
     def _comms(self) -> list[Comm]:

@@ -14,9 +14,8 @@ def monitored_barrier(member: Member, seconds: float, wait_all_ranks: bool) -> N
         _monitor(member, seconds, wait_all_ranks)
         return
     try:
-        _signal(member, SEND, 0).wait()
-        if not _signal(member, RECV, 0).wait(2 * seconds):  # rank 0 may come late, and then wait as long for another
-            _fail(member, seconds, [0], [])
+        _signal(member, SEND, 0, seconds).wait()
+        _signal(member, RECV, 0, 2 * seconds).wait()  # rank 0 may come late, and then wait as long for another
     except dist.DistBackendError as error:
         raise dist.DistBackendError(
             f"Rank {member.rank} successfully reached monitoredBarrier, but received errors while waiting for "
@@ -26,16 +25,19 @@ def monitored_barrier(member: Member, seconds: float, wait_all_ranks: bool) -> N
 
 def _monitor(member: Member, seconds: float, wait_all_ranks: bool) -> None:
     deadline = time.monotonic() + seconds
-    arrivals = {rank: _signal(member, RECV, rank) for rank in range(1, member.size)}
+    arrivals = {rank: _signal(member, RECV, rank, seconds) for rank in range(1, member.size)}
     if missing := [rank for rank, arrival in arrivals.items() if not arrival.wait(deadline - time.monotonic())]:
         first = len(missing) if wait_all_ranks else 1
         _fail(member, seconds, missing[:first], missing[first:])
     for rank in arrivals:
-        _signal(member, SEND, rank).wait()
+        _signal(member, SEND, rank, seconds).wait()
 
 
-def _signal(member: Member, kind: int, peer: int) -> Request:
-    return member.comm.start(kind, None, 0, 0, 0, BYTE, PRIVATE_TAGS, peer)
+def _signal(member: Member, kind: int, peer: int, seconds: float) -> Request:
+    """The group's timeout ends it, but not within `seconds`."""
+    request = member.comm.start(kind, None, 0, 0, 0, BYTE, PRIVATE_TAGS, peer)
+    request.extend_timeout(seconds)
+    return request
 
 
 def _fail(member: Member, seconds: float, first: list[int], others: list[int]) -> None:
@@ -44,7 +46,7 @@ def _fail(member: Member, seconds: float, first: list[int], others: list[int]) -
     missing = first + others
     if (global_ranks := [member.global_ranks[rank] for rank in missing]) != missing:
         cause += f" (global {_listed(global_ranks)})"
-    member.comm.abort(cause if seconds else f"Rank {member.rank} timed out in monitoredBarrier at once: {cause}")
+    member.comm.abort(cause if seconds else f"Rank 0 timed out in monitoredBarrier at once: {cause}")
     member.comm.check()
 
 

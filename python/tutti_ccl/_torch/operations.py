@@ -236,11 +236,23 @@ class Operations:
         opts = _options(BARRIER, arguments, keywords)
         if method := self._others_method("barrier", getattr(opts, "device", None) or CPU):
             return method(opts)
+        earlier = list(self._member.completer.with_epilogues)
+
+        def finish_earlier() -> None:
+            """Programs read the results of earlier collectives after a barrier, and some have yet to be copied back."""
+            for work in earlier:
+                work._try_wait()
 
         def start() -> Work:
             self._member.synchronize_devices()
             request = self._member.comm.run_tensors(BARRIER, (opts,))
-            return DONE if request is None else Work((request,), [], self._member.completer)
+            if request is None:
+                finish_earlier()
+                return DONE
+            work = Work((request,), [], self._member.completer)
+            if earlier:
+                work.add_epilogue(finish_earlier)
+            return work
 
         return self._start("barrier", [], start)
 
@@ -271,12 +283,13 @@ class Operations:
             if request is not NotImplemented:
                 return self._track(Work((request,), tensors))
         device, has_peer = flattened(tensors)[0].device, name != "recv_anysource"
-        if method := self._others_method(name, device):
+        # Gloo has no messages for devices, and could not connect in a call that only two ranks make.
+        if self._others and self._others.has(device) and (method := self._others_method(name, device)):
             return method(tensors, peer, tag) if has_peer else method(tensors, tag)
 
         def start() -> Work:
             call = self._member.message(device)
-            call.start_message(kind, tensors, peer, tag, self._are_receives_exact)
+            call.start_message(kind, tensors, peer, tag, self._are_receives_exact or device != CPU)
             return call.finish(tensors)
 
         return self._start(name if has_peer else "recvAnySource", tensors, start)

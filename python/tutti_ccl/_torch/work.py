@@ -36,7 +36,7 @@ def seconds_of(timeout: timedelta | None) -> float | None:
 
 
 class Work(dist.Work):
-    """Requests, which are on no stream."""
+    """Requests, which are on no stream. Only a collective has a completer."""
 
     _future: "torch.futures.Future[list[torch.Tensor]] | None" = None
     _epilogues: tuple[tuple[Callable[[], None], bool], ...] = ()
@@ -54,6 +54,8 @@ class Work(dist.Work):
             self._lock = threading.Lock()
         with self._lock:
             self._epilogues += ((epilogue, runs_on_failure),)
+            if self._completer:
+                self._completer.with_epilogues.add(self)
         if is_first:
             self._complete_later(has_future=False)
 
@@ -61,7 +63,11 @@ class Work(dist.Work):
         if not timeout and not self._epilogues:  # by far the commonest case
             for request in self._requests:
                 request.wait()
-        elif not self._wait_for(seconds_of(timeout)):
+            return True
+        if (seconds := seconds_of(timeout)) and self._completer is None:  # as Gloo does for messages
+            for request in self._requests:
+                request.extend_timeout(seconds)
+        if not self._wait_for(seconds):
             raise dist.DistBackendError(f"the operation is still pending after the {timeout} given to wait()")
         return True
 
@@ -135,6 +141,8 @@ class Work(dist.Work):
                 if runs_on_failure or not has_failed:
                     epilogue()
             self._epilogues = ()
+            if self._completer:
+                self._completer.with_epilogues.discard(self)
 
     def _try_wait(self, seconds: float | None = None) -> bool:
         """Like _wait_for(), but stores a failure instead of raising it."""
