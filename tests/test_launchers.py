@@ -146,7 +146,8 @@ def launch(request, bed, run):
 def test_job_ends_cleanly_after_a_fork_and_a_second_world(launch, member):
     result = launch(member, "sum", "fork", "join", "sum")
     assert_right(result.stdout, 4, times=2)
-    assert result.stderr == ""
+    # Open MPI's launcher warns when its child has called exec before its own setpgid(), which is a race of its own.
+    assert [line for line in result.stderr.splitlines() if "plm:rsh: Warning: setpgid(" not in line] == []
 
 
 def test_crash_stops_ranks_that_are_not_in_a_call(launch, member):

@@ -151,6 +151,11 @@ if torch.__version__ >= "2.14":
 if torch.__version__ >= "2.15":
 
     def check_split_group():
+        if torch.__version__ < "2.16" and rank == 1:
+            with raises(ValueError, "every rank in a group"):
+                dist.split_group(split_ranks=[[0, 2]])
+            dist.barrier()
+            return
         pair = dist.split_group(split_ranks=[[0, 2]], group_desc="pair", timeout=timedelta(seconds=30))
         if rank != 1:
             dist.all_reduce(tensor := torch.tensor(rank + 1), group=pair)

@@ -34,6 +34,8 @@ class Backend(Group, TorchBackend):
 
     def split(self, store: dist.Store, ranks: list[int], options: Any) -> "Backend | None":
         if self._member.rank not in ranks:
+            if torch.__version__ < "2.16.0a0":  # which would crash on None
+                raise ValueError("before torch 2.16, split_group() must put every rank in a group")
             return None
         global_ranks = [self._member.global_ranks[rank] for rank in ranks]
         title = title_of(options.group_name, getattr(options, "group_desc", ""))
