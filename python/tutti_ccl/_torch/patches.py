@@ -29,9 +29,10 @@ def _patch(owner: object, name: str, replacement: Function) -> None:
     setattr(owner, name, method)
 
 
-def _is_tuttis(group: dist.ProcessGroup, device: torch.device) -> bool:
+def _tuttis_backend(group: dist.ProcessGroup, device: torch.device) -> Group | None:
     backend = group._get_backend(device) if torch.device(device.type) in group._device_types else None
-    return isinstance(getattr(backend, "wrapped_pg", backend), Group)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
+    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
+    return backend if isinstance(backend, Group) else None
 
 
 def _ask_held_work(name: str, original: Function, holder: dist.Work) -> Any:
@@ -44,7 +45,7 @@ def _register_builtin_hook(original: Function, model: DistributedDataParallel, h
     """The float16 hook in C++ demands a future of a type that Python cannot make. Torch has the same hook in Python."""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-    if hook_type == dist.BuiltinCommHookType.FP16_COMPRESS and _is_tuttis(model.process_group, model.device):
+    if hook_type == dist.BuiltinCommHookType.FP16_COMPRESS and _tuttis_backend(model.process_group, model.device):
         model.register_comm_hook(model.process_group, fp16_compress_hook)
     else:
         original(model, hook_type)
@@ -54,7 +55,9 @@ def _init_ddp(original: Function, model: DistributedDataParallel, *arguments: An
     """DDP's logger casts the backend of a group named gloo to Gloo's C++ class, and would crash. Tutti's has that name
     in Gloo's place and after shrink_group(), so it has none while the logger starts."""
     group, types = model.process_group, dist.ProcessGroup.BackendType
-    if not (isinstance(group, dist.ProcessGroup) and group.name() == "gloo" and _is_tuttis(group, torch.device("cpu"))):
+    if not (
+        isinstance(group, dist.ProcessGroup) and group.name() == "gloo" and _tuttis_backend(group, torch.device("cpu"))
+    ):
         original(model, *arguments, **keywords)
         return
     group._set_default_backend(types.UNDEFINED)
@@ -66,9 +69,8 @@ def _init_ddp(original: Function, model: DistributedDataParallel, *arguments: An
 
 def _gather_single(original: Function, group: dist.ProcessGroup, output: Any, tensor: Any, opts: Any) -> Any:
     """The dispatcher cannot call this method of a Python backend."""
-    if _is_tuttis(group, tensor.device):
-        backend = group._get_backend(tensor.device)
-        return getattr(backend, "wrapped_pg", backend).gather_single(output, tensor, opts)
+    if backend := _tuttis_backend(group, tensor.device):
+        return backend.gather_single(output, tensor, opts)
     return original(group, output, tensor, opts)
 
 
@@ -77,7 +79,7 @@ def _on_negated_view(operator: Any, keys: Any, *arguments: Any) -> Any:
     on, and a result in that is lost. Other backends still get the copy, since they would ignore the negation."""
     boxed = next(argument for argument in arguments if isinstance(argument, torch.ScriptObject))
     device = next(leaf.device for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor))
-    if _is_tuttis(dist.ProcessGroup.unbox(boxed), device):
+    if _tuttis_backend(dist.ProcessGroup.unbox(boxed), device):
         return operator.redispatch(keys.remove(torch.DispatchKey.Negative), *arguments)
     return operator(*tree_map_only(torch.Tensor, torch.resolve_neg, arguments))
 
