@@ -329,12 +329,12 @@ def test_ranks_with_no_kernels_are_counted_waiting(traffic, standin):
 
 # ---- Scenarios ----
 
+SCENARIOS = ["order", "default_streams", "scalar", "destroy_beside_wait", "attach_beside_wait", "finalize", "refusals"]
+SCENARIOS += ["long_group", "partial_sums"]
+
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(
-    "scenario",
-    ["order", "default_streams", "scalar", "destroy_beside_wait", "finalize", "refusals", "long_group", "partial_sums"],
-)
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_scenario(run_scenario, scenario, layout):
     assert run_scenario(scenario, layout) == {}
 

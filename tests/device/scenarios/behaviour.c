@@ -13,7 +13,10 @@
 /* Calls return while their stream stands still, and keep their order on other streams and in graphs. */
 void order(struct rank *self)
 {
-    CUgraphExec graph = capture_sum(self, COUNT);
+    CUDA(cuStreamBeginCapture(self->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    OK(sum(self, self->stream, COUNT, TUTTI_SUM));
+    CUgraphExec graph = gpu_end_capture(self->stream);
     gpu_hold(self->stream, self->gate);
     fill(self, self->stream);
     OK(sum(self, self->stream, COUNT, TUTTI_SUM));
@@ -23,7 +26,7 @@ void order(struct rank *self)
     sleep_for(0.05);
     CHECK(cuStreamQuery(self->other_stream) == CUDA_ERROR_NOT_READY);
     *self->gate = 1;
-    check(self, self->other_stream, (uint32_t)(self->size * self->size * self->size));
+    check(self, self->other_stream, (uint32_t)(self->size * self->size * self->size * self->size));
 }
 
 void default_streams(struct rank *self)
@@ -74,6 +77,22 @@ void destroy_beside_wait(struct rank *self)
         OK(tutti_send(self->comm, self->data, 1, TUTTI_UINT32, 1, 0, NULL));
     }
     check_one_sum(self, self->stream);
+}
+
+/* An attach allocates, pins and opens IPC handles, here while a kernel waits for what is sent only after it. */
+void attach_beside_wait(struct rank *self)
+{
+    tutti_comm *extra;
+    OK(tutti_comm_dup(self->host, &extra, NULL));
+    if (self->rank == 1)
+        OK(tutti_recv(self->comm, self->data, 1, TUTTI_UINT32, 0, 0, NULL, NULL));
+    OK(tutti_barrier(self->host, NULL));
+    OK(tutti_comm_attach(extra, self->device, NULL));
+    OK(tutti_barrier(self->host, NULL));
+    if (self->rank == 0)
+        OK(tutti_send(self->comm, self->data, 1, TUTTI_UINT32, 1, 0, NULL));
+    check_one_sum(self, self->stream);
+    OK(tutti_comm_destroy(extra));
 }
 
 void finalize(struct rank *self)
