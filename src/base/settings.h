@@ -21,7 +21,8 @@ enum { TRANSPORT_FABRICS = TRANSPORT_OFI | TRANSPORT_UCX };
     X(ALGORITHM_BINOMIAL, "binomial") \
     X(ALGORITHM_PIPELINE, "pipeline") \
     X(ALGORITHM_BRUCK, "bruck")       \
-    X(ALGORITHM_PAIRWISE, "pairwise")
+    X(ALGORITHM_PAIRWISE, "pairwise") \
+    X(ALGORITHM_AGGREGATE, "aggregate")
 
 enum algorithm { ALGORITHMS(TUTTI_ENUMERATOR) ALGORITHM_COUNT };
 

@@ -68,6 +68,7 @@ static struct trial {
     bool has_bursts;
     bool minds_switches;
     int crossings[SWITCH_LEVELS]; /* pairs of a sender and a receiver under different switches */
+    size_t messages;              /* between hosts */
 } trial;
 
 static struct {
@@ -239,9 +240,11 @@ static void acknowledge(struct transfer *send)
 static void deliver(const struct transfer *send, struct transfer *receive)
 {
     bool is_alike = receive->signature == send->signature;
-    REQUIRE(receive->moved == checksum(receive) && (!is_alike || receive->bytes == send->bytes));
-    for (size_t i = 0; is_alike && i < send->bytes / sizeof(struct symbol); i++)
-        ((struct symbol *)receive->buffer)[i] = ((const struct symbol *)send->buffer)[i];
+    bool may_be_shorter = trial.varied && trial.kind == CALL_ALLTOALL && world.hosts < world.size; /* if aggregated */
+    REQUIRE(receive->moved == checksum(receive));
+    REQUIRE(!is_alike || receive->bytes == send->bytes || (may_be_shorter && receive->bytes > send->bytes));
+    if (is_alike && send->bytes)
+        memcpy(receive->buffer, send->buffer, send->bytes);
     store_relaxed(&receive->status, is_alike ? TUTTI_OK : TUTTI_ERR_MISMATCH);
 }
 
@@ -295,6 +298,7 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
     post(from->rank, send, true);
     if (trial.minds_switches)
         note_talk(from->rank, send->rank);
+    trial.messages += world.members[from->rank].host != world.members[send->rank].host;
 }
 
 bool link_send_fast(struct mailbox *from, struct mailbox_address to, int tag, uint64_t signature, const void *data,
@@ -685,6 +689,22 @@ static void check_crossings(void)
                 (int)max_size(1, trial.choice.leaders) * ways * (world.switches[level] - !is_ring));
 }
 
+/* A host sends each other host one message for each segment. Long blocks of a v form go by themselves, in pieces. */
+static void check_aggregation(void)
+{
+    const struct choice *choice = &trial.choice;
+    size_t expected = (size_t)world.hosts * (world.hosts - 1);
+    if (!trial.varied)
+        expected *= max_size(1, divide_up(trial.count * sizeof(struct symbol), choice->piece));
+    for (int from = 0; trial.varied && from < world.size; from++)
+        for (int to = 0; to < world.size; to++) {
+            size_t bytes = count_between(from, to) * sizeof(struct symbol);
+            if (world.members[from].host != world.members[to].host && bytes > choice->short_bytes)
+                expected += divide_up(bytes, choice->piece);
+        }
+    REQUIRE(trial.messages == expected);
+}
+
 static void run_until_stuck(void)
 {
     while (!list_is_empty(&world.ready) || event_count) {
@@ -746,6 +766,8 @@ static void run_trial(void)
         }
         if (trial.minds_switches)
             check_crossings();
+        if (trial.method && trial.method->traits & TRAIT_AGGREGATES)
+            check_aggregation();
     }
     for (struct rank *rank = world.ranks; rank < world.ranks + world.size; rank++) {
         if (rank->team.runs_plan)
@@ -792,6 +814,10 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
     trial.choice.piece = piece * sizeof(struct symbol);
     trial.choice.window = 1 << draw(floor_log2(MAX_WINDOW) + 1);
     trial.count = kind == CALL_BARRIER ? 0 : draw(2) || world.size == MANY ? full : draw(full + 1);
+    if (method && method->traits & TRAIT_AGGREGATES) {
+        trial.choice.leaders = 1 + draw((int)min_size(world.placement.most, world.hosts));
+        trial.choice.short_bytes = varied ? (1 + draw(full)) * sizeof(struct symbol) : 0;
+    }
     run_trial();
     return true;
 }

@@ -4,6 +4,11 @@
 
 #include "coll/plan/plan.h"
 
+struct host {
+    const uint32_t *switches;
+    int *ranks, count;
+};
+
 struct member {
     int rank;
     struct span slice; /* the blocks that it owns */
@@ -21,6 +26,10 @@ struct group {
     struct span whole;
     buffer in, out; /* in a reduction, `in` is a partial result, and is free to overwrite unless it is INPUT */
     int *temp;      /* room for an int for each member, and one for each block */
+
+    /* For TRAIT_AGGREGATES. */
+    const struct host *hosts, *own_host;
+    int host_count, leaders;
 };
 
 typedef void algorithm_builder(struct group *group);
@@ -28,7 +37,7 @@ typedef void algorithm_builder(struct group *group);
 algorithm_builder build_ring, build_nhr, build_halving_doubling, build_bruck, build_recursive_doubling;
 algorithm_builder build_tree, build_second_tree, build_binomial, build_ordered_binomial, build_pipeline;
 algorithm_builder build_mesh, build_mesh_then_ring, build_one_shot_mesh, build_doubling_scan, build_pipeline_scan;
-algorithm_builder build_pairwise, build_bruck_alltoall, build_sparse;
+algorithm_builder build_pairwise, build_bruck_alltoall, build_aggregated, build_sparse;
 
 /* How many switches, from the top, two hosts have in common. */
 static inline int switches_shared(const uint32_t *a, const uint32_t *b)

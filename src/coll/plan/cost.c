@@ -85,6 +85,19 @@ size_t choice_segments(const struct choice *choice, const struct problem *proble
     return max_size(1, divide_up(problem->longest, covered));
 }
 
+/* Seconds of a message between hosts: on its way, and in the cores at its ends. */
+struct message_cost {
+    double flight, handling;
+};
+
+/* Between hosts on one machine there is no wire, so a message's latency is all CPU time. */
+static struct message_cost message_cost(const struct placement *placement, const struct settings *with)
+{
+    double latency = link_latency(placement, with) * 1e-6;
+    return placement->machine_cores ? (struct message_cost){host_phase_time, latency}
+                                    : (struct message_cost){latency, message_time};
+}
+
 /* The first segment takes the whole latency. Each later one follows as soon as the link, the core and the window
  * allow. */
 static double predict(const struct choice *choice, const struct cost *cost, const struct problem *problem,
@@ -96,15 +109,12 @@ static double predict(const struct choice *choice, const struct cost *cost, cons
     wire *= cost->finished + (1 - cost->finished) * choice->widening;
     if (!choice->leaders)
         wire *= 1 + cost->shared * (problem->placement.most - 1);
-    /* Between hosts on one machine there is no wire, so a message's latency is all CPU time. */
-    double latency = link_latency(&problem->placement, with) * 1e-6;
-    double flight = problem->placement.machine_cores ? host_phase_time : latency;
-    double handling = problem->placement.machine_cores ? latency : message_time;
+    struct message_cost message = message_cost(&problem->placement, with);
     double worked = (cost->worked / fmax(1, choice->leaders) + choice->has_pre_op) * choice->widening;
-    double work = cost->messages * handling + worked * bytes * byte_time;
+    double work = cost->messages * message.handling + worked * bytes * byte_time;
     if (problem->placement.machine_cores) /* the hosts take turns on the cores of one machine */
         work *= fmax(1, (double)problem->placement.ranks / problem->placement.machine_cores);
-    double first = cost->rounds * flight + cost->path * wire + work;
+    double first = cost->rounds * message.flight + cost->path * wire + work;
     double next = cost->load * wire + work;
     if (!kind_is(problem->kind, ROOTED | SCANS)) /* a segment holds its place in the window until its result is back */
         next = fmax(next, first / choice->window);
@@ -210,11 +220,75 @@ static struct choice choose_segments(const struct method *method, int leaders, i
     return best;
 }
 
+/* ---- Aggregated all-to-all ---- */
+
+/* The wire carries what it does in a pairwise exchange. Node leaders share the messages between hosts, and pay for that
+ * with messages inside the host. Each byte is copied four times by its two ranks, and four times by node leaders. */
+static double predict_aggregated(const struct choice *choice, const struct problem *problem,
+                                 const struct settings *with)
+{
+    const struct placement *placement = &problem->placement;
+    struct message_cost message = message_cost(placement, with);
+    double segments = problem->longest == SIZE_MAX ? 1 : (double)choice_segments(choice, problem);
+    double ranks = placement->most, leaders = choice->leaders, copies = 4 * byte_time * (double)problem->bytes;
+    double of_rank = segments * leaders * host_phase_time + copies;
+    double of_leaders = segments * (placement->hosts - 1) * message.handling + ranks * copies;
+    double work = of_rank + segments * ranks * host_phase_time + of_leaders / fmin(leaders, placement->hosts - 1);
+    if (placement->machine_cores) /* the hosts take turns on the cores of one machine */
+        work = fmax(work, placement->hosts * (ranks * (2 * of_rank - copies) + of_leaders) / placement->machine_cores);
+    double load = ranks * choice->method->cost(problem->kind, placement->ranks).load;
+    return message.flight + load * (double)problem->bytes * 8e-9 / with->bandwidth + work;
+}
+
+/* Finds the best number of node leaders. Each holds four copies of its share of the host's blocks. */
+static struct choice choose_leaders(const struct method *method, const struct problem *problem,
+                                    const struct settings *with)
+{
+    const struct placement *placement = &problem->placement;
+    struct choice best = {0}, choice = {method, .blocks = placement->ranks, .window = MAX_WINDOW, .widening = 1};
+    for (choice.leaders = 1; choice.leaders <= (int)min_size(placement->most, placement->hosts); choice.leaders++) {
+        size_t held = (size_t)placement->ranks * (2 + 4 * divide_up(placement->most, choice.leaders));
+        choice.piece = even_piece(problem, 1, divide_up(LONGEST_SEGMENT, held));
+        choice.seconds = predict_aggregated(&choice, problem, with);
+        if (!best.method || is_faster(choice.seconds, best.seconds))
+            best = choice;
+    }
+    return best;
+}
+
+/* In an all-to-all-v no rank knows all sizes, so each pair decides by its own. A block is short if an all-to-all of
+ * such blocks would fit one segment, and be faster aggregated than by pairwise exchange. */
+static struct choice choose_aggregated(const struct method *method, const struct problem *problem,
+                                       const struct settings *with)
+{
+    if (problem->kind != CALL_ALLTOALL || problem->placement.hosts == 1 || problem->placement.most == 1)
+        return (struct choice){0};
+    if (!problem->varied)
+        return choose_leaders(method, problem, with);
+    struct problem even = *problem;
+    struct choice choice, direct;
+    even.longest = 2 * (size_t)SHORTEST_PIECE;
+    do {
+        even.longest /= 2;
+        even.bytes = even.longest * problem->placement.ranks;
+        choice = choose_leaders(method, &even, with);
+        direct = choose_segments(method, 0, 1, &even, with); /* the method's `cost` is that of a pairwise exchange */
+    } while (even.longest > 1 && (choice.piece < even.longest || !is_faster(choice.seconds, direct.seconds)));
+    choice.short_bytes = even.longest;
+    choice.piece = LONGEST_PIECE;
+    choice.seconds = predict_aggregated(&choice, problem, with);
+    return choice;
+}
+
+/* ---- The choice ---- */
+
 /* A partial result in float16 or float8 could overflow, and one in bfloat16 that is rounded on every host of a chain
  * would stop growing. So narrow floats travel in float32, or unreduced to the rank that finishes them; or as bfloat16
  * through a method whose roundings grow with the logarithm of the hosts. */
 struct choice choice_with(const struct method *method, const struct problem *problem, const struct settings *with)
 {
+    if (method->traits & TRAIT_AGGREGATES)
+        return choose_aggregated(method, problem, with);
     int leaders = count_leaders(method, problem);
     struct choice best = choose_segments(method, leaders, problem->widening, problem, with);
     if (problem->widening == 1)

@@ -35,6 +35,10 @@ struct choice {
     double seconds;
     int widening;    /* the problem's, if partial results travel in float32; or 1 */
     bool has_pre_op; /* inputs are widened or scaled before any is sent */
+
+    /* Not 0 in an aggregated all-to-all-v. The first segment then carries all sizes, and the blocks of up to this many
+     * bytes. The other segments carry the longer blocks, by pairwise exchange. */
+    size_t short_bytes;
 };
 
 /* Whether a side of the call has a block for each rank. If not, a segment is a range of the buffer, cut into blocks. */

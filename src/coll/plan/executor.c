@@ -3,6 +3,7 @@
 
 #include "base/pool.h"
 #include "coll/plan/layout.h"
+#include "coll/plan/prefixed.h"
 #include "coll/shm/shm.h"
 
 #include <stdlib.h>
@@ -14,7 +15,7 @@ struct cache_entry {
     uint64_t key; /* a hash of all that the plans depend on */
     struct problem problem;
     struct choice choice; /* with no method while the entry is unused */
-    struct plan plans[2]; /* for even and odd segments */
+    struct plan plans[2]; /* see layout_plan() */
     int plan_count, slots;
     size_t segments;
 };
@@ -29,6 +30,7 @@ struct queue {
 /* A segment in progress. Its place in the window has a tag and scratch of its own. */
 struct segment {
     size_t index, slot_bytes;
+    bool is_prefixed; /* its scratch is executor.prefixed */
     const struct plan *plan;
     size_t scratch_offset;
     int tag, step, host_phase;
@@ -52,6 +54,7 @@ struct executor {
     size_t scratch_bytes;
     size_t operand_room; /* for a long operand; `scratch` starts with twice as much, for call_reduce_user() */
     struct segment active[MAX_WINDOW];
+    struct prefixed prefixed; /* at the end of `scratch`, if the choice has short_bytes */
 
     struct segment *on_host; /* the segment whose host phase is running */
     size_t host_phases[2];   /* how many segments have finished their first host phase, and their second */
@@ -69,10 +72,17 @@ static const struct blocks *side_of(const struct call *call, buffer place)
     return place == INPUT || (place != OUTPUT && call->kind == CALL_REDUCE_SCATTER) ? &call->send : &call->recv;
 }
 
+/* How many segments come before the one with the first piece of each block. */
+static size_t prefixed_segments(const struct executor *exec)
+{
+    return exec->entry->choice.short_bytes > 0;
+}
+
 static size_t offset_of(const struct executor *exec, const struct segment *seg, int block)
 {
     const struct choice *choice = &exec->entry->choice;
-    return choice->piece * (exec->has_blocks ? seg->index : seg->index * choice->blocks + block);
+    return choice->piece *
+           (exec->has_blocks ? seg->index - prefixed_segments(exec) : seg->index * choice->blocks + block);
 }
 
 /* The bytes of a span in the call's own type, before any widening. */
@@ -82,7 +92,7 @@ static size_t bytes_of(const struct executor *exec, const struct segment *seg, s
     if (exec->has_blocks && !exec->call->varied)
         return full;
     size_t end = exec->has_blocks ? block_bytes(side_of(exec->call, place), span.block) : exec->longest;
-    return offset < end ? min_size(full, end - offset) : 0;
+    return offset < end && end > exec->entry->choice.short_bytes ? min_size(full, end - offset) : 0;
 }
 
 /* Only for blocks that have bytes, as a buffer without any may be NULL. */
@@ -131,7 +141,9 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
         transfer->packer = block->packer;
         transfer->signature = hash_mix(exec->signature, block->bytes);
     } else {
-        struct blocks region = region_of(exec, seg, step->span, place);
+        struct blocks region =
+            seg->is_prefixed ? prefixed_message(&exec->prefixed, place + step->span.block, step->span.count, sends)
+                             : region_of(exec, seg, step->span, place);
         transfer->buffer = region.base;
         transfer->bytes = region.bytes;
         transfer->packer = call_packer(call, region.base);
@@ -140,7 +152,7 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
         store_relaxed(&transfer->status, TUTTI_OK);
         return;
     }
-    if (call->varied)
+    if (call->varied && !seg->is_prefixed)
         transfer->signature = hash_mix(exec->signature, block_bytes(side_of(call, place), step->span.block));
     transfer->rank = rank;
     transfer->tag = seg->tag;
@@ -235,6 +247,24 @@ static void compute(struct executor *exec, const struct segment *seg, const stru
         call_reduce(partial_call(exec, step->opcode == PLAN_FINISH, &room), &args, to.bytes);
 }
 
+/* A block of the wrong size is found here, since it came in a message with others. */
+static enum step copy_prefixed(struct executor *exec, const struct plan_step *step)
+{
+    int block = step->span.block;
+    assert(step->opcode == PLAN_COPY);
+    if (step->from == INPUT) {
+        prefixed_put(&exec->prefixed, step->to + block, exec->call, block);
+    } else if (step->to != OUTPUT) {
+        prefixed_copy(&exec->prefixed, step->to + block, step->from + block, step->span.count);
+    } else if (!prefixed_get(&exec->prefixed, step->from + block, exec->call, block)) {
+        exec->failed = true;
+        exec->team->culprit = block;
+        exec->team->failure = TUTTI_ERR_MISMATCH;
+        return STEP_FAILED;
+    }
+    return STEP_DONE;
+}
+
 static const void *gather_host_scales(struct executor *exec)
 {
     size_t size = tutti_type_size(exec->call->type);
@@ -317,8 +347,10 @@ static void enter_segment(struct executor *exec, struct segment *seg, size_t seg
     assert(segment < exec->segments && segment - exec->oldest < (size_t)exec->window);
     assert(seg->sends.complete == seg->sends.started && seg->receives.complete == seg->receives.started);
     seg->index = segment;
-    seg->slot_bytes = exec->has_blocks ? min_size(piece, exec->longest - segment * piece) : piece;
-    seg->plan = &exec->entry->plans[segment & (exec->entry->plan_count - 1)];
+    seg->is_prefixed = segment < prefixed_segments(exec);
+    seg->slot_bytes =
+        exec->has_blocks && !seg->is_prefixed ? min_size(piece, exec->longest - offset_of(exec, seg, 0)) : piece;
+    seg->plan = &exec->entry->plans[prefixed_segments(exec) ? segment > 0 : segment & (exec->entry->plan_count - 1)];
     seg->step = seg->host_phase = 0;
     seg->sends.started = seg->sends.complete = seg->receives.started = seg->receives.complete = 0;
 }
@@ -348,6 +380,8 @@ static enum step run_step(struct executor *exec, struct segment *seg)
         return STEP_IDLE;
     if (step->opcode >= PLAN_HOST_REDUCE)
         return run_host_phase(exec, seg, step);
+    if (step->opcode != PLAN_SEND && seg->is_prefixed)
+        return copy_prefixed(exec, step);
     if (step->opcode != PLAN_SEND)
         compute(exec, seg, step);
     else if (has_room(&seg->sends))
@@ -507,14 +541,15 @@ static struct cache_entry *cache_lookup(struct executor *exec, uint64_t signatur
     entry->problem = problem_of(exec->call, layout->placement, &exec->team->engine->settings);
     entry->choice = choice_best(&entry->problem, &exec->team->engine->settings);
     entry->segments = choice_segments(&entry->choice, &entry->problem);
-    entry->plan_count = entry->choice.method->builders[1] && entry->segments > 1 ? 2 : 1;
+    entry->plan_count = entry->choice.short_bytes || (entry->choice.method->builders[1] && entry->segments > 1) ? 2 : 1;
     entry->slots = 0;
-    for (int odd = 0; odd < entry->plan_count; odd++) {
-        if (!layout_plan(&entry->plans[odd], layout, team, &entry->choice, exec->call, in_place, odd)) {
+    for (int which = 0; which < entry->plan_count; which++) {
+        if (!layout_plan(&entry->plans[which], layout, team, &entry->choice, exec->call, in_place, which)) {
             entry->choice.method = NULL;
             return NULL;
         }
-        entry->slots = (int)max_size(entry->slots, entry->plans[odd].slots);
+        if (which || !entry->choice.short_bytes) /* prefixed scratch is apart */
+            entry->slots = (int)max_size(entry->slots, entry->plans[which].slots);
     }
     return entry;
 }
@@ -532,7 +567,9 @@ static tutti_status measure_own_blocks(struct executor *exec)
     for (int peer = 0; both && peer < exec->team->size; peer++)
         exec->longest =
             max_size(exec->longest, max_size(block_bytes(&call->send, peer), block_bytes(&call->recv, peer)));
-    exec->segments = max_size(1, divide_up(exec->longest, exec->entry->choice.piece));
+    if (exec->longest <= exec->entry->choice.short_bytes)
+        exec->longest = 0;
+    exec->segments = max_size(1, prefixed_segments(exec) + divide_up(exec->longest, exec->entry->choice.piece));
     return TUTTI_OK;
 }
 
@@ -583,10 +620,15 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
     size_t operand_bytes = entry->problem.operand_bytes;
     exec->operand_room =
         operand_bytes > TUTTI_MAX_OPERAND ? round_up(max_size(operand_bytes, 16 << 10), CACHE_LINE) : 0;
-    exec->scratch_bytes = 2 * exec->operand_room + active * segment_bytes;
+    size_t short_bytes = entry->choice.short_bytes;
+    size_t prefixed_bytes = short_bytes ? prefixed_room(entry->plans->slots, short_bytes) : 0;
+    exec->scratch_bytes = 2 * exec->operand_room + active * segment_bytes + prefixed_bytes;
     exec->scratch = exec->scratch_bytes ? pool_alloc(exec->scratch_bytes) : NULL;
     if (exec->scratch_bytes && !exec->scratch)
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes of scratch", exec->scratch_bytes);
+    if (short_bytes)
+        prefixed_init(&exec->prefixed, exec->scratch + exec->scratch_bytes - prefixed_bytes, entry->plans->slots,
+                      short_bytes);
     for (size_t i = 0; i < active; i++) {
         exec->active[i].scratch_offset = 2 * exec->operand_room + i * segment_bytes;
         exec->active[i].tag = FIRST_TAG - (int)i;

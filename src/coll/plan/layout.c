@@ -184,6 +184,10 @@ static void layout_flat(struct builder *builder)
             add_member(builder, builder->hosts[i], rank, (struct span){rank, has_blocks});
         }
     group->is_team = true;
+    group->hosts = builder->layout->hosts;
+    group->own_host = builder->own_host;
+    group->host_count = builder->layout->placement.hosts;
+    group->leaders = builder->choice->leaders;
     group->whole = (struct span){0, builder->choice->blocks};
     if (!has_blocks)
         assign_slices(group);
@@ -335,7 +339,7 @@ static void layout_blocks(struct builder *builder, int *ranks)
 }
 
 bool layout_plan(struct plan *plan, const struct layout *layout, const struct team *team, const struct choice *choice,
-                 const struct call *call, bool in_place, int odd)
+                 const struct call *call, bool in_place, int which)
 {
     enum call_kind kind = call->kind == CALL_BARRIER ? CALL_ALLREDUCE : call->kind;
     int blocks = kind_is(kind, SPARSE) ? (int)max_size(call->sends.count, call->recvs.count) : choice->blocks;
@@ -344,7 +348,7 @@ bool layout_plan(struct plan *plan, const struct layout *layout, const struct te
     if (!members)
         return false;
     bool rooted = kind_is(kind, ROOTED | GATHER_SCATTER);
-    struct builder builder = {.build = choice->method->builders[odd],
+    struct builder builder = {.build = which && choice->short_bytes ? build_pairwise : choice->method->builders[which],
                               .choice = choice,
                               .layout = layout,
                               .hosts = (const struct host **)(members + team->size),
@@ -355,7 +359,7 @@ bool layout_plan(struct plan *plan, const struct layout *layout, const struct te
     builder.group = (struct group){&builder.writer, call, kind, members, .in = INPUT, .out = OUTPUT, .temp = temp};
     order_hosts(&builder, rooted ? host_of(layout, team, call->root) : layout->hosts);
     plan_begin(&builder.writer, plan, blocks, choice->widening, in_place);
-    if (!choice->leaders)
+    if (!choice->leaders || choice->method->traits & TRAIT_AGGREGATES)
         layout_flat(&builder);
     else if (kind_has_blocks(kind))
         layout_blocks(&builder, temp + team->size);

@@ -5,11 +5,6 @@
 
 #include "coll/plan/cost.h"
 
-struct host {
-    const uint32_t *switches;
-    int *ranks, count;
-};
-
 struct layout {
     struct placement placement;
     struct host *hosts;     /* those under one switch adjoin */
@@ -32,8 +27,9 @@ struct leaders {
 struct leaders *leaders_create(const struct layout *layout, const struct team *team); /* NULL if memory ran out */
 void leaders_destroy(struct leaders *leaders);
 
-/* Builds this rank's plan for even or odd segments. False if memory ran out. */
+/* Builds this rank's plan for even or odd segments; with choice->short_bytes, for the first or the others. False if
+ * memory ran out. */
 bool layout_plan(struct plan *plan, const struct layout *layout, const struct team *team, const struct choice *choice,
-                 const struct call *call, bool in_place, int odd);
+                 const struct call *call, bool in_place, int which);
 
 #endif

@@ -160,6 +160,8 @@ const struct method methods[] = {
      ORDER_ONE_PASS, TRAIT_BY_RANK, pairwise, {build_pairwise}},
     {ALGORITHM_BRUCK, "Bruck", KIND(ALLTOALL),
      ORDER_ONE_PASS, TRAIT_BY_RANK | TRAIT_PACKS, bruck, {build_bruck_alltoall}},
+    {ALGORITHM_AGGREGATE, "aggregated exchange", KIND(ALLTOALL),
+     ORDER_ONE_PASS, TRAIT_BY_RANK | TRAIT_AGGREGATES, pairwise, {build_aggregated}},
     {ALGORITHM_BRUCK, "Bruck", SLICED,
      ORDER_ANY, TRAIT_PACKS, bruck, {build_bruck}},
     {ALGORITHM_BINOMIAL, "binomial tree in rank order", KIND(ALLREDUCE) | KIND(REDUCE) | INTER,

@@ -25,12 +25,13 @@ struct cost {
 };
 
 enum trait {
-    TRAIT_PACKS = 1,     /* joins ranks' blocks into one message, so they must be of one size */
-    TRAIT_BY_RANK = 2,   /* with no node leaders, takes its members in rank order instead of host by host */
-    TRAIT_PIPELINED = 4, /* has stages that only further segments keep busy */
-    TRAIT_CHAINED = 8,   /* reduces an element once on each member, and not a logarithmic number of times */
-    TRAIT_FLAT = 16,     /* is of use only where several ranks of a host are members */
-    TRAIT_ORDERED = 32,  /* ignores the hosts, so is of use only for ORDER_RANKS */
+    TRAIT_PACKS = 1,       /* joins ranks' blocks into one message, so they must be of one size */
+    TRAIT_BY_RANK = 2,     /* with no node leaders, takes its members in rank order instead of host by host */
+    TRAIT_PIPELINED = 4,   /* has stages that only further segments keep busy */
+    TRAIT_CHAINED = 8,     /* reduces an element once on each member, and not a logarithmic number of times */
+    TRAIT_FLAT = 16,       /* is of use only where several ranks of a host are members */
+    TRAIT_ORDERED = 32,    /* ignores the hosts, so is of use only for ORDER_RANKS */
+    TRAIT_AGGREGATES = 64, /* all ranks are members, and the builder itself sends their blocks by way of node leaders */
 };
 
 struct method { /* NOLINT(clang-analyzer-optin.performance.Padding): in the order in which a row reads best */
