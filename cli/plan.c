@@ -16,7 +16,8 @@ static const char usage[] = "Usage: tutti info --plan [OPERATION] --hosts N [OPT
                             "  --hosts N\n"
                             "  --ranks-per-host N  1 by default\n"
                             "  --latency TIME      like 25 or 25us; TUTTI_LATENCY by default\n"
-                            "  --bandwidth RATE    of a host, like 100 or 100Gbit; TUTTI_BANDWIDTH by default\n"
+                            "  --bandwidth RATE    of a host, like 100 or 100Gbit; TUTTI_BANDWIDTH by default,\n"
+                            "                      or else the rate of this host's NICs\n"
                             "  --bytes SIZE        like 64M: shows every algorithm at this size, in place of\n"
                             "                      the chosen one at each size\n"
                             "  --json\n";
@@ -120,7 +121,7 @@ static void print_table(const struct query *query, const json_t *rows)
     for (size_t i = 0; i < json_array_size(rows); i++) {
         const json_t *row = json_array_get(rows, i);
 #define FIELD(type, name) json_##type##_value(json_object_get(row, name))
-        printf("%12lld %c%-9s%-31s%8lld%9lld%12.1f\n", FIELD(integer, "bytes"), FIELD(boolean, "chosen") ? '*' : ' ',
+        printf("%12lld %c%-10s%-30s%8lld%9lld%12.1f\n", FIELD(integer, "bytes"), FIELD(boolean, "chosen") ? '*' : ' ',
                FIELD(string, "algorithm"), FIELD(string, "title"), FIELD(integer, "carriers"),
                FIELD(integer, "segments"), FIELD(real, "seconds") * 1e6);
     }

@@ -650,7 +650,7 @@ tutti_status tutti_job_write_trace(const tutti_job *job, const char *path);
 typedef struct tutti_cluster {
     int hosts, host_ranks;
     double latency;   /* microseconds between hosts; 0 for the setting TUTTI_LATENCY */
-    double bandwidth; /* Gbit/s of each host; 0 for the setting TUTTI_BANDWIDTH */
+    double bandwidth; /* Gbit/s of each host; 0 for the setting TUTTI_BANDWIDTH, or else the rate of this host's NICs */
 } tutti_cluster;
 
 typedef struct tutti_plan {

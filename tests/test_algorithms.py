@@ -2,14 +2,18 @@
 
 import json
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 from beds import SWITCH, Bed
+from sysfs import adapter, interface, write_files
 
 pytestmark = pytest.mark.checked
 
 ALGORITHMS = ["ring", "tree", "rd", "hd", "nhr", "mesh", "binomial", "pipeline", "bruck", "pairwise"]
 KIB, MIB = 1 << 10, 1 << 20
+HEADER = 56  # bytes of a frame
 UNEVEN = [0, 1, 2, 1, 0, 1]  # each rank's host
 SEVERAL_EACH = [0, 1, 1, 2, 0, 2, 1]
 
@@ -49,6 +53,20 @@ def check(spread, properties, full):
     return check
 
 
+@pytest.fixture
+def machine(tmp_path):
+    """machine(*parts_by_rank) starts a command that has a boot id of its own, and its rank's files as /sys/class."""
+
+    def machine(*parts_by_rank):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        for rank, parts in enumerate(parts_by_rank):
+            write_files(folder / str(rank), parts, {"boot_id": rank})
+        script = f"cd {folder}/${{RANK:-0}}; mount --bind boot_id /proc/sys/kernel/random/boot_id; "
+        return ["unshare", "-m", "sh", "-ec", script + 'mount --rbind . /sys/class; exec "$@"', "sh"]
+
+    return machine
+
+
 def algorithms_in(log):
     return set(re.findall(r"algorithm (\w+)", log))
 
@@ -58,6 +76,40 @@ def algorithms_in(log):
 def test_each_algorithm(check, algorithm, hosts):
     settings = {"TUTTI_ALGO": algorithm, "TUTTI_DEBUG": "info"}
     assert algorithm in algorithms_in(check(hosts, 200, MIB, "--any-order", env=settings, labels="TUTTI_SWITCH").stderr)
+
+
+@pytest.mark.parametrize("hosts", [UNEVEN, pytest.param(SEVERAL_EACH, marks=pytest.mark.asan)], ids=str)
+def test_aggregated_all_to_all(check, hosts):
+    log = check(hosts, 400, 512 * KIB, "--any-order", env={"TUTTI_ALGO": "aggregate", "TUTTI_DEBUG": "info"}).stderr
+    assert re.search(r"alltoall of \d+ bytes on 3 hosts: algorithm aggregate", log)
+    assert "alltoall on 3 hosts: algorithm aggregate" in log
+
+
+@pytest.fixture
+def traffic(start, scenarios, machine):
+    """traffic(call) gives the bytes of one call from each rank to each of another host, among 4 hosts of 4 ranks."""
+    with Bed(4) as bed:
+
+        def traffic(call):
+            command = [*machine(*[{}] * 16), scenarios, "traffic", call]  # so this machine's cores do not count
+            ranks = bed.start_ranks(start, *command, per_host=4, env={"TUTTI_TIMEOUT": 30})
+            return sorted(int(line) for rank in ranks for line in rank.finish().stdout.split())
+
+        yield traffic
+
+
+@pytest.mark.parametrize(("call", "payload"), [("alltoall", 16 * 1000), ("alltoallv", 8 * 1000 + 16 * 8)])
+def test_a_pair_of_hosts_trades_one_message(traffic, call, payload):
+    """The margin is for a header and an acknowledgement."""
+    assert traffic(call) == pytest.approx([payload + HEADER] * 4 * 3, abs=1.5 * HEADER)
+
+
+@pytest.mark.parametrize("op", ["avg", "premulsum"])
+def test_small_average_takes_the_way_of_the_sum(traffic, op):
+    """The margin is also for the scalars, which go ahead."""
+    of_sum = traffic("sum")
+    assert 0 < len(of_sum) <= 4 * 3
+    assert traffic(op) == pytest.approx(of_sum, abs=5 * HEADER)
 
 
 @pytest.mark.asan
@@ -159,19 +211,69 @@ def plan(build, run):
     return lambda *arguments, **options: run(build / "bin/tutti", "info", "--plan", *arguments, **options)
 
 
-def test_the_plan_is_what_a_job_does(plan, spread, allreduce, tmp_path):
-    own_machine = (
-        f'hostname >{tmp_path}/$RANK; mount --bind {tmp_path}/$RANK /proc/sys/kernel/random/boot_id; exec "$@"'
-    )
-    chosen = set()
-    for size in ["64", "16M"]:
-        first = json.loads(plan("--hosts=6", "--bytes", size, "--json").stdout)["plans"][0]
-        log = spread(
-            range(6), "unshare", "-m", "sh", "-ec", own_machine, "sh", *allreduce(size), env={"TUTTI_DEBUG": "info"}
-        ).stderr
-        assert re.search(rf"allreduce of \d+ bytes on 6 hosts: algorithm {first['algorithm']} ", log)
-        chosen.add(first["algorithm"])
-    assert len(chosen) == 2
+@pytest.fixture
+def planned(plan):
+    def planned(size, gbits):
+        answer = plan("--hosts=6", "--bytes", size, "--bandwidth", gbits, "--json").stdout
+        return "{algorithm} ({title})".format(**json.loads(answer)["plans"][0])
+
+    return planned
+
+
+@pytest.fixture
+def chosen(spread, allreduce):
+    def chosen(size, machine, **env):
+        log = spread(range(6), *machine, *allreduce(size), env={"TUTTI_DEBUG": "info"} | env).stderr
+        return max(re.findall(r"allreduce of (\d+) bytes on 6 hosts: algorithm (.*\))", log), key=lambda c: int(c[0]))[
+            1
+        ]
+
+    return chosen
+
+
+def test_the_plan_is_what_a_job_does(planned, chosen, machine):
+    algorithms = {size: chosen(size, machine(*[{}] * 6)) for size in ["64", "16M"]}
+    assert algorithms == {size: planned(size, 10) for size in algorithms}
+    assert len(set(algorithms.values())) == 2
+
+
+FAST, SLOW = interface("eth0", 400_000), interface("eth0", 1000)
+
+
+@pytest.mark.parametrize(
+    ("nics", "settings", "gbits"),
+    [
+        ([FAST] * 6, {}, 400),
+        ([FAST] * 5 + [SLOW], {}, 1),
+        ([interface("eth0", -1)] + [FAST] * 5, {}, 400),
+        ([FAST] * 6, {"TUTTI_BANDWIDTH": 1}, 1),
+        ([SLOW | adapter("none_0", rate="400 Gb/sec (4X NDR)")] * 6, {}, 400),
+        ([SLOW | adapter("none_0", rate="400 Gb/sec (4X NDR)")] * 5 + [SLOW], {}, 1),
+    ],
+    ids=["fast", "one_slow", "one_unknown", "set", "rdma", "one_without_rdma"],
+)
+def test_the_choice_follows_the_slowest_hosts_nics(planned, chosen, machine, nics, settings, gbits):
+    assert planned("96K", 400) not in (planned("96K", 10), planned("96K", 1))
+    assert chosen("96K", machine(*nics), **settings) == planned("96K", gbits)
+
+
+@pytest.mark.parametrize(
+    ("nics", "settings", "gbits"),
+    [
+        (interface("eth0", 25_000) | interface("eth1", 2500), {}, 27.5),
+        (interface("eth0", 25_000) | interface("eth1", 2500), {"TUTTI_SOCKET_IFNAME": "eth1"}, 2.5),
+        (interface("eth0", 25_000) | interface("eth1", 25_000, "lower_eth0") | {"net/eth1/address": "eth0"}, {}, 25),
+        (interface("eth0", 25_000, "iflink"), {}, 10),
+        (FAST | adapter("a") | adapter("b", rate="2.5 Gb/sec (1X SDR)") | adapter("c", state="1: DOWN"), {}, 102.5),
+        (FAST | adapter("a") | adapter("b"), {"TUTTI_IB_HCA": "b"}, 100),
+        (FAST | adapter("a"), {"TUTTI_TRANSPORTS": "shm,tcp"}, 400),
+    ],
+    ids=["two", "named", "vlan", "veth", "rdma", "named_rdma", "no_fabric"],
+)
+def test_the_rate_is_that_of_the_nics_in_use(run, build, machine, nics, settings, gbits):
+    with Bed(1, rails=2) as bed:
+        command = [*bed.on(0), *machine(nics), build / "bin/tutti", "info", "--plan", "--hosts=2", "--json"]
+        assert json.loads(run(*command, env=settings).stdout)["bandwidth_gbit"] == gbits
 
 
 def test_the_plan_is_the_quickest_and_no_quicker_than_the_links(plan):

@@ -162,10 +162,13 @@ static void report_slow_links(json_t *findings, const struct measurement *measur
                     names[common], common);
 }
 
-static bool is_far_from(const json_t *facts, const char *setting, double measured)
+static void ignore_plan(const tutti_plan *plan, void *context)
 {
-    const char *value = json_string_value(json_object_get(facts, setting));
-    double set = value ? strtod(value, NULL) : 0;
+    (void)plan, (void)context;
+}
+
+static bool is_far_from(double set, double measured)
+{
     return set > 0 && (measured > 2 * set || measured < set / 2);
 }
 
@@ -180,8 +183,10 @@ static void report_links(json_t *findings, const json_t *facts, struct measureme
     qsort(measurements, count, sizeof *measurements, by_bandwidth);
     typical.bandwidth = measurements[count * 3 / 4].bandwidth;
 
-    bool is_off = is_far_from(facts, "TUTTI_BANDWIDTH", gbits(typical.bandwidth)) ||
-                  is_far_from(facts, "TUTTI_LATENCY", typical.latency * 1e6);
+    tutti_cluster model = {2, 1, 0, strtod(cli_json_text(facts, "TUTTI_BANDWIDTH"), NULL)};
+    tutti_plan_each(&model, "barrier", 0, ignore_plan, NULL); /* fills in the NICs' rate, if none is set */
+    bool is_off = is_far_from(model.bandwidth, gbits(typical.bandwidth)) ||
+                  is_far_from(strtod(cli_json_text(facts, "TUTTI_LATENCY"), NULL), typical.latency * 1e6);
     char *advice = cli_format("%s TUTTI_LATENCY=%.0f TUTTI_BANDWIDTH=%.3g on all ranks.",
                               is_off ? "The algorithms are chosen for other figures. Set" : "The settings to match are",
                               fmax(1, typical.latency * 1e6), gbits(typical.bandwidth));

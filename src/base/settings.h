@@ -41,7 +41,7 @@ struct settings {
     bool quorum;
     unsigned algorithms; /* a bit for each that is asked for */
     double latency;      /* microseconds; 0 if it is not set */
-    double bandwidth;    /* Gbit/s */
+    double bandwidth;    /* Gbit/s; 0 if it is not set */
     double timeout;      /* seconds; 0 for never */
     double stall;        /* seconds; 0 for never */
     char trace[SETTING_TEXT_BYTES];

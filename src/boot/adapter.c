@@ -1,9 +1,11 @@
+#include "boot/address.h"
 
-#include "boot/peer_info.h"
+#include "boot/sysfs.h"
 
 #include <arpa/inet.h>
 #include <glob.h>
 #include <limits.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -124,6 +126,80 @@ int adapters_from_interfaces(const struct settings *settings, const struct gpus 
     return count;
 }
 
+/* ---- Rates ---- */
+
+/* The number that starts a file, as in "2.5 Gb/sec (1X SDR)", whatever the program's locale. 0 if it is -1 or absent.
+ */
+static double read_rate(const char *folder, const char *name)
+{
+    char line[64], *end;
+    double rate = (double)strtol(read_line(folder, name, line, sizeof line), &end, 10);
+    return rate < 0 ? 0 : rate + (*end == '.' ? (double)strtol(end + 1, NULL, 10) / 10 : 0);
+}
+
+static double rdma_gbits(const struct settings *settings)
+{
+    double gbits = 0;
+    glob_t ports = list_ports();
+    for (size_t i = 0; i < ports.gl_pathc; i++)
+        if (!read_port(ports.gl_pathv[i], settings, &(struct gpus){0}, &(struct adapter){0}))
+            gbits += read_rate(ports.gl_pathv[i], "rate");
+    globfree(&ports);
+    return gbits;
+}
+
+/* An interface with neither a device nor a lower interface, like a veth, reports a made-up speed. */
+static bool has_hardware(const char *folder)
+{
+    glob_t found = {0};
+    bool has_any = glob(TEXT("%s/{device,lower_*}", folder), GLOB_BRACE, NULL, &found) == 0;
+    globfree(&found);
+    return has_any;
+}
+
+/* The VLANs of one NIC each report its whole speed, and have its hardware address. */
+static double ip_gbits(const struct settings *settings)
+{
+    struct adapter adapters[ADAPTERS_MAX];
+    char addresses[ADAPTERS_MAX][64];
+    double gbits = 0;
+    for (int i = 0, count = adapters_from_interfaces(settings, &(struct gpus){0}, adapters); i < count; i++) {
+        int first = 0;
+        read_line(adapters[i].folder, "address", addresses[i], sizeof addresses[i]);
+        while (strcmp(addresses[first], addresses[i]) != 0)
+            first++;
+        double mbits = first == i ? read_rate(adapters[i].folder, "speed") : 0;
+        if (mbits && has_hardware(adapters[i].folder))
+            gbits += mbits / 1000;
+    }
+    return gbits;
+}
+
+static uint16_t in_tenths(double gbits)
+{
+    return (uint16_t)fmin(floor(10 * gbits + 0.5), UINT16_MAX);
+}
+
+struct nic_rates nic_rates_of_host(const struct settings *settings)
+{
+    return (struct nic_rates){settings->transports & TRANSPORT_FABRICS ? in_tenths(rdma_gbits(settings)) : 0,
+                              in_tenths(ip_gbits(settings))};
+}
+
+/* One host without RDMA makes the others wait for TCP. A host that hides the speed of its interfaces, as a virtual
+ * machine may, is taken to be like the others. */
+struct nic_rates nic_rates_slowest(struct nic_rates a, struct nic_rates b)
+{
+    return (struct nic_rates){min_size(a.rdma, b.rdma), a.ip && b.ip ? min_size(a.ip, b.ip) : max_size(a.ip, b.ip)};
+}
+
+double nic_rates_gbits(struct nic_rates rates)
+{
+    return (rates.rdma ? rates.rdma : rates.ip) / 10.0;
+}
+
+/* ---- For `tutti info` ---- */
+
 void adapters_describe(const struct settings *settings, fact_visitor *visit, void *context)
 {
     glob_t ports = list_ports();
@@ -136,4 +212,6 @@ void adapters_describe(const struct settings *settings, fact_visitor *visit, voi
               context);
     }
     globfree(&ports);
+    double gbits = nic_rates_gbits(nic_rates_of_host(settings));
+    visit(&(tutti_fact){"topology", "rate of the NICs", gbits ? TEXT("%g Gbit/s", gbits) : "not known", ""}, context);
 }

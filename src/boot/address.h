@@ -96,4 +96,18 @@ int adapters_from_interfaces(const struct settings *settings, const struct gpus 
 
 void adapters_describe(const struct settings *settings, fact_visitor *visit, void *context);
 
+/* What the NICs that the settings allow can send together, as sysfs has it, in tenths of a Gbit/s. 0 if that is not
+ * known. Sent to peers as it is. */
+struct nic_rates {
+    uint16_t rdma, ip;
+};
+
+struct nic_rates nic_rates_of_host(const struct settings *settings);
+
+/* The rates between two hosts, or sets of hosts. */
+struct nic_rates nic_rates_slowest(struct nic_rates a, struct nic_rates b);
+
+/* The Gbit/s of RDMA or else of IP, or 0. */
+double nic_rates_gbits(struct nic_rates rates);
+
 #endif

@@ -1,5 +1,7 @@
 #include "boot/peer_info.h"
 
+#include "boot/sysfs.h"
+
 #include <hwloc.h>
 #include <limits.h>
 #include <math.h>
@@ -16,18 +18,6 @@ uint64_t random_word(void)
     while (!word)
         randombytes_buf(&word, sizeof word);
     return word;
-}
-
-const char *read_line(const char *folder, const char *name, char *line, int capacity)
-{
-    char path[2 * PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    if (!file || !fgets(line, capacity, file))
-        *line = '\0';
-    if (file)
-        fclose(file);
-    return line;
 }
 
 uint64_t machine_id(void)
@@ -145,6 +135,7 @@ tutti_status peer_info_init(struct engine *engine)
         .machine = machine_id(),
         .shm_domain = engine->settings.transports & TRANSPORT_SHM ? hash_text(0, engine->settings.host_id) | 1 : 0,
         .pid = getpid(),
+        .rates = nic_rates_of_host(&engine->settings),
     };
     gethostname(host, sizeof host - 1);
     text_append(engine->self->host, sizeof engine->self->host, "%s",

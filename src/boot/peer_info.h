@@ -15,7 +15,8 @@ struct peer_info {
     uint32_t switches[SWITCH_PATH_LEVELS];
     int32_t pid;
     struct addresses addresses; /* the port is 0 if it does not listen */
-    char host[52];
+    struct nic_rates rates;
+    char host[48];
 };
 
 /* Fills in engine->machine and *engine->self, apart from its port. */
@@ -26,9 +27,6 @@ bool peer_info_validate(struct peer_info *info);
 
 uint64_t random_word(void);
 uint64_t machine_id(void);
-
-/* Reads the first line of a file, or gives "". */
-const char *read_line(const char *folder, const char *name, char *line, int capacity);
 
 void machine_describe(fact_visitor *visit, void *context);
 

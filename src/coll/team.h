@@ -19,6 +19,7 @@ struct team {
     int rank, size;
     int host_count;
     int machine_cores; /* that the ranks may use, if all hosts are on one machine, as containers can be; else 0 */
+    double gbits;      /* of the slowest host's NICs; 0 if that is not known, or if all hosts are on one machine */
     struct team_member *members;
     struct mailbox mailbox;
     struct shm_team *shm;      /* the ranks on this rank's host, in rank order, even if it is alone */

@@ -125,6 +125,7 @@ static void count_resources(struct team *team)
     const struct peer_info *self = team->engine->self;
     uint64_t all_cpus[CPU_MASK_WORDS] = {0}, shared_cpus[CPU_MASK_WORDS] = {0};
     int on_machine = 0, on_host = 0, sharers = 0;
+    struct nic_rates rates = self->rates;
     for (int rank = 0; rank < team->size; rank++) {
         const struct peer_info *info = peer_info(team->members[rank].address.peer);
         uint64_t overlap = 0;
@@ -134,11 +135,13 @@ static void count_resources(struct team *team)
             all_cpus[i] |= info->cpus[i];
             shared_cpus[i] |= overlap ? info->cpus[i] : 0;
         }
+        rates = nic_rates_slowest(rates, info->rates);
         sharers += overlap != 0;
         on_machine += info->machine == self->machine;
         on_host += team->members[rank].host == team->members[team->rank].host;
     }
     team->machine_cores = on_machine == team->size ? count_cores(all_cpus) : 0;
+    team->gbits = on_machine == team->size ? 0 : nic_rates_gbits(rates);
     if (sharers > count_cores(shared_cpus) || on_host > ceil(team->engine->machine.cpu_quota))
         team->engine->is_oversubscribed = true;
 }

@@ -2,6 +2,7 @@
 # link-time optimization would see through --wrap.
 set(src ${PROJECT_SOURCE_DIR}/src)
 get_target_property(plan_sources tutti_plan SOURCES)
+list(REMOVE_ITEM plan_sources predict.c)
 list(TRANSFORM plan_sources PREPEND ${src}/coll/plan/)
 add_executable(schedule_test unit/schedule_test.c ${plan_sources}
                              ${src}/base/aliases.c ${src}/base/base.c ${src}/base/lock.c ${src}/base/log.c

@@ -74,6 +74,11 @@ double link_latency(const struct placement *placement, const struct settings *wi
     return with->latency ? with->latency : placement->machine_cores ? message_time * 1e6 : 20;
 }
 
+double link_bandwidth(const struct placement *placement, const struct settings *with)
+{
+    return with->bandwidth ? with->bandwidth : placement->gbits ? placement->gbits : 10;
+}
+
 double host_seconds(const struct problem *problem)
 {
     return problem->placement.most > 1 ? host_phase_time + 4 * byte_time * (double)problem->bytes : 0;
@@ -105,7 +110,7 @@ static double predict(const struct choice *choice, const struct cost *cost, cons
 {
     double segments = problem->longest == SIZE_MAX ? 1 : (double)choice_segments(choice, problem);
     double bytes = (double)problem->bytes / segments;
-    double wire = bytes * 8e-9 / with->bandwidth * (1 + congestion * ceil_log2(cost->peers));
+    double wire = bytes * 8e-9 / link_bandwidth(&problem->placement, with) * (1 + congestion * ceil_log2(cost->peers));
     wire *= cost->finished + (1 - cost->finished) * choice->widening;
     if (!choice->leaders)
         wire *= 1 + cost->shared * (problem->placement.most - 1);
@@ -170,12 +175,12 @@ static size_t count_held(const struct choice *choice, const struct cost *cost, e
 
 /* Segments in different rounds come from different hosts, and long bursts from several would overflow a switch's queue.
  * So a segment brings a host at most LONGEST_PIECE in all, or on a fast link enough to hide the cost of messages. */
-static size_t longest_piece(const struct choice *choice, const struct cost *cost, enum call_kind kind,
+static size_t longest_piece(const struct choice *choice, const struct cost *cost, const struct problem *problem,
                             const struct settings *with)
 {
-    if (cost->burst < 2 || kind_is(kind, GATHER_SCATTER | KIND(ALLGATHER)))
+    if (cost->burst < 2 || kind_is(problem->kind, GATHER_SCATTER | KIND(ALLGATHER)))
         return SIZE_MAX;
-    double efficient = 5 * message_time * with->bandwidth * 1e9 / 8;
+    double efficient = 5 * message_time * link_bandwidth(&problem->placement, with) * 1e9 / 8;
     double piece = fmax((double)LONGEST_PIECE / cost->burst, efficient) / fmax(1, choice->leaders);
     return piece > LONGEST_PIECE ? SIZE_MAX : (size_t)fmax(SHORTEST_PIECE, piece);
 }
@@ -214,7 +219,7 @@ static struct choice choose_segments(const struct method *method, int leaders, i
             best = choice;
         limit = choice.piece / 2;
     } while (limit >= max_size(SHORTEST_PIECE, problem->operand_bytes) && has_stages);
-    limit = divide_up(longest_piece(&best, &cost, problem->kind, with), (size_t)widening);
+    limit = divide_up(longest_piece(&best, &cost, problem, with), (size_t)widening);
     if (best.piece > limit) /* the predicted time holds: the link hides the extra messages' handling */
         best.piece = even_piece(problem, has_blocks ? 1 : best.blocks, limit);
     return best;
@@ -237,7 +242,7 @@ static double predict_aggregated(const struct choice *choice, const struct probl
     if (placement->machine_cores) /* the hosts take turns on the cores of one machine */
         work = fmax(work, placement->hosts * (ranks * (2 * of_rank - copies) + of_leaders) / placement->machine_cores);
     double load = ranks * choice->method->cost(problem->kind, placement->ranks).load;
-    return message.flight + load * (double)problem->bytes * 8e-9 / with->bandwidth + work;
+    return message.flight + load * (double)problem->bytes * 8e-9 / link_bandwidth(placement, with) + work;
 }
 
 /* Finds the best number of node leaders. Each holds four copies of its share of the host's blocks. */

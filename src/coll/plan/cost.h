@@ -10,6 +10,7 @@ struct placement {
     int ranks, hosts;
     int fewest, most;  /* ranks on a host */
     int machine_cores; /* see struct team */
+    double gbits;      /* likewise */
 };
 
 struct problem {
@@ -62,6 +63,9 @@ size_t choice_segments(const struct choice *choice, const struct problem *proble
 
 /* Microseconds that a message spends between two hosts. */
 double link_latency(const struct placement *placement, const struct settings *with);
+
+/* Gbit/s that a host can send, and receive at the same time. */
+double link_bandwidth(const struct placement *placement, const struct settings *with);
 
 /* The time of the call if all ranks share one host. */
 double host_seconds(const struct problem *problem);

@@ -21,7 +21,8 @@ static int compare_hosts(const void *left, const void *right)
 
 bool layout_init(struct layout *layout, const struct team *team)
 {
-    *layout = (struct layout){.placement = {team->size, team->host_count, team->size, 0, team->machine_cores}};
+    *layout =
+        (struct layout){.placement = {team->size, team->host_count, team->size, 0, team->machine_cores, team->gbits}};
     struct host *hosts = layout->hosts = pool_alloc(layout_bytes(&layout->placement));
     if (!hosts)
         return false;
@@ -66,6 +67,7 @@ struct leaders *leaders_create(const struct layout *layout, const struct team *t
                                   .size = count,
                                   .host_count = count,
                                   .machine_cores = team->machine_cores,
+                                  .gbits = team->gbits,
                                   .members = leaders->members};
     for (const struct host *host = layout->hosts; host < layout->hosts + count; host++) {
         assert(layout->local < host->count);

@@ -19,7 +19,7 @@ double coll_predict(struct team *team, const struct call *call)
 double coll_predict_message(const struct team *team, int peer, size_t bytes)
 {
     bool is_near = peer < 0 ? team->host_count == 1 : team->members[peer].host == team->members[team->rank].host;
-    struct placement pair = {2, is_near ? 1 : 2, is_near ? 2 : 1, is_near ? 2 : 1, team->machine_cores};
+    struct placement pair = {2, is_near ? 1 : 2, is_near ? 2 : 1, is_near ? 2 : 1, team->machine_cores, team->gbits};
     struct call call = {.kind = CALL_BROADCAST, .type = TUTTI_UINT8, .reducer = NO_REDUCER};
     call.send.bytes = call.recv.bytes = bytes;
     struct problem problem = problem_of(&call, pair, &team->engine->settings);
@@ -71,9 +71,9 @@ tutti_status tutti_plan_each(tutti_cluster *cluster, const char *operation, size
         return TUTTI_ERR_SETTING;
 
     struct placement placement = {cluster->hosts * cluster->host_ranks, cluster->hosts, cluster->host_ranks,
-                                  cluster->host_ranks};
+                                  cluster->host_ranks, .gbits = nic_rates_gbits(nic_rates_of_host(&with))};
     with.latency = cluster->latency = cluster->latency ? cluster->latency : link_latency(&placement, &with);
-    with.bandwidth = cluster->bandwidth = cluster->bandwidth ? cluster->bandwidth : with.bandwidth;
+    with.bandwidth = cluster->bandwidth = cluster->bandwidth ? cluster->bandwidth : link_bandwidth(&placement, &with);
     if (!kind_is(call.kind, REDUCTIONS))
         call.reducer = NO_REDUCER;
     call.send.bytes = call.recv.bytes = kind_has_blocks(call.kind) ? divide_up(bytes, placement.ranks) : bytes;

@@ -26,7 +26,8 @@
     X(peer_exit)           \
     X(idle)                \
     X(busy_core)           \
-    X(shared_memory)
+    X(shared_memory)       \
+    X(traffic)
 
 #define PROCESS_SCENARIOS(X) \
     X(plan_cache)            \
