@@ -6,7 +6,7 @@ set(sources
   init.c intercomm.c memory.c object.c op.c pack.c predefined_attributes.c predefined_datatypes.c process.c
   pt2pt.c recovery.c request.c request_array.c session.c slice.c status.c thread.c watcher.c
   file/access.c file/batch.c file/cache.c file/datarep.c file/file.c file/hints.c file/independent.c file/lock.c
-  file/pointer.c file/storage.c file/system_error.c file/two_phase.c file/view.c file/worker.c
+  file/lustre.c file/pointer.c file/storage.c file/system_error.c file/two_phase.c file/view.c file/worker.c
   topology/cart.c topology/graph.c topology/topology.c
   window/am.c window/dynamic.c window/epoch.c window/operation.c window/server.c window/window.c)
 

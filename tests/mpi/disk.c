@@ -63,7 +63,19 @@ int fstatfs(int fildes, struct statfs *buf)
         buf->f_type = NFS_SUPER_MAGIC;
     if (disk.is_fuse)
         buf->f_type = 0x65735546; /* FUSE_SUPER_MAGIC, which older headers lack */
+    if (disk.layout)
+        buf->f_type = 0x0BD00BD0; /* Lustre's LL_SUPER_MAGIC */
     return result;
+}
+
+ssize_t fgetxattr(int fd, const char *name, void *value, size_t room); /* the header's `size` is a global here */
+ssize_t fgetxattr(int fd, const char *name, void *value, size_t room)
+{
+    if (!disk.layout || strcmp(name, "lustre.lov") != 0)
+        return syscall(SYS_fgetxattr, fd, name, value, room);
+    CHECK(room >= disk.layout_bytes);
+    memcpy(value, disk.layout, disk.layout_bytes);
+    return (ssize_t)disk.layout_bytes;
 }
 
 void file_store(const void *bytes, size_t length)

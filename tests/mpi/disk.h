@@ -1,5 +1,5 @@
-/* This program has its own pread(), pwrite(), fsync(), close() and fstatfs(), which the library calls. They count, and
- * can misbehave. */
+/* This program has its own pread(), pwrite(), fsync(), close(), fstatfs() and fgetxattr(), which the library calls.
+ * They count, and can misbehave. */
 #ifndef DISK_H
 #define DISK_H
 
@@ -17,6 +17,9 @@ extern struct disk {
     atomic_int sync_error, close_error; /* an errno, or 0; close_error is for the file that was written last */
     atomic_long calls, largest_call, syncs;
     atomic_long direct_calls; /* with O_DIRECT, while it claims to be FUSE */
+
+    const void *layout; /* if set, it claims to be Lustre, and this is the attribute lustre.lov */
+    size_t layout_bytes;
 } disk;
 
 #define PATH "checks.data" /* in the working folder */

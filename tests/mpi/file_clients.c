@@ -3,6 +3,7 @@
 #include "disk.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { PIECE = 100, COUNT = 20, MAX_BYTES = PIECE * COUNT * 8 };
@@ -217,4 +218,52 @@ void check_file_fuse_cache(void)
     CHECK(disk.direct_calls == (descriptor >= 0));
     FINE(MPI_File_close(&file));
     check_stripes(PIECE, 1);
+}
+
+static long striping_unit_with(const void *layout, size_t bytes)
+{
+    char value[32];
+    MPI_Info info;
+    disk.layout = layout;
+    disk.layout_bytes = bytes;
+    MPI_File file = file_open(WORLD, NULL);
+    MPI_File_get_info(file, &info);
+    MPI_Info_get_string(info, "striping_unit", &(int){sizeof value}, value, &(int){0});
+    MPI_Info_free(&info);
+    FINE(MPI_File_close(&file));
+    disk.layout = NULL;
+    return strtol(value, NULL, 10);
+}
+
+/* The simulated Lustre has the structures of its lustre_user.h. A layout that is cut short leaves the block size. */
+void check_file_lustre_stripes(void)
+{
+    struct plain {
+        uint32_t magic, pattern;
+        uint64_t object[2];
+        uint32_t stripe_size;
+        uint16_t stripe_count, generation;
+    } plain = {.magic = 0x0BD10BD0, .stripe_size = 3 << 20};
+    struct composite {
+        uint32_t magic, size, generation;
+        uint16_t flags, entry_count;
+        uint64_t padding[2];
+        struct {
+            uint32_t id, flags;
+            uint64_t extent[2];
+            uint32_t offset, size;
+            uint64_t padding[2];
+        } entries[3];
+        struct plain components[3];
+    } composite = {.magic = 0x0BD60BD0, .entry_count = 3, .entries[2].flags = 0x40 /* an extension */};
+    for (uint32_t i = 0; i < 3; i++) {
+        composite.entries[i].offset = offsetof(struct composite, components) + i * sizeof plain;
+        composite.components[i] = (struct plain){.magic = 0x0BD30BD0, .stripe_size = (i + 1) << 20};
+    }
+    struct stat facts;
+    file_store("", 0);
+    CHECK(stat(PATH, &facts) == 0);
+    CHECK(striping_unit_with(&plain, sizeof plain) == 3 << 20);
+    CHECK(striping_unit_with(&composite, sizeof composite) == 2 << 20);
+    CHECK(striping_unit_with(&composite, offsetof(struct composite, components[1])) == facts.st_blksize);
 }

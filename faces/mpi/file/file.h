@@ -169,6 +169,10 @@ int cache_refresh_all(struct file *file, int error);
 /* Turns O_DIRECT on or off. Does so only on FUSE, whose cache writes back whole pages. */
 void cache_bypass(const struct file *file, bool bypasses);
 
+/* ---- lustre.c ---- */
+
+MPI_Count lustre_stripe_bytes(int descriptor); /* 0 on any other file system */
+
 /* ---- storage.c ---- */
 
 int storage_open(struct file *file, bool creates);

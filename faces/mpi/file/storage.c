@@ -56,7 +56,9 @@ int storage_open(struct file *file, bool creates)
         file->system = FS_OTHER;
         file->is_local = false;
     }
-    file->hints.stripe_bytes = file->is_local ? 0 : facts.st_blksize;
+    /* Lustre's block size is not its stripe size. Only the hints of the rank that creates the file count. */
+    MPI_Count stripe_bytes = creates && file->system == FS_OTHER ? lustre_stripe_bytes(file->descriptor) : 0;
+    file->hints.stripe_bytes = file->is_local ? 0 : stripe_bytes ? stripe_bytes : facts.st_blksize;
     cache_revalidate_size(file); /* NFS revalidates on open, but FUSE does not */
     cache_bypass(file, true);
     return MPI_SUCCESS;
