@@ -233,6 +233,10 @@ tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, in
  * Calling it again on all ranks makes a new world, which takes in the ranks that the launcher has replaced. */
 tutti_status tutti_comm_init_world(tutti_comm **comm);
 
+/* Asks the launcher to kill all of the job's processes, this one too, and to give it that exit status. Does nothing
+ * unless tutti_comm_init_world() has found PMI or PMIx. It may return, and the caller should then exit. */
+void tutti_launcher_abort(int status, const char *reason);
+
 /* A TUTTI_SECRET with this prefix was made up by a launcher for a job on one host. It guards that world, and no id. */
 #define TUTTI_MADE_UP_SECRET "made-by-tutti-run:"
 

@@ -42,6 +42,8 @@ foreach(program faults recovery symptoms)
   target_link_libraries(${program} PRIVATE harness)
 endforeach()
 add_executable(deny_single_copy engine/deny_single_copy.c)
+add_library(yama MODULE engine/yama.c)
+set_target_properties(yama PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_subdirectory(ccl)
 
 # The stand-in driver is held to the toolkit's header.

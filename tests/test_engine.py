@@ -232,7 +232,7 @@ def test_separate_pid_namespaces(job, unshare, properties, apart, together):
 @pytest.mark.parametrize("ranks", [96, pytest.param(256, marks=pytest.mark.full)])
 def test_many_ranks(job, properties, ranks):
     """With the limit on descriptors that most accounts have."""
-    job(ranks, "prlimit", "--nofile=1024:", *properties, "--calls=20", "--max-bytes=65536", timeout=600)
+    job(ranks, "prlimit", "--nofile=1024", *properties, "--calls=20", "--max-bytes=65536", timeout=600)
 
 
 @asan

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from beds import Bed
+from test_mpi import PROGRAM
 from test_network import wait_until
 
 SLURM = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti/slurm/usr"  # setup.sh unpacks it
@@ -68,6 +69,7 @@ def slurm_conf(bed):
         SlurmctldLogFile={folder}/slurmctld.log
         SlurmdLogFile={folder}/%n.log
         TmpFS={folder}/tmp
+        MpiParams=ports=20000-20099
         MailProg=/bin/true
         ProctrackType=proctrack/linuxproc
         SlurmdParameters=config_overrides
@@ -128,14 +130,15 @@ def torchrun(*options):
 def launch(request, bed, run):
     """Runs a command as four ranks on two hosts, under each launcher that speaks a protocol."""
     if request.param.startswith("srun"):
-        # Without --kill-on-bad-exit, srun lets the other tasks go on.
-        prefix = [find("slurm-wlm", "srun"), f"--mpi={request.param[5:]}", "-N2", "--kill-on-bad-exit"]
+        prefix = [find("slurm-wlm", "srun"), f"--mpi={request.param[5:]}", "-N2"]
         base = request.getfixturevalue("idle_slurm")()
     else:
         prefix, base = hydra() if request.param == "hydra" else open_mpi(), request.getfixturevalue("ssh")
 
-    def launch(*command, **options):
-        return run(*bed.on(0), *prefix, "-n", 4, *command, env=base | QUICK, timeout=20, **options)
+    def launch(*command, kill_on_bad_exit=True, **options):
+        """Without that, srun lets the other tasks go on."""
+        env = base | QUICK | {"SLURM_KILL_BAD_EXIT": int(kill_on_bad_exit)}
+        return run(*bed.on(0), *prefix, "-n", 4, *command, env=env, timeout=20, **options)
 
     return launch
 
@@ -160,6 +163,16 @@ def test_exit_status_fails_the_job(launch, member):
     result = launch(member, "sum", "exit=3@3", "sum", check=False)
     assert result.returncode != 0
     assert result.stdout.count("rank 3 of 4: right") == 1
+
+
+@pytest.mark.parametrize("code", [7, 0])
+def test_mpi_abort_stops_ranks_that_are_not_in_a_call(request, launch, run, build, tmp_path, code):
+    statements = f'MPI_Barrier(ALL); if (rank == 3) puts("before"), MPI_Abort(ALL, {code}); for (;;) pause()'
+    run(build / "bin/tutti-mpicc", "-xc", "-", "-o", tmp_path / "aborts", input=PROGRAM % ("", statements))
+    result = launch(tmp_path / "aborts", kill_on_bad_exit=False, check=False)
+    assert "before" in result.stdout
+    assert f"rank 3: MPI_Abort: called with error code {code}" in result.stderr
+    assert result.returncode == code or "srun" in request.node.name  # which reports the signal that killed the others
 
 
 def test_rank_that_never_joins_is_a_timeout(launch, member):
@@ -212,6 +225,12 @@ def test_srun_with_no_pmi_is_an_error(srun, member):
     result = srun("--mpi=none", "-N2", "-n2", member, "sum", check=False)
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.count("add --mpi=pmix or --mpi=pmi2") == 2
+
+
+@pytest.mark.parametrize("options", ["-N1", "-N2 --resv-ports=1", "-N2 --export=ALL,TUTTI_MASTER_PORT=29500"])
+def test_srun_with_cray_shasta(srun, member, options):
+    result = srun("--mpi=cray_shasta", "-n3", *options.split(), member, "sum", "join", "sum")
+    assert_right(result.stdout, 3, times=2)
 
 
 def test_srun_with_variables_set_by_hand(srun, member):
@@ -288,6 +307,24 @@ def test_tutti_run_on_each_node(bed, start, build, member):
     assert_right("".join(node.finish().stdout for node in nodes), 4, times=2)
 
 
+KUBEFLOW = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 3, "PET_MASTER_ADDR": "host0", "PET_MASTER_PORT": 29500}
+
+
+@pytest.mark.parametrize(("options", "size"), [([], 6), (["-n", 1], 2)])
+def test_tutti_run_in_kubeflows_pods(bed, start, build, member, options, size):
+    command = [build / "bin/tutti", "run", *options, member, "sum"]
+    pods = [start(*bed.on(host), *command, env=QUICK | KUBEFLOW | {"PET_NODE_RANK": host}) for host in bed.hosts]
+    assert_right("".join(pod.finish().stdout for pod in pods), size)
+
+
+def test_job_of_its_own_in_kubeflows_pod(bed, run, build, member):
+    env = QUICK | KUBEFLOW | {"PET_NODE_RANK": 1}
+    assert_right(run(*bed.on(1), build / "bin/tutti", "run", "--nnodes=1", "-n2", member, "sum", env=env).stdout, 2)
+    alone = run(*bed.on(1), member, "sum", env=env)
+    assert_right(alone.stdout, 1)
+    assert "PET_NNODES is 2, but no launcher started this process" in alone.stderr
+
+
 @pytest.mark.parametrize("launcher", [hydra, open_mpi])
 def test_tutti_run_with_a_hostfile(bed, ssh, run, build, member, tmp_path, launcher):
     program = launcher()[0]
@@ -301,7 +338,34 @@ def test_tutti_run_with_a_hostfile(bed, ssh, run, build, member, tmp_path, launc
     assert sorted(re.findall(r"host\d", output)) == ["host0", "host1", "host1"]
 
 
+# ---- The process ----
+
+
+def test_rank_raises_its_limit_on_open_files(job, build):
+    """Each rank has a socket for each other one."""
+    command = ["prlimit", "--nofile=20:500", build / "bin/tutti", "perf", "alltoall", "-b1K", "-e1K", "-n1"]
+    assert job(20, *command, env=QUICK | {"TUTTI_TRANSPORTS": "tcp", "TUTTI_ALGO": "pairwise"}).stderr == ""
+
+
+@pytest.fixture
+def under_yama(build, tmp_path):
+    return {"env": {"LD_PRELOAD": build / "tests/libyama.so", "TUTTI_TRANSPORTS": "shm"}, "cwd": tmp_path}
+
+
+@pytest.mark.parametrize("single_copy", [1, 0])
+def test_ranks_may_read_each_other_under_yama(job, build, under_yama, tmp_path, single_copy):
+    under_yama["env"]["TUTTI_SINGLE_COPY"] = single_copy
+    job(2, build / "bin/tutti", "perf", "sendrecv", "-b4M", "-e4M", "-n2", **under_yama)
+    assert ((tmp_path / "read").exists(), len(list(tmp_path.glob("[0-9]*")))) == (single_copy, 2 * single_copy)
+
+
+def test_doctor_knows_that_yama_is_no_obstacle(run, build, under_yama):
+    assert "ranks may read each other's memory" in run(build / "bin/tutti", "doctor", **under_yama).stdout
+
+
 # ---- Variables ----
+
+SHASTA = "PALS_APID=1.0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 PMI_SIZE=2 PALS_RANKID=1 PALS_NODEID=1"
 
 
 def variables(text):
@@ -326,6 +390,9 @@ def variables(text):
         ("RANK=0 WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=2", "one of 2 processes"),
         ("PMI_RANK=1", "PMI_FD and PMI_SIZE are not"),
         ("PMI_RANK=1 PMI_SIZE=2", "PMI_FD is not set"),
+        (f"{SHASTA} SLURM_STEP_NODELIST=a,b", "has reserved no port"),
+        (f"{SHASTA} SLURM_STEP_NODELIST=a,b PALS_RANKID=0", "rank 0 must be on the step's first host"),
+        (f"{SHASTA} SLURM_STEP_NODELIST=r[07,09]n[3-4]x,b PMI_CONTROL_PORT=9 TUTTI_TIMEOUT=0.1", 'resolve "r07n3x"'),
         ("PMI_FD=9", "PMI_SIZE is not"),
         ("PMI_RANK=1 PMI_SIZE=2 PMI_FD=99", "cannot talk to the launcher on PMI_FD=99"),
         ("PMI_RANK=1 PMI_SIZE=2 PMI_FD=1", "cannot talk to the launcher on PMI_FD=1"),

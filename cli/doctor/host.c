@@ -5,10 +5,10 @@
 #include <glob.h>
 #include <math.h>
 #include <net/if.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
@@ -68,25 +68,19 @@ static void check_memory_limits(json_t *findings)
                     "a file may have only %.0f MiB", limit_of(RLIMIT_FSIZE) / (1 << 20));
 }
 
-/* Ranks are siblings, which Yama treats more strictly than a parent and its child. Returns an errno, or 0. */
+/* A child reads this process, which Yama forbids as it does between ranks. Like a rank, this process first allows it.
+ * Returns an errno, or 0. */
 static int try_single_copy(void)
 {
     static char word = 1;
     int status = 0;
-    pid_t owner = fork();
-    if (owner == 0)
-        _exit((int)sleep(10));
-    pid_t reader = owner < 0 ? owner : fork();
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+    pid_t reader = fork();
     if (reader == 0) {
         struct iovec part = {&word, 1};
-        _exit(process_vm_readv(owner, &part, 1, &part, 1, 0) == 1 ? 0 : errno);
+        _exit(process_vm_readv(getppid(), &part, 1, &part, 1, 0) == 1 ? 0 : errno);
     }
-    int error = reader < 0 || waitpid(reader, &status, 0) < 0 ? errno
-                : WIFEXITED(status)                           ? WEXITSTATUS(status)
-                                                              : ENOSYS;
-    if (owner > 0 && kill(owner, SIGKILL) == 0)
-        waitpid(owner, NULL, 0);
-    return error;
+    return reader < 0 || waitpid(reader, &status, 0) < 0 ? errno : WIFEXITED(status) ? WEXITSTATUS(status) : ENOSYS;
 }
 
 static void check_single_copy(json_t *findings)
@@ -98,7 +92,7 @@ static void check_single_copy(json_t *findings)
         add_finding(
             findings, LEVEL_OK, "single copy",
             "Tutti copies twice instead, which may slow exchanges of long messages. To allow it, set the sysctl "
-            "kernel.yama.ptrace_scope to 0, or give the container CAP_SYS_PTRACE.",
+            "kernel.yama.ptrace_scope to 1, or give the container CAP_SYS_PTRACE.",
             "ranks may not read each other's memory: %s", strerror(error));
 }
 

@@ -281,7 +281,7 @@ int mpirun_main(int argc, char **argv)
     if (host_list && hostfile)
         cli_usage_error("-host and -hostfile cannot be used together");
 
-    options_parse(&options, command.count, command.items);
+    options_parse(&options, command.count, command.items, false); /* -n counts the whole job here */
     options.hostfile = host_list ? write_host_list() : hostfile;
     options.forwarded = forwarded.items;
     options.host_slots = per_host;

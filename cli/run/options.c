@@ -1,6 +1,7 @@
 /* Reads the command line of `tutti run`. */
 #include "run.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -201,12 +202,35 @@ static void check_combination(const struct options *options)
         cli_usage_error("--node-rank %d must be less than --nnodes, which is %d", options->node_rank, options->nodes);
 }
 
-void options_parse(struct options *options, int argc, char **argv)
+/* Kubeflow describes a job only in the variables from which torchrun takes its options. They count unless an option
+ * names the hosts. */
+static void apply_torchrun_variables(struct options *options)
 {
-    *options = (struct options){.nodes = 1, .node_rank = UNSET};
+    const char *nodes = getenv("PET_NNODES"), *node_rank = getenv("PET_NODE_RANK"), *host = getenv("PET_MASTER_ADDR");
+    const char *port = getenv("PET_MASTER_PORT"), *ranks = getenv("PET_NPROC_PER_NODE");
+    if (!nodes || !*nodes || options->nodes != UNSET || options->hostfile)
+        return;
+    options->nodes = (int)cli_parse_integer("PET_NNODES", nodes, 1, TUTTI_MAX_RANKS);
+    if (ranks && isdigit((unsigned char)*ranks) && options->program_count == 1 && !options->programs->ranks)
+        options->programs->ranks = (int)cli_parse_integer("PET_NPROC_PER_NODE", ranks, 1, TUTTI_MAX_RANKS);
+    if (options->nodes > 1 && node_rank && options->node_rank == UNSET)
+        options->node_rank = (int)cli_parse_integer("PET_NODE_RANK", node_rank, 0, options->nodes - 1);
+    if (options->nodes > 1 && host && *host && port && !options->master_host) {
+        options->master_host = cli_format("%s", host);
+        options->master_port = (int)cli_parse_integer("PET_MASTER_PORT", port, 1, 65534);
+    }
+}
+
+void options_parse(struct options *options, int argc, char **argv, bool follows_kubeflow)
+{
+    *options = (struct options){.nodes = UNSET, .node_rank = UNSET};
     options->programs = cli_alloc((size_t)argc, sizeof *options->programs);
     for (char **words = argv + 1; words;)
         words = parse_program(options, words);
+    if (follows_kubeflow)
+        apply_torchrun_variables(options);
+    if (options->nodes == UNSET)
+        options->nodes = 1;
     check_combination(options);
 
     if (options->node_rank == UNSET)

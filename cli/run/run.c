@@ -41,6 +41,6 @@ int run_with(struct options *options)
 int run_main(int argc, char **argv)
 {
     static struct options options;
-    options_parse(&options, argc, argv);
+    options_parse(&options, argc, argv, !environment_has_launcher()); /* a launcher has acted on Kubeflow's variables */
     return run_with(&options);
 }

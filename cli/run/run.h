@@ -38,7 +38,7 @@ struct options {
 };
 
 /* Exits on --help or a mistake. The programs' arguments stay in `argv`. */
-void options_parse(struct options *options, int argc, char **argv);
+void options_parse(struct options *options, int argc, char **argv, bool follows_kubeflow);
 int options_total_ranks(const struct options *options);
 
 /* ---- environment.c: what the ranks inherit ---- */

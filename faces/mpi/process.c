@@ -50,12 +50,13 @@ void process_abort_comm(const struct comm *comm, const char *function, const cha
     is_aborting = true;
     snprintf(reason, sizeof reason, "%s: %s", function, cause);
     flush_files();
+    bool ends_all = !process.tolerates_faults || !comm || comm_engine_size(comm) >= process.size;
     if (process.world) {
         fprintf(stderr, "tutti: rank %d: %s\n", process.rank, reason);
-        if (process.tolerates_faults && comm && comm_engine_size(comm) < process.size)
-            abort_members(comm);
-        else
+        if (ends_all)
             tutti_comm_abort(process.world, reason);
+        else
+            abort_members(comm);
     } else {
         fprintf(stderr, "tutti: %s\n", reason);
     }
@@ -63,7 +64,10 @@ void process_abort_comm(const struct comm *comm, const char *function, const cha
      * first. */
     if (status == MPI_ERR_PROC_ABORTED)
         nanosleep(&(struct timespec){.tv_nsec = 500000000}, NULL);
-    _exit(status && status % 256 == 0 ? 1 : status); /* an exit status has 8 bits, so 256 would read as success */
+    status = status && status % 256 == 0 ? 1 : status; /* an exit status has 8 bits, so 256 would read as success */
+    if (process.world && ends_all) /* Slurm ends no step for an exit, and a rank that computes would never notice */
+        tutti_launcher_abort(status, reason);
+    _exit(status);
 }
 
 void process_abort(const char *function, const char *cause, int status)

@@ -189,7 +189,8 @@ static const struct setting table[] = {
     {"TUTTI_TRACE", FIELD(trace), TRACE, NULL, "",
      "The file for the ranks' last calls after a failure, or none. By default tutti-UID-PROGRAM.json in TMPDIR."},
     {"TUTTI_SINGLE_COPY", FIELD(single_copy), SWITCH, NULL, "1",
-     "0 keeps a rank from calling process_vm_readv, for a sandbox that would kill it for that."},
+     "0 keeps a rank from calling process_vm_readv, which a sandbox may kill it for, and from lifting Yama's ban on "
+     "it."},
     {"TUTTI_REPRODUCIBLE", FIELD(reproducible), SWITCH, NULL, "0",
      "1 makes reductions across hosts give the same bits as on one host."},
     {"TUTTI_ALGO", FIELD(algorithms), CHOICES, settings_algorithm_names, "auto",

@@ -6,6 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #define SPACES " \t\r\n"
 
@@ -112,6 +115,41 @@ static tutti_status use_pmi(struct launcher *launcher)
     return status != TUTTI_OK || launcher->size == 1 ? status : pmi_open(launcher, fd);
 }
 
+/* The first host of a list like "nid[003-005,009],login1" or "r[1-2]n[1-4]". */
+static void read_first_host(const char *list, char *host, size_t capacity)
+{
+    while (*list && *list != ',') {
+        bool is_range = *list == '[';
+        size_t length = strcspn(list + is_range, is_range ? "-,]" : "[,");
+        text_append(host, capacity, "%.*s", (int)length, list + is_range);
+        list += is_range ? strcspn(list, "]") : length;
+        list += is_range && *list;
+    }
+}
+
+/* Slurm's cray_shasta plug-in speaks no PMI: Cray's own library bootstraps from the step's hosts and a port that Slurm
+ * has reserved. Tutti does the same. */
+static tutti_status use_cray_shasta(struct launcher *launcher)
+{
+    launcher->name = "Slurm's cray_shasta";
+    tutti_status status = read_rank_and_size(launcher, "PALS_RANKID", "SLURM_STEP_NUM_TASKS", "PALS_APID");
+    snprintf(launcher->job, sizeof launcher->job, "%s/%s", variable("PALS_APID"), variable("PMI_SHARED_SECRET"));
+    launcher->is_one_host = is_number("SLURM_STEP_NUM_NODES", 1);
+    if (status != TUTTI_OK || launcher->is_one_host)
+        return status;
+    if (launcher->rank == 0 && !is_number("PALS_NODEID", 0))
+        return fail(TUTTI_ERR_SETTING, "under cray_shasta, rank 0 must be on the step's first host; use srun with "
+                                       "--mpi=pmi2 or --mpi=pmix");
+    read_first_host(variable("SLURM_STEP_NODELIST"), launcher->master_host, sizeof launcher->master_host);
+    launcher->master_port = launcher->settings->master_port;
+    if (launcher->master_port)
+        return TUTTI_OK;
+    if (!is_set("PMI_CONTROL_PORT"))
+        return fail(TUTTI_ERR_SETTING, "Slurm's cray_shasta has reserved no port (PMI_CONTROL_PORT); set "
+                                       "TUTTI_MASTER_PORT, or use srun with --mpi=pmi2 or --mpi=pmix");
+    return read_number("PMI_CONTROL_PORT", "PALS_APID", 1, UINT16_MAX, &launcher->master_port);
+}
+
 /* Whether a PMI launcher runs between `tutti run` and this process. `tutti run` saves the PMI variables that it saw in
  * TUTTI_OUTER_LAUNCHER, so any change is from an inner launcher. */
 static bool has_inner_launcher(void)
@@ -158,6 +196,9 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
     }
     if (has_pmi)
         return use_pmi(launcher);
+    if (is_set("PALS_APID") && is_set("SLURM_STEP_NODELIST") && is_number("SLURM_STEP_NUM_TASKS", started) &&
+        !is_set("PMI_PORT"))
+        return use_cray_shasta(launcher);
 
     if (is_set("PMI_PORT"))
         return fail(TUTTI_ERR_SETTING, "the launcher offers PMI on a port (PMI_PORT), but Tutti needs PMI_FD; use "
@@ -167,7 +208,33 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
                     source->variable, source->advice);
     if (is_set("PMI_RANK") && !is_set("PMI_SIZE"))
         return fail(TUTTI_ERR_SETTING, "PMI_RANK is set, but PMI_FD and PMI_SIZE are not");
-    return is_set("RANK") || is_set("WORLD_SIZE") ? use_variables(launcher) : TUTTI_OK;
+    if (is_set("RANK") || is_set("WORLD_SIZE"))
+        return use_variables(launcher);
+    if (is_set("PET_NNODES") && !is_number("PET_NNODES", 1)) /* as in a batch script, it may be meant */
+        log_line(LOG_WARN,
+                 "PET_NNODES is %.64s, but no launcher started this process, so it is a job of its own; "
+                 "start it with `tutti run` or torchrun",
+                 variable("PET_NNODES"));
+    return TUTTI_OK;
+}
+
+static bool has_unread_output(int fd)
+{
+    struct stat facts;
+    int bytes = 0;
+    return fstat(fd, &facts) == 0 && S_ISFIFO(facts.st_mode) && ioctl(fd, FIONREAD, &bytes) == 0 && bytes > 0;
+}
+
+/* A launcher that aborts may drop the output that it has yet to read, which says why. */
+void tutti_launcher_abort(int status, const char *reason)
+{
+    static const double patience = 0.2;
+    bool has_pmi = is_set("PMI_SIZE") || is_set("PMIX_RANK");
+    for (double end = clock_now() + patience; has_pmi && clock_now() < end; usleep(1000))
+        if (!has_unread_output(STDOUT_FILENO) && !has_unread_output(STDERR_FILENO))
+            break;
+    pmi_abort(status);
+    pmix_abort(status, reason ? reason : "");
 }
 
 void launcher_describe(fact_visitor *visit, void *context)

@@ -33,6 +33,10 @@ tutti_status pmi_open(struct launcher *launcher, int fd);
 
 tutti_status pmix_open(struct launcher *launcher);
 
+/* These do nothing unless this process has connected. */
+void pmi_abort(int status);
+void pmix_abort(int status, const char *reason);
+
 /* Waits until `fd` is readable. False after `seconds`, unless that is 0. Ranks 0 and 1 both log a wait longer than
  * `stall`, since either may be the late rank. */
 bool pmi_wait(int fd, double seconds, int rank, double stall);

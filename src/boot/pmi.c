@@ -164,6 +164,14 @@ static void finalize(int exit_status, void *unused)
         request("finalize_ack", finalize_seconds, "cmd=finalize\n");
 }
 
+/* It has no reply. */
+void pmi_abort(int status)
+{
+    const char *line = TEXT("cmd=abort exitcode=%d\n", status);
+    if (pmi.owner == getpid())
+        TEMP_FAILURE_RETRY(send(pmi.fd, line, strlen(line), MSG_NOSIGNAL));
+}
+
 static tutti_status connect_on(int fd)
 {
     /* Use a duplicate, since another MPI library may close `fd`. Child programs must inherit neither descriptor. */

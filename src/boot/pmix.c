@@ -12,7 +12,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define CALLS(X) X(Init) X(Finalize) X(Put) X(Commit) X(Fence_nb) X(Get) X(Error_string) X(Get_version)
+#define CALLS(X) X(Init) X(Finalize) X(Abort) X(Put) X(Commit) X(Fence_nb) X(Get) X(Error_string) X(Get_version)
 #define DECLARE(name) __typeof__(PMIx_##name) *(name);
 #define LOAD(name) &&(*(void **)&pmix.name = dlsym(library, "PMIx_" #name))
 
@@ -106,6 +106,12 @@ static void finalize(int exit_status, void *unused)
         pmix.Finalize(NULL, 0);
 }
 
+void pmix_abort(int status, const char *reason)
+{
+    if (pmix.owner == getpid())
+        pmix.Abort(status, reason, NULL, 0);
+}
+
 static tutti_status connect_to_server(void)
 {
     if (!pmix_version())
@@ -157,6 +163,11 @@ tutti_status pmix_open(struct launcher *launcher)
     (void)launcher;
     pmix_version();
     return fail(TUTTI_ERR_SYSTEM, "the launcher speaks PMIx, but %s", tutti_last_error());
+}
+
+void pmix_abort(int status, const char *reason)
+{
+    (void)status, (void)reason;
 }
 
 #endif

@@ -1,6 +1,7 @@
 #include "comm/create.h"
 
 #include "base/pool.h"
+#include "boot/process.h"
 #include "coll/coll.h"
 #include "comm/request.h"
 #include "comm/tree.h"
@@ -287,6 +288,7 @@ static void start_bootstrap(struct creation *creation)
     tutti_comm *comm = creation->comm;
     struct bootstrap_entry own = {.settings_hash = coll_settings_hash(&comm->engine->settings),
                                   .address = {comm->team.mailbox.id, comm->shm_handle}};
+    process_prepare_for_peers(&comm->engine->settings);
     tutti_status status =
         bootstrap_join(comm->engine, &creation->bootstrap, &creation->own.id, creation->rank, creation->size,
                        &comm->team.global_ranks, &own, name_root, on_bootstrap, creation);
