@@ -145,6 +145,29 @@ class Bed(contextlib.ExitStack):
             for path in range(paths):
                 self._shape(self.router(host), f"path{path}", rate)
 
+    def contain(self, host: int, published: str) -> int:
+        """Starts a container there as Docker would, at 172.17.0.2 behind NAT, and returns what stands for its number.
+
+        `published` lists the TCP ports that lead to it, like "80, 50000-50009".
+        """
+        container = 2 * len(self.hosts) + host
+        self._hold(container, [*self.on(host), "unshare"], "ip link set lo up")
+        self._ip(
+            host,
+            f"link add docker0 index 900 up type veth peer eth0 netns {self.holders[container]}",
+            "address add 172.17.0.1/16 dev docker0",
+        )
+        self._ip(
+            container, "link set eth0 up", "address add 172.17.0.2/16 dev eth0", "route add default via 172.17.0.1"
+        )
+        chains = (
+            "chain out { type nat hook postrouting priority 100; ip saddr 172.17.0.0/16 masquerade; };"
+            "chain in { type nat hook prerouting priority -100;"
+            f"fib daddr type local tcp dport {{ {published} }} dnat to 172.17.0.2; }};"
+        )
+        self.shell(host, f"echo 1 >/proc/sys/net/ipv4/ip_forward; nft 'table ip nat {{ {chains} }}'")
+        return container
+
     def router(self, host: int) -> int:
         """Stands for a host's number."""
         return len(self.hosts) + host

@@ -320,6 +320,67 @@ def test_port_range_is_too_small(make_bed, start_rank):
     assert "TUTTI_PORT_RANGE is 50000-50000" in failure(start_rank(bed, 1, 2, host=0, TUTTI_PORT_RANGE=50000))
 
 
+# ---- Containers ----
+
+PUBLISHED = {"TUTTI_PORT_RANGE": "50000-50009"}
+
+
+@pytest.fixture
+def containers(make_bed):
+    """containers(hosts, ports) gives a bed, and a container on each host. All of those have one address."""
+
+    def containers(hosts, ports=PUBLISHED["TUTTI_PORT_RANGE"]):
+        bed = make_bed(hosts)
+        return bed, [bed.contain(host, f"{BOOTSTRAP_PORT}, {ports}") for host in bed.hosts]
+
+    return containers
+
+
+@asan
+def test_containers_behind_published_ports(containers, start, properties):
+    """With more ranks than the root takes as children."""
+    bed, inside = containers(3)
+    command, env = [*properties, "--calls=100", "--max-bytes=2000000", "--any-order"], QUICK | PUBLISHED
+    ranks = [start(*bed.on(inside[rank % 3]), *command, env=bed.variables(rank, 7) | env) for rank in range(7)]
+    assert [rank.finish().stderr for rank in ranks] == [""] * 7
+
+
+def test_exit_in_a_container_is_known(containers, start_rank):
+    bed, inside = containers(2)
+    ranks = [start_rank(bed, rank, 2, "sum", "crash@1", "sum", host=inside[rank], **PUBLISHED) for rank in bed.hosts]
+    assert re.search(r"rank 1 \(.*\) exited", failure(ranks[0]))
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param(PUBLISHED, marks=pytest.mark.full)], ids=["no_range", "range"])
+def test_containers_whose_ports_are_not_published(containers, start_rank, settings):
+    bed, inside = containers(2, ports=80)
+    errors = [failure(rank) for rank in [start_rank(bed, rank, 2, host=inside[rank], **settings) for rank in bed.hosts]]
+    for peer, error in zip((1, 0), errors, strict=True):
+        assert re.search(rf"rank {peer} \(.*\) cannot be reached .*{bed.address(peer)}:\d+: refused", error), error
+        assert "it is at 172.17.0.2 behind NAT, as in a container, so set TUTTI_PORT_RANGE and publish" in error
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_id_that_is_made_in_a_container(containers, start, member, tmp_path, is_told):
+    """Before any bootstrap, a process cannot learn its host's address."""
+    bed, inside = containers(2)
+    env = QUICK | PUBLISHED
+    inviter = start(
+        *bed.on(inside[0]), member, f"invite={tmp_path}/id", env=env | {"TUTTI_PUBLIC_ADDRESS": "host0" * is_told}
+    )
+    wait_until(lambda: "invites" in inviter.output())
+    visitor = start(*bed.on(inside[1]), member, f"visit={tmp_path}/id", env=env)
+    if is_told:
+        assert all("paired" in process.finish().stdout for process in (inviter, visitor))
+    else:
+        assert re.search("172.17.0.2, is this host's too: .* needs TUTTI_PUBLIC_ADDRESS", failure(visitor))
+
+
+def test_public_address_that_does_not_resolve(make_bed, start_rank):
+    rank = start_rank(make_bed(1), 0, 2, TUTTI_PUBLIC_ADDRESS="nowhere")
+    assert 'TUTTI_PUBLIC_ADDRESS: cannot resolve "nowhere"' in failure(rank)
+
+
 # ---- Faults ----
 
 

@@ -218,6 +218,8 @@ static const struct setting table[] = {
      "The entry of each RDMA port's GID table to send from."},
     {"TUTTI_PORT_RANGE", FIELD(port_range), PORT_RANGE, NULL, "",
      "The ports that processes may listen on, one each, like 50000-50100. Any free port by default."},
+    {"TUTTI_PUBLIC_ADDRESS", FIELD(public_address), TEXT, NULL, "",
+     "The host at which this process's TUTTI_PORT_RANGE is published, if it is in a container or behind other NAT."},
     {"TUTTI_MASTER_PORT", FIELD(master_port), PORT, NULL, "",
      "The port on MASTER_ADDR for the world's bootstrap. The one after MASTER_PORT by default."},
     {"TUTTI_SECRET", FIELD(secret), SECRET, NULL, "",

@@ -52,6 +52,7 @@ struct settings {
     char ib_hca[SETTING_TEXT_BYTES];
     int ib_gid_index; /* -1 leaves the choice to libfabric or UCX */
     struct port_range port_range;
+    char public_address[SETTING_TEXT_BYTES];
     int master_port;                 /* 0 if not set */
     char secret[SETTING_TEXT_BYTES]; /* "" if `tutti run` made it up */
     char host_id[SETTING_TEXT_BYTES];

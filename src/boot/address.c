@@ -178,6 +178,22 @@ static struct interfaces interfaces_read(const char *list, const struct gpus *gp
     return interfaces;
 }
 
+static void set_public(struct addresses *addresses, const struct in6_addr *ip)
+{
+    addresses->count = (uint8_t)min_size(addresses->count, PUBLIC_ADDRESS);
+    addresses->ips[PUBLIC_ADDRESS] = *ip;
+    addresses->has_public = true;
+}
+
+static tutti_status read_public(const char *host, struct addresses *addresses)
+{
+    struct addresses found = {0};
+    if (addresses_resolve(&found, host) != TUTTI_OK)
+        return fail(TUTTI_ERR_SETTING, "TUTTI_PUBLIC_ADDRESS: %s", tutti_last_error());
+    set_public(addresses, found.ips);
+    return TUTTI_OK;
+}
+
 tutti_status addresses_of_host(struct engine *engine, struct addresses *addresses)
 {
     const char *list = engine->settings.socket_ifname, *variable = settings_source("TUTTI_SOCKET_IFNAME");
@@ -199,7 +215,7 @@ tutti_status addresses_of_host(struct engine *engine, struct addresses *addresse
     if (unmatched)
         return fail(TUTTI_ERR_SETTING, "%s is \"%s\", which matches no usable interface; there are%s", variable, list,
                     *present ? present : " none");
-    return TUTTI_OK;
+    return *engine->settings.public_address ? read_public(engine->settings.public_address, addresses) : TUTTI_OK;
 }
 
 bool addresses_are_loopback(const struct addresses *addresses)
@@ -287,6 +303,43 @@ struct in6_addr addresses_locality(struct engine *engine, const struct addresses
         locality[i] =
             is_loopback_or_any(&addresses->ips[i]) ? ADDRESS_OWN : locality_of(interfaces, &addresses->ips[i]);
     return find_loopback(interfaces);
+}
+
+/* A host that fills the list is no container. */
+static bool may_learn_public(const struct addresses *addresses)
+{
+    return !addresses->has_public && addresses->count <= PUBLIC_ADDRESS;
+}
+
+/* The source travels in the unused place of the public address. A root that is on this host, though none of its
+ * addresses is, must be behind NAT. */
+void addresses_note_join(struct engine *engine, struct addresses *own, const struct in6_addr *source,
+                         const struct addresses *root)
+{
+    if (may_learn_public(own) && source)
+        own->ips[PUBLIC_ADDRESS] = *source;
+    if (!may_learn_public(own) || source || !root || !root->count)
+        return;
+    enum address_locality locality[ADDRESSES_MAX];
+    addresses_locality(engine, root, locality);
+    for (int i = 0; i < root->count; i++)
+        if (locality[i] == ADDRESS_OWN)
+            return;
+    set_public(own, root->ips);
+}
+
+void addresses_note_seen(struct addresses *theirs, const struct in6_addr *seen)
+{
+    const struct in6_addr *source = &theirs->ips[PUBLIC_ADDRESS];
+    if (may_learn_public(theirs) && !IN6_IS_ADDR_UNSPECIFIED(source) && !IN6_ARE_ADDR_EQUAL(source, seen) &&
+        !is_loopback_or_any(seen))
+        set_public(theirs, seen);
+}
+
+void addresses_keep_public(struct addresses *own, const struct addresses *found)
+{
+    if (may_learn_public(own) && found->has_public)
+        set_public(own, &found->ips[PUBLIC_ADDRESS]);
 }
 
 static bool is_bond(const char *interface)

@@ -7,12 +7,13 @@
 #include <net/if.h>
 #include <netinet/in.h>
 
-enum { ADDRESSES_MAX = 6, ADDRESS_TEXT_BYTES = 64 };
+enum { ADDRESSES_MAX = 6, PUBLIC_ADDRESS = ADDRESSES_MAX - 1, ADDRESS_TEXT_BYTES = 64 };
 
 /* Where a process listens. IPv4 addresses are mapped into IPv6 (::ffff:a.b.c.d). Sent to peers as it is. */
 struct addresses {
     struct in6_addr ips[ADDRESSES_MAX]; /* best first */
-    uint16_t count;
+    uint8_t count;
+    uint8_t has_public; /* it is behind NAT, and ips[PUBLIC_ADDRESS], past `count`, is the address on the outside */
     uint16_t port;
 };
 
@@ -22,6 +23,19 @@ tutti_status addresses_of_host(struct engine *engine, struct addresses *addresse
 
 /* Resolves a host name or a literal. TUTTI_PENDING, with a last error, means that the name does not resolve yet. */
 tutti_status addresses_resolve(struct addresses *addresses, const char *host);
+
+/* By these three, a process behind NAT learns its public address when it joins a bootstrap.
+ *
+ * The first comes before the join is sent. `source` is its own end of a TCP connection to the root. With a Unix socket
+ * that is NULL, and `root` is the address at which all ranks look for the root, or NULL. */
+void addresses_note_join(struct engine *engine, struct addresses *own, const struct in6_addr *source,
+                         const struct addresses *root);
+
+/* At the root, which saw the join come from `seen`. */
+void addresses_note_seen(struct addresses *theirs, const struct in6_addr *seen);
+
+/* Keeps what a bootstrap has found, for the ids and bootstraps that follow. */
+void addresses_keep_public(struct addresses *own, const struct addresses *found);
 
 /* Whether there is at least one address, and all are loopback. */
 bool addresses_are_loopback(const struct addresses *addresses);

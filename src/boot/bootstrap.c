@@ -529,6 +529,7 @@ static void on_first_message(struct conn *conn, void *data, size_t bytes)
     }
     if (message->kind == MESSAGE_JOIN) {
         struct root *root = find_root(conn->engine, conn->key);
+        addresses_note_seen(&message->entry.info.addresses, &conn->ip);
         if (root)
             (root->status ? handle_late_join : handle_join)(root, conn, message);
         else
@@ -600,6 +601,7 @@ static void handle_table(struct bootstrap *bootstrap, struct edge *from, struct 
         fail_edge(from, "sent an invalid message");
         return;
     }
+    addresses_keep_public(&node->engine->self->addresses, &table[node->rank].info.addresses);
     listener_close(&bootstrap->election);
     send_down(node, MESSAGE_TABLE, node->size, table, bytes);
     bootstrap_leave(bootstrap);
@@ -693,6 +695,14 @@ static void on_upstream(struct conn *conn, void *data, size_t bytes)
     }
 }
 
+static void send_join(struct bootstrap *bootstrap, const struct conn *conn)
+{
+    struct in6_addr source = conn_own_ip(conn);
+    addresses_note_join(conn->engine, &bootstrap->node.own.info.addresses, conn->local ? NULL : &source,
+                        bootstrap->id.process ? NULL : &bootstrap->id.addresses);
+    send_message(&bootstrap->root, MESSAGE_JOIN, bootstrap->node.size, NULL, 0);
+}
+
 static void on_upstream_connected(void *owner, enum connect_result result, struct conn *conn)
 {
     struct edge *upstream = owner;
@@ -724,7 +734,7 @@ static void on_upstream_connected(void *owner, enum connect_result result, struc
     conn->handler = on_upstream;
     conn->message_limit += (size_t)bootstrap->node.size * sizeof(struct bootstrap_entry);
     if (upstream == &bootstrap->root)
-        send_message(upstream, MESSAGE_JOIN, bootstrap->node.size, NULL, 0);
+        send_join(bootstrap, conn);
     else
         send_message(upstream, MESSAGE_ATTACH, upstream->rank, NULL, 0);
 }

@@ -1,5 +1,7 @@
 #include "boot/connector.h"
 
+#include "boot/peer_info.h"
+
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
@@ -37,6 +39,9 @@ struct connector {
     double deadline, last_turn;
     int rechecks;         /* begun so far; RECHECKS + 1 once the last is over */
     bool blames_key_file; /* stays set, since the target may give up and then only refuse */
+    bool is_behind_nat;   /* the target is, and has never answered: a refusal may be its host's, and no exit */
+
+    bool has_only_own_addresses; /* all that the target advertises are this host's too */
     int path_count;
     struct path paths[ADDRESSES_MAX + 4];
 };
@@ -95,7 +100,7 @@ static enum connect_result evaluate(const struct connector *connector)
     bool overdue = clock_now() > connector->deadline;
     if (!connector->target.process)
         return denied && overdue && !may_admit ? CONNECT_DENIED : CONNECT_OPEN;
-    if (none_listens || (connector->rechecks && !is_rechecking))
+    if ((none_listens && !connector->is_behind_nat) || (connector->rechecks && !is_rechecking))
         return CONNECT_GONE;
     if (!overdue || !all_failed)
         return CONNECT_OPEN;
@@ -216,6 +221,20 @@ static void add_path(struct connector *connector, const struct in6_addr *ip, boo
     connector->path_count++;
 }
 
+/* The public address is tried only if ports can have been published there, or if no other leads off this host. It may
+ * otherwise be a gateway or a load balancer, whose silence would hide an exit. */
+static void add_public_path(struct connector *connector, const struct connect_target *target)
+{
+    const struct addresses *own = &connector->engine->self->addresses;
+    const struct in6_addr *ip = &target->addresses.ips[PUBLIC_ADDRESS];
+    bool is_same_host = own->has_public && IN6_ARE_ADDR_EQUAL(&own->ips[PUBLIC_ADDRESS], ip);
+    if (!target->addresses.has_public || is_same_host ||
+        !(connector->engine->settings.port_range.first || connector->has_only_own_addresses))
+        return;
+    add_path(connector, ip, false);
+    connector->is_behind_nat = !target->trusted;
+}
+
 static void add_network_paths(struct connector *connector, const struct connect_target *target)
 {
     enum address_locality locality[ADDRESSES_MAX];
@@ -230,6 +249,10 @@ static void add_network_paths(struct connector *connector, const struct connect_
         for (int i = 0; i < target->addresses.count; i++)
             if ((int)locality[i] == wanted)
                 add_path(connector, &target->addresses.ips[i], false);
+    connector->has_only_own_addresses = target->process && target->addresses.count;
+    for (int i = 0; i < target->addresses.count; i++)
+        connector->has_only_own_addresses &= locality[i] == ADDRESS_OWN;
+    add_public_path(connector, target);
     if (!connector->path_count)
         add_path(connector, &loopback, false);
 }
@@ -289,8 +312,17 @@ void connector_describe(const struct connector *connector, char *text, size_t ca
         text_append(text, capacity, ": ");
         key_describe_file(connector->engine, text, capacity);
     }
+    char ip[INET6_ADDRSTRLEN];
+    address_ip_text(connector->target.addresses.ips, ip);
     if (connector->target.process && addresses_are_loopback(&connector->target.addresses))
         text_append(text, capacity, "; its SOCKET_IFNAME setting names only loopback, which no other host can reach");
+    else if (connector->is_behind_nat)
+        text_append(text, capacity,
+                    "; it is at %s behind NAT, as in a container, so set TUTTI_PORT_RANGE and publish those ports", ip);
+    else if (connector->has_only_own_addresses && connector->purpose == CONN_BOOTSTRAP)
+        text_append(text, capacity,
+                    "; its address, %s, is this host's too: a container on another host needs TUTTI_PUBLIC_ADDRESS",
+                    ip);
 }
 
 void connector_destroy(struct connector *connector)
