@@ -24,7 +24,7 @@ MAGIC, VERSION = 0x54555454, 10
 ELECTION, BOOTSTRAP, LINK = range(3)
 JOIN, REDIRECT, ATTACH, ATTACHED, MISSING, TABLE, FAIL, CLOSED, LISTEN, PORT = range(10)
 SEED_PUBLIC = 1
-EAGER, RTS, CTS, DATA, CREDIT, CONTROL, WIREUP, GOODBYE, ACK, PROBE, PROBE_REPLY, RAIL_DOWN = range(12)
+EAGER, RTS, CTS, DATA, POSTED, CREDIT, CONTROL, WIREUP, GOODBYE, ACK, PROBE, PROBE_REPLY, RAIL_DOWN = range(13)
 HELLO, MESSAGE, FRAME = struct.Struct("<IHHQQ16s"), struct.Struct("<iii4x"), struct.Struct("<QIHHIiQQQi4x")
 FIRST_FRAME = FRAME.pack(0, 0, ACK, 0, 0, 0, 0, 0, 0, 0)
 PEER_INFO_BYTES, ENTRY_BYTES, ARENA_BYTES, FIFO_BYTES = 256, 288, 1 << 30, 1 << 18
@@ -227,9 +227,8 @@ def frames(chance, mailbox):
         yield FRAME.pack(0, 5, EAGER, 0, 0, 9, mailbox, 5, 0, 0), b"hello"
     owed, number = {}, 0
     for token in range(rng.randrange(30) if chance else 0):
-        kind = rng.choice(
-            [EAGER] * 4 + [RTS] * 2 + [DATA] * 4 + [CTS, CONTROL, CONTROL, rng.choice([WIREUP, ACK, PROBE, RAIL_DOWN])]
-        )
+        rare = rng.choice([WIREUP, ACK, PROBE, RAIL_DOWN, POSTED])
+        kind = rng.choice([EAGER] * 4 + [RTS] * 2 + [DATA] * 4 + [CTS, CONTROL, CONTROL, rare])
         length = rng.choice([0, 1, 8, 100, 101, 1000, 5000, 20000])
         payload = rng.choice([length, length, length // 2]) if kind in (EAGER, CONTROL, WIREUP) else 0
         tag, about = rng.choice([0, 1, 2, 3, 4, 5, -2, -3]), token

@@ -81,10 +81,12 @@ void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool eve
     creations_review(comm->engine);
 }
 
-/* The communicator has failed, so one drive ends all of its collectives, once no other thread is inside one. */
-static bool is_drained(void *comm)
+/* The communicator has failed, so one drive ends all of its collectives, once no other thread is inside one and no NIC
+ * uses their buffers. */
+static bool is_drained(void *context)
 {
-    return queue_drive(comm, false) != PROGRESS_CONTENDED;
+    tutti_comm *comm = context;
+    return !comm->team.mailbox.draining && queue_drive(comm, false) != PROGRESS_CONTENDED;
 }
 
 void comm_close(tutti_comm *comm, bool device_is_busy)

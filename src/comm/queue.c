@@ -11,10 +11,11 @@ bool queue_stop_call(tutti_comm *comm, const struct call *call)
     bool has_failed = collectives_have_failed(comm);
     if (has_failed)
         mailbox_fail_collectives(&comm->team.mailbox, TUTTI_ERR_LOST);
+    bool may_stop = has_failed && !comm->team.mailbox.draining;
     engine_unlock(comm->engine);
-    if (has_failed)
+    if (may_stop)
         coll_stop(&comm->team);
-    return has_failed;
+    return may_stop;
 }
 
 static void complete(tutti_comm *comm, tutti_request *request, tutti_status status)

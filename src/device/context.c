@@ -233,6 +233,11 @@ static void release(struct device_context *context)
 static void retire_memory(struct device_context *context)
 {
     struct engine *engine = context->team->engine;
+    engine_lock(engine);
+    if (context->region)
+        region_remove(engine, context->region);
+    engine_unlock(engine);
+    context->region = NULL;
     struct device_context *retired = malloc(sizeof *retired);
     if (retired) {
         memcpy(retired, context, sizeof *retired);
@@ -322,6 +327,9 @@ static tutti_status alloc_pinned(struct device_context *context)
     madvise(memory, bytes, MADV_DONTFORK); /* copy-on-write would move it off the pages that the device has mapped */
     context->pinned = (struct pinned){memory, NULL, bytes};
     context->words = (struct host_words *)memory;
+    engine_lock(context->team->engine);
+    context->region = context->team->host_count > 1 ? region_add(context->team->engine, memory, bytes) : NULL;
+    engine_unlock(context->team->engine);
     if (context_is_on_host(context))
         return TUTTI_OK;
     device_select(context->device);

@@ -102,6 +102,7 @@ struct device_context {
     flag seen_export_changes;
 
     struct pinned pinned;     /* `words`, the spans, and the slots of the forward route */
+    tutti_region *region;     /* keeps `pinned` registered with the NICs; may be NULL */
     struct host_words *words; /* NULL until the route is set */
     atomic_int awaited;       /* the rank that the kernel last waited for in a collective, or else this one */
 

@@ -27,12 +27,24 @@ void counters_write_traffic(const struct traffic *traffic, void *stream)
     if (!traffic->interface) {
         counter_write(stream, COUNTER_SENT, (double)traffic->sent, LABELS("link", traffic->link), of_peer);
         counter_write(stream, COUNTER_RECEIVED, (double)traffic->received, LABELS("link", traffic->link), of_peer);
+        if (traffic->round_trips)
+            counter_write(stream, COUNTER_ROUND_TRIPS, (double)traffic->round_trips, LABELS("link", traffic->link),
+                          of_peer);
         return;
     }
     counter_write(stream, COUNTER_RAIL_SENT, (double)traffic->sent, of_rail, of_peer);
     counter_write(stream, COUNTER_RAIL_RECEIVED, (double)traffic->received, of_rail, of_peer);
     counter_write(stream, COUNTER_FAILURES, traffic->failures, of_rail, of_peer);
     counter_write(stream, COUNTER_RECOVERIES, traffic->failures - traffic->is_down, of_rail, of_peer);
+}
+
+void counters_write_nic(const char *link, const char *name, const struct nic_counts *counts, void *stream)
+{
+    const char *const *of_nic = LABELS("link", link, "nic", name);
+    counter_write(stream, COUNTER_NIC_BYTES, (double)counts->bytes, of_nic, NULL);
+    counter_write(stream, COUNTER_NIC_COPIED, (double)counts->copied_bytes, of_nic, NULL);
+    counter_write(stream, COUNTER_NIC_REGISTRATIONS, (double)counts->registrations, of_nic, NULL);
+    counter_write(stream, COUNTER_NIC_RESETS, (double)counts->resets, of_nic, NULL);
 }
 
 /* ---- Reading ---- */

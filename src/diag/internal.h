@@ -76,7 +76,13 @@ struct stall diagnose_stall(const struct snapshot *snapshot, const struct rank_s
     X(COUNTER_RAIL_RECEIVED, "rail_received_bytes", "Bytes that the process has received on a rail, likewise.")      \
     X(COUNTER_FAILURES, "rail_failures", "Times that the rail has failed. It is down while they exceed recoveries.") \
     X(COUNTER_RECOVERIES, "rail_recoveries", "Times that the rail has rejoined.")                                    \
-    X(COUNTER_SHARED, "link_shared_bytes", "Bytes of the rank's collectives that went through shared memory.")
+    X(COUNTER_SHARED, "link_shared_bytes", "Bytes of the rank's collectives that went through shared memory.")       \
+    X(COUNTER_ROUND_TRIPS, "link_round_trips",                                                                       \
+      "Messages over a fabric whose posted receive still had to ask for them.")                                      \
+    X(COUNTER_NIC_BYTES, "nic_bytes", "Bytes of messages that the process has sent and received on an RDMA NIC.")    \
+    X(COUNTER_NIC_COPIED, "nic_copied_bytes", "Those of them that it has copied on their way.")                      \
+    X(COUNTER_NIC_REGISTRATIONS, "nic_registrations", "Times that it has registered memory with the NIC.")           \
+    X(COUNTER_NIC_RESETS, "nic_resets", "Times that it has closed the NIC to end the transfers on it.")
 
 enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
 
@@ -87,9 +93,11 @@ enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
 void counter_write(FILE *stream, enum counter_kind kind, double value, const char *const *owner,
                    const char *const *labels);
 
-/* For links_each_traffic(). */
+/* For links_each_traffic() and links_each_nic(). */
 struct traffic;
+struct nic_counts;
 void counters_write_traffic(const struct traffic *traffic, void *stream);
+void counters_write_nic(const char *link, const char *name, const struct nic_counts *counts, void *stream);
 
 typedef void counter_visitor(const tutti_counter *counter, void *context);
 void counters_visit(const struct report *report, counter_visitor *visit, void *context);

@@ -210,6 +210,7 @@ struct report *report_create(struct engine *engine, const struct report_options 
         list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
             write_counters(stream, comm);
         links_each_traffic(engine, counters_write_traffic, stream);
+        links_each_nic(engine, counters_write_nic, stream);
     }
     size_t head_bytes = sizeof *partial + count * sizeof *partial->ranks;
     struct report *whole = fclose(stream) == 0 ? realloc(partial, head_bytes + tail_bytes) : NULL;

@@ -54,6 +54,7 @@ void mailbox_close(struct mailbox *mailbox)
 {
     mailbox_fail(mailbox, TUTTI_ERR_ABORTED);
     mailbox_remove(mailbox);
+    publications_drop(mailbox);
     list_for_each(struct control_message, control, &mailbox->controls, in_mailbox) {
         reply_closed(control, mailbox->id);
         control_free(control);

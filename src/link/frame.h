@@ -9,6 +9,7 @@ enum frame_kind {
     FRAME_RTS,    /* an envelope whose payload waits for a CTS; in a FIFO, it may bring a struct cma_source */
     FRAME_CTS,    /* replies to the RTS `token`: send from `offset` up to `bytes` */
     FRAME_DATA,   /* more of the payload of `token`, from the offset `bytes` */
+    FRAME_POSTED, /* publishes a receive, whose ticket is `token`; see publish.c */
     FRAME_CREDIT, /* nothing but its `credit` */
 
     /* These travel on a peer's channel even where there is a FIFO. */
@@ -54,7 +55,8 @@ struct frame {
     };
     uint64_t bytes;
     union {
-        uint64_t signature; /* in an envelope */
+        uint64_t signature; /* in an envelope and a FRAME_POSTED */
+        uint64_t ticket;    /* in a FRAME_DATA for a published receive; or 0 */
         uint64_t offset, from_mailbox, nonce,
             connection; /* in a CTS, a control frame, a wireup and a FRAME_RAIL_DOWN */
     };
@@ -120,12 +122,14 @@ struct protocol {
     struct list outgoing;      /* transfers with a frame to send, in order */
     struct list awaiting_cts;  /* sends whose RTS has gone */
     struct list incoming;      /* receives that wait for payload */
+    struct list published;     /* posted receives that the peer has been told of */
     struct transfer *filling;  /* gets the payload that is arriving; NULL to drop it */
     struct list in_backlogged; /* while there is something to send */
     size_t credit_used;        /* by eager messages to the peer, until it returns that */
     size_t peer_credit_used;   /* the same, by its messages */
     size_t credit_to_return;   /* the part of that whose messages have been received */
-    uint32_t next_token;
+    uint32_t next_token, last_ticket;
+    uint64_t round_trips; /* RTS frames whose receive was posted, and still had to send a CTS */
 
     /* Of the sends since the last poll; see link_join_burst(). */
     unsigned burst_sends;
@@ -147,8 +151,9 @@ bool message_begin(struct peer *peer, const struct frame *frame);
 /* Where the next `bytes` of payload may be written directly, or NULL. */
 void *message_buffer(const struct peer *peer, size_t bytes);
 
-/* Where a frame's payload belongs in a matched receive's buffer, even before the frame's turn; or NULL. */
-void *message_destination(const struct peer *peer, const struct frame *frame);
+/* Where a frame's payload belongs in the buffer of a receive that is matched or published, even before the frame's
+ * turn; or NULL. Unless `owner` is NULL, it gets that receive. */
+void *message_destination(const struct peer *peer, const struct frame *frame, struct transfer **owner);
 
 /* Delivers the next `bytes` of payload; `data` is NULL if they were written directly. */
 void message_fill(struct peer *peer, const void *data, size_t bytes);
@@ -156,11 +161,20 @@ void message_fill(struct peer *peer, const void *data, size_t bytes);
 /* Handles the next frame in the peer's FIFO, or several that complete short receives. Returns whether there was one. */
 bool fifo_receive(struct peer *peer);
 
-/* ---- transfer.c, mailbox.c and control.c ---- */
+/* ---- transfer.c, mailbox.c, publish.c and control.c ---- */
 
 void transfer_complete(struct transfer *transfer, tutti_status status);
+
+/* A NIC's operation has stopped using the buffer, which may complete the transfer. It has counted itself in
+ * `borrowers`. */
+void transfer_return_buffer(struct transfer *transfer);
+
+/* Has drain_check() run until no NIC has a buffer to give back. */
+void drain_watch(struct engine *engine);
+
 struct mailbox *mailbox_find(struct engine *engine, uint64_t id);
 void mailbox_remove(const struct mailbox *mailbox);
+void publications_drop(struct mailbox *mailbox);
 struct control_message *control_create(struct peer *from, const struct frame *frame);
 
 /* Passes a whole control message to the mailbox `id`, or else frees it. */

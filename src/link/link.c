@@ -17,7 +17,7 @@ static struct peer *peer_create(struct engine *engine, const struct peer_info *i
     list_append(&engine->links->peers, &peer->in_all);
     LISTS_INIT(&peer->protocol.outgoing, &peer->protocol.awaiting_cts, &peer->protocol.incoming,
                &peer->protocol.in_backlogged, &peer->channel.rails, &peer->channel.fragments, &peer->channel.early,
-               &peer->channel.in_watched, &peer->flows, &peer->fifos.in_list);
+               &peer->channel.in_watched, &peer->flows, &peer->fifos.in_list, &peer->protocol.published);
     if (peer->is_self) {
         peer->arena = engine->arena;
         if (fifos_attach(peer, fifos_control_offset(peer)))
@@ -169,6 +169,7 @@ static void visit_rails(const struct rail *first, bool by_interface, void (*visi
         sum.failures = rail->failures > sum.failures ? rail->failures : sum.failures;
         sum.is_down &= rail->is_faulty || !rail->connection;
     }
+    sum.round_trips = first->transport->is_fabric ? first->peer->protocol.round_trips : 0;
     if (sum.sent || sum.received)
         visit(&sum, context);
 }
@@ -192,8 +193,11 @@ tutti_status links_open(struct engine *engine, link_listener *listener)
     struct links *links = engine->links = malloc(sizeof *links);
     if (!links)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
-    *links =
-        (struct links){.listener = listener, .connect = connect_now, .check = rails_check, .on_wireup = wireup_receive};
+    *links = (struct links){.listener = listener,
+                            .connect = connect_now,
+                            .check = rails_check,
+                            .check_drain = drain_check,
+                            .on_wireup = wireup_receive};
     LISTS_INIT(&links->peers, &links->backlogged, &links->copies, &links->cma_receives, &links->open_fifos,
                &links->unopened_fifos, &links->flows.polled, &links->watched_peers);
     LISTS_INIT(&links->devices.copiers, &links->devices.copies, &links->devices.eager_offers, &links->devices.exports,
@@ -217,10 +221,13 @@ void links_close(struct engine *engine)
 {
     list_for_each(struct peer, peer, &engine->links->peers, in_all)
         peer_destroy(peer);
-    for (int i = 0; i < engine->links->nics.count; i++)
+    for (int i = 0; i < engine->links->nics.count; i++) {
         nic_close(&engine->links->nics.all[i]);
+        slots_free(&engine->links->nics.all[i]);
+    }
     listener_close(&engine->links->local_socket);
     timer_cancel(&engine->links->check_timer);
+    timer_cancel(&engine->links->nics.drain_timer);
     timer_cancel(&engine->links->devices.offer_timer);
     free(engine->links->index.buckets);
     free(engine->links->mailboxes);

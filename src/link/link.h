@@ -23,6 +23,9 @@ struct mailbox {
     struct list unexpected; /* messages that no receive has matched */
     struct list moving;     /* all other transfers that are not complete */
     struct list controls;   /* control messages that the owner has yet to handle */
+
+    struct list publications; /* of receives whose sends have yet to start; see publish.c */
+    unsigned draining;        /* transfers that have ended, but stay pending while a NIC uses their buffers */
 };
 
 struct mailbox_address {
@@ -45,6 +48,32 @@ struct index_entry {
     struct index_entry *sibling; /* the transfer's next entry */
     unsigned kind;
 };
+
+/* Memory that each NIC registers at most once, when it first needs it. Its owner must call memory_region_release()
+ * before the memory is freed, and after the last transfer in it is complete. */
+struct memory_region {
+    char *start;
+    size_t bytes;
+    unsigned access;
+    bool is_added; /* by region_add() */
+    struct list registrations;
+};
+
+enum { ACCESS_SEND = 1, ACCESS_RECEIVE = 2 };
+enum { LINK_MIN_REGION_BYTES = 1 << 20 }; /* a shorter buffer is copied rather than registered for one use */
+
+static inline void memory_region_init(struct memory_region *region, void *start, size_t bytes, unsigned access)
+{
+    *region = (struct memory_region){start, bytes, access};
+    list_init(&region->registrations);
+}
+
+void memory_region_release(struct memory_region *region);
+
+static inline bool memory_region_contains(const struct memory_region *region, const void *part, size_t bytes)
+{
+    return bytes <= region->bytes && (uintptr_t)part - (uintptr_t)region->start <= region->bytes - bytes;
+}
 
 /* A send or a receive. Between two ranks, those of one tag match in the order in which they were started. */
 struct transfer {
@@ -76,7 +105,12 @@ struct transfer {
     uint8_t phase;
     uint8_t hashed_kinds; /* a bit for the kind of each of `entries` */
     bool eager, is_unexpected, offers_cma, is_timed;
-    bool offers_ipc; /* of an unexpected message: its envelope did */
+    bool offers_ipc;              /* of an unexpected message: its envelope did */
+    struct memory_region *region; /* that has `buffer`, or NULL */
+    uint32_t ticket;              /* of a published receive, or of the one that a send is for; or 0 */
+    uint16_t borrowers;           /* operations of NICs on `buffer` */
+    bool is_bulk : 1, owns_region : 1, is_draining : 1;
+    int8_t outcome; /* the status that it is to have, if `is_draining` */
     union {
         struct index_entry own_entry; /* of a posted receive: hashing one allocates nothing */
         struct {
@@ -113,6 +147,13 @@ enum { LINK_NETWORK_EAGER_BYTES = 1 << 20, LINK_NETWORK_CREDIT_BYTES = 4 << 20 }
 void link_send(struct mailbox *from, struct mailbox_address to, struct transfer *send);
 void link_recv(struct mailbox *mailbox, struct transfer *receive);
 
+/* The same for a part of a collective's buffer, which is in `region` unless that is NULL. Where there are NICs, a bulk
+ * send waits for its receive, so that it is never copied. Both ends must agree on `is_bulk`, and then on the size. */
+void link_send_part(struct mailbox *from, struct mailbox_address to, struct transfer *send,
+                    struct memory_region *region, bool is_bulk);
+void link_recv_part(struct mailbox *mailbox, struct mailbox_address from, struct transfer *receive,
+                    struct memory_region *region, bool is_bulk);
+
 /* Counts a send that has a request. Returns whether it is to go by link_send_batched(), and so share a system call with
  * the sends that follow. It then waits for the next poll, or for link_send_batches(). */
 bool link_join_burst(struct peer *peer, size_t bytes);
@@ -139,7 +180,7 @@ bool mailbox_open(struct engine *engine, struct mailbox *mailbox);
 void mailbox_close(struct mailbox *mailbox);
 
 /* Ends all of the mailbox's transfers, now and later, with `status`. Control messages still flow. A transfer that a
- * device is copying stays pending until that copy is over. */
+ * device is copying, or whose buffer a NIC is using, stays pending until that is over. */
 void mailbox_fail(struct mailbox *mailbox, tutti_status status);
 
 /* Ends only the pending transfers with one rank; or those of collectives, whose later messages are dropped. */
@@ -345,10 +386,24 @@ struct traffic {
     uint64_t sent, received;
     unsigned failures;
     bool is_down;
+    uint64_t round_trips; /* of a fabric's link: see struct protocol */
 };
 
 void links_each_traffic(struct engine *engine, void (*visit)(const struct traffic *traffic, void *context),
                         void *context);
+
+/* What the process has done on one of its NICs. */
+struct nic_counts {
+    uint64_t bytes;        /* of messages, sent and received */
+    uint64_t copied_bytes; /* those that the NIC did not take from, or put in, the buffer of their transfer */
+    uint64_t registrations, resets;
+};
+
+void links_each_nic(struct engine *engine,
+                    void (*visit)(const char *link, const char *name, const struct nic_counts *counts, void *context),
+                    void *context);
+
+bool link_has_nics(struct engine *engine); /* needs no lock */
 
 /* Memory that stays registered with each NIC, from its first use there until it is removed. The engine need not be
  * running. NULL if out of memory. */

@@ -31,7 +31,7 @@ bool mailbox_open(struct engine *engine, struct mailbox *mailbox)
     struct mailbox_slot *entry = &links->mailboxes[links->first_free_mailbox];
     *mailbox =
         (struct mailbox){engine, .id = (random_word() | 1) << INDEX_BITS | links->first_free_mailbox, .rank = -1};
-    LISTS_INIT(&mailbox->posted, &mailbox->unexpected, &mailbox->moving, &mailbox->controls);
+    LISTS_INIT(&mailbox->posted, &mailbox->unexpected, &mailbox->moving, &mailbox->controls, &mailbox->publications);
     links->first_free_mailbox = entry->next_free;
     entry->mailbox = mailbox;
     return true;

@@ -99,7 +99,7 @@ static bool match(struct transfer *receive, struct peer *peer, const struct fram
         answer_ipc_offer(receive);
     else if (!receive->eager && envelope->payload)
         move_to(receive, &peer->engine->links->cma_receives, RECV_AWAITING_CMA);
-    else if (!receive->eager)
+    else if (!receive->eager && !(receive->ticket && envelope->bytes == receive->bytes))
         queue_cts(receive);
     return receive->eager || envelope->payload;
 }
@@ -149,6 +149,8 @@ static bool handle_envelope(struct peer *peer, const struct frame *envelope)
     struct transfer *receive = find_receive(peer, envelope);
     if (!receive && eager)
         return_credit(peer, envelope->bytes);
+    if (receive && !eager && !receive->is_unexpected && !receive->ticket)
+        protocol->round_trips++;
     if (receive && match(receive, peer, envelope)) {
         protocol->filling = receive;
         if (eager)
@@ -226,6 +228,7 @@ bool message_begin(struct peer *peer, const struct frame *frame)
         protocol->filling = find_token(peer, &protocol->incoming, frame->token);
         return !protocol->filling || frame->payload <= protocol->filling->wanted - protocol->filling->moved;
     case FRAME_CTS: return handle_cts(peer, frame);
+    case FRAME_POSTED: return handle_posted(peer, frame);
     case FRAME_CREDIT: return true;
     case FRAME_IPC_EAGER:
     case FRAME_IPC_RTS: return !frame->payload && frame->bytes && handle_envelope(peer, frame);
@@ -243,13 +246,17 @@ void *message_buffer(const struct peer *peer, size_t bytes)
                            : (char *)receive->buffer + receive->moved;
 }
 
-void *message_destination(const struct peer *peer, const struct frame *frame)
+void *message_destination(const struct peer *peer, const struct frame *frame, struct transfer **owner)
 {
-    const struct transfer *receive = find_token(peer, &peer->protocol.incoming, frame->token);
+    struct transfer *receive = find_token(peer, &peer->protocol.incoming, frame->token);
+    if (!receive && frame->kind == FRAME_DATA)
+        receive = find_published(peer, frame->ticket);
     size_t offset = frame->kind == FRAME_DATA ? frame->bytes : 0;
     if (!receive || receive->is_unexpected || receive->packer || offset > receive->bytes ||
         frame->payload > receive->bytes - offset)
         return NULL;
+    if (owner)
+        *owner = receive;
     return (char *)receive->buffer + offset;
 }
 
@@ -409,7 +416,7 @@ static __attribute__((noinline)) void match_unexpected(struct transfer *receive,
         finish_self_message(peer, receive);
 }
 
-SHORT_PATH void link_recv(struct mailbox *mailbox, struct transfer *receive)
+static ALWAYS_INLINE void post_receive(struct mailbox *mailbox, struct transfer *receive)
 {
     receive->remote.peer = NULL;
     receive->sent_bytes = 0;
@@ -418,11 +425,35 @@ SHORT_PATH void link_recv(struct mailbox *mailbox, struct transfer *receive)
     if (unlikely((receive->rank | receive->tag) < 0))
         mailbox->wildcards |= wildcards_of(receive->rank, receive->tag);
     transfer_begin(receive, mailbox, &mailbox->posted, RECV_POSTED);
+}
+
+/* Returns whether the receive is still posted. */
+static ALWAYS_INLINE bool search_for_message(struct mailbox *mailbox, struct transfer *receive)
+{
     struct transfer *unexpected = find_unexpected(mailbox, receive->rank, receive->tag);
     if (unlikely(mailbox->status != TUTTI_OK))
         transfer_complete(receive, mailbox->status);
     else if (unexpected)
         match_unexpected(receive, unexpected);
+    else
+        return true;
+    return false;
+}
+
+SHORT_PATH void link_recv(struct mailbox *mailbox, struct transfer *receive)
+{
+    post_receive(mailbox, receive);
+    search_for_message(mailbox, receive);
+}
+
+void link_recv_part(struct mailbox *mailbox, struct mailbox_address from, struct transfer *receive,
+                    struct memory_region *region, bool is_bulk)
+{
+    post_receive(mailbox, receive);
+    receive->region = region;
+    receive->is_bulk = is_bulk;
+    if (search_for_message(mailbox, receive) && is_bulk)
+        publish(receive, from);
 }
 
 SHORT_PATH enum fast_recv link_recv_fast(struct mailbox *mailbox, struct peer *peer, void *buffer, size_t room,

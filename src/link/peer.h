@@ -1,8 +1,8 @@
 /* A peer, and the state that the files of src/link share. All of it needs the engine's lock.
  *
- * Each file calls only those before it: peer, mailbox, shm/fifo, shm/ipc, index, transfer, shm/cma, send, match,
- * device_copy, copy; in net/, rail, channel_send, ../control, failover, channel_receive and the transports; then
- * connect and link. */
+ * Each file calls only those before it: peer, mailbox, shm/fifo, shm/ipc, index, net/region, transfer, shm/cma,
+ * publish, send, match, device_copy, copy; in net/, rail, channel_send, ../control, failover, channel_receive and the
+ * transports; then connect and link. */
 #ifndef LINK_PEER_H
 #define LINK_PEER_H
 
@@ -108,8 +108,8 @@ struct links {
     struct listener local_socket;
     link_listener *listener;
 
-    /* Calls from a lower file to a higher one: connect_now(), rails_check() and wireup_receive(). */
-    void (*connect)(struct timer *timer), (*check)(struct timer *timer);
+    /* Calls from a lower file to a higher one: connect_now(), rails_check(), drain_check() and wireup_receive(). */
+    void (*connect)(struct timer *timer), (*check)(struct timer *timer), (*check_drain)(struct timer *timer);
     void (*on_wireup)(const struct frame *frame, struct control_message *payload);
 };
 

@@ -205,11 +205,14 @@ static bool push_send(struct peer *peer, struct transfer *send)
                           .tag = send->tag,
                           .mailbox = send->remote.id,
                           .bytes = send->phase == SEND_QUEUED ? send->bytes : send->moved,
-                          .signature = send->signature,
+                          .signature = send->phase == SEND_QUEUED ? send->signature : send->ticket,
                           .source = send->mailbox->rank,
                           .credit = (uint32_t)peer->protocol.credit_to_return};
     if (send->phase == SEND_QUEUED) {
-        send->eager = !send->is_synchronous && send->bytes <= eager_limit(peer) && has_credit(peer, send->bytes);
+        if (unlikely(send->is_bulk)) /* only now that there is a link is it known whether there are NICs */
+            send->is_bulk = !peer->arena && peer->engine->links->nics.count;
+        send->eager = !send->is_synchronous && !send->is_bulk && send->bytes <= eager_limit(peer) &&
+                      has_credit(peer, send->bytes);
         send->wanted = send->eager ? send->bytes : 0;
         frame.kind = send->eager ? FRAME_EAGER : FRAME_RTS;
         if (!send->eager && is_worth_cma(peer, send) && push_cma_rts(peer, frame, send))
@@ -230,7 +233,7 @@ static bool push_send(struct peer *peer, struct transfer *send)
     if (frame.kind == FRAME_EAGER)
         peer->protocol.credit_used += send->bytes + ENVELOPE_COST;
     assert(send->moved <= send->wanted && peer->protocol.credit_used <= peer->link->credit_bytes);
-    if (frame.kind == FRAME_RTS)
+    if (frame.kind == FRAME_RTS && !(send->is_bulk && claim_publication(send)))
         move_to(send, &peer->protocol.awaiting_cts, SEND_AWAITING_CTS);
     else if (send->moved == send->wanted && push == PUSH_BORROWED)
         move_to(send, NULL, SEND_BORROWED);
@@ -302,6 +305,16 @@ void link_send(struct mailbox *from, struct mailbox_address to, struct transfer 
 {
     if (queue_send(from, to, send))
         protocol_progress(to.peer);
+}
+
+void link_send_part(struct mailbox *from, struct mailbox_address to, struct transfer *send,
+                    struct memory_region *region, bool is_bulk)
+{
+    if (!queue_send(from, to, send))
+        return;
+    send->region = region;
+    send->is_bulk = is_bulk;
+    protocol_progress(to.peer);
 }
 
 /* A burst is a row of sends with no poll between them. Its first few go at once, so that a halo exchange overlaps with

@@ -1,6 +1,7 @@
 #include "link/transfer.h"
 
 #include "base/pool.h"
+#include "link/net/region.h"
 
 #include <sched.h>
 
@@ -24,12 +25,46 @@ void transfer_unlist(struct transfer *transfer)
         transfer->remote.peer->protocol.filling = NULL;
 }
 
+void drain_watch(struct engine *engine)
+{
+    static const double check_seconds = 0.01;
+    if (engine->links->nics.drain_timer.due == 0)
+        timer_set(engine, &engine->links->nics.drain_timer, check_seconds, engine->links->check_drain);
+}
+
+/* Returns false if the transfer must stay pending, since a NIC still uses its buffer. */
+static __attribute__((noinline)) bool leave_nics(struct transfer *transfer, tutti_status status)
+{
+    assert(!transfer->is_draining);
+    if (transfer->borrowers) {
+        transfer->is_draining = true;
+        transfer->outcome = (int8_t)status;
+        transfer->mailbox->draining++;
+        drain_watch(transfer->mailbox->engine);
+    } else {
+        memory_region_destroy(transfer->region);
+    }
+    return !transfer->borrowers;
+}
+
+void transfer_return_buffer(struct transfer *transfer)
+{
+    assert(transfer->borrowers);
+    if (--transfer->borrowers || !transfer->is_draining)
+        return;
+    transfer->is_draining = false;
+    transfer->mailbox->draining--;
+    transfer_complete(transfer, (tutti_status)transfer->outcome);
+}
+
 void transfer_complete(struct transfer *transfer, tutti_status status)
 {
     struct engine *engine = transfer->mailbox->engine;
     assert(transfer != engine->links->copying && !is_in_device_step(transfer) &&
            (transfer->is_unexpected || (transfer->status == TUTTI_PENDING && engine->links->pending)));
     transfer_unlist(transfer);
+    if (unlikely(transfer->borrowers || transfer->owns_region) && !leave_nics(transfer, status))
+        return;
     if (transfer->phase > RECV_POSTED && transfer->eager)
         return_credit(transfer->remote.peer, transfer->sent_bytes);
     if (transfer->is_unexpected) {

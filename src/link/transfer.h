@@ -80,6 +80,9 @@ static inline void transfer_begin(struct transfer *transfer, struct mailbox *mai
     transfer->entries = NULL;
     transfer->hashed_kinds = 0;
     transfer->is_unexpected = transfer->eager = transfer->offers_cma = transfer->is_timed = false;
+    transfer->region = NULL;
+    transfer->ticket = transfer->borrowers = 0;
+    transfer->is_bulk = transfer->owns_region = transfer->is_draining = false;
     store_relaxed(&transfer->status, TUTTI_PENDING);
     list_init(&transfer->in_peer);
     list_append(list, &transfer->in_mailbox);
@@ -120,6 +123,17 @@ void queue_copy(struct transfer *transfer);
  * copy_end() is false if the transfer has failed meanwhile, and so may be freed. */
 void copy_begin(struct transfer *transfer);
 bool copy_end(struct engine *engine);
+
+/* ---- publish.c ---- */
+
+/* Tells the sender of a bulk receive that has just been posted, if that can be done now. */
+void publish(struct transfer *receive, struct mailbox_address from);
+struct transfer *find_published(const struct peer *peer, uint64_t ticket); /* NULL once it is matched */
+
+bool handle_posted(struct peer *peer, const struct frame *posted); /* false if it breaks the protocol */
+
+/* Whether the receive of a bulk send is published, so that the payload may follow the RTS at once. */
+bool claim_publication(struct transfer *send);
 
 /* ---- send.c ---- */
 

@@ -315,6 +315,33 @@ void link_recv(struct mailbox *mailbox, struct transfer *receive)
     post(mailbox->rank, receive, false);
 }
 
+/* Every send here waits for its receive, as a bulk one does. */
+void link_send_part(struct mailbox *from, struct mailbox_address to, struct transfer *send,
+                    struct memory_region *region, bool is_bulk)
+{
+    (void)region, (void)is_bulk;
+    link_send(from, to, send);
+}
+
+void link_recv_part(struct mailbox *mailbox, struct mailbox_address from, struct transfer *receive,
+                    struct memory_region *region, bool is_bulk)
+{
+    (void)region, (void)is_bulk;
+    REQUIRE(from.id == (uint64_t)receive->rank);
+    link_recv(mailbox, receive);
+}
+
+bool link_has_nics(struct engine *unused)
+{
+    (void)unused;
+    return false;
+}
+
+void memory_region_release(struct memory_region *region)
+{
+    REQUIRE(!region);
+}
+
 static void take_event(struct event *event)
 {
     if (event->receive) {

@@ -1,7 +1,7 @@
 /* The executor. It runs a plan once for each segment of a call, with a few segments under way at a time. */
 #include "coll/plan/executor.h"
 
-#include "base/pool.h"
+#include "coll/plan/buffers.h"
 #include "coll/plan/layout.h"
 #include "coll/plan/prefixed.h"
 #include "coll/shm/shm.h"
@@ -50,6 +50,7 @@ struct executor {
     bool has_blocks, failed;
     size_t longest, segments, oldest; /* the oldest segment that is not complete */
     int window;
+    struct buffers buffers;
     char *scratch;
     size_t scratch_bytes;
     size_t operand_room; /* for a long operand; `scratch` starts with twice as much, for call_reduce_user() */
@@ -122,6 +123,13 @@ static struct blocks region_of(const struct executor *exec, const struct segment
 
 /* ---- Steps ---- */
 
+/* Both ends must get the same answer, so it rests only on what both know. A short call is quicker with copies, and
+ * the receiver of prefixed blocks does not know their size. */
+static bool is_bulk(const struct executor *exec, const struct segment *seg)
+{
+    return !seg->is_prefixed && (seg->index || exec->entry->problem.bytes >= LINK_MIN_REGION_BYTES);
+}
+
 static void start_transfer(struct executor *exec, struct segment *seg, const struct plan_step *step)
 {
     const struct call *call = exec->call;
@@ -160,7 +168,10 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
     struct mailbox *mailbox = &exec->team->mailbox;
     struct mailbox_address peer = exec->team->members[rank].address;
     engine_lock(exec->team->engine);
-    if (!sends)
+    if (unlikely(transfer->bytes > SHORT_PAYLOAD_BYTES))
+        (sends ? link_send_part : link_recv_part)(mailbox, peer, transfer,
+                                                  buffers_region(&exec->buffers, call, transfer), is_bulk(exec, seg));
+    else if (!sends)
         link_recv(mailbox, transfer);
     else if (!transfer->packer &&
              link_send_fast(mailbox, peer, seg->tag, transfer->signature, transfer->buffer, transfer->bytes))
@@ -488,6 +499,7 @@ void executor_destroy(struct executor *exec)
         return;
     for (int i = 0; i < 2 * CACHED; i++)
         plan_free(&exec->cache[i / 2].plans[i % 2]);
+    buffers_free(&exec->buffers, exec->team->engine);
     leaders_destroy(exec->leaders);
     layout_free(&exec->layout);
     free(exec->host_counts);
@@ -623,7 +635,8 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
     size_t short_bytes = entry->choice.short_bytes;
     size_t prefixed_bytes = short_bytes ? prefixed_room(entry->plans->slots, short_bytes) : 0;
     exec->scratch_bytes = 2 * exec->operand_room + active * segment_bytes + prefixed_bytes;
-    exec->scratch = exec->scratch_bytes ? pool_alloc(exec->scratch_bytes) : NULL;
+    exec->scratch = buffers_begin(&exec->buffers, team->engine, call,
+                                  call->is_network_phase ? &exec->leaders->team : team, exec->scratch_bytes);
     if (exec->scratch_bytes && !exec->scratch)
         return fail(TUTTI_ERR_MEMORY, "no memory for %zu bytes of scratch", exec->scratch_bytes);
     if (short_bytes)
@@ -641,6 +654,6 @@ tutti_status executor_start(struct team *team, const struct call *call, uint64_t
 void executor_stop(struct team *team)
 {
     struct executor *exec = team->executor;
-    pool_free(exec->scratch, exec->scratch_bytes);
+    buffers_end(&exec->buffers, team->engine, exec->scratch, exec->scratch_bytes);
     team->runs_plan = false;
 }

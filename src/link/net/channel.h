@@ -8,10 +8,13 @@
 
 enum { MAX_FRAME_PAYLOAD = 1 << 20 }; /* only a control message may be longer */
 
+enum { PIECES_IN_WINDOW = 4 }; /* at least, so that a rail never waits for one piece */
+
 /* Each frame number here is one past the frame that its comment names. */
 struct channel {
     struct list rails;
     int rails_up;
+    bool has_had_fabric; /* a fabric rail has been up */
 
     /* channel_send.c's. */
     struct list fragments; /* the unacknowledged frames, in order */
@@ -76,8 +79,12 @@ void channel_drop_arrivals(struct channel *channel);
 void channel_begin(struct rail *rail, const struct frame *frame);
 
 /* For transports: where the payload from `offset` on may be written directly, or NULL. The buffer is valid until the
- * next call on the channel or, with `is_for_nic`, until it is filled or transport.cancel is called. */
-void *channel_buffer(struct peer *peer, const struct frame *frame, size_t offset, bool is_for_nic);
+ * next call on the channel. */
+void *channel_buffer(struct peer *peer, const struct frame *frame, size_t offset);
+
+/* For transports, just after channel_begin(): the payload's place in the buffer of the receive *owner, or NULL. A NIC
+ * may write there for as long as it counts itself in the receive's `borrowers`, or until transport.cancel is called. */
+void *channel_destination(struct peer *peer, const struct frame *frame, struct transfer **owner);
 
 /* For transports: `bytes` of payload have arrived for `offset`. `data` is NULL if they are in channel_buffer(). */
 void channel_fill(struct peer *peer, const struct frame *frame, size_t offset, const void *data, size_t bytes);

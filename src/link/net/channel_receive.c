@@ -45,12 +45,12 @@ static struct early *find_early(struct channel *channel, uint32_t number)
 /* NULL if the payload was in place, and its receive has failed. */
 static char *early_payload(const struct peer *peer, struct early *early)
 {
-    return early->is_in_place ? message_destination(peer, &early->frame) : early->copy;
+    return early->is_in_place ? message_destination(peer, &early->frame, NULL) : early->copy;
 }
 
 static void store_early(struct peer *peer, const struct frame *frame)
 {
-    bool is_in_place = frame->kind == FRAME_DATA && message_destination(peer, frame);
+    bool is_in_place = frame->kind == FRAME_DATA && message_destination(peer, frame, NULL);
     struct early *early = pool_alloc(sizeof *early + (is_in_place ? 0 : frame->payload));
     if (!early) {
         peer_lose_for_memory(peer);
@@ -163,25 +163,34 @@ void channel_begin(struct rail *rail, const struct frame *frame)
     else if (first && memcmp(first, frame, sizeof *frame) != 0)
         peer_lose_for_protocol(peer);
     else if (first)
-        rails_cancel(peer, rail); /* or a NIC might write the original after the duplicate has completed its receive */
+        rails_cancel(peer, rail); /* or a NIC might fetch the original once the sender has reused its buffer */
     else if (frame->number != channel->received_frames)
         store_early(peer, frame);
     else if (begin_next(peer, frame))
         advance(peer);
 }
 
-void *channel_buffer(struct peer *peer, const struct frame *frame, size_t offset, bool is_for_nic)
+void *channel_buffer(struct peer *peer, const struct frame *frame, size_t offset)
 {
     struct channel *channel = &peer->channel;
-    if (frame_precedes(frame->number, channel->received_frames) || (is_for_nic && channel->is_duplicate))
+    if (frame_precedes(frame->number, channel->received_frames))
         return NULL;
     struct early *early = find_early(channel, frame->number);
     if (early ? early->filled != offset : channel->filled != offset || channel->control)
         return NULL;
-    if (!early && !is_for_nic)
+    if (!early)
         return message_buffer(peer, frame->payload - offset);
-    char *start = early ? early_payload(peer, early) : message_destination(peer, frame);
+    char *start = early_payload(peer, early);
     return start ? start + offset : NULL;
+}
+
+void *channel_destination(struct peer *peer, const struct frame *frame, struct transfer **owner)
+{
+    struct channel *channel = &peer->channel;
+    if (frame_precedes(frame->number, channel->received_frames) || channel->is_duplicate || is_control(frame))
+        return NULL;
+    const struct early *early = find_early(channel, frame->number);
+    return !early || early->is_in_place ? message_destination(peer, frame, owner) : NULL;
 }
 
 void channel_fill(struct peer *peer, const struct frame *frame, size_t offset, const void *data, size_t bytes)

@@ -10,7 +10,7 @@ enum {
     MAX_CORKED_BYTES = 12 << 10,
     ACK_EVERY_COPIED = 256 << 10, /* bytes between requests for an ack */
     ACK_EVERY_BORROWED = 4 << 20,
-    MAX_UNACKED_BYTES = 32 << 20, /* also bounds the early frames that the peer stores behind a lost one */
+    MIN_UNACKED_LIMIT = 32 << 20, /* the limit also bounds the early frames that the peer stores behind a lost one */
 };
 
 static struct fragment *fragment_create(struct peer *peer, const struct frame *frame, size_t copied)
@@ -112,16 +112,28 @@ void channel_send_copy(struct peer *peer, const struct frame *frame, const void 
         append(peer, rails_choose_socket(peer, frame->payload), &copy, payload, NULL);
 }
 
+/* The rails that share the frames are much alike. Each has its window in flight, and as much again may await an ack.
+ * On a fabric there is always room to ask for data, since a receive that cannot be published costs a round trip. */
+static bool has_room(const struct peer *peer, const struct rail *rail, const struct frame *frame)
+{
+    if (rail->transport->is_fabric && (frame->kind == FRAME_POSTED || frame->kind == FRAME_CTS))
+        return true;
+    return (!rail->queued || rail->is_corked) &&
+           peer->channel.unacked_bytes < max_size(MIN_UNACKED_LIMIT, 2 * rail->window * (size_t)peer->channel.rails_up);
+}
+
 enum push channel_push(struct peer *peer, struct frame *frame, const void *payload, size_t bytes,
                        struct transfer *owner)
 {
     size_t share = min_size(bytes, MAX_FRAME_PAYLOAD);
     struct rail *rail = rails_choose(peer, &share);
-    if (!rail || (rail->queued && !rail->is_corked) || peer->channel.unacked_bytes >= MAX_UNACKED_BYTES)
+    if (!rail || !has_room(peer, rail, frame))
         return PUSH_FULL;
     if (unlikely(peer->needs_fabric) && !rail->transport->is_fabric && !peer->engine->links->nics.is_retired)
         return PUSH_FULL;
-    bool borrows = bytes && owner && owner->wanted > MAX_COPIED_MESSAGE;
+    if (rail->window && share > rail->window / PIECES_IN_WINDOW + SHORT_PAYLOAD_BYTES)
+        share = rail->window / PIECES_IN_WINDOW / 4096 * 4096;
+    bool borrows = bytes && owner && (owner->wanted > MAX_COPIED_MESSAGE || owner->is_bulk);
     rail->is_corked = owner && owner->in_peer.next != &peer->protocol.outgoing && !rail->transport->is_fabric &&
                       share <= MAX_COPY_BEFORE_SEND && rail->queued + share < MAX_CORKED_BYTES - 2 * sizeof *frame;
     frame->payload = (uint32_t)share;
@@ -223,7 +235,8 @@ void channel_replay(struct peer *peer)
     rails_watch(peer);
 }
 
-/* Frames of `owner` that are unacknowledged continue from private copies. */
+/* Frames of `owner` that are unacknowledged continue from private copies. A NIC finishes those that it has begun from
+ * the buffer itself, which transfer_complete() holds back until then. */
 void channel_detach(struct peer *peer, const struct transfer *owner)
 {
     bool lacks_memory = false;
@@ -238,7 +251,6 @@ void channel_detach(struct peer *peer, const struct transfer *owner)
     }
     if (lacks_memory)
         peer_lose_for_memory(peer);
-    rails_cancel(peer, NULL);
 }
 
 /* Whether a vital frame for `mailbox` is unacknowledged. A frame that names no mailbox may be for any. */

@@ -3,8 +3,7 @@
  * With nic.reads_payloads the header brings a struct remote_buffer instead: the receiver reads the payload, and sends
  * the tag back as a read ack. Messages may arrive in any order.
  *
- * Neither library can cancel an operation that has begun. One on our own memory is left to complete as an orphan. One
- * on borrowed memory is stopped by closing the NIC, after which all of its endpoints reconnect and replay. */
+ * When a connection ends, its operations are left to complete as orphans. drain.c sees to those on borrowed memory. */
 #include "link/net/fabric.h"
 
 #include "kernel/copy.h"
@@ -13,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_SENDS = 64, MAX_BACKLOG = 4 << 20, MAX_ORPHANS = 256 };    /* pending on a rail; and the last on a NIC */
+enum { MAX_SENDS = 256, MAX_ORPHANS = 1024 };                         /* pending on a rail; and on a NIC */
 enum { MIN_PROBES = 6, MAX_PROBES = 40, BYTES_PER_PROBE = 32 << 10 }; /* see has_lost_message() */
 
 struct header {
@@ -51,19 +50,30 @@ static size_t trailer_bytes(const struct nic *nic, const struct frame *frame)
     return fits_slot(frame) ? frame->payload : nic->reads_payloads ? sizeof(struct remote_buffer) : 0;
 }
 
-/* An operation for a long payload, on `place` if that may be borrowed. With no `endpoint` it is an orphan. */
-static struct operation *payload_alloc(struct nic *nic, struct endpoint *endpoint, const struct header *header,
-                                       void *place)
+static void count_payload(struct nic *nic, const struct frame *frame, bool is_copied)
 {
-    struct operation *operation = operation_alloc(nic, may_borrow(nic) ? place : NULL, header->frame.payload);
+    size_t bytes = frame->kind < FRAME_CONTROL ? frame->payload : 0;
+    nic->counts.bytes += bytes;
+    nic->counts.copied_bytes += is_copied ? bytes : 0;
+}
+
+/* An operation for a long payload, on its `place` in the buffer of `owner` if there is one and that may be borrowed.
+ * With no `endpoint` it is an orphan. */
+static struct operation *payload_alloc(struct nic *nic, struct endpoint *endpoint, const struct header *header,
+                                       struct transfer *owner, void *place, bool is_send)
+{
+    size_t bytes = header->frame.payload;
+    struct operation *operation = owner && may_borrow(nic) ? operation_borrow(nic, owner, place, bytes, is_send) : NULL;
+    if (!operation)
+        operation = bounce_alloc(nic, is_send ? &endpoint->bounce_buffers : &nic->bounce_buffers, bytes, is_send);
     if (!operation)
         return NULL;
     operation->endpoint = endpoint;
     operation->tag = payload_tag(header);
     operation->frame = header->frame;
     if (endpoint) {
-        endpoint->traffic.payload_bytes += header->frame.payload;
-        endpoint->traffic.borrowed += operation->kind == BUFFER_BORROWED;
+        endpoint->traffic.payload_bytes += bytes;
+        endpoint->traffic.borrowed += operation->kind == BUFFER_BORROWED && !is_send;
     }
     nic->orphans += !endpoint;
     return operation;
@@ -91,15 +101,18 @@ static bool prepare(struct endpoint *endpoint, struct fragment *fragment)
     bool is_counted = endpoint->rail.state == RAIL_UP;
     struct header *header = (struct header *)(void *)slot->buffer;
     *header = (struct header){endpoint->connection, endpoint->traffic.started + 1, is_counted, *frame};
-    if (!fits_slot(frame) && !(payload = payload_alloc(endpoint->nic, endpoint, header, (void *)fragment->payload))) {
+    if (!fits_slot(frame) &&
+        !(payload = payload_alloc(endpoint->nic, endpoint, header, fragment->owner, (void *)fragment->payload, true))) {
         operation_free(slot);
         return false;
     }
     slot->tag = endpoint->remote_tag;
     slot->bytes = sizeof *header + trailer_bytes(endpoint->nic, frame);
     queue_send(endpoint, slot);
-    if (payload)
+    if (payload) {
+        payload->queued_at = clock_now();
         queue_send(endpoint, payload);
+    }
     if (payload && endpoint->nic->reads_payloads) {
         if (operation_expose(payload))
             memcpy(header + 1, &payload->remote_buffer, sizeof payload->remote_buffer);
@@ -110,7 +123,9 @@ static bool prepare(struct endpoint *endpoint, struct fragment *fragment)
     endpoint->rail.queued -= frame_bytes(frame);
     endpoint->rail.sent += sizeof *header + frame->payload;
 
-    if (payload && payload->kind == BUFFER_BORROWED) {
+    bool is_borrowed = payload && payload->kind == BUFFER_BORROWED;
+    count_payload(endpoint->nic, frame, !is_borrowed);
+    if (is_borrowed) {
         payload->fragment = fragment;
         list_move(&endpoint->rail.sending, &fragment->in_rail);
     } else {
@@ -127,7 +142,7 @@ bool fabric_flush(struct rail *rail)
     while (endpoint->nic->is_open) { /* nic_reset() closes it before it breaks the rails */
         if (list_is_empty(&endpoint->waiting)) {
             if (list_is_empty(&rail->queue) || endpoint->traffic.sends >= MAX_SENDS ||
-                endpoint->traffic.backlog >= MAX_BACKLOG)
+                endpoint->traffic.backlog >= rail->window)
                 break;
             if (!prepare(endpoint, container_of(rail->queue.next, struct fragment, in_rail))) {
                 peer_lose_for_memory(rail->peer);
@@ -145,8 +160,24 @@ bool fabric_flush(struct rail *rail)
     return moved;
 }
 
+/* The window grows to cover the port's rate for as long as a piece is in flight: two round trips of a loaded network,
+ * and a poll at each end. It shrinks if pieces queue for long, as where the network is far slower than the port, since
+ * probes wait behind them and the rail would seem to have failed. */
+static void adjust_window(struct endpoint *endpoint, const struct operation *sent)
+{
+    static const double flight_seconds = 250e-6, max_queued_seconds = 0.05;
+    size_t *window = &endpoint->rail.window;
+    size_t most = max_size(PIECES_IN_WINDOW * MAX_FRAME_PAYLOAD, (size_t)(endpoint->nic->rate * flight_seconds));
+    if (clock_now() > sent->queued_at + max_queued_seconds)
+        *window = max_size(MIN_WINDOW, *window - min_size(*window, sent->bytes / 2));
+    else if (endpoint->traffic.backlog >= *window / 2) /* or this window is untried */
+        *window = min_size(most, *window + sent->bytes);
+}
+
 static void complete_send(struct endpoint *endpoint, struct operation *send)
 {
+    if (send->kind != BUFFER_SLOT)
+        adjust_window(endpoint, send);
     endpoint->traffic.sends--;
     endpoint->traffic.backlog -= send->bytes;
     if (send->fragment)
@@ -211,8 +242,10 @@ static void handle_header(struct endpoint *endpoint, struct operation *slot, con
         rail_break(rail, "it has lost a message");
     if (slot->endpoint)
         channel_begin(rail, &header->frame);
-    if (slot->endpoint && header->frame.payload && fits_slot(&header->frame))
+    if (slot->endpoint && header->frame.payload && fits_slot(&header->frame)) {
+        count_payload(endpoint->nic, &header->frame, true);
         channel_fill(rail->peer, &header->frame, 0, header + 1, header->frame.payload);
+    }
     if (slot->endpoint)
         channel_end_batch(rail->peer);
 }
@@ -243,11 +276,13 @@ static void handle_slot(struct nic *nic, struct operation *slot)
     if (fits_slot(frame) || !nic->is_open)
         return;
     endpoint = slot->endpoint;
-    if (!endpoint && nic->reads_payloads) /* a payload that is never read blocks nothing */
+    bool is_read = nic->reads_payloads;
+    if (!endpoint && is_read) /* a payload that is never read blocks nothing */
         return;
-    struct operation *payload =
-        payload_alloc(nic, endpoint, header, endpoint ? channel_buffer(endpoint->rail.peer, frame, 0, true) : NULL);
-    if (payload && nic->reads_payloads) {
+    struct transfer *owner = NULL;
+    void *place = endpoint ? channel_destination(endpoint->rail.peer, frame, &owner) : NULL;
+    struct operation *payload = payload_alloc(nic, endpoint, header, owner, place, false);
+    if (payload && is_read) {
         memcpy(&payload->remote_buffer, header + 1, sizeof payload->remote_buffer);
         payload->remote = endpoint->remote;
         list_append(&endpoint->waiting, &payload->in_nic);
@@ -264,6 +299,7 @@ static void complete_payload(struct endpoint *endpoint, const struct operation *
     struct peer *peer = endpoint->rail.peer;
     endpoint->traffic.finished++;
     endpoint->rail.received += receive->bytes;
+    count_payload(endpoint->nic, &receive->frame, receive->kind != BUFFER_BORROWED);
     if (endpoint->nic->reads_payloads)
         send_read_ack(endpoint, receive->tag);
     if (receive->endpoint)
@@ -276,7 +312,7 @@ static void complete_payload(struct endpoint *endpoint, const struct operation *
 static void drop_remote(struct endpoint *endpoint)
 {
     if (endpoint->remote_tag && endpoint->nic->driver->disconnect)
-        endpoint->nic->driver->disconnect(endpoint->remote);
+        endpoint->nic->driver->disconnect(endpoint->nic, endpoint->remote);
     endpoint->remote_tag = 0;
 }
 
@@ -299,13 +335,14 @@ static void handle_completion(struct nic *nic, struct operation *operation)
             handle_slot(nic, operation);
         return;
     }
+    operation_return(operation); /* first, so that what follows can complete the owner at once */
     if (!endpoint) {
         nic->orphans--;
         return;
     }
     if (!is_slot) {
         endpoint->traffic.payload_bytes -= operation->frame.payload;
-        endpoint->traffic.borrowed -= operation->kind == BUFFER_BORROWED;
+        endpoint->traffic.borrowed -= operation->kind == BUFFER_BORROWED && !operation->is_send;
         endpoint->traffic.probes_while_pending = 0;
     }
     if (operation->error || (!is_slot && operation->bytes != operation->frame.payload))
@@ -323,7 +360,7 @@ static bool poll_nic(struct nic *nic)
     if (list_is_empty(&nic->completed))
         nic_progress(nic);
     bool moved = !list_is_empty(&nic->completed);
-    for (int turn = 0; turn < 4 * MAX_SENDS && !list_is_empty(&nic->completed); turn++) {
+    for (int turn = 0; turn < MAX_SENDS && !list_is_empty(&nic->completed); turn++) {
         struct operation *operation = nic->current = container_of(nic->completed.next, struct operation, in_nic);
         list_remove(&operation->in_nic);
         handle_completion(nic, operation);
@@ -393,6 +430,7 @@ void nic_reset(struct nic *nic)
         drop_remote(endpoint);
     }
     nic_close(nic);
+    nic->counts.resets++;
     nic->reset_at = clock_now();
     nic->engine->links->nics.no_borrowing_until = nic->reset_at + 1;
     if (nic->current)
@@ -403,18 +441,10 @@ void nic_reset(struct nic *nic)
     }
 }
 
-/* Makes orphans of the endpoint's operations in a list. Returns whether any was on borrowed memory. */
-static bool orphan_operations(struct endpoint *endpoint, const struct list *operations)
+static void make_orphan(struct operation *operation)
 {
-    bool has_borrowed = false;
-    list_for_each(struct operation, operation, operations, in_nic) {
-        if (operation->endpoint == endpoint) {
-            operation->endpoint = NULL;
-            endpoint->nic->orphans++;
-            has_borrowed |= operation->kind == BUFFER_BORROWED;
-        }
-    }
-    return has_borrowed;
+    operation->endpoint = NULL;
+    operation->cache = NULL; /* which may be the endpoint's, and gone by the time it completes */
 }
 
 void fabric_disconnect(struct rail *rail, bool discards)
@@ -422,25 +452,45 @@ void fabric_disconnect(struct rail *rail, bool discards)
     (void)discards;
     struct endpoint *endpoint = endpoint_of(rail);
     struct nic *nic = endpoint->nic;
-    if (nic->is_open && endpoint->traffic.borrowed)
-        nic_progress(nic); /* if those operations have completed, no reset is needed */
     endpoint_forget_connection(endpoint);
     list_remove(&endpoint->in_blocked);
     list_for_each(struct operation, send, &endpoint->waiting, in_nic)
         operation_free(send);
     if (nic->current && nic->current->endpoint == endpoint)
-        nic->current->endpoint = NULL;
+        make_orphan(nic->current);
     memset(&endpoint->traffic, 0, sizeof endpoint->traffic);
-    orphan_operations(endpoint, &nic->completed);
-    bool holds_memory = orphan_operations(endpoint, &nic->posted);
-    if (orphan_operations(endpoint, &nic->unposted) || holds_memory || nic->orphans > MAX_ORPHANS)
+    struct list *lists[] = {&nic->completed, &nic->posted, &nic->unposted};
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        list_for_each(struct operation, operation, lists[i], in_nic) {
+            if (operation->endpoint != endpoint)
+                continue;
+            make_orphan(operation);
+            nic->orphans++;
+            if (operation->owner)
+                drain_watch(nic->engine);
+        }
+    }
+    if (nic->orphans > MAX_ORPHANS)
         nic_reset(nic);
 }
 
-void fabric_cancel(struct rail *rail)
+static bool has_orphan_receive(const struct list *operations, const struct peer *from)
 {
-    if (endpoint_of(rail)->traffic.borrowed)
+    list_for_each(struct operation, operation, operations, in_nic)
+        if (!operation->endpoint && !operation->is_send && operation->owner && operation->owner->remote.peer == from)
+            return true;
+    return false;
+}
+
+void fabric_cancel(struct rail *rail, bool spares_current)
+{
+    struct nic *nic = endpoint_of(rail)->nic;
+    if (!spares_current && endpoint_of(rail)->traffic.borrowed)
         rail_break(rail, NULL);
+    if (nic->is_open && nic->orphans)
+        nic_progress(nic); /* if those operations have completed, no reset is needed */
+    if (has_orphan_receive(&nic->posted, rail->peer) || has_orphan_receive(&nic->unposted, rail->peer))
+        nic_reset(nic);
 }
 
 size_t fabric_backlog(struct rail *rail)
@@ -454,6 +504,7 @@ void fabric_destroy(struct rail *rail)
     timer_cancel(&endpoint->timer);
     endpoint_forget_connection(endpoint);
     drop_remote(endpoint);
+    bounce_cache_clear(&endpoint->bounce_buffers);
     list_remove(&endpoint->in_nic);
     if (list_is_empty(&endpoint->nic->endpoints))
         nic_close(endpoint->nic);

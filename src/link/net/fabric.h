@@ -4,20 +4,23 @@
 
 #include "link/net/nic.h"
 
+enum { MIN_WINDOW = 256 << 10 }; /* and the first */
+
 struct endpoint {
     struct rail rail;
     struct nic *nic;
 
     /* fabric.c's. */
     struct list in_nic, in_blocked, in_bucket;
-    uint64_t connection;  /* whose messages are accepted, or 0. It is set a little before the rail connects. */
-    void *remote;         /* the driver's handle of the peer's NIC */
-    uint64_t remote_tag;  /* that NIC's tag; 0 if there is no `remote` */
-    struct list waiting;  /* sends and reads for which the NIC has had no room */
-    struct {              /* of the current connection */
-        uint32_t started; /* the serial number of the last message sent */
+    uint64_t connection; /* whose messages are accepted, or 0. It is set a little before the rail connects. */
+    void *remote;        /* the driver's handle of the peer's NIC */
+    uint64_t remote_tag; /* that NIC's tag; 0 if there is no `remote` */
+    struct list waiting; /* sends and reads for which the NIC has had no room */
+    struct bounce_cache bounce_buffers;  /* for sends */
+    struct {                             /* of the current connection */
+        uint32_t started;                /* the serial number of the last message sent */
         uint32_t highest_seen, finished; /* the highest serial number received; and how many messages came whole */
-        int sends, borrowed;             /* pending operations: sends, and any on borrowed memory */
+        int sends, borrowed;             /* pending operations: sends, and receives into borrowed memory */
         size_t backlog, payload_bytes;   /* of those sends; and of the pending payloads in both directions */
         unsigned probes_while_pending;
     } traffic;
@@ -37,7 +40,7 @@ struct endpoint {
 bool fabric_flush(struct rail *rail);
 bool fabric_receive(struct rail *rail);
 size_t fabric_backlog(struct rail *rail);
-void fabric_cancel(struct rail *rail);
+void fabric_cancel(struct rail *rail, bool spares_current);
 void fabric_disconnect(struct rail *rail, bool discards);
 void fabric_destroy(struct rail *rail);
 
@@ -50,6 +53,10 @@ void endpoint_forget_connection(struct endpoint *endpoint);
 
 /* Closes the NIC, and has each of its endpoints reconnect, which opens it again. */
 void nic_reset(struct nic *nic);
+
+/* ---- drain.c ---- */
+
+void drain_check(struct timer *drain_timer);
 
 /* ---- wireup.c: which endpoints there are, and their connections ---- */
 

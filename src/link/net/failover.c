@@ -96,6 +96,7 @@ void rail_mark_up(struct rail *rail)
     rail->state = RAIL_UP;
     rail->awaits_reply &= !rail->transport->is_fabric; /* a fabric may have lost the first probe */
     peer->channel.rails_up++;
+    peer->channel.has_had_fabric |= rail->transport->is_fabric;
     peer->has_been_heard = true;
     if (!peer->arena)
         update_health(rail);

@@ -1,6 +1,6 @@
-/* What the fabric libraries have in common: registrations, operations, sleeping, and the choice of a library. */
-#include "base/pool.h"
+/* What the fabric libraries have in common: opening and closing NICs, sleeping, and the choice of a library. */
 #include "link/net/fabric.h"
+#include "link/net/region.h"
 #include "link/peer.h"
 
 #include <ctype.h>
@@ -17,182 +17,18 @@ static const double nic_poll_seconds = 1e-3; /* the longest sleep while no descr
 
 static const struct driver *const drivers[] = {&ofi_driver, &ucx_driver};
 
-struct tutti_region {
-    struct list in_all;
-    char *start;
-    size_t bytes;
-    struct registration *registrations[ADAPTERS_MAX];
-    unsigned nics_tried; /* a bit for each NIC that has registered it, or has failed to */
-};
-
-/* ---- Registrations ---- */
-
-static struct registration *registration_create(struct nic *nic, void *buffer, size_t bytes, bool is_written)
+bool link_has_nics(struct engine *engine)
 {
-    struct registration *registration = pool_alloc(sizeof *registration);
-    void *handle = registration ? nic->driver->register_memory(nic, buffer, bytes, is_written) : NULL;
-    if (!handle) {
-        pool_free(registration, sizeof *registration);
-        return NULL;
-    }
-    *registration = (struct registration){handle, buffer, 1};
-    return registration;
+    return load_relaxed(&engine->links->nics.are_in_use);
 }
 
-static void registration_release(struct nic *nic, struct registration **held)
+void links_each_nic(struct engine *engine,
+                    void (*visit)(const char *link, const char *name, const struct nic_counts *counts, void *context),
+                    void *context)
 {
-    if (*held && --(*held)->users == 0) {
-        nic->driver->deregister_memory(nic, (*held)->handle);
-        pool_free(*held, sizeof **held);
-    }
-    *held = NULL;
-}
-
-tutti_region *region_add(struct engine *engine, void *start, size_t bytes)
-{
-    tutti_region *region = malloc(sizeof *region);
-    if (region) {
-        *region = (tutti_region){.start = start, .bytes = bytes};
-        list_append(&engine->regions, &region->in_all);
-    }
-    return region;
-}
-
-void region_remove(struct engine *engine, tutti_region *region)
-{
-    list_remove(&region->in_all);
-    for (int i = 0; engine->links && i < engine->links->nics.count; i++)
-        registration_release(&engine->links->nics.all[i], &region->registrations[i]);
-    free(region);
-}
-
-/* A region is registered at its first use, so one in device memory, which no NIC is given, costs nothing. */
-static struct registration *find_region_registration(struct nic *nic, const char *buffer, size_t bytes)
-{
-    ptrdiff_t index = nic - nic->engine->links->nics.all;
-    list_for_each(tutti_region, region, &nic->engine->regions, in_all) {
-        if (bytes > region->bytes || (uintptr_t)buffer - (uintptr_t)region->start > region->bytes - bytes)
-            continue;
-        struct registration **kept = &region->registrations[index];
-        if (!(region->nics_tried & 1U << index)) {
-            region->nics_tried |= 1U << index;
-            *kept = registration_create(nic, region->start, region->bytes, true);
-            log_later(LOG_TRACE, "%s %s a registration of %zu bytes", nic->adapter.name,
-                      *kept ? "keeps" : "has refused", region->bytes);
-        }
-        if (*kept) {
-            (*kept)->users++;
-            return *kept;
-        }
-    }
-    return NULL;
-}
-
-/* Both libraries cache registrations, so one that is made for a single operation is cheap the next time. On failure the
- * operation completes with an error. */
-static bool register_buffer(struct operation *operation)
-{
-    struct nic *nic = operation->nic;
-    bool is_slot = operation->kind == BUFFER_SLOT;
-    bool must_register = nic->must_register || (nic->reads_payloads && !is_slot && operation->is_send);
-    if (!operation->registration && operation->kind == BUFFER_BORROWED)
-        operation->registration = find_region_registration(nic, operation->buffer, operation->bytes);
-    if (!operation->registration && must_register)
-        operation->registration =
-            registration_create(nic, operation->buffer, operation->capacity, is_slot || !operation->is_send);
-    if (operation->registration || !must_register)
-        return true;
-    operation_complete(operation, "a buffer cannot be registered; see `ulimit -l`");
-    return false;
-}
-
-/* ---- Operations ---- */
-
-struct operation *operation_alloc(struct nic *nic, void *borrowed, size_t bytes)
-{
-    struct operation *operation = pool_alloc(sizeof *operation);
-    char *buffer = borrowed || !operation ? borrowed : pool_alloc(bytes);
-    if (!operation || !buffer) {
-        pool_free(operation, sizeof *operation);
-        return NULL;
-    }
-    *operation = (struct operation){.nic = nic,
-                                    .kind = borrowed ? BUFFER_BORROWED : BUFFER_PRIVATE,
-                                    .buffer = buffer,
-                                    .capacity = bytes,
-                                    .bytes = bytes};
-    list_init(&operation->in_nic);
-    return operation;
-}
-
-struct operation *slot_alloc(struct nic *nic)
-{
-    struct operation *slot = list_is_empty(&nic->free_slots)
-                                 ? operation_alloc(nic, NULL, NIC_SLOT_BYTES)
-                                 : container_of(nic->free_slots.previous, struct operation, in_nic);
-    if (slot) {
-        slot->kind = BUFFER_SLOT;
-        list_remove(&slot->in_nic);
-    }
-    return slot;
-}
-
-void operation_free(struct operation *operation)
-{
-    struct nic *nic = operation->nic;
-    list_remove(&operation->in_nic);
-    if (operation->kind == BUFFER_SLOT && nic->is_open) {
-        list_append(&nic->free_slots, &operation->in_nic);
-        return;
-    }
-    registration_release(nic, &operation->registration);
-    if (operation->kind != BUFFER_BORROWED)
-        pool_free(operation->buffer, operation->capacity);
-    pool_free(operation, sizeof *operation);
-}
-
-bool operation_start(struct operation *operation)
-{
-    struct list *place = operation->in_nic.next;
-    list_move(&operation->nic->posted, &operation->in_nic);
-    if (!register_buffer(operation) || operation->nic->driver->post(operation))
-        return true;
-    list_move(place, &operation->in_nic);
-    return false;
-}
-
-bool operation_expose(struct operation *send)
-{
-    list_move(&send->nic->posted, &send->in_nic);
-    if (!register_buffer(send))
-        return false;
-    send->remote_buffer = send->nic->driver->describe_buffer(send);
-    return true;
-}
-
-static void post_receives(struct nic *nic)
-{
-    while (!list_is_empty(&nic->unposted) &&
-           operation_start(container_of(nic->unposted.next, struct operation, in_nic)))
-        continue;
-}
-
-void operation_receive(struct operation *receive)
-{
-    struct nic *nic = receive->nic;
-    receive->is_send = false;
-    if (receive->kind == BUFFER_SLOT) {
-        receive->tag = nic->tag;
-        receive->bytes = NIC_SLOT_BYTES;
-    }
-    list_move(receive->kind == BUFFER_SLOT ? nic->unposted.next : &nic->unposted, &receive->in_nic);
-    post_receives(nic);
-}
-
-void nic_progress(struct nic *nic)
-{
-    post_receives(nic);
-    nic->driver->progress(nic);
+    const struct nics *nics = &engine->links->nics;
+    for (const struct nic *nic = nics->all; nic < nics->all + nics->count; nic++)
+        visit(nic->driver->name, nic->adapter.name, &nic->counts, context);
 }
 
 /* ---- Sleeping ---- */
@@ -294,8 +130,7 @@ bool nic_open(struct nic *nic)
 
 void nic_close(struct nic *nic)
 {
-    ptrdiff_t index = nic - nic->engine->links->nics.all;
-    struct list *lists[] = {&nic->unposted, &nic->posted, &nic->completed, &nic->free_slots};
+    struct list *lists[] = {&nic->unposted, &nic->posted, &nic->completed};
     if (!nic->is_open)
         return;
     nic->is_open = false;
@@ -305,11 +140,11 @@ void nic_close(struct nic *nic)
         list_for_each(struct operation, operation, lists[i], in_nic)
             operation_free(operation);
     if (nic->current)
-        registration_release(nic, &nic->current->registration);
-    list_for_each(tutti_region, region, &nic->engine->regions, in_all) {
-        registration_release(nic, &region->registrations[index]);
-        region->nics_tried &= ~(1U << index);
-    }
+        registration_release(&nic->current->registration);
+    bounce_cache_clear(&nic->bounce_buffers);
+    list_for_each(struct endpoint, endpoint, &nic->endpoints, in_nic)
+        bounce_cache_clear(&endpoint->bounce_buffers);
+    registrations_drop(nic);
     nic->driver->close(nic);
 }
 
@@ -375,6 +210,16 @@ void links_add_gpu(struct engine *engine, const char *pci_address, bool is_attac
 
 /* ---- Choosing a library ---- */
 
+/* sysfs has a line like "400 Gb/sec (4X NDR)" for each port under /sys/class/infiniband. */
+static double read_rate(const struct adapter *adapter)
+{
+    const char *port = strrchr(adapter->name, ':');
+    char line[64];
+    if (!adapter->is_rdma || !port)
+        return 0;
+    return strtod(read_line(adapter->folder, TEXT("ports/%s/rate", port + 1), line, sizeof line), NULL) * 1e9 / 8;
+}
+
 /* Without the lock. A NIC with no engine is closed again at once. */
 static bool try_nic(struct nic *nic)
 {
@@ -382,13 +227,15 @@ static bool try_nic(struct nic *nic)
         return call_library(nic->driver, nic);
     engine_lock(nic->engine);
     bool is_open = nic_open(nic);
+    if (!is_open)
+        slots_free(nic);
     engine_unlock(nic->engine);
     return is_open;
 }
 
 /* Opens the RDMA ports, or else the ordinary interfaces, and returns how many. Appends the result to `report`. */
 static int try_adapters(const struct driver *driver, const struct settings *given, const struct gpus *gpus,
-                        bool on_rdma, struct engine *engine, struct nic *into, char report[ERROR_BYTES])
+                        int job_size, bool on_rdma, struct engine *engine, struct nic *into, char report[ERROR_BYTES])
 {
     struct adapter adapters[ADAPTERS_MAX];
     char opened[ERROR_BYTES] = "", refused[ERROR_BYTES] = "";
@@ -401,8 +248,15 @@ static int try_adapters(const struct driver *driver, const struct settings *give
         return 0;
     for (int i = 0; i < candidates; i++) {
         struct nic *nic = &into[count];
-        *nic = (struct nic){engine, driver, .adapter = adapters[i], .reset_at = -INFINITY};
-        LISTS_INIT(&nic->unposted, &nic->posted, &nic->completed, &nic->free_slots, &nic->endpoints, &nic->blocked);
+        *nic = (struct nic){engine,
+                            driver,
+                            .adapter = adapters[i],
+                            .job_size = job_size,
+                            .rate = read_rate(&adapters[i]),
+                            .reset_at = -INFINITY};
+        LISTS_INIT(&nic->unposted, &nic->posted, &nic->completed, &nic->free_slots, &nic->endpoints, &nic->blocked,
+                   &nic->registrations, &nic->slabs);
+        bounce_cache_init(&nic->bounce_buffers);
         if (try_nic(nic))
             text_append(opened, sizeof opened, "%s%s (%s)", count++ ? ", " : " on ", nic->adapter.name, nic->provider);
         else
@@ -418,6 +272,16 @@ static int try_adapters(const struct driver *driver, const struct settings *give
     return count;
 }
 
+static int largest_size(const struct links *links)
+{
+    int size = 0;
+    for (size_t i = 0; i < links->mailbox_count; i++) {
+        const struct mailbox *mailbox = links->mailboxes[i].mailbox;
+        size = mailbox && mailbox->size > size ? mailbox->size : size;
+    }
+    return size;
+}
+
 /* Either library on an RDMA port is better than one on its TCP provider, which is tried only if tcp is left out. */
 void nics_open(struct engine *engine)
 {
@@ -429,12 +293,13 @@ void nics_open(struct engine *engine)
     engine->before_sleep = arm_nics;
     nics->opening_count++;
     struct gpus gpus = engine->gpus;
+    int job_size = largest_size(engine->links);
     engine_unlock(engine);
     int count = 0;
     for (int over_tcp = 0; over_tcp <= fabric_is_required(settings); over_tcp++)
         for (size_t i = 0; i < COUNT_OF(drivers) && !count; i++)
             if (settings->transports & drivers[i]->transport)
-                count = try_adapters(drivers[i], settings, &gpus, !over_tcp, engine, nics->all, nics->report);
+                count = try_adapters(drivers[i], settings, &gpus, job_size, !over_tcp, engine, nics->all, nics->report);
     if (!*nics->report)
         text_append(nics->report, sizeof nics->report, "TUTTI_TRANSPORTS has neither ofi nor ucx");
     bool has_unused_port = !count && (settings->transports & TRANSPORT_FABRICS) &&
@@ -448,6 +313,7 @@ void nics_open(struct engine *engine)
         list_init(&nics->endpoints[i]);
     engine_lock(engine);
     nics->count = count;
+    store_relaxed(&nics->are_in_use, count > 0);
     rank_nics(engine);
     engine->before_sleep = count ? arm_nics : NULL;
     nics->opening_count--;
@@ -460,7 +326,7 @@ void nics_describe(const struct settings *given, fact_visitor *visit, void *cont
         char note[ERROR_BYTES] = "";
         bool is_listed = given->transports & drivers[i]->transport, is_on = false;
         for (int over_tcp = 0; is_listed && !is_on && over_tcp <= fabric_is_required(given); over_tcp++)
-            is_on = try_adapters(drivers[i], given, &(struct gpus){0}, !over_tcp, NULL, shown, note);
+            is_on = try_adapters(drivers[i], given, &(struct gpus){0}, 0, !over_tcp, NULL, shown, note);
         visit(&(tutti_fact){"components", drivers[i]->name, is_on ? "on" : "off",
                             is_listed ? note : "TUTTI_TRANSPORTS leaves it out"},
               context);

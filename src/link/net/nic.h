@@ -1,5 +1,5 @@
 /* A NIC is one adapter, opened through libfabric or UCX. All peers share it. It sends and receives tagged messages
- * reliably, in any order. nic.c defines the functions here, and they need the engine's lock. */
+ * reliably, in any order. The functions here need the engine's lock. */
 #ifndef LINK_NET_NIC_H
 #define LINK_NET_NIC_H
 
@@ -19,31 +19,37 @@ struct remote_buffer {
     uint64_t address, key;
 };
 
+enum { ACCESS_SLOT = 4 }; /* beside ACCESS_SEND and ACCESS_RECEIVE: no peer needs access to the memory */
+
+/* Idle bounce buffers, which stay registered, by the logarithm of their size. */
+enum { MIN_BOUNCE_ORDER = 14, BOUNCE_CLASSES = 7 };
+struct bounce_cache {
+    struct list idle[BOUNCE_CLASSES];
+};
+
 /* One send or one receive. With nic.reads_payloads, a payload's send only exposes it, and its receive reads it. */
 struct operation {
     void *scratch[8]; /* the driver's */
     struct list in_nic;
     struct nic *nic;
     bool is_send;
-    enum { BUFFER_SLOT, BUFFER_PRIVATE, BUFFER_BORROWED } kind;
+    enum { BUFFER_SLOT, BUFFER_BOUNCE, BUFFER_BORROWED } kind;
     void *remote;                       /* the target of a send or a read */
     struct remote_buffer remote_buffer; /* set at both ends of a read */
     uint64_t tag;
     char *buffer;
     size_t capacity, bytes; /* a receive's completion sets `bytes` to how many came */
     struct registration *registration;
-    const char *error; /* set at completion; NULL on success */
+    struct memory_region *slab; /* that has a slot's buffer */
+    struct transfer *owner;     /* whose buffer it borrows, until operation_return() */
+    struct bounce_cache *cache; /* that its bounce buffer goes back to, or NULL */
+    const char *error;          /* set at completion; NULL on success */
 
     /* fabric.c's. */
     struct endpoint *endpoint; /* NULL in an orphan, whose result is ignored */
     struct fragment *fragment; /* whose payload a send borrows */
+    double queued_at;          /* of a payload's send */
     struct frame frame;        /* that the payload belongs to */
-};
-
-struct registration {
-    void *handle;
-    const char *start;
-    int users;
 };
 
 struct nic {
@@ -52,7 +58,9 @@ struct nic {
     struct adapter adapter;
     char kind[NIC_KIND_BYTES]; /* the driver and provider, like "ofi (verbs)"; two NICs can talk if it is the same */
     bool is_open;
+    int job_size; /* the most ranks that a communicator had when the NICs were chosen; 0 if there was none */
     int distance; /* of its rails: 0 if it is the nearest to an attached GPU, or if there is none */
+    double rate;  /* of its port, in bytes a second; 0 if it is not known */
     uint64_t tag; /* of its slots. It is random and new at each opening, so only those who are told it can send here. */
 
     /* driver.open sets these without the lock, so only an open NIC's may be read. */
@@ -60,19 +68,28 @@ struct nic {
     bool reads_payloads; /* long payloads move by RDMA read, and only slots as messages */
     int fd;              /* readable on a completion after driver.arm; or -1 */
     struct nic_state *state;
-    char provider[48];
+    char provider[48]; /* which is kept when it opens again */
     const void *address;
     size_t address_bytes;
 
     struct list unposted, posted, completed; /* operations; `unposted` are receives for which there is no room yet */
-    struct list free_slots;
+    struct list slabs, free_slots;           /* they outlast a reset */
+    struct bounce_cache bounce_buffers;      /* for receives; each endpoint has its own for sends */
+    size_t idle_bounce_bytes;                /* in all of those */
+    struct list registrations;               /* of regions */
+    struct nic_counts counts;
     struct operation *current; /* whose completion is being handled; it is on no list */
     struct descriptor wake;
 
     /* fabric.c's. */
     struct list endpoints, blocked; /* all of its endpoints; and those with operations in `waiting` */
-    int orphans;                    /* pending operations of disconnected endpoints */
     double reset_at;
+    int orphans; /* pending operations of disconnected endpoints */
+
+    struct {                             /* drain.c's */
+        int count;                       /* of operations that were draining at the last check */
+        int idle_checks, closing_checks; /* in a row: that found the same count; and that found a closed mailbox */
+    } drain;
 };
 
 /* A fabric library. A call that fails sets the last error. */
@@ -90,14 +107,15 @@ struct driver {
     void (*close)(struct nic *nic);
 
     bool (*connect)(struct nic *nic, const void *address, size_t bytes, void **remote);
-    void (*disconnect)(void *remote); /* may be NULL */
+    void (*disconnect)(struct nic *nic, void *remote); /* may be NULL */
 
     /* False if there is no room now. Otherwise it calls operation_complete() once, perhaps before it returns. */
     bool (*post)(struct operation *operation);
+    void (*cancel)(struct operation *receive); /* completes a posted, tagged receive unless its message has begun */
     void (*progress)(struct nic *nic);
     bool (*arm)(struct nic *nic); /* false if completions are pending, so that a sleep on `fd` might miss them */
 
-    void *(*register_memory)(struct nic *nic, void *buffer, size_t bytes, bool is_written); /* NULL on failure */
+    void *(*register_memory)(struct nic *nic, void *buffer, size_t bytes, unsigned access); /* NULL on failure */
     void (*deregister_memory)(struct nic *nic, void *handle);
     struct remote_buffer (*describe_buffer)(const struct operation *exposed); /* only with nic.reads_payloads */
 };
@@ -116,12 +134,14 @@ struct nics {
     bool is_chosen;  /* nics_open() has been called */
     bool is_retired; /* the process is exiting, so the NICs stay closed */
     bool has_warned_of_tcp;
+    atomic_bool are_in_use; /* `count` is not 0; for link_has_nics() */
     int count;
     int opening_count;            /* calls that are loading a library or opening a NIC, and have released the lock */
     struct nic all[ADAPTERS_MAX]; /* nearest first */
     struct transport transport;   /* of their rails, named after the driver */
     char report[ERROR_BYTES];     /* what was opened, or why nothing was */
     double no_borrowing_until;    /* see nic_reset() */
+    struct timer drain_timer;
     struct list endpoints[ENDPOINT_BUCKETS]; /* by connection id */
 };
 
@@ -131,6 +151,8 @@ static inline bool fabric_is_required(const struct settings *settings)
     return !(settings->transports & TRANSPORT_TCP) && (settings->transports & TRANSPORT_FABRICS);
 }
 
+/* ---- nic.c ---- */
+
 /* The first call of nics_open() chooses a library, and opens all the NICs that it can. Both functions release the lock
  * meanwhile, so once the engine runs only the service thread may call them. */
 void nics_open(struct engine *engine);
@@ -139,13 +161,26 @@ bool nic_open(struct nic *nic);
 /* Frees every operation but nic.current. */
 void nic_close(struct nic *nic);
 
+/* ---- operation.c ---- */
+
+/* An operation on a part of the buffer of `owner`. NULL if that cannot be registered, or is not worth it. */
+struct operation *operation_borrow(struct nic *nic, struct transfer *owner, void *part, size_t bytes, bool is_send);
+
+/* Operations on buffers of their own. NULL if out of memory. */
+struct operation *bounce_alloc(struct nic *nic, struct bounce_cache *cache, size_t bytes, bool is_send);
+struct operation *slot_alloc(struct nic *nic);
+
+/* Gives back what an operation has borrowed, which may complete its owner. operation_free() does that too. */
+void operation_return(struct operation *operation);
+void operation_free(struct operation *operation);
+
+void slots_free(struct nic *nic); /* once it is closed for good */
+
+void bounce_cache_init(struct bounce_cache *cache);
+void bounce_cache_clear(struct bounce_cache *cache);
+
 /* Moves finished operations to nic.completed. It calls no handler. */
 void nic_progress(struct nic *nic);
-
-/* NULL if out of memory. An operation is on the buffer `borrowed`, or on a private one if that is NULL. */
-struct operation *operation_alloc(struct nic *nic, void *borrowed, size_t bytes);
-struct operation *slot_alloc(struct nic *nic);
-void operation_free(struct operation *operation);
 
 /* Posts a send or a read. False if there is no room, and it then stays on its list. */
 bool operation_start(struct operation *operation);

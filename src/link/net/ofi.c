@@ -5,10 +5,13 @@
  * (rxm_close_conn). It then crashes on any long message, whose protocol replies on the connection, and on any receive
  * buffer that returns to it. So RxM gets only short messages and RMA reads, and shares its buffers among connections.
  *
+ * EFA gets reads too: it would copy a message of under 1 MiB, which is all of them, at both ends.
+ *
  * The tcp and net providers' own endpoints save a message that no receive awaits, and free it twice if its connection
  * ends while it is partly read (xnet_complete_rx). The variable that stops this is read once for the whole process, and
  * an MPI beside Tutti would hang without saved messages. So those providers go under RxM, where they save none. */
-#include "link/net/nic.h"
+#include "link/net/environment.h"
+#include "link/net/region.h"
 
 #if __has_include(<rdma/fabric.h>)
 
@@ -18,10 +21,10 @@
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
+#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define CALLS(X) X(getinfo) X(freeinfo) X(dupinfo) X(fabric) X(strerror) X(version)
 #define DECLARE(name) __typeof__(fi_##name) *(name);
@@ -36,6 +39,8 @@ static struct {
     uint64_t keys; /* the last registration key that was requested */
 } fi;
 
+enum { ADDRESS_BYTES = 256 };
+
 struct nic_state {
     struct fi_info *infos, *info;
     struct fid_fabric *fabric;
@@ -43,46 +48,33 @@ struct nic_state {
     struct fid_av *av;
     struct fid_cq *cq;
     struct fid_ep *ep;
-    char address[256];
+    char address[ADDRESS_BYTES];
+    void *known_addresses; /* a tree of them, by tsearch() */
 };
 
-static char shared_buffers[] = "FI_OFI_RXM_USE_SRX=1";
-static const char shared_buffers_name[] = "FI_OFI_RXM_USE_SRX";
-
-/* Replaces putenv(), which could free `environ` while another thread's getenv() reads it. */
-static bool append_variable(char *assignment)
-{
-    static char **variables;
-    static size_t room;
-    size_t count = 0;
-    while (environ && environ[count])
-        count++;
-    if (!variables || environ != variables || count == room) {
-        if (!(variables = calloc((room = count + 1) + 1, sizeof *variables)))
-            return false;
-        for (size_t i = 0; i < count; i++)
-            variables[i] = environ[i];
-    }
-    /* Both stores pair with the dependent loads in getenv(). */
-    __atomic_store_n(&variables[count], assignment, __ATOMIC_RELEASE);
-    __atomic_store_n(&environ, variables, __ATOMIC_RELEASE);
-    return true;
-}
+/* An address that is in the address vector. */
+struct known_address {
+    _Alignas(16) char bytes[ADDRESS_BYTES];
+    fi_addr_t entry;
+};
 
 /* Before Linux 5.12, a fork could leave the NIC writing to the child's copy of a registered page. ibv_fork_init()
- * prevents that, but slows each registration, and must precede the process's first. */
-static void prepare_for_forks(void)
+ * prevents that, but slows each registration, and must precede the process's first. Returns whether it is needed. */
+static bool prepare_for_forks(void)
 {
     enum { FORK_UNNEEDED = 2 }; /* of enum ibv_fork_status */
     static void *verbs;
+    static bool is_needed;
     if (verbs || !(verbs = dlopen("libibverbs.so.1", RTLD_NOW)))
-        return;
+        return is_needed;
     int (*status)(void), (*initialize)(void);
     *(void **)&status = dlsym(verbs, "ibv_is_fork_initialized");
     *(void **)&initialize = dlsym(verbs, "ibv_fork_init");
-    if ((!status || status() != FORK_UNNEEDED) && initialize && initialize() != 0)
+    is_needed = !status || status() != FORK_UNNEEDED;
+    if (is_needed && initialize && initialize() != 0)
         log_line(LOG_WARN, "another library has registered memory for RDMA already, so on this kernel a fork() may "
                            "corrupt transfers; set RDMAV_FORK_SAFE=1");
+    return is_needed;
 }
 
 static const char *load(void)
@@ -102,7 +94,8 @@ static bool succeeds(const char *call, int result)
     return result == 0;
 }
 
-/* It asks for no ordering, since the channel reorders frames itself. */
+/* It asks for no ordering, since the channel reorders frames itself. The first EFA cards do RDMA reads only for a
+ * caller of version 1.18 or later. */
 static bool get_infos(uint64_t capabilities, struct fi_info **infos)
 {
     struct fi_info *hints = fi.dupinfo(NULL);
@@ -117,7 +110,8 @@ static bool get_infos(uint64_t capabilities, struct fi_info **infos)
     hints->domain_attr->control_progress = hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
-    int result = fi.getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, infos);
+    uint32_t version = fi.version() < FI_VERSION(1, 18) ? FI_VERSION(1, 9) : FI_VERSION(1, 18);
+    int result = fi.getinfo(version, NULL, NULL, 0, hints, infos);
     fi.freeinfo(hints);
     return result == -FI_ENODATA || succeeds("fi_getinfo", result);
 }
@@ -158,10 +152,9 @@ static struct fi_info *find_provider(struct fi_info *info, const struct adapter 
     return info;
 }
 
-/* fi_getinfo() lists the best provider first, but among those over TCP only a safe one will do. Before 1.18, tcp
- * crashes if a connection is closed in the middle of a read, which tcpx_ep_flush_all_queues() completes twice. Its
- * successor was then called net. */
-static struct fi_info *find_best(struct fi_info *infos, const struct adapter *adapter)
+/* Of the providers over TCP, only a safe one will do. Before 1.18, tcp crashes if a connection is closed in the middle
+ * of a read, which tcpx_ep_flush_all_queues() completes twice. Its successor was then called net. */
+static struct fi_info *find_over_tcp(struct fi_info *infos, const struct adapter *adapter)
 {
     bool is_old = fi.version() < FI_VERSION(1, 18);
     const struct {
@@ -172,10 +165,7 @@ static struct fi_info *find_best(struct fi_info *infos, const struct adapter *ad
                     {"net;ofi_rxm"},
                     {"tcp;ofi_rxm", is_old ? "FI_PROVIDER" : NULL, "tcp;ofi_rxm"}};
     struct fi_info *best = find_provider(infos, adapter, NULL);
-    const char *chosen = getenv("FI_PROVIDER");
-    last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
-                   chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
-    for (size_t i = 0; i < COUNT_OF(over_tcp) && !adapter->is_rdma; i++) {
+    for (size_t i = 0; i < COUNT_OF(over_tcp); i++) {
         struct fi_info *info = find_provider(infos, adapter, over_tcp[i].provider);
         const char *name = over_tcp[i].variable, *value = name ? getenv(name) : NULL;
         if (info && (!name || (value && strcmp(value, over_tcp[i].value) == 0)))
@@ -189,57 +179,12 @@ static struct fi_info *find_best(struct fi_info *infos, const struct adapter *ad
     return best;
 }
 
-static bool choose_info(struct nic *nic, uint64_t capabilities)
+/* Closing the endpoint is the only way to stop a send, or a receive that has begun. */
+static void halt(struct nic *nic)
 {
     struct nic_state *own = nic->state;
-    fi.freeinfo(own->infos);
-    own->infos = NULL;
-    if (!get_infos(capabilities, &own->infos) || !(own->info = find_best(own->infos, &nic->adapter)))
-        return false;
-    snprintf(nic->provider, sizeof nic->provider, "%s", own->info->fabric_attr->prov_name);
-    return true;
-}
-
-static bool open_endpoint(struct nic *nic)
-{
-    struct nic_state *own = nic->state = calloc(1, sizeof *own);
-    if (!own)
-        return succeeds("calloc", -FI_ENOMEM);
-    if (!nic->reads_payloads) { /* it is known already if the NIC is being reopened */
-        if (!choose_info(nic, FI_TAGGED))
-            return false;
-        nic->reads_payloads = strstr(nic->provider, "ofi_rxm");
-    }
-    if (nic->reads_payloads && !choose_info(nic, FI_TAGGED | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ))
-        return false;
-    nic->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;
-    nic->address = own->address;
-    nic->address_bytes = sizeof own->address;
-    return succeeds("fi_fabric", fi.fabric(own->info->fabric_attr, &own->fabric, NULL)) &&
-           succeeds("fi_domain", fi_domain(own->fabric, own->info, &own->domain, NULL)) &&
-           succeeds("fi_av_open", fi_av_open(own->domain, &(struct fi_av_attr){0}, &own->av, NULL)) &&
-           open_queue(nic, own) && succeeds("fi_endpoint", fi_endpoint(own->domain, own->info, &own->ep, NULL)) &&
-           succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->av->fid, 0)) &&
-           succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->cq->fid, FI_TRANSMIT | FI_RECV)) &&
-           succeeds("fi_enable", fi_enable(own->ep)) &&
-           succeeds("fi_getname", fi_getname(&own->ep->fid, own->address, &nic->address_bytes));
-}
-
-/* Only FI_OFI_RXM_USE_SRX makes RxM share its buffers. RxM reads it in each fi_getinfo(), fi_domain() and
- * fi_endpoint(), so it is set only while a NIC opens, and another user of libfabric keeps its own choice. */
-static bool open_nic(struct nic *nic)
-{
-    if (nic->adapter.is_rdma)
-        prepare_for_forks();
-    const char *theirs = getenv(shared_buffers_name);
-    if (theirs ? putenv(shared_buffers) != 0 : !append_variable(shared_buffers))
-        return succeeds("putenv", -FI_ENOMEM);
-    bool is_open = open_endpoint(nic);
-    if (theirs) /* neither call reallocates `environ` */
-        setenv(shared_buffers_name, theirs, true);
-    else
-        unsetenv(shared_buffers_name);
-    return is_open;
+    if (own && own->ep)
+        fi_close(&own->ep->fid);
 }
 
 static void close_nic(struct nic *nic)
@@ -251,20 +196,151 @@ static void close_nic(struct nic *nic)
     for (size_t i = 0; i < COUNT_OF(objects); i++)
         if (objects[i])
             fi_close(objects[i]);
+    tdestroy(own->known_addresses, free);
     fi.freeinfo(own->infos);
     free(own);
+    nic->state = NULL;
 }
 
-/* No address is ever removed, since what that does to operations under way is undefined. */
+static void note_no_provider(void)
+{
+    const char *chosen = getenv("FI_PROVIDER");
+    last_error_set("no provider has reliable tagged endpoints at its address%s%.64s",
+                   chosen ? ", where FI_PROVIDER is " : "", chosen ? chosen : "");
+}
+
+static bool is_rxm(const struct nic *nic)
+{
+    return strstr(nic->provider, "ofi_rxm");
+}
+
+/* Opens nic.provider. */
+static bool open_endpoint(struct nic *nic)
+{
+    struct nic_state *own = nic->state = calloc(1, sizeof *own);
+    if (!own)
+        return succeeds("calloc", -FI_ENOMEM);
+    nic->reads_payloads = is_rxm(nic) || strcmp(nic->provider, "efa") == 0;
+    uint64_t reads = nic->reads_payloads ? FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ : 0;
+    if (!get_infos(FI_TAGGED | reads, &own->infos))
+        return false;
+    if (!(own->info = find_provider(own->infos, &nic->adapter, nic->provider))) {
+        note_no_provider();
+        return false;
+    }
+    const struct fi_link_attr *link = own->info->nic ? own->info->nic->link_attr : NULL;
+    if (!nic->rate && link && nic->adapter.is_rdma) /* Slingshot's is not in sysfs */
+        nic->rate = (double)link->speed / 8;
+    nic->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;
+    nic->address = own->address;
+    nic->address_bytes = sizeof own->address;
+    struct fi_av_attr addresses = {.count = (size_t)nic->job_size};
+    return succeeds("fi_fabric", fi.fabric(own->info->fabric_attr, &own->fabric, NULL)) &&
+           succeeds("fi_domain", fi_domain(own->fabric, own->info, &own->domain, NULL)) &&
+           succeeds("fi_av_open", fi_av_open(own->domain, &addresses, &own->av, NULL)) && open_queue(nic, own) &&
+           succeeds("fi_endpoint", fi_endpoint(own->domain, own->info, &own->ep, NULL)) &&
+           succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->av->fid, 0)) &&
+           succeeds("fi_ep_bind", fi_ep_bind(own->ep, &own->cq->fid, FI_TRANSMIT | FI_RECV)) &&
+           succeeds("fi_enable", fi_enable(own->ep)) &&
+           succeeds("fi_getname", fi_getname(&own->ep->fid, own->address, &nic->address_bytes));
+}
+
+static bool try_offer(struct nic *nic, const struct fi_info *offer)
+{
+    snprintf(nic->provider, sizeof nic->provider, "%s", offer->fabric_attr->prov_name);
+    if (open_endpoint(nic))
+        return true;
+    if (nic->adapter.is_rdma)
+        log_line(LOG_INFO, "the provider %s cannot use %s: %s", nic->provider, nic->adapter.name, tutti_last_error());
+    halt(nic);
+    close_nic(nic);
+    return false;
+}
+
+/* psm3 offers itself first on any maker's card, where it sends datagrams and copies them. So does RxD. */
+static bool is_last_resort(const struct fi_info *offer)
+{
+    return strcmp(offer->fabric_attr->prov_name, "psm3") == 0 || strstr(offer->fabric_attr->prov_name, "ofi_rxd");
+}
+
+/* Tries each provider once, in libfabric's order but for the last resorts. */
+static bool try_offers(struct nic *nic, struct fi_info *offers)
+{
+    note_no_provider();
+    if (!nic->adapter.is_rdma) {
+        const struct fi_info *offer = find_over_tcp(offers, &nic->adapter);
+        return offer && try_offer(nic, offer);
+    }
+    for (int last = 0; last <= 1; last++)
+        for (const struct fi_info *offer = offers; offer; offer = offer->next)
+            if (is_last_resort(offer) == last &&
+                offer == find_provider(offers, &nic->adapter, offer->fabric_attr->prov_name) && try_offer(nic, offer))
+                return true;
+    return false;
+}
+
+/* A NIC that opens again keeps its provider, by which its peers have paired it. */
+static bool choose_and_open(struct nic *nic)
+{
+    if (*nic->provider)
+        return open_endpoint(nic);
+    struct fi_info *offers = NULL;
+    bool is_open = get_infos(FI_TAGGED, &offers) && try_offers(nic, offers);
+    fi.freeinfo(offers);
+    return is_open;
+}
+
+/* These settings have no other interface. RxM reads the first in each fi_getinfo(), fi_domain() and fi_endpoint(), so
+ * another user of libfabric keeps its own choice. The rest are read once, in the process's first fi_getinfo(). */
+static bool open_nic(struct nic *nic)
+{
+    enum { DEFAULT_UNIVERSE = 1024, MAX_UNIVERSE = 16384 }; /* RxM's completion queue has 128 entries for each */
+    static struct variable shared_buffers = {"FI_OFI_RXM_USE_SRX"}, cache = {"FI_MR_CACHE_MAX_COUNT"},
+                           universe = {"FI_UNIVERSE_SIZE"}, fork_safe = {"FI_EFA_FORK_SAFE"};
+    bool has_memory = variable_set(&shared_buffers, 1);
+    /* The verbs provider's cache lets peers write to all that it holds, and so refuses read-only memory. */
+    if (strstr(nic->adapter.folder, "/infiniband/"))
+        has_memory &= variable_suggest(&cache, 0);
+    if (nic->job_size > DEFAULT_UNIVERSE)
+        has_memory &= variable_suggest(&universe, nic->job_size < MAX_UNIVERSE ? nic->job_size : MAX_UNIVERSE);
+    /* EFA would use huge pages, which ibv_fork_init() does not protect. It aborts if it is asked for both. */
+    if (nic->adapter.is_rdma && prepare_for_forks() && !getenv("FI_EFA_USE_HUGE_PAGE"))
+        has_memory &= variable_suggest(&fork_safe, 1);
+    bool is_open = has_memory ? choose_and_open(nic) : succeeds("putenv", -FI_ENOMEM);
+    struct variable *all[] = {&fork_safe, &universe, &cache, &shared_buffers};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        variable_restore(all[i]);
+    return is_open;
+}
+
+static int compare_addresses(const void *left, const void *right)
+{
+    return memcmp(left, right, ADDRESS_BYTES);
+}
+
+/* An address may be inserted only once. None is ever removed, since what that does to operations under way is
+ * undefined. The provider reads as many bytes as its own address has, so the rest are zero. */
 static bool connect_to(struct nic *nic, const void *address, size_t bytes, void **remote)
 {
     struct nic_state *own = nic->state;
-    fi_addr_t entry = FI_ADDR_NOTAVAIL;
-    _Alignas(16) char padded[sizeof own->address] = ""; /* the provider reads as many bytes as its own address has */
-    memcpy(padded, address, min_size(bytes, sizeof padded - 1));
-    int result = fi_av_insert(own->av, padded, 1, &entry, 0, NULL);
-    *remote = (void *)(uintptr_t)entry;
-    return result == 1 || succeeds("fi_av_insert", result ? result : -FI_EADDRNOTAVAIL);
+    struct known_address *fresh = calloc(1, sizeof *fresh), **known = NULL;
+    if (fresh) {
+        memcpy(fresh->bytes, address, min_size(bytes, sizeof fresh->bytes - 1));
+        known = tsearch(fresh, &own->known_addresses, compare_addresses);
+    }
+    int inserted = !known            ? -FI_ENOMEM
+                   : *known != fresh ? 1
+                                     : fi_av_insert(own->av, fresh->bytes, 1, &fresh->entry, 0, NULL);
+    if (inserted != 1) {
+        if (known)
+            tdelete(fresh, &own->known_addresses, compare_addresses);
+        free(fresh);
+        return succeeds("fi_av_insert", inserted ? inserted : -FI_EADDRNOTAVAIL);
+    }
+    *remote = (void *)(uintptr_t)(*known)->entry;
+    if (*known != fresh)
+        free(fresh);
+    return true;
 }
 
 static bool is_read(const struct operation *operation)
@@ -296,6 +372,11 @@ static bool post(struct operation *operation)
     return true;
 }
 
+static void cancel(struct operation *receive)
+{
+    fi_cancel(&receive->nic->state->ep->fid, receive);
+}
+
 /* An error's context may be NULL, an operation of the provider's own, or one that has failed already. */
 static void read_error(struct nic *nic)
 {
@@ -324,31 +405,30 @@ static void progress(struct nic *nic)
     }
 }
 
-/* Closing the endpoint is the only way to stop a send, or a receive that has begun. */
-static void halt(struct nic *nic)
-{
-    struct nic_state *own = nic->state;
-    if (own && own->ep)
-        fi_close(&own->ep->fid);
-}
-
 static bool arm(struct nic *nic)
 {
     return fi_trywait(nic->state->fabric, &(struct fid *){&nic->state->cq->fid}, 1) != -FI_EAGAIN;
 }
 
-static void *register_memory(struct nic *nic, void *buffer, size_t bytes, bool is_written)
+/* Peers may read only what is sent from, and may write nothing. RxM would take FI_SEND to imply FI_REMOTE_READ, and
+ * needs no flag to send a slot. */
+static uint64_t access_flags(const struct nic *nic, unsigned access)
+{
+    if (access & ACCESS_SLOT)
+        return is_rxm(nic) ? FI_RECV : FI_SEND | FI_RECV;
+    uint64_t source = nic->reads_payloads ? FI_REMOTE_READ : FI_SEND,
+             target = nic->reads_payloads ? FI_RECV | FI_READ : FI_RECV;
+    return (access & ACCESS_SEND ? source : 0) | (access & ACCESS_RECEIVE ? target : 0);
+}
+
+static void *register_memory(struct nic *nic, void *buffer, size_t bytes, unsigned access)
 {
     struct nic_state *own = nic->state;
     struct fid_mr *region;
     if (!nic->must_register && (own->info->domain_attr->mr_mode & FI_MR_ENDPOINT))
         return NULL; /* an endpoint cannot be closed while a region is bound to it */
-    uint64_t access = FI_SEND | (is_written ? FI_RECV : 0), key = ++fi.keys;
-    if (nic->reads_payloads) {
-        access |= FI_REMOTE_READ | (is_written ? FI_READ : 0);
-        key = random_word(); /* whoever knows the key may read the buffer */
-    }
-    if (fi_mr_reg(own->domain, buffer, bytes, access, 0, key, 0, &region, NULL) != 0)
+    uint64_t key = nic->reads_payloads ? random_word() : ++fi.keys; /* whoever knows it may read the buffer */
+    if (fi_mr_reg(own->domain, buffer, bytes, access_flags(nic, access), 0, key, 0, &region, NULL) != 0)
         return NULL;
     if ((own->info->domain_attr->mr_mode & FI_MR_ENDPOINT) &&
         (fi_mr_bind(region, &own->ep->fid, 0) != 0 || fi_mr_enable(region) != 0)) {
@@ -380,6 +460,7 @@ const struct driver ofi_driver = {.name = "ofi",
                                   .close = close_nic,
                                   .connect = connect_to,
                                   .post = post,
+                                  .cancel = cancel,
                                   .progress = progress,
                                   .arm = arm,
                                   .register_memory = register_memory,

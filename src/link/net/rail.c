@@ -38,19 +38,21 @@ void rail_sample_rate(struct rail *rail, double now)
     rail->sampled_at = now;
 }
 
-/* A new connection is in slow start, and its frames block all later ones. So it begins with a small share. */
+/* A new TCP connection is in slow start, and its frames block all later ones. So it begins with a small share. */
 void rail_reset_rate(struct rail *rail)
 {
-    double rate = first_rate;
+    double rate = rail->line_rate ? rail->line_rate : first_rate;
     list_for_each(struct rail, other, &rail->peer->channel.rails, in_channel)
         if (other->state == RAIL_UP && other->transport == rail->transport)
             rate = fmin(rate, rate_of(other) / 2);
     guess_rate(rail, rate);
 }
 
+/* A fabric would copy a short remainder, so none is left. */
 static size_t share_of(const struct rail *rail, size_t bytes)
 {
-    return min_size(bytes, max_size(MIN_SHARE, (size_t)(rate_of(rail) * share_seconds) / 4096 * 4096));
+    size_t share = max_size(MIN_SHARE, (size_t)(rate_of(rail) * share_seconds) / 4096 * 4096);
+    return bytes <= share + (rail->transport->is_fabric ? SHORT_PAYLOAD_BYTES : 0) ? bytes : share;
 }
 
 static double seconds_to_deliver(const struct rail *rail, size_t bytes, double now)
@@ -140,9 +142,9 @@ void rails_watch(struct peer *peer)
         timer_set(peer->engine, &peer->engine->links->check_timer, check_seconds, peer->engine->links->check);
 }
 
-void rails_cancel(struct peer *peer, const struct rail *except)
+void rails_cancel(struct peer *peer, const struct rail *spared)
 {
     list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-        if (rail != except && rail->state != RAIL_DOWN && rail->transport->cancel)
-            rail->transport->cancel(rail);
+        if (rail->transport->cancel)
+            rail->transport->cancel(rail, rail == spared);
 }

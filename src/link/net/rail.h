@@ -55,8 +55,8 @@ struct transport {
     /* How many bytes of rail.sent are not known to have reached the other host. The rail's rate is derived from it. */
     size_t (*backlog)(struct rail *rail);
 
-    /* Closes the connection, and touches no fragment or receive buffer afterward. With `discards`, unsent data will be
-     * replayed and may be dropped. Otherwise it should still be delivered. */
+    /* Closes the connection. Afterward it touches no fragment, and no buffer but of a transfer in whose `borrowers` it
+     * is counted. With `discards`, unsent data will be replayed and may be dropped; else it should be delivered. */
     void (*disconnect)(struct rail *rail, bool discards);
 
     /* Follows rail_break(). It must lead to rail_connect() or peer_lose() in time. */
@@ -65,9 +65,9 @@ struct transport {
     /* Frees a disconnected rail, when its peer is destroyed. */
     void (*destroy)(struct rail *rail);
 
-    /* Only for a transport that uses memory between its calls, as a NIC does. Stops every use of borrowed payloads and
-     * of buffers from channel_buffer(), by rail_break() if need be. */
-    void (*cancel)(struct rail *rail);
+    /* Only for a transport that uses memory between its calls, as a NIC does. Stops at once every write to the peer's
+     * receives that the rail's earlier connections have begun, and unless `spares_current`, its current one too. */
+    void (*cancel)(struct rail *rail, bool spares_current);
 
     /* Both are optional, and are called at each check: ten times a second while the peer has traffic. */
     struct rail_health (*health)(struct rail *rail);
@@ -83,8 +83,10 @@ struct rail {
     char interface[32], far_end[64]; /* the transport sets these for the log, like "eth1" and "10.0.0.2" */
     struct list queue, sending;      /* fragments */
     uint64_t queued, sent, received; /* bytes, headers included */
-    int distance;   /* a rail carries frames only while none of a lower distance is up; 0 for sockets */
-    bool is_corked; /* its queue waits for channel_uncork(), and not for room */
+    int distance;     /* a rail carries frames only while none of a lower distance is up; 0 for sockets */
+    double line_rate; /* bytes a second; 0 if it is not known */
+    size_t window;    /* the bytes that it may have in flight; 0 if the kernel sees to that */
+    bool is_corked;   /* its queue waits for channel_uncork(), and not for room */
 
     /* rail.c's. */
     double latency, sampled_at;
@@ -121,8 +123,8 @@ void rails_raise_idle_rates(struct peer *peer);
 /* Has rails_check() visit the peer until its rails are idle. */
 void rails_watch(struct peer *peer);
 
-/* Calls transport.cancel for each of the peer's rails but `except`. */
-void rails_cancel(struct peer *peer, const struct rail *except);
+/* Calls transport.cancel for each of the peer's rails, and spares the current connection of `spared`. */
+void rails_cancel(struct peer *peer, const struct rail *spared);
 
 /* ---- failover.c: a rail's states, and finding rails that have failed ---- */
 

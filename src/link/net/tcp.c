@@ -107,7 +107,7 @@ bool tcp_receive(struct rail *rail)
     struct peer *peer = rail->peer;
     struct flows *flows = &peer->engine->links->flows;
     size_t left = payload_left(flow);
-    char *buffer = left ? channel_buffer(peer, &flow->frame, flow->frame.payload - left, false) : NULL;
+    char *buffer = left ? channel_buffer(peer, &flow->frame, flow->frame.payload - left) : NULL;
     ssize_t received;
     if (buffer) { /* read no further than the next header, so that its payload can go in place too */
         struct iovec parts[] = {{buffer, left}, {flows->inbox, sizeof flow->frame}};

@@ -1,5 +1,5 @@
 /* The UCX driver. A NIC is a worker, in a context of its own that has only that device. */
-#include "link/net/nic.h"
+#include "link/net/region.h"
 
 #if __has_include(<ucp/api/ucp.h>)
 #include <ucp/api/ucp.h>
@@ -98,6 +98,9 @@ static void configure(ucp_config_t *config, const struct adapter *adapter)
     if (adapter->is_rdma) {
         /* Rails have their own probes. Keepalives add a UD lane, and 1.13 aborts if that closes while it connects. */
         ucx.ucp_config_modify(config, "KEEPALIVE_INTERVAL", "inf");
+        /* A cached registration would stay open to peers after its transfer. 1.13 has a second cache under UCP's. */
+        ucx.ucp_config_modify(config, "RCACHE_ENABLE", "n");
+        set_for_transport(config, "IB_REG_METHODS", "direct");
     } else {
         set_for_transport(config, "TCP_CONN_NB", "y");  /* or connect() over a cut link would block for minutes */
         set_for_transport(config, "TCP_MAX_POLL", "1"); /* 1.13 aborts if one event closes the socket of the next */
@@ -106,14 +109,17 @@ static void configure(ucp_config_t *config, const struct adapter *adapter)
     }
 }
 
-static bool open_context(struct nic_state *own, const struct adapter *adapter)
+/* UCX chooses its transports and the sizes of their queues by the number of endpoints. */
+static bool open_context(struct nic *nic)
 {
-    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP};
+    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
+                           .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
+                           .estimated_num_eps = max_size(1, (size_t)nic->job_size)};
     ucp_config_t *config;
     if (!succeeds("ucp_config_read", ucx.ucp_config_read(NULL, NULL, &config)))
         return false;
-    configure(config, adapter);
-    ucs_status_t status = ucx.ucp_init_version(1, 13, &wanted, config, &own->context);
+    configure(config, &nic->adapter);
+    ucs_status_t status = ucx.ucp_init_version(1, 13, &wanted, config, &nic->state->context);
     ucx.ucp_config_release(config);
     return succeeds("ucp_init", status);
 }
@@ -126,11 +132,12 @@ static bool open_nic(struct nic *nic)
     struct nic_state *own = nic->state = calloc(1, sizeof *own);
     if (!own)
         return succeeds("calloc", UCS_ERR_NO_MEMORY);
-    if (!open_context(own, &nic->adapter) ||
+    if (!open_context(nic) ||
         !succeeds("ucp_worker_create", ucx.ucp_worker_create(own->context, &wanted, &own->worker)) ||
         !succeeds("ucp_worker_query", ucx.ucp_worker_query(own->worker, &facts)))
         return false;
     snprintf(nic->provider, sizeof nic->provider, "%s", nic->adapter.is_rdma ? "verbs" : "tcp");
+    nic->must_register = nic->adapter.is_rdma;
     nic->address = own->address = facts.address;
     nic->address_bytes = facts.address_length;
     return succeeds("ucp_worker_get_efd", ucx.ucp_worker_get_efd(own->worker, &nic->fd));
@@ -141,9 +148,13 @@ static void progress(struct nic *nic)
     ucx.ucp_worker_progress(nic->state->worker);
 }
 
-/* Only a receive that has not begun can be cancelled. The other operations end with the worker. Over TCP the worker is
- * not progressed first: if both ends have closed with output left, UCX frees the endpoint on reading the other's
- * goodbye, and then writes from it. */
+static void cancel(struct operation *receive)
+{
+    ucx.ucp_request_cancel(receive->nic->state->worker, receive->scratch[0]);
+}
+
+/* Only a receive that has not begun can be cancelled. The other operations end with the worker. Over TCP there are no
+ * closed endpoints to finish. */
 static void halt(struct nic *nic)
 {
     enum { TURNS_TO_CLOSE = 100 };
@@ -152,7 +163,7 @@ static void halt(struct nic *nic)
         return;
     list_for_each(struct operation, operation, &nic->posted, in_nic)
         if (!operation->is_send)
-            ucx.ucp_request_cancel(own->worker, operation->scratch[0]);
+            cancel(operation);
     for (int turn = 0; nic->adapter.is_rdma && turn < TURNS_TO_CLOSE && ucx.ucp_worker_progress(own->worker); turn++)
         continue;
     if (own->address)
@@ -185,8 +196,13 @@ static bool connect_to(struct nic *nic, const void *address, size_t bytes, void 
     return succeeds("ucp_ep_create", ucx.ucp_ep_create(nic->state->worker, &wanted, (ucp_ep_h *)remote));
 }
 
-static void disconnect(void *remote)
+/* Over TCP, an endpoint stays until its worker is destroyed. One that is closed with output left keeps its socket, and
+ * if the other end closes too, uct_tcp_iface_handle_events() frees it on reading that and then writes from it. UCX
+ * closes the socket of an endpoint that has failed, so this keeps only a little memory. */
+static void disconnect(struct nic *nic, void *remote)
 {
+    if (!nic->adapter.is_rdma)
+        return;
     ucp_request_param_t how = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
     void *request = ucx.ucp_ep_close_nbx(remote, &how);
     if (UCS_PTR_IS_PTR(request))
@@ -238,9 +254,9 @@ static bool arm(struct nic *nic)
     return ucx.ucp_worker_progress(nic->state->worker) == 0 && ucx.ucp_worker_arm(nic->state->worker) != UCS_ERR_BUSY;
 }
 
-static void *register_memory(struct nic *nic, void *buffer, size_t bytes, bool is_written)
+static void *register_memory(struct nic *nic, void *buffer, size_t bytes, unsigned access)
 {
-    (void)is_written;
+    (void)access; /* UCX's verbs give every registration all rights */
     ucp_mem_map_params_t wanted = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
                                    .address = buffer,
                                    .length = bytes};
@@ -262,6 +278,7 @@ const struct driver ucx_driver = {.name = "ucx",
                                   .connect = connect_to,
                                   .disconnect = disconnect,
                                   .post = post,
+                                  .cancel = cancel,
                                   .progress = progress,
                                   .arm = arm,
                                   .register_memory = register_memory,

@@ -226,7 +226,9 @@ static void add_endpoint(struct peer *peer, int index, struct nic *nic, const ch
         peer_lose_for_memory(peer);
         return;
     }
-    *endpoint = (struct endpoint){.rail.distance = nic->distance, .nic = nic, .index = index};
+    *endpoint = (struct endpoint){
+        .rail = {.distance = nic->distance, .line_rate = nic->rate, .window = MIN_WINDOW}, .nic = nic, .index = index};
+    bounce_cache_init(&endpoint->bounce_buffers);
     LISTS_INIT(&endpoint->in_blocked, &endpoint->in_bucket, &endpoint->waiting);
     list_append(&nic->endpoints, &endpoint->in_nic);
     struct transport *transport = &peer->engine->links->nics.transport;
