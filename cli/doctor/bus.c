@@ -1,15 +1,22 @@
-/* Times a large allreduce, and compares its bus bandwidth with the rate of the NICs that carried it. */
+/* Times a large allreduce, and compares its bus bandwidth with the rate of the NICs that carried it. Over RDMA it also
+ * counts what the allreduce copies and registers. */
 #include "doctor.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { FIRST_BYTES = 256 << 10, MAX_BYTES = 128 << 20, TRIALS = 3 };
+enum { FIRST_BYTES = 256 << 10, MIN_COUNTED_BYTES = 4 << 20, MAX_BYTES = 128 << 20, TRIALS = 3 };
 static const double trial_seconds = 0.1, min_efficiency = 0.8;
 static const double min_share = 0.01; /* of the traffic, for a NIC to count as used: an idle rail carries probes */
 
 /* ---- The allreduce ---- */
+
+/* Each host must send all but its own part, twice. */
+static double bus_gbits(double bandwidth, int hosts)
+{
+    return gbits(bandwidth) * 2 * (hosts - 1) / hosts;
+}
 
 /* All ranks get the slowest rank's time, so that they all leave the loops of measure() together. */
 static tutti_status time_allreduce(tutti_comm *world, float *buffer, size_t bytes, double *seconds)
@@ -22,22 +29,74 @@ static tutti_status time_allreduce(tutti_comm *world, float *buffer, size_t byte
     return status == TUTTI_OK ? tutti_allreduce(world, seconds, seconds, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL) : status;
 }
 
-/* Doubles the size until every trial lasts trial_seconds, and gives the best bytes a second at that size. */
+/* Doubles the size until every trial lasts trial_seconds, and gives the best bytes a second at that size. The buffer is
+ * registered, so that this measures the network. */
 static tutti_status measure(tutti_comm *world, size_t *bytes, double *bandwidth)
 {
     tutti_status status = TUTTI_OK;
     double best = 0, seconds;
     for (*bytes = FIRST_BYTES / 2; status == TUTTI_OK && *bytes < MAX_BYTES && best < trial_seconds;) {
         float *buffer = cli_alloc(*bytes *= 2, 1);
+        tutti_region *region = NULL;
+        status = tutti_register(buffer, *bytes, &region);
         best = INFINITY;
         for (int i = 0; status == TUTTI_OK && i < TRIALS && (best >= trial_seconds || *bytes == MAX_BYTES); i++) {
             status = time_allreduce(world, buffer, *bytes, &seconds);
             best = fmin(best, seconds);
         }
+        tutti_deregister(region);
         free(buffer);
     }
     *bandwidth = (double)*bytes / best;
     return status;
+}
+
+/* ---- Copies and registrations ---- */
+
+enum { MOVED, COPIED, REGISTRATIONS, NICS, COUNTS };
+
+static void add_nic_counter(const tutti_counter *counter, void *context)
+{
+    double *counts = context;
+    counts[MOVED] += strcmp(counter->name, "nic_bytes") == 0 ? counter->value : 0;
+    counts[COPIED] += strcmp(counter->name, "nic_copied_bytes") == 0 ? counter->value : 0;
+    counts[REGISTRATIONS] += strcmp(counter->name, "nic_registrations") == 0 ? counter->value : 0;
+    counts[NICS] += strcmp(counter->name, "nic_bytes") == 0 && counter->value > 0;
+}
+
+/* Repeats the allreduce on a buffer that is not registered, as most programs' are not, if any rank has an RDMA NIC. */
+static tutti_status check_copies(json_t *job_findings, size_t bytes, int hosts, tutti_comm *world)
+{
+    static const double max_copied = 0.01;
+    double before[COUNTS] = {0}, counts[COUNTS] = {0}, nics, seconds = 0;
+    tutti_counters_each(add_nic_counter, counts);
+    tutti_status status = tutti_allreduce(world, &counts[NICS], &nics, 1, TUTTI_FLOAT64, TUTTI_SUM, NULL);
+    if (status != TUTTI_OK || nics == 0)
+        return status;
+    bytes = bytes < MIN_COUNTED_BYTES ? MIN_COUNTED_BYTES : bytes;
+    float *buffer = cli_alloc(bytes, 1);
+    for (int call = 0; call < 2 && status == TUTTI_OK; call++) { /* the first warms it */
+        memcpy(before, counts, sizeof counts);
+        memset(counts, 0, sizeof counts);
+        status = time_allreduce(world, buffer, bytes, &seconds);
+        tutti_counters_each(add_nic_counter, counts);
+    }
+    free(buffer);
+    for (int i = 0; i < NICS; i++)
+        counts[i] -= before[i];
+    if (status == TUTTI_OK)
+        status = tutti_allreduce(world, counts, counts, COUNTS, TUTTI_FLOAT64, TUTTI_SUM, NULL);
+    if (status != TUTTI_OK || tutti_comm_rank(world) != 0)
+        return status;
+    double copied = counts[MOVED] > 0 ? counts[COPIED] / counts[MOVED] : 1;
+    add_finding(job_findings, copied < max_copied ? LEVEL_OK : LEVEL_WARNING, "zero copy",
+                copied < max_copied ? ""
+                                    : "Check `ulimit -l`. TUTTI_DEBUG=trace logs each registration that a NIC refuses.",
+                "on %g MiB that are not registered it has %.3g Gbit/s, copies %.1f%% of the bytes, and registers %.2g "
+                "times a NIC",
+                (double)bytes / (1 << 20), bus_gbits((double)bytes / seconds, hosts), 100 * copied,
+                counts[REGISTRATIONS] / counts[NICS]);
+    return TUTTI_OK;
 }
 
 /* ---- The NICs ---- */
@@ -163,7 +222,7 @@ tutti_status check_bus_bandwidth(json_t *findings, json_t *job_findings, json_t 
     if (status != TUTTI_OK || (status = check_nics(findings, nics, world, &rate)) ||
         (status = tutti_allreduce(world, &rate, &rate, 1, TUTTI_FLOAT64, TUTTI_MIN, NULL)))
         return status;
-    if (hosts > 1 && tutti_comm_rank(world) == 0) /* each host must send all but its own part, twice */
-        report_bus_bandwidth(job_findings, bytes, gbits(bandwidth) * 2 * (hosts - 1) / hosts, rate, gbits(slowest));
-    return TUTTI_OK;
+    if (hosts > 1 && tutti_comm_rank(world) == 0)
+        report_bus_bandwidth(job_findings, bytes, bus_gbits(bandwidth, hosts), rate, gbits(slowest));
+    return hosts > 1 ? check_copies(job_findings, bytes, hosts, world) : TUTTI_OK;
 }

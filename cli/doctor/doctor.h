@@ -84,7 +84,7 @@ int probe_main(const char *transport);
 
 /* ---- bus.c ---- */
 
-/* A collective. Each node leader gets `findings` about its NICs, and rank 0 gets the bus bandwidth's finding in
+/* A collective. Each node leader gets `findings` about its NICs, and rank 0 gets those about the whole job in
  * `job_findings`. */
 tutti_status check_bus_bandwidth(json_t *findings, json_t *job_findings, json_t *nics, double slowest,
                                  tutti_comm *world);

@@ -1,4 +1,4 @@
-/* One frame of `tutti top`: what the counters have gained since the last, summed into four tables. */
+/* One frame of `tutti top`: what the counters have gained since the last, summed into tables. */
 #include "watch.h"
 
 #include <jansson.h>
@@ -8,7 +8,8 @@
 
 enum { CALLS, BYTES, WAITING, AWAITED, FIGURES };
 enum { SENT = CALLS, RECEIVED = BYTES };
-enum { OPERATIONS, RANKS, LINKS, RAILS, TABLES };
+enum { MOVED, COPIED, REGISTRATIONS, RESETS };
+enum { OPERATIONS, RANKS, LINKS, RAILS, NICS, TABLES };
 enum { MAX_CELLS = 4, MIN_ROWS = 3 };
 
 struct row {
@@ -75,13 +76,27 @@ static double counter_rate(struct frame *frame, const tutti_counter *counter)
     return is_known ? fmax(gain, 0) / frame->seconds : 0;
 }
 
+static void add_nic_counter(struct table *nics, const tutti_counter *counter, double rate)
+{
+    static const char *const names[FIGURES] = {"nic_bytes", "nic_copied_bytes", "nic_registrations", "nic_resets"};
+    const char *cells[MAX_CELLS] = {cli_label(counter, "link"), cli_label(counter, "host"), cli_label(counter, "nic")};
+    struct row *row = name_row(find_row(nics, cells[0], cells[1], cells[2]), cells);
+    for (int figure = 0; figure < FIGURES; figure++)
+        row->figures[figure] += strcmp(counter->name, names[figure]) == 0 ? rate : 0;
+    row->weight += rate;
+}
+
 static void add_counter(const tutti_counter *counter, void *context)
 {
     struct totals *totals = context;
     double rate = counter_rate(totals->frame, counter);
     const char *name = counter->name, *id = cli_label(counter, "comm_id"), *host = cli_label(counter, "host");
-    if (rate == 0)
+    if (rate == 0 || strcmp(name, "link_round_trips") == 0)
         return;
+    if (*cli_label(counter, "nic")) {
+        add_nic_counter(&totals->tables[NICS], counter, rate);
+        return;
+    }
     if (*cli_label(counter, "interface")) {
         struct row *row =
             find_row(&totals->tables[RAILS], cli_label(counter, "link"), host, cli_label(counter, "interface"));
@@ -172,9 +187,11 @@ static void print_table(FILE *stream, struct table *table, int kind, size_t max_
     static const char *const cells[TABLES][MAX_CELLS] = {{"COMMUNICATOR", "OPERATION"},
                                                          {"COMMUNICATOR", "RANK", "HOST", "PID"},
                                                          {"LINK", "HOST", "PEER"},
-                                                         {"LINK", "HOST", "RAIL", "STATE"}};
+                                                         {"LINK", "HOST", "RAIL", "STATE"},
+                                                         {"LINK", "HOST", "NIC"}};
     static const char *const figures[TABLES] = {"  CALLS/RANK  DATA/RANK ", "      CALLS       DATA    WAITS  AWAITED",
-                                                "       SENT     RECEIVED", "       SENT     RECEIVED"};
+                                                "       SENT     RECEIVED", "       SENT     RECEIVED",
+                                                "       DATA       COPIED  REGISTERS     RESETS"};
     int widths[MAX_CELLS] = {0};
     size_t count = 0;
     if (!table->count)
@@ -201,6 +218,8 @@ static void print_table(FILE *stream, struct table *table, int kind, size_t max_
         print_amount(stream, row->figures[1] / divisor, "B/s");
         if (kind == RANKS)
             fprintf(stream, "  %4.0f%%  %6.0f%%", 100 * fmin(1, row->figures[WAITING]), share_awaited(row));
+        for (int figure = REGISTRATIONS; kind == NICS && figure <= RESETS; figure++)
+            print_amount(stream, row->figures[figure], "/s");
         fputc('\n', stream);
     }
     if (shown < count)
@@ -268,10 +287,12 @@ void frame_add_job(const tutti_job *job, void *context)
     weigh_ranks(frame->stream, &totals.tables[RANKS]);
     if (has_several_rails) /* with one rail a host, the table of links shows the same */
         weigh_rails(&totals.tables[RAILS], rails);
-    size_t side_rows = (size_t)fmax(MIN_ROWS, room / (has_several_rails ? 5 : 4));
+    bool has_nics = totals.tables[NICS].count;
+    size_t side_rows = (size_t)fmax(MIN_ROWS, room / (4 + has_several_rails + has_nics));
     room -= fmin((double)side_rows, (double)totals.tables[OPERATIONS].count) +
             fmin((double)side_rows, (double)totals.tables[LINKS].count) +
-            (has_several_rails ? 2 + fmin((double)side_rows, (double)totals.tables[RAILS].count) : 0);
+            (has_several_rails ? 2 + fmin((double)side_rows, (double)totals.tables[RAILS].count) : 0) +
+            (has_nics ? 2 + fmin((double)side_rows, (double)totals.tables[NICS].count) : 0);
     for (int kind = 0; kind < TABLES; kind++) {
         print_table(frame->stream, &totals.tables[kind], kind,
                     kind == RANKS ? (size_t)fmax(MIN_ROWS, room) : side_rows);
