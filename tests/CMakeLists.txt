@@ -45,6 +45,7 @@ add_executable(deny_single_copy engine/deny_single_copy.c)
 add_library(yama MODULE engine/yama.c)
 set_target_properties(yama PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_subdirectory(ccl)
+add_subdirectory(provider)
 
 # The stand-in driver is held to the toolkit's header.
 get_filename_component(toolkit "${TUTTI_NVCC}" DIRECTORY)

@@ -29,7 +29,7 @@ boot() {
     chmod +x "$folder/initrd/init"
     (cd "$folder/initrd" && find . | busybox cpio -o -H newc 2>/dev/null) >"$folder/initrd.cpio"
 
-    timeout --foreground 900 qemu-system-x86_64 -nodefaults -display none -serial stdio -no-reboot -m 3G -smp 2 \
+    timeout --foreground 1800 qemu-system-x86_64 -nodefaults -display none -serial stdio -no-reboot -m 3G -smp 2 \
         -kernel "$kernel/boot/vmlinuz-$version" -initrd "$folder/initrd.cpio" \
         -append 'console=ttyS0 loglevel=1 panic=-1 mitigations=off' \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null |

@@ -131,6 +131,108 @@ def test_exit_with_no_goodbye(start, member, fabric):
         assert_right(bed.start_ranks(start, member, "sum", "exit=0", env=QUICK | fabric))
 
 
+# ---- Copies and registrations, on a stand-in for the providers that need hardware ----
+
+PROVIDERS = ["verbs;ofi_rxm", "efa"]
+
+
+@pytest.fixture
+def strict(start, build):
+    """Starts a rank on each host, whose one RDMA port is the stand-in's."""
+    if not (build / "tests/provider/libfabric.so.1").exists():
+        pytest.skip("needs libfabric")
+    library = re.search(r"TUTTI_LIBFABRIC:FILEPATH=(.*)", (build / "CMakeCache.txt").read_text())[1]
+
+    def strict(bed, *command, provider=PROVIDERS[0], **env):
+        port = "/sys/class/infiniband/mlx5_0/ports/1"
+        script = f"mount -t tmpfs none /sys/class; mkdir -p {port}; cd {port}"
+        for host in bed.hosts:
+            bed.shell(host, f"{script}; echo 4: ACTIVE >state; echo 400 Gb/sec >rate")
+        env |= {"LD_LIBRARY_PATH": build / "tests/provider", "STRICT_LIBRARY": library, "STRICT_PROVIDER": provider}
+        return bed.start_ranks(start, *command, env=QUICK | {"STRICT_RANKS": len(bed.hosts)} | env)
+
+    return strict
+
+
+@pytest.fixture
+def zero_copy(build):
+    return build / "tests/zero_copy"
+
+
+def assert_quiet(ranks):
+    """A failure shows each rank's error, since the first may only be about another's exit."""
+    results = [rank.finish(timeout=120, check=False) for rank in ranks]
+    assert not any(result.returncode or result.stderr for result in results), "\n".join(map(repr, results))
+
+
+@pytest.mark.parametrize(("provider", "hosts"), zip(PROVIDERS, [3, 2], strict=True))
+def test_long_calls_copy_nothing_and_register_each_buffer_once(strict, zero_copy, provider, hosts):
+    with Bed(hosts) as bed:
+        checks = ["guarded", "plain", "registered", "constant", "remapped"]
+        assert_quiet(strict(bed, zero_copy, 16, *checks, provider=provider))
+
+
+@pytest.mark.parametrize("env", [{"FI_MR_CACHE_MAX_COUNT": 1024}, {"STRICT_MEMLOCK": 2**22}], ids=["cache", "memlock"])
+def test_buffer_that_the_nic_refuses_is_copied(strict, zero_copy, env):
+    with Bed(2) as bed:
+        assert_quiet(strict(bed, zero_copy, 8, "refused", **env))
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_properties_on_the_stand_in(strict, properties, provider, full):
+    with Bed(3) as bed:
+        options = [f"--calls={300 if full else 40}", "--max-bytes=4000000", "--any-order"]
+        assert_quiet(strict(bed, *properties, *options, provider=provider))
+
+
+def test_top_and_doctor_show_copies_and_registrations(strict, run, build, member, tmp_path):
+    with Bed(2) as bed:
+        ranks = strict(bed, member, f"until={tmp_path / 'stop'}")
+        table = r"NIC +DATA +COPIED +REGISTERS +RESETS\nofi +host\d +mlx5_0:1 +[\d.]+ [MG]B/s .*B/s +[1-9].*/s +0.00 /s"
+        top = [*bed.on(0), build / "bin/tutti", "top", "--frames=1"]
+        wait_until(lambda: re.search(table, run(*top).stdout), 60)
+        (tmp_path / "stop").touch()
+        assert_quiet(ranks)
+    with Bed(2) as bed:
+        ranks = strict(bed, build / "bin/tutti", "doctor", TUTTI_TRANSPORTS="tcp,ofi", STRICT_RANKS=0)
+        report = ranks[0].finish(120, check=False)  # it finds fault with the made-up port
+    assert re.search(r"ok +zero copy +.* copies 0.0% of the bytes, and registers 1 times a NIC", report.stdout)
+
+
+def test_next_provider_is_tried_and_efa_survives_a_fork(strict, member):
+    with Bed(2) as bed:
+        for rank in strict(bed, member, "sum", "fork", "sum", provider="efa", TUTTI_DEBUG="info"):
+            log = rank.finish().stderr
+            assert re.search(r"provider broken cannot use mlx5_0:1(.|\n)* on mlx5_0:1 \(efa\)", log)
+
+
+@pytest.mark.parametrize("is_in_mid_call", [False, True])
+def test_rail_that_fails_loses_nothing_and_inserts_no_address_twice(strict, zero_copy, seed, is_in_mid_call):
+    send = random.Random(seed).randrange(30, 150) if is_in_mid_call else 2
+    env = {"STRICT_FAIL_SEND": send, "TUTTI_DEBUG": "trace", "TUTTI_TRACE": "none"}
+    with Bed(2) as bed:
+        for rank in strict(bed, zero_copy, 8, "remapped", **env):
+            assert "attempt 2" in rank.finish().stderr
+
+
+def test_abort_leaves_other_communicators_alone_on_the_stand_in(strict, zero_copy):
+    with Bed(3, rate="1gbit") as bed:
+        assert_quiet(strict(bed, zero_copy, 16, "aborted"))
+
+
+@on("ucx")
+def test_abort_leaves_other_communicators_alone(start, zero_copy, fabric):
+    with Bed(3, rate="1gbit") as bed:
+        assert_quiet(bed.start_ranks(start, zero_copy, 16, "aborted", env=QUICK | fabric))
+
+
+@pytest.mark.parametrize(("fate", "resets"), [("killed", "0"), ("stopped", r"\d+")])
+def test_others_go_on_without_a_rank_that_had_transfers_under_way(strict, zero_copy, fate, resets):
+    with Bed(3, rate="1gbit") as bed:
+        for rank in strict(bed, zero_copy, 16, fate)[:2]:
+            assert re.search(f"has gone on, with {resets} resets", rank.finish().stdout)
+
+
 # ---- The NIC nearest to a GPU ----
 
 # PCI paths, as under /sys/devices: a switch on each NUMA node, with one of the stand-in's devices below it.
