@@ -287,6 +287,14 @@ def test_the_plan_is_the_quickest_and_no_quicker_than_the_links(plan):
     )
 
 
+@pytest.mark.parametrize(("gbits", "latency"), [(10, 20), (100, 20), (400, 5), (400, 20), (800, 20), (10, 1000)])
+def test_the_pieces_in_flight_cover_the_links_rate_times_its_latency(plan, gbits, latency):
+    question = ["--hosts=8", "--bandwidth", gbits, "--latency", latency, "--bytes=256M", "--json"]
+    ring = json.loads(plan(*question, env={"TUTTI_ALGO": "ring"}).stdout)["plans"][0]
+    in_flight = 4 * (256 * MIB / 8 / ring["segments"])
+    assert in_flight >= 2 * gbits * 1e9 / 8 * latency * 1e-6
+
+
 def test_the_plan_has_help(plan):
     assert "--ranks-per-host" in plan("-h").stdout == plan("--help").stdout
 

@@ -37,6 +37,14 @@ static struct in6_addr source_address(const char *folder, int gid_index)
     return in6addr_any;
 }
 
+/* The number that starts a file, as in "2.5 Gb/sec (1X SDR)", in any locale. 0 if it is -1 or absent. */
+static double read_rate(const char *folder, const char *name)
+{
+    char line[64], *end;
+    double rate = (double)strtol(read_line(folder, name, line, sizeof line), &end, 10);
+    return rate < 0 ? 0 : rate + (*end == '.' ? (double)strtol(end + 1, NULL, 10) / 10 : 0);
+}
+
 /* Fills in `adapter` from a port's folder in sysfs. Returns NULL, or why the port cannot be used. Slingshot's devices
  * have neither ports nor GIDs. */
 static const char *read_port(const char *folder, const struct settings *settings, const struct gpus *gpus,
@@ -62,6 +70,7 @@ static const char *read_port(const char *folder, const struct settings *settings
     if (adapter->gid_index >= 0 && IN6_IS_ADDR_UNSPECIFIED(&gid))
         return "has no such GID";
     adapter->ip = source_address(folder, adapter->gid_index);
+    adapter->gbits = read_rate(folder, "rate");
     return NULL;
 }
 
@@ -128,22 +137,14 @@ int adapters_from_interfaces(const struct settings *settings, const struct gpus 
 
 /* ---- Rates ---- */
 
-/* The number that starts a file, as in "2.5 Gb/sec (1X SDR)", whatever the program's locale. 0 if it is -1 or absent.
- */
-static double read_rate(const char *folder, const char *name)
-{
-    char line[64], *end;
-    double rate = (double)strtol(read_line(folder, name, line, sizeof line), &end, 10);
-    return rate < 0 ? 0 : rate + (*end == '.' ? (double)strtol(end + 1, NULL, 10) / 10 : 0);
-}
-
 static double rdma_gbits(const struct settings *settings)
 {
     double gbits = 0;
+    struct adapter adapter;
     glob_t ports = list_ports();
     for (size_t i = 0; i < ports.gl_pathc; i++)
-        if (!read_port(ports.gl_pathv[i], settings, &(struct gpus){0}, &(struct adapter){0}))
-            gbits += read_rate(ports.gl_pathv[i], "rate");
+        if (!read_port(ports.gl_pathv[i], settings, &(struct gpus){0}, &adapter))
+            gbits += adapter.gbits;
     globfree(&ports);
     return gbits;
 }

@@ -95,6 +95,7 @@ struct adapter {
     char device[ADAPTER_NAME_BYTES];     /* `name` without the port */
     char folder[2 * ADAPTER_NAME_BYTES]; /* the device's, in /sys/class */
     enum distance distance;              /* when it was found */
+    double gbits;                        /* of an RDMA port; 0 if it is not known */
     bool is_rdma;
     bool is_distant;    /* from the cores, and not the nearest to a GPU either */
     int gid_index;      /* -1 if it is not set */

@@ -9,6 +9,7 @@ enum {
     LONGEST_PIECE = 256 << 10, /* stays in the cache from one step to the next */
     SHORTEST_PIECE = 16 << 10, /* below this, cutting costs more than it can save */
     LONGEST_SEGMENT = 8 << 20, /* bounds the scratch */
+    MOST_STRETCH = 4,          /* of the longest piece and segment, on a fast link */
     LEADER_BYTES = 1 << 20,    /* of a call, for each node leader after the first */
 };
 
@@ -182,7 +183,17 @@ static size_t longest_piece(const struct choice *choice, const struct cost *cost
         return SIZE_MAX;
     double efficient = 5 * message_time * link_bandwidth(&problem->placement, with) * 1e9 / 8;
     double piece = fmax((double)LONGEST_PIECE / cost->burst, efficient) / fmax(1, choice->leaders);
-    return piece > LONGEST_PIECE ? SIZE_MAX : (size_t)fmax(SHORTEST_PIECE, piece);
+    return piece > MOST_STRETCH * LONGEST_PIECE ? SIZE_MAX : (size_t)fmax(SHORTEST_PIECE, piece);
+}
+
+/* A segment may have just one piece in flight. So where a rank's share of the link holds more than a piece, pieces grow
+ * by this factor, or the window would leave the link idle. */
+static size_t stretch(const struct choice *choice, const struct problem *problem, const struct settings *with)
+{
+    const struct placement *placement = &problem->placement;
+    double held = message_cost(placement, with).flight * link_bandwidth(placement, with) * 1e9 / 8;
+    double share = held / (choice->leaders ? choice->leaders : placement->most);
+    return (size_t)fmin(MOST_STRETCH, fmax(1, floor(share / LONGEST_PIECE + 0.5)));
 }
 
 /* A one-pass choice makes no partial results, so its bits are those of one host. */
@@ -211,7 +222,7 @@ static struct choice choose_segments(const struct method *method, int leaders, i
 
     bool has_stages = method->traits & TRAIT_PIPELINED || (choice.leaders && problem->placement.most > 1);
     size_t limit = min_size(LONGEST_PIECE, divide_up(LONGEST_SEGMENT, count_held(&choice, &cost, problem->kind)));
-    limit = divide_up(limit, (size_t)widening);
+    limit = divide_up(limit * stretch(&choice, problem, with), (size_t)widening);
     do {
         choice.piece = even_piece(problem, has_blocks ? 1 : choice.blocks, limit);
         choice.seconds = predict(&choice, &cost, problem, with);

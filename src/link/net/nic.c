@@ -210,16 +210,6 @@ void links_add_gpu(struct engine *engine, const char *pci_address, bool is_attac
 
 /* ---- Choosing a library ---- */
 
-/* sysfs has a line like "400 Gb/sec (4X NDR)" for each port under /sys/class/infiniband. */
-static double read_rate(const struct adapter *adapter)
-{
-    const char *port = strrchr(adapter->name, ':');
-    char line[64];
-    if (!adapter->is_rdma || !port)
-        return 0;
-    return strtod(read_line(adapter->folder, TEXT("ports/%s/rate", port + 1), line, sizeof line), NULL) * 1e9 / 8;
-}
-
 /* Without the lock. A NIC with no engine is closed again at once. */
 static bool try_nic(struct nic *nic)
 {
@@ -252,7 +242,7 @@ static int try_adapters(const struct driver *driver, const struct settings *give
                             driver,
                             .adapter = adapters[i],
                             .job_size = job_size,
-                            .rate = read_rate(&adapters[i]),
+                            .rate = adapters[i].gbits * 1e9 / 8,
                             .reset_at = -INFINITY};
         LISTS_INIT(&nic->unposted, &nic->posted, &nic->completed, &nic->free_slots, &nic->endpoints, &nic->blocked,
                    &nic->registrations, &nic->slabs);
