@@ -60,7 +60,7 @@ static void check_memory_limits(json_t *findings)
     globfree(&adapters);
     if (limit_of(RLIMIT_AS) != INFINITY)
         add_finding(findings, LEVEL_WARNING, "limits",
-                    "Run `ulimit -v unlimited`: each rank maps the memory of all others on its host.",
+                    "Run `ulimit -v unlimited` if a job fails to map memory: a rank maps what it reads of others'.",
                     "a process may have only %.0f MiB of address space", limit_of(RLIMIT_AS) / (1 << 20));
     if (limit_of(RLIMIT_FSIZE) != INFINITY)
         add_finding(findings, LEVEL_WARNING, "limits",

@@ -1,24 +1,70 @@
-/* The arena is the memory that a process shares with its peers on the host: one sparse, sealed memfd, which each peer
- * maps once. Every call here needs the engine's lock. */
+/* An arena is memory that the processes of a host share: one sparse, sealed memfd. Each process has its own, which it
+ * hands to the peers that it connects to. An arena is mapped in windows, each on first use, so it takes only as much
+ * address space as is needed. Every call here needs the engine's lock, unless it says otherwise. */
 #ifndef BASE_ARENA_H
 #define BASE_ARENA_H
 
 #include "base/loop.h"
 #include "base/wait.h"
 
-enum { ARENA_BYTES = 1 << 30 };
+enum { ARENA_BYTES = 1 << 30, ARENA_WINDOW_BYTES = 4 << 20 }; /* no block crosses the end of a window */
 
 /* The header at offset 0. */
 struct arena {
     _Alignas(LINE_PAIR) struct wakeup wakeup;
     _Alignas(LINE_PAIR) _Atomic uint32_t fifos_opened; /* FIFOs that peers have opened to the owner */
     uint32_t core_cache_bytes, numa_node;              /* from the owner's struct machine */
-    uint64_t file_bytes;                               /* of the memfd; past ARENA_BYTES is the heap */
+    _Alignas(LINE_PAIR) _Atomic uint64_t used;         /* the end of the last block, or 0 */
 };
+
+/* This process's mappings of one arena. Addresses in them stay valid until arena_view_close(). */
+struct arena_view {
+    struct arena *header;
+    uint64_t bytes, file_bytes; /* the file's bytes past the arena's are the heap */
+    int fd;                     /* or -1 if `anchor` takes its place */
+    char *anchor;               /* a mapping of the file's start, from which mremap() reaches the rest */
+    struct heap_window {
+        char *start; /* of the heap */
+        size_t bytes;
+        struct heap_window *smaller;
+    } * heap;
+    _Atomic(char *) windows[]; /* NULL until they are mapped */
+};
+
+/* Creates an arena's file, as close to `bytes` as ulimit -f allows. */
+tutti_status arena_file_create(struct engine *engine, struct descriptor *file, uint64_t bytes);
+
+/* Opens the arena that takes up to `bytes` of the file. With ARENA_KEEPS_FILE, the file must stay open for as long as
+ * the view. NULL, with a last error, if memory has run out or the file is not open, sealed and large enough. */
+enum arena_file_use { ARENA_KEEPS_FILE, ARENA_FORGETS_FILE };
+struct arena_view *arena_view_open(const struct descriptor *file, uint64_t bytes, enum arena_file_use use);
+void arena_view_close(struct arena_view *view); /* NULL is allowed */
+
+/* Maps any whole pages of the file, which the caller must unmap. NULL, with a last error, if that fails. */
+char *arena_map(struct arena_view *view, uint64_t offset, size_t bytes);
+
+/* The block at an `offset` that a peer has sent. NULL, with a last error, if that is misaligned, is out of bounds or
+ * cannot be mapped. */
+void *arena_at(struct arena_view *view, uint64_t offset, uint64_t bytes);
+
+/* The address of a valid offset, or NULL if its window has yet to be mapped. Needs no lock. */
+static inline char *arena_mapped_at(const struct arena_view *view, uint64_t offset)
+{
+    char *window = load_acquire(&view->windows[offset / ARENA_WINDOW_BYTES]); /* pairs with arena_at() */
+    return window ? window + offset % ARENA_WINDOW_BYTES : NULL;
+}
+
+/* Needs no lock. */
+uint64_t arena_offset(const struct arena_view *view, const void *block);
+
+/* A new block, which is zeroed and aligned to LINE_PAIR. Any number of processes may take blocks from one arena at
+ * once. NULL, with a last error, if the arena is full or cannot be mapped. */
+void *arena_take(struct arena_view *view, size_t bytes);
+
+/* ---- The process's own arena ---- */
 
 struct arena_allocator {
     struct descriptor file;
-    size_t used;
     struct free_block {
         struct free_block *next;
     } * free_lists[31]; /* blocks of 2^index bytes */
@@ -27,28 +73,11 @@ struct arena_allocator {
 tutti_status arena_open(struct engine *engine);
 void arena_close(struct engine *engine);
 
-/* Maps a peer's arena. NULL, with a last error, if `fd` is not a sealed file of the right size. */
-struct arena *arena_map(int fd);
-void arena_unmap(struct arena *arena);
-
-/* Zeroed, and aligned to LINE_PAIR. NULL, with a last error, if the arena is full. */
+/* arena_take(), unless a block of that size has been freed. */
 void *arena_alloc(struct engine *engine, size_t bytes);
 
 /* `bytes` is the size that was allocated, and a power of two. No peer may still use the block. */
 void arena_free(struct engine *engine, void *block, size_t bytes);
-
-static inline uint32_t arena_offset(const struct arena *arena, const void *block)
-{
-    return (uint32_t)((const char *)block - (const char *)arena);
-}
-
-/* The block at an `offset` that a peer has sent, or NULL if that is misaligned or out of bounds. */
-static inline void *arena_at(struct arena *arena, uint64_t offset, uint64_t bytes)
-{
-    bool fits =
-        offset >= sizeof *arena && offset % LINE_PAIR == 0 && offset < ARENA_BYTES && bytes <= ARENA_BYTES - offset;
-    return fits ? (char *)arena + offset : NULL;
-}
 
 /* The buffers of tutti_mem_alloc(). They lie in the arena's memfd, past ARENA_BYTES, and a peer maps that part only
  * when it first needs it. Every call here needs the engine's lock. */
@@ -74,10 +103,7 @@ uint64_t heap_offset(struct engine *engine, const void *start, size_t bytes);
 /* Starts a new, empty epoch. Called when the arena closes, and in a forked child. */
 void heap_forget(struct engine *engine);
 
-/* This process's mappings of a peer's heap. Starts as NULL. Addresses in it stay valid until heap_view_close(). */
-struct heap_view;
-
-tutti_status heap_view_at(struct heap_view **view, struct arena *arena, uint64_t offset, uint64_t bytes, char **at);
-void heap_view_close(struct heap_view *view);
+/* The address of these bytes in the heap of any process. It stays valid until arena_view_close(). */
+tutti_status heap_at(struct arena_view *view, uint64_t offset, uint64_t bytes, char **at);
 
 #endif

@@ -34,7 +34,8 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     struct lock lock;
 
     /* Constant while the engine runs. */
-    struct arena *arena;
+    struct arena *arena; /* the header of `view` */
+    struct arena_view *view;
     struct peer_info *self;
     struct machine machine;
 

@@ -16,12 +16,6 @@ struct heap_buffer {
     struct heap_buffer *next_free;
 };
 
-struct heap_view {
-    char *start;
-    size_t bytes;
-    struct heap_view *smaller;
-};
-
 static int compare(const void *left, const void *right)
 {
     const struct heap_buffer *a = left, *b = right;
@@ -57,7 +51,7 @@ static struct heap_buffer *reserve(struct heap *heap, size_t bytes, uint64_t fil
 
 void *heap_alloc(struct engine *engine, size_t bytes)
 {
-    uint64_t file_bytes = engine->arena->file_bytes;
+    uint64_t file_bytes = engine->view->file_bytes;
     struct heap_buffer *buffer = bytes < file_bytes ? reserve(&engine->heap, bytes, file_bytes) : NULL;
     if (!buffer) {
         fail(TUTTI_ERR_MEMORY, "cannot allocate %zu bytes: that is past 16 TiB in all, or past ulimit -f", bytes);
@@ -118,32 +112,23 @@ void heap_forget(struct engine *engine)
     engine->heap.buffers = 0;
 }
 
-/* With an old size of 0, mremap() maps the arena's file anew, so the peer's descriptor need not be kept. */
-tutti_status heap_view_at(struct heap_view **view, struct arena *arena, uint64_t offset, uint64_t bytes, char **at)
+/* A window always begins where the heap does, and each is at least twice as large as the last. */
+tutti_status heap_at(struct arena_view *view, uint64_t offset, uint64_t bytes, char **at)
 {
-    if (offset < ARENA_BYTES || offset >= arena->file_bytes || bytes > arena->file_bytes - offset)
+    if (offset < ARENA_BYTES || offset >= view->file_bytes || bytes > view->file_bytes - offset)
         return fail(TUTTI_ERR_ARGUMENT, "key is not that of any memory");
-    if (!*view || (*view)->bytes < offset + bytes) {
+    offset -= ARENA_BYTES;
+    if (!view->heap || view->heap->bytes < offset + bytes) {
         size_t size = (size_t)1 << size_order(offset + bytes, SMALLEST_ORDER);
-        struct heap_view *larger = malloc(sizeof *larger);
-        char *start = larger ? mremap(arena, 0, size, MREMAP_MAYMOVE) : MAP_FAILED;
-        if (start == MAP_FAILED) {
+        struct heap_window *larger = malloc(sizeof *larger);
+        char *start = larger ? arena_map(view, ARENA_BYTES, size) : NULL;
+        if (!start) {
             free(larger);
-            return fail(TUTTI_ERR_MEMORY, "cannot map %zu GiB of address space for a peer's buffers: %m", size >> 30);
+            return fail(TUTTI_ERR_MEMORY, "cannot map %zu KiB of address space for a peer's buffers: %m", size >> 10);
         }
-        *larger = (struct heap_view){start, size, *view};
-        *view = larger;
+        *larger = (struct heap_window){start, size, view->heap};
+        view->heap = larger;
     }
-    *at = (*view)->start + offset;
+    *at = view->heap->start + offset;
     return TUTTI_OK;
-}
-
-void heap_view_close(struct heap_view *view)
-{
-    while (view) {
-        struct heap_view *smaller = view->smaller;
-        munmap(view->start, view->bytes);
-        free(view);
-        view = smaller;
-    }
 }

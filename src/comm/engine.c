@@ -67,7 +67,7 @@ static tutti_status start(struct engine *engine)
     contexts_init(engine);
     engine->queued_count = engine->queue_drivers = 0;
     shm_coll_init(engine);
-    engine->arena = NULL;
+    engine->view = NULL; /* a forked child still has its parent's */
     if (!(status = loop_open(engine)) && !(status = boot_open(engine)) && !(status = arena_open(engine)) &&
         !(status = wakeup_open(engine, random_word())) && !(status = links_open(engine, events_post)) &&
         !(status = diag_open(engine))) {

@@ -76,7 +76,7 @@ tutti_status context_open(struct device_context *context, struct team *team, tut
     engine_lock(engine);
     void *shm = arena_alloc(engine, ipc_shm_bytes(context->kernel.local_count));
     engine_unlock(engine);
-    own->shm = shm ? arena_offset(engine->arena, shm) : 0;
+    own->shm = shm ? (uint32_t)arena_offset(engine->view, shm) : 0;
     return shm ? TUTTI_OK : TUTTI_ERR_MEMORY;
 }
 
@@ -163,7 +163,7 @@ tutti_status context_alloc_staging(struct device_context *context, uint64_t comm
                                                                                             : TUTTI_ERR_MEMORY;
     if (own->shm) {
         engine_lock(engine);
-        arena_free(engine, (char *)engine->arena + own->shm, ipc_shm_bytes(context->kernel.local_count));
+        arena_free(engine, arena_mapped_at(engine->view, own->shm), ipc_shm_bytes(context->kernel.local_count));
         engine_unlock(engine);
     }
     return has_memory ? TUTTI_OK : fail(TUTTI_ERR_MEMORY, "no memory to count the ranks of each host");

@@ -19,7 +19,7 @@ static struct ipc_group *create(const struct device_context *context, uint32_t o
     int size = context->kernel.local_count;
     struct engine *engine = team->engine;
     const struct peer *first = team->members[context->local_ranks[0]].address.peer;
-    struct arena *arena = peer_info(first)->process == engine->self->process ? engine->arena : peer_arena(first);
+    struct arena_view *arena = peer_arena(first);
     struct ipc_shm *shm = arena ? arena_at(arena, offset, ipc_shm_bytes(size)) : NULL;
     struct ipc_group *ipc = shm ? malloc(sizeof *ipc) : NULL;
     if (!ipc) {

@@ -71,10 +71,10 @@ static bool send_handshake(struct peer *peer, struct conn *conn, uint64_t connec
 static bool map_arena(struct peer *peer, const struct conn *conn, const struct handshake *theirs)
 {
     peer->readable_pid = conn_pid(conn);
-    if (!peer->arena && !(peer->arena = arena_map(descriptor_is_open(&conn->passed) ? conn->passed.fd : -1)))
+    if (!peer->view && (peer->view = arena_view_open(&conn->passed, ARENA_BYTES, ARENA_FORGETS_FILE)))
+        peer->arena = peer->view->header;
+    if (!peer->view || !fifos_attach(peer, theirs->fifo_control))
         peer_drop(peer, TUTTI_ERR_SYSTEM, tutti_last_error());
-    else if (!fifos_attach(peer, theirs->fifo_control))
-        peer_lose_for_protocol(peer);
     return peer->state == PEER_ALIVE;
 }
 

@@ -20,6 +20,7 @@ static struct peer *peer_create(struct engine *engine, const struct peer_info *i
                &peer->channel.in_watched, &peer->flows, &peer->fifos.in_list);
     if (peer->is_self) {
         peer->arena = engine->arena;
+        peer->view = engine->view;
         if (fifos_attach(peer, fifos_control_offset(peer)))
             peer->link = &shm_link;
         else
@@ -78,9 +79,8 @@ static void peer_destroy(struct peer *peer)
     channel_drop_fragments(&peer->channel);
     channel_drop_arrivals(&peer->channel);
     fifos_destroy(peer);
-    heap_view_close(peer->heap);
     if (!peer->is_self)
-        arena_unmap(peer->arena);
+        arena_view_close(peer->view);
     free(peer->loss_detail);
     free(peer);
 }

@@ -314,9 +314,8 @@ void link_abandon(struct mailbox_address to);
 /* Whether the peer's kernel has all that was sent, though the peer may be stopped. */
 bool peer_has_received(struct peer *peer);
 
-/* Its arena, or NULL unless it shares memory with this process; and the address of a buffer in its heap. */
-struct arena *peer_arena(const struct peer *peer);
-tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char **address);
+/* Its arena, or NULL until it is connected through shared memory. */
+struct arena_view *peer_arena(const struct peer *peer);
 
 /* ---- All links ---- */
 

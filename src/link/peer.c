@@ -175,12 +175,7 @@ bool peer_is_arbiter(const struct peer *peer)
     return peer->engine->self->process < peer->info.process;
 }
 
-struct arena *peer_arena(const struct peer *peer)
+struct arena_view *peer_arena(const struct peer *peer)
 {
-    return peer->arena;
-}
-
-tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char **address)
-{
-    return heap_view_at(&peer->heap, peer->arena, offset, bytes, address);
+    return peer->view;
 }

@@ -15,8 +15,8 @@ struct peer {
     const struct link *link; /* NULL until it has first been connected */
     struct protocol protocol;
     struct fifos fifos;
-    struct arena *arena; /* if it shares memory with this process */
-    struct heap_view *heap;
+    struct arena *arena; /* the header of `view`, if it shares memory with this process */
+    struct arena_view *view;
     pid_t readable_pid; /* for process_vm_readv(); 0 once that is known not to work */
     struct channel channel;
     struct list flows;

@@ -4,7 +4,7 @@ set(wrapped
     pthread_create pthread_join pthread_setname_np pthread_getspecific pthread_setspecific syscall sched_yield nanosleep
     # memory.c
     malloc calloc realloc reallocarray aligned_alloc posix_memalign strdup
-    memfd_create ftruncate fstat fcntl mmap madvise munmap
+    memfd_create ftruncate fstat fcntl mmap mremap madvise munmap
     # files.c
     close poll ppoll epoll_create1 epoll_ctl epoll_wait eventfd eventfd_read eventfd_write
     # sockets.c

@@ -87,7 +87,8 @@ char *__wrap_strdup(const char *text)
 
 struct memfd {
     struct file file;
-    void *pages;
+    char *pages;
+    off_t bytes;
 };
 
 static const struct file_type memfd_type;
@@ -104,13 +105,17 @@ int __wrap_memfd_create(const char *name, unsigned flags)
 
 int __wrap_ftruncate(int fd, off_t bytes)
 {
-    return file_at(fd, &memfd_type) ? 0 : -1;
+    struct memfd *memfd = file_at(fd, &memfd_type);
+    if (memfd)
+        memfd->bytes = bytes;
+    return memfd ? 0 : -1;
 }
 
 int __wrap_fstat(int fd, struct stat *status)
 {
-    *status = (struct stat){.st_size = ARENA_BYTES};
-    return file_at(fd, &memfd_type) ? 0 : -1;
+    const struct memfd *memfd = file_at(fd, &memfd_type);
+    *status = (struct stat){.st_size = memfd ? memfd->bytes : 0};
+    return memfd ? 0 : -1;
 }
 
 int __wrap_fcntl(int fd, int command)
@@ -125,8 +130,15 @@ void *__wrap_mmap(void *address, size_t bytes, int protection, int flags, int fd
 {
     system_call();
     struct memfd *memfd = file_at(fd, &memfd_type);
-    assert(memfd && offset == 0 && bytes == ARENA_BYTES);
-    return is_denied() ? MAP_FAILED : memfd->pages;
+    assert(memfd && (size_t)offset + bytes <= ARENA_BYTES);
+    return is_denied() ? MAP_FAILED : memfd->pages + offset;
+}
+
+void *__wrap_mremap(void *address, size_t old_bytes, size_t bytes, int flags)
+{
+    system_call();
+    assert(bytes <= ARENA_BYTES);
+    return is_denied() ? MAP_FAILED : address;
 }
 
 int __wrap_madvise(void *address, size_t bytes, int advice)

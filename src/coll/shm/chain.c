@@ -54,12 +54,10 @@ static int ring_owner(const struct shm_team *shm, int rank)
     return call->kind == CALL_BROADCAST && leader == shm->members[call->root].numa_leader ? call->root : leader;
 }
 
-/* Valid once `rank` has published the chunk, which implies that the ring owner's header is published and compared. */
+/* Valid for this rank's own ring, and after await_count() for `rank`. */
 static char *chunk_at(const struct shm_team *shm, int rank, uint32_t chunk)
 {
-    int owner = ring_owner(shm, rank);
-    char *ring = shm->members[owner].arena + header_of(shm, owner)->rings;
-    return ring + (chunk & (shm->run.ring_chunks - 1)) * shm->run.chunk;
+    return shm->members[ring_owner(shm, rank)].rings + (chunk & (shm->run.ring_chunks - 1)) * shm->run.chunk;
 }
 
 static size_t chunk_bytes(const struct shm_team *shm, uint32_t chunk)
@@ -77,11 +75,10 @@ static enum step open_call(struct team *team)
     if (!slot_is_free(team))
         return STEP_IDLE;
     if (ring_owner(shm, shm->rank) == shm->rank) {
-        char *ring;
-        enum step room = shm_await_scratch(team, &ring);
+        enum step room = shm_await_scratch(team, &shm->members[shm->rank].rings);
         if (room != STEP_DONE)
             return room;
-        header->rings = arena_offset(team->engine->arena, ring);
+        header->rings = own_rings_offset(shm);
     }
     store_relaxed(&header->staged, 1); /* 0 would offer zero-copy */
     store_relaxed(&header->reduced, 0);
@@ -89,12 +86,13 @@ static enum step open_call(struct team *team)
     return STEP_MOVED;
 }
 
+/* A chunk that `rank` has published implies that its ring owner's header is published and compared. */
 static enum step await_count(struct team *team, int rank, const _Atomic uint32_t *count, uint32_t above)
 {
     enum step header = await_header(team, rank);
     if (header != STEP_DONE)
         return header;
-    return load_acquire(count) > above ? STEP_DONE : wait_for(team, rank);
+    return load_acquire(count) > above ? find_rings(team, ring_owner(team->shm, rank)) : wait_for(team, rank);
 }
 
 static enum step await_chunk(struct team *team, int rank, uint32_t chunk)

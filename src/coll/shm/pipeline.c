@@ -99,7 +99,7 @@ static ALWAYS_INLINE enum step place_rings(struct team *team)
 static void open_header(struct shm_team *shm)
 {
     struct header *header = header_of(shm, shm->rank);
-    header->rings = arena_offset(shm->engine->arena, shm->members[shm->rank].rings);
+    header->rings = own_rings_offset(shm);
     header->stride = (uint32_t)shm->members[shm->rank].stride;
     store_relaxed(&header->reduced, 0);
     publish_header(shm, header);
@@ -166,7 +166,8 @@ static ALWAYS_INLINE enum step read_header(struct team *team, int rank)
         const struct header *header = header_of(shm, rank);
         if (unlikely(!load_acquire(&header->staged)))
             return wait_for(team, rank);
-        shm->members[rank].rings = shm->members[rank].arena + header->rings;
+        if (unlikely(find_rings(team, rank) != STEP_DONE))
+            return STEP_FAILED;
         shm->members[rank].stride = header->stride;
     }
     if (likely(!prefix_bytes(call)))

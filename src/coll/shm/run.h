@@ -26,6 +26,9 @@ bool zero_copy_prepare(struct shm_team *shm);
 enum step zero_copy_negotiate(struct team *team);
 enum step zero_copy_end(struct team *team);
 
+/* The slow part of find_rings(). */
+enum step shm_map_rings(struct team *team, int rank) __attribute__((cold));
+
 void shm_request_wakeup(struct shm_team *shm, struct shm_member *by) __attribute__((cold));
 
 /* Sets team->culprit to the first rank that has not started call `sequence`, if any: the others only wait for it. */
@@ -91,6 +94,23 @@ static ALWAYS_INLINE enum step await_header(struct team *team, int rank)
     if (load_acquire(&header->sequence) != shm->sequence)
         return wait_for(team, rank);
     return likely(header->signature == shm->run.signature) ? STEP_DONE : fail_mismatch(team, rank);
+}
+
+/* Sets the member's `rings` from its header, which has arrived. */
+static ALWAYS_INLINE enum step find_rings(struct team *team, int rank)
+{
+    struct shm_member *member = &team->shm->members[rank];
+    member->rings = arena_mapped_at(member->arena, header_of(team->shm, rank)->rings);
+    return likely(member->rings) ? STEP_DONE : shm_map_rings(team, rank);
+}
+
+/* The offset in the arena of this rank's rings, which are in its scratch buffer or else in its slot. */
+static inline uint64_t own_rings_offset(const struct shm_team *shm)
+{
+    const struct scratch *scratch = shm->run.scratch;
+    const char *rings = shm->members[shm->rank].rings;
+    return scratch ? scratch->offset + (uint64_t)(rings - scratch->start)
+                   : shm->own_offset + (uint64_t)(rings - (const char *)shm->own);
 }
 
 /* Ranks start at their own data, which needs no waiting, and so that no two read the same source at once. */

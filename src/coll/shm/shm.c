@@ -9,7 +9,7 @@ static __attribute__((cold, noinline)) void wake_sleepers(struct shm_team *shm)
     uint64_t sleepers = atomic_exchange(&shm->own->sleepers, 0);
     for (int rank = 0; rank < shm->size; rank++)
         if (sleepers >> rank % 64 & 1)
-            wakeup_signal(shm->engine, &peer_arena(shm->members[rank].peer)->wakeup);
+            wakeup_signal(shm->engine, &shm->members[rank].arena->header->wakeup);
 }
 
 static ALWAYS_INLINE void notify_progress(struct team *team)

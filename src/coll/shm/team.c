@@ -39,7 +39,7 @@ static void shm_team_destroy(struct shm_team *shm)
     for (int rank = 0; rank < shm->size; rank++)
         peer_release(shm->members[rank].peer);
     shm->own->next_free = shm->engine->shm.first_free_ctrl;
-    shm->engine->shm.first_free_ctrl = arena_offset(shm->engine->arena, shm->own);
+    shm->engine->shm.first_free_ctrl = (uint32_t)shm->own_offset;
     list_remove(&shm->in_retired);
     free(shm);
 }
@@ -57,7 +57,7 @@ static void reclaim(struct engine *engine)
     }
 }
 
-static struct shm_ctrl *ctrl_at(struct arena *arena, uint64_t handle)
+static struct shm_ctrl *ctrl_at(struct arena_view *arena, uint64_t handle)
 {
     return arena_at(arena, (uint32_t)handle, sizeof(struct shm_ctrl));
 }
@@ -70,7 +70,7 @@ static void add_free_ctrls(struct engine *engine)
     for (int i = CTRL_BATCH_BYTES / sizeof *ctrls - 1; ctrls && i >= 0; i--) {
         memset(&ctrls[i], 0, sizeof *ctrls);
         ctrls[i].next_free = engine->shm.first_free_ctrl;
-        engine->shm.first_free_ctrl = arena_offset(engine->arena, &ctrls[i]);
+        engine->shm.first_free_ctrl = (uint32_t)arena_offset(engine->view, &ctrls[i]);
     }
 }
 
@@ -79,15 +79,15 @@ uint64_t shm_ctrl_alloc(struct engine *engine)
     reclaim(engine);
     if (!engine->shm.first_free_ctrl)
         add_free_ctrls(engine);
-    struct shm_ctrl *ctrl = ctrl_at(engine->arena, engine->shm.first_free_ctrl);
-    if (!ctrl)
+    if (!engine->shm.first_free_ctrl)
         return 0;
+    struct shm_ctrl *ctrl = ctrl_at(engine->view, engine->shm.first_free_ctrl);
     engine->shm.first_free_ctrl = ctrl->next_free;
     store_relaxed(&ctrl->progress, 0);
     store_relaxed(&ctrl->has_stopped, false);
     for (int i = 0; i < SLOTS; i++)
         store_relaxed(&ctrl->slots[i].header.sequence, 0);
-    return (uint64_t)load_relaxed(&ctrl->generation) << 32 | arena_offset(engine->arena, ctrl);
+    return (uint64_t)load_relaxed(&ctrl->generation) << 32 | arena_offset(engine->view, ctrl);
 }
 
 /* Two ranks do best with staging that stays in their own caches. More ranks need more, or each ring gets short. */
@@ -117,7 +117,7 @@ static void find_leaders(struct shm_team *shm)
     struct shm_member *all = shm->members;
     int nodes = 1;
     for (int rank = 1; rank < shm->size; rank++) {
-        bool shares_node = peer_arena(all[rank].peer)->numa_node == peer_arena(all[rank - 1].peer)->numa_node;
+        bool shares_node = all[rank].arena->header->numa_node == all[rank - 1].arena->header->numa_node;
         all[rank].numa_leader = shares_node ? all[rank - 1].numa_leader : rank;
         nodes += !shares_node;
     }
@@ -146,21 +146,22 @@ tutti_status shm_team_create(struct team *team, const uint64_t *handles)
         struct shm_ctrl *ctrl = peer_arena(peer) ? ctrl_at(peer_arena(peer), handles[rank]) : NULL;
         if (!ctrl) {
             free(shm);
-            return fail(TUTTI_ERR_SYSTEM, "%s is on this host, but shares no memory with this rank",
-                        TEAM_RANK_TEXT(team, rank));
+            return peer_arena(peer) ? TUTTI_ERR_MEMORY
+                                    : fail(TUTTI_ERR_SYSTEM, "%s is on this host, but shares no memory with this rank",
+                                           TEAM_RANK_TEXT(team, rank));
         }
         if (shm->size == 0) /* so that all ranks get the same size */
-            shm->half_bytes = half_bytes_for((size_t)size, peer_arena(peer)->core_cache_bytes);
+            shm->half_bytes = half_bytes_for((size_t)size, peer_arena(peer)->header->core_cache_bytes);
         if (rank == team->rank)
             shm->rank = shm->size;
-        shm->members[shm->size++] =
-            (struct shm_member){ctrl, peer, (char *)peer_arena(peer), handles[rank] >> 32, rank};
+        shm->members[shm->size++] = (struct shm_member){ctrl, peer, peer_arena(peer), handles[rank] >> 32, rank};
     }
     for (int rank = 0; rank < size; rank++)
         peer_retain(shm->members[rank].peer);
     shm->is_oversubscribed = size > count_cpus(shm);
     find_leaders(shm);
     shm->own = shm->members[shm->rank].ctrl;
+    shm->own_offset = (uint32_t)handles[team->rank];
     shm->unfinished = 1;
     shm->inputs = (const void **)(shm->members + size);
     team->shm = shm;
@@ -169,7 +170,7 @@ tutti_status shm_team_create(struct team *team, const uint64_t *handles)
 
 void shm_team_leave(struct team *team, uint64_t handle)
 {
-    struct shm_ctrl *ctrl = ctrl_at(team->engine->arena, handle);
+    struct shm_ctrl *ctrl = ctrl_at(team->engine->view, handle);
     atomic_fetch_add(&ctrl->generation, 1);
     if (team->shm) /* without a team, there is no telling when others stop reading, so the segment leaks */
         list_append(team->engine->shm.retired.next, &team->shm->in_retired);
@@ -198,7 +199,7 @@ static struct scratch *scratch_create(struct engine *engine, size_t half_bytes)
         arena_free(engine, start, 2 * half_bytes);
         return NULL;
     }
-    *scratch = (struct scratch){.start = start, .half_bytes = half_bytes};
+    *scratch = (struct scratch){.start = start, .offset = arena_offset(engine->view, start), .half_bytes = half_bytes};
     list_init(&scratch->in_all);
     engine->shm.scratch_count++;
     return scratch;

@@ -51,6 +51,7 @@ struct scratch {
     struct list in_all;
     struct shm_team *owner; /* the team that used it last, or NULL */
     char *start;
+    uint64_t offset; /* of `start` in its arena */
     size_t half_bytes;
     uint64_t last_used[2]; /* the sequence number of the last call in each half */
 };
@@ -58,7 +59,7 @@ struct scratch {
 struct shm_member {
     struct shm_ctrl *ctrl;
     struct peer *peer;
-    char *arena;
+    struct arena_view *arena;
     uint32_t generation;
     int team_rank;
     int numa_leader;   /* the first of the consecutive ranks that share its NUMA node */
@@ -113,6 +114,7 @@ struct shm_team {
     struct engine *engine;
     int rank, size;
     struct shm_ctrl *own;
+    uint64_t own_offset; /* in its arena */
     uint64_t sequence;   /* of the current call, from 1 */
     uint64_t unfinished; /* all other ranks are known to have read all of the calls before this one */
     bool must_poll_again, has_sections;

@@ -14,6 +14,21 @@ void shm_request_wakeup(struct shm_team *shm, struct shm_member *by)
     }
 }
 
+enum step shm_map_rings(struct team *team, int rank)
+{
+    struct shm_member *member = &team->shm->members[rank];
+    uint64_t offset = header_of(team->shm, rank)->rings;
+    engine_lock(team->engine);
+    bool is_mapped = arena_at(member->arena, offset - offset % LINE_PAIR, LINE_PAIR);
+    engine_unlock(team->engine);
+    if (!is_mapped) {
+        team->failure = TUTTI_ERR_MEMORY;
+        return STEP_FAILED;
+    }
+    member->rings = arena_mapped_at(member->arena, offset);
+    return STEP_DONE;
+}
+
 void shm_blame_absent(struct team *team, uint64_t sequence)
 {
     struct shm_team *shm = team->shm;

@@ -32,12 +32,12 @@ static bool map_buffers(struct shm_team *shm, int rank)
 {
     const struct shm_run *run = &shm->run;
     struct shm_member *member = &shm->members[rank];
-    struct peer *peer = member->peer;
+    struct arena_view *arena = peer_arena(member->peer);
     struct heap_offsets offsets = header_of(shm, rank)->offsets;
     size_t sent = side_bytes(shm, &run->call->send, run->scatters);
     member->stride = run->slice ? run->slice : run->call->send.bytes;
-    return peer_map(peer, offsets.send, sent, &member->rings) == TUTTI_OK &&
-           peer_map(peer, offsets.recv, sent, &member->output) == TUTTI_OK;
+    return heap_at(arena, offsets.send, sent, &member->rings) == TUTTI_OK &&
+           heap_at(arena, offsets.recv, sent, &member->output) == TUTTI_OK;
 }
 
 enum step zero_copy_negotiate(struct team *team)

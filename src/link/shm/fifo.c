@@ -77,7 +77,7 @@ static __attribute__((cold)) bool open_fifo(struct peer *peer)
         peer->fifos.bounces[peer->fifos.bounce_count++] = bounce;
     control->bytes = (uint32_t)bytes;
     control->salt = peer->fifos.out.salt;
-    store_release(&control->offset, arena_offset(peer->engine->arena, ring)); /* pairs with find_fifo() */
+    store_release(&control->offset, (uint32_t)arena_offset(peer->engine->view, ring)); /* pairs with find_fifo() */
     atomic_fetch_add(&peer->arena->fifos_opened, 1);
     return true;
 }
@@ -123,16 +123,20 @@ SHORT_PATH enum push fifo_push(struct peer *peer, struct frame *frame, const voi
     return PUSH_COPIED;
 }
 
-static bool find_fifo(struct peer *peer)
+static __attribute__((cold)) bool find_fifo(struct peer *peer)
 {
     struct fifo_control *control = peer->fifos.own_control;
     uint32_t offset = control && peer->fifos.peer_control ? load_acquire(&control->offset) : 0;
     if (!offset)
         return false;
     size_t bytes = control->bytes;
-    char *ring = arena_at(peer->arena, offset, 2 * bytes);
-    if (!ring || bytes < SHORTEST_FIFO || (bytes & (bytes - 1)) != 0)
+    if (bytes < SHORTEST_FIFO || (bytes & (bytes - 1)) != 0)
         return false;
+    char *ring = arena_at(peer->view, offset, 2 * bytes);
+    if (!ring) {
+        peer_drop(peer, TUTTI_ERR_MEMORY, tutti_last_error());
+        return false;
+    }
     peer->fifos.in = (struct fifo_end){ring, &control->consumed, .salt = control->salt, .bytes = bytes};
     list_move(&peer->engine->links->open_fifos, &peer->fifos.in_list);
     return true;
@@ -206,12 +210,12 @@ uint64_t fifos_control_offset(struct peer *peer)
 {
     if (!peer->fifos.own_control)
         peer->fifos.own_control = arena_alloc(peer->engine, LINE_PAIR);
-    return peer->fifos.own_control ? arena_offset(peer->engine->arena, peer->fifos.own_control) : 0;
+    return peer->fifos.own_control ? arena_offset(peer->engine->view, peer->fifos.own_control) : 0;
 }
 
 bool fifos_attach(struct peer *peer, uint64_t control)
 {
-    if (!peer->fifos.peer_control && (peer->fifos.peer_control = arena_at(peer->arena, control, LINE_PAIR))) {
+    if (!peer->fifos.peer_control && (peer->fifos.peer_control = arena_at(peer->view, control, LINE_PAIR))) {
         peer->engine->links->local_peer_count++;
         list_append(&peer->engine->links->unopened_fifos, &peer->fifos.in_list);
         find_fifo(peer);

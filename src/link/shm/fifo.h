@@ -42,7 +42,7 @@ void fifos_destroy(struct peer *peer);
 /* The offset in our arena of the struct fifo_control for the peer's FIFO. 0, with a last error, if out of memory. */
 uint64_t fifos_control_offset(struct peer *peer);
 
-/* Accepts the peer's fifos_control_offset(), once its arena is mapped. False if the offset is invalid. */
+/* Accepts the peer's fifos_control_offset(), once its arena is mapped. False, with a last error, if that fails. */
 bool fifos_attach(struct peer *peer, uint64_t control);
 
 /* Copies the next frame's header and returns its payload, which is valid until fifo_pop(); or NULL. */

@@ -28,7 +28,7 @@ static bool is_gone(const struct peer *peer)
 
 struct ipc_header *ipc_header_at(const struct peer *peer, uint64_t offset)
 {
-    return peer->arena ? arena_at(peer->arena, offset, LINE_PAIR) : NULL;
+    return peer->view ? arena_at(peer->view, offset, LINE_PAIR) : NULL;
 }
 
 struct ipc_export *ipc_export_at(const struct peer *peer, uint64_t offset)
@@ -145,7 +145,7 @@ static struct ipc_export *create_export(struct peer *peer, struct device_copier 
                                   .memory = memory,
                                   .slot_bytes = slot_bytes,
                                   .header = header,
-                                  .offset = is_usable ? arena_offset(engine->arena, header) : 0};
+                                  .offset = is_usable ? (uint32_t)arena_offset(engine->view, header) : 0};
     list_append(&engine->links->devices.exports, &export->in_exports);
     return export;
 }
