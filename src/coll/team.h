@@ -9,9 +9,11 @@
 enum { SWITCH_LEVELS = 3 };
 
 struct team_member {
-    struct mailbox_address address;
+    struct mailbox_address mailbox;   /* its peer is NULL until the first team_address() */
     int host;                         /* numbered from 0 in the order of the hosts' lowest ranks */
     uint32_t switches[SWITCH_LEVELS]; /* hashes of the path to each switch above its host, from the top; 0 if none */
+    contact_id contact;
+    int parent_rank; /* -1 if the communicator came from a bootstrap */
 };
 
 struct team {
@@ -43,6 +45,38 @@ struct team {
 
     struct rank_map global_ranks; /* for texts; needs the engine's lock */
 };
+
+/* These need the engine's lock. The first two create the rank's peer, so a loop over all ranks must avoid them. */
+
+static ALWAYS_INLINE struct mailbox_address team_address(const struct team *team, int rank)
+{
+    struct team_member *member = &team->members[rank];
+    assert(holds_engine_lock);
+    if (unlikely(!member->mailbox.peer))
+        member->mailbox.peer = contact_peer(team->engine, member->contact);
+    return member->mailbox;
+}
+
+static ALWAYS_INLINE struct peer *team_peer(const struct team *team, int rank)
+{
+    return team_address(team, rank).peer;
+}
+
+static inline struct peer *team_used_peer(const struct team *team, int rank)
+{
+    return contact_used_peer(team->engine, team->members[rank].contact);
+}
+
+static inline const struct peer_info *team_info(const struct team *team, int rank)
+{
+    return contact_info(team->engine, team->members[rank].contact);
+}
+
+static inline bool team_has_link(const struct team *team, int rank)
+{
+    const struct peer *peer = team_used_peer(team, rank);
+    return peer && peer_has_link(peer);
+}
 
 static inline int team_global_rank(const struct team *team, int rank)
 {

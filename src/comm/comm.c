@@ -13,7 +13,9 @@ int comm_flush(tutti_comm *comm)
 {
     int unconfirmed = NOBODY;
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        unconfirmed = comm_is_lost(comm, rank) || link_flush(comm->team.members[rank].address) ? unconfirmed : rank;
+        if (team_used_peer(&comm->team, rank) && !comm_is_lost(comm, rank) &&
+            !link_flush(team_address(&comm->team, rank)))
+            unconfirmed = rank;
     return unconfirmed;
 }
 
@@ -26,7 +28,7 @@ bool comm_is_busy(const tutti_comm *comm)
 void comm_send_control(const tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes)
 {
     assert(comm->members && rank >= 0 && rank < comm->team.size);
-    link_send_control(&comm->team.mailbox, comm->team.members[rank].address, kind, data, bytes);
+    link_send_control(&comm->team.mailbox, team_address(&comm->team, rank), kind, data, bytes);
 }
 
 void comm_enqueue(tutti_comm *comm, tutti_request *collective)

@@ -1,8 +1,8 @@
 /* A communicator: one rank's team, its queue of collectives, and what it knows of failures.
  *
  * The files of src/comm call each other in one direction, each only those before it: comm, fault, suspicion, exclusion,
- * agree, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then the entry points. The
- * protocols in tree, eviction and consensus know no communicator. */
+ * agree, members, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then the entry
+ * points. The protocols in tree, eviction and consensus know no communicator. */
 #ifndef COMM_COMM_H
 #define COMM_COMM_H
 
@@ -15,7 +15,6 @@ enum exclusion { INCLUDED, EXCLUDED, EXCLUDED_IN_RECOVERY };
 struct member {
     uint32_t left_as; /* n if this rank saw it leave as the nth, else 0. By then all that it sent has been received. */
     uint32_t lost_as; /* n if it was the nth that this rank knew to be lost, else 0 */
-    int parent_rank;  /* NOBODY if the communicator came from a bootstrap */
     bool is_pinged;   /* by the watchdog, with no reply yet */
 
     /* fault.c's own: the values of the communicator's `news` when its fate was noted, and when it was last told. */
@@ -110,7 +109,12 @@ enum control_kind {
 
 static inline struct peer *comm_peer(const tutti_comm *comm, int rank)
 {
-    return comm->team.members[rank].address.peer;
+    return team_peer(&comm->team, rank);
+}
+
+static inline contact_id comm_contact(const tutti_comm *comm, int rank)
+{
+    return comm->team.members[rank].contact;
 }
 
 static inline void comm_hold(tutti_comm *comm)
@@ -171,7 +175,8 @@ static inline bool comm_is_lost(const tutti_comm *comm, int rank)
  * ever end. */
 static inline bool comm_has_left_out_of_reach(const tutti_comm *comm, int rank)
 {
-    return comm_fate(comm, rank) == FATE_LEFT && peer_is_suspected(comm_peer(comm, rank));
+    return comm_fate(comm, rank) == FATE_LEFT && team_used_peer(&comm->team, rank) &&
+           peer_is_suspected(comm_peer(comm, rank));
 }
 
 /* The error for a call on a communicator that is NULL or not open. `argument` is its name in that call. */

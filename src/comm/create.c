@@ -2,23 +2,15 @@
 
 #include "base/pool.h"
 #include "coll/coll.h"
+#include "comm/members.h"
 #include "comm/request.h"
 #include "comm/tree.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 static const double tick_seconds = 0.2;
-
-/* One rank of the new communicator. */
-struct new_member {
-    const struct peer_info *info;
-    uint64_t host; /* the same for ranks of one host */
-    const uint64_t *address;
-    int key, parent_rank;
-};
 
 static bool is_in_reach(const struct peer *peer)
 {
@@ -31,7 +23,7 @@ static void post_missed_events(tutti_comm *comm)
     if (!list_is_empty(&comm->team.mailbox.controls))
         events_post(comm->engine, NULL, &comm->team.mailbox);
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        if (!is_in_reach(comm_peer(comm, rank)))
+        if (team_used_peer(&comm->team, rank) && !is_in_reach(comm_peer(comm, rank)))
             events_post(comm->engine, comm_peer(comm, rank), NULL);
 }
 
@@ -82,9 +74,9 @@ static int connect_neighbours(struct creation *creation)
     struct tree_node node = tree_node_of(team->rank, team->size, NULL);
     int awaited = NOBODY;
     for (int rank = 0; rank < team->size; rank++) {
-        struct peer *peer = team->members[rank].address.peer;
         if (team->members[rank].host != team->members[team->rank].host && tree_find_neighbour(&node, rank) < 0)
             continue;
+        struct peer *peer = team_peer(team, rank);
         peer_connect(peer, !creation_is_shrink(creation));
         if (!is_in_reach(peer) && !peer_has_link(peer) && !creation_is_shrink(creation))
             return rank;
@@ -110,123 +102,15 @@ static void review_connections(struct creation *creation)
         succeed(creation);
 }
 
-static int count_cores(const uint64_t cpus[CPU_MASK_WORDS])
+/* Follows one of the members_from_ functions, which has returned `has_members`. */
+static void start_connecting(struct creation *creation, bool has_members)
 {
-    int cores = 0;
-    for (int i = 0; i < CPU_MASK_WORDS; i++)
-        cores += __builtin_popcountll(cpus[i]);
-    return cores;
-}
-
-/* The ranks are oversubscribed if those that may run on this rank's cores outnumber those cores, or if the host's ranks
- * exceed the CPU quota. */
-static void count_resources(struct team *team)
-{
-    const struct peer_info *self = team->engine->self;
-    uint64_t all_cpus[CPU_MASK_WORDS] = {0}, shared_cpus[CPU_MASK_WORDS] = {0};
-    int on_machine = 0, on_host = 0, sharers = 0;
-    for (int rank = 0; rank < team->size; rank++) {
-        const struct peer_info *info = peer_info(team->members[rank].address.peer);
-        uint64_t overlap = 0;
-        for (int i = 0; info->machine == self->machine && i < CPU_MASK_WORDS; i++)
-            overlap |= info->cpus[i] & self->cpus[i];
-        for (int i = 0; i < CPU_MASK_WORDS; i++) {
-            all_cpus[i] |= info->cpus[i];
-            shared_cpus[i] |= overlap ? info->cpus[i] : 0;
-        }
-        sharers += overlap != 0;
-        on_machine += info->machine == self->machine;
-        on_host += team->members[rank].host == team->members[team->rank].host;
-    }
-    team->machine_cores = on_machine == team->size ? count_cores(all_cpus) : 0;
-    if (sharers > count_cores(shared_cpus) || on_host > ceil(team->engine->machine.cpu_quota))
-        team->engine->is_oversubscribed = true;
-}
-
-/* Numbers the hosts in the order of their lowest ranks, with a hash table of those ranks. */
-static bool number_hosts(struct creation *creation, const struct new_member *new_members)
-{
-    struct team *team = &creation->comm->team;
-    size_t slots = 2 * (size_t)team->size;
-    int *firsts = calloc(slots, sizeof *firsts); /* from 1 */
-    if (!firsts)
-        return false;
-    for (int rank = 0; rank < team->size; rank++) {
-        size_t slot = hash_mix(0, new_members[rank].host) % slots;
-        while (firsts[slot] && new_members[firsts[slot] - 1].host != new_members[rank].host)
-            slot = (slot + 1) % slots;
-        team->members[rank].host = firsts[slot] ? team->members[firsts[slot] - 1].host : team->host_count++;
-        firsts[slot] = firsts[slot] ? firsts[slot] : rank + 1;
-    }
-    free(firsts);
-    return true;
-}
-
-static bool inherit_global_ranks(struct creation *creation, const struct new_member *new_members)
-{
-    int *members = malloc((size_t)creation->size * sizeof *members);
-    for (int rank = 0; members && rank < creation->size; rank++)
-        members[rank] = new_members[rank].parent_rank;
-    bool has_memory = members && rank_map_inherit(&creation->comm->team.global_ranks,
-                                                  &creation->parent->team.global_ranks, members, creation->size);
-    free(members);
-    return has_memory;
-}
-
-static bool set_members(struct creation *creation, const struct new_member *new_members, const struct key *key)
-{
-    tutti_comm *comm = creation->comm;
-    struct team *team = &comm->team;
-    size_t size = (size_t)creation->size;
-    team->mailbox.rank = creation->rank;
-    team->mailbox.size = creation->size;
-    if (creation->kind != CREATE_SUBSET) { /* whose collectives may be reading these already */
-        team->rank = creation->rank;
-        team->size = creation->size;
-    }
-    /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): this rank is a member, so size is not 0 */
-    if (!new_members || !(team->members = calloc(size, sizeof *team->members)) ||
-        !(creation->shm_handles = calloc(size, sizeof *creation->shm_handles)) || !number_hosts(creation, new_members))
-        return false;
-    if (!creation_knows_ranks(creation) && !inherit_global_ranks(creation, new_members))
-        return false;
-    assert(!comm->members && team->rank >= 0 && team->rank < team->size);
-    for (size_t rank = 0; rank < size; rank++) {
-        /* The parent of a grow still needs its links, and a key would replace those that are suspected. */
-        bool is_new = !creation->parent || rank >= (size_t)creation->parent->team.size;
-        struct team_member *member = &team->members[rank];
-        member->address = (struct mailbox_address){peer_hold(comm->engine, new_members[rank].info, is_new ? key : NULL),
-                                                   new_members[rank].address[0]};
-        memcpy(member->switches, new_members[rank].info->switches, sizeof member->switches);
-        creation->shm_handles[rank] = new_members[rank].address[1];
-        if (!member->address.peer)
-            return false;
-    }
-    comm->rank = team->rank;
-    comm->size = team->size;
-    if (!(comm->diag.members = calloc(size, sizeof *comm->diag.members)) ||
-        !(comm->is_gone = calloc(size, sizeof *comm->is_gone)) ||
-        !(comm->members = calloc(size, sizeof *comm->members)))
-        return false;
-    for (size_t rank = 0; rank < size; rank++)
-        comm->members[rank].parent_rank = key || !creation->parent ? NOBODY : new_members[rank].parent_rank;
-    comm->diag.id = hash_mix(new_members->info->process, new_members->address[0] >> 32) | 1;
-    return true;
-}
-
-/* Frees `new_members`, which is NULL if memory has run out. */
-static void start_connecting(struct creation *creation, struct new_member *new_members, const struct key *key)
-{
-    tutti_comm *comm = creation->comm;
-    bool has_members = set_members(creation, new_members, key);
-    free(new_members);
     if (!has_members) {
         fail_creation(creation, TUTTI_ERR_MEMORY, TEXT("no memory for %d ranks", creation->size));
         return;
     }
-    count_resources(&comm->team);
     creation->ticks = 0;
-    post_missed_events(comm);
+    post_missed_events(creation->comm);
     review_connections(creation);
 }
 
@@ -257,10 +141,7 @@ static void on_bootstrap(void *owner, tutti_status status, const struct bootstra
                            TEAM_RANK_TEXT(team, 0)));
         return;
     }
-    struct new_member *new_members = calloc((size_t)creation->size, sizeof *new_members);
-    for (int rank = 0; new_members && rank < creation->size; rank++)
-        new_members[rank] = (struct new_member){&table[rank].info, table[rank].host, table[rank].address};
-    start_connecting(creation, new_members, key);
+    start_connecting(creation, members_from_table(creation, table, key));
 }
 
 static bool name_root(void *owner, uint64_t process, char *who, char *earlier)
@@ -268,10 +149,10 @@ static bool name_root(void *owner, uint64_t process, char *who, char *earlier)
     const struct creation *creation = owner;
     list_for_each(tutti_comm, comm, &creation->comm->engine->comms, in_all) {
         for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
-            if (peer_info(comm_peer(comm, rank))->process != process)
+            if (team_info(&comm->team, rank)->process != process)
                 continue;
             text_append(who, ERROR_BYTES, ", %s of \"%s\",", MEMBER_TEXT(&comm->team, rank), comm->name);
-            if (comm->first_lost != NOBODY && comm_peer(comm, comm->first_lost) != comm_peer(comm, rank))
+            if (comm->first_lost != NOBODY && comm_contact(comm, comm->first_lost) != comm_contact(comm, rank))
                 text_append(earlier, ERROR_BYTES, "; before that, %s", LOSS_TEXT(&comm->diag, comm->first_lost));
             return true;
         }
@@ -315,44 +196,14 @@ static void grow_with(struct creation *creation, const struct bootstrap_id *ids)
         start_bootstrap(creation);
 }
 
-static int by_key(const void *left, const void *right)
-{
-    const struct new_member *a = left, *b = right;
-    return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->parent_rank - b->parent_rank;
-}
-
-/* A subset or a shrink is a split of one color among the listed ranks, ordered by their places in the list.
- * A rank that is not among the survivors has no address. */
-static void split_with(struct creation *creation, const struct split_entry *entries)
-{
-    const struct team *parent = &creation->parent->team;
-    if (creation->own.split.color == TUTTI_NO_COLOR) {
-        succeed(creation);
-        return;
-    }
-    int count = creation->members ? creation->size : parent->size, size = 0;
-    struct new_member *new_members = calloc((size_t)count, sizeof *new_members);
-    for (int i = 0; new_members && i < count; i++) {
-        int rank = creation->members ? creation->members[i] : i;
-        const struct team_member *member = &parent->members[rank];
-        if (entries[i].color == creation->own.split.color && entries[i].address[0])
-            new_members[size++] = (struct new_member){peer_info(member->address.peer), (uint64_t)member->host,
-                                                      entries[i].address, creation->members ? i : entries[i].key, rank};
-    }
-    if (new_members)
-        qsort(new_members, (size_t)size, sizeof *new_members, by_key);
-    for (int rank = 0; rank < size; rank++)
-        creation->rank = new_members[rank].parent_rank == parent->rank ? rank : creation->rank;
-    creation->size = new_members ? size : count;
-    start_connecting(creation, new_members, NULL);
-}
-
 static void use_entries(struct creation *creation, const void *entries)
 {
     if (creation->kind == CREATE_GROW)
         grow_with(creation, entries);
+    else if (creation->own.split.color == TUTTI_NO_COLOR)
+        succeed(creation);
     else
-        split_with(creation, entries);
+        start_connecting(creation, members_from_split(creation, entries));
 }
 
 static size_t entry_bytes(const struct creation *creation)
@@ -522,31 +373,31 @@ void creation_start(tutti_comm *comm)
         start_allgather(creation);
 }
 
+/* No id admits these ranks to each other, so their table has no key. */
 void creation_start_all(tutti_comm **ranks, int size)
 {
-    uint64_t addresses[TUTTI_MAX_HOST_RANKS][2];
+    struct bootstrap_entry *table = calloc((size_t)size, sizeof *table);
+    for (int rank = 0; rank < size; rank++) {
+        struct engine *engine = ranks[rank]->engine;
+        engine_lock(engine);
+        bool goes_on = begin(ranks[rank]->creation);
+        if (goes_on && table)
+            table[rank] = (struct bootstrap_entry){*engine->self, engine->self->shm_domain ? 0 : (uint64_t)rank,
+                                                   .address = {ranks[rank]->team.mailbox.id, ranks[rank]->shm_handle}};
+        engine_unlock(engine);
+        if (!goes_on) {
+            free(table);
+            return;
+        }
+    }
     for (int rank = 0; rank < size; rank++) {
         engine_lock(ranks[rank]->engine);
-        bool goes_on = begin(ranks[rank]->creation);
+        struct creation *creation = ranks[rank]->creation; /* NULL if its timer has failed it meanwhile */
+        if (creation)
+            start_connecting(creation, table && members_from_table(creation, table, NULL));
         engine_unlock(ranks[rank]->engine);
-        if (!goes_on)
-            return;
-        addresses[rank][0] = ranks[rank]->team.mailbox.id;
-        addresses[rank][1] = ranks[rank]->shm_handle;
     }
-    for (int own = 0; own < size; own++) {
-        struct new_member *new_members = calloc((size_t)size, sizeof *new_members);
-        engine_lock(ranks[own]->engine);
-        for (int rank = 0; new_members && rank < size; rank++) {
-            const struct peer_info *info = ranks[rank]->engine->self;
-            new_members[rank] = (struct new_member){info, info->shm_domain ? 0 : (uint64_t)rank, addresses[rank]};
-        }
-        if (ranks[own]->creation) /* NULL if its timer has failed it meanwhile */
-            start_connecting(ranks[own]->creation, new_members, NULL);
-        else
-            free(new_members);
-        engine_unlock(ranks[own]->engine);
-    }
+    free(table);
 }
 
 void creations_review(struct engine *engine)

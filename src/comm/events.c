@@ -12,7 +12,7 @@ static int sender_of(const tutti_comm *comm, const struct control_message *messa
 {
     bool has_rank = message->source >= 0 && message->source < comm->team.size;
     for (int rank = has_rank ? message->source : 0; comm->members && rank < comm->team.size; rank++)
-        if (comm->team.members[rank].address.id == message->sender && comm_peer(comm, rank) == message->peer)
+        if (comm->team.members[rank].mailbox.id == message->sender && comm_peer(comm, rank) == message->peer)
             return rank;
     return NOBODY;
 }
@@ -58,8 +58,10 @@ static void handle_losses(tutti_comm *comm)
 {
     bool has_suspect = false;
     for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
-        const struct peer *peer = comm_peer(comm, rank);
-        bool has_given_up = comm->is_created && link_has_given_up_init(comm->team.members[rank].address);
+        const struct peer *peer = team_used_peer(&comm->team, rank);
+        if (!peer)
+            continue;
+        bool has_given_up = comm->is_created && link_has_given_up_init(team_address(&comm->team, rank));
         if (peer_is_suspected(peer) && !has_given_up)
             has_suspect |= !comm->is_gone[rank];
         else if (peer_state(peer) == PEER_DROPPED && !comm->is_gone[rank] && comm->is_created)

@@ -22,7 +22,7 @@ static void notify(tutti_comm *parent, int rank, bool wants_reply)
 {
     struct notice notice = notice_for(&parent->members[rank], wants_reply);
     parent->members[rank].is_notified = true;
-    link_send_notice(&parent->team.mailbox, parent->team.members[rank].address, CONTROL_EXCLUSION, &notice,
+    link_send_notice(&parent->team.mailbox, team_address(&parent->team, rank), CONTROL_EXCLUSION, &notice,
                      sizeof notice);
 }
 
@@ -49,7 +49,7 @@ void exclusion_begin(tutti_comm *parent, const int *places, int count)
         member->is_notified = false;
         member->notice_arrived_at = 0;
         if (member->owes_reply ||
-            (has_quorum && member->pending_exclusion == EXCLUDED_IN_RECOVERY && peer_has_link(comm_peer(parent, rank))))
+            (has_quorum && member->pending_exclusion == EXCLUDED_IN_RECOVERY && team_has_link(&parent->team, rank)))
             notify(parent, rank, member->owes_reply);
     }
 }
@@ -90,7 +90,7 @@ bool exclusion_is_done(tutti_comm *parent, double seconds)
     for (int rank = 0; rank < parent->team.size; rank++) {
         struct member *member = &parent->members[rank];
         member->owes_reply = member->owes_reply && !is_told(parent, rank, seconds);
-        if (member->pending_exclusion == EXCLUDED_IN_RECOVERY)
+        if (member->pending_exclusion == EXCLUDED_IN_RECOVERY && team_has_link(&parent->team, rank))
             peer_drain(comm_peer(parent, rank));
     }
     if (!list_is_empty(&parent->team.mailbox.controls)) {
@@ -146,7 +146,7 @@ void exclusion_close(tutti_comm *comm)
     for (int rank = 0; comm->members && rank < comm->team.size; rank++) {
         struct notice notice = notice_for(&comm->members[rank], false);
         if (notice.exclusion != INCLUDED && !comm->is_gone[rank])
-            link_leave_notice(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_EXCLUSION, &notice,
+            link_leave_notice(&comm->team.mailbox, team_address(&comm->team, rank), CONTROL_EXCLUSION, &notice,
                               sizeof notice);
     }
 }

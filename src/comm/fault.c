@@ -65,7 +65,7 @@ static void leave_update(tutti_comm *comm, int rank)
         head.has_collective_cause = !comm->has_failed_everywhere;
         cause = comm->has_failed_everywhere ? comm->cause : comm->collective_cause;
     }
-    leave_news(comm, comm->team.members[rank].address, &head, cause, member->told_at);
+    leave_news(comm, team_address(&comm->team, rank), &head, cause, member->told_at);
     member->told_at = comm->news;
 }
 
@@ -106,7 +106,7 @@ static void spread(tutti_comm *comm, int informant)
     int own_host = team->members[team->rank].host;
     bool host_is_told = informant != NOBODY && team->members[informant].host == own_host;
     for (int rank = 0; rank < team->size; rank++)
-        if (peer_has_link(comm_peer(comm, rank)) && !(host_is_told && team->members[rank].host == own_host))
+        if (team_has_link(team, rank) && !(host_is_told && team->members[rank].host == own_host))
             fault_update(comm, rank);
 }
 
@@ -299,7 +299,7 @@ const char *fault_find_loss(tutti_comm *comm)
     list_for_each(tutti_comm, other, &comm->engine->comms, in_all) {
         for (int rank = 0; other->first_lost != NOBODY && comm->first_lost == NOBODY && rank < comm->team.size;
              rank++) {
-            if (comm_peer(comm, rank) != comm_peer(other, other->first_lost) || rank == comm->team.rank)
+            if (comm_contact(comm, rank) != comm_contact(other, other->first_lost) || rank == comm->team.rank)
                 continue;
             if (comm_fate(other, other->first_lost) == FATE_EXITED) {
                 fault_note_lost(comm, rank, FATE_EXITED, rank);
@@ -316,7 +316,7 @@ const tutti_comm *fault_find_damaged(const tutti_comm *comm, int rank)
 {
     list_for_each(tutti_comm, other, &comm->engine->comms, in_all)
         for (int i = 0; other->loss_text && other->members && i < other->team.size; i++)
-            if (comm_peer(other, i) == comm_peer(comm, rank))
+            if (comm_contact(other, i) == comm_contact(comm, rank))
                 return other;
     return NULL;
 }

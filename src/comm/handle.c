@@ -87,7 +87,7 @@ int tutti_comm_host(const tutti_comm *comm, int rank)
 int tutti_comm_parent_rank(const tutti_comm *comm, int rank)
 {
     bool exists = comm && comm->is_created && rank >= 0 && rank < comm->team.size;
-    return exists ? comm->members[rank].parent_rank : -1;
+    return exists ? comm->team.members[rank].parent_rank : -1;
 }
 
 tutti_status tutti_comm_status(tutti_comm *comm)

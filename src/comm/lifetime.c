@@ -59,7 +59,8 @@ tutti_status comm_alloc(struct engine *engine, tutti_comm **allocated, tutti_com
 static void abandon_messages(const tutti_comm *comm)
 {
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        link_abandon(comm->team.members[rank].address);
+        if (team_used_peer(&comm->team, rank))
+            link_abandon(team_address(&comm->team, rank));
 }
 
 void comm_abort(tutti_comm *comm, const char *verb, const char *reason, bool everywhere)
@@ -151,8 +152,8 @@ static __attribute__((noinline)) void comm_free(tutti_comm *comm)
     engine_lock(engine);
     if (comm->shm_handle)
         shm_team_leave(team, comm->shm_handle);
-    for (int rank = 0; team->members && rank < team->size; rank++)
-        peer_release(comm_peer(comm, rank));
+    for (int rank = 0; team->members && rank < team->size && team->members[rank].contact; rank++)
+        contact_release(engine, team->members[rank].contact);
     creations_review(engine);
     engine_unlock(engine);
     if (comm->proxy)

@@ -50,8 +50,8 @@ tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes,
         return fail(TUTTI_ERR_ARGUMENT, "memory is NULL");
     if (tutti_comm_host(comm, rank) != team->members[team->rank].host)
         return fail(TUTTI_ERR_ARGUMENT, "rank %d is not on this host", rank);
-    struct peer *peer = team->members[rank].address.peer;
     engine_lock(comm->engine);
+    struct peer *peer = team_peer(team, rank);
     tutti_status status = heap_at(peer_arena(peer), key, bytes, (char **)memory);
     engine_unlock(comm->engine);
     return status;

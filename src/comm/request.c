@@ -125,7 +125,7 @@ SHORT_PATH void message_start(tutti_request *request, bool is_batched)
         recorder_message(&request->comm->diag.recorder, request->kind == REQUEST_SEND ? CALL_SEND : CALL_RECV,
                          transfer->rank, transfer->tag, transfer->bytes);
     if (request->kind == REQUEST_SEND)
-        (is_batched ? link_send_batched : link_send)(&team->mailbox, team->members[transfer->rank].address, transfer);
+        (is_batched ? link_send_batched : link_send)(&team->mailbox, team_address(team, transfer->rank), transfer);
     else
         link_recv(&team->mailbox, transfer);
 }
@@ -318,8 +318,7 @@ static tutti_status poll_finalize(tutti_request *finalize)
 static bool is_drained_and_lost(const tutti_comm *comm, int rank)
 {
     return comm->tolerates_losses && rank != TUTTI_ANY_SOURCE && comm_is_lost(comm, rank) &&
-           (comm->members[rank].left_as || comm_fate(comm, rank) >= FATE_EVICTED ||
-            !peer_has_link(comm_peer(comm, rank)));
+           (comm->members[rank].left_as || comm_fate(comm, rank) >= FATE_EVICTED || !team_has_link(&comm->team, rank));
 }
 
 static tutti_status poll_probe(tutti_request *probe)

@@ -12,7 +12,8 @@ static int host_of(void *comm, int rank)
 
 static bool suspects(void *comm, int rank)
 {
-    return peer_is_suspected(comm_peer(comm, rank));
+    const struct peer *peer = team_used_peer(&((tutti_comm *)comm)->team, rank);
+    return peer && peer_is_suspected(peer);
 }
 
 static void send_to(void *comm, int rank, const void *data, size_t bytes)

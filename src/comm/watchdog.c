@@ -96,7 +96,7 @@ static void send_ping(struct watchdog *watchdog, tutti_comm *comm, unsigned kind
     watchdog->next_ping = (float)(watchdog->idle + ping_seconds);
     comm->members[rank].is_pinged = true;
     peer_connect(comm_peer(comm, rank), false); /* which finds out if the rank has exited */
-    link_send_notice(&comm->team.mailbox, comm->team.members[rank].address, CONTROL_PING, &ping, sizeof ping);
+    link_send_notice(&comm->team.mailbox, team_address(&comm->team, rank), CONTROL_PING, &ping, sizeof ping);
 }
 
 void watchdog_receive(tutti_comm *comm, const struct control_message *message, int sender)

@@ -10,7 +10,7 @@ enum { STAGING_UNIT = 16 << 10, MIN_SLOT_BYTES = 1 << 10 };
 
 static bool is_in_process(const struct team *team, int rank)
 {
-    return peer_info(team->members[rank].address.peer)->process == team->engine->self->process;
+    return team->members[rank].contact == team->members[team->rank].contact;
 }
 
 /* ---- Opening ---- */

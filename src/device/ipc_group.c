@@ -18,7 +18,7 @@ static struct ipc_group *create(const struct device_context *context, uint32_t o
     const struct team *team = context->team;
     int size = context->kernel.local_count;
     struct engine *engine = team->engine;
-    const struct peer *first = team->members[context->local_ranks[0]].address.peer;
+    const struct peer *first = team_peer(team, context->local_ranks[0]);
     struct arena_view *arena = peer_arena(first);
     struct ipc_shm *shm = arena ? arena_at(arena, offset, ipc_shm_bytes(size)) : NULL;
     struct ipc_group *ipc = shm ? malloc(sizeof *ipc) : NULL;
@@ -31,7 +31,7 @@ static struct ipc_group *create(const struct device_context *context, uint32_t o
                               .lock = PTHREAD_MUTEX_INITIALIZER};
     list_init(&ipc->in_exporting);
     for (int rank = 0; rank < size; rank++) {
-        struct peer *peer = ipc->peers[rank] = team->members[context->local_ranks[rank]].address.peer;
+        struct peer *peer = ipc->peers[rank] = team_peer(team, context->local_ranks[rank]);
         peer_retain(peer);
         ipc->in_process |= (uint32_t)(peer_info(peer)->process == engine->self->process) << rank;
     }

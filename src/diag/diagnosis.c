@@ -46,10 +46,9 @@ static const struct rank_status *find_own(const struct snapshot *snapshot, const
 static bool send_if_connected(const struct diag_comm *comm, int rank, int kind, const void *data, size_t bytes)
 {
     const struct team *team = comm->team;
-    bool sends = rank != team->rank && peer_has_link(team->members[rank].address.peer) &&
-                 comm->members[rank].fate == FATE_PRESENT;
+    bool sends = rank != team->rank && team_has_link(team, rank) && comm->members[rank].fate == FATE_PRESENT;
     if (sends)
-        link_send_notice(&team->mailbox, team->members[rank].address, kind, data, bytes);
+        link_send_notice(&team->mailbox, team_address(team, rank), kind, data, bytes);
     return sends;
 }
 
@@ -370,7 +369,7 @@ void diag_note_destroy(struct engine *engine, const void *waiter, const struct p
         if (!peer)
             diag_forget_wait(comm, WAIT_CREATION, waiter);
         for (int rank = 0; peer && comm->is_created && comm->id && rank < comm->team->size; rank++) {
-            if (comm->team->members[rank].address.peer == peer) {
+            if (team_used_peer(comm->team, rank) == peer) {
                 diag_note_wait(comm, WAIT_CREATION, waiter,
                                &(struct wait){seconds, .verb = "destroy", .awaited = rank});
                 return;

@@ -72,8 +72,8 @@ static void send_hop(struct diag_comm *comm, int rank, int kind, const struct qu
     if (tail_bytes)
         memcpy(whole + 1, tail, tail_bytes);
     if (header->origin.purpose == QUERY_FAILURE) /* other queries must not fail a job by finding a rank gone */
-        peer_connect(comm->team->members[rank].address.peer, false);
-    link_send_notice(&comm->team->mailbox, comm->team->members[rank].address, kind, whole, bytes);
+        peer_connect(team_peer(comm->team, rank), false);
+    link_send_notice(&comm->team->mailbox, team_address(comm->team, rank), kind, whole, bytes);
     free(whole);
 }
 
@@ -98,8 +98,8 @@ static void forward_final_reports(struct diag_comm *comm, int origin_rank)
     for (int rank = 0; rank < comm->team->size; rank++) {
         const struct report *report = comm->members[rank].final_report;
         if (report)
-            link_send_notice(&comm->team->mailbox, comm->team->members[origin_rank].address, CONTROL_FINAL_REPORT,
-                             report, report->bytes);
+            link_send_notice(&comm->team->mailbox, team_address(comm->team, origin_rank), CONTROL_FINAL_REPORT, report,
+                             report->bytes);
     }
 }
 
@@ -261,8 +261,8 @@ static void query_members(struct query *query, struct diag_comm *comm)
 {
     int calls = 0;
     for (int rank = 0; rank < comm->team->size; rank++)
-        query->targets[rank] = (struct target){process_id_of(peer_info(comm->team->members[rank].address.peer)),
-                                               .rank = rank, .global_rank = team_global_rank(comm->team, rank)};
+        query->targets[rank] = (struct target){process_id_of(team_info(comm->team, rank)), .rank = rank,
+                                               .global_rank = team_global_rank(comm->team, rank)};
     qsort(query->targets, query->members, sizeof *query->targets, by_process);
     for (struct target *target = query->targets; target < query->targets + query->members; target++) {
         bool is_own = target->id.process == query->engine->self->process;
@@ -273,7 +273,7 @@ static void query_members(struct query *query, struct diag_comm *comm)
             continue;
         if (is_own) {
             add_report(query, target, report_create(query->engine, &query->header.options));
-        } else if (peer_has_link(comm->team->members[target->rank].address.peer) || calls++ < MAX_NEW_CONNECTIONS) {
+        } else if (team_has_link(comm->team, target->rank) || calls++ < MAX_NEW_CONNECTIONS) {
             target->route = (struct hops){1, {{0, target->rank}}};
             send_query(query, comm, target);
         }

@@ -20,13 +20,13 @@ struct diag_comm *diag_comm_find(struct engine *engine, uint32_t serial)
 
 bool member_is_gone(const struct diag_comm *comm, int rank)
 {
-    return rank != comm->team->rank &&
-           (comm->members[rank].fate != FATE_PRESENT || peer_has_refused(comm->team->members[rank].address.peer));
+    const struct peer *peer = team_used_peer(comm->team, rank);
+    return rank != comm->team->rank && (comm->members[rank].fate != FATE_PRESENT || (peer && peer_has_refused(peer)));
 }
 
 char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank)
 {
-    const struct peer_info *info = peer_info(team->members[rank].address.peer);
+    const struct peer_info *info = team_info(team, rank);
     return text_append_rank(text, rank, team_global_rank(team, rank), info->host, info->pid);
 }
 
@@ -34,14 +34,14 @@ char *text_of_member(char text[ERROR_BYTES], const struct team *team, int rank)
 char *text_append_ending(char text[ERROR_BYTES], const struct diag_comm *comm, int rank)
 {
     const struct diag_member *member = &comm->members[rank];
-    const struct team_member *all = comm->team->members;
-    const char *far_host = peer_info(all[member->witness].address.peer)->host;
-    if (member->fate < FATE_NO_QUORUM && peer_describe_loss(all[rank].address.peer, text, ERROR_BYTES))
+    const struct peer *peer = team_used_peer(comm->team, rank);
+    const char *far_host = team_info(comm->team, member->witness)->host;
+    if (member->fate < FATE_NO_QUORUM && peer && peer_describe_loss(peer, text, ERROR_BYTES))
         return text;
     switch (member->fate) {
     case FATE_PRESENT:
         return text_append(text, ERROR_BYTES,
-                           peer_has_refused(all[rank].address.peer) ? " exited, or is behind a firewall" : " is lost");
+                           peer && peer_has_refused(peer) ? " exited, or is behind a firewall" : " is lost");
     case FATE_EXITED: return text_append(text, ERROR_BYTES, " exited");
     case FATE_EVICTED: return text_append(text, ERROR_BYTES, " cannot be reached from host %s", far_host);
     case FATE_NO_QUORUM:
@@ -83,7 +83,7 @@ bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS])
         waits[kind] = comm->waits[kind].wait;
         waits[kind].seconds += now - comm->waits[kind].noted_at;
         if (waits[kind].awaited != NOBODY)
-            waits[kind].id = process_id_of(peer_info(comm->team->members[waits[kind].awaited].address.peer));
+            waits[kind].id = process_id_of(team_info(comm->team, waits[kind].awaited));
         waits[kind].global_rank = team_global_rank(comm->team, waits[kind].awaited);
         has_any = true;
     }

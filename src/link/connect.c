@@ -140,7 +140,8 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         nics_open(engine);
     /* A key is not enough to be handed the arena: the sender must be in a bootstrap's table. If a table is still on its
      * way here, no refusal is sent, and so the sender connects again. */
-    peer = peer_find(engine, conn->remote);
+    contact_id contact = contact_find(&engine->links->directory, conn->remote);
+    peer = contact ? contact_peer(engine, contact) : NULL;
     bool is_outdated = peer && theirs->far_incarnation && theirs->far_incarnation != peer->incarnation;
     if (peer && !is_outdated && peer->far_incarnation && peer->far_incarnation != theirs->incarnation)
         peer_lose(peer, PEER_BROKEN, "it has given up its link to this process");
@@ -197,7 +198,7 @@ static void retry_suspected(struct timer *timer)
     if (is_reached) {
         peer_suspect(peer, NULL);
         peer->was_suspected = !peer->channel.rails_up;
-    } else if (!peer->holds) {
+    } else if (!peer_is_held(peer)) {
         peer_lose(peer, PEER_BROKEN, peer->loss_detail);
     } else {
         if (now >= peer->retried_at + period) {

@@ -5,39 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static struct peer *peer_create(struct engine *engine, const struct peer_info *info)
-{
-    struct peer **bucket = &engine->links->buckets[info->process % PEER_BUCKETS], *peer = malloc(sizeof *peer);
-    if (!peer)
-        return NULL;
-    *peer =
-        (struct peer){engine, .info = *info, .is_self = info->process == engine->self->process, .in_bucket = *bucket};
-    peer->incarnation = (uint32_t)random_word() | 1;
-    *bucket = peer;
-    list_append(&engine->links->peers, &peer->in_all);
-    LISTS_INIT(&peer->protocol.outgoing, &peer->protocol.awaiting_cts, &peer->protocol.incoming,
-               &peer->protocol.in_backlogged, &peer->channel.rails, &peer->channel.fragments, &peer->channel.early,
-               &peer->channel.in_watched, &peer->flows, &peer->fifos.in_list);
-    if (peer->is_self) {
-        peer->arena = engine->arena;
-        peer->view = engine->view;
-        if (fifos_attach(peer, fifos_control_offset(peer)))
-            peer->link = &shm_link;
-        else
-            peer_drop(peer, TUTTI_ERR_MEMORY, tutti_last_error());
-    }
-    return peer;
-}
-
-static void unhash(struct peer *peer)
-{
-    struct peer **link = &peer->engine->links->buckets[peer->info.process % PEER_BUCKETS];
-    while (*link && *link != peer)
-        link = &(*link)->in_bucket;
-    if (*link)
-        *link = peer->in_bucket;
-}
-
 /* The other side may have given up a link that was cut, and forgotten its frames. So a bootstrap starts a new one, and
  * the old peer stays only for those that hold it. */
 static bool needs_new_link(const struct peer *peer)
@@ -45,27 +12,35 @@ static bool needs_new_link(const struct peer *peer)
     return !peer->is_self && (peer->state >= PEER_BROKEN || (peer->state == PEER_ALIVE && peer->was_suspected));
 }
 
-struct peer *peer_hold(struct engine *engine, const struct peer_info *info, const struct key *key)
+contact_id contact_hold(struct engine *engine, const struct peer_info *info, const struct key *key)
 {
-    struct peer *peer = peer_find(engine, info->process);
+    struct directory *directory = &engine->links->directory;
+    contact_id id = contact_find(directory, info->process);
+    struct peer *peer = directory->peers[id];
     if (key && peer && needs_new_link(peer)) {
         peer_lose(peer, PEER_BROKEN, peer->loss_detail);
-        unhash(peer);
+        contact_unhash(directory, id);
+        id = NO_CONTACT;
         peer = NULL;
     }
-    if (!peer && !(peer = peer_create(engine, info)))
-        return NULL;
-    if (key && !peer->link) { /* an earlier bootstrap may have given no TCP port, or a key that needs the key file */
+    if (!id)
+        id = contact_add(engine, info);
+
+    /* An earlier bootstrap may have given no TCP port, or a key that needs the key file. */
+    if (key && !peer) {
+        directory->contacts[id].info = *info;
+        directory->contacts[id].key = key->id;
+    } else if (key && !peer->link) {
         peer->info = *info;
         peer->key = key;
     }
-    peer->holds++;
-    return peer;
+    contact_retain(engine, id);
+    return id;
 }
 
 static void peer_destroy(struct peer *peer)
 {
-    unhash(peer);
+    contact_remove(&peer->engine->links->directory, peer->contact);
     list_remove(&peer->in_all);
     list_remove(&peer->protocol.in_backlogged);
     peer_stop_connecting(peer);
@@ -90,7 +65,7 @@ void peers_collect(struct engine *engine)
 {
     static const double dropped_seconds = 60;
     list_for_each(struct peer, peer, &engine->links->peers, in_all)
-        if (peer->state != PEER_ALIVE && peer->holds == 0 &&
+        if (peer->state != PEER_ALIVE && !peer_is_held(peer) &&
             (peer->state != PEER_DROPPED || clock_now() > peer->suspected_since + dropped_seconds))
             peer_destroy(peer);
 }
@@ -192,8 +167,15 @@ tutti_status links_open(struct engine *engine, link_listener *listener)
     struct links *links = engine->links = malloc(sizeof *links);
     if (!links)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
-    *links =
-        (struct links){.listener = listener, .connect = connect_now, .check = rails_check, .on_wireup = wireup_receive};
+    *links = (struct links){.listener = listener,
+                            .connect = connect_now,
+                            .check = rails_check,
+                            .on_wireup = wireup_receive,
+                            .self_link = &shm_link};
+    peer_init(&links->unallocated_peer, engine, &(struct peer_info){0});
+    links->unallocated_peer.state = PEER_DROPPED;
+    links->unallocated_peer.own_error = TUTTI_ERR_MEMORY;
+    links->unallocated_peer.loss_detail = "out of memory";
     LISTS_INIT(&links->peers, &links->backlogged, &links->copies, &links->cma_receives, &links->open_fifos,
                &links->unopened_fifos, &links->flows.polled, &links->watched_peers);
     LISTS_INIT(&links->devices.copiers, &links->devices.copies, &links->devices.eager_offers, &links->devices.exports,
@@ -222,6 +204,7 @@ void links_close(struct engine *engine)
     listener_close(&engine->links->local_socket);
     timer_cancel(&engine->links->check_timer);
     timer_cancel(&engine->links->devices.offer_timer);
+    directory_free(&engine->links->directory);
     free(engine->links->index.buckets);
     free(engine->links->mailboxes);
     free(engine->links);

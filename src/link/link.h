@@ -252,6 +252,32 @@ void copier_close_imports(struct device_copier *copier, enum import_scope scope)
 bool links_have_importers(struct engine *engine);
 void links_free_exports(struct engine *engine);
 
+/* ---- Contacts: the processes that bootstraps have named ---- */
+
+typedef uint32_t contact_id;
+enum { NO_CONTACT = 0 };
+
+/* Makes room for `count` calls of contact_hold(). False if out of memory. */
+bool contacts_reserve(struct engine *engine, size_t count);
+
+/* Finds or adds the process, and retains it. Its connections must prove `key`, unless that is NULL. */
+contact_id contact_hold(struct engine *engine, const struct peer_info *info, const struct key *key);
+
+/* A contact that is held keeps its peer too. */
+void contact_retain(struct engine *engine, contact_id id);
+void contact_release(struct engine *engine, contact_id id);
+
+/* Valid until the next contacts_reserve(). */
+const struct peer_info *contact_info(const struct engine *engine, contact_id id);
+
+/* Whether it runs under this process's kernel. */
+bool contact_is_on_machine(const struct engine *engine, contact_id id);
+
+/* The first creates the peer on first use; if memory has run out, it gives one that is PEER_DROPPED. The second gives
+ * NULL until then. Such a process has sent nothing to this one, and is not known to be gone. */
+struct peer *contact_peer(struct engine *engine, contact_id id) __attribute__((cold, returns_nonnull));
+struct peer *contact_used_peer(const struct engine *engine, contact_id id);
+
 /* ---- Peers ---- */
 
 /* Every state but the first is final. */
@@ -264,8 +290,6 @@ enum peer_state {
     PEER_WITHDRAWN, /* it has dropped this process */
 };
 
-/* Finds or adds the peer, and retains it. NULL if out of memory. Its connections must prove `key`. */
-struct peer *peer_hold(struct engine *engine, const struct peer_info *info, const struct key *key);
 void peer_retain(struct peer *peer);
 void peer_release(struct peer *peer); /* NULL is allowed */
 

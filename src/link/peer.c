@@ -8,14 +8,6 @@
 
 static const double connect_delay = 0.3; /* if both sides want a connection, the arbiter gets a head start */
 
-struct peer *peer_find(struct engine *engine, uint64_t process)
-{
-    struct peer *peer = engine->links->buckets[process % PEER_BUCKETS];
-    while (peer && peer->info.process != process)
-        peer = peer->in_bucket;
-    return peer;
-}
-
 const struct peer_info *peer_info(const struct peer *peer)
 {
     return &peer->info;

@@ -1,7 +1,7 @@
 /* A peer, and the state that the files of src/link share. All of it needs the engine's lock.
  *
- * Each file calls only those before it: peer, mailbox, shm/fifo, shm/ipc, index, transfer, shm/cma, send, match,
- * device_copy, copy; in net/, rail, channel_send, ../control, failover, channel_receive and the transports; then
+ * Each file calls only those before it: peer, mailbox, shm/fifo, directory, shm/ipc, index, transfer, shm/cma, send,
+ * match, device_copy, copy; in net/, rail, channel_send, ../control, failover, channel_receive and the transports; then
  * connect and link. */
 #ifndef LINK_PEER_H
 #define LINK_PEER_H
@@ -28,10 +28,10 @@ struct peer {
     double retried_at;      /* while it is suspected */
     double suspected_since; /* 0 while it is alive and can be reached */
     char *loss_detail;      /* may be NULL */
-    int holds;
+    contact_id contact;
+    int holds;                  /* apart from its contact's */
     bool is_self, needs_fabric; /* the latter if either side has no tcp in TUTTI_TRANSPORTS */
     struct list in_all;
-    struct peer *in_bucket;
 
     /* connect.c's. */
     const struct key *key;
@@ -50,7 +50,22 @@ struct peer {
     bool was_suspected;  /* since its last connection */
 };
 
-enum { PEER_BUCKETS = 1024 };
+/* Its arrays are indexed by contact_id. A loop over all ranks of a large job reads only the first two. */
+struct directory {
+    struct peer **peers; /* NULL until first use */
+    struct contact_state {
+        uint32_t holds : 30;
+        uint32_t is_on_machine : 1;
+        uint32_t is_hashed : 1; /* not once a new contact for the same process has replaced it */
+    } * states;
+    struct contact {
+        struct peer_info info;
+        uint64_t key;    /* the id of the key that its connections must prove, or 0 */
+        contact_id next; /* in its bucket, or among the free ones */
+    } * contacts;
+    contact_id *buckets;
+    contact_id capacity, count, last_used, first_free;
+};
 
 struct links {
     size_t pending;         /* transfers that are not complete, apart from unexpected messages */
@@ -103,19 +118,19 @@ struct links {
     struct flows flows;
     struct nics nics;
 
+    struct directory directory;
     struct list peers;
-    struct peer *buckets[PEER_BUCKETS];
+    struct peer unallocated_peer; /* stands for each peer that there was no memory for, and is PEER_DROPPED */
     struct listener local_socket;
     link_listener *listener;
 
     /* Calls from a lower file to a higher one: connect_now(), rails_check() and wireup_receive(). */
     void (*connect)(struct timer *timer), (*check)(struct timer *timer);
     void (*on_wireup)(const struct frame *frame, struct control_message *payload);
+    const struct link *self_link; /* shm_link */
 };
 
 /* ---- peer.c ---- */
-
-struct peer *peer_find(struct engine *engine, uint64_t process);
 
 /* Whether this process, and not the peer, decides which connections between the two are used. */
 bool peer_is_arbiter(const struct peer *peer);
@@ -140,6 +155,27 @@ static inline void peer_lose_for_protocol(struct peer *peer)
 
 /* Starts a suspicion; or with NULL, ends any that there is. */
 void peer_suspect(struct peer *peer, const char *detail);
+
+/* ---- directory.c ---- */
+
+/* NO_CONTACT if the process is unknown. */
+contact_id contact_find(const struct directory *directory, uint64_t process);
+
+/* Takes some of the room that contacts_reserve() has made. */
+contact_id contact_add(struct engine *engine, const struct peer_info *info);
+
+/* The first keeps contact_find() from finding it. The second frees its id too. */
+void contact_unhash(struct directory *directory, contact_id id);
+void contact_remove(struct directory *directory, contact_id id);
+
+void directory_free(struct directory *directory);
+
+void peer_init(struct peer *peer, struct engine *engine, const struct peer_info *info);
+
+/* NULL if the process is unknown, or its peer has not been used. */
+struct peer *peer_find(struct engine *engine, uint64_t process);
+
+bool peer_is_held(const struct peer *peer);
 
 /* ---- connect.c ---- */
 

@@ -146,8 +146,8 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
     transfer->tag = seg->tag;
     transfer->is_synchronous = false;
     struct mailbox *mailbox = &exec->team->mailbox;
-    struct mailbox_address peer = exec->team->members[rank].address;
     engine_lock(exec->team->engine);
+    struct mailbox_address peer = team_address(exec->team, rank);
     if (!sends)
         link_recv(mailbox, transfer);
     else if (!transfer->packer &&

@@ -70,7 +70,8 @@ struct leaders *leaders_create(const struct layout *layout, const struct team *t
     for (const struct host *host = layout->hosts; host < layout->hosts + count; host++) {
         assert(layout->local < host->count);
         const struct team_member *member = &team->members[host->ranks[layout->local]];
-        leaders->members[member->host] = *member;
+        leaders->members[member->host].host = member->host; /* its `mailbox` needs the engine's lock */
+        memcpy(leaders->members[member->host].switches, member->switches, sizeof member->switches);
         leaders->ranks[member->host] = host->ranks[layout->local];
     }
     if (layout_init(&leaders->layout, &leaders->team))

@@ -140,9 +140,9 @@ tutti_status shm_team_create(struct team *team, const uint64_t *handles)
 
     shm->engine = team->engine;
     for (int rank = 0; rank < team->size; rank++) {
-        struct peer *peer = team->members[rank].address.peer;
         if (team->members[rank].host != own_host)
             continue;
+        struct peer *peer = team_peer(team, rank);
         struct shm_ctrl *ctrl = peer_arena(peer) ? ctrl_at(peer_arena(peer), handles[rank]) : NULL;
         if (!ctrl) {
             free(shm);
