@@ -1,4 +1,4 @@
-/* One job of `scaling`. Rank 0 prints a line of JSON. The ranks must share one clock. */
+/* One job of `scaling`. Rank 0 prints a line of JSON. */
 #include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,14 +6,14 @@
 #include <time.h>
 #include <tutti.h>
 
-enum { COMMUNICATORS = 3, FLOATS = 1 << 18 };
+enum { COMMUNICATORS = 10, FLOATS = 1 << 18 };
 
 static tutti_comm *world;
 
-static double now(void)
+static double seconds_of(clockid_t clock)
 {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
@@ -57,13 +57,14 @@ static double max_descriptors(void)
     return reduce_over_ranks(TUTTI_MAX, count);
 }
 
-/* A 1 MiB allreduce, and a message to every rank. */
-static void work(int rank, int size)
+/* A 1 MiB allreduce, and a message to every rank. Returns max_descriptors() between the two. */
+static double work(int rank, int size)
 {
     static float numbers[FLOATS];
     numbers[FLOATS - 1] = 1;
     check(tutti_allreduce(world, numbers, numbers, FLOATS, TUTTI_FLOAT32, TUTTI_SUM, NULL), "allreduce");
     check(numbers[FLOATS - 1] != (float)size, "checking the sum");
+    double descriptors = max_descriptors();
     check(tutti_group_start(), "group");
     for (int peer = 0; peer < size; peer++)
         check(tutti_send(world, &numbers[FLOATS - 1], 1, TUTTI_FLOAT32, (rank + peer) % size, 0, NULL) ||
@@ -72,38 +73,35 @@ static void work(int rank, int size)
     check(tutti_group_end(NULL), "group");
     for (int peer = 0; peer < size; peer++)
         check(numbers[peer] != (float)size, "checking a message");
+    return descriptors;
 }
 
-/* The least time from the first rank's start to the last rank's end of a barrier on the new communicator. */
+/* The processor time of all ranks for one new communicator and a barrier on it, as a mean. None is destroyed meanwhile,
+ * so each needs new memory. */
 static double creation_seconds(int halves, int rank)
 {
     tutti_comm *created[COMMUNICATORS];
-    double least = 1e9;
+    check(tutti_barrier(world, NULL), "barrier");
+    double start = seconds_of(CLOCK_PROCESS_CPUTIME_ID);
     for (int i = 0; i < COMMUNICATORS; i++) {
-        check(tutti_barrier(world, NULL), "barrier");
-        double start = now();
         check(halves ? tutti_comm_split(world, rank % 2, rank, &created[i], NULL)
                      : tutti_comm_dup(world, &created[i], NULL),
               "creating a communicator");
         check(tutti_barrier(created[i], NULL), "barrier");
-        double end = reduce_over_ranks(TUTTI_MAX, now()), seconds = end - reduce_over_ranks(TUTTI_MIN, start);
-        least = seconds < least ? seconds : least;
     }
-    for (int i = 0; i < COMMUNICATORS; i++)
-        check(tutti_comm_destroy(created[i]), "destroying a communicator");
-    return least;
+    return reduce_over_ranks(TUTTI_SUM, seconds_of(CLOCK_PROCESS_CPUTIME_ID) - start) / COMMUNICATORS;
 }
 
 int main(void)
 {
     check(tutti_comm_init_world(&world) || tutti_barrier(world, NULL), "init");
     int rank = tutti_comm_rank(world), size = tutti_comm_size(world);
-    double ready = reduce_over_ranks(TUTTI_MAX, now()), fresh = mean_kibibytes();
-    work(rank, size);
-    double used = mean_kibibytes(), descriptors = max_descriptors();
+    double start = reduce_over_ranks(TUTTI_SUM, seconds_of(CLOCK_PROCESS_CPUTIME_ID)), fresh = mean_kibibytes();
     double dup = creation_seconds(0, rank), split = creation_seconds(1, rank);
+    double descriptors = work(rank, size), used = mean_kibibytes(), talking = max_descriptors();
     if (rank == 0)
-        printf("{\"ready\": %f, \"fresh\": %f, \"used\": %f, \"descriptors\": %f, \"dup\": %f, \"split\": %f}\n", ready,
-               fresh, used, descriptors, dup, split);
+        printf("{\"start\": %f, \"dup\": %f, \"split\": %f, \"fresh\": %f, \"used\": %f, \"descriptors\": %f, "
+               "\"talking\": %f}\n",
+               start, dup, split, fresh, used, descriptors, talking);
     return tutti_comm_destroy(world) != TUTTI_OK;
 }

@@ -27,7 +27,7 @@ SEED_PUBLIC = 1
 EAGER, RTS, CTS, DATA, CREDIT, CONTROL, WIREUP, GOODBYE, ACK, PROBE, PROBE_REPLY, RAIL_DOWN = range(12)
 HELLO, MESSAGE, FRAME = struct.Struct("<IHHQQ16s"), struct.Struct("<iii4x"), struct.Struct("<QIHHIiQQQi4x")
 FIRST_FRAME = FRAME.pack(0, 0, ACK, 0, 0, 0, 0, 0, 0, 0)
-PEER_INFO_BYTES, ENTRY_BYTES, ARENA_BYTES, FIFO_BYTES = 256, 288, 1 << 30, 1 << 18
+PEER_INFO_BYTES, ENTRY_BYTES, ARENA_BYTES, FIFO_BYTES = 264, 296, 1 << 30, 1 << 18
 EDGES = [0, 1, 2, 3, 7, 8, 100, 101, 4096, 1 << 18, 1 << 20, 2 << 20, 64 << 20, (1 << 31) - 1, 1 << 31, 1 << 63, -2, -1]
 
 seed = hashlib.blake2b(f"{BOOTSTRAP_PORT}\n".encode(), digest_size=16).digest()

@@ -1,6 +1,7 @@
 /* An arena is memory that the processes of a host share: one sparse, sealed memfd. Each process has its own, which it
- * hands to the peers that it connects to. An arena is mapped in windows, each on first use, so it takes only as much
- * address space as is needed. Every call here needs the engine's lock, unless it says otherwise. */
+ * hands to the peers that it connects to, and a host with many ranks has one for their collectives. An arena is mapped
+ * in windows, each on first use, so it takes only as much address space as is needed. Every call here needs the
+ * engine's lock, unless it says otherwise. */
 #ifndef BASE_ARENA_H
 #define BASE_ARENA_H
 
@@ -13,7 +14,6 @@ enum { ARENA_BYTES = 1 << 30, ARENA_WINDOW_BYTES = 4 << 20 }; /* no block crosse
 struct arena {
     _Alignas(LINE_PAIR) struct wakeup wakeup;
     _Alignas(LINE_PAIR) _Atomic uint32_t fifos_opened; /* FIFOs that peers have opened to the owner */
-    uint32_t core_cache_bytes, numa_node;              /* from the owner's struct machine */
     _Alignas(LINE_PAIR) _Atomic uint64_t used;         /* the end of the last block, or 0 */
 };
 

@@ -16,7 +16,6 @@ struct machine {
     size_t core_cache_bytes;   /* the largest cache that a core has to itself */
     size_t shared_cache_bytes; /* the last-level cache */
     double cpu_quota;          /* cores' worth of time that the cgroup allows; infinity if it sets no limit */
-    unsigned numa_node;        /* the first NUMA node that this process may run on */
 };
 
 enum { GPUS_MAX = 16, PCI_ADDRESS_BYTES = 20 };
@@ -42,11 +41,13 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     /* The state of the layers above, each opaque outside its folder. */
     struct boot *boot;
     struct links *links;
+    struct shm_pool *shm_pool;
     struct diag *diag;
 
     /* How threads wait; see wait.h. These need no lock. */
     atomic_bool is_oversubscribed; /* ranks outnumber their cores, so a spin would take the awaited rank's core */
     atomic_bool has_sockets;       /* LOOP_DATA has sockets to poll */
+    atomic_bool takes_datagrams;   /* see wakeup_accept_datagrams() */
     atomic_bool has_caller;        /* set by callers as they poll, so that the service thread does not */
     atomic_int sleeping_callers;
     _Atomic double blocked_since; /* see engine_note_blocked(); 0 if no caller is */
@@ -73,11 +74,6 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     int users;
     bool is_running;
 
-    struct { /* owned by src/coll/shm */
-        struct list retired, scratch_buffers;
-        int scratch_count;
-        uint32_t first_free_ctrl; /* an offset in the arena */
-    } shm;
     struct {                  /* owned by src/device */
         pthread_mutex_t lock; /* guards all but `ipc_groups`; taken before an IPC group's lock and the engine's */
         struct list contexts, retired, ipc_groups;

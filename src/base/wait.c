@@ -1,5 +1,6 @@
 #include "base/engine.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <linux/futex.h>
@@ -29,7 +30,7 @@ tutti_status wakeup_open(struct engine *engine, uint64_t name)
 {
     struct sockaddr_un address;
     engine->arena->wakeup.wake_socket = name;
-    engine->is_oversubscribed = engine->has_sockets = false;
+    engine->is_oversubscribed = engine->has_sockets = engine->takes_datagrams = false;
     engine->before_sleep = NULL;
     if (!descriptor_open(engine, &engine->wake_socket, socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) ||
         bind(engine->wake_socket.fd, (struct sockaddr *)&address, unix_address(name, &address)) != 0)
@@ -37,17 +38,45 @@ tutti_status wakeup_open(struct engine *engine, uint64_t name)
     return TUTTI_OK;
 }
 
-void wakeup_sleepers(struct engine *engine, struct wakeup *wakeup)
+/* A thread that is asleep on the futex must start over, and sleep on the socket. */
+void wakeup_accept_datagrams(struct engine *engine)
+{
+    if (!atomic_exchange(&engine->takes_datagrams, true))
+        engine_wake(engine);
+}
+
+static bool send_datagram(int fd, uint64_t wake_socket)
+{
+    struct sockaddr_un address;
+    return sendto(fd, "", 1, 0, (struct sockaddr *)&address, unix_address(wake_socket, &address)) >= 0;
+}
+
+/* Unread datagrams count against their sender's socket, which has room for a few hundred. A new one has room again. */
+void wakeup_send_datagram(struct engine *engine, uint64_t wake_socket)
+{
+    if (send_datagram(engine->wake_socket.fd, wake_socket) || errno != EAGAIN)
+        return;
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd >= 0) {
+        send_datagram(fd, wake_socket);
+        close(fd);
+    }
+}
+
+/* False if the wakeup is not armed, or another thread is waking the sleepers. */
+static bool wake_futex(struct wakeup *wakeup)
 {
     uint32_t state = atomic_load(&wakeup->state);
     if (!(state & 1) || !atomic_compare_exchange_strong(&wakeup->state, &state, state + 1))
-        return; /* not armed, or another thread is waking the sleepers */
+        return false;
     syscall(SYS_futex, &wakeup->state, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-    if (atomic_load(&wakeup->on_sockets)) {
-        struct sockaddr_un address;
-        sendto(engine->wake_socket.fd, "", 1, 0, (struct sockaddr *)&address,
-               unix_address(wakeup->wake_socket, &address));
-    }
+    return true;
+}
+
+void wakeup_sleepers(struct engine *engine, struct wakeup *wakeup)
+{
+    if (wake_futex(wakeup) && atomic_load(&wakeup->on_sockets))
+        wakeup_send_datagram(engine, wakeup->wake_socket);
 }
 
 void waiter_leave_sockets(struct waiter *waiter)
@@ -76,7 +105,7 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     seconds = fmax(0, fmin(seconds, waiter->may_miss_wake ? unsure_sleep : longest_sleep));
     struct timespec span = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
 
-    if (waiter->armed_state && !waiter->on_sockets && (fd >= 0 || engine->has_sockets))
+    if (waiter->armed_state && !waiter->on_sockets && (fd >= 0 || engine->has_sockets || engine->takes_datagrams))
         waiter->on_sockets = !atomic_exchange(&engine->arena->wakeup.on_sockets, true);
     if (fd < 0 && !waiter->on_sockets) {
         syscall(SYS_futex, &engine->arena->wakeup.state, FUTEX_WAIT, waiter->armed_state, &span, NULL, 0);
@@ -93,8 +122,11 @@ void waiter_sleep(struct waiter *waiter, int fd, double deadline)
     /* Unread sockets end ppoll() at once, and only the lock's holder can read them. That thread may need this core. */
     if (lock_is_busy(&engine->lock))
         sched_yield();
-    if (ppoll(watched, COUNT_OF(watched), &span, NULL) > 0 && watched[0].revents)
-        recv(engine->wake_socket.fd, &byte, sizeof byte, 0);
+    if (ppoll(watched, COUNT_OF(watched), &span, NULL) <= 0 || !watched[0].revents)
+        return;
+    recv(engine->wake_socket.fd, &byte, sizeof byte, 0);
+    if (engine->takes_datagrams) /* its sender may not have reached the futex */
+        wake_futex(&engine->arena->wakeup);
 }
 
 void waiter_pause(struct waiter *waiter, double deadline)

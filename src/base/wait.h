@@ -19,6 +19,11 @@ struct engine;
 tutti_status wakeup_open(struct engine *engine, uint64_t socket_name);
 void wakeup_sleepers(struct engine *engine, struct wakeup *wakeup);
 
+/* A process that has not mapped a wakeup can signal it with a datagram to its `wake_socket`, once the wakeup's owner
+ * accepts those. That costs a system call even if the wakeup is not armed. */
+void wakeup_accept_datagrams(struct engine *engine);
+void wakeup_send_datagram(struct engine *engine, uint64_t wake_socket);
+
 static inline bool wakeup_is_armed(const struct wakeup *wakeup)
 {
     return load_relaxed(&wakeup->state) & 1;

@@ -10,6 +10,7 @@
 
 #include "boot/boot.h"
 #include "boot/connector.h"
+#include "boot/handover.h"
 
 #include <errno.h>
 #include <sodium.h>
@@ -861,7 +862,8 @@ tutti_status boot_open(struct engine *engine)
     if (!boot)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
     engine->self = &boot->self;
-    LISTS_INIT(&boot->nodes, &boot->conns.all);
+    LISTS_INIT(&boot->nodes, &boot->handovers, &boot->conns.all);
+    conns_serve(engine, CONN_HANDOVER, handover_receive);
     conns_serve(engine, CONN_BOOTSTRAP, on_first_message);
     return peer_info_init(engine);
 }

@@ -635,6 +635,14 @@ double conns_starved_seconds(struct engine *engine)
     return since ? clock_now() - since : 0;
 }
 
+bool conns_have_local_link(struct engine *engine, uint64_t process)
+{
+    list_for_each(struct conn, conn, &engine->boot->conns.all, in_all)
+        if (conn->open && conn->local && conn->remote == process && conn->hellos[CLIENT].purpose == CONN_LINK)
+            return true;
+    return false;
+}
+
 bool conns_are_flushing(struct engine *engine)
 {
     list_for_each(struct conn, conn, &engine->boot->conns.all, in_all)

@@ -9,7 +9,7 @@
 
 enum { WIRE_VERSION = 10 };
 
-enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_PURPOSES };
+enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_HANDOVER, CONN_PURPOSES };
 
 /* Why a conn failed. */
 enum conn_error {
@@ -107,6 +107,9 @@ void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler 
  * lasted STARVED_SECONDS. */
 enum { STARVED_SECONDS = 5 };
 double conns_starved_seconds(struct engine *engine);
+
+/* Whether a CONN_LINK with `process` is open on a Unix socket. It may hold a message even if that has exited. */
+bool conns_have_local_link(struct engine *engine, uint64_t process);
 
 /* Whether a closed conn still has output to send. */
 bool conns_are_flushing(struct engine *engine);

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-_Static_assert(sizeof(struct peer_info) == 256, "peer info has no padding, and changes only with WIRE_VERSION");
+_Static_assert(sizeof(struct peer_info) == 264, "peer info has no padding, and changes only with WIRE_VERSION");
 
 uint64_t random_word(void)
 {
@@ -153,7 +153,8 @@ tutti_status peer_info_init(struct engine *engine)
 
     hwloc_topology_t topology = load_topology();
     engine->machine = measure_machine(topology);
-    engine->machine.numa_node = read_binding(topology, engine->self->cpus);
+    engine->self->core_cache_bytes = (uint32_t)engine->machine.core_cache_bytes;
+    engine->self->numa_node = read_binding(topology, engine->self->cpus);
     if (topology && *engine->settings.topology_file &&
         hwloc_topology_export_xml(topology, engine->settings.topology_file, 0) != 0)
         log_line(LOG_WARN, "cannot write the topology to %s: %m", engine->settings.topology_file);

@@ -16,6 +16,8 @@ struct peer_info {
     int32_t pid;
     struct addresses addresses; /* the port is 0 if it does not listen */
     char host[52];
+    uint32_t core_cache_bytes; /* as in struct machine */
+    uint32_t numa_node;        /* the first that the process may run on */
 };
 
 /* Fills in engine->machine and *engine->self, apart from its port. */

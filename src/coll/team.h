@@ -24,6 +24,9 @@ struct team {
     struct team_member *members;
     struct mailbox mailbox;
     struct shm_team *shm;      /* the ranks on this rank's host, in rank order, even if it is alone */
+    struct shm_pool *shm_pool; /* NULL until shm_ctrl_alloc() */
+    uint64_t shm_handle;       /* by which the other ranks of the host find this rank's control segment */
+    bool is_host_meshed;       /* each rank of this host has a link to each other */
     struct executor *executor; /* NULL until the first call that runs a plan */
     const char *name;          /* the communicator's, for the log; read it under the engine's lock */
 

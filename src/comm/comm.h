@@ -1,8 +1,8 @@
 /* A communicator: one rank's team, its queue of collectives, and what it knows of failures.
  *
  * The files of src/comm call each other in one direction, each only those before it: comm, fault, suspicion, exclusion,
- * agree, members, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then the entry
- * points. The protocols in tree, eviction and consensus know no communicator. */
+ * agree, members, host_arena, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then
+ * the entry points. The protocols in tree, eviction and consensus know no communicator. */
 #ifndef COMM_COMM_H
 #define COMM_COMM_H
 
@@ -53,7 +53,6 @@ struct tutti_comm { /* NOLINT(clang-analyzer-optin.performance.Padding): its fie
     struct list queue; /* collectives that are not complete */
     struct list in_all, in_queued, in_events;
     struct member *members; /* NULL until they are known */
-    uint64_t shm_handle;    /* from shm_ctrl_alloc(), or 0 */
     struct creation *creation;
     double timeout;
     bool is_closed;
@@ -185,6 +184,9 @@ tutti_status comm_explain(tutti_comm *comm, const char *argument) __attribute__(
 /* ---- These need the engine's lock ---- */
 
 void comm_send_control(const tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes);
+
+/* Connects to a rank of this host. TUTTI_PENDING means to call again, once a link or a failure has woken the engine. */
+tutti_status comm_connect(tutti_comm *comm, int rank);
 
 /* Asks the members to acknowledge what this communicator has sent. Returns one that has not yet, or NOBODY. */
 int comm_flush(tutti_comm *comm);

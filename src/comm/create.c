@@ -36,6 +36,7 @@ static void end_creation(struct creation *creation)
         creation->allgather->creation = NULL;
     if (creation->agreement)
         agree_end(creation->agreement);
+    host_arena_close(&creation->host_arena);
     diag_forget_wait(&comm->diag, WAIT_CREATION, creation);
     timer_cancel(&creation->timer);
     list_remove(&creation->in_all);
@@ -66,39 +67,67 @@ static void fail_creation(struct creation *creation, tutti_status status, const 
 
 /* ---- Connecting ---- */
 
-/* Connects to the ranks of this host, and to the neighbours in the tree that faults spread over. Returns one that is
- * out of reach, or else the first that is not connected yet, or NOBODY. A shrink passes over those out of reach. */
+/* Sets *awaited to a rank that is out of reach, or else to the first that is not connected yet. A shrink passes over
+ * those out of reach. */
+static void connect_to(struct creation *creation, int rank, int *awaited)
+{
+    tutti_comm *comm = creation->comm;
+    struct peer *peer = comm_peer(comm, rank);
+    if (*awaited != NOBODY && !is_in_reach(comm_peer(comm, *awaited)))
+        return;
+    peer_connect(peer, !creation_is_shrink(creation));
+    if ((!is_in_reach(peer) && !peer_has_link(peer) && !creation_is_shrink(creation)) ||
+        (is_in_reach(peer) && !peer_is_connected(peer) && *awaited == NOBODY))
+        *awaited = rank;
+}
+
+/* Connects to the neighbours in the tree that faults spread over, and in a mesh to the ranks of this host. Returns the
+ * rank that connect_to() awaits, or NOBODY. */
 static int connect_neighbours(struct creation *creation)
 {
     const struct team *team = &creation->comm->team;
     struct tree_node node = tree_node_of(team->rank, team->size, NULL);
     int awaited = NOBODY;
-    for (int rank = 0; rank < team->size; rank++) {
-        if (team->members[rank].host != team->members[team->rank].host && tree_find_neighbour(&node, rank) < 0)
-            continue;
-        struct peer *peer = team_peer(team, rank);
-        peer_connect(peer, !creation_is_shrink(creation));
-        if (!is_in_reach(peer) && !peer_has_link(peer) && !creation_is_shrink(creation))
-            return rank;
-        if (is_in_reach(peer) && !peer_is_connected(peer) && awaited == NOBODY)
-            awaited = rank;
-    }
+    for (int rank = 0; team->is_host_meshed && !creation->host_arena.key && rank < team->size; rank++)
+        if (team->members[rank].host == team->members[team->rank].host)
+            connect_to(creation, rank, &awaited);
+    for (int i = 0; i < tree_neighbour_count(&node); i++)
+        connect_to(creation, tree_neighbour(&node, i), &awaited);
     return awaited;
+}
+
+/* Sets *awaited unless the result is TUTTI_OK or an error of this rank's own. A rank that has been given the host's
+ * arena may finish and leave before this one has read its answer, so only its delivery can tell whether it has failed.
+ */
+static tutti_status connect_all(struct creation *creation, int *awaited)
+{
+    tutti_comm *comm = creation->comm;
+    int neighbour = connect_neighbours(creation);
+    tutti_status status = host_arena_progress(&creation->host_arena, creation->shm_handles, awaited);
+    if (is_error(status))
+        return status;
+    bool lacks_arena = status == TUTTI_PENDING && !creation->host_arena.is_mapped;
+    if (!lacks_arena && neighbour == NOBODY)
+        return status;
+    if (neighbour != NOBODY && (!lacks_arena || is_in_reach(comm_peer(comm, *awaited))))
+        *awaited = neighbour;
+    const struct peer *peer = comm_peer(comm, *awaited);
+    return peer_state(peer) == PEER_DROPPED ? peer_own_error(peer) : is_in_reach(peer) ? TUTTI_PENDING : TUTTI_ERR_LOST;
 }
 
 static void review_connections(struct creation *creation)
 {
     tutti_comm *comm = creation->comm;
-    int awaited = connect_neighbours(creation);
-    tutti_status status;
-    if (awaited != NOBODY && peer_state(comm_peer(comm, awaited)) == PEER_DROPPED) {
-        status = peer_own_error(comm_peer(comm, awaited));
+    tutti_status status = connect_all(creation, &creation->awaited);
+    if (status == TUTTI_PENDING)
+        return;
+    if (status == TUTTI_ERR_LOST)
+        fail_creation(creation, status, comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, creation->awaited));
+    else if (status != TUTTI_OK)
         fail_creation(creation, status, TEXT("%s: %s", MEMBER_TEXT(&comm->team, comm->team.rank), tutti_last_error()));
-    } else if (awaited != NOBODY && !is_in_reach(comm_peer(comm, awaited)))
-        fail_creation(creation, TUTTI_ERR_LOST, comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, awaited));
-    else if (awaited == NOBODY && (status = shm_team_create(&comm->team, creation->shm_handles)) != TUTTI_OK)
+    else if ((status = shm_team_create(&comm->team, creation->shm_handles)) != TUTTI_OK)
         fail_creation(creation, status, tutti_last_error());
-    else if (awaited == NOBODY)
+    else
         succeed(creation);
 }
 
@@ -141,7 +170,10 @@ static void on_bootstrap(void *owner, tutti_status status, const struct bootstra
                            TEAM_RANK_TEXT(team, 0)));
         return;
     }
-    start_connecting(creation, members_from_table(creation, table, key));
+    bool has_members = members_from_table(creation, table, key);
+    if (has_members)
+        host_arena_start(&creation->host_arena, key);
+    start_connecting(creation, has_members);
 }
 
 static bool name_root(void *owner, uint64_t process, char *who, char *earlier)
@@ -164,7 +196,8 @@ static void start_bootstrap(struct creation *creation)
 {
     tutti_comm *comm = creation->comm;
     struct bootstrap_entry own = {.settings_hash = coll_settings_hash(&comm->engine->settings),
-                                  .address = {comm->team.mailbox.id, comm->shm_handle}};
+                                  .address = {comm->team.mailbox.id, comm->team.shm_handle}};
+    host_arena_open(&creation->host_arena, comm);
     tutti_status status =
         bootstrap_join(comm->engine, &creation->bootstrap, &creation->own.id, creation->rank, creation->size,
                        &comm->team.global_ranks, &own, name_root, on_bootstrap, creation);
@@ -289,7 +322,7 @@ static void start_agreement(struct creation *creation)
 
 static void describe_wait(struct creation *creation, char text[ERROR_BYTES])
 {
-    int rank = creation->shm_handles ? connect_neighbours(creation) : NOBODY;
+    int rank = creation->shm_handles ? creation->awaited : NOBODY;
     if (creation->bootstrap) {
         bootstrap_describe(creation->bootstrap, text, ERROR_BYTES);
     } else if (creation->agreement) {
@@ -348,7 +381,8 @@ static bool begin(struct creation *creation)
                 parent ? parent->name : "");
     timer_set(creation->comm->engine, &creation->timer, tick_seconds, tick);
     if ((creation->kind == CREATE_SPLIT && creation->own.split.color == TUTTI_NO_COLOR) ||
-        (creation->comm->shm_handle = shm_ctrl_alloc(creation->comm->engine)))
+        shm_ctrl_alloc(&creation->comm->team, parent && creation->kind != CREATE_GROW ? &parent->team : NULL) ==
+            TUTTI_OK)
         return true;
     fail_creation(creation, TUTTI_ERR_MEMORY, tutti_last_error());
     return false;
@@ -361,7 +395,7 @@ void creation_start(tutti_comm *comm)
         return;
     if (creation->kind != CREATE_INIT && creation->kind != CREATE_GROW) {
         creation->own.split.address[0] = comm->team.mailbox.id;
-        creation->own.split.address[1] = comm->shm_handle;
+        creation->own.split.address[1] = comm->team.shm_handle;
     }
     if (!creation->parent)
         start_bootstrap(creation);
@@ -382,8 +416,9 @@ void creation_start_all(tutti_comm **ranks, int size)
         engine_lock(engine);
         bool goes_on = begin(ranks[rank]->creation);
         if (goes_on && table)
-            table[rank] = (struct bootstrap_entry){*engine->self, engine->self->shm_domain ? 0 : (uint64_t)rank,
-                                                   .address = {ranks[rank]->team.mailbox.id, ranks[rank]->shm_handle}};
+            table[rank] =
+                (struct bootstrap_entry){*engine->self, engine->self->shm_domain ? 0 : (uint64_t)rank,
+                                         .address = {ranks[rank]->team.mailbox.id, ranks[rank]->team.shm_handle}};
         engine_unlock(engine);
         if (!goes_on) {
             free(table);

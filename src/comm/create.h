@@ -5,6 +5,7 @@
 
 #include "boot/bootstrap.h"
 #include "comm/agree.h"
+#include "comm/host_arena.h"
 
 /* What a rank of the parent tells the others. */
 union creation_entry {
@@ -30,6 +31,9 @@ struct creation {
     tutti_request *allgather;
     struct agreement *agreement;
     uint64_t *shm_handles; /* of all ranks, while it connects */
+    int awaited;           /* a rank that it then waits for */
+
+    struct host_arena_setup host_arena;
 
     double timeout;               /* its own, as in comm_timeout() */
     char prefix[NAME_BYTES + 24]; /* of errors */

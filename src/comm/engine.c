@@ -24,6 +24,7 @@ struct engine process_engine = ENGINE_INITIALIZER(process_engine);
 static void forget_layers(struct engine *engine)
 {
     engine->diag = NULL;
+    engine->shm_pool = NULL;
     engine->links = NULL;
     engine->boot = NULL;
 }
@@ -66,15 +67,11 @@ static tutti_status start(struct engine *engine)
     LISTS_INIT(&engine->queued, &engine->with_events, &engine->creations);
     contexts_init(engine);
     engine->queued_count = engine->queue_drivers = 0;
-    shm_coll_init(engine);
     engine->view = NULL; /* a forked child still has its parent's */
     if (!(status = loop_open(engine)) && !(status = boot_open(engine)) && !(status = arena_open(engine)) &&
         !(status = wakeup_open(engine, random_word())) && !(status = links_open(engine, events_post)) &&
-        !(status = diag_open(engine))) {
-        engine->arena->core_cache_bytes = (uint32_t)engine->machine.core_cache_bytes;
-        engine->arena->numa_node = engine->machine.numa_node;
+        !(status = shm_coll_init(engine)) && !(status = diag_open(engine)))
         status = service_start(engine);
-    }
     if (status != TUTTI_OK)
         close_layers(engine);
     engine->is_running = status == TUTTI_OK;

@@ -1,14 +1,17 @@
-/* News goes over every link that exists, which is quick and passes stopped ranks. It also goes to the rank's neighbours
+/* News goes over the links that exist, which is quick and passes stopped ranks. It also goes to the rank's neighbours
  * in the tree of those that are not gone, and again whenever that tree changes. Sending to a neighbour that has gone
  * reveals that, so in the end every live rank has all news. */
 #include "comm/fault.h"
 
 #include "boot/conn.h"
+#include "coll/shm/shm.h"
 #include "comm/tree.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { MAX_SHORTCUTS = 32 }; /* links outside the tree that a rank sends news on */
 
 /* Two strings follow the facts: the cause of a failure, and the text of the first loss. */
 struct news {
@@ -93,8 +96,8 @@ void fault_tell(tutti_comm *comm, struct mailbox_address to)
     leave_news(comm, to, &(struct news){load_relaxed(&comm->status)}, comm->cause, comm->news);
 }
 
-/* A host's ranks are all connected to each other, so an informant on this host has told them itself. That ranks have
- * merely left is not worth spreading. */
+/* In a mesh, an informant on this host has told the host's ranks itself. That ranks have merely left is not worth
+ * spreading. */
 static void spread(tutti_comm *comm, int informant)
 {
     const struct team *team = &comm->team;
@@ -104,10 +107,15 @@ static void spread(tutti_comm *comm, int informant)
     for (int i = tree_neighbour_count(&node) - 1; i >= 0; i--)
         fault_update(comm, tree_neighbour(&node, i));
     int own_host = team->members[team->rank].host;
-    bool host_is_told = informant != NOBODY && team->members[informant].host == own_host;
-    for (int rank = 0; rank < team->size; rank++)
-        if (team_has_link(team, rank) && !(host_is_told && team->members[rank].host == own_host))
-            fault_update(comm, rank);
+    bool host_is_told = informant == team->rank ||
+                        (informant != NOBODY && team->is_host_meshed && team->members[informant].host == own_host);
+    for (int i = 1, shortcuts = 0; i < team->size && shortcuts < MAX_SHORTCUTS; i++) {
+        int rank = team->rank + i < team->size ? team->rank + i : team->rank + i - team->size;
+        if (!team_has_link(team, rank) || (host_is_told && team->members[rank].host == own_host))
+            continue;
+        fault_update(comm, rank);
+        shortcuts += !comm->is_gone[rank];
+    }
 }
 
 void fault_spread(tutti_comm *comm)
@@ -245,6 +253,9 @@ static void note_fact(tutti_comm *comm, struct fact fact, const char *text)
     note_loss(comm, fact.rank, text);
     if (is_own)
         note_own_loss(comm, (enum fate)fact.fate, fact.witness);
+    else if (fact.fate == FATE_EXITED && comm->team.members[fact.rank].host == comm->team.members[comm->team.rank].host)
+        peer_connect(comm_peer(comm, fact.rank),
+                     false); /* a wait ends only on this rank's own evidence, or after a grace */
 }
 
 void fault_note_lost(tutti_comm *comm, int rank, enum fate fate, int witness)
@@ -253,19 +264,22 @@ void fault_note_lost(tutti_comm *comm, int rank, enum fate fate, int witness)
     note_fact(comm, (struct fact){rank, fate, witness}, NULL);
 }
 
-/* The other ranks of an exited one's host see the exit for themselves, so it counts as their informant. If that is all
- * the ranks, and there is no earlier news for a new neighbour, nobody needs telling. */
+/* In a mesh, the other ranks of an exited one's host see the exit for themselves, so it counts as their informant. If
+ * that is all the ranks, and there is no earlier news for a new neighbour, nobody needs telling. A process that had no
+ * link to this one has said no goodbye here, but its host's arena may show that it left first. */
 void fault_note_left(tutti_comm *comm, int rank)
 {
     if (comm->members[rank].left_as)
         return;
     peer_drain(comm_peer(comm, rank));
     enum peer_state state = peer_state(comm_peer(comm, rank));
+    if (state == PEER_EXITED && !team_has_link(&comm->team, rank) && shm_has_closed(&comm->team, rank))
+        state = PEER_LEFT;
     enum fate fate = state == PEER_EXITED ? FATE_EXITED : state == PEER_WITHDRAWN ? FATE_OWN_LIMIT : FATE_LEFT;
     comm->members[rank].left_as = ++comm->left_count;
     assert(comm->left_count <= (uint32_t)comm->team.size);
     note_fact(comm, (struct fact){rank, fate, rank}, NULL);
-    if (fate != FATE_EXITED || comm->team.host_count > 1 || comm->news > 1)
+    if (fate != FATE_EXITED || comm->team.host_count > 1 || !comm->team.is_host_meshed || comm->news > 1)
         spread(comm, state == PEER_WITHDRAWN ? NOBODY : rank);
     engine_wake(comm->engine);
 }

@@ -150,8 +150,7 @@ static __attribute__((noinline)) void comm_free(tutti_comm *comm)
     bool is_abortive = comm->is_abortive;
     assert(comm->is_closed && !comm->creation && list_is_empty(&comm->queue));
     engine_lock(engine);
-    if (comm->shm_handle)
-        shm_team_leave(team, comm->shm_handle);
+    shm_team_leave(team);
     for (int rank = 0; team->members && rank < team->size && team->members[rank].contact; rank++)
         contact_release(engine, team->members[rank].contact);
     creations_review(engine);

@@ -2,6 +2,7 @@
 #include "comm/progress.h"
 #include "device/device.h"
 
+#include <math.h>
 #include <search.h>
 
 /* Each buffer keeps the engine running, since it lies in the arena's file. */
@@ -41,6 +42,18 @@ size_t tutti_mem_key(const void *memory, size_t bytes)
     return key;
 }
 
+struct connection {
+    tutti_comm *comm;
+    int rank;
+    tutti_status status;
+};
+
+static bool has_ended(void *context)
+{
+    struct connection *connection = context;
+    return (connection->status = comm_connect(connection->comm, connection->rank)) != TUTTI_PENDING;
+}
+
 tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes, void **memory)
 {
     if (!comm || !load_acquire(&comm->is_open))
@@ -50,9 +63,19 @@ tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes,
         return fail(TUTTI_ERR_ARGUMENT, "memory is NULL");
     if (tutti_comm_host(comm, rank) != team->members[team->rank].host)
         return fail(TUTTI_ERR_ARGUMENT, "rank %d is not on this host", rank);
+    struct connection connection = {comm, rank, TUTTI_PENDING};
     engine_lock(comm->engine);
-    struct peer *peer = team_peer(team, rank);
-    tutti_status status = heap_at(peer_arena(peer), key, bytes, (char **)memory);
+    double timeout = comm_timeout(comm, 0);
+    if (!has_ended(&connection) && !is_library_thread) { /* it is the service thread that connects */
+        engine_unlock(comm->engine);
+        engine_wait(comm->engine, POLL_LINKS, has_ended, &connection, timeout ? timeout : INFINITY);
+        engine_lock(comm->engine);
+    }
+    tutti_status status = connection.status;
+    if (status == TUTTI_PENDING)
+        status = fail(TUTTI_ERR_TIMEOUT, "%s does not answer", MEMBER_TEXT(team, rank));
+    else if (status == TUTTI_OK)
+        status = heap_at(peer_arena(team_peer(team, rank)), key, bytes, (char **)memory);
     engine_unlock(comm->engine);
     return status;
 }

@@ -1,11 +1,12 @@
 #include "comm/watchdog.h"
 
+#include "coll/shm/shm.h"
 #include "comm/request.h"
 
 #include <math.h>
 
 static const double check_seconds = 0.01;
-static const double first_ping_seconds = 0.1, ping_seconds = 0.4;
+static const double first_ping_seconds = 0.1, unlinked_ping_seconds = 0.3, ping_seconds = 0.4;
 static const double grace_seconds = 0.3;    /* after a loss, for calls in which the lost rank had done its part */
 static const double suspicion_seconds = 25; /* after which no eviction is awaited: stopped ranks may hold it up */
 static const double unread_seconds = 5;
@@ -87,10 +88,20 @@ static double find_passed_timeout(const struct watchdog *watchdog, tutti_comm *c
     return 0;
 }
 
+/* A rank that has a link goes first, so that a slow rank does not gain a new one in each wait. */
+static bool is_pinger(const struct watchdog *watchdog, const tutti_comm *comm, unsigned kind, int rank)
+{
+    bool is_linked = team_has_link(&comm->team, rank) || comm->members[rank].is_pinged;
+    if (kind >= CALL_SEND || comm->team.is_host_meshed ||
+        comm->team.members[rank].host != comm->team.members[comm->team.rank].host)
+        return true;
+    return (is_linked || watchdog->idle >= unlinked_ping_seconds) && shm_claim_ping(&comm->team, rank, is_linked);
+}
+
 static void send_ping(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, int rank)
 {
-    if (rank == NOBODY || rank == comm->team.rank || comm->members[rank].is_pinged ||
-        watchdog->idle < fmax(first_ping_seconds, watchdog->next_ping))
+    if (rank == NOBODY || rank == comm->team.rank || watchdog->idle < fmax(first_ping_seconds, watchdog->next_ping) ||
+        !is_pinger(watchdog, comm, kind, rank) || comm->members[rank].is_pinged)
         return;
     struct ping ping = {kind < CALL_SEND ? comm->diag.recorder.collectives.started : 0};
     watchdog->next_ping = (float)(watchdog->idle + ping_seconds);

@@ -33,6 +33,7 @@ static struct ipc_group *create(const struct device_context *context, uint32_t o
     for (int rank = 0; rank < size; rank++) {
         struct peer *peer = ipc->peers[rank] = team_peer(team, context->local_ranks[rank]);
         peer_retain(peer);
+        peer_connect(peer, true); /* so that all_are() learns of its exit */
         ipc->in_process |= (uint32_t)(peer_info(peer)->process == engine->self->process) << rank;
     }
     list_append(&engine->devices.ipc_groups, &ipc->in_all);

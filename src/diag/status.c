@@ -36,7 +36,12 @@ char *text_append_ending(char text[ERROR_BYTES], const struct diag_comm *comm, i
     const struct diag_member *member = &comm->members[rank];
     const struct peer *peer = team_used_peer(comm->team, rank);
     const char *far_host = team_info(comm->team, member->witness)->host;
-    if (member->fate < FATE_NO_QUORUM && peer && peer_describe_loss(peer, text, ERROR_BYTES))
+    bool is_refused_locally = peer && !peer_has_link(peer) &&
+                              (peer_state(peer) == PEER_EXITED || peer_has_refused(peer)) &&
+                              comm->team->members[rank].host == comm->team->members[comm->team->rank].host;
+    if (is_refused_locally && member->fate == FATE_PRESENT) /* no firewall is in the way */
+        return text_append(text, ERROR_BYTES, " exited");
+    if (member->fate < FATE_NO_QUORUM && !is_refused_locally && peer && peer_describe_loss(peer, text, ERROR_BYTES))
         return text;
     switch (member->fate) {
     case FATE_PRESENT:

@@ -12,6 +12,7 @@
 /* A suspected peer is tried afresh this often, since the kernel's own retries soon grow too far apart. */
 static const double first_retry_seconds = 1, longest_retry_seconds = 30, retry_share = 0.01; /* of the time so far */
 static const double fabric_probe_seconds = 0.25; /* for a peer that refuses TCP to reply over a fabric */
+static const double unread_seconds = 0.001;
 
 /* An invitation, a request or an acceptance. Over a Unix socket, the sender's arena comes with it. */
 struct handshake {
@@ -97,7 +98,9 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
                   conn->local ? shm_link.name : net_link.name);
     peer->link = conn->local ? &shm_link : &net_link;
     flows_adopt(peer, conn, connection);
-    if (is_first && !peer->arena)
+    if (is_first && peer->arena)
+        engine_wake_locked(peer->engine); /* a caller may be waiting to map its memory */
+    else if (is_first)
         wireup_start(peer);
 }
 
@@ -211,6 +214,12 @@ static void retry_suspected(struct timer *timer)
 
 static void end_failed_connect(struct peer *peer, enum connect_result result)
 {
+    /* An arbiter on this host needs no ack, so it may have accepted, filled its FIFO and exited. Read that first. */
+    if (result == CONNECT_GONE && !peer->link && conns_have_local_link(peer->engine, peer->info.process)) {
+        peer_stop_connecting(peer);
+        peer_schedule_connect(peer, unread_seconds);
+        return;
+    }
     if (result == CONNECT_GONE && peer->link == &net_link && !peer->has_been_heard && !peer->is_required)
         peer->link = NULL;                   /* it ended before our acceptance arrived */
     if (!peer->link && !peer->is_required) { /* it may have left in good order, with no link for its goodbye */

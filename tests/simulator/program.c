@@ -3,6 +3,7 @@
 #include "program.h"
 
 #include "chance.h"
+#include "coll/shm/shm.h"
 #include "faults.h"
 #include "history.h"
 #include "memory.h"
@@ -223,6 +224,8 @@ void job_start(void)
     world.size = pick_size();
 
     int per_host = one_in(2) ? 1 : pick(2, one_in(4) ? 8 : 3);
+    if (world.size > SHM_MAX_MESH_RANKS && one_in(2))
+        per_host = pick(SHM_MAX_MESH_RANKS + 1, world.size);
     bool is_round_robin = one_in(2);
     job.host_count = (world.size + per_host - 1) / per_host;
     for (int rank = 0; rank < world.size; rank++)

@@ -100,7 +100,7 @@ static void open_header(struct shm_team *shm)
 {
     struct header *header = header_of(shm, shm->rank);
     header->rings = own_rings_offset(shm);
-    header->stride = (uint32_t)shm->members[shm->rank].stride;
+    header->stride = shm->members[shm->rank].stride;
     store_relaxed(&header->reduced, 0);
     publish_header(shm, header);
 }

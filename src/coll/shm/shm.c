@@ -4,12 +4,24 @@
 
 /* ---- Waking ---- */
 
+/* A wakeup is in its process's own arena, which only a mesh is sure to have mapped. */
+static void wake(const struct shm_team *shm, const struct shm_member *member)
+{
+    if (shm->pool->is_host_arena)
+        wakeup_send_datagram(shm->engine, load_relaxed(&member->ctrl->wake_socket));
+    else
+        wakeup_signal(shm->engine, &member->arena->header->wakeup);
+}
+
+/* A segment may still have bits from its last team. */
 static __attribute__((cold, noinline)) void wake_sleepers(struct shm_team *shm)
 {
-    uint64_t sleepers = atomic_exchange(&shm->own->sleepers, 0);
-    for (int rank = 0; rank < shm->size; rank++)
-        if (sleepers >> rank % 64 & 1)
-            wakeup_signal(shm->engine, &shm->members[rank].arena->header->wakeup);
+    for (uint64_t words = atomic_exchange(&shm->own->sleepers, 0); words; words &= words - 1) {
+        int word = __builtin_ctzll(words);
+        for (uint64_t bits = atomic_exchange(&shm->own->sleeper_bits[word], 0); bits; bits &= bits - 1)
+            if (64 * word + __builtin_ctzll(bits) < shm->size)
+                wake(shm, &shm->members[64 * word + __builtin_ctzll(bits)]);
+    }
 }
 
 static ALWAYS_INLINE void notify_progress(struct team *team)

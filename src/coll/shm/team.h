@@ -18,7 +18,7 @@ struct header {
     _Atomic uint64_t sequence; /* of the call; written last */
     uint64_t signature;
     _Atomic uint32_t staged, reduced; /* chunks so far; `staged` is 0 in an offer of zero-copy */
-    uint32_t rings, stride;           /* the offset of the first ring in the writer's arena, and the rings' spacing */
+    uint64_t rings : 40, stride : 24; /* the offset of the first ring in the writer's arena, and the rings' spacing */
     union {
         char payload[CACHE_LINE / 2];
         struct {
@@ -34,15 +34,18 @@ struct slot {
     _Alignas(LINE_PAIR) char payload[SLOT_BYTES];
 };
 
-/* A rank's control segment, in its own arena. */
+/* A rank's control segment, in its own arena or in its host's. */
 struct shm_ctrl {
     /* How far this rank has read: the low 32 bits of a call's sequence number, above a count of that call's chunks. */
     _Alignas(LINE_PAIR) _Atomic uint64_t progress;
 
-    _Alignas(LINE_PAIR) _Atomic uint64_t sleepers; /* that wait for this rank: a bit for each, modulo 64 */
+    _Alignas(LINE_PAIR) _Atomic uint64_t sleepers; /* a bit for each word of `sleeper_bits` that may not be 0 */
     _Atomic uint32_t generation;                   /* changes when the rank leaves */
-    uint32_t next_free;
-    atomic_bool has_stopped; /* a call has failed, so the rank reads nothing more */
+    atomic_bool has_stopped;                       /* a call has failed, so the rank reads nothing more */
+    _Atomic uint64_t wake_socket;                  /* as in the process's wakeup */
+    _Atomic double pinged_at;                      /* see shm_claim_ping() */
+    uint64_t next_free;                            /* an offset */
+    _Atomic uint64_t sleeper_bits[TUTTI_MAX_HOST_RANKS / 64]; /* the ranks that wait for this one */
     struct slot slots[SLOTS];
 };
 
@@ -56,9 +59,19 @@ struct scratch {
     uint64_t last_used[2]; /* the sequence number of the last call in each half */
 };
 
+/* What this process has taken from one arena. Needs the engine's lock. */
+struct shm_pool {
+    struct arena_view *arena;
+    bool is_host_arena;
+    int references;           /* teams that have not been left; and the engine, to the pool of its own arena */
+    uint64_t first_free_ctrl; /* an offset */
+    struct list retired, scratch_buffers;
+    int scratch_count;
+};
+
 struct shm_member {
     struct shm_ctrl *ctrl;
-    struct peer *peer;
+    struct peer *peer; /* in a host's arena, NULL until the team is retired, and perhaps then too */
     struct arena_view *arena;
     uint32_t generation;
     int team_rank;
@@ -124,10 +137,21 @@ struct shm_team {
 
     size_t half_bytes;                      /* of a scratch buffer; the same on all ranks */
     _Atomic(struct scratch *) idle_scratch; /* kept between calls; another team may take it */
+    struct shm_pool *pool;
+    bool is_linked; /* to all other ranks, as zero-copy needs */
     struct list in_retired;
+    int left; /* once it is retired: the ranks below this are known to have left */
     const void **inputs;
     struct shm_member members[]; /* this rank too */
 };
+
+/* A handle has the generation of a control segment above its offset. */
+static inline uint64_t ctrl_offset(uint64_t handle)
+{
+    return (uint64_t)(uint32_t)handle * LINE_PAIR;
+}
+
+bool shm_member_has_closed(const struct shm_member *member);
 
 /* The sequence number of the first call that a rank has not read to its end. `near` supplies the high 32 bits. */
 static inline uint64_t ctrl_unfinished(const struct shm_ctrl *ctrl, uint64_t near)

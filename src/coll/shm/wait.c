@@ -1,14 +1,14 @@
 /* Waiting for the other ranks of a host to finish reading. Nothing here blocks: STEP_IDLE means to poll again. */
 #include "coll/shm/run.h"
 
-/* Ranks 64 apart share a bit of `sleepers`, so finding it set does not show that it was set before the progress that we
- * missed. But whoever clears the bit signals our wakeup, so a request holds until the wakeup's state changes. */
+/* Whoever clears this rank's bit wakes it, so a request holds until the state of our wakeup changes. */
 void shm_request_wakeup(struct shm_team *shm, struct shm_member *by)
 {
     uint32_t state = atomic_load(&shm->engine->arena->wakeup.state);
     if (by->asked_at != state) {
         by->asked_at = state;
-        atomic_fetch_or(&by->ctrl->sleepers, 1ULL << shm->rank % 64);
+        atomic_fetch_or(&by->ctrl->sleeper_bits[shm->rank / 64], 1ULL << shm->rank % 64);
+        atomic_fetch_or(&by->ctrl->sleepers, 1ULL << shm->rank / 64);
         fence(); /* pairs with notify_progress(): that rank sees the bit, or our next poll sees its progress */
         shm->must_poll_again = true;
     }

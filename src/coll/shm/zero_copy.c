@@ -28,11 +28,30 @@ bool zero_copy_prepare(struct shm_team *shm)
     return run->offsets.send && run->offsets.recv;
 }
 
-static bool map_buffers(struct shm_team *shm, int rank)
+/* A peer's heap comes with its link. No rank has finished the call, so none can have left in good order. */
+static bool link_to_all(struct team *team)
 {
+    struct shm_team *shm = team->shm;
+    shm->is_linked = true;
+    engine_lock(team->engine);
+    for (int rank = 0; rank < shm->size; rank++) {
+        struct peer *peer = team_peer(team, shm->members[rank].team_rank);
+        if (peer_arena(peer))
+            continue;
+        peer_connect(peer, true);
+        team->culprit = shm->members[rank].team_rank;
+        shm->is_linked = false;
+    }
+    engine_unlock(team->engine);
+    return shm->is_linked;
+}
+
+static bool map_buffers(struct team *team, int rank)
+{
+    struct shm_team *shm = team->shm;
     const struct shm_run *run = &shm->run;
     struct shm_member *member = &shm->members[rank];
-    struct arena_view *arena = peer_arena(member->peer);
+    struct arena_view *arena = peer_arena(team_peer(team, member->team_rank));
     struct heap_offsets offsets = header_of(shm, rank)->offsets;
     size_t sent = side_bytes(shm, &run->call->send, run->scatters);
     member->stride = run->slice ? run->slice : run->call->send.bytes;
@@ -51,6 +70,8 @@ enum step zero_copy_negotiate(struct team *team)
         if (load_relaxed(&header_of(shm, run->sources_done)->staged))
             break;
     }
+    if (run->sources_done == shm->size && unlikely(!shm->is_linked) && !link_to_all(team))
+        return STEP_IDLE;
     run->zero_copy = run->sources_done == shm->size ? ZERO_COPY_AGREED : ZERO_COPY_DECLINED;
     run->sources_done = 0;
     if (run->zero_copy == ZERO_COPY_DECLINED) {
@@ -62,7 +83,7 @@ enum step zero_copy_negotiate(struct team *team)
     bool is_mapped = true;
     engine_lock(team->engine);
     for (int rank = 0; rank < shm->size && is_mapped; rank++)
-        is_mapped = rank == shm->rank || map_buffers(shm, rank);
+        is_mapped = rank == shm->rank || map_buffers(team, rank);
     engine_unlock(team->engine);
     if (!is_mapped) {
         team->failure = TUTTI_ERR_MEMORY;

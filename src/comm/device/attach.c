@@ -92,13 +92,30 @@ static tutti_status advance(struct attachment *attachment)
     }
 }
 
+/* An IPC group's shared memory is in the arena of its host's first rank. */
+static tutti_status await_opening(const struct attachment *attachment)
+{
+    tutti_comm *comm = attachment->comm;
+    tutti_status status = load_acquire(&comm->status);
+    if (status != TUTTI_OK || attachment->own.device.vendor == TUTTI_HOST)
+        return status;
+    int first = NOBODY, count = 0;
+    for (int rank = comm->team.size - 1; rank >= 0; rank--)
+        if (comm->team.members[rank].host == comm->team.members[comm->team.rank].host)
+            first = rank, count++;
+    engine_lock(comm->engine);
+    status = count <= MAX_IPC_RANKS ? comm_connect(comm, first) : TUTTI_OK;
+    engine_unlock(comm->engine);
+    return status;
+}
+
 static tutti_status step(void *argument)
 {
     struct attachment *attachment = argument;
     tutti_comm *comm = attachment->comm;
     tutti_status status;
     do {
-        status = attachment->stage == OPENING ? load_acquire(&comm->status) : tutti_test(attachment->exchange);
+        status = attachment->stage == OPENING ? await_opening(attachment) : tutti_test(attachment->exchange);
         if (status == TUTTI_PENDING)
             return status;
         int depth = group_depth;

@@ -1,0 +1,281 @@
+/* Where a team's control segments and scratch buffers come from.
+ *
+ * A rank leaves a team without a barrier, while others may still read what it wrote. So its shared memory is freed only
+ * when all have left. A control segment is reused only as a control segment, whose generation a late reader checks. */
+#include "coll/shm/team.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_UNSHARED_SCRATCH = 16, CTRL_BATCH_BYTES = 128 << 10 };
+
+/* A handle has a segment's offset in 32 bits, in units of LINE_PAIR. */
+enum { MOST_HOST_ARENA_SHARES = 256 };
+_Static_assert((uint64_t)MOST_HOST_ARENA_SHARES *ARENA_BYTES / LINE_PAIR <= UINT32_MAX, "a handle holds any offset");
+
+/* In a host's arena, the first team's segments have fixed places. They leave room for the header in each window. */
+enum { FIRST_CTRL_OFFSET = 4096, CTRLS_A_WINDOW = (ARENA_WINDOW_BYTES - FIRST_CTRL_OFFSET) / sizeof(struct shm_ctrl) };
+
+/* ---- Teams that this rank has left ---- */
+
+bool shm_member_has_closed(const struct shm_member *member)
+{
+    return load_acquire(&member->ctrl->generation) != member->generation; /* pairs with shm_team_leave() */
+}
+
+static bool has_left(const struct shm_member *member)
+{
+    return shm_member_has_closed(member) ||
+           (member->peer && (peer_state(member->peer) == PEER_EXITED || peer_state(member->peer) == PEER_LEFT));
+}
+
+/* Whether all other ranks have finished reading call `sequence`, or never will. */
+static bool is_finished(const struct shm_team *shm, uint64_t sequence)
+{
+    for (const struct shm_member *other = shm->members; other < shm->members + shm->size; other++)
+        if (other->ctrl != shm->own && ctrl_unfinished(other->ctrl, sequence) <= sequence && !has_left(other) &&
+            !load_acquire(&other->ctrl->has_stopped)) /* pairs with shm_coll_stop() */
+            return false;
+    return true;
+}
+
+static bool all_have_left(struct shm_team *shm)
+{
+    while (shm->left < shm->size && has_left(&shm->members[shm->left]))
+        shm->left++;
+    return shm->left == shm->size;
+}
+
+static void add_free_ctrl(struct shm_pool *pool, struct shm_ctrl *ctrl, uint64_t offset)
+{
+    ctrl->next_free = pool->first_free_ctrl;
+    pool->first_free_ctrl = offset;
+}
+
+static void shm_team_destroy(struct shm_team *shm)
+{
+    struct scratch *scratch = load_relaxed(&shm->idle_scratch);
+    if (scratch)
+        scratch->owner = NULL;
+    for (int rank = 0; rank < shm->size; rank++)
+        peer_release(shm->members[rank].peer);
+    add_free_ctrl(shm->pool, shm->own, shm->own_offset);
+    list_remove(&shm->in_retired);
+    free(shm);
+}
+
+/* Checks only a few retired teams, in turn: a peer may keep thousands that this rank has destroyed. */
+static void reclaim(struct shm_pool *pool)
+{
+    for (int tries = 0; tries < 3 && !list_is_empty(&pool->retired); tries++) {
+        struct shm_team *shm = container_of(pool->retired.next, struct shm_team, in_retired);
+        list_remove(&shm->in_retired);
+        if (all_have_left(shm))
+            shm_team_destroy(shm);
+        else
+            list_append(&pool->retired, &shm->in_retired);
+    }
+}
+
+/* ---- Pools ---- */
+
+static struct shm_pool *pool_create(struct arena_view *arena, bool is_host_arena)
+{
+    struct shm_pool *pool = malloc(sizeof *pool);
+    if (!pool) {
+        fail(TUTTI_ERR_MEMORY, "out of memory");
+        return NULL;
+    }
+    *pool = (struct shm_pool){arena, is_host_arena, .references = 1};
+    LISTS_INIT(&pool->retired, &pool->scratch_buffers);
+    return pool;
+}
+
+/* No memory of the pool is used again, so no reader need be awaited. The kernel frees it with the last mapping. */
+static void pool_release(struct shm_pool *pool)
+{
+    if (--pool->references)
+        return;
+    list_for_each(struct shm_team, shm, &pool->retired, in_retired)
+        shm_team_destroy(shm);
+    list_for_each(struct scratch, scratch, &pool->scratch_buffers, in_all)
+        free(scratch);
+    if (pool->is_host_arena)
+        arena_view_close(pool->arena);
+    free(pool);
+}
+
+tutti_status shm_coll_init(struct engine *engine)
+{
+    return (engine->shm_pool = pool_create(engine->view, false)) ? TUTTI_OK : TUTTI_ERR_MEMORY;
+}
+
+void shm_coll_cleanup(struct engine *engine)
+{
+    if (engine->shm_pool)
+        pool_release(engine->shm_pool);
+}
+
+/* ---- Control segments ---- */
+
+/* On a read fault, the kernel maps all present pages of the same 64 KiB. So in a process's own arena, segments are made
+ * in batches, and touched, which spares a later communicator's first call a fault for each of its ranks. In a host's
+ * arena, the ranks of a new team take theirs at the same time, which puts those side by side. */
+static void add_free_ctrls(struct shm_pool *pool)
+{
+    size_t bytes = pool->is_host_arena ? sizeof(struct shm_ctrl) : CTRL_BATCH_BYTES;
+    struct shm_ctrl *ctrls = arena_take(pool->arena, bytes);
+    for (size_t i = bytes / sizeof *ctrls; ctrls && i-- > 0;)
+        add_free_ctrl(pool, memset(&ctrls[i], 0, sizeof *ctrls), arena_offset(pool->arena, &ctrls[i]));
+}
+
+static void take_ctrl(struct team *team, struct shm_pool *pool, struct shm_ctrl *ctrl, uint64_t offset)
+{
+    store_relaxed(&ctrl->progress, 0);
+    store_relaxed(&ctrl->has_stopped, false);
+    store_relaxed(&ctrl->wake_socket, team->engine->arena->wakeup.wake_socket);
+    for (int i = 0; i < SLOTS; i++)
+        store_relaxed(&ctrl->slots[i].header.sequence, 0);
+    team->shm_pool = pool;
+    team->shm_handle = (uint64_t)load_relaxed(&ctrl->generation) << 32 | offset / LINE_PAIR;
+    team->is_host_meshed = !pool->is_host_arena;
+}
+
+tutti_status shm_ctrl_alloc(struct team *team, const struct team *parent)
+{
+    struct shm_pool *pool = parent ? parent->shm_pool : team->engine->shm_pool;
+    reclaim(pool);
+    if (!pool->first_free_ctrl)
+        add_free_ctrls(pool);
+    uint64_t offset = pool->first_free_ctrl;
+    if (!offset)
+        return TUTTI_ERR_MEMORY;
+    struct shm_ctrl *ctrl = (void *)arena_mapped_at(pool->arena, offset);
+    pool->first_free_ctrl = ctrl->next_free;
+    pool->references++;
+    take_ctrl(team, pool, ctrl, offset);
+    return TUTTI_OK;
+}
+
+static struct shm_ctrl *own_ctrl(const struct team *team)
+{
+    return (void *)arena_mapped_at(team->shm_pool->arena, ctrl_offset(team->shm_handle));
+}
+
+/* With no link, only a rank's peer here shows that it has exited. So a retired team keeps those that exist. */
+void shm_team_leave(struct team *team)
+{
+    struct shm_team *shm = team->shm;
+    struct shm_pool *pool = team->shm_pool;
+    if (!pool)
+        return;
+    atomic_fetch_add(&own_ctrl(team)->generation, 1); /* pairs with shm_member_has_closed() */
+    for (int rank = 0; shm && pool->is_host_arena && rank < shm->size; rank++)
+        if ((shm->members[rank].peer = team_used_peer(team, shm->members[rank].team_rank)))
+            peer_retain(shm->members[rank].peer);
+    if (shm) /* without a team, there is no telling when others stop reading, so the segment leaks */
+        list_append(pool->retired.next, &shm->in_retired);
+    team->shm = NULL;
+    team->shm_pool = NULL;
+    reclaim(pool);
+    pool_release(pool);
+}
+
+/* ---- A host's arena ---- */
+
+uint64_t shm_host_arena_bytes(int ranks)
+{
+    return min_size((size_t)ranks, MOST_HOST_ARENA_SHARES) * ARENA_BYTES;
+}
+
+static uint64_t first_ctrl_offset(size_t index)
+{
+    return index / CTRLS_A_WINDOW * ARENA_WINDOW_BYTES + FIRST_CTRL_OFFSET +
+           index % CTRLS_A_WINDOW * sizeof(struct shm_ctrl);
+}
+
+/* No rank has been told of this rank's first segment but those of the team, which all come here. */
+tutti_status shm_use_host_arena(struct team *team, const struct descriptor *file, uint64_t *handles)
+{
+    struct shm_pool *own_pool = team->shm_pool;
+    size_t count = 0;
+    assert(!own_pool->is_host_arena && !team->shm);
+    for (int rank = 0; rank < team->size; rank++)
+        if (team->members[rank].host == team->members[team->rank].host)
+            handles[rank] = first_ctrl_offset(count++) / LINE_PAIR;
+    struct arena_view *arena = arena_view_open(file, shm_host_arena_bytes((int)count), ARENA_FORGETS_FILE);
+    if (!arena)
+        return descriptor_is_open(file) ? TUTTI_ERR_MEMORY : TUTTI_ERR_SYSTEM;
+    atomic_compare_exchange_strong(&arena->header->used, &(uint64_t){0}, first_ctrl_offset(count));
+    uint64_t offset = ctrl_offset(handles[team->rank]);
+    struct shm_ctrl *ctrl = arena_at(arena, offset, sizeof *ctrl);
+    struct shm_pool *pool = ctrl ? pool_create(arena, true) : NULL;
+    if (!pool) {
+        arena_view_close(arena);
+        return TUTTI_ERR_MEMORY;
+    }
+    add_free_ctrl(own_pool, own_ctrl(team), ctrl_offset(team->shm_handle));
+    pool_release(own_pool);
+    take_ctrl(team, pool, ctrl, offset);
+    wakeup_accept_datagrams(team->engine);
+    return TUTTI_OK;
+}
+
+/* ---- Scratch buffers ---- */
+
+static bool take_from_owner(struct scratch *scratch)
+{
+    struct scratch *idle = scratch;
+    if (!atomic_compare_exchange_strong(&scratch->owner->idle_scratch, &idle, NULL))
+        return false;
+    if (is_finished(scratch->owner, max_size(scratch->last_used[0], scratch->last_used[1])))
+        return true;
+    store_release(&scratch->owner->idle_scratch, scratch);
+    return false;
+}
+
+static struct scratch *scratch_create(struct shm_pool *pool, size_t half_bytes)
+{
+    struct scratch *scratch = malloc(sizeof *scratch);
+    char *start = scratch ? arena_take(pool->arena, 2 * half_bytes) : NULL;
+    if (!start) {
+        if (!scratch)
+            fail(TUTTI_ERR_MEMORY, "out of memory");
+        free(scratch);
+        return NULL;
+    }
+    *scratch = (struct scratch){.start = start, .offset = arena_offset(pool->arena, start), .half_bytes = half_bytes};
+    list_init(&scratch->in_all);
+    pool->scratch_count++;
+    return scratch;
+}
+
+/* A team that has stopped gives up its buffer at once, whose pages the readers have mapped already. */
+static struct scratch *scratch_reuse(struct shm_pool *pool, size_t half_bytes)
+{
+    reclaim(pool);
+    list_for_each(struct scratch, scratch, &pool->scratch_buffers, in_all) {
+        bool may_take = pool->scratch_count >= MOST_UNSHARED_SCRATCH ||
+                        (scratch->owner && load_relaxed(&scratch->owner->own->has_stopped));
+        if (scratch->half_bytes == half_bytes && (!scratch->owner || (may_take && take_from_owner(scratch))))
+            return scratch;
+    }
+    return NULL;
+}
+
+struct scratch *scratch_acquire(struct shm_team *shm)
+{
+    struct shm_pool *pool = shm->pool;
+    struct scratch *scratch = atomic_exchange_explicit(&shm->idle_scratch, NULL, memory_order_acquire);
+    if (likely(scratch))
+        return scratch;
+    engine_lock(shm->engine);
+    if (!(scratch = atomic_exchange(&shm->idle_scratch, NULL)) && /* take_from_owner() may have put it back */
+        ((scratch = scratch_reuse(pool, shm->half_bytes)) || (scratch = scratch_create(pool, shm->half_bytes)))) {
+        scratch->owner = shm;
+        scratch->last_used[0] = scratch->last_used[1] = 0;
+        list_move(&pool->scratch_buffers, &scratch->in_all);
+    }
+    engine_unlock(shm->engine);
+    return scratch;
+}
