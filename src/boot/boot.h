@@ -25,6 +25,7 @@ struct boot {
         bool has_warned;
         double starved_since; /* when accept() began to fail for lack of descriptors, or 0 */
         unsigned key_file_refusals;
+        unsigned redirected; /* ranks that a root here has sent on to their parents, and is still connected to */
     } conns;
     struct keys {
         struct key *all;

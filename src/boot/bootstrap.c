@@ -32,7 +32,7 @@ enum message_kind {
     MESSAGE_REDIRECT, /* root to rank: attach to the parent that `rank` and `entry` describe */
     MESSAGE_ATTACH,   /* rank to parent; `size` is the parent's rank */
     MESSAGE_ATTACHED, /* parent to rank, which passes it on to the root unless the root is the parent */
-    MESSAGE_MISSING,  /* down the tree: a byte for each rank, 1 if it has not joined; then any text to add */
+    MESSAGE_MISSING,  /* down the tree: a struct missing */
     MESSAGE_TABLE,    /* down the tree: the table follows */
     MESSAGE_FAIL,     /* up and down the tree: `size` is the status, and the cause follows */
     MESSAGE_CLOSED,   /* root to a joining rank: no bootstrap with this key is open */
@@ -45,6 +45,15 @@ enum message_kind {
 struct message {
     int32_t kind, rank, size, unused;
     struct bootstrap_entry entry;
+};
+
+/* The first ranks that have not joined: more than a text has room for. */
+struct missing {
+    uint32_t run_count;
+    struct run {
+        int32_t first, end;
+    } runs[128];
+    char remark[ERROR_BYTES];
 };
 
 struct edge {
@@ -93,7 +102,7 @@ struct bootstrap {
     struct edge root, parent;
     double grace_until;
     const struct rank_map *global_ranks;
-    bool *missing; /* the last MESSAGE_MISSING's tail, ended by a 0; or NULL */
+    struct missing *missing; /* or NULL */
     bootstrap_root_namer *name_root;
     bootstrap_handler *handler;
     void *owner;
@@ -148,6 +157,7 @@ static void disconnect(struct edge *edge)
 
 static void drop_child(struct edge *child)
 {
+    child->node->engine->boot->conns.redirected -= child->is_redirected;
     disconnect(child);
     list_remove(&child->in_node);
     free(child);
@@ -339,17 +349,20 @@ static void report_missing(struct timer *timer)
         return;
     }
     int state = root->attached + (*conns->last_refusal != '\0');
-    bool *missing = calloc((size_t)size + ERROR_BYTES, 1);
-    if (missing && root->reported_state != state && root->joined < size) {
-        char *text = (char *)(missing + size);
-        for (int rank = 0; rank < size; rank++)
-            missing[rank] = !root->table[rank].info.process;
+    if (root->reported_state != state && root->joined < size) {
+        struct missing missing = {0};
+        for (int rank = 0; rank < size && missing.run_count < COUNT_OF(missing.runs); rank++) {
+            int first = rank;
+            while (rank < size && !root->table[rank].info.process)
+                rank++;
+            if (rank > first)
+                missing.runs[missing.run_count++] = (struct run){first, rank};
+        }
         if (*conns->last_refusal)
-            text_append(text, ERROR_BYTES, "; the bootstrap root was contacted from %s", conns->last_refusal);
-        send_down(&root->node, MESSAGE_MISSING, root_rank(root), missing, (size_t)size + strlen(text));
+            text_append(missing.remark, ERROR_BYTES, "; the bootstrap root was contacted from %s", conns->last_refusal);
+        send_down(&root->node, MESSAGE_MISSING, root_rank(root), &missing, sizeof missing);
         root->reported_state = state;
     }
-    free(missing);
     timer_set(timer->engine, timer, report_seconds, report_missing);
 }
 
@@ -514,6 +527,7 @@ static void handle_join(struct root *root, struct conn *conn, const struct messa
     int parent = root->join_order[position / FAN_OUT - 1];
     struct message redirect = {MESSAGE_REDIRECT, parent, 0, 0, root->table[parent]};
     child->is_redirected = true;
+    root->node.engine->boot->conns.redirected++;
     conn_send(conn, &redirect, sizeof redirect, NULL, 0, -1);
 }
 
@@ -609,17 +623,27 @@ static void handle_table(struct bootstrap *bootstrap, struct edge *from, struct 
 }
 
 /* Each rank puts the list into words itself, since the root may not know the global ranks. */
-static void handle_missing(struct bootstrap *bootstrap, const char *tail, size_t tail_bytes)
+static void handle_missing(struct bootstrap *bootstrap, struct missing *missing)
 {
-    size_t size = (size_t)bootstrap->node.size;
-    assert(tail_bytes >= size);
-    free(bootstrap->missing);
-    if ((bootstrap->missing = calloc(tail_bytes + 1, 1))) {
-        for (size_t rank = 0; rank < size; rank++)
-            bootstrap->missing[rank] = tail[rank];
-        memcpy(bootstrap->missing + size, tail + size, tail_bytes - size);
-    }
-    send_down(&bootstrap->node, MESSAGE_MISSING, 0, tail, tail_bytes);
+    missing->run_count = (uint32_t)min_size(missing->run_count, COUNT_OF(missing->runs));
+    missing->remark[ERROR_BYTES - 1] = '\0';
+    if (bootstrap->missing || (bootstrap->missing = malloc(sizeof *missing)))
+        *bootstrap->missing = *missing;
+    send_down(&bootstrap->node, MESSAGE_MISSING, 0, missing, sizeof *missing);
+}
+
+static void describe_missing(const struct bootstrap *bootstrap, char *text, size_t capacity)
+{
+    const struct missing *missing = bootstrap->missing;
+    int size = bootstrap->node.size;
+    bool *is_missing = calloc((size_t)size, sizeof *is_missing);
+    for (const struct run *run = missing->runs; is_missing && run < missing->runs + missing->run_count; run++)
+        for (int rank = run->first; rank >= 0 && rank < run->end && rank < size; rank++)
+            is_missing[rank] = true;
+    if (is_missing)
+        text_append_ranks(text, capacity, is_missing, size, bootstrap->global_ranks);
+    text_append(text, capacity, "%s of %d never came%s", is_missing ? "" : "some", size, missing->remark);
+    free(is_missing);
 }
 
 static void open_port(struct bootstrap *bootstrap, const void *seed)
@@ -683,8 +707,8 @@ static void on_upstream(struct conn *conn, void *data, size_t bytes)
     } else if (message->kind == MESSAGE_ATTACHED && upstream == &bootstrap->parent) {
         send_message(&bootstrap->root, MESSAGE_ATTACHED, 0, NULL, 0);
         disconnect(&bootstrap->root);
-    } else if (message->kind == MESSAGE_MISSING && tail_bytes >= (size_t)bootstrap->node.size) {
-        handle_missing(bootstrap, (const char *)(message + 1), tail_bytes);
+    } else if (message->kind == MESSAGE_MISSING && tail_bytes == sizeof(struct missing)) {
+        handle_missing(bootstrap, (struct missing *)(message + 1));
     } else if (message->kind == MESSAGE_LISTEN && tail_bytes == SEED_BYTES) {
         open_port(bootstrap, message + 1);
     } else if (message->kind == MESSAGE_TABLE) {
@@ -823,9 +847,7 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
     if (*bootstrap->node.text) {
         text_append(text, capacity, "%s", bootstrap->node.text);
     } else if (bootstrap->missing) {
-        int size = bootstrap->node.size;
-        text_append_ranks(text, capacity, bootstrap->missing, size, bootstrap->global_ranks);
-        text_append(text, capacity, " of %d never came%s", size, (const char *)(bootstrap->missing + size));
+        describe_missing(bootstrap, text, capacity);
     } else if (bootstrap->connector) {
         if (upstream->rank == NO_RANK)
             text_append(text, capacity, "the bootstrap root does not answer: ");

@@ -23,6 +23,12 @@ enum { MAX_HANDSHAKES = 256 };
 
 static const double listener_backoff_seconds = 0.1;
 
+/* All ranks call a bootstrap's root at once, and it holds each until that has attached to its parent. While it is busy
+ * with this many, the rest wait in the kernel's backlog. They are let in slowly even then, since one may be for a
+ * parent in this process. */
+enum { MAX_ADMITTED = 16 };
+static const double admission_seconds = 0.002;
+
 /* TCP gives up on a peer that acknowledges nothing for SILENCE_MILLISECONDS. */
 enum { KEEPALIVE_IDLE_SECONDS = 2, KEEPALIVE_PROBES = 3, SILENCE_MILLISECONDS = 4500 };
 
@@ -507,12 +513,27 @@ int conn_detach(struct conn *conn)
     return fd;
 }
 
+static bool is_in_server_handshake(const struct conn *conn)
+{
+    return conn->phase == CONN_AWAIT_HELLO || conn->phase == CONN_AWAIT_PROOF;
+}
+
+/* A handshake counts only while it is new, or strangers who say nothing could keep the ranks out. */
+static unsigned count_admitted(struct engine *engine)
+{
+    unsigned count = engine->boot->conns.redirected;
+    double new_if_due_after = clock_now() - admission_seconds + handshake_seconds;
+    list_for_each(struct conn, conn, &engine->boot->conns.all, in_all)
+        count += is_in_server_handshake(conn) && conn->timer.due > new_if_due_after;
+    return count;
+}
+
 /* Dismisses the oldest incoming conn that is still in its handshake, if there are more than `limit`. */
 static bool limit_handshakes(struct engine *engine, int limit)
 {
     struct conn *oldest = NULL;
     list_for_each(struct conn, conn, &engine->boot->conns.all, in_all) {
-        if (conn->phase != CONN_AWAIT_HELLO && conn->phase != CONN_AWAIT_PROOF)
+        if (!is_in_server_handshake(conn))
             continue;
         oldest = oldest ? oldest : conn;
         if (limit-- == 0) {
@@ -532,6 +553,12 @@ static void resume_listening(struct timer *backoff)
         timer_set(socket->engine, backoff, listener_backoff_seconds, resume_listening);
 }
 
+static void pause_listening(struct descriptor *socket, double seconds)
+{
+    descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
+    timer_set(socket->engine, &container_of(socket, struct listener, socket)->backoff, seconds, resume_listening);
+}
+
 static void on_accept(struct descriptor *socket, uint32_t events)
 {
     struct engine *engine = socket->engine;
@@ -546,9 +573,7 @@ static void on_accept(struct descriptor *socket, uint32_t events)
             engine->boot->conns.starved_since = clock_now();
         if (!atomic_exchange(&warned, true))
             log_later(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
-        descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
-        timer_set(engine, &container_of(socket, struct listener, socket)->backoff, listener_backoff_seconds,
-                  resume_listening);
+        pause_listening(socket, listener_backoff_seconds);
     }
     struct conn *conn = fd < 0 ? NULL : create(engine, fd, &address.any);
     if (!conn)
@@ -561,6 +586,8 @@ static void on_accept(struct descriptor *socket, uint32_t events)
     }
     timer_set(engine, &conn->timer, handshake_seconds, expire_handshake);
     limit_handshakes(engine, MAX_HANDSHAKES);
+    if (count_admitted(engine) >= MAX_ADMITTED)
+        pause_listening(socket, admission_seconds);
 }
 
 static bool listener_open(struct engine *engine, struct listener *listener, struct sockaddr *address, socklen_t length)

@@ -2,7 +2,7 @@
  *
  * The files of src/comm call each other in one direction, each only those before it: comm, fault, suspicion, exclusion,
  * agree, members, host_arena, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then
- * the entry points. The protocols in tree, eviction and consensus know no communicator. */
+ * the entry points. The protocols in eviction and consensus know no communicator. */
 #ifndef COMM_COMM_H
 #define COMM_COMM_H
 

@@ -7,7 +7,7 @@
 #ifndef COMM_CONSENSUS_H
 #define COMM_CONSENSUS_H
 
-#include "comm/tree.h"
+#include "base/tree.h"
 
 enum { CONSENSUS_FLAG_WORDS = 2 };
 

@@ -1,10 +1,10 @@
 #include "comm/create.h"
 
 #include "base/pool.h"
+#include "base/tree.h"
 #include "coll/coll.h"
 #include "comm/members.h"
 #include "comm/request.h"
-#include "comm/tree.h"
 
 #include <stdio.h>
 #include <stdlib.h>

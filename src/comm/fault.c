@@ -3,9 +3,9 @@
  * reveals that, so in the end every live rank has all news. */
 #include "comm/fault.h"
 
+#include "base/tree.h"
 #include "boot/conn.h"
 #include "coll/shm/shm.h"
-#include "comm/tree.h"
 
 #include <stdio.h>
 #include <stdlib.h>

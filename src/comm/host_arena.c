@@ -1,7 +1,7 @@
 #include "comm/host_arena.h"
 
+#include "base/tree.h"
 #include "coll/shm/shm.h"
-#include "comm/tree.h"
 
 /* The ranks of this rank's host, in order. */
 struct host {

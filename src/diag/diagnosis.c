@@ -2,6 +2,7 @@
  *
  * Many ranks notice a fault at once, but one query is enough. So low ranks start first, a rank that has been queried
  * delays its own query, and where two queries overlap, the higher rank cancels. */
+#include "base/tree.h"
 #include "diag/internal.h"
 
 #include <errno.h>
@@ -50,6 +51,17 @@ static bool send_if_connected(const struct diag_comm *comm, int rank, int kind, 
     if (sends)
         link_send_notice(&team->mailbox, team_address(team, rank), kind, data, bytes);
     return sends;
+}
+
+/* Tells all ranks, or passes on a flood that has come from `sender`. Opens no new connection. */
+static void send_to_all(const struct diag_comm *comm, int sender, int kind, const void *data, size_t bytes)
+{
+    struct tree_node node = tree_node_of(comm->team->rank, comm->team->size, NULL);
+    for (int i = 0; is_flooded(comm) && i < tree_neighbour_count(&node); i++)
+        if (tree_neighbour(&node, i) != sender)
+            send_if_connected(comm, tree_neighbour(&node, i), kind, data, bytes);
+    for (int rank = 0; !is_flooded(comm) && sender == NOBODY && rank < comm->team->size; rank++)
+        send_if_connected(comm, rank, kind, data, bytes);
 }
 
 static void note_recent_query(struct recent_query recent[2], uint64_t subject, double now)
@@ -140,8 +152,7 @@ static void report_failure(struct diag_comm *comm, const struct snapshot *snapsh
     struct cause_message diagnosed = {comm->diagnosis.status, ""};
     text_append(diagnosed.cause, sizeof diagnosed.cause, "%s", comm->note);
     if (wants_trace(engine->settings.trace)) {
-        for (int rank = 0; rank < comm->team->size; rank++)
-            send_if_connected(comm, rank, CONTROL_CAUSE, &diagnosed, sizeof diagnosed);
+        send_to_all(comm, NOBODY, CONTROL_CAUSE, &diagnosed, sizeof diagnosed);
         engine_unlock(engine);
         write_trace(engine->settings.trace, snapshot, diagnosed.cause);
         engine_lock(engine);
@@ -429,6 +440,7 @@ void diag_receive(struct diag_comm *comm, const struct control_message *message,
     } else if (message->kind == CONTROL_CAUSE) {
         if (message->bytes != sizeof *diagnosed || !is_error(diagnosed->status) || comm->failure)
             return;
+        send_to_all(comm, sender, CONTROL_CAUSE, diagnosed, sizeof *diagnosed);
         cancel_query(&comm->diagnosis);
         timer_cancel(&comm->diagnosis.timer);
         set_cause(comm, (tutti_status)diagnosed->status, diagnosed->cause);

@@ -35,6 +35,13 @@ struct diag {
     } monitor_queries[MAX_MONITOR_QUERIES];
 };
 
+/* Whether what all ranks must hear floods the communicator's tree. In a small one, it goes to each directly. */
+static inline bool is_flooded(const struct diag_comm *comm)
+{
+    enum { MAX_DIRECT_RANKS = 8 };
+    return comm->team->size > MAX_DIRECT_RANKS;
+}
+
 /* ---- explain.c: finds the culprit in a snapshot. Each `text` has room for ERROR_BYTES, and is appended to ---- */
 
 /* RANK_TEXT_AT() for a struct rank_status. */

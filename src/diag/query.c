@@ -1,7 +1,11 @@
 /* Status queries. Service threads answer them, so a rank that computes or hangs answers too.
  *
  * A query is source-routed: each hop is within one communicator, the reply retraces the hops, and the processes between
- * keep no state. So a query reaches processes that its origin does not know, and needs no connection to every rank. */
+ * keep no state. So a query reaches processes that its origin does not know, and needs no connection to every rank.
+ *
+ * In a large communicator, a query floods the tree whose links the ranks have had since its creation, and gathers its
+ * route on the way. A rank that is gone or silent passes nothing on, so the origin starts a new flood behind it. */
+#include "base/tree.h"
 #include "diag/internal.h"
 
 #include <math.h>
@@ -9,7 +13,7 @@
 #include <string.h>
 
 enum {
-    MAX_HOPS = 16,
+    MAX_HOPS = 32,            /* up and down the largest tree, and then on to outsiders */
     MAX_NEW_CONNECTIONS = 64, /* other members are reached through those that have answered */
     MAX_OUTSIDERS = 64,       /* processes outside the communicator that waits lead to */
     MAX_RECORDS = 1 << 15,    /* for all ranks of the communicator together */
@@ -31,18 +35,20 @@ struct query_header {
     uint64_t query;
     struct report_options options;
     struct query_origin origin;
-    uint32_t target;
+    uint32_t target; /* a member's rank, or an outsider's index among the targets */
+    int32_t behind;  /* in a flood, the target's neighbour that it does not pass the query to; or else NOBODY */
     uint16_t is_gone, is_lost;
     struct hops out, back;
 };
 
 struct target {
     struct process_id id;
-    struct hops route; /* empty until the query is sent */
+    struct hops route; /* empty until the origin has sent it a query, or has its answer */
     int rank, global_rank;
     const struct rank_status *waiter; /* for an outsider: the rank that waits for it */
     bool is_duplicate;                /* the previous target is in the same process */
     bool is_done, has_answered;
+    bool is_passed; /* the flood has been restarted behind it */
 };
 
 struct query {
@@ -56,6 +62,10 @@ struct query {
     void *owner;
     struct snapshot snapshot;
     size_t members, count;
+    size_t new_connections;
+    size_t forwarder_turn;
+    bool has_news;           /* a reply has come since the last tick */
+    uint32_t *places;        /* among the targets, by rank */
     struct target targets[]; /* the members, sorted by process; then the outsiders */
 };
 
@@ -103,13 +113,34 @@ static void forward_final_reports(struct diag_comm *comm, int origin_rank)
     }
 }
 
+static void flood(struct diag_comm *comm, const struct query_header *arrived)
+{
+    struct tree_node node = tree_node_of(comm->team->rank, comm->team->size, NULL);
+    struct query_header header = *arrived;
+    if (header.out.length == MAX_HOPS)
+        return;
+    header.out.length++;
+    header.behind = comm->team->rank;
+    for (int i = tree_neighbour_count(&node) - 1; i >= 0; i--) {
+        int rank = tree_neighbour(&node, i);
+        header.target = (uint32_t)rank;
+        header.out.hops[header.out.length - 1] = (struct hop){0, rank};
+        if (rank != arrived->behind && !member_is_gone(comm, rank))
+            send_hop(comm, rank, CONTROL_QUERY, &header, NULL, 0);
+    }
+}
+
 static void handle_query(struct diag_comm *comm, struct query_header header, int sender)
 {
     header.back.hops[header.back.length++] = (struct hop){comm->serial, sender};
     if (header.back.length == header.out.length) {
+        bool is_flood = header.behind != NOBODY;
+        if (is_flood)
+            flood(comm, &header);
         struct report *report = report_create(comm->team->engine, &header.options);
-        if (header.origin.purpose == QUERY_FAILURE && header.out.length == 1)
-            forward_final_reports(comm, sender);
+        if (header.origin.purpose == QUERY_FAILURE && (header.out.length == 1 || is_flood) && header.origin.rank >= 0 &&
+            header.origin.rank < comm->team->size)
+            forward_final_reports(comm, header.origin.rank);
         if (report)
             send_back(comm->team->engine, &header, report, report->bytes);
         free(report);
@@ -130,9 +161,10 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
 
 /* ---- Querying ---- */
 
-static void send_query(struct query *query, struct diag_comm *comm, struct target *target)
+static void send_query(struct query *query, struct diag_comm *comm, struct target *target, int behind)
 {
-    query->header.target = (uint32_t)(target - query->targets);
+    query->header.target = (uint32_t)(target->waiter ? target - query->targets : target->rank);
+    query->header.behind = behind;
     query->header.out = target->route;
     if ((comm = comm_of(query->engine, target->route.hops[0], comm)))
         send_hop(comm, target->route.hops[0].rank, CONTROL_QUERY, &query->header, NULL, 0);
@@ -162,7 +194,7 @@ static void follow_waits(struct query *query, const struct report *report, const
             struct target *outsider = &query->targets[query->count++];
             *outsider = (struct target){wait->id, *route, wait->awaited, wait->global_rank, status};
             outsider->route.hops[outsider->route.length++] = (struct hop){status->serial, wait->awaited};
-            send_query(query, NULL, outsider);
+            send_query(query, NULL, outsider, NOBODY);
         }
     }
 }
@@ -188,18 +220,41 @@ static void note_absence(struct query *query, struct target *target, enum presen
     target->is_done = true;
 }
 
+static struct target *member_at(struct query *query, int rank)
+{
+    return &query->targets[query->places[rank]];
+}
+
+/* A flood reaches each rank of a process, but the process has one report. */
+static bool has_twin_answered(const struct query *query, const struct target *target)
+{
+    while (target->is_duplicate)
+        target--;
+    for (; !target->has_answered; target++)
+        if (target + 1 == query->targets + query->members || !target[1].is_duplicate)
+            return false;
+    return true;
+}
+
 static void handle_reply(struct engine *engine, const struct query_header *header, const char *tail, size_t tail_bytes)
 {
     list_for_each(struct query, query, &engine->diag->queries, in_all) {
-        if (query->header.query != header->query || header->target >= query->count ||
-            query->targets[header->target].is_done)
+        if (query->header.query != header->query || header->target >= query->count)
             continue;
+        struct target *target =
+            header->target < query->members ? member_at(query, (int)header->target) : &query->targets[header->target];
         char ending[ERROR_BYTES] = "";
+        if (target->is_done)
+            continue;
+        query->has_news = true;
         if (header->is_gone) {
             text_append(ending, sizeof ending, "%.*s", (int)min_size(tail_bytes, sizeof ending), tail);
-            note_absence(query, &query->targets[header->target], GONE, ending, header->is_lost);
+            note_absence(query, target, GONE, ending, header->is_lost);
+        } else if (!target->waiter && has_twin_answered(query, target)) {
+            target->is_done = target->has_answered = true;
         } else {
-            add_report(query, &query->targets[header->target], report_parse(tail, tail_bytes));
+            target->route = header->out;
+            add_report(query, target, report_parse(tail, tail_bytes));
         }
     }
 }
@@ -224,42 +279,82 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
     return message->kind == CONTROL_QUERY && header.back.length + 1 == header.out.length;
 }
 
-/* The next member, round-robin from `*turn`, that has answered a direct query; NULL if none has. */
-static const struct target *next_forwarder(const struct query *query, size_t *turn)
+/* The next member, round-robin, that has answered a direct query; NULL if none has. */
+static const struct target *next_forwarder(struct query *query)
 {
     for (size_t tries = 0; tries < query->members; tries++) {
-        const struct target *forwarder = &query->targets[(*turn)++ % query->members];
+        const struct target *forwarder = &query->targets[query->forwarder_turn++ % query->members];
         if (forwarder->has_answered && forwarder->route.length == 1)
             return forwarder;
     }
     return NULL;
 }
 
-/* Routes queries to unconnected members through those that have answered. Forwarded queries are repeated, since the
- * forwarder may have learned meanwhile that the target is gone. */
+/* Queries one member: directly if the limit on connections allows, or else through one that has answered. */
+static void ask(struct query *query, struct diag_comm *comm, struct target *target, int behind)
+{
+    const struct target *forwarder;
+    if (team_has_link(comm->team, target->rank) || query->new_connections++ < MAX_NEW_CONNECTIONS)
+        target->route = (struct hops){1, {{0, target->rank}}};
+    else if ((forwarder = next_forwarder(query)))
+        target->route = (struct hops){2, {{0, forwarder->rank}, {0, target->rank}}};
+    else
+        return;
+    send_query(query, comm, target, behind);
+}
+
+/* Visits the tree from `rank` on, away from `behind`. Where the flood has stopped at a rank, it starts again at that
+ * rank's neighbours. Only with `is_stuck` does a rank that has merely not answered count as having stopped it. */
+static void restart_flood(struct query *query, struct diag_comm *comm, int rank, int behind, bool is_stuck)
+{
+    struct target *target = member_at(query, rank);
+    struct tree_node node = tree_node_of(rank, comm->team->size, NULL);
+    bool is_gone = member_is_gone(comm, rank) || (target->is_done && !target->has_answered);
+    bool is_silent = behind != NOBODY && !is_gone && !target->has_answered && !target->is_passed;
+    if (is_silent && !is_stuck)
+        return;
+    bool restarts = !target->is_passed && (is_gone || is_silent || behind == NOBODY);
+    target->is_passed |= restarts;
+    if (is_silent && !target->route.length) /* only the link that the flood took may be cut */
+        ask(query, comm, target, NOBODY);
+    for (int i = 0; i < tree_neighbour_count(&node); i++) {
+        int next = tree_neighbour(&node, i);
+        if (next == behind)
+            continue;
+        if (restarts && !member_is_gone(comm, next))
+            ask(query, comm, member_at(query, next), rank);
+        restart_flood(query, comm, next, rank, is_stuck && !restarts);
+    }
+}
+
+/* A stuck flood gets one step further with each tick, which may be too slow where many ranks are stopped. So once half
+ * of the time is over, all that are missing are asked. Queries that go through others are repeated, since those may
+ * have learned meanwhile that the target is gone. */
 static void tick(struct timer *timer)
 {
     struct query *query = container_of(timer, struct query, timer);
     struct engine *engine = query->engine;
     struct diag_comm *comm = diag_comm_find(engine, query->subject.serial);
-    size_t turn = 0;
     double now = clock_now(), pause = now < query->start + 2 * tick_seconds ? tick_seconds : 3 * tick_seconds;
-    timer_set(engine, timer, fmin(pause, fmax(query->deadline - now, tick_seconds / 5)), tick);
+    timer_set(engine, timer, fmin(pause, fmax((query->deadline - now) / 2, tick_seconds / 5)), tick);
+    bool is_stuck = !query->has_news && now >= query->start + tick_seconds;
+    bool asks_all = is_stuck && now >= (query->start + query->deadline) / 2;
+    query->has_news = false;
     for (struct target *target = query->targets; comm && target < query->targets + query->count; target++) {
         if (target->is_done || target->is_duplicate)
             continue;
-        const struct target *forwarder = target->route.length ? NULL : next_forwarder(query, &turn);
-        if (forwarder)
-            target->route = (struct hops){2, {{0, forwarder->rank}, {0, target->rank}}};
-        if (forwarder || target->route.length > 1)
-            send_query(query, comm, target);
+        if (target->route.length > 1)
+            send_query(query, comm, target, NOBODY);
+        else if (asks_all && !target->route.length && !member_is_gone(comm, target->rank))
+            ask(query, comm, target, NOBODY);
     }
+    if (comm && is_flooded(comm))
+        restart_flood(query, comm, comm->team->rank, NOBODY, is_stuck && !asks_all);
     loop_wake(engine); /* for diag_progress() */
 }
 
 static void query_members(struct query *query, struct diag_comm *comm)
 {
-    int calls = 0;
     for (int rank = 0; rank < comm->team->size; rank++)
         query->targets[rank] = (struct target){process_id_of(team_info(comm->team, rank)), .rank = rank,
                                                .global_rank = team_global_rank(comm->team, rank)};
@@ -269,15 +364,16 @@ static void query_members(struct query *query, struct diag_comm *comm)
         bool is_gone = member_is_gone(comm, target->rank);
         target->is_duplicate =
             target > query->targets && by_process(target - 1, target) == 0 && !member_is_gone(comm, target[-1].rank);
+        query->places[target->rank] = (uint32_t)(target - query->targets);
         if (target->is_duplicate || is_gone)
             continue;
-        if (is_own) {
+        if (is_own)
             add_report(query, target, report_create(query->engine, &query->header.options));
-        } else if (team_has_link(comm->team, target->rank) || calls++ < MAX_NEW_CONNECTIONS) {
-            target->route = (struct hops){1, {{0, target->rank}}};
-            send_query(query, comm, target);
-        }
+        else if (!is_flooded(comm))
+            ask(query, comm, target, NOBODY);
     }
+    if (is_flooded(comm))
+        restart_flood(query, comm, comm->team->rank, NOBODY, false);
 }
 
 struct query *query_start(struct diag_comm *comm, const struct report_options *options, enum query_purpose purpose,
@@ -285,9 +381,11 @@ struct query *query_start(struct diag_comm *comm, const struct report_options *o
 {
     struct engine *engine = comm->team->engine;
     size_t members = (size_t)comm->team->size;
-    struct query *query = calloc(1, sizeof *query + (members + MAX_OUTSIDERS) * sizeof *query->targets);
+    struct query *query =
+        calloc(1, sizeof *query + (members + MAX_OUTSIDERS) * sizeof *query->targets + members * sizeof *query->places);
     if (!query)
         return NULL;
+    query->places = (uint32_t *)(query->targets + members + MAX_OUTSIDERS);
     query->header = (struct query_header){random_word(), *options, {comm->id, comm->team->rank, purpose}};
     query->header.options.subject = comm->id;
     query->header.options.depth = (uint32_t)min_size(options->depth, max_size(MAX_RECORDS / members, 8));

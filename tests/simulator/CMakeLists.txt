@@ -3,7 +3,7 @@ set(wrapped
     # process.c
     pthread_create pthread_join pthread_setname_np pthread_getspecific pthread_setspecific syscall sched_yield nanosleep
     # memory.c
-    malloc calloc realloc reallocarray aligned_alloc posix_memalign strdup
+    malloc calloc realloc reallocarray aligned_alloc posix_memalign strdup free
     memfd_create ftruncate fstat fcntl mmap mremap madvise munmap
     # files.c
     close poll ppoll epoll_create1 epoll_ctl epoll_wait eventfd eventfd_read eventfd_write

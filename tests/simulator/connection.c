@@ -34,12 +34,12 @@ static struct list bound[MAX_HOSTS];
 static double latency;
 static size_t window_bytes;
 
-void connections_init(void)
+void connections_init(int host_count, double least_seconds, size_t buffer_bytes)
 {
-    for (int host = 0; host < MAX_HOSTS; host++)
+    for (int host = 0; host < host_count; host++)
         list_init(&bound[host]);
-    latency = pick_scale(10e-6, 2e-3);
-    window_bytes = (size_t)pick_scale(64 << 10, 1 << 20);
+    latency = least_seconds;
+    window_bytes = buffer_bytes;
 }
 
 double connections_latency(void)

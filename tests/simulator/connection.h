@@ -10,6 +10,7 @@ struct stream {
     char *buffer;
     size_t buffer_offset, capacity;
     size_t written, arrived, acknowledged, read;
+    size_t depth; /* of the last message, as in struct traffic_count */
     bool is_ended;
     struct file *passed; /* by SCM_RIGHTS, with the byte at `passed_at` */
     size_t passed_at;
@@ -18,7 +19,7 @@ struct stream {
 struct socket {
     struct file file;
     int family;
-    bool is_datagram;
+    bool is_datagram, is_counted; /* the latter among its process's connections */
     enum { SOCKET_NEW, SOCKET_LISTENING, SOCKET_CONNECTING, SOCKET_HALF_OPEN, SOCKET_OPEN, SOCKET_DEAD } state;
     int error;
     int pid; /* of the process that has opened it, or its listener */
@@ -47,8 +48,8 @@ struct socket {
     int retransmits, probes;
 };
 
-/* Picks this run's latency and buffer size. */
-void connections_init(void);
+/* Sets the least time that a packet takes, and the size of a socket's buffer. */
+void connections_init(int host_count, double least_seconds, size_t buffer_bytes);
 
 /* The least time that a packet takes. */
 double connections_latency(void);

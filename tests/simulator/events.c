@@ -1,7 +1,7 @@
 /* The queue of events is a binary heap, whose root is at index 1. */
 #include "events.h"
 
-enum { MAX_EVENTS = 1 << 20 };
+enum { MAX_EVENTS = 1 << 22 };
 
 double world_time;
 

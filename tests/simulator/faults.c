@@ -83,9 +83,9 @@ static bool lies_between(const struct fault *fault, int from, int to)
 
 static const char *hosts_text(char text[ERROR_BYTES], uint64_t hosts)
 {
-    bool is_most = __builtin_popcountll(hosts) > MAX_HOSTS / 2;
+    bool is_most = __builtin_popcountll(hosts) > MAX_SEEDED_HOSTS / 2;
     text_append(text, ERROR_BYTES, "%s", is_most ? " all but" : "");
-    for (int host = 0; host < MAX_HOSTS; host++)
+    for (int host = 0; host < MAX_SEEDED_HOSTS; host++)
         if ((hosts >> host & 1) != is_most)
             text_append(text, ERROR_BYTES, " h%d", host);
     return text;
@@ -186,7 +186,7 @@ static void plan_path(struct fault *fault, int host_count)
     fault->from = own;
     if (fault->kind == FAULT_PARTITION) {
         uint64_t side = one_in(2) ? chance_word() : (1ULL << host_count / 2) - 1;
-        fault->from = (own | (side & UINT64_MAX >> (MAX_HOSTS - host_count))) & ~other;
+        fault->from = (own | (side & UINT64_MAX >> (MAX_SEEDED_HOSTS - host_count))) & ~other;
     }
     fault->to = fault->kind == FAULT_CUT_PAIR ? other & ~own : ~fault->from;
     fault->is_one_way = fault->kind != FAULT_CRASH && one_in(3);

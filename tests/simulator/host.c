@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <time.h>
 
-enum { SUBNET = 10 << 24, SUBNET_MASK = ~0xff };
+enum { SUBNET = 10 << 24, SUBNET_MASK = ~0xffff };
 
 static struct {
     double uptime; /* when the run began */
@@ -19,9 +19,9 @@ static struct {
     bool has_new_kernel;
 } hosts[MAX_HOSTS];
 
-void hosts_init(void)
+void hosts_init(int count)
 {
-    for (int host = 0; host < MAX_HOSTS; host++) {
+    for (int host = 0; host < count; host++) {
         hosts[host].uptime = pick(100, 100000);
         hosts[host].next_port = (uint16_t)pick(1024, 2048);
         hosts[host].has_new_kernel = one_in(2);

@@ -7,7 +7,7 @@
 #include <sys/types.h>
 
 /* Picks their clocks, ports and kernels. */
-void hosts_init(void);
+void hosts_init(int count);
 
 uint32_t host_ip(int host);
 

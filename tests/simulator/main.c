@@ -3,10 +3,9 @@
  * The linker's --wrap sends the library's system calls here, so all of its code runs, threads included. Each seed gets
  * a forked process. It therefore starts from the same state, and a crash takes no other seed with it. */
 #include "chance.h"
-#include "connection.h"
 #include "history.h"
-#include "host.h"
 #include "program.h"
+#include "scale.h"
 
 #include <getopt.h>
 #include <inttypes.h>
@@ -23,24 +22,28 @@ static const char usage[] =
     "  --seeds=N      run N seeds, from FIRST_SEED or 1. The default is one seed\n"
     "  --jobs=J       run J seeds at a time\n"
     "  --keep-going   print one line for each seed that fails, rather than the history of the first\n"
-    "  --verbose      print the history of every seed\n";
+    "  --verbose      print the history of every seed\n"
+    "  --scale=N      run one job of N ranks, from 4 to 16384, and print what each of its steps costs\n"
+    "  --per-host=R   with R of them on each host. The default is 8\n";
 
 enum { MAX_JOBS = 256, LONGEST_CPU_SECONDS = 120 };
 
 static struct {
-    uint64_t first_seed, seeds, jobs;
+    uint64_t first_seed, seeds, jobs, per_host, scale;
     bool keeps_going, is_verbose;
-} options = {1, 1, 1};
+} options = {1, 1, 1, 8};
 
 static void simulate(uint64_t seed, bool is_verbose)
 {
-    setrlimit(RLIMIT_CPU, &(struct rlimit){LONGEST_CPU_SECONDS, RLIM_INFINITY}); /* for a loop with no system call */
     history_begin(seed, is_verbose);
     chance_seed(seed);
-    hosts_init();
-    processes_init();
-    connections_init();
-    job_start();
+    if (options.scale) {
+        scale_start((int)options.scale, (int)options.per_host);
+    } else {
+        setrlimit(RLIMIT_CPU,
+                  &(struct rlimit){LONGEST_CPU_SECONDS, RLIM_INFINITY}); /* for a loop with no system call */
+        job_start();
+    }
     while (processes_are_running())
         events_fire_next();
     history_add(NULL, "seed %" PRIu64 " passes, with the digest %016" PRIx64, seed, events_digest());
@@ -121,16 +124,24 @@ static bool read_options(int argc, char **argv)
                                           {"jobs", required_argument, NULL, 'j'},
                                           {"keep-going", no_argument, NULL, 'k'},
                                           {"verbose", no_argument, NULL, 'v'},
+                                          {"scale", required_argument, NULL, 'n'},
+                                          {"per-host", required_argument, NULL, 'p'},
                                           {0}};
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         options.keeps_going |= option == 'k';
         options.is_verbose |= option == 'v';
-        if (option == '?' || (optarg && !read_number(optarg, option == 's' ? &options.seeds : &options.jobs)))
+        uint64_t *number = option == 's'   ? &options.seeds
+                           : option == 'j' ? &options.jobs
+                           : option == 'n' ? &options.scale
+                                           : &options.per_host;
+        if (option == '?' || (optarg && !read_number(optarg, number)) ||
+            (option == 'n' && (options.scale < SCALE_MIN_RANKS || options.scale > SCALE_MAX_RANKS)))
             return false;
     }
     if (optind < argc && !read_number(argv[optind++], &options.first_seed))
         return false;
-    return optind == argc && options.jobs >= 1 && options.jobs <= MAX_JOBS;
+    return optind == argc && options.jobs >= 1 && options.jobs <= MAX_JOBS && options.per_host >= 1 &&
+           options.per_host <= TUTTI_MAX_HOST_RANKS;
 }
 
 int main(int argc, char **argv)
@@ -150,5 +161,9 @@ int main(int argc, char **argv)
     if (sodium_init() < 0)
         return 2;
     coroutines_init();
-    return !run_seeds(argv[0]);
+    if (!options.scale)
+        return !run_seeds(argv[0]);
+    simulate(options.first_seed, options.is_verbose);
+    fflush(stdout);
+    _exit(0); /* the library's destructors would look for a simulated process */
 }

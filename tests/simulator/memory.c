@@ -4,20 +4,22 @@
 #include "base/arena.h"
 #include "faults.h"
 #include "files.h"
+#include "swap.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-__typeof__(malloc) __real_malloc;
 __typeof__(calloc) __real_calloc;
 __typeof__(realloc) __real_realloc;
 __typeof__(aligned_alloc) __real_aligned_alloc;
 __typeof__(posix_memalign) __real_posix_memalign;
 __typeof__(strdup) __real_strdup;
+__typeof__(free) __real_free;
 __typeof__(mmap) __real_mmap;
 
 void *allocate(size_t bytes)
@@ -29,9 +31,18 @@ void *allocate(size_t bytes)
 
 void *reallocate(void *block, size_t bytes)
 {
-    block = __real_realloc(block, bytes);
-    assert(block);
-    return block;
+    size_t room = swap_block_bytes(block);
+    if (room >= bytes && room)
+        return block;
+    void *larger = swap_alloc(bytes, false);
+    if (!larger) {
+        larger = __real_realloc(block, bytes);
+    } else if (block) {
+        memcpy(larger, block, room ? room : min_size(malloc_usable_size(block), bytes));
+        free(block);
+    }
+    assert(larger);
+    return larger;
 }
 
 void *reserve(size_t bytes)
@@ -50,17 +61,20 @@ static bool is_denied(void)
 
 void *__wrap_malloc(size_t bytes)
 {
-    return is_denied() ? NULL : __real_malloc(bytes);
+    return is_denied() ? NULL : reallocate(NULL, bytes);
 }
 
 void *__wrap_calloc(size_t count, size_t bytes)
 {
-    return is_denied() ? NULL : __real_calloc(count, bytes);
+    if (is_denied())
+        return NULL;
+    void *block = swap_alloc(count * bytes, true);
+    return block ? block : __real_calloc(count, bytes);
 }
 
 void *__wrap_realloc(void *block, size_t bytes)
 {
-    return is_denied() ? NULL : __real_realloc(block, bytes);
+    return is_denied() ? NULL : reallocate(block, bytes);
 }
 
 void *__wrap_reallocarray(void *block, size_t count, size_t bytes)
@@ -75,12 +89,22 @@ void *__wrap_aligned_alloc(size_t alignment, size_t bytes)
 
 int __wrap_posix_memalign(void **block, size_t alignment, size_t bytes)
 {
-    return is_denied() ? ENOMEM : __real_posix_memalign(block, alignment, bytes);
+    if (is_denied())
+        return ENOMEM;
+    return (*block = swap_alloc(bytes, false)) ? 0 : __real_posix_memalign(block, alignment, bytes);
 }
 
 char *__wrap_strdup(const char *text)
 {
     return is_denied() ? NULL : __real_strdup(text);
+}
+
+void __wrap_free(void *block)
+{
+    if (swap_block_bytes(block))
+        swap_free(block);
+    else
+        __real_free(block);
 }
 
 /* ---- Arenas. All processes are in one address space, so each mapping of a memfd is the same pages. ---- */

@@ -13,26 +13,25 @@
 
 /* Code takes no time, so a thread that never waits would stop the clock. After this many calls, each takes a while. */
 enum { BUSY_CALLS = 2000 };
-static const double busy_call_seconds = 1e-3;
 
 struct proc processes[MAX_PROCESSES];
 int process_count;
 struct thread *this_thread;
 
-static double longest_latency; /* from when a thread can run until it does */
-static int calls_per_preemption;
+static struct scheduling scheduling;
+static struct proc *first_on_host[MAX_HOSTS];
+static int running_count;
 
-void processes_init(void)
+void processes_init(struct scheduling chosen)
 {
-    longest_latency = pick_scale(10e-6, 500e-6);
-    calls_per_preemption = (int)pick_scale(20, 20000);
+    scheduling = chosen;
 }
 
 /* ---- Scheduling ---- */
 
 static double latency(void)
 {
-    return longest_latency * 1e-3 * pick(50, 1000);
+    return scheduling.longest_latency * 1e-3 * pick(50, 1000);
 }
 
 static void resume(struct event *wakeup)
@@ -60,7 +59,7 @@ void thread_sleep(double seconds)
     double start = world_time;
     this_thread->is_asleep = true;
     suspend(seconds);
-    if (world_time > start + longest_latency)
+    if (world_time > start + scheduling.longest_latency)
         this_thread->calls_in_a_row = 0;
 }
 
@@ -73,8 +72,8 @@ void thread_wake(struct thread *thread)
 
 static void wake_awaiting(int host, const void *awaited)
 {
-    for (struct proc *process = processes; process < processes + process_count; process++)
-        for (size_t i = 0; process->host == host && i < COUNT_OF(process->threads); i++)
+    for (struct proc *process = first_on_host[host]; process; process = process->next_on_host)
+        for (size_t i = 0; i < COUNT_OF(process->threads); i++)
             if (process->threads[i].awaited == awaited)
                 thread_wake(&process->threads[i]);
 }
@@ -91,8 +90,9 @@ void system_call(void)
     struct proc *process = this_thread->process;
     faults_count_call(process);
     if (++this_thread->calls_in_a_row > BUSY_CALLS)
-        suspend(busy_call_seconds);
-    else if (process->state == PROCESS_ENDED || world_time < process->paused_until || one_in(calls_per_preemption))
+        suspend(scheduling.busy_call_seconds);
+    else if (process->state == PROCESS_ENDED || world_time < process->paused_until ||
+             one_in(scheduling.calls_per_preemption))
         suspend(0);
 }
 
@@ -129,6 +129,8 @@ struct proc *process_create(int host)
     struct proc *process = &processes[process_count];
     process->pid = FIRST_PID + process_count++;
     process->host = host;
+    process->next_on_host = first_on_host[host];
+    first_on_host[host] = process;
     return process;
 }
 
@@ -137,11 +139,13 @@ void process_start(struct proc *process, void *(*run)(void *), void *argument, d
     if (process->state != PROCESS_UNBORN)
         return;
     process->state = PROCESS_RUNNING;
+    running_count++;
     start_thread(process, 0, run, argument, delay);
 }
 
 void process_end(struct proc *process)
 {
+    running_count -= process->state == PROCESS_RUNNING;
     process->state = PROCESS_ENDED;
     for (size_t i = 0; i < COUNT_OF(process->threads); i++) {
         process->threads[i].is_asleep = false;
@@ -152,10 +156,7 @@ void process_end(struct proc *process)
 
 bool processes_are_running(void)
 {
-    for (int i = 0; i < process_count; i++)
-        if (processes[i].state == PROCESS_RUNNING)
-            return true;
-    return false;
+    return running_count;
 }
 
 /* ---- The library's calls ---- */

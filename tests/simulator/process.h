@@ -7,7 +7,8 @@
 
 #include <poll.h>
 
-enum { MAX_HOSTS = 64, MAX_PROCESSES = 80, FIRST_PID = 100 };
+enum { MAX_HOSTS = 1 << 14, MAX_PROCESSES = 1 << 14, FIRST_PID = 100 };
+enum { MAX_SEEDED_HOSTS = 64 }; /* in a job that a seed picks, a set of hosts is a word of bits */
 
 /* The kind of call that a program is in, so that a fault can aim at it. */
 enum phase { PHASE_NONE, PHASE_INIT, PHASE_WORK, PHASE_CREATE, PHASE_GROW, PHASE_SHRINK, PHASE_AGREE };
@@ -25,6 +26,13 @@ struct thread {
     struct coroutine coroutine;
 };
 
+/* On stream sockets. A message is a system call that writes to one. */
+struct traffic_count {
+    size_t messages, bytes;               /* sent */
+    size_t connections, most_connections; /* for which the process has a descriptor: now, and at any time */
+    size_t depth; /* the longest chain of messages that has reached it, of which each was sent after the last came */
+};
+
 struct proc {
     int pid, host;
     enum { PROCESS_UNBORN, PROCESS_RUNNING, PROCESS_ENDED } state;
@@ -33,6 +41,8 @@ struct proc {
     struct thread threads[2]; /* the program's, and the service thread */
     struct file **files;      /* files.c's own */
     int file_slots;
+    struct proc *next_on_host;
+    struct traffic_count traffic;
 
     bool is_exiting;    /* the program has decided to end */
     bool has_hit_limit; /* a fault has failed one of its allocations or system calls */
@@ -46,8 +56,13 @@ extern int process_count;
 /* NULL while the simulator itself runs. */
 extern struct thread *this_thread;
 
-/* Picks how promptly this run's threads are scheduled. */
-void processes_init(void);
+struct scheduling {
+    double longest_latency;   /* from when a thread can run until it does */
+    double busy_call_seconds; /* for each system call of a thread that has made very many without waiting */
+    int calls_per_preemption;
+};
+
+void processes_init(struct scheduling chosen);
 
 struct proc *process_create(int host);
 

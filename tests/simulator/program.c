@@ -4,8 +4,10 @@
 
 #include "chance.h"
 #include "coll/shm/shm.h"
+#include "connection.h"
 #include "faults.h"
 #include "history.h"
+#include "host.h"
 #include "memory.h"
 
 enum { MAX_STEPS = 7, MAX_ATTEMPTS = 1000, ULFM_ROUNDS = 2 };
@@ -216,6 +218,13 @@ void job_start(void)
 {
     static const char *const style_names[] = {"shrink_to_survivors", "lost and shrink", "ULFM"};
     static struct group world;
+    hosts_init(MAX_SEEDED_HOSTS);
+    struct scheduling scheduling = {pick_scale(10e-6, 500e-6), .busy_call_seconds = 1e-3};
+    scheduling.calls_per_preemption = (int)pick_scale(20, 20000);
+    processes_init(scheduling);
+    double latency = pick_scale(10e-6, 2e-3);
+    connections_init(MAX_SEEDED_HOSTS, latency, (size_t)pick_scale(64 << 10, 1 << 20));
+
     job.style = (enum style)pick(0, STYLES - 1);
     job.step_count = pick(2, job.style == STYLE_ULFM ? MAX_STEPS / ULFM_ROUNDS + 1 : MAX_STEPS);
     job.step_mask = (unsigned)chance_word();

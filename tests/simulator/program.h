@@ -40,7 +40,7 @@ struct program {
 
 /* ---- program.c ---- */
 
-/* Picks the job and its faults, and starts its first process. */
+/* Picks the hosts, the job and its faults, and starts its first process. */
 void job_start(void);
 
 /* ---- steps.c ---- */

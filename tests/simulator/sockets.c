@@ -8,6 +8,7 @@
 #include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -28,7 +29,15 @@ static uint32_t socket_events(const struct file *file)
 
 static void socket_close(struct file *file)
 {
+    file->owner->traffic.connections -= ((struct socket *)file)->is_counted;
     connection_close((struct socket *)file);
+}
+
+static void count_connection(struct socket *socket)
+{
+    struct traffic_count *traffic = &this_thread->process->traffic;
+    socket->is_counted = true;
+    traffic->most_connections = max_size(traffic->most_connections, ++traffic->connections);
 }
 
 static const struct file_type socket_type = {socket_events, socket_close};
@@ -130,6 +139,7 @@ int __wrap_connect(int fd, const struct sockaddr *address, socklen_t length)
     if (!socket->own.port)
         socket->own =
             (struct endpoint){host, socket->far.host == host ? socket->far.ip : host_ip(host), host_take_port(host)};
+    count_connection(socket);
     connection_open(socket);
     if (socket->state == SOCKET_OPEN)
         return 0;
@@ -146,6 +156,7 @@ int __wrap_accept4(int fd, struct sockaddr *address, socklen_t *length, int flag
     struct socket *socket = container_of(listener->backlog.next, struct socket, in_backlog);
     list_remove(&socket->in_backlog);
     file_changed(&listener->file);
+    count_connection(socket);
     write_address(socket, socket->far, address, length);
     return file_open(&socket->file, &socket_type);
 }
@@ -200,6 +211,10 @@ ssize_t __wrap_sendmsg(int fd, const struct msghdr *message, int flags)
         attach_file(&socket->out, message);
     for (const struct iovec *part = message->msg_iov; part < message->msg_iov + message->msg_iovlen; part++)
         append(&socket->out, part->iov_base, min_size(part->iov_len, start + room - socket->out.written));
+    struct traffic_count *traffic = &this_thread->process->traffic;
+    traffic->messages++;
+    traffic->bytes += socket->out.written - start;
+    socket->out.depth = traffic->depth + 1;
     if (socket->out.written > start)
         connection_push(socket);
     return (ssize_t)(socket->out.written - start);
@@ -270,11 +285,18 @@ ssize_t __wrap_recvmsg(int fd, struct msghdr *message, int flags)
     size_t start = in->read;
     for (const struct iovec *part = message->msg_iov; part < message->msg_iov + message->msg_iovlen; part++) {
         size_t bytes = min_size(part->iov_len, connection_readable(socket));
-        memcpy(part->iov_base, in->buffer + (in->read - in->buffer_offset), bytes);
+        if (bytes)
+            memcpy(part->iov_base, in->buffer + (in->read - in->buffer_offset), bytes);
         in->read += bytes;
     }
     if (in->passed && in->passed_at < in->read)
         detach_file(in, message, control_room);
+    this_thread->process->traffic.depth = max_size(this_thread->process->traffic.depth, in->depth);
+    if (in->read == in->written) { /* a socket is never freed */
+        free(in->buffer);
+        in->buffer = NULL;
+        in->capacity = 0;
+    }
     file_changed(&socket->file);
     file_changed(&socket->peer->file);
     return (ssize_t)(in->read - start);

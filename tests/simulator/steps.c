@@ -238,7 +238,7 @@ static tutti_status step_grow(struct program *program, uint64_t salt)
         struct program *newcomer = program_create(program->group, rank, size);
         newcomer->id = id;
         newcomer->salt = salt;
-        struct proc *process = process_create(pick(0, (int)min_size((size_t)job.host_count, MAX_HOSTS - 1)));
+        struct proc *process = process_create(pick(0, (int)min_size((size_t)job.host_count, MAX_SEEDED_HOSTS - 1)));
         process_start(process, run_newcomer, newcomer, pick_scale(1e-4, 1));
     }
     if (status == TUTTI_OK) {
@@ -274,7 +274,7 @@ unsigned steps_phases(uint64_t script)
 
 tutti_status steps_take(struct program *program, uint64_t script)
 {
-    bool may_grow = program->group->generation < 2; /* only a few grows fit in MAX_PROCESSES */
+    bool may_grow = program->group->generation < 2; /* so that a run stays short */
     tutti_status status = TUTTI_OK;
     for (int number = 1; number < job.step_count && status == TUTTI_OK; number++) {
         uint64_t salt = hash_mix(script, (uint64_t)number);

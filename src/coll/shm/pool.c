@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_UNSHARED_SCRATCH = 16, CTRL_BATCH_BYTES = 128 << 10 };
+enum { MOST_UNSHARED_SCRATCH = 16, LARGEST_CTRL_BATCH = 12 };
 
 /* A handle has a segment's offset in 32 bits, in units of LINE_PAIR. */
 enum { MOST_HOST_ARENA_SHARES = 256 };
@@ -119,13 +119,13 @@ void shm_coll_cleanup(struct engine *engine)
 /* ---- Control segments ---- */
 
 /* On a read fault, the kernel maps all present pages of the same 64 KiB. So in a process's own arena, segments are made
- * in batches, and touched, which spares a later communicator's first call a fault for each of its ranks. In a host's
- * arena, the ranks of a new team take theirs at the same time, which puts those side by side. */
+ * in growing batches, and touched, which spares a later communicator's first call a fault for each of its ranks. In a
+ * host's arena, the ranks of a new team take theirs at the same time, which puts those side by side. */
 static void add_free_ctrls(struct shm_pool *pool)
 {
-    size_t bytes = pool->is_host_arena ? sizeof(struct shm_ctrl) : CTRL_BATCH_BYTES;
-    struct shm_ctrl *ctrls = arena_take(pool->arena, bytes);
-    for (size_t i = bytes / sizeof *ctrls; ctrls && i-- > 0;)
+    size_t count = pool->is_host_arena ? 1 : min_size((size_t)pool->references, LARGEST_CTRL_BATCH);
+    struct shm_ctrl *ctrls = arena_take(pool->arena, count * sizeof *ctrls);
+    for (size_t i = count; ctrls && i-- > 0;)
         add_free_ctrl(pool, memset(&ctrls[i], 0, sizeof *ctrls), arena_offset(pool->arena, &ctrls[i]));
 }
 

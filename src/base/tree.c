@@ -1,4 +1,4 @@
-#include "comm/tree.h"
+#include "base/tree.h"
 
 _Static_assert(TUTTI_MAX_RANKS <= 1 << 2 * (TREE_MAX_CHILDREN / (TREE_RADIX - 1)), "the root's children must fit");
 

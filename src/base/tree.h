@@ -1,8 +1,8 @@
 /* The tree over which a communicator's ranks spread faults and agree. It is a 4-nomial tree that mends itself: an
  * aligned block of 4^k places is led by its first place that is not gone. So a node has at most 3 log4(n) children
  * however many are gone, and an edge lasts as long as both of its ends. */
-#ifndef COMM_TREE_H
-#define COMM_TREE_H
+#ifndef BASE_TREE_H
+#define BASE_TREE_H
 
 #include "base/base.h"
 
