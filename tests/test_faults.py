@@ -129,6 +129,14 @@ def test_random_faults(build, seed, full, tmp_path):
     perform_all(draw_runs(seed, 20 if full else 1), build, tmp_path)
 
 
+def test_faults_on_a_host_with_no_mesh(build, seed, full, tmp_path):
+    runs = [run for run in draw_runs(seed + 2, 4 if full else 1)[:: 1 if full else 7] if run.fault != "cut"]
+    dice = random.Random(seed)
+    for run in runs:
+        run.ranks, run.hosts = dice.randint(9, 12), 1
+    perform_all(runs, build, tmp_path)
+
+
 def test_faults_that_leave_a_communicator_half_made(build, tmp_path):
     """These fall into a dup that only some ranks finish, in about one try of three."""
     runs = [

@@ -1,5 +1,7 @@
 """Whole jobs on simulated hosts, with faults that a seed picks. See "The simulator" in docs/testing.md."""
 
+import json
+import math
 import os
 
 import pytest
@@ -56,7 +58,21 @@ def test_a_seed_repeats_exactly(run, simulator, seed):
 
 
 @pytest.mark.checked
-@pytest.mark.parametrize("arguments", ["--jobs=0", "--seeds=many", "--fast", "1 2"])
+@pytest.mark.parametrize("ranks", [64, 256, 1024, pytest.param(16384, marks=pytest.mark.full)])
+def test_a_large_job_costs_the_logarithm_of_its_ranks(run, simulator, ranks):
+    """Each rank calls the bootstrap's root once as it joins, and answers a query once. Nothing else may be linear."""
+    lines = run(simulator, f"--scale={ranks}", timeout=7200).stdout.splitlines()
+    steps = {step["step"]: step for step in map(json.loads, lines)}
+    assert list(steps) == ["join", "init", "split", "allreduce", "query", "death", "shrink", "allreduce again"]
+    log = math.log2(ranks)
+    for name, step in steps.items():
+        assert max(step["connections"]) <= 5 * log, step
+        assert step["rounds"] <= 15 * log or name == "join", step
+        assert max(step["messages"]) <= (3 * ranks if name in ("join", "query") else 20 * log), step
+
+
+@pytest.mark.checked
+@pytest.mark.parametrize("arguments", ["--scale=3", "--per-host=0", "--jobs=0", "--seeds=many", "--fast", "1 2"])
 def test_a_bad_command_line_gets_the_usage(run, simulator, arguments):
     result = run(simulator, *arguments.split(), check=False)
     assert result.returncode == 2

@@ -521,6 +521,20 @@ def test_status_with_ranks_that_are_stopped_or_dead(play, status):
     until(lambda: [rank["state"] for rank in status(job.pids[2], "incomplete")["ranks"]] == ["stopped"] * 2)
 
 
+def test_status_reaches_the_ranks_behind_those_that_are_stopped_or_dead(play, status):
+    """Ranks 4, 8 and 16 have children in the tree that a query floods."""
+    job = play(20, "late")
+    stop(job.pids[4])
+    stop(job.pids[16])
+    os.kill(job.pids[8], signal.SIGKILL)
+
+    def absent():
+        ranks = status(job.pids[0], "incomplete")["ranks"]
+        return {rank["rank"]: rank["state"] for rank in ranks if rank["state"] in ("stopped", "gone", "silent")}
+
+    until(lambda: absent() == {4: "stopped", 8: "gone", 16: "stopped"}, absent)
+
+
 @each_link
 @pytest.mark.parametrize("past", ["destroyed", "finished", "aborted", "revoked", "evicted", "shrunk"])
 def test_a_job_that_goes_on_is_healthy(play, tutti, links, past):

@@ -4,29 +4,33 @@
 
 #include "../harness.h"
 
-#define RANK_SCENARIOS(X)  \
-    X(sum)                 \
-    X(bad_collectives)     \
-    X(bad_messages)        \
-    X(bad_communicators)   \
-    X(bad_operators)       \
-    X(bad_groups)          \
-    X(barrier)             \
-    X(time_limits)         \
-    X(own_timeouts)        \
-    X(ids)                 \
-    X(sent_before_destroy) \
-    X(destroy_pending)     \
-    X(concurrent_threads)  \
-    X(many_communicators)  \
-    X(background)          \
-    X(far_offsets)         \
-    X(long_at_any_place)   \
-    X(huge_buffers)        \
-    X(peer_exit)           \
-    X(idle)                \
-    X(busy_core)           \
-    X(shared_memory)
+#define RANK_SCENARIOS(X)            \
+    X(sum)                           \
+    X(bad_collectives)               \
+    X(bad_messages)                  \
+    X(bad_communicators)             \
+    X(bad_operators)                 \
+    X(bad_groups)                    \
+    X(barrier)                       \
+    X(time_limits)                   \
+    X(own_timeouts)                  \
+    X(ids)                           \
+    X(sent_before_destroy)           \
+    X(destroy_pending)               \
+    X(concurrent_threads)            \
+    X(many_communicators)            \
+    X(background)                    \
+    X(far_offsets)                   \
+    X(long_at_any_place)             \
+    X(huge_buffers)                  \
+    X(peer_exit)                     \
+    X(idle)                          \
+    X(busy_core)                     \
+    X(shared_memory)                 \
+    X(footprint)                     \
+    X(first_message_outlives_sender) \
+    X(stranger_leaves)               \
+    X(map_stranger)
 
 #define PROCESS_SCENARIOS(X) \
     X(plan_cache)            \

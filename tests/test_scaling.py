@@ -1,0 +1,55 @@
+"""What a rank holds as its host gets more ranks, and ranks of a large host that have no link; see docs/scaling.md."""
+
+import math
+
+import pytest
+
+pytestmark = pytest.mark.checked
+
+LARGE = 12  # ranks, which are too many for a mesh
+OWN_DESCRIPTORS = 12  # the standard three, and the engine's
+WINDOW_KIB = 4096
+
+
+@pytest.mark.parametrize("ranks", [16, 64, pytest.param(256, marks=pytest.mark.full)])
+def test_a_rank_holds_only_what_its_neighbours_need(job, scenarios, tmp_path, ranks):
+    output = job(ranks, scenarios, "footprint", tmp_path / "trace.json", timeout=600).stdout
+    steps = {step: [int(count) for count in counts] for step, *counts in map(str.split, output.splitlines())}
+    assert list(steps) == ["init", "dup", "split", "shrink", "query", "straggler", "allreduce"]
+    neighbours = 3 * round(math.log(ranks, 4))  # of the root of a tree
+    for step, (descriptors, files, kib) in steps.items():
+        trees = 1 if step in ("init", "dup") else 2  # a half has one of its own
+        peers = trees * neighbours + 3  # and any rank may ping or query a few
+        assert descriptors <= OWN_DESCRIPTORS + peers, step
+        assert files <= peers + 2, step  # its own arena and the host's
+        assert kib <= (peers + 4 + ranks * (step == "allreduce")) * (WINDOW_KIB + 64), step
+    assert (tmp_path / "trace.json").read_text().count('"rank ') >= ranks
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("ranks", [8, LARGE])
+def test_ranks_run_in_4_gb_of_address_space_each(job, properties, ranks):
+    job(ranks, "prlimit", f"--as={4_000_000 * 1024}", *properties, "--calls=40", "--max-bytes=1000000", "--shared")
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("name", ["first_message_outlives_sender", "stranger_leaves", "map_stranger"])
+def test_ranks_that_have_no_link(job, scenarios, name):
+    job(LARGE, scenarios, name, env={"TUTTI_TIMEOUT": 30, "TUTTI_TRACE": "none"})
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("operation", ["barrier", "allreduce", "send", "recv"])
+def test_an_exit_is_named_by_every_rank(job, scenarios, operation):
+    job(LARGE, scenarios, "peer_exit", operation, env={"TUTTI_TRACE": "none"})
+
+
+@pytest.mark.asan
+def test_a_large_host_leaves_nothing_behind(job, scenarios):
+    job(LARGE, scenarios, "no_leaks")
+
+
+@pytest.mark.tsan
+@pytest.mark.asan
+def test_collectives_in_the_arena_of_a_host(job, properties):
+    job(9, *properties, "--calls=60", "--max-bytes=1000000", "--shared", timeout=300)
