@@ -15,6 +15,7 @@ struct arena {
     _Alignas(LINE_PAIR) struct wakeup wakeup;
     _Alignas(LINE_PAIR) _Atomic uint32_t fifos_opened; /* FIFOs that peers have opened to the owner */
     _Alignas(LINE_PAIR) _Atomic uint64_t used;         /* the end of the last block, or 0 */
+    _Atomic uint64_t last_ctrl;                        /* src/coll/shm's, in a host's arena */
 };
 
 /* This process's mappings of one arena. Addresses in them stay valid until arena_view_close(). */

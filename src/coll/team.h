@@ -9,7 +9,7 @@
 enum { SWITCH_LEVELS = 3 };
 
 struct team_member {
-    struct mailbox_address mailbox;   /* its peer is NULL until the first team_address() */
+    struct mailbox_address mailbox;   /* its peer is &unused_peer until the first team_address() */
     int host;                         /* numbered from 0 in the order of the hosts' lowest ranks */
     uint32_t switches[SWITCH_LEVELS]; /* hashes of the path to each switch above its host, from the top; 0 if none */
     contact_id contact;
@@ -55,7 +55,7 @@ static ALWAYS_INLINE struct mailbox_address team_address(const struct team *team
 {
     struct team_member *member = &team->members[rank];
     assert(holds_engine_lock);
-    if (unlikely(!member->mailbox.peer))
+    if (unlikely(member->mailbox.peer == &unused_peer))
         member->mailbox.peer = contact_peer(team->engine, member->contact);
     return member->mailbox;
 }

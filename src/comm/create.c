@@ -12,6 +12,22 @@
 
 static const double tick_seconds = 0.2;
 
+/* The team that has all ranks of the new one, or NULL. */
+static const struct team *parent_team(const struct creation *creation)
+{
+    return creation->parent && creation->kind != CREATE_GROW ? &creation->parent->team : NULL;
+}
+
+static void tick(struct timer *timer);
+
+/* Setting a timer wakes the service thread. So none is set for an allgather, which the parent's watchdog watches, nor
+ * for connections that exist. */
+static void watch(struct creation *creation)
+{
+    if (!creation->timer.due)
+        timer_set(creation->comm->engine, &creation->timer, tick_seconds, tick);
+}
+
 static bool is_in_reach(const struct peer *peer)
 {
     return peer_state(peer) == PEER_ALIVE && !peer_is_suspected(peer);
@@ -120,12 +136,12 @@ static void review_connections(struct creation *creation)
     tutti_comm *comm = creation->comm;
     tutti_status status = connect_all(creation, &creation->awaited);
     if (status == TUTTI_PENDING)
-        return;
-    if (status == TUTTI_ERR_LOST)
+        watch(creation);
+    else if (status == TUTTI_ERR_LOST)
         fail_creation(creation, status, comm->loss_text ? comm->loss_text : LOSS_TEXT(&comm->diag, creation->awaited));
     else if (status != TUTTI_OK)
         fail_creation(creation, status, TEXT("%s: %s", MEMBER_TEXT(&comm->team, comm->team.rank), tutti_last_error()));
-    else if ((status = shm_team_create(&comm->team, creation->shm_handles)) != TUTTI_OK)
+    else if ((status = shm_team_create(&comm->team, parent_team(creation), creation->shm_handles)) != TUTTI_OK)
         fail_creation(creation, status, tutti_last_error());
     else
         succeed(creation);
@@ -197,6 +213,7 @@ static void start_bootstrap(struct creation *creation)
     tutti_comm *comm = creation->comm;
     struct bootstrap_entry own = {.settings_hash = coll_settings_hash(&comm->engine->settings),
                                   .address = {comm->team.mailbox.id, comm->team.shm_handle}};
+    watch(creation);
     host_arena_open(&creation->host_arena, comm);
     tutti_status status =
         bootstrap_join(comm->engine, &creation->bootstrap, &creation->own.id, creation->rank, creation->size,
@@ -312,6 +329,7 @@ static void start_agreement(struct creation *creation)
         .entry = &creation->own,
         .entry_bytes = entry_bytes(creation),
     };
+    watch(creation);
     if ((creation->agreement = agree_start(&call)))
         review_agreement(creation);
     else
@@ -355,8 +373,6 @@ static void tick(struct timer *timer)
     char awaited[ERROR_BYTES] = "";
     assert(!comm_has_failed(comm));
     timer_set(comm->engine, timer, tick_seconds, tick);
-    if (creation->allgather) /* the parent's watchdog watches it */
-        return;
     describe_wait(creation, awaited);
     diag_note_creation(&comm->diag, awaited);
     if (creation->agreement) /* which watches itself */
@@ -379,10 +395,8 @@ static bool begin(struct creation *creation)
     tutti_comm *parent = creation->parent;
     text_append(creation->prefix, sizeof creation->prefix, parent ? "%s of \"%s\": " : "%s%s: ", creation->verb,
                 parent ? parent->name : "");
-    timer_set(creation->comm->engine, &creation->timer, tick_seconds, tick);
     if ((creation->kind == CREATE_SPLIT && creation->own.split.color == TUTTI_NO_COLOR) ||
-        shm_ctrl_alloc(&creation->comm->team, parent && creation->kind != CREATE_GROW ? &parent->team : NULL) ==
-            TUTTI_OK)
+        shm_ctrl_alloc(&creation->comm->team, parent_team(creation)) == TUTTI_OK)
         return true;
     fail_creation(creation, TUTTI_ERR_MEMORY, tutti_last_error());
     return false;
@@ -427,7 +441,7 @@ void creation_start_all(tutti_comm **ranks, int size)
     }
     for (int rank = 0; rank < size; rank++) {
         engine_lock(ranks[rank]->engine);
-        struct creation *creation = ranks[rank]->creation; /* NULL if its timer has failed it meanwhile */
+        struct creation *creation = ranks[rank]->creation; /* NULL if another rank has failed it meanwhile */
         if (creation)
             start_connecting(creation, table && members_from_table(creation, table, NULL));
         engine_unlock(ranks[rank]->engine);

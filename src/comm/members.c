@@ -97,7 +97,7 @@ bool members_from_table(struct creation *creation, const struct bootstrap_entry 
         /* The parent of a grow still needs its links, and a key would replace those that are suspected. */
         bool is_new = !creation->parent || rank >= creation->parent->team.size;
         struct team_member *member = &team->members[rank];
-        member->mailbox.id = table[rank].address[0];
+        member->mailbox = (struct mailbox_address){&unused_peer, table[rank].address[0]};
         member->contact = contact_hold(team->engine, &table[rank].info, is_new ? key : NULL);
         member->parent_rank = NOBODY;
         memcpy(member->switches, table[rank].info.switches, sizeof member->switches);
@@ -158,7 +158,7 @@ static bool inherit(struct creation *creation, const struct split_entry *entries
         if (!hosts[member->host])
             hosts[member->host] = ++team->host_count;
         member->host = hosts[member->host] - 1;
-        member->mailbox = (struct mailbox_address){.id = entry->address[0]};
+        member->mailbox = (struct mailbox_address){&unused_peer, entry->address[0]};
         member->parent_rank = parent_ranks[rank];
         contact_retain(team->engine, member->contact);
         creation->shm_handles[rank] = entry->address[1];

@@ -61,7 +61,7 @@ static ALWAYS_INLINE enum fast_send send_fast(tutti_comm *comm, const void *data
 {
     if (!engine_try_lock(comm->engine))
         return FAST_SEND_UNFIT;
-    struct mailbox_address to = team_address(&comm->team, rank);
+    struct mailbox_address to = comm->team.members[rank].mailbox; /* a send that is unfit creates its peer */
     enum fast_send result = FAST_SEND_UNFIT;
     if (has_request && link_join_burst(to.peer, bytes)) {
         result = FAST_SEND_TO_BATCH;
@@ -81,9 +81,11 @@ static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room,
     enum fast_recv result = FAST_RECV_EMPTY;
     int polls = load_relaxed(&comm->engine->is_oversubscribed) ? 1 : FAST_RECV_POLLS;
     for (; polls && result == FAST_RECV_EMPTY && engine_try_lock(comm->engine); polls--) {
-        result = link_recv_fast(&team->mailbox, team_peer(team, rank), buffer, room, &found);
+        result = link_recv_fast(&team->mailbox, team->members[rank].mailbox.peer, buffer, room, &found);
         if (result == FAST_RECV_DONE)
             recorder_message(&comm->diag.recorder, CALL_RECV, rank, tag, room);
+        else if (result == FAST_RECV_UNFIT)
+            team_peer(team, rank); /* so that the next receive has it */
         engine_unlock(comm->engine);
     }
     if (result == FAST_RECV_DONE && envelope)

@@ -124,6 +124,8 @@ bool contact_is_on_machine(const struct engine *engine, contact_id id)
 
 /* ---- Peers ---- */
 
+struct peer unused_peer; /* it has no link, and is never written */
+
 void peer_init(struct peer *peer, struct engine *engine, const struct peer_info *info)
 {
     *peer = (struct peer){engine, .info = *info, .is_self = info->process == engine->self->process};

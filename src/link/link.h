@@ -278,6 +278,9 @@ bool contact_is_on_machine(const struct engine *engine, contact_id id);
 struct peer *contact_peer(struct engine *engine, contact_id id) __attribute__((cold, returns_nonnull));
 struct peer *contact_used_peer(const struct engine *engine, contact_id id);
 
+/* May stand for a peer that has yet to be created, in link_join_burst() and the fast calls, which decline it. */
+extern struct peer unused_peer;
+
 /* ---- Peers ---- */
 
 /* Every state but the first is final. */

@@ -210,11 +210,15 @@ void call_narrow(const struct call *call, void *to, const void *from, size_t byt
 
 static struct engine engine;
 
-/* This network knows a rank by its mailbox's id alone, so any address will do for its peer. */
+/* This network knows a rank by its mailbox's id alone, so no rank has a peer, nor waits to get one. */
+struct peer {
+    char nothing;
+} unused_peer;
+
 struct peer *contact_peer(struct engine *owner, contact_id id)
 {
     (void)owner, (void)id;
-    return (struct peer *)&engine;
+    abort();
 }
 
 bool link_poll(struct engine *polled)

@@ -13,8 +13,13 @@ enum { MOST_UNSHARED_SCRATCH = 16, LARGEST_CTRL_BATCH = 12 };
 enum { MOST_HOST_ARENA_SHARES = 256 };
 _Static_assert((uint64_t)MOST_HOST_ARENA_SHARES *ARENA_BYTES / LINE_PAIR <= UINT32_MAX, "a handle holds any offset");
 
-/* In a host's arena, the first team's segments have fixed places. They leave room for the header in each window. */
-enum { FIRST_CTRL_OFFSET = 4096, CTRLS_A_WINDOW = (ARENA_WINDOW_BYTES - FIRST_CTRL_OFFSET) / sizeof(struct shm_ctrl) };
+enum { OWN_CTRL_BYTES = sizeof(struct shm_ctrl) + SLOTS * sizeof(struct slot) };
+
+/* In a host's arena, segments fill whole windows. After room for the arena's header, such a window has a row of struct
+ * shm_ctrl and a row for each slot, with a column for each segment. */
+enum { FIRST_COLUMN = 4096, COLUMN_BYTES = sizeof(struct slot) };
+enum { COLUMNS = (ARENA_WINDOW_BYTES - FIRST_COLUMN) / (1 + SLOTS) / COLUMN_BYTES, ROW_BYTES = COLUMNS * COLUMN_BYTES };
+_Static_assert(sizeof(struct shm_ctrl) <= COLUMN_BYTES && sizeof(struct arena) <= FIRST_COLUMN, "each fits its place");
 
 /* ---- Teams that this rank has left ---- */
 
@@ -86,7 +91,8 @@ static struct shm_pool *pool_create(struct arena_view *arena, bool is_host_arena
         fail(TUTTI_ERR_MEMORY, "out of memory");
         return NULL;
     }
-    *pool = (struct shm_pool){arena, is_host_arena, .references = 1};
+    struct slot_layout in_rows = {ROW_BYTES, ROW_BYTES}, in_one_piece = {sizeof(struct shm_ctrl), sizeof(struct slot)};
+    *pool = (struct shm_pool){arena, is_host_arena, is_host_arena ? in_rows : in_one_piece, .references = 1};
     LISTS_INIT(&pool->retired, &pool->scratch_buffers);
     return pool;
 }
@@ -118,24 +124,50 @@ void shm_coll_cleanup(struct engine *engine)
 
 /* ---- Control segments ---- */
 
-/* On a read fault, the kernel maps all present pages of the same 64 KiB. So in a process's own arena, segments are made
- * in growing batches, and touched, which spares a later communicator's first call a fault for each of its ranks. In a
- * host's arena, the ranks of a new team take theirs at the same time, which puts those side by side. */
-static void add_free_ctrls(struct shm_pool *pool)
+/* On a read fault, the kernel maps all present pages of the same 64 KiB. So segments are made in growing batches, and
+ * touched, which spares a later communicator's first call a fault for each of its ranks. */
+static void add_batch(struct shm_pool *pool)
 {
-    size_t count = pool->is_host_arena ? 1 : min_size((size_t)pool->references, LARGEST_CTRL_BATCH);
-    struct shm_ctrl *ctrls = arena_take(pool->arena, count * sizeof *ctrls);
-    for (size_t i = count; ctrls && i-- > 0;)
-        add_free_ctrl(pool, memset(&ctrls[i], 0, sizeof *ctrls), arena_offset(pool->arena, &ctrls[i]));
+    size_t count = min_size((size_t)pool->references, LARGEST_CTRL_BATCH);
+    char *batch = arena_take(pool->arena, count * OWN_CTRL_BYTES);
+    for (size_t i = count; batch && i-- > 0;)
+        add_free_ctrl(pool, memset(batch + i * OWN_CTRL_BYTES, 0, OWN_CTRL_BYTES),
+                      arena_offset(pool->arena, batch) + i * OWN_CTRL_BYTES);
 }
 
+static uint64_t column_offset(size_t index)
+{
+    return index / COLUMNS * ARENA_WINDOW_BYTES + FIRST_COLUMN + index % COLUMNS * COLUMN_BYTES;
+}
+
+/* The ranks of a new team come here at about the same time, so they get columns side by side. If two start a new window
+ * at once, one of the windows stays empty. */
+static void add_column(struct shm_pool *pool)
+{
+    uint64_t last = load_relaxed(&pool->arena->header->last_ctrl), offset;
+    do {
+        offset = last + COLUMN_BYTES;
+        if (offset % ARENA_WINDOW_BYTES < FIRST_COLUMN + ROW_BYTES)
+            continue;
+        const char *window = arena_take(pool->arena, ARENA_WINDOW_BYTES);
+        if (!window)
+            return;
+        offset = arena_offset(pool->arena, window) + FIRST_COLUMN;
+    } while (!atomic_compare_exchange_strong(&pool->arena->header->last_ctrl, &last, offset));
+    struct shm_ctrl *ctrl = arena_at(pool->arena, offset, sizeof *ctrl);
+    if (ctrl)
+        add_free_ctrl(pool, ctrl, offset);
+}
+
+/* The slots of a new segment are left untouched, since each may be on a page of its own. */
 static void take_ctrl(struct team *team, struct shm_pool *pool, struct shm_ctrl *ctrl, uint64_t offset)
 {
     store_relaxed(&ctrl->progress, 0);
     store_relaxed(&ctrl->has_stopped, false);
     store_relaxed(&ctrl->wake_socket, team->engine->arena->wakeup.wake_socket);
-    for (int i = 0; i < SLOTS; i++)
-        store_relaxed(&ctrl->slots[i].header.sequence, 0);
+    for (int i = 0; i < SLOTS && ctrl->is_used; i++)
+        store_relaxed(&slot_at(ctrl, slot_offset(pool->slots, i))->header.sequence, 0);
+    ctrl->is_used = true;
     team->shm_pool = pool;
     team->shm_handle = (uint64_t)load_relaxed(&ctrl->generation) << 32 | offset / LINE_PAIR;
     team->is_host_meshed = !pool->is_host_arena;
@@ -146,7 +178,7 @@ tutti_status shm_ctrl_alloc(struct team *team, const struct team *parent)
     struct shm_pool *pool = parent ? parent->shm_pool : team->engine->shm_pool;
     reclaim(pool);
     if (!pool->first_free_ctrl)
-        add_free_ctrls(pool);
+        (pool->is_host_arena ? add_column : add_batch)(pool);
     uint64_t offset = pool->first_free_ctrl;
     if (!offset)
         return TUTTI_ERR_MEMORY;
@@ -188,13 +220,8 @@ uint64_t shm_host_arena_bytes(int ranks)
     return min_size((size_t)ranks, MOST_HOST_ARENA_SHARES) * ARENA_BYTES;
 }
 
-static uint64_t first_ctrl_offset(size_t index)
-{
-    return index / CTRLS_A_WINDOW * ARENA_WINDOW_BYTES + FIRST_CTRL_OFFSET +
-           index % CTRLS_A_WINDOW * sizeof(struct shm_ctrl);
-}
-
-/* No rank has been told of this rank's first segment but those of the team, which all come here. */
+/* The first team has the first columns. No rank has been told of this rank's segment in its own arena but those of the
+ * team, which all come here, so that is free again. */
 tutti_status shm_use_host_arena(struct team *team, const struct descriptor *file, uint64_t *handles)
 {
     struct shm_pool *own_pool = team->shm_pool;
@@ -202,11 +229,13 @@ tutti_status shm_use_host_arena(struct team *team, const struct descriptor *file
     assert(!own_pool->is_host_arena && !team->shm);
     for (int rank = 0; rank < team->size; rank++)
         if (team->members[rank].host == team->members[team->rank].host)
-            handles[rank] = first_ctrl_offset(count++) / LINE_PAIR;
+            handles[rank] = column_offset(count++) / LINE_PAIR;
     struct arena_view *arena = arena_view_open(file, shm_host_arena_bytes((int)count), ARENA_FORGETS_FILE);
     if (!arena)
         return descriptor_is_open(file) ? TUTTI_ERR_MEMORY : TUTTI_ERR_SYSTEM;
-    atomic_compare_exchange_strong(&arena->header->used, &(uint64_t){0}, first_ctrl_offset(count));
+    uint64_t last = column_offset(count - 1); /* the first rank to come here reserves the columns */
+    atomic_compare_exchange_strong(&arena->header->used, &(uint64_t){0}, round_up(last, ARENA_WINDOW_BYTES));
+    atomic_compare_exchange_strong(&arena->header->last_ctrl, &(uint64_t){0}, last);
     uint64_t offset = ctrl_offset(handles[team->rank]);
     struct shm_ctrl *ctrl = arena_at(arena, offset, sizeof *ctrl);
     struct shm_pool *pool = ctrl ? pool_create(arena, true) : NULL;

@@ -39,7 +39,7 @@ enum step shm_await_finished(struct team *team, uint64_t sequence);
 
 static inline struct slot *slot_of(const struct shm_team *shm, int rank)
 {
-    return &shm->members[rank].ctrl->slots[shm->sequence % SLOTS];
+    return slot_at(shm->members[rank].ctrl, shm->slot_offset);
 }
 
 static inline struct header *header_of(const struct shm_team *shm, int rank)

@@ -159,7 +159,7 @@ SHORT_PATH void shm_coll_start(struct team *team, const struct call *call, uint6
     struct shm_run *run = &shm->run;
     assert(shm->unfinished <= shm->sequence + 1 && !run->scratch && run->zero_copy == ZERO_COPY_OFF);
     assert(call->kind <= CALL_ALLTOALL && call->reducer.operand_bytes <= TUTTI_MAX_OPERAND && call->root < shm->size);
-    shm->sequence++;
+    shm->slot_offset = slot_offset(shm->slots, ++shm->sequence);
     run->call = call;
     run->signature = signature;
     run->sources_done = 0;

@@ -23,7 +23,7 @@ uint64_t shm_host_arena_bytes(int ranks);
 tutti_status shm_use_host_arena(struct team *team, const struct descriptor *file, uint64_t *handles);
 
 /* Creates team->shm from the handles of all the team's ranks. In a mesh, the ranks on this host must be connected. */
-tutti_status shm_team_create(struct team *team, const uint64_t *handles);
+tutti_status shm_team_create(struct team *team, const struct team *parent, const uint64_t *handles);
 
 /* Releases the control segment and team->shm, if the team has them. */
 void shm_team_leave(struct team *team);

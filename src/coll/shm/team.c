@@ -45,6 +45,22 @@ static void choose_methods(const struct team *team, struct shm_team *shm)
                   shm->has_sections ? (shm->size - 1) / SECTION_RANKS + 1 : 1);
 }
 
+/* Peer info is long and cold, and a dup should not have to read it. */
+static bool copy_methods(const struct team *team, struct shm_team *shm, const struct shm_team *parent)
+{
+    if (!parent || parent->size != shm->size)
+        return false;
+    for (int rank = 0; rank < shm->size; rank++) {
+        if (team->members[shm->members[rank].team_rank].parent_rank != parent->members[rank].team_rank)
+            return false;
+        shm->members[rank].numa_leader = parent->members[rank].numa_leader;
+    }
+    shm->half_bytes = parent->half_bytes;
+    shm->is_oversubscribed = parent->is_oversubscribed;
+    shm->has_sections = parent->has_sections;
+    return true;
+}
+
 static tutti_status add_member(const struct team *team, struct shm_team *shm, int rank, uint64_t handle)
 {
     struct peer *peer = team->is_host_meshed ? team_peer(team, rank) : NULL;
@@ -52,14 +68,15 @@ static tutti_status add_member(const struct team *team, struct shm_team *shm, in
     if (!arena)
         return fail(TUTTI_ERR_SYSTEM, "%s is on this host, but shares no memory with this rank",
                     TEAM_RANK_TEXT(team, rank));
-    struct shm_ctrl *ctrl = arena_at(arena, ctrl_offset(handle), sizeof *ctrl);
+    struct shm_ctrl *ctrl =
+        arena_at(arena, ctrl_offset(handle), slot_offset(shm->slots, SLOTS - 1) + sizeof(struct slot));
     if (rank == team->rank)
         shm->rank = shm->size;
     shm->members[shm->size++] = (struct shm_member){ctrl, peer, arena, handle >> 32, rank};
     return ctrl ? TUTTI_OK : TUTTI_ERR_MEMORY;
 }
 
-tutti_status shm_team_create(struct team *team, const uint64_t *handles)
+tutti_status shm_team_create(struct team *team, const struct team *parent, const uint64_t *handles)
 {
     int own_host = team->members[team->rank].host, size = 0;
     for (int rank = 0; rank < team->size; rank++)
@@ -72,6 +89,7 @@ tutti_status shm_team_create(struct team *team, const uint64_t *handles)
 
     shm->engine = team->engine;
     shm->pool = team->shm_pool;
+    shm->slots = shm->pool->slots;
     for (int rank = 0; rank < team->size; rank++) {
         tutti_status status =
             team->members[rank].host == own_host ? add_member(team, shm, rank, handles[rank]) : TUTTI_OK;
@@ -82,7 +100,8 @@ tutti_status shm_team_create(struct team *team, const uint64_t *handles)
     }
     for (int rank = 0; team->is_host_meshed && rank < size; rank++)
         peer_retain(shm->members[rank].peer);
-    choose_methods(team, shm);
+    if (!copy_methods(team, shm, parent ? parent->shm : NULL))
+        choose_methods(team, shm);
     shm->own = shm->members[shm->rank].ctrl;
     shm->own_offset = ctrl_offset(team->shm_handle);
     shm->unfinished = 1;

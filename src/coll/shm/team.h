@@ -34,7 +34,7 @@ struct slot {
     _Alignas(LINE_PAIR) char payload[SLOT_BYTES];
 };
 
-/* A rank's control segment, in its own arena or in its host's. */
+/* The start of a rank's control segment, in its own arena or in its host's. */
 struct shm_ctrl {
     /* How far this rank has read: the low 32 bits of a call's sequence number, above a count of that call's chunks. */
     _Alignas(LINE_PAIR) _Atomic uint64_t progress;
@@ -42,12 +42,28 @@ struct shm_ctrl {
     _Alignas(LINE_PAIR) _Atomic uint64_t sleepers; /* a bit for each word of `sleeper_bits` that may not be 0 */
     _Atomic uint32_t generation;                   /* changes when the rank leaves */
     atomic_bool has_stopped;                       /* a call has failed, so the rank reads nothing more */
+    bool is_used;                                  /* by this team or an earlier one */
     _Atomic uint64_t wake_socket;                  /* as in the process's wakeup */
     _Atomic double pinged_at;                      /* see shm_claim_ping() */
     uint64_t next_free;                            /* an offset */
     _Atomic uint64_t sleeper_bits[TUTTI_MAX_HOST_RANKS / 64]; /* the ranks that wait for this one */
-    struct slot slots[SLOTS];
 };
+
+/* Where a segment's slots are, from its struct shm_ctrl. In a process's own arena they follow it. A host's arena has
+ * the same slot of many segments side by side, so that a call reads a few pages, and not one for each rank. */
+struct slot_layout {
+    size_t first, stride;
+};
+
+static inline size_t slot_offset(struct slot_layout layout, uint64_t sequence)
+{
+    return layout.first + sequence % SLOTS * layout.stride;
+}
+
+static inline struct slot *slot_at(struct shm_ctrl *ctrl, size_t offset)
+{
+    return (struct slot *)((char *)ctrl + offset);
+}
 
 /* A buffer for staging more than a slot holds. A call uses one half, while readers may still be in the other. */
 struct scratch {
@@ -63,6 +79,7 @@ struct scratch {
 struct shm_pool {
     struct arena_view *arena;
     bool is_host_arena;
+    struct slot_layout slots;
     int references;           /* teams that have not been left; and the engine, to the pool of its own arena */
     uint64_t first_free_ctrl; /* an offset */
     struct list retired, scratch_buffers;
@@ -129,6 +146,8 @@ struct shm_team {
     struct shm_ctrl *own;
     uint64_t own_offset; /* in its arena */
     uint64_t sequence;   /* of the current call, from 1 */
+    size_t slot_offset;  /* of that call */
+    struct slot_layout slots;
     uint64_t unfinished; /* all other ranks are known to have read all of the calls before this one */
     bool must_poll_again, has_sections;
     bool is_oversubscribed; /* its ranks outnumber their CPUs; unlike the engine's flag, the same on all ranks */

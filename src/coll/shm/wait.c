@@ -34,7 +34,8 @@ void shm_blame_absent(struct team *team, uint64_t sequence)
     struct shm_team *shm = team->shm;
     for (int *rank = &shm->run.present; *rank < shm->size; ++*rank) {
         const struct shm_member *other = &shm->members[*rank];
-        if (*rank != shm->rank && load_relaxed(&other->ctrl->slots[sequence % SLOTS].header.sequence) < sequence) {
+        if (*rank != shm->rank &&
+            load_relaxed(&slot_at(other->ctrl, slot_offset(shm->slots, sequence))->header.sequence) < sequence) {
             team->culprit = other->team_rank;
             return;
         }
