@@ -570,7 +570,8 @@ tutti_status tutti_mem_alloc(void **memory, size_t bytes);
 tutti_status tutti_mem_free(void *memory);
 
 /* A number for these bytes of such memory, or 0 if they are anywhere else. With it, another rank of the host gets an
- * address for them, which holds until their owner frees them or `comm` is destroyed. */
+ * address for them, which holds until their owner frees them or `comm` is destroyed. The first map of a rank's memory
+ * may wait for a connection to its process. */
 size_t tutti_mem_key(const void *memory, size_t bytes);
 tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes, void **memory);
 

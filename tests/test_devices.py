@@ -144,7 +144,7 @@ def test_ranks_of_one_process(check, real, devices, driven, ranks):
     assert check(None, 60, *options, env={"STANDIN_DEVICES": 8}) == {"kernel"}
 
 
-@pytest.mark.parametrize("ranks", [1, *(pytest.param(n, marks=[pytest.mark.smoke] * (n == 2)) for n in range(2, 9))])
+@pytest.mark.parametrize("ranks", [1, *(pytest.param(n, marks=[pytest.mark.smoke] * (n == 2)) for n in range(2, 10))])
 def test_ranks_in_processes(check, ranks):
     options = ["--devices=cuda:0,cuda:1,cuda:0", "--graphs", *["--mapped"] * (ranks % 2)]
     assert check(ranks, 80, *options, env={"TUTTI_DEVICE_BLOCKS": 1 + 2 * ranks}) == {"kernel"}

@@ -138,6 +138,11 @@ def test_on_hosts_of_several_ranks(checks, start, tmp_path, name):
             rank.finish(timeout=600)
 
 
+@pytest.mark.parametrize("name", ["windows", "files"])
+def test_on_a_host_whose_ranks_connect_on_first_use(check, name):
+    check(9, name)
+
+
 @pytest.mark.parametrize("name", AT_SCALE)
 def test_at_scale(check, name):
     check(2, name)

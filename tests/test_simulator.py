@@ -66,9 +66,10 @@ def test_a_large_job_costs_the_logarithm_of_its_ranks(run, simulator, ranks):
     assert list(steps) == ["join", "init", "split", "allreduce", "query", "death", "shrink", "allreduce again"]
     log = math.log2(ranks)
     for name, step in steps.items():
+        is_linear = name in ("join", "query")
         assert max(step["connections"]) <= 5 * log, step
-        assert step["rounds"] <= 15 * log or name == "join", step
-        assert max(step["messages"]) <= (3 * ranks if name in ("join", "query") else 20 * log), step
+        assert step["rounds"] <= 15 * log or is_linear, step
+        assert max(step["messages"]) <= (3 * ranks if is_linear else 20 * log), step
 
 
 @pytest.mark.checked

@@ -135,15 +135,17 @@ def test_an_odd_rank_that_only_sends(play, links, afterward):
 
 
 @each_link
-def test_a_late_rank_is_reported_once_and_is_no_fault(play, links):
-    job = play(4, "late", transports=links, stall=0.3)
+@pytest.mark.parametrize("ranks", [4, 20])
+def test_a_late_rank_is_reported_once_and_is_no_fault(play, links, ranks):
+    job = play(ranks, "late", transports=links, stall=0.3)
     until(lambda: stall_reports(job.output(2)))
     time.sleep(2)
-    os.kill(job.pids[3], signal.SIGUSR1)
+    os.kill(job.pids[ranks - 1], signal.SIGUSR1)
     result = job.finish()
-    assert told(result.stdout) == {rank: ["success"] for rank in range(4)}
+    assert told(result.stdout) == {rank: ["success"] for rank in range(ranks)}
     [report] = stall_reports(result.stderr)
-    assert re.match(rf'allreduce #2 on "world": ranks? .* waited .* for rank 3 {WHO}, which has not made the', report)
+    late = rf"rank {ranks - 1} {WHO}"
+    assert re.match(rf'allreduce #2 on "world": ranks? .* waited .* for {late}, which has not made the', report)
 
 
 def test_a_chain_through_another_communicator_to_a_stopped_rank(play, status):

@@ -86,7 +86,8 @@ struct arena_view *arena_view_open(const struct descriptor *file, uint64_t bytes
     view->fd = use == ARENA_KEEPS_FILE ? file->fd : -1;
     view->bytes = bytes;
     view->file_bytes = (uint64_t)facts.st_size;
-    view->header = (struct arena *)(view->windows[0] = map_file(file->fd, 0, ARENA_WINDOW_BYTES));
+    view->header = (struct arena *)map_file(file->fd, 0, ARENA_WINDOW_BYTES);
+    store_relaxed(&view->windows[0], (char *)view->header);
     if (!view->header || (view->fd < 0 && !(view->anchor = map_file(file->fd, 0, ANCHOR_BYTES)))) {
         arena_view_close(view);
         return NULL;

@@ -253,9 +253,10 @@ static void note_fact(tutti_comm *comm, struct fact fact, const char *text)
     note_loss(comm, fact.rank, text);
     if (is_own)
         note_own_loss(comm, (enum fate)fact.fate, fact.witness);
-    else if (fact.fate == FATE_EXITED && comm->team.members[fact.rank].host == comm->team.members[comm->team.rank].host)
-        peer_connect(comm_peer(comm, fact.rank),
-                     false); /* a wait ends only on this rank's own evidence, or after a grace */
+
+    /* A wait for the rank ends at once only on this rank's own evidence, which on one host costs next to nothing. */
+    if (fact.fate == FATE_EXITED && comm->team.members[fact.rank].host == comm->team.members[comm->team.rank].host)
+        peer_connect(comm_peer(comm, fact.rank), false);
 }
 
 void fault_note_lost(tutti_comm *comm, int rank, enum fate fate, int witness)

@@ -50,6 +50,7 @@ static bool begin(struct creation *creation)
         team->rank = creation->rank;
         team->size = creation->size;
     }
+    /* NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): this rank is a member, so size is not 0 */
     return (team->members = calloc(size, sizeof *team->members)) &&
            (creation->shm_handles = calloc(size, sizeof *creation->shm_handles));
 }
@@ -176,7 +177,7 @@ bool members_from_split(struct creation *creation, const struct split_entry *ent
     const struct team *parent = &creation->parent->team;
     if (!creation->members)
         creation->size = parent->size;
-    struct place *places = malloc((size_t)creation->size * sizeof *places);
+    struct place *places = calloc((size_t)creation->size, sizeof *places);
     int *numbers = calloc((size_t)parent->host_count + (size_t)creation->size, sizeof *numbers);
     if (places)
         order_entries(creation, entries, places);

@@ -12,7 +12,7 @@
 /* A suspected peer is tried afresh this often, since the kernel's own retries soon grow too far apart. */
 static const double first_retry_seconds = 1, longest_retry_seconds = 30, retry_share = 0.01; /* of the time so far */
 static const double fabric_probe_seconds = 0.25; /* for a peer that refuses TCP to reply over a fabric */
-static const double unread_seconds = 0.001;
+static const double unread_seconds = 0.001;      /* for a conn to bring what a peer sent before it exited */
 
 /* An invitation, a request or an acceptance. Over a Unix socket, the sender's arena comes with it. */
 struct handshake {

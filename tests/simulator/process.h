@@ -38,11 +38,11 @@ struct proc {
     enum { PROCESS_UNBORN, PROCESS_RUNNING, PROCESS_ENDED } state;
     enum phase phase;
     double paused_until;
+    struct proc *next_on_host;
+    struct traffic_count traffic;
     struct thread threads[2]; /* the program's, and the service thread */
     struct file **files;      /* files.c's own */
     int file_slots;
-    struct proc *next_on_host;
-    struct traffic_count traffic;
 
     bool is_exiting;    /* the program has decided to end */
     bool has_hit_limit; /* a fault has failed one of its allocations or system calls */

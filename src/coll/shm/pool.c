@@ -9,9 +9,9 @@
 
 enum { MOST_UNSHARED_SCRATCH = 16, LARGEST_CTRL_BATCH = 12 };
 
-/* A handle has a segment's offset in 32 bits, in units of LINE_PAIR. */
+/* A host's arena has ARENA_BYTES for each rank, up to this many. A handle has 32 bits for an offset in LINE_PAIRs. */
 enum { MOST_HOST_ARENA_SHARES = 256 };
-_Static_assert((uint64_t)MOST_HOST_ARENA_SHARES *ARENA_BYTES / LINE_PAIR <= UINT32_MAX, "a handle holds any offset");
+_Static_assert(MOST_HOST_ARENA_SHARES <= UINT32_MAX / (ARENA_BYTES / LINE_PAIR), "a handle holds any offset");
 
 enum { OWN_CTRL_BYTES = sizeof(struct shm_ctrl) + SLOTS * sizeof(struct slot) };
 
@@ -72,13 +72,14 @@ static void shm_team_destroy(struct shm_team *shm)
 /* Checks only a few retired teams, in turn: a peer may keep thousands that this rank has destroyed. */
 static void reclaim(struct shm_pool *pool)
 {
-    for (int tries = 0; tries < 3 && !list_is_empty(&pool->retired); tries++) {
-        struct shm_team *shm = container_of(pool->retired.next, struct shm_team, in_retired);
-        list_remove(&shm->in_retired);
+    int tries = 3;
+    list_for_each(struct shm_team, shm, &pool->retired, in_retired) {
         if (all_have_left(shm))
             shm_team_destroy(shm);
         else
-            list_append(&pool->retired, &shm->in_retired);
+            list_move(&pool->retired, &shm->in_retired);
+        if (--tries == 0)
+            break;
     }
 }
 

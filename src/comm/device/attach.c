@@ -100,9 +100,11 @@ static tutti_status await_opening(const struct attachment *attachment)
     if (status != TUTTI_OK || attachment->own.device.vendor == TUTTI_HOST)
         return status;
     int first = NOBODY, count = 0;
-    for (int rank = comm->team.size - 1; rank >= 0; rank--)
-        if (comm->team.members[rank].host == comm->team.members[comm->team.rank].host)
-            first = rank, count++;
+    for (int rank = comm->team.size - 1; rank >= 0; rank--) {
+        bool is_local = comm->team.members[rank].host == comm->team.members[comm->team.rank].host;
+        first = is_local ? rank : first;
+        count += is_local;
+    }
     engine_lock(comm->engine);
     status = count <= MAX_IPC_RANKS ? comm_connect(comm, first) : TUTTI_OK;
     engine_unlock(comm->engine);
