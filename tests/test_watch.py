@@ -135,15 +135,17 @@ def test_an_odd_rank_that_only_sends(play, links, afterward):
 
 
 @each_link
-def test_a_late_rank_is_reported_once_and_is_no_fault(play, links):
-    job = play(4, "late", transports=links, stall=0.3)
+@pytest.mark.parametrize("ranks", [4, 20])
+def test_a_late_rank_is_reported_once_and_is_no_fault(play, links, ranks):
+    job = play(ranks, "late", transports=links, stall=0.3)
     until(lambda: stall_reports(job.output(2)))
     time.sleep(2)
-    os.kill(job.pids[3], signal.SIGUSR1)
+    os.kill(job.pids[ranks - 1], signal.SIGUSR1)
     result = job.finish()
-    assert told(result.stdout) == {rank: ["success"] for rank in range(4)}
+    assert told(result.stdout) == {rank: ["success"] for rank in range(ranks)}
     [report] = stall_reports(result.stderr)
-    assert re.match(rf'allreduce #2 on "world": ranks? .* waited .* for rank 3 {WHO}, which has not made the', report)
+    late = rf"rank {ranks - 1} {WHO}"
+    assert re.match(rf'allreduce #2 on "world": ranks? .* waited .* for {late}, which has not made the', report)
 
 
 def test_a_chain_through_another_communicator_to_a_stopped_rank(play, status):
@@ -519,6 +521,20 @@ def test_status_with_ranks_that_are_stopped_or_dead(play, status):
     assert [rank["state"] for rank in answer["ranks"]] == ["stopped", "gone", "computing"]
     os.kill(job.pids[2], signal.SIGSTOP)
     until(lambda: [rank["state"] for rank in status(job.pids[2], "incomplete")["ranks"]] == ["stopped"] * 2)
+
+
+def test_status_reaches_the_ranks_behind_those_that_are_stopped_or_dead(play, status):
+    """Ranks 4, 8 and 16 have children in the tree that a query floods."""
+    job = play(20, "late")
+    stop(job.pids[4])
+    stop(job.pids[16])
+    os.kill(job.pids[8], signal.SIGKILL)
+
+    def absent():
+        ranks = status(job.pids[0], "incomplete")["ranks"]
+        return {rank["rank"]: rank["state"] for rank in ranks if rank["state"] in ("stopped", "gone", "silent")}
+
+    until(lambda: absent() == {4: "stopped", 8: "gone", 16: "stopped"}, absent)
 
 
 @each_link

@@ -17,6 +17,8 @@ struct peer_info {
     struct addresses addresses; /* the port is 0 if it does not listen */
     struct nic_rates rates;
     char host[48];
+    uint32_t core_cache_bytes; /* as in struct machine */
+    uint32_t numa_node;        /* the first that the process may run on */
 };
 
 /* Fills in engine->machine and *engine->self, apart from its port. */

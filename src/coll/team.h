@@ -9,9 +9,11 @@
 enum { SWITCH_LEVELS = 3 };
 
 struct team_member {
-    struct mailbox_address address;
+    struct mailbox_address mailbox;   /* its peer is &unused_peer until the first team_address() */
     int host;                         /* numbered from 0 in the order of the hosts' lowest ranks */
     uint32_t switches[SWITCH_LEVELS]; /* hashes of the path to each switch above its host, from the top; 0 if none */
+    contact_id contact;
+    int parent_rank; /* -1 if the communicator came from a bootstrap */
 };
 
 struct team {
@@ -23,6 +25,9 @@ struct team {
     struct team_member *members;
     struct mailbox mailbox;
     struct shm_team *shm;      /* the ranks on this rank's host, in rank order, even if it is alone */
+    struct shm_pool *shm_pool; /* NULL until shm_ctrl_alloc() */
+    uint64_t shm_handle;       /* by which the other ranks of the host find this rank's control segment */
+    bool is_host_meshed;       /* each rank of this host has a link to each other */
     struct executor *executor; /* NULL until the first call that runs a plan */
     const char *name;          /* the communicator's, for the log; read it under the engine's lock */
 
@@ -44,6 +49,38 @@ struct team {
 
     struct rank_map global_ranks; /* for texts; needs the engine's lock */
 };
+
+/* These need the engine's lock. The first two create the rank's peer, so a loop over all ranks must avoid them. */
+
+static ALWAYS_INLINE struct mailbox_address team_address(const struct team *team, int rank)
+{
+    struct team_member *member = &team->members[rank];
+    assert(holds_engine_lock);
+    if (unlikely(member->mailbox.peer == &unused_peer))
+        member->mailbox.peer = contact_peer(team->engine, member->contact);
+    return member->mailbox;
+}
+
+static ALWAYS_INLINE struct peer *team_peer(const struct team *team, int rank)
+{
+    return team_address(team, rank).peer;
+}
+
+static inline struct peer *team_used_peer(const struct team *team, int rank)
+{
+    return contact_used_peer(team->engine, team->members[rank].contact);
+}
+
+static inline const struct peer_info *team_info(const struct team *team, int rank)
+{
+    return contact_info(team->engine, team->members[rank].contact);
+}
+
+static inline bool team_has_link(const struct team *team, int rank)
+{
+    const struct peer *peer = team_used_peer(team, rank);
+    return peer && peer_has_link(peer);
+}
 
 static inline int team_global_rank(const struct team *team, int rank)
 {

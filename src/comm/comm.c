@@ -9,11 +9,28 @@ tutti_status comm_explain(tutti_comm *comm, const char *argument)
     return fail(TUTTI_ERR_USAGE, "%s %s", argument, comm->is_created ? "has been finalized" : "is still being created");
 }
 
+tutti_status comm_connect(tutti_comm *comm, int rank)
+{
+    struct peer *peer = comm_peer(comm, rank);
+    if (peer_arena(peer))
+        return TUTTI_OK;
+    if (comm_has_failed(comm))
+        return comm_error(comm);
+    if (peer_state(peer) == PEER_DROPPED)
+        return peer_own_error(peer);
+    if (peer_state(peer) != PEER_ALIVE || peer_is_suspected(peer) || peer_has_link(peer))
+        return fail(TUTTI_ERR_LOST, "%s", LOSS_TEXT(&comm->diag, rank));
+    peer_connect(peer, false);
+    return TUTTI_PENDING;
+}
+
 int comm_flush(tutti_comm *comm)
 {
     int unconfirmed = NOBODY;
     for (int rank = 0; comm->members && rank < comm->team.size; rank++)
-        unconfirmed = comm_is_lost(comm, rank) || link_flush(comm->team.members[rank].address) ? unconfirmed : rank;
+        if (team_used_peer(&comm->team, rank) && !comm_is_lost(comm, rank) &&
+            !link_flush(team_address(&comm->team, rank)))
+            unconfirmed = rank;
     return unconfirmed;
 }
 
@@ -26,7 +43,7 @@ bool comm_is_busy(const tutti_comm *comm)
 void comm_send_control(const tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes)
 {
     assert(comm->members && rank >= 0 && rank < comm->team.size);
-    link_send_control(&comm->team.mailbox, comm->team.members[rank].address, kind, data, bytes);
+    link_send_control(&comm->team.mailbox, team_address(&comm->team, rank), kind, data, bytes);
 }
 
 void comm_enqueue(tutti_comm *comm, tutti_request *collective)

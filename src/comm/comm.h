@@ -1,8 +1,8 @@
 /* A communicator: one rank's team, its queue of collectives, and what it knows of failures.
  *
  * The files of src/comm call each other in one direction, each only those before it: comm, fault, suspicion, exclusion,
- * agree, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then the entry points. The
- * protocols in tree, eviction and consensus know no communicator. */
+ * agree, members, host_arena, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then
+ * the entry points. The protocols in eviction and consensus know no communicator. */
 #ifndef COMM_COMM_H
 #define COMM_COMM_H
 
@@ -15,7 +15,6 @@ enum exclusion { INCLUDED, EXCLUDED, EXCLUDED_IN_RECOVERY };
 struct member {
     uint32_t left_as; /* n if this rank saw it leave as the nth, else 0. By then all that it sent has been received. */
     uint32_t lost_as; /* n if it was the nth that this rank knew to be lost, else 0 */
-    int parent_rank;  /* NOBODY if the communicator came from a bootstrap */
     bool is_pinged;   /* by the watchdog, with no reply yet */
 
     /* fault.c's own: the values of the communicator's `news` when its fate was noted, and when it was last told. */
@@ -54,7 +53,6 @@ struct tutti_comm { /* NOLINT(clang-analyzer-optin.performance.Padding): its fie
     struct list queue; /* collectives that are not complete */
     struct list in_all, in_queued, in_events;
     struct member *members; /* NULL until they are known */
-    uint64_t shm_handle;    /* from shm_ctrl_alloc(), or 0 */
     struct creation *creation;
     double timeout;
     bool is_closed;
@@ -110,7 +108,12 @@ enum control_kind {
 
 static inline struct peer *comm_peer(const tutti_comm *comm, int rank)
 {
-    return comm->team.members[rank].address.peer;
+    return team_peer(&comm->team, rank);
+}
+
+static inline contact_id comm_contact(const tutti_comm *comm, int rank)
+{
+    return comm->team.members[rank].contact;
 }
 
 static inline void comm_hold(tutti_comm *comm)
@@ -171,7 +174,8 @@ static inline bool comm_is_lost(const tutti_comm *comm, int rank)
  * ever end. */
 static inline bool comm_has_left_out_of_reach(const tutti_comm *comm, int rank)
 {
-    return comm_fate(comm, rank) == FATE_LEFT && peer_is_suspected(comm_peer(comm, rank));
+    return comm_fate(comm, rank) == FATE_LEFT && team_used_peer(&comm->team, rank) &&
+           peer_is_suspected(comm_peer(comm, rank));
 }
 
 /* The error for a call on a communicator that is NULL or not open. `argument` is its name in that call. */
@@ -180,6 +184,9 @@ tutti_status comm_explain(tutti_comm *comm, const char *argument) __attribute__(
 /* ---- These need the engine's lock ---- */
 
 void comm_send_control(const tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes);
+
+/* Connects to a rank of this host. TUTTI_PENDING means to call again, once a link or a failure has woken the engine. */
+tutti_status comm_connect(tutti_comm *comm, int rank);
 
 /* Asks the members to acknowledge what this communicator has sent. Returns one that has not yet, or NOBODY. */
 int comm_flush(tutti_comm *comm);

@@ -12,6 +12,7 @@
 /* A suspected peer is tried afresh this often, since the kernel's own retries soon grow too far apart. */
 static const double first_retry_seconds = 1, longest_retry_seconds = 30, retry_share = 0.01; /* of the time so far */
 static const double fabric_probe_seconds = 0.25; /* for a peer that refuses TCP to reply over a fabric */
+static const double unread_seconds = 0.001;      /* for a conn to bring what a peer sent before it exited */
 
 /* An invitation, a request or an acceptance. Over a Unix socket, the sender's arena comes with it. */
 struct handshake {
@@ -71,10 +72,10 @@ static bool send_handshake(struct peer *peer, struct conn *conn, uint64_t connec
 static bool map_arena(struct peer *peer, const struct conn *conn, const struct handshake *theirs)
 {
     peer->readable_pid = conn_pid(conn);
-    if (!peer->arena && !(peer->arena = arena_map(descriptor_is_open(&conn->passed) ? conn->passed.fd : -1)))
+    if (!peer->view && (peer->view = arena_view_open(&conn->passed, ARENA_BYTES, ARENA_FORGETS_FILE)))
+        peer->arena = peer->view->header;
+    if (!peer->view || !fifos_attach(peer, theirs->fifo_control))
         peer_drop(peer, TUTTI_ERR_SYSTEM, tutti_last_error());
-    else if (!fifos_attach(peer, theirs->fifo_control))
-        peer_lose_for_protocol(peer);
     return peer->state == PEER_ALIVE;
 }
 
@@ -97,7 +98,9 @@ static void adopt(struct peer *peer, struct conn *conn, const struct handshake *
                   conn->local ? shm_link.name : net_link.name);
     peer->link = conn->local ? &shm_link : &net_link;
     flows_adopt(peer, conn, connection);
-    if (is_first && !peer->arena)
+    if (is_first && peer->arena)
+        engine_wake_locked(peer->engine); /* a caller may be waiting to map its memory */
+    else if (is_first)
         wireup_start(peer);
 }
 
@@ -140,7 +143,8 @@ void connect_on_handshake(struct conn *conn, void *message, size_t bytes)
         nics_open(engine);
     /* A key is not enough to be handed the arena: the sender must be in a bootstrap's table. If a table is still on its
      * way here, no refusal is sent, and so the sender connects again. */
-    peer = peer_find(engine, conn->remote);
+    contact_id contact = contact_find(&engine->links->directory, conn->remote);
+    peer = contact ? contact_peer(engine, contact) : NULL;
     bool is_outdated = peer && theirs->far_incarnation && theirs->far_incarnation != peer->incarnation;
     if (peer && !is_outdated && peer->far_incarnation && peer->far_incarnation != theirs->incarnation)
         peer_lose(peer, PEER_BROKEN, "it has given up its link to this process");
@@ -197,7 +201,7 @@ static void retry_suspected(struct timer *timer)
     if (is_reached) {
         peer_suspect(peer, NULL);
         peer->was_suspected = !peer->channel.rails_up;
-    } else if (!peer->holds) {
+    } else if (!peer_is_held(peer)) {
         peer_lose(peer, PEER_BROKEN, peer->loss_detail);
     } else {
         if (now >= peer->retried_at + period) {
@@ -210,6 +214,12 @@ static void retry_suspected(struct timer *timer)
 
 static void end_failed_connect(struct peer *peer, enum connect_result result)
 {
+    /* An arbiter on this host needs no ack, so it may have accepted, filled its FIFO and exited. Read that first. */
+    if (result == CONNECT_GONE && !peer->link && conns_have_local_link(peer->engine, peer->info.process)) {
+        peer_stop_connecting(peer);
+        peer_schedule_connect(peer, unread_seconds);
+        return;
+    }
     if (result == CONNECT_GONE && peer->link == &net_link && !peer->has_been_heard && !peer->is_required)
         peer->link = NULL;                   /* it ended before our acceptance arrived */
     if (!peer->link && !peer->is_required) { /* it may have left in good order, with no link for its goodbye */

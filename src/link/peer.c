@@ -8,14 +8,6 @@
 
 static const double connect_delay = 0.3; /* if both sides want a connection, the arbiter gets a head start */
 
-struct peer *peer_find(struct engine *engine, uint64_t process)
-{
-    struct peer *peer = engine->links->buckets[process % PEER_BUCKETS];
-    while (peer && peer->info.process != process)
-        peer = peer->in_bucket;
-    return peer;
-}
-
 const struct peer_info *peer_info(const struct peer *peer)
 {
     return &peer->info;
@@ -175,12 +167,7 @@ bool peer_is_arbiter(const struct peer *peer)
     return peer->engine->self->process < peer->info.process;
 }
 
-struct arena *peer_arena(const struct peer *peer)
+struct arena_view *peer_arena(const struct peer *peer)
 {
-    return peer->arena;
-}
-
-tutti_status peer_map(struct peer *peer, uint64_t offset, uint64_t bytes, char **address)
-{
-    return heap_view_at(&peer->heap, peer->arena, offset, bytes, address);
+    return peer->view;
 }

@@ -166,8 +166,8 @@ static void start_transfer(struct executor *exec, struct segment *seg, const str
     transfer->tag = seg->tag;
     transfer->is_synchronous = false;
     struct mailbox *mailbox = &exec->team->mailbox;
-    struct mailbox_address peer = exec->team->members[rank].address;
     engine_lock(exec->team->engine);
+    struct mailbox_address peer = team_address(exec->team, rank);
     if (unlikely(transfer->bytes > SHORT_PAYLOAD_BYTES))
         (sends ? link_send_part : link_recv_part)(mailbox, peer, transfer,
                                                   buffers_region(&exec->buffers, call, transfer), is_bulk(exec, seg));

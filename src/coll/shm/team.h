@@ -18,7 +18,7 @@ struct header {
     _Atomic uint64_t sequence; /* of the call; written last */
     uint64_t signature;
     _Atomic uint32_t staged, reduced; /* chunks so far; `staged` is 0 in an offer of zero-copy */
-    uint32_t rings, stride;           /* the offset of the first ring in the writer's arena, and the rings' spacing */
+    uint64_t rings : 40, stride : 24; /* the offset of the first ring in the writer's arena, and the rings' spacing */
     union {
         char payload[CACHE_LINE / 2];
         struct {
@@ -34,31 +34,62 @@ struct slot {
     _Alignas(LINE_PAIR) char payload[SLOT_BYTES];
 };
 
-/* A rank's control segment, in its own arena. */
+/* The start of a rank's control segment, in its own arena or in its host's. */
 struct shm_ctrl {
     /* How far this rank has read: the low 32 bits of a call's sequence number, above a count of that call's chunks. */
     _Alignas(LINE_PAIR) _Atomic uint64_t progress;
 
-    _Alignas(LINE_PAIR) _Atomic uint64_t sleepers; /* that wait for this rank: a bit for each, modulo 64 */
+    _Alignas(LINE_PAIR) _Atomic uint64_t sleepers; /* a bit for each word of `sleeper_bits` that may not be 0 */
     _Atomic uint32_t generation;                   /* changes when the rank leaves */
-    uint32_t next_free;
-    atomic_bool has_stopped; /* a call has failed, so the rank reads nothing more */
-    struct slot slots[SLOTS];
+    atomic_bool has_stopped;                       /* a call has failed, so the rank reads nothing more */
+    bool is_used;                                  /* by this team or an earlier one */
+    _Atomic uint64_t wake_socket;                  /* as in the process's wakeup */
+    _Atomic double pinged_at;                      /* see shm_claim_ping() */
+    uint64_t next_free;                            /* an offset */
+    _Atomic uint64_t sleeper_bits[TUTTI_MAX_HOST_RANKS / 64]; /* the ranks that wait for this one */
 };
+
+/* Where a segment's slots are, from its struct shm_ctrl. In a process's own arena they follow it. A host's arena has
+ * the same slot of many segments side by side, so that a call reads a few pages, and not one for each rank. */
+struct slot_layout {
+    size_t first, stride;
+};
+
+static inline size_t slot_offset(struct slot_layout layout, uint64_t sequence)
+{
+    return layout.first + sequence % SLOTS * layout.stride;
+}
+
+static inline struct slot *slot_at(struct shm_ctrl *ctrl, size_t offset)
+{
+    return (struct slot *)((char *)ctrl + offset);
+}
 
 /* A buffer for staging more than a slot holds. A call uses one half, while readers may still be in the other. */
 struct scratch {
     struct list in_all;
     struct shm_team *owner; /* the team that used it last, or NULL */
     char *start;
+    uint64_t offset; /* of `start` in its arena */
     size_t half_bytes;
     uint64_t last_used[2]; /* the sequence number of the last call in each half */
 };
 
+/* What this process has taken from one arena. Needs the engine's lock. */
+struct shm_pool {
+    struct arena_view *arena;
+    bool is_host_arena;
+    struct slot_layout slots;
+    int references;           /* teams that have not been left; and the engine, to the pool of its own arena */
+    uint64_t first_free_ctrl; /* an offset */
+    struct list retired, scratch_buffers;
+    int scratch_count;
+};
+
 struct shm_member {
     struct shm_ctrl *ctrl;
-    struct peer *peer;
-    char *arena;
+    struct peer *peer; /* in a host's arena, NULL until the team is retired, and perhaps then too */
+    struct arena_view *arena;
     uint32_t generation;
     int team_rank;
     int numa_leader;   /* the first of the consecutive ranks that share its NUMA node */
@@ -113,7 +144,10 @@ struct shm_team {
     struct engine *engine;
     int rank, size;
     struct shm_ctrl *own;
+    uint64_t own_offset; /* in its arena */
     uint64_t sequence;   /* of the current call, from 1 */
+    size_t slot_offset;  /* of that call */
+    struct slot_layout slots;
     uint64_t unfinished; /* all other ranks are known to have read all of the calls before this one */
     bool must_poll_again, has_sections;
     bool is_oversubscribed; /* its ranks outnumber their CPUs; unlike the engine's flag, the same on all ranks */
@@ -122,10 +156,21 @@ struct shm_team {
 
     size_t half_bytes;                      /* of a scratch buffer; the same on all ranks */
     _Atomic(struct scratch *) idle_scratch; /* kept between calls; another team may take it */
+    struct shm_pool *pool;
+    bool is_linked; /* to all other ranks, as zero-copy needs */
     struct list in_retired;
+    int left; /* once it is retired: the ranks below this are known to have left */
     const void **inputs;
     struct shm_member members[]; /* this rank too */
 };
+
+/* A handle has the generation of a control segment above its offset. */
+static inline uint64_t ctrl_offset(uint64_t handle)
+{
+    return (uint64_t)(uint32_t)handle * LINE_PAIR;
+}
+
+bool shm_member_has_closed(const struct shm_member *member);
 
 /* The sequence number of the first call that a rank has not read to its end. `near` supplies the high 32 bits. */
 static inline uint64_t ctrl_unfinished(const struct shm_ctrl *ctrl, uint64_t near)

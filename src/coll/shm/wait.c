@@ -1,17 +1,32 @@
 /* Waiting for the other ranks of a host to finish reading. Nothing here blocks: STEP_IDLE means to poll again. */
 #include "coll/shm/run.h"
 
-/* Ranks 64 apart share a bit of `sleepers`, so finding it set does not show that it was set before the progress that we
- * missed. But whoever clears the bit signals our wakeup, so a request holds until the wakeup's state changes. */
+/* Whoever clears this rank's bit wakes it, so a request holds until the state of our wakeup changes. */
 void shm_request_wakeup(struct shm_team *shm, struct shm_member *by)
 {
     uint32_t state = atomic_load(&shm->engine->arena->wakeup.state);
     if (by->asked_at != state) {
         by->asked_at = state;
-        atomic_fetch_or(&by->ctrl->sleepers, 1ULL << shm->rank % 64);
+        atomic_fetch_or(&by->ctrl->sleeper_bits[shm->rank / 64], 1ULL << shm->rank % 64);
+        atomic_fetch_or(&by->ctrl->sleepers, 1ULL << shm->rank / 64);
         fence(); /* pairs with notify_progress(): that rank sees the bit, or our next poll sees its progress */
         shm->must_poll_again = true;
     }
+}
+
+enum step shm_map_rings(struct team *team, int rank)
+{
+    struct shm_member *member = &team->shm->members[rank];
+    uint64_t offset = header_of(team->shm, rank)->rings;
+    engine_lock(team->engine);
+    bool is_mapped = arena_at(member->arena, offset - offset % LINE_PAIR, LINE_PAIR);
+    engine_unlock(team->engine);
+    if (!is_mapped) {
+        team->failure = TUTTI_ERR_MEMORY;
+        return STEP_FAILED;
+    }
+    member->rings = arena_mapped_at(member->arena, offset);
+    return STEP_DONE;
 }
 
 void shm_blame_absent(struct team *team, uint64_t sequence)
@@ -19,7 +34,8 @@ void shm_blame_absent(struct team *team, uint64_t sequence)
     struct shm_team *shm = team->shm;
     for (int *rank = &shm->run.present; *rank < shm->size; ++*rank) {
         const struct shm_member *other = &shm->members[*rank];
-        if (*rank != shm->rank && load_relaxed(&other->ctrl->slots[sequence % SLOTS].header.sequence) < sequence) {
+        if (*rank != shm->rank &&
+            load_relaxed(&slot_at(other->ctrl, slot_offset(shm->slots, sequence))->header.sequence) < sequence) {
             team->culprit = other->team_rank;
             return;
         }
