@@ -128,7 +128,9 @@ def test_over_tcp(check, name):
     check(3, name, env={"TUTTI_TRANSPORTS": "tcp"})
 
 
-@pytest.mark.parametrize("name", ["collectives", "files", "locks", "atomics", "file_pointers"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("collectives", marks=pytest.mark.asan), "files", "locks", "atomics", "file_pointers"]
+)
 def test_on_hosts_of_several_ranks(checks, start, tmp_path, name):
     hosts = [0, 1, 1, 0, 0, 1]
     command = ["env", "-C", tmp_path, *checks(name)]

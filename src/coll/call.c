@@ -41,7 +41,7 @@ void call_copy_packed(const struct call *call, void *to, const void *from, size_
     } else if (target) {
         target->unpack(target, packed_offset(to), from, bytes);
     } else {
-        memcpy(to, from, bytes);
+        copy_bytes(to, from, bytes);
     }
 }
 
