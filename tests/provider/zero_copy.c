@@ -211,12 +211,18 @@ static void guarded(uint32_t *input, uint32_t *output)
 
     size_t *counts = allocate((size_t)size, sizeof *counts), *offsets = allocate((size_t)size, sizeof *offsets);
     uint32_t *blocks = map(NULL, 2 * MIB * (size_t)size);
-    for (int i = 0; i < size; i++) {
-        counts[i] = MIB;
-        offsets[i] = 2 * MIB * (size_t)i;
+    for (int overlaps = 0; overlaps <= 1; overlaps++) { /* an overlap may be as long as the gap */
+        for (int i = 0; i < size; i++) {
+            counts[i] = MIB;
+            offsets[i] = 2 * MIB * (size_t)(overlaps ? i == size - 1 : i);
+        }
+        OK(tutti_alltoallv(world, blocks, counts, offsets, output, counts, NULL, TUTTI_UINT8, NULL));
+        CHECK(!readable((char *)blocks + MIB, false));
     }
+    for (int i = 0; i < size; i++)
+        offsets[i] = MIB * (size_t)((i + 1) % size);
     OK(tutti_alltoallv(world, blocks, counts, offsets, output, counts, NULL, TUTTI_UINT8, NULL));
-    CHECK(!readable((char *)blocks + MIB, false));
+    CHECK(readable((char *)blocks + MIB, false)); /* blocks that adjoin need no copy, in any order */
     free(counts);
     free(offsets);
 }
@@ -264,7 +270,8 @@ static void aborted(uint32_t *input, uint32_t *output)
         end_doomed(out, in, requests);
         OK(tutti_wait(other));
         tutti_comm_destroy(doomed);
-        CHECK(memcmp(in, out, bytes) == 0 && count().resets == 0);
+        CHECK(memcmp(in, out, bytes) == 0);
+        CHECK(count().resets == 0);
         for (size_t i = 0; i < bytes / 4; i++)
             CHECK(output[i] >= value(rank, i) && output[i] - value(0, i) < (uint32_t)size);
     }

@@ -5,21 +5,32 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Sets the region to the blocks' extent. It stays empty if they have gaps, which no peer is to read. */
+/* One round of hash_mix() is too near to linear for sums. */
+static uint64_t hash_edge(const char *edge)
+{
+    return hash_mix(hash_mix(0, (uintptr_t)edge), 0);
+}
+
+/* Sets the region to the blocks' extent. It stays empty if they may have gaps, which no peer is to read. Blocks that
+ * are sent may overlap, so the sum of their sizes does not tell. But if they adjoin, in any order, each inner edge ends
+ * one block and starts another, so the hashes of those edges cancel. */
 static void span_blocks(struct memory_region *region, const struct blocks *side, int blocks)
 {
     char *start = NULL, *end = NULL;
-    size_t bytes = 0;
+    size_t longest = 0;
+    uint64_t edges = 0;
     for (int block = 0; block < blocks; block++) {
         if (!block_bytes(side, block))
             continue;
         char *first = block_start(side, block), *last = first + block_bytes(side, block);
         start = !start || first < start ? first : start;
         end = !end || last > end ? last : end;
-        bytes += block_bytes(side, block);
+        longest = max_size(longest, block_bytes(side, block));
+        edges += hash_edge(last) - hash_edge(first);
     }
+    size_t extent = (uintptr_t)end - (uintptr_t)start;
     region->start = start;
-    region->bytes = start && (size_t)(end - start) <= bytes ? (size_t)(end - start) : 0;
+    region->bytes = longest == extent || edges == hash_edge(end) - hash_edge(start) ? extent : 0;
 }
 
 /* Off the root of a gather or a scatter, the side with a block for each rank has no valid base. */
