@@ -138,18 +138,19 @@ PROVIDERS = ["verbs;ofi_rxm", "efa"]
 
 @pytest.fixture
 def strict(start, build):
-    """Starts a rank on each host, whose one RDMA port is the stand-in's."""
+    """Starts ranks on each host, whose one RDMA port is the stand-in's."""
     if not (build / "tests/provider/libfabric.so.1").exists():
         pytest.skip("needs libfabric")
     library = re.search(r"TUTTI_LIBFABRIC:FILEPATH=(.*)", (build / "CMakeCache.txt").read_text())[1]
 
-    def strict(bed, *command, provider=PROVIDERS[0], **env):
+    def strict(bed, *command, provider=PROVIDERS[0], per_host=1, **env):
         port = "/sys/class/infiniband/mlx5_0/ports/1"
         script = f"mount -t tmpfs none /sys/class; mkdir -p {port}; cd {port}"
         for host in bed.hosts:
             bed.shell(host, f"{script}; echo 4: ACTIVE >state; echo 400 Gb/sec >rate")
         env |= {"LD_LIBRARY_PATH": build / "tests/provider", "STRICT_LIBRARY": library, "STRICT_PROVIDER": provider}
-        return bed.start_ranks(start, *command, env=QUICK | {"STRICT_RANKS": len(bed.hosts)} | env)
+        env = QUICK | {"STRICT_RANKS": per_host * len(bed.hosts)} | env
+        return bed.start_ranks(start, *command, per_host=per_host, env=env)
 
     return strict
 
@@ -183,6 +184,14 @@ def test_properties_on_the_stand_in(strict, properties, provider, full):
     with Bed(3) as bed:
         options = [f"--calls={300 if full else 40}", "--max-bytes=4000000", "--any-order"]
         assert_quiet(strict(bed, *properties, *options, provider=provider))
+
+
+@pytest.mark.parametrize("algorithm", ["aggregate", "pairwise"])
+@pytest.mark.parametrize("scenario", ["varied_blocks", "mismatched_blocks"])
+def test_all_to_all_v_with_short_and_long_blocks(strict, scenarios, scenario, algorithm):
+    env = {"TUTTI_TRANSPORTS": "shm,ofi", "TUTTI_ALGO": algorithm, "TUTTI_TRACE": "none"}
+    with Bed(2) as bed:
+        assert_quiet(strict(bed, scenarios, scenario, per_host=2, TUTTI_BANDWIDTH=400, TUTTI_LATENCY=100, **env))
 
 
 def test_top_and_doctor_show_copies_and_registrations(strict, run, build, member, tmp_path):

@@ -218,6 +218,16 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
     return TUTTI_OK;
 }
 
+int launcher_guess_size(void)
+{
+    long most = 0;
+    for (size_t i = 0; i <= COUNT_OF(size_variables); i++) {
+        long size = strtol(variable(i ? size_variables[i - 1].variable : "WORLD_SIZE"), NULL, 10);
+        most = size > most && size <= TUTTI_MAX_RANKS ? size : most;
+    }
+    return (int)most;
+}
+
 static bool has_unread_output(int fd)
 {
     struct stat facts;

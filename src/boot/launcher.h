@@ -23,6 +23,9 @@ struct launcher {
 /* Fails, naming the launcher, if there is one that Tutti cannot talk to. */
 tutti_status launcher_find(struct launcher *launcher, const struct settings *settings);
 
+/* The most processes that any launcher's variables tell of, or 0. It connects to none, and is good only as a hint. */
+int launcher_guess_size(void);
+
 /* For `tutti info`: which launcher protocols are available. */
 void launcher_describe(fact_visitor *visit, void *context);
 

@@ -1,4 +1,5 @@
 /* What the fabric libraries have in common: opening and closing NICs, sleeping, and the choice of a library. */
+#include "boot/launcher.h"
 #include "link/net/fabric.h"
 #include "link/net/region.h"
 #include "link/peer.h"
@@ -262,9 +263,10 @@ static int try_adapters(const struct driver *driver, const struct settings *give
     return count;
 }
 
-static int largest_size(const struct links *links)
+/* The NICs may open before any communicator, or for one that is a small part of the job. */
+static int guess_job_size(const struct links *links)
 {
-    int size = 0;
+    int size = launcher_guess_size();
     for (size_t i = 0; i < links->mailbox_count; i++) {
         const struct mailbox *mailbox = links->mailboxes[i].mailbox;
         size = mailbox && mailbox->size > size ? mailbox->size : size;
@@ -283,7 +285,7 @@ void nics_open(struct engine *engine)
     engine->before_sleep = arm_nics;
     nics->opening_count++;
     struct gpus gpus = engine->gpus;
-    int job_size = largest_size(engine->links);
+    int job_size = guess_job_size(engine->links);
     engine_unlock(engine);
     int count = 0;
     for (int over_tcp = 0; over_tcp <= fabric_is_required(settings); over_tcp++)

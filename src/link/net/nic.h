@@ -58,7 +58,7 @@ struct nic {
     struct adapter adapter;
     char kind[NIC_KIND_BYTES]; /* the driver and provider, like "ofi (verbs)"; two NICs can talk if it is the same */
     bool is_open;
-    int job_size; /* the most ranks that a communicator had when the NICs were chosen; 0 if there was none */
+    int job_size; /* in ranks, as far as that was known when the NICs were chosen; or 0 */
     int distance; /* of its rails: 0 if it is the nearest to an attached GPU, or if there is none */
     double rate;  /* of its port, in bytes a second; 0 if it is not known */
     uint64_t tag; /* of its slots. It is random and new at each opening, so only those who are told it can send here. */

@@ -28,6 +28,8 @@
     X(busy_core)                     \
     X(shared_memory)                 \
     X(traffic)                       \
+    X(varied_blocks)                 \
+    X(mismatched_blocks)             \
     X(footprint)                     \
     X(first_message_outlives_sender) \
     X(stranger_leaves)               \
