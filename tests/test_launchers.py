@@ -352,11 +352,27 @@ def under_yama(build, tmp_path):
     return {"env": {"LD_PRELOAD": build / "tests/libyama.so", "TUTTI_TRANSPORTS": "shm"}, "cwd": tmp_path}
 
 
+def ptracers_in(folder):
+    return [int(file.read_text()) for file in folder.glob("[0-9]*")]
+
+
+EXCHANGE = ["perf", "sendrecv", "-b4M", "-e4M", "-n20"]
+
+
 @pytest.mark.parametrize("single_copy", [1, 0])
-def test_ranks_may_read_each_other_under_yama(job, build, under_yama, tmp_path, single_copy):
-    under_yama["env"]["TUTTI_SINGLE_COPY"] = single_copy
-    job(2, build / "bin/tutti", "perf", "sendrecv", "-b4M", "-e4M", "-n2", **under_yama)
-    assert ((tmp_path / "read").exists(), len(list(tmp_path.glob("[0-9]*")))) == (single_copy, 2 * single_copy)
+def test_ranks_let_only_their_job_read_them_under_yama(job, build, under_yama, tmp_path, single_copy):
+    """A shell stands between each rank and the launcher, whose pid it prints."""
+    under_yama["env"] |= {"TUTTI_SINGLE_COPY": single_copy, "TUTTI_DEBUG": "info"}
+    result = job(3, "sh", "-c", '"$@" && echo "parent $PPID"', "sh", build / "bin/tutti", *EXCHANGE, **under_yama)
+    launchers = [int(pid) for pid in re.findall(r"parent (\d+)", result.stdout)]
+    assert ((tmp_path / "read").exists(), ptracers_in(tmp_path)) == (single_copy, launchers * single_copy)
+    assert "copied twice" not in result.stderr
+
+
+def test_what_another_library_has_allowed_under_yama_stays(job, build, under_yama, tmp_path):
+    under_yama["env"]["YAMA_ANY"] = 1
+    job(2, build / "bin/tutti", *EXCHANGE, **under_yama)
+    assert (tmp_path / "read").exists() and set(ptracers_in(tmp_path)) == {-1}
 
 
 def test_doctor_knows_that_yama_is_no_obstacle(run, build, under_yama):

@@ -74,7 +74,7 @@ static int try_single_copy(void)
 {
     static char word = 1;
     int status = 0;
-    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+    prctl(PR_SET_PTRACER, (unsigned long)getpid(), 0, 0, 0);
     pid_t reader = fork();
     if (reader == 0) {
         struct iovec part = {&word, 1};

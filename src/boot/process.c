@@ -1,11 +1,17 @@
 #include "boot/process.h"
 
+#include "base/base.h"
+#include "boot/sysfs.h"
+
+#include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 /* The usual soft limit, 1,024, is too low for an all-to-all in a large job, and programs count on NCCL to raise it. A
  * hard limit may be a billion, which would stall a child that closes every possible descriptor. */
-static void raise_descriptor_limit(void)
+void process_raise_descriptor_limit(void)
 {
     enum { ENOUGH = 1 << 20 };
     struct rlimit limit;
@@ -15,17 +21,30 @@ static void raise_descriptor_limit(void)
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/* Yama lets only a process's ancestors call process_vm_readv() on it, unless the process names another. It can name
- * just one, and an MPI library beside Tutti relies on its own PR_SET_PTRACER_ANY, so nothing narrower will do. The
- * kernel still refuses other users. */
-static void allow_single_copy(void)
+/* 0 if it has none, or /proc hides it. */
+static pid_t parent_of(pid_t pid)
 {
-    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+    char line[128]; /* "PID (NAME) STATE PARENT ..." */
+    const char *name_end = strrchr(read_line(TEXT("/proc/%d", pid), "stat", line, sizeof line), ')');
+    return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
 }
 
-void process_prepare_for_peers(const struct settings *settings)
+/* A process counts as its own descendant, as in Yama. */
+static bool descends_from(pid_t pid, pid_t ancestor)
 {
-    raise_descriptor_limit();
-    if (settings->single_copy && settings->transports & TRANSPORT_SHM)
-        allow_single_copy();
+    while (pid && pid != ancestor)
+        pid = parent_of(pid);
+    return pid;
+}
+
+/* Yama admits one named process and its descendants. So name the nearest ancestor of this process that all readers
+ * share, which is the launcher's process on this host. */
+void process_allow_reader(pid_t reader)
+{
+    static pid_t named;
+    pid_t ancestor = descends_from(getpid(), named) ? named : getpid();
+    while (ancestor && !descends_from(reader, ancestor))
+        ancestor = parent_of(ancestor);
+    if (ancestor)
+        prctl(PR_SET_PTRACER, (unsigned long)(named = ancestor), 0, 0, 0);
 }

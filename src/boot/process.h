@@ -1,10 +1,13 @@
-/* What a process with peers asks of the kernel for itself. */
+/* What a process with peers asks of the kernel for itself. Either request may be refused. */
 #ifndef BOOT_PROCESS_H
 #define BOOT_PROCESS_H
 
-#include "base/settings.h"
+#include <sys/types.h>
 
-/* Raises the soft limit on open files, and lets the host's other ranks read this one. Either may be refused. */
-void process_prepare_for_peers(const struct settings *settings);
+void process_raise_descriptor_limit(void);
+
+/* Lets `reader` call process_vm_readv() on this process under Yama, as earlier readers still may. Call it only after a
+ * refusal, since it replaces whatever another library in this process has allowed. Needs the engine's lock. */
+void process_allow_reader(pid_t reader);
 
 #endif

@@ -214,7 +214,7 @@ static void start_bootstrap(struct creation *creation)
     tutti_comm *comm = creation->comm;
     struct bootstrap_entry own = {.settings_hash = coll_settings_hash(&comm->engine->settings),
                                   .address = {comm->team.mailbox.id, comm->team.shm_handle}};
-    process_prepare_for_peers(&comm->engine->settings);
+    process_raise_descriptor_limit();
     watch(creation);
     host_arena_open(&creation->host_arena, comm);
     tutti_status status =

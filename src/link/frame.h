@@ -48,7 +48,10 @@ struct frame {
         uint32_t token;     /* the sender's number for the message */
         uint32_t is_notice; /* in a control frame */
     };
-    int32_t tag;
+    union {
+        int32_t tag;
+        int32_t was_read_refused; /* in a CTS; see cma_allow() */
+    };
     union {
         uint64_t mailbox;
         uint64_t ipc_header; /* in a CTS and a FRAME_IPC_DATA, as in struct transfer */

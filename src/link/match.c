@@ -167,6 +167,8 @@ static struct transfer *find_token(const struct peer *peer, const struct list *q
 
 static bool handle_cts(struct peer *peer, const struct frame *cts)
 {
+    if (unlikely(cts->was_read_refused))
+        cma_allow(peer);
     struct transfer *send = find_token(peer, &peer->protocol.awaiting_cts, cts->token);
     if (!send)
         return true;

@@ -17,7 +17,8 @@ struct peer {
     struct fifos fifos;
     struct arena *arena; /* the header of `view`, if it shares memory with this process */
     struct arena_view *view;
-    pid_t readable_pid; /* for process_vm_readv(); 0 once that is known not to work */
+    pid_t readable_pid;                        /* for process_vm_readv(); 0 once that is known not to work */
+    bool was_read_refused, is_allowed_to_read; /* a read of its memory; and its reads of this process's */
     struct channel channel;
     struct list flows;
     struct endpoint *endpoints[ADAPTERS_MAX]; /* by the number of the arbiter's NIC; NULL where that is not paired */

@@ -30,13 +30,6 @@ static bool follows_unpublished(const struct transfer *receive)
     return false;
 }
 
-/* queue_cts() puts each at the front. */
-static bool has_cts_to_send(const struct protocol *protocol)
-{
-    return !list_is_empty(&protocol->outgoing) &&
-           container_of(protocol->outgoing.next, struct transfer, in_peer)->phase == RECV_SENDING_CTS;
-}
-
 /* A peer that has a fabric rail has NICs, and so sends no bulk transfer eagerly: it uses up every publication. */
 void publish(struct transfer *receive, struct mailbox_address from)
 {

@@ -37,6 +37,7 @@ static bool push_cts_frame(struct peer *peer, const struct transfer *receive)
 {
     struct frame cts = {.kind = FRAME_CTS,
                         .token = receive->token,
+                        .was_read_refused = peer->was_read_refused,
                         .ipc_header = is_on_device(receive) ? receive->ipc.header : 0,
                         .bytes = receive->wanted,
                         .offset = receive->moved};

@@ -112,6 +112,13 @@ void queue_cts(struct transfer *receive)
     mark_backlogged(receive->mailbox->engine, protocol);
 }
 
+/* queue_cts() puts each at the front. */
+bool has_cts_to_send(const struct protocol *protocol)
+{
+    return !list_is_empty(&protocol->outgoing) &&
+           container_of(protocol->outgoing.next, struct transfer, in_peer)->phase == RECV_SENDING_CTS;
+}
+
 void link_cancel(struct transfer *transfer)
 {
     if (load_relaxed(&transfer->status) == TUTTI_PENDING && transfer->phase == RECV_POSTED)

@@ -105,6 +105,7 @@ void transfer_unlist(struct transfer *transfer);
 void transfer_fail(struct transfer *transfer, tutti_status status); /* at once, or after its device's step */
 void complete_if_whole(struct transfer *receive);
 void queue_cts(struct transfer *receive);
+bool has_cts_to_send(const struct protocol *protocol);
 
 /* If there is no memory for it, it completes the transfer and returns false. */
 bool staging_alloc(struct transfer *transfer, size_t bytes);
@@ -159,6 +160,9 @@ bool mailbox_has_device_copy(const struct mailbox *mailbox);
 /* Sets receive->moved to what it has read, and is false if the transfer has failed meanwhile. The last byte always
  * comes through the FIFO, which proves that the sender's buffer was valid during the read. */
 bool cma_try_read(struct transfer *receive);
+
+/* The peer's CTS has said that the kernel refused it a read of this process. */
+void cma_allow(struct peer *peer);
 
 /* Copies the next payload of a receive that `is_timed`. */
 void cma_time_fifo(struct transfer *receive, const void *data, size_t bytes);

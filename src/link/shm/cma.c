@@ -1,5 +1,6 @@
 /* CMA, or process_vm_readv(), saves one of the FIFO's two copies, but pins every page. Which is quicker depends on the
  * processor, the kernel and the size. So messages are timed both ways, and the slower way is retried now and then. */
+#include "boot/process.h"
 #include "kernel/copy.h"
 #include "link/transfer.h"
 
@@ -32,6 +33,19 @@ static void record_time(const struct transfer *receive, enum way way, double sec
     *known = *known > 0 && seen > 1.05 * *known ? 1.05 * *known : seen;
 }
 
+void cma_allow(struct peer *peer)
+{
+    if (!peer->is_allowed_to_read && peer->readable_pid && peer->engine->settings.single_copy)
+        process_allow_reader(peer->readable_pid);
+    peer->is_allowed_to_read = true;
+}
+
+/* After a refusal each CTS asks the peer for cma_allow(). It has called that once it has answered one with data. */
+static bool may_yet_be_allowed(const struct peer *peer)
+{
+    return !peer->was_read_refused || has_cts_to_send(&peer->protocol) || !list_is_empty(&peer->protocol.incoming);
+}
+
 /* It reads the peer's process id with the payload, to verify the pid: that may be stale, or wrong under gVisor. */
 bool cma_try_read(struct transfer *receive)
 {
@@ -54,7 +68,9 @@ bool cma_try_read(struct transfer *receive)
     int error = read < 0 ? errno : ESRCH;
     if (!copy_end(peer->engine))
         return false;
-    if (process != peer->info.process) {
+    if (error == EPERM && may_yet_be_allowed(peer)) {
+        peer->was_read_refused = true;
+    } else if (process != peer->info.process) {
         log_later(LOG_INFO, "pid %d cannot be read, so its messages are copied twice: %s", pid, strerror(error));
         peer->readable_pid = 0;
     } else if ((receive->moved = (size_t)read - sizeof process) == receive->wanted - 1) {
