@@ -705,7 +705,7 @@ def test_top_in_a_terminal(build, play, start):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 60))
     mode, screen = termios.tcgetattr(theirs), bytearray()
-    top = start(build / "bin/tutti", "top", job.pids[0], stdin=theirs, stdout=theirs)
+    top = start(build / "bin/tutti", "top", "--interval=0.1", job.pids[0], stdin=theirs, stdout=theirs)
 
     def shows(text):
         while select.select([ours], [], [], 0)[0]:
@@ -713,6 +713,8 @@ def test_top_in_a_terminal(build, play, start):
         return text.encode() in screen
 
     until(lambda: shows("most waited for: rank 2") and shows(f"{TAMED}  allreduce"), lambda: screen)
+    os.kill(job.pids[3], signal.SIGSTOP)  # each frame now takes longer than the interval
+    until(lambda: shows("stopped"), lambda: screen)
     os.write(ours, b"q")
     until(lambda: shows("\x1b[?1049l"))
     top.finish()

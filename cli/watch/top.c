@@ -97,15 +97,16 @@ static void draw(const char *text)
     fputs("\033[J", stdout);
 }
 
-/* Returns false if the user has quit. */
+/* Returns false if the user has quit. It reads a key even past the deadline, which a slow frame always is. */
 static bool pause_until(double deadline)
 {
-    for (char key = 0; cli_now() < deadline;) {
+    do {
+        char key = 0;
         struct pollfd keyboard = {has_keyboard ? STDIN_FILENO : -1, POLLIN, 0};
         if (poll(&keyboard, 1, (int)fmax(0, ceil((deadline - cli_now()) * 1e3))) > 0 &&
             (read(STDIN_FILENO, &key, 1) != 1 || key == 'q' || key == 'Q'))
             return false;
-    }
+    } while (cli_now() < deadline);
     return true;
 }
 
