@@ -60,13 +60,13 @@ def test_a_seed_repeats_exactly(run, simulator, seed):
 @pytest.mark.checked
 @pytest.mark.parametrize("ranks", [64, 256, 1024, pytest.param(16384, marks=pytest.mark.full)])
 def test_a_large_job_costs_the_logarithm_of_its_ranks(run, simulator, ranks):
-    """Each rank calls the bootstrap's root once as it joins, and answers a query once. Nothing else may be linear."""
+    """Each rank calls the bootstrap's root once as it joins. Nothing else may be linear."""
     lines = run(simulator, f"--scale={ranks}", timeout=7200).stdout.splitlines()
     steps = {step["step"]: step for step in map(json.loads, lines)}
     assert list(steps) == ["join", "init", "split", "allreduce", "query", "death", "shrink", "allreduce again"]
     log = math.log2(ranks)
     for name, step in steps.items():
-        is_linear = name in ("join", "query")
+        is_linear = name == "join"
         assert max(step["connections"]) <= 5 * log, step
         assert step["rounds"] <= 15 * log or is_linear, step
         assert max(step["messages"]) <= (3 * ranks if is_linear else 20 * log), step

@@ -479,6 +479,7 @@ void diag_note_failure(struct diag_comm *comm, tutti_status status, const char *
 void diag_comm_close(struct diag_comm *comm)
 {
     stop(&comm->diagnosis);
+    query_end_batches(comm);
     recovery_review(comm);
     list_remove(&comm->in_all);
     comm->team->engine->diag->comm_count--;
@@ -495,7 +496,7 @@ tutti_status diag_open(struct engine *engine)
 {
     if (!(engine->diag = calloc(1, sizeof(struct diag))))
         return fail(TUTTI_ERR_MEMORY, "out of memory");
-    LISTS_INIT(&engine->diag->comms, &engine->diag->queries);
+    LISTS_INIT(&engine->diag->comms, &engine->diag->queries, &engine->diag->batches);
     return monitor_open(engine);
 }
 

@@ -13,7 +13,7 @@ enum { MAX_MONITOR_QUERIES = 16 };
 enum { MAX_IDLE_COMMS = 256, QUERY_SECONDS = 1 };
 
 struct diag {
-    struct list comms, queries;
+    struct list comms, queries, batches;
     size_t comm_count;
     double last_stall_query; /* when this process started it */
     uint32_t last_serial;
@@ -146,6 +146,9 @@ struct query *query_start(struct diag_comm *comm, const struct report_options *o
 
 /* The handler is not called. NULL is allowed. */
 void query_cancel(struct query *query);
+
+/* Passes on the replies that `comm` holds back, since it is about to close. */
+void query_end_batches(struct diag_comm *comm);
 
 /* Who started a query, and why. */
 struct query_origin {

@@ -1,10 +1,11 @@
 /* Status queries. Service threads answer them, so a rank that computes or hangs answers too.
  *
- * A query is source-routed: each hop is within one communicator, the reply retraces the hops, and the processes between
- * keep no state. So a query reaches processes that its origin does not know, and needs no connection to every rank.
+ * A query is source-routed: each hop is within one communicator, and the reply retraces the hops. So a query reaches
+ * processes that its origin does not know, and needs no connection to every rank.
  *
  * In a large communicator, a query floods the tree whose links the ranks have had since its creation, and gathers its
- * route on the way. A rank that is gone or silent passes nothing on, so the origin starts a new flood behind it. */
+ * route on the way. A rank that is gone or silent passes nothing on, so the origin starts a new flood behind it.
+ * Each rank sends its subtree's replies back in one batch, but holds none for long: the rest may never come. */
 #include "base/tree.h"
 #include "diag/internal.h"
 
@@ -17,8 +18,10 @@ enum {
     MAX_NEW_CONNECTIONS = 64, /* other members are reached through those that have answered */
     MAX_OUTSIDERS = 64,       /* processes outside the communicator that waits lead to */
     MAX_RECORDS = 1 << 15,    /* for all ranks of the communicator together */
+    FULL_BATCH_BYTES = 8 << 20,
 };
 static const double tick_seconds = 0.05;
+static const double hold_seconds = 0.005; /* of a reply, at each hop; well under a tick, or a flood would seem stuck */
 
 struct hop {
     uint32_t serial; /* the sender's communicator to send on; 0 for the one that the query arrived on */
@@ -30,15 +33,33 @@ struct hops {
     struct hop hops[MAX_HOPS];
 };
 
-/* Starts each query and each reply. In a reply a report follows or, with `is_gone`, what became of the target. */
+/* Starts each message. In a CONTROL_REPORT, one or more replies follow. */
 struct query_header {
     uint64_t query;
     struct report_options options;
     struct query_origin origin;
-    uint32_t target; /* a member's rank, or an outsider's index among the targets */
-    int32_t behind;  /* in a flood, the target's neighbour that it does not pass the query to; or else NOBODY */
-    uint16_t is_gone, is_lost;
+    uint32_t target;  /* a member's rank, or an outsider's index among the targets */
+    int32_t behind;   /* in a flood, the target's neighbour that it does not pass the query to; or else NOBODY */
+    uint32_t is_last; /* in a flood, these replies are the last from the sender's subtree */
     struct hops out, back;
+};
+
+/* A report follows or, with `is_gone`, what became of the target. */
+struct reply {
+    uint32_t target, bytes;
+    uint16_t is_gone, is_lost;
+    struct hops route;
+};
+
+/* The replies that a rank holds back in a flood. */
+struct reply_batch {
+    struct diag_comm *comm;
+    struct list in_all;
+    struct timer timer;
+    struct query_header header; /* as the query arrived */
+    int unfinished;             /* the subtrees whose last reply is to come */
+    char *replies;
+    size_t bytes;
 };
 
 struct target {
@@ -94,12 +115,107 @@ static struct diag_comm *comm_of(struct engine *engine, struct hop hop, struct d
     return comm && comm->members && hop.rank >= 0 && hop.rank < comm->team->size ? comm : NULL;
 }
 
-static void send_back(struct engine *engine, struct query_header *header, const void *tail, size_t tail_bytes)
+static void send_back(struct engine *engine, struct query_header header, const void *replies, size_t bytes)
 {
-    struct hop hop = header->back.hops[--header->back.length];
+    struct hop hop = header.back.hops[--header.back.length];
     struct diag_comm *comm = comm_of(engine, hop, NULL);
     if (comm)
-        send_hop(comm, hop.rank, CONTROL_REPORT, header, tail, tail_bytes);
+        send_hop(comm, hop.rank, CONTROL_REPORT, &header, replies, bytes);
+}
+
+/* ---- Replying ---- */
+
+static void batch_send(struct reply_batch *batch)
+{
+    batch->header.is_last = batch->unfinished <= 0;
+    if (batch->bytes)
+        send_back(batch->comm->team->engine, batch->header, batch->replies, batch->bytes);
+    free(batch->replies);
+    batch->replies = NULL;
+    batch->bytes = 0;
+}
+
+static void batch_end(struct reply_batch *batch)
+{
+    batch_send(batch);
+    timer_cancel(&batch->timer);
+    list_remove(&batch->in_all);
+    free(batch);
+}
+
+/* A batch outlives its first message, so that the replies of a slow subtree still travel together. */
+static void on_batch_due(struct timer *timer)
+{
+    struct reply_batch *batch = container_of(timer, struct reply_batch, timer);
+    if (!batch->bytes) {
+        batch_end(batch);
+        return;
+    }
+    batch_send(batch);
+    timer_set(timer->engine, timer, QUERY_SECONDS, on_batch_due);
+}
+
+/* All replies from a subtree have the same way back from here. */
+static struct reply_batch *batch_find(struct engine *engine, const struct query_header *header)
+{
+    const struct hops *back = &header->back;
+    list_for_each(struct reply_batch, batch, &engine->diag->batches, in_all)
+        if (batch->header.query == header->query && batch->header.back.length == back->length &&
+            !memcmp(batch->header.back.hops, back->hops, back->length * sizeof *back->hops))
+            return batch;
+    return NULL;
+}
+
+/* Sends replies one hop back: with their batch if they have one, and there is memory for that. */
+static void relay(struct engine *engine, struct query_header header, const void *replies, size_t bytes)
+{
+    struct reply_batch *batch = batch_find(engine, &header);
+    if (batch && batch->bytes + bytes > FULL_BATCH_BYTES)
+        batch_send(batch);
+    char *all = batch ? realloc(batch->replies, batch->bytes + bytes) : NULL;
+    if (!all) {
+        header.is_last = false;
+        send_back(engine, header, replies, bytes);
+        return;
+    }
+    bool is_first = !batch->bytes;
+    memcpy(all + batch->bytes, replies, bytes);
+    batch->replies = all;
+    batch->bytes += bytes;
+    batch->unfinished -= header.is_last != 0;
+    if (batch->unfinished <= 0)
+        batch_end(batch);
+    else if (is_first)
+        timer_set(engine, &batch->timer, hold_seconds, on_batch_due);
+}
+
+/* This rank's own reply counts as one more subtree. */
+static void batch_start(struct diag_comm *comm, const struct query_header *header, int subtrees)
+{
+    struct reply_batch *batch = malloc(sizeof *batch);
+    if (!batch)
+        return;
+    *batch = (struct reply_batch){comm, .header = *header, .unfinished = subtrees + 1};
+    list_append(&comm->team->engine->diag->batches, &batch->in_all);
+    timer_set(comm->team->engine, &batch->timer, QUERY_SECONDS, on_batch_due);
+}
+
+void query_end_batches(struct diag_comm *comm)
+{
+    list_for_each(struct reply_batch, batch, &comm->team->engine->diag->batches, in_all)
+        if (batch->comm == comm)
+            batch_end(batch);
+}
+
+static void send_reply(struct engine *engine, const struct query_header *header, struct reply reply, const void *data)
+{
+    struct reply *whole = malloc(sizeof reply + reply.bytes);
+    if (!whole)
+        return;
+    *whole = reply;
+    memcpy(whole + 1, data, reply.bytes);
+    relay(engine, *header, whole, sizeof reply + reply.bytes);
+    free(whole);
 }
 
 /* Ranks that have left sent their final reports only to connected peers, which may not include the query's origin. */
@@ -117,21 +233,24 @@ static void flood(struct diag_comm *comm, const struct query_header *arrived)
 {
     struct tree_node node = tree_node_of(comm->team->rank, comm->team->size, NULL);
     struct query_header header = *arrived;
-    if (header.out.length == MAX_HOPS)
-        return;
+    int subtrees = 0;
     header.out.length++;
     header.behind = comm->team->rank;
-    for (int i = tree_neighbour_count(&node) - 1; i >= 0; i--) {
+    for (int i = tree_neighbour_count(&node) - 1; i >= 0 && header.out.length <= MAX_HOPS; i--) {
         int rank = tree_neighbour(&node, i);
+        if (rank == arrived->behind || member_is_gone(comm, rank))
+            continue;
         header.target = (uint32_t)rank;
         header.out.hops[header.out.length - 1] = (struct hop){0, rank};
-        if (rank != arrived->behind && !member_is_gone(comm, rank))
-            send_hop(comm, rank, CONTROL_QUERY, &header, NULL, 0);
+        send_hop(comm, rank, CONTROL_QUERY, &header, NULL, 0);
+        subtrees++;
     }
+    batch_start(comm, arrived, subtrees);
 }
 
 static void handle_query(struct diag_comm *comm, struct query_header header, int sender)
 {
+    struct reply reply = {header.target, .route = header.out};
     header.back.hops[header.back.length++] = (struct hop){comm->serial, sender};
     if (header.back.length == header.out.length) {
         bool is_flood = header.behind != NOBODY;
@@ -141,8 +260,10 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
         if (header.origin.purpose == QUERY_FAILURE && (header.out.length == 1 || is_flood) && header.origin.rank >= 0 &&
             header.origin.rank < comm->team->size)
             forward_final_reports(comm, header.origin.rank);
+        header.is_last = is_flood;
+        reply.bytes = report ? (uint32_t)report->bytes : 0;
         if (report)
-            send_back(comm->team->engine, &header, report, report->bytes);
+            send_reply(comm->team->engine, &header, reply, report);
         free(report);
         return;
     }
@@ -150,10 +271,11 @@ static void handle_query(struct diag_comm *comm, struct query_header header, int
     if (!(comm = comm_of(comm->team->engine, next, comm)))
         return;
     if (member_is_gone(comm, next.rank)) {
-        header.is_gone = true;
-        header.is_lost = comm->members[next.rank].fate >= FATE_EXITED;
         const char *ending = text_append_ending(EMPTY_TEXT, comm, next.rank);
-        send_back(comm->team->engine, &header, ending, strlen(ending));
+        reply.is_gone = true;
+        reply.is_lost = comm->members[next.rank].fate >= FATE_EXITED;
+        reply.bytes = (uint32_t)strlen(ending);
+        send_reply(comm->team->engine, &header, reply, ending);
     } else {
         send_hop(comm, next.rank, CONTROL_QUERY, &header, NULL, 0);
     }
@@ -236,26 +358,33 @@ static bool has_twin_answered(const struct query *query, const struct target *ta
     return true;
 }
 
-static void handle_reply(struct engine *engine, const struct query_header *header, const char *tail, size_t tail_bytes)
+static void handle_reply(struct query *query, const struct reply *reply, const char *data)
 {
-    list_for_each(struct query, query, &engine->diag->queries, in_all) {
-        if (query->header.query != header->query || header->target >= query->count)
-            continue;
-        struct target *target =
-            header->target < query->members ? member_at(query, (int)header->target) : &query->targets[header->target];
-        char ending[ERROR_BYTES] = "";
-        if (target->is_done)
-            continue;
-        query->has_news = true;
-        if (header->is_gone) {
-            text_append(ending, sizeof ending, "%.*s", (int)min_size(tail_bytes, sizeof ending), tail);
-            note_absence(query, target, GONE, ending, header->is_lost);
-        } else if (!target->waiter && has_twin_answered(query, target)) {
-            target->is_done = target->has_answered = true;
-        } else {
-            target->route = header->out;
-            add_report(query, target, report_parse(tail, tail_bytes));
-        }
+    struct target *target =
+        reply->target < query->members ? member_at(query, (int)reply->target) : &query->targets[reply->target];
+    char ending[ERROR_BYTES] = "";
+    if (target->is_done)
+        return;
+    query->has_news = true;
+    if (reply->is_gone) {
+        text_append(ending, sizeof ending, "%.*s", (int)min_size(reply->bytes, sizeof ending), data);
+        note_absence(query, target, GONE, ending, reply->is_lost);
+    } else if (!target->waiter && has_twin_answered(query, target)) {
+        target->is_done = target->has_answered = true;
+    } else {
+        target->route = reply->route;
+        add_report(query, target, report_parse(data, reply->bytes));
+    }
+}
+
+static void handle_replies(struct query *query, const char *next, const char *end)
+{
+    for (struct reply reply; (size_t)(end - next) >= sizeof reply; next += reply.bytes) {
+        memcpy(&reply, next, sizeof reply);
+        next += sizeof reply;
+        if (reply.bytes > (size_t)(end - next) || reply.target >= query->count || reply.route.length > MAX_HOPS)
+            return;
+        handle_reply(query, &reply, next);
     }
 }
 
@@ -269,12 +398,15 @@ bool query_receive(struct diag_comm *comm, const struct control_message *message
     const char *tail = message->data + sizeof header;
     if (header.out.length > MAX_HOPS || header.back.length >= header.out.length)
         return false;
-    if (message->kind == CONTROL_QUERY)
+    if (message->kind == CONTROL_QUERY) {
         handle_query(comm, header, sender);
-    else if (header.back.length)
-        send_back(comm->team->engine, &header, tail, message->bytes - sizeof header);
-    else
-        handle_reply(comm->team->engine, &header, tail, message->bytes - sizeof header);
+    } else if (!header.back.length) {
+        list_for_each(struct query, query, &comm->team->engine->diag->queries, in_all)
+            if (query->header.query == header.query)
+                handle_replies(query, tail, message->data + message->bytes);
+    } else if (message->bytes > sizeof header) {
+        relay(comm->team->engine, header, tail, message->bytes - sizeof header);
+    }
     *origin = header.origin;
     return message->kind == CONTROL_QUERY && header.back.length + 1 == header.out.length;
 }
