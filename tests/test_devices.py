@@ -479,6 +479,12 @@ def test_a_device_that_cannot_load_the_kernels_forwards(build, job, standin):
     assert len(re.findall("warning: cuda:0 cannot load Tutti's kernels.*cuModuleLoadData", log)) == 1
 
 
+def test_an_attach_names_a_stopped_rank_that_it_has_no_link_to(build, job, standin):
+    result = job(9, build / "tests/device_scenarios", "first_is_stopped", 0, env=standin | {"TUTTI_STALL": 0.5})
+    for text in result.stdout, result.stderr:  # the error, and the warning before it
+        assert re.search(r"rank 0 .*is stopped", text), text
+
+
 def test_no_room_for_staging(standin, run_scenario):
     reports = run_scenario("plain", "processes", env={"TUTTI_DEVICE_STAGING": 1}, prefix=on_rank_1("STANDIN_MEMORY=2"))
     assert sorted(reports) == [0, 1, 2]

@@ -1,6 +1,7 @@
 """What a rank holds as its host gets more ranks, and ranks of a large host that have no link; see docs/scaling.md."""
 
 import math
+import re
 
 import pytest
 
@@ -36,6 +37,12 @@ def test_ranks_run_in_4_gb_of_address_space_each(job, properties, ranks):
 @pytest.mark.parametrize("name", ["first_message_outlives_sender", "stranger_leaves", "map_stranger"])
 def test_ranks_that_have_no_link(job, scenarios, name):
     job(LARGE, scenarios, name, env={"TUTTI_TIMEOUT": 30, "TUTTI_TRACE": "none"})
+
+
+def test_a_map_names_a_stopped_rank_that_it_has_no_link_to(job, scenarios):
+    result = job(LARGE, scenarios, "map_stopped_stranger", env={"TUTTI_STALL": 0.5, "TUTTI_TRACE": "none"})
+    for text in result.stdout, result.stderr:  # the error, and the warning before it
+        assert re.search(rf"map .*rank {LARGE - 1} .*is stopped", text), text
 
 
 @pytest.mark.asan

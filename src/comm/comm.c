@@ -9,21 +9,6 @@ tutti_status comm_explain(tutti_comm *comm, const char *argument)
     return fail(TUTTI_ERR_USAGE, "%s %s", argument, comm->is_created ? "has been finalized" : "is still being created");
 }
 
-tutti_status comm_connect(tutti_comm *comm, int rank)
-{
-    struct peer *peer = comm_peer(comm, rank);
-    if (peer_arena(peer))
-        return TUTTI_OK;
-    if (comm_has_failed(comm))
-        return comm_error(comm);
-    if (peer_state(peer) == PEER_DROPPED)
-        return peer_own_error(peer);
-    if (peer_state(peer) != PEER_ALIVE || peer_is_suspected(peer) || peer_has_link(peer))
-        return fail(TUTTI_ERR_LOST, "%s", LOSS_TEXT(&comm->diag, rank));
-    peer_connect(peer, false);
-    return TUTTI_PENDING;
-}
-
 int comm_flush(tutti_comm *comm)
 {
     int unconfirmed = NOBODY;

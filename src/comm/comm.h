@@ -185,9 +185,6 @@ tutti_status comm_explain(tutti_comm *comm, const char *argument) __attribute__(
 
 void comm_send_control(const tutti_comm *comm, int rank, enum control_kind kind, const void *data, size_t bytes);
 
-/* Connects to a rank of this host. TUTTI_PENDING means to call again, once a link or a failure has woken the engine. */
-tutti_status comm_connect(tutti_comm *comm, int rank);
-
 /* Asks the members to acknowledge what this communicator has sent. Returns one that has not yet, or NOBODY. */
 int comm_flush(tutti_comm *comm);
 

@@ -1,5 +1,6 @@
 /* The entry points for shared and registered memory. */
 #include "comm/progress.h"
+#include "comm/watchdog.h"
 #include "device/device.h"
 
 #include <math.h>
@@ -46,12 +47,14 @@ struct connection {
     tutti_comm *comm;
     int rank;
     tutti_status status;
+    struct watchdog watchdog;
 };
 
 static bool has_ended(void *context)
 {
     struct connection *connection = context;
-    return (connection->status = comm_connect(connection->comm, connection->rank)) != TUTTI_PENDING;
+    connection->status = watchdog_connect(&connection->watchdog, connection->comm, connection->rank, "map");
+    return connection->status != TUTTI_PENDING;
 }
 
 tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes, void **memory)
@@ -65,10 +68,9 @@ tutti_status tutti_mem_map(tutti_comm *comm, int rank, size_t key, size_t bytes,
         return fail(TUTTI_ERR_ARGUMENT, "rank %d is not on this host", rank);
     struct connection connection = {comm, rank, TUTTI_PENDING};
     engine_lock(comm->engine);
-    double timeout = comm_timeout(comm, 0);
     if (!has_ended(&connection) && !is_library_thread) { /* it is the service thread that connects */
         engine_unlock(comm->engine);
-        engine_wait(comm->engine, POLL_LINKS, has_ended, &connection, timeout ? timeout : INFINITY);
+        engine_wait(comm->engine, POLL_LINKS, has_ended, &connection, INFINITY);
         engine_lock(comm->engine);
     }
     tutti_status status = connection.status;

@@ -4,6 +4,7 @@
 #include "comm/request.h"
 
 #include <math.h>
+#include <stdio.h>
 
 static const double check_seconds = 0.01;
 static const double first_ping_seconds = 0.1, unlinked_ping_seconds = 0.3, ping_seconds = 0.4;
@@ -63,11 +64,10 @@ void watchdog_check_idle(tutti_comm *comm)
     engine_unlock(comm->engine);
 }
 
-static void fail_for_timeout(tutti_comm *comm, unsigned kind, int rank, double timeout)
+static void fail_for_timeout(tutti_comm *comm, const char *operation, int rank, double timeout)
 {
-    const char *cause = TEXT("%s: %s has waited %g s for %s", OPERATION_TEXT(&comm->diag, kind),
-                             TEAM_RANK_TEXT(&comm->team, comm->team.rank), timeout,
-                             rank == NOBODY ? "any rank" : MEMBER_TEXT(&comm->team, rank));
+    const char *cause = TEXT("%s: %s has waited %g s for %s", operation, TEAM_RANK_TEXT(&comm->team, comm->team.rank),
+                             timeout, rank == NOBODY ? "any rank" : MEMBER_TEXT(&comm->team, rank));
     diag_explain(&comm->diag, TUTTI_ERR_TIMEOUT, cause, false);
 }
 
@@ -181,7 +181,8 @@ static void check_awaited(struct watchdog *watchdog, tutti_comm *comm, unsigned 
     } else if (is_past_grace && watchdog->idle >= grace_seconds && !is_alone) {
         fail_for_loss(comm, kind, comm->first_lost);
     } else if (timeout) {
-        fail_for_timeout(comm, kind, transfer ? transfer->rank : comm->team.culprit, timeout);
+        fail_for_timeout(comm, OPERATION_TEXT(&comm->diag, kind), transfer ? transfer->rank : comm->team.culprit,
+                         timeout);
     } else if (awaited == NOBODY || !comm->members[awaited].left_as) {
         send_ping(watchdog, comm, kind, awaited);
         fault_check_descriptors(comm, watchdog->idle);
@@ -251,6 +252,44 @@ bool watchdog_check(struct watchdog *watchdog, tutti_comm *comm, unsigned kind, 
     watchdog->left_count = load_relaxed(&comm->left_count);
     engine_unlock(comm->engine);
     return watchdog->must_recheck || watchdog->has_ended || has_failed(comm, transfer);
+}
+
+static tutti_status connect_to(tutti_comm *comm, int rank)
+{
+    struct peer *peer = comm_peer(comm, rank);
+    if (peer_arena(peer))
+        return TUTTI_OK;
+    if (comm_has_failed(comm))
+        return comm_error(comm);
+    if (peer_state(peer) == PEER_DROPPED)
+        return peer_own_error(peer);
+    if (peer_state(peer) != PEER_ALIVE || peer_is_suspected(peer) || peer_has_link(peer))
+        return fail(TUTTI_ERR_LOST, "%s", LOSS_TEXT(&comm->diag, rank));
+    peer_connect(peer, false);
+    return TUTTI_PENDING;
+}
+
+tutti_status watchdog_connect(struct watchdog *watchdog, tutti_comm *comm, int rank, const char *verb)
+{
+    tutti_status status = connect_to(comm, rank);
+    if (status != TUTTI_PENDING) {
+        diag_forget_wait(&comm->diag, WAIT_CREATION, watchdog);
+        return status;
+    }
+    double now = clock_now(), timeout = comm_timeout(comm, 0);
+    if (!watchdog->checked)
+        watchdog->checked = now;
+    if (now < watchdog->checked + check_seconds)
+        return status;
+    count_idle(watchdog, 0, now);
+    struct wait wait = {watchdog->idle, .awaited = rank};
+    snprintf(wait.verb, sizeof wait.verb, "%s", verb);
+    diag_note_wait(&comm->diag, WAIT_CREATION, watchdog, &wait);
+    if (timeout && watchdog->idle >= timeout)
+        fail_for_timeout(comm, TEXT("%s on \"%s\"", verb, comm->name), rank, timeout);
+    else
+        fault_check_descriptors(comm, watchdog->idle);
+    return status;
 }
 
 void watchdog_end(struct watchdog *watchdog, tutti_comm *comm, uint64_t number)

@@ -56,6 +56,10 @@ void watchdog_check_idle(tutti_comm *comm);
 bool alarm_set(struct alarm **alarm, tutti_comm *comm, unsigned kind, const struct transfer *transfer, double timeout);
 void alarm_destroy(struct alarm *alarm);
 
+/* Connects to a rank of this host for the call `verb`, and watches that wait like any other. TUTTI_PENDING means to
+ * call again after a pause. */
+tutti_status watchdog_connect(struct watchdog *watchdog, tutti_comm *comm, int rank, const char *verb);
+
 /* A step of the current collective has failed. Fails the communicator, now or once the cause is known. */
 void watchdog_fail_call(tutti_comm *comm, const struct call *call);
 

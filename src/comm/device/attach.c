@@ -11,6 +11,7 @@ struct attachment {
     tutti_comm *comm;
     struct proxy *proxy;
     enum { OPENING, OPENED, EXPORTED, CONNECTED } stage;
+    struct watchdog watchdog; /* while it is opening */
     tutti_request *exchange;
     uint8_t is_connected;
     struct device_info own, *infos;
@@ -93,7 +94,7 @@ static tutti_status advance(struct attachment *attachment)
 }
 
 /* An IPC group's shared memory is in the arena of its host's first rank. */
-static tutti_status await_opening(const struct attachment *attachment)
+static tutti_status await_opening(struct attachment *attachment)
 {
     tutti_comm *comm = attachment->comm;
     tutti_status status = load_acquire(&comm->status);
@@ -106,7 +107,7 @@ static tutti_status await_opening(const struct attachment *attachment)
         count += is_local;
     }
     engine_lock(comm->engine);
-    status = count <= MAX_IPC_RANKS ? comm_connect(comm, first) : TUTTI_OK;
+    status = count <= MAX_IPC_RANKS ? watchdog_connect(&attachment->watchdog, comm, first, "attach") : TUTTI_OK;
     engine_unlock(comm->engine);
     return status;
 }

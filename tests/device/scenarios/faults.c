@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <unistd.h>
 
 static void report(struct rank *self)
 {
@@ -268,6 +269,26 @@ void killed(struct rank *self)
 void killed_in_graph(struct rank *self)
 {
     die_amid(self, capture_sum(self, COUNT));
+}
+
+/* No rank has attached yet. In a host's arena, the one that tries here has no link to rank 0. */
+void first_is_stopped(struct rank *self)
+{
+    enum { STRANGER = 7 };
+    pid_t pid = getpid();
+    OK(tutti_broadcast(self->host, &pid, &pid, sizeof pid, TUTTI_UINT8, 0, NULL));
+    if (self->rank == 0)
+        CHECK(raise(SIGSTOP) == 0);
+    if (self->rank == STRANGER) {
+        sleep_for(0.2);
+        OK(tutti_comm_set_timeout(self->comm, 2));
+        EXPECT(tutti_comm_attach(self->comm, self->device, NULL), TUTTI_ERR_TIMEOUT);
+        puts(tutti_last_error());
+        CHECK(kill(pid, SIGCONT) == 0);
+    }
+    while (tutti_comm_status(self->comm) == TUTTI_OK)
+        sleep_for(0.05);
+    OK(tutti_barrier(self->host, NULL));
 }
 
 /* For faults that the environment brings about. */

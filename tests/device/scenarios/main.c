@@ -54,7 +54,8 @@ static void tell(tutti_comm *world)
     self.spare = self.data + COUNT;
     OK(tutti_comm_dup(world, &self.comm, NULL));
     OK(tutti_comm_set_name(self.comm, "devices"));
-    if (tutti_comm_attach(self.comm, self.device, NULL) != TUTTI_OK && scenario != plain)
+    if (scenario != first_is_stopped && tutti_comm_attach(self.comm, self.device, NULL) != TUTTI_OK &&
+        scenario != plain)
         fail("%s", tutti_last_error());
     OK(tutti_comm_set_stream(self.comm, self.stream));
     OK(tutti_barrier(world, NULL)); /* or the scenario's fault would end a slower rank's attach */

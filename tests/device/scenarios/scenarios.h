@@ -21,7 +21,8 @@ struct rank {
     X(other_operator) X(other_graph) X(other_message) X(other_block) X(aborted) X(absent) X(absent_sender) \
     X(stuck_stream) X(destroyed) X(killed) X(killed_in_graph) X(plain) X(attach_beside_wait) \
     X(long_group_of_one_rank) X(freed_while_pending) X(failed_broadcast) X(polled_graph) X(long_group) X(ring) X(chain) \
-    X(mapped_buffers) X(partial_sums) X(never_asks) X(reused_buffer) X(overwritten) X(any_order) X(unlaunched_graph)
+    X(mapped_buffers) X(partial_sums) X(never_asks) X(reused_buffer) X(overwritten) X(any_order) X(unlaunched_graph) \
+    X(first_is_stopped)
 /* clang-format on */
 
 #define DECLARE(name) void name(struct rank *self);

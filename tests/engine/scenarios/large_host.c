@@ -126,3 +126,27 @@ void scenario_map_stranger(tutti_comm *world)
     OK(tutti_barrier(world, NULL));
     OK(tutti_mem_free(own));
 }
+
+/* Rank 1 prints why it cannot map the memory of the last rank. */
+void scenario_map_stopped_stranger(tutti_comm *world)
+{
+    int rank = tutti_comm_rank(world), last = tutti_comm_size(world) - 1;
+    pid_t pid = getpid();
+    tutti_comm *copy;
+    void *theirs;
+    OK(tutti_comm_dup(world, &copy, NULL));
+    OK(tutti_broadcast(world, &pid, &pid, sizeof pid, TUTTI_UINT8, last, NULL));
+    if (rank == last)
+        CHECK(raise(SIGSTOP) == 0);
+    if (rank == 1) {
+        sleep_for(0.2);
+        OK(tutti_comm_set_timeout(copy, 2));
+        EXPECT(tutti_mem_map(copy, last, 1, 1, &theirs), TUTTI_ERR_TIMEOUT);
+        puts(tutti_last_error());
+        CHECK(kill(pid, SIGCONT) == 0);
+    }
+    while (tutti_comm_status(copy) == TUTTI_OK)
+        sleep_for(0.05);
+    OK(tutti_barrier(world, NULL));
+    OK(tutti_comm_destroy(copy));
+}

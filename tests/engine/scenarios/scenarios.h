@@ -33,7 +33,8 @@
     X(footprint)                     \
     X(first_message_outlives_sender) \
     X(stranger_leaves)               \
-    X(map_stranger)
+    X(map_stranger)                  \
+    X(map_stopped_stranger)
 
 #define PROCESS_SCENARIOS(X) \
     X(plan_cache)            \
