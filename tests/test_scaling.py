@@ -45,6 +45,19 @@ def test_a_map_names_a_stopped_rank_that_it_has_no_link_to(job, scenarios):
         assert re.search(rf"map .*rank {LARGE - 1} .*is stopped", text), text
 
 
+def test_ranks_whose_parent_in_the_bootstrap_is_stopped_are_not_called_missing(job, scenarios):
+    """Rank 1 is the second to join, which makes it the parent of the last four."""
+    script = """case $RANK in
+        0) ;;
+        1) sleep 0.4; (sleep 0.7; kill -STOP $$; sleep 4; kill -KILL $$) & ;;
+        *) sleep 1.5;;
+    esac; exec "$@" """
+    command = "--keep-going", "sh", "-c", script, "sh", scenarios, "sum"
+    log = job(LARGE, *command, env={"TUTTI_TIMEOUT": 3}, check=False).stderr
+    assert re.search(r"init: after 3 s, .*rank 1 ", log), log
+    assert not re.search(r"ranks [\d,-]+ of \d+ never came", log), log
+
+
 @pytest.mark.asan
 @pytest.mark.parametrize("operation", ["barrier", "allreduce", "send", "recv"])
 def test_an_exit_is_named_by_every_rank(job, scenarios, operation):

@@ -265,6 +265,8 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
     const struct edge *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;
     if (*bootstrap->node.text) {
         text_append(text, capacity, "%s", bootstrap->node.text);
+    } else if (bootstrap->missing && !bootstrap->missing->run_count) {
+        text_append(text, capacity, "%s", bootstrap->missing->remark);
     } else if (bootstrap->missing) {
         describe_missing(bootstrap, text, capacity);
     } else if (bootstrap->connector) {

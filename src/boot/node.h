@@ -36,7 +36,7 @@ struct message {
     struct bootstrap_entry entry;
 };
 
-/* The first ranks that have not joined: more than a text has room for. */
+/* The first ranks that have not joined: more than a text has room for. With none, `remark` says it all. */
 struct missing {
     uint32_t run_count;
     struct run {

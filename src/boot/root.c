@@ -8,6 +8,12 @@
 enum { FAN_OUT = 4 };
 static const double keyless_seconds = 6; /* a root with no key file stays this long to tell ranks why */
 
+/* The parent of the rank that was number `position` to join, from FAN_OUT on. */
+static int parent_at(const struct root *root, int position)
+{
+    return root->join_order[position / FAN_OUT - 1];
+}
+
 /* A rank in the root's process, by which errors can name the root; or NO_RANK. */
 static int root_rank(const struct root *root)
 {
@@ -15,6 +21,23 @@ static int root_rank(const struct root *root)
         if (root->table[root->join_order[i]].info.process == root->node.engine->self->process)
             return root->join_order[i];
     return NO_RANK;
+}
+
+/* A rank that has joined may be stopped before it attaches, or may have been given a parent that is. */
+static void describe_unattached(const struct root *root, char text[ERROR_BYTES])
+{
+    list_for_each(struct edge, child, &root->node.children, in_node) {
+        if (!child->is_redirected)
+            continue;
+        int position = FAN_OUT;
+        while (root->join_order[position] != child->rank)
+            position++;
+        int parent = parent_at(root, position);
+        text_append(text, ERROR_BYTES, "all ranks came, but %s or %s does not answer the other",
+                    NODE_RANK_TEXT_AT(&root->node, parent, &root->table[parent].info),
+                    NODE_RANK_TEXT_AT(&root->node, child->rank, &child->info));
+        return;
+    }
 }
 
 static void report_missing(struct timer *timer)
@@ -28,8 +51,8 @@ static void report_missing(struct timer *timer)
                   fail(TUTTI_ERR_SETTING, "init: the bootstrap root was contacted from %s", conns->last_refusal));
         return;
     }
-    int state = root->attached + (*conns->last_refusal != '\0');
-    if (root->reported_state != state && root->joined < size) {
+    int state = root->joined + root->attached + (*conns->last_refusal != '\0');
+    if (root->reported_state != state && root->attached < size) {
         struct missing missing = {0};
         for (int rank = 0; rank < size && missing.run_count < COUNT_OF(missing.runs); rank++) {
             int first = rank;
@@ -38,7 +61,9 @@ static void report_missing(struct timer *timer)
             if (rank > first)
                 missing.runs[missing.run_count++] = (struct run){first, rank};
         }
-        if (*conns->last_refusal)
+        if (!missing.run_count)
+            describe_unattached(root, missing.remark);
+        else if (*conns->last_refusal)
             text_append(missing.remark, ERROR_BYTES, "; the bootstrap root was contacted from %s", conns->last_refusal);
         node_send_down(&root->node, MESSAGE_MISSING, root_rank(root), &missing, sizeof missing);
         root->reported_state = state;
@@ -197,7 +222,7 @@ static void handle_join(struct root *root, struct conn *conn, const struct messa
         count_attached(root);
         return;
     }
-    int parent = root->join_order[position / FAN_OUT - 1];
+    int parent = parent_at(root, position);
     struct message redirect = {MESSAGE_REDIRECT, parent, 0, 0, root->table[parent]};
     child->is_redirected = true;
     root->node.engine->boot->conns.redirected++;
