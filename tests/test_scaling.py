@@ -45,6 +45,15 @@ def test_a_map_names_a_stopped_rank_that_it_has_no_link_to(job, scenarios):
         assert re.search(rf"map .*rank {LARGE - 1} .*is stopped", text), text
 
 
+def test_ranks_that_await_the_arena_do_not_blame_its_relays(job, scenarios):
+    """The relays start late, so their own timeouts come after those of the ranks behind them."""
+    script = 'case $RANK in 0) exec timeout -s KILL 5 "$@";; 4|8) sleep 0.1;; esac; exec "$@"'
+    command = "--keep-going", "sh", "-c", script, "sh", scenarios, "first_stops_in_init"
+    causes = job(LARGE, *command, env={"TUTTI_TIMEOUT": 2}, check=False).stdout.splitlines()
+    assert len(causes) == LARGE - 1
+    assert all(re.search(r"rank 0 .* does not answer", cause) for cause in causes), causes
+
+
 def test_ranks_whose_parent_in_the_bootstrap_is_stopped_are_not_called_missing(job, scenarios):
     """Rank 1 is the second to join, which makes it the parent of the last four."""
     script = """case $RANK in

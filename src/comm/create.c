@@ -372,6 +372,7 @@ static void tick(struct timer *timer)
     struct creation *creation = container_of(timer, struct creation, timer);
     tutti_comm *comm = creation->comm, *parent = creation->parent;
     double waited = ++creation->ticks * tick_seconds, timeout = comm_timeout(comm, creation->timeout);
+    double grace = 2 * tick_seconds * creation->host_arena.relays; /* a relay that waits too knows the better cause */
     char awaited[ERROR_BYTES] = "";
     assert(!comm_has_failed(comm));
     timer_set(comm->engine, timer, tick_seconds, tick);
@@ -382,7 +383,7 @@ static void tick(struct timer *timer)
     note_wait(creation, waited, awaited);
     if (creation->bootstrap && parent && parent->first_lost != NOBODY) /* the root would wait for that rank */
         fail_creation(creation, TUTTI_ERR_LOST, LOSS_TEXT(&parent->diag, parent->first_lost));
-    else if (timeout && waited >= timeout)
+    else if (timeout && waited >= timeout + grace)
         fail_creation(creation, TUTTI_ERR_TIMEOUT, TEXT("after %g s, %s", timeout, awaited));
     else if (waited >= STARVED_SECONDS && conns_starved_seconds(comm->engine) >= STARVED_SECONDS)
         fail_creation(

@@ -52,7 +52,10 @@ static tutti_status map_and_pass_on(struct host_arena_setup *setup, uint64_t *sh
     list_host(team, &host);
     struct tree_node node = tree_node_of(host.own, host.count, NULL);
     tutti_status status = TUTTI_OK;
+    setup->relays = 0;
     if (node.parent != TREE_NO_PARENT && !handover->has_arrived) {
+        for (int place = node.parent; place > 0; place = tree_node_of(place, host.count, NULL).parent)
+            setup->relays++;
         *awaited = host.ranks[node.parent];
         peer_connect(team_peer(team, *awaited), false); /* which finds out if it exits */
         return TUTTI_PENDING;

@@ -11,6 +11,7 @@ struct host_arena_setup {
     struct handover handover;
     const struct key *key; /* NULL unless the ranks need the arena */
     bool is_mapped;
+    int relays; /* while it awaits the arena: the ranks between the host's first and this one */
 };
 
 /* Before the bootstrap, since another rank may have its table first. */

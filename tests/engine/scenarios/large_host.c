@@ -4,6 +4,8 @@
 
 #include <dirent.h>
 #include <signal.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static uint64_t count_descriptors(void)
@@ -149,4 +151,24 @@ void scenario_map_stopped_stranger(tutti_comm *world)
         sleep_for(0.05);
     OK(tutti_barrier(world, NULL));
     OK(tutti_comm_destroy(copy));
+}
+
+static int files_until_stop; /* or 0 for never */
+
+/* Takes the place of the C library's. */
+__attribute__((visibility("default"))) int memfd_create(const char *name, unsigned flags)
+{
+    if (files_until_stop && --files_until_stop == 0)
+        CHECK(raise(SIGSTOP) == 0);
+    return (int)syscall(SYS_memfd_create, name, flags);
+}
+
+/* Rank 0 stops as it creates its second arena, which is the host's. The others print why their init fails. */
+void scenario_first_stops_in_init(void)
+{
+    const char *rank = getenv("RANK");
+    tutti_comm *world;
+    files_until_stop = rank && !strcmp(rank, "0") ? 2 : 0;
+    EXPECT(tutti_comm_init_world(&world), TUTTI_ERR_TIMEOUT);
+    puts(tutti_last_error());
 }

@@ -45,7 +45,8 @@
     X(interrupted)           \
     X(forked_child)          \
     X(fork_in_describe)      \
-    X(no_leaks)
+    X(no_leaks)              \
+    X(first_stops_in_init)
 
 #define DECLARE_RANK_SCENARIO(name) void scenario_##name(tutti_comm *world);
 #define DECLARE_PROCESS_SCENARIO(name) void scenario_##name(void);
