@@ -48,9 +48,20 @@ void directory_free(struct directory *directory)
     free(directory->buckets);
 }
 
+/* A contact that nobody holds stays, so that a rank of a destroyed communicator can still connect and be told of that.
+ * It goes with its peer; or if it never had one, when its place is needed. */
+static void remove_unused(struct directory *directory)
+{
+    for (contact_id id = 1; id <= directory->last_used; id++)
+        if (directory->states[id].is_hashed && !directory->states[id].holds && !directory->peers[id])
+            contact_remove(directory, id);
+}
+
 bool contacts_reserve(struct engine *engine, size_t count)
 {
     struct directory *old = &engine->links->directory;
+    if (old->count + count >= old->capacity)
+        remove_unused(old);
     if (old->count + count < old->capacity)
         return true;
     size_t capacity = max_size(old->count + count + 1, 2 * (size_t)old->capacity);
