@@ -1,6 +1,7 @@
 """What a rank holds as its host gets more ranks, and ranks of a large host that have no link; see docs/scaling.md."""
 
 import math
+import os
 import re
 
 import pytest
@@ -71,6 +72,14 @@ def test_ranks_whose_parent_in_the_bootstrap_is_stopped_are_not_called_missing(j
 @pytest.mark.parametrize("operation", ["barrier", "allreduce", "send", "recv"])
 def test_an_exit_is_named_by_every_rank(job, scenarios, operation):
     job(LARGE, scenarios, "peer_exit", operation, env={"TUTTI_TRACE": "none"})
+
+
+@pytest.mark.asan
+@pytest.mark.tsan
+@pytest.mark.parametrize("ranks", [9, 20])
+def test_ranks_that_share_a_cpu_share_results(job, scenarios, ranks):
+    on_one_cpu = ["--bind", "none", "taskset", "-c", min(os.sched_getaffinity(0))]
+    job(ranks, *on_one_cpu, scenarios, "shared_results", env={"TUTTI_TIMEOUT": 30, "TUTTI_TRACE": "none"})
 
 
 @pytest.mark.asan

@@ -16,10 +16,11 @@ _Static_assert(MOST_HOST_ARENA_SHARES <= UINT32_MAX / (ARENA_BYTES / LINE_PAIR),
 enum { OWN_CTRL_BYTES = sizeof(struct shm_ctrl) + SLOTS * sizeof(struct slot) };
 
 /* In a host's arena, segments fill whole windows. After room for the arena's header, such a window has a row of struct
- * shm_ctrl and a row for each slot, with a column for each segment. */
+ * shm_ctrl, a row for each slot and a row of struct shared_result, with a column for each segment. */
 enum { FIRST_COLUMN = 4096, COLUMN_BYTES = sizeof(struct slot) };
-enum { COLUMNS = (ARENA_WINDOW_BYTES - FIRST_COLUMN) / (1 + SLOTS) / COLUMN_BYTES, ROW_BYTES = COLUMNS * COLUMN_BYTES };
+enum { COLUMNS = (ARENA_WINDOW_BYTES - FIRST_COLUMN) / (SLOTS + 2) / COLUMN_BYTES, ROW_BYTES = COLUMNS * COLUMN_BYTES };
 _Static_assert(sizeof(struct shm_ctrl) <= COLUMN_BYTES && sizeof(struct arena) <= FIRST_COLUMN, "each fits its place");
+_Static_assert(sizeof(struct shared_result) <= COLUMN_BYTES, "a result fits its column");
 
 /* ---- Teams that this rank has left ---- */
 
@@ -168,6 +169,10 @@ static void take_ctrl(struct team *team, struct shm_pool *pool, struct shm_ctrl 
     store_relaxed(&ctrl->wake_socket, team->engine->arena->wakeup.wake_socket);
     for (int i = 0; i < SLOTS && ctrl->is_used; i++)
         store_relaxed(&slot_at(ctrl, slot_offset(pool->slots, i))->header.sequence, 0);
+    if (ctrl->is_used && pool->is_host_arena) {
+        store_relaxed(&shared_result_at(ctrl, pool->slots)->claimed, 0);
+        store_relaxed(&shared_result_at(ctrl, pool->slots)->published, 0);
+    }
     ctrl->is_used = true;
     team->shm_pool = pool;
     team->shm_handle = (uint64_t)load_relaxed(&ctrl->generation) << 32 | offset / LINE_PAIR;

@@ -91,25 +91,95 @@ static ALWAYS_INLINE enum step slots_step(struct team *team)
     return result == STEP_IDLE ? STEP_MOVED : result;
 }
 
+static ALWAYS_INLINE enum step poll_call(struct team *team)
+{
+    struct shm_team *shm = team->shm;
+    enum step result;
+    do {
+        shm->must_poll_again = false;
+        result = shm->run.slot_bytes <= SLOT_BYTES ? slots_step(team) : pipeline_step(team);
+    } while (unlikely(shm->must_poll_again) && result == STEP_IDLE);
+    return result;
+}
+
+/* ---- Shared results ----
+ *
+ * A barrier, an allreduce and an allgather give all ranks the same output. The first rank to have read all slots
+ * publishes that, and the others copy it. Until then each reads slots as usual, up to the first rank that is absent,
+ * which for a random order of arrival is O(log ranks) slots on average. So no rank ever waits for the result: a late or
+ * dead rank and a mismatch are found, and sleepers are woken, just as in any call. */
+
+static struct shared_result *shared_result_of(const struct shm_team *shm, size_t rank)
+{
+    assert(shm->pool->is_host_arena && rank < (size_t)shm->size);
+    return shared_result_at(shm->members[rank].ctrl, shm->slots);
+}
+
+static size_t output_bytes(const struct shm_team *shm)
+{
+    return shm->run.slot_bytes * (shm->run.gathers ? (size_t)shm->size : 1);
+}
+
+/* This rank has seen all headers of this call, so no rank still reads or writes an earlier result. */
+static void publish_result(const struct shm_team *shm)
+{
+    const struct call *call = shm->run.call;
+    struct shared_result *first = shared_result_of(shm, 0);
+    assert(shm->unfinished == shm->sequence);
+    if (atomic_exchange_explicit(&first->claimed, shm->sequence, memory_order_relaxed) == shm->sequence)
+        return;
+    for (size_t done = 0, bytes = output_bytes(shm); done < bytes; done += SLOT_BYTES)
+        call_copy(call, shared_result_of(shm, done / SLOT_BYTES)->payload, call->recv.base + done,
+                  min_size(bytes - done, SLOT_BYTES));
+    store_release(&first->published, shm->sequence); /* pairs with take_result() */
+}
+
+/* The publisher has compared every rank's signature with its own, this rank's too. */
+static bool take_result(struct shm_team *shm)
+{
+    const struct call *call = shm->run.call;
+    if (load_acquire(&shared_result_of(shm, 0)->published) != shm->sequence) /* pairs with publish_result() */
+        return false;
+    assert(!shm->run.slot_is_due);
+    for (size_t done = 0, bytes = output_bytes(shm); done < bytes; done += SLOT_BYTES)
+        call_copy(call, call->recv.base + done, shared_result_of(shm, done / SLOT_BYTES)->payload,
+                  min_size(bytes - done, SLOT_BYTES));
+    note_sources_seen(shm);
+    publish_progress(shm, 0, 0);
+    return true;
+}
+
+static enum step shared_round_step(struct team *team)
+{
+    struct shm_team *shm = team->shm;
+    if (!take_result(shm)) {
+        enum step result = poll_call(team);
+        if (result != STEP_DONE)
+            return result;
+        publish_result(shm);
+    }
+    shm->run.round = ONLY_ROUND;
+    return STEP_DONE;
+}
+
 /* ---- Sections ----
  *
  * Very many ranks are divided into sections of SECTION_RANKS. Only each section's leader reads all slots, and then
  * broadcasts to its section, so that no cache line has many readers. */
 
-static __attribute__((cold, noinline)) void start_rounds(struct shm_team *shm)
+static void start_sections(struct shm_team *shm)
 {
-    if (shm->run.call->kind != CALL_BARRIER && shm->run.call->kind != CALL_ALLREDUCE)
-        return;
     shm->run.round = TO_LEADERS;
     shm->run.present = 0;
     if (shm->rank % SECTION_RANKS)
         shm->run.sources.end = 0;
 }
 
-static __attribute__((cold, noinline)) enum step follow_round(struct team *team, enum step result)
+static enum step sections_step(struct team *team)
 {
     struct shm_team *shm = team->shm;
     struct call *call = &shm->from_leader;
+    enum step result = poll_call(team);
     if (result == STEP_IDLE && shm->run.round == FROM_LEADERS && wakeup_is_armed(&team->engine->arena->wakeup))
         shm_blame_absent(team, shm->sequence - 1);
     if (result != STEP_DONE)
@@ -130,6 +200,21 @@ static __attribute__((cold, noinline)) enum step follow_round(struct team *team,
 }
 
 /* ---- Any call ---- */
+
+static __attribute__((noinline)) void start_combining(struct shm_team *shm)
+{
+    enum call_kind kind = shm->run.call->kind;
+    bool combines = kind == CALL_BARRIER || kind == CALL_ALLREDUCE;
+    if (shm->combining == COMBINE_BY_FIRST && (combines || kind == CALL_ALLGATHER))
+        shm->run.round = SHARED_ROUND;
+    else if (shm->combining == COMBINE_BY_LEADERS && combines)
+        start_sections(shm);
+}
+
+static __attribute__((noinline)) enum step combining_step(struct team *team)
+{
+    return team->shm->run.round == SHARED_ROUND ? shared_round_step(team) : sections_step(team);
+}
 
 static ALWAYS_INLINE void assign_roles(const struct shm_team *shm, struct shm_run *run)
 {
@@ -168,20 +253,13 @@ SHORT_PATH void shm_coll_start(struct team *team, const struct call *call, uint6
     run->slot_is_due = run->readers.end > 0;
     if (run->slot_bytes > SLOT_BYTES)
         pipeline_start(shm);
-    else if (unlikely(shm->has_sections))
-        start_rounds(shm);
+    else if (unlikely(shm->combining != COMBINE_BY_ALL))
+        start_combining(shm);
 }
 
 SHORT_PATH enum step shm_coll_step(struct team *team)
 {
-    struct shm_team *shm = team->shm;
-    enum step result;
-    do {
-        shm->must_poll_again = false;
-        result = shm->run.slot_bytes <= SLOT_BYTES ? slots_step(team) : pipeline_step(team);
-    } while (unlikely(shm->must_poll_again) && result == STEP_IDLE);
-    if (unlikely(shm->run.round != ONLY_ROUND))
-        result = follow_round(team, result);
+    enum step result = likely(team->shm->run.round == ONLY_ROUND) ? poll_call(team) : combining_step(team);
     if (result != STEP_IDLE)
         notify_progress(team);
     return result;

@@ -19,8 +19,17 @@ static size_t half_bytes_for(size_t ranks, size_t cache)
     return ranks > 256 ? LARGEST_HALF : bytes;
 }
 
-/* All ranks must choose alike, so this reads only peer info. Sections add a round, which costs too much if the ranks
- * outnumber the CPUs. */
+/* Ranks that outnumber the CPUs finish a call one after another, so the first can spare the others its work; a round
+ * more would cost each a turn on a CPU. Ranks that run side by side finish together, and need sections for that. */
+static void choose_combining(struct shm_team *shm)
+{
+    if (shm->is_oversubscribed)
+        shm->combining = shm->pool->is_host_arena && shm->size > SHM_MAX_MESH_RANKS ? COMBINE_BY_FIRST : COMBINE_BY_ALL;
+    else
+        shm->combining = shm->size > 2 * SECTION_RANKS ? COMBINE_BY_LEADERS : COMBINE_BY_ALL;
+}
+
+/* All ranks must choose alike, so this reads only peer info. */
 static void choose_methods(const struct team *team, struct shm_team *shm)
 {
     uint64_t cpus[CPU_MASK_WORDS] = {0};
@@ -39,10 +48,11 @@ static void choose_methods(const struct team *team, struct shm_team *shm)
         cpu_count += __builtin_popcountll(cpus[word]);
     shm->half_bytes = half_bytes_for((size_t)shm->size, team_info(team, shm->members->team_rank)->core_cache_bytes);
     shm->is_oversubscribed = shm->size > cpu_count;
-    shm->has_sections = shm->size > 2 * SECTION_RANKS && !shm->is_oversubscribed;
-    if (shm->rank == 0 && (nodes > 1 || shm->has_sections))
+    choose_combining(shm);
+    bool has_sections = shm->combining == COMBINE_BY_LEADERS;
+    if (shm->rank == 0 && (nodes > 1 || has_sections))
         log_later(LOG_INFO, "the %d ranks of this host have %d NUMA leaders and %d sections", shm->size, nodes,
-                  shm->has_sections ? (shm->size - 1) / SECTION_RANKS + 1 : 1);
+                  has_sections ? (shm->size - 1) / SECTION_RANKS + 1 : 1);
 }
 
 /* Peer info is long and cold, and a dup should not have to read it. */
@@ -57,7 +67,7 @@ static bool copy_methods(const struct team *team, struct shm_team *shm, const st
     }
     shm->half_bytes = parent->half_bytes;
     shm->is_oversubscribed = parent->is_oversubscribed;
-    shm->has_sections = parent->has_sections;
+    shm->combining = parent->combining;
     return true;
 }
 
@@ -68,8 +78,8 @@ static tutti_status add_member(const struct team *team, struct shm_team *shm, in
     if (!arena)
         return fail(TUTTI_ERR_SYSTEM, "%s is on this host, but shares no memory with this rank",
                     TEAM_RANK_TEXT(team, rank));
-    struct shm_ctrl *ctrl =
-        arena_at(arena, ctrl_offset(handle), slot_offset(shm->slots, SLOTS - 1) + sizeof(struct slot));
+    size_t bytes = shared_result_offset(shm->slots) + (shm->pool->is_host_arena ? sizeof(struct shared_result) : 0);
+    struct shm_ctrl *ctrl = arena_at(arena, ctrl_offset(handle), bytes);
     if (rank == team->rank)
         shm->rank = shm->size;
     shm->members[shm->size++] = (struct shm_member){ctrl, peer, arena, handle >> 32, rank};

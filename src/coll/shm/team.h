@@ -34,6 +34,14 @@ struct slot {
     _Alignas(LINE_PAIR) char payload[SLOT_BYTES];
 };
 
+/* In a host's arena, this follows a segment's last slot. The first rank to finish a call may leave its output here for
+ * the others: SLOT_BYTES in each segment, from that of rank 0 on. Only rank 0's sequence numbers are used. */
+struct shared_result {
+    _Atomic uint64_t claimed;   /* the last call whose result a rank has undertaken to write */
+    _Atomic uint64_t published; /* the last call whose result is whole */
+    _Alignas(CACHE_LINE) char payload[SLOT_BYTES];
+};
+
 /* The start of a rank's control segment, in its own arena or in its host's. */
 struct shm_ctrl {
     /* How far this rank has read: the low 32 bits of a call's sequence number, above a count of that call's chunks. */
@@ -63,6 +71,16 @@ static inline size_t slot_offset(struct slot_layout layout, uint64_t sequence)
 static inline struct slot *slot_at(struct shm_ctrl *ctrl, size_t offset)
 {
     return (struct slot *)((char *)ctrl + offset);
+}
+
+static inline size_t shared_result_offset(struct slot_layout layout)
+{
+    return layout.first + SLOTS * layout.stride;
+}
+
+static inline struct shared_result *shared_result_at(struct shm_ctrl *ctrl, struct slot_layout layout)
+{
+    return (struct shared_result *)((char *)ctrl + shared_result_offset(layout));
 }
 
 /* A buffer for staging more than a slot holds. A call uses one half, while readers may still be in the other. */
@@ -115,7 +133,7 @@ struct shm_run {
     bool slot_is_due;
     int sources_done; /* in the current chunk */
     int present;      /* ranks that shm_blame_absent() has found in the call */
-    enum { ONLY_ROUND, TO_LEADERS, FROM_LEADERS } round;
+    enum { ONLY_ROUND, SHARED_ROUND, TO_LEADERS, FROM_LEADERS } round;
 
     /* Only for a pipeline. */
     bool streams;
@@ -149,7 +167,8 @@ struct shm_team {
     size_t slot_offset;  /* of that call */
     struct slot_layout slots;
     uint64_t unfinished; /* all other ranks are known to have read all of the calls before this one */
-    bool must_poll_again, has_sections;
+    bool must_poll_again;
+    enum { COMBINE_BY_ALL, COMBINE_BY_FIRST, COMBINE_BY_LEADERS } combining; /* who reads all slots of a call */
     bool is_oversubscribed; /* its ranks outnumber their CPUs; unlike the engine's flag, the same on all ranks */
     struct shm_run run;
     struct call from_leader;

@@ -172,3 +172,55 @@ void scenario_first_stops_in_init(void)
     EXPECT(tutti_comm_init_world(&world), TUTTI_ERR_TIMEOUT);
     puts(tutti_last_error());
 }
+
+static void check_gathered(tutti_comm *comm, size_t bytes, int round)
+{
+    size_t rank = (size_t)tutti_comm_rank(comm), total = bytes * (size_t)tutti_comm_size(comm);
+    uint8_t *all = allocate(total, 1);
+    for (size_t i = rank * bytes; i < (rank + 1) * bytes; i++)
+        all[i] = (uint8_t)(i % 251 + (size_t)round);
+    OK(tutti_allgather(comm, all + rank * bytes, all, bytes, TUTTI_UINT8, NULL));
+    for (size_t i = 0; i < total; i++)
+        CHECK(all[i] == (uint8_t)(i % 251 + (size_t)round));
+    free(all);
+}
+
+/* The terms differ so much in size that their sum depends on its order. */
+static void check_rank_order(tutti_comm *comm, int round)
+{
+    float own = 0, wanted = 0;
+    for (int rank = 0; rank < tutti_comm_size(comm); rank++) {
+        float term = (float)(round + rank + 1) * (rank % 3 == 0 ? 1e7F : rank % 3 == 1 ? 0.3F : -1e7F);
+        wanted += term;
+        own = rank == tutti_comm_rank(comm) ? term : own;
+    }
+    OK(tutti_allreduce(comm, &own, &own, 1, TUTTI_FLOAT32, TUTTI_SUM, NULL));
+    CHECK(own == wanted);
+}
+
+/* For ranks that share a CPU, and so copy the result of the first to finish. Later copies of the world reuse the
+ * segments of earlier ones, whose last result had the number that their own first or second call has. */
+void scenario_shared_results(tutti_comm *world)
+{
+    static const size_t sizes[] = {1, 33, 1000, KIB};
+    int rank = tutti_comm_rank(world), size = tutti_comm_size(world);
+    for (int round = 0; round < 2 * size; round++) {
+        tutti_comm *copy;
+        set_context("round %d", round);
+        OK(tutti_comm_dup(world, &copy, NULL));
+        if (rank == round) /* long enough for the others to fall asleep */
+            sleep_for(0.02);
+        check_rank_order(copy, round);
+        if (round % 3 == 0)
+            check_gathered(copy, sizes[(size_t)round % LENGTH(sizes)], round);
+        OK(tutti_comm_destroy(copy));
+    }
+
+    char culprit[32];
+    int32_t numbers[2] = {0};
+    snprintf(culprit, sizeof culprit, "rank %d", size / 2);
+    EXPECT(tutti_allreduce(world, numbers, numbers, rank == size / 2 ? 2 : 1, TUTTI_INT32, TUTTI_SUM, NULL),
+           TUTTI_ERR_MISMATCH);
+    set_context("%s", tutti_last_error());
+    CHECK(strstr(tutti_last_error(), culprit));
+}

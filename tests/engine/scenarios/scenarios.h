@@ -34,7 +34,8 @@
     X(first_message_outlives_sender) \
     X(stranger_leaves)               \
     X(map_stranger)                  \
-    X(map_stopped_stranger)
+    X(map_stopped_stranger)          \
+    X(shared_results)
 
 #define PROCESS_SCENARIOS(X) \
     X(plan_cache)            \
