@@ -388,7 +388,6 @@ static int open_runtime(void *library)
         COMMON(StreamWaitEvent, wait_event, aclrtStreamWaitEvent),
         COMMON(EventCreateWithFlags, create_event, aclrtCreateEventExWithFlag),
         COMMON(EventDestroy, aclrtDestroyEvent, aclrtDestroyEvent),
-        COMMON(EventRecord, aclrtRecordEvent, aclrtRecordEvent),
         COMMON(EventQuery, query_event, aclrtQueryEventStatus),
         COMMON(EventSynchronize, aclrtSynchronizeEvent, aclrtSynchronizeEvent),
     };
@@ -487,6 +486,12 @@ static void copy(void *stream, void *to, const void *from, size_t bytes)
         memcpy(to, from, bytes);
 }
 
+static void record(void *stream, void *event, bool is_external)
+{
+    (void)is_external;
+    CALL(aclrtRecordEvent, event, stream);
+}
+
 const struct vendor ascend_vendor = {
     .libraries = (const char *const[]){"libascendcl.so", NULL},
     .prefix = "",
@@ -503,5 +508,6 @@ const struct vendor ascend_vendor = {
     .capture = capture,
     .copy = copy,
     .mem_ops = enqueue_mem_ops,
+    .record = record,
     .is_started = is_started,
 };

@@ -58,12 +58,9 @@ struct batch_mem_op {
     X(cuIpcGetMemHandle, "", struct handle *, void *)                                                           \
     X(cuIpcOpenMemHandle, "_v2", void **, struct handle, unsigned)                                              \
     X(cuIpcCloseMemHandle, "", void *)                                                                          \
-    X(cuStreamGetCaptureInfo, "_v2", void *, int *, uint64_t *, void **, void ***, size_t *)                    \
+    X(cuStreamGetCaptureInfo, "_v2", void *, int *, uint64_t *, void *, void *, void *)                         \
     X(cuStreamBatchMemOp, "_v2", void *, unsigned, struct batch_mem_op *, unsigned)                             \
-    X(cuGraphAddEventRecordNode, "", void **, void *, void **, size_t, void *)                                  \
-    X(cuGraphNodeGetDependencies, "", void *, void **, size_t *)                                                \
-    X(cuGraphAddDependencies, "", void *, void **, void **, size_t)                                             \
-    X(cuGraphRemoveDependencies, "", void *, void **, void **, size_t)                                          \
+    X(cuEventRecordWithFlags, "", void *, void *, unsigned)                                                     \
     X(cuModuleLoadData, "", void **, const void *)                                                              \
     X(cuModuleGetFunction, "", void **, void *, const char *)                                                   \
     X(cuLaunchKernel, "", void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, \
@@ -229,18 +226,9 @@ static void enqueue_mem_ops(void *stream, const struct mem_op *ops, int count)
     CALL(cuStreamBatchMemOp, stream, (unsigned)count, batch, 0);
 }
 
-/* The node stays off the stream's own path, which cuda.h allows for one that is added to the graph directly. */
-static void record_in_graph(void *stream, void *event, void **node)
+static void record(void *stream, void *event, bool is_external)
 {
-    void *graph = NULL, **latest = NULL;
-    size_t count = 0;
-    CALL(cuStreamGetCaptureInfo, stream, &(int){0}, NULL, &graph, &latest, &count);
-    if (!*node)
-        CALL(cuGraphAddEventRecordNode, node, graph, NULL, 0, event);
-    for (void *old = NULL; TRY(cuGraphNodeGetDependencies, *node, &old, &(size_t){1}) && old; old = NULL)
-        CALL(cuGraphRemoveDependencies, graph, &old, node, 1);
-    for (size_t i = 0; i < count; i++)
-        CALL(cuGraphAddDependencies, graph, &latest[i], node, 1);
+    CALL(cuEventRecordWithFlags, event, stream, is_external);
 }
 
 /* ---- Kernels and peers ---- */
@@ -318,7 +306,7 @@ const struct vendor cuda_vendor = {
     .capture = capture,
     .copy = copy,
     .mem_ops = enqueue_mem_ops,
-    .record_in_graph = record_in_graph,
+    .record = record,
 #ifdef KERNELS_FILE
     .toolkit = KERNELS_TOOLKIT,
     .load_kernels = load_kernels,

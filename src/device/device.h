@@ -115,7 +115,6 @@ struct device_context {
     void *sync_event;             /* recorded and waited for at once, to order two streams */
     void *last_op;                /* an event, recorded after each call or group */
     void *last_op_in_capture;     /* the same, in the capture `last_capture` */
-    void *record_node;            /* that capture's one node that records `last_op` */
     uint64_t last_capture;
 
     /* While a call or a group is being enqueued: sharing.c's own, launch.c's, and streams.c's. */

@@ -168,7 +168,7 @@ static void launch_lanes(const struct launch *launch, size_t spans_offset, void 
         return;
     }
     struct kernel_op *ops = (struct kernel_op *)(args + offsetof(struct launch_args, ops));
-    *(struct launch_args *)args = (struct launch_args){(uint32_t)launch->count, (uint32_t)launch->args_bytes};
+    ((struct launch_args *)args)->op_count = launch->count;
     for (struct device_context *context = launch->contexts; context; context = context->launch.next)
         memcpy(args + context->launch.offset, &context->kernel, rank_bytes(context));
     for (size_t i = 0; i < launch->count; i++) {

@@ -93,7 +93,7 @@ tutti_status message_mark(struct message_stream *stream, uint32_t *mark)
     device_select(stream->device);
     if (!next->event)
         VENDOR_CALL(EventCreateWithFlags, &next->event, EVENT_DISABLE_TIMING);
-    VENDOR_CALL(EventRecord, next->event, NULL);
+    vendor->record(NULL, next->event, false);
     if (vendor_status == TUTTI_OK) {
         list_move(&stream->pending, &next->in_stream);
         *mark = ++stream->marked;

@@ -19,7 +19,8 @@ struct attributes {
     X(DeviceGetPCIBusId, char *, int, int)                     \
     X(PointerGetAttributes, struct attributes *, const void *) \
     X(MemcpyAsync, void *, const void *, size_t, int, void *)  \
-    X(StreamIsCapturing, void *, int *)
+    X(StreamIsCapturing, void *, int *)                        \
+    X(EventRecord, void *, void *)
 
 #define DECLARE(name, ...) int (*(name))(__VA_ARGS__);
 
@@ -143,12 +144,18 @@ static void enqueue_mem_ops(void *stream, const struct mem_op *ops, int count)
     }
 }
 
+static void record(void *stream, void *event, bool is_external)
+{
+    (void)is_external;
+    CALL(EventRecord, event, stream);
+}
+
 #define RUNTIME_VENDOR(its_prefix, ...)                                                                                \
     {                                                                                                                  \
         .libraries = (const char *const[]){__VA_ARGS__, NULL}, .prefix = (its_prefix), .api = &(struct common_api){0}, \
         .open = open_runtime, .name_device = name_device, .pci_address = pci_address, .current = current,              \
         .save = save, .restore = restore, .select = select_device, .locate = locate, .consume_error = consume_error,   \
-        .capture = capture, .copy = copy, .mem_ops = enqueue_mem_ops                                                   \
+        .capture = capture, .copy = copy, .mem_ops = enqueue_mem_ops, .record = record                                 \
     }
 
 const struct vendor musa_vendor =

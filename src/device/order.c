@@ -16,7 +16,7 @@ void stream_follow(const struct device_context *context, void *stream, void *oth
 {
     if (stream == other)
         return;
-    VENDOR_CALL(EventRecord, context->sync_event, other);
+    vendor->record(other, context->sync_event, false);
     VENDOR_CALL(StreamWaitEvent, stream, context->sync_event, 0);
 }
 
@@ -30,16 +30,13 @@ void stream_follow_last_op(const struct device_context *context, void *stream, u
         VENDOR_CALL(StreamWaitEvent, stream, context->last_op, capture ? EVENT_WAIT_EXTERNAL : 0);
 }
 
-/* A node between two kernels delays the second, so a graph has one, which follows the rank's last operation in it. */
 void stream_record_last_op(struct device_context *context, void *stream, uint64_t capture)
 {
-    VENDOR_CALL(EventRecord, capture ? context->last_op_in_capture : context->last_op, stream);
-    if (!capture)
-        return;
-    if (capture != context->last_capture)
-        context->record_node = NULL;
-    context->last_capture = capture;
-    vendor->record_in_graph(stream, context->last_op, &context->record_node);
+    vendor->record(stream, context->last_op, capture);
+    if (capture) {
+        vendor->record(stream, context->last_op_in_capture, false);
+        context->last_capture = capture;
+    }
 }
 
 tutti_status context_query(const struct device_context *context, bool waits)

@@ -47,7 +47,6 @@ struct pinned {
     X(StreamWaitEvent, "cuStreamWaitEvent", "", void *, void *, unsigned)                  \
     X(EventCreateWithFlags, "cuEventCreate", "", void **, unsigned)                        \
     X(EventDestroy, "cuEventDestroy", "_v2", void *)                                       \
-    X(EventRecord, "cuEventRecord", "", void *, void *)                                    \
     X(EventQuery, "cuEventQuery", "", void *)                                              \
     X(EventSynchronize, "cuEventSynchronize", "", void *)
 
@@ -79,10 +78,7 @@ struct vendor {
     uint64_t (*capture)(void *stream); /* an id of the stream's graph capture, or 0 */
     void (*copy)(void *stream, void *to, const void *from, size_t bytes);
     void (*mem_ops)(void *stream, const struct mem_op *ops, int count);
-
-    /* Has the graph that `stream` captures record `event` after the stream's work so far. *node is the graph's node for
-     * that: it is made if NULL, and otherwise moved. NULL for a vendor whose streams cannot be captured. */
-    void (*record_in_graph)(void *stream, void *event, void **node);
+    void (*record)(void *stream, void *event, bool is_external); /* as with CU_EVENT_RECORD_EXTERNAL */
 
     /* A vendor without these uses the forward route. export(), import() and enable_peer() fail without an error. */
     int (*load_kernels)(void); /* returns the number of multiprocessors */

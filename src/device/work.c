@@ -75,7 +75,7 @@ tutti_status work_check(struct work *work)
     }
     work->capture = vendor->capture(work->stream);
     if (work->stream != context->checked_stream) /* fails if the stream is on another device */
-        VENDOR_CALL(EventRecord, context->sync_event, work->stream);
+        vendor->record(work->stream, context->sync_event, false);
     if (device_leave() != TUTTI_OK)
         return fail(TUTTI_ERR_ARGUMENT, "stream %p cannot be used on %s:%d: %s", work->stream,
                     tutti_vendor_name(context->device.vendor), context->device.index, tutti_last_error());

@@ -26,13 +26,13 @@ static void break_rules_of_capture(void)
     GIVES(cuStreamEndCapture(stream, &graph), STREAM_CAPTURE_INVALIDATED);
 
     CUDA(cuMemcpyAsync(memory, memory + 8, 8, other));
-    CUDA(cuEventRecord(event, other));
+    CUDA(cuEventRecordWithFlags(event, other, 0));
     begin(stream);
     GIVES(cuStreamWaitEvent(stream, event, 0), STREAM_CAPTURE_ISOLATION);
     GIVES(cuStreamEndCapture(stream, &graph), STREAM_CAPTURE_INVALIDATED);
 
     begin(stream);
-    CUDA(cuEventRecord(event, stream));
+    CUDA(cuEventRecordWithFlags(event, stream, 0));
     CUDA(cuStreamWaitEvent(other, event, 0));
     CUDA(cuMemcpyAsync(memory, memory + 8, 8, other));
     GIVES(cuStreamEndCapture(stream, &graph), STREAM_CAPTURE_UNJOINED);
@@ -48,7 +48,7 @@ static void break_other_rules(void)
           HOST_MEMORY_ALREADY_REGISTERED);
     gpu_unpin(pinned);
     GIVES(cuStreamBatchMemOp(stream, LENGTH(batch), batch, 0), INVALID_VALUE);
-    CHECK(cuStreamWaitEvent(stream, event, CU_EVENT_WAIT_EXTERNAL) != CUDA_SUCCESS);
+    CHECK(cuEventRecordWithFlags(event, stream, CU_EVENT_RECORD_EXTERNAL) != CUDA_SUCCESS);
     CUDA(cuMemAlloc(&exported, 2 << 20));
     CUDA(cuIpcGetMemHandle(&handle, exported));
     CHECK(cuIpcOpenMemHandle(&imported, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) != CUDA_SUCCESS);

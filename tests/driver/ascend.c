@@ -379,6 +379,6 @@ SAME_AS(aclmdlRICaptureGetInfo, (void *stream, int *status, void **modelRI),
 SAME_AS(aclmdlRICaptureEnd, (void *stream, void **modelRI), cuStreamEndCapture(stream, (CUgraph *)modelRI))
 SAME_AS(aclmdlRIDestroy, (void *modelRI), cuGraphDestroy(modelRI))
 SAME_AS(aclrtDestroyEvent, (void *event), cuEventDestroy(event))
-SAME_AS(aclrtRecordEvent, (void *event, void *stream), cuEventRecord(event, stream))
+SAME_AS(aclrtRecordEvent, (void *event, void *stream), cuEventRecordWithFlags(event, stream, 0))
 SAME_AS(aclrtSynchronizeEvent, (void *event), cuEventSynchronize(event))
 /* clang-format on */

@@ -50,7 +50,7 @@ struct mark {
 
 struct operation {
     struct operation *next;
-    enum { OP_COPY, OP_KERNEL, OP_WRITE, OP_WAIT, OP_FOLLOW, OP_WAIT_EXTERNAL } kind;
+    enum { OP_COPY, OP_KERNEL, OP_WRITE, OP_WAIT, OP_FOLLOW, OP_RECORD_EXTERNAL, OP_WAIT_EXTERNAL } kind;
     uint64_t ticket; /* in the order of the calls */
     CUstream stream; /* in a graph, its branch */
     CUdeviceptr to, from;
@@ -79,7 +79,6 @@ struct CUstream_st {
     CUgraph capture;
     int branch;
     struct clock clock;
-    CUgraphNode dependency; /* as cuStreamGetCaptureInfo_v2() last gave it */
 };
 
 struct CUevent_st {
@@ -88,15 +87,6 @@ struct CUevent_st {
     struct mark mark;
     CUgraph capture; /* in which it was last recorded, if any; `mark` is then on a branch */
     struct clock clock;
-};
-
-/* Either a point on a branch, or a node that records `event` after one such point. */
-struct CUgraphNode_st {
-    CUgraphNode next;
-    CUgraph graph;
-    struct mark mark;
-    CUevent event;
-    CUgraphNode after;
 };
 
 /* A stream that joins a capture gets a branch: a stream of the graph's own, on which each launch replays its work. */
@@ -110,7 +100,6 @@ struct CUgraph_st {
     int branch_count;
     CUstream branches[MAX_BRANCHES];
     struct clock clock;
-    CUgraphNode nodes;
 };
 
 /* ---- context.c ---- */
@@ -190,7 +179,6 @@ static inline bool has_passed(struct mark mark)
 /* ---- graphs.c ---- */
 
 CUresult capture_add(CUstream stream, struct operation operation);
-struct mark capture_end_of(CUstream stream);
 CUresult capture_follow(CUstream stream, CUevent event);
 CUresult capture_invalidate(CUgraph capture, CUresult error);
 
@@ -200,12 +188,6 @@ CUresult captures_allow(void);
 /* Drivers keep the versions that later headers have dropped. */
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
                                    const CUgraphNode **nodes, size_t *node_count);
-#undef cuGraphNodeGetDependencies
-#undef cuGraphAddDependencies
-#undef cuGraphRemoveDependencies
-CUresult cuGraphNodeGetDependencies(CUgraphNode node, CUgraphNode *dependencies, size_t *count);
-CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count);
-CUresult cuGraphRemoveDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count);
 
 /* ---- processor.c ---- */
 

@@ -47,11 +47,6 @@ CUresult capture_add(CUstream stream, struct operation operation)
     return CUDA_SUCCESS;
 }
 
-struct mark capture_end_of(CUstream stream)
-{
-    return (struct mark){stream->capture->branches[stream->branch], stream->clock.counts[stream->branch]};
-}
-
 CUresult capture_follow(CUstream stream, CUevent event)
 {
     NEED(event->capture->status != CU_STREAM_CAPTURE_STATUS_NONE, INVALID_VALUE);
@@ -107,72 +102,17 @@ CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
     return CUDA_SUCCESS;
 }
 
-static CUgraphNode node_create(CUgraph graph, struct mark mark, CUevent event)
-{
-    CUgraphNode node = zeroed(sizeof *node);
-    *node = (struct CUgraphNode_st){graph->nodes, graph, mark, .event = event};
-    return graph->nodes = node;
-}
-
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
                                    const CUgraphNode **nodes, size_t *node_count)
 {
     ENTER(false);
     TRY(stream_find(&stream));
+    NEED(!graph && !nodes && !node_count, NOT_SUPPORTED);
     *status = stream->capture ? stream->capture->status : CU_STREAM_CAPTURE_STATUS_NONE;
-    if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE)
-        return CUDA_SUCCESS;
-    if (id)
+    if (stream->capture && id)
         *id = stream->capture->id;
-    if (graph)
-        *graph = stream->capture;
-    if (nodes) {
-        stream->dependency = node_create(stream->capture, capture_end_of(stream), NULL);
-        *nodes = &stream->dependency;
-        *node_count = 1;
-    }
     return CUDA_SUCCESS;
 }
-
-/* ---- Changing a graph directly ---- */
-
-CUresult cuGraphAddEventRecordNode(CUgraphNode *phGraphNode, CUgraph hGraph, const CUgraphNode *dependencies,
-                                   size_t numDependencies, CUevent event)
-{
-    ENTER(false);
-    NEED(hGraph && event_exists(event), INVALID_VALUE);
-    NEED(!dependencies && !numDependencies, NOT_SUPPORTED);
-    *phGraphNode = node_create(hGraph, (struct mark){0}, event);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphNodeGetDependencies(CUgraphNode node, CUgraphNode *dependencies, size_t *count)
-{
-    ENTER(false);
-    NEED(node->event && *count == 1, NOT_SUPPORTED);
-    *dependencies = node->after;
-    *count = node->after != NULL;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count)
-{
-    ENTER(false);
-    NEED((*from)->graph == graph && (*to)->graph == graph, INVALID_VALUE);
-    NEED(count == 1 && !(*from)->event && (*to)->event && !(*to)->after, NOT_SUPPORTED);
-    (*to)->after = *from;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphRemoveDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count)
-{
-    ENTER(false);
-    NEED(count == 1 && (*to)->graph == graph && (*to)->after == *from, INVALID_VALUE);
-    (*to)->after = NULL;
-    return CUDA_SUCCESS;
-}
-
-/* ---- Launching ---- */
 
 /* A graph is also its own CUgraphExec, and is never freed. */
 CUresult cuGraphInstantiate(CUgraphExec *phGraphExec, CUgraph hGraph, unsigned long long flags)
@@ -192,19 +132,6 @@ CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
     return cuGraphDestroy((CUgraph)hGraphExec);
 }
 
-static CUevent checked(CUevent event)
-{
-    if (!event_exists(event) || event->capture)
-        forbid("a graph is launched whose event has been destroyed, or captured");
-    return event;
-}
-
-/* A point on a branch, in the launch that started when the branches had these counts. */
-static struct mark in_launch(struct mark mark, const uint64_t *starts)
-{
-    return (struct mark){mark.stream, mark.count + starts[mark.stream->branch]};
-}
-
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
 {
     CUgraph graph = (CUgraph)hGraphExec;
@@ -220,14 +147,17 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
     for (const struct operation *next = graph->first; next; next = next->next) {
         struct operation operation = *next;
         if (next->kind == OP_FOLLOW)
-            operation.mark = in_launch(next->mark, starts);
-        if (next->kind == OP_WAIT_EXTERNAL)
-            operation = (struct operation){.kind = OP_FOLLOW, .mark = checked(next->event)->mark};
+            operation.mark.count += starts[next->mark.stream->branch];
+        CUevent event = next->event;
+        if (event && (!event_exists(event) || event->capture))
+            forbid("a graph is launched whose event has been destroyed, or captured");
+        if (event)
+            operation = (struct operation){.kind = OP_FOLLOW};
+        if (event && next->kind == OP_WAIT_EXTERNAL)
+            operation.mark = event->mark;
         processor_enqueue(next->stream, operation);
-    }
-    for (CUgraphNode node = graph->nodes; node; node = node->next) {
-        if (node->event)
-            checked(node->event)->mark = node->after ? in_launch(node->after->mark, starts) : (struct mark){0};
+        if (event && next->kind == OP_RECORD_EXTERNAL)
+            event->mark = end_of(next->stream);
     }
     stream_follow(hStream, end_of(graph->branches[0]));
     return CUDA_SUCCESS;

@@ -92,7 +92,7 @@ CALL(DRIVER, StreamWaitValue64, (CUstream stream, CUdeviceptr word, uint64_t val
      use_word(stream, CU_STREAM_MEM_OP_WAIT_VALUE_64, word, value, flags))
 CALL(RUNTIME, EventCreateWithFlags, (CUevent *event, unsigned flags), cuEventCreate(event, flags))
 CALL(RUNTIME, EventDestroy, (CUevent event), cuEventDestroy(event))
-CALL(RUNTIME, EventRecord, (CUevent event, CUstream stream), cuEventRecord(event, stream))
+CALL(RUNTIME, EventRecord, (CUevent event, CUstream stream), cuEventRecordWithFlags(event, stream, 0))
 CALL(RUNTIME, EventQuery, (CUevent event), cuEventQuery(event))
 CALL(RUNTIME, EventSynchronize, (CUevent event), cuEventSynchronize(event))
 /* clang-format on */

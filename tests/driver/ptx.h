@@ -8,7 +8,6 @@
 #include "device/kernel/args.h"
 #include "kernel/types.h"
 
-#include <math.h>
 #include <stdatomic.h>
 
 #define FUNCTION static
@@ -56,17 +55,5 @@ void spin_reset(void);
 /* Not inlined: GCC 12.2 miscompiles `value + atomic_fetch_add(word, value)` here. */
 uint64_t thread_add(flag *word, uint64_t value, memory_order order);
 #define flag_fetch_add(word, value) thread_add(FLAG_AT(word, ACCESS_ADD), value, ORDER(acq_rel))
-
-#define half_from_float(value) narrow(value, 16, 10, 0x7c00)
-#define bfloat_from_float(value) (isnan(value) ? 0x7fff : (bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1)) >> 16)
-
-static inline float float_from_half(uint32_t bits)
-{
-    int exponent = (int)(bits >> 10 & 31), fraction = (int)(bits & 1023);
-    float magnitude = exponent == 31 ? fraction ? NAN : INFINITY
-                      : exponent     ? ldexpf((float)(1024 + fraction), exponent - 25)
-                                     : ldexpf((float)fraction, -24);
-    return bits >> 15 ? -magnitude : magnitude;
-}
 
 #endif

@@ -209,14 +209,19 @@ CUresult cuEventDestroy(CUevent hEvent)
     return CUDA_SUCCESS;
 }
 
-CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
+CUresult cuEventRecordWithFlags(CUevent hEvent, CUstream hStream, unsigned flags)
 {
     ENTER(false);
     TRY(stream_find(&hStream));
     NEED(event_exists(hEvent) && hEvent->context == hStream->context, INVALID_HANDLE);
+    if (flags) {
+        NEED(flags == CU_EVENT_RECORD_EXTERNAL && hStream->capture, ILLEGAL_STATE);
+        return capture_add(hStream, (struct operation){.kind = OP_RECORD_EXTERNAL, .event = hEvent});
+    }
     if ((hEvent->capture = hStream->capture)) {
         hEvent->clock = hStream->clock;
-        hEvent->mark = capture_end_of(hStream);
+        hEvent->mark =
+            (struct mark){hStream->capture->branches[hStream->branch], hStream->clock.counts[hStream->branch]};
     } else {
         follow_implicitly(hStream);
         hEvent->mark = end_of(hStream);

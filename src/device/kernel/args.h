@@ -198,7 +198,7 @@ enum { SHORT_ARGS_BYTES = 4096, LONG_ARGS_BYTES = 32760 };
 enum { MAX_OPS = LONG_ARGS_BYTES / sizeof(struct kernel_op) };
 
 struct launch_args {
-    uint32_t op_count, bytes;
+    uint64_t op_count;
     struct kernel_op ops[1];
 };
 

@@ -29,6 +29,15 @@ INLINE uint32_t bits_of(float value)
     return bits;
 }
 
+/* Converts a float of `width` bits, `fraction` of them in the mantissa. Magnitudes from `special` on are not finite.
+ * The multiplication rebiases the exponent, and normalizes subnormals. */
+INLINE float widen(uint32_t bits, int width, int fraction, uint32_t special)
+{
+    uint32_t sign = bits >> (width - 1) << 31, magnitude = bits & ((1U << (width - 1)) - 1);
+    uint32_t bias = (1U << (width - fraction - 2)) - 1, moved = sign | magnitude << (23 - fraction);
+    return magnitude >= special ? float_of(moved | 0x7f800000) : float_of(moved) * float_of((254 - bias) << 23);
+}
+
 /* Rounds to nearest even, and to `largest` at most. */
 INLINE uint32_t narrow(float value, int width, int fraction, uint32_t largest)
 {
@@ -43,7 +52,6 @@ INLINE uint32_t narrow(float value, int width, int fraction, uint32_t largest)
 
 /* ---- Elements ---- */
 
-/* Both kinds of float8 are widened as a float16: E5M2 is its upper byte, and E4M3 has a bias that is less by 8. */
 INLINE term to_term(tutti_type type, uint64_t element)
 {
     term result;
@@ -52,11 +60,9 @@ INLINE term to_term(tutti_type type, uint64_t element)
     switch (type) {
     case TUTTI_INT8: result.u32 = (uint32_t)(int8_t)bits; break;
     case TUTTI_INT16: result.u32 = (uint32_t)(int16_t)bits; break;
-    case TUTTI_FLOAT8_E4M3:
-        result.f32 = float_from_half((bits & 0x7f) == 0x7f ? 0x7fff : (bits + (bits & 0x80)) << 7) * 256;
-        break;
-    case TUTTI_FLOAT8_E5M2: result.f32 = float_from_half(bits << 8); break;
-    case TUTTI_FLOAT16: result.f32 = float_from_half(bits); break;
+    case TUTTI_FLOAT8_E4M3: result.f32 = widen(bits, 8, 3, 0x7f); break;
+    case TUTTI_FLOAT8_E5M2: result.f32 = widen(bits, 8, 2, 0x7c); break;
+    case TUTTI_FLOAT16: result.f32 = widen(bits, 16, 10, 0x7c00); break;
     case TUTTI_BFLOAT16: result.u32 = bits << 16; break;
     default: result.u64 = element;
     }
@@ -70,8 +76,8 @@ INLINE uint64_t from_term(tutti_type type, term total)
     switch (type) {
     case TUTTI_FLOAT8_E4M3: return narrow(total.f32, 8, 3, 0x7e);
     case TUTTI_FLOAT8_E5M2: return narrow(total.f32, 8, 2, 0x7c);
-    case TUTTI_FLOAT16: return half_from_float(total.f32);
-    case TUTTI_BFLOAT16: return bfloat_from_float(total.f32);
+    case TUTTI_FLOAT16: return narrow(total.f32, 16, 10, 0x7c00);
+    case TUTTI_BFLOAT16: return is_nan ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     case TUTTI_FLOAT32: return is_nan ? 0x7fffffff : bits;
     case TUTTI_FLOAT64: return total.f64 != total.f64 ? UINT64_MAX >> 1 : total.u64;
     default: return type_size(type) == 8 ? total.u64 : bits & UINT32_MAX >> (32 - 8 * type_size(type)) % 32;
@@ -96,10 +102,10 @@ INLINE bool is_less(tutti_type type, term a, term b)
 /* Min or max. If neither is less, ORing the bits keeps a NaN, and picks -0 for min; `sign` picks +0 for max. */
 INLINE term extreme(tutti_type type, bool is_max, term a, term b)
 {
-    uint64_t sign = !is_max ? 0 : type == TUTTI_FLOAT64 ? UINT64_C(1) << 63 : 1U << 31;
+    uint64_t sign = !is_max || !type_is_float(type) ? 0 : type == TUTTI_FLOAT64 ? UINT64_C(1) << 63 : 1U << 31;
     if (is_less(type, a, b))
         return is_max ? b : a;
-    if (!type_is_float(type) || is_less(type, b, a))
+    if (is_less(type, b, a))
         return is_max ? a : b;
     a.u64 = (a.u64 | b.u64) ^ ((a.u64 ^ b.u64) & sign);
     return a;

@@ -10,9 +10,8 @@
 struct move {
     device_address inputs[MAX_IPC_RANKS], outputs[MAX_IPC_RANKS];
     uint64_t scalars[MAX_IPC_RANKS];
-    uint64_t sent[MAX_IPC_RANKS], received[MAX_IPC_RANKS]; /* as in those FIFOs, which are slower to read */
-    uint32_t sizes[MAX_IPC_RANKS];                         /* of a copy from each input to its output */
-    uint8_t fills[MAX_IPC_RANKS], takes[MAX_IPC_RANKS];    /* the kinds of FIFO that it uses, or FIFO_KINDS for none */
+    uint32_t sizes[MAX_IPC_RANKS];                      /* of a copy from each input to its output */
+    uint8_t fills[MAX_IPC_RANKS], takes[MAX_IPC_RANKS]; /* the kinds of FIFO that it uses, or FIFO_KINDS for none */
     bool reads_in_place[MAX_IPC_RANKS];
 };
 
@@ -113,7 +112,7 @@ FUNCTION bool fifo_reserve(const struct step *step, int kind, int peer, const st
 {
     const struct kernel_rank *rank = step->rank;
     struct fifo *own = fifo_of(rank, kind, rank->local, peer);
-    uint64_t sent = step->move->sent[peer] = LOAD(uint64_t, &own->sent);
+    uint64_t sent = LOAD(uint64_t, &own->sent);
     device_address reference = piece.bytes ? reference_to(rank, side, peer, piece) : 0;
     if (sent - flag_load_acquire(&own->credits) == SLOTS) /* pairs with fifo_return_credit() */
         return wait_for(step, peer);
@@ -133,7 +132,7 @@ FUNCTION bool fifo_peek(const struct step *step, int kind, int peer, uint64_t bl
 {
     const struct kernel_rank *rank = step->rank;
     const struct fifo *own = fifo_of(rank, kind, rank->local, peer);
-    uint64_t received = step->move->received[peer] = LOAD(uint64_t, &own->received);
+    uint64_t received = LOAD(uint64_t, &own->received);
     const struct slot_header *header = &own->headers[received % SLOTS];
     if (flag_load_acquire(&header->number) != received + 1) /* pairs with fifo_post() */
         return wait_for(step, peer);
@@ -161,18 +160,20 @@ FUNCTION bool fifo_read_is_valid(const struct step *step, int peer)
     return !flag_load_relaxed(&fifo_of(step->rank, step->move->takes[peer], step->rank->local, peer)->is_revoked);
 }
 
-FUNCTION void fifo_post(const struct kernel_rank *rank, int kind, int peer, uint64_t sent)
+FUNCTION void fifo_post(const struct kernel_rank *rank, int kind, int peer)
 {
     struct fifo *own = fifo_of(rank, kind, rank->local, peer), *other = fifo_of(rank, kind, peer, rank->local);
+    uint64_t sent = LOAD(uint64_t, &own->sent);
     flag_store_release(&other->headers[sent % SLOTS].number, sent + 1); /* pairs with fifo_peek() */
     STORE(uint64_t, &own->sent, sent + 1);
 }
 
-FUNCTION void fifo_return_credit(const struct kernel_rank *rank, int kind, int peer, uint64_t received)
+FUNCTION void fifo_return_credit(const struct kernel_rank *rank, int kind, int peer)
 {
     struct fifo *own = fifo_of(rank, kind, rank->local, peer), *other = fifo_of(rank, kind, peer, rank->local);
-    flag_store_release(&other->credits, received + 1); /* pairs with fifo_reserve() and fifo_is_drained() */
-    STORE(uint64_t, &own->received, received + 1);
+    uint64_t received = LOAD(uint64_t, &own->received) + 1;
+    flag_store_release(&other->credits, received); /* pairs with fifo_reserve() and fifo_is_drained() */
+    STORE(uint64_t, &own->received, received);
 }
 
 /* ---- At the end of an operation ---- */

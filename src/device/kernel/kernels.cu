@@ -10,20 +10,16 @@ template <size_t BYTES> struct arguments {
 #define KERNEL(name, type) \
     extern "C" __global__ void __launch_bounds__(BLOCK_THREADS) name(const __grid_constant__ type args)
 
-NOT_INLINED void run_general(const void *args)
-{
-    __shared__ block_memory shared;
-    run_lanes((const launch_args *)args, &shared);
-}
-
 KERNEL(run_short, arguments<SHORT_ARGS_BYTES>)
 {
-    run_general(&args);
+    __shared__ block_memory shared;
+    run_lanes((const launch_args *)&args, &shared);
 }
 
 KERNEL(run_long, arguments<LONG_ARGS_BYTES>)
 {
-    run_general(&args);
+    __shared__ block_memory shared;
+    run_lanes((const launch_args *)&args, &shared);
 }
 
 KERNEL(run_allreduce, allreduce_args)

@@ -24,7 +24,6 @@ struct lane {
 };
 
 struct block_memory {
-    uint64_t args[LONG_ARGS_BYTES / sizeof(uint64_t)];
     struct move move;
     struct lane lanes[MAX_OPS];
     int lane_count;
@@ -242,18 +241,8 @@ FUNCTION void find_lanes(const struct launch_args *args, struct block_memory *sh
     shared->lane_count = count;
 }
 
-/* Through a pointer, arguments are read like global memory, whose cached lines each acquire discards. */
-FUNCTION const struct launch_args *cache_args(const struct launch_args *args, struct block_memory *shared)
+NOT_INLINED void run_lanes(const struct launch_args *args, struct block_memory *shared)
 {
-    for (int i = THREAD; i < (int)(args->bytes / sizeof(uint64_t)); i += THREADS)
-        shared->args[i] = ((const uint64_t *)args)[i];
-    block_sync();
-    return (const struct launch_args *)shared->args;
-}
-
-FUNCTION void run_lanes(const struct launch_args *given, struct block_memory *shared)
-{
-    const struct launch_args *args = cache_args(given, shared);
     BY_ONE_THREAD(find_lanes(args, shared));
     for (unsigned idle_polls = 0;;) {
         bool is_pending = false, has_moved = false;

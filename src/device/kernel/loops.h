@@ -5,7 +5,7 @@
 #include "device/kernel/arithmetic.h"
 
 /* The loads that a thread has in flight. A few multiprocessors fill a link only if each keeps tens of KiB moving. */
-enum { LOADS = 8 };
+enum { UNROLL = 4 };
 
 typedef struct {
     uint32_t words[PACK_BYTES / 4];
@@ -66,13 +66,13 @@ INLINE uint64_t copy_units(uint64_t unit, device_address from, struct outputs to
                            struct threads threads)
 {
     uint64_t stride = threads.count * unit, end = bytes - bytes % unit;
-    for (uint64_t at = start + threads.index * unit; at < end; at += LOADS * stride) {
-        pack loaded[LOADS] = {{{0}}};
-        UNROLLED_FOR(i, LOADS)
+    for (uint64_t at = start + threads.index * unit; at < end; at += UNROLL * stride) {
+        pack loaded[UNROLL] = {{{0}}};
+        UNROLLED_FOR(i, UNROLL)
             if (at + i * stride < end)
                 loaded[i] = unit_load(unit, from + at + i * stride);
         EACH_OUTPUT(to) {
-            UNROLLED_FOR(i, LOADS)
+            UNROLLED_FOR(i, UNROLL)
                 if (at + i * stride < end)
                     unit_store(unit, to.starts[output] + at + i * stride, loaded[i]);
         }
@@ -198,10 +198,10 @@ INLINE void pack_store_results(tutti_type type, const struct reduction *with, co
                    offset / type_size(type) * sizeof(float) + i * PACK_BYTES);
 }
 
-/* Of each of two inputs. The terms of more packs than this would not fit a thread's registers. */
+/* The terms of more packs than this would not fit a thread's registers. */
 INLINE int packs_at_once(tutti_type type)
 {
-    return type_size(type) == 1 ? LOADS / 4 : LOADS / 2;
+    return type_size(type) == 1 ? UNROLL / 2 : UNROLL;
 }
 
 INLINE void packs_load(tutti_type type, pack *loaded, device_address from, uint64_t stride, uint64_t left)
@@ -211,32 +211,25 @@ INLINE void packs_load(tutti_type type, pack *loaded, device_address from, uint6
             loaded[i] = LOAD(pack, from + i * stride);
 }
 
-INLINE void packs_to_terms(tutti_type type, term *terms, const pack *loaded)
-{
-    const int per_pack = PACK_BYTES / (int)type_size(type);
-    UNROLLED_FOR(i, packs_at_once(type) * per_pack)
-        terms[i] = to_term(type, pack_get(type, &loaded[i / per_pack], i % per_pack));
-}
-
-/* Reduces a few packs, `stride` apart. The first two inputs are loaded at once, and each later one during the
- * arithmetic on the one before it. */
+/* Reduces a few packs, `stride` apart. Each input's loads overlap the arithmetic on the one before it. */
 INLINE void reduce_packs(tutti_type type, const struct reduction *with, uint64_t at, uint64_t stride, uint64_t end)
 {
     enum { MOST_TERMS = 32 };
     const int per_pack = PACK_BYTES / (int)type_size(type), count = packs_at_once(type) * per_pack;
     term totals[MOST_TERMS] = {{0}}, terms[MOST_TERMS] = {{0}};
-    pack first[LOADS / 2] = {{{0}}}, next[LOADS / 2] = {{{0}}};
-    packs_load(type, first, with->inputs[0] + at, stride, end - at);
-    if (with->input_count > 1)
-        packs_load(type, next, with->inputs[1] + at, stride, end - at);
-    packs_to_terms(type, totals, first);
-    terms_prepare(type, with->op, totals, count, &with->scalars[0]);
-    for (int input = 1; input < with->input_count; input++) {
-        packs_to_terms(type, terms, next);
+    pack loaded[UNROLL] = {{{0}}};
+    packs_load(type, loaded, with->inputs[0] + at, stride, end - at);
+    for (int input = 0; input < with->input_count; input++) {
+        UNROLLED_FOR(i, count)
+            terms[i] = to_term(type, pack_get(type, &loaded[i / per_pack], i % per_pack));
         if (input + 1 < with->input_count)
-            packs_load(type, next, with->inputs[input + 1] + at, stride, end - at);
+            packs_load(type, loaded, with->inputs[input + 1] + at, stride, end - at);
         terms_prepare(type, with->op, terms, count, &with->scalars[input]);
-        terms_combine(type, with->op, totals, terms, count);
+        if (input)
+            terms_combine(type, with->op, totals, terms, count);
+        else
+            UNROLLED_FOR(i, count)
+                totals[i] = terms[i];
     }
     if (with->op == TUTTI_AVG)
         UNROLLED_FOR(i, count)

@@ -10,9 +10,6 @@
 #include "device/kernel/args.h"
 #include "kernel/types.h"
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #define FUNCTION static __device__
 #define NOT_INLINED static __device__ __noinline__
 #define UNROLLED_FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
@@ -55,17 +52,12 @@ INLINE void flag_store_release(flag *word, uint64_t value)
     asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 }
 
-/* Acquires and releases. Only among the blocks of one launch: PCIe need not carry atomic operations. */
+/* Acquires and releases. Only for the device's own memory: PCIe need not carry atomic operations. */
 INLINE uint64_t flag_fetch_add(flag *word, uint64_t value)
 {
     uint64_t old;
-    asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(word), "l"(value) : "memory");
+    asm volatile("atom.acq_rel.sys.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(word), "l"(value) : "memory");
     return old;
 }
-
-/* The chip's own conversions, which round to nearest even and give 0x7fff for a NaN. */
-#define float_from_half(bits) __half2float(__ushort_as_half((unsigned short)(bits)))
-#define half_from_float(value) __half_as_ushort(__float2half_rn(value))
-#define bfloat_from_float(value) __bfloat16_as_ushort(__float2bfloat16_rn(value))
 
 #endif

@@ -301,9 +301,9 @@ FUNCTION bool try_step(const struct step *step, int stage)
         return false;
     EACH_PEER(count) {
         if (move->fills[peer] != FIFO_KINDS)
-            fifo_post(rank, move->fills[peer], peer, move->sent[peer]);
+            fifo_post(rank, move->fills[peer], peer);
         if (move->takes[peer] != FIFO_KINDS)
-            fifo_return_credit(rank, move->takes[peer], peer, move->received[peer]);
+            fifo_return_credit(rank, move->takes[peer], peer);
     }
     if (THREAD == 0 && stage_fills_host_slot(stage) && step->segment + 1 == stage_segments(step->op, stage))
         host_post(step);
