@@ -209,16 +209,16 @@ void call_narrow(const struct call *call, void *to, const void *from, size_t byt
 
 /* ---- Stand-ins: the network ---- */
 
-static struct engine engine;
+static struct engine shared_engine;
 
 /* This network knows a rank by its mailbox's id alone, so no rank has a peer, nor waits to get one. */
 struct peer {
     char nothing;
 } unused_peer;
 
-struct peer *contact_peer(struct engine *owner, contact_id id)
+struct peer *contact_peer(struct engine *engine, contact_id id)
 {
-    (void)owner, (void)id;
+    (void)engine, (void)id;
     abort();
 }
 
@@ -622,8 +622,9 @@ static void check_blocks(int rank)
 static void prepare(int number)
 {
     struct rank *rank = &world.ranks[number];
-    *rank = (struct rank){{&engine, number, world.size, world.hosts, .members = world.members, .mailbox.rank = number},
-                          .call = describe_call()};
+    *rank = (struct rank){
+        {&shared_engine, number, world.size, world.hosts, .members = world.members, .mailbox.rank = number},
+        .call = describe_call()};
     for (int slot = 0; slot < MAX_WINDOW; slot++)
         world.posted[slot][number][0].count = world.posted[slot][number][1].count = 0;
     list_init(&world.turns[number]);
@@ -837,13 +838,13 @@ static bool try_method(const struct method *method, enum call_kind kind, enum ne
     trial.boundary = kind_is(kind, INTER) ? 1 + draw(world.size - 1) : 0;
     static const tutti_type types[] = {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_FLOAT16, TUTTI_FLOAT8_E4M3};
     trial.type = types[draw(world.size == MANY && world.hosts == MANY ? 1 : COUNT_OF(types))];
-    engine.settings.reproducible = need == NEED_ONE_PASS;
+    shared_engine.settings.reproducible = need == NEED_ONE_PASS;
     struct call call = describe_call();
     lay_out(&call.send, arrays, 0, true);
     lay_out(&call.recv, arrays, 0, false);
-    struct problem problem = problem_of(&call, world.placement, &engine.settings);
+    struct problem problem = problem_of(&call, world.placement, &shared_engine.settings);
     problem.bytes = kind == CALL_BARRIER ? 0 : (size_t)1 << draw(27);
-    trial.choice = method ? choice_with(method, &problem, &engine.settings) : (struct choice){.blocks = 1};
+    trial.choice = method ? choice_with(method, &problem, &shared_engine.settings) : (struct choice){.blocks = 1};
     if (method && !trial.choice.method)
         return false;
     int piece = world.size == MANY ? 1 : 1 + draw(2), segments = draw_segments(method);
@@ -909,8 +910,8 @@ int main(int argc, char **argv)
 {
     bool full = argc > 1 && strcmp(argv[1], "--full") == 0;
     random_state = hash(argc > 1 + full ? strtoull(argv[1 + full], NULL, 0) : 1, 0);
-    engine.settings.latency = 25;
-    engine.settings.bandwidth = 10;
+    shared_engine.settings.latency = 25;
+    shared_engine.settings.bandwidth = 10;
     if (full)
         prepare_heap();
     list_init(&world.ready);
