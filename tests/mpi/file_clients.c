@@ -142,7 +142,28 @@ void check_file_own_writes(void)
     FINE(MPI_File_close(&file));
 }
 
-/* All ranks open the file that has the name now, whatever had it when they last looked. */
+/* A resize starts from the file's real size, and not from the one that the resizing rank last saw. */
+void check_file_resize(void)
+{
+    char data[MAX_BYTES];
+    MPI_Offset bytes;
+    memset(data, 1, sizeof data);
+    for (int turn = 0; turn < 2 * size; turn++) {
+        bool preallocates = turn >= size;
+        file_store(data, PIECE);
+        MPI_File file = file_open(WORLD, NULL);
+        MPI_Barrier(WORLD); /* with no read, which would make FUSE ask for the attributes again */
+        if (rank == turn % size)
+            FINE(MPI_File_write_at(file, PIECE, data, MAX_BYTES - PIECE, MPI_BYTE, IGNORED));
+        FINE(preallocates ? MPI_File_preallocate(file, MAX_BYTES) : MPI_File_set_size(file, PIECE));
+        FINE(MPI_File_get_size(file, &bytes));
+        CHECK(bytes == (preallocates ? MAX_BYTES : PIECE));
+        check_contents(file, false, (int)bytes, 1);
+        FINE(MPI_File_close(&file));
+    }
+}
+
+/* All ranks find the file that has the name now, whatever had it when they last looked. */
 void check_file_names(void)
 {
     MPI_File file;
@@ -158,6 +179,28 @@ void check_file_names(void)
         FINE(MPI_File_close(&file));
     }
     CHECK(rank || (unlink("new") == 0 && unlink("old") == 0));
+
+    /* A delete too, as when a program removes its last output at each step. */
+    if (rank == 0)
+        check_error(MPI_File_delete("late", MPI_INFO_NULL), MPI_ERR_NO_SUCH_FILE, "late");
+    sleep_for(0.02);
+    MPI_Barrier(WORLD);
+    if (rank == 1 % size) {
+        FINE(MPI_File_open(MPI_COMM_SELF, "late", MPI_MODE_RDWR | MPI_MODE_CREATE, MPI_INFO_NULL, &file));
+        FINE(MPI_File_close(&file));
+    }
+    MPI_Barrier(WORLD);
+    if (rank == 0)
+        FINE(MPI_File_delete("late", MPI_INFO_NULL));
+
+    /* Nor does it matter that they have looked for the file's folders before one of them made those. */
+    CHECK(access("a", F_OK) != 0);
+    sleep_for(0.02);
+    MPI_Barrier(WORLD);
+    CHECK(rank || (mkdir("a", 0777) == 0 && mkdir("a/b", 0777) == 0));
+    FINE(MPI_File_open(WORLD, "a/b/new", MPI_MODE_RDWR | MPI_MODE_CREATE, MPI_INFO_NULL, &file));
+    FINE(MPI_File_close(&file));
+    CHECK(rank || (unlink("a/b/new") == 0 && rmdir("a/b") == 0 && rmdir("a") == 0));
 }
 
 /* No read finds a part of a write, and none needs a sync. */

@@ -1,16 +1,17 @@
 /* The client of a network file system caches data, sizes and names, which other hosts may have changed since. */
 #include "file.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
 #include <sys/stat.h>
 
 /* Makes the client ask the server, since it trusts cached attributes for up to a minute, even in fstat() and
- * lseek(). A failure is ignored: either the call that needs the attributes fails too, or a sandbox lacks statx(). */
-static void revalidate(int descriptor, const char *path)
+ * lseek(). A failure is no error: either the call that needs the attributes fails too, or a sandbox lacks statx(). */
+static bool revalidate(int descriptor, const char *path)
 {
     struct statx facts;
-    statx(descriptor, path, AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &facts);
+    return statx(descriptor, path, AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &facts) == 0;
 }
 
 void cache_revalidate_size(const struct file *file)
@@ -20,11 +21,12 @@ void cache_revalidate_size(const struct file *file)
 }
 
 /* NFS caches name lookups for as long as the folder seems unchanged. The cached answer may be "no such file", or a
- * file that has since been renamed. */
+ * file that has since been renamed. The folder's own name may be cached as missing too, so go up to one that exists. */
 void cache_revalidate_folder(const char *path)
 {
-    char *copy = text_duplicate(path);
-    revalidate(AT_FDCWD, dirname(copy));
+    char *copy = text_duplicate(path), *folder = dirname(copy);
+    while (!revalidate(AT_FDCWD, folder) && errno == ENOENT && strcmp(folder, ".") != 0 && strcmp(folder, "/") != 0)
+        folder = dirname(folder);
     free(copy);
 }
 

@@ -107,6 +107,9 @@ static int preallocate(const struct file *file, MPI_Offset size)
 
 int storage_resize(struct file *file, MPI_Offset size, bool preallocates)
 {
+    /* Both ways trust the cached size. NFS skips a truncation to that size (nfs_setattr() in Linux's fs/nfs/inode.c),
+     * and the C library's stand-in for fallocate() writes zeros past it. */
+    cache_revalidate_size(file);
     file->is_dirty = true;
     if (!preallocates)
         return TEMP_FAILURE_RETRY(ftruncate(file->descriptor, size)) ? fail_system("resize", file->path) : MPI_SUCCESS;
