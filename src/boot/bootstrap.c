@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { MAX_SILENT_HEARTBEATS = 3 };
+
 static void handle_table(struct bootstrap *bootstrap, struct edge *from, struct bootstrap_entry *table, size_t bytes)
 {
     struct node *node = &bootstrap->node;
@@ -32,14 +34,27 @@ static void handle_missing(struct bootstrap *bootstrap, struct missing *missing)
 {
     missing->run_count = (uint32_t)min_size(missing->run_count, COUNT_OF(missing->runs));
     missing->remark[ERROR_BYTES - 1] = '\0';
-    if (bootstrap->missing || (bootstrap->missing = malloc(sizeof *missing)))
-        *bootstrap->missing = *missing;
+    bootstrap->missing = *missing;
     node_send_down(&bootstrap->node, MESSAGE_MISSING, 0, missing, sizeof *missing);
+}
+
+static void send_heartbeat(struct timer *timer)
+{
+    struct bootstrap *bootstrap = container_of(timer, struct bootstrap, heartbeat);
+    struct edge *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;
+    bootstrap->silent_heartbeats = upstream->conn ? bootstrap->silent_heartbeats + 1 : 0;
+    if (bootstrap->silent_heartbeats > MAX_SILENT_HEARTBEATS) {
+        bootstrap->missing = (struct missing){0};
+        edge_describe(upstream, bootstrap->missing.remark, EMPTY_TEXT);
+        text_append(bootstrap->missing.remark, ERROR_BYTES, " does not answer");
+    }
+    node_send_down(&bootstrap->node, MESSAGE_MISSING, 0, &bootstrap->missing, sizeof bootstrap->missing);
+    timer_set(timer->engine, timer, heartbeat_seconds, send_heartbeat);
 }
 
 static void describe_missing(const struct bootstrap *bootstrap, char *text, size_t capacity)
 {
-    const struct missing *missing = bootstrap->missing;
+    const struct missing *missing = &bootstrap->missing;
     int size = bootstrap->node.size;
     bool *is_missing = calloc((size_t)size, sizeof *is_missing);
     for (const struct run *run = missing->runs; is_missing && run < missing->runs + missing->run_count; run++)
@@ -100,6 +115,7 @@ static void on_upstream(struct conn *conn, void *data, size_t bytes)
         return;
     }
     size_t tail_bytes = bytes - sizeof *message;
+    bootstrap->silent_heartbeats = 0;
     if (message->rank == NO_RANK && message->kind != MESSAGE_TABLE) {
         upstream->info = message->entry.info;
         upstream->rank = message->size >= 0 ? message->size : upstream->rank;
@@ -250,6 +266,7 @@ tutti_status bootstrap_join(struct engine *engine, struct bootstrap **result, co
     bootstrap->handler = handler;
     bootstrap->owner = owner;
     timer_set(engine, &bootstrap->timer, 0, elect_node_leader);
+    timer_set(engine, &bootstrap->heartbeat, heartbeat_seconds, send_heartbeat);
     *result = bootstrap;
     return TUTTI_OK;
 }
@@ -265,10 +282,10 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
     const struct edge *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;
     if (*bootstrap->node.text) {
         text_append(text, capacity, "%s", bootstrap->node.text);
-    } else if (bootstrap->missing && !bootstrap->missing->run_count) {
-        text_append(text, capacity, "%s", bootstrap->missing->remark);
-    } else if (bootstrap->missing) {
+    } else if (bootstrap->missing.run_count) {
         describe_missing(bootstrap, text, capacity);
+    } else if (*bootstrap->missing.remark) {
+        text_append(text, capacity, "%s", bootstrap->missing.remark);
     } else if (bootstrap->connector) {
         if (upstream->rank == NO_RANK)
             text_append(text, capacity, "the bootstrap root does not answer: ");

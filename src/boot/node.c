@@ -44,10 +44,11 @@ void edge_send(const struct edge *to, enum message_kind kind, int size, const vo
         conn_send(to->conn, &message, sizeof message, tail, tail_bytes, -1);
 }
 
+/* Heartbeats must not pile up for a child that is stopped. It gets the next one that finds its socket writable. */
 void node_send_down(struct node *node, enum message_kind kind, int size, const void *tail, size_t tail_bytes)
 {
     list_for_each(struct edge, child, &node->children, in_node)
-        if (!child->is_redirected || kind == MESSAGE_FAIL)
+        if ((!child->is_redirected || kind == MESSAGE_FAIL) && (kind != MESSAGE_MISSING || !child->conn->output_bytes))
             edge_send(child, kind, size, tail, tail_bytes);
 }
 
@@ -80,6 +81,7 @@ void root_destroy(struct root *root)
     timer_cancel(&root->timer);
     free(root->table);
     free(root->join_order);
+    free(root->is_listening);
     free(root);
 }
 
@@ -94,14 +96,13 @@ void bootstrap_leave(struct bootstrap *bootstrap)
     list_remove(&bootstrap->node.in_all);
     listener_close(&bootstrap->election);
     timer_cancel(&bootstrap->timer);
+    timer_cancel(&bootstrap->heartbeat);
     conn_close(bootstrap->election_conn);
     bootstrap->election_conn = NULL;
     connector_destroy(bootstrap->connector);
     bootstrap->connector = NULL;
     edge_disconnect(&bootstrap->root);
     edge_disconnect(&bootstrap->parent);
-    free(bootstrap->missing);
-    bootstrap->missing = NULL;
 }
 
 void bootstrap_leave_in_failure(struct bootstrap *bootstrap, tutti_status status, const char *cause)
@@ -168,21 +169,30 @@ static void fail_for_parent(struct timer *timer)
         node_fail(&bootstrap->node, fail(TUTTI_ERR_LOST, "%s", bootstrap->node.text));
 }
 
+void edge_describe(struct edge *edge, char who[ERROR_BYTES], char remark[ERROR_BYTES])
+{
+    if (edge->rank != NO_RANK) {
+        text_append(who, ERROR_BYTES, "%s",
+                    edge->info.process ? NODE_RANK_TEXT_AT(edge->node, edge->rank, &edge->info)
+                                       : NODE_RANK_TEXT(edge->node, edge->rank));
+        return;
+    }
+    struct bootstrap *bootstrap = container_of(edge, struct bootstrap, root);
+    text_append(who, ERROR_BYTES, "the bootstrap root");
+    if (bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, remark))
+        return;
+    if (edge->info.process)
+        text_append(who, ERROR_BYTES, " (host %s, pid %d)", edge->info.host, edge->info.pid);
+    else
+        text_append(remark, ERROR_BYTES, "; if init had failed before this rank came, the others' errors say why");
+}
+
 void edge_fail(struct edge *edge, const char *reason)
 {
     struct bootstrap *bootstrap = container_of(edge->node, struct bootstrap, node); /* only if the node is a rank */
-    char who[ERROR_BYTES] = "the bootstrap root", earlier[ERROR_BYTES] = "";
-    bool is_named =
-        edge->rank == NO_RANK && bootstrap->name_root(bootstrap->owner, bootstrap->id.process, who, earlier);
-    if (edge->rank != NO_RANK)
-        snprintf(who, sizeof who, "%s",
-                 edge->info.process ? NODE_RANK_TEXT_AT(edge->node, edge->rank, &edge->info)
-                                    : NODE_RANK_TEXT(edge->node, edge->rank));
-    else if (!is_named && edge->info.process)
-        text_append(who, sizeof who, " (host %s, pid %d)", edge->info.host, edge->info.pid);
-    else if (!is_named)
-        snprintf(earlier, sizeof earlier, "; if init had failed before this rank came, the others' errors say why");
-    fail(TUTTI_ERR_LOST, "init: %s %s%s", who, reason, earlier);
+    char who[ERROR_BYTES] = "", remark[ERROR_BYTES] = "";
+    edge_describe(edge, who, remark);
+    fail(TUTTI_ERR_LOST, "init: %s %s%s", who, reason, remark);
 
     /* The parent may have failed because of another rank. If the root is connected, wait for it to send the cause. */
     if (edge->node->rank != NO_RANK && edge == &bootstrap->parent && bootstrap->root.conn) {

@@ -5,6 +5,10 @@
  * more than a few connections. Once all ranks are attached, the table of entries goes down the tree. A failure goes
  * both up and down, and a rank that dies is noticed at once by its parent and children.
  *
+ * Meanwhile the list of missing ranks goes down the tree, when it changes and as a heartbeat. A rank that hears nothing
+ * from above names that node instead, since its list may be stale. No ping goes up: it could reach a parent that has
+ * sent the table and closed, and the reset would discard the table's end.
+ *
  * Ranks that all joined through the root's Unix socket may still be barred from sharing memory by their settings. One
  * more round then precedes the table: the root sends down a random seed for the links' key, and each rank opens its TCP
  * port and sends up its new peer info. So a job on one host opens ports only if it must, and needs no key file. */
@@ -15,6 +19,7 @@
 
 enum { NO_RANK = -1 };
 static const double report_seconds = 0.2; /* between the root's looks at who is missing */
+static const double heartbeat_seconds = 1;
 
 enum message_kind {
     MESSAGE_JOIN,     /* rank to root */
@@ -36,7 +41,7 @@ struct message {
     struct bootstrap_entry entry;
 };
 
-/* The first ranks that have not joined: more than a text has room for. With none, `remark` says it all. */
+/* The first ranks that have not joined: more than a text has room for. With none, `remark` says all that is known. */
 struct missing {
     uint32_t run_count;
     struct run {
@@ -69,8 +74,11 @@ struct root {
     struct listener tcp, local; /* open only for a bootstrap at a known address */
     struct timer timer;
     struct bootstrap_entry *table;
-    int *join_order; /* ranks */
-    int joined, attached, reported_state, listening;
+    int *join_order;    /* ranks */
+    bool *is_listening; /* by rank: it has answered MESSAGE_LISTEN */
+    int joined, attached, listening;
+    int reported_state;
+    double reported_at;
     bool is_local;            /* its id has no TCP port */
     bool has_tcp_rank;        /* some rank has joined over TCP */
     unsigned refusals_before; /* conns.key_file_refusals when the root opened */
@@ -85,13 +93,14 @@ struct bootstrap {
     struct bootstrap_id id;
     const struct key *link_key;
     struct listener election;
-    struct timer timer;
+    struct timer timer, heartbeat;
+    int silent_heartbeats; /* since the last message from above; unlike a time, it leaves out this rank's own pauses */
     struct conn *election_conn;
     struct connector *connector;
     struct edge root, parent;
     double grace_until;
     const struct rank_map *global_ranks;
-    struct missing *missing; /* or NULL */
+    struct missing missing;
     bootstrap_root_namer *name_root;
     bootstrap_handler *handler;
     void *owner;
@@ -113,6 +122,9 @@ void bootstrap_send_up(struct bootstrap *bootstrap, const struct message *messag
 
 /* Returns the message if the caller must handle it. Otherwise the node has failed, and may have been freed. */
 struct message *edge_read(struct edge *from, void *data, size_t bytes);
+
+/* Appends the name of the node at the other end. `remark` gets what may explain the loss of a root. */
+void edge_describe(struct edge *edge, char who[ERROR_BYTES], char remark[ERROR_BYTES]);
 
 void edge_disconnect(struct edge *edge);
 void edge_drop_child(struct edge *child);

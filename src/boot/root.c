@@ -23,21 +23,34 @@ static int root_rank(const struct root *root)
     return NO_RANK;
 }
 
-/* A rank that has joined may be stopped before it attaches, or may have been given a parent that is. */
-static void describe_unattached(const struct root *root, char text[ERROR_BYTES])
+/* The root hears a rank only through its parent, so either may be the one that is stopped. */
+static void describe_silent(const struct root *root, int position, char text[ERROR_BYTES])
 {
+    int rank = root->join_order[position];
+    const char *who = NODE_RANK_TEXT_AT(&root->node, rank, &root->table[rank].info);
+    if (position < FAN_OUT) {
+        text_append(text, ERROR_BYTES, "all ranks came, but %s does not answer", who);
+        return;
+    }
+    int parent = parent_at(root, position);
+    text_append(text, ERROR_BYTES, "all ranks came, but %s or %s does not answer the other",
+                NODE_RANK_TEXT_AT(&root->node, parent, &root->table[parent].info), who);
+}
+
+/* Once all have joined: the position of a rank that has yet to attach or, after that, to open its port. */
+static int find_silent(const struct root *root)
+{
+    int position = 0;
     list_for_each(struct edge, child, &root->node.children, in_node) {
         if (!child->is_redirected)
             continue;
-        int position = FAN_OUT;
         while (root->join_order[position] != child->rank)
             position++;
-        int parent = parent_at(root, position);
-        text_append(text, ERROR_BYTES, "all ranks came, but %s or %s does not answer the other",
-                    NODE_RANK_TEXT_AT(&root->node, parent, &root->table[parent].info),
-                    NODE_RANK_TEXT_AT(&root->node, child->rank, &child->info));
-        return;
+        return position;
     }
+    while (position < root->node.size - 1 && root->is_listening[root->join_order[position]])
+        position++;
+    return position;
 }
 
 static void report_missing(struct timer *timer)
@@ -52,7 +65,7 @@ static void report_missing(struct timer *timer)
         return;
     }
     int state = root->joined + root->attached + (*conns->last_refusal != '\0');
-    if (root->reported_state != state && root->attached < size) {
+    if (root->reported_state != state || clock_now() >= root->reported_at + heartbeat_seconds) {
         struct missing missing = {0};
         for (int rank = 0; rank < size && missing.run_count < COUNT_OF(missing.runs); rank++) {
             int first = rank;
@@ -62,11 +75,12 @@ static void report_missing(struct timer *timer)
                 missing.runs[missing.run_count++] = (struct run){first, rank};
         }
         if (!missing.run_count)
-            describe_unattached(root, missing.remark);
+            describe_silent(root, find_silent(root), missing.remark);
         else if (*conns->last_refusal)
             text_append(missing.remark, ERROR_BYTES, "; the bootstrap root was contacted from %s", conns->last_refusal);
         node_send_down(&root->node, MESSAGE_MISSING, root_rank(root), &missing, sizeof missing);
         root->reported_state = state;
+        root->reported_at = clock_now();
     }
     timer_set(timer->engine, timer, report_seconds, report_missing);
 }
@@ -115,6 +129,7 @@ static void handle_port(struct root *root, struct edge *from, const struct messa
         return;
     }
     root->table[message->rank].info = message->entry.info;
+    root->is_listening[message->rank] = true;
     tutti_status status = check_reachable(root, message->rank);
     if (status != TUTTI_OK)
         node_fail(&root->node, status);
@@ -162,9 +177,10 @@ static tutti_status add_to_table(struct root *root, const struct message *join)
         root->node.size = join->size;
         root->table = calloc((size_t)join->size, sizeof *root->table);
         root->join_order = calloc((size_t)join->size, sizeof *root->join_order);
+        root->is_listening = calloc((size_t)join->size, sizeof *root->is_listening);
         timer_set(root->node.engine, &root->timer, report_seconds, report_missing);
     }
-    if (!root->table || !root->join_order)
+    if (!root->table || !root->join_order || !root->is_listening)
         return fail(TUTTI_ERR_MEMORY, "init: the root is out of memory");
     const struct peer_info *info = &join->entry.info;
     if (join->size != root->node.size)

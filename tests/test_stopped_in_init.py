@@ -1,0 +1,72 @@
+"""A rank that is stopped after it has joined a bootstrap is named, and the init goes on when it does."""
+
+import re
+import signal
+
+import pytest
+from beds import Bed
+from test_watch import stop, until
+
+pytestmark = [pytest.mark.checked, pytest.mark.asan]
+
+
+class Init:
+    """Its ranks join in the order of their numbers, so rank 0 is the parent of ranks 4 to 7, and rank 1 of the next."""
+
+    def __init__(self, build, start, bed, size, **settings):
+        self.build, self.start, self.bed, self.size, self.settings = build, start, bed, size, settings
+        self.ranks = []
+
+    def status(self):
+        return self.start(*self.bed.on(0), self.build / "bin/tutti", "status").finish(check=False).stdout
+
+    def await_status(self, pattern):
+        until(lambda: re.search(pattern, self.status()), self.status)
+
+    def join(self, **settings):
+        env = self.bed.variables(len(self.ranks), self.size) | self.settings | settings
+        self.ranks.append(self.start(*self.bed.on(0), self.build / "tests/member", "sum", env=env))
+
+    def join_in_order(self, count, **settings):
+        for _ in range(count):
+            self.join(**settings)
+            self.await_status(rf"ranks? {len(self.ranks)}\S* of {self.size} never came")
+
+    def silent(self, rank):
+        return rf"rank {rank} \(host \S+, pid {self.ranks[rank].pid}\) does not answer"
+
+    def finish(self):
+        assert all("right" in rank.finish().stdout for rank in self.ranks)
+
+
+def test_the_root_is_named_in_place_of_its_last_list(build, start):
+    with Bed(1) as bed:
+        init = Init(build, start, bed, 6)
+        init.join_in_order(5)
+        stop(init.ranks[0].pid)
+        init.await_status(init.silent(0))
+        init.ranks[0].send_signal(signal.SIGCONT)
+        init.await_status("rank 5 of 6 never came")
+        init.join()
+        init.finish()
+
+
+def test_a_parent_is_named_by_its_child(build, start):
+    with Bed(1) as bed:
+        init = Init(build, start, bed, 10)
+        init.join_in_order(8)
+        init.join_in_order(1, TUTTI_TIMEOUT=8)
+        stop(init.ranks[1].pid)
+        error = init.ranks[8].finish(check=False).stderr
+        assert re.search(r"init: after 8 s, rank 1 .*does not answer", error), error
+
+
+def test_a_rank_is_named_that_has_yet_to_open_its_port(build, start):
+    with Bed(1) as bed:
+        init = Init(build, start, bed, 3, TUTTI_TRANSPORTS="tcp")
+        init.join_in_order(2)
+        stop(init.ranks[1].pid)
+        init.join()
+        init.await_status(f"all ranks came, but {init.silent(1)}")
+        init.ranks[1].send_signal(signal.SIGCONT)
+        init.finish()
