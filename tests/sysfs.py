@@ -22,6 +22,10 @@ def adapter(name, gids=ROCE_GIDS, node_type="1: CA", port=1, **changes):
     return {f"infiniband/{name}/{file}": text for file, text in files.items()}
 
 
+def slingshot(number, megabits):
+    return {f"cxi/cxi{number}/device/net/hsn{number}/speed": megabits}
+
+
 def write_files(folder, *parts):
     for name, text in (item for part in parts for item in part.items()):
         (path := folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The algorithms across hosts, on real sockets. unit/schedule_test.c proves them for many more ranks."""
+"""The algorithms across hosts, on real sockets. unit/schedule proves them for many more ranks."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from beds import SWITCH, Bed
-from sysfs import adapter, interface, write_files
+from sysfs import adapter, interface, slingshot, write_files
 
 pytestmark = pytest.mark.checked
 
@@ -266,9 +266,10 @@ def test_the_choice_follows_the_slowest_hosts_nics(planned, chosen, machine, nic
         (interface("eth0", 25_000, "iflink"), {}, 10),
         (FAST | adapter("a") | adapter("b", rate="2.5 Gb/sec (1X SDR)") | adapter("c", state="1: DOWN"), {}, 102.5),
         (FAST | adapter("a") | adapter("b"), {"TUTTI_IB_HCA": "b"}, 100),
+        (SLOW | slingshot(0, 200_000) | slingshot(1, 200_000) | slingshot(2, -1), {}, 400),
         (FAST | adapter("a"), {"TUTTI_TRANSPORTS": "shm,tcp"}, 400),
     ],
-    ids=["two", "named", "vlan", "veth", "rdma", "named_rdma", "no_fabric"],
+    ids=["two", "named", "vlan", "veth", "rdma", "named_rdma", "slingshot", "no_fabric"],
 )
 def test_the_rate_is_that_of_the_nics_in_use(run, build, machine, nics, settings, gbits):
     with Bed(1, rails=2) as bed:

@@ -45,6 +45,16 @@ static double read_rate(const char *folder, const char *name)
     return rate < 0 ? 0 : rate + (*end == '.' ? (double)strtol(end + 1, NULL, 10) / 10 : 0);
 }
 
+/* A Slingshot device has no rate of its own. Like libfabric, take that of the interface on the same PCI function. */
+static double interface_gbits(const char *device_folder)
+{
+    glob_t found = {0};
+    bool has_interface = glob(TEXT("%s/device/net/*", device_folder), 0, NULL, &found) == 0;
+    double mbits = has_interface ? read_rate(found.gl_pathv[0], "speed") : 0;
+    globfree(&found);
+    return mbits / 1000;
+}
+
 /* Fills in `adapter` from a port's folder in sysfs. Returns NULL, or why the port cannot be used. Slingshot's devices
  * have neither ports nor GIDs. */
 static const char *read_port(const char *folder, const struct settings *settings, const struct gpus *gpus,
@@ -62,8 +72,10 @@ static const char *read_port(const char *folder, const struct settings *settings
 
     if (*list && (*list == '^') == (name_list_find(list, adapter->device, port) >= 0))
         return "is left out";
-    if (!*after)
+    if (!*after) {
+        adapter->gbits = interface_gbits(folder);
         return NULL;
+    }
     if (!strstr(read_line(folder, "state", text, sizeof text), "ACTIVE"))
         return "is not active";
     struct in6_addr gid = read_gid(folder, adapter->gid_index);

@@ -229,7 +229,7 @@ static bool open_endpoint(struct nic *nic)
         return false;
     }
     const struct fi_link_attr *link = own->info->nic ? own->info->nic->link_attr : NULL;
-    if (!nic->rate && link && nic->adapter.is_rdma) /* Slingshot's is not in sysfs */
+    if (!nic->rate && link && nic->adapter.is_rdma) /* a container may hide the interface that has it */
         nic->rate = (double)link->speed / 8;
     nic->must_register = own->info->domain_attr->mr_mode & FI_MR_LOCAL;
     nic->address = own->address;
