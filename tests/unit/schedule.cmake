@@ -4,7 +4,8 @@ set(src ${PROJECT_SOURCE_DIR}/src)
 get_target_property(plan_sources tutti_plan SOURCES)
 list(REMOVE_ITEM plan_sources predict.c)
 list(TRANSFORM plan_sources PREPEND ${src}/coll/plan/)
-add_executable(schedule_test unit/schedule_test.c ${plan_sources}
+file(GLOB schedule_sources CONFIGURE_DEPENDS unit/schedule/*.c)
+add_executable(schedule_test ${schedule_sources} ${plan_sources}
                              ${src}/base/aliases.c ${src}/base/base.c ${src}/base/lock.c ${src}/base/log.c
                              ${src}/base/pool.c ${src}/base/settings.c)
 target_include_directories(schedule_test PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
