@@ -203,6 +203,40 @@ void check_file_names(void)
     CHECK(rank || (unlink("a/b/new") == 0 && rmdir("a/b") == 0 && rmdir("a") == 0));
 }
 
+/* Every rank writes a byte to a new file, and finds all those bytes in it. */
+static void create_together(const char *path, int amode)
+{
+    MPI_File file;
+    FINE(MPI_File_open(WORLD, path, MPI_MODE_RDWR | MPI_MODE_CREATE | amode, MPI_INFO_NULL, &file));
+    check_contents(file, false, 0, 0);
+    MPI_Barrier(WORLD);
+    FINE(MPI_File_write_at(file, rank, "x", 1, MPI_BYTE, IGNORED));
+    FINE(MPI_File_sync(file));
+    MPI_Barrier(WORLD);
+    FINE(MPI_File_sync(file));
+    check_contents(file, false, size, 'x');
+    FINE(MPI_File_close(&file));
+    sleep_for(0.02); /* for the next change to have another time on NFS 3 */
+    MPI_Barrier(WORLD);
+}
+
+/* A folder on the way to the file has been replaced, as when a program sets its last checkpoint aside. */
+void check_file_folders(void)
+{
+    CHECK(rank || (mkdir("a", 0777) == 0 && mkdir("a/b", 0777) == 0));
+    create_together("a/b/new", 0);
+    CHECK(rank || (rename("a", "old") == 0 && mkdir("a", 0777) == 0 && mkdir("a/b", 0777) == 0));
+    create_together("a/b/new", 0);
+    CHECK(rank || (unlink("a/b/new") == 0 && rmdir("a/b") == 0 && mkdir("a/b", 0777) == 0));
+    create_together("a/b/new", 0);
+    CHECK(rank || (unlink("old/b/new") == 0 && symlink("a", "link") == 0));
+    create_together("link/b/other", MPI_MODE_DELETE_ON_CLOSE);
+    CHECK(rank || (unlink("link") == 0 && symlink("old", "link") == 0));
+    create_together("link/b/new", MPI_MODE_DELETE_ON_CLOSE);
+    CHECK(rank || (unlink("a/b/new") == 0 && rmdir("a/b") == 0 && rmdir("a") == 0));
+    CHECK(rank || (unlink("link") == 0 && rmdir("old/b") == 0 && rmdir("old") == 0));
+}
+
 /* No read finds a part of a write, and none needs a sync. */
 void check_file_atomic_mode(void)
 {

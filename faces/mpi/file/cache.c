@@ -1,17 +1,15 @@
 /* The client of a network file system caches data, sizes and names, which other hosts may have changed since. */
 #include "file.h"
 
-#include <errno.h>
 #include <fcntl.h>
-#include <libgen.h>
 #include <sys/stat.h>
 
 /* Makes the client ask the server, since it trusts cached attributes for up to a minute, even in fstat() and
- * lseek(). A failure is no error: either the call that needs the attributes fails too, or a sandbox lacks statx(). */
-static bool revalidate(int descriptor, const char *path)
+ * lseek(). A failure is ignored: either the call that needs the attributes fails too, or a sandbox lacks statx(). */
+static void revalidate(int descriptor, const char *path)
 {
     struct statx facts;
-    return statx(descriptor, path, AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &facts) == 0;
+    statx(descriptor, path, AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE, &facts);
 }
 
 void cache_revalidate_size(const struct file *file)
@@ -21,12 +19,16 @@ void cache_revalidate_size(const struct file *file)
 }
 
 /* NFS caches name lookups for as long as the folder seems unchanged. The cached answer may be "no such file", or a
- * file that has since been renamed. The folder's own name may be cached as missing too, so go up to one that exists. */
-void cache_revalidate_folder(const char *path)
+ * file that has since been renamed. That goes for each name in the path, so start from its first folder. */
+void cache_revalidate_path(const char *path)
 {
-    char *copy = text_duplicate(path), *folder = dirname(copy);
-    while (!revalidate(AT_FDCWD, folder) && errno == ENOENT && strcmp(folder, ".") != 0 && strcmp(folder, "/") != 0)
-        folder = dirname(folder);
+    char *copy = text_duplicate(path);
+    revalidate(AT_FDCWD, *path == '/' ? "/" : ".");
+    for (char *slash = strchr(copy + strspn(copy, "/"), '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        revalidate(AT_FDCWD, copy);
+        *slash = '/';
+    }
     free(copy);
 }
 

@@ -155,7 +155,7 @@ int mpi_file_open(struct comm *comm, const char *filename, int amode, struct inf
 int mpi_file_delete(const char *filename, struct info *info)
 {
     (void)info;
-    cache_revalidate_folder(path_of(filename));
+    cache_revalidate_path(path_of(filename));
     return unlink(path_of(filename)) == 0 ? MPI_SUCCESS : fail_system("delete", path_of(filename));
 }
 

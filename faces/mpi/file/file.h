@@ -155,7 +155,7 @@ int file_require_locks(struct file *file);
 /* ---- cache.c ---- */
 
 void cache_revalidate_size(const struct file *file);
-void cache_revalidate_folder(const char *path); /* of the folder that contains `path` */
+void cache_revalidate_path(const char *path); /* of each folder that it names */
 
 /* After either call, reads see what other hosts have written. cache_refresh() skips file systems whose caches are
  * coherent. */

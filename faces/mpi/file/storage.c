@@ -42,7 +42,7 @@ int storage_open(struct file *file, bool creates)
     int amode = file->amode;
     int flags = creates && amode & MPI_MODE_CREATE ? O_CREAT | (amode & MPI_MODE_EXCL ? O_EXCL : 0) : 0;
     struct stat facts;
-    cache_revalidate_folder(file->path);
+    cache_revalidate_path(file->path);
     /* Open a write-only file for reading too if permitted, since mappings and sieving need that. */
     if (!try_open(file, flags | (amode & MPI_MODE_RDONLY ? O_RDONLY : O_RDWR)) &&
         !(errno == EACCES && amode & MPI_MODE_WRONLY && try_open(file, flags | O_WRONLY)))
