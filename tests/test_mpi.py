@@ -189,7 +189,10 @@ def require_bindfs():
         pytest.skip("needs bindfs and /dev/fuse")
 
 
-@pytest.mark.parametrize("name", ["file_neighbours", "file_visibility", "file_own_writes", "file_resize", "file_split_locks"])
+@pytest.mark.parametrize(
+    "name",
+    ["file_neighbours", "file_visibility", "file_own_writes", "file_resize", "file_recreation", "file_split_locks"],
+)
 def test_on_hosts_that_each_cache_a_fuse_mount(checks, start, tmp_path, name):
     require_bindfs()
     for folder in ("under", "mounted"):

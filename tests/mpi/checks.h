@@ -17,7 +17,7 @@
     X(file_pointers) X(file_errors) X(file_calls) X(representations) X(full_disk) X(huge_file) X(locks) X(atomics) \
     X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings) X(file_closing) \
     X(file_neighbours) X(file_visibility) X(file_own_writes) X(file_names) X(file_atomic_mode) X(file_split_locks) \
-    X(file_resize) X(file_folders) X(file_full_server) X(file_fuse_cache) X(file_lustre_stripes) \
+    X(file_resize) X(file_folders) X(file_recreation) X(file_full_server) X(file_fuse_cache) X(file_lustre_stripes) \
     X(fault_none) X(fault_shrink) X(fault_messages) X(fault_any_source) X(fault_waitall) \
     X(fault_waitall_again) X(fault_finalize) X(fault_revoke) X(fault_creation) X(fault_intercomm) X(fault_window) \
     X(fault_file) X(fault_anytime)

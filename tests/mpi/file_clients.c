@@ -237,6 +237,18 @@ void check_file_folders(void)
     CHECK(rank || (unlink("link") == 0 && rmdir("old/b") == 0 && rmdir("old") == 0));
 }
 
+/* A file is created again, whichever host has deleted it. */
+void check_file_recreation(void)
+{
+    for (int turn = 0; turn < 2 * size; turn++) {
+        create_together("new", turn % 2 ? MPI_MODE_EXCL : 0);
+        if (rank == turn / 2)
+            FINE(MPI_File_delete("new", MPI_INFO_NULL));
+        MPI_Barrier(WORLD);
+    }
+    create_together("new", MPI_MODE_DELETE_ON_CLOSE);
+}
+
 /* No read finds a part of a write, and none needs a sync. */
 void check_file_atomic_mode(void)
 {

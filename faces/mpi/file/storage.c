@@ -30,9 +30,20 @@ static enum file_system file_system_of(int descriptor)
     }
 }
 
+static int open_path(const char *path, int flags)
+{
+    return (int)TEMP_FAILURE_RETRY(open(path, flags | O_CLOEXEC, 0666));
+}
+
 static bool try_open(struct file *file, int flags)
 {
-    file->descriptor = (int)TEMP_FAILURE_RETRY(open(file->path, flags | O_CLOEXEC, 0666));
+    file->descriptor = open_path(file->path, flags);
+    /* FUSE may still have the name of a file that another host has deleted. O_EXCL makes it look again. */
+    if (file->descriptor < 0 && errno == ENOENT && flags & O_CREAT) {
+        file->descriptor = open_path(file->path, flags | O_EXCL);
+        if (file->descriptor < 0 && errno == EEXIST)
+            file->descriptor = open_path(file->path, flags);
+    }
     file->is_readable = (flags & O_ACCMODE) != O_WRONLY;
     return file->descriptor >= 0;
 }
