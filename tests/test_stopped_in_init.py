@@ -70,3 +70,17 @@ def test_a_rank_is_named_that_has_yet_to_open_its_port(build, start):
         init.await_status(f"all ranks came, but {init.silent(1)}")
         init.ranks[1].send_signal(signal.SIGCONT)
         init.finish()
+
+
+def test_a_rank_is_named_below_a_child_that_it_never_admitted(build, start):
+    """The ninth rank to join gets rank 1 as its parent, and is itself the parent of rank 36."""
+    with Bed(1) as bed:
+        init = Init(build, start, bed, 38)
+        init.join_in_order(2)
+        stop(init.ranks[1].pid)
+        for _ in range(33):
+            init.join()
+        init.join_in_order(1)
+        init.join(TUTTI_TIMEOUT=8)
+        error = init.ranks[36].finish(check=False).stderr
+        assert re.search(f"init: after 8 s, {init.silent(1)}", error), error

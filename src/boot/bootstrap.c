@@ -42,7 +42,9 @@ static void send_heartbeat(struct timer *timer)
 {
     struct bootstrap *bootstrap = container_of(timer, struct bootstrap, heartbeat);
     struct edge *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;
-    bootstrap->silent_heartbeats = upstream->conn ? bootstrap->silent_heartbeats + 1 : 0;
+    /* A rank may get children before its parent has admitted it, and they must be told too. */
+    bool is_expected = upstream->conn || upstream == &bootstrap->parent;
+    bootstrap->silent_heartbeats = is_expected ? bootstrap->silent_heartbeats + 1 : 0;
     if (bootstrap->silent_heartbeats > MAX_SILENT_HEARTBEATS) {
         bootstrap->missing = (struct missing){0};
         edge_describe(upstream, bootstrap->missing.remark, EMPTY_TEXT);
@@ -284,7 +286,7 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
         text_append(text, capacity, "%s", bootstrap->node.text);
     } else if (bootstrap->missing.run_count) {
         describe_missing(bootstrap, text, capacity);
-    } else if (*bootstrap->missing.remark) {
+    } else if (*bootstrap->missing.remark && !bootstrap->connector) {
         text_append(text, capacity, "%s", bootstrap->missing.remark);
     } else if (bootstrap->connector) {
         if (upstream->rank == NO_RANK)
