@@ -84,3 +84,17 @@ def test_a_rank_is_named_below_a_child_that_it_never_admitted(build, start):
         init.join(TUTTI_TIMEOUT=8)
         error = init.ranks[36].finish(check=False).stderr
         assert re.search(f"init: after 8 s, {init.silent(1)}", error), error
+
+
+@pytest.mark.full
+def test_heartbeats_leave_a_stopped_rank_room_for_the_cause(build, start):
+    """Those of 45 s would fill a Unix socket."""
+    with Bed(1) as bed:
+        init = Init(build, start, bed, 7)
+        init.join_in_order(5)
+        init.join_in_order(1, TUTTI_TIMEOUT=45)
+        stop(init.ranks[4].pid)
+        init.ranks[0].finish(check=False, timeout=120)
+        init.ranks[4].send_signal(signal.SIGCONT)
+        error = init.ranks[4].finish(check=False).stderr
+        assert "init: after 45 s, " in error, error

@@ -475,6 +475,16 @@ bool conn_has_input(const struct conn *conn)
     return ioctl(conn->socket.fd, SIOCINQ, &bytes) == 0 && bytes > 0;
 }
 
+/* A Unix socket holds few messages. TCP's buffer grows, and each send chooses its silence timeout anew. */
+bool conn_is_backed_up(const struct conn *conn)
+{
+    enum { MAX_UNREAD_BYTES = 16 << 10 };
+    int unread = 0;
+    if (conn->local)
+        ioctl(conn->socket.fd, SIOCOUTQ, &unread);
+    return conn->output_bytes || unread > MAX_UNREAD_BYTES;
+}
+
 /* TCP_USER_TIMEOUT also ends a connection whose receiver is merely not reading, as when it is stopped. So it is off
  * while output waits for the receiver's window, unless packets are being lost. */
 static void choose_silence_timeout(int fd)

@@ -135,6 +135,9 @@ pid_t conn_pid(const struct conn *conn);
 /* Whether data has arrived that the handler has yet to get. */
 bool conn_has_input(const struct conn *conn);
 
+/* Whether the other side is so far behind in reading that a message it can do without should not be sent. */
+bool conn_is_backed_up(const struct conn *conn);
+
 /* Sends `head` and `tail` as one message, with a descriptor unless `fd` is -1. A failure reaches the handler later. */
 void conn_send(struct conn *conn, const void *head, size_t head_bytes, const void *tail, size_t tail_bytes, int fd);
 

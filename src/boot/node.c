@@ -44,11 +44,12 @@ void edge_send(const struct edge *to, enum message_kind kind, int size, const vo
         conn_send(to->conn, &message, sizeof message, tail, tail_bytes, -1);
 }
 
-/* Heartbeats must not pile up for a child that is stopped. It gets the next one that finds its socket writable. */
+/* Heartbeats must not fill the socket of a child that is stopped: the cause of a failure has to fit after them. */
 void node_send_down(struct node *node, enum message_kind kind, int size, const void *tail, size_t tail_bytes)
 {
     list_for_each(struct edge, child, &node->children, in_node)
-        if ((!child->is_redirected || kind == MESSAGE_FAIL) && (kind != MESSAGE_MISSING || !child->conn->output_bytes))
+        if ((!child->is_redirected || kind == MESSAGE_FAIL) &&
+            (kind != MESSAGE_MISSING || !conn_is_backed_up(child->conn)))
             edge_send(child, kind, size, tail, tail_bytes);
 }
 
