@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import pytest
 from beds import Bed
@@ -23,9 +24,9 @@ class Init:
     def await_status(self, pattern):
         until(lambda: re.search(pattern, self.status()), self.status)
 
-    def join(self, **settings):
+    def join(self, host=0, **settings):
         env = self.bed.variables(len(self.ranks), self.size) | self.settings | settings
-        self.ranks.append(self.start(*self.bed.on(0), self.build / "tests/member", "sum", env=env))
+        self.ranks.append(self.start(*self.bed.on(host), self.build / "tests/member", "sum", env=env))
 
     def join_in_order(self, count, **settings):
         for _ in range(count):
@@ -98,3 +99,32 @@ def test_heartbeats_leave_a_stopped_rank_room_for_the_cause(build, start):
         init.ranks[4].send_signal(signal.SIGCONT)
         error = init.ranks[4].finish(check=False).stderr
         assert "init: after 45 s, " in error, error
+
+
+@pytest.mark.full
+def test_heartbeats_leave_a_stopped_rank_its_tcp_window(build, start):
+    """With the window closed, a host that has gone is noticed late. A small buffer stands for a longer stop."""
+    with Bed(2) as bed:
+        bed.shell(1, "echo 4096 32768 32768 > /proc/sys/net/ipv4/tcp_rmem")
+        init = Init(build, start, bed, 3)
+        init.join_in_order(1)
+        init.join_in_order(1, host=1)
+        stop(init.ranks[1].pid)
+        time.sleep(30)
+        bed.cut(1)
+        error = init.ranks[0].finish(check=False, timeout=30).stderr
+        assert re.search(r"init: rank 1 \(host host1", error), error
+
+
+@pytest.mark.full
+def test_heartbeats_resume_when_the_rank_does(build, start):
+    with Bed(2) as bed:
+        bed.shell(1, "echo 4096 32768 32768 > /proc/sys/net/ipv4/tcp_rmem")
+        init = Init(build, start, bed, 3)
+        init.join_in_order(1)
+        init.join_in_order(1, host=1, TUTTI_TIMEOUT=10)
+        stop(init.ranks[1].pid)
+        time.sleep(20)
+        init.ranks[1].send_signal(signal.SIGCONT)
+        error = init.ranks[1].finish(check=False).stderr
+        assert "init: after 10 s, rank 2 of 3 never came" in error, error

@@ -475,14 +475,30 @@ bool conn_has_input(const struct conn *conn)
     return ioctl(conn->socket.fd, SIOCINQ, &bytes) == 0 && bytes > 0;
 }
 
-/* A Unix socket holds few messages. TCP's buffer grows, and each send chooses its silence timeout anew. */
+/* The peer's receive window, or 0 before Linux 5.4, whose struct tcp_info ends before this field. */
+static uint32_t send_window(int fd)
+{
+    struct {
+        char earlier_fields[228];
+        uint32_t tcpi_snd_wnd;
+    } info = {0};
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return info.tcpi_snd_wnd;
+}
+
+/* A Unix socket holds few messages. TCP's window must stay open: keepalives stop once output waits for it. */
 bool conn_is_backed_up(const struct conn *conn)
 {
-    enum { MAX_UNREAD_BYTES = 16 << 10 };
+    enum { MAX_UNREAD_BYTES = 16 << 10, MIN_WINDOW_BYTES = 8 << 10 };
+    if (conn->output_bytes)
+        return true;
+    if (!conn->local) {
+        uint32_t window = send_window(conn->socket.fd);
+        return window && window < MIN_WINDOW_BYTES;
+    }
     int unread = 0;
-    if (conn->local)
-        ioctl(conn->socket.fd, SIOCOUTQ, &unread);
-    return conn->output_bytes || unread > MAX_UNREAD_BYTES;
+    ioctl(conn->socket.fd, SIOCOUTQ, &unread);
+    return unread > MAX_UNREAD_BYTES;
 }
 
 /* TCP_USER_TIMEOUT also ends a connection whose receiver is merely not reading, as when it is stopped. So it is off
