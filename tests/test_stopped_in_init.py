@@ -56,10 +56,10 @@ def test_a_parent_is_named_by_its_child(build, start):
     with Bed(1) as bed:
         init = Init(build, start, bed, 10)
         init.join_in_order(8)
-        init.join_in_order(1, TUTTI_TIMEOUT=8)
+        init.join_in_order(1, TUTTI_TIMEOUT=20)  # the stop must come 4 s before that, on a busy machine too
         stop(init.ranks[1].pid)
         error = init.ranks[8].finish(check=False).stderr
-        assert re.search(r"init: after 8 s, rank 1 .*does not answer", error), error
+        assert re.search(f"init: after 20 s, {init.silent(1)}", error), error
 
 
 def test_a_rank_is_named_that_has_yet_to_open_its_port(build, start):
@@ -101,30 +101,29 @@ def test_heartbeats_leave_a_stopped_rank_room_for_the_cause(build, start):
         assert "init: after 45 s, " in error, error
 
 
-@pytest.mark.full
-def test_heartbeats_leave_a_stopped_rank_its_tcp_window(build, start):
-    """With the window closed, a host that has gone is noticed late. A small buffer stands for a longer stop."""
+@pytest.fixture
+def long_stop(build, start):
+    """Rank 1 of 3 has long been stopped, on a host of its own. A small TCP buffer there stands for a longer time."""
     with Bed(2) as bed:
         bed.shell(1, "echo 4096 32768 32768 > /proc/sys/net/ipv4/tcp_rmem")
         init = Init(build, start, bed, 3)
         init.join_in_order(1)
-        init.join_in_order(1, host=1)
+        init.join_in_order(1, host=1, TUTTI_TIMEOUT=20)
         stop(init.ranks[1].pid)
         time.sleep(30)
-        bed.cut(1)
-        error = init.ranks[0].finish(check=False, timeout=30).stderr
-        assert re.search(r"init: rank 1 \(host host1", error), error
+        yield init
 
 
 @pytest.mark.full
-def test_heartbeats_resume_when_the_rank_does(build, start):
-    with Bed(2) as bed:
-        bed.shell(1, "echo 4096 32768 32768 > /proc/sys/net/ipv4/tcp_rmem")
-        init = Init(build, start, bed, 3)
-        init.join_in_order(1)
-        init.join_in_order(1, host=1, TUTTI_TIMEOUT=10)
-        stop(init.ranks[1].pid)
-        time.sleep(20)
-        init.ranks[1].send_signal(signal.SIGCONT)
-        error = init.ranks[1].finish(check=False).stderr
-        assert "init: after 10 s, rank 2 of 3 never came" in error, error
+def test_a_host_is_missed_in_time_after_a_long_stop(long_stop):
+    """It would not be, had heartbeats closed its window."""
+    long_stop.bed.cut(1)
+    error = long_stop.ranks[0].finish(check=False, timeout=30).stderr
+    assert "init: rank 1 (host host1" in error, error
+
+
+@pytest.mark.full
+def test_heartbeats_resume_after_a_long_stop(long_stop):
+    long_stop.ranks[1].send_signal(signal.SIGCONT)
+    error = long_stop.ranks[1].finish(check=False).stderr
+    assert "init: after 20 s, rank 2 of 3 never came" in error, error
