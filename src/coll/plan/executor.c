@@ -42,7 +42,7 @@ struct executor {
     struct leaders *leaders; /* NULL until the first network phase */
     struct cache_entry cache[CACHED], *entry;
     int evicted;
-    struct choice logged[CALL_KIND_COUNT];
+    struct choice logged[CALL_KIND_COUNT][2]; /* by call->varied: to a user, the form in v is another operation */
 
     struct team *team;
     const struct call *call;
@@ -519,7 +519,7 @@ static bool is_in_place(const struct call *call, int rank)
 static void log_choice(struct executor *exec, const struct cache_entry *entry)
 {
     const struct choice *choice = &entry->choice;
-    struct choice *logged = &exec->logged[exec->call->kind];
+    struct choice *logged = &exec->logged[exec->call->kind][exec->call->varied];
     if (logged->method == choice->method && logged->leaders == choice->leaders && logged->widening == choice->widening)
         return;
     *logged = *choice;
