@@ -114,9 +114,11 @@ def test_small_average_takes_the_way_of_the_sum(traffic, op):
 
 @pytest.mark.asan
 @pytest.mark.parametrize("hosts", [range(2), SEVERAL_EACH], ids=["two", "several_each"])
-def test_many_segments_and_node_leaders(check, hosts):
-    log = check(hosts, 150, 16 * MIB, "--any-order", env={"TUTTI_DEBUG": "info"}).stderr
-    assert ("hierarchical with 2" in log) == (hosts == SEVERAL_EACH)
+def test_many_segments_and_node_leaders(check, hosts, seed):
+    """About one seed in 25 draws no call that is long enough for a second leader, so the next seeds follow it."""
+    seeds = range(seed, seed + (6 if hosts == SEVERAL_EACH else 1))
+    runs = (check(hosts, 150, 16 * MIB, "--any-order", f"--seed={each}", env={"TUTTI_DEBUG": "info"}) for each in seeds)
+    assert any("hierarchical with 2" in run.stderr for run in runs) == (hosts == SEVERAL_EACH)
 
 
 @pytest.mark.parametrize("hosts", [range(2), range(5), pytest.param(UNEVEN, marks=pytest.mark.asan)], ids=str)
