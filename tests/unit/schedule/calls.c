@@ -160,16 +160,13 @@ void check_input(int rank)
     }
 }
 
-/* A logarithmic method rounds bfloat16 at each level, and once on the host. Each level of switches may add one to a
- * tree. */
+/* A logarithmic method rounds bfloat16 at each level, and once on the host. The model's own choice may be a tree. */
 static int most_roundings(const struct call *call)
 {
-    int levels = 1;
-    for (int level = 0; level < SWITCH_LEVELS; level++)
-        levels += world.switches[level] > 1;
+    int levels = trial.minds_switches || !trial.method ? world.tree_depth : ceil_log2(world.hosts);
     if (call->reducer.op == OP_USER || trial.type == TUTTI_FLOAT32)
         return INT_MAX;
-    return trial.type == TUTTI_BFLOAT16 && !trial.boundary ? ceil_log2(world.hosts) + levels : 1;
+    return trial.type == TUTTI_BFLOAT16 && !trial.boundary ? levels + 1 : 1;
 }
 
 void check_output(int rank)

@@ -71,6 +71,30 @@ static int count_switches(int level)
     return count;
 }
 
+/* The first host under the same `levels` switches from the top. */
+static int first_under(int host, int levels)
+{
+    const uint32_t *path = world.members[world.first_on_host[host]].switches;
+    int first = 0;
+    while (switches_shared(world.members[world.first_on_host[first]].switches, path) < levels)
+        first++;
+    return first;
+}
+
+/* Each level adds the logarithm of the most switches, or at last hosts, that hang from one of its own. */
+static int find_tree_depth(void)
+{
+    int depth = 0;
+    for (int level = 0; level <= SWITCH_LEVELS; level++) {
+        int below[MANY] = {0}, most = 0;
+        for (int host = 0; host < world.hosts; host++)
+            if (level == SWITCH_LEVELS || first_under(host, level + 1) == host)
+                most = (int)max_size(most, ++below[first_under(host, level)]);
+        depth += ceil_log2(most);
+    }
+    return depth;
+}
+
 /* Each host gets a rank and the rest fall anywhere, so hosts are uneven and their ranks scattered. */
 void make_world(int size, int hosts)
 {
@@ -102,6 +126,7 @@ void make_world(int size, int hosts)
     }
     for (int level = 0; level < SWITCH_LEVELS; level++)
         world.switches[level] = count_switches(level);
+    world.tree_depth = find_tree_depth();
     world.placement = (struct placement){size, hosts, size, 0};
     for (int host = 0; host < hosts; host++) {
         world.placement.fewest = (int)min_size(world.placement.fewest, counts[host]);

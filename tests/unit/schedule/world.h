@@ -71,6 +71,7 @@ extern struct world {
     struct rank ranks[MANY];
     struct posted posted[MAX_WINDOW][MANY][2]; /* receives, and sends */
     int switches[SWITCH_LEVELS];
+    int tree_depth; /* at most, of a tree that has one edge out of each switch */
     struct list ready, turns[MANY];
     struct layout common_layout;
     uint64_t talked[MANY][MANY / 64];
