@@ -42,6 +42,7 @@ void boot_close(struct engine *engine)
     list_for_each(struct node, node, &engine->boot->nodes, in_all) /* only failed roots are left */
         root_destroy(container_of(node, struct root, node));
     conns_close(engine);
+    listener_close(&engine->boot->conns.tcp);
     keys_close(engine);
     free(engine->boot->interfaces.entries);
     free(engine->boot);

@@ -3,7 +3,7 @@
 #define BOOT_BOOT_H
 
 #include "boot/bootstrap.h"
-#include "boot/conn.h"
+#include "boot/listener.h"
 #include "boot/peer_info.h"
 
 struct boot {

@@ -21,14 +21,6 @@
 static const double handshake_seconds = 10;
 enum { MAX_HANDSHAKES = 256 };
 
-static const double listener_backoff_seconds = 0.1;
-
-/* All ranks call a bootstrap's root at once, and it holds each until that has attached to its parent. While it is busy
- * with this many, the rest wait in the kernel's backlog. They are let in slowly even then, since one may be for a
- * parent in this process. */
-enum { MAX_ADMITTED = 16 };
-static const double admission_seconds = 0.002;
-
 /* TCP gives up on a peer that acknowledges nothing for SILENCE_MILLISECONDS. */
 enum { KEEPALIVE_IDLE_SECONDS = 2, KEEPALIVE_PROBES = 3, SILENCE_MILLISECONDS = 4500 };
 
@@ -544,18 +536,16 @@ static bool is_in_server_handshake(const struct conn *conn)
     return conn->phase == CONN_AWAIT_HELLO || conn->phase == CONN_AWAIT_PROOF;
 }
 
-/* A handshake counts only while it is new, or strangers who say nothing could keep the ranks out. */
-static unsigned count_admitted(struct engine *engine)
+unsigned conns_count_handshakes(struct engine *engine, double seconds)
 {
-    unsigned count = engine->boot->conns.redirected;
-    double new_if_due_after = clock_now() - admission_seconds + handshake_seconds;
+    unsigned count = 0;
+    double new_if_due_after = clock_now() - seconds + handshake_seconds;
     list_for_each(struct conn, conn, &engine->boot->conns.all, in_all)
         count += is_in_server_handshake(conn) && conn->timer.due > new_if_due_after;
     return count;
 }
 
-/* Dismisses the oldest incoming conn that is still in its handshake, if there are more than `limit`. */
-static bool limit_handshakes(struct engine *engine, int limit)
+bool conns_limit_handshakes(struct engine *engine, int limit)
 {
     struct conn *oldest = NULL;
     list_for_each(struct conn, conn, &engine->boot->conns.all, in_all) {
@@ -570,111 +560,20 @@ static bool limit_handshakes(struct engine *engine, int limit)
     return false;
 }
 
-static void on_accept(struct descriptor *socket, uint32_t events);
-
-static void resume_listening(struct timer *backoff)
+bool conn_accept(struct engine *engine, int fd, const struct sockaddr *address)
 {
-    struct descriptor *socket = &container_of(backoff, struct listener, backoff)->socket;
-    if (!descriptor_watch(socket, LOOP_CONTROL, EPOLLIN, on_accept))
-        timer_set(socket->engine, backoff, listener_backoff_seconds, resume_listening);
-}
-
-static void pause_listening(struct descriptor *socket, double seconds)
-{
-    descriptor_watch(socket, LOOP_CONTROL, 0, on_accept);
-    timer_set(socket->engine, &container_of(socket, struct listener, socket)->backoff, seconds, resume_listening);
-}
-
-static void on_accept(struct descriptor *socket, uint32_t events)
-{
-    struct engine *engine = socket->engine;
-    static atomic_bool warned;
-    (void)events;
-    union socket_address address = {0};
-    int fd = accept4(socket->fd, &address.any, &(socklen_t){sizeof address}, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
-        if (limit_handshakes(engine, 0))
-            return;
-        if (!engine->boot->conns.starved_since)
-            engine->boot->conns.starved_since = clock_now();
-        if (!atomic_exchange(&warned, true))
-            log_later(LOG_WARN, "cannot accept a connection: %m; raise the limit with ulimit -n");
-        pause_listening(socket, listener_backoff_seconds);
-    }
-    struct conn *conn = fd < 0 ? NULL : create(engine, fd, &address.any);
+    struct conn *conn = create(engine, fd, address);
     if (!conn)
-        return;
+        return false;
     engine->boot->conns.starved_since = 0;
     expect(conn, CONN_AWAIT_HELLO, sizeof conn->fixed.hello);
     if (!descriptor_watch(&conn->socket, LOOP_CONTROL, EPOLLIN, on_ready)) {
         destroy(conn); /* the client tries again */
-        return;
+        return false;
     }
     timer_set(engine, &conn->timer, handshake_seconds, expire_handshake);
-    limit_handshakes(engine, MAX_HANDSHAKES);
-    if (count_admitted(engine) >= MAX_ADMITTED)
-        pause_listening(socket, admission_seconds);
-}
-
-static bool listener_open(struct engine *engine, struct listener *listener, struct sockaddr *address, socklen_t length)
-{
-    int fd = socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (!descriptor_open(engine, &listener->socket, fd))
-        return false;
-    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-    if (address->sa_family == AF_INET6)
-        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    if (bind(fd, address, length) != 0 || listen(fd, SOMAXCONN) != 0 || getsockname(fd, address, &length) != 0) {
-        int error = errno;
-        listener_close(listener);
-        errno = error;
-        return false;
-    }
-    resume_listening(&listener->backoff);
+    conns_limit_handshakes(engine, MAX_HANDSHAKES);
     return true;
-}
-
-bool listener_open_local(struct engine *engine, struct listener *listener, uint64_t name)
-{
-    struct sockaddr_un address;
-    return listener_open(engine, listener, (struct sockaddr *)&address, unix_address(name, &address));
-}
-
-bool listener_open_tcp(struct engine *engine, struct listener *listener, uint16_t *port)
-{
-    union socket_address both = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(*port)}};
-    union socket_address v4_only = {.v4 = {.sin_family = AF_INET, .sin_port = htons(*port)}};
-    if (listener_open(engine, listener, &both.any, sizeof both.v6))
-        *port = ntohs(both.v6.sin6_port);
-    else if (errno != EADDRINUSE && listener_open(engine, listener, &v4_only.any, sizeof v4_only.v4))
-        *port = ntohs(v4_only.v4.sin_port);
-    return descriptor_is_open(&listener->socket);
-}
-
-void listener_close(struct listener *listener)
-{
-    descriptor_close(&listener->socket);
-    timer_cancel(&listener->backoff);
-}
-
-tutti_status conns_listen_on_network(struct engine *engine)
-{
-    if (engine->self->addresses.port || engine->settings.transports == TRANSPORT_SHM)
-        return TUTTI_OK;
-    struct port_range range = engine->settings.port_range;
-    uint64_t count = (uint64_t)(range.last - range.first) + 1;
-    for (uint64_t i = 0; i < count; i++) {
-        uint16_t port = (uint16_t)((uint64_t)range.first + (engine->self->process % count + i) % count);
-        if (listener_open_tcp(engine, &engine->boot->conns.tcp, &port)) {
-            engine->self->addresses.port = port;
-            return TUTTI_OK;
-        }
-    }
-    if (!range.first)
-        return fail(TUTTI_ERR_SYSTEM, "cannot listen on TCP: %m");
-    return fail(TUTTI_ERR_SETTING,
-                "TUTTI_PORT_RANGE is %d-%d, but none of those can be had, and each process needs one: %m", range.first,
-                range.last);
 }
 
 void conns_serve(struct engine *engine, enum conn_purpose purpose, conn_handler *handler)
@@ -708,5 +607,4 @@ void conns_close(struct engine *engine)
 {
     list_for_each(struct conn, conn, &engine->boot->conns.all, in_all)
         destroy(conn);
-    listener_close(&engine->boot->conns.tcp);
 }

@@ -85,18 +85,14 @@ struct conn {
     int output_fd;
 };
 
-struct listener {
-    struct descriptor socket;
-    struct timer backoff;
-};
+/* Takes over an accepted socket, and awaits the client's hello. False if it had to close the socket. */
+bool conn_accept(struct engine *engine, int fd, const struct sockaddr *address);
 
-/* Both set errno if they fail. A *port of 0 asks for any, and is replaced. */
-bool listener_open_local(struct engine *engine, struct listener *listener, uint64_t name);
-bool listener_open_tcp(struct engine *engine, struct listener *listener, uint16_t *port);
-void listener_close(struct listener *listener);
+/* How many incoming conns have begun their handshake in the last `seconds`, and are still in it. */
+unsigned conns_count_handshakes(struct engine *engine, double seconds);
 
-/* Opens this process's TCP port, unless it is open or the transports need none, and puts it in engine->self. */
-tutti_status conns_listen_on_network(struct engine *engine);
+/* Dismisses the oldest incoming conn that is still in its handshake, if there are more than `limit`. */
+bool conns_limit_handshakes(struct engine *engine, int limit);
 
 void conns_close(struct engine *engine);
 

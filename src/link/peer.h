@@ -6,6 +6,7 @@
 #ifndef LINK_PEER_H
 #define LINK_PEER_H
 
+#include "boot/listener.h"
 #include "link/net/flow.h"
 #include "link/net/nic.h"
 #include "link/shm/fifo.h"
