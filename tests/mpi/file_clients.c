@@ -237,12 +237,12 @@ void check_file_folders(void)
     CHECK(rank || (unlink("link") == 0 && rmdir("old/b") == 0 && rmdir("old") == 0));
 }
 
-/* A file is created again, whichever host has deleted it. */
+/* A file is created again, whichever host has deleted it. Some turns fall within one tick of the server's clock. */
 void check_file_recreation(void)
 {
-    for (int turn = 0; turn < 2 * size; turn++) {
+    for (int turn = 0; turn < 12 * size; turn++) {
         create_together("new", turn % 2 ? MPI_MODE_EXCL : 0);
-        if (rank == turn / 2)
+        if (rank == turn / 2 % size)
             FINE(MPI_File_delete("new", MPI_INFO_NULL));
         MPI_Barrier(WORLD);
     }

@@ -81,8 +81,11 @@ void check_file_errors(void)
     check_error(OPEN(".", MPI_MODE_RDONLY), MPI_ERR_BAD_FILE, "'.'");
     check_error(OPEN(PATH, MPI_MODE_RDONLY | MPI_MODE_CREATE), MPI_ERR_AMODE, "amode");
     check_error(OPEN(PATH, 0), MPI_ERR_AMODE, "amode");
-    if (size > 1)
+    if (size > 1) {
         check_error(OPEN(PATH, last ? MPI_MODE_RDONLY : MPI_MODE_RDWR), MPI_ERR_NOT_SAME, "amode");
+        /* Only rank 0 creates, so the next check still finds no such file. */
+        check_error(OPEN(last ? "no such" : PATH, MPI_MODE_RDWR | MPI_MODE_CREATE), MPI_ERR_NO_SUCH_FILE, "'no such'");
+    }
     check_error(MPI_File_delete("no such", MPI_INFO_NULL), MPI_ERR_NO_SUCH_FILE, "'no such'");
     check_error(MPI_File_sync(MPI_FILE_NULL), MPI_ERR_FILE, "fh is MPI_FILE_NULL");
 

@@ -35,15 +35,28 @@ static int open_path(const char *path, int flags)
     return (int)TEMP_FAILURE_RETRY(open(path, flags | O_CLOEXEC, 0666));
 }
 
+/* ENOENT may come from a cached name. FUSE keeps that of a file that another host has deleted, and NFS 3 misses a file
+ * that was created within a tick of the folder's last change. An exclusive creation makes either ask the server. */
+static int open_uncached(const char *path, int flags)
+{
+    int descriptor = open_path(path, flags | O_CREAT | O_EXCL);
+    if (descriptor < 0 && errno == EEXIST)
+        return open_path(path, flags);
+    if (flags & O_CREAT)
+        return descriptor;
+    if (descriptor >= 0) { /* this rank does not share the folder of the one that has created the file */
+        close(descriptor);
+        unlink(path);
+    }
+    errno = ENOENT;
+    return -1;
+}
+
 static bool try_open(struct file *file, int flags)
 {
     file->descriptor = open_path(file->path, flags);
-    /* FUSE may still have the name of a file that another host has deleted. O_EXCL makes it look again. */
-    if (file->descriptor < 0 && errno == ENOENT && flags & O_CREAT) {
-        file->descriptor = open_path(file->path, flags | O_EXCL);
-        if (file->descriptor < 0 && errno == EEXIST)
-            file->descriptor = open_path(file->path, flags);
-    }
+    if (file->descriptor < 0 && errno == ENOENT && file->amode & MPI_MODE_CREATE)
+        file->descriptor = open_uncached(file->path, flags);
     file->is_readable = (flags & O_ACCMODE) != O_WRONLY;
     return file->descriptor >= 0;
 }
