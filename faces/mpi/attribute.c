@@ -49,7 +49,7 @@ int mpi_keyval_create(MPI_Comm_copy_attr_function *copy_fn, MPI_Comm_delete_attr
     key->copy = copy_fn;
     key->delete = delete_fn;
     key->extra_state = extra_state;
-    *keyval = number_of(&key->object);
+    *keyval = number_of_handle(KIND_KEYVAL, object_give(KIND_KEYVAL, key));
     return MPI_SUCCESS;
 }
 
@@ -75,6 +75,8 @@ int mpi_keyval_free(int *keyval, int kind)
 {
     struct keyval *key;
     TRY(key_find(*keyval, kind, &key));
+    if (!object_take_back(key))
+        return fail(MPI_ERR_KEYVAL, "keyval %#x has been freed", *keyval);
     object_release(key);
     *keyval = MPI_KEYVAL_INVALID;
     return MPI_SUCCESS;

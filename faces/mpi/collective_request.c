@@ -248,7 +248,9 @@ static int side_check(const struct side *side, int blocks)
 static int side_block(const struct side *side, int block, struct data *data)
 {
     MPI_Count count = side_count(side, block);
-    struct datatype *type = !side->has_types ? side->type : datatype_of(count ? side->types[block] : MPI_BYTE);
+    struct datatype *type = !count            ? datatype_of(MPI_BYTE)
+                            : side->has_types ? datatype_of(side->types[block])
+                                              : side->type;
     MPI_Aint place = side->is_varied ? integer_at(side->displacements, block) : block * count;
     if (side->has_types && side->buffer == MPI_BOTTOM) /* the displacements are addresses */
         return data_describe(data, (const void *)place, count, type, side->names);

@@ -63,7 +63,8 @@ struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *g
 {
     struct errhandler *errhandler;
     mpi_errhandler_get(&parent->object, &errhandler);
-    struct comm *comm = comm_alloc(tutti, group, remote, errhandler);
+    struct comm *comm = comm_alloc(tutti, group_inherit(group, parent->group), remote, errhandler);
+    group_inherit(comm->peers, parent->group);
     object_release(errhandler);
     return comm;
 }
@@ -88,7 +89,7 @@ static struct group *group_present(const struct group *group, int first, const t
     }
     struct group *present = group_create(members, count);
     free(members);
-    return present;
+    return group_inherit(present, group);
 }
 
 void comm_drop_absent(struct comm *comm)

@@ -11,10 +11,25 @@
 /* Immutable, so communicators share a group by reference. */
 struct group {
     struct object object;
+    uintptr_t session; /* the handle of the session that it derives from, or 0 */
     int size;
     int rank;      /* of this process, or MPI_UNDEFINED */
     int members[]; /* each member's rank in process.world */
 };
+
+/* NULL in the World Model, once the session is finalized, and for a NULL group. */
+static inline struct session *group_session(const struct group *group)
+{
+    return group && group->session ? object_find(KIND_SESSION, group->session) : NULL;
+}
+
+/* Makes a group that has no session yet derive from the parent's. */
+static inline struct group *group_inherit(struct group *group, const struct group *parent)
+{
+    if (parent->session && !group->session && !group->object.predefined)
+        group->session = parent->session;
+    return group;
+}
 
 struct group *group_create(const int *members, int size);
 struct group *group_create_range(int first, int size);

@@ -197,6 +197,23 @@ static bool is_nonmonotonic(const struct datatype *type)
     return type->repeats > 1 && type->stride < end - type->true_lb;
 }
 
+/* Sets last_displacement, which is valid if the result is false. The first displacement is then true_lb. */
+static bool goes_backward(struct datatype *type)
+{
+    MPI_Aint last = type->true_lb;
+    for (const struct block *block = type->blocks; block < type->blocks + type->block_count; block++) {
+        const struct datatype *part = block->type;
+        if (part->goes_backward || block->displacement + part->true_lb < last ||
+            (block->length > 1 && part->extent < part->last_displacement - part->true_lb))
+            return true;
+        last = block->displacement + (block->length - 1) * part->extent + part->last_displacement;
+    }
+    if (!type->block_count)
+        return false;
+    type->last_displacement = last + (type->repeats - 1) * type->stride;
+    return type->repeats > 1 && type->stride < last - type->true_lb;
+}
+
 int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride)
 {
     type->repeats = repeats;
@@ -208,6 +225,7 @@ int datatype_finish(struct datatype *type, MPI_Count repeats, MPI_Aint stride)
         return fail(MPI_ERR_ARG, "the new datatype's size or bounds do not fit in 64 bits");
     type->is_dense = is_dense(type);
     type->is_nonmonotonic = is_nonmonotonic(type);
+    type->goes_backward = goes_backward(type);
     type->is_contiguous = type->is_dense && (type->extent == type->size || !type->size);
     return MPI_SUCCESS;
 }
@@ -320,7 +338,7 @@ int mpi_type_get_contents_c(struct datatype *datatype, MPI_Count max_integers, M
             case CONTENTS_INTEGERS: integers[i] = (int)item.number; break;
             case CONTENTS_ADDRESSES: addresses[i] = item.number; break;
             case CONTENTS_LARGE_COUNTS: large_counts[i] = item.number; break;
-            default: datatypes[i] = (MPI_Datatype)object_get_handle(KIND_DATATYPE, object_hold(item.type));
+            default: datatypes[i] = (MPI_Datatype)object_give(KIND_DATATYPE, object_hold(item.type));
             }
         }
     }

@@ -56,6 +56,7 @@ struct datatype {
     bool is_dense;        /* one element is contiguous in memory, from true_lb on */
     bool is_contiguous;   /* is_dense, and there is no gap between elements */
     bool is_nonmonotonic; /* the type map's displacements go backward or overlap somewhere */
+    bool goes_backward;   /* the former */
     bool has_only_runs;   /* each of its blocks is contiguous in memory */
     size_t depth;         /* of nesting; 0 in a predefined type */
 
@@ -69,7 +70,8 @@ struct datatype {
     enum encoding { AS_UNSIGNED, AS_SIGNED, AS_LONG_DOUBLE } encoding; /* of each component, in external32 */
 
     MPI_Aint lb, extent, true_lb, true_extent;
-    bool has_lb, has_ub; /* the bound is explicit, so derived types inherit it */
+    MPI_Aint last_displacement; /* in the type map */
+    bool has_lb, has_ub;        /* the bound is explicit, so derived types inherit it */
     int alignment;
     MPI_Count elements, external_size;
     struct datatype *basic; /* the predefined type that all elements have, or NULL if they differ */

@@ -77,12 +77,15 @@ static void orphan_adopt(struct request *request)
 {
     if (is_due(&orphans, 0))
         orphans_sweep();
+    request->is_orphan = true;
     detached_add(&orphans, request);
 }
 
 int mpi_request_free(struct request **handle)
 {
     struct request *request = *handle;
+    if (request->is_orphan)
+        return fail(MPI_ERR_REQUEST, "request has been freed");
     bool is_complete = request_advance(request, false);
     if (!is_complete && request->hook_copies_back) { /* nothing would look at it in time */
         error_set_owner(request->owner);
@@ -124,10 +127,16 @@ static void copy_destroy(struct request *request)
     free((void *)request->parts->data.origin);
 }
 
+static struct detached_list *buffer_for(const struct comm *comm)
+{
+    const struct session *session = group_session(comm->group);
+    return comm->buffer ? comm->buffer : session && session->buffer ? session->buffer : process_buffer;
+}
+
 int buffer_send(struct comm *comm, const struct part *send)
 {
     static const struct request_class class = {.destroy = copy_destroy};
-    struct detached_list *buffer = comm->buffer ? comm->buffer : process_buffer;
+    struct detached_list *buffer = buffer_for(comm);
     size_t bytes = send->data.bytes;
     if (!buffer)
         return fail(MPI_ERR_BUFFER, "no buffer is attached for a message of %zu bytes", bytes);

@@ -76,18 +76,24 @@ int mpi_errhandler_get(struct object *object, struct errhandler **errhandler)
     return MPI_SUCCESS;
 }
 
+/* Whether it only carries a handler, for a null handle. */
+static bool is_null(const struct object *owner)
+{
+    return owner->predefined && !owner->handle;
+}
+
 static void handler_run(const char *function, struct object *owner, int error)
 {
     struct errhandler *handler = &fatal;
     if (owner)
         mpi_errhandler_get(owner, &handler);
     process_obey_abort(); /* a rank that has aborted this one must not pass for a death to recover from */
-    if (handler == &aborting && owner->kind == KIND_COMM)
+    if (handler == &aborting && owner->kind == KIND_COMM && !is_null(owner))
         process_abort_comm((struct comm *)owner, function, error_cause(), error);
     if (handler == &fatal || handler == &aborting)
         process_abort(function, error_cause(), error);
     if (handler->function) {
-        uintptr_t handle = object_get_handle(owner->kind, owner == &null_file ? NULL : owner);
+        uintptr_t handle = object_get_handle(owner->kind, is_null(owner) ? NULL : owner);
         if (owner->kind == KIND_FILE)
             ((MPIX_File_errhandler_function_x *)(void *)handler->function)((MPI_File)handle, error, handler->state);
         else
@@ -136,6 +142,12 @@ int error_raise(const char *function, void *owner, int error)
     handler_run(function, owner ? owner : default_owner(), code);
     object_release(blamed);
     return error;
+}
+
+int error_raise_for_new(const char *function, enum kind kind, struct errhandler *handler, int error)
+{
+    struct object null = {.kind = kind, .predefined = true, .errhandler = handler};
+    return error_raise(function, handler ? &null : NULL, error);
 }
 
 int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status)

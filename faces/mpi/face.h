@@ -72,6 +72,7 @@ struct object {
     uint8_t kind;
     bool predefined;
     atomic_int references;        /* from the program's handles and from other objects; unused if predefined */
+    atomic_int handles;           /* given to the program, and not freed by it; not counted for requests */
     void (*destroy)(void *self);  /* releases what the object holds, but not its own memory; may be NULL */
     char *name;                   /* or NULL */
     struct attribute *attributes; /* the newest first */
@@ -142,6 +143,12 @@ void object_recycle(struct object *object);
 
 /* Returns the object's handle, which is allocated on first use. For NULL, returns the kind's null handle. */
 uintptr_t object_get_handle(enum kind kind, void *any);
+
+/* An object outlives its handles while others hold it, so a second free through a copy of a handle would drop one of
+ * their references. object_give() is object_get_handle() for a handle that the program must free. object_take_back()
+ * comes before that free, and is false if the program has none left. */
+uintptr_t object_give(enum kind kind, void *any);
+bool object_take_back(void *any);
 
 /* The error for an argument that object_find() did not find. */
 int fail_handle(enum kind kind, const char *argument, uintptr_t handle) __attribute__((cold));
@@ -232,6 +239,11 @@ void error_set_handler_code(int error);
 
 /* Runs the error handler of `owner`, or the default handler if `owner` is NULL. */
 int error_raise(const char *function, void *owner, int error) __attribute__((cold));
+
+/* For a call that creates an object of that kind with `handler`, which is run with the null handle. NULL stands for the
+ * default handler. */
+int error_raise_for_new(const char *function, enum kind kind, struct errhandler *handler, int error)
+    __attribute__((cold));
 int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status) __attribute__((cold));
 
 /* `function` is the language binding's adapter, and `state` the program's function. A file's adapter takes an

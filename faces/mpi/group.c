@@ -134,7 +134,7 @@ int mpi_group_combine(struct group *group1, struct group *group2, struct group *
     add_filtered(group, group1, operation == GROUP_UNION ? &empty : group2, operation == GROUP_INTERSECTION);
     if (operation == GROUP_UNION)
         add_filtered(group, group2, group1, false);
-    *newgroup = group_finish(group);
+    *newgroup = group_inherit(group_inherit(group_finish(group), group1), group2);
     return MPI_SUCCESS;
 }
 
@@ -155,7 +155,7 @@ int mpi_group_select(struct group *group, int n, const int ranks[], struct group
         if (!exclude || !named[i])
             group_add(chosen, group->members[exclude ? i : ranks[i]]);
     free(named);
-    *newgroup = group_finish(chosen);
+    *newgroup = group_inherit(group_finish(chosen), group);
     return MPI_SUCCESS;
 }
 

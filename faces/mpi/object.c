@@ -119,6 +119,23 @@ SHORT_PATH uintptr_t object_get_handle(enum kind kind, void *any)
     return object && process.serial && object->handle ? object->handle : handle_alloc(kind, object);
 }
 
+uintptr_t object_give(enum kind kind, void *any)
+{
+    struct object *object = any;
+    if (object && !object->predefined)
+        object->handles++;
+    return object_get_handle(kind, object);
+}
+
+bool object_take_back(void *any)
+{
+    struct object *object = any;
+    if (object->predefined || object->handles-- > 0)
+        return true;
+    object->handles++;
+    return false;
+}
+
 static void handle_free(uintptr_t handle)
 {
     bool locks = !process.serial;

@@ -36,7 +36,7 @@ struct request {
     struct comm *comm; /* held; or NULL */
     void *owner;       /* the object whose error handler is used; `comm` by default */
     tutti_comm *tutti; /* where the parts run; comm->tutti by default */
-    bool is_blocking, is_persistent, is_cancelled, owns_tutti;
+    bool is_blocking, is_persistent, is_cancelled, is_orphan, owns_tutti;
     bool is_simple;      /* for request_wait_simple(): one part, and no hook, error, cancel or fault tolerance */
     bool is_interrupted; /* the latest request_advance() found a receive from any source, and an unacknowledged death */
     enum { REQUEST_INACTIVE, REQUEST_ACTIVE, REQUEST_COMPLETE } state;
@@ -121,8 +121,8 @@ void orphans_sweep(void); /* frees those that are complete */
 int orphans_finish_sends(void);
 void orphans_abandon(void);
 
-/* MPI_Bsend: sends a copy of the part's data, counted against the communicator's attached buffer or else the
- * process's. */
+/* MPI_Bsend: sends a copy of the part's data, counted against the communicator's attached buffer, or else its
+ * session's, or else the process's. */
 int buffer_send(struct comm *comm, const struct part *send);
 
 /* Waits for the buffered sends, and detaches the buffer. *buffer may be NULL. */

@@ -8,16 +8,10 @@ static const char *const process_sets[] = {[WORLD] = "mpi://WORLD", [SELF] = "mp
 int mpi_session_init(struct info *info, struct errhandler *errhandler, struct session **session)
 {
     (void)info; /* the most that it can ask for is MPI_THREAD_MULTIPLE, which every session has */
-    struct session *created = object_create(KIND_SESSION, sizeof *created, NULL);
-    errhandler_init(&created->object, errhandler);
-    int error = process_join_until_exit();
-    if (error) {
-        error_set_owner(created);
-        object_release(created);
-    } else {
-        *session = created;
-    }
-    return error;
+    TRY(process_join_until_exit());
+    *session = object_create(KIND_SESSION, sizeof **session, NULL);
+    errhandler_init(&(*session)->object, errhandler);
+    return MPI_SUCCESS;
 }
 
 int mpi_session_finalize(struct session **session)
@@ -35,6 +29,15 @@ int mpi_session_get_info(struct session *session, struct info **info_used)
     info_put(*info_used, "mpi_memory_alloc_kinds", "mpi,system");
     return MPI_SUCCESS;
 }
+
+#ifdef OPEN_MPI
+/* MPI lets an implementation ignore any hint, and none changes what a session does. */
+int mpi_session_set_info(struct session *session, struct info *info)
+{
+    (void)session, (void)info;
+    return MPI_SUCCESS;
+}
+#endif
 
 int mpi_session_get_num_psets(struct session *session, struct info *info, int *npset_names)
 {
@@ -58,13 +61,13 @@ int mpi_session_get_nth_pset(struct session *session, struct info *info, int n, 
 
 int mpi_group_from_session_pset(struct session *session, const char *pset_name, struct group **newgroup)
 {
-    (void)session;
     if (strcasecmp(pset_name, process_sets[WORLD]) == 0)
         *newgroup = group_create_range(0, process.size);
     else if (strcasecmp(pset_name, process_sets[SELF]) == 0)
         *newgroup = group_create_range(process.rank, 1);
     else
         return fail(MPI_ERR_ARG, "pset_name '%s' is neither mpi://WORLD nor mpi://SELF", pset_name);
+    (*newgroup)->session = session->object.handle;
     return MPI_SUCCESS;
 }
 

@@ -14,6 +14,7 @@
     X(send_modes) X(completions) X(cancelling) X(generalized) X(own_messages) X(progress) X(threads) X(operators) \
     X(any_in_order) X(reused_requests) X(bursts) X(deep_types) X(shadows) X(many_shadows) \
     X(neighbours) X(addresses) X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions) \
+    X(own_handlers) X(session_buffers) X(freeing_twice) X(nothing_of_no_type) X(overlapping_view) \
     X(file_pointers) X(file_errors) X(file_calls) X(representations) X(full_disk) X(huge_file) X(locks) X(atomics) \
     X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings) X(file_closing) \
     X(file_neighbours) X(file_visibility) X(file_own_writes) X(file_names) X(file_atomic_mode) X(file_split_locks) \

@@ -26,6 +26,23 @@ static struct model interleaving_tile(int length, int gap, int owner)
     return tile;
 }
 
+static bool goes_backward(const struct model *tile)
+{
+    for (int i = 1; i < tile->count; i++)
+        if (tile->cells[i].place < tile->cells[i - 1].place)
+            return true;
+    return false;
+}
+
+static void check_refusal(const struct model *tile)
+{
+    MPI_File file;
+    CHECK(MPI_File_open(MPI_COMM_SELF, PATH, MPI_MODE_RDONLY, MPI_INFO_NULL, &file) == MPI_SUCCESS);
+    check_error(MPI_File_set_view(file, 0, MPI_BYTE, tile->type, "native", MPI_INFO_NULL), MPI_ERR_TYPE,
+                "filetype has a displacement that is lower");
+    MPI_File_close(&file);
+}
+
 /* Tells whether MPI allows the view, and whether the access stays in the model. */
 static bool find_offsets(struct access *access, bool writes, bool is_external)
 {
@@ -33,6 +50,10 @@ static bool find_offsets(struct access *access, bool writes, bool is_external)
     MPI_Offset position = 0, last = -1, end = access->position + access->memory.bytes;
     if (!tile->count || extent_of(tile) < 0 || (is_external && tile->is_padded))
         return false;
+    if (goes_backward(tile)) {
+        check_refusal(tile);
+        return false;
+    }
     for (MPI_Offset start = access->displacement; position < end || !position; start += extent_of(tile)) {
         for (const struct cell *cell = tile->cells; cell < tile->cells + tile->count; cell++) {
             for (MPI_Offset offset = start + cell->place; offset < start + cell->place + cell->bytes; last = offset++) {

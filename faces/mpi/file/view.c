@@ -10,6 +10,9 @@ int view_init(struct view *view, MPI_Offset disp, struct datatype *etype, struct
         return fail_negative(MPI_ERR_ARG, "disp", disp);
     TRY(datatype_require_committed(etype, "etype"));
     TRY(datatype_require_committed(filetype, "filetype"));
+    if (etype->goes_backward || filetype->goes_backward)
+        return fail(MPI_ERR_TYPE, "%s has a displacement that is lower than the one before it",
+                    etype->goes_backward ? "etype" : "filetype");
     TRY(datarep_find(name, &view->datarep));
     TRY(datarep_lay_out(view->datarep, etype, &stored_etype));
     view->unit = stored_etype->size;

@@ -126,17 +126,34 @@ class Body:
     def check(self, fault: str, refusal: str) -> None:
         self.checks.append(f"{fault} ? {refusal} :")
 
+    def count_of(self, datatype: Parameter) -> str:
+        """The count of a buffer's datatype, which may be the null handle if that is 0. Any type then does as well."""
+        given = self.function.public()
+        count = given[given.index(datatype) - 1]
+        is_count = count.name.endswith("count") and count.length is None and not count.direction
+        return count.name if is_count and any(p.kind == "void" for p in given) else ""
+
     def convert_object(self, p: Parameter) -> str:
         kind, local = f"KIND_{p.kind.upper()}", f"{p.name}_"
         handle = f"({p.name} ? *{p.name} : MPI_{p.kind.upper()}_NULL)" if p.direction else p.name
         found = "NULL" if p.direction == ">" else f"object_find({kind}, (uintptr_t){handle})"
         self.before.append(f"struct {'object' if p.generic else p.kind} *{local} = {found};")
+        if p.kind == "datatype" and not p.direction and (count := self.count_of(p)):
+            is_unused = f"!{local} && !{count} && {p.name} == MPI_DATATYPE_NULL"
+            self.before.append(f"if ({is_unused}) {local} = datatype_of(MPI_INT);")
         if p.direction != ">" and p.leniency != "!":
             allowed = f" && {handle} != MPI_{p.kind.upper()}_NULL" if p.leniency else ""
             self.check(f"!{local}{allowed}", f'fail_handle({kind}, "{p.name}", (uintptr_t){handle})')
+        is_counted = p.kind not in ("request", "message")  # a wait or a receive ends these
         if p.direction == ">":
-            self.after.append(f"if (!error) *{p.name} = ({c_type(p.kind)})object_get_handle({kind}, {local});")
+            getter = "object_give" if is_counted else "object_get_handle"
+            self.after.append(f"if (!error) *{p.name} = ({c_type(p.kind)}){getter}({kind}, {local});")
         elif p.direction:
+            if is_counted:
+                self.before.append(f"bool took_{local} = false;")
+                refusal = f'fail_handle({kind}, "{p.name}", (uintptr_t){handle})'
+                self.check(f"!(took_{local} = object_take_back({local}))", refusal)
+                self.after.append(f"if (took_{local} && {local}) object_give({kind}, {local});")
             self.after.append(f"if ({p.name} && !{local} && had_{local}) *{p.name} = MPI_{p.kind.upper()}_NULL;")
             self.before.append(f"bool had_{local} = {local};")
         if p.kind in OWNERS and p.direction != ">" and self.owner == "NULL":
@@ -180,11 +197,23 @@ class Body:
             return f"({c_type(result)})handle_of_number(KIND_{result.upper()}, {given.name})"
         return f"number_of_handle(KIND_{given.kind.upper()}, (uintptr_t){given.name})"
 
+    def raising(self) -> str:
+        """The start of the call that raises an error. With no owner, that goes to the handler that the new object is to
+        have, or to the session of a group."""
+        name = f'"{full_name(self.function.name)}"'
+        objects = [p for p in self.function.public() if p.is_object()]
+        given = {p.kind: f"{p.name}_" for p in reversed(objects) if not p.direction}
+        if self.owner == "NULL" and "errhandler" in given and objects[-1].direction:
+            return f"error_raise_for_new({name}, KIND_{objects[-1].kind.upper()}, {given['errhandler']}, "
+        if self.owner == "NULL" and "group" in given:
+            return f"error_raise({name}, group_session({given['group']}), "
+        return f"error_raise({name}, {self.owner}, "
+
     def statements(self) -> list[str]:
         function = self.function
         if "files" in function.flags:
             self.owner = "fh_ ? (void *)fh_ : &null_file" if self.owner == "fh_" else "&null_file"
-        raise_error = f'error_raise("{full_name(function.name)}", {self.owner}, '
+        raise_error = self.raising()
         call = f"mpi_{function.implementation}({', '.join(self.arguments)})"
         if "later" in function.flags:
             owner = [line for line in self.before if f"*{self.owner} =" in line]
