@@ -230,7 +230,8 @@ tutti_status tutti_id_discard(const tutti_id *id);
 tutti_status tutti_comm_init(tutti_comm **comm, const tutti_id *id, int rank, int size, tutti_request **request);
 
 /* One rank for each process that the launcher started, named "world". With no launcher, a world of one rank.
- * Calling it again on all ranks makes a new world, which takes in the ranks that the launcher has replaced. */
+ * Calling it again on all ranks makes a new world, which takes in the ranks that the launcher has replaced. A process
+ * that such a rank starts has a world of its own. */
 tutti_status tutti_comm_init_world(tutti_comm **comm);
 
 /* Asks the launcher to kill all of the job's processes, this one too, and to give it that exit status. Does nothing
@@ -299,6 +300,11 @@ tutti_status tutti_comm_status(tutti_comm *comm);
 /* Fails the communicator on every rank with TUTTI_ERR_ABORTED, naming this rank and `reason` (or NULL). It waits for no
  * peer, and ends no shrink or agreement. The communicator must still be destroyed, and can be shrunk first. */
 tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason);
+
+/* An abort that also ends the process of every rank, whatever it is doing: `tutti run` ends its job, and a process that
+ * still runs after 3 s exits. Returns the exit status (0 to 255) of the first such call that this rank knows of. The
+ * caller should pass that to tutti_launcher_abort(), and exit with it. With NULL, it only returns `status`. */
+int tutti_comm_abort_job(tutti_comm *comm, int status, const char *reason);
 
 /* Ends this rank's pending operations and refuses new ones, like abort, but as a planned step: once all ranks have
  * revoked, split, dup and grow work again. */

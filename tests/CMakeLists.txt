@@ -62,6 +62,9 @@ foreach(library mpi_abi mpi openmpi)
   target_link_libraries(checks_${library} PRIVATE harness ${library})
 endforeach()
 
+add_executable(ends jobs/ends.c)
+target_link_libraries(ends PRIVATE mpi_abi)
+
 add_executable(trampoline_client trampoline/client.c)
 target_link_libraries(trampoline_client PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 add_dependencies(trampoline_client tutti_trampoline)

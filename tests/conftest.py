@@ -210,6 +210,12 @@ def scenarios(build):
     return build / "tests/scenarios"
 
 
+@pytest.fixture(scope="session")
+def ends(build):
+    """The program of jobs/ends.c."""
+    return build / "tests/ends"
+
+
 @pytest.fixture
 def unshare(run):
     """unshare(*options) gives the start of a command that runs as root in new namespaces, or skips the test."""

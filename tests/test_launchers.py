@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from beds import Bed
-from test_mpi import PROGRAM
+from test_job_end import assert_children_ran_alone
 from test_network import wait_until
 
 SLURM = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti/slurm/usr"  # setup.sh unpacks it
@@ -165,14 +165,24 @@ def test_exit_status_fails_the_job(launch, member):
     assert result.stdout.count("rank 3 of 4: right") == 1
 
 
-@pytest.mark.parametrize("code", [7, 0])
-def test_mpi_abort_stops_ranks_that_are_not_in_a_call(request, launch, run, build, tmp_path, code):
-    statements = f'MPI_Barrier(ALL); if (rank == 3) puts("before"), MPI_Abort(ALL, {code}); for (;;) pause()'
-    run(build / "bin/tutti-mpicc", "-xc", "-", "-o", tmp_path / "aborts", input=PROGRAM % ("", statements))
-    result = launch(tmp_path / "aborts", kill_on_bad_exit=False, check=False)
+@pytest.mark.parametrize("code", [7, 0, pytest.param(-2, marks=pytest.mark.full)])
+def test_mpi_abort_stops_ranks_that_are_not_in_a_call(request, launch, ends, code):
+    result = launch(ends, "abort", code, kill_on_bad_exit=False, check=False)
     assert "before" in result.stdout
     assert f"rank 3: MPI_Abort: called with error code {code}" in result.stderr
-    assert result.returncode == code or "srun" in request.node.name  # which reports the signal that killed the others
+    assert result.returncode == code % 256 or "srun" in request.node.name  # which reports the others' signal
+
+
+def test_rank_that_exits_before_init_ends_the_job(request, launch, ends):
+    script = 'TUTTI_TIMEOUT=0; [ "$PMI_RANK$PMIX_RANK" = 3 ] || exec "$0"'
+    result = launch("sh", "-c", script, ends, kill_on_bad_exit=False, check=False)
+    assert result.returncode != 0
+    if "open-mpi" not in request.node.name:  # whose launcher may notice first
+        assert "local rank 1 on host host1 has exited, and so will never join" in result.stderr
+
+
+def test_children_of_a_rank_are_jobs_of_their_own(launch, ends):
+    assert_children_ran_alone(launch(ends, "children"))
 
 
 def test_rank_that_never_joins_is_a_timeout(launch, member):
@@ -276,6 +286,24 @@ def test_torchrun_restarts_a_job(bed, run, member, tmp_path):
     assert_right(run(*bed.on(0), *command, "sh", "-c", script, member, env=QUICK).stdout, 2)
 
 
+def test_torchrun_ends_after_an_abort_with_0(bed, run, ends, tmp_path):
+    result = run(*bed.on(0), *torchrun("--nproc_per_node=4", f"--log_dir={tmp_path}"), ends, "abort", 0)
+    assert (result.stdout + result.stderr).count("ends, since rank 3 has aborted the job") == 3
+
+
+def test_torchrun_ends_if_a_rank_exits_before_init(bed, run, ends, tmp_path):
+    command = torchrun("--nproc_per_node=2", f"--log_dir={tmp_path}")
+    result = run(*bed.on(0), *command, "sh", "-c", '[ $RANK = 1 ] || exec "$0"', ends, check=False)
+    assert result.returncode != 0
+    assert "rank 1 on host host0 has exited, and so will never join" in result.stdout + result.stderr
+
+
+@pytest.mark.full
+def test_children_of_torchruns_ranks_are_jobs_of_their_own(bed, run, ends, tmp_path):
+    command = torchrun("--nproc_per_node=4", f"--log_dir={tmp_path}")
+    assert_children_ran_alone(run(*bed.on(0), *command, ends, "children"))
+
+
 def test_torchrun_jobs_on_neighboring_ports(bed, start, member, tmp_path):
     def start_job(port, *steps):
         command = torchrun("--nproc_per_node=2", f"--master_port={port}", f"--log_dir={tmp_path}")
@@ -305,6 +333,25 @@ def test_tutti_run_on_each_node(bed, start, build, member):
     command = [build / "bin/tutti", "run", "-n", 2, "--nnodes", 2, "--master", "host0:29500", "--node-rank"]
     nodes = [start(*bed.on(host), *command, host, member, "sum", "join", "sum", env=QUICK) for host in (1, 0)]
     assert_right("".join(node.finish().stdout for node in nodes), 4, times=2)
+
+
+def finish_on_each_node(bed, start, build, *command):
+    launcher = [build / "bin/tutti", "run", "-n", 2, "--nnodes", 2, "--master", "host0:29500", "--node-rank"]
+    nodes = [start(*bed.on(host), *launcher, host, *command) for host in bed.hosts]
+    return [node.finish(check=False) for node in nodes]
+
+
+@pytest.mark.parametrize("code", [0, 7])
+def test_abort_ends_tutti_run_on_each_node(bed, start, build, ends, code):
+    for node in finish_on_each_node(bed, start, build, "sh", "-c", f'"$0" abort {code}; exec sleep 600', ends):
+        assert node.returncode == code
+        assert f"rank 3 aborted the job with status {code}" in node.stderr
+
+
+def test_rank_that_exits_before_init_ends_tutti_run_on_each_node(bed, start, build, ends):
+    for node in finish_on_each_node(bed, start, build, "sh", "-c", '[ $RANK = 3 ] || exec "$0"', ends):
+        assert node.returncode != 0
+        assert "local rank 1 on host host1 has exited" in node.stderr
 
 
 KUBEFLOW = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 3, "PET_MASTER_ADDR": "host0", "PET_MASTER_PORT": 29500}

@@ -48,6 +48,7 @@ struct job {
     int status; /* the exit status of the first failure */
     long long failed_at;
     bool failure_is_kill;
+    bool is_aborted;  /* by a rank, so that `status` is final even if it is 0 */
     int death_status; /* with --with-ft, of the first rank that a signal killed; it counts only if no rank succeeds */
     bool has_success;
     char summary[512]; /* describes the first failure, unless --keep-going has already printed it */
@@ -210,8 +211,30 @@ static void note_failure(const struct rank *rank, int status, const char *outcom
     output_note(text);
 }
 
+static void end_soon(struct job *job)
+{
+    if (job->kill_at != NEVER)
+        return;
+    job->terminate_at = cli_now_ms() + TERMINATE_DELAY_MS;
+    job->kill_at = job->terminate_at + LINGER_MS;
+}
+
+/* `value` has the exit status in its low byte, and above that the rank that has called tutti_comm_abort_job(). */
+static void on_abort(struct job *job, int value)
+{
+    end_soon(job);
+    if (job->status || job->is_aborted)
+        return;
+    job->is_aborted = true;
+    job->status = value & UCHAR_MAX;
+    snprintf(job->summary, sizeof job->summary, "rank %d aborted the job with status %d", value >> CHAR_BIT,
+             job->status);
+}
+
 static void on_failure(struct job *job, struct rank *rank, int status)
 {
+    if (job->is_aborted)
+        return;
     long long now = cli_now_ms();
     bool ending = job->kill_at != NEVER, respawn = job->options->respawn && !ending;
     long long *oldest = &rank->respawned_at[rank->respawns % RESPAWN_LIMIT];
@@ -248,10 +271,7 @@ static void on_failure(struct job *job, struct rank *rank, int status)
     }
     if (first)
         describe_failure(job->summary, sizeof job->summary, rank, status, outcome);
-    if (!ending) {
-        job->terminate_at = now + TERMINATE_DELAY_MS;
-        job->kill_at = job->terminate_at + LINGER_MS;
-    }
+    end_soon(job);
 }
 
 /* Handles one change of state of the child `which`, or of any child for -1. Returns false if there was none. */
@@ -290,6 +310,8 @@ static void wait_for_event(struct job *job, long long milliseconds)
             reap(job, info.si_pid);
         while (reap(job, -1))
             continue;
+    } else if (number == SIGABRT && info.si_code == SI_QUEUE) {
+        on_abort(job, info.si_value.sival_int);
     } else if (number > 0) {
         on_signal(job, number, info.si_code == SI_QUEUE && info.si_value.sival_int);
     }
@@ -397,7 +419,7 @@ int job_run(const struct options *options, const struct cores *cores)
         }
     }
     supervise(&job);
-    if (!job.status && !job.has_success)
+    if (!job.status && !job.has_success && !job.is_aborted)
         job.status = job.death_status;
     free(job.ranks);
     return finish(&job);

@@ -119,6 +119,8 @@ void launcher_start_keeper(struct launcher *launcher)
 
     /* With its own process group and name, the keeper survives a kill of the launcher by group or by name. */
     setpgid(0, 0);
+    sigaddset(&launcher->handled, SIGABRT); /* from the ranks' library, which finds the keeper by its name */
+    sigprocmask(SIG_BLOCK, &launcher->handled, NULL);
     prctl(PR_SET_NAME, "job-keeper");
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     prctl(PR_SET_PDEATHSIG, SIGCHLD);

@@ -44,29 +44,34 @@ static void abort_members(const struct comm *comm)
         tutti_wait_for(pending, patience);
 }
 
+/* Ends every rank of the job, and returns this one's exit status. */
+static int abort_job(int status, const char *reason)
+{
+    bool is_reaction = status == MPI_ERR_PROC_ABORTED;
+    status = tutti_comm_abort_job(process.world, status, reason);
+    /* A launcher blames the first rank to exit. This rank only reacts to another's failure, so it lets that one exit
+     * first. */
+    if (is_reaction)
+        nanosleep(&(struct timespec){.tv_nsec = 500000000}, NULL);
+    if (process.world || process.phase != FINALIZED) /* after an init that has failed too, since others wait in it */
+        tutti_launcher_abort(status, reason);
+    return status;
+}
+
 void process_abort_comm(const struct comm *comm, const char *function, const char *cause, int status)
 {
     char reason[1200];
     is_aborting = true;
     snprintf(reason, sizeof reason, "%s: %s", function, cause);
     flush_files();
-    bool ends_all = !process.tolerates_faults || !comm || comm_engine_size(comm) >= process.size;
-    if (process.world) {
+    if (process.world)
         fprintf(stderr, "tutti: rank %d: %s\n", process.rank, reason);
-        if (ends_all)
-            tutti_comm_abort(process.world, reason);
-        else
-            abort_members(comm);
-    } else {
+    else
         fprintf(stderr, "tutti: %s\n", reason);
-    }
-    /* A launcher blames the first rank to exit. This rank only reacts to another's failure, so it lets that one exit
-     * first. */
-    if (status == MPI_ERR_PROC_ABORTED)
-        nanosleep(&(struct timespec){.tv_nsec = 500000000}, NULL);
-    status = status && status % 256 == 0 ? 1 : status; /* an exit status has 8 bits, so 256 would read as success */
-    if (process.world && ends_all) /* Slurm ends no step for an exit, and a rank that computes would never notice */
-        tutti_launcher_abort(status, reason);
+    status = status && status % 256 == 0 ? 1 : status & 255; /* in 8 bits, 256 would read as success */
+    if (!process.world || !process.tolerates_faults || !comm || comm_engine_size(comm) >= process.size)
+        _exit(abort_job(status, reason));
+    abort_members(comm);
     _exit(status);
 }
 

@@ -279,6 +279,13 @@ void bootstrap_abandon(struct bootstrap *bootstrap, tutti_status status, const c
     free(bootstrap);
 }
 
+enum bootstrap_wait bootstrap_awaits(const struct bootstrap *bootstrap)
+{
+    if (bootstrap->missing.run_count)
+        return AWAITS_RANKS;
+    return bootstrap->connector && !bootstrap->parent.info.process ? AWAITS_ROOT : AWAITS_TABLE;
+}
+
 void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t capacity)
 {
     const struct edge *upstream = bootstrap->parent.info.process ? &bootstrap->parent : &bootstrap->root;

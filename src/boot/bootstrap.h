@@ -66,6 +66,9 @@ tutti_status bootstrap_join(struct engine *engine, struct bootstrap **result, co
 /* Fails the bootstrap on all ranks, and frees it. The handler is not called. */
 void bootstrap_abandon(struct bootstrap *bootstrap, tutti_status status, const char *cause);
 
+/* Whether the rank has yet to reach the root, has been told that others have not joined, or neither. */
+enum bootstrap_wait { AWAITS_ROOT, AWAITS_RANKS, AWAITS_TABLE } bootstrap_awaits(const struct bootstrap *bootstrap);
+
 /* Appends what the rank is waiting for, such as "ranks 2-3 of 4 never came". */
 void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t capacity);
 

@@ -2,6 +2,9 @@
  * variables that are the same on all of them. */
 #include "boot/launcher.h"
 
+#include "boot/claim.h"
+
+#include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,6 +25,11 @@ static const struct size_variable {
     {"MV2_COMM_WORLD_SIZE", "mpirun_rsh is not supported; use Hydra's mpiexec"},
     {"SLURM_STEP_NUM_TASKS", "srun offers no PMI; add --mpi=pmix or --mpi=pmi2"},
 };
+
+static struct {
+    pid_t pid; /* the process that has joined; 0 before that */
+    int rank, size;
+} joined;
 
 /* The variable's value without leading spaces; "" if it is not set. */
 static const char *variable(const char *name)
@@ -59,6 +67,28 @@ static tutti_status read_rank_and_size(struct launcher *launcher, const char *ra
 {
     tutti_status status = read_number(size, reason, 1, TUTTI_MAX_RANKS, &launcher->size);
     return status != TUTTI_OK ? status : read_number(rank, size, 0, launcher->size - 1, &launcher->rank);
+}
+
+/* Whether this process has inherited `variables` from a rank. If so, it is a job of its own. */
+static bool is_child_of_rank(struct launcher *launcher, const char *variables, bool is_unique)
+{
+    launcher->claim_key = hash_text(0, variables);
+    launcher->is_claim_unique = is_unique;
+    if (!claim_is_taken(launcher->claim_key))
+        return false;
+    log_line(LOG_WARN, "%s was started by a rank, so it is a job of its own", program_invocation_short_name);
+    *launcher = (struct launcher){launcher->settings, "no launcher", .size = 1};
+    return true;
+}
+
+/* For a launcher without PMI. */
+static void leave_job_if_child(struct launcher *launcher)
+{
+    if (launcher->size > 1)
+        is_child_of_rank(launcher,
+                         TEXT("%d/%d/%s/%d/%s", launcher->rank, launcher->size, launcher->master_host,
+                              launcher->master_port, launcher->job),
+                         launcher->has_secret);
 }
 
 static tutti_status read_master(struct launcher *launcher)
@@ -112,7 +142,18 @@ static tutti_status use_pmi(struct launcher *launcher)
     launcher->is_one_host = is_set("MPI_LOCALNRANKS") ? is_number("MPI_LOCALNRANKS", launcher->size) /* Hydra */
                                                       : is_number("SLURM_STEP_NUM_NODES", 1);
     /* One rank skips PMI: a shell under `srun --pty` runs many programs, and PMI_FD would serve only the first. */
-    return status != TUTTI_OK || launcher->size == 1 ? status : pmi_open(launcher, fd);
+    if (status != TUTTI_OK || launcher->size == 1 ||
+        is_child_of_rank(launcher, TEXT("%d/%d/%d", launcher->rank, launcher->size, fd), false))
+        return status;
+    return pmi_open(launcher, fd);
+}
+
+static tutti_status use_pmix(struct launcher *launcher)
+{
+    const char *variables =
+        TEXT("%s/%s/%s", variable("PMIX_RANK"), variable("PMIX_NAMESPACE"), variable("PMIX_SERVER_URI2"));
+    launcher->name = "PMIx";
+    return is_child_of_rank(launcher, variables, true) ? TUTTI_OK : pmix_open(launcher);
 }
 
 /* The first host of a list like "nid[003-005,009],login1" or "r[1-2]n[1-4]". */
@@ -175,9 +216,8 @@ static bool prefers_variables(int started, bool has_pmi)
     return prefers;
 }
 
-tutti_status launcher_find(struct launcher *launcher, const struct settings *settings)
+static tutti_status choose(struct launcher *launcher)
 {
-    *launcher = (struct launcher){settings, "no launcher", .size = 1};
     bool has_pmi = is_set("PMI_FD"), has_pmix = is_set("PMIX_RANK") || is_set("PMIX_NAMESPACE");
     const struct size_variable *source = size_variables;
     while (source < size_variables + COUNT_OF(size_variables) - 1 && !is_set(source->variable))
@@ -190,10 +230,8 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
         return use_variables(launcher);
     /* If both protocols are present, prefer the inner launcher's to srun's. A PMI_FD without PMI_SIZE comes from `tutti
      * run`, and is meant for other MPI libraries. */
-    if (has_pmix && (!has_pmi || !is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE"))) {
-        launcher->name = "PMIx";
-        return pmix_open(launcher);
-    }
+    if (has_pmix && (!has_pmi || !is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE")))
+        return use_pmix(launcher);
     if (has_pmi)
         return use_pmi(launcher);
     if (is_set("PALS_APID") && is_set("SLURM_STEP_NODELIST") && is_number("SLURM_STEP_NUM_TASKS", started) &&
@@ -216,6 +254,29 @@ tutti_status launcher_find(struct launcher *launcher, const struct settings *set
                  "start it with `tutti run` or torchrun",
                  variable("PET_NNODES"));
     return TUTTI_OK;
+}
+
+tutti_status launcher_find(struct launcher *launcher, const struct settings *settings)
+{
+    *launcher = (struct launcher){settings, "no launcher", .size = 1};
+    tutti_status status = choose(launcher);
+    if (status == TUTTI_OK && !launcher->share_id)
+        leave_job_if_child(launcher);
+    return status;
+}
+
+void launcher_note_joined(const struct launcher *launcher)
+{
+    claim_take(launcher->claim_key, launcher->is_claim_unique);
+    joined.pid = getpid();
+    joined.rank = launcher->rank;
+    joined.size = launcher->size;
+}
+
+void launcher_note_abort(int rank, int status)
+{
+    struct daemon daemon = joined.pid == getpid() ? daemon_find(joined.rank, joined.size) : (struct daemon){0};
+    daemon_abort(&daemon, rank, status);
 }
 
 int launcher_guess_size(void)

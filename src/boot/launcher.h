@@ -3,6 +3,7 @@
 #define BOOT_LAUNCHER_H
 
 #include "base/settings.h"
+#include "boot/daemon.h"
 
 struct launcher {
     const struct settings *settings;
@@ -18,10 +19,19 @@ struct launcher {
     int master_port;
     char job[512];   /* distinguishes this job and restart from others on the same port; may be "" */
     bool has_secret; /* `job` includes a secret that `tutti run` made up */
+
+    uint64_t claim_key; /* see claim.h */
+    bool is_claim_unique;
 };
 
-/* Fails, naming the launcher, if there is one that Tutti cannot talk to. */
+/* Fails, naming the launcher, if there is one that Tutti cannot talk to. A rank's child finds none. */
 tutti_status launcher_find(struct launcher *launcher, const struct settings *settings);
+
+/* This process has become the launcher's rank, so its children will not. */
+void launcher_note_joined(const struct launcher *launcher);
+
+/* `rank` has aborted the job. Tells `tutti run`, if that has started this process's world. */
+void launcher_note_abort(int rank, int status);
 
 /* The most processes that any launcher's variables tell of, or 0. It connects to none, and is good only as a hint. */
 int launcher_guess_size(void);
@@ -36,13 +46,14 @@ tutti_status pmi_open(struct launcher *launcher, int fd);
 
 tutti_status pmix_open(struct launcher *launcher);
 
-/* These do nothing unless this process has connected. */
+/* These do nothing unless this process has connected. An exit in failure calls them too, once a rank is known to have
+ * exited before it joined: the launcher would leave the other hosts' ranks waiting for it. */
 void pmi_abort(int status);
 void pmix_abort(int status, const char *reason);
 
-/* Waits until `fd` is readable. False after `seconds`, unless that is 0. Ranks 0 and 1 both log a wait longer than
- * `stall`, since either may be the late rank. */
-bool pmi_wait(int fd, double seconds, int rank, double stall);
+/* Waits until `fd` is readable. Gives TUTTI_ERR_TIMEOUT, with no last error, after `seconds` unless that is 0, or else
+ * the error of daemon_check_ranks(). Ranks 0 and 1 both log a wait longer than `stall`, since either may be late. */
+tutti_status pmi_wait(int fd, double seconds, int rank, double stall, struct daemon *daemon);
 
 /* The library's version, or NULL with the reason as the last error. */
 const char *pmix_version(void);

@@ -22,8 +22,9 @@ static const double finalize_seconds = 5;
 
 static struct {
     pid_t owner; /* the process that connected; 0 before that */
-    int fd, rank;
+    int fd, rank, size;
     double stall, timeout; /* from the settings */
+    struct daemon daemon;
     bool is_one_host;
     unsigned round;
     atomic_bool reply_due; /* stays set after a failure, when replies no longer pair with requests */
@@ -43,13 +44,15 @@ static bool find_value(const char *key, char value[WORD_BYTES])
     return false;
 }
 
-bool pmi_wait(int fd, double seconds, int rank, double stall)
+tutti_status pmi_wait(int fd, double seconds, int rank, double stall, struct daemon *daemon)
 {
     double limit = seconds ? seconds : INFINITY, waited = 0;
     for (bool must_warn = rank < 2 && stall; waited < limit;) {
-        double start = clock_now(), step = fmin(limit - waited, 1);
+        double start = clock_now(), step = fmin(limit - waited, 0.25);
         if (poll(&(struct pollfd){fd, POLLIN, 0}, 1, (int)ceil(step * 1e3)) > 0)
-            return true;
+            return TUTTI_OK;
+        if (daemon_check_ranks(daemon, false) != TUTTI_OK)
+            return TUTTI_ERR_LOST;
         waited += fmin(clock_now() - start, 1); /* in the rest of a longer poll, this process was stopped */
         if (must_warn && waited >= stall) {
             log_line(LOG_WARN,
@@ -57,14 +60,15 @@ bool pmi_wait(int fd, double seconds, int rank, double stall)
             must_warn = false;
         }
     }
-    return false;
+    return TUTTI_ERR_TIMEOUT;
 }
 
 static tutti_status read_reply(double seconds)
 {
     for (size_t used = 0; used < sizeof pmi.reply;) {
-        if (!pmi_wait(pmi.fd, seconds, pmi.rank, pmi.stall))
-            return fail(TUTTI_ERR_TIMEOUT, "none came within %g s", seconds);
+        tutti_status status = pmi_wait(pmi.fd, seconds, pmi.rank, pmi.stall, &pmi.daemon);
+        if (status != TUTTI_OK)
+            return status == TUTTI_ERR_TIMEOUT ? fail(status, "none came within %g s", seconds) : status;
         ssize_t got = recv(pmi.fd, pmi.reply + used, sizeof pmi.reply - used, MSG_DONTWAIT);
         if (got < 0 && (errno == EAGAIN || errno == EINTR))
             continue;
@@ -110,9 +114,12 @@ PRINTF_LIKE(3) static tutti_status request(const char *expected, double seconds,
 
 static tutti_status barrier(double seconds)
 {
+    pmi.daemon = daemon_find(pmi.rank, pmi.size);
     tutti_status status = request("barrier_out", seconds, "cmd=barrier_in\n");
-    return status == TUTTI_ERR_TIMEOUT ? fail(status, "not every rank has started Tutti: %s", tutti_last_error())
-                                       : status;
+    pmi.daemon.pid = 0; /* after the barrier, ranks may rightly exit */
+    return status == TUTTI_ERR_TIMEOUT || pmi.daemon.has_lost_rank
+               ? fail(status, "not every rank has started Tutti: %s", tutti_last_error())
+               : status;
 }
 
 static tutti_status share_id(tutti_id *id, double seconds)
@@ -139,7 +146,7 @@ static tutti_status share_id(tutti_id *id, double seconds)
 
 /* A wrapper may have put each rank in its own network namespace, where PMI_FD still works. Such ranks cannot reach each
  * other's Unix sockets, though the launcher says that they share a host. Only rank 0 learns the result. */
-static tutti_status compare_networks(int size)
+static tutti_status compare_networks(void)
 {
     struct stat network = {0};
     char own[WORD_BYTES], theirs[WORD_BYTES];
@@ -150,7 +157,7 @@ static tutti_status compare_networks(int size)
     if (status == TUTTI_OK)
         status = barrier(pmi.timeout);
     pmi.is_one_host = pmi.rank == 0;
-    for (int rank = 1; status == TUTTI_OK && pmi.is_one_host && rank < size; rank++) {
+    for (int rank = 1; status == TUTTI_OK && pmi.is_one_host && rank < pmi.size; rank++) {
         status = request("get_result", pmi.timeout, "cmd=get kvsname=%s key=tutti-net-%d\n", pmi.kvsname, rank);
         pmi.is_one_host = find_value("value=", theirs) && strcmp(own, theirs) == 0;
     }
@@ -162,6 +169,8 @@ static void finalize(int exit_status, void *unused)
     (void)unused;
     if (exit_status == 0 && pmi.owner == getpid())
         request("finalize_ack", finalize_seconds, "cmd=finalize\n");
+    else if (pmi.daemon.has_lost_rank)
+        pmi_abort(exit_status);
 }
 
 /* It has no reply. */
@@ -199,6 +208,7 @@ static tutti_status connect_on(int fd)
 tutti_status pmi_open(struct launcher *launcher, int fd)
 {
     pmi.rank = launcher->rank;
+    pmi.size = launcher->size;
     pmi.stall = launcher->settings->stall;
     pmi.timeout = launcher->settings->timeout;
     launcher->share_id = share_id;
@@ -206,7 +216,7 @@ tutti_status pmi_open(struct launcher *launcher, int fd)
         return fail(TUTTI_ERR_USAGE, "this process was forked from a rank, and is not one of the launcher's");
     tutti_status status = TUTTI_OK;
     if (!pmi.owner && (status = connect_on(fd)) == TUTTI_OK && launcher->is_one_host)
-        status = compare_networks(launcher->size);
+        status = compare_networks();
     launcher->is_one_host = pmi.is_one_host;
     return status;
 }

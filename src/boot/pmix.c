@@ -22,6 +22,7 @@ static struct {
     pmix_proc_t self;
     int size;
     double stall; /* from the settings */
+    struct daemon daemon;
     bool is_one_host;
     unsigned round;
     atomic_bool in_fence; /* stays set after a timeout, when the ranks' fences no longer pair */
@@ -77,9 +78,12 @@ static tutti_status fence(double seconds)
         return fail(TUTTI_ERR_USAGE, "an earlier PMIx fence has not ended");
     pmix_status_t result = pmix.Fence_nb(NULL, 0, &collect, 1, end_fence, NULL);
     if (result == PMIX_SUCCESS) {
-        if (!pmi_wait(pmix.fence_ended, seconds, (int)pmix.self.rank, pmix.stall))
-            return fail(TUTTI_ERR_TIMEOUT, "not every rank has started Tutti: PMIx's fence did not end within %g s",
-                        seconds);
+        pmix.daemon = daemon_find((int)pmix.self.rank, pmix.size);
+        tutti_status status = pmi_wait(pmix.fence_ended, seconds, (int)pmix.self.rank, pmix.stall, &pmix.daemon);
+        if (status != TUTTI_OK)
+            return fail(status, "not every rank has started Tutti: %s",
+                        status == TUTTI_ERR_TIMEOUT ? TEXT("PMIx's fence did not end within %g s", seconds)
+                                                    : tutti_last_error());
         eventfd_read(pmix.fence_ended, &(eventfd_t){0});
         result = pmix.fence_result;
     }
@@ -104,6 +108,8 @@ static void finalize(int exit_status, void *unused)
     (void)unused;
     if (exit_status == 0 && pmix.owner == getpid() && !atomic_load(&pmix.in_fence))
         pmix.Finalize(NULL, 0);
+    else if (pmix.daemon.has_lost_rank)
+        pmix_abort(exit_status, "a rank has exited before it joined");
 }
 
 void pmix_abort(int status, const char *reason)

@@ -3,6 +3,7 @@
 #include "base/base.h"
 #include "boot/sysfs.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -21,19 +22,38 @@ void process_raise_descriptor_limit(void)
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/* 0 if it has none, or /proc hides it. */
-static pid_t parent_of(pid_t pid)
+bool process_stat(pid_t pid, struct process_stat *stat)
 {
-    char line[128]; /* "PID (NAME) STATE PARENT ..." */
-    const char *name_end = strrchr(read_line(TEXT("/proc/%d", pid), "stat", line, sizeof line), ')');
-    return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
+    enum { STATE = 3, PARENT = 4, FLAGS = 9, THREADS = 20 }; /* the fields' numbers in proc(5) */
+    enum { PF_FORKNOEXEC = 0x40 };
+    char line[512]; /* "PID (NAME) STATE PARENT ..." */
+    const char *name = strchr(read_line(TEXT("/proc/%d", pid), "stat", line, sizeof line), '(');
+    char *end = strrchr(line, ')');
+    if (!name || !end || strlen(end) < sizeof ") S 1")
+        return false;
+    *stat = (struct process_stat){.state = end[2]};
+    snprintf(stat->name, sizeof stat->name, "%.*s", (int)(end - name - 1), name + 1);
+    long long fields[THREADS + 1];
+    end += strlen(") S");
+    for (int field = STATE + 1; field <= THREADS; field++)
+        fields[field] = strtoll(end, &end, 10);
+    stat->parent = (pid_t)fields[PARENT];
+    stat->threads = (int)fields[THREADS];
+    stat->is_before_exec = fields[FLAGS] & PF_FORKNOEXEC;
+    return true;
+}
+
+pid_t process_parent(pid_t pid)
+{
+    struct process_stat stat;
+    return process_stat(pid, &stat) ? stat.parent : 0;
 }
 
 /* A process counts as its own descendant, as in Yama. */
 static bool descends_from(pid_t pid, pid_t ancestor)
 {
     while (pid && pid != ancestor)
-        pid = parent_of(pid);
+        pid = process_parent(pid);
     return pid;
 }
 
@@ -44,7 +64,7 @@ void process_allow_reader(pid_t reader)
     static pid_t named;
     pid_t ancestor = descends_from(getpid(), named) ? named : getpid();
     while (ancestor && !descends_from(reader, ancestor))
-        ancestor = parent_of(ancestor);
+        ancestor = process_parent(ancestor);
     if (ancestor)
         prctl(PR_SET_PTRACER, (unsigned long)(named = ancestor), 0, 0, 0);
 }

@@ -1,8 +1,8 @@
 /* A communicator: one rank's team, its queue of collectives, and what it knows of failures.
  *
  * The files of src/comm call each other in one direction, each only those before it: comm, fault, suspicion, exclusion,
- * agree, members, host_arena, create, watchdog, events, queue, progress, service, engine, lifetime, request, and then
- * the entry points. The protocols in eviction and consensus know no communicator. */
+ * agree, members, host_arena, create, watchdog, job_abort, events, queue, progress, service, engine, lifetime, request,
+ * and then the entry points. The protocols in eviction and consensus know no communicator. */
 #ifndef COMM_COMM_H
 #define COMM_COMM_H
 
@@ -28,6 +28,14 @@ struct member {
 
     /* agree.c's own: the numbers of the last shrinks that listed it. */
     uint32_t committed_shrink, aborted_shrink;
+};
+
+/* A rank's call of tutti_comm_abort_job(). */
+struct job_abort {
+    int32_t rank; /* its global rank, if it has one */
+    uint8_t is_set, status;
+    uint8_t follows_loss; /* that rank knew of a lost one */
+    uint8_t unused;
 };
 
 struct tutti_comm { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields are grouped by owner */
@@ -76,6 +84,7 @@ struct tutti_comm { /* NOLINT(clang-analyzer-optin.performance.Padding): its fie
     tutti_status withdrawal; /* why this rank can take part in no agreement, once it is lost itself */
     char *withdrawal_text;
     char collective_cause[ERROR_BYTES];
+    struct job_abort job_abort; /* the first that this rank has learned of */
 
     /* suspicion.c's own. */
     struct eviction *eviction; /* NULL until a rank is suspected */

@@ -231,6 +231,43 @@ static tutti_status find_master(const struct launcher *launcher, tutti_id *id)
     return status;
 }
 
+/* A rank that has joined fails the init on all hosts, through the root. So one that has not waits until it has, unless
+ * the root's own rank has exited. */
+static void fail_if_rank_has_exited(tutti_comm *comm, struct daemon *daemon)
+{
+    engine_lock(comm->engine);
+    const struct bootstrap *bootstrap = comm->creation ? comm->creation->bootstrap : NULL;
+    enum bootstrap_wait wait = bootstrap ? bootstrap_awaits(bootstrap) : AWAITS_TABLE;
+    engine_unlock(comm->engine);
+    if (wait == AWAITS_TABLE || daemon_check_ranks(daemon, wait == AWAITS_ROOT) == TUTTI_OK)
+        return;
+    engine_lock(comm->engine);
+    if (comm->creation && comm->creation->bootstrap)
+        comm_fail(comm, TUTTI_ERR_LOST, TEXT("init: %s", tutti_last_error()));
+    creations_review(comm->engine);
+    engine_unlock(comm->engine);
+}
+
+static tutti_status join_world(struct engine *engine, const struct launcher *launcher, const tutti_id *id,
+                               tutti_comm **comm)
+{
+    static const double check_seconds = 0.25;
+    tutti_request *init;
+    tutti_status status = comm_init(engine, comm, id, launcher->rank, launcher->size, "world", &init);
+    if (status == TUTTI_OK && (status = tutti_wait_for(init, check_seconds)) == TUTTI_PENDING) {
+        struct daemon daemon = daemon_find(launcher->rank, launcher->size);
+        while ((status = tutti_wait_for(init, check_seconds)) == TUTTI_PENDING)
+            fail_if_rank_has_exited(*comm, &daemon);
+    }
+    if (status == TUTTI_OK) {
+        launcher_note_joined(launcher);
+    } else {
+        tutti_comm_destroy(*comm);
+        *comm = NULL;
+    }
+    return status;
+}
+
 static tutti_status init_world(struct engine *engine, tutti_comm **comm)
 {
     struct launcher launcher;
@@ -245,7 +282,10 @@ static tutti_status init_world(struct engine *engine, tutti_comm **comm)
     else if (launcher.rank > 0 ||
              (status = id_create(engine, &id, launcher.is_one_host ? TUTTI_ID_LOCAL : 0)) == TUTTI_OK)
         status = launcher.share_id(&id, engine->settings.timeout);
-    return status != TUTTI_OK ? status : comm_init(engine, comm, &id, launcher.rank, launcher.size, "world", NULL);
+    if (status != TUTTI_OK)
+        return status;
+    return group_depth ? comm_init(engine, comm, &id, launcher.rank, launcher.size, "world", NULL)
+                       : join_world(engine, &launcher, &id, comm);
 }
 
 tutti_status tutti_comm_init_world(tutti_comm **comm)

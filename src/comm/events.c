@@ -3,6 +3,7 @@
 #include "comm/create.h"
 #include "comm/exclusion.h"
 #include "comm/fault.h"
+#include "comm/job_abort.h"
 #include "comm/progress.h"
 #include "comm/suspicion.h"
 #include "comm/watchdog.h"
@@ -49,6 +50,7 @@ static void handle_messages(tutti_comm *comm)
         comm->members ? !creation_is_shrink(comm->creation) : comm_has_failed(comm) && comm->status != TUTTI_ERR_QUORUM;
     while (may_handle && !list_is_empty(messages))
         handle_message(comm, container_of(messages->next, struct control_message, in_mailbox));
+    job_abort_obey(comm);
     if (comm->needs_review)
         agreements_review(comm);
 }

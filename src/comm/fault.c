@@ -18,6 +18,7 @@ struct news {
     int32_t status; /* TUTTI_OK unless the communicator has failed */
     int32_t has_collective_cause;
     int32_t first_lost;
+    struct job_abort job_abort;
     uint32_t fact_count;
     struct fact {
         int32_t rank, fate, witness;
@@ -48,6 +49,7 @@ static void leave_news(tutti_comm *comm, struct mailbox_address to, struct news 
         return;
     }
     *news = *head;
+    news->job_abort = comm->job_abort;
     news->first_lost = *loss_text ? comm->first_lost : NOBODY;
     struct fact *fact = news->facts;
     for (int rank = 0; fact < news->facts + news->fact_count; rank++)
@@ -101,7 +103,7 @@ void fault_tell(tutti_comm *comm, struct mailbox_address to)
 static void spread(tutti_comm *comm, int informant)
 {
     const struct team *team = &comm->team;
-    if (!comm->members || (comm->first_lost == NOBODY && !comm->failed_at))
+    if (!comm->members || (comm->first_lost == NOBODY && !comm->failed_at && !comm->job_abort.is_set))
         return;
     struct tree_node node = tree_node_of(team->rank, team->size, comm->is_gone);
     for (int i = tree_neighbour_count(&node) - 1; i >= 0; i--)
@@ -187,6 +189,14 @@ void collectives_fail_everywhere(tutti_comm *comm, const char *cause)
 {
     note_collective_failure(comm, cause);
     spread(comm, comm->team.rank);
+}
+
+void fault_note_job_abort(tutti_comm *comm, struct job_abort abort)
+{
+    if (!abort.is_set || comm->job_abort.is_set)
+        return;
+    comm->job_abort = abort;
+    comm->news++;
 }
 
 /* ---- Fates ---- */
@@ -361,6 +371,8 @@ void fault_receive(tutti_comm *comm, struct control_message *message, int sender
     for (const struct fact *fact = news->facts; fact < end; fact++)
         if (is_valid(comm, fact))
             note_fact(comm, *fact, NULL);
+    if (may_fail_others && news->job_abort.rank >= 0 && news->job_abort.rank < TUTTI_MAX_RANKS)
+        fault_note_job_abort(comm, news->job_abort);
     if (may_fail_others && is_error(news->status))
         note_failure(comm, (tutti_status)news->status, cause);
     else if (may_fail_others && news->has_collective_cause)

@@ -17,6 +17,9 @@ void comm_fail_everywhere(tutti_comm *comm, tutti_status status, const char *cau
 /* On all ranks of a communicator that tolerates losses, fails the collectives alone. */
 void collectives_fail_everywhere(tutti_comm *comm, const char *cause);
 
+/* Records that the job is aborted, unless it is already. fault_spread() must follow. */
+void fault_note_job_abort(tutti_comm *comm, struct job_abort abort);
+
 /* ---- Fates ---- */
 
 /* This rank has seen a member destroy its communicator, or its link to that member end for good. */

@@ -1,5 +1,6 @@
 /* The entry points that end a communicator, and those that read or set its properties. */
 #include "comm/device/attached.h"
+#include "comm/job_abort.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -42,6 +43,22 @@ tutti_status tutti_comm_abort(tutti_comm *comm, const char *reason)
     comm_abort(comm, "aborted", reason, true);
     engine_unlock(comm->engine);
     return TUTTI_OK;
+}
+
+int tutti_comm_abort_job(tutti_comm *comm, int status, const char *reason)
+{
+    if (!comm || comm->is_inherited || !comm->is_created)
+        return status;
+    engine_lock(comm->engine);
+    int rank = team_global_rank(&comm->team, comm->rank);
+    fault_note_job_abort(comm, (struct job_abort){rank == NO_GLOBAL_RANK ? comm->rank : rank, true, (uint8_t)status,
+                                                  .follows_loss = comm->lost_count > 0});
+    job_abort_obey(comm);
+    comm_abort(comm, "aborted", reason, true);
+    fault_spread(comm); /* which the abort has not, if the communicator had failed before */
+    status = comm->job_abort.status;
+    engine_unlock(comm->engine);
+    return status;
 }
 
 tutti_status tutti_comm_revoke(tutti_comm *comm)

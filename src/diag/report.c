@@ -1,5 +1,7 @@
 #include "diag/report.h"
 
+#include "boot/process.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,18 +17,13 @@ struct process_id process_id_of(const struct peer_info *info)
 
 bool process_read(const struct process_id *id, struct process *process)
 {
-    char line[256] = "";
     struct stat owner;
-    FILE *file = id->machine == machine_id() ? fopen(TEXT("/proc/%d/stat", id->pid), "re") : NULL;
-    if (!file)
+    struct process_stat facts;
+    if (id->machine != machine_id() || !process_stat(id->pid, &facts) ||
+        stat(TEXT("/proc/%d/stat", id->pid), &owner) != 0 || owner.st_uid != geteuid())
         return false;
-    bool is_own = fread(line, 1, sizeof line - 1, file) && !fstat(fileno(file), &owner) && owner.st_uid == geteuid();
-    fclose(file);
-    const char *name = strchr(line, '('), *end = strrchr(line, ')'); /* as in "811 (train) T 800 ..." */
-    if (!is_own || !name || !end || strlen(end) < sizeof ") T 1")
-        return false;
-    *process = (struct process){end[2] == 'T' || end[2] == 't', (int)strtol(end + 3, NULL, 10)};
-    snprintf(process->name, sizeof process->name, "%.*s", (int)(end - name - 1), name + 1);
+    *process = (struct process){facts.state == 'T' || facts.state == 't', facts.parent};
+    snprintf(process->name, sizeof process->name, "%s", facts.name);
     text_sanitize(process->name);
     return true;
 }
