@@ -6,7 +6,7 @@ add_executable(tutti_cli
   doctor/transports.c
   perf/data.c perf/measure.c perf/operations.c perf/options.c perf/perf.c perf/plot.c perf/report.c
   run/cores.c run/environment.c run/faces.c run/hostfile.c run/jax.c run/job.c run/launcher.c run/mpi_launcher.c
-  run/mpirun.c run/options.c run/output.c run/run.c
+  run/mpirun.c run/options.c run/output.c run/run.c run/spawn.c
   watch/jobs.c watch/prometheus.c watch/rails.c watch/rates.c watch/status.c watch/text.c watch/top.c)
 target_include_directories(tutti_cli PRIVATE .)
 target_link_libraries(tutti_cli PRIVATE tutti PkgConfig::hwloc PkgConfig::jansson Threads::Threads m util)

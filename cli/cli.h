@@ -76,6 +76,8 @@ int mpirun_main(int argc, char **argv); /* under the name mpirun or mpiexec */
 int perf_main(int argc, char **argv);   /* argv[0] may also be a program such as all_reduce_perf */
 int plan_main(int argc, char **argv);   /* `tutti info --plan` */
 int run_main(int argc, char **argv);
+int spawn_main(int argc, char **argv);
+int spawned_main(int argc, char **argv);
 int status_main(int argc, char **argv);
 int top_main(int argc, char **argv);
 

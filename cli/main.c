@@ -70,5 +70,9 @@ int main(int argc, char **argv)
         printf("tutti %d.%d.%d\n", TUTTI_VERSION_MAJOR, TUTTI_VERSION_MINOR, TUTTI_VERSION_PATCH);
         return 0;
     }
+    if (strcmp(argv[1], "spawn") == 0 || strcmp(argv[1], "spawned") == 0) { /* not for users, so not in the list */
+        cli_set_error_prefix("tutti", "spawn");
+        return (strcmp(argv[1], "spawn") == 0 ? spawn_main : spawned_main)(argc - 1, argv + 1);
+    }
     return dispatch(argv[1], argc - 1, argv + 1);
 }

@@ -271,6 +271,9 @@ int tutti_comm_size(const tutti_comm *comm); /* likewise */
 /* The host of a rank, numbered from 0 in the order of the hosts' lowest ranks; -1 if there is no such rank. */
 int tutti_comm_host(const tutti_comm *comm, int rank);
 
+/* A random number that stands for a rank's process, in every communicator and job; 0 if there is no such rank. */
+unsigned long long tutti_comm_process(const tutti_comm *comm, int rank);
+
 /* The number that a rank has in the parent, of a complete split, subset or shrink; otherwise -1. */
 int tutti_comm_parent_rank(const tutti_comm *comm, int rank);
 
@@ -289,6 +292,42 @@ int tutti_comm_global_rank(tutti_comm *comm, int rank); /* -1 unless reports giv
 /* An operation that waits this long with no progress fails with TUTTI_ERR_TIMEOUT; 0 means never. The default is the
  * parent's, or the setting TUTTI_TIMEOUT. */
 tutti_status tutti_comm_set_timeout(tutti_comm *comm, double seconds);
+
+/* ---- Ports, by which jobs that were started apart meet ----
+ *
+ * A port's name is text, and like an id it carries a random key. Any number of clients may connect, and wait in line.
+ */
+
+enum { TUTTI_PORT_NAME_BYTES = 192, TUTTI_PORT_MESSAGE_BYTES = 256 };
+
+/* `flags` is 0 or TUTTI_ID_LOCAL. The port stays open until this process closes it or exits. */
+tutti_status tutti_port_open(char name[TUTTI_PORT_NAME_BYTES], unsigned flags);
+tutti_status tutti_port_close(const char *name);
+int tutti_port_is_local(const char *name);
+
+/* The port's process accepts the earliest client, and the two swap their messages, such as an id for a communicator.
+ * Each gives TUTTI_ERR_CANCELLED once the port is closed, and TUTTI_ERR_TIMEOUT after TUTTI_TIMEOUT, or after `seconds`
+ * if that is sooner and not 0. `awaited` says in the reports of a long wait who has not come, and may be NULL. */
+tutti_status tutti_port_accept(const char *name, void *message, size_t bytes, double seconds, const char *awaited);
+tutti_status tutti_port_connect(const char *name, void *message, size_t bytes, double seconds);
+
+/* ---- Starting more processes, through the launcher that tutti_comm_init_world() has found ---- */
+
+typedef struct tutti_program {
+    char **argv;                  /* ends in NULL; each word is letters, digits and "/._-+%" */
+    int count;                    /* of processes */
+    const char *hosts, *hostfile; /* in the launcher's own syntax; NULL leaves the choice to it */
+} tutti_program;
+
+/* Hydra and Open MPI's launcher can. They start the programs as one new job, which is told the name of `port`. */
+int tutti_launcher_can_spawn(void);
+tutti_status tutti_launcher_spawn(const tutti_program *programs, int count, const char *port);
+
+/* The port that this job was told of, or "". Tutti's own launcher passes it in TUTTI_PARENT_PORT. */
+tutti_status tutti_launcher_parent_port(char name[TUTTI_PORT_NAME_BYTES]);
+
+/* How many processes the launcher has room for in all, or 0 if it does not say. */
+int tutti_launcher_universe_size(void);
 
 /* ---- Failure and recovery ---- */
 

@@ -60,6 +60,8 @@ file(GLOB sources CONFIGURE_DEPENDS mpi/*.c)
 foreach(library mpi_abi mpi openmpi)
   add_executable(checks_${library} ${sources})
   target_link_libraries(checks_${library} PRIVATE harness ${library})
+  add_executable(dynamic_${library} dynamic/main.c)
+  target_link_libraries(dynamic_${library} PRIVATE harness ${library})
 endforeach()
 
 add_executable(ends jobs/ends.c)

@@ -115,17 +115,16 @@ def test_what_only_mpi_f08_has_and_a_section_that_cannot_be_copied(build, run, t
 
 
 @pytest.mark.parametrize("abi", ["standard", "openmpi"])
-def test_an_unsupported_function_is_named_and_no_output_is_lost(build, job, run, tmp_path, abi):
+def test_a_fatal_error_names_its_function_and_no_output_is_lost(build, job, run, tmp_path, abi):
     (tmp_path / "a.f90").write_text("""
         use mpi
-        character(len=MPI_MAX_PORT_NAME) :: port
         call MPI_Init(ierr)
         open (10, file='log')
         write (10, '(a)') 'last words'
-        call MPI_Open_port(MPI_INFO_NULL, port, ierr)
+        call MPI_Close_port('none', ierr)
         end""")
     run(wrapper(build, abi, "mpifort"), "a.f90", cwd=tmp_path)
-    assert "MPI_Open_port: Tutti does not support" in job(1, "./a.out", cwd=tmp_path, check=False).stderr
+    assert 'MPI_Close_port: "none" is not' in job(1, "./a.out", cwd=tmp_path, check=False).stderr
     assert (tmp_path / "log").read_text() == "last words\n"
 
 

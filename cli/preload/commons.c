@@ -16,3 +16,4 @@ block MPIR_C_MPI_UNWEIGHTED, MPIR_C_MPI_WEIGHTS_EMPTY;
 /* Open MPI's, and ours */
 block mpi_fortran_bottom_, mpi_fortran_in_place_, mpi_fortran_buffer_automatic_;
 block mpi_fortran_unweighted_, mpi_fortran_weights_empty_, mpi_fortran_status_ignore_, mpi_fortran_statuses_ignore_;
+block mpi_fortran_argv_null_, mpi_fortran_argvs_null_, mpi_fortran_errcodes_ignore_;

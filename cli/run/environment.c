@@ -69,8 +69,8 @@ bool environment_has_launcher(void)
 
 void environment_clear_rank(void)
 {
-    static const char *const names[] = {"RANK",       "WORLD_SIZE",     "LOCAL_RANK", "LOCAL_WORLD_SIZE",
-                                        "GROUP_RANK", "TUTTI_RESPAWNED"};
+    static const char *const names[] = {"RANK",       "WORLD_SIZE",      "LOCAL_RANK",       "LOCAL_WORLD_SIZE",
+                                        "GROUP_RANK", "TUTTI_RESPAWNED", "TUTTI_PARENT_PORT"};
     const char *secret = getenv("TUTTI_SECRET");
     if (secret && strncmp(secret, TUTTI_MADE_UP_SECRET, strlen(TUTTI_MADE_UP_SECRET)) == 0)
         unsetenv("TUTTI_SECRET");

@@ -3,6 +3,7 @@
 #include "request.h"
 
 static struct comm world, self;
+static struct comm *_Atomic spawner;
 
 /* The info keys that a communicator stores and reports. They do not change what the engine does. */
 static const char *const assertions[] = {"mpi_assert_no_any_tag", "mpi_assert_no_any_source", "mpi_assert_exact_length",
@@ -20,6 +21,8 @@ static void comm_close(void *any)
     shadow->creation = NULL;
     tutti_comm_destroy(comm->tutti);
     comm->tutti = NULL;
+    object_release(comm->connection);
+    comm->connection = NULL;
 }
 
 static void comm_destroy(void *any)
@@ -33,6 +36,12 @@ static void comm_destroy(void *any)
     topology_free(comm->topology);
 }
 
+void comm_order_groups(struct comm *comm, bool remote_is_first)
+{
+    comm->first_own = comm->is_inter && remote_is_first ? comm->peer_count : 0;
+    comm->first_peer = comm->is_inter && !remote_is_first ? comm->group->size : 0;
+}
+
 static void set_groups(struct comm *comm, struct group *group, struct group *remote, bool remote_is_first)
 {
     comm->group = group;
@@ -40,15 +49,14 @@ static void set_groups(struct comm *comm, struct group *group, struct group *rem
     comm->is_inter = remote;
     comm->rank = group->rank;
     comm->peer_count = comm->peers->size;
-    comm->first_own = remote && remote_is_first ? remote->size : 0;
-    comm->first_peer = remote && !remote_is_first ? group->size : 0;
+    comm_order_groups(comm, remote_is_first);
 }
 
 static void comm_fill(struct comm *comm, tutti_comm *tutti, struct group *group, struct group *remote,
                       struct errhandler *errhandler)
 {
     comm->tutti = tutti;
-    set_groups(comm, group, remote, remote && remote->size && remote->members[0] < group->members[0]);
+    set_groups(comm, group, remote, false);
     errhandler_init(&comm->object, errhandler);
 }
 
@@ -66,16 +74,14 @@ struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *g
     struct comm *comm = comm_alloc(tutti, group_inherit(group, parent->group), remote, errhandler);
     group_inherit(comm->peers, parent->group);
     object_release(errhandler);
+    comm->connection = object_hold(parent->connection);
+    comm_order_groups(comm, parent->first_own > 0);
     return comm;
 }
 
 struct comm *comm_copy(struct comm *parent)
 {
-    struct comm *copy =
-        comm_derive(parent, NULL, object_hold(parent->group), parent->is_inter ? object_hold(parent->peers) : NULL);
-    copy->first_own = parent->first_own; /* a shrink may have left the groups in another order than comm_fill()'s */
-    copy->first_peer = parent->first_peer;
-    return copy;
+    return comm_derive(parent, NULL, object_hold(parent->group), parent->is_inter ? object_hold(parent->peers) : NULL);
 }
 
 /* The members of `group` that `child` has. In the engine's parent of `child`, the group starts at rank `first`. */
@@ -136,14 +142,19 @@ int mpi_comm_free(struct comm **comm)
         return fail(MPI_ERR_COMM, "comm is predefined, and cannot be freed");
     TRY(attributes_delete(&(*comm)->object));
     TRY(ignore_fault(buffer_close(&(*comm)->buffer)));
+    if (*comm == spawner)
+        spawner = NULL;
     object_release(*comm);
     *comm = NULL;
     return MPI_SUCCESS;
 }
 
+/* Programs often disconnect on one side, and only finalize on the other. A rank that has so left is not lost. */
 int mpi_comm_disconnect(struct comm **comm)
 {
-    TRY(ignore_fault(engine_result(tutti_barrier((*comm)->tutti, NULL))));
+    tutti_status status = tutti_barrier((*comm)->tutti, NULL);
+    if (status != TUTTI_ERR_LOST || !(*comm)->connection || tutti_comm_lost((*comm)->tutti, NULL, 0))
+        TRY(ignore_fault(engine_result(status)));
     return mpi_comm_free(comm);
 }
 
@@ -231,9 +242,14 @@ int mpi_comm_compare(struct comm *comm1, struct comm *comm2, int *result)
     return MPI_SUCCESS;
 }
 
+void comm_set_parent(struct comm *parent)
+{
+    spawner = parent;
+}
+
 int mpi_comm_get_parent(struct comm **parent)
 {
-    *parent = NULL;
+    *parent = spawner;
     return MPI_SUCCESS;
 }
 

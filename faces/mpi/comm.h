@@ -6,6 +6,20 @@
 
 #pragma GCC visibility push(hidden)
 
+/* ---- members.c ----
+ *
+ * A member is this process's number for a process. Those of its own job have their ranks in process.world. Those of
+ * other jobs are numbered on from there as this process meets them, so their numbers mean nothing to any other. */
+
+int member_of(const tutti_comm *tutti, int rank);
+int member_count(void);
+void members_close(void);
+
+static inline bool is_of_own_job(int member)
+{
+    return member < process.size;
+}
+
 /* ---- group.c ---- */
 
 /* Immutable, so communicators share a group by reference. */
@@ -13,8 +27,8 @@ struct group {
     struct object object;
     uintptr_t session; /* the handle of the session that it derives from, or 0 */
     int size;
-    int rank;      /* of this process, or MPI_UNDEFINED */
-    int members[]; /* each member's rank in process.world */
+    int rank; /* of this process, or MPI_UNDEFINED */
+    int members[];
 };
 
 /* NULL in the World Model, once the session is finalized, and for a NULL group. */
@@ -34,7 +48,9 @@ static inline struct group *group_inherit(struct group *group, const struct grou
 struct group *group_create(const int *members, int size);
 struct group *group_create_range(int first, int size);
 
-/* Maps each rank of process.world to its rank in the group, or to MPI_UNDEFINED. The caller frees the array. */
+bool group_is_of_own_job(const struct group *group);
+
+/* Maps each member to its rank in the group, or to MPI_UNDEFINED. The caller frees the array. */
 int *group_invert(const struct group *group);
 
 /* Sets *ranks to the ranks in `whole` of the group's members. The caller frees *ranks, even after an error. */
@@ -86,6 +102,7 @@ struct comm {
     struct info *hints;           /* or NULL */
     struct detached_list *buffer; /* for buffered sends, or NULL */
     struct shadow shadow;
+    struct object *connection; /* shared by all that descend from one connection_open(); or NULL */
 };
 
 static inline int comm_engine_size(const struct comm *comm)
@@ -114,7 +131,7 @@ static ALWAYS_INLINE bool translate_valid_match(const struct comm *comm, int *so
     return true;
 }
 
-/* Translates a rank of comm->tutti to one of process.world. */
+/* Translates a rank of comm->tutti to a member. */
 static inline int comm_member(const struct comm *comm, int engine_rank)
 {
     int own = engine_rank - comm->first_own;
@@ -125,10 +142,13 @@ static inline int comm_member(const struct comm *comm, int engine_rank)
 /* Takes over the references to both groups. `remote` is NULL for an intracommunicator. */
 struct comm *comm_alloc(tutti_comm *tutti, struct group *group, struct group *remote, struct errhandler *errhandler);
 
-/* comm_alloc() with the parent's error handler. */
+/* comm_alloc() with the parent's error handler, connection, and order of the groups. */
 struct comm *comm_derive(struct comm *parent, tutti_comm *tutti, struct group *group, struct group *remote);
 
-/* comm_derive() with the parent's groups, in the parent's order, and with no engine communicator yet. */
+/* Says which group of an intercommunicator comes first in comm->tutti. */
+void comm_order_groups(struct comm *comm, bool remote_is_first);
+
+/* comm_derive() with the parent's groups, and with no engine communicator yet. */
 struct comm *comm_copy(struct comm *parent);
 
 /* For a comm_copy() whose engine communicator has only some of the parent's ranks: drops the others from its groups. */
@@ -153,9 +173,37 @@ int check_tag(int tag, const char *argument);
 /* Hashes a string into a tag for tutti_comm_subset(). */
 int tag_of_string(const char *text, uint32_t salt);
 
+/* What MPI_Comm_get_parent gives, until the program frees it. */
+void comm_set_parent(struct comm *parent);
+
 int comms_open_world(void);
 void comms_close_world(void);
 void comms_close_all(void); /* destroys the engine communicators of those not yet freed */
+
+/* ---- connection.c: intercommunicators between groups that have no communicator in common ---- */
+
+/* What the two leaders tell each other. The client's has created the id, and the server's group comes first. */
+struct connection_offer {
+    tutti_id id;
+    int size; /* of the sender's group */
+    unsigned long long name_scope;
+};
+
+/* Creates the id if `is_client`, with those flags. */
+int connection_offer(struct connection_offer *offer, const struct comm *local, bool is_client, unsigned id_flags);
+
+/* Turns the other leader's offer into the terms that connection_open() takes, or after an error discards the id. */
+int connection_settle(struct connection_offer *theirs, const struct connection_offer *own, bool is_client, int error);
+
+/* A collective of both groups. Only the leader's *terms count, and all ranks get them. If any rank passes an error, all
+ * of its group return one. */
+int connection_open(struct comm *local, int leader, bool is_client, struct connection_offer *terms, int error,
+                    struct comm **intercomm);
+
+/* The rest of connection_open(), for an engine communicator that has both groups. It destroys that on failure. */
+int connection_adopt(struct comm *local, tutti_comm *both, bool is_client, struct comm **intercomm);
+
+bool comm_is_on_one_host(const struct comm *comm);
 
 #pragma GCC visibility pop
 

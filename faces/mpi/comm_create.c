@@ -128,8 +128,8 @@ int mpi_comm_split_type(struct comm *comm, int split_type, int key, struct info 
 int mpi_comm_create(struct comm *comm, struct group *group, struct comm **newcomm)
 {
     int *ranks, error = group_locate(group, comm->group, "comm", &ranks);
+    int color = group->rank == MPI_UNDEFINED ? MPI_UNDEFINED : comm->is_inter ? 0 : ranks[0];
     free(ranks);
-    int color = group->rank == MPI_UNDEFINED ? MPI_UNDEFINED : comm->is_inter ? 0 : group->members[0];
     return error ? error : mpi_comm_split(comm, color, group->rank, newcomm);
 }
 
@@ -178,6 +178,8 @@ int mpi_comm_create_from_group(struct group *group, const char *stringtag, struc
         return fail(MPI_ERR_ARG, "stringtag is longer than %d bytes", MPI_MAX_STRINGTAG_LEN - 1);
     if (group->rank == MPI_UNDEFINED)
         return MPI_SUCCESS;
+    if (!group_is_of_own_job(group))
+        return fail(MPI_ERR_GROUP, "the group has processes of another job, so use MPI_Comm_create_group");
     TRY(engine_result(
         tutti_comm_subset(process.world, group->members, group->size, tag_of_string(stringtag, 0), &tutti, NULL)));
     *newcomm = comm_alloc(tutti, object_hold(group), NULL, errhandler);

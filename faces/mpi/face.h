@@ -313,10 +313,11 @@ void watcher_spread_faults(void);
 struct process {
     tutti_comm *world; /* all ranks of the job; NULL unless MPI_Init or a session has started it */
     int rank, size;
+    unsigned long long name_scope; /* of published names: the same in a job and in all that it spawns */
     int thread_level;
     _Atomic enum phase phase; /* of MPI_Init and MPI_Finalize */
     bool serial;              /* below MPI_THREAD_MULTIPLE and with no session, so some locks can be skipped */
-    bool may_have_devices;
+    bool may_have_devices, is_spawned;
     atomic_bool uses_shadows; /* it has started a nonblocking collective since its last split */
     bool tolerates_faults; /* ULFM is on. MPI_COMM_WORLD is then a copy of `world`, which the program cannot revoke. */
 };

@@ -1,4 +1,4 @@
-/* Groups: ordered sets of the job's ranks. */
+/* Groups: ordered sets of processes. */
 #include "comm.h"
 
 static struct group empty = {.rank = MPI_UNDEFINED};
@@ -46,10 +46,18 @@ struct group *group_create_range(int first, int size)
     return group;
 }
 
+bool group_is_of_own_job(const struct group *group)
+{
+    for (int rank = 0; rank < group->size; rank++)
+        if (!is_of_own_job(group->members[rank]))
+            return false;
+    return true;
+}
+
 int *group_invert(const struct group *group)
 {
-    int *ranks = allocate((size_t)process.size, sizeof *ranks);
-    for (int member = 0; member < process.size; member++)
+    int count = member_count(), *ranks = allocate((size_t)count, sizeof *ranks);
+    for (int member = 0; member < count; member++)
         ranks[member] = MPI_UNDEFINED;
     for (int rank = 0; rank < group->size; rank++)
         ranks[group->members[rank]] = rank;

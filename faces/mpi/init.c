@@ -1,5 +1,6 @@
 /* MPI_Init and MPI_Finalize, and the connection to the job that they share with sessions. */
 #include "comm.h"
+#include "dynamic/dynamic.h"
 #include "request.h"
 
 #include <pthread.h>
@@ -43,6 +44,7 @@ static int join(void)
     process.may_have_devices = tutti_device_is_possible();
     process.rank = tutti_comm_rank(process.world);
     process.size = tutti_comm_size(process.world);
+    process.name_scope = tutti_comm_process(process.world, 0);
     info_describe_environment();
     return start_tolerance_if_set();
 }
@@ -50,11 +52,15 @@ static int join(void)
 static int leave(void)
 {
     tutti_comm *world = process.world;
+    spawned_jobs_disown();
+    names_unpublish_all();
+    ports_close_all();
     watcher_stop();
     orphans_abandon();
     files_close_all();
     windows_close_all();
     comms_close_all();
+    members_close();
     process.world = NULL;
     return engine_result(tutti_comm_destroy(world));
 }
@@ -65,6 +71,8 @@ __attribute__((destructor)) static void leave_at_exit(void)
 {
     if (session_pid == getpid() && process.phase != RUNNING)
         leave();
+    if (process.phase != RUNNING)
+        spawned_jobs_await();
 }
 
 int process_join_until_exit(void)
@@ -95,6 +103,7 @@ int mpi_init_thread(int *argc, char ***argv, int required, int *provided)
     TRY(error);
     TRY(comms_open_world());
     TRY(meet_survivors(process.world)); /* as in start_tolerance_if_set() */
+    TRY(spawn_connect_to_parent());
     main_thread = pthread_self();
     process.thread_level = required;
     if (provided)

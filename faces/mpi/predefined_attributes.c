@@ -1,6 +1,30 @@
 /* MPI_Comm_get_attr and its like, which answer for the predefined keys before they look for a cached value. */
 #include "face.h"
 
+static int universe;
+
+/* Only on demand, since it may take a request to the launcher. */
+static void find_universe(void)
+{
+    int given = tutti_launcher_universe_size();
+    universe = MAX(given, process.size);
+}
+
+static const int *universe_size(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_universe);
+    return &universe;
+}
+
+static const int *appnum(void)
+{
+    static int number;
+    const char *text = getenv("TUTTI_APPNUM");
+    number = text ? (int)strtol(text, NULL, 10) : 0;
+    return text ? &number : NULL;
+}
+
 /* Returns whether `keyval` is a predefined key of communicators. Sets *value to NULL if that attribute is not set. */
 static bool comm_predefines(int keyval, const int **value)
 {
@@ -11,8 +35,8 @@ static bool comm_predefines(int keyval, const int **value)
     case MPI_HOST: *value = &none; return true;
     case MPI_WTIME_IS_GLOBAL: *value = &truth[false]; return true;
     case MPI_LASTUSEDCODE: *value = &last_used_error_code; return true;
-    case MPI_UNIVERSE_SIZE: *value = &process.size; return true;
-    case MPI_APPNUM: *value = NULL; return true;
+    case MPI_UNIVERSE_SIZE: *value = universe_size(); return true;
+    case MPI_APPNUM: *value = appnum(); return true;
 #ifdef MPIX_FT
     case MPIX_FT: *value = &truth[process.tolerates_faults]; return true;
 #endif

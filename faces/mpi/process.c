@@ -32,13 +32,21 @@ static void flush_files(void)
         pthread_timedjoin_np(thread, NULL, &deadline);
 }
 
-/* Tells each rank of `comm` to end. The rest of the job will see them as dead. */
+static bool has_whole_job(const struct comm *comm)
+{
+    int count = 0;
+    for (int rank = 0; rank < comm_engine_size(comm); rank++)
+        count += is_of_own_job(comm_member(comm, rank));
+    return count == process.size;
+}
+
+/* Tells this job's ranks in `comm` to end. The rest of the job will see them as dead. */
 static void abort_members(const struct comm *comm)
 {
     static const double patience = 1; /* in seconds: a rank that is stopped takes no message */
     tutti_request *pending;
     for (int rank = 0; rank < comm_engine_size(comm); rank++)
-        if (comm_member(comm, rank) != process.rank)
+        if (comm_member(comm, rank) != process.rank && is_of_own_job(comm_member(comm, rank)))
             tutti_send(process.world, NULL, 0, TUTTI_UINT8, comm_member(comm, rank), TAG_ABORT, &pending);
     if (tutti_comm_finalize(process.world, &pending) == TUTTI_OK)
         tutti_wait_for(pending, patience);
@@ -68,8 +76,9 @@ void process_abort_comm(const struct comm *comm, const char *function, const cha
         fprintf(stderr, "tutti: rank %d: %s\n", process.rank, reason);
     else
         fprintf(stderr, "tutti: %s\n", reason);
-    status = status && status % 256 == 0 ? 1 : status & 255; /* in 8 bits, 256 would read as success */
-    if (!process.world || !process.tolerates_faults || !comm || comm_engine_size(comm) >= process.size)
+    /* In 8 bits, 256 would read as success. So would 0 to the parent of a spawned job, which must end too. */
+    status = (status || process.is_spawned) && status % 256 == 0 ? 1 : status & 255;
+    if (!process.world || !process.tolerates_faults || !comm || has_whole_job(comm))
         _exit(abort_job(status, reason));
     abort_members(comm);
     _exit(status);

@@ -237,6 +237,9 @@ static const struct setting table[] = {
      "What ncclGetVersion reports. Frameworks switch features on by this number."},
     {"TUTTI_WITH_FT", FIELD(with_ft), CHOICE, tolerance_names, "no",
      "With ulfm on all ranks, an MPI program can go on after a rank has died. --with-ft sets this."},
+    {"TUTTI_NAME_FOLDER", FIELD(name_folder), TEXT, NULL, "",
+     "A folder through which all of your jobs share the names of MPI_Publish_name. By default a name is kept in the "
+     "home folder, and is seen only by its job and those that it spawns."},
     {"TUTTI_AS", FIELD(as), BACKEND, NULL, "",
      "With gloo, the Python package serves the host tensors of torch.distributed programs that name Gloo or no "
      "backend. --as gloo sets this."},
@@ -246,8 +249,8 @@ static const struct setting table[] = {
 };
 
 /* Variables that `tutti run` sets, or that the compiler wrappers read. */
-static const char *const other_names[] = {"TUTTI_RESPAWNED", "TUTTI_OUTER_LAUNCHER", "TUTTI_MPICC",
-                                          "TUTTI_MPICXX",    "TUTTI_MPIFORT",        NULL};
+static const char *const other_names[] = {"TUTTI_RESPAWNED", "TUTTI_OUTER_LAUNCHER", "TUTTI_MPICC",  "TUTTI_MPICXX",
+                                          "TUTTI_MPIFORT",   "TUTTI_PARENT_PORT",    "TUTTI_APPNUM", NULL};
 
 static const struct setting *find_setting(const char *name)
 {

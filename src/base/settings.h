@@ -60,8 +60,9 @@ struct settings {
     char topology_file[SETTING_TEXT_BYTES];
     char comm_id[SETTING_TEXT_BYTES];
     int nccl_version;
-    int with_ft;                 /* only checked here: the MPI face reads its text */
-    char as[SETTING_TEXT_BYTES]; /* likewise, for the Python package */
+    int with_ft;                          /* only checked here: the MPI face reads its text */
+    char name_folder[SETTING_TEXT_BYTES]; /* likewise */
+    char as[SETTING_TEXT_BYTES];          /* likewise, for the Python package */
 };
 
 extern const char *const settings_kernel_names[];

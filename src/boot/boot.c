@@ -1,6 +1,7 @@
 /* Starting and stopping src/boot, and the state of all of a process's bootstraps. */
 #include "boot/handover.h"
 #include "boot/node.h"
+#include "boot/port.h"
 
 #include <stdlib.h>
 
@@ -10,8 +11,9 @@ tutti_status boot_open(struct engine *engine)
     if (!boot)
         return fail(TUTTI_ERR_MEMORY, "out of memory");
     engine->self = &boot->self;
-    LISTS_INIT(&boot->nodes, &boot->handovers, &boot->conns.all);
+    LISTS_INIT(&boot->nodes, &boot->handovers, &boot->ports, &boot->conns.all);
     conns_serve(engine, CONN_HANDOVER, handover_receive);
+    conns_serve(engine, CONN_PORT, port_on_client);
     conns_serve(engine, CONN_BOOTSTRAP, nodes_on_first_message);
     return peer_info_init(engine);
 }
@@ -21,7 +23,7 @@ bool bootstraps_are_open(struct engine *engine)
     list_for_each(struct node, node, &engine->boot->nodes, in_all)
         if (node->rank == NO_RANK && container_of(node, struct root, node)->status == TUTTI_OK)
             return true;
-    return false;
+    return !list_is_empty(&engine->boot->ports);
 }
 
 bool bootstraps_are_joined(struct engine *engine)

@@ -9,7 +9,7 @@
 struct boot {
     struct peer_info self;
     struct list nodes; /* the roots and ranks of the bootstraps in this process */
-    struct list handovers;
+    struct list handovers, ports;
     struct bootstrap_failure last_failure;
     double last_failure_until;
     struct interfaces {

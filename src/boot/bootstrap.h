@@ -76,7 +76,7 @@ void bootstrap_describe(const struct bootstrap *bootstrap, char *text, size_t ca
 tutti_status boot_open(struct engine *engine);
 void boot_close(struct engine *engine);
 
-/* Whether this process is the root of a bootstrap that has not ended. */
+/* Whether this process is the root of a bootstrap that has not ended, or has a port open. */
 bool bootstraps_are_open(struct engine *engine);
 
 /* Whether a rank of this process is still waiting for its table. */

@@ -9,7 +9,7 @@
 
 enum { WIRE_VERSION = 11 };
 
-enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_HANDOVER, CONN_PURPOSES };
+enum conn_purpose { CONN_ELECTION, CONN_BOOTSTRAP, CONN_LINK, CONN_FLOW, CONN_HANDOVER, CONN_PORT, CONN_PURPOSES };
 
 /* Why a conn failed. */
 enum conn_error {

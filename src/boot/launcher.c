@@ -141,6 +141,8 @@ static tutti_status use_pmi(struct launcher *launcher)
         status = read_number("PMI_FD", "PMI_SIZE", 0, INT_MAX, &fd);
     launcher->is_one_host = is_set("MPI_LOCALNRANKS") ? is_number("MPI_LOCALNRANKS", launcher->size) /* Hydra */
                                                       : is_number("SLURM_STEP_NUM_NODES", 1);
+    launcher->spawner = is_set("MPI_LOCALNRANKS") ? &hydra_spawner : NULL;
+    launcher->pmi_fd = fd;
     /* One rank skips PMI: a shell under `srun --pty` runs many programs, and PMI_FD would serve only the first. */
     if (status != TUTTI_OK || launcher->size == 1 ||
         is_child_of_rank(launcher, TEXT("%d/%d/%d", launcher->rank, launcher->size, fd), false))
@@ -153,6 +155,7 @@ static tutti_status use_pmix(struct launcher *launcher)
     const char *variables =
         TEXT("%s/%s/%s", variable("PMIX_RANK"), variable("PMIX_NAMESPACE"), variable("PMIX_SERVER_URI2"));
     launcher->name = "PMIx";
+    launcher->spawner = is_set("OMPI_COMM_WORLD_SIZE") ? &openmpi_spawner : NULL;
     return is_child_of_rank(launcher, variables, true) ? TUTTI_OK : pmix_open(launcher);
 }
 

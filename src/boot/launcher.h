@@ -5,6 +5,15 @@
 #include "base/settings.h"
 #include "boot/daemon.h"
 
+struct launcher;
+
+/* A launcher that can start more processes, as the tutti_launcher_ functions of these names. Only `spawn` is needed. */
+struct spawner {
+    tutti_status (*spawn)(struct launcher *launcher, const tutti_program *programs, int count, const char *port);
+    tutti_status (*parent_port)(struct launcher *launcher, char name[TUTTI_PORT_NAME_BYTES]);
+    int (*universe_size)(struct launcher *launcher);
+};
+
 struct launcher {
     const struct settings *settings;
     const char *name; /* for messages */
@@ -14,6 +23,9 @@ struct launcher {
     /* Broadcasts rank 0's id to all ranks, and may be repeated. Fails after `seconds`, unless that is 0. NULL if the
      * launcher has no PMI: the ranks then bootstrap at master_host and master_port. */
     tutti_status (*share_id)(tutti_id *id, double seconds);
+
+    const struct spawner *spawner; /* or NULL */
+    int pmi_fd;
 
     char master_host[256]; /* rank 0's; "" if all ranks are on this host */
     int master_port;
@@ -33,6 +45,9 @@ void launcher_note_joined(const struct launcher *launcher);
 /* `rank` has aborted the job. Tells `tutti run`, if that has started this process's world. */
 void launcher_note_abort(int rank, int status);
 
+/* For spawn.c: the launcher of the world. */
+void launcher_keep(const struct launcher *launcher);
+
 /* The most processes that any launcher's variables tell of, or 0. It connects to none, and is good only as a hint. */
 int launcher_guess_size(void);
 
@@ -45,6 +60,8 @@ void launcher_describe(fact_visitor *visit, void *context);
 tutti_status pmi_open(struct launcher *launcher, int fd);
 
 tutti_status pmix_open(struct launcher *launcher);
+
+extern const struct spawner hydra_spawner, openmpi_spawner;
 
 /* These do nothing unless this process has connected. An exit in failure calls them too, once a rank is known to have
  * exited before it joined: the launcher would leave the other hosts' ranks waiting for it. */

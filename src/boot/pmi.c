@@ -85,14 +85,10 @@ static tutti_status read_reply(double seconds)
 
 /* Sends a request, and checks that the reply's cmd is `expected`. Errors quote only the request's first word, since the
  * rest may hold the id's key. */
-PRINTF_LIKE(3) static tutti_status request(const char *expected, double seconds, const char *format, ...)
+static tutti_status exchange(const char *expected, double seconds, char *line)
 {
-    char line[LINE_BYTES], value[WORD_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
-
+    char value[WORD_BYTES];
+    ssize_t length = (ssize_t)strlen(line);
     tutti_status status;
     if (atomic_exchange(&pmi.reply_due, true))
         status = fail(TUTTI_ERR_USAGE, "an earlier request still has none");
@@ -110,6 +106,16 @@ PRINTF_LIKE(3) static tutti_status request(const char *expected, double seconds,
     if (find_value("rc=", value) && strcmp(value, "0") != 0) /* many replies have no rc */
         return fail(TUTTI_ERR_SYSTEM, "the launcher refused PMI's %s with rc=%s", line, value);
     return TUTTI_OK;
+}
+
+PRINTF_LIKE(3) static tutti_status request(const char *expected, double seconds, const char *format, ...)
+{
+    char line[LINE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    return exchange(expected, seconds, line);
 }
 
 static tutti_status barrier(double seconds)
@@ -220,3 +226,81 @@ tutti_status pmi_open(struct launcher *launcher, int fd)
     launcher->is_one_host = pmi.is_one_host;
     return status;
 }
+
+/* ---- Hydra's spawn ---- */
+
+#define PARENT_KEY "tutti-parent-port"
+
+enum { SPAWN_BYTES = 60000, SPAWN_WORDS = 900 }; /* Hydra reads a request into 64 KiB, and up to 1,000 words */
+
+/* A job of one rank has not connected yet. */
+static tutti_status connect_late(struct launcher *launcher)
+{
+    return pmi.owner == getpid() ? TUTTI_OK : pmi_open(launcher, launcher->pmi_fd);
+}
+
+/* Each program is a block of lines, and only the last block has a reply. Returns the number of words. */
+static int append_program(char *text, const tutti_program *program, int number, int count, const char *port)
+{
+    const char *keys[][2] = {{"host", program->hosts}, {"hostfile", program->hostfile}};
+    int words = 0, key_count = 0;
+    text_append(text, SPAWN_BYTES, "mcmd=spawn\nnprocs=%d\nexecname=%s\ntotspawns=%d\nspawnssofar=%d\n", program->count,
+                *program->argv, count, number);
+    while (program->argv[words + 1])
+        words++;
+    text_append(text, SPAWN_BYTES, "argcnt=%d\n", words);
+    for (int word = 1; word <= words; word++)
+        text_append(text, SPAWN_BYTES, "arg%d=%s\n", word, program->argv[word]);
+    text_append(text, SPAWN_BYTES, "preput_num=1\npreput_key_0=" PARENT_KEY "\npreput_val_0=%s\ninfo_num=%d\n", port,
+                !!program->hosts + !!program->hostfile);
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        if (!keys[i][1])
+            continue;
+        text_append(text, SPAWN_BYTES, "info_key_%d=%s\ninfo_val_%d=%.*s\n", key_count, keys[i][0], key_count,
+                    (int)strcspn(keys[i][1], "\r\n"), keys[i][1]);
+        key_count++;
+    }
+    text_append(text, SPAWN_BYTES, "endcmd\n");
+    return words;
+}
+
+static tutti_status spawn(struct launcher *launcher, const tutti_program *programs, int count, const char *port)
+{
+    char *text = calloc(1, SPAWN_BYTES);
+    tutti_status status = text ? connect_late(launcher) : fail(TUTTI_ERR_MEMORY, "out of memory");
+    int words = 0;
+    for (int i = 0; status == TUTTI_OK && i < count; i++)
+        words += append_program(text, &programs[i], i + 1, count, port);
+    if (status == TUTTI_OK && (words > SPAWN_WORDS || strlen(text) == SPAWN_BYTES - 1))
+        status = fail(TUTTI_ERR_ARGUMENT, "Hydra takes at most %d arguments and %d bytes", SPAWN_WORDS, SPAWN_BYTES);
+    if (status == TUTTI_OK)
+        status = exchange("spawn_result", pmi.timeout, text);
+    free(text);
+    return status;
+}
+
+static tutti_status parent_port(struct launcher *launcher, char name[TUTTI_PORT_NAME_BYTES])
+{
+    char value[WORD_BYTES];
+    tutti_status status;
+    if (!getenv("PMI_SPAWNED") || *name)
+        return TUTTI_OK;
+    if ((status = connect_late(launcher)) ||
+        (status = request("get_result", pmi.timeout, "cmd=get kvsname=%s key=" PARENT_KEY "\n", pmi.kvsname)))
+        return status;
+    if (!find_value("value=", value) || strlen(value) >= TUTTI_PORT_NAME_BYTES)
+        return fail(TUTTI_ERR_SYSTEM, "the launcher's PMI store gave a damaged copy of the parent's port");
+    memcpy(name, value, strlen(value) + 1);
+    return TUTTI_OK;
+}
+
+static int universe_size(struct launcher *launcher)
+{
+    char value[WORD_BYTES];
+    bool is_given = connect_late(launcher) == TUTTI_OK &&
+                    request("universe_size", pmi.timeout, "cmd=get_universe_size\n") == TUTTI_OK &&
+                    find_value("size=", value);
+    return is_given ? (int)strtol(value, NULL, 10) : 0;
+}
+
+const struct spawner hydra_spawner = {spawn, parent_port, universe_size};

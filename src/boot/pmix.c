@@ -12,7 +12,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define CALLS(X) X(Init) X(Finalize) X(Abort) X(Put) X(Commit) X(Fence_nb) X(Get) X(Error_string) X(Get_version)
+#define CALLS(X) \
+    X(Init) X(Finalize) X(Abort) X(Put) X(Commit) X(Fence_nb) X(Get) X(Spawn) X(Error_string) X(Get_version)
 #define DECLARE(name) __typeof__(PMIx_##name) *(name);
 #define LOAD(name) &&(*(void **)&pmix.name = dlsym(library, "PMIx_" #name))
 
@@ -156,7 +157,46 @@ tutti_status pmix_open(struct launcher *launcher)
     return status;
 }
 
+static void add_string(pmix_app_t *app, const char *key, const char *value)
+{
+    if (!value)
+        return;
+    pmix_info_t *info = &app->info[app->ninfo++];
+    snprintf(info->key, sizeof info->key, "%s", key);
+    info->value = (pmix_value_t){PMIX_STRING, .data.string = (char *)value};
+}
+
+static tutti_status spawn(struct launcher *launcher, const tutti_program *programs, int count, const char *port)
+{
+    (void)launcher;
+    pmix_app_t *apps = calloc((size_t)count, sizeof *apps);
+    pmix_info_t(*infos)[2] = calloc((size_t)count, sizeof *infos);
+    char *environment[] = {TEXT("TUTTI_SPAWN_PORT=%s", port), NULL};
+    pmix_status_t result = PMIX_ERR_NOMEM;
+    pmix_nspace_t job;
+    for (int i = 0; apps && infos && i < count; i++) {
+        apps[i] = (pmix_app_t){*programs[i].argv, programs[i].argv, environment, "/", programs[i].count, infos[i]};
+        add_string(&apps[i], PMIX_HOST, programs[i].hosts);
+        add_string(&apps[i], PMIX_HOSTFILE, programs[i].hostfile);
+        apps[i].info = apps[i].ninfo ? infos[i] : NULL; /* with a count of 0, PMIx would look for an end mark */
+    }
+    if (apps && infos)
+        result = pmix.Spawn(NULL, 0, apps, (size_t)count, job);
+    free(apps);
+    free(infos);
+    if (result == PMIX_SUCCESS)
+        return TUTTI_OK;
+    return fail(TUTTI_ERR_SYSTEM,
+                "the launcher has not started the processes: PMIx_Spawn gave %s. It needs a free slot "
+                "for each, or --oversubscribe",
+                pmix.Error_string(result));
+}
+
+const struct spawner openmpi_spawner = {spawn};
+
 #else
+
+const struct spawner openmpi_spawner; /* never used, since pmix_open() fails */
 
 const char *pmix_version(void)
 {

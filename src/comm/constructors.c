@@ -275,6 +275,7 @@ static tutti_status init_world(struct engine *engine, tutti_comm **comm)
     tutti_status status = launcher_find(&launcher, &engine->settings);
     if (status != TUTTI_OK)
         return status;
+    launcher_keep(&launcher);
     if (launcher.size == 1)
         return (status = tutti_comm_init_all(comm, 1)) ? status : tutti_comm_set_name(*comm, "world");
     if (!launcher.share_id)

@@ -101,6 +101,16 @@ int tutti_comm_host(const tutti_comm *comm, int rank)
     return exists ? comm->team.members[rank].host : -1;
 }
 
+unsigned long long tutti_comm_process(const tutti_comm *comm, int rank)
+{
+    if (tutti_comm_host(comm, rank) < 0 || comm->is_inherited)
+        return 0;
+    engine_lock(comm->engine);
+    uint64_t process = team_info(&comm->team, rank)->process;
+    engine_unlock(comm->engine);
+    return process;
+}
+
 int tutti_comm_parent_rank(const tutti_comm *comm, int rank)
 {
     bool exists = comm && comm->is_created && rank >= 0 && rank < comm->team.size;

@@ -282,8 +282,6 @@ void check_errors(void)
     expect_error(MPI_Pack(data, 2, MPI_INT, data, 7, &(int){0}, WORLD), MPI_ERR_TRUNCATE, "outsize");
     expect_error(MPI_Cart_rank(WORLD, data, data), MPI_ERR_TOPOLOGY, "comm");
     expect_error(MPI_Comm_split(WORLD, -5, 0, &comm), MPI_ERR_ARG, "color is -5");
-    expect_error(MPI_Comm_spawn("true", MPI_ARGV_NULL, 1, MPI_INFO_NULL, 0, WORLD, &comm, MPI_ERRCODES_IGNORE),
-                 MPI_ERR_UNSUPPORTED_OPERATION, "MPI_Comm_spawn");
     CHECK(MPI_Barrier(WORLD) == MPI_SUCCESS); /* none of them had any effect */
 }
 

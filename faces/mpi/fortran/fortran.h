@@ -13,7 +13,8 @@ typedef void procedure(void); /* any Fortran procedure of the program's */
 
 /* The common blocks that hold the sentinels. A program's own definitions override these. */
 extern int mpi_fortran_bottom_, mpi_fortran_in_place_, mpi_fortran_buffer_automatic_;
-extern int mpi_fortran_unweighted_, mpi_fortran_weights_empty_;
+extern int mpi_fortran_unweighted_, mpi_fortran_weights_empty_, mpi_fortran_errcodes_ignore_;
+extern char mpi_fortran_argv_null_, mpi_fortran_argvs_null_;
 extern int mpi_fortran_status_ignore_[MPI_F_STATUS_SIZE], mpi_fortran_statuses_ignore_[MPI_F_STATUS_SIZE];
 
 procedure mpi_conversion_fn_null_, mpi_conversion_fn_null_c_;
@@ -33,6 +34,11 @@ static inline int *weights_of(int *weights)
     return weights == &mpi_fortran_unweighted_      ? MPI_UNWEIGHTED
            : weights == &mpi_fortran_weights_empty_ ? MPI_WEIGHTS_EMPTY
                                                     : weights;
+}
+
+static inline int *errcodes_of(int *errcodes)
+{
+    return errcodes == &mpi_fortran_errcodes_ignore_ ? MPI_ERRCODES_IGNORE : errcodes;
 }
 
 /* Also converts an array of statuses, since MPI_STATUSES_IGNORE equals MPI_STATUS_IGNORE in C. */
@@ -100,6 +106,15 @@ _Static_assert(STRING_BYTES >= MPI_MAX_LIBRARY_VERSION_STRING, "that is the long
 
 char *string_to_c(const char *string, int length); /* without the blanks around it; the caller frees it */
 void string_from_c(char *string, int length, const char *text);
+
+/* For a spawn. Each makes an array that ends in NULL, of every `stride`th string. An argv ends at a blank string, and
+ * argvs has a row for each command. */
+bool is_root(int comm, int root);
+char **strings_to_c(const char *strings, int length, int stride, int count);
+char **argv_to_c(const char *argv, int length, int stride);
+char ***argvs_to_c(const char *argvs, int length, int count);
+void strings_free(char **strings);
+void argvs_free(char ***argvs);
 
 static inline int capacity_to_c(int characters)
 {

@@ -16,6 +16,7 @@ ROLES = {
     **dict.fromkeys(("weights", "sourceweights", "destweights"), "weights"),
     **dict.fromkeys(("buflen", "pset_len"), "capacity"),
     **dict.fromkeys(("logical_true", "logical_false"), "logical"),
+    "array_of_errcodes": "errcodes",
     "baseptr": "address",
     "buffer_addr": "detached",
 }
@@ -86,14 +87,14 @@ class Entry:
             kind = "Aint"
         if role(p) == "weights" or kind in (*HANDLES, "status", "ranges") or (self.is_mpi1 and kind == "Aint"):
             kind = "int"
-        return f"{c_type(kind)}*{p.name}"
+        return f"{c_type(kind.rstrip('*'))}*{p.name}"
 
     def signature(self, name: str, descriptors: bool = False) -> str:
         given = parameters(self.function)
         described = [p for p in given if descriptors and role(p) == "choice"]
         words = [f"CFI_cdesc_t *{p.name}" if p in described else self.declaration(p) for p in given]
         words += ["int *ierror"] * has_ierror(self.function)
-        words += [f"int {p.name}_length" for p in given if p.kind == "char"]
+        words += [f"int {p.name}_length" for p in given if p.kind.startswith("char")]
         return f"{c_type(self.function.result or 'void')}{name}({', '.join(words) or 'void'})"
 
     def convert_handle(self, p: Parameter) -> str:
@@ -109,6 +110,8 @@ class Entry:
         direction, local = "" if self.is_mpi1 else p.direction, f"{p.name}_"
         if p.length:
             length = f"*{p.length}"
+        elif p.name == "array_of_info":
+            length = "command_count"
         elif "Neighbor" in self.function.name.title():
             length = f"neighbor_count(*comm, {str(p.name == 'sendtypes').lower()})"
         else:
@@ -137,6 +140,19 @@ class Entry:
         self.after.insert(0, f"if ({self.found}{wanted}) string_from_c({p.name}, {p.name}_length, {local});")
         return local
 
+    def convert_strings(self, p: Parameter) -> str:
+        """A spawn's commands or arguments. Only its root may read them, since other ranks can pass anything."""
+        if p.name == "argv":
+            value, release = "is_root(*comm, *root) ? argv_to_c(argv, argv_length, 1) : NULL", "strings_free"
+        elif p.kind == "char**":
+            self.before.append("int command_count = is_root(*comm, *root) ? *count : 0;")
+            value, release = f"strings_to_c({p.name}, {p.name}_length, 1, command_count)", "strings_free"
+        else:
+            value, release = f"argvs_to_c({p.name}, {p.name}_length, command_count)", "argvs_free"
+        self.before.append(f"{c_type(p.kind)}{p.name}_ = {value};")
+        self.after.append(f"{release}({p.name}_);")
+        return f"{p.name}_"
+
     def convert_role(self, p: Parameter) -> str:
         name, local = p.name, f"{p.name}_"
         if role(p) == "opaque" and self.function.name == "Grequest_start":
@@ -159,7 +175,8 @@ class Entry:
             count = "*outcount" if p.length else f"*{name} != MPI_UNDEFINED"
             self.before.append(f"*{'outcount' if p.length else name} = MPI_UNDEFINED;")
             self.after.append(f"count_from_one({name}, {count});")
-        return {"choice": f"buffer_of({name})", "weights": f"weights_of({name})"}.get(role(p), name)
+        converters = {"choice": "buffer_of", "weights": "weights_of", "errcodes": "errcodes_of"}
+        return f"{converters[role(p)]}({name})" if role(p) in converters else name
 
     def convert(self, p: Parameter) -> str:
         is_array = p.length is not None
@@ -169,8 +186,8 @@ class Entry:
             return self.convert_handle(p)
         if p.kind == "char":
             return self.convert_string(p)
-        if "later" in self.function.flags and (is_array or "*" in p.kind):
-            return "NULL"
+        if p.kind.startswith("char*"):
+            return self.convert_strings(p)
         if is_array and (p.kind in HANDLES or (self.is_mpi1 and p.kind == "Aint")):
             return self.convert_array(p)
         if self.is_mpi1 and p.kind == "Aint" and p.direction:

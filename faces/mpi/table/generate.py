@@ -15,16 +15,19 @@ from tables import Function, full_name, read_constants, read_functions
 
 
 def coverage(functions: list[Function]) -> str:
-    refused = sum("later" in function.flags for function in functions)
-    text = f"# MPI coverage\n\n{len(functions) - refused} functions work. The other {refused} are exported, and raise "
-    text += "`MPI_ERR_UNSUPPORTED_OPERATION`.\nThe `MPIX_` forms of the persistent collectives are Open MPI 4.1's.\n"
-    for chapter in dict.fromkeys(function.chapter for function in functions):
-        text += f"\n## {chapter}\n"
-        for label, later in (("Supported", False), ("Not supported", True)):
-            chosen = [function for function in functions if function.chapter == chapter]
-            names = sorted(f"`{full_name(f.name)}`" for f in chosen if ("later" in f.flags) == later)
-            text += f"\n{textwrap.fill(f'{label}: ' + ', '.join(names), 120)}\n" if names else ""
-    return text
+    refused = [function for function in functions if "later" in function.flags]
+    paragraphs = [
+        "# MPI coverage",
+        f"{len(functions) - len(refused)} functions work: all of MPI 5, those that MPI 3 removed, ULFM's, and Open MPI "
+        f"4.1's `MPIX_` forms of the persistent collectives. These {len(refused)} extensions are exported, and raise "
+        "`MPI_ERR_UNSUPPORTED_OPERATION`:",
+    ]
+    for chapter in dict.fromkeys(function.chapter for function in refused):
+        names = sorted(f"`{full_name(f.name)}`" for f in refused if f.chapter == chapter and not f.large)
+        paragraphs.append(f"- {chapter}: {', '.join(names)}")
+    return (
+        "\n\n".join(textwrap.fill(text, 120, subsequent_indent="  " * (text[0] == "-")) for text in paragraphs) + "\n"
+    )
 
 
 def main(abi: str, folder: str) -> None:
