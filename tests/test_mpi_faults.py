@@ -88,6 +88,12 @@ def test_each_spelling_of_mpirun(build, run, program, flags):
     assert (result.stdout, deaths(result.stderr)) == ("2 left\n" * 2, {1: 9})
 
 
+@pytest.mark.parametrize(("value", "is_on"), [("1", 1), ("0", 0)])
+def test_mpichs_variable(job, program, value, is_on):
+    executable = program('int *is_on; MPI_Comm_get_attr(ALL, MPIX_FT, &is_on, &flag); printf("%d", *is_on)')
+    assert job(1, executable, env={"MPIR_CVAR_ENABLE_FT": value}).stdout == str(is_on)
+
+
 @pytest.mark.parametrize("flags", [[], ["--with-ft=no"]])
 def test_without_the_flag_a_death_ends_the_job(job, program, flags):
     executable = program("""

@@ -75,9 +75,8 @@ int mpi_keyval_free(int *keyval, int kind)
 {
     struct keyval *key;
     TRY(key_find(*keyval, kind, &key));
-    if (!object_take_back(key))
-        return fail(MPI_ERR_KEYVAL, "keyval %#x has been freed", *keyval);
-    object_release(key);
+    if (object_take_back(key)) /* as in MPICH, each of a key's attributes may free it in its delete function */
+        object_release(key);
     *keyval = MPI_KEYVAL_INVALID;
     return MPI_SUCCESS;
 }

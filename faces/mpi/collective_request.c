@@ -456,6 +456,26 @@ static int describe(struct collective *collective, const struct call *call)
     }
 }
 
+/* Refuses a call whose rank sends its own block to where that is. The engine would take it as a call in place. */
+static int check_unaliased(const struct call *call)
+{
+    int rank = call->comm->rank;
+    bool is_rooted = call->kind == GATHER || call->kind == SCATTER || call->kind == REDUCE;
+    if (!is_strict || call->kind <= BCAST || call->with_neighbors || call->comm->is_inter ||
+        (is_rooted && rank != call->root) || call->send.buffer == MPI_IN_PLACE || call->recv.buffer == MPI_IN_PLACE)
+        return MPI_SUCCESS;
+    bool is_aliased;
+    if (call->kind >= REDUCE) {
+        is_aliased = call->send.buffer == call->recv.buffer && side_count(&call->recv, rank) && call->recv.type->size;
+    } else {
+        struct data sent, received;
+        TRY(side_block(&call->send, has_blocks(call->kind, true) ? rank : 0, &sent));
+        TRY(side_block(&call->recv, has_blocks(call->kind, false) ? rank : 0, &received));
+        is_aliased = sent.bytes && sent.origin == received.origin && sent.type == received.type;
+    }
+    return is_aliased ? fail(MPI_ERR_BUFFER, "sendbuf and recvbuf are the same memory: use MPI_IN_PLACE") : MPI_SUCCESS;
+}
+
 int collective_request_create(const struct call *call, struct request **request)
 {
     static const struct request_class class = {
@@ -473,7 +493,8 @@ int collective_request_create(const struct call *call, struct request **request)
     if (is_sparse) {
         collective->most_blocks = blocks;
         collective->blocks = (tutti_block *)(collective + 1);
-        return describe_sparse(collective, call);
+        TRY(describe_sparse(collective, call));
+        return check_unaliased(call);
     }
     collective->is_varied = is_varied;
     collective->send = collective->recv = data_of_bytes(NULL, 0);
@@ -488,7 +509,7 @@ int collective_request_create(const struct call *call, struct request **request)
     object_hold(collective->recv.type);
     object_hold(collective->result.type);
     object_hold(collective->reducer.type);
-    return error;
+    return error ? error : check_unaliased(call);
 }
 
 /* ---- Persistent calls ---- */

@@ -38,21 +38,9 @@ int mpi_errhandler_create_x(MPIX_Comm_errhandler_function_x *function, MPIX_Dest
     return MPI_SUCCESS;
 }
 
-static void call_handler(MPI_Comm owner, int error, void *function)
-{
-    ((MPI_Comm_errhandler_function *)function)(&owner, &error);
-}
-
-/* MPI_File is a pointer even in MPICH's ABI, where other handles are ints, so files need their own adapter. */
-static void call_file_handler(MPI_File owner, int error, void *function)
-{
-    ((MPI_File_errhandler_function *)function)(&owner, &error);
-}
-
 int mpi_errhandler_create(MPI_Comm_errhandler_function *function, struct errhandler **errhandler, int kind)
 {
-    void *call = kind == KIND_FILE ? (void *)call_file_handler : (void *)call_handler;
-    return mpi_errhandler_create_x(call, NULL, function, errhandler, kind);
+    return mpi_errhandler_create_x(NULL, NULL, function, errhandler, kind);
 }
 
 int mpi_errhandler_set(struct object *object, struct errhandler *errhandler)
@@ -82,7 +70,23 @@ static bool is_null(const struct object *owner)
     return owner->predefined && !owner->handle;
 }
 
-static void handler_run(const char *function, struct object *owner, int error)
+/* MPI_File is a pointer even in MPICH's ABI, where other handles are ints. */
+static int call_program(const struct errhandler *handler, struct object *owner, int error)
+{
+    uintptr_t handle = object_get_handle(owner->kind, is_null(owner) ? NULL : owner);
+    if (handler->function && owner->kind == KIND_FILE)
+        ((MPIX_File_errhandler_function_x *)(void *)handler->function)((MPI_File)handle, error, handler->state);
+    else if (handler->function)
+        handler->function((MPI_Comm)handle, error, handler->state);
+    else if (owner->kind == KIND_FILE)
+        ((MPI_File_errhandler_function *)handler->state)(&(MPI_File){(MPI_File)handle}, &error);
+    else
+        ((MPI_Comm_errhandler_function *)handler->state)(&(MPI_Comm){(MPI_Comm)handle}, &error);
+    return error;
+}
+
+/* Returns the error, which a handler in C may have changed. */
+static int handler_run(const char *function, struct object *owner, int error)
 {
     struct errhandler *handler = &fatal;
     if (owner)
@@ -92,14 +96,10 @@ static void handler_run(const char *function, struct object *owner, int error)
         process_abort_comm((struct comm *)owner, function, error_cause(), error);
     if (handler == &fatal || handler == &aborting)
         process_abort(function, error_cause(), error);
-    if (handler->function) {
-        uintptr_t handle = object_get_handle(owner->kind, is_null(owner) ? NULL : owner);
-        if (owner->kind == KIND_FILE)
-            ((MPIX_File_errhandler_function_x *)(void *)handler->function)((MPI_File)handle, error, handler->state);
-        else
-            handler->function((MPI_Comm)handle, error, handler->state);
-    }
+    if (handler->function || handler->state)
+        error = call_program(handler, owner, error);
     object_release(handler);
+    return error;
 }
 
 int mpi_errhandler_call(struct object *object, int errorcode)
@@ -139,9 +139,9 @@ int error_raise(const char *function, void *owner, int error)
     error_set_function(function);
     if (blamed && (!owner || owner == &null_file))
         owner = blamed;
-    handler_run(function, owner ? owner : default_owner(), code);
+    int handled = handler_run(function, owner ? owner : default_owner(), code);
     object_release(blamed);
-    return error;
+    return handled == code ? error : handled;
 }
 
 int error_raise_for_new(const char *function, enum kind kind, struct errhandler *handler, int error)

@@ -34,6 +34,10 @@
             return try_error;   \
     } while (0)
 
+/* Whether to refuse the erroneous calls that MPICH refuses, Open MPI lets pass, and Tutti could run. Programs that were
+ * written on Open MPI make them, so this holds only in MPICH's ABI; see table/handles.c.in. */
+extern const bool is_strict;
+
 /* ---- object.c ---- */
 
 /* Each kind of object: its name in MPI_*_NULL, its name in messages, and the error class of a bad handle. */
@@ -251,7 +255,7 @@ int error_raise_engine(const char *function, MPI_Comm comm, tutti_status status)
 struct errhandler {
     struct object object;
     enum kind owner_kind;                      /* KIND_COUNT if it suits any kind of object */
-    MPIX_Comm_errhandler_function_x *function; /* NULL in a predefined handler */
+    MPIX_Comm_errhandler_function_x *function; /* NULL in a predefined handler, and for a function in C */
     MPIX_Destructor_function *destructor;      /* or NULL */
     void *state;
 };

@@ -164,6 +164,12 @@ FAST_PATH was_started(tutti_status status, const struct route *route, tutti_stat
     return was_accepted(status, result);
 }
 
+/* `many` has a block of `bytes` for each rank, or is one block if that is 0. */
+FAST_PATH are_unaliased(const void *one, const void *many, size_t bytes, const struct route *route)
+{
+    return !is_strict || (uintptr_t)one != (uintptr_t)many + (size_t)route->comm->rank * bytes;
+}
+
 FAST_PATH fast_barrier(MPI_Comm handle, MPI_Request *request, tutti_status *result)
 {
     struct route route;
@@ -190,6 +196,7 @@ FAST_PATH fast_gather(const void *sendbuf, MPI_Count sendcount, MPI_Datatype sen
     return find_route(handle, request, &route) &&
            (route.comm->rank == root ? find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes)
                                      : find_bytes(sendbuf, sendcount, sendtype, &bytes)) &&
+           are_unaliased(sendbuf, recvbuf, bytes, &route) &&
            was_started(tutti_gather(route.tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, route.pending), &route,
                        result);
 }
@@ -203,6 +210,7 @@ FAST_PATH fast_scatter(const void *sendbuf, MPI_Count sendcount, MPI_Datatype se
     return find_route(handle, request, &route) &&
            (route.comm->rank == root ? find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes)
                                      : find_bytes(recvbuf, recvcount, recvtype, &bytes)) &&
+           are_unaliased(recvbuf, sendbuf, bytes, &route) &&
            was_started(tutti_scatter(route.tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, root, route.pending), &route,
                        result);
 }
@@ -215,6 +223,7 @@ FAST_PATH fast_allgather(const void *sendbuf, MPI_Count sendcount, MPI_Datatype 
     size_t bytes;
     return find_route(handle, request, &route) &&
            find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes) &&
+           are_unaliased(sendbuf, recvbuf, bytes, &route) &&
            was_started(tutti_allgather(route.tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, route.pending), &route,
                        result);
 }
@@ -227,6 +236,7 @@ FAST_PATH fast_alltoall(const void *sendbuf, MPI_Count sendcount, MPI_Datatype s
     size_t bytes;
     return find_route(handle, request, &route) &&
            find_both(sendbuf, sendcount, sendtype, recvbuf, recvcount, recvtype, &bytes) &&
+           are_unaliased(sendbuf, recvbuf, 0, &route) &&
            was_started(tutti_alltoall(route.tutti, sendbuf, recvbuf, bytes, TUTTI_UINT8, route.pending), &route,
                        result);
 }
@@ -237,7 +247,7 @@ FAST_PATH fast_reduce(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_D
     struct route route;
     struct engine_reduction reduction;
     return find_route(handle, request, &route) && find_reduction(recvbuf, count, datatype, op, &reduction) &&
-           (sendbuf != MPI_IN_PLACE || route.comm->rank == root) &&
+           (sendbuf != MPI_IN_PLACE || route.comm->rank == root) && are_unaliased(sendbuf, recvbuf, 0, &route) &&
            was_started(tutti_reduce(route.tutti, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf, reduction.count,
                                     reduction.type, reduction.op, root, route.pending),
                        &route, result);
@@ -249,6 +259,7 @@ FAST_PATH fast_allreduce(const void *sendbuf, void *recvbuf, MPI_Count count, MP
     struct route route;
     struct engine_reduction reduction;
     return find_route(handle, request, &route) && find_reduction(recvbuf, count, datatype, op, &reduction) &&
+           are_unaliased(sendbuf, recvbuf, 0, &route) &&
            was_started(tutti_allreduce(route.tutti, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf,
                                        reduction.count, reduction.type, reduction.op, route.pending),
                        &route, result);
@@ -260,7 +271,7 @@ FAST_PATH fast_reduce_scatter_block(const void *sendbuf, void *recvbuf, MPI_Coun
     struct route route;
     struct engine_reduction reduction;
     return find_route(handle, request, &route) && find_reduction(recvbuf, recvcount, datatype, op, &reduction) &&
-           sendbuf != MPI_IN_PLACE &&
+           sendbuf != MPI_IN_PLACE && are_unaliased(sendbuf, recvbuf, 0, &route) &&
            was_started(tutti_reduce_scatter(route.tutti, sendbuf, recvbuf, reduction.count, reduction.type,
                                             reduction.op, route.pending),
                        &route, result);

@@ -97,8 +97,6 @@ static void describe(struct info *info, int argc, char **argv)
         length += snprintf(text + length, sizeof text - (size_t)length, "%s%s", i > 1 ? " " : "", argv[i]);
     if (argc > 1)
         info_put(info, "argv", text);
-    if (process.size)
-        info_put_number(info, "maxprocs", process.size);
     if (uname(&host) == 0) {
         info_put(info, "host", host.nodename);
         info_put(info, "arch", host.machine);
@@ -110,6 +108,8 @@ static void describe(struct info *info, int argc, char **argv)
 void info_describe_environment(void)
 {
     describe(&environment, 0, NULL);
+    /* Not in MPI_Info_create_env, which must give the same before MPI_Init as after it. */
+    info_put_number(&environment, "maxprocs", process.size);
 }
 
 int mpi_info_create(struct info **info)

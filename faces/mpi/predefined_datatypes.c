@@ -75,7 +75,7 @@ static struct row {
     ROW(FLOAT, REAL_OF(float, TUTTI_FLOAT32)),
     ROW(DOUBLE, REAL_OF(double, TUTTI_FLOAT64)),
     ROW(LONG_DOUBLE, WITH_ARITHMETIC(long double, 1, REAL, long_double_arithmetic), .encoding = AS_LONG_DOUBLE),
-    ROW(C_FLOAT_COMPLEX, COMPLEX_OF(float, TUTTI_FLOAT32)),
+    ROW(C_COMPLEX, COMPLEX_OF(float, TUTTI_FLOAT32)),
     ROW(C_DOUBLE_COMPLEX, COMPLEX_OF(double, TUTTI_FLOAT64)),
     ROW(C_LONG_DOUBLE_COMPLEX, LONG_DOUBLE_COMPLEX),
     ROW(CXX_FLOAT_COMPLEX, COMPLEX_OF(float, TUTTI_FLOAT32)),
@@ -107,12 +107,12 @@ static struct row {
     ROW(COMPLEX8, COMPLEX_OF(float, TUTTI_FLOAT32)),
     ROW(COMPLEX16, COMPLEX_OF(double, TUTTI_FLOAT64)),
     ROW(COMPLEX32, WITH_ARITHMETIC(quad, 2, SUMS | PRODUCTS, quad_complex_arithmetic)),
+    ROW(LB, .has_lb = true, .alignment = 1),
+    ROW(UB, .has_ub = true, .alignment = 1),
 
 /* A type's code is its position here. Types that some ABIs lack come last, so that the others have the same code in
  * every ABI. */
-#ifdef MPI_LB
-    ROW(LB, .has_lb = true, .alignment = 1),
-    ROW(UB, .has_ub = true, .alignment = 1),
+#ifdef MPIX_C_FLOAT16
     {MPIX_C_FLOAT16, "MPIX_C_FLOAT16", {REAL_OF(uint16_t, TUTTI_FLOAT16)}},
 #endif
 #ifdef MPIX_BFLOAT16

@@ -130,7 +130,8 @@ static int find_complete(int count, const MPI_Request requests[], bool wait, int
 /* ---- Any ----
  *
  * The complete request that started first is chosen. With the lowest index, a program that reposts receives could see a
- * rank's last message before an earlier one, or starve the later entries. complete_send counts as the youngest.
+ * rank's last message before an earlier one, or starve the later entries. complete_send has no age, so all sends come
+ * last, by their index.
  *
  * Programs call this in a loop over one array, or a few. So the other requests that a scan has found are cached in
  * order, and the next calls take them with no scan, for as long as each is still in its place. */
@@ -176,11 +177,18 @@ static struct cache *cache_of(const MPI_Request *array)
     return emptiest;
 }
 
+static uint64_t turn_of(const struct request *request)
+{
+    bool is_send = request->part_count == 1 &&
+                   (request->parts->kind == PART_SEND || request->parts->kind == PART_SYNCHRONOUS_SEND);
+    return is_send ? complete_send.number : request->number;
+}
+
 static bool cache_is_valid(const struct cache *cache, int count, const MPI_Request requests[])
 {
     const struct completion *next = cache->next < cache->count ? &cache->completions[cache->next] : NULL;
     const struct request *request = next && next->index < count ? request_of(requests[next->index]) : NULL;
-    return request && request->state == REQUEST_COMPLETE && request->number == next->number;
+    return request && request->state == REQUEST_COMPLETE && turn_of(request) == next->number;
 }
 
 static int by_number(const void *left, const void *right)
@@ -203,7 +211,7 @@ static int cache_fill(struct cache *cache, int count, const MPI_Request requests
     cache->count = found == MPI_UNDEFINED ? 0 : found;
     for (int i = 0; i < cache->count; i++) {
         int index = cache->indices[i];
-        cache->completions[i] = (struct completion){request_of(requests[index])->number, index};
+        cache->completions[i] = (struct completion){turn_of(request_of(requests[index])), index};
         is_sorted &= !i || cache->completions[i - 1].number <= cache->completions[i].number;
     }
     if (!is_sorted)

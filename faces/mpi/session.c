@@ -5,9 +5,21 @@
 enum { WORLD, SELF };
 static const char *const process_sets[] = {[WORLD] = "mpi://WORLD", [SELF] = "mpi://SELF"};
 
+/* Every session has MPI_THREAD_MULTIPLE, whatever it asks for. */
+static int check_thread_level(const struct info *info)
+{
+    static const char *const levels[] = {"MPI_THREAD_SINGLE", "MPI_THREAD_FUNNELED", "MPI_THREAD_SERIALIZED",
+                                         "MPI_THREAD_MULTIPLE"};
+    const char *wanted = info_value(info, "thread_level");
+    for (size_t i = 0; i < COUNT_OF(levels); i++)
+        if (!wanted || info_is(info, "thread_level", levels[i]))
+            return MPI_SUCCESS;
+    return fail(MPI_ERR_INFO_VALUE, "thread_level is '%s', and not a name such as MPI_THREAD_MULTIPLE", wanted);
+}
+
 int mpi_session_init(struct info *info, struct errhandler *errhandler, struct session **session)
 {
-    (void)info; /* the most that it can ask for is MPI_THREAD_MULTIPLE, which every session has */
+    TRY(check_thread_level(info));
     TRY(process_join_until_exit());
     *session = object_create(KIND_SESSION, sizeof **session, NULL);
     errhandler_init(&(*session)->object, errhandler);

@@ -71,6 +71,7 @@ static const struct alias {
     {{NAMES("P2P_DISABLE")}, .reason = "GPUs use peer access wherever their driver allows it"},
     {{NAMES("NET_SHARED_BUFFERS")}, .reason = "all communicators always share a process's connections and buffers"},
     {{NAMES("NET_GDR_LEVEL")}, .reason = "Tutti does not use GPUDirect RDMA"},
+    {{"MPIR_CVAR_ENABLE_FT", "MPICH_ENABLE_FT"}, "TUTTI_WITH_FT", NULL, "fault tolerance is off by default", "ulfm"},
 };
 
 /* Turns an alias's value into its setting's. Returns NULL, or why it has no effect. */

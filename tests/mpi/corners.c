@@ -123,7 +123,8 @@ void check_freeing_twice(void)
 
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, count_deletion, &key, &deletions);
     MPI_Comm_set_attr(comm, key, NULL);
-    FREE_TWICE(MPI_Comm_free_keyval, key, MPI_ERR_KEYVAL);
+    for (int i = 0; i < 3; i++) /* which is no error while an attribute has the key */
+        CHECK(MPI_Comm_free_keyval(&(int){key}) == MPI_SUCCESS);
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, count_deletion, &other_key, &other_deletions);
 
     MPI_Comm_group(comm, &group);

@@ -148,6 +148,7 @@ class Body:
         if p.direction == ">":
             getter = "object_give" if is_counted else "object_get_handle"
             self.after.append(f"if (!error) *{p.name} = ({c_type(p.kind)}){getter}({kind}, {local});")
+            self.after.append(f"else if ({p.name}) *{p.name} = MPI_{p.kind.upper()}_NULL;")
         elif p.direction:
             if is_counted:
                 self.before.append(f"bool took_{local} = false;")

@@ -101,8 +101,9 @@ class Entry:
         handle = f"{converter(p.kind, 'from')}(*{p.name})"
         if not p.direction:
             return handle
-        self.before.append(f"{c_type(p.kind)}{p.name}_{f' = {handle}' * (p.direction == '<>')};")
-        self.after.append(f"{'if (!error) ' * (p.direction == '>')}*{p.name} = {converter(p.kind, 'to')}({p.name}_);")
+        start = handle if p.direction == "<>" else f"MPI_{p.kind.upper()}_NULL"
+        self.before.append(f"{c_type(p.kind)}{p.name}_ = {start};")
+        self.after.append(f"*{p.name} = {converter(p.kind, 'to')}({p.name}_);")
         return f"&{p.name}_"
 
     def convert_array(self, p: Parameter) -> str:

@@ -1,51 +1,6 @@
 /* Cartesian topologies. */
 #include "topology.h"
 
-/* Splits `product` into `count` non-increasing factors of at most `limit`, with the largest as small as possible.
- * Returns false if there are none. */
-static bool factorize(int product, int count, int limit, int *factors)
-{
-    if (product == 1 || count <= 1) {
-        for (int i = 0; i < count; i++)
-            factors[i] = i ? 1 : product;
-        return product <= (count ? limit : 1);
-    }
-    /* Try the divisors in increasing order: each d up to the square root, and then each product / d. */
-    int root = 1;
-    while (root + 1 <= product / (root + 1))
-        root++;
-    for (int step = 2; step <= 2 * root; step++) {
-        int small = step <= root ? step : 2 * root + 1 - step, first = step <= root ? small : product / small;
-        if (product % small == 0 && first <= limit && factorize(product / first, count - 1, first, factors + 1)) {
-            factors[0] = first;
-            return true;
-        }
-    }
-    return false;
-}
-
-int mpi_dims_create(int nnodes, int ndims, int dims[])
-{
-    if (nnodes < 1)
-        return fail(MPI_ERR_ARG, "nnodes is %d, but must be 1 or more", nnodes);
-    if (ndims < 0)
-        return fail_negative(MPI_ERR_DIMS, "ndims", ndims);
-    int rest = nnodes, open = 0;
-    for (int i = 0; i < ndims; i++) {
-        if (dims[i] < 0 || (dims[i] && rest % dims[i]))
-            return fail(MPI_ERR_DIMS, "dims[%d] is %d, which does not fit %d nodes", i, dims[i], nnodes);
-        rest /= dims[i] ? dims[i] : 1;
-        open += !dims[i];
-    }
-    int *factors = allocate((size_t)open, sizeof *factors);
-    bool found = factorize(rest, open, rest, factors);
-    for (int i = 0, next = 0; found && i < ndims; i++)
-        if (!dims[i])
-            dims[i] = factors[next++];
-    free(factors);
-    return found ? MPI_SUCCESS : fail(MPI_ERR_DIMS, "dims do not come to %d nodes", nnodes);
-}
-
 static int stride_of(const struct topology *grid, int dimension)
 {
     int stride = 1;

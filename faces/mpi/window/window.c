@@ -199,7 +199,7 @@ int mpi_win_shared_query(struct win *win, int rank, MPI_Aint *size, MPI_Count *d
     const struct target *target = &win->targets[rank];
     *size = target->memory ? target->size : 0;
     *disp_unit = target->unit;
-    memcpy(baseptr, &target->memory, sizeof(void *));
+    memcpy(baseptr, &(void *){*size ? target->memory : NULL}, sizeof(void *));
     return MPI_SUCCESS;
 }
 
