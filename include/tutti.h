@@ -543,6 +543,19 @@ tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, 
  * must still be waited for. */
 tutti_status tutti_cancel(tutti_request *request);
 
+/* A short send is complete at once, and has no request. A receipt names it instead, and stays valid until the process
+ * has been given TUTTI_RECEIPTS more. They count from 1, and a send that has a request gets 0. */
+typedef unsigned long long tutti_receipt;
+enum { TUTTI_RECEIPTS = 1024 };
+
+tutti_status tutti_send_with_receipt(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination,
+                                     int tag, tutti_request **request, tutti_receipt *receipt);
+
+/* Withdraws a message that no receive has matched and no probe has claimed. A NULL *request gets a new request, if the
+ * receipt is valid. A wait for *request then gives TUTTI_ERR_CANCELLED if and only if the message is withdrawn. That
+ * takes the receiver's process to answer, but no call of its program. */
+tutti_status tutti_cancel_send(tutti_request **request, tutti_receipt receipt);
+
 /* ---- Devices ----
  *
  * A communicator that is attached to a device enqueues its operations on a stream. A call returns once it has, with no

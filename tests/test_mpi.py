@@ -122,7 +122,18 @@ def test_scenario(check, name, full):
 
 
 @pytest.mark.parametrize(
-    "name", [*PROPERTIES, "progress", "groups", "in_pieces", "busy_target", "window_errors", "bursts"]
+    "name",
+    [
+        *PROPERTIES,
+        "progress",
+        "groups",
+        "in_pieces",
+        "busy_target",
+        "window_errors",
+        "bursts",
+        "cancelled_sends",
+        "cancel_races",
+    ],
 )
 def test_over_tcp(check, name):
     check(3, name, env={"TUTTI_TRANSPORTS": "tcp"})

@@ -133,7 +133,7 @@ static struct detached_list *buffer_for(const struct comm *comm)
     return comm->buffer ? comm->buffer : session && session->buffer ? session->buffer : process_buffer;
 }
 
-int buffer_send(struct comm *comm, const struct part *send)
+int buffer_send(struct comm *comm, const struct part *send, struct request **detached)
 {
     static const struct request_class class = {.destroy = copy_destroy};
     struct detached_list *buffer = buffer_for(comm);
@@ -156,8 +156,28 @@ int buffer_send(struct comm *comm, const struct part *send)
     part_set(request->parts, PART_SEND, &data, send->peer, send->tag);
     request->cost = bytes;
     request_start(request);
+    *detached = object_hold(request);
     detached_add(buffer, request);
     return MPI_SUCCESS;
+}
+
+bool buffer_take_back(struct request *send)
+{
+    struct detached_list *buffer = buffer_for(send->comm);
+    bool is_listed = false;
+    face_lock();
+    for (struct request **link = buffer ? &buffer->first : NULL; link && *link; link = &(*link)->next) {
+        if ((is_listed = *link == send)) {
+            *link = send->next;
+            buffer->count--;
+            buffer->cost -= send->cost;
+            break;
+        }
+    }
+    face_unlock();
+    if (is_listed)
+        object_release(send);
+    return is_listed;
 }
 
 static struct detached_list **buffer_of(struct object *owner)

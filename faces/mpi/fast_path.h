@@ -87,9 +87,35 @@ FAST_PATH find_payload(const void *buffer, MPI_Count count, MPI_Datatype datatyp
     return true;
 }
 
-FAST_PATH fast_send(const void *buf, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm handle,
-                    tutti_status *result)
+/* A send that the engine refuses has had no effect, so the general path can repeat it and report the error. */
+FAST_PATH fast_isend(const void *buf, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm handle,
+                     MPI_Request *request, tutti_status *result)
 {
+    struct comm *comm = object_find(KIND_COMM, (uintptr_t)handle);
+    size_t bytes;
+    tutti_request *pending;
+    tutti_receipt receipt;
+    if (!comm || !find_bytes(buf, count, datatype, &bytes) || !is_peer(comm, dest) || !is_tag(tag) ||
+        (*result = tutti_send_with_receipt(comm->tutti, buf, bytes, TUTTI_UINT8, comm->first_peer + dest, tag, &pending,
+                                           &receipt)) != TUTTI_OK)
+        return false;
+    if (likely(!pending)) {
+        *request = handle_of_receipt(receipt);
+        return true;
+    }
+    struct request *send = plain_request_create(&pt2pt_class, comm, PART_SEND);
+    send->parts->pending = pending;
+    request_set_started(send, TUTTI_OK);
+    *request = (MPI_Request)object_get_handle(KIND_REQUEST, send);
+    return true;
+}
+
+/* `request` is NULL in the blocking form. */
+FAST_PATH fast_send(const void *buf, MPI_Count count, MPI_Datatype datatype, int dest, int tag, MPI_Comm handle,
+                    MPI_Request *request, tutti_status *result)
+{
+    if (request)
+        return fast_isend(buf, count, datatype, dest, tag, handle, request, result);
     struct comm *comm;
     struct payload out;
     return find_comm(handle, &comm) && find_payload(buf, count, datatype, TUTTI_PACKED_SEND, &out) && dest >= 0 &&

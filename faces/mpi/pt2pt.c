@@ -31,7 +31,7 @@ static int pt2pt_report(struct request *request, MPI_Status *status)
 {
     const struct pt2pt *pt2pt = (struct pt2pt *)request;
     const struct part *part = request->parts;
-    if (!status || !pt2pt->receives)
+    if (!status || (!pt2pt->receives && !request->is_cancelled))
         return MPI_SUCCESS;
     if (request->is_cancelled)
         mpi_status_set_cancelled(status, true);
@@ -44,14 +44,19 @@ static int pt2pt_report(struct request *request, MPI_Status *status)
     return MPI_SUCCESS;
 }
 
-/* Cancels only a receive. MPI allows the cancellation of a send to fail. */
+/* A call that both sends and receives has only its receive cancelled. */
 static int pt2pt_cancel(struct request *request)
 {
+    struct part *part = request->parts;
+    tutti_status status = TUTTI_OK;
     face_lock();
-    if (request->parts->kind == PART_RECV && request->parts->tag < TUTTI_PRIVATE_TAGS)
-        tutti_cancel(request->parts->pending);
+    if (part->kind == PART_RECV && part->tag < TUTTI_PRIVATE_TAGS)
+        tutti_cancel(part->pending);
+    else if (part->kind != PART_RECV && request->state == REQUEST_ACTIVE && !request->parts_done)
+        status = tutti_cancel_send(&part->pending, part->receipt);
+    part->receipt = 0;
     face_unlock();
-    return MPI_SUCCESS;
+    return engine_result(status);
 }
 
 static void pt2pt_destroy(struct request *request)
@@ -59,15 +64,47 @@ static void pt2pt_destroy(struct request *request)
     free(((struct pt2pt *)request)->copy);
 }
 
+const struct request_class pt2pt_class = {.report = pt2pt_report, .cancel = pt2pt_cancel, .destroy = pt2pt_destroy};
+
+/* ---- A buffered send is complete once a detached one has a copy of its data ---- */
+
+struct buffered {
+    struct pt2pt pt2pt;
+    struct request *detached; /* held while the request is active; or NULL */
+};
+
 static int buffered_start(struct request *request)
 {
+    struct buffered *buffered = (struct buffered *)request;
+    request->parts->receipt = 0;
     TRY(comm_check_revoked(request->comm));
-    return request->parts->data.type ? buffer_send(request->comm, request->parts) : MPI_SUCCESS;
+    if (!request->parts->data.type)
+        return MPI_SUCCESS;
+    TRY(buffer_send(request->comm, request->parts, &buffered->detached));
+    request->parts->receipt = buffered->detached->parts->receipt;
+    return MPI_SUCCESS;
 }
 
-static const struct request_class pt2pt_class = {
-    .report = pt2pt_report, .cancel = pt2pt_cancel, .destroy = pt2pt_destroy};
-static const struct request_class buffered_class = {.start = buffered_start, .cancel = pt2pt_cancel};
+static int buffered_cancel(struct request *request)
+{
+    struct request *detached = ((struct buffered *)request)->detached;
+    if (detached && request->state == REQUEST_ACTIVE && buffer_take_back(detached))
+        request->parts->pending = detached->parts->pending;
+    return pt2pt_cancel(request);
+}
+
+static int buffered_retire(struct request *request)
+{
+    struct buffered *buffered = (struct buffered *)request;
+    object_release(buffered->detached);
+    buffered->detached = NULL;
+    return MPI_SUCCESS;
+}
+
+static const struct request_class buffered_class = {
+    .start = buffered_start, .report = pt2pt_report, .cancel = buffered_cancel, .retire = buffered_retire};
+
+/* ---- Starting ---- */
 
 static int set_send(struct part *part, int kind, const struct comm *comm, const struct data *data, int dest, int tag)
 {
@@ -133,35 +170,16 @@ SHORT_PATH struct request *plain_request_create(const struct request_class *clas
     return request;
 }
 
-static NOINLINE int send_in_general(const void *buf, MPI_Count count, struct datatype *datatype, int dest, int tag,
-                                    struct comm *comm, int mode, int form, struct request **request)
+int mpi_send(const void *buf, MPI_Count count, struct datatype *datatype, int dest, int tag, struct comm *comm,
+             int mode, int form, struct request **request)
 {
     static const int kinds[] = {
         [SEND_STANDARD] = PART_SEND, [SEND_SYNCHRONOUS] = PART_SYNCHRONOUS_SEND, [SEND_BUFFERED] = PART_OTHER};
     struct data data;
     TRY(describe(&data, buf, count, datatype, dest, &plain_names));
-    struct request *send =
-        request_create(mode == SEND_BUFFERED ? &buffered_class : &pt2pt_class, sizeof(struct pt2pt), comm, 1);
+    struct request *send = mode == SEND_BUFFERED ? request_create(&buffered_class, sizeof(struct buffered), comm, 1)
+                                                 : request_create(&pt2pt_class, sizeof(struct pt2pt), comm, 1);
     return launch_one(send, set_send(send->parts, kinds[mode], comm, &data, dest, tag), form, NULL, request);
-}
-
-/* A send that the engine refuses has had no effect, so the general path can repeat it and report the error. */
-SHORT_PATH int mpi_send(const void *buf, MPI_Count count, struct datatype *datatype, int dest, int tag,
-                        struct comm *comm, int mode, int form, struct request **request)
-{
-    size_t bytes;
-    tutti_request *pending;
-    if (form != NONBLOCKING || mode != SEND_STANDARD || !is_plain_on_host(buf, count, datatype, &bytes) ||
-        !is_peer(comm, dest) || !is_tag(tag) ||
-        tutti_send(comm->tutti, buf, bytes, TUTTI_UINT8, comm->first_peer + dest, tag, &pending) != TUTTI_OK)
-        return send_in_general(buf, count, datatype, dest, tag, comm, mode, form, request);
-    *request = &complete_send;
-    if (pending) {
-        *request = plain_request_create(&pt2pt_class, comm, PART_SEND);
-        (*request)->parts->pending = pending;
-        request_set_started(*request, TUTTI_OK);
-    }
-    return MPI_SUCCESS;
 }
 
 static NOINLINE int recv_in_general(void *buf, MPI_Count count, struct datatype *datatype, int source, int tag,

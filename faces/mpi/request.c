@@ -65,9 +65,11 @@ static ALWAYS_INLINE tutti_status part_start(tutti_comm *tutti, struct part *par
     if (part->kind == PART_RECV)
         return tutti_recv(tutti, data_buffer(data), data->bytes, type | data_flag(data, TUTTI_PACKED_RECV), part->peer,
                           part->tag, &part->envelope, &part->pending);
-    return (part->kind == PART_SEND ? tutti_send : tutti_send_synchronous)(tutti, data_buffer(data), data->bytes,
-                                                                           type | data_flag(data, TUTTI_PACKED_SEND),
-                                                                           part->peer, part->tag, &part->pending);
+    type |= data_flag(data, TUTTI_PACKED_SEND);
+    if (part->kind == PART_SEND)
+        return tutti_send_with_receipt(tutti, data_buffer(data), data->bytes, type, part->peer, part->tag,
+                                       &part->pending, &part->receipt);
+    return tutti_send_synchronous(tutti, data_buffer(data), data->bytes, type, part->peer, part->tag, &part->pending);
 }
 
 SHORT_PATH void request_set_started(struct request *request, tutti_status status)
@@ -166,7 +168,7 @@ static tutti_status part_advance(struct request *request, struct part *part, boo
 {
     if (!part->pending)
         return TUTTI_OK;
-    if (!process.serial && part->kind == PART_RECV && request->object.handle)
+    if (!process.serial && part->kind != PART_OTHER && request->object.handle)
         return advance_cancellable(part, wait);
     tutti_status status = wait ? tutti_wait(part->pending) : tutti_test(part->pending);
     if (status == TUTTI_ERR_UNACKNOWLEDGED && request->is_blocking)
@@ -277,17 +279,6 @@ static struct {
     struct request *first;
     size_t count;
 } spares;
-
-static int ignore_cancel(struct request *request)
-{
-    (void)request;
-    return MPI_SUCCESS;
-}
-
-struct request complete_send = {{.kind = KIND_REQUEST, .predefined = true},
-                                &(const struct request_class){.cancel = ignore_cancel},
-                                .state = REQUEST_COMPLETE,
-                                .number = UINT64_MAX};
 
 static ALWAYS_INLINE int references_of(const struct comm *comm)
 {
@@ -407,16 +398,6 @@ int mpi_complete_one(struct request **request, int *flag, MPI_Status *status)
 int mpi_request_get_status(struct request *request, int *flag, MPI_Status *status)
 {
     return complete(&request, flag, status, true);
-}
-
-int mpi_cancel(struct request **handle)
-{
-    struct request *request = *handle;
-    int error = request->class->cancel ? request->class->cancel(request)
-                                       : fail(MPI_ERR_REQUEST, "request is of a kind that cannot be cancelled");
-    if (error)
-        error_set_owner(request->owner);
-    return error;
 }
 
 /* A binding sets the hook on a new request. Only complete_send can be complete by then, since request_advance()

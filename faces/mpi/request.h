@@ -17,6 +17,7 @@ struct part {
     struct data data; /* the request holds its type */
     tutti_envelope envelope;
     tutti_request *pending;
+    tutti_receipt receipt; /* of a send that was complete at once; or 0 */
 };
 
 /* What differs between kinds of request. Any member may be NULL. */
@@ -54,6 +55,44 @@ struct request {
     size_t cost;          /* bytes that it counts for in that list */
 };
 
+/* ---- short_send.c ---- */
+
+/* Stands for every nonblocking send that is complete at once, as most short ones are. It has no state, and its handles
+ * are the sends' receipts, in a range that no ABI predefines. So that no handle can name two sends, they all get that
+ * of receipt 0 once the range is used up. */
+extern struct request complete_send;
+enum { FIRST_RECEIPT_NUMBER = 7 << 28, RECEIPT_NUMBERS = 1 << 28 };
+
+static inline MPI_Request handle_of_receipt(tutti_receipt receipt)
+{
+    return (MPI_Request)(handle_base + FIRST_RECEIPT_NUMBER + (receipt < RECEIPT_NUMBERS ? receipt : 0));
+}
+
+static inline tutti_receipt receipt_of_handle(MPI_Request handle)
+{
+    return (uintptr_t)handle - handle_base - FIRST_RECEIPT_NUMBER;
+}
+
+/* One of those sends that MPI_Cancel has given a request, which its handle now stands for. */
+struct short_send {
+    struct request request;
+    tutti_receipt receipt;
+    struct short_send *next;
+};
+
+void short_send_add(struct short_send *send);
+void short_send_remove(struct request *request);
+
+/* One of those, or else complete_send. NULL if the handle is no receipt. */
+struct request *short_send_of(MPI_Request handle);
+
+/* NULL for a null, stale or wild handle. */
+static ALWAYS_INLINE struct request *request_of(MPI_Request handle)
+{
+    return likely(is_run_time_number((uintptr_t)handle - handle_base)) ? object_find(KIND_REQUEST, (uintptr_t)handle)
+                                                                       : short_send_of(handle);
+}
+
 /* ---- request.c ---- */
 
 /* Returns a zeroed request. `bytes` is the size of a struct whose first member is the struct request. */
@@ -69,9 +108,6 @@ int request_start(struct request *request);
 
 /* The end of request_start(), for a caller that has started the one part itself, with that result. */
 void request_set_started(struct request *request, tutti_status status);
-
-/* Stands for every nonblocking send that is complete at once, as most short ones are. It has no state. */
-extern struct request complete_send;
 
 /* A nonblocking request that request_wait_simple() has completed, with its handle; or NULL. Only its part must be set.
  */
@@ -101,6 +137,8 @@ bool request_advance(struct request *request, bool wait);
 
 /* ---- pt2pt.c ---- */
 
+extern const struct request_class pt2pt_class;
+
 /* A nonblocking request with one part, which holds no data: its buffer is plain and on the host. */
 struct request *plain_request_create(const struct request_class *class, struct comm *comm, int kind);
 
@@ -122,8 +160,12 @@ int orphans_finish_sends(void);
 void orphans_abandon(void);
 
 /* MPI_Bsend: sends a copy of the part's data, counted against the communicator's attached buffer, or else its
- * session's, or else the process's. */
-int buffer_send(struct comm *comm, const struct part *send);
+ * session's, or else the process's. *detached gets a reference to that send. */
+int buffer_send(struct comm *comm, const struct part *send, struct request **detached);
+
+/* Takes such a send out of its buffer, and returns whether its part is now the caller's to complete. It is not while a
+ * flush or another thread has it. */
+bool buffer_take_back(struct request *send);
 
 /* Waits for the buffered sends, and detaches the buffer. *buffer may be NULL. */
 int buffer_close(struct detached_list **buffer);

@@ -7,11 +7,6 @@
  * complete, or n completions would take n * n steps. */
 enum { REQUESTS_PER_POLL = 64, ENOUGH_SHARE = 4 };
 
-static ALWAYS_INLINE struct request *request_of(MPI_Request handle)
-{
-    return object_find(KIND_REQUEST, (uintptr_t)handle);
-}
-
 static int check_all(int count, const MPI_Request requests[])
 {
     for (int i = 0; i < count; i++)

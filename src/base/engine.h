@@ -60,6 +60,8 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
     struct list creations;
     tutti_request *spare_requests; /* for messages, which would otherwise take the pool's lock too */
     size_t spare_count;
+    struct receipt *receipts; /* see comm/receipt.h; NULL until the first */
+    uint64_t last_receipt;    /* survives a restart of the engine */
     atomic_int queued_count;
     int queue_drivers;
     unsigned queue_rounds;

@@ -110,6 +110,9 @@ enum control_kind {
     CONTROL_EXCLUSION,               /* exclusion.c's */
     CONTROL_PING,                    /* watchdog.c's */
     CONTROL_PING_REPLY,
+    CONTROL_CANCEL, /* a send's token, from cancel.c; events.c answers with one of the next two, and that token */
+    CONTROL_CANCEL_DONE,
+    CONTROL_CANCEL_REFUSED,
     CONTROL_AGREE, /* agree.c's */
     CONTROL_AGREE_ABORT,
     CONTROL_AGREE_AHEAD,

@@ -26,6 +26,7 @@ static void forget_layers(struct engine *engine)
     engine->diag = NULL;
     engine->shm_pool = NULL;
     engine->links = NULL;
+    engine->receipts = NULL;
     engine->boot = NULL;
 }
 
@@ -35,6 +36,7 @@ static void close_layers(struct engine *engine)
         diag_close(engine);
     contexts_forget(engine);
     shm_coll_cleanup(engine);
+    free(engine->receipts);
     if (engine->links)
         links_close(engine);
     if (engine->boot)

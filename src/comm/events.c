@@ -8,6 +8,8 @@
 #include "comm/suspicion.h"
 #include "comm/watchdog.h"
 
+#include <string.h>
+
 /* A CONTROL_CLOSED gives no rank, since the mailbox that knew it is gone. */
 static int sender_of(const tutti_comm *comm, const struct control_message *message)
 {
@@ -16,6 +18,21 @@ static int sender_of(const tutti_comm *comm, const struct control_message *messa
         if (comm->team.members[rank].mailbox.id == message->sender && comm_peer(comm, rank) == message->peer)
             return rank;
     return NOBODY;
+}
+
+static void handle_cancel(tutti_comm *comm, const struct control_message *message, int sender)
+{
+    struct mailbox *mailbox = &comm->team.mailbox;
+    uint32_t token;
+    if (message->bytes != sizeof token)
+        return;
+    memcpy(&token, message->data, sizeof token);
+    if (message->kind != CONTROL_CANCEL) {
+        mailbox_settle_cancel(mailbox, message->peer, token, message->kind == CONTROL_CANCEL_DONE);
+        return;
+    }
+    bool is_withdrawn = mailbox_withdraw(mailbox, message->peer, token);
+    comm_send_control(comm, sender, is_withdrawn ? CONTROL_CANCEL_DONE : CONTROL_CANCEL_REFUSED, &token, sizeof token);
 }
 
 static void handle_message(tutti_comm *comm, struct control_message *message)
@@ -35,6 +52,8 @@ static void handle_message(tutti_comm *comm, struct control_message *message)
         suspicion_receive(comm, message, sender);
     else if (sender != NOBODY && message->kind == CONTROL_EXCLUSION)
         exclusion_receive(comm, message, sender);
+    else if (sender != NOBODY && message->kind >= CONTROL_CANCEL && message->kind <= CONTROL_CANCEL_REFUSED)
+        handle_cancel(comm, message, sender);
     else if (sender != NOBODY)
         diag_receive(&comm->diag, message, sender);
     control_free(message);

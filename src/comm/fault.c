@@ -210,6 +210,7 @@ static bool note_fate(tutti_comm *comm, int rank, enum fate fate, int witness)
     diag_note_fate(&comm->diag, rank, fate, witness);
     comm->is_gone[rank] = true;
     comm->members[rank].noted_at = ++comm->news;
+    mailbox_settle_cancels(&comm->team.mailbox, rank);
     ask_for_review(comm);
     engine_wake(comm->engine);
     return true;

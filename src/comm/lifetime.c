@@ -90,9 +90,19 @@ static bool is_drained(void *context)
     return !comm->team.mailbox.draining && queue_drive(comm, false) != PROGRESS_CONTENDED;
 }
 
+static bool has_no_cancels(void *mailbox)
+{
+    return !mailbox_is_cancelling(mailbox);
+}
+
 void comm_close(tutti_comm *comm, bool device_is_busy)
 {
     engine_lock(comm->engine);
+    if (mailbox_is_cancelling(&comm->team.mailbox)) { /* a cancel must not make a complete send fail the others */
+        engine_unlock(comm->engine);
+        engine_wait(comm->engine, POLL_LINKS, has_no_cancels, &comm->team.mailbox, linger_seconds(comm->is_hurried));
+        engine_lock(comm->engine);
+    }
     bool was_busy = device_is_busy || comm->creation || comm_is_busy(comm);
     comm->is_abortive = was_busy || comm_has_failed(comm);
     if (!comm->is_abortive)

@@ -2,6 +2,7 @@
 #include "comm/arguments.h"
 #include "comm/device/attached.h"
 #include "comm/device_copier.h"
+#include "comm/receipt.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -55,9 +56,9 @@ static ALWAYS_INLINE void message_init(tutti_request *request, tutti_comm *comm,
 
 enum fast_send { FAST_SEND_DONE, FAST_SEND_UNFIT, FAST_SEND_TO_BATCH };
 
-/* Only a send with a request may be batched, since the wait for that sends it. */
+/* Only a send with a request may be batched, since the wait for that sends it. `receipt` may be NULL. */
 static ALWAYS_INLINE enum fast_send send_fast(tutti_comm *comm, const void *data, size_t bytes, int rank, int tag,
-                                              bool has_request)
+                                              bool has_request, tutti_receipt *receipt)
 {
     if (!engine_try_lock(comm->engine))
         return FAST_SEND_UNFIT;
@@ -67,6 +68,9 @@ static ALWAYS_INLINE enum fast_send send_fast(tutti_comm *comm, const void *data
         result = FAST_SEND_TO_BATCH;
     } else if (link_send_fast(&comm->team.mailbox, to, tag, 0, data, bytes)) {
         recorder_message(&comm->diag.recorder, CALL_SEND, rank, tag, bytes);
+        if (receipt)
+            *receipt = receipt_add(comm->engine, (struct receipt){comm->team.mailbox.id, rank, tag,
+                                                                  link_last_token(to.peer), (uint32_t)bytes});
         result = FAST_SEND_DONE;
     }
     engine_unlock(comm->engine);
@@ -94,7 +98,7 @@ static ALWAYS_INLINE bool recv_fast(tutti_comm *comm, void *buffer, size_t room,
 }
 
 /* No packer may run under the lock, so a short message passes through the stack, where its lines are in the cache. */
-static __attribute__((noinline)) bool pass_packed_fast(tutti_comm *comm, struct message message)
+static __attribute__((noinline)) bool pass_packed_fast(tutti_comm *comm, struct message message, tutti_receipt *receipt)
 {
     _Alignas(CACHE_LINE) char stream[SHORT_PAYLOAD_BYTES];
     const tutti_packer *packer = message.buffer;
@@ -103,7 +107,7 @@ static __attribute__((noinline)) bool pass_packed_fast(tutti_comm *comm, struct 
         return false;
     if (message.kind == REQUEST_SEND) {
         packer->pack(packer, 0, stream, message.bytes);
-        return send_fast(comm, stream, message.bytes, message.rank, message.tag, false) == FAST_SEND_DONE;
+        return send_fast(comm, stream, message.bytes, message.rank, message.tag, false, receipt) == FAST_SEND_DONE;
     }
     if (!recv_fast(comm, stream, message.bytes, message.rank, message.tag, &found))
         return false;
@@ -205,7 +209,7 @@ submit_on_device(tutti_comm *comm, struct message message, tutti_device device, 
 
 /* Always inlined, so that `message` stays in registers on the fast paths. */
 static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, struct message message, size_t count, tutti_type type,
-                                         unsigned any_memory, tutti_request **handle)
+                                         unsigned any_memory, tutti_request **handle, tutti_receipt *receipt)
 {
     bool sends = message.kind == REQUEST_SEND;
     unsigned packed = type & (sends ? TUTTI_PACKED_SEND : TUTTI_PACKED_RECV);
@@ -231,10 +235,11 @@ static ALWAYS_INLINE tutti_status submit(tutti_comm *comm, struct message messag
     bool may_be_fast = sends ? !message.is_synchronous : !handle && message.rank >= 0;
     enum fast_send sent = FAST_SEND_UNFIT;
     if (may_be_fast && unlikely(packed)) {
-        if (pass_packed_fast(comm, message))
+        if (pass_packed_fast(comm, message, receipt))
             return TUTTI_OK;
     } else if (may_be_fast && sends) {
-        if ((sent = send_fast(comm, message.buffer, bytes, message.rank, message.tag, handle)) == FAST_SEND_DONE)
+        if ((sent = send_fast(comm, message.buffer, bytes, message.rank, message.tag, handle, receipt)) ==
+            FAST_SEND_DONE)
             return TUTTI_OK;
     } else if (may_be_fast && recv_fast(comm, message.buffer, bytes, message.rank, message.tag, message.envelope)) {
         return TUTTI_OK;
@@ -250,7 +255,7 @@ static __attribute__((noinline)) tutti_status send_from_any_memory(tutti_comm *c
                                                                    tutti_request **request)
 {
     struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag};
-    return submit(comm, message, count, type, ANY_MEMORY_FLAGS, request);
+    return submit(comm, message, count, type, ANY_MEMORY_FLAGS, request, NULL);
 }
 
 tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination, int tag,
@@ -258,15 +263,43 @@ tutti_status tutti_send(tutti_comm *comm, const void *send, size_t count, tutti_
 {
     if (unlikely(type & TUTTI_ANY_MEMORY))
         return send_from_any_memory(comm, send, count, type, destination, tag, request);
-    return submit(comm, (struct message){REQUEST_SEND, (void *)send, .rank = destination, tag}, count, type, 0,
-                  request);
+    return submit(comm, (struct message){REQUEST_SEND, (void *)send, .rank = destination, tag}, count, type, 0, request,
+                  NULL);
+}
+
+static __attribute__((noinline)) tutti_status send_any_with_receipt(tutti_comm *comm, const void *send, size_t count,
+                                                                    tutti_type type, int destination, int tag,
+                                                                    tutti_request **request, tutti_receipt *receipt)
+{
+    if (!request || !receipt)
+        return refuse(bad_argument("%s is NULL", request ? "receipt" : "request"));
+    *receipt = 0;
+    struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag};
+    return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request, receipt);
+}
+
+/* As in tutti_recv(), bytes on the host skip the rest of submit(). That pays for the receipt. */
+tutti_status tutti_send_with_receipt(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination,
+                                     int tag, tutti_request **request, tutti_receipt *receipt)
+{
+    if (!request || !receipt || type != TUTTI_UINT8 || !send || count > PTRDIFF_MAX || !comm ||
+        !load_acquire(&comm->is_open) || (unsigned)destination >= (unsigned)comm->team.size ||
+        (unsigned)tag >= TUTTI_TICKETS || group_depth || comm->proxy)
+        return send_any_with_receipt(comm, send, count, type, destination, tag, request, receipt);
+    *request = NULL;
+    enum fast_send sent = send_fast(comm, send, count, destination, tag, true, receipt);
+    if (likely(sent == FAST_SEND_DONE))
+        return TUTTI_OK;
+    *receipt = 0;
+    return start_any(comm, (struct message){REQUEST_SEND, (void *)send, count, destination, tag},
+                     sent == FAST_SEND_TO_BATCH, request);
 }
 
 tutti_status tutti_send_synchronous(tutti_comm *comm, const void *send, size_t count, tutti_type type, int destination,
                                     int tag, tutti_request **request)
 {
     struct message message = {REQUEST_SEND, (void *)send, .rank = destination, tag, .is_synchronous = true};
-    return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request);
+    return submit(comm, message, count, type, type & TUTTI_ANY_MEMORY ? ANY_MEMORY_FLAGS : 0, request, NULL);
 }
 
 static __attribute__((noinline)) tutti_status recv_into_any_memory(tutti_comm *comm, void *recv, size_t count,
@@ -274,7 +307,7 @@ static __attribute__((noinline)) tutti_status recv_into_any_memory(tutti_comm *c
                                                                    tutti_envelope *envelope, tutti_request **request)
 {
     struct message message = {REQUEST_RECV, recv, .rank = source, tag, envelope};
-    return submit(comm, message, count, type, ANY_MEMORY_FLAGS, request);
+    return submit(comm, message, count, type, ANY_MEMORY_FLAGS, request, NULL);
 }
 
 static __attribute__((noinline)) tutti_status recv_in_general(tutti_comm *comm, void *recv, size_t count,
@@ -283,7 +316,8 @@ static __attribute__((noinline)) tutti_status recv_in_general(tutti_comm *comm, 
 {
     if (unlikely(type & TUTTI_ANY_MEMORY))
         return recv_into_any_memory(comm, recv, count, type, source, tag, envelope, request);
-    return submit(comm, (struct message){REQUEST_RECV, recv, .rank = source, tag, envelope}, count, type, 0, request);
+    return submit(comm, (struct message){REQUEST_RECV, recv, .rank = source, tag, envelope}, count, type, 0, request,
+                  NULL);
 }
 
 /* A receive that is posted ahead is the commonest call of all, and the rest of submit() would cost it its registers. */
@@ -358,14 +392,4 @@ tutti_status tutti_probe(tutti_comm *comm, int source, int tag, double seconds, 
 tutti_status tutti_claim(tutti_comm *comm, int source, int tag, double seconds, tutti_envelope *envelope, int *ticket)
 {
     return ticket ? probe(comm, source, tag, seconds, envelope, ticket) : fail(TUTTI_ERR_ARGUMENT, "ticket is NULL");
-}
-
-tutti_status tutti_cancel(tutti_request *request)
-{
-    if (request && request->kind == REQUEST_RECV && !request->comm->is_inherited) {
-        engine_lock(request->comm->engine);
-        link_cancel(&request->transfer);
-        engine_unlock(request->comm->engine);
-    }
-    return TUTTI_OK;
 }

@@ -176,7 +176,7 @@ static __attribute__((cold, noinline)) tutti_status message_error(const tutti_re
     tutti_comm *comm = request->comm;
     const struct transfer *transfer = &request->transfer;
     if (status == TUTTI_ERR_CANCELLED)
-        return fail(status, "the receive was cancelled");
+        return fail(status, "the %s was cancelled", request->kind == REQUEST_SEND ? "send" : "receive");
     if (status == TUTTI_ERR_LOST && !comm_has_failed(comm))
         return explain_loss(request, status);
     engine_lock(comm->engine);

@@ -107,6 +107,7 @@ enum phase {
     SEND_MOVING,       /* in `outgoing`, with payload to send */
     SEND_COPYING,      /* its next piece has yet to be copied from its device */
     SEND_BORROWED,     /* the link has it all, and still uses the buffer */
+    SEND_CANCELLING,   /* an eager send that would be complete, but for its receiver's answer to a cancel */
     RECV_POSTED,
     RECV_UNEXPECTED_RTS,   /* an unexpected message that is only an RTS */
     RECV_AWAITING_CMA,     /* in links.cma_receives */
@@ -175,7 +176,6 @@ void transfer_return_buffer(struct transfer *transfer);
 /* Has drain_check() run until no NIC has a buffer to give back. */
 void drain_watch(struct engine *engine);
 
-struct mailbox *mailbox_find(struct engine *engine, uint64_t id);
 void mailbox_remove(const struct mailbox *mailbox);
 void publications_drop(struct mailbox *mailbox);
 struct control_message *control_create(struct peer *from, const struct frame *frame);

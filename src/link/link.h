@@ -109,7 +109,7 @@ struct transfer {
     struct memory_region *region; /* that has `buffer`, or NULL */
     uint32_t ticket;              /* of a published receive, or of the one that a send is for; or 0 */
     uint16_t borrowers;           /* operations of NICs on `buffer` */
-    bool is_bulk : 1, owns_region : 1, is_draining : 1;
+    bool is_bulk : 1, owns_region : 1, is_draining : 1, is_cancelling : 1;
     int8_t outcome; /* the status that it is to have, if `is_draining` */
     union {
         struct index_entry own_entry; /* of a posted receive: hashing one allocates nothing */
@@ -178,6 +178,7 @@ bool link_finish_copies(struct engine *engine);
 
 bool mailbox_open(struct engine *engine, struct mailbox *mailbox);
 void mailbox_close(struct mailbox *mailbox);
+struct mailbox *mailbox_find(struct engine *engine, uint64_t id); /* NULL once it is closed */
 
 /* Ends all of the mailbox's transfers, now and later, with `status`. Control messages still flow. A transfer that a
  * device is copying, or whose buffer a NIC is using, stays pending until that is over. */
@@ -195,9 +196,6 @@ bool mailbox_is_copying(const struct mailbox *mailbox);
 
 /* Finds an unexpected message. With `ticket`, the message gets a unique tag, which is stored there. */
 bool mailbox_probe(struct mailbox *mailbox, int source, int tag, tutti_envelope *envelope, int *ticket);
-
-/* Ends a receive with TUTTI_ERR_CANCELLED, unless it is matched. */
-void link_cancel(struct transfer *transfer);
 
 /* Whether any transfer of the process is not complete. */
 bool link_is_busy(struct engine *engine);
@@ -225,6 +223,28 @@ void link_send_notice(const struct mailbox *from, struct mailbox_address to, int
 void link_leave_notice(const struct mailbox *from, struct mailbox_address to, int kind, const void *data, size_t bytes);
 
 void control_free(struct control_message *control);
+
+/* ---- Cancelling; see cancel.c ---- */
+
+/* Ends a receive with TUTTI_ERR_CANCELLED, unless it is matched. */
+void link_cancel(struct transfer *transfer);
+
+/* Returns whether the receiver must decide. The send is then pending, even if it was complete. Its owner passes its
+ * token to the receiver's mailbox_withdraw(), and the result of that to mailbox_settle_cancel(). */
+bool link_cancel_send(struct transfer *send);
+
+/* For a message that link_send_fast() has sent: its token, and then a complete send that stands for it. */
+uint32_t link_last_token(const struct peer *peer);
+void link_restore_send(struct mailbox *from, struct mailbox_address to, uint32_t token, struct transfer *send);
+
+/* Drops the peer's message and returns true, unless it has been matched or claimed. */
+bool mailbox_withdraw(struct mailbox *mailbox, struct peer *peer, uint32_t token);
+void mailbox_settle_cancel(struct mailbox *mailbox, const struct peer *peer, uint32_t token, bool is_withdrawn);
+
+/* For a rank that will not answer. A send is cancelled if it is certain that the rank has not received it. */
+void mailbox_settle_cancels(struct mailbox *mailbox, int rank);
+
+bool mailbox_is_cancelling(const struct mailbox *mailbox);
 
 /* ---- Buffers on a device ---- */
 

@@ -1,8 +1,8 @@
 /* A peer, and the state that the files of src/link share. All of it needs the engine's lock.
  *
  * Each file calls only those before it: peer, mailbox, shm/fifo, directory, shm/ipc, index, net/region, transfer,
- * shm/cma, publish, send, match, device_copy, copy; in net/, rail, channel_send, ../control, failover, channel_receive
- * and the transports; then connect and link. */
+ * shm/cma, publish, send, match, cancel, device_copy, copy; in net/, rail, channel_send, ../control, failover,
+ * channel_receive and the transports; then connect and link. */
 #ifndef LINK_PEER_H
 #define LINK_PEER_H
 

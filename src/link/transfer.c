@@ -32,16 +32,21 @@ void drain_watch(struct engine *engine)
         timer_set(engine, &engine->links->nics.drain_timer, check_seconds, engine->links->check_drain);
 }
 
-/* Returns false if the transfer must stay pending, since a NIC still uses its buffer. */
-static __attribute__((noinline)) bool leave_nics(struct transfer *transfer, tutti_status status)
+/* Returns false if the transfer must stay pending: its cancel has had no answer, or a NIC still uses its buffer. */
+static __attribute__((noinline)) bool prepare_to_end(struct transfer *transfer, tutti_status status)
 {
     assert(!transfer->is_draining);
+    if (transfer->is_cancelling && transfer->eager && status == TUTTI_OK) {
+        transfer->phase = SEND_CANCELLING;
+        list_append(&transfer->mailbox->moving, &transfer->in_mailbox);
+        return false;
+    }
     if (transfer->borrowers) {
         transfer->is_draining = true;
         transfer->outcome = (int8_t)status;
         transfer->mailbox->draining++;
         drain_watch(transfer->mailbox->engine);
-    } else {
+    } else if (transfer->owns_region) {
         memory_region_destroy(transfer->region);
     }
     return !transfer->borrowers;
@@ -63,7 +68,8 @@ void transfer_complete(struct transfer *transfer, tutti_status status)
     assert(transfer != engine->links->copying && !is_in_device_step(transfer) &&
            (transfer->is_unexpected || (transfer->status == TUTTI_PENDING && engine->links->pending)));
     transfer_unlist(transfer);
-    if (unlikely(transfer->borrowers || transfer->owns_region) && !leave_nics(transfer, status))
+    if (unlikely(transfer->borrowers || transfer->owns_region || transfer->is_cancelling) &&
+        !prepare_to_end(transfer, status))
         return;
     if (transfer->phase > RECV_POSTED && transfer->eager)
         return_credit(transfer->remote.peer, transfer->sent_bytes);
@@ -119,10 +125,24 @@ bool has_cts_to_send(const struct protocol *protocol)
            container_of(protocol->outgoing.next, struct transfer, in_peer)->phase == RECV_SENDING_CTS;
 }
 
-void link_cancel(struct transfer *transfer)
+/* The owner may free the buffer as soon as its transfer has failed, so a copy that is under way must end first. */
+static void await_copy(struct links *links)
 {
-    if (load_relaxed(&transfer->status) == TUTTI_PENDING && transfer->phase == RECV_POSTED)
-        transfer_complete(transfer, TUTTI_ERR_CANCELLED);
+    while (load_acquire(&links->is_copying)) /* pairs with copy_end() */
+        sched_yield();
+    links->copying = NULL;
+}
+
+void transfer_abort(struct transfer *transfer, tutti_status status)
+{
+    struct links *links = transfer->mailbox->engine->links;
+    if (links->copying == transfer)
+        await_copy(links);
+    bool is_in_link =
+        transfer->phase == SEND_MOVING || transfer->phase == SEND_BORROWED || transfer->phase == RECV_MOVING;
+    if (is_in_link && transfer->remote.peer->link->detach)
+        transfer->remote.peer->link->detach(transfer->remote.peer, transfer);
+    transfer_fail(transfer, status);
 }
 
 enum { ALL_TRANSFERS = -1, COLLECTIVE_TRANSFERS = -2 }; /* or else a rank */
@@ -136,29 +156,23 @@ static bool is_chosen(const struct transfer *transfer, int choice)
     return transfer->rank == choice && !transfer->is_unexpected && !is_collective;
 }
 
-/* The owner may free a buffer as soon as its transfer has failed, so a copy that is under way must end first.
- * Ending one transfer may complete others, so the chosen ones are first set apart. */
+/* Ending one transfer may complete others, so the chosen ones are first set apart. */
 static void fail_transfers(struct mailbox *mailbox, int choice, tutti_status status)
 {
     struct links *links = mailbox->engine->links;
     struct list *lists[] = {&mailbox->posted, &mailbox->unexpected, &mailbox->moving}, chosen = LIST_EMPTY(chosen);
-    if (links->copying && links->copying->mailbox == mailbox && is_chosen(links->copying, choice)) {
-        while (load_acquire(&links->is_copying)) /* pairs with copy_end() */
-            sched_yield();
-        links->copying = NULL;
+    if (links->copying && links->copying->mailbox == mailbox && is_chosen(links->copying, choice))
+        await_copy(links);
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        list_for_each(struct transfer, transfer, lists[i], in_mailbox) {
+            if (!is_chosen(transfer, choice))
+                continue;
+            transfer->is_cancelling = false;
+            move_in_mailbox(transfer, &chosen);
+        }
     }
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
-        list_for_each(struct transfer, transfer, lists[i], in_mailbox)
-            if (is_chosen(transfer, choice))
-                move_in_mailbox(transfer, &chosen);
-    while (!list_is_empty(&chosen)) {
-        struct transfer *transfer = container_of(chosen.next, struct transfer, in_mailbox);
-        bool is_in_link =
-            transfer->phase == SEND_MOVING || transfer->phase == SEND_BORROWED || transfer->phase == RECV_MOVING;
-        if (is_in_link && transfer->remote.peer->link->detach)
-            transfer->remote.peer->link->detach(transfer->remote.peer, transfer);
-        transfer_fail(transfer, status);
-    }
+    while (!list_is_empty(&chosen))
+        transfer_abort(container_of(chosen.next, struct transfer, in_mailbox), status);
 }
 
 void mailbox_fail(struct mailbox *mailbox, tutti_status status)

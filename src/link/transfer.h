@@ -82,7 +82,7 @@ static inline void transfer_begin(struct transfer *transfer, struct mailbox *mai
     transfer->is_unexpected = transfer->eager = transfer->offers_cma = transfer->is_timed = false;
     transfer->region = NULL;
     transfer->ticket = transfer->borrowers = 0;
-    transfer->is_bulk = transfer->owns_region = transfer->is_draining = false;
+    transfer->is_bulk = transfer->owns_region = transfer->is_draining = transfer->is_cancelling = false;
     store_relaxed(&transfer->status, TUTTI_PENDING);
     list_init(&transfer->in_peer);
     list_append(list, &transfer->in_mailbox);
@@ -103,6 +103,8 @@ static inline void transfer_end(struct transfer *transfer, tutti_status status)
 
 void transfer_unlist(struct transfer *transfer);
 void transfer_fail(struct transfer *transfer, tutti_status status); /* at once, or after its device's step */
+void transfer_abort(struct transfer *transfer,
+                    tutti_status status); /* that, whatever a link or a copy is doing with it */
 void complete_if_whole(struct transfer *receive);
 void queue_cts(struct transfer *receive);
 bool has_cts_to_send(const struct protocol *protocol);

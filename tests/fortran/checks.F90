@@ -236,6 +236,23 @@ contains
     CHECK(count == 3 .and. frees == 103)
   end subroutine
 
+  subroutine cancelled_sends()
+    HANDLE(MPI_Request) :: requests(2)
+    STATUSES_TYPE(2) :: statuses
+    STATUS_TYPE :: status
+    integer :: values(2) = [1, 2], got
+    logical :: cancelled
+    call MPI_Isend(values(1), 1, MPI_INTEGER, next, 8, MPI_COMM_WORLD, requests(1), ierr)
+    call MPI_Isend(values(2), 1, MPI_INTEGER, next, 8, MPI_COMM_WORLD, requests(2), ierr)
+    call MPI_Cancel(requests(1), ierr)
+    call MPI_Wait(requests(1), status, ierr)
+    call MPI_Test_cancelled(status, cancelled, ierr)
+    call MPI_Barrier(MPI_COMM_WORLD, ierr)
+    call MPI_Recv(got, 1, MPI_INTEGER, previous, 8, MPI_COMM_WORLD, status, ierr)
+    call MPI_Waitall(2, requests, statuses, ierr)
+    CHECK(cancelled .and. got == 2 .and. requests(2) == MPI_REQUEST_NULL)
+  end subroutine
+
   subroutine add_state(old, keyval, state, in, out, flag, error)
     HANDLE(MPI_Comm) :: old
     integer :: keyval, error
@@ -394,6 +411,7 @@ program main
   call logicals()
   call arrays_of_handles()
   call callbacks()
+  call cancelled_sends()
   call attributes()
   call windows_and_files()
   call sections()

@@ -136,7 +136,8 @@ class Body:
     def convert_object(self, p: Parameter) -> str:
         kind, local = f"KIND_{p.kind.upper()}", f"{p.name}_"
         handle = f"({p.name} ? *{p.name} : MPI_{p.kind.upper()}_NULL)" if p.direction else p.name
-        found = "NULL" if p.direction == ">" else f"object_find({kind}, (uintptr_t){handle})"
+        found = f"request_of({handle})" if p.kind == "request" else f"object_find({kind}, (uintptr_t){handle})"
+        found = "NULL" if p.direction == ">" else found
         self.before.append(f"struct {'object' if p.generic else p.kind} *{local} = {found};")
         if p.kind == "datatype" and not p.direction and (count := self.count_of(p)):
             is_unused = f"!{local} && !{count} && {p.name} == MPI_DATATYPE_NULL"
