@@ -17,6 +17,8 @@ def checks(build, run, tmp_path):
     def checks(abi, style, *flags, c=None, fortran=None):
         defines = [f"-D{style}", *["-DOURS"] * (abi == "standard" and style != "MPIF")]
         defines += ["-DMPICH_4_0"] * (abi == "mpich")
+        # Debian's Open MPI has no partitions, and its MPICH's modules declare MPI_Parrived's flag an integer.
+        defines += ["-DPARTITIONS"] * (abi != "openmpi" and (abi != "mpich" or style == "MPIF"))
         options = ["-ffree-line-length-none", "-fallow-argument-mismatch", "-w", *defines, "-o", "checks"]
         run(*c or [wrapper(build, abi, "mpicc")], "-fPIC", "-c", SOURCES / "attribute.c", cwd=tmp_path)
         command = fortran or [wrapper(build, abi, "mpifort")]

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.checked
 asan, tsan, slow, quick = pytest.mark.asan, pytest.mark.tsan, pytest.mark.full, pytest.mark.quick
 
 CHECKS = re.findall(r"X\((\w+)\)", (Path(__file__).parent / "mpi/checks.h").read_text())
-PROPERTIES = ["datatypes", "matching", "queues", "collectives", "files", "windows"]
+PROPERTIES = ["datatypes", "matching", "queues", "collectives", "files", "windows", "partitions"]
 AT_SCALE = ["in_pieces", "many_communicators", "many_shadows", "file_calls"]
 RUN_APART = ["full_disk", "huge_file", "file_split_locks", "file_full_server"]  # here, or by `nfs`
 FAULTS = [name for name in CHECKS if name.startswith("fault_")]  # test_mpi_faults.py runs these
@@ -81,7 +81,7 @@ def checks(build, seed, full):
             build / f"tests/checks_{abi}",
             name,
             seed + salt,
-            600 if full else 50 if name in ("files", "windows", "queues") else 200,
+            600 if full else 50 if name in ("files", "windows", "queues", "partitions") else 200,
         ]
 
     return checks
@@ -115,7 +115,7 @@ def test_property(check, ranks, name, abi):
 
 
 @asan
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[tsan] * (name == "threads")) for name in SCENARIOS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[tsan] * name.endswith("threads")) for name in SCENARIOS])
 def test_scenario(check, name, full):
     for ranks, abi in [(1, "mpi_abi"), (2, "mpi"), (2, "openmpi"), (3, "mpi_abi"), *[(5, "mpi")] * full]:
         check(ranks, name, abi)
@@ -600,3 +600,19 @@ def test_a_deadlock_of_receives_is_reported_with_who_waits_for_whom(build, start
     ranks = [int(rank) for rank in re.findall(r"rank (\d)", cycle[0])]
     assert ranks == [(ranks[0] + step) % 3 for step in range(4)]
     assert process.poll() is None  # MPI has no deadline
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver"),
+    [
+        ("", "MPI_Wait(&r, &status)"),
+        ("MPI_Psend_init(out, 2, 1, MPI_INT, 0, 7, ALL, MPI_INFO_NULL, &r)", "MPI_Wait(&r, &status)"),
+        ("", "do MPI_Parrived(r, 1, &flag); while (!flag)"),
+    ],
+)
+def test_a_partitioned_receive_that_stalls_names_its_sender(build, start, program, sender, receiver):
+    source = f"""MPI_Request r; if (rank) {{ {sender}; pause(); }}
+                 MPI_Precv_init(in, 2, 1, MPI_INT, 1, 7, ALL, MPI_INFO_NULL, &r); MPI_Start(&r); {receiver}"""
+    process = start(build / "bin/tutti", "run", "-n", 2, program(source), env={"TUTTI_STALL": 0.3})
+    wait_until(lambda: re.search(r"warning: .*rank 1 \(", process.output(2)))
+    assert not re.search(r"tag \d\d", process.output(2))

@@ -82,6 +82,9 @@ void topology_free(struct topology *topology);
 /* A range of tags for the leaders that create an intercommunicator, and the tag of process_abort_comm(). */
 enum { TAG_LEADERS = TUTTI_PRIVATE_TAGS, TAG_RANGE = 1 << 27, TAG_ABORT = TAG_LEADERS + TAG_RANGE };
 
+/* Two more ranges, for partitioned messages. */
+enum { TAG_PARTITION_HEADERS = TUTTI_PRIVATE_TAGS + 2 * TAG_RANGE, TAG_PARTITIONS = TAG_PARTITION_HEADERS + TAG_RANGE };
+
 /* A second engine communicator, on which nonblocking collectives run. MPI requires one order for all collectives,
  * but other libraries let a nonblocking collective overtake a blocking one, and programs rely on that. */
 struct shadow {

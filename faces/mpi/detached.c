@@ -92,6 +92,10 @@ int mpi_request_free(struct request **handle)
         return fail(MPI_ERR_REQUEST, "request receives into an array section that is not contiguous, so it must be "
                                      "waited for before it is freed");
     }
+    if (!is_complete && request->class->find_pending) {
+        error_set_owner(request->owner);
+        return fail(MPI_ERR_REQUEST, "request is partitioned, so it must be waited for before it is freed");
+    }
     *handle = NULL;
     if (!is_complete) {
         orphan_adopt(request);

@@ -188,10 +188,21 @@ static void record_result(struct request *request, tutti_status status)
     }
 }
 
+static NOINLINE bool advance_in_steps(struct request *request, bool wait)
+{
+    tutti_request **pending = &request->parts->pending;
+    do
+        request->class->find_pending(request, wait);
+    while (*pending && tutti_wait_any(pending, 1, wait ? INFINITY : 0) == TUTTI_OK);
+    return !*pending;
+}
+
 bool request_advance(struct request *request, bool wait)
 {
     if (request->state != REQUEST_ACTIVE)
         return true;
+    if (unlikely(request->class->find_pending) && !advance_in_steps(request, wait))
+        return false;
     /* The wait is short, and tutti_test() would report pending while another thread steps the tasks. */
     wait |= request->is_marked_done;
     for (; request->parts_done < request->part_count; request->parts_done++) {

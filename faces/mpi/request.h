@@ -22,7 +22,10 @@ struct part {
 
 /* What differs between kinds of request. Any member may be NULL. */
 struct request_class {
-    int (*start)(struct request *request);  /* before the sends and receives start */
+    int (*start)(struct request *request); /* before the sends and receives start */
+    /* For a request whose operations cannot all start at once. Sets the `pending` of its one part to an operation that
+     * it waits for, and that the class will free; or to NULL once there is none. `blocks` if the program waits too. */
+    void (*find_pending)(struct request *request, bool blocks);
     int (*finish)(struct request *request); /* once all parts are complete, unless one failed */
     /* Fills the status, each time that the program asks for it. */
     int (*report)(struct request *request, MPI_Status *status);

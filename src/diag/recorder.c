@@ -176,7 +176,7 @@ static void text_append_message(char *text, size_t capacity, const struct call_r
         text_append(text, capacity, "rank %d", record->rank);
     if ((int)record->detail == TUTTI_ANY_TAG)
         text_append(text, capacity, ", any tag");
-    else
+    else if ((int)record->detail < TUTTI_PRIVATE_TAGS) /* or else the program has never seen it */
         text_append(text, capacity, ", tag %d", (int)record->detail);
 }
 

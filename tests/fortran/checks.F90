@@ -1,5 +1,5 @@
 ! What a Fortran program needs of MPI, in the style that -DMPIF, -DMPI or -DF08 chooses. It prints "ok" on rank 0.
-! -DOURS adds what only Tutti's modules promise.
+! -DOURS adds what only Tutti's modules promise, and -DPARTITIONS what came with MPI 4.
 
 ! MPICH 4.0's own binding adds 1 to an index that is MPI_UNDEFINED, and in mpi_f08 to none at all.
 #if defined(MPICH_4_0) && defined(F08)
@@ -253,6 +253,34 @@ contains
     CHECK(cancelled .and. got == 2 .and. requests(2) == MPI_REQUEST_NULL)
   end subroutine
 
+#ifdef PARTITIONS
+  subroutine partitions()
+    HANDLE(MPI_Request) :: send, receive
+    integer, volatile :: sent(6), got(6)
+    integer :: i
+    logical :: arrived
+    call MPI_Psend_init(sent, 3, 2_MPI_COUNT_KIND, MPI_INTEGER, next, 0, MPI_COMM_WORLD, MPI_INFO_NULL, send, ierr)
+    call MPI_Precv_init(got, 2, 3_MPI_COUNT_KIND, MPI_INTEGER, previous, 0, MPI_COMM_WORLD, MPI_INFO_NULL, receive, ierr)
+    call MPI_Start(send, ierr)
+    call MPI_Start(receive, ierr)
+    sent = [(i + rank, i=1, 6)]
+    call MPI_Pready(2, send, ierr)
+    call MPI_Pready_list(1, [1], send, ierr)
+    arrived = .false.
+    do while (.not. arrived)
+      call MPI_Parrived(receive, 1, arrived, ierr)
+    end do
+    call MPI_Parrived(receive, 0, arrived, ierr)
+    call MPI_Barrier(MPI_COMM_WORLD, ierr)
+    call MPI_Pready_range(0, 0, send, ierr)
+    call MPI_Wait(send, MPI_STATUS_IGNORE, ierr)
+    call MPI_Wait(receive, MPI_STATUS_IGNORE, ierr)
+    CHECK(.not. arrived .and. all(got == [(i + previous, i=1, 6)]))
+    call MPI_Request_free(send, ierr)
+    call MPI_Request_free(receive, ierr)
+  end subroutine
+#endif
+
   subroutine add_state(old, keyval, state, in, out, flag, error)
     HANDLE(MPI_Comm) :: old
     integer :: keyval, error
@@ -391,6 +419,8 @@ contains
 
     call MPI_Buffer_attach(a(1, :), 24, error)
     CHECK(error == MPI_ERR_BUFFER)
+    call MPI_Psend_init(a(1, :), 2, 3_MPI_COUNT_KIND, MPI_INTEGER, 0, 0, MPI_COMM_SELF, MPI_INFO_NULL, requests(1), error)
+    CHECK(error == MPI_ERR_BUFFER)
   end subroutine
 #endif
 end module
@@ -412,6 +442,9 @@ program main
   call arrays_of_handles()
   call callbacks()
   call cancelled_sends()
+#ifdef PARTITIONS
+  call partitions()
+#endif
   call attributes()
   call windows_and_files()
   call sections()

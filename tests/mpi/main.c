@@ -50,7 +50,7 @@ int main(int argc, char **argv)
         check_sessions();
 
     /* The face takes shorter paths for a program with one thread. */
-    int provided, required = check->run == check_threads || seed % 2 == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    int provided, required = strstr(check->name, "threads") || seed % 2 == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
     MPI_Init_thread(&argc, &argv, required, &provided);
     CHECK(provided >= required);
     MPI_Comm_rank(WORLD, &rank);

@@ -223,7 +223,7 @@ def descriptor_entry(function: Function, name: str, plain: str) -> str:
             arguments.append(f"{p.name}->base_addr")
         elif role(p) != "choice":
             arguments.append(p.name)
-        elif p.name == "base" or function.implementation == "buffer_attach":  # MPI keeps the address itself
+        elif p.name == "base" or function.implementation in ("buffer_attach", "partitioned_init"):  # a copy cannot do
             before.append(f'if (section_refuse({p.name}, "{full_name(function.name)}", "{p.name}", ierror)) return;')
             arguments.append(f"{p.name}->base_addr")
         else:
