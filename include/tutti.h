@@ -668,6 +668,10 @@ typedef struct tutti_counter {
 /* Calls `visit` with each counter of this process's communicators and links. */
 tutti_status tutti_counters_each(void (*visit)(const tutti_counter *counter, void *context), void *context);
 
+/* The counters by name, numbered from 0. Each is summed over its labels, and over all communicators and links that the
+ * process has ever had. Past the last, it gives TUTTI_ERR_ARGUMENT. */
+tutti_status tutti_counter_total(int index, tutti_counter *total);
+
 /* Asks all ranks for their last calls, and writes them as one trace in Chrome's format, which Perfetto opens. The
  * others need not call it, and the communicator may have failed. It waits a second at most for those that are silent.
  */
@@ -748,6 +752,20 @@ enum { TUTTI_SETTING_BYTES = 512 };
 
 /* The text of a setting, such as "TUTTI_COMM_ID": the environment's, its alias's or the default. */
 tutti_status tutti_setting(const char *name, char value[TUTTI_SETTING_BYTES]);
+
+/* Gives a setting this text in place of the environment's, or with "" its default. Settings are read as the process's
+ * first communicator is made, so while it has one this gives TUTTI_ERR_USAGE. */
+tutti_status tutti_setting_override(const char *name, const char *value);
+
+typedef struct tutti_setting_info {
+    const char *name, *help;
+    enum { TUTTI_SETTING_TEXT, TUTTI_SETTING_REAL, TUTTI_SETTING_INTEGER, TUTTI_SETTING_CHOICE } kind;
+    const char *const *choices;    /* of a choice, whose number is an index into them; they end in NULL */
+    double number, default_number; /* unless it is a text */
+} tutti_setting_info;
+
+/* The settings but TUTTI_SECRET, numbered from 0. Past the last, it gives TUTTI_ERR_ARGUMENT. */
+tutti_status tutti_setting_at(int index, tutti_setting_info *info);
 
 #ifdef __cplusplus
 }

@@ -8,6 +8,7 @@ set(sources
   dynamic/command.c dynamic/join.c dynamic/names.c dynamic/port.c dynamic/spawn.c dynamic/spawned_job.c
   file/access.c file/batch.c file/cache.c file/datarep.c file/file.c file/hints.c file/independent.c file/lock.c
   file/lustre.c file/pointer.c file/storage.c file/system_error.c file/two_phase.c file/view.c file/worker.c
+  tool/category.c tool/cvar.c tool/pvar.c tool/tool.c
   topology/cart.c topology/dims.c topology/graph.c topology/topology.c
   window/am.c window/dynamic.c window/epoch.c window/operation.c window/server.c window/window.c)
 

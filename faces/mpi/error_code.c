@@ -2,6 +2,7 @@
 #include "face.h"
 
 #define CLASS(name, text) [MPI_ERR_##name] = "MPI_ERR_" #name ": " text
+#define TOOL_CLASS(name, text) [MPI_T_ERR_##name] = "MPI_T_ERR_" #name ": " text
 static const char *const class_texts[] = {
     [MPI_SUCCESS] = "MPI_SUCCESS: no error",
     CLASS(ABI, "the binary interface is not as expected"),
@@ -65,6 +66,24 @@ static const char *const class_texts[] = {
     CLASS(UNSUPPORTED_OPERATION, "unsupported operation"),
     CLASS(VALUE_TOO_LARGE, "the value is too large to store"),
     CLASS(WIN, "invalid window"),
+    TOOL_CLASS(CANNOT_INIT, "the tool interface cannot be initialized"),
+    TOOL_CLASS(CVAR_SET_NEVER, "the variable cannot be set any more"),
+    TOOL_CLASS(CVAR_SET_NOT_NOW, "the variable cannot be set now"),
+    TOOL_CLASS(INVALID, "invalid use of the tool interface"),
+    TOOL_CLASS(INVALID_HANDLE, "invalid handle"),
+    TOOL_CLASS(INVALID_INDEX, "invalid index"),
+    TOOL_CLASS(INVALID_ITEM, "invalid item"),
+    TOOL_CLASS(INVALID_NAME, "nothing has that name"),
+    TOOL_CLASS(INVALID_SESSION, "invalid session"),
+    TOOL_CLASS(MEMORY, "out of memory"),
+    TOOL_CLASS(NOT_ACCESSIBLE, "the variable cannot be reached now"),
+    TOOL_CLASS(NOT_INITIALIZED, "MPI_T_init_thread has not been called"),
+    TOOL_CLASS(NOT_SUPPORTED, "unsupported operation"),
+    TOOL_CLASS(OUT_OF_HANDLES, "out of handles"),
+    TOOL_CLASS(OUT_OF_SESSIONS, "out of sessions"),
+    TOOL_CLASS(PVAR_NO_ATOMIC, "the variable cannot be read and reset at once"),
+    TOOL_CLASS(PVAR_NO_STARTSTOP, "the variable cannot be started or stopped"),
+    TOOL_CLASS(PVAR_NO_WRITE, "the variable cannot be written"),
 #if MPI_ERR_ERRHANDLER != MPI_ERR_ARG
     CLASS(ERRHANDLER, "invalid error handler"),
 #endif

@@ -366,12 +366,20 @@ int text_copy(char *to, size_t capacity, const char *from);
 /* Joins the job for a session, until the process exits. */
 int process_join_until_exit(void);
 
+/* ---- tool/: MPI_T, which has one lock for all of its calls ---- */
+
+void tool_lock(void);
+void tool_unlock(void);
+bool tool_is_initialized(void);
+
 /* ---- What the entry points pass ---- */
 
 enum form { BLOCKING, NONBLOCKING, PERSISTENT };
 enum send_mode { SEND_STANDARD, SEND_SYNCHRONOUS, SEND_BUFFERED };
 enum file_pointer { EXPLICIT, INDIVIDUAL, SHARED };
 enum flushing { FLUSH_LOCAL, FLUSH_REMOTE, FLUSH_AND_UNLOCK };
+enum tool_list { TOOL_CATEGORIES, TOOL_CVARS, TOOL_PVARS, TOOL_NOTHING };
+enum pvar_control { PVAR_START, PVAR_STOP, PVAR_RESET };
 enum group_operation { GROUP_UNION, GROUP_INTERSECTION, GROUP_DIFFERENCE };
 
 /* An array of int, or in a large-count form one of MPI_Count or MPI_Aint. */

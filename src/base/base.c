@@ -104,11 +104,8 @@ int text_find_word(const char *const *words, const char *word)
     return -1;
 }
 
-size_t variable_read(const char *name, char value[TUTTI_SETTING_BYTES])
+size_t text_copy_trimmed(char value[TUTTI_SETTING_BYTES], const char *text)
 {
-    const char *text = getenv(name);
-    if (!text)
-        text = "";
     while (isspace((unsigned char)*text))
         text++;
     size_t length = strlen(text);
@@ -116,4 +113,10 @@ size_t variable_read(const char *name, char value[TUTTI_SETTING_BYTES])
         length--;
     snprintf(value, TUTTI_SETTING_BYTES, "%.*s", (int)min_size(length, TUTTI_SETTING_BYTES), text);
     return length;
+}
+
+size_t variable_read(const char *name, char value[TUTTI_SETTING_BYTES])
+{
+    const char *text = getenv(name);
+    return text_copy_trimmed(value, text ? text : "");
 }

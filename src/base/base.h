@@ -67,6 +67,7 @@ int text_find_word(const char *const *words, const char *word);
 
 /* Copies an environment variable, trimmed. Returns its full length, which is 0 if it is not set. */
 size_t variable_read(const char *name, char value[TUTTI_SETTING_BYTES]);
+size_t text_copy_trimmed(char value[TUTTI_SETTING_BYTES], const char *text); /* the same for any text */
 
 /* Appends to the string in `text`, and ends it in "..." where it does not fit. Returns `text`. */
 char *text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);

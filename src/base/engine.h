@@ -81,9 +81,10 @@ struct engine { /* NOLINT(clang-analyzer-optin.performance.Padding): its fields 
         struct list contexts, retired, ipc_groups;
         int batches; /* batches that are being enqueued */
     } devices;
-    struct gpus gpus;    /* they survive a restart of the engine */
-    struct list regions; /* from tutti_register(); they survive a restart of the engine */
-    void *region_tree;   /* the same by address, so that tutti_deregister() can refuse a stale handle */
+    struct gpus gpus;          /* they survive a restart of the engine */
+    struct list regions;       /* from tutti_register(); they survive a restart of the engine */
+    void *region_tree;         /* the same by address, so that tutti_deregister() can refuse a stale handle */
+    double ended_counters[16]; /* src/diag's, of communicators and links that are gone; they survive a restart */
     struct heap heap;
     struct arena_allocator allocator;
     struct loop loop;

@@ -260,10 +260,18 @@ static const struct setting *find_setting(const char *name)
     return NULL;
 }
 
-/* variable_read() that falls back on the setting's aliases. *source is the variable that gave the value. */
+/* From settings_override(), or NULL. An old text is leaked, since another thread may be reading it. */
+static const char *_Atomic overrides[COUNT_OF(table)];
+
+/* The override, or else variable_read() of the setting or of its aliases. *source is the variable that gave the value.
+ */
 static size_t read_value(const struct setting *setting, char value[SETTING_TEXT_BYTES], const char **source)
 {
-    size_t length = variable_read(*source = setting->name, value);
+    const char *override = overrides[setting - table];
+    *source = setting->name;
+    if (override)
+        return text_copy_trimmed(value, override);
+    size_t length = variable_read(setting->name, value);
     return length ? length : aliases_read(setting->name, value, source);
 }
 
@@ -273,22 +281,29 @@ static void append_choices(char *text, size_t capacity, const struct setting *se
         text_append(text, capacity, "%s %s", i ? "," : "", setting->choices[i]);
 }
 
-static tutti_status read_setting(const struct setting *setting, struct settings *into)
+/* Stores the default, and then `value` unless that is empty or invalid. `length` is what it had before it was cut. */
+static tutti_status store_setting(const struct setting *setting, const char *source,
+                                  const char value[SETTING_TEXT_BYTES], size_t length, struct settings *into)
 {
-    char value[SETTING_TEXT_BYTES], scratch[SETTING_TEXT_BYTES], choices[SETTING_TEXT_BYTES] = "";
+    char scratch[SETTING_TEXT_BYTES], choices[SETTING_TEXT_BYTES] = "";
     void *field = (char *)into + setting->field;
     if (snprintf(scratch, sizeof scratch, "%s", setting->default_value) > 0)
         parse(setting, scratch, field);
-
-    const char *source;
-    size_t length = read_value(setting, value, &source);
-    if (length >= sizeof value)
-        return fail(TUTTI_ERR_SETTING, "%s is longer than %zu bytes", source, sizeof value - 1);
-    const char *expected = length ? parse(setting, memcpy(scratch, value, sizeof value), field) : NULL;
+    if (length >= sizeof scratch)
+        return fail(TUTTI_ERR_SETTING, "%s is longer than %zu bytes", source, sizeof scratch - 1);
+    const char *expected = length ? parse(setting, memcpy(scratch, value, length + 1), field) : NULL;
     if (!expected)
         return TUTTI_OK;
     append_choices(choices, sizeof choices, setting);
     return fail(TUTTI_ERR_SETTING, "%s is \"%s\", but must be %s%s", source, value, expected, choices);
+}
+
+static tutti_status read_setting(const struct setting *setting, struct settings *into)
+{
+    char value[SETTING_TEXT_BYTES];
+    const char *source;
+    size_t length = read_value(setting, value, &source);
+    return store_setting(setting, source, value, length, into);
 }
 
 enum { NAME_BYTES = 64 };
@@ -381,4 +396,66 @@ tutti_status tutti_setting(const char *name, char value[TUTTI_SETTING_BYTES])
     if (!read_value(setting, value, &source))
         snprintf(value, TUTTI_SETTING_BYTES, "%s", setting->default_value);
     return read_setting(setting, &(struct settings){0});
+}
+
+tutti_status settings_override(const char *name, const char *text)
+{
+    const struct setting *setting = find_setting(name);
+    if (!setting)
+        return fail(TUTTI_ERR_ARGUMENT, "%.64s is not a setting", name);
+    char value[SETTING_TEXT_BYTES], *copy;
+    size_t length = text_copy_trimmed(value, text);
+    tutti_status status = store_setting(setting, name, value, length, &(struct settings){0});
+    if (status != TUTTI_OK)
+        return status;
+    if (!(copy = strdup(value)))
+        return fail(TUTTI_ERR_MEMORY, "out of memory");
+    overrides[setting - table] = copy;
+    return TUTTI_OK;
+}
+
+static int kind_of(const struct setting *setting)
+{
+    switch (setting->syntax) {
+    case CHOICE:
+    case SWITCH: return TUTTI_SETTING_CHOICE;
+    case NUMBER:
+    case POSITIVE:
+    case STAGING: return TUTTI_SETTING_REAL;
+    case BLOCK_COUNT:
+    case PORT:
+    case FLOWS:
+    case GID_INDEX:
+    case VERSION: return TUTTI_SETTING_INTEGER;
+    default: return TUTTI_SETTING_TEXT;
+    }
+}
+
+static double number_of(const struct setting *setting, const struct settings *from)
+{
+    const void *field = (const char *)from + setting->field;
+    switch (kind_of(setting)) {
+    case TUTTI_SETTING_TEXT: return 0;
+    case TUTTI_SETTING_REAL: return *(const double *)field;
+    default: return setting->syntax == SWITCH ? *(const bool *)field : *(const int *)field;
+    }
+}
+
+tutti_status tutti_setting_at(int index, tutti_setting_info *info)
+{
+    static const char *const off_and_on[] = {"off", "on", NULL};
+    if (!info)
+        return fail(TUTTI_ERR_ARGUMENT, "info is NULL");
+    if (index < 0 || index >= (int)COUNT_OF(table) - 1)
+        return fail(TUTTI_ERR_ARGUMENT, "index is %d, but the settings are 0 to %zu", index, COUNT_OF(table) - 2);
+    const struct setting *setting = &table[index + (&table[index] >= find_setting("TUTTI_SECRET"))];
+    struct settings given = {0};
+    *info = (tutti_setting_info){setting->name, setting->help, kind_of(setting)};
+    if (info->kind == TUTTI_SETTING_CHOICE)
+        info->choices = setting->syntax == SWITCH ? off_and_on : setting->choices;
+    store_setting(setting, setting->name, (char[SETTING_TEXT_BYTES]){0}, 0, &given);
+    info->default_number = number_of(setting, &given);
+    read_setting(setting, &given);
+    info->number = number_of(setting, &given);
+    return TUTTI_OK;
 }

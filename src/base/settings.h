@@ -73,6 +73,9 @@ extern const char *const settings_algorithm_names[];
  * unknown names, and configures the log even without `sets_log`. */
 tutti_status settings_read(struct settings *into, bool sets_log);
 
+/* From now on, `text` stands for the environment's value. A text that is invalid is refused. */
+tutti_status settings_override(const char *name, const char *text);
+
 /* Whether `tutti run` generated this value of TUTTI_SECRET. Such a secret guards only that run's world. */
 bool settings_secret_is_made_up(const char *secret);
 

@@ -463,5 +463,5 @@ void creations_review(struct engine *engine)
             review_agreement(creation);
     }
     if (list_is_empty(&engine->creations)) /* a creation may yet need the shared memory of a peer that has gone */
-        peers_collect(engine);
+        peers_collect(engine, diag_end_traffic, engine);
 }

@@ -204,6 +204,29 @@ void tutti_inform(const char *text)
     log_for_program(LOG_INFO, text);
 }
 
+tutti_status tutti_setting_override(const char *name, const char *value)
+{
+    if (!name || !value)
+        return fail(TUTTI_ERR_ARGUMENT, "%s is NULL", name ? "value" : "name");
+    pthread_mutex_lock(&process_engine.life_lock);
+    tutti_status status =
+        process_engine.is_running ? fail(TUTTI_ERR_USAGE, "the settings are in use") : settings_override(name, value);
+    pthread_mutex_unlock(&process_engine.life_lock);
+    return status;
+}
+
+tutti_status tutti_counter_total(int index, tutti_counter *total)
+{
+    if (!total)
+        return fail(TUTTI_ERR_ARGUMENT, "total is NULL");
+    pthread_mutex_lock(&process_engine.life_lock);
+    engine_lock(&process_engine);
+    tutti_status status = diag_counter_total(&process_engine, index, total);
+    engine_unlock(&process_engine);
+    pthread_mutex_unlock(&process_engine.life_lock);
+    return status;
+}
+
 static bool retire_links(void *engine)
 {
     return links_retire(engine);

@@ -142,6 +142,13 @@ char *text_append_ending(char text[ERROR_BYTES], const struct diag_comm *comm, i
 tutti_status diag_counters_each(struct engine *engine, void (*visit)(const tutti_counter *counter, void *context),
                                 void *context);
 
+/* For tutti_counter_total(). The engine need not be running, but must not start or stop meanwhile. */
+tutti_status diag_counter_total(struct engine *engine, int index, tutti_counter *total);
+
+/* For peers_collect(): keeps a peer's traffic in those totals. */
+struct traffic;
+void diag_end_traffic(const struct traffic *traffic, void *engine);
+
 /* A query of all ranks for their last calls. `is_complete` is set, under the lock, within about a second. */
 struct trace_query {
     struct engine *engine;

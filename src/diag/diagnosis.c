@@ -481,6 +481,7 @@ void diag_comm_close(struct diag_comm *comm)
     stop(&comm->diagnosis);
     query_end_batches(comm);
     recovery_review(comm);
+    counters_end_comm(comm);
     list_remove(&comm->in_all);
     comm->team->engine->diag->comm_count--;
 }
@@ -503,5 +504,6 @@ tutti_status diag_open(struct engine *engine)
 void diag_close(struct engine *engine)
 {
     monitor_close(engine);
+    counters_end_links(engine);
     free(engine->diag);
 }

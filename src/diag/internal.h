@@ -95,16 +95,13 @@ enum counter_kind { COUNTERS(TUTTI_ENUMERATOR) COUNTER_KINDS };
 
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
-/* Serializes a counter for a report: its value, its kind in one byte, the labels of `owner` and then `labels` as
- * strings (name, value, name, ...), and an empty string. */
-void counter_write(FILE *stream, enum counter_kind kind, double value, const char *const *owner,
-                   const char *const *labels);
+/* Serializes all of the engine's counters for a report. Each is its value, its kind in one byte, its labels as strings
+ * (name, value, name, ...), and an empty string. */
+void counters_write(struct engine *engine, FILE *stream);
 
-/* For links_each_traffic() and links_each_nic(). */
-struct traffic;
-struct nic_counts;
-void counters_write_traffic(const struct traffic *traffic, void *stream);
-void counters_write_nic(const char *link, const char *name, const struct nic_counts *counts, void *stream);
+/* Each adds counters that are about to go to the engine's `ended_counters`. */
+void counters_end_comm(const struct diag_comm *comm);
+void counters_end_links(struct engine *engine);
 
 typedef void counter_visitor(const tutti_counter *counter, void *context);
 void counters_visit(const struct report *report, counter_visitor *visit, void *context);

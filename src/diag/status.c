@@ -2,7 +2,6 @@
 #include "diag/internal.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -97,42 +96,6 @@ bool waits_read(const struct diag_comm *comm, struct wait waits[WAIT_KINDS])
 
 /* ---- Reports ---- */
 
-static bool shares_memory(const struct team *team)
-{
-    for (int rank = 0; rank < team->size; rank++)
-        if (rank != team->rank && team->members[rank].host == team->members[team->rank].host)
-            return true;
-    return false;
-}
-
-static void write_counters(FILE *stream, const struct diag_comm *comm)
-{
-    if (!comm->members)
-        return;
-    const char *const *owner = LABELS("comm", comm->team->name, "comm_id", TEXT("%08" PRIx32, (uint32_t)comm->id),
-                                      "rank", TEXT("%d", comm->team->rank));
-    double collective_bytes = 0;
-    for (unsigned kind = 0; kind < RECORD_KINDS; kind++) {
-        const struct call_count *count = &comm->recorder.counts[kind];
-        double calls = (double)load_relaxed(&count->calls);
-        bool is_per_rank = kind >= CALL_REDUCE_SCATTER && kind <= CALL_ALLTOALL; /* the recorder counts one block */
-        double bytes = (double)load_relaxed(&count->bytes) * (is_per_rank ? comm->team->size : 1);
-        if (calls == 0)
-            continue;
-        counter_write(stream, COUNTER_CALLS, calls, owner, LABELS("operation", record_name(kind)));
-        counter_write(stream, COUNTER_BYTES, bytes, owner, LABELS("operation", record_name(kind)));
-        collective_bytes += kind == CALL_SEND || kind == CALL_RECV ? 0 : bytes;
-    }
-    if (collective_bytes > 0 && shares_memory(comm->team))
-        counter_write(stream, COUNTER_SHARED, collective_bytes, owner, LABELS("link", "shm"));
-    for (int rank = 0; rank < comm->team->size; rank++) {
-        double seconds = load_relaxed(&comm->members[rank].awaited_seconds);
-        if (seconds == 0)
-            continue;
-        counter_write(stream, COUNTER_WAITED, seconds, owner, LABELS("awaited", TEXT("%d", rank)));
-    }
-}
-
 static bool is_wanted(struct diag_comm *comm, const struct report_options *options, uint32_t *others)
 {
     struct wait waits[WAIT_KINDS];
@@ -211,12 +174,8 @@ struct report *report_create(struct engine *engine, const struct report_options 
     list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
         if (is_wanted(comm, options, &others))
             write_status(&partial->ranks[count++], comm, options, stream);
-    if (options->has_counters) {
-        list_for_each(struct diag_comm, comm, &engine->diag->comms, in_all)
-            write_counters(stream, comm);
-        links_each_traffic(engine, counters_write_traffic, stream);
-        links_each_nic(engine, counters_write_nic, stream);
-    }
+    if (options->has_counters)
+        counters_write(engine, stream);
     size_t head_bytes = sizeof *partial + count * sizeof *partial->ranks;
     struct report *whole = fclose(stream) == 0 ? realloc(partial, head_bytes + tail_bytes) : NULL;
     if (whole) {

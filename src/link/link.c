@@ -60,16 +60,6 @@ static void peer_destroy(struct peer *peer)
     free(peer);
 }
 
-/* A peer that was dropped stays a while, so that it can be told whose fault that was. */
-void peers_collect(struct engine *engine)
-{
-    static const double dropped_seconds = 60;
-    list_for_each(struct peer, peer, &engine->links->peers, in_all)
-        if (peer->state != PEER_ALIVE && !peer_is_held(peer) &&
-            (peer->state != PEER_DROPPED || clock_now() > peer->suspected_since + dropped_seconds))
-            peer_destroy(peer);
-}
-
 bool links_flush(struct engine *engine, enum flush_scope scope)
 {
     bool is_flushed = true;
@@ -127,8 +117,7 @@ SHORT_PATH bool link_poll(struct engine *engine)
 
 /* Visits the sum of the rails that share `first`'s transport and, with `by_interface`, its interface. Only the first
  * rail of such a group does so. */
-static void visit_rails(const struct rail *first, bool by_interface, void (*visit)(const struct traffic *, void *),
-                        void *context)
+static void visit_rails(const struct rail *first, bool by_interface, traffic_visitor *visit, void *context)
 {
     struct traffic sum = {&first->peer->info, first->transport->name, by_interface ? first->interface : NULL,
                           first->far_end, .is_down = true};
@@ -149,17 +138,32 @@ static void visit_rails(const struct rail *first, bool by_interface, void (*visi
         visit(&sum, context);
 }
 
-void links_each_traffic(struct engine *engine, void (*visit)(const struct traffic *traffic, void *context),
-                        void *context)
+static void visit_traffic(const struct peer *peer, traffic_visitor *visit, void *context)
 {
+    if (peer->fifos.out.position || peer->fifos.in.position)
+        visit(&(struct traffic){&peer->info, shm_link.name, .sent = peer->fifos.out.position, peer->fifos.in.position},
+              context);
+    list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
+        for (int by_interface = 0; !peer->arena && by_interface <= 1; by_interface++)
+            visit_rails(rail, by_interface, visit, context);
+}
+
+void links_each_traffic(struct engine *engine, traffic_visitor *visit, void *context)
+{
+    list_for_each(struct peer, peer, &engine->links->peers, in_all)
+        visit_traffic(peer, visit, context);
+}
+
+/* A peer that was dropped stays a while, so that it can be told whose fault that was. */
+void peers_collect(struct engine *engine, traffic_visitor *visit, void *context)
+{
+    static const double dropped_seconds = 60;
     list_for_each(struct peer, peer, &engine->links->peers, in_all) {
-        if (peer->fifos.out.position || peer->fifos.in.position)
-            visit(&(struct traffic){&peer->info, shm_link.name, .sent = peer->fifos.out.position,
-                                    peer->fifos.in.position},
-                  context);
-        list_for_each(struct rail, rail, &peer->channel.rails, in_channel)
-            for (int by_interface = 0; !peer->arena && by_interface <= 1; by_interface++)
-                visit_rails(rail, by_interface, visit, context);
+        if (peer->state != PEER_ALIVE && !peer_is_held(peer) &&
+            (peer->state != PEER_DROPPED || clock_now() > peer->suspected_since + dropped_seconds)) {
+            visit_traffic(peer, visit, context);
+            peer_destroy(peer);
+        }
     }
 }
 

@@ -358,8 +358,10 @@ enum peer_state {
 void peer_retain(struct peer *peer);
 void peer_release(struct peer *peer); /* NULL is allowed */
 
-/* Frees the peers that are gone and not held. */
-void peers_collect(struct engine *engine);
+/* Frees the peers that are gone and not held, after visiting their traffic for the last time. */
+struct traffic;
+typedef void traffic_visitor(const struct traffic *traffic, void *context);
+void peers_collect(struct engine *engine, traffic_visitor *visit, void *context);
 
 const struct peer_info *peer_info(const struct peer *peer);
 enum peer_state peer_state(const struct peer *peer); /* once it is not PEER_ALIVE, all that it sent has been received */
@@ -436,8 +438,7 @@ struct traffic {
     uint64_t round_trips; /* of a fabric's link: see struct protocol */
 };
 
-void links_each_traffic(struct engine *engine, void (*visit)(const struct traffic *traffic, void *context),
-                        void *context);
+void links_each_traffic(struct engine *engine, traffic_visitor *visit, void *context);
 
 /* What the process has done on one of its NICs. */
 struct nic_counts {

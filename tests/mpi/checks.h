@@ -16,7 +16,7 @@
     X(neighbours) X(addresses) X(in_pieces) X(many_communicators) X(groups) X(attributes) X(errors) X(sessions) \
     X(own_handlers) X(session_buffers) X(freeing_twice) X(nothing_of_no_type) X(overlapping_view) \
     X(balanced_grids) X(failed_creations) X(changed_code) X(aliases) X(environment) X(markers) X(empty_segment) \
-    X(cancelled_sends) X(cancel_races) X(partition_order) X(partition_threads) X(partition_errors) \
+    X(cancelled_sends) X(cancel_races) X(partition_order) X(partition_threads) X(partition_errors) X(tool) \
     X(file_pointers) X(file_errors) X(file_calls) X(representations) X(full_disk) X(huge_file) X(locks) X(atomics) \
     X(busy_target) X(window_errors) X(file_gaps) X(file_sieving) X(file_mappings) X(file_closing) \
     X(file_neighbours) X(file_visibility) X(file_own_writes) X(file_names) X(file_atomic_mode) X(file_split_locks) \
@@ -29,6 +29,9 @@
 #define DECLARE(name) void check_##name(void);
 PROPERTIES(DECLARE)
 SCENARIOS(DECLARE)
+
+void tool_before_init(void);
+void tool_after_finalize(void);
 
 #define WORLD MPI_COMM_WORLD
 

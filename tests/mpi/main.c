@@ -48,6 +48,8 @@ int main(int argc, char **argv)
 
     if (check->run == check_sessions) /* first with no MPI_Init, and then beside it */
         check_sessions();
+    if (check->run == check_tool)
+        tool_before_init();
 
     /* The face takes shorter paths for a program with one thread. */
     int provided, required = strstr(check->name, "threads") || seed % 2 == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
@@ -61,5 +63,8 @@ int main(int argc, char **argv)
         own_state = mix(common_state, (uint32_t)rank);
         check->run();
     }
-    return MPI_Finalize();
+    int error = MPI_Finalize();
+    if (check->run == check_tool)
+        tool_after_finalize();
+    return error;
 }

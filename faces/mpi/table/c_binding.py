@@ -7,6 +7,7 @@ from tables import HANDLES, Constant, Function, Parameter, c_definition, c_type,
 
 OWNERS = ("comm", "file", "session", "win")  # of error handlers
 TOOL_HANDLES = ("enum", "cvar_handle", "pvar_handle", "pvar_session", "event_registration", "event_instance")
+TOOL_REFUSALS = {"no_index": "MPI_T_ERR_INVALID_INDEX", "no_handle": "MPI_T_ERR_INVALID_HANDLE"}
 
 # What Open MPI calls the struct behind a handle, where that is not ompi_KIND_t.
 OPENMPI_STRUCTS = {
@@ -89,8 +90,12 @@ def implementations(functions: list[Function]) -> str:
     """An implementation has the parameters of the first row that names it."""
     lines: dict[str, str] = {}
     for f in functions:
-        if not {"later", "cast"} & {*f.flags}:
-            declarations = ", ".join(inner_declaration(p) for p in f.parameters if p.kind != "...") or "void"
+        if not {"later", "cast", *TOOL_REFUSALS} & {*f.flags}:
+            given = [p for p in f.parameters if p.kind != "..."]
+            is_tool = "tool" in f.flags
+            declarations = (
+                ", ".join(declaration(p, False) if is_tool else inner_declaration(p) for p in given) or "void"
+            )
             lines.setdefault(f.implementation, f"{c_type(f.result or 'int')}mpi_{f.implementation}({declarations});\n")
     check = "(readability-inconsistent-declaration-parameter-name)"  # these are the standard's names
     return f"/* NOLINTBEGIN{check} */\n{''.join(lines.values())}/* NOLINTEND{check} */\n"
@@ -226,8 +231,17 @@ class Body:
         return [*self.before, "int error =", *self.checks, f"{call};", *self.after, outcome]
 
 
+def tool_statements(function: Function) -> list[str]:
+    call = f"mpi_{function.implementation}({', '.join(p.value or p.name for p in function.parameters)})"
+    result = next((TOOL_REFUSALS[flag] for flag in function.flags if flag in TOOL_REFUSALS), call)
+    if function.name != "T_init_thread":
+        result = f"tool_is_initialized() ? {result} : MPI_T_ERR_NOT_INITIALIZED"
+    return ["tool_lock();", f"int error = {result};", "tool_unlock();", "return error;"]
+
+
 def entry_point(function: Function) -> str:
-    name, statements, text = full_name(function.name), Body(function).statements(), ""
+    name, text = full_name(function.name), ""
+    statements = tool_statements(function) if "tool" in function.flags else Body(function).statements()
     if {"fast_path", "fast_forms"} & {*function.flags}:
         arguments = ", ".join(parameter.name for parameter in function.public())
         is_nonblocking = function.public()[-1].kind == "request"
