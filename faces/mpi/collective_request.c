@@ -461,7 +461,7 @@ static int check_unaliased(const struct call *call)
 {
     int rank = call->comm->rank;
     bool is_rooted = call->kind == GATHER || call->kind == SCATTER || call->kind == REDUCE;
-    if (!is_strict || call->kind <= BCAST || call->with_neighbors || call->comm->is_inter ||
+    if (!follows_mpich || call->kind <= BCAST || call->with_neighbors || call->comm->is_inter ||
         (is_rooted && rank != call->root) || call->send.buffer == MPI_IN_PLACE || call->recv.buffer == MPI_IN_PLACE)
         return MPI_SUCCESS;
     bool is_aliased;

@@ -50,6 +50,20 @@ int mpi_abi_get_info(struct info **info)
     return MPI_SUCCESS;
 }
 
+/* Programs for Open MPI were built with its own mpi.h, which lacks some of Fortran's datatypes. */
+static bool is_in_header(const char *type)
+{
+#ifdef OPEN_MPI
+    static const char *const absent[] = {"logical16", "integer16", "real2", "complex4"};
+    for (size_t i = 0; i < COUNT_OF(absent); i++)
+        if (strcmp(type, absent[i]) == 0)
+            return false;
+#else
+    (void)type;
+#endif
+    return true;
+}
+
 /* Fortran's datatypes are fixed in predefined_datatypes.c, so the getters report those and the setters fail. */
 int mpi_abi_get_fortran_info(struct info **info)
 {
@@ -64,7 +78,7 @@ int mpi_abi_get_fortran_info(struct info **info)
     for (size_t i = 0; i < COUNT_OF(types); i++) {
         char key[MPI_MAX_INFO_KEY];
         snprintf(key, sizeof key, "mpi_%s_supported", types[i]);
-        info_put(*info, key, "true");
+        info_put(*info, key, is_in_header(types[i]) ? "true" : "false");
     }
     return MPI_SUCCESS;
 }

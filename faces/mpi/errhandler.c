@@ -3,6 +3,9 @@
 
 static struct errhandler fatal = {.owner_kind = KIND_COUNT}, aborting = {.owner_kind = KIND_COUNT},
                          returning = {.owner_kind = KIND_COUNT};
+/* MPI_ERRORS_ARE_FATAL, where the program has not chosen it. */
+static struct errhandler unchosen = {
+    {.handle = (uintptr_t)MPI_ERRORS_ARE_FATAL, .kind = KIND_ERRHANDLER, .predefined = true}, KIND_COUNT};
 struct object null_file = {.kind = KIND_FILE, .predefined = true, .errhandler = &returning};
 
 static _Thread_local struct object *next_owner; /* set by error_set_owner(), for the next error_raise() */
@@ -17,7 +20,7 @@ __attribute__((constructor)) static void predefine_handlers(void)
 
 void errhandler_init(struct object *object, struct errhandler *chosen)
 {
-    object->errhandler = chosen ? object_hold(chosen) : &fatal;
+    object->errhandler = chosen ? object_hold(chosen) : follows_mpich ? &unchosen : &fatal;
 }
 
 static void errhandler_destroy(void *self)
@@ -64,6 +67,11 @@ int mpi_errhandler_get(struct object *object, struct errhandler **errhandler)
     return MPI_SUCCESS;
 }
 
+static bool is_fatal(const struct errhandler *handler)
+{
+    return handler == &fatal || handler == &unchosen;
+}
+
 /* Whether it only carries a handler, for a null handle. */
 static bool is_null(const struct object *owner)
 {
@@ -94,7 +102,7 @@ static int handler_run(const char *function, struct object *owner, int error)
     process_obey_abort(); /* a rank that has aborted this one must not pass for a death to recover from */
     if (handler == &aborting && owner->kind == KIND_COMM && !is_null(owner))
         process_abort_comm((struct comm *)owner, function, error_cause(), error);
-    if (handler == &fatal || handler == &aborting)
+    if (is_fatal(handler) || handler == &aborting)
         process_abort(function, error_cause(), error);
     if (handler->function || handler->state)
         error = call_program(handler, owner, error);
@@ -127,7 +135,7 @@ void error_set_handler_code(int error)
 static struct object *default_owner(void)
 {
     struct object *self = object_find(KIND_COMM, (uintptr_t)MPI_COMM_SELF);
-    return self && self->errhandler != &fatal ? self : object_find(KIND_COMM, (uintptr_t)MPI_COMM_WORLD);
+    return self && !is_fatal(self->errhandler) ? self : object_find(KIND_COMM, (uintptr_t)MPI_COMM_WORLD);
 }
 
 int error_raise(const char *function, void *owner, int error)
@@ -139,6 +147,8 @@ int error_raise(const char *function, void *owner, int error)
     error_set_function(function);
     if (blamed && (!owner || owner == &null_file))
         owner = blamed;
+    if (owner && ((struct object *)owner)->errhandler == &unchosen) /* MPICH then takes the default handler */
+        owner = NULL;
     int handled = handler_run(function, owner ? owner : default_owner(), code);
     object_release(blamed);
     return handled == code ? error : handled;

@@ -34,9 +34,9 @@
             return try_error;   \
     } while (0)
 
-/* Whether to refuse the erroneous calls that MPICH refuses, Open MPI lets pass, and Tutti could run. Programs that were
- * written on Open MPI make them, so this holds only in MPICH's ABI; see table/handles.c.in. */
-extern const bool is_strict;
+/* Whether this is MPICH's ABI, whose programs get MPICH's way with errors where that differs from Open MPI's; see
+ * table/handles.c.in. */
+extern const bool follows_mpich;
 
 /* ---- object.c ---- */
 

@@ -193,7 +193,7 @@ FAST_PATH was_started(tutti_status status, const struct route *route, tutti_stat
 /* `many` has a block of `bytes` for each rank, or is one block if that is 0. */
 FAST_PATH are_unaliased(const void *one, const void *many, size_t bytes, const struct route *route)
 {
-    return !is_strict || (uintptr_t)one != (uintptr_t)many + (size_t)route->comm->rank * bytes;
+    return !follows_mpich || (uintptr_t)one != (uintptr_t)many + (size_t)route->comm->rank * bytes;
 }
 
 FAST_PATH fast_barrier(MPI_Comm handle, MPI_Request *request, tutti_status *result)

@@ -174,7 +174,7 @@ int mpi_reduce_local(const void *inbuf, void *inoutbuf, MPI_Count count, struct 
     TRY(data_describe(&in, inbuf, count, datatype, &(struct data_names){"inbuf", "count", "datatype"}));
     TRY(data_describe(&inout, inoutbuf, count, datatype, &(struct data_names){"inoutbuf", "count", "datatype"}));
     TRY(reducer_describe(&reducer, op, datatype));
-    if (is_strict && inbuf == inoutbuf && in.bytes)
+    if (follows_mpich && inbuf == inoutbuf && in.bytes)
         return fail(MPI_ERR_BUFFER, "inbuf and inoutbuf are the same memory");
     TRY(data_require_host(&in, "inbuf"));
     TRY(data_require_host(&inout, "inoutbuf"));

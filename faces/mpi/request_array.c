@@ -135,7 +135,9 @@ struct cache {
     const MPI_Request *array; /* only a hint: its entries are compared anyway */
     struct completion {
         uint64_t number;
+        MPI_Request handle; /* tells apart the sends that complete_send stands for */
         int index;
+        bool is_send;
     } * completions;
     int *indices; /* room for a scan */
     int next, count, capacity;
@@ -172,24 +174,29 @@ static struct cache *cache_of(const MPI_Request *array)
     return emptiest;
 }
 
-static uint64_t turn_of(const struct request *request)
+static bool is_send(const struct request *request)
 {
-    bool is_send = request->part_count == 1 &&
-                   (request->parts->kind == PART_SEND || request->parts->kind == PART_SYNCHRONOUS_SEND);
-    return is_send ? complete_send.number : request->number;
+    return request->part_count == 1 &&
+           (request->parts->kind == PART_SEND || request->parts->kind == PART_SYNCHRONOUS_SEND);
+}
+
+static uint64_t turn_of(const struct completion *completion)
+{
+    return completion->is_send ? complete_send.number : completion->number;
 }
 
 static bool cache_is_valid(const struct cache *cache, int count, const MPI_Request requests[])
 {
     const struct completion *next = cache->next < cache->count ? &cache->completions[cache->next] : NULL;
-    const struct request *request = next && next->index < count ? request_of(requests[next->index]) : NULL;
-    return request && request->state == REQUEST_COMPLETE && turn_of(request) == next->number;
+    const struct request *request =
+        next && next->index < count && requests[next->index] == next->handle ? request_of(next->handle) : NULL;
+    return request && request->state == REQUEST_COMPLETE && request->number == next->number;
 }
 
-static int by_number(const void *left, const void *right)
+static int by_turn(const void *left, const void *right)
 {
     const struct completion *a = left, *b = right;
-    return a->number != b->number ? (a->number > b->number) - (a->number < b->number) : a->index - b->index;
+    return turn_of(a) != turn_of(b) ? (turn_of(a) > turn_of(b) ? 1 : -1) : a->index - b->index;
 }
 
 /* Returns what find_complete() does. */
@@ -206,11 +213,12 @@ static int cache_fill(struct cache *cache, int count, const MPI_Request requests
     cache->count = found == MPI_UNDEFINED ? 0 : found;
     for (int i = 0; i < cache->count; i++) {
         int index = cache->indices[i];
-        cache->completions[i] = (struct completion){turn_of(request_of(requests[index])), index};
-        is_sorted &= !i || cache->completions[i - 1].number <= cache->completions[i].number;
+        const struct request *request = request_of(requests[index]);
+        cache->completions[i] = (struct completion){request->number, requests[index], index, is_send(request)};
+        is_sorted &= !i || turn_of(&cache->completions[i - 1]) <= turn_of(&cache->completions[i]);
     }
     if (!is_sorted)
-        qsort(cache->completions, (size_t)found, sizeof *cache->completions, by_number);
+        qsort(cache->completions, (size_t)found, sizeof *cache->completions, by_turn);
     return found;
 }
 

@@ -4,9 +4,9 @@
 #include <mpi-ext.h>
 
 #ifdef MPIX_BFLOAT16 /* which only MPICH's ABI has */
-enum { IS_STRICT = true };
+enum { IS_MPICH = true };
 #else
-enum { IS_STRICT = false };
+enum { IS_MPICH = false };
 #endif
 
 static int least_spread_of_three(int nodes)
@@ -88,9 +88,24 @@ void check_changed_code(void)
     CHECK(MPI_File_delete("absent", MPI_INFO_NULL) == MPI_SUCCESS);
 }
 
-static void check_refused_if_strict(int code, int error_class, const char *words)
+/* Under MPICH, an object with no handler of its own has the default one. */
+void check_unchosen_handler(void)
 {
-    check_error(code, IS_STRICT ? error_class : MPI_SUCCESS, IS_STRICT ? words : "");
+    MPI_Comm early;
+    MPI_Errhandler handler;
+    MPI_Comm_dup(WORLD, &early);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Comm_get_errhandler(early, &handler);
+    CHECK(handler == MPI_ERRORS_ARE_FATAL);
+    MPI_Errhandler_free(&handler);
+    if (IS_MPICH)
+        check_error(MPI_Send(NULL, 0, MPI_INT, size, 0, early), MPI_ERR_RANK, "dest");
+    MPI_Comm_free(&early);
+}
+
+static void check_refused_by_mpich(int code, int error_class, const char *words)
+{
+    check_error(code, IS_MPICH ? error_class : MPI_SUCCESS, IS_MPICH ? words : "");
 }
 
 void check_aliases(void)
@@ -106,19 +121,19 @@ void check_aliases(void)
     }
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
-#define ALIASED(call) check_refused_if_strict(call, MPI_ERR_BUFFER, "the same memory")
+#define ALIASED(call) check_refused_by_mpich(call, MPI_ERR_BUFFER, "the same memory")
     ALIASED(MPI_Allreduce(&value, &value, 1, MPI_INT, MPI_SUM, WORLD));
     ALIASED(MPI_Reduce_local(&value, &value, 1, MPI_INT, MPI_SUM));
-    CHECK(value == (IS_STRICT ? 1 : 2 * size));
+    CHECK(value == (IS_MPICH ? 1 : 2 * size));
     ALIASED(MPI_Allgather(&all[rank], 1, MPI_INT, all, 1, MPI_INT, WORLD));
-    CHECK(all[size - 1] == (IS_STRICT ? rank : size - 1));
+    CHECK(all[size - 1] == (IS_MPICH ? rank : size - 1));
     ALIASED(MPI_Allgatherv(&all[rank], 1, MPI_INT, all, ones, places, MPI_INT, WORLD));
     ALIASED(MPI_Alltoall(all, 1, MPI_INT, all, 1, MPI_INT, WORLD));
     ALIASED(MPI_Scan(&value, &value, 1, MPI_INT, MPI_SUM, WORLD));
     ALIASED(MPI_Reduce(&value, &value, 1, MPI_INT, MPI_SUM, 0, MPI_COMM_SELF));
     ALIASED(MPI_Gather(all, 1, MPI_INT, all, 1, MPI_INT, 0, MPI_COMM_SELF));
     ALIASED(MPI_Scatter(all, 1, MPI_INT, all, 1, MPI_INT, 0, MPI_COMM_SELF));
-    if (IS_STRICT) {
+    if (IS_MPICH) {
         ALIASED(MPI_Reduce_scatter_block(all, all, 1, MPI_INT, MPI_SUM, WORLD));
         ALIASED(MPI_Alltoallw(all, ones, byte_places, types, all, ones, byte_places, types, WORLD));
     }
@@ -146,6 +161,13 @@ void check_environment(void)
     MPI_Info_set(info, "thread_level", " mpi_thread_funneled");
     CHECK(MPI_Session_init(info, MPI_ERRORS_RETURN, &session) == MPI_SUCCESS);
     MPI_Session_finalize(&session);
+    MPI_Info_free(&info);
+
+    int version;
+    MPI_Get_version(&version, &(int){0}); /* 3 is Open MPI's */
+    MPI_Abi_get_fortran_info(&info);
+    MPI_Info_get_string(info, "mpi_real2_supported", &(int){sizeof text}, text, &is_set);
+    CHECK(is_set && strcmp(text, version == 3 ? "false" : "true") == 0);
     MPI_Info_free(&info);
 }
 
@@ -177,8 +199,8 @@ void check_empty_segment(void)
     }
     MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
     MPI_Win_fence(0, win);
-    check_refused_if_strict(MPI_Compare_and_swap(&(double){1}, &(double){0}, &seen, MPI_DOUBLE, 0, 0, win),
-                            MPI_ERR_TYPE, "integer");
+    check_refused_by_mpich(MPI_Compare_and_swap(&(double){1}, &(double){0}, &seen, MPI_DOUBLE, 0, 0, win), MPI_ERR_TYPE,
+                           "integer");
     MPI_Win_fence(0, win);
     MPI_Win_free(&win);
 }

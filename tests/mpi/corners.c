@@ -35,7 +35,7 @@ void check_own_handlers(void)
     MPI_Session_init(MPI_INFO_NULL, of_session, &session);
     MPI_Group_from_session_pset(session, "mpi://WORLD", &all);
     MPI_Group_incl(all, 1, &rank, &part);
-    expect_handled(MPI_Group_incl(part, 1, &size, &part), MPI_ERR_RANK, "ranks[0]");
+    expect_handled(MPI_Group_incl(part, 1, &size, &(MPI_Group){0}), MPI_ERR_RANK, "ranks[0]");
     expect_handled(MPI_Comm_create_from_group(all, "a", MPI_INFO_NULL, of_comm, NULL), MPI_ERR_ARG, "newcomm is NULL");
     expect_handled(MPI_Comm_create_from_group(MPI_GROUP_NULL, "a", MPI_INFO_NULL, of_comm, &comm), MPI_ERR_GROUP,
                    "NULL");

@@ -127,6 +127,17 @@ void check_any_in_order(void)
         MPI_Waitany(2, requests, &index, &status);
         CHECK(index == i);
     }
+
+    /* What one call has found is forgotten once other sends take its place. */
+    for (int round = 0; round < 4; round++) {
+        for (int i = 0; i < 3; i++)
+            (round < 2 ? MPI_Isend : MPI_Issend)(&rank, 1, MPI_INT, rank, 0, WORLD, &requests[i]);
+        for (int i = 0; i < 3; i++)
+            MPI_Recv(got, 1, MPI_INT, rank, 0, WORLD, &status);
+        MPI_Waitany(3, requests, &index, &status);
+        CHECK(index == 0);
+        MPI_Waitall(3, requests, MPI_STATUSES_IGNORE);
+    }
 }
 
 static int count_deletion(MPI_Comm comm, int key, void *count, void *state)

@@ -357,7 +357,7 @@ int mpi_compare_and_swap(const void *origin_addr, const void *compare_addr, void
     char both[2 * MAX_SWAP_BYTES];
     struct data new, expected, result;
     bool is_integral = datatype->ops & (1 << TUTTI_BAND | 1 << TUTTI_LAND);
-    if (datatype->block_count || datatype->size > MAX_SWAP_BYTES || (is_strict && !is_integral))
+    if (datatype->block_count || datatype->size > MAX_SWAP_BYTES || (follows_mpich && !is_integral))
         return fail(MPI_ERR_TYPE, "datatype must be a predefined integer, logical or byte");
     TRY(describe_own(&new, origin_addr, 1, datatype, &origin_names));
     TRY(describe_own(&expected, compare_addr, 1, datatype, &(struct data_names){"compare_addr", "", "datatype"}));
